@@ -1,0 +1,124 @@
+"""Checks of options and shapes. They need no values, so they raise under `jit` too."""
+
+import numbers
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._arrays import is_traced, poison, widen
+from jaxnn._types import Array, Scalar, Shape
+
+_RANGES: dict[str, Callable[[Any], Any]] = {
+    "from 0 to 1": lambda v: (v >= 0) & (v <= 1),
+    "at least 0 and below 1": lambda v: (v >= 0) & (v < 1),
+    "above 0 and below 1": lambda v: (v > 0) & (v < 1),
+    "above 0 and below 0.5": lambda v: (v > 0) & (v < 0.5),
+    "finite and above 0": lambda v: (v > 0) & (v < np.inf),
+    "finite and at least 0": lambda v: (v >= 0) & (v < np.inf),
+    "finite": lambda v: abs(v) < np.inf,
+}
+
+
+def number(name: str, value: Any, allowed: str) -> Scalar:
+    """Checks a scalar option against a named range. A traced one becomes NaN outside it."""
+    if np.ndim(value) != 0 or isinstance(value, str | bool | None):
+        raise TypeError(f"{name} must be one number, {allowed}, but got {value!r}.")
+    if is_traced(value):
+        return poison(widen(value), ~_RANGES[allowed](value))
+    if not _RANGES[allowed](float(value)):
+        raise ValueError(f"{name} must be {allowed}, but got {value}.")
+    return float(value)
+
+
+def count(name: str, value: Any, *, least: int = 1) -> int:
+    if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0 and not is_traced(value):
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        hint = " Under jit, make it a static argument." if is_traced(value) else ""
+        raise TypeError(f"{name} must be an integer, but got {value!r}.{hint}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, but got {value}.")
+    return int(value)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else count(name, value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False (static under jit), but got {value!r}.")
+    return bool(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in allowed:
+        names = ", ".join(map(repr, allowed))
+        raise ValueError(f"{name} must be one of {names}, but got {value!r}.")
+
+
+def random_key(key: Any) -> Array:
+    """Returns one typed key, from a typed key or a `PRNGKey`."""
+    if isinstance(key, jax.Array | np.ndarray):
+        typed = jax.random.wrap_key_data(jnp.asarray(key)) if key.dtype == np.uint32 else key
+        if jnp.issubdtype(typed.dtype, jax.dtypes.prng_key) and typed.ndim == 0:
+            return jnp.asarray(typed)
+    raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), but got {key!r}.")
+
+
+def arrays_in(name: str, tree: Any, required: list[str], optional: Collection[str] = ()) -> None:
+    if not isinstance(tree, Mapping) or set(tree) - set(optional) != set(required):
+        found = f"keys {list(tree)}" if isinstance(tree, Mapping) else f"a {type(tree).__name__}"
+        raise ValueError(f"{name} must be a dict with keys {required}, but got {found}.")
+
+
+def shape(name: str, found: Shape, expected: Shape) -> None:
+    if found != expected:
+        raise ValueError(f"{name} must have shape {expected}, but has shape {found}.")
+
+
+def width(found: Shape, features: int) -> None:
+    if found[-1:] != (features,):
+        raise ValueError(
+            f"expected inputs with {features} features on the last axis, but got shape {found}."
+        )
+
+
+def prefix(name: str, found: Shape, rows: Shape) -> None:
+    """Weights and masks have one entry for each row, or for each group of rows."""
+    if found != rows[: len(found)] or (rows and not found):
+        raise ValueError(
+            f"{name} must have shape {rows} or a leading part of it, but has shape {found}. "
+            "Give one value for each row. For class weights, pass class_weights[labels]."
+        )
+
+
+def class_labels(outputs: Shape, labels: Shape) -> Shape:
+    """Checks labels against class scores, and returns the shape of the rows."""
+    if not outputs or outputs[-1] < 2:
+        raise ValueError(
+            f"the outputs need at least 2 classes on the last axis, but have shape {outputs}. "
+            "For one output, use sigmoid_cross_entropy and binary_accuracy, or a regression loss."
+        )
+    if labels not in (outputs[:-1], outputs):
+        hint = " Drop their last axis: labels[..., 0]." if labels == (*outputs[:-1], 1) else ""
+        raise ValueError(
+            f"outputs of shape {outputs} need labels of shape {outputs[:-1]} (classes) or "
+            f"{outputs} (distributions), but the labels have shape {labels}.{hint}"
+        )
+    return outputs[:-1]
+
+
+def elementwise_targets(outputs: Shape, targets: Shape) -> Shape:
+    """Checks targets against outputs, and returns the shape of the rows."""
+    if outputs != targets:
+        raise ValueError(
+            f"the targets must have the outputs' shape {outputs}, but have shape {targets}. "
+            "They are never broadcast: reshape one of them, for example with targets[:, None]."
+        )
+    if outputs[1:][-1:] == (0,):
+        raise ValueError(f"the outputs have shape {outputs}, so a row has nothing to average.")
+    return outputs[:-1] if len(outputs) > 1 else outputs
