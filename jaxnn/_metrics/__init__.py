@@ -1,0 +1,1 @@
+"""Metrics: their definitions as sums, and the functions that compute one at a time."""
