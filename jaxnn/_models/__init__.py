@@ -1,0 +1,1 @@
+"""Immutable descriptions of networks. They hold no arrays."""
