@@ -1,0 +1,104 @@
+"""Neural networks as pure JAX functions over plain parameter pytrees."""
+
+from jax.nn import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
+
+from jaxnn import datasets
+from jaxnn._evaluation.stream import evaluate_batches
+from jaxnn._evaluation.whole import evaluate, predict
+from jaxnn._layers import (
+    batch_norm,
+    dense,
+    dropout,
+    init_batch_norm,
+    init_dense,
+    init_layer_norm,
+    layer_norm,
+)
+from jaxnn._losses import (
+    absolute_error,
+    binary_cross_entropy,
+    categorical_cross_entropy,
+    huber_loss,
+    sigmoid_cross_entropy,
+    softmax_cross_entropy,
+    squared_error,
+)
+from jaxnn._means import balanced_weights, mean_loss
+from jaxnn._metrics.definitions import Metric
+from jaxnn._metrics.functions import (
+    accuracy,
+    balanced_accuracy,
+    binary_accuracy,
+    brier_score,
+    calibration_error,
+    confusion_matrix,
+    f1_score,
+    loss_and_accuracy,
+    precision,
+    recall,
+    top_k_accuracy,
+)
+from jaxnn._metrics.ranking import roc_auc
+from jaxnn._models.base import Context, Layer
+from jaxnn._models.builtin import Activation, BatchNorm, Dense, Dropout, Flatten, LayerNorm
+from jaxnn._models.containers import Residual, Sequential, mlp
+from jaxnn._models.inspection import layer_outputs, summary
+
+__all__ = [
+    "Activation",
+    "BatchNorm",
+    "Context",
+    "Dense",
+    "Dropout",
+    "Flatten",
+    "Layer",
+    "LayerNorm",
+    "Metric",
+    "Residual",
+    "Sequential",
+    "absolute_error",
+    "accuracy",
+    "balanced_accuracy",
+    "balanced_weights",
+    "batch_norm",
+    "binary_accuracy",
+    "binary_cross_entropy",
+    "brier_score",
+    "calibration_error",
+    "categorical_cross_entropy",
+    "confusion_matrix",
+    "datasets",
+    "dense",
+    "dropout",
+    "elu",
+    "evaluate",
+    "evaluate_batches",
+    "f1_score",
+    "gelu",
+    "huber_loss",
+    "init_batch_norm",
+    "init_dense",
+    "init_layer_norm",
+    "layer_norm",
+    "layer_outputs",
+    "leaky_relu",
+    "log_softmax",
+    "loss_and_accuracy",
+    "mean_loss",
+    "mlp",
+    "precision",
+    "predict",
+    "recall",
+    "relu",
+    "roc_auc",
+    "sigmoid",
+    "sigmoid_cross_entropy",
+    "silu",
+    "softmax",
+    "softmax_cross_entropy",
+    "softplus",
+    "squared_error",
+    "summary",
+    "tanh",
+    "top_k_accuracy",
+]

@@ -1,0 +1,1 @@
+"""Tiles, streams and shards a data set through a model."""
