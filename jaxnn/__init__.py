@@ -43,6 +43,11 @@ from jaxnn._models.base import Context, Layer
 from jaxnn._models.builtin import Activation, BatchNorm, Dense, Dropout, Flatten, LayerNorm
 from jaxnn._models.containers import Residual, Sequential, mlp
 from jaxnn._models.inspection import layer_outputs, summary
+from jaxnn._training.fit import FitResult, fit
+from jaxnn._training.penalties import l1_penalty, l2_penalty
+from jaxnn._training.step import TrainState, init_train_state, train_step
+from jaxnn._training.sweep import sweep
+from jaxnn._training.sweep_result import SweepResult
 
 __all__ = [
     "Activation",
@@ -50,12 +55,15 @@ __all__ = [
     "Context",
     "Dense",
     "Dropout",
+    "FitResult",
     "Flatten",
     "Layer",
     "LayerNorm",
     "Metric",
     "Residual",
     "Sequential",
+    "SweepResult",
+    "TrainState",
     "absolute_error",
     "accuracy",
     "balanced_accuracy",
@@ -74,11 +82,15 @@ __all__ = [
     "evaluate",
     "evaluate_batches",
     "f1_score",
+    "fit",
     "gelu",
     "huber_loss",
     "init_batch_norm",
     "init_dense",
     "init_layer_norm",
+    "init_train_state",
+    "l1_penalty",
+    "l2_penalty",
     "layer_norm",
     "layer_outputs",
     "leaky_relu",
@@ -99,6 +111,8 @@ __all__ = [
     "softplus",
     "squared_error",
     "summary",
+    "sweep",
     "tanh",
     "top_k_accuracy",
+    "train_step",
 ]

@@ -50,7 +50,7 @@ def evaluate(
     """Scores a model on a data set, in one pass whose working memory does not grow with the rows.
 
     Args:
-        model: A `Layer`, or a pure function `(params, x) -> outputs` that treats rows independently.
+        model: A `Layer`, or a pure function `(params, x) -> outputs` that keeps rows apart.
         params: The model's parameters.
         x: Inputs, with the rows on the first axis. Host data is fed in pieces.
         y: Labels or targets.
