@@ -1,0 +1,108 @@
+"""Decides which columns are features and which is the label, from options or from a schema."""
+
+import collections
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+from jaxnn._tables.cells import quoted
+from jaxnn._tables.columns import Column
+from jaxnn._tables.head import Head
+
+ColumnKey = int | str
+Schema = dict[str, Any]
+Roles = tuple[list[Column], Column | None]
+
+
+def as_keys(keys: Iterable[ColumnKey] | ColumnKey) -> list[ColumnKey]:
+    return list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+
+
+def _matches(head: Head, name: str) -> list[int]:
+    names = head.names or []
+    exact = [i for i, own in enumerate(names) if own == name]
+    return exact or [i for i, own in enumerate(names) if own.casefold() == name.strip().casefold()]
+
+
+def _find(head: Head, key: ColumnKey) -> int:
+    if isinstance(key, numbers.Integral) and not isinstance(key, bool):
+        if not -head.width <= key < head.width:
+            raise ValueError(f"there is no column {key}: the table has {head.width}, from 0.")
+        return int(key) % head.width
+    if not isinstance(key, str):
+        raise TypeError(f"a column is given by its name or its position, but got {key!r}.")
+    if head.names is None:
+        raise ValueError(
+            f"there is no column {quoted(key)}: the file has no header. Give a position."
+        )
+    found = _matches(head, key)
+    if not found:
+        some = ", ".join(map(quoted, head.names[:20])) + (", ..." if head.width > 20 else "")
+        raise ValueError(f"there is no column {quoted(key)}. The columns are {some}.")
+    if len(found) > 1:
+        raise ValueError(f"columns {found} are all named {quoted(key)}. Rename one of them.")
+    return found[0]
+
+
+def _column(head: Head, position: int, is_text: bool | None, *, is_label: bool = False) -> Column:
+    return Column(position, head.names[position] if head.names else None, is_text, is_label)
+
+
+def from_options(
+    head: Head, label: ColumnKey | None, target: str, ignore: list[ColumnKey], text: list[ColumnKey]
+) -> Roles:
+    ignored, as_text = ({_find(head, key) for key in keys} for keys in (ignore, text))
+    where = None if label is None else _find(head, label)
+    if where in ignored:
+        raise ValueError(f"column {where} is both the label and ignored. Set the option label.")
+    ignored |= {0} if head.has_row_names else set()
+    positions = [i for i in range(head.width) if i != where and i not in ignored]
+    features = [_column(head, i, True if i in as_text else None) for i in positions]
+    if not features:
+        raise ValueError(
+            f"no column is left for the features: the table has {head.width}. If it should have "
+            "more, set the option delimiter."
+        )
+    answer = None if where is None else _column(head, where, target == "class", is_label=True)
+    used = collections.Counter(column.name for column in [*features, answer] if column)
+    if repeated := [name for name, count in used.items() if name and count > 1]:
+        _find(head, repeated[0])
+    return features, answer
+
+
+def from_schema(head: Head, schema: Schema, wants_label: bool, ignore: list[ColumnKey]) -> Roles:
+    entries, label = schema["columns"], schema["label"]
+    ignored = {_find(head, key) for key in ignore}
+    if head.names is not None and schema["header"]:
+        positions = [_find(head, entry["name"] or entry["position"]) for entry in entries]
+        present = label and wants_label and _matches(head, label["name"])
+        where = _find(head, label["name"]) if present else None
+        if len(set(positions)) < len(positions):
+            raise ValueError("two of the schema's columns differ only in case, and one is missing.")
+    else:
+        kept = [i for i in range(head.width) if i not in ignored and (i or not head.has_row_names)]
+        places = _by_position(schema, kept, told=bool(ignored))
+        positions = [places[entry["position"]] for entry in entries]
+        where = places.get(label["position"]) if label and wants_label else None
+    is_text = [entry["categories"] is not None for entry in entries]
+    features = [_column(head, *pair) for pair in zip(positions, is_text, strict=True)]
+    if where is None:
+        return features, None
+    return features, _column(head, where, label["classes"] is not None, is_label=True)
+
+
+def _by_position(schema: Schema, kept: list[int], *, told: bool) -> dict[int, int]:
+    """Where each column of the schema's file now stands, if its label or ignored ones are gone."""
+    features = {entry["position"] for entry in schema["columns"]}
+    label = {schema["label"]["position"]} if schema["label"] else set()
+    whole = set(range(schema["width"]))
+    layouts = [features | label, features, *([] if told else [whole, whole - label])]
+    fitting = {tuple(sorted(layout)) for layout in layouts if len(layout) == len(kept)}
+    if len(fitting) != 1:
+        raise ValueError(
+            f"without a header in both files, columns match by position, and {len(kept)} columns "
+            f"{'could match in two ways' if fitting else 'do not match'}: the schema has "
+            f"{len(features)} features in {schema['width']} columns. Name any column that is "
+            "neither a feature nor the label in the option ignore, or keep the first file's layout."
+        )
+    return dict(zip(fitting.pop(), kept, strict=True))
