@@ -2,7 +2,7 @@
 
 from jax.nn import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
 
-from jaxnn import datasets
+from jaxnn import datasets, plot
 from jaxnn._evaluation.stream import evaluate_batches
 from jaxnn._evaluation.whole import evaluate, predict
 from jaxnn._layers import (
@@ -39,10 +39,13 @@ from jaxnn._metrics.functions import (
     top_k_accuracy,
 )
 from jaxnn._metrics.ranking import roc_auc
+from jaxnn._model_files import SavedModel, load, save
 from jaxnn._models.base import Context, Layer
 from jaxnn._models.builtin import Activation, BatchNorm, Dense, Dropout, Flatten, LayerNorm
 from jaxnn._models.containers import Residual, Sequential, mlp
 from jaxnn._models.inspection import layer_outputs, summary
+from jaxnn._preparation import fit_scaler, split, standardize
+from jaxnn._tables.read import Table, read_table
 from jaxnn._training.fit import FitResult, fit
 from jaxnn._training.penalties import l1_penalty, l2_penalty
 from jaxnn._training.step import TrainState, init_train_state, train_step
@@ -61,8 +64,10 @@ __all__ = [
     "LayerNorm",
     "Metric",
     "Residual",
+    "SavedModel",
     "Sequential",
     "SweepResult",
+    "Table",
     "TrainState",
     "absolute_error",
     "accuracy",
@@ -83,6 +88,7 @@ __all__ = [
     "evaluate_batches",
     "f1_score",
     "fit",
+    "fit_scaler",
     "gelu",
     "huber_loss",
     "init_batch_norm",
@@ -94,22 +100,28 @@ __all__ = [
     "layer_norm",
     "layer_outputs",
     "leaky_relu",
+    "load",
     "log_softmax",
     "loss_and_accuracy",
     "mean_loss",
     "mlp",
+    "plot",
     "precision",
     "predict",
+    "read_table",
     "recall",
     "relu",
     "roc_auc",
+    "save",
     "sigmoid",
     "sigmoid_cross_entropy",
     "silu",
     "softmax",
     "softmax_cross_entropy",
     "softplus",
+    "split",
     "squared_error",
+    "standardize",
     "summary",
     "sweep",
     "tanh",

@@ -61,7 +61,8 @@ def on_cpu(arrays: PyTree) -> bool | None:
         if isinstance(leaf, jax.core.Tracer):
             return None
         if isinstance(leaf, jax.Array):
-            platforms.add(next(iter(leaf.sharding.device_set)).platform)
+            device: Any = next(iter(leaf.sharding.device_set))
+            platforms.add(device.platform)
     return (platforms or {jax.default_backend()}) == {"cpu"}
 
 

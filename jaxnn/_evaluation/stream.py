@@ -64,7 +64,12 @@ def evaluate_batches(
 
 
 def _add_batch(
-    total: PyTree, task: Task, tiling: tiles.Tiling, shared: Any, rows: Rows, usual: int
+    total: PyTree,
+    task: Task,
+    tiling: tiles.Tiling,
+    shared: tuple[Params, State],
+    rows: Rows,
+    usual: int,
 ) -> PyTree:
     task.refuse_bad_labels(*shared, rows)
     count = len(rows.x)
@@ -81,7 +86,9 @@ def _add_batch(
     return total
 
 
-def _add_processes(total: PyTree, task: Task, shared: Any, first: Any, mesh: Mesh | None) -> PyTree:
+def _add_processes(
+    total: PyTree, task: Task, shared: tuple[Params, State], first: Any, mesh: Mesh | None
+) -> PyTree:
     """Sums the totals of all processes. One with no rows learns their shapes from another."""
     text = json.dumps([a and [a.shape, a.dtype.name] for a in first]) if first else ""
     texts = [text for text in _devices.gather(np.array(text, "S1024"), mesh) if text]

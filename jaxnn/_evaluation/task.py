@@ -90,7 +90,9 @@ class Task:
         outputs = output_struct(self.body, params, state, rows.x)
         step = max(1, _tuning.PIECE_ELEMENTS * len(rows.y) // max(1, outputs.size))
         for start in range(0, len(rows.y), step):
-            y, weights = (a if a is None else np.asarray(a[start : start + step]) for a in rows[1:])
+            _, y, weights = rows._replace(x=None).map(
+                lambda a, i=start: np.asarray(a[i : i + step])
+            )
             filler = np.full((len(y), *outputs.shape[1:]), 0.5, outputs.dtype)
             try:
                 _means.mean_loss(self.loss, filler, y, weights=weights)

@@ -100,7 +100,7 @@ class Layer:
                 raise ValueError(f"{self!r} needs {name} of shapes {expected}, but got {found}.")
 
     @functools.cached_property
-    def _identity(self) -> tuple[int, Hashable]:
+    def _identity(self) -> tuple[int, object]:
         # Every compiled call hashes its model, so the hash is kept.
         value = type(self), _typed(tuple(fields(self).values()))
         return hash(value), value
@@ -128,7 +128,7 @@ def fields(layer: Any) -> dict[str, Any]:
     return {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
 
 
-def _typed(value: Any) -> Hashable:
+def _typed(value: Any) -> object:
     """Tells 1 from 1.0 and True, and one kind of named tuple from another."""
     return type(value), tuple(map(_typed, value)) if isinstance(value, tuple) else value
 

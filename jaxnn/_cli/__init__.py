@@ -1,0 +1,32 @@
+"""The command line. Each command is a few public calls."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from jaxnn._cli.arguments import parser
+from jaxnn._cli.output import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+        try:
+            options.command(options)
+            sys.stdout.flush()
+        except BrokenPipeError:  # The reader, such as head, has all it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except (ValueError, OSError, LookupError, FloatingPointError, ImportError) as error:
+            _say(f"error: {error}")
+            return 1
+        except KeyboardInterrupt:
+            _say("interrupted")
+            return 130
+    return 0
+
+
+def _say(message: str) -> None:
+    print(f"jaxnn: {printable(message)}", file=sys.stderr)

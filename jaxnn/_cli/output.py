@@ -1,0 +1,38 @@
+"""Prints results so that users' text stays text."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """Spells out line breaks and the escape codes that a terminal would obey."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Puts an apostrophe before what a spreadsheet would run as a formula."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
+
+
+def print_table(rows: Sequence[Sequence[Any]]) -> None:
+    cells = [
+        [f"{v:.4f}" if isinstance(v, float) else printable(str(v)) for v in row] for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for first, *rest in cells:
+        print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ")
+
+
+def print_json(report: dict[str, Any]) -> None:
+    def valid(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: valid(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [valid(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(valid(report)))

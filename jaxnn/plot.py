@@ -1,0 +1,165 @@
+"""Plots, which need the `plot` extra. Each draws on `ax`, or a new one, and returns it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxnn import _checks
+from jaxnn._arrays import as_data
+from jaxnn._evaluation.whole import predict
+from jaxnn._metrics.functions import calibration_error
+from jaxnn._models.running import Model, as_layer, split_head
+from jaxnn._training.fit import FitResult
+from jaxnn._training.sweep_result import SweepResult, mean_and_margin
+from jaxnn._types import ArrayLike, Params, State
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["confusion_matrix", "decision_boundary", "reliability_diagram", "training_curves"]
+
+_GRID = 300
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("plots need matplotlib. Install jaxnn with its plot extra.") from error
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def _text(value: object) -> str:
+    """Users' text as it stands, where matplotlib would take dollar signs for maths."""
+    return str(value).replace("$", r"\$")
+
+
+def _names(classes: Sequence[str] | None, count: int) -> list[str]:
+    if classes is not None and len(classes) != count:
+        raise ValueError(f"there are {count} classes, but {len(classes)} names.")
+    return [_text(name) for name in (range(count) if classes is None else classes)]
+
+
+def decision_boundary(
+    model: Model,
+    params: Params,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    state: State = None,
+    classes: Sequence[str] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Colors the plane of two features by the predicted class, under the points `x` and labels `y`.
+
+    A model with one output is taken as binary, with its boundary at logit 0.
+    """
+    points, labels = np.asarray(as_data("x", x), float), np.asarray(as_data("y", y))
+    if points.ndim != 2 or points.shape[1] != 2:
+        raise ValueError(f"a decision boundary needs x of shape (rows, 2), but got {points.shape}.")
+    labels = labels.argmax(axis=1) if labels.ndim == 2 and labels.shape[1] > 1 else labels.ravel()
+    _checks.shape("y", labels.shape, points.shape[:1])
+    low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
+    margin = np.where(high > low, 0.08 * (high - low), 1)
+    grid = np.meshgrid(*np.linspace(low - margin, high + margin, _GRID).T)
+    body = split_head(as_layer(model))[0]
+    scores = np.asarray(
+        predict(body, params, np.stack(grid, -1).reshape(-1, 2), state=state), float
+    )
+    scores = scores.reshape(_GRID, _GRID, -1)
+    if scores.shape[-1] == 1:
+        scores = np.concatenate([np.zeros_like(scores), scores], axis=-1)
+    ax, names = _axes(ax), _names(classes, scores.shape[-1])
+    from matplotlib import colormaps, colors
+
+    palette = colormaps["tab10"] if len(names) <= 10 else colormaps["turbo"].resampled(len(names))
+    shades = colors.ListedColormap(palette(np.arange(len(names))))
+    regions = np.ma.masked_array(scores.argmax(axis=-1), np.isnan(scores).any(axis=-1))
+    ax.pcolormesh(*grid, regions, cmap=shades, vmin=-0.5, vmax=len(names) - 0.5, alpha=0.25)
+    style: dict[str, Any] = {"s": 16, "edgecolors": "white", "linewidths": 0.4}
+    dots = [ax.scatter(*points[labels == k].T, color=shades(k), **style) for k in range(len(names))]
+    _legend(ax, dots, names)
+    ax.set_title("Decision boundary")
+    return ax
+
+
+def _legend(ax: "Axes", handles: list[Any], names: list[str]) -> None:
+    # Set afterwards, because a legend drops a name that starts with an underscore.
+    for text, name in zip(ax.legend(handles, "x" * len(names)).get_texts(), names, strict=True):
+        text.set_text(name)
+
+
+def training_curves(
+    result: FitResult | SweepResult, *, metric: str = "loss", ax: "Axes | None" = None
+) -> "Axes":
+    """Draws `metric` (dashed) and `val_<metric>` (solid) by epoch.
+
+    For a sweep, each setting gets its mean and 95% band over the repeats that are still running.
+    """
+    curves = {k: v for k, v in result.history.items() if k in (metric, f"val_{metric}")}
+    if not curves:
+        raise ValueError(f"the history has no {metric!r}. It has {list(result.history)}.")
+    ax = _axes(ax)
+    for i, (name, values) in enumerate(curves.items()):
+        style = "--" if len(curves) > 1 and name == metric else "-"
+        if isinstance(result, FitResult):
+            ax.plot(values, style, color=f"C{i}", label=name)
+            continue
+        for j, (title, runs) in enumerate(result._groups()):
+            mean, margin = mean_and_margin(values[runs])
+            ax.plot(mean, style, color=f"C{j}", label=_text(f"{name} {title}"))
+            band = mean - margin, mean + margin
+            ax.fill_between(np.arange(len(mean)), *band, color=f"C{j}", alpha=0.2, linewidth=0)
+    ax.set(xlabel="Epoch", ylabel=_text(metric), title="Training")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def confusion_matrix(
+    matrix: ArrayLike, *, classes: Sequence[str] | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Draws the result of `jaxnn.confusion_matrix`, with the true classes as rows."""
+    cells = np.asarray(as_data("matrix", matrix))
+    if cells.ndim != 2 or len(cells) != cells.shape[1] or not (cells >= 0).all():
+        raise ValueError(f"matrix must be square with no negative or NaN entry, but got {cells}.")
+    ax, names = _axes(ax), _names(classes, len(cells))
+    ax.imshow(cells, cmap="Blues", vmin=0)
+    if len(cells) <= 20:
+        ax.set_xticks(range(len(cells)), names, rotation=30, ha="right")
+        ax.set_yticks(range(len(cells)), names)
+        for (row, column), value in np.ndenumerate(cells):
+            color = "white" if value > cells.max() / 2 else "black"
+            text = str(value) if cells.dtype.kind in "iu" else f"{value:.3g}"
+            ax.text(column, row, text, ha="center", va="center", color=color)
+    ax.set(xlabel="Predicted", ylabel="True", title="Confusion matrix")
+    return ax
+
+
+def reliability_diagram(
+    probs: ArrayLike, labels: ArrayLike, *, bins: int = 15, ax: "Axes | None" = None
+) -> "Axes":
+    """Draws accuracy against confidence, in the bins of `calibration_error`.
+
+    A point's area shows its share of the rows.
+    """
+    error = float(calibration_error(probs, labels, bins=bins))
+    if np.isnan(error):
+        raise ValueError("probs is empty or holds NaN.")
+    scores, true = np.asarray(probs, np.float32), np.asarray(labels)
+    true = true.argmax(axis=-1) if true.ndim == scores.ndim else true
+    confidence, right = scores.max(axis=-1).ravel(), (scores.argmax(axis=-1) == true).ravel()
+    index = np.searchsorted((np.arange(1, bins) / bins).astype(np.float32), confidence)
+    counts = np.bincount(index)
+    means = [
+        np.bincount(index, values)[counts > 0] / counts[counts > 0]
+        for values in (confidence, right)
+    ]
+    ax = _axes(ax)
+    ax.plot([0, 1], [0, 1], ":", color="gray")
+    ax.plot(*means, color="C0", linewidth=1)
+    ax.scatter(means[0], means[1], s=10 + 200 * counts[counts > 0] / counts.sum(), color="C0")
+    ax.set(xlabel="Confidence", ylabel="Accuracy", title=f"Reliability (error {error:.3f})")
+    return ax
