@@ -1,0 +1,38 @@
+"""Checks that the contestants agree, then times them in turn.
+
+    python -m experiments.benchmarks [evaluation metrics losses memory training sweep cold tables]
+
+Peers that are not installed are skipped.
+"""
+
+import argparse
+import os
+import platform
+
+import jax
+
+from experiments.benchmarks import cold, evaluation, losses, tables, training
+
+SECTIONS = {
+    "evaluation": evaluation.speed,
+    "metrics": evaluation.metrics,
+    "losses": losses.speed,
+    "memory": evaluation.memory,
+    "training": training.speed,
+    "sweep": training.sweep,
+    "cold": cold.starts,
+    "tables": tables.speed,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sections", nargs="*", help="any of " + ", ".join(SECTIONS))
+chosen = parser.parse_args().sections or list(SECTIONS)
+if unknown := set(chosen) - set(SECTIONS):
+    parser.error(f"no section {unknown.pop()!r}")
+device = jax.devices()[0].device_kind
+print(
+    f"JAX {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores"
+)
+for name in chosen:
+    print(f"\n## {name}\n")
+    SECTIONS[name]()
