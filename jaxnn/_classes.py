@@ -23,9 +23,13 @@ def _columns(scores: Array) -> list[Array]:
     return [jax.lax.index_in_dim(scores, k, -1, keepdims=False) for k in range(scores.shape[-1])]
 
 
-def indices(scores: Array) -> Array:
-    """The class of each entry."""
+def _indices(scores: Array) -> Array:
     return jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+
+
+def one_hot(labels: Array, scores: Array) -> Array:
+    """True at each row's label, with the shape of `scores`."""
+    return _indices(scores) == labels[..., None]
 
 
 def total(term: Callable[..., Array], scores: Array, *per_row: Array) -> Array:
@@ -33,7 +37,34 @@ def total(term: Callable[..., Array], scores: Array, *per_row: Array) -> Array:
     if _few(scores):
         terms = (term(column, k, *per_row) for k, column in enumerate(_columns(scores)))
         return functools.reduce(jnp.add, terms)
-    return term(scores, indices(scores), *(row[..., None] for row in per_row)).sum(axis=-1)
+    return term(scores, _indices(scores), *(row[..., None] for row in per_row)).sum(axis=-1)
+
+
+def rivals(
+    term: Callable[[Array, Array], Array], scores: Array, labels: Array, per_row: Array
+) -> tuple[Array, Array]:
+    """The elementwise `term(score, per_row)` with 0 at each row's label, and each row's sum."""
+    whole = term(scores, per_row[..., None])
+    masked = jnp.where(one_hot(labels, scores), 0, whole)
+    if not _few(scores):
+        # On CPU, writing one entry in each row beats testing every entry.
+        written = jnp.vectorize(lambda row, k: row.at[k].set(0), signature="(n),()->(n)")
+        if not any(jax.typeof(scores).sharding.spec):
+            masked = _tuning.for_platform(
+                lambda cpu: written(whole, labels) if cpu else masked, None
+            )
+        return masked, masked.sum(axis=-1)
+    columns = [jnp.where(labels == k, 0, term(z, per_row)) for k, z in enumerate(_columns(scores))]
+    if len(columns) <= _tuning.VERY_FEW_CLASSES:
+        masked = jnp.moveaxis(jnp.stack(columns), 0, -1)
+    return masked, functools.reduce(jnp.add, columns)
+
+
+def inner(others: Array, own: Array, labels: Array, values: Array) -> Array:
+    """Each row's dot product of `values` with `others`, which has `own` in its label's place."""
+    if _few(values):
+        return (jnp.where(one_hot(labels, values), own[..., None], others) * values).sum(axis=-1)
+    return (others * values).sum(axis=-1) + own * pick(values, labels)
 
 
 def largest(scores: Array) -> Array:

@@ -38,7 +38,7 @@ def _softmax_loss(logits: Array, labels: Array, smoothing: Array | None) -> Arra
         labels, bad = _values.class_indices(labels, logits.shape[-1])
         if smoothing is None:
             return poison(_softmax.surprise(logits, labels), bad)
-        labels = (_classes.indices(logits) == labels[..., None]).astype(logits.dtype)
+        labels = _classes.one_hot(labels, logits).astype(logits.dtype)
     else:
         logits, labels = _same_float(logits, labels)
         bad = _values.bad_distributions(labels)

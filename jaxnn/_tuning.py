@@ -15,6 +15,8 @@ Layout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
 
 # XLA reduces a short last axis slowly, so up to this many classes are separate columns.
 FEW_CLASSES = 16
+# Up to here the gradient is assembled from those columns too: a step of 2-64-3 gains a fifth.
+VERY_FEW_CLASSES = 4
 # A dense layer with so few inputs is quicker as a fused sum than as a matmul: 1.3 times on 2-64-3.
 FEW_INPUTS = 4
 # Host data crosses to the device in pieces of about this many elements.
@@ -48,10 +50,9 @@ def scoring_layout(widths: Sequence[int]) -> Layout:
     return "feature_major" if max(widths) <= 32 else "unrolled"
 
 
-def training_layout(widths: Sequence[int], rows: int, *, vectorized: bool) -> Layout:
+def training_layout(widths: Sequence[int], rows: int) -> Layout:
     """Feature-major pays where the rows outnumber the features, most of all under `vmap`."""
-    narrow = max(widths) <= (128 if vectorized else 32)
-    return "feature_major" if narrow and rows >= 2 * max(widths) else "plain"
+    return "feature_major" if max(widths) <= min(64, rows // 2) else "plain"
 
 
 def on_cpu(arrays: PyTree) -> bool | None:

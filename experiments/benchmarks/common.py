@@ -33,9 +33,13 @@ def seconds(work: Callable[[], Any], calls: int = 1) -> float:
 
 def race(works: dict[str, Callable[[], Any]], rounds: int = 9, calls: int = 1) -> dict[str, float]:
     """The median seconds of each, after a warm-up. They take turns, so drift affects all alike."""
-    times = [
-        {name: seconds(work, calls) for name, work in works.items()} for _ in range(rounds + 1)
-    ]
+
+    def turn(work: Callable[[], Any]) -> float:
+        # A short turn is repeated: the last contestant's threads still spin during the first.
+        first = seconds(work, calls)
+        return first if first > 0.25 else seconds(work, calls)
+
+    times = [{name: turn(work) for name, work in works.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(row[name] for row in times[1:]) for name in works}
 
 

@@ -152,7 +152,7 @@ def brier(scores: Array, labels: Array, weights: Array | None, *, logits: bool) 
     true, bad, weights = _read_classes(scores, labels, weights)
     probs, invalid = _probabilities(scores, logits=logits)
     if labels.ndim < scores.ndim:
-        labels = _classes.indices(probs) == true[..., None]
+        labels = _classes.one_hot(true, probs)
     dtype = wide_float(probs, labels)
     errors = probs.astype(dtype) - labels.astype(dtype)
     errors = jnp.where(_sums.is_live(weights)[..., None], errors, 0)

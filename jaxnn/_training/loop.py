@@ -139,7 +139,6 @@ def _one_step(plan: Plan, run: Run, batch: Rows, step: Array) -> Run:
         run.train_state,
         Rows(x, y, weights),
         cpu=plan.cpu,
-        vectorized=plan.group is not None,
         weighted=batch.weights is not None,
     )
     total = _sums.add_to_total(run.epoch_loss, parts.astype(run.best_loss.dtype))

@@ -112,7 +112,6 @@ def take_step(
     batch: Rows,
     *,
     cpu: bool | None,
-    vectorized: bool = False,
     weighted: bool = True,
 ) -> tuple[TrainState, Array]:
     """The next state, and the batch's loss as a weighted sum and a sum of weights.
@@ -125,7 +124,7 @@ def take_step(
         x = running.without_dead_rows(task.body, x, live, running.stand_ins(x, live))
     context = Context(key=jax.random.fold_in(old.key, old.step), training=True, mask=live)
     widths = running.dense_widths(task.body, x)
-    tuned = _tuning.training_layout(widths, len(x), vectorized=vectorized) if widths else "plain"
+    tuned = _tuning.training_layout(widths, len(x)) if widths else "plain"
 
     def objective(params: Params, cpu: bool) -> tuple[Array, tuple[State, Array]]:
         layout = tuned if cpu else "plain"
