@@ -1,5 +1,6 @@
 """The command line. Each command is a few public calls."""
 
+import io
 import os
 import sys
 import warnings
@@ -11,6 +12,8 @@ from jaxnn._cli.output import printable
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")

@@ -1,5 +1,6 @@
 """The files that commands read and write."""
 
+import inspect
 import os
 import re
 from argparse import Namespace
@@ -7,16 +8,7 @@ from typing import Any
 
 import jaxnn
 
-_TABLE_OPTIONS = [
-    "label",
-    "target",
-    "ignore",
-    "categorical",
-    "header",
-    "delimiter",
-    "decimal",
-    "encoding",
-]
+_TABLE_OPTIONS = inspect.signature(jaxnn.read_table).parameters
 
 
 def read(options: Namespace, **fixed: Any) -> jaxnn.Table:

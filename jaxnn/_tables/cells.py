@@ -3,6 +3,7 @@
 import decimal
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "?", "\\n"}
@@ -51,8 +52,13 @@ def canonical(cell: str) -> str:
     """A class's or category's name, in which `1`, `1.0` and `1,00` are the same."""
     plain = cell if _EITHER.fullmatch(cell) else cell.replace(",", ".")
     if len(plain) > 28 or not _PLAIN.fullmatch(plain) or re.search(r"[eE].?\d{3}", plain):
-        return cell
+        return unicodedata.normalize("NFC", cell)
     return format(decimal.Decimal(plain).normalize() + 0, "f")
+
+
+def loosely(name: str) -> str:
+    """What two spellings of one word share. Single letters may differ by case on purpose."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".") if len(name) > 1 else name
 
 
 def in_order(names: Iterable[str]) -> list[str]:

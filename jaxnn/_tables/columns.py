@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -120,8 +121,25 @@ class Column:
         words = [name for name in self.codes if cells.is_word(name)]
         numbers = [name for name in self.codes if cells.looks_numeric(name)]
         if self.is_guessed and len(numbers) > len(words):
-            raise self.error(self.first_lines[words[0]], cells.stray(words[0]))
+            if self.is_label:  # Classes such as 1, 2 and "more" are real.
+                counts = np.bincount(np.concatenate(self.blocks))
+                lone = {w for w in words if counts[self.codes[w]] == 1 and rows >= 5 * count}
+                words = [w for w in self.codes if w in lone or w.lower() in cells.NO_NUMBER]
+            if words:
+                raise self.error(self.first_lines[words[0]], cells.stray(words[0]))
+        self._warn_of_spellings()
         return cells.in_order(self.codes)
+
+    def _warn_of_spellings(self) -> None:
+        seen: dict[str, str] = {}
+        for name in self.codes:
+            if (first := seen.setdefault(cells.loosely(name), name)) != name:
+                pair = f"{quoted(name)} and {quoted(first)}"
+                self.warn(name, f"{pair} count as two values. If they are one, spell them alike.")
+                return
+
+    def warn(self, name: str, problem: str) -> None:
+        warnings.warn(str(self.error(self.first_lines[name], problem)), stacklevel=2)
 
     def recoding(self, vocabulary: list[str]) -> tuple[np.ndarray, list[str]]:
         """Each code's index in `vocabulary`, and the values that it lacks, which get its length."""

@@ -55,7 +55,7 @@ def read_head(records: list[Record], header: bool | None, known: Collection[str]
         return Head(None, width, records[top:], False)
     if not below:
         raise ValueError("the file has a header and no rows.")
-    names, ids = first[: _filled(first)], [row[0] for row in below]
+    names, ids = first[: _filled(first)], [canonical(row[0]) for row in below]
     distinct = len(set(ids)) == len(ids) and not any("." in i and looks_numeric(i) for i in ids)
     if len(first) == usual - 1 and distinct:  # R's write.table gives row names no header cell.
         names = ["", *names]

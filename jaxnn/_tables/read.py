@@ -1,7 +1,6 @@
 """`read_table`, and the arrays that it builds from the columns."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -165,7 +164,7 @@ def _category_codes(column: Column, vocabulary: list[str] | None) -> np.ndarray:
     if unseen:
         problem = f"unseen categories become all zeros: {', '.join(map(quoted, unseen[:5]))}"
         problem += ", ..." if len(unseen) > 5 else ""
-        warnings.warn(str(column.error(column.first_lines[unseen[0]], problem)), stacklevel=4)
+        column.warn(unseen[0], problem)
     return recoding
 
 

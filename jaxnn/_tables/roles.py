@@ -2,6 +2,7 @@
 
 import collections
 import numbers
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,7 +22,11 @@ def as_keys(keys: Iterable[ColumnKey] | ColumnKey) -> list[ColumnKey]:
 def _matches(head: Head, name: str) -> list[int]:
     names = head.names or []
     exact = [i for i, own in enumerate(names) if own == name]
-    return exact or [i for i, own in enumerate(names) if own.casefold() == name.strip().casefold()]
+    return exact or [i for i, own in enumerate(names) if _folded(own) == _folded(name)]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def _find(head: Head, key: ColumnKey) -> int:
@@ -64,6 +69,8 @@ def from_options(
             "more, set the option delimiter."
         )
     answer = None if where is None else _column(head, where, target == "class", is_label=True)
+    if answer:
+        answer.is_guessed = where not in as_text
     used = collections.Counter(column.name for column in [*features, answer] if column)
     if repeated := [name for name, count in used.items() if name and count > 1]:
         _find(head, repeated[0])
