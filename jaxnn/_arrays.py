@@ -89,5 +89,7 @@ def pad_dims(array: Array, ndim: int) -> Array:
 
 def poison(value: Array, bad: Array) -> Array:
     """Makes `value` NaN where `bad`."""
-    # Multiply, not select: the gradient must be NaN too.
-    return value * jnp.where(bad, jnp.nan, 1).astype(value.dtype)
+    # Multiply, not select: the gradient must be NaN too. And add, because XLA turns a product
+    # with a converted boolean into a select, which loses the NaN.
+    nan = jnp.where(bad, jnp.nan, 0).astype(value.dtype)
+    return value * (1 + nan) + nan

@@ -1,7 +1,7 @@
 """Places arrays on a mesh and brings results back, in one process or several."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -57,6 +57,18 @@ def using(mesh: Mesh | None) -> Iterator[None]:
     else:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             yield
+
+
+def unpinned(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """Calls `function`, leaving Explicit axes to the compiler. Each device gets the whole result.
+
+    JAX refuses to slice, sort or scatter along rows that are split over an Explicit axis.
+    """
+    for leaf in jax.tree.leaves(arguments):
+        if isinstance(leaf, jax.core.Tracer) and any((split := jax.typeof(leaf).sharding).spec):
+            whole = NamedSharding(split.mesh, WHOLE)
+            return jax.sharding.auto_axes(function, out_sharding=whole)(*arguments)
+    return function(*arguments)
 
 
 def is_key(leaf: Any) -> bool:

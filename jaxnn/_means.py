@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn import _checks, _rows, _sums, _values
+from jaxnn import _checks, _devices, _rows, _sums, _values
 from jaxnn._arrays import as_data, is_readable, narrow, poison, widen
 from jaxnn._losses import KINDS
 from jaxnn._types import Array, ArrayLike, Loss, Shape
@@ -128,6 +128,9 @@ def balanced_weights(labels: ArrayLike, num_classes: int) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _balanced_weights(labels: Array, classes: int) -> Array:
-    labels, bad = _values.class_indices(labels, classes)
-    counts = widen(_sums.bin_sums(labels, ~bad, classes))
-    return poison(labels.size / ((counts > 0).sum(dtype=counts.dtype) * counts[labels]), bad.any())
+    def weights(labels: Array, bad: Array) -> Array:
+        counts = widen(_sums.bin_sums(labels, ~bad, classes))
+        present = (counts > 0).sum(dtype=counts.dtype)
+        return poison(labels.size / (present * counts[labels]), bad.any())
+
+    return _devices.unpinned(weights, *_values.class_indices(labels, classes))

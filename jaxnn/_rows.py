@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxnn import _devices
 from jaxnn._arrays import pad_dims
 from jaxnn._types import Array, PyTree
 
@@ -20,8 +21,10 @@ def gradient_only_if(live: Array, tree: PyTree) -> PyTree:
 
 def first_live(array: Array, live: Array) -> Array:
     """The first live row of `array`, with the rank of `array`."""
-    if live.size == 0:
-        return array
+    return _devices.unpinned(_first_live, array, live) if live.size else array
+
+
+def _first_live(array: Array, live: Array) -> Array:
     index = jnp.unravel_index(live.argmax(), live.shape) if live.ndim else ()
     return jax.lax.stop_gradient(jnp.asarray(array)[index])[(None,) * live.ndim]
 

@@ -83,17 +83,20 @@ def _tally_share(
     one_tile = jax.jit(tile_statistics)  # Traced once, for its shapes and for the loop.
     indices = jnp.arange(tiles, dtype=jnp.int32)
     start = _sums.start_total(jax.eval_shape(one_tile, indices[0]))
-    return jax.lax.scan(lambda t, i: (_sums.add_to_total(t, one_tile(i)), None), start, indices)[0][
-        0
-    ]
+    total, _ = jax.lax.scan(lambda t, i: (_sums.add_to_total(t, one_tile(i)), None), start, indices)
+    return total[0]
 
 
 def only(keep: Array, weights: Array) -> Array:
     return jnp.where(pad_dims(keep, weights.ndim), weights, jnp.zeros_like(weights))
 
 
-def _on_shares(function: Callable[..., Any], mesh: Mesh, out_spec: Any) -> Callable[..., Any]:
+def _on_shares(
+    function: Callable[..., Any], mesh: Mesh | None, out_spec: Any
+) -> Callable[..., Any]:
     """Runs `function(shared, rows)` on each device's share of the rows."""
+    if mesh is None:
+        return functools.partial(_devices.unpinned, function)
     specs = _devices.WHOLE, _devices.SPLIT
     return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=out_spec, check_vma=False)
 
@@ -115,8 +118,7 @@ def tally(
         totals = _tuning.for_platform(share, tiling.cpu)
         return totals if tiling.mesh is None else jax.lax.psum(totals, _devices.AXIS)
 
-    run = local if tiling.mesh is None else _on_shares(local, tiling.mesh, _devices.WHOLE)
-    return run((params, state, count), rows)
+    return _on_shares(local, tiling.mesh, _devices.WHOLE)((params, state, count), rows)
 
 
 def _check_row_shapes(task: Task, params: Params, state: State, rows: Rows) -> None:
@@ -166,5 +168,4 @@ def outputs(model: Layer, tiling: Tiling, params: Params, state: State, x: Array
     def local(shared: tuple[Params, State], x: Array) -> Array:
         return _tuning.for_platform(functools.partial(share, *shared, x), tiling.cpu)
 
-    run = local if tiling.mesh is None else _on_shares(local, tiling.mesh, _devices.SPLIT)
-    return run((params, state), x)
+    return _on_shares(local, tiling.mesh, _devices.SPLIT)((params, state), x)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxnn import _checks, _classes, _sums, _values
+from jaxnn import _checks, _classes, _devices, _sums, _values
 from jaxnn._arrays import as_array, is_traced, pad_dims, poison, wide_float, widen
 from jaxnn._types import Array, PyTree, Scalar
 from jaxnn._values import TARGET, Kind
@@ -120,9 +120,8 @@ def class_counts(scores: Array, labels: Array, weights: Array | None) -> tuple[A
     """For each class, the weight of its hits, misses and false alarms. It needs no K x K table."""
     true, bad, weights = _read_classes(scores, labels, weights)
     classes, predicted = scores.shape[-1], _classes.argmax(scores)
-    outcomes = _sums.bin_sums(
-        2 * jnp.where(bad, 0, true) + (predicted != true), weights, 2 * classes
-    )
+    slots = 2 * jnp.where(bad, 0, true) + (predicted != true).astype(jnp.int32)
+    outcomes = _sums.bin_sums(slots, weights, 2 * classes)
     alarms = _sums.bin_sums(jnp.where(predicted == true, classes, predicted), weights, classes + 1)
     return outcomes[::2], outcomes[1::2], alarms[:classes], _bad_rows(bad, weights)
 
@@ -219,4 +218,5 @@ def named_kind(name: str) -> Kind:
 
 @functools.partial(jax.jit, static_argnums=0)
 def compute(metric: Metric, outputs: Array, targets: Array, weights: Any, **options: Any) -> Array:
-    return metric.finalize(metric.statistics(outputs, targets, weights, **options))
+    statistics = functools.partial(metric.statistics, **options)
+    return metric.finalize(_devices.unpinned(statistics, outputs, targets, weights))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn import _sums, _values
+from jaxnn import _devices, _sums, _values
 from jaxnn._arrays import as_data, narrow, poison, widen
 from jaxnn._types import Array, ArrayLike
 
@@ -36,7 +36,11 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None =
 
 
 @jax.jit
-def _roc_auc(scores: Array, missing: Array, labels: Array, weights: Array | None) -> Array:
+def _roc_auc(*arrays: Array | None) -> Array:
+    return _devices.unpinned(_area, *arrays)
+
+
+def _area(scores: Array, missing: Array, labels: Array, weights: Array | None) -> Array:
     weights, labels = _sums.row_weights(weights, scores.shape), widen(labels)
     bad = ((missing | _values.ZERO_OR_ONE.is_bad(labels)) & _sums.is_live(weights)).any()
     scores, labels, weights = jax.lax.sort((scores, labels, weights), num_keys=1)

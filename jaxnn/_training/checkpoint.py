@@ -51,7 +51,7 @@ class Checkpoint:
             "grid": {name: np.asarray(values).tolist() for name, values in start.setting.items()},
             "batch_size": plan.batch,
             "patience": plan.patience,
-            "metrics": plan.task.names if validation else None,
+            "set of metrics": plan.task.names if validation else None,
         }
         self.identity = {
             "exact": json.loads(json.dumps(exact)),
