@@ -1,0 +1,43 @@
+"""Tests run under strict promotion, with exact matmuls, and with four CPU devices at hand."""
+
+import os
+
+# Tests start other processes, which must find some of an accelerator's memory free.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["MPLBACKEND"] = "Agg"
+
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compiles():
+    """A list that gains an entry for each compilation."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda v: v + 1)(0.0)
+    assert seen, "JAX has renamed the event, so nothing would be counted"
+    seen.clear()
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

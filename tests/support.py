@@ -1,0 +1,84 @@
+"""Independent answers in float64 NumPy, and small problems to try them on."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from scipy.special import log_softmax
+
+import jaxnn
+
+ROOT = Path(__file__).parents[1]
+KEY = jax.random.key(0)
+
+
+def close(found, expected, rtol=1e-5, atol=0.0):
+    def check(a, b):
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, strict=b.ndim > 0)
+
+    jax.tree.map(check, found, expected)
+
+
+def plain(tree):
+    """The leaves as NumPy arrays, random keys included."""
+    is_key = lambda a: isinstance(a, jax.Array) and a.dtype.name.startswith("key")  # noqa: E731
+    return [np.asarray(jax.random.key_data(a) if is_key(a) else a) for a in jax.tree.leaves(tree)]
+
+
+def same_bits(found, expected):
+    for a, b in zip(plain(found), plain(expected), strict=True):
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+
+def problem(sizes=(3, 8, 4), rows=50, model=None, **options):
+    """A model, params with non-zero biases, and host data."""
+    rng = np.random.default_rng(1)
+    model = model or jaxnn.mlp(sizes, **options)
+    shapes = jax.eval_shape(model.init, KEY)
+    params = jax.tree.map(lambda a: rng.normal(0, a.shape[0] ** -0.5, a.shape).astype("f4"), shapes)
+    x = rng.normal(size=(rows, sizes[0])).astype(np.float32)
+    return model, params, x, (x @ rng.normal(size=(sizes[0], sizes[-1]))).argmax(axis=1)
+
+
+def busy_model():
+    """3 features to 4 classes, with randomness and running statistics."""
+    first = jaxnn.Dense(3, 8, use_bias=False)  # Batch norm would leave a bias only rounding noise.
+    middle = [jaxnn.BatchNorm(8), jaxnn.Activation("tanh"), jaxnn.Dropout(0.25)]
+    return jaxnn.Sequential([first, *middle, jaxnn.Dense(8, 4)])
+
+
+def numpy_logits(params, x):
+    """Dense layers with ReLU between them."""
+    x = np.asarray(x, np.float64)
+    for i, layer in enumerate(filter(None, params)):
+        x = (np.maximum(x, 0) if i else x) @ np.float64(layer["weight"]) + np.asarray(layer["bias"])
+    return x
+
+
+def numpy_figures(logits, y, weights=None):
+    losses = -np.take_along_axis(log_softmax(logits, axis=-1), np.asarray(y)[..., None], -1)[..., 0]
+    return {
+        "loss": np.average(losses, weights=weights),
+        "accuracy": np.average(logits.argmax(axis=-1) == y, weights=weights),
+    }
+
+
+def start_python(*arguments, cwd=ROOT, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, **pipes
+    )
+
+
+def output_of(process):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out

@@ -1,0 +1,60 @@
+"""Values, gradients and Hessians against mpmath, over scales, offsets and class counts."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnn
+from tests.support import close
+
+mp = pytest.importorskip("mpmath")
+PRECISIONS = [(np.float32, 2e-5), (np.float64, 1e-13)]
+
+
+def derivatives(loss):
+    def three(z, y):
+        return loss(z, y), jax.grad(loss)(z, y), jax.hessian(loss)(z, y)
+
+    return jax.jit(jax.vmap(three))
+
+
+def exact_softmax_loss(logits, shares):
+    with mp.workdps(90):
+        terms = np.array([mp.exp(mp.mpf(float(z))) for z in logits])
+        p, shares = terms / terms.sum(), np.array([mp.mpf(float(s)) for s in shares])
+        value = -sum(s * mp.log(q) for s, q in zip(shares, p, strict=True))
+        return float(value), np.float64(p - shares), np.float64(np.diag(p) - np.outer(p, p))
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), PRECISIONS)
+@pytest.mark.parametrize("classes", [2, 3, 7, 20])
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_softmax_loss_keeps_its_relative_precision(rng, dtype, rtol, classes, one_hot):
+    settings = itertools.product([1e-6, 0.1, 1, 5, 18], [0, -300, 1e4, 3e6], range(2))
+    logits = dtype([shift + size * rng.uniform(-1, 1, classes) for size, shift, _ in settings])
+    labels = rng.integers(classes, size=len(logits))
+    labels[::2] = logits[::2].argmax(axis=1)
+    shares = np.eye(classes, dtype=dtype)[labels]
+    with jax.enable_x64(dtype is np.float64):
+        found = derivatives(jaxnn.softmax_cross_entropy)(logits, shares if one_hot else labels)
+    exact = zip(*map(exact_softmax_loss, logits, shares), strict=True)
+    close(found, tuple(map(np.array, exact)), rtol)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), PRECISIONS)
+def test_sigmoid_loss_keeps_its_relative_precision(rng, dtype, rtol):
+    logits = dtype(rng.choice([-1, 1], 60) * np.geomspace(1e-8, 70, 60))
+    targets = dtype(rng.choice([0, 1, 0.125], 60))
+    with jax.enable_x64(dtype is np.float64):
+        found = derivatives(jaxnn.sigmoid_cross_entropy)(logits, targets)
+    exact = [exact_softmax_loss([z, 0], [t, 1 - t]) for z, t in zip(logits, targets, strict=True)]
+    value, gradient, hessian = map(np.array, zip(*exact, strict=True))
+    close(found, (value, gradient[:, 0], hessian[:, 0, 0]), rtol)
+
+
+def test_binary_loss_of_tiny_probabilities():
+    probs = np.geomspace(1e-30, 0.5, 30).astype(np.float32)
+    exact = [float(-mp.log1p(-mp.mpf(float(p)))) for p in probs]
+    close(jaxnn.binary_cross_entropy(probs, 0 * probs, clip=None), np.array(exact))

@@ -1,0 +1,71 @@
+"""Two real processes on loopback. Each runs this file as a script."""
+
+import json
+import socket
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1]
+    )
+
+import jaxnn
+from tests.support import KEY, busy_model, close, output_of, problem, start_python
+
+SGD = optax.sgd(0.1, momentum=0.5)
+
+
+def train(epochs, **options):
+    model, params, x, y = problem(model=busy_model())
+    options |= {"optimizer": SGD, "batch_size": 14, "validation": (x[:9], y[:9])}
+    return jaxnn.fit(model, params, x, y, key=KEY, epochs=epochs, **options)
+
+
+def results(mesh, share, checkpoint):
+    model, params, x, y = problem()
+    batches = [(x[i : i + 7], y[i : i + 7]) for i in range(0, 50, 7)]
+    names = {"metrics": ["accuracy", "confusion_matrix"], "mesh": mesh}
+    found = {
+        "evaluate": jaxnn.evaluate(model, params, x, y, **names),
+        "uneven": jaxnn.evaluate_batches(model, params, batches[share(1)], **names),
+        "one is empty": jaxnn.evaluate_batches(model, params, batches[share(0)], **names),
+        "predict": jaxnn.predict(model, params, x, mesh=mesh),
+        "fit": train(2, mesh=mesh, checkpoint=checkpoint).history,
+        "sweep": jaxnn.sweep(model, x, y, key=KEY, epochs=2, repeats=3, mesh=mesh).history,
+    }
+    return jax.tree.map(lambda a: np.asarray(a).tolist(), found)
+
+
+def test_two_processes_agree_with_one_and_their_checkpoint_resumes(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    path = tmp_path / "run"
+    workers = [start_python(__file__, address, i, path, JAX_PLATFORMS="cpu") for i in range(2)]
+    try:
+        with jax.default_device(jax.devices("cpu")[0]):
+            alone = results(None, lambda cut: slice(None), None)
+        for worker in workers:
+            close(json.loads(output_of(worker).splitlines()[-1]), alone, atol=1e-5)
+    finally:
+        for worker in workers:
+            worker.kill()
+    epochs = []
+    resumed = train(4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
+    assert epochs == [2, 3]
+    close(resumed.params, train(4).params, atol=1e-5)
+
+
+if __name__ == "__main__":
+    everywhere, me = jax.make_mesh((4,), ("rows",)), jax.process_index()
+    figures = results(everywhere, lambda cut: slice(cut, None) if me else slice(cut), sys.argv[3])
+    model, params, x, y = problem()
+    with pytest.raises(ValueError if me else RuntimeError, match=r"labels|process 1 failed"):
+        jaxnn.evaluate_batches(model, params, [(x, y + me)], mesh=everywhere)
+    print(json.dumps(figures))

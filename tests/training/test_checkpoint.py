@@ -1,0 +1,147 @@
+"""Checkpoints. The runs that are killed execute this file as a script."""
+
+import os
+import signal
+import sys
+import time
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import _tuning
+from tests.support import KEY, busy_model, problem, same_bits, start_python
+
+ADAM = optax.adam(0.01)
+
+
+def train(kind="fit", **changes):
+    model, params, x, y = problem(model=busy_model())
+    options = {"model": model, "x": x, "y": y, "key": KEY, "epochs": 6, "batch_size": 16}
+    options |= {"validation": (x[:20], y[:20]), "patience": 150}
+    own = {"params": params, "optimizer": ADAM} if kind == "fit" else {"repeats": 3}
+    return getattr(jaxnn, kind)(**options | own | changes)
+
+
+def outcome(run):
+    return run.params, run.state, run.history, run.train_state, run.best_epoch, run.epochs_run
+
+
+@pytest.mark.parametrize("kind", ["fit", "sweep"])
+def test_more_epochs_continue_a_finished_run(tmp_path, kind):
+    path, epochs = tmp_path / "run", []
+    first = train(kind, epochs=2, checkpoint=path)
+    same_bits(outcome(train(kind, epochs=2, checkpoint=path)), outcome(first))
+    resumed = train(kind, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
+    assert epochs == [2, 3, 4, 5]
+    same_bits(outcome(resumed), outcome(train(kind)))
+
+
+def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(tmp_path, monkeypatch):
+    write = jaxnn._storage.write
+
+    def write_and_stop(path, kind, record, tensors):
+        write(path, kind, record, tensors)
+        if record["step"] == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("jaxnn._training.driver._CHECKPOINT_SECONDS", 0)
+        patch.setattr(_tuning, "CALL_SECONDS", 0)
+        patch.setattr("jaxnn._storage.write", write_and_stop)
+        train(checkpoint=tmp_path / "run")
+    same_bits(outcome(train(checkpoint=tmp_path / "run")), outcome(train()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"), [("fit", "SIGKILL"), ("sweep", "SIGKILL"), ("fit", "SIGINT")]
+)
+def test_a_killed_run_ends_with_the_same_bits(tmp_path, kind, how):
+    path = tmp_path / "run"
+    with start_python(__file__, kind, path) as process:
+        try:
+            assert process.stdout.readline() == "under way\n", process.stderr.read()
+            time.sleep(0.05)
+            process.send_signal(getattr(signal, how))
+            assert process.wait(60) == -getattr(signal, how)
+        finally:
+            process.kill()
+    epochs = []
+    resumed = train(kind, epochs=400, checkpoint=path, on_report=lambda e, _: epochs.append(e))
+    assert epochs[0] >= 3
+    same_bits(outcome(resumed), outcome(train(kind, epochs=400)))
+
+
+def test_a_failed_write_leaves_the_old_checkpoint(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "run"
+    train(epochs=2, checkpoint=path)
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        train(checkpoint=path)
+    assert path.read_bytes() == before and os.listdir(tmp_path) == ["run"]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    path = tmp_path_factory.mktemp("finished") / "run"
+    train(checkpoint=path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"key": jax.random.key(1)}, "key"),
+        ({"y": np.roll(problem()[3], 1)}, "data set"),
+        ({"weights": np.arange(50)}, "data set"),
+        ({"batch_size": 17}, "batch_size"),
+        ({"patience": 9}, "patience"),
+        ({"optimizer": optax.adam(0.0101)}, "optimizer"),
+        ({"optimizer": optax.adam(0.01, b2=0.99)}, "optimizer"),
+        ({"optimizer": optax.adamw(0.01)}, "optimizer"),
+        ({"optimizer": optax.adam(optax.cosine_decay_schedule(0.01, 10**6))}, "optimizer"),
+        ({"penalty": jaxnn.l2_penalty(1e-6)}, "penalty"),
+        ({"loss": partial(jaxnn.softmax_cross_entropy, label_smoothing=0.1)}, "loss"),
+        ({"params": busy_model().init(KEY)}, "starting params"),
+        ({"model": jaxnn.mlp([3, 8, 4]), "params": problem()[1]}, "model"),
+        ({"epochs": 5}, "already past"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused_and_left_alone(finished, changes, message):
+    before = finished.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        train(checkpoint=finished, **changes)
+    assert finished.read_bytes() == before
+
+
+def test_a_rebuilt_optimizer_is_the_same_run(finished):
+    assert train(checkpoint=finished, optimizer=optax.adam(0.01)).epochs_run == 6
+
+
+def test_a_foreign_file_or_a_missing_folder_is_refused(tmp_path):
+    (tmp_path / "notes").write_text("my notes")
+    with pytest.raises(ValueError, match="no safetensors file"):
+        train(checkpoint=tmp_path / "notes")
+    assert (tmp_path / "notes").read_text() == "my notes"
+    with pytest.raises(FileNotFoundError, match="folder"):
+        train(checkpoint=tmp_path / "missing" / "run")
+
+
+def _announce(epoch, _):
+    if epoch == 3:
+        print("under way", flush=True)
+    if epoch == 100:  # However late the signal comes, the run is unfinished.
+        time.sleep(120)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_default_matmul_precision", "highest")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
+    train(sys.argv[1], epochs=400, checkpoint=sys.argv[2], checkpoint_every=1, on_report=_announce)

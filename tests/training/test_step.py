@@ -1,0 +1,91 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn._training.shuffle import shuffled
+from tests.support import KEY, busy_model, close, problem, same_bits
+
+SGD, ADAMW = optax.sgd(1.0), optax.adamw(0.1)
+
+
+@pytest.mark.parametrize("sizes", [(3, 8, 4), (3, 70, 9), (3, 5, 20)])
+def test_a_step_follows_the_gradient_and_reports_no_penalty(sizes):
+    model, params, x, y = problem(sizes)
+    loss, grads = jax.value_and_grad(
+        lambda p: optax.softmax_cross_entropy_with_integer_labels(model.apply(p, x), y).mean()
+    )(params)
+    start = jaxnn.init_train_state(model, params, SGD, key=KEY)
+    step = jax.jit(partial(jaxnn.train_step, model, SGD, penalty=jaxnn.l2_penalty(0.25)))
+    after, figures = step(start, x, y)
+    right = jax.tree.map(lambda p, g: p - g - (0.5 * p if p.ndim == 2 else 0), params, grads)
+    close((after.params, figures["loss"], after.step), (right, loss, 1), atol=1e-6)
+
+
+def test_l1_penalty_covers_the_weights_only():
+    params = {"weight": jnp.array([[-2.0, 0.0]]), "bias": jnp.ones(2)}
+    value, grads = jax.value_and_grad(jaxnn.l1_penalty(0.5))(params)
+    assert (value, grads["weight"].tolist(), grads["bias"].any()) == (1, [[-0.5, 0]], False)
+
+
+def test_dropout_is_the_same_in_the_tuned_layout_and_new_at_each_step():
+    model, params, x, y = problem(dropout=0.5)
+    frozen, wrapped = optax.sgd(0.0), type("Untuned", (jaxnn.Sequential,), {})(model.layers)
+    start = jaxnn.init_train_state(model, params, frozen, key=KEY)
+    after, first = jaxnn.train_step(model, frozen, start, x, y)
+    close(jaxnn.train_step(wrapped, frozen, start, x, y)[1], first)
+    assert abs(jaxnn.train_step(model, frozen, after, x, y)[1]["loss"] - first["loss"]) > 1e-3
+
+
+def test_dead_rows_reach_neither_params_nor_statistics():
+    model, params, x, y = problem(model=jaxnn.Sequential([jaxnn.BatchNorm(3), jaxnn.Dense(3, 4)]))
+    step = partial(
+        jaxnn.train_step, model, SGD, jaxnn.init_train_state(model, params, SGD, key=KEY)
+    )
+    right = step(x[10:], y[10:])[0]
+    x[:10], y[:10] = np.nan, 99
+    found = step(x, y, weights=np.arange(50) >= 10)[0]
+    close((found.params, found.state), (right.params, right.state), atol=1e-6)
+
+
+def test_a_batch_with_no_live_row_changes_nothing():
+    model, params, x, y = problem(model=busy_model())
+    start = jaxnn.init_train_state(model, params, ADAMW, key=KEY)
+    after, figures = jaxnn.train_step(model, ADAMW, start, np.nan * x, y, weights=np.zeros(50))
+    same_bits(after, start)
+    assert figures["loss"] == 0
+
+
+def test_apply_if_finite_skips_a_traced_bad_label():
+    model, params, x, y = problem(model=busy_model())
+    optimizer = optax.apply_if_finite(ADAMW, 3)
+    start = jaxnn.init_train_state(model, params, optimizer, key=KEY)
+    after, figures = jax.jit(partial(jaxnn.train_step, model, optimizer))(start, x, y + 1)
+    same_bits((after.params, after.state), (start.params, start.state))
+    assert np.isnan(figures["loss"])
+
+
+@pytest.mark.parametrize("optimizer", [optax.lbfgs(), optax.polyak_sgd(), optax.adam])
+def test_an_optimizer_that_needs_more_is_refused(optimizer):
+    with pytest.raises(TypeError, match="optimizer must"):
+        jaxnn.init_train_state(*problem()[:2], optimizer, key=KEY)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 97, 4096])
+def test_the_shuffle_is_a_permutation(rows):
+    assert sorted(shuffled(KEY, jnp.arange(rows), rows).tolist()) == list(range(rows))
+
+
+def test_the_shuffle_is_uniform():
+    from scipy.stats import chisquare
+
+    keys = jax.random.split(KEY, 24_000)
+    orders = jax.vmap(lambda key: shuffled(key, jnp.arange(5), 5))(keys)
+    counts = np.unique(orders, axis=0, return_counts=True)[1]
+    assert len(counts) == 120 and chisquare(counts).pvalue > 1e-3
+    pairs = np.asarray(jax.vmap(lambda key: shuffled(key, jnp.arange(2), 1000))(keys))
+    assert chisquare(np.bincount(np.diff(pairs)[:, 0] % 1000)[1:]).pvalue > 1e-3

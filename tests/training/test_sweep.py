@@ -1,0 +1,79 @@
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+from scipy import stats
+
+import jaxnn
+from jaxnn import _tuning
+from tests.support import KEY, busy_model, close, problem, same_bits
+
+sweep = partial(jaxnn.sweep, key=KEY, make_optimizer=optax.sgd)
+
+
+def test_each_run_equals_its_own_fit_and_stops_by_itself():
+    model, params, x, y = problem()
+    options = {"epochs": 60, "validation": (x[25:], np.r_[y[25:40], y[:10]]), "patience": 3}
+    grid = {"learning_rate": [0.3, 1.0], "momentum": [0.0, 0.8]}
+    runs = sweep(model, x[:25], y[:25], params=params, grid=grid, **options)
+    assert runs.settings["momentum"].tolist() == [0, 0.8, 0, 0.8]
+    assert len(set(runs.epochs_run)) > 1
+    for i, setting in enumerate(zip(*runs.settings.values(), strict=True)):
+        optimizer = optax.sgd(*map(float, setting))
+        one = jaxnn.fit(model, params, x[:25], y[:25], key=KEY, optimizer=optimizer, **options)
+        assert (runs.best_epoch[i], runs.epochs_run[i]) == (one.best_epoch, one.epochs_run)
+        own = jax.tree.map(lambda a, i=i: a[i], (runs.params, runs.train_state.params))
+        close(own, (one.params, one.train_state.params), atol=1e-4)
+        close(runs.history["val_loss"][i, : one.epochs_run], one.history["val_loss"], atol=1e-4)
+        assert np.isnan(runs.history["loss"][i, one.epochs_run :]).all()
+
+
+def test_a_repeat_has_the_same_randomness_under_every_setting():
+    model, _, x, y = problem(model=busy_model())
+    runs = sweep(
+        model, x, y, epochs=2, repeats=2, batch_size=16, grid={"learning_rate": [0.1, 0.1]}
+    )
+    losses = runs.history["loss"]
+    close(losses[:2], losses[2:])
+    assert (losses[0] != losses[1]).all()
+
+
+def test_a_diverged_run_harms_no_other(capsys):
+    model, _, x, y = problem()
+    run = partial(sweep, model, x, y, epochs=5, repeats=3)
+    mixed, sound = (run(grid={"learning_rate": [0.1, rate]}) for rate in (1e30, 0.2))
+    assert mixed.failed.tolist() == [False] * 3 + [True] * 3
+    same_bits(mixed.history["loss"][:3], sound.history["loss"][:3])
+    assert np.isnan(mixed.history["loss"][3:, -1]).all()
+    mixed.summary()
+    _, good, bad = (line.split() for line in capsys.readouterr().out.splitlines())
+    last = np.float64(sound.history["loss"][:3, -1])
+    close(float(good[3]), last.mean(), rtol=1e-3)
+    close(float(good[5]), stats.t.ppf(0.975, 2) * stats.sem(last), rtol=0.05)
+    assert bad[1:] == ["3", "3", "nan"]
+
+
+@pytest.mark.parametrize("setting", [("group_runs", lambda *_, **__: 2), ("RESIDENT_BYTES", 0)])
+def test_groups_and_streaming_change_nothing(monkeypatch, setting):
+    model, _, x, y = problem(model=busy_model())
+    run = partial(sweep, model, x, y, epochs=2, repeats=5, batch_size=16, validation=(x, y))
+    whole = run()
+    monkeypatch.setattr(_tuning, *setting)
+    parts = run()
+    close((parts.params, parts.history), (whole.params, whole.history), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grid": {"rate": [0.1]}}, "do not fit make_optimizer"),
+        ({"grid": {"learning_rate": 0.1}}, "list of numbers"),
+        ({"make_optimizer": optax.adam(0.1)}, "not an optimizer"),
+    ],
+)
+def test_a_bad_grid_is_refused(options, message):
+    model, _, x, y = problem()
+    with pytest.raises((ValueError, TypeError), match=message):
+        sweep(model, x, y, epochs=1, **options)
