@@ -50,7 +50,8 @@ def test_a_fresh_process_needs_no_model_code(path):
     model, params, _, _ = problem()
     params = jax.tree.map(lambda a: a.astype(jnp.bfloat16), params)
     jaxnn.save(path, model, params)
-    code = "import jaxnn, sys; s = jaxnn.load(sys.argv[1]); print(s.model.apply(s.params, [1., 2, 3]).tolist())"
+    code = "import jaxnn, sys; s = jaxnn.load(sys.argv[1]); "
+    code += "print(s.model.apply(s.params, [1., 2, 3]).tolist())"
     found = json.loads(output_of(start_python("-c", code, path)))
     close(np.array(found), model.apply(params, [1.0, 2, 3]), atol=0.01)
 
@@ -58,7 +59,7 @@ def test_a_fresh_process_needs_no_model_code(path):
 def test_a_custom_layer_loads_only_when_it_is_passed(path):
     model = jaxnn.Residual(Power((1, 2)))
     jaxnn.save(path, model, {})
-    with pytest.raises(ValueError, match="unknown layer 'Power'. Pass its class"):
+    with pytest.raises(ValueError, match=r"unknown layer 'Power'. Pass its class"):
         jaxnn.load(path)
     assert jaxnn.load(path, custom_layers=[Power]).model.apply({}, 3.0) == 15
 

@@ -43,7 +43,7 @@ def test_a_schema_matches_by_name_and_fixes_the_classes(read):
     assert table.x.tolist() == [[7, 0, 0]] and table.y is None
     with pytest.raises(ValueError, match="no column 'color'"):
         read("size,kind\n7,cat\n", schema=schema)
-    with pytest.raises(ValueError, match="line 2.*'fox'"):
+    with pytest.raises(ValueError, match=r"line 2.*'fox'"):
         read("size,color,kind\n7,red,fox\n", schema=schema)
 
 
