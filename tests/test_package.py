@@ -1,0 +1,120 @@
+"""The package's shape: its import order, what importing does, and its promised signatures."""
+
+import argparse
+import ast
+import dataclasses
+import inspect
+
+import pytest
+
+import jaxnn
+from jaxnn._cli.arguments import parser
+from tests.support import ROOT, output_of, start_python
+
+ROWS = [
+    "_types _arrays _checks _values _tuning _classes _sums _rows _devices",
+    "_activations _initializers _layers _softmax _losses _means _metrics datasets _preparation",
+    "_models",
+    "_evaluation",
+    "_storage",
+    "_training",
+    "_tables _model_files plot",
+    "__init__",
+    "_cli __main__",
+]
+ROW = {name: number for number, names in enumerate(ROWS) for name in names.split()}
+
+
+def imports(path):
+    """Each dotted name that a file takes from jaxnn, without the leading `jaxnn`."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "jaxnn":
+            names = [f"jaxnn.{node.attr}"]
+        yield from (name.split(".")[1:] for name in names if name.split(".")[0] == "jaxnn")
+
+
+def test_a_module_imports_from_no_later_row():
+    paths = list((ROOT / "jaxnn").rglob("*.py"))
+    assert len(paths) > len(ROW)
+    for path in paths:
+        own = path.relative_to(ROOT / "jaxnn").parts[0].removesuffix(".py")
+        for name in imports(path):
+            other = name[0] if name and name[0] in ROW else "__init__"
+            assert ROW[other] <= ROW[own], f"{path} imports {other}"
+
+
+@pytest.mark.parametrize("folder", ["experiments", "jaxnn/_cli"])
+def test_experiments_and_commands_use_public_names_only(folder):
+    used = {name[0] for path in (ROOT / folder).rglob("*.py") for name in imports(path) if name}
+    assert "evaluate" in used and used - {"_cli"} <= set(jaxnn.__all__)
+
+
+def test_all_lists_every_public_name():
+    assert sorted(name for name in vars(jaxnn) if not name.startswith("_")) == jaxnn.__all__
+
+
+def test_importing_changes_nothing_and_starts_nothing():
+    code = """
+import sys, jax
+before = dict(jax.config.values)
+import jaxnn
+assert before.items() <= jax.config.values.items()
+jax.config.update("jax_num_cpu_devices", 3)  # Refused once a back end has started.
+print(len(jax.devices("cpu")), *{"matplotlib", "clevercsv", "pyarrow"} & sys.modules.keys())
+"""
+    assert output_of(start_python("-c", code)).split() == ["3"]
+
+
+def public_objects():
+    """Every public function, class and method that jaxnn defines, by name."""
+    for name in jaxnn.__all__:
+        value = getattr(jaxnn, name)
+        if inspect.ismodule(value):
+            yield from ((f"{name}.{inner}", getattr(value, inner)) for inner in value.__all__)
+            continue
+        yield name, value
+        if inspect.isclass(value) and jaxnn.Layer not in value.__bases__:
+            for inner, method in vars(value).items():
+                if inspect.isfunction(method) and not inner.startswith("_"):
+                    yield f"{name}.{inner}", method
+
+
+def signature(name, value):
+    if not value.__module__.startswith("jaxnn"):
+        return f"{name} = jax.nn.{name}"
+    if name in ("FitResult", "SweepResult", "SavedModel", "Table"):  # Users only read these.
+        fields = (field.name for field in dataclasses.fields(value))
+        return f"{name}: {' '.join(f'.{field}' for field in fields if field[0] != '_')}"
+    plain = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(value).parameters.values()
+        if parameter.name != "self"
+    ]
+    text = f"{name}{inspect.Signature(plain)}"
+    return text.replace(repr(jaxnn.sweep.__kwdefaults__["make_optimizer"]), "optax.adam")
+
+
+def command_lines():
+    (commands,) = (a for a in parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for name, command in commands.choices.items():
+        words = (" ".join(a.option_strings) or a.dest.upper() for a in command._actions)
+        yield f"jaxnn {name} {' '.join(words)}"
+
+
+def test_public_signatures_are_the_recorded_ones():
+    """A released line of the record may only gain keyword options, fields or flags."""
+    found = [*(signature(*item) for item in public_objects()), *command_lines()]
+    assert found == (ROOT / "tests" / "fixtures" / "signatures.txt").read_text().splitlines()
+
+
+def test_the_reference_has_every_public_signature_and_no_other():
+    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+    blocks = [block.split("```")[0] for block in text.split("```text\n")[1:]]
+    listed = "".join(blocks).replace("\n    ", " ").splitlines()
+    assert sorted(listed) == sorted(signature(*item) for item in public_objects())
