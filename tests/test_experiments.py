@@ -1,0 +1,25 @@
+"""The scripts that are quick enough to run with the tests."""
+
+import json
+
+from jaxnn._cli import main
+from tests.support import output_of, start_python
+
+
+def test_the_learners_walk_gives_the_commands_figures(capsys):
+    walk = start_python("experiments/baseline.py")
+    assert main(["baseline", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    expected = [f"{name}: {figures[name]:.6f}" for name in ("loss", "accuracy")]
+    assert output_of(walk).splitlines()[-2:] == expected
+
+
+def test_jaxnn_is_right_on_every_hard_input():
+    values = output_of(start_python("experiments/hard_inputs.py")).split("\n\n")[0]
+    assert {line.split(" | ")[2] for line in values.splitlines()[2:]} == {"right"}
+
+
+def test_the_launch_script_gives_both_processes_one_figure():
+    lines = output_of(start_python("experiments/processes.py")).splitlines()
+    first, second = (float(line.split()[-1]) for line in lines if "accuracy" in line)
+    assert first == second > 0.8
