@@ -19,6 +19,7 @@ def gradient_only_if(live: Array, tree: PyTree) -> PyTree:
     return jax.tree.map(gate, tree)
 
 
+@jax.jit
 def first_live(array: Array, live: Array) -> Array:
     """The first live row of `array`, with the rank of `array`."""
     return _devices.unpinned(_first_live, array, live) if live.size else array
