@@ -89,7 +89,8 @@ def pad_dims(array: Array, ndim: int) -> Array:
 
 def poison(value: Array, bad: Array) -> Array:
     """Makes `value` NaN where `bad`."""
-    # Multiply, not select: the gradient must be NaN too. And add, because XLA turns a product
-    # with a converted boolean into a select, which loses the NaN.
+    # The product makes the gradient NaN too. The sum keeps XLA from losing the NaN when `value` is
+    # a converted boolean. Ending in a select keeps a loss in one fused loop on CPU, apart from the
+    # sum over rows, which nearly doubles the speed of `evaluate` on 2-64-3.
     nan = jnp.where(bad, jnp.nan, 0).astype(value.dtype)
-    return value * (1 + nan) + nan
+    return jnp.where(bad, (value + nan) * nan, value)

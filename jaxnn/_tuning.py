@@ -4,6 +4,8 @@ The figures come from two AMD EPYC cores with JAX 0.10. An accelerator gets plai
 largest tiles that are safe for its memory.
 """
 
+import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -38,6 +40,21 @@ def tile_rows(width: int, *, cpu: bool) -> int:
     if cpu:
         return min(max(2**20 // width, min(512, 2**24 // width), 1), 2**17)
     return max(2**27 // width, 1)
+
+
+def even_tiles(rows: int, most: int, *, cpu: bool) -> tuple[int, int]:
+    """How many tiles of at most `most` rows cover `rows`, and their one size.
+
+    On CPU, XLA does not vectorize a loop that its threads cannot share equally: a tile with an odd
+    number of rows takes five times as long on two cores. Up to 1,024 rows run on one thread.
+    """
+    most, unit = min(most, rows), 1
+    if cpu and most > 1024:
+        for threads in range(2, (os.cpu_count() or 1) + 1):
+            if math.lcm(unit, threads) <= most // 16:
+                unit = math.lcm(unit, threads)
+    tiles = -(-rows // (most - most % unit))
+    return tiles, -(-rows // (tiles * unit)) * unit
 
 
 def group_runs(elements: int, *, cpu: bool) -> int:

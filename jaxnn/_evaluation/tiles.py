@@ -43,12 +43,11 @@ def _plan(
     widths = running.dense_widths(model, x)
     layout = _tuning.scoring_layout(widths) if widths and cpu else "plain"
     most = batch_size or _tuning.tile_rows(row_width(model, params, state, x), cpu=cpu)
-    tiles = -(-len(x) // most)
 
     def forward(x: Array) -> Array:
         return running.forward(model, params, state, x, Context(), layout)[0]
 
-    return forward, tiles, -(-len(x) // tiles)
+    return forward, *_tuning.even_tiles(len(x), most, cpu=cpu)
 
 
 def _tally_share(
