@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from jaxnn._cli import baseline, scoring, train
+from jaxnn._cli import baseline, recipe, scoring, train
 
 
 def _widths(text: str) -> list[int]:
@@ -46,7 +46,7 @@ def parser() -> argparse.ArgumentParser:
     )
     fit.add_argument("--epochs", type=int, default=1000, help="the most epochs (default: 1000)")
     fit.add_argument(
-        "--learning-rate", type=float, default=train.RATE, help="(default: %(default)s)"
+        "--learning-rate", type=float, default=recipe.RATE, help="(default: %(default)s)"
     )
     fit.add_argument("--batch-size", type=int, help="(default: 32 to 512, by the number of rows)")
     _network_flags(fit, hidden="128 128")

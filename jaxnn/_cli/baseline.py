@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jaxnn
-from jaxnn._cli import files, output
+from jaxnn._cli import files, output, recipe
 
 _SHOWN_ROWS = 5
 
@@ -18,7 +18,7 @@ def run(options: Namespace) -> None:
         x, y, classes = _data(options, key)
         sizes = [x.shape[1], *(width for part in options.hidden for width in part), len(classes)]
         model = jaxnn.mlp(sizes, output="softmax", weight_init="small_uniform")
-        params = jax.jit(model.init)(key)
+        params = recipe.run_once(model.init)(key)
         outputs = jaxnn.layer_outputs(model, params, x[:_SHOWN_ROWS])
         figures = {name: float(v) for name, v in jaxnn.evaluate(model, params, x, y).items()}
     shown = [

@@ -5,15 +5,10 @@ from argparse import Namespace
 from typing import Any
 
 import jax
-import numpy as np
-import optax
 
 import jaxnn
-from jaxnn._cli import figure, files, output, scoring
+from jaxnn._cli import figure, files, output, recipe, scoring
 
-RATE = 2e-3
-_DROPOUT = 0.2
-_WEIGHT_DECAY = 0.1
 _FEWEST_ROWS = 5
 
 
@@ -34,7 +29,7 @@ def run(options: Namespace) -> None:
     (x, y), (x_test, y_test) = jaxnn.split(key, table.x, y)
     scaler = jaxnn.fit_scaler(x)
     x, x_test = jaxnn.standardize(scaler, x), jaxnn.standardize(scaler, x_test)
-    model, params, search = _fit(options, jax.random.fold_in(key, 1), x, y, table.classes)
+    model, params, search = recipe.fit(options, key, x, y, table.classes)
 
     saved = jaxnn.SavedModel(model, params, None, table.schema, scaler, None)
     held_out = scoring.figures(saved, x_test, y_test, table.classes)
@@ -63,43 +58,3 @@ def _say_what_was_read(table: jaxnn.Table, file: Any) -> dict[str, Any]:
     )
     print(f"The label is column {label!r}, {kind}", file=file, flush=True)
     return {"rows": rows, "features": features, "label": label, "missing_cells": missing}
-
-
-def _fit(
-    options: Namespace, key: jax.Array, x: np.ndarray, y: Any, classes: list[str] | None
-) -> tuple[jaxnn.Sequential, Any, jaxnn.FitResult]:
-    """Finds the number of epochs by early stopping, then trains that long on all the rows."""
-    sizes = [x.shape[1], *(w for part in options.hidden for w in part), len(classes or [None])]
-    model = jaxnn.mlp(sizes, weight_init="lecun_normal", dropout=_DROPOUT if classes else 0.0)
-    init_key, split_key, fit_key = jax.random.split(key, 3)
-    params = jax.device_get(jax.jit(model.init)(init_key))
-    # A feature that never varied here is never trained, so it must not count in later files.
-    params[0]["weight"] = params[0]["weight"] * x.any(axis=0, keepdims=True).T
-    units = None if classes else jaxnn.fit_scaler(y)
-    y = y if units is None else jaxnn.standardize(units, y)
-    batch = (
-        int(np.clip(len(y) // 100, 32, 512)) if options.batch_size is None else options.batch_size
-    )
-    shared: dict[str, Any] = {
-        "key": fit_key,
-        "optimizer": optax.adamw(options.learning_rate, weight_decay=_WEIGHT_DECAY),
-        "batch_size": batch,
-        "loss": None if classes else jaxnn.squared_error,
-    }
-    part, validation = jaxnn.split(split_key, x, y)
-    patience = int(np.clip(400 * batch // len(y), 10, 100))  # About 400 steps.
-    search = jaxnn.fit(
-        model,
-        params,
-        *part,
-        epochs=options.epochs,
-        validation=validation,
-        patience=patience,
-        **shared,
-    )
-    params = jaxnn.fit(model, params, x, y, epochs=search.best_epoch + 1, **shared).params
-    if units is not None:  # The last layer takes the targets back to their own units.
-        last = jax.device_get(params[-1])
-        scaled = {name: array * units["scale"] for name, array in last.items()}
-        params[-1] = {"weight": scaled["weight"], "bias": scaled["bias"] + units["mean"]}
-    return model, params, search

@@ -282,10 +282,13 @@ def streamed_close(plan: Plan, runs: Run, totals: PyTree) -> tuple[Run, dict[str
     return plan.each_run(lambda own: _close_epoch(plan, *own), (runs, totals))
 
 
-@jax.jit
 def fail_if_broken(runs: Run) -> Run:
     """Marks runs whose last step gave non-finite params, which no loss has shown yet."""
-    broken = jnp.zeros_like(runs.failed)
-    for leaf in jax.tree.leaves(runs.train_state.params):
-        broken |= ~jnp.isfinite(leaf).all(axis=tuple(range(runs.failed.ndim, leaf.ndim)))
-    return runs._replace(failed=runs.failed | broken)
+    return runs._replace(failed=_failed_or_broken(runs.failed, runs.train_state.params))
+
+
+@jax.jit
+def _failed_or_broken(failed: Array, params: Params) -> Array:
+    for leaf in jax.tree.leaves(params):
+        failed |= ~jnp.isfinite(leaf).all(axis=tuple(range(failed.ndim, leaf.ndim)))
+    return failed
