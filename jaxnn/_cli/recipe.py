@@ -39,19 +39,25 @@ def fit(
     units = None if classes else jaxnn.fit_scaler(y)
     y = y if units is None else jaxnn.standardize(units, y)
     batch = min(max(len(y) // 100, 32), 512) if options.batch_size is None else options.batch_size
+    everyone = np.arange(len(y))
+    _, (stopping, _) = jaxnn.split(split_key, everyone, y)
+    validation = x[stopping], y[stopping]
+    # The two runs differ only in their weights, so they share one compiled loop.
     train = functools.partial(
         jaxnn.fit,
         model,
         params,
+        x,
+        y,
         key=fit_key,
         optimizer=optax.adamw(options.learning_rate, weight_decay=_WEIGHT_DECAY),
         batch_size=batch,
         loss=_smoothed_loss(_SMOOTHING) if classes else jaxnn.squared_error,
+        validation=validation,
+        patience=min(max(400 * batch // len(y), 10), 100),  # About 400 steps.
     )
-    part, validation = jaxnn.split(split_key, x, y)
-    patience = min(max(400 * batch // len(y), 10), 100)  # About 400 steps.
-    search = train(*part, epochs=options.epochs, validation=validation, patience=patience)
-    params = train(x, y, epochs=search.best_epoch + 1).params
+    search = train(weights=~np.isin(everyone, stopping), epochs=options.epochs)
+    params = train(weights=np.ones(len(y), bool), epochs=search.best_epoch + 1).train_state.params
     if units is None:
         return model, _rescaled(params, _sharpness(model, search.params, *validation)), search
     return model, _rescaled(params, units["scale"], units["mean"]), search

@@ -70,7 +70,7 @@ def test_the_reported_rows_reach_neither_the_scaler_nor_training(run, monkeypatc
         return fit(model, params, x, y, **options)
 
     def spy_evaluate(model, params, x, y, **options):
-        seen["report"] |= set(x[:, 1])
+        seen["report"] = set(x[:, 1])  # The last call makes the report.
         return evaluate(model, params, x, y, **options)
 
     monkeypatch.setattr(jaxnn, "fit", spy_fit)
