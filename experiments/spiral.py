@@ -30,8 +30,8 @@ for seed in range(options.seeds):
     accuracies.append(float(jaxnn.evaluate(model, run.params, *held_out)["accuracy"]))
     if options.picture and seed == 0:
         ax = jaxnn.plot.decision_boundary(model, run.params, x, y)
-        ax.figure.set_size_inches(4.4, 4)
-        ax.figure.savefig(options.picture, dpi=90, bbox_inches="tight")
+        ax.figure.set_size_inches(6, 5.4)
+        ax.figure.savefig(options.picture, dpi=75, bbox_inches="tight")
 
 margin = stats.t.ppf(0.975, len(accuracies) - 1) * stats.sem(accuracies)
 print(f"held-out accuracy over {options.seeds} seeds: {np.mean(accuracies):.3f} ± {margin:.3f}")

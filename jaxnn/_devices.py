@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxnn._arrays import is_traced
+from jaxnn._arrays import is_readable, is_traced
 from jaxnn._types import PyTree
 
 AXIS = "jaxnn_share"
@@ -82,7 +82,7 @@ def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> PyTre
     sharding = NamedSharding(mesh, spec)
 
     def put(leaf: Any) -> Any:
-        if is_traced(leaf) or not mesh.is_multi_process or not _is_local(leaf):
+        if not (mesh.is_multi_process and is_readable(leaf)):
             return jax.device_put(leaf, sharding)
         if is_key(leaf):
             data = put(jax.random.key_data(leaf))
@@ -93,13 +93,9 @@ def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> PyTre
     return jax.tree.map(put, tree)
 
 
-def _is_local(leaf: Any) -> bool:
-    return getattr(leaf, "is_fully_addressable", True)
-
-
 def to_host(leaf: Any) -> np.ndarray:
     """The whole of an array, even one that spans processes. Every process must ask."""
-    if _is_local(leaf) or leaf.is_fully_replicated:
+    if is_readable(leaf) or leaf.is_fully_replicated:
         return np.asarray(leaf)
     return np.asarray(_multihost().process_allgather(leaf, tiled=True))
 

@@ -1,4 +1,4 @@
-"""One test for each row of the table of right values in docs/numerics.md."""
+"""The right values of the numerical contract in docs/numerics.md."""
 
 import jax
 import jax.numpy as jnp

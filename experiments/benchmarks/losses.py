@@ -10,6 +10,9 @@ import optax
 import jaxnn
 from experiments.benchmarks.common import header, race, ratio, row
 
+# The last has rows that threads cannot share equally.
+CASES = [(3, 100_000), (10, 100_000), (1_000, 4_096), (32_000, 256), (3, 100_003)]
+
 
 def with_gradient(loss: Any) -> Any:
     return jax.jit(jax.value_and_grad(lambda logits, labels: loss(logits, labels).mean()))
@@ -19,7 +22,7 @@ def speed() -> None:
     ours = with_gradient(jaxnn.softmax_cross_entropy)
     theirs = with_gradient(optax.softmax_cross_entropy_with_integer_labels)
     header("Classes", "Rows", "jaxnn ms", "vs optax")
-    for classes, rows in [(3, 100_000), (10, 100_000), (1_000, 4_096), (32_000, 256)]:
+    for classes, rows in CASES:
         logits = jax.random.normal(jax.random.key(0), (rows, classes))
         labels = jax.random.randint(jax.random.key(1), (rows,), 0, classes)
         works = {"jaxnn": partial(ours, logits, labels), "optax": partial(theirs, logits, labels)}

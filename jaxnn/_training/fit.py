@@ -105,21 +105,18 @@ def fit(
     check_optimizer(optimizer)
     params = as_arrays("params", params)
     state = as_arrays("state", task.body.init_state() if state is None else state)
-    rows = setup.checked_data(task, params, state, (x, y, weights), "the training data")
-    held_out = None
-    if validation is not None:
-        held_out = setup.checked_data(task, params, state, validation, "validation")
-    plan = setup.make_plan(
+    plan, rows, held_out = setup.prepare(
         task,
-        rows,
-        held_out,
+        params,
+        state,
+        (x, y, weights),
+        validation,
         optimizer=optimizer,
         penalty=penalty,
         batch_size=batch_size,
         patience=patience,
         has_metrics=metrics is not None,
         mesh=mesh,
-        params=params,
     )
     with _devices.using(plan.mesh):
         start = _new_run(plan, *_devices.to_local((params, state, key), plan.mesh), {})

@@ -42,7 +42,7 @@ class Schedule:
             raise TypeError(f"on_report must be a function, but got {self.on_report!r}.")
 
 
-def checked_data(task: Task, params: Params, state: State, arrays: Any, name: str) -> Rows:
+def _checked_data(task: Task, params: Params, state: State, arrays: Any, name: str) -> Rows:
     rows = data.refuse_empty(data.as_labelled_rows(name, arrays))
     if is_traced(rows):
         raise TypeError("fit and sweep compile their own loop. Under jit or vmap, use train_step.")
@@ -57,10 +57,12 @@ def checked_data(task: Task, params: Params, state: State, arrays: Any, name: st
     return rows
 
 
-def make_plan(
+def prepare(
     task: Task,
-    train: Rows,
-    validation: Rows | None,
+    params: Params,
+    state: State,
+    train: Any,
+    validation: Any,
     *,
     optimizer: Any,
     penalty: Penalty | None,
@@ -68,9 +70,11 @@ def make_plan(
     patience: int | None,
     has_metrics: bool,
     mesh: Mesh | None,
-    params: Params,
-) -> Plan:
-    """The plan for a single run."""
+) -> tuple[Plan, Rows, Rows | None]:
+    """The plan for a single run, with the training and validation data as checked rows."""
+    train = _checked_data(task, params, state, train, "the training data")
+    if validation is not None:
+        validation = _checked_data(task, params, state, validation, "validation")
     patience = _checks.optional_count("patience", patience)
     if validation is None and (patience or (has_metrics and len(task.names) > 1)):
         raise ValueError("patience and metrics work on validation data. Pass validation=(x, y).")
@@ -81,7 +85,7 @@ def make_plan(
         raise ValueError(f"training takes fewer than 2**31 - 2**24 rows, but got {rows}.")
     mesh = _devices.working_mesh(mesh, train.x)
     batch = min(rows, _checks.optional_count("batch_size", batch_size) or rows)
-    return Plan(
+    plan = Plan(
         task,
         optimizer,
         penalty,
@@ -93,3 +97,4 @@ def make_plan(
         cpu=_devices.is_cpu(mesh) if mesh else bool(_tuning.on_cpu((train.x, params))),
         mesh=mesh,
     )
+    return plan, train, validation

@@ -75,21 +75,18 @@ def sweep(
     params = as_arrays("params", params)
     like = shapes(layer)[0] if params is None else params
     state = as_arrays("state", layer.init_state() if state is None else state)
-    rows = setup.checked_data(task, like, state, (x, y, weights), "the training data")
-    held_out = None
-    if validation is not None:
-        held_out = setup.checked_data(task, like, state, validation, "validation")
-    plan = setup.make_plan(
+    plan, rows, held_out = setup.prepare(
         task,
-        rows,
-        held_out,
+        like,
+        state,
+        (x, y, weights),
+        validation,
         optimizer=make_optimizer,
         penalty=penalty,
         batch_size=batch_size,
         patience=patience,
         has_metrics=metrics is not None,
         mesh=mesh,
-        params=params,
     )
     plan = dataclasses.replace(plan, group=_group(plan, like, state, rows, count))
     with _devices.using(plan.mesh):
