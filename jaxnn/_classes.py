@@ -54,8 +54,10 @@ def rivals(
                 lambda cpu: written(whole, labels) if cpu else masked, None
             )
         return masked, masked.sum(axis=-1)
-    columns = [jnp.where(labels == k, 0, term(z, per_row)) for k, z in enumerate(_columns(scores))]
-    if len(columns) <= _tuning.VERY_FEW_CLASSES:
+    very_few = scores.shape[-1] <= _tuning.VERY_FEW_CLASSES
+    terms = [term(z, per_row) for z in _columns(scores)] if very_few else _columns(whole)
+    columns = [jnp.where(labels == k, 0, column) for k, column in enumerate(terms)]
+    if very_few:
         masked = jnp.moveaxis(jnp.stack(columns), 0, -1)
     return masked, functools.reduce(jnp.add, columns)
 

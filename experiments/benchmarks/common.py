@@ -1,5 +1,6 @@
 """Timing, data and the hand-written JAX that the benchmarks share."""
 
+import gc
 import importlib
 import importlib.util
 import itertools
@@ -76,6 +77,7 @@ def peak_megabytes() -> float:
 
 def reset_peak() -> float:
     """Restarts the peak at the present resident memory, and returns that."""
+    gc.collect()  # JAX frees host buffers here, which would otherwise hide new ones.
     Path("/proc/self/clear_refs").write_text("5")
     return peak_megabytes()
 

@@ -11,7 +11,15 @@ import jaxnn
 from experiments.benchmarks.common import header, race, ratio, row
 
 # The last has rows that threads cannot share equally.
-CASES = [(3, 100_000), (10, 100_000), (1_000, 4_096), (32_000, 256), (3, 100_003)]
+CASES = [
+    (3, 100_000),
+    (10, 100_000),
+    (16, 100_000),
+    (40, 50_000),
+    (1_000, 4_096),
+    (32_000, 256),
+    (3, 100_003),
+]
 
 
 def with_gradient(loss: Any) -> Any:
@@ -28,5 +36,5 @@ def speed() -> None:
         works = {"jaxnn": partial(ours, logits, labels), "optax": partial(theirs, logits, labels)}
         for a, b in zip(works["jaxnn"](), works["optax"](), strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6 / rows)
-        times = race(works, rounds=21)
+        times = race(works, rounds=41)
         row(f"{classes:,}", f"{rows:,}", f"{times['jaxnn'] * 1e3:.3g}", ratio(times, "optax"))
