@@ -17,8 +17,8 @@ Layout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
 
 # XLA reduces a short last axis slowly, so up to this many classes are separate columns.
 FEW_CLASSES = 16
-# Up to here the softmax terms and their gradient are computed by column too: a step of 2-64-3 gains
-# a fifth. With more it loses, because XLA finds the row's maximum again for each column.
+# Up to here the softmax terms are computed by column too: scoring 2-64-3 gains a third. With more,
+# the gradient loses, because XLA finds the row's maximum again for each column.
 VERY_FEW_CLASSES = 4
 # A dense layer with so few inputs is quicker as a fused sum than as a matmul: 1.3 times on 2-64-3.
 FEW_INPUTS = 4

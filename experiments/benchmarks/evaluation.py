@@ -60,7 +60,7 @@ def speed() -> None:
         for work in works.values():
             for name, figure in work().items():
                 np.testing.assert_allclose(figure, works["jax"]()[name], rtol=1e-3, atol=1e-4)
-        times = race(works, rounds=15, calls=max(1, 100_000 // rows))
+        times = race(works, rounds=31, calls=max(1, 100_000 // rows))
         share = common.matmul_flops(sizes, rows) / times["jaxnn"] / rate
         compiled = ", ".join(f"{first[name] - times[name]:.2f}" for name in first)
         figures = f"{times['jaxnn'] * 1e3:.3g}", ratio(times, "jax"), ratio(times, "torch")

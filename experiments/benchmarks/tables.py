@@ -28,7 +28,7 @@ def speed() -> None:
             if pandas:
                 works["pandas"] = partial(pandas.read_csv, path)
                 np.testing.assert_allclose(works["pandas"]().to_numpy()[:, :20], x, rtol=1e-5)
-            times, peak = race(works, rounds=3), "-"
+            times, peak = race(works, rounds=5), "-"
             if sys.platform == "linux":
                 peak = f"{float(common.python('-m', __name__, str(path))) * 1e6 / x.nbytes:.2f}"
         slower = f"{times['jaxnn'] / times['pandas']:.2f}" if pandas else "-"

@@ -115,3 +115,10 @@ def test_nothing_is_overwritten_unasked(run):
 )
 def test_an_error_is_one_line(run, line, message):
     assert message in run(line, 1)
+
+
+def test_label_smoothing_does_not_cap_the_trained_probabilities(run):
+    run("train data.csv --out model --epochs 200")
+    _, *rows = csv.reader(io.StringIO(run("predict model data.csv")))
+    confidence = np.array([row[1:] for row in rows], float).max(axis=1)
+    assert np.median(confidence) > 0.95  # Smoothing of 0.1 aims three classes at 0.933.

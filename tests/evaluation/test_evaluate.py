@@ -175,3 +175,25 @@ def test_working_memory_does_not_grow_with_the_rows():
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert working_bytes(200_000_000) < 1.5 * working_bytes(20_000_000)
+
+
+@pytest.mark.parametrize("cores", [1, 2, 3, 8, 96])
+def test_tiles_cover_the_rows_within_the_limit(monkeypatch, rng, cores):
+    monkeypatch.setattr(_tuning.os, "cpu_count", lambda: cores)
+    for rows, most in np.exp(rng.uniform(0, 16, (500, 2))).astype(int).tolist():
+        tiles, size = _tuning.even_tiles(rows, most, cpu=True)
+        assert size <= min(most, rows) and tiles * size >= rows
+        if cores > 1 and min(most, rows) > 1024:
+            assert size % 2 == 0
+
+
+@pytest.mark.parametrize("rows", [1025, 4099])
+def test_odd_rows_count_once_in_even_tiles(monkeypatch, rng, rows):
+    monkeypatch.setattr(_tuning.os, "cpu_count", lambda: 6)
+    model, params, _, _ = problem((2, 4, 4, 3))
+    x, y = rng.normal(size=(rows, 2)).astype(np.float32), rng.integers(3, size=rows)
+    logits = numpy_logits(params, x)
+    figures = jaxnn.evaluate(model, params, x, y, metrics=["accuracy", "confusion_matrix"])
+    assert figures.pop("confusion_matrix").sum(axis=1).tolist() == np.bincount(y).tolist()
+    close(figures, numpy_figures(logits, y))
+    close(jaxnn.predict(model, params, x), logits, atol=1e-5)
