@@ -64,7 +64,8 @@ def decision_boundary(
     _checks.shape("y", labels.shape, points.shape[:1])
     low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
     margin = np.where(high > low, 0.08 * (high - low), 1)
-    grid = np.meshgrid(*np.linspace(low - margin, high + margin, _GRID).T)
+    edges = np.linspace(low - margin, high + margin, _GRID + 1)
+    grid = np.meshgrid(*((edges[:-1] + edges[1:]) / 2).T)
     body = split_head(as_layer(model))[0]
     scores = np.asarray(
         predict(body, params, np.stack(grid, -1).reshape(-1, 2), state=state), float
@@ -78,7 +79,18 @@ def decision_boundary(
     palette = colormaps["tab10"] if len(names) <= 10 else colormaps["turbo"].resampled(len(names))
     shades = colors.ListedColormap(palette(np.arange(len(names))))
     regions = np.ma.masked_array(scores.argmax(axis=-1), np.isnan(scores).any(axis=-1))
-    ax.pcolormesh(*grid, regions, cmap=shades, vmin=-0.5, vmax=len(names) - 0.5, alpha=0.25)
+    # An image, because placing the legend over a mesh would test each of its cells.
+    ax.imshow(
+        regions,
+        cmap=shades,
+        vmin=-0.5,
+        vmax=len(names) - 0.5,
+        alpha=0.25,
+        origin="lower",
+        extent=(edges[0, 0], edges[-1, 0], edges[0, 1], edges[-1, 1]),
+        aspect=ax.get_aspect(),
+        interpolation="nearest",
+    )
     style: dict[str, Any] = {"s": 16, "edgecolors": "white", "linewidths": 0.4}
     dots = [ax.scatter(*points[labels == k].T, color=shades(k), **style) for k in range(len(names))]
     _legend(ax, dots, names)
@@ -87,8 +99,10 @@ def decision_boundary(
 
 
 def _legend(ax: "Axes", handles: list[Any], names: list[str]) -> None:
+    # The default place is also "best", but warns when many points make the search slow.
+    legend = ax.legend(handles, "x" * len(names), loc="best", fontsize="small")
     # Set afterwards, because a legend drops a name that starts with an underscore.
-    for text, name in zip(ax.legend(handles, "x" * len(names)).get_texts(), names, strict=True):
+    for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)
 
 
@@ -114,7 +128,7 @@ def training_curves(
             band = mean - margin, mean + margin
             ax.fill_between(np.arange(len(mean)), *band, color=f"C{j}", alpha=0.2, linewidth=0)
     ax.set(xlabel="Epoch", ylabel=_text(metric), title="Training")
-    ax.legend(fontsize="small")
+    _legend(ax, *ax.get_legend_handles_labels())
     return ax
 
 

@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -17,10 +20,21 @@ def test_the_boundary_follows_the_model_and_names_stay_text(ax):
     params, x = {"weight": np.eye(2), "bias": np.zeros(2)}, [[1.0, -1.0], [-1.0, 1.0]]
     names = ["_first", "$\\no$"]
     assert plot.decision_boundary(jaxnn.Dense(2, 2), params, x, [0, 1], classes=names, ax=ax) is ax
-    regions = ax.collections[0].get_array()
-    assert (regions[0, -1], regions[-1, 0]) == (0, 1)
+    image = ax.images[0]
+    assert image.origin == "lower"
+    close(np.array(image.get_extent()), np.array([-1.16, 1.16, -1.16, 1.16]))
+    assert (image.get_array()[0, -1], image.get_array()[-1, 0]) == (0, 1)
     assert ax.get_legend().get_texts()[0].get_text() == "_first"
     ax.figure.draw_without_rendering()  # Bad maths would raise here.
+
+
+def test_a_slow_search_for_the_legends_place_gives_no_warning(ax, monkeypatch):
+    model, params, x, y = problem()
+    plot.training_curves(jaxnn.fit(model, params, x, y, key=KEY, epochs=2), ax=ax)
+    clock = SimpleNamespace(perf_counter=itertools.count(step=10).__next__)
+    monkeypatch.setattr("matplotlib.legend.time", clock)
+    ax.figure.draw_without_rendering()
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["loss"]
 
 
 def test_curves_show_a_run_and_a_sweeps_means_with_bands(ax):
