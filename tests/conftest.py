@@ -1,18 +1,6 @@
-"""Tests run under strict promotion, with exact matmuls, and with four CPU devices at hand."""
-
-import os
-
-# Tests start other processes, which must find some of an accelerator's memory free.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ["MPLBACKEND"] = "Agg"
-
 import jax
 import numpy as np
 import pytest
-
-jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture

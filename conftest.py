@@ -1,0 +1,71 @@
+"""Makes the tests quick. Nearly all of their time is compilation.
+
+XLA's optimizer is off, except in tests marked `optimized`. Compiled programs go to a folder that
+lasts for one run, so that workers share them, and each file can end by freeing its memory.
+"""
+
+import contextlib
+import gc
+import os
+import shutil
+import tempfile
+
+# Tests start other processes, which must find some of an accelerator's memory free.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("MALLOC_ARENA_MAX", "2")
+os.environ["MPLBACKEND"] = "Agg"
+
+import jax
+import pytest
+from jax._src import compiler
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+in_force = {}
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        folder = os.environ["JAXNN_TEST_CACHE"] = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAXNN_TEST_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiler_options():
+    """JAX has no public way to set XLA's options for a while."""
+    older_emitters = {"xla_cpu_use_fusion_emitters": False}  # Three times as quick, where it exists.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        jax.jit(abs, compiler_options=older_emitters)(1)
+        QUICK.update(older_emitters)
+    original = compiler.get_compile_options
+
+    def with_options(*arguments, env_options_overrides=None, **others):
+        options = in_force | (env_options_overrides or {})
+        return original(*arguments, env_options_overrides=options, **others)
+
+    in_force.update(QUICK)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "get_compile_options", with_options)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def optimizer_as_marked(request):
+    if request.node.get_closest_marker("optimized") is None:
+        in_force.update(QUICK)
+    elif in_force:
+        in_force.clear()
+        jax.clear_caches()  # JAX would go on using the unoptimized programs.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_memory(request):
+    yield
+    if request.path.name.startswith("test_"):
+        jax.clear_caches()
+        gc.collect()
