@@ -1,0 +1,77 @@
+"""The programs that wrote the files in tests/fixtures. They use only what their release had."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxnn
+
+KEY = jax.random.key(0)
+X, Y = (np.arange(40) * 7 % 11 / 4 - 1).reshape(20, 2), np.arange(20) % 3
+WEIGHTS = 4.0 * (np.arange(20) % 5 > 0)
+ADAM = optax.adam(0.01)
+MODEL = jaxnn.Sequential(
+    [
+        jaxnn.Flatten(),
+        jaxnn.Dense(2, 4, use_bias=False, weight_init="glorot_uniform"),
+        jaxnn.BatchNorm(4),
+        jaxnn.Residual(jaxnn.Activation("leaky_relu", options={"negative_slope": 0.2})),
+        jaxnn.LayerNorm(4),
+        jaxnn.Dropout(0.25),
+        jaxnn.Dense(4, 3),
+    ]
+)
+
+
+class Parallel(jaxnn.Layer):
+    """A user's layer, whose name a later release gave to one of its own."""
+
+    layers: tuple[jaxnn.Layer, ...]
+    gain: float = 2.0
+
+    def init(self, key):
+        return [layer.init(jax.random.fold_in(key, i)) for i, layer in enumerate(self.layers)]
+
+    def forward(self, params, state, x, context):
+        pairs = zip(self.layers, params, strict=True)
+        return self.gain * sum(layer.forward(p, {}, x, context)[0] for layer, p in pairs), state
+
+
+OWN = jaxnn.Sequential(
+    [Parallel((jaxnn.Dense(2, 3),) * 2, 0.5), jaxnn.Dropout(0.25), jaxnn.Activation("softmax")]
+)
+
+
+def fixed_params(model):
+    return jax.tree.map(
+        lambda a: np.float32(np.arange(a.size) % 5 / 4 - 0.375).reshape(a.shape),
+        jax.eval_shape(model.init, KEY),
+    )
+
+
+def own_loss(probs, labels):
+    return -jnp.log(jnp.take_along_axis(probs, labels[:, None], axis=1)[:, 0])
+
+
+def train(kind, epochs, **options):
+    options |= {"batch_size": 8, "validation": (X, Y), "patience": 9, "params": fixed_params(MODEL)}
+    options |= {"optimizer": ADAM} if kind == "fit" else {"repeats": 2}
+    return getattr(jaxnn, kind)(MODEL, x=X, y=Y, key=KEY, epochs=epochs, **options)
+
+
+def train_own(kind, epochs, **options):
+    """With a layer and a loss of the user's, weights and a penalty."""
+    options |= {"batch_size": 8, "weights": WEIGHTS, "loss": own_loss}
+    options |= {"penalty": jaxnn.l2_penalty(0.01), "validation": (X, Y), "metrics": ["macro_f1"]}
+    if kind == "fit":
+        options |= {"optimizer": ADAM, "params": fixed_params(OWN)}
+    else:
+        options |= {"repeats": 2, "grid": {"learning_rate": [0.01, 0.1]}}
+    return getattr(jaxnn, kind)(OWN, x=X, y=Y, key=KEY, epochs=epochs, **options)
+
+
+def table():
+    """A made-up table with a text column and missing cells."""
+    rows = (f"{i % 3 + i / 100 if i % 7 else ''},{'ab'[i % 2]},{'xyz'[i % 3]}" for i in range(60))
+    return "\n".join(["size,kind,label", *rows, ""])

@@ -1,0 +1,62 @@
+"""Files of each released format version open whole. The fixtures are never written again."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnn
+from tests.files import recipes
+from tests.support import ROOT, close, same_bits
+
+FIXTURES = ROOT / "tests" / "fixtures"
+RELEASED = json.loads((FIXTURES / "results_v1.json").read_text())
+RUNS = {
+    "fit": (recipes.train, "fit"),
+    "sweep": (recipes.train, "sweep"),
+    "own_fit": (recipes.train_own, "fit"),  # Written in the middle of an epoch.
+    "own_sweep": (recipes.train_own, "sweep"),
+}
+
+
+def as_released(name, tree):
+    close(jax.tree.leaves(tree), [np.array(leaf) for leaf in RELEASED[name]], atol=1e-4)
+
+
+def test_a_version_1_model_file(tmp_path):
+    saved, model = jaxnn.load(FIXTURES / "model_v1.safetensors"), recipes.MODEL
+    assert (saved.model, saved.metadata) == (model, {"note": "version 1"})
+    same_bits((saved.params, saved.state), (recipes.fixed_params(model), model.init_state()))
+    (tmp_path / "new.csv").write_text("LABEL,kind,size\nz,a,3\n")
+    table = jaxnn.read_table(tmp_path / "new.csv", schema=saved.schema)
+    assert jaxnn.standardize(saved.scaler, table.x).tolist() == [[0, 0]] and table.y == 2
+
+
+def test_a_users_layer_outlasts_a_built_in_one_of_the_same_name():
+    path = FIXTURES / "own_model_v1.safetensors"
+    with pytest.raises(ValueError, match="custom_layers"):
+        jaxnn.load(path)
+    saved = jaxnn.load(path, custom_layers=[recipes.Parallel])
+    assert saved.model == recipes.OWN
+    for params in (saved.params, recipes.OWN.init(recipes.KEY)):
+        as_released("own_model", (params, saved.model.apply(params, recipes.X[:3])))
+
+
+def test_a_version_1_table_model(tmp_path):
+    saved = jaxnn.load(FIXTURES / "table_v1.safetensors")
+    (tmp_path / "table.csv").write_text(recipes.table())
+    table = jaxnn.read_table(tmp_path / "table.csv", schema=saved.schema)
+    x = jaxnn.standardize(saved.scaler, table.x)
+    as_released("table", jaxnn.predict(saved.model, saved.params, x, state=saved.state)[:8])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_version_1_checkpoint_and_the_same_seed_both_end_as_released(tmp_path, name):
+    train, kind = RUNS[name]
+    path, epochs = shutil.copy(FIXTURES / f"{name}_v1.safetensors", tmp_path), []
+    resumed = train(kind, 4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
+    assert epochs == [2, 3]
+    for run in (resumed, train(kind, 4)):
+        as_released(name, (run.params, run.state, run.history))
