@@ -16,6 +16,8 @@ os.environ.setdefault("MALLOC_ARENA_MAX", "2")
 os.environ["MPLBACKEND"] = "Agg"
 
 import jax
+import numpy as np
+import optax
 import pytest
 from jax._src import compiler
 
@@ -38,7 +40,9 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def compiler_options():
     """JAX has no public way to set XLA's options for a while."""
-    older_emitters = {"xla_cpu_use_fusion_emitters": False}  # Three times as quick, where it exists.
+    older_emitters = {
+        "xla_cpu_use_fusion_emitters": False
+    }  # Three times as quick, where it exists.
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         jax.jit(abs, compiler_options=older_emitters)(1)
         QUICK.update(older_emitters)
@@ -61,6 +65,8 @@ def optimizer_as_marked(request):
     elif in_force:
         in_force.clear()
         jax.clear_caches()  # JAX would go on using the unoptimized programs.
+    # For the processes that the test starts.
+    os.environ["JAXNN_TEST_FLAGS"] = " ".join(f"--{k}={v}".lower() for k, v in in_force.items())
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -69,3 +75,8 @@ def free_memory(request):
     if request.path.name.startswith("test_"):
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def usual_imports(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, np=np, optax=optax)

@@ -2,19 +2,31 @@
 
 from jax.nn import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
 
-from jaxnn import datasets, plot
-from jaxnn._evaluation.stream import evaluate_batches
-from jaxnn._evaluation.whole import evaluate, predict
-from jaxnn._layers import (
+from jaxnn import datasets, plot, testing
+from jaxnn._core.padded import Padded, pad
+from jaxnn._data.scaling import fit_scaler, standardize
+from jaxnn._data.splits import split
+from jaxnn._files.models import SavedModel, load, save
+from jaxnn._layers.activations import Activation
+from jaxnn._layers.base import Layer
+from jaxnn._layers.composite import Composite
+from jaxnn._layers.containers import Parallel, Sequential, mlp
+from jaxnn._layers.context import Context
+from jaxnn._layers.dense import Dense, dense, init_dense
+from jaxnn._layers.dropout import Dropout, dropout
+from jaxnn._layers.inspection import layer_outputs, summary
+from jaxnn._layers.norms import (
+    BatchNorm,
+    LayerNorm,
     batch_norm,
-    dense,
-    dropout,
     init_batch_norm,
-    init_dense,
     init_layer_norm,
     layer_norm,
 )
-from jaxnn._losses import (
+from jaxnn._layers.shapes import Flatten, Reshape
+from jaxnn._layers.stacked import Ensemble, Repeat
+from jaxnn._layers.wrappers import Frozen, LowPrecision, Remat, Residual
+from jaxnn._losses.functions import (
     absolute_error,
     binary_cross_entropy,
     categorical_cross_entropy,
@@ -23,8 +35,8 @@ from jaxnn._losses import (
     softmax_cross_entropy,
     squared_error,
 )
-from jaxnn._means import balanced_weights, mean_loss
-from jaxnn._metrics.definitions import Metric
+from jaxnn._losses.means import balanced_weights, mean_loss
+from jaxnn._losses.penalties import l1_penalty, l2_penalty
 from jaxnn._metrics.functions import (
     accuracy,
     balanced_accuracy,
@@ -38,34 +50,45 @@ from jaxnn._metrics.functions import (
     recall,
     top_k_accuracy,
 )
+from jaxnn._metrics.names import Metric
 from jaxnn._metrics.ranking import roc_auc
-from jaxnn._model_files import SavedModel, load, save
-from jaxnn._models.base import Context, Layer
-from jaxnn._models.builtin import Activation, BatchNorm, Dense, Dropout, Flatten, LayerNorm
-from jaxnn._models.containers import Residual, Sequential, mlp
-from jaxnn._models.inspection import layer_outputs, summary
-from jaxnn._preparation import fit_scaler, split, standardize
+from jaxnn._scoring.stream import evaluate_batches
+from jaxnn._scoring.whole import evaluate, predict
 from jaxnn._tables.read import Table, read_table
-from jaxnn._training.fit import FitResult, fit
-from jaxnn._training.penalties import l1_penalty, l2_penalty
-from jaxnn._training.step import TrainState, init_train_state, train_step
+from jaxnn._training.fit import fit, fit_batches
+from jaxnn._training.grids import ModelGrid
+from jaxnn._training.options import StopTraining
+from jaxnn._training.results import FitResult
+from jaxnn._training.state import TrainState, init_train_state
+from jaxnn._training.step import train_step
 from jaxnn._training.sweep import sweep
 from jaxnn._training.sweep_result import SweepResult
 
 __all__ = [
     "Activation",
     "BatchNorm",
+    "Composite",
     "Context",
     "Dense",
     "Dropout",
+    "Ensemble",
     "FitResult",
     "Flatten",
+    "Frozen",
     "Layer",
     "LayerNorm",
+    "LowPrecision",
     "Metric",
+    "ModelGrid",
+    "Padded",
+    "Parallel",
+    "Remat",
+    "Repeat",
+    "Reshape",
     "Residual",
     "SavedModel",
     "Sequential",
+    "StopTraining",
     "SweepResult",
     "Table",
     "TrainState",
@@ -88,6 +111,7 @@ __all__ = [
     "evaluate_batches",
     "f1_score",
     "fit",
+    "fit_batches",
     "fit_scaler",
     "gelu",
     "huber_loss",
@@ -105,6 +129,7 @@ __all__ = [
     "loss_and_accuracy",
     "mean_loss",
     "mlp",
+    "pad",
     "plot",
     "precision",
     "predict",
@@ -125,6 +150,7 @@ __all__ = [
     "summary",
     "sweep",
     "tanh",
+    "testing",
     "top_k_accuracy",
     "train_step",
 ]

@@ -5,8 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxnn import _checks
-from jaxnn._types import Array, Scalar
+from jaxnn._core import checks
+from jaxnn._core.types import Array, Scalar
 
 __all__ = ["sine", "spiral", "vertical"]
 
@@ -25,7 +25,7 @@ def spiral(
     Returns:
         Points of shape `(samples * classes, 2)` in the unit disc, and int32 labels.
     """
-    return _spiral(*_arguments(key, noise, samples), _checks.count("classes", classes))
+    return _spiral(*_arguments(key, noise, samples), checks.count("classes", classes))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -45,7 +45,7 @@ def vertical(
     `samples` counts the points in each class, and `noise` is their standard deviation.
     """
     key, noise, samples = _arguments(key, noise, samples)
-    labels = jnp.repeat(jnp.arange(_checks.count("classes", classes), dtype=jnp.int32), samples)
+    labels = jnp.repeat(jnp.arange(checks.count("classes", classes), dtype=jnp.int32), samples)
     centers = jnp.stack([labels.astype(float) / 3, jnp.full(labels.shape, 0.5)], axis=1)
     return centers + noise * jax.random.normal(key, centers.shape), labels
 
@@ -61,5 +61,5 @@ def sine(key: Array, samples: int = 1000, *, noise: Scalar = 0.0) -> tuple[Array
 
 
 def _arguments(key: Array, noise: Scalar, samples: int) -> tuple[Array, Scalar, int]:
-    noise = _checks.number("noise", noise, "finite and at least 0")
-    return _checks.random_key(key), noise, _checks.count("samples", samples)
+    noise = checks.number("noise", noise, "finite and at least 0")
+    return checks.random_key(key), noise, checks.count("samples", samples)

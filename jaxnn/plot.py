@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxnn import _checks
-from jaxnn._arrays import as_data
-from jaxnn._evaluation.whole import predict
+from jaxnn._core import checks
+from jaxnn._core.arrays import as_data
+from jaxnn._core.types import ArrayLike, Params, State
+from jaxnn._layers.function import Model, as_layer
 from jaxnn._metrics.functions import calibration_error
-from jaxnn._models.running import Model, as_layer, split_head
-from jaxnn._training.fit import FitResult
+from jaxnn._scoring.whole import predict
+from jaxnn._training.results import FitResult
 from jaxnn._training.sweep_result import SweepResult, mean_and_margin
-from jaxnn._types import ArrayLike, Params, State
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -61,12 +61,12 @@ def decision_boundary(
     if points.ndim != 2 or points.shape[1] != 2:
         raise ValueError(f"a decision boundary needs x of shape (rows, 2), but got {points.shape}.")
     labels = labels.argmax(axis=1) if labels.ndim == 2 and labels.shape[1] > 1 else labels.ravel()
-    _checks.shape("y", labels.shape, points.shape[:1])
+    checks.shape("y", labels.shape, points.shape[:1])
     low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
     margin = np.where(high > low, 0.08 * (high - low), 1)
     edges = np.linspace(low - margin, high + margin, _GRID + 1)
     grid = np.meshgrid(*((edges[:-1] + edges[1:]) / 2).T)
-    body = split_head(as_layer(model))[0]
+    body = as_layer(model)._split_head()[0]
     scores = np.asarray(
         predict(body, params, np.stack(grid, -1).reshape(-1, 2), state=state), float
     )

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import log_softmax
 
@@ -68,7 +69,11 @@ def numpy_figures(logits, y, weights=None):
 
 
 def start_python(*arguments, cwd=ROOT, **variables):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    environment = os.environ | {
+        "PYTHONPATH": str(ROOT),
+        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {os.environ['JAXNN_TEST_FLAGS']}".strip(),
+        **variables,
+    }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, **pipes
@@ -82,3 +87,39 @@ def output_of(process):
         process.kill()
     assert process.returncode == 0, err
     return out
+
+
+def spy_on(monkeypatch, module, name):
+    """A list that gains the arrays of each call of one of jaxnn's compiled programs."""
+    program, calls = getattr(module, name), []
+
+    def spy(*fixed):
+        return lambda *arrays: calls.append(arrays) or program(*fixed)(*arrays)
+
+    monkeypatch.setattr(module, name, spy)
+    return calls
+
+
+def random_params(model, seed=1):
+    """NumPy params with non-zero biases. Drawing them compiles nothing."""
+    rng, shapes = np.random.default_rng(seed), jax.eval_shape(model.init, KEY)
+    return jax.tree.map(lambda a: rng.normal(0, 0.5, a.shape).astype("f4"), shapes)
+
+
+def sequences(lengths=(5, 2, 0, 3), features=3, time=6, seed=2):
+    """A `Padded` with NaN in its padding."""
+    values = np.random.default_rng(seed).normal(size=(len(lengths), time, features)).astype("f4")
+    values[np.arange(time) >= np.array(lengths)[:, None]] = np.nan
+    return jaxnn.Padded(values, np.array(lengths))
+
+
+class MeanOverTime(jaxnn.Layer):
+    """A lawful layer of a user's, which removes the time axis."""
+
+    def forward(self, params, state, x, context):
+        steps = jnp.ones(x.shape[:2], bool) if context.real_steps is None else context.real_steps
+        total = jnp.where(steps[..., None], x, 0).sum(axis=1)
+        return total / jnp.maximum(steps.sum(axis=1, keepdims=True), 1), state
+
+    def output_steps(self, real_steps):
+        return None

@@ -4,6 +4,7 @@ import argparse
 import ast
 import dataclasses
 import inspect
+import re
 
 import pytest
 
@@ -12,13 +13,13 @@ from jaxnn._cli.arguments import parser
 from tests.support import ROOT, output_of, start_python
 
 ROWS = [
-    "_types _arrays _checks _values _tuning _classes _sums _rows _devices",
-    "_activations _initializers _layers _softmax _losses _means _metrics datasets _preparation",
-    "_models",
-    "_evaluation",
-    "_storage",
+    "_core",
+    "_backend",
+    "_layers _losses _metrics datasets",
+    "_data _files",
+    "_scoring",
     "_training",
-    "_tables _model_files plot",
+    "_tables _laws tabular sklearn plot testing",
     "__init__",
     "_cli __main__",
 ]
@@ -79,7 +80,9 @@ def public_objects():
             yield from ((f"{name}.{inner}", getattr(value, inner)) for inner in value.__all__)
             continue
         yield name, value
-        if inspect.isclass(value) and jaxnn.Layer not in value.__bases__:
+        if inspect.isclass(value) and (
+            name in ("Layer", "Composite") or not issubclass(value, jaxnn.Layer)
+        ):
             for inner, method in vars(value).items():
                 if inspect.isfunction(method) and not inner.startswith("_"):
                     yield f"{name}.{inner}", method
@@ -91,10 +94,12 @@ def signature(name, value):
     if name in ("FitResult", "SweepResult", "SavedModel", "Table"):  # Users only read these.
         fields = (field.name for field in dataclasses.fields(value))
         return f"{name}: {' '.join(f'.{field}' for field in fields if field[0] != '_')}"
+    if name == "StopTraining":
+        return f"{name}()"
     plain = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(value).parameters.values()
-        if parameter.name != "self"
+        if parameter.name != "self" and parameter.name[0] != "_"
     ]
     text = f"{name}{inspect.Signature(plain)}"
     return text.replace(repr(jaxnn.sweep.__kwdefaults__["make_optimizer"]), "optax.adam")
@@ -107,10 +112,52 @@ def command_lines():
         yield f"jaxnn {name} {' '.join(words)}"
 
 
+def recorded(name):
+    return (ROOT / "tests" / "fixtures" / name).read_text().splitlines()
+
+
+def current():
+    return [*(signature(*item) for item in public_objects()), *command_lines()]
+
+
 def test_public_signatures_are_the_recorded_ones():
-    """A released line of the record may only gain keyword options, fields or flags."""
-    found = [*(signature(*item) for item in public_objects()), *command_lines()]
-    assert found == (ROOT / "tests" / "fixtures" / "signatures.txt").read_text().splitlines()
+    assert current() == recorded("signatures.txt")
+
+
+def breaks(old, new):
+    """Whether a program written against the line `old` may fail against the line `new`."""
+    if "(" not in old:
+        return not set(old.split()) <= set(new.split())
+    before, after = (
+        ast.parse(f"def f{line[line.index('(') :]}: ...").body[0].args for line in (old, new)
+    )
+
+    def defaults(own):
+        values = [None] * (len(own.args) - len(own.defaults)) + own.defaults + own.kw_defaults
+        return {
+            a.arg: v and ast.dump(v) for a, v in zip(own.args + own.kwonlyargs, values, strict=True)
+        }
+
+    was, now = defaults(before), defaults(after)
+    moved = [a.arg for a in before.args] != [a.arg for a in after.args[: len(before.args)]]
+    changed = any(name not in now or value not in (None, now[name]) for name, value in was.items())
+    return moved or changed or any(value is None for name, value in now.items() if name not in was)
+
+
+def test_every_released_signature_still_works():
+    def name(line):
+        return re.match(r"jaxnn \w+|[\w.]+", line)[0]
+
+    now = {name(line): line for line in current()}
+    assert not [old for old in recorded("signatures_released.txt") if breaks(old, now[name(old)])]
+    for new in (
+        "f(b, a, *, c=1)",
+        "f(a, b, *, c=2)",
+        "f(a, b)",
+        "f(a, b, *, c=1, d)",
+        "f(a, *, b, c=1)",
+    ):
+        assert breaks("f(a, b, *, c=1)", new)
 
 
 def test_the_reference_has_every_public_signature_and_no_other():

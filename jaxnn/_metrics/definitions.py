@@ -1,96 +1,71 @@
 """Each metric as statistics that add up over rows, and a final step from their total."""
 
-import dataclasses
 import functools
-import re
-from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 
-from jaxnn import _checks, _classes, _devices, _sums, _values
-from jaxnn._arrays import as_array, is_traced, pad_dims, poison, wide_float, widen
-from jaxnn._types import Array, PyTree, Scalar
-from jaxnn._values import TARGET, Kind
-
-
-@dataclasses.dataclass(frozen=True)
-class Metric:
-    """A metric of your own, for `evaluate`, `evaluate_batches`, `fit` and `sweep`.
-
-    Args:
-        name: The figure's key in the results.
-        statistics: `(outputs, targets, weights) -> pytree` of a fixed shape, which is summed over
-            tiles, batches and devices. `outputs` are those of `apply`. `weights` are floats of
-            the loss's shape. Weigh every term: tiles are filled up with rows of weight 0.
-        finalize: `total -> figure`.
-
-    >>> mean_error = Metric(
-    ...     "mean_error",
-    ...     lambda outputs, targets, w: ((w * (outputs - targets)[:, 0]).sum(), w.sum()),
-    ...     lambda total: total[0] / total[1],
-    ... )
-    """
-
-    name: str
-    statistics: Callable[[Array, Array, Any], PyTree]
-    finalize: Callable[[PyTree], Array]
-
-    def __post_init__(self) -> None:
-        if not (
-            isinstance(self.name, str) and callable(self.statistics) and callable(self.finalize)
-        ):
-            raise TypeError(f"a Metric takes a name and two functions, but got {self!r}.")
+from jaxnn._backend import classes
+from jaxnn._core import checks, dead_rows, kinds, sums, values
+from jaxnn._core.arrays import as_array, is_traced, pad_dims, poison, wide_float, widen
+from jaxnn._core.kinds import Kind
+from jaxnn._core.types import Array, Leaf, Scalar
+from jaxnn._core.values import TARGET
+from jaxnn._losses.functions import (
+    absolute_error,
+    categorical_cross_entropy,
+    softmax_cross_entropy,
+    squared_error,
+)
+from jaxnn._losses.means import loss_parts
 
 
 def _row_weights(kind: Kind, outputs: Array, targets: Array, weights: Array | None) -> Array:
     rows = kind.rows(outputs.shape, targets.shape)
     if weights is not None:
-        _checks.prefix("weights", weights.shape, rows)
-    return _sums.row_weights(weights, rows)
+        checks.prefix("weights", weights.shape, rows)
+    return sums.row_weights(weights, rows)
 
 
 def _read_classes(scores: Array, labels: Array, weights: Array | None) -> tuple[Array, ...]:
     """Each row's true class, whether the row is bad, and its weight."""
-    weights = _row_weights(_values.CLASS_LOGITS, scores, labels, weights)
+    weights = _row_weights(kinds.CLASS_LOGITS, scores, labels, weights)
     if labels.ndim < scores.ndim:
-        true, bad = _values.class_indices(labels, scores.shape[-1])
+        true, bad = values.class_indices(labels, scores.shape[-1])
     else:
-        true, bad = _classes.argmax(widen(labels)), _values.bad_distributions(widen(labels))
-    return true, bad | _classes.has_nan(scores), weights
+        true, bad = classes.argmax(widen(labels)), values.bad_distributions(widen(labels))
+    return true, bad | classes.has_nan(scores), weights
 
 
-def _mean_parts(values: Array, bad: Array, weights: Array) -> Array:
-    return _sums.mean_parts(poison(widen(values), bad), weights)
+def _mean_parts(terms: Array, bad: Array, weights: Array) -> Array:
+    return sums.mean_parts(poison(widen(terms), bad), weights)
 
 
 def mean(total: Array) -> Array:
-    return _sums.ratio(total[0], total[1], empty=jnp.nan)
+    return sums.ratio(total[0], total[1], empty=jnp.nan)
 
 
 def hits(scores: Array, labels: Array, weights: Array | None) -> Array:
     true, bad, weights = _read_classes(scores, labels, weights)
-    return _mean_parts(_classes.argmax(scores) == true, bad, weights)
+    return _mean_parts(classes.argmax(scores) == true, bad, weights)
 
 
-def top_k_hits(scores: Array, labels: Array, weights: Array | None, *, k: Any) -> Array:
+def top_k_hits(scores: Array, labels: Array, weights: Array | None, *, k: Leaf) -> Array:
     true, bad, weights = _read_classes(scores, labels, weights)
-    classes = scores.shape[-1]
-    if not is_traced(k) and k > classes:
-        raise ValueError(f"k is {k}, but the outputs have only {classes} classes.")
+    count = scores.shape[-1]
+    if not is_traced(k) and k > count:
+        raise ValueError(f"k is {k}, but the outputs have only {count} classes.")
 
     def ahead(score: Array, index: Array, own: Array, true: Array) -> Array:
         return ((score > own) | ((score == own) & (index < true))).astype(jnp.int32)
 
-    rank = _classes.total(ahead, scores, _classes.pick(scores, true), true)
-    return _mean_parts(rank < k, bad | (k < 1) | (k > classes) | (k % 1 != 0), weights)
+    rank = classes.total(ahead, scores, classes.pick(scores, true), true)
+    return _mean_parts(rank < k, bad | (k < 1) | (k > count) | (k % 1 != 0), weights)
 
 
 def binary_hits(
     scores: Array, targets: Array, weights: Array | None, *, threshold: Scalar
 ) -> Array:
-    weights = _row_weights(_values.BINARY_LOGITS, scores, targets, weights)
+    weights = _row_weights(kinds.BINARY_LOGITS, scores, targets, weights)
     scores, targets = widen(scores), widen(targets)
     right = (scores > jnp.asarray(threshold, scores.dtype)) == (targets > 0.5)
     bad = TARGET.is_bad(targets) | jnp.isnan(scores) | jnp.isnan(threshold)
@@ -98,16 +73,16 @@ def binary_hits(
 
 
 def _bad_rows(bad: Array, weights: Array) -> Array:
-    return ((bad | jnp.isnan(weights)) & _sums.is_live(weights)).any().astype(jnp.int32)
+    return ((bad | jnp.isnan(weights)) & sums.is_live(weights)).any().astype(jnp.int32)
 
 
 def confusion(scores: Array, labels: Array, weights: Array | None) -> tuple[Array, Array]:
     true, bad, weights = _read_classes(scores, labels, weights)
-    classes = scores.shape[-1]
-    if classes**2 >= 2**31:
-        raise ValueError(f"a confusion matrix of {classes} classes is too large. Use f1_score.")
-    cells = jnp.where(bad, 0, true) * classes + _classes.argmax(scores)
-    matrix = _sums.bin_sums(cells, weights, classes**2).reshape(classes, classes)
+    count = scores.shape[-1]
+    if count**2 >= 2**31:
+        raise ValueError(f"a confusion matrix of {count} classes is too large. Use f1_score.")
+    cells = jnp.where(bad, 0, true) * count + classes.argmax(scores)
+    matrix = sums.bin_sums(cells, weights, count**2).reshape(count, count)
     return matrix, _bad_rows(bad, weights)
 
 
@@ -119,21 +94,21 @@ def matrix(total: tuple[Array, Array]) -> Array:
 def class_counts(scores: Array, labels: Array, weights: Array | None) -> tuple[Array, ...]:
     """For each class, the weight of its hits, misses and false alarms. It needs no K x K table."""
     true, bad, weights = _read_classes(scores, labels, weights)
-    classes, predicted = scores.shape[-1], _classes.argmax(scores)
+    count, predicted = scores.shape[-1], classes.argmax(scores)
     slots = 2 * jnp.where(bad, 0, true) + (predicted != true).astype(jnp.int32)
-    outcomes = _sums.bin_sums(slots, weights, 2 * classes)
-    alarms = _sums.bin_sums(jnp.where(predicted == true, classes, predicted), weights, classes + 1)
-    return outcomes[::2], outcomes[1::2], alarms[:classes], _bad_rows(bad, weights)
+    outcomes = sums.bin_sums(slots, weights, 2 * count)
+    alarms = sums.bin_sums(jnp.where(predicted == true, count, predicted), weights, count + 1)
+    return outcomes[::2], outcomes[1::2], alarms[:count], _bad_rows(bad, weights)
 
 
 def class_score(total: tuple[Array, ...], *, score: str, average: str | None) -> Array:
     right, missed, alarms = map(widen, total[:3])
     actual, predicted = right + missed, right + alarms
     whole = {"precision": predicted, "recall": actual, "f1": (actual + predicted) / 2}[score]
-    scores = _sums.ratio(right, whole, empty=0.0)
+    scores = sums.ratio(right, whole, empty=0.0)
     if average is not None:
         shares = {"macro": actual + predicted > 0, "balanced": actual > 0, "weighted": actual}
-        scores = mean(_sums.mean_parts(scores, shares[average]))
+        scores = mean(sums.mean_parts(scores, shares[average]))
     return poison(scores, (total[3] > 0) | (actual.sum() == 0))
 
 
@@ -141,21 +116,22 @@ def _probabilities(scores: Array, *, logits: bool) -> tuple[Array, Array]:
     """The probabilities that `scores` stand for, and which rows hold none."""
     scores = widen(scores)
     if logits:
-        top = _classes.largest(scores)
-        total = _classes.total(lambda z, _, top: jnp.exp(z - top), scores, top)
+        top = classes.largest(scores)
+        total = classes.total(lambda z, _, top: jnp.exp(z - top), scores, top)
         return jnp.exp(scores - top[..., None]) / total[..., None], jnp.isnan(total)
-    return scores, _classes.total(lambda p, _: TARGET.is_bad(p).astype(jnp.int32), scores) > 0
+    return scores, classes.total(lambda p, _: TARGET.is_bad(p).astype(jnp.int32), scores) > 0
 
 
 def brier(scores: Array, labels: Array, weights: Array | None, *, logits: bool) -> Array:
     true, bad, weights = _read_classes(scores, labels, weights)
     probs, invalid = _probabilities(scores, logits=logits)
     if labels.ndim < scores.ndim:
-        labels = _classes.one_hot(true, probs)
+        labels = classes.one_hot(true, probs)
     dtype = wide_float(probs, labels)
-    errors = probs.astype(dtype) - labels.astype(dtype)
-    errors = jnp.where(_sums.is_live(weights)[..., None], errors, 0)
-    squares = _classes.total(lambda error, _: jnp.square(error), errors)
+    gaps = jnp.where(
+        sums.is_live(weights)[..., None], probs.astype(dtype) - labels.astype(dtype), 0
+    )
+    squares = classes.total(lambda gap, _: jnp.square(gap), gaps)
     return _mean_parts(squares / 2 if scores.shape[-1] == 2 else squares, bad | invalid, weights)
 
 
@@ -164,59 +140,55 @@ def calibration(
 ) -> tuple[Array, Array]:
     true, bad, weights = _read_classes(scores, labels, weights)
     probs, invalid = _probabilities(scores, logits=logits)
-    confidence = _classes.largest(probs)
-    gaps = poison((_classes.argmax(scores) == true).astype(probs.dtype) - confidence, bad | invalid)
+    confidence = classes.largest(probs)
+    gaps = poison((classes.argmax(scores) == true).astype(probs.dtype) - confidence, bad | invalid)
     # Rounding in the product can be one bin off, so the edges themselves settle it.
     edges = as_array("edges", [i / bins for i in range(bins)]).astype(probs.dtype)
     nearest = jnp.clip(jnp.nan_to_num(confidence * bins + 0.5).astype(jnp.int32), 0, bins - 1)
     index = jnp.maximum(nearest - (confidence <= edges[nearest]).astype(jnp.int32), 0)
-    gaps = _sums.weighted(gaps, weights)
-    return _sums.bin_sums(index, gaps, bins), weights.sum(dtype=gaps.dtype)
+    gaps = sums.weighted(gaps, weights)
+    return sums.bin_sums(index, gaps, bins), weights.sum(dtype=gaps.dtype)
 
 
 def calibration_gap(total: tuple[Array, Array]) -> Array:
-    return _sums.ratio(abs(total[0]).sum(), total[1], empty=jnp.nan)
+    return sums.ratio(abs(total[0]).sum(), total[1], empty=jnp.nan)
 
 
-def by_class(name: str, score: str, average: str | None) -> Metric:
-    return Metric(name, class_counts, functools.partial(class_score, score=score, average=average))
-
-
-def _catalogue(*, logits: bool) -> dict[str, Metric]:
-    partial = functools.partial
-    metrics = [
-        Metric("accuracy", hits, mean),
-        by_class("balanced_accuracy", "recall", "balanced"),
-        Metric("binary_accuracy", partial(binary_hits, threshold=0.0 if logits else 0.5), mean),
-        Metric("confusion_matrix", confusion, matrix),
-        Metric("brier_score", partial(brier, logits=logits), mean),
-        Metric("calibration_error", partial(calibration, logits=logits, bins=15), calibration_gap),
+def surprises(scores: Array, labels: Array, weights: Array | None, *, logits: bool) -> Array:
+    unclipped = functools.partial(categorical_cross_entropy, clip=None)
+    return loss_parts(softmax_cross_entropy if logits else unclipped, scores, labels, weights)[
+        "loss"
     ]
-    for score in ("precision", "recall", "f1"):
-        metrics.append(by_class(f"class_{score}", score, None))
-        metrics += [by_class(f"{how}_{score}", score, how) for how in ("macro", "weighted")]
-    return {metric.name: metric for metric in metrics}
 
 
-@functools.cache
-def named(name: str, *, logits: bool) -> Metric:
-    """The built-in metric of that name, for outputs that are logits or else probabilities."""
-    if top := re.fullmatch(r"top_([1-9]\d*)_accuracy", name):
-        return Metric(name, functools.partial(top_k_hits, k=int(top[1])), mean)
-    if name == "roc_auc":
-        raise ValueError(
-            "roc_auc needs every score at once. Call jaxnn.roc_auc on predict's output."
-        )
-    catalogue = _catalogue(logits=logits)
-    _checks.choice("a metric's name", name, [*catalogue, "top_5_accuracy"])
-    return catalogue[name]
+def errors(outputs: Array, targets: Array, weights: Array | None, *, squared: bool) -> Array:
+    return loss_parts(squared_error if squared else absolute_error, outputs, targets, weights)[
+        "loss"
+    ]
 
 
-def named_kind(name: str) -> Kind:
-    return _values.BINARY_LOGITS if name == "binary_accuracy" else _values.CLASS_LOGITS
+def explained(outputs: Array, targets: Array, weights: Array | None) -> tuple[Array, sums.Spread]:
+    """For each column, the squared errors and the spread of the targets."""
+    weights = _row_weights(kinds.REGRESSION, outputs, targets, weights).ravel()
+    dtype = wide_float(outputs, targets, weights)
+    columns = targets.shape[-1] if targets.ndim > 1 else 1
+    outputs, targets = (array.astype(dtype).reshape(-1, columns) for array in (outputs, targets))
+
+    def total(terms: Array) -> Array:
+        return sums.weighted(terms, weights[:, None]).sum(axis=0)
+
+    weight = total(jnp.ones_like(targets))
+    member = jnp.where(weight != 0, dead_rows.first_live(targets, sums.is_live(weights))[0], 0)
+    offset = sums.ratio(total(targets - member[None]), weight, empty=0.0)
+    squares = total(jnp.square(targets - member[None] - offset[None]))
+    return total(jnp.square(outputs - targets)), sums.Spread(weight, member, offset, squares)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def compute(metric: Metric, outputs: Array, targets: Array, weights: Any, **options: Any) -> Array:
-    statistics = functools.partial(metric.statistics, **options)
-    return metric.finalize(_devices.unpinned(statistics, outputs, targets, weights))
+def r2(total: tuple[Array, sums.Spread]) -> Array:
+    """As in scikit-learn: the mean over columns, where a constant one scores 1 or 0."""
+    missed, spread = total
+    constant = poison((missed == 0).astype(missed.dtype), ~jnp.isfinite(missed))
+    scores = jnp.where(
+        spread.squares == 0, constant, 1 - sums.ratio(missed, spread.squares, empty=0)
+    )
+    return poison(scores.mean(), spread.weight[0] == 0)

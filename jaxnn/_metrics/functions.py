@@ -3,25 +3,25 @@
 Unless one says otherwise, `outputs` are logits or probabilities of shape `(..., classes)`, and
 `labels` are classes of shape `(...)` or distributions, which count as their likeliest class.
 `weights` have a leading part of the shape `(...)`. Ties go to the lowest class. A NaN in a live
-row, or having no live row, gives NaN.
+row, or having no live row, gives NaN. The outputs or the labels may be a `Padded`.
 """
 
-import functools
-
 import jax
+import jax.numpy as jnp
 
-from jaxnn import _checks
-from jaxnn._arrays import is_traced
-from jaxnn._losses import categorical_cross_entropy
-from jaxnn._means import mean_loss
-from jaxnn._metrics import definitions
-from jaxnn._metrics.definitions import Metric, compute
-from jaxnn._types import Array, ArrayLike, Scalar
-from jaxnn._values import BINARY_LOGITS, CLASS_LOGITS, CLASS_PROBABILITIES
+from jaxnn._core import checks
+from jaxnn._core.arrays import is_traced
+from jaxnn._core.kinds import BINARY_LOGITS, CLASS_LOGITS, CLASS_PROBABILITIES
+from jaxnn._core.types import Array, ArrayLike, Scalar
+from jaxnn._core.weights import accept_weights, in_users_units
+from jaxnn._losses.functions import categorical_cross_entropy
+from jaxnn._losses.means import mean_loss
+from jaxnn._metrics import names
+from jaxnn._metrics.names import Metric, compute
 
 
 def _named(name: str) -> Metric:
-    return definitions.named(name, logits=False)
+    return names.named(name, logits=False)
 
 
 def accuracy(outputs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -35,7 +35,7 @@ def accuracy(outputs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None
 
 def loss_and_accuracy(probs: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
     """The mean of `categorical_cross_entropy` and the `accuracy`, from one compiled call."""
-    return _loss_and_accuracy(*CLASS_PROBABILITIES.accept(probs, labels)[:2])
+    return _loss_and_accuracy(*CLASS_PROBABILITIES.accept_pair(probs, labels))
 
 
 @jax.jit
@@ -53,7 +53,7 @@ def top_k_accuracy(
     arguments = CLASS_LOGITS.accept(outputs, labels, weights)
     if is_traced(k):
         return compute(_named("top_1_accuracy"), *arguments, k=k)
-    return compute(_named(f"top_{_checks.count('k', k)}_accuracy"), *arguments)
+    return compute(_named(f"top_{checks.count('k', k)}_accuracy"), *arguments)
 
 
 def balanced_accuracy(
@@ -74,7 +74,7 @@ def binary_accuracy(
         threshold: Usually 0 for logits and 0.5 for probabilities.
         weights: One for each row.
     """
-    threshold = _checks.number("threshold", threshold, "finite")
+    threshold = checks.number("threshold", threshold, "finite")
     arguments = BINARY_LOGITS.accept(scores, targets, weights)
     return compute(_named("binary_accuracy"), *arguments, threshold=threshold)
 
@@ -87,11 +87,12 @@ def confusion_matrix(
     The counts are int32, and -1 throughout after a NaN output or a traced bad label. With weights
     that are not booleans they are floats, and NaN throughout instead.
     """
-    return compute(_named("confusion_matrix"), *CLASS_LOGITS.accept(outputs, labels, weights))
+    cells = compute(_named("confusion_matrix"), *CLASS_LOGITS.accept(outputs, labels, weights))
+    return jnp.asarray(in_users_units(cells, accept_weights(weights)[1]))
 
 
 def _by_class(score: str, average: str | None) -> Metric:
-    _checks.choice("average", average, [None, "macro", "weighted"])
+    checks.choice("average", average, [None, "macro", "weighted"])
     return _named(f"{average or 'class'}_{score}")
 
 
@@ -143,11 +144,5 @@ def calibration_error(
     A row's confidence is its largest probability. The bins have equal widths and, as in
     scikit-learn's `calibration_curve`, hold their upper edge.
     """
-    metric = _calibration(_checks.count("bins", bins))
+    metric = names.calibration(checks.count("bins", bins), logits=False)
     return compute(metric, *CLASS_PROBABILITIES.accept(probs, labels, weights))
-
-
-@functools.cache
-def _calibration(bins: int) -> Metric:
-    statistics = functools.partial(definitions.calibration, logits=False, bins=bins)
-    return Metric("calibration_error", statistics, definitions.calibration_gap)

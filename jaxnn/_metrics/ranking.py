@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn import _devices, _sums, _values
-from jaxnn._arrays import as_data, narrow, poison, widen
-from jaxnn._types import Array, ArrayLike
+from jaxnn._core import checks, sums, values
+from jaxnn._core.arrays import as_data, is_float, is_readable, narrow, poison, unpinned, widen
+from jaxnn._core.types import Array, ArrayLike, Leaf
+from jaxnn._core.weights import accept_weights
 
 
 def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -26,8 +27,12 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None =
             f"roc_auc takes scores and labels of shape (rows,), but got {scores.shape} and "
             f"{labels.shape}. Pass the positive class's column, such as probs[:, 1]."
         )
-    checked = _values.accept_weights(weights, scores.shape)
-    _values.refuse("labels", labels, _values.ZERO_OR_ONE, checked)
+    checked = narrow(accept_weights(weights)[0])
+    if checked is not None:
+        checks.prefix("weights", checked.shape, scores.shape)
+    values.refuse("labels", labels, values.ZERO_OR_ONE, checked)
+    if all(map(is_readable, (scores, labels, checked))):
+        _warn_if_saturated(np.asarray(scores), np.asarray(labels), checked)
     missing = scores != scores
     if isinstance(scores, np.ndarray) and scores.dtype.itemsize > 4:
         # Rounding to 32 bits would make ties. Ranks keep the order.
@@ -35,19 +40,35 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None =
     return _roc_auc(narrow(scores), missing, narrow(labels), checked)
 
 
+def _warn_if_saturated(scores: np.ndarray, labels: np.ndarray, weights: Leaf) -> None:
+    if weights is not None:
+        scores, labels = (array[np.asarray(weights) != 0] for array in (scores, labels))
+    if not is_float(scores) or ((scores < 0) | (scores > 1)).any():
+        return
+    pairs = (labels == 0).sum(dtype=float) * (labels == 1).sum(dtype=float)
+    ends = (labels[scores == end] for end in (0, 1))
+    tied = sum((own == 0).sum(dtype=float) * (own == 1).sum(dtype=float) for own in ends)
+    if tied > 1e-3 * pairs:
+        checks.warn(
+            f"{tied / pairs:.1%} of the pairs tie at a score of exactly 0 or 1. If these are "
+            "probabilities, they have saturated and lost their order: rank predict(..., "
+            "logits=True) instead. If they are decisions, pass them as integers."
+        )
+
+
 @jax.jit
 def _roc_auc(*arrays: Array | None) -> Array:
-    return _devices.unpinned(_area, *arrays)
+    return unpinned(_area, *arrays)
 
 
 def _area(scores: Array, missing: Array, labels: Array, weights: Array | None) -> Array:
-    weights, labels = _sums.row_weights(weights, scores.shape), widen(labels)
-    bad = ((missing | _values.ZERO_OR_ONE.is_bad(labels)) & _sums.is_live(weights)).any()
+    weights, labels = sums.row_weights(weights, scores.shape), widen(labels)
+    bad = ((missing | values.ZERO_OR_ONE.is_bad(labels)) & sums.is_live(weights)).any()
     scores, labels, weights = jax.lax.sort((scores, labels, weights), num_keys=1)
-    negative, positive = (_sums.weighted(labels == value, weights) for value in (0, 1))
+    negative, positive = (sums.weighted(labels == value, weights) for value in (0, 1))
     below = jnp.cumulative_sum(negative, include_initial=True)
     strictly, or_tied = (
         below[jnp.searchsorted(scores, scores, side)] for side in ("left", "right")
     )
-    beaten = _sums.ratio(strictly + or_tied, 2 * below[-1], empty=jnp.nan)
-    return poison(_sums.ratio((positive * beaten).sum(), positive.sum(), empty=jnp.nan), bad)
+    beaten = sums.ratio(strictly + or_tied, 2 * below[-1], empty=jnp.nan)
+    return poison(sums.ratio((positive * beaten).sum(), positive.sum(), empty=jnp.nan), bad)

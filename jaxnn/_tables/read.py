@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxnn import _checks
+from jaxnn._core import checks
+from jaxnn._core.types import Path
 from jaxnn._tables import roles
 from jaxnn._tables.body import read_body
 from jaxnn._tables.cells import Numbers, quoted
@@ -15,7 +16,6 @@ from jaxnn._tables.head import Head, read_head
 from jaxnn._tables.roles import ColumnKey, Schema
 from jaxnn._tables.separator import find_separator
 from jaxnn._tables.source import opened
-from jaxnn._types import Path
 
 MAX_ONE_HOT_CELLS = 2**30
 _HEAD_CHARACTERS = 2**18
@@ -70,9 +70,9 @@ def read_table(
         categorical: Columns to read as text even though they hold numbers.
         decimal: `"."` or `","`, for a file in which `1,234` could be either number.
     """
-    _checks.choice("target", target, ["class", "number"])
-    _checks.choice("decimal", decimal, [None, ".", ","])
-    header = None if header is None else _checks.flag("header", header)
+    checks.choice("target", target, ["class", "number"])
+    checks.choice("decimal", decimal, [None, ".", ","])
+    header = None if header is None else checks.flag("header", header)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, but got {delimiter!r}.")
     ignore, categorical = roles.as_keys(ignore), roles.as_keys(categorical)
@@ -104,7 +104,7 @@ def read_table(
 
 
 def _entries(schema: Any) -> list[dict[str, Any]]:
-    _checks.arrays_in("schema", schema, ["columns", "label", "header", "width"])
+    checks.arrays_in("schema", schema, ["columns", "label", "header", "width"])
     return [*schema["columns"], *filter(None, [schema["label"]])]
 
 

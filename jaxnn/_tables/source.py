@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
-from jaxnn._types import Path
+from jaxnn._core.types import Path
 
 MAX_LINE = 2**23
 WHITE_SPACE = " "  # As a separator, any run of spaces and tabs.

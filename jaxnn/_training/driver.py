@@ -1,128 +1,157 @@
 """The host's side of training: it paces the compiled calls, reports, and writes checkpoints."""
 
+import contextlib
 import sys
 import time
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
-import numpy as np
 from tqdm.auto import tqdm
 
-from jaxnn import _devices, _tuning
-from jaxnn._evaluation.data import Rows
-from jaxnn._training import feeds, loop
-from jaxnn._training.checkpoint import Checkpoint, History
-from jaxnn._training.feeds import Position
-from jaxnn._training.loop import Plan, Run
-from jaxnn._training.setup import Schedule
+from jaxnn._backend import devices
+from jaxnn._core.types import Unchecked
+from jaxnn._training.checkpoint import Checkpoint
+from jaxnn._training.jobs import Job, Progress, joint_history
+from jaxnn._training.options import Options, StopTraining
 
 _CHECKPOINT_SECONDS = 30
+Result = TypeVar("Result")
 
 
-def train(
-    plan: Plan, runs: Run, rows: Rows, validation: Rows | None, schedule: Schedule
-) -> tuple[Run, History]:
-    """Trains fresh runs to the end. In the history, the epoch axis is the first."""
-    position, history, checkpoint = Position(0, 0), History(), None
-    if schedule.checkpoint is not None:
-        checkpoint = Checkpoint(schedule.checkpoint, plan, runs, rows, validation)
-        runs, position, history = checkpoint.resume(runs, schedule.epochs)
-    stack = _Stack(plan, runs.stopped.size)
-    runs, parts = stack.spread(runs), [history] if history else []
-    feed = (feeds.Streamed if plan.streamed else feeds.Resident)(plan, rows, validation)
-    every, budget, saved_at = schedule.checkpoint_every, 1, time.monotonic()
-    done = position.epoch >= schedule.epochs or _devices.to_host(runs.stopped).all()
-    with _progress_bar(plan, schedule, position) as bar:
-        while not done:
-            goal = min(schedule.epochs, (position.epoch // every + 1) * every if every else 2**31)
-            start, began = position, time.monotonic()
-            left = (goal - start.epoch) * plan.steps - start.step
-            runs, position, figures = feed.advance(runs, start, min(budget, left))
-            taken = (position.epoch - start.epoch) * plan.steps + position.step - start.step
-            if plan.group is None and _devices.to_host(runs.failed):
-                raise _diverged(int(_devices.to_host(runs.epochs_run)))
-            if position.epoch > start.epoch:
-                parts.append(stack.trim(figures))
-                _report(parts[-1], start.epoch, schedule, bar)
-            bar.update(taken)
-            now = time.monotonic()
-            # Clocks differ, and every process must make the same calls. The first one's decides.
-            clock = np.array([now - began, now - saved_at])
-            seconds, unsaved = _devices.gather(clock, plan.mesh)[0]
-            budget = max(
-                1, min(16 * budget, 2**30, int(taken * _tuning.CALL_SECONDS / (seconds + 1e-9)))
+class _Diverged(Exception):
+    pass
+
+
+def train(jobs: Sequence[Job], options: Options, finish: Callable[[], Result]) -> Result:
+    """Trains the jobs to the end, and returns `finish()`. An error has that as its `.result`."""
+    with contextlib.ExitStack() as stack:
+        checkpoint = None
+        if options.checkpoint is not None:
+            checkpoint = Checkpoint(options.checkpoint, jobs, options)
+            checkpoint.open(stack)
+        rounds = _Rounds(
+            jobs, options, checkpoint, stack.enter_context(_progress_bar(jobs, options))
+        )
+        try:
+            rounds.run()
+        except StopTraining:
+            rounds.rewind()
+            rounds.save()
+        except _Diverged as seen:
+            epoch = min(seen.args[0], options.epochs - 1)
+            error: Unchecked = FloatingPointError(
+                f"training diverged in epoch {epoch} (counting from 0): a loss, the "
+                "monitored figure or the params are not finite. Lower the learning rate, "
+                "standardize the features or clip the gradients. This error's .result is the run "
+                "up to its last finite epoch."
             )
-            done = position.epoch >= schedule.epochs or _devices.to_host(runs.stopped).all()
-            due = position.epoch == goal if every else unsaved >= _CHECKPOINT_SECONDS
-            if checkpoint and (done or due):
-                parts = [_joined(parts)] if parts else []
-                checkpoint.write(stack.checked(runs, position), position, _joined(parts))
-                saved_at = time.monotonic()
-    history = _joined(parts)
-    order = ["loss", *(f"val_{name}" for name in plan.task.names if validation)]
-    return stack.checked(runs, position), {name: history[name] for name in order}
+            error.result = finish()
+            raise error from None
+        except (KeyboardInterrupt, Exception) as cause:
+            if not devices.spans_processes(jobs[0].plan.mesh):  # The others would not join in.
+                rounds.rewind()
+                vars(cause)["result"] = finish()
+                if isinstance(cause, KeyboardInterrupt):
+                    rounds.save()
+            raise
+    return finish()
 
 
-class _Stack:
-    """Moves runs to the devices and back. A sweep is filled up to divide evenly among them."""
+class _Rounds:
+    """Takes all jobs to the same epoch, reports, and goes on.
 
-    def __init__(self, plan: Plan, count: int) -> None:
-        self.plan, self.count = plan, count
-        self.size = count
-        if plan.group is not None:
-            self.size += -count % (plan.group * _devices.shares(plan.mesh))
+    A round may hold many epochs. To end within one, the jobs go back to its start and take the
+    same steps again, which give the same bits.
+    """
 
-    def spread(self, runs: Run) -> Run:
-        if self.size != self.count:
-            index = np.minimum(np.arange(self.size), self.count - 1)
-            runs = jax.tree.map(lambda leaf: leaf[index], runs)
-        # The loop overwrites its input, so no leaf may share memory with another or the caller's.
-        return feeds.place_runs(self.plan, _copy(runs))
+    def __init__(
+        self, jobs: Sequence[Job], options: Options, checkpoint: Checkpoint | None, bar: tqdm
+    ) -> None:
+        self.jobs, self.options, self.checkpoint, self.bar = jobs, options, checkpoint, bar
+        going = [job.now.position.epoch for job in jobs if not job.has_stopped]
+        self.epoch = min(going, default=options.epochs)  # How many are whole, finite and reported.
+        self.kept, self.saved_at = [job.now for job in jobs], time.monotonic()
 
-    def trim(self, figures: History) -> History:
-        return {k: v[:, : self.count] for k, v in figures.items()} if self.plan.group else figures
+    def run(self) -> None:
+        epochs, every = self.options.epochs, self.options.checkpoint_every
+        while going := [job for job in self.jobs if job.is_before(epochs)]:
+            span = max(
+                1, min(job.budget // job.plan.steps if job.plan.steps else 1 for job in going)
+            )
+            goal = min(
+                epochs, self.epoch + span, (self.epoch // every + 1) * every if every else epochs
+            )
+            for job in going:
+                while job.is_before(goal):
+                    self.bar.update(job.advance(goal))
+                    if job.is_before(goal) and self._is_time_to_save():
+                        self.save()
+            if self.jobs[0].has_diverged:
+                seen = int(devices.to_host(self.jobs[0].now.runs.epochs_run))
+                self._report(self._back_to_finite(self.jobs[0], seen))
+                raise _Diverged(seen)
+            self._report(min(goal, max(job.now.position.epoch for job in self.jobs)))
+            self.kept = [job.now for job in self.jobs]
+            done = not any(job.is_before(epochs) for job in self.jobs)
+            if done or (every and self.epoch % every == 0) or self._is_time_to_save():
+                self.save()
 
-    def checked(self, runs: Run, position: Position) -> Run:
-        """The real runs as ordinary arrays. A single run that has diverged raises."""
-        runs = _devices.to_local(loop.fail_if_broken(runs), self.plan.mesh)
-        if self.plan.group is None and runs.failed:
-            raise _diverged(position.epoch - (position.step == 0))
-        if self.size == self.count:
-            return runs
-        return jax.tree.map(lambda leaf: leaf[: self.count], runs)
+    def _is_time_to_save(self) -> bool:
+        if self.checkpoint is None or self.options.checkpoint_every:
+            return False
+        unsaved = devices.gather(time.monotonic() - self.saved_at, self.jobs[0].plan.mesh)[0]
+        return bool(unsaved >= _CHECKPOINT_SECONDS)
+
+    def save(self) -> None:
+        if self.checkpoint is not None:
+            self.checkpoint.write()
+            self.saved_at = time.monotonic()
+
+    def rewind(self) -> None:
+        """Puts the jobs at the end of the last epoch that was reported."""
+        for job, kept in zip(self.jobs, self.kept, strict=True):
+            _go_to(job, kept, self.epoch)
+
+    def _back_to_finite(self, job: Job, epoch: int) -> int:
+        epoch -= job.now.position == (epoch, 0)  # Its last step broke the params.
+        while job.has_diverged:
+            _go_to(job, self.kept[0], epoch)
+            if epoch <= self.epoch:
+                break
+            epoch -= job.has_diverged
+        return epoch
+
+    def _report(self, end: int) -> None:
+        first, on_report = self.epoch, self.options.on_report
+        if end > first and (on_report is not None or not self.bar.disable):
+            figures = joint_history(self.jobs, self.options.validation is not None, first, end)
+            scalars = {name: f"{own[-1]:.4g}" for name, own in figures.items() if own.ndim == 1}
+            self.bar.set_postfix(scalars, refresh=False)
+            for i in range(end - first):
+                self.epoch = first + i + 1
+                one = {k: float(v[i]) if v.ndim == 1 else v[i].copy() for k, v in figures.items()}
+                if on_report is not None:
+                    on_report(first + i, one)
+        self.epoch = max(first, end)
 
 
-@jax.jit
-def _copy(runs: Run) -> Run:
-    return jax.tree.map(lambda leaf: leaf.copy(), runs)
+def _go_to(job: Job, earlier: Progress, epoch: int) -> None:
+    if job.now.position != (epoch, 0) or job.has_diverged:
+        job.now = earlier
+        while job.is_before(epoch):
+            job.advance(epoch)
 
 
-def _diverged(epoch: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"training diverged in epoch {epoch} (counting from 0): the loss or the params are not "
-        "finite. Lower the learning rate, standardize the features or clip the gradients."
-    )
-
-
-def _joined(parts: list[History]) -> History:
-    names = parts[0] if parts else ()
-    return {name: np.concatenate([part[name] for part in parts]) for name in names}
-
-
-def _progress_bar(plan: Plan, schedule: Schedule, position: Position) -> Any:
-    shown = schedule.progress
+def _progress_bar(jobs: Sequence[Job], options: Options) -> tqdm:
+    shown = options.progress
     if shown is None:
         shown = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-    if _devices.spans_processes(plan.mesh) and jax.process_index() > 0:
+    if devices.spans_processes(jobs[0].plan.mesh) and jax.process_index() > 0:
         shown = False
-    done = position.epoch * plan.steps + position.step
-    return tqdm(total=schedule.epochs * plan.steps, initial=done, unit="step", disable=not shown)
-
-
-def _report(figures: History, first_epoch: int, schedule: Schedule, bar: Any) -> None:
-    scalars = {name: values[-1] for name, values in figures.items() if values.ndim == 1}
-    bar.set_postfix({name: f"{value:.4g}" for name, value in scalars.items()}, refresh=False)
-    if schedule.on_report is not None:
-        for i in range(len(figures["loss"])):
-            one = {k: float(v[i]) if v.ndim == 1 else v[i].copy() for k, v in figures.items()}
-            schedule.on_report(first_epoch + i, one)
+    steps = [job.plan.steps or options.steps_per_epoch or 0 for job in jobs]
+    positions = (job.now.position for job in jobs)
+    done = sum(at.epoch * count + at.step for at, count in zip(positions, steps, strict=True))
+    return tqdm(
+        total=options.epochs * sum(steps) or None, initial=done, unit="step", disable=not shown
+    )

@@ -1,113 +1,193 @@
 """Tells whether a checkpoint belongs to this run.
 
-Data and options are compared exactly. Functions have no identity across processes, so they are
-compared by what they give on fixed probes, to a tolerance that holds across JAX versions and
-back ends. The probes are part of the checkpoint format: changing one needs a new version.
+Data and options are compared exactly, and functions by a digest of their traced programs. A trace
+depends on the versions and the back end, so where those differ, probes stand in.
 """
 
 import functools
 import hashlib
-from typing import Any
+import json
+import pathlib
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from jaxnn import _devices
-from jaxnn._arrays import is_float, narrow, widen
-from jaxnn._evaluation import data
-from jaxnn._evaluation.data import Rows
-from jaxnn._models.base import Context, Layer, fields
-from jaxnn._training.loop import Plan, Run
-from jaxnn._types import Array, PyTree
+from jaxnn._backend import devices
+from jaxnn._core import traces
+from jaxnn._core.arrays import is_float, key_bits, narrow, resized, structs, widen
+from jaxnn._core.inputs import named
+from jaxnn._core.types import Array, Figures, Inputs, Json, Params, PyTree, State, Unchecked
+from jaxnn._data import batches, passes
+from jaxnn._data.rows import Rows
+from jaxnn._files.formats import OPTION_DEFAULTS
+from jaxnn._layers import base
+from jaxnn._layers.base import Layer
+from jaxnn._layers.context import Context
+from jaxnn._layers.fields import fields
+from jaxnn._layers.places import is_built_in
+from jaxnn._training import optimizers, probes
+from jaxnn._training.epochs import augmented
+from jaxnn._training.jobs import Job
+from jaxnn._training.options import Options
+from jaxnn._training.plan import Plan, Run
+from jaxnn._training.state import trainable
 
-_PROBE_ROWS = 16
-# Gradients from far below any epsilon to far above any clipping. The first shows weight decay.
-_GRADIENT_SCALES = np.array([0, *np.logspace(-9, 4, 27), 1, 1, 0, 0], np.float32)
-_SCHEDULE_STEPS = np.array([0, *(round(2 ** (i / 2)) for i in range(1, 61))], np.int32)
 
-
-def digest(rows: Rows | None) -> str:
+def _data_digest(rows: Rows | None) -> str:
     """A hash of the values as JAX will see them, whatever container or dtype they came in."""
     sha = hashlib.sha256()
-    for array in rows or ():
-        sha.update(repr(None if array is None else array.shape).encode())
-        if array is not None:
-            host, step = _devices.to_host(array), data.piece_rows(Rows(array))
-            for start in range(0, len(host), step):
-                sha.update(np.ascontiguousarray(narrow(host[start : start + step]), "<f8").data)
+    for tree in rows[:3] if rows else ():
+        if isinstance(tree, dict):
+            sha.update(repr(sorted(name for name, _ in named("", tree))).encode())
+        for array in jax.tree.leaves(tree) or [None]:
+            sha.update(repr(None if array is None else array.shape).encode())
+            if array is not None:
+                host = devices.to_host(array) if isinstance(array, jax.Array) else array
+                step = batches.piece_rows(Rows(array))
+                for start in range(0, len(host), step):
+                    sha.update(np.ascontiguousarray(narrow(host[start : start + step]), "<f8").data)
     return sha.hexdigest()
 
 
-def outline(value: Any) -> Any:
-    """A model as JSON data. A field that is not plain data shows only in the model's probe."""
+def _outline(value: Unchecked) -> Json:
+    """A model as JSON data. A field that is not plain data shows only in the model's digest."""
     if isinstance(value, Layer):
-        return [type(value).__name__, {k: outline(v) for k, v in fields(value).items()}]
+        return [type(value).__name__, {k: _outline(v) for k, v in fields(value).items()}]
     if isinstance(value, tuple):
-        return [outline(item) for item in value]
+        return [_outline(item) for item in value]
     return repr(value) if type(value) in (bool, int, float, str, type(None)) else "?"
 
 
-def _pattern(like: Any, phase: Any = 0) -> Array:
-    """Fixed values in [-1, 1], with the shape of `like`."""
-    index = (jnp.arange(like.size, dtype=jnp.int32) % 1009 * 37 + phase * 11) % 101
-    return (index.astype(jnp.float32) / 50.5 - 0.99).reshape(like.shape)
+def exact(job: Job, options: Options) -> dict[str, Json]:
+    plan, start = job.plan, job.start
+    chosen = {
+        **{name: getattr(options, name) for name in ("monitor", "min_delta", "ema")},
+        **{
+            name: getattr(options, name)
+            for name in ("micro_batch_size", "drop_last", "steps_per_epoch")
+        },
+        "use of augment": options.augment is not None,
+    }
+    found = {
+        "model": [_outline(plan.task.body), plan.task.head],
+        "params' shapes or dtype": [
+            [p.shape, p.dtype.name] for p in jax.tree.leaves(start.train_state.params)
+        ],
+        "data set": _data_digest(job.train)
+        if plan.rows
+        else f"a stream of {len(Rows(*job.train[:2]).arrays)} arrays",
+        "validation data": _data_digest(job.validation),
+        "key": np.asarray(key_bits(start.shuffle_key)).tolist(),
+        "grid": {name: np.asarray(own).tolist() for name, own in start.setting.items()},
+        "batch_size": plan.batch,
+        "patience": plan.patience,
+        "set of metrics": None if options.validation is None else plan.task.names,
+    }
+    return dict(
+        json.loads(json.dumps(found | {k: v for k, v in chosen.items() if v != OPTION_DEFAULTS[k]}))
+    )
 
 
-def sketch(tree: PyTree) -> Array:
-    """Two sums of sizes for each array. They do not cancel, so they compare relatively."""
-    sizes = [abs(widen(leaf)).astype(jnp.float32) for leaf in jax.tree.leaves(tree)]
-    return jnp.array([[a.sum(), (a * (1 + _pattern(a))).sum()] for a in sizes]).ravel()
+@jax.jit
+def _sketches(tree: PyTree) -> tuple[Array, Array]:
+    arrays = jax.tree.map(lambda leaf: widen(key_bits(leaf)), tree)
+    return probes.sketch(arrays), probes.sketch(jax.tree.map(jax.nn.relu, arrays))
 
 
-def _optimizer_probes(optimizer: Any, params: PyTree) -> dict[str, Array]:
-    def update(opt_state: PyTree, scale: Any, phase: Any) -> tuple[PyTree, Array]:
-        grads = jax.tree.map(lambda p: scale * _pattern(p, phase), params)
-        updates, new = optimizer.update(grads, opt_state, params)
-        return new, sketch(updates).sum()
+def sketches(params: Params, state: State) -> list[list[float]]:
+    """A summary of the arrays' sizes, and one that shows their signs."""
+    return [np.asarray(own).tolist() for own in _sketches((params, state))]
 
-    def at_step(step: Array) -> Array:
-        def move(path: Any, leaf: Any) -> Any:
-            is_count = path and getattr(path[-1], "name", "") == "count"
-            return jnp.full_like(leaf, step) if is_count else leaf
 
-        return update(jax.tree.map_with_path(move, fresh), 1.0, 1)[1]
+@functools.cache
+def _source_digest() -> str:
+    folder = pathlib.Path(__file__).parents[1]
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))
+    ).hexdigest()[:12]
 
-    fresh = optimizer.init(params)
-    steps = _GRADIENT_SCALES, jnp.arange(len(_GRADIENT_SCALES), dtype=jnp.int32)
-    schedule = jax.lax.map(at_step, _SCHEDULE_STEPS)
+
+def environment() -> dict[str, Json]:
     return {
-        "optimizer": jax.lax.scan(lambda state, step: update(state, *step), fresh, steps)[1],
-        # Near a schedule's zero, rounding is large against the value.
-        "optimizer schedule": schedule + 0.1 * schedule.max(),
+        "JAX": jax.__version__,
+        "optax": optax.__version__,
+        "jaxnn": _source_digest(),
+        "back end": jax.default_backend(),
+        "x64": jnp.result_type(float).itemsize > 4,
     }
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _probes(plan: Plan, run: Run, x: Array, y: Array) -> dict[str, Array]:
-    task, state = plan.task, run.train_state.state
-    params = jax.tree.map(lambda p: _pattern(p) / max(1, p.size) ** 0.25, run.train_state.params)
-    state = jax.tree.map(lambda s: 1 + _pattern(s) / 2 if is_float(s) else jnp.zeros_like(s), state)
+def example(job: Job, shapes: list[list[int]] | None) -> Rows:
+    """Rows to try the functions on. A stream may give other ones each time, so it gets blanks."""
+    if job.plan.rows:
+        return probes.first_rows(job.train)
+    leaves, structure = jax.tree.flatten(structs(Rows(*job.train[:2])))
+    if shapes is None or len(shapes) != len(leaves):
+        shapes = [leaf.shape for leaf in leaves]
+    return jax.tree.unflatten(
+        structure, [np.ones(shape, leaf.dtype) for shape, leaf in zip(shapes, leaves, strict=True)]
+    )
+
+
+def digests(plan: Plan, start: Run, rows: Rows) -> dict[str, str]:
+    """Of each function that may be the user's, traced alone. `start` is a single run."""
+    task, now, penalty = plan.task, structs(start.train_state), plan.objective.penalty
+    free, key = trainable(now.params, now.frozen), now.key
+    rows = resized(rows, plan.batch or rows.size)
+    found: dict[str, str] = {}
+
+    def add(name: str, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        program, like = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        found[name] = traces.digest(program)
+        return like
+
+    def with_gradient(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        def total(*arguments: PyTree) -> tuple[Array, PyTree]:
+            result = function(*arguments)
+            floats = [widen(a).sum().astype(float) for a in jax.tree.leaves(result) if is_float(a)]
+            return jnp.asarray(sum(floats), float), result
+
+        return jax.grad(total, has_aux=True, allow_int=True)
+
+    def infer(params: Params, state: State, x: Inputs, key: Array) -> Inputs:
+        return base.run(task.body, params, state, x, Context(key=key))[0]
+
+    def learn(params: Params, state: State, rows: Rows, key: Array) -> PyTree:
+        x, _, context = passes.prepare(
+            task.body, rows, passes.live_row(rows), key=key, training=True
+        )
+        return base.run(task.body, params, state, x, context)
+
+    def optimize(params: Params, setting: Figures) -> PyTree:
+        optimizer = plan.make_optimizer(setting)
+        grads = jax.tree.map(jnp.negative, params)
+        return probes.plain_update(optimizer, grads, optimizers.start(optimizer, params), params)
+
     with jax.default_matmul_precision("highest"):
-        scores = task.body.forward(params, state, widen(x) if is_float(x) else x, Context())[0]
-        tried = 0.5 + 0.4 * _pattern(scores), 20 * _pattern(scores)
-        return {
-            "model's function": sketch(scores),
-            "loss": jnp.stack([sketch(task.loss(outputs, y)) for outputs in tried]),
-            "penalty": sketch(plan.penalty(params) if plan.penalty else jnp.zeros(())),
-            **_optimizer_probes(plan.make_optimizer(run.setting), params),
-        }
-
-
-def probes(plan: Plan, run: Run, train: Rows) -> dict[str, list[float]]:
-    """What the run's functions give on fixed inputs. `run` is a single run."""
-    x, y, weights = train.map(_devices.to_host)
-    live = np.arange(min(len(x), _PROBE_ROWS))
-    if weights is not None:
-        live = np.resize(np.flatnonzero(weights.reshape(len(x), -1).any(axis=1)), _PROBE_ROWS)
-    found = _probes(plan, run, narrow(x[live]), narrow(y[live]))
-    return {name: np.asarray(values, np.float64).ravel().tolist() for name, values in found.items()}
-
-
-def agree(a: Any, b: Any) -> bool:
-    return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=3e-4, atol=0, equal_nan=True)
+        if plan.augment is not None:
+            rows = add("augment", functools.partial(augmented, plan.augment), rows, key)
+        scores = jax.eval_shape(infer, now.params, now.state, rows.x, key)
+        if not is_built_in(task.body):
+            add("model's function", infer, now.params, now.state, rows.x, key)
+            add(
+                "model's function in training",
+                with_gradient(learn),
+                now.params,
+                now.state,
+                rows,
+                key,
+            )
+        add("loss", with_gradient(functools.partial(task.loss_parts, weights=None)), scores, rows.y)
+        if task.own_metrics:
+            add(
+                "metric of your own",
+                lambda z, y: task.figures(task.statistics(z, y, None)),
+                scores,
+                rows.y,
+            )
+        add("penalty", with_gradient(penalty or (lambda _: ())), now.params)
+        add("optimizer", optimize, free, structs(start.setting))
+    return found

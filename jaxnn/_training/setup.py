@@ -1,100 +1,212 @@
-"""Checks the arguments that `fit` and `sweep` share, before any step is taken."""
+"""Checks the data and options of a training call against each other, and makes its plan."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
-from jax.sharding import Mesh
+import jax
+import numpy as np
 
-from jaxnn import _checks, _devices, _tuning, _values
-from jaxnn._arrays import is_float, is_traced
-from jaxnn._evaluation import data
-from jaxnn._evaluation.data import Rows
-from jaxnn._evaluation.task import Task
-from jaxnn._training import feeds
-from jaxnn._training.loop import Plan
-from jaxnn._training.penalties import Penalty
-from jaxnn._types import Params, Path, State
-
-OnReport = Callable[[int, dict[str, Any]], object]
-
-
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    """What the host does around the compiled loop."""
-
-    epochs: int
-    checkpoint: Path | None
-    checkpoint_every: int | None
-    progress: bool | None
-    on_report: OnReport | None
-
-    def __post_init__(self) -> None:
-        _checks.count("epochs", self.epochs)
-        if (
-            _checks.optional_count("checkpoint_every", self.checkpoint_every)
-            and not self.checkpoint
-        ):
-            raise ValueError("checkpoint_every needs checkpoint, the path of the file to write.")
-        if self.progress is not None:
-            _checks.flag("progress", self.progress)
-        if not (self.on_report is None or callable(self.on_report)):
-            raise TypeError(f"on_report must be a function, but got {self.on_report!r}.")
+from jaxnn._backend import devices, tuning
+from jaxnn._core import checks, padded, values
+from jaxnn._core.arrays import is_float, is_traced, narrow, pad_dims, resized, structs
+from jaxnn._core.inputs import named
+from jaxnn._core.types import Figures, Inputs, Leaf, Optimizer, Params, State, Unchecked
+from jaxnn._data.rows import Rows, as_batch, refuse_empty
+from jaxnn._layers.base import Layer, naming
+from jaxnn._losses import means, penalties
+from jaxnn._scoring import admission, tiles
+from jaxnn._scoring.admission import Trained
+from jaxnn._scoring.task import Task
+from jaxnn._training import feeds, loop, optimizers
+from jaxnn._training.epochs import augmented
+from jaxnn._training.gradient import Objective
+from jaxnn._training.options import Options
+from jaxnn._training.plan import Plan
+from jaxnn._training.state import TrainState, as_arrays, warn_if_narrow
+from jaxnn._training.step import refuse_hidden_frozen
 
 
-def _checked_data(task: Task, params: Params, state: State, arrays: Any, name: str) -> Rows:
-    rows = data.refuse_empty(data.as_labelled_rows(name, arrays))
+def starting_point(model: Layer, params: Params, state: State) -> tuple[Params, Trained]:
+    """The params or `TrainState` as arrays, and the params and state that either holds."""
+    if not isinstance(params, TrainState):
+        params = as_arrays("params", params)
+        return params, Trained(
+            params, as_arrays("state", model.init_state() if state is None else state)
+        )
+    if state is not None:
+        raise ValueError("a TrainState has its own state. Leave out state=.")
+    start = as_arrays("the TrainState", params)
+    return start, Trained(start.params, start.state)
+
+
+def as_trained_on(rows: Rows, options: Options) -> Rows:
+    """The rows that the model will get. An array that `augment` reshapes is only an outline."""
+    if options.augment is None:
+        return rows
+    size = min(rows.size, options.batch_size or rows.size)
+    batch = resized(Rows(*rows[:3]), size)
+    new = jax.eval_shape(functools.partial(augmented, options.augment), batch, options.key)
+    x, y = (
+        own if jax.tree.flatten(after) == jax.tree.flatten(before) else resized(after, rows.size)
+        for own, before, after in zip(rows[:2], batch, new, strict=False)
+    )
+    return rows._replace(x=x, y=y)
+
+
+def admit(task: Task, trained: Trained, rows: Rows, given: Rows, *, finite: bool) -> None:
+    """Refuses what would spoil training. `given` are the rows as the model will get them."""
     if is_traced(rows):
         raise TypeError("fit and sweep compile their own loop. Under jit or vmap, use train_step.")
-    try:
-        task.refuse_bad_labels(params, state, rows)
-        for field, array in (("x", rows.x), ("y", rows.y)):
-            if is_float(array):
-                _values.refuse(field, array, _values.FINITE, rows.weights)
-        task.try_own_loss(params, state, rows)
-    except ValueError as error:
-        raise ValueError(f"in {name}, {error}") from error
+    admission.check_shapes(task, trained, given)
+    admission.check_values(task, trained, given)
+    for name, entry in (*named("x", rows.x), *named("y", rows.y)) if finite else ():
+        if is_float(padded.plain(entry)):
+            if (
+                name == "y"
+                and padded.is_padded(rows.x)
+                and _has_steps_of(entry, rows.x, task, trained, given)
+            ):
+                entry = padded.Padded(entry, rows.x.lengths)
+            values.refuse(name, entry, values.FINITE, rows.weights)
+    admission.try_own_loss(task, trained, given)
+
+
+def _has_steps_of(y: Inputs, x: padded.Padded, task: Task, trained: Trained, rows: Rows) -> bool:
+    outputs = admission.outputs_like(task.body, trained, Rows(*rows[:3]))
+    return (
+        padded.is_padded(outputs) and not padded.is_padded(y) and y.shape[:2] == x.values.shape[:2]
+    )
+
+
+def admit_validation(task: Task, trained: Trained, validation: Unchecked) -> Rows | None:
+    if validation is None:
+        return None
+    rows = refuse_empty(as_batch("validation", validation))
+    with naming("in validation"):
+        admit(task, trained, rows, rows, finite=True)
     return rows
 
 
-def prepare(
+def skips_bad_steps(optimizer: Optimizer, params: Params) -> bool:
+    """Whether non-finite features are the optimizer's business."""
+    try:
+        return optimizers.skipped(jax.eval_shape(optimizer.init, params)) is not None
+    except Exception:  # The run itself will raise, with its own params.
+        return False
+
+
+def _term_shapes(task: Task, trained: Trained, rows: Rows) -> dict[str, tuple[int, ...]]:
+    scores = admission.outputs_like(task.body, trained, Rows(*rows[:3]))
+    return means.term_shapes(task.loss, *structs((scores, rows.y)))
+
+
+def _watched(
+    task: Task, terms: Sequence[str], options: Options, like: Callable[[], Figures]
+) -> tuple[str | None, int]:
+    """The figure that decides the best epoch, and -1 if a higher one is better."""
+    monitor, validated = options.monitor, options.validation is not None
+    wants_metrics = options.metrics is not None and len(task.names) > 1
+    if not validated and (
+        wants_metrics or (monitor is None and (options.patience or options.min_delta))
+    ):
+        raise ValueError(
+            "patience, min_delta and metrics work on validation data. Pass validation=(x, y), or "
+            'watch the training loss with monitor="loss".'
+        )
+    if monitor is None:
+        return "val_loss" if validated else None, 1
+    checks.choice("monitor", monitor, history_names(task, terms, validated))
+    for metric in task.named_metrics + task.own_metrics:
+        if monitor == f"val_{metric.name}":
+            if like()[metric.name].shape:
+                raise ValueError(
+                    f"monitor needs one number for each epoch, but {monitor} has many."
+                )
+            if metric.higher_is_better is None:
+                raise ValueError(f"to monitor {monitor}, give its Metric a higher_is_better.")
+            return monitor, -1 if metric.higher_is_better else 1
+    return monitor, 1
+
+
+def history_names(task: Task, terms: Sequence[str], validated: bool) -> list[str]:
+    return [*terms, *(f"val_{name}" for name in task.in_order(terms) if validated)]
+
+
+def make_plan(
     task: Task,
-    params: Params,
-    state: State,
-    train: Any,
-    validation: Any,
+    trained: Trained,
+    given: Rows,
+    optimizer: Unchecked,
+    options: Options,
     *,
-    optimizer: Any,
-    penalty: Penalty | None,
-    batch_size: int | None,
-    patience: int | None,
-    has_metrics: bool,
-    mesh: Mesh | None,
-) -> tuple[Plan, Rows, Rows | None]:
-    """The plan for a single run, with the training and validation data as checked rows."""
-    train = _checked_data(task, params, state, train, "the training data")
-    if validation is not None:
-        validation = _checked_data(task, params, state, validation, "validation")
-    patience = _checks.optional_count("patience", patience)
-    if validation is None and (patience or (has_metrics and len(task.names) > 1)):
-        raise ValueError("patience and metrics work on validation data. Pass validation=(x, y).")
-    if not (penalty is None or callable(penalty)):
-        raise TypeError(f"penalty must be a function, such as l2_penalty(1e-4), not {penalty!r}.")
-    rows = len(train.x)
+    rows: int,
+    streamed: bool,
+) -> Plan:
+    """The plan for a single run. For a stream `rows` is 0, and `given` is its first batch."""
     if rows >= 2**31 - 2**24:
         raise ValueError(f"training takes fewer than 2**31 - 2**24 rows, but got {rows}.")
-    mesh = _devices.working_mesh(mesh, train.x)
-    batch = min(rows, _checks.optional_count("batch_size", batch_size) or rows)
-    plan = Plan(
-        task,
+    batch = min(rows, options.batch_size or rows)
+    if options.drop_last and 0 < rows < (options.batch_size or 0):
+        raise ValueError(f"drop_last would leave no batch: batch_size is above the {rows} rows.")
+    refuse_hidden_frozen(task.body, trained, given.x)
+    warn_if_narrow(task.body, trained.params)
+    names = _term_shapes(task, trained, given) if task.has_own_loss else ()
+    terms = ("loss", *(name for name in names if name != "loss"))
+
+    def figures() -> Figures:
+        score = tiles.score(task, tiles.Tiling(cpu=False))
+        return jax.eval_shape(score, *structs((trained, Rows(*given[:3]))))
+
+    watched, sign = _watched(task, terms, options, figures)
+    mesh = devices.working_mesh(options.mesh, given.arrays[0])
+    cpu = devices.is_cpu(mesh) if mesh else bool(tuning.on_cpu((given.x, trained.params)))
+    return Plan(
+        Objective(
+            task, penalties.for_model(options.penalty, task.body), options.micro_batch_size, cpu
+        ),
         optimizer,
-        penalty,
+        terms,
         rows,
         batch,
-        patience,
-        group=None,
-        streamed=(batch < rows and feeds.too_large(train)) or feeds.too_large(validation),
-        cpu=_devices.is_cpu(mesh) if mesh else bool(_tuning.on_cpu((train.x, params))),
+        drop_last=options.drop_last,
+        augment=options.augment,
+        ema=options.ema,
+        patience=options.patience,
+        watched=watched,
+        sign=sign,
+        min_delta=options.min_delta,
+        validation_batch=(options.batch_size or rows or None) if task.has_own_loss else None,
+        streamed=streamed,
         mesh=mesh,
     )
-    return plan, train, validation
+
+
+def plan_for_arrays(
+    task: Task,
+    trained: Trained,
+    train: Rows,
+    validation: Rows | None,
+    optimizer: Unchecked,
+    options: Options,
+) -> tuple[Plan, loop.Data]:
+    given = as_trained_on(train, options)
+    in_batches = (options.batch_size or train.size) < train.size
+    streamed = (in_batches and feeds.too_large(train)) or feeds.too_large(validation)
+    plan = make_plan(task, trained, given, optimizer, options, rows=train.size, streamed=streamed)
+    if train.weights is None or train.weights.dtype == bool or not in_batches:
+        return plan, loop.Data(train, None)
+    return plan, loop.Data(train, _mean_live_weight(task, trained, train, given))
+
+
+def _mean_live_weight(task: Task, trained: Trained, train: Rows, given: Rows) -> Leaf:
+    """Over the entries of the loss, so a sequence's weight counts once for each real step."""
+    weights = devices.to_host(train.weights).astype(np.float64)
+    entries = (weights > 0).astype(np.float64)
+    if padded.has_padding(train[:2]):
+        shape = _term_shapes(task, trained, given)["loss"]
+        for own in filter(padded.is_padded, padded.entries(train[:2])):
+            if own.values.shape[:2] == shape[:2]:
+                real = np.arange(shape[1]) < devices.to_host(own.lengths)[:, None]
+                counts = real if weights.ndim > 1 else real.sum(axis=1)
+                entries = (entries > 0) * pad_dims(counts, entries.ndim)
+    return narrow(np.asarray((weights * entries).sum() / max(1, entries.sum())))

@@ -7,7 +7,7 @@ memory for every row. This is the swap-or-not shuffle of Hoang, Morris and Rogaw
 import jax
 import jax.numpy as jnp
 
-from jaxnn._types import Array
+from jaxnn._core.types import Array
 
 # Each round halves the chance that a row stays put, or that two rows keep their distance.
 _ROUNDS = 24

@@ -56,7 +56,8 @@ def test_a_version_1_table_model(tmp_path):
 def test_a_version_1_checkpoint_and_the_same_seed_both_end_as_released(tmp_path, name):
     train, kind = RUNS[name]
     path, epochs = shutil.copy(FIXTURES / f"{name}_v1.safetensors", tmp_path), []
-    resumed = train(kind, 4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
+    with pytest.warns(UserWarning, match="by an earlier jaxnn.*probes"):
+        resumed = train(kind, 4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
     assert epochs == [2, 3]
     for run in (resumed, train(kind, 4)):
         as_released(name, (run.params, run.state, run.history))

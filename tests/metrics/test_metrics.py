@@ -1,3 +1,5 @@
+import math
+import re
 from functools import partial
 
 import jax
@@ -149,6 +151,13 @@ def test_counts_stay_exact_past_2_to_the_24():
 
 @each_metric
 def test_no_metric_squares_the_rows_or_the_classes(metric):
-    shapes = jax.ShapeDtypeStruct((4096, 512), np.float32), jax.ShapeDtypeStruct((4096,), np.int32)
-    memory = jax.jit(metric).lower(*shapes).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 5 * 4096 * 512 * 4
+    rows, classes = 2**16, 8
+    for shape in ((rows, classes), (classes, rows // 4)):
+        outputs, labels = (jax.ShapeDtypeStruct(*s) for s in ((shape, "f4"), (shape[:1], "i4")))
+        largest = max(
+            math.prod(map(int, found.split("x")[:-1]))
+            for found in re.findall(
+                r"tensor<([\dx]+x)\w+>", jax.jit(metric).lower(outputs, labels).as_text()
+            )
+        )
+        assert largest <= max(math.prod(shape), jax.eval_shape(metric, outputs, labels).size)

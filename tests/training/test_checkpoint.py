@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jaxnn
-from jaxnn import _tuning
+from jaxnn._backend import tuning
 from tests.support import KEY, busy_model, problem, same_bits, start_python
 
 ADAM = optax.adam(0.01)
@@ -41,21 +41,22 @@ def test_more_epochs_continue_a_finished_run(tmp_path, kind):
 
 
 def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(tmp_path, monkeypatch):
-    write = jaxnn._storage.write
+    write = jaxnn._files.storage.write
 
     def write_and_stop(path, kind, record, tensors):
         write(path, kind, record, tensors)
-        if record["step"] == 2:
+        if record["jobs"][0]["step"] == 2:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("jaxnn._training.driver._CHECKPOINT_SECONDS", 0)
-        patch.setattr(_tuning, "CALL_SECONDS", 0)
-        patch.setattr("jaxnn._storage.write", write_and_stop)
+        patch.setattr(tuning, "CALL_SECONDS", 0)
+        patch.setattr("jaxnn._files.storage.write", write_and_stop)
         train(checkpoint=tmp_path / "run")
     same_bits(outcome(train(checkpoint=tmp_path / "run")), outcome(train()))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("kind", "how"), [("fit", "SIGKILL"), ("sweep", "SIGKILL"), ("fit", "SIGINT")]
 )

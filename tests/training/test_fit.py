@@ -7,8 +7,18 @@ import optax
 import pytest
 
 import jaxnn
-from jaxnn import _tuning
-from tests.support import KEY, busy_model, close, numpy_figures, numpy_logits, problem, same_bits
+from jaxnn._backend import tuning
+from jaxnn._training import loop
+from tests.support import (
+    KEY,
+    busy_model,
+    close,
+    numpy_figures,
+    numpy_logits,
+    problem,
+    same_bits,
+    spy_on,
+)
 
 ADAM, FROZEN = optax.adam(0.05), optax.sgd(0.0)
 fit = partial(jaxnn.fit, key=KEY, optimizer=ADAM)
@@ -96,12 +106,15 @@ def test_streamed_data_trains_like_resident_data(monkeypatch):
     model, params, x, y = problem(model=busy_model())
     train = partial(fit, model, params, x, y, epochs=3, batch_size=8, validation=(x, y))
     resident = train()
-    monkeypatch.setattr(_tuning, "RESIDENT_BYTES", 100)
-    monkeypatch.setattr(_tuning, "PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(tuning, "RESIDENT_BYTES", 100)
+    monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 100)
+    blocks = spy_on(monkeypatch, loop, "streamed_steps")
     streamed = train()
+    assert len(blocks) >= 3 * 3 and max(data.rows.x.size for _, data, *_ in blocks) <= 100
     close((streamed.params, streamed.history), (resident.params, resident.history), atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:the params are .*float16")
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
 def test_other_float_types_train_and_keep_their_type(dtype):
     model, params, x, y = problem(model=busy_model())

@@ -69,12 +69,6 @@ def test_apply_if_finite_skips_a_traced_bad_label():
     assert np.isnan(figures["loss"])
 
 
-@pytest.mark.parametrize("optimizer", [optax.lbfgs(), optax.polyak_sgd(), optax.adam])
-def test_an_optimizer_that_needs_more_is_refused(optimizer):
-    with pytest.raises(TypeError, match="optimizer must"):
-        jaxnn.init_train_state(*problem()[:2], optimizer, key=KEY)
-
-
 @pytest.mark.parametrize("rows", [1, 2, 97, 4096])
 def test_the_shuffle_is_a_permutation(rows):
     assert sorted(shuffled(KEY, jnp.arange(rows), rows).tolist()) == list(range(rows))

@@ -7,8 +7,9 @@ import pytest
 from scipy import stats
 
 import jaxnn
-from jaxnn import _tuning
-from tests.support import KEY, busy_model, close, problem, same_bits
+from jaxnn._backend import tuning
+from jaxnn._training import loop
+from tests.support import KEY, busy_model, close, problem, same_bits, spy_on
 
 sweep = partial(jaxnn.sweep, key=KEY, make_optimizer=optax.sgd)
 
@@ -55,13 +56,16 @@ def test_a_diverged_run_harms_no_other(capsys):
     assert bad[1:] == ["3", "3", "nan"]
 
 
-@pytest.mark.parametrize("setting", [("group_runs", lambda *_, **__: 2), ("RESIDENT_BYTES", 0)])
-def test_groups_and_streaming_change_nothing(monkeypatch, setting):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_groups_and_streaming_change_nothing(monkeypatch, streamed):
     model, _, x, y = problem(model=busy_model())
     run = partial(sweep, model, x, y, epochs=2, repeats=5, batch_size=16, validation=(x, y))
     whole = run()
-    monkeypatch.setattr(_tuning, *setting)
+    monkeypatch.setattr(tuning, "group_runs", lambda *_, **__: 2)
+    monkeypatch.setattr(tuning, "RESIDENT_BYTES", 0 if streamed else 2**20)
+    calls = spy_on(monkeypatch, loop, "streamed_steps" if streamed else "advance")
     parts = run()
+    assert {runs.stopped.size for runs, *_ in calls} == {6}  # Three groups of two.
     close((parts.params, parts.history), (whole.params, whole.history), atol=1e-5)
 
 

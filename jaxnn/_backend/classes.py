@@ -1,0 +1,99 @@
+"""Reductions over the class axis, which is the last.
+
+With few classes each one works column by column, which XLA fuses into a single vectorized loop.
+Losses and metrics are written on top, so that they have one formula for any number of classes.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._backend import tuning
+from jaxnn._core.types import Array
+
+
+def _few(scores: Array) -> bool:
+    return scores.shape[-1] <= tuning.FEW_CLASSES
+
+
+def _columns(scores: Array) -> list[Array]:
+    return [jax.lax.index_in_dim(scores, k, -1, keepdims=False) for k in range(scores.shape[-1])]
+
+
+def _indices(scores: Array) -> Array:
+    return jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+
+
+def one_hot(labels: Array, scores: Array) -> Array:
+    """True at each row's label, with the shape of `scores`."""
+    return _indices(scores) == labels[..., None]
+
+
+def total(term: Callable[..., Array], scores: Array, *per_row: Array) -> Array:
+    """Sums the elementwise `term(score, class index, *per_row)` over the classes."""
+    if _few(scores):
+        terms = (term(column, k, *per_row) for k, column in enumerate(_columns(scores)))
+        return functools.reduce(jnp.add, terms)
+    return term(scores, _indices(scores), *(row[..., None] for row in per_row)).sum(axis=-1)
+
+
+def rivals(
+    term: Callable[[Array, Array], Array], scores: Array, labels: Array, per_row: Array
+) -> tuple[Array, Array]:
+    """The elementwise `term(score, per_row)` with 0 at each row's label, and each row's sum."""
+    whole = term(scores, per_row[..., None])
+    masked = jnp.where(one_hot(labels, scores), 0, whole)
+    if not _few(scores):
+        # On CPU, writing one entry in each row beats testing every entry.
+        written = jnp.vectorize(lambda row, k: row.at[k].set(0), signature="(n),()->(n)")
+        if not any(jax.typeof(scores).sharding.spec):
+            masked = tuning.for_platform(
+                lambda cpu: written(whole, labels) if cpu else masked, None
+            )
+        return masked, masked.sum(axis=-1)
+    very_few = scores.shape[-1] <= tuning.VERY_FEW_CLASSES
+    terms = [term(z, per_row) for z in _columns(scores)] if very_few else _columns(whole)
+    columns = [jnp.where(labels == k, 0, column) for k, column in enumerate(terms)]
+    if very_few:
+        masked = jnp.moveaxis(jnp.stack(columns), 0, -1)
+    return masked, functools.reduce(jnp.add, columns)
+
+
+def inner(others: Array, own: Array, labels: Array, values: Array) -> Array:
+    """Each row's dot product of `values` with `others`, which has `own` in its label's place."""
+    if _few(values):
+        return (jnp.where(one_hot(labels, values), own[..., None], others) * values).sum(axis=-1)
+    return (others * values).sum(axis=-1) + own * pick(values, labels)
+
+
+def largest(scores: Array) -> Array:
+    return functools.reduce(jnp.maximum, _columns(scores)) if _few(scores) else scores.max(axis=-1)
+
+
+def has_nan(scores: Array) -> Array:
+    if _few(scores):
+        return functools.reduce(jnp.logical_or, map(jnp.isnan, _columns(scores)))
+    return jnp.isnan(scores).any(axis=-1)
+
+
+def pick(scores: Array, labels: Array) -> Array:
+    """Each row's score for its label. A label out of range gives some other class's."""
+    if not _few(scores):
+        return jnp.take_along_axis(scores, labels[..., None], axis=-1, mode="clip")[..., 0]
+    picked, *rest = _columns(scores)
+    for k, column in enumerate(rest, 1):
+        picked = jnp.where(labels == k, column, picked)
+    return picked
+
+
+def argmax(scores: Array) -> Array:
+    """The class with the largest score. Ties go to the lowest index."""
+    if not _few(scores):
+        return scores.argmax(axis=-1).astype(jnp.int32)
+    top, *rest = _columns(scores)
+    best = jnp.zeros_like(top, jnp.int32)
+    for k, column in enumerate(rest, 1):
+        best, top = jnp.where(column > top, k, best), jnp.maximum(top, column)
+    return best

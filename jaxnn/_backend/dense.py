@@ -1,0 +1,23 @@
+"""`x @ weight + bias` in the layouts that are quickest on CPU for narrow layers."""
+
+import functools
+
+import jax.numpy as jnp
+
+from jaxnn._backend import tuning
+from jaxnn._core.types import Array
+
+
+def feature_major(x: Array, weight: Array, bias: Array | None) -> Array:
+    """For inputs of shape `(in, rows)`, and outputs of shape `(out, rows)`."""
+    return weight.T @ x if bias is None else weight.T @ x + bias[:, None]
+
+
+def unrolled(x: Array, weight: Array, bias: Array | None) -> Array:
+    # In a narrower type each partial sum would be rounded, which a matmul does not do.
+    if len(weight) <= tuning.FEW_INPUTS and x.dtype.itemsize >= 4:
+        terms = (x[:, i : i + 1] * weight[i : i + 1] for i in range(len(weight)))
+        y = functools.reduce(jnp.add, terms)
+    else:
+        y = x @ weight
+    return y if bias is None else y + bias[None]

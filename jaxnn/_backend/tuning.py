@@ -1,0 +1,94 @@
+"""Every choice that depends on the back end or on sizes. None changes a result beyond rounding.
+
+The figures come from two AMD EPYC cores with JAX 0.10. An accelerator gets plain layouts and the
+largest tiles that are safe for its memory.
+"""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+import jax
+
+from jaxnn._core.types import PyTree, Unchecked
+
+Layout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
+
+# XLA reduces a short last axis slowly, so up to this many classes are separate columns.
+FEW_CLASSES = 16
+# Up to here the softmax terms are computed by column too: scoring 2-64-3 gains a third. With more,
+# the gradient loses, because XLA finds the row's maximum again for each column.
+VERY_FEW_CLASSES = 4
+# A dense layer with so few inputs is quicker as a fused sum than as a matmul: 1.3 times on 2-64-3.
+FEW_INPUTS = 4
+# Host data crosses to the device in pieces of about this many elements.
+PIECE_ELEMENTS = 2**23
+# Reading through this many elements of a file costs about as much as a read of its own.
+SKIPPED_ELEMENTS = 2**14
+# Training keeps a host data set on the device whole, unless it is larger than this.
+RESIDENT_BYTES = 2**29
+# Training shuffles this many rows at a time, so memory does not grow with the data.
+SHUFFLE_ROWS = 2**16
+# One compiled training call aims to last this long, which bounds the wait after Ctrl-C.
+CALL_SECONDS = 0.2
+
+
+def tile_rows(width: int, *, cpu: bool) -> int:
+    """How many rows to score at once, where the widest activation has `width` elements a row.
+
+    On CPU a tile's activations stay in cache up to about 4 MB, which makes 2-64-3 five times as
+    fast as one untiled pass. Much smaller tiles are not shared between threads.
+    """
+    if cpu:
+        return min(max(2**20 // width, min(512, 2**24 // width), 1), 2**17)
+    return max(2**27 // width, 1)
+
+
+def even_tiles(rows: int, most: int, *, cpu: bool) -> tuple[int, int]:
+    """How many tiles of at most `most` rows cover `rows`, and their one size.
+
+    On CPU, XLA does not vectorize a loop that its threads cannot share equally: a tile with an odd
+    number of rows takes five times as long on two cores. Up to 1,024 rows run on one thread.
+    """
+    most, unit = min(most, rows), 1
+    if cpu and most > 1024:
+        for threads in range(2, (os.cpu_count() or 1) + 1):
+            if math.lcm(unit, threads) <= most // 16:
+                unit = math.lcm(unit, threads)
+    tiles = -(-rows // (most - most % unit))
+    return tiles, -(-rows // (tiles * unit)) * unit
+
+
+def group_runs(elements: int, *, cpu: bool) -> int:
+    """How many runs of a sweep step together, where one run's step holds `elements` in all."""
+    return max(1, (2**23 if cpu else 2**28) // elements)
+
+
+def scoring_layout(widths: Sequence[int]) -> Layout:
+    """Feature-major doubles the speed of 2-4-4-3, is level at width 32 and loses from 64."""
+    return "feature_major" if max(widths) <= 32 else "unrolled"
+
+
+def training_layout(widths: Sequence[int], rows: int) -> Layout:
+    """Feature-major pays where the rows outnumber the features, most of all under `vmap`."""
+    return "feature_major" if max(widths) <= min(64, rows // 2) else "plain"
+
+
+def on_cpu(arrays: PyTree) -> bool | None:
+    """Whether a call on `arrays` runs on CPU. None: they are traced, so lowering will tell."""
+    platforms = set()
+    for leaf in jax.tree.leaves(arrays):
+        if isinstance(leaf, jax.core.Tracer):
+            return None
+        if isinstance(leaf, jax.Array):
+            device: Unchecked = next(iter(leaf.sharding.device_set))
+            platforms.add(device.platform)
+    return (platforms or {jax.default_backend()}) == {"cpu"}
+
+
+def for_platform(function: Callable[[bool], PyTree], cpu: bool | None) -> PyTree:
+    """Calls `function(cpu)`. For None, the platform that the code is compiled for decides."""
+    if cpu is not None:
+        return function(cpu)
+    return jax.lax.platform_dependent(cpu=lambda: function(True), default=lambda: function(False))

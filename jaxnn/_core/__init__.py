@@ -1,0 +1,1 @@
+"""Types, arrays, checks and sums, on which all the rest is built."""

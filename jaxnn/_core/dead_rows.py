@@ -1,0 +1,56 @@
+"""Keeps rows of weight 0 out of values and gradients, whatever those rows hold."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._core.arrays import pad_dims, unpinned
+from jaxnn._core.padded import has_padding
+from jaxnn._core.types import Array, PyTree
+
+
+def gradient_only_if(live: Array, tree: PyTree) -> PyTree:
+    """Leaves the values alone, and drops even a NaN gradient where `live` is false."""
+
+    def gate(leaf: Array) -> Array:
+        if not isinstance(leaf, jax.core.Tracer) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        own = pad_dims(live_rows(leaf, live), leaf.ndim)
+        return jnp.where(own, leaf, jax.lax.stop_gradient(leaf))
+
+    return jax.tree.map(gate, tree)
+
+
+@jax.jit
+def first_live(array: Array, live: Array) -> Array:
+    """The first live row of `array`, with the rank of `array`."""
+    return unpinned(_first_live, array, live) if live.size else array
+
+
+def _first_live(array: Array, live: Array) -> Array:
+    index = jnp.unravel_index(live.argmax(), live.shape) if live.ndim else ()
+    return jax.lax.stop_gradient(jnp.asarray(array)[index])[(None,) * live.ndim]
+
+
+def live_rows(array: Array, live: Array) -> Array:
+    """Coarsens a mask over steps to one over sequences, if `array` has no such steps."""
+    while live.shape != array.shape[: live.ndim]:
+        live = live.any(axis=-1)
+    return live
+
+
+def any_step(live: Array) -> Array:
+    """Which rows have a live step."""
+    return live.any(axis=tuple(range(1, live.ndim)))
+
+
+def replace_dead(array: Array, live: Array, donor: Array | None = None) -> Array:
+    """Puts a live row in each dead row's place."""
+    live = live_rows(array, live)
+    donor = first_live(array, live) if donor is None else donor
+    return jnp.where(pad_dims(live, array.ndim), array, donor)
+
+
+def replace_dead_in(tree: PyTree, live: Array) -> PyTree:
+    """`replace_dead` for each array. The steps of a `Padded` stay with their lengths."""
+    live = any_step(live) if has_padding(tree) else live
+    return jax.tree.map(lambda array: replace_dead(array, live), tree)

@@ -1,0 +1,140 @@
+"""Weighted sums that stay exact however many rows they cover, and that skip rows of weight 0."""
+
+import dataclasses
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._core.arrays import pad_dims, poison, wide_float, widen
+from jaxnn._core.types import Array, Leaf, PyTree, Shape
+from jaxnn._core.values import WEIGHT
+
+
+def row_weights(weights: Array | None, rows: Shape) -> Array:
+    """One weight for each row: booleans if the rows are only counted, else floats, NaN if bad."""
+    if weights is None:
+        return jnp.ones(rows, bool)
+    if weights.dtype != bool:
+        weights = widen(weights)
+        weights = poison(weights, WEIGHT.is_bad(weights))
+    return jnp.broadcast_to(pad_dims(jnp.asarray(weights), len(rows)), rows)
+
+
+def is_live(weights: Array) -> Array:
+    return weights.astype(bool)
+
+
+def only(keep: Leaf, weights: Leaf) -> Leaf:
+    """`weights`, or 1 for None, but 0 where `keep` is false. Either may have the more axes."""
+    if weights is None:
+        return keep
+    xp = np if isinstance(keep, np.ndarray) and isinstance(weights, np.ndarray) else jnp
+    ndim = max(keep.ndim, weights.ndim)
+    return xp.where(pad_dims(keep, ndim), pad_dims(weights, ndim), xp.zeros((), weights.dtype))
+
+
+def weighted(values: Array, weights: Array) -> Array:
+    """`values * weights`, but 0 in a dead row whatever it holds."""
+    dtype = wide_float(values, weights)
+    live = jnp.where(is_live(weights), values.astype(dtype), 0)
+    return live if weights.dtype == bool else live * weights.astype(dtype)
+
+
+def mean_parts(values: Array, weights: Array) -> Array:
+    """The weighted sum and the sum of weights, which add up over tiles."""
+    values = weighted(values, weights)
+    return jnp.stack([values.sum(), weights.sum(dtype=values.dtype)])
+
+
+def ratio(part: Array, whole: Array, *, empty: float) -> Array:
+    """`part / whole`, or `empty` (with zero gradient) where `whole` is 0."""
+    # XLA would multiply by a known count's rounded inverse, which makes 41 / 41 less than 1.
+    quotient = part / jax.lax.optimization_barrier(jnp.where(whole == 0, 1, whole))
+    # A total that overflowed would otherwise give a plausible 0.
+    return poison(jnp.where(whole == 0, empty, quotient), jnp.isinf(whole))
+
+
+def bin_sums(bins: Array, values: Array, size: int) -> Array:
+    """Adds each value to its bin. Booleans are counted, in int32."""
+    bins, values = bins.ravel(), values.ravel()
+    if values.dtype == bool:
+        return jnp.zeros(size, jnp.int32).at[bins].add(values.astype(jnp.int32), mode="drop")
+    # A scatter adds one by one, and a long chain of float additions drifts. So each short block of
+    # rows has its own bins. With many bins the blocks are long, and a second pass adds up what
+    # each value leaves over from its bin's rough mean.
+    block = max(128, size)
+    blocks = jnp.arange(bins.size, dtype=jnp.int32) // block
+
+    def scatter(terms: Array) -> Array:
+        table = jnp.zeros((-(-bins.size // block), size), terms.dtype)
+        return table.at[blocks, bins].add(terms, mode="drop").sum(axis=0)
+
+    if size <= 128:
+        return scatter(values)
+    counts = bin_sums(bins, values != 0, size).astype(values.dtype)
+    means = scatter(values) / jnp.maximum(counts, 1)
+    return counts * means + scatter(jnp.where(values != 0, values - means[bins], 0))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """A weighted sum of squares about the mean. Two add up with no cancellation (Chan et al.).
+
+    The mean is `member + offset`, where `member` is one of the values.
+    """
+
+    weight: Leaf
+    member: Leaf
+    offset: Leaf
+    squares: Leaf
+
+    def __add__(self, other: "Spread") -> "Spread":
+        xp = jnp if isinstance(self.member + other.member, jax.Array) else np
+        weight = self.weight + other.weight
+        share = other.weight / xp.where(weight == 0, 1, weight)
+        member = xp.where(self.weight == 0, other.member, self.member)
+        gap = (other.member - member) + (other.offset - self.offset)
+        squares = self.squares + other.squares + gap * share * self.weight * gap
+        return Spread(weight, member, self.offset + gap * share, squares)
+
+    def __mul__(self, factor: float) -> "Spread":
+        """As if each weight were `factor` times as large."""
+        return Spread(self.weight * factor, self.member, self.offset, self.squares * factor)
+
+
+def is_spread(value: object) -> bool:
+    return isinstance(value, Spread)
+
+
+def across_devices(tree: PyTree, axis: str) -> PyTree:
+    def total(own: Leaf) -> Leaf:
+        if not is_spread(own):
+            return jax.lax.psum(own, axis)
+        every = jax.tree.leaves(jax.lax.all_gather(own, axis))
+        return functools.reduce(operator.add, map(Spread, *every))
+
+    return jax.tree.map(total, tree, is_leaf=is_spread)
+
+
+def start_total(like: PyTree) -> tuple[PyTree, PyTree]:
+    """A running total of pytrees: the sum so far, and what rounding has dropped from it."""
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
+    return zeros, zeros
+
+
+def add_to_total(total: tuple[PyTree, PyTree], term: PyTree) -> tuple[PyTree, PyTree]:
+    """One step of Kahan summation."""
+
+    def dropped(old: Leaf, added: Leaf, new: Leaf) -> Leaf:
+        if is_spread(new):
+            return jax.tree.map(jnp.zeros_like, new)
+        return jax.lax.stop_gradient(jnp.where(jnp.isfinite(new), added - (new - old), 0))
+
+    each = functools.partial(jax.tree.map, is_leaf=is_spread)
+    added = each(operator.add, term, total[1])
+    new = each(operator.add, total[0], added)
+    return new, each(dropped, total[0], added, new)

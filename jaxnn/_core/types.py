@@ -1,0 +1,39 @@
+"""Type names shared by the whole package."""
+
+from collections.abc import Callable, Sequence
+from os import PathLike
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import numpy as np
+
+Array: TypeAlias = jax.Array
+ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
+# An array on the host or on a device, which has been neither copied nor converted.
+Data: TypeAlias = jax.Array | np.ndarray
+Shape: TypeAlias = tuple[int, ...]
+Scalar: TypeAlias = float | jax.Array
+Path: TypeAlias = str | PathLike[str]
+
+# What Python's types cannot spell out has a name that says what is meant.
+PyTree: TypeAlias = Any
+Leaf: TypeAlias = Any  # Whatever has a shape and a dtype: an array of any kind, or its outline.
+Params: TypeAlias = Any
+State: TypeAlias = Any
+Inputs: TypeAlias = Any  # An array, a `Padded`, or a dict of them. Targets and outputs are too.
+Json: TypeAlias = Any
+Unchecked: TypeAlias = Any  # An argument as the user gave it.
+
+Loss: TypeAlias = Callable[[Inputs, Inputs], Array | dict[str, Array]]
+Penalty: TypeAlias = Callable[[Params], Array]
+Figures: TypeAlias = dict[str, Array]
+
+
+class Optimizer(Protocol):
+    """What jaxnn needs of an optax optimizer."""
+
+    @property
+    def init(self) -> Callable[..., PyTree]: ...
+
+    @property
+    def update(self) -> Callable[..., tuple[PyTree, PyTree]]: ...

@@ -1,0 +1,151 @@
+"""Which labels, weights and probabilities are bad.
+
+Each rule is written once, for NumPy and JAX alike. `refuse` applies it to values that can be read
+and raises. Compiled code applies the same rule and gives NaN.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._core.arrays import as_data, is_float, is_readable, narrow, poison
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf
+
+# Wide enough for bfloat16 and for [0.33, 0.33, 0.33]; an empty or multi-hot row is far outside.
+_SUM_TOLERANCE = 0.02
+_ELEMENTS_AT_ONCE = 2**20
+
+
+class Rule(NamedTuple):
+    is_bad: Callable[[Leaf], Leaf]
+    reason: str
+
+
+PROBABILITY = Rule(
+    lambda v: (v < 0) | (v > 1),
+    "but probabilities lie in [0, 1]. If these are logits, apply softmax or sigmoid first, "
+    "or use the loss that takes logits.",
+)
+TARGET = Rule(
+    lambda v: ~((v >= 0) & (v <= 1)),
+    "but it must lie in [0, 1]. If your targets are -1 and 1, use (targets + 1) / 2.",
+)
+ZERO_OR_ONE = Rule(lambda v: (v != 0) & (v != 1), "but it must be 0 or 1.")
+WEIGHT = Rule(lambda v: ~((v >= 0) & (v < np.inf)), "but weights must be finite and at least 0.")
+FINITE = Rule(
+    lambda v: ~np.isfinite(narrow(v)),
+    "but training needs numbers that are finite in its float type. Mend the row, give it "
+    "weight 0, or fill missing values with standardize.",
+)
+TOTAL = Rule(
+    lambda total: ~(abs(total - 1) <= _SUM_TOLERANCE),
+    "but labels of the outputs' shape are distributions, which sum to 1. For several labels "
+    "in one row, use sigmoid_cross_entropy. To leave a row out, give it weight 0.",
+)
+
+
+EXACT = Rule(
+    lambda v: v.astype(np.float32).astype(v.dtype) != v,
+    "which float32 would merge with the integers beside it. Use standardize first, or convert the "
+    "features to floats yourself.",
+)
+# An integer beyond 32 bits turns its whole array into floats on the way to the device.
+NARROWED = Rule(lambda v: (v.astype(np.int32) != v) & EXACT.is_bad(v), EXACT.reason)
+
+
+def length_rule(time: int) -> Rule:
+    return Rule(lambda v: (v < 0) | (v > time), f"but the values have room for 0 to {time} steps.")
+
+
+def class_rule(classes: int) -> Rule:
+    def is_bad(labels: Leaf) -> Leaf:
+        outside = ~((labels >= 0) & (labels < classes))
+        return outside | (labels != labels.round()) if is_float(labels) else outside
+
+    return Rule(
+        is_bad,
+        f"but the outputs have {classes} classes (0 to {classes - 1}). If your labels start at 1, "
+        "subtract 1. To leave a row out, give it weight 0.",
+    )
+
+
+def refuse(
+    name: str, values: Inputs, rule: Rule, weights: Leaf = None, *, summed: bool = False
+) -> None:
+    """Raises at the first live entry that breaks `rule`, looking at a bounded piece at a time."""
+    values, lengths = (values.values, values.lengths) if type(values) is Padded else (values, None)
+    if not all(map(is_readable, (values, weights, lengths))):
+        return
+    row_ndim = values.ndim - summed
+    data = np.asarray(values) if isinstance(values, jax.Array) else values
+    data = data if row_ndim else data[None]
+    host_weights = None if weights is None else np.atleast_1d(np.asarray(weights))
+    step = max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(data.shape[1:])))
+    for start in range(0, len(data), step):
+        rows = slice(start, start + step)
+        piece = data[rows]
+        with np.errstate(invalid="ignore"):
+            if summed:
+                piece = piece.sum(-1, dtype=np.float64)
+            elif piece.dtype.itemsize < 4 and is_float(piece):
+                piece = piece.astype(np.float32)
+            bad = rule.is_bad(piece)
+        if host_weights is not None:
+            bad &= _aligned(host_weights[rows] != 0, bad)
+        if lengths is not None:
+            bad &= _aligned(np.arange(data.shape[1]) < np.asarray(lengths)[rows, None], bad)
+        if bad.any():
+            first, *rest = np.unravel_index(bad.argmax(), bad.shape)
+            place = f"[{', '.join(map(str, [start + first, *rest]))}]" if row_ndim else ""
+            verb = "sums to" if summed else "is"
+            raise ValueError(f"{name}{place} {verb} {piece[first, *rest]!s}, {rule.reason}")
+
+
+def _aligned(live: np.ndarray, bad: np.ndarray) -> np.ndarray:
+    if live.shape != bad.shape[: live.ndim]:
+        live = np.asarray(live.reshape(len(live), -1).any(axis=1))
+    return live.reshape(live.shape + (1,) * (bad.ndim - live.ndim))
+
+
+def may_merge(x: Leaf) -> bool:
+    """Whether `x` has a type of integer that the widest float at hand cannot hold."""
+    wide = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize >= 4
+    return wide and jnp.result_type(float).itemsize < 8
+
+
+def may_wrap(x: Leaf) -> bool:
+    return may_merge(x) and x.dtype.itemsize > 4
+
+
+def feature_rule(x: Leaf) -> Rule | None:
+    return EXACT if may_merge(x) else None
+
+
+def features(x: ArrayLike) -> Array:
+    """A layer's inputs. Integers that float32 would merge raise, if they can be seen."""
+    data = as_data("x", x)
+    if may_merge(data):
+        refuse("x", data, EXACT)
+    return jnp.asarray(narrow(data))
+
+
+def as_float(x: Array, dtype: np.dtype) -> Array:
+    """Converts `features`. Integers that float32 would merge become NaN."""
+    merges = not is_float(x) and x.dtype.itemsize >= 4 >= dtype.itemsize
+    return poison(x.astype(dtype), EXACT.is_bad(x)) if merges else x.astype(dtype)
+
+
+def class_indices(labels: Array, classes: int) -> tuple[Array, Array]:
+    """Returns int32 labels, and which of them are bad."""
+    if labels.dtype.itemsize < 4:  # The number of classes may not fit the labels' own type.
+        labels = labels.astype(jnp.float32 if is_float(labels) else jnp.int32)
+    return labels.astype(jnp.int32), class_rule(classes).is_bad(labels)
+
+
+def bad_distributions(labels: Leaf) -> Leaf:
+    return TARGET.is_bad(labels).any(axis=-1) | TOTAL.is_bad(labels.sum(axis=-1))

@@ -1,0 +1,78 @@
+"""Cuts rows into pieces, and fills them up so that few shapes are compiled."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxnn._backend import devices, tuning
+from jaxnn._core import padded
+from jaxnn._core.arrays import is_traced
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Leaf
+from jaxnn._data.rows import Rows
+
+_SMALLEST_BUCKET = 32
+
+
+def slots(start: Leaf, size: int, stop: Leaf) -> tuple[Leaf, Leaf]:
+    """The positions in a batch of `size` from `start`, and which of them are real.
+
+    This is how every batch is filled up: the last row before `stop` repeats, since a real row is
+    safe input for any layer.
+    """
+    xp = jnp if is_traced((start, stop)) else np
+    positions = start + xp.arange(size, dtype=np.int32)
+    return xp.minimum(positions, stop - 1), positions < stop
+
+
+def filled(rows: Rows, size: int) -> Rows:
+    index, real = slots(0, size, rows.size)
+    if size != rows.size:
+        # On the host, because JAX would compile for each count, or refuse on an Explicit axis.
+        rows = rows.map(lambda a: (a if is_traced(a) else devices.to_host(a))[index])
+    return rows._replace(real=real)
+
+
+def piece_rows(rows: Rows) -> int:
+    return max(1, tuning.PIECE_ELEMENTS // rows.row_elements)
+
+
+def pieces(
+    rows: Rows, mesh: Mesh | None, size: int | None = None, *, whole: int = 0
+) -> Iterator[Rows]:
+    """The rows in pieces that are ready for the device. Data that is there already is one piece.
+
+    Args:
+        rows: The data.
+        mesh: Where to place the pieces.
+        size: The rows in each. None is as many as may cross to the device at once.
+        whole: If 0, every piece is filled up to one size, and split over the mesh. Otherwise there
+            is no filler, and only the last piece is no multiple of this.
+    """
+    count = rows.size
+    if size is None:
+        size = -(-count // -(-count // piece_rows(rows))) if rows.on_host else count
+    size = size + -size % whole if whole else devices.round_up(size, mesh)
+    for start in range(0, count, size):
+        piece = rows if size >= count else rows.cut(start, start + size)
+        piece = filled(piece.ready(), size) if count % size and not whole else piece.ready()
+        if mesh is not None:
+            piece = devices.place(piece, mesh, devices.WHOLE if whole else devices.SPLIT)
+        yield piece
+
+
+def bucket(count: int, usual: int | None = None) -> int:
+    """The size to fill up to: the usual one, or else a power of two."""
+    return count if count == usual else max(_SMALLEST_BUCKET, 1 << (count - 1).bit_length())
+
+
+def lengthened(array: Leaf, time: int) -> Leaf:
+    """`array` with zeros after its steps, up to `time`."""
+    if padded.is_padded(array):
+        return Padded(lengthened(array.values, time), array.lengths)
+    if array.shape[1] >= time:
+        return array
+    gaps = [(0, 0), (0, time - array.shape[1])] + [(0, 0)] * (array.ndim - 2)
+    return jnp.pad(array, gaps) if is_traced(array) else np.pad(devices.to_host(array), gaps)

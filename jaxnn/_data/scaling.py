@@ -1,0 +1,74 @@
+"""Standardizes features. Host data stays on the host, in float64."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._core import checks
+from jaxnn._core.arrays import as_data, is_float, is_traced, poison, widen
+from jaxnn._core.types import ArrayLike, Leaf
+
+Scaler = dict[str, np.ndarray]
+# The share of a feature's scale that rounding may take under `jit`.
+_MOST_ROUNDING = 0.02
+
+
+def fit_scaler(x: ArrayLike) -> Scaler:
+    """Each feature's `mean` and `scale` (standard deviation) in the training rows, skipping NaN.
+
+    A feature that is constant but for rounding gets scale 1, and one with no values also mean 0.
+    """
+    if is_traced(x):
+        raise TypeError(
+            "fit_scaler works on the host. Call it outside jit, and standardize inside."
+        )
+    data = as_data("x", x)
+    values = np.asarray(data, np.float64)
+    if values.ndim < 2 or not len(values):
+        raise ValueError(f"x must have shape (rows, ..., features), but has shape {values.shape}.")
+    if np.isinf(values).any():
+        place = np.argwhere(np.isinf(values))[0].tolist()
+        raise ValueError(f"x{place} is infinite. Mend it, or make it NaN to count as missing.")
+    values = values.reshape(-1, values.shape[-1])
+    present = ~np.isnan(values)
+    count = np.maximum(present.sum(axis=0), 1)
+    # From a member of the column, so that a constant one has a spread of exactly 0.
+    offset = np.nan_to_num(values[present.argmax(axis=0), np.arange(values.shape[1])])
+    shifted = np.where(present, values - offset, 0)
+    unit = abs(shifted).max(axis=0)
+    unit[unit == 0] = 1
+    shifted /= unit  # Squares neither overflow nor vanish.
+    mean = shifted.sum(axis=0) / count
+    spread = np.sqrt(np.square(shifted - mean).sum(axis=0, where=present) / count)
+    mean, spread = offset + mean * unit, spread * unit
+    single = is_float(data) and data.dtype.itemsize == 4
+    rounding = np.finfo(np.float32).eps if single else 8 * np.finfo(np.float64).eps
+    return {"mean": mean, "scale": np.where(spread > rounding * abs(mean), spread, 1.0)}
+
+
+def standardize(scaler: Scaler, x: ArrayLike) -> Leaf:
+    """`(x - mean) / scale` along the last axis. A missing value becomes the mean, and so 0.
+
+    >>> standardize(fit_scaler([[1.0], [3.0]]), [[5.0], [float("nan")]]).tolist()
+    [[3.0], [0.0]]
+    """
+    checks.arrays_in("scaler", scaler, ["mean", "scale"])
+    x = as_data("x", x)
+    checks.width(x.shape, len(scaler["mean"]))
+    if not is_traced((x, scaler)):
+        values = np.asarray(x, np.float64)
+        mean, scale = np.asarray(scaler["mean"]), np.asarray(scaler["scale"])
+        result = np.where(np.isnan(values), 0, (values - mean) / scale)
+        return result if isinstance(x, np.ndarray) else jnp.asarray(result, widen(x[:0]).dtype)
+    x = widen(x)
+    blurred = jnp.finfo(x.dtype).eps * abs(scaler["mean"]) > _MOST_ROUNDING * scaler["scale"]
+    if not is_traced(blurred) and blurred.any():
+        raise ValueError(
+            f"under jit the features are {x.dtype}, in which rounding hides the spread of feature "
+            f"{blurred.argmax()} about its large mean. Call standardize outside jit, on NumPy data."
+        )
+    center, unit = (
+        jnp.broadcast_to(jnp.asarray(scaler[k], x.dtype), x.shape) for k in ("mean", "scale")
+    )
+    return poison(
+        (jnp.where(jnp.isnan(x), center, x) - center) / unit, jnp.broadcast_to(blurred, x.shape)
+    )

@@ -1,1 +1,0 @@
-"""Tiles, streams and shards a data set through a model."""

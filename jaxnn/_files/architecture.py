@@ -1,0 +1,76 @@
+"""A model's layers as JSON data, and back. No code that a file names is ever imported."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxnn._core.types import Json, Unchecked
+from jaxnn._layers import activations, containers, dense, dropout, norms, shapes, stacked, wrappers
+from jaxnn._layers.base import Layer
+from jaxnn._layers.fields import fields
+
+MAX_NESTING = 32
+# The names that files have. A user's class is stored apart, so it may share one.
+BUILT_IN: dict[str, type[Layer]] = {
+    "Activation": activations.Activation,
+    "BatchNorm": norms.BatchNorm,
+    "Dense": dense.Dense,
+    "Dropout": dropout.Dropout,
+    "Ensemble": stacked.Ensemble,
+    "Flatten": shapes.Flatten,
+    "Frozen": wrappers.Frozen,
+    "LayerNorm": norms.LayerNorm,
+    "LowPrecision": wrappers.LowPrecision,
+    "Parallel": containers.Parallel,
+    "Remat": wrappers.Remat,
+    "Repeat": stacked.Repeat,
+    "Reshape": shapes.Reshape,
+    "Residual": wrappers.Residual,
+    "Sequential": containers.Sequential,
+}
+_NAMES = {kind: name for name, kind in BUILT_IN.items()}
+_SCALARS = (bool, int, float, str, type(None))
+Classes = dict[str, type[Layer]]
+
+
+def enter(custom: Classes, kind: type[Layer]) -> None:
+    if custom.setdefault(kind.__name__, kind) is not kind:
+        raise ValueError(f"two different layer classes are named {kind.__name__}. Rename one.")
+
+
+def _deeper(depth: int) -> int:
+    if depth >= MAX_NESTING:
+        raise ValueError(f"layers are nested deeper than the limit of {MAX_NESTING}.")
+    return depth + 1
+
+
+def describe(value: Unchecked, custom: Classes, depth: int = 0) -> Json:
+    if isinstance(value, Layer):
+        own = {name: describe(item, custom, _deeper(depth)) for name, item in fields(value).items()}
+        if type(value) in _NAMES:
+            return {"layer": _NAMES[type(value)], "fields": own}
+        enter(custom, type(value))
+        return {"custom": type(value).__name__, "fields": own}
+    if type(value) is tuple:
+        return [describe(item, custom, depth) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) not in _SCALARS:
+        raise TypeError(
+            f"a layer's field {value!r} cannot be saved. Store a name, and look it up in forward."
+        )
+    return value
+
+
+def build(node: Json, custom: Classes, depth: int = 0) -> Unchecked:
+    if isinstance(node, list):
+        return tuple(build(item, custom, depth) for item in node)
+    if not isinstance(node, dict):
+        return node
+    name, known = (node["custom"], custom) if "custom" in node else (node["layer"], BUILT_IN)
+    if name not in known:
+        advice = "Pass its class in custom_layers." if "custom" in node else "Upgrade jaxnn."
+        raise ValueError(f"it has the unknown layer {name!r}. {advice}")
+    own = {field: build(item, custom, _deeper(depth)) for field, item in node["fields"].items()}
+    declared: Unchecked = known[name]
+    derived = {field.name for field in dataclasses.fields(declared) if not field.init}
+    return declared(**{field: item for field, item in own.items() if field not in derived})

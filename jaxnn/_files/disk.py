@@ -1,0 +1,95 @@
+"""Writes files so that nothing is lost, and keeps two runs from sharing one."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from jaxnn._core.types import Path
+
+
+@contextlib.contextmanager
+def _named(path: Path) -> Iterator[None]:
+    """An error names the user's path, not a draft's."""
+    try:
+        yield
+    except OSError as error:
+        error.filename, error.filename2 = os.fspath(path), None
+        raise
+
+
+def refuse_special(path: Path) -> None:
+    if os.path.isdir(path):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"{os.fspath(path)} is a pipe or a device. Name a regular file.")
+
+
+def _beside(path: Path, ending: str) -> str:
+    folder, name = os.path.split(os.path.realpath(path))
+    return os.path.join(
+        folder, f".jaxnn-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}{ending}"
+    )
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that replaces `path` in one step, so that a failed write leaves the old one whole."""
+    refuse_special(path)
+    target, draft = os.path.realpath(path), _beside(path, f"-{secrets.token_hex(4)}.tmp")
+    try:
+        with _named(path):
+            with open(draft, "xb") as file:
+                if os.path.exists(target):
+                    os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, target)
+        with contextlib.suppress(OSError):  # Not every system can sync a folder.
+            folder = os.open(os.path.dirname(target), os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(draft)
+
+
+@contextlib.contextmanager
+def claiming(path: Path) -> Iterator[None]:
+    """Holds the right to write `path`. The system takes it back from a process that dies."""
+    refuse_special(path)
+    lock = _beside(path, ".lock")
+    with _named(path):
+        with contextlib.suppress(FileNotFoundError):
+            os.stat(path)  # It fails for a name that is too long.
+        file = open(lock, "ab")  # noqa: SIM115
+    with file:
+        if not _locked(file, lock):
+            raise RuntimeError(
+                f"another run that is still alive uses the checkpoint {os.fspath(path)}. Stop it, "
+                "or choose another path."
+            )
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                os.remove(lock)
+
+
+def _locked(file: BinaryIO, name: str) -> bool:
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(name))
+    except (BlockingIOError, FileNotFoundError):
+        return False
+    except (ImportError, OSError):  # Windows, and some network file systems, have no such lock.
+        return True

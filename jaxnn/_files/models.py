@@ -1,0 +1,135 @@
+"""Saves a model with its architecture, and loads it without running any code from the file."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._core.types import Json, Leaf, Params, Path, PyTree, State, Unchecked
+from jaxnn._files import architecture, formats, storage, trees
+from jaxnn._layers.base import Layer, checked_state, require_layer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SavedModel:
+    """What `load` returns: the arguments that `save` was given."""
+
+    model: Unchecked  # A `Layer`, or None for a bare pytree.
+    params: Params
+    state: State
+    schema: Json
+    scaler: PyTree
+    metadata: Json
+
+
+def save(
+    path: Path,
+    model: Layer | None,
+    params: Params,
+    *,
+    state: State = None,
+    schema: Json = None,
+    scaler: PyTree = None,
+    metadata: Json = None,
+) -> None:
+    """Writes one safetensors file, which replaces any file at `path` in a single step.
+
+    Args:
+        path: Where to write.
+        model: The architecture. A custom layer's fields must be numbers, strings, None, layers,
+            or tuples of them. None stores `params` alone.
+        params: Dicts, lists and tuples of arrays. With no model, any pytree of arrays.
+        state: The running statistics, if the model has any.
+        schema: A `Table.schema`.
+        scaler: From `fit_scaler`.
+        metadata: Any JSON data. Arrays and tuples come back as lists.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/tree.safetensors", None, {"scale": np.ones(2)})
+    ...     load(f"{folder}/tree.safetensors").params["scale"].tolist()
+    [1.0, 1.0]
+    """
+    if model is not None:
+        require_layer("model", model)
+    tensors: dict[str, Leaf] = {}
+    record = formats.ModelRecord(
+        model=architecture.describe(model, {}),
+        params=trees.flatten(params, "params", tensors, any_node=model is None),
+        state=trees.flatten(state, "state", tensors),
+        scaler=trees.flatten(scaler, "scaler", tensors),
+        schema=_plain("schema", schema),
+        metadata=_plain("metadata", metadata),
+    )
+    if model is not None:
+        checked_state(model, params, state)
+    storage.write(path, "model", record, tensors)
+
+
+def load(
+    path: Path, *, custom_layers: Iterable[type[Layer]] = (), like: PyTree = None
+) -> SavedModel:
+    """Reads a file that `save` wrote.
+
+    The scaler comes back as NumPy arrays. So do float64 params, unless `jax.enable_x64` is on.
+
+    Args:
+        path: The file.
+        custom_layers: The classes of your own layers in it.
+        like: A pytree whose structure the params get, such as an Equinox module. Its leaves must
+            have the stored shapes and dtypes. Functions among them are kept.
+
+    Raises:
+        ValueError: The file is damaged, foreign or newer, or does not fit `like`.
+    """
+    custom = architecture.Classes()
+    for kind in custom_layers:
+        if not (isinstance(kind, type) and issubclass(kind, Layer)):
+            raise TypeError(f"custom_layers must hold subclasses of Layer, but got {kind!r}.")
+        architecture.enter(custom, kind)
+    with storage.read(path, "model") as file:
+        record: formats.ModelRecord = file.record
+        model, unused = architecture.build(record["model"], custom), set(file.names)
+        nodes = record["params"], record["state"], record["scaler"]
+
+        def outline(name: str) -> jax.ShapeDtypeStruct:
+            shape = file.shape(name)
+            unused.remove(name)
+            return jax.ShapeDtypeStruct(shape, np.float32)
+
+        params, state, _ = (trees.unflatten(node, outline) for node in nodes)
+        if model is not None:
+            require_layer("the model", model)
+            checked_state(model, params, state)
+        if unused:
+            raise ValueError(f"the tensor {min(unused)!r} belongs to no layer.")
+        tensors = {
+            k: v if k.startswith("scaler") else _to_device(v) for k, v in file.tensors().items()
+        }
+        params, state, scaler = (trees.unflatten(node, tensors.__getitem__) for node in nodes)
+        if like is not None:
+            params = trees.shaped_like(like, "params", tensors)
+            if left := [name for name in tensors if name.startswith("params")]:
+                raise ValueError(f"it has the leaf {min(left)}, which like lacks.")
+        return SavedModel(model, params, state, record["schema"], scaler, record["metadata"])
+
+
+def _to_device(array: Leaf) -> Leaf:
+    is_host = isinstance(array, np.ndarray)
+    return (
+        jnp.asarray(array)
+        if is_host and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        else array
+    )
+
+
+def _plain(name: str, value: Json) -> Json:
+    def listed(item: Json) -> Json:
+        if not isinstance(item, jax.Array | np.ndarray | np.generic):
+            raise TypeError(f"{name} must be JSON data, but holds a {type(item).__name__}.")
+        return item.tolist()
+
+    return json.loads(json.dumps(value, default=listed))

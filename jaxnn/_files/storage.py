@@ -1,0 +1,118 @@
+"""One safetensors file with a JSON record: the container of model files and checkpoints."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxnn._backend import devices
+from jaxnn._core.arrays import is_key, key_bits
+from jaxnn._core.types import Json, Leaf, Path, Shape, Unchecked
+from jaxnn._files import disk, formats
+
+_MOST_HEADER_BYTES = 10**8  # safetensors reads no more.
+
+
+def _checksum(record: Json, tensors: Mapping[str, np.ndarray]) -> str:
+    sha = hashlib.sha256(json.dumps(record | {"checksum": None}, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        sha.update(repr((name, tensor.dtype.name, tensor.shape)).encode())
+        sha.update(tensor.reshape(-1).view(np.uint8).data)
+    return sha.hexdigest()
+
+
+def _packed(leaf: Leaf) -> tuple[np.ndarray, formats.Packing]:
+    array = devices.to_host(key_bits(leaf))
+    # safetensors silently scrambles an array that is not C-contiguous.
+    array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    if is_key(leaf):
+        return array, {"key": str(jax.random.key_impl(leaf))}
+    is_plain = issubclass(array.dtype.type, np.integer | np.floating | np.bool_)
+    if (is_plain and array.itemsize <= 8) or array.dtype == jnp.bfloat16:
+        return array, {}
+    return array[..., None].view(np.uint8), {"dtype": array.dtype.name}
+
+
+def write(path: Path, kind: formats.Kind, record: Json, tensors: Mapping[str, Leaf]) -> None:
+    pairs = {name: _packed(tensor) for name, tensor in tensors.items()}
+    arrays = {name: array for name, (array, _) in pairs.items()}
+    packed = {name: packing for name, (_, packing) in pairs.items() if packing}
+    envelope = formats.Envelope(
+        format_version=formats.VERSION, kind=kind, packed=packed, checksum=None
+    )
+    record = json.loads(json.dumps(envelope | record))
+    text = json.dumps(record | {"checksum": _checksum(record, arrays)})
+    if (size := len(json.dumps([text, *arrays])) + 128 * len(arrays)) > _MOST_HEADER_BYTES:
+        raise ValueError(
+            f"the metadata and the arrays' names take {size // 10**6} MB, and a safetensors file "
+            "has room for 100. Keep large data in arrays, or in a file of its own."
+        )
+    content = safetensors.numpy.save(arrays, {"jaxnn": text})
+    with disk.replacing(path) as file:
+        file.write(content)
+
+
+class Reader:
+    """An open file. Its record and shapes can be checked before any tensor is read."""
+
+    def __init__(self, file: Unchecked, kind: formats.Kind) -> None:
+        text = (file.metadata() or {}).get("jaxnn")
+        if text is None:
+            raise ValueError("it is a safetensors file, but jaxnn did not write it.")
+        self._file, self._written = file, json.loads(text)
+        self.version = self._written["format_version"]
+        if self.version not in range(1, formats.VERSION + 1):
+            raise ValueError(
+                f"it has format version {self.version!r}, and this jaxnn reads up to version "
+                f"{formats.VERSION}. Upgrade jaxnn to open a newer file."
+            )
+        if (found := self._written["kind"]) != kind:
+            raise ValueError(f"it is a {found}. Use load for a model, fit to resume.")
+        self.record, self.names = formats.upgraded(self._written), set(file.keys())
+
+    def shape(self, name: str) -> Shape:
+        if name not in self.names:
+            raise ValueError(f"the tensor {name!r} is missing.")
+        shape = tuple(self._file.get_slice(name).get_shape())
+        return shape[:-1] if name in self.record["packed"] else shape
+
+    def tensors(self) -> dict[str, Leaf]:
+        arrays = {name: np.asarray(self._file.get_tensor(name)) for name in self.names}
+        if self.version > 1 and self.record["checksum"] != _checksum(self._written, arrays):
+            raise ValueError("it is damaged: its content does not match its checksum.")
+        return {
+            name: _unpacked(a, self.record["packed"].get(name, {})) for name, a in arrays.items()
+        }
+
+
+def _unpacked(array: np.ndarray, packing: formats.Packing) -> Leaf:
+    if "key" in packing:
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=packing["key"])
+    return array.view(jnp.dtype(packing["dtype"]))[..., 0] if packing else array
+
+
+@contextlib.contextmanager
+def read(path: Path, kind: formats.Kind) -> Iterator[Reader]:
+    """Opens a file. Whatever is wrong with its content becomes a ValueError that names it."""
+    problem = f"cannot use {os.fspath(path)} as a jaxnn {kind}"
+    disk.refuse_special(path)
+    with open(path, "rb"):  # For the usual errors about a missing file.
+        pass
+    try:
+        with safetensors.safe_open(os.fspath(path), framework="numpy") as file:
+            yield Reader(file, kind)
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{problem}: it is truncated, or no safetensors file ({error})."
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"{problem}: {error}") from error
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{problem}: its record is damaged ({error!r:.200}).") from error

@@ -1,0 +1,79 @@
+"""Pytrees as JSON data, with a tensor's name in each array's place."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxnn._core.arrays import refuse_masked, structs
+from jaxnn._core.types import Leaf, PyTree
+from jaxnn._files.formats import TreeRecord
+
+_SCALARS = (bool, int, float, complex)
+
+
+def _children(tree: PyTree) -> tuple[list[tuple[str, PyTree]], PyTree]:
+    """A node's children with their keys as text, and its structure."""
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda own: own is not tree)
+    return [(jax.tree_util.keystr(path, simple=True), own) for path, own in pairs], structure
+
+
+def _within(name: str, key: str) -> str:
+    return f"{name}/{key.replace('%', '%25').replace('/', '%2F')}"
+
+
+def flatten(
+    tree: PyTree, name: str, tensors: dict[str, Leaf], *, any_node: bool = False
+) -> TreeRecord:
+    """With `any_node`, a node of another type is stored as a dict, and a function is left out."""
+    if type(tree) in (list, tuple):
+        items = [
+            flatten(own, f"{name}/{i}", tensors, any_node=any_node) for i, own in enumerate(tree)
+        ]
+        return {type(tree).__name__: items}
+    is_dict = type(tree) is dict and all(type(key) is str for key in tree)
+    if is_dict or (any_node and tree is not None and not jax.tree_util.all_leaves([tree])):
+        pairs = tree.items() if is_dict else _children(tree)[0]
+        return {
+            "dict": {k: flatten(v, _within(name, k), tensors, any_node=any_node) for k, v in pairs}
+        }
+    if tree is None or (any_node and callable(tree)):
+        return None
+    is_array = isinstance(tree, (jax.Array, np.ndarray, np.generic, *_SCALARS))
+    if not is_array or getattr(getattr(tree, "dtype", None), "kind", "f") in "OUSMm":
+        raise TypeError(
+            f"{name} is a {type(tree).__name__}. Only arrays of numbers, lists, tuples and dicts "
+            "with string keys can be saved with a model, and any pytree of arrays with model=None."
+        )
+    refuse_masked(name, tree)
+    tensors[name] = tree
+    return name
+
+
+def unflatten(node: TreeRecord, leaf: Callable[[str], Leaf]) -> PyTree:
+    if node is None or isinstance(node, str):
+        return node and leaf(node)
+    ((kind, items),) = node.items()
+    if kind == "dict":
+        return {key: unflatten(item, leaf) for key, item in items.items()}
+    return {"list": list, "tuple": tuple}[kind](unflatten(item, leaf) for item in items)
+
+
+def shaped_like(like: PyTree, name: str, tensors: dict[str, Leaf]) -> PyTree:
+    """The tensors in the structure of `like`. Each is taken out of `tensors`."""
+    if like is not None and not jax.tree_util.all_leaves([like]):
+        pairs, structure = _children(like)
+        return structure.unflatten(
+            shaped_like(own, _within(name, key), tensors) for key, own in pairs
+        )
+    if like is None or callable(like):
+        return like
+    if name not in tensors:
+        raise ValueError(f"like has the leaf {name}, which the file lacks.")
+    found = tensors.pop(name)
+    if structs(found) != structs(like):
+        raise ValueError(
+            f"{name} has shape {found.shape} and dtype {found.dtype} in the file, but "
+            f"{structs(like).shape} and {structs(like).dtype} in like."
+        )
+    return np.asarray(found).item() if type(like) in _SCALARS else found

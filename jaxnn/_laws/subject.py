@@ -1,0 +1,116 @@
+"""A layer under test, with params and inputs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._core import padded, traces
+from jaxnn._core.arrays import is_float, pad_dims, widen
+from jaxnn._core.padded import Padded, UnknownSteps
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
+from jaxnn._data.rows import Rows, as_rows
+from jaxnn._layers.base import Layer, run
+from jaxnn._layers.context import Context
+from jaxnn._layers.places import places
+from jaxnn._layers.wrappers import LowPrecision
+
+
+class BrokenLaw(AssertionError, ValueError):
+    pass
+
+
+class Subject:
+    def __init__(self, layer: Layer, x: Inputs) -> None:
+        self.layer, self.key, self.rng = layer, jax.random.key(0), np.random.default_rng(0)
+        rows = as_rows(x).ready().map(np.asarray)
+        if rows.size < 2:
+            raise ValueError(f"check_layer needs at least 2 rows, but x has {rows.size}.")
+        self.x, self.size = rows.x, rows.size
+        self.fresh, self.state = jax.jit(layer.init)(self.key), layer.init_state()
+        # Zeros and ones would hide what a bias or a scale does.
+        self.params = jax.tree.map(
+            lambda a: np.asarray(a) + self.noise(a) / 8 if is_float(a) else a, self.fresh
+        )
+        self.is_coarse = any(isinstance(place.layer, LowPrecision) for place in places(layer))
+        self.lost_steps = None
+        try:
+            jax.eval_shape(
+                functools.partial(run, layer),
+                self.params,
+                self.state,
+                self.x,
+                Context(key=self.key),
+            )
+        except (ValueError, TypeError) as error:
+            if not padded.has_padding(self.x):
+                raise
+            # To refuse padding keeps the law, and the other laws can be tried without it.
+            self.x, self.lost_steps = (
+                padded.plain(self.x),
+                isinstance(error, UnknownSteps) and error,
+            )
+        program = jax.make_jaxpr(functools.partial(run, layer))
+        self.samples, self.drops = (
+            traces.draws(
+                program(self.params, self.state, self.x, Context(key=self.key, training=training))
+            )
+            for training in (False, True)
+        )
+
+    def noise(self, like: Leaf) -> np.ndarray:
+        return np.asarray(self.rng.normal(size=like.shape)).astype(like.dtype)
+
+    def other(self, tree: Inputs) -> Inputs:
+        """Inputs of the same kind, with other values."""
+
+        def one(a: np.ndarray) -> np.ndarray:
+            return (
+                (a + abs(self.noise(a)) + 1).astype(a.dtype)
+                if is_float(a)
+                else self.rng.permuted(a.ravel()).reshape(a.shape)
+            )
+
+        return jax.tree.map(
+            lambda a: Padded(one(a.values), a.lengths) if padded.is_padded(a) else one(a),
+            tree,
+            is_leaf=padded.is_padded,
+        )
+
+    def infer(self, x: Inputs) -> Inputs:
+        return self.measure(x, np.ones(Rows(x).size, bool))[0]
+
+    def measure(
+        self, x: Inputs, counted: Leaf, *, training: bool = False
+    ) -> tuple[Inputs, State, Params]:
+        """The outputs, the new state, and a gradient that the `counted` rows give."""
+        context = Context(key=self.key, training=training, mask=counted if training else None)
+        return jax.tree.map(
+            np.asarray, _measure(self.layer, self.params, self.state, x, context, counted)
+        )
+
+    def differ(self, found: PyTree, expected: PyTree) -> bool:
+        tolerance = 5e-2 if self.is_coarse else 1e-4
+        pairs = [
+            [np.asarray(a, np.float64) for a in jax.tree.leaves(own)] for own in (found, expected)
+        ]
+        scale = max((np.nanmax(abs(b), initial=0) for b in pairs[1]), default=0)
+        return not all(
+            a.shape == b.shape and np.allclose(a, b, rtol=tolerance, atol=tolerance * scale + 1e-7)
+            for a, b in zip(*pairs, strict=True)
+        )
+
+
+@jax.jit
+def _measure(
+    layer: Layer, params: Params, state: State, x: Inputs, context: Context, counted: Array
+) -> PyTree:
+    def total(params: Params) -> tuple[Array, PyTree]:
+        y, new = run(layer, params, state, x, context)
+        floats = (widen(a) for a in jax.tree.leaves(padded.plain(y)))
+        terms = (jnp.where(pad_dims(counted, a.ndim), jnp.sin(a), 0).sum() for a in floats)
+        return jnp.asarray(sum(terms)), (y, new)
+
+    grads, (y, new) = jax.grad(total, has_aux=True, allow_int=True)(params)
+    return y, new, [grad for grad in jax.tree.leaves(grads) if grad.dtype != jax.dtypes.float0]

@@ -1,0 +1,170 @@
+"""The laws that show in what a layer computes."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._core import padded
+from jaxnn._core.arrays import cast_floats, is_float, pad_dims, widen
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Array, Inputs, Leaf, PyTree
+from jaxnn._data.batches import lengthened
+from jaxnn._laws.subject import Subject
+from jaxnn._layers.base import run
+from jaxnn._layers.context import Context, over_steps
+from jaxnn._layers.places import frozen_leaves
+from jaxnn._training.state import rejoined, trainable
+
+
+def _rows(tree: PyTree, rows: Leaf) -> PyTree:
+    return jax.tree.map(lambda array: array[rows], tree)
+
+
+def rows_stay_apart(subject: Subject) -> Iterator[str]:
+    x, live = subject.x, np.arange(subject.size) < subject.size - 1
+    changed = jax.tree.map(
+        lambda a, b: np.where(pad_dims(live, a.ndim), a, b),
+        x,
+        _rows(subject.other(x), np.zeros(subject.size, int)),
+    )
+    whole = subject.infer(x)
+    alone = not subject.samples and subject.differ(
+        subject.infer(_rows(x, slice(-1, None))), _rows(whole, slice(-1, None))
+    )
+    if alone or subject.differ(_rows(subject.infer(changed), live), _rows(whole, live)):
+        yield "at inference, a row's outputs depend on the other rows."
+    (y, *rest), (y_changed, *rest_changed) = (
+        subject.measure(own, live, training=True) for own in (x, changed)
+    )
+    pairs = zip([_rows(y, live), *rest], [_rows(y_changed, live), *rest_changed], strict=True)
+    for what, pair in zip(("the other rows", "the statistics", "the gradient"), pairs, strict=True):
+        if subject.differ(*pair):
+            yield f"in training, a row of weight 0 changes {what}. Respect context.mask."
+
+
+def _cut(tree: Inputs) -> Inputs:
+    """A single row, without its padding."""
+    return padded.map_padded(lambda own: own.values[:, : own.lengths[0]], tree)
+
+
+def padding_never_shows(subject: Subject) -> Iterator[str]:
+    if subject.lost_steps:
+        yield str(subject.lost_steps)
+    x, everyone = subject.x, np.ones(subject.size, bool)
+    if not padded.has_padding(x):
+        return
+    longer = padded.map_padded(lambda own: lengthened(own, own.values.shape[1] + 3), x)
+    shortest = np.min([own.lengths for own in padded.entries(x) if padded.is_padded(own)], axis=0)
+    mend = "Use context.real_steps."
+    for row in (
+        ()
+        if subject.samples or not shortest.any()
+        else [np.where(shortest > 0, shortest, np.inf).argmin()]
+    ):
+        single = _rows(x, slice(row, row + 1))
+        if not padded.is_padded(x):  # Within a dict it must stay a Padded.
+            bare = padded.map_padded(lambda own: Padded(_cut(own), own.lengths), single)
+        else:
+            bare = _cut(single)
+        y, _, grads = subject.measure(longer, np.arange(subject.size) == row)
+        try:
+            alone, _, grads_alone = subject.measure(bare, everyone[:1])
+        except ValueError:  # It is too short for this layer.
+            break
+        if subject.differ(_cut(_rows(y, slice(row, row + 1))), _cut(alone)):
+            yield f"a padded sequence gives other outputs than it gives alone. {mend}"
+        if subject.differ(grads, grads_alone):
+            yield f"a padded sequence gives another gradient than it gives alone. {mend}"
+    if not subject.drops:
+        short, long = (subject.measure(own, everyone, training=True)[1:] for own in (x, longer))
+        if subject.differ(short, long):
+            yield f"in training, more padding changes the statistics or the gradient. {mend}"
+    if padded.is_padded(x) and is_float(x.values) and not subject.samples:
+        steps, expected = longer.real_steps, subject.infer(longer)
+        spoiled = np.where(pad_dims(steps, x.values.ndim), longer.values, np.nan).astype(
+            x.values.dtype
+        )
+        context = over_steps(Context(key=subject.key), jnp.asarray(steps))
+        y = jax.jit(subject.layer.forward)(subject.params, subject.state, spoiled, context)[0]
+        y = jax.tree.map(
+            lambda a, b: padded.only_real(a, b.real_steps) if padded.is_padded(b) else a,
+            padded.plain(y),
+            expected,
+        )
+        if subject.differ(y, padded.plain(expected)):
+            yield f"a NaN in the padding reaches real outputs. Select with jnp.where. {mend}"
+
+
+def empty_gives_zeros(subject: Subject) -> Iterator[str]:
+    if not padded.has_padding(subject.x):
+        return
+    first = np.arange(subject.size) == 0
+    empty = padded.map_padded(lambda own: Padded(own.values, own.lengths * ~first), subject.x)
+    y, _, grads = subject.measure(empty, np.ones(subject.size, bool))
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves((y, grads))):
+        yield "a sequence of length 0 gives outputs or gradients that are not finite."
+    if padded.is_padded(empty) and not subject.layer._places():  # Parts may follow with a bias.
+        fresh = subject.layer.apply(subject.fresh, empty, state=subject.state, key=subject.key)
+        if any(np.any(array[0]) for array in jax.tree.leaves(fresh)):
+            yield "a sequence of length 0 does not give zeros."
+
+
+def is_causal(subject: Subject) -> Iterator[str]:
+    x, other = subject.x, subject.other(subject.x)
+    if isinstance(x, dict):
+        return
+    expected, time = padded.plain(subject.infer(x)), padded.plain(x).shape[1]
+    for cut in range(1, time, max(1, time // 8)):
+        early = pad_dims(np.arange(time)[None] < cut, padded.plain(x).ndim)
+        mixed = np.where(early, padded.plain(x), padded.plain(other))
+        y = padded.plain(subject.infer(Padded(mixed, x.lengths) if padded.is_padded(x) else mixed))
+        steps = cut * jax.tree.leaves(y)[0].shape[1] // time
+        if subject.differ(*(_rows(own, (slice(None), slice(steps))) for own in (y, expected))):
+            yield "a step's outputs depend on a later step."
+
+
+def derivatives_agree(subject: Subject) -> Iterator[str]:
+    layer, context = subject.layer, Context(key=subject.key)
+    frozen = frozen_leaves(layer, subject.params)
+    leaves, structure = jax.tree.flatten((trainable(subject.params, frozen), subject.x))
+    moving = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
+    directions = {i: subject.noise(leaves[i]).astype(np.float64) for i in moving}
+
+    def along(t: Array) -> Array:
+        """A number that depends on every output, on a line through the params and inputs."""
+        moved = [leaf + t * directions[i] if i in moving else leaf for i, leaf in enumerate(leaves)]
+        free, x = jax.tree.unflatten(structure, moved)
+        params = rejoined(free, cast_floats(subject.params, t.dtype), frozen)
+        y = padded.plain(run(layer, params, cast_floats(subject.state, t.dtype), x, context)[0])
+        return jnp.asarray(sum(jnp.sin(widen(a) + 1).sum() for a in jax.tree.leaves(y)), t.dtype)
+
+    def everything(t: Array) -> Array:
+        one = (jnp.ones_like(t),)
+        (value, back), (_, second) = jax.jvp(jax.value_and_grad(along), (t,), one)
+        return jnp.stack([value, back, jax.jvp(along, (t,), one)[1], second])
+
+    sizes = np.array([1e-6, 1e-4, 1e-2])
+    with jax.enable_x64(True):
+        try:
+            table = np.asarray(jax.jit(jax.vmap(everything))(np.r_[0, sizes, -sizes]))
+            single = float(jax.jit(along)(np.float64(0)))
+        except Exception as error:
+            yield f"jit, vmap, forward mode or a second derivative fails: {error}"
+            return
+    (value, back, forward, second), slopes = (
+        table[0],
+        (table[1:4] - table[4:]) / (2 * sizes[:, None]),
+    )
+    if not np.isclose(value, single, rtol=5e-2 if subject.is_coarse else 1e-4, atol=1e-4):
+        yield "it gives another result under vmap."
+    for name, found, column in [
+        ("gradient", back, 0),
+        ("forward-mode derivative", forward, 0),
+        ("second derivative", second, 1),
+    ]:
+        # Rounding within the layer spoils small steps, and a kink spoils large ones.
+        agrees = np.isclose(slopes[:, column], found, rtol=1e-2, atol=1e-5).any()
+        if not (np.isfinite(found) if subject.is_coarse else agrees):
+            yield f"its {name} is {found:.6g}, but finite differences give {slopes[1, column]:.6g}."

@@ -1,0 +1,1 @@
+"""Layers: pure functions, and the immutable descriptions that call them."""

@@ -1,0 +1,110 @@
+"""JAX's own activations, by name."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
+
+import jax
+import jax.numpy as jnp
+from jax.nn import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
+
+from jaxnn._core import checks, values
+from jaxnn._core.arrays import common_float, wide_float, widen
+from jaxnn._core.types import Array, Inputs, Params, State, Unchecked
+from jaxnn._layers.base import Layer, Outputs
+from jaxnn._layers.context import Context, require_features
+from jaxnn._layers.dropout import IDENTITY
+from jaxnn._layers.fields import store
+from jaxnn._layers.stepwise import Stepwise
+
+ELEMENTWISE: dict[str, Callable[..., Array]] = {
+    "relu": relu,
+    "leaky_relu": leaky_relu,
+    "elu": elu,
+    "gelu": gelu,
+    "silu": silu,
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+    "softplus": softplus,
+}
+ACTIVATIONS: dict[str, Callable[..., Array]] = {
+    **ELEMENTWISE,
+    "softmax": softmax,
+    "log_softmax": log_softmax,
+}
+HEADS = ("softmax", "log_softmax", "sigmoid")
+MIXED_HEADS = ("softmax", "sigmoid")  # A mean of their outputs is a probability too.
+
+
+class Activation(Stepwise):
+    """One of JAX's activations, by name. `options` are its keyword arguments.
+
+    >>> Activation("leaky_relu", options={"negative_slope": 0.5}).apply({}, [-2.0, 2.0]).tolist()
+    [-1.0, 2.0]
+    """
+
+    name: str
+    _: KW_ONLY
+    options: Mapping[str, Unchecked] | tuple[tuple[str, Unchecked], ...] | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("an activation's name", self.name, ACTIVATIONS)
+        options = dict(self.options or {})
+        known = list(inspect.signature(ACTIVATIONS[self.name]).parameters)[1:]
+        if unknown := sorted(options.keys() - set(known)):
+            raise ValueError(f"{self.name} has no option {unknown[0]!r}. Its options are {known}.")
+        pairs = ((name, tuple(v) if isinstance(v, list) else v) for name, v in options.items())
+        store(self, options=tuple(sorted(pairs)) or None)
+
+    def __repr__(self) -> str:
+        options = f", options={dict(self.options)}" if self.options else ""
+        return f"{type(self).__name__}({self.name!r}{options})"
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        x, options = values.features(x), dict(self.options or {})
+        dtype = common_float(x)
+        if self.name in ELEMENTWISE:
+            dtype = wide_float(x) if context._low and self.name in HEADS else dtype
+            return ACTIVATIONS[self.name](values.as_float(x, dtype), **options), state
+        require_features(x, context)
+        if context.real_steps is not None and not self._is_stepwise():
+            raise ValueError("on padded sequences it can only act on the last axis.")
+        y = ACTIVATIONS[self.name](values.as_float(x, wide_float(x)), **options)
+        return y if context._low else y.astype(dtype), state
+
+    def _takes_low_precision(self) -> bool:
+        return False
+
+    def _squashes(self) -> bool:
+        return self.name in MIXED_HEADS
+
+    def _is_stepwise(self) -> bool:
+        return bool(dict(self.options or {}).get("axis", -1) == -1)
+
+    def _split_head(self) -> tuple[Layer, str | None]:
+        if self.name not in HEADS:
+            return self, None
+        if self.options not in (None, (("axis", -1),)):
+            raise ValueError(f"a final {self.name} must act on the last axis, but got {self!r}.")
+        return IDENTITY, self.name
+
+
+def activate(head: str | None, logits: Inputs) -> Inputs:
+    """The outputs of a model that was split into its logits and `head`."""
+    if head is None:
+        return logits
+    return Activation(head)._run({}, {}, logits, Context())[0]
+
+
+def logits_of_mean(head: str, members: Array) -> Array:
+    """The logits of the mean over the first axis of `head(members)`."""
+
+    def log_total(logs: Array) -> Array:
+        masked = (logs == -jnp.inf).all(axis=0)  # Its gradient would be NaN.
+        return jnp.where(masked, -jnp.inf, jax.nn.logsumexp(jnp.where(masked[None], 0, logs), 0))
+
+    members = widen(members)
+    if head == "softmax":
+        return log_total(log_softmax(members)) - math.log(len(members))
+    return log_total(jax.nn.log_sigmoid(members)) - log_total(jax.nn.log_sigmoid(-members))

@@ -1,0 +1,240 @@
+"""Layers made of a list of layers."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._core import checks, padded, values
+from jaxnn._core.arrays import common_float, widen
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
+from jaxnn._layers.activations import ACTIVATIONS, MIXED_HEADS, Activation, logits_of_mean
+from jaxnn._layers.base import Layer, Outputs, naming, require_layer, shapes
+from jaxnn._layers.context import Context, require_features
+from jaxnn._layers.dense import Dense
+from jaxnn._layers.dropout import Dropout
+from jaxnn._layers.fields import store
+from jaxnn._layers.stepwise import Transparent
+
+
+class Container(Layer):
+    """A layer that runs others, and hands each its inputs with their padding."""
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        if context.real_steps is None:
+            return self._thread(params, state, padded.cleaned(x), context)
+        x = padded.with_steps(x, context.real_steps)
+        y, state = self._thread(params, state, x, dataclasses.replace(context, real_steps=None))
+        return padded.plain(y), state
+
+    def _run(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        return self._thread(params, state, x, context)
+
+    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        """The work of `_run`, which stays within reach of a subclass's `forward`."""
+        raise NotImplementedError
+
+    def _takes_low_precision(self) -> bool:
+        return False
+
+    def _is_stepwise(self) -> bool:
+        return all(layer._is_stepwise() for _, layer in self._places())
+
+
+class _Listed(Container):
+    """Its params and state are lists with one entry for each layer."""
+
+    layers: Sequence[Layer]
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        if isinstance(self.layers, Layer):
+            raise TypeError(f"{name} takes a list of layers: {name}([first, second]).")
+        store(self, layers=tuple(self.layers))
+        for i, layer in enumerate(self.layers):
+            require_layer(f"layers[{i}]", layer)
+
+    def init(self, key: Array) -> Params:
+        key = checks.random_key(key)
+        return [layer.init(jax.random.fold_in(key, i)) for i, layer in enumerate(self.layers)]
+
+    def init_state(self) -> State:
+        return [layer.init_state() for layer in self.layers]
+
+    def _one(self, i: int, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        layer = self.layers[i]
+        with naming(f"layer {i}", layer), jax.named_scope(f"{i}_{type(layer).__name__}"):
+            return layer._run(params, state, x, context.child(i))
+
+    def _entries(self, params: Params, state: State) -> Iterator[tuple[int, Layer, Params, State]]:
+        for name, tree in (("params", params), ("state", state)):
+            is_list = isinstance(tree, list | tuple)
+            if not is_list or len(tree) != len(self.layers):
+                raise ValueError(
+                    f"this {type(self).__name__} has {len(self.layers)} layers, so its {name} "
+                    f"must be a list of {len(self.layers)} entries, with {{}} where a layer has "
+                    "none, but got "
+                    + (f"{len(tree)} entries." if is_list else f"a {type(tree).__name__}.")
+                )
+        return zip(itertools.count(), self.layers, params, state)
+
+    def _places(self) -> list[tuple[int | str | None, Layer]]:
+        return list(enumerate(self.layers))
+
+    def _shapes(self) -> tuple[PyTree, PyTree]:
+        pairs = [shapes(layer) for layer in self.layers]
+        return [params for params, _ in pairs], [state for _, state in pairs]
+
+    def _check(self, params: Params, state: State) -> None:
+        for i, layer, own_params, own_state in self._entries(params, state):
+            with naming(f"layer {i}"):
+                layer._check(own_params, own_state)
+
+
+class Sequential(_Listed):
+    """Applies `layers` in turn. Its params and state are lists with one entry for each layer.
+
+    >>> Sequential([Dense(2, 3), Activation("relu")]).init(jax.random.key(0))[1]
+    {}
+    """
+
+    def output_steps(self, real_steps: Array) -> Array | None:
+        steps: Array | None = real_steps
+        for layer in self.layers:
+            steps = None if steps is None else layer.output_steps(steps)
+        return steps
+
+    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        outputs, state = self._trace(params, state, x, context)
+        return outputs[-1] if outputs else x, state
+
+    def _trace(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        """Every layer's output, and the new state."""
+        outputs, states = [], []
+        for i, _, own_params, own_state in self._entries(params, state):
+            x, own_state = self._one(i, own_params, own_state, x, context)
+            outputs.append(x)
+            states.append(own_state)
+        return outputs, states
+
+    def _decisive(self) -> list[int]:
+        return [i for i, layer in enumerate(self.layers) if not isinstance(layer, Transparent)]
+
+    def _split_head(self) -> tuple[Layer, str | None]:
+        for i in self._decisive()[-1:]:
+            body, head = self.layers[i]._split_head()
+            if head and i + 1 < len(self.layers):
+                raise ValueError(f"put the final {head} last, after {self.layers[i + 1]!r}.")
+            if head:
+                return Sequential([*self.layers[:i], body]), head
+        return self, None
+
+    def _input_rule(self, x: Leaf) -> values.Rule | None:
+        return next((self.layers[i]._input_rule(x) for i in self._decisive()), None)
+
+
+class Parallel(_Listed):
+    """Gives the same input to each of `layers`, and merges their outputs.
+
+    Args:
+        layers: The branches. The params and state are lists with one entry for each.
+        merge: `"concat"` on the last axis, `"add"` or `"mean"`.
+
+    >>> model = Parallel([Dense(2, 3), Dense(2, 4)])
+    >>> model.apply(model.init(jax.random.key(0)), np.ones((5, 2))).shape
+    (5, 7)
+    """
+
+    _: KW_ONLY
+    merge: str = "concat"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.choice("merge", self.merge, ["concat", "add", "mean"])
+        checks.count("the number of layers", len(self.layers))
+
+    def output_steps(self, real_steps: Array) -> Array | None:
+        return self.layers[0].output_steps(real_steps)
+
+    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        entries = self._entries(params, state)
+        results = [self._one(i, own, kept, x, context) for i, _, own, kept in entries]
+        outputs = [y for y, _ in results]
+        if self.merge == "concat":
+            for y in filter(padded.is_padded, padded.entries(outputs)):
+                require_features(y.values, Context(real_steps=y.real_steps))
+        return merged(self._merge, outputs), [own for _, own in results]
+
+    def _merge(self, branches: list[Array]) -> Array:
+        found = [branch.shape for branch in branches]
+        if len({shape[:-1] if self.merge == "concat" else shape for shape in found}) > 1:
+            raise ValueError(f"branches of shapes {found} cannot be merged by {self.merge!r}.")
+        branches = [branch.astype(common_float(*branches)) for branch in branches]
+        if self.merge == "concat":
+            return jnp.concatenate(branches, axis=-1)
+        total = functools.reduce(jnp.add, map(widen, branches))
+        return (total / len(found) if self.merge == "mean" else total).astype(branches[0].dtype)
+
+    def _split_head(self) -> tuple[Layer, str | None]:
+        if self.merge != "mean" and len(self.layers) > 1:
+            return self, None
+        bodies, heads = zip(*(layer._split_head() for layer in self.layers), strict=True)
+        if len(set(heads)) == 1 and heads[0] in MIXED_HEADS:
+            return _ParallelLogits(bodies, head=heads[0]), heads[0]
+        return self, None
+
+    def _input_rule(self, x: Leaf) -> values.Rule | None:
+        return next(filter(None, (layer._input_rule(x) for layer in self.layers)), None)
+
+
+class _ParallelLogits(Parallel):
+    _: KW_ONLY
+    merge: str = "mean"
+    head: str = "softmax"
+
+    def _merge(self, branches: list[Array]) -> Array:
+        super()._merge(branches)
+        return logits_of_mean(self.head, jnp.stack([widen(branch) for branch in branches]))
+
+
+def merged(function: Callable[[list[Array]], Array], branches: Sequence[Inputs]) -> Inputs:
+    """`function` of the branches' outputs, or of each entry if they are dicts."""
+    return jax.tree.map(
+        lambda *own: padded.cleaned(padded.joined(function, own)),
+        *branches,
+        is_leaf=padded.is_padded,
+    )
+
+
+def mlp(
+    sizes: Sequence[int],
+    *,
+    activation: str = "relu",
+    output: str | None = None,
+    weight_init: str = "he_normal",
+    dropout: float = 0.0,
+) -> Sequential:
+    """Describes a stack of dense layers.
+
+    Args:
+        sizes: The width of the inputs, of each hidden layer, and of the outputs.
+        activation: The activation after each hidden layer.
+        output: The activation after the last layer. None leaves logits.
+        weight_init: As in `init_dense`.
+        dropout: The share dropped after each hidden activation.
+
+    >>> mlp([2, 64, 3]).layers
+    (Dense(2, 64), Activation('relu'), Dense(64, 3))
+    """
+    if len(sizes) < 2:
+        raise ValueError(f"sizes needs the input and output widths at least, but got {sizes}.")
+    checks.choice("output", output, [None, *ACTIVATIONS])
+    between = [Activation(activation), *([Dropout(dropout)] if dropout else [])]
+    layers: list[Layer] = []
+    for widths in itertools.pairwise(sizes):
+        layers += [*(between if layers else []), Dense(*widths, weight_init=weight_init)]
+    return Sequential(layers + ([Activation(output)] if output else []))

@@ -1,0 +1,117 @@
+"""The dense layer."""
+
+from dataclasses import KW_ONLY
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxnn._core import checks, values
+from jaxnn._core.arrays import as_array, common_float
+from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, State
+from jaxnn._layers.base import Outputs
+from jaxnn._layers.context import Context, require_features
+from jaxnn._layers.fields import store
+from jaxnn._layers.initializers import INITIALIZERS
+from jaxnn._layers.stepwise import Stepwise
+
+
+def init_dense(
+    key: Array,
+    in_features: int,
+    out_features: int,
+    *,
+    weight_init: str = "he_normal",
+    use_bias: bool = True,
+    dtype: DTypeLike | None = None,
+) -> Params:
+    """Makes the parameters of `dense`.
+
+    Args:
+        key: A random key.
+        in_features: The width of the inputs.
+        out_features: The width of the outputs.
+        weight_init: `he_normal`, `he_uniform`, `glorot_normal`, `glorot_uniform`, `lecun_normal`,
+            `small_uniform` (uniform on [0, 0.01)) or `small_normal` (0.01 times standard normal).
+        use_bias: Whether to include a bias, which starts at zero.
+        dtype: A float type. None is JAX's default.
+
+    Returns:
+        `weight` of shape `(in, out)` and, optionally, `bias` of shape `(out,)`.
+    """
+    shape = checks.count("in_features", in_features), checks.count("out_features", out_features)
+    checks.choice("weight_init", weight_init, INITIALIZERS)
+    dtype = jnp.result_type(float) if dtype is None else dtype
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be a float type, but got {dtype!r}.")
+    params = {"weight": INITIALIZERS[weight_init](checks.random_key(key), shape, dtype)}
+    if checks.flag("use_bias", use_bias):
+        params["bias"] = jnp.zeros(shape[1], dtype)
+    return params
+
+
+def dense_operands(params: Params, x: Array) -> tuple[Array, Array, Array | None]:
+    """The inputs, weight and bias in one float type."""
+    arrays = {name: as_array(name, value) for name, value in params.items()}
+    dtype = common_float(x, *arrays.values())
+    arrays = {name: array.astype(dtype) for name, array in arrays.items()}
+    return values.as_float(x, dtype), arrays["weight"], arrays.get("bias")
+
+
+def dense(params: Params, x: ArrayLike) -> Array:
+    """Applies `x @ weight + bias` along the last axis.
+
+    Args:
+        params: `weight` of shape `(in, out)` and, optionally, `bias` of shape `(out,)`.
+        x: Inputs of shape `(..., in)`.
+
+    Returns:
+        Outputs of shape `(..., out)`.
+
+    >>> dense({"weight": [[1.0], [2.0]], "bias": [0.5]}, [[3.0, 4.0]]).tolist()
+    [[11.5]]
+    """
+    checks.arrays_in("params", params, ["weight"], optional=["bias"])
+    x, weight, bias = dense_operands(params, values.features(x))
+    if weight.ndim != 2:
+        raise ValueError(f"weight must have shape (in, out), but has shape {weight.shape}.")
+    checks.width(x.shape, weight.shape[0])
+    y = x @ weight
+    if bias is None:
+        return y
+    checks.shape("bias", bias.shape, weight.shape[1:])
+    return y + jnp.broadcast_to(bias, y.shape)
+
+
+class Dense(Stepwise):
+    """`dense` as a layer. The options are those of `init_dense`."""
+
+    in_features: int
+    out_features: int
+    _: KW_ONLY
+    weight_init: str = "he_normal"
+    use_bias: bool = True
+
+    def __post_init__(self) -> None:
+        checks.choice("weight_init", self.weight_init, INITIALIZERS)
+        store(
+            self,
+            in_features=checks.count("in_features", self.in_features),
+            out_features=checks.count("out_features", self.out_features),
+            use_bias=checks.flag("use_bias", self.use_bias),
+        )
+
+    def init(self, key: Array) -> Params:
+        sizes = self.in_features, self.out_features
+        return init_dense(key, *sizes, weight_init=self.weight_init, use_bias=self.use_bias)
+
+    def _shapes(self) -> tuple[PyTree, PyTree]:
+        # Tracing a random initializer would add to every cold start.
+        sizes = {"weight": (self.in_features, self.out_features), "bias": (self.out_features,)}
+        names = ["weight", "bias"] if self.use_bias else ["weight"]
+        return {name: jax.ShapeDtypeStruct(sizes[name], np.float32) for name in names}, {}
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        require_features(x, context)
+        return dense(params, x), state

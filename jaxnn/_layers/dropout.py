@@ -1,0 +1,51 @@
+"""Dropout."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._core import checks
+from jaxnn._core.arrays import as_array, common_float, wide_float, widen
+from jaxnn._core.types import Array, ArrayLike, Inputs, Params, Scalar, State
+from jaxnn._layers.base import Outputs
+from jaxnn._layers.context import Context
+from jaxnn._layers.fields import store
+from jaxnn._layers.stepwise import Transparent
+
+
+def dropout(key: Array, x: ArrayLike, rate: Scalar) -> Array:
+    """Zeroes a share `rate` of the entries and scales up the rest (Srivastava et al., 2014).
+
+    Args:
+        key: A random key.
+        x: Inputs of any shape.
+        rate: The share dropped, at least 0 and below 1.
+    """
+    rate = checks.number("rate", rate, "at least 0 and below 1")
+    x = as_array("x", x)
+    kept = jax.random.bernoulli(checks.random_key(key), 1 - rate, x.shape)
+    y = jnp.where(kept, widen(x), 0) / jnp.asarray(1 - rate, wide_float(x))
+    return y.astype(common_float(x))
+
+
+class Dropout(Transparent):
+    """`dropout` in training, and nothing otherwise. `rate` is the share dropped."""
+
+    rate: float
+
+    def __post_init__(self) -> None:
+        store(self, rate=checks.number("rate", self.rate, "at least 0 and below 1"))
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        if not context.training or self.rate == 0:
+            return x, state
+        if context.key is None:
+            raise ValueError(
+                "dropout needs a key in training. Use Context(key=key, training=True)."
+            )
+        return dropout(context.key, x, self.rate), state
+
+    def _is_stepwise(self) -> bool:
+        return True
+
+
+IDENTITY = Dropout(0.0)

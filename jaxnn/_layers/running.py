@@ -1,0 +1,71 @@
+"""Runs a model for scoring and training. A plain stack of dense layers takes a tuned path."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._backend import dense, tuning
+from jaxnn._core import traces
+from jaxnn._core.arrays import resized, structs
+from jaxnn._core.types import Inputs, Leaf, Params, State
+from jaxnn._layers.activations import ELEMENTWISE, Activation
+from jaxnn._layers.base import Layer, Outputs, run
+from jaxnn._layers.containers import Sequential
+from jaxnn._layers.context import Context
+from jaxnn._layers.dense import Dense, dense_operands
+from jaxnn._layers.dropout import Dropout
+
+
+def dense_widths(model: Layer, x: Inputs) -> list[int] | None:
+    """The widths of a plain stack of dense layers on a matrix. Other models keep their layout."""
+    if type(model) is not Sequential or len(getattr(x, "shape", ())) != 2:
+        return None
+    widths = [x.shape[1]]
+    for layer in model.layers:
+        if type(layer) is Dense and layer.in_features == widths[-1]:
+            widths.append(layer.out_features)
+        elif not (
+            type(layer) is Dropout or (type(layer) is Activation and layer.name in ELEMENTWISE)
+        ):
+            return None
+    return widths
+
+
+def forward(
+    model: Layer, params: Params, state: State, x: Inputs, context: Context, layout: tuning.Layout
+) -> Outputs:
+    """Runs the model. A layout other than "plain" is for models that have `dense_widths`."""
+    if layout == "plain":
+        return run(model, params, state, x, context)
+    flip = jnp.transpose if layout == "feature_major" else jnp.asarray
+    x = flip(x)
+    for i, (_, layer) in enumerate(model._places()):
+        if type(layer) is Dense:
+            x = getattr(dense, layout)(*dense_operands(params[i], x))
+        elif type(layer) is Activation:
+            x = layer.forward({}, {}, x, context)[0]
+        elif context.training:  # Dropout draws the same mask in every layout.
+            x = flip(layer.forward({}, {}, flip(x), context.child(i))[0])
+    return flip(x), state
+
+
+def row_elements(
+    model: Layer, params: Params, state: State, x: Inputs, key: Leaf
+) -> tuple[int, int]:
+    """The elements that one row takes up: at the model's widest point, and in all its layers."""
+    if widths := dense_widths(model, x):
+        return max(widths), sum(widths)
+    rows = 1009  # Rare as a layer's width, so it marks the arrays that grow with the rows.
+    probe, context = resized(x, rows), Context(key=key)
+    program = jax.make_jaxpr(functools.partial(run, model))(
+        *structs((params, state)), probe, context
+    )
+    sizes = [(1, 1, array.size // rows) for array in jax.tree.leaves(probe)]
+    for equation, times in traces.equations(program):
+        for array in (variable.aval for variable in equation.outvars):
+            if any(size and size % rows == 0 for size in getattr(array, "shape", ())):
+                is_product = equation.primitive.name.startswith(("dot", "conv_"))
+                sizes.append((is_product, times, array.size // rows))
+    widest = max(1, *(size for *_, size in sizes))
+    return widest, max(widest, sum(product * times * size for product, times, size in sizes))

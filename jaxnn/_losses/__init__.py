@@ -1,0 +1,1 @@
+"""Losses, their weighted mean, and penalties."""

@@ -1,1 +1,0 @@
-"""Immutable descriptions of networks. They hold no arrays."""

@@ -1,0 +1,1 @@
+"""Takes a data set through a model, in tiles."""

@@ -1,0 +1,138 @@
+"""What to measure: a model with the loss and metrics that fit how it ends."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._core import dead_rows, kinds, padded, sums
+from jaxnn._core.types import Array, Figures, Inputs, Leaf, Loss, PyTree
+from jaxnn._layers.activations import activate
+from jaxnn._layers.base import Layer
+from jaxnn._layers.function import Model, as_layer
+from jaxnn._losses import means
+from jaxnn._losses.functions import sigmoid_cross_entropy, softmax_cross_entropy
+from jaxnn._metrics.names import Metric, named, named_kind
+
+Metrics = Iterable[str | Metric] | str | Metric | None
+Totals = dict[str, PyTree]  # Each metric's statistics, and under "loss" the parts of each term.
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Equal tasks share compiled code."""
+
+    body: Layer  # The model without `head`. Its outputs are the scores.
+    head: str | None
+    loss: Loss
+    loss_reads_scores: bool  # As opposed to the outputs after the head.
+    named_metrics: tuple[Metric, ...]
+    own_metrics: tuple[Metric, ...]
+    names: tuple[str, ...]
+
+    def __hash__(self) -> int:
+        return hash((self.body, self.names))
+
+    @functools.cached_property
+    def has_own_loss(self) -> bool:
+        """Such a loss may compare rows, so it gets whole batches and no filler."""
+        return means.kind_of(self.loss) is None
+
+    @functools.cached_property
+    def kinds(self) -> tuple[kinds.Kind, ...]:
+        """What the built-in loss and metrics take."""
+        found = [means.kind_of(self.loss), *(named_kind(m.name) for m in self.named_metrics)]
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    def loss_parts(self, scores: Inputs, y: Inputs, weights: Array | None) -> Figures:
+        given = scores if self.loss_reads_scores else activate(self.head, scores)
+        terms = means.loss_parts(self.loss, given, y, weights)
+        if taken := [name for name in terms if name in self.names[1:] or name.startswith("val_")]:
+            raise ValueError(f"the loss's term {taken[0]!r} has a metric's name. Rename it.")
+        return terms
+
+    def statistics(self, scores: Inputs, y: Inputs, weights: Array | None) -> Totals:
+        """All that is summed over the rows."""
+        totals: Totals = {"loss": self.loss_parts(scores, y, weights)}
+        outputs = activate(self.head, scores)
+        for metric in self.named_metrics:
+            given = outputs if named_kind(metric.name) == kinds.REGRESSION else scores
+            totals[metric.name] = metric.statistics(*kinds.by_step(given, y, weights))
+        if self.own_metrics:
+            shape, parts = means.term_shapes(self.loss, outputs, y)["loss"], totals["loss"]["loss"]
+            weights, y = (
+                means.term_weights(shape, outputs, y, weights),
+                means.as_given(padded.cleaned(y)),
+            )
+            if weights is not None:
+                y = dead_rows.replace_dead_in(y, sums.is_live(weights))
+            floats = sums.row_weights(weights, shape).astype(parts.dtype)
+            for metric in self.own_metrics:
+                terms = metric.statistics(padded.plain(outputs), y, floats)
+                totals[metric.name] = jax.tree.map(lambda a: _summable(a, parts[1] != 0), terms)
+        return totals
+
+    def figures(self, totals: Totals) -> Figures:
+        terms = {name: means.mean_of(parts) for name, parts in totals["loss"].items()}
+        metrics = self.named_metrics + self.own_metrics
+        return terms | {metric.name: metric.finalize(totals[metric.name]) for metric in metrics}
+
+    def in_order(self, names: Iterable[str]) -> list[str]:
+        """The loss, its other terms, and then the metrics as they were asked for."""
+        return ["loss", *(name for name in names if name not in self.names), *self.names[1:]]
+
+
+def _summable(leaf: Leaf, keep: Array) -> Array:
+    leaf = jnp.asarray(leaf)
+    if leaf.dtype.itemsize < 4:
+        leaf = leaf.astype(jnp.float32 if jnp.issubdtype(leaf.dtype, jnp.floating) else jnp.int32)
+    return jnp.where(keep, leaf, 0)
+
+
+def make_task(model: Model, loss: Loss | None, metrics: Metrics) -> Task:
+    if metrics is not None:
+        metrics = (metrics,) if isinstance(metrics, str | Metric) else tuple(metrics)
+        if not all(isinstance(metric, str | Metric) for metric in metrics):
+            raise TypeError(f"metrics must hold names or jaxnn.Metric objects, but got {metrics}.")
+    return _task(as_layer(model), None if loss is None else means.by_value(loss), metrics)
+
+
+@functools.lru_cache(maxsize=128)
+def _task(model: Layer, loss: Loss | None, metrics: tuple[str | Metric, ...] | None) -> Task:
+    body, head = model._split_head()
+    chosen = loss or (sigmoid_cross_entropy if head == "sigmoid" else softmax_cross_entropy)
+    kind = means.kind_of(chosen)
+    harmless = head == "log_softmax" and kind == kinds.CLASS_LOGITS
+    if loss and kind and head and kind.outputs == "logits" and not harmless:
+        raise ValueError(
+            f"this loss takes logits, but the model ends in {head}, which would be applied twice. "
+            "Leave loss=None, which works from the logits, or remove the final activation."
+        )
+    if metrics is None:
+        defaults = {"classes": ("accuracy",), "binary": ("binary_accuracy",)}
+        metrics = defaults.get(kind.targets, ()) if kind else ()
+    names = ("loss", *(metric if isinstance(metric, str) else metric.name for metric in metrics))
+    if len(set(names)) < len(names):
+        raise ValueError(f"each metric needs its own name, other than 'loss', but got {names[1:]}.")
+    logits = bool(head) or not kind or kind.outputs != "probabilities"
+    built_in = tuple(named(m, logits=logits) for m in metrics if isinstance(m, str))
+    binary = head == "sigmoid" or (not head and kind is not None and kind.targets == "binary")
+    for metric in built_in:
+        takes = named_kind(metric.name).targets
+        if binary and takes == "classes":
+            raise ValueError(
+                f"{metric.name} needs class outputs. For a sigmoid, use binary_accuracy."
+            )
+        if not binary and takes == "binary" and (head or kind):
+            raise ValueError(
+                "binary_accuracy needs a final sigmoid or a binary loss. Use accuracy."
+            )
+        if takes == "values" and not head and kind and kind.outputs == "logits":
+            raise ValueError(
+                f"{metric.name} would compare logits with targets. For regression, pass a loss "
+                "such as squared_error."
+            )
+    own = tuple(metric for metric in metrics if isinstance(metric, Metric))
+    return Task(body, head, chosen, loss is None, built_in, own, names)

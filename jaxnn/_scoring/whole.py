@@ -1,0 +1,178 @@
+"""`evaluate` and `predict`, for a data set that is given as arrays."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxnn._backend import devices, tuning
+from jaxnn._core import checks, padded
+from jaxnn._core.arrays import is_traced
+from jaxnn._core.types import Array, ArrayLike, Figures, Inputs, Leaf, Loss, Params, State
+from jaxnn._core.weights import in_users_units
+from jaxnn._data import batches
+from jaxnn._data.rows import Rows, as_rows, refuse_empty
+from jaxnn._layers.function import Model, as_layer
+from jaxnn._scoring import admission, tiles, totals
+from jaxnn._scoring.admission import Trained
+from jaxnn._scoring.task import Metrics, Task, make_task
+from jaxnn._scoring.tiles import Tiling
+
+
+def make_tiling(batch_size: int | None, mesh: Mesh | None, x: Leaf, params: Params) -> Tiling:
+    mesh = devices.working_mesh(mesh, x)
+    if mesh is not None:
+        cpu: bool | None = devices.is_cpu(mesh)
+    else:
+        cpu = tuning.on_cpu(x if isinstance(x, jax.Array) else params)
+    return Tiling(checks.optional_count("batch_size", batch_size), cpu, mesh)
+
+
+def on_mesh(trained: Trained, tiling: Tiling) -> Trained:
+    return trained if tiling.mesh is None else devices.place(trained, tiling.mesh)
+
+
+def pieces_for(
+    task: Task, tiling: Tiling, trained: Trained, rows: Rows, size: int | None = None
+) -> Iterator[Rows]:
+    """Pieces that `tally` can take. For a loss of the user's they hold whole batches."""
+    whole = task.has_own_loss and tiles.most_rows(
+        task.body, trained, rows.x, tiling.batch_size, bool(tiling.cpu)
+    )
+    return batches.pieces(rows, tiling.mesh, size, whole=whole)
+
+
+def tally_rows(task: Task, tiling: Tiling, trained: Trained, rows: Rows) -> totals.Total:
+    total = None
+    for number, piece in enumerate(pieces_for(task, tiling, trained, rows)):
+        sums = tiles.compiled_tally(task, tiling)(tiles.for_piece(trained, number), piece)
+        total = totals.add(total, totals.Total(sums))
+    assert total is not None
+    return total._replace(exponent=rows.exponent)
+
+
+def reported(task: Task, figures: Figures, exponent: Leaf) -> Figures:
+    if exponent is not None and "confusion_matrix" in (m.name for m in task.named_metrics):
+        cells = in_users_units(figures["confusion_matrix"], exponent)
+        figures = figures | {"confusion_matrix": jnp.asarray(cells)}
+    return {name: figures[name] for name in task.in_order(figures)}
+
+
+def evaluate(
+    model: Model,
+    params: Params,
+    x: Inputs,
+    y: Inputs = None,
+    *,
+    state: State = None,
+    weights: ArrayLike | None = None,
+    loss: Loss | None = None,
+    metrics: Metrics = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+    key: Array | None = None,
+) -> Figures:
+    """Scores a model on a data set, in one pass whose working memory does not grow with the rows.
+
+    Args:
+        model: A `Layer`, or a pure function `(params, x) -> outputs` that keeps rows apart.
+        params: The model's parameters.
+        x: An array, a `Padded` or a dict of them, with the rows on the first axis. Host data and
+            h5py or zarr arrays are fed in pieces.
+        y: Labels or targets, of the same kinds. None is for a loss of your own that needs none.
+        state: The running statistics, if the model has any.
+        weights: A leading part of the loss's shape. A row of weight 0 is gone.
+        loss: A function of `apply`'s outputs and `y`, with one value for each row. None is the
+            cross-entropy of the logits: sigmoid after a final sigmoid, and softmax otherwise. It
+            may give a dict of terms, with the objective under `"loss"`.
+        metrics: Names, or `Metric` objects. None is `accuracy` or `binary_accuracy` to match a
+            built-in cross-entropy, and no metric for any other loss.
+        batch_size: The most rows to compute at once. None is tuned for the back end. A loss of
+            your own gets batches of exactly this size, and then the rest.
+        mesh: Devices to split the rows over, along the first axis.
+        key: For layers that sample at inference. Each tile of rows draws from a key of its own.
+
+    Returns:
+        `"loss"`, its other terms and each metric, by name.
+
+    >>> from jaxnn import Dense
+    >>> params = {"weight": np.eye(2), "bias": np.zeros(2)}
+    >>> float(evaluate(Dense(2, 2), params, [[3.0, 1.0], [2.0, 0.0]], [0, 1])["accuracy"])
+    0.5
+    """
+    task, rows = make_task(model, loss, metrics), refuse_empty(as_rows(x, y, weights))
+    trained = Trained(params, state, checks.optional_key(key))
+    tiling = make_tiling(batch_size, mesh, rows.arrays[0], params)
+    admission.check_shapes(task, trained, rows)
+    # Looking at labels on a device costs a transfer, so there a NaN result is awaited as the sign.
+    # It only comes if the loss reads the labels in the way that the metrics do.
+    check_first = rows.on_host or metrics is not None
+    if check_first:
+        admission.check_values(task, trained, rows)
+    if tiling.mesh is None and (not rows.on_host or rows.size <= batches.piece_rows(rows)):
+        figures = tiles.score(task, tiling)(trained, rows.ready())
+    else:
+        with devices.using(tiling.mesh):
+            total = tally_rows(task, tiling, on_mesh(trained, tiling), rows)
+            figures = tiles.finish(task)(totals.for_device(total))
+    traced = is_traced(figures["loss"])
+    if traced or math.isnan(np.asarray(figures["loss"])):
+        if not check_first:
+            admission.check_values(task, trained, rows)
+        if not traced:
+            admission.try_own_loss(task, trained, rows)
+    return reported(task, figures, rows.exponent)
+
+
+def predict(
+    model: Model,
+    params: Params,
+    x: Inputs,
+    *,
+    state: State = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+    key: Array | None = None,
+    logits: bool = False,
+) -> Inputs:
+    """`model.apply`, in tiles. The other arguments are those of `evaluate`.
+
+    Args:
+        logits: Whether to give the values before a final softmax or sigmoid. They keep the order
+            of rows whose probabilities round to 0 or 1.
+
+    Returns:
+        An array or a dict of them, with zeros at padded steps.
+
+    >>> from jaxnn import Activation
+    >>> predict(Activation("sigmoid"), {}, [[20.0], [23.0]], logits=True).tolist()
+    [[20.0], [23.0]]
+    """
+    layer, rows = as_layer(model), as_rows(x)
+    trained = Trained(params, state, checks.optional_key(key))
+    tiling = make_tiling(batch_size, mesh, rows.arrays[0], params)
+    if checks.flag("logits", logits):
+        layer, head = layer._split_head()
+        if not head and (hidden := admission.hidden_head(layer, trained, rows)):
+            raise ValueError(
+                f"logits=True cannot take the {hidden} off this model. Have it return logits, or "
+                f"end a Sequential with Activation({hidden!r})."
+            )
+    if not rows.size:
+        like = padded.plain(admission.outputs_like(layer, trained, rows))
+        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), like)
+    admission.check_inputs(layer, rows)
+    with devices.using(tiling.mesh):
+        parts, shared = [], on_mesh(trained, tiling)
+        for number, piece in enumerate(batches.pieces(rows, tiling.mesh)):
+            part = tiles.outputs(layer, tiling)(tiles.for_piece(shared, number), Rows(piece.x))
+            part, left = devices.to_local(part, tiling.mesh), rows.size - number * piece.size
+            # Waiting keeps the pieces that are still to come off the device.
+            part = Rows(part).cut(0, left).x if left < piece.size else part
+            parts.append(jax.block_until_ready(part))
+        return (
+            parts[0] if len(parts) == 1 else jax.tree.map(lambda *own: jnp.concatenate(own), *parts)
+        )

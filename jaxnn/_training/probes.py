@@ -1,0 +1,123 @@
+"""What a run's functions give on fixed inputs, to a tolerance that holds across versions.
+
+The probes are part of the checkpoint format: changing one needs a new version.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._backend import devices, programs
+from jaxnn._core import padded
+from jaxnn._core.arrays import is_float, key_bits, narrow, widen
+from jaxnn._core.types import Array, Figures, Json, Leaf, Optimizer, Params, PyTree
+from jaxnn._data.rows import Rows
+from jaxnn._layers import base
+from jaxnn._layers.context import Context
+from jaxnn._losses import means
+from jaxnn._training import optimizers
+from jaxnn._training.epochs import augmented
+from jaxnn._training.plan import Plan, Run
+from jaxnn._training.state import trainable
+
+ROWS = 16
+# Gradients from far below any epsilon to far above any clipping. The first shows weight decay.
+_GRADIENT_SCALES = np.array([0, *np.logspace(-9, 4, 27), 1, 1, 0, 0], np.float32)
+_SCHEDULE_STEPS = np.array([0, *(round(2 ** (i / 2)) for i in range(1, 61))], np.int32)
+
+
+def _pattern(like: Leaf, phase: Leaf = 0) -> Array:
+    """Fixed values in [-1, 1], with the shape of `like`."""
+    index = (jnp.arange(like.size, dtype=jnp.int32) % 1009 * 37 + phase * 11) % 101
+    return (index.astype(jnp.float32) / 50.5 - 0.99).reshape(like.shape)
+
+
+def sketch(tree: PyTree) -> Array:
+    """Two sums of sizes for each array. They do not cancel, so they compare relatively."""
+    sizes = [abs(widen(leaf)).astype(jnp.float32) for leaf in map(key_bits, jax.tree.leaves(tree))]
+    return jnp.array([[a.sum(), (a * (1 + _pattern(a))).sum()] for a in sizes]).ravel()
+
+
+def _optimizer_probes(optimizer: Optimizer, params: PyTree) -> dict[str, Array]:
+    def update(opt_state: PyTree, scale: Leaf, phase: Leaf) -> tuple[PyTree, Array]:
+        grads = jax.tree.map(lambda p: scale * _pattern(p, phase), params)
+        updates, new = plain_update(optimizer, grads, opt_state, params)
+        return new, sketch(updates).sum()
+
+    def at_step(step: Array) -> Array:
+        def move(path: Leaf, leaf: Leaf) -> Leaf:
+            is_count = path and getattr(path[-1], "name", "") == "count"
+            return jnp.full_like(leaf, step) if is_count else leaf
+
+        return update(jax.tree.map_with_path(move, fresh), 1.0, 1)[1]
+
+    fresh = optimizers.start(optimizer, params)
+    steps = _GRADIENT_SCALES, jnp.arange(len(_GRADIENT_SCALES), dtype=jnp.int32)
+    schedule = jax.lax.map(at_step, _SCHEDULE_STEPS)
+    return {
+        "optimizer": jax.lax.scan(lambda state, step: update(state, *step), fresh, steps)[1],
+        # Near a schedule's zero, rounding is large against the value.
+        "optimizer schedule": schedule + 0.1 * schedule.max(),
+    }
+
+
+def plain_update(optimizer: Optimizer, grads: Params, opt_state: PyTree, params: Params) -> PyTree:
+    """An update for a made-up objective, which an optimizer with a line search may call."""
+
+    def value_fn(params: Params) -> Array:
+        return jnp.asarray(
+            sum(jnp.square(widen(leaf)).sum() for leaf in jax.tree.leaves(params)), float
+        )
+
+    return optimizers.update(optimizer, grads, opt_state, params, value_fn(params), value_fn)
+
+
+@programs.kept(4)
+def _probes(plan: Plan, start: Run, rows: Rows) -> Figures:
+    task, now, penalty = plan.task, start.train_state, plan.objective.penalty
+    params = jax.tree.map(
+        lambda p: _pattern(p) / max(1, p.size) ** 0.25 if is_float(p) else p, now.params
+    )
+    state = jax.tree.map(
+        lambda s: 1 + _pattern(s) / 2 if is_float(s) else jnp.zeros_like(s), now.state
+    )
+    key, found = jax.random.key(0, impl="threefry2x32"), Figures()
+    with jax.default_matmul_precision("highest"):
+        if plan.augment is not None:
+            rows = augmented(plan.augment, rows, key)
+            found["augment"] = sketch(padded.cleaned(rows))
+        x = jax.tree.map(lambda array: widen(array) if is_float(array) else array, rows.x)
+        try:
+            scores = padded.plain(base.run(task.body, params, state, x, Context())[0])
+        except Exception:  # It samples at inference. Format 1 probed with no key.
+            scores = padded.plain(base.run(task.body, params, state, x, Context(key=key))[0])
+        tried = (
+            jax.tree.map(lambda a, b=b, c=c: b + c * _pattern(a), scores)
+            for b, c in ((0.5, 0.4), (0, 20))
+        )
+        y = means.as_given(padded.cleaned(rows.y))
+        return found | {
+            "model's function": sketch(scores),
+            "loss": jnp.stack([sketch(task.loss(outputs, y)) for outputs in tried]),
+            "penalty": sketch(penalty(params) if penalty else jnp.zeros(())),
+            **_optimizer_probes(plan.make_optimizer(start.setting), trainable(params, now.frozen)),
+        }
+
+
+def first_rows(train: Rows) -> Rows:
+    live = np.arange(min(train.size, ROWS))
+    if train.weights is not None:
+        weights = devices.to_host(train.weights).reshape(train.size, -1)
+        live = np.resize(np.flatnonzero(weights.any(axis=1)), ROWS)
+    rows = Rows(train.x, train.y)
+    return rows.map(lambda a: narrow((devices.to_host(a) if isinstance(a, jax.Array) else a)[live]))
+
+
+def probes(plan: Plan, start: Run, rows: Rows) -> dict[str, list[float]]:
+    """`start` is a single run."""
+    found = _probes(plan)(start, rows)
+    return {name: np.asarray(own, np.float64).ravel().tolist() for name, own in found.items()}
+
+
+def agree(a: Json, b: Json) -> bool:
+    return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=3e-4, atol=0, equal_nan=True)

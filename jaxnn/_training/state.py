@@ -1,0 +1,94 @@
+"""What a run carries from step to step."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._core import checks
+from jaxnn._core.arrays import as_array, is_float, is_key, is_traced
+from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
+from jaxnn._layers.base import Layer, checked_state
+from jaxnn._layers.function import Model, as_layer
+from jaxnn._layers.places import frozen_leaves
+from jaxnn._training import optimizers
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainState:
+    """All that a run carries from step to step. It is a pytree.
+
+    Args:
+        params: The model's parameters.
+        state: The model's running statistics.
+        opt_state: The optimizer's state, in float32 at least.
+        key: The run's random key. Each step folds in `step`.
+        step: How many steps have been taken.
+        frozen: The positions, among the leaves of `params`, of those in a `Frozen`.
+    """
+
+    params: Params
+    state: State
+    opt_state: PyTree
+    key: Array
+    step: Array
+    frozen: tuple[int, ...] = dataclasses.field(default=(), kw_only=True, metadata={"static": True})
+
+
+def trainable(params: Params, frozen: tuple[int, ...]) -> Params:
+    """The params with None at the frozen leaves."""
+    leaves, structure = jax.tree.flatten(params)
+    return jax.tree.unflatten(
+        structure, [None if i in frozen else leaf for i, leaf in enumerate(leaves)]
+    )
+
+
+def rejoined(trained: Params, params: Params, frozen: tuple[int, ...]) -> Params:
+    """The leaves of `trained`, and the frozen ones of `params`."""
+    (leaves, structure), new = jax.tree.flatten(params), iter(jax.tree.leaves(trained))
+    return jax.tree.unflatten(
+        structure, [leaf if i in frozen else next(new) for i, leaf in enumerate(leaves)]
+    )
+
+
+def as_arrays(name: str, tree: PyTree) -> PyTree:
+    # A Python scalar's weak type would change after one step, and compile the loop again.
+    arrays = jax.tree.map(lambda leaf: leaf if is_key(leaf) else as_array(name, leaf), tree)
+    return jax.tree.map(lambda a: a.astype(a.dtype) if jax.typeof(a).weak_type else a, arrays)
+
+
+def init_train_state(
+    model: Model, params: Params, optimizer: Optimizer, *, key: Array, state: State = None
+) -> TrainState:
+    """The `TrainState` before the first step. `state=None` starts from `model.init_state()`."""
+    layer = as_layer(model)
+    optimizers.check(optimizer)
+    params = as_arrays("params", params)
+    state = checked_state(layer, params, layer.init_state() if state is None else state)
+    frozen = frozen_leaves(layer, params)
+    free = trainable(params, frozen)
+    if not all(map(is_float, jax.tree.leaves(free))):
+        raise TypeError("params must all be floats to be trained. Keep integers in the state.")
+    if not is_traced(params):
+        warn_if_narrow(layer, params)
+    arrays = as_arrays("state", state), optimizers.start(optimizer, free), checks.random_key(key)
+    return TrainState(params, *arrays, jnp.zeros((), jnp.int32), frozen=frozen)
+
+
+def warn_if_narrow(model: Layer, params: Params) -> None:
+    for leaf in jax.tree.leaves(trainable(params, frozen_leaves(model, params))):
+        if is_float(leaf) and leaf.dtype.itemsize < 4:
+            return checks.warn(
+                f"the params are {leaf.dtype}, which rounds away any update below "
+                f"{float(jnp.finfo(leaf.dtype).eps) / 2:.2%} of a weight, so they may stop "
+                "learning. Keep them in float32, and compute in 16 bits with LowPrecision(model)."
+            )
+
+
+def refuse_other_frozen(model: Layer, train_state: TrainState) -> None:
+    if train_state.frozen != frozen_leaves(model, train_state.params):
+        raise ValueError(
+            "this TrainState has other frozen parts than the model, so its optimizer state does "
+            "not fit. Start afresh from its .params and .state."
+        )

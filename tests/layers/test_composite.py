@@ -1,0 +1,151 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import BatchNorm, Composite, Context, Dense, Dropout, Layer, Padded
+from tests.support import KEY, MeanOverTime, close, problem, random_params, sequences
+
+X = problem()[2]
+TRAINING = Context(key=KEY, training=True)
+
+
+class Halved(Layer):
+    def forward(self, params, state, x, context):
+        return x[:, ::2], state
+
+    def output_steps(self, real_steps):
+        return real_steps[:, ::2]
+
+
+class Wired(Composite):
+    wiring: object
+
+    def parts(self):
+        plain = {"a": Dense(3, 3), "drop": Dropout(0.5), "norm": BatchNorm(3)}
+        return plain | {"pool": MeanOverTime(), "half": Halved()}
+
+    def call(self, run, x):
+        return self.wiring(run, x)
+
+
+PARAMS, STATE = random_params(Wired(None)), Wired(None).init_state()
+
+
+def forward(wiring, x=X, context=TRAINING):
+    return jax.jit(Wired(wiring).forward)(PARAMS, STATE, x, context)
+
+
+def dense(x):
+    return x @ PARAMS["a"]["weight"] + PARAMS["a"]["bias"]
+
+
+def test_a_second_call_shares_the_weights_threads_the_state_and_draws_afresh():
+    close(forward(lambda run, x: run("a", run("a", x)))[0], dense(dense(X)), atol=1e-5)
+    state = forward(lambda run, x: run("norm", x) + run("norm", x))[1]
+    close(state["norm"]["mean"], 0.19 * X.mean(axis=0))
+    first, second = forward(lambda run, x: jnp.stack([run("drop", x), run("drop", x)]))[0]
+    assert 0.3 < ((first == 0) != (second == 0)).mean() < 0.7
+
+
+def test_it_compiles_to_the_same_work_as_the_function_by_hand():
+    def cost(function):
+        return jax.jit(function).lower(PARAMS, X).compile().cost_analysis()["flops"]
+
+    model = Wired(lambda run, x: x + jnp.tanh(run("a", x)))
+    by_hand = cost(lambda p, x: x + jnp.tanh(jaxnn.dense(p["a"], x)))
+    assert cost(lambda p, x: model.forward(p, STATE, x, Context())[0]) == by_hand
+
+
+def test_arrays_of_its_own_and_a_key_at_inference(tmp_path):
+    class Noisy(Composite):
+        def parts(self):
+            return {"a": Dense(3, 3)}
+
+        def init(self, key):
+            return super().init(key) | {"scale": jnp.full((), 2.0)}
+
+        def call(self, run, x):
+            return run("a", x) + run.params["scale"] * jax.random.normal(run.key(), x.shape)
+
+    jaxnn.save(tmp_path / "model", Noisy(), {"a": PARAMS["a"], "scale": np.float32(2)})
+    model, params = (
+        (saved := jaxnn.load(tmp_path / "model", custom_layers=[Noisy])).model,
+        saved.params,
+    )
+    with pytest.raises(ValueError, match="Pass key="):
+        model.apply(params, X)
+    y = model.apply(params, X, key=KEY)
+    assert 1.6 < np.std(y - dense(X)) < 2.4 and "a  Dense(3, 3)" in jaxnn.summary(model)
+    close(jaxnn.predict(model, params, X, key=KEY), y, atol=1e-6)
+    tiled = jaxnn.predict(model, params, 0 * X, key=KEY, batch_size=8)
+    assert len(np.unique(tiled[:, 0])) == len(X)
+    found = jaxnn.evaluate(model, params, 0 * X, X, loss=jaxnn.squared_error, key=KEY, batch_size=8)
+    close(found["loss"], np.square(tiled - X).mean())
+    options = {"loss": jaxnn.squared_error, "optimizer": optax.sgd(0.0), "validation": (X, X)}
+    history = jaxnn.fit(model, params, X, X, key=KEY, epochs=2, **options).history
+    assert len(set(history["val_loss"])) == 1 and len(set(history["loss"])) == 2
+
+
+def test_under_a_transformation_only_parts_without_effects_run():
+    slope = forward(lambda run, x: jax.vmap(jax.grad(lambda row: run("a", row)[0]))(x))[0]
+    close(slope, np.tile(PARAMS["a"]["weight"][:, 0], (len(X), 1)))
+    for name, message in [("drop", "repeat its randomness"), ("norm", "statistics would be lost")]:
+
+        def scanned(run, x, name=name):
+            return jax.lax.scan(lambda h, _: (run(name, h), None), x, length=2)[0]
+
+        with pytest.raises(ValueError, match=message):
+            forward(scanned)
+        assert forward(scanned, context=Context(key=KEY))[0].shape == X.shape
+    with pytest.raises(ValueError, match="repeat its randomness"):
+        forward(lambda run, x: jax.vmap(lambda row: jax.random.normal(run.key(), (3,)))(x))
+
+
+WIRINGS = {
+    "residual": lambda run, x: x + run("a", x),
+    "pooled": lambda run, x: run("a", jnp.tanh(run("pool", jnp.tanh(run("a", x))))),
+    "first step": lambda run, x: run("norm", run("a", x)[:, 0]),
+    "strided": lambda run, x: run("pool", jnp.cos(run("half", x))),
+    "gated": lambda run, x: x * jnp.cos(run("pool", x))[:, None] + 1,
+}
+
+
+@pytest.mark.parametrize("name", WIRINGS)
+@pytest.mark.parametrize("time", [3, 6])  # As many as the features, before or after halving.
+def test_padded_sequences_give_what_they_give_alone(name, time):
+    model, x = Wired(WIRINGS[name]), sequences((3, 1), time=time)
+    found = model.apply(PARAMS, x, state=STATE)
+    for row, length in enumerate(x.lengths):
+        (alone,) = model.apply(PARAMS, x.values[row : row + 1, :length], state=STATE)
+        right = np.pad(alone, [(0, time - length), (0, 0)]) if alone.ndim == 2 else alone
+        close(found[row], right, atol=1e-6)
+
+
+def test_steps_that_the_users_code_has_changed_must_be_given():
+    def given(run, x):
+        return run("pool", run("a", Padded(x[:, 1:], jnp.maximum(run.lengths - 1, 0))))
+
+    x = sequences()
+    with pytest.raises(ValueError, match="Pass it as Padded"):
+        Wired(lambda run, x: run("pool", x[:, 1:])).apply(PARAMS, x, state=STATE)
+    found = Wired(given).apply(PARAMS, x, state=STATE)
+    close(found[0], dense(x.values[0, 1:5]).mean(axis=0), atol=1e-6)
+
+
+def test_two_padded_inputs_of_one_length_keep_their_own_steps():
+    def wiring(run, x):
+        return {name: run("pool", jnp.cos(run("a", own).values)) for name, own in x.items()}
+
+    x = {"p": sequences((5, 2)), "q": sequences((1, 6))}
+    right = {name: np.nanmean(np.cos(dense(own.values)), axis=1) for name, own in x.items()}
+    close(Wired(wiring).apply(PARAMS, x, state=STATE), right, atol=1e-6)
+
+
+def test_an_error_names_the_part():
+    with pytest.raises(ValueError, match=r"part 'a', Dense\(3, 3\): expected inputs with 3"):
+        forward(lambda run, x: run("a", x[:, :2]))
+    with pytest.raises(ValueError, match="one of 'a', 'drop'"):
+        forward(lambda run, x: run("b", x))

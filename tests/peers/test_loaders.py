@@ -1,0 +1,67 @@
+"""Real data loaders, files and modules of other libraries."""
+
+import itertools
+from functools import partial
+
+import equinox
+import grain
+import h5py
+import jax
+import optax
+import pytest
+import torch
+import zarr
+
+import jaxnn
+from jaxnn._backend import tuning
+from tests.support import KEY, close, numpy_figures, numpy_logits, problem, same_bits
+
+MODEL, PARAMS, X, Y = problem()
+SGD = optax.sgd(0.1)
+fit_batches = partial(jaxnn.fit_batches, MODEL, PARAMS, key=KEY, optimizer=SGD)
+
+
+def pytorch():
+    data = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    return torch.utils.data.DataLoader(
+        data, 16, shuffle=True, generator=torch.Generator().manual_seed(0)
+    )
+
+
+def grains():
+    return (
+        grain.MapDataset.source(list(zip(X, Y, strict=True))).shuffle(0).batch(16).to_iter_dataset()
+    )
+
+
+@pytest.mark.parametrize("make", [pytorch, grains])
+def test_a_loader_scores_trains_and_resumes(make, tmp_path):
+    close(jaxnn.evaluate_batches(MODEL, PARAMS, make()), numpy_figures(numpy_logits(PARAMS, X), Y))
+    now, loader = jaxnn.init_train_state(MODEL, PARAMS, SGD, key=KEY), make()
+    for x, y in itertools.chain(loader, loader, loader):
+        now = jaxnn.train_step(MODEL, SGD, now, x, y)[0]
+    whole = fit_batches(make(), epochs=3, validation=make())
+    close(whole.params, now.params, atol=1e-6)
+    fit_batches(make(), epochs=2, validation=make(), checkpoint=tmp_path / "run")
+    resumed = fit_batches(make(), epochs=3, validation=make(), checkpoint=tmp_path / "run")
+    same_bits(resumed.train_state, whole.train_state)
+
+
+def test_h5py_and_zarr(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 100)
+    options = {"key": KEY, "epochs": 2, "batch_size": 8, "folds": 2}
+    right = jaxnn.sweep(MODEL, X, Y, **options)
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        x = file.create_dataset("x", data=X)
+        y = zarr.create_array(tmp_path / "y.zarr", data=Y, chunks=(7,))
+        close(jaxnn.evaluate(MODEL, PARAMS, x, y), numpy_figures(numpy_logits(PARAMS, X), Y))
+        same_bits(
+            jaxnn.sweep(MODEL, x, y, checkpoint=tmp_path / "run", **options).history, right.history
+        )
+
+
+def test_an_equinox_module(tmp_path):
+    first, second = (equinox.nn.MLP(3, 2, 4, 1, key=key) for key in jax.random.split(KEY))
+    jaxnn.save(tmp_path / "module", None, first)
+    same_bits(jaxnn.load(tmp_path / "module", like=second).params(X[0]), first(X[0]))

@@ -1,0 +1,115 @@
+"""How a run is watched, ended early and taken up again."""
+
+import dataclasses
+import os
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import Dense
+from tests.support import KEY, busy_model, close, problem, random_params, same_bits
+
+MODEL, PARAMS, X, Y = problem(model=busy_model())
+ADAM = optax.adam(0.05)
+fit = partial(jaxnn.fit, MODEL, x=X, y=Y, key=KEY, optimizer=ADAM, batch_size=16, validation=(X, Y))
+
+
+def outcome(run):
+    return run.params, run.state, run.history, run.train_state, run.best_epoch, run.epochs_run
+
+
+def raising(error, at):
+    def on_report(epoch, _):
+        if epoch == at:
+            raise error
+
+    return on_report
+
+
+def test_stop_training_gives_the_run_up_to_that_epoch():
+    stopped = fit(PARAMS, epochs=1000, on_report=raising(jaxnn.StopTraining, 20))
+    same_bits(outcome(stopped), outcome(fit(PARAMS, epochs=21)))
+
+
+def test_an_interrupt_keeps_the_run_and_writes_its_last_whole_epoch(tmp_path):
+    path, epochs = tmp_path / "run", []
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fit(PARAMS, epochs=1000, checkpoint=path, on_report=raising(KeyboardInterrupt, 20))
+    same_bits(outcome(caught.value.result), outcome(fit(PARAMS, epochs=21)))
+    resumed = fit(PARAMS, epochs=23, checkpoint=path, on_report=lambda e, _: epochs.append(e))
+    assert epochs == [21, 22] and os.listdir(tmp_path) == ["run"]
+    same_bits(outcome(resumed), outcome(fit(PARAMS, epochs=23)))
+
+
+BREAKING = optax.chain(
+    optax.scale_by_schedule(lambda step: jnp.where(step < 0, 1.0, jnp.nan)), ADAM
+)
+
+
+@pytest.mark.parametrize("step", [0, 41, 43, 44])  # The last step of an epoch shows in no loss.
+def test_a_divergence_keeps_the_last_finite_epoch(step):
+    start = jaxnn.init_train_state(MODEL, PARAMS, BREAKING, key=KEY)
+    counter = start.opt_state[0]._replace(count=jnp.int32(-step))
+    start = dataclasses.replace(start, opt_state=(counter, start.opt_state[1]))
+    with pytest.raises(FloatingPointError) as caught:
+        fit(start, epochs=100, optimizer=BREAKING, validation=None)
+    result = caught.value.result
+    assert (
+        result.epochs_run == len(result.history["loss"]) == step // 4 == result.train_state.step / 4
+    )
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((result.params, result.history)))
+
+
+def test_going_on_from_a_train_state_is_the_unbroken_run():
+    second = fit(fit(PARAMS, epochs=2).train_state, epochs=3)
+    same_bits(second.train_state, fit(PARAMS, epochs=5).train_state)
+    with pytest.raises(ValueError, match="another kind of optimizer"):
+        fit(second.train_state, epochs=1, optimizer=optax.sgd(0.1))
+
+
+@pytest.mark.parametrize(("monitor", "sign"), [("val_accuracy", -1), ("loss", 1)])
+def test_monitor_and_min_delta_decide_the_best_epoch(monitor, sign):
+    run = fit(PARAMS, epochs=99, monitor=monitor, min_delta=0.05, patience=4)
+    best, figures = 0, sign * run.history[monitor]
+    for epoch, figure in enumerate(figures):
+        best = epoch if figure < figures[best] - 0.05 else best
+    assert 0 < best == run.best_epoch == run.epochs_run - 5
+    close(
+        jaxnn.evaluate(MODEL, run.params, X, Y, state=run.state)["loss"],
+        run.history["val_loss"][best],
+    )
+
+
+COUNT = jaxnn.Metric("count", lambda outputs, y, w: w.sum(), lambda total: total)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"monitor": "accuracy"}, "one of 'loss', 'val_loss', 'val_accuracy'"),
+        ({"monitor": "val_class_f1", "metrics": ["class_f1"]}, "one number"),
+        ({"monitor": "val_count", "metrics": [COUNT]}, "higher_is_better"),
+        ({"ema": 1.0}, "ema must be"),
+        ({"drop_last": True, "batch_size": 51}, "no batch"),
+        ({"augment": lambda key, x, y: x}, "must return"),
+        ({"augment": lambda key, x, y: (x[1:], y[1:])}, "after augment"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit(PARAMS, epochs=1, **options)
+
+
+def test_augment_draws_afresh_and_may_reshape():
+    def augment(key, x, y):
+        return x[:, :1], jax.random.normal(key, (len(x), 1))
+
+    model = Dense(1, 1)
+    options = {"augment": augment, "loss": jaxnn.squared_error, "optimizer": optax.sgd(0.0)}
+    run = jaxnn.fit(model, random_params(model), X, key=KEY, epochs=3, **options)
+    assert len(set(run.history["loss"])) == 3

@@ -1,0 +1,116 @@
+"""A checkpoint belongs to one run, and to one process at a time."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import Dense, Layer, Sequential
+from tests.support import KEY, problem, random_params
+
+_, _, X, Y = problem()
+
+
+class Noisy(Layer):
+    function: object
+
+    def forward(self, params, state, x, context):
+        return self.function(x) if context.training else x, state
+
+
+def train(path, scale=1.0, classes=(1, 1, 1, 1), rate=0.1, drop=5000, flip=1, **options):
+    model, table = Sequential([Dense(3, 4), Noisy(lambda x: scale * x)]), jnp.array(classes, float)
+    return jaxnn.fit(
+        model,
+        jax.tree.map(lambda a: flip * a, random_params(model)),
+        X,
+        np.where(np.arange(50) < 20, 0, Y),
+        key=KEY,
+        loss=lambda z, y: table[y] * jaxnn.softmax_cross_entropy(z, y),
+        optimizer=optax.MultiSteps(
+            optax.sgd(optax.piecewise_constant_schedule(rate, {drop: 0.1})), 2
+        ),
+        checkpoint=path,
+        **{"epochs": 2} | options,
+    )
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("finished") / "run"
+    train(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scale": 1.0001}, "function in training"),
+        ({"classes": (1, 1, 1, 2)}, "loss"),
+        ({"rate": -0.1}, "optimizer"),
+        ({"drop": 5001}, "optimizer"),
+        ({"flip": -1}, "starting params"),
+        ({"ema": 0.5}, "ema"),
+        ({"augment": lambda key, x, y: (x, y)}, "augment"),
+    ],
+)
+def test_a_change_that_no_probe_would_see_is_refused(path, change, message):
+    with pytest.raises(ValueError, match=f"different .*{message}"):
+        train(path, **change)
+
+
+def test_rebuilt_functions_are_the_same_and_elsewhere_probes_stand_in(path, monkeypatch):
+    assert train(path).epochs_run == 2
+    monkeypatch.setattr(optax, "__version__", "another")
+    with pytest.warns(UserWarning, match="another optax.*probes"):
+        train(path)
+    with pytest.raises(ValueError, match="different loss"):
+        train(path, classes=(2, 1, 1, 1))
+
+
+def plain(path, **options):
+    return jaxnn.fit(
+        Dense(3, 4),
+        **{"params": random_params(Dense(3, 4))} | options,
+        x=X,
+        y=Y,
+        key=KEY,
+        checkpoint=path,
+    )
+
+
+def test_a_second_live_run_is_refused(tmp_path):
+    def second(*_):
+        with pytest.raises(RuntimeError, match="still alive"):
+            plain(tmp_path / "run", epochs=1)
+
+    plain(tmp_path / "run", epochs=1, on_report=second)
+    assert plain(tmp_path / "run", epochs=2).epochs_run == 2 and os.listdir(tmp_path) == ["run"]
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_the_first_step(tmp_path, monkeypatch):
+    plain(tmp_path / "done", epochs=1)
+
+    def read_only(name, mode):  # Permissions do not bind the superuser.
+        raise PermissionError(13, "Permission denied", name)
+
+    monkeypatch.setattr("jaxnn._files.disk.open", read_only, raising=False)
+    with pytest.raises(PermissionError, match="run"):
+        plain(tmp_path / "run", epochs=1, on_report=lambda *_: pytest.fail("it took a step"))
+    assert plain(tmp_path / "done", epochs=1).epochs_run == 1
+
+
+def test_a_flipped_bit_is_refused_and_the_placement_is_kept(tmp_path):
+    path, device = tmp_path / "run", jax.devices("cpu")[2]
+    params = jax.device_put(random_params(Dense(3, 4)), device)
+    plain(path, epochs=1, params=params)
+    assert plain(path, epochs=2, params=params).params["bias"].devices() == {device}
+    content = bytearray(path.read_bytes())
+    content[-30] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="checksum"):
+        plain(path, epochs=3, params=params)

@@ -1,0 +1,118 @@
+import gc
+import weakref
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import Dense, Sequential
+from tests.support import KEY, busy_model, close, problem, random_params, same_bits
+
+MODEL, PARAMS, X, Y = problem()
+fit = partial(jaxnn.fit, MODEL, PARAMS, X, Y, key=KEY)
+
+
+def objective(params):
+    return optax.softmax_cross_entropy_with_integer_labels(MODEL.apply(params, X), Y).mean()
+
+
+def by_hand(optimizer, steps, extras):
+    @jax.jit
+    def step(params, state):
+        value, grad = jax.value_and_grad(objective)(params)
+        given = {"value": value, "grad": grad, "value_fn": objective}
+        updates, state = optimizer.update(grad, state, params, **{k: given[k] for k in extras})
+        return optax.apply_updates(params, updates), state
+
+    now = PARAMS, jax.tree.map(jnp.asarray, optimizer.init(PARAMS))
+    for _ in range(steps):
+        now = step(*now)
+    return now
+
+
+PLATEAU = optax.chain(optax.sgd(0.5), optax.contrib.reduce_on_plateau(patience=1, rtol=0.5))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "extras", "options"),
+    [
+        (optax.lbfgs(), ["value", "grad", "value_fn"], {"micro_batch_size": 25}),
+        (optax.polyak_sgd(), ["value"], {}),
+        (PLATEAU, ["value"], {}),
+    ],
+)
+def test_optimizers_get_their_extra_arguments(optimizer, extras, options):
+    right = by_hand(optimizer, 4, extras)[0]
+    close(fit(epochs=4, optimizer=optimizer, **options).params, right, atol=1e-4)
+    assert objective(right) < objective(PARAMS)
+
+
+def test_the_result_is_the_point_that_the_optimizer_means():
+    free = optax.contrib.schedule_free_sgd(0.5)
+    right = optax.contrib.schedule_free_eval_params(*by_hand(free, 5, [])[::-1])
+    run = fit(epochs=5, optimizer=free, validation=(X, Y))
+    close((run.params, run.history["val_loss"][-1]), (right, objective(right)), atol=1e-5)
+    sam = optax.chain(optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.5)))
+    close(fit(epochs=3, optimizer=sam).params, by_hand(sam, 2, [])[0], atol=1e-6)
+
+
+def test_an_optimizer_with_a_key_in_its_state_trains_and_resumes(tmp_path):
+    train = partial(fit, optimizer=optax.noisy_sgd(0.1, key=jax.random.key(1)))
+    train(epochs=2, checkpoint=tmp_path / "run")
+    same_bits(train(epochs=4, checkpoint=tmp_path / "run").train_state, train(epochs=4).train_state)
+
+
+def test_apply_if_finite_skips_a_batch_and_counts_it():
+    x, optimizer = X.copy(), optax.apply_if_finite(optax.sgd(0.1), 3)
+    x[7] = np.inf
+    run = jaxnn.fit(MODEL, PARAMS, x, Y, key=KEY, epochs=3, batch_size=10, optimizer=optimizer)
+    assert run.skipped == 3 and (np.diff(run.history["loss"]) < 0).all()
+    with pytest.raises(FloatingPointError):  # Nothing but skipped batches is no loss of 0.
+        jaxnn.fit(MODEL, PARAMS, x, Y, key=KEY, epochs=1, optimizer=optimizer)
+
+
+def test_an_optimizers_own_error_comes_through():
+    def update(*_, **__):
+        raise TypeError("my own mistake")
+
+    with pytest.raises(TypeError, match="my own mistake"):
+        fit(epochs=1, optimizer=optax.GradientTransformation(lambda _: (), update))
+
+
+def test_16_bit_params_warn():
+    with pytest.warns(UserWarning, match="LowPrecision"):
+        jaxnn.init_train_state(
+            Dense(1, 1),
+            Dense(1, 1).init(KEY) | {"bias": jnp.ones(1, "bfloat16")},
+            optax.sgd(1.0),
+            key=KEY,
+        )
+
+
+def test_rebuilt_optimizers_are_not_kept_for_good():
+    watched = []
+    for _ in range(14):
+        optimizer = optax.sgd(0.1)
+        watched.append(weakref.ref(optimizer.update))
+        jaxnn.fit(
+            Sequential([]),
+            [],
+            X,
+            X,
+            key=KEY,
+            epochs=1,
+            optimizer=optimizer,
+            loss=jaxnn.squared_error,
+        )
+    gc.collect()
+    assert watched[0]() is None
+
+
+def test_micro_batches_refuse_batch_statistics():
+    model = busy_model()
+    with pytest.raises(ValueError, match=r"micro_batch_size cannot.*BatchNorm"):
+        jaxnn.fit(model, random_params(model), X, Y, key=KEY, epochs=1, micro_batch_size=10)

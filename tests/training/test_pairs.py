@@ -1,0 +1,166 @@
+"""Every pair of training options meets in some case, and is held to a loop written by hand."""
+
+import itertools
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh
+from scipy.special import log_softmax
+
+import jaxnn
+from jaxnn import Activation, Composite, Dense, Frozen, Layer, Remat, Sequential
+from jaxnn._training.plan import REPEAT_STREAM, SHUFFLE_STREAM
+from jaxnn._training.shuffle import shuffled
+from tests.support import KEY, close, random_params, sequences
+
+shuffle = jax.jit(shuffled, static_argnums=2)
+ROWS, BATCH, EPOCHS = 14, 4, 3
+FACTORS = {
+    "entry": ["fit", "fit_batches", "sweep"],
+    "data": ["array", "dict", "Padded"],
+    "break": [None, "checkpoint", "TrainState"],
+    **{name: [False, True] for name in ("frozen", "weights", "terms", "ema", "micro", "augment")},
+    **{name: [False, True] for name in ("drop_last", "mesh", "patience")},
+}
+
+
+def covering(rng):
+    def pairs(case):
+        return set(itertools.combinations(case.items(), 2))
+
+    def random_case():
+        return {name: own[rng.integers(len(own))] for name, own in FACTORS.items()}
+
+    left = set().union(*(pairs(random_case()) for _ in range(500)))
+    while left:
+        best = max((random_case() for _ in range(300)), key=lambda case: len(pairs(case) & left))
+        left -= pairs(best)
+        yield best
+
+
+class Joined(Composite):
+    inner: Layer
+
+    def parts(self):
+        return {"inner": self.inner}
+
+    def call(self, run, x):
+        return run("inner", x["a"] + x["b"])
+
+
+def terms(logits, labels):
+    return {"loss": jaxnn.softmax_cross_entropy(logits, labels), "top": logits.max(axis=-1)}
+
+
+def augment(key, x, y):
+    return jax.tree.map(lambda a: a / 2 if a.dtype.kind == "f" else a, x), 2 - y
+
+
+def make_optimizer(learning_rate):
+    return optax.chain(optax.add_decayed_weights(0.1), optax.sgd(learning_rate, momentum=0.5))
+
+
+OPTIMIZER = make_optimizer(0.1)
+
+
+def losses_and_gradients(params, x, y, factors):
+    """Of Dense, tanh and Dense, by the chain rule in float64."""
+    first, _, last = params
+    hidden = np.tanh(x @ first["weight"] + first["bias"])
+    logs = log_softmax(hidden @ last["weight"] + last["bias"], axis=-1)
+    back = (np.exp(logs) - np.eye(3)[y]) * factors[:, None]
+    deeper = back @ last["weight"].T * (1 - hidden**2)
+    grads = [{"weight": a.T @ b, "bias": b.sum(axis=0)} for a, b in ((x, deeper), (hidden, back))]
+    return -logs[np.arange(len(y)), y], [grads[0], {}, grads[1]]
+
+
+def by_hand(case, params, x, y, w, row_of, orders):
+    """`x`, `y` and `w` have an entry for each real step, and `row_of` gives its row."""
+    params, seen, history = jax.tree.map(np.float64, params), np.zeros(2), []
+    momentum = jax.tree.map(np.zeros_like, params)
+    for epoch, order in enumerate(orders):
+        if epoch == 0 or (epoch == 1 and case["break"] == "TrainState"):
+            trail, seen, history, kept = [], np.zeros(2), [], []
+        totals = np.zeros(2)
+        for start in range(0, ROWS - (ROWS % BATCH if case["drop_last"] else 0), BATCH):
+            own = np.isin(row_of, order[start : start + BATCH]) & (w > 0)
+            if not own.any():
+                continue
+            seen += w[own].sum(), own.sum()
+            mean_weight = seen[0] / seen[1] if case["entry"] == "fit_batches" else w[w > 0].mean()
+            batch = (x[own] / 2, 2 - y[own]) if case["augment"] else (x[own], y[own])
+            losses, grads = losses_and_gradients(params, *batch, w[own] / own.sum() / mean_weight)
+            totals += losses @ w[own], w[own].sum()
+            momentum = jax.tree.map(lambda m, g, p: m / 2 + g + p / 10, momentum, grads, params)
+            moved = jax.tree.map(lambda p, m: p - m / 10, params, momentum)
+            params = [params[0] if case["frozen"] else moved[0], {}, moved[2]]
+            trail.append(params)
+        shares = (0.8 if case["ema"] else 0.0) ** np.arange(len(trail))[::-1]
+        kept.append(jax.tree.map(lambda *own, s=shares: np.average(own, 0, s), *trail))
+        history.append([totals[0] / totals[1], losses_and_gradients(kept[-1], x, y, w)[0].mean()])
+    history = np.array(history).T
+    return kept[history[1].argmin() if case["patience"] else -1], params, history
+
+
+@pytest.mark.parametrize(
+    "case",
+    covering(np.random.default_rng(0)),
+    ids=lambda case: "-".join(k if v is True else v for k, v in case.items() if v),
+)
+def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path):
+    model = Sequential(
+        [(Frozen if case["frozen"] else Remat)(Dense(3, 4)), Activation("tanh"), Dense(4, 3)]
+    )
+    params = start = random_params(model)
+    x, y = rng.normal(size=(ROWS, 3)).astype("f4"), rng.integers(3, size=ROWS)
+    w = rng.lognormal(size=ROWS) * (rng.random(ROWS) > 0.3) if case["weights"] else np.ones(ROWS)
+    flat = x, y, w, np.arange(ROWS)
+    if case["data"] == "dict":
+        model, start, x = Joined(model), {"inner": params}, {"a": x / 4, "b": 3 * x / 4}
+    elif case["data"] == "Padded":
+        x, y = sequences(rng.integers(4, size=ROWS), time=3), rng.integers(3, size=(ROWS, 3))
+        flat = x.values[x.real_steps], y[x.real_steps], *(a.repeat(x.lengths) for a in flat[2:])
+    options = {
+        "key": KEY,
+        "loss": terms if case["terms"] else None,
+        "validation": (x, y),
+        "ema": 0.8 if case["ema"] else None,
+        "micro_batch_size": 3 if case["micro"] else None,
+        "augment": augment if case["augment"] else None,
+        "drop_last": case["drop_last"],
+        "patience": 9 if case["patience"] else None,
+        "mesh": Mesh(np.array(jax.devices("cpu")[:3]), ("rows",)) if case["mesh"] else None,
+        "checkpoint": tmp_path / "run" if case["break"] == "checkpoint" else None,
+    }
+    data, key = (x, y, w if case["weights"] else None), KEY
+    if case["entry"] == "fit_batches":
+        stream = [
+            jax.tree.map(lambda a, i=i: a[i : i + BATCH], data) for i in range(0, ROWS, BATCH)
+        ]
+        train = partial(jaxnn.fit_batches, model, batches=stream, optimizer=OPTIMIZER, **options)
+    else:
+        options |= {"x": x, "y": y, "weights": data[2], "batch_size": BATCH}
+        train = partial(jaxnn.fit, model, optimizer=OPTIMIZER, **options)
+    if case["entry"] == "sweep":
+        grid, key = (
+            {"learning_rate": [0.3, 0.1]},
+            jax.random.fold_in(jax.random.fold_in(KEY, REPEAT_STREAM), 0),
+        )
+        train = partial(jaxnn.sweep, model, make_optimizer=make_optimizer, grid=grid, **options)
+    earlier = train(params=start, epochs=1) if case["break"] else None
+    goes_on = case["break"] == "TrainState"
+    run = train(params=earlier.train_state if goes_on else start, epochs=EPOCHS - goes_on)
+    run = run.run(1)[1] if case["entry"] == "sweep" else run
+    orders = [np.arange(ROWS)] * EPOCHS
+    if case["entry"] != "fit_batches":
+        keys = (
+            jax.random.fold_in(jax.random.fold_in(key, SHUFFLE_STREAM), e) for e in range(EPOCHS)
+        )
+        orders = [np.asarray(shuffle(own, orders[0], ROWS)) for own in keys]
+    found = run.params, run.train_state.params, [run.history["loss"], run.history["val_loss"]]
+    right = by_hand(case, params, *flat, orders)
+    close(jax.tree.leaves(found), [*jax.tree.leaves(right[:2]), *right[2]], atol=2e-5)
+    assert ("val_top" in run.history) == case["terms"]
