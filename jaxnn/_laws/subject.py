@@ -24,7 +24,7 @@ class BrokenLaw(AssertionError, ValueError):
 class Subject:
     def __init__(self, layer: Layer, x: Inputs) -> None:
         self.layer, self.key, self.rng = layer, jax.random.key(0), np.random.default_rng(0)
-        rows = as_rows(x).ready().map(np.asarray)
+        rows = padded.cleaned(as_rows(x).ready()).map(np.asarray)
         if rows.size < 2:
             raise ValueError(f"check_layer needs at least 2 rows, but x has {rows.size}.")
         self.x, self.size = rows.x, rows.size

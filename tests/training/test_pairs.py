@@ -107,7 +107,7 @@ def by_hand(case, params, x, y, w, row_of, orders):
 
 @pytest.mark.parametrize(
     "case",
-    covering(np.random.default_rng(0)),
+    list(covering(np.random.default_rng(0))),
     ids=lambda case: "-".join(k if v is True else v for k, v in case.items() if v),
 )
 def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path):

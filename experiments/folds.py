@@ -1,0 +1,20 @@
+"""Five folds over width and learning rate on 5,000 Fashion-MNIST rows, and their ensemble."""
+
+import fashion
+import jax
+import numpy as np
+
+import jaxnn
+
+(x, y), test = fashion.load("train"), fashion.load("t10k")
+models = jaxnn.ModelGrid(
+    lambda width: jaxnn.mlp([784, width, 10], output="softmax"), {"width": [32, 128]}
+)
+options = {"grid": {"learning_rate": [1e-3, 3e-3]}, "batch_size": 100, "patience": 3}
+runs = jaxnn.sweep(models, x[:5000], y[:5000], key=jax.random.key(0), epochs=30, folds=5, **options)
+runs.summary()
+members = map(runs.run, range(len(runs.failed)))
+mean = np.mean([jaxnn.evaluate(model, run.params, *test)["accuracy"] for model, run in members])
+model, params, state = runs.ensemble()
+print(f"test accuracy of the mean member: {mean:.4f}")
+print(f"of the ensemble: {jaxnn.evaluate(model, params, *test, state=state)['accuracy']:.4f}")
