@@ -7,24 +7,33 @@ from jaxnn._core.padded import Padded, pad
 from jaxnn._data.scaling import fit_scaler, standardize
 from jaxnn._data.splits import split
 from jaxnn._files.models import SavedModel, load, save
+from jaxnn._generation.generate import generate
 from jaxnn._layers.activations import Activation
+from jaxnn._layers.attention import Attention, attention
 from jaxnn._layers.base import Layer
+from jaxnn._layers.batch_norm import BatchNorm, batch_norm, init_batch_norm
 from jaxnn._layers.composite import Composite
 from jaxnn._layers.containers import Parallel, Sequential, mlp
 from jaxnn._layers.context import Context
+from jaxnn._layers.convolution import Conv, ConvTranspose, conv, conv_transpose
 from jaxnn._layers.dense import Dense, dense, init_dense
 from jaxnn._layers.dropout import Dropout, dropout
+from jaxnn._layers.embedding import Embedding, PositionEmbedding, embedding, position_embedding
 from jaxnn._layers.inspection import layer_outputs, summary
 from jaxnn._layers.norms import (
-    BatchNorm,
+    GroupNorm,
     LayerNorm,
-    batch_norm,
-    init_batch_norm,
+    RMSNorm,
+    group_norm,
     init_layer_norm,
     layer_norm,
+    rms_norm,
 )
+from jaxnn._layers.pooling import AvgPool, GlobalPool, MaxPool, avg_pool, global_pool, max_pool
+from jaxnn._layers.recurrent import GRU, LSTM, gru, lstm
 from jaxnn._layers.shapes import Flatten, Reshape
 from jaxnn._layers.stacked import Ensemble, Repeat
+from jaxnn._layers.transformer import transformer
 from jaxnn._layers.wrappers import Frozen, LowPrecision, Remat, Residual
 from jaxnn._losses.functions import (
     absolute_error,
@@ -65,23 +74,35 @@ from jaxnn._training.sweep import sweep
 from jaxnn._training.sweep_result import SweepResult
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "Activation",
+    "Attention",
+    "AvgPool",
     "BatchNorm",
     "Composite",
     "Context",
+    "Conv",
+    "ConvTranspose",
     "Dense",
     "Dropout",
+    "Embedding",
     "Ensemble",
     "FitResult",
     "Flatten",
     "Frozen",
+    "GlobalPool",
+    "GroupNorm",
     "Layer",
     "LayerNorm",
     "LowPrecision",
+    "MaxPool",
     "Metric",
     "ModelGrid",
     "Padded",
     "Parallel",
+    "PositionEmbedding",
+    "RMSNorm",
     "Remat",
     "Repeat",
     "Reshape",
@@ -94,6 +115,8 @@ __all__ = [
     "TrainState",
     "absolute_error",
     "accuracy",
+    "attention",
+    "avg_pool",
     "balanced_accuracy",
     "balanced_weights",
     "batch_norm",
@@ -103,10 +126,13 @@ __all__ = [
     "calibration_error",
     "categorical_cross_entropy",
     "confusion_matrix",
+    "conv",
+    "conv_transpose",
     "datasets",
     "dense",
     "dropout",
     "elu",
+    "embedding",
     "evaluate",
     "evaluate_batches",
     "f1_score",
@@ -114,6 +140,10 @@ __all__ = [
     "fit_batches",
     "fit_scaler",
     "gelu",
+    "generate",
+    "global_pool",
+    "group_norm",
+    "gru",
     "huber_loss",
     "init_batch_norm",
     "init_dense",
@@ -127,15 +157,19 @@ __all__ = [
     "load",
     "log_softmax",
     "loss_and_accuracy",
+    "lstm",
+    "max_pool",
     "mean_loss",
     "mlp",
     "pad",
     "plot",
+    "position_embedding",
     "precision",
     "predict",
     "read_table",
     "recall",
     "relu",
+    "rms_norm",
     "roc_auc",
     "save",
     "sigmoid",
@@ -153,4 +187,5 @@ __all__ = [
     "testing",
     "top_k_accuracy",
     "train_step",
+    "transformer",
 ]

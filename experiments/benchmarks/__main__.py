@@ -11,7 +11,7 @@ import platform
 
 import jax
 
-from experiments.benchmarks import cold, evaluation, losses, tables, training
+from experiments.benchmarks import cold, evaluation, layers, losses, tables, training
 
 SECTIONS = {
     "evaluation": evaluation.speed,
@@ -20,6 +20,7 @@ SECTIONS = {
     "memory": evaluation.memory,
     "training": training.speed,
     "sweep": training.sweep,
+    "layers": layers.speed,
     "cold": cold.starts,
     "tables": tables.speed,
 }

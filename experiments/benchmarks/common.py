@@ -101,12 +101,20 @@ def plain_loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(plain_forward(params, x), y).mean()
 
 
-def to_torch(params: Any, x: jax.Array, y: jax.Array) -> Any:
-    """The same network and data in PyTorch, or None if it cannot run on JAX's kind of device."""
+def torch_and_device() -> Any:
+    """PyTorch and its name for JAX's kind of device, or None if it cannot run there."""
     torch = optional("torch")
     device = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
     if torch is None or device is None or (device == "cuda" and not torch.cuda.is_available()):
         return None
+    return torch, device
+
+
+def to_torch(params: Any, x: jax.Array, y: jax.Array) -> Any:
+    """The same network and data in PyTorch, or None."""
+    if not torch_and_device():
+        return None
+    torch, device = torch_and_device()
 
     def tensor(array: jax.Array) -> Any:
         return torch.tensor(np.array(array), device=device)

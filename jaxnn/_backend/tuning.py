@@ -22,6 +22,8 @@ FEW_CLASSES = 16
 VERY_FEW_CLASSES = 4
 # A dense layer with so few inputs is quicker as a fused sum than as a matmul: 1.3 times on 2-64-3.
 FEW_INPUTS = 4
+# A window with more entries than this along an axis is gathered, which compiles sooner than slices.
+FEW_TAPS = 32
 # Host data crosses to the device in pieces of about this many elements.
 PIECE_ELEMENTS = 2**23
 # Reading through this many elements of a file costs about as much as a read of its own.
@@ -63,6 +65,26 @@ def even_tiles(rows: int, most: int, *, cpu: bool) -> tuple[int, int]:
 def group_runs(elements: int, *, cpu: bool) -> int:
     """How many runs of a sweep step together, where one run's step holds `elements` in all."""
     return max(1, (2**23 if cpu else 2**28) // elements)
+
+
+def patch_rows(rows: int, elements: int) -> int:
+    """How many rows a convolution takes at once on CPU, where a row's patches have `elements`."""
+    most = max(1, 2**20 // max(1, elements))
+    return rows if rows <= 2 * most else -(-rows // -(-rows // most))
+
+
+def attention_blocks(
+    lanes: int, queries: int, keys: int, *, causal: bool, cpu: bool
+) -> tuple[int, int | None]:
+    """The queries in a part with its own range of keys, and in a block that is computed twice.
+
+    `lanes` is the rows times the heads. A block of None: the scores are small enough to keep.
+    """
+    parts = min(4, max(1, queries // 64)) if causal and cpu else 1
+    if lanes * queries * keys <= (2**22 if cpu else 2**27):
+        return max(1, -(-queries // parts)), None
+    block = 1 << max(5, ((2**20 if cpu else 2**26) // (lanes * keys)).bit_length() - 1)
+    return -(-queries // (parts * block)) * block, block
 
 
 def scoring_layout(widths: Sequence[int]) -> Layout:

@@ -16,6 +16,7 @@ _RANGES: dict[str, Callable[[Leaf], Leaf]] = {
     "from 0 to 1": lambda v: (v >= 0) & (v <= 1),
     "at least 0 and below 1": lambda v: (v >= 0) & (v < 1),
     "above 0 and below 1": lambda v: (v > 0) & (v < 1),
+    "above 0 and at most 1": lambda v: (v > 0) & (v <= 1),
     "above 0 and below 0.5": lambda v: (v > 0) & (v < 0.5),
     "finite and above 0": lambda v: (v > 0) & (v < np.inf),
     "finite and at least 0": lambda v: (v >= 0) & (v < np.inf),
@@ -93,6 +94,14 @@ def arrays_in(
     if not isinstance(tree, Mapping) or set(tree) - set(optional) != set(required):
         found = f"keys {list(tree)}" if isinstance(tree, Mapping) else f"a {type(tree).__name__}"
         raise ValueError(f"{name} must be a dict with keys {required}, but got {found}.")
+
+
+def divides(name: str, part: int, whole_name: str, whole: int, mend: str = "") -> None:
+    if not part or whole % part:
+        options = [size for size in range(1, min(whole, 64) + 1) if whole % size == 0]
+        raise ValueError(
+            f"{name}={part} must divide {whole_name}={whole}. Use one of {options}. {mend}".strip()
+        )
 
 
 def shape(name: str, found: Shape, expected: Shape) -> None:

@@ -19,6 +19,7 @@ from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf
 # Wide enough for bfloat16 and for [0.33, 0.33, 0.33]; an empty or multi-hot row is far outside.
 _SUM_TOLERANCE = 0.02
 _ELEMENTS_AT_ONCE = 2**20
+WHOLE_FLOATS = 2**24  # From here on, float32 merges neighbouring integers.
 
 
 class Rule(NamedTuple):
@@ -71,6 +72,15 @@ def class_rule(classes: int) -> Rule:
         is_bad,
         f"but the outputs have {classes} classes (0 to {classes - 1}). If your labels start at 1, "
         "subtract 1. To leave a row out, give it weight 0.",
+    )
+
+
+def id_rule(ids: Leaf, count: int) -> Rule:
+    if ids.dtype == bool or (is_float(ids) and ids.dtype.itemsize < 4):
+        raise TypeError(f"ids must be integers, but their dtype is {ids.dtype}.")
+    return Rule(
+        class_rule(min(count, WHOLE_FLOATS) if is_float(ids) else count).is_bad,
+        f"but ids are integers from 0 to {count - 1}. To mark padding, use pad.",
     )
 
 

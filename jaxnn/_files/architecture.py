@@ -5,7 +5,23 @@ import dataclasses
 import numpy as np
 
 from jaxnn._core.types import Json, Unchecked
-from jaxnn._layers import activations, containers, dense, dropout, norms, shapes, stacked, wrappers
+from jaxnn._layers import (
+    activations,
+    attention,
+    batch_norm,
+    containers,
+    convolution,
+    dense,
+    dropout,
+    embedding,
+    norms,
+    pooling,
+    recurrent,
+    shapes,
+    stacked,
+    transformer,
+    wrappers,
+)
 from jaxnn._layers.base import Layer
 from jaxnn._layers.fields import fields
 
@@ -13,20 +29,33 @@ MAX_NESTING = 32
 # The names that files have. A user's class is stored apart, so it may share one.
 BUILT_IN: dict[str, type[Layer]] = {
     "Activation": activations.Activation,
-    "BatchNorm": norms.BatchNorm,
+    "Attention": attention.Attention,
+    "AvgPool": pooling.AvgPool,
+    "BatchNorm": batch_norm.BatchNorm,
+    "Conv": convolution.Conv,
+    "ConvTranspose": convolution.ConvTranspose,
     "Dense": dense.Dense,
     "Dropout": dropout.Dropout,
+    "Embedding": embedding.Embedding,
     "Ensemble": stacked.Ensemble,
     "Flatten": shapes.Flatten,
     "Frozen": wrappers.Frozen,
+    "GRU": recurrent.GRU,
+    "GlobalPool": pooling.GlobalPool,
+    "GroupNorm": norms.GroupNorm,
+    "LSTM": recurrent.LSTM,
     "LayerNorm": norms.LayerNorm,
     "LowPrecision": wrappers.LowPrecision,
+    "MaxPool": pooling.MaxPool,
     "Parallel": containers.Parallel,
+    "PositionEmbedding": embedding.PositionEmbedding,
+    "RMSNorm": norms.RMSNorm,
     "Remat": wrappers.Remat,
     "Repeat": stacked.Repeat,
     "Reshape": shapes.Reshape,
     "Residual": wrappers.Residual,
     "Sequential": containers.Sequential,
+    "Tied": transformer.Tied,
 }
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}
 _SCALARS = (bool, int, float, str, type(None))

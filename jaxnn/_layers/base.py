@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import dataclass_transform, final
 
@@ -10,14 +11,18 @@ import jax
 import numpy as np
 
 from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import cast_floats, narrow
+from jaxnn._core.arrays import cast_floats, is_readable, narrow, structs
 from jaxnn._core.inputs import as_inputs, named
 from jaxnn._core.padded import UnknownSteps
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape, State, Unchecked
-from jaxnn._layers.context import Context, over_steps
+from jaxnn._layers.context import Context, as_passed, over_steps
 from jaxnn._layers.fields import check_fields, fields, short_repr, typed
 
 Outputs = tuple[Inputs, State]
+
+
+class TooLong(ValueError):
+    """A sequence has more steps than a layer has positions."""
 
 
 @dataclass_transform(frozen_default=True)
@@ -101,7 +106,7 @@ class Layer:
         if context._low and self._takes_low_precision():
             params, x = cast_floats((params, x), context._low)
         if not padded.is_padded(x):
-            y, state = self.forward(params, state, x, context)
+            y, state = self.forward(params, state, *as_passed(x, context))
             return padded.cleaned(y), state
         before = x.real_steps
         y, state = self.forward(params, state, x.values, over_steps(context, before))
@@ -137,6 +142,14 @@ class Layer:
     def _input_rule(self, x: Leaf) -> values.Rule | None:
         """What the values of an array must obey if they go straight to this layer."""
         return None
+
+    def _reads_dicts(self) -> bool:
+        """Whether the layer, or one within, needs the steps of the arrays in a dict."""
+        return any(layer._reads_dicts() for _, layer in self._places())
+
+    def _most_steps(self) -> float:
+        """The longest sequence that every layer within takes."""
+        return min((layer._most_steps() for _, layer in self._places()), default=math.inf)
 
     def _doubt_statistics(self, old: State, new: State, steps: np.ndarray) -> str | None:
         """A warning, if the state that `steps` steps have made of `old` cannot be trusted."""
@@ -198,7 +211,7 @@ def naming(place: str, layer: Layer | None = None) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        if type(error) not in (ValueError, TypeError, UnknownSteps):
+        if type(error) not in (ValueError, TypeError, UnknownSteps, TooLong):
             raise
         where = f"{place}, {title(layer)}" if layer else place
         raise type(error)(f"{where}{',' if place.startswith('in ') else ':'} {error}") from error
@@ -254,6 +267,32 @@ def refuse_inputs(model: Layer, x: Inputs, live: Leaf = None) -> None:
         rule = model._input_rule(array) if entry is x else None
         if rule := rule or (values.NARROWED if values.may_wrap(array) else None):
             values.refuse(name, entry, rule, live)
+    if padded.has_padding(x):
+        refuse_too_long(model, x, live)
+
+
+def refuse_too_long(model: Layer, x: Inputs, live: Leaf = None) -> None:
+    """Under `jit` the lengths are hidden, so a doubtful input is traced with them in sight."""
+    lengths = [own.lengths for own in padded.entries(x) if padded.is_padded(own)]
+    if not all(map(is_readable, [*lengths, live])):
+        return
+    if all(np.asarray(own).max(initial=0) <= model._most_steps() for own in lengths):
+        return
+
+    def forward(params: Params, state: State, values: Inputs, key: Array) -> Outputs:
+        def seen(array: Array, own: Inputs) -> Inputs:
+            if not padded.is_padded(own):
+                return array
+            return padded.Padded(array, np.where(True if live is None else live, own.lengths, 0))
+
+        return run(model, params, state, jax.tree.map(seen, values, x), Context(key=key))
+
+    try:
+        jax.eval_shape(forward, *shapes(model), structs(padded.plain(x)), jax.random.key(0))
+    except TooLong:
+        raise
+    except (ValueError, TypeError):  # The real call has this error, if there is one.
+        pass
 
 
 def run(model: Layer, params: Params, state: State, x: Inputs, context: Context) -> Outputs:

@@ -1,5 +1,6 @@
 """A layer that the user wires together from named parts."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from jaxnn._core.padded import Padded, UnknownSteps
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
 from jaxnn._layers.base import Layer, Outputs, naming, require_layer, shapes
 from jaxnn._layers.containers import Container
-from jaxnn._layers.context import Context
+from jaxnn._layers.context import Context, as_passed
 from jaxnn._layers.timelines import Choices, Timelines, at_rare_lengths
 
 
@@ -61,10 +62,13 @@ class Run:
             if not isinstance(x, Mapping | Padded):
                 needed = not part._is_stepwise() or bool(jax.tree.leaves(self._state[name]))
                 given = self._timelines.attach(name, x, needed=needed)
+            elif isinstance(x, Mapping) and part._reads_dicts():
+                given, implied = self._timelines.attach_all(name, given)
+                context = dataclasses.replace(context, _implied=implied)
             y, state = part._run(self.params[name], self._state[name], given, context)
             if self._level == get_opaque_trace_state():
                 self._state[name] = state
-                self._timelines.note(y, timeless=padded.has_padding(given))
+                y = self._timelines.note(y, timeless=padded.has_padding(given))
             else:
                 self._refuse_effects(name, given, context, state)
         return y if padded.has_padding(x) else padded.plain(y)
@@ -157,29 +161,21 @@ class Composite(Container):
     def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         choices = Choices()
         if padded.has_padding(x):
-            leaves, structure = jax.tree.flatten(
-                (structs((params, state, context)), at_rare_lengths(x))
-            )
+            outline = structs((params, state, dataclasses.replace(context, _cache=None)))
+            leaves, structure = jax.tree.flatten((outline, at_rare_lengths(x)))
             choices = _choices(self, structure, tuple(leaves))
         return self._call(params, state, x, context, Timelines(choices))
 
     def _call(
         self, params: Params, state: State, x: Inputs, context: Context, timelines: Timelines
     ) -> Outputs:
+        given, context = as_passed(x, context)
         run = Run(self._parts, params, state, x, context, timelines)
-        y = self.call(run, x.values if padded.is_padded(x) else x)
-
-        def with_steps(own: Inputs) -> Inputs:
-            return (
-                padded.cleaned(own)
-                if padded.is_padded(own)
-                else timelines.attach(None, own, needed=True)
-            )
-
+        y = self.call(run, x.values if padded.is_padded(x) else given)
         if self._defined_by_user("output_steps"):
             return y, run._state
         with naming(f"the outputs of {type(self).__name__}"):
-            return jax.tree.map(with_steps, y, is_leaf=padded.is_padded), run._state
+            return timelines.attach_all(None, padded.cleaned(y))[0], run._state
 
 
 @functools.lru_cache(maxsize=256)
@@ -187,10 +183,12 @@ def _choices(model: Composite, structure: PyTree, leaves: tuple[Leaf, ...]) -> C
     """Which arrays of a call have a time axis, as a trace at a rare length shows."""
     (params, state, context), x = jax.tree.unflatten(structure, leaves)
     timelines = Timelines(None)
+
+    def call(x: Inputs, params: Params, state: State, context: Context) -> list[Array]:
+        model._call(params, state, x, context, timelines)
+        return list(timelines.doubted.values())
+
     try:
-        jax.eval_shape(
-            functools.partial(model._call, timelines=timelines), params, state, x, context
-        )
+        return timelines.choices(jax.make_jaxpr(call)(x, params, state, context), x)
     except Exception:  # It takes only some lengths. The real call has the error, if there is one.
         return {}
-    return timelines.made

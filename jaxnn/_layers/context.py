@@ -4,8 +4,9 @@ import dataclasses
 
 import jax
 
-from jaxnn._core import dead_rows, sums
-from jaxnn._core.types import Array
+from jaxnn._core import dead_rows, padded, sums
+from jaxnn._core.types import Array, Inputs
+from jaxnn._layers.cache import Cache
 
 _STATIC = {"static": True}
 
@@ -29,6 +30,11 @@ class Context:
     real_steps: Array | None = None
     # The float type of an enclosing `LowPrecision`.
     _low: str | None = dataclasses.field(default=None, metadata=_STATIC, repr=False)
+    # Whether only `fit`'s own gradient, and no other derivative, can be taken of this pass.
+    _first_order: bool = dataclasses.field(default=False, metadata=_STATIC, repr=False)
+    _cache: Cache | None = dataclasses.field(default=None, metadata=_STATIC, repr=False)
+    # Where a dict of inputs holds a `Padded` that the user's code passed as a plain array.
+    _implied: frozenset[str] = dataclasses.field(default=frozenset(), metadata=_STATIC, repr=False)
 
     def child(self, i: int | Array) -> "Context":
         """The context for sub-layer `i`, with a key of its own."""
@@ -44,6 +50,18 @@ def over_steps(context: Context, real_steps: Array) -> Context:
         mask = dead_rows.any_step(mask)
     mask = sums.only(real_steps, None if mask is None else mask.astype(bool))
     return dataclasses.replace(context, mask=mask, real_steps=real_steps)
+
+
+def as_passed(x: Inputs, context: Context) -> tuple[Inputs, Context]:
+    """A dict of inputs as the user's code passed it, for other code of the user's."""
+    if not context._implied:
+        return x, context
+
+    def entry(path: jax.tree_util.KeyPath, own: Inputs) -> Inputs:
+        return padded.plain(own) if jax.tree_util.keystr(path) in context._implied else own
+
+    x = jax.tree.map_with_path(entry, x, is_leaf=padded.is_padded)
+    return x, dataclasses.replace(context, _implied=frozenset())
 
 
 def require_features(x: Array, context: Context) -> None:

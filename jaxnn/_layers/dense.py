@@ -9,10 +9,10 @@ from jax.typing import DTypeLike
 
 from jaxnn._core import checks, values
 from jaxnn._core.arrays import as_array, common_float
-from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, State
+from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, Shape, State
 from jaxnn._layers.base import Outputs
 from jaxnn._layers.context import Context, require_features
-from jaxnn._layers.fields import store
+from jaxnn._layers.fields import store, store_counts
 from jaxnn._layers.initializers import INITIALIZERS
 from jaxnn._layers.stepwise import Stepwise
 
@@ -45,10 +45,27 @@ def init_dense(
     dtype = jnp.result_type(float) if dtype is None else dtype
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float type, but got {dtype!r}.")
-    params = {"weight": INITIALIZERS[weight_init](checks.random_key(key), shape, dtype)}
-    if checks.flag("use_bias", use_bias):
-        params["bias"] = jnp.zeros(shape[1], dtype)
-    return params
+    return weight_and_bias(key, shape, weight_init, checks.flag("use_bias", use_bias), dtype)
+
+
+def weight_and_bias(
+    key: Array, shape: Shape, weight_init: str, use_bias: bool, dtype: DTypeLike = float
+) -> Params:
+    weight = INITIALIZERS[weight_init](checks.random_key(key), shape, dtype)
+    return {"weight": weight} | ({"bias": jnp.zeros(shape[-1], dtype)} if use_bias else {})
+
+
+def dense_shapes(shape: Shape, use_bias: bool) -> PyTree:
+    """The outline of `weight_and_bias`. Tracing an initializer would add to every cold start."""
+    sizes = {"weight": shape} | ({"bias": shape[-1:]} if use_bias else {})
+    return {name: jax.ShapeDtypeStruct(size, np.float32) for name, size in sizes.items()}
+
+
+def with_bias(y: Array, bias: Array | None) -> Array:
+    if bias is None:
+        return y
+    checks.shape("bias", bias.shape, y.shape[-1:])
+    return y + jnp.broadcast_to(bias, y.shape)
 
 
 def dense_operands(params: Params, x: Array) -> tuple[Array, Array, Array | None]:
@@ -77,15 +94,27 @@ def dense(params: Params, x: ArrayLike) -> Array:
     if weight.ndim != 2:
         raise ValueError(f"weight must have shape (in, out), but has shape {weight.shape}.")
     checks.width(x.shape, weight.shape[0])
-    y = x @ weight
-    if bias is None:
-        return y
-    checks.shape("bias", bias.shape, weight.shape[1:])
-    return y + jnp.broadcast_to(bias, y.shape)
+    return with_bias(x @ weight, bias)
 
 
 class Dense(Stepwise):
-    """`dense` as a layer. The options are those of `init_dense`."""
+    """`x @ weight + bias`, from `(..., in_features)` to `(..., out_features)`.
+
+    Its params are `weight` of shape `(in_features, out_features)`, and `bias`.
+
+    Args:
+        in_features: The width of the inputs.
+        out_features: The width of the outputs.
+        weight_init: As in `init_dense`.
+        use_bias: Whether to add a bias, which starts at zero.
+
+    Raises:
+        ValueError: The inputs have another width.
+
+    >>> layer = Dense(2, 3)
+    >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 2))).shape
+    (5, 3)
+    """
 
     in_features: int
     out_features: int
@@ -95,22 +124,15 @@ class Dense(Stepwise):
 
     def __post_init__(self) -> None:
         checks.choice("weight_init", self.weight_init, INITIALIZERS)
-        store(
-            self,
-            in_features=checks.count("in_features", self.in_features),
-            out_features=checks.count("out_features", self.out_features),
-            use_bias=checks.flag("use_bias", self.use_bias),
-        )
+        store_counts(self, "in_features", "out_features")
+        store(self, use_bias=checks.flag("use_bias", self.use_bias))
 
     def init(self, key: Array) -> Params:
         sizes = self.in_features, self.out_features
         return init_dense(key, *sizes, weight_init=self.weight_init, use_bias=self.use_bias)
 
     def _shapes(self) -> tuple[PyTree, PyTree]:
-        # Tracing a random initializer would add to every cold start.
-        sizes = {"weight": (self.in_features, self.out_features), "bias": (self.out_features,)}
-        names = ["weight", "bias"] if self.use_bias else ["weight"]
-        return {name: jax.ShapeDtypeStruct(sizes[name], np.float32) for name in names}, {}
+        return dense_shapes((self.in_features, self.out_features), self.use_bias), {}
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         require_features(x, context)

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from jaxnn._core import checks
 from jaxnn._core.types import Unchecked
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)
@@ -18,6 +19,10 @@ def fields(layer: Unchecked) -> dict[str, Unchecked]:
 def store(layer: object, **values: object) -> None:
     """Replaces fields by their checked, canonical form during construction."""
     vars(layer).update(values)
+
+
+def store_counts(layer: object, *names: str) -> None:
+    store(layer, **{name: checks.count(name, getattr(layer, name)) for name in names})
 
 
 def typed(value: object) -> object:

@@ -73,6 +73,10 @@ class Repeat(Stacked):
         return self, None
 
     def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        if context._cache:  # A loop would copy each block's weights and cache for every token.
+            for own in context._cache.unstacked((params, state), self.times):
+                x = self.layer._run(*own, x, context)[0]
+            return x, state
         given: list[Inputs] = []
 
         def block(x: Inputs, own: tuple[Params, State, Array]) -> Outputs:
@@ -89,9 +93,8 @@ class Repeat(Stacked):
         wide = jax.tree.map(_holding_both, x, given[0])
         if not is_untouched(wide, x):  # The loop's carry must hold what the layer gives.
             return self._thread(params, state, wide, context)
-        return jax.tree.map(
-            lambda a, b: a.astype(b.dtype), y, given[0]
-        ), state if new is None else new
+        y = jax.tree.map(lambda a, b: a.astype(b.dtype), y, given[0])
+        return y, state if new is None else new
 
 
 def _holding_both(array: Array, other: Leaf) -> Array:
@@ -125,13 +128,16 @@ class Ensemble(Stacked):
             return self._changes(params, state, x, context.child(i))
 
         def mean(y: Inputs) -> Inputs:
-            return (
-                Padded(self._merge(y.values), y.lengths[0])
-                if padded.is_padded(y)
-                else self._merge(y)
-            )
+            if padded.is_padded(y):
+                return Padded(self._merge(y.values), y.lengths[0])
+            return self._merge(y)
 
-        y, new = jax.vmap(member)(params, state, jnp.arange(self.members))
+        if context._cache:
+            members = context._cache.unstacked((params, state), self.members)
+            outputs = (self.layer._run(*own, x, context)[0] for own in members)
+            y, new = jax.tree.map(lambda *own: jnp.stack(own), *outputs), None
+        else:
+            y, new = jax.vmap(member)(params, state, jnp.arange(self.members))
         y = padded.cleaned(jax.tree.map(mean, y, is_leaf=padded.is_padded))
         return y, state if new is None else new
 

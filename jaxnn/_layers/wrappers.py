@@ -78,7 +78,8 @@ class Remat(Wrapper):
     """Computes `layer` again in the backward pass, so that training keeps only its input."""
 
     def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        y, new = jax.checkpoint(self._changes)(params, state, x, context)
+        changes = self._changes if context._cache else jax.checkpoint(self._changes)
+        y, new = changes(params, state, x, context)
         return y, state if new is None else new
 
 

@@ -1,0 +1,64 @@
+"""Attention in blocks of queries, so that its memory grows linearly with the length."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._backend import tuning
+from jaxnn._core.types import Array, Leaf, Unchecked
+
+# Of queries, keys and values, and of the positions of the first query and the first key.
+Attend = Callable[[Array, Array, Array, Leaf, Leaf], Array]
+
+
+def in_blocks(
+    attend: Attend, q: Array, k: Array, v: Array, *, causal: bool, window: int | None, cpu: bool
+) -> Array:
+    """`attend`, for arrays whose last two axes are time and features.
+
+    Keys that no query of a block can see are left out. Large scores are not kept for the gradient.
+    """
+    time, count, lanes = q.shape[-2], k.shape[-2], math.prod(q.shape[:-2])
+    length, most = tuning.attention_blocks(lanes, time, count, causal=causal, cpu=cpu)
+
+    def block(reach: int, queries: Array, start: Leaf) -> Array:
+        first = jnp.clip(start + queries.shape[-2] - reach, 0, count - reach) if window else 0
+        keys, values = (
+            jax.lax.dynamic_slice_in_dim(a, first, reach, -2) if window else a[..., :reach, :]
+            for a in (k, v)
+        )
+        return attend(queries, keys, values, start, first)
+
+    def part(start: int) -> Array:
+        queries = q[..., start : start + length, :]
+        steps = queries.shape[-2]
+        size = min(most or steps, steps)
+        reach = min(count, start + steps, size + (window or count) - 1) if causal else count
+        if most is None:
+            return block(reach, queries, start)
+        gaps = [*[(0, 0)] * (q.ndim - 2), (0, -steps % size), (0, 0)]
+        stacked = jnp.pad(queries, gaps).reshape(*q.shape[:-2], -1, size, q.shape[-1])
+        reach = min(count, reach + -steps % size)
+        each = jax.checkpoint(lambda own: block(reach, *own), prevent_cse=steps <= size)
+        y = jax.lax.map(
+            each, (jnp.moveaxis(stacked, -3, 0), jnp.arange(start, start + steps, size))
+        )
+        return jnp.moveaxis(y, 0, -3).reshape(*q.shape[:-2], -1, v.shape[-1])[..., :steps, :]
+
+    return jnp.concatenate([part(start) for start in range(0, time, length)], axis=-2)
+
+
+def has_fused_kernel(q: Array, k: Array) -> bool:
+    """Whether cuDNN takes these, of shape `(batch, time, heads, features)`."""
+    device: Unchecked = jax.devices()[0]
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    fits = q.dtype.itemsize == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
+    even = q.shape[1] == k.shape[1] and q.shape[1] % 2 == 0
+    return is_cuda and float(device.compute_capability) >= 8 and fits and even
+
+
+# It has only a first derivative in reverse mode.
+fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")

@@ -1,0 +1,97 @@
+"""Where the windows of a convolution or a pool lie, along the axes between batch and features."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxnn._core import checks
+from jaxnn._core.types import Leaf, Shape, Unchecked
+
+Sizes: TypeAlias = int | Sequence[int]  # One for every axis, or one for each.
+Padding: TypeAlias = str | Sizes
+
+
+class Axis(NamedTuple):
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def count(self, size: Leaf) -> Leaf:
+        """How many windows fit `size` entries, or each of an array of lengths."""
+        return unless_empty((size + self.before + self.after - self.span) // self.stride + 1, size)
+
+    @property
+    def keeps_size(self) -> bool:
+        return self.stride == 1 and self.before + self.after == self.span - 1
+
+
+def unless_empty(count: Leaf, size: Leaf) -> Leaf:
+    """`count`, but 0 where that is negative or `size` is 0."""
+    if isinstance(size, int):
+        return max(count, 0) if size else 0
+    return count.clip(0) * (size > 0).astype(count.dtype)
+
+
+def sizes(name: str, value: Unchecked, rank: int, *, least: int = 1) -> Shape:
+    each = tuple(value) if isinstance(value, Sequence) else (value,) * rank
+    if len(each) != rank:
+        raise ValueError(f"{name} must be one number or {rank} of them, but got {value!r}.")
+    return tuple(checks.count(name, size, least=least) for size in each)
+
+
+def extent(name: str, value: Unchecked) -> Shape:
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        raise TypeError(
+            f"{name} must be a tuple with a size for each axis, such as (3,) for sequences or "
+            f"(3, 3) for images, but got {value!r}."
+        )
+    if not 1 <= len(value) <= 3:
+        raise ValueError(f"{name} must have 1 to 3 sizes, but got {value!r}.")
+    return sizes(name, value, len(value))
+
+
+def canonical(value: Unchecked) -> Unchecked:
+    """A checked option as a layer stores it."""
+    if isinstance(value, str | None):
+        return value
+    return tuple(map(int, value)) if isinstance(value, Sequence) else int(value)
+
+
+def axes(kernel: Shape, stride: Sizes, padding: Padding, dilation: Sizes = 1) -> tuple[Axis, ...]:
+    """The padding depends on no input size, so neither does a result on how far it was padded."""
+    rank = len(kernel)
+    strides, dilations = sizes("stride", stride, rank), sizes("dilation", dilation, rank)
+    reaches = [(taps - 1) * gap for taps, gap in zip(kernel, dilations, strict=True)]
+    if isinstance(padding, str):
+        checks.choice("padding", padding, ["same", "valid", "causal"])
+        pads = [(0, 0) if padding == "valid" else (r // 2, r - r // 2) for r in reaches]
+        pads[0] = (reaches[0], 0) if padding == "causal" else pads[0]
+    else:
+        pads = [(size, size) for size in sizes("padding", padding, rank, least=0)]
+    return tuple(map(Axis, kernel, strides, dilations, *zip(*pads, strict=True)))
+
+
+def require_room(name: str, windows: Sequence[Axis], shape: Shape) -> None:
+    if not all(axis.count(size) for axis, size in zip(windows, shape[1:], strict=False)):
+        raise ValueError(
+            f"the {name} spans {tuple(axis.span for axis in windows)}, which is more than the "
+            f'{shape[1:-1]} of inputs of shape {shape} with its padding. Use padding="same" or a '
+            f"smaller {name}. If the channels come first, use moveaxis(x, 1, -1)."
+        )
+
+
+def steps_after(real_steps: Leaf, time: Axis) -> Leaf:
+    return real_steps if time.keeps_size else steps_of(real_steps, time.count)
+
+
+def steps_of(real_steps: Leaf, count: Callable[[Leaf], Leaf]) -> Leaf:
+    """The real steps, where `count` gives the new length for each old one."""
+    lengths = count(real_steps.sum(axis=1, dtype=np.int32))
+    return np.arange(count(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]

@@ -1,0 +1,1 @@
+"""Continues prompts with a language model."""

@@ -1,0 +1,228 @@
+"""Convolution and its transpose, in one to three dimensions, with the channels last."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._backend import convolution
+from jaxnn._core import checks, padded, windows
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape
+from jaxnn._core.windows import Axis, Padding, Sizes
+from jaxnn._layers.cache import Cache
+from jaxnn._layers.context import Context
+from jaxnn._layers.dense import dense_operands, dense_shapes, weight_and_bias, with_bias
+from jaxnn._layers.fields import store, store_counts
+from jaxnn._layers.initializers import INITIALIZERS
+from jaxnn._layers.temporal import Temporal, lengths_of, pack, unpack
+
+
+def conv(
+    params: Params,
+    x: Inputs,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "same",
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Inputs:
+    """Slides a kernel over `x`, unflipped. The options are those of `Conv`.
+
+    Args:
+        params: `weight` of shape `(*kernel, in // groups, out)` and, optionally, `bias`.
+        x: An array or a `Padded` of shape `(batch, *sizes, in)`.
+
+    Returns:
+        The same kind, of shape `(batch, *new sizes, out)`.
+
+    >>> conv({"weight": np.ones((2, 1, 1))}, [[[1.0], [2.0]]], padding="causal").tolist()
+    [[[1.0], [3.0]]]
+    """
+    x, lengths, weight, bias = _operands(params, x, checks.count("groups", groups))
+    axes = windows.axes(weight.shape[:-2], stride, padding, dilation)
+    windows.require_room("kernel", axes, x.shape)
+    y = with_bias(convolution.convolve(x, weight, axes), bias)
+    return pack(y, None if lengths is None else axes[0].count(lengths))
+
+
+def conv_transpose(
+    params: Params, x: Inputs, *, stride: Sizes = 1, padding: Padding = "same"
+) -> Inputs:
+    """The adjoint of `conv`: each entry of `x` adds a copy of the kernel to the outputs.
+
+    Args:
+        params: `weight` of shape `(*kernel, in, out)` and, optionally, `bias`.
+        x: An array or a `Padded` of shape `(batch, *sizes, in)`.
+        stride: As in `ConvTranspose`.
+        padding: As in `ConvTranspose`.
+
+    >>> conv_transpose({"weight": np.ones((2, 1, 1))}, [[[1.0], [2.0]]], stride=2).ravel().tolist()
+    [1.0, 1.0, 2.0, 2.0]
+    """
+    x, lengths, weight, bias = _operands(params, x, 1)
+    axes = _transposed_axes(weight.shape[:-2], stride, padding)
+    sizes = tuple(map(functools.partial(_spread, padding), axes, x.shape[1:]))
+    if not all(sizes):
+        raise ValueError(f"padding={padding!r} leaves nothing of inputs of shape {x.shape}.")
+    y = with_bias(convolution.adjoint(x, weight.swapaxes(-1, -2), axes, sizes), bias)
+    return pack(y, None if lengths is None else _spread(padding, axes[0], lengths))
+
+
+def _operands(params: Params, x: Inputs, groups: int) -> tuple[Array, Leaf, Array, Array | None]:
+    checks.arrays_in("params", params, ["weight"], optional=["bias"])
+    shape = np.shape(params["weight"])
+    if not 3 <= len(shape) <= 5 or shape[-1] % groups:
+        raise ValueError(
+            f"weight must have shape (*kernel, in // groups, out), with 1 to 3 sizes in the kernel "
+            f"and out a multiple of groups={groups}, but has shape {shape}."
+        )
+    x, lengths = unpack(x, len(shape) - 2)
+    checks.width(x.shape, shape[-2] * groups)
+    x, weight, bias = dense_operands(params, x)
+    return x, lengths, weight, bias
+
+
+def _transposed_axes(kernel: Shape, stride: Sizes, padding: Padding) -> tuple[Axis, ...]:
+    if padding == "causal":
+        raise ValueError('the adjoint of a "causal" convolution reads later steps. Use "same".')
+    return windows.axes(kernel, stride, padding)
+
+
+def _spread(padding: Padding, axis: Axis, size: Leaf) -> Leaf:
+    """The size after a transposed convolution."""
+    if padding == "same":
+        return size * axis.stride
+    return windows.unless_empty((size - 1) * axis.stride + axis.span - 2 * axis.before, size)
+
+
+class _Convolution(Temporal):
+    in_features: int
+    out_features: int
+    kernel: Sequence[int]
+    _: KW_ONLY
+    stride: Sizes = 1
+    padding: Padding = "same"
+    use_bias: bool = True
+    weight_init: str = "he_normal"
+
+    def __post_init__(self) -> None:
+        checks.choice("weight_init", self.weight_init, INITIALIZERS)
+        store_counts(self, "in_features", "out_features")
+        store(self, kernel=windows.extent("kernel", self.kernel))
+        self._time()
+        store(
+            self,
+            stride=windows.canonical(self.stride),
+            padding=windows.canonical(self.padding),
+            use_bias=checks.flag("use_bias", self.use_bias),
+        )
+
+    def _time(self) -> Axis:
+        return _transposed_axes(tuple(self.kernel), self.stride, self.padding)[0]
+
+    def _weight_shape(self) -> Shape:
+        return *self.kernel, self.in_features, self.out_features
+
+    def init(self, key: Array) -> Params:
+        return weight_and_bias(key, self._weight_shape(), self.weight_init, self.use_bias)
+
+    def _shapes(self) -> tuple[PyTree, PyTree]:
+        return dense_shapes(self._weight_shape(), self.use_bias), {}
+
+
+class Conv(_Convolution):
+    """A convolution from `(batch, *sizes, in_features)` to `(batch, *new sizes, out_features)`.
+
+    Its params are `weight` of shape `(*kernel, in_features // groups, out_features)`, and `bias`.
+
+    Args:
+        in_features: The channels of the inputs, which come last.
+        out_features: The channels of the outputs.
+        kernel: 1 to 3 sizes, such as `(3,)` for sequences and `(3, 3)` for images.
+        stride: The distance between windows: one number, or one for each axis.
+        padding: `"same"` gives `ceil(size / stride)`, with `(span - 1) // 2` zeros before and the
+            rest after. `"causal"` puts them all before on the first axis. `"valid"` adds none, and
+            a number adds that many on both sides.
+        dilation: The distance between a kernel's entries.
+        groups: How many parts of the channels are convolved apart. `in_features` is depthwise.
+        use_bias: Whether to add a bias.
+        weight_init: As in `init_dense`.
+
+    Raises:
+        ValueError: The inputs have another rank or other channels, or are smaller than the kernel
+            after its padding. In a `Padded`, a sequence that is too short gets length 0.
+
+    >>> layer = Conv(3, 16, (3, 3), stride=2)
+    >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 8, 3))).shape
+    (5, 4, 4, 16)
+    """
+
+    _: KW_ONLY
+    dilation: Sizes = 1
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        store_counts(self, "groups")
+        store(self, dilation=windows.canonical(self.dilation))
+        checks.divides("groups", self.groups, "in_features", self.in_features)
+        checks.divides("groups", self.groups, "out_features", self.out_features)
+
+    def _time(self) -> Axis:
+        return windows.axes(tuple(self.kernel), self.stride, self.padding, self.dilation)[0]
+
+    def _weight_shape(self) -> Shape:
+        return *self.kernel, self.in_features // self.groups, self.out_features
+
+    def output_steps(self, real_steps: Array) -> Array | None:
+        return windows.steps_after(real_steps, self._time())
+
+    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
+        options: PyTree = {"dilation": self.dilation, "groups": self.groups}
+        return conv(params, x, stride=self.stride, padding=self.padding, **options)
+
+    def _step(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
+        time, new = self._time(), padded.plain(x)
+        if time.after or not time.keeps_size:
+            return super()._step(params, x, cache)
+        earlier = cache.take()
+        zeros = jnp.zeros_like(new, shape=(len(new), time.before, *new.shape[2:]))
+        both = jnp.concatenate([zeros if earlier is None else earlier, new], axis=1)
+        latest = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=time.before)
+        cache.put(jax.vmap(latest)(both, lengths_of(x)))
+        if earlier is None:
+            return self._compute(params, x, Context())
+        _, *others = windows.axes(tuple(self.kernel), self.stride, self.padding, self.dilation)
+        both, weight, bias = dense_operands(params, both)
+        y = convolution.convolve(both, weight, (time._replace(before=0), *others))
+        return pack(with_bias(y, bias), x.lengths if padded.is_padded(x) else None)
+
+
+class ConvTranspose(_Convolution):
+    """The adjoint of `Conv`, which enlarges by `stride`. The kernel is unflipped, as in PyTorch.
+
+    Its params are `weight` of shape `(*kernel, in_features, out_features)`, and `bias`.
+
+    Args:
+        in_features: The channels of the inputs, which come last.
+        out_features: The channels of the outputs.
+        kernel: 1 to 3 sizes.
+        stride: The distance between the kernel's copies: one number, or one for each axis.
+        padding: `"same"` gives `size * stride`, and `"valid"` `(size - 1) * stride + kernel`. A
+            number cuts that many entries from both ends of the latter.
+        use_bias: Whether to add a bias.
+        weight_init: As in `init_dense`.
+
+    >>> layer = ConvTranspose(16, 3, (4, 4), stride=2)
+    >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 7, 16))).shape
+    (5, 14, 14, 3)
+    """
+
+    def output_steps(self, real_steps: Array) -> Array | None:
+        return windows.steps_of(real_steps, functools.partial(_spread, self.padding, self._time()))
+
+    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
+        return conv_transpose(params, x, stride=self.stride, padding=self.padding)

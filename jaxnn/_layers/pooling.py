@@ -1,0 +1,189 @@
+"""Pools. Neither a pool's own padding nor a sequence's ever counts."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._backend.convolution import framed, taps
+from jaxnn._core import checks, windows
+from jaxnn._core.arrays import pad_dims, widen
+from jaxnn._core.types import Array, Inputs, Leaf, Params
+from jaxnn._core.windows import Axis, Padding, Sizes
+from jaxnn._layers.context import Context
+from jaxnn._layers.fields import fields, store
+from jaxnn._layers.temporal import Temporal, pack, steps_of, unpack
+
+_KINDS = ["mean", "max", "first", "last"]
+
+
+def max_pool(
+    x: Inputs, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+) -> Inputs:
+    """The largest entry of each window. The options are those of `MaxPool`.
+
+    Of equal entries, the first gets the gradient. `x` is an array or a `Padded` of shape
+    `(batch, *sizes, features)`.
+
+    >>> max_pool(np.array([[[-1.0], [-2.0], [-3.0]]]), (2,), padding="same").ravel().tolist()
+    [-1.0, -3.0]
+    """
+    x, lengths, axes = _operands(x, window, stride, padding)
+    y = _reduce(_larger, _masked(x, lengths, -np.inf), axes, -np.inf)
+    return pack(y, None if lengths is None else axes[0].count(lengths))
+
+
+def avg_pool(
+    x: Inputs, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+) -> Inputs:
+    """The mean of each window's real entries. The arguments are those of `max_pool`.
+
+    >>> avg_pool(np.array([[[1.0], [2.0], [4.0]]]), (2,), padding="same").ravel().tolist()
+    [1.5, 4.0]
+    """
+    x, lengths, axes = _operands(x, window, stride, padding)
+    total = _reduce(jnp.add, widen(x), axes, 0)
+    ones = jnp.ones((1 if lengths is None else len(x), *x.shape[1:-1], 1), total.dtype)
+    y = total / jnp.maximum(_reduce(jnp.add, _masked(ones, lengths, 0), axes, 0), 1)
+    return pack(y.astype(x.dtype), None if lengths is None else axes[0].count(lengths))
+
+
+def global_pool(x: Inputs, kind: str) -> Array:
+    """Reduces an array or a `Padded` of shape `(batch, ..., features)` to `(batch, features)`.
+
+    `kind` is `"mean"`, `"max"`, `"first"` or `"last"`. A sequence of length 0 gives zeros.
+
+    >>> from jaxnn import pad
+    >>> global_pool(pad([[[1.0], [3.0]], [[5.0]]]), "last").tolist()
+    [[3.0], [5.0]]
+    """
+    checks.choice("kind", kind, _KINDS)
+    x, lengths = unpack(x, None)
+    each = math.prod(x.shape[2:-1])
+    if not x.shape[1] * each:
+        return jnp.zeros((len(x), x.shape[-1]), x.dtype)
+    entries = x.reshape(len(x), x.shape[1] * each, x.shape[-1])
+    count = (jnp.full(len(x), x.shape[1]) if lengths is None else jnp.asarray(lengths)) * each
+    if kind == "mean":
+        total = widen(entries).sum(axis=1)
+        return (total / jnp.maximum(count, 1)[:, None].astype(total.dtype)).astype(x.dtype)
+    if kind == "max":
+        top = _masked(entries, None if lengths is None else count, -np.inf).max(axis=1)
+        return jnp.where(count[:, None] > 0, top, 0)
+    if kind == "first" or lengths is None:
+        return entries[:, 0 if kind == "first" else -1]
+    return jnp.take_along_axis(entries, pad_dims(jnp.maximum(count - 1, 0), 3), axis=1)[:, 0]
+
+
+def _axes(window: Sizes, stride: Sizes | None, padding: Padding, rank: int) -> tuple[Axis, ...]:
+    shape = windows.extent("window", window if isinstance(window, Sequence) else (window,) * rank)
+    axes = windows.axes(shape, shape if stride is None else stride, padding)
+    if any(axis.before >= axis.span for axis in axes):
+        raise ValueError(f"padding={padding} would fill a whole window of {shape}. Use less.")
+    return axes
+
+
+def _operands(
+    x: Inputs, window: Sizes, stride: Sizes | None, padding: Padding
+) -> tuple[Array, Leaf, tuple[Axis, ...]]:
+    rank = len(windows.extent("window", window)) if isinstance(window, Sequence) else None
+    x, lengths = unpack(x, rank)
+    axes = _axes(window, stride, padding, x.ndim - 2)
+    windows.require_room("window", axes, x.shape)
+    return x, lengths, axes
+
+
+def _masked(x: Array, lengths: Leaf, fill: float) -> Array:
+    return x if lengths is None else jnp.where(pad_dims(steps_of(x, lengths), x.ndim), x, fill)
+
+
+def _larger(a: Array, b: Array) -> Array:
+    return jnp.where((b > a) | jnp.isnan(b), b, a)
+
+
+def _reduce(
+    combine: Callable[[Array, Array], Array], x: Array, axes: Sequence[Axis], fill: float
+) -> Array:
+    # Axis by axis. `lax.reduce_window` has a slow gradient, and fails under some transformations.
+    x = framed(x, axes, fill)
+    for along, axis in reversed(list(enumerate(axes, 1))):
+        x = functools.reduce(combine, taps(x, axis, along))
+    return x
+
+
+class _Pool(Temporal):
+    window: Sizes
+    _: KW_ONLY
+    stride: Sizes | None = None
+    padding: Padding = "valid"
+
+    def __post_init__(self) -> None:
+        self._time()
+        store(
+            self,
+            **{
+                name: windows.canonical(own)
+                for name, own in fields(self).items()
+                if name in ("window", "stride", "padding")
+            },
+        )
+
+    def _time(self) -> Axis:
+        rank = max(np.size(own) for own in (self.window, self.stride or 1, self.padding))
+        return _axes(self.window, self.stride, self.padding, rank)[0]
+
+    def output_steps(self, real_steps: Array) -> Array | None:
+        return windows.steps_after(real_steps, self._time())
+
+
+class MaxPool(_Pool):
+    """The largest entry of each window of `(batch, *sizes, features)`. It has no params.
+
+    Args:
+        window: 1 to 3 sizes, such as `(2, 2)`. A single number holds for every axis.
+        stride: The distance between windows. None is the window.
+        padding: As in `Conv`. It never counts.
+
+    >>> MaxPool((2, 2)).apply({}, np.ones((5, 28, 28, 3))).shape
+    (5, 14, 14, 3)
+    """
+
+    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
+        return max_pool(x, self.window, stride=self.stride, padding=self.padding)
+
+
+class AvgPool(_Pool):
+    """The mean of each window, with the options of `MaxPool`. Padding never counts.
+
+    >>> AvgPool((3,), stride=1, padding="same").apply({}, np.ones((1, 3, 1))).ravel().tolist()
+    [1.0, 1.0, 1.0]
+    """
+
+    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
+        return avg_pool(x, self.window, stride=self.stride, padding=self.padding)
+
+
+class GlobalPool(Temporal):
+    """Reduces `(batch, ..., features)` to `(batch, features)`, over the real steps alone.
+
+    Args:
+        kind: `"mean"`, `"max"`, `"first"` or `"last"`. After a reverse `LSTM` or `GRU`, it is the
+            first step that has seen the whole sequence.
+
+    >>> GlobalPool("mean").apply({}, np.ones((5, 7, 7, 3))).shape
+    (5, 3)
+    """
+
+    kind: str
+
+    def __post_init__(self) -> None:
+        checks.choice("kind", self.kind, _KINDS)
+
+    def output_steps(self, real_steps: Array) -> Array | None:
+        return None
+
+    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
+        return global_pool(x, self.kind)

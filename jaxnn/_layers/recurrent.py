@@ -1,0 +1,182 @@
+"""LSTM and GRU, with PyTorch's gates in PyTorch's order."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.nn import sigmoid, tanh
+
+from jaxnn._backend import recurrence
+from jaxnn._backend.recurrence import Carry
+from jaxnn._core import checks
+from jaxnn._core.arrays import as_array, common_float, select, widen
+from jaxnn._core.types import Array, Inputs, Params, PyTree, Shape
+from jaxnn._layers.cache import Cache
+from jaxnn._layers.context import Context
+from jaxnn._layers.dense import with_bias
+from jaxnn._layers.fields import store, store_counts
+from jaxnn._layers.initializers import INITIALIZERS
+from jaxnn._layers.temporal import Temporal, pack, steps_of, unpack
+
+
+def _lstm_cell(carry: Carry, from_hidden: Array, from_input: Array) -> Carry:
+    write, keep, candidate, show = jnp.split(from_input + from_hidden, 4, axis=-1)
+    memory = sigmoid(keep) * carry[1] + sigmoid(write) * tanh(candidate)
+    return sigmoid(show) * tanh(memory), memory
+
+
+def _gru_cell(carry: Carry, from_hidden: Array, from_input: Array) -> Carry:
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (
+        jnp.split(own, 3, axis=-1) for own in (from_input, from_hidden)
+    )
+    reset, keep = sigmoid(x_reset + h_reset), sigmoid(x_keep + h_keep)
+    return ((1 - keep) * tanh(x_new + reset * h_new) + keep * carry[0],)
+
+
+class _Kind(NamedTuple):
+    cell: Callable[[Carry, Array, Array], Carry]
+    gates: int
+    carried: int
+    biases: tuple[str, ...]
+
+    def shapes(self, in_features: int, features: int) -> dict[str, Shape]:
+        width = self.gates * features
+        weights = {"input_weight": (in_features, width), "hidden_weight": (features, width)}
+        return {**weights, **dict.fromkeys(self.biases, (width,))}
+
+    def step(self, carry: Carry, product: Array, inputs: PyTree) -> Carry:
+        from_input, hidden_bias, real = inputs
+        new = self.cell(carry, with_bias(product, hidden_bias), from_input)
+        # Padding leaves the carry alone, so a reverse pass starts from zeros at the last real step.
+        return new if real is None else select(real[:, None], new, carry)
+
+
+_LSTM, _GRU = _Kind(_lstm_cell, 4, 2, ("bias",)), _Kind(_gru_cell, 3, 1, ("bias", "hidden_bias"))
+
+
+def lstm(params: Params, x: Inputs, *, reverse: bool = False) -> Inputs:
+    """A long short-term memory (Hochreiter and Schmidhuber, 1997), from a state of zeros.
+
+    Args:
+        params: As in `LSTM`.
+        x: An array or a `Padded` of shape `(batch, time, in)`.
+        reverse: Whether to start at each sequence's last real step.
+
+    Returns:
+        The same kind, with the hidden state of every step: `(batch, time, features)`.
+
+    >>> lstm(LSTM(3, 8).init(jax.random.key(0)), np.ones((5, 4, 3))).shape
+    (5, 4, 8)
+    """
+    return _recur(_LSTM, params, x, reverse)[0]
+
+
+def gru(params: Params, x: Inputs, *, reverse: bool = False) -> Inputs:
+    """A gated recurrent unit (Cho et al., 2014), as `lstm` is called, with the params of `GRU`.
+
+    >>> gru(GRU(3, 8).init(jax.random.key(0)), np.ones((5, 4, 3))).shape
+    (5, 4, 8)
+    """
+    return _recur(_GRU, params, x, reverse)[0]
+
+
+def _recur(
+    kind: _Kind, params: Params, x: Inputs, reverse: bool, start: Carry | None = None
+) -> tuple[Inputs, Carry]:
+    checks.arrays_in("params", params, list(kind.shapes(1, 1)))
+    (x, lengths), params = unpack(x, 1), {name: as_array(name, a) for name, a in params.items()}
+    sizes = len(params["input_weight"]), len(params["hidden_weight"])
+    for name, shape in kind.shapes(*sizes).items():
+        checks.shape(name, params[name].shape, shape)
+    checks.width(x.shape, sizes[0])
+    dtype, real = common_float(x, *params.values()), steps_of(x, lengths)
+    x, params = jax.tree.map(lambda a: a.astype(dtype), (x.swapaxes(0, 1), params))
+    from_input = widen(with_bias(x @ params["input_weight"], params["bias"]))
+    if (hidden_bias := params.get("hidden_bias")) is not None:
+        hidden_bias = jnp.tile(widen(hidden_bias)[None], (len(x), 1))
+    start = start or (jnp.zeros((x.shape[1], sizes[1]), from_input.dtype),) * kind.carried
+    steps = from_input, hidden_bias, None if real is None else real.T
+    last, y = recurrence.unroll(
+        kind.step, checks.flag("reverse", reverse), params["hidden_weight"], start, steps
+    )
+    return pack(y.swapaxes(0, 1).astype(dtype), lengths), last
+
+
+class _Recurrent(Temporal):
+    in_features: int
+    features: int
+    _: KW_ONLY
+    reverse: bool = False
+
+    def __post_init__(self) -> None:
+        store_counts(self, "in_features", "features")
+        store(self, reverse=checks.flag("reverse", self.reverse))
+
+    def _kind(self) -> _Kind:
+        raise NotImplementedError
+
+    def init(self, key: Array) -> Params:
+        keys, draw = jax.random.split(checks.random_key(key)), INITIALIZERS["glorot_uniform"]
+        shapes = self._kind().shapes(self.in_features, self.features)
+        biases = {name: jnp.zeros(shapes.pop(name)) for name in self._kind().biases}
+        return dict(zip(shapes, map(draw, keys, shapes.values()), strict=True)) | biases
+
+    def _shapes(self) -> tuple[PyTree, PyTree]:
+        shapes = self._kind().shapes(self.in_features, self.features)
+        return {name: jax.ShapeDtypeStruct(own, jnp.float32) for name, own in shapes.items()}, {}
+
+    def _step(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
+        if self.reverse:
+            return super()._step(params, x, cache)
+        y, last = _recur(self._kind(), params, x, False, cache.take())
+        cache.put(last)
+        return y
+
+
+class LSTM(_Recurrent):
+    """An LSTM from `(batch, time, in_features)` to `(batch, time, features)`.
+
+    Its params are `input_weight` of shape `(in_features, 4 * features)`, `hidden_weight` of shape
+    `(features, 4 * features)` and `bias`, which is the sum of PyTorch's two. The gates' order is
+    input, forget, cell and output. The forget gate's bias starts at 1.
+
+    Args:
+        in_features: The width of the inputs.
+        features: The width of the hidden state.
+        reverse: Whether to start at each sequence's last real step. For both directions, put two
+            layers in a `Parallel`. `GlobalPool` picks one step.
+
+    >>> layer = LSTM(3, 8)
+    >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 4, 3))).shape
+    (5, 4, 8)
+    """
+
+    def _kind(self) -> _Kind:
+        return _LSTM
+
+    def init(self, key: Array) -> Params:
+        return super().init(key) | {"bias": jnp.repeat(jnp.array([0.0, 1, 0, 0]), self.features)}
+
+    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
+        return lstm(params, x, reverse=self.reverse)
+
+
+class GRU(_Recurrent):
+    """A GRU, with the shapes and options of `LSTM`.
+
+    Its params are `input_weight` of shape `(in_features, 3 * features)`, `hidden_weight` of shape
+    `(features, 3 * features)`, `bias` and `hidden_bias`. The gates' order is reset, update and new.
+    As in PyTorch, the reset gate multiplies the hidden product with its `hidden_bias`.
+
+    >>> layer = GRU(3, 8, reverse=True)
+    >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 4, 3))).shape
+    (5, 4, 8)
+    """
+
+    def _kind(self) -> _Kind:
+        return _GRU
+
+    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
+        return gru(params, x, reverse=self.reverse)

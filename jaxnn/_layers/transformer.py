@@ -1,0 +1,71 @@
+"""A language model, made of the public layers."""
+
+import functools
+
+from jaxnn._core import checks
+from jaxnn._core.types import Inputs, Params, State
+from jaxnn._layers.activations import Activation
+from jaxnn._layers.attention import Attention
+from jaxnn._layers.base import Layer, Outputs
+from jaxnn._layers.containers import Sequential
+from jaxnn._layers.context import Context
+from jaxnn._layers.dense import Dense
+from jaxnn._layers.dropout import Dropout
+from jaxnn._layers.embedding import Embedding
+from jaxnn._layers.norms import RMSNorm
+from jaxnn._layers.stacked import Repeat
+from jaxnn._layers.wrappers import Residual, Wrapper
+
+
+class Tied(Wrapper):
+    """A `Sequential` that starts with an `Embedding`, whose table then scores its outputs."""
+
+    def _table(self, params: Params) -> Params:
+        return {"weight": params[0]["weight"].T}
+
+    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        y, state = self.layer._run(params, state, x, context)
+        return Dense(1, 1)._run(self._table(params), {}, y, context)[0], state
+
+    def _split_head(self) -> tuple[Layer, str | None]:
+        return self, None
+
+
+def transformer(
+    vocabulary: int,
+    width: int,
+    depth: int,
+    heads: int,
+    *,
+    causal: bool = True,
+    dropout: float = 0.0,
+    tie_embeddings: bool = True,
+) -> Layer:
+    """Describes a transformer from ids of shape `(batch, time)` to `(batch, time, vocabulary)`.
+
+    It gives logits. Each block has rotary attention and a GELU network of four times the width,
+    each after an `RMSNorm` and added to its input. Sequences may have any length.
+
+    Args:
+        vocabulary: How many ids there are.
+        width: The features of each step.
+        depth: How many blocks there are. They are compiled once, as a `Repeat`.
+        heads: The heads of attention. `width // heads` must be even.
+        causal: Whether a step sees only those up to its own, as `generate` needs.
+        dropout: The share dropped from the embeddings, and from what each block adds.
+        tie_embeddings: Whether the embedding's table also gives the logits.
+
+    >>> model = transformer(100, 16, 2, 4)
+    >>> model.apply(model.init(jax.random.key(0)), [[3, 1, 4]]).shape
+    (1, 3, 100)
+    """
+    embedding, drop = Embedding(vocabulary, width), Dropout(dropout)
+    norm = RMSNorm(width)
+    mix = Attention(width, heads, causal=causal, rotary=10_000, use_bias=False)
+    linear = functools.partial(Dense, weight_init="glorot_uniform")
+    think = [linear(width, 4 * width), Activation("gelu"), linear(4 * width, width)]
+    block = Sequential([Residual(Sequential([norm, *own, drop])) for own in ([mix], think)])
+    layers = [embedding, drop, Repeat(block, checks.count("depth", depth)), norm]
+    if checks.flag("tie_embeddings", tie_embeddings):
+        return Tied(Sequential(layers))
+    return Sequential([*layers, linear(width, vocabulary, use_bias=False)])
