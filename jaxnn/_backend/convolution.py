@@ -1,4 +1,4 @@
-"""Convolution: XLA's own on an accelerator, and patches times a matrix on CPU.
+"""Convolution: XLA's own on an accelerator, and on CPU patches times a matrix for derivatives.
 
 On CPU the gradient of `lax.conv` inside a loop, such as `fit`'s, is several times slower.
 """
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import tuning
-from jaxnn._core.types import Array
+from jaxnn._core.types import Array, PyTree
 from jaxnn._core.windows import Axis
 
 
@@ -90,15 +90,28 @@ def _xla(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
     )
 
 
+def _by_patches(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
+    counts = map(Axis.count, windows, x.shape[1:])
+    elements = math.prod(counts) * math.prod(weight.shape[:-2]) * x.shape[-1]
+    return _by_rows(functools.partial(_product, weight=weight, windows=windows), x, elements)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _on_cpu(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
+    """XLA's own is the quickest forward pass, for the plain kind that it has a kernel for."""
+    is_plain = x.dtype == np.float32 and x.shape[-1] == weight.shape[-2]
+    return (_xla if is_plain else _by_patches)(x, weight, windows)
+
+
+@_on_cpu.defjvp
+def _on_cpu_jvp(windows: Sequence[Axis], primals: PyTree, tangents: PyTree) -> PyTree:
+    return jax.jvp(functools.partial(_by_patches, windows=windows), primals, tangents)
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def convolve(x: Array, weight: Array, windows: tuple[Axis, ...]) -> Array:
     """For `x` of shape `(batch, *sizes, in)` and `weight` of `(*kernel, in // groups, out)`."""
-    counts = map(Axis.count, windows, x.shape[1:])
-    elements = math.prod(counts) * math.prod(weight.shape[:-2]) * x.shape[-1]
-    tuned = functools.partial(_product, weight=weight, windows=windows)
-    return tuning.for_platform(
-        lambda cpu: _by_rows(tuned, x, elements) if cpu else _xla(x, weight, windows), None
-    )
+    return tuning.for_platform(lambda cpu: (_on_cpu if cpu else _xla)(x, weight, windows), None)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

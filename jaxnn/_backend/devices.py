@@ -34,6 +34,13 @@ def working_mesh(mesh: Mesh | None, data: Leaf) -> Mesh | None:
     return Mesh(mesh.devices.reshape(len(mesh.devices), -1), (AXIS, "jaxnn_copy"))
 
 
+def may_be_spread(tree: PyTree) -> bool:
+    if is_traced(tree):
+        return jax.device_count() > 1
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return any(len(array.sharding.device_set) > 1 for array in arrays)
+
+
 def shares(mesh: Mesh | None) -> int:
     return 1 if mesh is None else mesh.shape[AXIS]
 

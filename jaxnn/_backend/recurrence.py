@@ -1,51 +1,63 @@
 """A recurrent layer's loop over time."""
 
 import functools
-from collections.abc import Callable
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 
-from jaxnn._core.types import Array, PyTree
+from jaxnn._core.types import Array, Params, PyTree
 
-Carry = tuple[Array, ...]  # Its first entry is the output, and is multiplied by the weight.
-Cell = Callable[[Carry, Array, PyTree], Carry]  # Of the carry, its product, and a step's inputs.
-
-
-def _times(hidden: Array, weight: Array) -> Array:
-    return jnp.matmul(hidden.astype(weight.dtype), weight, preferred_element_type=hidden.dtype)
+Carry = tuple[Array, ...]  # Its first entry is the output.
 
 
-def _scan(cell: Cell, reverse: bool, weight: Array, start: Carry, steps: PyTree) -> PyTree:
-    def step(carry: Carry, inputs: PyTree) -> PyTree:
-        product = _times(carry[0], weight)
-        new = cell(carry, product, inputs)
-        return new, (new[0], carry, product)
+class Cell(Protocol):
+    def sums(self, params: Params, hidden: Array, x: Array) -> PyTree:
+        """All that involves the params, for matrices with any number of rows."""
 
-    return jax.lax.scan(step, start, steps, reverse=reverse)
+    def step(self, carry: Carry, sums: PyTree, real: Array | None) -> Carry: ...
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def unroll(
-    cell: Cell, reverse: bool, weight: Array, start: Carry, steps: PyTree
+    cell: Cell, reverse: bool, params: Params, start: Carry, x: Array, real: Array | None
 ) -> tuple[Carry, Array]:
-    """The last carry and every step's output. Time is the first axis of `steps`."""
-    last, (outputs, _, _) = _scan(cell, reverse, weight, start, steps)
-    return last, outputs
+    """The last carry and every step's output. Time is the first axis of `x` and `real`."""
+
+    def step(carry: Carry, own: PyTree) -> PyTree:
+        new = cell.step(carry, cell.sums(params, carry[0], own[0]), own[1])
+        return new, new[0]
+
+    return jax.lax.scan(step, start, (x, real), reverse=reverse)
 
 
 @unroll.defjvp
 def _unroll_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree) -> PyTree:
-    """The usual derivative, but the weight's is one product over all steps, outside the loop."""
-    (weight, _, steps), (d_weight, d_start, d_steps) = primals, tangents
-    last, (outputs, carries, products) = _scan(cell, reverse, *primals)
+    """The usual derivative, but the params' is one product over all steps, outside the loop.
+
+    The forward products stay inside, where their results are still in cache when they are used.
+    """
+    (params, start, x, real), (d_params, d_start, d_x, _) = primals, tangents
+
+    def step(carry: Carry, own: PyTree) -> PyTree:
+        sums = cell.sums(params, carry[0], own[0])
+        return cell.step(carry, sums, own[1]), (carry, sums)
+
+    def all_sums(params: Params, x: Array) -> PyTree:
+        matrices = (jax.lax.collapse(own, 0, 2) for own in (carries[0], x))
+        flat = cell.sums(params, *matrices)
+        return jax.tree.map(lambda a: a.reshape(*x.shape[:2], a.shape[-1]), flat)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # Gates are cheaper to redo than to keep.
-    def step(d_carry: Carry, inputs: PyTree) -> PyTree:
-        point, (d_product, d_inputs) = inputs
-        d_product += _times(d_carry[0], weight)
-        new = jax.jvp(cell, point, (d_carry, d_product, d_inputs))[1]
+    def d_step(d_carry: Carry, inputs: PyTree) -> PyTree:
+        carry, sums, d_sums, own = inputs
+        fed_back = jax.jvp(lambda h: cell.sums(params, h, own[0]), carry[:1], d_carry[:1])[1]
+        changes = d_carry, jax.tree.map(jnp.add, d_sums, fed_back)
+        new = jax.jvp(functools.partial(cell.step, real=own[1]), (carry, sums), changes)[1]
         return new, new[0]
 
-    inputs = (carries, products, steps), (_times(carries[0], d_weight), d_steps)
-    return (last, outputs), jax.lax.scan(step, d_start, inputs, reverse=reverse)
+    last, (carries, sums) = jax.lax.scan(step, start, (x, real), reverse=reverse)
+    ends = [carries[0], last[0][None]]
+    y = jnp.concatenate(ends[::-1])[:-1] if reverse else jnp.concatenate(ends)[1:]
+    inputs = carries, sums, jax.jvp(all_sums, (params, x), (d_params, d_x))[1], (x, real)
+    return (last, y), jax.lax.scan(d_step, d_start, inputs, reverse=reverse)

@@ -24,6 +24,8 @@ VERY_FEW_CLASSES = 4
 FEW_INPUTS = 4
 # A window with more entries than this along an axis is gathered, which compiles sooner than slices.
 FEW_TAPS = 32
+# A Repeat of so few is written out, since a loop copies all that it keeps for the gradient.
+FEW_BLOCKS = 4
 # Host data crosses to the device in pieces of about this many elements.
 PIECE_ELEMENTS = 2**23
 # Reading through this many elements of a file costs about as much as a read of its own.
@@ -36,15 +38,31 @@ SHUFFLE_ROWS = 2**16
 CALL_SECONDS = 0.2
 
 
-def tile_rows(width: int, *, cpu: bool) -> int:
+def tile_rows(width: int, *, cpu: bool, positions: int = 1) -> int:
     """How many rows to score at once, where the widest activation has `width` elements a row.
 
     On CPU a tile's activations stay in cache up to about 4 MB, which makes 2-64-3 five times as
-    fast as one untiled pass. Much smaller tiles are not shared between threads.
+    fast as one untiled pass. Much smaller tiles are not shared between threads, unless each row
+    is many `positions` of an image or a sequence.
     """
+    if cpu and positions > 1:
+        return max(2**18 // width, min(512 // positions, 2**24 // width), 1)
     if cpu:
         return min(max(2**20 // width, min(512, 2**24 // width), 1), 2**17)
     return max(2**27 // width, 1)
+
+
+def gradient_rows(rows: int, widest: int, total: int, params: int, *, cpu: bool) -> int:
+    """How many of a batch's rows go through the model and back at once.
+
+    A row has `widest` elements in one layer, and `total` in all. Tiles keep activations in cache,
+    and a large vocabulary's logits small. Each adds its own gradient to all the `params`, so it
+    must hold at least as many elements.
+    """
+    most = max((2**18 if cpu else 2**27) // widest, params // total, 1)
+    if rows < 4 * most:
+        return rows
+    return next((size for size in range(most, most // 2, -1) if not rows % size), most)
 
 
 def even_tiles(rows: int, most: int, *, cpu: bool) -> tuple[int, int]:

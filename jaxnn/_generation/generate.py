@@ -93,7 +93,7 @@ def generate(
         longest = jax.ShapeDtypeStruct((len(ids), ids.values.shape[1] + steps - 1), np.int32)
         refuse_too_long(body, Padded(longest, prompts.lengths + steps - 1))
     decoder = Decoder(body, steps, hidden == "softmax", not is_built_in(body))
-    text = _decode(decoder, Request(*trained[:2], ids, sampler, stops.astype(np.int32)))
+    text = _decode(decoder, Request(*trained[:2], ids, sampler, jnp.asarray(stops, jnp.int32)))
     if not is_traced(text) and (broken := np.argwhere(np.asarray(text.values) < 0)).size:
         raise FloatingPointError(
             f"the logits for step {broken[0, 1]} of row {broken[0, 0]} are not finite. Look for an "

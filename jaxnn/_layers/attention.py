@@ -155,6 +155,9 @@ class Attention(Temporal):
         shapes = self._weight_shapes().items()
         return {name: dense_shapes(shape, self.use_bias) for name, shape in shapes}, {}
 
+    def _wants_whole_batches(self) -> bool:
+        return self.dropout > 0
+
     def _reads_dicts(self) -> bool:
         return True
 

@@ -139,6 +139,10 @@ class Layer:
         """Whether the layer is known to treat each step of a sequence as a row of its own."""
         return False
 
+    def _wants_whole_batches(self) -> bool:
+        """Whether training in tiles of rows would change the layer's random draws, or slow it."""
+        return False
+
     def _input_rule(self, x: Leaf) -> values.Rule | None:
         """What the values of an array must obey if they go straight to this layer."""
         return None

@@ -44,6 +44,9 @@ class Dropout(Transparent):
             )
         return dropout(context.key, x, self.rate), state
 
+    def _wants_whole_batches(self) -> bool:
+        return self.rate > 0
+
     def _is_stepwise(self) -> bool:
         return True
 

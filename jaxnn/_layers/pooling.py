@@ -1,14 +1,13 @@
 """Pools. Neither a pool's own padding nor a sequence's ever counts."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend.convolution import framed, taps
+from jaxnn._backend import pooling
 from jaxnn._core import checks, windows
 from jaxnn._core.arrays import pad_dims, widen
 from jaxnn._core.types import Array, Inputs, Leaf, Params
@@ -32,7 +31,7 @@ def max_pool(
     [-1.0, -3.0]
     """
     x, lengths, axes = _operands(x, window, stride, padding)
-    y = _reduce(_larger, _masked(x, lengths, -np.inf), axes, -np.inf)
+    y = pooling.largest(_masked(x, lengths, -np.inf), axes)
     return pack(y, None if lengths is None else axes[0].count(lengths))
 
 
@@ -45,9 +44,9 @@ def avg_pool(
     [1.5, 4.0]
     """
     x, lengths, axes = _operands(x, window, stride, padding)
-    total = _reduce(jnp.add, widen(x), axes, 0)
+    total = pooling.totals(widen(x), axes)
     ones = jnp.ones((1 if lengths is None else len(x), *x.shape[1:-1], 1), total.dtype)
-    y = total / jnp.maximum(_reduce(jnp.add, _masked(ones, lengths, 0), axes, 0), 1)
+    y = total / jnp.maximum(pooling.totals(_masked(ones, lengths, 0), axes), 1)
     return pack(y.astype(x.dtype), None if lengths is None else axes[0].count(lengths))
 
 
@@ -71,7 +70,8 @@ def global_pool(x: Inputs, kind: str) -> Array:
         total = widen(entries).sum(axis=1)
         return (total / jnp.maximum(count, 1)[:, None].astype(total.dtype)).astype(x.dtype)
     if kind == "max":
-        top = _masked(entries, None if lengths is None else count, -np.inf).max(axis=1)
+        real = _masked(entries, None if lengths is None else count, -np.inf)
+        top = jnp.take_along_axis(real, real.argmax(axis=1, keepdims=True), axis=1)[:, 0]
         return jnp.where(count[:, None] > 0, top, 0)
     if kind == "first" or lengths is None:
         return entries[:, 0 if kind == "first" else -1]
@@ -98,20 +98,6 @@ def _operands(
 
 def _masked(x: Array, lengths: Leaf, fill: float) -> Array:
     return x if lengths is None else jnp.where(pad_dims(steps_of(x, lengths), x.ndim), x, fill)
-
-
-def _larger(a: Array, b: Array) -> Array:
-    return jnp.where((b > a) | jnp.isnan(b), b, a)
-
-
-def _reduce(
-    combine: Callable[[Array, Array], Array], x: Array, axes: Sequence[Axis], fill: float
-) -> Array:
-    # Axis by axis. `lax.reduce_window` has a slow gradient, and fails under some transformations.
-    x = framed(x, axes, fill)
-    for along, axis in reversed(list(enumerate(axes, 1))):
-        x = functools.reduce(combine, taps(x, axis, along))
-    return x
 
 
 class _Pool(Temporal):

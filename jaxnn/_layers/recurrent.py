@@ -1,5 +1,6 @@
 """LSTM and GRU, with PyTorch's gates in PyTorch's order."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from jax.nn import sigmoid, tanh
 from jaxnn._backend import recurrence
 from jaxnn._backend.recurrence import Carry
 from jaxnn._core import checks
-from jaxnn._core.arrays import as_array, common_float, select, widen
+from jaxnn._core.arrays import as_array, common_float, select, wide_float, widen
 from jaxnn._core.types import Array, Inputs, Params, PyTree, Shape
 from jaxnn._layers.cache import Cache
 from jaxnn._layers.context import Context
@@ -21,22 +22,20 @@ from jaxnn._layers.initializers import INITIALIZERS
 from jaxnn._layers.temporal import Temporal, pack, steps_of, unpack
 
 
-def _lstm_cell(carry: Carry, from_hidden: Array, from_input: Array) -> Carry:
-    write, keep, candidate, show = jnp.split(from_input + from_hidden, 4, axis=-1)
+def _lstm_cell(carry: Carry, sums: Array) -> Carry:
+    write, keep, candidate, show = jnp.split(sums, 4, axis=-1)
     memory = sigmoid(keep) * carry[1] + sigmoid(write) * tanh(candidate)
     return sigmoid(show) * tanh(memory), memory
 
 
-def _gru_cell(carry: Carry, from_hidden: Array, from_input: Array) -> Carry:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (
-        jnp.split(own, 3, axis=-1) for own in (from_input, from_hidden)
-    )
+def _gru_cell(carry: Carry, sums: tuple[Array, Array]) -> Carry:
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (jnp.split(a, 3, axis=-1) for a in sums)
     reset, keep = sigmoid(x_reset + h_reset), sigmoid(x_keep + h_keep)
     return ((1 - keep) * tanh(x_new + reset * h_new) + keep * carry[0],)
 
 
 class _Kind(NamedTuple):
-    cell: Callable[[Carry, Array, Array], Carry]
+    cell: Callable[[Carry, PyTree], Carry]
     gates: int
     carried: int
     biases: tuple[str, ...]
@@ -46,9 +45,16 @@ class _Kind(NamedTuple):
         weights = {"input_weight": (in_features, width), "hidden_weight": (features, width)}
         return {**weights, **dict.fromkeys(self.biases, (width,))}
 
-    def step(self, carry: Carry, product: Array, inputs: PyTree) -> Carry:
-        from_input, hidden_bias, real = inputs
-        new = self.cell(carry, with_bias(product, hidden_bias), from_input)
+    def sums(self, params: Params, hidden: Array, x: Array) -> PyTree:
+        product = functools.partial(jnp.matmul, preferred_element_type=hidden.dtype)
+        from_input = with_bias(product(x, params["input_weight"]), widen(params["bias"]))
+        from_hidden = product(hidden.astype(x.dtype), params["hidden_weight"])
+        if "hidden_bias" not in self.biases:
+            return from_input + from_hidden
+        return from_input, with_bias(from_hidden, widen(params["hidden_bias"]))
+
+    def step(self, carry: Carry, sums: PyTree, real: Array | None) -> Carry:
+        new = self.cell(carry, sums)
         # Padding leaves the carry alone, so a reverse pass starts from zeros at the last real step.
         return new if real is None else select(real[:, None], new, carry)
 
@@ -93,13 +99,9 @@ def _recur(
     checks.width(x.shape, sizes[0])
     dtype, real = common_float(x, *params.values()), steps_of(x, lengths)
     x, params = jax.tree.map(lambda a: a.astype(dtype), (x.swapaxes(0, 1), params))
-    from_input = widen(with_bias(x @ params["input_weight"], params["bias"]))
-    if (hidden_bias := params.get("hidden_bias")) is not None:
-        hidden_bias = jnp.tile(widen(hidden_bias)[None], (len(x), 1))
-    start = start or (jnp.zeros((x.shape[1], sizes[1]), from_input.dtype),) * kind.carried
-    steps = from_input, hidden_bias, None if real is None else real.T
+    start = start or (jnp.zeros((x.shape[1], sizes[1]), wide_float(x)),) * kind.carried
     last, y = recurrence.unroll(
-        kind.step, checks.flag("reverse", reverse), params["hidden_weight"], start, steps
+        kind, checks.flag("reverse", reverse), params, start, x, None if real is None else real.T
     )
     return pack(y.swapaxes(0, 1).astype(dtype), lengths), last
 
@@ -116,6 +118,9 @@ class _Recurrent(Temporal):
 
     def _kind(self) -> _Kind:
         raise NotImplementedError
+
+    def _wants_whole_batches(self) -> bool:
+        return True
 
     def init(self, key: Array) -> Params:
         keys, draw = jax.random.split(checks.random_key(key)), INITIALIZERS["glorot_uniform"]

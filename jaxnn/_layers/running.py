@@ -1,6 +1,8 @@
 """Runs a model for scoring and training. A plain stack of dense layers takes a tuned path."""
 
 import functools
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from jaxnn._layers.containers import Sequential
 from jaxnn._layers.context import Context
 from jaxnn._layers.dense import Dense, dense_operands
 from jaxnn._layers.dropout import Dropout
+from jaxnn._layers.places import is_built_in, places
 
 
 def dense_widths(model: Layer, x: Inputs) -> list[int] | None:
@@ -50,22 +53,36 @@ def forward(
     return flip(x), state
 
 
-def row_elements(
-    model: Layer, params: Params, state: State, x: Inputs, key: Leaf
-) -> tuple[int, int]:
-    """The elements that one row takes up: at the model's widest point, and in all its layers."""
+class Footprint(NamedTuple):
+    """The elements that one row takes up, and how many rows it gives the largest product."""
+
+    widest: int
+    total: int
+    positions: int = 1
+
+
+def footprint(model: Layer, params: Params, state: State, x: Inputs, key: Leaf) -> Footprint:
     if widths := dense_widths(model, x):
-        return max(widths), sum(widths)
+        return Footprint(max(widths), sum(widths))
     rows = 1009  # Rare as a layer's width, so it marks the arrays that grow with the rows.
     probe, context = resized(x, rows), Context(key=key)
     program = jax.make_jaxpr(functools.partial(run, model))(
         *structs((params, state)), probe, context
     )
-    sizes = [(1, 1, array.size // rows) for array in jax.tree.leaves(probe)]
+    sizes, products = [array.size // rows for array in jax.tree.leaves(probe)], []
+    total = sum(sizes)
     for equation, times in traces.equations(program):
         for array in (variable.aval for variable in equation.outvars):
             if any(size and size % rows == 0 for size in getattr(array, "shape", ())):
-                is_product = equation.primitive.name.startswith(("dot", "conv_"))
-                sizes.append((is_product, times, array.size // rows))
-    widest = max(1, *(size for *_, size in sizes))
-    return widest, max(widest, sum(product * times * size for product, times, size in sizes))
+                sizes.append(array.size // rows)
+                if equation.primitive.name.startswith(("dot", "conv_")):
+                    total += times * sizes[-1]
+                    products.append((times * sizes[-1], math.prod(array.shape[:-1]) // rows))
+    widest = max(1, *sizes)
+    return Footprint(widest, max(widest, total), max(products, default=(0, 1))[1])
+
+
+def trains_in_tiles(model: Layer, state: State) -> bool:
+    """Whether a batch's gradient is sure to be the sum of its rows' own."""
+    whole = any(place.layer._wants_whole_batches() for place in places(model))
+    return is_built_in(model) and not whole and not jax.tree.leaves(state)

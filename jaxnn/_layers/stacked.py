@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend import tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, is_untouched, structs, widen
 from jaxnn._core.padded import Padded
@@ -74,8 +75,8 @@ class Repeat(Stacked):
 
     def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         if context._cache:  # A loop would copy each block's weights and cache for every token.
-            for own in context._cache.unstacked((params, state), self.times):
-                x = self.layer._run(*own, x, context)[0]
+            for own, kept in context._cache.unstacked((params, state), self.times):
+                x = self.layer._run(own, kept, x, context)[0]
             return x, state
         given: list[Inputs] = []
 
@@ -89,7 +90,8 @@ class Repeat(Stacked):
             given.append(structs(y))
             return jax.tree.map(lambda a, b: a.astype(b.dtype), y, x), new
 
-        y, new = jax.lax.scan(block, x, (params, state, jnp.arange(self.times)))
+        each = params, state, jnp.arange(self.times)
+        y, new = jax.lax.scan(block, x, each, unroll=self.times <= tuning.FEW_BLOCKS)
         wide = jax.tree.map(_holding_both, x, given[0])
         if not is_untouched(wide, x):  # The loop's carry must hold what the layer gives.
             return self._thread(params, state, wide, context)
@@ -134,7 +136,7 @@ class Ensemble(Stacked):
 
         if context._cache:
             members = context._cache.unstacked((params, state), self.members)
-            outputs = (self.layer._run(*own, x, context)[0] for own in members)
+            outputs = (self.layer._run(own, kept, x, context)[0] for own, kept in members)
             y, new = jax.tree.map(lambda *own: jnp.stack(own), *outputs), None
         else:
             y, new = jax.vmap(member)(params, state, jnp.arange(self.members))

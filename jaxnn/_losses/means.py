@@ -76,7 +76,7 @@ def _terms(loss: Loss, outputs: Inputs, targets: Inputs) -> dict[str, Array]:
 
 def term_shapes(loss: Loss, outputs: Inputs, targets: Inputs) -> dict[str, Shape]:
     if kind_of(loss):
-        outputs, targets = jax.eval_shape(lambda *own: by_step(*own, None)[:2], outputs, targets)
+        outputs, targets = jax.eval_shape(lambda a, b: by_step(a, b, None)[:2], outputs, targets)
     terms = jax.eval_shape(functools.partial(_terms, loss), outputs, targets)
     return {name: term.shape for name, term in terms.items()}
 

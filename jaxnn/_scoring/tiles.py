@@ -47,7 +47,8 @@ def most_rows(model: Layer, trained: Trained, x: Inputs, batch_size: int | None,
         return batch_size
     params, state, key = trained
     state = checked_state(model, params, state)
-    return tuning.tile_rows(running.row_elements(model, params, state, x, key)[0], cpu=cpu)
+    each = running.footprint(model, params, state, x, key)
+    return tuning.tile_rows(each.widest, cpu=cpu, positions=each.positions)
 
 
 def _forward(

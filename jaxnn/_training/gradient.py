@@ -31,6 +31,8 @@ class Objective:
     penalty: Penalty | None = None
     micro_batch_size: int | None = None
     cpu: bool | None = None
+    spread: bool = True  # Whether a batch's rows may lie on several devices.
+    first_order: bool = False  # Whether nobody can differentiate the step itself.
 
 
 class Descent(NamedTuple):
@@ -45,69 +47,66 @@ def total_weight(parts: Array) -> Array:
     return parts[1]
 
 
+def _piece_rows(objective: Objective, old: TrainState, batch: Rows, cpu: bool) -> int:
+    task, size = objective.task, min(objective.micro_batch_size or batch.size, batch.size)
+    if objective.spread or task.has_own_loss or not running.trains_in_tiles(task.body, old.state):
+        return size
+    each = running.footprint(task.body, old.params, old.state, batch.x, old.key)
+    params = sum(leaf.size for leaf in jax.tree.leaves(old.params))
+    return tuning.gradient_rows(size, each.widest, each.total, params, cpu=cpu)
+
+
 def descend(
     objective: Objective, old: TrainState, batch: Rows, key: Array, divisor: Divisor
 ) -> Descent:
     task, donor = objective.task, passes.live_row(batch)
-    free = trainable(old.params, old.frozen)
-    size = min(objective.micro_batch_size or batch.size, batch.size)
-    widths = running.dense_widths(task.body, batch.x)
-    tuned = tuning.training_layout(widths, size) if widths else "plain"
+    free, widths = trainable(old.params, old.frozen), running.dense_widths(task.body, batch.x)
 
-    def whole(free: Params) -> Params:
-        same = jax.tree.map(
-            lambda new, own: new.astype(own.dtype), free, trainable(old.params, old.frozen)
-        )
-        return rejoined(same, old.params, old.frozen)
+    def whole(new: Params) -> Params:
+        return rejoined(_like(new, free), old.params, old.frozen)
 
     def mean(
-        divisor: Divisor, cpu: bool, free: Params, rows: Rows, key: Array
+        divisor: Divisor, cpu: bool, first_order: bool, free: Params, rows: Rows, key: Array
     ) -> tuple[Array, PyTree]:
         x, weights, context = passes.prepare(task.body, rows, donor, key=key, training=True)
-        layout = tuned if cpu else "plain"
+        context = dataclasses.replace(context, _first_order=first_order)
+        layout = tuning.training_layout(widths, rows.size) if widths and cpu else "plain"
         scores, state = running.forward(task.body, whole(free), old.state, x, context, layout)
         parts = task.loss_parts(scores, rows.y, weights)
-        value = sums.ratio(
-            parts["loss"][0], jax.lax.stop_gradient(divisor(parts["loss"])), empty=0.0
-        )
+        below = jax.lax.stop_gradient(divisor(parts["loss"]))
+        value = sums.ratio(parts["loss"][0], below, empty=0.0)
         if is_untouched(state, old.state):
             return value, (None, parts)
-        if size < batch.size:
+        if rows.size < batch.size:
             raise ValueError(
                 "micro_batch_size cannot give the whole batch's gradient for a layer with batch "
                 "statistics, such as BatchNorm. Use LayerNorm or GroupNorm, or freeze the layer."
             )
         return value, (state, parts)
 
-    def measure(
-        free: Params, cpu: bool, *, with_grads: bool
-    ) -> tuple[tuple[Array, Params], PyTree]:
-        def one(divisor: Divisor, rows: Rows, key: Array) -> tuple[tuple[Array, Params], PyTree]:
-            function = functools.partial(mean, divisor, cpu)
+    def measure(free: Params, cpu: bool, *, with_grads: bool) -> PyTree:
+        """The value and gradient, and the new state and the parts."""
+        size = _piece_rows(objective, old, batch, cpu)
+
+        def one(divisor: Divisor, rows: Rows, key: Array) -> PyTree:
+            function = functools.partial(mean, divisor, cpu, with_grads and objective.first_order)
             if not with_grads:
-                value, rest = (function if size == batch.size else jax.checkpoint(function))(
-                    free, rows, key
-                )
+                function = function if size == batch.size else jax.checkpoint(function)
+                value, rest = function(free, rows, key)
                 return (value, None), rest
             (value, rest), grads = jax.value_and_grad(function, has_aux=True)(free, rows, key)
             return (value, grads), rest
 
-        if size == batch.size:
-            return one(divisor, batch, key)
-
         def weighed(rows: Rows, key: Array) -> PyTree:
             found, (_, parts) = one(total_weight, rows, key)
-            weight = parts["loss"][1]  # A piece with no live row may hold anything.
-            return jax.tree.map(
-                lambda a: jnp.where(weight == 0, 0, widen(a) * weight.astype(widen(a).dtype)), found
-            ), parts
+            return _times(found, parts["loss"][1]), parts
 
+        if size == batch.size:
+            return one(divisor, batch, key)
         found, parts = _summed(weighed, batch, size, key)
         scale = sums.ratio(jnp.ones_like(parts["loss"][0]), divisor(parts["loss"]), empty=0.0)
-        return jax.tree.map(lambda a: a * jax.lax.stop_gradient(scale).astype(a.dtype), found), (
-            None,
-            parts,
-        )
+        found = _times(found, jax.lax.stop_gradient(scale))
+        return (found[0], _like(found[1], free) if with_grads else None), (None, parts)
 
     def penalty(free: Params) -> Array:
         assert objective.penalty is not None
@@ -119,15 +118,24 @@ def descend(
         value = measure(free, False, with_grads=False)[0][0]
         return value + penalty(free).astype(value.dtype) if objective.penalty else value
 
-    cpu = False if tuned == "plain" else objective.cpu
     (value, grads), (state, parts) = tuning.for_platform(
-        functools.partial(measure, free, with_grads=True), cpu
+        functools.partial(measure, free, with_grads=True), objective.cpu
     )
     if objective.penalty is not None:
         extra, pull = jax.value_and_grad(penalty)(free)
         value = value + extra.astype(value.dtype)
         grads = jax.tree.map(lambda a, b: widen(a) + widen(b), grads, pull)
     return Descent(value, grads, old.state if state is None else state, parts, value_fn)
+
+
+def _like(tree: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: a.astype(b.dtype), tree, other)
+
+
+def _times(tree: PyTree, factor: Array) -> PyTree:
+    """A piece with no live row has a factor of 0, and may hold anything."""
+    wide = jax.tree.map(widen, tree)
+    return jax.tree.map(lambda a: jnp.where(factor == 0, 0, a * factor.astype(a.dtype)), wide)
 
 
 def _summed(

@@ -13,6 +13,7 @@ from jaxnn._core.inputs import named
 from jaxnn._core.types import Figures, Inputs, Leaf, Optimizer, Params, State, Unchecked
 from jaxnn._data.rows import Rows, as_batch, refuse_empty
 from jaxnn._layers.base import Layer, naming
+from jaxnn._layers.places import is_built_in
 from jaxnn._losses import means, penalties
 from jaxnn._scoring import admission, tiles
 from jaxnn._scoring.admission import Trained
@@ -162,7 +163,12 @@ def make_plan(
     cpu = devices.is_cpu(mesh) if mesh else bool(tuning.on_cpu((given.x, trained.params)))
     return Plan(
         Objective(
-            task, penalties.for_model(options.penalty, task.body), options.micro_batch_size, cpu
+            task,
+            penalties.for_model(options.penalty, task.body),
+            options.micro_batch_size,
+            cpu,
+            spread=mesh is not None,
+            first_order=is_built_in(task.body),
         ),
         optimizer,
         terms,

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend import programs, tuning
+from jaxnn._backend import devices, programs, tuning
 from jaxnn._core import padded, traces
 from jaxnn._core.arrays import is_key, select, widen
 from jaxnn._core.types import (
@@ -129,7 +129,8 @@ def train_step(
     admission.check_shapes(task, trained, batch)
     admission.check_values(task, trained, batch)
     cpu = tuning.on_cpu((batch.x, train_state.step))
-    objective = Objective(task, penalties.for_model(penalty, task.body), None, cpu)
+    spread = devices.may_be_spread(batch.x)
+    objective = Objective(task, penalties.for_model(penalty, task.body), None, cpu, spread)
     return _train_step(objective, optimizer)(train_state, batch.ready())
 
 

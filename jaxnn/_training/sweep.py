@@ -40,7 +40,7 @@ from jaxnn._training.options import Augment, OnReport, Options
 from jaxnn._training.plan import FOLD_STREAM, INIT_STREAM, REPEAT_STREAM, Plan, Run, new_run
 from jaxnn._training.results import warn_if_statistics_lean
 from jaxnn._training.state import TrainState
-from jaxnn._training.sweep_result import SweepResult, collected, stacked
+from jaxnn._training.sweep_result import SweepResult, collected, picked, stacked
 
 
 def sweep(
@@ -193,12 +193,11 @@ def _starting_point(
     if listed or (isinstance(params, TrainState) and np.ndim(params.step)):
         if (found := len(params if listed else params.step)) != count:
             raise ValueError(f"the train_state has {found} runs, but this sweep has {count}.")
-        params = (
-            stacked([params[i] for i in indices])
-            if listed
-            else jax.tree.map(lambda a: a[indices], params)
-        )
-        one = setup.starting_point(model, jax.tree.map(lambda a: a[0], params), options.state)[1]
+        params = stacked([params[i] for i in indices]) if listed else picked([params], indices)
+        first = jax.tree.map(lambda a: np.asarray(a)[0], (params.params, params.state))
+        one = setup.starting_point(
+            model, dataclasses.replace(params, params=first[0], state=first[1]), options.state
+        )[1]
         return params, one._replace(key=options.key)
     start, trained = setup.starting_point(model, params, options.state)
     return start, Trained(
@@ -209,7 +208,7 @@ def _starting_point(
 def _group(plan: Plan, trained: Trained, rows: Rows, count: int) -> int:
     """How many runs step together on a device: groups of even size that fit its memory."""
     batch = min(plan.batch, plan.objective.micro_batch_size or plan.batch)
-    activations = batch * running.row_elements(plan.task.body, *trained[:2], rows.x, trained.key)[1]
+    activations = batch * running.footprint(plan.task.body, *trained[:2], rows.x, trained.key)[1]
     elements = activations + sum(leaf.size for leaf in jax.tree.leaves(trained.params))
     share = -(-count // devices.shares(plan.mesh))
     return -(-share // -(-share // tuning.group_runs(elements, cpu=bool(plan.objective.cpu))))

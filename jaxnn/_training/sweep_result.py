@@ -119,7 +119,7 @@ class SweepResult:
             raise ValueError("an ensemble needs at least one run that has not failed.")
         models = [self._models[i] for i in chosen]
         if not isinstance(self.train_state, list):
-            trees = jax.tree.map(lambda a: a[np.array(chosen)], (self.params, self.state))
+            trees = picked([(self.params, self.state)], np.array(chosen))
             return Ensemble(models[0], len(chosen)), trees[0], trees[1]
         params, state = ([own[i] for i in chosen] for own in (self.params, self.state))
         if len(set(models)) > 1:
@@ -139,6 +139,12 @@ def _text(value: object) -> str:
 
 def stacked(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *own: jnp.stack(own), *trees)
+
+
+@jax.jit  # One program, where each array would compile its own.
+def picked(trees: Sequence[PyTree], runs: np.ndarray) -> PyTree:
+    """Those of the runs of all the trees."""
+    return jax.tree.map(lambda *own: jnp.concatenate(own)[runs], *trees)
 
 
 def collected(
@@ -166,7 +172,7 @@ def collected(
         ]
         params, state, train_state = ([single[i][part] for i in order] for part in range(3))
     elif len(jobs) > 1:
-        params, state, train_state = jax.tree.map(lambda *own: jnp.concatenate(own)[order], *trees)
+        params, state, train_state = picked(trees, order)
     else:
         params, state, train_state = trees[0]
 

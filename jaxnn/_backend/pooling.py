@@ -1,0 +1,47 @@
+"""Reductions over windows.
+
+`lax.reduce_window` has a slow gradient on CPU, and fails under some transformations.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._backend.convolution import framed, taps
+from jaxnn._core.types import Array, PyTree
+from jaxnn._core.windows import Axis
+
+
+def _reduce(
+    combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[Axis]
+) -> Array:
+    x = framed(x, axes, fill)
+    for along, axis in reversed(list(enumerate(axes, 1))):
+        x = functools.reduce(combine, taps(x, axis, along))
+    return x
+
+
+totals = functools.partial(_reduce, jnp.add, 0)
+_first_largest = functools.partial(
+    _reduce, lambda a, b: jnp.where((b > a) | jnp.isnan(b), b, a), -np.inf
+)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def largest(x: Array, axes: Sequence[Axis]) -> Array:
+    """Of equal entries, the first has the derivative."""
+    if any(axis.stride != axis.span for axis in axes):
+        return _first_largest(x, axes)
+    x = framed(x, axes, -np.inf)  # Windows side by side are a reshape, and twice as quick.
+    pairs = [(size // axis.span, axis.span) for size, axis in zip(x.shape[1:], axes, strict=False)]
+    whole = x[:, *(slice(count * span) for count, span in pairs)]
+    split = whole.reshape(len(x), *np.ravel(pairs), x.shape[-1])
+    return split.max(axis=range(2, split.ndim - 1, 2))
+
+
+@largest.defjvp
+def _largest_jvp(axes: Sequence[Axis], primals: PyTree, tangents: PyTree) -> PyTree:
+    return jax.jvp(functools.partial(_first_largest, axes=axes), primals, tangents)

@@ -1,0 +1,137 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import jaxnn
+from tests.support import KEY, close, random_params
+
+PROMPTS = [[3, 1, 4, 1], [5], [2, 6]]
+
+
+def language_model(*layers):
+    return jaxnn.Sequential([jaxnn.Embedding(9, 8), *layers, jaxnn.Dense(8, 9)])
+
+
+def by_full_passes(model, params, steps):
+    texts = [list(prompt) for prompt in PROMPTS]
+    for _ in range(steps):
+        logits = np.asarray(model.apply(params, jaxnn.pad(texts, length=4 + steps - 1)))
+        texts = [
+            [*text, int(own[len(text) - 1].argmax())]
+            for text, own in zip(texts, logits, strict=True)
+        ]
+    return texts
+
+
+def as_lists(text):
+    return [row[:n] for row, n in zip(text.values.tolist(), text.lengths.tolist(), strict=True)]
+
+
+class Twice(jaxnn.Composite):
+    """Calls one part twice, so that it needs two caches."""
+
+    def parts(self):
+        return {"mix": jaxnn.Attention(8, 2, causal=True, rotary=50), "norm": jaxnn.RMSNorm(8)}
+
+    def call(self, run, x):
+        x = x + run("mix", run("norm", x))
+        return x * jnp.tanh(run("mix", x))
+
+
+class RunningSum(jaxnn.Layer):
+    def forward(self, params, state, x, context):
+        return x.cumsum(axis=1), state
+
+
+MODELS = {
+    "transformer": jaxnn.transformer(9, 8, 2, 2),
+    "window": language_model(jaxnn.Attention(8, 4, kv_heads=2, causal=True, window=3, rotary=9)),
+    "recurrent": language_model(jaxnn.LSTM(8, 8), jaxnn.Residual(jaxnn.GRU(8, 8))),
+    "convolution": language_model(
+        jaxnn.PositionEmbedding(9, 8), jaxnn.Conv(8, 8, (3,), padding="causal", dilation=2)
+    ),
+    "composite": language_model(jaxnn.Repeat(jaxnn.Remat(Twice()), 2)),
+    "ensemble": jaxnn.Ensemble(
+        jaxnn.Sequential([language_model(jaxnn.GRU(8, 8)), jaxnn.Activation("softmax")]), 2
+    ),
+}
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_cached_steps_give_the_text_of_full_passes(model):
+    params = jax.tree.map(lambda a: 2 * a, random_params(model))
+    expected = by_full_passes(model, params, 6)
+    assert len({token for text in expected for token in text[-5:]}) > 1
+    assert as_lists(jaxnn.generate(model, params, PROMPTS, steps=6)) == expected
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"), [(RunningSum(), "own code"), (jaxnn.Attention(8, 2), "not causal")]
+)
+def test_a_model_that_cannot_step_is_recomputed_with_a_warning(layer, reason):
+    model = language_model(layer)
+    params = random_params(model)
+    with pytest.warns(UserWarning, match=reason):
+        text = jaxnn.generate(model, params, PROMPTS, steps=4)
+    assert as_lists(text) == by_full_passes(model, params, 4)
+
+
+def test_a_stop_id_is_kept_and_other_prompts_compile_nothing(compiles):
+    model = MODELS["recurrent"]
+    params = jax.tree.map(lambda a: 2 * a, random_params(model))
+    whole = by_full_passes(model, params, 6)
+    stop = whole[0][5]
+    expected = [
+        text[: text.index(stop, len(prompt)) + 1] if stop in text[len(prompt) :] else text
+        for text, prompt in zip(whole, PROMPTS, strict=True)
+    ]
+    assert as_lists(jaxnn.generate(model, params, PROMPTS, steps=6, stop=stop)) == expected
+    compiles.clear()
+    assert (
+        as_lists(jaxnn.generate(model, params, PROMPTS[::-1], steps=6, stop=stop)) == expected[::-1]
+    )
+    assert not compiles
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({}, 4),
+        ({"temperature": 2.0}, 4),
+        ({"top_k": 2}, 2),
+        ({"top_p": 0.85}, 3),
+        ({"top_p": 0.01}, 1),
+    ],
+)
+def test_samples_follow_the_distribution(options, kept):
+    logits = np.log([0.5, 0.3, 0.15, 0.05])
+    params, prompts = {"weight": np.tile(logits, (4, 1))}, np.zeros((2000, 1), int)
+    text = jaxnn.generate(jaxnn.Embedding(4, 4), params, prompts, steps=2, key=KEY, **options)
+    new = np.asarray(text.values[:, 1:])
+    expected = np.pad(softmax(logits[:kept] / options.get("temperature", 1)), (0, 4 - kept))
+    close(np.bincount(new.ravel(), minlength=4) / new.size, expected, atol=0.025)
+    close((new[:, 0] == new[:, 1]).mean(), np.square(expected).sum(), atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        (PROMPTS, {"top_k": 2}, "needs key="),
+        (PROMPTS, {"key": KEY, "temperature": 0}, "greedy"),
+        ([[1], []], {}, "needs a token"),
+        ([[1, 9]], {}, r"\[0, 1\]"),
+        (PROMPTS, {"stop": 9}, "stop"),
+        (PROMPTS, {"steps": 7}, "max_length=9"),
+    ],
+)
+def test_bad_requests_are_refused(prompts, options, message):
+    model = MODELS["convolution"]
+    with pytest.raises(ValueError, match=message):
+        jaxnn.generate(model, random_params(model), prompts, **{"steps": 2} | options)
+
+
+def test_nan_logits_give_no_text():
+    with pytest.raises(FloatingPointError, match="row 0"):
+        jaxnn.generate(jaxnn.Embedding(4, 4), {"weight": np.full((4, 4), np.nan)}, [[1]], steps=2)

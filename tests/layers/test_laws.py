@@ -1,0 +1,112 @@
+"""Every built-in layer keeps laws 13 to 20, alone and in random stacks."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn.testing import check_layer
+from tests.support import KEY, close, random_params, same_bits, sequences
+
+KEEPING_WIDTH = [
+    jaxnn.Dense(4, 4),
+    jaxnn.Activation("softmax"),
+    jaxnn.Dropout(0.5),
+    jaxnn.BatchNorm(4),
+    jaxnn.LayerNorm(4),
+    jaxnn.RMSNorm(4),
+    jaxnn.GroupNorm(4, 2),
+    jaxnn.PositionEmbedding(64, 4),
+    jaxnn.Conv(4, 4, (3,), stride=2),
+    jaxnn.Conv(4, 4, (2,), padding="causal", dilation=2, groups=4),
+    jaxnn.ConvTranspose(4, 4, (3,), stride=2),
+    jaxnn.MaxPool((2,), padding="same"),
+    jaxnn.AvgPool((3,), stride=1, padding="same"),
+    jaxnn.Attention(4, 2, dropout=0.2),
+    jaxnn.Attention(4, 2, kv_heads=1, causal=True, window=3, rotary=100),
+    jaxnn.LSTM(4, 4),
+    jaxnn.GRU(4, 4, reverse=True),
+]
+POOLS = [jaxnn.GlobalPool(kind) for kind in ("mean", "max", "first", "last")]
+IDS = jaxnn.pad([[1, 2, 3], [4], [0, 2]])
+
+
+@pytest.mark.parametrize("layer", KEEPING_WIDTH + POOLS, ids=repr)
+def test_a_layer_of_sequences(layer):
+    check_layer(layer, sequences((5, 2, 3), 4))
+
+
+def test_layers_of_ids():
+    check_layer(jaxnn.Embedding(5, 4), IDS)
+    check_layer(jaxnn.transformer(5, 4, 2, 2), IDS, causal=True)
+
+
+def test_layers_of_images(rng):
+    layers = [jaxnn.Conv(2, 2, (3, 3)), jaxnn.MaxPool(2), jaxnn.ConvTranspose(2, 2, (2, 2))]
+    check_layer(jaxnn.Sequential([*layers, jaxnn.Flatten()]), rng.normal(size=(3, 4, 4, 2)))
+
+
+def random_stack(rng):
+    def block():
+        layer = KEEPING_WIDTH[rng.integers(len(KEEPING_WIDTH))]
+        wrappers = [jaxnn.Remat, lambda own: own, lambda own: jaxnn.Ensemble(own, 2)]
+        if layer.output_steps(steps := np.ones((1, 6), bool)).shape == steps.shape:
+            wrappers += [jaxnn.Residual, lambda own: jaxnn.Repeat(own, 2)]
+        return wrappers[rng.integers(len(wrappers))](layer)
+
+    return jaxnn.Sequential([block(), block(), block(), POOLS[rng.integers(4)]])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_in_a_random_stack_padding_changes_no_value_or_gradient(seed):
+    model = random_stack(np.random.default_rng(seed))
+    params, x = random_params(model), sequences((3, 6, 0), 4, 7, seed)
+
+    @jax.jit
+    def first_row(x):
+        def run(params):
+            y = model.apply(params, x, state=model.init_state())[0]
+            return y @ np.float32([1, -2, 3, 0.5]), y
+
+        return jax.grad(run, has_aux=True)(params)
+
+    close(first_row(x), first_row(x.values[:1, :3]), rtol=1e-3, atol=2e-5)
+
+
+EVERYTHING = jaxnn.Sequential(
+    [jaxnn.Embedding(5, 4), *KEEPING_WIDTH[5:-3], jaxnn.LSTM(4, 4), jaxnn.GRU(4, 4), POOLS[0]]
+)
+
+
+@pytest.mark.parametrize("model", [EVERYTHING, jaxnn.transformer(5, 4, 2, 2)], ids=["all", "lm"])
+def test_they_save_and_load(tmp_path, model):
+    jaxnn.save(tmp_path / "model", model, params := random_params(model))
+    saved = jaxnn.load(tmp_path / "model")
+    assert saved.model == model
+    same_bits(saved.params, params)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_they_lower_for_accelerators_with_xlas_own_convolution(platform):
+    sgd = optax.sgd(0.1)
+    start = jaxnn.init_train_state(EVERYTHING, random_params(EVERYTHING), sgd, key=KEY)
+    step = jax.jit(lambda now, x, y: jaxnn.train_step(EVERYTHING, sgd, now, x, y))
+    exported = jax.export.export(step, platforms=[platform])(start, IDS, np.arange(3))
+    assert "stablehlo.convolution" in exported.mlir_module()
+
+
+def test_a_sweep_and_a_mesh_train_them_as_train_step_does():
+    layers = [jaxnn.Conv(4, 4, (3,), stride=2), jaxnn.Attention(4, 2), jaxnn.GRU(4, 4), POOLS[3]]
+    model = jaxnn.Sequential([jaxnn.Embedding(5, 4), *layers])
+    params, y, sgd = random_params(model), np.arange(3), optax.sgd(0.5)
+    start = jaxnn.init_train_state(model, params, sgd, key=KEY)
+    expected = jaxnn.train_step(model, sgd, start, IDS, y)[0].params
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("rows",))
+    run = jaxnn.fit(model, params, IDS, y, key=KEY, epochs=1, optimizer=sgd, mesh=mesh)
+    close(run.params, expected, atol=1e-5)
+    grid = {"learning_rate": [0.1, 0.5]}
+    runs = jaxnn.sweep(
+        model, IDS, y, key=KEY, epochs=1, params=params, make_optimizer=optax.sgd, grid=grid
+    )
+    close(runs.run(1)[1].params, expected, atol=1e-5)

@@ -1,0 +1,139 @@
+"""Values and gradients equal PyTorch's with the same weights, over seeded grids of options."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import jaxnn
+from tests.support import close, random_params
+
+seeds = pytest.mark.parametrize("seed", range(12))
+
+
+def agree(layer, x, theirs):
+    """`theirs(params, x)` gets float64 tensors in jaxnn's layouts."""
+    given = random_params(layer), np.float32(x)
+    tensors = jax.tree.map(lambda a: torch.tensor(np.float64(a), requires_grad=True), given)
+    expected = theirs(*tensors)
+    probe = np.random.default_rng(0).normal(size=expected.shape).astype("f4")
+    expected.backward(torch.tensor(probe).double())
+
+    @jax.jit
+    def ours(*given):
+        y, pull = jax.vjp(layer.apply, *given)
+        return y, pull(probe)
+
+    wanted = expected.detach().numpy(), jax.tree.map(lambda t: t.grad.numpy(), tensors)
+    for a, b in zip(*map(jax.tree.leaves, (ours(*given), wanted)), strict=True):
+        close(a, b, atol=1e-5 * max(1, abs(b).max()))
+
+
+def draw(seed):
+    rng = np.random.default_rng(seed)
+    rank = 1 + seed % 3
+    kernel = tuple(rng.integers(1, 5, rank).tolist())
+    x = rng.normal(size=(2, *rng.integers(7, 10, rank), 4))
+    return rng, rank, kernel, x, int(rng.integers(1, 4))
+
+
+@seeds
+def test_conv(seed):
+    rng, rank, kernel, x, stride = draw(seed)
+    options = {
+        "stride": stride,
+        "dilation": int(rng.integers(1, 3)),
+        "groups": [1, 2, 4][seed // 4],
+    }
+    padding = ["same", "valid", 2][rng.integers(3)]
+
+    def theirs(p, x):
+        x, spans = x.movedim(-1, 1), [(k - 1) * options["dilation"] for k in reversed(kernel)]
+        if padding == "same":  # PyTorch has it only at stride 1.
+            x = functional.pad(x, [side for s in spans for side in (s // 2, s - s // 2)])
+        weight, gap = p["weight"].movedim((-1, -2), (0, 1)), 2 * (padding == 2)
+        conv = getattr(functional, f"conv{rank}d")
+        return conv(x, weight, p["bias"], padding=gap, **options).movedim(1, -1)
+
+    agree(jaxnn.Conv(4, 8, kernel, padding=padding, **options), x, theirs)
+
+
+@seeds
+def test_conv_transpose(seed):
+    _, rank, kernel, x, stride = draw(seed)
+
+    def theirs(p, x):
+        conv, weight = (
+            getattr(functional, f"conv_transpose{rank}d"),
+            p["weight"].movedim((-2, -1), (0, 1)),
+        )
+        return conv(x.movedim(-1, 1), weight, p["bias"], stride, seed % 2).movedim(1, -1)
+
+    agree(jaxnn.ConvTranspose(4, 3, kernel, stride=stride, padding=seed % 2), x, theirs)
+
+
+@seeds
+def test_pools(seed):
+    _, rank, window, x, stride = draw(seed)
+    padding, (kind, name) = (
+        min(window) // 2,
+        [(jaxnn.MaxPool, "max"), (jaxnn.AvgPool, "avg")][seed % 2],
+    )
+
+    def theirs(_, x):
+        pool = getattr(functional, f"{name}_pool{rank}d")
+        options = {"count_include_pad": False} if name == "avg" else {}
+        return pool(x.movedim(-1, 1), window, stride, padding, **options).movedim(1, -1)
+
+    agree(kind(window, stride=stride, padding=padding), x, theirs)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_recurrence(rng, name, reverse):
+    def theirs(p, x):
+        own = {
+            "weight_ih": p["input_weight"].T,
+            "weight_hh": p["hidden_weight"].T,
+            "bias_ih": p["bias"],
+            "bias_hh": p.get("hidden_bias", 0 * p["bias"]),
+        }
+        weights = {f"{k}_l0{side}": v for k, v in own.items() for side in ("", "_reverse")}
+        module = getattr(torch.nn, name)(3, 5, batch_first=True, bidirectional=True)
+        return torch.func.functional_call(module, weights, x)[0].chunk(2, -1)[reverse]
+
+    agree(getattr(jaxnn, name)(3, 5, reverse=reverse), rng.normal(size=(2, 7, 3)), theirs)
+
+
+@seeds
+def test_attention(rng, seed):
+    causal, window = [(False, None), (True, None), (True, 3)][seed % 3]
+    shared, scale = [4, 2, 1][seed // 4], [None, 0.2][seed % 2]
+
+    def theirs(p, x):
+        q, k, v = (
+            (x @ p[name]["weight"] + p[name]["bias"]).unflatten(-1, (-1, 2)).transpose(1, 2)
+            for name in ("query", "key", "value")
+        )
+        mask = torch.ones(6, 6, dtype=bool).tril().triu(1 - (window or 6)) if causal else None
+        y = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        return y.transpose(1, 2).flatten(2) @ p["output"]["weight"] + p["output"]["bias"]
+
+    layer = jaxnn.Attention(8, 4, kv_heads=shared, causal=causal, window=window, scale=scale)
+    agree(layer, rng.normal(size=(2, 6, 8)), theirs)
+
+
+def test_norms_and_the_exact_gelu(rng):
+    x = rng.normal(size=(2, 3, 5, 6))
+    agree(jaxnn.RMSNorm(6), x, lambda p, x: functional.rms_norm(x, [6], p["scale"], 1e-6))
+    agree(
+        jaxnn.GroupNorm(6, 3),
+        x,
+        lambda p, x: functional.group_norm(x.movedim(-1, 1), 3, p["scale"], p["bias"]).movedim(
+            1, -1
+        ),
+    )
+    agree(
+        jaxnn.Activation("gelu", options={"approximate": False}), x, lambda _, x: functional.gelu(x)
+    )
