@@ -63,7 +63,8 @@ from jaxnn._metrics.names import Metric
 from jaxnn._metrics.ranking import roc_auc
 from jaxnn._scoring.stream import evaluate_batches
 from jaxnn._scoring.whole import evaluate, predict
-from jaxnn._tables.read import Table, read_table
+from jaxnn._tables.features import Table
+from jaxnn._tables.read import read_table
 from jaxnn._training.fit import fit, fit_batches
 from jaxnn._training.grids import ModelGrid
 from jaxnn._training.options import StopTraining

@@ -19,7 +19,7 @@ ROWS = [
     "_data _files",
     "_scoring",
     "_training _generation",
-    "_tables _laws tabular sklearn plot testing",
+    "_tables _tabular _laws tabular sklearn plot testing",
     "__init__",
     "_cli __main__",
 ]
@@ -67,7 +67,7 @@ before = dict(jax.config.values)
 import jaxnn
 assert before.items() <= jax.config.values.items()
 jax.config.update("jax_num_cpu_devices", 3)  # Refused once a back end has started.
-print(len(jax.devices("cpu")), *{"matplotlib", "clevercsv", "pyarrow"} & sys.modules.keys())
+print(len(jax.devices("cpu")), *{"matplotlib", "sklearn", "pyarrow"} & sys.modules.keys())
 """
     assert output_of(start_python("-c", code)).split() == ["3"]
 

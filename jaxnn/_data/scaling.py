@@ -48,16 +48,20 @@ def fit_scaler(x: ArrayLike) -> Scaler:
 def standardize(scaler: Scaler, x: ArrayLike) -> Leaf:
     """`(x - mean) / scale` along the last axis. A missing value becomes the mean, and so 0.
 
+    The scaler of `tabular.train` also has a `limit` to clip to, and the value for `missing` ones.
+
     >>> standardize(fit_scaler([[1.0], [3.0]]), [[5.0], [float("nan")]]).tolist()
     [[3.0], [0.0]]
     """
-    checks.arrays_in("scaler", scaler, ["mean", "scale"])
+    checks.arrays_in("scaler", scaler, ["mean", "scale"], optional=["limit", "missing"])
+    limit, missing = scaler.get("limit", np.inf), scaler.get("missing", 0)
     x = as_data("x", x)
     checks.width(x.shape, len(scaler["mean"]))
     if not is_traced((x, scaler)):
         values = np.asarray(x, np.float64)
         mean, scale = np.asarray(scaler["mean"]), np.asarray(scaler["scale"])
-        result = np.where(np.isnan(values), 0, (values - mean) / scale)
+        result = np.clip((values - mean) / scale, -np.asarray(limit), np.asarray(limit))
+        result = np.where(np.isnan(values), np.asarray(missing), result)
         return result if isinstance(x, np.ndarray) else jnp.asarray(result, widen(x[:0]).dtype)
     x = widen(x)
     blurred = jnp.finfo(x.dtype).eps * abs(scaler["mean"]) > _MOST_ROUNDING * scaler["scale"]
@@ -66,9 +70,9 @@ def standardize(scaler: Scaler, x: ArrayLike) -> Leaf:
             f"under jit the features are {x.dtype}, in which rounding hides the spread of feature "
             f"{blurred.argmax()} about its large mean. Call standardize outside jit, on NumPy data."
         )
-    center, unit = (
-        jnp.broadcast_to(jnp.asarray(scaler[k], x.dtype), x.shape) for k in ("mean", "scale")
+    center, unit, limit, missing = (
+        jnp.broadcast_to(jnp.asarray(own, x.dtype), x.shape)
+        for own in (scaler["mean"], scaler["scale"], limit, missing)
     )
-    return poison(
-        (jnp.where(jnp.isnan(x), center, x) - center) / unit, jnp.broadcast_to(blurred, x.shape)
-    )
+    result = ((jnp.where(jnp.isnan(x), center, x) - center) / unit).clip(-limit, limit)
+    return poison(jnp.where(jnp.isnan(x), missing, result), jnp.broadcast_to(blurred, x.shape))

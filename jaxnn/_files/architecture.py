@@ -9,6 +9,7 @@ from jaxnn._layers import (
     activations,
     attention,
     batch_norm,
+    columns,
     containers,
     convolution,
     dense,
@@ -32,6 +33,7 @@ BUILT_IN: dict[str, type[Layer]] = {
     "Attention": attention.Attention,
     "AvgPool": pooling.AvgPool,
     "BatchNorm": batch_norm.BatchNorm,
+    "Blend": columns.Blend,
     "Conv": convolution.Conv,
     "ConvTranspose": convolution.ConvTranspose,
     "Dense": dense.Dense,
@@ -55,6 +57,8 @@ BUILT_IN: dict[str, type[Layer]] = {
     "Reshape": shapes.Reshape,
     "Residual": wrappers.Residual,
     "Sequential": containers.Sequential,
+    "TableColumns": columns.TableColumns,
+    "TableFeatures": columns.TableFeatures,
     "Tied": transformer.Tied,
 }
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}

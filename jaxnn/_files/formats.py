@@ -39,15 +39,20 @@ class LayerRecord(TypedDict):
 TreeRecord: TypeAlias = Json
 
 
-class ColumnRecord(TypedDict):
+class CellsRecord(TypedDict):
     name: str
     position: int
-    categories: list[str] | None  # None: it holds numbers.
+    unit: NotRequired[str]  # Such as "kg" or "%".
+    missing: NotRequired[list[str]]  # The cells that mean missing, in place of the usual ones.
 
 
-class LabelRecord(TypedDict):
-    name: str
-    position: int
+class ColumnRecord(CellsRecord):
+    categories: list[str] | None  # None: it holds numbers or dates.
+    date: NotRequired[list[str]]  # The names of the features that a date gives.
+    day_first: NotRequired[bool]
+
+
+class LabelRecord(CellsRecord):
     classes: list[Json] | None  # None: it holds numbers.
 
 
@@ -56,6 +61,8 @@ class TableSchema(TypedDict):
     columns: list[ColumnRecord]
     header: bool
     width: int
+    delimiter: NotRequired[str]
+    decimal: NotRequired[str]  # The decimal mark, if the file showed it.
 
 
 class ModelRecord(TypedDict):

@@ -1,7 +1,6 @@
-"""What one cell says: nothing, a number or a word."""
+"""What one cell says: nothing, a number, an amount or a word."""
 
 import decimal
-import math
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -11,13 +10,27 @@ MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "?", "
 NO_NUMBER = MISSING | {"none", "missing", "n.a.", "-", "--", ".", "\u2013", "\u2014"}
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _GROUPED = re.compile(
     r"[+-]?[1-9]\d{0,2}([.,' \xa0\u202f\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?", re.ASCII
 )
 _WITH_UNIT = re.compile(
     r"[-+(]?\s?[$€£¥]?\s?[-+]?\d[\d.,' \xa0]*\s?[%$€£¥]?\)?|[+-]?inf(inity)?", re.I
 )
+
+_MONEY = r"(?:[A-Z]{0,3}[$€£¥₹₩₽₺₪฿¢]|USD|EUR|GBP|CHF|JPY|INR|CAD|AUD|CNY|Rs\.?|kr\.?)"
+_AMOUNT = re.compile(
+    rf"(?:(?P<open>\()|(?P<sign>[-+\u2212]))?\s?(?P<before>{_MONEY})?\s?"
+    r"(?P<number>[-+\u2212]?\.?\d(?:[\d.,' \xa0\u202f\u2019]*\d)?)\s?"
+    rf"(?P<after>{_MONEY}|[%‰°]|°?[^\W\d_]+(?:[/ ][^\W\d_]+)?[²³23]?\.?)?(?(open)\))"
+)
+_MEASURES = {
+    *("mg", "g", "kg", "t", "lb", "oz", "mm", "cm", "m", "km", "in", "ft", "mi", "mile", "ml"),
+    *("l", "cc", "ms", "s", "sec", "min", "h", "hr", "second", "minute", "hour", "day", "week"),
+    *("month", "year", "yr", "k", "kb", "mb", "gb", "tb", "w", "kw", "mw", "kwh", "hp", "bhp"),
+    *("hz", "mhz", "ghz", "mph", "km/h", "m/", "mpg", "kmpl", "km/kg", "m2", "sqft", "sq ft"),
+}
+_EXACT = decimal.Context(prec=99, traps=[])  # The caller's own context may round.
 
 
 def quoted(cell: str) -> str:
@@ -50,15 +63,17 @@ def looks_numeric(cell: str) -> bool:
 
 def canonical(cell: str) -> str:
     """A class's or category's name, in which `1`, `1.0` and `1,00` are the same."""
-    plain = cell if _EITHER.fullmatch(cell) else cell.replace(",", ".")
+    plain = cell if EITHER.fullmatch(cell) else cell.replace(",", ".")
     if len(plain) > 28 or not _PLAIN.fullmatch(plain) or re.search(r"[eE].?\d{3}", plain):
         return unicodedata.normalize("NFC", cell)
-    return format(decimal.Decimal(plain).normalize() + 0, "f")
+    return format(_EXACT.add(_EXACT.normalize(decimal.Decimal(plain)), 0), "f")
 
 
 def loosely(name: str) -> str:
     """What two spellings of one word share. Single letters may differ by case on purpose."""
-    return unicodedata.normalize("NFKC", name).casefold().rstrip(".") if len(name) > 1 else name
+    if len(name) < 2:
+        return name
+    return unicodedata.normalize("NFKC", name).casefold().strip("'").rstrip(".")
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -67,60 +82,28 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=float) if all(map(_PLAIN.fullmatch, names)) else names
 
 
-class Numbers:
-    """Reads one file's numbers, and learns from the clear ones what `1,234` means in it."""
-
-    def __init__(self, mark: str | None) -> None:
-        self.given = mark
-        self.shown: set[str] = set()  # The decimal marks that cells with a comma have proved.
-        self.points_group = False
-        self.points_were_read = False
-
-    @property
-    def mark(self) -> str:
-        return self.given or ("," if self.shown == {","} else ".")
-
-    @property
-    def points_are_plain(self) -> bool:
-        """Whether every point can be taken for a decimal point."""
-        return self.given == "." or (self.given is None and "," not in self.shown)
-
-    def learn(self, cells: Iterable[str]) -> None:
-        for cell in cells:
-            if len(found := readings(cell.strip())) == 1:
-                self.shown.update(found)
-                self.points_group |= "," in found and "." in cell
-
-    def read(self, cell: str) -> float:
-        """The value of a stripped cell, or a ValueError that says what is wrong with it."""
-        if cell.lower() in NO_NUMBER:
-            return math.nan
-        found = readings(cell)
-        if self.given:
-            found = {mark: value for mark, value in found.items() if mark == self.given}
-        elif "," in cell and self.points_were_read and "," in found and self.shown != {"."}:
-            raise ValueError(_unclear(cell, "has a comma, but earlier numbers have points"))
-        if not found:
-            raise ValueError(stray(cell))
-        if len(set(found.values())) > 1:
-            if "," in cell:
-                clear = len(self.shown) == 1
-            else:
-                clear = "," not in self.shown or (self.points_group and self.mark == ",")
-            if not clear:
-                raise ValueError(_unclear(cell, f"could be {found['.']:g} or {found[',']:g}"))
-        value = found.get(self.mark, next(iter(found.values())))
-        if math.isinf(value):
-            raise ValueError(f"{quoted(cell)} is too large for a float. Mend or empty the cell.")
-        return value
+def amount(cell: str) -> tuple[str, str] | None:
+    """The number and the unit of a cell such as `74 bhp`, `2.9%` or `-$5`."""
+    found = _AMOUNT.fullmatch(cell) if len(cell) < 60 else None
+    if not found or bool(found["before"]) == bool(found["after"]) or readings(cell):
+        return None
+    unit = found["before"] or found["after"]
+    number = ("-" if found["open"] else found["sign"] or "") + found["number"]
+    return (number, unit) if readings(number) and unit not in ("st", "nd", "rd", "th") else None
 
 
-def stray(cell: str) -> str:
-    return (
-        f"{quoted(cell)} is not a plain number, but the column holds numbers. Mend or empty the "
-        "cell, or name the column in the option categorical or ignore."
-    )
+def same_unit(unit: str) -> str:
+    """What two spellings of one unit share. The case of an m tells milli from mega."""
+    unit = unicodedata.normalize("NFKC", unit).rstrip(".")
+    start = unit[0] if unit[0] in "mM" and len(unit) < 3 else unit[0].lower()
+    return start + (unit[1:].lower().removesuffix("s") if len(unit) > 2 else unit[1:].lower())
 
 
-def _unclear(cell: str, why: str) -> str:
-    return f"{quoted(cell)} {why}. Set the option decimal to '.' or ','."
+def is_measure(unit: str) -> bool:
+    """Whether a unit is a known one, unlike the letters of codes such as `2B`."""
+    return same_unit(unit).lower() in _MEASURES or bool(re.fullmatch(f"{_MONEY}|%|°.?", unit))
+
+
+def is_total(cell: str) -> bool:
+    words = r"(grand |sub-? ?)?totals?|totaal|totale|sum|summe|gesamt|average|mean|overall"
+    return bool(re.fullmatch(rf"(.+ )?({words})( .+|:)?", cell, re.I))

@@ -1,148 +1,193 @@
-"""Collects one column's cells, block by block, as numbers or as codes of its distinct values."""
+"""Collects one column's cells, block by block: as numbers, or as codes of its distinct values."""
 
 import collections
 import contextlib
-import warnings
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxnn._tables import cells
-from jaxnn._tables.cells import Numbers, quoted
+from jaxnn._core.types import Json
+from jaxnn._tables import cells, dates
+from jaxnn._tables.cells import quoted
+from jaxnn._tables.features import Kind
+from jaxnn._tables.numbers import Numbers
+from jaxnn._tables.problems import Problems
 
 MAX_CLASSES = 50_000
 MAX_CATEGORIES = 10_000
 MISSING_CODE = -1
+Lines = Sequence[int] | np.ndarray
+
+
+class Cells(NamedTuple):
+    """A block of a column: its stripped cells are `distinct[indices]`."""
+
+    distinct: list[str]
+    indices: np.ndarray
+
+    @classmethod
+    def of(cls, raw: Sequence[str]) -> "Cells":
+        numbered = {cell: i for i, cell in enumerate(dict.fromkeys(raw))}
+        indices = np.fromiter(map(numbered.__getitem__, raw), np.int32, len(raw))
+        return cls(list(map(str.strip, numbered)), indices)
+
+    def first_lines(self, lines: Lines) -> list[int]:
+        """`distinct` is in the order of first appearance."""
+        rows = np.searchsorted(np.maximum.accumulate(self.indices), np.arange(len(self.distinct)))
+        return list(np.asarray(lines)[rows].tolist())
 
 
 class Column:
-    """A column that is read. `is_text=None` leaves it to the first values to decide."""
+    """A column that is read, with its `entry` in a schema. Without a `kind`, its cells decide."""
 
-    def __init__(
-        self, position: int, name: str | None, is_text: bool | None, is_label: bool
-    ) -> None:
-        self.position, self.name, self.is_text, self.is_label = position, name, is_text, is_label
-        self.is_guessed = is_text is None
+    def __init__(self, position: int, name: str | None, kind: Kind | None, entry: Json) -> None:
+        self.position, self.name, self.kind, self.entry = position, name, kind, entry
+        self.title = f"column {position}" + (f" ({quoted(name)})" if name else "")
+        self.is_label, self.is_guessed = False, kind is None
+        self.missing: list[str] | None = (entry or {}).get("missing")
+        self.unit: str | None = (entry or {}).get("unit")
         self.blocks: list[np.ndarray] = []
         self.codes: dict[str, int] = {}
         self.first_lines: dict[str, int] = {}
+        self.doubt: tuple[int, str] | None = None  # A number whose point may group thousands.
+        self.bare: tuple[int, str] | None = None  # A number other than 0 that has no unit.
 
-    def error(self, line: int, problem: str) -> ValueError:
-        title = f"column {self.position}" + (f" ({quoted(self.name)})" if self.name else "")
-        return ValueError(f"line {line}, {title}: {problem}")
+    def is_missing(self, cell: str) -> bool:
+        if self.missing is not None:
+            return not cell or cell in self.missing
+        return cell.lower() in (cells.MISSING if self.kind == "text" else cells.NO_NUMBER)
 
-    def decide(self, raw: Sequence[str]) -> None:
+    def decide(self, block: Cells) -> None:
         """A column is text if words outnumber numbers, both by cells and by distinct values."""
-        if self.is_text is not None:
+        if self.kind is not None:
             return
-        counts = collections.Counter(map(str.strip, raw[:1000]))
-        if all(cell.lower() in cells.NO_NUMBER for cell in counts):
-            counts = collections.Counter(map(str.strip, raw))
-        words = [count for cell, count in counts.items() if cells.is_word(cell)]
-        numbers = [count for cell, count in counts.items() if cells.looks_numeric(cell)]
-        if words or numbers:
-            self.is_text = sum(words) > sum(numbers) and len(words) >= len(numbers)
+        present = np.array([not self.is_missing(cell) for cell in block.distinct])
+        sample = block.indices[present[block.indices]][:1000].tolist()
+        counts = collections.Counter(block.distinct[i] for i in sample)
+        if not counts:
+            return
+        numbers = {cell for cell in counts if cells.looks_numeric(cell)}
+        words = counts.keys() - numbers
+        amounts = {cell: own[1] for cell in words if (own := cells.amount(cell))}
+        units = set(map(cells.same_unit, amounts.values()))
 
-    def add(self, raw: Sequence[str], lines: Sequence[int], numbers: Numbers) -> None:
-        if self.is_text:
-            distinct = {cell: i for i, cell in enumerate(dict.fromkeys(raw))}
-            self.add_coded(list(distinct), np.array([distinct[cell] for cell in raw]), lines)
-        else:
-            self.add_values(self._values(raw, lines, numbers), lines)
+        def share(chosen: set[str]) -> float:
+            return sum(counts[cell] for cell in chosen) / len(sample)
 
-    def _values(self, raw: Sequence[str], lines: Sequence[int], numbers: Numbers) -> np.ndarray:
-        joined = "".join(raw)
-        # float() takes more than a table should hold, such as 1_000 and inf.
-        if (
-            joined.isascii()
-            and "_" not in joined
-            and ("." not in joined or numbers.points_are_plain)
+        if share({cell for cell in words if dates.fields(cell)}) >= 0.9:
+            self.kind = "date"
+        elif share({*amounts, *numbers}) >= 0.9 and (
+            all(map(cells.is_measure, amounts.values()))
+            or (
+                len(units) == 1
+                and len(amounts) > 2
+                and all(len(own) > 1 or " " in cell for cell, own in amounts.items())
+            )
         ):
-            with contextlib.suppress(ValueError):
-                values = np.array(list(map(float, raw)))
-                if not np.isinf(values).any():
-                    return values
-        found = {}
-        for cell in dict.fromkeys(raw):
-            try:
-                found[cell] = numbers.read(cell.strip())
-            except ValueError as error:
-                raise self.error(lines[raw.index(cell)], str(error)) from None
-        return np.array([found[cell] for cell in raw])
+            self.kind = "number"
+        else:
+            self.kind = "text" if share(words) > 0.5 and len(words) >= len(numbers) else "number"
 
-    def add_values(self, values: np.ndarray, lines: Sequence[int]) -> None:
-        if self.is_label:
-            self._refuse_missing(np.isnan(values), lines)
+    def add(self, block: Cells, lines: Lines, numbers: Numbers, problems: Problems) -> None:
+        if self.kind in ("text", "date"):
+            pairs = zip(block.distinct, block.first_lines(lines), strict=True)
+            codes = [self._code(cell, line, problems) for cell, line in pairs]
+            self.blocks.append(np.array(codes, np.int32)[block.indices])
+            return
+        if not self.doubt and (cell := numbers.doubt(block.distinct)):
+            row = next(i for i, own in enumerate(block.distinct) if cell in own)
+            self.doubt = block.first_lines(lines)[row], cell
+        if (values := _plain_numbers(block.distinct, numbers)) is not None:
+            return self.add_values(values[block.indices], lines, numbers)
+        pairs = zip(block.distinct, block.first_lines(lines), strict=True)
+        values = np.array([self._number(cell, line, numbers, problems) for cell, line in pairs])
+        self.blocks.append(self._without_markers(values, numbers)[block.indices])
+
+    def add_values(self, values: np.ndarray, lines: Lines, numbers: Numbers) -> None:
+        """Adds numbers that have no unit."""
+        values = self._without_markers(values, numbers)
+        if not self.bare and (found := abs(values) > 0).any():
+            self.bare = int(lines[int(found.argmax())]), f"{values[found.argmax()]:g}"
         self.blocks.append(values)
 
-    def add_coded(self, distinct: list[str], indices: np.ndarray, lines: Sequence[int]) -> None:
-        """Adds the cells `distinct[indices]`, where `distinct` is in order of first appearance."""
-        firsts = np.searchsorted(np.maximum.accumulate(indices), np.arange(len(distinct)))
-        codes = [
-            self._code(cell.strip(), lines[i])
-            for cell, i in zip(distinct, firsts.tolist(), strict=True)
-        ]
-        self.blocks.append(np.array(codes, np.int32)[indices])
-        if self.is_label:
-            self._refuse_missing(self.blocks[-1] == MISSING_CODE, lines)
+    def _without_markers(self, values: np.ndarray, numbers: Numbers) -> np.ndarray:
+        """A marker such as -999 is missing however it is spelled."""
+        found = (cells.readings(cell) for cell in self.missing or ())
+        markers = [own.get(numbers.mark, next(iter(own.values()))) for own in found if own]
+        return np.where(np.isin(values, markers), np.nan, values) if markers else values
 
-    def _code(self, cell: str, line: int) -> int:
-        if cell.lower() in cells.MISSING:
-            return MISSING_CODE
-        name = cells.canonical(cell)
-        self.first_lines.setdefault(name, line)
-        code = self.codes.setdefault(name, len(self.codes))
-        limit = MAX_CLASSES if self.is_label else MAX_CATEGORIES
-        if code >= limit:
-            raise self._too_varied(line, f"more distinct values than the limit of {limit:,}")
-        return code
-
-    def _refuse_missing(self, missing: np.ndarray, lines: Sequence[int]) -> None:
-        if missing.any():
-            raise self.error(
-                lines[int(missing.argmax())],
-                "the label is missing. Fill it in, remove the row, or set the option label to "
-                "the right column.",
+    def _number(self, cell: str, line: int, numbers: Numbers, problems: Problems) -> float:
+        if self.is_missing(cell):
+            return math.nan
+        text, unit = cells.amount(cell) or (cell, None)
+        try:
+            value = numbers.read(text)
+        except ValueError as error:
+            problems.add(line, self.title, str(error), "unclear")
+            return 0.0
+        if value is None or (unit and not self.unit and self.bare and not cells.is_measure(unit)):
+            problems.add(line, self.title, self.stray(cell), "stray")
+            return 0.0
+        if unit is None:
+            self.bare = self.bare or ((line, cell) if value else None)
+        elif not self.unit and not self.entry:
+            self.unit = unit
+            self.first_lines[unit] = line
+        elif not self.unit or cells.same_unit(unit) != cells.same_unit(self.unit):
+            others = "the schema's numbers" if self.entry else "earlier numbers"
+            problem = (
+                f"{quoted(cell)} is in {quoted(unit)}, but {others} have "
+                f"{quoted(self.unit) if self.unit else 'no unit'}. Convert them to one unit"
             )
+            problems.add(line, self.title, problem + self._or_as_text(), "unit")
+        return value
 
-    def _too_varied(self, line: int, what: str) -> ValueError:
-        advice = "If it is an id, name it in the option ignore."
+    def stray(self, cell: str) -> str:
+        what = "a date" if self.kind == "date" else "a plain number"
+        return (
+            f"{quoted(cell)} is not {what}, but the column holds such. Mend or empty the cell, "
+            f"list it in the option missing{self._or_as_text()}"
+            + (" For a row of totals, set the option skip_footer." if cells.is_total(cell) else "")
+        )
+
+    def _or_as_text(self) -> str:
+        return "." if self.entry else ", or name the column in the option categorical or ignore."
+
+    def _code(self, cell: str, line: int, problems: Problems) -> int:
+        if self.is_missing(cell):
+            return MISSING_CODE
+        limit = MAX_CLASSES if self.is_label else MAX_CATEGORIES
+        if cell not in self.codes and self.kind == "text" and len(self.codes) >= limit:
+            raise ValueError(
+                f"{problems.word} {line}, {self.title}: "
+                + self.too_varied(f"more distinct values than the limit of {limit:,}")
+            )
+        self.first_lines.setdefault(cell, line)
+        return self.codes.setdefault(cell, len(self.codes))
+
+    def too_varied(self, what: str) -> str:
+        advice = "If it is an id or free text, name it in the option ignore."
         if self.is_label:
             advice = "Set the option label to the right column, or the option target to number."
-        return self.error(line, f"the column has {what}. {advice}")
+        return f"the column has {what}. {advice}"
 
-    def vocabulary(self, rows: int) -> list[str]:
-        """The classes or categories in order, unless there are too many to be such."""
-        count = len(self.codes)
-        share = 0.5 if self.is_label else 0.8
-        if count >= 10 and count > share * rows and (self.is_label or self.is_guessed):
-            line = min(self.first_lines.values())
-            raise self._too_varied(line, f"{count:,} distinct values in {rows:,} rows")
-        words = [name for name in self.codes if cells.is_word(name)]
-        numbers = [name for name in self.codes if cells.looks_numeric(name)]
-        if self.is_guessed and len(numbers) > len(words):
-            if self.is_label:  # Classes such as 1, 2 and "more" are real.
-                counts = np.bincount(np.concatenate(self.blocks))
-                lone = {w for w in words if counts[self.codes[w]] == 1 and rows >= 5 * count}
-                words = [w for w in self.codes if w in lone or w.lower() in cells.NO_NUMBER]
-            if words:
-                raise self.error(self.first_lines[words[0]], cells.stray(words[0]))
-        self._warn_of_spellings()
-        return cells.in_order(self.codes)
+    def whole(self) -> np.ndarray:
+        """All the numbers or codes. Blocks above a column's first value hold NaN."""
+        if self.kind in ("text", "date"):
+            self.blocks = [
+                np.full(len(own), MISSING_CODE, np.int32) if own.dtype.kind == "f" else own
+                for own in self.blocks
+            ]
+        return np.concatenate(self.blocks)
 
-    def _warn_of_spellings(self) -> None:
-        seen: dict[str, str] = {}
-        for name in self.codes:
-            if (first := seen.setdefault(cells.loosely(name), name)) != name:
-                pair = f"{quoted(name)} and {quoted(first)}"
-                self.warn(name, f"{pair} count as two values. If they are one, spell them alike.")
-                return
 
-    def warn(self, name: str, problem: str) -> None:
-        warnings.warn(str(self.error(self.first_lines[name], problem)), stacklevel=2)
-
-    def recoding(self, vocabulary: list[str]) -> tuple[np.ndarray, list[str]]:
-        """Each code's index in `vocabulary`, and the values that it lacks, which get its length."""
-        index = {name: i for i, name in enumerate(vocabulary)}
-        table = [index.get(name, len(vocabulary)) for name in self.codes]
-        return np.array([*table, MISSING_CODE], np.int32), [n for n in self.codes if n not in index]
+def _plain_numbers(distinct: list[str], numbers: Numbers) -> np.ndarray | None:
+    joined = "".join(distinct)
+    # float() takes more than a table should hold, such as 1_000 and inf.
+    if joined.isascii() and "_" not in joined and ("." not in joined or numbers.points_are_plain):
+        with contextlib.suppress(ValueError):
+            values = np.array(list(map(float, distinct)))
+            return values if np.isfinite(values).all() else None
+    return None

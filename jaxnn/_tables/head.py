@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from jaxnn._tables.cells import MISSING, canonical, is_word, looks_numeric, quoted
+from jaxnn._tables import dates
+from jaxnn._tables.cells import MISSING, amount, canonical, is_word, looks_numeric, quoted
 from jaxnn._tables.source import Record
 
 MAX_COLUMNS = 100_000
@@ -21,14 +22,6 @@ class Head(NamedTuple):
     has_row_names: bool
 
 
-def ragged(record: Record, width: int) -> ValueError:
-    count = len(record.cells)
-    return ValueError(
-        f"line {record.line}, column {min(count, width)}: the row has {count} cells, but the table "
-        f"has {width} columns. Mend the row, or quote any cell that holds the separator."
-    )
-
-
 def _filled(row: Row) -> int:
     """The number of cells up to the last that holds something."""
     return max(i + 1 for i, cell in enumerate(row) if cell)
@@ -36,6 +29,7 @@ def _filled(row: Row) -> int:
 
 def read_head(records: list[Record], header: bool | None, known: Collection[str]) -> Head:
     """`known` holds column names that the caller expects, in lower case."""
+    everything, records = records, [record for record in records if record.is_filled]
     if not records:
         raise ValueError("the file has no rows.")
     widest = max(records[:100], key=lambda record: len(record.cells))
@@ -48,11 +42,14 @@ def read_head(records: list[Record], header: bool | None, known: Collection[str]
     top = _title_rows(rows, usual)
     first, below = rows[top], rows[top + 1 :]
     if header is None:
-        header = _is_header(sample[top].line, first, below, usual, known)
+        others = [row for row in below if row != first]  # Joined files repeat their header.
+        rare = 8 * (len(below) - len(others)) < len(below)
+        header = _is_header(sample[top].line, first, others if rare else below, usual, known)
+    body = everything[everything.index(records[top]) + header :]
     if not header:
         narrowest = collections.Counter(map(len, rows[top:])).most_common(1)[0][0]
         width = min(narrowest, max(map(_filled, rows[top:])))
-        return Head(None, width, records[top:], False)
+        return Head(None, width, body, False)
     if not below:
         raise ValueError("the file has a header and no rows.")
     names, ids = first[: _filled(first)], [canonical(row[0]) for row in below]
@@ -61,7 +58,7 @@ def read_head(records: list[Record], header: bool | None, known: Collection[str]
         names = ["", *names]
     names += [""] * (min(len(first), usual) - len(names))
     has_row_names = names[0] == "" and (distinct or all(map(str.isdigit, ids)))
-    return Head(names, len(names), records[top + 1 :], has_row_names)
+    return Head(names, len(names), body, has_row_names)
 
 
 def _title_rows(rows: list[Row], width: int) -> int:
@@ -93,7 +90,7 @@ def _is_header(line: int, first: Row, below: list[Row], width: int, known: Colle
         return True
     cells = [cell for cell in first if cell]
     if not below:
-        return all(map(is_word, cells))
+        return all(is_word(cell) and not dates.fields(cell) for cell in cells)
     for_header, for_data, numbers, new_words = (Row() for _ in range(4))
     for i, cell in enumerate(first):
         column = [row[i] for row in below if i < len(row) and row[i].lower() not in MISSING]
@@ -101,6 +98,8 @@ def _is_header(line: int, first: Row, below: list[Row], width: int, known: Colle
             continue
         if 2 * sum(map(looks_numeric, column[:50])) > len(column[:50]):
             (for_header if is_word(cell) else numbers).append(cell)
+        elif form := next((f for f in (dates.fields, amount) if all(map(f, column[:50]))), None):
+            (for_data if form(cell) else for_header).append(cell)
         elif canonical(cell) in (counts := collections.Counter(map(canonical, column))):
             for_data.append(cell)
         elif len(column) >= 4 and 2 * len(counts) <= len(column):

@@ -1,49 +1,31 @@
-"""`read_table`, and the arrays that it builds from the columns."""
+"""`read_table`: its options, and the choice of reader."""
 
-import dataclasses
-from collections.abc import Iterable
-from typing import Any
-
-import numpy as np
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
 
 from jaxnn._core import checks
-from jaxnn._core.types import Path
-from jaxnn._tables import roles
-from jaxnn._tables.body import read_body
-from jaxnn._tables.cells import Numbers, quoted
-from jaxnn._tables.columns import MISSING_CODE, Column
+from jaxnn._core.types import Json, Unchecked
+from jaxnn._tables import frames, roles
+from jaxnn._tables.assembly import assemble
+from jaxnn._tables.body import Body
+from jaxnn._tables.features import Table
 from jaxnn._tables.head import Head, read_head
-from jaxnn._tables.roles import ColumnKey, Schema
-from jaxnn._tables.separator import find_separator
-from jaxnn._tables.source import opened
+from jaxnn._tables.numbers import Numbers
+from jaxnn._tables.problems import Problems
+from jaxnn._tables.roles import ColumnKey
+from jaxnn._tables.separator import find_dialect
+from jaxnn._tables.source import Record, Source, opened
 
-MAX_ONE_HOT_CELLS = 2**30
 _HEAD_CHARACTERS = 2**18
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Table:
-    """What `read_table` returns.
-
-    Args:
-        x: Float64 features of shape `(rows, features)`, NaN where missing.
-        y: Int32 indices into `classes`, float64 targets of shape `(rows, 1)`, or None.
-        classes: The classes' names, in numeric order if all are numbers. None for other targets.
-        feature_names: One for each column of `x`. A category's is `column=category`.
-        schema: Plain JSON data that makes another file read in the same way.
-        missing_cells: How many of the file's feature cells are missing.
-    """
-
-    x: np.ndarray
-    y: np.ndarray | None
-    classes: list[str] | None
-    feature_names: list[str]
-    schema: Schema = dataclasses.field(repr=False)
-    missing_cells: int
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+Begin = Callable[[Head, str | None], Body]  # Of the head, and of the delimiter if there is one.
 
 
 def read_table(
-    path: Path,
+    path: Unchecked,
     *,
     label: ColumnKey | None = -1,
     target: str = "class",
@@ -51,132 +33,136 @@ def read_table(
     header: bool | None = None,
     delimiter: str | None = None,
     encoding: str = "utf-8-sig",
-    schema: Schema | None = None,
+    schema: Json = None,
     categorical: Iterable[ColumnKey] = (),
     decimal: str | None = None,
+    missing: Iterable[str] | Mapping[ColumnKey, Iterable[str]] | None = None,
+    skip_rows: int = 0,
+    skip_footer: int = 0,
+    drop_unlabelled: bool = False,
+    day_first: bool | None = None,
+    sheet: str | int | None = None,
 ) -> Table:
-    """Reads a delimited text file. What is unclear raises a ValueError with the line and column.
+    """Reads a table's numbers, amounts, dates and text as features, with a label for each row.
 
     Args:
-        path: A local file, which may be gzipped.
+        path: A delimited text file, gzipped or not, a Parquet file or a workbook, which needs the
+            `excel` extra. It may also be a DataFrame or an Arrow table.
         label: The label column's name or position from 0. None reads no labels.
         target: `"class"`, or `"number"` for regression.
         ignore: Columns to leave out, such as ids.
         header: Whether the first row holds names. None looks at the rows.
         delimiter: One character, where `" "` is any run of white space. None looks at the rows.
-        encoding: The text's encoding.
-        schema: Another table's `schema`. It fixes the features, their order and categories, the
-            label column (which may be absent) and the classes.
-        categorical: Columns to read as text even though they hold numbers.
-        decimal: `"."` or `","`, for a file in which `1,234` could be either number.
+        encoding: The text's encoding. The default also reads UTF-16.
+        schema: Another table's `schema`. It fixes the features, their order, categories and units,
+            the label column (which may be absent) and the classes. It also tells how that table's
+            numbers, dates and missing cells were written.
+        categorical: Columns to read as text, whatever they hold.
+        decimal: `"."` or `","`, for a file in which `1,234` or `1.234` could be either number.
+        missing: The cells that mean missing, in place of the usual ones: a list, or a dict of
+            lists by column. An empty cell always does.
+        skip_rows: How many lines to leave out at the top.
+        skip_footer: How many lines to leave out at the end, not counting empty ones.
+        drop_unlabelled: Whether to leave out the rows whose label is missing.
+        day_first: Whether `01/02/2021` is in February. None looks at the other dates.
+        sheet: A workbook's sheet, by name or position. None is the first that holds anything.
+
+    Raises:
+        ValueError: It lists every problem that was found, each with its line, column and way out.
+
+    >>> import pyarrow
+    >>> table = read_table(pyarrow.table({"power": ["74 hp", "90 hp"], "sold": ["yes", "no"]}))
+    >>> table.x.tolist(), table.y.tolist(), table.classes
+    ([[74.0], [90.0]], [1, 0], ['no', 'yes'])
     """
     checks.choice("target", target, ["class", "number"])
     checks.choice("decimal", decimal, [None, ".", ","])
     header = None if header is None else checks.flag("header", header)
+    day_first = None if day_first is None else checks.flag("day_first", day_first)
+    drop_unlabelled = checks.flag("drop_unlabelled", drop_unlabelled)
+    skips = (
+        checks.count("skip_rows", skip_rows, least=0),
+        checks.count("skip_footer", skip_footer, least=0),
+    )
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, but got {delimiter!r}.")
     ignore, categorical = roles.as_keys(ignore), roles.as_keys(categorical)
     expected = [label, *ignore, *categorical]
     if schema is not None:
-        expected += [entry["name"] for entry in _entries(schema)]
+        checks.arrays_in(
+            "schema", schema, ["columns", "label", "header", "width"], ["delimiter", "decimal"]
+        )
+        expected += [entry["name"] for entry in [*schema["columns"], schema["label"]] if entry]
     known = {key.lower() for key in expected if isinstance(key, str)}
-    with opened(path, encoding) as source:
-        first, text = source.block(_HEAD_CHARACTERS)
-        while text.count("\n") < 30 and (more := source.block(_HEAD_CHARACTERS)[1]):
-            text += more
-        if not text.strip():
-            raise ValueError("the file has no rows.")
-        delimiter = delimiter or find_separator(text)
-        head = read_head(source.records(first, text, delimiter), header, known)
+    find_head, problems = functools.partial(read_head, header=header, known=known), Problems()
+
+    def begin(head: Head, delimiter: str | None) -> Body:
         if schema is None:
             features, answer = roles.from_options(head, label, target, ignore, categorical)
         else:
-            features, answer = roles.from_schema(head, schema, label is not None, ignore)
-        read_body(source, head, [*features, *filter(None, [answer])], delimiter, Numbers(decimal))
-        if schema is None:
-            # An unnamed, empty column is a spreadsheet's margin.
-            features = [c for c in features if c.name != "" or c.is_text is not None] or features
-            schema = _describe(head, features, answer)
-        x, missing = _features(features, schema)
-        classes = schema["label"] and schema["label"]["classes"]
-        y = _labels(answer, classes) if answer else None
-    return Table(x, y, classes, _feature_names(schema), schema, missing)
+            features, answer = roles.from_schema(
+                head, copy.deepcopy(schema), label is not None, ignore
+            )
+        roles.set_missing(head, columns := [*features, *filter(None, [answer])], missing)
+        numbers = Numbers(decimal, delimiter, schema)
+        return Body(head, columns, numbers, problems, keeps_blanks=bool(schema) and not answer)
 
-
-def _entries(schema: Any) -> list[dict[str, Any]]:
-    checks.arrays_in("schema", schema, ["columns", "label", "header", "width"])
-    return [*schema["columns"], *filter(None, [schema["label"]])]
-
-
-def _describe(head: Head, features: list[Column], answer: Column | None) -> Schema:
-    rows = sum(map(len, features[0].blocks))
-
-    def entry(column: Column, values: str) -> dict[str, Any]:
-        vocabulary = column.vocabulary(rows) if column.is_text else None
-        return {"name": column.name, "position": column.position, values: vocabulary}
-
-    return {
-        "label": answer and entry(answer, "classes"),
-        "columns": [entry(column, "categories") for column in features],
-        "header": head.names is not None,
-        "width": head.width,
-    }
-
-
-def _feature_names(schema: Schema) -> list[str]:
-    names: list[str] = []
-    for entry in schema["columns"]:
-        name, categories = entry["name"] or f"column {entry['position']}", entry["categories"]
-        names += [name] if categories is None else [f"{name}={value}" for value in categories]
-    return names
-
-
-def _features(columns: list[Column], schema: Schema) -> tuple[np.ndarray, int]:
-    """The feature matrix, and the number of missing cells."""
-    vocabularies = [entry["categories"] for entry in schema["columns"]]
-    rows, one_hot = sum(map(len, columns[0].blocks)), sum(map(len, filter(None, vocabularies)))
-    if rows * one_hot > MAX_ONE_HOT_CELLS:
-        raise ValueError(
-            f"{rows:,} rows of {one_hot:,} categories pass the limit of {MAX_ONE_HOT_CELLS:,} "
-            "cells. Name the text columns with the most values in the option ignore."
-        )
-    recodings = list(map(_category_codes, columns, vocabularies))
-    x, missing, start = np.empty((rows, one_hot + vocabularies.count(None))), 0, 0
-    while columns[0].blocks:  # Each block is let go as it is copied.
-        parts = []
-        for column, vocabulary, recoding in zip(columns, vocabularies, recodings, strict=True):
-            block = column.blocks.pop(0)
-            if block.dtype.kind == "f":  # Numbers, or missing cells above a column's first word.
-                gaps = np.isnan(block)
-                parts.append(np.broadcast_to(block, (len(vocabulary or [None]), len(block))))
+    is_file = isinstance(path, str | bytes | os.PathLike)
+    name = f"{os.fsdecode(path)}: " if is_file else ""
+    try:
+        with open(path, "rb") if is_file else contextlib.nullcontext() as file:
+            start = file.peek(4)[:4] if file else b""
+            if sheet is not None and start not in _WORKBOOKS:
+                raise ValueError("the option sheet is for a workbook, and this is none.")
+            if not file or start == b"PAR1":
+                problems.word = "row"
+                body = _from_arrow(
+                    frames.parquet(file) if file else frames.as_arrow(path), skips, begin
+                )
+            elif start in _WORKBOOKS:
+                body = _from_workbook(frames.workbook(file, sheet), skips, find_head, begin)
             else:
-                gaps = block == MISSING_CODE
-                flags = np.arange(len(vocabulary))[:, None] == recoding[block]
-                parts.append(np.where(gaps, np.nan, flags))
-            missing += int(np.count_nonzero(gaps))
-        x[start : start + len(block)] = np.concatenate(parts).T
-        start += len(block)
-    return x, missing
+                with opened(file, encoding) as source:
+                    source.skip(*skips)
+                    body = _from_text(source, delimiter, find_head, begin)
+        table = assemble(body, schema, drop_unlabelled=drop_unlabelled, day_first=day_first)
+    except ValueError as error:
+        raise ValueError(name + problems.message(str(error))) from error
+    if table is None:
+        raise ValueError(name + (problems.message() or "the table has no rows."))
+    return table
 
 
-def _category_codes(column: Column, vocabulary: list[str] | None) -> np.ndarray:
-    recoding, unseen = column.recoding(vocabulary or [])
-    if unseen:
-        problem = f"unseen categories become all zeros: {', '.join(map(quoted, unseen[:5]))}"
-        problem += ", ..." if len(unseen) > 5 else ""
-        column.warn(unseen[0], problem)
-    return recoding
+def _from_text(
+    source: Source, delimiter: str | None, find_head: Callable[..., Head], begin: Begin
+) -> Body:
+    first, text = source.block(_HEAD_CHARACTERS)
+    while text.count("\n") < 30 and (more := source.block(_HEAD_CHARACTERS)[1]):
+        text += more
+    if not text.strip():
+        raise ValueError("the file has no rows.")
+    dialect = find_dialect(text, delimiter)
+    body = begin(find_head(source.records(first, text, dialect)), dialect.delimiter)
+    body.add_records(body.head.body)
+    body.read(source, dialect)
+    return body
 
 
-def _labels(column: Column, classes: list[str] | None) -> np.ndarray:
-    values = np.concatenate(column.blocks)
-    if classes is None:
-        return values[:, None]
-    recoding, unknown = column.recoding(classes)
-    if unknown:
-        raise column.error(
-            column.first_lines[unknown[0]],
-            f"the class {quoted(unknown[0])} is not among the schema's, which start with "
-            f"{', '.join(map(quoted, classes[:10]))}. Mend the label, or train with this class.",
-        )
-    return recoding[values]
+def _from_workbook(
+    records: list[Record], skips: tuple[int, int], find_head: Callable[..., Head], begin: Begin
+) -> Body:
+    filled = [0, *(record.line for record in records if record.is_filled)]
+    last = filled[max(0, len(filled) - 1 - skips[1])]
+    body = begin(find_head([own for own in records if skips[0] < own.line <= last]), None)
+    body.numbers.point_is_proved = True  # Its numbers have been written with points.
+    body.add_records(body.head.body)
+    return body
+
+
+def _from_arrow(table: Unchecked, skips: tuple[int, int], begin: Begin) -> Body:
+    names = [name.strip() for name in table.column_names]
+    # pandas gives the row names of a CSV file this name.
+    body = begin(Head(names, len(names), [], names[:1] in ([""], ["Unnamed: 0"])), None)
+    if (rows := len(table) - sum(skips)) > 0:
+        frames.add_arrow(body, table.slice(skips[0], rows), skips[0])
+    return body

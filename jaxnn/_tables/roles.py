@@ -3,15 +3,15 @@
 import collections
 import numbers
 import unicodedata
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
+from jaxnn._core.types import Json
 from jaxnn._tables.cells import quoted
-from jaxnn._tables.columns import Column
+from jaxnn._tables.columns import Column, Kind
+from jaxnn._tables.features import kind_of
 from jaxnn._tables.head import Head
 
 ColumnKey = int | str
-Schema = dict[str, Any]
 Roles = tuple[list[Column], Column | None]
 
 
@@ -26,7 +26,7 @@ def _matches(head: Head, name: str) -> list[int]:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    return unicodedata.normalize("NFC", name).strip().strip("'").casefold()
 
 
 def _find(head: Head, key: ColumnKey) -> int:
@@ -49,8 +49,17 @@ def _find(head: Head, key: ColumnKey) -> int:
     return found[0]
 
 
-def _column(head: Head, position: int, is_text: bool | None, *, is_label: bool = False) -> Column:
-    return Column(position, head.names[position] if head.names else None, is_text, is_label)
+def _column(head: Head, position: int, kind: Kind | None, entry: Json = None) -> Column:
+    return Column(position, head.names[position] if head.names else None, kind, entry)
+
+
+def set_missing(head: Head, columns: list[Column], missing: Json) -> None:
+    """`missing` is a list of cells for every column, or a dict of such lists by column."""
+    by_position = isinstance(missing, Mapping) and {_find(head, k): v for k, v in missing.items()}
+    for column in columns:
+        own = (by_position or {}).get(column.position) if isinstance(missing, Mapping) else missing
+        if own is not None:
+            column.missing = [str(cell).strip() for cell in as_keys(own)]
 
 
 def from_options(
@@ -62,22 +71,24 @@ def from_options(
         raise ValueError(f"column {where} is both the label and ignored. Set the option label.")
     ignored |= {0} if head.has_row_names else set()
     positions = [i for i in range(head.width) if i != where and i not in ignored]
-    features = [_column(head, i, True if i in as_text else None) for i in positions]
+    features = [_column(head, i, "text" if i in as_text else None) for i in positions]
     if not features:
         raise ValueError(
             f"no column is left for the features: the table has {head.width}. If it should have "
             "more, set the option delimiter."
         )
-    answer = None if where is None else _column(head, where, target == "class", is_label=True)
+    answer = (
+        None if where is None else _column(head, where, "text" if target == "class" else "number")
+    )
     if answer:
-        answer.is_guessed = where not in as_text
+        answer.is_label, answer.is_guessed = True, where not in as_text
     used = collections.Counter(column.name for column in [*features, answer] if column)
     if repeated := [name for name, count in used.items() if name and count > 1]:
         _find(head, repeated[0])
     return features, answer
 
 
-def from_schema(head: Head, schema: Schema, wants_label: bool, ignore: list[ColumnKey]) -> Roles:
+def from_schema(head: Head, schema: Json, wants_label: bool, ignore: list[ColumnKey]) -> Roles:
     entries, label = schema["columns"], schema["label"]
     ignored = {_find(head, key) for key in ignore}
     if head.names is not None and schema["header"]:
@@ -91,14 +102,16 @@ def from_schema(head: Head, schema: Schema, wants_label: bool, ignore: list[Colu
         places = _by_position(schema, kept, told=bool(ignored))
         positions = [places[entry["position"]] for entry in entries]
         where = places.get(label["position"]) if label and wants_label else None
-    is_text = [entry["categories"] is not None for entry in entries]
-    features = [_column(head, *pair) for pair in zip(positions, is_text, strict=True)]
+    kinds = map(kind_of, entries)
+    features = [_column(head, *own) for own in zip(positions, kinds, entries, strict=True)]
     if where is None:
         return features, None
-    return features, _column(head, where, label["classes"] is not None, is_label=True)
+    answer = _column(head, where, "number" if label["classes"] is None else "text", label)
+    answer.is_label = True
+    return features, answer
 
 
-def _by_position(schema: Schema, kept: list[int], *, told: bool) -> dict[int, int]:
+def _by_position(schema: Json, kept: list[int], *, told: bool) -> dict[int, int]:
     """Where each column of the schema's file now stands, if its label or ignored ones are gone."""
     features = {entry["position"] for entry in schema["columns"]}
     label = {schema["label"]["position"]} if schema["label"] else set()

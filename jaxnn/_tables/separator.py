@@ -1,41 +1,49 @@
-"""Finds the character between the cells."""
+"""Finds the character between the cells, and the one around them."""
 
 import collections
 import csv
 import re
 
-from jaxnn._tables.source import WHITE_SPACE, prepared
+from jaxnn._tables import dates
+from jaxnn._tables.cells import amount, looks_numeric
+from jaxnn._tables.source import WHITE_SPACE, Dialect
 
 _CANDIDATES = ("\t", ";", ",", "|", WHITE_SPACE)
 _SAMPLE_LINES = 60
-_SAMPLE_CHARACTERS = 2000  # clevercsv takes its time.
 _COMMA_OUTSIDE_NUMBER = re.compile(r"(?<!\d),|,(?!\d)")
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    if '"' not in line:
-        return line.split() if delimiter == WHITE_SPACE else line.split(delimiter)
+def find_dialect(text: str, delimiter: str | None) -> Dialect:
+    edge = re.escape(delimiter or "".join(_CANDIDATES[:-1]))
+    start = rf"(?m)(?:^|(?<=[{edge}])) *"
+    # Single quotes count if every cell that begins with one ends with one, and none has double.
+    opening = len(re.findall(f"{start}'", text)) if "'" in text else 0
+    whole = opening and len(re.findall(rf"{start}'(?:[^'\n]|'')*' *(?=[{edge}]|$)", text))
+    quote = "'" if 0 < opening == whole and not re.search(f'{start}"', text) else '"'
+    return Dialect(delimiter or _separator(text, quote), quote)
+
+
+def _split(line: str, dialect: Dialect) -> list[str]:
+    if dialect.quote not in line:
+        return line.split(None if dialect.delimiter == WHITE_SPACE else dialect.delimiter)
     try:
-        return next(
-            csv.reader([prepared(line, delimiter)], delimiter=delimiter, skipinitialspace=True)
-        )
+        return list(next(dialect.reader([dialect.prepared(line)])))
     except csv.Error:
         return [line]
 
 
-def _evenness(lines: list[str], delimiter: str) -> int:
+def _evenness(lines: list[str], dialect: Dialect) -> int:
     """How many lines split into the commonest number of cells, if that is more than one."""
-    widths = collections.Counter(len(_split(line, delimiter)) for line in lines)
+    widths = collections.Counter(len(_split(line, dialect)) for line in lines)
     return max((count for width, count in widths.items() if width > 1), default=0)
 
 
-def find_separator(text: str) -> str:
+def _separator(text: str, quote: str) -> str:
     everything = [line for line in text.split("\n") if line.strip()]
     lines = everything[:_SAMPLE_LINES]
     if declared := re.fullmatch(r'"?sep=(.)"?', lines[0]):  # Excel's own hint.
         return declared[1]
-    evenness = {delimiter: _evenness(lines, delimiter) for delimiter in _CANDIDATES}
-    # Only a separator that splits most lines alike is offered to the sniffer.
+    evenness = {own: _evenness(lines, Dialect(own, quote)) for own in _CANDIDATES}
     enough = max(1, min(max(evenness.values()), len(lines) / 2))
     plausible = [delimiter for delimiter, count in evenness.items() if count >= enough]
     body = lines[len(lines) // 2 :]
@@ -48,20 +56,27 @@ def find_separator(text: str) -> str:
     if len(plausible) > 1:
         best = max(evenness[delimiter] for delimiter in plausible)
         plausible = [delimiter for delimiter in plausible if evenness[delimiter] == best]
-    found = _sniffed(lines, plausible) if len(plausible) > 1 else (plausible or [","])[0]
+    found = _tidiest(lines, plausible, quote) if len(plausible) > 1 else (plausible or [","])[0]
     return WHITE_SPACE if found == "\t" and _tabs_only_align(everything) else found
 
 
-def _sniffed(lines: list[str], plausible: list[str]) -> str:
-    import clevercsv
+def _tidiest(lines: list[str], plausible: list[str], quote: str) -> str:
+    """Of separators that split the lines equally well, the one that leaves the most values."""
 
-    sample = "\n".join(lines)[:_SAMPLE_CHARACTERS]
-    dialect = clevercsv.Detector().detect(
-        sample.rpartition("\n")[0] or sample, delimiters=plausible
-    )
-    if dialect is None or dialect.delimiter not in plausible:
+    def share(delimiter: str) -> tuple[float, bool]:
+        cells = [c.strip() for line in lines for c in _split(line, Dialect(delimiter, quote))]
+        tidy = (
+            looks_numeric(c) or amount(c) or dates.fields(c) or not set(c) & set(plausible)
+            for c in cells
+        )
+        # Text seldom holds a tab, and often a comma before a space.
+        prose = delimiter == "," and all(line.count(",") == line.count(", ") for line in lines)
+        return sum(map(bool, tidy)) / len(cells), delimiter == "\t" or not prose
+
+    second, best = sorted(plausible, key=share)[-2:]
+    if share(second) == share(best):
         raise ValueError(f"the separator could be any of {plausible}. Set the option delimiter.")
-    return str(dialect.delimiter)
+    return best
 
 
 def _all_numbers(lines: list[str]) -> bool:
@@ -72,7 +87,7 @@ def _all_numbers(lines: list[str]) -> bool:
 
 def _tabs_only_align(lines: list[str]) -> bool:
     """Whether an empty cell between tabs is only a doubled tab, not a missing value."""
-    rows = [_split(line, WHITE_SPACE) for line in lines]
+    rows = [_split(line, Dialect(WHITE_SPACE)) for line in lines]
     width = len(rows[-1])
     body = [line for line, row in zip(lines, rows, strict=True) if len(row) == width]
     titles = len(lines) - len(body)

@@ -1,0 +1,158 @@
+"""Once all cells are in: checks the columns, describes them, and builds the table."""
+
+import numpy as np
+
+from jaxnn._core.types import Json, Unchecked
+from jaxnn._tables import dates
+from jaxnn._tables.body import Body
+from jaxnn._tables.cells import quoted
+from jaxnn._tables.columns import MISSING_CODE, Column
+from jaxnn._tables.features import Coded, Table, feature_names
+from jaxnn._tables.numbers import either
+from jaxnn._tables.problems import Problems
+from jaxnn._tables.totals import look_for_totals
+from jaxnn._tables.vocabulary import matched, vocabulary
+
+
+def assemble(
+    body: Body, schema: Json, *, drop_unlabelled: bool, day_first: bool | None
+) -> Table | None:
+    """None: `body.problems` has the reasons."""
+    if not sum(map(len, body.lines)):
+        return None
+    lines, problems = (
+        np.concatenate([np.asarray(own, np.int32) for own in body.lines]),
+        body.problems,
+    )
+    answer = next((column for column in body.columns if column.is_label), None)
+    # An unnamed, empty column is a spreadsheet's margin.
+    features = [column for column in body.columns if column is not answer]
+    features = [c for c in features if c.name != "" or c.kind is not None] or features
+    look_for_totals(body.columns, lines, problems)
+    kept = _labelled(answer, lines, drop_unlabelled, problems) if answer else slice(None)
+    order, lookups = _Order(features, day_first), {}
+    for column in [*features, *filter(None, [answer])]:
+        given, column.entry = column.entry, column.entry or _entry(column)
+        if column.kind == "text":
+            lookups[column] = _categories(column, kept, problems, is_new=not given)
+        elif column.kind == "date":
+            lookups[column] = order.features(column, problems)
+        else:
+            _check_numbers(column, body, is_new=not given)
+    if problems.message():
+        return None
+    if schema is None:
+        written = {"delimiter": body.numbers.delimiter, "decimal": body.numbers.known_mark}
+        schema = {
+            "label": answer and answer.entry,
+            "columns": [column.entry for column in features],
+            "header": body.head.names is not None,
+            "width": body.head.width,
+        } | {name: value for name, value in written.items() if value}
+    y = answer and answer.whole()[kept]
+    if answer and y is not None:
+        y = lookups[answer][0, y].astype(np.int32) if answer in lookups else y[:, None]
+    values = _values(features, lookups, len(lines))[kept]
+    x: Unchecked = Coded(values, schema)
+    missing = sum(np.count_nonzero(np.isnan(values[:, span.coded.start])) for span in x.spans)
+    classes = schema["label"] and schema["label"]["classes"]
+    return Table(x, y, classes, feature_names(schema), schema, int(missing))
+
+
+def _entry(column: Column) -> Json:
+    entry = {"name": column.name, "position": column.position}
+    own = {"unit": column.unit, "missing": column.missing}
+    values = {"classes" if column.is_label else "categories": None}
+    return entry | values | {name: value for name, value in own.items() if value is not None}
+
+
+def _labelled(answer: Column, lines: np.ndarray, drop: bool, problems: Problems) -> Unchecked:
+    values = answer.whole()
+    gaps = values == MISSING_CODE if answer.kind == "text" else np.isnan(values)
+    for line in lines[gaps].tolist() if not drop or gaps.all() else ():
+        problem = (
+            "the label is missing. Fill it in, set the option drop_unlabelled, or set the option "
+            "label to the right column."
+        )
+        footer = " For a footer, set the option skip_footer." if line == lines[-1] else ""
+        problems.add(line, answer.title, problem + footer, "label")
+    return ~gaps if gaps.any() else slice(None)
+
+
+def _check_numbers(column: Column, body: Body, *, is_new: bool) -> None:
+    if column.doubt and not body.numbers.point_is_proved and body.numbers.shown != {"."}:
+        body.problems.add(column.doubt[0], column.title, either(column.doubt[1]))
+    if column.unit in ("%", "‰") and column.bare:
+        others = "other cells" if is_new else "the schema's numbers"
+        problem = f"has no {column.unit}, but {others} do, so it could be a fraction. Add the sign."
+        body.problems.add(column.bare[0], column.title, f"{quoted(column.bare[1])} {problem}")
+
+
+def _categories(column: Column, kept: Unchecked, problems: Problems, *, is_new: bool) -> np.ndarray:
+    """Each code's index among the entry's values. The last is for `MISSING_CODE`."""
+    field, codes = "classes" if column.is_label else "categories", column.whole()[kept]
+    if is_new:
+        column.entry[field] = vocabulary(column, codes, problems)
+    index = matched(column, column.entry[field])
+    unseen = [] if is_new else [cell for cell, i in index.items() if i < 0]
+    for cell in unseen if column.is_label else ():
+        problem = (
+            f"the class {quoted(cell)} is not among the schema's, which start with "
+            f"{', '.join(map(quoted, column.entry[field][:10]))}. Mend the label, or train with it."
+        )
+        problems.add(column.first_lines[cell], column.title, problem, "class")
+    if unseen and not column.is_label:
+        some = ", ".join(map(quoted, unseen[:5])) + (", ..." if len(unseen) > 5 else "")
+        problem = f"unseen categories become all zeros: {some}"
+        problems.warn(column.first_lines[unseen[0]], column.title, problem)
+    return np.array([[*index.values(), np.nan]])
+
+
+class _Order:
+    """Whether the day comes first: by the option, the column, the others, or else the schema."""
+
+    def __init__(self, columns: list[Column], given: bool | None) -> None:
+        self.given = given
+        self.moments = {c: list(map(dates.fields, c.codes)) for c in columns if c.kind == "date"}
+        self.shown = {
+            column: [m.order for m in own if m and m.order is not None][:1]
+            for column, own in self.moments.items()
+        }
+
+    def features(self, column: Column, problems: Problems) -> np.ndarray:
+        anywhere = {order for own in self.shown.values() for order in own}
+        clues = [self.given, *self.shown[column], *(anywhere if len(anywhere) == 1 else ())]
+        first = next((own for own in clues if own is not None), column.entry.get("day_first"))
+        found = [moment or dates.Moment(0, 0, None, 0) for moment in self.moments[column]]
+        parts = column.entry.setdefault("date", dates.parts_for(found))
+        for cell, moment in zip(column.codes, self.moments[column], strict=True):
+            line = column.first_lines[cell]
+            if moment is None or moment.has_date != (parts[0] == "days"):
+                problems.add(line, column.title, column.stray(cell), "stray")
+            elif first is None and moment.day_first != moment.month_first:
+                problem = "could have the day or the month first. Set the option day_first."
+                problems.add(line, column.title, f"{quoted(cell)} {problem}")
+                break
+            elif moment.order not in (None, first):
+                problem = f"is no date with the {'day' if first else 'month'} first."
+                problems.add(
+                    line,
+                    column.title,
+                    f"{quoted(cell)} {problem} Mend it, or see the option day_first.",
+                    "order",
+                )
+        if first is not None:
+            column.entry.setdefault("day_first", first)
+        return np.pad(dates.features(found, first, parts), [(0, 0), (0, 1)], constant_values=np.nan)
+
+
+def _values(columns: list[Column], lookups: dict[Column, np.ndarray], rows: int) -> np.ndarray:
+    for column in lookups:
+        column.whole()
+    width = sum(len(lookups[column]) if column in lookups else 1 for column in columns)
+    values, start = np.empty((rows, width)), 0
+    while columns[0].blocks:  # Each block is let go as it is copied.
+        blocks = {column: column.blocks.pop(0) for column in columns}
+        parts = [lookups[c][:, own] if c in lookups else own[None] for c, own in blocks.items()]
+        values[start : (start := start + parts[0].shape[1])] = np.concatenate(parts).T
+    return values
