@@ -2,7 +2,7 @@
 
 from jax.nn import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
 
-from jaxnn import datasets, plot, testing
+from jaxnn import datasets, plot, tabular, testing
 from jaxnn._core.padded import Padded, pad
 from jaxnn._data.scaling import fit_scaler, standardize
 from jaxnn._data.splits import split
@@ -184,9 +184,16 @@ __all__ = [
     "standardize",
     "summary",
     "sweep",
+    "tabular",
     "tanh",
     "testing",
     "top_k_accuracy",
     "train_step",
     "transformer",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "sklearn":  # It is not in `__all__`, since it needs an extra.
+        raise AttributeError(f"module 'jaxnn' has no attribute {name!r}")
+    return __import__("jaxnn.sklearn").sklearn

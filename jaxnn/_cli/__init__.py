@@ -1,13 +1,15 @@
 """The command line. Each command is a few public calls."""
 
 import io
-import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 
+from jaxnn._cli import output
 from jaxnn._cli.arguments import parser
-from jaxnn._cli.output import printable
+
+_EXPECTED = ValueError, OSError, LookupError, FloatingPointError, ImportError, MemoryError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,8 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             options.command(options)
             sys.stdout.flush()
         except BrokenPipeError:  # The reader, such as head, has all it wants.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        except (ValueError, OSError, LookupError, FloatingPointError, ImportError) as error:
+            output.discard(sys.stdout)
+        except _EXPECTED as error:
             _say(f"error: {error}")
             return 1
         except KeyboardInterrupt:
@@ -32,4 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _say(message: str) -> None:
-    print(f"jaxnn: {printable(message)}", file=sys.stderr)
+    """Speaks of flags, where the library speaks of Python's arguments."""
+    message = message.replace("the option header", "--header or --no-header")
+    message = message.replace("the option day_first", "--day-first or --no-day-first")
+    message = re.sub(
+        r"the option (\w+) or (ignore|skip_footer)", r"the option \1 or the option \2", message
+    )
+    message = re.sub(r"the option (\w+)", lambda name: f"--{name[1].replace('_', '-')}", message)
+    lines = map(output.printable, message.split("\n"))
+    output.say_early("jaxnn: " + "\n  ".join(lines), sys.stderr)

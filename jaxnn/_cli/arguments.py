@@ -3,11 +3,31 @@
 import argparse
 from collections.abc import Callable
 
-from jaxnn._cli import baseline, recipe, scoring, train
+from jaxnn._cli import baseline, scoring, train
+from jaxnn._core.types import Unchecked
 
 
 def _widths(text: str) -> list[int]:
     return [int(part) for part in text.split(",") if part]
+
+
+class _Joined(argparse.Action):
+    def __call__(self, _: object, options: object, values: Unchecked, flag: object = None) -> None:
+        setattr(options, self.dest, [width for part in values for width in part])
+
+
+class _Missing(argparse.Action):
+    """Collects cells into a list, and `COLUMN=CELL` pairs into a dict of lists."""
+
+    def __call__(self, _: object, options: object, values: Unchecked, flag: object = None) -> None:
+        found = getattr(options, self.dest) or ({} if "=" in values[0] else [])
+        for column, sign, cell in (value.rpartition("=") for value in values):
+            if bool(sign) != isinstance(found, dict):
+                raise argparse.ArgumentError(self, "name a column for every cell, or for none")
+            (found.setdefault(_column(column), []) if isinstance(found, dict) else found).append(
+                cell
+            )
+        setattr(options, self.dest, found)
 
 
 def _seed(text: str) -> int:
@@ -35,7 +55,7 @@ def parser() -> argparse.ArgumentParser:
     first = command("baseline", baseline.run)
     first.add_argument("file", nargs="?", help="a labelled table (default: a spiral of 300 points)")
     first.add_argument("--float64", action="store_true", help="compute in double precision")
-    _network_flags(first, hidden="4 4")
+    _network_flags(first, hidden=[4, 4])
 
     fit = command("train", train.run)
     fit.add_argument("file", help="a labelled table")
@@ -44,18 +64,18 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "--target", choices=["class", "number"], default="class", help="the label's kind"
     )
-    fit.add_argument("--epochs", type=int, default=1000, help="the most epochs (default: 1000)")
-    fit.add_argument(
-        "--learning-rate", type=float, default=recipe.RATE, help="(default: %(default)s)"
-    )
-    fit.add_argument("--batch-size", type=int, help="(default: 32 to 512, by the number of rows)")
-    _network_flags(fit, hidden="128 128")
+    fit.add_argument("--seconds", type=float, help="a limit on the time")
+    fit.add_argument("--epochs", type=int, help="the most epochs (default: by the table's size)")
+    fit.add_argument("--learning-rate", type=float, help="the peak rate (default: 0.01 to 0.02)")
+    fit.add_argument("--batch-size", type=int, help="(default: 32 to 1024, by the number of rows)")
+    _network_flags(fit, hidden=None)
 
     score, apply = command("evaluate", scoring.evaluate), command("predict", scoring.predict)
     for own in (score, apply):
         own.add_argument("model", help="a file from jaxnn train")
         own.add_argument("file", help="a table with the model's columns")
     apply.add_argument("--out", metavar="FILE", help="where to write (default: standard output)")
+    _columns_flag(apply.add_argument, "--keep", "columns to copy into the output, such as an id")
     for own in (fit, apply):
         own.add_argument("--force", action="store_true", help="overwrite existing output files")
     for own in (first, fit, score):
@@ -65,26 +85,33 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _network_flags(own: argparse.ArgumentParser, *, hidden: str) -> None:
-    about = f"the hidden layers' widths (default: {hidden})"
-    default = [_widths(width) for width in hidden.split()]
-    own.add_argument("--hidden", nargs="*", type=_widths, default=default, metavar="N", help=about)
+def _network_flags(own: argparse.ArgumentParser, *, hidden: list[int] | None) -> None:
+    about = f"the hidden layers' widths (default: {hidden or 'several models'})"
+    own.add_argument(
+        "--hidden", nargs="*", type=_widths, action=_Joined, default=hidden, metavar="N", help=about
+    )
     own.add_argument("--seed", type=_seed, default=0, help="(default: 0)")
 
 
+def _columns_flag(add: Callable[..., object], flag: str, about: str) -> None:
+    add(flag, type=_column, nargs="+", action="extend", default=[], metavar="COLUMN", help=about)
+
+
 def _table_flags(own: argparse.ArgumentParser, *, has_schema: bool) -> None:
-    add = own.add_argument_group(
-        "reading the table (COLUMN is a name, or a position from 0)"
-    ).add_argument
-    lists = {"--ignore": "columns to leave out"}
+    title = "reading the table (COLUMN is a name, or a position from 0)"
+    add, either = own.add_argument_group(title).add_argument, argparse.BooleanOptionalAction
     if not has_schema:
         add("--label", type=_column, default=-1, metavar="COLUMN", help="(default: the last)")
-        lists["--categorical"] = "columns to read as text even though they hold numbers"
-    for flag, about in lists.items():
-        add(
-            flag, type=_column, nargs="+", action="extend", default=[], metavar="COLUMN", help=about
-        )
-    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
+        _columns_flag(add, "--categorical", "columns to read as text, whatever they hold")
+    _columns_flag(add, "--ignore", "columns to leave out")
+    add("--header", action=either, help="whether the first row holds names")
     add("--delimiter", type=lambda text: text.replace("\\t", "\t"), help="one character, or \\t")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
-    add("--encoding", default="utf-8-sig", help="(default: UTF-8)")
+    add("--encoding", default="utf-8-sig", help="(default: UTF-8 or UTF-16)")
+    about = "the cells that mean missing, in place of the usual ones"
+    add("--missing", nargs="+", action=_Missing, metavar="[COLUMN=]CELL", help=about)
+    add("--skip-rows", type=int, default=0, metavar="N", help="lines to leave out at the top")
+    add("--skip-footer", type=int, default=0, metavar="N", help="lines to leave out at the end")
+    add("--drop-unlabelled", action="store_true", help="leave out the rows that have no label")
+    add("--day-first", action=either, help="whether 01/02/2021 is in February")
+    add("--sheet", type=_column, help="a workbook's sheet, by name or position")

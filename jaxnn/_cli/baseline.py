@@ -1,14 +1,15 @@
 """`jaxnn baseline`."""
 
+import operator
 from argparse import Namespace
 
 import jax
 import numpy as np
 
 import jaxnn
-from jaxnn._cli import files, output, recipe
+from jaxnn._cli import files, output
 
-_SHOWN_ROWS = 5
+_SHOWN_ROWS, _MOST_WEIGHTS = 5, 10**9
 
 
 def run(options: Namespace) -> None:
@@ -16,9 +17,11 @@ def run(options: Namespace) -> None:
     with jax.enable_x64(options.float64):
         key = jax.random.key(options.seed)
         x, y, classes = _data(options, key)
-        sizes = [x.shape[1], *(width for part in options.hidden for width in part), len(classes)]
+        sizes = [x.shape[1], *options.hidden, len(classes)]
+        if sum(map(operator.mul, sizes, sizes[1:])) > _MOST_WEIGHTS:
+            raise ValueError(f"--hidden gives more than the limit of {_MOST_WEIGHTS:,} weights.")
         model = jaxnn.mlp(sizes, output="softmax", weight_init="small_uniform")
-        params = recipe.run_once(model.init)(key)
+        params = model.init(key)
         outputs = jaxnn.layer_outputs(model, params, x[:_SHOWN_ROWS])
         figures = {name: float(v) for name, v in jaxnn.evaluate(model, params, x, y).items()}
     shown = [
@@ -39,11 +42,11 @@ def _data(options: Namespace, key: jax.Array) -> tuple[np.ndarray, np.ndarray, l
     if options.file is None:
         x, y = jaxnn.datasets.spiral(key)
         return np.asarray(x), np.asarray(y), ["0", "1", "2"]
-    table, labels = files.read_labelled(options)
+    table = files.read_labelled(options)
     if table.missing_cells:
         row, feature = np.argwhere(np.isnan(table.x))[0]
         raise ValueError(
             f"{options.file}: data row {row + 1} lacks {table.feature_names[feature]!r}. "
             "baseline takes the numbers as they are. jaxnn train fills missing cells."
         )
-    return table.x, labels, table.classes or []
+    return table.x, np.asarray(table.y), table.classes or []

@@ -1,12 +1,13 @@
 """The picture that `jaxnn train --plot` saves."""
 
 from pathlib import Path
-from typing import Any
 
+import jax
 import numpy as np
 
 import jaxnn
-from jaxnn._cli import scoring
+from jaxnn._cli import output, report
+from jaxnn._core.types import Json
 
 
 def check_format(path: str) -> None:
@@ -19,26 +20,42 @@ def check_format(path: str) -> None:
 
 
 def save(
-    path: str,
-    saved: jaxnn.SavedModel,
-    search: jaxnn.FitResult,
-    table: jaxnn.Table,
-    held_out: tuple[Any, Any],
-    report: dict[str, Any],
+    path: str, saved: jaxnn.SavedModel, table: jaxnn.Table, figures: Json, key: jax.Array
 ) -> None:
     from matplotlib.figure import Figure
 
-    classes, (x, y) = table.classes, held_out
-    panels = 1 if classes is None else 4 if x.shape[1] == 2 else 3
+    classes = table.classes or []
+    is_small = 0 < len(classes) <= report.MOST_SHOWN
+    is_flat = is_small and len(table.feature_names) == 2
+    panels = 2 + bool(classes) + is_small + is_flat
     figure = Figure(figsize=(4.6 * panels, 4.2), layout="constrained")
-    axes = figure.subplots(1, panels, squeeze=False)[0]
-    jaxnn.plot.training_curves(search, ax=axes[0])
-    if classes is not None:
-        jaxnn.plot.confusion_matrix(
-            np.array(report["confusion_matrix"]), classes=classes, ax=axes[1]
+    axes = iter(figure.subplots(1, panels))
+
+    ax = next(axes)
+    ax.plot(saved.metadata["history"]["loss"], "--", label="training")
+    ax.plot(saved.metadata["history"]["val_loss"], label="out of fold")
+    ax.set(xlabel="Epoch", ylabel="Loss", title="Training of the weightiest member")
+    ax.legend()
+
+    ax, rises = next(axes), list(jaxnn.tabular.importance(saved, table, key=key).items())[:15][::-1]
+    ax.barh(range(len(rises)), [rise for _, rise in rises])
+    names = [output.printable(name)[:30] for name, _ in rises]
+    ax.set_yticks(range(len(rises)), names, parse_math=False)
+    ax.set(xlabel="Rise in training loss when shuffled", title="Importance")
+
+    if classes:
+        ax, bins = next(axes), np.array(saved.metadata["out_of_fold"]["reliability"])
+        ax.plot([0, 1], [0, 1], ":", color="gray")
+        ax.plot(bins[:, 1], bins[:, 2], color="C0", linewidth=1)
+        ax.scatter(bins[:, 1], bins[:, 2], s=10 + 200 * bins[:, 0], color="C0")
+        ax.set(xlabel="Confidence", ylabel="Accuracy", title="Reliability, out of fold")
+    if is_small:
+        jaxnn.plot.confusion_matrix(figures["confusion_matrix"], classes=classes, ax=next(axes))
+    if is_flat and table.y is not None:
+        ax, x = next(axes), jaxnn.standardize(saved.scaler, table.x)
+        x[np.isnan(table.x)] = np.nan
+        jaxnn.plot.decision_boundary(
+            saved.model, saved.params, x, table.y, state=saved.state, classes=classes, ax=ax
         )
-        jaxnn.plot.reliability_diagram(scoring.probabilities(saved, x), y, ax=axes[2])
-    if panels == 4:
-        jaxnn.plot.decision_boundary(saved.model, saved.params, x, y, classes=classes, ax=axes[3])
-        axes[3].set_title("Decision boundary (standardized features)")
+        ax.set_title("Decision boundary (standardized features)")
     figure.savefig(path, dpi=110)

@@ -1,34 +1,34 @@
 """The files that commands read and write."""
 
+import contextlib
 import inspect
+import io
 import os
-import re
+import sys
 from argparse import Namespace
-from typing import Any
+from collections.abc import Iterator
+from typing import TextIO
 
 import jaxnn
+from jaxnn._core.types import Json
+from jaxnn._files.disk import replacing
 
 _TABLE_OPTIONS = inspect.signature(jaxnn.read_table).parameters
 
 
-def read(options: Namespace, **fixed: Any) -> jaxnn.Table:
+def read(options: Namespace, **fixed: Json) -> jaxnn.Table:
     given = {name: value for name, value in vars(options).items() if name in _TABLE_OPTIONS}
-    try:
-        return jaxnn.read_table(options.file, **given, **fixed)
-    except ValueError as error:  # Speak of flags, not of Python's arguments.
-        message = str(error).replace("the option header", "--header or --no-header")
-        message = message.replace("categorical or ignore", "categorical or --ignore")
-        raise ValueError(re.sub(r"the option (?=\w)", "--", message)) from error
+    return jaxnn.read_table(options.file, **given, **fixed)
 
 
-def read_labelled(options: Namespace) -> tuple[jaxnn.Table, Any]:
+def read_labelled(options: Namespace) -> jaxnn.Table:
     table = read(options)
     if table.classes is not None and len(table.classes) < 2:
         raise ValueError(
             f"{options.file}: every row has the class {table.classes[0]!r}, and a classifier "
             "needs two. Set --label to the right column."
         )
-    return table, table.y
+    return table
 
 
 def check_writable(path: str, force: bool, *others: str) -> None:
@@ -42,3 +42,16 @@ def check_writable(path: str, force: bool, *others: str) -> None:
         )
     if os.path.lexists(path) and not force:
         raise ValueError(f"{path} already exists. Pass --force to overwrite it.")
+
+
+@contextlib.contextmanager
+def writing(path: str | None) -> Iterator[TextIO]:
+    """Standard output, a pipe, or a file that takes its place only once it is whole."""
+    if not path:
+        yield sys.stdout
+        return
+    is_pipe = os.path.exists(path) and not os.path.isfile(path)
+    with open(path, "wb") if is_pipe else replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        yield text
+        text.detach()

@@ -2,9 +2,12 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TextIO
+
+from jaxnn._core.types import Json
 
 
 def printable(text: str) -> str:
@@ -18,7 +21,7 @@ def spreadsheet_text(text: str) -> str:
     return f"'{text}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
 
 
-def print_table(rows: Sequence[Sequence[Any]]) -> None:
+def print_table(rows: Sequence[Sequence[object]]) -> None:
     cells = [
         [f"{v:.4f}" if isinstance(v, float) else printable(str(v)) for v in row] for row in rows
     ]
@@ -27,8 +30,8 @@ def print_table(rows: Sequence[Sequence[Any]]) -> None:
         print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ")
 
 
-def print_json(report: dict[str, Any]) -> None:
-    def valid(value: Any) -> Any:
+def print_json(report: Json) -> None:
+    def valid(value: Json) -> Json:
         if isinstance(value, dict):
             return {name: valid(item) for name, item in value.items()}
         if isinstance(value, list):
@@ -36,3 +39,15 @@ def print_json(report: dict[str, Any]) -> None:
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     print(json.dumps(valid(report)))
+
+
+def discard(file: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+
+
+def say_early(text: str, file: TextIO) -> None:
+    """Prints while there is work left, which a reader that has gone away must not end."""
+    try:
+        print(text, file=file, flush=True)
+    except BrokenPipeError:
+        discard(file)

@@ -1,60 +1,71 @@
 """`jaxnn train`."""
 
+import dataclasses
 import sys
 from argparse import Namespace
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 
 import jaxnn
-from jaxnn._cli import figure, files, output, recipe, scoring
+from jaxnn._cli import figure, files, output, report
+from jaxnn._core.types import Json
 
-_FEWEST_ROWS = 5
+_MOST_LISTED = 100
 
 
 def run(options: Namespace) -> None:
-    """Train a network on a labelled table, report on held-out rows, and save it."""
+    """Train an ensemble on a labelled table, save it, and report its out-of-fold figures."""
     files.check_writable(options.out, options.force, options.file)
     if options.plot:
         files.check_writable(options.plot, options.force, options.file, options.out)
         figure.check_format(options.plot)
-    if not options.learning_rate > 0:
-        raise ValueError(f"--learning-rate must be above 0, but got {options.learning_rate}.")
-    table, y = files.read_labelled(options)
-    read = _say_what_was_read(table, sys.stderr if options.json else sys.stdout)
-    if len(y) < _FEWEST_ROWS:
-        raise ValueError(f"training needs at least {_FEWEST_ROWS} rows, but got {len(y)}.")
-
-    key = jax.random.key(options.seed)
-    (x, y), (x_test, y_test) = jaxnn.split(key, table.x, y)
-    scaler = jaxnn.fit_scaler(x)
-    x, x_test = jaxnn.standardize(scaler, x), jaxnn.standardize(scaler, x_test)
-    model, params, search = recipe.fit(options, key, x, y, table.classes)
-
-    saved = jaxnn.SavedModel(model, params, None, table.schema, scaler, None)
-    held_out = scoring.figures(saved, x_test, y_test, table.classes)
-    facts = {"training_rows": len(y), "held_out_rows": len(y_test), "epochs": search.best_epoch + 1}
-    metadata = facts | {"seed": options.seed, "held_out_loss": held_out["loss"]}
-    jaxnn.save(options.out, model, params, schema=table.schema, scaler=scaler, metadata=metadata)
+    table, key = files.read_labelled(options), jax.random.key(options.seed)
+    output.say_early("\n".join(_what_was_read(table)), sys.stderr if options.json else sys.stdout)
+    chosen = "seconds", "hidden", "epochs", "learning_rate", "batch_size"
+    saved = jaxnn.tabular.train(table, key=key, **{name: vars(options)[name] for name in chosen})
+    saved = dataclasses.replace(saved, metadata=saved.metadata | {"seed": options.seed})
+    jaxnn.save(options.out, **vars(saved))
+    figures = report.of(saved.metadata["out_of_fold"], table.classes)
     if options.plot:
-        figure.save(options.plot, saved, search, table, (x_test, y_test), held_out)
+        figure.save(options.plot, saved, table, figures, key)
+    facts = {name: saved.metadata[name] for name in ("training_rows", "held_out_rows", "epochs")}
     if options.json:
-        return output.print_json(read | facts | held_out)
-    print(f"Trained on {len(y):,} rows for {facts['epochs']} epochs.")
-    print(f"\nOn {len(y_test):,} held-out rows:")
-    scoring.print_figures(held_out)
+        size = {"rows": len(table), "features": len(table.feature_names)}
+        read = {"label": _name(table.schema["label"]), "missing_cells": table.missing_cells}
+        return output.print_json(size | read | facts | figures)
+    count = len(saved.metadata["members"])
+    print(
+        f"\nBlended {count} models of five folds each, trained for up to {facts['epochs']} epochs."
+    )
+    print(f"\nOn all {len(table):,} rows, each scored out of fold:")
+    report.show(figures)
     print(f"\nSaved {output.printable(options.out)}")
 
 
-def _say_what_was_read(table: jaxnn.Table, file: Any) -> dict[str, Any]:
-    entry, (rows, features) = table.schema["label"], table.x.shape
-    label, missing = entry["name"] or entry["position"], table.missing_cells
-    kind = "a number"
-    if table.classes is not None:
-        some = ", ".join(table.classes[:20]) + (", ..." if len(table.classes) > 20 else "")
-        kind = f"{len(table.classes)} classes: {output.printable(some)}"
-    print(
-        f"Read {rows:,} rows and {features:,} features, with {missing:,} missing cells.", file=file
+def _name(entry: Json) -> str | int:
+    return entry["name"] or entry["position"]
+
+
+def _some(kind: str, values: list[str], most: int) -> str:
+    return f"{len(values):,} {kind}: {', '.join(values[:most])}{', ...' * (len(values) > most)}"
+
+
+def _what_was_read(table: jaxnn.Table) -> Iterator[str]:
+    columns, width = table.schema["columns"], len(table.feature_names)
+    yield (
+        f"Read {len(table):,} rows and {width:,} features, with {table.missing_cells:,} missing "
+        "cells."
     )
-    print(f"The label is column {label!r}, {kind}", file=file, flush=True)
-    return {"rows": rows, "features": features, "label": label, "missing_cells": missing}
+    kind = _some("classes", table.classes, 20) if table.classes else "a number"
+    yield output.printable(f"The label is column {_name(table.schema['label'])!r}, {kind}")
+    for entry in columns[:_MOST_LISTED]:
+        kind = f"a number in {entry['unit']}" if "unit" in entry else "a number"
+        if "date" in entry:
+            order = {True: ", day first", False: ", month first", None: ""}[entry.get("day_first")]
+            kind = f"a date or time{order}, as {', '.join(entry['date'])}"
+        elif entry["categories"] is not None:
+            kind = _some("categories", entry["categories"], 5)
+        yield output.printable(f"  {_name(entry)}: {kind}")
+    if len(columns) > _MOST_LISTED:
+        yield f"  and {len(columns) - _MOST_LISTED:,} more columns"

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxnn._backend import draws
 from jaxnn._core import checks, values
 from jaxnn._core.arrays import as_array, common_float
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, Shape, State
 from jaxnn._layers.base import Outputs
 from jaxnn._layers.context import Context, require_features
 from jaxnn._layers.fields import store, store_counts
-from jaxnn._layers.initializers import INITIALIZERS
+from jaxnn._layers.initializers import INITIALIZERS, draw
 from jaxnn._layers.stepwise import Stepwise
 
 
@@ -51,8 +52,10 @@ def init_dense(
 def weight_and_bias(
     key: Array, shape: Shape, weight_init: str, use_bias: bool, dtype: DTypeLike = float
 ) -> Params:
-    weight = INITIALIZERS[weight_init](checks.random_key(key), shape, dtype)
-    return {"weight": weight} | ({"bias": jnp.zeros(shape[-1], dtype)} if use_bias else {})
+    weight = draw(weight_init, checks.random_key(key), shape, dtype)
+    return {"weight": weight} | (
+        {"bias": draws.zeros_beside(weight, shape[-1])} if use_bias else {}
+    )
 
 
 def dense_shapes(shape: Shape, use_bias: bool) -> PyTree:

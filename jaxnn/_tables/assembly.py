@@ -26,7 +26,7 @@ def assemble(
     )
     answer = next((column for column in body.columns if column.is_label), None)
     # An unnamed, empty column is a spreadsheet's margin.
-    features = [column for column in body.columns if column is not answer]
+    features = [column for column in body.columns if not (column.is_label or column.is_kept)]
     features = [c for c in features if c.name != "" or c.kind is not None] or features
     look_for_totals(body.columns, lines, problems)
     kept = _labelled(answer, lines, drop_unlabelled, problems) if answer else slice(None)
@@ -56,7 +56,14 @@ def assemble(
     x: Unchecked = Coded(values, schema)
     missing = sum(np.count_nonzero(np.isnan(values[:, span.coded.start])) for span in x.spans)
     classes = schema["label"] and schema["label"]["classes"]
-    return Table(x, y, classes, feature_names(schema), schema, int(missing))
+    copied = {
+        own.name or f"column {own.position}": np.array([*own.codes, ""], object)[
+            own.whole()[kept]
+        ].tolist()
+        for own in body.columns
+        if own.is_kept
+    }
+    return Table(x, y, classes, feature_names(schema), schema, int(missing), copied)
 
 
 def _entry(column: Column) -> Json:

@@ -97,6 +97,8 @@ class Body:
         all_text = all(column.kind != "number" for column in self.columns)
         if self._blanks or all_text or (unclear and "." in text) or _has_long_line(data):
             return False
+        if len({column.position for column in self.columns}) < len(self.columns):
+            return False
         import pyarrow as pa
         import pyarrow.csv
 

@@ -45,7 +45,7 @@ class Column:
     def __init__(self, position: int, name: str | None, kind: Kind | None, entry: Json) -> None:
         self.position, self.name, self.kind, self.entry = position, name, kind, entry
         self.title = f"column {position}" + (f" ({quoted(name)})" if name else "")
-        self.is_label, self.is_guessed = False, kind is None
+        self.is_label, self.is_kept, self.is_guessed = False, False, kind is None
         self.missing: list[str] | None = (entry or {}).get("missing")
         self.unit: str | None = (entry or {}).get("unit")
         self.blocks: list[np.ndarray] = []
@@ -158,7 +158,7 @@ class Column:
     def _code(self, cell: str, line: int, problems: Problems) -> int:
         if self.is_missing(cell):
             return MISSING_CODE
-        limit = MAX_CLASSES if self.is_label else MAX_CATEGORIES
+        limit = math.inf if self.is_kept else MAX_CLASSES if self.is_label else MAX_CATEGORIES
         if cell not in self.codes and self.kind == "text" and len(self.codes) >= limit:
             raise ValueError(
                 f"{problems.word} {line}, {self.title}: "

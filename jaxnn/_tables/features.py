@@ -102,6 +102,7 @@ class Table:
         feature_names: One for each column of `x`. A category's is `column=category`.
         schema: Plain JSON data that makes another file read in the same way.
         missing_cells: How many of the file's feature cells are missing.
+        kept: The cells of each column that `keep` named.
     """
 
     x: np.ndarray = _EXPANDED
@@ -110,16 +111,17 @@ class Table:
     feature_names: list[str]  # type: ignore[misc]
     schema: Json = dataclasses.field(repr=False)  # type: ignore[misc]
     missing_cells: int  # type: ignore[misc]
+    kept: dict[str, list[str]] = dataclasses.field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return int(vars(self)["x"].shape[0])
 
 
-def in_pieces(x: Table | Coded) -> Iterator[np.ndarray]:
-    """The rows of `x`, a few megabytes at a time."""
+def in_pieces(x: Table | Coded, outputs: int = 1) -> Iterator[np.ndarray]:
+    """The rows of `x`, so that a piece and its `outputs` a row take a few megabytes."""
     stored = vars(x)["x"] if isinstance(x, Table) else x
     rows, features = stored.shape
-    size = 1 << (2**21 // max(1, features) or 1).bit_length() - 1
+    size = 1 << (2**21 // max(1, features, outputs) or 1).bit_length() - 1
     return (stored[start : start + size] for start in range(0, rows, size))
 
 

@@ -42,6 +42,7 @@ def read_table(
     drop_unlabelled: bool = False,
     day_first: bool | None = None,
     sheet: str | int | None = None,
+    keep: Iterable[ColumnKey] = (),
 ) -> Table:
     """Reads a table's numbers, amounts, dates and text as features, with a label for each row.
 
@@ -66,6 +67,7 @@ def read_table(
         drop_unlabelled: Whether to leave out the rows whose label is missing.
         day_first: Whether `01/02/2021` is in February. None looks at the other dates.
         sheet: A workbook's sheet, by name or position. None is the first that holds anything.
+        keep: Columns whose cells to put in `kept` as they are written, such as ids.
 
     Raises:
         ValueError: It lists every problem that was found, each with its line, column and way out.
@@ -86,8 +88,8 @@ def read_table(
     )
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, but got {delimiter!r}.")
-    ignore, categorical = roles.as_keys(ignore), roles.as_keys(categorical)
-    expected = [label, *ignore, *categorical]
+    ignore, categorical, keep = map(roles.as_keys, (ignore, categorical, keep))
+    expected = [label, *ignore, *categorical, *keep]
     if schema is not None:
         checks.arrays_in(
             "schema", schema, ["columns", "label", "header", "width"], ["delimiter", "decimal"]
@@ -104,6 +106,7 @@ def read_table(
                 head, copy.deepcopy(schema), label is not None, ignore
             )
         roles.set_missing(head, columns := [*features, *filter(None, [answer])], missing)
+        columns += roles.kept(head, keep)
         numbers = Numbers(decimal, delimiter, schema)
         return Body(head, columns, numbers, problems, keeps_blanks=bool(schema) and not answer)
 

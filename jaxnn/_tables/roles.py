@@ -62,6 +62,13 @@ def set_missing(head: Head, columns: list[Column], missing: Json) -> None:
             column.missing = [str(cell).strip() for cell in as_keys(own)]
 
 
+def kept(head: Head, keys: list[ColumnKey]) -> list[Column]:
+    columns = [_column(head, _find(head, key), "text") for key in keys]
+    for column in columns:
+        column.is_kept, column.missing = True, []
+    return columns
+
+
 def from_options(
     head: Head, label: ColumnKey | None, target: str, ignore: list[ColumnKey], text: list[ColumnKey]
 ) -> Roles:
@@ -98,8 +105,8 @@ def from_schema(head: Head, schema: Json, wants_label: bool, ignore: list[Column
         if len(set(positions)) < len(positions):
             raise ValueError("two of the schema's columns differ only in case, and one is missing.")
     else:
-        kept = [i for i in range(head.width) if i not in ignored and (i or not head.has_row_names)]
-        places = _by_position(schema, kept, told=bool(ignored))
+        left = [i for i in range(head.width) if i not in ignored and (i or not head.has_row_names)]
+        places = _by_position(schema, left, told=bool(ignored))
         positions = [places[entry["position"]] for entry in entries]
         where = places.get(label["position"]) if label and wants_label else None
     kinds = map(kind_of, entries)

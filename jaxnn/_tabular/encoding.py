@@ -20,10 +20,14 @@ class Encoding(NamedTuple):
     numbers: int
     x: np.ndarray  # After both, in float32.
 
-    def features(self, bins: int, waves: int) -> tuple[TableFeatures, State]:
-        """The networks' first layer, with its bins at the quantiles."""
+    def layer(self, bins: int, waves: int) -> TableFeatures:
+        """The networks' first layer."""
         sizes = tuple(stop - start for start, stop in self.columns.coded)
         flags = len(self.columns.kept) - self.numbers
+        return TableFeatures(self.numbers, flags, sizes, _EMBEDDING, bins, waves)
+
+    def bins(self, bins: int) -> State:
+        """Its state, with the bins at the quantiles."""
         state = {name: np.zeros((bins, self.numbers), np.float32) for name in ("edge", "slope")}
         for i, column in enumerate(self.x[:: 1 + len(self.x) // _SAMPLE, : self.numbers].T):
             column = column[column != MISSING]
@@ -34,7 +38,7 @@ class Encoding(NamedTuple):
             count = max(0, len(edges) - 1)
             state["edge"][:count, i] = edges[:-1] / 2 + edges[1:] / 2
             state["slope"][:count, i] = 1 / np.maximum(np.diff(edges), 1e-6)
-        return TableFeatures(self.numbers, flags, sizes, _EMBEDDING, bins, waves), state
+        return state
 
 
 def _center_and_scale(values: np.ndarray) -> tuple[float, float]:
@@ -48,6 +52,7 @@ def encode(table: Coded) -> Encoding:
     """A feature that never varies is left out, so that it counts in no later file either."""
     width = table.shape[1]
     scaler = {"mean": np.zeros(width), "scale": np.ones(width), "missing": np.zeros(width)}
+    scaler["limit"] = np.full(width, LIMIT)
     numbers, flags, coded = list[int](), list[int](), []
     for entry, name, wide, narrow in table.spans:
         values = table.values[:, narrow]
@@ -76,9 +81,8 @@ def encode(table: Coded) -> Encoding:
         else:
             seen, counts = np.unique(values[values >= 0], return_counts=True)
             flags += (wide.start + seen[counts < len(values)].astype(int)).tolist()
-    if not numbers and not flags and not coded:
-        raise ValueError("no feature varies, so there is nothing to learn from.")
-    scaler["limit"] = np.full(width, LIMIT)
+    if not numbers and not flags and not coded:  # The model can still learn the labels' mean.
+        scaler["limit"][0], flags = 0, [0]
     columns = TableColumns(width, (*numbers, *flags), tuple(coded))
     pieces = (standardize(scaler, piece).astype(np.float32) for piece in in_pieces(table))
     x = np.concatenate([columns.pick(piece, np) for piece in pieces])

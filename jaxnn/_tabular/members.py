@@ -23,6 +23,7 @@ from jaxnn._layers.dense import Dense
 from jaxnn._losses.functions import softmax_cross_entropy, squared_error
 from jaxnn._scoring.whole import predict
 from jaxnn._tabular.encoding import Encoding
+from jaxnn._tabular.figures import logs
 from jaxnn._training.options import StopTraining
 from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.sweep import sweep
@@ -45,14 +46,10 @@ class Problem(NamedTuple):
 
     encoding: Encoding
     y: np.ndarray
-    weights: np.ndarray | None
+    weights: np.ndarray
     classes: int  # 0 for regression.
     folds: int
     key: Array
-
-    @property
-    def row_weights(self) -> np.ndarray:
-        return np.ones(len(self.y)) if self.weights is None else self.weights.astype(float)
 
 
 class Candidate(NamedTuple):
@@ -75,11 +72,6 @@ def fold_pieces(problem: Problem, fold_of_row: np.ndarray) -> Iterator[tuple[int
         rows = np.flatnonzero(fold_of_row == fold)
         count = -(-len(rows) * max(1, problem.classes) // 2**21)
         yield from ((fold, own) for own in np.resize(rows, (count, -(-len(rows) // count))))
-
-
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return weights / weights.sum(axis=1, keepdims=True)
 
 
 def _optimizer(rate: Array, decay: Array, start: Array, steps: Array) -> Optimizer:
@@ -116,7 +108,7 @@ def _drawn(problem: Problem, model: Sequential, frequency: float, seed: PyTree) 
     for own in filter(None, others[:-1]):
         own["weight"] = random.standard_normal(own["weight"].shape) / len(own["weight"]) ** 0.5
     if problem.classes:
-        counts = np.bincount(problem.y, problem.row_weights, problem.classes)
+        counts = np.bincount(problem.y, problem.weights, problem.classes)
         others[-1]["bias"] = np.log(counts / counts.sum() + 1 / len(problem.y))
     return jax.tree.map(np.float32, [first, *others])
 
@@ -133,9 +125,10 @@ def candidates(
     problem: Problem, family: Family, on_epoch: Callable[[], bool]
 ) -> Iterator[list[Candidate]]:
     """Each cycle's candidates. `on_epoch` tells whether to go on."""
-    first, state = problem.encoding.features(family.bins, family.waves)
+    first = problem.encoding.layer(family.bins, family.waves)
     model = architecture(first, family.hidden, problem.classes or 1)
-    state, x, folds = [state, *model.init_state()[1:]], problem.encoding.x, problem.folds
+    state = [problem.encoding.bins(family.bins), *({} for _ in model.layers[1:])]
+    x, folds = problem.encoding.x, problem.folds
     seed = np.asarray(jax.random.key_data(problem.key)).tolist()
     runs = enumerate(own for _, own in family.members for _ in range(folds))
     drawn = [_drawn(problem, model, own, [*seed, i, family.bins]) for i, own in runs]
@@ -180,7 +173,7 @@ def candidates(
             for fold, rows in fold_pieces(problem, new.fold_of_row):
                 y, outputs = problem.y[rows], new.outputs(x[rows], fold)
                 new.fit[rows] = (
-                    probabilities(outputs)[np.arange(len(y)), y]
+                    np.exp(logs(outputs)[np.arange(len(y)), y])
                     if problem.classes
                     else (outputs - y)[:, 0]
                 )

@@ -1,16 +1,15 @@
 """The host's side of training: it paces the compiled calls, reports, and writes checkpoints."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
-from tqdm.auto import tqdm
 
 from jaxnn._backend import devices
 from jaxnn._core.types import Unchecked
+from jaxnn._training import progress
 from jaxnn._training.checkpoint import Checkpoint
 from jaxnn._training.jobs import Job, Progress, joint_history
 from jaxnn._training.options import Options, StopTraining
@@ -66,7 +65,7 @@ class _Rounds:
     """
 
     def __init__(
-        self, jobs: Sequence[Job], options: Options, checkpoint: Checkpoint | None, bar: tqdm
+        self, jobs: Sequence[Job], options: Options, checkpoint: Checkpoint | None, bar: Unchecked
     ) -> None:
         self.jobs, self.options, self.checkpoint, self.bar = jobs, options, checkpoint, bar
         going = [job.now.position.epoch for job in jobs if not job.has_stopped]
@@ -127,7 +126,8 @@ class _Rounds:
         if end > first and (on_report is not None or not self.bar.disable):
             figures = joint_history(self.jobs, self.options.validation is not None, first, end)
             scalars = {name: f"{own[-1]:.4g}" for name, own in figures.items() if own.ndim == 1}
-            self.bar.set_postfix(scalars, refresh=False)
+            if not self.bar.disable:
+                self.bar.set_postfix(scalars, refresh=False)
             for i in range(end - first):
                 self.epoch = first + i + 1
                 one = {k: float(v[i]) if v.ndim == 1 else v[i].copy() for k, v in figures.items()}
@@ -143,15 +143,11 @@ def _go_to(job: Job, earlier: Progress, epoch: int) -> None:
             job.advance(epoch)
 
 
-def _progress_bar(jobs: Sequence[Job], options: Options) -> tqdm:
+def _progress_bar(jobs: Sequence[Job], options: Options) -> Unchecked:
     shown = options.progress
-    if shown is None:
-        shown = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     if devices.spans_processes(jobs[0].plan.mesh) and jax.process_index() > 0:
         shown = False
     steps = [job.plan.steps or options.steps_per_epoch or 0 for job in jobs]
     positions = (job.now.position for job in jobs)
     done = sum(at.epoch * count + at.step for at, count in zip(positions, steps, strict=True))
-    return tqdm(
-        total=options.epochs * sum(steps) or None, initial=done, unit="step", disable=not shown
-    )
+    return progress.bar(shown, total=options.epochs * sum(steps) or None, initial=done, unit="step")

@@ -110,6 +110,7 @@ def close(plan: Plan, run: Run, validation: Totals | None) -> tuple[Run, Figures
 def fail_if_broken(runs: Run) -> Run:
     """Marks runs whose last step gave non-finite params, which no loss has shown yet."""
     failed, now = runs.failed, runs.train_state
-    for leaf in jax.tree.leaves(trainable(now.params, now.frozen)):
-        failed |= ~jnp.isfinite(leaf).all(axis=tuple(range(failed.ndim, leaf.ndim)))
-    return runs._replace(failed=failed)
+    leaves = jax.tree.leaves(trainable(now.params, now.frozen))
+    # One reduction, where each array would compile its own.
+    flags = [~jnp.isfinite(jax.lax.collapse(leaf[..., None], failed.ndim)) for leaf in leaves]
+    return runs._replace(failed=jnp.concatenate([failed[..., None], *flags], -1).any(axis=-1))

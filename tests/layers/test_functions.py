@@ -117,3 +117,25 @@ def test_layers_have_right_first_and_second_derivatives(x64, rng):
         return jaxnn.dropout(KEY, jaxnn.batch_norm(norm, state, x, training=True)[0], 0.2)
 
     check_grads(chain, (jaxnn.init_dense(KEY, 3, 3), norm, x), order=2, eps=1e-6, rtol=1e-4)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("name", ["he_normal", "lecun_normal", "glorot_normal"])
+def test_first_weights_have_the_bits_of_jaxs_initializer(name):
+    key = jax.random.key(3)
+    for layer in (
+        jaxnn.Dense(131, 127, weight_init=name),
+        jaxnn.Conv(3, 5, (3, 2), weight_init=name),
+    ):
+        weight = layer.init(key)["weight"]
+        np.testing.assert_array_equal(
+            weight, getattr(jax.nn.initializers, name)()(key, weight.shape)
+        )
+
+
+def test_a_new_small_shape_compiles_no_initializer(compiles):
+    key = jax.random.key(3)
+    jaxnn.mlp([2, 3]).init(key)
+    compiles.clear()
+    jaxnn.mlp([7, 19, 23, 5]).init(key)
+    assert not compiles

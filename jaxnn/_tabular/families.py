@@ -1,0 +1,86 @@
+"""The recipe's settings, and how they are cut down to fit a table's size."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+from jaxnn._core import checks
+from jaxnn._tabular.members import Family, Problem
+
+_LINEAR = Family((), 0, 0, 0.02, 0, (48,), ((0.01, 0.0), (0.3, 0.0), (1.5, 0.0)))
+_SMOOTH = Family((128, 64), 0, 4, 0.01, 0, (96,), ((0.2, 0.3), (1.5, 0.05)))
+_SHARP = Family((128, 64), 16, 8, 0.01, 0, (96,), ((0.15, 2.0), (0.8, 0.5)))
+_FEW_ROWS = 400  # Too few to fill the bins of `_SHARP`.
+# Work is counted in rows times weights. A family may take this much, or this many epochs.
+_WORK, _FEWEST_EPOCHS = 2.2e11, 12
+_WORK_A_SECOND = 4e9  # Of a slow core. It only plans for `seconds`, which the clock enforces.
+_MOST_WEIGHTS = 10**8
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """The user's options. None leaves one to the recipe."""
+
+    seconds: float | None
+    hidden: Sequence[int] | None
+    epochs: int | None
+    learning_rate: float | None
+    batch_size: int | None
+
+    def __post_init__(self) -> None:
+        for name in ("seconds", "learning_rate"):
+            if getattr(self, name) is not None:
+                checks.number(f"the option {name}", getattr(self, name), "finite and above 0")
+        for name in ("epochs", "batch_size"):
+            checks.optional_count(f"the option {name}", getattr(self, name))
+        if isinstance(self.hidden, int):
+            raise TypeError(f"hidden must be a list of widths, such as [{self.hidden}].")
+        for width in () if self.hidden is None else self.hidden:
+            checks.count("a width in the option hidden", width)
+
+
+def plan(problem: Problem, choices: Choices) -> list[Family]:
+    networks = [_SMOOTH] if len(problem.y) <= _FEW_ROWS else [_SMOOTH, _SHARP]
+    families = [_LINEAR, *networks]
+    if choices.hidden is not None:
+        hidden = tuple(map(int, choices.hidden))
+        families = [own._replace(hidden=hidden) for own in networks] if hidden else [_LINEAR]
+    sized = sorted(families, key=lambda own: _weights(problem, own))
+    if (least := _weights(problem, sized[0])) > _MOST_WEIGHTS:
+        raise ValueError(
+            f"a network would have {least:,} weights, and the limit is {_MOST_WEIGHTS:,}. Give "
+            "smaller widths in the option hidden."
+        )
+    fitted = (_fitted(problem, own, choices, needed=own is sized[0]) for own in sized)
+    return [family for family in fitted if family]
+
+
+def _weights(problem: Problem, family: Family) -> int:
+    first = problem.encoding.layer(family.bins, family.waves)
+    sizes = [first.width, *family.hidden, problem.classes or 1]
+    return sum(a * b for a, b in itertools.pairwise(sizes))
+
+
+def _fitted(problem: Problem, family: Family, choices: Choices, *, needed: bool) -> Family | None:
+    rows, weights = len(problem.y) // problem.folds * (problem.folds - 1), _weights(problem, family)
+    members = family.members[: max(needed, 2**24 // (weights * problem.folds))]
+    batch = min(max(2 ** (rows // 48).bit_length(), 32), 1024)
+    batch = min(rows, choices.batch_size or batch)
+    # A step costs as much as 64 more rows, and a row as much as 4,000 more weights.
+    epoch = problem.folds * len(members) * rows * (1 + 64 / batch) * (weights + 4000)
+    if not members or (not needed and epoch > _WORK_A_SECOND * (choices.seconds or math.inf) / 2):
+        return None
+    epochs = min(family.cycles[0], max(int(_WORK / epoch), _FEWEST_EPOCHS))
+    return family._replace(
+        members=members,
+        batch=batch,
+        rate=choices.learning_rate or family.rate,
+        cycles=_cycles(min(epochs, choices.epochs or epochs), math.ceil(rows / batch)),
+    )
+
+
+def _cycles(epochs: int, steps: int) -> tuple[int, ...]:
+    """Each is about twice as long as all before it, and the first has 30 steps at least."""
+    earlier = epochs // 3
+    return (*_cycles(earlier, steps), epochs - earlier) if earlier * steps >= 30 else (epochs,)

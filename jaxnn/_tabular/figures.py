@@ -1,0 +1,69 @@
+"""A table model's figures, in float64 and in memory that does not grow with the classes."""
+
+import numpy as np
+
+from jaxnn._core.types import Json, Unchecked
+from jaxnn._metrics.ranking import roc_auc
+
+_BINS = 15
+
+
+def logs(logits: np.ndarray) -> np.ndarray:
+    """The logarithms of the probabilities."""
+    shifted, top = logits - logits.max(axis=1, keepdims=True), logits.argmax(axis=1)
+    others = np.exp(shifted)
+    others[np.arange(len(logits)), top] = 0
+    return shifted - np.log1p(others.sum(axis=1, keepdims=True))
+
+
+def _root_mean_square(values: np.ndarray, weights: np.ndarray) -> float:
+    unit = abs(values).max() or 1
+    return float(unit * np.sqrt(np.average((values / unit) ** 2, weights=weights)))
+
+
+class Scored:
+    """Keeps a few numbers for each row, as pieces of outputs come in."""
+
+    def __init__(self, rows: int, classes: int) -> None:
+        self.classes, self.predicted = classes, np.zeros(rows, int)
+        self.error, self.confidence, self.margin = np.zeros((3, rows))
+
+    def add(self, rows: Unchecked, values: np.ndarray, y: np.ndarray | None) -> None:
+        """`values` are logarithms of probabilities, or with no `y` a column of errors."""
+        if y is None:
+            self.error[rows] = values[:, 0]
+            return
+        self.error[rows], self.margin[rows] = -values[np.arange(len(y)), y], np.diff(values)[:, 0]
+        self.predicted[rows], self.confidence[rows] = values.argmax(1), np.exp(values.max(1))
+
+    def report(self, y: np.ndarray, weights: np.ndarray) -> Json:
+        """Of the first `len(y)` rows. The baseline knows their labels' mean, and no feature."""
+        error, predicted = self.error[: len(y)], self.predicted[: len(y)]
+        if not self.classes:
+            spread = y[:, 0] - y[0, 0]
+            spread = spread - np.average(spread, weights=weights)
+            own, plain = (_root_mean_square(values, weights) for values in (error, spread))
+            baseline = {"loss": plain * plain, "root_mean_squared_error": plain}
+            return {"loss": own * own, "root_mean_squared_error": own, "baseline": baseline}
+        shares = np.bincount(y, weights) / weights.sum()
+        entropy = -shares[shares > 0] @ np.log(shares[shares > 0])
+        report: Json = {
+            "loss": float(np.average(error, weights=weights)),
+            "accuracy": float(np.average(predicted == y, weights=weights)),
+            "baseline": {"loss": float(entropy), "accuracy": float(shares.max())},
+        }
+        if self.classes == 2 and (shares > 0).sum() == 2:
+            ranks = np.unique(self.margin[: len(y)], return_inverse=True)[1]
+            report["roc_auc"] = float(roc_auc(ranks, y, weights=weights))
+            report["baseline"]["roc_auc"] = 0.5
+        pairs, counts = np.unique(np.stack([y, predicted], axis=1), axis=0, return_counts=True)
+        confidence = self.confidence[: len(y)]
+        bins = np.searchsorted(np.arange(1, _BINS) / _BINS, confidence)
+        sums = np.array(
+            [np.bincount(bins, weights * own) for own in (1, confidence, predicted == y)]
+        )
+        sums = sums[:, sums[0] > 0]
+        return report | {
+            "confusions": np.column_stack([pairs, counts]).tolist(),
+            "reliability": np.column_stack([sums[0] / weights.sum(), *sums[1:] / sums[0]]).tolist(),
+        }

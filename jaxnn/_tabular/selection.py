@@ -1,0 +1,48 @@
+"""Chooses the ensemble on out-of-fold predictions, and scores that choice on rows it never saw."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxnn._core.types import Json
+from jaxnn._tabular import figures
+from jaxnn._tabular.members import Candidate, Problem, fold_pieces
+
+_PICKS = 12
+
+
+def loss(fit: np.ndarray, problem: Problem, weights: np.ndarray | None = None) -> float:
+    weights = problem.weights if weights is None else weights
+    each = -np.log(np.maximum(fit, 1e-300)) if problem.classes else fit**2
+    return float(np.average(each, weights=weights))
+
+
+def shares(
+    found: Sequence[Candidate], problem: Problem, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Adds, again and again, the candidate that helps most (Caruana et al., 2004)."""
+    counts, total = np.zeros(len(found)), np.zeros(len(problem.y))
+    for picks in range(1, _PICKS + 1):
+        best = np.argmin([loss((total + own.fit) / picks, problem, weights) for own in found])
+        counts[best] += 1
+        total += found[best].fit
+    return counts / _PICKS
+
+
+def out_of_fold(found: Sequence[Candidate], problem: Problem, y: np.ndarray, units: Json) -> Json:
+    """Each fold is scored by networks that did not train on it, chosen on the other folds."""
+    fold_of_row, scored = found[0].fold_of_row, figures.Scored(len(problem.y), problem.classes)
+    chosen = [
+        shares(found, problem, problem.weights * (fold_of_row != fold))
+        for fold in range(problem.folds)
+    ]
+    for fold, rows in fold_pieces(problem, fold_of_row):
+        mixed = np.zeros((len(rows), problem.classes or 1))
+        for i in np.flatnonzero(chosen[fold]):
+            outputs = found[i].outputs(problem.encoding.x[rows], fold)
+            mixed += chosen[fold][i] * (np.exp(figures.logs(outputs)) if units is None else outputs)
+        if units is None:
+            scored.add(rows, np.log(np.maximum(mixed, 1e-300)), problem.y[rows])
+        else:
+            scored.add(rows, (mixed - problem.y[rows]) * units["scale"], None)
+    return scored.report(y, problem.weights[: len(y)].astype(float))

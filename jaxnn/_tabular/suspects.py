@@ -1,0 +1,68 @@
+"""Warns of columns that would mislead: ids, leaks of the label, and codes for missing values."""
+
+import re
+
+import numpy as np
+
+from jaxnn._core import checks
+from jaxnn._tables.cells import quoted
+from jaxnn._tables.features import Coded, kind_of
+
+_ID = re.compile(r"(?:^|[\W_])(?i:id|no|nr|key|index|row|rownames|number)\W*$|[a-z]I[dD]$")
+_MARKERS = (-99999, -9999, -999, -99, 999, 9999, 99999, 999999)
+_FEWEST_ROWS, _SAMPLE = 20, 100_000
+
+
+def warn_of_suspects(features: Coded, y: np.ndarray) -> None:
+    rows = np.random.default_rng(0).permutation(len(y))[:_SAMPLE]
+    ranks = np.searchsorted(np.sort(y[rows, 0]), y[rows, 0]) if y.ndim == 2 else y[rows]
+    for entry, name, _, place in features.spans:
+        column, ignore = features.values[:, place.start], "name it in the option ignore."
+        if kind_of(entry) == "number":
+            _warn_of_marker(f"the column {quoted(name)}", column[~np.isnan(column)])
+        if len(y) < _FEWEST_ROWS:
+            continue
+        if kind_of(entry) == "number" and _is_id(column, entry["name"]):
+            checks.warn(f"the column {quoted(name)} looks like an id. If it is one, {ignore}")
+        elif _decides(column[rows], ranks, is_class=y.ndim == 1):
+            checks.warn(
+                f"the column {quoted(name)} alone all but gives the label, so it may leak it. If "
+                f"it will not be known when you predict, {ignore}"
+            )
+    if y.ndim == 2:
+        _warn_of_marker("the label", y[:, 0])
+
+
+def _warn_of_marker(title: str, values: np.ndarray) -> None:
+    for marker in np.intersect1d(values, _MARKERS):
+        others = values[values != marker]
+        gap = max(others.min() - marker, marker - others.max()) if len(others) else 0
+        if len(np.unique(others)) > 2 and gap > (
+            0 if marker < -99 < others.min() else np.ptp(others)
+        ):
+            checks.warn(
+                f"{title} has the value {marker:.0f}, far from its others. If that means missing, "
+                "list it in the option missing."
+            )
+
+
+def _is_id(column: np.ndarray, name: str | None) -> bool:
+    """Whole numbers that hardly repeat, and that count, have equal lengths or are so named."""
+    distinct = np.unique(column)
+    if (column != column.round()).any() or len(distinct) < 0.9 * len(column):
+        return False
+    counts = np.ptp(column) < 1.5 * len(column) or (np.diff(column) > 0).all()
+    codes = distinct[0] >= 10_000 and (
+        not name or len(f"{distinct[0]:.0f}") == len(f"{distinct[-1]:.0f}")
+    )
+    return bool(counts or codes or _ID.search(name or ""))
+
+
+def _decides(column: np.ndarray, y: np.ndarray, *, is_class: bool) -> bool:
+    """Whether rows that are neighbors in the column differ far less than rows at random do."""
+    steps = np.diff(y[np.argsort(column, kind="stable")]).astype(float)
+    if not is_class:
+        return bool(np.mean(steps**2) < 0.02 * y.var())
+    shares = np.bincount(y) / len(y)
+    needed, by_chance = np.count_nonzero(shares) - 1, len(y) * (1 - shares @ shares)
+    return bool(by_chance > 4 * needed + 4 and np.count_nonzero(steps) - needed < 0.02 * by_chance)

@@ -1,0 +1,128 @@
+"""scikit-learn estimators over `tabular`. They need the `sklearn` extra."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import numpy as np
+
+try:
+    from sklearn import base, utils
+    from sklearn.utils import multiclass, validation
+except ImportError as error:
+    raise ImportError("this needs scikit-learn. Install jaxnn with its sklearn extra.") from error
+
+from jaxnn import tabular
+from jaxnn._core.types import Json, Unchecked
+from jaxnn._tables.features import Coded, Table, coded, feature_names
+from jaxnn._tables.read import read_table
+from jaxnn._tabular import recipe
+from jaxnn._tabular.families import Choices
+
+__all__ = ["Classifier", "Regressor"]
+
+
+class _Estimator(base.BaseEstimator):
+    def __init__(
+        self,
+        *,
+        random_state: Unchecked = 0,
+        seconds: float | None = None,
+        hidden: Sequence[int] | None = None,
+        epochs: int | None = None,
+        learning_rate: float | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        self.random_state, self.seconds, self.hidden = random_state, seconds, hidden
+        self.epochs, self.learning_rate, self.batch_size = epochs, learning_rate, batch_size
+
+    def __sklearn_tags__(self) -> Unchecked:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan, tags.non_deterministic = True, self.seconds is not None
+        return tags
+
+    def _table(self, given: Unchecked, schema: Json = None) -> Table:
+        """A data frame may hold text and dates. An array holds numbers."""
+        is_new = schema is None
+        if hasattr(given, "columns"):
+            validation.validate_data(self, given, reset=is_new, skip_check_array=True)
+            if hasattr(given, "iloc") and not hasattr(self, "feature_names_in_"):
+                given = given.set_axis([f"x{i}" for i in range(given.shape[1])], axis=1)
+            return read_table(given, label=None, schema=schema)
+        x = validation.validate_data(
+            self,
+            given,
+            reset=is_new,
+            dtype=np.float64,
+            ensure_all_finite="allow-nan",
+            ensure_min_samples=5 if is_new else 1,
+        )
+        columns = [{"name": f"x{i}", "position": i, "categories": None} for i in range(x.shape[1])]
+        schema = schema or {"label": None, "columns": columns, "header": True, "width": x.shape[1]}
+        names = feature_names(schema)
+        if any(own["categories"] or "date" in own for own in schema["columns"]):
+            raise ValueError("the estimator was fitted on text or dates, so pass a data frame.")
+        return Table(x, None, None, names, schema, int(np.isnan(x).sum()))
+
+    def _fit(self, x: Unchecked, y: np.ndarray, classes: Json, weights: Unchecked) -> Self:
+        choices = Choices(*(getattr(self, own.name) for own in dataclasses.fields(Choices)))
+        table = self._table(x)
+        utils.check_consistent_length(range(len(table)), y)
+        label = {"name": "target", "position": table.schema["width"], "classes": classes}
+        schema = table.schema | {"label": label, "width": label["position"] + 1}
+        features: Unchecked = Coded(coded(table).values, schema)
+        table = Table(features, y, classes, table.feature_names, schema, table.missing_cells)
+        key = jax.random.key(utils.check_random_state(self.random_state).randint(2**31 - 1))
+        self.model_ = recipe.train(table, recipe.labelled(table, weights), key, choices, False)
+        return self
+
+    def _predict(self, x: Unchecked) -> np.ndarray:
+        validation.check_is_fitted(self, "model_")
+        return tabular.predict(self.model_, self._table(x, self.model_.schema))
+
+    def _labels(self, y: Unchecked, dtype: Unchecked) -> np.ndarray:
+        if y is None:
+            raise ValueError("fit requires y to be passed, but the target y is None.")
+        y = utils.check_array(y, dtype=dtype, ensure_2d=False, input_name="y")
+        return validation.column_or_1d(y, warn=True)
+
+
+class Classifier(base.ClassifierMixin, _Estimator):
+    """`tabular.train` for classes, with its options. `random_state` gives the key.
+
+    `X` is an array of numbers, or a data frame that may also hold text and dates. Either may have
+    missing cells. After `fit`, `model_` is the `SavedModel`.
+
+    >>> x, y = [[1], [2], [3], [7], [8], [9]], ["cat"] * 3 + ["dog"] * 3
+    >>> Classifier(hidden=[]).fit(x, y).predict([[0], [10]]).tolist()
+    ['cat', 'dog']
+    """
+
+    def fit(self, X: Unchecked, y: Unchecked, sample_weight: Unchecked = None) -> Self:
+        """Trains on `X` and its labels, and returns the estimator."""
+        y = self._labels(y, None)
+        multiclass.check_classification_targets(y)
+        self.classes_, y = np.unique(y, return_inverse=True)
+        return self._fit(X, y, list(map(str, self.classes_)), sample_weight)
+
+    def predict_proba(self, X: Unchecked) -> np.ndarray:
+        """Each row's probability of each of `classes_`."""
+        return self._predict(X)
+
+    def predict(self, X: Unchecked) -> np.ndarray:
+        """Each row's most probable class."""
+        best = self._predict(X).argmax(axis=1)
+        return self.classes_[best]
+
+
+class Regressor(base.RegressorMixin, _Estimator):
+    """`tabular.train` for numbers. It takes what `Classifier` takes."""
+
+    def fit(self, X: Unchecked, y: Unchecked, sample_weight: Unchecked = None) -> Self:
+        """Trains on `X` and its targets, and returns the estimator."""
+        return self._fit(X, self._labels(y, np.float64)[:, None], None, sample_weight)
+
+    def predict(self, X: Unchecked) -> np.ndarray:
+        """Each row's number."""
+        return self._predict(X)

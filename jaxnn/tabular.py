@@ -1,0 +1,182 @@
+"""Models for tables: one call trains an ensemble of small networks. `jaxnn train` is this call."""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jaxnn._core import checks
+from jaxnn._core.types import Array, ArrayLike, Json
+from jaxnn._data.scaling import standardize
+from jaxnn._files.models import SavedModel
+from jaxnn._layers.columns import Blend
+from jaxnn._layers.containers import Sequential
+from jaxnn._scoring import whole
+from jaxnn._tables.features import Coded, Table, in_pieces
+from jaxnn._tabular import figures, recipe
+from jaxnn._tabular.families import Choices
+from jaxnn._tabular.suspects import warn_of_suspects
+
+__all__ = ["evaluate", "importance", "predict", "train"]
+
+_IMPORTANCE_ROWS = 4096
+
+
+def train(
+    table: Table,
+    *,
+    key: Array,
+    seconds: float | None = None,
+    weights: ArrayLike | None = None,
+    hidden: Sequence[int] | None = None,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> SavedModel:
+    """Trains linear models and small networks on five folds, and blends those that help.
+
+    It warns of a column that looks like an id, leaks the label or holds a code such as -999.
+
+    Args:
+        table: From `read_table`, with its labels.
+        key: Decides the folds, the first weights and the shuffles.
+        seconds: A limit on the time. Compiling and the epoch in progress cannot be cut short, and
+            one model always trains. Where the limit is reached, the result depends on the clock.
+        weights: One for each row. A row of weight 0 is gone.
+        hidden: The widths of the hidden layers of every member. `[]` is a linear model.
+        epochs: The most epochs for any member.
+        learning_rate: The peak of every member's rate.
+        batch_size: None is 32 to 1,024, by the number of rows.
+        progress: As in `fit`.
+
+    Returns:
+        The model, which gives logits or numbers for `standardize(saved.scaler, table.x)`.
+        `metadata["out_of_fold"]` has the figures of `evaluate`, where each row is scored by members
+        that neither trained on it nor were chosen on it.
+
+    >>> import pyarrow
+    >>> from jaxnn import read_table
+    >>> rows = {"size": [1, 2, 3, 7, 8, 9], "kind": ["cat"] * 3 + ["dog"] * 3}
+    >>> table = read_table(pyarrow.table(rows))
+    >>> saved = train(table, key=jax.random.key(0), hidden=[])
+    >>> predict(saved, table).argmax(axis=1).tolist()
+    [0, 0, 0, 1, 1, 1]
+    """
+    choices = Choices(seconds, hidden, epochs, learning_rate, batch_size)
+    rows = recipe.labelled(table, weights)
+    warn_of_suspects(rows.features, rows.y)
+    return recipe.train(table, rows, key, choices, progress)
+
+
+def predict(saved: SavedModel, table: Table) -> np.ndarray:
+    """Float64 probabilities of shape `(rows, classes)`, or numbers of shape `(rows,)`.
+
+    Args:
+        saved: From `train`, or any loaded model that has a schema with a label.
+        table: Read with `schema=saved.schema`.
+
+    Raises:
+        ValueError: The table has other features than the model, or a row gives no finite output.
+    """
+    is_class = bool(_classes(saved, table))
+    outputs = np.concatenate([own for _, own in _outputs(saved, table)])
+    return np.exp(outputs, out=outputs) if is_class else outputs[:, 0]
+
+
+def evaluate(saved: SavedModel, table: Table) -> dict[str, Json]:
+    """Scores a model on a labelled table. The arguments are those of `predict`.
+
+    Returns:
+        Plain data. `"loss"` is the log-loss or the mean squared error, and `"baseline"` has the
+        figures of the best constant guess. Numbers have `"root_mean_squared_error"`. Classes have
+        `"accuracy"`, `"roc_auc"` if there are two, `"confusions"` as `[true, predicted, rows]`,
+        and `"reliability"` as `[share of rows, confidence, accuracy]` for each bin of confidence.
+    """
+    rows = _labelled(saved, table)
+    return _scored(saved, rows.features, rows.y).report(rows.y, rows.weights)
+
+
+def importance(saved: SavedModel, table: Table, *, key: Array) -> dict[str, float]:
+    """By how much the loss rises when each column is shuffled, from the most to the least.
+
+    Use rows that the model did not train on. It takes a sample of 4,096 at most, and shuffles
+    fewer rows several times. Columns that can stand in for each other share their importance.
+    """
+    rows = _labelled(saved, table)
+    random = np.random.default_rng(np.asarray(jax.random.key_data(checks.random_key(key))))
+    sample = random.permutation(len(rows.y))[:_IMPORTANCE_ROWS]
+    sample = np.tile(sample, min(10, max(1, 2000 // len(sample))))
+    values, y = rows.features.values[sample], rows.y[sample]
+
+    def loss(place: slice) -> float:
+        shuffled = values.copy()
+        shuffled[:, place] = values[random.permutation(len(values)), place]
+        error = _scored(saved, Coded(shuffled, saved.schema), y).error
+        return float(np.mean(error if table.classes else error**2))
+
+    whole_loss = loss(slice(0))
+    rises = {span.name: loss(span.coded) - whole_loss for span in rows.features.spans}
+    return dict(sorted(rises.items(), key=lambda item: -item[1]))
+
+
+def _classes(saved: SavedModel, table: Table) -> list[str] | None:
+    """The model's, after a check that the table's features mean what the model's did."""
+    if not isinstance(saved, SavedModel) or not isinstance(table, Table):
+        raise TypeError("pass a SavedModel, and a Table from read_table(..., schema=saved.schema).")
+    if not (saved.schema and saved.schema["label"]):
+        raise ValueError("the model has no schema with a label. Save it with schema=.")
+
+    def meaning(schema: Json) -> Json:
+        fields = "name", "categories", "date", "unit"
+        return [[entry.get(name) for name in fields] for entry in schema["columns"]]
+
+    if meaning(table.schema) != meaning(saved.schema):
+        raise ValueError("the table has other features. Read it with schema=saved.schema.")
+    if saved.scaler is None and table.missing_cells:
+        raise ValueError("the table has missing cells, and the model no scaler to fill them.")
+    return saved.schema["label"]["classes"]
+
+
+def _labelled(saved: SavedModel, table: Table) -> recipe.Labelled:
+    classes, rows = _classes(saved, table), recipe.labelled(table)
+    if table.classes != classes:
+        raise ValueError("the table has other classes. Read it with schema=saved.schema.")
+    if classes and saved.model._split_head()[1] == "sigmoid":
+        raise ValueError("the model ends in a sigmoid. Score it with jaxnn.evaluate.")
+    return rows
+
+
+def _scored(saved: SavedModel, features: Coded, y: np.ndarray) -> figures.Scored:
+    scored = figures.Scored(len(y), len(saved.schema["label"]["classes"] or ()))
+    for rows, outputs in _outputs(saved, features):
+        scored.add(rows, *((outputs, y[rows]) if scored.classes else (outputs - y[rows], None)))
+    return scored
+
+
+def _outputs(saved: SavedModel, x: Table | Coded) -> Iterator[tuple[slice, np.ndarray]]:
+    """Pieces of rows, with their numbers or the logarithms of their probabilities."""
+    model, params, state, units = saved.model, saved.params, saved.state, None
+    classes, rows = len(saved.schema["label"]["classes"] or ()), slice(0, 0)
+    if not classes and [type(own) for own in getattr(model, "layers", ())][1:2] == [Blend]:
+        model, params, state, units = Sequential(model.layers[:2]), params[:2], state[:2], params[2]
+    params, state = jax.device_put((params, state))
+    for piece in in_pieces(x, classes):
+        rows = slice(rows.stop, rows.stop + len(piece))
+        piece = piece if saved.scaler is None else standardize(saved.scaler, piece)
+        outputs = np.asarray(
+            whole.predict(model, params, piece, state=state, logits=bool(classes)), float
+        )
+        if outputs.shape[1:] != (classes or 1,):
+            raise ValueError(
+                f"the model's outputs, of shape {outputs.shape}, do not fit its schema."
+            )
+        if units is not None:
+            outputs = outputs * np.asarray(units["weight"]) + np.asarray(units["bias"])
+        if (broken := ~np.isfinite(outputs.max(axis=1))).any():
+            row = rows.start + broken.argmax() + 1
+            raise ValueError(f"data row {row} gives no finite output. Check its values.")
+        if classes and model._split_head()[1] == "sigmoid":
+            yield rows, -np.logaddexp(0, -outputs)
+        else:
+            yield rows, figures.logs(outputs) if classes else outputs
