@@ -206,8 +206,14 @@ def write(options, model, params, state):
         reference = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
         padded = jaxnn.pad(prompts)
         real = np.asarray(padded.real_steps)
-        theirs = reference(torch.tensor(padded.values).long()).logits.detach().numpy()
-        check(np.asarray(jaxnn.predict(model, params, padded))[real], theirs[real])
+        # In float32 the reference's own rounding can reach the tolerance.
+        theirs, exact = (
+            reference.to(kind)(torch.tensor(padded.values).long()).logits.detach().numpy()[real]
+            for kind in (torch.float32, torch.float64)
+        )
+        reference.float()
+        print(f"transformers in float32 is {abs(theirs - exact).max():.1e} from itself in float64")
+        check(np.asarray(jaxnn.predict(model, params, padded))[real], exact)
         # transformers needs the padding in front.
         ids = torch.tensor([[0] * (real.shape[1] - len(own)) + own for own in prompts])
         settings = {"max_new_tokens": options.steps, "eos_token_id": None, "pad_token_id": 0}

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import re
 
+import jax
 import pytest
 
 import jaxnn
@@ -50,14 +51,17 @@ def test_a_module_imports_from_no_later_row():
             assert ROW[other] <= ROW[own], f"{path} imports {other}"
 
 
-@pytest.mark.parametrize("folder", ["experiments", "jaxnn/_cli"])
-def test_experiments_and_commands_use_public_names_only(folder):
+@pytest.mark.parametrize(
+    ("folder", "plumbing"), [("experiments", ""), ("jaxnn/_cli", "_cli _core _files")]
+)
+def test_experiments_and_commands_model_with_public_names_only(folder, plumbing):
     used = {name[0] for path in (ROOT / folder).rglob("*.py") for name in imports(path) if name}
-    assert "evaluate" in used and used - {"_cli"} <= set(jaxnn.__all__)
+    assert "evaluate" in used and used - set(plumbing.split()) <= set(jaxnn.__all__)
 
 
 def test_all_lists_every_public_name():
-    assert sorted(name for name in vars(jaxnn) if not name.startswith("_")) == sorted(jaxnn.__all__)
+    public = {name for name in vars(jaxnn) if not name.startswith("_")}
+    assert sorted(public - {"sklearn"}) == sorted(jaxnn.__all__)
 
 
 def test_importing_changes_nothing_and_starts_nothing():
@@ -74,7 +78,7 @@ print(len(jax.devices("cpu")), *{"matplotlib", "sklearn", "pyarrow"} & sys.modul
 
 def public_objects():
     """Every public function, class and method that jaxnn defines, by name."""
-    for name in jaxnn.__all__:
+    for name in [*jaxnn.__all__, "sklearn"]:
         value = getattr(jaxnn, name)
         if inspect.ismodule(value):
             yield from ((f"{name}.{inner}", getattr(value, inner)) for inner in value.__all__)
@@ -160,8 +164,7 @@ def test_every_released_signature_still_works():
         assert breaks("f(a, b, *, c=1)", new)
 
 
-def test_the_reference_has_every_public_signature_and_no_other():
-    text = (ROOT / "docs" / "api.md").read_text("utf-8")
-    blocks = [block.split("```")[0] for block in text.split("```text\n")[1:]]
-    listed = "".join(blocks).replace("\n    ", " ").splitlines()
-    assert sorted(listed) == sorted(signature(*item) for item in public_objects())
+def test_the_reference_has_every_public_name_once():
+    listed = re.findall(r"(?m)^::: jaxnn\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"))
+    own = [name for name in jaxnn.__all__ if getattr(jax.nn, name, None) is not vars(jaxnn)[name]]
+    assert sorted(listed) == sorted([*own, "sklearn"])

@@ -1,6 +1,6 @@
 """Checks that the contestants agree, then times them in turn.
 
-    python -m experiments.benchmarks [evaluation metrics losses memory training sweep cold tables]
+    python -m experiments.benchmarks [SECTION ...]
 
 Peers that are not installed are skipped.
 """
@@ -11,7 +11,7 @@ import platform
 
 import jax
 
-from experiments.benchmarks import cold, evaluation, layers, losses, tables, training
+from experiments.benchmarks import cold, evaluation, layers, losses, scaling, tables, training
 
 SECTIONS = {
     "evaluation": evaluation.speed,
@@ -21,6 +21,7 @@ SECTIONS = {
     "training": training.speed,
     "sweep": training.sweep,
     "layers": layers.speed,
+    "scaling": scaling.costs,
     "cold": cold.starts,
     "tables": tables.speed,
 }

@@ -1,4 +1,4 @@
-"""Whole processes from a cold start, with imports and compilation."""
+"""Whole processes from a cold start, with imports and compilation. Each imports what it needs."""
 
 import tempfile
 from functools import partial
@@ -9,16 +9,40 @@ import numpy as np
 from experiments.benchmarks import common
 from experiments.benchmarks.common import header, problem, race, row
 
-_SETUP = """
-from experiments.benchmarks import common, peers, training
-model, *data = common.problem([2, 64, 3], 300)
+_DATA = """
+import jax, numpy as np, optax
+x, y, key = np.random.randn(300, 2).astype("f4"), np.arange(300) % 3, jax.random.key(0)
 """
-_SCRIPTS = {
-    "`fit`": "training.fit(model, *data, 300, 3000)",
-    "a jitted step in a loop": "peers.python_loop(*data, 300, 3000)",
-    "a hand-written `scan`": "peers.scan(*data, 300, 3000).block_until_ready()",
-}
-# These two need no JAX, so they must not pay for importing it.
+_FIT = """
+import jaxnn
+model = jaxnn.mlp([2, 64, 3])
+jaxnn.fit(model, model.init(key), x, y, key=key, epochs=3000, progress=False)
+"""
+_CACHE = """
+jax.config.update("jax_compilation_cache_dir", {!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+"""
+_STEP = """
+draw, adam = jax.nn.initializers.he_normal(), optax.adam(1e-3)
+first, second = jax.random.split(key)
+params = [draw(first, (2, 64)), np.zeros(64, "f4"), draw(second, (64, 3)), np.zeros(3, "f4")]
+def loss(p):
+    logits = jax.nn.relu(x @ p[0] + p[1]) @ p[2] + p[3]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+def step(carry, _=None):
+    value, grads = jax.value_and_grad(loss)(carry[0])
+    updates, opt_state = adam.update(grads, carry[1])
+    return (optax.apply_updates(carry[0], updates), opt_state), value
+"""
+_LOOP = """
+carry, step = (params, jax.jit(adam.init)(params)), jax.jit(step)
+for _ in range(3000):
+    carry, value = step(carry)
+value.block_until_ready()
+"""
+_SCAN = """
+jax.block_until_ready(jax.jit(lambda p: jax.lax.scan(step, (p, adam.init(p)), length=3000))(params))
+"""
 _TORCH = """
 import torch
 from torch import nn
@@ -40,20 +64,21 @@ network.fit(np.random.randn(300, 2), np.arange(300) % 3)
 
 
 def starts() -> None:
-    scripts = {name: _SETUP + script for name, script in _SCRIPTS.items()}
-    for module, name, script in [
-        ("torch", "PyTorch", _TORCH),
-        ("sklearn", "scikit-learn", _SKLEARN),
-    ]:
-        if common.optional(module):
-            scripts[name] = script
     with tempfile.TemporaryDirectory() as folder:
+        scripts = {
+            "`fit`": _DATA + _FIT,
+            "`fit`, again with the cache": _DATA + _CACHE.format(folder) + _FIT,
+            "a jitted step in a loop": _DATA + _STEP + _LOOP,
+            "a hand-written `scan`": _DATA + _STEP + _SCAN,
+        }
+        scripts |= {"PyTorch": _TORCH} if common.optional("torch") else {}
+        scripts |= {"scikit-learn": _SKLEARN} if common.optional("sklearn") else {}
         table, out = str(Path(folder, "data.csv")), str(Path(folder, "model.safetensors"))
-        np.savetxt(table, np.column_stack(problem([4, 3], 300)[2:]), "%g", ",")
+        np.savetxt(table, np.column_stack(problem([4, 3], 150)[2:]), "%g", ",")
         commands = {
             "`import jax`": ["-c", "import jax"],
             "`jaxnn baseline`": ["-m", "jaxnn", "baseline"],
-            "`jaxnn train`, 300 rows": ["-m", "jaxnn", "train", table, "--out", out, "--force"],
+            "`jaxnn train`, 150 rows": ["-m", "jaxnn", "train", table, "--out", out, "--force"],
             **{f"3,000 steps of 2-64-3: {name}": ["-c", code] for name, code in scripts.items()},
         }
         times = race({name: partial(common.python, *words) for name, words in commands.items()}, 3)

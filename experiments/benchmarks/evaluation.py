@@ -19,9 +19,10 @@ from experiments.benchmarks.common import header, problem, race, ratio, row, tit
 CASES = [
     ([2, 4, 4, 3], 1_000_000),
     ([2, 64, 3], 1_000_000),
-    ([20, 64, 64, 5], 250_000),
+    ([20, 64, 64, 5], 1_000_000),
     ([784, 128, 128, 10], 60_000),
     ([2, 4, 4, 3], 300),
+    ([2, 64, 3], 3_000),
     ([3, 12, 2], 777_777),
     ([10, 24, 24, 7], 400_000),
     ([100, 300, 50], 50_000),
@@ -60,7 +61,7 @@ def speed() -> None:
         for work in works.values():
             for name, figure in work().items():
                 np.testing.assert_allclose(figure, works["jax"]()[name], rtol=1e-3, atol=1e-4)
-        times = race(works, rounds=31, calls=max(1, 100_000 // rows))
+        times = race(works, rounds=11, calls=max(1, 100_000 // rows))
         share = common.matmul_flops(sizes, rows) / times["jaxnn"] / rate
         compiled = ", ".join(f"{first[name] - times[name]:.2f}" for name in first)
         figures = f"{times['jaxnn'] * 1e3:.3g}", ratio(times, "jax"), ratio(times, "torch")

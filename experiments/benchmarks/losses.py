@@ -10,7 +10,7 @@ import optax
 import jaxnn
 from experiments.benchmarks.common import header, race, ratio, row
 
-# The last has rows that threads cannot share equally.
+# The last two have rows that threads cannot share equally.
 CASES = [
     (3, 100_000),
     (10, 100_000),
@@ -19,6 +19,7 @@ CASES = [
     (1_000, 4_096),
     (32_000, 256),
     (3, 100_003),
+    (10, 50_001),
 ]
 
 

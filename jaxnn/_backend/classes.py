@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend import tuning
+from jaxnn._backend import devices, tuning
 from jaxnn._core.types import Array
 
 
@@ -24,6 +24,16 @@ def _columns(scores: Array) -> list[Array]:
 
 def _indices(scores: Array) -> Array:
     return jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+
+
+def by_rows(function: Callable[[Array, Array], Array], scores: Array, labels: Array) -> Array:
+    """`function`, which keeps rows apart. On CPU, rows that threads cannot share go separately."""
+    rows = scores.shape[0] if scores.ndim == 2 and _few(scores) else 0
+    spare = isinstance(rows, int) and rows % tuning.shared_rows(rows)
+    if not spare or jax.default_backend() != "cpu" or devices.may_be_spread(scores):
+        return function(scores, labels)
+    parts = (jnp.split(array, [rows - spare]) for array in (scores, labels))
+    return jnp.concatenate(list(map(function, *parts)))
 
 
 def one_hot(labels: Array, scores: Array) -> Array:

@@ -10,6 +10,8 @@ from jaxnn._core.types import Array
 
 def feature_major(x: Array, weight: Array, bias: Array | None) -> Array:
     """For inputs of shape `(in, rows)`, and outputs of shape `(out, rows)`."""
+    if bias is not None and tuning.folds_bias(*weight.shape):
+        return jnp.concatenate([weight, bias[None]]).T @ jnp.concatenate([x, jnp.ones_like(x[:1])])
     return weight.T @ x if bias is None else weight.T @ x + bias[:, None]
 
 

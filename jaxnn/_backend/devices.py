@@ -70,7 +70,7 @@ def using(mesh: Mesh | None) -> Iterator[None]:
 def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> PyTree:
     """Puts arrays on the mesh. Every process holds the same values, and sends only its share."""
     if mesh is None:
-        return jax.tree.map(jnp.asarray, tree)
+        return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
     sharding = NamedSharding(mesh, spec)
 
     def put(leaf: Leaf) -> Leaf:

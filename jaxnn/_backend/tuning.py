@@ -1,6 +1,6 @@
 """Every choice that depends on the back end or on sizes. None changes a result beyond rounding.
 
-The figures come from two AMD EPYC cores with JAX 0.10. An accelerator gets plain layouts and the
+The figures come from two x86 cores with JAX 0.10. An accelerator gets plain layouts and the
 largest tiles that are safe for its memory.
 """
 
@@ -20,7 +20,7 @@ FEW_CLASSES = 16
 # Up to here the softmax terms are computed by column too: scoring 2-64-3 gains a third. With more,
 # the gradient loses, because XLA finds the row's maximum again for each column.
 VERY_FEW_CLASSES = 4
-# A dense layer with so few inputs is quicker as a fused sum than as a matmul: 1.3 times on 2-64-3.
+# A dense layer with so few inputs is quicker as a fused sum than as a matmul.
 FEW_INPUTS = 4
 # A window with more entries than this along an axis is gathered, which compiles sooner than slices.
 FEW_TAPS = 32
@@ -65,17 +65,23 @@ def gradient_rows(rows: int, widest: int, total: int, params: int, *, cpu: bool)
     return next((size for size in range(most, most // 2, -1) if not rows % size), most)
 
 
-def even_tiles(rows: int, most: int, *, cpu: bool) -> tuple[int, int]:
-    """How many tiles of at most `most` rows cover `rows`, and their one size.
+def shared_rows(rows: int) -> int:
+    """What about so many rows should be a multiple of, on CPU.
 
-    On CPU, XLA does not vectorize a loop that its threads cannot share equally: a tile with an odd
-    number of rows takes five times as long on two cores. Up to 1,024 rows run on one thread.
+    XLA does not vectorize a loop that its threads cannot share equally: an odd number of rows takes
+    five times as long on two cores. Up to 1,024 rows run on one thread.
     """
-    most, unit = min(most, rows), 1
-    if cpu and most > 1024:
-        for threads in range(2, (os.cpu_count() or 1) + 1):
-            if math.lcm(unit, threads) <= most // 16:
-                unit = math.lcm(unit, threads)
+    unit = 1
+    for threads in range(2, (os.cpu_count() or 1) + 1) if rows > 1024 else ():
+        if math.lcm(unit, threads) <= rows // 16:
+            unit = math.lcm(unit, threads)
+    return unit
+
+
+def even_tiles(rows: int, most: int, *, cpu: bool) -> tuple[int, int]:
+    """How many tiles of at most `most` rows cover `rows`, and their one size."""
+    most = min(most, rows)
+    unit = shared_rows(most) if cpu else 1
     tiles = -(-rows // (most - most % unit))
     return tiles, -(-rows // (tiles * unit)) * unit
 
@@ -105,9 +111,25 @@ def attention_blocks(
     return -(-queries // (parts * block)) * block, block
 
 
-def scoring_layout(widths: Sequence[int]) -> Layout:
-    """Feature-major doubles the speed of 2-4-4-3, is level at width 32 and loses from 64."""
-    return "feature_major" if max(widths) <= 32 else "unrolled"
+def is_better_whole(widths: Sequence[int], rows: int) -> bool:
+    """A tile of the inputs is a copy, which for wide ones costs more than narrow layers gain."""
+    inner = max(widths[1:], default=0)
+    return widths[0] >= 4 * inner >= 256 and rows * inner <= 2**23
+
+
+def scoring_layout(widths: Sequence[int], rows: int) -> Layout:
+    """Feature-major doubles the speed of 2-4-4-3, and is level at width 32, or 64 with few rows.
+
+    Unrolled gains 30% on 2-64-3 with many rows, and takes twice as long with 300.
+    """
+    if max(widths) <= (32 if rows > 4096 else 64):
+        return "feature_major"
+    return "unrolled" if rows > 4096 else "plain"
+
+
+def folds_bias(inputs: int, outputs: int) -> bool:
+    """A row of ones is cheaper than summing far more outputs: 2-64-3 trains 1.7 times as fast."""
+    return outputs >= 8 * inputs
 
 
 def training_layout(widths: Sequence[int], rows: int) -> Layout:

@@ -16,6 +16,9 @@ def fit_scaler(x: ArrayLike) -> Scaler:
     """Each feature's `mean` and `scale` (standard deviation) in the training rows, skipping NaN.
 
     A feature that is constant but for rounding gets scale 1, and one with no values also mean 0.
+
+    >>> fit_scaler([[1.0], [5.0]])
+    {'mean': array([3.]), 'scale': array([2.])}
     """
     if is_traced(x):
         raise TypeError(

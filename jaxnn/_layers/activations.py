@@ -40,6 +40,13 @@ MIXED_HEADS = ("softmax", "sigmoid")  # A mean of their outputs is a probability
 class Activation(Stepwise):
     """One of JAX's activations, by name. `options` are its keyword arguments.
 
+    Args:
+        name: Such as `"relu"`, `"gelu"` (the tanh form), `"silu"`, `"sigmoid"` or `"softmax"`.
+        options: Such as `{"approximate": False}` for the exact GELU.
+
+    Raises:
+        ValueError: The name is unknown. The message lists the known ones.
+
     >>> Activation("leaky_relu", options={"negative_slope": 0.5}).apply({}, [-2.0, 2.0]).tolist()
     [-1.0, 2.0]
     """

@@ -44,6 +44,10 @@ def batch_norm(
 
     Returns:
         The outputs and the new state. With under two live entries the state is unchanged.
+
+    >>> y, state = batch_norm(*init_batch_norm(1), [[0.0], [4.0]], training=True, momentum=0.5)
+    >>> y.round().tolist(), state["mean"].tolist()
+    ([[-1.0], [1.0]], [1.0])
     """
     x = as_floats(x)
     scale, bias = vectors_in("params", params, ["scale", "bias"], x)

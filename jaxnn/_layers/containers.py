@@ -144,6 +144,9 @@ class Parallel(_Listed):
         layers: The branches. The params and state are lists with one entry for each.
         merge: `"concat"` on the last axis, `"add"` or `"mean"`.
 
+    Raises:
+        ValueError: The branches' outputs have shapes that cannot be merged.
+
     >>> model = Parallel([Dense(2, 3), Dense(2, 4)])
     >>> model.apply(model.init(jax.random.key(0)), np.ones((5, 2))).shape
     (5, 7)

@@ -216,6 +216,9 @@ class ConvTranspose(_Convolution):
         use_bias: Whether to add a bias.
         weight_init: As in `init_dense`.
 
+    Raises:
+        ValueError: The inputs have another rank or width, or the padding is `"causal"`.
+
     >>> layer = ConvTranspose(16, 3, (4, 4), stride=2)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 7, 16))).shape
     (5, 14, 14, 3)

@@ -40,6 +40,9 @@ def init_dense(
 
     Returns:
         `weight` of shape `(in, out)` and, optionally, `bias` of shape `(out,)`.
+
+    >>> init_dense(jax.random.key(0), 2, 3)["weight"].shape
+    (2, 3)
     """
     shape = checks.count("in_features", in_features), checks.count("out_features", out_features)
     checks.choice("weight_init", weight_init, INITIALIZERS)

@@ -19,6 +19,9 @@ def dropout(key: Array, x: ArrayLike, rate: Scalar) -> Array:
         key: A random key.
         x: Inputs of any shape.
         rate: The share dropped, at least 0 and below 1.
+
+    >>> sorted(set(dropout(jax.random.key(0), np.ones(50), 0.5).tolist()))
+    [0.0, 2.0]
     """
     rate = checks.number("rate", rate, "at least 0 and below 1")
     x = as_array("x", x)
@@ -28,7 +31,14 @@ def dropout(key: Array, x: ArrayLike, rate: Scalar) -> Array:
 
 
 class Dropout(Transparent):
-    """`dropout` in training, and nothing otherwise. `rate` is the share dropped."""
+    """`dropout` in training, and nothing otherwise. `rate` is the share dropped.
+
+    Raises:
+        ValueError: `rate` is below 0, or is 1 or more.
+
+    >>> Dropout(0.5).apply({}, [[1.0, 2.0]]).tolist()
+    [[1.0, 2.0]]
+    """
 
     rate: float
 

@@ -29,6 +29,9 @@ def layer_norm(params: Params, x: ArrayLike, *, eps: Scalar = 1e-5) -> Array:
         params: `scale` and `bias`, each of shape `(features,)`.
         x: Inputs of shape `(..., features)`.
         eps: Added to the (biased) variance.
+
+    >>> layer_norm(init_layer_norm(2), [[0.0, 4.0]]).round().tolist()
+    [[-1.0, 1.0]]
     """
     x = as_floats(x)
     scale, bias = vectors_in("params", params, ["scale", "bias"], x)
@@ -131,6 +134,9 @@ class LayerNorm(Norm):
         features: The width of the inputs, and of both params.
         eps: Added to the variance.
 
+    Raises:
+        ValueError: The inputs have another width.
+
     >>> LayerNorm(2, eps=0).apply(init_layer_norm(2), [[1.0, 5.0]]).tolist()
     [[-1.0, 1.0]]
     """
@@ -153,6 +159,9 @@ class RMSNorm(Norm):
     Args:
         features: The width of the inputs, and of the param `scale`.
         eps: Added to the mean square, which is computed in float32 at least.
+
+    Raises:
+        ValueError: The inputs have another width.
 
     >>> RMSNorm(2, eps=0).apply({"scale": np.ones(2)}, [[4.0, -4.0]]).tolist()
     [[1.0, -1.0]]
@@ -179,6 +188,9 @@ class GroupNorm(Temporal):
         features: The channels of the inputs, and the width of the params `scale` and `bias`.
         groups: How many groups of adjacent channels there are. It must divide `features`.
         eps: Added to the variance.
+
+    Raises:
+        ValueError: `groups` does not divide `features`, or the inputs have another width.
 
     >>> layer = GroupNorm(8, 2)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 7, 8))).shape

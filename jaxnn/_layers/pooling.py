@@ -133,6 +133,9 @@ class MaxPool(_Pool):
         stride: The distance between windows. None is the window.
         padding: As in `Conv`. It never counts.
 
+    Raises:
+        ValueError: The inputs have another rank, or are smaller than the window after padding.
+
     >>> MaxPool((2, 2)).apply({}, np.ones((5, 28, 28, 3))).shape
     (5, 14, 14, 3)
     """
@@ -158,6 +161,9 @@ class GlobalPool(Temporal):
     Args:
         kind: `"mean"`, `"max"`, `"first"` or `"last"`. After a reverse `LSTM` or `GRU`, it is the
             first step that has seen the whole sequence.
+
+    Raises:
+        ValueError: The inputs have no axis between the batch and the features.
 
     >>> GlobalPool("mean").apply({}, np.ones((5, 7, 7, 3))).shape
     (5, 3)

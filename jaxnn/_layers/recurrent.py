@@ -153,6 +153,9 @@ class LSTM(_Recurrent):
         reverse: Whether to start at each sequence's last real step. For both directions, put two
             layers in a `Parallel`. `GlobalPool` picks one step.
 
+    Raises:
+        ValueError: The inputs do not have the shape `(batch, time, in_features)`.
+
     >>> layer = LSTM(3, 8)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 4, 3))).shape
     (5, 4, 8)

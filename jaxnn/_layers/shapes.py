@@ -12,7 +12,11 @@ from jaxnn._layers.stepwise import Transparent
 
 
 class Flatten(Transparent):
-    """Joins every axis but the first, which holds the rows. It refuses padded sequences."""
+    """Joins every axis but the first, which holds the rows. It refuses padded sequences.
+
+    >>> Flatten().apply({}, np.zeros((5, 2, 3))).shape
+    (5, 6)
+    """
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         if x.ndim < 2:

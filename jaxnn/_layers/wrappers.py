@@ -57,7 +57,15 @@ class Wrapper(Container):
 
 
 class Residual(Wrapper):
-    """`x + layer(x)`. Its params and state are those of `layer`."""
+    """`x + layer(x)`. Its params and state are those of `layer`.
+
+    Raises:
+        ValueError: `layer` changes the shape of its input.
+
+    >>> from jaxnn import Activation
+    >>> Residual(Activation("relu")).apply({}, [[-1.0, 2.0]]).tolist()
+    [[-1.0, 4.0]]
+    """
 
     def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         y, state = self.layer._run(params, state, x, context)
@@ -75,7 +83,14 @@ class Residual(Wrapper):
 
 
 class Remat(Wrapper):
-    """Computes `layer` again in the backward pass, so that training keeps only its input."""
+    """Computes `layer` again in the backward pass, so that training keeps only its input.
+
+    Its params and state are those of `layer`, and so are its values and gradients.
+
+    >>> from jaxnn import Activation
+    >>> Remat(Activation("relu")).apply({}, [[-1.0, 2.0]]).tolist()
+    [[0.0, 2.0]]
+    """
 
     def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         changes = self._changes if context._cache else jax.checkpoint(self._changes)
@@ -92,6 +107,10 @@ class LowPrecision(Wrapper):
         layer: Any layer. Its params and state are kept as they are.
         dtype: `"bfloat16"` or `"float16"`. The loss is not scaled, so in float16 very small
             gradients vanish.
+
+    >>> from jaxnn import Dense
+    >>> LowPrecision(Dense(1, 1, use_bias=False)).apply({"weight": np.ones((1, 1))}, [[257.0]])
+    Array([[256.]], dtype=float32)
     """
 
     _: KW_ONLY
@@ -113,6 +132,14 @@ class Frozen(Wrapper):
 
     No optimizer changes them or holds state for them, and they count in no clipping or decay.
     Gradients still reach the layer's input. To train it later, use `layer` with the same params.
+
+    Raises:
+        ValueError: In training, if code of your own runs it, so that its params cannot be found.
+
+    >>> from jaxnn import Dense, init_train_state
+    >>> model, key = Frozen(Dense(2, 3)), jax.random.key(0)
+    >>> init_train_state(model, model.init(key), optax.sgd(0.1), key=key).frozen
+    (0, 1)
     """
 
     def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:

@@ -33,13 +33,18 @@ def softmax_cross_entropy(
     return _softmax_loss(logits, labels, smoothing if is_traced(smoothing) or smoothing else None)
 
 
+def _surprise(logits: Array, labels: Array) -> Array:
+    labels, bad = values.class_indices(labels, logits.shape[-1])
+    return poison(softmax.surprise(logits, labels), bad)
+
+
 @jax.jit
 def _softmax_loss(logits: Array, labels: Array, smoothing: Array | None) -> Array:
     if labels.ndim < logits.ndim:
         logits = widen(logits)
-        labels, bad = values.class_indices(labels, logits.shape[-1])
         if smoothing is None:
-            return poison(softmax.surprise(logits, labels), bad)
+            return classes.by_rows(_surprise, logits, labels)
+        labels, bad = values.class_indices(labels, logits.shape[-1])
         labels = classes.one_hot(labels, logits).astype(logits.dtype)
     else:
         logits, labels = _same_float(logits, labels)
@@ -97,6 +102,12 @@ def sigmoid_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Array:
 
     Returns:
         The mean over the last axis. One-dimensional input keeps its shape.
+
+    Raises:
+        ValueError: The shapes differ, or a target is outside [0, 1].
+
+    >>> round(float(sigmoid_cross_entropy([0.0], [1])[0]), 4)
+    0.6931
     """
     logits, targets = kinds.BINARY_LOGITS.accept_pair(logits, targets)
     return _sigmoid_loss(logits, targets)
@@ -124,6 +135,12 @@ def binary_cross_entropy(
 
     Returns:
         The mean over the last axis. One-dimensional input keeps its shape.
+
+    Raises:
+        ValueError: The shapes differ, or a target is outside [0, 1].
+
+    >>> round(float(binary_cross_entropy([0.5], [1])[0]), 4)
+    0.6931
     """
     probs, targets = kinds.BINARY_PROBABILITIES.accept_pair(probs, targets)
     return _binary_loss(probs, targets, _clip_option(clip))
@@ -139,7 +156,14 @@ def _binary_loss(probs: Array, targets: Array, clip: Array | None) -> Array:
 
 
 def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
-    """`(predictions - targets) ** 2`, averaged over the last axis unless it is the only one."""
+    """`(predictions - targets) ** 2`, averaged over the last axis unless it is the only one.
+
+    Raises:
+        ValueError: The shapes differ. They are never broadcast.
+
+    >>> squared_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()
+    [5.0]
+    """
     predictions, targets = kinds.REGRESSION.accept_pair(predictions, targets)
     return _squared_loss(predictions, targets)
 
@@ -153,6 +177,12 @@ def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
     """`abs(predictions - targets)`, averaged over the last axis unless it is the only one.
 
     The gradient is 0 where the two are equal.
+
+    Raises:
+        ValueError: The shapes differ. They are never broadcast.
+
+    >>> absolute_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()
+    [2.0]
     """
     predictions, targets = kinds.REGRESSION.accept_pair(predictions, targets)
     return _absolute_loss(predictions, targets)
@@ -168,6 +198,12 @@ def huber_loss(predictions: ArrayLike, targets: ArrayLike, *, delta: Scalar = 1.
     """Half the squared error up to `delta`, and linear beyond (Huber, 1964).
 
     It is averaged over the last axis unless that is the only one.
+
+    Raises:
+        ValueError: The shapes differ. They are never broadcast.
+
+    >>> huber_loss([1.0, 3.0], [0.0, 0.0]).tolist()
+    [0.5, 2.5]
     """
     predictions, targets = kinds.REGRESSION.accept_pair(predictions, targets)
     return _huber_loss(predictions, targets, checks.number("delta", delta, "finite and above 0"))

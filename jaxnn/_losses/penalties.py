@@ -36,7 +36,11 @@ class _Norm:
 
 
 def l1_penalty(strength: float, model: Layer | None = None) -> Penalty:
-    """`strength * sum(abs(w))` over the same arrays as `l2_penalty`."""
+    """`strength * sum(abs(w))` over the same arrays as `l2_penalty`.
+
+    >>> float(l1_penalty(0.5)({"weight": jnp.full((2, 1), -3.0)}))
+    3.0
+    """
     return _Norm(strength, False, model)
 
 

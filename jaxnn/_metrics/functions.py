@@ -34,7 +34,11 @@ def accuracy(outputs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None
 
 
 def loss_and_accuracy(probs: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
-    """The mean of `categorical_cross_entropy` and the `accuracy`, from one compiled call."""
+    """The mean of `categorical_cross_entropy` and the `accuracy`, from one compiled call.
+
+    >>> [round(float(own), 4) for own in loss_and_accuracy([[0.7, 0.3]], [0])]
+    [0.3567, 1.0]
+    """
     return _loss_and_accuracy(*CLASS_PROBABILITIES.accept_pair(probs, labels))
 
 
@@ -49,6 +53,11 @@ def top_k_accuracy(
     """The share of rows whose label is among the `k` largest outputs.
 
     Ties go to the lowest class, as in `accuracy`. In scikit-learn they go to the highest.
+
+    The shapes are those of `accuracy`.
+
+    >>> top_k_accuracy([[3.0, 2.0, 1.0]] * 2, [1, 2], 2).tolist()
+    0.5
     """
     arguments = CLASS_LOGITS.accept(outputs, labels, weights)
     if is_traced(k):
@@ -59,7 +68,13 @@ def top_k_accuracy(
 def balanced_accuracy(
     outputs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None
 ) -> Array:
-    """The mean recall. As in scikit-learn, a class absent from the labels is left out."""
+    """The mean recall. As in scikit-learn, a class absent from the labels is left out.
+
+    The shapes are those of `accuracy`.
+
+    >>> balanced_accuracy([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
+    0.75
+    """
     return compute(_named("balanced_accuracy"), *CLASS_LOGITS.accept(outputs, labels, weights))
 
 
@@ -73,6 +88,9 @@ def binary_accuracy(
         targets: Values in [0, 1], of the same shape.
         threshold: Usually 0 for logits and 0.5 for probabilities.
         weights: One for each row.
+
+    >>> binary_accuracy([2.0, -1.0], [1, 1], threshold=0).tolist()
+    0.5
     """
     threshold = checks.number("threshold", threshold, "finite")
     arguments = BINARY_LOGITS.accept(scores, targets, weights)
@@ -86,6 +104,11 @@ def confusion_matrix(
 
     The counts are int32, and -1 throughout after a NaN output or a traced bad label. With weights
     that are not booleans they are floats, and NaN throughout instead.
+
+    The shapes are those of `accuracy`.
+
+    >>> confusion_matrix([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
+    [[1, 0], [1, 1]]
     """
     cells = compute(_named("confusion_matrix"), *CLASS_LOGITS.accept(outputs, labels, weights))
     return jnp.asarray(in_users_units(cells, accept_weights(weights)[1]))
@@ -102,6 +125,11 @@ def precision(
     """The share of each class's predictions that are right.
 
     As in scikit-learn, a class that is never predicted scores 0. `average` is as in `f1_score`.
+
+    The shapes are those of `accuracy`.
+
+    >>> precision([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1], average=None).tolist()
+    [0.5, 1.0]
     """
     return compute(_by_class("precision", average), *CLASS_LOGITS.accept(outputs, labels, weights))
 
@@ -112,6 +140,11 @@ def recall(
     """The share of each class's rows that are found.
 
     As in scikit-learn, a class absent from the labels scores 0. `average` is as in `f1_score`.
+
+    The shapes are those of `accuracy`.
+
+    >>> recall([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1], average=None).tolist()
+    [1.0, 0.5]
     """
     return compute(_by_class("recall", average), *CLASS_LOGITS.accept(outputs, labels, weights))
 
@@ -124,6 +157,11 @@ def f1_score(
     `average=None` gives one figure for each class. As in scikit-learn, a class with no hit scores
     0, `"macro"` averages the classes that occur in the labels or the predictions, and
     `"weighted"` weighs each class by its share of the labels.
+
+    The shapes are those of `accuracy`.
+
+    >>> f1_score(np.eye(2), [0, 1], average="macro").tolist()
+    1.0
     """
     return compute(_by_class("f1", average), *CLASS_LOGITS.accept(outputs, labels, weights))
 
@@ -132,6 +170,11 @@ def brier_score(probs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | Non
     """The mean squared distance between the probabilities and the label's distribution.
 
     As in scikit-learn, it is halved for two classes, which gives the usual binary score.
+
+    The shapes are those of `accuracy`.
+
+    >>> brier_score([[0.5, 0.5]], [0]).tolist()
+    0.25
     """
     return compute(_named("brier_score"), *CLASS_PROBABILITIES.accept(probs, labels, weights))
 
@@ -143,6 +186,11 @@ def calibration_error(
 
     A row's confidence is its largest probability. The bins have equal widths and, as in
     scikit-learn's `calibration_curve`, hold their upper edge.
+
+    The shapes are those of `accuracy`.
+
+    >>> calibration_error([[0.75, 0.25]], [0]).tolist()
+    0.25
     """
     metric = names.calibration(checks.count("bins", bins), logits=False)
     return compute(metric, *CLASS_PROBABILITIES.accept(probs, labels, weights))

@@ -34,12 +34,15 @@ def by_outline(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Keeps the results of `function(fixed, *trees)`, which gets the outlines of the trees."""
 
     @functools.lru_cache(maxsize=256)
-    def kept(fixed: object, structure: PyTree, leaves: tuple[Leaf, ...], *_: object) -> PyTree:
-        return function(fixed, *jax.tree.unflatten(structure, leaves))
+    def kept(fixed: object, structure: PyTree, leaves: tuple[Leaf, ...], _: object) -> PyTree:
+        outlines = structs([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+        return function(fixed, *jax.tree.unflatten(structure, outlines))
 
     def call(fixed: object, *trees: PyTree) -> PyTree:
-        leaves, structure = jax.tree.flatten(structs(trees))
-        return kept(fixed, structure, tuple(leaves), jax.dtypes.canonicalize_dtype(float))
+        leaves, structure = jax.tree.flatten(trees)
+        arrays = [leaf if hasattr(leaf, "dtype") else structs(leaf) for leaf in leaves]
+        outline = tuple([(array.shape, array.dtype) for array in arrays])
+        return kept(fixed, structure, outline, jax.enable_x64.value)
 
     return functools.wraps(function)(call)
 
@@ -66,10 +69,15 @@ def outputs_like(model: Layer, trained: Trained, rows: Rows) -> Inputs:
     return outputs
 
 
+def is_beyond_doubt(model: Layer) -> bool:
+    """Whether the model is known to hide no softmax or sigmoid."""
+    return is_built_in(model) and not any(place.layer._squashes() for place in places(model))
+
+
 @by_outline
 def hidden_head(model: Layer, trained: Trained, rows: Rows) -> str | None:
     """A final softmax or sigmoid that the model does not declare."""
-    if is_built_in(model) and not any(place.layer._squashes() for place in places(model)):
+    if is_beyond_doubt(model):
         return None
     program = jax.make_jaxpr(functools.partial(_infer, model))(trained, rows)
     return heads.final_activation(program, len(program.in_avals))

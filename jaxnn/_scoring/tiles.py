@@ -51,12 +51,22 @@ def most_rows(model: Layer, trained: Trained, x: Inputs, batch_size: int | None,
     return tuning.tile_rows(each.widest, cpu=cpu, positions=each.positions)
 
 
+def _even_tiles(
+    model: Layer, trained: Trained, rows: Rows, tiling: Tiling, cpu: bool
+) -> tuple[int, int]:
+    widths = cpu and not tiling.batch_size and running.dense_widths(model, rows.x)
+    if widths and tuning.is_better_whole(widths, rows.size):
+        return 1, rows.size
+    most = most_rows(model, trained, rows.x, tiling.batch_size, cpu)
+    return tuning.even_tiles(rows.size, most, cpu=cpu)
+
+
 def _forward(
     model: Layer, trained: Trained, tile: Rows, donor: Rows | None, number: Leaf, cpu: bool
 ) -> tuple[Inputs, Array | None]:
     """A tile's scores, and its weights."""
     widths = running.dense_widths(model, tile.x)
-    layout = tuning.scoring_layout(widths) if widths and cpu else "plain"
+    layout = tuning.scoring_layout(widths, tile.size) if widths and cpu else "plain"
     key = key_for(trained.key, number)
     x, weights, context = passes.prepare(model, tile, donor, key=key, training=False)
     return running.forward(model, *trained[:2], x, context, layout)[0], weights
@@ -67,12 +77,11 @@ def _tally_share(task: Task, tiling: Tiling, trained: Trained, rows: Rows, cpu: 
     if donor is not None:
         live = sums.is_live(rows.weights).any()
         trained = trained._replace(params=dead_rows.gradient_only_if(live, trained.params))
-    most = most_rows(task.body, trained, rows.x, tiling.batch_size, cpu)
     if task.has_own_loss:
-        size = min(most, count)
+        size = min(most_rows(task.body, trained, rows.x, tiling.batch_size, cpu), count)
         tiles = count // size
     else:
-        tiles, size = tuning.even_tiles(count, most, cpu=cpu)
+        tiles, size = _even_tiles(task.body, trained, rows, tiling, cpu)
 
     def statistics(tile: Rows, number: Leaf) -> Totals:
         tile = devices.split_rows(tile, tiling.mesh if task.has_own_loss else None)
@@ -144,8 +153,7 @@ def outputs(model: Layer, tiling: Tiling, trained: Trained, rows: Rows) -> Input
     trained = trained._replace(state=checked_state(model, *trained[:2]))
 
     def share(trained: Trained, rows: Rows, cpu: bool) -> Inputs:
-        most = most_rows(model, trained, rows.x, tiling.batch_size, cpu)
-        tiles, size = tuning.even_tiles(rows.size, most, cpu=cpu)
+        tiles, size = _even_tiles(model, trained, rows, tiling, cpu)
 
         def forward(tile: Rows, number: Leaf) -> Inputs:
             return padded.plain(_forward(model, trained, tile, None, number, cpu)[0])

@@ -1,25 +1,30 @@
 """`evaluate` and `predict`, for a data set that is given as arrays."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxnn._backend import devices, tuning
+from jaxnn._backend import devices, programs, tuning
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.types import Array, ArrayLike, Figures, Inputs, Leaf, Loss, Params, State
 from jaxnn._core.weights import in_users_units
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
+from jaxnn._layers.base import Layer
 from jaxnn._layers.function import Model, as_layer
 from jaxnn._scoring import admission, tiles, totals
 from jaxnn._scoring.admission import Trained
 from jaxnn._scoring.task import Metrics, Task, make_task
 from jaxnn._scoring.tiles import Tiling
+
+# Calls that have passed the checks, which take longer than scoring a few hundred rows. Their
+# params are checked whenever the program is traced.
+_ADMITTED: dict[Hashable, tuple[Task, programs.Compiled]] = {}
 
 
 def make_tiling(batch_size: int | None, mesh: Mesh | None, x: Leaf, params: Params) -> Tiling:
@@ -59,6 +64,18 @@ def reported(task: Task, figures: Figures, exponent: Leaf) -> Figures:
         cells = in_users_units(figures["confusion_matrix"], exponent)
         figures = figures | {"confusion_matrix": jnp.asarray(cells)}
     return {name: figures[name] for name in task.in_order(figures)}
+
+
+def _plain_call(model: Model, x: Inputs, y: Inputs) -> Hashable:
+    """All that the checks of a call depend on, if it has a layer and two arrays on a device."""
+    is_plain = isinstance(model, Layer) and all(
+        isinstance(own, jax.Array) and not isinstance(own, jax.core.Tracer) for own in (x, y)
+    )
+    return (model, x.shape, x.dtype, x.sharding, y.shape, y.dtype) if is_plain else None
+
+
+def _may_be_nan(loss: Array) -> bool:
+    return isinstance(loss, jax.core.Tracer) or math.isnan(np.asarray(loss))
 
 
 def evaluate(
@@ -103,6 +120,12 @@ def evaluate(
     >>> float(evaluate(Dense(2, 2), params, [[3.0, 1.0], [2.0, 0.0]], [0, 1])["accuracy"])
     0.5
     """
+    options = weights, loss, metrics, batch_size, mesh, key
+    call = _plain_call(model, x, y) if all(own is None for own in options) else None
+    if known := _ADMITTED.get(call):
+        figures = known[1](Trained(params, state), Rows(x, y))
+        if not _may_be_nan(figures["loss"]):
+            return {name: figures[name] for name in known[0].names}
     task, rows = make_task(model, loss, metrics), refuse_empty(as_rows(x, y, weights))
     trained = Trained(params, state, checks.optional_key(key))
     tiling = make_tiling(batch_size, mesh, rows.arrays[0], params)
@@ -118,12 +141,15 @@ def evaluate(
         with devices.using(tiling.mesh):
             total = tally_rows(task, tiling, on_mesh(trained, tiling), rows)
             figures = tiles.finish(task)(totals.for_device(total))
-    traced = is_traced(figures["loss"])
-    if traced or math.isnan(np.asarray(figures["loss"])):
+    if _may_be_nan(figures["loss"]):
         if not check_first:
             admission.check_values(task, trained, rows)
-        if not traced:
+        if not is_traced(figures["loss"]):
             admission.try_own_loss(task, trained, rows)
+    elif call and tiling.mesh is None and admission.is_beyond_doubt(task.body):
+        if len(_ADMITTED) >= 32:
+            _ADMITTED.clear()
+        _ADMITTED[call] = task, tiles.score(task, tiling)
     return reported(task, figures, rows.exponent)
 
 

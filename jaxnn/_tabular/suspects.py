@@ -60,9 +60,13 @@ def _is_id(column: np.ndarray, name: str | None) -> bool:
 
 def _decides(column: np.ndarray, y: np.ndarray, *, is_class: bool) -> bool:
     """Whether rows that are neighbors in the column differ far less than rows at random do."""
-    steps = np.diff(y[np.argsort(column, kind="stable")]).astype(float)
+    order = np.argsort(column, kind="stable")
+    steps, ties = np.diff(y[order]).astype(float), np.diff(column[order]) == 0
+    if has_groups := ties.mean() > 0.75:  # Then only rows of equal value are neighbors.
+        steps = steps[ties]
     if not is_class:
         return bool(np.mean(steps**2) < 0.02 * y.var())
     shares = np.bincount(y) / len(y)
-    needed, by_chance = np.count_nonzero(shares) - 1, len(y) * (1 - shares @ shares)
-    return bool(by_chance > 4 * needed + 4 and np.count_nonzero(steps) - needed < 0.02 * by_chance)
+    needed = 0 if has_groups else np.count_nonzero(shares) - 1
+    by_chance = len(steps) * (1 - shares @ shares)
+    return bool(by_chance > 4 * needed + 8 and np.count_nonzero(steps) - needed < 0.02 * by_chance)

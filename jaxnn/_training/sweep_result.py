@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks
+from jaxnn._core.arrays import is_key, key_bits
 from jaxnn._core.types import Leaf, Params, PyTree, State
 from jaxnn._layers.base import Layer
 from jaxnn._layers.containers import Parallel
@@ -141,10 +142,17 @@ def stacked(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *own: jnp.stack(own), *trees)
 
 
-@jax.jit  # One program, where each array would compile its own.
 def picked(trees: Sequence[PyTree], runs: np.ndarray) -> PyTree:
-    """Those of the runs of all the trees."""
-    return jax.tree.map(lambda *own: jnp.concatenate(own)[runs], *trees)
+    """Those of the runs of all the trees. On the host, nothing is compiled."""
+
+    def pick(*own: Leaf) -> Leaf:
+        rows = jax.device_put(np.concatenate([np.asarray(key_bits(a)) for a in own])[runs])
+        like = own[0]
+        return (
+            jax.random.wrap_key_data(rows, impl=jax.random.key_impl(like)) if is_key(like) else rows
+        )
+
+    return jax.tree.map(pick, *trees)
 
 
 def collected(

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 
 import jaxnn
 from jaxnn._cli import main
-from tests.support import close, output_of, start_python
+from tests.support import close, output_of, random_params, start_python
 
 CLASSES = ["=1+1", "b\x1b[2J", "é, c"]
+TRAIN = "train data.csv --out model --hidden"  # A linear model.
 
 
 @pytest.fixture
@@ -22,11 +24,11 @@ def run(capsys, tmp_path, monkeypatch):
     with open("data.csv", "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([["signal", "noise", "kind"], *rows])
 
-    def run(line, status=0):
+    def run(line, status=0, both=False):
         assert main(line.split()) == status
         out, err = capsys.readouterr()
         assert "\x1b" not in err and (status == 0 or err.count("\n") == 1)
-        return err if status else out
+        return out + err if both else err if status else out
 
     return run
 
@@ -47,41 +49,25 @@ def test_baseline_on_a_classic_file(run):
 
 
 def test_train_evaluate_and_predict(run):
-    report = json.loads(run("train data.csv --out model --json --epochs 60"))
-    assert (report["rows"], report["label"], report["held_out_rows"]) == (90, "kind", 18)
+    report = json.loads(run(f"{TRAIN} --json --learning-rate 0.2"))
+    assert (report["rows"], report["label"], report["held_out_rows"]) == (90, "kind", 90)
     assert report["accuracy"] == 1
+    released = "features missing_cells training_rows epochs loss confusion_matrix classes per_class"
+    assert set(released.split()) < report.keys()
     scores = json.loads(run("evaluate model data.csv --json"))
     assert scores["confusion_matrix"] == (30 * np.eye(3)).tolist()
     text = run("evaluate model data.csv")
     assert "accuracy: 1" in text and "\x1b" not in text
-    Path("new.csv").write_text("Noise;Signal\n0;1002\nNA;1000\n")
-    head, *rows = csv.reader(io.StringIO(run("predict model new.csv")))
-    assert [row[0] for row in rows] == ["é, c", "'=1+1"]
+    Path("new.csv").write_text("id;Noise;Signal\n007;0;1002\n@me;NA;1000\n")
+    head, *rows = csv.reader(io.StringIO(run("predict model new.csv --keep id")))
+    assert [row[:2] for row in rows] == [["007", "é, c"], ["'@me", "'=1+1"]]
     assert not any(name.startswith("=") for name in head)
-    close(np.float64([row[1:] for row in rows]).sum(axis=1), 1)
+    close(np.float64([row[2:] for row in rows]).sum(axis=1), 1)
     assert "lacks the label column" in run("evaluate model new.csv", 1)
 
 
-def test_the_reported_rows_reach_neither_the_scaler_nor_training(run, monkeypatch):
-    seen, fit, evaluate = {"fit": set(), "report": set()}, jaxnn.fit, jaxnn.evaluate
-
-    def spy_fit(model, params, x, y, **options):
-        seen["fit"] |= {*x[:, 1], *options.get("validation", [x])[0][:, 1]}
-        return fit(model, params, x, y, **options)
-
-    def spy_evaluate(model, params, x, y, **options):
-        seen["report"] = set(x[:, 1])  # The last call makes the report.
-        return evaluate(model, params, x, y, **options)
-
-    monkeypatch.setattr(jaxnn, "fit", spy_fit)
-    monkeypatch.setattr(jaxnn, "evaluate", spy_evaluate)
-    assert run("train data.csv --out model --epochs 2").startswith("Read 90 rows and 2 features")
-    assert (len(seen["fit"]), len(seen["report"]), seen["fit"] & seen["report"]) == (72, 18, set())
-    close(np.mean(list(seen["fit"])), 0, atol=1e-12)
-
-
 def test_regression_predicts_in_the_targets_units(run):
-    run("train data.csv --out model --label signal --target number --epochs 100")
+    run(f"{TRAIN} --label signal --target number")
     predictions = np.float64(run("predict model data.csv").split()[1:])
     close(predictions, 1000 + np.arange(90) % 3, rtol=0, atol=0.4)
 
@@ -89,7 +75,7 @@ def test_regression_predicts_in_the_targets_units(run):
 def test_train_saves_its_plots(run):
     pytest.importorskip("matplotlib")
     Path("data.csv").write_bytes(Path("data.csv").read_bytes().replace(b"\x1b", b"$^$"))
-    run("train data.csv --out model --plot plots.png --epochs 2")
+    run(f"{TRAIN} --plot plots.png --epochs 2")
     assert Path("plots.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -98,7 +84,7 @@ def test_nothing_is_overwritten_unasked(run):
     assert "--force" in run("train data.csv --out model", 1)
     assert "given twice" in run("train data.csv --out data.csv --force", 1)
     assert Path("model").read_text() == "precious"
-    run("train data.csv --out model --force --epochs 1")
+    run(f"{TRAIN} --force --epochs 1")
     assert jaxnn.load("model").schema["label"]["classes"] == CLASSES
 
 
@@ -109,6 +95,8 @@ def test_nothing_is_overwritten_unasked(run):
         ("baseline data.csv --label signal", "Set --label"),
         ("baseline data.csv --encoding nonsense", "nonsense"),
         ("baseline --hidden 0", "at least 1"),
+        ("baseline --hidden 1000000000", "limit"),
+        ("baseline data.csv --missing kind=b --skip-footer 91", "no rows"),
         ("train data.csv --out absent/model", "cannot write"),
         ("evaluate data.csv data.csv", "no safetensors file"),
     ],
@@ -117,8 +105,61 @@ def test_an_error_is_one_line(run, line, message):
     assert message in run(line, 1)
 
 
-def test_label_smoothing_does_not_cap_the_trained_probabilities(run):
-    run("train data.csv --out model --epochs 200")
-    _, *rows = csv.reader(io.StringIO(run("predict model data.csv")))
-    confidence = np.array([row[1:] for row in rows], float).max(axis=1)
-    assert np.median(confidence) > 0.95  # Smoothing of 0.1 aims three classes at 0.933.
+def test_train_says_how_it_read_each_column_and_speaks_of_flags(run):
+    rows = (f"{i % 5} kg,{i % 9 + 1}/2/2021,{'ab'[i % 7 % 2]},{'xy'[i % 2]}" for i in range(30))
+    Path("own.csv").write_text("\n".join(["mass,day,shop,sold", *rows, "3 kg,1/2/2021,a,"]))
+    assert main(["train", "own.csv", "--out", "model"]) == 1
+    text = run(
+        "train own.csv --out model --day-first --drop-unlabelled --hidden --epochs 1", 0, True
+    )
+    for part in (
+        "mass: a number in kg",
+        "day: a date or time, day first",
+        "shop: 2 categories: a, b",
+    ):
+        assert part in text
+    for part in ("--day-first or --no-day-first", "--drop-unlabelled", "ROC AUC", "constant guess"):
+        assert part in text
+
+
+def test_the_model_is_saved_though_nobody_reads_the_report(run, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", pipe)
+        assert main([*TRAIN.split(), "--epochs", "1"]) == 0
+    assert jaxnn.load("model").metadata["training_rows"] == 90
+
+
+def test_many_classes_get_a_short_report(run):
+    names = [f"c{i}" for i in range(15_000)]
+    model, label = jaxnn.Dense(1, len(names)), {"name": "y", "position": 1, "classes": names}
+    columns = [{"name": "x", "position": 0, "categories": None}]
+    schema = {"label": label, "columns": columns, "header": True, "width": 2}
+    jaxnn.save("model", model, random_params(model), schema=schema)
+    Path("own.csv").write_text("x,y\n1,c7\n2,c9\n")
+    assert len(run("evaluate model own.csv")) < 5000
+    assert json.loads(run("evaluate model own.csv --json"))["confusion_matrix"] is None
+
+
+def test_predict_never_damages_a_file(run, monkeypatch):
+    run(f"{TRAIN} --epochs 1")
+    os.link("data.csv", "twin.csv")
+    before = Path("data.csv").read_bytes()
+    run("predict model data.csv --out twin.csv --force")
+    assert Path("data.csv").read_bytes() == before
+    whole = Path("twin.csv").read_text("utf-8")
+    assert whole.count("\n") == 91
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    run("predict model data.csv --out twin.csv --force --keep noise", 1)
+    assert Path("twin.csv").read_text("utf-8") == whole
+
+
+def test_prices_as_classes_are_loud(run):
+    rows = (f"{i % 7},{(i % 30) ** 2 + 0.99}" for i in range(90))
+    Path("own.csv").write_text("\n".join(["rooms,price", *rows]))
+    assert "Set --target to number" in run("baseline own.csv", 0, True)

@@ -12,6 +12,8 @@ from tests.support import KEY, close
 
 INF, NAN = np.inf, np.nan
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(

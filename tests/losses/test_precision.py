@@ -12,6 +12,8 @@ from tests.support import close
 mp = pytest.importorskip("mpmath")
 PRECISIONS = [(np.float32, 2e-5), (np.float64, 1e-13)]
 
+pytestmark = pytest.mark.optimized
+
 
 def derivatives(loss):
     def three(z, y):
@@ -58,3 +60,13 @@ def test_binary_loss_of_tiny_probabilities():
     probs = np.geomspace(1e-30, 0.5, 30).astype(np.float32)
     exact = [float(-mp.log1p(-mp.mpf(float(p)))) for p in probs]
     close(jaxnn.binary_cross_entropy(probs, 0 * probs, clip=None), np.array(exact))
+
+
+def test_rows_that_threads_cannot_share_have_their_loss_and_gradient(rng, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    monkeypatch.setattr("jax.device_count", lambda: 1)
+    logits, labels = rng.normal(size=(1031, 3)).astype("f4"), rng.integers(3, size=1031)
+    losses, pull = jax.vjp(lambda z: jaxnn.softmax_cross_entropy(z, labels), logits)
+    probs = np.exp(logits.astype(float)) / np.exp(logits.astype(float)).sum(axis=1, keepdims=True)
+    close(losses, -np.log(probs[np.arange(1031), labels]))
+    close(pull(np.ones(1031, "f4"))[0], probs - np.eye(3)[labels])

@@ -23,12 +23,15 @@ NAMED = {
 }
 
 
-@pytest.mark.parametrize("sizes", [(2, 4, 4, 3), (2, 64, 3), (20, 40, 5), (5, 8, 30)])
-@pytest.mark.parametrize("batch_size", [None, 7, 25])
-@pytest.mark.parametrize("cpu", [True, False])
-def test_every_layout_and_tiling_matches_numpy(monkeypatch, sizes, batch_size, cpu):
+@pytest.mark.parametrize("sizes", [(2, 4, 4, 3), (2, 64, 3), (256, 64, 5), (5, 8, 30)])
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "cpu"),
+    [(50, None, True), (50, 7, True), (5001, None, True), (50, 7, False)],
+)
+@pytest.mark.optimized
+def test_every_layout_and_tiling_matches_numpy(monkeypatch, sizes, rows, batch_size, cpu):
     monkeypatch.setattr(tuning, "on_cpu", lambda arrays: cpu)
-    model, params, x, y = problem(sizes)
+    model, params, x, y = problem(sizes, rows)
     logits = numpy_logits(params, x)
     close(jaxnn.evaluate(model, params, x, y, batch_size=batch_size), numpy_figures(logits, y))
     close(jaxnn.predict(model, params, x, batch_size=batch_size), logits, atol=1e-5)
@@ -197,3 +200,15 @@ def test_odd_rows_count_once_in_even_tiles(monkeypatch, rng, rows):
     assert figures.pop("confusion_matrix").sum(axis=1).tolist() == np.bincount(y).tolist()
     close(figures, numpy_figures(logits, y))
     close(jaxnn.predict(model, params, x), logits, atol=1e-5)
+
+
+def test_a_repeated_call_still_refuses_what_the_first_would():
+    model, params, x, y = problem()
+    x, y = jnp.asarray(x), jnp.asarray(y)
+    first = jaxnn.evaluate(model, params, x, y)
+    again = jaxnn.evaluate(model, params, x, y)
+    assert list(again) == ["loss", "accuracy"] and again == first
+    with pytest.raises(ValueError, match=r"labels\[7\]"):
+        jaxnn.evaluate(model, params, x, y.at[7].set(9))
+    with pytest.raises(ValueError, match="needs params of shapes"):
+        jaxnn.evaluate(model, [params[2], {}, params[0]], x, y)

@@ -42,6 +42,7 @@ FORMS = {
     "excel hint": lambda t: "sep=;\n" + t.replace(",", ";"),
     "exponents": lambda t: t.replace("10.0", "1E+01").replace("0.25", ".25"),
     "unicode minus": lambda t: t.replace("-", "\u2212"),
+    "utf-16": lambda t: t.encode("utf-16"),
     "gzip": lambda t: gzip.compress(t.encode()),
 }
 
@@ -64,12 +65,11 @@ def test_row_names_are_no_feature(read, corner, name):
     assert_is_the_table(read(text))
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_needs_to_be_named(read, encoding):
-    content = CLEAN.replace("length", "länge").encode(encoding)
+def test_another_encoding_needs_to_be_named(read):
+    content = CLEAN.replace("length", "länge").encode("cp1252")
     with pytest.raises(ValueError, match=r"line 1, column \d.*encoding"):
         read(content)
-    assert read(content, encoding=encoding).feature_names[0] == "länge"
+    assert read(content, encoding="cp1252").feature_names[0] == "länge"
 
 
 @pytest.mark.parametrize("seed", range(12))

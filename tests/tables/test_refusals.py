@@ -16,6 +16,7 @@ GOOD = "a,b,label\n" + "".join(f"{i}.5,{i % 7},{i % 2}\n" for i in range(99))
         ('1,"2,0', "column 1: a quote is opened"),
         ('1,"2,0\n3,4,1\n5,6",1', "column 1: a quote is opened"),
         ("1,two,0", r"column 1 \('b'\): 'two' is not a plain number"),
+        ("1,nan(broken),0", r"column 1 .*'nan\(broken\)'"),
         ("1,inf,0", "column 1 .*'inf'"),
         ("1,1e999,0", "column 1 .*too large"),
         ("1,1_000,0", "column 1 .*'1_000'"),

@@ -83,3 +83,22 @@ def test_the_shuffle_is_uniform():
     assert len(counts) == 120 and chisquare(counts).pvalue > 1e-3
     pairs = np.asarray(jax.vmap(lambda key: shuffled(key, jnp.arange(2), 1000))(keys))
     assert chisquare(np.bincount(np.diff(pairs)[:, 0] % 1000)[1:]).pvalue > 1e-3
+
+
+def test_a_gradient_in_tiles_is_the_whole_batchs_and_never_holds_all_logits(rng, monkeypatch):
+    monkeypatch.setattr("jax.device_count", lambda: 1)
+    model, sgd = jaxnn.Dense(4, 3000), optax.sgd(1.0)
+    params = jax.tree.map(lambda a: rng.normal(size=a.shape).astype("f4"), model.init(KEY))
+    x, y = rng.normal(size=(67, 32, 4)).astype("f4"), rng.integers(3000, size=(67, 32))
+    weights, start = rng.integers(3, size=67), jaxnn.init_train_state(model, params, sgd, key=KEY)
+
+    def by_hand(params):
+        losses = optax.softmax_cross_entropy_with_integer_labels(jaxnn.dense(params, x), y)
+        return losses.mean(axis=1) @ (weights / weights.sum())
+
+    step = jax.jit(lambda state, x: jaxnn.train_step(model, sgd, state, x, y, weights=weights))
+    program = step.lower(start, x).compile()
+    moved = jax.tree.map(np.subtract, params, program(start, x)[0].params)
+    close(moved, jax.jit(jax.grad(by_hand))(params), atol=1e-6)
+    if jax.default_backend() == "cpu":
+        assert program.memory_analysis().temp_size_in_bytes < y.size * 3000 * 4 / 4

@@ -1,0 +1,127 @@
+"""Made-up files, each shaped like a real one that is easy to misread."""
+
+import decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import jaxnn
+from tests.support import ROOT
+
+CASES = ROOT / "tests" / "fixtures" / "tables"
+same = np.testing.assert_array_equal
+
+
+def case(name, **options):
+    return jaxnn.read_table(next(CASES.glob(f"{name}.*")), **options)
+
+
+def test_a_schema_remembers_how_its_table_was_written():
+    schema = case("comma-train").schema
+    same(case("comma-new", schema=schema).x, [[3100, 31], [2250, 40]])
+    same(case("empty-row-new", schema=schema).x, [[2.5, 31], [np.nan, np.nan], [4.5, 40]])
+    same(case("booleans-new", schema=case("booleans-train").schema).x, [[0, 1, 2.5], [1, 0, 3.5]])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message", "way_out", "shape"),
+    [
+        ("thousands", {}, "line 2.*option decimal", {"decimal": ","}, (24, 2)),
+        ("total-row", {"target": "number"}, "line 26.*skip_footer", {"skip_footer": 1}, (24, 4)),
+        ("dates-ambiguous", {}, "line 2.*option day_first", {"day_first": True}, None),
+        ("units-mixed", {}, "line 3.*'g'.*'kg'", {"ignore": ["mass"]}, (24, 1)),
+        ("open-ended", {}, r"line 13.*'3\+'", {"categorical": ["children"]}, (24, 5)),
+        ("unlabelled", {}, "option drop_unlabelled", {"drop_unlabelled": True}, (22, 2)),
+    ],
+)
+def test_a_doubt_is_refused_with_a_way_out_that_works(name, options, message, way_out, shape):
+    with pytest.raises(ValueError, match=message):
+        case(name, **options)
+    found = case(name, **options, **way_out).x.shape
+    assert found == shape or (shape is None and found[0] == 24)
+
+
+def test_one_message_has_every_problem():
+    with pytest.raises(ValueError, match=r"\nline 5,.*\nline 10,.*\nline 17,"):
+        case("three-problems")
+
+
+def test_a_date_is_the_same_numbers_however_it_is_spelled():
+    first, *others = (case(f"dates-{name}") for name in ("repeated", "day-first", "words"))
+    for other in others:
+        same(other.x, first.x)
+    assert first.x[1, 0] - first.x[0, 0] == 17 and first.schema["columns"][0]["categories"] is None
+    timed = case("dates-unique")
+    assert timed.x.shape[1] > first.x.shape[1]
+    np.testing.assert_allclose(timed.x[1, 0] - timed.x[0, 0], 17 + 1 / 24)
+
+
+def test_amounts_are_numbers_and_keep_their_unit(read):
+    same(case("units").x[:2, 0], [74, 88.5])
+    same(case("currency").x[:2, 0], [700, 1250.5])
+    same(case("percent").x[0], [2.9, 2])
+    with pytest.raises(ValueError, match=r"'kW'.*'bhp'"):
+        read("power,age\n55 kW,3\n", schema=case("units").schema)
+
+
+def test_the_option_missing_replaces_the_usual_cells_and_is_remembered():
+    table = case("region-na", missing={"region": [""]})
+    assert (table.schema["columns"][0]["categories"], table.missing_cells) == (
+        ["APAC", "EU", "NA"],
+        6,
+    )
+    schema = case("sentinel", missing={"depth": ["-999"]}).schema
+    same(case("sentinel", schema=schema).x[:2, 0], [12.5, np.nan])
+
+
+def test_text_stays_as_it_is_written():
+    codes = case("codes").classes
+    assert len(codes) == 6 and {"4.1", "4.10", "annex"} < set(codes)
+    jobs = case("single-quotes").schema["columns"][0]["categories"]
+    assert jobs == ["clerk", "retired, early", "self employed"]
+
+
+def test_a_repeated_header_and_a_spreadsheets_unicode_text():
+    with pytest.warns(UserWarning, match="repeats the header"):
+        table = case("header-again")
+    assert (len(table), table.classes) == (24, ["no", "yes"])
+    same(case("unicode-text").x[0], [2.9, 20])
+
+
+def test_a_callers_decimal_context_has_no_effect(read):
+    with decimal.localcontext(prec=2):
+        assert read("x,y\n1,1001\n2,1002\n").classes == ["1001", "1002"]
+
+
+def test_kept_cells_are_as_written_and_follow_their_rows(read):
+    text = "id,x,y\n007,1,a\nNA,2,\n1e3,3,b\n,4,a\n"
+    table = read(text, ignore=["id"], keep=["id", "x"], drop_unlabelled=True)
+    assert table.kept == {"id": ["007", "1e3", ""], "x": ["1", "3", "4"]}
+    same(table.x, [[1], [3], [4]])
+
+
+FRAME = pd.DataFrame(
+    {
+        "size": [1.25, None, 3.0, 4.5],
+        "color": ["red", "blue", None, "red"],
+        "day": pd.to_datetime(["2021-01-20", "2021-02-06", None, "2022-12-31"]),
+        "new": [True, False, True, True],
+        "kind": ["cat", "dog", "cat", "dog"],
+    },
+    index=[9, 7, 8, 5],
+)
+
+
+@pytest.mark.parametrize("form", ["frame", "arrow", "parquet", "xlsx"])
+def test_every_container_gives_the_table_of_the_csv_file(tmp_path, form):
+    FRAME.to_csv(tmp_path / "t.csv", index=False)
+    FRAME.to_parquet(tmp_path / "t.parquet")
+    FRAME.to_excel(tmp_path / "t.xlsx", index=False)
+    given = {"frame": FRAME, "arrow": pa.Table.from_pandas(FRAME, preserve_index=False)}
+    source, expected = given.get(form, tmp_path / f"t.{form}"), jaxnn.read_table(tmp_path / "t.csv")
+    for table in (jaxnn.read_table(source), jaxnn.read_table(source, schema=expected.schema)):
+        assert (table.feature_names, table.classes) == (expected.feature_names, expected.classes)
+        same(table.x, expected.x)
+        same(table.y, expected.y)
