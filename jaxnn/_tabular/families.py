@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jaxnn._core import checks
-from jaxnn._tabular.members import Family, Problem
+from jaxnn._tabular.members import MANY_CLASSES, Family, Problem
 
 _LINEAR = Family((), 0, 0, 0.02, 0, (48,), ((0.01, 0.0), (0.3, 0.0), (1.5, 0.0)))
 _SMOOTH = Family((128, 64), 0, 4, 0.01, 0, (96,), ((0.2, 0.3), (1.5, 0.05)))
@@ -43,13 +43,15 @@ class Choices:
 def plan(problem: Problem, choices: Choices) -> list[Family]:
     networks = [_SMOOTH] if len(problem.y) <= _FEW_ROWS else [_SMOOTH, _SHARP]
     families = [_LINEAR, *networks]
+    if problem.classes > MANY_CLASSES:  # Their logits cost more than the rest of any member.
+        families = networks = [_SMOOTH]
     if choices.hidden is not None:
         hidden = tuple(map(int, choices.hidden))
         families = [own._replace(hidden=hidden) for own in networks] if hidden else [_LINEAR]
     sized = sorted(families, key=lambda own: _weights(problem, own))
-    if (least := _weights(problem, sized[0])) > _MOST_WEIGHTS:
+    if (most := _weights(problem, sized[-1])) > _MOST_WEIGHTS:
         raise ValueError(
-            f"a network would have {least:,} weights, and the limit is {_MOST_WEIGHTS:,}. Give "
+            f"a network would have {most:,} weights, and the limit is {_MOST_WEIGHTS:,}. Give "
             "smaller widths in the option hidden."
         )
     fitted = (_fitted(problem, own, choices, needed=own is sized[0]) for own in sized)
@@ -64,14 +66,14 @@ def _weights(problem: Problem, family: Family) -> int:
 
 def _fitted(problem: Problem, family: Family, choices: Choices, *, needed: bool) -> Family | None:
     rows, weights = len(problem.y) // problem.folds * (problem.folds - 1), _weights(problem, family)
-    members = family.members[: max(needed, 2**24 // (weights * problem.folds))]
-    batch = min(max(2 ** (rows // 48).bit_length(), 32), 1024)
-    batch = min(rows, choices.batch_size or batch)
-    # A step costs as much as 64 more rows, and a row as much as 4,000 more weights.
-    epoch = problem.folds * len(members) * rows * (1 + 64 / batch) * (weights + 4000)
-    if not members or (not needed and epoch > _WORK_A_SECOND * (choices.seconds or math.inf) / 2):
+    batch = min(rows, choices.batch_size or min(max(2 ** (rows // 48).bit_length(), 32), 1024))
+    # A step costs as much as 64 more rows, a row as 4,000 more weights, and a logit as 100.
+    epoch = problem.folds * rows * (1 + 64 / batch) * (weights + 4000 + 100 * problem.classes)
+    if not needed and epoch > _WORK_A_SECOND * (choices.seconds or math.inf) / 2:
         return None
-    epochs = min(family.cycles[0], max(int(_WORK / epoch), _FEWEST_EPOCHS))
+    most = min(int(2 * _WORK / (epoch * _FEWEST_EPOCHS)), 2**22 // weights)
+    members = family.members[: max(1, most)]
+    epochs = min(family.cycles[0], max(int(_WORK / (epoch * len(members))), _FEWEST_EPOCHS))
     return family._replace(
         members=members,
         batch=batch,

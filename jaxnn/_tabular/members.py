@@ -29,6 +29,7 @@ from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.sweep import sweep
 
 _GAIN_RATE = 4.0
+MANY_CLASSES = 500
 
 
 class Family(NamedTuple):
@@ -63,7 +64,8 @@ class Candidate(NamedTuple):
 
     def outputs(self, x: np.ndarray, fold: int) -> np.ndarray:
         params = jax.tree.map(lambda a: a[fold], self.params)
-        return np.asarray(predict(self.model, params, x, state=self.state), float)
+        found = np.asarray(predict(self.model, params, x, state=self.state))
+        return found if found.shape[1] > MANY_CLASSES else found.astype(float)
 
 
 def fold_pieces(problem: Problem, fold_of_row: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -130,11 +130,13 @@ def _trained(
         bar.update(sum(family.cycles) - (found[-1].epochs if found else 0))
         return found
 
-    with bar, concurrent.futures.ThreadPoolExecutor(2) as pool:
+    pool = concurrent.futures.ThreadPoolExecutor(2)
+    with bar:
         try:
             return [own for found in pool.map(one, families) for own in found]
-        finally:
+        finally:  # After an interrupt, a thread ends with its epoch.
             ended.set()
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _blended(

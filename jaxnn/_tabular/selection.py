@@ -1,5 +1,7 @@
 """Chooses the ensemble on out-of-fold predictions, and scores that choice on rows it never saw."""
 
+import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,12 +39,12 @@ def out_of_fold(found: Sequence[Candidate], problem: Problem, y: np.ndarray, uni
         for fold in range(problem.folds)
     ]
     for fold, rows in fold_pieces(problem, fold_of_row):
-        mixed = np.zeros((len(rows), problem.classes or 1))
-        for i in np.flatnonzero(chosen[fold]):
-            outputs = found[i].outputs(problem.encoding.x[rows], fold)
-            mixed += chosen[fold][i] * (np.exp(figures.logs(outputs)) if units is None else outputs)
+        members, x = np.flatnonzero(chosen[fold]), problem.encoding.x[rows]
+        outputs = ((float(chosen[fold][i]), found[i].outputs(x, fold)) for i in members)
         if units is None:
-            scored.add(rows, np.log(np.maximum(mixed, 1e-300)), problem.y[rows])
+            terms = (figures.logs(own) + math.log(share) for share, own in outputs)
+            scored.add(rows, functools.reduce(np.logaddexp, terms), problem.y[rows])
         else:
-            scored.add(rows, (mixed - problem.y[rows]) * units["scale"], None)
+            mean = sum(share * own for share, own in outputs)
+            scored.add(rows, (mean - problem.y[rows]) * units["scale"], None)
     return scored.report(y, problem.weights[: len(y)].astype(float))

@@ -18,15 +18,16 @@ def warn_of_suspects(features: Coded, y: np.ndarray) -> None:
     ranks = np.searchsorted(np.sort(y[rows, 0]), y[rows, 0]) if y.ndim == 2 else y[rows]
     for entry, name, _, place in features.spans:
         column, ignore = features.values[:, place.start], "name it in the option ignore."
+        title = f"the column {quoted(name)}" if entry["name"] else name
         if kind_of(entry) == "number":
-            _warn_of_marker(f"the column {quoted(name)}", column[~np.isnan(column)])
+            _warn_of_marker(title, column[~np.isnan(column)])
         if len(y) < _FEWEST_ROWS:
             continue
         if kind_of(entry) == "number" and _is_id(column, entry["name"]):
-            checks.warn(f"the column {quoted(name)} looks like an id. If it is one, {ignore}")
+            checks.warn(f"{title} looks like an id. If it is one, {ignore}")
         elif _decides(column[rows], ranks, is_class=y.ndim == 1):
             checks.warn(
-                f"the column {quoted(name)} alone all but gives the label, so it may leak it. If "
+                f"{title} alone all but gives the label, so it may leak it. If "
                 f"it will not be known when you predict, {ignore}"
             )
     if y.ndim == 2:

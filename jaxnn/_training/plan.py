@@ -122,11 +122,19 @@ class Plan:
         """Applies `function(run, *shared)` to the one run, or to every run of a sweep."""
         if self.group is None:
             return function(runs, *shared)
+        size = self.group
 
         def local(runs: PyTree, shared: tuple[PyTree, ...]) -> PyTree:
-            if len(jax.tree.leaves(runs)[0]) == self.group:
-                return jax.vmap(lambda run: function(run, *shared))(runs)
-            return jax.lax.map(lambda run: function(run, *shared), runs, batch_size=self.group)
+            count, together = (
+                len(jax.tree.leaves(runs)[0]),
+                jax.vmap(lambda a: function(a, *shared)),
+            )
+            if count == size:
+                return together(runs)
+            # The batch_size of lax.map fails on an empty array.
+            groups = jax.tree.map(lambda a: a.reshape(count // size, size, *a.shape[1:]), runs)
+            results = jax.lax.map(together, groups)
+            return jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), results)
 
         if self.mesh is None:
             return local(runs, shared)

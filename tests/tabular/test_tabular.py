@@ -113,6 +113,13 @@ def test_a_misleading_column_gets_a_warning(column, message):
         linear(jaxnn.read_table(frame().assign(more=column)), epochs=1)
 
 
+def test_members_that_must_step_in_groups_end_the_same(monkeypatch):
+    table = jaxnn.read_table(frame())
+    together = tabular.predict(linear(table, epochs=2), table)
+    monkeypatch.setattr("jaxnn._backend.tuning.group_runs", lambda elements, cpu: 2)
+    close(tabular.predict(linear(table, epochs=2), table), together, atol=1e-5)
+
+
 def test_epochs_and_seconds_are_limits():
     table = jaxnn.read_table(frame())
     assert linear(table, epochs=3).metadata["epochs"] == 3
