@@ -13,6 +13,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [.ci/reference.py]
             filters: ["!^_"]
             heading_level: 3
             merge_init_into_class: true

@@ -1,13 +1,13 @@
 """Plots, which need the `plot` extra. Each draws on `ax`, or a new one, and returns it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.arrays import as_data
-from jaxnn._core.types import ArrayLike, Params, State
+from jaxnn._core.types import ArrayLike, Params, State, Unchecked
 from jaxnn._layers.function import Model, as_layer
 from jaxnn._metrics.functions import calibration_error
 from jaxnn._scoring.whole import predict
@@ -91,14 +91,14 @@ def decision_boundary(
         aspect=ax.get_aspect(),
         interpolation="nearest",
     )
-    style: dict[str, Any] = {"s": 16, "edgecolors": "white", "linewidths": 0.4}
+    style: dict[str, Unchecked] = {"s": 16, "edgecolors": "white", "linewidths": 0.4}
     dots = [ax.scatter(*points[labels == k].T, color=shades(k), **style) for k in range(len(names))]
     _legend(ax, dots, names)
     ax.set_title("Decision boundary")
     return ax
 
 
-def _legend(ax: "Axes", handles: list[Any], names: list[str]) -> None:
+def _legend(ax: "Axes", handles: list[Unchecked], names: list[str]) -> None:
     # The default place is also "best", but warns when many points make the search slow.
     legend = ax.legend(handles, "x" * len(names), loc="best", fontsize="small")
     # Set afterwards, because a legend drops a name that starts with an underscore.

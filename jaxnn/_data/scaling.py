@@ -73,9 +73,9 @@ def standardize(scaler: Scaler, x: ArrayLike) -> Leaf:
             f"under jit the features are {x.dtype}, in which rounding hides the spread of feature "
             f"{blurred.argmax()} about its large mean. Call standardize outside jit, on NumPy data."
         )
-    center, unit, limit, missing = (
+    center, unit, most, filler = (
         jnp.broadcast_to(jnp.asarray(own, x.dtype), x.shape)
         for own in (scaler["mean"], scaler["scale"], limit, missing)
     )
-    result = ((jnp.where(jnp.isnan(x), center, x) - center) / unit).clip(-limit, limit)
-    return poison(jnp.where(jnp.isnan(x), missing, result), jnp.broadcast_to(blurred, x.shape))
+    result = ((jnp.where(jnp.isnan(x), center, x) - center) / unit).clip(-most, most)
+    return poison(jnp.where(jnp.isnan(x), filler, result), jnp.broadcast_to(blurred, x.shape))

@@ -1,5 +1,7 @@
 """The layers of a model for tables. `tabular.train` builds them, and model files name them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,11 +73,8 @@ class TableFeatures(Layer):
             "table": (sum(self.categories) + len(self.categories), self.embedding),
         }
         state = dict.fromkeys(["edge", "slope"], (self.bins, self.numbers))
-        params, state = (
-            {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in own.items()}
-            for own in (params, state)
-        )
-        return params, state
+        outline = functools.partial(jax.ShapeDtypeStruct, dtype=np.float32)
+        return {k: outline(v) for k, v in params.items()}, {k: outline(v) for k, v in state.items()}
 
     def init(self, key: Array) -> Params:
         shapes = self._shapes()[0]

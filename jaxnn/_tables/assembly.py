@@ -49,7 +49,7 @@ def assemble(
             "header": body.head.names is not None,
             "width": body.head.width,
         } | {name: value for name, value in written.items() if value}
-    y = answer and answer.whole()[kept]
+    y = answer.whole()[kept] if answer else None
     if answer and y is not None:
         y = lookups[answer][0, y].astype(np.int32) if answer in lookups else y[:, None]
     values = _values(features, lookups, len(lines))[kept]

@@ -79,7 +79,7 @@ def fields(cell: str) -> Moment | None:
     text, hours, zone = " ".join(cell.lower().split()), None, 0.0
     if time := _TIME.search(text):
         hour, minute, second, half, sign, ahead, more = time.groups()
-        hours = int(hour) % 12 + 12 * (half == "p") if half else int(hour)
+        hours = float(int(hour) % 12 + 12 * (half == "p") if half else hour)
         hours += int(minute) / 60 + float((second or "0").replace(",", ".")) / 3600
         zone = (int(ahead) + int(more or 0) / 60) * int(f"{sign}1") if sign else 0.0
         if not (text := text[: time.start()]):

@@ -12,10 +12,8 @@ _MEND = "Remove it, or set the option skip_footer if it is at the end."
 def _sums_up(values: np.ndarray, row: int, start: int) -> bool:
     above = values[start:row][~np.isnan(values[start:row])]
     total = above.sum()
-    return (
-        np.count_nonzero(above) > 1
-        and bool(total)
-        and abs(values[row] - total) <= 1e-4 * abs(total)
+    return bool(
+        np.count_nonzero(above) > 1 and total and abs(values[row] - total) <= 1e-4 * abs(total)
     )
 
 

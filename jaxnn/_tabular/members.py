@@ -129,7 +129,7 @@ def candidates(
     """Each cycle's candidates. `on_epoch` tells whether to go on."""
     first = problem.encoding.layer(family.bins, family.waves)
     model = architecture(first, family.hidden, problem.classes or 1)
-    state = [problem.encoding.bins(family.bins), *({} for _ in model.layers[1:])]
+    state: State = [problem.encoding.bins(family.bins), *({} for _ in model.layers[1:])]
     x, folds = problem.encoding.x, problem.folds
     seed = np.asarray(jax.random.key_data(problem.key)).tolist()
     runs = enumerate(own for _, own in family.members for _ in range(folds))
@@ -145,7 +145,7 @@ def candidates(
             raise StopTraining
 
     for epochs in family.cycles:
-        grid = {"rate": [family.rate], "start": [done * steps], "steps": [epochs * steps]}
+        grid: PyTree = {"rate": [family.rate], "start": [done * steps], "steps": [epochs * steps]}
         result = sweep(
             model,
             x,

@@ -25,7 +25,7 @@ def shares(
     """Adds, again and again, the candidate that helps most (Caruana et al., 2004)."""
     counts, total = np.zeros(len(found)), np.zeros(len(problem.y))
     for picks in range(1, _PICKS + 1):
-        best = np.argmin([loss((total + own.fit) / picks, problem, weights) for own in found])
+        best = int(np.argmin([loss((total + own.fit) / picks, problem, weights) for own in found]))
         counts[best] += 1
         total += found[best].fit
     return counts / _PICKS
@@ -39,7 +39,7 @@ def out_of_fold(found: Sequence[Candidate], problem: Problem, y: np.ndarray, uni
         for fold in range(problem.folds)
     ]
     for fold, rows in fold_pieces(problem, fold_of_row):
-        members, x = np.flatnonzero(chosen[fold]), problem.encoding.x[rows]
+        members, x = np.flatnonzero(chosen[fold]).tolist(), problem.encoding.x[rows]
         outputs = ((float(chosen[fold][i]), found[i].outputs(x, fold)) for i in members)
         if units is None:
             terms = (figures.logs(own) + math.log(share) for share, own in outputs)

@@ -91,8 +91,8 @@ def descend(
         def one(divisor: Divisor, rows: Rows, key: Array) -> PyTree:
             function = functools.partial(mean, divisor, cpu, with_grads and objective.first_order)
             if not with_grads:
-                function = function if size == batch.size else jax.checkpoint(function)
-                value, rest = function(free, rows, key)
+                lean = function if size == batch.size else jax.checkpoint(function)
+                value, rest = lean(free, rows, key)
                 return (value, None), rest
             (value, rest), grads = jax.value_and_grad(function, has_aux=True)(free, rows, key)
             return (value, grads), rest
