@@ -75,3 +75,36 @@ def table():
     """A made-up table with a text column and missing cells."""
     rows = (f"{i % 3 + i / 100 if i % 7 else ''},{'ab'[i % 2]},{'xyz'[i % 3]}" for i in range(60))
     return "\n".join(["size,kind,label", *rows, ""])
+
+
+# From format 2 on.
+
+
+def wide_model():
+    """Every layer that format 2 added, but those of tables."""
+    mix = jaxnn.Attention(4, 2, kv_heads=1, causal=True, window=2, rotary=100)
+    layers = [
+        jaxnn.transformer(4, 4, 1, 2),
+        jaxnn.PositionEmbedding(8, 4),
+        jaxnn.Parallel([jaxnn.LSTM(4, 2), jaxnn.GRU(4, 2, reverse=True)]),
+        jaxnn.Remat(mix),
+        jaxnn.Frozen(jaxnn.Conv(4, 4, (2,), padding="causal", groups=2)),
+        jaxnn.ConvTranspose(4, 4, (2,), stride=2),
+        jaxnn.GroupNorm(4, 2),
+        jaxnn.MaxPool((2,)),
+        jaxnn.AvgPool((2,), stride=1),
+        jaxnn.LowPrecision(jaxnn.GlobalPool("last")),
+        jaxnn.Ensemble(jaxnn.Dense(4, 4), 2),
+        jaxnn.Reshape((2, 2)),
+    ]
+    return jaxnn.Sequential(layers)
+
+
+def train_more(kind, epochs, **options):
+    """A sweep with folds, or a weighted stream. Both keep an average."""
+    model = jaxnn.mlp([2, 4, 3], dropout=0.25)
+    options |= {"key": KEY, "epochs": epochs, "ema": 0.9, "params": fixed_params(model)}
+    if kind == "folds":
+        return jaxnn.sweep(model, X, Y, folds=2, batch_size=8, **options)
+    batches = [(X[i::2], Y[i::2], WEIGHTS[i::2]) for i in range(2)]
+    return jaxnn.fit_batches(model, batches=batches, optimizer=ADAM, **options)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support import ROOT, close, same_bits
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASED = json.loads((FIXTURES / "results_v1.json").read_text())
+RELEASED |= json.loads((FIXTURES / "results_v2.json").read_text())
 RUNS = {
     "fit": (recipes.train, "fit"),
     "sweep": (recipes.train, "sweep"),
@@ -61,3 +63,23 @@ def test_a_version_1_checkpoint_and_the_same_seed_both_end_as_released(tmp_path,
     assert epochs == [2, 3]
     for run in (resumed, train(kind, 4)):
         as_released(name, (run.params, run.state, run.history))
+
+
+def test_version_2_model_files(tmp_path):
+    saved = jaxnn.load(FIXTURES / "model_v2.safetensors")
+    assert saved.model == recipes.wide_model()
+    outputs = saved.model.apply(saved.params, [[0, 3, 1, 2]], state=saved.state)
+    close(outputs, np.array(RELEASED["model_v2"]), atol=0.03)  # One layer has 16 bits.
+    saved = jaxnn.load(FIXTURES / "table_v2.safetensors")
+    table = jaxnn.read_table(FIXTURES / "tables" / "dates-day-first.csv", schema=saved.schema)
+    as_released("table_v2", jaxnn.tabular.predict(saved, table))
+
+
+@pytest.mark.parametrize("kind", ["folds", "stream"])
+def test_a_version_2_checkpoint_ends_as_released(tmp_path, kind):
+    path, epochs = shutil.copy(FIXTURES / f"{kind}_v2.safetensors", tmp_path), []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*only compared on a few probes")
+        run = recipes.train_more(kind, 4, checkpoint=path, on_report=lambda i, _: epochs.append(i))
+    assert epochs == [2, 3]
+    as_released(f"{kind}_v2", (run.params, run.history))
