@@ -206,7 +206,6 @@ def write(options, model, params, state):
         reference = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
         padded = jaxnn.pad(prompts)
         real = np.asarray(padded.real_steps)
-        # In float32 the reference's own rounding can reach the tolerance.
         theirs, exact = (
             reference.to(kind)(torch.tensor(padded.values).long()).logits.detach().numpy()[real]
             for kind in (torch.float32, torch.float64)
