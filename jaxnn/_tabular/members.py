@@ -107,7 +107,9 @@ def _drawn(problem: Problem, model: Sequential, frequency: float, seed: PyTree) 
     first, *others = jax.tree.map(lambda a: np.zeros(a.shape), model._shapes()[0])
     first["frequency"] = frequency * random.standard_normal(first["frequency"].shape)
     first["phase"] = random.random(first["phase"].shape)
-    for own in filter(None, others[:-1]):
+    # The last layer starts at zero, unless it alone could tell the embeddings which way to move.
+    is_stuck = len(others) == 1 and first["table"].size
+    for own in filter(None, others if is_stuck else others[:-1]):
         own["weight"] = random.standard_normal(own["weight"].shape) / len(own["weight"]) ** 0.5
     if problem.classes:
         counts = np.bincount(problem.y, problem.weights, problem.classes)
