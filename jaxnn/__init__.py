@@ -196,4 +196,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name != "sklearn":  # It is not in `__all__`, since it needs an extra.
         raise AttributeError(f"module 'jaxnn' has no attribute {name!r}")
-    return __import__("jaxnn.sklearn").sklearn
+    import importlib
+
+    return importlib.import_module("jaxnn.sklearn")
