@@ -78,7 +78,7 @@ def decision_boundary(
 
     palette = colormaps["tab10"] if len(names) <= 10 else colormaps["turbo"].resampled(len(names))
     shades = colors.ListedColormap(palette(np.arange(len(names))))
-    regions = np.ma.masked_array(scores.argmax(axis=-1), np.isnan(scores).any(axis=-1))
+    regions: np.ndarray = np.ma.masked_array(scores.argmax(axis=-1), np.isnan(scores).any(axis=-1))
     # An image, because placing the legend over a mesh would test each of its cells.
     ax.imshow(
         regions,

@@ -29,7 +29,7 @@ def save(
     is_flat = is_small and len(table.feature_names) == 2
     panels = 2 + bool(classes) + is_small + is_flat
     figure = Figure(figsize=(4.6 * panels, 4.2), layout="constrained")
-    axes = iter(figure.subplots(1, panels))
+    axes = (figure.add_subplot(1, panels, i + 1) for i in range(panels))
 
     ax = next(axes)
     ax.plot(saved.metadata["history"]["loss"], "--", label="training")
