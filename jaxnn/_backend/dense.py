@@ -1,11 +1,19 @@
-"""`x @ weight + bias` in the layouts that are quickest on CPU for narrow layers."""
+"""`x @ weight + bias` in the layouts that are quickest on CPU."""
 
 import functools
 
+import jax
 import jax.numpy as jnp
 
 from jaxnn._backend import tuning
 from jaxnn._core.types import Array
+
+
+def product(x: Array, weight: Array) -> Array:
+    """`x @ weight` with the leading axes as one, which spares the gradient a transposed copy."""
+    if x.ndim <= 2 or any(jax.typeof(x).sharding.spec):
+        return x @ weight
+    return (jax.lax.collapse(x, 0, -1) @ weight).reshape(*x.shape[:-1], weight.shape[1])
 
 
 def feature_major(x: Array, weight: Array, bias: Array | None) -> Array:

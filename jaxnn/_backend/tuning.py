@@ -38,13 +38,16 @@ SHUFFLE_ROWS = 2**16
 CALL_SECONDS = 0.2
 
 
-def tile_rows(width: int, *, cpu: bool, positions: int = 1) -> int:
+def tile_rows(width: int, *, cpu: bool, positions: int = 1, convolves: bool = False) -> int:
     """How many rows to score at once, where the widest activation has `width` elements a row.
 
     On CPU a tile's activations stay in cache up to about 4 MB, which makes 2-64-3 five times as
     fast as one untiled pass. Much smaller tiles are not shared between threads, unless each row
-    is many `positions` of an image or a sequence.
+    is many `positions` of an image or a sequence. XLA fuses convolutions and tiles them itself,
+    which takes up to 1.6 times as long on a few rows.
     """
+    if cpu and convolves:
+        return max(2**22 // width, 1)
     if cpu and positions > 1:
         return max(2**18 // width, min(512 // positions, 2**24 // width), 1)
     if cpu:
@@ -52,14 +55,19 @@ def tile_rows(width: int, *, cpu: bool, positions: int = 1) -> int:
     return max(2**27 // width, 1)
 
 
-def gradient_rows(rows: int, widest: int, total: int, params: int, *, cpu: bool) -> int:
+def gradient_rows(
+    rows: int, widest: int, total: int, params: int, *, cpu: bool, positions: int = 1
+) -> int:
     """How many of a batch's rows go through the model and back at once.
 
     A row has `widest` elements in one layer, and `total` in all. Tiles keep activations in cache,
     and a large vocabulary's logits small. Each adds its own gradient to all the `params`, so it
-    must hold at least as many elements.
+    must hold at least as many elements. Where a row is many `positions`, up to a thousand of them
+    gain more in the products than they lose in the cache.
     """
     most = max((2**18 if cpu else 2**27) // widest, params // total, 1)
+    if positions > 1 and most * positions <= 512:
+        most *= 2
     if rows < 4 * most:
         return rows
     return next((size for size in range(most, most // 2, -1) if not rows % size), most)

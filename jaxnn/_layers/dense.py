@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxnn._backend import draws
+from jaxnn._backend.dense import product
 from jaxnn._core import checks, values
 from jaxnn._core.arrays import as_array, common_float
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, Shape, State
@@ -100,7 +101,7 @@ def dense(params: Params, x: ArrayLike) -> Array:
     if weight.ndim != 2:
         raise ValueError(f"weight must have shape (in, out), but has shape {weight.shape}.")
     checks.width(x.shape, weight.shape[0])
-    return with_bias(x @ weight, bias)
+    return with_bias(product(x, weight), bias)
 
 
 class Dense(Stepwise):

@@ -54,11 +54,12 @@ def forward(
 
 
 class Footprint(NamedTuple):
-    """The elements that one row takes up, and how many rows it gives the largest product."""
+    """The elements that one row takes up."""
 
     widest: int
     total: int
-    positions: int = 1
+    positions: int = 1  # How many rows it gives the largest product.
+    convolves: bool = False  # Whether that product is a convolution.
 
 
 def footprint(model: Layer, params: Params, state: State, x: Inputs, key: Leaf) -> Footprint:
@@ -75,11 +76,12 @@ def footprint(model: Layer, params: Params, state: State, x: Inputs, key: Leaf) 
         for array in (variable.aval for variable in equation.outvars):
             if any(size and size % rows == 0 for size in getattr(array, "shape", ())):
                 sizes.append(array.size // rows)
-                if equation.primitive.name.startswith(("dot", "conv_")):
+                if (name := equation.primitive.name).startswith(("dot", "conv_")):
                     total += times * sizes[-1]
-                    products.append((times * sizes[-1], math.prod(array.shape[:-1]) // rows))
+                    positions = math.prod(array.shape[:-1]) // rows
+                    products.append((times * sizes[-1], positions, name.startswith("conv_")))
     widest = max(1, *sizes)
-    return Footprint(widest, max(widest, total), max(products, default=(0, 1))[1])
+    return Footprint(widest, max(widest, total), *max(products, default=(0, 1, False))[1:])
 
 
 def trains_in_tiles(model: Layer, state: State) -> bool:

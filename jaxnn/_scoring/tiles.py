@@ -48,7 +48,9 @@ def most_rows(model: Layer, trained: Trained, x: Inputs, batch_size: int | None,
     params, state, key = trained
     state = checked_state(model, params, state)
     each = running.footprint(model, params, state, x, key)
-    return tuning.tile_rows(each.widest, cpu=cpu, positions=each.positions)
+    return tuning.tile_rows(
+        each.widest, cpu=cpu, positions=each.positions, convolves=each.convolves
+    )
 
 
 def _even_tiles(

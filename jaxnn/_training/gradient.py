@@ -53,7 +53,9 @@ def _piece_rows(objective: Objective, old: TrainState, batch: Rows, cpu: bool) -
         return size
     each = running.footprint(task.body, old.params, old.state, batch.x, old.key)
     params = sum(leaf.size for leaf in jax.tree.leaves(old.params))
-    return tuning.gradient_rows(size, each.widest, each.total, params, cpu=cpu)
+    return tuning.gradient_rows(
+        size, each.widest, each.total, params, cpu=cpu, positions=each.positions
+    )
 
 
 def descend(
