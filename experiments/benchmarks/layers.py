@@ -103,7 +103,7 @@ def speed() -> None:
     for name, case in CASES.items():
         cells = []
         for works in contestants(case, batches := batches_for(case)):
-            times = race(works, rounds=3)
+            times = race(works, rounds=5)
             cells += [f"{times['jaxnn'] / batches * 1e3:.3g}"]
             cells += [ratio(times, "flax"), ratio(times, "torch")]
         row(name, *cells)

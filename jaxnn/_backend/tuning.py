@@ -62,11 +62,11 @@ def gradient_rows(
 
     A row has `widest` elements in one layer, and `total` in all. Tiles keep activations in cache,
     and a large vocabulary's logits small. Each adds its own gradient to all the `params`, so it
-    must hold at least as many elements. Where a row is many `positions`, up to a thousand of them
-    gain more in the products than they lose in the cache.
+    must hold at least as many elements. Where a row is many `positions`, twice the rows gain more
+    in the products than they lose in the cache, so they are taken while memory stays modest.
     """
     most = max((2**18 if cpu else 2**27) // widest, params // total, 1)
-    if positions > 1 and most * positions <= 512:
+    if positions > 1 and most * widest <= 2**23:
         most *= 2
     if rows < 4 * most:
         return rows
