@@ -58,7 +58,7 @@ def rivals(
     if not _few(scores):
         # On CPU, writing one entry in each row beats testing every entry.
         written = jnp.vectorize(lambda row, k: row.at[k].set(0), signature="(n),()->(n)")
-        if not any(jax.typeof(scores).sharding.spec):
+        if not devices.is_split_by_type(scores):
             masked = tuning.for_platform(
                 lambda cpu: written(whole, labels) if cpu else masked, None
             )

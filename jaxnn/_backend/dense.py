@@ -5,13 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend import tuning
+from jaxnn._backend import devices, tuning
 from jaxnn._core.types import Array
 
 
 def product(x: Array, weight: Array) -> Array:
     """`x @ weight` with the leading axes as one, which spares the gradient a transposed copy."""
-    if x.ndim <= 2 or any(jax.typeof(x).sharding.spec):
+    if x.ndim <= 2 or devices.is_split_by_type(x):
         return x @ weight
     return (jax.lax.collapse(x, 0, -1) @ weight).reshape(*x.shape[:-1], weight.shape[1])
 

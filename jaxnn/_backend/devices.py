@@ -41,6 +41,11 @@ def may_be_spread(tree: PyTree) -> bool:
     return any(len(array.sharding.device_set) > 1 for array in arrays)
 
 
+def is_split_by_type(array: jax.Array) -> bool:
+    """Whether it lies along an explicit mesh axis, where JAX refuses some reshapes and scatters."""
+    return any(jax.typeof(array).sharding.spec)
+
+
 def shares(mesh: Mesh | None) -> int:
     return 1 if mesh is None else mesh.shape[AXIS]
 

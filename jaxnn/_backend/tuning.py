@@ -38,7 +38,7 @@ SHUFFLE_ROWS = 2**16
 CALL_SECONDS = 0.2
 
 
-def tile_rows(width: int, *, cpu: bool, positions: int = 1, convolves: bool = False) -> int:
+def tile_rows(width: int, *, cpu: bool, positions: int, convolves: bool) -> int:
     """How many rows to score at once, where the widest activation has `width` elements a row.
 
     On CPU a tile's activations stay in cache up to about 4 MB, which makes 2-64-3 five times as
@@ -56,7 +56,7 @@ def tile_rows(width: int, *, cpu: bool, positions: int = 1, convolves: bool = Fa
 
 
 def gradient_rows(
-    rows: int, widest: int, total: int, params: int, *, cpu: bool, positions: int = 1
+    rows: int, widest: int, total: int, params: int, *, cpu: bool, positions: int
 ) -> int:
     """How many of a batch's rows go through the model and back at once.
 

@@ -81,7 +81,8 @@ def footprint(model: Layer, params: Params, state: State, x: Inputs, key: Leaf) 
                     positions = math.prod(array.shape[:-1]) // rows
                     products.append((times * sizes[-1], positions, name.startswith("conv_")))
     widest = max(1, *sizes)
-    return Footprint(widest, max(widest, total), *max(products, default=(0, 1, False))[1:])
+    _, positions, convolves = max(products, default=(0, 1, False))
+    return Footprint(widest, max(widest, total), positions, convolves)
 
 
 def trains_in_tiles(model: Layer, state: State) -> bool:

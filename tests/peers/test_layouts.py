@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxnn
+from tests.support import KEY, close
 
-KEY = jax.random.key(0)
 STEPS, IMAGES = (
     np.random.default_rng(0).normal(size=s).astype("f4") for s in [(2, 5, 4), (2, 5, 6, 4)]
 )
@@ -41,7 +41,7 @@ def equinox(kind, *sizes, **options):
 
 
 def agree(layer, params, x, theirs):
-    np.testing.assert_allclose(layer.apply(params, x), theirs, rtol=1e-4, atol=1e-5)
+    close(layer.apply(params, x), theirs, rtol=1e-4, atol=1e-5)
 
 
 def pair(part):
