@@ -108,3 +108,61 @@ def train_more(kind, epochs, **options):
         return jaxnn.sweep(model, X, Y, folds=2, batch_size=8, **options)
     batches = [(X[i::2], Y[i::2], WEIGHTS[i::2]) for i in range(2)]
     return jaxnn.fit_batches(model, batches=batches, optimizer=ADAM, **options)
+
+
+# Written by the last release that had private hooks in place of traits.
+
+IMAGES = np.float32(np.arange(20 * 16) * 5 % 13 / 6 - 1).reshape(20, 4, 4, 1)
+IDS = jaxnn.pad([(np.arange(2 + i % 4) * 3 + i) % 5 for i in range(20)])
+CNN = jaxnn.Sequential(
+    [
+        jaxnn.Conv(1, 4, (3, 3)),
+        jaxnn.BatchNorm(4),
+        jaxnn.Activation("relu"),
+        jaxnn.MaxPool((2, 2)),
+        jaxnn.Flatten(),
+        jaxnn.Dense(16, 3),
+    ]
+)
+
+
+class Reader(jaxnn.Composite):
+    """A user's composite, with an array of its own."""
+
+    width: int
+
+    def parts(self):
+        return {
+            "embed": jaxnn.Embedding(5, self.width),
+            "mix": jaxnn.Attention(self.width, 2),
+            "drop": jaxnn.Dropout(0.25),
+            "pool": jaxnn.GlobalPool("mean"),
+            "head": jaxnn.Dense(self.width, 3),
+        }
+
+    def init(self, key):
+        return super().init(key) | {"gain": jnp.full((), 0.5)}
+
+    def call(self, run, x):
+        h = run("embed", x)
+        h = h + run.params["gain"] * run("drop", run("mix", h))
+        return run("head", run("pool", jnp.tanh(h)))
+
+
+_LANGUAGE = jaxnn.transformer(5, 4, 2, 2, dropout=0.25)
+_DECODER = jaxnn.ConvTranspose(1, 2, (2, 2), stride=2)
+_LARGER = IMAGES.repeat(2, 1).repeat(2, 2).repeat(2, 3)
+LAYER_RUNS = {
+    "transformer": (_LANGUAGE, IDS, (IDS.values + 1) % 5, {}),
+    "low_precision": (jaxnn.LowPrecision(_LANGUAGE), IDS, (IDS.values + 1) % 5, {}),
+    "conv_transpose": (_DECODER, IMAGES, _LARGER, {"loss": jaxnn.squared_error}),
+    "ema": (CNN, IMAGES, Y, {"ema": 0.9}),
+    "composite": (Reader(4), IDS, Y, {}),
+}
+SGD = optax.sgd(0.05, momentum=0.5)
+
+
+def train_layers(kind, epochs, **options):
+    model, x, y, more = LAYER_RUNS[kind]
+    options |= more | {"key": KEY, "epochs": epochs, "batch_size": 8, "optimizer": SGD}
+    return jaxnn.fit(model, model.init(KEY), x, y, **options)

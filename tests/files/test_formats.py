@@ -15,6 +15,7 @@ from tests.support import ROOT, close, same_bits
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASED = json.loads((FIXTURES / "results_v1.json").read_text())
 RELEASED |= json.loads((FIXTURES / "results_v2.json").read_text())
+RELEASED |= json.loads((FIXTURES / "results_layers_v2.json").read_text())
 RUNS = {
     "fit": (recipes.train, "fit"),
     "sweep": (recipes.train, "sweep"),
@@ -23,8 +24,8 @@ RUNS = {
 }
 
 
-def as_released(name, tree):
-    close(jax.tree.leaves(tree), [np.array(leaf) for leaf in RELEASED[name]], atol=1e-4)
+def as_released(name, tree, tolerance=1e-4):
+    close(jax.tree.leaves(tree), [np.array(leaf) for leaf in RELEASED[name]], atol=tolerance)
 
 
 def test_a_version_1_model_file(tmp_path):
@@ -83,3 +84,26 @@ def test_a_version_2_checkpoint_ends_as_released(tmp_path, kind):
         run = recipes.train_more(kind, 4, checkpoint=path, on_report=lambda i, _: epochs.append(i))
     assert epochs == [2, 3]
     as_released(f"{kind}_v2", (run.params, run.history))
+
+
+@pytest.mark.parametrize(("name", "kind"), [("cnn", "ema"), ("composite", "composite")])
+def test_a_cnn_and_a_users_composite_open_and_compute_as_released(name, kind):
+    path, (model, x, *_) = FIXTURES / f"{name}_model_v2.safetensors", recipes.LAYER_RUNS[kind]
+    saved = jaxnn.load(path, custom_layers=[recipes.Reader])
+    assert saved.model == model
+    as_released(f"{name}_model", model.apply(saved.params, x[:4], state=saved.state))
+
+
+@pytest.mark.parametrize("kind", recipes.LAYER_RUNS)
+def test_checkpoints_of_layers_and_the_same_seed_both_end_as_released(tmp_path, kind):
+    path, epochs = shutil.copy(FIXTURES / f"{kind}_run_v2.safetensors", tmp_path), []
+    with pytest.warns(UserWarning, match="only compared on a few probes"):
+        resumed = recipes.train_layers(
+            kind, 4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch)
+        )
+    assert epochs == [2, 3]
+    for run in (resumed, recipes.train_layers(kind, 4)):
+        tolerance = 0.03 if kind == "low_precision" else 1e-4
+        as_released(f"{kind}_run", (run.train_state.params, run.history), tolerance)
+        if kind == "ema":
+            as_released("ema_average", run.params)
