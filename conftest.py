@@ -2,6 +2,8 @@
 
 XLA's optimizer is off, except in tests marked `optimized`. Compiled programs go to a folder that
 lasts for one run, so that workers share them, and each file can end by freeing its memory.
+
+With JAXNN_TEST_STOCK=1, XLA is as users have it: optimizing, and with one device.
 """
 
 import contextlib
@@ -21,7 +23,9 @@ import optax
 import pytest
 from jax._src import compiler
 
-jax.config.update("jax_num_cpu_devices", 4)
+STOCK = os.environ.get("JAXNN_TEST_STOCK") == "1"
+if not STOCK:
+    jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 # Tracing makes many small objects, and lowering records where each one came from.
@@ -33,16 +37,33 @@ in_force = {}
 
 
 def pytest_configure(config):
-    if not hasattr(config, "workerinput"):
+    if "JAXNN_TEST_CACHE" not in os.environ:
         folder = os.environ["JAXNN_TEST_CACHE"] = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     jax.config.update("jax_compilation_cache_dir", os.environ["JAXNN_TEST_CACHE"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `breadth`, every case but the first is slow."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("breadth"):
+            if item.function in seen:
+                item.add_marker("slow")
+            seen.add(item.function)
+        if STOCK and item.get_closest_marker("devices"):
+            item.add_marker(pytest.mark.skip(reason="it needs several devices"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compiler_options():
     """JAX has no public way to set XLA's options for a while."""
+    if STOCK:
+        QUICK.clear()
+        yield
+        return
     older_emitters = {
         "xla_cpu_use_fusion_emitters": False
     }  # Three times as quick, where it exists.

@@ -9,8 +9,8 @@ from jaxnn._data.splits import split
 from jaxnn._files.models import SavedModel, load, save
 from jaxnn._generation.generate import generate
 from jaxnn._layers.activations import Activation
+from jaxnn._layers.applying import apply_training
 from jaxnn._layers.attention import Attention, attention
-from jaxnn._layers.base import Layer
 from jaxnn._layers.batch_norm import BatchNorm, batch_norm, init_batch_norm
 from jaxnn._layers.composite import Composite
 from jaxnn._layers.containers import Parallel, Sequential, mlp
@@ -30,6 +30,7 @@ from jaxnn._layers.norms import (
     rms_norm,
 )
 from jaxnn._layers.pooling import AvgPool, GlobalPool, MaxPool, avg_pool, global_pool, max_pool
+from jaxnn._layers.protocol import Layer, Traits
 from jaxnn._layers.recurrent import GRU, LSTM, gru, lstm
 from jaxnn._layers.shapes import Flatten, Reshape
 from jaxnn._layers.stacked import Ensemble, Repeat
@@ -61,8 +62,8 @@ from jaxnn._metrics.functions import (
 )
 from jaxnn._metrics.names import Metric
 from jaxnn._metrics.ranking import roc_auc
+from jaxnn._scoring.arrays import evaluate, predict
 from jaxnn._scoring.stream import evaluate_batches
-from jaxnn._scoring.whole import evaluate, predict
 from jaxnn._tables.features import Table
 from jaxnn._tables.read import read_table
 from jaxnn._training.fit import fit, fit_batches
@@ -114,8 +115,10 @@ __all__ = [
     "SweepResult",
     "Table",
     "TrainState",
+    "Traits",
     "absolute_error",
     "accuracy",
+    "apply_training",
     "attention",
     "avg_pool",
     "balanced_accuracy",

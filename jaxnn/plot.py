@@ -10,7 +10,7 @@ from jaxnn._core.arrays import as_data
 from jaxnn._core.types import ArrayLike, Params, State, Unchecked
 from jaxnn._layers.function import Model, as_layer
 from jaxnn._metrics.functions import calibration_error
-from jaxnn._scoring.whole import predict
+from jaxnn._scoring.arrays import predict
 from jaxnn._training.results import FitResult
 from jaxnn._training.sweep_result import SweepResult, mean_and_margin
 

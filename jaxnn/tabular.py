@@ -11,7 +11,7 @@ from jaxnn._data.scaling import standardize
 from jaxnn._files.models import SavedModel
 from jaxnn._layers.columns import Blend
 from jaxnn._layers.containers import Sequential
-from jaxnn._scoring import whole
+from jaxnn._scoring import arrays
 from jaxnn._tables.features import Coded, Table, in_pieces
 from jaxnn._tabular import figures, recipe
 from jaxnn._tabular.families import Choices
@@ -165,7 +165,7 @@ def _outputs(saved: SavedModel, x: Table | Coded) -> Iterator[tuple[slice, np.nd
         rows = slice(rows.stop, rows.stop + len(piece))
         piece = piece if saved.scaler is None else standardize(saved.scaler, piece)
         outputs = np.asarray(
-            whole.predict(model, params, piece, state=state, logits=bool(classes)), float
+            arrays.predict(model, params, piece, state=state, logits=bool(classes)), float
         )
         if outputs.shape[1:] != (classes or 1,):
             raise ValueError(

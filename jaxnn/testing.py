@@ -5,7 +5,8 @@ import jax
 from jaxnn._core.types import Inputs
 from jaxnn._laws import programs, values
 from jaxnn._laws.subject import BrokenLaw, Subject
-from jaxnn._layers.base import Layer, require_layer, title
+from jaxnn._layers.protocol import Layer, require_layer
+from jaxnn._layers.structure import title
 
 __all__ = ["check_layer"]
 

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from jaxnn._cli import main
 from tests.support import output_of, start_python
 
 
+@pytest.mark.slow
 def test_the_learners_walk_gives_the_commands_figures(capsys):
     walk = start_python("experiments/baseline.py")
     assert main(["baseline", "--json"]) == 0
@@ -14,11 +17,13 @@ def test_the_learners_walk_gives_the_commands_figures(capsys):
     assert output_of(walk).splitlines()[-2:] == expected
 
 
+@pytest.mark.slow
 def test_jaxnn_is_right_on_every_hard_input():
     values = output_of(start_python("experiments/hard_inputs.py")).split("\n\n")[0]
     assert {line.split(" | ")[2] for line in values.splitlines()[2:]} == {"right"}
 
 
+@pytest.mark.slow
 def test_the_launch_script_gives_both_processes_one_figure():
     lines = output_of(start_python("experiments/processes.py")).splitlines()
     first, second = (float(line.split()[-1]) for line in lines if "accuracy" in line)

@@ -37,6 +37,7 @@ def test_a_slow_search_for_the_legends_place_gives_no_warning(ax, monkeypatch):
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["loss"]
 
 
+@pytest.mark.slow
 def test_curves_show_a_run_and_a_sweeps_means_with_bands(ax):
     model, params, x, y = problem()
     run = jaxnn.fit(model, params, x, y, key=KEY, epochs=3, validation=(x, y))

@@ -91,6 +91,7 @@ BROKEN = [
 
 
 @pytest.mark.parametrize(("law", "layer", "x"), BROKEN)
+@pytest.mark.breadth
 def test_a_broken_law_is_named(law, layer, x):
     with pytest.raises(AssertionError, match=f"breaks law {law}:"):
         jaxnn.testing.check_layer(layer, x)
@@ -106,5 +107,6 @@ def test_a_broken_law_is_named(law, layer, x):
         (Sequential([Flatten(), Dropout(0.5), Activation("softmax")]), sequences((6, 6))),
     ],
 )
+@pytest.mark.breadth
 def test_lawful_layers_pass(layer, x):
     assert jaxnn.testing.check_layer(layer, x) is None

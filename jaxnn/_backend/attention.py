@@ -8,10 +8,40 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._backend import tuning
+from jaxnn._core.arrays import widen
 from jaxnn._core.types import Array, Leaf, Unchecked
 
 # Of queries, keys and values, and of the positions of the first query and the first key.
 Attend = Callable[[Array, Array, Array, Leaf, Leaf], Array]
+
+
+def attention(
+    attend: Attend,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool,
+    window: int | None,
+    drops: bool,
+    may_fuse: bool,
+) -> Array:
+    """`attend` over all steps, for arrays of shape `(batch, time, heads, features)`.
+
+    The last two axes of the result are time and features.
+    """
+    if may_fuse and not drops and has_fused_kernel(q, k):
+        return fused(q, k, v, scale=1.0, is_causal=causal).swapaxes(1, 2)
+    heads = grouped(q, k), k.swapaxes(1, 2), v.swapaxes(1, 2)
+    blocks = functools.partial(in_blocks, attend, *heads, causal=causal, window=window)
+    # Dropout must draw the same mask on every back end.
+    return tuning.for_platform(lambda cpu: blocks(cpu=cpu), True if drops else None)
+
+
+def grouped(q: Array, k: Array) -> Array:
+    """The queries as `(batch, kv heads, group, time, features)`."""
+    batch, time, heads, width = q.shape
+    return jnp.moveaxis(q.reshape(batch, time, k.shape[2], heads // k.shape[2], width), 1, -2)
 
 
 def in_blocks(
@@ -23,6 +53,8 @@ def in_blocks(
     """
     time, count, lanes = q.shape[-2], k.shape[-2], math.prod(q.shape[:-2])
     length, most = tuning.attention_blocks(lanes, time, count, causal=causal, cpu=cpu)
+    if most is not None:  # The gradient of the keys and values is then a sum over many blocks.
+        k, v = widen(k), widen(v)
 
     def block(reach: int, queries: Array, start: Leaf) -> Array:
         first = jnp.clip(start + queries.shape[-2] - reach, 0, count - reach) if window else 0
@@ -30,7 +62,7 @@ def in_blocks(
             jax.lax.dynamic_slice_in_dim(a, first, reach, -2) if window else a[..., :reach, :]
             for a in (k, v)
         )
-        return attend(queries, keys, values, start, first)
+        return attend(queries, keys.astype(q.dtype), values.astype(q.dtype), start, first)
 
     def part(start: int) -> Array:
         queries = q[..., start : start + length, :]
@@ -42,7 +74,7 @@ def in_blocks(
         gaps = [*[(0, 0)] * (q.ndim - 2), (0, -steps % size), (0, 0)]
         stacked = jnp.pad(queries, gaps).reshape(*q.shape[:-2], -1, size, q.shape[-1])
         reach = min(count, reach + -steps % size)
-        each = jax.checkpoint(lambda own: block(reach, *own), prevent_cse=steps <= size)
+        each = jax.checkpoint(lambda inputs: block(reach, *inputs), prevent_cse=steps <= size)
         y = jax.lax.map(
             each, (jnp.moveaxis(stacked, -3, 0), jnp.arange(start, start + steps, size))
         )

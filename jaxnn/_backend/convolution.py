@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import tuning
+from jaxnn._backend.batching import mapped_axis_first
+from jaxnn._core.arrays import widen
 from jaxnn._core.types import Array, PyTree
 from jaxnn._core.windows import Axis
 
@@ -53,7 +55,7 @@ def _product(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
     if groups > 1 and each == 1 and size <= tuning.FEW_TAPS:  # Depthwise: shifted sums.
         shifts = [framed(jnp.repeat(x, out // groups, axis=-1), windows)]
         for along, window in enumerate(windows, 1):
-            shifts = list(itertools.chain(*(taps(own, window, along) for own in shifts)))
+            shifts = list(itertools.chain(*(taps(shift, window, along) for shift in shifts)))
         factors = weight.reshape(size, *(1,) * (x.ndim - 1), out)
         return functools.reduce(jnp.add, map(jnp.multiply, shifts, factors))
     patches = _patches(x, windows)
@@ -100,30 +102,43 @@ def _by_patches(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
 def _on_cpu(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
     """XLA's own is the quickest forward pass, for the plain kind that it has a kernel for."""
     is_plain = x.dtype == np.float32 and x.shape[-1] == weight.shape[-2]
-    return (_xla if is_plain else _by_patches)(x, weight, windows)
+    return mapped_axis_first((_xla if is_plain else _by_patches)(x, weight, windows))
 
 
 @_on_cpu.defjvp
 def _on_cpu_jvp(windows: Sequence[Axis], primals: PyTree, tangents: PyTree) -> PyTree:
-    return jax.jvp(functools.partial(_by_patches, windows=windows), primals, tangents)
+    by_patches = functools.partial(_by_patches, windows=windows)
+    return jax.jvp(lambda *operands: mapped_axis_first(by_patches(*operands)), primals, tangents)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def convolve(x: Array, weight: Array, windows: tuple[Axis, ...]) -> Array:
     """For `x` of shape `(batch, *sizes, in)` and `weight` of `(*kernel, in // groups, out)`."""
-    return tuning.for_platform(lambda cpu: (_on_cpu if cpu else _xla)(x, weight, windows), None)
+
+    def on(cpu: bool) -> Array:
+        if not cpu:
+            return _xla(x, weight, windows)
+        # A CPU gains nothing from 16 bits, and would sum the weight's gradient in them.
+        return _on_cpu(widen(x), widen(weight), windows).astype(x.dtype)
+
+    return tuning.for_platform(on, None)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def adjoint(y: Array, weight: Array, windows: tuple[Axis, ...], sizes: tuple[int, ...]) -> Array:
     """The transpose of `convolve` for inputs of these `sizes`, applied to `y`."""
 
-    def transposed(function: Callable[..., Array], y: Array) -> Array:
+    def transposed(function: Callable[..., Array], weight: Array, y: Array) -> Array:
         x = jnp.zeros_like(y, shape=(len(y), *sizes, weight.shape[-2]))
         return jax.vjp(lambda x: function(x, weight, windows), x)[1](y)[0]
 
     elements = math.prod(y.shape[1:-1]) * math.prod(weight.shape[:-1])
-    tuned = functools.partial(transposed, _product)
+    tuned = functools.partial(transposed, _product, widen(weight))
     return tuning.for_platform(
-        lambda cpu: _by_rows(tuned, y, elements) if cpu else transposed(_xla, y), None
+        lambda cpu: (
+            _by_rows(tuned, widen(y), elements).astype(y.dtype)
+            if cpu
+            else transposed(_xla, weight, y)
+        ),
+        None,
     )

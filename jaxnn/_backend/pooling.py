@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend.batching import mapped_axis_first
 from jaxnn._backend.convolution import framed, taps
 from jaxnn._core.types import Array, PyTree
 from jaxnn._core.windows import Axis
@@ -34,14 +35,14 @@ _first_largest = functools.partial(
 def largest(x: Array, axes: Sequence[Axis]) -> Array:
     """Of equal entries, the first has the derivative."""
     if any(axis.stride != axis.span for axis in axes):
-        return _first_largest(x, axes)
+        return mapped_axis_first(_first_largest(x, axes))
     x = framed(x, axes, -np.inf)  # Windows side by side are a reshape, and twice as quick.
     pairs = [(size // axis.span, axis.span) for size, axis in zip(x.shape[1:], axes, strict=False)]
     whole = x[:, *(slice(count * span) for count, span in pairs)]
     split = whole.reshape(len(x), *np.ravel(pairs), x.shape[-1])
-    return split.max(axis=range(2, split.ndim - 1, 2))
+    return mapped_axis_first(split.max(axis=range(2, split.ndim - 1, 2)))
 
 
 @largest.defjvp
 def _largest_jvp(axes: Sequence[Axis], primals: PyTree, tangents: PyTree) -> PyTree:
-    return jax.jvp(functools.partial(_first_largest, axes=axes), primals, tangents)
+    return jax.jvp(lambda x: mapped_axis_first(_first_largest(x, axes)), primals, tangents)

@@ -73,6 +73,11 @@ def gradient_rows(
     return next((size for size in range(most, most // 2, -1) if not rows % size), most)
 
 
+def is_large_head(elements: int) -> bool:
+    """Whether a batch's outputs are so many that tiling the last layer alone is worth a loop."""
+    return elements >= 2**22
+
+
 def shared_rows(rows: int) -> int:
     """What about so many rows should be a multiple of, on CPU.
 

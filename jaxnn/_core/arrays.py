@@ -37,6 +37,11 @@ def is_float(value: Leaf) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.floating))
 
 
+def is_narrow(value: Leaf) -> bool:
+    """Whether `value` holds floats of under 32 bits."""
+    return hasattr(value, "dtype") and is_float(value) and value.dtype.itemsize < 4
+
+
 def refuse_masked(name: str, value: object) -> None:
     first = value[0] if isinstance(value, list | tuple) and value else value
     if isinstance(first, np.ma.MaskedArray):
@@ -135,6 +140,11 @@ def resized(tree: PyTree, rows: int) -> PyTree:
 
 def cast_floats(tree: PyTree, dtype: jax.typing.DTypeLike) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
+
+
+def spread_sum(a: Array, b: Array) -> Array:
+    """`a + b`, where `b` is broadcast. Its gradient is then a sum, which is made in float32."""
+    return (widen(a) + jnp.broadcast_to(widen(b), a.shape)).astype(common_float(a, b))
 
 
 def select(condition: Array, new: PyTree, old: PyTree) -> PyTree:

@@ -92,8 +92,8 @@ def arrays_in(
     name: str, tree: Unchecked, required: list[str], optional: Collection[str] = ()
 ) -> None:
     if not isinstance(tree, Mapping) or set(tree) - set(optional) != set(required):
-        found = f"keys {list(tree)}" if isinstance(tree, Mapping) else f"a {type(tree).__name__}"
-        raise ValueError(f"{name} must be a dict with keys {required}, but got {found}.")
+        actual = f"keys {list(tree)}" if isinstance(tree, Mapping) else f"a {type(tree).__name__}"
+        raise ValueError(f"{name} must be a dict with keys {required}, but got {actual}.")
 
 
 def divides(name: str, part: int, whole_name: str, whole: int, mend: str = "") -> None:
@@ -104,25 +104,25 @@ def divides(name: str, part: int, whole_name: str, whole: int, mend: str = "") -
         )
 
 
-def shape(name: str, found: Shape, expected: Shape) -> None:
-    if found != expected:
-        raise ValueError(f"{name} must have shape {expected}, but has shape {found}.")
+def shape(name: str, actual: Shape, expected: Shape) -> None:
+    if actual != expected:
+        raise ValueError(f"{name} must have shape {expected}, but has shape {actual}.")
 
 
-def width(found: Shape, features: int) -> None:
-    if found[-1:] != (features,):
-        first = len(found) > 2 and found[1] == features
+def width(actual: Shape, features: int) -> None:
+    if actual[-1:] != (features,):
+        first = len(actual) > 2 and actual[1] == features
         raise ValueError(
-            f"expected inputs with {features} features on the last axis, but got shape {found}."
+            f"expected inputs with {features} features on the last axis, but got shape {actual}."
             + (" If the channels come first, use moveaxis(x, 1, -1)." if first else "")
         )
 
 
-def prefix(name: str, found: Shape, rows: Shape) -> None:
+def prefix(name: str, actual: Shape, rows: Shape) -> None:
     """Weights and masks have one entry for each row, or for each group of rows."""
-    if found != rows[: len(found)] or (rows and not found):
+    if actual != rows[: len(actual)] or (rows and not actual):
         raise ValueError(
-            f"{name} must have shape {rows} or a leading part of it, but has shape {found}. "
+            f"{name} must have shape {rows} or a leading part of it, but has shape {actual}. "
             "Give one value for each row. For class weights, pass class_weights[labels]."
         )
 

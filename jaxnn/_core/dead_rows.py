@@ -1,4 +1,9 @@
-"""Keeps rows of weight 0 out of values and gradients, whatever those rows hold."""
+"""Keeps rows of weight 0 out of values and gradients, whatever those rows hold.
+
+Such a row is called dead, and any other live. A dead row's stand-in is a copy of a live row.
+"""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +19,8 @@ def gradient_only_if(live: Array, tree: PyTree) -> PyTree:
     def gate(leaf: Array) -> Array:
         if not isinstance(leaf, jax.core.Tracer) or not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        own = pad_dims(live_rows(leaf, live), leaf.ndim)
-        return jnp.where(own, leaf, jax.lax.stop_gradient(leaf))
+        passes = pad_dims(live_rows(leaf, live), leaf.ndim)
+        return jnp.where(passes, leaf, jax.lax.stop_gradient(leaf))
 
     return jax.tree.map(gate, tree)
 
@@ -43,14 +48,21 @@ def any_step(live: Array) -> Array:
     return live.any(axis=tuple(range(1, live.ndim)))
 
 
-def replace_dead(array: Array, live: Array, donor: Array | None = None) -> Array:
+def replace_dead(array: Array, live: Array, stand_in: Array | None = None) -> Array:
     """Puts a live row in each dead row's place."""
     live = live_rows(array, live)
-    donor = first_live(array, live) if donor is None else donor
-    return jnp.where(pad_dims(live, array.ndim), array, donor)
+    stand_in = first_live(array, live) if stand_in is None else stand_in
+    return jnp.where(pad_dims(live, array.ndim), array, stand_in)
 
 
 def replace_dead_in(tree: PyTree, live: Array) -> PyTree:
     """`replace_dead` for each array. The steps of a `Padded` stay with their lengths."""
     live = any_step(live) if has_padding(tree) else live
     return jax.tree.map(lambda array: replace_dead(array, live), tree)
+
+
+def replace_unusable(
+    array: Array, live: Array, is_usable: Callable[[Array], Array], stand_in: Array | None = None
+) -> Array:
+    """`replace_dead` for single entries, where code may read a dead row's other entries."""
+    return jnp.where(is_usable(array), array, replace_dead(array, live, stand_in))

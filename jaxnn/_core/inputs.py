@@ -16,7 +16,7 @@ def as_inputs(
     if isinstance(value, Mapping):
         if not value:
             raise ValueError(f"{name} is a dict with no array in it.")
-        return {key: as_inputs(f"{name}[{key!r}]", own, convert) for key, own in value.items()}
+        return {key: as_inputs(f"{name}[{key!r}]", entry, convert) for key, entry in value.items()}
     if not isinstance(value, Padded):
         return convert(name, value)
     array, lengths = convert(name, value.values), as_data(f"{name}.lengths", value.lengths)
@@ -34,7 +34,7 @@ def as_inputs(
 def named(name: str, tree: Inputs) -> Iterator[tuple[str, Inputs]]:
     """Each array or `Padded` of a tree, with its name for a message."""
     if isinstance(tree, dict):
-        for key, own in tree.items():
-            yield from named(f"{name}[{key!r}]", own)
+        for key, entry in tree.items():
+            yield from named(f"{name}[{key!r}]", entry)
     elif tree is not None:
         yield name, tree

@@ -2,8 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
+
 from jaxnn._core import checks, sums, values
-from jaxnn._core.arrays import narrow
+from jaxnn._core.arrays import is_readable, narrow, pad_dims
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded, is_padded, plain
 from jaxnn._core.types import Inputs, Leaf, Shape, Unchecked
@@ -31,6 +34,7 @@ class Kind(NamedTuple):
         rows = self.rows(*shapes)
         if weights is not None:
             checks.prefix("weights", weights.shape, rows)
+        refuse_labels_past_the_end(outputs, targets, weights)
         if is_padded(outputs) and not is_padded(targets):
             targets = Padded(targets, outputs.lengths)
         if self.targets == "binary":
@@ -72,10 +76,31 @@ def _has_no_features(outputs: Inputs, targets: Inputs) -> bool:
     return (is_padded(outputs) or is_padded(targets)) and plain(outputs).ndim == 2
 
 
+def refuse_labels_past_the_end(outputs: Inputs, targets: Inputs, weights: Leaf) -> None:
+    """Labels may end before their sequence does, but not after it."""
+    if not (is_padded(outputs) and is_padded(targets)):
+        return
+    if not all(map(is_readable, (outputs.lengths, targets.lengths, weights))):
+        return
+    missing = np.asarray(targets.real_steps) & ~np.asarray(outputs.real_steps)
+    counted = sums.only(missing, None if weights is None else np.asarray(weights) != 0)
+    if counted.any():
+        row = np.argwhere(counted)[0, 0]
+        raise ValueError(
+            f"row {row} has labels for {targets.lengths[row]} steps, but outputs for only "
+            f"{outputs.lengths[row]}. Give y the lengths of the outputs, or pass its .values."
+        )
+
+
 def by_step(outputs: Inputs, targets: Inputs, weights: Leaf) -> tuple[Leaf, Leaf, Leaf]:
     """Plain outputs and targets, with weights that are 0 in the padding of either."""
-    for side in filter(is_padded, (outputs, targets)):
-        weights = sums.only(side.real_steps, weights)
+    if is_padded(targets):
+        weights = sums.only(targets.real_steps, weights)
+        if is_padded(outputs):  # A label for a step that the outputs lack is a bad label.
+            missing = pad_dims(targets.real_steps & ~outputs.real_steps, outputs.values.ndim)
+            outputs = Padded(jnp.where(missing, jnp.nan, outputs.values), targets.lengths)
+    elif is_padded(outputs):
+        weights = sums.only(outputs.real_steps, weights)
     if _has_no_features(outputs, targets):
         return plain(outputs)[..., None], plain(targets)[..., None], weights
     return plain(outputs), plain(targets), weights

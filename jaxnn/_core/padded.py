@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.arrays import as_data, is_float, pad_dims, poison
-from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, PyTree, Unchecked
+from jaxnn._core.arrays import as_data, is_float, is_readable, pad_dims, poison
+from jaxnn._core.errors import UnknownSteps
+from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, PyTree, Shape, Unchecked
 
 
 @jax.tree_util.register_dataclass
@@ -18,7 +19,8 @@ from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, PyTree, Unchecked
 class Padded:
     """Sequences that are padded at the end. It is a pytree, and goes wherever an `x` or `y` goes.
 
-    What the padding holds never matters. Indexing picks rows.
+    What the padding holds never matters. Indexing picks rows. `+`, `-`, `*` and `/` work with
+    numbers, arrays and a `Padded` of the same lengths, and leave zeros in the padding.
 
     Args:
         values: Shape `(batch, time, ...)`.
@@ -49,6 +51,76 @@ class Padded:
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("this takes a plain array, but got a Padded. Pass its .values.")
 
+    __array_ufunc__ = None  # So that `array + padded` comes here too.
+
+    def __add__(self, other: Unchecked) -> "Padded":
+        return _arithmetic(jnp.add, self, other)
+
+    def __radd__(self, other: Unchecked) -> "Padded":
+        return _arithmetic(jnp.add, other, self)
+
+    def __sub__(self, other: Unchecked) -> "Padded":
+        return _arithmetic(jnp.subtract, self, other)
+
+    def __rsub__(self, other: Unchecked) -> "Padded":
+        return _arithmetic(jnp.subtract, other, self)
+
+    def __mul__(self, other: Unchecked) -> "Padded":
+        return _arithmetic(jnp.multiply, self, other)
+
+    def __rmul__(self, other: Unchecked) -> "Padded":
+        return _arithmetic(jnp.multiply, other, self)
+
+    def __truediv__(self, other: Unchecked) -> "Padded":
+        return _arithmetic(jnp.divide, self, other)
+
+    def __rtruediv__(self, other: Unchecked) -> "Padded":
+        return _arithmetic(jnp.divide, other, self)
+
+    def __neg__(self) -> "Padded":
+        return self * -1
+
+
+def _arithmetic(operation: Callable[[Array, Array], Array], *operands: Unchecked) -> Padded:
+    sequences = list(filter(is_padded, operands))
+    first, last = sequences[0], sequences[-1]
+    shapes = [
+        np.shape(plain(operand)) if is_padded(operand) else np.shape(operand)
+        for operand in operands
+    ]
+    shape, rank = np.broadcast_shapes(*shapes), first.values.ndim
+    if (
+        len(shape) != rank
+        or last.values.ndim != rank
+        or any(sequence.values.shape[:2] != shape[:2] for sequence in sequences)
+    ):
+        raise ValueError(
+            f"arithmetic on a Padded must keep its rows and steps, but the shapes are {shapes}. "
+            "Pad both to one length, and give them as many axes."
+        )
+    if all(is_readable(sequence.lengths) for sequence in sequences) and not np.array_equal(
+        first.lengths, last.lengths
+    ):
+        raise ValueError(
+            f"arithmetic on two Padded needs equal lengths, but got {first.lengths} and "
+            f"{last.lengths}."
+        )
+    real = pad_dims(first.real_steps, rank)
+
+    def safe(operand: Unchecked) -> Unchecked:
+        """Ones in the padding, so that no NaN from there reaches a gradient."""
+        array = operand.values if is_padded(operand) else operand
+        if not np.ndim(array):
+            return array
+        return jnp.where(
+            real,
+            jnp.broadcast_to(jnp.asarray(array), shape),
+            jnp.ones((), jnp.result_type(jnp.asarray(array))),
+        )
+
+    result = operation(*map(safe, operands))
+    return cleaned(joined(lambda same: same[0], [Padded(result, s.lengths) for s in sequences]))
+
 
 def pad(sequences: Iterable[ArrayLike], *, length: int | None = None) -> Padded:
     """Stacks sequences of different lengths, with zeros after each.
@@ -64,7 +136,7 @@ def pad(sequences: Iterable[ArrayLike], *, length: int | None = None) -> Padded:
     >>> padded.values.tolist(), padded.lengths.tolist()
     ([[7, 8, 9], [4, 0, 0]], [3, 1])
     """
-    arrays = [np.asarray(as_data(f"sequences[{i}]", own)) for i, own in enumerate(sequences)]
+    arrays = [np.asarray(as_data(f"sequences[{i}]", steps)) for i, steps in enumerate(sequences)]
     if not arrays or not all(array.ndim for array in arrays):
         raise ValueError("pad takes a list of one or more sequences, such as [[7, 8, 9], [4]].")
     lengths = np.array([len(array) for array in arrays], np.int32)
@@ -83,10 +155,6 @@ def pad(sequences: Iterable[ArrayLike], *, length: int | None = None) -> Padded:
         checks.shape(f"each step of sequences[{i}]", array.shape[1:], step)
         values[i, : len(array)] = array
     return Padded(values, lengths)
-
-
-class UnknownSteps(ValueError):
-    """The steps that exist cannot be told for some array."""
 
 
 def is_padded(value: object) -> bool:
@@ -128,26 +196,48 @@ def only_real(values: Array, real_steps: Array | None) -> Array:
     return jnp.where(pad_dims(real_steps, values.ndim), values, jnp.zeros((), values.dtype))
 
 
+def marked_clean(sequence: Padded) -> Padded:
+    """Notes that the padding needs no zeroing, so that passing it on adds nothing to a program."""
+    vars(sequence)["_is_clean"] = True
+    return sequence
+
+
+def is_clean(value: object) -> bool:
+    return getattr(value, "_is_clean", False)
+
+
 def cleaned(tree: Inputs) -> Inputs:
-    return map_padded(lambda p: Padded(only_real(p.values, p.real_steps), p.lengths), tree)
+    """`tree` with zeros in the padding of each `Padded`."""
+
+    def clean(sequence: Padded) -> Padded:
+        if is_clean(sequence):
+            return sequence
+        values = only_real(sequence.values, sequence.real_steps)
+        return marked_clean(Padded(values, sequence.lengths))
+
+    return map_padded(clean, tree)
 
 
-def with_steps(tree: Inputs, real_steps: Array | None, lengths: Array | None = None) -> Inputs:
+def no_such_steps(shape: Shape, steps: Shape) -> UnknownSteps:
+    return UnknownSteps(
+        f"the padded steps have shape {steps}, which an array of shape {shape} does not have. A "
+        "layer that changes or removes the time axis must say how, in output_steps, and run the "
+        "layers within it with context.run."
+    )
+
+
+def with_steps(tree: Inputs, real_steps: Leaf, lengths: Leaf = None) -> Inputs:
     """Makes a `Padded` of each array. A row whose padding is not at its end is NaN."""
     if real_steps is None:
         return tree
-    for shape in (array.shape for array in jax.tree.leaves(tree)):
+    for shape in map(np.shape, jax.tree.leaves(tree)):
         if shape[:2] != real_steps.shape:
-            raise UnknownSteps(
-                f"the padded steps have shape {real_steps.shape}, which an array of shape {shape} "
-                "does not have. A layer that changes or removes the time axis must say how, in "
-                "output_steps, and pass the new steps on in its sub-layers' context."
-            )
+            raise no_such_steps(shape, real_steps.shape)
     if lengths is None:
-        real_steps = jnp.asarray(real_steps, bool)
-        lengths = real_steps.sum(axis=1, dtype=jnp.int32)
+        real_steps = real_steps.astype(bool)
+        lengths = real_steps.sum(axis=1, dtype=np.int32)
         tree = poison_rows(tree, (real_steps[:, 1:] & ~real_steps[:, :-1]).any(axis=1))
-    return cleaned(jax.tree.map(lambda array: Padded(array, lengths), tree))
+    return jax.tree.map(lambda array: Padded(array, lengths), tree)
 
 
 def poison_rows(tree: PyTree, bad: Array) -> PyTree:
@@ -158,9 +248,12 @@ def poison_rows(tree: PyTree, bad: Array) -> PyTree:
     return jax.tree.map(one, tree)
 
 
-def bad_lengths(padded: Padded) -> Array:
-    lengths = padded.lengths.astype(jnp.int32)
-    return (lengths < 0) | (lengths > padded.values.shape[1])
+def poison_bad_lengths(outputs: Inputs, x: Inputs) -> Inputs:
+    """Makes a row NaN if a length of it in `x` is negative, or beyond the steps there are."""
+    for sequence in filter(is_padded, entries(x)):
+        lengths = sequence.lengths.astype(jnp.int32)
+        outputs = poison_rows(outputs, (lengths < 0) | (lengths > sequence.values.shape[1]))
+    return outputs
 
 
 def joined(function: Callable[[list[Array]], Array], branches: Sequence[Inputs]) -> Inputs:

@@ -111,10 +111,10 @@ def is_spread(value: object) -> bool:
 
 
 def across_devices(tree: PyTree, axis: str) -> PyTree:
-    def total(own: Leaf) -> Leaf:
-        if not is_spread(own):
-            return jax.lax.psum(own, axis)
-        every = jax.tree.leaves(jax.lax.all_gather(own, axis))
+    def total(share: Leaf) -> Leaf:
+        if not is_spread(share):
+            return jax.lax.psum(share, axis)
+        every = jax.tree.leaves(jax.lax.all_gather(share, axis))
         return functools.reduce(operator.add, map(Spread, *every))
 
     return jax.tree.map(total, tree, is_leaf=is_spread)

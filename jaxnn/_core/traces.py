@@ -1,7 +1,7 @@
 """Reads traced programs, to learn what a user's function does without looking at any value."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -26,18 +26,18 @@ MOVES = frozenset(
 )
 
 
-def _bare(program: Program) -> Program:
+def bare(program: Program) -> Program:
     return getattr(program, "jaxpr", program)
 
 
 def equations(program: Program, times: int = 1) -> Iterator[tuple[Equation, int]]:
     """Every equation at any depth, and how often it runs."""
-    for equation in _bare(program).eqns:
+    for equation in bare(program).eqns:
         inner = list(core.jaxprs_in_params(equation.params))
         if not inner or equation.primitive.name.startswith((*_NO_CALLS, "scan")):
             yield equation, times
-        for own in inner:
-            yield from equations(own, times * equation.params.get("length", 1))
+        for body in inner:
+            yield from equations(body, times * equation.params.get("length", 1))
 
 
 def flow(program: Program, marks: Sequence[Mark], rule: Rule) -> list[Mark]:
@@ -45,29 +45,35 @@ def flow(program: Program, marks: Sequence[Mark], rule: Rule) -> list[Mark]:
 
     `rule(primitive, marks of its inputs, equation)` gives the mark of an equation's results.
     """
-    program = _bare(program)
+    program = bare(program)
     known = dict(zip(program.invars, marks, strict=True))
 
     def read(variables: Sequence[Leaf]) -> list[Mark]:
         return [None if isinstance(v, core.Literal) else known.get(v) for v in variables]
 
     for equation in program.eqns:
-        name, given = equation.primitive.name, read(equation.invars)
+        name, inputs = equation.primitive.name, read(equation.invars)
         inner = [] if name.startswith(_NO_CALLS) else list(core.jaxprs_in_params(equation.params))
         fits = (
-            len(p.invars) <= len(given) and len(p.outvars) == len(equation.outvars) for p in inner
+            len(p.invars) <= len(inputs) and len(p.outvars) == len(equation.outvars) for p in inner
         )
         if inner and all(fits):
-            results = (flow(own, given[len(given) - len(own.invars) :], rule) for own in inner)
-            found = [first(branches) for branches in zip(*results, strict=True)]
+            results = (flow(p, inputs[len(inputs) - len(p.invars) :], rule) for p in inner)
+            outputs = [first(branches) for branches in zip(*results, strict=True)]
         else:
-            found = [rule(name, given, equation)] * len(equation.outvars)
-        known.update(zip(equation.outvars, found, strict=True))
+            outputs = [rule(name, inputs, equation)] * len(equation.outvars)
+        known.update(zip(equation.outvars, outputs, strict=True))
     return read(program.outvars)
 
 
 def first(marks: Sequence[Mark]) -> Mark:
     return next(filter(None, marks), None)
+
+
+def depends_on(program: Program, inputs: Collection[int]) -> list[bool]:
+    """For each result of a program, whether the inputs at these positions reach it."""
+    marks = ["reached" if i in inputs else None for i in range(len(bare(program).invars))]
+    return [mark is not None for mark in flow(program, marks, lambda _, marks, __: first(marks))]
 
 
 def draws(program: Program) -> bool:
@@ -78,7 +84,7 @@ def draws(program: Program) -> bool:
         return "drawn" if "drawn" in marks or ("key" in marks and not derives) else first(marks)
 
     is_key = (
-        jax.dtypes.issubdtype(v.aval.dtype, jax.dtypes.prng_key) for v in _bare(program).invars
+        jax.dtypes.issubdtype(v.aval.dtype, jax.dtypes.prng_key) for v in bare(program).invars
     )
     return "drawn" in flow(program, ["key" if key else None for key in is_key], rule)
 
@@ -90,7 +96,7 @@ def digest(program: Program) -> str:
 
 def _plain(value: Any) -> object:
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        program, numbers = _bare(value), dict[object, int]()
+        program, numbers = bare(value), dict[object, int]()
 
         def named(variables: Sequence[Leaf]) -> list[object]:
             return [

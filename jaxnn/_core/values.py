@@ -25,6 +25,7 @@ WHOLE_FLOATS = 2**24  # From here on, float32 merges neighbouring integers.
 class Rule(NamedTuple):
     is_bad: Callable[[Leaf], Leaf]
     reason: str
+    special_reasons: tuple[tuple[float, str], ...] = ()  # For values with a meaning elsewhere.
 
 
 PROBABILITY = Rule(
@@ -72,6 +73,7 @@ def class_rule(classes: int) -> Rule:
         is_bad,
         f"but the outputs have {classes} classes (0 to {classes - 1}). If your labels start at 1, "
         "subtract 1. To leave a row out, give it weight 0.",
+        ((-100, "which jaxnn does not skip. To leave such labels out, pass weights=y != -100."),),
     )
 
 
@@ -113,7 +115,9 @@ def refuse(
             first, *rest = np.unravel_index(bad.argmax(), bad.shape)
             place = f"[{', '.join(map(str, [start + first, *rest]))}]" if row_ndim else ""
             verb = "sums to" if summed else "is"
-            raise ValueError(f"{name}{place} {verb} {piece[first, *rest]!s}, {rule.reason}")
+            value = piece[first, *rest]
+            reason = dict(rule.special_reasons).get(float(value), rule.reason)
+            raise ValueError(f"{name}{place} {verb} {value!s}, {reason}")
 
 
 def _aligned(live: np.ndarray, bad: np.ndarray) -> np.ndarray:

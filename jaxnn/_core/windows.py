@@ -31,6 +31,11 @@ class Axis(NamedTuple):
     def keeps_size(self) -> bool:
         return self.stride == 1 and self.before + self.after == self.span - 1
 
+    @property
+    def shortest(self) -> int:
+        """The fewest entries that give a window."""
+        return max(1, self.span - self.before - self.after)
+
 
 def unless_empty(count: Leaf, size: Leaf) -> Leaf:
     """`count`, but 0 where that is negative or `size` is 0."""
@@ -87,8 +92,20 @@ def require_room(name: str, windows: Sequence[Axis], shape: Shape) -> None:
         )
 
 
+def lengths_after(lengths: Leaf, time: Axis) -> Leaf:
+    """A sequence that is too short for one window gets a single step, which holds NaN."""
+    return time.count(lengths) + is_too_short(lengths, time).astype(lengths.dtype)
+
+
+def is_too_short(lengths: Leaf, time: Axis) -> Leaf:
+    return (lengths > 0) & (time.count(lengths) == 0)
+
+
 def steps_after(real_steps: Leaf, time: Axis) -> Leaf:
-    return real_steps if time.keeps_size else steps_of(real_steps, time.count)
+    if time.keeps_size:
+        return real_steps
+    lengths = lengths_after(real_steps.sum(axis=1, dtype=np.int32), time)
+    return np.arange(time.count(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]
 
 
 def steps_of(real_steps: Leaf, count: Callable[[Leaf], Leaf]) -> Leaf:

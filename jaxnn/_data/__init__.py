@@ -1,1 +1,1 @@
-"""Data sets: the door through which they come, their batches, splits and scaling."""
+"""Data sets: their checks, their batches, splits and scaling."""

@@ -1,4 +1,4 @@
-"""The door. Data is converted here, once, into `Rows`, and the code behind it trusts them."""
+"""Data is checked and converted here, once, into `Rows`. All later code trusts them."""
 
 import math
 from collections.abc import Callable
@@ -7,16 +7,18 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxnn._core.arrays import narrow
+from jaxnn._core.arrays import narrow, resized, structs
 from jaxnn._core.inputs import as_inputs, named
 from jaxnn._core.padded import is_padded
 from jaxnn._core.types import Inputs, Leaf, Unchecked
 from jaxnn._core.weights import accept_weights
 from jaxnn._data.sliced import Sliced, as_source
 
+_GRAPH_HINT = " If they are the nodes and edges of graphs, give a layer Traits(rowwise=False)."
+
 
 class Rows(NamedTuple):
-    """Arrays with the same first axis."""
+    """Arrays with the same first axis, unless they are ragged."""
 
     x: Inputs
     y: Inputs = None
@@ -26,11 +28,16 @@ class Rows(NamedTuple):
 
     @property
     def arrays(self) -> list[Leaf]:
-        return jax.tree.leaves(self[:4])
+        return jax.tree.leaves((self.x, self.y, self.weights, self.real))
 
     @property
     def size(self) -> int:
-        return int(self.arrays[0].shape[0])
+        return int(jax.tree.leaves((self.weights, self.y, self.x))[0].shape[0])
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the arrays differ in length, as a graph's nodes and edges do. They stay whole."""
+        return len({array.shape[0] for array in self.arrays}) > 1
 
     @property
     def on_host(self) -> bool:
@@ -42,7 +49,16 @@ class Rows(NamedTuple):
 
     def map(self, function: Callable[[Leaf], Leaf]) -> "Rows":
         """`function` of each array. The exponent has no rows, and is left behind."""
-        return Rows(*jax.tree.map(function, self[:4]))
+        return jax.tree.map(function, self._replace(exponent=None))
+
+    def without_filler(self) -> "Rows":
+        """What the user gave, without the marks of filler and the weights' exponent."""
+        return Rows(self.x, self.y, self.weights)
+
+    def outline(self, size: int) -> "Rows":
+        """The shapes and dtypes of a batch of at most `size` of the rows."""
+        rows = self.without_filler()
+        return structs(rows) if self.is_ragged else resized(rows, min(size, self.size))
 
     def cut(self, start: int, stop: int) -> "Rows":
         return self.map(lambda array: array[start:stop])
@@ -50,11 +66,14 @@ class Rows(NamedTuple):
     def ready(self) -> "Rows":
         """The rows as `jit` can take them: read, and in its dtypes."""
         if not self.on_host:
-            return Rows(*self[:4])
+            return self._replace(exponent=None)
         return self.map(lambda array: narrow(array[:] if isinstance(array, Sliced) else array))
 
 
-def as_rows(x: Unchecked, y: Unchecked = None, weights: Unchecked = None) -> Rows:
+def as_rows(
+    x: Unchecked, y: Unchecked = None, weights: Unchecked = None, *, ragged: bool = False
+) -> Rows:
+    """`ragged` allows arrays of different lengths."""
     weights, exponent = accept_weights(weights)
     rows = Rows(
         as_inputs("x", x, as_source),
@@ -69,18 +88,20 @@ def as_rows(x: Unchecked, y: Unchecked = None, weights: Unchecked = None) -> Row
     ]
     first, size = shapes[0]
     for name, shape in shapes:
-        if not size or shape[:1] != size[:1]:
+        if not shape or (shape[:1] != size[:1] and not ragged):
             raise ValueError(
                 f"x, y and weights need one entry for each row on their first axis, but {first} "
-                f"has shape {size}" + ("." if name == first else f" and {name} {shape}.")
+                f"has shape {size}"
+                + ("." if name == first else f" and {name} {shape}.")
+                + (_GRAPH_HINT if shape and isinstance(rows.x, dict) else "")
             )
     return rows
 
 
-def as_batch(name: str, arrays: Unchecked) -> Rows:
+def as_batch(name: str, arrays: Unchecked, *, ragged: bool = False) -> Rows:
     if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
         raise TypeError(f"{name} must be (x, y) or (x, y, weights). Without targets, y is None.")
-    return as_rows(*arrays)
+    return as_rows(*arrays, ragged=ragged)
 
 
 def refuse_empty(rows: Rows) -> Rows:

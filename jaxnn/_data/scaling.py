@@ -3,19 +3,22 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks
-from jaxnn._core.arrays import as_data, is_float, is_traced, poison, widen
-from jaxnn._core.types import ArrayLike, Leaf
+from jaxnn._core import checks, sums
+from jaxnn._core.arrays import as_data, is_float, is_traced, pad_dims, poison, widen
+from jaxnn._core.inputs import as_inputs
+from jaxnn._core.padded import Padded, is_padded
+from jaxnn._core.types import Inputs, Leaf
 
 Scaler = dict[str, np.ndarray]
 # The share of a feature's scale that rounding may take under `jit`.
 _MOST_ROUNDING = 0.02
 
 
-def fit_scaler(x: ArrayLike) -> Scaler:
+def fit_scaler(x: Inputs) -> Scaler:
     """Each feature's `mean` and `scale` (standard deviation) in the training rows, skipping NaN.
 
     A feature that is constant but for rounding gets scale 1, and one with no values also mean 0.
+    Of a `Padded`, only the real steps count.
 
     >>> fit_scaler([[1.0], [5.0]])
     {'mean': array([3.]), 'scale': array([2.])}
@@ -24,7 +27,7 @@ def fit_scaler(x: ArrayLike) -> Scaler:
         raise TypeError(
             "fit_scaler works on the host. Call it outside jit, and standardize inside."
         )
-    data = as_data("x", x)
+    data = as_data("x", x) if not is_padded(x) else _real_steps_or_nan(as_inputs("x", x))
     values = np.asarray(data, np.float64)
     if values.ndim < 2 or not len(values):
         raise ValueError(f"x must have shape (rows, ..., features), but has shape {values.shape}.")
@@ -48,14 +51,33 @@ def fit_scaler(x: ArrayLike) -> Scaler:
     return {"mean": mean, "scale": np.where(spread > rounding * abs(mean), spread, 1.0)}
 
 
-def standardize(scaler: Scaler, x: ArrayLike) -> Leaf:
+def _real_steps_or_nan(x: Padded) -> np.ndarray:
+    _require_features(x)
+    values = np.asarray(x.values)
+    return np.where(pad_dims(np.asarray(x.real_steps), values.ndim), values, np.nan)
+
+
+def _require_features(x: Padded) -> None:
+    if x.values.ndim < 3:
+        raise ValueError(
+            f"a Padded needs a feature axis here, but its values have shape {x.values.shape}. "
+            "Use values[..., None]."
+        )
+
+
+def standardize(scaler: Scaler, x: Inputs) -> Leaf:
     """`(x - mean) / scale` along the last axis. A missing value becomes the mean, and so 0.
 
-    The scaler of `tabular.train` also has a `limit` to clip to, and the value for `missing` ones.
+    A `Padded` gives a `Padded`. The scaler of `tabular.train` also has a `limit` to clip to, and
+    the value for `missing` ones.
 
     >>> standardize(fit_scaler([[1.0], [3.0]]), [[5.0], [float("nan")]]).tolist()
     [[3.0], [0.0]]
     """
+    if is_padded(x):
+        _require_features(x := as_inputs("x", x))
+        values = standardize(scaler, x.values)
+        return Padded(sums.only(x.real_steps, values), x.lengths)
     checks.arrays_in("scaler", scaler, ["mean", "scale"], optional=["limit", "missing"])
     limit, missing = scaler.get("limit", np.inf), scaler.get("missing", 0)
     x = as_data("x", x)
@@ -74,8 +96,8 @@ def standardize(scaler: Scaler, x: ArrayLike) -> Leaf:
             f"{blurred.argmax()} about its large mean. Call standardize outside jit, on NumPy data."
         )
     center, unit, most, filler = (
-        jnp.broadcast_to(jnp.asarray(own, x.dtype), x.shape)
-        for own in (scaler["mean"], scaler["scale"], limit, missing)
+        jnp.broadcast_to(jnp.asarray(value, x.dtype), x.shape)
+        for value in (scaler["mean"], scaler["scale"], limit, missing)
     )
     result = ((jnp.where(jnp.isnan(x), center, x) - center) / unit).clip(-most, most)
     return poison(jnp.where(jnp.isnan(x), filler, result), jnp.broadcast_to(blurred, x.shape))

@@ -47,10 +47,10 @@ class Sliced:
         near = max(tuning.SKIPPED_ELEMENTS // row, (getattr(self.source, "chunks", None) or [1])[0])
         span = max(1, tuning.PIECE_ELEMENTS // row)
         starts = np.flatnonzero((np.diff(ascending) > near) | (np.diff(ascending // span) > 0)) + 1
-        for slots, own in zip(np.split(order, starts), np.split(ascending, starts), strict=True):
-            if len(own):
-                read = self.source[int(own[0]) : int(own[-1]) + 1]
-                result[slots] = as_data("the data", read)[own - own[0]]
+        for slots, close in zip(np.split(order, starts), np.split(ascending, starts), strict=True):
+            if len(close):
+                read = self.source[int(close[0]) : int(close[-1]) + 1]
+                result[slots] = as_data("the data", read)[close - close[0]]
         return result.reshape(wanted.shape + self.shape[1:])
 
 
@@ -60,7 +60,7 @@ def as_source(name: str, value: Unchecked) -> Leaf:
         return as_data(name, value)
     in_memory = ("__array_interface__", "__dlpack__", "to_numpy")
     lazy = isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "__getitem__")
-    if not lazy or any(hasattr(type(value), own) for own in in_memory) or not value.shape:
+    if not lazy or any(hasattr(type(value), method) for method in in_memory) or not value.shape:
         return as_data(name, value)
     as_data(name, np.zeros(0, value.dtype))
     return value if isinstance(value, Sliced) else Sliced(value)

@@ -23,8 +23,8 @@ from jaxnn._layers import (
     transformer,
     wrappers,
 )
-from jaxnn._layers.base import Layer
-from jaxnn._layers.fields import fields
+from jaxnn._layers.fields import stored_fields
+from jaxnn._layers.protocol import Layer
 
 MAX_NESTING = 32
 # The names that files have. A user's class is stored apart, so it may share one.
@@ -79,11 +79,12 @@ def _deeper(depth: int) -> int:
 
 def describe(value: Unchecked, custom: Classes, depth: int = 0) -> Json:
     if isinstance(value, Layer):
-        own = {name: describe(item, custom, _deeper(depth)) for name, item in fields(value).items()}
+        stored = stored_fields(value).items()
+        fields = {name: describe(item, custom, _deeper(depth)) for name, item in stored}
         if type(value) in _NAMES:
-            return {"layer": _NAMES[type(value)], "fields": own}
+            return {"layer": _NAMES[type(value)], "fields": fields}
         enter(custom, type(value))
-        return {"custom": type(value).__name__, "fields": own}
+        return {"custom": type(value).__name__, "fields": fields}
     if type(value) is tuple:
         return [describe(item, custom, depth) for item in value]
     value = value.item() if isinstance(value, np.generic) else value
@@ -103,7 +104,26 @@ def build(node: Json, custom: Classes, depth: int = 0) -> Unchecked:
     if name not in known:
         advice = "Pass its class in custom_layers." if "custom" in node else "Upgrade jaxnn."
         raise ValueError(f"it has the unknown layer {name!r}. {advice}")
-    own = {field: build(item, custom, _deeper(depth)) for field, item in node["fields"].items()}
-    declared: Unchecked = known[name]
-    derived = {field.name for field in dataclasses.fields(declared) if not field.init}
-    return declared(**{field: item for field, item in own.items() if field not in derived})
+    stored = {field: build(item, custom, _deeper(depth)) for field, item in node["fields"].items()}
+    kind: Unchecked = known[name]
+    derived = {field.name for field in dataclasses.fields(kind) if not field.init}
+    arguments = {field: item for field, item in stored.items() if field not in derived}
+    _require_same_fields(kind, arguments)
+    return kind(**arguments)
+
+
+def _require_same_fields(kind: Unchecked, stored: dict[str, Unchecked]) -> None:
+    declared = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    problems = [f"the class has no field {name!r}" for name in stored if name not in declared]
+    problems += [
+        f"the file has no value for the field {name!r}"
+        for name, field in declared.items()
+        if name not in stored and field.default is field.default_factory is dataclasses.MISSING
+    ]
+    if problems:
+        advice = (
+            "It may come from a newer jaxnn, so upgrade."
+            if kind in _NAMES
+            else "If the class has changed since, load the file with its earlier fields."
+        )
+        raise ValueError(f"its {kind.__name__} does not fit: {', and '.join(problems)}. {advice}")

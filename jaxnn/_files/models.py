@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxnn._core.types import Json, Leaf, Params, Path, PyTree, State, Unchecked
 from jaxnn._files import architecture, formats, storage, trees
-from jaxnn._layers.base import Layer, checked_state, require_layer
+from jaxnn._layers.param_checks import checked_state
+from jaxnn._layers.protocol import Layer, require_layer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

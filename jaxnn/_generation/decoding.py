@@ -14,9 +14,10 @@ from jaxnn._core.arrays import widen
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Params, PyTree, State
 from jaxnn._generation.sampling import Sampler
-from jaxnn._layers.base import Layer, run
 from jaxnn._layers.cache import Cache
+from jaxnn._layers.calls import run_model
 from jaxnn._layers.context import Context
+from jaxnn._layers.protocol import Layer
 
 _SKETCHES = 3
 
@@ -44,7 +45,7 @@ class Text(NamedTuple):
 
 
 def _logits(decoder: Decoder, request: Request, ids: Padded, cache: Cache | None) -> Array:
-    y = padded.plain(run(decoder.body, *request[:2], ids, Context(_cache=cache))[0])
+    y = padded.plain(run_model(decoder.body, *request[:2], ids, Context(_cache=cache))[0])
     return jnp.log(y) if decoder.gives_probabilities else y
 
 

@@ -9,19 +9,24 @@ import numpy as np
 from jaxnn._backend import tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import as_data, is_traced, structs
+from jaxnn._core.errors import naming
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Array, Inputs, Params, Scalar, State
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
 from jaxnn._generation import decoding
 from jaxnn._generation.decoding import Decoder, Request
 from jaxnn._generation.sampling import make_sampler
-from jaxnn._layers.base import Layer, checked_state, naming, refuse_inputs, refuse_too_long
+from jaxnn._layers.applying import check_inputs, refuse_bad_lengths
 from jaxnn._layers.cache import Uncached
 from jaxnn._layers.function import Model, as_layer
-from jaxnn._layers.places import is_built_in, places
+from jaxnn._layers.norms import GroupNorm
+from jaxnn._layers.param_checks import checked_state
+from jaxnn._layers.protocol import Layer
+from jaxnn._layers.sequences import SequenceLayer
+from jaxnn._layers.structure import is_built_in, places
 from jaxnn._layers.wrappers import LowPrecision
-from jaxnn._scoring import admission
-from jaxnn._scoring.admission import Trained
+from jaxnn._scoring import data_checks
+from jaxnn._scoring.model_traces import Trained, outputs_like
 
 _SOME = values.Rule(lambda v: v < 1, "but a prompt needs a token. Begin it with a start id.")
 
@@ -77,10 +82,10 @@ def generate(
     )
     body, head = as_layer(model)._split_head()
     trained, prompts = Trained(params, checked_state(body, params, state)), _as_prompts(prompts)
-    refuse_inputs(body, prompts)
+    check_inputs(body, params, trained.state, prompts)
     rows = Rows(prompts).ready()
     vocabulary = _vocabulary(body, trained, rows)
-    if (hidden := admission.hidden_head(body, trained, rows)) == "sigmoid" or head == "sigmoid":
+    if (hidden := data_checks.hidden_head(body, trained, rows.x)) == "sigmoid" or head == "sigmoid":
         raise ValueError(
             "generate needs logits over the vocabulary, but the model ends in a sigmoid."
         )
@@ -91,7 +96,9 @@ def generate(
         return ids
     with naming(f"with {steps} more steps"):
         longest = jax.ShapeDtypeStruct((len(ids), ids.values.shape[1] + steps - 1), np.int32)
-        refuse_too_long(body, Padded(longest, prompts.lengths + steps - 1))
+        refuse_bad_lengths(
+            body, params, trained.state, Padded(longest, prompts.lengths + steps - 1)
+        )
     decoder = Decoder(body, steps, hidden == "softmax", not is_built_in(body))
     text = _decode(decoder, Request(*trained[:2], ids, sampler, jnp.asarray(stops, jnp.int32)))
     if not is_traced(text) and (broken := np.argwhere(np.asarray(text.values) < 0)).size:
@@ -119,7 +126,7 @@ def _as_prompts(prompts: Inputs) -> Padded:
 
 
 def _vocabulary(body: Layer, trained: Trained, rows: Rows) -> int:
-    shape = jax.tree.map(np.shape, padded.plain(admission.outputs_like(body, trained, rows)))
+    shape = jax.tree.map(np.shape, padded.plain(outputs_like(body, trained, rows.x)))
     if isinstance(shape, dict) or shape[:-1] != rows.x.values.shape:
         raise ValueError(
             f"generate needs logits of shape (batch, time, vocabulary), but for ids of shape "
@@ -128,8 +135,16 @@ def _vocabulary(body: Layer, trained: Trained, rows: Rows) -> int:
     return int(shape[-1])
 
 
+def _require_causal(model: Layer) -> None:
+    """Raises for a built-in layer that mixes steps and keeps no cache."""
+    for layer in (place.layer for place in places(model)):
+        if isinstance(layer, SequenceLayer | GroupNorm) and not hasattr(layer, "_decode"):
+            raise Uncached(f"{layer!r} is not causal")
+
+
 def _decode(decoder: Decoder, request: Request) -> Padded:
     try:
+        _require_causal(decoder.body)
         text, gap = decoding.cached(decoder)(request)
     except Exception as error:
         if not (decoder.checked or isinstance(error, Uncached)):

@@ -10,11 +10,12 @@ from jaxnn._core.arrays import is_float
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Inputs, Params, PyTree
 from jaxnn._laws.subject import Subject
-from jaxnn._layers.base import Layer, run
+from jaxnn._layers.calls import run_model
 from jaxnn._layers.context import Context
+from jaxnn._layers.protocol import Layer
 from jaxnn._layers.wrappers import LowPrecision
-from jaxnn._scoring.admission import Trained
-from jaxnn._training.step import refuse_hidden_frozen
+from jaxnn._scoring.model_traces import Trained
+from jaxnn._training.user_code import refuse_hidden_frozen
 
 
 def _marks_seen(
@@ -27,7 +28,7 @@ def _marks_seen(
         x = jax.tree.map(
             lambda a, b: Padded(a, b.lengths) if padded.is_padded(b) else a, values, subject.x
         )
-        return run(layer, params, subject.state, x, context)
+        return run_model(layer, params, subject.state, x, context)
 
     def recorded(name: str, marks: list[traces.Mark], equation: traces.Equation) -> traces.Mark:
         seen.add(mark := rule(name, marks, equation))

@@ -8,12 +8,14 @@ import numpy as np
 
 from jaxnn._core import padded, traces
 from jaxnn._core.arrays import is_float, pad_dims, widen
-from jaxnn._core.padded import Padded, UnknownSteps
+from jaxnn._core.errors import UnknownSteps
+from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
 from jaxnn._data.rows import Rows, as_rows
-from jaxnn._layers.base import Layer, run
+from jaxnn._layers.calls import run_model
 from jaxnn._layers.context import Context
-from jaxnn._layers.places import places
+from jaxnn._layers.protocol import Layer
+from jaxnn._layers.structure import places
 from jaxnn._layers.wrappers import LowPrecision
 
 
@@ -37,7 +39,7 @@ class Subject:
         self.lost_steps = None
         try:
             jax.eval_shape(
-                functools.partial(run, layer),
+                functools.partial(run_model, layer),
                 self.params,
                 self.state,
                 self.x,
@@ -51,7 +53,7 @@ class Subject:
                 padded.plain(self.x),
                 isinstance(error, UnknownSteps) and error,
             )
-        program = jax.make_jaxpr(functools.partial(run, layer))
+        program = jax.make_jaxpr(functools.partial(run_model, layer))
         self.samples, self.drops = (
             traces.draws(
                 program(self.params, self.state, self.x, Context(key=self.key, training=training))
@@ -107,7 +109,7 @@ def _measure(
     layer: Layer, params: Params, state: State, x: Inputs, context: Context, counted: Array
 ) -> PyTree:
     def total(params: Params) -> tuple[Array, PyTree]:
-        y, new = run(layer, params, state, x, context)
+        y, new = run_model(layer, params, state, x, context)
         floats = (widen(a) for a in jax.tree.leaves(padded.plain(y)))
         terms = (jnp.where(pad_dims(counted, a.ndim), jnp.sin(a), 0).sum() for a in floats)
         return jnp.asarray(sum(terms)), (y, new)

@@ -12,9 +12,9 @@ from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, PyTree
 from jaxnn._data.batches import lengthened
 from jaxnn._laws.subject import Subject
-from jaxnn._layers.base import run
-from jaxnn._layers.context import Context, over_steps
-from jaxnn._layers.places import frozen_leaves
+from jaxnn._layers.calls import mask_over_steps, run_model
+from jaxnn._layers.context import Context
+from jaxnn._layers.structure import frozen_leaves, parts_of
 from jaxnn._training.state import rejoined, trainable
 
 
@@ -86,7 +86,7 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
         spoiled = np.where(pad_dims(steps, x.values.ndim), longer.values, np.nan).astype(
             x.values.dtype
         )
-        context = over_steps(Context(key=subject.key), jnp.asarray(steps))
+        context = Context(key=subject.key, mask=mask_over_steps(None, steps), real_steps=steps)
         y = jax.jit(subject.layer.forward)(subject.params, subject.state, spoiled, context)[0]
         y = jax.tree.map(
             lambda a, b: padded.only_real(a, b.real_steps) if padded.is_padded(b) else a,
@@ -105,7 +105,7 @@ def empty_gives_zeros(subject: Subject) -> Iterator[str]:
     y, _, grads = subject.measure(empty, np.ones(subject.size, bool))
     if not all(np.isfinite(array).all() for array in jax.tree.leaves((y, grads))):
         yield "a sequence of length 0 gives outputs or gradients that are not finite."
-    if padded.is_padded(empty) and not subject.layer._places():  # Parts may follow with a bias.
+    if padded.is_padded(empty) and not parts_of(subject.layer):  # Parts may follow with a bias.
         fresh = subject.layer.apply(subject.fresh, empty, state=subject.state, key=subject.key)
         if any(np.any(array[0]) for array in jax.tree.leaves(fresh)):
             yield "a sequence of length 0 does not give zeros."
@@ -137,7 +137,9 @@ def derivatives_agree(subject: Subject) -> Iterator[str]:
         moved = [leaf + t * directions[i] if i in moving else leaf for i, leaf in enumerate(leaves)]
         free, x = jax.tree.unflatten(structure, moved)
         params = rejoined(free, cast_floats(subject.params, t.dtype), frozen)
-        y = padded.plain(run(layer, params, cast_floats(subject.state, t.dtype), x, context)[0])
+        y = padded.plain(
+            run_model(layer, params, cast_floats(subject.state, t.dtype), x, context)[0]
+        )
         return jnp.asarray(sum(jnp.sin(widen(a) + 1).sum() for a in jax.tree.leaves(y)), t.dtype)
 
     def everything(t: Array) -> Array:

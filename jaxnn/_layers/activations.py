@@ -7,16 +7,16 @@ from dataclasses import KW_ONLY
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
 
 from jaxnn._core import checks, values
 from jaxnn._core.arrays import common_float, wide_float, widen
-from jaxnn._core.types import Array, Inputs, Params, State, Unchecked
-from jaxnn._layers.base import Layer, Outputs
+from jaxnn._core.types import Array, Inputs, Leaf, Params, State, Unchecked
 from jaxnn._layers.context import Context, require_features
 from jaxnn._layers.dropout import IDENTITY
 from jaxnn._layers.fields import store
-from jaxnn._layers.stepwise import Stepwise
+from jaxnn._layers.protocol import Layer, Outputs, Traits
 
 ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "relu": relu,
@@ -37,7 +37,7 @@ HEADS = ("softmax", "log_softmax", "sigmoid")
 MIXED_HEADS = ("softmax", "sigmoid")  # A mean of their outputs is a probability too.
 
 
-class Activation(Stepwise):
+class Activation(Layer, _built_in=True):
     """One of JAX's activations, by name. `options` are its keyword arguments.
 
     Args:
@@ -68,26 +68,24 @@ class Activation(Stepwise):
         options = f", options={dict(self.options)}" if self.options else ""
         return f"{type(self).__name__}({self.name!r}{options})"
 
+    def traits(self) -> Traits | None:
+        axis = dict(self.options or {}).get("axis", -1)
+        if axis is None or any(each < 1 and each != -1 for each in np.ravel(axis)):
+            return None  # It may act across the rows.
+        return Traits(stepwise=axis == -1, float32=self.name in HEADS)
+
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         x, options = values.features(x), dict(self.options or {})
-        dtype = common_float(x)
+        function, dtype = ACTIVATIONS[self.name], common_float(x)
         if self.name in ELEMENTWISE:
-            dtype = wide_float(x) if context._low and self.name in HEADS else dtype
-            return ACTIVATIONS[self.name](values.as_float(x, dtype), **options), state
+            return function(values.as_float(x, dtype), **options), state
         require_features(x, context)
-        if context.real_steps is not None and not self._is_stepwise():
+        if context.real_steps is not None and options.get("axis", -1) != -1:
             raise ValueError("on padded sequences it can only act on the last axis.")
-        y = ACTIVATIONS[self.name](values.as_float(x, wide_float(x)), **options)
-        return y if context._low else y.astype(dtype), state
+        return function(values.as_float(x, wide_float(x)), **options).astype(dtype), state
 
-    def _takes_low_precision(self) -> bool:
-        return False
-
-    def _squashes(self) -> bool:
-        return self.name in MIXED_HEADS
-
-    def _is_stepwise(self) -> bool:
-        return bool(dict(self.options or {}).get("axis", -1) == -1)
+    def _input_rule(self, x: Leaf) -> values.Rule | None:
+        return values.feature_rule(x)
 
     def _split_head(self) -> tuple[Layer, str | None]:
         if self.name not in HEADS:
@@ -101,7 +99,7 @@ def activate(head: str | None, logits: Inputs) -> Inputs:
     """The outputs of a model that was split into its logits and `head`."""
     if head is None:
         return logits
-    return Activation(head)._run({}, {}, logits, Context())[0]
+    return Context().run(None, Activation(head), {}, {}, logits)[0]
 
 
 def logits_of_mean(head: str, members: Array) -> Array:

@@ -3,23 +3,24 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import attention as backend
-from jaxnn._backend import tuning
 from jaxnn._core import checks
 from jaxnn._core.arrays import common_float, pad_dims, wide_float, widen
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape, State
 from jaxnn._layers import rotary as rotation
-from jaxnn._layers.cache import Cache
+from jaxnn._layers.cache import Cache, Uncached
 from jaxnn._layers.context import Context
-from jaxnn._layers.dense import dense, dense_shapes, weight_and_bias
+from jaxnn._layers.dense import dense, weight_and_bias
 from jaxnn._layers.dropout import dropout as drop
 from jaxnn._layers.fields import store, store_counts
-from jaxnn._layers.temporal import Temporal, lengths_of, pack, unpack
+from jaxnn._layers.protocol import Outputs, Traits
+from jaxnn._layers.sequences import SequenceLayer, lengths_of, pack, unpack
 
 _PARTS = ["query", "key", "value", "output"]
 
@@ -46,31 +47,42 @@ def attention(
     (5, 3, 8)
     """
     checks.arrays_in("params", params, _PARTS)
-    (features, width), (memory, narrower) = (np.shape(params[own]["weight"]) for own in _PARTS[:2])
+    (features, width), (memory, narrower) = (
+        np.shape(params[name]["weight"]) for name in _PARTS[:2]
+    )
     checks.divides("heads", checks.count("heads", heads), "the queries' width", width)
     checks.divides("a head's width", width // heads, "the keys' width", narrower)
     options: PyTree = {"scale": scale, "causal": causal, "window": window, "rotary": rotary}
     options |= {"kv_heads": narrower * heads // width, "head_features": width // heads}
     layer = Attention(features, heads, memory_features=memory, dropout=dropout, **options)
-    return layer._compute(params, x, Context(key=checks.optional_key(key), training=True))
+    return layer.forward(params, {}, x, Context(key=checks.optional_key(key), training=True))[0]
 
 
-def _weighted_values(
-    q: Array, k: Array, v: Array, visible: Array | None, key: Array | None = None, rate: float = 0.0
+def _softmax_and_combine(
+    scores: Array, v: Array, visible: Array | None, key: Array | None = None, rate: float = 0.0
 ) -> Array:
-    """For `q` of `(batch, kv heads, group, time, features)`, and `k` and `v` without the group."""
-    wide = wide_float(q)
-    scores = jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=wide)
-    scores = scores if visible is None else jnp.where(visible[:, None, None], scores, -jnp.inf)
-    top = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=jnp.finfo(wide).min)
+    """`softmax(scores) @ v` over the visible keys. A query that sees none gives zeros."""
+    if visible is not None:
+        scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
+    lowest = jnp.finfo(scores.dtype).min
+    top = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=lowest)
     weights = jnp.exp(scores - top)
     total = weights.sum(axis=-1, keepdims=True)
-    weights = weights if key is None else drop(key, weights, rate)
-    y = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=wide)
+    if key is not None:
+        weights = drop(key, weights, rate)
+    y = jnp.einsum(
+        "bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=scores.dtype
+    )
+    # Dividing last is cheaper, since there are fewer features than keys.
     return (y / jnp.where(total == 0, 1, total)).astype(v.dtype)
 
 
-class Attention(Temporal):
+def _scores(q: Array, k: Array) -> Array:
+    """For `q` of shape `(batch, kv heads, group, time, features)`, and `k` without the group."""
+    return jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=wide_float(q))
+
+
+class Attention(SequenceLayer, _built_in=True):
     """Multi-head attention from `(batch, time, features)` to the same shape.
 
     For cross-attention, `x` is `{"query": ..., "memory": ...}`, and either may be a `Padded`.
@@ -118,8 +130,8 @@ class Attention(Temporal):
 
     def __post_init__(self) -> None:
         optional = "kv_heads", "head_features", "memory_features", "window"
-        given = (name for name in optional if getattr(self, name) is not None)
-        store_counts(self, "features", "heads", *given)
+        chosen = (name for name in optional if getattr(self, name) is not None)
+        store_counts(self, "features", "heads", *chosen)
         if self.head_features is None:
             checks.divides("heads", self.heads, "features", self.features, "Or set head_features.")
         checks.divides("kv_heads", self.kv_heads or 1, "heads", self.heads)
@@ -147,106 +159,125 @@ class Attention(Temporal):
     def init(self, key: Array) -> Params:
         keys = jax.random.split(checks.random_key(key), len(_PARTS))
         return {
-            name: weight_and_bias(own, shape, "glorot_uniform", self.use_bias)
-            for own, (name, shape) in zip(keys, self._weight_shapes().items(), strict=True)
+            name: weight_and_bias(part_key, shape, "glorot_uniform", self.use_bias)
+            for part_key, (name, shape) in zip(keys, self._weight_shapes().items(), strict=True)
         }
 
-    def _shapes(self) -> tuple[PyTree, PyTree]:
-        shapes = self._weight_shapes().items()
-        return {name: dense_shapes(shape, self.use_bias) for name, shape in shapes}, {}
+    def traits(self) -> Traits:
+        return Traits()
 
-    def _wants_whole_batches(self) -> bool:
-        return self.dropout > 0
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        x = context.padded(x)
+        if context._cache:
+            return context.unpadded(self._decode(params, x, context._cache)), state
+        is_cross = isinstance(x, Mapping)
+        (query, query_lengths), (memory, memory_lengths) = _query_and_memory(x)
+        dropout_key = self._dropout_key(context)
 
-    def _reads_dicts(self) -> bool:
-        return True
+        def attend(q: Array, k: Array, v: Array, first_query: Leaf, first_key: Leaf) -> Array:
+            """For a block of queries and keys, which begin at those steps."""
+            queries = first_query + jnp.arange(q.shape[-2], dtype=int)
+            keys = first_key + jnp.arange(k.shape[-2], dtype=int)
+            visible = self._visible(queries, keys, memory_lengths)
+            key = None if dropout_key is None else jax.random.fold_in(dropout_key, first_query)
+            return _softmax_and_combine(_scores(q, k), v, visible, key, self.dropout)
 
-    def _project(self, params: Params, query: Array, memory: Array, starts: Leaf) -> list[Array]:
+        q, k, v = self._project(params, query, memory)
+        needs_no_mask = not self.window and (
+            memory_lengths is None or (self.causal and not is_cross)
+        )
+        y = backend.attention(
+            attend,
+            q,
+            k,
+            v,
+            causal=self.causal,
+            window=self.window,
+            drops=dropout_key is not None,
+            may_fuse=context._first_order and needs_no_mask,
+        )
+        y = self._project_output(params, y)
+        if is_cross:  # Not even the output's bias is left where there was nothing to see.
+            y = jnp.where(self._sees_any(y, memory, memory_lengths)[..., None], y, 0)
+        return context.unpadded(pack(y, query_lengths)), state
+
+    def _project(
+        self, params: Params, query: Array, memory: Array, starts: Leaf = None
+    ) -> list[Array]:
         """Scaled queries, keys and values, each of shape `(batch, time, heads, features)`."""
         q, k, v = (dense(params[name], query if name == "query" else memory) for name in _PARTS[:3])
         dtype, width = common_float(q, k, v), self._width
         q, k, v = (a.reshape(*a.shape[:2], a.shape[2] // width, width) for a in (q, k, v))
-        q, k = (rotation.rotate(widen(own), self.rotary, starts) for own in (q, k))
+        q, k = (rotation.rotate(widen(a), self.rotary, starts) for a in (q, k))
         q *= width**-0.5 if self.scale is None else self.scale
         # A weight of 0 would not hide a NaN value. A NaN key reaches only the queries that see it.
         bad = jax.lax.stop_gradient(v * 0).sum(axis=-1, keepdims=True)
         return [a.astype(dtype) for a in (q, k + bad.astype(k.dtype), jnp.where(bad == 0, v, 0))]
 
-    def _combine(self, params: Params, y: Array) -> Array:
+    def _project_output(self, params: Params, y: Array) -> Array:
+        """For `y` whose last two axes are time and features."""
         y = jnp.moveaxis(y, -2, 1)
         return dense(params["output"], y.reshape(*y.shape[:2], self.heads * self._width))
 
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        if isinstance(x, Mapping):
-            checks.arrays_in("x", x, ["query", "memory"])
-            (query, lengths), (memory, held) = unpack(x["query"], 1), unpack(x["memory"], 1)
-            checks.shape("the memory's rows", memory.shape[:1], query.shape[:1])
-        else:
-            query, lengths = memory, held = unpack(x, 1)
-        if (dropping := context.training and self.dropout > 0) and context.key is None:
+    def _visible(self, queries: Array, keys: Array, lengths: Leaf) -> Array | None:
+        """Which of the keys at these steps each query sees: `(batch, queries, keys)`, or all."""
+        keys, conditions = keys[None, None], []
+        age = queries[None, :, None] - keys
+        if lengths is not None:
+            conditions.append(keys < pad_dims(lengths, 3).astype(keys.dtype))
+        if self.causal:
+            conditions.append(age >= 0)
+        if self.window:
+            conditions.append(age < self.window)
+        return functools.reduce(jnp.logical_and, conditions) if conditions else None
+
+    def _sees_any(self, query: Array, memory: Array, lengths: Leaf) -> Array:
+        ends = jnp.full(len(query), memory.shape[1]) if lengths is None else jnp.asarray(lengths)
+        oldest = np.arange(query.shape[1]) - (self.window or query.shape[1]) + 1
+        return oldest.clip(0)[None] < ends[:, None]
+
+    def _dropout_key(self, context: Context) -> Array | None:
+        if not (context.training and self.dropout):
+            return None
+        if context.key is None:
             raise ValueError("dropout needs a key in training.")
-        q, k, v = self._project(params, query, memory, None)
-        if context._first_order and not dropping and self._fuses(q, k, held, x):
-            y = backend.fused(q, k, v, scale=1.0, is_causal=self.causal).swapaxes(1, 2)
-        else:
-            y = self._attend(q, k, v, held, context.key if dropping else None)
-        y = self._combine(params, y)
-        if isinstance(x, Mapping):
-            ends = jnp.full(len(y), memory.shape[1]) if held is None else jnp.asarray(held)
-            oldest = np.arange(y.shape[1]) - (self.window or y.shape[1]) + 1
-            y = jnp.where((oldest.clip(0)[None] < ends[:, None])[..., None], y, 0)
-        return pack(y, lengths)
+        return context.key
 
-    def _fuses(self, q: Array, k: Array, held: Leaf, x: Inputs) -> bool:
-        needs_no_mask = held is None or (self.causal and not isinstance(x, Mapping))
-        return needs_no_mask and not self.window and backend.has_fused_kernel(q, k)
-
-    def _attend(self, q: Array, k: Array, v: Array, held: Leaf, key: Array | None) -> Array:
-        """Each query's mean of the values that it sees. `held` are the memory's lengths."""
-
-        def attend(q: Array, k: Array, v: Array, first_query: Leaf, first_key: Leaf) -> Array:
-            steps = (first_key + jnp.arange(k.shape[-2], dtype=int))[None, None]
-            age = (first_query + jnp.arange(q.shape[-2], dtype=int))[None, :, None] - steps
-            conditions = [
-                *([] if held is None else [steps < pad_dims(held, 3).astype(steps.dtype)]),
-                *([age >= 0] if self.causal else []),
-                *([age < self.window] if self.window else []),
-            ]
-            visible = functools.reduce(jnp.logical_and, conditions) if conditions else None
-            own = None if key is None else jax.random.fold_in(key, first_query)
-            return _weighted_values(q, k, v, visible, own, self.dropout)
-
-        heads = _grouped(q, k), k.swapaxes(1, 2), v.swapaxes(1, 2)
-        blocks = functools.partial(backend.in_blocks, attend, *heads, causal=self.causal)
-        # Dropout must draw the same mask on every back end.
-        return tuning.for_platform(
-            lambda cpu: blocks(window=self.window, cpu=cpu), None if key is None else True
-        )
-
-    def _step(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
+    def _decode(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
+        """`forward` for the steps after those in the cache: the prompts, and then one by one."""
         if not self.causal or isinstance(x, Mapping):
-            return super()._step(params, x, cache)
+            raise Uncached(f"{self!r} is not causal")
         earlier, (query, lengths) = cache.take(), unpack(x, 1)
-        q, k, v = self._project(params, query, query, earlier and earlier[2])
-        room = (
-            earlier[0].shape[2] if earlier else min(self.window or np.inf, k.shape[1] + cache.steps)
-        )
-        # The cache is a ring: each slot has the latest step that equals it modulo the room.
-        last = (earlier[2] if earlier else lengths_of(x) - 1)[:, None]
-        steps = last - (last - jnp.arange(room, dtype=jnp.int32)[None]) % room
+        q, k, v = self._project(params, query, query, earlier.length if earlier else None)
         if earlier:
-            where = jnp.arange(len(q)), slice(None), last[:, 0] % room
-            keys, values = earlier[0].at[where].set(k[:, 0]), earlier[1].at[where].set(v[:, 0])
-            y = _weighted_values(_grouped(q, k), keys, values, steps[:, None] >= 0)
+            room, last = earlier.keys.shape[2], earlier.length
         else:
+            room, last = min(self.window or np.inf, k.shape[1] + cache.steps), lengths_of(x) - 1
+        # The cache is a ring: each slot has the latest step that equals it modulo the room.
+        steps = last[:, None] - (last[:, None] - jnp.arange(room, dtype=jnp.int32)[None]) % room
+        if not earlier:
             index = pad_dims(steps.clip(0), 4)
             keys, values = (jnp.take_along_axis(a, index, 1).swapaxes(1, 2) for a in (k, v))
-            y = self._attend(q, k, v, None, None)
-        cache.put((keys, values, last[:, 0] + 1))
-        return pack(self._combine(params, y), lengths)
+            cache.put(_KeysAndValues(keys, values, last + 1))
+            return Attention.forward(self, params, {}, x, Context())[0]
+        slot = jnp.arange(len(q)), slice(None), last % room
+        keys, values = earlier.keys.at[slot].set(k[:, 0]), earlier.values.at[slot].set(v[:, 0])
+        cache.put(_KeysAndValues(keys, values, last + 1))
+        y = _softmax_and_combine(_scores(backend.grouped(q, k), keys), values, steps[:, None] >= 0)
+        return pack(self._project_output(params, y), lengths)
 
 
-def _grouped(q: Array, k: Array) -> Array:
-    """The queries as `(batch, kv heads, group, time, features)`."""
-    batch, time, heads, width = q.shape
-    return jnp.moveaxis(q.reshape(batch, time, k.shape[2], heads // k.shape[2], width), 1, -2)
+class _KeysAndValues(NamedTuple):
+    keys: Array
+    values: Array
+    length: Array  # Of each row so far.
+
+
+def _query_and_memory(x: Inputs) -> tuple[tuple[Array, Leaf], tuple[Array, Leaf]]:
+    """Each as an array, with its lengths or None."""
+    if not isinstance(x, Mapping):
+        return (unpack(x, 1),) * 2
+    checks.arrays_in("x", x, ["query", "memory"])
+    query, memory = unpack(x["query"], 1), unpack(x["memory"], 1)
+    checks.shape("the memory's rows", memory[0].shape[:1], query[0].shape[:1])
+    return query, memory

@@ -9,10 +9,12 @@ import numpy as np
 from jaxnn._core import checks, dead_rows
 from jaxnn._core.arrays import as_array, common_float, pad_dims, wide_float
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, Scalar, State
-from jaxnn._layers.base import Outputs
 from jaxnn._layers.context import Context, require_features
 from jaxnn._layers.fields import store
 from jaxnn._layers.norms import Norm, as_floats, init_layer_norm, normalize, vectors_in
+from jaxnn._layers.protocol import Outputs, Traits
+
+_HUGE = 1e18
 
 
 def init_batch_norm(features: int) -> tuple[Params, State]:
@@ -49,6 +51,20 @@ def batch_norm(
     >>> y.round().tolist(), state["mean"].tolist()
     ([[-1.0], [1.0]], [1.0])
     """
+    return _batch_norm(params, state, x, training, mask, momentum, eps, reads_dead_rows=False)
+
+
+def _batch_norm(
+    params: Params,
+    state: State,
+    x: ArrayLike,
+    training: bool,
+    mask: ArrayLike | None,
+    momentum: Scalar,
+    eps: Scalar,
+    *,
+    reads_dead_rows: bool,
+) -> tuple[Array, State]:
     x = as_floats(x)
     scale, bias = vectors_in("params", params, ["scale", "bias"], x)
     running = vectors_in("state", state, ["mean", "var"], x)
@@ -59,7 +75,7 @@ def batch_norm(
     if checks.flag("training", training):
         if x.ndim < 2:
             raise ValueError(f"batch norm trains on a batch of rows, but got shape {x.shape}.")
-        centered, mean, variance, count = _batch_moments(wide, live)
+        centered, mean, variance, count = _batch_moments(wide, live, reads_dead_rows)
         state = {
             name: _blend(old, new, momentum, count > 1)
             for name, old, new in zip(["mean", "var"], running, [mean, variance], strict=True)
@@ -71,21 +87,24 @@ def batch_norm(
     return y.astype(common_float(x, scale, bias)), state
 
 
-def _batch_moments(x: Array, live: Array) -> tuple[Array, ...]:
-    """The centered entries (0 in a dead row), and the live ones' mean, variance and number."""
-    has_steps = live.ndim > 1
+def _batch_moments(x: Array, live: Array, reads_dead_rows: bool) -> tuple[Array, ...]:
+    """The centered entries, and the live ones' mean, variance and number."""
+    has_other_entries = reads_dead_rows or live.ndim > 1
     live = jnp.broadcast_to(pad_dims(live, x.ndim - 1), x.shape[:-1])
     total = functools.partial(jnp.sum, axis=tuple(range(live.ndim)), keepdims=True)
-    rows = jnp.maximum(live.sum(dtype=x.dtype), 1)
-    offset = dead_rows.first_live(x, live)
+    count = jnp.maximum(live.sum(dtype=x.dtype), 1)
+    offset = dead_rows.first_live(x, live)  # So that a large common offset costs no precision.
     shifted = jnp.where(live[..., None], x - offset, 0)
-    mean = total(shifted) / rows
+    mean = total(shifted) / count
     centered = jnp.where(live[..., None], shifted - mean, 0)
-    variance = total(jnp.square(centered)) / rows
-    if has_steps:  # One that counts for nothing may still be read by a later layer.
-        exists = pad_dims(dead_rows.any_step(live), x.ndim) & (live[..., None] | jnp.isfinite(x))
-        centered = jnp.where(exists, (x - offset) - mean, 0)
-    return centered, (offset + mean).ravel(), variance.ravel(), rows
+    variance = total(jnp.square(centered)) / count
+    if has_other_entries:
+        # An entry that counts for nothing may still be read by a later layer, as a prompt's step
+        # or a graph's unlabelled node is. It is normalized too, unless it would overflow.
+        is_read = reads_dead_rows | pad_dims(dead_rows.any_step(live), x.ndim)
+        is_usable = live[..., None] | (abs(x) < _HUGE)
+        centered = jnp.where(is_read & is_usable, (x - offset) - mean, 0)
+    return centered, (offset + mean).ravel(), variance.ravel(), count
 
 
 def _blend(old: Array, new: Array, momentum: Scalar, update: Array) -> Array:
@@ -93,7 +112,7 @@ def _blend(old: Array, new: Array, momentum: Scalar, update: Array) -> Array:
     return jnp.where(update, (kept * old.astype(new.dtype) + added * new).astype(old.dtype), old)
 
 
-class BatchNorm(Norm):
+class BatchNorm(Norm, _built_in=True):
     """Normalizes each feature of `(batch, ..., features)` over the batch's live, real entries.
 
     Its params are `scale` and `bias`. Its state is the running `mean` and (biased) `var`, which
@@ -127,30 +146,26 @@ class BatchNorm(Norm):
     def init_state(self) -> State:
         return init_batch_norm(self.features)[1]
 
+    def traits(self) -> Traits:
+        return Traits(rowwise=None, stepwise=True, float32=True)
+
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         require_features(x, context)
         mask = context.mask if context.training else None
         if mask is not None and np.shape(mask)[:1] == x.shape[:1]:
             mask = dead_rows.live_rows(x[..., 0], as_array("mask", mask).astype(bool))
-        return batch_norm(
-            params,
-            state,
-            x,
-            training=context.training,
-            mask=mask,
-            momentum=self.momentum,
-            eps=self.eps,
-        )
+        options = context.training, mask, self.momentum, self.eps
+        return _batch_norm(params, state, x, *options, reads_dead_rows=mask is not None)
 
-    def _doubt_statistics(self, old: State, new: State, steps: np.ndarray) -> str | None:
-        start, found = (np.array([own["mean"], own["var"]], np.float64) for own in (old, new))
+    def _statistics_warning(self, old: State, new: State, steps: np.ndarray) -> str | None:
+        start, end = (np.array([s["mean"], s["var"]], np.float64) for s in (old, new))
         left = pad_dims(np.asarray(self.momentum**steps), start.ndim - 1)
         with np.errstate(all="ignore"):
-            mean, variance = (found - left * start) / (1 - left)  # What the batches alone say.
-            ratio = (found[1] + self.eps) / (variance + self.eps)
-            off = np.square(found[0] - mean) > 4 * (variance + self.eps)
+            mean, variance = (end - left * start) / (1 - left)  # What the batches alone say.
+            ratio = (end[1] + self.eps) / (variance + self.eps)
+            off = np.square(end[0] - mean) > 4 * (variance + self.eps)
             off |= (ratio > 100) | (ratio < 1 / 4)
-        varies = variance > 1e-6 * found[1]  # A constant feature is no sign.
+        varies = variance > 1e-6 * end[1]  # A constant feature is no sign.
         if not (off & (left < 1) & varies).any():
             return None
         return (

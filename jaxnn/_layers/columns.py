@@ -8,16 +8,17 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.types import Array, Inputs, Params, PyTree, State, Unchecked
-from jaxnn._layers.base import Layer, Outputs
-from jaxnn._layers.containers import _Listed
+from jaxnn._layers.containers import Listed
 from jaxnn._layers.context import Context
 from jaxnn._layers.norms import as_floats
+from jaxnn._layers.protocol import Layer, Outputs, Traits
+from jaxnn._layers.structure import parts_of
 
 # What the scaler makes of a missing number, and the limit to which it clips the others.
 MISSING, LIMIT = -64.0, 32.0
 
 
-class TableColumns(Layer):
+class TableColumns(Layer, _built_in=True):
     """Of `width` features: those in `kept`, then a code for each range of categories in `coded`.
 
     Code 0 is for a missing or unseen category.
@@ -34,6 +35,9 @@ class TableColumns(Layer):
             parts.append((x[:, start:stop] * numbers).sum(axis=1, keepdims=True))
         return xp.concatenate(parts, axis=1)
 
+    def traits(self) -> Traits:
+        return Traits()
+
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         checks.shape("the features", x.shape, (len(x), self.width))
         return self.pick(as_floats(x)), state
@@ -45,7 +49,7 @@ def _wave(turns: Array) -> Array:
     return zigzag * (1.5 - 0.5 * zigzag**2)
 
 
-class TableFeatures(Layer):
+class TableFeatures(Layer, _built_in=True):
     """Spreads out `numbers` scaled numbers, `flags` 0/1 features and the codes of `categories`.
 
     A number gives itself, softly clipped, whether it is missing, its place in each of `bins`
@@ -65,7 +69,8 @@ class TableFeatures(Layer):
         each = 2 + self.bins + self.waves
         return self.numbers * each + self.flags + len(self.categories) * self.embedding
 
-    def _shapes(self) -> tuple[PyTree, PyTree]:
+    def outlines(self) -> tuple[PyTree, PyTree]:
+        """The shapes of the params and of the state."""
         params = {
             "gain": (self.numbers + self.flags,),
             "frequency": (self.waves, self.numbers),
@@ -77,13 +82,16 @@ class TableFeatures(Layer):
         return {k: outline(v) for k, v in params.items()}, {k: outline(v) for k, v in state.items()}
 
     def init(self, key: Array) -> Params:
-        shapes = self._shapes()[0]
+        shapes = self.outlines()[0]
         drawn = jax.random.uniform(key, (2, self.waves, self.numbers))
-        zeros = {name: jnp.zeros(own.shape) for name, own in shapes.items()}
+        zeros = {name: jnp.zeros(leaf.shape) for name, leaf in shapes.items()}
         return zeros | {"frequency": drawn[0], "phase": drawn[1]}
 
     def init_state(self) -> State:
-        return {name: jnp.zeros(own.shape) for name, own in self._shapes()[1].items()}
+        return {name: jnp.zeros(leaf.shape) for name, leaf in self.outlines()[1].items()}
+
+    def traits(self) -> Traits:
+        return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         raw, flags, codes = jnp.split(x[:, None], np.cumsum([self.numbers, self.flags]), axis=-1)
@@ -101,7 +109,7 @@ class TableFeatures(Layer):
         return jnp.concatenate([jax.lax.collapse(part, 1) for part in parts], axis=1), state
 
 
-class Blend(_Listed):
+class Blend(Listed, _built_in=True):
     """The mean of the members of some `Ensemble`s, with a tuple of `weights` for each.
 
     With `logits`, the members give logits, and so does this: those of the mean probability.
@@ -110,11 +118,14 @@ class Blend(_Listed):
     weights: tuple[tuple[float, ...], ...]
     logits: bool
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def traits(self) -> Traits:
+        return Traits()
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         outputs = []
-        for i, ensemble, own, kept in self._entries(params, state):
-            run = jax.vmap(ensemble._places()[0][1]._run, (0, 0, None, None))
-            outputs.append(run(own, kept, x, context.child(i))[0])
+        for i, ensemble in enumerate(self.layers):
+            run = functools.partial(context.run, i, parts_of(ensemble)[None], x=x)
+            outputs.append(jax.vmap(run)(params[i], state[i])[0])
         members = jnp.concatenate(outputs)
         weights = np.concatenate(self.weights).astype(members.dtype)[:, None, None]
         if self.logits:

@@ -1,9 +1,8 @@
 """Layers made of a list of layers."""
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 
 import jax
@@ -11,42 +10,23 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, widen
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
+from jaxnn._core.types import Array, Inputs, Leaf, Params, State
 from jaxnn._layers.activations import ACTIVATIONS, MIXED_HEADS, Activation, logits_of_mean
-from jaxnn._layers.base import Layer, Outputs, naming, require_layer, shapes
+from jaxnn._layers.calls import tracks_steps
 from jaxnn._layers.context import Context, require_features
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.fields import store
-from jaxnn._layers.stepwise import Transparent
+from jaxnn._layers.param_checks import require_entries
+from jaxnn._layers.protocol import Layer, Name, Outputs, Traits, forecast, require_layer
+from jaxnn._layers.shapes import Flatten, Reshape
+
+# These leave the values as they are at inference, so their neighbours decide what the values mean.
+_PASSING_VALUES_ON = Dropout, Flatten, Reshape
 
 
-class Container(Layer):
-    """A layer that runs others, and hands each its inputs with their padding."""
-
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        if context.real_steps is None:
-            return self._thread(params, state, padded.cleaned(x), context)
-        x = padded.with_steps(x, context.real_steps)
-        y, state = self._thread(params, state, x, dataclasses.replace(context, real_steps=None))
-        return padded.plain(y), state
-
-    def _run(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        return self._thread(params, state, x, context)
-
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        """The work of `_run`, which stays within reach of a subclass's `forward`."""
-        raise NotImplementedError
-
-    def _takes_low_precision(self) -> bool:
-        return False
-
-    def _is_stepwise(self) -> bool:
-        return all(layer._is_stepwise() for _, layer in self._places())
-
-
-class _Listed(Container):
-    """Its params and state are lists with one entry for each layer."""
+class Listed(Layer, _built_in=True):
+    """A container whose params and state are lists with one entry for each layer."""
 
     layers: Sequence[Layer]
 
@@ -65,64 +45,43 @@ class _Listed(Container):
     def init_state(self) -> State:
         return [layer.init_state() for layer in self.layers]
 
-    def _one(self, i: int, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        layer = self.layers[i]
-        with naming(f"layer {i}", layer), jax.named_scope(f"{i}_{type(layer).__name__}"):
-            return layer._run(params, state, x, context.child(i))
+    def parts(self) -> dict[Name, Layer]:
+        return dict(enumerate(self.layers))
 
-    def _entries(self, params: Params, state: State) -> Iterator[tuple[int, Layer, Params, State]]:
-        for name, tree in (("params", params), ("state", state)):
-            is_list = isinstance(tree, list | tuple)
-            if not is_list or len(tree) != len(self.layers):
-                raise ValueError(
-                    f"this {type(self).__name__} has {len(self.layers)} layers, so its {name} "
-                    f"must be a list of {len(self.layers)} entries, with {{}} where a layer has "
-                    "none, but got "
-                    + (f"{len(tree)} entries." if is_list else f"a {type(tree).__name__}.")
-                )
-        return zip(itertools.count(), self.layers, params, state)
-
-    def _places(self) -> list[tuple[int | str | None, Layer]]:
-        return list(enumerate(self.layers))
-
-    def _shapes(self) -> tuple[PyTree, PyTree]:
-        pairs = [shapes(layer) for layer in self.layers]
-        return [params for params, _ in pairs], [state for _, state in pairs]
-
-    def _check(self, params: Params, state: State) -> None:
-        for i, layer, own_params, own_state in self._entries(params, state):
-            with naming(f"layer {i}"):
-                layer._check(own_params, own_state)
+    def _require_entries(self, params: Params, state: State) -> None:
+        require_entries("params", self, params, self.layers)
+        require_entries("state", self, state, self.layers)
 
 
-class Sequential(_Listed):
+class Sequential(Listed, _built_in=True):
     """Applies `layers` in turn. Its params and state are lists with one entry for each layer.
 
     >>> Sequential([Dense(2, 3), Activation("relu")]).init(jax.random.key(0))[1]
     {}
     """
 
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    @tracks_steps
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        self._require_entries(params, state)
+        new_state = list(state)
+        for i, layer in enumerate(self.layers):
+            x, new_state[i] = context.run(i, layer, params[i], state[i], x)
+        return x, new_state
+
+    @forecast
     def output_steps(self, real_steps: Array) -> Array | None:
         steps: Array | None = real_steps
         for layer in self.layers:
             steps = None if steps is None else layer.output_steps(steps)
         return steps
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        outputs, state = self._trace(params, state, x, context)
-        return outputs[-1] if outputs else x, state
-
-    def _trace(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        """Every layer's output, and the new state."""
-        outputs, states = [], []
-        for i, _, own_params, own_state in self._entries(params, state):
-            x, own_state = self._one(i, own_params, own_state, x, context)
-            outputs.append(x)
-            states.append(own_state)
-        return outputs, states
-
     def _decisive(self) -> list[int]:
-        return [i for i, layer in enumerate(self.layers) if not isinstance(layer, Transparent)]
+        return [
+            i for i, layer in enumerate(self.layers) if not isinstance(layer, _PASSING_VALUES_ON)
+        ]
 
     def _split_head(self) -> tuple[Layer, str | None]:
         for i in self._decisive()[-1:]:
@@ -137,7 +96,7 @@ class Sequential(_Listed):
         return next((self.layers[i]._input_rule(x) for i in self._decisive()), None)
 
 
-class Parallel(_Listed):
+class Parallel(Listed, _built_in=True):
     """Gives the same input to each of `layers`, and merges their outputs.
 
     Args:
@@ -160,27 +119,33 @@ class Parallel(_Listed):
         checks.choice("merge", self.merge, ["concat", "add", "mean"])
         checks.count("the number of layers", len(self.layers))
 
-    def output_steps(self, real_steps: Array) -> Array | None:
-        return self.layers[0].output_steps(real_steps)
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        entries = self._entries(params, state)
-        results = [self._one(i, own, kept, x, context) for i, _, own, kept in entries]
-        outputs = [y for y, _ in results]
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        self._require_entries(params, state)
+        x, outputs, new_state = context.padded(x), [], list(state)
+        for i, layer in enumerate(self.layers):
+            y, new_state[i] = context.run(i, layer, params[i], state[i], x)
+            outputs.append(y)
         if self.merge == "concat":
             for y in filter(padded.is_padded, padded.entries(outputs)):
                 require_features(y.values, Context(real_steps=y.real_steps))
-        return merged(self._merge, outputs), [own for _, own in results]
+        return context.unpadded(merged(self._merge, outputs)), new_state
+
+    @forecast
+    def output_steps(self, real_steps: Array) -> Array | None:
+        return self.layers[0].output_steps(real_steps)
 
     def _merge(self, branches: list[Array]) -> Array:
-        found = [branch.shape for branch in branches]
-        if len({shape[:-1] if self.merge == "concat" else shape for shape in found}) > 1:
-            raise ValueError(f"branches of shapes {found} cannot be merged by {self.merge!r}.")
+        shapes = [branch.shape for branch in branches]
+        if len({shape[:-1] if self.merge == "concat" else shape for shape in shapes}) > 1:
+            raise ValueError(f"branches of shapes {shapes} cannot be merged by {self.merge!r}.")
         branches = [branch.astype(common_float(*branches)) for branch in branches]
         if self.merge == "concat":
             return jnp.concatenate(branches, axis=-1)
         total = functools.reduce(jnp.add, map(widen, branches))
-        return (total / len(found) if self.merge == "mean" else total).astype(branches[0].dtype)
+        return (total / len(branches) if self.merge == "mean" else total).astype(branches[0].dtype)
 
     def _split_head(self) -> tuple[Layer, str | None]:
         if self.merge != "mean" and len(self.layers) > 1:
@@ -194,7 +159,9 @@ class Parallel(_Listed):
         return next(filter(None, (layer._input_rule(x) for layer in self.layers)), None)
 
 
-class _ParallelLogits(Parallel):
+class _ParallelLogits(Parallel, _built_in=True):
+    """The logits of a mean of probabilities, which the loss reads in its place."""
+
     _: KW_ONLY
     merge: str = "mean"
     head: str = "softmax"
@@ -207,7 +174,7 @@ class _ParallelLogits(Parallel):
 def merged(function: Callable[[list[Array]], Array], branches: Sequence[Inputs]) -> Inputs:
     """`function` of the branches' outputs, or of each entry if they are dicts."""
     return jax.tree.map(
-        lambda *own: padded.cleaned(padded.joined(function, own)),
+        lambda *entries: padded.cleaned(padded.joined(function, entries)),
         *branches,
         is_leaf=padded.is_padded,
     )

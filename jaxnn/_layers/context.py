@@ -1,17 +1,31 @@
-"""What a layer is told about the pass that it runs in."""
+"""What a layer is told about the pass that it runs in, and how it runs its parts."""
 
 import dataclasses
+import functools
+import zlib
+from typing import TYPE_CHECKING
 
 import jax
 
-from jaxnn._core import dead_rows, padded, sums
-from jaxnn._core.types import Array, Inputs
+from jaxnn._core import padded
+from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._layers.cache import Cache
+from jaxnn._layers.protocol import Layer, Name, Outputs
+from jaxnn._layers.steps import Lost
+from jaxnn._layers.structure import Path
 
-_STATIC = {"static": True}
+if TYPE_CHECKING:
+    from jaxnn._layers.calls import Frame, Intercept
+
+_STATIC = ["training", "_low", "_first_order", "_cache", "_path", "_intercept", "_masked_by_row"]
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["key", "mask", "real_steps", "_live_rows"],
+    meta_fields=[*_STATIC, "_shapes_only"],
+    drop_fields=["_frame"],
+)
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Context:
     """What a layer knows about the pass it runs in.
@@ -25,43 +39,78 @@ class Context:
     """
 
     key: Array | None = None
-    training: bool = dataclasses.field(default=False, metadata=_STATIC)
+    training: bool = False
     mask: Array | None = None
     real_steps: Array | None = None
+    # The rows of weight above 0, if the others were not replaced and may hold bad ids.
+    _live_rows: Array | None = dataclasses.field(default=None, repr=False)
     # The float type of an enclosing `LowPrecision`.
-    _low: str | None = dataclasses.field(default=None, metadata=_STATIC, repr=False)
+    _low: str | None = dataclasses.field(default=None, repr=False)
     # Whether only `fit`'s own gradient, and no other derivative, can be taken of this pass.
-    _first_order: bool = dataclasses.field(default=False, metadata=_STATIC, repr=False)
-    _cache: Cache | None = dataclasses.field(default=None, metadata=_STATIC, repr=False)
-    # Where a dict of inputs holds a `Padded` that the user's code passed as a plain array.
-    _implied: frozenset[str] = dataclasses.field(default=frozenset(), metadata=_STATIC, repr=False)
+    _first_order: bool = dataclasses.field(default=False, repr=False)
+    _cache: Cache | None = dataclasses.field(default=None, repr=False)
+    _path: Path = dataclasses.field(default=(), repr=False)
+    # Gets each call of a layer in its place, to watch or replace it.
+    _intercept: "Intercept | None" = dataclasses.field(default=None, repr=False)
+    # The layers whose inputs lack the steps that the mask weighs. They get a mask of rows.
+    _masked_by_row: frozenset[tuple[Path, Layer]] = dataclasses.field(
+        default=frozenset(), repr=False
+    )
+    # Whether this trace is made only to see how shapes follow a sequence's length.
+    _shapes_only: bool = dataclasses.field(default=False, repr=False)
+    _frame: "Frame | None" = dataclasses.field(default=None, repr=False)
 
     def child(self, i: int | Array) -> "Context":
-        """The context for sub-layer `i`, with a key of its own."""
+        """The same context with a key of its own, for copy or repetition number `i`."""
         if self.key is None:
             return self
         return dataclasses.replace(self, key=jax.random.fold_in(self.key, i))
 
+    def run(self, name: Name, part: Layer, params: Params, state: State, x: Inputs) -> Outputs:
+        """Runs a part of a container, with its padding, precision, key and path.
 
-def over_steps(context: Context, real_steps: Array) -> Context:
-    """The context for padded inputs, whose padding counts in no statistic."""
-    mask = context.mask
-    if mask is not None and mask.shape[:2] != real_steps.shape:
-        mask = dead_rows.any_step(mask)
-    mask = sums.only(real_steps, None if mask is None else mask.astype(bool))
-    return dataclasses.replace(context, mask=mask, real_steps=real_steps)
+        Args:
+            name: The part's key in `parts()`. A named part gets a random key of its own, and with
+                None it gets the container's. In a loop, use `context.child(i).run`.
+            part: The layer.
+            params: The part's own params.
+            state: The part's own state.
+            x: Its inputs. A plain array gets the padding that it came with.
 
+        Returns:
+            The part's outputs and new state. Given a `Padded`, it returns one while its time axis
+            lasts. Given a plain array, it returns a plain array.
+        """
+        from jaxnn._layers.calls import run_part  # It is built on this module.
 
-def as_passed(x: Inputs, context: Context) -> tuple[Inputs, Context]:
-    """A dict of inputs as the user's code passed it, for other code of the user's."""
-    if not context._implied:
-        return x, context
+        number = zlib.crc32(name.encode()) >> 1 if isinstance(name, str) else name
+        context = self if number is None else self.child(number)
+        return run_part(name, part, params, state, x, context)
 
-    def entry(path: jax.tree_util.KeyPath, own: Inputs) -> Inputs:
-        return padded.plain(own) if jax.tree_util.keystr(path) in context._implied else own
+    def padded(self, x: Inputs) -> Inputs:
+        """The inputs of `forward`, with a `Padded` in the place of each array that has steps."""
+        frame = self._valid_frame()
 
-    x = jax.tree.map_with_path(entry, x, is_leaf=padded.is_padded)
-    return x, dataclasses.replace(context, _implied=frozenset())
+        def with_steps(entry: Inputs) -> Inputs:
+            known = frame.steps.recall(entry) if frame else None
+            if frame and isinstance(known, Lost):
+                raise frame.steps.unknown_steps(known)
+            if padded.is_padded(entry) or padded.is_padded(known):
+                return entry if known is None else known
+            return padded.with_steps(entry, self.real_steps, frame.lengths if frame else None)
+
+        return padded.cleaned(jax.tree.map(with_steps, x, is_leaf=padded.is_padded))
+
+    def unpadded(self, y: Inputs) -> Inputs:
+        """The reverse of `padded`, for the outputs of `forward`. The engine keeps their steps."""
+        if frame := self._valid_frame():
+            for entry in padded.entries(y):
+                frame.steps.remember(entry)
+        return y if self.real_steps is None else padded.plain(y)
+
+    def _valid_frame(self) -> "Frame | None":
+        """What the engine knows of this call, unless the layer has put in other steps since."""
+        return self._frame if self._frame and self._frame.real_steps is self.real_steps else None
 
 
 def require_features(x: Array, context: Context) -> None:

@@ -10,14 +10,15 @@ import numpy as np
 
 from jaxnn._backend import convolution
 from jaxnn._core import checks, padded, windows
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape, State
 from jaxnn._core.windows import Axis, Padding, Sizes
-from jaxnn._layers.cache import Cache
+from jaxnn._layers.cache import Cache, Uncached
 from jaxnn._layers.context import Context
-from jaxnn._layers.dense import dense_operands, dense_shapes, weight_and_bias, with_bias
+from jaxnn._layers.dense import dense_operands, weight_and_bias, with_bias
 from jaxnn._layers.fields import store, store_counts
 from jaxnn._layers.initializers import INITIALIZERS
-from jaxnn._layers.temporal import Temporal, lengths_of, pack, unpack
+from jaxnn._layers.protocol import Outputs, Traits
+from jaxnn._layers.sequences import SequenceLayer, lengths_of, pack, pack_windows, unpack
 
 
 def conv(
@@ -45,7 +46,7 @@ def conv(
     axes = windows.axes(weight.shape[:-2], stride, padding, dilation)
     windows.require_room("kernel", axes, x.shape)
     y = with_bias(convolution.convolve(x, weight, axes), bias)
-    return pack(y, None if lengths is None else axes[0].count(lengths))
+    return pack_windows(y, lengths, axes[0])
 
 
 def conv_transpose(
@@ -98,7 +99,7 @@ def _spread(padding: Padding, axis: Axis, size: Leaf) -> Leaf:
     return windows.unless_empty((size - 1) * axis.stride + axis.span - 2 * axis.before, size)
 
 
-class _Convolution(Temporal):
+class _Convolution(SequenceLayer, _built_in=True):
     in_features: int
     out_features: int
     kernel: Sequence[int]
@@ -129,11 +130,8 @@ class _Convolution(Temporal):
     def init(self, key: Array) -> Params:
         return weight_and_bias(key, self._weight_shape(), self.weight_init, self.use_bias)
 
-    def _shapes(self) -> tuple[PyTree, PyTree]:
-        return dense_shapes(self._weight_shape(), self.use_bias), {}
 
-
-class Conv(_Convolution):
+class Conv(_Convolution, _built_in=True):
     """A convolution from `(batch, *sizes, in_features)` to `(batch, *new sizes, out_features)`.
 
     Its params are `weight` of shape `(*kernel, in_features // groups, out_features)`, and `bias`.
@@ -152,8 +150,8 @@ class Conv(_Convolution):
         weight_init: As in `init_dense`.
 
     Raises:
-        ValueError: The inputs have another rank or other channels, or are smaller than the kernel
-            after its padding. In a `Padded`, a sequence that is too short gets length 0.
+        ValueError: The inputs have another rank or other channels, or a sequence or an image is
+            smaller than the kernel after its padding. With traced lengths, that row gives NaN.
 
     >>> layer = Conv(3, 16, (3, 3), stride=2)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 8, 3))).shape
@@ -180,28 +178,39 @@ class Conv(_Convolution):
     def output_steps(self, real_steps: Array) -> Array | None:
         return windows.steps_after(real_steps, self._time())
 
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
+    def traits(self) -> Traits:
+        return Traits()
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        x = context.padded(x)
+        y = self._decode(params, x, context._cache) if context._cache else self._conv(params, x)
+        return context.unpadded(y), state
+
+    def _conv(self, params: Params, x: Inputs) -> Inputs:
         options: PyTree = {"dilation": self.dilation, "groups": self.groups}
         return conv(params, x, stride=self.stride, padding=self.padding, **options)
 
-    def _step(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
+    def _limits_length(self) -> bool:
+        return self._time().shortest > 1
+
+    def _decode(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
         time, new = self._time(), padded.plain(x)
         if time.after or not time.keeps_size:
-            return super()._step(params, x, cache)
+            raise Uncached(f"{self!r} is not causal")
         earlier = cache.take()
         zeros = jnp.zeros_like(new, shape=(len(new), time.before, *new.shape[2:]))
         both = jnp.concatenate([zeros if earlier is None else earlier, new], axis=1)
         latest = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=time.before)
         cache.put(jax.vmap(latest)(both, lengths_of(x)))
         if earlier is None:
-            return self._compute(params, x, Context())
+            return self._conv(params, x)
         _, *others = windows.axes(tuple(self.kernel), self.stride, self.padding, self.dilation)
         both, weight, bias = dense_operands(params, both)
         y = convolution.convolve(both, weight, (time._replace(before=0), *others))
         return pack(with_bias(y, bias), x.lengths if padded.is_padded(x) else None)
 
 
-class ConvTranspose(_Convolution):
+class ConvTranspose(_Convolution, _built_in=True):
     """The adjoint of `Conv`, which enlarges by `stride`. The kernel is unflipped, as in PyTorch.
 
     Its params are `weight` of shape `(*kernel, in_features, out_features)`, and `bias`.
@@ -227,5 +236,9 @@ class ConvTranspose(_Convolution):
     def output_steps(self, real_steps: Array) -> Array | None:
         return windows.steps_of(real_steps, functools.partial(_spread, self.padding, self._time()))
 
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        return conv_transpose(params, x, stride=self.stride, padding=self.padding)
+    def traits(self) -> Traits:
+        return Traits()
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        y = conv_transpose(params, context.padded(x), stride=self.stride, padding=self.padding)
+        return context.unpadded(y), state

@@ -2,21 +2,18 @@
 
 from dataclasses import KW_ONLY
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from jaxnn._backend import draws
 from jaxnn._backend.dense import product
 from jaxnn._core import checks, values
-from jaxnn._core.arrays import as_array, common_float
-from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, Shape, State
-from jaxnn._layers.base import Outputs
+from jaxnn._core.arrays import as_array, common_float, spread_sum
+from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, Params, Shape, State
 from jaxnn._layers.context import Context, require_features
 from jaxnn._layers.fields import store, store_counts
 from jaxnn._layers.initializers import INITIALIZERS, draw
-from jaxnn._layers.stepwise import Stepwise
+from jaxnn._layers.protocol import Layer, Outputs, Traits
 
 
 def init_dense(
@@ -62,17 +59,11 @@ def weight_and_bias(
     )
 
 
-def dense_shapes(shape: Shape, use_bias: bool) -> PyTree:
-    """The outline of `weight_and_bias`. Tracing an initializer would add to every cold start."""
-    sizes = {"weight": shape} | ({"bias": shape[-1:]} if use_bias else {})
-    return {name: jax.ShapeDtypeStruct(size, np.float32) for name, size in sizes.items()}
-
-
 def with_bias(y: Array, bias: Array | None) -> Array:
     if bias is None:
         return y
     checks.shape("bias", bias.shape, y.shape[-1:])
-    return y + jnp.broadcast_to(bias, y.shape)
+    return spread_sum(y, bias)
 
 
 def dense_operands(params: Params, x: Array) -> tuple[Array, Array, Array | None]:
@@ -104,7 +95,7 @@ def dense(params: Params, x: ArrayLike) -> Array:
     return with_bias(product(x, weight), bias)
 
 
-class Dense(Stepwise):
+class Dense(Layer, _built_in=True):
     """`x @ weight + bias`, from `(..., in_features)` to `(..., out_features)`.
 
     Its params are `weight` of shape `(in_features, out_features)`, and `bias`.
@@ -138,9 +129,12 @@ class Dense(Stepwise):
         sizes = self.in_features, self.out_features
         return init_dense(key, *sizes, weight_init=self.weight_init, use_bias=self.use_bias)
 
-    def _shapes(self) -> tuple[PyTree, PyTree]:
-        return dense_shapes((self.in_features, self.out_features), self.use_bias), {}
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         require_features(x, context)
         return dense(params, x), state
+
+    def _input_rule(self, x: Leaf) -> values.Rule | None:
+        return values.feature_rule(x)

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from jaxnn._core import checks
 from jaxnn._core.arrays import as_array, common_float, wide_float, widen
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, Scalar, State
-from jaxnn._layers.base import Outputs
 from jaxnn._layers.context import Context
 from jaxnn._layers.fields import store
-from jaxnn._layers.stepwise import Transparent
+from jaxnn._layers.protocol import Layer, Outputs, Traits
 
 
 def dropout(key: Array, x: ArrayLike, rate: Scalar) -> Array:
@@ -30,7 +29,7 @@ def dropout(key: Array, x: ArrayLike, rate: Scalar) -> Array:
     return y.astype(common_float(x))
 
 
-class Dropout(Transparent):
+class Dropout(Layer, _built_in=True):
     """`dropout` in training, and nothing otherwise. `rate` is the share dropped.
 
     Raises:
@@ -45,6 +44,9 @@ class Dropout(Transparent):
     def __post_init__(self) -> None:
         store(self, rate=checks.number("rate", self.rate, "at least 0 and below 1"))
 
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         if not context.training or self.rate == 0:
             return x, state
@@ -53,12 +55,6 @@ class Dropout(Transparent):
                 "dropout needs a key in training. Use Context(key=key, training=True)."
             )
         return dropout(context.key, x, self.rate), state
-
-    def _wants_whole_batches(self) -> bool:
-        return self.rate > 0
-
-    def _is_stepwise(self) -> bool:
-        return True
 
 
 IDENTITY = Dropout(0.0)

@@ -7,21 +7,24 @@ import numpy as np
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import (
     as_array,
-    cast_floats,
     common_float,
     is_float,
+    is_narrow,
     is_readable,
     narrow,
+    pad_dims,
     poison,
+    spread_sum,
+    widen,
 )
+from jaxnn._core.errors import BadLength
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
-from jaxnn._layers.base import Layer, Outputs, TooLong
 from jaxnn._layers.cache import Cache
 from jaxnn._layers.context import Context
-from jaxnn._layers.dense import dense_shapes
 from jaxnn._layers.fields import store_counts
-from jaxnn._layers.temporal import Temporal, lengths_of, pack, unpack
+from jaxnn._layers.protocol import Layer, Outputs, Traits
+from jaxnn._layers.sequences import SequenceLayer, lengths_of, pack, unpack
 
 
 def embedding(params: Params, ids: Inputs) -> Inputs:
@@ -40,11 +43,13 @@ def embedding(params: Params, ids: Inputs) -> Inputs:
     table, ids = _table(params), as_inputs("ids", ids)
     values.refuse("ids", ids, values.id_rule(padded.plain(ids), len(table)))
 
+    take = _rows_of if is_narrow(table) else _rows_of.fun
+
     def look_up(ids: Leaf) -> Array:
         ids = jnp.asarray(ids)
         index, bad = values.class_indices(ids, len(table))
         bad |= ids >= values.WHOLE_FLOATS if is_float(ids) else False
-        return poison(jnp.take(table, index, axis=0, mode="clip"), bad[..., None])
+        return poison(take(table, index), bad[..., None])
 
     return padded.map_values(look_up, padded.cleaned(jax.tree.map(narrow, ids)))
 
@@ -70,7 +75,7 @@ def _add_positions(params: Params, x: Inputs, starts: Array | None) -> Inputs:
     checks.width(x.shape, table.shape[1])
     ends = np.full(len(x), x.shape[1]) if lengths is None else lengths
     if is_readable(ends) and (longest := np.asarray(ends).max(initial=0)) > len(table):
-        raise TooLong(
+        raise BadLength(
             f"a sequence of {longest} steps has positions past max_length={len(table)}. Use fewer "
             "steps, a larger max_length, or rotary attention, which has no limit."
         )
@@ -78,9 +83,22 @@ def _add_positions(params: Params, x: Inputs, starts: Array | None) -> Inputs:
     if starts is not None:
         steps, ends = steps + starts[:, None], ends + starts
     dtype = common_float(x, table)
-    y = x.astype(dtype) + jnp.take(table, steps, axis=0, mode="clip").astype(dtype)
+    y = spread_sum(x.astype(dtype), jnp.take(table, steps, axis=0, mode="clip"))
     may_pass = starts is not None or x.shape[1] > len(table)
     return pack(padded.poison_rows(y, jnp.asarray(ends > len(table))) if may_pass else y, lengths)
+
+
+@jax.custom_jvp
+def _rows_of(table: Array, index: Array) -> Array:
+    return jnp.take(table, index, axis=0, mode="clip")
+
+
+@_rows_of.defjvp
+def _rows_of_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    """The gradient adds up the uses of each row, and must do so in float32."""
+    table, index = primals
+    change = jnp.take(widen(tangents[0]), index, axis=0, mode="clip")
+    return _rows_of(table, index), change.astype(table.dtype)
 
 
 def _table(params: Params) -> Array:
@@ -97,7 +115,7 @@ def _random_table(key: Array, rows: int, features: int) -> Params:
     return {"weight": initializer(checks.random_key(key), (rows, features), float)}
 
 
-class Embedding(Layer):
+class Embedding(Layer, _built_in=True):
     """Turns ids of shape `(batch, ...)` into vectors of shape `(batch, ..., features)`.
 
     Its params are `weight` of shape `(count, features)`, drawn with a deviation of
@@ -125,24 +143,22 @@ class Embedding(Layer):
     def init(self, key: Array) -> Params:
         return _random_table(key, self.count, self.features)
 
+    def traits(self) -> Traits:
+        return Traits(stepwise=True, float32=True)
+
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        y = embedding(params, padded.only_real(x, context.real_steps))
-        return cast_floats(y, context._low) if context._low else y, state
-
-    def _takes_low_precision(self) -> bool:
-        return False
-
-    def _is_stepwise(self) -> bool:
-        return True
+        ids = padded.only_real(x, context.real_steps)
+        if context._live_rows is not None and np.shape(ids)[:1] == context._live_rows.shape:
+            # A row of weight 0 may hold any id, and must not give NaN.
+            is_bad = values.class_indices(jnp.asarray(ids), self.count)[1]
+            ids = jnp.where(is_bad & ~pad_dims(context._live_rows, is_bad.ndim), 0, ids)
+        return embedding(params, ids), state
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
         return values.id_rule(x, self.count)
 
-    def _shapes(self) -> tuple[PyTree, PyTree]:
-        return dense_shapes((self.count, self.features), use_bias=False), {}
 
-
-class PositionEmbedding(Temporal):
+class PositionEmbedding(SequenceLayer, _built_in=True):
     """Adds a learned vector for each position to inputs of shape `(batch, time, features)`.
 
     Its params are `weight` of shape `(max_length, features)`.
@@ -168,16 +184,22 @@ class PositionEmbedding(Temporal):
     def init(self, key: Array) -> Params:
         return _random_table(key, self.max_length, self.features)
 
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        return position_embedding(params, x)
+    def traits(self) -> Traits:
+        return Traits()
 
-    def _step(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        x = context.padded(x)
+        y = (
+            self._decode(params, x, context._cache)
+            if context._cache
+            else position_embedding(params, x)
+        )
+        return context.unpadded(y), state
+
+    def _decode(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
         starts = cache.take()
         cache.put(lengths_of(x) + (0 if starts is None else starts))
         return _add_positions(params, x, starts)
 
-    def _most_steps(self) -> float:
-        return self.max_length
-
-    def _shapes(self) -> tuple[PyTree, PyTree]:
-        return dense_shapes((self.max_length, self.features), use_bias=False), {}
+    def _limits_length(self) -> bool:
+        return True

@@ -16,6 +16,20 @@ def fields(layer: Unchecked) -> dict[str, Unchecked]:
     return {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
 
 
+def added(default: Unchecked) -> Unchecked:
+    """A field that a built-in layer gained after a release. Files omit it while it has its default."""
+    return dataclasses.field(default=default, kw_only=True, metadata={"added": True})
+
+
+def stored_fields(layer: Unchecked) -> dict[str, Unchecked]:
+    """The fields that stand for a layer in a model file, and in a checkpoint's identity."""
+    return {
+        field.name: value
+        for field in dataclasses.fields(layer)
+        if (value := getattr(layer, field.name)) != field.default or not field.metadata.get("added")
+    }
+
+
 def store(layer: object, **values: object) -> None:
     """Replaces fields by their checked, canonical form during construction."""
     vars(layer).update(values)

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 
-import jax
-
-from jaxnn._core import padded
-from jaxnn._core.types import Inputs, Params, State
-from jaxnn._layers.base import Layer, Outputs
+from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._layers.context import Context
+from jaxnn._layers.protocol import Layer, Outputs, Traits
+from jaxnn._layers.structure import NoInit, function_traits
 
 Model = Layer | Callable[[Params, Inputs], Inputs]
 
@@ -17,15 +15,17 @@ class Function(Layer):
 
     function: Callable[[Params, Inputs], Inputs]
 
+    def init(self, key: Array) -> Params:
+        raise NoInit("a model that is a plain function cannot initialize itself. Pass params.")
+
+    def traits(self) -> Traits | None:
+        return function_traits(self.function)
+
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        return self.function(params, x), state
+        return self.function(params, context.padded(x)), state
 
-    def _run(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        return padded.cleaned(self.function(params, x)), state
-
-    def _check(self, params: Params, state: State) -> None:
-        if jax.tree.leaves(state):
-            raise ValueError("a model that is a plain function takes no state. Subclass Layer.")
+    def output_steps(self, real_steps: Array) -> Array | None:
+        return None  # Its outputs have steps only if it returns a Padded.
 
 
 def as_layer(model: Model) -> Layer:

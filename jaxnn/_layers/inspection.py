@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import jax
 
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import narrow
-from jaxnn._core.inputs import as_inputs
 from jaxnn._core.types import Array, Inputs, Params, State
-from jaxnn._layers.base import Layer, checked_state, refuse_inputs, require_layer, shapes, title
+from jaxnn._layers.applying import accepted
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.context import Context
+from jaxnn._layers.param_checks import checked_state
+from jaxnn._layers.protocol import Layer, require_layer
 from jaxnn._layers.stacked import Stacked
+from jaxnn._layers.structure import params_outline, parts_of, title
 
 
 def layer_outputs(
@@ -28,11 +29,10 @@ def layer_outputs(
     [(5, 8), (5, 8), (5, 3)]
     """
     require_layer("model", model)
-    if not isinstance(model, Sequential) or model._defined_by_user("forward"):
+    if not isinstance(model, Sequential) or type(model).forward is not Sequential.forward:
         return [model.apply(params, x, state=state, key=key)]
-    x = as_inputs("x", x)
-    refuse_inputs(model, x)
-    return _layer_outputs(model, params, state, jax.tree.map(narrow, x), checks.optional_key(key))
+    x = accepted(model, params, state, x)
+    return _layer_outputs(model, params, state, x, checks.optional_key(key))
 
 
 @jax.jit
@@ -40,7 +40,12 @@ def _layer_outputs(
     model: Sequential, params: Params, state: State, x: Inputs, key: Array | None
 ) -> list[Inputs]:
     state = checked_state(model, params, state)
-    return padded.plain(model._trace(params, state, padded.cleaned(x), Context(key=key))[0])
+    model._require_entries(params, state)
+    outputs = []
+    for i, layer in enumerate(model.layers):
+        x = Context(key=key).run(i, layer, params[i], state[i], x)[0]
+        outputs.append(padded.plain(x))
+    return outputs
 
 
 def summary(model: Layer) -> str:
@@ -62,7 +67,7 @@ def summary(model: Layer) -> str:
 
 
 def _parameters(layer: Layer) -> int:
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes(layer)[0]))
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params_outline(layer)))
 
 
 def _lines(layer: Layer, path: str, copies: int) -> Iterator[tuple[str, int]]:
@@ -71,5 +76,5 @@ def _lines(layer: Layer, path: str, copies: int) -> Iterator[tuple[str, int]]:
     if path or not isinstance(layer, Sequential):
         text = title(layer) + (f" ({times} copies)" if isinstance(layer, Stacked) else "")
         yield f"{path}  {text}".lstrip(), copies * _parameters(layer)
-    for key, child in layer._places():
+    for key, child in parts_of(layer).items():
         yield from _lines(child, f"{path}.{key or 0}".lstrip("."), copies * times)

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import as_array, common_float, pad_dims, poison, wide_float, widen
-from jaxnn._core.types import Array, ArrayLike, Inputs, Params, Scalar, State, Unchecked
-from jaxnn._layers.base import Outputs
+from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, Params, Scalar, State, Unchecked
 from jaxnn._layers.context import Context, require_features
 from jaxnn._layers.fields import store, store_counts
-from jaxnn._layers.stepwise import Stepwise
-from jaxnn._layers.temporal import Temporal, pack, steps_of, unpack
+from jaxnn._layers.protocol import Layer, Outputs, Traits
+from jaxnn._layers.sequences import pack, steps_of, unpack
 
 
 def init_layer_norm(features: int) -> Params:
@@ -118,16 +117,18 @@ def normalize(
     return y if bias is None else y + spread(bias)
 
 
-class Norm(Stepwise):
+class Norm(Layer, _built_in=True):
+    """What the normalizations share: the fields `features` and `eps`, and inputs that are numbers."""
+
     def __post_init__(self: Unchecked) -> None:
         store_counts(self, "features")
         store(self, eps=checks.number("eps", self.eps, "finite and at least 0"))
 
-    def _takes_low_precision(self) -> bool:
-        return False
+    def _input_rule(self, x: Leaf) -> values.Rule | None:
+        return values.feature_rule(x)
 
 
-class LayerNorm(Norm):
+class LayerNorm(Norm, _built_in=True):
     """Gives each step of `(..., features)` mean 0 and variance 1, then a `scale` and a `bias`.
 
     Args:
@@ -148,12 +149,15 @@ class LayerNorm(Norm):
     def init(self, key: Array) -> Params:
         return init_layer_norm(self.features)
 
+    def traits(self) -> Traits:
+        return Traits(stepwise=True, float32=True)
+
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         require_features(x, context)
         return layer_norm(params, x, eps=self.eps), state
 
 
-class RMSNorm(Norm):
+class RMSNorm(Norm, _built_in=True):
     """Divides each step of `(..., features)` by its root mean square, and multiplies by `scale`.
 
     Args:
@@ -174,12 +178,15 @@ class RMSNorm(Norm):
     def init(self, key: Array) -> Params:
         return {"scale": jnp.ones(self.features)}
 
+    def traits(self) -> Traits:
+        return Traits(stepwise=True, float32=True)
+
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         require_features(x, context)
         return rms_norm(params, x, eps=self.eps), state
 
 
-class GroupNorm(Temporal):
+class GroupNorm(Norm, _built_in=True):
     """Normalizes groups of channels of `(batch, ..., features)`, each over all of a row's steps.
 
     It keeps no statistics, so it suits small batches. It is not causal.
@@ -203,15 +210,16 @@ class GroupNorm(Temporal):
     eps: float = 1e-5
 
     def __post_init__(self) -> None:
-        store_counts(self, "features", "groups")
-        store(self, eps=checks.number("eps", self.eps, "finite and at least 0"))
+        super().__post_init__()
+        store_counts(self, "groups")
         checks.divides("groups", self.groups, "features", self.features)
 
     def init(self, key: Array) -> Params:
         return init_layer_norm(self.features)
 
-    def _takes_low_precision(self) -> bool:
-        return False
+    def traits(self) -> Traits:
+        return Traits(float32=True)
 
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        return group_norm(params, x, self.groups, eps=self.eps)
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        y = group_norm(params, context.padded(x), self.groups, eps=self.eps)
+        return context.unpadded(y), state

@@ -10,11 +10,12 @@ import numpy as np
 from jaxnn._backend import pooling
 from jaxnn._core import checks, windows
 from jaxnn._core.arrays import pad_dims, widen
-from jaxnn._core.types import Array, Inputs, Leaf, Params
+from jaxnn._core.types import Array, Inputs, Leaf, Params, State
 from jaxnn._core.windows import Axis, Padding, Sizes
 from jaxnn._layers.context import Context
-from jaxnn._layers.fields import fields, store
-from jaxnn._layers.temporal import Temporal, pack, steps_of, unpack
+from jaxnn._layers.fields import store
+from jaxnn._layers.protocol import Outputs, Traits
+from jaxnn._layers.sequences import SequenceLayer, pack_windows, steps_of, unpack
 
 _KINDS = ["mean", "max", "first", "last"]
 
@@ -32,7 +33,7 @@ def max_pool(
     """
     x, lengths, axes = _operands(x, window, stride, padding)
     y = pooling.largest(_masked(x, lengths, -np.inf), axes)
-    return pack(y, None if lengths is None else axes[0].count(lengths))
+    return pack_windows(y, lengths, axes[0])
 
 
 def avg_pool(
@@ -47,7 +48,7 @@ def avg_pool(
     total = pooling.totals(widen(x), axes)
     ones = jnp.ones((1 if lengths is None else len(x), *x.shape[1:-1], 1), total.dtype)
     y = total / jnp.maximum(pooling.totals(_masked(ones, lengths, 0), axes), 1)
-    return pack(y.astype(x.dtype), None if lengths is None else axes[0].count(lengths))
+    return pack_windows(y.astype(x.dtype), lengths, axes[0])
 
 
 def global_pool(x: Inputs, kind: str) -> Array:
@@ -100,7 +101,7 @@ def _masked(x: Array, lengths: Leaf, fill: float) -> Array:
     return x if lengths is None else jnp.where(pad_dims(steps_of(x, lengths), x.ndim), x, fill)
 
 
-class _Pool(Temporal):
+class _Pool(SequenceLayer, _built_in=True):
     window: Sizes
     _: KW_ONLY
     stride: Sizes | None = None
@@ -108,24 +109,21 @@ class _Pool(Temporal):
 
     def __post_init__(self) -> None:
         self._time()
-        store(
-            self,
-            **{
-                name: windows.canonical(own)
-                for name, own in fields(self).items()
-                if name in ("window", "stride", "padding")
-            },
-        )
+        for name in ("window", "stride", "padding"):
+            store(self, **{name: windows.canonical(getattr(self, name))})
 
     def _time(self) -> Axis:
-        rank = max(np.size(own) for own in (self.window, self.stride or 1, self.padding))
+        rank = max(np.size(sizes) for sizes in (self.window, self.stride or 1, self.padding))
         return _axes(self.window, self.stride, self.padding, rank)[0]
 
     def output_steps(self, real_steps: Array) -> Array | None:
         return windows.steps_after(real_steps, self._time())
 
+    def _limits_length(self) -> bool:
+        return self._time().shortest > 1
 
-class MaxPool(_Pool):
+
+class MaxPool(_Pool, _built_in=True):
     """The largest entry of each window of `(batch, *sizes, features)`. It has no params.
 
     Args:
@@ -134,28 +132,37 @@ class MaxPool(_Pool):
         padding: As in `Conv`. It never counts.
 
     Raises:
-        ValueError: The inputs have another rank, or are smaller than the window after padding.
+        ValueError: The inputs have another rank, or a sequence or an image is smaller than the
+            window after padding.
 
     >>> MaxPool((2, 2)).apply({}, np.ones((5, 28, 28, 3))).shape
     (5, 14, 14, 3)
     """
 
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        return max_pool(x, self.window, stride=self.stride, padding=self.padding)
+    def traits(self) -> Traits:
+        return Traits()
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        y = max_pool(context.padded(x), self.window, stride=self.stride, padding=self.padding)
+        return context.unpadded(y), state
 
 
-class AvgPool(_Pool):
+class AvgPool(_Pool, _built_in=True):
     """The mean of each window, with the options of `MaxPool`. Padding never counts.
 
     >>> AvgPool((3,), stride=1, padding="same").apply({}, np.ones((1, 3, 1))).ravel().tolist()
     [1.0, 1.0, 1.0]
     """
 
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        return avg_pool(x, self.window, stride=self.stride, padding=self.padding)
+    def traits(self) -> Traits:
+        return Traits()
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        y = avg_pool(context.padded(x), self.window, stride=self.stride, padding=self.padding)
+        return context.unpadded(y), state
 
 
-class GlobalPool(Temporal):
+class GlobalPool(SequenceLayer, _built_in=True):
     """Reduces `(batch, ..., features)` to `(batch, features)`, over the real steps alone.
 
     Args:
@@ -177,5 +184,8 @@ class GlobalPool(Temporal):
     def output_steps(self, real_steps: Array) -> Array | None:
         return None
 
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        return global_pool(x, self.kind)
+    def traits(self) -> Traits:
+        return Traits()
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        return global_pool(context.padded(x), self.kind), state

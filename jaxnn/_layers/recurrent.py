@@ -7,19 +7,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn import sigmoid, tanh
 
 from jaxnn._backend import recurrence
 from jaxnn._backend.recurrence import Carry
 from jaxnn._core import checks
 from jaxnn._core.arrays import as_array, common_float, select, wide_float, widen
-from jaxnn._core.types import Array, Inputs, Params, PyTree, Shape
-from jaxnn._layers.cache import Cache
+from jaxnn._core.types import Array, Inputs, Params, PyTree, Shape, State
+from jaxnn._layers.cache import Cache, Uncached
 from jaxnn._layers.context import Context
 from jaxnn._layers.dense import with_bias
 from jaxnn._layers.fields import store, store_counts
 from jaxnn._layers.initializers import INITIALIZERS
-from jaxnn._layers.temporal import Temporal, pack, steps_of, unpack
+from jaxnn._layers.protocol import Outputs, Traits
+from jaxnn._layers.sequences import SequenceLayer, pack, steps_of, unpack
 
 
 def _lstm_cell(carry: Carry, sums: Array) -> Carry:
@@ -106,7 +108,7 @@ def _recur(
     return pack(y.swapaxes(0, 1).astype(dtype), lengths), last
 
 
-class _Recurrent(Temporal):
+class _Recurrent(SequenceLayer, _built_in=True):
     in_features: int
     features: int
     _: KW_ONLY
@@ -119,28 +121,40 @@ class _Recurrent(Temporal):
     def _kind(self) -> _Kind:
         raise NotImplementedError
 
-    def _wants_whole_batches(self) -> bool:
-        return True
-
     def init(self, key: Array) -> Params:
         keys, draw = jax.random.split(checks.random_key(key)), INITIALIZERS["glorot_uniform"]
         shapes = self._kind().shapes(self.in_features, self.features)
         biases = {name: jnp.zeros(shapes.pop(name)) for name in self._kind().biases}
         return dict(zip(shapes, map(draw, keys, shapes.values()), strict=True)) | biases
 
-    def _shapes(self) -> tuple[PyTree, PyTree]:
-        shapes = self._kind().shapes(self.in_features, self.features)
-        return {name: jax.ShapeDtypeStruct(own, jnp.float32) for name, own in shapes.items()}, {}
+    def traits(self) -> Traits:
+        return Traits()
 
-    def _step(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        self._refuse_hidden_state(state, x)
+        x = context.padded(x)
+        if context._cache:
+            return context.unpadded(self._decode(params, x, context._cache)), state
+        return context.unpadded(_recur(self._kind(), params, x, self.reverse)[0]), state
+
+    def _refuse_hidden_state(self, state: State, x: Inputs) -> None:
+        hidden = *np.shape(jax.tree.leaves(x)[0])[:1], self.features
+        looks_hidden = any(np.shape(leaf)[-2:] == hidden for leaf in jax.tree.leaves(state))
+        if looks_hidden and not jax.tree.leaves(self.init_state()):
+            raise ValueError(
+                f"{self!r} starts each sequence from zeros, and would ignore the hidden state that "
+                "it got as `state`. That argument is for running statistics: pass {}."
+            )
+
+    def _decode(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
         if self.reverse:
-            return super()._step(params, x, cache)
+            raise Uncached(f"{self!r} is not causal")
         y, last = _recur(self._kind(), params, x, False, cache.take())
         cache.put(last)
         return y
 
 
-class LSTM(_Recurrent):
+class LSTM(_Recurrent, _built_in=True):
     """An LSTM from `(batch, time, in_features)` to `(batch, time, features)`.
 
     Its params are `input_weight` of shape `(in_features, 4 * features)`, `hidden_weight` of shape
@@ -151,7 +165,8 @@ class LSTM(_Recurrent):
         in_features: The width of the inputs.
         features: The width of the hidden state.
         reverse: Whether to start at each sequence's last real step. For both directions, put two
-            layers in a `Parallel`. `GlobalPool` picks one step.
+            layers in a `Parallel`. A reverse layer has seen the whole sequence at its first
+            step, so pool it with `GlobalPool("first")`, and a forward one with `"last"`.
 
     Raises:
         ValueError: The inputs do not have the shape `(batch, time, in_features)`.
@@ -167,11 +182,8 @@ class LSTM(_Recurrent):
     def init(self, key: Array) -> Params:
         return super().init(key) | {"bias": jnp.repeat(jnp.array([0.0, 1, 0, 0]), self.features)}
 
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        return lstm(params, x, reverse=self.reverse)
 
-
-class GRU(_Recurrent):
+class GRU(_Recurrent, _built_in=True):
     """A GRU, with the shapes and options of `LSTM`.
 
     Its params are `input_weight` of shape `(in_features, 3 * features)`, `hidden_weight` of shape
@@ -185,6 +197,3 @@ class GRU(_Recurrent):
 
     def _kind(self) -> _Kind:
         return _GRU
-
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        return gru(params, x, reverse=self.reverse)

@@ -23,7 +23,7 @@ def checked(rotary: Unchecked, features: int) -> Rotary:
         return float(base)
     if not 0 < 2 * len(rotary) <= features:
         raise ValueError(f"rotary takes 1 to {features // 2} frequencies, but got {len(rotary)}.")
-    return tuple(float(checks.number("a rotary frequency", own, "finite")) for own in rotary)
+    return tuple(float(checks.number("a rotary frequency", speed, "finite")) for speed in rotary)
 
 
 def rotate(x: Array, rotary: Rotary, starts: Array | None) -> Array:

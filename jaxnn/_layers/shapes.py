@@ -5,18 +5,20 @@ from collections.abc import Sequence
 
 from jaxnn._core import checks
 from jaxnn._core.types import Inputs, Params, State
-from jaxnn._layers.base import Outputs
 from jaxnn._layers.context import Context
 from jaxnn._layers.fields import store
-from jaxnn._layers.stepwise import Transparent
+from jaxnn._layers.protocol import Layer, Outputs, Traits
 
 
-class Flatten(Transparent):
+class Flatten(Layer, _built_in=True):
     """Joins every axis but the first, which holds the rows. It refuses padded sequences.
 
     >>> Flatten().apply({}, np.zeros((5, 2, 3))).shape
     (5, 6)
     """
+
+    def traits(self) -> Traits:
+        return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         if x.ndim < 2:
@@ -25,7 +27,7 @@ class Flatten(Transparent):
         return x.reshape(x.shape[0], math.prod(x.shape[1:])), state
 
 
-class Reshape(Transparent):
+class Reshape(Layer, _built_in=True):
     """Gives each row the shape `shape`, in which one size may be -1. It refuses padded sequences.
 
     >>> Reshape((2, -1)).apply({}, np.zeros((5, 6))).shape
@@ -42,10 +44,13 @@ class Reshape(Transparent):
             raise ValueError(f"shape takes sizes above 0 and at most one -1, but got {sizes}.")
         store(self, shape=sizes)
 
+    def traits(self) -> Traits:
+        return Traits()
+
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         _refuse_padding(context)
         size = math.prod(x.shape[1:])
-        shape = [size // -math.prod(self.shape) if own == -1 else own for own in self.shape]
+        shape = [size // -math.prod(self.shape) if each == -1 else each for each in self.shape]
         if not x.ndim or math.prod(shape) != size:
             raise ValueError(
                 f"a row of shape {x.shape[1:]} cannot take the shape {self.shape}, which leaves "

@@ -10,16 +10,16 @@ from jaxnn._backend import tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, is_untouched, structs, widen
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
+from jaxnn._core.types import Array, Inputs, Leaf, Params, State
 from jaxnn._layers.activations import MIXED_HEADS, logits_of_mean
-from jaxnn._layers.base import Layer, Outputs, shapes
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.context import Context
 from jaxnn._layers.fields import store
-from jaxnn._layers.wrappers import Wrapper
+from jaxnn._layers.protocol import Layer, Outputs, Traits, forecast
+from jaxnn._layers.wrappers import Wrapper, if_changed
 
 
-class Stacked(Wrapper):
+class Stacked(Wrapper, _built_in=True):
     def _count(self) -> int:
         raise NotImplementedError
 
@@ -30,24 +30,8 @@ class Stacked(Wrapper):
     def init_state(self) -> State:
         return jax.vmap(self.layer.init_state, axis_size=self._count())()
 
-    def _role(self) -> tuple[int, bool]:
-        return 1, False
 
-    def _shapes(self) -> tuple[PyTree, PyTree]:
-        return jax.tree.map(lambda a: a.update(shape=(self._count(), *a.shape)), shapes(self.layer))
-
-    def _check(self, params: Params, state: State) -> None:
-        for shape in map(np.shape, jax.tree.leaves((params, state))):
-            if shape[:1] != (self._count(),):
-                raise ValueError(
-                    f"the params and state of this {type(self).__name__} need a leading axis of "
-                    f"{self._count()}, but one array has shape {shape}."
-                )
-        one = jax.tree.map(lambda a: a.update(shape=a.shape[1:]), structs((params, state)))
-        self.layer._check(*one)
-
-
-class Repeat(Stacked):
+class Repeat(Stacked, _built_in=True):
     """Applies `layer` `times` times in turn, each with params of its own. It is compiled once.
 
     The params and state are those of `layer`, with a leading axis of `times`. The layer must keep
@@ -67,36 +51,49 @@ class Repeat(Stacked):
     def _count(self) -> int:
         return self.times
 
+    @forecast
     def output_steps(self, real_steps: Array) -> Array | None:
         return Sequential([self.layer] * self.times).output_steps(real_steps)
 
     def _split_head(self) -> tuple[Layer, str | None]:
         return self, None
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        if context._cache:  # A loop would copy each block's weights and cache for every token.
-            for own, kept in context._cache.unstacked((params, state), self.times):
-                x = self.layer._run(own, kept, x, context)[0]
-            return x, state
-        given: list[Inputs] = []
+    def traits(self) -> Traits:
+        return Traits(stepwise=True, stacked=1)
 
-        def block(x: Inputs, own: tuple[Params, State, Array]) -> Outputs:
-            y, new = self._changes(*own[:2], x, context.child(own[2]))
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        x = context.padded(x)
+        if context._cache:  # A loop would copy each block's weights and cache for every token.
+            for block_params, block_state in context._cache.unstacked((params, state), self.times):
+                x = context.run(None, self.layer, block_params, block_state, x)[0]
+            return context.unpadded(x), state
+        y, new_state = self._scan(params, state, x, context)
+        return context.unpadded(y), state if new_state is None else new_state
+
+    def _scan(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        outlines: list[Inputs] = []  # Of a block's outputs, before they take the carry's type.
+
+        def block(x: Inputs, copy: tuple[Params, State, Array]) -> Outputs:
+            block_params, block_state, i = copy
+            y, new_state = context.child(i).run(None, self.layer, block_params, block_state, x)
             before, after = (jax.tree.map(np.shape, side) for side in (x, y))
             if jax.tree.flatten(before) != jax.tree.flatten(after):
                 raise ValueError(
                     f"a Repeat's layer must keep its input's shape {before}, but gave {after}."
                 )
-            given.append(structs(y))
-            return jax.tree.map(lambda a, b: a.astype(b.dtype), y, x), new
+            outlines.append(structs(y))
+            return _in_types_of(y, x), if_changed(new_state, block_state)
 
-        each = params, state, jnp.arange(self.times)
-        y, new = jax.lax.scan(block, x, each, unroll=self.times <= tuning.FEW_BLOCKS)
-        wide = jax.tree.map(_holding_both, x, given[0])
-        if not is_untouched(wide, x):  # The loop's carry must hold what the layer gives.
-            return self._thread(params, state, wide, context)
-        y = jax.tree.map(lambda a, b: a.astype(b.dtype), y, given[0])
-        return y, state if new is None else new
+        copies = params, state, jnp.arange(self.times)
+        y, new_state = jax.lax.scan(block, x, copies, unroll=self.times <= tuning.FEW_BLOCKS)
+        wider = jax.tree.map(_holding_both, x, outlines[0])
+        if not is_untouched(wider, x):  # The loop's carry must hold what the layer gives.
+            return self._scan(params, state, wider, context)
+        return _in_types_of(y, outlines[0]), new_state
+
+
+def _in_types_of(tree: Inputs, other: Inputs) -> Inputs:
+    return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, other)
 
 
 def _holding_both(array: Array, other: Leaf) -> Array:
@@ -104,7 +101,7 @@ def _holding_both(array: Array, other: Leaf) -> Array:
     return array if dtype == array.dtype else values.as_float(array, dtype)
 
 
-class Ensemble(Stacked):
+class Ensemble(Stacked, _built_in=True):
     """The mean of the outputs of `members` copies of `layer`.
 
     The params and state are those of `layer`, with a leading axis of `members`, as a sweep's are.
@@ -125,9 +122,15 @@ class Ensemble(Stacked):
     def _count(self) -> int:
         return self.members
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        def member(params: Params, state: State, i: Array) -> Outputs:
-            return self._changes(params, state, x, context.child(i))
+    def traits(self) -> Traits:
+        return Traits(stepwise=True, stacked=1)
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        x = context.padded(x)
+
+        def member(params: Params, state: State, i: Array | int) -> Outputs:
+            y, new_state = context.child(i).run(None, self.layer, params, state, x)
+            return y, if_changed(new_state, state)
 
         def mean(y: Inputs) -> Inputs:
             if padded.is_padded(y):
@@ -135,13 +138,13 @@ class Ensemble(Stacked):
             return self._merge(y)
 
         if context._cache:
-            members = context._cache.unstacked((params, state), self.members)
-            outputs = (self.layer._run(own, kept, x, context)[0] for own, kept in members)
-            y, new = jax.tree.map(lambda *own: jnp.stack(own), *outputs), None
+            copies = context._cache.unstacked((params, state), self.members)
+            outputs = [member(*copy, i)[0] for i, copy in enumerate(copies)]
+            y, new_state = jax.tree.map(lambda *arrays: jnp.stack(arrays), *outputs), None
         else:
-            y, new = jax.vmap(member)(params, state, jnp.arange(self.members))
+            y, new_state = jax.vmap(member)(params, state, jnp.arange(self.members))
         y = padded.cleaned(jax.tree.map(mean, y, is_leaf=padded.is_padded))
-        return y, state if new is None else new
+        return context.unpadded(y), state if new_state is None else new_state
 
     def _merge(self, members: Array) -> Array:
         return widen(members).mean(axis=0).astype(common_float(members))
@@ -153,7 +156,9 @@ class Ensemble(Stacked):
         return self, None
 
 
-class _EnsembleLogits(Ensemble):
+class _EnsembleLogits(Ensemble, _built_in=True):
+    """The logits of a mean of probabilities, which the loss reads in its place."""
+
     head: str
 
     def _merge(self, members: Array) -> Array:

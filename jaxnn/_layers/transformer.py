@@ -6,26 +6,28 @@ from jaxnn._core import checks
 from jaxnn._core.types import Inputs, Params, State
 from jaxnn._layers.activations import Activation
 from jaxnn._layers.attention import Attention
-from jaxnn._layers.base import Layer, Outputs
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.context import Context
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.embedding import Embedding
 from jaxnn._layers.norms import RMSNorm
+from jaxnn._layers.protocol import Layer, Outputs, Traits
 from jaxnn._layers.stacked import Repeat
 from jaxnn._layers.wrappers import Residual, Wrapper
 
 
-class Tied(Wrapper):
+class Tied(Wrapper, _built_in=True):
     """A `Sequential` that starts with an `Embedding`, whose table then scores its outputs."""
 
-    def _table(self, params: Params) -> Params:
-        return {"weight": params[0]["weight"].T}
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        y, state = self.layer._run(params, state, x, context)
-        return Dense(1, 1)._run(self._table(params), {}, y, context)[0], state
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        y, state = context.run(None, self.layer, params, state, context.padded(x))
+        table = params[0]["weight"]
+        head = Dense(*table.shape[::-1], use_bias=False)
+        return context.unpadded(context.run(None, head, {"weight": table.T}, {}, y)[0]), state
 
     def _split_head(self) -> tuple[Layer, str | None]:
         return self, None
@@ -64,7 +66,7 @@ def transformer(
     mix = Attention(width, heads, causal=causal, rotary=10_000, use_bias=False)
     linear = functools.partial(Dense, weight_init="glorot_uniform")
     think = [linear(width, 4 * width), Activation("gelu"), linear(4 * width, width)]
-    block = Sequential([Residual(Sequential([norm, *own, drop])) for own in ([mix], think)])
+    block = Sequential([Residual(Sequential([norm, *layers, drop])) for layers in ([mix], think)])
     layers = [embedding, drop, Repeat(block, checks.count("depth", depth)), norm]
     if checks.flag("tie_embeddings", tie_embeddings):
         return Tied(Sequential(layers))

@@ -9,17 +9,20 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import common_float, is_float, is_untouched, widen
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
-from jaxnn._layers.base import Layer, Outputs, require_layer, shapes
-from jaxnn._layers.containers import Container, merged
+from jaxnn._core.arrays import common_float, is_float, is_untouched
+from jaxnn._core.types import Array, Inputs, Leaf, Params, State
+from jaxnn._layers import precision
+from jaxnn._layers.containers import merged
 from jaxnn._layers.context import Context
 from jaxnn._layers.fields import store
+from jaxnn._layers.protocol import Layer, Name, Outputs, Traits, forecast, require_layer
 
 FROZEN_TAG = "jaxnn_frozen"
 
 
-class Wrapper(Container):
+class Wrapper(Layer, _built_in=True):
+    """A container with one part, whose params and state are its own."""
+
     layer: Layer
 
     def __post_init__(self) -> None:
@@ -31,11 +34,12 @@ class Wrapper(Container):
     def init_state(self) -> State:
         return self.layer.init_state()
 
+    @forecast
     def output_steps(self, real_steps: Array) -> Array | None:
         return self.layer.output_steps(real_steps)
 
-    def _places(self) -> list[tuple[int | str | None, Layer]]:
-        return [(None, self.layer)]
+    def parts(self) -> dict[Name, Layer]:
+        return {None: self.layer}
 
     def _split_head(self) -> tuple[Layer, str | None]:
         body, head = self.layer._split_head()
@@ -44,19 +48,13 @@ class Wrapper(Container):
     def _input_rule(self, x: Leaf) -> values.Rule | None:
         return self.layer._input_rule(x)
 
-    def _shapes(self) -> tuple[PyTree, PyTree]:
-        return shapes(self.layer)
 
-    def _check(self, params: Params, state: State) -> None:
-        self.layer._check(params, state)
-
-    def _changes(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        """Runs the layer. The state is None if it stays, which a transformation would hide."""
-        y, new = self.layer._run(params, state, x, context)
-        return y, None if is_untouched(new, state) else new
+def if_changed(new_state: State, state: State) -> State:
+    """None for a state that stays. Out of `scan`, `vmap` or `checkpoint` it would look new."""
+    return None if is_untouched(new_state, state) else new_state
 
 
-class Residual(Wrapper):
+class Residual(Wrapper, _built_in=True):
     """`x + layer(x)`. Its params and state are those of `layer`.
 
     Raises:
@@ -67,22 +65,28 @@ class Residual(Wrapper):
     [[-1.0, 4.0]]
     """
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        y, state = self.layer._run(params, state, x, context)
-        before, after = (jax.tree.map(np.shape, padded.plain(own)) for own in (x, y))
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        x = context.padded(x)
+        y, state = context.run(None, self.layer, params, state, x)
+        before, after = (jax.tree.map(np.shape, padded.plain(side)) for side in (x, y))
         if before != after:
             raise ValueError(
                 f"a Residual's layer must keep its input's shape {before}, but gave {after}."
             )
-        return merged(
-            lambda pair: jnp.add(*(a.astype(common_float(*pair)) for a in pair)), [x, y]
-        ), state
+        return context.unpadded(merged(_sum, [x, y])), state
 
     def _split_head(self) -> tuple[Layer, str | None]:
         return self, None
 
 
-class Remat(Wrapper):
+def _sum(pair: list[Array]) -> Array:
+    return jnp.add(*(array.astype(common_float(*pair)) for array in pair))
+
+
+class Remat(Wrapper, _built_in=True):
     """Computes `layer` again in the backward pass, so that training keeps only its input.
 
     Its params and state are those of `layer`, and so are its values and gradients.
@@ -92,21 +96,27 @@ class Remat(Wrapper):
     [[0.0, 2.0]]
     """
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        changes = self._changes if context._cache else jax.checkpoint(self._changes)
-        y, new = changes(params, state, x, context)
-        return y, state if new is None else new
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        def run(params: Params, x: Inputs) -> Outputs:
+            y, new_state = context.run(None, self.layer, params, state, x)
+            return y, if_changed(new_state, state)
+
+        y, new_state = (run if context._cache else jax.checkpoint(run))(params, context.padded(x))
+        return context.unpadded(y), state if new_state is None else new_state
 
 
-class LowPrecision(Wrapper):
+class LowPrecision(Wrapper, _built_in=True):
     """Computes `layer` in a 16-bit float type, which is quicker on a GPU or TPU.
 
     The params, running statistics, normalizations, softmax and outputs stay in float32.
 
     Args:
         layer: Any layer. Its params and state are kept as they are.
-        dtype: `"bfloat16"` or `"float16"`. The loss is not scaled, so in float16 very small
-            gradients vanish.
+        dtype: `"bfloat16"` or `"float16"`. Small gradients would vanish in float16, so there the
+            backward pass is in float32, and only inference gains speed.
 
     >>> from jaxnn import Dense
     >>> LowPrecision(Dense(1, 1, use_bias=False)).apply({"weight": np.ones((1, 1))}, [[257.0]])
@@ -122,12 +132,28 @@ class LowPrecision(Wrapper):
         checks.choice("dtype", name, ["bfloat16", "float16"])
         store(self, dtype=name)
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        y, state = self.layer._run(params, state, x, dataclasses.replace(context, _low=self.dtype))
-        return jax.tree.map(lambda a: widen(a) if is_float(a) else a, y), state
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        def run_in(dtype: str | None) -> Outputs:
+            inner = dataclasses.replace(context, _low=dtype)
+            y, new_state = inner.run(None, self.layer, params, state, context.padded(x))
+            return precision.widened(y), new_state
+
+        y, new_state = run_in(self.dtype)
+        if self.dtype == "float16" and not context._cache:
+            y = jax.tree.map(_with_derivative_of, y, run_in(None)[0])
+        return context.unpadded(y), new_state
 
 
-class Frozen(Wrapper):
+def _with_derivative_of(narrow: Leaf, wide: Leaf) -> Leaf:
+    if not is_float(narrow):
+        return narrow
+    return precision.with_derivative_of(jax.lax.stop_gradient(narrow), wide.astype(narrow.dtype))
+
+
+class Frozen(Wrapper, _built_in=True):
     """Runs `layer` as at inference, and keeps its params and statistics out of training.
 
     No optimizer changes them or holds state for them, and they count in no clipping or decay.
@@ -142,11 +168,12 @@ class Frozen(Wrapper):
     (0, 1)
     """
 
-    def _thread(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def traits(self) -> Traits:
+        return Traits(stepwise=True, frozen=True)
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         # The tag lets training find a frozen layer that the user's code has hidden.
         params = jax.lax.stop_gradient(checkpoint_name(params, FROZEN_TAG))
-        y, _ = self.layer._run(params, state, x, dataclasses.replace(context, training=False))
-        return y, state
-
-    def _role(self) -> tuple[int, bool]:
-        return 0, True
+        inference = dataclasses.replace(context, training=False)
+        y, _ = inference.run(None, self.layer, params, state, context.padded(x))
+        return context.unpadded(y), state

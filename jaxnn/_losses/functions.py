@@ -8,6 +8,7 @@ from jaxnn._core import checks, kinds, values
 from jaxnn._core.arrays import is_traced, poison, wide_float, widen
 from jaxnn._core.types import Array, ArrayLike, Loss, Scalar
 from jaxnn._core.values import PROBABILITY, TARGET
+from jaxnn._layers.protocol import Traits
 from jaxnn._losses import softmax
 
 
@@ -226,6 +227,8 @@ KINDS: dict[Loss, kinds.Kind] = {
     absolute_error: kinds.REGRESSION,
     huber_loss: kinds.REGRESSION,
 }
+for _loss in KINDS:
+    vars(_loss)["traits"] = Traits(stepwise=True)
 
 
 def _same_float(outputs: Array, targets: Array) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
 """The one reduction from row losses to a figure, and the weights that go into it."""
 
-import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,51 @@ import numpy as np
 
 from jaxnn._backend import programs
 from jaxnn._core import checks, dead_rows, padded, sums, values
-from jaxnn._core.arrays import as_data, is_readable, narrow, poison, unpinned, widen
+from jaxnn._core.arrays import as_data, is_readable, narrow, poison, structs, unpinned, widen
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.kinds import Kind, by_step
-from jaxnn._core.types import Array, ArrayLike, Figures, Inputs, Leaf, Loss, Shape
+from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, Loss, Shape
 from jaxnn._core.weights import accept_weights
+from jaxnn._layers.structure import function_traits
+from jaxnn._losses import user_losses
 from jaxnn._losses.functions import KINDS
 
 
-@dataclasses.dataclass(frozen=True)
-class _WithOptions:
+class LossSums(NamedTuple):
+    """Three sums over a term of the loss, which add up over tiles. They travel as one array."""
+
+    stacked: Array
+
+    @property
+    def total(self) -> Array:
+        """Of the weighted losses."""
+        return self.stacked[..., 0]
+
+    @property
+    def weight(self) -> Array:
+        return self.stacked[..., 1]
+
+    @property
+    def count(self) -> Array:  # type: ignore[override]
+        """Of the live entries."""
+        return self.stacked[..., 2]
+
+    @property
+    def mean(self) -> Array:
+        return sums.ratio(self.total, self.weight, empty=0.0)
+
+
+class _WithOptions(functools.partial):  # type: ignore[type-arg]
     """A `functools.partial` that is equal by value, so that an equal one compiles nothing."""
 
-    func: Loss
-    options: tuple[tuple[str, float | None], ...]
+    def _value(self) -> Hashable:
+        return self.func, tuple(sorted(self.keywords.items())), function_traits(self)
 
-    def __call__(self, outputs: Inputs, targets: Inputs) -> Inputs:
-        return self.func(outputs, targets, **dict(self.options))
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _WithOptions) and self._value() == other._value()
+
+    def __hash__(self) -> int:
+        return hash(self._value())
 
 
 def by_value(loss: Loss) -> Loss:
@@ -35,102 +63,87 @@ def by_value(loss: Loss) -> Loss:
             f"loss must be a function of (outputs, targets), such as jaxnn.squared_error, "
             f"but got {loss!r}."
         )
-    if isinstance(loss, functools.partial) and not loss.args:
-        options = tuple(sorted(loss.keywords.items()))
-        if all(isinstance(value, float | int | None) for _, value in options):
-            return _WithOptions(loss.func, options)
-    return loss
+    if not isinstance(loss, functools.partial) or loss.args:
+        return loss
+    if not all(isinstance(value, float | int | None) for value in loss.keywords.values()):
+        return loss
+    equal = _WithOptions(loss.func, **loss.keywords)
+    vars(equal)["traits"] = function_traits(loss)
+    return equal
 
 
 def kind_of(loss: Loss) -> Kind | None:
     """What a built-in loss takes, with or without options. None for the user's own."""
-    function = loss.func if isinstance(loss, functools.partial | _WithOptions) else loss
+    function = loss.func if isinstance(loss, functools.partial) else loss
     return next((kind for known, kind in KINDS.items() if known is function), None)
 
 
-def as_given(targets: Inputs) -> Inputs:
-    """Targets as a user's loss gets them. A `Padded` within a dict keeps its lengths."""
-    return targets.values if padded.is_padded(targets) else targets
-
-
-def _terms(loss: Loss, outputs: Inputs, targets: Inputs) -> dict[str, Array]:
-    """The loss's terms by name, each with a value for each row."""
-    given = padded.plain(outputs), as_given(targets)
-    result = loss(*given)
-    terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
-    if "loss" not in terms or not all(isinstance(name, str) for name in terms):
-        raise ValueError(
-            f'a loss that gives a dict needs its objective under "loss", but gave {list(terms)}.'
-        )
-    found = [array.shape for array in jax.tree.leaves(given[0])]
-    for shape in map(np.shape, terms.values()):
-        fits = any(shape == own[: len(shape)] and (shape or len(own) < 2) for own in found)
-        if not fits:
-            raise ValueError(
-                "a loss must give one value for each row, but for outputs of shape "
-                f"{', '.join(map(str, found))} it gave shape {shape}. Leave the mean over rows to "
-                "jaxnn, and do not broadcast the targets."
-            )
-    return {name: jnp.asarray(term) for name, term in terms.items()}
-
-
 def term_shapes(loss: Loss, outputs: Inputs, targets: Inputs) -> dict[str, Shape]:
+    outputs, targets = structs((outputs, targets))
     if kind_of(loss):
         outputs, targets = jax.eval_shape(lambda a, b: by_step(a, b, None)[:2], outputs, targets)
-    terms = jax.eval_shape(functools.partial(_terms, loss), outputs, targets)
-    return {name: term.shape for name, term in terms.items()}
+    return user_losses.shapes_of_terms(loss, outputs, targets)
 
 
-def term_weights(shape: Shape, outputs: Inputs, targets: Inputs, weights: Array | None) -> Leaf:
+def term_weights(
+    loss: Loss, name: str, shape: Shape, outputs: Inputs, targets: Inputs, weights: Array | None
+) -> Leaf:
     """The weights of a term: 0 in the padding, if it has a value for each step."""
     if weights is not None:
         checks.prefix("weights", weights.shape, shape)
-    sides = [
-        [p for p in padded.entries(side) if padded.is_padded(p) and p.values.shape[:2] == shape[:2]]
-        for side in (outputs, targets)
-    ]
-    for first, *others in filter(None, sides):
-        weights = sums.only(first.real_steps, weights)
+    of_outputs, of_targets = user_losses.sequences_of(loss, name, shape, outputs, targets)
+    for first, *others in filter(None, (of_outputs, of_targets)):
         for other in others:  # Nothing tells whose steps the term has.
+            weights = sums.only(first.real_steps, weights)
             weights = padded.poison_rows(widen(weights), other.lengths != first.lengths)
+    if of_outputs or of_targets:
+        weights = sums.only((of_targets or of_outputs)[0].real_steps, weights)
+    if of_outputs and of_targets:  # A label for a step that the outputs lack is a bad label.
+        missing = sums.only(~of_outputs[0].real_steps, weights != 0)
+        weights = poison(widen(weights), missing)
     return weights
 
 
-def loss_parts(loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None) -> Figures:
-    """For each term: the weighted sum, the sum of the weights, and the number of live entries."""
-    is_own = kind_of(loss) is None  # It may have parameters of its own, for a NaN to reach.
+def loss_sums(
+    loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None
+) -> dict[str, LossSums]:
+    """The sums of each term of the loss."""
     targets = padded.cleaned(targets)
-    if not is_own:
+    if kind_of(loss):
         outputs, targets, weights = by_step(outputs, targets, weights)
-    gate, given = weights, (outputs, targets)
-    if padded.has_padding(given):
-        shapes = term_shapes(loss, *given)
-        if len({shape[:2] for shape in shapes.values()}) == 1:
-            gate = term_weights(shapes["loss"], *given, weights)
-        outputs, targets = padded.plain(outputs), as_given(targets)
-    if gate is not None:
-        live = sums.is_live(gate)
+    weights_of = functools.partial(
+        term_weights, loss, outputs=outputs, targets=targets, weights=weights
+    )
+    counted = weights
+    if padded.has_padding((outputs, targets)):
+        shapes = term_shapes(loss, outputs, targets)
+        sequences = (
+            user_losses.sequences_of(loss, *term, outputs, targets) for term in shapes.items()
+        )
+        if all(map(any, sequences)):  # No term reads a padded step.
+            counted = weights_of("loss", shapes["loss"])
+        outputs, targets = padded.plain(outputs), user_losses.as_given(targets)
+    if counted is not None:
+        live = sums.is_live(counted)
         if not isinstance(outputs, dict):
             checks.prefix("weights", live.shape, outputs.shape if live.ndim else ())
-        if is_own:
-            outputs, targets = (dead_rows.replace_dead_in(own, live) for own in (outputs, targets))
-        outputs, targets = dead_rows.gradient_only_if(live, (outputs, targets))
-
-    def parts(term: Array) -> Array:
-        each = sums.row_weights(term_weights(term.shape, *given, weights), term.shape)
-        totals = sums.mean_parts(term, each)
-        live = totals[1] if each.dtype == bool else sums.is_live(each).sum(dtype=totals.dtype)
-        return jnp.append(totals, live)
-
-    return {name: parts(term) for name, term in _terms(loss, outputs, targets).items()}
+        if kind_of(loss):
+            outputs, targets = dead_rows.gradient_only_if(live, (outputs, targets))
+        else:
+            outputs, targets = user_losses.without_dead(loss, outputs, targets, live)
+    terms = user_losses.terms(loss, outputs, targets)
+    return {name: _summed(term, weights_of(name, term.shape)) for name, term in terms.items()}
 
 
-def mean_of(parts: Array) -> Array:
-    return sums.ratio(parts[0], parts[1], empty=0.0)
+def _summed(term: Array, weights: Array | None) -> LossSums:
+    each = sums.row_weights(weights, term.shape)
+    totals = sums.mean_parts(term, each)
+    count = totals[1] if each.dtype == bool else sums.is_live(each).sum(dtype=totals.dtype)
+    return LossSums(jnp.append(totals, count))
 
 
 def _mean(loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None) -> Array:
-    return mean_of(loss_parts(loss, outputs, targets, weights)["loss"])
+    return loss_sums(loss, outputs, targets, weights)["loss"].mean
 
 
 _compiled_mean = programs.kept(64)(_mean)

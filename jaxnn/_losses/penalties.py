@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxnn._core import checks
 from jaxnn._core.arrays import widen
 from jaxnn._core.types import Array, Params, Penalty
-from jaxnn._layers.base import Layer, require_layer
 from jaxnn._layers.containers import Sequential
-from jaxnn._layers.places import owners
+from jaxnn._layers.protocol import Layer, require_layer
+from jaxnn._layers.structure import owners
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,3 +64,7 @@ def for_model(penalty: Penalty | None, model: Layer) -> Penalty | None:
     if isinstance(penalty, _Norm) and penalty.model is None:
         return dataclasses.replace(penalty, model=model)
     return penalty
+
+
+def is_built_in(penalty: Penalty | None) -> bool:
+    return isinstance(penalty, _Norm | None)

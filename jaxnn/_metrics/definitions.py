@@ -16,7 +16,7 @@ from jaxnn._losses.functions import (
     softmax_cross_entropy,
     squared_error,
 )
-from jaxnn._losses.means import loss_parts
+from jaxnn._losses.means import loss_sums
 
 
 def _row_weights(kind: Kind, outputs: Array, targets: Array, weights: Array | None) -> Array:
@@ -156,15 +156,15 @@ def calibration_gap(total: tuple[Array, Array]) -> Array:
 
 def surprises(scores: Array, labels: Array, weights: Array | None, *, logits: bool) -> Array:
     unclipped = functools.partial(categorical_cross_entropy, clip=None)
-    return loss_parts(softmax_cross_entropy if logits else unclipped, scores, labels, weights)[
+    return loss_sums(softmax_cross_entropy if logits else unclipped, scores, labels, weights)[
         "loss"
-    ]
+    ].stacked
 
 
 def errors(outputs: Array, targets: Array, weights: Array | None, *, squared: bool) -> Array:
-    return loss_parts(squared_error if squared else absolute_error, outputs, targets, weights)[
+    return loss_sums(squared_error if squared else absolute_error, outputs, targets, weights)[
         "loss"
-    ]
+    ].stacked
 
 
 def explained(outputs: Array, targets: Array, weights: Array | None) -> tuple[Array, sums.Spread]:

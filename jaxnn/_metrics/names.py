@@ -55,25 +55,30 @@ def _by_class(name: str, score: str, average: str | None) -> Metric:
 
 
 def _catalogue(*, logits: bool) -> dict[str, Metric]:
-    partial, own = functools.partial, definitions
+    partial = functools.partial
     metrics = [
-        Metric("accuracy", own.hits, mean, True),
+        Metric("accuracy", definitions.hits, mean, True),
         _by_class("balanced_accuracy", "recall", "balanced"),
         Metric(
             "binary_accuracy",
-            partial(own.binary_hits, threshold=0.0 if logits else 0.5),
+            partial(definitions.binary_hits, threshold=0.0 if logits else 0.5),
             mean,
             True,
         ),
-        Metric("confusion_matrix", own.confusion, own.matrix),
-        Metric("brier_score", partial(own.brier, logits=logits), mean, False),
+        Metric("confusion_matrix", definitions.confusion, definitions.matrix),
+        Metric("brier_score", partial(definitions.brier, logits=logits), mean, False),
         calibration(15, logits=logits),
         Metric(
-            "perplexity", partial(own.surprises, logits=logits), lambda t: jnp.exp(mean(t)), False
+            "perplexity",
+            partial(definitions.surprises, logits=logits),
+            lambda t: jnp.exp(mean(t)),
+            False,
         ),
-        Metric("rmse", partial(own.errors, squared=True), lambda t: jnp.sqrt(mean(t)), False),
-        Metric("mae", partial(own.errors, squared=False), mean, False),
-        Metric("r2", own.explained, own.r2, True),
+        Metric(
+            "rmse", partial(definitions.errors, squared=True), lambda t: jnp.sqrt(mean(t)), False
+        ),
+        Metric("mae", partial(definitions.errors, squared=False), mean, False),
+        Metric("r2", definitions.explained, definitions.r2, True),
     ]
     for score in ("precision", "recall", "f1"):
         metrics.append(_by_class(f"class_{score}", score, None))

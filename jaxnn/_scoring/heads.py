@@ -20,23 +20,23 @@ _FORMULAS = {
 
 
 def _ending(name: str, marks: list[Mark], _: Equation) -> Mark:
-    given = [mark for mark in (marks[1:] if name == "select_n" else marks) if mark]
-    if not given:
+    inputs = [mark for mark in (marks[1:] if name == "select_n" else marks) if mark]
+    if not inputs:
         return None
-    if found := _FORMULAS.get((name, *given)):
-        return found
-    scaled = name in ("div", "mul") and len(given) == 1 and (name == "mul" or marks[0])
-    if len(set(given)) == 1 and given[0] in _PROBABILITIES and (scaled or name in _KEEPING):
-        return given[0]
+    if known := _FORMULAS.get((name, *inputs)):
+        return known
+    scaled = name in ("div", "mul") and len(inputs) == 1 and (name == "mul" or marks[0])
+    if len(set(inputs)) == 1 and inputs[0] in _PROBABILITIES and (scaled or name in _KEEPING):
+        return inputs[0]
     if name in traces.MOVES:
-        return given[0]
+        return inputs[0]
     return {"exp": "exp", "logistic": "sigmoid"}.get(name, "value")
 
 
 def final_activation(model: Program, inputs: int) -> str | None:
     """The softmax or sigmoid that gives a program's first result, if one does."""
-    found = traces.flow(model, ["value"] * inputs, _ending)[0]
-    return found if found in _PROBABILITIES else None
+    ending = traces.flow(model, ["value"] * inputs, _ending)[0]
+    return ending if ending in _PROBABILITIES else None
 
 
 def _reading(name: str, marks: list[Mark], _: Equation) -> Mark:

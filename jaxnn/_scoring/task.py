@@ -9,15 +9,17 @@ import jax.numpy as jnp
 
 from jaxnn._core import dead_rows, kinds, padded, sums
 from jaxnn._core.types import Array, Figures, Inputs, Leaf, Loss, PyTree
+from jaxnn._layers import structure
 from jaxnn._layers.activations import activate
-from jaxnn._layers.base import Layer
 from jaxnn._layers.function import Model, as_layer
-from jaxnn._losses import means
+from jaxnn._layers.protocol import Layer, Traits
+from jaxnn._losses import means, user_losses
 from jaxnn._losses.functions import sigmoid_cross_entropy, softmax_cross_entropy
+from jaxnn._losses.means import LossSums
 from jaxnn._metrics.names import Metric, named, named_kind
 
 Metrics = Iterable[str | Metric] | str | Metric | None
-Totals = dict[str, PyTree]  # Each metric's statistics, and under "loss" the parts of each term.
+Totals = dict[str, PyTree]  # Each metric's statistics, and under "loss" the sums of each term.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,54 +31,74 @@ class Task:
     loss: Loss
     loss_reads_scores: bool  # As opposed to the outputs after the head.
     named_metrics: tuple[Metric, ...]
-    own_metrics: tuple[Metric, ...]
+    user_metrics: tuple[Metric, ...]
     names: tuple[str, ...]
+    loss_traits: Traits | None
 
     def __hash__(self) -> int:
         return hash((self.body, self.names))
 
     @functools.cached_property
-    def has_own_loss(self) -> bool:
-        """Such a loss may compare rows, so it gets whole batches and no filler."""
+    def has_user_loss(self) -> bool:
         return means.kind_of(self.loss) is None
+
+    @property
+    def loss_is_rowwise(self) -> bool:
+        """Whether the loss says so. Any other may compare rows, and gets no filler."""
+        return self.loss_traits is not None and self.loss_traits.rowwise is True
+
+    @functools.cached_property
+    def is_built_in(self) -> bool:
+        """Whether none of the user's code runs."""
+        return structure.is_built_in(self.body) and not (self.has_user_loss or self.user_metrics)
 
     @functools.cached_property
     def kinds(self) -> tuple[kinds.Kind, ...]:
         """What the built-in loss and metrics take."""
-        found = [means.kind_of(self.loss), *(named_kind(m.name) for m in self.named_metrics)]
-        return tuple(dict.fromkeys(filter(None, found)))
+        every = [means.kind_of(self.loss), *(named_kind(m.name) for m in self.named_metrics)]
+        return tuple(dict.fromkeys(filter(None, every)))
 
-    def loss_parts(self, scores: Inputs, y: Inputs, weights: Array | None) -> Figures:
-        given = scores if self.loss_reads_scores else activate(self.head, scores)
-        terms = means.loss_parts(self.loss, given, y, weights)
+    def _loss_inputs(self, scores: Inputs) -> Inputs:
+        return scores if self.loss_reads_scores else activate(self.head, scores)
+
+    def loss_sums(self, scores: Inputs, y: Inputs, weights: Array | None) -> dict[str, LossSums]:
+        terms = means.loss_sums(self.loss, self._loss_inputs(scores), y, weights)
         if taken := [name for name in terms if name in self.names[1:] or name.startswith("val_")]:
             raise ValueError(f"the loss's term {taken[0]!r} has a metric's name. Rename it.")
         return terms
 
+    def loss_terms(self, scores: Inputs, y: Inputs) -> Figures:
+        """What the user's loss gives, unweighted. A built-in one is left out."""
+        if not self.has_user_loss:
+            return {"loss": padded.plain(scores)}
+        return user_losses.terms(self.loss, self._loss_inputs(scores), y)
+
     def statistics(self, scores: Inputs, y: Inputs, weights: Array | None) -> Totals:
         """All that is summed over the rows."""
-        totals: Totals = {"loss": self.loss_parts(scores, y, weights)}
+        totals: Totals = {"loss": self.loss_sums(scores, y, weights)}
         outputs = activate(self.head, scores)
         for metric in self.named_metrics:
-            given = outputs if named_kind(metric.name) == kinds.REGRESSION else scores
-            totals[metric.name] = metric.statistics(*kinds.by_step(given, y, weights))
-        if self.own_metrics:
-            shape, parts = means.term_shapes(self.loss, outputs, y)["loss"], totals["loss"]["loss"]
-            weights, y = (
-                means.term_weights(shape, outputs, y, weights),
-                means.as_given(padded.cleaned(y)),
-            )
-            if weights is not None:
-                y = dead_rows.replace_dead_in(y, sums.is_live(weights))
-            floats = sums.row_weights(weights, shape).astype(parts.dtype)
-            for metric in self.own_metrics:
-                terms = metric.statistics(padded.plain(outputs), y, floats)
-                totals[metric.name] = jax.tree.map(lambda a: _summable(a, parts[1] != 0), terms)
+            read = outputs if named_kind(metric.name) == kinds.REGRESSION else scores
+            totals[metric.name] = metric.statistics(*kinds.by_step(read, y, weights))
+        if self.user_metrics:
+            totals |= self._user_statistics(outputs, y, weights, totals["loss"]["loss"].weight)
         return totals
 
+    def _user_statistics(
+        self, outputs: Inputs, y: Inputs, weights: Array | None, total_weight: Array
+    ) -> Totals:
+        shape = means.term_shapes(self.loss, outputs, y)["loss"]
+        weights = means.term_weights(self.loss, "loss", shape, outputs, y, weights)
+        y = user_losses.as_given(padded.cleaned(y))
+        if weights is not None:
+            y = dead_rows.replace_dead_in(y, sums.is_live(weights))
+        floats = sums.row_weights(weights, shape).astype(total_weight.dtype)
+        totals = {m.name: m.statistics(padded.plain(outputs), y, floats) for m in self.user_metrics}
+        return jax.tree.map(lambda leaf: _summable(leaf, total_weight != 0), totals)
+
     def figures(self, totals: Totals) -> Figures:
-        terms = {name: means.mean_of(parts) for name, parts in totals["loss"].items()}
-        metrics = self.named_metrics + self.own_metrics
+        terms = {name: term.mean for name, term in totals["loss"].items()}
+        metrics = self.named_metrics + self.user_metrics
         return terms | {metric.name: metric.finalize(totals[metric.name]) for metric in metrics}
 
     def in_order(self, names: Iterable[str]) -> list[str]:
@@ -96,11 +118,15 @@ def make_task(model: Model, loss: Loss | None, metrics: Metrics) -> Task:
         metrics = (metrics,) if isinstance(metrics, str | Metric) else tuple(metrics)
         if not all(isinstance(metric, str | Metric) for metric in metrics):
             raise TypeError(f"metrics must hold names or jaxnn.Metric objects, but got {metrics}.")
-    return _task(as_layer(model), None if loss is None else means.by_value(loss), metrics)
+    loss = None if loss is None else means.by_value(loss)
+    traits = structure.function_traits(loss or softmax_cross_entropy)
+    return _task(as_layer(model), loss, traits, metrics)
 
 
 @functools.lru_cache(maxsize=128)
-def _task(model: Layer, loss: Loss | None, metrics: tuple[str | Metric, ...] | None) -> Task:
+def _task(
+    model: Layer, loss: Loss | None, traits: Traits | None, metrics: tuple[str | Metric, ...] | None
+) -> Task:
     body, head = model._split_head()
     chosen = loss or (sigmoid_cross_entropy if head == "sigmoid" else softmax_cross_entropy)
     kind = means.kind_of(chosen)
@@ -134,5 +160,5 @@ def _task(model: Layer, loss: Loss | None, metrics: tuple[str | Metric, ...] | N
                 f"{metric.name} would compare logits with targets. For regression, pass a loss "
                 "such as squared_error."
             )
-    own = tuple(metric for metric in metrics if isinstance(metric, Metric))
-    return Task(body, head, chosen, loss is None, built_in, own, names)
+    of_user = tuple(metric for metric in metrics if isinstance(metric, Metric))
+    return Task(body, head, chosen, loss is None, built_in, of_user, names, traits)

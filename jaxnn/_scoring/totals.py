@@ -28,9 +28,8 @@ def add(total: Total | None, part: Total | None) -> Total | None:
         return part
     exponent = total.exponent
     if exponent != part.exponent:  # The larger weights set the scale, if there are any.
-        exponent = max((bool(own.sums["loss"]["loss"][1]), own.exponent) for own in (total, part))[
-            1
-        ]
+        with_weight = [side for side in (total, part) if side.sums["loss"]["loss"].weight]
+        exponent = max(side.exponent for side in with_weight or (total, part))
     sums = jax.tree.map(_add, _at(total, exponent), _at(part, exponent), is_leaf=is_spread)
     return Total(sums, exponent)
 
@@ -55,7 +54,7 @@ def _wide(leaf: Leaf) -> Leaf:
 
 
 def _add(total: Leaf, part: Leaf) -> Leaf:
-    before, after = (np.shape(jax.tree.leaves(own)[0]) for own in (total, part))
+    before, after = (np.shape(jax.tree.leaves(side)[0]) for side in (total, part))
     if before != after:
         raise ValueError(f"statistics must keep one shape, but it went from {before} to {after}.")
     with np.errstate(invalid="ignore"):

@@ -20,8 +20,9 @@ from jaxnn._layers.activations import Activation
 from jaxnn._layers.columns import TableFeatures
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
+from jaxnn._layers.structure import params_outline
 from jaxnn._losses.functions import softmax_cross_entropy, squared_error
-from jaxnn._scoring.whole import predict
+from jaxnn._scoring.arrays import predict
 from jaxnn._tabular.encoding import Encoding
 from jaxnn._tabular.figures import logs
 from jaxnn._training.options import StopTraining
@@ -104,7 +105,7 @@ def architecture(first: TableFeatures, hidden: tuple[int, ...], outputs: int) ->
 def _drawn(problem: Problem, model: Sequential, frequency: float, seed: PyTree) -> Params:
     """A run's first params. NumPy draws them, since JAX would first compile for a second."""
     random = np.random.default_rng(seed)
-    first, *others = jax.tree.map(lambda a: np.zeros(a.shape), model._shapes()[0])
+    first, *others = jax.tree.map(lambda a: np.zeros(a.shape), params_outline(model))
     first["frequency"] = frequency * random.standard_normal(first["frequency"].shape)
     first["phase"] = random.random(first["phase"].shape)
     # The last layer starts at zero, unless it alone could tell the embeddings which way to move.

@@ -13,6 +13,8 @@ from jaxnn._core import checks
 from jaxnn._core.arrays import is_key, key_bits
 from jaxnn._core.types import Array, Json, Leaf, Path, PyTree
 from jaxnn._files import disk, formats, storage
+from jaxnn._layers.structure import places
+from jaxnn._layers.wrappers import LowPrecision
 from jaxnn._training import fingerprint, probes
 from jaxnn._training.feeds import History, Position
 from jaxnn._training.jobs import Job
@@ -158,8 +160,13 @@ class Checkpoint:
             before, now = stored["environment"] or {}, fingerprint.environment()
             others = ", ".join(name for name in now if before.get(name) != now[name])
             self.doubt = f"with another {others}" if before else "by an earlier jaxnn"
+            # Where 16-bit results are rounded depends on the versions.
+            is_coarse = any(isinstance(p.layer, LowPrecision) for p in places(job.plan.task.body))
+            tolerances = {"model's function": 3e-2} if is_coarse else {}
             changed = [
-                k for k, v in identity["probes"].items() if not probes.agree(v, stored["probes"][k])
+                name
+                for name, values in identity["probes"].items()
+                if not probes.agree(values, stored["probes"][name], tolerances.get(name, 3e-4))
             ]
         if changed:
             raise _another(changed[0])

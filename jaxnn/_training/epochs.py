@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxnn._backend import devices
 from jaxnn._core import checks, padded, sums
 from jaxnn._core.arrays import select, widen
+from jaxnn._core.errors import naming
 from jaxnn._core.types import Array, Figures, Params
-from jaxnn._data import passes
 from jaxnn._data.rows import Rows, as_rows
-from jaxnn._layers.base import naming
 from jaxnn._losses import means
-from jaxnn._scoring.admission import Trained
+from jaxnn._scoring import passes
+from jaxnn._scoring.model_traces import Trained
 from jaxnn._scoring.task import Totals
 from jaxnn._training import optimizers
 from jaxnn._training.options import Augment
@@ -22,15 +22,15 @@ from jaxnn._training.state import TrainState, trainable
 from jaxnn._training.step import take_step
 
 
-def augmented(augment: Augment, batch: Rows, key: Array) -> Rows:
+def augmented(augment: Augment, batch: Rows, key: Array, whole_rows: bool = True) -> Rows:
     x, y = padded.cleaned(batch[:2])
     if (donor := passes.live_row(batch)) is not None:  # It may mix rows, and a dead one may be NaN.
-        x, y = passes.without_dead_rows((x, y), batch.weights, donor[:2])
+        x, y = passes.without_dead_rows((x, y), batch.weights, donor[:2], whole=whole_rows)
     result = augment(key, x, y)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError(f"augment must return (x, y), but gave a {type(result).__name__}.")
     with naming("after augment"):
-        new = as_rows(*result)
+        new = as_rows(*result, ragged=batch.is_ragged)
         checks.shape("the rows", (new.size,), (batch.size,))
     return batch._replace(x=new.x, y=new.y)
 
@@ -39,10 +39,13 @@ def one_step(plan: Plan, run: Run, batch: Rows, mean_weight: Array | None) -> Ru
     old = run.train_state
     key, batch = plan.key_for(old.key, old.step), devices.split_rows(batch, plan.row_mesh)
     if plan.augment is not None:
-        batch = augmented(plan.augment, batch, jax.random.fold_in(key, AUGMENT_STREAM))
+        batch = augmented(
+            plan.augment, batch, jax.random.fold_in(key, AUGMENT_STREAM), not plan.keeps_dead_rows
+        )
 
-    def divisor(parts: Array) -> Array:
+    def divisor(losses: means.LossSums) -> Array:
         """The live entries times the mean live weight, so that a weight means one thing."""
+        parts = losses.stacked
         if run.weights_seen is not None:
             weight, count = run.weights_seen[0].astype(parts.dtype) + parts[1:]
             return parts[2] * sums.ratio(weight, count, empty=0.0)
@@ -51,7 +54,7 @@ def one_step(plan: Plan, run: Run, batch: Rows, mean_weight: Array | None) -> Ru
     new, parts = take_step(
         plan.objective, plan.make_optimizer(run.setting), old, batch, key, divisor
     )
-    parts = {name: own.astype(run.best_loss.dtype) for name, own in parts.items()}
+    parts = {name: own.stacked.astype(run.best_loss.dtype) for name, own in parts.items()}
     moved = new.step != old.step
     if (skips := optimizers.skipped(new.opt_state)) is not None:
         moved &= skips == optimizers.skipped(old.opt_state)
@@ -78,12 +81,12 @@ def _averaged(plan: Plan, average: tuple[Params, Array], now: TrainState) -> tup
 
 def for_validation(plan: Plan, run: Run) -> Trained:
     key = plan.key_for(run.shuffle_key, VALIDATION_STREAM)
-    return Trained(evaluation_params(run), run.train_state.state, key)
+    return Trained(evaluation_params(run), run.train_state.state, key, plan.objective.version)
 
 
 def close(plan: Plan, run: Run, validation: Totals | None) -> tuple[Run, Figures]:
     """Works out the epoch's figures, and whether the run goes on."""
-    figures = {name: means.mean_of(total[0]) for name, total in run.epoch_loss.items()}
+    figures = {name: means.LossSums(total[0]).mean for name, total in run.epoch_loss.items()}
     if validation is not None:
         figures |= {f"val_{name}": widen(v) for name, v in plan.task.figures(validation).items()}
     watched = plan.sign * figures[plan.watched or "loss"].astype(run.best_loss.dtype)

@@ -76,7 +76,7 @@ class Resident:
         rows = next(_pieces(plan, train.rows, plan.rows, not (plan.is_full_batch and even)))
         self.train = train._replace(rows=rows)
         self.validation = validation and next(
-            _pieces(plan, validation, validation.size, plan.task.has_own_loss)
+            _pieces(plan, validation, validation.size, bool(plan.validation_batch))
         )
 
     def advance(

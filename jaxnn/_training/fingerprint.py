@@ -20,14 +20,15 @@ from jaxnn._core import traces
 from jaxnn._core.arrays import is_float, key_bits, narrow, resized, structs, widen
 from jaxnn._core.inputs import named
 from jaxnn._core.types import Array, Figures, Inputs, Json, Params, PyTree, State, Unchecked
-from jaxnn._data import batches, passes
+from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._files.formats import OPTION_DEFAULTS
-from jaxnn._layers import base
-from jaxnn._layers.base import Layer
+from jaxnn._layers.calls import run_model
 from jaxnn._layers.context import Context
-from jaxnn._layers.fields import fields
-from jaxnn._layers.places import is_built_in
+from jaxnn._layers.fields import stored_fields
+from jaxnn._layers.protocol import Layer
+from jaxnn._layers.structure import is_built_in
+from jaxnn._scoring.model_traces import Trained, trace
 from jaxnn._training import optimizers, probes
 from jaxnn._training.epochs import augmented
 from jaxnn._training.jobs import Job
@@ -55,7 +56,7 @@ def _data_digest(rows: Rows | None) -> str:
 def _outline(value: Unchecked) -> Json:
     """A model as JSON data. A field that is not plain data shows only in the model's digest."""
     if isinstance(value, Layer):
-        return [type(value).__name__, {k: _outline(v) for k, v in fields(value).items()}]
+        return [type(value).__name__, {k: _outline(v) for k, v in stored_fields(value).items()}]
     if isinstance(value, tuple):
         return [_outline(item) for item in value]
     return repr(value) if type(value) in (bool, int, float, str, type(None)) else "?"
@@ -123,7 +124,16 @@ def environment() -> dict[str, Json]:
 def example(job: Job, shapes: list[list[int]] | None) -> Rows:
     """Rows to try the functions on. A stream may give other ones each time, so it gets blanks."""
     if job.plan.rows:
-        return probes.first_rows(job.train)
+        rows, now = probes.first_rows(job.train), job.start.train_state
+        if job.plan.is_full_batch and not is_built_in(job.plan.task.body):
+            first = structs((now.params, now.state, now.key))
+            if job.plan.group:
+                first = jax.tree.map(lambda a: a.update(shape=a.shape[1:]), first)
+            try:
+                trace(job.plan.task.body, Trained(*first), rows.x)
+            except Exception:  # It takes only all the rows, as a graph's fixed adjacency does.
+                return Rows(job.train.x, job.train.y).ready()
+        return rows
     leaves, structure = jax.tree.flatten(structs(Rows(*job.train[:2])))
     if shapes is None or len(shapes) != len(leaves):
         shapes = [leaf.shape for leaf in leaves]
@@ -136,7 +146,7 @@ def digests(plan: Plan, start: Run, rows: Rows) -> dict[str, str]:
     """Of each function that may be the user's, traced alone. `start` is a single run."""
     task, now, penalty = plan.task, structs(start.train_state), plan.objective.penalty
     free, key = trainable(now.params, now.frozen), now.key
-    rows = resized(rows, plan.batch or rows.size)
+    rows = structs(rows) if rows.is_ragged else resized(rows, plan.batch or rows.size)
     found: dict[str, str] = {}
 
     def add(name: str, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
@@ -153,13 +163,10 @@ def digests(plan: Plan, start: Run, rows: Rows) -> dict[str, str]:
         return jax.grad(total, has_aux=True, allow_int=True)
 
     def infer(params: Params, state: State, x: Inputs, key: Array) -> Inputs:
-        return base.run(task.body, params, state, x, Context(key=key))[0]
+        return run_model(task.body, params, state, x, Context(key=key))[0]
 
     def learn(params: Params, state: State, rows: Rows, key: Array) -> PyTree:
-        x, _, context = passes.prepare(
-            task.body, rows, passes.live_row(rows), key=key, training=True
-        )
-        return base.run(task.body, params, state, x, context)
+        return run_model(task.body, params, state, rows.x, Context(key=key, training=True))
 
     def optimize(params: Params, setting: Figures) -> PyTree:
         optimizer = plan.make_optimizer(setting)
@@ -180,8 +187,8 @@ def digests(plan: Plan, start: Run, rows: Rows) -> dict[str, str]:
                 rows,
                 key,
             )
-        add("loss", with_gradient(functools.partial(task.loss_parts, weights=None)), scores, rows.y)
-        if task.own_metrics:
+        add("loss", with_gradient(functools.partial(task.loss_sums, weights=None)), scores, rows.y)
+        if task.user_metrics:
             add(
                 "metric of your own",
                 lambda z, y: task.figures(task.statistics(z, y, None)),

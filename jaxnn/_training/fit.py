@@ -5,6 +5,7 @@ import contextlib
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices, programs
+from jaxnn._core.errors import naming
 from jaxnn._core.types import (
     Array,
     ArrayLike,
@@ -17,9 +18,9 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
-from jaxnn._layers.base import naming
 from jaxnn._layers.function import Model
-from jaxnn._scoring.admission import Trained
+from jaxnn._layers.structure import promises
+from jaxnn._scoring.model_traces import Trained
 from jaxnn._scoring.task import Metrics, Task, make_task
 from jaxnn._training import driver, jobs, optimizers, setup
 from jaxnn._training.jobs import Job
@@ -107,7 +108,8 @@ def fit(
     """
     options = Options.among(locals())
     task, optimizer, start, trained = _begin(model, params, optimizer, options)
-    rows = refuse_empty(as_rows(x, y, weights))
+    rows = refuse_empty(as_rows(x, y, weights, ragged=promises(task.body).mixes_rows))
+    trained = setup.with_version(task, trained, rows, options)
     with naming("in the training data"):
         finite = not setup.skips_bad_steps(optimizer, trained.params)
         setup.admit(task, trained, rows, setup.as_trained_on(rows, options), finite=finite)
@@ -146,7 +148,7 @@ def fit_batches(
 ) -> FitResult:
     """`fit` for batches that arrive one by one. Options not listed here are `fit`'s.
 
-    The next batch is fetched while one trains. With a built-in loss and no `augment`, the rows and
+    The next batch is fetched while one trains. With declared code and no `augment`, the rows and
     the steps of a `Padded` are filled up to the first batch's number or to a power of two, so few
     programs are compiled. A weight is measured against the mean live weight so far.
 
@@ -170,7 +172,7 @@ def fit_batches(
     """
     options = Options.among(locals())
     task, optimizer, start, trained = _begin(model, params, optimizer, options)
-    with contextlib.closing(Source(batches, options)) as source:
+    with contextlib.closing(Source(batches, options, promises(task.body).mixes_rows)) as source:
         feed = Stream(task, trained, source, optimizer, options)
         held_out = feed.held_out if isinstance(feed.held_out, Rows) else None
         with devices.using(feed.plan.mesh):

@@ -1,4 +1,8 @@
-"""A batch's objective and its gradient, at once or summed over pieces of the batch."""
+"""A batch's objective and its gradient: at once, in tiles of rows, or with only the head in tiles.
+
+The three ways give the same gradient. Tiles keep activations in cache, and the logits of a large
+vocabulary small.
+"""
 
 import dataclasses
 import functools
@@ -10,17 +14,23 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._backend import tuning
-from jaxnn._core import checks, sums
+from jaxnn._core import checks, padded, sums
 from jaxnn._core.arrays import is_untouched, widen
-from jaxnn._core.types import Array, Figures, Params, Penalty, PyTree, State
-from jaxnn._data import passes
+from jaxnn._core.types import Array, Inputs, Params, Penalty, PyTree, State
 from jaxnn._data.rows import Rows
-from jaxnn._layers import running
-from jaxnn._scoring import tiles
+from jaxnn._layers.calls import Intercept
+from jaxnn._layers.structure import promises
+from jaxnn._losses.means import LossSums
+from jaxnn._scoring import forward, tiles
+from jaxnn._scoring.footprint import footprint
+from jaxnn._scoring.model_traces import Trained, Version
+from jaxnn._scoring.passes import Preparation
 from jaxnn._scoring.task import Task
+from jaxnn._training.heads import Head, HeadFinder
 from jaxnn._training.state import TrainState, rejoined, trainable
 
-Divisor = Callable[[Array], Array]  # Of a loss's parts: what the weighted sum is divided by.
+Losses = dict[str, LossSums]  # For each term of the loss.
+Divisor = Callable[[LossSums], Array]  # What a batch's weighted sum of losses is divided by.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,127 +43,239 @@ class Objective:
     cpu: bool | None = None
     spread: bool = True  # Whether a batch's rows may lie on several devices.
     first_order: bool = False  # Whether nobody can differentiate the step itself.
+    version: Version = dataclasses.field(default_factory=Version)
 
 
-class Descent(NamedTuple):
+class Gradient(NamedTuple):
     value: Array
     grads: Params
-    state: State
-    parts: Figures  # Of each term of the loss.
-    value_fn: Callable[[Params], Array]
+    state: State  # The new running statistics.
+    losses: Losses
 
 
-def total_weight(parts: Array) -> Array:
-    return parts[1]
+def total_weight(losses: LossSums) -> Array:
+    return losses.weight
 
 
-def _piece_rows(objective: Objective, old: TrainState, batch: Rows, cpu: bool) -> int:
-    task, size = objective.task, min(objective.micro_batch_size or batch.size, batch.size)
-    if objective.spread or task.has_own_loss or not running.trains_in_tiles(task.body, old.state):
-        return size
-    each = running.footprint(task.body, old.params, old.state, batch.x, old.key)
-    params = sum(leaf.size for leaf in jax.tree.leaves(old.params))
-    return tuning.gradient_rows(
-        size, each.widest, each.total, params, cpu=cpu, positions=each.positions
-    )
+def gradient(
+    objective: Objective, now: TrainState, batch: Rows, key: Array, divisor: Divisor
+) -> Gradient:
+    """The objective on a batch, with its gradient by the params that are not frozen."""
+    params = trainable(now.params, now.frozen)
 
+    def on(cpu: bool) -> Gradient:
+        loss = _BatchLoss.of(objective, now, batch, divisor, cpu)
+        size = loss.tile_rows(batch)
+        if size < batch.size:
+            return _in_tiles(loss, params, batch, key, size)
+        return _at_once(loss, params, batch, key)
 
-def descend(
-    objective: Objective, old: TrainState, batch: Rows, key: Array, divisor: Divisor
-) -> Descent:
-    task, donor = objective.task, passes.live_row(batch)
-    free, widths = trainable(old.params, old.frozen), running.dense_widths(task.body, batch.x)
-
-    def whole(new: Params) -> Params:
-        return rejoined(_like(new, free), old.params, old.frozen)
-
-    def mean(
-        divisor: Divisor, cpu: bool, first_order: bool, free: Params, rows: Rows, key: Array
-    ) -> tuple[Array, PyTree]:
-        x, weights, context = passes.prepare(task.body, rows, donor, key=key, training=True)
-        context = dataclasses.replace(context, _first_order=first_order)
-        layout = tuning.training_layout(widths, rows.size) if widths and cpu else "plain"
-        scores, state = running.forward(task.body, whole(free), old.state, x, context, layout)
-        parts = task.loss_parts(scores, rows.y, weights)
-        below = jax.lax.stop_gradient(divisor(parts["loss"]))
-        value = sums.ratio(parts["loss"][0], below, empty=0.0)
-        if is_untouched(state, old.state):
-            return value, (None, parts)
-        if rows.size < batch.size:
-            raise ValueError(
-                "micro_batch_size cannot give the whole batch's gradient for a layer with batch "
-                "statistics, such as BatchNorm. Use LayerNorm or GroupNorm, or freeze the layer."
-            )
-        return value, (state, parts)
-
-    def measure(free: Params, cpu: bool, *, with_grads: bool) -> PyTree:
-        """The value and gradient, and the new state and the parts."""
-        size = _piece_rows(objective, old, batch, cpu)
-
-        def one(divisor: Divisor, rows: Rows, key: Array) -> PyTree:
-            function = functools.partial(mean, divisor, cpu, with_grads and objective.first_order)
-            if not with_grads:
-                lean = function if size == batch.size else jax.checkpoint(function)
-                value, rest = lean(free, rows, key)
-                return (value, None), rest
-            (value, rest), grads = jax.value_and_grad(function, has_aux=True)(free, rows, key)
-            return (value, grads), rest
-
-        def weighed(rows: Rows, key: Array) -> PyTree:
-            found, (_, parts) = one(total_weight, rows, key)
-            return _times(found, parts["loss"][1]), parts
-
-        if size == batch.size:
-            return one(divisor, batch, key)
-        found, parts = _summed(weighed, batch, size, key)
-        scale = sums.ratio(jnp.ones_like(parts["loss"][0]), divisor(parts["loss"]), empty=0.0)
-        found = _times(found, jax.lax.stop_gradient(scale))
-        return (found[0], _like(found[1], free) if with_grads else None), (None, parts)
-
-    def penalty(free: Params) -> Array:
-        assert objective.penalty is not None
-        extra = widen(jnp.asarray(objective.penalty(whole(free))))
-        checks.shape("the penalty", extra.shape, ())
-        return extra
-
-    def value_fn(free: Params) -> Array:
-        value = measure(free, False, with_grads=False)[0][0]
-        return value + penalty(free).astype(value.dtype) if objective.penalty else value
-
-    (value, grads), (state, parts) = tuning.for_platform(
-        functools.partial(measure, free, with_grads=True), objective.cpu
-    )
+    value, grads, state, losses = tuning.for_platform(on, objective.cpu)
     if objective.penalty is not None:
-        extra, pull = jax.value_and_grad(penalty)(free)
+        extra, pull = jax.value_and_grad(functools.partial(_penalty, objective, now))(params)
         value = value + extra.astype(value.dtype)
         grads = jax.tree.map(lambda a, b: widen(a) + widen(b), grads, pull)
-    return Descent(value, grads, old.state if state is None else state, parts, value_fn)
+    return Gradient(value, grads, now.state if state is None else state, losses)
 
 
-def _like(tree: PyTree, other: PyTree) -> PyTree:
+def value_at(
+    objective: Objective, now: TrainState, batch: Rows, key: Array, divisor: Divisor, params: Params
+) -> Array:
+    """The objective at other trainable params, for an optimizer's line search."""
+    objective = dataclasses.replace(objective, first_order=False)
+    loss = _BatchLoss.of(objective, now, batch, divisor, cpu=False)
+    size = loss.tile_rows(batch)
+    of_rows = functools.partial(loss.of_rows, params)
+    if size < batch.size:
+        losses, _ = _over_tiles(
+            jax.checkpoint(lambda *tile: (of_rows(*tile), None)), batch, size, key
+        )
+    else:
+        losses = of_rows(batch, key)
+    value = _mean(losses, divisor)
+    return (
+        value + _penalty(objective, now, params).astype(value.dtype) if objective.penalty else value
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _BatchLoss:
+    """The loss of a batch, or of some of its rows, as a function of the trainable params."""
+
+    objective: Objective
+    now: TrainState
+    trained: Trained
+    preparation: Preparation
+    divisor: Divisor
+    cpu: bool
+
+    @classmethod
+    def of(
+        cls, objective: Objective, now: TrainState, batch: Rows, divisor: Divisor, cpu: bool
+    ) -> "_BatchLoss":
+        trained = Trained(now.params, now.state, now.key, objective.version)
+        preparation = Preparation.of(objective.task.body, trained, batch, training=True)
+        return cls(objective, now, trained, preparation, divisor, cpu)
+
+    @property
+    def may_tile(self) -> bool:
+        return self.objective.task.loss_is_rowwise and not self.objective.spread
+
+    def tile_rows(self, batch: Rows) -> int:
+        """How many rows go through the whole model and back at once."""
+        model = self.objective.task.body
+        size = min(self.objective.micro_batch_size or batch.size, batch.size)
+        if not (self.may_tile and promises(model).rowwise) or jax.tree.leaves(self.now.state):
+            return size
+        row = footprint(model, self.trained, batch.x, training=True)
+        if row.draws or row.recurs:  # Tiles would change a seed's dropout, or slow the loop.
+            return size
+        params = sum(leaf.size for leaf in jax.tree.leaves(self.now.params))
+        return tuning.gradient_rows(
+            size, row.widest, row.total, params, cpu=self.cpu, positions=row.positions
+        )
+
+    def scores(
+        self, params: Params, rows: Rows, key: Array, intercept: Intercept | None = None
+    ) -> tuple[Inputs, Array | None, State]:
+        """The model's scores, their weights, and the new statistics or None if they stay."""
+        model, now = self.objective.task.body, self.now
+        x, weights, context = self.preparation.inputs(rows, key)
+        context = dataclasses.replace(
+            context, _first_order=self.objective.first_order, _intercept=intercept
+        )
+        widths = forward.dense_widths(model, x) if self.cpu else None
+        layout = tuning.training_layout(widths, rows.size) if widths else "plain"
+        scores, state = forward.run(model, _all_params(now, params), now.state, x, context, layout)
+        return scores, weights, None if is_untouched(state, now.state) else state
+
+    def of_rows(self, params: Params, rows: Rows, key: Array) -> Losses:
+        scores, weights, _ = self.scores(params, rows, key)
+        return self.objective.task.loss_sums(scores, rows.y, weights)
+
+    def of_tile(self, params: Params, tile: Rows, key: Array) -> Losses:
+        scores, weights, state = self.scores(params, tile, key)
+        if state is not None:
+            raise ValueError(BATCH_STATISTICS)
+        return self.objective.task.loss_sums(scores, tile.y, weights)
+
+
+BATCH_STATISTICS = (
+    "micro_batch_size cannot give the whole batch's gradient for a layer with batch statistics, "
+    "such as BatchNorm. Use LayerNorm or GroupNorm, or freeze the layer."
+)
+
+
+def _at_once(loss: _BatchLoss, params: Params, batch: Rows, key: Array) -> Gradient:
+    """If the model ends in a large head, that alone goes in tiles."""
+    task, finder = loss.objective.task, HeadFinder()
+
+    def up_to_the_head(params: Params) -> PyTree:
+        finder.start()
+        scores, weights, state = loss.scores(params, batch, key, finder if loss.may_tile else None)
+        if loss.may_tile and finder.finds(task.body, loss.trained, batch.x, scores, loss.cpu):
+            head_params, hidden = finder.arguments(batch.x)
+            return (head_params, padded.plain(hidden)), (state, Rows(hidden, batch.y, weights))
+        losses = task.loss_sums(scores, batch.y, weights)
+        return _mean(losses, loss.divisor), (state, losses)
+
+    result, pull_back, (state, rest) = jax.vjp(up_to_the_head, params, has_aux=True)
+    if finder.head is None:
+        return Gradient(result, *pull_back(jnp.ones_like(result)), state, rest)
+    cotangents, losses = _head_in_tiles(loss, finder.head, result[0], rest, key)
+    grads = pull_back(_in_types_of(cotangents, result))[0]
+    return Gradient(_mean(losses, loss.divisor), grads, state, losses)
+
+
+def _head_in_tiles(
+    loss: _BatchLoss, head: Head, params: Params, hidden: Rows, key: Array
+) -> tuple[PyTree, Losses]:
+    """The objective's gradient by the head's params and by its inputs."""
+
+    def of_tile(tile: Rows, key: Array) -> PyTree:
+        def losses_of(arguments: tuple[Params, Array]) -> Losses:
+            x = padded.map_values(lambda _: arguments[1], tile.x)
+            return loss.objective.task.loss_sums(head(arguments[0], x, key), tile.y, tile.weights)
+
+        (by_params, by_x), losses = _gradient_of_sum(losses_of, (params, padded.plain(tile.x)))
+        return (by_params, losses), by_x
+
+    (by_params, losses), by_x = _over_tiles(of_tile, hidden, head.tile_rows, key)
+    return _times((by_params, by_x), _inverse_divisor(losses, loss.divisor)), losses
+
+
+def _in_tiles(loss: _BatchLoss, params: Params, batch: Rows, key: Array, size: int) -> Gradient:
+    def of_tile(tile: Rows, key: Array) -> PyTree:
+        return _gradient_of_sum(lambda params: loss.of_tile(params, tile, key), params), None
+
+    (grads, losses), _ = _over_tiles(of_tile, batch, size, key)
+    grads = _times(grads, _inverse_divisor(losses, loss.divisor))
+    return Gradient(_mean(losses, loss.divisor), _in_types_of(grads, params), None, losses)
+
+
+def _gradient_of_sum(losses_of: Callable[[PyTree], Losses], at: PyTree) -> tuple[PyTree, Losses]:
+    """The gradient of a tile's weighted sum. It goes through the mean, which stays in range."""
+
+    def mean(at: PyTree) -> tuple[Array, Losses]:
+        losses = losses_of(at)
+        return _mean(losses, total_weight), losses
+
+    grads, losses = jax.grad(mean, has_aux=True)(at)
+    return _times(grads, losses["loss"].weight), losses
+
+
+def _over_tiles(
+    function: Callable[[Rows, Array], tuple[PyTree, PyTree]], batch: Rows, size: int, key: Array
+) -> tuple[PyTree, PyTree]:
+    """Calls `function` on tiles of `size` rows, and on the rest.
+
+    Of its two results, the first is summed over the tiles, and the second has their rows joined.
+    """
+    count = batch.size // size
+    stacked = batch.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]))
+    of_tile = jax.jit(lambda tile, i: function(tile, tiles.key_for(key, i)))  # Traced once.
+
+    def add(total: PyTree, numbered_tile: tuple[Rows, Array]) -> tuple[PyTree, PyTree]:
+        term, rows = of_tile(*numbered_tile)
+        return jax.tree.map(operator.add, total, term), rows
+
+    numbers = jnp.arange(count, dtype=jnp.int32)
+    like, _ = jax.eval_shape(of_tile, stacked.map(lambda a: a[0]), numbers[0])
+    total, rows = jax.lax.scan(add, sums.start_total(like)[0], (stacked, numbers))
+    rows = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), rows)
+    if count * size < batch.size:
+        total, rest = add(total, (batch.cut(count * size, batch.size), jnp.int32(count)))
+        rows = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), rows, rest)
+    return total, rows
+
+
+def _mean(losses: Losses, divisor: Divisor) -> Array:
+    below = jax.lax.stop_gradient(divisor(losses["loss"]))
+    return sums.ratio(losses["loss"].total, below, empty=0.0)
+
+
+def _inverse_divisor(losses: Losses, divisor: Divisor) -> Array:
+    below = jax.lax.stop_gradient(divisor(losses["loss"]))
+    return sums.ratio(jnp.ones_like(below), below, empty=0.0)
+
+
+def _penalty(objective: Objective, now: TrainState, params: Params) -> Array:
+    assert objective.penalty is not None
+    extra = widen(jnp.asarray(objective.penalty(_all_params(now, params))))
+    checks.shape("the penalty", extra.shape, ())
+    return extra
+
+
+def _all_params(now: TrainState, params: Params) -> Params:
+    params = _in_types_of(params, trainable(now.params, now.frozen))
+    return rejoined(params, now.params, now.frozen)
+
+
+def _in_types_of(tree: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: a.astype(b.dtype), tree, other)
 
 
 def _times(tree: PyTree, factor: Array) -> PyTree:
-    """A piece with no live row has a factor of 0, and may hold anything."""
+    """A tile with no live row has a factor of 0, and may hold anything."""
     wide = jax.tree.map(widen, tree)
     return jax.tree.map(lambda a: jnp.where(factor == 0, 0, a * factor.astype(a.dtype)), wide)
-
-
-def _summed(
-    function: Callable[[Rows, Array], PyTree], batch: Rows, size: int, key: Array
-) -> PyTree:
-    """The sum of `function` over pieces of `size` rows, and over the rest."""
-    count = batch.size // size
-    stacked = batch.map(lambda a: a[: count * size].reshape(count, size, *a.shape[1:]))
-    piece = jax.jit(lambda rows, i: function(rows, tiles.key_for(key, i)))  # Traced once.
-
-    def add(total: PyTree, own: tuple[Rows, Array]) -> tuple[PyTree, None]:
-        return jax.tree.map(operator.add, total, piece(*own)), None
-
-    numbers = jnp.arange(count, dtype=jnp.int32)
-    like = jax.eval_shape(piece, stacked.map(lambda a: a[0]), numbers[0])
-    total = jax.lax.scan(add, sums.start_total(like)[0], (stacked, numbers))[0]
-    if count * size < batch.size:
-        total = add(total, (batch.cut(count * size, batch.size), jnp.int32(count)))[0]
-    return total

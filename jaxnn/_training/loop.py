@@ -17,7 +17,7 @@ from jaxnn._core.types import Array, Figures, Leaf, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._scoring import tiles
-from jaxnn._scoring.admission import Trained
+from jaxnn._scoring.model_traces import Trained
 from jaxnn._scoring.task import Totals
 from jaxnn._training import epochs
 from jaxnn._training.plan import Plan, Run

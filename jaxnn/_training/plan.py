@@ -12,9 +12,9 @@ from jaxnn._backend import devices
 from jaxnn._core import checks, sums
 from jaxnn._core.arrays import is_key, key_bits, structs, widen
 from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, State, Unchecked
-from jaxnn._layers.places import is_built_in
-from jaxnn._scoring import tiles
+from jaxnn._layers.structure import promises
 from jaxnn._scoring.task import Task
+from jaxnn._scoring.tiling import Tiling
 from jaxnn._training import optimizers
 from jaxnn._training.gradient import Objective
 from jaxnn._training.options import Augment
@@ -68,6 +68,7 @@ class Plan:
     sign: int  # -1 if higher is better.
     min_delta: float
     validation_batch: int | None
+    keeps_dead_rows: bool
     streamed: bool  # Whether the host sends the batches, and closes each epoch.
     mesh: Mesh | None
     group: int | None = None  # How many runs step together. None: there is no run axis.
@@ -90,8 +91,8 @@ class Plan:
     @property
     def fills(self) -> bool:
         """Whether a short batch is filled up. The user's code gets it as it is."""
-        sees_rows = self.task.has_own_loss or self.augment is not None
-        return not sees_rows and (not self.rows or is_built_in(self.task.body))
+        sees_rows = not self.task.loss_is_rowwise or self.augment is not None
+        return not sees_rows and promises(self.task.body).ignores_masked_rows
 
     @property
     def slots(self) -> int:
@@ -104,9 +105,14 @@ class Plan:
         return self.mesh if self.group is None else None
 
     @property
-    def tiling(self) -> tiles.Tiling:
+    def tiling(self) -> Tiling:
         most = self.group and max(self.batch, 256)  # Validation must fit a group's memory too.
-        return tiles.Tiling(self.validation_batch or most, self.objective.cpu, self.row_mesh)
+        return Tiling(
+            self.validation_batch or most,
+            self.objective.cpu,
+            self.row_mesh,
+            bool(self.validation_batch),
+        )
 
     def make_optimizer(self, setting: dict[str, Array]) -> Optimizer:
         return self.optimizer if self.group is None else self.optimizer(**setting)

@@ -12,9 +12,9 @@ from jaxnn._core import padded
 from jaxnn._core.arrays import is_float, key_bits, narrow, widen
 from jaxnn._core.types import Array, Figures, Json, Leaf, Optimizer, Params, PyTree
 from jaxnn._data.rows import Rows
-from jaxnn._layers import base
+from jaxnn._layers.calls import run_model
 from jaxnn._layers.context import Context
-from jaxnn._losses import means
+from jaxnn._losses import user_losses
 from jaxnn._training import optimizers
 from jaxnn._training.epochs import augmented
 from jaxnn._training.plan import Plan, Run
@@ -88,14 +88,14 @@ def _probes(plan: Plan, start: Run, rows: Rows) -> Figures:
             found["augment"] = sketch(padded.cleaned(rows))
         x = jax.tree.map(lambda array: widen(array) if is_float(array) else array, rows.x)
         try:
-            scores = padded.plain(base.run(task.body, params, state, x, Context())[0])
+            scores = padded.plain(run_model(task.body, params, state, x, Context())[0])
         except Exception:  # It samples at inference. Format 1 probed with no key.
-            scores = padded.plain(base.run(task.body, params, state, x, Context(key=key))[0])
+            scores = padded.plain(run_model(task.body, params, state, x, Context(key=key))[0])
         tried = (
             jax.tree.map(lambda a, b=b, c=c: b + c * _pattern(a), scores)
             for b, c in ((0.5, 0.4), (0, 20))
         )
-        y = means.as_given(padded.cleaned(rows.y))
+        y = user_losses.as_given(padded.cleaned(rows.y))
         return found | {
             "model's function": sketch(scores),
             "loss": jnp.stack([sketch(task.loss(outputs, y)) for outputs in tried]),
@@ -105,6 +105,8 @@ def _probes(plan: Plan, start: Run, rows: Rows) -> Figures:
 
 
 def first_rows(train: Rows) -> Rows:
+    if train.is_ragged:
+        return Rows(train.x, train.y).ready()
     live = np.arange(min(train.size, ROWS))
     if train.weights is not None:
         weights = devices.to_host(train.weights).reshape(train.size, -1)
@@ -119,5 +121,5 @@ def probes(plan: Plan, start: Run, rows: Rows) -> dict[str, list[float]]:
     return {name: np.asarray(own, np.float64).ravel().tolist() for name, own in found.items()}
 
 
-def agree(a: Json, b: Json) -> bool:
-    return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=3e-4, atol=0, equal_nan=True)
+def agree(a: Json, b: Json, tolerance: float = 3e-4) -> bool:
+    return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=tolerance, atol=0, equal_nan=True)

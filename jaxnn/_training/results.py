@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.types import Params, State
-from jaxnn._layers.places import places
+from jaxnn._layers.structure import places
 from jaxnn._training import optimizers
 from jaxnn._training.plan import Plan, Run, evaluation_params
 from jaxnn._training.state import TrainState
@@ -69,5 +69,5 @@ def warn_if_statistics_lean(plan: Plan, start: Run, runs: Run) -> None:
         ):  # A subclass may keep its state elsewhere.
             states = (before.state, runs.best[1] if runs.best else after.state)
             old, new = (functools.reduce(operator.getitem, place.path, own) for own in states)
-            if doubt := place.layer._doubt_statistics(old, new, steps):
+            if doubt := place.layer._statistics_warning(old, new, steps):
                 return checks.warn(doubt)

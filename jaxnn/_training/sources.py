@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxnn._core import padded
+from jaxnn._core.errors import naming
 from jaxnn._core.types import Unchecked
 from jaxnn._data.rows import Rows, as_batch
-from jaxnn._layers.base import naming
 from jaxnn._training.options import Options
 
 Batches = Iterable[Unchecked] | Callable[[int], Iterable[Unchecked]]
@@ -46,7 +46,8 @@ def is_one_batch(value: Unchecked) -> bool:
 class Source:
     """Gives each epoch's batches as `Rows`. Epochs must be asked for in order."""
 
-    def __init__(self, batches: Batches, options: Options) -> None:
+    def __init__(self, batches: Batches, options: Options, ragged: bool) -> None:
+        self.ragged = ragged
         require_batches("batches", batches)
         self.batches, self.options = batches, options
         if isinstance(batches, Iterator) and options.epochs > 1 and not options.steps_per_epoch:
@@ -92,7 +93,7 @@ class Source:
         short = None
         for number, batch in enumerate(source(epoch) if is_function(source) else source):
             with naming(f"batch {number}"):
-                rows = as_batch("a batch", batch)
+                rows = as_batch("a batch", batch, ragged=self.ragged)
             # A loader may fill the same buffer again.
             copies = rows.map(lambda a: a if isinstance(a, jax.Array) else np.array(a))
             if not rows.size:

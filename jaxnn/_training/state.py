@@ -4,13 +4,15 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.arrays import as_array, is_float, is_key, is_traced
+from jaxnn._core.arrays import as_array, is_float, is_key, is_readable, is_traced
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
-from jaxnn._layers.base import Layer, checked_state
 from jaxnn._layers.function import Model, as_layer
-from jaxnn._layers.places import frozen_leaves
+from jaxnn._layers.param_checks import checked_state
+from jaxnn._layers.protocol import Layer
+from jaxnn._layers.structure import frozen_leaves
 from jaxnn._training import optimizers
 
 
@@ -64,6 +66,7 @@ def init_train_state(
     """The `TrainState` before the first step. `state=None` starts from `model.init_state()`."""
     layer = as_layer(model)
     optimizers.check(optimizer)
+    warn_of_shared_weights(layer, params)
     params = as_arrays("params", params)
     state = checked_state(layer, params, layer.init_state() if state is None else state)
     frozen = frozen_leaves(layer, params)
@@ -92,3 +95,20 @@ def refuse_other_frozen(model: Layer, train_state: TrainState) -> None:
             "this TrainState has other frozen parts than the model, so its optimizer state does "
             "not fit. Start afresh from its .params and .state."
         )
+
+
+def warn_of_shared_weights(model: Layer, params: Params) -> None:
+    """One array at two leaves looks like tied weights, but each leaf gets its own update."""
+    frozen, first_use = frozen_leaves(model, params), dict[object, str]()
+    for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
+        if i in frozen or np.ndim(leaf) < 2 or not is_readable(leaf):
+            continue
+        # A NumPy view, such as a transpose, has another identity but the same memory.
+        memory = (leaf.ctypes.data, leaf.size) if isinstance(leaf, np.ndarray) else id(leaf)
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        if first_use.setdefault(memory, name) != name and leaf.size and leaf.min() != leaf.max():
+            return checks.warn(
+                f"{first_use[memory]} and {name} are one array, but training will move them apart. "
+                "To tie weights, keep one part and run it twice in a Composite. To start two "
+                "layers alike on purpose, give one a copy."
+            )

@@ -1,7 +1,6 @@
 """The feed of `fit_batches`: one compiled call for each of the user's batches."""
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -9,16 +8,17 @@ import jax
 import numpy as np
 
 from jaxnn._backend import devices
+from jaxnn._core.errors import naming
 from jaxnn._core.types import Optimizer, Unchecked
 from jaxnn._core.weights import shifted
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
-from jaxnn._layers.base import naming
+from jaxnn._layers.structure import promises
 from jaxnn._scoring import totals
-from jaxnn._scoring.admission import Trained
+from jaxnn._scoring.arrays import tally_rows
+from jaxnn._scoring.model_traces import Trained
 from jaxnn._scoring.stream import tally_batches, with_common_length
 from jaxnn._scoring.task import Task
-from jaxnn._scoring.whole import tally_rows
 from jaxnn._training import feeds, loop, setup, sources
 from jaxnn._training.feeds import History, Position
 from jaxnn._training.options import Options
@@ -34,6 +34,7 @@ class Stream:
         self.task, self.trained, self.source, self.options = task, trained, source, options
         self.finite, self.at, self.coming = finite, Position(0, 0), source.epoch(0)
         self.first = next(self.coming)
+        self.trained = trained = setup.with_version(task, trained, self.first, options)
         self.coming = itertools.chain([self.first], self.coming)
         self.exponent: int | None = None  # The weights' scale, which the first live batch sets.
         self.held_out = options.validation
@@ -48,7 +49,10 @@ class Stream:
         with naming("in batch 0"):
             given = setup.as_trained_on(self.first, options)
             setup.admit(task, trained, self.first, given, finite=finite)
-        self.plan = setup.make_plan(task, trained, given, optimizer, options, rows=0, streamed=True)
+        held_out = self.held_out if isinstance(self.held_out, Rows) else None
+        self.plan = setup.make_plan(
+            task, trained, given, optimizer, options, rows=0, streamed=True, validation=held_out
+        )
 
     def advance(
         self, runs: Run, start: Position, budget: int
@@ -118,10 +122,9 @@ class Stream:
         trained, tiling = loop.streamed_params(plan)(runs), plan.tiling
         with naming("in validation"):
             if isinstance(self.held_out, Rows):
-                size = self.first.size if self.task.has_own_loss else None
-                return tally_rows(
-                    self.task, dataclasses.replace(tiling, batch_size=size), trained, self.held_out
-                )
+                if not self.task.loss_is_rowwise and not promises(self.task.body).mixes_rows:
+                    tiling = tiling.in_batches_of(self.first.size)
+                return tally_rows(self.task, tiling, trained, self.held_out)
             if (total := tally_batches(self.task, tiling, trained, self._held_out(epoch))) is None:
                 raise ValueError("the batches hold no rows, or are used up.")
         return total

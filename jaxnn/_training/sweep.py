@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices, programs, tuning
 from jaxnn._core import checks
 from jaxnn._core.arrays import key_bits
+from jaxnn._core.errors import naming
 from jaxnn._core.types import (
     Array,
     ArrayLike,
@@ -29,10 +30,12 @@ from jaxnn._core.types import (
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
 from jaxnn._data.sliced import subset
 from jaxnn._data.splits import fold_of_row
-from jaxnn._layers import running
-from jaxnn._layers.base import Layer, naming, shapes
 from jaxnn._layers.function import Function, Model
-from jaxnn._scoring.admission import Trained
+from jaxnn._layers.protocol import Layer
+from jaxnn._layers.structure import params_outline, promises
+from jaxnn._scoring import tiling
+from jaxnn._scoring.footprint import footprint
+from jaxnn._scoring.model_traces import Trained
 from jaxnn._scoring.task import Metrics, make_task
 from jaxnn._training import driver, grids, jobs, setup
 from jaxnn._training.grids import ModelGrid
@@ -107,7 +110,13 @@ def sweep(
     )
     if both := models[0][0].keys() & rates[0].keys():
         raise ValueError(f"{min(both)!r} names a setting of both the model and the optimizer.")
-    repeats, rows = checks.count("repeats", repeats), refuse_empty(as_rows(x, y, weights))
+    ragged = all(promises(layer).mixes_rows for _, layer in models)
+    repeats, rows = (
+        checks.count("repeats", repeats),
+        refuse_empty(as_rows(x, y, weights, ragged=ragged)),
+    )
+    if rows.is_ragged:
+        tiling.refuse_batches_of_ragged(folds)
     fold = None if folds is None else _folds(options, rows, checks.count("folds", folds, least=2))
     if fold is not None:
         options = dataclasses.replace(options, validation=fold)
@@ -122,6 +131,7 @@ def sweep(
         task = make_task(layer, loss, options.metrics)
         for (train, held_out), indices in zip(splits, own.T, strict=True):
             start, trained = _starting_point(layer, params, options, indices, numbers.size)
+            trained = setup.with_version(task, trained, train, options)
             if indices[0] == own[0, 0]:  # On all rows, so that a message has the user's row number.
                 optimizer = make_optimizer(
                     **jax.tree.map(lambda own: jnp.asarray(own[0]), settings)
@@ -201,14 +211,17 @@ def _starting_point(
         return params, one._replace(key=options.key)
     start, trained = setup.starting_point(model, params, options.state)
     return start, Trained(
-        shapes(model)[0] if params is None else trained.params, trained.state, options.key
+        params_outline(model) if params is None else trained.params, trained.state, options.key
     )
 
 
 def _group(plan: Plan, trained: Trained, rows: Rows, count: int) -> int:
     """How many runs step together on a device: groups of even size that fit its memory."""
     batch = min(plan.batch, plan.objective.micro_batch_size or plan.batch)
-    activations = batch * running.footprint(plan.task.body, *trained[:2], rows.x, trained.key)[1]
+    try:
+        activations = batch * footprint(plan.task.body, trained, rows.x).total
+    except Exception:  # It takes only some numbers of rows, so its size is unknown.
+        return 1
     elements = activations + sum(leaf.size for leaf in jax.tree.leaves(trained.params))
     share = -(-count // devices.shares(plan.mesh))
     return -(-share // -(-share // tuning.group_runs(elements, cpu=bool(plan.objective.cpu))))

@@ -10,9 +10,9 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.arrays import is_key, key_bits
 from jaxnn._core.types import Leaf, Params, PyTree, State
-from jaxnn._layers.base import Layer
 from jaxnn._layers.containers import Parallel
 from jaxnn._layers.function import Function, Model
+from jaxnn._layers.protocol import Layer
 from jaxnn._layers.stacked import Ensemble
 from jaxnn._training.jobs import Job, joint_history
 from jaxnn._training.options import Options

@@ -17,6 +17,8 @@ from jaxnn._training import loop
 from tests.support import KEY, busy_model, close, numpy_figures, numpy_logits, problem
 
 SGD = optax.sgd(0.1, momentum=0.5)
+if len(jax.devices("cpu")) < 4:
+    pytest.skip("it needs several devices", allow_module_level=True)
 CPUS = np.array(jax.devices("cpu"))
 MESHES = {
     "auto": Mesh(CPUS, ("rows",)),
@@ -28,6 +30,7 @@ each_mesh = pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
 
 @each_mesh
 @pytest.mark.parametrize("rows", [3, 50])
+@pytest.mark.breadth
 def test_scoring_on_a_mesh_matches_numpy(rng, mesh, rows):
     model, params, x, y = problem(rows=rows)
     logits, w = numpy_logits(params, x), rng.random(rows) * (np.arange(rows) > rows / 2)
@@ -39,6 +42,7 @@ def test_scoring_on_a_mesh_matches_numpy(rng, mesh, rows):
 
 
 @each_mesh
+@pytest.mark.slow
 def test_sharded_inputs_a_current_mesh_and_jit(mesh):
     model, params, x, y = problem(rows=48)
     logits = numpy_logits(params, x)
@@ -60,6 +64,7 @@ def test_sharded_inputs_a_current_mesh_and_jit(mesh):
 
 @each_mesh
 @pytest.mark.parametrize("classes", [3, 20])
+@pytest.mark.slow
 def test_the_pure_functions_take_sharded_rows(mesh, classes):
     model, params, x, y = problem((3, 8, classes), rows=48)
 
@@ -91,6 +96,7 @@ def test_the_pure_functions_take_sharded_rows(mesh, classes):
 
 @each_mesh
 @pytest.mark.parametrize(("batch_size", "streamed"), [(None, False), (14, False), (14, True)])
+@pytest.mark.slow
 def test_fit_on_a_mesh_equals_one_device(monkeypatch, mesh, batch_size, streamed):
     model, params, x, y = problem(model=busy_model())
     options = {"optimizer": SGD, "batch_size": batch_size, "validation": (x[:9], y[:9])}
@@ -103,6 +109,7 @@ def test_fit_on_a_mesh_equals_one_device(monkeypatch, mesh, batch_size, streamed
 
 
 @each_mesh
+@pytest.mark.slow
 def test_sweep_on_a_mesh_equals_one_device(mesh):
     model, _, x, y = problem(model=busy_model())
     options = {"repeats": 3, "grid": {"learning_rate": [0.01, 0.1, 0.2]}, "batch_size": 14}
@@ -130,6 +137,7 @@ def hidden_shapes(monkeypatch, module, name, work):
     return {size for shape in shapes if 37 in shape for size in shape}
 
 
+@pytest.mark.slow
 def test_each_device_computes_only_its_share(monkeypatch):
     model, params, x, y = problem((3, 37, 4), rows=800)
     mesh, sizes = MESHES["explicit"], partial(hidden_shapes, monkeypatch)
@@ -149,6 +157,7 @@ def test_each_device_computes_only_its_share(monkeypatch):
 @pytest.mark.filterwarnings("ignore:the params are bfloat16")
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.breadth
 def test_lowering_follows_the_target_platform(platform, dtype):
     model, params, _, _ = problem((2, 16, 20))
     params = jax.tree.map(lambda a: a.astype(dtype), params)

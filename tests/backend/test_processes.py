@@ -42,6 +42,7 @@ def results(mesh, share, checkpoint):
     return jax.tree.map(lambda a: np.asarray(a).tolist(), found)
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_and_their_checkpoint_resumes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

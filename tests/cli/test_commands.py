@@ -33,6 +33,7 @@ def run(capsys, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_baseline_as_a_module():
     lines = output_of(start_python("-m", "jaxnn", "baseline")).splitlines()
     assert sum(line.startswith("After") for line in lines) == 3
@@ -48,6 +49,7 @@ def test_baseline_on_a_classic_file(run):
     close(report["accuracy"], (probs.argmax(axis=1) == [0, 1, 1]).mean())
 
 
+@pytest.mark.slow
 def test_train_evaluate_and_predict(run):
     report = json.loads(run(f"{TRAIN} --json --learning-rate 0.2"))
     assert (report["rows"], report["label"], report["held_out_rows"]) == (90, "kind", 90)
@@ -66,6 +68,7 @@ def test_train_evaluate_and_predict(run):
     assert "lacks the label column" in run("evaluate model new.csv", 1)
 
 
+@pytest.mark.slow
 def test_regression_predicts_in_the_targets_units(run):
     run(f"{TRAIN} --label signal --target number")
     predictions = np.float64(run("predict model data.csv").split()[1:])

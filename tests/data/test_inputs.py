@@ -32,6 +32,7 @@ def test_pad_and_its_refusals():
 
 @pytest.mark.parametrize("padded_labels", [False, True])
 @pytest.mark.parametrize("own_loss", [False, True])
+@pytest.mark.slow
 def test_every_route_scores_the_real_steps_alone(rng, padded_labels, own_loss):
     model, params, _, _ = problem()
     x, weights = sequences(), np.array([1.0, 3, 1, 2])
@@ -80,6 +81,7 @@ def terms(outputs, y):
     return {"size": size, "loss": gap + size, "gap": gap}
 
 
+@pytest.mark.slow
 def test_dicts_and_named_terms(rng):
     a, c, goal = rng.normal(size=(3, 11)).astype("f4")
     x, y = {"a": a, "b": {"c": c}}, {"goal": goal}
@@ -127,6 +129,7 @@ class OnlySlices:
 
 
 @pytest.mark.parametrize("resident", [0, 2**20])
+@pytest.mark.breadth
 def test_an_array_that_only_slices_is_read_in_pieces(monkeypatch, resident, tmp_path):
     model, params, x, y = problem()
     monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 48)

@@ -56,6 +56,7 @@ def test_a_version_1_table_model(tmp_path):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_version_1_checkpoint_and_the_same_seed_both_end_as_released(tmp_path, name):
     train, kind = RUNS[name]
     path, epochs = shutil.copy(FIXTURES / f"{name}_v1.safetensors", tmp_path), []
@@ -66,6 +67,7 @@ def test_a_version_1_checkpoint_and_the_same_seed_both_end_as_released(tmp_path,
         as_released(name, (run.params, run.state, run.history))
 
 
+@pytest.mark.slow
 def test_version_2_model_files(tmp_path):
     saved = jaxnn.load(FIXTURES / "model_v2.safetensors")
     assert saved.model == recipes.wide_model()
@@ -77,6 +79,7 @@ def test_version_2_model_files(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["folds", "stream"])
+@pytest.mark.slow
 def test_a_version_2_checkpoint_ends_as_released(tmp_path, kind):
     path, epochs = shutil.copy(FIXTURES / f"{kind}_v2.safetensors", tmp_path), []
     with warnings.catch_warnings():
@@ -95,6 +98,7 @@ def test_a_cnn_and_a_users_composite_open_and_compute_as_released(name, kind):
 
 
 @pytest.mark.parametrize("kind", recipes.LAYER_RUNS)
+@pytest.mark.slow
 def test_checkpoints_of_layers_and_the_same_seed_both_end_as_released(tmp_path, kind):
     path, epochs = shutil.copy(FIXTURES / f"{kind}_run_v2.safetensors", tmp_path), []
     with pytest.warns(UserWarning, match="only compared on a few probes"):

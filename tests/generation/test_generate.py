@@ -60,6 +60,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+@pytest.mark.breadth
 def test_cached_steps_give_the_text_of_full_passes(model):
     params = jax.tree.map(lambda a: 2 * a, random_params(model))
     expected = by_full_passes(model, params, 6)

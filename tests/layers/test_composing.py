@@ -68,6 +68,7 @@ def by_hand(model, params, x):
 
 
 @pytest.mark.parametrize("outer", WRAPPERS)
+@pytest.mark.breadth
 def test_they_nest_in_any_order_and_save(outer, tmp_path):
     models = [WRAPPERS[outer](inner(BLOCK)) for inner in WRAPPERS.values()]
     model, x = Parallel(models), sequences()
@@ -106,6 +107,7 @@ def test_what_cannot_work_is_refused(model, x, message):
         model.apply(random_params(model), x)
 
 
+@pytest.mark.slow
 def test_each_copy_has_its_own_params_statistics_and_key():
     model = Repeat(Sequential([Dense(3, 3), BatchNorm(3), Dropout(0.5)]), 2)
     params, context = model.init(KEY), Context(key=KEY, training=True)
@@ -128,6 +130,7 @@ def test_repeat_is_traced_once_and_remat_computes_twice():
     assert products(Remat(BLOCK)) == products(BLOCK) + 1
 
 
+@pytest.mark.slow
 def test_low_precision_multiplies_in_16_bits_and_keeps_the_rest_wide():
     model = LowPrecision(Sequential([*busy_model().layers, Activation("softmax")]))
     params, state = random_params(model), model.init_state()
@@ -160,6 +163,7 @@ def test_an_ensembles_loss_is_that_of_the_mean_probability():
     close(jaxnn.predict(model, params, X), np.mean(members, 0), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_under_frozen_nothing_moves_and_the_gradient_passes_through():
     model = Sequential([Dense(3, 3), Frozen(busy_model()), Dense(4, 4)])
     params, optimizer = random_params(model), optax.adamw(0.05, weight_decay=0.5)

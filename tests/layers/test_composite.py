@@ -59,6 +59,7 @@ def test_it_compiles_to_the_same_work_as_the_function_by_hand():
     assert cost(lambda p, x: model.forward(p, STATE, x, Context())[0]) == by_hand
 
 
+@pytest.mark.slow
 def test_arrays_of_its_own_and_a_key_at_inference(tmp_path):
     class Noisy(Composite):
         def parts(self):

@@ -108,6 +108,7 @@ def test_batch_norm_ignores_masked_rows(rng):
     close(norm(params, mask=np.zeros(5))[1], state, rtol=0)
 
 
+@pytest.mark.slow
 def test_layers_have_right_first_and_second_derivatives(x64, rng):
     (norm, state), x = jaxnn.init_batch_norm(3), jnp.asarray(rng.normal(size=(4, 3)))
 
@@ -121,6 +122,7 @@ def test_layers_have_right_first_and_second_derivatives(x64, rng):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("name", ["he_normal", "lecun_normal", "glorot_normal"])
+@pytest.mark.breadth
 def test_first_weights_have_the_bits_of_jaxs_initializer(name):
     key = jax.random.key(3)
     for layer in (

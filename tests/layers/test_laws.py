@@ -33,15 +33,18 @@ IDS = jaxnn.pad([[1, 2, 3], [4], [0, 2]])
 
 
 @pytest.mark.parametrize("layer", KEEPING_WIDTH + POOLS, ids=repr)
+@pytest.mark.breadth
 def test_a_layer_of_sequences(layer):
     check_layer(layer, sequences((5, 2, 3), 4))
 
 
+@pytest.mark.slow
 def test_layers_of_ids():
     check_layer(jaxnn.Embedding(5, 4), IDS)
     check_layer(jaxnn.transformer(5, 4, 2, 2), IDS, causal=True)
 
 
+@pytest.mark.slow
 def test_layers_of_images(rng):
     layers = [jaxnn.Conv(2, 2, (3, 3)), jaxnn.MaxPool(2), jaxnn.ConvTranspose(2, 2, (2, 2))]
     check_layer(jaxnn.Sequential([*layers, jaxnn.Flatten()]), rng.normal(size=(3, 4, 4, 2)))
@@ -59,6 +62,7 @@ def random_stack(rng):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.breadth
 def test_in_a_random_stack_padding_changes_no_value_or_gradient(seed):
     model = random_stack(np.random.default_rng(seed))
     params, x = random_params(model), sequences((3, 6, 0), 4, 7, seed)
@@ -88,6 +92,7 @@ def test_they_save_and_load(tmp_path, model):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.breadth
 def test_they_lower_for_accelerators_with_xlas_own_convolution(platform):
     sgd = optax.sgd(0.1)
     start = jaxnn.init_train_state(EVERYTHING, random_params(EVERYTHING), sgd, key=KEY)
@@ -96,6 +101,7 @@ def test_they_lower_for_accelerators_with_xlas_own_convolution(platform):
     assert "stablehlo.convolution" in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_a_sweep_and_a_mesh_train_them_as_train_step_does():
     layers = [jaxnn.Conv(4, 4, (3,), stride=2), jaxnn.Attention(4, 2), jaxnn.GRU(4, 4), POOLS[3]]
     model = jaxnn.Sequential([jaxnn.Embedding(5, 4), *layers])

@@ -54,6 +54,7 @@ def numpy_attention(layer, params, x, memory=None):
     ],
     ids=str,
 )
+@pytest.mark.breadth
 def test_attention_with_and_without_padding(options):
     layer, x = jaxnn.Attention(8, 4, **options), sequences(features=8)
     params = random_params(layer)
@@ -66,6 +67,7 @@ def test_attention_with_and_without_padding(options):
     ("options", "blocks"),
     [({}, (12, 4)), ({"causal": True}, (4, None)), ({"causal": True, "window": 3}, (8, 4))],
 )
+@pytest.mark.breadth
 def test_attention_in_blocks(monkeypatch, options, blocks):
     layer, x = jaxnn.Attention(4, 2, **options), sequences((11, 6), 4, 11)
     params = random_params(layer)

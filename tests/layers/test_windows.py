@@ -61,6 +61,7 @@ CONVS = [
 
 @pytest.mark.parametrize(("sizes", "kernel", "options"), CONVS)
 @pytest.mark.parametrize("cpu", [True, False], ids=["cpu", "accelerator"])
+@pytest.mark.breadth
 def test_conv_and_its_gradient(monkeypatch, rng, sizes, kernel, options, cpu):
     monkeypatch.setattr(tuning, "for_platform", lambda function, _: function(cpu))
     monkeypatch.setattr(tuning, "patch_rows", lambda rows, _: min(rows, 2))

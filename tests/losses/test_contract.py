@@ -28,6 +28,7 @@ pytestmark = pytest.mark.optimized
         ([2, 2, -1], 0, 0.71773592, None),
     ],
 )
+@pytest.mark.breadth
 def test_hard_logits(wrap, logits, label, value, gradient):
     found = wrap(jax.value_and_grad(softmax_cross_entropy))(np.float32(logits), np.array(label))
     close(found[0], value)
@@ -107,6 +108,7 @@ def test_top_2_of_tied_classes():
     assert jaxnn.top_k_accuracy(np.ones((4, 4)), [0, 1, 2, 3], 2) == 0.5
 
 
+@pytest.mark.slow
 def test_streamed_accuracy_past_2_to_the_24():
     big = np.tile(np.float32([1, 0]), (2**20, 1)), np.zeros(2**20, np.int32)
     batches = [big] * 16 + [(big[0][:1], [i % 2]) for i in range(200)]

@@ -49,6 +49,7 @@ def test_the_classic_example():
 
 
 @each_loss
+@pytest.mark.breadth
 def test_value_for_lists_arrays_jit_and_vmap(loss, outputs, targets, right):
     close(loss(outputs.tolist(), targets.tolist()), right)
     with jax.numpy_dtype_promotion("strict"):
@@ -57,6 +58,7 @@ def test_value_for_lists_arrays_jit_and_vmap(loss, outputs, targets, right):
 
 
 @each_loss
+@pytest.mark.breadth
 def test_float64_value_and_two_derivatives(x64, loss, outputs, targets, right):
     close(loss(outputs, targets), right, rtol=1e-13)
     check_grads(jax.jit(lambda z: loss(z, targets)), (outputs,), order=2, eps=1e-6)
@@ -73,6 +75,7 @@ def test_narrow_outputs_are_scored_in_float32(loss, outputs, targets, right, dty
 
 @each_loss
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.breadth
 def test_a_row_of_weight_zero_is_gone(wrap, loss, outputs, targets, right):
     weights = np.array([2.0, 0, 1, 3])
     broken, bad = outputs.copy(), targets.copy()
@@ -96,6 +99,7 @@ def test_misshapen_targets_raise_under_jit(loss, outputs, targets, right):
     [[0, -1], [0, 3], [0, 1.5], [0, np.nan], [0, 2**32 + 1], [[1, 0, 0], [0, 0, 0]],
      [[1, 0, 0], [1, 1, 0]], [[1, 0, 0], [2, -1, 0]]],
 )  # fmt: skip
+@pytest.mark.breadth
 def test_a_bad_label_raises_and_traced_spoils_only_its_row(loss, labels):
     with pytest.raises(ValueError, match=r"labels\[1"):
         loss(P[:2], np.array(labels))
@@ -143,6 +147,7 @@ def test_smoothing_spreads_over_the_unmasked_classes():
 
 @pytest.mark.parametrize("classes", [3, 9, 40])
 @pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.breadth
 def test_a_masked_class_is_absent_from_the_hessian(classes, one_hot):
     logits = np.r_[np.linspace(0, 1, classes - 1), -np.inf]
     p, label = softmax(logits), np.eye(classes)[1] if one_hot else 1
@@ -179,6 +184,7 @@ def test_a_loss_that_is_already_a_mean_is_refused():
         jaxnn.mean_loss(lambda z, y: jnp.square(z - y).mean(), LOGITS, P)
 
 
+@pytest.mark.slow
 def test_a_dead_row_does_not_reach_the_parameters_of_a_custom_loss():
     def mean(scale):
         loss = lambda z, y: scale * (z - y)  # noqa: E731

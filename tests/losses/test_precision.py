@@ -33,6 +33,7 @@ def exact_softmax_loss(logits, shares):
 @pytest.mark.parametrize(("dtype", "rtol"), PRECISIONS)
 @pytest.mark.parametrize("classes", [2, 3, 7, 20])
 @pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.breadth
 def test_softmax_loss_keeps_its_relative_precision(rng, dtype, rtol, classes, one_hot):
     settings = itertools.product([1e-6, 0.1, 1, 5, 18], [0, -300, 1e4, 3e6], range(2))
     logits = dtype([shift + size * rng.uniform(-1, 1, classes) for size, shift, _ in settings])

@@ -38,6 +38,7 @@ def draws(classes, weighted):
 @pytest.mark.filterwarnings("ignore:y_pred contains classes", "ignore:The number of unique classes")
 @pytest.mark.parametrize("classes", [2, 5, 23])
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.slow
 def test_class_metrics_match_scikit_learn(classes, weighted):
     for probs, y, w in draws(classes, weighted):
         ours = lambda f, **k: f(probs, y, weights=w, **k)  # noqa: B023, E731
@@ -110,6 +111,7 @@ def test_balanced_weights_match_scikit_learn():
 
 
 @each_metric
+@pytest.mark.breadth
 def test_what_is_bad_raises_or_gives_nan_unless_its_row_is_dead(metric):
     broken, bad = np.r_[PROBS, [[np.nan, 0, 0]]], np.r_[LABELS, 9]
     with pytest.raises(ValueError, match=r"labels\[3\] is 9"):
@@ -123,6 +125,7 @@ def test_what_is_bad_raises_or_gives_nan_unless_its_row_is_dead(metric):
 
 
 @each_metric
+@pytest.mark.breadth
 def test_sequences_one_hot_labels_and_vmap_give_the_flat_figure(metric):
     flat = metric(PROBS, LABELS)
     with jax.numpy_dtype_promotion("strict"):
@@ -150,6 +153,7 @@ def test_counts_stay_exact_past_2_to_the_24():
 
 
 @each_metric
+@pytest.mark.breadth
 def test_no_metric_squares_the_rows_or_the_classes(metric):
     rows, classes = 2**16, 8
     for shape in ((rows, classes), (classes, rows // 4)):

@@ -5,6 +5,7 @@ import jaxnn
 from tests.support import close, numpy_figures, numpy_logits, problem
 
 
+@pytest.mark.slow
 def test_uneven_batches_give_the_whole_figure_with_few_compilations(compiles):
     model, params, x, y = problem(rows=sum(range(100)))
     cuts = np.cumsum(np.arange(99))

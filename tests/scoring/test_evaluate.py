@@ -29,6 +29,7 @@ NAMED = {
     [(50, None, True), (50, 7, True), (5001, None, True), (50, 7, False)],
 )
 @pytest.mark.optimized
+@pytest.mark.breadth
 def test_every_layout_and_tiling_matches_numpy(monkeypatch, sizes, rows, batch_size, cpu):
     monkeypatch.setattr(tuning, "on_cpu", lambda arrays: cpu)
     model, params, x, y = problem(sizes, rows)
@@ -39,6 +40,7 @@ def test_every_layout_and_tiling_matches_numpy(monkeypatch, sizes, rows, batch_s
 
 @pytest.mark.parametrize("output", [None, "softmax", "log_softmax"])
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.breadth
 def test_named_metrics_equal_the_functions_on_all_rows(rng, output, weighted):
     model, params, x, y = problem(output=output)
     w, logits = rng.random(50) if weighted else None, numpy_logits(params, x)
@@ -109,6 +111,7 @@ def test_empty_data_is_refused_but_has_predictions():
 
 
 @pytest.mark.parametrize("batch_size", [None, 8])
+@pytest.mark.breadth
 def test_dead_rows_reach_neither_value_nor_gradient(batch_size):
     model, params, x, y = problem()
     right = jax.value_and_grad(
@@ -191,6 +194,7 @@ def test_tiles_cover_the_rows_within_the_limit(monkeypatch, rng, cores):
 
 
 @pytest.mark.parametrize("rows", [1025, 4099])
+@pytest.mark.breadth
 def test_odd_rows_count_once_in_even_tiles(monkeypatch, rng, rows):
     monkeypatch.setattr(tuning.os, "cpu_count", lambda: 6)
     model, params, _, _ = problem((2, 4, 4, 3))

@@ -35,6 +35,7 @@ def saved():
     return tabular.train(jaxnn.read_table(frame()), key=KEY)
 
 
+@pytest.mark.slow
 def test_it_learns_what_no_line_can_and_its_figures_are_scikit_learns(saved):
     new = jaxnn.read_table(frame(1), schema=saved.schema)
     probs, figures = tabular.predict(saved, new), tabular.evaluate(saved, new)
@@ -66,6 +67,7 @@ def test_labels_that_are_noise_get_no_flattering_figure():
     assert figures["loss"] > figures["baseline"]["loss"] - 0.02 and figures["roc_auc"] < 0.62
 
 
+@pytest.mark.slow
 def test_a_row_of_weight_0_is_gone_and_other_weights_count():
     data = frame()
     wild = pd.concat([data, frame(1, 30).assign(signal=1e9)])
@@ -77,6 +79,7 @@ def test_a_row_of_weight_0_is_gone_and_other_weights_count():
 
 
 @pytest.mark.parametrize(("shift", "unit"), [(1.7e9, 10), (0, 1e-21)])
+@pytest.mark.breadth
 def test_numbers_of_any_size_keep_their_precision(shift, unit):
     data = frame().assign(kind=lambda own: shift + unit * (own.signal + frame(1).signal))
     table = jaxnn.read_table(data, target="number")
@@ -89,6 +92,7 @@ def test_numbers_of_any_size_keep_their_precision(shift, unit):
     assert 0.8 < errors.std() < 1.1 and abs(errors.mean()) < 0.1
 
 
+@pytest.mark.slow
 def test_many_categories_are_embedded_and_an_unseen_one_is_harmless():
     codes = np.arange(600) % 60
     table = jaxnn.read_table(pd.DataFrame({"shop": [f"s{i}" for i in codes], "odd": codes % 2}))
@@ -113,6 +117,7 @@ def test_a_misleading_column_gets_a_warning(column, message):
         linear(jaxnn.read_table(frame().assign(more=column)), epochs=1)
 
 
+@pytest.mark.slow
 def test_members_that_must_step_in_groups_end_the_same(monkeypatch):
     table = jaxnn.read_table(frame())
     together = tabular.predict(linear(table, epochs=2), table)
@@ -158,6 +163,7 @@ def test_a_version_1_table_model_predicts_what_it_did(tmp_path):
     close(tabular.predict(saved, table), jax.nn.softmax(logits))
 
 
+@pytest.mark.slow
 def test_the_estimators_take_frames_and_work_in_scikit_learns_tools():
     data = frame(rows=240).assign(more=lambda own: np.where(own.signal > 0, "up", None))
     data.loc[::2, "more"] = data.loc[::2, "more"].fillna("down")

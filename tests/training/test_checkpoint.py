@@ -31,6 +31,7 @@ def outcome(run):
 
 
 @pytest.mark.parametrize("kind", ["fit", "sweep"])
+@pytest.mark.slow
 def test_more_epochs_continue_a_finished_run(tmp_path, kind):
     path, epochs = tmp_path / "run", []
     first = train(kind, epochs=2, checkpoint=path)
@@ -60,6 +61,7 @@ def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("kind", "how"), [("fit", "SIGKILL"), ("sweep", "SIGKILL"), ("fit", "SIGINT")]
 )
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_bits(tmp_path, kind, how):
     path = tmp_path / "run"
     with start_python(__file__, kind, path) as process:

@@ -73,6 +73,7 @@ def test_going_on_from_a_train_state_is_the_unbroken_run():
 
 
 @pytest.mark.parametrize(("monitor", "sign"), [("val_accuracy", -1), ("loss", 1)])
+@pytest.mark.breadth
 def test_monitor_and_min_delta_decide_the_best_epoch(monitor, sign):
     run = fit(PARAMS, epochs=99, monitor=monitor, min_delta=0.05, patience=4)
     best, figures = 0, sign * run.history[monitor]

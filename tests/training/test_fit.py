@@ -24,6 +24,7 @@ ADAM, FROZEN = optax.adam(0.05), optax.sgd(0.0)
 fit = partial(jaxnn.fit, key=KEY, optimizer=ADAM)
 
 
+@pytest.mark.slow
 def test_full_batch_training_equals_a_loop_written_by_hand():
     model, params, x, y = problem()
     optimizer = optax.adamw(optax.cosine_decay_schedule(0.05, 10))
@@ -71,6 +72,7 @@ def test_the_epoch_loss_is_the_weighted_mean_of_the_live_rows(rng):
     close(history, {"loss": right["loss"]} | {f"val_{k}": v for k, v in right.items()})
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best_epoch():
     model, params, x, y = problem(model=busy_model())
     held_out, reports = (x[25:], np.r_[y[25:40], y[:10]]), []
@@ -89,6 +91,7 @@ def test_an_equal_loss_is_no_improvement():
     assert (run.best_epoch, run.epochs_run) == (0, 3)
 
 
+@pytest.mark.slow
 def test_a_second_fit_compiles_nothing_and_leaves_its_arguments(compiles):
     model, params, x, y = problem()
     arguments = jax.device_put((params, x, y))
@@ -102,6 +105,7 @@ def test_a_second_fit_compiles_nothing_and_leaves_its_arguments(compiles):
     same_bits(arguments[:2], (params, x))
 
 
+@pytest.mark.slow
 def test_streamed_data_trains_like_resident_data(monkeypatch):
     model, params, x, y = problem(model=busy_model())
     train = partial(fit, model, params, x, y, epochs=3, batch_size=8, validation=(x, y))
@@ -116,6 +120,7 @@ def test_streamed_data_trains_like_resident_data(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:the params are .*float16")
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
+@pytest.mark.slow
 def test_other_float_types_train_and_keep_their_type(dtype):
     model, params, x, y = problem(model=busy_model())
     params, x = jax.tree.map(lambda a: a.astype(dtype), (params, x))

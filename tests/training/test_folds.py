@@ -26,6 +26,7 @@ def result():
     return sweep(WIDTHS, **OPTIONS)
 
 
+@pytest.mark.slow
 def test_the_order_of_the_runs_and_the_summary(result, capsys):
     assert result.settings["width"].tolist() == [4] * 8 + [8] * 8
     assert result.failed.tolist() == ([False] * 4 + [True] * 4) * 2
@@ -63,6 +64,7 @@ def test_an_ensemble_is_the_mean_of_the_runs_that_did_not_fail(result, runs, kin
         result.ensemble([4])
 
 
+@pytest.mark.slow
 def test_all_models_and_folds_stop_resume_and_go_on_together(result, tmp_path):
     def stop(epoch, figures):
         same_bits(figures["loss"], result.history["loss"][:, epoch])
@@ -75,6 +77,7 @@ def test_all_models_and_folds_stop_resume_and_go_on_together(result, tmp_path):
     same_bits((resumed.params, resumed.history), (result.params, result.history))
 
 
+@pytest.mark.slow
 def test_rbg_keys_pair_the_repeats():
     options = {"repeats": 2, "batch_size": 16, "grid": {"learning_rate": [0.1, 0.1]}}
     losses = sweep(busy_model(), key=jax.random.key(0, impl="rbg"), epochs=2, **options).history[

@@ -58,11 +58,13 @@ def path(tmp_path_factory):
         ({"augment": lambda key, x, y: (x, y)}, "augment"),
     ],
 )
+@pytest.mark.breadth
 def test_a_change_that_no_probe_would_see_is_refused(path, change, message):
     with pytest.raises(ValueError, match=f"different .*{message}"):
         train(path, **change)
 
 
+@pytest.mark.slow
 def test_rebuilt_functions_are_the_same_and_elsewhere_probes_stand_in(path, monkeypatch):
     assert train(path).epochs_run == 2
     monkeypatch.setattr(optax, "__version__", "another")
@@ -83,6 +85,7 @@ def plain(path, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_second_live_run_is_refused(tmp_path):
     def second(*_):
         with pytest.raises(RuntimeError, match="still alive"):

@@ -45,12 +45,14 @@ PLATEAU = optax.chain(optax.sgd(0.5), optax.contrib.reduce_on_plateau(patience=1
         (PLATEAU, ["value"], {}),
     ],
 )
+@pytest.mark.slow
 def test_optimizers_get_their_extra_arguments(optimizer, extras, options):
     right = by_hand(optimizer, 4, extras)[0]
     close(fit(epochs=4, optimizer=optimizer, **options).params, right, atol=1e-4)
     assert objective(right) < objective(PARAMS)
 
 
+@pytest.mark.slow
 def test_the_result_is_the_point_that_the_optimizer_means():
     free = optax.contrib.schedule_free_sgd(0.5)
     right = optax.contrib.schedule_free_eval_params(*by_hand(free, 5, [])[::-1])
@@ -60,12 +62,14 @@ def test_the_result_is_the_point_that_the_optimizer_means():
     close(fit(epochs=3, optimizer=sam).params, by_hand(sam, 2, [])[0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_optimizer_with_a_key_in_its_state_trains_and_resumes(tmp_path):
     train = partial(fit, optimizer=optax.noisy_sgd(0.1, key=jax.random.key(1)))
     train(epochs=2, checkpoint=tmp_path / "run")
     same_bits(train(epochs=4, checkpoint=tmp_path / "run").train_state, train(epochs=4).train_state)
 
 
+@pytest.mark.slow
 def test_apply_if_finite_skips_a_batch_and_counts_it():
     x, optimizer = X.copy(), optax.apply_if_finite(optax.sgd(0.1), 3)
     x[7] = np.inf
@@ -93,6 +97,7 @@ def test_16_bit_params_warn():
         )
 
 
+@pytest.mark.slow
 def test_rebuilt_optimizers_are_not_kept_for_good():
     watched = []
     for _ in range(14):

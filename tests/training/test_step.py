@@ -14,6 +14,7 @@ SGD, ADAMW = optax.sgd(1.0), optax.adamw(0.1)
 
 
 @pytest.mark.parametrize("sizes", [(3, 8, 4), (3, 70, 9), (3, 5, 20)])
+@pytest.mark.breadth
 def test_a_step_follows_the_gradient_and_reports_no_penalty(sizes):
     model, params, x, y = problem(sizes)
     loss, grads = jax.value_and_grad(

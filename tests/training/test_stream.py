@@ -34,6 +34,7 @@ def by_steps(batches):
         (lambda: lambda epoch: BATCHES[epoch:], {"epochs": 2}, BATCHES + BATCHES[1:]),
     ],
 )
+@pytest.mark.breadth
 def test_each_kind_of_source(source, options, taken):
     run = fit_batches(source(), validation=BATCHES[:2], **options)
     close(run.params, by_steps(taken), atol=1e-6)
@@ -66,6 +67,7 @@ def test_the_next_batch_is_fetched_ahead_and_may_reuse_its_buffer():
     assert threads and threading.current_thread() not in threads
 
 
+@pytest.mark.slow
 def test_many_sizes_and_lengths_compile_few_programs(rng, compiles):
     stream = []
     for rows, time in rng.integers(1, 60, size=(40, 2)):
@@ -95,6 +97,7 @@ class Shuffling:
         return ((X[rows], Y[rows], 1.0 + rows) for rows in self.rng.permutation(50).reshape(5, 10))
 
 
+@pytest.mark.slow
 def test_a_seeded_source_resumes_to_the_bit_from_the_middle_of_an_epoch(tmp_path, monkeypatch):
     def dying(source):
         for epoch in range(2):

@@ -14,6 +14,7 @@ from tests.support import KEY, busy_model, close, problem, same_bits, spy_on
 sweep = partial(jaxnn.sweep, key=KEY, make_optimizer=optax.sgd)
 
 
+@pytest.mark.slow
 def test_each_run_equals_its_own_fit_and_stops_by_itself():
     model, params, x, y = problem()
     options = {"epochs": 60, "validation": (x[25:], np.r_[y[25:40], y[:10]]), "patience": 3}
@@ -31,6 +32,7 @@ def test_each_run_equals_its_own_fit_and_stops_by_itself():
         assert np.isnan(runs.history["loss"][i, one.epochs_run :]).all()
 
 
+@pytest.mark.slow
 def test_a_repeat_has_the_same_randomness_under_every_setting():
     model, _, x, y = problem(model=busy_model())
     runs = sweep(
@@ -57,6 +59,7 @@ def test_a_diverged_run_harms_no_other(capsys):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.slow
 def test_groups_and_streaming_change_nothing(monkeypatch, streamed):
     model, _, x, y = problem(model=busy_model())
     run = partial(sweep, model, x, y, epochs=2, repeats=5, batch_size=16, validation=(x, y))

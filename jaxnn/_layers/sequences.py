@@ -2,14 +2,14 @@
 
 import jax.numpy as jnp
 
-from jaxnn._core import padded, values
-from jaxnn._core.arrays import cast_floats, common_float
+from jaxnn._core import padded, values, windows
+from jaxnn._core.arrays import common_float, is_readable
+from jaxnn._core.errors import BadLength
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Leaf, Params, State
-from jaxnn._layers.base import Layer, Outputs, title
-from jaxnn._layers.cache import Cache, Uncached
-from jaxnn._layers.context import Context
+from jaxnn._core.types import Array, Inputs, Leaf
+from jaxnn._core.windows import Axis
+from jaxnn._layers.protocol import Layer
 
 
 def unpack(x: Inputs, axes: int | None, *, least: int = 3) -> tuple[Array, Leaf]:
@@ -22,6 +22,8 @@ def unpack(x: Inputs, axes: int | None, *, least: int = 3) -> tuple[Array, Leaf]
     """
     if isinstance(x, dict):
         raise TypeError(f"expected an array or a Padded, but got a dict with keys {list(x)}.")
+    lengths = x.lengths if padded.is_padded(x) else None
+    is_clean = padded.is_clean(x)
     x = as_inputs("x", x)
     array = values.features(padded.plain(x))
     least = max(least, 3) if padded.is_padded(x) else least
@@ -35,7 +37,9 @@ def unpack(x: Inputs, axes: int | None, *, least: int = 3) -> tuple[Array, Leaf]
     array = values.as_float(array, common_float(array))
     if not padded.is_padded(x):
         return array, None
-    return padded.only_real(array, x.real_steps), x.lengths
+    # The very same lengths spare every later layer a comparison.
+    lengths = lengths if getattr(lengths, "dtype", None) == x.lengths.dtype else x.lengths
+    return array if is_clean else padded.only_real(array, x.real_steps), lengths
 
 
 def pack(y: Array, lengths: Leaf) -> Inputs:
@@ -52,31 +56,23 @@ def lengths_of(x: Inputs) -> Array:
     return jnp.full(len(x), x.shape[1], jnp.int32)
 
 
-class Temporal(Layer):
-    """A layer whose function takes a `Padded` whole, and keeps its padding out."""
+def pack_windows(y: Array, lengths: Leaf, time: Axis) -> Inputs:
+    """`pack` for the outputs of a convolution or a pool, from the lengths of its inputs."""
+    if lengths is None or time.keeps_size:
+        return pack(y, lengths)
+    if time.shortest > 1:
+        too_short = windows.is_too_short(lengths, time)
+        if is_readable(too_short) and too_short.any():
+            raise BadLength(
+                f"sequence {too_short.argmax()} has {lengths[too_short.argmax()]} steps here, but "
+                f'a window spans {time.span}. Use padding="same", or a smaller kernel or window.'
+            )
+        y = padded.poison_rows(y, too_short)
+    return pack(y, windows.lengths_after(lengths, time))
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        if context.real_steps is None:
-            return self._choose(params, x, context), state
-        y = self._choose(params, padded.with_steps(x, context.real_steps), context)
-        return padded.plain(y), state
 
-    def _run(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        if context._low and self._takes_low_precision():
-            params, x = cast_floats((params, x), context._low)
-        return self._choose(params, x, context), state
-
-    def _choose(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        if context._cache is None:
-            return self._compute(params, x, context)
-        return self._step(params, x, context._cache)
-
-    def _compute(self, params: Params, x: Inputs, context: Context) -> Inputs:
-        raise NotImplementedError
-
-    def _step(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
-        """`_compute` for the steps after those in the cache: the prompts, and then one by one."""
-        raise Uncached(f"{title(self)} is not causal")
+class SequenceLayer(Layer, _built_in=True):
+    """What the layers that mix a row's steps share: inputs that are numbers."""
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
         return values.feature_rule(x)

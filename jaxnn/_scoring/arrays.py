@@ -8,51 +8,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxnn._backend import devices, programs, tuning
+from jaxnn._backend import devices, programs
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.types import Array, ArrayLike, Figures, Inputs, Leaf, Loss, Params, State
 from jaxnn._core.weights import in_users_units
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
-from jaxnn._layers.base import Layer
 from jaxnn._layers.function import Model, as_layer
-from jaxnn._scoring import admission, tiles, totals
-from jaxnn._scoring.admission import Trained
+from jaxnn._layers.protocol import Layer
+from jaxnn._layers.structure import promises
+from jaxnn._scoring import data_checks, tiles, totals, versions
+from jaxnn._scoring import tiling as tilings
+from jaxnn._scoring.model_traces import Trained, outputs_like
 from jaxnn._scoring.task import Metrics, Task, make_task
-from jaxnn._scoring.tiles import Tiling
+from jaxnn._scoring.tiling import Tiling
 
 # Calls that have passed the checks, which take longer than scoring a few hundred rows. Their
 # params are checked whenever the program is traced.
-_ADMITTED: dict[Hashable, tuple[Task, programs.Compiled]] = {}
-
-
-def make_tiling(batch_size: int | None, mesh: Mesh | None, x: Leaf, params: Params) -> Tiling:
-    mesh = devices.working_mesh(mesh, x)
-    if mesh is not None:
-        cpu: bool | None = devices.is_cpu(mesh)
-    else:
-        cpu = tuning.on_cpu(x if isinstance(x, jax.Array) else params)
-    return Tiling(checks.optional_count("batch_size", batch_size), cpu, mesh)
+_CHECKED_CALLS: dict[Hashable, tuple[Task, programs.Compiled]] = {}
 
 
 def on_mesh(trained: Trained, tiling: Tiling) -> Trained:
     return trained if tiling.mesh is None else devices.place(trained, tiling.mesh)
 
 
-def pieces_for(
-    task: Task, tiling: Tiling, trained: Trained, rows: Rows, size: int | None = None
-) -> Iterator[Rows]:
-    """Pieces that `tally` can take. For a loss of the user's they hold whole batches."""
-    whole = task.has_own_loss and tiles.most_rows(
-        task.body, trained, rows.x, tiling.batch_size, bool(tiling.cpu)
-    )
+def pieces_for(tiling: Tiling, rows: Rows, size: int | None = None) -> Iterator[Rows]:
+    """Pieces that are ready for the device. With exact tiles, each piece holds whole ones."""
+    whole = (tiling.batch_size or 0) if tiling.exact else 0
     return batches.pieces(rows, tiling.mesh, size, whole=whole)
 
 
 def tally_rows(task: Task, tiling: Tiling, trained: Trained, rows: Rows) -> totals.Total:
     total = None
-    for number, piece in enumerate(pieces_for(task, tiling, trained, rows)):
+    for number, piece in enumerate(pieces_for(tiling, rows)):
         sums = tiles.compiled_tally(task, tiling)(tiles.for_piece(trained, number), piece)
         total = totals.add(total, totals.Total(sums))
     assert total is not None
@@ -69,7 +58,7 @@ def reported(task: Task, figures: Figures, exponent: Leaf) -> Figures:
 def _plain_call(model: Model, x: Inputs, y: Inputs) -> Hashable:
     """All that the checks of a call depend on, if it has a layer and two arrays on a device."""
     is_plain = isinstance(model, Layer) and all(
-        isinstance(own, jax.Array) and not isinstance(own, jax.core.Tracer) for own in (x, y)
+        isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) for array in (x, y)
     )
     return (model, x.shape, x.dtype, x.sharding, y.shape, y.dtype) if is_plain else None
 
@@ -95,7 +84,7 @@ def evaluate(
     """Scores a model on a data set, in one pass whose working memory does not grow with the rows.
 
     Args:
-        model: A `Layer`, or a pure function `(params, x) -> outputs` that keeps rows apart.
+        model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
         x: An array, a `Padded` or a dict of them, with the rows on the first axis. Host data and
             h5py or zarr arrays are fed in pieces.
@@ -107,8 +96,9 @@ def evaluate(
             may give a dict of terms, with the objective under `"loss"`.
         metrics: Names, or `Metric` objects. None is `accuracy` or `binary_accuracy` to match a
             built-in cross-entropy, and no metric for any other loss.
-        batch_size: The most rows to compute at once. None is tuned for the back end. A loss of
-            your own gets batches of exactly this size, and then the rest.
+        batch_size: The most rows to compute at once. A model or loss whose rows interact gets
+            batches of exactly this size, and then the rest. None is tuned for the back end, and
+            gives such code all the rows at once.
         mesh: Devices to split the rows over, along the first axis.
         key: For layers that sample at inference. Each tile of rows draws from a key of its own.
 
@@ -121,35 +111,38 @@ def evaluate(
     0.5
     """
     options = weights, loss, metrics, batch_size, mesh, key
-    call = _plain_call(model, x, y) if all(own is None for own in options) else None
-    if known := _ADMITTED.get(call):
-        figures = known[1](Trained(params, state), Rows(x, y))
+    call = _plain_call(model, x, y) if all(option is None for option in options) else None
+    if call in _CHECKED_CALLS:
+        task, score = _CHECKED_CALLS[call]
+        figures = score(Trained(params, state), Rows(x, y))
         if not _may_be_nan(figures["loss"]):
-            return {name: figures[name] for name in known[0].names}
-    task, rows = make_task(model, loss, metrics), refuse_empty(as_rows(x, y, weights))
-    trained = Trained(params, state, checks.optional_key(key))
-    tiling = make_tiling(batch_size, mesh, rows.arrays[0], params)
-    admission.check_shapes(task, trained, rows)
-    # Looking at labels on a device costs a transfer, so there a NaN result is awaited as the sign.
-    # It only comes if the loss reads the labels in the way that the metrics do.
-    check_first = rows.on_host or metrics is not None
+            return {name: figures[name] for name in task.names}
+    task = make_task(model, loss, metrics)
+    rows = refuse_empty(as_rows(x, y, weights, ragged=promises(task.body).mixes_rows))
+    tiling = tilings.requested(batch_size, mesh, rows.arrays[0], params)
+    trained = versions.for_scoring(task, Trained(params, state, checks.optional_key(key)), rows)
+    is_sound = data_checks.check_shapes(task, trained, rows)
+    # Labels on the device are not copied back to be checked. A bad one makes the loss NaN, so we
+    # check only then. Other metrics may read labels that the loss does not.
+    check_first = rows.on_host or metrics is not None or padded.has_padding(rows.x)
     if check_first:
-        admission.check_values(task, trained, rows)
+        data_checks.check_values(task, trained, rows)
+    tiling = tilings.safe(tiling, task.body, task, trained, rows)
     if tiling.mesh is None and (not rows.on_host or rows.size <= batches.piece_rows(rows)):
         figures = tiles.score(task, tiling)(trained, rows.ready())
     else:
         with devices.using(tiling.mesh):
             total = tally_rows(task, tiling, on_mesh(trained, tiling), rows)
-            figures = tiles.finish(task)(totals.for_device(total))
+            figures = tiles.finish(task, trained.version)(totals.for_device(total))
     if _may_be_nan(figures["loss"]):
         if not check_first:
-            admission.check_values(task, trained, rows)
+            data_checks.check_values(task, trained, rows)
         if not is_traced(figures["loss"]):
-            admission.try_own_loss(task, trained, rows)
-    elif call and tiling.mesh is None and admission.is_beyond_doubt(task.body):
-        if len(_ADMITTED) >= 32:
-            _ADMITTED.clear()
-        _ADMITTED[call] = task, tiles.score(task, tiling)
+            data_checks.try_user_loss(task, trained, rows)
+    elif call and tiling.mesh is None and is_sound and task.is_built_in:
+        if len(_CHECKED_CALLS) >= 32:
+            _CHECKED_CALLS.clear()
+        _CHECKED_CALLS[call] = task, tiles.score(task, tiling)
     return reported(task, figures, rows.exponent)
 
 
@@ -164,7 +157,9 @@ def predict(
     key: Array | None = None,
     logits: bool = False,
 ) -> Inputs:
-    """`model.apply`, in tiles. The other arguments are those of `evaluate`.
+    """`model.apply`, in tiles. Like `jax.jit`, it keeps its trace.
+
+    The other arguments are those of `evaluate`.
 
     Args:
         logits: Whether to give the values before a final softmax or sigmoid. They keep the order
@@ -177,28 +172,29 @@ def predict(
     >>> predict(Activation("sigmoid"), {}, [[20.0], [23.0]], logits=True).tolist()
     [[20.0], [23.0]]
     """
-    layer, rows = as_layer(model), as_rows(x)
+    layer = as_layer(model)
+    rows = as_rows(x, ragged=promises(layer).mixes_rows)
     trained = Trained(params, state, checks.optional_key(key))
-    tiling = make_tiling(batch_size, mesh, rows.arrays[0], params)
+    tiling = tilings.requested(batch_size, mesh, rows.arrays[0], params)
     if checks.flag("logits", logits):
         layer, head = layer._split_head()
-        if not head and (hidden := admission.hidden_head(layer, trained, rows)):
+        if not head and (hidden := data_checks.hidden_head(layer, trained, rows.x)):
             raise ValueError(
                 f"logits=True cannot take the {hidden} off this model. Have it return logits, or "
                 f"end a Sequential with Activation({hidden!r})."
             )
-    if not rows.size:
-        like = padded.plain(admission.outputs_like(layer, trained, rows))
+    data_checks.check_inputs(layer, trained, rows)
+    like = padded.plain(outputs_like(layer, trained, rows.x))
+    if not rows.size and not rows.is_ragged:
         return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), like)
-    admission.check_inputs(layer, rows)
+    tiling = tilings.safe(tiling, layer, None, trained, rows)
     with devices.using(tiling.mesh):
-        parts, shared = [], on_mesh(trained, tiling)
-        for number, piece in enumerate(batches.pieces(rows, tiling.mesh)):
+        parts, shared, left = [], on_mesh(trained, tiling), rows.size
+        for number, piece in enumerate(pieces_for(tiling, rows)):
             part = tiles.outputs(layer, tiling)(tiles.for_piece(shared, number), Rows(piece.x))
-            part, left = devices.to_local(part, tiling.mesh), rows.size - number * piece.size
-            # Waiting keeps the pieces that are still to come off the device.
+            part = devices.to_local(part, tiling.mesh)
             part = Rows(part).cut(0, left).x if left < piece.size else part
+            left -= piece.size
+            # Waiting keeps the pieces that are still to come off the device.
             parts.append(jax.block_until_ready(part))
-        return (
-            parts[0] if len(parts) == 1 else jax.tree.map(lambda *own: jnp.concatenate(own), *parts)
-        )
+        return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: jnp.concatenate(a), *parts)

@@ -1,0 +1,31 @@
+"""Keeps what a trace has shown, by the shapes and dtypes that it was made for."""
+
+import functools
+from collections.abc import Callable, Hashable
+
+import jax
+
+from jaxnn._core.arrays import structs
+from jaxnn._core.types import PyTree
+
+
+def outline_key(tree: PyTree) -> tuple[PyTree, tuple[Hashable, ...], bool]:
+    """Equal for trees that `jit` would treat alike."""
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = [leaf if hasattr(leaf, "dtype") else structs(leaf) for leaf in leaves]
+    return structure, tuple([(array.shape, array.dtype) for array in arrays]), jax.enable_x64.value
+
+
+def by_outline(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Keeps the results of `function(fixed, *trees)`, which gets the outlines of the trees."""
+
+    @functools.lru_cache(maxsize=128)
+    def kept(fixed: object, structure: PyTree, leaves: tuple[PyTree, ...], _x64: bool) -> PyTree:
+        outlines = structs([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+        return function(fixed, *jax.tree.unflatten(structure, outlines))
+
+    @functools.wraps(function)
+    def call(fixed: object, *trees: PyTree) -> PyTree:
+        return kept(fixed, *outline_key(trees))
+
+    return call

@@ -1,0 +1,126 @@
+"""`Layer.apply` and `apply_training`, and the checks of inputs that every entry point shares."""
+
+import functools
+from collections.abc import Hashable
+
+import jax
+import numpy as np
+
+from jaxnn._core import checks, padded, values
+from jaxnn._core.arrays import is_readable, narrow, structs
+from jaxnn._core.errors import BadLength
+from jaxnn._core.inputs import as_inputs, named
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Array, Inputs, Leaf, Params, State
+from jaxnn._layers.calls import run_model
+from jaxnn._layers.context import Context
+from jaxnn._layers.function import Model, as_layer
+from jaxnn._layers.padding_trial import warn_if_padding_shows
+from jaxnn._layers.param_checks import checked_state
+from jaxnn._layers.protocol import Layer, Outputs
+from jaxnn._layers.structure import places
+
+
+def apply(model: Layer, params: Params, x: Inputs, state: State, key: Array | None) -> Inputs:
+    x = accepted(model, params, state, x)
+    return _compiled(model, params, state, x, checks.optional_key(key), training=False)[0]
+
+
+def apply_training(
+    model: Model, params: Params, x: Inputs, *, key: Array | None = None, state: State = None
+) -> Outputs:
+    """Runs a model as training does, for a loop of your own. Like `jax.jit`, it keeps its trace.
+
+    Dropout is on, and batch norm uses the batch's statistics.
+
+    Args:
+        model: A `Layer`.
+        params: The model's parameters.
+        x: An array, a `Padded`, or a dict of them.
+        key: For dropout, and for layers that sample. Use a fresh one for each step.
+        state: The running statistics, if the model has any.
+
+    Returns:
+        The outputs, as `apply` gives them, and the new state.
+
+    >>> from jaxnn import BatchNorm
+    >>> norm = BatchNorm(1, momentum=0.5)
+    >>> y, state = apply_training(norm, norm.init(None), [[0.0], [4.0]], state=norm.init_state())
+    >>> y.round().tolist(), state["mean"].tolist()
+    ([[-1.0], [1.0]], [1.0])
+    """
+    layer = as_layer(model)
+    x = accepted(layer, params, state, x)
+    return _compiled(layer, params, state, x, checks.optional_key(key), training=True)
+
+
+@functools.partial(jax.jit, static_argnames="training")
+def _compiled(
+    model: Layer, params: Params, state: State, x: Inputs, key: Array | None, training: bool
+) -> Outputs:
+    state = checked_state(model, params, state)
+    y, state = run_model(model, params, state, x, Context(key=key, training=training))
+    return padded.plain(y), state if training else None
+
+
+def accepted(model: Layer, params: Params, state: State, x: Inputs) -> Inputs:
+    """`x`, checked and ready for `jit`."""
+    x = as_inputs("x", x)
+    check_inputs(model, params, state, x)
+    return jax.tree.map(narrow, x)
+
+
+def check_inputs(
+    model: Layer, params: Params, state: State, x: Inputs, live: Leaf = None, version: Hashable = ()
+) -> None:
+    """Raises for the first id, integer feature or length in a live row that the model would misread.
+
+    It warns if padding changes what the user's code computes.
+    """
+    for name, entry in named("x", x):
+        array = padded.plain(entry)
+        rule = model._input_rule(array) if entry is x else None
+        if rule is None and values.may_wrap(array):
+            rule = values.NARROWED
+        if rule is not None:
+            values.refuse(name, entry, rule, live)
+    if padded.has_padding(x):
+        refuse_bad_lengths(model, params, state, x, live)
+        warn_if_padding_shows(model, params, state, x, live, version)
+
+
+@functools.lru_cache(maxsize=256)
+def _lengths_taken(model: Layer, sequences: int) -> list[tuple[float, float]] | None:
+    """For each sequence, the range of lengths that the model is known to take. None: any."""
+    limited = any(place.layer._limits_length() for place in places(model))
+    return [(np.inf, 0)] * sequences if limited else None
+
+
+def refuse_bad_lengths(
+    model: Layer, params: Params, state: State, x: Inputs, live: Leaf = None
+) -> None:
+    """Compiled code cannot raise on a length, so the model is traced with the lengths in sight."""
+    lengths = [entry.lengths for entry in padded.entries(x) if padded.is_padded(entry)]
+    taken = _lengths_taken(model, len(lengths))
+    if taken is None or not all(map(is_readable, [*lengths, live])):
+        return
+    lengths = [np.where(True if live is None else live, each, 0) for each in lengths]
+    ranges = [
+        (min([low, *each[each > 0].tolist()]), max(high, each.max(initial=0)))
+        for each, (low, high) in zip(lengths, taken, strict=True)
+    ]
+    if ranges == taken:
+        return
+
+    def forward(params: Params, state: State, x: Inputs, key: Array) -> Outputs:
+        visible = iter(lengths)
+        x = padded.map_padded(lambda sequence: Padded(sequence.values, next(visible)), x)
+        return run_model(model, params, checked_state(model, params, state), x, Context(key=key))
+
+    try:
+        jax.eval_shape(forward, *structs((params, state, x)), jax.random.key(0))
+    except BadLength:
+        raise
+    except (ValueError, TypeError):  # The real call has this error, if there is one.
+        return
+    taken[:] = ranges

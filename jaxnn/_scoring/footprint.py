@@ -1,0 +1,56 @@
+"""How much memory a row takes in a model, and what else decides the size of its tiles."""
+
+import math
+from typing import NamedTuple
+
+import jax
+
+from jaxnn._core import independence, traces
+from jaxnn._core.types import Inputs
+from jaxnn._layers.protocol import Layer
+from jaxnn._scoring import forward
+from jaxnn._scoring.model_traces import Trained, trace_at_rare_rows
+
+
+class Footprint(NamedTuple):
+    widest: int  # A row's elements in the largest array.
+    total: int  # Its elements in the results of all products.
+    positions: int = 1  # How many rows it gives the largest product.
+    convolves: bool = False  # Whether that product is a convolution.
+    recurs: bool = False  # Whether a loop takes its steps one after the other.
+    draws: bool = False  # Whether the pass draws random numbers.
+
+
+def footprint(model: Layer, trained: Trained, x: Inputs, *, training: bool = False) -> Footprint:
+    if widths := forward.dense_widths(model, x):
+        return Footprint(max(widths), sum(widths), draws=training and forward.drops_out(model))
+    (program, _), rows = trace_at_rare_rows(model, trained, x, training=training)
+    sizes = [math.prod(array.shape[1:]) for array in jax.tree.leaves(x)]
+    total, products, recurs = sum(sizes), [], False
+    for equation, times in traces.equations(program):
+        name = equation.primitive.name
+        recurs = recurs or (name == "scan" and _is_recurrence(equation, rows))
+        for array in (variable.aval for variable in equation.outvars):
+            if independence.marked_axes(array, rows):
+                sizes.append(array.size // rows)
+                if name.startswith(("dot", "conv_general")):
+                    total += times * sizes[-1]
+                    positions = math.prod(array.shape[:-1]) // rows
+                    products.append((times * sizes[-1], positions, name.startswith("conv")))
+    widest = max(1, *sizes)
+    _, positions, convolves = max(products, default=(0, 1, False))
+    draws = training and traces.draws(program)
+    return Footprint(widest, max(widest, total), positions, convolves, recurs, draws)
+
+
+def _is_recurrence(scan: traces.Equation, rows: int) -> bool:
+    """Whether a loop goes through the rows' steps, with a product of one vector a row in each."""
+    body = scan.params["jaxpr"]
+    reads_steps = any(
+        outer.aval.ndim > inner.aval.ndim and independence.marked_axes(inner.aval, rows)
+        for outer, inner in zip(scan.invars, traces.bare(body).invars, strict=True)
+    )
+    products = (
+        e.outvars[0].aval for e, _ in traces.equations(body) if e.primitive.name == "dot_general"
+    )
+    return reads_steps and any(product.shape[:-1] == (rows,) for product in products)

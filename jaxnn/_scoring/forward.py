@@ -1,0 +1,54 @@
+"""Runs a model for scoring and training. A plain stack of dense layers takes a tuned path.
+
+This is the one place where the type of a layer decides how it is computed.
+"""
+
+import jax.numpy as jnp
+
+from jaxnn._backend import dense, tuning
+from jaxnn._core.types import Inputs, Params, State
+from jaxnn._layers.activations import ELEMENTWISE, Activation
+from jaxnn._layers.calls import run_model
+from jaxnn._layers.containers import Sequential
+from jaxnn._layers.context import Context
+from jaxnn._layers.dense import Dense, dense_operands
+from jaxnn._layers.dropout import Dropout
+from jaxnn._layers.protocol import Layer, Outputs
+from jaxnn._layers.structure import parts_of
+
+
+def dense_widths(model: Layer, x: Inputs) -> list[int] | None:
+    """The widths of a plain stack of dense layers on a matrix. Other models keep their layout."""
+    if type(model) is not Sequential or len(getattr(x, "shape", ())) != 2:
+        return None
+    widths = [x.shape[1]]
+    for layer in model.layers:
+        if type(layer) is Dense and layer.in_features == widths[-1]:
+            widths.append(layer.out_features)
+        elif not (
+            type(layer) is Dropout or (type(layer) is Activation and layer.name in ELEMENTWISE)
+        ):
+            return None
+    return widths
+
+
+def drops_out(stack: Layer) -> bool:
+    return any(type(layer) is Dropout and layer.rate for layer in parts_of(stack).values())
+
+
+def run(
+    model: Layer, params: Params, state: State, x: Inputs, context: Context, layout: tuning.Layout
+) -> Outputs:
+    """Runs the model. A layout other than "plain" is for models that have `dense_widths`."""
+    if layout == "plain":
+        return run_model(model, params, state, x, context)
+    flip = jnp.transpose if layout == "feature_major" else jnp.asarray
+    x = flip(x)
+    for i, layer in enumerate(parts_of(model).values()):
+        if type(layer) is Dense:
+            x = getattr(dense, layout)(*dense_operands(params[i], x))
+        elif type(layer) is Activation:
+            x = layer.forward({}, {}, x, context)[0]
+        elif context.training:  # Dropout draws the same mask in every layout.
+            x = flip(layer.forward({}, {}, flip(x), context.child(i))[0])
+    return flip(x), state
