@@ -3,7 +3,7 @@
 import jax
 
 from jaxnn._core.types import Inputs
-from jaxnn._laws import programs, values
+from jaxnn._laws import programs, traits, values
 from jaxnn._laws.subject import BrokenLaw, Subject
 from jaxnn._layers.protocol import Layer, require_layer
 from jaxnn._layers.structure import title
@@ -13,6 +13,8 @@ __all__ = ["check_layer"]
 
 def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
     """Runs `layer` on `x` in many ways, and raises if it breaks one of the laws 13 to 20.
+
+    It also verifies the traits that the layer claims. With `rowwise=False`, law 13 does not apply.
 
     A pass is evidence, not proof: the laws are tried at one set of random params.
 
@@ -55,6 +57,8 @@ def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
         for number, law in laws:
             if breach := next(law(subject), None):
                 raise BrokenLaw(f"{title(layer)} breaks law {number}: {breach}")
+        if breach := next(traits.claims_hold(subject), None):
+            raise BrokenLaw(f"{title(layer)} breaks its traits: {breach}")
 
 
 def _says_causal(layer: Layer) -> bool:

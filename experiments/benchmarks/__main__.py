@@ -11,7 +11,16 @@ import platform
 
 import jax
 
-from experiments.benchmarks import cold, evaluation, layers, losses, scaling, tables, training
+from experiments.benchmarks import (
+    cold,
+    evaluation,
+    layers,
+    losses,
+    scaling,
+    tables,
+    training,
+    user_code,
+)
 
 SECTIONS = {
     "evaluation": evaluation.speed,
@@ -22,6 +31,7 @@ SECTIONS = {
     "sweep": training.sweep,
     "layers": layers.speed,
     "scaling": scaling.costs,
+    "user_code": user_code.costs,
     "cold": cold.starts,
     "tables": tables.speed,
 }

@@ -35,7 +35,7 @@ def _temporaries(function: Callable[..., Any], *arguments: Any) -> float:
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes / 1e6
 
 
-def _step_temporaries(model: jaxnn.Layer, x: jax.Array, y: jax.Array) -> float:
+def step_temporaries(model: jaxnn.Layer, x: jax.Array, y: jax.Array) -> float:
     state = jaxnn.init_train_state(model, model.init(KEY), SGD, key=KEY)
     return _temporaries(lambda state, x, y: jaxnn.train_step(model, SGD, state, x, y), state, x, y)
 
@@ -64,14 +64,14 @@ def costs() -> None:
         logits = x @ params["weight"] + params["bias"]
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
-    sizes = _step_temporaries(head, x, y), _temporaries(jax.grad(plain), head.init(KEY), x, y)
+    sizes = step_temporaries(head, x, y), _temporaries(jax.grad(plain), head.init(KEY), x, y)
     row(
         "Temporaries of a step of a head of 32,000 on 32 x 128 steps",
         "{:.0f} MB; optax {:.0f} MB".format(*sizes),
     )
 
     model = jaxnn.transformer(256, 128, 4, 4)
-    sizes = (_step_temporaries(model, *[jnp.zeros((1, n), int)] * 2) for n in (2048, 8192))
+    sizes = (step_temporaries(model, *[jnp.zeros((1, n), int)] * 2) for n in (2048, 8192))
     row(
         "Those of a 4 x 128 transformer at 2,048 and 8,192 steps",
         "{:.0f} and {:.0f} MB".format(*sizes),

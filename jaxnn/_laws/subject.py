@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import padded, traces
+from jaxnn._core import dead_rows, padded, traces, trials
 from jaxnn._core.arrays import is_float, pad_dims, widen
 from jaxnn._core.errors import UnknownSteps
 from jaxnn._core.padded import Padded
@@ -15,7 +15,7 @@ from jaxnn._data.rows import Rows, as_rows
 from jaxnn._layers.calls import run_model
 from jaxnn._layers.context import Context
 from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import places
+from jaxnn._layers.structure import places, promises
 from jaxnn._layers.wrappers import LowPrecision
 
 
@@ -23,10 +23,14 @@ class BrokenLaw(AssertionError, ValueError):
     pass
 
 
+def take(tree: PyTree, index: Leaf) -> PyTree:
+    return jax.tree.map(lambda array: array[index], tree)
+
+
 class Subject:
     def __init__(self, layer: Layer, x: Inputs) -> None:
         self.layer, self.key, self.rng = layer, jax.random.key(0), np.random.default_rng(0)
-        rows = padded.cleaned(as_rows(x).ready()).map(np.asarray)
+        rows = padded.cleaned(as_rows(x, ragged=promises(layer).mixes_rows).ready()).map(np.asarray)
         if rows.size < 2:
             raise ValueError(f"check_layer needs at least 2 rows, but x has {rows.size}.")
         self.x, self.size = rows.x, rows.size
@@ -80,6 +84,11 @@ class Subject:
             is_leaf=padded.is_padded,
         )
 
+    def with_other_rows(self, chosen: np.ndarray) -> Inputs:
+        """The inputs, with other values in the `chosen` rows."""
+        others = take(self.other(self.x), np.zeros(self.size, int))
+        return jax.tree.map(lambda a, b: np.where(pad_dims(chosen, a.ndim), b, a), self.x, others)
+
     def infer(self, x: Inputs) -> Inputs:
         return self.measure(x, np.ones(Rows(x).size, bool))[0]
 
@@ -92,16 +101,20 @@ class Subject:
             np.asarray, _measure(self.layer, self.params, self.state, x, context, counted)
         )
 
-    def differ(self, found: PyTree, expected: PyTree) -> bool:
+    def differ(self, actual: PyTree, expected: PyTree) -> bool:
         tolerance = 5e-2 if self.is_coarse else 1e-4
-        pairs = [
-            [np.asarray(a, np.float64) for a in jax.tree.leaves(own)] for own in (found, expected)
-        ]
-        scale = max((np.nanmax(abs(b), initial=0) for b in pairs[1]), default=0)
-        return not all(
-            a.shape == b.shape and np.allclose(a, b, rtol=tolerance, atol=tolerance * scale + 1e-7)
-            for a, b in zip(*pairs, strict=True)
+        first, second = (
+            [np.asarray(a, np.float64) for a in jax.tree.leaves(t)] for t in (actual, expected)
         )
+        if [a.shape for a in first] != [b.shape for b in second] or any(
+            np.isnan(a).any() for a in first
+        ):
+            return True
+        # All arrays are judged together, since one that is zero but for rounding has no scale.
+        first, second = (
+            np.concatenate([np.zeros(0), *map(np.ravel, side)]) for side in (first, second)
+        )
+        return trials.largest_difference(second, first, tolerance) is not None
 
 
 @jax.jit
@@ -111,7 +124,11 @@ def _measure(
     def total(params: Params) -> tuple[Array, PyTree]:
         y, new = run_model(layer, params, state, x, context)
         floats = (widen(a) for a in jax.tree.leaves(padded.plain(y)))
-        terms = (jnp.where(pad_dims(counted, a.ndim), jnp.sin(a), 0).sum() for a in floats)
+        # A mask's -inf has no sine, and the rows of a graph's outputs need not be its inputs'.
+        floats = (jnp.sin(jnp.where(a == -jnp.inf, 0, a)) for a in floats)
+        terms = (
+            jnp.where(pad_dims(dead_rows.live_rows(a, counted), a.ndim), a, 0).sum() for a in floats
+        )
         return jnp.asarray(sum(terms)), (y, new)
 
     grads, (y, new) = jax.grad(total, has_aux=True, allow_int=True)(params)

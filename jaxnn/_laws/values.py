@@ -9,36 +9,30 @@ import numpy as np
 from jaxnn._core import padded
 from jaxnn._core.arrays import cast_floats, is_float, pad_dims, widen
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Leaf, PyTree
+from jaxnn._core.types import Array, Inputs
 from jaxnn._data.batches import lengthened
-from jaxnn._laws.subject import Subject
+from jaxnn._laws.subject import Subject, take
 from jaxnn._layers.calls import mask_over_steps, run_model
 from jaxnn._layers.context import Context
-from jaxnn._layers.structure import frozen_leaves, parts_of
+from jaxnn._layers.structure import frozen_leaves, parts_of, promises
 from jaxnn._training.state import rejoined, trainable
 
 
-def _rows(tree: PyTree, rows: Leaf) -> PyTree:
-    return jax.tree.map(lambda array: array[rows], tree)
-
-
 def rows_stay_apart(subject: Subject) -> Iterator[str]:
+    if promises(subject.layer).mixes_rows:
+        return
     x, live = subject.x, np.arange(subject.size) < subject.size - 1
-    changed = jax.tree.map(
-        lambda a, b: np.where(pad_dims(live, a.ndim), a, b),
-        x,
-        _rows(subject.other(x), np.zeros(subject.size, int)),
-    )
+    changed = subject.with_other_rows(~live)
     whole = subject.infer(x)
     alone = not subject.samples and subject.differ(
-        subject.infer(_rows(x, slice(-1, None))), _rows(whole, slice(-1, None))
+        subject.infer(take(x, slice(-1, None))), take(whole, slice(-1, None))
     )
-    if alone or subject.differ(_rows(subject.infer(changed), live), _rows(whole, live)):
+    if alone or subject.differ(take(subject.infer(changed), live), take(whole, live)):
         yield "at inference, a row's outputs depend on the other rows."
     (y, *rest), (y_changed, *rest_changed) = (
         subject.measure(own, live, training=True) for own in (x, changed)
     )
-    pairs = zip([_rows(y, live), *rest], [_rows(y_changed, live), *rest_changed], strict=True)
+    pairs = zip([take(y, live), *rest], [take(y_changed, live), *rest_changed], strict=True)
     for what, pair in zip(("the other rows", "the statistics", "the gradient"), pairs, strict=True):
         if subject.differ(*pair):
             yield f"in training, a row of weight 0 changes {what}. Respect context.mask."
@@ -63,7 +57,7 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
         if subject.samples or not shortest.any()
         else [np.where(shortest > 0, shortest, np.inf).argmin()]
     ):
-        single = _rows(x, slice(row, row + 1))
+        single = take(x, slice(row, row + 1))
         if not padded.is_padded(x):  # Within a dict it must stay a Padded.
             bare = padded.map_padded(lambda own: Padded(_cut(own), own.lengths), single)
         else:
@@ -73,7 +67,13 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
             alone, _, grads_alone = subject.measure(bare, everyone[:1])
         except ValueError:  # It is too short for this layer.
             break
-        if subject.differ(_cut(_rows(y, slice(row, row + 1))), _cut(alone)):
+        # Outputs that keep their values at padded steps are longer, and their real corner counts.
+        real = jax.tree.map(
+            lambda a, b: a[tuple(map(slice, b.shape))],
+            _cut(take(y, slice(row, row + 1))),
+            _cut(alone),
+        )
+        if subject.differ(real, _cut(alone)):
             yield f"a padded sequence gives other outputs than it gives alone. {mend}"
         if subject.differ(grads, grads_alone):
             yield f"a padded sequence gives another gradient than it gives alone. {mend}"
@@ -103,11 +103,11 @@ def empty_gives_zeros(subject: Subject) -> Iterator[str]:
     first = np.arange(subject.size) == 0
     empty = padded.map_padded(lambda own: Padded(own.values, own.lengths * ~first), subject.x)
     y, _, grads = subject.measure(empty, np.ones(subject.size, bool))
-    if not all(np.isfinite(array).all() for array in jax.tree.leaves((y, grads))):
+    if not all((array < np.inf).all() for array in jax.tree.leaves((y, jax.tree.map(abs, grads)))):
         yield "a sequence of length 0 gives outputs or gradients that are not finite."
     if padded.is_padded(empty) and not parts_of(subject.layer):  # Parts may follow with a bias.
         fresh = subject.layer.apply(subject.fresh, empty, state=subject.state, key=subject.key)
-        if any(np.any(array[0]) for array in jax.tree.leaves(fresh)):
+        if any(np.any(array[0][array[0] > -np.inf]) for array in jax.tree.leaves(fresh)):
             yield "a sequence of length 0 does not give zeros."
 
 
@@ -121,7 +121,7 @@ def is_causal(subject: Subject) -> Iterator[str]:
         mixed = np.where(early, padded.plain(x), padded.plain(other))
         y = padded.plain(subject.infer(Padded(mixed, x.lengths) if padded.is_padded(x) else mixed))
         steps = cut * jax.tree.leaves(y)[0].shape[1] // time
-        if subject.differ(*(_rows(own, (slice(None), slice(steps))) for own in (y, expected))):
+        if subject.differ(*(take(own, (slice(None), slice(steps))) for own in (y, expected))):
             yield "a step's outputs depend on a later step."
 
 
@@ -140,7 +140,12 @@ def derivatives_agree(subject: Subject) -> Iterator[str]:
         y = padded.plain(
             run_model(layer, params, cast_floats(subject.state, t.dtype), x, context)[0]
         )
-        return jnp.asarray(sum(jnp.sin(widen(a) + 1).sum() for a in jax.tree.leaves(y)), t.dtype)
+        return jnp.asarray(
+            sum(
+                jnp.sin(jnp.where(a == -jnp.inf, 0, widen(a)) + 1).sum() for a in jax.tree.leaves(y)
+            ),
+            t.dtype,
+        )
 
     def everything(t: Array) -> Array:
         one = (jnp.ones_like(t),)

@@ -73,7 +73,7 @@ def accepted(model: Layer, params: Params, state: State, x: Inputs) -> Inputs:
 def check_inputs(
     model: Layer, params: Params, state: State, x: Inputs, live: Leaf = None, version: Hashable = ()
 ) -> None:
-    """Raises for the first id, integer feature or length in a live row that the model would misread.
+    """Raises for the first id, integer or length in a live row that the model would misread.
 
     It warns if padding changes what the user's code computes.
     """

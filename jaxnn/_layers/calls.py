@@ -120,6 +120,7 @@ def tracks_steps(forward: Forward) -> Unchecked:
             y = _tracked_outputs(y, inside._frame)
         return context.unpadded(padded.cleaned(y)), state
 
+    vars(entered)["tracks_steps"] = True
     return entered
 
 
@@ -174,7 +175,7 @@ def _with_input_steps(call: Call, name: Name) -> Call:
 
 
 def _in_precision(call: Call, float32: bool) -> Call:
-    """Under `LowPrecision`, casts a layer's params and inputs. A container leaves it to its parts."""
+    """Under `LowPrecision`, casts a layer's params and inputs. A container's parts do their own."""
     low = call.context._low
     if low and float32:
         full = dataclasses.replace(call.context, _low=None)
@@ -224,7 +225,8 @@ def _is_forecast(layer: Layer) -> bool:
 def _with_output_steps(y: Inputs, frame: Frame) -> Inputs:
     """The layer's own `output_steps` decides. Without one, a container's outputs are tracked."""
     layer, steps, before = frame.layer, frame.steps, frame.real_steps
-    is_tracked = _is_forecast(layer) and bool(parts_of(layer) or steps.ran_parts)
+    is_container = parts_of(layer) or steps.ran_parts or hasattr(layer.forward, "tracks_steps")
+    is_tracked = _is_forecast(layer) and bool(is_container)
     if before is None or padded.has_padding(y):  # output_steps is not about dicts of sequences.
         return _tracked_outputs(y, frame) if is_tracked else y
     if is_tracked and all(steps.recall(array) is not None for array in jax.tree.leaves(y)):

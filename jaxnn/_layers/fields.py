@@ -17,7 +17,7 @@ def fields(layer: Unchecked) -> dict[str, Unchecked]:
 
 
 def added(default: Unchecked) -> Unchecked:
-    """A field that a built-in layer gained after a release. Files omit it while it has its default."""
+    """A field that a layer gained after a release. Files omit it while it has its default."""
     return dataclasses.field(default=default, kw_only=True, metadata={"added": True})
 
 

@@ -118,7 +118,7 @@ def normalize(
 
 
 class Norm(Layer, _built_in=True):
-    """What the normalizations share: the fields `features` and `eps`, and inputs that are numbers."""
+    """What the normalizations share: the fields `features` and `eps`, and numeric inputs."""
 
     def __post_init__(self: Unchecked) -> None:
         store_counts(self, "features")

@@ -169,6 +169,6 @@ def _padding_warning(
         culprit = next((place for place in undeclared if place not in watched), undeclared[0])
     return (
         f"padding changes what {_label(*culprit)} computes: a sequence gives {values[0]:.4g} alone "
-        f"and {values[1]:.4g} with its padding. Pool with GlobalPool, reverse with reverse=True, or "
-        "leave out the steps where run.real_steps (in forward, context.real_steps) is false."
+        f"and {values[1]:.4g} with its padding. Pool with GlobalPool, reverse with reverse=True, "
+        "or leave out the steps where run.real_steps (in forward, context.real_steps) is false."
     )

@@ -57,7 +57,7 @@ def with_wide_sums(function: Callable[[], PyTree], arguments: PyTree) -> PyTree:
 
     The gradient of a broadcast is a sum in the broadcast's own type, and in bfloat16 a sum of ones
     stops at 256. So the function is traced, and each such operation is done in float32 and then
-    rounded, which gives the same values. Any of the `arguments` that it returns keep their identity.
+    rounded, which gives the same values. The `arguments` that it returns keep their identity.
     """
     passed_in, results = set(map(id, jax.tree.leaves(arguments))), []
 
@@ -103,7 +103,7 @@ def _apply(equation: traces.Equation, operands: list[Array]) -> Sequence[Array]:
     )
     if copies:
         operands = widened(
-            [jnp.asarray(a, v.aval.dtype) for a, v in zip(operands, equation.invars)]
+            [jnp.asarray(a, v.aval.dtype) for a, v in zip(operands, equation.invars, strict=True)]
         )
     with equation.ctx.manager:
         result = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(options))

@@ -109,6 +109,14 @@ def keeps_apart(loss_and_shape: tuple[Loss, Shape], outputs: Inputs, targets: In
         return False
 
 
+def axes_kept_apart(loss: Loss, shape: Shape, outputs: Inputs, targets: Inputs) -> int:
+    """Along how many of the leading axes of `shape` the loss treats each entry alone."""
+    apart = 0
+    while apart < len(shape) and keeps_apart((loss, shape[: apart + 1]), outputs, targets):
+        apart += 1
+    return apart
+
+
 def without_dead(
     loss: Loss, outputs: Inputs, targets: Inputs, live: Array
 ) -> tuple[Inputs, Inputs]:
@@ -117,9 +125,7 @@ def without_dead(
     Where the loss keeps entries apart, a live one stands in for each dead one. Elsewhere a live
     entry's loss may read a dead one, so only what is unusable is replaced.
     """
-    apart = 0
-    while apart < live.ndim and keeps_apart((loss, live.shape[: apart + 1]), outputs, targets):
-        apart += 1
+    apart = axes_kept_apart(loss, live.shape, outputs, targets)
     if apart or not live.ndim:
         coarse = live.any(axis=tuple(range(apart, live.ndim)))
         outputs, targets = (dead_rows.replace_dead_in(side, coarse) for side in (outputs, targets))

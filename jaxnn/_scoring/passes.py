@@ -15,6 +15,7 @@ from jaxnn._layers.protocol import Layer
 from jaxnn._layers.structure import promises
 from jaxnn._scoring import row_trials
 from jaxnn._scoring.model_traces import Trained
+from jaxnn._scoring.task import Task
 from jaxnn._scoring.weighted_steps import WeightedSteps, weighted_steps
 
 
@@ -51,21 +52,26 @@ class Preparation(NamedTuple):
 
     model: Layer
     training: bool
-    stand_in: Rows | None
-    replaces_rows: bool  # Whether no live row can read a dead one.
-    steps: WeightedSteps
+    stand_in: Rows | None = None
+    replaces_rows: bool = True  # Whether no live row can read a dead one.
+    replaces_steps: bool = True  # The same for steps.
+    steps: WeightedSteps = WeightedSteps(1)
 
     @classmethod
-    def of(cls, model: Layer, trained: Trained, rows: Rows, *, training: bool) -> "Preparation":
-        mask, stand_in = _step_mask(rows), live_row(rows)
-        replaces_rows = stand_in is None or row_trials.is_known_apart(
-            model, trained, rows.x, training=training
-        )
+    def of(cls, task: Task, trained: Trained, rows: Rows, *, training: bool) -> "Preparation":
+        model, mask = task.body, _step_mask(rows)
         has_steps = mask is not None and mask.ndim > 1
         steps = (
             weighted_steps(model, trained, rows.x, mask.shape) if has_steps else WeightedSteps(1)
         )
-        return cls(model, training, stand_in, replaces_rows, steps)
+        if rows.weights is None:
+            return cls(model, training, steps=steps)
+        apart = row_trials.weighted_axes_apart(task, trained, rows)
+        replaces_rows = apart > 0 and row_trials.is_known_apart(
+            model, trained, rows.x, training=training
+        )
+        replaces_steps = apart >= steps.rank and promises(model).stepwise
+        return cls(model, training, live_row(rows), replaces_rows, replaces_steps, steps)
 
     def inputs(self, tile: Rows, key: Array | None) -> tuple[Inputs, Array | None, Context]:
         """The model's inputs, the loss's weights and the context."""
@@ -107,7 +113,7 @@ class Preparation(NamedTuple):
                 return array
             step = dead_rows.first_live(donor, dead_rows.live_rows(donor[..., 0], donor_live))
             kept = pad_dims(steps, array.ndim)
-            if not promises(self.model).stepwise:  # Live steps may read it, so a usable one stays.
+            if not self.replaces_steps:  # Live steps may read it, so a usable one stays.
                 kept |= jnp.isfinite(array)
             return jnp.where(kept, array, step)
 

@@ -72,11 +72,25 @@ def model_keeps_rows_apart(
     return _trial((model, training), outputs, arguments, (trained, x), tile)
 
 
+def _loss_inputs(task: Task, trained: Trained, x: Inputs) -> Inputs:
+    scores = outputs_like(task.body, trained, x)
+    return jax.eval_shape(lambda scores: padded.plain(activate(task.head, scores)), scores)
+
+
+def weighted_axes_apart(task: Task, trained: Trained, rows: Rows) -> int:
+    """Along how many axes of the weights the loss is known to treat each entry alone."""
+    if not task.has_user_loss:
+        return rows.weights.ndim
+    outputs = _loss_inputs(task, trained, rows.x)
+    return user_losses.axes_kept_apart(
+        task.loss, rows.weights.shape, outputs, user_losses.as_given(rows.y)
+    )
+
+
 def loss_keeps_rows_apart(task: Task, trained: Trained, rows: Rows, tile: int) -> Verdict:
     if task.loss_traits is not None:
         return task.loss_traits.rowwise is True
-    outputs = outputs_like(task.body, trained, rows.x)
-    outputs = jax.eval_shape(lambda scores: padded.plain(activate(task.head, scores)), outputs)
+    outputs = _loss_inputs(task, trained, rows.x)
     if user_losses.keeps_apart((task.loss, (rows.size,)), outputs, rows.y):
         return True
 

@@ -117,7 +117,7 @@ def _as_it_is(tiling: Tiling, rows: Rows) -> Tiling:
 
 
 def with_common_length(task: Task, trained: Trained, rows: Rows, first: Rows) -> Rows:
-    """Pads sequences further, where that cannot show: to the first batch's length or a power of 2."""
+    """Pads sequences further, if that cannot show: to the first batch's length or a power of 2."""
     is_safe = promises(task.body).ignores_masked_rows and not task.has_user_loss
     if not is_safe or not padded.has_padding(rows.x):
         return rows

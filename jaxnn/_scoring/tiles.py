@@ -67,7 +67,7 @@ def _tile_at(rows: Rows, start: Array, size: int) -> Rows:
 
 
 def _tally_share(task: Task, tiling: Tiling, trained: Trained, rows: Rows, cpu: bool) -> Totals:
-    preparation = Preparation.of(task.body, trained, rows, training=False)
+    preparation = Preparation.of(task, trained, rows, training=False)
     if rows.weights is not None:
         live = sums.is_live(rows.weights).any()
         trained = trained._replace(params=dead_rows.gradient_only_if(live, trained.params))
@@ -98,7 +98,7 @@ def _tally_share(task: Task, tiling: Tiling, trained: Trained, rows: Rows, cpu: 
 
 
 def _outputs_share(model: Layer, tiling: Tiling, trained: Trained, rows: Rows, cpu: bool) -> Inputs:
-    preparation = Preparation.of(model, trained, rows, training=False)
+    preparation = Preparation(model, training=False)
     count, size = _count_and_size(model, trained, rows, tiling, cpu)
 
     def of_tile(tile: Rows, number: Leaf) -> Inputs:

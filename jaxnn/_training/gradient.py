@@ -114,7 +114,7 @@ class _BatchLoss:
         cls, objective: Objective, now: TrainState, batch: Rows, divisor: Divisor, cpu: bool
     ) -> "_BatchLoss":
         trained = Trained(now.params, now.state, now.key, objective.version)
-        preparation = Preparation.of(objective.task.body, trained, batch, training=True)
+        preparation = Preparation.of(objective.task, trained, batch, training=True)
         return cls(objective, now, trained, preparation, divisor, cpu)
 
     @property
