@@ -15,6 +15,10 @@ import tempfile
 # Tests start other processes, which must find some of an accelerator's memory free.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MALLOC_ARENA_MAX", "2")
+# Some tests compare bits, which a GPU repeats only if it is told to.
+os.environ["XLA_FLAGS"] = (
+    f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
+)
 os.environ["MPLBACKEND"] = "Agg"
 
 import jax

@@ -33,6 +33,7 @@ from jaxnn._layers.pooling import AvgPool, GlobalPool, MaxPool, avg_pool, global
 from jaxnn._layers.protocol import Layer, Traits
 from jaxnn._layers.recurrent import GRU, LSTM, gru, lstm
 from jaxnn._layers.shapes import Flatten, Reshape
+from jaxnn._layers.sharding import shardings
 from jaxnn._layers.stacked import Ensemble, Repeat
 from jaxnn._layers.transformer import transformer
 from jaxnn._layers.wrappers import Frozen, LowPrecision, Remat, Residual
@@ -176,6 +177,7 @@ __all__ = [
     "rms_norm",
     "roc_auc",
     "save",
+    "shardings",
     "sigmoid",
     "sigmoid_cross_entropy",
     "silu",

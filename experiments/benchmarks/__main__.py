@@ -16,6 +16,7 @@ from experiments.benchmarks import (
     evaluation,
     layers,
     losses,
+    memory,
     scaling,
     tables,
     training,
@@ -32,6 +33,7 @@ SECTIONS = {
     "layers": layers.speed,
     "scaling": scaling.costs,
     "user_code": user_code.costs,
+    "training_memory": memory.training,
     "cold": cold.starts,
     "tables": tables.speed,
 }

@@ -30,12 +30,11 @@ def attention(
 
     The last two axes of the result are time and features.
     """
-    if may_fuse and not drops and has_fused_kernel(q, k):
+    if may_fuse and not drops and fits_cudnn(q, k):
         return fused(q, k, v, scale=1.0, is_causal=causal).swapaxes(1, 2)
     heads = grouped(q, k), k.swapaxes(1, 2), v.swapaxes(1, 2)
-    blocks = functools.partial(in_blocks, attend, *heads, causal=causal, window=window)
-    # Dropout must draw the same mask on every back end.
-    return tuning.for_platform(lambda cpu: blocks(cpu=cpu), True if drops else None)
+    blocks = functools.partial(in_blocks, attend, *heads, causal=causal, window=window, drops=drops)
+    return tuning.for_platform(lambda cpu: blocks(cpu=cpu), None)
 
 
 def grouped(q: Array, k: Array) -> Array:
@@ -45,14 +44,29 @@ def grouped(q: Array, k: Array) -> Array:
 
 
 def in_blocks(
-    attend: Attend, q: Array, k: Array, v: Array, *, causal: bool, window: int | None, cpu: bool
+    attend: Attend,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool,
+    window: int | None,
+    drops: bool,
+    cpu: bool,
 ) -> Array:
     """`attend`, for arrays whose last two axes are time and features.
 
     Keys that no query of a block can see are left out. Large scores are not kept for the gradient.
     """
     time, count, lanes = q.shape[-2], k.shape[-2], math.prod(q.shape[:-2])
-    length, most = tuning.attention_blocks(lanes, time, count, causal=causal, cpu=cpu)
+    length, most = tuning.attention_blocks(lanes, time, count, causal=causal, cpu=cpu or drops)
+    # Each block draws its own dropout, so the blocks are the same on every back end. An accelerator
+    # then takes as many at once as would make one of its own.
+    at_once = None
+    if drops and most and not cpu:
+        at_once = (
+            tuning.attention_blocks(lanes, time, count, causal=causal, cpu=False)[1] or time
+        ) // most or 1
     if most is not None:  # The gradient of the keys and values is then a sum over many blocks.
         k, v = widen(k), widen(v)
 
@@ -76,20 +90,24 @@ def in_blocks(
         reach = min(count, reach + -steps % size)
         each = jax.checkpoint(lambda inputs: block(reach, *inputs), prevent_cse=steps <= size)
         y = jax.lax.map(
-            each, (jnp.moveaxis(stacked, -3, 0), jnp.arange(start, start + steps, size))
+            each,
+            (jnp.moveaxis(stacked, -3, 0), jnp.arange(start, start + steps, size)),
+            batch_size=at_once and min(at_once, stacked.shape[-3]),
         )
         return jnp.moveaxis(y, 0, -3).reshape(*q.shape[:-2], -1, v.shape[-1])[..., :steps, :]
 
     return jnp.concatenate([part(start) for start in range(0, time, length)], axis=-2)
 
 
-def has_fused_kernel(q: Array, k: Array) -> bool:
-    """Whether cuDNN takes these, of shape `(batch, time, heads, features)`."""
-    device: Unchecked = jax.devices()[0]
+def has_cudnn(device: Unchecked) -> bool:
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return is_cuda and float(device.compute_capability) >= 8
+
+
+def fits_cudnn(q: Array, k: Array) -> bool:
+    """For arrays of shape `(batch, time, heads, features)`."""
     fits = q.dtype.itemsize == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
-    even = q.shape[1] == k.shape[1] and q.shape[1] % 2 == 0
-    return is_cuda and float(device.compute_capability) >= 8 and fits and even
+    return fits and q.shape[1] == k.shape[1] and q.shape[1] % 2 == 0
 
 
 # It has only a first derivative in reverse mode.

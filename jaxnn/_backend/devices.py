@@ -1,5 +1,6 @@
 """Places arrays on a mesh and brings results back, in one process or several."""
 
+import collections
 import contextlib
 import pickle
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxnn._core.arrays import is_key, is_readable, is_traced
-from jaxnn._core.types import Leaf, PyTree
+from jaxnn._core.types import Leaf, PyTree, Unchecked
 
 AXIS = "jaxnn_share"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
@@ -31,7 +32,29 @@ def working_mesh(mesh: Mesh | None, data: Leaf) -> Mesh | None:
         return mesh and working_mesh(mesh, None)
     if not isinstance(mesh, Mesh) or not mesh.axis_names:
         raise TypeError(f"mesh must be a jax.sharding.Mesh with an axis, but got {mesh!r}.")
-    return Mesh(mesh.devices.reshape(len(mesh.devices), -1), (AXIS, "jaxnn_copy"))
+    return Mesh(mesh.devices, (AXIS, *mesh.axis_names[1:]))
+
+
+def with_auto_axes(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names)
+
+
+def target(arrays: PyTree) -> Unchecked:
+    """The device, or one of those, that a call on `arrays` runs on. None: they are traced."""
+    leaves = jax.tree.leaves(arrays)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        return None
+    for leaf in leaves:
+        if isinstance(leaf, jax.Array) and leaf.committed:
+            return next(iter(leaf.sharding.device_set))
+    default = jax.default_device.value
+    return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
+
+
+def free_bytes(mesh: Mesh | None, arrays: PyTree) -> int | None:
+    """Of the device that a call runs on. None: it does not say, as a CPU does not."""
+    stats = (mesh.local_devices[0] if mesh else target(arrays)).memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
 
 
 def may_be_spread(tree: PyTree) -> bool:
@@ -58,8 +81,19 @@ def spans_processes(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.is_multi_process
 
 
-def is_cpu(mesh: Mesh) -> bool:
-    return bool(mesh.devices.flat[0].platform == "cpu")
+def local_shares(mesh: Unchecked) -> int:
+    """How many shares of the rows each process holds alone. 0: some share is on several."""
+    owners = [{device.process_index for device in np.ravel(share)} for share in mesh.devices]
+    counts = collections.Counter(min(owner) for owner in owners)
+    is_even = all(len(owner) == 1 for owner in owners) and len(set(counts.values())) == 1
+    return min(counts.values()) if is_even else 0
+
+
+def is_cpu(where: Mesh | jax.Array) -> bool:
+    device: Unchecked = (
+        where.devices.flat[0] if isinstance(where, Mesh) else min(where.devices(), key=id)
+    )
+    return bool(device.platform == "cpu")
 
 
 @contextlib.contextmanager
@@ -67,6 +101,9 @@ def using(mesh: Mesh | None) -> Iterator[None]:
     """Sets aside any mesh of the caller's, whose axes would clash with the working mesh's."""
     if mesh is None or jax.sharding.get_abstract_mesh().empty:
         yield
+    elif not is_traced(jnp.zeros(())):
+        with jax.set_mesh(None):
+            yield
     else:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             yield
@@ -76,18 +113,30 @@ def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> PyTre
     """Puts arrays on the mesh. Every process holds the same values, and sends only its share."""
     if mesh is None:
         return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
-    sharding = NamedSharding(mesh, spec)
+    return jax.tree.map(lambda leaf: put(leaf, NamedSharding(mesh, spec)), tree)
 
-    def put(leaf: Leaf) -> Leaf:
-        if not (mesh.is_multi_process and is_readable(leaf)):
-            return jax.device_put(leaf, sharding)
-        if is_key(leaf):
-            data = put(jax.random.key_data(leaf))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+
+def put(leaf: Leaf, sharding: jax.sharding.Sharding) -> Leaf:
+    if is_key(leaf) and not is_traced(leaf):
+        data = put(jax.random.key_data(leaf), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    if sharding.is_fully_addressable or is_traced(leaf):
+        return jax.device_put(leaf, sharding)
+    if is_readable(leaf):
         host = np.asarray(leaf)
         return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+    if not leaf.sharding.is_equivalent_to(sharding, leaf.ndim):
+        return jax.device_put(leaf, sharding)
+    shards = [shard.data for shard in leaf.addressable_shards]  # Only the mesh's names change.
+    return jax.make_array_from_single_device_arrays(leaf.shape, sharding, shards)
 
-    return jax.tree.map(put, tree)
+
+def place_shares(tree: PyTree, mesh: Unchecked) -> PyTree:
+    """The whole rows, of which each process gives only its own share."""
+    sharding = NamedSharding(mesh, SPLIT)
+    return jax.tree.map(
+        lambda a: jax.make_array_from_process_local_data(sharding, np.asarray(a)), tree
+    )
 
 
 def to_host(leaf: Leaf) -> np.ndarray:
@@ -114,15 +163,17 @@ def gather(value: PyTree, mesh: Mesh | None) -> list[PyTree]:
     if not spans_processes(mesh):
         return [value]
     raw, exchange = np.frombuffer(pickle.dumps(value), np.uint8), _multihost().process_allgather
-    longest = int(exchange(np.int32(len(raw))).max())
-    return [pickle.loads(own.tobytes()) for own in exchange(np.pad(raw, (0, longest - len(raw))))]
+    # Each size compiles a program, so it is a power of two.
+    size = max(256, 1 << int(exchange(np.int32(len(raw))).max()).bit_length())
+    return [pickle.loads(each.tobytes()) for each in exchange(np.pad(raw, (0, size - len(raw))))]
 
 
 def split_rows(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Has each device compute on its share of the rows, which need not divide evenly."""
     if mesh is None:
         return tree
-    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, SPLIT))
+    rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names[0]))
+    return jax.lax.with_sharding_constraint(tree, rows)
 
 
 @contextlib.contextmanager

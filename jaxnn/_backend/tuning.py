@@ -11,7 +11,8 @@ from typing import Literal, TypeAlias
 
 import jax
 
-from jaxnn._core.types import PyTree, Unchecked
+from jaxnn._backend import devices
+from jaxnn._core.types import PyTree
 
 Layout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
 
@@ -30,12 +31,34 @@ FEW_BLOCKS = 4
 PIECE_ELEMENTS = 2**23
 # Reading through this many elements of a file costs about as much as a read of its own.
 SKIPPED_ELEMENTS = 2**14
-# Training keeps a host data set on the device whole, unless it is larger than this.
+# On CPU, training copies a host data set to the device whole, unless it is larger than this.
 RESIDENT_BYTES = 2**29
 # Training shuffles this many rows at a time, so memory does not grow with the data.
 SHUFFLE_ROWS = 2**16
 # One compiled training call aims to last this long, which bounds the wait after Ctrl-C.
 CALL_SECONDS = 0.2
+# Params and optimizer state above this size are updated in place. That needs a snapshot for each
+# epoch, which would slow a small model down.
+IN_PLACE_BYTES = 2**26
+# Arrays up to this size are joined to be searched for NaN, which compiles one reduction for all.
+JOINED_ELEMENTS = 2**17
+# By default, an array with fewer elements is not worth splitting over devices.
+SHARDED_ELEMENTS = 2**10
+
+
+def resident_bytes(free: int | None) -> int:
+    """How much host data training keeps on a device that has `free` bytes, if it says."""
+    return RESIDENT_BYTES if free is None else free // 4
+
+
+def is_updated_in_place(carried_bytes: int) -> bool:
+    return carried_bytes > IN_PLACE_BYTES
+
+
+def steps_between_waits(*, cpu: bool, is_large: bool) -> int:
+    """A GPU waits for the host on each turn of a loop whose length is not fixed. That matters only
+    beside short steps, which are worth compiling twice."""
+    return 1 if cpu or is_large else 16
 
 
 def tile_rows(width: int, *, cpu: bool, positions: int, convolves: bool) -> int:
@@ -152,14 +175,8 @@ def training_layout(widths: Sequence[int], rows: int) -> Layout:
 
 def on_cpu(arrays: PyTree) -> bool | None:
     """Whether a call on `arrays` runs on CPU. None: they are traced, so lowering will tell."""
-    platforms = set()
-    for leaf in jax.tree.leaves(arrays):
-        if isinstance(leaf, jax.core.Tracer):
-            return None
-        if isinstance(leaf, jax.Array):
-            device: Unchecked = next(iter(leaf.sharding.device_set))
-            platforms.add(device.platform)
-    return (platforms or {jax.default_backend()}) == {"cpu"}
+    device = devices.target(arrays)
+    return None if device is None else bool(device.platform == "cpu")
 
 
 def for_platform(function: Callable[[bool], PyTree], cpu: bool | None) -> PyTree:

@@ -63,6 +63,13 @@ def as_data(name: str, value: ArrayLike) -> Data:
             data = np.asarray(value)
         except jax.errors.TracerArrayConversionError:
             data = jnp.asarray(value)
+        except (TypeError, RuntimeError) as error:
+            if not hasattr(value, "detach"):
+                raise
+            raise TypeError(
+                f"NumPy cannot read the tensor {name} ({error}). Pass {name}.detach().cpu(), and "
+                "for bfloat16 add .float()."
+            ) from error
     if data.dtype.kind not in "fiub" and not any(jnp.issubdtype(data.dtype, t) for t in _NUMBERS):
         raise TypeError(f"{name} must hold real numbers, but its dtype is {data.dtype}.")
     return data

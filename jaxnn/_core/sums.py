@@ -57,6 +57,13 @@ def ratio(part: Array, whole: Array, *, empty: float) -> Array:
     return poison(jnp.where(whole == 0, empty, quotient), jnp.isinf(whole))
 
 
+def share(part: Array, whole: Array, *, empty: float) -> Array:
+    """`ratio` for a metric, which is exactly 1 if all is right. A GPU's `a / a` may not be."""
+    quotient = ratio(part, whole, empty=empty)
+    error = jax.lax.stop_gradient(jnp.where((part == whole) & (whole != 0), quotient - 1, 0))
+    return quotient - error
+
+
 def bin_sums(bins: Array, values: Array, size: int) -> Array:
     """Adds each value to its bin. Booleans are counted, in int32."""
     bins, values = bins.ravel(), values.ravel()

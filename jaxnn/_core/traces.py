@@ -89,6 +89,11 @@ def draws(program: Program) -> bool:
     return "drawn" in flow(program, ["key" if key else None for key in is_key], rule)
 
 
+def calls_back(program: Program) -> bool:
+    """Whether it calls Python while it runs. A digest cannot tell one callback from another."""
+    return any("callback" in equation.primitive.name for equation, _ in equations(program))
+
+
 def digest(program: Program) -> str:
     """A hash of what a program computes, constants included, that holds across processes."""
     return hashlib.sha256(repr(_plain(program)).encode()).hexdigest()

@@ -68,6 +68,11 @@ def bucket(count: int, usual: int | None = None) -> int:
     return count if count == usual else max(_SMALLEST_BUCKET, 1 << (count - 1).bit_length())
 
 
+def filled_size(rows: int, usual: int, largest: int) -> int:
+    """The rows to fill a batch up to. They never pass the largest batch so far, which fits."""
+    return min(bucket(rows, usual), largest)
+
+
 def lengthened(array: Leaf, time: int) -> Leaf:
     """`array` with zeros after its steps, up to `time`."""
     if padded.is_padded(array):

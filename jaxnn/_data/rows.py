@@ -1,7 +1,7 @@
 """Data is checked and converted here, once, into `Rows`. All later code trusts them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from jaxnn._core.weights import accept_weights
 from jaxnn._data.sliced import Sliced, as_source
 
 _GRAPH_HINT = " If they are the nodes and edges of graphs, give a layer Traits(rowwise=False)."
+_DICT_HINT = ' For a dict, yield a pair such as (batch["image"], batch["label"]).'
 
 
 class Rows(NamedTuple):
@@ -100,8 +101,23 @@ def as_rows(
 
 def as_batch(name: str, arrays: Unchecked, *, ragged: bool = False) -> Rows:
     if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
-        raise TypeError(f"{name} must be (x, y) or (x, y, weights). Without targets, y is None.")
+        raise TypeError(
+            f"{name} must be (x, y) or (x, y, weights). Without targets, y is None."
+            + (_DICT_HINT if isinstance(arrays, Mapping) else "")
+        )
     return as_rows(*arrays, ragged=ragged)
+
+
+def is_one_batch(value: Unchecked) -> bool:
+    """Tells `(x, y)` from a short list of such pairs."""
+    if not isinstance(value, tuple | list) or len(value) not in (2, 3):
+        return False
+    x = value[0]
+    if not isinstance(x, tuple | list) or len(x) not in (2, 3):
+        return True
+    # A list of two or three rows is an x. A pair of whole arrays is a batch.
+    is_whole_array = np.ndim(x[0]) > 0 if hasattr(x[0], "shape") else is_padded(x[0])
+    return not (is_whole_array or isinstance(x[0], Mapping))
 
 
 def refuse_empty(rows: Rows) -> Rows:

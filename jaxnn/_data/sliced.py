@@ -39,6 +39,8 @@ class Sliced:
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         if self.chosen is not None:
             rows = self.chosen[rows]
+        if isinstance(self.source, np.ndarray):
+            return self.source[rows]
         wanted = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         order = np.argsort(wanted, axis=None)
         ascending, row = wanted.ravel()[order], max(1, math.prod(self.shape[1:]))
@@ -64,6 +66,15 @@ def as_source(name: str, value: Unchecked) -> Leaf:
         return as_data(name, value)
     as_data(name, np.zeros(0, value.dtype))
     return value if isinstance(value, Sliced) else Sliced(value)
+
+
+def view(array: Leaf, rows: np.ndarray) -> Leaf:
+    """`array[rows]`, with no copy unless the array is as small as a column."""
+    return (
+        Sliced(array, rows)
+        if isinstance(array, np.ndarray) and array.ndim > 1
+        else subset(array, rows)
+    )
 
 
 def subset(array: Leaf, rows: np.ndarray) -> Leaf:

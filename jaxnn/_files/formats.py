@@ -93,6 +93,8 @@ class JobRecord(TypedDict):
     epoch: int  # The completed epochs.
     step: int  # The completed steps of the next one.
     weight_exponent: int | None  # A stream's weights are divided by 2 to this power.
+    # The epochs and the batches that a stream gave to the run that this one went on from.
+    stream_start: NotRequired[list[int]]
 
 
 class CheckpointRecord(TypedDict):
@@ -105,10 +107,10 @@ RUN_PARTS = (
     *("params", "state", "opt_state", "key", "step", "shuffle_key", "setting", "best"),
     *("best_loss", "best_epoch", "epochs_run", "epoch_loss", "stopped", "failed"),
     # Each of these is empty unless the run needs it.
-    *("epoch_terms", "first_epoch", "average", "weights_seen"),
+    *("epoch_terms", "first_epoch", "average", "weights_seen", "evaluation_state"),
 )
 # The entries of `exact` that a file has only where they differ from these.
-OPTION_DEFAULTS = {
+OPTION_DEFAULTS: dict[str, Json] = {
     "monitor": None,
     "min_delta": 0.0,
     "ema": None,
@@ -116,6 +118,8 @@ OPTION_DEFAULTS = {
     "drop_last": False,
     "use of augment": False,
     "steps_per_epoch": None,
+    "use of after_step": False,
+    "set of tracked figures": [],
 }
 
 

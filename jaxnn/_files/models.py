@@ -5,13 +5,17 @@ import json
 from collections.abc import Iterable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxnn._backend import devices
 from jaxnn._core.types import Json, Leaf, Params, Path, PyTree, State, Unchecked
 from jaxnn._files import architecture, formats, storage, trees
+from jaxnn._layers import sharding
 from jaxnn._layers.param_checks import checked_state
 from jaxnn._layers.protocol import Layer, require_layer
+from jaxnn._layers.sharding import Rules
+from jaxnn._layers.structure import owners
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,7 +75,12 @@ def save(
 
 
 def load(
-    path: Path, *, custom_layers: Iterable[type[Layer]] = (), like: PyTree = None
+    path: Path,
+    *,
+    custom_layers: Iterable[type[Layer]] = (),
+    like: PyTree = None,
+    mesh: Mesh | None = None,
+    rules: Rules = None,
 ) -> SavedModel:
     """Reads a file that `save` wrote.
 
@@ -82,6 +91,8 @@ def load(
         custom_layers: The classes of your own layers in it.
         like: A pytree whose structure the params get, such as an Equinox module. Its leaves must
             have the stored shapes and dtypes. Functions among them are kept.
+        mesh: Reads the params straight into `shardings(model, mesh, rules)`.
+        rules: As in `shardings`.
 
     Raises:
         ValueError: The file is damaged, foreign or newer, or does not fit `like`.
@@ -91,6 +102,8 @@ def load(
         if not (isinstance(kind, type) and issubclass(kind, Layer)):
             raise TypeError(f"custom_layers must hold subclasses of Layer, but got {kind!r}.")
         architecture.enter(custom, kind)
+    if rules is not None and mesh is None:
+        raise ValueError("rules say how to split the params over a mesh, so they need mesh=.")
     with storage.read(path, "model") as file:
         record: formats.ModelRecord = file.record
         model, unused = architecture.build(record["model"], custom), set(file.names)
@@ -107,21 +120,39 @@ def load(
             checked_state(model, params, state)
         if unused:
             raise ValueError(f"the tensor {min(unused)!r} belongs to no layer.")
-        tensors = {
-            k: v if k.startswith("scaler") else _to_device(v) for k, v in file.tensors().items()
-        }
+        targets = {} if mesh is None else _shardings(model, params, record["params"], mesh, rules)
+
+        def placed(name: str, array: Leaf) -> Leaf:
+            if name.startswith("scaler"):
+                return array
+            if mesh is None:
+                return _to_device(array)
+            return devices.put(array, targets.get(name, NamedSharding(mesh, PartitionSpec())))
+
+        tensors = file.tensors(placed)
         params, state, scaler = (trees.unflatten(node, tensors.__getitem__) for node in nodes)
         if like is not None:
-            params = trees.shaped_like(like, "params", tensors)
+            params = trees.shaped_like(like, "params", tensors, record["params"])
             if left := [name for name in tensors if name.startswith("params")]:
                 raise ValueError(f"it has the leaf {min(left)}, which like lacks.")
         return SavedModel(model, params, state, record["schema"], scaler, record["metadata"])
 
 
+def _shardings(
+    model: Layer | None, outline: Params, record: Json, mesh: Mesh, rules: Rules
+) -> dict[str, NamedSharding]:
+    """By the name of each tensor of the params."""
+    names = jax.tree.leaves(trees.unflatten(record, str))
+    stacked = [0] * len(names) if model is None else [p.stacked for p in owners(model, outline)]
+    return dict(
+        zip(names, jax.tree.leaves(sharding.for_tree(outline, stacked, mesh, rules)), strict=True)
+    )
+
+
 def _to_device(array: Leaf) -> Leaf:
     is_host = isinstance(array, np.ndarray)
     return (
-        jnp.asarray(array)
+        jax.device_put(array, may_alias=True)
         if is_host and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
         else array
     )

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,17 @@ import safetensors.numpy
 
 from jaxnn._backend import devices
 from jaxnn._core.arrays import is_key, key_bits
-from jaxnn._core.types import Json, Leaf, Path, Shape, Unchecked
+from jaxnn._core.types import Json, Leaf, Path, Shape
 from jaxnn._files import disk, formats
+from jaxnn._files.tensor_files import TensorFile
 
 _MOST_HEADER_BYTES = 10**8  # safetensors reads no more.
 
 
-def _checksum(record: Json, tensors: Mapping[str, np.ndarray]) -> str:
+def _checksum(record: Json, tensors: Iterable[tuple[str, np.ndarray]]) -> str:
+    """The tensors must come in the order of their names."""
     sha = hashlib.sha256(json.dumps(record | {"checksum": None}, sort_keys=True).encode())
-    for name, tensor in sorted(tensors.items()):
+    for name, tensor in tensors:
         sha.update(repr((name, tensor.dtype.name, tensor.shape)).encode())
         sha.update(tensor.reshape(-1).view(np.uint8).data)
     return sha.hexdigest()
@@ -48,7 +50,7 @@ def write(path: Path, kind: formats.Kind, record: Json, tensors: Mapping[str, Le
         format_version=formats.VERSION, kind=kind, packed=packed, checksum=None
     )
     record = json.loads(json.dumps(envelope | record))
-    text = json.dumps(record | {"checksum": _checksum(record, arrays)})
+    text = json.dumps(record | {"checksum": _checksum(record, sorted(arrays.items()))})
     if (size := len(json.dumps([text, *arrays])) + 128 * len(arrays)) > _MOST_HEADER_BYTES:
         raise ValueError(
             f"the metadata and the arrays' names take {size // 10**6} MB, and a safetensors file "
@@ -62,8 +64,8 @@ def write(path: Path, kind: formats.Kind, record: Json, tensors: Mapping[str, Le
 class Reader:
     """An open file. Its record and shapes can be checked before any tensor is read."""
 
-    def __init__(self, file: Unchecked, kind: formats.Kind) -> None:
-        text = (file.metadata() or {}).get("jaxnn")
+    def __init__(self, file: TensorFile, kind: formats.Kind) -> None:
+        text = file.metadata.get("jaxnn")
         if text is None:
             raise ValueError("it is a safetensors file, but jaxnn did not write it.")
         self._file, self._written = file, json.loads(text)
@@ -75,21 +77,27 @@ class Reader:
             )
         if (found := self._written["kind"]) != kind:
             raise ValueError(f"it is a {found}. Use load for a model, fit to resume.")
-        self.record, self.names = formats.upgraded(self._written), set(file.keys())
+        self.record, self.names = formats.upgraded(self._written), file.names
 
     def shape(self, name: str) -> Shape:
         if name not in self.names:
             raise ValueError(f"the tensor {name!r} is missing.")
-        shape = tuple(self._file.get_slice(name).get_shape())
+        shape = self._file.shape(name)
         return shape[:-1] if name in self.record["packed"] else shape
 
-    def tensors(self) -> dict[str, Leaf]:
-        arrays = {name: np.asarray(self._file.get_tensor(name)) for name in self.names}
-        if self.version > 1 and self.record["checksum"] != _checksum(self._written, arrays):
+    def tensors(self, convert: Callable[[str, Leaf], Leaf] = lambda _, a: a) -> dict[str, Leaf]:
+        """Each tensor is converted as soon as it is read, so that no second copy of all is held."""
+        tensors = {}
+
+        def read() -> Iterator[tuple[str, np.ndarray]]:
+            for name in sorted(self.names):
+                yield name, (array := self._file.read(name))
+                tensors[name] = convert(name, _unpacked(array, self.record["packed"].get(name, {})))
+
+        checksum = _checksum(self._written, read())
+        if self.version > 1 and self.record["checksum"] != checksum:
             raise ValueError("it is damaged: its content does not match its checksum.")
-        return {
-            name: _unpacked(a, self.record["packed"].get(name, {})) for name, a in arrays.items()
-        }
+        return tensors
 
 
 def _unpacked(array: np.ndarray, packing: formats.Packing) -> Leaf:
@@ -100,14 +108,17 @@ def _unpacked(array: np.ndarray, packing: formats.Packing) -> Leaf:
 
 @contextlib.contextmanager
 def read(path: Path, kind: formats.Kind) -> Iterator[Reader]:
-    """Opens a file. Whatever is wrong with its content becomes a ValueError that names it."""
-    problem = f"cannot use {os.fspath(path)} as a jaxnn {kind}"
     disk.refuse_special(path)
-    with open(path, "rb"):  # For the usual errors about a missing file.
-        pass
+    with explaining(path, kind), contextlib.closing(TensorFile(path)) as file:
+        yield Reader(file, kind)
+
+
+@contextlib.contextmanager
+def explaining(path: Path, kind: formats.Kind) -> Iterator[None]:
+    """Whatever is wrong with a file's content becomes a ValueError that names the file."""
+    problem = f"cannot use {os.fspath(path)} as a jaxnn {kind}"
     try:
-        with safetensors.safe_open(os.fspath(path), framework="numpy") as file:
-            yield Reader(file, kind)
+        yield
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{problem}: it is truncated, or no safetensors file ({error})."

@@ -1,5 +1,6 @@
 """Pytrees as JSON data, with a tensor's name in each array's place."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -14,8 +15,8 @@ _SCALARS = (bool, int, float, complex)
 
 def _children(tree: PyTree) -> tuple[list[tuple[str, PyTree]], PyTree]:
     """A node's children with their keys as text, and its structure."""
-    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda own: own is not tree)
-    return [(jax.tree_util.keystr(path, simple=True), own) for path, own in pairs], structure
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    return [(jax.tree_util.keystr(path, simple=True), child) for path, child in pairs], structure
 
 
 def _within(name: str, key: str) -> str:
@@ -28,7 +29,8 @@ def flatten(
     """With `any_node`, a node of another type is stored as a dict, and a function is left out."""
     if type(tree) in (list, tuple):
         items = [
-            flatten(own, f"{name}/{i}", tensors, any_node=any_node) for i, own in enumerate(tree)
+            flatten(child, f"{name}/{i}", tensors, any_node=any_node)
+            for i, child in enumerate(tree)
         ]
         return {type(tree).__name__: items}
     is_dict = type(tree) is dict and all(type(key) is str for key in tree)
@@ -59,21 +61,45 @@ def unflatten(node: TreeRecord, leaf: Callable[[str], Leaf]) -> PyTree:
     return {"list": list, "tuple": tuple}[kind](unflatten(item, leaf) for item in items)
 
 
-def shaped_like(like: PyTree, name: str, tensors: dict[str, Leaf]) -> PyTree:
-    """The tensors in the structure of `like`. Each is taken out of `tensors`."""
+def shaped_like(like: PyTree, name: str, tensors: dict[str, Leaf], record: TreeRecord) -> PyTree:
+    """The tensors in the structure of `like`. Each is taken out of `tensors`.
+
+    A dataclass's field that is marked "as stored" gets what the file has there, or None.
+    """
+    if dataclasses.is_dataclass(like) and not isinstance(like, type):
+        free = [field.name for field in dataclasses.fields(like) if field.metadata.get("as stored")]
+        if free:
+            stored = {key: unflatten(_entry(record, key), tensors.pop) for key in free}
+            rest = _shaped_like(
+                dataclasses.replace(like, **dict.fromkeys(free)), name, tensors, record
+            )
+            return dataclasses.replace(rest, **stored)
+    return _shaped_like(like, name, tensors, record)
+
+
+def _entry(record: TreeRecord, key: str) -> TreeRecord:
+    if not isinstance(record, dict):
+        return None
+    (items,) = record.values()
+    by_key = items if isinstance(items, dict) else {str(i): item for i, item in enumerate(items)}
+    return by_key.get(key)
+
+
+def _shaped_like(like: PyTree, name: str, tensors: dict[str, Leaf], record: TreeRecord) -> PyTree:
     if like is not None and not jax.tree_util.all_leaves([like]):
         pairs, structure = _children(like)
         return structure.unflatten(
-            shaped_like(own, _within(name, key), tensors) for key, own in pairs
+            shaped_like(child, _within(name, key), tensors, _entry(record, key))
+            for key, child in pairs
         )
     if like is None or callable(like):
         return like
     if name not in tensors:
         raise ValueError(f"like has the leaf {name}, which the file lacks.")
-    found = tensors.pop(name)
-    if structs(found) != structs(like):
+    stored = tensors.pop(name)
+    if structs(stored) != structs(like):
         raise ValueError(
-            f"{name} has shape {found.shape} and dtype {found.dtype} in the file, but "
+            f"{name} has shape {stored.shape} and dtype {stored.dtype} in the file, but "
             f"{structs(like).shape} and {structs(like).dtype} in like."
         )
-    return np.asarray(found).item() if type(like) in _SCALARS else found
+    return np.asarray(stored).item() if type(like) in _SCALARS else stored

@@ -1,6 +1,7 @@
 """The compiled loops that add one token at a time: with caches, or from the whole prefix."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxnn._backend import programs
 from jaxnn._core import padded
-from jaxnn._core.arrays import widen
+from jaxnn._core.arrays import unpinned, widen
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Params, PyTree, State
 from jaxnn._generation.sampling import Sampler
@@ -104,6 +105,10 @@ def _without_last(tokens: Padded, most: Array) -> Padded:
 @programs.kept(16)
 def cached(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
     """The tokens, and by what share of the logits a step differs from the full pass, if checked."""
+    return unpinned(functools.partial(_cached, decoder), request)
+
+
+def _cached(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
     prompts, slices = request.prompts, dict[int, PyTree]()
     cache = Cache(decoder.steps, None, slices)
     first = _at(_logits(decoder, request, prompts, cache), prompts.lengths[:, None] - 1)[:, 0]

@@ -1,12 +1,12 @@
 """`generate`: its checks, and the choice between cached and recomputed steps."""
 
+import contextlib
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import as_data, is_traced, structs
 from jaxnn._core.errors import naming
@@ -145,16 +145,19 @@ def _require_causal(model: Layer) -> None:
 def _decode(decoder: Decoder, request: Request) -> Padded:
     try:
         _require_causal(decoder.body)
-        text, gap = decoding.cached(decoder)(request)
+        # An accelerator's products round to fewer bits by default, which would blur the check.
+        with (
+            jax.default_matmul_precision("highest") if decoder.checked else contextlib.nullcontext()
+        ):
+            text, gap = decoding.cached(decoder)(request)
     except Exception as error:
         if not (decoder.checked or isinstance(error, Uncached)):
             raise
         reason = str(error) if isinstance(error, Uncached) else f"a single step fails ({error})"
     else:
-        # An accelerator's matrix products round to fewer bits, as LowPrecision does.
         low = any(isinstance(place.layer, LowPrecision) for place in places(decoder.body))
         narrow = any(leaf.dtype.itemsize < 4 for leaf in structs(jax.tree.leaves(request.params)))
-        exact = not low and not narrow and tuning.on_cpu(request.params) is not False
+        exact = not low and not narrow
         agrees = gap <= (2e-4 if exact else 5e-2)
         if not decoder.checked or (not is_traced(agrees) and agrees):
             return text

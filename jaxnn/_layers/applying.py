@@ -6,8 +6,9 @@ from collections.abc import Hashable
 import jax
 import numpy as np
 
+from jaxnn._backend import devices
 from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import is_readable, narrow, structs
+from jaxnn._core.arrays import is_readable, narrow, structs, unpinned
 from jaxnn._core.errors import BadLength
 from jaxnn._core.inputs import as_inputs, named
 from jaxnn._core.padded import Padded
@@ -59,8 +60,13 @@ def _compiled(
     model: Layer, params: Params, state: State, x: Inputs, key: Array | None, training: bool
 ) -> Outputs:
     state = checked_state(model, params, state)
-    y, state = run_model(model, params, state, x, Context(key=key, training=training))
-    return padded.plain(y), state if training else None
+
+    def run(params: Params, state: State, x: Inputs, key: Array | None) -> Outputs:
+        y, state = run_model(model, params, state, x, Context(key=key, training=training))
+        return padded.plain(y), state if training else None
+
+    is_sharded = any(map(devices.is_split_by_type, jax.tree.leaves(params)))
+    return unpinned(run, params, state, x, key) if is_sharded else run(params, state, x, key)
 
 
 def accepted(model: Layer, params: Params, state: State, x: Inputs) -> Inputs:

@@ -194,7 +194,7 @@ class Attention(SequenceLayer, _built_in=True):
             causal=self.causal,
             window=self.window,
             drops=dropout_key is not None,
-            may_fuse=context._first_order and needs_no_mask,
+            may_fuse=context._may_fuse and needs_no_mask,
         )
         y = self._project_output(params, y)
         if is_cross:  # Not even the output's bias is left where there was nothing to see.

@@ -17,7 +17,7 @@ from jaxnn._layers.structure import Path
 if TYPE_CHECKING:
     from jaxnn._layers.calls import Frame, Intercept
 
-_STATIC = ["training", "_low", "_first_order", "_cache", "_path", "_intercept", "_masked_by_row"]
+_STATIC = ["training", "_low", "_may_fuse", "_cache", "_path", "_intercept", "_masked_by_row"]
 
 
 @functools.partial(
@@ -46,8 +46,8 @@ class Context:
     _live_rows: Array | None = dataclasses.field(default=None, repr=False)
     # The float type of an enclosing `LowPrecision`.
     _low: str | None = dataclasses.field(default=None, repr=False)
-    # Whether only `fit`'s own gradient, and no other derivative, can be taken of this pass.
-    _first_order: bool = dataclasses.field(default=False, repr=False)
+    # Whether attention may use cuDNN, which has only a first derivative and runs only on a GPU.
+    _may_fuse: bool = dataclasses.field(default=False, repr=False)
     _cache: Cache | None = dataclasses.field(default=None, repr=False)
     _path: Path = dataclasses.field(default=(), repr=False)
     # Gets each call of a layer in its place, to watch or replace it.

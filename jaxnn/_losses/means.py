@@ -40,6 +40,14 @@ class LossSums(NamedTuple):
         return self.stacked[..., 2]
 
     @property
+    def total_and_weight(self) -> Array:
+        return self.stacked[..., :2]
+
+    @property
+    def weight_and_count(self) -> Array:
+        return self.stacked[..., 1:]
+
+    @property
     def mean(self) -> Array:
         return sums.ratio(self.total, self.weight, empty=0.0)
 

@@ -41,7 +41,7 @@ def _mean_parts(terms: Array, bad: Array, weights: Array) -> Array:
 
 
 def mean(total: Array) -> Array:
-    return sums.ratio(total[0], total[1], empty=jnp.nan)
+    return sums.share(total[0], total[1], empty=jnp.nan)
 
 
 def hits(scores: Array, labels: Array, weights: Array | None) -> Array:
@@ -105,7 +105,7 @@ def class_score(total: tuple[Array, ...], *, score: str, average: str | None) ->
     right, missed, alarms = map(widen, total[:3])
     actual, predicted = right + missed, right + alarms
     whole = {"precision": predicted, "recall": actual, "f1": (actual + predicted) / 2}[score]
-    scores = sums.ratio(right, whole, empty=0.0)
+    scores = sums.share(right, whole, empty=0.0)
     if average is not None:
         shares = {"macro": actual + predicted > 0, "balanced": actual > 0, "weighted": actual}
         scores = mean(sums.mean_parts(scores, shares[average]))

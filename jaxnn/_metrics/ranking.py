@@ -70,5 +70,5 @@ def _area(scores: Array, missing: Array, labels: Array, weights: Array | None) -
     strictly, or_tied = (
         below[jnp.searchsorted(scores, scores, side)] for side in ("left", "right")
     )
-    beaten = sums.ratio(strictly + or_tied, 2 * below[-1], empty=jnp.nan)
-    return poison(sums.ratio((positive * beaten).sum(), positive.sum(), empty=jnp.nan), bad)
+    beaten = sums.share(strictly + or_tied, 2 * below[-1], empty=jnp.nan)
+    return poison(sums.share((positive * beaten).sum(), positive.sum(), empty=jnp.nan), bad)

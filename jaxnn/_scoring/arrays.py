@@ -1,5 +1,6 @@
 """`evaluate` and `predict`, for a data set that is given as arrays."""
 
+import dataclasses
 import math
 from collections.abc import Hashable, Iterator
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxnn._backend import devices, programs
+from jaxnn._backend import devices, layouts, programs
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.types import Array, ArrayLike, Figures, Inputs, Leaf, Loss, Params, State
@@ -30,7 +31,7 @@ _CHECKED_CALLS: dict[Hashable, tuple[Task, programs.Compiled]] = {}
 
 
 def on_mesh(trained: Trained, tiling: Tiling) -> Trained:
-    return trained if tiling.mesh is None else devices.place(trained, tiling.mesh)
+    return layouts.place(trained, tiling.layout, tiling.mesh)
 
 
 def pieces_for(tiling: Tiling, rows: Rows, size: int | None = None) -> Iterator[Rows]:
@@ -112,7 +113,7 @@ def evaluate(
     """
     options = weights, loss, metrics, batch_size, mesh, key
     call = _plain_call(model, x, y) if all(option is None for option in options) else None
-    if call in _CHECKED_CALLS:
+    if call in _CHECKED_CALLS and not devices.may_be_spread(params):
         task, score = _CHECKED_CALLS[call]
         figures = score(Trained(params, state), Rows(x, y))
         if not _may_be_nan(figures["loss"]):
@@ -121,6 +122,8 @@ def evaluate(
     rows = refuse_empty(as_rows(x, y, weights, ragged=promises(task.body).mixes_rows))
     tiling = tilings.requested(batch_size, mesh, rows.arrays[0], params)
     trained = versions.for_scoring(task, Trained(params, state, checks.optional_key(key)), rows)
+    if not task.is_built_in:
+        task = dataclasses.replace(task, is_versioned=True)
     is_sound = data_checks.check_shapes(task, trained, rows)
     # Labels on the device are not copied back to be checked. A bad one makes the loss NaN, so we
     # check only then. Other metrics may read labels that the loss does not.

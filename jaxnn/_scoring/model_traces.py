@@ -91,10 +91,12 @@ def outputs_like(model: Layer, trained: Trained, x: Inputs) -> Inputs:
 
 def outputs_with_lengths(model: Layer, trained: Trained, x: Inputs) -> Inputs:
     """`outputs_like`, with the real lengths wherever they are simply those of an input."""
-    program = traces.bare(trace(model, trained, x).program)
-    inputs = dict(zip(map(id, program.invars), jax.tree.leaves(x), strict=False))
     outlines, structure = jax.tree.flatten(outputs_like(model, trained, x))
-    known = structure.unflatten(map(inputs.get, map(id, program.outvars), outlines))
+    inputs, sources = jax.tree.leaves(x), _passed_through(model, trained, x)
+    known = structure.unflatten(
+        like if source is None else inputs[source]
+        for source, like in zip(sources, outlines, strict=True)
+    )
     return jax.tree.map(
         lambda like, real: (
             padded.Padded(like.values, real.lengths) if padded.is_padded(like) else like
@@ -103,3 +105,15 @@ def outputs_with_lengths(model: Layer, trained: Trained, x: Inputs) -> Inputs:
         known,
         is_leaf=padded.is_padded,
     )
+
+
+@by_outline
+def _passed_through(model: Layer, trained: Trained, x: Inputs) -> list[int | None]:
+    """For each leaf of the outputs, the leaf of `x` that it is, if it is one."""
+    program, count = trace(model, trained, x).program, len(jax.tree.leaves(x))
+    marks = [str(i) if i < count else None for i in range(len(program.in_avals))]
+    copying = "convert_element_type", "copy"
+    sources = traces.flow(
+        program, marks, lambda name, marks, _: marks[0] if name in copying else None
+    )
+    return [None if source is None else int(source) for source in sources]

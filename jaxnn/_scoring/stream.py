@@ -1,8 +1,9 @@
 """`evaluate_batches`, for a data set that arrives batch by batch."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from jaxnn._core.resizing import with_length
 from jaxnn._core.types import Array, Figures, Inputs, Loss, Params, State, Unchecked
 from jaxnn._core.weights import in_users_units
 from jaxnn._data import batches as batching
+from jaxnn._data import shares
 from jaxnn._data.rows import Rows, as_batch
 from jaxnn._layers import structure
 from jaxnn._layers.function import Model
@@ -44,8 +46,8 @@ def evaluate_batches(
     """`evaluate` for any iterable of `(x, y)` or `(x, y, weights)`, such as a data loader.
 
     The figures are those of the whole data set, however uneven the batches. Where the model and
-    the loss have traits that allow it, the rows and the steps of a `Padded` are filled up to the
-    first batch's number or to a power of two, so few shapes are compiled. Other code gets each
+    the loss have traits that allow it, the rows and the steps of a `Padded` are filled up, so
+    few shapes are compiled. Other code gets each
     batch as it is.
 
     On a mesh that spans processes, each process passes its own share of the batches, which may be
@@ -58,32 +60,41 @@ def evaluate_batches(
     """
     task = make_task(model, loss, metrics)
     trained = Trained(params, state, checks.optional_key(key))
-    everywhere = devices.working_mesh(mesh, None)
+    everywhere = tilings.requested(batch_size, mesh, None, params)
+    tiling, rows = everywhere, checked_batches(batches, task)
     # Each process works alone on its own devices, so that uneven shares cannot wait on each other.
-    tiling = tilings.requested(batch_size, everywhere and everywhere.local_mesh, None, params)
-    if devices.spans_processes(everywhere):
+    # Sharded params need all the processes for every batch.
+    alone = everywhere.mesh if everywhere.layout is None else None
+    if devices.spans_processes(alone) and alone:
+        tiling = dataclasses.replace(everywhere, mesh=alone.local_mesh)
         trained = tiles.for_piece(trained, 2**24 * jax.process_index())
+    elif devices.spans_processes(everywhere.mesh):
+        rows = shares.of_all_processes(rows, everywhere.mesh)
     with devices.using(tiling.mesh):
-        with devices.failing_together(everywhere):
-            total = tally_batches(task, tiling, on_mesh(trained, tiling), batches)
-        total = functools.reduce(totals.add, devices.gather(total, everywhere))
+        with devices.failing_together(alone):
+            total = tally_batches(task, tiling, on_mesh(trained, tiling), rows)
+        total = functools.reduce(totals.add, devices.gather(total, alone))
         if total is None:
             raise ValueError("the data set is empty: the batches hold no rows, or are used up.")
         sums = totals.for_device(total)
         version = (
-            versions.version_of(lambda _, sums: task.figures(sums), sums)
+            versions.version_of(lambda _, sums: task.figures(sums), task.functions, sums)
             if task.user_metrics
             else None
         )
         return reported(task, tiles.finish(task, version)(sums), total.exponent)
 
 
-def tally_batches(
-    task: Task, tiling: Tiling, trained: Trained, batches: Iterable[Unchecked]
-) -> Total | None:
-    total, first, calls, may_fill = None, None, 0, False
+def checked_batches(batches: Iterable[Unchecked], task: Task) -> Iterator[Rows]:
     for number, batch in enumerate(batches):
-        rows = as_batch(f"batch {number}", batch, ragged=promises(task.body).mixes_rows)
+        yield as_batch(f"batch {number}", batch, ragged=promises(task.body).mixes_rows)
+
+
+def tally_batches(
+    task: Task, tiling: Tiling, trained: Trained, batches: Iterable[Rows]
+) -> Total | None:
+    total, first, calls, may_fill, largest = None, None, 0, False, 0
+    for number, rows in enumerate(batches):
         if not rows.size:
             continue
         if is_traced(rows.exponent):  # The host cannot line up scales that it cannot see.
@@ -94,7 +105,10 @@ def tally_batches(
                 data_checks.check_shapes(task, trained, rows)
                 may_fill = task.loss_is_rowwise and tilings.takes_filler(task.body, trained, rows.x)
             rows = with_common_length(task, trained, rows, first)
-            size = min(batching.bucket(rows.size, first.size), batching.piece_rows(rows))
+            largest = max(largest, rows.size)
+            size = min(
+                batching.filled_size(rows.size, first.size, largest), batching.piece_rows(rows)
+            )
             batch_tiling = tiling if may_fill else _as_it_is(tiling, rows)
             data_checks.check_shapes(task, trained, rows)
             data_checks.check_values(task, trained, rows)

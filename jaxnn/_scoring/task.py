@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
 
 from jaxnn._core import dead_rows, kinds, padded, sums
+from jaxnn._core.signatures import by_code
 from jaxnn._core.types import Array, Figures, Inputs, Leaf, Loss, PyTree
 from jaxnn._layers import structure
 from jaxnn._layers.activations import activate
@@ -22,7 +23,7 @@ Metrics = Iterable[str | Metric] | str | Metric | None
 Totals = dict[str, PyTree]  # Each metric's statistics, and under "loss" the sums of each term.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Task:
     """Equal tasks share compiled code."""
 
@@ -34,9 +35,27 @@ class Task:
     user_metrics: tuple[Metric, ...]
     names: tuple[str, ...]
     loss_traits: Traits | None
+    # Whether a `Version` goes with it. A rebuilt function with the same code then counts as equal.
+    is_versioned: bool = False
+
+    @property
+    def functions(self) -> Hashable:
+        return self.body, self.loss, self.user_metrics
+
+    @functools.cached_property
+    def _signature(self) -> Hashable:
+        functions = by_code(self.functions) if self.is_versioned else self.functions
+        return functions, self.head, self.loss_reads_scores, self.names, self.loss_traits
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._signature)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Task) and self._signature == other._signature
 
     def __hash__(self) -> int:
-        return hash((self.body, self.names))
+        return self._hash
 
     @functools.cached_property
     def has_user_loss(self) -> bool:

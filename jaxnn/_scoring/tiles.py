@@ -46,7 +46,9 @@ def _count_and_size(
     widths = cpu and not tiling.batch_size and forward.dense_widths(model, rows.x)
     if widths and tuning.is_better_whole(widths, rows.size):
         return 1, rows.size
-    most = tiling.batch_size or tuned_rows(model, trained, rows.x, cpu)
+    most = tiling.batch_size or tuned_rows(model, trained, rows.x, cpu) * devices.shares(
+        tiling.layout and tiling.mesh
+    )
     return tuning.even_tiles(rows.size, most, cpu=cpu)
 
 
@@ -54,7 +56,7 @@ def _scores(
     preparation: Preparation, trained: Trained, tile: Rows, number: Leaf, tiling: Tiling, cpu: bool
 ) -> tuple[Inputs, Array | None]:
     """A tile's scores, and its weights."""
-    tile = devices.split_rows(tile, tiling.mesh if tiling.exact else None)
+    tile = devices.split_rows(tile, tiling.mesh if tiling.is_unsplit else None)
     widths = forward.dense_widths(preparation.model, tile.x)
     layout = tuning.scoring_layout(widths, tile.size) if widths and cpu else "plain"
     x, weights, context = preparation.inputs(tile, key_for(trained.key, number))
@@ -142,7 +144,7 @@ def _on_shares(
         result = on_platform(trained._replace(key=key), rows)
         return sums.across_devices(result, devices.AXIS) if summed else result
 
-    if tiling.mesh is None or tiling.exact:  # An exact tile is shared out by the compiler.
+    if tiling.mesh is None or tiling.is_unsplit:
         return unpinned(on_platform, trained, rows)
     result_spec: PartitionSpec = devices.WHOLE if summed else devices.SPLIT
     specs: PyTree = {"in_specs": (devices.WHOLE, devices.SPLIT), "out_specs": result_spec}

@@ -6,7 +6,9 @@ import jax
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices, tuning
+from jaxnn._backend.layouts import Layout
 from jaxnn._core import checks
+from jaxnn._core.arrays import is_traced
 from jaxnn._core.types import Inputs, Leaf, Params
 from jaxnn._data.rows import Rows
 from jaxnn._layers.protocol import Layer
@@ -28,24 +30,34 @@ class Tiling:
         cpu: Whether they run on CPU. None: lowering will tell.
         mesh: The devices.
         exact: Whether tiles have exactly `batch_size` rows, then the rest, and never any filler.
+        layout: That of sharded params.
     """
 
     batch_size: int | None = None
     cpu: bool | None = None
     mesh: Mesh | None = None
     exact: bool = False
+    layout: Layout | None = None
+
+    @property
+    def is_unsplit(self) -> bool:
+        """Whether the compiler shares out each tile. Otherwise each device tiles its own rows."""
+        return self.exact or self.layout is not None
 
     def in_batches_of(self, size: int) -> "Tiling":
         return dataclasses.replace(self, batch_size=size, exact=True)
 
 
 def requested(batch_size: int | None, mesh: Mesh | None, x: Leaf, params: Params) -> Tiling:
-    mesh = devices.working_mesh(mesh, x)
+    layout = Layout.of(params, mesh) if jax.device_count() > 1 else None
+    mesh = devices.working_mesh(layout.mesh if layout else mesh, x)
     if mesh is not None:
         cpu: bool | None = devices.is_cpu(mesh)
     else:
-        cpu = tuning.on_cpu(x if isinstance(x, jax.Array) else params)
-    return Tiling(checks.optional_count("batch_size", batch_size), cpu, mesh)
+        cpu = tuning.on_cpu(
+            x if isinstance(x, jax.Array) and (is_traced(x) or x.committed) else params
+        )
+    return Tiling(checks.optional_count("batch_size", batch_size), cpu, mesh, layout=layout)
 
 
 def tuned_rows(model: Layer, trained: Trained, x: Inputs, cpu: bool) -> int:

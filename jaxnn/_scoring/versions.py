@@ -5,7 +5,7 @@ code again, and a digest of that trace picks the compiled program. Built-in laye
 that can change, so cheap stand-ins take their place in that trace.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxnn._core import traces
 from jaxnn._core.arrays import is_float, structs
 from jaxnn._core.outlines import by_outline
+from jaxnn._core.signatures import as_it_is
 from jaxnn._core.types import Inputs, Params, PyTree, State
 from jaxnn._data.rows import Rows
 from jaxnn._layers.calls import Call, Intercept, run_model
@@ -24,8 +25,11 @@ from jaxnn._scoring.model_traces import Trained, Version
 from jaxnn._scoring.task import Task
 
 
-def version_of(function: Callable[..., PyTree], *arguments: PyTree) -> Version:
-    """Of `function(intercept, *arguments)`, which runs any model with that `_intercept`."""
+def version_of(function: Callable[..., PyTree], owners: Hashable, *arguments: PyTree) -> Version:
+    """Of `function(intercept, *arguments)`, which runs any model with that `_intercept`.
+
+    `owners` are the user's functions themselves, for what a trace does not show.
+    """
     layers: list[Layer] = []  # The user's code may make them afresh, from values that change.
 
     def intercept(call: Call) -> Outputs:
@@ -36,7 +40,9 @@ def version_of(function: Callable[..., PyTree], *arguments: PyTree) -> Version:
 
     try:
         program = jax.make_jaxpr(lambda *arrays: function(intercept, *arrays))(*structs(arguments))
-        return Version((traces.digest(program), *layers))
+        return Version(
+            (traces.digest(program), traces.calls_back(program) and as_it_is(owners), *layers)
+        )
     except Exception:  # The real call has this error, if there is one.
         return Version(object())
 
@@ -51,7 +57,9 @@ def for_scoring(task: Task, trained: Trained, rows: Rows) -> Trained:
         metrics = task.figures(task.statistics(scores, rows.y, None)) if task.user_metrics else {}
         return task.loss_terms(scores, rows.y), metrics
 
-    return trained._replace(version=version_of(figures, trained, rows.without_filler()))
+    return trained._replace(
+        version=version_of(figures, task.functions, trained, rows.without_filler())
+    )
 
 
 def scores_with(

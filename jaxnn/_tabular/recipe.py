@@ -23,7 +23,7 @@ from jaxnn._tabular import selection
 from jaxnn._tabular.encoding import encode
 from jaxnn._tabular.families import Choices, plan
 from jaxnn._tabular.members import Candidate, Family, Problem, candidates
-from jaxnn._training.progress import bar as progress_bar
+from jaxnn._training.progress_bar import bar as progress_bar
 
 _FOLDS = 5
 

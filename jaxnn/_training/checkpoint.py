@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,28 +17,23 @@ from jaxnn._files import disk, formats, storage
 from jaxnn._layers.structure import places
 from jaxnn._layers.wrappers import LowPrecision
 from jaxnn._training import fingerprint, probes
+from jaxnn._training.carry import Carry, without_frozen
 from jaxnn._training.feeds import History, Position
-from jaxnn._training.jobs import Job
 from jaxnn._training.options import Options
-from jaxnn._training.plan import Run
-from jaxnn._training.results import kept_weights
-from jaxnn._training.stream import Stream
+from jaxnn._training.results import kept_weights, loader_blocks
+from jaxnn._training.trainer import Trainer
 
 
-def _parts(run: Run) -> dict[str, PyTree]:
-    """A run under the names of `formats.RUN_PARTS`."""
-    now, terms = run.train_state, dict(run.epoch_loss)
-    trees = (
-        *(now.params, now.state, now.opt_state, now.key, now.step, run.shuffle_key, run.setting),
-        *(run.best, run.best_loss, run.best_epoch, run.epochs_run, terms.pop("loss")),
-        *(run.stopped, run.failed, terms, run.first_epoch, run.average, run.weights_seen),
-    )
-    return dict(zip(formats.RUN_PARTS, trees, strict=True))
+def _parts(carry: Carry) -> dict[str, PyTree]:
+    """A carry under the names of `formats.RUN_PARTS`."""
+    now, terms = carry.train_state, dict(carry.epoch_sums)
+    parts = carry._asdict() | vars(now) | {"epoch_loss": terms.pop("loss"), "epoch_terms": terms}
+    return {name: parts[name] for name in formats.RUN_PARTS}
 
 
-def _tensor_names(run: Run, prefix: str) -> list[str]:
-    """The name of each leaf, in the run's own order."""
-    leaves, structure = jax.tree.flatten(run)
+def _tensor_names(carry: Carry, prefix: str) -> list[str]:
+    """The name of each leaf, in the carry's own order."""
+    leaves, structure = jax.tree.flatten(carry)
     numbered = _parts(jax.tree.unflatten(structure, range(len(leaves))))
     names = {
         number: f"{prefix}{part}/{i}"
@@ -51,43 +47,39 @@ def _prefix(number: int) -> str:
     return f"job{number}/" if number else ""
 
 
+class _Stored(NamedTuple):
+    """What the file has for one trainer."""
+
+    record: formats.JobRecord
+    tensors: dict[str, Leaf]  # Without their prefix.
+    version: int
+
+    @property
+    def position(self) -> Position:
+        return Position(int(self.record["epoch"]), int(self.record["step"]))
+
+
 class Checkpoint:
-    def __init__(self, path: Path, jobs: Sequence[Job], options: Options) -> None:
-        self.path, self.jobs, self.options, self.mesh = path, jobs, options, jobs[0].plan.mesh
+    def __init__(self, path: Path, trainers: Sequence[Trainer], options: Options) -> None:
+        self.path, self.trainers, self.options = path, trainers, options
+        self.mesh = trainers[0].config.mesh
         self.writes = not devices.spans_processes(self.mesh) or jax.process_index() == 0
         self.identities: list[formats.Identity] = []
         self.doubt: str | None = None
 
     def open(self, stack: contextlib.ExitStack) -> None:
-        """Claims the file until `stack` closes, and moves the jobs to where it has them."""
-        unwritable, exact = None, [fingerprint.exact(job, self.options) for job in self.jobs]
-        starts = [(job.start, Position(0, 0), History()) for job in self.jobs]
+        """Claims the file until `stack` closes, and moves the trainers to where it has them."""
         with devices.failing_together(self.mesh):
-            if not os.path.isdir(os.path.dirname(os.path.realpath(self.path))):
-                raise FileNotFoundError(f"the folder of the checkpoint {self.path} does not exist.")
-            try:
-                if self.writes:
-                    stack.enter_context(disk.claiming(self.path))
-            except OSError as error:
-                unwritable = error
-            if os.path.exists(self.path):
-                with storage.read(self.path, "checkpoint") as file:
-                    starts = self._read(file, exact)
-            # A finished run needs no more than to be read.
-            if unwritable and any(
-                at.epoch < self.options.epochs and not np.all(runs.stopped)
-                for runs, at, _ in starts
-            ):
-                raise unwritable
-        positions = devices.gather([position for _, position, _ in starts], self.mesh)
-        if any(own != positions[0] for own in positions):
+            stored = self._claim_and_read(stack)
+        self.written = [entry.position if entry else Position(0, 0) for entry in stored]
+        seen = devices.gather([entry and entry.position for entry in stored], self.mesh)
+        if any(positions != seen[0] for positions in seen):
             raise ValueError(f"the processes must all see the same file at {self.path}.")
-        self.identities = self.identities or [
-            _identity(*own) for own in zip(self.jobs, exact, strict=True)
-        ]
-        for job, start in zip(self.jobs, starts, strict=True):
-            job.resume(*start)
-        self.written = positions[0]
+        with storage.explaining(self.path, "checkpoint"):
+            for trainer, entry in zip(self.trainers, stored, strict=True):
+                self.identities.append(
+                    self._resume(trainer, entry) if entry else _identity(trainer)
+                )
         if self.doubt:
             checks.warn(
                 f"{os.fspath(self.path)} was written {self.doubt}, so the model, loss and "
@@ -95,64 +87,71 @@ class Checkpoint:
                 "unnoticed."
             )
 
-    def write(self) -> None:
-        """Every process calls this with the same values, and the first one writes."""
-        positions = [job.now.position for job in self.jobs]
-        if positions <= self.written:  # The file has come as far already.
-            return
-        records, tensors = [], dict[str, Leaf]()
-        for number, (job, identity) in enumerate(zip(self.jobs, self.identities, strict=True)):
-            runs, (epoch, step) = job.runs(), job.now.position
-            names = _tensor_names(runs, _prefix(number))
-            tensors |= zip(names, map(key_bits, jax.tree.leaves(runs)), strict=True)
-            tensors |= {f"{_prefix(number)}history/{k}": v for k, v in job.history().items()}
-            exponent = job.feed.exponent if isinstance(job.feed, Stream) else None
-            records.append(
-                formats.JobRecord(
-                    identity=identity, epoch=epoch, step=step, weight_exponent=exponent
-                )
-            )
-        with devices.failing_together(self.mesh):
+    def _claim_and_read(self, stack: contextlib.ExitStack) -> Sequence[_Stored | None]:
+        if not os.path.isdir(os.path.dirname(os.path.realpath(self.path))):
+            raise FileNotFoundError(f"the folder of the checkpoint {self.path} does not exist.")
+        unwritable = None
+        try:
             if self.writes:
-                storage.write(
-                    self.path, "checkpoint", formats.CheckpointRecord(jobs=records), tensors
-                )
-        self.written = positions
+                stack.enter_context(disk.claiming(self.path))
+        except OSError as error:
+            unwritable = error
+        stored = self._read() if os.path.exists(self.path) else None
+        is_finished = stored and all(
+            entry.position.epoch >= self.options.epochs or entry.tensors["stopped/0"].all()
+            for entry in stored
+        )
+        if unwritable and not is_finished:  # A finished run needs no more than to be read.
+            raise unwritable
+        return stored or [None] * len(self.trainers)
 
-    def _read(self, file: storage.Reader, exact: list[Json]) -> list[tuple[Run, Position, History]]:
-        tensors, records, found = file.tensors(), file.record["jobs"], []
-        if len(records) != len(self.jobs):
-            raise _another("number of models or folds")
-        for number, (job, record) in enumerate(zip(self.jobs, records, strict=True)):
-            stored: formats.Identity = record["identity"]
-            identity = self._compared(job, exact[number], stored)
-            position = Position(int(record["epoch"]), int(record["step"]))
-            if position > (self.options.epochs, 0):
-                raise ValueError(
-                    f"it is already past epochs={self.options.epochs}, with {position.epoch} done. "
-                    "Ask for more."
-                )
-            runs = _restored(job.start, tensors, _prefix(number))
-            # Format 1 drew the first params of a sweep with rbg keys in a way that was wrong.
-            if file.version > 1 or not job.plan.group or key_bits(runs.shuffle_key).shape[-1] == 2:
-                _compare_starts(job, identity, stored, runs)
-            identity["start"] = stored["start"]
-            identity["start_positive"] = stored["start_positive"]
-            self.identities.append(identity)
-            if isinstance(job.feed, Stream):
-                job.feed.exponent = record["weight_exponent"]
-            folder = f"{_prefix(number)}history/"
-            history = {
-                k.removeprefix(folder): v for k, v in tensors.items() if k.startswith(folder)
-            }
-            found.append((runs, position, history))
-        return found
+    def _read(self) -> list[_Stored]:
+        with storage.read(self.path, "checkpoint") as file:
+            tensors, records = file.tensors(), file.record["jobs"]
+            if len(records) != len(self.trainers):
+                raise _another("number of models or folds")
+            stored = []
+            for number, record in enumerate(records):
+                prefix = _prefix(number)
+                mine = {
+                    k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)
+                }
+                stored.append(_Stored(record, mine, file.version))
+                if "stopped/0" not in mine or stored[-1].position < (0, 0):
+                    raise ValueError("its record is damaged.")
+            return stored
 
-    def _compared(self, job: Job, exact: Json, stored: formats.Identity) -> formats.Identity:
+    def _resume(self, trainer: Trainer, stored: _Stored) -> formats.Identity:
+        theirs = stored.record["identity"]
+        identity = self._compared(trainer, theirs)
+        if stored.position > (self.options.epochs, 0):
+            raise ValueError(
+                f"it is already past epochs={self.options.epochs}, with {stored.position.epoch} "
+                "done. Ask for more."
+            )
+        carry = _restored(trainer.whole_carry(), stored.tensors)
+        # Format 1 drew the first params of a sweep with rbg keys in a way that was wrong.
+        has_rbg_keys = trainer.config.group and key_bits(carry.shuffle_key).shape[-1] != 2
+        if stored.version > 1 or not has_rbg_keys:
+            _compare_starts(trainer, identity, theirs, carry)
+        if blocks := loader_blocks(trainer):
+            start = stored.record.get("stream_start", [0, 0])
+            blocks.resume(start[0], start[1], stored.record["weight_exponent"])
+        history: History = {
+            name.removeprefix("history/"): figures
+            for name, figures in stored.tensors.items()
+            if name.startswith("history/")
+        }
+        trainer.resume(without_frozen(carry, trainer.frozen_params), stored.position, history)
+        identity["start"], identity["start_positive"] = theirs["start"], theirs["start_positive"]
+        return identity
+
+    def _compared(self, trainer: Trainer, stored: formats.Identity) -> formats.Identity:
+        exact = fingerprint.exact(trainer, trainer.whole_carry())
         for name in exact | stored["exact"]:
             if exact.get(name) != stored["exact"].get(name):
                 raise _another(name)
-        identity = _identity(job, exact, stored)
+        identity = _identity(trainer, exact, stored)
         if identity["environment"] == stored["environment"]:
             ours, theirs = identity["digests"], stored["digests"]
             changed = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
@@ -161,7 +160,8 @@ class Checkpoint:
             others = ", ".join(name for name in now if before.get(name) != now[name])
             self.doubt = f"with another {others}" if before else "by an earlier jaxnn"
             # Where 16-bit results are rounded depends on the versions.
-            is_coarse = any(isinstance(p.layer, LowPrecision) for p in places(job.plan.task.body))
+            layers = (place.layer for place in places(trainer.config.task.body))
+            is_coarse = any(isinstance(layer, LowPrecision) for layer in layers)
             tolerances = {"model's function": 3e-2} if is_coarse else {}
             changed = [
                 name
@@ -172,53 +172,93 @@ class Checkpoint:
             raise _another(changed[0])
         return identity
 
+    def write(self) -> None:
+        """Every process calls this with the same values, and the first one writes."""
+        positions = [trainer.position for trainer in self.trainers]
+        if positions <= self.written:  # The file has come as far already.
+            return
+        records, tensors = [], dict[str, Leaf]()
+        for number, (trainer, identity) in enumerate(
+            zip(self.trainers, self.identities, strict=True)
+        ):
+            carry, prefix = trainer.whole_carry(), _prefix(number)
+            arrays = (devices.to_host(key_bits(leaf)) for leaf in jax.tree.leaves(carry))
+            tensors |= zip(_tensor_names(carry, prefix), arrays, strict=True)
+            tensors |= {f"{prefix}history/{name}": v for name, v in trainer.history().items()}
+            epoch, step = trainer.position
+            record = formats.JobRecord(
+                identity=identity, epoch=epoch, step=step, weight_exponent=None
+            )
+            if blocks := loader_blocks(trainer):
+                record["weight_exponent"] = blocks.exponent
+                record["stream_start"] = [
+                    blocks.loader.earlier_epochs,
+                    blocks.loader.earlier_batches,
+                ]
+            records.append(record)
+        with devices.failing_together(self.mesh):
+            if self.writes:
+                storage.write(
+                    self.path, "checkpoint", formats.CheckpointRecord(jobs=records), tensors
+                )
+        self.written = positions
 
-def _identity(job: Job, exact: Json, stored: formats.Identity | None = None) -> formats.Identity:
-    plan, now, environment = job.plan, job.start.train_state, fingerprint.environment()
-    first = job.start if plan.group is None else jax.tree.map(lambda leaf: leaf[0], job.start)
-    rows = fingerprint.example(job, stored["example"] if stored else None)
-    start, start_positive = fingerprint.sketches(now.params, now.state)
-    same_place = stored and stored["environment"] == environment
+
+def _identity(
+    trainer: Trainer, exact: Json = None, stored: formats.Identity | None = None
+) -> formats.Identity:
+    config, carry, environment = trainer.config, trainer.whole_carry(), fingerprint.environment()
+    first = carry if config.group is None else jax.tree.map(lambda leaf: leaf[0], carry)
+    rows = fingerprint.example(trainer, stored["example"] if stored else None)
+    start, start_positive = fingerprint.sketches(carry.train_state.params, carry.train_state.state)
+    is_same_place = stored and stored["environment"] == environment
     return formats.Identity(
-        exact=exact,
+        exact=exact or fingerprint.exact(trainer, carry),
         start=start,
         start_positive=start_positive,
         environment=environment,
-        digests=fingerprint.digests(plan, first, rows),
-        probes=stored["probes"] if stored and same_place else probes.probes(plan, first, rows),
-        example=None if plan.rows else [list(array.shape) for array in rows.arrays],
+        digests=fingerprint.digests(trainer, first, rows),
+        probes=stored["probes"] if stored and is_same_place else probes.probes(config, first, rows),
+        example=None if config.rows else [list(array.shape) for array in rows.arrays],
     )
 
 
 def _compare_starts(
-    job: Job, identity: formats.Identity, stored: formats.Identity, runs: Run
+    trainer: Trainer, identity: formats.Identity, stored: formats.Identity, carry: Carry
 ) -> None:
-    def known() -> Iterator[Sequence[Json]]:
+    def accepted() -> Iterator[Sequence[Json]]:
         yield stored["start"], stored["start_positive"] or identity["start_positive"]
         # Passing a run's own result back in, to go on from it, names the same run.
-        yield fingerprint.sketches(runs.train_state.params, runs.train_state.state)
-        yield fingerprint.sketches(*kept_weights(job.plan, runs))
+        yield fingerprint.sketches(carry.train_state.params, carry.train_state.state)
+        yield fingerprint.sketches(*kept_weights(trainer.config, carry))
 
     ours = identity["start"], identity["start_positive"]
-    if not any(all(map(probes.agree, ours, theirs)) for theirs in known()):
+    if not any(all(map(probes.agree, ours, theirs)) for theirs in accepted()):
         raise _another("set of starting params or state")
 
 
-def _restored(start: Run, tensors: dict[str, Leaf], prefix: str) -> Run:
-    """The file's run, with the types and the placement of `start`."""
-    went_on = f"{prefix}first_epoch/0" in tensors
-    start = start._replace(first_epoch=start.epochs_run if went_on else None)
-    names, (leaves, structure) = _tensor_names(start, prefix), jax.tree.flatten(start)
-    parts = tuple(f"{prefix}{part}/" for part in formats.RUN_PARTS)
-    found = {name: tensor.shape for name, tensor in tensors.items() if name.startswith(parts)}
-    if found != {name: key_bits(leaf).shape for name, leaf in zip(names, leaves, strict=True)}:
+def _restored(start: Carry, tensors: dict[str, Leaf]) -> Carry:
+    """The file's carry, with the types and the placement of `start`."""
+    names, (leaves, structure) = _tensor_names(start, ""), jax.tree.flatten(start)
+    # What the files of earlier releases lack.
+    tensors = {"first_epoch/0": np.zeros(start.first_epoch.shape, np.int32)} | tensors
+    for name in names:
+        if name.startswith("evaluation_state/") and name not in tensors:
+            tensors[name] = tensors.get(name.removeprefix("evaluation_"), np.zeros(0))
+    parts = tuple(f"{part}/" for part in formats.RUN_PARTS)
+    shapes = {name: tensor.shape for name, tensor in tensors.items() if name.startswith(parts)}
+    if shapes != {name: key_bits(leaf).shape for name, leaf in zip(names, leaves, strict=True)}:
         raise _another("optimizer")
 
     def restored(name: str, like: Array) -> Array:
-        array = jnp.array(tensors[name], key_bits(like).dtype)
-        if is_key(like):
-            array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
-        return jax.device_put(array, like.sharding) if like.committed else array
+        bits = key_bits(like)
+        array = np.array(tensors[name], bits.dtype)
+        array = devices.put(array, bits.sharding) if bits.committed else jnp.asarray(array)
+        return (
+            jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+            if is_key(like)
+            else array
+        )
 
     return jax.tree.unflatten(structure, map(restored, names, leaves))
 

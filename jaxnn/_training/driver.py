@@ -9,97 +9,111 @@ import jax
 
 from jaxnn._backend import devices
 from jaxnn._core.types import Unchecked
-from jaxnn._training import progress
+from jaxnn._training import progress_bar
 from jaxnn._training.checkpoint import Checkpoint
-from jaxnn._training.jobs import Job, Progress, joint_history
 from jaxnn._training.options import Options, StopTraining
+from jaxnn._training.results import joint_history
+from jaxnn._training.trainer import Trainer
 
 _CHECKPOINT_SECONDS = 30
 Result = TypeVar("Result")
 
 
 class _Diverged(Exception):
-    pass
+    """Its argument is the epoch in which that showed."""
 
 
-def train(jobs: Sequence[Job], options: Options, finish: Callable[[], Result]) -> Result:
-    """Trains the jobs to the end, and returns `finish()`. An error has that as its `.result`."""
+def train(trainers: Sequence[Trainer], options: Options, result: Callable[..., Result]) -> Result:
+    """Trains to the end, and returns `result()`. An error has that as its `.result`.
+
+    `result(copy=True)` must stay valid while training goes on.
+    """
     with contextlib.ExitStack() as stack:
         checkpoint = None
         if options.checkpoint is not None:
-            checkpoint = Checkpoint(options.checkpoint, jobs, options)
+            checkpoint = Checkpoint(options.checkpoint, trainers, options)
             checkpoint.open(stack)
-        rounds = _Rounds(
-            jobs, options, checkpoint, stack.enter_context(_progress_bar(jobs, options))
-        )
+        bar = stack.enter_context(_progress_bar(trainers, options))
+        driver = _Driver(trainers, options, checkpoint, bar, result)
         try:
-            rounds.run()
+            driver.run()
         except StopTraining:
-            rounds.rewind()
-            rounds.save()
-        except _Diverged as seen:
-            epoch = min(seen.args[0], options.epochs - 1)
+            driver.save()
+        except _Diverged as diverged:
+            epoch = min(diverged.args[0], options.epochs - 1)
             error: Unchecked = FloatingPointError(
                 f"training diverged in epoch {epoch} (counting from 0): a loss, the "
                 "monitored figure or the params are not finite. Lower the learning rate, "
                 "standardize the features or clip the gradients. This error's .result is the run "
                 "up to its last finite epoch."
             )
-            error.result = finish()
+            error.result = result()
             raise error from None
         except (KeyboardInterrupt, Exception) as cause:
-            if not devices.spans_processes(jobs[0].plan.mesh):  # The others would not join in.
-                rounds.rewind()
-                vars(cause)["result"] = finish()
-                if isinstance(cause, KeyboardInterrupt):
-                    rounds.save()
+            if not devices.spans_processes(driver.mesh):  # The others might not join in.
+                for trainer in trainers:
+                    trainer.go_back()
+                vars(cause)["result"] = result()
+                with contextlib.suppress(OSError):  # The first error is the one to show.
+                    driver.save()
             raise
-    return finish()
+    return result()
 
 
-class _Rounds:
-    """Takes all jobs to the same epoch, reports, and goes on.
+class _Driver:
+    """Trains in rounds: all trainers go to the same epoch, which is then reported.
 
-    A round may hold many epochs. To end within one, the jobs go back to its start and take the
-    same steps again, which give the same bits.
+    Where the user's code hears of each epoch, a round is one epoch. So whatever ends training,
+    the result is the very state that was reported last.
     """
 
     def __init__(
-        self, jobs: Sequence[Job], options: Options, checkpoint: Checkpoint | None, bar: Unchecked
+        self,
+        trainers: Sequence[Trainer],
+        options: Options,
+        checkpoint: Checkpoint | None,
+        bar: Unchecked,
+        result: Callable[..., object],
     ) -> None:
-        self.jobs, self.options, self.checkpoint, self.bar = jobs, options, checkpoint, bar
-        going = [job.now.position.epoch for job in jobs if not job.has_stopped]
+        self.trainers, self.options, self.checkpoint = trainers, options, checkpoint
+        self.bar, self.result, self.mesh = bar, result, trainers[0].config.mesh
+        going = [trainer.position.epoch for trainer in trainers if not trainer.has_stopped]
         self.epoch = min(going, default=options.epochs)  # How many are whole, finite and reported.
-        self.kept, self.saved_at = [job.now for job in jobs], time.monotonic()
+        self.has_listeners = any(
+            devices.gather(bool(options.on_report or options.on_epoch), self.mesh)
+        )
+        self.saved_at = time.monotonic()
 
     def run(self) -> None:
         epochs, every = self.options.epochs, self.options.checkpoint_every
-        while going := [job for job in self.jobs if job.is_before(epochs)]:
-            span = max(
-                1, min(job.budget // job.plan.steps if job.plan.steps else 1 for job in going)
-            )
-            goal = min(
-                epochs, self.epoch + span, (self.epoch // every + 1) * every if every else epochs
-            )
-            for job in going:
-                while job.is_before(goal):
-                    self.bar.update(job.advance(goal))
-                    if job.is_before(goal) and self._is_time_to_save():
+        while going := [trainer for trainer in self.trainers if trainer.is_before(epochs)]:
+            goal = self._next_goal(going)
+            for trainer in going:
+                while trainer.is_before(goal):
+                    self.bar.update(trainer.advance(goal))
+                    if trainer.is_before(goal) and self._is_time_to_save():
                         self.save()
-            if self.jobs[0].has_diverged:
-                seen = int(devices.to_host(self.jobs[0].now.runs.epochs_run))
-                self._report(self._back_to_finite(self.jobs[0], seen))
-                raise _Diverged(seen)
-            self._report(min(goal, max(job.now.position.epoch for job in self.jobs)))
-            self.kept = [job.now for job in self.jobs]
-            done = not any(job.is_before(epochs) for job in self.jobs)
-            if done or (every and self.epoch % every == 0) or self._is_time_to_save():
+            if self.trainers[0].has_diverged:
+                raise _Diverged(self._back_to_finite(self.trainers[0]))
+            for trainer in self.trainers:
+                trainer.mark()
+            self._report(min(goal, max(trainer.position.epoch for trainer in self.trainers)))
+            is_done = not any(trainer.is_before(epochs) for trainer in self.trainers)
+            if is_done or (every and self.epoch % every == 0) or self._is_time_to_save():
                 self.save()
+
+    def _next_goal(self, going: Sequence[Trainer]) -> int:
+        """As many epochs ahead as fit in a call, but not past a report or a checkpoint."""
+        fitting = min(t.budget // t.config.steps if t.config.steps else 1 for t in going)
+        goal = min(self.options.epochs, self.epoch + (1 if self.has_listeners else max(1, fitting)))
+        if every := self.options.checkpoint_every:
+            goal = min(goal, (self.epoch // every + 1) * every)
+        return goal
 
     def _is_time_to_save(self) -> bool:
         if self.checkpoint is None or self.options.checkpoint_every:
             return False
-        unsaved = devices.gather(time.monotonic() - self.saved_at, self.jobs[0].plan.mesh)[0]
+        unsaved = devices.gather(time.monotonic() - self.saved_at, self.mesh)[0]
         return bool(unsaved >= _CHECKPOINT_SECONDS)
 
     def save(self) -> None:
@@ -107,47 +121,56 @@ class _Rounds:
             self.checkpoint.write()
             self.saved_at = time.monotonic()
 
-    def rewind(self) -> None:
-        """Puts the jobs at the end of the last epoch that was reported."""
-        for job, kept in zip(self.jobs, self.kept, strict=True):
-            _go_to(job, kept, self.epoch)
+    def _back_to_finite(self, trainer: Trainer) -> int:
+        """Leaves the trainer at its last finite epoch, and returns the epoch that failed.
 
-    def _back_to_finite(self, job: Job, epoch: int) -> int:
-        epoch -= job.now.position == (epoch, 0)  # Its last step broke the params.
-        while job.has_diverged:
-            _go_to(job, self.kept[0], epoch)
-            if epoch <= self.epoch:
-                break
-            epoch -= job.has_diverged
-        return epoch
+        If that lies within the round, its epochs are taken again. Nobody has heard of them yet, so
+        it does no harm if their bits differ.
+        """
+        failed_in = goal = int(devices.to_host(trainer.carry.epochs_run))
+        if trainer.position == (goal, 0):  # The last step of the epoch before broke the params.
+            goal -= 1
+        while True:
+            trainer.go_back()
+            while trainer.is_before(goal):
+                trainer.advance(goal)
+            if not trainer.has_diverged or goal <= self.epoch:
+                return failed_in
+            goal -= 1
 
     def _report(self, end: int) -> None:
-        first, on_report = self.epoch, self.options.on_report
-        if end > first and (on_report is not None or not self.bar.disable):
-            figures = joint_history(self.jobs, self.options.validation is not None, first, end)
-            scalars = {name: f"{own[-1]:.4g}" for name, own in figures.items() if own.ndim == 1}
-            if not self.bar.disable:
-                self.bar.set_postfix(scalars, refresh=False)
-            for i in range(end - first):
-                self.epoch = first + i + 1
-                one = {k: float(v[i]) if v.ndim == 1 else v[i].copy() for k, v in figures.items()}
-                if on_report is not None:
-                    on_report(first + i, one)
-        self.epoch = max(first, end)
+        if end <= self.epoch:
+            return
+        self.epoch = end
+        if not self.has_listeners and self.bar.disable:
+            return
+        history = joint_history(self.trainers, end - 1, end)
+        figures = {name: v[0].copy() if v.ndim > 1 else float(v[0]) for name, v in history.items()}
+        if not self.bar.disable:
+            scalars = {name: f"{v:.4g}" for name, v in figures.items() if isinstance(v, float)}
+            self.bar.set_postfix(scalars, refresh=False)
+        if self.has_listeners:
+            self._tell_listeners(end - 1, figures)
+
+    def _tell_listeners(self, epoch: int, figures: dict[str, Unchecked]) -> None:
+        on_report, on_epoch, stops = self.options.on_report, self.options.on_epoch, False
+        # Every process must help to make the result, if one of them asks for it.
+        result = self.result(copy=True) if any(devices.gather(bool(on_epoch), self.mesh)) else None
+        with devices.failing_together(self.mesh):
+            for listener, arguments in ((on_report, (epoch, figures)), (on_epoch, (result,))):
+                try:
+                    if listener is not None:
+                        listener(*arguments)
+                except StopTraining:
+                    stops = True
+        if any(devices.gather(stops, self.mesh)):
+            raise StopTraining
 
 
-def _go_to(job: Job, earlier: Progress, epoch: int) -> None:
-    if job.now.position != (epoch, 0) or job.has_diverged:
-        job.now = earlier
-        while job.is_before(epoch):
-            job.advance(epoch)
-
-
-def _progress_bar(jobs: Sequence[Job], options: Options) -> Unchecked:
-    shown = options.progress
-    if devices.spans_processes(jobs[0].plan.mesh) and jax.process_index() > 0:
-        shown = False
-    steps = [job.plan.steps or options.steps_per_epoch or 0 for job in jobs]
-    positions = (job.now.position for job in jobs)
+def _progress_bar(trainers: Sequence[Trainer], options: Options) -> Unchecked:
+    is_first = not devices.spans_processes(trainers[0].config.mesh) or jax.process_index() == 0
+    steps = [trainer.config.steps or options.steps_per_epoch or 0 for trainer in trainers]
+    positions = (trainer.position for trainer in trainers)
     done = sum(at.epoch * count + at.step for at, count in zip(positions, steps, strict=True))
-    return progress.bar(shown, total=options.epochs * sum(steps) or None, initial=done, unit="step")
+    total = options.epochs * sum(steps) or None
+    return progress_bar.bar(is_first and options.progress, total=total, initial=done, unit="step")

@@ -1,119 +1,164 @@
-"""What happens to one run in a step, and at the end of an epoch."""
+"""What happens to one run's carry in a step, and at the end of an epoch."""
 
-import math
+import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend import devices
-from jaxnn._core import checks, padded, sums
+from jaxnn._backend import devices, tuning
+from jaxnn._core import sums
 from jaxnn._core.arrays import select, widen
-from jaxnn._core.errors import naming
-from jaxnn._core.types import Array, Figures, Params
-from jaxnn._data.rows import Rows, as_rows
-from jaxnn._losses import means
-from jaxnn._scoring import passes
+from jaxnn._core.types import Array, Figures, State
+from jaxnn._data.rows import Rows
+from jaxnn._layers.calls import run_model
+from jaxnn._losses.means import LossSums
 from jaxnn._scoring.model_traces import Trained
+from jaxnn._scoring.passes import Preparation
 from jaxnn._scoring.task import Totals
-from jaxnn._training import optimizers
-from jaxnn._training.options import Augment
-from jaxnn._training.plan import AUGMENT_STREAM, VALIDATION_STREAM, Plan, Run, evaluation_params
+from jaxnn._training import optimizers, user_code
+from jaxnn._training.carry import (
+    AUGMENT_STREAM,
+    VALIDATION_STREAM,
+    Average,
+    Carry,
+    Constants,
+    LoopConfig,
+    evaluation_weights,
+)
 from jaxnn._training.state import TrainState, trainable
-from jaxnn._training.step import take_step
+from jaxnn._training.step import Step, in_form_of, take_step
 
 
-def augmented(augment: Augment, batch: Rows, key: Array, whole_rows: bool = True) -> Rows:
-    x, y = padded.cleaned(batch[:2])
-    if (donor := passes.live_row(batch)) is not None:  # It may mix rows, and a dead one may be NaN.
-        x, y = passes.without_dead_rows((x, y), batch.weights, donor[:2], whole=whole_rows)
-    result = augment(key, x, y)
-    if not (isinstance(result, tuple) and len(result) == 2):
-        raise TypeError(f"augment must return (x, y), but gave a {type(result).__name__}.")
-    with naming("after augment"):
-        new = as_rows(*result, ragged=batch.is_ragged)
-        checks.shape("the rows", (new.size,), (batch.size,))
-    return batch._replace(x=new.x, y=new.y)
+def one_step(config: LoopConfig, carry: Carry, constants: Constants, batch: Rows) -> Carry:
+    old, optimizer = carry.train_state, config.make_optimizer(carry.setting)
+    key, batch = config.key_for(old.key, old.step), devices.split_rows(batch, config.row_mesh)
+    if config.augment is not None:
+        augment_key = jax.random.fold_in(key, AUGMENT_STREAM)
+        batch = user_code.augmented(config.augment, batch, augment_key, config.keeps_dead_rows)
 
-
-def one_step(plan: Plan, run: Run, batch: Rows, mean_weight: Array | None) -> Run:
-    old = run.train_state
-    key, batch = plan.key_for(old.key, old.step), devices.split_rows(batch, plan.row_mesh)
-    if plan.augment is not None:
-        batch = augmented(
-            plan.augment, batch, jax.random.fold_in(key, AUGMENT_STREAM), not plan.keeps_dead_rows
-        )
-
-    def divisor(losses: means.LossSums) -> Array:
-        """The live entries times the mean live weight, so that a weight means one thing."""
-        parts = losses.stacked
-        if run.weights_seen is not None:
-            weight, count = run.weights_seen[0].astype(parts.dtype) + parts[1:]
-            return parts[2] * sums.ratio(weight, count, empty=0.0)
-        return parts[1] if mean_weight is None else parts[2] * mean_weight.astype(parts.dtype)
-
-    new, parts = take_step(
-        plan.objective, plan.make_optimizer(run.setting), old, batch, key, divisor
+    divisor = functools.partial(_divisor, carry, constants)
+    step = take_step(config.objective, optimizer, old, batch, key, divisor)
+    is_counted = (step.train_state.step != old.step) & ~optimizers.did_skip(
+        old.opt_state, step.train_state.opt_state
     )
-    parts = {name: own.stacked.astype(run.best_loss.dtype) for name, own in parts.items()}
-    moved = new.step != old.step
-    if (skips := optimizers.skipped(new.opt_state)) is not None:
-        moved &= skips == optimizers.skipped(old.opt_state)
-        parts = {name: jnp.where(moved, own, 0) for name, own in parts.items()}
-    total = {name: sums.add_to_total(run.epoch_loss[name], parts[name][:2]) for name in parts}
-    average = run.average and select(moved, _averaged(plan, run.average, new), run.average)
-    if plan.group is not None:  # A single run leaves the loop instead of freezing.
-        going = ~run.stopped & jnp.isfinite(total["loss"][0][0])
-        new, average = select(going, (new, average), (old, run.average))
-    seen = run.weights_seen and sums.add_to_total(run.weights_seen, parts["loss"][1:])
-    return run._replace(train_state=new, epoch_loss=total, average=average, weights_seen=seen)
+    is_update = is_counted & optimizers.did_update(step.train_state.opt_state)
+
+    new = carry._replace(train_state=_after_step(config, step.train_state, is_update))
+    if carry.average is not None:
+        average = _averaged(constants, carry.average, new.train_state)
+        new = new._replace(average=select(is_update, average, carry.average))
+    if carry.evaluation_state is not None:
+        statistics = _evaluation_statistics(config, new, batch, key)
+        new = new._replace(evaluation_state=select(is_counted, statistics, carry.evaluation_state))
+    totals = _with_sums(config, carry, step, is_counted)
+    if config.group is not None:  # A single run leaves the loop instead of freezing.
+        going = ~carry.stopped & jnp.isfinite(totals.epoch_sums["loss"][0][0])
+        new = select(going, new, carry)
+    return new._replace(epoch_sums=totals.epoch_sums, weights_seen=totals.weights_seen)
 
 
-def _averaged(plan: Plan, average: tuple[Params, Array], now: TrainState) -> tuple[Params, Array]:
-    """The exponential average over the steps so far, whose weights sum to 1."""
-    assert plan.ema is not None
-    steps, log_decay = average[1] + 1, math.log(plan.ema) if plan.ema else -math.inf
-    share = (1 - plan.ema) / -jnp.expm1(steps.astype(float) * log_decay)
+def _divisor(carry: Carry, constants: Constants, losses: LossSums) -> Array:
+    """The live entries times the mean live weight, so that a weight means one thing in any batch."""
+    dtype = losses.stacked.dtype
+    if carry.weights_seen is not None:
+        weight, count = carry.weights_seen[0].astype(dtype) + losses.weight_and_count
+        return losses.count * sums.ratio(weight, count, empty=0.0)
+    if constants.mean_weight is None:
+        return losses.weight
+    return losses.count * constants.mean_weight.astype(dtype)
+
+
+def _after_step(config: LoopConfig, now: TrainState, is_update: Array) -> TrainState:
+    if config.after_step is None:
+        return now
+    params = config.after_step(now.params, optimizers.updates_so_far(now.opt_state, now.step))
+    return dataclasses.replace(
+        now, params=select(is_update, in_form_of(params, now.params), now.params)
+    )
+
+
+def _averaged(constants: Constants, average: Average, now: TrainState) -> Average:
+    """The exponential average over the updates so far, whose weights sum to 1."""
+    steps = average.steps + 1
+    share = constants.ema_rate / -jnp.expm1(steps.astype(float) * constants.log_ema_decay)
     latest = optimizers.evaluation_params(now.opt_state, trainable(now.params, now.frozen))
-    return jax.tree.map(
-        lambda a, p: a + share.astype(a.dtype) * (widen(p) - a), average[0], latest
-    ), steps
-
-
-def for_validation(plan: Plan, run: Run) -> Trained:
-    key = plan.key_for(run.shuffle_key, VALIDATION_STREAM)
-    return Trained(evaluation_params(run), run.train_state.state, key, plan.objective.version)
-
-
-def close(plan: Plan, run: Run, validation: Totals | None) -> tuple[Run, Figures]:
-    """Works out the epoch's figures, and whether the run goes on."""
-    figures = {name: means.LossSums(total[0]).mean for name, total in run.epoch_loss.items()}
-    if validation is not None:
-        figures |= {f"val_{name}": widen(v) for name, v in plan.task.figures(validation).items()}
-    watched = plan.sign * figures[plan.watched or "loss"].astype(run.best_loss.dtype)
-    sound = jnp.isfinite(figures["loss"]) & jnp.isfinite(figures.get("val_loss", 0.0))
-    sound &= ~run.stopped & ~jnp.isnan(watched)
-    if (skips := optimizers.skipped(run.train_state.opt_state)) is not None:
-        sound &= (skips == 0) | (run.epoch_loss["loss"][0][1] != 0)  # Not every batch was skipped.
-    improved = (watched < run.best_loss - plan.min_delta) | (run.epochs_run == 0)
-    better = sound & (improved | (plan.watched is None))
-    best_epoch = jnp.where(better, run.epochs_run, run.best_epoch)
-    waited = run.epochs_run - best_epoch
-    run = run._replace(
-        best=run.best and select(better, (evaluation_params(run), run.train_state.state), run.best),
-        best_loss=jnp.where(better, watched, run.best_loss),
-        best_epoch=best_epoch,
-        epochs_run=run.epochs_run + sound.astype(jnp.int32),
-        epoch_loss=jax.tree.map(jnp.zeros_like, run.epoch_loss),
-        stopped=~sound | (waited >= plan.patience if plan.patience else False),
-        failed=run.failed | (~run.stopped & ~sound),
+    params = jax.tree.map(
+        lambda a, p: a + share.astype(a.dtype) * (widen(p) - a), average.params, latest
     )
-    return run, {name: jnp.where(sound, figure, jnp.nan) for name, figure in figures.items()}
+    return Average(params, steps)
 
 
-def fail_if_broken(runs: Run) -> Run:
-    """Marks runs whose last step gave non-finite params, which no loss has shown yet."""
-    failed, now = runs.failed, runs.train_state
+def _evaluation_statistics(config: LoopConfig, carry: Carry, batch: Rows, key: Array) -> State:
+    """Averaged params have other activations than those that train, so they get a pass too."""
+    params, state = evaluation_weights(carry)
+    trained = Trained(params, state, key, config.objective.version)
+    x, _, context = Preparation.of(config.task, trained, batch, training=True).inputs(batch, key)
+    return in_form_of(run_model(config.task.body, params, state, x, context)[1], state)
+
+
+def _with_sums(config: LoopConfig, carry: Carry, step: Step, is_counted: Array) -> Carry:
+    """Adds the step's losses, and what `track` gives, to the epoch's sums."""
+    dtype = carry.best_loss.dtype
+    losses = {name: LossSums(term.stacked.astype(dtype)) for name, term in step.losses.items()}
+    if optimizers.skipped(step.train_state.opt_state) is not None:
+        losses = jax.tree.map(lambda stacked: jnp.where(is_counted, stacked, 0), losses)
+    terms = {name: term.total_and_weight for name, term in losses.items()}
+    if config.track is not None:
+        grads = jax.tree.map(widen, step.grads)
+        for name, value in config.track(carry.train_state, grads, step.updates).items():
+            terms[name] = jnp.where(
+                is_counted, jnp.stack([jnp.asarray(value, dtype), jnp.ones((), dtype)]), 0
+            )
+    seen = carry.weights_seen
+    return carry._replace(
+        epoch_sums={name: sums.add_to_total(carry.epoch_sums[name], terms[name]) for name in terms},
+        weights_seen=seen and sums.add_to_total(seen, losses["loss"].weight_and_count),
+    )
+
+
+def for_validation(config: LoopConfig, carry: Carry) -> Trained:
+    key = config.key_for(carry.shuffle_key, VALIDATION_STREAM)
+    return Trained(*evaluation_weights(carry), key, config.objective.version)
+
+
+def close(
+    config: LoopConfig, carry: Carry, constants: Constants, validation: Totals | None
+) -> tuple[Carry, Figures]:
+    """Works out the epoch's figures, and whether the run goes on."""
+    figures = {name: LossSums(total).mean for name, (total, _) in carry.epoch_sums.items()}
+    if validation is not None:
+        figures |= {f"val_{name}": widen(v) for name, v in config.task.figures(validation).items()}
+    monitored = config.sign * figures[config.monitor or "loss"].astype(carry.best_loss.dtype)
+    is_sound = jnp.isfinite(figures["loss"]) & jnp.isfinite(figures.get("val_loss", 0.0))
+    is_sound &= ~carry.stopped & ~jnp.isnan(monitored)
+    if (skips := optimizers.skipped(carry.train_state.opt_state)) is not None:
+        is_sound &= (skips == 0) | (LossSums(carry.epoch_sums["loss"][0]).weight != 0)
+    has_improved = (monitored < carry.best_loss - constants.min_delta) | (carry.epochs_run == 0)
+    is_best = is_sound & (has_improved | (config.monitor is None))
+    best_epoch = jnp.where(is_best, carry.epochs_run, carry.best_epoch)
+    is_out_of_patience = config.keeps_best and carry.epochs_run - best_epoch >= constants.patience
+    closed = carry._replace(
+        best=carry.best and select(is_best, evaluation_weights(carry), carry.best),
+        best_loss=jnp.where(is_best, monitored, carry.best_loss),
+        best_epoch=best_epoch,
+        epochs_run=carry.epochs_run + is_sound.astype(jnp.int32),
+        epoch_sums=jax.tree.map(jnp.zeros_like, carry.epoch_sums),
+        stopped=~is_sound | is_out_of_patience,
+        failed=carry.failed | (~carry.stopped & ~is_sound),
+    )
+    return closed, {name: jnp.where(is_sound, figure, jnp.nan) for name, figure in figures.items()}
+
+
+def has_failed(carry: Carry) -> Array:
+    """Also for runs whose last step gave non-finite params, which no loss has shown yet."""
+    now, runs = carry.train_state, carry.failed.ndim
+
+    def flags(leaf: Array) -> Array:
+        is_bad = ~jnp.isfinite(leaf)
+        if leaf.size > tuning.JOINED_ELEMENTS:
+            return is_bad.any(axis=tuple(range(runs, leaf.ndim)))[..., None]
+        return jax.lax.collapse(is_bad[..., None], runs)  # Joined, they compile one reduction.
+
     leaves = jax.tree.leaves(trainable(now.params, now.frozen))
-    # One reduction, where each array would compile its own.
-    flags = [~jnp.isfinite(jax.lax.collapse(leaf[..., None], failed.ndim)) for leaf in leaves]
-    return runs._replace(failed=jnp.concatenate([failed[..., None], *flags], -1).any(axis=-1))
+    return jnp.concatenate([carry.failed[..., None], *map(flags, leaves)], -1).any(axis=-1)

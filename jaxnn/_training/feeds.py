@@ -1,13 +1,14 @@
-"""How arrays reach the loop: all on the device, or in blocks that the host gathers."""
+"""How data reaches the loop: it is all on the device, or the host sends it block by block."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxnn._backend import devices, tuning
+from jaxnn._backend import devices, layouts, tuning
 from jaxnn._core.arrays import narrow, structs
 from jaxnn._core.types import Leaf, PyTree
 from jaxnn._core.weights import in_users_units
@@ -15,7 +16,7 @@ from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._scoring import totals
 from jaxnn._training import loop
-from jaxnn._training.plan import Plan, Run
+from jaxnn._training.carry import Carry, Constants, LoopConfig, with_frozen
 
 History = dict[str, np.ndarray]  # The epoch axis is the first.
 
@@ -25,107 +26,236 @@ class Position(NamedTuple):
     step: int  # Within the epoch.
 
 
+class Advance(NamedTuple):
+    carry: Carry
+    position: Position
+    steps: int  # How many were taken.
+    history: History  # Of the epochs that ended.
+
+
 class Feed(Protocol):
-    def advance(
-        self, runs: Run, start: Position, budget: int
-    ) -> tuple[Run, Position, int, History]:
-        """Takes up to `budget` steps. Also gives their number, and the closed epochs' figures."""
+    def advance(self, carry: Carry, constants: Constants, start: Position, budget: int) -> Advance:
+        """Takes up to `budget` steps."""
 
 
-def too_large(rows: Rows | None) -> bool:
-    on_host = [array for array in rows.arrays if not isinstance(array, jax.Array)] if rows else []
-    size = sum(array.size * array.dtype.itemsize for array in structs(on_host))
-    return size > tuning.RESIDENT_BYTES
+def for_arrays(config: LoopConfig, train: Rows, validation: Rows | None) -> Feed:
+    if not fits_the_device(config, train, validation):
+        return host_feed(config, train, validation)
+    return DeviceFeed(
+        config,
+        loop.Data(place_for_training(config, train)),
+        validation and loop.Data(place_for_validation(config, validation)),
+        validation and validation.exponent,
+    )
 
 
-def place_runs(plan: Plan, tree: PyTree) -> PyTree:
-    return devices.place(tree, plan.mesh, devices.SPLIT if plan.group else devices.WHOLE)
+def fits_the_device(config: LoopConfig, train: Rows, validation: Rows | None) -> bool:
+    """A full batch must go to the device in any case."""
+    most = tuning.resident_bytes(devices.free_bytes(config.mesh, train.arrays))
+    most = min(devices.gather(most, config.mesh))
+
+    def fits(rows: Rows) -> bool:
+        on_host = structs([array for array in rows.arrays if not isinstance(array, jax.Array)])
+        return rows.is_ragged or sum(a.size * a.dtype.itemsize for a in on_host) <= most
+
+    return (config.is_full_batch or fits(train)) and (validation is None or fits(validation))
 
 
-def closed(plan: Plan, runs: Run, validation: totals.Total | None) -> tuple[Run, History]:
-    """Ends an epoch from the host."""
-    given = validation and place_runs(plan, totals.for_device(validation))
-    runs, figures = loop.streamed_close(plan)(runs, given)
-    history = {name: devices.to_host(own)[None] for name, own in figures.items()}
-    return runs, _in_users_units(plan, history, validation.exponent if validation else None)
+def _pieces(config: LoopConfig, rows: Rows, size: int | None, whole: int) -> Iterator[Rows]:
+    for piece in batches.pieces(rows, config.row_mesh, size, whole=whole):
+        yield piece if config.row_mesh else devices.place(piece, config.mesh)
 
 
-def _in_users_units(plan: Plan, history: History, exponent: Leaf) -> History:
-    if exponent and "confusion_matrix" in (metric.name for metric in plan.task.named_metrics):
+def place_for_training(config: LoopConfig, rows: Rows, *, is_drawn_from: bool = False) -> Rows:
+    """Where batches are drawn, any device may need any row. A full batch is shared out."""
+    is_even = config.fills or not rows.size % devices.shares(config.row_mesh)
+    is_split = config.is_full_batch and is_even and not is_drawn_from and not rows.is_ragged
+    return next(_pieces(config, rows, rows.size, whole=int(not is_split)))
+
+
+def place_for_validation(config: LoopConfig, rows: Rows) -> Rows:
+    return next(_pieces(config, rows, rows.size, whole=int(config.validation_tiling.is_unsplit)))
+
+
+def place_runs(config: LoopConfig, tree: PyTree) -> PyTree:
+    """For a tree like the carry, which has a leading axis of runs in a sweep."""
+    if config.splits_runs:
+        return devices.place(tree, config.mesh, devices.SPLIT)
+    return layouts.place(tree, config.layout, config.mesh)
+
+
+def _in_users_units(config: LoopConfig, history: History, exponent: Leaf) -> History:
+    if exponent and "confusion_matrix" in (metric.name for metric in config.task.named_metrics):
         name = "val_confusion_matrix"
         return history | {name: np.asarray(in_users_units(history[name], exponent))}
     return history
 
 
-def _scalars(*numbers: int) -> list[np.int32]:
-    return [np.int32(number) for number in numbers]
+class DeviceFeed:
+    """Keeps the data on the device, so that one call can run many epochs.
 
+    `exponent` is that of the validation weights.
+    """
 
-def _pieces(plan: Plan, rows: Rows, size: int | None, whole: int) -> Iterator[Rows]:
-    for piece in batches.pieces(rows, plan.row_mesh, size, whole=whole):
-        yield piece if plan.row_mesh else devices.place(piece, plan.mesh)
+    def __init__(
+        self, config: LoopConfig, train: loop.Data, validation: loop.Data | None, exponent: Leaf
+    ) -> None:
+        self.config, self.data, self.exponent = config, (train, validation), exponent
+        self.program = loop.advance(config)  # Held here, since a sweep may need very many.
 
-
-class Resident:
-    """Keeps the data on the device, so that one call can run many epochs."""
-
-    def __init__(self, plan: Plan, train: loop.Data, validation: Rows | None) -> None:
-        self.plan, self.exponent = plan, validation and validation.exponent
-        even = plan.fills or not plan.rows % devices.shares(plan.row_mesh)
-        # Where batches are drawn, any device may need any row.
-        rows = next(_pieces(plan, train.rows, plan.rows, not (plan.is_full_batch and even)))
-        self.train = train._replace(rows=rows)
-        self.validation = validation and next(
-            _pieces(plan, validation, validation.size, bool(plan.validation_batch))
+    def advance(self, carry: Carry, constants: Constants, start: Position, budget: int) -> Advance:
+        carry, more = self.program(
+            carry, constants, *self.data, np.array([*start, budget], np.int32)
         )
-
-    def advance(
-        self, runs: Run, start: Position, budget: int
-    ) -> tuple[Run, Position, int, History]:
-        arguments = self.train, self.validation, *_scalars(*start, budget)
-        runs, *rest = loop.advance(self.plan)(runs, *arguments)
-        epoch, step, history = jax.tree.map(devices.to_host, rest)
-        count = int(epoch) - start.epoch
-        history = _in_users_units(
-            self.plan, {k: v[:count] for k, v in history.items()}, self.exponent
-        )
-        return (
-            runs,
+        epoch, step, history = jax.tree.map(devices.to_host, more)
+        ended = int(epoch) - start.epoch
+        history = {name: figures[:ended] for name, figures in history.items()}
+        return Advance(
+            carry,
             Position(int(epoch), int(step)),
-            count * self.plan.steps + int(step) - start.step,
-            history,
+            ended * self.config.steps + int(step) - start.step,
+            _in_users_units(self.config, history, self.exponent),
         )
 
 
-class Gathered:
-    """Gathers a block of batches on the host for each call, in the order `Resident` would use."""
+class Block(NamedTuple):
+    """What the host sends at once: one batch, or a stack of them with the range still to take."""
 
-    def __init__(self, plan: Plan, train: loop.Data, validation: Rows | None) -> None:
-        rows = train.rows.map(lambda a: devices.to_host(a) if isinstance(a, jax.Array) else a)
-        self.plan, self.train, self.validation = plan, train._replace(rows=rows), validation
+    rows: Rows
+    span: range | None = None
 
-    def advance(
-        self, runs: Run, start: Position, budget: int
-    ) -> tuple[Run, Position, int, History]:
-        plan, (epoch, step), rows = self.plan, start, self.train.rows
-        fitting = batches.piece_rows(rows) // (plan.batch * runs.stopped.size)
-        size = max(1, min(fitting, loop.block_steps(plan, runs.stopped.size)))
-        count = min(size, budget, plan.steps - step)
-        order = devices.to_host(loop.streamed_rows(plan, size)(runs, *_scalars(epoch, step)))
-        spec = devices.SPLIT if plan.group else PartitionSpec(None, devices.AXIS)
-        spec = devices.WHOLE if plan.slots % devices.shares(plan.row_mesh) else spec
-        block = self.train._replace(
-            rows=devices.place(rows.map(lambda a: narrow(a[order])), plan.mesh, spec)
+
+class Blocks(Protocol):
+    def epoch(self, carry: Carry, start: Position) -> Iterator[Block]:
+        """The blocks from `start` to the end of its epoch, ready on the device."""
+
+
+Validate = Callable[[Carry, int], totals.Total | None]  # Of the whole carry and the epoch.
+
+
+class HostFeed:
+    """Sends blocks of batches, from large arrays and from loaders alike.
+
+    A compiled call returns before the device has finished. So with `prefetch`, the host reads the
+    next block in that time, with no thread of its own.
+    """
+
+    def __init__(
+        self, config: LoopConfig, blocks: Blocks, validate: Validate, prefetch: bool = True
+    ) -> None:
+        self.config, self.blocks, self.validate, self.prefetch = config, blocks, validate, prefetch
+        self.take_steps, self.end_epoch = loop.take_steps(config), loop.end_epoch(config)
+        self.position: Position | None = None  # Where `coming` stands.
+        self.coming: Iterator[Block] = iter(())
+        self.ready: list[Block | None] = []  # At most one that was read ahead. None is the end.
+
+    def advance(self, carry: Carry, constants: Constants, start: Position, budget: int) -> Advance:
+        if start != self.position:
+            self.coming, self.ready = self.blocks.epoch(carry, start), []
+        self.position, taken = None, 0
+        while taken < budget:
+            block = self.ready.pop() if self.ready else next(self.coming, None)
+            if block is None:
+                return self._ended(carry, constants, start.epoch, taken)
+            carry, count = self._train_on(block, carry, constants, budget - taken)
+            taken += count
+            if self.prefetch and not self.ready:
+                self.ready.append(next(self.coming, None))
+            jax.block_until_ready(carry.train_state.step)
+        self.position = Position(start.epoch, start.step + taken)
+        if start.step + taken == self.config.steps:
+            return self._ended(carry, constants, start.epoch, taken)
+        failed = loop.has_failed(with_frozen(carry, constants.frozen_params))
+        return Advance(carry._replace(failed=failed), self.position, taken, {})
+
+    def _train_on(
+        self, block: Block, carry: Carry, constants: Constants, most: int
+    ) -> tuple[Carry, int]:
+        if block.span is None:
+            return self.take_steps(carry, constants, block.rows, None)[0], 1
+        now, later = block.span[:most], block.span[most:]
+        if later:
+            self.ready.append(block._replace(span=later))
+        span = np.array([now.start, now.stop], np.int32)
+        return self.take_steps(carry, constants, block.rows, span)[0], len(now)
+
+    def _ended(self, carry: Carry, constants: Constants, epoch: int, taken: int) -> Advance:
+        total = self.validate(with_frozen(carry, constants.frozen_params), epoch)
+        sums = total and place_runs(self.config, totals.for_device(total))
+        carry, figures = self.end_epoch(carry, constants, sums)
+        history = {name: devices.to_host(figure)[None] for name, figure in figures.items()}
+        history = _in_users_units(self.config, history, total and total.exponent)
+        self.position = None
+        return Advance(carry, Position(epoch + 1, 0), taken, history)
+
+
+def host_feed(config: LoopConfig, train: Rows, validation: Rows | None) -> HostFeed:
+    return HostFeed(config, ArrayBlocks(config, train), in_pieces(config, validation))
+
+
+def in_pieces(config: LoopConfig, validation: Rows | None) -> Validate:
+    """Validation on arrays that stay on the host."""
+    program = loop.validate(config)
+
+    def validate(carry: Carry, _epoch: int) -> totals.Total | None:
+        if validation is None:
+            return None
+        whole = config.validation_batch or int(config.validation_tiling.is_unsplit)
+        parts = (
+            totals.Total(program(carry, piece, np.int32(number)), int(validation.exponent or 0))
+            for number, piece in enumerate(_pieces(config, validation, None, whole))
         )
-        runs = jax.block_until_ready(loop.streamed_steps(plan)(runs, block, *_scalars(step, count)))
-        if step + count < plan.steps:
-            return runs, Position(epoch, step + count), count, {}
-        total = None
-        if self.validation is not None:
-            for number, piece in enumerate(
-                _pieces(plan, self.validation, None, plan.validation_batch or 0)
-            ):
-                part = loop.streamed_validation(plan)(runs, piece, np.int32(number))
-                total = totals.add(total, totals.Total(part, int(self.validation.exponent or 0)))
-        runs, history = closed(plan, runs, total)
-        return runs, Position(epoch + 1, 0), count, history
+        return functools.reduce(totals.add, parts, None)
+
+    return validate
+
+
+class ArrayBlocks:
+    """Gathers batches from arrays on the host, in the order that `DeviceFeed` would take them."""
+
+    def __init__(self, config: LoopConfig, train: Rows) -> None:
+        self.config = config
+        self.train = train.map(lambda a: devices.to_host(a) if isinstance(a, jax.Array) else a)
+        self.order_of = functools.cache(functools.partial(loop.row_order, config))
+
+    def epoch(self, carry: Carry, start: Position) -> Iterator[Block]:
+        # Copies, since the carry's own arrays are updated in place.
+        return self._blocks(carry.shuffle_key.copy(), carry.first_epoch + start.epoch, start.step)
+
+    def _blocks(self, keys: jax.Array, epochs: jax.Array, first_step: int) -> Iterator[Block]:
+        config = self.config
+        shuffled_at_once = loop.block_steps(config, epochs.size)
+        fitting = batches.piece_rows(self.train) // (config.batch * epochs.size)
+        size = max(1, min(fitting, shuffled_at_once))
+        steps = shuffled_at_once - shuffled_at_once % size
+        for first in range(first_step, config.steps, steps):
+            order = devices.to_host(self.order_of(steps)(keys, epochs, np.int32(first)))
+            for step in range(first, min(first + steps, config.steps), size):
+                yield from self._gathered(order[..., step - first : step - first + size, :], step)
+
+    def _gathered(self, order: np.ndarray, first_step: int) -> Iterator[Block]:
+        """`order` has the rows of each step on its last axis, after any axis of runs."""
+        config, size = self.config, order.shape[-2]
+        count = min(size, config.steps - first_step)
+        rest = 0 if config.drop_last else config.rows % config.batch
+        # Where there is no filler, the last batch has a shape of its own.
+        has_short = bool(rest) and not config.fills and first_step + count == config.steps
+        real = None
+        if config.fills and (rest or config.slots != config.batch):
+            steps = np.arange(first_step, first_step + size).clip(max=config.steps - 1)
+            real = np.broadcast_to(
+                [loop.batch_slots(config, step)[1] for step in steps], order.shape
+            )
+        if count > has_short:
+            yield Block(self._placed(order, real), range(count - has_short))
+        if has_short:
+            yield Block(self._placed(order[..., count - 1 : count, :rest], None), range(1))
+
+    def _placed(self, order: np.ndarray, real: np.ndarray | None) -> Rows:
+        rows = self.train.map(lambda array: narrow(array[order]))._replace(real=real)
+        spec = PartitionSpec(*[None] * (order.ndim - 1), devices.AXIS)
+        if self.config.splits_runs:
+            spec = devices.SPLIT
+        elif order.shape[-1] % devices.shares(self.config.mesh):
+            spec = devices.WHOLE
+        return devices.place(rows, self.config.mesh, spec)

@@ -28,13 +28,11 @@ from jaxnn._layers.context import Context
 from jaxnn._layers.fields import stored_fields
 from jaxnn._layers.protocol import Layer
 from jaxnn._layers.structure import is_built_in
-from jaxnn._scoring.model_traces import Trained, trace
-from jaxnn._training import optimizers, probes
-from jaxnn._training.epochs import augmented
-from jaxnn._training.jobs import Job
-from jaxnn._training.options import Options
-from jaxnn._training.plan import Plan, Run
+from jaxnn._scoring.model_traces import trace
+from jaxnn._training import optimizers, probes, user_code
+from jaxnn._training.carry import Carry
 from jaxnn._training.state import trainable
+from jaxnn._training.trainer import Trainer
 
 
 def _data_digest(rows: Rows | None) -> str:
@@ -62,34 +60,28 @@ def _outline(value: Unchecked) -> Json:
     return repr(value) if type(value) in (bool, int, float, str, type(None)) else "?"
 
 
-def exact(job: Job, options: Options) -> dict[str, Json]:
-    plan, start = job.plan, job.start
-    chosen = {
-        **{name: getattr(options, name) for name in ("monitor", "min_delta", "ema")},
-        **{
-            name: getattr(options, name)
-            for name in ("micro_batch_size", "drop_last", "steps_per_epoch")
-        },
-        "use of augment": options.augment is not None,
-    }
-    found = {
-        "model": [_outline(plan.task.body), plan.task.head],
+def exact(trainer: Trainer, start: Carry) -> dict[str, Json]:
+    config, options = trainer.config, trainer.setup.options
+    chosen = {name: getattr(options, name) for name in OPTION_DEFAULTS if hasattr(options, name)}
+    chosen["use of augment"] = options.augment is not None
+    chosen["use of after_step"] = options.after_step is not None
+    chosen["set of tracked figures"] = list(config.tracked)
+    data = _data_digest(trainer.train) if config.rows else None
+    always = {
+        "model": [_outline(config.task.body), config.task.head],
         "params' shapes or dtype": [
             [p.shape, p.dtype.name] for p in jax.tree.leaves(start.train_state.params)
         ],
-        "data set": _data_digest(job.train)
-        if plan.rows
-        else f"a stream of {len(Rows(*job.train[:2]).arrays)} arrays",
-        "validation data": _data_digest(job.validation),
-        "key": np.asarray(key_bits(start.shuffle_key)).tolist(),
-        "grid": {name: np.asarray(own).tolist() for name, own in start.setting.items()},
-        "batch_size": plan.batch,
-        "patience": plan.patience,
-        "set of metrics": None if options.validation is None else plan.task.names,
+        "data set": data or f"a stream of {len(jax.tree.leaves(trainer.train[:2]))} arrays",
+        "validation data": _data_digest(trainer.validation),
+        "key": devices.to_host(key_bits(start.shuffle_key)).tolist(),
+        "grid": {name: devices.to_host(values).tolist() for name, values in start.setting.items()},
+        "batch_size": config.batch,
+        "patience": options.patience,
+        "set of metrics": None if options.validation is None else config.task.names,
     }
-    return dict(
-        json.loads(json.dumps(found | {k: v for k, v in chosen.items() if v != OPTION_DEFAULTS[k]}))
-    )
+    unusual = {name: value for name, value in chosen.items() if value != OPTION_DEFAULTS[name]}
+    return dict(json.loads(json.dumps(always | unusual)))
 
 
 @jax.jit
@@ -100,7 +92,7 @@ def _sketches(tree: PyTree) -> tuple[Array, Array]:
 
 def sketches(params: Params, state: State) -> list[list[float]]:
     """A summary of the arrays' sizes, and one that shows their signs."""
-    return [np.asarray(own).tolist() for own in _sketches((params, state))]
+    return [devices.to_host(sums).tolist() for sums in _sketches((params, state))]
 
 
 @functools.cache
@@ -116,25 +108,23 @@ def environment() -> dict[str, Json]:
         "JAX": jax.__version__,
         "optax": optax.__version__,
         "jaxnn": _source_digest(),
-        "back end": jax.default_backend(),
+        "back end": devices.target(()).platform,
         "x64": jnp.result_type(float).itemsize > 4,
     }
 
 
-def example(job: Job, shapes: list[list[int]] | None) -> Rows:
-    """Rows to try the functions on. A stream may give other ones each time, so it gets blanks."""
-    if job.plan.rows:
-        rows, now = probes.first_rows(job.train), job.start.train_state
-        if job.plan.is_full_batch and not is_built_in(job.plan.task.body):
-            first = structs((now.params, now.state, now.key))
-            if job.plan.group:
-                first = jax.tree.map(lambda a: a.update(shape=a.shape[1:]), first)
-            try:
-                trace(job.plan.task.body, Trained(*first), rows.x)
-            except Exception:  # It takes only all the rows, as a graph's fixed adjacency does.
-                return Rows(job.train.x, job.train.y).ready()
+def example(trainer: Trainer, shapes: list[list[int]] | None) -> Rows:
+    """Rows to try the functions on. A loader may give other ones each time, so it gets blanks."""
+    config, setup, train = trainer.config, trainer.setup, trainer.train
+    if config.rows:
+        rows = probes.first_rows(train)
+        try:
+            if config.is_full_batch and not is_built_in(config.task.body):
+                trace(config.task.body, setup.trained, setup.as_trained_on(rows).x)
+        except Exception:  # It takes only all the rows, as a graph's fixed adjacency does.
+            return Rows(train.x, train.y).ready()
         return rows
-    leaves, structure = jax.tree.flatten(structs(Rows(*job.train[:2])))
+    leaves, structure = jax.tree.flatten(structs(Rows(train.x, train.y)))
     if shapes is None or len(shapes) != len(leaves):
         shapes = [leaf.shape for leaf in leaves]
     return jax.tree.unflatten(
@@ -142,16 +132,17 @@ def example(job: Job, shapes: list[list[int]] | None) -> Rows:
     )
 
 
-def digests(plan: Plan, start: Run, rows: Rows) -> dict[str, str]:
+def digests(trainer: Trainer, start: Carry, rows: Rows) -> dict[str, str]:
     """Of each function that may be the user's, traced alone. `start` is a single run."""
-    task, now, penalty = plan.task, structs(start.train_state), plan.objective.penalty
+    config, setup = trainer.config, trainer.setup
+    task, now, penalty = config.task, structs(start.train_state), config.objective.penalty
     free, key = trainable(now.params, now.frozen), now.key
-    rows = structs(rows) if rows.is_ragged else resized(rows, plan.batch or rows.size)
-    found: dict[str, str] = {}
+    rows = structs(rows) if rows.is_ragged else resized(rows, config.batch or rows.size)
+    by_name: dict[str, str] = {}
 
     def add(name: str, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         program, like = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        found[name] = traces.digest(program)
+        by_name[name] = traces.digest(program)
         return like
 
     def with_gradient(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -169,13 +160,15 @@ def digests(plan: Plan, start: Run, rows: Rows) -> dict[str, str]:
         return run_model(task.body, params, state, rows.x, Context(key=key, training=True))
 
     def optimize(params: Params, setting: Figures) -> PyTree:
-        optimizer = plan.make_optimizer(setting)
+        optimizer = config.make_optimizer(setting)
         grads = jax.tree.map(jnp.negative, params)
-        return probes.plain_update(optimizer, grads, optimizers.start(optimizer, params), params)
+        return optimizers.made_up_update(
+            optimizer, grads, optimizers.start(optimizer, params), params
+        )
 
     with jax.default_matmul_precision("highest"):
-        if plan.augment is not None:
-            rows = add("augment", functools.partial(augmented, plan.augment), rows, key)
+        if config.augment is not None:
+            rows = add("augment", functools.partial(user_code.augmented, config.augment), rows, key)
         scores = jax.eval_shape(infer, now.params, now.state, rows.x, key)
         if not is_built_in(task.body):
             add("model's function", infer, now.params, now.state, rows.x, key)
@@ -197,4 +190,9 @@ def digests(plan: Plan, start: Run, rows: Rows) -> dict[str, str]:
             )
         add("penalty", with_gradient(penalty or (lambda _: ())), now.params)
         add("optimizer", optimize, free, structs(start.setting))
-    return found
+        if config.track or config.after_step:
+            hooks, _ = user_code.traced_hooks(
+                task.body, setup.trained, setup.traced_optimizer, setup.options
+            )
+            by_name["track or after_step"] = traces.digest(hooks)
+    return by_name

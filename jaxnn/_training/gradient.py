@@ -42,7 +42,8 @@ class Objective:
     micro_batch_size: int | None = None
     cpu: bool | None = None
     spread: bool = True  # Whether a batch's rows may lie on several devices.
-    first_order: bool = False  # Whether nobody can differentiate the step itself.
+    # Attention may use a fused kernel if the rows are a multiple of this. None: it may not.
+    fused_rows: int | None = None
     version: Version = dataclasses.field(default_factory=Version)
 
 
@@ -82,7 +83,7 @@ def value_at(
     objective: Objective, now: TrainState, batch: Rows, key: Array, divisor: Divisor, params: Params
 ) -> Array:
     """The objective at other trainable params, for an optimizer's line search."""
-    objective = dataclasses.replace(objective, first_order=False)
+    objective = dataclasses.replace(objective, fused_rows=None)
     loss = _BatchLoss.of(objective, now, batch, divisor, cpu=False)
     size = loss.tile_rows(batch)
     of_rows = functools.partial(loss.of_rows, params)
@@ -141,9 +142,9 @@ class _BatchLoss:
         """The model's scores, their weights, and the new statistics or None if they stay."""
         model, now = self.objective.task.body, self.now
         x, weights, context = self.preparation.inputs(rows, key)
-        context = dataclasses.replace(
-            context, _first_order=self.objective.first_order, _intercept=intercept
-        )
+        unit = self.objective.fused_rows
+        may_fuse = unit is not None and rows.size % unit == 0
+        context = dataclasses.replace(context, _may_fuse=may_fuse, _intercept=intercept)
         widths = forward.dense_widths(model, x) if self.cpu else None
         layout = tuning.training_layout(widths, rows.size) if widths else "plain"
         scores, state = forward.run(model, _all_params(now, params), now.state, x, context, layout)

@@ -41,10 +41,10 @@ def _axes(
     grid: Mapping[str, Iterable[Unchecked]], kind: str = "values"
 ) -> dict[str, list[Unchecked]]:
     axes = {}
-    for name, own in grid.items():
-        axes[name] = list(own) if np.iterable(own) and not isinstance(own, str) else []
+    for name, values in grid.items():
+        axes[name] = list(values) if np.iterable(values) and not isinstance(values, str) else []
         if not axes[name]:
-            raise ValueError(f"grid[{name!r}] must be a list of {kind}, but got {own!r}.")
+            raise ValueError(f"grid[{name!r}] must be a list of {kind}, but got {values!r}.")
     return axes
 
 
@@ -56,7 +56,7 @@ def _bind(function: Callable[..., object], axes: Mapping[str, object], name: str
 
 
 def _product(axes: Mapping[str, Iterable[Unchecked]]) -> list[dict[str, Unchecked]]:
-    return [dict(zip(axes, own, strict=True)) for own in itertools.product(*axes.values())]
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
 def model_settings(model: Model | ModelGrid) -> list[tuple[dict[str, Unchecked], Layer]]:
@@ -71,8 +71,8 @@ def optimizer_settings(
     if not callable(make_optimizer):
         raise TypeError("make_optimizer must be a function such as optax.adam, not an optimizer.")
     axes = {
-        name: [checks.number(f"each of grid[{name!r}]", value, "finite") for value in own]
-        for name, own in _axes(grid, "numbers").items()
+        name: [checks.number(f"each of grid[{name!r}]", value, "finite") for value in values]
+        for name, values in _axes(grid, "numbers").items()
     }
     rate = inspect.signature(make_optimizer).parameters.get("learning_rate")
     if rate is not None and rate.default is rate.empty:
@@ -85,7 +85,7 @@ def table(settings: Sequence[dict[str, Unchecked]], times: int) -> dict[str, np.
     """Each name's value in each run, where a setting has `times` runs in a row."""
     columns = {}
     for name in settings[0]:
-        own = [setting[name] for setting in settings]
-        plain = {type(value) for value in own} in ({int}, {float}, {int, float}, {str}, {bool})
-        columns[name] = (np.array(own) if plain else np.fromiter(own, object)).repeat(times)
+        values = [setting[name] for setting in settings]
+        plain = {type(value) for value in values} in ({int}, {float}, {int, float}, {str}, {bool})
+        columns[name] = (np.array(values) if plain else np.fromiter(values, object)).repeat(times)
     return columns

@@ -6,6 +6,7 @@ where the calls begin and end has no effect on a single bit.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,177 +14,267 @@ import jax.numpy as jnp
 
 from jaxnn._backend import devices, programs, tuning
 from jaxnn._core import sums
+from jaxnn._core.arrays import select
 from jaxnn._core.types import Array, Figures, Leaf, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._scoring import tiles
-from jaxnn._scoring.model_traces import Trained
 from jaxnn._scoring.task import Totals
 from jaxnn._training import epochs
-from jaxnn._training.plan import Plan, Run
+from jaxnn._training.carry import Carry, Constants, LoopConfig, with_frozen, without_frozen
 from jaxnn._training.shuffle import shuffled
-
-_kept = programs.kept(12)
 
 
 class Data(NamedTuple):
+    """Rows on the device. The folds of a sweep share them, and each has the numbers of its own."""
+
     rows: Rows
-    mean_weight: Array | None  # Of the whole data set's live entries.
+    numbers: Array | None = None
+
+    def take(self, positions: Array) -> Rows:
+        index = positions if self.numbers is None else self.numbers[positions]
+        return self.rows.map(lambda array: array.at[index].get(mode="promise_in_bounds"))
+
+    def whole(self) -> Rows:
+        return self.rows if self.numbers is None else Data(self.rows).take(self.numbers)
 
 
-def block_steps(plan: Plan, runs: int) -> int:
+class _Call(NamedTuple):
+    """The state of one call of `advance`."""
+
+    carry: Carry
+    epoch: Array
+    step: Array
+    budget: Array  # The steps that it may still take.
+    history: Figures
+
+
+def _updates_the_carry(function: Callable[..., PyTree]) -> Callable[..., programs.Compiled]:
+    """Compiles `function(config, carry, constants, ...) -> (carry, more)`, in place if it is large."""
+
+    @functools.wraps(function)
+    def program(config: LoopConfig, carry: Carry, constants: Constants, *rest: PyTree) -> PyTree:
+        carry, more = function(
+            config, with_frozen(carry, constants.frozen_params), constants, *rest
+        )
+        return config.sharded(without_frozen(carry, constants.frozen_params)), more
+
+    return programs.kept(12, donates=lambda config: config.is_large)(program)
+
+
+@_updates_the_carry
+def advance(
+    config: LoopConfig,
+    carry: Carry,
+    constants: Constants,
+    train: Data,
+    validation: Data | None,
+    position: Array,
+) -> tuple[Carry, tuple[Array, Array, Figures]]:
+    """From `position` = (epoch, step, budget), takes up to that many steps on the device's data.
+
+    With the carry, it gives the new epoch and step, and the figures of the epochs that it ended.
+    """
+    first_epoch, first_step, budget = position
+    block = block_steps(config, carry.stopped.size)
+    held_out = validation and validation.whole()
+    if config.is_full_batch:
+        train = Data(train.whole())
+
+    @jax.jit  # Traced once, for its shapes and for the loop.
+    def score(carry: Carry) -> Totals | None:
+        return held_out and config.each_run(functools.partial(_validate, config), carry, held_out)
+
+    def end_epoch(carry: Carry) -> tuple[Carry, Figures]:
+        return _close(config, carry, constants, score(carry))
+
+    no_figures = sums.start_total(jax.eval_shape(end_epoch, carry)[1])[0]
+    room = _history_length(no_figures)
+
+    def work(call: _Call) -> _Call:
+        """Takes a block of steps, and ends the epoch if they were its last."""
+        count: Leaf = 1
+        if config.steps > 1:
+            count = jnp.minimum(jnp.minimum(block, call.budget), config.steps - call.step)
+        steps = functools.partial(_shuffled_steps, config, block)
+        carry = config.each_run(steps, call.carry, constants, train, call.epoch, call.step, count)
+        is_last = call.step + count == config.steps
+        if config.steps == 1:
+            carry, figures = end_epoch(carry)
+        else:
+            carry, figures = jax.lax.cond(is_last, end_epoch, lambda c: (c, no_figures), carry)
+        write = functools.partial(
+            jax.lax.dynamic_update_index_in_dim, index=call.epoch - first_epoch, axis=0
+        )
+        return _Call(
+            carry,
+            call.epoch + is_last.astype(jnp.int32),
+            jnp.where(is_last, 0, call.step + count),
+            call.budget - count,
+            jax.tree.map(write, call.history, figures),
+        )
+
+    def can_work(times: int, call: _Call) -> Array:
+        has_room = call.epoch - first_epoch + times <= room
+        return (call.budget >= times) & has_room & ~call.carry.stopped.all()
+
+    def work_several_times(times: int, call: _Call) -> _Call:
+        def unless_stopped(call: _Call, _: None) -> tuple[_Call, None]:
+            return select(call.carry.stopped.all(), call, work(call)), None
+
+        return jax.lax.scan(unless_stopped, call, length=times)[0]
+
+    history = jax.tree.map(lambda a: jnp.zeros((room, *a.shape), a.dtype), no_figures)
+    call = _Call(carry, first_epoch, first_step, budget, history)
+    if config.steps == 1 and (times := _steps_between_waits(config)) > 1:
+        several = functools.partial(work_several_times, times)
+        call = jax.lax.while_loop(functools.partial(can_work, times), several, call)
+    call = jax.lax.while_loop(functools.partial(can_work, 1), work, call)
+    carry = call.carry._replace(failed=epochs.has_failed(call.carry))
+    return carry, (call.epoch, call.step, call.history)
+
+
+def _shuffled_steps(
+    config: LoopConfig,
+    block: int,
+    carry: Carry,
+    constants: Constants,
+    train: Data,
+    epoch: Array,
+    step: Array,
+    count: Leaf,
+) -> Carry:
+    """Takes `count` steps of one run, at most `block`, within one epoch."""
+    if config.is_full_batch:
+        return epochs.one_step(config, carry, constants, train.rows)
+    order = batch_rows(config, block, carry.shuffle_key, carry.first_epoch + epoch, step)
+    rest = 0 if config.drop_last else config.rows % config.batch
+
+    def take(i: Array, carry: Carry, rows: int = config.slots) -> Carry:
+        batch = train.take(devices.split_rows(order[i, :rows], config.row_mesh))
+        if config.fills and (rest or config.slots != config.batch):
+            batch = batch._replace(real=batch_slots(config, step + i)[1])
+        return epochs.one_step(config, carry, constants, batch)
+
+    if config.fills or not rest:
+        return _repeat(config, take, jnp.int32(0), count, carry)
+    # The last batch has a shape of its own.
+    full = jnp.minimum(count, config.steps - 1 - step)
+    carry = _repeat(config, take, jnp.int32(0), full, carry)
+    return jax.lax.cond(full < count, lambda c: take(full, c, rest), lambda c: c, carry)
+
+
+def _steps_between_waits(config: LoopConfig) -> int:
+    return tuning.steps_between_waits(cpu=bool(config.objective.cpu), is_large=config.is_large)
+
+
+def _repeat(
+    config: LoopConfig,
+    step: Callable[[Array, Carry], Carry],
+    start: Array,
+    stop: Leaf,
+    carry: Carry,
+) -> Carry:
+    """`fori_loop`. An accelerator waits for the host on each turn, so there a turn is many steps."""
+    times = _steps_between_waits(config)
+
+    def sharded_step(i: Array, carry: Carry) -> Carry:
+        return config.sharded(step(i, carry))
+
+    def several(turn: Array, carry: Carry) -> Carry:
+        numbers = start + turn * times + jnp.arange(times, dtype=jnp.int32)
+        return jax.lax.scan(lambda carry, i: (sharded_step(i, carry), None), carry, numbers)[0]
+
+    if times > 1:
+        turns = (stop - start) // times
+        carry = jax.lax.fori_loop(jnp.int32(0), turns, several, carry)
+        return jax.lax.fori_loop(start + turns * times, stop, sharded_step, carry)
+    return jax.lax.fori_loop(start, stop, sharded_step, carry)
+
+
+def block_steps(config: LoopConfig, runs: int) -> int:
     """How many steps' rows are shuffled at once."""
     most = min(tuning.SHUFFLE_ROWS, 16 * tuning.SHUFFLE_ROWS // runs)
-    return min(plan.steps, max(1, most // plan.batch))
+    return min(config.steps, max(1, most // config.batch))
 
 
-def batch_rows(plan: Plan, run: Run, epoch: Array, step: Array, steps: int) -> Array:
-    """The row numbers of `steps` batches."""
-    first = jnp.minimum(step + jnp.arange(steps, dtype=jnp.int32), plan.steps - 1) * plan.batch
-    positions = jax.vmap(lambda start: _slots(plan, start)[0])(first)
-    if plan.is_full_batch:  # The order within the only batch means nothing.
+def batch_slots(config: LoopConfig, step: Leaf) -> tuple[Leaf, Leaf]:
+    """The positions in the epoch's order that a step takes, and which of them are not filler."""
+    start = step * config.batch
+    stop = start + config.batch
+    return batches.slots(start, config.slots, stop - (stop > config.rows) * (stop - config.rows))
+
+
+def batch_rows(
+    config: LoopConfig, steps: int, shuffle_key: Array, epoch: Array, step: Array
+) -> Array:
+    """The row numbers of `steps` batches of one run."""
+    numbers = jnp.minimum(step + jnp.arange(steps, dtype=jnp.int32), config.steps - 1)
+    positions = jax.vmap(lambda number: batch_slots(config, number)[0])(numbers)
+    if config.is_full_batch:  # The order within the only batch means nothing.
         return positions
-    epoch += 0 if run.first_epoch is None else run.first_epoch
-    return shuffled(plan.key_for(run.shuffle_key, epoch), positions, plan.rows)
+    return shuffled(config.key_for(shuffle_key, epoch), positions, config.rows)
 
 
-def _slots(plan: Plan, start: Array) -> tuple[Array, Array]:
-    return batches.slots(start, plan.slots, jnp.minimum(start + plan.batch, plan.rows))
+def _validate(config: LoopConfig, carry: Carry, rows: Rows, piece: Leaf = 0) -> Totals:
+    trained = tiles.for_piece(epochs.for_validation(config, carry), piece)
+    return tiles.tally(config.task, config.validation_tiling, trained, rows)
 
 
-def _block(
-    plan: Plan, size: int, run: Run, data: Data, epoch: Array, step: Array, count: Leaf
-) -> Run:
-    """Takes `count` steps, at most `size`, within one epoch."""
-    if plan.is_full_batch and not plan.streamed:
-        return epochs.one_step(plan, run, *data)
-    order = None if plan.streamed else batch_rows(plan, run, epoch, step, size)
-    rest = 0 if plan.drop_last else plan.rows % plan.batch
+def _close(
+    config: LoopConfig, carry: Carry, constants: Constants, validation: Totals | None
+) -> tuple[Carry, Figures]:
+    def close(run: tuple[Carry, Totals | None], constants: Constants) -> tuple[Carry, Figures]:
+        return epochs.close(config, run[0], constants, run[1])
 
-    def take(i: Array, run: Run, rows: int = plan.slots) -> Run:
-        if order is None:
-            batch = data.rows.map(lambda array: array[i, :rows])
-        else:
-            index = devices.split_rows(order[i, :rows], plan.row_mesh)
-            batch = data.rows.map(lambda array: array.at[index].get(mode="promise_in_bounds"))
-        if plan.fills and (rest or plan.slots != plan.batch):
-            batch = batch._replace(real=_slots(plan, (step + i) * plan.batch)[1])
-        return epochs.one_step(plan, run, batch, data.mean_weight)
-
-    if plan.fills or not rest:
-        return jax.lax.fori_loop(jnp.int32(0), count, take, run)
-    full = jnp.minimum(count, plan.steps - 1 - step)
-    run = jax.lax.fori_loop(jnp.int32(0), full, take, run)
-    return jax.lax.cond(full < count, lambda run: take(full, run, rest), lambda run: run, run)
+    return config.each_run(close, (carry, validation), constants)
 
 
-def _validate(plan: Plan, run: Run, rows: Rows, number: Leaf = 0) -> Totals:
-    trained = epochs.for_validation(plan, run)
-    return tiles.tally(plan.task, plan.tiling, tiles.for_piece(trained, number), rows)
-
-
-def _end_epoch(plan: Plan, run: Run, validation: Rows | None) -> tuple[Run, Figures]:
-    return epochs.close(plan, run, validation and _validate(plan, run, validation))
-
-
-def history_length(figures: PyTree) -> int:
+def _history_length(figures: PyTree) -> int:
     """How many epochs' figures one call can hold."""
     elements = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(figures))
     return min(1024, max(1, 2**18 // elements))
 
 
-@_kept
-def advance(
-    plan: Plan,
-    runs: Run,
-    data: Data,
-    validation: Rows | None,
-    epoch: Array,
-    step: Array,
-    budget: Array,
-) -> tuple[Run, Array, Array, Figures]:
-    """Takes up to `budget` steps. Returns the runs, their position, and new epochs' figures."""
-    size = block_steps(plan, runs.stopped.size)
-
-    @jax.jit  # Traced once, for its shapes and for the loop.
-    def end_epoch(runs: Run) -> tuple[Run, Figures]:
-        return plan.each_run(functools.partial(_end_epoch, plan), runs, validation)
-
-    like = jax.eval_shape(end_epoch, runs)[1]
-    length, first_epoch = history_length(like), epoch
-    history = {name: jnp.zeros((length, *a.shape), a.dtype) for name, a in like.items()}
-
-    def go_on(carry: PyTree) -> Array:
-        runs, epoch, _, budget, _ = carry
-        return (budget > 0) & (epoch - first_epoch < length) & ~runs.stopped.all()
-
-    def work(carry: PyTree) -> PyTree:
-        runs, epoch, step, budget, history = carry
-        if plan.steps == 1:
-            count: Leaf = 1
-        else:
-            count = jnp.minimum(jnp.minimum(size, budget), plan.steps - step)
-        block = functools.partial(_block, plan, size)
-        runs, step = plan.each_run(block, runs, data, epoch, step, count), step + count
-
-        def close() -> tuple[Run, Array, Array, Figures]:
-            closed, figures = end_epoch(runs)
-            return closed, epoch + 1, jnp.zeros_like(step), figures
-
-        def stay() -> tuple[Run, Array, Array, Figures]:
-            return runs, epoch, step, sums.start_total(like)[0]
-
-        slot = epoch - first_epoch
-        result = close() if plan.steps == 1 else jax.lax.cond(step == plan.steps, close, stay)
-        write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=slot, axis=0)
-        return *result[:3], budget - count, jax.tree.map(write, history, result[3])
-
-    runs, epoch, step, _, history = jax.lax.while_loop(
-        go_on, work, (runs, epoch, step, budget, history)
-    )
-    return epochs.fail_if_broken(runs), epoch, step, history
+# The same parts one by one, for batches that the host sends.
 
 
-# The same parts one by one, for data that the host streams.
+@_updates_the_carry
+def take_steps(
+    config: LoopConfig, carry: Carry, constants: Constants, rows: Rows, span: Array | None
+) -> tuple[Carry, None]:
+    """Trains on one batch, or with `span` on that range of a stack of batches for each run."""
+    if span is None:
+        return epochs.one_step(config, carry, constants, rows), None
+
+    def of_run(run: tuple[Carry, Rows], constants: Constants, span: Array) -> Carry:
+        def take(i: Array, carry: Carry) -> Carry:
+            return epochs.one_step(config, carry, constants, run[1].map(lambda array: array[i]))
+
+        return _repeat(config, take, span[0], span[1], run[0])
+
+    return config.each_run(of_run, (carry, rows), constants, span), None
 
 
-@_kept
-def streamed_rows(plan: Plan, steps: int, runs: Run, epoch: Array, step: Array) -> Array:
-    def rows(run: Run, epoch: Array, step: Array) -> Array:
-        return batch_rows(plan, run, epoch, step, steps)
-
-    return plan.each_run(rows, runs, epoch, step)
-
-
-@_kept
-def streamed_steps(plan: Plan, runs: Run, data: Data, step: Array, count: Array) -> Run:
-    def block(own: tuple[Run, Rows], mean_weight: Array, step: Array, count: Array) -> Run:
-        return _block(plan, 0, own[0], Data(own[1], mean_weight), step, step, count)
-
-    return epochs.fail_if_broken(
-        plan.each_run(block, (runs, data.rows), data.mean_weight, step, count)
-    )
+@_updates_the_carry
+def end_epoch(
+    config: LoopConfig, carry: Carry, constants: Constants, validation: Totals | None
+) -> tuple[Carry, Figures]:
+    carry, figures = _close(config, carry, constants, validation)
+    return carry._replace(failed=epochs.has_failed(carry)), figures
 
 
-@_kept
-def single_step(plan: Plan, run: Run, batch: Rows) -> Run:
-    return epochs.one_step(plan, run, batch, None)
+@programs.kept(12)
+def validate(config: LoopConfig, carry: Carry, rows: Rows, piece: Array) -> Totals:
+    return config.each_run(functools.partial(_validate, config), carry, rows, piece)
 
 
-@_kept
-def streamed_params(plan: Plan, run: Run) -> Trained:
-    return epochs.for_validation(plan, run)
+@programs.kept(12)
+def row_order(config: LoopConfig, steps: int, keys: Array, epochs: Array, step: Array) -> Array:
+    def of_run(run: tuple[Array, Array], step: Array) -> Array:
+        return batch_rows(config, steps, *run, step)
+
+    return config.each_run(of_run, (keys, epochs), step)
 
 
-@_kept
-def streamed_validation(plan: Plan, runs: Run, rows: Rows, number: Array) -> Totals:
-    return plan.each_run(functools.partial(_validate, plan), runs, rows, number)
-
-
-@_kept
-def streamed_close(plan: Plan, runs: Run, validation: Totals | None) -> tuple[Run, Figures]:
-    runs, figures = plan.each_run(lambda own: epochs.close(plan, *own), (runs, validation))
-    return epochs.fail_if_broken(runs), figures
-
-
-checked = jax.jit(epochs.fail_if_broken)
+has_failed = jax.jit(epochs.has_failed)

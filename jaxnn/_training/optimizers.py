@@ -2,21 +2,34 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from jaxnn._core.arrays import select, widen
+from jaxnn._core import traces
+from jaxnn._core.arrays import is_float, select, structs, widen
+from jaxnn._core.outlines import by_outline
+from jaxnn._core.signatures import as_it_is
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, Unchecked
+from jaxnn._layers.protocol import Layer
+from jaxnn._layers.structure import frozen_leaves
 
 DEFAULT_RATE = 1e-3
-DEFAULT = optax.adam(DEFAULT_RATE)  # One object, so that every fit shares its loop.
+DEFAULT = optax.adam(DEFAULT_RATE)
 
 
 def check(optimizer: Unchecked) -> None:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be one such as optax.adam(1e-3), but got {optimizer!r}.")
+
+
+def checked(optimizer: Unchecked) -> Optimizer:
+    optimizer = DEFAULT if optimizer is None else optimizer
+    check(optimizer)
+    return optimizer
 
 
 def _float32_at_least(tree: PyTree) -> PyTree:
@@ -38,7 +51,13 @@ def _noted() -> Iterator[None]:
 
 def start(optimizer: Optimizer, trainable: Params) -> PyTree:
     with _noted():
-        return optimizer.init(_float32_at_least(trainable))
+        opt_state = optimizer.init(_float32_at_least(trainable))
+    if _states(opt_state, "DifferentiallyPrivateAggregateState"):
+        raise ValueError(
+            "this optimizer needs a gradient for each row, and jaxnn gives it the batch's. Write a "
+            "loop of your own, with jax.vmap of jax.grad around apply_training."
+        )
+    return opt_state
 
 
 def update(
@@ -62,6 +81,56 @@ def update(
                     raise
 
 
+def made_up_update(
+    optimizer: Optimizer, grads: Params, opt_state: PyTree, params: Params
+) -> PyTree:
+    """An update for a made-up objective, which an optimizer with a line search may call."""
+
+    def value_fn(params: Params) -> Array:
+        squares = (jnp.square(widen(leaf)).sum() for leaf in jax.tree.leaves(params))
+        return jnp.asarray(sum(squares), float)
+
+    return update(optimizer, grads, opt_state, params, value_fn(params), value_fn)
+
+
+class TracedOptimizer(NamedTuple):
+    digest: Hashable  # Equal for optimizers that compute the same.
+    state: PyTree  # The outline of its state.
+    updates: Params  # That of its updates.
+
+
+def traced(
+    model: Layer, optimizer: Unchecked, params: Params, setting: dict[str, Array] | None
+) -> TracedOptimizer:
+    """In a sweep, `optimizer(**setting)` makes the optimizer."""
+    leaves, structure = jax.tree.flatten(params)
+    frozen = frozen_leaves(model, params)
+    free = structure.unflatten(None if i in frozen else leaf for i, leaf in enumerate(leaves))
+    if not all(map(is_float, jax.tree.leaves(free))):
+        raise TypeError("params must all be floats to be trained. Keep integers in the state.")
+    # A function that makes optimizers may read changing values, so its trace is not kept.
+    return (_traced if setting is None else _traced.__wrapped__)(
+        optimizer, *structs((free, setting))
+    )
+
+
+@by_outline
+def _traced(
+    optimizer: Unchecked, params: Params, setting: dict[str, Array] | None
+) -> TracedOptimizer:
+    def start_and_update(params: Params, grads: Params, setting: PyTree) -> PyTree:
+        made = optimizer if setting is None else optimizer(**setting)
+        opt_state = start(made, params)
+        return opt_state, *made_up_update(made, grads, opt_state, params)
+
+    program, (opt_state, updates, _) = jax.make_jaxpr(start_and_update, return_shape=True)(
+        params, params, setting
+    )
+    identity = as_it_is(optimizer) if traces.calls_back(program) else None
+    digest = traces.digest(program), jax.tree.structure(opt_state), identity
+    return TracedOptimizer(digest, opt_state, updates)
+
+
 def _states(opt_state: PyTree, name: str) -> list[PyTree]:
     """The parts of a state that have the type of this name, outermost first."""
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: type(node).__name__ == name)
@@ -70,17 +139,39 @@ def _states(opt_state: PyTree, name: str) -> list[PyTree]:
 
 def skipped(opt_state: PyTree) -> Array | None:
     """How many steps `optax.apply_if_finite` has skipped. None: it is not in use."""
-    return next((own.total_notfinite for own in _states(opt_state, "ApplyIfFiniteState")), None)
+    return next((part.total_notfinite for part in _states(opt_state, "ApplyIfFiniteState")), None)
+
+
+def did_skip(old: PyTree, new: PyTree) -> Array:
+    return jnp.bool_(False) if skipped(new) is None else jnp.not_equal(skipped(new), skipped(old))
+
+
+def did_update(opt_state: PyTree) -> Array:
+    """False while `optax.MultiSteps` only gathers gradients."""
+    gathering = _states(opt_state, "MultiStepsState")
+    return jnp.any(jnp.array([part.mini_step == 0 for part in gathering] or [True]))
+
+
+def updates_so_far(opt_state: PyTree, steps: Array) -> Array:
+    if gathering := _states(opt_state, "MultiStepsState"):
+        return gathering[0].gradient_step
+    skips = skipped(opt_state)
+    return steps if skips is None else steps - skips
+
+
+def averages(opt_state: PyTree) -> bool:
+    """Whether the params that the optimizer means are an average, far from those that train."""
+    return bool(_states(opt_state, "ScheduleFreeState"))
 
 
 def evaluation_params(opt_state: PyTree, trainable: Params) -> Params:
     """Some optimizers train at another point than the one that they mean."""
     meant = trainable
-    for own in _states(opt_state, "SAMState"):
-        meant = select(own.steps_since_sync == 0, meant, _matching(own.cache, meant))
-    for own in _states(opt_state, "ScheduleFreeState"):
-        own = own._replace(z=_matching(own.z, meant))
-        meant = optax.contrib.schedule_free_eval_params(own, _float32_at_least(meant))
+    for part in _states(opt_state, "SAMState"):
+        meant = select(part.steps_since_sync == 0, meant, _matching(part.cache, meant))
+    for part in _states(opt_state, "ScheduleFreeState"):
+        part = part._replace(z=_matching(part.z, meant))
+        meant = optax.contrib.schedule_free_eval_params(part, _float32_at_least(meant))
     return jax.tree.map(
         lambda new, old: new if new is old else new.astype(old.dtype), meant, trainable
     )
@@ -88,15 +179,22 @@ def evaluation_params(opt_state: PyTree, trainable: Params) -> Params:
 
 def _matching(part: PyTree, params: Params) -> Params:
     """`part` of a masked optimizer's state, with the params themselves where it has nothing."""
+
+    def is_absent(node: PyTree) -> bool:
+        return node is None or isinstance(node, optax.MaskedNode)
+
     return jax.tree.map(
-        lambda p, own: own.astype(p.dtype) if hasattr(own, "dtype") else p, params, part
+        lambda kept, p: p if is_absent(kept) else kept.astype(p.dtype),
+        part,
+        params,
+        is_leaf=is_absent,
     )
 
 
 def with_settings(opt_state: PyTree, fresh: PyTree) -> PyTree:
     """`opt_state` with the hyperparameters of `fresh`, where optax keeps them in the state."""
 
-    def one(own: PyTree, new: PyTree) -> PyTree:
-        return own._replace(hyperparams=new.hyperparams) if hasattr(own, "hyperparams") else own
+    def one(old: PyTree, new: PyTree) -> PyTree:
+        return old._replace(hyperparams=new.hyperparams) if hasattr(old, "hyperparams") else old
 
     return jax.tree.map(one, opt_state, fresh, is_leaf=lambda node: hasattr(node, "hyperparams"))

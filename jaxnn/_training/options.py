@@ -1,77 +1,158 @@
-"""The options that `fit`, `fit_batches` and `sweep` share."""
+"""The options that `fit`, `fit_batches` and `sweep` share. Each is declared here, once."""
 
 import dataclasses
+import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 from jax.sharding import Mesh
 
 from jaxnn._core import checks
-from jaxnn._core.types import Array, Inputs, Loss, Path, Penalty, State, Unchecked
+from jaxnn._core.types import Array, Inputs, Loss, Params, Path, Penalty, State, Unchecked
 from jaxnn._layers.fields import store
 from jaxnn._scoring.task import Metrics
+from jaxnn._training.state import TrainState
 
 Augment = Callable[[Array, Inputs, Inputs], tuple[Inputs, Inputs]]
-OnReport = Callable[[int, dict[str, Unchecked]], object]
+Track = Callable[[TrainState, Params, Params], Mapping[str, Array]]
+AfterStep = Callable[[Params, Array], Params]
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class StopTraining(Exception):
-    """Raise it in `on_report` to end training after that epoch. The call returns the run so far."""
+    """Raise it in `on_report` or `on_epoch` to end training. The call returns the run so far."""
 
 
-@dataclasses.dataclass(frozen=True)
+def _only_in(*entry_points: str, default: Unchecked) -> Unchecked:
+    return dataclasses.field(default=default, metadata={"entry points": entry_points})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """Checked on their own here. `fit` documents them."""
+    """The checked options of a training call.
+
+    Args:
+        key: Decides the shuffles and the dropout.
+        epochs: The most passes over the data.
+        batch_size: None is the full batch. Each epoch reshuffles and keeps the partial batch.
+        steps_per_epoch: None makes an epoch one pass. Otherwise an epoch goes on where the last
+            one stopped, and a source that ends starts again. A function is called for each epoch.
+        prefetch: Whether to read the next batch while the device trains on this one. False reads
+            strictly between steps. Either way the loader runs on the caller's thread.
+        per_process: Whether each process gives only its own share of every batch. The shares of
+            a batch must have one shape.
+        state: The running statistics to start from. None is `model.init_state()`.
+        loss: As in `evaluate`.
+        penalty: `penalty(params)` is added to the objective, and left out of the reported loss.
+        metrics: As in `evaluate`, computed on `validation`.
+        validation: `(x, y)` or `(x, y, weights)`, scored after each epoch, without `augment`.
+            `fit_batches` also takes batches, which each epoch reads whole.
+        patience: Stop after this many epochs without improvement, and keep the best one.
+        monitor: The key of the history that decides `best_epoch` and `patience`. None is
+            `val_loss`. Losses fall, and a metric knows its direction.
+        min_delta: By how much a figure must beat the best one to count as an improvement.
+        checkpoint: A file to write, and to continue from if it exists. One from another run is
+            refused and left alone.
+        checkpoint_every: The epochs between writes. None is about twice a minute.
+        mesh: Devices to split each batch over, along the first axis. `sweep` splits its runs
+            instead, unless the params are sharded. None is the mesh of sharded params, if any.
+        progress: Whether to show a bar. None shows one on a terminal or in a notebook.
+        on_report: `on_report(epoch, figures)` is called on the host after each epoch, from 0.
+            It may raise `StopTraining`.
+        on_epoch: `on_epoch(result)` is called next, with the run so far. Its arrays stay valid.
+            It may raise `StopTraining`.
+        track: `track(train_state, grads, updates) -> {name: scalar}` runs on the device in each
+            step, and the epoch's means join the history. It gets the state before the update, and
+            None at the frozen leaves of the other two.
+        after_step: `after_step(params, step) -> params` runs on the device after each update and
+            before the average, and may change frozen leaves too. `step` counts the updates so far.
+        augment: `augment(key, x, y) -> (x, y)` runs on the device for each training batch.
+        ema: A decay for each update. Validation and the result then have the debiased average of
+            the params, with running statistics that are kept for that average.
+        micro_batch_size: Sums the same gradient over pieces of at most this many rows.
+        drop_last: Whether to leave out each epoch's last batch if it is smaller than the first.
+    """
 
     key: Array
     epochs: int
-    state: State
-    loss: Loss | None
-    penalty: Penalty | None
-    metrics: Metrics
-    validation: Unchecked
-    patience: int | None
-    checkpoint: Path | None
-    checkpoint_every: int | None
-    mesh: Mesh | None
-    progress: bool | None
-    on_report: OnReport | None
-    monitor: str | None
-    min_delta: float
-    augment: Augment | None
-    ema: float | None
-    micro_batch_size: int | None
-    drop_last: bool
-    batch_size: int | None = None
-    steps_per_epoch: int | None = None
+    batch_size: int | None = _only_in("fit", "sweep", default=None)
+    steps_per_epoch: int | None = _only_in("fit_batches", default=None)
+    prefetch: bool = _only_in("fit_batches", default=True)
+    per_process: bool = _only_in("fit_batches", default=False)
+    state: State = None
+    loss: Loss | None = None
+    penalty: Penalty | None = None
+    metrics: Metrics = None
+    validation: Unchecked = None
+    patience: int | None = None
+    monitor: str | None = None
+    min_delta: float = 0.0
+    checkpoint: Path | None = None
+    checkpoint_every: int | None = None
+    mesh: Mesh | None = None
+    progress: bool | None = None
+    on_report: Callable[[int, dict[str, Unchecked]], object] | None = None
+    on_epoch: Callable[[Unchecked], object] | None = None
+    track: Track | None = None
+    after_step: AfterStep | None = None
+    augment: Augment | None = None
+    ema: float | None = None
+    micro_batch_size: int | None = None
+    drop_last: bool = False
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Unchecked]) -> "Options":
-        names = (field.name for field in dataclasses.fields(cls))
-        return cls(**{name: arguments[name] for name in names if name in arguments})
+    def of(cls, entry_point: Callable[..., object], options: Mapping[str, Unchecked]) -> "Options":
+        try:
+            inspect.Signature(_parameters(entry_point.__name__)).bind(**options)
+        except TypeError as error:
+            raise TypeError(f"{entry_point.__name__}() {error}") from None
+        return cls(**options)
 
     def __post_init__(self) -> None:
-        counts = (
+        store(self, key=checks.random_key(self.key), epochs=checks.count("epochs", self.epochs))
+        store(self, min_delta=checks.number("min_delta", self.min_delta, "finite and at least 0"))
+        for name in (
+            "batch_size",
+            "steps_per_epoch",
             "patience",
             "checkpoint_every",
             "micro_batch_size",
-            "batch_size",
-            "steps_per_epoch",
-        )
-        store(
-            self,
-            key=checks.random_key(self.key),
-            epochs=checks.count("epochs", self.epochs),
-            min_delta=checks.number("min_delta", self.min_delta, "finite and at least 0"),
-            ema=None
-            if self.ema is None
-            else checks.number("ema", self.ema, "at least 0 and below 1"),
-            drop_last=checks.flag("drop_last", self.drop_last),
-            progress=None if self.progress is None else checks.flag("progress", self.progress),
-            **{name: checks.optional_count(name, getattr(self, name)) for name in counts},
-        )
+        ):
+            store(self, **{name: checks.optional_count(name, getattr(self, name))})
+        for name in ("prefetch", "per_process", "drop_last"):
+            store(self, **{name: checks.flag(name, getattr(self, name))})
+        for name in ("on_report", "on_epoch", "track", "after_step", "augment"):
+            checks.optional_function(name, getattr(self, name))
+        if self.ema is not None:
+            store(self, ema=checks.number("ema", self.ema, "at least 0 and below 1"))
+        if self.progress is not None:
+            store(self, progress=checks.flag("progress", self.progress))
         if isinstance(self.metrics, Iterator):  # Each model of a grid reads them.
             store(self, metrics=tuple(self.metrics))
-        checks.optional_function("on_report", self.on_report)
-        checks.optional_function("augment", self.augment)
         if self.checkpoint_every and not self.checkpoint:
             raise ValueError("checkpoint_every needs checkpoint, the path of the file to write.")
+
+
+def _parameters(entry_point: str) -> list[inspect.Parameter]:
+    """The options that this entry point takes."""
+    declared = inspect.signature(Options).parameters
+    return [
+        declared[field.name]
+        for field in dataclasses.fields(Options)
+        if entry_point in field.metadata.get("entry points", [entry_point])
+    ]
+
+
+def takes_options(function: Function) -> Function:
+    """Shows the options in the signature and the docstring of a function that has `**options`."""
+    signature, options = inspect.signature(function), _parameters(function.__name__)
+    named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    vars(function)["__signature__"] = signature.replace(parameters=[*named, *options])
+    entries = re.findall(r"(?m)^    (\w+): (.*(?:\n        .*)*)", inspect.getdoc(Options) or "")
+    names = {option.name for option in options}
+    text = "\n".join(f"    {name}: {entry}" for name, entry in entries if name in names)
+    function.__doc__ = re.sub(
+        r"    \*\*options: .*", lambda _: text, inspect.getdoc(function) or ""
+    )
+    return function

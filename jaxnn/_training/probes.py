@@ -10,20 +10,21 @@ import numpy as np
 from jaxnn._backend import devices, programs
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_float, key_bits, narrow, widen
-from jaxnn._core.types import Array, Figures, Json, Leaf, Optimizer, Params, PyTree
+from jaxnn._core.types import Array, Figures, Json, Leaf, Optimizer, PyTree
 from jaxnn._data.rows import Rows
 from jaxnn._layers.calls import run_model
 from jaxnn._layers.context import Context
 from jaxnn._losses import user_losses
 from jaxnn._training import optimizers
-from jaxnn._training.epochs import augmented
-from jaxnn._training.plan import Plan, Run
+from jaxnn._training.carry import Carry, LoopConfig
 from jaxnn._training.state import trainable
+from jaxnn._training.user_code import augmented
 
 ROWS = 16
 # Gradients from far below any epsilon to far above any clipping. The first shows weight decay.
 _GRADIENT_SCALES = np.array([0, *np.logspace(-9, 4, 27), 1, 1, 0, 0], np.float32)
 _SCHEDULE_STEPS = np.array([0, *(round(2 ** (i / 2)) for i in range(1, 61))], np.int32)
+_SOME_STEPS = np.array([1, 2, 3, 10, 64, 100, 1000], np.int32)
 
 
 def _pattern(like: Leaf, phase: Leaf = 0) -> Array:
@@ -41,7 +42,7 @@ def sketch(tree: PyTree) -> Array:
 def _optimizer_probes(optimizer: Optimizer, params: PyTree) -> dict[str, Array]:
     def update(opt_state: PyTree, scale: Leaf, phase: Leaf) -> tuple[PyTree, Array]:
         grads = jax.tree.map(lambda p: scale * _pattern(p, phase), params)
-        updates, new = plain_update(optimizer, grads, opt_state, params)
+        updates, new = optimizers.made_up_update(optimizer, grads, opt_state, params)
         return new, sketch(updates).sum()
 
     def at_step(step: Array) -> Array:
@@ -61,31 +62,24 @@ def _optimizer_probes(optimizer: Optimizer, params: PyTree) -> dict[str, Array]:
     }
 
 
-def plain_update(optimizer: Optimizer, grads: Params, opt_state: PyTree, params: Params) -> PyTree:
-    """An update for a made-up objective, which an optimizer with a line search may call."""
-
-    def value_fn(params: Params) -> Array:
-        return jnp.asarray(
-            sum(jnp.square(widen(leaf)).sum() for leaf in jax.tree.leaves(params)), float
-        )
-
-    return optimizers.update(optimizer, grads, opt_state, params, value_fn(params), value_fn)
-
-
 @programs.kept(4)
-def _probes(plan: Plan, start: Run, rows: Rows) -> Figures:
-    task, now, penalty = plan.task, start.train_state, plan.objective.penalty
+def _probes(config: LoopConfig, start: Carry, rows: Rows) -> Figures:
+    task, now, penalty = config.task, start.train_state, config.objective.penalty
     params = jax.tree.map(
         lambda p: _pattern(p) / max(1, p.size) ** 0.25 if is_float(p) else p, now.params
     )
+    params = config.sharded(params)
     state = jax.tree.map(
         lambda s: 1 + _pattern(s) / 2 if is_float(s) else jnp.zeros_like(s), now.state
     )
-    key, found = jax.random.key(0, impl="threefry2x32"), Figures()
+    key, results = jax.random.key(0, impl="threefry2x32"), Figures()
     with jax.default_matmul_precision("highest"):
-        if plan.augment is not None:
-            rows = augmented(plan.augment, rows, key)
-            found["augment"] = sketch(padded.cleaned(rows))
+        if config.augment is not None:
+            rows = augmented(config.augment, rows, key)
+            results["augment"] = sketch(padded.cleaned(rows))
+        if config.after_step is not None:
+            after = jax.lax.map(lambda step: sketch(config.after_step(params, step)), _SOME_STEPS)
+            results["after_step"] = after.sum(axis=1)
         x = jax.tree.map(lambda array: widen(array) if is_float(array) else array, rows.x)
         try:
             scores = padded.plain(run_model(task.body, params, state, x, Context())[0])
@@ -96,11 +90,13 @@ def _probes(plan: Plan, start: Run, rows: Rows) -> Figures:
             for b, c in ((0.5, 0.4), (0, 20))
         )
         y = user_losses.as_given(padded.cleaned(rows.y))
-        return found | {
+        return results | {
             "model's function": sketch(scores),
             "loss": jnp.stack([sketch(task.loss(outputs, y)) for outputs in tried]),
             "penalty": sketch(penalty(params) if penalty else jnp.zeros(())),
-            **_optimizer_probes(plan.make_optimizer(start.setting), trainable(params, now.frozen)),
+            **_optimizer_probes(
+                config.make_optimizer(start.setting), trainable(params, now.frozen)
+            ),
         }
 
 
@@ -115,10 +111,12 @@ def first_rows(train: Rows) -> Rows:
     return rows.map(lambda a: narrow((devices.to_host(a) if isinstance(a, jax.Array) else a)[live]))
 
 
-def probes(plan: Plan, start: Run, rows: Rows) -> dict[str, list[float]]:
+def probes(config: LoopConfig, start: Carry, rows: Rows) -> dict[str, list[float]]:
     """`start` is a single run."""
-    found = _probes(plan)(start, rows)
-    return {name: np.asarray(own, np.float64).ravel().tolist() for name, own in found.items()}
+    results = _probes(config)(start, rows)
+    return {
+        name: np.asarray(values, np.float64).ravel().tolist() for name, values in results.items()
+    }
 
 
 def agree(a: Json, b: Json, tolerance: float = 3e-4) -> bool:

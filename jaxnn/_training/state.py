@@ -28,6 +28,8 @@ class TrainState:
         key: The run's random key. Each step folds in `step`.
         step: How many steps have been taken.
         frozen: The positions, among the leaves of `params`, of those in a `Frozen`.
+        progress: What `fit` leaves here so that a later call is the unbroken run: the number of
+            epochs, and any average of the params. `train_step` passes it through.
     """
 
     params: Params
@@ -36,6 +38,8 @@ class TrainState:
     key: Array
     step: Array
     frozen: tuple[int, ...] = dataclasses.field(default=(), kw_only=True, metadata={"static": True})
+    # `load(like=)` takes this field from the file, whatever `like` has there.
+    progress: PyTree = dataclasses.field(default=None, kw_only=True, metadata={"as stored": True})
 
 
 def trainable(params: Params, frozen: tuple[int, ...]) -> Params:

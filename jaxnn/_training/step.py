@@ -1,11 +1,15 @@
 """One step of gradient training, as a pure function."""
 
+import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxnn._backend import devices, programs, tuning
+from jaxnn._backend import devices, layouts, programs, tuning
+from jaxnn._backend.layouts import Layout
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_key, select, widen
 from jaxnn._core.types import (
@@ -16,6 +20,7 @@ from jaxnn._core.types import (
     Leaf,
     Loss,
     Optimizer,
+    Params,
     Penalty,
     PyTree,
 )
@@ -32,11 +37,11 @@ from jaxnn._training.state import TrainState, refuse_other_frozen, rejoined, tra
 from jaxnn._training.user_code import refuse_hidden_frozen
 
 
-def _same_types(new: PyTree, old: PyTree) -> PyTree:
-    def cast(a: Leaf, b: Leaf) -> Leaf:
-        return a if a is b or is_key(b) else jnp.asarray(a).astype(jnp.asarray(b).dtype)
-
-    return jax.tree.map(cast, new, old)
+class Step(NamedTuple):
+    train_state: TrainState  # After the step.
+    losses: Losses  # Before it.
+    grads: Params
+    updates: Params
 
 
 def take_step(
@@ -46,29 +51,35 @@ def take_step(
     batch: Rows,
     key: Array,
     divisor: Divisor = total_weight,
-) -> tuple[TrainState, Losses]:
-    """The next state, and the parts of each term of the batch's loss."""
-    value, grads, new_state, losses = gradient(objective, old, batch, key, divisor)
-    free, value_fn = (
-        trainable(old.params, old.frozen),
-        functools.partial(value_at, objective, old, batch, key, divisor),
-    )
-    updates, opt_state = optimizers.update(optimizer, grads, old.opt_state, free, value, value_fn)
-    params = rejoined(
-        jax.tree.map(lambda p, u: widen(p) + widen(u), free, updates), old.params, old.frozen
-    )
+) -> Step:
+    params = trainable(old.params, old.frozen)
+    value, grads, state, losses = gradient(objective, old, batch, key, divisor)
+    value_fn = functools.partial(value_at, objective, old, batch, key, divisor)
+    updates, opt_state = optimizers.update(optimizer, grads, old.opt_state, params, value, value_fn)
+    params = optax.apply_updates(*jax.tree.map(widen, (params, updates)))
+
     # If optax.apply_if_finite skips this step, the running statistics must skip it too.
-    taken = jnp.isfinite(losses["loss"].total)
-    if (skips := optimizers.skipped(opt_state)) is not None:
-        taken &= skips == optimizers.skipped(old.opt_state)
-    # In the caller's own containers, which may be tuples.
-    state = jax.tree.unflatten(jax.tree.structure(old.state), jax.tree.leaves(new_state))
-    new = TrainState(
-        params, select(taken, state, old.state), opt_state, old.key, old.step + 1, frozen=old.frozen
+    is_taken = jnp.isfinite(losses["loss"].total) & ~optimizers.did_skip(old.opt_state, opt_state)
+    new = dataclasses.replace(
+        old,
+        params=rejoined(params, old.params, old.frozen),
+        state=select(is_taken, in_form_of(state, old.state), old.state),
+        opt_state=opt_state,
+        step=old.step + 1,
     )
-    new = _same_types(new, old)
-    may_be_dead = batch.weights is not None or padded.has_padding(batch[:2])
-    return select(losses["loss"].count != 0, new, old) if may_be_dead else new, losses
+    new = in_form_of(new, old)
+    if batch.weights is not None or padded.has_padding((batch.x, batch.y)):
+        new = select(losses["loss"].count != 0, new, old)  # With no live row, nothing changes.
+    return Step(new, losses, grads, updates)
+
+
+def in_form_of(new: PyTree, old: PyTree) -> PyTree:
+    """The leaves of `new`, with the dtypes and in the containers of `old`, which may be tuples."""
+
+    def cast(a: Leaf, b: Leaf) -> Leaf:
+        return a if a is b or is_key(b) else jnp.asarray(a).astype(jnp.asarray(b).dtype)
+
+    return jax.tree.map(cast, jax.tree.structure(old).unflatten(jax.tree.leaves(new)), old)
 
 
 def train_step(
@@ -86,7 +97,7 @@ def train_step(
 
     `x`, `y`, `weights` and `loss` are as in `evaluate`. `penalty(params)` is added to the batch's
     weighted mean loss. Under `jit`, make `optimizer`, `loss` and `penalty` static. A batch with no
-    live row changes nothing.
+    live row changes nothing. Sharded params stay sharded.
 
     Returns:
         The next state, and `"loss"` with its other terms: before the step, without the penalty.
@@ -104,17 +115,34 @@ def train_step(
     trained = Trained(train_state.params, train_state.state, train_state.key)
     data_checks.check_shapes(task, trained, batch)
     data_checks.check_values(task, trained, batch)
-    cpu = tuning.on_cpu((batch.x, train_state.step))
-    spread = devices.may_be_spread(batch.x)
-    objective = Objective(task, penalties.for_model(penalty, task.body), None, cpu, spread)
-    return _train_step(objective, optimizer)(train_state, batch.ready())
+    layout = Layout.of(train_state.params)
+    objective = Objective(
+        task,
+        penalties.for_model(penalty, task.body),
+        cpu=tuning.on_cpu((batch.x, train_state.step)),
+        spread=layout is not None or devices.may_be_spread(batch.x),
+    )
+    # The progress is only passed through, and a compiled call would copy its average.
+    start, progress = dataclasses.replace(train_state, progress=None), train_state.progress
+    new, figures = _train_step(objective, optimizer, layout)(start, batch.ready())
+    return dataclasses.replace(new, progress=progress), figures
 
 
 @programs.kept(16)
 def _train_step(
-    objective: Objective, optimizer: Optimizer, old: TrainState, batch: Rows
+    objective: Objective, optimizer: Optimizer, layout: Layout | None, old: TrainState, batch: Rows
 ) -> tuple[TrainState, Figures]:
     refuse_other_frozen(objective.task.body, old)
     refuse_hidden_frozen(objective.task.body, Trained(old.params, old.state, old.key), batch.x)
-    new, parts = take_step(objective, optimizer, old, batch, jax.random.fold_in(old.key, old.step))
-    return new, {name: term.mean for name, term in parts.items()}
+
+    def step(old: TrainState, batch: Rows) -> tuple[TrainState, Figures]:
+        batch = devices.split_rows(batch, layout and devices.with_auto_axes(layout.mesh))
+        new, losses, *_ = take_step(
+            objective, optimizer, old, batch, jax.random.fold_in(old.key, old.step)
+        )
+        return new, {name: term.mean for name, term in losses.items()}
+
+    new, figures = layouts.keeping_types(step, old, batch)
+    if layout and not layouts.is_explicit(layout.mesh):
+        new = layout.constrain(new, layout.mesh)
+    return new, figures

@@ -1,15 +1,15 @@
 """`sweep`: repeats of a grid of settings, as vectorized programs."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
 
-from jaxnn._backend import devices, programs, tuning
+from jaxnn._backend import devices, layouts, programs, tuning
 from jaxnn._core import checks
 from jaxnn._core.arrays import key_bits
 from jaxnn._core.errors import naming
@@ -18,84 +18,74 @@ from jaxnn._core.types import (
     ArrayLike,
     Figures,
     Inputs,
-    Leaf,
-    Loss,
     Optimizer,
     Params,
-    Path,
-    Penalty,
     PyTree,
     State,
+    Unchecked,
 )
+from jaxnn._data import splits
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
-from jaxnn._data.sliced import subset
-from jaxnn._data.splits import fold_of_row
-from jaxnn._layers.function import Function, Model
+from jaxnn._data.sliced import subset, view
+from jaxnn._layers.function import Model
 from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import params_outline, promises
+from jaxnn._layers.structure import promises
 from jaxnn._scoring import tiling
 from jaxnn._scoring.footprint import footprint
-from jaxnn._scoring.model_traces import Trained
-from jaxnn._scoring.task import Metrics, make_task
-from jaxnn._training import driver, grids, jobs, setup
+from jaxnn._training import driver, feeds, grids, loop
+from jaxnn._training.carry import (
+    FOLD_STREAM,
+    INIT_STREAM,
+    REPEAT_STREAM,
+    Carry,
+    LoopConfig,
+    new_carry,
+)
 from jaxnn._training.grids import ModelGrid
-from jaxnn._training.options import Augment, OnReport, Options
-from jaxnn._training.plan import FOLD_STREAM, INIT_STREAM, REPEAT_STREAM, Plan, Run, new_run
+from jaxnn._training.options import Options, takes_options
 from jaxnn._training.results import warn_if_statistics_lean
+from jaxnn._training.setup import Setup
 from jaxnn._training.state import TrainState
 from jaxnn._training.sweep_result import SweepResult, collected, picked, stacked
+from jaxnn._training.trainer import Trainer
 
 
+@takes_options
 def sweep(
     model: Model | ModelGrid,
     x: Inputs,
     y: Inputs = None,
     *,
-    key: Array,
-    epochs: int,
     repeats: int = 1,
     make_optimizer: Callable[..., Optimizer] = optax.adam,
     grid: Mapping[str, Iterable[float]] | None = None,
     params: Params = None,
-    batch_size: int | None = None,
-    state: State = None,
     weights: ArrayLike | None = None,
-    loss: Loss | None = None,
-    penalty: Penalty | None = None,
-    metrics: Metrics = None,
-    validation: tuple[Inputs, ...] | None = None,
-    patience: int | None = None,
-    checkpoint: Path | None = None,
-    checkpoint_every: int | None = None,
-    mesh: Mesh | None = None,
-    progress: bool | None = None,
-    on_report: OnReport | None = None,
-    monitor: str | None = None,
-    min_delta: float = 0.0,
-    augment: Augment | None = None,
-    ema: float | None = None,
-    micro_batch_size: int | None = None,
-    drop_last: bool = False,
-    folds: int | None = None,
+    folds: int | ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    **options: Unchecked,
 ) -> SweepResult:
-    """Trains every setting of `grid`, `repeats` times over. Options not listed here are `fit`'s.
+    """Trains every setting of `grid`, `repeats` times over.
 
     The runs are the product of the models, the grid's values, the repeats and the folds, which are
     the fastest. A repeat has the same initialization, shuffles and dropout under every setting.
-    Each run stops, or fails, by itself.
+    Each run stops, or fails, by itself. `on_report` gets one value for each run in each figure.
 
     Args:
         model: As in `fit`, or a `ModelGrid`.
+        x: As in `fit`.
+        y: As in `fit`.
         repeats: The runs for each setting and fold.
         make_optimizer: Takes one setting by name, as traced floats. If it requires a
             `learning_rate` that the grid lacks, that is 1e-3.
         grid: Values to try for each name, such as `{"learning_rate": [0.01, 0.1]}`.
         params: The parameters or `TrainState` that every run starts from, or the `train_state` of
             an earlier sweep with as many runs. None initializes each repeat.
-        mesh: Devices to split the runs over, along the first axis.
-        on_report: As in `fit`, with one value for each run in each figure.
-        folds: Splits the rows into this many stratified parts. Each run is validated on one, and
-            trains on the others.
+        weights: As in `fit`.
+        folds: Splits the rows into this many stratified parts, or gives each row's part, from 0.
+            Each run is validated on one, and trains on the others.
+        groups: With a number of folds, a value for each row. No group is then in two folds.
+        **options: Those of `Options`.
 
     >>> from jaxnn import datasets, mlp
     >>> key, rates = jax.random.key(0), {"learning_rate": [0.01, 0.1]}
@@ -103,149 +93,232 @@ def sweep(
     >>> result.history["val_accuracy"].shape
     (6, 4)
     """
-    options = Options.among(locals())
-    models, rates = (
-        grids.model_settings(model),
-        grids.optimizer_settings(make_optimizer, grid or {}),
-    )
+    checked = Options.of(sweep, options)
+    models = grids.model_settings(model)
+    rates = grids.optimizer_settings(make_optimizer, grid or {})
     if both := models[0][0].keys() & rates[0].keys():
         raise ValueError(f"{min(both)!r} names a setting of both the model and the optimizer.")
-    ragged = all(promises(layer).mixes_rows for _, layer in models)
-    repeats, rows = (
-        checks.count("repeats", repeats),
-        refuse_empty(as_rows(x, y, weights, ragged=ragged)),
-    )
-    if rows.is_ragged:
-        tiling.refuse_batches_of_ragged(folds)
-    fold = None if folds is None else _folds(options, rows, checks.count("folds", folds, least=2))
-    if fold is not None:
-        options = dataclasses.replace(options, validation=fold)
-    numbers = np.arange(len(models) * len(rates) * repeats * (folds or 1)).reshape(
-        len(models), -1, folds or 1
-    )
-    splits = (
-        [(rows, None)] if fold is None else [_split(rows, fold == i) for i in range(folds or 1)]
-    )
-    settings, work = grids.table(rates, repeats), []
-    for (_, layer), own in zip(models, numbers, strict=True):
-        task = make_task(layer, loss, options.metrics)
-        for (train, held_out), indices in zip(splits, own.T, strict=True):
-            start, trained = _starting_point(layer, params, options, indices, numbers.size)
-            trained = setup.with_version(task, trained, train, options)
-            if indices[0] == own[0, 0]:  # On all rows, so that a message has the user's row number.
-                optimizer = make_optimizer(
-                    **jax.tree.map(lambda own: jnp.asarray(own[0]), settings)
-                )
-                finite = fold is not None or not setup.skips_bad_steps(optimizer, trained.params)
-                with naming("in the training data"):
-                    setup.admit(
-                        task, trained, rows, setup.as_trained_on(rows, options), finite=finite
-                    )
-            held_out = held_out or setup.admit_validation(task, trained, validation)
-            plan, data = setup.plan_for_arrays(
-                task, trained, train, held_out, make_optimizer, options
-            )
-            plan = dataclasses.replace(
-                plan, group=_group(plan, trained, setup.as_trained_on(train, options), len(indices))
-            )
-            with devices.using(plan.mesh):
-                shared = devices.to_local((start, trained.state, options.key), plan.mesh)
-                repeat = np.arange(len(indices), dtype=np.int32) % repeats
-                part = None if fold is None else np.int32(indices[0] - own[0, 0])
-                fresh = _new_runs(plan, layer)(*shared, part, repeat, settings)
-                work.append(jobs.for_arrays(plan, fresh, data, held_out, indices))
-
-    def finish() -> SweepResult:
-        every = [first | second for first, _ in models for second in rates]
-        table = grids.table(every, repeats * (folds or 1))
-        layers = [layer for _, layer in models for _ in range(numbers[0].size)]
-        return collected(
-            work, options, table, layers, fold, len(every), listed=isinstance(model, ModelGrid)
+    repeats, layers = checks.count("repeats", repeats), [layer for _, layer in models]
+    ragged = all(promises(layer).mixes_rows for layer in layers)
+    rows = refuse_empty(as_rows(x, y, weights, ragged=ragged))
+    fold_of_row = _fold_of_row(checked, rows, folds, groups)
+    if fold_of_row is not None:
+        checked = dataclasses.replace(checked, validation=fold_of_row)
+    data = _SharedData(rows, fold_of_row)
+    numbers = np.arange(len(layers) * len(rates) * repeats * data.folds)
+    runs = _Runs(params, make_optimizer, grids.table(rates, repeats), repeats, numbers.size)
+    trainers = [
+        trainer
+        for layer, of_model in zip(
+            layers, numbers.reshape(len(layers), -1, data.folds), strict=True
         )
+        for trainer in _trainers(layer, of_model.T, runs, data, checked)
+    ]
+    every = [first | second for first, _ in models for second in rates]
+    result = functools.partial(
+        collected,
+        trainers,
+        grids.table(every, repeats * data.folds),
+        [layer for layer in layers for _ in range(numbers.size // len(layers))],
+        fold_of_row,
+        len(every),
+        listed=isinstance(model, ModelGrid),
+    )
+    with devices.using(trainers[0].config.mesh):
+        finished = driver.train(trainers, checked, result)
+        for trainer in trainers:
+            warn_if_statistics_lean(trainer)
+    return finished
 
-    with devices.using(work[0].plan.mesh):
-        result = driver.train(work, options, finish)
-        for job in work:
-            warn_if_statistics_lean(job.plan, job.start, job.runs())
-    return result
 
-
-def _folds(options: Options, rows: Rows, folds: int) -> np.ndarray:
+def _fold_of_row(
+    options: Options, rows: Rows, folds: Unchecked, groups: Unchecked
+) -> np.ndarray | None:
+    if groups is not None and (folds is None or np.ndim(folds)):
+        raise ValueError("groups needs a number of folds to deal them into, such as folds=5.")
+    if folds is None:
+        return None
     if options.validation is not None:
         raise ValueError("with folds, each run is validated on its own fold. Leave out validation.")
-    live: Leaf = np.ones(rows.size, bool)
+    if rows.is_ragged:
+        tiling.refuse_batches_of_ragged(1)
+    live = np.ones(rows.size, bool)
     if rows.weights is not None:
-        live = devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1)
+        live = np.asarray(devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1))
+    if np.ndim(folds):
+        return _given_folds(np.asarray(folds), live)
+    folds, key = checks.count("folds", folds, least=2), jax.random.fold_in(options.key, FOLD_STREAM)
     if live.sum() < folds:
         raise ValueError(f"{folds} folds need as many live rows, but there are {live.sum()}.")
-    return fold_of_row(jax.random.fold_in(options.key, FOLD_STREAM), rows.y, live, folds)
+    if groups is None:
+        return splits.fold_of_row(key, rows.y, live, folds)
+    return splits.fold_of_group(key, rows.y, live, folds, splits.group_numbers(groups, rows.size))
 
 
-def _split(rows: Rows, held_out: np.ndarray) -> tuple[Rows, Rows | None]:
-    def part(chosen: np.ndarray) -> Rows:
-        own = rows.map(
-            lambda a: subset(
-                devices.to_host(a) if isinstance(a, jax.Array) else a, np.flatnonzero(chosen)
-            )
+def _given_folds(folds: np.ndarray, live: np.ndarray) -> np.ndarray:
+    if folds.shape != live.shape or folds.dtype.kind not in "iu":
+        raise ValueError(
+            f"folds must be a number, or an integer for each of the {len(live)} rows, but got "
+            f"{folds.dtype} of shape {folds.shape}."
         )
-        return own._replace(exponent=rows.exponent)
-
-    return part(~held_out), part(held_out)
-
-
-def _starting_point(
-    model: Layer, params: Params, options: Options, indices: np.ndarray, count: int
-) -> tuple[Params, Trained]:
-    """What the runs `indices` start from, and one run's params and state."""
-    if params is None and isinstance(model, Function):
-        raise ValueError("a model that is a plain function cannot initialize itself. Pass params.")
-    listed = isinstance(params, list) and bool(params) and isinstance(params[0], TrainState)
-    if listed or (isinstance(params, TrainState) and np.ndim(params.step)):
-        if (found := len(params if listed else params.step)) != count:
-            raise ValueError(f"the train_state has {found} runs, but this sweep has {count}.")
-        params = stacked([params[i] for i in indices]) if listed else picked([params], indices)
-        first = jax.tree.map(lambda a: np.asarray(a)[0], (params.params, params.state))
-        one = setup.starting_point(
-            model, dataclasses.replace(params, params=first[0], state=first[1]), options.state
-        )[1]
-        return params, one._replace(key=options.key)
-    start, trained = setup.starting_point(model, params, options.state)
-    return start, Trained(
-        params_outline(model) if params is None else trained.params, trained.state, options.key
-    )
+    present = np.unique(folds[live])
+    if len(present) < 2 or not np.array_equal(present, range(folds.max() + 1)) or folds.min() < 0:
+        raise ValueError(
+            "folds must number at least two folds from 0, each with a row of weight above 0, but "
+            f"those rows have {present[:20].tolist()}. To keep groups together, pass groups=."
+        )
+    return folds.astype(np.int32)
 
 
-def _group(plan: Plan, trained: Trained, rows: Rows, count: int) -> int:
+class _SharedData:
+    """The sweep's rows. All its models and folds use one copy of them on the device."""
+
+    def __init__(self, rows: Rows, fold_of_row: np.ndarray | None) -> None:
+        self.rows, self.fold_of_row = rows, fold_of_row
+        self.folds = 1 if fold_of_row is None else int(fold_of_row.max()) + 1
+        self._placed: dict[object, Rows] = {}
+        self.split = functools.cache(self._split)
+
+    def _split(self, fold: int) -> tuple[Rows, Rows]:
+        """The fold's training and validation rows, as views of the host's."""
+        rows = self.rows.map(lambda a: devices.to_host(a) if isinstance(a, jax.Array) else a)
+
+        def part(numbers: np.ndarray) -> Rows:
+            x, y = jax.tree.map(lambda array: view(array, numbers), (rows.x, rows.y))
+            weights = None if rows.weights is None else subset(rows.weights, numbers)
+            return Rows(x, y, weights, exponent=self.rows.exponent)
+
+        train, validation = map(part, self._numbers(fold))
+        return train, validation
+
+    def _numbers(self, fold: int) -> list[np.ndarray]:
+        is_held_out = self.fold_of_row == fold
+        return [np.flatnonzero(chosen).astype(np.int32) for chosen in (~is_held_out, is_held_out)]
+
+    def _once(self, kind: object, place: Callable[[], Rows]) -> Rows:
+        if kind not in self._placed:
+            self._placed[kind] = place()
+        return self._placed[kind]
+
+    def feed(
+        self, config: LoopConfig, fold: int, train: Rows, validation: Rows | None
+    ) -> feeds.Feed:
+        has_folds = self.fold_of_row is not None
+        if not feeds.fits_the_device(config, train, self.rows if has_folds else validation):
+            return feeds.host_feed(config, train, validation)
+        place = functools.partial(
+            feeds.place_for_training, config, self.rows, is_drawn_from=has_folds
+        )
+        rows = self._once(("train", config.row_mesh and config.fills), place)
+        if has_folds:
+            fit_on, score_on = (
+                loop.Data(rows, devices.place(numbers, config.mesh))
+                for numbers in self._numbers(fold)
+            )
+            return feeds.DeviceFeed(config, fit_on, score_on, self.rows.exponent)
+        if validation is None:
+            return feeds.DeviceFeed(config, loop.Data(rows), None, None)
+        held_out = self._once("validation", lambda: feeds.place_for_validation(config, validation))
+        return feeds.DeviceFeed(config, loop.Data(rows), loop.Data(held_out), validation.exponent)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Runs:
+    """What the runs of each model and fold start from."""
+
+    params: Params
+    make_optimizer: Callable[..., Optimizer]
+    settings: dict[str, np.ndarray]  # The optimizer's, for each of those runs.
+    repeats: int
+    count: int  # In the whole sweep.
+
+    def start(self, numbers: np.ndarray) -> Params:
+        """The params as they were given, or these runs' part of an earlier sweep's state."""
+        params = self.params
+        is_list = isinstance(params, list) and bool(params) and isinstance(params[0], TrainState)
+        if not (is_list or (isinstance(params, TrainState) and np.ndim(params.step))):
+            return params
+        if (count := len(params if is_list else params.step)) != self.count:
+            raise ValueError(f"the train_state has {count} runs, but this sweep has {self.count}.")
+        return stacked([params[i] for i in numbers]) if is_list else picked([params], numbers)
+
+
+def _trainers(
+    model: Layer, numbers: Sequence[np.ndarray], runs: _Runs, data: _SharedData, options: Options
+) -> Iterator[Trainer]:
+    """One for each fold. `numbers` has, for each, the numbers of its runs among all."""
+    first_setting = {name: np.asarray(values[0], float) for name, values in runs.settings.items()}
+    has_folds = data.fold_of_row is not None
+    for fold, run_numbers in enumerate(numbers):
+        setup = Setup(model, runs.start(run_numbers), runs.make_optimizer, options, first_setting)
+        setup.trace_user_code(data.rows)
+        if fold == 0:  # On all rows, so that a message has the user's row number.
+            with naming("in the training data"):
+                setup.check(data.rows, is_scored=has_folds)
+        if has_folds:
+            train, validation = data.split(fold)
+        else:
+            train, validation = data.rows, setup.checked_validation(options.validation)
+        config = setup.loop_config(train, validation, rows=train.size)
+        config = dataclasses.replace(
+            config,
+            group=_group(config, setup, train, len(run_numbers)),
+            is_large=tuning.is_updated_in_place(setup.carried_bytes() * len(run_numbers)),
+        )
+        repeat = np.arange(len(run_numbers), dtype=np.int32) % runs.repeats
+        each = np.int32(fold) if has_folds else None, repeat, runs.settings
+        with devices.using(config.mesh):
+            feed = data.feed(config, fold, train, validation)
+            make_runs = functools.partial(_make_runs, config, model, setup, each)
+            trainer = Trainer(config, setup, feed, train, validation, make_runs, run_numbers)
+        yield trainer
+
+
+def _group(config: LoopConfig, setup: Setup, train: Rows, count: int) -> int:
     """How many runs step together on a device: groups of even size that fit its memory."""
-    batch = min(plan.batch, plan.objective.micro_batch_size or plan.batch)
+    batch = min(config.batch, config.objective.micro_batch_size or config.batch)
     try:
-        activations = batch * footprint(plan.task.body, trained, rows.x).total
+        row = footprint(config.task.body, setup.trained, setup.as_trained_on(train).x)
     except Exception:  # It takes only some numbers of rows, so its size is unknown.
         return 1
-    elements = activations + sum(leaf.size for leaf in jax.tree.leaves(trained.params))
-    share = -(-count // devices.shares(plan.mesh))
-    return -(-share // -(-share // tuning.group_runs(elements, cpu=bool(plan.objective.cpu))))
+    elements = batch * row.total + sum(leaf.size for leaf in jax.tree.leaves(setup.trained.params))
+    share = -(-count // devices.shares(None if config.layout else config.mesh))
+    groups = -(-share // tuning.group_runs(elements, cpu=bool(config.objective.cpu)))
+    return -(-share // groups)
+
+
+def _make_runs(config: LoopConfig, model: Layer, setup: Setup, each: PyTree) -> Carry:
+    shared = setup.start, setup.trained.state, setup.options.key
+    if config.layout:
+        return _new_runs(config, model)(*layouts.place(shared, config.layout, config.mesh), *each)
+    return _new_runs(config, model)(*devices.to_local(shared, config.mesh), *each)
 
 
 @programs.kept(12)
 def _new_runs(
-    plan: Plan,
+    config: LoopConfig,
     model: Layer,
     start: Params,
     state: State,
     key: Array,
     fold: Array | None,
-    *per_run: PyTree,
-) -> Run:
-    each = isinstance(start, TrainState) and start.step.ndim > 0
+    repeats: Array,
+    settings: Figures,
+) -> Carry:
+    has_own_start = isinstance(start, TrainState) and start.step.ndim > 0
 
-    def one(own: tuple[Params, Array, Figures]) -> Run:
-        given, repeat, setting = own
+    def one(run: tuple[Params, Array, Figures]) -> Carry:
+        run_start, repeat, setting = run
         seed = jax.random.fold_in(jax.random.fold_in(key, REPEAT_STREAM), repeat)
         seed = seed if fold is None else jax.random.fold_in(seed, fold)
-        first = model.init(jax.random.fold_in(seed, INIT_STREAM)) if start is None else start
-        return new_run(plan, given if each else first, state, seed, setting)
+        if not has_own_start:
+            run_start = (
+                model.init(jax.random.fold_in(seed, INIT_STREAM)) if start is None else start
+            )
+        return new_carry(config, run_start, state, seed, setting)
 
-    runs: PyTree = start if each else None, *jax.tree.map(jnp.asarray, per_run)
+    runs: PyTree = start if has_own_start else None, *jax.tree.map(jnp.asarray, (repeats, settings))
     # Under vmap, rbg keys draw every run's numbers from the first run's key.
-    return jax.vmap(one)(runs) if key_bits(key).size == 2 else jax.lax.map(one, runs)
+    return config.sharded(
+        jax.vmap(one)(runs) if key_bits(key).size == 2 else jax.lax.map(one, runs)
+    )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._core.arrays import is_key, key_bits
 from jaxnn._core.types import Leaf, Params, PyTree, State
@@ -14,10 +15,15 @@ from jaxnn._layers.containers import Parallel
 from jaxnn._layers.function import Function, Model
 from jaxnn._layers.protocol import Layer
 from jaxnn._layers.stacked import Ensemble
-from jaxnn._training.jobs import Job, joint_history
-from jaxnn._training.options import Options
-from jaxnn._training.plan import Run
-from jaxnn._training.results import FitResult, kept_weights, skipped_steps
+from jaxnn._training.carry import Carry
+from jaxnn._training.results import (
+    FitResult,
+    in_users_layout,
+    joint_history,
+    outcome,
+    skipped_steps,
+)
+from jaxnn._training.trainer import Trainer
 
 
 def mean_and_margin(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -64,7 +70,9 @@ class SweepResult:
         """Each setting's title, and its runs that did not fail."""
         return [
             (
-                ", ".join(f"{name}={_text(own[runs[0]])}" for name, own in self.settings.items()),
+                ", ".join(
+                    f"{name}={_text(values[runs[0]])}" for name, values in self.settings.items()
+                ),
                 runs[~self.failed[runs]],
             )
             for runs in np.arange(len(self.failed)).reshape(-1, self._repeats)
@@ -78,7 +86,7 @@ class SweepResult:
         interval is only a guide.
         """
         epoch = self.best_epoch if self._keeps_best else self.epochs_run - 1
-        names = [name for name, own in self.history.items() if own.ndim == 2]
+        names = [name for name, figures in self.history.items() if figures.ndim == 2]
         table = [["setting", "runs", "failed", *names]]
         for title, runs in self._groups():
             row = [title or "all", str(self._repeats), str(self._repeats - len(runs))]
@@ -97,10 +105,10 @@ class SweepResult:
         trees = self.params, self.state, self.train_state
         listed = isinstance(self.train_state, list)
         params, state, train_state = (
-            own[i] if listed else jax.tree.map(lambda a: a[i], own) for own in trees
+            tree[i] if listed else jax.tree.map(lambda a: a[i], tree) for tree in trees
         )
         counts = int(self.best_epoch[i]), int(self.epochs_run[i])
-        history = {name: own[i, : counts[1]] for name, own in self.history.items()}
+        history = {name: figures[i, : counts[1]] for name, figures in self.history.items()}
         model, skipped = self._models[i], 0 if self.skipped is None else int(self.skipped[i])
         result = FitResult(params, state, history, *counts, train_state, skipped)
         return model.function if isinstance(model, Function) else model, result
@@ -122,7 +130,7 @@ class SweepResult:
         if not isinstance(self.train_state, list):
             trees = picked([(self.params, self.state)], np.array(chosen))
             return Ensemble(models[0], len(chosen)), trees[0], trees[1]
-        params, state = ([own[i] for i in chosen] for own in (self.params, self.state))
+        params, state = ([tree[i] for i in chosen] for tree in (self.params, self.state))
         if len(set(models)) > 1:
             return Parallel(models, merge="mean"), params, state
         return Ensemble(models[0], len(chosen)), stacked(params), stacked(state)
@@ -139,15 +147,17 @@ def _text(value: object) -> str:
 
 
 def stacked(trees: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *own: jnp.stack(own), *trees)
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 def picked(trees: Sequence[PyTree], runs: np.ndarray) -> PyTree:
     """Those of the runs of all the trees. On the host, nothing is compiled."""
 
-    def pick(*own: Leaf) -> Leaf:
-        rows = jax.device_put(np.concatenate([np.asarray(key_bits(a)) for a in own])[runs])
-        like = own[0]
+    def pick(*leaves: Leaf) -> Leaf:
+        like, arrays = leaves[0], list(map(key_bits, leaves))
+        rows = np.concatenate(list(map(devices.to_host, arrays)))[runs]
+        is_sharded = any(getattr(getattr(arrays[0], "sharding", None), "spec", ())[1:])
+        rows = devices.put(rows, arrays[0].sharding) if is_sharded else jax.device_put(rows)
         return (
             jax.random.wrap_key_data(rows, impl=jax.random.key_impl(like)) if is_key(like) else rows
         )
@@ -156,47 +166,45 @@ def picked(trees: Sequence[PyTree], runs: np.ndarray) -> PyTree:
 
 
 def collected(
-    jobs: Sequence[Job],
-    options: Options,
+    trainers: Sequence[Trainer],
     settings: dict[str, np.ndarray],
     models: Sequence[Layer],
     fold_of_row: np.ndarray | None,
     setting_count: int,
     *,
     listed: bool,
+    copy: bool = False,
 ) -> SweepResult:
-    """The jobs' runs, in the sweep's order."""
-    runs = [job.runs() for job in jobs]
-    order = np.argsort(np.concatenate([np.asarray(job.indices) for job in jobs]))
-    trees = [
-        (*kept_weights(job.plan, own), own.train_state) for job, own in zip(jobs, runs, strict=True)
-    ]
+    """The trainers' runs, in the sweep's order."""
+    config, options = trainers[0].config, trainers[0].setup.options
+    carries = [trainer.whole_carry(copy=copy) for trainer in trainers]
+    order = np.argsort(np.concatenate([np.asarray(trainer.run_numbers) for trainer in trainers]))
+    trees = list(map(outcome, trainers, carries))
     train_state: PyTree
     if listed:
         single = [
-            jax.tree.map(lambda a, i=i: a[i], own)
-            for job, own in zip(jobs, trees, strict=True)
-            for i in range(job.count)
+            in_users_layout(trainer.config, jax.tree.map(lambda a, i=i: a[i], tree))
+            for trainer, tree in zip(trainers, trees, strict=True)
+            for i in range(trainer.runs)
         ]
         params, state, train_state = ([single[i][part] for i in order] for part in range(3))
-    elif len(jobs) > 1:
-        params, state, train_state = picked(trees, order)
     else:
-        params, state, train_state = trees[0]
+        together = picked(trees, order) if len(trainers) > 1 else trees[0]
+        params, state, train_state = in_users_layout(config, together)
 
-    def joined(part: Callable[[Run], Leaf]) -> np.ndarray:
-        return np.concatenate([np.asarray(part(own)) for own in runs])[order]
+    def joined(part: Callable[[Carry], Leaf]) -> np.ndarray:
+        return np.concatenate([np.asarray(part(carry)) for carry in carries])[order]
 
-    history = joint_history(jobs, options.validation is not None, 0, options.epochs)
+    history = joint_history(trainers, 0, options.epochs)
     return SweepResult(
         params,
         state,
-        {name: np.ascontiguousarray(own.swapaxes(0, 1)) for name, own in history.items()},
-        best_epoch=joined(lambda own: own.best_epoch),
-        epochs_run=joined(lambda own: own.epochs_run),
+        {name: np.ascontiguousarray(figures.swapaxes(0, 1)) for name, figures in history.items()},
+        best_epoch=joined(lambda carry: carry.best_epoch),
+        epochs_run=joined(lambda carry: carry.epochs_run),
         train_state=train_state,
         settings=settings,
-        failed=joined(lambda own: own.failed),
+        failed=joined(lambda carry: carry.failed),
         _repeats=len(models) // setting_count,
         _keeps_best=options.patience is not None,
         fold_of_row=fold_of_row,

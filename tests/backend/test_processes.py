@@ -58,9 +58,10 @@ def test_two_processes_agree_with_one_and_their_checkpoint_resumes(tmp_path):
         for worker in workers:
             worker.kill()
     epochs = []
-    resumed = train(4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
+    with jax.default_device(jax.devices("cpu")[0]):  # Where the checkpoint was written.
+        resumed = train(4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
+        close(resumed.params, train(4).params, atol=1e-5)
     assert epochs == [2, 3]
-    close(resumed.params, train(4).params, atol=1e-5)
 
 
 if __name__ == "__main__":

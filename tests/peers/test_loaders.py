@@ -65,3 +65,19 @@ def test_an_equinox_module(tmp_path):
     first, second = (equinox.nn.MLP(3, 2, 4, 1, key=key) for key in jax.random.split(KEY))
     jaxnn.save(tmp_path / "module", None, first)
     same_bits(jaxnn.load(tmp_path / "module", like=second).params(X[0]), first(X[0]))
+
+
+def test_a_distributed_sampler_is_told_each_epoch_and_a_bfloat16_tensor_gets_advice():
+    data = torch.utils.data.TensorDataset(torch.arange(8.0)[:, None], torch.zeros(8, 1))
+    sampler, orders = torch.utils.data.DistributedSampler(data, num_replicas=1, rank=0), []
+
+    def collate(pairs):
+        orders.append(tuple(int(x) for x, _ in pairs))
+        return torch.utils.data.default_collate(pairs)
+
+    loader = torch.utils.data.DataLoader(data, 8, sampler=sampler, collate_fn=collate)
+    model, options = jaxnn.Dense(1, 1), {"key": KEY, "epochs": 3, "loss": jaxnn.squared_error}
+    jaxnn.fit_batches(model, model.init(KEY), loader, **options)
+    assert len(set(orders)) == 3
+    with pytest.raises(TypeError, match=r"add \.float\(\)"):
+        jaxnn.fit(model, model.init(KEY), *(a.bfloat16() for a in data.tensors), **options)

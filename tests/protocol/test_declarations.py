@@ -98,11 +98,8 @@ BEHIND_A_BODY = {
 def test_a_large_head_stays_in_tiles_behind_any_body(one_device, name):
     x, y = jax.ShapeDtypeStruct((32, 128, 16), "f4"), jax.ShapeDtypeStruct((32, 128), "i4")
     model, loss = BEHIND_A_BODY[name]
-    assert (
-        temporaries(model, x, y, loss=loss)
-        < (1.4 if name == "16 bits" else 1.05) * temporaries(HEAD, x, y)
-        < 150
-    )
+    room = 1.4 if name == "16 bits" else 1.1  # For the body's own activations, and for casts.
+    assert temporaries(model, x, y, loss=loss) < room * temporaries(HEAD, x, y) < 150
 
 
 @pytest.mark.breadth

@@ -112,9 +112,9 @@ def test_streamed_data_trains_like_resident_data(monkeypatch):
     resident = train()
     monkeypatch.setattr(tuning, "RESIDENT_BYTES", 100)
     monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 100)
-    blocks = spy_on(monkeypatch, loop, "streamed_steps")
+    blocks = spy_on(monkeypatch, loop, "take_steps")
     streamed = train()
-    assert len(blocks) >= 3 * 3 and max(data.rows.x.size for _, data, *_ in blocks) <= 100
+    assert len(blocks) >= 3 * 3 and max(rows.x.size for _, _, rows, _ in blocks) <= 100
     close((streamed.params, streamed.history), (resident.params, resident.history), atol=1e-5)
 
 

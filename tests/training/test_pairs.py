@@ -4,15 +4,17 @@ import itertools
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from scipy.special import log_softmax
 
 import jaxnn
 from jaxnn import Activation, Composite, Dense, Frozen, Layer, Remat, Sequential
-from jaxnn._training.plan import REPEAT_STREAM, SHUFFLE_STREAM
+from jaxnn._backend import tuning
+from jaxnn._training.carry import REPEAT_STREAM, SHUFFLE_STREAM
 from jaxnn._training.shuffle import shuffled
 from tests.support import KEY, close, random_params, sequences
 
@@ -23,7 +25,11 @@ FACTORS = {
     "data": ["array", "dict", "Padded"],
     "break": [None, "checkpoint", "TrainState"],
     **{name: [False, True] for name in ("frozen", "weights", "terms", "ema", "micro", "augment")},
-    **{name: [False, True] for name in ("drop_last", "mesh", "patience")},
+    **{
+        name: [False, True] for name in ("drop_last", "patience", "track", "after_step", "on_epoch")
+    },
+    "mesh": [None, "rows", "sharded"],
+    "feed": [None, "host", "in place"],
 }
 
 
@@ -59,6 +65,15 @@ def augment(key, x, y):
     return jax.tree.map(lambda a: a / 2 if a.dtype.kind == "f" else a, x), 2 - y
 
 
+def track(train_state, grads, updates):
+    return {"slope": sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(grads))}
+
+
+def after_step(params, step):
+    """It changes frozen params too."""
+    return jax.tree.map(lambda leaf: leaf * (1 - 0.05 / step), params)
+
+
 def make_optimizer(learning_rate):
     return optax.chain(optax.add_decayed_weights(0.1), optax.sgd(learning_rate, momentum=0.5))
 
@@ -80,11 +95,11 @@ def losses_and_gradients(params, x, y, factors):
 def by_hand(case, params, x, y, w, row_of, orders):
     """`x`, `y` and `w` have an entry for each real step, and `row_of` gives its row."""
     params, seen, history = jax.tree.map(np.float64, params), np.zeros(2), []
-    momentum = jax.tree.map(np.zeros_like, params)
+    momentum, trail = jax.tree.map(np.zeros_like, params), []
     for epoch, order in enumerate(orders):
         if epoch == 0 or (epoch == 1 and case["break"] == "TrainState"):
-            trail, seen, history, kept = [], np.zeros(2), [], []
-        totals = np.zeros(2)
+            history, kept = [], []
+        totals, slopes = np.zeros(2), []
         for start in range(0, ROWS - (ROWS % BATCH if case["drop_last"] else 0), BATCH):
             own = np.isin(row_of, order[start : start + BATCH]) & (w > 0)
             if not own.any():
@@ -97,10 +112,17 @@ def by_hand(case, params, x, y, w, row_of, orders):
             momentum = jax.tree.map(lambda m, g, p: m / 2 + g + p / 10, momentum, grads, params)
             moved = jax.tree.map(lambda p, m: p - m / 10, params, momentum)
             params = [params[0] if case["frozen"] else moved[0], {}, moved[2]]
+            slopes.append(sum(np.square(g).sum() for g in jax.tree.leaves(grads[case["frozen"] :])))
+            if case["after_step"]:
+                params = jax.tree.map(lambda p: p * (1 - 0.05 / (len(trail) + 1)), params)
             trail.append(params)
         shares = (0.8 if case["ema"] else 0.0) ** np.arange(len(trail))[::-1]
         kept.append(jax.tree.map(lambda *own, s=shares: np.average(own, 0, s), *trail))
-        history.append([totals[0] / totals[1], losses_and_gradients(kept[-1], x, y, w)[0].mean()])
+        kept[-1][0] = (
+            params[0] if case["frozen"] else kept[-1][0]
+        )  # Frozen params are not averaged.
+        held_out = losses_and_gradients(kept[-1], x, y, w)[0].mean()
+        history.append([totals[0] / totals[1], held_out, np.mean(slopes)])
     history = np.array(history).T
     return kept[history[1].argmin() if case["patience"] else -1], params, history
 
@@ -111,7 +133,11 @@ def by_hand(case, params, x, y, w, row_of, orders):
     ids=lambda case: "-".join(k if v is True else v for k, v in case.items() if v),
 )
 @pytest.mark.breadth
-def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path):
+def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path, monkeypatch):
+    if case["feed"] == "host":
+        monkeypatch.setattr(tuning, "resident_bytes", lambda free: 0)
+        monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 200)
+    monkeypatch.setattr(tuning, "IN_PLACE_BYTES", 0 if case["feed"] == "in place" else 2**20)
     model = Sequential(
         [(Frozen if case["frozen"] else Remat)(Dense(3, 4)), Activation("tanh"), Dense(4, 3)]
     )
@@ -124,7 +150,14 @@ def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path):
     elif case["data"] == "Padded":
         x, y = sequences(rng.integers(4, size=ROWS), time=3), rng.integers(3, size=(ROWS, 3))
         flat = x.values[x.real_steps], y[x.real_steps], *(a.repeat(x.lengths) for a in flat[2:])
+    mesh, so_far = Mesh(np.array(jax.devices("cpu")[:3]), ("rows",)) if case["mesh"] else None, []
+    if case["mesh"] == "sharded":
+        rules = {"0/weight": PartitionSpec("rows"), "2/weight": PartitionSpec(None, "rows")}
+        start = jax.device_put(start, jaxnn.shardings(model, mesh, rules))
     options = {
+        "track": track if case["track"] else None,
+        "after_step": after_step if case["after_step"] else None,
+        "on_epoch": so_far.append if case["on_epoch"] else None,
         "key": KEY,
         "loss": terms if case["terms"] else None,
         "validation": (x, y),
@@ -133,7 +166,7 @@ def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path):
         "augment": augment if case["augment"] else None,
         "drop_last": case["drop_last"],
         "patience": 9 if case["patience"] else None,
-        "mesh": Mesh(np.array(jax.devices("cpu")[:3]), ("rows",)) if case["mesh"] else None,
+        "mesh": mesh,
         "checkpoint": tmp_path / "run" if case["break"] == "checkpoint" else None,
     }
     data, key = (x, y, w if case["weights"] else None), KEY
@@ -163,5 +196,16 @@ def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path):
         orders = [np.asarray(shuffle(own, orders[0], ROWS)) for own in keys]
     found = run.params, run.train_state.params, [run.history["loss"], run.history["val_loss"]]
     right = by_hand(case, params, *flat, orders)
-    close(jax.tree.leaves(found), [*jax.tree.leaves(right[:2]), *right[2]], atol=2e-5)
+    close(jax.tree.leaves(found), [*jax.tree.leaves(right[:2]), *right[2][:2]], atol=2e-5)
+    if case["track"]:
+        close(run.history["slope"], right[2][2], rtol=1e-4)
+    if case["on_epoch"]:
+        results = [result.run(1)[1] if case["entry"] == "sweep" else result for result in so_far]
+        assert [result.epochs_run for result in results] == ([1, 1, 2] if goes_on else [1, 2, 3])
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results[0].params))
+        close(results[-1].params, run.params)
+    if case["mesh"] == "sharded" and len(jax.devices()) > 1:
+        trees = run.params, run.train_state.params, run.train_state.opt_state
+        matrices = [leaf for leaf in jax.tree.leaves(trees) if leaf.ndim == 2]
+        assert all(leaf.addressable_shards[0].data.size == 4 for leaf in matrices)
     assert ("val_top" in run.history) == case["terms"]

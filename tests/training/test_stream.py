@@ -53,7 +53,7 @@ def test_a_source_that_ends_or_goes_bad_keeps_the_result():
     assert caught.value.result.epochs_run == 2 and caught.value.result.train_state.step == 4
 
 
-def test_the_next_batch_is_fetched_ahead_and_may_reuse_its_buffer():
+def test_a_loader_runs_on_the_callers_thread_and_may_reuse_its_buffer():
     threads = set()
 
     def loader(epoch):
@@ -64,7 +64,7 @@ def test_the_next_batch_is_fetched_ahead_and_may_reuse_its_buffer():
             yield buffers
 
     close(fit_batches(loader, epochs=1).params, by_steps(BATCHES), atol=1e-6)
-    assert threads and threading.current_thread() not in threads
+    assert threads == {threading.current_thread()}
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def test_groups_and_streaming_change_nothing(monkeypatch, streamed):
     whole = run()
     monkeypatch.setattr(tuning, "group_runs", lambda *_, **__: 2)
     monkeypatch.setattr(tuning, "RESIDENT_BYTES", 0 if streamed else 2**20)
-    calls = spy_on(monkeypatch, loop, "streamed_steps" if streamed else "advance")
+    calls = spy_on(monkeypatch, loop, "take_steps" if streamed else "advance")
     parts = run()
     assert {runs.stopped.size for runs, *_ in calls} == {6}  # Three groups of two.
     close((parts.params, parts.history), (whole.params, whole.history), atol=1e-5)

@@ -1,0 +1,66 @@
+"""Reads a safetensors file one tensor at a time, straight into memory that JAX can take over.
+
+The library maps the whole file and copies each tensor out, so that both count as the process's
+memory. It still checks the header, which is all that is read here beside the tensors' bytes.
+"""
+
+import json
+import math
+import os
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from jaxnn._core.types import Path, Shape
+
+_DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"},
+}
+_ALIGNMENT = 64  # On CPU, JAX uses memory that is so aligned without copying it.
+
+
+def aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """`np.empty`, which `jax.device_put` need not copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+class TensorFile:
+    """An open file. It raises `safetensors.SafetensorError` if the file is damaged."""
+
+    def __init__(self, path: Path) -> None:
+        # One handle serves to the end, so a file that is replaced meanwhile is still read whole.
+        self._file = open(path, "rb")  # noqa: SIM115
+        try:
+            with safetensors.safe_open(os.fspath(path), framework="numpy"):
+                size = int.from_bytes(self._file.read(8), "little")
+                self._entries, self._start = json.loads(self._file.read(size)), 8 + size
+        except BaseException:
+            self.close()
+            raise
+        self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
+        self.names = set(self._entries)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def shape(self, name: str) -> Shape:
+        return tuple(self._entries[name]["shape"])
+
+    def dtype(self, name: str) -> np.dtype:
+        if (code := self._entries[name]["dtype"]) not in _DTYPES:
+            raise ValueError(f"the tensor {name!r} has the type {code}, which jaxnn cannot read.")
+        return jnp.dtype(_DTYPES[code])
+
+    def read(self, name: str) -> np.ndarray:
+        array = aligned(self.shape(name), self.dtype(name))
+        self._file.seek(self._start + self._entries[name]["data_offsets"][0])
+        if self._file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+            raise ValueError(f"it is truncated, within the tensor {name!r}.")
+        return array

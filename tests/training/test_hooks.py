@@ -1,0 +1,271 @@
+"""Hooks, averages, and runs in two parts: rules 24 and 25."""
+
+import dataclasses
+import inspect
+import itertools
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import BatchNorm, Dense, Frozen, Sequential
+from jaxnn._backend import tuning
+from tests.support import KEY, busy_model, close, problem, random_params, same_bits
+
+MODEL, PARAMS, X, Y = problem()
+SGD = optax.sgd(0.1)
+fit = partial(jaxnn.fit, MODEL, x=X, y=Y, key=KEY, optimizer=SGD, batch_size=25)
+
+
+@pytest.fixture
+def in_place(monkeypatch):
+    monkeypatch.setattr(tuning, "IN_PLACE_BYTES", 0)
+
+
+def test_each_entry_point_shows_and_checks_its_options():
+    for function in (jaxnn.fit, jaxnn.fit_batches, jaxnn.sweep):
+        names = inspect.signature(function).parameters
+        assert all(f"\n    {name}: " in function.__doc__ for name in names) and "track" in names
+    with pytest.raises(TypeError, match=r"fit\(\) got an unexpected keyword argument 'prefetch'"):
+        fit(PARAMS, epochs=1, prefetch=False)
+    with pytest.raises(TypeError, match="epochs"):
+        fit(PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"track": lambda *_: {"loss": 0.0}}, "name of the history"),
+        ({"track": lambda *_: {"val_x": 0.0}}, "name of the history"),
+        ({"track": lambda *_: {"many": jnp.ones(2)}}, "single numbers"),
+        ({"after_step": lambda params, step: params[:1]}, "after_step must give"),
+        ({"validation": (X, Y, np.zeros(50))}, "every weight of the validation data is 0"),
+        ({"validation": [(X, Y), (X, Y)]}, "Join its batches"),
+        ({"optimizer": optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)}, "a gradient for each row"),
+        (
+            {"x": {"a": X}, "augment": lambda key, x, y: (x["a"], y), "validation": ({"a": X}, Y)},
+            "Validation skips augment",
+        ),
+    ],
+)
+def test_what_cannot_work_names_the_way_out(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit(PARAMS, epochs=1, **options)
+
+
+def test_after_step_and_the_average_count_only_updates():
+    def count(params, step):
+        return [params[0], params[1], params[2] | {"bias": params[2]["bias"] * 0 + step}]
+
+    gathering = optax.MultiSteps(SGD, 2).gradient_transformation()
+    run = fit(PARAMS, epochs=3, optimizer=gathering, after_step=count, ema=0.5)
+    close(run.train_state.params[2]["bias"], 3)
+    close(run.params[2]["bias"], np.average([1, 2, 3], weights=[1, 2, 4]))
+    stream = [(X * np.float32(np.nan if i == 1 else 1), Y) for i in range(3)]
+    options = {"optimizer": optax.apply_if_finite(SGD, 9), "after_step": count}
+    options |= {"track": lambda now, *_: {"step": now.step}}
+    run = jaxnn.fit_batches(MODEL, PARAMS, stream, key=KEY, epochs=1, **options)
+    assert run.params[2]["bias"][0] == 2 and run.history["step"] == [1]
+
+
+def outcome(run):
+    return run.params, run.state, run.train_state
+
+
+@pytest.mark.slow
+def test_a_run_in_two_parts_keeps_its_average_through_a_file_and_train_step(tmp_path):
+    model, params, *_ = problem(model=busy_model())
+    train = partial(jaxnn.fit, model, x=X, y=Y, key=KEY, optimizer=SGD, batch_size=25, ema=0.9)
+    first = train(params, epochs=5).train_state
+    jaxnn.save(tmp_path / "state", None, first)
+    bare = jaxnn.init_train_state(model, params, SGD, key=KEY)
+    loaded = jaxnn.load(tmp_path / "state", like=bare).params
+    same_bits(outcome(train(loaded, epochs=2)), outcome(train(params, epochs=7)))
+    jaxnn.save(tmp_path / "bare", None, bare)
+    assert jaxnn.load(tmp_path / "bare", like=first).params.progress is None
+    assert jaxnn.train_step(model, SGD, first, X, Y)[0].progress is first.progress
+    other = dataclasses.replace(first, progress=first.progress | {"average": {}})
+    with pytest.raises(ValueError, match="progress=None"):
+        train(other, epochs=1)
+
+
+class Sampler(list):
+    def set_epoch(self, epoch):
+        self.append(epoch)
+
+
+class Loader(list):
+    sampler = None
+
+
+def test_a_loader_goes_on_with_its_epochs_and_its_place(tmp_path):
+    batches, asked = [(X[i::5], Y[i::5]) for i in range(5)], []
+    train = partial(jaxnn.fit_batches, MODEL, key=KEY, optimizer=SGD, epochs=2)
+
+    def function(epoch):
+        asked.append(epoch)
+        return batches
+
+    first = train(PARAMS, function).train_state
+    train(first, function, checkpoint=tmp_path / "run")
+    assert asked == [0, 1, 2, 3]
+    train(first, function, checkpoint=tmp_path / "run", epochs=3)
+    assert asked[-1] == 4
+    loader = Loader(batches)
+    loader.sampler = Sampler()
+    train(first, loader)
+    assert loader.sampler == [2, 3]
+    parts = train(train(PARAMS, batches, steps_per_epoch=3).train_state, batches, steps_per_epoch=3)
+    same_bits(outcome(parts), outcome(train(PARAMS, batches, steps_per_epoch=3, epochs=4)))
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("how", ["ema", "schedule-free"])
+def test_averaged_params_come_with_their_own_statistics(how):
+    model = Sequential([Dense(3, 4, use_bias=False), BatchNorm(4, momentum=0)])
+    options = {"ema": 0.99, "optimizer": optax.adam(0.1)}
+    if how != "ema":
+        options = {"optimizer": optax.contrib.schedule_free_adamw(0.1, b1=0.5)}
+    x = X + 3
+    run = jaxnn.fit(
+        model, random_params(model), x, Y, key=KEY, epochs=20, validation=(x, Y), **options
+    )
+    hidden = x @ run.params[0]["weight"]
+    close(run.state[1], {"mean": hidden.mean(axis=0), "var": hidden.var(axis=0)}, atol=1e-5)
+    assert abs(run.train_state.state[1]["mean"] - run.state[1]["mean"]).max() > 0.05
+    close(
+        run.history["val_loss"][-1],
+        jaxnn.evaluate(model, run.params, x, Y, state=run.state)["loss"],
+    )
+
+
+def test_other_settings_and_rebuilt_functions_compile_nothing(compiles):
+    def train(rate, scale, **options):
+        options |= {"optimizer": optax.adam(rate), "validation": (X, Y)}
+        return fit(PARAMS, epochs=2, loss=lambda z, y: scale * z.var(axis=-1), **options).history
+
+    first = train(0.1, 1.0, patience=3, ema=0.5, min_delta=0.0)
+    compiles.clear()
+    second = train(0.1, 1.0, patience=4, ema=0.9, min_delta=0.1)
+    assert not compiles and first["val_loss"][1] != second["val_loss"][1]
+    assert train(0.0, 2.0, patience=4, ema=0.9)["loss"][1] > 2 * first["loss"][1]
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("ending", [jaxnn.StopTraining, KeyboardInterrupt])
+def test_the_result_is_what_was_reported_though_no_step_can_be_repeated(in_place, ending):
+    counter, seen = itertools.count(), []
+
+    def unrepeatable(params, step):
+        noise = jax.pure_callback(lambda _: np.float32(next(counter)), jnp.float32(0), step)
+        return jax.tree.map(lambda leaf: leaf + noise / 100, params)
+
+    def on_epoch(result):
+        seen.append(result)
+        if len(seen) == 30:
+            raise ending
+
+    params = jax.tree.map(jnp.asarray, PARAMS)
+    try:
+        result = fit(params, epochs=999, after_step=unrepeatable, on_epoch=on_epoch)
+    except KeyboardInterrupt as error:
+        result = error.result
+    same_bits((outcome(result), result.history), (outcome(seen[-1]), seen[-1].history))
+    same_bits(params, PARAMS)
+    assert next(counter) == 60 and np.isfinite(seen[0].params[0]["weight"]).all()
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("failure", ["loader", "NaN", "no room for a file"])
+def test_a_run_that_is_updated_in_place_keeps_its_last_whole_epoch(
+    in_place, failure, tmp_path, monkeypatch
+):
+    model = Sequential([Frozen(Dense(3, 3)), Dense(3, 4)])
+    params = jax.tree.map(jnp.asarray, random_params(model))
+
+    def batches(epoch):
+        yield X, Y
+        if epoch == 2 and failure != "NaN":
+            raise OSError("the disk is gone")
+        yield X * np.float32(1e38 / abs(X).max() if epoch == 2 else 1), Y
+
+    if failure == "no room for a file":
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    train = partial(jaxnn.fit_batches, model, params, batches, key=KEY, optimizer=optax.sgd(9.0))
+    with pytest.raises(FloatingPointError if failure == "NaN" else OSError) as caught:
+        train(epochs=5, checkpoint=tmp_path / "run")
+    whole = train(epochs=2)
+    same_bits(outcome(caught.value.result), outcome(whole))
+    assert whole.params[0]["weight"] is params[0]["weight"]  # Frozen params are not copied.
+    if failure != "NaN":
+        epochs = []
+        train(
+            epochs=2, checkpoint=tmp_path / "run", on_report=lambda epoch, _: epochs.append(epoch)
+        )
+        assert not epochs
+
+
+def test_frozen_parts_train_with_several_optimizers_of_which_one_is_schedule_free():
+    model = Sequential([Frozen(Dense(3, 3)), Dense(3, 3), Dense(3, 4)])
+    params = random_params(model)
+    optimizers = {"free": optax.contrib.schedule_free_sgd(0.1), "plain": SGD}
+    optimizer = optax.multi_transform(optimizers, ["plain", "free", "plain"])
+    run = jaxnn.fit(model, params, X, Y, key=KEY, epochs=5, optimizer=optimizer)
+    same_bits(run.params[0], params[0])
+    assert run.history["loss"][-1] < run.history["loss"][0]
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_loader_that_reuses_a_device_buffer_or_needs_its_thread(prefetch):
+    import sqlite3
+
+    from jaxnn._files.tensor_files import aligned
+
+    def batches(epoch):
+        buffer = aligned((10, 3), X.dtype)  # So that the device's array is this very memory.
+        for (i,) in database.execute("select 0 union select 1 union select 2"):
+            buffer[:] = X[i::5]
+            yield jax.device_put(buffer, may_alias=True), Y[i::5]
+            buffer[:] = np.nan
+
+    database, options = sqlite3.connect(":memory:"), {"key": KEY, "epochs": 1, "optimizer": SGD}
+    run = jaxnn.fit_batches(MODEL, PARAMS, batches, prefetch=prefetch, **options)
+    database.close()
+    fresh = [(X[i::5], Y[i::5]) for i in range(3)]
+    same_bits(run.params, jaxnn.fit_batches(MODEL, PARAMS, fresh, **options).params)
+
+
+def test_without_prefetch_a_loader_sees_every_step_before_it():
+    done, seen = [], []
+
+    def after_step(params, step):
+        jax.debug.callback(lambda step: done.append(int(step)), step)
+        return params
+
+    def batches(epoch):
+        for _ in range(3):
+            seen.append(len(done))
+            yield X, Y
+
+    jaxnn.fit_batches(
+        MODEL, PARAMS, batches, key=KEY, epochs=2, after_step=after_step, prefetch=False
+    )
+    assert seen == list(range(6))
+
+
+def test_filling_never_goes_past_the_largest_batch(monkeypatch):
+    from jaxnn._training import loop
+    from tests.support import spy_on
+
+    calls = spy_on(monkeypatch, loop, "take_steps")
+    jaxnn.fit_batches(MODEL, PARAMS, [(X[:n], Y[:n]) for n in (2, 1, 40, 5)], key=KEY, epochs=1)
+    assert [rows.size for _, _, rows, _ in calls] == [2, 2, 40, 32]
+
+
+def test_a_dict_as_a_batch_names_the_way_out():
+    with pytest.raises(TypeError, match="yield a pair"):
+        jaxnn.fit_batches(MODEL, PARAMS, [{"x": X, "y": Y}], key=KEY, epochs=1)
