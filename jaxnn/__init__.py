@@ -2,11 +2,12 @@
 
 from jax.nn import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
 
-from jaxnn import datasets, plot, tabular, testing
+from jaxnn import datasets, parts, plot, tabular, testing
 from jaxnn._core.padded import Padded, pad
 from jaxnn._data.scaling import fit_scaler, standardize
 from jaxnn._data.splits import split
 from jaxnn._files.models import SavedModel, load, save
+from jaxnn._generation.advance import advance
 from jaxnn._generation.generate import generate
 from jaxnn._layers.activations import Activation
 from jaxnn._layers.applying import apply_training
@@ -30,6 +31,7 @@ from jaxnn._layers.norms import (
     rms_norm,
 )
 from jaxnn._layers.pooling import AvgPool, GlobalPool, MaxPool, avg_pool, global_pool, max_pool
+from jaxnn._layers.portable import portable
 from jaxnn._layers.protocol import Layer, Traits
 from jaxnn._layers.recurrent import GRU, LSTM, gru, lstm
 from jaxnn._layers.shapes import Flatten, Reshape
@@ -119,6 +121,7 @@ __all__ = [
     "Traits",
     "absolute_error",
     "accuracy",
+    "advance",
     "apply_training",
     "attention",
     "avg_pool",
@@ -167,7 +170,9 @@ __all__ = [
     "mean_loss",
     "mlp",
     "pad",
+    "parts",
     "plot",
+    "portable",
     "position_embedding",
     "precision",
     "predict",

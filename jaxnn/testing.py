@@ -49,6 +49,7 @@ def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
                 if (_says_causal(layer) if causal is None else causal)
                 else []
             ),
+            (16, values.pieces_equal_the_whole),
             (17, programs.bad_ids_are_loud),
             (18, programs.is_wide_enough),
             (19, values.derivatives_agree),

@@ -17,7 +17,7 @@ ROWS = [
     "_core",
     "_backend",
     "_layers _losses _metrics datasets",
-    "_data _files",
+    "_parts parts _data _files",
     "_scoring",
     "_training _generation",
     "_tables _tabular _laws tabular sklearn plot testing",

@@ -24,23 +24,37 @@ def attention(
     causal: bool,
     window: int | None,
     drops: bool,
-    may_fuse: bool,
+    may_fuse: bool = False,
+    whole: bool = False,
 ) -> Array:
     """`attend` over all steps, for arrays of shape `(batch, time, heads, features)`.
 
-    The last two axes of the result are time and features.
+    The last two axes of the result are time and features. With `whole`, it is a single block.
     """
     if may_fuse and not drops and fits_cudnn(q, k):
         return fused(q, k, v, scale=1.0, is_causal=causal).swapaxes(1, 2)
-    heads = grouped(q, k), k.swapaxes(1, 2), v.swapaxes(1, 2)
-    blocks = functools.partial(in_blocks, attend, *heads, causal=causal, window=window, drops=drops)
+    heads = grouped(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
+    if whole:
+        return attend(*heads, 0, 0)
+    return over_heads(attend, *heads, causal=causal, window=window, drops=drops)
+
+
+def over_heads(
+    attend: Attend, q: Array, k: Array, v: Array, *, causal: bool, window: int | None, drops: bool
+) -> Array:
+    """`attention` for arrays whose last two axes are time and features already."""
+    if tuning.is_plain(q) or (q.shape[-2] == 1 and not causal):
+        return attend(q, k, v, 0, 0)
+    blocks = functools.partial(
+        in_blocks, attend, q, k, v, causal=causal, window=window, drops=drops
+    )
     return tuning.for_platform(lambda cpu: blocks(cpu=cpu), None)
 
 
-def grouped(q: Array, k: Array) -> Array:
-    """The queries as `(batch, kv heads, group, time, features)`."""
+def grouped(q: Array, shared: int) -> Array:
+    """The queries as `(batch, kv heads, group, time, features)`, for so many heads of keys."""
     batch, time, heads, width = q.shape
-    return jnp.moveaxis(q.reshape(batch, time, k.shape[2], heads // k.shape[2], width), 1, -2)
+    return jnp.moveaxis(q.reshape(batch, time, shared, heads // shared, width), 1, -2)
 
 
 def in_blocks(
@@ -67,6 +81,7 @@ def in_blocks(
         at_once = (
             tuning.attention_blocks(lanes, time, count, causal=causal, cpu=False)[1] or time
         ) // most or 1
+    dtypes = k.dtype, v.dtype
     if most is not None:  # The gradient of the keys and values is then a sum over many blocks.
         k, v = widen(k), widen(v)
 
@@ -76,7 +91,7 @@ def in_blocks(
             jax.lax.dynamic_slice_in_dim(a, first, reach, -2) if window else a[..., :reach, :]
             for a in (k, v)
         )
-        return attend(queries, keys.astype(q.dtype), values.astype(q.dtype), start, first)
+        return attend(queries, keys.astype(dtypes[0]), values.astype(dtypes[1]), start, first)
 
     def part(start: int) -> Array:
         queries = q[..., start : start + length, :]

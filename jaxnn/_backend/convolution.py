@@ -111,10 +111,13 @@ def _on_cpu_jvp(windows: Sequence[Axis], primals: PyTree, tangents: PyTree) -> P
     return jax.jvp(lambda *operands: mapped_axis_first(by_patches(*operands)), primals, tangents)
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def convolve(x: Array, weight: Array, windows: tuple[Axis, ...]) -> Array:
     """For `x` of shape `(batch, *sizes, in)` and `weight` of `(*kernel, in // groups, out)`."""
+    return (_xla if tuning.is_plain(x) else _convolve)(x, weight, windows)
 
+
+@functools.partial(jax.jit, static_argnums=2)
+def _convolve(x: Array, weight: Array, windows: tuple[Axis, ...]) -> Array:
     def on(cpu: bool) -> Array:
         if not cpu:
             return _xla(x, weight, windows)
@@ -124,10 +127,16 @@ def convolve(x: Array, weight: Array, windows: tuple[Axis, ...]) -> Array:
     return tuning.for_platform(on, None)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
 def adjoint(y: Array, weight: Array, windows: tuple[Axis, ...], sizes: tuple[int, ...]) -> Array:
     """The transpose of `convolve` for inputs of these `sizes`, applied to `y`."""
+    if not tuning.is_plain(y):
+        return _adjoint(y, weight, windows, sizes)
+    like = jax.ShapeDtypeStruct((y.shape[0], *sizes, weight.shape[-2]), y.dtype)
+    return jax.linear_transpose(lambda x: _xla(x, weight, windows), like)(y)[0]
 
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _adjoint(y: Array, weight: Array, windows: tuple[Axis, ...], sizes: tuple[int, ...]) -> Array:
     def transposed(function: Callable[..., Array], weight: Array, y: Array) -> Array:
         x = jnp.zeros_like(y, shape=(len(y), *sizes, weight.shape[-2]))
         return jax.vjp(lambda x: function(x, weight, windows), x)[1](y)[0]

@@ -11,7 +11,7 @@ from jaxnn._core.types import Array
 
 def product(x: Array, weight: Array) -> Array:
     """`x @ weight` with the leading axes as one, which spares the gradient a transposed copy."""
-    if x.ndim <= 2 or devices.is_split_by_type(x):
+    if x.ndim <= 2 or tuning.is_plain() or devices.is_split_by_type(x):
         return x @ weight
     return (jax.lax.collapse(x, 0, -1) @ weight).reshape(*x.shape[:-1], weight.shape[1])
 

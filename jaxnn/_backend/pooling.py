@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend import tuning
 from jaxnn._backend.batching import mapped_axis_first
 from jaxnn._backend.convolution import framed, taps
 from jaxnn._core.types import Array, PyTree
@@ -25,7 +26,24 @@ def _reduce(
     return x
 
 
-totals = functools.partial(_reduce, jnp.add, 0)
+def _plain(
+    combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[Axis]
+) -> Array:
+    window, strides = (
+        (1, *sizes, 1) for sizes in zip(*((a.span, a.stride) for a in axes), strict=True)
+    )
+    padding = [(0, 0), *((axis.before, axis.after) for axis in axes), (0, 0)]
+    return jax.lax.reduce_window(x, np.asarray(fill, x.dtype), combine, window, strides, padding)
+
+
+def totals(x: Array, axes: Sequence[Axis]) -> Array:
+    return _plain(jax.lax.add, 0, x, axes) if tuning.is_plain() else _reduce(jnp.add, 0, x, axes)
+
+
+def maxima(x: Array, axes: Sequence[Axis]) -> Array:
+    return _plain(jax.lax.max, -np.inf, x, axes) if tuning.is_plain() else largest(x, axes)
+
+
 _first_largest = functools.partial(
     _reduce, lambda a, b: jnp.where((b > a) | jnp.isnan(b), b, a), -np.inf
 )
@@ -39,7 +57,7 @@ def largest(x: Array, axes: Sequence[Axis]) -> Array:
     x = framed(x, axes, -np.inf)  # Windows side by side are a reshape, and twice as quick.
     pairs = [(size // axis.span, axis.span) for size, axis in zip(x.shape[1:], axes, strict=False)]
     whole = x[:, *(slice(count * span) for count, span in pairs)]
-    split = whole.reshape(len(x), *np.ravel(pairs), x.shape[-1])
+    split = whole.reshape(x.shape[0], *np.ravel(pairs).tolist(), x.shape[-1])
     return mapped_axis_first(split.max(axis=range(2, split.ndim - 1, 2)))
 
 

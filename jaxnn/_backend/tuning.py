@@ -4,9 +4,11 @@ The figures come from two x86 cores with JAX 0.10. An accelerator gets plain lay
 largest tiles that are safe for its memory.
 """
 
+import contextlib
+import contextvars
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TypeAlias
 
 import jax
@@ -15,6 +17,7 @@ from jaxnn._backend import devices
 from jaxnn._core.types import PyTree
 
 Layout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
+_PLAIN = contextvars.ContextVar("plain formulas", default=False)
 
 # XLA reduces a short last axis slowly, so up to this many classes are separate columns.
 FEW_CLASSES = 16
@@ -171,6 +174,21 @@ def folds_bias(inputs: int, outputs: int) -> bool:
 def training_layout(widths: Sequence[int], rows: int) -> Layout:
     """Feature-major pays where the rows outnumber the features, most of all under `vmap`."""
     return "feature_major" if max(widths) <= min(64, rows // 2) else "plain"
+
+
+@contextlib.contextmanager
+def plain_formulas() -> Iterator[None]:
+    """Turns all tuning off for what is traced within."""
+    token = _PLAIN.set(True)
+    try:
+        yield
+    finally:
+        _PLAIN.reset(token)
+
+
+def is_plain(array: PyTree = None) -> bool:
+    """Whether to use a layer's plain formula. No rule on sizes can decide on a symbolic one."""
+    return _PLAIN.get() or any(map(jax.export.is_symbolic_dim, getattr(array, "shape", ())))
 
 
 def on_cpu(arrays: PyTree) -> bool | None:

@@ -12,12 +12,16 @@ class BadLength(ValueError):
     """A sequence is too long or too short for a layer."""
 
 
+class NotCausal(ValueError):
+    """A layer cannot take a sequence piece by piece."""
+
+
 @contextlib.contextmanager
 def naming(place: str) -> Iterator[None]:
     """Puts `place` in front of the message of a `ValueError` or `TypeError`."""
     try:
         yield
     except (ValueError, TypeError) as error:
-        if type(error) not in (ValueError, TypeError, UnknownSteps, BadLength):
+        if type(error) not in (ValueError, TypeError, UnknownSteps, BadLength, NotCausal):
             raise
         raise type(error)(f"{place}{',' if place.startswith('in ') else ':'} {error}") from error

@@ -81,6 +81,14 @@ class Padded:
         return self * -1
 
 
+jax.export.register_pytree_node_serialization(
+    Padded,
+    serialized_name="jaxnn.Padded",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+)
+
+
 def _arithmetic(operation: Callable[[Array, Array], Array], *operands: Unchecked) -> Padded:
     sequences = list(filter(is_padded, operands))
     first, last = sequences[0], sequences[-1]

@@ -74,6 +74,13 @@ def variants(tree: PyTree) -> Iterator[PyTree]:
                 with_length(e, together[i]) if i in together else _every_axis(e, new_time)
                 for i, e in enumerate(entries)
             )
+        if len(entries) > 1:
+            yield structure.unflatten(
+                padded.map_padded(lambda p: Padded(_every_axis(p.values, new_time), p.lengths), e)
+                if i in together
+                else _every_axis(e, new_time)
+                for i, e in enumerate(entries)
+            )
 
 
 def _all_different(lengths: dict[int, int], old: dict[int, int]) -> dict[int, int]:

@@ -44,6 +44,7 @@ FINITE = Rule(
     "but training needs numbers that are finite in its float type. Mend the row, give it "
     "weight 0, or fill missing values with standardize.",
 )
+SCORE_BIAS = Rule(lambda v: ~(v < np.inf), "but attention's bias must be finite or -inf.")
 TOTAL = Rule(
     lambda total: ~(abs(total - 1) <= _SUM_TOLERANCE),
     "but labels of the outputs' shape are distributions, which sum to 1. For several labels "

@@ -1,1 +1,1 @@
-"""Continues prompts with a language model."""
+"""Runs a model piece by piece, and continues prompts with a language model."""

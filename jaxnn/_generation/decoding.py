@@ -1,4 +1,4 @@
-"""The compiled loops that add one token at a time: with caches, or from the whole prefix."""
+"""The compiled loops that add one token at a time: with a carry, or from the whole prefix."""
 
 import dataclasses
 import functools
@@ -7,20 +7,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxnn._backend import programs
 from jaxnn._core import padded
 from jaxnn._core.arrays import unpinned, widen
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Params, PyTree, State
+from jaxnn._core.types import Array, Inputs, Params, PyTree, State
+from jaxnn._generation.advance import advance_model
 from jaxnn._generation.sampling import Sampler
-from jaxnn._layers.cache import Cache
 from jaxnn._layers.calls import run_model
 from jaxnn._layers.context import Context
 from jaxnn._layers.protocol import Layer
-
-_SKETCHES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,74 +25,97 @@ class Decoder:
     body: Layer
     steps: int
     gives_probabilities: bool
-    checked: bool  # Whether the user's code may make a cached step differ from the full pass.
+    is_checked: bool  # Whether the user's code may make a step differ from the full pass.
 
 
 class Request(NamedTuple):
     params: Params
     state: State
     prompts: Padded
+    given: dict[str, Inputs] | None
     sampler: Sampler
     stop: Array
+
+    def inputs(self, ids: Padded) -> Inputs:
+        return ids if self.given is None else self.given | {"ids": ids}
 
 
 class Text(NamedTuple):
     tokens: Padded  # An id of -1 marks logits that were not finite, and ends its row.
     done: Array
-    sketches: Array | None  # Of the logits behind each new token.
+
+    @property
+    def last(self) -> Padded:
+        """Each row's latest token, as the next step's input."""
+        ids = jnp.take_along_axis(self.tokens.values, self.tokens.lengths[:, None] - 1, axis=1)
+        return Padded(ids.clip(0), jnp.ones_like(self.tokens.lengths))
 
 
-def _logits(decoder: Decoder, request: Request, ids: Padded, cache: Cache | None) -> Array:
-    y = padded.plain(run_model(decoder.body, *request[:2], ids, Context(_cache=cache))[0])
-    return jnp.log(y) if decoder.gives_probabilities else y
+def first_text(prompts: Padded, steps: int) -> Text:
+    tokens = Padded(jnp.pad(prompts.values, [(0, 0), (0, steps)]), prompts.lengths)
+    return Text(tokens, jnp.zeros(len(prompts), bool))
 
 
-def _at(array: Array, steps: Array) -> Array:
-    return jnp.take_along_axis(array, steps[..., None], axis=1, mode="clip")
+def with_next_token(text: Text, logits: Array, request: Request, step: Array) -> Text:
+    new, lengths = request.sampler.pick(logits, step), text.tokens.lengths
+    values = text.tokens.values.at[jnp.arange(len(new)), lengths].set(jnp.where(text.done, 0, new))
+    ends = (new < 0) | (new[:, None] == request.stop[None]).any(axis=1)
+    return Text(Padded(values, lengths + (~text.done).astype(jnp.int32)), text.done | ends)
 
 
-def _sketch(logits: Array) -> Array:
-    """The size of the logits and a few random sums of them, which any real difference changes."""
-    logits = jnp.where(jnp.isfinite(logits), widen(logits), 0)
-    count = logits.shape[-1]
-    directions = np.random.default_rng(0).choice([-1, 1], (count, _SKETCHES)) / np.sqrt(count)
-    sums = jnp.matmul(logits, directions.astype(logits.dtype), precision="highest")
-    return jnp.concatenate([jnp.sqrt(jnp.square(logits).mean(-1, keepdims=True)), sums], axis=-1)
+def _as_logits(decoder: Decoder, outputs: Array) -> Array:
+    return jnp.log(outputs) if decoder.gives_probabilities else outputs
+
+
+def carry_before_the_last(decoder: Decoder, request: Request, room: int) -> PyTree:
+    """Of the prompts without their last tokens. No outputs are used, so no logits are computed."""
+    prompts = Padded(request.prompts.values[:, :-1], request.prompts.lengths - 1)
+    arguments = request.params, request.state, None, request.inputs(prompts)
+    return advance_model(decoder.body, *arguments, Context(room=room))[1]
+
+
+def next_logits(
+    decoder: Decoder, request: Request, room: int, text: Text, carry: PyTree
+) -> tuple[Array, PyTree]:
+    arguments = request.params, request.state, carry, request.inputs(text.last)
+    outputs, carry = advance_model(decoder.body, *arguments, Context(room=room))
+    return _as_logits(decoder, outputs[:, 0]), carry
+
+
+def _full_pass(decoder: Decoder, request: Request, ids: Padded, steps: Array) -> Array:
+    """The logits at these steps of each row."""
+    outputs, _ = run_model(
+        decoder.body, request.params, request.state, request.inputs(ids), Context()
+    )
+    outputs = jnp.take_along_axis(padded.plain(outputs), steps[..., None], axis=1, mode="clip")
+    return _as_logits(decoder, outputs)
 
 
 def _extend(
     decoder: Decoder,
     request: Request,
-    logits: Array,
-    carried: PyTree,
-    advance: Callable[[Padded, PyTree], tuple[Array, PyTree]],
-) -> Text:
-    """`logits` follow the prompts, and `advance(tokens, carried)` gives those after `tokens`."""
-    ids, rows = request.prompts, jnp.arange(len(logits))
+    carry: PyTree,
+    logits_after: Callable[[Text, PyTree], tuple[Array, PyTree]],
+) -> tuple[Text, Array | None]:
+    """The finished text and, if the decoder is checked, the logits behind each new token."""
 
-    def add(text: Text, logits: Array, step: Array) -> Text:
-        new, (values, lengths) = request.sampler.pick(logits, step), jax.tree.leaves(text.tokens)
-        values = values.at[rows, lengths].set(jnp.where(text.done, 0, new))
-        sketches = None if text.sketches is None else text.sketches.at[:, step].set(_sketch(logits))
-        ends = (new < 0) | (new[:, None] == request.stop[None]).any(axis=1)
-        return Text(
-            Padded(values, lengths + (~text.done).astype(jnp.int32)), text.done | ends, sketches
-        )
+    def step(loop: PyTree) -> PyTree:
+        text, carry, kept, i = loop
+        logits, carry = logits_after(text, carry)
+        kept = None if kept is None else kept.at[:, i].set(logits)
+        return with_next_token(text, logits, request, i), carry, kept, i + 1
 
-    def step(carry: PyTree) -> PyTree:
-        text, carried, i = carry
-        logits, carried = advance(text.tokens, carried)
-        return add(text, logits, i), carried, i + 1
-
-    like = jax.eval_shape(_sketch, logits)
-    sketches = jnp.zeros((len(rows), decoder.steps, like.shape[-1]), like.dtype)
-    empty = Padded(jnp.pad(ids.values, [(0, 0), (0, decoder.steps)]), ids.lengths)
-    start = Text(empty, jnp.zeros(len(rows), bool), sketches if decoder.checked else None)
-    return jax.lax.while_loop(
-        lambda carry: (carry[2] < decoder.steps) & ~carry[0].done.all(),
-        step,
-        (add(start, logits, jnp.int32(0)), carried, jnp.int32(1)),
-    )[0]
+    text, kept = first_text(request.prompts, decoder.steps), None
+    if decoder.is_checked:
+        like = jax.eval_shape(logits_after, text, carry)[0]
+        kept = jnp.zeros((len(like), decoder.steps, like.shape[-1]), like.dtype)
+    loop = text, carry, kept, jnp.int32(0)
+    if request.prompts.values.shape[1] == 1:  # This step makes the carry that the loop needs.
+        loop = step(loop)
+    text, _, kept, _ = jax.lax.while_loop(
+        lambda loop: (loop[3] < decoder.steps) & ~loop[0].done.all(), step, loop
+    )
+    return text, kept
 
 
 def _without_last(tokens: Padded, most: Array) -> Padded:
@@ -103,41 +123,45 @@ def _without_last(tokens: Padded, most: Array) -> Padded:
 
 
 @programs.kept(16)
-def cached(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
-    """The tokens, and by what share of the logits a step differs from the full pass, if checked."""
-    return unpinned(functools.partial(_cached, decoder), request)
+def with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
+    """The tokens, and by what share a step's logits differ from the full pass's, if checked."""
+    return unpinned(functools.partial(_with_carry, decoder), request)
 
 
-def _cached(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
-    prompts, slices = request.prompts, dict[int, PyTree]()
-    cache = Cache(decoder.steps, None, slices)
-    first = _at(_logits(decoder, request, prompts, cache), prompts.lengths[:, None] - 1)[:, 0]
-
-    def advance(tokens: Padded, earlier: PyTree) -> tuple[Array, PyTree]:
-        last = jnp.take_along_axis(tokens.values, tokens.lengths[:, None] - 1, axis=1).clip(0)
-        cache = Cache(decoder.steps, earlier, slices)
-        logits = _logits(decoder, request, Padded(last, np.ones(len(last), np.int32)), cache)
-        return logits[:, 0], cache.entries
-
-    tokens, _, sketches = _extend(decoder, request, first, cache.entries, advance)
-    if sketches is None:
-        return tokens, jnp.zeros(())
-    whole = _logits(decoder, request, _without_last(tokens, tokens.lengths - 1), None)
-    steps = prompts.lengths[:, None] - 1 + jnp.arange(decoder.steps, dtype=jnp.int32)[None]
-    expected = _at(_sketch(whole), steps)
-    gaps = abs(sketches - expected).max(axis=-1) / jnp.maximum(expected[..., 0], 1e-30)
+def _with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
+    time = request.prompts.values.shape[1]
+    room = time + decoder.steps - 1
+    carry = carry_before_the_last(decoder, request, room) if time > 1 else None
+    text, logits = _extend(
+        decoder, request, carry, functools.partial(next_logits, decoder, request, room)
+    )
+    if logits is None:
+        return text.tokens, jnp.zeros(())
+    tokens = text.tokens
+    steps = request.prompts.lengths[:, None] - 1 + jnp.arange(decoder.steps, dtype=jnp.int32)[None]
+    expected = _full_pass(decoder, request, _without_last(tokens, tokens.lengths - 1), steps)
+    gaps = _relative_gaps(widen(logits), widen(expected))
     return tokens, jnp.where(steps < tokens.lengths[:, None] - 1, gaps, 0).max()
+
+
+def _relative_gaps(logits: Array, expected: Array) -> Array:
+    """Each entry is judged by its own size and the typical one, which a huge mask cannot widen."""
+    sizes = abs(expected)
+    is_ordinary = sizes < 1e4
+    typical = jnp.where(is_ordinary, sizes, 0).sum(-1) / jnp.maximum(is_ordinary.sum(-1), 1)
+    gaps = abs(logits - expected) / (sizes + typical[..., None] + 1e-30)
+    return jnp.where(logits == expected, 0, jnp.nan_to_num(gaps, nan=1.0)).max(axis=-1)
 
 
 @programs.kept(16)
 def recomputed(decoder: Decoder, request: Request) -> Padded:
-    prompts = request.prompts
+    def run(request: Request) -> Padded:
+        def logits_after(text: Text, _: None) -> tuple[Array, None]:
+            ids = _without_last(text.tokens, request.prompts.lengths + decoder.steps - 1)
+            return _full_pass(decoder, request, ids, ids.lengths[:, None] - 1)[:, 0], None
 
-    def after(tokens: Padded) -> Array:
-        return _at(_logits(decoder, request, tokens, None), tokens.lengths[:, None] - 1)[:, 0]
+        return _extend(dataclasses.replace(decoder, is_checked=False), request, None, logits_after)[
+            0
+        ].tokens
 
-    def advance(tokens: Padded, _: None) -> tuple[Array, None]:
-        return after(_without_last(tokens, prompts.lengths + decoder.steps - 1)), None
-
-    unchecked = dataclasses.replace(decoder, checked=False)
-    return _extend(unchecked, request, after(prompts), None, advance).tokens
+    return unpinned(run, request)

@@ -1,29 +1,26 @@
 """`generate`: its checks, and the choice between cached and recomputed steps."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import as_data, is_traced, structs
-from jaxnn._core.errors import naming
+from jaxnn._core.arrays import as_data, is_narrow, is_traced
+from jaxnn._core.errors import NotCausal, naming
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Array, Inputs, Params, Scalar, State
-from jaxnn._data.rows import Rows, as_rows, refuse_empty
-from jaxnn._generation import decoding
+from jaxnn._data.rows import as_rows, refuse_empty
+from jaxnn._generation import advance, decoding
 from jaxnn._generation.decoding import Decoder, Request
 from jaxnn._generation.sampling import make_sampler
 from jaxnn._layers.applying import check_inputs, refuse_bad_lengths
-from jaxnn._layers.cache import Uncached
 from jaxnn._layers.function import Model, as_layer
-from jaxnn._layers.norms import GroupNorm
 from jaxnn._layers.param_checks import checked_state
 from jaxnn._layers.protocol import Layer
-from jaxnn._layers.sequences import SequenceLayer
-from jaxnn._layers.structure import is_built_in, places
+from jaxnn._layers.structure import has_own_advance, places
 from jaxnn._layers.wrappers import LowPrecision
 from jaxnn._scoring import data_checks
 from jaxnn._scoring.model_traces import Trained, outputs_like
@@ -43,12 +40,13 @@ def generate(
     top_p: Scalar | None = None,
     stop: int | Sequence[int] | None = None,
     state: State = None,
+    given: Mapping[str, Inputs] | None = None,
 ) -> Padded:
     """Continues each prompt, one token at a time. It compiles once for a shape.
 
-    `Attention`, `LSTM`, `GRU`, a causal `Conv` and `PositionEmbedding` keep caches by themselves,
-    in a `Composite` too. Where code of your own runs, one full pass checks the cached steps. If
-    they differ, or a layer is not causal, `generate` warns and recomputes each prefix.
+    It is built on `advance`, so a token takes the same time however many came before, attention
+    aside. Where code of your own neither overrides `advance` nor is declared stepwise, one full pass
+    checks the steps. If they differ, or a layer is not causal, it warns and recomputes each prefix.
 
     Args:
         model: From ids of shape `(batch, time)` to logits of shape `(batch, time, vocabulary)`.
@@ -62,6 +60,8 @@ def generate(
         top_p: Of those, samples from the fewest whose probabilities add up to this.
         stop: An id, or several, that ends a row. It is kept, and counts in the row's length.
         state: The running statistics, if the model has any.
+        given: Further inputs with a row for each prompt, such as an encoder's. The model then gets
+            `given | {"ids": tokens}`, in which the tokens are a `Padded`.
 
     Returns:
         Each prompt and what follows it, with room for `time + steps` ids.
@@ -76,31 +76,44 @@ def generate(
     >>> generate(model, model.init(jax.random.key(0)), [[3, 1, 4], [5]], steps=4).lengths.tolist()
     [7, 5]
     """
-    steps, sampler = (
-        checks.count("steps", steps, least=0),
-        make_sampler(key, temperature, top_k, top_p),
-    )
+    steps = checks.count("steps", steps, least=0)
+    sampler = make_sampler(key, temperature, top_k, top_p)
     body, head = as_layer(model)._split_head()
     trained, prompts = Trained(params, checked_state(body, params, state)), _as_prompts(prompts)
-    check_inputs(body, params, trained.state, prompts)
-    rows = Rows(prompts).ready()
-    vocabulary = _vocabulary(body, trained, rows)
-    if (hidden := data_checks.hidden_head(body, trained, rows.x)) == "sigmoid" or head == "sigmoid":
+    if given is not None and (not isinstance(given, Mapping) or "ids" in given):
+        raise TypeError('given must be a dict of further inputs, without the key "ids".')
+    rows = as_rows(prompts if given is None else {**given, "ids": prompts})
+    check_inputs(body, params, trained.state, rows.x)
+    x = rows.ready().x
+    vocabulary = _vocabulary(body, trained, x, prompts)
+    if (hidden := data_checks.hidden_head(body, trained, x)) == "sigmoid" or head == "sigmoid":
         raise ValueError(
             "generate needs logits over the vocabulary, but the model ends in a sigmoid."
         )
     stops = as_data("stop", np.zeros(0, int) if stop is None else stop).ravel()
     values.refuse("stop", stops, values.id_rule(stops, vocabulary))
-    ids = jax.tree.map(lambda a: jnp.asarray(a, jnp.int32), padded.cleaned(rows.x))
+    ids = jax.tree.map(
+        lambda a: jnp.asarray(a, jnp.int32), padded.cleaned(x if given is None else x.pop("ids"))
+    )
     if not steps:
         return ids
+    request = Request(
+        params,
+        trained.state,
+        ids,
+        None if given is None else x,
+        sampler,
+        jnp.asarray(stops, jnp.int32),
+    )
     with naming(f"with {steps} more steps"):
         longest = jax.ShapeDtypeStruct((len(ids), ids.values.shape[1] + steps - 1), np.int32)
         refuse_bad_lengths(
-            body, params, trained.state, Padded(longest, prompts.lengths + steps - 1)
+            body,
+            params,
+            trained.state,
+            request.inputs(Padded(longest, prompts.lengths + steps - 1)),
         )
-    decoder = Decoder(body, steps, hidden == "softmax", not is_built_in(body))
-    text = _decode(decoder, Request(*trained[:2], ids, sampler, jnp.asarray(stops, jnp.int32)))
+    text = _decode(Decoder(body, steps, hidden == "softmax", _needs_full_pass(body)), request)
     if not is_traced(text) and (broken := np.argwhere(np.asarray(text.values) < 0)).size:
         raise FloatingPointError(
             f"the logits for step {broken[0, 1]} of row {broken[0, 0]} are not finite. Look for an "
@@ -125,45 +138,49 @@ def _as_prompts(prompts: Inputs) -> Padded:
     return x
 
 
-def _vocabulary(body: Layer, trained: Trained, rows: Rows) -> int:
-    shape = jax.tree.map(np.shape, padded.plain(outputs_like(body, trained, rows.x)))
-    if isinstance(shape, dict) or shape[:-1] != rows.x.values.shape:
+def _vocabulary(body: Layer, trained: Trained, x: Inputs, ids: Padded) -> int:
+    shape = jax.tree.map(np.shape, padded.plain(outputs_like(body, trained, x)))
+    if isinstance(shape, dict) or shape[:-1] != ids.values.shape:
         raise ValueError(
             f"generate needs logits of shape (batch, time, vocabulary), but for ids of shape "
-            f"{rows.x.values.shape} the model gives {shape}."
+            f"{ids.values.shape} the model gives {shape}."
         )
     return int(shape[-1])
 
 
-def _require_causal(model: Layer) -> None:
-    """Raises for a built-in layer that mixes steps and keeps no cache."""
-    for layer in (place.layer for place in places(model)):
-        if isinstance(layer, SequenceLayer | GroupNorm) and not hasattr(layer, "_decode"):
-            raise Uncached(f"{layer!r} is not causal")
+def _needs_full_pass(model: Layer) -> bool:
+    """A layer's own `advance` is only tried on a short sequence, so that decoding stays quick."""
+    layers = (place.layer for place in places(model))
+    return not all(advance.has_promised(layer) or has_own_advance(layer) for layer in layers)
 
 
 def _decode(decoder: Decoder, request: Request) -> Padded:
+    reason = "the model's own code makes a single step differ from the full pass"
+    x = request.inputs(request.prompts)
     try:
-        _require_causal(decoder.body)
         # An accelerator's products round to fewer bits by default, which would blur the check.
-        with (
-            jax.default_matmul_precision("highest") if decoder.checked else contextlib.nullcontext()
-        ):
-            text, gap = decoding.cached(decoder)(request)
+        precision = jax.default_matmul_precision("highest")
+        with precision if decoder.is_checked else contextlib.nullcontext():
+            text, gap = decoding.with_carry(decoder)(request)
     except Exception as error:
-        if not (decoder.checked or isinstance(error, Uncached)):
+        if not (decoder.is_checked or isinstance(error, NotCausal)):
             raise
-        reason = str(error) if isinstance(error, Uncached) else f"a single step fails ({error})"
+        reason = str(error) if isinstance(error, NotCausal) else f"a single step fails ({error})."
     else:
-        low = any(isinstance(place.layer, LowPrecision) for place in places(decoder.body))
-        narrow = any(leaf.dtype.itemsize < 4 for leaf in structs(jax.tree.leaves(request.params)))
-        exact = not low and not narrow
-        agrees = gap <= (2e-4 if exact else 5e-2)
-        if not decoder.checked or (not is_traced(agrees) and agrees):
-            return text
-        if is_traced(agrees):
+        if not decoder.is_checked:
+            if not advance.pieces_differ(decoder.body, request.params, request.state, x):
+                return text
+        elif is_traced(agrees := gap <= _tolerance(decoder.body, request.params)):
             return jax.lax.cond(agrees, lambda: text, lambda: decoding.recomputed(decoder)(request))
-        reason = "the model's own code makes a cached step differ from the full pass"
+        elif agrees:
+            return text
     text = decoding.recomputed(decoder)(request)
-    checks.warn(f"generate recomputes the whole prefix for each token, which is slow: {reason}.")
+    checks.warn(
+        f"generate recomputes the whole prefix for each token, which is slow: {reason.rstrip('.')}."
+    )
     return text
+
+
+def _tolerance(model: Layer, params: Params) -> float:
+    is_coarse = any(isinstance(place.layer, LowPrecision) for place in places(model))
+    return 5e-2 if is_coarse or any(map(is_narrow, jax.tree.leaves(params))) else 2e-4

@@ -11,10 +11,11 @@ from jaxnn._core.arrays import cast_floats, is_float, pad_dims, widen
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs
 from jaxnn._data.batches import lengthened
+from jaxnn._generation import advance
 from jaxnn._laws.subject import Subject, take
 from jaxnn._layers.calls import mask_over_steps, run_model
 from jaxnn._layers.context import Context
-from jaxnn._layers.structure import frozen_leaves, parts_of, promises
+from jaxnn._layers.structure import frozen_leaves, has_own_advance, is_built_in, parts_of, promises
 from jaxnn._training.state import rejoined, trainable
 
 
@@ -123,6 +124,15 @@ def is_causal(subject: Subject) -> Iterator[str]:
         steps = cut * jax.tree.leaves(y)[0].shape[1] // time
         if subject.differ(*(take(own, (slice(None), slice(steps))) for own in (y, expected))):
             yield "a step's outputs depend on a later step."
+
+
+def pieces_equal_the_whole(subject: Subject) -> Iterator[str]:
+    """For a layer with an `advance` of its own, which `generate` will trust if it has traits."""
+    if not has_own_advance(subject.layer) or is_built_in(subject.layer) or subject.samples:
+        return
+    uneven = padded.has_padding(subject.x)
+    if difference := advance.trial(subject.layer, subject.params, subject.state, subject.x, uneven):
+        yield "advance gives {1:.4g} where forward gives {0:.4g}.".format(*difference)
 
 
 def derivatives_agree(subject: Subject) -> Iterator[str]:

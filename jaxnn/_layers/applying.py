@@ -83,6 +83,13 @@ def check_inputs(
 
     It warns if padding changes what the user's code computes.
     """
+    refuse_bad_values(model, x, live)
+    if padded.has_padding(x):
+        refuse_bad_lengths(model, params, state, x, live)
+        warn_if_padding_shows(model, params, state, x, live, version)
+
+
+def refuse_bad_values(model: Layer, x: Inputs, live: Leaf = None) -> None:
     for name, entry in named("x", x):
         array = padded.plain(entry)
         rule = model._input_rule(array) if entry is x else None
@@ -90,9 +97,6 @@ def check_inputs(
             rule = values.NARROWED
         if rule is not None:
             values.refuse(name, entry, rule, live)
-    if padded.has_padding(x):
-        refuse_bad_lengths(model, params, state, x, live)
-        warn_if_padding_shows(model, params, state, x, live, version)
 
 
 @functools.lru_cache(maxsize=256)

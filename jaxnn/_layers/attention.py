@@ -1,5 +1,6 @@
 """Multi-head attention."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
@@ -10,19 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import attention as backend
-from jaxnn._core import checks
-from jaxnn._core.arrays import common_float, pad_dims, wide_float, widen
+from jaxnn._core import checks, padded
+from jaxnn._core.arrays import as_array, common_float, pad_dims, wide_float, widen
+from jaxnn._core.errors import NotCausal
+from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape, State
+from jaxnn._layers import key_cache
 from jaxnn._layers import rotary as rotation
-from jaxnn._layers.cache import Cache, Uncached
+from jaxnn._layers.advancing import kept_from_the_start, not_causal
 from jaxnn._layers.context import Context
-from jaxnn._layers.dense import dense, weight_and_bias
+from jaxnn._layers.dense import Dense
+from jaxnn._layers.dropout import IDENTITY
 from jaxnn._layers.dropout import dropout as drop
-from jaxnn._layers.fields import store, store_counts
-from jaxnn._layers.protocol import Outputs, Traits
-from jaxnn._layers.sequences import SequenceLayer, lengths_of, pack, unpack
+from jaxnn._layers.fields import added, store, store_counts
+from jaxnn._layers.key_cache import KeysAndValues
+from jaxnn._layers.norms import RMSNorm
+from jaxnn._layers.protocol import Layer, Name, Outputs, Traits
+from jaxnn._layers.sequences import SequenceLayer, lengths_or_all, pack, unpack, within_limit
 
-_PARTS = ["query", "key", "value", "output"]
+_PROJECTIONS, _NORMS = ["query", "key", "value", "output"], ["query_norm", "key_norm"]
+WEIGHTS = "weights"  # The name under which `capture` finds the attention weights.
 
 
 def attention(
@@ -36,6 +44,7 @@ def attention(
     rotary: float | Sequence[float] | None = None,
     dropout: float = 0.0,
     key: Array | None = None,
+    qk_norm_eps: float | None = None,
 ) -> Inputs:
     """`softmax(scale * q @ k.T) @ v` for each head (Vaswani et al., 2017).
 
@@ -46,40 +55,18 @@ def attention(
     >>> attention(params, np.ones((5, 3, 8)), heads=2, causal=True).shape
     (5, 3, 8)
     """
-    checks.arrays_in("params", params, _PARTS)
+    checks.arrays_in("params", params, _PROJECTIONS + (_NORMS if qk_norm_eps is not None else []))
     (features, width), (memory, narrower) = (
-        np.shape(params[name]["weight"]) for name in _PARTS[:2]
+        np.shape(params[name]["weight"]) for name in _PROJECTIONS[:2]
     )
     checks.divides("heads", checks.count("heads", heads), "the queries' width", width)
     checks.divides("a head's width", width // heads, "the keys' width", narrower)
     options: PyTree = {"scale": scale, "causal": causal, "window": window, "rotary": rotary}
     options |= {"kv_heads": narrower * heads // width, "head_features": width // heads}
-    layer = Attention(features, heads, memory_features=memory, dropout=dropout, **options)
-    return layer.forward(params, {}, x, Context(key=checks.optional_key(key), training=True))[0]
-
-
-def _softmax_and_combine(
-    scores: Array, v: Array, visible: Array | None, key: Array | None = None, rate: float = 0.0
-) -> Array:
-    """`softmax(scores) @ v` over the visible keys. A query that sees none gives zeros."""
-    if visible is not None:
-        scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
-    lowest = jnp.finfo(scores.dtype).min
-    top = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=lowest)
-    weights = jnp.exp(scores - top)
-    total = weights.sum(axis=-1, keepdims=True)
-    if key is not None:
-        weights = drop(key, weights, rate)
-    y = jnp.einsum(
-        "bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=scores.dtype
+    layer = Attention(
+        features, heads, memory_features=memory, dropout=dropout, qk_norm_eps=qk_norm_eps, **options
     )
-    # Dividing last is cheaper, since there are fewer features than keys.
-    return (y / jnp.where(total == 0, 1, total)).astype(v.dtype)
-
-
-def _scores(q: Array, k: Array) -> Array:
-    """For `q` of shape `(batch, kv heads, group, time, features)`, and `k` without the group."""
-    return jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=wide_float(q))
+    return layer.forward(params, {}, x, Context(key=checks.optional_key(key), training=True))[0]
 
 
 class Attention(SequenceLayer, _built_in=True):
@@ -89,8 +76,12 @@ class Attention(SequenceLayer, _built_in=True):
     Padding is never seen, and a query with nothing to see gives zeros. Memory grows linearly with
     the length.
 
-    Its params are `query`, `key`, `value` and `output`: each a dense layer's, with a head's
-    features side by side.
+    That dict may also have a `"mask"`, which is True where a key is visible, and a `"bias"` for the
+    scores, with or without a memory. Both broadcast to `(batch, heads, queries, keys)`, and one of
+    three axes is `(batch, queries, keys)`. The mask joins the padding, `causal` and `window`.
+
+    Its parts are the `Dense` layers `query`, `key`, `value` and `output`, with a head's features
+    side by side.
 
     Args:
         features: The width of the inputs and outputs.
@@ -106,6 +97,9 @@ class Attention(SequenceLayer, _built_in=True):
             `2 * n` on stay as they are.
         dropout: The share of the attention weights that is dropped in training.
         use_bias: Whether the four dense layers have biases.
+        qk_norm_eps: Adds the parts `query_norm` and `key_norm`: an `RMSNorm` of each head with this
+            `eps`, before the rotary positions.
+        output_bias: Whether the part `output` has a bias. None follows `use_bias`.
 
     Raises:
         ValueError: `heads` does not divide the width, or `kv_heads` does not divide `heads`.
@@ -127,6 +121,8 @@ class Attention(SequenceLayer, _built_in=True):
     rotary: float | Sequence[float] | None = None
     dropout: float = 0.0
     use_bias: bool = True
+    qk_norm_eps: float | None = added(None)
+    output_bias: bool | None = added(None)
 
     def __post_init__(self) -> None:
         optional = "kv_heads", "head_features", "memory_features", "window"
@@ -143,6 +139,13 @@ class Attention(SequenceLayer, _built_in=True):
             dropout=checks.number("dropout", self.dropout, "at least 0 and below 1"),
             use_bias=checks.flag("use_bias", self.use_bias),
         )
+        if self.qk_norm_eps is not None:
+            store(
+                self,
+                qk_norm_eps=checks.number("qk_norm_eps", self.qk_norm_eps, "finite and at least 0"),
+            )
+        if self.output_bias is not None:
+            store(self, output_bias=checks.flag("output_bias", self.output_bias))
         if self.window and not self.causal:
             raise ValueError("window counts back from a query, so it needs causal=True.")
 
@@ -150,42 +153,48 @@ class Attention(SequenceLayer, _built_in=True):
     def _width(self) -> int:
         return self.head_features or self.features // self.heads
 
-    def _weight_shapes(self) -> dict[str, Shape]:
-        inner = self.heads * self._width
-        shared = self.memory_features or self.features, (self.kv_heads or self.heads) * self._width
-        shapes = (self.features, inner), shared, shared, (inner, self.features)
-        return dict(zip(_PARTS, shapes, strict=True))
+    def parts(self) -> dict[Name, Layer]:
+        inner, shared = self.heads * self._width, (self.kv_heads or self.heads) * self._width
+        memory = self.memory_features or self.features
+        project = functools.partial(Dense, weight_init="glorot_uniform", use_bias=self.use_bias)
+        output_bias = self.use_bias if self.output_bias is None else self.output_bias
+        parts: dict[Name, Layer] = {
+            "query": project(self.features, inner),
+            "key": project(memory, shared),
+            "value": project(memory, shared),
+            "output": project(inner, self.features, use_bias=output_bias),
+        }
+        if self.qk_norm_eps is not None:
+            parts |= dict.fromkeys(_NORMS, RMSNorm(self._width, eps=self.qk_norm_eps))
+        return parts
+
+    @functools.cached_property
+    def _parts(self) -> dict[Name, Layer]:
+        return Attention.parts(self)
 
     def init(self, key: Array) -> Params:
-        keys = jax.random.split(checks.random_key(key), len(_PARTS))
-        return {
-            name: weight_and_bias(part_key, shape, "glorot_uniform", self.use_bias)
-            for part_key, (name, shape) in zip(keys, self._weight_shapes().items(), strict=True)
-        }
+        keys = jax.random.split(checks.random_key(key), len(_PROJECTIONS))
+        return {name: part.init(keys[i % 4]) for i, (name, part) in enumerate(self._parts.items())}
 
     def traits(self) -> Traits:
         return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        x = context.padded(x)
-        if context._cache:
-            return context.unpadded(self._decode(params, x, context._cache)), state
-        is_cross = isinstance(x, Mapping)
-        (query, query_lengths), (memory, memory_lengths) = _query_and_memory(x)
-        dropout_key = self._dropout_key(context)
+        inputs = _Inputs.of(x, context, self.heads)
+        q = self._queries(params, inputs, context)
+        k, v = self._keys_and_values(params, inputs, context)
 
         def attend(q: Array, k: Array, v: Array, first_query: Leaf, first_key: Leaf) -> Array:
             """For a block of queries and keys, which begin at those steps."""
-            queries = first_query + jnp.arange(q.shape[-2], dtype=int)
-            keys = first_key + jnp.arange(k.shape[-2], dtype=int)
-            visible = self._visible(queries, keys, memory_lengths)
-            key = None if dropout_key is None else jax.random.fold_in(dropout_key, first_query)
-            return _softmax_and_combine(_scores(q, k), v, visible, key, self.dropout)
+            queries, keys = _steps(first_query, q), _steps(first_key, k)
+            scores = self._scores(params, q, k, queries, keys)
+            if inputs.bias is not None:
+                scores += _block_of(inputs.bias, queries, keys).astype(scores.dtype)
+            visible = self._visible(queries, keys, inputs)
+            return self._softmax_and_combine(scores, visible, v, first_query, context)
 
-        q, k, v = self._project(params, query, memory)
-        needs_no_mask = not self.window and (
-            memory_lengths is None or (self.causal and not is_cross)
-        )
+        is_plain = inputs.mask is None and inputs.bias is None and not self.window
+        sees_no_padding = inputs.memory_lengths is None or (self.causal and not inputs.is_cross)
         y = backend.attention(
             attend,
             q,
@@ -193,91 +202,239 @@ class Attention(SequenceLayer, _built_in=True):
             v,
             causal=self.causal,
             window=self.window,
-            drops=dropout_key is not None,
-            may_fuse=context._may_fuse and needs_no_mask,
+            drops=context.training and self.dropout > 0,
+            may_fuse=context._may_fuse and is_plain and sees_no_padding,
+            whole=_weights_are_watched(context),
         )
-        y = self._project_output(params, y)
-        if is_cross:  # Not even the output's bias is left where there was nothing to see.
-            y = jnp.where(self._sees_any(y, memory, memory_lengths)[..., None], y, 0)
-        return context.unpadded(pack(y, query_lengths)), state
+        return self._output(params, y, inputs, context), state
 
-    def _project(
-        self, params: Params, query: Array, memory: Array, starts: Leaf = None
-    ) -> list[Array]:
-        """Scaled queries, keys and values, each of shape `(batch, time, heads, features)`."""
-        q, k, v = (dense(params[name], query if name == "query" else memory) for name in _PARTS[:3])
-        dtype, width = common_float(q, k, v), self._width
-        q, k, v = (a.reshape(*a.shape[:2], a.shape[2] // width, width) for a in (q, k, v))
-        q, k = (rotation.rotate(widen(a), self.rotary, starts) for a in (q, k))
-        q *= width**-0.5 if self.scale is None else self.scale
+    def adjust_scores(self, params: Params, scores: Array, queries: Array, keys: Array) -> Array:
+        """Override this for ALiBi, a relative bias or a soft cap. By default it changes nothing.
+
+        It comes after the scale, and before the bias and the masks. It gets one block at a time, so
+        memory still grows linearly with the length, and it serves `advance` and `generate` too.
+
+        Args:
+            params: The layer's, with any arrays that a subclass's `init` added.
+            scores: Shape `(batch, heads, q, k)`, in float32 at least.
+            queries: The queries' positions, of shape `(batch, q)`.
+            keys: The keys' positions, of shape `(batch, k)`.
+        """
+        return scores
+
+    def _part(self, name: str, params: Params, x: Array, lengths: Leaf, context: Context) -> Array:
+        # `x` has zeros in its padding, and a frame would only look for steps that are known here.
+        x = x if lengths is None else padded.marked_clean(Padded(x, lengths))
+        inner = dataclasses.replace(context, real_steps=None, mask=None, _frame=None)
+        return padded.plain(inner.run(name, self._parts[name], params[name], {}, x)[0])
+
+    def _heads(
+        self, name: str, params: Params, x: Array, lengths: Leaf, context: Context, starts: Leaf
+    ) -> Array:
+        """Projected inputs of shape `(batch, time, heads, features)`, turned by their positions."""
+        y = self._part(name, params, x, lengths, context)
+        dtype = y.dtype
+        y = y.reshape(*y.shape[:2], y.shape[2] // self._width, self._width)
+        if name == "value":
+            return y
+        if self.qk_norm_eps is not None:
+            y = self._part(f"{name}_norm", params, y, lengths, context)
+        y = rotation.rotate(widen(y), self.rotary, starts)
+        if name == "query":
+            y *= self._width**-0.5 if self.scale is None else self.scale
+        return y.astype(dtype)
+
+    def _queries(
+        self, params: Params, inputs: "_Inputs", context: Context, starts: Leaf = None
+    ) -> Array:
+        return self._heads("query", params, inputs.query, inputs.query_lengths, context, starts)
+
+    def _keys_and_values(
+        self, params: Params, inputs: "_Inputs", context: Context, starts: Leaf = None
+    ) -> tuple[Array, Array]:
+        arguments = params, inputs.memory, inputs.memory_lengths, context, starts
+        k, v = self._heads("key", *arguments), self._heads("value", *arguments)
         # A weight of 0 would not hide a NaN value. A NaN key reaches only the queries that see it.
         bad = jax.lax.stop_gradient(v * 0).sum(axis=-1, keepdims=True)
-        return [a.astype(dtype) for a in (q, k + bad.astype(k.dtype), jnp.where(bad == 0, v, 0))]
+        return k + bad.astype(k.dtype), jnp.where(bad == 0, v, 0)
 
-    def _project_output(self, params: Params, y: Array) -> Array:
-        """For `y` whose last two axes are time and features."""
-        y = jnp.moveaxis(y, -2, 1)
-        return dense(params["output"], y.reshape(*y.shape[:2], self.heads * self._width))
+    def _scores(self, params: Params, q: Array, k: Array, queries: Array, keys: Array) -> Array:
+        """For `q` of shape `(batch, kv heads, group, time, features)`, and `k` without the group."""
+        q, k = (array.astype(common_float(q, k)) for array in (q, k))
+        scores = jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=wide_float(q))
+        scores = jax.lax.collapse(scores, 1, 3)
+        positions = (jnp.broadcast_to(p, (q.shape[0], p.shape[1])) for p in (queries, keys))
+        adjusted = self.adjust_scores(params, scores, *positions)
+        checks.shape("what adjust_scores gives", adjusted.shape, scores.shape)
+        return adjusted.astype(scores.dtype)
 
-    def _visible(self, queries: Array, keys: Array, lengths: Leaf) -> Array | None:
-        """Which of the keys at these steps each query sees: `(batch, queries, keys)`, or all."""
-        keys, conditions = keys[None, None], []
-        age = queries[None, :, None] - keys
-        if lengths is not None:
-            conditions.append(keys < pad_dims(lengths, 3).astype(keys.dtype))
+    def _visible(self, queries: Array, keys: Array, inputs: "_Inputs") -> Array | None:
+        """Which keys each query sees, to broadcast against the scores. None is all."""
+        age, conditions = queries[:, None, :, None] - keys[:, None, None], []
+        if inputs.memory_lengths is not None:
+            conditions.append(
+                keys[:, None, None] < pad_dims(inputs.memory_lengths, 4).astype(keys.dtype)
+            )
         if self.causal:
             conditions.append(age >= 0)
         if self.window:
             conditions.append(age < self.window)
+        if inputs.mask is not None:
+            conditions.append(_block_of(inputs.mask, queries, keys))
         return functools.reduce(jnp.logical_and, conditions) if conditions else None
 
-    def _sees_any(self, query: Array, memory: Array, lengths: Leaf) -> Array:
-        ends = jnp.full(len(query), memory.shape[1]) if lengths is None else jnp.asarray(lengths)
-        oldest = np.arange(query.shape[1]) - (self.window or query.shape[1]) + 1
-        return oldest.clip(0)[None] < ends[:, None]
+    def _softmax_and_combine(
+        self, scores: Array, visible: Array | None, v: Array, first_query: Leaf, context: Context
+    ) -> Array:
+        """`softmax(scores) @ v` over the visible keys. A query that sees none gives zeros."""
+        if visible is not None:
+            scores = jnp.where(visible, scores, -jnp.inf)
+        lowest = jnp.finfo(scores.dtype).min
+        top = jnp.maximum(jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True), lowest)
+        weights = jnp.exp(scores - top)
+        total = weights.sum(axis=-1, keepdims=True)
+        total = jnp.where(total == 0, 1, total)
+        if _weights_are_watched(context):
+            whole = dataclasses.replace(context, real_steps=None, _frame=None)
+            weights, total = (
+                whole.run(WEIGHTS, IDENTITY, {}, {}, weights / total)[0],
+                jnp.ones_like(total),
+            )
+        if context.training and self.dropout:
+            if context.key is None:
+                raise ValueError("dropout needs a key in training.")
+            weights = drop(jax.random.fold_in(context.key, first_query), weights, self.dropout)
+        batch, shared = v.shape[:2]
+        weights, total = (
+            a.reshape(batch, shared, self.heads // shared, *a.shape[2:]) for a in (weights, total)
+        )
+        y = jnp.einsum(
+            "bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=total.dtype
+        )
+        return (y / total).astype(
+            v.dtype
+        )  # Dividing last is cheaper: there are fewer features than keys.
 
-    def _dropout_key(self, context: Context) -> Array | None:
-        if not (context.training and self.dropout):
-            return None
-        if context.key is None:
-            raise ValueError("dropout needs a key in training.")
-        return context.key
+    def _output(self, params: Params, y: Array, inputs: "_Inputs", context: Context) -> Inputs:
+        """For `y` whose last two axes are time and features."""
+        lengths, y = inputs.query_lengths, jnp.moveaxis(y, -2, 1)
+        y = padded.plain(pack(y.reshape(*y.shape[:2], self.heads * self._width), lengths))
+        y = self._part("output", params, y, lengths, context)
+        if inputs.is_cross or inputs.mask is not None:
+            # Not even the output's bias is left where there was nothing to see.
+            visible = self._visible(_steps(0, y), _steps(0, inputs.memory), inputs)
+            y = y if visible is None else jnp.where(visible.any(axis=(1, 3))[..., None], y, 0)
+        return context.unpadded(y if lengths is None else padded.marked_clean(Padded(y, lengths)))
 
-    def _decode(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
-        """`forward` for the steps after those in the cache: the prompts, and then one by one."""
-        if not self.causal or isinstance(x, Mapping):
-            raise Uncached(f"{self!r} is not causal")
-        earlier, (query, lengths) = cache.take(), unpack(x, 1)
-        q, k, v = self._project(params, query, query, earlier.length if earlier else None)
-        if earlier:
-            room, last = earlier.keys.shape[2], earlier.length
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        inputs = _Inputs.of(x, context, self.heads)
+        if inputs.mask is not None or inputs.bias is not None:
+            raise NotCausal("advance takes no mask or bias. Use causal, window or adjust_scores.")
+        if self.causal == inputs.is_cross:
+            raise not_causal(self)
+        start = context.position
+        q = self._queries(params, inputs, context, start)
+        if inputs.is_cross:
+            kept = kept_from_the_start(
+                lambda: KeysAndValues.of(*self._keys_and_values(params, inputs, context))._asdict(),
+                carry,
+                context,
+            )
+            cache = seen = KeysAndValues(**kept)
+            keys, seen_inputs = _steps(0, cache.keys), inputs
         else:
-            room, last = min(self.window or np.inf, k.shape[1] + cache.steps), lengths_of(x) - 1
-        # The cache is a ring: each slot has the latest step that equals it modulo the room.
-        steps = last[:, None] - (last[:, None] - jnp.arange(room, dtype=jnp.int32)[None]) % room
-        if not earlier:
-            index = pad_dims(steps.clip(0), 4)
-            keys, values = (jnp.take_along_axis(a, index, 1).swapaxes(1, 2) for a in (k, v))
-            cache.put(_KeysAndValues(keys, values, last + 1))
-            return Attention.forward(self, params, {}, x, Context())[0]
-        slot = jnp.arange(len(q)), slice(None), last % room
-        keys, values = earlier.keys.at[slot].set(k[:, 0]), earlier.values.at[slot].set(v[:, 0])
-        cache.put(_KeysAndValues(keys, values, last + 1))
-        y = _softmax_and_combine(_scores(backend.grouped(q, k), keys), values, steps[:, None] >= 0)
-        return pack(self._project_output(params, y), lengths)
+            new = KeysAndValues.of(*self._keys_and_values(params, inputs, context, start))
+            old = KeysAndValues(**carry) if carry else None
+            lengths = lengths_or_all(inputs.query, inputs.query_lengths)
+            cache, seen, keys = key_cache.extended(
+                old, new, start, lengths, self.window, context.room
+            )
+            seen_inputs = inputs._replace(memory_lengths=None)
+
+        def attend(q: Array, k: Array, v: Array, first_query: Leaf, first_key: Leaf) -> Array:
+            queries = start[:, None] + _steps(first_query, q)
+            block = jax.lax.dynamic_slice_in_dim(keys, first_key, k.shape[-2], axis=1)
+            scores = self._scores(params, q, k, queries, block.clip(0))
+            visible = self._visible(queries, block, seen_inputs)
+            exists = block[:, None, None] >= 0
+            visible = exists if visible is None else visible & exists
+            return self._softmax_and_combine(scores, visible, v, first_query, context)
+
+        # At the start the keys are in order, so those after a block of queries can be left out.
+        is_ordered = carry is None and not inputs.is_cross
+        y = backend.over_heads(
+            attend,
+            backend.grouped(q, seen.keys.shape[1]),
+            *seen,
+            causal=is_ordered,
+            window=self.window if is_ordered else None,
+            drops=context.training and self.dropout > 0,
+        )
+        if not inputs.is_cross and not (self.window and cache.size >= self.window):
+            advice = f"has passed room={cache.size}. Start with more room."
+            y = within_limit(y, start + lengths, cache.size, advice)
+        return self._output(params, y, inputs, context), cache._asdict()
 
 
-class _KeysAndValues(NamedTuple):
-    keys: Array
-    values: Array
-    length: Array  # Of each row so far.
+class _Inputs(NamedTuple):
+    """Arrays with zeros in any padding, and their lengths or None."""
+
+    query: Array
+    query_lengths: Leaf
+    memory: Array
+    memory_lengths: Leaf
+    is_cross: bool
+    mask: Array | None  # Both of these have four axes.
+    bias: Array | None
+
+    @classmethod
+    def of(cls, x: Inputs, context: Context, heads: int) -> "_Inputs":
+        x = x if isinstance(x, Mapping) else {"query": x}
+        checks.arrays_in("x", x, ["query"], optional=["memory", "mask", "bias"])
+        query = memory = unpack(context.padded(x["query"]), 1)
+        if "memory" in x:
+            memory = unpack(context.padded(x["memory"]), 1)
+            checks.shape("the memory's rows", memory[0].shape[:1], query[0].shape[:1])
+        scores = query[0].shape[0], heads, query[0].shape[1], memory[0].shape[1]
+        mask, bias = (_for_scores(name, x.get(name), scores) for name in ("mask", "bias"))
+        return cls(*query, *memory, "memory" in x, mask, bias)
 
 
-def _query_and_memory(x: Inputs) -> tuple[tuple[Array, Leaf], tuple[Array, Leaf]]:
-    """Each as an array, with its lengths or None."""
-    if not isinstance(x, Mapping):
-        return (unpack(x, 1),) * 2
-    checks.arrays_in("x", x, ["query", "memory"])
-    query, memory = unpack(x["query"], 1), unpack(x["memory"], 1)
-    checks.shape("the memory's rows", memory[0].shape[:1], query[0].shape[:1])
-    return query, memory
+def _for_scores(name: str, value: Inputs, scores: Shape) -> Array | None:
+    if value is None:
+        return None
+    array = as_array(name, value)
+    if (array.dtype == bool) != (name == "mask"):
+        raise TypeError(
+            f"the {name} has dtype {array.dtype}. A mask is boolean, with True where a key is "
+            "visible, and a bias has numbers to add to the scores."
+        )
+    shape = array.shape
+    array = array[:, None] if array.ndim == 3 else jnp.expand_dims(array, range(4 - array.ndim))
+    if array.ndim != 4 or any(
+        size not in (1, full) for size, full in zip(array.shape, scores, strict=True)
+    ):
+        raise ValueError(
+            f"the {name} has shape {shape}, but must broadcast to (batch, heads, queries, keys) = "
+            f"{scores}. With three axes, it is (batch, queries, keys)."
+        )
+    return widen(array) if name == "bias" else array
+
+
+def _steps(first: Leaf, array: Array) -> Array:
+    """The positions of the steps on the last axis but one, with a leading axis of 1."""
+    return (first + jnp.arange(array.shape[-2], dtype=jnp.int32)).astype(jnp.int32)[None]
+
+
+def _block_of(array: Array, queries: Array, keys: Array) -> Array:
+    if array.shape[2] > 1:
+        array = jnp.take(array, queries[0], axis=2, mode="clip")
+    if array.shape[3] > 1:
+        array = jax.lax.dynamic_slice_in_dim(array, keys[0, 0], keys.shape[1], axis=3)
+    return array
+
+
+def _weights_are_watched(context: Context) -> bool:
+    return (*context._path, WEIGHTS) in (context._watched or ())

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from jaxnn._core import dead_rows, padded, sums, traces
 from jaxnn._core.arrays import structs
@@ -20,10 +21,19 @@ from jaxnn._core.errors import UnknownSteps, naming
 from jaxnn._core.outlines import by_outline
 from jaxnn._core.types import Array, Inputs, Leaf, Params, State, Unchecked
 from jaxnn._layers import precision
+from jaxnn._layers.carries import Pending
 from jaxnn._layers.context import Context
 from jaxnn._layers.protocol import BUILT_IN_CLASSES, Layer, Name, Outputs
 from jaxnn._layers.steps import Lost, Retrace, Site, StepTracker
-from jaxnn._layers.structure import part_label, parts_of, promises, settings_of, title, traits_of
+from jaxnn._layers.structure import (
+    part_label,
+    parts_of,
+    promises,
+    settings_of,
+    title,
+    traits_of,
+    unedited,
+)
 
 Forward = Callable[[Unchecked, Params, State, Inputs, Context], Outputs]
 
@@ -41,19 +51,25 @@ class Call(NamedTuple):
     implied: frozenset[int] = frozenset()
     lost: frozenset[int] = frozenset()
     method: Forward | None = None  # A base class's `forward`, in the place of the layer's own.
+    # In `advance`, what takes the place of `forward`. Its second result is a carry, not a state.
+    step: Callable[["Call", Inputs, Context], Outputs] | None = None
 
     def run(self) -> Outputs:
         """The outputs and new state. The padding still holds what the layer left there."""
         settings = settings_of(self.layer)
         call = _in_precision(self, settings.float32)
         is_narrow = call.context._low or precision.has_narrow_floats((call.params, call.x))
-        if is_narrow and type(self.layer) not in BUILT_IN_CLASSES and not self.context._cache:
+        if is_narrow and type(unedited(self.layer)) not in BUILT_IN_CLASSES:
             y, state = precision.with_wide_sums(lambda: _forward(call), call[1:4])
         else:
             y, state = _forward(call)
-        return y, self.state if settings.frozen else state
+        if isinstance(state, Pending):
+            return y, state.after(self.x, y)
+        return y, self.state if settings.frozen and not self.step else state
 
     def forward(self, x: Inputs, context: Context) -> Outputs:
+        if self.step:
+            return self.step(self, x, context)
         method = self.method or type(self.layer).forward
         return method(self.layer, self.params, self.state, x, context)
 
@@ -65,13 +81,18 @@ Intercept = Callable[[Call], Outputs]
 class Frame:
     """What the engine knows during one call of `forward`."""
 
-    layer: Layer
+    call: Call
+    level: object  # Changes within a transformation, such as `scan`.
     x: Inputs  # As `forward` got it.
     steps: StepTracker
     real_steps: Array | None
     lengths: Leaf
     mask: Array | None  # As `forward` got it, without the padding.
     batch_mask: Array | None  # As it came from the weights.
+
+    @property
+    def layer(self) -> Layer:
+        return self.call.layer
 
 
 def run_model(model: Layer, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
@@ -84,21 +105,52 @@ def run_layer(call: Call) -> Outputs:
     context = call.context
     if context.mask is not None and (context._path, call.layer) in context._masked_by_row:
         call = call._replace(context=_masked_by_row(context))
+    if context.training and context._path in context._frozen_paths and _has_statistics(call):
+        call = call._replace(context=dataclasses.replace(call.context, training=False))
     y, state = context._intercept(call) if context._intercept else call.run()
     return padded.cleaned(y), state
 
 
+def _has_statistics(call: Call) -> bool:
+    return bool(jax.tree.leaves(call.state)) and not parts_of(call.layer)
+
+
 def run_part(
-    name: Name, part: Layer, params: Params, state: State, x: Inputs, context: Context
+    name: Name,
+    part: Layer,
+    params: Params,
+    state: State,
+    x: Inputs,
+    context: Context,
+    *,
+    once: bool = False,
 ) -> Outputs:
-    """`Context.run`, with the key that `context` has."""
-    frame = context._valid_frame()
+    """`Context.run`, with the key that `context` has. With `once`, it is `Run.once`."""
+    if not context._advancing:
+        return call_part(name, part, params, state, x, context, run_layer)
+    from jaxnn._layers import advancing  # It is built on this module.
+
+    how = advancing.run_once if once else advancing.run_with_carry
+    return call_part(name, part, params, state, x, context, lambda call: how(name, call, context))
+
+
+def call_part(
+    name: Name,
+    part: Layer,
+    params: Params,
+    state: State,
+    x: Inputs,
+    context: Context,
+    run: Callable[[Call], Outputs],
+) -> Outputs:
+    """Gives a part's inputs their steps and its call a context, and has `run` make that call."""
+    frame, part = context._valid_frame(), dict(context._replacements).get(name, part)
     with contextlib.ExitStack() as scopes:
         if name is not None:
-            scopes.enter_context(naming(f"{part_label(name)}, {title(part)}"))
+            scopes.enter_context(naming(f"{part_label((*context._path, name))}, {title(part)}"))
             scopes.enter_context(jax.named_scope(f"{name}_{type(part).__name__}"))
         call = _with_input_steps(Call(part, params, state, x, context), name)
-        y, state = run_layer(call._replace(context=_for_part(context, name, call.x)))
+        y, state = run(call._replace(context=_for_part(context, name, call.x)))
     if frame:
         frame.steps.note(("out of", name), y, complete=padded.has_padding(call.x))
     return y if padded.has_padding(x) else padded.plain(y), state
@@ -110,9 +162,9 @@ def tracks_steps(forward: Forward) -> Unchecked:
     @functools.wraps(forward)
     def entered(layer: Layer, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         frame = context._valid_frame()
-        if frame and frame.layer is layer and frame.x is x:  # The engine has called it.
+        if frame and unedited(frame.layer) is layer and frame.x is x:  # The engine has called it.
             return forward(layer, params, state, x, context)
-        outside = dataclasses.replace(context, real_steps=None, _frame=None)
+        outside = dataclasses.replace(context, real_steps=None, _frame=None, _carries=None)
         call = Call(layer, params, state, context.padded(x), outside, method=forward)
         x, inside = _enter(call)
         y, state = call.forward(x, inside)
@@ -137,6 +189,9 @@ def _for_part(context: Context, name: Name, x: Inputs) -> Context:
         real_steps=None,
         _path=context._path if name is None else (*context._path, name),
         _frame=None,
+        _position=None,
+        _carries=None,
+        _replacements=(),
     )
     time_is_gone = context.real_steps is not None and not padded.has_padding(x)
     return _masked_by_row(part_context) if time_is_gone else part_context
@@ -198,7 +253,7 @@ def _enter(call: Call, timeless: frozenset[Site] = frozenset()) -> tuple[Inputs,
         for i in call.lost:
             steps.remember(Lost(entries[i]))
         x = structure.unflatten(e.values if i in call.implied else e for i, e in enumerate(entries))
-    frame = Frame(call.layer, x, steps, real_steps, lengths, mask, context.mask)
+    frame = Frame(call, get_opaque_trace_state(), x, steps, real_steps, lengths, mask, context.mask)
     return x, dataclasses.replace(context, mask=mask, real_steps=real_steps, _frame=frame)
 
 
@@ -219,13 +274,15 @@ def _forward(call: Call) -> Outputs:
 
 
 def _is_forecast(layer: Layer) -> bool:
-    return getattr(layer.output_steps, "is_forecast", False)
+    return getattr(unedited(layer).output_steps, "is_forecast", False)
 
 
 def _with_output_steps(y: Inputs, frame: Frame) -> Inputs:
     """The layer's own `output_steps` decides. Without one, a container's outputs are tracked."""
     layer, steps, before = frame.layer, frame.steps, frame.real_steps
-    is_container = parts_of(layer) or steps.ran_parts or hasattr(layer.forward, "tracks_steps")
+    is_container = (
+        parts_of(layer) or steps.ran_parts or hasattr(unedited(layer).forward, "tracks_steps")
+    )
     is_tracked = _is_forecast(layer) and bool(is_container)
     if before is None or padded.has_padding(y):  # output_steps is not about dicts of sequences.
         return _tracked_outputs(y, frame) if is_tracked else y

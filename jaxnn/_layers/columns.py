@@ -39,7 +39,7 @@ class TableColumns(Layer, _built_in=True):
         return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        checks.shape("the features", x.shape, (len(x), self.width))
+        checks.shape("the features", x.shape, (x.shape[0], self.width))
         return self.pick(as_floats(x)), state
 
 

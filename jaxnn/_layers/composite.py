@@ -48,7 +48,22 @@ class Run:
             raise _transformed("run.key() would repeat its randomness", "Draw the key before it.")
         return jax.random.fold_in(self._context.key, next(self._calls))
 
+    @property
+    def position(self) -> Array:
+        """Each row's count of the steps before this call's. Outside `advance` it is zeros."""
+        return self._context.position
+
     def __call__(self, name: str, x: Inputs) -> Inputs:
+        return self._run(name, x, once=False)
+
+    def once(self, name: str, x: Inputs) -> Inputs:
+        """Applies a part to inputs that are whole, as an encoder's are.
+
+        `advance` then keeps its outputs in the carry. Elsewhere this is `run(name, x)`.
+        """
+        return self._run(name, x, once=True)
+
+    def _run(self, name: str, x: Inputs, *, once: bool) -> Inputs:
         checks.choice("the name of a part", name, self._parts)
         for what, tree in (("params", self.params), ("state", self._state)):
             if name not in tree:
@@ -57,7 +72,7 @@ class Run:
 
         def run(key: Array | None) -> Outputs:
             arguments = self._parts[name], self.params[name], self._state[name], x
-            return run_part(name, *arguments, dataclasses.replace(context, key=key))
+            return run_part(name, *arguments, dataclasses.replace(context, key=key), once=once)
 
         y, state = run(context.key)
         if not self._is_transformed():
@@ -106,9 +121,9 @@ class Composite(Layer, _built_in=True):
     def call(self, run: Run, x: Inputs) -> Inputs:
         """Returns the outputs. `run(name, x)` applies a part.
 
-        `run` also has `.params`, `.training`, `.lengths`, `.real_steps`, `.mask` and `.key()`.
-        Under `grad`, `jvp`, `vmap` or `scan`, it works for parts that need no key and update no
-        state.
+        `run` also has `.params`, `.training`, `.lengths`, `.real_steps`, `.mask` and `.key()`,
+        and for `advance` `.position` and `.once(name, x)`. Under `grad`, `jvp`, `vmap` or `scan`,
+        it works for parts that need no key and update no state.
         """
         raise NotImplementedError(f"{type(self).__name__} must define call.")
 

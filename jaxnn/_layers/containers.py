@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 
 import jax
@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, widen
-from jaxnn._core.types import Array, Inputs, Leaf, Params, State
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
 from jaxnn._layers.activations import ACTIVATIONS, MIXED_HEADS, Activation, logits_of_mean
-from jaxnn._layers.calls import tracks_steps
+from jaxnn._layers.calls import run_part, tracks_steps
 from jaxnn._layers.context import Context, require_features
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.fields import store
+from jaxnn._layers.fields import added, store
 from jaxnn._layers.param_checks import require_entries
 from jaxnn._layers.protocol import Layer, Name, Outputs, Traits, forecast, require_layer
 from jaxnn._layers.shapes import Flatten, Reshape
@@ -56,9 +56,48 @@ class Listed(Layer, _built_in=True):
 class Sequential(Listed, _built_in=True):
     """Applies `layers` in turn. Its params and state are lists with one entry for each layer.
 
+    A dict names the layers, in the order given. The params and state are then dicts.
+
     >>> Sequential([Dense(2, 3), Activation("relu")]).init(jax.random.key(0))[1]
     {}
+    >>> list(Sequential({"hidden": Dense(2, 3), "head": Dense(3, 1)}).init(jax.random.key(0)))
+    ['hidden', 'head']
     """
+
+    _names: tuple[str, ...] | None = added(None)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, Mapping):
+            store(self, _names=tuple(self.layers), layers=tuple(self.layers.values()))
+        super().__post_init__()
+        for name in self._names or ():
+            if not isinstance(name, str) or not name or set(name) & set("/*@"):
+                raise ValueError(
+                    f"a layer's name must be text without /, * or @, but got {name!r}."
+                )
+        if self._names is not None and len(self._names) != len(self.layers):
+            raise ValueError(f"there are {len(self.layers)} layers for the names {self._names}.")
+
+    def __repr__(self) -> str:
+        return f"Sequential({self._by_name(self.layers) if self._names else self.layers!r})"
+
+    def _by_name(self, entries: Sequence[PyTree]) -> PyTree:
+        return (
+            list(entries) if self._names is None else dict(zip(self._names, entries, strict=True))
+        )
+
+    def init(self, key: Array) -> Params:
+        return self._by_name(super().init(key))
+
+    def init_state(self) -> State:
+        return self._by_name(super().init_state())
+
+    def parts(self) -> dict[Name, Layer]:
+        return dict(zip(self._names or range(len(self.layers)), self.layers, strict=True))
+
+    def _require_entries(self, params: Params, state: State) -> None:
+        require_entries("params", self, params, self._by_name(self.layers))
+        require_entries("state", self, state, self._by_name(self.layers))
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
@@ -66,10 +105,12 @@ class Sequential(Listed, _built_in=True):
     @tracks_steps
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         self._require_entries(params, state)
-        new_state = list(state)
-        for i, layer in enumerate(self.layers):
-            x, new_state[i] = context.run(i, layer, params[i], state[i], x)
-        return x, new_state
+        new_state = []
+        for i, (name, layer) in enumerate(Sequential.parts(self).items()):
+            # As `context.run`, but a layer's key follows its position and not its name.
+            x, layer_state = run_part(name, layer, params[name], state[name], x, context.child(i))
+            new_state.append(layer_state)
+        return x, self._by_name(new_state)
 
     @forecast
     def output_steps(self, real_steps: Array) -> Array | None:
@@ -89,7 +130,7 @@ class Sequential(Listed, _built_in=True):
             if head and i + 1 < len(self.layers):
                 raise ValueError(f"put the final {head} last, after {self.layers[i + 1]!r}.")
             if head:
-                return Sequential([*self.layers[:i], body]), head
+                return Sequential([*self.layers[:i], body], _names=self._names), head
         return self, None
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:

@@ -6,10 +6,11 @@ import zlib
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 
 from jaxnn._core import padded
 from jaxnn._core.types import Array, Inputs, Params, State
-from jaxnn._layers.cache import Cache
+from jaxnn._layers.carries import PartCarries, Position
 from jaxnn._layers.protocol import Layer, Name, Outputs
 from jaxnn._layers.steps import Lost
 from jaxnn._layers.structure import Path
@@ -17,14 +18,15 @@ from jaxnn._layers.structure import Path
 if TYPE_CHECKING:
     from jaxnn._layers.calls import Frame, Intercept
 
-_STATIC = ["training", "_low", "_may_fuse", "_cache", "_path", "_intercept", "_masked_by_row"]
-
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["key", "mask", "real_steps", "_live_rows"],
-    meta_fields=[*_STATIC, "_shapes_only"],
-    drop_fields=["_frame"],
+    meta_fields=[
+        *("training", "room", "_low", "_may_fuse", "_path", "_intercept", "_watched", "_advancing"),
+        *("_masked_by_row", "_frozen_paths", "_replacements", "_shapes_only"),
+    ],
+    drop_fields=["_frame", "_position", "_carries"],
 )
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Context:
@@ -36,22 +38,32 @@ class Context:
         mask: Which rows, or steps, count in statistics across rows. None is all.
         real_steps: Which steps of padded sequences exist, as booleans of shape `(batch, time)`.
             A step of weight 0 still exists. None: the input is not padded.
+        room: In `advance`, the most steps that a sequence will have in all, if that is known.
     """
 
     key: Array | None = None
     training: bool = False
     mask: Array | None = None
     real_steps: Array | None = None
+    room: int | None = None
     # The rows of weight above 0, if the others were not replaced and may hold bad ids.
     _live_rows: Array | None = dataclasses.field(default=None, repr=False)
     # The float type of an enclosing `LowPrecision`.
     _low: str | None = dataclasses.field(default=None, repr=False)
     # Whether attention may use cuDNN, which has only a first derivative and runs only on a GPU.
     _may_fuse: bool = dataclasses.field(default=False, repr=False)
-    _cache: Cache | None = dataclasses.field(default=None, repr=False)
     _path: Path = dataclasses.field(default=(), repr=False)
     # Gets each call of a layer in its place, to watch or replace it.
     _intercept: "Intercept | None" = dataclasses.field(default=None, repr=False)
+    # The paths whose outputs `capture` wants. Unless it is None, containers hide nothing in a loop.
+    _watched: frozenset[Path] | None = dataclasses.field(default=None, repr=False)
+    # Whether this is a pass of `advance`, and what that keeps for the running layer.
+    _advancing: bool = dataclasses.field(default=False, repr=False)
+    _position: Position | None = dataclasses.field(default=None, repr=False)
+    _carries: PartCarries | None = dataclasses.field(default=None, repr=False)
+    # The layers that use and keep their statistics, and other parts for the running container.
+    _frozen_paths: frozenset[Path] = dataclasses.field(default=frozenset(), repr=False)
+    _replacements: tuple[tuple[Name, Layer], ...] = dataclasses.field(default=(), repr=False)
     # The layers whose inputs lack the steps that the mask weighs. They get a mask of rows.
     _masked_by_row: frozenset[tuple[Path, Layer]] = dataclasses.field(
         default=frozenset(), repr=False
@@ -59,6 +71,15 @@ class Context:
     # Whether this trace is made only to see how shapes follow a sequence's length.
     _shapes_only: bool = dataclasses.field(default=False, repr=False)
     _frame: "Frame | None" = dataclasses.field(default=None, repr=False)
+
+    @property
+    def position(self) -> Array:
+        """Each row's count of earlier steps, of shape `(batch,)`. Outside `advance` it is zeros."""
+        if self._position is not None:
+            return self._position.read()
+        if self._frame is None or self._advancing:
+            raise ValueError("this context has no position. Read it before passing the context on.")
+        return jnp.zeros(jax.tree.leaves(self._frame.x)[0].shape[0], jnp.int32)
 
     def child(self, i: int | Array) -> "Context":
         """The same context with a key of its own, for copy or repetition number `i`."""

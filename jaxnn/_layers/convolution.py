@@ -4,21 +4,19 @@ import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import convolution
-from jaxnn._core import checks, padded, windows
+from jaxnn._core import checks, windows
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape, State
 from jaxnn._core.windows import Axis, Padding, Sizes
-from jaxnn._layers.cache import Cache, Uncached
+from jaxnn._layers.advancing import not_causal
 from jaxnn._layers.context import Context
 from jaxnn._layers.dense import dense_operands, weight_and_bias, with_bias
-from jaxnn._layers.fields import store, store_counts
+from jaxnn._layers.fields import added, store, store_counts
 from jaxnn._layers.initializers import INITIALIZERS
 from jaxnn._layers.protocol import Outputs, Traits
-from jaxnn._layers.sequences import SequenceLayer, lengths_of, pack, pack_windows, unpack
+from jaxnn._layers.sequences import SequenceLayer, after_earlier_steps, pack, pack_windows, unpack
 
 
 def conv(
@@ -50,7 +48,12 @@ def conv(
 
 
 def conv_transpose(
-    params: Params, x: Inputs, *, stride: Sizes = 1, padding: Padding = "same"
+    params: Params,
+    x: Inputs,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "same",
+    output_padding: Sizes = 0,
 ) -> Inputs:
     """The adjoint of `conv`: each entry of `x` adds a copy of the kernel to the outputs.
 
@@ -59,17 +62,19 @@ def conv_transpose(
         x: An array or a `Padded` of shape `(batch, *sizes, in)`.
         stride: As in `ConvTranspose`.
         padding: As in `ConvTranspose`.
+        output_padding: As in `ConvTranspose`.
 
     >>> conv_transpose({"weight": np.ones((2, 1, 1))}, [[[1.0], [2.0]]], stride=2).ravel().tolist()
     [1.0, 1.0, 2.0, 2.0]
     """
     x, lengths, weight, bias = _operands(params, x, 1)
     axes = _transposed_axes(weight.shape[:-2], stride, padding)
-    sizes = tuple(map(functools.partial(_spread, padding), axes, x.shape[1:]))
+    extras = _output_padding(output_padding, axes, padding)
+    sizes = tuple(map(functools.partial(_spread, padding), axes, extras, x.shape[1:]))
     if not all(sizes):
         raise ValueError(f"padding={padding!r} leaves nothing of inputs of shape {x.shape}.")
     y = with_bias(convolution.adjoint(x, weight.swapaxes(-1, -2), axes, sizes), bias)
-    return pack(y, None if lengths is None else _spread(padding, axes[0], lengths))
+    return pack(y, None if lengths is None else _spread(padding, axes[0], extras[0], lengths))
 
 
 def _operands(params: Params, x: Inputs, groups: int) -> tuple[Array, Leaf, Array, Array | None]:
@@ -92,11 +97,22 @@ def _transposed_axes(kernel: Shape, stride: Sizes, padding: Padding) -> tuple[Ax
     return windows.axes(kernel, stride, padding)
 
 
-def _spread(padding: Padding, axis: Axis, size: Leaf) -> Leaf:
+def _output_padding(option: Sizes, axes: Sequence[Axis], padding: Padding) -> Shape:
+    extras = windows.sizes("output_padding", option, len(axes), least=0)
+    if any(extras) and padding == "same":
+        raise ValueError('output_padding needs padding="valid" or a number: "same" fixes the size.')
+    if any(extra >= axis.stride for extra, axis in zip(extras, axes, strict=True)):
+        raise ValueError(f"output_padding must be below the stride, but got {option}.")
+    return extras
+
+
+def _spread(padding: Padding, axis: Axis, extra: int, size: Leaf) -> Leaf:
     """The size after a transposed convolution."""
     if padding == "same":
         return size * axis.stride
-    return windows.unless_empty((size - 1) * axis.stride + axis.span - 2 * axis.before, size)
+    return windows.unless_empty(
+        (size - 1) * axis.stride + axis.span - 2 * axis.before + extra, size
+    )
 
 
 class _Convolution(SequenceLayer, _built_in=True):
@@ -182,32 +198,23 @@ class Conv(_Convolution, _built_in=True):
         return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        x = context.padded(x)
-        y = self._decode(params, x, context._cache) if context._cache else self._conv(params, x)
+        options: PyTree = {"dilation": self.dilation, "groups": self.groups}
+        y = conv(params, context.padded(x), stride=self.stride, padding=self.padding, **options)
         return context.unpadded(y), state
 
-    def _conv(self, params: Params, x: Inputs) -> Inputs:
-        options: PyTree = {"dilation": self.dilation, "groups": self.groups}
-        return conv(params, x, stride=self.stride, padding=self.padding, **options)
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        time, *others = windows.axes(tuple(self.kernel), self.stride, self.padding, self.dilation)
+        if time.after or not time.keeps_size:
+            raise not_causal(self)
+        new, lengths, weight, bias = _operands(params, context.padded(x), self.groups)
+        both, latest = after_earlier_steps(new, lengths, carry and carry["inputs"], time.before)
+        y = with_bias(convolution.convolve(both, weight, (time._replace(before=0), *others)), bias)
+        return context.unpadded(pack(y, lengths)), {"inputs": latest} if time.before else None
 
     def _limits_length(self) -> bool:
         return self._time().shortest > 1
-
-    def _decode(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
-        time, new = self._time(), padded.plain(x)
-        if time.after or not time.keeps_size:
-            raise Uncached(f"{self!r} is not causal")
-        earlier = cache.take()
-        zeros = jnp.zeros_like(new, shape=(len(new), time.before, *new.shape[2:]))
-        both = jnp.concatenate([zeros if earlier is None else earlier, new], axis=1)
-        latest = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=time.before)
-        cache.put(jax.vmap(latest)(both, lengths_of(x)))
-        if earlier is None:
-            return self._conv(params, x)
-        _, *others = windows.axes(tuple(self.kernel), self.stride, self.padding, self.dilation)
-        both, weight, bias = dense_operands(params, both)
-        y = convolution.convolve(both, weight, (time._replace(before=0), *others))
-        return pack(with_bias(y, bias), x.lengths if padded.is_padded(x) else None)
 
 
 class ConvTranspose(_Convolution, _built_in=True):
@@ -222,6 +229,8 @@ class ConvTranspose(_Convolution, _built_in=True):
         stride: The distance between the kernel's copies: one number, or one for each axis.
         padding: `"same"` gives `size * stride`, and `"valid"` `(size - 1) * stride + kernel`. A
             number cuts that many entries from both ends of the latter.
+        output_padding: Entries added at the end of each axis, fewer than the stride. It picks among
+            the sizes that a strided `Conv` maps to one.
         use_bias: Whether to add a bias.
         weight_init: As in `init_dense`.
 
@@ -233,12 +242,30 @@ class ConvTranspose(_Convolution, _built_in=True):
     (5, 14, 14, 3)
     """
 
+    output_padding: Sizes = added(0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._extras()
+        store(self, output_padding=windows.canonical(self.output_padding))
+
+    def _extras(self) -> Shape:
+        axes = _transposed_axes(tuple(self.kernel), self.stride, self.padding)
+        return _output_padding(self.output_padding, axes, self.padding)
+
     def output_steps(self, real_steps: Array) -> Array | None:
-        return windows.steps_of(real_steps, functools.partial(_spread, self.padding, self._time()))
+        spread = functools.partial(_spread, self.padding, self._time(), self._extras()[0])
+        return windows.steps_of(real_steps, spread)
 
     def traits(self) -> Traits:
         return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        y = conv_transpose(params, context.padded(x), stride=self.stride, padding=self.padding)
+        y = conv_transpose(
+            params,
+            context.padded(x),
+            stride=self.stride,
+            padding=self.padding,
+            output_padding=self.output_padding,
+        )
         return context.unpadded(y), state

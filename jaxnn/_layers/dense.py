@@ -32,7 +32,8 @@ def init_dense(
         in_features: The width of the inputs.
         out_features: The width of the outputs.
         weight_init: `he_normal`, `he_uniform`, `glorot_normal`, `glorot_uniform`, `lecun_normal`,
-            `small_uniform` (uniform on [0, 0.01)) or `small_normal` (0.01 times standard normal).
+            `small_uniform` (uniform on [0, 0.01)), `small_normal` (0.01 times standard normal) or
+            `zeros`.
         use_bias: Whether to include a bias, which starts at zero.
         dtype: A float type. None is JAX's default.
 

@@ -10,21 +10,18 @@ from jaxnn._core.arrays import (
     common_float,
     is_float,
     is_narrow,
-    is_readable,
     narrow,
     pad_dims,
     poison,
     spread_sum,
     widen,
 )
-from jaxnn._core.errors import BadLength
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
-from jaxnn._layers.cache import Cache
 from jaxnn._layers.context import Context
 from jaxnn._layers.fields import store_counts
 from jaxnn._layers.protocol import Layer, Outputs, Traits
-from jaxnn._layers.sequences import SequenceLayer, lengths_of, pack, unpack
+from jaxnn._layers.sequences import SequenceLayer, lengths_or_all, pack, unpack, within_limit
 
 
 def embedding(params: Params, ids: Inputs) -> Inputs:
@@ -73,19 +70,15 @@ def position_embedding(params: Params, x: Inputs) -> Inputs:
 def _add_positions(params: Params, x: Inputs, starts: Array | None) -> Inputs:
     table, (x, lengths) = _table(params), unpack(x, 1)
     checks.width(x.shape, table.shape[1])
-    ends = np.full(len(x), x.shape[1]) if lengths is None else lengths
-    if is_readable(ends) and (longest := np.asarray(ends).max(initial=0)) > len(table):
-        raise BadLength(
-            f"a sequence of {longest} steps has positions past max_length={len(table)}. Use fewer "
-            "steps, a larger max_length, or rotary attention, which has no limit."
-        )
-    steps = np.arange(x.shape[1], dtype=np.int32)[None]
+    steps, ends = np.arange(x.shape[1], dtype=np.int32)[None], lengths
     if starts is not None:
-        steps, ends = steps + starts[:, None], ends + starts
-    dtype = common_float(x, table)
-    y = spread_sum(x.astype(dtype), jnp.take(table, steps, axis=0, mode="clip"))
-    may_pass = starts is not None or x.shape[1] > len(table)
-    return pack(padded.poison_rows(y, jnp.asarray(ends > len(table))) if may_pass else y, lengths)
+        steps, ends = steps + starts[:, None], lengths_or_all(x, lengths) + starts
+    y = spread_sum(x.astype(common_float(x, table)), jnp.take(table, steps, axis=0, mode="clip"))
+    if starts is not None or x.shape[1] > len(table):
+        advice = "Use fewer steps, a larger max_length, or rotary attention, which has no limit."
+        message = f"has positions past max_length={len(table)}. {advice}"
+        y = within_limit(y, x.shape[1] if ends is None else ends, len(table), message)
+    return pack(y, lengths)
 
 
 @jax.custom_jvp
@@ -188,18 +181,12 @@ class PositionEmbedding(SequenceLayer, _built_in=True):
         return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        x = context.padded(x)
-        y = (
-            self._decode(params, x, context._cache)
-            if context._cache
-            else position_embedding(params, x)
-        )
-        return context.unpadded(y), state
+        return context.unpadded(position_embedding(params, context.padded(x))), state
 
-    def _decode(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
-        starts = cache.take()
-        cache.put(lengths_of(x) + (0 if starts is None else starts))
-        return _add_positions(params, x, starts)
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        return context.unpadded(_add_positions(params, context.padded(x), context.position)), None
 
     def _limits_length(self) -> bool:
         return True

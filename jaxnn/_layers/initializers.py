@@ -16,6 +16,7 @@ INITIALIZERS: dict[str, initializers.Initializer] = {
     "lecun_normal": initializers.lecun_normal(),
     "small_uniform": initializers.uniform(0.01),
     "small_normal": initializers.normal(0.01),
+    "zeros": initializers.zeros,
 }
 # The variances of the truncated normals among them, from the inputs and outputs of a unit.
 _VARIANCES = {

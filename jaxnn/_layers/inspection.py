@@ -8,6 +8,7 @@ import jax
 from jaxnn._core import checks, padded
 from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._layers.applying import accepted
+from jaxnn._layers.calls import run_part
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.context import Context
 from jaxnn._layers.param_checks import checked_state
@@ -42,14 +43,14 @@ def _layer_outputs(
     state = checked_state(model, params, state)
     model._require_entries(params, state)
     outputs = []
-    for i, layer in enumerate(model.layers):
-        x = Context(key=key).run(i, layer, params[i], state[i], x)[0]
+    for i, (name, layer) in enumerate(Sequential.parts(model).items()):
+        x = run_part(name, layer, params[name], state[name], x, Context(key=key).child(i))[0]
         outputs.append(padded.plain(x))
     return outputs
 
 
 def summary(model: Layer) -> str:
-    """A printable table of the layers and their parameter counts. It allocates no parameters.
+    """A printable table of the layers and their paths and parameter counts. It allocates no parameters.
 
     >>> from jaxnn import mlp
     >>> print(summary(mlp([2, 64, 3])))
@@ -77,4 +78,6 @@ def _lines(layer: Layer, path: str, copies: int) -> Iterator[tuple[str, int]]:
         text = title(layer) + (f" ({times} copies)" if isinstance(layer, Stacked) else "")
         yield f"{path}  {text}".lstrip(), copies * _parameters(layer)
     for key, child in parts_of(layer).items():
-        yield from _lines(child, f"{path}.{key or 0}".lstrip("."), copies * times)
+        yield from _lines(
+            child, path if key is None else f"{path}/{key}".lstrip("/"), copies * times
+        )

@@ -74,7 +74,7 @@ def group_norm(params: Params, x: Inputs, groups: int, *, eps: Scalar = 1e-5) ->
     scale, bias = vectors_in("params", params, ["scale", "bias"], x)
     checks.divides("groups", checks.count("groups", groups), "features", len(scale))
     time, each, real = math.prod(x.shape[1:-1][:1]), math.prod(x.shape[2:-1]), steps_of(x, lengths)
-    wide = widen(x).reshape(len(x), time, each, groups, len(scale) // groups)
+    wide = widen(x).reshape(x.shape[0], time, each, groups, len(scale) // groups)
     steps = time if real is None else pad_dims(jnp.maximum(real.sum(axis=1), 1), 5)
     count = jnp.asarray(steps, wide.dtype) * (each * wide.shape[-1])
 

@@ -10,6 +10,7 @@ from jaxnn._core.types import Params, PyTree, Shape, State
 from jaxnn._layers.protocol import Layer, Name
 from jaxnn._layers.structure import (
     NoInit,
+    Path,
     params_outline,
     part_label,
     parts_of,
@@ -45,17 +46,17 @@ def _shapes_by_path(tree: PyTree) -> dict[str, Shape]:
     }
 
 
-def _check(what: str, layer: Layer, tree: PyTree, expected: PyTree) -> None:
+def _check(what: str, layer: Layer, tree: PyTree, expected: PyTree, path: Path = ()) -> None:
     if _shapes_by_path(tree) == _shapes_by_path(expected):
         return
-    _check_parts(what, layer, tree, expected)
+    _check_parts(what, layer, tree, expected, path)
     raise ValueError(
         f"{layer!r} needs {what} of shapes {_shapes_by_path(expected)}, but got "
         f"{_shapes_by_path(tree)}."
     )
 
 
-def _check_parts(what: str, layer: Layer, tree: PyTree, expected: PyTree) -> None:
+def _check_parts(what: str, layer: Layer, tree: PyTree, expected: PyTree, path: Path) -> None:
     """Raises the more exact error of the part that does not fit, if there is one."""
     if axes := settings_of(layer).stacked:
         copies = jax.tree.leaves(expected)[0].shape[:axes] if jax.tree.leaves(expected) else ()
@@ -70,11 +71,11 @@ def _check_parts(what: str, layer: Layer, tree: PyTree, expected: PyTree) -> Non
         )
     for name, part in parts_of(layer).items():
         if name is None:
-            _check(what, part, tree, expected)
+            _check(what, part, tree, expected, path)
         elif _has_entry(expected, name):
             require_entries(what, layer, tree, expected)
-            with naming(part_label(name)):
-                _check(what, part, tree[name], expected[name])
+            with naming(part_label((*path, name))):
+                _check(what, part, tree[name], expected[name], (*path, name))
 
 
 def _has_entry(tree: PyTree, name: Name) -> bool:

@@ -10,12 +10,19 @@ import numpy as np
 from jaxnn._backend import pooling
 from jaxnn._core import checks, windows
 from jaxnn._core.arrays import pad_dims, widen
-from jaxnn._core.types import Array, Inputs, Leaf, Params, State
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
 from jaxnn._core.windows import Axis, Padding, Sizes
+from jaxnn._layers.advancing import not_causal
 from jaxnn._layers.context import Context
 from jaxnn._layers.fields import store
 from jaxnn._layers.protocol import Outputs, Traits
-from jaxnn._layers.sequences import SequenceLayer, pack_windows, steps_of, unpack
+from jaxnn._layers.sequences import (
+    SequenceLayer,
+    after_earlier_steps,
+    pack_windows,
+    steps_of,
+    unpack,
+)
 
 _KINDS = ["mean", "max", "first", "last"]
 
@@ -32,7 +39,7 @@ def max_pool(
     [-1.0, -3.0]
     """
     x, lengths, axes = _operands(x, window, stride, padding)
-    y = pooling.largest(_masked(x, lengths, -np.inf), axes)
+    y = pooling.maxima(_masked(x, lengths, -np.inf), axes)
     return pack_windows(y, lengths, axes[0])
 
 
@@ -46,7 +53,7 @@ def avg_pool(
     """
     x, lengths, axes = _operands(x, window, stride, padding)
     total = pooling.totals(widen(x), axes)
-    ones = jnp.ones((1 if lengths is None else len(x), *x.shape[1:-1], 1), total.dtype)
+    ones = jnp.ones((1 if lengths is None else x.shape[0], *x.shape[1:-1], 1), total.dtype)
     y = total / jnp.maximum(pooling.totals(_masked(ones, lengths, 0), axes), 1)
     return pack_windows(y.astype(x.dtype), lengths, axes[0])
 
@@ -64,9 +71,9 @@ def global_pool(x: Inputs, kind: str) -> Array:
     x, lengths = unpack(x, None)
     each = math.prod(x.shape[2:-1])
     if not x.shape[1] * each:
-        return jnp.zeros((len(x), x.shape[-1]), x.dtype)
-    entries = x.reshape(len(x), x.shape[1] * each, x.shape[-1])
-    count = (jnp.full(len(x), x.shape[1]) if lengths is None else jnp.asarray(lengths)) * each
+        return jnp.zeros((x.shape[0], x.shape[-1]), x.dtype)
+    entries = x.reshape(x.shape[0], x.shape[1] * each, x.shape[-1])
+    count = (jnp.full(x.shape[0], x.shape[1]) if lengths is None else jnp.asarray(lengths)) * each
     if kind == "mean":
         total = widen(entries).sum(axis=1)
         return (total / jnp.maximum(count, 1)[:, None].astype(total.dtype)).astype(x.dtype)
@@ -119,6 +126,20 @@ class _Pool(SequenceLayer, _built_in=True):
     def output_steps(self, real_steps: Array) -> Array | None:
         return windows.steps_after(real_steps, self._time())
 
+    def _after_earlier_steps(
+        self, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Array, Array, tuple[Axis, ...], PyTree]:
+        """For `advance`: the earlier and the new steps, which of them exist, the windows, the carry."""
+        new, lengths, (time, *others) = _operands(x, self.window, self.stride, self.padding)
+        if time.after or not time.keeps_size:
+            raise not_causal(self)
+        both, latest = after_earlier_steps(new, lengths, carry and carry["inputs"], time.before)
+        steps = (
+            context.position[:, None] + np.arange(-time.before, new.shape[1], dtype=np.int32)[None]
+        )
+        exists = jnp.broadcast_to(pad_dims(steps >= 0, both.ndim), (*both.shape[:-1], 1))
+        return both, exists, (time._replace(before=0), *others), {"inputs": latest}
+
     def _limits_length(self) -> bool:
         return self._time().shortest > 1
 
@@ -146,6 +167,12 @@ class MaxPool(_Pool, _built_in=True):
         y = max_pool(context.padded(x), self.window, stride=self.stride, padding=self.padding)
         return context.unpadded(y), state
 
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        both, exists, axes, carry = self._after_earlier_steps(carry, context.padded(x), context)
+        return pooling.maxima(jnp.where(exists, both, -np.inf), axes), carry
+
 
 class AvgPool(_Pool, _built_in=True):
     """The mean of each window, with the options of `MaxPool`. Padding never counts.
@@ -160,6 +187,13 @@ class AvgPool(_Pool, _built_in=True):
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         y = avg_pool(context.padded(x), self.window, stride=self.stride, padding=self.padding)
         return context.unpadded(y), state
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        both, exists, axes, carry = self._after_earlier_steps(carry, context.padded(x), context)
+        total = pooling.totals(widen(both), axes)
+        return (total / pooling.totals(exists.astype(total.dtype), axes)).astype(both.dtype), carry
 
 
 class GlobalPool(SequenceLayer, _built_in=True):

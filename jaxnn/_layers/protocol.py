@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxnn._core import checks, values
-from jaxnn._core.types import Array, Inputs, Leaf, Params, State, Unchecked
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State, Unchecked
 from jaxnn._layers.fields import check_fields, fields, short_repr, typed
 
 if TYPE_CHECKING:
@@ -118,6 +118,22 @@ class Layer:
         """
         return None
 
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: "Context"
+    ) -> tuple[Inputs, PyTree]:
+        """`forward` for further steps of a sequence. Returns their outputs and the next carry.
+
+        By default this runs `forward`, in which each part advances. That serves containers, and
+        layers that compute each step alone. A layer that mixes steps overrides it.
+
+        `carry` is None at the start, and must have the rows on each leaf's first axis. Zeros should
+        mean a start too. `context.position` counts each row's earlier steps, and `context.room` is
+        the most there will be. Steps outside `context.real_steps` must leave the carry alone.
+        """
+        from jaxnn._layers.advancing import through_forward  # It is built on this module.
+
+        return through_forward(self, params, state, carry, x, context)
+
     @final
     def apply(
         self, params: Params, x: Inputs, *, state: State = None, key: Array | None = None
@@ -154,6 +170,16 @@ class Layer:
     def _statistics_warning(self, old: State, new: State, steps: np.ndarray) -> str | None:
         """A warning, if the state that `steps` training steps made of `old` cannot be trusted."""
         return None
+
+    # These two are for the layers that `jaxnn.parts` makes.
+
+    def _unedited(self) -> "Layer":
+        """The layer whose code runs, where this one only holds other parts for it."""
+        return self
+
+    def _frozen_arrays(self) -> tuple[str, ...]:
+        """The paths of single params within that training leaves alone."""
+        return ()
 
     # What makes a subclass an immutable value.
 

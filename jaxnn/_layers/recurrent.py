@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import sigmoid, tanh
 
-from jaxnn._backend import recurrence
+from jaxnn._backend import recurrence, tuning
 from jaxnn._backend.recurrence import Carry
-from jaxnn._core import checks
+from jaxnn._core import checks, padded
 from jaxnn._core.arrays import as_array, common_float, select, wide_float, widen
 from jaxnn._core.types import Array, Inputs, Params, PyTree, Shape, State
-from jaxnn._layers.cache import Cache, Uncached
+from jaxnn._layers.advancing import not_causal
 from jaxnn._layers.context import Context
 from jaxnn._layers.dense import with_bias
 from jaxnn._layers.fields import store, store_counts
@@ -102,7 +102,8 @@ def _recur(
     dtype, real = common_float(x, *params.values()), steps_of(x, lengths)
     x, params = jax.tree.map(lambda a: a.astype(dtype), (x.swapaxes(0, 1), params))
     start = start or (jnp.zeros((x.shape[1], sizes[1]), wide_float(x)),) * kind.carried
-    last, y = recurrence.unroll(
+    start = tuple(array.astype(wide_float(x)) for array in start)
+    last, y = (recurrence.unroll.fun if tuning.is_plain() else recurrence.unroll)(
         kind, checks.flag("reverse", reverse), params, start, x, None if real is None else real.T
     )
     return pack(y.swapaxes(0, 1).astype(dtype), lengths), last
@@ -132,10 +133,24 @@ class _Recurrent(SequenceLayer, _built_in=True):
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         self._refuse_hidden_state(state, x)
-        x = context.padded(x)
-        if context._cache:
-            return context.unpadded(self._decode(params, x, context._cache)), state
-        return context.unpadded(_recur(self._kind(), params, x, self.reverse)[0]), state
+        y, _ = _recur(self._kind(), params, context.padded(x), self.reverse)
+        return context.unpadded(y), state
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        if self.reverse:
+            raise not_causal(self)
+        x, names, start = context.padded(x), ["hidden", "cell"][: self._kind().carried], None
+        if carry is not None:
+            checks.arrays_in("the carry", carry, names)
+            start = tuple(widen(as_array(name, carry[name])) for name in names)
+            for name, array in zip(names, start, strict=True):
+                checks.shape(
+                    f"carry[{name!r}]", array.shape, (padded.plain(x).shape[0], self.features)
+                )
+        y, last = _recur(self._kind(), params, x, False, start)
+        return context.unpadded(y), dict(zip(names, last, strict=True))
 
     def _refuse_hidden_state(self, state: State, x: Inputs) -> None:
         hidden = *np.shape(jax.tree.leaves(x)[0])[:1], self.features
@@ -143,15 +158,9 @@ class _Recurrent(SequenceLayer, _built_in=True):
         if looks_hidden and not jax.tree.leaves(self.init_state()):
             raise ValueError(
                 f"{self!r} starts each sequence from zeros, and would ignore the hidden state that "
-                "it got as `state`. That argument is for running statistics: pass {}."
+                "it got as `state`. That argument is for running statistics. To carry a hidden state, "
+                "use jaxnn.advance."
             )
-
-    def _decode(self, params: Params, x: Inputs, cache: Cache) -> Inputs:
-        if self.reverse:
-            raise Uncached(f"{self!r} is not causal")
-        y, last = _recur(self._kind(), params, x, False, cache.take())
-        cache.put(last)
-        return y
 
 
 class LSTM(_Recurrent, _built_in=True):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend import tuning
 from jaxnn._core import checks
 from jaxnn._core.types import Array, Unchecked
 
@@ -37,7 +38,8 @@ def rotate(x: Array, rotary: Rotary, starts: Array | None) -> Array:
     positions = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
     positions = (positions if starts is None else positions + starts[:, None]).astype(x.dtype)
     angles = positions[:, :, None, None] * speeds.astype(x.dtype).reshape(1, 1, 1, half)
-    # XLA would otherwise compute them again for every row and head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    if not tuning.is_plain():  # XLA would otherwise compute them again for every row and head.
+        cos, sin = jax.lax.optimization_barrier((cos, sin))
     a, b, rest = jnp.split(x, [half, 2 * half], axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1)

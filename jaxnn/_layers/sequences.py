@@ -1,6 +1,10 @@
 """What the layers that mix the steps of a sequence share."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._core import padded, values, windows
 from jaxnn._core.arrays import common_float, is_readable
@@ -50,10 +54,12 @@ def steps_of(x: Array, lengths: Leaf) -> Array | None:
     return None if lengths is None else Padded(x, lengths).real_steps
 
 
-def lengths_of(x: Inputs) -> Array:
-    if padded.is_padded(x):
-        return jnp.asarray(x.lengths, jnp.int32)
-    return jnp.full(len(x), x.shape[1], jnp.int32)
+def lengths_or_all(x: Array, lengths: Leaf) -> Leaf:
+    if lengths is not None:
+        return lengths
+    return (jnp if jax.export.is_symbolic_dim(x.shape[0]) else np).full(
+        x.shape[0], x.shape[1], np.int32
+    )
 
 
 def pack_windows(y: Array, lengths: Leaf, time: Axis) -> Inputs:
@@ -69,6 +75,28 @@ def pack_windows(y: Array, lengths: Leaf, time: Axis) -> Inputs:
             )
         y = padded.poison_rows(y, too_short)
     return pack(y, windows.lengths_after(lengths, time))
+
+
+def after_earlier_steps(
+    x: Array, lengths: Leaf, earlier: Array | None, count: int
+) -> tuple[Array, Array]:
+    """For a causal window: `x` after the `count` steps before it, and the next call's such steps."""
+    if earlier is None:
+        earlier = jnp.zeros_like(x, shape=(x.shape[0], count, *x.shape[2:]))
+    both = jnp.concatenate([earlier.astype(x.dtype), x], axis=1)
+    if lengths is None:
+        return both, both[:, x.shape[1] :]
+    latest = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=count)
+    return both, jax.vmap(latest)(both, jnp.asarray(lengths))
+
+
+def within_limit(y: Array, ends: Leaf, limit: int, message: str) -> Array:
+    """Raises if a sequence ends past `limit`. Where that is traced, its row is NaN."""
+    if not is_readable(ends):
+        return padded.poison_rows(y, ends > limit)
+    if (longest := np.asarray(ends).max(initial=0)) > limit:
+        raise BadLength(f"a sequence of {longest} steps {message}")
+    return y
 
 
 class SequenceLayer(Layer, _built_in=True):

@@ -56,7 +56,7 @@ class Reshape(Layer, _built_in=True):
                 f"a row of shape {x.shape[1:]} cannot take the shape {self.shape}, which leaves "
                 "out the axis of rows."
             )
-        return x.reshape(len(x), *shape), state
+        return x.reshape(x.shape[0], *shape), state
 
 
 def _refuse_padding(context: Context) -> None:

@@ -1,17 +1,20 @@
 """Copies of one layer, whose params and state have a leading axis."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import tuning
+from jaxnn._backend import staging, tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, is_untouched, structs, widen
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Leaf, Params, State
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
 from jaxnn._layers.activations import MIXED_HEADS, logits_of_mean
+from jaxnn._layers.advancing import advance_part
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.context import Context
 from jaxnn._layers.fields import store
@@ -29,6 +32,19 @@ class Stacked(Wrapper, _built_in=True):
 
     def init_state(self) -> State:
         return jax.vmap(self.layer.init_state, axis_size=self._count())()
+
+    def _copy(self, tree: PyTree, i: int) -> PyTree:
+        return jax.tree.map(lambda array: jax.lax.index_in_dim(array, i, keepdims=False), tree)
+
+    def _carries(self, carry: PyTree) -> Sequence[PyTree]:
+        if carry is None:
+            return [None] * self._count()
+        if not isinstance(carry, list | tuple) or len(carry) != self._count():
+            raise ValueError(
+                f"the carry of this {type(self).__name__} must be a list of {self._count()}, but "
+                f"got {jax.tree.map(np.shape, carry)}."
+            )
+        return carry
 
 
 class Repeat(Stacked, _built_in=True):
@@ -63,12 +79,24 @@ class Repeat(Stacked, _built_in=True):
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         x = context.padded(x)
-        if context._cache:  # A loop would copy each block's weights and cache for every token.
-            for block_params, block_state in context._cache.unstacked((params, state), self.times):
-                x = context.run(None, self.layer, block_params, block_state, x)[0]
-            return context.unpadded(x), state
         y, new_state = self._scan(params, state, x, context)
         return context.unpadded(y), state if new_state is None else new_state
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        def block(arrays: PyTree, carry: PyTree, x: Inputs, key: Array | None) -> PyTree:
+            inner = dataclasses.replace(context, key=key, real_steps=None, _frame=None)
+            return advance_part(None, self.layer, *arrays, carry, x, inner)
+
+        # A loop would copy each block's weights and carry for every step. So the blocks are written
+        # out, as calls of one function that is traced once.
+        call = block if context._watched is not None else staging.shared(block)
+        x, carries = context.padded(x), []
+        for i, old in enumerate(self._carries(carry)):
+            x, new = call(self._copy((params, state), i), old, x, context.child(i).key)
+            carries.append(new)
+        return context.unpadded(x), carries if jax.tree.leaves(carries) else None
 
     def _scan(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         outlines: list[Inputs] = []  # Of a block's outputs, before they take the carry's type.
@@ -90,6 +118,10 @@ class Repeat(Stacked, _built_in=True):
         if not is_untouched(wider, x):  # The loop's carry must hold what the layer gives.
             return self._scan(params, state, wider, context)
         return _in_types_of(y, outlines[0]), new_state
+
+
+def _stack(trees: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
 
 
 def _in_types_of(tree: Inputs, other: Inputs) -> Inputs:
@@ -132,19 +164,33 @@ class Ensemble(Stacked, _built_in=True):
             y, new_state = context.child(i).run(None, self.layer, params, state, x)
             return y, if_changed(new_state, state)
 
+        if context._watched is None:
+            y, new_state = jax.vmap(member)(params, state, jnp.arange(self.members))
+        else:
+            each = [member(*self._copy((params, state), i), i) for i in range(self.members)]
+            y, new_state = _stack(each)
+        return context.unpadded(self._mean(y)), state if new_state is None else new_state
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        x, outputs, carries = context.padded(x), [], []
+        for i, old in enumerate(self._carries(carry)):
+            copy = self._copy((params, state), i)
+            y, new = advance_part(None, self.layer, *copy, old, x, context.child(i))
+            outputs.append(y)
+            carries.append(new)
+        return context.unpadded(self._mean(_stack(outputs))), carries if jax.tree.leaves(
+            carries
+        ) else None
+
+    def _mean(self, members: Inputs) -> Inputs:
         def mean(y: Inputs) -> Inputs:
             if padded.is_padded(y):
                 return Padded(self._merge(y.values), y.lengths[0])
             return self._merge(y)
 
-        if context._cache:
-            copies = context._cache.unstacked((params, state), self.members)
-            outputs = [member(*copy, i)[0] for i, copy in enumerate(copies)]
-            y, new_state = jax.tree.map(lambda *arrays: jnp.stack(arrays), *outputs), None
-        else:
-            y, new_state = jax.vmap(member)(params, state, jnp.arange(self.members))
-        y = padded.cleaned(jax.tree.map(mean, y, is_leaf=padded.is_padded))
-        return context.unpadded(y), state if new_state is None else new_state
+        return padded.cleaned(jax.tree.map(mean, members, is_leaf=padded.is_padded))
 
     def _merge(self, members: Array) -> Array:
         return widen(members).mean(axis=0).astype(common_float(members))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxnn._core import paths
 from jaxnn._core.types import Params, PyTree, Unchecked
 from jaxnn._layers.fields import fields
 from jaxnn._layers.protocol import BUILT_IN_CLASSES, Layer, Name, Traits
@@ -18,8 +19,10 @@ class NoInit(TypeError):
     """The model cannot make its own params, so their shapes are unknown."""
 
 
-def _overrides(layer: Layer, name: str) -> Iterator[tuple[type, Callable[[], Unchecked]]]:
-    """Each class that has a method `name` with no arguments, nearest first, with that method.
+def _overrides(
+    layer: Layer, name: str, arguments: int = 0
+) -> Iterator[tuple[type, Callable[[], Unchecked]]]:
+    """Each class that has a method `name` with so many arguments, nearest first, with that method.
 
     Programs may use the name for a field, or for a method of their own with arguments.
     """
@@ -27,7 +30,7 @@ def _overrides(layer: Layer, name: str) -> Iterator[tuple[type, Callable[[], Unc
         method = vars(cls).get(name)
         if inspect.isfunction(method) and name not in inspect.get_annotations(cls):
             try:
-                inspect.signature(method).bind(layer)
+                inspect.signature(method).bind(layer, *[None] * arguments)
             except TypeError:
                 continue
             yield cls, functools.partial(method, layer)
@@ -74,18 +77,32 @@ def _declaration(layer: Layer) -> tuple[type, Traits | None]:
 def traits_of(layer: Layer) -> Traits | None:
     """What the layer promises. Traits that were given before its maths changed do not count."""
     declaring_class, traits = _declaration(layer)
+    return None if _changed_below(layer, declaring_class) else traits
+
+
+def _changed_below(layer: Layer, cls: type) -> bool:
     classes = type(layer).__mro__
-    below = classes[: classes.index(declaring_class)]
-    changed = any(
-        name in vars(cls) for cls in below for name in ("forward", "call", "output_steps")
-    )
-    return None if changed else traits
+    below = classes[: classes.index(cls)]
+    return any(name in vars(sub) for sub in below for name in ("forward", "call", "output_steps"))
+
+
+@functools.lru_cache(maxsize=1024)
+def has_own_advance(layer: Layer) -> bool:
+    """Whether the layer overrides `advance`, and has not changed its maths since."""
+    layer = unedited(layer)
+    cls, _ = next(_overrides(layer, "advance", arguments=5))
+    is_shadowed = inspect.getattr_static(layer, "advance") is not vars(cls)["advance"]
+    return cls is not Layer and not is_shadowed and not _changed_below(layer, cls)
+
+
+def unedited(layer: Layer) -> Layer:
+    return layer._unedited()
 
 
 @functools.lru_cache(maxsize=1024)
 def settings_of(layer: Layer) -> Traits:
     """For `float32`, `stacked` and `frozen`. They promise nothing, so every subclass keeps them."""
-    return _declaration(layer)[1] or Traits()
+    return _declaration(unedited(layer))[1] or Traits()
 
 
 def function_traits(function: Unchecked) -> Traits | None:
@@ -118,7 +135,24 @@ def _walk(layer: Layer, path: Path, stacked: int, frozen: bool) -> Iterator[Plac
 @functools.lru_cache(maxsize=1024)
 def places(model: Layer) -> tuple[Place, ...]:
     """The model and every layer within, each before its own parts."""
-    return tuple(_walk(model, (), 0, False))
+    named = _frozen_by_name(model)
+
+    def is_all_named(place: Place) -> bool:
+        if not named or parts_of(place.layer):
+            return False
+        arrays = paths.of_leaves(params_outline(place.layer))
+        return bool(arrays) and all(paths.joined([*place.path, array]) in named for array in arrays)
+
+    every = _walk(model, (), 0, False)
+    return tuple(place._replace(frozen=place.frozen or is_all_named(place)) for place in every)
+
+
+@functools.lru_cache(maxsize=1024)
+def _frozen_by_name(model: Layer) -> frozenset[str]:
+    every = _walk(model, (), 0, False)
+    return frozenset(
+        paths.joined([*p.path, array]) for p in every for array in p.layer._frozen_arrays()
+    )
 
 
 class Promises(NamedTuple):
@@ -153,7 +187,7 @@ def promises(model: Layer) -> Promises:
 @functools.lru_cache(maxsize=1024)
 def is_built_in(model: Layer) -> bool:
     """Whether none of the user's code runs in the model."""
-    return all(type(place.layer) in BUILT_IN_CLASSES for place in places(model))
+    return all(type(unedited(place.layer)) in BUILT_IN_CLASSES for place in places(model))
 
 
 def owners(model: Layer, params: Params) -> list[Place]:
@@ -169,9 +203,11 @@ def owners(model: Layer, params: Params) -> list[Place]:
 
 def frozen_leaves(model: Layer, params: Params) -> tuple[int, ...]:
     """The positions, among the leaves of the params, of those that training leaves alone."""
-    if not any(place.frozen for place in places(model)):
+    named = _frozen_by_name(model)
+    if not named and not any(place.frozen for place in places(model)):
         return ()
-    return tuple(i for i, place in enumerate(owners(model, params)) if place.frozen)
+    pairs = zip(paths.of_leaves(params), owners(model, params), strict=True)
+    return tuple(i for i, (path, place) in enumerate(pairs) if place.frozen or path in named)
 
 
 def title(layer: Layer) -> str:
@@ -180,9 +216,14 @@ def title(layer: Layer) -> str:
     def holds_layers(value: object) -> bool:
         return any(map(holds_layers, value)) if type(value) is tuple else isinstance(value, Layer)
 
+    layer = unedited(layer)
     nested = parts_of(layer) and holds_layers(tuple(fields(layer).values()))
     return type(layer).__name__ if nested else repr(layer)
 
 
-def part_label(name: str | int) -> str:
-    return f"layer {name}" if isinstance(name, int) else f"part {name!r}"
+def part_label(path: Path) -> str:
+    return (
+        f"layer {paths.joined(path)}"
+        if isinstance(path[-1], int)
+        else f"part {paths.joined(path)!r}"
+    )

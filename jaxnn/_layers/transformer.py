@@ -3,8 +3,9 @@
 import functools
 
 from jaxnn._core import checks
-from jaxnn._core.types import Inputs, Params, State
+from jaxnn._core.types import Inputs, Params, PyTree, State
 from jaxnn._layers.activations import Activation
+from jaxnn._layers.advancing import advance_part
 from jaxnn._layers.attention import Attention
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.context import Context
@@ -14,6 +15,7 @@ from jaxnn._layers.embedding import Embedding
 from jaxnn._layers.norms import RMSNorm
 from jaxnn._layers.protocol import Layer, Outputs, Traits
 from jaxnn._layers.stacked import Repeat
+from jaxnn._layers.structure import parts_of
 from jaxnn._layers.wrappers import Residual, Wrapper
 
 
@@ -25,9 +27,18 @@ class Tied(Wrapper, _built_in=True):
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         y, state = context.run(None, self.layer, params, state, context.padded(x))
-        table = params[0]["weight"]
+        return self._logits(params, y, context), state
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        y, carry = advance_part(None, self.layer, params, state, carry, context.padded(x), context)
+        return self._logits(params, y, context), carry
+
+    def _logits(self, params: Params, y: Inputs, context: Context) -> Inputs:
+        table = params[next(iter(parts_of(self.layer)))]["weight"]
         head = Dense(*table.shape[::-1], use_bias=False)
-        return context.unpadded(context.run(None, head, {"weight": table.T}, {}, y)[0]), state
+        return context.unpadded(context.run(None, head, {"weight": table.T}, {}, y)[0])
 
     def _split_head(self) -> tuple[Layer, str | None]:
         return self, None

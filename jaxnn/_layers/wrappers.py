@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxnn._backend import tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, is_float, is_untouched
-from jaxnn._core.types import Array, Inputs, Leaf, Params, State
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
 from jaxnn._layers import precision
+from jaxnn._layers.advancing import advance_part
 from jaxnn._layers.containers import merged
 from jaxnn._layers.context import Context
 from jaxnn._layers.fields import store
@@ -104,8 +106,19 @@ class Remat(Wrapper, _built_in=True):
             y, new_state = context.run(None, self.layer, params, state, x)
             return y, if_changed(new_state, state)
 
-        y, new_state = (run if context._cache else jax.checkpoint(run))(params, context.padded(x))
+        is_plain = context._watched is not None or tuning.is_plain()
+        y, new_state = (run if is_plain else jax.checkpoint(run))(params, context.padded(x))
         return context.unpadded(y), state if new_state is None else new_state
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        def run(params: Params, carry: PyTree, x: Inputs) -> tuple[Inputs, PyTree]:
+            return advance_part(None, self.layer, params, state, carry, x, context)
+
+        is_plain = context._watched is not None or not context.training
+        y, carry = (run if is_plain else jax.checkpoint(run))(params, carry, context.padded(x))
+        return context.unpadded(y), carry
 
 
 class LowPrecision(Wrapper, _built_in=True):
@@ -142,9 +155,24 @@ class LowPrecision(Wrapper, _built_in=True):
             return precision.widened(y), new_state
 
         y, new_state = run_in(self.dtype)
-        if self.dtype == "float16" and not context._cache:
+        if self.dtype == "float16" and context._watched is None and not tuning.is_plain():
             y = jax.tree.map(_with_derivative_of, y, run_in(None)[0])
         return context.unpadded(y), new_state
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        def run_in(dtype: str | None) -> tuple[Inputs, PyTree]:
+            inner = dataclasses.replace(context, _low=dtype)
+            y, new_carry = advance_part(
+                None, self.layer, params, state, carry, context.padded(x), inner
+            )
+            return precision.widened(y), new_carry
+
+        result = run_in(self.dtype)
+        if self.dtype == "float16" and context.training:
+            result = jax.tree.map(_with_derivative_of, result, run_in(None))
+        return context.unpadded(result[0]), result[1]
 
 
 def _with_derivative_of(narrow: Leaf, wide: Leaf) -> Leaf:

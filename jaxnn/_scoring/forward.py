@@ -44,9 +44,9 @@ def run(
         return run_model(model, params, state, x, context)
     flip = jnp.transpose if layout == "feature_major" else jnp.asarray
     x = flip(x)
-    for i, layer in enumerate(parts_of(model).values()):
+    for i, (name, layer) in enumerate(parts_of(model).items()):
         if type(layer) is Dense:
-            x = getattr(dense, layout)(*dense_operands(params[i], x))
+            x = getattr(dense, layout)(*dense_operands(params[name], x))
         elif type(layer) is Activation:
             x = layer.forward({}, {}, x, context)[0]
         elif context.training:  # Dropout draws the same mask in every layout.

@@ -123,7 +123,8 @@ class Setup:
             if is_float(array):
                 entry = self._with_steps_of_outputs(entry, rows) if name == "y" else entry
                 weights = raw.weights if array.shape[0] == raw.size else None
-                values.refuse(name, entry, values.FINITE, weights)
+                rule = values.SCORE_BIAS if name.endswith("['bias']") else values.FINITE
+                values.refuse(name, entry, rule, weights)
         data_checks.try_user_loss(self.task, self.trained, rows)
 
     def _with_steps_of_outputs(self, y: Inputs, rows: Rows) -> Inputs:

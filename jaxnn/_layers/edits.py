@@ -1,0 +1,181 @@
+"""The layers that `jaxnn.parts` puts into a model. Model files name them."""
+
+import dataclasses
+import functools
+from dataclasses import KW_ONLY
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxnn._backend.dense import product
+from jaxnn._core import checks, paths, values
+from jaxnn._core.arrays import common_float
+from jaxnn._core.errors import UnknownSteps
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State, Unchecked
+from jaxnn._layers.context import Context, require_features
+from jaxnn._layers.dense import Dense, dense
+from jaxnn._layers.fields import store, store_counts
+from jaxnn._layers.protocol import Layer, Name, Outputs, Traits
+from jaxnn._layers.structure import parts_of, places, settings_of, traits_of
+from jaxnn._layers.wrappers import FROZEN_TAG, Wrapper
+
+
+class Edited(Layer, _built_in=True):
+    """`layer`, with other layers in the place of some of its parts.
+
+    A container that computes its parts from its fields cannot be rebuilt with others. So this holds
+    them, and `context.run` looks them up. In all else it is `layer`, whose fields it shows too.
+    """
+
+    layer: Layer
+    replacements: tuple[tuple[Name, Layer], ...]
+
+    def __getattr__(self, name: str) -> Unchecked:
+        if name.startswith("_") or name == "layer":
+            raise AttributeError(name)
+        return getattr(self.layer, name)
+
+    def _unedited(self) -> Layer:
+        return self.layer
+
+    def parts(self) -> dict[Name, Layer]:
+        return parts_of(self.layer) | dict(self.replacements)
+
+    def traits(self) -> Traits | None:
+        return traits_of(self.layer)
+
+    def init(self, key: Array) -> Params:
+        params = self.layer.init(key)
+        for i, (name, part) in enumerate(self.replacements):
+            part_key = jax.random.fold_in(key, 2**30 + i)
+            params = self._with_entry(
+                params, name, lambda n, p=part, k=part_key: p.init(jax.random.fold_in(k, n))
+            )
+        return params
+
+    def init_state(self) -> State:
+        state = self.layer.init_state()
+        for name, part in self.replacements:
+            if name is None or name in (state if isinstance(state, dict) else range(len(state))):
+                state = self._with_entry(state, name, lambda _, part=part: part.init_state())
+            elif jax.tree.leaves(part.init_state()):
+                raise ValueError(
+                    f"{self.layer!r} keeps no state for its part {name!r}, but {part!r} needs it."
+                )
+        return state
+
+    def _with_entry(self, tree: PyTree, name: Name, make: Unchecked) -> PyTree:
+        """`make(number)` gives one copy of the entry, which has any stacked axes of the old one."""
+        old = jax.tree.leaves(tree if name is None else tree[name])
+        copies = np.shape(old[0])[: settings_of(self.layer).stacked] if old else ()
+        stacked = functools.reduce(lambda function, _: jax.vmap(function), copies, make)
+        entry = stacked(jnp.arange(np.prod(copies, dtype=int)).reshape(copies))
+        if name is None:
+            return entry
+        return (
+            tree | {name: entry}
+            if isinstance(tree, dict)
+            else type(tree)([*tree[:name], entry, *tree[name + 1 :]])
+        )  # type: ignore[operator]
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        return self.layer.forward(params, state, x, self._consulted(context))
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        return self.layer.advance(params, state, carry, x, self._consulted(context))
+
+    def _consulted(self, context: Context) -> Context:
+        return dataclasses.replace(context, _replacements=self.replacements)
+
+    def output_steps(self, real_steps: Array) -> Array | None:
+        is_forecast = getattr(self.layer.output_steps, "is_forecast", False)
+        if is_forecast and any(
+            p.output_steps(real_steps) is not real_steps for _, p in self.replacements
+        ):
+            raise UnknownSteps(f"the steps after {self!r} are only known once it has run.")
+        return self.layer.output_steps(real_steps)
+
+    def _input_rule(self, x: Leaf) -> values.Rule | None:
+        return self.layer._input_rule(x) if not isinstance(self.layer, Wrapper) else None
+
+    def _limits_length(self) -> bool:
+        return self.layer._limits_length()
+
+
+class FrozenArrays(Wrapper, _built_in=True):
+    """`layer`, of which training leaves the params at the paths `arrays` alone.
+
+    Unlike in `Frozen`, dropout stays on. A layer whose params are all among them uses and keeps its
+    running statistics. `for_lora` says that `merge_lora` takes this wrapper off again.
+    """
+
+    arrays: tuple[str, ...]
+    _: KW_ONLY
+    for_lora: bool = False
+
+    def __repr__(self) -> str:
+        return f"FrozenArrays({self.layer!r}, {len(self.arrays)} arrays)"
+
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        frozen = set(self.arrays)
+
+        def held(keys: jax.tree_util.KeyPath, leaf: Array) -> Array:
+            if paths.name(keys) not in frozen:
+                return leaf
+            return jax.lax.stop_gradient(checkpoint_name(leaf, FROZEN_TAG))
+
+        still = {(*context._path, *place.path) for place in places(self) if place.frozen}
+        inner = dataclasses.replace(context, _frozen_paths=context._frozen_paths | still)
+        params = jax.tree.map_with_path(held, params)
+        y, state = inner.run(None, self.layer, params, state, context.padded(x))
+        return context.unpadded(y), state
+
+    def _frozen_arrays(self) -> tuple[str, ...]:
+        return self.arrays
+
+
+class LoRA(Dense, _built_in=True):
+    """A `Dense` that adds `alpha / rank * x @ lora_a @ lora_b` (Hu et al., 2021).
+
+    Beside a dense layer's params it has `lora_a` of shape `(in_features, rank)`, and `lora_b` of
+    shape `(rank, out_features)`, which starts at zero.
+    """
+
+    _: KW_ONLY
+    rank: int
+    alpha: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        store_counts(self, "rank")
+        store(self, alpha=checks.number("alpha", self.alpha, "finite and above 0"))
+
+    def init(self, key: Array) -> Params:
+        bound = self.in_features**-0.5
+        shape, a_key = (self.in_features, self.rank), jax.random.fold_in(key, 2**30)
+        return super().init(key) | {
+            "lora_a": jax.random.uniform(a_key, shape, minval=-bound, maxval=bound),
+            "lora_b": jnp.zeros((self.rank, self.out_features)),
+        }
+
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        require_features(x, context)
+        y = dense({name: array for name, array in params.items() if name[:5] != "lora_"}, x)
+        x, a, b = (jnp.asarray(array) for array in (x, params["lora_a"], params["lora_b"]))
+        dtype = common_float(y, a)
+        low_rank = product(x.astype(dtype), a.astype(dtype)) * (self.alpha / self.rank)
+        return (y.astype(dtype) + product(low_rank, b.astype(dtype))).astype(y.dtype), state
+
+    def without_lora(self) -> Dense:
+        sizes = self.in_features, self.out_features
+        return Dense(*sizes, weight_init=self.weight_init, use_bias=self.use_bias)

@@ -1,0 +1,1 @@
+"""What `jaxnn.parts` is made of: choosing parts, rebuilding a model, and watching it run."""
