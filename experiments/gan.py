@@ -12,7 +12,7 @@ CENTRES, SPREAD = 2 * np.column_stack([np.cos(angles), np.sin(angles)]), 0.1
 hidden = [jaxnn.Dense(8, 64), jaxnn.BatchNorm(64), jaxnn.Activation("relu")]
 generator = jaxnn.Sequential([*hidden, jaxnn.mlp([64, 64, 2])])
 critic = jaxnn.mlp([2, 64, 64, 1], activation="leaky_relu")
-optimizers = {"generator": optax.adam(5e-4, b1=0.5), "critic": optax.adam(2e-3, b1=0.5)}
+optimizers = {"generator": optax.adam(2e-4, b1=0.5), "critic": optax.adam(1e-3, b1=0.5)}
 
 
 def cross_entropy(logits, target):

@@ -121,7 +121,7 @@ def _compiled(
 
 
 def _is_position(path: jax.tree_util.KeyPath) -> bool:
-    return bool(path) and getattr(path[-1], "key", None) == POSITION
+    return bool(path) and str(getattr(path[-1], "key", "")).startswith(POSITION)
 
 
 def _refuse_bad_lengths(

@@ -16,7 +16,7 @@ from jaxnn._core.outlines import by_outline
 from jaxnn._core.types import Inputs, Params, PyTree, State
 from jaxnn._layers import calls
 from jaxnn._layers.calls import Call
-from jaxnn._layers.carries import PartCarries, Pending, Position, split_position
+from jaxnn._layers.carries import PartCarries, Pending, Position, position_key, split_position
 from jaxnn._layers.context import Context
 from jaxnn._layers.protocol import BUILT_IN_CLASSES, Layer, Name, Outputs
 from jaxnn._layers.structure import has_own_advance, parts_of, traits_of, unedited
@@ -52,7 +52,8 @@ def _advancing(call: Call, carry: PyTree) -> Call:
 
 def _step(carry: PyTree, call: Call, x: Inputs, context: Context) -> tuple[Inputs, PyTree]:
     layer, first = call.layer, padded.entries(call.x)[0]
-    earlier, carry = split_position(carry)
+    key = position_key(context._wrappers)
+    earlier, carry = split_position(carry, key)
     position = Position(earlier, padded.plain(first).shape[0])
     context = dataclasses.replace(context, _position=position)
     if has_own_advance(layer):
@@ -61,7 +62,7 @@ def _step(carry: PyTree, call: Call, x: Inputs, context: Context) -> tuple[Input
         y, carry = through_forward(layer, call.params, call.state, carry, x, context)
     if not position.is_read:
         return y, carry
-    return y, Pending(carry, position.read())
+    return y, Pending(carry, position.read(), key)
 
 
 def through_forward(

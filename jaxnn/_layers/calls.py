@@ -188,6 +188,7 @@ def _for_part(context: Context, name: Name, x: Inputs) -> Context:
         mask=frame.batch_mask if frame and context.mask is frame.mask else context.mask,
         real_steps=None,
         _path=context._path if name is None else (*context._path, name),
+        _wrappers=context._wrappers + 1 if name is None else 0,
         _frame=None,
         _position=None,
         _carries=None,

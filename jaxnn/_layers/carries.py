@@ -17,17 +17,22 @@ from jaxnn._layers.protocol import Name
 POSITION, _REST = "@position", "@carry"
 
 
-def split_position(carry: PyTree) -> tuple[Array | None, PyTree]:
-    if not isinstance(carry, Mapping) or POSITION not in carry:
+def position_key(wrappers: int) -> str:
+    """A wrapper's carry is that of the layer within, so each of them needs a key of its own."""
+    return f"{POSITION} {wrappers}" if wrappers else POSITION
+
+
+def split_position(carry: PyTree, key: str) -> tuple[Array | None, PyTree]:
+    if not isinstance(carry, Mapping) or key not in carry:
         return None, carry
-    rest = {key: value for key, value in carry.items() if key != POSITION}
-    return carry[POSITION], rest.get(_REST, rest or None)
+    rest = {name: value for name, value in carry.items() if name != key}
+    return carry[key], rest[_REST] if list(rest) == [_REST] else rest or None
 
 
-def with_position(carry: PyTree, position: Array) -> PyTree:
-    if carry is None or (type(carry) is dict and carry and all(type(key) is str for key in carry)):
-        return (carry or {}) | {POSITION: position}
-    return {_REST: carry, POSITION: position}
+def with_position(carry: PyTree, key: str, position: Array) -> PyTree:
+    if carry is None or (type(carry) is dict and carry and all(type(k) is str for k in carry)):
+        return (carry or {}) | {key: position}
+    return {_REST: carry, key: position}
 
 
 class Position:
@@ -103,9 +108,10 @@ class Pending:
 
     carry: PyTree
     position: Array
+    key: str = dataclasses.field(metadata={"static": True})
 
     def after(self, x: Inputs, y: Inputs) -> PyTree:
         """The new steps are the input's. Of a dict, only the outputs tell which those are."""
         sequence = padded.entries(y if isinstance(x, dict) else x)[0]
         steps = sequence.lengths if padded.is_padded(sequence) else sequence.shape[1]
-        return with_position(self.carry, self.position + jnp.asarray(steps, jnp.int32))
+        return with_position(self.carry, self.key, self.position + jnp.asarray(steps, jnp.int32))

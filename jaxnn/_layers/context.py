@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     data_fields=["key", "mask", "real_steps", "_live_rows"],
     meta_fields=[
         *("training", "room", "_low", "_may_fuse", "_path", "_intercept", "_watched", "_advancing"),
-        *("_masked_by_row", "_frozen_paths", "_replacements", "_shapes_only"),
+        *("_masked_by_row", "_frozen_paths", "_replacements", "_shapes_only", "_wrappers"),
     ],
     drop_fields=["_frame", "_position", "_carries"],
 )
@@ -53,6 +53,7 @@ class Context:
     # Whether attention may use cuDNN, which has only a first derivative and runs only on a GPU.
     _may_fuse: bool = dataclasses.field(default=False, repr=False)
     _path: Path = dataclasses.field(default=(), repr=False)
+    _wrappers: int = dataclasses.field(default=0, repr=False)  # The layers around it at that path.
     # Gets each call of a layer in its place, to watch or replace it.
     _intercept: "Intercept | None" = dataclasses.field(default=None, repr=False)
     # The paths whose outputs `capture` wants. Unless it is None, containers hide nothing in a loop.

@@ -68,9 +68,11 @@ def test_conv_transpose(seed):
             getattr(functional, f"conv_transpose{rank}d"),
             p["weight"].movedim((-2, -1), (0, 1)),
         )
-        return conv(x.movedim(-1, 1), weight, p["bias"], stride, seed % 2).movedim(1, -1)
+        return conv(x.movedim(-1, 1), weight, p["bias"], stride, seed % 2, extra).movedim(1, -1)
 
-    agree(jaxnn.ConvTranspose(4, 3, kernel, stride=stride, padding=seed % 2), x, theirs)
+    extra = seed // 2 % stride
+    layer = jaxnn.ConvTranspose(4, 3, kernel, stride=stride, padding=seed % 2, output_padding=extra)
+    agree(layer, x, theirs)
 
 
 @seeds
@@ -122,6 +124,41 @@ def test_attention(rng, seed):
 
     layer = jaxnn.Attention(8, 4, kv_heads=shared, causal=causal, window=window, scale=scale)
     agree(layer, rng.normal(size=(2, 6, 8)), theirs)
+
+
+@seeds
+def test_attention_with_a_mask_a_bias_adjusted_scores_and_norms(rng, seed):
+    class Capped(jaxnn.Attention):
+        def adjust_scores(self, params, scores, queries, keys):
+            return jax.numpy.tanh(scores) - 0.2 * (queries[:, None, :, None] - keys[:, None, None])
+
+    class Masked(jaxnn.Layer):
+        def init(self, key):
+            return layer.init(key) | {"scores": np.zeros(shape)}
+
+        def forward(self, params, state, x, context):
+            inputs = {"query": x, "mask": mask, "bias": params["scores"]}
+            return context.run(None, layer, {k: params[k] for k in layer.parts()}, state, inputs)
+
+    def theirs(p, x):
+        q, k, v = (
+            (x @ p[name]["weight"] + p[name]["bias"]).unflatten(-1, (-1, 4)).transpose(1, 2)
+            for name in ("query", "key", "value")
+        )
+        q = functional.rms_norm(q, [4], p["query_norm"]["scale"], 0.01)
+        k = functional.rms_norm(k, [4], p["key_norm"]["scale"], 0.01)
+        age = torch.arange(6)[:, None] - torch.arange(6)
+        bias, visible = (
+            a[:, None] if a.ndim == 3 else a for a in (p["scores"], torch.tensor(mask))
+        )
+        scores = torch.tanh(q @ k.mT / 2) - 0.2 * age + bias
+        scores = scores.masked_fill(~visible | ((age < 0) & causal), -torch.inf)
+        return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2) @ p["output"]["weight"]
+
+    causal, shape = seed % 2 == 1, [(6, 6), (2, 6, 6), (1, 2, 6, 6)][seed % 3]
+    mask = (rng.random(shape) < 0.6) | np.eye(6, dtype=bool)
+    layer = Capped(8, 2, kv_heads=1 + seed // 6, causal=causal, qk_norm_eps=0.01, output_bias=False)
+    agree(Masked(), rng.normal(size=(2, 6, 8)), theirs)
 
 
 def test_norms_and_the_exact_gelu(rng):

@@ -1,0 +1,208 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import parts
+from tests.parts.models import CLASSIFIER, IDS, LANGUAGE, Block, X, Y
+from tests.support import KEY, close, random_params, same_bits
+
+PARAMS = random_params(LANGUAGE)
+ADAMW = optax.adamw(0.05, weight_decay=0.5)
+
+
+def by_path(tree):
+    name = lambda keys: jax.tree_util.keystr(keys, simple=True, separator="/")  # noqa: E731
+    return {name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def changed(before, after):
+    before, after = by_path(before), by_path(after)
+    return {path for path in after if not np.array_equal(before[path], after[path])}
+
+
+def trained(model, params, x=IDS[:, :-1], y=IDS[:, 1:], **options):
+    return jaxnn.fit(model, params, x, y, key=KEY, epochs=3, optimizer=ADAMW, **options)
+
+
+def test_a_named_sequential_keeps_its_order_and_the_draws_of_a_list():
+    layers = [jaxnn.Dense(3, 4), jaxnn.Dropout(0.5), jaxnn.Dense(4, 2)]
+    named, listed = (
+        jaxnn.Sequential(dict(zip("zya", layers, strict=True))),
+        jaxnn.Sequential(layers),
+    )
+    params = named.init(KEY)
+    assert named.layers == listed.layers and named != listed
+    same_bits([params[name] for name in "zya"], listed.init(KEY))
+    close(
+        jaxnn.apply_training(named, params, X, key=KEY)[0],
+        jaxnn.apply_training(listed, listed.init(KEY), X, key=KEY)[0],
+    )
+
+
+@pytest.mark.parametrize(
+    ("where", "paths"),
+    [
+        ("query", ["blocks/attention/query"]),
+        ("blocks/*", ["blocks/norm", "blocks/attention", "blocks/up", "blocks/down"]),
+        (["head", "embed"], ["embed", "head"]),
+        (jaxnn.Attention, ["blocks/attention"]),
+        (lambda path, layer: getattr(layer, "out_features", 0) > 4, ["blocks/up", "head"]),
+    ],
+)
+def test_find(where, paths):
+    assert list(parts.find(LANGUAGE, where)) == paths
+
+
+def test_a_pattern_takes_the_outermost_layer_and_a_class_its_own():
+    assert isinstance(parts.find(LANGUAGE, "blocks")["blocks"], jaxnn.Repeat)
+    assert parts.find(LANGUAGE, Block) == {"blocks": Block(4)}
+
+
+@pytest.mark.parametrize("function", [parts.find, parts.freeze, parts.mask])
+@pytest.mark.parametrize("pattern", ["atention/query", "uery", ["head", "qeury"]])
+def test_a_pattern_that_matches_nothing_lists_the_nearest(function, pattern):
+    with pytest.raises(ValueError, match="blocks/attention/query"):
+        function(LANGUAGE, pattern)
+
+
+def test_replace_keeps_what_fits_within_a_composite_in_a_repeat():
+    wider = {"up": jaxnn.Dense(4, 9), "down": jaxnn.Dense(9, 4)}
+    model, params = LANGUAGE, PARAMS
+    make = lambda old: wider["up" if old.out_features == 6 else "down"]  # noqa: E731
+    model, params, _ = parts.replace(model, params, ["up", "down"], make, key=KEY)
+    assert changed(PARAMS, params) == {"blocks/up/weight", "blocks/up/bias", "blocks/down/weight"}
+    assert params["blocks"]["up"]["weight"].shape == (2, 4, 9)
+    assert not np.array_equal(*params["blocks"]["up"]["weight"])
+    assert jax.tree.map(np.shape, model.init(KEY)) == jax.tree.map(np.shape, params)
+    assert model.apply(params, IDS).shape == (8, 5, 7)
+    with pytest.raises(ValueError, match="key"):
+        parts.replace(LANGUAGE, PARAMS, "head", lambda _: jaxnn.Dense(4, 3))
+
+
+def test_replace_keeps_the_statistics_that_fit():
+    state = jax.tree.map(lambda a: a + 3, CLASSIFIER.init_state())
+    head = jaxnn.Sequential([jaxnn.Dense(4, 5), jaxnn.BatchNorm(5)])
+    params = random_params(CLASSIFIER)
+    _, _, new = parts.replace(CLASSIFIER, params, "head", lambda _: head, key=KEY, state=state)
+    same_bits(new, {"body": state["body"], "head": head.init_state()})
+
+
+@pytest.mark.slow
+def test_frozen_arrays_keep_their_bits_under_adamw_and_the_rest_train_as_with_a_mask():
+    model = parts.freeze(LANGUAGE, keep=["head", "up/bias"])
+    run = trained(model, PARAMS)
+    assert changed(PARAMS, run.params) == {"head/weight", "head/bias", "blocks/up/bias"}
+    labels = jax.tree.map(str, parts.mask(LANGUAGE, ["head", "up/bias"]))
+    masked = optax.multi_transform({"True": ADAMW, "False": optax.set_to_zero()}, labels)
+    expected = jaxnn.fit(
+        LANGUAGE, PARAMS, IDS[:, :-1], IDS[:, 1:], key=KEY, epochs=3, optimizer=masked
+    )
+    close(run.params, expected.params, atol=1e-5)
+
+
+def test_a_wholly_frozen_norm_keeps_its_statistics_and_dropout_stays_on():
+    model, state = parts.freeze(CLASSIFIER, ["body", "head/0/scale"]), CLASSIFIER.init_state()
+    params = random_params(CLASSIFIER)
+    y, new = jaxnn.apply_training(model, params, X, key=KEY, state=state)
+    assert {path.split("/")[0] for path in changed(state, new)} == {"head"}
+    other, _ = jaxnn.apply_training(model, params, X, key=jax.random.key(1), state=state)
+    assert not np.allclose(y, other)
+
+
+def test_matrices_leave_out_stacked_biases_and_scales():
+    model = jaxnn.Ensemble(LANGUAGE, 2)
+    chosen = by_path(parts.matrices(model))
+    assert chosen == {path: path.endswith("weight") for path in by_path(PARAMS)}
+
+
+def test_unroll_gives_the_same_outputs_and_keeps_what_is_frozen():
+    model, params, _ = parts.unroll(parts.freeze(LANGUAGE, "up"), PARAMS)
+    assert list(parts.find(model, "up")) == ["blocks/0/up", "blocks/1/up"]
+    close(model.apply(params, IDS), LANGUAGE.apply(PARAMS, IDS), atol=1e-5)
+    grads = jax.jit(jax.grad(lambda p: model.apply(p, IDS).sum()))(params)
+    still = {path for path, grad in by_path(grads).items() if not grad.any()}
+    assert still == {f"blocks/{i}/up/{name}" for i in "01" for name in ("weight", "bias")}
+
+
+def adapted(**options):
+    return parts.add_lora(LANGUAGE, PARAMS, ["query", "down"], key=KEY, rank=2, **options)
+
+
+def test_fresh_lora_changes_nothing_and_a_merged_one_equals_its_formula():
+    model, params = adapted(alpha=6)
+    close(model.apply(params, IDS), LANGUAGE.apply(PARAMS, IDS), atol=1e-6)
+    params = random_params(model)
+    plain, merged = parts.merge_lora(model, params)
+    assert plain == LANGUAGE
+    down = params["blocks"]["down"]
+    expected = down["weight"] + 3 * np.float64(down["lora_a"]) @ down["lora_b"]
+    close(merged["blocks"]["down"]["weight"], expected, atol=1e-6)
+    close(model.apply(params, IDS), plain.apply(merged, IDS), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_an_adapted_model_trains_sweeps_generates_saves_and_loads(tmp_path):
+    model, params = adapted(keep="head")
+    run = trained(model, params, checkpoint=tmp_path / "run")
+    names = [f"blocks/{part}/lora_{ab}" for part in ("attention/query", "down") for ab in "ab"]
+    assert changed(params, run.params) == {*names, "head/weight", "head/bias"}
+
+    jaxnn.save(tmp_path / "model", model, run.params)
+    saved = jaxnn.load(tmp_path / "model", custom_layers=[Block])
+    assert saved.model == model
+    same_bits(saved.params, run.params)
+
+    merged = parts.merge_lora(model, run.params)
+    texts = [
+        jaxnn.generate(*pair, [[1, 2], [3]], steps=5) for pair in [(model, run.params), merged]
+    ]
+    same_bits(*texts)
+
+    runs = jaxnn.sweep(model, IDS[:, :-1], IDS[:, 1:], key=KEY, seeds=2, epochs=2, optimizer=ADAMW)
+    assert np.isfinite(runs.history["loss"]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [jaxnn.LowPrecision, lambda m: jaxnn.Ensemble(m, 2)])
+def test_lora_trains_within_wrappers_and_a_tied_transformer(wrap):
+    model = wrap(jaxnn.transformer(7, 4, 2, 2))
+    model, params = parts.add_lora(model, model.init(KEY), jaxnn.Attention, key=KEY, rank=1)
+    moved = changed(params, trained(model, params).params)
+    assert len(moved) == 8 and all("lora_" in path for path in moved)
+
+
+def test_lora_that_could_not_train_is_refused():
+    with pytest.raises(ValueError, match="no plain Dense"):
+        parts.add_lora(LANGUAGE, PARAMS, "norm", key=KEY, rank=1)
+    with pytest.raises(ValueError, match="Frozen"):
+        parts.add_lora(jaxnn.Frozen(LANGUAGE), PARAMS, "up", key=KEY, rank=1)
+
+
+def test_a_new_head_on_a_frozen_body_trains_alone():
+    model = parts.freeze(CLASSIFIER)
+    model, params, state = parts.replace(
+        model,
+        random_params(model),
+        "head/1",
+        lambda _: jaxnn.Dense(4, 3),
+        key=KEY,
+        state=model.init_state(),
+    )
+    run = trained(model, params, X, Y, state=state)
+    assert changed(params, run.params) == {"head/1/weight", "head/1/bias"}
+    same_bits(run.state, state)
+
+
+@pytest.mark.slow
+def test_muon_with_the_guides_recipe_orthogonalizes_each_stacked_matrix():
+    model = jaxnn.transformer(7, 4, 2, 2)
+    axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+    numbers = jax.tree.map(lambda is_matrix: axes if is_matrix else None, parts.matrices(model))
+    muon = optax.contrib.muon(1.0, ns_steps=12, muon_weight_dimension_numbers=lambda _: numbers)
+    params = random_params(model)
+    run = jaxnn.fit(model, params, IDS[:, :-1], IDS[:, 1:], key=KEY, epochs=1, optimizer=muon)
+    steps = by_path(jax.tree.map(np.subtract, run.params, params))
+    close(np.linalg.svdvals(steps["2/0/1/value/weight"]), np.ones((2, 4)), atol=0.35)
+    assert np.allclose(abs(steps["2/0/0/scale"]), abs(steps["2/0/0/scale"]).max(), rtol=0.05)
