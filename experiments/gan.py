@@ -12,7 +12,7 @@ CENTRES, SPREAD = 2 * np.column_stack([np.cos(angles), np.sin(angles)]), 0.1
 hidden = [jaxnn.Dense(8, 64), jaxnn.BatchNorm(64), jaxnn.Activation("relu")]
 generator = jaxnn.Sequential([*hidden, jaxnn.mlp([64, 64, 2])])
 critic = jaxnn.mlp([2, 64, 64, 1], activation="leaky_relu")
-optimizers = {"generator": optax.adam(2e-4, b1=0.5), "critic": optax.adam(1e-3, b1=0.5)}
+optimizers = {"generator": optax.adam(1e-3, b1=0.5), "critic": optax.adam(2e-3, b1=0.5)}
 
 
 def cross_entropy(logits, target):
@@ -27,14 +27,18 @@ def descend(name, objective, params, opt_states):
 
 
 @jax.jit
-def step(params, opt_states, state, key):
-    noise_key, centre_key, spread_key = jax.random.split(key, 3)
+def step(params, opt_states, state, key, blur):
+    noise_key, centre_key, spread_key, blur_key = jax.random.split(key, 4)
     noise = jax.random.normal(noise_key, (256, 8))
     real = jax.random.choice(centre_key, CENTRES, (256,))
     real += SPREAD * jax.random.normal(spread_key, real.shape)
+    # Noise on both sides, which fades, keeps the generator from settling on a few centres.
+    jitter = blur * jax.random.normal(blur_key, real.shape)
+    real += jitter
 
     def generator_loss(weights):
         fake, new_state = jaxnn.apply_training(generator, weights, noise, state=state)
+        fake += jitter
         return cross_entropy(critic.apply(params["critic"], fake), 1), (fake, new_state)
 
     def critic_loss(weights):
@@ -50,8 +54,8 @@ keys = jax.random.split(jax.random.key(0), 4)
 params = {"generator": generator.init(keys[0]), "critic": critic.init(keys[1])}
 opt_states = {name: optimizers[name].init(params[name]) for name in params}
 state = generator.init_state()
-for key in jax.random.split(keys[2], 8000):
-    params, opt_states, state = step(params, opt_states, state, key)
+for key, blur in zip(jax.random.split(keys[2], 8000), np.linspace(1, -0.3, 8000), strict=True):
+    params, opt_states, state = step(params, opt_states, state, key, max(blur, 0.0))
 
 samples = generator.apply(params["generator"], jax.random.normal(keys[3], (8000, 8)), state=state)
 distances = np.linalg.norm(np.asarray(samples)[:, None] - CENTRES, axis=-1)

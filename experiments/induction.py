@@ -7,19 +7,19 @@ import optax
 import jaxnn
 from jaxnn import parts
 
-random, key, LENGTH = np.random.default_rng(0), jax.random.key(0), 24
+random, key, LENGTH = np.random.default_rng(0), jax.random.key(0), 32
 
 
 def repeated(rows):
     """Distinct random tokens that repeat with a random period, so position alone is no guide."""
-    periods = random.integers(4, 13, (rows, 1))
+    periods = random.integers(3, 21, (rows, 1))
     tokens = random.permuted(np.tile(np.arange(32), (rows, 1)), axis=1)
     text = np.take_along_axis(tokens, np.arange(LENGTH + 1) % periods, axis=1)
     return text[:, :-1], text[:, 1:], periods
 
 
-model, (x, y, periods) = jaxnn.transformer(32, 48, 2, 2), repeated(40_000)
-options = {"key": key, "optimizer": optax.adam(0.004), "epochs": 1, "batch_size": 32}
+model, (x, y, periods) = jaxnn.transformer(32, 48, 2, 2, tie_embeddings=False), repeated(80_000)
+options = {"key": key, "optimizer": optax.adam(0.002), "epochs": 1, "batch_size": 32}
 params = jaxnn.fit(
     model, model.init(key), x, y, weights=np.arange(LENGTH) >= periods, **options
 ).params

@@ -2,7 +2,7 @@
 
 from jax.nn import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
 
-from jaxnn import datasets, parts, plot, tabular, testing
+from jaxnn import datasets, hub, parts, plot, tabular, testing
 from jaxnn._core.padded import Padded, pad
 from jaxnn._data.scaling import fit_scaler, standardize
 from jaxnn._data.splits import split
@@ -152,6 +152,7 @@ __all__ = [
     "global_pool",
     "group_norm",
     "gru",
+    "hub",
     "huber_loss",
     "init_batch_norm",
     "init_dense",

@@ -20,7 +20,7 @@ ROWS = [
     "_parts parts _data _files",
     "_scoring",
     "_training _generation",
-    "_tables _tabular _laws tabular sklearn plot testing",
+    "_tables _tabular _laws tabular sklearn plot testing hub",
     "__init__",
     "_cli __main__",
 ]
@@ -68,10 +68,11 @@ def test_importing_changes_nothing_and_starts_nothing():
     code = """
 import sys, jax
 before = dict(jax.config.values)
+optional = {"matplotlib", "sklearn", "pyarrow", "huggingface_hub", "tokenizers", "jinja2", "PIL"}
 import jaxnn
 assert before.items() <= jax.config.values.items()
 jax.config.update("jax_num_cpu_devices", 3)  # Refused once a back end has started.
-print(len(jax.devices("cpu")), *{"matplotlib", "sklearn", "pyarrow"} & sys.modules.keys())
+print(len(jax.devices("cpu")), *optional & sys.modules.keys())
 """
     assert output_of(start_python("-c", code)).split() == ["3"]
 
@@ -82,6 +83,9 @@ def public_objects():
         value = getattr(jaxnn, name)
         if inspect.ismodule(value):
             yield from ((f"{name}.{inner}", getattr(value, inner)) for inner in value.__all__)
+            if name == "hub":
+                methods = ("encode", "chat", "decode", "prepare")
+                yield from ((f"hub.Pretrained.{m}", getattr(value.Pretrained, m)) for m in methods)
             continue
         yield name, value
         if inspect.isclass(value) and (
@@ -95,7 +99,13 @@ def public_objects():
 def signature(name, value):
     if not value.__module__.startswith("jaxnn"):
         return f"{name} = jax.nn.{name}"
-    if name in ("FitResult", "SweepResult", "SavedModel", "Table"):  # Users only read these.
+    if name in (
+        "FitResult",
+        "SweepResult",
+        "SavedModel",
+        "Table",
+        "hub.Pretrained",
+    ):  # Users only read these.
         fields = (field.name for field in dataclasses.fields(value))
         return f"{name}: {' '.join(f'.{field}' for field in fields if field[0] != '_')}"
     if name == "StopTraining":

@@ -76,7 +76,7 @@ def variants(tree: PyTree) -> Iterator[PyTree]:
             )
         if len(entries) > 1:
             yield structure.unflatten(
-                padded.map_padded(lambda p: Padded(_every_axis(p.values, new_time), p.lengths), e)
+                Padded(_every_axis(e.values, new_time), e.lengths)
                 if i in together
                 else _every_axis(e, new_time)
                 for i, e in enumerate(entries)

@@ -1,6 +1,8 @@
 """A model's layers as JSON data, and back. No code that a file names is ever imported."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -68,6 +70,17 @@ BUILT_IN: dict[str, type[Layer]] = {
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}
 _SCALARS = (bool, int, float, str, type(None))
 Classes = dict[str, type[Layer]]
+_Class = TypeVar("_Class", bound=type[Layer])
+
+
+def known_as(name: str) -> Callable[[_Class], _Class]:
+    """Enters a layer of `jaxnn.hub` in `BUILT_IN`, so that its files load with no custom layers."""
+
+    def entered(kind: _Class) -> _Class:
+        BUILT_IN[name], _NAMES[kind] = kind, name
+        return kind
+
+    return entered
 
 
 def enter(custom: Classes, kind: type[Layer]) -> None:

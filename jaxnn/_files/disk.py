@@ -4,9 +4,12 @@ import contextlib
 import errno
 import hashlib
 import os
+import pathlib
 import secrets
+import shutil
 import stat
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from jaxnn._core.types import Path
@@ -59,6 +62,41 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             os.remove(draft)
+
+
+@contextlib.contextmanager
+def replacing_files(folder: Path, outdated: Iterable[str]) -> Iterator[pathlib.Path]:
+    """A draft folder, whose files then replace those in `folder`: all of them, or none.
+
+    The files that match a pattern in `outdated` go too.
+    """
+    folder = pathlib.Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    work = pathlib.Path(tempfile.mkdtemp(prefix=".jaxnn-", dir=folder))
+    moves: list[tuple[pathlib.Path, pathlib.Path]] = []
+
+    def move(source: pathlib.Path, target: pathlib.Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.rename(source, target)
+        moves.append((source, target))
+
+    try:
+        (draft := work / "new").mkdir()
+        yield draft
+        new = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
+        stale = [path.relative_to(folder) for each in outdated for path in folder.glob(each)]
+        for name in {*new, *stale}:
+            refuse_special(folder / name)
+            if os.path.lexists(folder / name):
+                move(folder / name, work / "old" / name)
+        for name in new:
+            move(draft / name, folder / name)
+    except BaseException:
+        for source, target in reversed(moves):
+            os.rename(target, source)  # If even this fails, the old files stay in `work`.
+        shutil.rmtree(work)
+        raise
+    shutil.rmtree(work)
 
 
 @contextlib.contextmanager

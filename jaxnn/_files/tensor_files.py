@@ -58,9 +58,13 @@ class TensorFile:
             raise ValueError(f"the tensor {name!r} has the type {code}, which jaxnn cannot read.")
         return jnp.dtype(_DTYPES[code])
 
-    def read(self, name: str) -> np.ndarray:
-        array = aligned(self.shape(name), self.dtype(name))
-        self._file.seek(self._start + self._entries[name]["data_offsets"][0])
+    def read(self, name: str, rows: range | None = None) -> np.ndarray:
+        """The tensor, or these consecutive rows of it."""
+        shape, dtype, skipped = self.shape(name), self.dtype(name), 0
+        if rows is not None:
+            shape, skipped = (len(rows), *shape[1:]), rows.start * math.prod(shape[1:])
+        array, start = aligned(shape, dtype), self._entries[name]["data_offsets"][0]
+        self._file.seek(self._start + start + skipped * dtype.itemsize)
         if self._file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
             raise ValueError(f"it is truncated, within the tensor {name!r}.")
         return array

@@ -88,9 +88,9 @@ class PartCarries:
             name: (runs[0] if len(runs) == 1 else runs) if jax.tree.leaves(runs) else None
             for name, runs in self.new.items()
         }
-        if isinstance(self._carry, Mapping) and None not in by_name:
-            if unused := [k for k, v in self._carry.items() if k not in by_name and v is not None]:
-                raise ValueError(f"the carry has {unused[0]!r}, but no such part was run.")
+        given = self._carry if isinstance(self._carry, Mapping) and None not in by_name else {}
+        if unused := [k for k, v in given.items() if k not in by_name and v is not None]:
+            raise ValueError(f"the carry has {unused[0]!r}, but no such part was run.")
         carrying = [name for name, carry in by_name.items() if carry is not None]
         if not carrying or carrying == [None]:
             return by_name.get(None)

@@ -54,7 +54,9 @@ def test_gradients_and_vmap_pass_through_patches():
     params, x = random_params(model), np.ones((1, 2), "f4")
 
     def output(shift):
-        return parts.capture(model, params, x, [], patch={"hidden": lambda h: h + shift[None]})[0].sum()
+        return parts.capture(model, params, x, [], patch={"hidden": lambda h: h + shift[None]})[
+            0
+        ].sum()
 
     close(jax.vmap(jax.grad(output))(jnp.eye(3)), np.tile(params["head"]["weight"].T, (3, 1)))
     with pytest.raises(ValueError, match="keep the shape"):

@@ -1,0 +1,259 @@
+"""LoRA adapters in PEFT's format."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import scipy.linalg
+
+from jaxnn import parts
+from jaxnn._core import paths
+from jaxnn._core.errors import naming
+from jaxnn._core.types import Path, Unchecked
+from jaxnn._files import disk
+from jaxnn._layers.dense import Dense
+from jaxnn._layers.edits import FrozenArrays, LoRA
+from jaxnn._layers.structure import frozen_leaves, places
+from jaxnn._parts.rebuilding import by_path, filled
+from jaxnn.hub import _config
+from jaxnn.hub._checkpoint import Checkpoint
+from jaxnn.hub._family import Config, Site, prefix_among, sites, written_prefix
+from jaxnn.hub._pretrained import Pretrained
+from jaxnn.hub._saving import as_json, described, tensors_of, write_tensors
+from jaxnn.hub._source import Source, parsed
+
+_CONFIG, _WEIGHTS, _ROOT = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+# The keys that are built, or leave the maths of a trained adapter alone. Any other must be unset.
+_KNOWN = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
+    *("init_lora_weights", "target_modules", "exclude_modules", "modules_to_save", "lora_dropout"),
+    *("layers_to_transform", "layers_pattern", "fan_in_fan_out", "task_type", "inference_mode"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "runtime_config"),
+    *("megatron_core", "qalora_group_size", "eva_config"),
+}
+_ALLOWED = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, False, "gaussian", "orthogonal", "eva"],  # Others alter the base.
+}
+
+
+class _Update(NamedTuple):
+    """It adds `scale * x @ a @ b`."""
+
+    a: np.ndarray
+    b: np.ndarray
+    scale: float
+
+
+def _named_sites(pretrained: Pretrained, prefix: str, *, as_modules: bool) -> list[Site]:
+    """With the names of PyTorch's modules, or with those of the checkpoint's file."""
+    origin, config = pretrained._origin, pretrained.config
+    names = dict(origin.names(config))
+    if as_modules and origin.family.module_names:
+        names |= origin.family.module_names(_config.completed(config, origin.family), origin.head)
+    return list(sites(pretrained.model, names, _ROOT + prefix))
+
+
+def _rooted(site: Site) -> Site:
+    """A head's names have no `{base}`, and so still lack the root."""
+    module, tensor = (_ROOT + name.removeprefix(_ROOT) for name in (site.module, site.tensor))
+    return site._replace(module=module, tensor=tensor)
+
+
+def _is_dense_weight(site: Site) -> bool:
+    return isinstance(site.layer, Dense) and site.path.endswith("/weight")
+
+
+def _refuse_tied(pretrained: Pretrained, whole: list[Site]) -> None:
+    family = pretrained._origin.family
+    is_tied = _config.completed(pretrained.config, family).get("tie_word_embeddings")
+    for name in (family.ties or {}).values() if is_tied else ():
+        is_trained = any(site.tensor.endswith(name.format(base="")) for site in whole)
+        if is_trained and pretrained._origin.head.endswith("_token"):
+            raise ValueError(
+                f"{name.format(base='')} is trained and tied to the head, but PEFT would untie them."
+            )
+
+
+def load_adapter(pretrained: Pretrained, source: Path) -> Pretrained:
+    """Adds a LoRA adapter that PEFT or `save_adapter` wrote, as `parts.add_lora` would.
+
+    The adapter and its `modules_to_save` can be trained further, and all else is frozen.
+
+    Args:
+        pretrained: The model that the adapter was made for.
+        source: A name on the Hugging Face hub, or a folder.
+
+    Raises:
+        ValueError: The adapter uses what is not built, such as DoRA, or does not fit the model.
+    """
+    described(pretrained)
+    if any(isinstance(place.layer, LoRA) for place in places(pretrained.model)):
+        raise ValueError("the model has an adapter already. Use parts.merge_lora first.")
+    files = Source(source)
+    with naming(files.name), Checkpoint(files) as tensors:
+        config = _checked(parsed(_CONFIG, files.require(_CONFIG).read_bytes()))
+        tensors.add_file(_WEIGHTS)
+        names = [name.removeprefix(_ROOT) for name in tensors.unused]
+        prefix, updates, whole = prefix_among(pretrained._origin.family, names), {}, {}
+        for as_modules in (True, False):
+            for site in map(_rooted, _named_sites(pretrained, prefix, as_modules=as_modules)):
+                if site.tensor in tensors:
+                    whole[site.path, site.index] = site
+                if _is_dense_weight(site) and f"{site.module}.lora_A.weight" in tensors:
+                    updates[site.path, site.index] = _read_update(tensors, site, config)
+        tensors.check(whole.values())
+        _refuse_tied(pretrained, list(whole.values()))
+        unused = sorted(name for name in tensors.unused if not name.endswith("batches_tracked"))
+        if unused or not updates:
+            raise ValueError(
+                f"the model has no place for {', '.join(unused[:5]) or 'this adapter'}. LoRA is "
+                "built for dense layers, and a classifier needs hub.load(..., classes=, key=)."
+            )
+        arrays = by_path({"params": pretrained.params, "state": pretrained.state})
+        loaded = {path: np.array(arrays[path]) for path, _ in whole}
+        for site in whole.values():
+            tensors.fill(loaded[site.path], site)
+    return _adapted(pretrained, updates, loaded)
+
+
+def _checked(config: Config) -> Config:
+    for key, value in config.items():
+        if value not in _ALLOWED.get(key, [value]) or (key not in _KNOWN and value):
+            raise ValueError(f"its config has {key}={value!r}, which jaxnn does not build.")
+    return config
+
+
+def _read_update(tensors: Checkpoint, site: Site, config: Config) -> _Update:
+    def setting(patterns: str, plain: str) -> float:
+        own = config.get(patterns) or {}
+        module = site.module.removeprefix(_ROOT)
+        found = (own[key] for key in own if re.match(rf"(.*\.)?({key})$", module))
+        return next(found, config.get(plain, 8))
+
+    rank, alpha = setting("rank_pattern", "r"), setting("alpha_pattern", "lora_alpha")
+    (inputs, outputs), (share, shares) = site.shape, site.share
+    shapes = {"A": (rank, inputs), "B": (outputs * shares, rank)}
+    for letter, shape in shapes.items():
+        name = f"{site.module}.lora_{letter}.weight"
+        if name not in tensors or tensors.shape(name) != shape:
+            raise ValueError(f"the model and the config need a tensor {name} of shape {shape}.")
+    a, b = (np.float32(tensors.read(f"{site.module}.lora_{letter}.weight")).T for letter in shapes)
+    scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
+    return _Update(a, np.split(b, shares, axis=1)[share], scale)
+
+
+def _adapted(
+    pretrained: Pretrained,
+    updates: dict[tuple[str, tuple[int, ...]], _Update],
+    loaded: dict[str, np.ndarray],
+) -> Pretrained:
+    """A `Repeat`'s blocks share a rank. Zeros fill up the smaller, and stay zeros in training."""
+    by_part = defaultdict[str, dict[tuple[int, ...], _Update]](dict)
+    for (path, index), update in updates.items():
+        by_part[path.removesuffix("/weight")][index] = update
+    arrays, options = by_path({"params": pretrained.params, "state": pretrained.state}), {}
+    layer_paths = {paths.joined(["params", *p.path]): p.path for p in places(pretrained.model)}
+    for path, own in by_part.items():
+        *copies, inputs, outputs = (weight := arrays[f"{path}/weight"]).shape
+        rank, scale = max(len(u.b) for u in own.values()), next(iter(own.values())).scale
+        a, b = (np.zeros((*copies, *s), weight.dtype) for s in [(inputs, rank), (rank, outputs)])
+        for index, update in own.items():
+            a[index][:, : len(update.b)] = update.a
+            b[index][: len(update.b)] = update.b * (update.scale / scale)
+        loaded |= {f"{path}/lora_a": a, f"{path}/lora_b": b}
+        options[layer_paths[path]] = {"rank": rank, "alpha": scale * rank}
+    model, params = parts.with_lora(
+        pretrained.model, pretrained.params, options, jax.random.key(0), ()
+    )
+    assert isinstance(model, FrozenArrays)
+    frozen = tuple(path for path in model.arrays if f"params/{path}" not in loaded)
+    trees = {"params": params, "state": pretrained.state}
+    new = {
+        path: jax.device_put(array, getattr(arrays.get(path), "sharding", None))
+        for path, array in loaded.items()
+    }
+    trees = filled(trees, by_path(trees) | new)
+    return dataclasses.replace(pretrained, model=dataclasses.replace(model, arrays=frozen), **trees)
+
+
+def save_adapter(folder: Path, pretrained: Pretrained) -> None:
+    """Writes a model's LoRA so that PEFT opens it. If that fails, the folder stays as it was.
+
+    Layers that are trained whole, and a fresh classifier, are written as `modules_to_save`.
+
+    Args:
+        folder: It is made if need be.
+        pretrained: With the model and params from `parts.add_lora` or `load_adapter`.
+    """
+    described(pretrained)
+    origin = pretrained._origin
+    prefix = written_prefix(origin.family, origin.head)
+    every = [_rooted(site) for site in _named_sites(pretrained, prefix, as_modules=True)]
+    updates = _updates_by_module(pretrained, every)
+    if not updates:
+        raise ValueError("the model has no LoRA. Use parts.add_lora, or hub.save.")
+    whole = _whole_modules(pretrained, every, set(updates))
+    tensors = tensors_of(whole, {"params": pretrained.params, "state": pretrained.state})
+    for module, update in updates.items():
+        tensors |= {f"{module}.lora_A.weight": update.a.T, f"{module}.lora_B.weight": update.b.T}
+    ranks = {module.removeprefix(_ROOT): len(u.b) for module, u in updates.items()}
+    alphas = {module.removeprefix(_ROOT): u.scale * len(u.b) for module, u in updates.items()}
+    rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if origin.head == "next_token" else None,
+        "base_model_name_or_path": origin.source,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {f"^{re.escape(module)}": n for module, n in ranks.items() if n != rank},
+        "alpha_pattern": {f"^{re.escape(module)}": n for module, n in alphas.items() if n != alpha},
+        "target_modules": list(ranks),
+        "modules_to_save": sorted({site.module.removeprefix(_ROOT) for site in whole}) or None,
+        "fan_in_fan_out": any(site.module in updates and site.axes == (0, 1) for site in every),
+    }
+    with disk.replacing_files(folder, ()) as draft:
+        (draft / _CONFIG).write_bytes(as_json(config))
+        write_tensors(draft / _WEIGHTS, tensors)
+
+
+def _updates_by_module(pretrained: Pretrained, every: list[Site]) -> dict[str, _Update]:
+    """Parts that share a module, as GPT-2's query, key and value do, give one of their ranks' sum."""
+    arrays, shares = by_path({"params": pretrained.params}), defaultdict[str, list[_Update]](list)
+    for site in sorted(filter(_is_dense_weight, every), key=lambda site: site.share):
+        layer: Unchecked = site.layer
+        update = _Update(np.zeros((site.shape[0], 0)), np.zeros((0, site.shape[1])), 0)
+        if isinstance(layer, LoRA):
+            part = site.path.removesuffix("weight")
+            a, b = (np.asarray(arrays[f"{part}lora_{letter}"])[site.index] for letter in "ab")
+            used = a.any(axis=0)  # Not the zeros that fill up a rank.
+            update = _Update(a[:, used], b[used], layer.alpha / layer.rank)
+        shares[site.module].append(update)
+    joined = {}
+    for module, own in shares.items():
+        if scale := next((update.scale for update in own if len(update.b)), 0):
+            a = np.concatenate([np.float32(update.a) for update in own], axis=1)
+            b = scipy.linalg.block_diag(*(np.float32(u.b) * (u.scale / scale) for u in own))
+            joined[module] = _Update(a, b, scale)
+    return joined
+
+
+def _whole_modules(pretrained: Pretrained, every: list[Site], adapted: set[str]) -> list[Site]:
+    params = paths.of_leaves({"params": pretrained.params})
+    frozen = {params[i] for i in frozen_leaves(pretrained.model, pretrained.params)}
+    changed = (set(params) - frozen) | pretrained._origin.fresh
+    endings = tuple({site.module.removeprefix(_ROOT) for site in every if site.path in changed})
+    # PEFT takes every module whose name ends so: "classifier" means "pre_classifier" too.
+    whole = [site for site in every if site.module.endswith(endings)]
+    _refuse_tied(pretrained, whole)
+    for site in whole:
+        if site.module in adapted or site.module == site.tensor or "/" in site.module:
+            raise ValueError(
+                f"{site.path} is trained or fresh, but an adapter can only hold whole modules that "
+                "have no LoRA. Use hub.save."
+            )
+    return whole

@@ -1,0 +1,20 @@
+"""One file for each family, or for a few that differ in little."""
+
+from jaxnn.hub._families import bert, gpt2, llama, resnet, vit
+
+# By a config's `model_type`.
+FAMILIES = {
+    "gpt2": gpt2.GPT2,
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "qwen2": llama.QWEN2,
+    "qwen3": llama.QWEN3,
+    "bert": bert.BERT,
+    "roberta": bert.ROBERTA,
+    "xlm-roberta": bert.XLM_ROBERTA,
+    "distilbert": bert.DISTILBERT,
+    "vit": vit.VIT,
+    "dinov2": vit.DINOV2,
+    "resnet": resnet.MICROSOFT,
+    "timm": resnet.TIMM,
+}

@@ -1,0 +1,202 @@
+"""`load`: builds the model that a config describes, and accounts for every tensor."""
+
+import fnmatch
+from collections import defaultdict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxnn._backend import devices
+from jaxnn._core import checks
+from jaxnn._core.errors import naming
+from jaxnn._core.types import Array, Leaf, Path, PyTree, Unchecked
+from jaxnn._files.tensor_files import aligned
+from jaxnn._layers.protocol import Layer
+from jaxnn._layers.sharding import Rules, shardings
+from jaxnn._parts.rebuilding import by_path, filled, fresh_params
+from jaxnn.hub import _config, _images, _sentences, _text
+from jaxnn.hub._checkpoint import Checkpoint
+from jaxnn.hub._family import Config, Family, Site, outlines, prefix_among, sites
+from jaxnn.hub._pretrained import Origin, Pretrained
+from jaxnn.hub._source import Source, parsed
+
+_LEFTOVERS = "*position_ids", "*.num_batches_tracked", "*.inv_freq", "*.mask_token"
+
+
+def load(
+    source: Path,
+    *,
+    head: str | None = None,
+    classes: int | None = None,
+    key: Array | None = None,
+    dtype: Unchecked = "float32",
+    mesh: Mesh | None = None,
+    rules: Rules = None,
+    revision: str | None = None,
+    family: Family | None = None,
+) -> Pretrained:
+    """Loads a published model. Every tensor is used, or is a known and harmless leftover.
+
+    Args:
+        source: A name on the Hugging Face hub, or a folder.
+        head: None is what the checkpoint was made for. `"features"` gives every step or pixel,
+            `"embedding"` pools those, and `"classes"` classifies. `"token_classes"` does so for
+            each token.
+        classes: Makes a fresh classifier with so many classes.
+        key: For the fresh classifier.
+        dtype: Of the params: `"float32"`, `"bfloat16"` or `"float16"`.
+        mesh: Splits the params over these devices as they are read.
+        rules: For `mesh`, as in `shardings`.
+        revision: A branch, tag or commit on the hub.
+        family: For an architecture that jaxnn does not know.
+
+    Raises:
+        ValueError: The family is unknown, the config asks for what is not built, a file is
+            damaged, or a tensor is missing, unexpected or of the wrong shape.
+        FileNotFoundError: The config, a shard or the safetensors weights are missing.
+    """
+    if (classes is None) != (checks.optional_key(key) is None):
+        raise ValueError("a fresh classifier needs both classes= and key=.")
+    if rules is not None and mesh is None:
+        raise ValueError("rules say how to split the params over a mesh, so they need mesh=.")
+    allowed = ["float32", "bfloat16", "float16", *["float64"] * jax.config.read("jax_enable_x64")]
+    checks.choice("dtype", dtype if isinstance(dtype, str) else jnp.dtype(dtype).name, allowed)
+    files_at, classes = Source(source, revision), checks.optional_count("classes", classes)
+    with naming(files_at.name), Checkpoint(files_at) as tensors:
+        config = parsed("config.json", files_at.require("config.json").read_bytes())
+        family = _config.family_of(config, family)
+        head, files = _head_and_files(files_at, config, family, head, classes is not None)
+        for folder in ["", *_sentences.weight_folders(files)]:
+            tensors.add_model(folder)
+        prefix, labels = prefix_among(family, list(tensors.unused)), None
+        if head in _config.CLASSIFIERS:
+            labels = _config.numbered_labels(classes) if classes else _config.labels_of(config)
+        config = _config.with_head(config, family, head, labels)
+        config |= _resolve_ties(tensors, _config.completed(config, family), family, prefix)
+
+        origin = Origin(files_at.name, family, head, files, {}, frozenset())
+        model = origin.build(config)
+        every = list(sites(model, origin.names(config), prefix))
+        fresh = _fresh_paths(every, tensors, family, prefix) if classes else frozenset[str]()
+        stored = [site for site in every if site.path not in fresh]
+        tensors.check(stored)
+        tensors.unused -= {site.tensor for site in every}  # Such as the old classifier's.
+        pooler = {
+            name.removeprefix(prefix): tensors.read(name)
+            for name in sorted(tensors.unused)
+            if head in ("features", "embedding") and name.startswith(f"{prefix}pooler.dense.")
+        }
+        _refuse_unused(tensors, every, family, prefix)
+
+        new = fresh_params(model, [path.removeprefix("params/") for path in sorted(fresh)], key)
+        arrays = _read(tensors, model, stored, new, jnp.dtype(dtype), mesh, rules)
+        stop = _text.stop_ids(_config.completed(config, family), files)
+        origin = Origin(files_at.name, family, head, files, pooler, fresh)
+        tokenizer = _text.read_tokenizer(config, files)
+    return Pretrained(
+        model, arrays["params"], arrays["state"], config, labels, stop, tokenizer, origin
+    )
+
+
+def _head_and_files(
+    source: Source, config: Config, family: Family, head: str | None, is_fresh: bool
+) -> tuple[str, dict[str, bytes]]:
+    if family.image_processor or _config.is_timm(config):
+        head = _config.chosen_head(config, family, head, is_fresh)
+        return head, {} if _config.is_timm(config) else source.contents(_images.PROCESSOR)
+    modules = _sentences.read_files(source) if head in (None, "embedding") and not is_fresh else {}
+    if not _sentences.makes_embeddings(modules):
+        modules = {}
+    head = _config.chosen_head(config, family, "embedding" if modules else head, is_fresh)
+    return head, modules | _text.read_files(source)
+
+
+def _resolve_ties(tensors: Checkpoint, config: Config, family: Family, prefix: str) -> Config:
+    """A tied tensor may be stored under either name. If both are, and differ, they are not tied."""
+    pairs = [[name.format(base=prefix) for name in pair] for pair in (family.ties or {}).items()]
+    both = [pair for pair in pairs if all(name in tensors for name in pair)]
+    is_tied = config.get("tie_word_embeddings")
+    for copy, original in pairs:
+        if copy in tensors and original not in tensors and is_tied:
+            tensors.alias(original, copy)
+        elif original in tensors and copy not in tensors and (is_tied or copy.endswith("bias")):
+            tensors.alias(copy, original)
+        tensors.unused -= {copy, original}
+    if is_tied and not all(tensors.are_equal(*pair) for pair in both):
+        return {"tie_word_embeddings": False}
+    return {}
+
+
+def _is_in(name: str, module: str, prefix: str) -> bool:
+    return name.startswith(module.format(base=prefix) + ".")
+
+
+def _fresh_paths(
+    every: list[Site], tensors: Checkpoint, family: Family, prefix: str
+) -> frozenset[str]:
+    """The classifier's last layer, and any layer of the head of which the checkpoint has nothing."""
+    present = {site.module for site in every if site.tensor in tensors}
+    return frozenset(
+        site.path
+        for site in every
+        if site.path.startswith("params/head/")
+        or (
+            site.module not in present
+            and any(_is_in(site.tensor, module, prefix) for module in family.head_modules)
+        )
+    )
+
+
+def _refuse_unused(tensors: Checkpoint, used: list[Site], family: Family, prefix: str) -> None:
+    other_heads = [
+        module
+        for module in family.head_modules
+        if not any(_is_in(site.tensor, module, prefix) for site in used)
+    ]
+    unused = sorted(
+        name
+        for name in tensors.unused
+        if not any(fnmatch.fnmatchcase(name, each) for each in (*_LEFTOVERS, *family.leftovers))
+        and not any(_is_in(name, module, prefix) for module in other_heads)
+    )
+    if unused:
+        raise ValueError(
+            f"the model that its config describes has no place for {len(unused)} of its tensors: "
+            f"{', '.join(unused[:5])}."
+        )
+
+
+def _read(
+    tensors: Checkpoint,
+    model: Layer,
+    stored: list[Site],
+    fresh: dict[str, Array],
+    dtype: np.dtype,
+    mesh: Mesh | None,
+    rules: Rules,
+) -> PyTree:
+    """The params and the state. Only one array at a time is on the host."""
+    outline, by_array = outlines(model), defaultdict[str, list[Site]](list)
+    for site in stored:
+        by_array[site.path].append(site)
+    targets = {} if mesh is None else by_path({"params": shardings(model, mesh, rules)})
+
+    def read(path: str, shape: tuple[int, ...]) -> Leaf:
+        own = dtype if path.startswith("params/") else np.dtype(np.float32)
+        if path not in by_array:
+            return fresh[path.removeprefix("params/")].astype(own)
+        array = aligned(shape, own)
+        for site in by_array[path]:
+            tensors.fill(array, site)
+        return array
+
+    def placed(path: str, array: Leaf) -> Array:
+        if mesh is None:
+            return jax.device_put(array, may_alias=True)
+        sharding = targets.get(path, NamedSharding(mesh, PartitionSpec()))
+        return devices.put(np.asarray(array), sharding).block_until_ready()
+
+    leaves = by_path(outline).items()
+    return filled(outline, {path: placed(path, read(path, leaf.shape)) for path, leaf in leaves})

@@ -1,0 +1,112 @@
+"""The modules that sentence-transformers puts after a text model: pooling, and what follows it."""
+
+from collections.abc import Iterator, Mapping
+
+from jaxnn._layers.activations import Activation
+from jaxnn._layers.containers import Parallel, Sequential
+from jaxnn._layers.dense import Dense
+from jaxnn._layers.pooling import GlobalPool
+from jaxnn._layers.protocol import Layer
+from jaxnn._layers.structure import parts_of
+from jaxnn.hub import _text
+from jaxnn.hub._family import Config, Names
+from jaxnn.hub._layers import UnitLength
+from jaxnn.hub._source import Source, parsed
+
+MODULES, _TEXT, _PROMPTS = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+FILES = MODULES, _TEXT, _PROMPTS
+_POOLS = {"cls": "first", "max": "max", "mean": "mean", "lasttoken": "last"}
+# The older form has a flag for each mode. Several are joined in this order.
+_FLAGS = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
+_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "Sigmoid": "sigmoid", "Identity": None}
+
+
+def read_files(source: Source) -> dict[str, bytes]:
+    if not (files := source.contents(MODULES)):
+        return {}
+    configs = (f"{folder}/config.json" for _, folder, _ in _modules(files))
+    return files | source.contents(_TEXT, _PROMPTS, *configs)
+
+
+def _modules(files: Mapping[str, bytes]) -> Iterator[tuple[str, str, Config]]:
+    """The kind, the folder and the config of each module after the text model."""
+    for i, module in enumerate(parsed(MODULES, files.get(MODULES, b"[]"), list)):
+        kind, folder = module["type"].split(".")[-1], module["path"]
+        if not module["type"].startswith("sentence_transformers."):
+            kind = module["type"]
+        if i or kind != "Transformer" or folder:
+            name = f"{folder}/config.json"
+            yield kind, folder, parsed(name, files.get(name, b"{}"))
+
+
+def makes_embeddings(files: Mapping[str, bytes]) -> bool:
+    """A cross-encoder lists its text model alone."""
+    return any(_modules(files))
+
+
+def weight_folders(files: Mapping[str, bytes]) -> list[str]:
+    return [f"{folder}/" for kind, folder, _ in _modules(files) if kind == "Dense"]
+
+
+def names(files: Mapping[str, bytes]) -> Names:
+    return {f"dense{i + 1}": f"{folder}linear" for i, folder in enumerate(weight_folders(files))}
+
+
+def build(body: Layer, files: Mapping[str, bytes]) -> Layer:
+    prompts = parsed(_PROMPTS, files.get(_PROMPTS, b"{}"))
+    if prompts.get("truncate_dim"):
+        raise ValueError(f"its {_PROMPTS} has truncate_dim, which is not built.")
+    layers, dense = {str(name): part for name, part in parts_of(body).items()}, 0
+    for kind, folder, config in _modules(files):
+        if kind == "Pooling" and "pool" not in layers and config:
+            if _prompt(files) and not config.get("include_prompt", True):
+                raise ValueError("its pooling has include_prompt=False, which is not built.")
+            layers["pool"] = _pool(config)
+        elif kind == "Normalize" and "pool" in layers:
+            layers[f"normalize{dense or ''}"] = UnitLength()
+        elif kind == "Dense" and "pool" in layers and config and not config.get("use_residual"):
+            dense += 1
+            sizes = config["in_features"], config["out_features"]
+            layers[f"dense{dense}"] = Dense(*sizes, use_bias=config.get("bias", True))
+            function = config.get("activation_function", "Tanh").split(".")[-1]
+            if function not in _ACTIVATIONS:
+                raise ValueError(f"its {folder} has the activation {function}, which is not built.")
+            if name := _ACTIVATIONS[function]:
+                layers[f"activation{dense}"] = Activation(name)
+        else:
+            raise ValueError(f"its module {kind} in {folder!r} is not built, or lacks its config.")
+    return Sequential(layers)
+
+
+def _pool(config: Config) -> Layer:
+    flags = [key.removeprefix("pooling_mode_") for key in config if config[key] is True]
+    modes = config.get("pooling_mode") or [
+        *(mode for flag, mode in _FLAGS.items() if flag in flags),
+        *(flag for flag in flags if flag not in _FLAGS and f"pooling_mode_{flag}" in config),
+    ]
+    modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+    if unknown := [mode for mode in modes if mode not in _POOLS]:
+        raise ValueError(f"its pooling_mode {unknown[0]} is not built.")
+    pools = [GlobalPool(_POOLS[mode]) for mode in modes]
+    return pools[0] if len(pools) == 1 else Parallel(pools)
+
+
+def _prompt(files: Mapping[str, bytes]) -> str:
+    own = parsed(_PROMPTS, files.get(_PROMPTS, b"{}"))
+    return (own.get("prompts") or {}).get(own.get("default_prompt_name"), "")
+
+
+def prepared(texts: list[str], files: Mapping[str, bytes]) -> list[str]:
+    lowers, prompt = parsed(_TEXT, files.get(_TEXT, b"{}")).get("do_lower_case"), _prompt(files)
+    return [(prompt + text).lower() if lowers else prompt + text for text in texts]
+
+
+def max_length(files: Mapping[str, bytes]) -> int | None:
+    if MODULES not in files:
+        return None
+    own = parsed(_TEXT, files.get(_TEXT, b"{}")).get("max_seq_length")
+    return own or _text.settings(files).get("model_max_length")

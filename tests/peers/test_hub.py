@@ -1,0 +1,218 @@
+"""Each family, head and option against the library that defines it, in both directions."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+import jaxnn
+from jaxnn import hub
+from tests.peers.published import IDS, agree, inputs_for, make, ours, outputs_of, perturbed
+from tests.support import KEY
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+TEXT_HEADS = [
+    "Model",
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "ForQuestionAnswering",
+]
+DECODERS, ENCODERS = (
+    ["Llama", "Mistral", "Qwen2", "Qwen3"],
+    ["Bert", "Roberta", "XLMRoberta", "DistilBert"],
+)
+LONG = {"factor": 4.0, "original_max_position_embeddings": 5, "rope_theta": 30.0}
+ROPES = [
+    {"rope_type": "default", "rope_theta": 30.0},
+    {"rope_type": "linear", "factor": 3.0},
+    {"rope_type": "llama3", "low_freq_factor": 0.1, "high_freq_factor": 0.6, **LONG},
+    {"rope_type": "yarn", **LONG},
+    {"rope_type": "yarn", "beta_fast": 0.5, "beta_slow": 0.05, "truncate": False, **LONG}
+    | {"mscale": 2.0, "mscale_all_dim": 1.0},
+]
+SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+CASES = [
+    *((family, task, {}) for family in ["GPT2", *DECODERS, *ENCODERS] for task in TEXT_HEADS),
+    *((f, t, {}) for f in ("ViT", "Dinov2", "ResNet") for t in ("Model", "ForImageClassification")),
+    *(
+        (family, task, {"tie_word_embeddings": tied})
+        for families, task in [
+            (["GPT2"], "LMHeadModel"),
+            (DECODERS, "ForCausalLM"),
+            (ENCODERS, "ForMaskedLM"),
+        ]
+        for family in families
+        for tied in (True, False)
+    ),
+    ("GPT2", "Model", {"n_inner": 5, "activation_function": "relu", "scale_attn_weights": False}),
+    ("GPT2", "Model", {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.1}),
+    *(("Llama", "Model", {"rope_parameters": rope}) for rope in ROPES),
+    (
+        "Llama",
+        "Model",
+        {"head_dim": 4, "attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
+    ),
+    ("Mistral", "Model", {"sliding_window": 3, "rms_norm_eps": 0.1}),
+    ("Qwen2", "Model", SLIDING),
+    ("Qwen2", "Model", SLIDING | {"use_sliding_window": False}),
+    ("Qwen3", "Model", SLIDING | {"head_dim": 6, "attention_bias": True}),
+    ("Bert", "ForMaskedLM", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
+    ("Roberta", "ForMaskedLM", {"hidden_act": "relu", "type_vocab_size": 1}),
+    ("DistilBert", "ForMaskedLM", {"activation": "relu", "sinusoidal_pos_embds": True}),
+    ("ViT", "Model", {"qkv_bias": False, "hidden_act": "relu"}),
+    ("Dinov2", "Model", {"use_swiglu_ffn": True, "image_size": 12, "qkv_bias": False}),
+    (
+        "ResNet",
+        "Model",
+        {"layer_type": "basic", "downsample_in_first_stage": True, "hidden_act": "gelu"},
+    ),
+    ("ResNet", "Model", {"downsample_in_bottleneck": True, "hidden_act": "silu"}),
+]
+
+
+def moved(pretrained):
+    return dataclasses.replace(
+        pretrained, params=jax.tree.map(lambda a: np.asarray(a) * 1.1, pretrained.params)
+    )
+
+
+def reopened(kind, folder):
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not report["unexpected_keys"] and not report["mismatched_keys"]
+    assert all("mask_token" in name for name in report["missing_keys"])
+    return model
+
+
+@pytest.mark.parametrize(("family", "task", "options"), CASES, ids=str)
+def test_both_directions(family, task, options, tmp_path):
+    theirs, x = make(family, task, **options), inputs_for(family)
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size="8KB" if options else "1GB")
+    loaded = hub.load(tmp_path / "theirs")
+    agree(ours(loaded, x), outputs_of(theirs, x))
+    hub.save(tmp_path / "ours", loaded := moved(loaded))
+    agree(ours(loaded, x), outputs_of(reopened(type(theirs), tmp_path / "ours"), x))
+
+
+def test_pairs_and_a_checkpoint_for_pretraining(tmp_path):
+    (theirs := make("Bert", "ForPreTraining")).save_pretrained(tmp_path)
+    x = {"ids": IDS, "types": jaxnn.Padded(IDS.values % 2, IDS.lengths)}
+    agree(ours(hub.load(tmp_path), x), outputs_of(theirs, x))
+
+
+def test_a_config_of_version_4_and_tables_that_differ_although_tied(tmp_path):
+    theirs = make(
+        "Llama",
+        "ForCausalLM",
+        rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 9.0},
+    )
+    theirs.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"], config["head_dim"]
+    config |= {
+        "rope_scaling": {"type": "linear", "factor": 2.0},
+        "rope_theta": 9,
+        "tie_word_embeddings": True,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    agree(ours(hub.load(tmp_path), IDS), outputs_of(theirs, IDS))
+
+
+def test_a_causal_model_without_its_prefix_generates_the_same_tokens(tmp_path):
+    (theirs := make("GPT2", "LMHeadModel")).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    bare = {name.removeprefix("transformer."): array for name, array in tensors.items()}
+    save_file(bare | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, tmp_path / "model.safetensors")
+    loaded, prompt = hub.load(tmp_path), [[5, 3, 1]]
+    expected = theirs.generate(torch.tensor(prompt), max_new_tokens=6, do_sample=False)
+    assert (
+        jaxnn.generate(loaded.model, loaded.params, prompt, steps=6).values.tolist()
+        == expected.tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [
+        *((f, "ForMaskedLM") for f in ENCODERS),
+        ("Llama", "ForCausalLM"),
+        ("Dinov2", "Model"),
+        ("ResNet", "ForImageClassification"),
+        ("Bert", "ForTokenClassification"),
+    ],
+)
+def test_a_fresh_classifier_goes_back_with_its_labels(family, task, tmp_path):
+    make(family, task).save_pretrained(tmp_path)
+    loaded = dataclasses.replace(hub.load(tmp_path, classes=4, key=KEY), labels=list("abcd"))
+    hub.save(tmp_path, loaded)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    theirs = reopened(getattr(transformers, config.architectures[0]), tmp_path)
+    assert config.id2label == dict(enumerate("abcd"))
+    agree(ours(loaded, inputs_for(family)), outputs_of(theirs, inputs_for(family)))
+
+
+def picture(width, height):
+    return Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(height, width, 3), dtype="u1")
+    )
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_timm(name, tmp_path):
+    theirs = perturbed(timm.create_model(name, num_classes=3))
+    timm.models._hub.save_for_hf(theirs, tmp_path / "theirs", safe_serialization=True)
+    loaded, images = hub.load(tmp_path / "theirs"), [picture(301, 240), picture(90, 131)]
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
+    x = torch.stack([transform(image) for image in images])
+    agree(loaded.prepare(images), x.movedim(1, -1).numpy())
+    x = x[..., :40, :40]
+    agree(ours(loaded, x.movedim(1, -1).numpy()), theirs(x).detach().numpy())
+    hub.save(tmp_path / "ours", loaded := hub.load(tmp_path / "theirs", classes=5, key=KEY))
+    theirs = timm.create_model(f"local-dir:{tmp_path / 'ours'}", pretrained=True).eval()
+    agree(ours(loaded, x.movedim(1, -1).numpy()), theirs(x).detach().numpy())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("ViT", {"size": {"height": 12, "width": 10}}),
+        ("Bit", {"size": {"shortest_edge": 17}, "crop_size": {"height": 12, "width": 12}}),
+        ("ConvNext", {"size": {"shortest_edge": 12}, "do_normalize": False}),
+        ("ConvNext", {}),
+    ],
+)
+def test_prepare(kind, options, tmp_path):
+    make("ViT", "Model").save_pretrained(tmp_path)
+    (processor := getattr(transformers, f"{kind}ImageProcessorPil")(**options)).save_pretrained(
+        tmp_path
+    )
+    images = [picture(41, 30), picture(9, 23)]
+    expected = processor(images, return_tensors="np")["pixel_values"]
+    agree(hub.load(tmp_path).prepare(images), np.moveaxis(expected, 1, -1))
+
+
+@pytest.mark.parametrize("modes", ["mean", "cls", "lasttoken", ("max", "mean")])
+def test_sentence_transformers(modes, tmp_path):
+    make("Bert", "Model").save_pretrained(tmp_path / "bert")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(
+        tmp_path / "bert"
+    )
+    pool = modules.Pooling(16, pooling_mode=modes)
+    dense = modules.Dense(16 * (1 if isinstance(modes, str) else 2), 5)
+    body = modules.Transformer(str(tmp_path / "bert"), max_seq_length=6)
+    theirs = SentenceTransformer(modules=[body, pool, dense, modules.Normalize()], device="cpu")
+    theirs.save(str(tmp_path / "theirs"), create_model_card=False)
+    loaded, texts = hub.load(tmp_path / "theirs"), ["a b", "C d e f a b", "f"]
+    x = loaded.encode(texts, truncate=True)
+    agree(ours(loaded, x), theirs.encode(texts))
+    hub.save(tmp_path / "ours", loaded := moved(loaded))
+    agree(ours(loaded, x), SentenceTransformer(str(tmp_path / "ours"), device="cpu").encode(texts))

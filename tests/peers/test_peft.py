@@ -1,0 +1,112 @@
+import dataclasses
+
+import jax
+import numpy as np
+import peft
+import pytest
+
+from jaxnn import hub, parts
+from tests.peers.published import agree, inputs_for, make, ours, outputs_of, perturbed
+from tests.support import KEY
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def adapt(family, task, folder, **options):
+    (base := make(family, task)).save_pretrained(folder / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=5, **options))
+    for array in model.parameters():
+        if array.requires_grad:
+            array.data += 0.2 * array.new_empty(array.shape).normal_()
+    model.eval().save_pretrained(folder / "adapter")
+    return model
+
+
+def opened_by_peft(kind, folder, adapter, **options):
+    return peft.PeftModel.from_pretrained(kind.from_pretrained(folder, **options), adapter).eval()
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "options"),
+    [
+        ("GPT2", "LMHeadModel", {"target_modules": ["c_attn", "c_proj"]}),
+        ("Llama", "ForCausalLM", {"target_modules": "all-linear", "use_rslora": True}),
+        ("Qwen3", "ForCausalLM", {"target_modules": ["q_proj"], "layers_to_transform": [1]}),
+        (
+            "Llama",
+            "ForCausalLM",
+            {"target_modules": ["q_proj", "up_proj"], "rank_pattern": {"1.self_attn.q_proj": 3}}
+            | {"alpha_pattern": {"0.mlp.up_proj": 1}},
+        ),
+        ("Bert", "ForSequenceClassification", {"task_type": "SEQ_CLS"}),
+        ("Roberta", "ForSequenceClassification", {"task_type": "SEQ_CLS"}),
+        (
+            "DistilBert",
+            "ForSequenceClassification",
+            {"task_type": "SEQ_CLS", "target_modules": ["q_lin"]},
+        ),
+        (
+            "ViT",
+            "ForImageClassification",
+            {"target_modules": ["q_proj", "fc1"], "modules_to_save": ["classifier"]},
+        ),
+        ("Dinov2", "Model", {"target_modules": ["v_proj", "o_proj", "fc2"]}),
+    ],
+    ids=str,
+)
+def test_an_adapter_of_pefts_is_read_and_written_back(family, task, options, tmp_path):
+    theirs, x = adapt(family, task, tmp_path, **options), inputs_for(family)
+    loaded = hub.load_adapter(hub.load(tmp_path / "base"), tmp_path / "adapter")
+    agree(ours(loaded, x), outputs_of(theirs, x))
+    hub.save_adapter(tmp_path / "ours", loaded)
+    again = opened_by_peft(type(theirs.base_model.model), tmp_path / "base", tmp_path / "ours")
+    agree(ours(loaded, x), outputs_of(again, x))
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "where"),
+    [
+        ("GPT2", "LMHeadModel", ["query", "value", "up"]),
+        ("Llama", "ForCausalLM", "blocks"),
+        ("DistilBert", "ForSequenceClassification", "key"),
+        ("ViT", "ForImageClassification", "attention"),
+    ],
+)
+def test_peft_opens_an_adapter_made_here_and_transformers_the_merged_model(
+    family, task, where, tmp_path
+):
+    (base := perturbed(make(family, task))).save_pretrained(tmp_path / "base")
+    loaded, x = hub.load(tmp_path / "base"), inputs_for(family)
+    keep = "head" if "Classification" in task else ()
+    model, params = parts.add_lora(
+        loaded.model, loaded.params, where, key=KEY, rank=2, alpha=3, keep=keep
+    )
+    trained, rng = parts.mask(model, ["lora_b", *[keep] * bool(keep)]), np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda a, on: a + np.float32(on * rng.normal(0, 0.2, a.shape)), params, trained
+    )
+    loaded = dataclasses.replace(loaded, model=model, params=params)
+    hub.save_adapter(tmp_path / "adapter", loaded)
+    agree(
+        ours(loaded, x),
+        outputs_of(opened_by_peft(type(base), tmp_path / "base", tmp_path / "adapter"), x),
+    )
+    hub.save(tmp_path / "merged", loaded)
+    agree(ours(loaded, x), outputs_of(type(base).from_pretrained(tmp_path / "merged"), x))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"lora_bias": True}, "lora_bias"),
+        ({"bias": "all"}, "bias"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"target_modules": ["embed_tokens"]}, "lora_embedding"),
+        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
+    ],
+)
+def test_what_is_not_built_is_refused_by_name(options, message, tmp_path):
+    adapt("Llama", "ForCausalLM", tmp_path, **options)
+    with pytest.raises(ValueError, match=message):
+        hub.load_adapter(hub.load(tmp_path / "base"), tmp_path / "adapter")
