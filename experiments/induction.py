@@ -7,41 +7,51 @@ import optax
 import jaxnn
 from jaxnn import parts
 
-random, key, LENGTH = np.random.default_rng(0), jax.random.key(0), 32
+random, key = np.random.default_rng(0), jax.random.key(0)
 
 
 def repeated(rows):
-    """Distinct random tokens that repeat with a random period, so position alone is no guide."""
-    periods = random.integers(3, 21, (rows, 1))
-    tokens = random.permuted(np.tile(np.arange(32), (rows, 1)), axis=1)
-    text = np.take_along_axis(tokens, np.arange(LENGTH + 1) % periods, axis=1)
-    return text[:, :-1], text[:, 1:], periods
+    """12 random tokens, and then four runs of 4 that repeat them from random places."""
+    tokens = random.permuted(np.tile(np.arange(24), (rows, 1)), axis=1)[:, :12]
+    places = (random.integers(9, size=(rows, 4, 1)) + np.arange(4)).reshape(rows, 16)
+    text = np.hstack([tokens, np.take_along_axis(tokens, places, axis=1)])
+    return text[:, :-1], text[:, 1:]
 
 
-model, (x, y, periods) = jaxnn.transformer(32, 48, 2, 2, tie_embeddings=False), repeated(80_000)
-options = {"key": key, "optimizer": optax.adam(0.002), "epochs": 1, "batch_size": 32}
-params = jaxnn.fit(
-    model, model.init(key), x, y, weights=np.arange(LENGTH) >= periods, **options
-).params
+steps = np.arange(27)
+is_repeat = (steps >= 12) & (steps % 4 < 3)  # Where the next token follows from the text so far.
+model, (x, y) = jaxnn.transformer(24, 48, 2, 2, tie_embeddings=False), repeated(64_000)
+options = {"key": key, "optimizer": optax.adam(0.003), "epochs": 1, "batch_size": 32}
+weights = np.broadcast_to(is_repeat, y.shape)
+params = jaxnn.fit(model, model.init(key), x, y, weights=weights, **options).params
 
-x, y, periods = repeated(500)
-steps, is_repeat = np.arange(LENGTH), np.arange(LENGTH) >= periods
-# An induction head looks at the tokens that followed the earlier copies of the current one.
-follows_copy = (np.roll(x, 1, axis=1)[:, None] == x[:, :, None]) & (steps > 0)
+x, y = repeated(500)
 (weights,) = parts.capture(model, params, x, "weights")[1].values()
-scores = np.einsum("lbhqk,bqk,bq->lh", weights, follows_copy, is_repeat) / is_repeat.sum()
+
+
+def score(offset):
+    """Each head's weight on the steps that come `offset` after a copy of the current token."""
+    follows_copy = np.roll(x, offset, axis=1)[:, None] == x[:, :, None]
+    return np.einsum("lbhqk,bqk->lhbq", weights, follows_copy)[..., is_repeat].mean(axis=(2, 3))
+
+
+# The textbook head looks 1 step after the copy. If the first block brings the tokens that it needs
+# to a later step, it can look there just as well.
+scores = np.array([score(offset) for offset in range(1, 7)])
 
 
 def loss(patch):
     logits, _ = parts.capture(model, params, x, [], patch=patch)
-    return jaxnn.softmax_cross_entropy(logits, y)[is_repeat].mean()
+    return jaxnn.softmax_cross_entropy(logits, y)[:, is_repeat].mean()
 
 
-print(f"loss on repeats: {loss({}):.3f}")
-for (block, head), score in np.ndenumerate(scores):
+def without(chosen):
+    """A patch that silences the heads that are true in an array of shape (blocks, heads)."""
+    return {"weights": lambda weights, index: weights * ~chosen[index][None, :, None, None]}
 
-    def silence(weights, index, block=block, head=head):
-        return weights.at[:, head].set(0) if index == block else weights
 
-    without = loss({"weights": silence})
-    print(f"block {block}, head {head}: induction score {score:.2f}, loss without it {without:.3f}")
+found = scores.max(axis=0) > 0.5
+for block, head in np.ndindex(found.shape):
+    own = scores[:, block, head]
+    print(f"block {block}, head {head}: score {own.max():.2f} at offset {own.argmax() + 1}")
+print(f"loss on repeats {loss({}):.3f}, and {loss(without(found)):.3f} without the induction heads")

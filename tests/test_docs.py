@@ -1,5 +1,6 @@
 """Runs each page's examples in order. A comment after `print` is the output it must give."""
 
+import os
 import re
 import shlex
 
@@ -23,6 +24,8 @@ def examples(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
 @pytest.mark.slow
 def test_examples(page, tmp_path, monkeypatch, capsys):
+    if page.name == "hub.md" and not os.environ.get("JAXNN_TEST_DOWNLOADS"):
+        pytest.skip("It downloads models. Set JAXNN_TEST_DOWNLOADS=1.")
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "__main__"}
     for language, text in examples(page):

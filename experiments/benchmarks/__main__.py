@@ -17,6 +17,7 @@ from experiments.benchmarks import (
     layers,
     losses,
     memory,
+    published,
     scaling,
     tables,
     training,
@@ -34,6 +35,7 @@ SECTIONS = {
     "scaling": scaling.costs,
     "user_code": user_code.costs,
     "training_memory": memory.training,
+    "published": published.loading,
     "cold": cold.starts,
     "tables": tables.speed,
 }

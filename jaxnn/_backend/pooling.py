@@ -29,19 +29,21 @@ def _reduce(
 def _plain(
     combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[Axis]
 ) -> Array:
-    window, strides = (
-        (1, *sizes, 1) for sizes in zip(*((a.span, a.stride) for a in axes), strict=True)
-    )
-    padding = [(0, 0), *((axis.before, axis.after) for axis in axes), (0, 0)]
-    return jax.lax.reduce_window(x, np.asarray(fill, x.dtype), combine, window, strides, padding)
+    """By gathers, which converters to ONNX take with a symbolic batch, unlike slices."""
+    x = framed(x, axes, fill)
+    for along, axis in enumerate(axes, 1):
+        starts = np.arange(0, x.shape[along] - axis.span + 1, axis.stride)
+        places = (jnp.take(x, starts + i, axis=along) for i in range(axis.span))
+        x = functools.reduce(combine, places)
+    return x
 
 
 def totals(x: Array, axes: Sequence[Axis]) -> Array:
-    return _plain(jax.lax.add, 0, x, axes) if tuning.is_plain() else _reduce(jnp.add, 0, x, axes)
+    return _plain(jnp.add, 0, x, axes) if tuning.is_plain() else _reduce(jnp.add, 0, x, axes)
 
 
 def maxima(x: Array, axes: Sequence[Axis]) -> Array:
-    return _plain(jax.lax.max, -np.inf, x, axes) if tuning.is_plain() else largest(x, axes)
+    return _plain(jnp.maximum, -np.inf, x, axes) if tuning.is_plain() else largest(x, axes)
 
 
 _first_largest = functools.partial(

@@ -124,7 +124,7 @@ def poison(value: Array, bad: Array) -> Array:
     # The product makes the gradient NaN too. The sum keeps XLA from losing the NaN when `value` is
     # a converted boolean. Ending in a select keeps a loss in one fused loop on CPU, apart from the
     # sum over rows, which nearly doubles the speed of `evaluate` on 2-64-3.
-    nan = jnp.where(bad, jnp.nan, 0).astype(value.dtype)
+    nan = jnp.where(bad, jnp.nan, 0.0).astype(value.dtype)
     return jnp.where(bad, (value + nan) * nan, value)
 
 

@@ -256,7 +256,7 @@ class Attention(SequenceLayer, _built_in=True):
         k, v = self._heads("key", *arguments), self._heads("value", *arguments)
         # A weight of 0 would not hide a NaN value. A NaN key reaches only the queries that see it.
         bad = jax.lax.stop_gradient(v * 0).sum(axis=-1, keepdims=True)
-        return k + bad.astype(k.dtype), jnp.where(bad == 0, v, 0)
+        return k + bad.astype(k.dtype), jnp.where(bad == 0, v, 0.0)
 
     def _scores(self, params: Params, q: Array, k: Array, queries: Array, keys: Array) -> Array:
         """For `q` of shape `(batch, kv heads, group, time, features)`, and `k` without the group."""
@@ -293,7 +293,7 @@ class Attention(SequenceLayer, _built_in=True):
         top = jnp.maximum(jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True), lowest)
         weights = jnp.exp(scores - top)
         total = weights.sum(axis=-1, keepdims=True)
-        total = jnp.where(total == 0, 1, total)
+        total = jnp.where(total == 0, 1.0, total)
         if _weights_are_watched(context):
             whole = dataclasses.replace(context, real_steps=None, _frame=None)
             weights, total = (
@@ -323,7 +323,7 @@ class Attention(SequenceLayer, _built_in=True):
         if inputs.is_cross or inputs.mask is not None:
             # Not even the output's bias is left where there was nothing to see.
             visible = self._visible(_steps(0, y), _steps(0, inputs.memory), inputs)
-            y = y if visible is None else jnp.where(visible.any(axis=(1, 3))[..., None], y, 0)
+            y = y if visible is None else jnp.where(visible.any(axis=(1, 3))[..., None], y, 0.0)
         return context.unpadded(y if lengths is None else padded.marked_clean(Padded(y, lengths)))
 
     def advance(

@@ -100,8 +100,8 @@ def test_16_bit_params_warn():
 @pytest.mark.slow
 def test_rebuilt_optimizers_are_not_kept_for_good():
     watched = []
-    for _ in range(14):
-        optimizer = optax.sgd(0.1)
+    for i in range(14):
+        optimizer = optax.sgd(0.1 + i / 100)
         watched.append(weakref.ref(optimizer.update))
         jaxnn.fit(
             Sequential([]),

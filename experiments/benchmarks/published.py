@@ -1,0 +1,65 @@
+"""What it costs to load a published model. It downloads two."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import jax
+
+from experiments.benchmarks import common
+from experiments.benchmarks.common import header, row
+from jaxnn import hub
+
+NAMES = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_OURS = "from jaxnn import hub; hub.load({!r}, dtype={!r})"
+_THEIRS = """
+import transformers as t
+t.AutoModelForCausalLM.from_pretrained({0!r}, dtype={1!r}), t.AutoTokenizer.from_pretrained({0!r})
+"""
+
+
+def growth(folder: str, dtype: str) -> float:
+    """In multiples of the params, with the tokenizer."""
+    jax.numpy.zeros(1).block_until_ready()
+    before = common.reset_peak()
+    params = jax.block_until_ready(hub.load(folder, dtype=dtype).params)
+    return (common.peak_megabytes() - before) * 1e6 / sum(a.nbytes for a in jax.tree.leaves(params))
+
+
+def largest_share(folder: str) -> float:
+    mesh = jax.make_mesh((8,), ("devices",), devices=jax.devices("cpu"))
+    leaves = jax.tree.leaves(hub.load(folder, mesh=mesh).params)
+    return sum(a.addressable_shards[0].data.nbytes for a in leaves) / sum(a.nbytes for a in leaves)
+
+
+def _process_seconds(code: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def loading() -> None:
+    from huggingface_hub import hf_hub_download
+
+    header(
+        "Model",
+        "Type",
+        "Peak over the params",
+        "Process s",
+        "transformers s",
+        "On each of 8 devices",
+    )
+    for name in NAMES:
+        hub.load(name)
+        folder = os.path.dirname(hf_hub_download(name, "config.json"))
+        code = f"import jax; jax.config.update('jax_num_cpu_devices', 8); import {__name__} as m"
+        share = float(common.python("-c", f"{code}; print(m.largest_share({folder!r}))"))
+        for dtype in ("float32", "bfloat16"):
+            code = f"from {__name__} import growth; print(growth({folder!r}, {dtype!r}))"
+            peak = json.loads(common.python("-c", code))
+            seconds = [f"{_process_seconds(_OURS.format(folder, dtype)):.1f}", "-"]
+            if common.optional("transformers"):
+                seconds[1] = f"{_process_seconds(_THEIRS.format(folder, dtype)):.1f}"
+            row(name.split("/")[1], dtype, f"{peak:.2f}", *seconds, f"1/{1 / share:.2f}")
