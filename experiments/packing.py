@@ -1,4 +1,4 @@
-"""Documents packed into rows with a mask give the loss of the same documents, each in its own row."""
+"""Documents packed into rows with a mask give the loss of the same documents in a row each."""
 
 import jax
 import numpy as np

@@ -159,7 +159,7 @@ def matrices(model: Layer) -> PyTree:
     require_layer("model", model)
     leaves, structure = jax.tree.flatten(outline := params_outline(model))
     pairs = zip(leaves, owners(model, outline), strict=True)
-    return structure.unflatten(leaf.ndim - place.stacked >= 2 for leaf, place in pairs)
+    return jax.tree.unflatten(structure, [leaf.ndim - place.stacked >= 2 for leaf, place in pairs])
 
 
 def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer, Params, State]:
@@ -192,7 +192,7 @@ def _unrolled(
         return [f"{prefix}{i}/{path.removeprefix(prefix)}" for i in range(repeat.times)]
 
     def unstacked(tree: PyTree, outline: PyTree) -> PyTree:
-        arrays = {}
+        arrays: dict[str, Array] = {}
         for path, array in by_path(tree).items():
             copies = (
                 jnp.unstack(jnp.asarray(array), axis=axis) if path.startswith(prefix) else [array]
@@ -223,8 +223,9 @@ def capture(
     state: State = None,
     key: Array | None = None,
 ) -> tuple[Inputs, dict[str, Inputs]]:
-    """`model.apply`, with the outputs of the selected parts. It works under `jit`, `grad` and `vmap`.
+    """`model.apply`, with the outputs of the selected parts.
 
+    It works under `jit`, `grad` and `vmap`.
     Within a `Repeat` or an `Ensemble`, a value has a leading axis of the copies. A part that runs
     twice gives a list. An `Attention`'s path followed by `/weights` gives its weights, of shape
     `(batch, heads, queries, keys)`.

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import numpy as np
@@ -29,7 +30,7 @@ class Layout:
         meshes = {sharding.mesh for sharding in map(_split_sharding, leaves) if sharding}
         if len(meshes) != 1:
             return None
-        (found,) = meshes
+        found = cast(Mesh, meshes.pop())
         if mesh is not None and not (isinstance(mesh, Mesh) and _has_same_devices(mesh, found)):
             return None
         specs = [

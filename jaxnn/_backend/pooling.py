@@ -29,11 +29,19 @@ def _reduce(
 def _plain(
     combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[Axis]
 ) -> Array:
-    """By gathers, which converters to ONNX take with a symbolic batch, unlike slices."""
-    x = framed(x, axes, fill)
+    """With no padding or slices, which converters to ONNX cannot take with a symbolic batch."""
     for along, axis in enumerate(axes, 1):
-        starts = np.arange(0, x.shape[along] - axis.span + 1, axis.stride)
-        places = (jnp.take(x, starts + i, axis=along) for i in range(axis.span))
+        size = x.shape[along]
+        starts = np.arange(-axis.before, size + axis.after - axis.span + 1, axis.stride)
+        places = []
+        for steps in starts + np.arange(axis.span)[:, None]:
+            exists = np.expand_dims(
+                (steps >= 0) & (steps < size), [i for i in range(x.ndim) if i != along]
+            )
+            taken = jnp.take(x, steps.clip(0, size - 1), axis=along)
+            places.append(
+                taken if exists.all() else jnp.where(exists, taken, np.asarray(fill, x.dtype))
+            )
         x = functools.reduce(combine, places)
     return x
 

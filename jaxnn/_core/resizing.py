@@ -55,9 +55,12 @@ def variants(tree: PyTree) -> Iterator[PyTree]:
     ]
 
     def variant(lengths: dict[int, int]) -> PyTree:
-        return structure.unflatten(
-            with_length(entry, lengths[i]) if i in lengths else entry
-            for i, entry in enumerate(entries)
+        return jax.tree.unflatten(
+            structure,
+            [
+                with_length(entry, lengths[i]) if i in lengths else entry
+                for i, entry in enumerate(entries)
+            ],
         )
 
     times = sorted(set(sequences.values()))
@@ -70,16 +73,22 @@ def variants(tree: PyTree) -> Iterator[PyTree]:
         for subset in subsets(per_step):
             yield variant(together | {i: new_time[entries[i].shape[1]] for i in subset})
         if per_step:  # Such as scores for each pair of steps.
-            yield structure.unflatten(
-                with_length(e, together[i]) if i in together else _every_axis(e, new_time)
-                for i, e in enumerate(entries)
+            yield jax.tree.unflatten(
+                structure,
+                [
+                    with_length(e, together[i]) if i in together else _every_axis(e, new_time)
+                    for i, e in enumerate(entries)
+                ],
             )
         if len(entries) > 1:
-            yield structure.unflatten(
-                Padded(_every_axis(e.values, new_time), e.lengths)
-                if i in together
-                else _every_axis(e, new_time)
-                for i, e in enumerate(entries)
+            yield jax.tree.unflatten(
+                structure,
+                [
+                    Padded(_every_axis(e.values, new_time), e.lengths)
+                    if i in together
+                    else _every_axis(e, new_time)
+                    for i, e in enumerate(entries)
+                ],
             )
 
 

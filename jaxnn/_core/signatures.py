@@ -7,12 +7,11 @@ of what they compute.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable
 
 from jaxnn._core.types import Unchecked
 
 
-def by_code(value: Unchecked) -> Hashable:
+def by_code(value: Unchecked) -> Unchecked:
     """`value`, with the code of each function in that function's place."""
     if inspect.isfunction(value):
         return value.__code__
@@ -27,7 +26,7 @@ def by_code(value: Unchecked) -> Hashable:
     return _if_plain(value)
 
 
-def _if_plain(value: Unchecked) -> Hashable:
+def _if_plain(value: Unchecked) -> Unchecked:
     try:
         hash(value)
     except TypeError:
@@ -48,7 +47,7 @@ class _Identity:
         return id(self.value)
 
 
-def as_it_is(value: Unchecked) -> Hashable:
+def as_it_is(value: Unchecked) -> Unchecked:
     """Equal only for the same functions, even inside something that is compared `by_code`."""
     return frozenset(
         [tuple(map(as_it_is, value)) if isinstance(value, tuple) else _if_plain(value)]

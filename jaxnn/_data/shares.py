@@ -12,7 +12,7 @@ from jaxnn._data.rows import Rows, as_rows
 
 
 def in_step(batches: Iterator[Rows], mesh: Mesh | None) -> Iterator[Rows]:
-    """The same batches. An error, an early end or another shape in one process is an error in all."""
+    """The same batches. An error, early end or other shape in one process is an error in all."""
     if not devices.spans_processes(mesh):
         yield from batches
         return

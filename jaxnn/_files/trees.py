@@ -88,9 +88,12 @@ def _entry(record: TreeRecord, key: str) -> TreeRecord:
 def _shaped_like(like: PyTree, name: str, tensors: dict[str, Leaf], record: TreeRecord) -> PyTree:
     if like is not None and not jax.tree_util.all_leaves([like]):
         pairs, structure = _children(like)
-        return structure.unflatten(
-            shaped_like(child, _within(name, key), tensors, _entry(record, key))
-            for key, child in pairs
+        return jax.tree.unflatten(
+            structure,
+            [
+                shaped_like(child, _within(name, key), tensors, _entry(record, key))
+                for key, child in pairs
+            ],
         )
     if like is None or callable(like):
         return like

@@ -1,4 +1,4 @@
-"""`advance`: a model on further steps of a sequence, and the trial of code that may not allow it."""
+"""`advance`: a model on further steps of a sequence, and a trial of the user's code for that."""
 
 import contextlib
 import functools
@@ -69,7 +69,8 @@ def advance(
     >>> layer, x = GRU(3, 8), np.ones((5, 4, 3))
     >>> params = layer.init(jax.random.key(0))
     >>> _, carry = advance(layer, params, x[:, :3])
-    >>> np.allclose(advance(layer, params, x[:, 3:], carry)[0], layer.apply(params, x)[:, 3:], atol=1e-6)
+    >>> rest, _ = advance(layer, params, x[:, 3:], carry)
+    >>> np.allclose(rest, layer.apply(params, x)[:, 3:], atol=1e-6)
     True
     """
     layer, x = as_layer(model), as_inputs("x", x)
@@ -85,8 +86,9 @@ def advance(
     if difference := pieces_differ(layer, params, state, x):
         raise NotCausal(
             f"the model gives {difference[0]:.4g} for a whole sequence where its pieces give "
-            f"{difference[1]:.4g}, so code of your own mixes steps or counts them. Override advance "
-            "in that layer, read run.position, and leave out steps where real_steps is false."
+            f"{difference[1]:.4g}, so code of your own mixes steps or counts them. "
+            "Override advance in that layer, read run.position, and leave out steps where "
+            "real_steps is false."
         )
     return y, new_carry
 
@@ -203,7 +205,7 @@ def trial(
 
     def whole(params: Params, entries: list[Inputs]) -> Inputs:
         return padded.plain(
-            run_model(model, params, state, structure.unflatten(entries), context)[0]
+            run_model(model, params, state, jax.tree.unflatten(structure, entries), context)[0]
         )
 
     with_steps = [i for i, entry in enumerate(entries) if padded.plain(entry).ndim > 1]
@@ -237,7 +239,7 @@ def trial(
                 _steps_of(e, steps, lengths) if i in streamed else e for i, e in enumerate(entries)
             ]
             y, carry = advance_model(
-                model, params, state, carry, structure.unflatten(piece), context
+                model, params, state, carry, jax.tree.unflatten(structure, piece), context
             )
             outputs.append(y)
         pieces = jax.tree.map(lambda a, b: jnp.concatenate([a[:, :2], b], axis=1), *outputs)
@@ -249,7 +251,8 @@ def trial(
     made_up = list(map(_made_up, tried))
     if not (ready := trials.compiled(both, params, made_up)):
         return None
-    return trials.largest_difference(*ready[0](params, made_up), ready[1])
+    expected, found = ready[0](params, made_up)
+    return trials.largest_difference(expected, found, ready[1])
 
 
 def _steps_of(entry: Inputs, steps: np.ndarray, lengths: np.ndarray | None) -> Inputs:

@@ -45,8 +45,9 @@ def generate(
     """Continues each prompt, one token at a time. It compiles once for a shape.
 
     It is built on `advance`, so a token takes the same time however many came before, attention
-    aside. Where code of your own neither overrides `advance` nor is declared stepwise, one full pass
-    checks the steps. If they differ, or a layer is not causal, it warns and recomputes each prefix.
+    aside. Where code of your own neither overrides `advance` nor is declared stepwise, one full
+    pass checks the steps. If they differ, or a layer is not causal, it warns and recomputes each
+    prefix.
 
     Args:
         model: From ids of shape `(batch, time)` to logits of shape `(batch, time, vocabulary)`.

@@ -111,10 +111,10 @@ class Subject:
         ):
             return True
         # All arrays are judged together, since one that is zero but for rounding has no scale.
-        first, second = (
+        found, expected = (
             np.concatenate([np.zeros(0), *map(np.ravel, side)]) for side in (first, second)
         )
-        return trials.largest_difference(second, first, tolerance) is not None
+        return trials.largest_difference(expected, found, tolerance) is not None
 
 
 @jax.jit

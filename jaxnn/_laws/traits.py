@@ -37,7 +37,7 @@ def _stacked_axes_are_there(subject: Subject) -> Iterator[str]:
         for name, part in parts_of(layer).items():
             outer = params_outline(layer) if name is None else params_outline(layer)[name]
             inner = params_outline(part)
-            if jax.tree.structure(outer) != jax.tree.structure(inner):
+            if jax.tree.flatten(outer)[1:] != jax.tree.flatten(inner)[1:]:
                 continue  # It has put arrays of its own beside the part's.
             for array, single in zip(*map(jax.tree.leaves, (outer, inner)), strict=True):
                 if array.ndim != single.ndim + axes:
@@ -80,7 +80,7 @@ def _steps_are_alone(subject: Subject) -> Iterator[str]:
         yield "stepwise=True, but its outputs do not have the steps of its inputs."
         return
 
-    def like_x(values: np.ndarray, start: int = 0) -> Inputs:
+    def like_x(values: Inputs, start: int = 0) -> Inputs:
         return Padded(values, (x.lengths - start).clip(0)) if padded.is_padded(x) else values
 
     for kept in (np.arange(array.shape[1]) % 2 == parity for parity in (0, 1)):

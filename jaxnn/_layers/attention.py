@@ -222,7 +222,7 @@ class Attention(SequenceLayer, _built_in=True):
         """
         return scores
 
-    def _part(self, name: str, params: Params, x: Array, lengths: Leaf, context: Context) -> Array:
+    def _part(self, name: str, params: Params, x: Inputs, lengths: Leaf, context: Context) -> Array:
         # `x` has zeros in its padding, and a frame would only look for steps that are known here.
         x = x if lengths is None else padded.marked_clean(Padded(x, lengths))
         inner = dataclasses.replace(context, real_steps=None, mask=None, _frame=None)
@@ -259,7 +259,7 @@ class Attention(SequenceLayer, _built_in=True):
         return k + bad.astype(k.dtype), jnp.where(bad == 0, v, 0.0)
 
     def _scores(self, params: Params, q: Array, k: Array, queries: Array, keys: Array) -> Array:
-        """For `q` of shape `(batch, kv heads, group, time, features)`, and `k` without the group."""
+        """`q` has shape `(batch, kv heads, group, time, features)`, and `k` has no group."""
         q, k = (array.astype(common_float(q, k)) for array in (q, k))
         scores = jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=wide_float(q))
         scores = jax.lax.collapse(scores, 1, 3)
@@ -311,9 +311,8 @@ class Attention(SequenceLayer, _built_in=True):
         y = jnp.einsum(
             "bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=total.dtype
         )
-        return (y / total).astype(
-            v.dtype
-        )  # Dividing last is cheaper: there are fewer features than keys.
+        # Dividing last is cheaper: there are fewer features than keys.
+        return (y / total).astype(v.dtype)
 
     def _output(self, params: Params, y: Array, inputs: "_Inputs", context: Context) -> Inputs:
         """For `y` whose last two axes are time and features."""

@@ -215,7 +215,9 @@ def _with_input_steps(call: Call, name: Name) -> Call:
     lost = frozenset(i for i, entry in enumerate(entries) if isinstance(entry, Lost))
     if lost and minds and not is_dict:
         raise frame.steps.unknown_steps(entries[0])
-    x = structure.unflatten(passed[i] if i in lost else entry for i, entry in enumerate(entries))
+    x = jax.tree.unflatten(
+        structure, [passed[i] if i in lost else entry for i, entry in enumerate(entries)]
+    )
     if not is_dict:
         return call._replace(x=padded.cleaned(x))
     implied = frozenset(
@@ -223,9 +225,12 @@ def _with_input_steps(call: Call, name: Name) -> Call:
         for i, entry in enumerate(entries)
         if padded.is_padded(entry) and not padded.is_padded(passed[i])
     )
-    x = structure.unflatten(
-        entry if i in implied else padded.cleaned(entry)
-        for i, entry in enumerate(padded.entries(x))
+    x = jax.tree.unflatten(
+        structure,
+        [
+            entry if i in implied else padded.cleaned(entry)
+            for i, entry in enumerate(padded.entries(x))
+        ],
     )
     return call._replace(x=x, implied=implied, lost=lost)
 
@@ -253,7 +258,9 @@ def _enter(call: Call, timeless: frozenset[Site] = frozenset()) -> tuple[Inputs,
         entries, structure = jax.tree.flatten(x, is_leaf=padded.is_padded)
         for i in call.lost:
             steps.remember(Lost(entries[i]))
-        x = structure.unflatten(e.values if i in call.implied else e for i, e in enumerate(entries))
+        x = jax.tree.unflatten(
+            structure, [e.values if i in call.implied else e for i, e in enumerate(entries)]
+        )
     frame = Frame(call, get_opaque_trace_state(), x, steps, real_steps, lengths, mask, context.mask)
     return x, dataclasses.replace(context, mask=mask, real_steps=real_steps, _frame=frame)
 
@@ -302,7 +309,7 @@ def _with_output_steps(y: Inputs, frame: Frame) -> Inputs:
         for entry in steps.attach(("output",), y, find_lost=False):
             if not padded.is_padded(entry):
                 raise padded.no_such_steps(np.shape(jax.tree.leaves(entry)[0]), before.shape)
-    known = steps.recall(y)
+    known: Inputs = steps.recall(y)
     is_same = padded.is_padded(known) and known.lengths is frame.lengths
     return known if is_same else padded.with_steps(y, after, frame.lengths)
 
@@ -315,15 +322,17 @@ def _tracked_outputs(y: Inputs, frame: Frame) -> Inputs:
         if isinstance(entry, Lost) and entry.array.ndim > 2:
             with naming(f"the outputs of {type(frame.layer).__name__}"):
                 raise frame.steps.unknown_steps(entry)
-    return structure.unflatten(e.array if isinstance(e, Lost) else e for e in entries)
+    return jax.tree.unflatten(structure, [e.array if isinstance(e, Lost) else e for e in entries])
 
 
 def _retrace(call: Call, x: Inputs, timeless: frozenset[Site]) -> Retrace | None:
-    mask = call.context.mask
+    mask: Unchecked = call.context.mask
+    if mask is not None:
+        mask = jax.ShapeDtypeStruct(mask.shape[:1], bool)
     context = Context(
         key=structs(call.context.key),
         training=call.context.training,
-        mask=None if mask is None else jax.ShapeDtypeStruct(mask.shape[:1], bool),
+        mask=mask,
         _low=call.context._low,
         _shapes_only=True,
     )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, widen
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State, Unchecked
 from jaxnn._layers.activations import ACTIVATIONS, MIXED_HEADS, Activation, logits_of_mean
 from jaxnn._layers.calls import run_part, tracks_steps
 from jaxnn._layers.context import Context, require_features
@@ -64,6 +64,7 @@ class Sequential(Listed, _built_in=True):
     ['hidden', 'head']
     """
 
+    layers: Unchecked  # A sequence or a dict of layers, which is kept as a tuple.
     _names: tuple[str, ...] | None = added(None)
 
     def __post_init__(self) -> None:

@@ -74,11 +74,9 @@ class Edited(Layer, _built_in=True):
         entry = stacked(jnp.arange(np.prod(copies, dtype=int)).reshape(copies))
         if name is None:
             return entry
-        return (
-            tree | {name: entry}
-            if isinstance(tree, dict)
-            else type(tree)([*tree[:name], entry, *tree[name + 1 :]])
-        )  # type: ignore[operator]
+        if isinstance(name, str) or isinstance(tree, dict):
+            return tree | {name: entry}
+        return type(tree)([*tree[:name], entry, *tree[name + 1 :]])
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         return self.layer.forward(params, state, x, self._consulted(context))

@@ -50,7 +50,7 @@ def _layer_outputs(
 
 
 def summary(model: Layer) -> str:
-    """A printable table of the layers and their paths and parameter counts. It allocates no parameters.
+    """A printable table of the layers, their paths and their sizes. It allocates no parameters.
 
     >>> from jaxnn import mlp
     >>> print(summary(mlp([2, 64, 3])))

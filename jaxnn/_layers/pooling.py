@@ -129,7 +129,7 @@ class _Pool(SequenceLayer, _built_in=True):
     def _after_earlier_steps(
         self, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Array, Array, tuple[Axis, ...], PyTree]:
-        """For `advance`: the earlier and the new steps, which of them exist, the windows, the carry."""
+        """The earlier and the new steps, which of them exist, the windows and the next carry."""
         new, lengths, (time, *others) = _operands(x, self.window, self.stride, self.padding)
         if time.after or not time.keeps_size:
             raise not_causal(self)

@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jaxnn._core import padded, traces
 from jaxnn._core.arrays import is_float, is_narrow, widen
-from jaxnn._core.types import Array, Inputs, Leaf, PyTree
+from jaxnn._core.types import Array, Inputs, Leaf, PyTree, Unchecked
 
 # The derivative of each of these adds up the copies that it makes of a smaller operand.
 _COPYING = frozenset(
@@ -97,7 +97,7 @@ def _apply(equation: traces.Equation, operands: list[Array]) -> Sequence[Array]:
             prevent_cse=options["prevent_cse"],
             policy=options["policy"],
         )(*operands)
-    narrow = equation.outvars[0].aval if name in _COPYING else None
+    narrow: Unchecked = equation.outvars[0].aval if name in _COPYING else None
     copies = is_narrow(narrow) and (
         name == "gather" or any(np.shape(operand) != narrow.shape for operand in operands)
     )

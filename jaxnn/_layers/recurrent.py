@@ -158,7 +158,8 @@ class _Recurrent(SequenceLayer, _built_in=True):
         if looks_hidden and not jax.tree.leaves(self.init_state()):
             raise ValueError(
                 f"{self!r} starts each sequence from zeros, and would ignore the hidden state that "
-                "it got as `state`. That argument is for running statistics. To carry a hidden state, "
+                "it got as `state`. That argument is for running statistics. "
+                "To carry a hidden state, "
                 "use jaxnn.advance."
             )
 

@@ -80,7 +80,7 @@ def pack_windows(y: Array, lengths: Leaf, time: Axis) -> Inputs:
 def after_earlier_steps(
     x: Array, lengths: Leaf, earlier: Array | None, count: int
 ) -> tuple[Array, Array]:
-    """For a causal window: `x` after the `count` steps before it, and the next call's such steps."""
+    """`x` after the `count` steps before it, and the last `count` for the next call."""
     if earlier is None:
         earlier = jnp.zeros_like(x, shape=(x.shape[0], count, *x.shape[2:]))
     both = jnp.concatenate([earlier.astype(x.dtype), x], axis=1)

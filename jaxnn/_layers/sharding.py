@@ -68,7 +68,9 @@ def for_tree(tree: PyTree, stacked: list[int], mesh: Mesh, rules: Rules) -> PyTr
         return result
 
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(map(sharding, names, (leaf.shape for leaf in leaves), stacked))
+    return jax.tree.unflatten(
+        structure, map(sharding, names, (leaf.shape for leaf in leaves), stacked)
+    )
 
 
 def _default(shape: Shape, mesh: Mesh) -> PartitionSpec:

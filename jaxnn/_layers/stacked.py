@@ -33,7 +33,7 @@ class Stacked(Wrapper, _built_in=True):
     def init_state(self) -> State:
         return jax.vmap(self.layer.init_state, axis_size=self._count())()
 
-    def _copy(self, tree: PyTree, i: int) -> PyTree:
+    def _copy(self, tree: tuple[Params, State], i: int) -> tuple[Params, State]:
         return jax.tree.map(lambda array: jax.lax.index_in_dim(array, i, keepdims=False), tree)
 
     def _carries(self, carry: PyTree) -> Sequence[PyTree]:
@@ -85,7 +85,9 @@ class Repeat(Stacked, _built_in=True):
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        def block(arrays: PyTree, carry: PyTree, x: Inputs, key: Array | None) -> PyTree:
+        def block(
+            arrays: tuple[Params, State], carry: PyTree, x: Inputs, key: Array | None
+        ) -> PyTree:
             inner = dataclasses.replace(context, key=key, real_steps=None, _frame=None)
             return advance_part(None, self.layer, *arrays, carry, x, inner)
 
@@ -180,9 +182,8 @@ class Ensemble(Stacked, _built_in=True):
             y, new = advance_part(None, self.layer, *copy, old, x, context.child(i))
             outputs.append(y)
             carries.append(new)
-        return context.unpadded(self._mean(_stack(outputs))), carries if jax.tree.leaves(
-            carries
-        ) else None
+        y = context.unpadded(self._mean(_stack(outputs)))
+        return y, carries if jax.tree.leaves(carries) else None
 
     def _mean(self, members: Inputs) -> Inputs:
         def mean(y: Inputs) -> Inputs:

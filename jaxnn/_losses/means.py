@@ -52,7 +52,7 @@ class LossSums(NamedTuple):
         return sums.ratio(self.total, self.weight, empty=0.0)
 
 
-class _WithOptions(functools.partial):  # type: ignore[type-arg]
+class _WithOptions(functools.partial):
     """A `functools.partial` that is equal by value, so that an equal one compiles nothing."""
 
     def _value(self) -> Hashable:
@@ -106,7 +106,8 @@ def term_weights(
             weights = padded.poison_rows(widen(weights), other.lengths != first.lengths)
     if of_outputs or of_targets:
         weights = sums.only((of_targets or of_outputs)[0].real_steps, weights)
-    if of_outputs and of_targets:  # A label for a step that the outputs lack is a bad label.
+    if of_outputs and of_targets and weights is not None:
+        # A label for a step that the outputs lack is a bad label.
         missing = sums.only(~of_outputs[0].real_steps, weights != 0)
         weights = poison(widen(weights), missing)
     return weights

@@ -54,7 +54,7 @@ class Watcher:
                 self.patches[spot].append(function)
         self.paths = frozenset([*self.kept_spots, *(path for path, _ in self.patches)])
         self.level = get_opaque_trace_state()
-        # For each layer that is running: how often it has run each part, and if that numbers copies.
+        # For each running layer: how often it has run each part, and if that numbers copies.
         self.running: list[tuple[Counter[Path], bool]] = [(Counter(), False)]
         self.index: tuple[int, ...] = ()  # Of the copy that is running, in each stack around it.
         self.values: dict[Path, dict[tuple[int, ...], list[Inputs]]] = defaultdict(dict)
@@ -74,8 +74,8 @@ class Watcher:
         )
         if (is_kept or patches) and get_opaque_trace_state() != self.level:
             raise ValueError(
-                f"{paths.joined(path)} runs under vmap, scan or jit in code of your own, from where "
-                "its outputs cannot be taken. Capture the layer around that."
+                f"{paths.joined(path)} runs under vmap, scan or jit in code of your own, from "
+                "where its outputs cannot be taken. Capture the layer around that."
             )
         for function in patches:
             y = _patched(function, padded.cleaned(y), path, index)

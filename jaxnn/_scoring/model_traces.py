@@ -93,15 +93,18 @@ def outputs_with_lengths(model: Layer, trained: Trained, x: Inputs) -> Inputs:
     """`outputs_like`, with the real lengths wherever they are simply those of an input."""
     outlines, structure = jax.tree.flatten(outputs_like(model, trained, x))
     inputs, sources = jax.tree.leaves(x), _passed_through(model, trained, x)
-    known = structure.unflatten(
-        like if source is None else inputs[source]
-        for source, like in zip(sources, outlines, strict=True)
+    known = jax.tree.unflatten(
+        structure,
+        [
+            like if source is None else inputs[source]
+            for source, like in zip(sources, outlines, strict=True)
+        ],
     )
     return jax.tree.map(
         lambda like, real: (
             padded.Padded(like.values, real.lengths) if padded.is_padded(like) else like
         ),
-        structure.unflatten(outlines),
+        jax.tree.unflatten(structure, outlines),
         known,
         is_leaf=padded.is_padded,
     )

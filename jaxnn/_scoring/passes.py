@@ -60,10 +60,9 @@ class Preparation(NamedTuple):
     @classmethod
     def of(cls, task: Task, trained: Trained, rows: Rows, *, training: bool) -> "Preparation":
         model, mask = task.body, _step_mask(rows)
-        has_steps = mask is not None and mask.ndim > 1
-        steps = (
-            weighted_steps(model, trained, rows.x, mask.shape) if has_steps else WeightedSteps(1)
-        )
+        shape = () if mask is None else mask.shape
+        has_steps = len(shape) > 1
+        steps = weighted_steps(model, trained, rows.x, shape) if has_steps else WeightedSteps(1)
         if rows.weights is None:
             return cls(model, training, steps=steps)
         apart = row_trials.weighted_axes_apart(task, trained, rows)
@@ -119,7 +118,10 @@ class Preparation(NamedTuple):
 
         entries, structure = jax.tree.flatten(x, is_leaf=padded.is_padded)
         donors = padded.entries(self.stand_in.x)
-        return structure.unflatten(
-            mended(entry, donors[i]) if i in self.steps.inputs else entry
-            for i, entry in enumerate(entries)
+        return jax.tree.unflatten(
+            structure,
+            [
+                mended(entry, donors[i]) if i in self.steps.inputs else entry
+                for i, entry in enumerate(entries)
+            ],
         )

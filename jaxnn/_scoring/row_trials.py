@@ -109,7 +109,7 @@ def loss_keeps_rows_apart(task: Task, trained: Trained, rows: Rows, tile: int) -
 
 
 def _first_rows(tree: Inputs, count: int) -> Inputs:
-    def first(array: PyTree) -> np.ndarray:
+    def first(array: PyTree) -> PyTree:
         if isinstance(array, jax.ShapeDtypeStruct):  # What `augment` will make of the data.
             noise = np.random.default_rng(0).normal(size=(count, *array.shape[1:]))
             return (noise if is_float(array) else np.ones_like(noise)).astype(array.dtype)

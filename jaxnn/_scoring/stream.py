@@ -93,7 +93,7 @@ def checked_batches(batches: Iterable[Unchecked], task: Task) -> Iterator[Rows]:
 def tally_batches(
     task: Task, tiling: Tiling, trained: Trained, batches: Iterable[Rows]
 ) -> Total | None:
-    total, first, calls, may_fill, largest = None, None, 0, False, 0
+    total, first, calls, may_fill = None, None, 0, False
     for number, rows in enumerate(batches):
         if not rows.size:
             continue
@@ -105,10 +105,7 @@ def tally_batches(
                 data_checks.check_shapes(task, trained, rows)
                 may_fill = task.loss_is_rowwise and tilings.takes_filler(task.body, trained, rows.x)
             rows = with_common_length(task, trained, rows, first)
-            largest = max(largest, rows.size)
-            size = min(
-                batching.filled_size(rows.size, first.size, largest), batching.piece_rows(rows)
-            )
+            size = min(batching.bucket(rows.size, first.size), batching.piece_rows(rows))
             batch_tiling = tiling if may_fill else _as_it_is(tiling, rows)
             data_checks.check_shapes(task, trained, rows)
             data_checks.check_values(task, trained, rows)

@@ -47,7 +47,7 @@ def _count_and_size(
     if widths and tuning.is_better_whole(widths, rows.size):
         return 1, rows.size
     most = tiling.batch_size or tuned_rows(model, trained, rows.x, cpu) * devices.shares(
-        tiling.layout and tiling.mesh
+        tiling.mesh if tiling.layout else None
     )
     return tuning.even_tiles(rows.size, most, cpu=cpu)
 

@@ -87,5 +87,5 @@ def _outputs_like(
 ) -> Inputs:
     layer, implied = options
     return jax.eval_shape(
-        lambda *arrays: Call(layer, *arrays, implied).run()[0], params, state, x, context
+        lambda p, s, x, c: Call(layer, p, s, x, c, implied).run()[0], params, state, x, context
     )

@@ -78,7 +78,7 @@ def _followed(
             for i, length in zip(subset, lengths, strict=True):
                 changed[i] = resizing.with_length(entries[i], length, axis)
             with contextlib.suppress(Exception):
-                other = _shapes(model, trained, structure.unflatten(changed))
+                other = _shapes(model, trained, jax.tree.unflatten(structure, changed))
                 for before, after in zip(real.outputs, other.outputs, strict=True):
                     if before[: axis + 1] == weighed and after[axis] != before[axis]:
                         return frozenset(subset), other, after[axis]

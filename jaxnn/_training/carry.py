@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
@@ -156,7 +157,7 @@ class Constants(NamedTuple):
 
     frozen_params: Params  # With None at the other leaves. None: the carry holds all the params.
     mean_weight: Array | None  # Of the whole data set's live entries.
-    patience: Array
+    patience: Array | np.int32
     min_delta: Array
     ema_rate: Array  # 1 minus the decay.
     log_ema_decay: Array
@@ -302,7 +303,7 @@ def _from_progress(progress: dict[str, PyTree], name: str, fresh: PyTree) -> PyT
             "afresh, use dataclasses.replace(train_state, progress=None)."
         )
     return jax.tree.map(
-        lambda a, b: a.astype(b.dtype), jax.tree.structure(fresh).unflatten(kept), fresh
+        lambda a, b: a.astype(b.dtype), jax.tree.unflatten(jax.tree.structure(fresh), kept), fresh
     )
 
 

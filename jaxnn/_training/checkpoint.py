@@ -252,13 +252,11 @@ def _restored(start: Carry, tensors: dict[str, Leaf]) -> Carry:
 
     def restored(name: str, like: Array) -> Array:
         bits = key_bits(like)
-        array = np.array(tensors[name], bits.dtype)
-        array = devices.put(array, bits.sharding) if bits.committed else jnp.asarray(array)
-        return (
-            jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
-            if is_key(like)
-            else array
-        )
+        host = np.array(tensors[name], bits.dtype)
+        array = devices.put(host, bits.sharding) if bits.committed else jnp.asarray(host)
+        if is_key(like):
+            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+        return array
 
     return jax.tree.unflatten(structure, map(restored, names, leaves))
 

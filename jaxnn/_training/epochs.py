@@ -59,7 +59,7 @@ def one_step(config: LoopConfig, carry: Carry, constants: Constants, batch: Rows
 
 
 def _divisor(carry: Carry, constants: Constants, losses: LossSums) -> Array:
-    """The live entries times the mean live weight, so that a weight means one thing in any batch."""
+    """The live entries times the mean live weight, so a weight means the same in any batch."""
     dtype = losses.stacked.dtype
     if carry.weights_seen is not None:
         weight, count = carry.weights_seen[0].astype(dtype) + losses.weight_and_count

@@ -136,6 +136,7 @@ class LoaderBlocks:
         self.loader, self.setup, self.options = loader, setup, setup.options
         self.exponent = setup.progress("weight_exponent")  # Set by the first live batch.
         self.largest = 0  # The most rows in a batch so far.
+        self.coming: Iterator[Rows]
         self._begin(0)
         self.first = next(self.coming)
         self.coming = itertools.chain([self.first], self.coming)

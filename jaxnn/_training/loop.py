@@ -50,7 +50,7 @@ class _Call(NamedTuple):
 
 
 def _updates_the_carry(function: Callable[..., PyTree]) -> Callable[..., programs.Compiled]:
-    """Compiles `function(config, carry, constants, ...) -> (carry, more)`, in place if it is large."""
+    """Compiles `function(config, carry, constants, ...) -> (carry, more)`, in place if large."""
 
     @functools.wraps(function)
     def program(config: LoopConfig, carry: Carry, constants: Constants, *rest: PyTree) -> PyTree:
@@ -175,7 +175,7 @@ def _repeat(
     stop: Leaf,
     carry: Carry,
 ) -> Carry:
-    """`fori_loop`. An accelerator waits for the host on each turn, so there a turn is many steps."""
+    """`fori_loop`. An accelerator waits for the host on each turn, so its turns are longer."""
     times = _steps_between_waits(config)
 
     def sharded_step(i: Array, carry: Carry) -> Carry:

@@ -1,6 +1,7 @@
 """What training needs to know of optax's optimizers."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
@@ -105,11 +106,13 @@ def traced(
     """In a sweep, `optimizer(**setting)` makes the optimizer."""
     leaves, structure = jax.tree.flatten(params)
     frozen = frozen_leaves(model, params)
-    free = structure.unflatten(None if i in frozen else leaf for i, leaf in enumerate(leaves))
+    free = jax.tree.unflatten(
+        structure, [None if i in frozen else leaf for i, leaf in enumerate(leaves)]
+    )
     if not all(map(is_float, jax.tree.leaves(free))):
         raise TypeError("params must all be floats to be trained. Keep integers in the state.")
     # A function that makes optimizers may read changing values, so its trace is not kept.
-    return (_traced if setting is None else _traced.__wrapped__)(
+    return (_traced if setting is None else inspect.unwrap(_traced))(
         optimizer, *structs((free, setting))
     )
 
@@ -143,7 +146,8 @@ def skipped(opt_state: PyTree) -> Array | None:
 
 
 def did_skip(old: PyTree, new: PyTree) -> Array:
-    return jnp.bool_(False) if skipped(new) is None else jnp.not_equal(skipped(new), skipped(old))
+    before, after = skipped(old), skipped(new)
+    return jnp.bool_(False) if before is None or after is None else before != after
 
 
 def did_update(opt_state: PyTree) -> Array:

@@ -51,8 +51,8 @@ def fit_result(trainer: Trainer, *, copy: bool = False) -> FitResult:
     carry = trainer.whole_carry(copy=copy)
     params, state, train_state = in_users_layout(trainer.config, outcome(trainer, carry))
     history = joint_history([trainer], 0, trainer.setup.options.epochs)
-    counts = (int(devices.to_host(count)) for count in (carry.best_epoch, carry.epochs_run))
-    return FitResult(params, state, history, *counts, train_state, int(skipped_steps(carry)))
+    best, run = (int(devices.to_host(count)) for count in (carry.best_epoch, carry.epochs_run))
+    return FitResult(params, state, history, best, run, train_state, int(skipped_steps(carry)))
 
 
 def outcome(trainer: Trainer, carry: Carry) -> tuple[Params, State, TrainState]:

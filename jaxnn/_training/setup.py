@@ -1,4 +1,4 @@
-"""Checks the model, data and options of a training call against each other, and configures the loop."""
+"""Checks a training call's model, data and options against each other, and sets up the loop."""
 
 import contextlib
 import dataclasses
@@ -306,7 +306,7 @@ class Setup:
         has_weights = train.weights is not None and train.weights.dtype != bool
         decay, number = options.ema or 0.0, jnp.result_type(float).type
         return Constants(
-            frozen_params=structure.unflatten(only_frozen) if frozen else None,
+            frozen_params=jax.tree.unflatten(structure, only_frozen) if frozen else None,
             mean_weight=self._mean_weight(train)
             if has_weights and config.batch < config.rows
             else None,

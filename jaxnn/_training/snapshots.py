@@ -29,7 +29,7 @@ def saved(tree: PyTree) -> Callable[[], PyTree]:
 
 def _saved(leaves: list[Array], structure: PyTree, file: IO[bytes] | None) -> Callable[[], PyTree]:
     def restore() -> PyTree:
-        return structure.unflatten(restore_leaf() for restore_leaf in restorers)
+        return jax.tree.unflatten(structure, [restore_leaf() for restore_leaf in restorers])
 
     if file is not None:
         weakref.finalize(restore, file.close)

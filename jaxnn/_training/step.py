@@ -79,7 +79,9 @@ def in_form_of(new: PyTree, old: PyTree) -> PyTree:
     def cast(a: Leaf, b: Leaf) -> Leaf:
         return a if a is b or is_key(b) else jnp.asarray(a).astype(jnp.asarray(b).dtype)
 
-    return jax.tree.map(cast, jax.tree.structure(old).unflatten(jax.tree.leaves(new)), old)
+    return jax.tree.map(
+        cast, jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new)), old
+    )
 
 
 def train_step(
@@ -136,7 +138,7 @@ def _train_step(
     refuse_hidden_frozen(objective.task.body, Trained(old.params, old.state, old.key), batch.x)
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, Figures]:
-        batch = devices.split_rows(batch, layout and devices.with_auto_axes(layout.mesh))
+        batch = devices.split_rows(batch, devices.with_auto_axes(layout.mesh) if layout else None)
         new, losses, *_ = take_step(
             objective, optimizer, old, batch, jax.random.fold_in(old.key, old.step)
         )

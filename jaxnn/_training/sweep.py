@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -244,7 +244,7 @@ class _Runs:
 
 
 def _trainers(
-    model: Layer, numbers: Sequence[np.ndarray], runs: _Runs, data: _SharedData, options: Options
+    model: Layer, numbers: np.ndarray, runs: _Runs, data: _SharedData, options: Options
 ) -> Iterator[Trainer]:
     """One for each fold. `numbers` has, for each, the numbers of its runs among all."""
     first_setting = {name: np.asarray(values[0], float) for name, values in runs.settings.items()}
@@ -255,6 +255,7 @@ def _trainers(
         if fold == 0:  # On all rows, so that a message has the user's row number.
             with naming("in the training data"):
                 setup.check(data.rows, is_scored=has_folds)
+        validation: Rows | None
         if has_folds:
             train, validation = data.split(fold)
         else:

@@ -53,6 +53,8 @@ class Trainer:
         self.constants = layouts.place(self.constants, config.layout, config.mesh)
         self.budget = 1  # The steps in a call. It grows until a call lasts long enough.
         self._history = History()
+        self._marked: Carry | None = None
+        self._snapshot: Callable[[], Carry] | None = None
         make_carry = make_runs or self._single_run
         self.resume(make_carry(), Position(0, 0), {})
         self.first_state = jax.tree.map(np.array, self._real_runs(self.carry.train_state.state))
@@ -85,7 +87,7 @@ class Trainer:
     def mark(self) -> None:
         """Makes the present the point that `go_back` returns to."""
         self._marked_position, self._marked = self.position, self.carry
-        self._snapshot: Callable[[], Carry] | None = None
+        self._snapshot = None
 
     def go_back(self) -> None:
         self.position = self._marked_position

@@ -74,7 +74,7 @@ def _version_of_gradient(task: Task, trained: Trained, batch: Rows, options: Opt
     augment, penalty = options.augment, options.penalty
 
     def total(params: Params, intercept: Intercept, trained: Trained, batch: Rows) -> PyTree:
-        if augment is not None:
+        if augment is not None and trained.key is not None:
             x, y = augment(trained.key, batch.x, batch.y)
             batch = batch._replace(x=x, y=y)
         trained = trained._replace(params=params)
@@ -95,7 +95,8 @@ def traced_hooks(
     model: Layer, trained: Trained, optimizer: TracedOptimizer, options: Options
 ) -> tuple[traces.Program, tuple[str, ...]]:
     """Checks what `track` and `after_step` give. Returns their trace, and the tracked names."""
-    frozen, step = frozen_leaves(model, trained.params), jax.ShapeDtypeStruct((), np.int32)
+    frozen = frozen_leaves(model, trained.params)
+    step: PyTree = jax.ShapeDtypeStruct((), np.int32)
     now = TrainState(
         trained.params, trained.state, optimizer.state, options.key, step, frozen=frozen
     )

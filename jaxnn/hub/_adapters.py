@@ -34,7 +34,7 @@ _KNOWN = {
     *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config"),
 }
-_ALLOWED = {
+_ALLOWED: Config = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     "init_lora_weights": [True, False, "gaussian", "orthogonal", "eva"],  # Others alter the base.
@@ -75,7 +75,7 @@ def _refuse_tied(pretrained: Pretrained, whole: list[Site]) -> None:
         is_trained = any(site.tensor.endswith(name.format(base="")) for site in whole)
         if is_trained and pretrained._origin.head.endswith("_token"):
             raise ValueError(
-                f"{name.format(base='')} is trained and tied to the head, but PEFT would untie them."
+                f"{name.format(base='')} is trained, and PEFT would untie it from the head."
             )
 
 
@@ -103,9 +103,9 @@ def load_adapter(pretrained: Pretrained, source: Path) -> Pretrained:
         for as_modules in (True, False):
             for site in map(_rooted, _named_sites(pretrained, prefix, as_modules=as_modules)):
                 if site.tensor in tensors:
-                    whole[site.path, site.index] = site
+                    whole[site.path, site.block] = site
                 if _is_dense_weight(site) and f"{site.module}.lora_A.weight" in tensors:
-                    updates[site.path, site.index] = _read_update(tensors, site, config)
+                    updates[site.path, site.block] = _read_update(tensors, site, config)
         tensors.check(whole.values())
         _refuse_tied(pretrained, list(whole.values()))
         unused = sorted(name for name in tensors.unused if not name.endswith("batches_tracked"))
@@ -142,7 +142,7 @@ def _read_update(tensors: Checkpoint, site: Site, config: Config) -> _Update:
         name = f"{site.module}.lora_{letter}.weight"
         if name not in tensors or tensors.shape(name) != shape:
             raise ValueError(f"the model and the config need a tensor {name} of shape {shape}.")
-    a, b = (np.float32(tensors.read(f"{site.module}.lora_{letter}.weight")).T for letter in shapes)
+    a, b = (tensors.read(f"{site.module}.lora_{ab}.weight").astype(np.float32).T for ab in shapes)
     scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
     return _Update(a, np.split(b, shares, axis=1)[share], scale)
 
@@ -222,14 +222,14 @@ def save_adapter(folder: Path, pretrained: Pretrained) -> None:
 
 
 def _updates_by_module(pretrained: Pretrained, every: list[Site]) -> dict[str, _Update]:
-    """Parts that share a module, as GPT-2's query, key and value do, give one of their ranks' sum."""
+    """Where parts share a module, as GPT-2's query, key and value do, their ranks add up."""
     arrays, shares = by_path({"params": pretrained.params}), defaultdict[str, list[_Update]](list)
     for site in sorted(filter(_is_dense_weight, every), key=lambda site: site.share):
         layer: Unchecked = site.layer
         update = _Update(np.zeros((site.shape[0], 0)), np.zeros((0, site.shape[1])), 0)
         if isinstance(layer, LoRA):
             part = site.path.removesuffix("weight")
-            a, b = (np.asarray(arrays[f"{part}lora_{letter}"])[site.index] for letter in "ab")
+            a, b = (np.asarray(arrays[f"{part}lora_{letter}"])[site.block] for letter in "ab")
             used = a.any(axis=0)  # Not the zeros that fill up a rank.
             update = _Update(a[:, used], b[used], layer.alpha / layer.rank)
         shares[site.module].append(update)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from jaxnn._core.types import Shape
+from jaxnn._core.types import Shape, Unchecked
 from jaxnn._files.tensor_files import TensorFile
 from jaxnn.hub._family import Site
 from jaxnn.hub._source import Source, parsed
@@ -106,7 +106,8 @@ class Checkpoint:
 
     def fill(self, array: np.ndarray, site: Site) -> None:
         """Reads the site's tensor into its place in `array`, a few rows at a time."""
-        target = array[(*site.index, ...)].transpose(site.axes)
+        whole_block: Unchecked = *site.block, ...
+        target = array[whole_block].transpose(site.axes)
         if not target.ndim:
             target[...] = self.read(site.tensor)
             return

@@ -7,7 +7,7 @@ from jaxnn.hub._family import Config, Family
 
 CLASSIFIERS = ("classes", "token_classes")
 # Keys that change the maths of any family, with the value that leaves it alone.
-_FIXED = {
+_FIXED: Config = {
     "quantization_config": None,
     "auto_map": None,  # The repository has code of its own.
     "pruned_heads": {},
@@ -57,7 +57,8 @@ def chosen_head(config: Config, family: Family, head: str | None, is_fresh: bool
         head = own
     if (head := head or own) is None:
         raise ValueError(
-            f"the head of {config['architectures'][0]} is not built. Pass head='features' for the body."
+            f"the head of {config['architectures'][0]} is not built. For the body, pass "
+            "head='features'."
         )
     if head not in (*family.architectures.values(), "features", "embedding"):
         raise ValueError(f"its family has no head {head!r}.")

@@ -57,7 +57,7 @@ class Family:
         prefix: What begins the body's tensors in a checkpoint with a head, such as `"bert."`.
         head_prefixes: The heads for which that is another.
         defaults: The values of the keys that a config lacks.
-        fixed: For each key that would change the maths and is not built, the value that it must have.
+        fixed: For each key that would change the maths and is not built, the only allowed value.
         leftovers: Patterns of the tensors that may go unused.
         head_modules: Modules that may go unused as a whole, since another head was asked for.
         ties: For each tensor that `tie_word_embeddings` makes a copy, its original.
@@ -98,7 +98,7 @@ class Site(NamedTuple):
     """One block's share of an array of the model, and the tensor that holds it."""
 
     path: str  # It begins with "params/" or "state/".
-    index: tuple[int, ...]  # Along the axes that `Repeat` adds.
+    block: tuple[int, ...]  # Along the axes that `Repeat` adds.
     shape: Shape  # Without those axes.
     layer: Layer
     module: str

@@ -58,8 +58,12 @@ def recipe(config: Config, family: Family, files: Mapping[str, bytes]) -> Recipe
         whole = size, size
         size, crop = (int(size / own["crop_pct"]), whole) if size < 384 else (whole, None)
     factor = own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 1
-    norm = (own["image_mean"], own["image_std"]) if own.get("do_normalize", True) else (0, 1)
-    return Recipe(size, own["resample"], crop, factor, *norm, config.get("num_channels", 3))
+    mean, deviation = (
+        (own["image_mean"], own["image_std"]) if own.get("do_normalize", True) else (0, 1)
+    )
+    return Recipe(
+        size, own["resample"], crop, factor, mean, deviation, config.get("num_channels", 3)
+    )
 
 
 def _size(size: Json, *, square: bool) -> Unchecked:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxnn._core import checks
 from jaxnn._core.arrays import widen
-from jaxnn._core.padded import Padded, map_values
-from jaxnn._core.types import Array, Inputs, Params, State
+from jaxnn._core.padded import Padded, map_values, plain
+from jaxnn._core.types import Array, Inputs, Json, Params, State
 from jaxnn._files import architecture
 from jaxnn._layers.activations import Activation
 from jaxnn._layers.composite import Composite, Run
@@ -18,7 +19,7 @@ from jaxnn._layers.convolution import Conv
 from jaxnn._layers.dense import Dense, dense
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.embedding import Embedding, PositionEmbedding
-from jaxnn._layers.protocol import Layer, Outputs, Traits
+from jaxnn._layers.protocol import Layer, Name, Outputs, Traits
 from jaxnn._layers.sequences import within_limit
 from jaxnn._layers.stacked import Repeat
 
@@ -31,7 +32,7 @@ _ACTIVATIONS = {
 }
 
 
-def activation(config: Mapping[str, str], key: str) -> Layer:
+def activation(config: Mapping[str, Json], key: str) -> Layer:
     if config[key] not in _ACTIVATIONS:
         raise ValueError(f"its config has {key}={config[key]!r}, which jaxnn does not build.")
     return _ACTIVATIONS[config[key]]
@@ -61,7 +62,7 @@ class Gated(Composite):
     activation: Layer
     use_bias: bool
 
-    def parts(self) -> dict[str, Layer]:
+    def parts(self) -> dict[Name, Layer]:
         up = Dense(self.width, self.inner, use_bias=self.use_bias)
         down = Dense(self.inner, self.width, use_bias=self.use_bias)
         return {"gate": up, "activation": self.activation, "up": up, "down": down}
@@ -90,8 +91,8 @@ class Block(Composite):
     scale: Layer | None = None
     drop_path: float = 0.0
 
-    def parts(self) -> dict[str, Layer]:
-        parts: dict[str, Layer] = {}
+    def parts(self) -> dict[Name, Layer]:
+        parts: dict[Name, Layer] = {}
         first = self.dropout if self.attention_dropout is None else self.attention_dropout
         for name, layer, rate in [
             ("attention", self.attention, first),
@@ -124,7 +125,7 @@ class TiedLogits(Composite):
     layers: tuple[Layer, ...]
     use_bias: bool = False
 
-    def parts(self) -> dict[str, Layer]:
+    def parts(self) -> dict[Name, Layer]:
         return dict(zip(self.names, self.layers, strict=True))
 
     def _table(self, params: Params) -> Array:
@@ -164,9 +165,9 @@ class TokenEmbedding(Composite):
     width: int
     padding_id: int | None = None
 
-    def parts(self) -> dict[str, Layer]:
+    def parts(self) -> dict[Name, Layer]:
         kind = PositionEmbedding if self.padding_id is None else Embedding
-        parts = {
+        parts: dict[Name, Layer] = {
             "words": Embedding(self.vocabulary, self.width),
             "positions": kind(self.positions, self.width),
         }
@@ -179,11 +180,13 @@ class TokenEmbedding(Composite):
         return True
 
     def call(self, run: Run, x: Inputs) -> Inputs:
-        ids, types = (x["ids"], x.get("types")) if isinstance(x, Mapping) else (x, None)
+        given = x if isinstance(x, Mapping) else {"ids": x}
+        checks.arrays_in("x", given, ["ids"], optional=["types"])
+        ids, types = given["ids"], given.get("types")
         if types is not None and not self.types:
             raise ValueError("this model has no types. Give it the ids alone.")
         lengths = ids.lengths if isinstance(ids, Padded) else run.lengths
-        ids, types = (a.values if isinstance(a, Padded) else a for a in (ids, types))
+        ids, types = plain(ids), plain(types)
 
         def embed(name: str, array: Array) -> Array:
             return run(name, array) if lengths is None else run(name, Padded(array, lengths)).values
@@ -215,7 +218,7 @@ class PatchEmbedding(Composite):
     size: tuple[int, int]
     resizes: bool
 
-    def parts(self) -> dict[str, Layer]:
+    def parts(self) -> dict[Name, Layer]:
         return {
             "patches": Conv(
                 self.channels, self.width, self.patch, stride=self.patch, padding="valid"
@@ -304,8 +307,8 @@ class Shortcut(Composite):
     shortcut: Layer | None
     activation: Layer
 
-    def parts(self) -> dict[str, Layer]:
-        shortcut = {"shortcut": self.shortcut} if self.shortcut else {}
+    def parts(self) -> dict[Name, Layer]:
+        shortcut: dict[Name, Layer] = {"shortcut": self.shortcut} if self.shortcut else {}
         return {"main": self.main, **shortcut, "activation": self.activation}
 
     def traits(self) -> Traits:

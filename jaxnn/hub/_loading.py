@@ -136,7 +136,7 @@ def _is_in(name: str, module: str, prefix: str) -> bool:
 def _fresh_paths(
     every: list[Site], tensors: Checkpoint, family: Family, prefix: str
 ) -> frozenset[str]:
-    """The classifier's last layer, and any layer of the head of which the checkpoint has nothing."""
+    """The classifier's last layer, and any other of its layers that the checkpoint lacks."""
     present = {site.module for site in every if site.tensor in tensors}
     return frozenset(
         site.path
@@ -181,7 +181,7 @@ def _read(
     outline, by_array = outlines(model), defaultdict[str, list[Site]](list)
     for site in stored:
         by_array[site.path].append(site)
-    targets = {} if mesh is None else by_path({"params": shardings(model, mesh, rules)})
+    targets: PyTree = {} if mesh is None else by_path({"params": shardings(model, mesh, rules)})
 
     def read(path: str, shape: tuple[int, ...]) -> Leaf:
         own = dtype if path.startswith("params/") else np.dtype(np.float32)

@@ -105,8 +105,8 @@ class Pretrained:
         """Resizes, crops and normalizes images as the checkpoint expects.
 
         Args:
-            images: Paths, Pillow images, or arrays of integers from 0 to 255 with the channels last.
-                Their sizes may differ.
+            images: Paths, Pillow images, or arrays of integers from 0 to 255 with the channels
+                last. Their sizes may differ.
 
         Returns:
             An array of shape `(images, height, width, channels)`.

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from jaxnn import parts
 from jaxnn._core import paths
-from jaxnn._core.types import Json, Path, PyTree
+from jaxnn._core.types import Json, Leaf, Path, PyTree
 from jaxnn._files import disk
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
@@ -85,13 +85,14 @@ def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
 
 
 def tensors_of(every: Iterable[Site], arrays: PyTree) -> dict[str, np.ndarray]:
-    on_host, shares = by_path(arrays), defaultdict[str, list[Site]](list)
+    on_host: dict[str, Leaf] = by_path(arrays)
+    shares = defaultdict[str, list[Site]](list)
     for site in sorted(every, key=lambda site: site.share):
         on_host[site.path] = np.asarray(on_host[site.path])
         shares[site.tensor].append(site)
 
     def joined(own: list[Site]) -> np.ndarray:
-        pieces = [on_host[site.path][site.index].transpose(site.axes) for site in own]
+        pieces = [on_host[site.path][site.block].transpose(site.axes) for site in own]
         return pieces[0] if len(own) == 1 else np.concatenate(pieces, own[0].output_axis)
 
     counts = {  # PyTorch's batch norm keeps one, which changes nothing.

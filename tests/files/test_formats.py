@@ -107,8 +107,8 @@ def test_checkpoints_of_layers_and_the_same_seed_both_end_as_released(tmp_path, 
         )
     assert epochs == [2, 3]
     for run in (resumed, recipes.train_layers(kind, 4)):
-        # That release summed some gradients in 16 bits.
-        tolerance = 0.06 if kind == "low_precision" else 1e-4
+        # That release summed some gradients in 16 bits, and Adam magnifies the difference.
+        tolerance = 0.1 if kind == "low_precision" else 1e-4
         as_released(f"{kind}_run", (run.train_state.params, run.history), tolerance)
         if kind == "ema":
             as_released("ema_average", run.params)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from jaxnn._core.types import Json
 from jaxnn._layers.batch_norm import BatchNorm
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.convolution import Conv
@@ -11,14 +12,14 @@ from jaxnn._layers.stacked import Repeat
 from jaxnn.hub._family import Config, Family, Names, Stored
 from jaxnn.hub._layers import Shortcut, activation, classifier
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Json] = {
     **{"num_channels": 3, "embedding_size": 64, "hidden_act": "relu", "layer_type": "bottleneck"},
     **{"hidden_sizes": [256, 512, 1024, 2048], "depths": [3, 4, 6, 3]},
     **{"downsample_in_first_stage": False, "downsample_in_bottleneck": False},
 }
-_BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
+_BASIC: dict[str, Json] = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
 # Strides cannot be read from timm's tensors, so only these exact architectures are known.
-_TIMM = {
+_TIMM: dict[str, dict[str, Json]] = {
     "resnet18": _BASIC | {"depths": [2, 2, 2, 2]},
     "resnet34": _BASIC,
     "resnet50": {},

@@ -1,4 +1,4 @@
-"""The rotary frequencies that a config asks for, with the ways to stretch them over longer texts."""
+"""The rotary frequencies that a config asks for, which may be stretched for longer texts."""
 
 import math
 
