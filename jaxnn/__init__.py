@@ -67,8 +67,6 @@ from jaxnn._metrics.names import Metric
 from jaxnn._metrics.ranking import roc_auc
 from jaxnn._scoring.arrays import evaluate, predict
 from jaxnn._scoring.stream import evaluate_batches
-from jaxnn._tables.features import Table
-from jaxnn._tables.read import read_table
 from jaxnn._training.fit import fit, fit_batches
 from jaxnn._training.grids import ModelGrid
 from jaxnn._training.options import StopTraining
@@ -77,6 +75,8 @@ from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.step import train_step
 from jaxnn._training.sweep import sweep
 from jaxnn._training.sweep_result import SweepResult
+from jaxnn.tabular._reader.features import Table
+from jaxnn.tabular._reader.read import read_table
 
 __all__ = [
     "GRU",

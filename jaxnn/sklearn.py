@@ -15,10 +15,10 @@ except ImportError as error:
 
 from jaxnn import tabular
 from jaxnn._core.types import Json, Unchecked
-from jaxnn._tables.features import Coded, Table, coded, feature_names
-from jaxnn._tables.read import read_table
-from jaxnn._tabular import recipe
-from jaxnn._tabular.families import Choices
+from jaxnn.tabular._reader.features import Coded, Table, coded, feature_names
+from jaxnn.tabular._reader.read import read_table
+from jaxnn.tabular._recipe import training
+from jaxnn.tabular._recipe.families import Choices
 
 __all__ = ["Classifier", "Regressor"]
 
@@ -74,7 +74,7 @@ class _Estimator(base.BaseEstimator):
         features: Unchecked = Coded(coded(table).values, schema)
         table = Table(features, y, classes, table.feature_names, schema, table.missing_cells)
         key = jax.random.key(utils.check_random_state(self.random_state).randint(2**31 - 1))
-        self.model_ = recipe.train(table, recipe.labelled(table, weights), key, choices, False)
+        self.model_ = training.train(table, training.labelled(table, weights), key, choices, False)
         return self
 
     def _predict(self, x: Unchecked) -> np.ndarray:

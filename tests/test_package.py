@@ -20,7 +20,7 @@ ROWS = [
     "_parts parts _data _files",
     "_scoring",
     "_training _generation",
-    "_tables _tabular _laws tabular sklearn plot testing hub",
+    "_laws tabular sklearn plot testing hub",
     "__init__",
     "_cli __main__",
 ]

@@ -74,8 +74,8 @@ def test_another_encoding_needs_to_be_named(read):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_tables_survive_the_csv_writer_in_many_blocks(read, monkeypatch, seed):
-    monkeypatch.setattr("jaxnn._tables.read._HEAD_CHARACTERS", 500)
-    monkeypatch.setattr("jaxnn._tables.body._BLOCK_CHARACTERS", 300)
+    monkeypatch.setattr("jaxnn.tabular._reader.read._HEAD_CHARACTERS", 500)
+    monkeypatch.setattr("jaxnn.tabular._reader.body._BLOCK_CHARACTERS", 300)
     rng, delimiter = np.random.default_rng(seed), ",;\t"[seed % 3]
     x = rng.normal(size=(200, 3)) * 10.0 ** rng.integers(-8, 8, (200, 3))
     x[rng.random(x.shape) < 0.02] = np.nan

@@ -31,7 +31,7 @@ GOOD = "a,b,label\n" + "".join(f"{i}.5,{i % 7},{i % 2}\n" for i in range(99))
 @pytest.mark.parametrize("rest", ["", "7,8,1\n" * 3], ids=["last", "inner"])
 def test_a_bad_row_is_named(read, monkeypatch, far, row, message, rest):
     if far:
-        monkeypatch.setattr("jaxnn._tables.read._HEAD_CHARACTERS", 300)
+        monkeypatch.setattr("jaxnn.tabular._reader.read._HEAD_CHARACTERS", 300)
     with pytest.raises(ValueError, match=f"line 101, {message}"):
         read(f"{GOOD}{row}\n{rest}")
 

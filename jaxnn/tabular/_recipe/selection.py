@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxnn._core.types import Json
-from jaxnn._tabular import figures
-from jaxnn._tabular.members import Candidate, Problem, fold_pieces
+from jaxnn.tabular._recipe import figures
+from jaxnn.tabular._recipe.members import Candidate, Problem, fold_pieces
 
 _PICKS = 12
 

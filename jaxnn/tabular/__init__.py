@@ -12,10 +12,10 @@ from jaxnn._files.models import SavedModel
 from jaxnn._layers.columns import Blend
 from jaxnn._layers.containers import Sequential
 from jaxnn._scoring import arrays
-from jaxnn._tables.features import Coded, Table, in_pieces
-from jaxnn._tabular import figures, recipe
-from jaxnn._tabular.families import Choices
-from jaxnn._tabular.suspects import warn_of_suspects
+from jaxnn.tabular._reader.features import Coded, Table, in_pieces
+from jaxnn.tabular._recipe import figures, training
+from jaxnn.tabular._recipe.families import Choices
+from jaxnn.tabular._recipe.suspects import warn_of_suspects
 
 __all__ = ["evaluate", "importance", "predict", "train"]
 
@@ -64,9 +64,9 @@ def train(
     [0, 0, 0, 1, 1, 1]
     """
     choices = Choices(seconds, hidden, epochs, learning_rate, batch_size)
-    rows = recipe.labelled(table, weights)
+    rows = training.labelled(table, weights)
     warn_of_suspects(rows.features, rows.y)
-    return recipe.train(table, rows, key, choices, progress)
+    return training.train(table, rows, key, choices, progress)
 
 
 def predict(saved: SavedModel, table: Table) -> np.ndarray:
@@ -138,8 +138,8 @@ def _classes(saved: SavedModel, table: Table) -> list[str] | None:
     return saved.schema["label"]["classes"]
 
 
-def _labelled(saved: SavedModel, table: Table) -> recipe.Labelled:
-    classes, rows = _classes(saved, table), recipe.labelled(table)
+def _labelled(saved: SavedModel, table: Table) -> training.Labelled:
+    classes, rows = _classes(saved, table), training.labelled(table)
     if table.classes != classes:
         raise ValueError("the table has other classes. Read it with schema=saved.schema.")
     if classes and saved.model._split_head()[1] == "sigmoid":

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jaxnn._core import checks
-from jaxnn._tabular.members import MANY_CLASSES, Family, Problem
+from jaxnn.tabular._recipe.members import MANY_CLASSES, Family, Problem
 
 _LINEAR = Family((), 0, 0, 0.02, 0, (48,), ((0.01, 0.0), (0.3, 0.0), (1.5, 0.0)))
 _SMOOTH = Family((128, 64), 0, 4, 0.01, 0, (96,), ((0.2, 0.3), (1.5, 0.05)))

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable, Mapping
 
 from jaxnn._core import checks
 from jaxnn._core.types import Json, Unchecked
-from jaxnn._tables import frames, roles
-from jaxnn._tables.assembly import assemble
-from jaxnn._tables.body import Body
-from jaxnn._tables.features import Table
-from jaxnn._tables.head import Head, read_head
-from jaxnn._tables.numbers import Numbers
-from jaxnn._tables.problems import Problems
-from jaxnn._tables.roles import ColumnKey
-from jaxnn._tables.separator import find_dialect
-from jaxnn._tables.source import Record, Source, opened
+from jaxnn.tabular._reader import frames, roles
+from jaxnn.tabular._reader.assembly import assemble
+from jaxnn.tabular._reader.body import Body
+from jaxnn.tabular._reader.features import Table
+from jaxnn.tabular._reader.head import Head, read_head
+from jaxnn.tabular._reader.numbers import Numbers
+from jaxnn.tabular._reader.problems import Problems
+from jaxnn.tabular._reader.roles import ColumnKey
+from jaxnn.tabular._reader.separator import find_dialect
+from jaxnn.tabular._reader.source import Record, Source, opened
 
 _HEAD_CHARACTERS = 2**18
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxnn._tables import cells
-from jaxnn._tables.columns import Column
-from jaxnn._tables.problems import Problems
+from jaxnn.tabular._reader import cells
+from jaxnn.tabular._reader.columns import Column
+from jaxnn.tabular._reader.problems import Problems
 
 _MEND = "Remove it, or set the option skip_footer if it is at the end."
 

@@ -18,12 +18,12 @@ from jaxnn._layers.columns import Blend
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.stacked import Ensemble
-from jaxnn._tables.features import Coded, Table, coded
-from jaxnn._tabular import selection
-from jaxnn._tabular.encoding import encode
-from jaxnn._tabular.families import Choices, plan
-from jaxnn._tabular.members import Candidate, Family, Problem, candidates
 from jaxnn._training.progress_bar import bar as progress_bar
+from jaxnn.tabular._reader.features import Coded, Table, coded
+from jaxnn.tabular._recipe import selection
+from jaxnn.tabular._recipe.encoding import encode
+from jaxnn.tabular._recipe.families import Choices, plan
+from jaxnn.tabular._recipe.members import Candidate, Family, Problem, candidates
 
 _FOLDS = 5
 

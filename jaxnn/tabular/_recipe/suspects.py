@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._tables.cells import quoted
-from jaxnn._tables.features import Coded, kind_of
+from jaxnn.tabular._reader.cells import quoted
+from jaxnn.tabular._reader.features import Coded, kind_of
 
 _ID = re.compile(r"(?:^|[\W_])(?i:id|no|nr|key|index|row|rownames|number)\W*$|[a-z]I[dD]$")
 _MARKERS = (-99999, -9999, -999, -99, 999, 9999, 99999, 999999)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from jaxnn._core.types import Json
-from jaxnn._tables.cells import EITHER, amount, quoted, readings
+from jaxnn.tabular._reader.cells import EITHER, amount, quoted, readings
 
 
 class Numbers:

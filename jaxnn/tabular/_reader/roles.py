@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 
 from jaxnn._core.types import Json
-from jaxnn._tables.cells import quoted
-from jaxnn._tables.columns import Column, Kind
-from jaxnn._tables.features import kind_of
-from jaxnn._tables.head import Head
+from jaxnn.tabular._reader.cells import quoted
+from jaxnn.tabular._reader.columns import Column, Kind
+from jaxnn.tabular._reader.features import kind_of
+from jaxnn.tabular._reader.head import Head
 
 ColumnKey = int | str
 Roles = tuple[list[Column], Column | None]

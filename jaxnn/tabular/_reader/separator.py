@@ -4,9 +4,9 @@ import collections
 import csv
 import re
 
-from jaxnn._tables import dates
-from jaxnn._tables.cells import amount, looks_numeric
-from jaxnn._tables.source import WHITE_SPACE, Dialect
+from jaxnn.tabular._reader import dates
+from jaxnn.tabular._reader.cells import amount, looks_numeric
+from jaxnn.tabular._reader.source import WHITE_SPACE, Dialect
 
 _CANDIDATES = ("\t", ";", ",", "|", WHITE_SPACE)
 _SAMPLE_LINES = 60

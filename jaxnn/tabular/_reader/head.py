@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from jaxnn._tables import dates
-from jaxnn._tables.cells import MISSING, amount, canonical, is_word, looks_numeric, quoted
-from jaxnn._tables.source import Record
+from jaxnn.tabular._reader import dates
+from jaxnn.tabular._reader.cells import MISSING, amount, canonical, is_word, looks_numeric, quoted
+from jaxnn.tabular._reader.source import Record
 
 MAX_COLUMNS = 100_000
 _SAMPLE_CELLS = 50_000

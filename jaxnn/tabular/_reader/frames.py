@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.types import Unchecked
-from jaxnn._tables.body import Body, as_cells
-from jaxnn._tables.cells import quoted
-from jaxnn._tables.source import Record
+from jaxnn.tabular._reader.body import Body, as_cells
+from jaxnn.tabular._reader.cells import quoted
+from jaxnn.tabular._reader.source import Record
 
 
 def as_arrow(frame: Unchecked) -> Unchecked:

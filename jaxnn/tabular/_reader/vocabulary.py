@@ -5,10 +5,10 @@ import unicodedata
 
 import numpy as np
 
-from jaxnn._tables import cells
-from jaxnn._tables.cells import quoted
-from jaxnn._tables.columns import Column
-from jaxnn._tables.problems import Problems
+from jaxnn.tabular._reader import cells
+from jaxnn.tabular._reader.cells import quoted
+from jaxnn.tabular._reader.columns import Column
+from jaxnn.tabular._reader.problems import Problems
 
 
 def _names(column: Column, written: list[str]) -> dict[str, str]:

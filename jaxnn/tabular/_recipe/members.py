@@ -23,11 +23,11 @@ from jaxnn._layers.dense import Dense
 from jaxnn._layers.structure import params_outline
 from jaxnn._losses.functions import softmax_cross_entropy, squared_error
 from jaxnn._scoring.arrays import predict
-from jaxnn._tabular.encoding import Encoding
-from jaxnn._tabular.figures import logs
 from jaxnn._training.options import StopTraining
 from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.sweep import sweep
+from jaxnn.tabular._recipe.encoding import Encoding
+from jaxnn.tabular._recipe.figures import logs
 
 _GAIN_RATE = 4.0
 MANY_CLASSES = 500

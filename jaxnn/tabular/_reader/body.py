@@ -5,12 +5,12 @@ import csv
 import numpy as np
 
 from jaxnn._core.types import Unchecked
-from jaxnn._tables.cells import MISSING
-from jaxnn._tables.columns import Cells, Column, Lines
-from jaxnn._tables.head import Head
-from jaxnn._tables.numbers import Numbers
-from jaxnn._tables.problems import Problems
-from jaxnn._tables.source import WHITE_SPACE, Dialect, Record, Source
+from jaxnn.tabular._reader.cells import MISSING
+from jaxnn.tabular._reader.columns import Cells, Column, Lines
+from jaxnn.tabular._reader.head import Head
+from jaxnn.tabular._reader.numbers import Numbers
+from jaxnn.tabular._reader.problems import Problems
+from jaxnn.tabular._reader.source import WHITE_SPACE, Dialect, Record, Source
 
 _BLOCK_CHARACTERS = 2**22
 

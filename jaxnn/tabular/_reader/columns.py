@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxnn._core.types import Json
-from jaxnn._tables import cells, dates
-from jaxnn._tables.cells import quoted
-from jaxnn._tables.features import Kind
-from jaxnn._tables.numbers import Numbers
-from jaxnn._tables.problems import Problems
+from jaxnn.tabular._reader import cells, dates
+from jaxnn.tabular._reader.cells import quoted
+from jaxnn.tabular._reader.features import Kind
+from jaxnn.tabular._reader.numbers import Numbers
+from jaxnn.tabular._reader.problems import Problems
 
 MAX_CLASSES = 50_000
 MAX_CATEGORIES = 10_000

@@ -3,15 +3,15 @@
 import numpy as np
 
 from jaxnn._core.types import Json, Unchecked
-from jaxnn._tables import dates
-from jaxnn._tables.body import Body
-from jaxnn._tables.cells import quoted
-from jaxnn._tables.columns import MISSING_CODE, Column
-from jaxnn._tables.features import Coded, Table, feature_names
-from jaxnn._tables.numbers import either
-from jaxnn._tables.problems import Problems
-from jaxnn._tables.totals import look_for_totals
-from jaxnn._tables.vocabulary import matched, vocabulary
+from jaxnn.tabular._reader import dates
+from jaxnn.tabular._reader.body import Body
+from jaxnn.tabular._reader.cells import quoted
+from jaxnn.tabular._reader.columns import MISSING_CODE, Column
+from jaxnn.tabular._reader.features import Coded, Table, feature_names
+from jaxnn.tabular._reader.numbers import either
+from jaxnn.tabular._reader.problems import Problems
+from jaxnn.tabular._reader.totals import look_for_totals
+from jaxnn.tabular._reader.vocabulary import matched, vocabulary
 
 
 def assemble(
