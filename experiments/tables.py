@@ -20,8 +20,22 @@ from experiments import tables_data
 def ours(train, test, label, has_classes):
     table = jaxnn.read_table(train, label=label, target="class" if has_classes else "number")
     saved = jaxnn.tabular.train(table, key=jax.random.key(0))
-    figures = jaxnn.tabular.evaluate(saved, jaxnn.read_table(test, schema=saved.schema))
-    return figures["loss" if has_classes else "root_mean_squared_error"]
+    new = jaxnn.read_table(test, schema=saved.schema)
+    figures = jaxnn.tabular.evaluate(saved, new)
+    if has_classes:
+        return figures["loss"], None
+    return figures["root_mean_squared_error"], intervals(saved, new)
+
+
+def intervals(saved, new):
+    """The share of rows within their 90% interval, and its mean width over a constant one's.
+
+    The constant width is the least that covers as many of these very rows.
+    """
+    (low, high), y = jaxnn.tabular.interval(saved, new).T, new.y[:, 0]
+    covered = np.mean((low <= y) & (y <= high))
+    constant = 2 * np.quantile(abs(jaxnn.tabular.predict(saved, new) - y), covered)
+    return covered, np.mean(high - low) / constant
 
 
 def peers(train, test, label, has_classes):
@@ -52,11 +66,13 @@ def peers(train, test, label, has_classes):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print("| Table | Rows | jaxnn | LightGBM | Linear | CatBoost | jaxnn s |\n" + "|---" * 7 + "|")
+    every_interval = {}
     for group in (tables_data.TUNED_ON, tables_data.OTHERS):
         rows = []
         for entry in (own for own in group if own[1] in sys.argv or not sys.argv[1:]):
             data, start = (*tables_data.load(*entry), *entry[2:4]), time.perf_counter()
-            found, seconds = ours(*data), time.perf_counter() - start
+            (found, bounds), seconds = ours(*data), time.perf_counter() - start
+            every_interval |= {entry[1]: bounds} if bounds else {}
             rows.append([found, *peers(*data)])
             cells = " | ".join(f"{own:.4g}" if own < 1e4 else f"{own:.0f}" for own in rows[-1])
             print(f"| {entry[1]} | {len(data[0]):,} | {cells} | {seconds:.0f} |", flush=True)
@@ -69,3 +85,5 @@ if __name__ == "__main__":
                 ("CatBoost", cat),
             ):
                 print(f"Geometric mean against {name}: {np.exp(np.log(found / other).mean()):.3f}")
+    for name, (covered, width) in every_interval.items():
+        print(f"{name}: 90% intervals cover {covered:.1%}, at {width:.2f} of a constant width.")

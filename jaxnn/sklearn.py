@@ -1,6 +1,8 @@
 """scikit-learn estimators over `tabular`. They need the `sklearn` extra."""
 
 import dataclasses
+import datetime
+import re
 from collections.abc import Sequence
 from typing import Self
 
@@ -18,9 +20,47 @@ from jaxnn._core.types import Json, Unchecked
 from jaxnn.tabular._reader.features import Coded, Table, coded, feature_names
 from jaxnn.tabular._reader.read import read_table
 from jaxnn.tabular._recipe import training
+from jaxnn.tabular._recipe.dependence import warn_of_dependence
 from jaxnn.tabular._recipe.families import Choices
+from jaxnn.tabular._recipe.rows import labelled
 
 __all__ = ["Classifier", "Regressor"]
+
+
+def _has_text(given: Unchecked, schema: Json) -> bool:
+    if getattr(getattr(given, "dtype", None), "kind", "O") not in "OU" or np.ndim(given) != 2:
+        return False
+    if schema and any(own["categories"] or "date" in own for own in schema["columns"]):
+        return True
+    try:
+        np.asarray(given, float)
+    except (ValueError, TypeError):
+        return any(isinstance(cell, str | datetime.date) for cell in np.asarray(given, object).flat)
+    return False
+
+
+def _as_arrow(cells: np.ndarray) -> Unchecked:
+    import pyarrow
+
+    def as_column(values: np.ndarray) -> Unchecked:
+        try:
+            return pyarrow.array(values, from_pandas=True)
+        except pyarrow.ArrowException:  # Numbers and text together.
+            return pyarrow.array([None if value is None else str(value) for value in values])
+
+    return pyarrow.table({f"x{i}": as_column(values) for i, values in enumerate(cells.T)})
+
+
+def _read(frame: Unchecked, schema: Json) -> Table:
+    """An estimator has none of the reader's options, so its advice must be another."""
+    try:
+        return read_table(frame, label=None, schema=schema)
+    except ValueError as error:
+        option = r"[Nn]ame (it|the column) in the option (categorical or )?ignore"
+        message = re.sub(option, "drop the column from X", str(error))
+        if "the option" in message:
+            message += " Those options are read_table's: use it with tabular.train, or mend X."
+        raise ValueError(message) from error
 
 
 class _Estimator(base.BaseEstimator):
@@ -43,13 +83,18 @@ class _Estimator(base.BaseEstimator):
         return tags
 
     def _table(self, given: Unchecked, schema: Json = None) -> Table:
-        """A data frame may hold text and dates. An array holds numbers."""
+        """A data frame or an array of objects may hold text and dates."""
         is_new = schema is None
         if hasattr(given, "columns"):
             validation.validate_data(self, given, reset=is_new, skip_check_array=True)
             if hasattr(given, "iloc") and not hasattr(self, "feature_names_in_"):
                 given = given.set_axis([f"x{i}" for i in range(given.shape[1])], axis=1)
-            return read_table(given, label=None, schema=schema)
+            return _read(given, schema)
+        if _has_text(given, schema):
+            cells = validation.validate_data(
+                self, given, reset=is_new, dtype=object, ensure_all_finite=False
+            )
+            return _read(_as_arrow(cells), schema)
         x = validation.validate_data(
             self,
             given,
@@ -65,7 +110,8 @@ class _Estimator(base.BaseEstimator):
             raise ValueError("the estimator was fitted on text or dates, so pass a data frame.")
         return Table(x, None, None, names, schema, int(np.isnan(x).sum()))
 
-    def _fit(self, x: Unchecked, y: np.ndarray, classes: Json, weights: Unchecked) -> Self:
+    def _fit(self, x: Unchecked, y: np.ndarray, classes: Json, *for_rows: Unchecked) -> Self:
+        """`for_rows` are the weights, the groups and the times."""
         choices = Choices(*(getattr(self, own.name) for own in dataclasses.fields(Choices)))
         table = self._table(x)
         utils.check_consistent_length(range(len(table)), y)
@@ -74,7 +120,8 @@ class _Estimator(base.BaseEstimator):
         features: Unchecked = Coded(coded(table).values, schema)
         table = Table(features, y, classes, table.feature_names, schema, table.missing_cells)
         key = jax.random.key(utils.check_random_state(self.random_state).randint(2**31 - 1))
-        self.model_ = training.train(table, training.labelled(table, weights), key, choices, False)
+        warn_of_dependence(rows := labelled(table, *for_rows))
+        self.model_ = training.train(table, rows, key, choices, False)
         return self
 
     def _predict(self, x: Unchecked) -> np.ndarray:
@@ -91,20 +138,28 @@ class _Estimator(base.BaseEstimator):
 class Classifier(base.ClassifierMixin, _Estimator):
     """`tabular.train` for classes, with its options. `random_state` gives the key.
 
-    `X` is an array of numbers, or a data frame that may also hold text and dates. Either may have
-    missing cells. After `fit`, `model_` is the `SavedModel`.
+    `X` is an array or a data frame, which may hold numbers, text, dates and missing cells.
+    After `fit`, `model_` is the `SavedModel`.
 
     >>> x, y = [[1], [2], [3], [7], [8], [9]], ["cat"] * 3 + ["dog"] * 3
     >>> Classifier(hidden=[]).fit(x, y).predict([[0], [10]]).tolist()
     ['cat', 'dog']
     """
 
-    def fit(self, X: Unchecked, y: Unchecked, sample_weight: Unchecked = None) -> Self:
-        """Trains on `X` and its labels, and returns the estimator."""
+    def fit(
+        self,
+        X: Unchecked,
+        y: Unchecked,
+        sample_weight: Unchecked = None,
+        *,
+        groups: Unchecked = None,
+        times: Unchecked = None,
+    ) -> Self:
+        """Trains on `X` and its labels. `groups` and `times` are those of `tabular.train`."""
         y = self._labels(y, None)
         multiclass.check_classification_targets(y)
         self.classes_, y = np.unique(y, return_inverse=True)
-        return self._fit(X, y, list(map(str, self.classes_)), sample_weight)
+        return self._fit(X, y, list(map(str, self.classes_)), sample_weight, groups, times)
 
     def predict_proba(self, X: Unchecked) -> np.ndarray:
         """Each row's probability of each of `classes_`."""
@@ -119,9 +174,19 @@ class Classifier(base.ClassifierMixin, _Estimator):
 class Regressor(base.RegressorMixin, _Estimator):
     """`tabular.train` for numbers. It takes what `Classifier` takes."""
 
-    def fit(self, X: Unchecked, y: Unchecked, sample_weight: Unchecked = None) -> Self:
-        """Trains on `X` and its targets, and returns the estimator."""
-        return self._fit(X, self._labels(y, np.float64)[:, None], None, sample_weight)
+    def fit(
+        self,
+        X: Unchecked,
+        y: Unchecked,
+        sample_weight: Unchecked = None,
+        *,
+        groups: Unchecked = None,
+        times: Unchecked = None,
+    ) -> Self:
+        """Trains on `X` and its targets. `groups` and `times` are those of `tabular.train`."""
+        return self._fit(
+            X, self._labels(y, np.float64)[:, None], None, sample_weight, groups, times
+        )
 
     def predict(self, X: Unchecked) -> np.ndarray:
         """Each row's number."""

@@ -1,7 +1,6 @@
 """The command line. Each command is a few public calls."""
 
 import io
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -34,12 +33,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _say(message: str) -> None:
-    """Speaks of flags, where the library speaks of Python's arguments."""
-    message = message.replace("the option header", "--header or --no-header")
-    message = message.replace("the option day_first", "--day-first or --no-day-first")
-    message = re.sub(
-        r"the option (\w+) or (ignore|skip_footer)", r"the option \1 or the option \2", message
-    )
-    message = re.sub(r"the option (\w+)", lambda name: f"--{name[1].replace('_', '-')}", message)
-    lines = map(output.printable, message.split("\n"))
+    lines = map(output.printable, output.with_flags(message).split("\n"))
     output.say_early("jaxnn: " + "\n  ".join(lines), sys.stderr)

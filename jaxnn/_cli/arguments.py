@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from jaxnn._cli import baseline, scoring, train
+from jaxnn._cli import baseline, inspect, scoring, train
 from jaxnn._core.types import Unchecked
 
 
@@ -61,26 +61,36 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument("file", help="a labelled table")
     fit.add_argument("--out", required=True, metavar="MODEL", help="the model file to write")
     fit.add_argument("--plot", metavar="FILE", help="also save plots, as .png, .svg or .pdf")
-    fit.add_argument(
-        "--target", choices=["class", "number"], default="class", help="the label's kind"
-    )
     fit.add_argument("--seconds", type=float, help="a limit on the time")
     fit.add_argument("--epochs", type=int, help="the most epochs (default: by the table's size)")
     fit.add_argument("--learning-rate", type=float, help="the peak rate (default: 0.01 to 0.02)")
     fit.add_argument("--batch-size", type=int, help="(default: 32 to 1024, by the number of rows)")
     _network_flags(fit, hidden=None)
 
+    look = command("inspect", inspect.run)
+    look.add_argument("file", help="a labelled table")
+    for own in (fit, look):
+        own.add_argument(
+            "--target", choices=["class", "number"], default="class", help="the label's kind"
+        )
+        about = "a column such as the patient, whose groups are never split between folds"
+        own.add_argument("--group", type=_column, metavar="COLUMN", help=about)
+        about = "a column of dates or numbers, so that only later rows are scored"
+        own.add_argument("--time", type=_column, metavar="COLUMN", help=about)
+
     score, apply = command("evaluate", scoring.evaluate), command("predict", scoring.predict)
     for own in (score, apply):
         own.add_argument("model", help="a file from jaxnn train")
         own.add_argument("file", help="a table with the model's columns")
     apply.add_argument("--out", metavar="FILE", help="where to write (default: standard output)")
+    about = "also write bounds that hold this share of the numbers, such as 0.9"
+    apply.add_argument("--interval", type=float, metavar="COVERAGE", help=about)
     _columns_flag(apply.add_argument, "--keep", "columns to copy into the output, such as an id")
     for own in (fit, apply):
         own.add_argument("--force", action="store_true", help="overwrite existing output files")
-    for own in (first, fit, score):
+    for own in (first, fit, score, look):
         own.add_argument("--json", action="store_true", help="print one JSON object")
-    for own in (first, fit, score, apply):
+    for own in (first, fit, score, apply, look):
         _table_flags(own, has_schema=own in (score, apply))
     return top
 

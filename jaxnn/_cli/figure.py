@@ -27,13 +27,13 @@ def save(
     classes = table.classes or []
     is_small = 0 < len(classes) <= report.MOST_SHOWN
     is_flat = is_small and len(table.feature_names) == 2
-    panels = 2 + bool(classes) + is_small + is_flat
+    panels = 3 + is_small + is_flat
     figure = Figure(figsize=(4.6 * panels, 4.2), layout="constrained")
     axes = (figure.add_subplot(1, panels, i + 1) for i in range(panels))
 
     ax = next(axes)
-    ax.plot(saved.metadata["history"]["loss"], "--", label="training")
-    ax.plot(saved.metadata["history"]["val_loss"], label="out of fold")
+    ax.plot(saved.metadata["history"]["loss"], ".--", label="training")
+    ax.plot(saved.metadata["history"]["val_loss"], ".-", label="out of fold")
     ax.set(xlabel="Epoch", ylabel="Loss", title="Training of the weightiest member")
     ax.legend()
 
@@ -49,6 +49,14 @@ def save(
         ax.plot(bins[:, 1], bins[:, 2], color="C0", linewidth=1)
         ax.scatter(bins[:, 1], bins[:, 2], s=10 + 200 * bins[:, 0], color="C0")
         ax.set(xlabel="Confidence", ylabel="Accuracy", title="Reliability, out of fold")
+    else:
+        ax = next(axes)
+        predicted, low, median, high = np.array(saved.metadata["predicted_against_true"]).T
+        ax.plot(predicted, predicted, ":", color="gray")
+        ax.vlines(predicted, low, high, alpha=0.4, label="90% of the rows")
+        ax.scatter(predicted, median, s=12, label="median")
+        ax.set(xlabel="Predicted", ylabel="True", title="Predicted against true, out of fold")
+        ax.legend()
     if is_small:
         jaxnn.plot.confusion_matrix(figures["confusion_matrix"], classes=classes, ax=next(axes))
     if is_flat and table.y is not None:

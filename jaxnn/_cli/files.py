@@ -18,17 +18,42 @@ _TABLE_OPTIONS = inspect.signature(jaxnn.read_table).parameters
 
 def read(options: Namespace, **fixed: Json) -> jaxnn.Table:
     given = {name: value for name, value in vars(options).items() if name in _TABLE_OPTIONS}
-    return jaxnn.read_table(options.file, **given, **fixed)
+    return jaxnn.read_table(options.file, **given | fixed)
 
 
-def read_labelled(options: Namespace) -> jaxnn.Table:
-    table = read(options)
+def read_labelled(options: Namespace, **fixed: Json) -> jaxnn.Table:
+    table = read(options, **fixed)
     if table.classes is not None and len(table.classes) < 2:
         raise ValueError(
             f"{options.file}: every row has the class {table.classes[0]!r}, and a classifier "
             "needs two. Set --label to the right column."
         )
     return table
+
+
+def read_for_training(options: Namespace) -> tuple[jaxnn.Table, dict[str, Json]]:
+    """The table, and the `groups` and `times` that the flags name."""
+    named = {"groups": options.group, "times": options.time}
+    named = {name: column for name, column in named.items() if column is not None}
+    ignore = options.ignore + ([options.group] if "groups" in named else [])
+    table = read_labelled(options, ignore=ignore, keep=list(named.values()))
+    if len(table.kept) < len(named):
+        raise ValueError("--group and --time name the same column. Give one of them.")
+    columns: dict[str, Json] = dict(zip(named, table.kept.values(), strict=True))
+    if "times" in named:  # Its dates or numbers are read as the flags say that the file's are.
+        import pyarrow
+
+        alone = pyarrow.table({(name := list(table.kept)[-1]): columns["times"]})
+        own: Json = next((entry for entry in table.schema["columns"] if entry["name"] == name), {})
+        written = {
+            "day_first": own.get("day_first", options.day_first),
+            "missing": own.get("missing"),
+        }
+        times = jaxnn.read_table(alone, label=None, decimal=table.schema.get("decimal"), **written)
+        if times.schema["columns"][0]["categories"] is not None:
+            raise ValueError(f"--time needs a column of dates or numbers, but {name!r} holds text.")
+        columns["times"] = times.x[:, 0]
+    return table, columns
 
 
 def check_writable(path: str, force: bool, *others: str) -> None:

@@ -15,6 +15,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def with_flags(message: str) -> str:
+    """Speaks of flags, where the library speaks of Python's arguments."""
+    message = message.replace("the option header", "--header or --no-header")
+    message = message.replace("the option day_first", "--day-first or --no-day-first")
+    message = re.sub(r"the option (group|time)s\b", r"--\1", message)
+    message = re.sub(
+        r"the option (\w+) or (ignore|skip_footer)", r"the option \1 or the option \2", message
+    )
+    return re.sub(r"the option (\w+)", lambda name: f"--{name[1].replace('_', '-')}", message)
+
+
 def spreadsheet_text(text: str) -> str:
     """Puts an apostrophe before what a spreadsheet would run as a formula."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))

@@ -38,6 +38,9 @@ def predict(options: Namespace) -> None:
         files.check_writable(options.out, options.force, options.model, options.file)
     saved, table = _load(options, label=None)
     values = jaxnn.tabular.predict(saved, table)
+    if options.interval is not None:
+        bounds = jaxnn.tabular.interval(saved, table, coverage=options.interval)
+        values = np.column_stack([values, bounds])
     with files.writing(options.out) as file:
 
         def text(cell: str) -> str:
@@ -46,7 +49,8 @@ def predict(options: Namespace) -> None:
 
         names, writer = list(map(text, table.classes or ())), csv.writer(file, lineterminator="\n")
         titles = ["class", *(f"p({name})" for name in names)] if names else ["prediction"]
+        titles += [] if options.interval is None else ["lower", "upper"]
         writer.writerow([*map(text, table.kept), *titles])
         for row, *kept in zip(values, *table.kept.values(), strict=True):
-            cells = [names[row.argmax()], *row.astype(np.float32)] if names else [row]
+            cells = [names[row.argmax()], *row.astype(np.float32)] if names else np.atleast_1d(row)
             writer.writerow([*map(text, kept), *map(str, cells)])

@@ -3,15 +3,12 @@
 import dataclasses
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
 
 import jax
 
 import jaxnn
-from jaxnn._cli import figure, files, output, report
+from jaxnn._cli import figure, files, inspect, output, report
 from jaxnn._core.types import Json
-
-_MOST_LISTED = 100
 
 
 def run(options: Namespace) -> None:
@@ -20,52 +17,49 @@ def run(options: Namespace) -> None:
     if options.plot:
         files.check_writable(options.plot, options.force, options.file, options.out)
         figure.check_format(options.plot)
-    table, key = files.read_labelled(options), jax.random.key(options.seed)
-    output.say_early("\n".join(_what_was_read(table)), sys.stderr if options.json else sys.stdout)
+    (table, columns), key = files.read_for_training(options), jax.random.key(options.seed)
+    output.say_early(
+        "\n".join(inspect.what_was_read(table)), sys.stderr if options.json else sys.stdout
+    )
     chosen = "seconds", "hidden", "epochs", "learning_rate", "batch_size"
-    saved = jaxnn.tabular.train(table, key=key, **{name: vars(options)[name] for name in chosen})
+    saved = jaxnn.tabular.train(
+        table, key=key, **columns, **{name: vars(options)[name] for name in chosen}
+    )
     saved = dataclasses.replace(saved, metadata=saved.metadata | {"seed": options.seed})
     jaxnn.save(options.out, **vars(saved))
     figures = report.of(saved.metadata["out_of_fold"], table.classes)
     if options.plot:
         figure.save(options.plot, saved, table, figures, key)
-    facts = {name: saved.metadata[name] for name in ("training_rows", "held_out_rows", "epochs")}
+    told = "training_rows", "held_out_rows", "epochs", "out_of_time", "folds"
+    facts = {name: saved.metadata[name] for name in told}
+    facts["folds"] = facts["folds"] | {"group": options.group, "time": options.time}
     if options.json:
         size = {"rows": len(table), "features": len(table.feature_names)}
-        read = {"label": _name(table.schema["label"]), "missing_cells": table.missing_cells}
+        read = {
+            "label": inspect.name_of(table.schema["label"]),
+            "missing_cells": table.missing_cells,
+        }
         return output.print_json(size | read | facts | figures)
-    count = len(saved.metadata["members"])
-    print(
-        f"\nBlended {count} models of five folds each, trained for up to {facts['epochs']} epochs."
-    )
-    print(f"\nOn all {len(table):,} rows, each scored out of fold:")
+    print(f"\n{_how_trained(saved.metadata, options.seconds)}")
+    print(f"\n{output.printable(_which_rows(facts['folds'], options))}")
     report.show(figures)
     print(f"\nSaved {output.printable(options.out)}")
 
 
-def _name(entry: Json) -> str | int:
-    return entry["name"] or entry["position"]
+def _how_trained(metadata: Json, seconds: float | None) -> str:
+    count, epochs = len(metadata["members"]), metadata["epochs"]
+    text = f"Blended {count} model{'s' * (count > 1)}, "
+    text += f"trained for up to {epochs} epoch{'s' * (epochs > 1)}."
+    if metadata["out_of_time"]:
+        text += f" The limit of --seconds {seconds:g} ended training early, so more time may help."
+    return text
 
 
-def _some(kind: str, values: list[str], most: int) -> str:
-    return f"{len(values):,} {kind}: {', '.join(values[:most])}{', ...' * (len(values) > most)}"
-
-
-def _what_was_read(table: jaxnn.Table) -> Iterator[str]:
-    columns, width = table.schema["columns"], len(table.feature_names)
-    yield (
-        f"Read {len(table):,} rows and {width:,} features, with {table.missing_cells:,} missing "
-        "cells."
-    )
-    kind = _some("classes", table.classes, 20) if table.classes else "a number"
-    yield output.printable(f"The label is column {_name(table.schema['label'])!r}, {kind}")
-    for entry in columns[:_MOST_LISTED]:
-        kind = f"a number in {entry['unit']}" if "unit" in entry else "a number"
-        if "date" in entry:
-            order = {True: ", day first", False: ", month first", None: ""}[entry.get("day_first")]
-            kind = f"a date or time{order}, as {', '.join(entry['date'])}"
-        elif entry["categories"] is not None:
-            kind = _some("categories", entry["categories"], 5)
-        yield output.printable(f"  {_name(entry)}: {kind}")
-    if len(columns) > _MOST_LISTED:
-        yield f"  and {len(columns) - _MOST_LISTED:,} more columns"
+def _which_rows(folds: Json, options: Namespace) -> str:
+    rows, group = f"{folds['scored_rows']:,} rows", f"group of {options.group!r}"
+    if options.time is not None:
+        text = f"On {rows} late in {options.time!r}, in {folds['count']} folds, "
+        text += "each scored by models of earlier rows"
+        return text + ("" if options.group is None else f" with no {group} in common") + ":"
+    kind = "random folds" if options.group is None else f"folds that split no {group}"
+    return f"On all {rows}, each scored out of fold, in {folds['count']} {kind}:"

@@ -49,7 +49,7 @@ def split(
     count = len(jax.tree.leaves(x)[0])
     if count < 2:
         raise ValueError(f"a split needs at least 2 rows, but got {count}.")
-    order = _permutation(key, count)
+    order = permutation(key, count)
     wanted = min(max(round(fraction * count), 1), count - 1)
     classes = _classes(y) if checks.flag("stratify", stratify) else None
     if groups is not None:
@@ -68,7 +68,7 @@ def split(
 
 def fold_of_row(key: Array, y: Inputs, live: np.ndarray, folds: int) -> np.ndarray:
     """Deals the rows out to folds, so that each gets its share of each class and of live rows."""
-    order, classes = _permutation(key, len(live)), _classes(y, live)
+    order, classes = permutation(key, len(live)), _classes(y, live)
     strata = [~live[order]] if classes is None else [classes[order], ~live[order]]
     fold = np.empty(len(live), np.int32)
     fold[order[np.lexsort(strata)]] = np.arange(len(live)) % folds
@@ -96,7 +96,7 @@ def fold_of_group(
     """`fold_of_row`, with all the rows of a group in one fold."""
     if (count := len(np.unique(groups[live]))) < folds:
         raise ValueError(f"{folds} folds need as many groups, but there are {count}.")
-    order = _permutation(key, groups.max() + 1)
+    order = permutation(key, groups.max() + 1)
     return _deal(groups, order, _classes(y, live), live, np.full(folds, 1 / folds))
 
 
@@ -157,7 +157,7 @@ def _as_targets(name: str, y: Unchecked) -> Leaf:
     return as_source(name, y) if is_numeric else np.asarray(y)
 
 
-def _permutation(key: Array, count: int) -> np.ndarray:
+def permutation(key: Array, count: int) -> np.ndarray:
     seed = np.asarray(jax.random.key_data(checks.random_key(key)))
     return np.random.default_rng(seed).permutation(count)
 

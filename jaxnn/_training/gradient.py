@@ -183,7 +183,7 @@ def _at_once(loss: _BatchLoss, params: Params, batch: Rows, key: Array) -> Gradi
     result, pull_back, (state, rest) = jax.vjp(up_to_the_head, params, has_aux=True)
     if finder.head is None:
         (grads,) = pull_back(jnp.ones_like(result))
-    return Gradient(result, grads, state, rest)
+        return Gradient(result, grads, state, rest)
     cotangents, losses = _head_in_tiles(loss, finder.head, result[0], rest, key)
     grads = pull_back(_in_types_of(cotangents, result))[0]
     return Gradient(_mean(losses, loss.divisor), grads, state, losses)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import scipy.linalg
 
 from jaxnn import parts
 from jaxnn._core import paths
@@ -237,7 +236,9 @@ def _updates_by_module(pretrained: Pretrained, every: list[Site]) -> dict[str, _
     for module, own in shares.items():
         if scale := next((update.scale for update in own if len(update.b)), 0):
             a = np.concatenate([np.float32(update.a) for update in own], axis=1)
-            b = scipy.linalg.block_diag(*(np.float32(u.b) * (u.scale / scale) for u in own))
+            # Each part's rows of `b` reach its own outputs alone.
+            blocks = enumerate(np.float32(update.b) * (update.scale / scale) for update in own)
+            b = np.vstack([np.kron(np.eye(len(own), dtype="f4")[i], block) for i, block in blocks])
             joined[module] = _Update(a, b, scale)
     return joined
 

@@ -9,15 +9,19 @@ from jaxnn._core import checks
 from jaxnn._core.types import Array, ArrayLike, Json
 from jaxnn._data.scaling import standardize
 from jaxnn._files.models import SavedModel
+from jaxnn._layers.activations import Activation
 from jaxnn._layers.columns import Blend
 from jaxnn._layers.containers import Sequential
+from jaxnn._layers.protocol import Layer
 from jaxnn._scoring import arrays
-from jaxnn.tabular._reader.features import Coded, Table, in_pieces
-from jaxnn.tabular._recipe import figures, training
+from jaxnn.tabular._reader.features import Coded, Table, coded, in_pieces, kind_of
+from jaxnn.tabular._recipe import figures, intervals, training
+from jaxnn.tabular._recipe.dependence import warn_of_dependence
 from jaxnn.tabular._recipe.families import Choices
+from jaxnn.tabular._recipe.rows import Labelled, labelled
 from jaxnn.tabular._recipe.suspects import warn_of_suspects
 
-__all__ = ["evaluate", "importance", "predict", "train"]
+__all__ = ["evaluate", "importance", "inspect", "interval", "predict", "train"]
 
 _IMPORTANCE_ROWS = 4096
 
@@ -28,6 +32,8 @@ def train(
     key: Array,
     seconds: float | None = None,
     weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    times: ArrayLike | None = None,
     hidden: Sequence[int] | None = None,
     epochs: int | None = None,
     learning_rate: float | None = None,
@@ -36,7 +42,8 @@ def train(
 ) -> SavedModel:
     """Trains linear models and small networks on five folds, and blends those that help.
 
-    It warns of a column that looks like an id, leaks the label or holds a code such as -999.
+    It warns of a column that looks like an id, leaks the label or holds a code such as -999, and
+    of rows that cluster by a column or drift along a date.
 
     Args:
         table: From `read_table`, with its labels.
@@ -44,6 +51,10 @@ def train(
         seconds: A limit on the time. Compiling and the epoch in progress cannot be cut short, and
             one model always trains. Where the limit is reached, the result depends on the clock.
         weights: One for each row. A row of weight 0 is gone.
+        groups: One value for each row, such as its patient. No group is then on both sides of a
+            fold, and a column that holds these values is no feature.
+        times: One date or number for each row. Every figure then comes from rows later than those
+            that trained it, and the saved model has learned from all of them.
         hidden: The widths of the hidden layers of every member. `[]` is a linear model.
         epochs: The most epochs for any member.
         learning_rate: The peak of every member's rate.
@@ -53,7 +64,7 @@ def train(
     Returns:
         The model, which gives logits or numbers for `standardize(saved.scaler, table.x)`.
         `metadata["out_of_fold"]` has the figures of `evaluate`, where each row is scored by members
-        that neither trained on it nor were chosen on it.
+        that neither trained on it nor were chosen on it. `metadata["folds"]` names those folds.
 
     >>> import pyarrow
     >>> from jaxnn import read_table
@@ -64,9 +75,43 @@ def train(
     [0, 0, 0, 1, 1, 1]
     """
     choices = Choices(seconds, hidden, epochs, learning_rate, batch_size)
-    rows = training.labelled(table, weights)
+    rows = labelled(table, weights, groups, times)
     warn_of_suspects(rows.features, rows.y)
+    warn_of_dependence(rows)
     return training.train(table, rows, key, choices, progress)
+
+
+def inspect(
+    table: Table, *, groups: ArrayLike | None = None, times: ArrayLike | None = None
+) -> list[Json]:
+    """Says how each column was read, and gives the warnings that `train` would. It trains nothing.
+
+    Returns:
+        For each feature column, and then any label: its `"name"` or position, its `"kind"`
+        (`"number"`, `"text"` or `"date"`), a few `"examples"` as they are written, its count of
+        `"missing"` cells, whether it `"is_label"`, and its `"entry"` in the schema.
+    """
+    if not isinstance(table, Table) or table.y is not None:
+        rows = labelled(table, None, groups, times)
+        warn_of_suspects(rows.features, rows.y)
+        warn_of_dependence(rows)
+
+    def described(entry: Json, kind: str, missing: int) -> Json:
+        return {
+            "name": entry["name"] or entry["position"],
+            "kind": kind,
+            "examples": table._examples.get(entry["position"], []),
+            "missing": missing,
+            "is_label": "classes" in entry,
+            "entry": entry,
+        }
+
+    features, label = coded(table), table.schema["label"]
+    gaps = np.isnan(features.values).sum(axis=0).tolist()
+    columns = [
+        described(own.entry, kind_of(own.entry), gaps[own.coded.start]) for own in features.spans
+    ]
+    return columns + ([described(label, "text" if table.classes else "number", 0)] if label else [])
 
 
 def predict(saved: SavedModel, table: Table) -> np.ndarray:
@@ -84,12 +129,47 @@ def predict(saved: SavedModel, table: Table) -> np.ndarray:
     return np.exp(outputs, out=outputs) if is_class else outputs[:, 0]
 
 
+def interval(saved: SavedModel, table: Table, *, coverage: float = 0.9) -> np.ndarray:
+    """A lower and an upper bound for each row's number, as an array of shape `(rows, 2)`.
+
+    They are conformal intervals from the out-of-fold errors, and narrower where those were smaller.
+    They hold the label for about the share `coverage` of rows that are like the out-of-fold ones:
+    from new groups if the model was trained with `groups`, and from the near future with `times`.
+
+    Raises:
+        ValueError: The model gives classes or has no intervals, or too few rows were scored.
+    """
+    if not 0 < checks.number("coverage", coverage, "finite") < 1:
+        raise ValueError(
+            f"coverage is a share above 0 and below 1, such as 0.9, but got {coverage}."
+        )
+    if _classes(saved, table):
+        raise ValueError(
+            "intervals are for numbers, but the model gives classes and their probabilities."
+        )
+    if "intervals" not in (saved.metadata or {}):
+        raise ValueError(
+            "the model has no intervals, since it is older than they are. Train it again."
+        )
+    middle = predict(saved, table)
+    half = intervals.half_widths(saved.metadata["intervals"], coded(table), middle, coverage)
+    lowest = 0 if _is_clipped(saved.model) else -np.inf
+    return np.column_stack([np.maximum(middle - half, lowest), middle + half])
+
+
+def _is_clipped(model: Layer) -> bool:
+    """Whether `train` made it for labels that are never negative."""
+    layers = list(getattr(model, "layers", ()))
+    return len(layers) == 4 and isinstance(layers[1], Blend) and layers[3] == Activation("relu")
+
+
 def evaluate(saved: SavedModel, table: Table) -> dict[str, Json]:
     """Scores a model on a labelled table. The arguments are those of `predict`.
 
     Returns:
         Plain data. `"loss"` is the log-loss or the mean squared error, and `"baseline"` has the
-        figures of the best constant guess. Numbers have `"root_mean_squared_error"`. Classes have
+        figures of the best constant guess. Numbers have `"root_mean_squared_error"` and
+        `"mean_absolute_error"`, for which that guess is the median. Classes have
         `"accuracy"`, `"roc_auc"` if there are two, `"confusions"` as `[true, predicted, rows]`,
         and `"reliability"` as `[share of rows, confidence, accuracy]` for each bin of confidence.
     """
@@ -138,8 +218,8 @@ def _classes(saved: SavedModel, table: Table) -> list[str] | None:
     return saved.schema["label"]["classes"]
 
 
-def _labelled(saved: SavedModel, table: Table) -> training.Labelled:
-    classes, rows = _classes(saved, table), training.labelled(table)
+def _labelled(saved: SavedModel, table: Table) -> Labelled:
+    classes, rows = _classes(saved, table), labelled(table)
     if table.classes != classes:
         raise ValueError("the table has other classes. Read it with schema=saved.schema.")
     if classes and saved.model._split_head()[1] == "sigmoid":
@@ -173,6 +253,7 @@ def _outputs(saved: SavedModel, x: Table | Coded) -> Iterator[tuple[slice, np.nd
             )
         if units is not None:
             outputs = outputs * np.asarray(units["weight"]) + np.asarray(units["bias"])
+            outputs = np.maximum(outputs, 0) if _is_clipped(saved.model) else outputs
         if (broken := ~np.isfinite(outputs.max(axis=1))).any():
             row = rows.start + broken.argmax() + 1
             raise ValueError(f"data row {row} gives no finite output. Check its values.")

@@ -75,6 +75,7 @@ def test_regression_predicts_in_the_targets_units(run):
     close(predictions, 1000 + np.arange(90) % 3, rtol=0, atol=0.4)
 
 
+@pytest.mark.slow
 def test_train_saves_its_plots(run):
     pytest.importorskip("matplotlib")
     Path("data.csv").write_bytes(Path("data.csv").read_bytes().replace(b"\x1b", b"$^$"))

@@ -129,7 +129,7 @@ class OnlySlices:
 
 
 @pytest.mark.parametrize("resident", [0, 2**20])
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_an_array_that_only_slices_is_read_in_pieces(monkeypatch, resident, tmp_path):
     model, params, x, y = problem()
     monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 48)

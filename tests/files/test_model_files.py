@@ -46,6 +46,7 @@ def test_everything_comes_back_to_the_bit(path, dtype):
     same_bits((saved.params, saved.state, saved.scaler), (params, *arrays.values()))
 
 
+@pytest.mark.slow
 def test_a_fresh_process_needs_no_model_code(path):
     model, params, _, _ = problem()
     params = jax.tree.map(lambda a: a.astype(jnp.bfloat16), params)

@@ -183,6 +183,7 @@ class Translator(jaxnn.Composite):
         return run("head", h + run("cross", {"query": h, "memory": memory}))
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_generates_the_text_of_full_passes():
     model, source = Translator(), jaxnn.pad([[1, 2, 3, 4], [4], [2, 2]])
     params = jax.tree.map(lambda a: 2 * a, random_params(model, seed=4))

@@ -116,6 +116,7 @@ WIRINGS = {
 
 @pytest.mark.parametrize("name", WIRINGS)
 @pytest.mark.parametrize("time", [3, 6])  # As many as the features, before or after halving.
+@pytest.mark.slow
 def test_padded_sequences_give_what_they_give_alone(name, time):
     model, x = Wired(WIRINGS[name]), sequences((3, 1), time=time)
     found = model.apply(PARAMS, x, state=STATE)

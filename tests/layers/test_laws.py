@@ -62,7 +62,7 @@ def random_stack(rng):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_in_a_random_stack_padding_changes_no_value_or_gradient(seed):
     model = random_stack(np.random.default_rng(seed))
     params, x = random_params(model), sequences((3, 6, 0), 4, 7, seed)
@@ -92,7 +92,7 @@ def test_they_save_and_load(tmp_path, model):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_they_lower_for_accelerators_with_xlas_own_convolution(platform):
     sgd = optax.sgd(0.1)
     start = jaxnn.init_train_state(EVERYTHING, random_params(EVERYTHING), sgd, key=KEY)

@@ -83,6 +83,7 @@ def test_attention_in_blocks(monkeypatch, options, blocks):
     close(grads, whole, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_memory_of_attention_grows_with_the_length_not_its_square():
     layer = jaxnn.Attention(16, 2, causal=True)
 
@@ -107,6 +108,7 @@ def test_cross_attention_and_a_query_with_nothing_to_see():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
 
 
+@pytest.mark.slow
 def test_a_decoder_attends_to_an_image_and_to_text_of_another_length(rng):
     class Reader(jaxnn.Composite):
         def parts(self):

@@ -50,6 +50,7 @@ AXES = [(0, None), (-1, 1), (None, 0), (None, 1), (None, 2), (None, 3)]
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("name", TUNED)
+@pytest.mark.slow
 def test_grad_and_vmap_in_both_orders_equal_a_loop(name, rng):
     params, function = TUNED[name]()
     many = [jax.tree.map(lambda a, i=i: a * np.float32(1 + i / 2), params) for i in range(3)]

@@ -24,6 +24,7 @@ def test_values_within_a_repeat_have_an_axis_of_copies():
     close(y, LANGUAGE.apply(PARAMS, IDS), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_attention_weights_equal_their_formula_and_ignore_padding():
     model = jaxnn.Sequential({"mix": jaxnn.Attention(3, 1)})
     params, x = random_params(model), sequences((5, 2))

@@ -67,6 +67,7 @@ def test_a_pattern_that_matches_nothing_lists_the_nearest(function, pattern):
         function(LANGUAGE, pattern)
 
 
+@pytest.mark.slow
 def test_replace_keeps_what_fits_within_a_composite_in_a_repeat():
     wider = {"up": jaxnn.Dense(4, 9), "down": jaxnn.Dense(9, 4)}
     model, params = LANGUAGE, PARAMS
@@ -117,6 +118,7 @@ def test_matrices_leave_out_stacked_biases_and_scales():
     assert chosen == {path: path.endswith("weight") for path in by_path(PARAMS)}
 
 
+@pytest.mark.slow
 def test_unroll_gives_the_same_outputs_and_keeps_what_is_frozen():
     model, params, _ = parts.unroll(parts.freeze(LANGUAGE, "up"), PARAMS)
     assert list(parts.find(model, "up")) == ["blocks/0/up", "blocks/1/up"]
@@ -130,6 +132,7 @@ def adapted(**options):
     return parts.add_lora(LANGUAGE, PARAMS, ["query", "down"], key=KEY, rank=2, **options)
 
 
+@pytest.mark.slow
 def test_fresh_lora_changes_nothing_and_a_merged_one_equals_its_formula():
     model, params = adapted(alpha=6)
     close(model.apply(params, IDS), LANGUAGE.apply(PARAMS, IDS), atol=1e-6)
@@ -182,6 +185,7 @@ def test_lora_that_could_not_train_is_refused():
         parts.add_lora(jaxnn.Frozen(LANGUAGE), PARAMS, "up", key=KEY, rank=1)
 
 
+@pytest.mark.slow
 def test_a_new_head_on_a_frozen_body_trains_alone():
     model = parts.freeze(CLASSIFIER)
     model, params, state = parts.replace(

@@ -54,6 +54,7 @@ BUILT_IN, COPIES = (
 @pytest.mark.parametrize(
     "wrap", [lambda model: model, jaxnn.LowPrecision], ids=["plain", "16 bits"]
 )
+@pytest.mark.slow
 def test_copies_of_built_in_layers_train_to_the_same_results(wrap, rng):
     x, y = sequences(rng.integers(7, size=10)), rng.integers(4, size=(10, 6))
     options = {"key": KEY, "epochs": 2, "batch_size": 4, "optimizer": SGD, "validation": (x, y)}
@@ -66,6 +67,7 @@ def test_copies_of_built_in_layers_train_to_the_same_results(wrap, rng):
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("with_statistics", [False, True])
+@pytest.mark.slow
 def test_copies_of_built_in_layers_get_the_same_tiles_and_memory(one_device, with_statistics):
     x, y = jax.ShapeDtypeStruct((256, 64, 64), "f4"), jax.ShapeDtypeStruct((256, 64), "i4")
     sizes = []

@@ -50,6 +50,7 @@ def random_model(rng, width, classes, *, padded):
 @pytest.mark.filterwarnings("ignore:the running statistics")
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("sizes", [(4, 4, 4, 4), (7, 5, 3, 2)], ids=["equal", "different"])
+@pytest.mark.slow
 def test_every_route_agrees_with_apply_and_the_loss(monkeypatch, seed, sizes):
     monkeypatch.setattr(tuning, "tile_rows", lambda *_, **__: 2)
     monkeypatch.setattr(tuning, "gradient_rows", lambda rows, *_, **__: min(rows, 3))
@@ -134,6 +135,7 @@ def test_a_term_for_each_class_is_not_masked_by_as_many_steps():
     close(figures["loss"], np.square(x.values[:, 0]).mean())
 
 
+@pytest.mark.slow
 def test_a_forecasts_mean_weight_ignores_the_lengths_of_as_long_a_history():
     def trained(time):
         model = Sequential([GlobalPool("mean"), Dense(3, 4), jaxnn.Reshape((4, 1))])

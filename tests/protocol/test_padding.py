@@ -31,6 +31,7 @@ LEAKS = {
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("name", LEAKS)
+@pytest.mark.slow
 def test_padding_that_shows_warns_on_every_route(name):
     model = Sequential([Dense(3, 3), wired(LEAKS[name], **PARTS)])
     params = random_params(model)
@@ -197,6 +198,7 @@ class Positions(jaxnn.Layer):
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("claims", [None, jaxnn.Traits()])
+@pytest.mark.slow
 def test_streams_add_no_padding_that_the_users_code_cannot_take(claims, rng):
     batches = [(sequences((t, 3), time=t), rng.integers(3, size=(2, t))) for t in (12, 15)]
     gated = wired(lambda run, x: run("at", x["h"]) * x["gate"], at=Positions(claims))

@@ -39,6 +39,7 @@ def by_hand(model, params, x, y, weights=None, loss=jaxnn.softmax_cross_entropy)
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("claims", [None, Traits(rowwise=False)])
+@pytest.mark.slow
 def test_a_graph_with_its_training_mask_as_weights_has_the_loss_of_apply(small_tiles, claims):
     norm = [BatchNorm(3)] if claims else []
     model = Sequential([*norm, Neighbours(claims), Dense(3, 4)])
@@ -129,6 +130,7 @@ def test_the_users_batch_size_is_kept_exactly():
     close(figures["loss"], np.square(right).mean())
 
 
+@pytest.mark.slow
 def test_a_stream_gives_code_with_no_traits_no_filler():
     model = wired(lambda run, x: run("head", MIXING["mean"](x)), head=Dense(3, 4))
     params, stream = random_params(model), [(X[:4], Y[:4]), (X[4:7], Y[4:7])]
@@ -167,6 +169,7 @@ class Graphs(Composite):
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("edges", [9, 7])  # Or as many as the nodes.
+@pytest.mark.slow
 def test_a_flat_batch_of_graphs_goes_whole_on_every_route(rng, edges, tmp_path):
     x = {"nodes": X[:7], "edges": rng.integers(7, size=(edges, 2)), "graph": np.arange(7) // 3}
     model, y, weights = Graphs(), Y[:3], np.float32([1, 0, 2])
@@ -194,6 +197,7 @@ def contrastive(outputs, targets):
     return jaxnn.softmax_cross_entropy(outputs @ (targets + outputs).T, jnp.arange(len(outputs)))
 
 
+@pytest.mark.slow
 def test_a_loss_that_compares_rows_gets_them_all_and_those_of_weight_zero(small_tiles):
     model = Dense(3, 3)
     params = random_params(model)
@@ -239,6 +243,7 @@ READERS = {
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.slow
 def test_each_call_sees_the_values_that_a_function_reads_now(monkeypatch, reader, compiles):
     options = {"model": Sequential([]), "loss": jaxnn.squared_error} | READERS[reader]
     model = options.pop("model")
@@ -261,6 +266,7 @@ def test_each_call_sees_the_values_that_a_function_reads_now(monkeypatch, reader
         assert bool(compiles) == (number < 2)
 
 
+@pytest.mark.slow
 def test_so_do_a_derivative_rule_and_a_penalty(monkeypatch):
     model, params = Sequential([Gain(3), Formula(reversed_gradient)]), [{"gain": np.ones(3)}, {}]
 

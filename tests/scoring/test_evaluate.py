@@ -111,7 +111,7 @@ def test_empty_data_is_refused_but_has_predictions():
 
 
 @pytest.mark.parametrize("batch_size", [None, 8])
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_dead_rows_reach_neither_value_nor_gradient(batch_size):
     model, params, x, y = problem()
     right = jax.value_and_grad(

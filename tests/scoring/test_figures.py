@@ -19,7 +19,7 @@ NOTHING = Sequential([])
 
 @pytest.mark.parametrize("shape", [(40,), (40, 2)])
 @pytest.mark.parametrize("offset", [0, 1e5])
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_regression_metrics_match_scikit_learn_on_every_route(rng, shape, offset):
     y = np.float32(offset + rng.normal(size=shape))
     x, w = np.float32(y + rng.normal(size=shape) / 2), rng.random(40) * (np.arange(40) > 8)

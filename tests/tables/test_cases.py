@@ -3,6 +3,7 @@
 import decimal
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -125,3 +126,78 @@ def test_every_container_gives_the_table_of_the_csv_file(tmp_path, form):
         assert (table.feature_names, table.classes) == (expected.feature_names, expected.classes)
         same(table.x, expected.x)
         same(table.y, expected.y)
+
+
+@pytest.mark.parametrize(
+    ("name", "trained_on", "message"),
+    [
+        ("suffix-mixed", None, "line 2.*'640' has no k"),
+        ("suffix-new", "suffix-train", "line 2.*'12000' has no k"),
+        ("order-new", "order-train", "line 2.*schema has the other order.*option day_first"),
+        ("two-digit-years", None, "line 2.*future.*four digits"),
+        ("second-header", None, "line 2.*'Answer'.*second header"),
+        ("code-labels", None, "line 3.*'401.10' and '401.1'.*option categorical"),
+        ("zero-dates", None, "line 2.*amounts or dates.*'0000-00-00'.*option missing"),
+        ("lakhs", None, "line 2.*amounts or dates.*'1,10,000'"),
+        ("month-year", None, "line 2.*amounts or dates.*'Jan-10'"),
+    ],
+)
+def test_what_could_be_misread_is_loud(name, trained_on, message):
+    schema = trained_on and case(trained_on).schema
+    with pytest.raises((ValueError, UserWarning), match=message):  # Warnings are errors here.
+        case(name, schema=schema)
+
+
+def test_brackets_short_rows_local_hours_and_the_ways_out():
+    same(case("brackets").x[:2, 0], [-2.75, 1.2])
+    table = case("short-rows", label="kind", ignore=["remark"])
+    assert len(table) == len(case("short-rows", schema=table.schema)) == 40
+    table = case("local-time")
+    hour = table.x[:, [table.feature_names.index(f"at (day {f})") for f in ("sin", "cos")]]
+    np.testing.assert_allclose(np.arctan2(*hour.T) / np.pi * 12, 9)
+    assert "date" in case("zero-dates", missing=["0000-00-00"]).schema["columns"][0]
+    assert {"401.1", "401.10", "072", "72"} <= set(
+        case("code-labels", categorical=["code"]).classes
+    )
+
+
+def test_typed_tables_with_an_index_categories_or_bytes(tmp_path):
+    frame = pd.DataFrame(
+        {"age": pd.cut([5, 15, 25, 6], [0, 10, 20, 30]), "y": list("abab")}, [7, 3, 9, 1]
+    )
+    arrow = pa.table(frame.astype(str))
+    with pa.ipc.new_file(tmp_path / "rows.feather", arrow.schema) as file:
+        file.write(arrow)
+    for source in (frame, pa.table(frame), tmp_path / "rows.feather"):
+        table = jaxnn.read_table(source)
+        assert table.classes == ["a", "b"] and table.feature_names[0] == "age=(0, 10]"
+    viewed = pa.DictionaryArray.from_arrays(
+        pa.array([0, 1, None], "uint32"), pa.array("uv", pa.string_view())
+    )
+    same(jaxnn.read_table(pa.table({"x": viewed}), label=None).x, [[1, 0], [0, 1], [np.nan] * 2])
+    with pytest.raises(ValueError, match=r"'blob'.*option ignore"):
+        jaxnn.read_table(pa.table({"blob": pa.array([b"\xff"], pa.large_binary()), "y": [1]}))
+    frame[["y"]].assign(x=1.5).to_stata(tmp_path / "rows.dta")
+    with pytest.raises(ValueError, match="no text"):
+        jaxnn.read_table(tmp_path / "rows.dta")
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [("#DIV/0!", "error '#DIV/0!'"), ("=A2*2", "formula"), (None, "merged")]
+)
+def test_a_cell_that_only_seems_empty_is_loud(cell, message, tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["a", "b", "y"], [1, 2, "u"], [3, cell, "v"], [5, 6, "u"]]:
+        book.active.append(row)
+    if cell is None:
+        book.active.merge_cells("B2:B3")
+    book.save(tmp_path / "rows.xlsx")
+    with pytest.warns(UserWarning, match=f"line 3, column 1.*{message}"):
+        jaxnn.read_table(tmp_path / "rows.xlsx")
+    book.create_sheet("note", 0).append(["Read me first"])
+    book.save(tmp_path / "rows.xlsx")
+    with (
+        pytest.warns(UserWarning),
+        pytest.raises(ValueError, match=r"'note', 'Sheet'.*option sheet"),
+    ):
+        jaxnn.read_table(tmp_path / "rows.xlsx")

@@ -61,6 +61,7 @@ def test_the_file_is_an_ordinary_model_that_released_scripts_can_run(saved, tmp_
     close(scores["loss"], tabular.evaluate(loaded, new)["loss"])
 
 
+@pytest.mark.slow
 def test_labels_that_are_noise_get_no_flattering_figure():
     noise = frame().assign(kind=np.random.default_rng(5).choice(["a", "b"], 120))
     figures = tabular.train(jaxnn.read_table(noise), key=KEY).metadata["out_of_fold"]
@@ -79,7 +80,7 @@ def test_a_row_of_weight_0_is_gone_and_other_weights_count():
 
 
 @pytest.mark.parametrize(("shift", "unit"), [(1.7e9, 10), (0, 1e-21)])
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_numbers_of_any_size_keep_their_precision(shift, unit):
     data = frame().assign(kind=lambda own: shift + unit * (own.signal + frame(1).signal))
     table = jaxnn.read_table(data, target="number")

@@ -41,6 +41,7 @@ def test_more_epochs_continue_a_finished_run(tmp_path, kind):
     same_bits(outcome(resumed), outcome(train(kind)))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(tmp_path, monkeypatch):
     write = jaxnn._files.storage.write
 

@@ -31,11 +31,13 @@ def raising(error, at):
     return on_report
 
 
+@pytest.mark.slow
 def test_stop_training_gives_the_run_up_to_that_epoch():
     stopped = fit(PARAMS, epochs=1000, on_report=raising(jaxnn.StopTraining, 20))
     same_bits(outcome(stopped), outcome(fit(PARAMS, epochs=21)))
 
 
+@pytest.mark.slow
 def test_an_interrupt_keeps_the_run_and_writes_its_last_whole_epoch(tmp_path):
     path, epochs = tmp_path / "run", []
     with pytest.raises(KeyboardInterrupt) as caught:
@@ -52,6 +54,7 @@ BREAKING = optax.chain(
 
 
 @pytest.mark.parametrize("step", [0, 41, 43, 44])  # The last step of an epoch shows in no loss.
+@pytest.mark.slow
 def test_a_divergence_keeps_the_last_finite_epoch(step):
     start = jaxnn.init_train_state(MODEL, PARAMS, BREAKING, key=KEY)
     counter = start.opt_state[0]._replace(count=jnp.int32(-step))
@@ -73,7 +76,7 @@ def test_going_on_from_a_train_state_is_the_unbroken_run():
 
 
 @pytest.mark.parametrize(("monitor", "sign"), [("val_accuracy", -1), ("loss", 1)])
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_monitor_and_min_delta_decide_the_best_epoch(monitor, sign):
     run = fit(PARAMS, epochs=99, monitor=monitor, min_delta=0.05, patience=4)
     best, figures = 0, sign * run.history[monitor]

@@ -53,6 +53,7 @@ class Recorder(jaxnn.Layer):
         return x, {"steps": state["steps"] + 1, "when": when, "count": state["count"] + seen}
 
 
+@pytest.mark.slow
 def test_each_epoch_reshuffles_and_sees_each_row_once():
     x = np.arange(50.0)[:, None]
     options = {"batch_size": 16, "loss": jaxnn.squared_error}
@@ -62,6 +63,7 @@ def test_each_epoch_reshuffles_and_sees_each_row_once():
     assert (one["when"] != two["when"]).mean() > 0.4
 
 
+@pytest.mark.slow
 def test_the_epoch_loss_is_the_weighted_mean_of_the_live_rows(rng):
     model, params, x, y = problem()
     w = rng.random(50) * (np.arange(50) < 6)

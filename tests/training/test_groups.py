@@ -39,6 +39,7 @@ def test_two_groups_give_one_on_each_side_and_bad_groups_are_refused():
 @pytest.mark.parametrize(
     "options", [{"folds": 3, "groups": np.arange(60) // 5}, {"folds": np.arange(60) // 20}]
 )
+@pytest.mark.slow
 def test_each_run_is_scored_on_its_own_fold_of_one_shared_copy(options, monkeypatch):
     calls = spy_on(monkeypatch, loop, "advance")
     runs = jaxnn.sweep(MODEL, X, Y, key=KEY, epochs=1, params=PARAMS, batch_size=16, **options)

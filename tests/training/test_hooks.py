@@ -57,6 +57,7 @@ def test_what_cannot_work_names_the_way_out(options, message):
         fit(PARAMS, epochs=1, **options)
 
 
+@pytest.mark.slow
 def test_after_step_and_the_average_count_only_updates():
     def count(params, step):
         return [params[0], params[1], params[2] | {"bias": params[2]["bias"] * 0 + step}]
@@ -102,6 +103,7 @@ class Loader(list):
     sampler = None
 
 
+@pytest.mark.slow
 def test_a_loader_goes_on_with_its_epochs_and_its_place(tmp_path):
     batches, asked = [(X[i::5], Y[i::5]) for i in range(5)], []
     train = partial(jaxnn.fit_batches, MODEL, key=KEY, optimizer=SGD, epochs=2)
@@ -125,6 +127,7 @@ def test_a_loader_goes_on_with_its_epochs_and_its_place(tmp_path):
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("how", ["ema", "schedule-free"])
+@pytest.mark.slow
 def test_averaged_params_come_with_their_own_statistics(how):
     model = Sequential([Dense(3, 4, use_bias=False), BatchNorm(4, momentum=0)])
     options = {"ema": 0.99, "optimizer": optax.adam(0.1)}
@@ -143,6 +146,7 @@ def test_averaged_params_come_with_their_own_statistics(how):
     )
 
 
+@pytest.mark.slow
 def test_other_settings_and_rebuilt_functions_compile_nothing(compiles):
     def train(rate, scale, **options):
         options |= {"optimizer": optax.adam(rate), "validation": (X, Y)}
@@ -181,6 +185,7 @@ def test_the_result_is_what_was_reported_though_no_step_can_be_repeated(in_place
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("failure", ["loader", "NaN", "no room for a file"])
+@pytest.mark.slow
 def test_a_run_that_is_updated_in_place_keeps_its_last_whole_epoch(
     in_place, failure, tmp_path, monkeypatch
 ):
@@ -257,6 +262,7 @@ def test_without_prefetch_a_loader_sees_every_step_before_it():
     assert seen == list(range(6))
 
 
+@pytest.mark.slow
 def test_filling_never_goes_past_the_largest_batch(monkeypatch):
     from jaxnn._training import loop
     from tests.support import spy_on

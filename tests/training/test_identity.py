@@ -95,6 +95,7 @@ def test_a_second_live_run_is_refused(tmp_path):
     assert plain(tmp_path / "run", epochs=2).epochs_run == 2 and os.listdir(tmp_path) == ["run"]
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_written_is_refused_before_the_first_step(tmp_path, monkeypatch):
     plain(tmp_path / "done", epochs=1)
 

@@ -132,7 +132,7 @@ def by_hand(case, params, x, y, w, row_of, orders):
     list(covering(np.random.default_rng(0))),
     ids=lambda case: "-".join(k if v is True else v for k, v in case.items() if v),
 )
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path, monkeypatch):
     if case["feed"] == "host":
         monkeypatch.setattr(tuning, "resident_bytes", lambda free: 0)

@@ -43,6 +43,7 @@ def test_a_repeat_has_the_same_randomness_under_every_setting():
     assert (losses[0] != losses[1]).all()
 
 
+@pytest.mark.slow
 def test_a_diverged_run_harms_no_other(capsys):
     model, _, x, y = problem()
     run = partial(sweep, model, x, y, epochs=5, repeats=3)

@@ -21,7 +21,7 @@ fit = partial(jaxnn.fit, key=KEY)
 
 
 @pytest.mark.parametrize("batch_size", [1, 8, 32])
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_balanced_weights_balance_at_every_batch_size(batch_size):
     model, x, y = Dense(1, 2), np.zeros((1000, 1)), np.arange(1000) < 20
     optimizer = optax.sgd(optax.cosine_decay_schedule(0.002 * batch_size, 30_000 // batch_size))
@@ -31,7 +31,7 @@ def test_balanced_weights_balance_at_every_batch_size(batch_size):
 
 
 @pytest.mark.parametrize("scale", [1e-50, 1e36, 1e300])
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_the_scale_of_the_weights_means_nothing(rng, scale):
     model, params, x, y = problem()
     w = rng.random(50)
@@ -77,7 +77,7 @@ def random_problem(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_rule_10_an_epochs_gradients_add_up_to_the_whole_data_sets(seed):
     rng, model, params, x, y, batch = random_problem(seed)
     w = rng.lognormal(size=y.shape[: rng.integers(1, y.ndim + 1)])

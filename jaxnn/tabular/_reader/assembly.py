@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxnn._core.types import Json, Unchecked
-from jaxnn.tabular._reader import dates
+from jaxnn.tabular._reader import cells, dates
 from jaxnn.tabular._reader.body import Body
 from jaxnn.tabular._reader.cells import quoted
 from jaxnn.tabular._reader.columns import MISSING_CODE, Column
@@ -29,6 +29,8 @@ def assemble(
     features = [column for column in body.columns if not (column.is_label or column.is_kept)]
     features = [c for c in features if c.name != "" or c.kind is not None] or features
     look_for_totals(body.columns, lines, problems)
+    if schema is None:
+        _look_for_second_header([*filter(None, [answer]), *features], lines, problems)
     kept = _labelled(answer, lines, drop_unlabelled, problems) if answer else slice(None)
     order, lookups = _Order(features, day_first), {}
     for column in [*features, *filter(None, [answer])]:
@@ -63,7 +65,12 @@ def assemble(
         for own in body.columns
         if own.is_kept
     }
-    return Table(x, y, classes, feature_names(schema), schema, int(missing), copied)
+    aside = filter(None, (column.whole() for column in body.ignored))
+    ignored = tuple(own._replace(values=own.values[kept]) for own in aside)
+    examples = {own.position: own.examples for own in body.columns if not own.is_kept}
+    return Table(
+        x, y, classes, feature_names(schema), schema, int(missing), copied, ignored, examples
+    )
 
 
 def _entry(column: Column) -> Json:
@@ -89,10 +96,34 @@ def _labelled(answer: Column, lines: np.ndarray, drop: bool, problems: Problems)
 def _check_numbers(column: Column, body: Body, *, is_new: bool) -> None:
     if column.doubt and not body.numbers.point_is_proved and body.numbers.shown != {"."}:
         body.problems.add(column.doubt[0], column.title, either(column.doubt[1]))
-    if column.unit in ("%", "‰") and column.bare:
-        others = "other cells" if is_new else "the schema's numbers"
-        problem = f"has no {column.unit}, but {others} do, so it could be a fraction. Add the sign."
-        body.problems.add(column.bare[0], column.title, f"{quoted(column.bare[1])} {problem}")
+    if column.unit and column.bare:
+        (line, cell), others = column.bare, "other cells" if is_new else "the schema's numbers"
+        problem = f"{quoted(cell)} has no {column.unit}, but {others} do"
+        if cells.is_multiplier(column.unit):
+            mend = "so it could be on another scale. Write all the numbers in one way."
+            body.problems.add(line, column.title, f"{problem}, {mend}")
+        else:
+            mend = "and is read as if it had. If it is in another unit, convert it."
+            body.problems.warn(line, column.title, f"{problem}, {mend}")
+
+
+def _look_for_second_header(columns: list[Column], lines: np.ndarray, problems: Problems) -> None:
+    """A first row with no number or date, whose words never come again where all others do."""
+    lone = []
+    for column in columns:
+        first = column.whole()[0]
+        if np.isnan(first) or (column.kind in ("text", "date") and first == MISSING_CODE):
+            continue
+        if column.kind != "text" or np.count_nonzero(column.whole() == first) > 1:
+            return
+        if 5 * len(column.codes) <= len(lines):
+            lone.append(column)
+    if len(lone) > 1 or any(column.is_label and len(columns) > 1 for column in lone):
+        problem = (
+            f"{quoted(next(iter(lone[-1].codes)))} is in no other row, so this one looks like a "
+            "second header. If it is, remove it."
+        )
+        problems.warn(lines[0], lone[-1].title, problem)
 
 
 def _categories(column: Column, kept: Unchecked, problems: Problems, *, is_new: bool) -> np.ndarray:
@@ -148,9 +179,31 @@ class _Order:
                     f"{quoted(cell)} {problem} Mend it, or see the option day_first.",
                     "order",
                 )
+        self._warn(column, first, problems)
         if first is not None:
             column.entry.setdefault("day_first", first)
         return np.pad(dates.features(found, first, parts), [(0, 0), (0, 1)], constant_values=np.nan)
+
+    def _warn(self, column: Column, day_first: bool | None, problems: Problems) -> None:
+        read = [pair for pair in zip(column.codes, self.moments[column], strict=True) if pair[1]]
+        open_to_both = (
+            c for c, m in read if m and m.order is None and m.day_first != m.month_first
+        )
+        has_turned = self.given is None and column.entry.get("day_first") not in (None, day_first)
+        if has_turned and (cell := next(open_to_both, None)):
+            problem = (
+                f"{quoted(cell)} is read with the {'day' if day_first else 'month'} first, as "
+                "other dates in this file must be, but the schema has the other order. Mend those "
+                "dates, "
+                "or set the option day_first."
+            )
+            problems.warn(column.first_lines[cell], column.title, problem)
+        if cell := next((c for c, m in read if m and dates.may_be_a_century_late(c, m)), None):
+            problem = (
+                f"{quoted(cell)} is read as a date in the future, since years of two digits run "
+                "from 1969 to 2068. Write the years with four digits."
+            )
+            problems.warn(column.first_lines[cell], column.title, problem)
 
 
 def _values(columns: list[Column], lookups: dict[Column, np.ndarray], rows: int) -> np.ndarray:

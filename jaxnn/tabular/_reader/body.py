@@ -8,6 +8,7 @@ from jaxnn._core.types import Unchecked
 from jaxnn.tabular._reader.cells import MISSING
 from jaxnn.tabular._reader.columns import Cells, Column, Lines
 from jaxnn.tabular._reader.head import Head
+from jaxnn.tabular._reader.ignored import IgnoredColumn
 from jaxnn.tabular._reader.numbers import Numbers
 from jaxnn.tabular._reader.problems import Problems
 from jaxnn.tabular._reader.source import WHITE_SPACE, Dialect, Record, Source
@@ -16,7 +17,11 @@ _BLOCK_CHARACTERS = 2**22
 
 
 class Body:
-    """`keeps_blanks`: a row of empty cells between others is a row, so no prediction shifts."""
+    """The columns that are being read.
+
+    With `keeps_blanks`, a row of empty cells between others is a row, so no prediction shifts. A
+    row may end after `needed_cells`, since only ignored columns follow.
+    """
 
     def __init__(
         self,
@@ -26,7 +31,10 @@ class Body:
         problems: Problems,
         *,
         keeps_blanks: bool,
+        ignored: list[IgnoredColumn],
+        needed_cells: int,
     ) -> None:
+        self.ignored, self.needed_cells = ignored, needed_cells
         self.head, self.columns, self.numbers, self.problems = head, columns, numbers, problems
         self.keeps_blanks, self.lines = keeps_blanks, list[Lines]()
         self._blanks: list[Record] = []
@@ -50,21 +58,23 @@ class Body:
             if not record.is_filled:
                 if self.keeps_blanks and max(len(cells), 1) >= width:
                     self._blanks.append(Record(line, [""] * width))
-            elif len(cells) < width or any(map(str.strip, cells[width:])):
+            elif len(cells) < self.needed_cells or any(map(str.strip, cells[width:])):
                 problem = (
                     f"the row has {len(cells)} cells, but the table has {width} columns. Mend the "
                     "row, quote any cell that holds the separator, or leave out notes with the "
                     "option skip_rows or skip_footer."
                 )
                 self.problems.add(line, f"column {min(len(cells), width)}", problem, "ragged")
-            elif names and _repeats(names, cells):
+            elif names and len(cells) >= width and _repeats(names, cells):
                 repeats.append(line)
             else:
-                kept += [*self._blanks, record]
+                kept += [*self._blanks, Record(line, cells + [""] * (width - len(cells)))]
                 self._blanks.clear()
         if kept:
             lines, rows = zip(*kept, strict=True)
             raw = list(zip(*rows, strict=False))
+            for aside in self.ignored:
+                aside.add(Cells.of(raw[aside.position]))
             self.add_cells(
                 {own: Cells.of(raw[own.position]) for own in self.columns}, np.array(lines)
             )
@@ -106,6 +116,7 @@ class Body:
         names, kinds = list(map(str, range(width))), {"number": pa.float64(), None: pa.null()}
         types = {name: pa.null() for name in names[self.head.width :]}
         types |= {names[c.position]: kinds.get(c.kind, pa.string()) for c in self.columns}
+        types |= {names[own.position]: pa.string() for own in self.ignored}
         usual = [*MISSING, *map(str.upper, MISSING), "NaN"]
         try:
             table = pyarrow.csv.read_csv(
@@ -135,6 +146,8 @@ class Body:
             return False
         for column, own in values.items():
             column.add_values(own, lines, numbers)
+        for aside in self.ignored:
+            aside.add(as_cells(table[names[aside.position]].combine_chunks().dictionary_encode()))
         coded = {c: array.dictionary_encode() for c, array in arrays.items() if c not in values}
         self.add_cells({column: as_cells(own) for column, own in coded.items()}, lines)
         return True

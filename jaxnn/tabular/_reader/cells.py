@@ -24,6 +24,7 @@ _AMOUNT = re.compile(
     r"(?P<number>[-+\u2212]?\.?\d(?:[\d.,' \xa0\u202f\u2019]*\d)?)\s?"
     rf"(?P<after>{_MONEY}|[%‰°]|°?[^\W\d_]+(?:[/ ][^\W\d_]+)?[²³23]?\.?)?(?(open)\))"
 )
+_MONTH = r"(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[^\W\d]*"
 _MEASURES = {
     *("mg", "g", "kg", "t", "lb", "oz", "mm", "cm", "m", "km", "in", "ft", "mi", "mile", "ml"),
     *("l", "cc", "ms", "s", "sec", "min", "h", "hr", "second", "minute", "hour", "day", "week"),
@@ -41,6 +42,8 @@ def quoted(cell: str) -> str:
 def readings(cell: str) -> dict[str, float]:
     """The number that a stripped cell is, for each decimal mark under which it is one."""
     cell, found = cell.replace("\u2212", "-"), {}
+    if cell.startswith("(") and cell.endswith(")"):  # As accountants write a negative number.
+        cell = "-" + cell[1:-1].strip()
     grouped = _GROUPED.fullmatch(cell)
     for mark, other in (".,", ",."):
         if other not in cell and _PLAIN.fullmatch(plain := cell.replace(mark, ".")):
@@ -102,6 +105,19 @@ def same_unit(unit: str) -> str:
 def is_measure(unit: str) -> bool:
     """Whether a unit is a known one, unlike the letters of codes such as `2B`."""
     return same_unit(unit).lower() in _MEASURES or bool(re.fullmatch(f"{_MONEY}|%|°.?", unit))
+
+
+def is_multiplier(unit: str) -> bool:
+    """Whether a number means another without its unit, as `2.4k` and `5%` do."""
+    return unit.rstrip(".") in ("%", "‰", "k", "K", "M", "B", "bn", "mn", "Mio")
+
+
+def resembles_value(cell: str) -> bool:
+    """Whether a cell is laid out like an amount or a date, in a form that is known or not."""
+    rest = re.sub(_MONEY + "|" + _MONTH, "", cell)
+    return any(map(str.isdigit, rest)) and not re.search(
+        r"[^\W\d]", re.sub(r"\d ?[kKMBT]\b", "", rest)
+    )
 
 
 def is_total(cell: str) -> bool:

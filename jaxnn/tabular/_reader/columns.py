@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from jaxnn.tabular._reader.problems import Problems
 MAX_CLASSES = 50_000
 MAX_CATEGORIES = 10_000
 MISSING_CODE = -1
+_MOST_RANGES = 8  # So few cells such as `20-29` are more likely categories than values.
 Lines = Sequence[int] | np.ndarray
 
 
@@ -51,6 +53,7 @@ class Column:
         self.blocks: list[np.ndarray] = []
         self.codes: dict[str, int] = {}
         self.first_lines: dict[str, int] = {}
+        self.examples: list[str] = []
         self.doubt: tuple[int, str] | None = None  # A number whose point may group thousands.
         self.bare: tuple[int, str] | None = None  # A number other than 0 that has no unit.
 
@@ -91,6 +94,8 @@ class Column:
             self.kind = "text" if share(words) > 0.5 and len(words) >= len(numbers) else "number"
 
     def add(self, block: Cells, lines: Lines, numbers: Numbers, problems: Problems) -> None:
+        if not self.examples:
+            self.examples = [cell for cell in block.distinct[:20] if not self.is_missing(cell)][:3]
         if self.kind in ("text", "date"):
             pairs = zip(block.distinct, block.first_lines(lines), strict=True)
             codes = [self._code(cell, line, problems) for cell, line in pairs]
@@ -108,6 +113,8 @@ class Column:
     def add_values(self, values: np.ndarray, lines: Lines, numbers: Numbers) -> None:
         """Adds numbers that have no unit."""
         values = self._without_markers(values, numbers)
+        if not self.examples:
+            self.examples = [f"{value:g}" for value in values[~np.isnan(values)][:3]]
         if not self.bare and (found := abs(values) > 0).any():
             self.bare = int(lines[int(found.argmax())]), f"{values[found.argmax()]:g}"
         self.blocks.append(values)
@@ -171,7 +178,24 @@ class Column:
         advice = "If it is an id or free text, name it in the option ignore."
         if self.is_label:
             advice = "Set the option label to the right column, or the option target to number."
+        elif unreadable := self.unreadable_values():
+            advice = f"{unreadable[1][0].upper()}{unreadable[1][1:]} {advice}"
         return f"the column has {what}. {advice}"
+
+    def unreadable_values(self) -> tuple[int, str] | None:
+        """The line and the problem, if a column of text looks like amounts or dates."""
+        some = list(itertools.islice(self.codes, 1000))
+        alike = list(filter(cells.resembles_value, some))
+        if not self.is_guessed or len(alike) < max(_MOST_RANGES + 1, len(some) / 2):
+            return None
+        odd = (c for c in some if not (cells.readings(c) or cells.amount(c) or dates.fields(c)))
+        cell = next(odd, alike[0])
+        return self.first_lines[cell], (
+            f"it looks like amounts or dates, but {quoted(cell)} does not fit one known form, so "
+            "it is read as text. Write plain numbers or dates such as 2021-03-14, list a "
+            "placeholder "
+            "in the option missing, or name the column in the option categorical."
+        )
 
     def whole(self) -> np.ndarray:
         """All the numbers or codes. Blocks above a column's first value hold NaN."""

@@ -88,6 +88,13 @@ def fields(cell: str) -> Moment | None:
     return None if days == (None, None) or (hours or 0) > 24 else Moment(*days, hours, zone)
 
 
+def may_be_a_century_late(cell: str, moment: Moment) -> bool:
+    """Whether a year of two digits has put the date in the future."""
+    days = moment.day_first if moment.month_first is None else moment.month_first
+    is_future = days is not None and days + _EPOCH > datetime.date.today().toordinal()
+    return is_future and not re.search(r"\d{4}", _TIME.sub("", cell.lower()))
+
+
 def parts_for(moments: list[Moment]) -> list[str]:
     """The names of the features: the trend, and each cycle that the cells can show."""
     dated, timed = any(m.has_date for m in moments), any(m.hours for m in moments)

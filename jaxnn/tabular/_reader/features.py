@@ -49,8 +49,11 @@ class Coded:
     """Features with each category as its number, which is NaN if missing and -1 if unseen."""
 
     def __init__(self, values: np.ndarray, schema: Json) -> None:
-        self.values, self.spans = values, spans(schema)
+        self.values, self.schema, self.spans = values, schema, spans(schema)
         self.shape = len(values), self.spans[-1].wide.stop
+
+    def of_rows(self, rows: np.ndarray) -> "Coded":
+        return Coded(self.values[rows], self.schema)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         """Those rows of `x`."""
@@ -71,6 +74,14 @@ class Coded:
                 x[:, wide] = own == np.arange(len(entry["categories"]))
                 x[np.isnan(own[:, 0]), wide] = np.nan
         return x
+
+
+class Ignored(NamedTuple):
+    """A column that is no feature: its days if it holds dates, or else a number for each value."""
+
+    name: str
+    values: np.ndarray
+    is_date: bool
 
 
 class _Expanded:
@@ -112,6 +123,9 @@ class Table:
     schema: Json = dataclasses.field(repr=False)  # type: ignore[misc]
     missing_cells: int  # type: ignore[misc]
     kept: dict[str, list[str]] = dataclasses.field(default_factory=dict, repr=False)
+    _ignored: tuple[Ignored, ...] = dataclasses.field(default=(), repr=False)
+    # A few cells as they were written, by the position of their column.
+    _examples: dict[int, list[str]] = dataclasses.field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return int(vars(self)["x"].shape[0])

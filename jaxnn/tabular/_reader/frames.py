@@ -1,14 +1,12 @@
-"""Tables whose cells have types: data frames, Arrow tables, Parquet files and workbooks."""
+"""Tables whose cells have types: data frames, Arrow tables, and Parquet and Feather files."""
 
-from typing import BinaryIO
+from io import BufferedReader
 
 import numpy as np
 
-from jaxnn._core import checks
 from jaxnn._core.types import Unchecked
 from jaxnn.tabular._reader.body import Body, as_cells
-from jaxnn.tabular._reader.cells import quoted
-from jaxnn.tabular._reader.source import Record
+from jaxnn.tabular._reader.columns import Cells
 
 
 def as_arrow(frame: Unchecked) -> Unchecked:
@@ -16,6 +14,10 @@ def as_arrow(frame: Unchecked) -> Unchecked:
     import pyarrow as pa
 
     def array(series: Unchecked) -> Unchecked:
+        if str(getattr(getattr(series.dtype, "categories", None), "dtype", "")).startswith(
+            "interval"
+        ):
+            series = series.cat.rename_categories(str)
         try:
             return pa.array(series, from_pandas=True)
         except (pa.ArrowException, OverflowError):  # Numbers and text together.
@@ -28,12 +30,29 @@ def as_arrow(frame: Unchecked) -> Unchecked:
     return pa.table(frame)
 
 
-def parquet(file: BinaryIO) -> Unchecked:
+def is_typed(file: BufferedReader) -> bool:
+    """Whether it is a Parquet or a Feather file."""
+    return file.peek(6).startswith((b"PAR1", b"ARROW1"))
+
+
+def from_file(file: BufferedReader) -> Unchecked:
+    import pyarrow.ipc
     import pyarrow.parquet
 
-    table = pyarrow.parquet.ParquetFile(file).read()
+    if file.peek(4).startswith(b"PAR1"):
+        return pyarrow.parquet.ParquetFile(file).read()
+    try:
+        return pyarrow.ipc.open_file(file).read_all()
+    except TypeError as error:  # pandas writes such a file, and then cannot read it either.
+        raise ValueError(
+            "Arrow cannot read a column's type. If it came from pandas.cut, save it as text."
+        ) from error
+
+
+def without_index(table: Unchecked) -> Unchecked:
+    """pandas stores a data frame's index as further columns."""
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    return table.drop_columns([name for name in index if isinstance(name, str)])
+    return table.drop_columns([name for name in table.column_names if name in index])
 
 
 def add_arrow(body: Body, table: Unchecked, first: int) -> None:
@@ -43,7 +62,7 @@ def add_arrow(body: Body, table: Unchecked, first: int) -> None:
     for column in body.columns:
         array = table.column(column.position).combine_chunks()
         if kinds.is_dictionary(array.type):
-            array, column.kind = array.dictionary_decode(), column.kind or "text"
+            array, column.kind = _decoded(array), column.kind or "text"
         if kinds.is_duration(array.type):
             seconds = array.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
             array = pa.array(seconds, from_pandas=True)
@@ -54,43 +73,40 @@ def add_arrow(body: Body, table: Unchecked, first: int) -> None:
                 column.kind = "number"
                 column.add_values(values, rows, body.numbers)
                 continue
-        if kinds.is_nested(array.type) or kinds.is_binary(array.type):
+        if not _is_text_or_number(array.type):
             raise ValueError(f"{column.title} holds {array.type}. Name it in the option ignore.")
         if kinds.is_boolean(array.type):
             array = pa.array(["False", "True"]).take(array.cast(pa.int8()))
-        texts[column] = as_cells(array.cast(pa.string()).fill_null("").dictionary_encode())
+        texts[column] = _as_text(array)
+    for aside in body.ignored:
+        array = table.column(aside.position).combine_chunks()
+        array = _decoded(array) if kinds.is_dictionary(array.type) else array
+        if _is_text_or_number(array.type):
+            aside.add(_as_text(array))
     body.add_cells(texts, rows)
 
 
-def workbook(file: BinaryIO, sheet: str | int | None) -> list[Record]:
-    try:
-        import python_calamine
-    except ImportError as error:
-        raise ImportError("a workbook needs jaxnn's excel extra. Or save it as CSV.") from error
-    try:
-        book = python_calamine.CalamineWorkbook.from_filelike(file)
-    except python_calamine.CalamineError as error:
-        raise ValueError("this is a zip archive or a damaged workbook. Save it as CSV.") from error
-    names = book.sheet_names
-    listed = ", ".join(map(quoted, names))
-    if sheet is None:
-        filled = [name for name in names if book.get_sheet_by_name(name).height] or names
-        if len(filled) > 1:
-            checks.warn(
-                f"of the sheets {listed}, {quoted(filled[0])} is read. Set the option sheet."
-            )
-        sheet = filled[0]
-    elif str(sheet) not in names and sheet not in range(len(names)):
-        raise ValueError(f"there is no sheet {sheet!r}. The sheets are {listed}.")
-    name = str(sheet) if str(sheet) in names else names[int(sheet)]
-    found = book.get_sheet_by_name(name)
-    first = (found.start or (0, 0))[0] + 1
-    return [
-        Record(line, list(map(_text, row))) for line, row in enumerate(found.to_python(), first)
-    ]
+def _as_text(array: Unchecked) -> Cells:
+    import pyarrow as pa
+
+    return as_cells(array.cast(pa.string()).fill_null("").dictionary_encode())
 
 
-def _text(cell: object) -> str:
-    if not isinstance(cell, float):
-        return str(cell)
-    return f"{cell:.0f}" if cell.is_integer() and abs(cell) < 2**53 else f"{cell!r}"
+def _decoded(array: Unchecked) -> Unchecked:
+    """A column of categories as its values. Arrow cannot pick from every type of those."""
+    import pyarrow as pa
+
+    values = array.dictionary
+    if "view" in str(values.type) and "string" in str(values.type):
+        values = values.cast(pa.string())
+    elif isinstance(values.type, pa.BaseExtensionType) or pa.types.is_nested(values.type):
+        values = pa.array(map(str, values.to_pandas()), pa.string())  # Such as pandas' intervals.
+    return values.take(array.indices)
+
+
+def _is_text_or_number(kind: Unchecked) -> bool:
+    import pyarrow as pa
+
+    return not (
+        pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or "binary" in str(kind)
+    )

@@ -58,7 +58,7 @@ class Numbers:
         """A cell such as `1.250` beside `990`, if its column leaves its meaning open."""
         if not self.points_may_group:
             return None
-        numbers = [(amount(cell) or [cell])[0] for cell in cells]
+        numbers = [(amount(cell) or [cell.strip("()")])[0] for cell in cells]
         beside = self.earlier == "," or any(own.lstrip("-+").isdecimal() for own in numbers)
         return next(
             (own for own in numbers if beside and "." in own and EITHER.fullmatch(own)), None

@@ -11,7 +11,7 @@ class Problems:
     """`word` is what a position is called: a file has lines, and a data frame has rows."""
 
     def __init__(self, word: str = "line") -> None:
-        self.word = word
+        self.word, self.last_advice = word, ""
         self._found: list[tuple[int, str]] = []
         self._counts = collections.Counter[tuple[str, str]]()
 
@@ -29,4 +29,6 @@ class Problems:
         shown = [text for _, text in sorted(self._found)[:_MOST]]
         more = self._counts.total() - len(shown)
         shown += [*([f"{more:,} more are like these."] if more else []), *filter(None, [last])]
+        if shown and self.last_advice:
+            shown[-1] += f" Note that {self.last_advice}"
         return "\n".join([*(["it has these problems:"] if len(shown) > 1 else []), *shown])

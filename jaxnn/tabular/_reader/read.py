@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from jaxnn._core import checks
 from jaxnn._core.types import Json, Unchecked
-from jaxnn.tabular._reader import frames, roles
+from jaxnn.tabular._reader import frames, roles, workbooks
 from jaxnn.tabular._reader.assembly import assemble
 from jaxnn.tabular._reader.body import Body
 from jaxnn.tabular._reader.features import Table
@@ -17,7 +17,7 @@ from jaxnn.tabular._reader.numbers import Numbers
 from jaxnn.tabular._reader.problems import Problems
 from jaxnn.tabular._reader.roles import ColumnKey
 from jaxnn.tabular._reader.separator import find_dialect
-from jaxnn.tabular._reader.source import Record, Source, opened
+from jaxnn.tabular._reader.source import Source, opened
 
 _HEAD_CHARACTERS = 2**18
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -47,8 +47,8 @@ def read_table(
     """Reads a table's numbers, amounts, dates and text as features, with a label for each row.
 
     Args:
-        path: A delimited text file, gzipped or not, a Parquet file or a workbook, which needs the
-            `excel` extra. It may also be a DataFrame or an Arrow table.
+        path: A delimited text file, gzipped or not, a Parquet or Feather file, or a workbook,
+            which needs the `excel` extra. It may also be a DataFrame or an Arrow table.
         label: The label column's name or position from 0. None reads no labels.
         target: `"class"`, or `"number"` for regression.
         ignore: Columns to leave out, such as ids.
@@ -108,7 +108,15 @@ def read_table(
         roles.set_missing(head, columns := [*features, *filter(None, [answer])], missing)
         columns += roles.kept(head, keep)
         numbers = Numbers(decimal, delimiter, schema)
-        return Body(head, columns, numbers, problems, keeps_blanks=bool(schema) and not answer)
+        return Body(
+            head,
+            columns,
+            numbers,
+            problems,
+            keeps_blanks=bool(schema) and not answer,
+            ignored=roles.ignored(head, ignore) if answer and not schema else [],
+            needed_cells=roles.needed_cells(head, columns, ignore, schema),
+        )
 
     is_file = isinstance(path, str | bytes | os.PathLike)
     name = f"{os.fsdecode(path)}: " if is_file else ""
@@ -117,13 +125,14 @@ def read_table(
             start = file.peek(4)[:4] if file else b""
             if sheet is not None and start not in _WORKBOOKS:
                 raise ValueError("the option sheet is for a workbook, and this is none.")
-            if not file or start == b"PAR1":
+            if not file or frames.is_typed(file):
                 problems.word = "row"
-                body = _from_arrow(
-                    frames.parquet(file) if file else frames.as_arrow(path), skips, begin
-                )
+                arrow = frames.from_file(file) if file else frames.as_arrow(path)
+                body = _from_arrow(frames.without_index(arrow), skips, begin)
             elif start in _WORKBOOKS:
-                body = _from_workbook(frames.workbook(file, sheet), skips, find_head, begin)
+                page = workbooks.read_sheet(file, sheet)
+                problems.last_advice = page.advice
+                body = _from_workbook(page, skips, find_head, begin)
             else:
                 with opened(file, encoding) as source:
                     source.skip(*skips)
@@ -132,7 +141,9 @@ def read_table(
     except ValueError as error:
         raise ValueError(name + problems.message(str(error))) from error
     if table is None:
-        raise ValueError(name + (problems.message() or "the table has no rows."))
+        raise ValueError(
+            name + problems.message(None if problems.message() else "the table has no rows.")
+        )
     return table
 
 
@@ -152,12 +163,17 @@ def _from_text(
 
 
 def _from_workbook(
-    records: list[Record], skips: tuple[int, int], find_head: Callable[..., Head], begin: Begin
+    sheet: workbooks.Sheet, skips: tuple[int, int], find_head: Callable[..., Head], begin: Begin
 ) -> Body:
+    records = sheet.records
     filled = [0, *(record.line for record in records if record.is_filled)]
     last = filled[max(0, len(filled) - 1 - skips[1])]
     body = begin(find_head([own for own in records if skips[0] < own.line <= last]), None)
     body.numbers.point_is_proved = True  # Its numbers have been written with points.
+    lines, unwarned = {own.line for own in body.head.body}, {c.position: c for c in body.columns}
+    for line, position, problem in sheet.holes:
+        if line in lines and (column := unwarned.pop(position, None)):
+            body.problems.warn(line, column.title, f"the cell is read as missing, since {problem}")
     body.add_records(body.head.body)
     return body
 

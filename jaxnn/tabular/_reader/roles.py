@@ -10,6 +10,7 @@ from jaxnn.tabular._reader.cells import quoted
 from jaxnn.tabular._reader.columns import Column, Kind
 from jaxnn.tabular._reader.features import kind_of
 from jaxnn.tabular._reader.head import Head
+from jaxnn.tabular._reader.ignored import IgnoredColumn
 
 ColumnKey = int | str
 Roles = tuple[list[Column], Column | None]
@@ -69,15 +70,29 @@ def kept(head: Head, keys: list[ColumnKey]) -> list[Column]:
     return columns
 
 
+def needed_cells(head: Head, used: list[Column], ignore: list[ColumnKey], schema: Json) -> int:
+    """How many cells a row must have. The last columns may be left off if they are ignored."""
+    spare = {_find(head, key) for key in ignore}
+    if schema and schema["header"] and schema["label"] and head.names:
+        spare |= set(range(head.width)) - set(_matches(head, schema["label"]["name"] or ""))
+    needed = (set(range(head.width)) - spare) | {column.position for column in used}
+    return max(needed) + 1
+
+
+def ignored(head: Head, keys: list[ColumnKey]) -> list[IgnoredColumn]:
+    positions = sorted({_find(head, key) for key in keys})
+    return [IgnoredColumn(i, head.names[i] if head.names else None) for i in positions]
+
+
 def from_options(
     head: Head, label: ColumnKey | None, target: str, ignore: list[ColumnKey], text: list[ColumnKey]
 ) -> Roles:
-    ignored, as_text = ({_find(head, key) for key in keys} for keys in (ignore, text))
+    left_out, as_text = ({_find(head, key) for key in keys} for keys in (ignore, text))
     where = None if label is None else _find(head, label)
-    if where in ignored:
+    if where in left_out:
         raise ValueError(f"column {where} is both the label and ignored. Set the option label.")
-    ignored |= {0} if head.has_row_names else set()
-    positions = [i for i in range(head.width) if i != where and i not in ignored]
+    left_out |= {0} if head.has_row_names else set()
+    positions = [i for i in range(head.width) if i != where and i not in left_out]
     features = [_column(head, i, "text" if i in as_text else None) for i in positions]
     if not features:
         raise ValueError(
@@ -97,7 +112,7 @@ def from_options(
 
 def from_schema(head: Head, schema: Json, wants_label: bool, ignore: list[ColumnKey]) -> Roles:
     entries, label = schema["columns"], schema["label"]
-    ignored = {_find(head, key) for key in ignore}
+    left_out = {_find(head, key) for key in ignore}
     if head.names is not None and schema["header"]:
         positions = [_find(head, entry["name"] or entry["position"]) for entry in entries]
         present = label and wants_label and _matches(head, label["name"])
@@ -105,8 +120,8 @@ def from_schema(head: Head, schema: Json, wants_label: bool, ignore: list[Column
         if len(set(positions)) < len(positions):
             raise ValueError("two of the schema's columns differ only in case, and one is missing.")
     else:
-        left = [i for i in range(head.width) if i not in ignored and (i or not head.has_row_names)]
-        places = _by_position(schema, left, told=bool(ignored))
+        left = [i for i in range(head.width) if i not in left_out and (i or not head.has_row_names)]
+        places = _by_position(schema, left, told=bool(left_out))
         positions = [places[entry["position"]] for entry in entries]
         where = places.get(label["position"]) if label and wants_label else None
     kinds = map(kind_of, entries)

@@ -67,6 +67,11 @@ class Source:
             line = first + text.count("\n")
             raise ValueError(f"line {line} is longer than the limit of {MAX_LINE:,} characters.")
         if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
+            if "\0\0\0\0" in text and "\1" in text:  # No encoding of text has both.
+                raise ValueError(
+                    "this is no text, and no workbook, Parquet or Feather file. Save the table as "
+                    "CSV, or pass a DataFrame."
+                )
             before = text[: bad.start()].split("\n")
             raise ValueError(
                 f"line {first + len(before) - 1}, column {len(before[-1]) + 1} of the text: "

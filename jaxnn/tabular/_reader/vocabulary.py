@@ -14,7 +14,7 @@ from jaxnn.tabular._reader.problems import Problems
 def _names(column: Column, written: list[str]) -> dict[str, str]:
     """Each cell's category. `1` and `1.0` are one among numbers, but codes stay as written."""
     names = {cell: cells.canonical(cell) for cell in written}
-    shortest = {re.sub(r"[.,]0+$", "", cell) for cell in written}
+    shortest = set(map(_short, written))
     are_codes = not column.is_guessed and len(shortest) > len(set(names.values()))
     if are_codes or any(map(cells.is_word, written)):
         truths: dict[str, str] = {}
@@ -52,6 +52,9 @@ def vocabulary(column: Column, codes: np.ndarray, problems: Problems) -> list[st
             "target to number, or name the column in the option categorical."
         )
         problems.warn(first, column.title, problem)
+    if not column.is_label and (unreadable := column.unreadable_values()):
+        problems.warn(unreadable[0], column.title, unreadable[1])
+    _warn_of_merged_codes(column, names, problems)
     seen: dict[str, str] = {}
     for cell, name in names.items():
         if (other := seen.setdefault(cells.loosely(name), name)) != name:
@@ -60,6 +63,25 @@ def vocabulary(column: Column, codes: np.ndarray, problems: Problems) -> list[st
             problems.warn(column.first_lines[cell], column.title, problem)
             break
     return cells.in_order(distinct)
+
+
+def _warn_of_merged_codes(column: Column, names: dict[str, str], problems: Problems) -> None:
+    """`401.1` and `401.10` are one number, but may be two codes. `1` and `1.0` hardly are."""
+    first: dict[str, str] = {}
+    for cell, name in names.items():
+        other = first.setdefault(name, cell)
+        if cells.looks_numeric(cell) and _short(other).replace(",", ".") != _short(cell).replace(
+            ",", "."
+        ):
+            problem = (
+                f"{quoted(cell)} and {quoted(other)} count as one value. If they are different "
+                "codes, name the column in the option categorical."
+            )
+            return problems.warn(column.first_lines[cell], column.title, problem)
+
+
+def _short(cell: str) -> str:
+    return re.sub(r"[.,]0+$", "", cell)
 
 
 def _are_amounts(numbers: list[str], count: int) -> bool:

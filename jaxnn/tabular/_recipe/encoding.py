@@ -76,7 +76,7 @@ def encode(table: Coded) -> Encoding:
                     scaler["mean"][i], scaler["scale"][i] = _center_and_scale(present)
                     scaler["missing"][i] = MISSING if len(present) < len(column) else 0
                     numbers.append(i)
-        elif wide.stop - wide.start > _MOST_FLAGS:
+        elif wide.stop - wide.start > _MOST_FLAGS and not np.isnan(values).all():
             coded.append((wide.start, wide.stop))
         else:
             seen, counts = np.unique(values[values >= 0], return_counts=True)

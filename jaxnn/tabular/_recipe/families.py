@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jaxnn._core import checks
+from jaxnn.tabular._recipe.folds import RUNS
 from jaxnn.tabular._recipe.members import MANY_CLASSES, Family, Problem
 
 _LINEAR = Family((), 0, 0, 0.02, 0, (48,), ((0.01, 0.0), (0.3, 0.0), (1.5, 0.0)))
@@ -65,10 +66,10 @@ def _weights(problem: Problem, family: Family) -> int:
 
 
 def _fitted(problem: Problem, family: Family, choices: Choices, *, needed: bool) -> Family | None:
-    rows, weights = len(problem.y) // problem.folds * (problem.folds - 1), _weights(problem, family)
+    rows, weights = problem.rows_of_a_run, _weights(problem, family)
     batch = min(rows, choices.batch_size or min(max(2 ** (rows // 48).bit_length(), 32), 1024))
     # A step costs as much as 64 more rows, a row as 4,000 more weights, and a logit as 100.
-    epoch = problem.folds * rows * (1 + 64 / batch) * (weights + 4000 + 100 * problem.classes)
+    epoch = RUNS * rows * (1 + 64 / batch) * (weights + 4000 + 100 * problem.classes)
     if not needed and epoch > _WORK_A_SECOND * (choices.seconds or math.inf) / 2:
         return None
     most = min(int(2 * _WORK / (epoch * _FEWEST_EPOCHS)), 2**22 // weights)

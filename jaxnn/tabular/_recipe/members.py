@@ -26,11 +26,14 @@ from jaxnn._scoring.arrays import predict
 from jaxnn._training.options import StopTraining
 from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.sweep import sweep
+from jaxnn._training.sweep_result import SweepResult
 from jaxnn.tabular._recipe.encoding import Encoding
 from jaxnn.tabular._recipe.figures import logs
+from jaxnn.tabular._recipe.folds import RUNS, UNSCORED, Folds
 
 _GAIN_RATE = 4.0
 MANY_CLASSES = 500
+GoesOn = Callable[[float], bool]  # It is told of so many more epochs, and says if there is time.
 
 
 class Family(NamedTuple):
@@ -50,8 +53,18 @@ class Problem(NamedTuple):
     y: np.ndarray
     weights: np.ndarray
     classes: int  # 0 for regression.
-    folds: int
+    folds: Folds
     key: Array
+
+    @property
+    def rows_of_a_run(self) -> int:
+        """Those that it steps through in an epoch, of any weight."""
+        return len(self.y) if self.folds.in_time else len(self.y) // RUNS * (RUNS - 1)
+
+    @property
+    def scored_weights(self) -> np.ndarray:
+        of_row = self.folds.of_row
+        return self.weights if of_row is None else self.weights * (of_row != UNSCORED)
 
 
 class Candidate(NamedTuple):
@@ -71,7 +84,7 @@ class Candidate(NamedTuple):
 
 def fold_pieces(problem: Problem, fold_of_row: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each fold's row numbers, in pieces of one size whose outputs take a few megabytes."""
-    for fold in range(problem.folds):
+    for fold in range(fold_of_row.max() + 1):
         rows = np.flatnonzero(fold_of_row == fold)
         count = -(-len(rows) * max(1, problem.classes) // 2**21)
         yield from ((fold, own) for own in np.resize(rows, (count, -(-len(rows) // count))))
@@ -126,61 +139,127 @@ def _fresh(model: Sequential, params: Params, state: State, key: Array) -> Train
     )
 
 
-def candidates(
-    problem: Problem, family: Family, on_epoch: Callable[[], bool]
-) -> Iterator[list[Candidate]]:
-    """Each cycle's candidates. `on_epoch` tells whether to go on."""
+class _Cycle(NamedTuple):
+    """The runs of a family's members after a cycle, by member and then by fold."""
+
+    train_state: TrainState
+    params: Params
+    failed: np.ndarray
+    fold_of_row: np.ndarray
+    curves: dict[str, np.ndarray]  # Of shape (epochs, members).
+
+
+_Sweep = Callable[..., SweepResult]  # `sweep`, with all but the params, weights and folds.
+_CURVES = "loss", "val_loss"
+
+
+def _on_folds(train: _Sweep, now: TrainState, problem: Problem, goes_on: GoesOn) -> _Cycle:
+    figures = []
+
+    def report(_: int, new: dict[str, np.ndarray]) -> None:
+        figures.append(new)
+        if not goes_on(1):
+            raise StopTraining
+
+    folds = RUNS if problem.folds.of_row is None else problem.folds.of_row
+    result = train(params=now, weights=problem.weights, folds=folds, on_report=report)
+    curves = {
+        name: np.array([own[name].reshape(-1, RUNS).mean(axis=1) for own in figures])
+        for name in _CURVES
+    }
+    assert result.fold_of_row is not None
+    return _Cycle(result.train_state, result.params, result.failed, result.fold_of_row, curves)
+
+
+def _in_time(train: _Sweep, now: TrainState, problem: Problem, goes_on: GoesOn) -> _Cycle | None:
+    """One run after the other, with a weight of 0 for its future. None: the time ran out."""
+    of_row, trains_on, results = problem.folds.of_row, problem.folds.trains_on, []
+    assert of_row is not None and trains_on is not None
+    longest, is_first = np.bincount(of_row + 1)[1:].max(), not np.asarray(now.step).any()
+    was_cut = []
+
+    def report(*_: object) -> None:
+        if not goes_on(1 / RUNS) and not is_first:  # Each run must finish one cycle at least.
+            was_cut.append(True)
+            raise StopTraining
+
+    for run in range(RUNS):
+        held = np.resize(np.flatnonzero(of_row == min(run, RUNS - 2)), longest)
+        results.append(
+            train(
+                params=jax.tree.map(lambda a, run=run: a[run::RUNS], now),
+                weights=problem.weights * trains_on[run],
+                validation=(problem.encoding.x[held], problem.y[held], problem.weights[held]),
+                on_report=report,
+            )
+        )
+        if was_cut:
+            return None
+
+    def by_member(*arrays: Array) -> Array:
+        return jnp.stack(arrays, axis=1).reshape(len(arrays[0]) * RUNS, *arrays[0].shape[1:])
+
+    joined = jax.tree.map(
+        by_member, *((own.train_state, own.params, own.failed) for own in results)
+    )
+    curves = {
+        name: np.mean([own.history[name].T for own in results[:-1]], axis=0) for name in _CURVES
+    }
+    return _Cycle(joined[0], joined[1], np.asarray(joined[2]), of_row, curves)
+
+
+def candidates(problem: Problem, family: Family, goes_on: GoesOn) -> Iterator[list[Candidate]]:
+    """Each cycle's candidates."""
     first = problem.encoding.layer(family.bins, family.waves)
     model = architecture(first, family.hidden, problem.classes or 1)
     state: State = [problem.encoding.bins(family.bins), *({} for _ in model.layers[1:])]
-    x, folds = problem.encoding.x, problem.folds
     seed = np.asarray(jax.random.key_data(problem.key)).tolist()
-    runs = enumerate(own for _, own in family.members for _ in range(folds))
+    runs = enumerate(own for _, own in family.members for _ in range(RUNS))
     drawn = [_drawn(problem, model, own, [*seed, i, family.bins]) for i, own in runs]
     now = _fresh(model, jax.tree.map(lambda *own: np.stack(own), *drawn), state, problem.key)
-    steps, done = math.ceil(len(x) // folds * (folds - 1) / family.batch), 0
-    curves: dict[str, list[np.ndarray]] = {"loss": [], "val_loss": []}
-
-    def report(_: int, figures: dict[str, np.ndarray]) -> None:
-        for name, own in curves.items():
-            own.append(figures[name].reshape(-1, folds).mean(axis=1))
-        if not on_epoch():
-            raise StopTraining
-
+    steps = math.ceil(problem.rows_of_a_run / family.batch)
+    curves = dict.fromkeys(_CURVES, np.zeros((0, len(family.members))))
     for epochs in family.cycles:
-        grid: PyTree = {"rate": [family.rate], "start": [done * steps], "steps": [epochs * steps]}
-        result = sweep(
+        start = len(curves["loss"]) * steps
+        grid: PyTree = {"rate": [family.rate], "start": [start], "steps": [epochs * steps]}
+        train = functools.partial(
+            sweep,
             model,
-            x,
+            problem.encoding.x,
             problem.y,
             key=problem.key,
             epochs=epochs,
             make_optimizer=_optimizer,
             grid={"decay": [decay for decay, _ in family.members], **grid},
-            params=now,
             batch_size=family.batch,
-            weights=problem.weights,
             loss=softmax_cross_entropy if problem.classes else squared_error,
             metrics=(),
-            folds=folds,
             progress=False,
-            on_report=report,
         )
-        now, done, found = result.train_state, len(curves["loss"]), []
-        params = jax.tree.map(
-            lambda a: np.asarray(a).reshape(len(family.members), folds, *a.shape[1:]), result.params
+        if not (
+            cycle := (_in_time if problem.folds.in_time else _on_folds)(
+                train, now, problem, goes_on
+            )
+        ):
+            return
+        now = cycle.train_state
+        curves = {name: np.vstack([own, cycle.curves[name]]) for name, own in curves.items()}
+        sound = np.flatnonzero(~cycle.failed.reshape(-1, RUNS).any(axis=1)).tolist()
+        yield [_candidate(problem, model, state, cycle._replace(curves=curves), i) for i in sound]
+
+
+def _candidate(
+    problem: Problem, model: Sequential, state: State, cycle: _Cycle, member: int
+) -> Candidate:
+    params = jax.tree.map(
+        lambda a: np.asarray(a)[member * RUNS : (member + 1) * RUNS], cycle.params
+    )
+    history = {name: own[:, member].tolist() for name, own in cycle.curves.items()}
+    fit = np.ones(len(problem.y))
+    new = Candidate(model, params, state, len(history["loss"]), cycle.fold_of_row, fit, history)
+    for fold, rows in fold_pieces(problem, cycle.fold_of_row):
+        y, outputs = problem.y[rows], new.outputs(problem.encoding.x[rows], fold)
+        fit[rows] = (
+            np.exp(logs(outputs)[np.arange(len(y)), y]) if problem.classes else (outputs - y)[:, 0]
         )
-        for i in np.flatnonzero(~result.failed.reshape(-1, folds).any(axis=1)):
-            assert result.fold_of_row is not None
-            history = {name: [float(row[i]) for row in own] for name, own in curves.items()}
-            own = jax.tree.map(lambda a, i=i: a[i], params)
-            new = Candidate(model, own, state, done, result.fold_of_row, np.empty(len(x)), history)
-            for fold, rows in fold_pieces(problem, new.fold_of_row):
-                y, outputs = problem.y[rows], new.outputs(x[rows], fold)
-                new.fit[rows] = (
-                    np.exp(logs(outputs)[np.arange(len(y)), y])
-                    if problem.classes
-                    else (outputs - y)[:, 0]
-                )
-            found.append(new)
-        yield found
+    return new

@@ -13,8 +13,7 @@ from jaxnn.tabular._recipe.members import Candidate, Problem, fold_pieces
 _PICKS = 12
 
 
-def loss(fit: np.ndarray, problem: Problem, weights: np.ndarray | None = None) -> float:
-    weights = problem.weights if weights is None else weights
+def loss(fit: np.ndarray, problem: Problem, weights: np.ndarray) -> float:
     each = -np.log(np.maximum(fit, 1e-300)) if problem.classes else fit**2
     return float(np.average(each, weights=weights))
 
@@ -23,6 +22,7 @@ def shares(
     found: Sequence[Candidate], problem: Problem, weights: np.ndarray | None = None
 ) -> np.ndarray:
     """Adds, again and again, the candidate that helps most (Caruana et al., 2004)."""
+    weights = problem.scored_weights if weights is None else weights
     counts, total = np.zeros(len(found)), np.zeros(len(problem.y))
     for picks in range(1, _PICKS + 1):
         best = int(np.argmin([loss((total + own.fit) / picks, problem, weights) for own in found]))
@@ -31,14 +31,16 @@ def shares(
     return counts / _PICKS
 
 
-def out_of_fold(found: Sequence[Candidate], problem: Problem, y: np.ndarray, units: Json) -> Json:
+def out_of_fold(found: Sequence[Candidate], problem: Problem, units: Json) -> figures.Scored:
     """Each fold is scored by networks that did not train on it, chosen on the other folds."""
     fold_of_row, scored = found[0].fold_of_row, figures.Scored(len(problem.y), problem.classes)
-    chosen = [
-        shares(found, problem, problem.weights * (fold_of_row != fold))
-        for fold in range(problem.folds)
-    ]
+    chosen = {
+        run: shares(found, problem, problem.weights * problem.folds.chooses_for(run, fold_of_row))
+        for run in problem.folds.reported_runs
+    }
     for fold, rows in fold_pieces(problem, fold_of_row):
+        if fold not in chosen:
+            continue
         members, x = np.flatnonzero(chosen[fold]).tolist(), problem.encoding.x[rows]
         outputs = ((float(chosen[fold][i]), found[i].outputs(x, fold)) for i in members)
         if units is None:
@@ -47,4 +49,4 @@ def out_of_fold(found: Sequence[Candidate], problem: Problem, y: np.ndarray, uni
         else:
             mean = sum(share * own for share, own in outputs)
             scored.add(rows, (mean - problem.y[rows]) * units["scale"], None)
-    return scored.report(y, problem.weights[: len(y)].astype(float))
+    return scored

@@ -18,6 +18,8 @@ def warn_of_suspects(features: Coded, y: np.ndarray) -> None:
     ranks = np.searchsorted(np.sort(y[rows, 0]), y[rows, 0]) if y.ndim == 2 else y[rows]
     for entry, name, _, place in features.spans:
         column, ignore = features.values[:, place.start], "name it in the option ignore."
+        if np.isnan(column).all():
+            continue
         title = f"the column {quoted(name)}" if entry["name"] else name
         if kind_of(entry) == "number":
             _warn_of_marker(title, column[~np.isnan(column)])

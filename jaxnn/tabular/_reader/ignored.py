@@ -1,0 +1,47 @@
+"""Keeps just enough of an ignored column to tell whether rows cluster by it or drift along it."""
+
+import zlib
+
+import numpy as np
+
+from jaxnn.tabular._reader import cells, dates
+from jaxnn.tabular._reader.columns import Cells
+from jaxnn.tabular._reader.features import Ignored
+
+
+class IgnoredColumn:
+    """A number for each cell: its date, or else a hash of its text. No cell is ever refused."""
+
+    def __init__(self, position: int, name: str | None) -> None:
+        self.position, self.name = position, name or f"column {position}"
+        self._is_date: bool | None = None
+        self._blocks: list[
+            np.ndarray
+        ] = []  # A row with the month first, and one with the day first.
+
+    def add(self, block: Cells) -> None:
+        filled = [cell for cell in block.distinct[:50] if cell.lower() not in cells.MISSING]
+        if self._is_date is None and filled:
+            self._is_date = 2 * sum(dates.fields(cell) is not None for cell in filled) > len(filled)
+        if self._is_date:
+            moments = [
+                dates.fields(cell) or dates.Moment(None, None, 0, 0) for cell in block.distinct
+            ]
+            values = np.vstack(
+                [dates.features(moments, first, ["days"]) for first in (False, True)]
+            )
+        else:
+            hashes = [
+                np.nan if cell.lower() in cells.MISSING else zlib.crc32(cell.encode())
+                for cell in block.distinct
+            ]
+            values = np.array([hashes, hashes], float)
+        self._blocks.append(values[:, block.indices])
+
+    def whole(self) -> Ignored | None:
+        if not self._blocks:
+            return None
+        both = np.hstack(self._blocks)
+        return Ignored(
+            self.name, both[np.isnan(both).sum(axis=1).argmin()].copy(), bool(self._is_date)
+        )

@@ -1,0 +1,181 @@
+"""Rule 29: figures and intervals that hold for new groups and later rows."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import jaxnn
+from jaxnn import tabular
+from jaxnn._cli import main
+from jaxnn.sklearn import Classifier, Regressor
+from jaxnn.tabular._recipe import folds
+from tests.support import KEY, close
+
+
+def subjects(seed=0):
+    """Each has 8 similar rows and a label by chance, so nothing can be learned for a new one."""
+    rng, subject = np.random.default_rng(seed), np.arange(60).repeat(8)
+    x = rng.normal(size=(60, 6))[subject] + 0.1 * rng.normal(size=(480, 6))
+    frame = pd.DataFrame(x, columns=list("abcdef")).assign(who=[f"s{i}" for i in subject])
+    return frame.assign(label=rng.choice(["yes", "no"], 60)[subject])
+
+
+def hours(drift):
+    rng, when = np.random.default_rng(0), pd.date_range("2021-01-01", periods=1000, freq="h")
+    level = np.sin(when.hour / 24 * 2 * np.pi) + drift * rng.normal(size=1000).cumsum()
+    return pd.DataFrame(
+        {"when": when, "x": rng.normal(size=1000), "y": level + rng.normal(0, 0.3, 1000)}
+    )
+
+
+def noisy(rows, seed):
+    """Counts, of which only those with a large `b` are hard to predict."""
+    rng = np.random.default_rng(seed)
+    a, b = rng.random((2, rows))
+    y = np.maximum(0, 8 * a - 1 + np.where(b > 0.5, 1.5, 0.15) * rng.normal(size=rows))
+    return pd.DataFrame({"a": a, "b": b, "y": y})
+
+
+@pytest.mark.parametrize("has_groups", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_no_run_trains_on_a_later_row_or_on_a_group_that_it_scores(seed, has_groups):
+    rng = np.random.default_rng(seed)
+    times = rng.permutation(np.append(rng.integers(2 + 9 * seed, size=90) ** 2, -np.arange(1, 5)))
+    groups = rng.integers(30, size=94) if has_groups else None
+    made = folds.make(KEY, np.zeros(94), groups, times)
+    for run, trains_on in enumerate(made.trains_on[:-1]):
+        scored = made.of_row == run
+        assert times[trains_on].max() < times[scored].min()
+        assert times[made.chooses_for(run, made.of_row)].max(initial=-9) < times[scored].min()
+        assert not has_groups or not set(groups[trains_on]) & set(groups[scored])
+    assert made.trains_on[made.saved_runs].all()
+
+
+@pytest.mark.parametrize("ignore", [["who"], []])
+def test_clusters_are_noticed_by_the_evidence(ignore):
+    with pytest.warns(UserWarning) as caught:
+        tabular.inspect(jaxnn.read_table(subjects(), ignore=ignore))
+    assert any("cluster by the column 'who'" in str(own.message) for own in caught)
+    shuffled = subjects().assign(who=lambda own: own.who.sample(frac=1, random_state=0).values)
+    tabular.inspect(jaxnn.read_table(shuffled, ignore=ignore))
+
+
+@pytest.mark.parametrize("ignore", [["when"], []])
+def test_drift_is_noticed_and_a_daily_cycle_is_none(ignore):
+    with pytest.warns(UserWarning, match="drifts along the column 'when'.*option times"):
+        tabular.inspect(jaxnn.read_table(hours(0.1), target="number", ignore=ignore))
+    tabular.inspect(jaxnn.read_table(hours(0), target="number", ignore=ignore))
+
+
+@pytest.mark.slow
+def test_groups_give_the_figure_of_new_subjects_and_are_no_feature():
+    frame = subjects()
+    saved = tabular.train(
+        jaxnn.read_table(frame), key=KEY, groups=frame.who, hidden=[16], epochs=20
+    )
+    assert saved.metadata["out_of_fold"]["accuracy"] < 0.68
+    assert saved.metadata["folds"] == {"kind": "groups", "count": 5, "scored_rows": 480}
+    others = frame.assign(who=frame.who.values[::-1])
+    close(
+        *(tabular.predict(saved, jaxnn.read_table(f, schema=saved.schema)) for f in (frame, others))
+    )
+
+
+@pytest.mark.slow
+def test_times_score_later_rows_and_the_saved_model_knows_the_latest():
+    frame = hours(0).assign(is_new=np.arange(1000) >= 850).sample(frac=1, random_state=0)
+    frame["y"] += 10 * frame.is_new  # No scored run has trained on such a row.
+    table = jaxnn.read_table(frame, label="y", target="number")
+    saved = tabular.train(table, key=KEY, times=frame.when.astype(str), hidden=[])
+    assert saved.metadata["folds"] == {"kind": "times", "count": 3, "scored_rows": 450}
+    close(saved.metadata["out_of_fold"]["root_mean_squared_error"], 10 / 3**0.5, rtol=0.1)
+    assert tabular.evaluate(saved, table)["root_mean_squared_error"] < 1
+
+
+@pytest.mark.slow
+def test_intervals_cover_are_narrow_where_errors_are_small_and_survive_a_file(tmp_path):
+    saved = tabular.train(jaxnn.read_table(noisy(1000, 0), target="number"), key=KEY, hidden=[])
+    jaxnn.save(tmp_path / "model", **vars(saved))
+    saved, new = jaxnn.load(tmp_path / "model"), noisy(4000, 1)
+    table = jaxnn.read_table(new, schema=saved.schema)
+    for coverage in (0.5, 0.9):
+        low, high = tabular.interval(saved, table, coverage=coverage).T
+        close(((low <= new.y) & (new.y <= high)).mean(), coverage, atol=0.05)
+    assert (high - low)[new.b < 0.45].mean() < 0.4 * (high - low)[new.b > 0.55].mean()
+
+    predicted = tabular.predict(saved, table)
+    assert predicted.min() == 0 == low.min()
+    ordinary = jaxnn.predict(
+        saved.model, saved.params, jaxnn.standardize(saved.scaler, table.x), state=saved.state
+    )
+    close(ordinary[:, 0], predicted, atol=1e-5)
+    figures = tabular.evaluate(saved, table)
+    close(figures["mean_absolute_error"], abs(predicted - new.y).mean())
+    close(figures["baseline"]["mean_absolute_error"], abs(new.y - new.y.median()).mean())
+    with pytest.raises(ValueError, match=r"at most 0\.999"):
+        tabular.interval(saved, table, coverage=0.9999)
+    with pytest.raises(ValueError, match="no intervals"):
+        tabular.interval(dataclasses.replace(saved, metadata={}), table)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"groups": np.arange(480) % 4}, "as many groups"),
+        ({"groups": [""] * 480}, "row 1 has no group"),
+        ({"times": np.arange(480) % 4}, "5 different times"),
+        ({"times": [np.nan] * 480}, "row 1 has no time"),
+        ({"times": ["soon"] * 480}, "dates or numbers"),
+        ({"times": [1, 2]}, "each of the 480 rows"),
+    ],
+)
+def test_bad_groups_and_times_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        tabular.train(jaxnn.read_table(subjects().drop(columns="who")), key=KEY, **options)
+
+
+def test_inspect_shows_each_column_and_the_flag_for_a_warning(tmp_path, capsys):
+    frame = subjects().assign(cost=lambda own: [f"${i % 7}.50" if i else "" for i in range(480)])
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    flags = ["inspect", str(path), "--label", "label", "--ignore", "who"]
+    assert main(flags) == 0
+    out, err = capsys.readouterr()
+    assert "cost: a number in $\n      such as '$1.50', '$2.50', '$3.50'; 1 missing" in out
+    assert "'who'" in err and "--group" in err
+    assert main([*flags, "--group", "who", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["warnings"] == []
+
+
+@pytest.mark.slow
+def test_the_commands_take_groups_times_and_intervals(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    frame = hours(0.1).assign(shop=np.arange(1000) % 20)
+    frame.to_csv("rows.csv", index=False, date_format="%d/%m/%Y %H:%M")
+    flags = "train rows.csv --label y --target number --out m --hidden --time when --group shop"
+    assert main([*flags.split(), "--json", "--plot", "p.png", "--seconds", "0.01"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["folds"]["kind"] == "groups and times" and report["out_of_time"]
+    assert [own["name"] for own in jaxnn.load("m").schema["columns"]] == ["when", "x"]
+    assert main(["predict", "m", "rows.csv", "--interval", "0.8", "--out", "p.csv"]) == 0
+    found = pd.read_csv("p.csv")
+    assert ((found.lower < found.prediction) & (found.prediction < found.upper)).all()
+
+
+@pytest.mark.slow
+def test_the_estimators_take_groups_and_arrays_of_objects():
+    frame = subjects()
+    x, scale = frame.drop(columns="label"), (StandardScaler(), ["a"])
+    model = make_pipeline(
+        make_column_transformer(scale, remainder="passthrough"), Classifier(hidden=[])
+    )
+    model.fit(x, frame.label, classifier__groups=frame.who)
+    assert model[-1].model_.metadata["folds"]["kind"] == "groups"
+    assert model.predict(x[:3]).shape == (3,)
+    with pytest.raises(ValueError, match="drop the column from X"):
+        Regressor().fit(x.assign(who=[f"row {i}" for i in range(480)]), frame.a)
