@@ -20,6 +20,7 @@ os.environ["XLA_FLAGS"] = (
     f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
 )
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["JAXNN_NO_CACHE"] = "1"  # The commands must not write to the user's cache folder.
 
 import jax
 import numpy as np

@@ -1,10 +1,26 @@
-"""Calls of one function that a program makes many times, such as a `Repeat`'s blocks."""
+"""Runs a traced function in stages, so that a block that it calls many times is compiled once.
 
-from collections.abc import Callable
+Thirty blocks in one program take a minute to compile on CPU, and a loop over their stacked weights
+copies each block's before it reads them. So the trace is cut at each call of a `shared` function,
+and the host makes the calls. A block's weights are then views into the stack, which cost nothing.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
+import numpy as np
+from jax.extend import core
 
-from jaxnn._core.types import PyTree
+from jaxnn._backend.programs import Compiled
+from jaxnn._core import traces
+from jaxnn._core.outlines import by_outline
+from jaxnn._core.traces import Equation
+from jaxnn._core.types import Array, Leaf, PyTree, Unchecked
+
+Variable = Unchecked  # Of a traced program.
 
 
 def shared(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -14,3 +30,160 @@ def shared(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return function(*arguments)
 
     return jax.jit(jaxnn_shared)
+
+
+class _Stage(NamedTuple):
+    run: Compiled
+    inputs: list[Variable]
+    outputs: list[Variable]
+    last_read: list[Variable]  # The inputs that no later stage needs.
+
+
+class _Plan(NamedTuple):
+    program: traces.Program
+    outline: PyTree  # Of the results.
+    views: list[Equation]  # They pick entries of stacked arrays among the fixed inputs.
+    stages: list[_Stage]
+    copied: frozenset[int]  # The results that would otherwise share memory with another array.
+
+
+class Runner:
+    """Calls functions of `(options, fixed, moving)` in stages, on the CPU device given.
+
+    `fixed` is the same for every call. `moving` is used up, since stages write into its memory.
+    """
+
+    def __init__(self, fixed: PyTree, device: Unchecked) -> None:
+        self.fixed, self.device = jax.device_put(fixed, device), device
+        self._constants: dict[int, tuple[_Plan, dict[Variable, Array]]] = {}
+
+    def __call__(
+        self, function: Callable[..., PyTree], options: Hashable, moving: PyTree
+    ) -> PyTree:
+        plan = _plan((function, options), self.fixed, moving)
+        if id(plan) not in self._constants:
+            self._constants[id(plan)] = plan, self._constants_of(plan)
+        program, known = traces.bare(plan.program), dict(self._constants[id(plan)][1])
+        arrays = [self._placed(leaf) for leaf in jax.tree.leaves(moving)]
+        known.update(zip(program.invars[len(program.invars) - len(arrays) :], arrays, strict=True))
+        for stage in plan.stages:
+            results = stage.run(*(known[variable] for variable in stage.inputs))
+            known.update(zip(stage.outputs, results, strict=True))
+            for variable in stage.last_read:
+                del known[variable]
+        results = [
+            self._placed(np.array(array)) if i in plan.copied else array
+            for i, array in enumerate(traces.read(known, program.outvars))
+        ]
+        return jax.tree.unflatten(jax.tree.structure(plan.outline), results)
+
+    def _placed(self, array: Leaf) -> Array:
+        """An array that is not committed to its device would compile a stage a second time."""
+        is_there = isinstance(array, jax.Array) and array.committed
+        return array if is_there else jax.device_put(array, self.device)
+
+    def _constants_of(self, plan: _Plan) -> dict[Variable, Array]:
+        program = traces.bare(plan.program)
+        known = dict(zip(program.constvars, map(self._placed, plan.program.consts), strict=True))
+        known.update(zip(program.invars, jax.tree.leaves(self.fixed), strict=False))
+        views: dict[Variable, np.ndarray] = {}
+        for equation in plan.views:
+            source, result = equation.invars[0], equation.outvars[0]
+            array = views[source] if source in views else np.asarray(known[source])
+            if equation.primitive.name == "slice":
+                array = array[equation.params["start_indices"][0] :][: result.aval.shape[0]]
+            views[result] = array.reshape(result.aval.shape)
+        needed = {variable for stage in plan.stages for variable in stage.inputs}
+        needed.update(_variables(program.outvars))
+        return known | {v: self._placed(view) for v, view in views.items() if v in needed}
+
+
+@by_outline
+def _plan(call: tuple[Callable[..., PyTree], Hashable], fixed: PyTree, moving: PyTree) -> _Plan:
+    traced, outline = jax.make_jaxpr(functools.partial(*call), return_shape=True)(fixed, moving)
+    program = traces.bare(traced)
+    stacks = set(program.invars[: len(jax.tree.leaves(fixed))])
+    views, work = [], []
+    for equation in _needed(program):
+        if _is_view(equation) and stacks.issuperset(_variables(equation.invars) or [None]):
+            views.append(equation)
+            stacks.update(equation.outvars)
+        else:
+            work.append(equation)
+    groups: list[list[Equation]] = []
+    for equation in work:
+        if not groups or _is_shared(equation) or _is_shared(groups[-1][0]):
+            groups.append([])
+        groups[-1].append(equation)
+
+    constants = stacks | set(program.constvars)
+    read_later, stages = constants | set(_variables(program.outvars)), list[_Stage]()
+    compiled: dict[Hashable, Compiled] = {}
+    for group in reversed(groups):
+        stages.insert(0, _stage(group, read_later, compiled))
+        read_later.update(stages[0].inputs)
+    copied = frozenset(
+        i
+        for i, result in enumerate(program.outvars)
+        if isinstance(result, core.Literal)
+        or result in constants
+        or any(result is earlier for earlier in program.outvars[:i])
+    )
+    return _Plan(traced, outline, views, stages, copied)
+
+
+def _stage(
+    equations: list[Equation], read_later: set[Variable], compiled: dict[Hashable, Compiled]
+) -> _Stage:
+    made = [variable for equation in equations for variable in equation.outvars]
+    read = dict.fromkeys(v for equation in equations for v in _variables(equation.invars))
+    inputs = [variable for variable in read if variable not in set(made)]
+    is_shared = _is_shared(equations[0])
+    outputs = made if is_shared else [variable for variable in made if variable in read_later]
+    last_read = [variable for variable in inputs if variable not in read_later]
+    donated, room = [], Counter((v.aval.shape, v.aval.dtype) for v in outputs)
+    for i, variable in enumerate(inputs):
+        form = variable.aval.shape, variable.aval.dtype
+        # Reusing a vector saves nothing, and would make the last block differ from the others.
+        if variable in last_read and variable.aval.ndim > 1 and room[form]:
+            room[form] -= 1
+            donated.append(i)
+
+    def stage(*arrays: Array) -> list[Array]:
+        known = dict(zip(inputs, arrays, strict=True))
+        for equation in equations:
+            results = traces.apply(equation, traces.read(known, equation.invars))
+            known.update(zip(equation.outvars, results, strict=True))
+        return traces.read(known, outputs)
+
+    key: Hashable = id(equations[0])
+    if is_shared and len(inputs) == len(equations[0].invars):
+        key = id(equations[0].params["jaxpr"]), *donated
+    run = compiled.setdefault(key, jax.jit(stage, donate_argnums=donated))
+    return _Stage(run, inputs, outputs, last_read)
+
+
+def _needed(program: traces.Program) -> list[Equation]:
+    """The equations on which a result depends, and those that print or call back."""
+    wanted, needed = set(_variables(program.outvars)), []
+    for equation in reversed(program.eqns):
+        if equation.effects or wanted.intersection(equation.outvars):
+            needed.append(equation)
+            wanted.update(_variables(equation.invars))
+    return needed[::-1]
+
+
+def _variables(operands: Sequence[Variable]) -> list[Variable]:
+    return [operand for operand in operands if not isinstance(operand, core.Literal)]
+
+
+def _is_shared(equation: Equation) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"] == "jaxnn_shared"
+
+
+def _is_view(equation: Equation) -> bool:
+    """Whether its result is one unbroken stretch of its input's memory."""
+    if equation.primitive.name != "slice":
+        return bool(equation.primitive.name == "squeeze")
+    before, after = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
+    return after[:1] == (1,) and before[1:] == after[1:]

@@ -99,6 +99,12 @@ def gradient_rows(
     return next((size for size in range(most, most // 2, -1) if not rows % size), most)
 
 
+def thread_rows(rows: int, widest: int, total: int, params: int) -> int:
+    """`gradient_rows` for a thread with one core to itself. XLA would share out a larger tile."""
+    most = max(2**17 // widest, params // total, 1)
+    return next((size for size in range(most, most // 2, -1) if not rows % size), most)
+
+
 def is_large_head(elements: int) -> bool:
     """Whether a batch's outputs are so many that tiling the last layer alone is worth a loop."""
     return elements >= 2**22
@@ -148,6 +154,17 @@ def attention_blocks(
         return max(1, -(-queries // parts)), None
     block = 1 << max(5, ((2**20 if cpu else 2**26) // (lanes * keys)).bit_length() - 1)
     return -(-queries // (parts * block)) * block, block
+
+
+def rounded_length(steps: int) -> int:
+    """The next of 16, 24, 32, 48, 64, 96 and so on, so that few lengths are compiled."""
+    unit = max(8, 1 << max(0, (steps - 1).bit_length() - 2))
+    return max(16, steps + -steps % unit)
+
+
+def decodes_in_stages(params: int) -> bool:
+    """Whether a CPU takes so long to read the params that calls from the host cost nothing."""
+    return params >= 2**22
 
 
 def is_better_whole(widths: Sequence[int], rows: int) -> bool:

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from jaxnn._cli import output
+from jaxnn._cli import cache, output
 from jaxnn._cli.arguments import parser
 
 _EXPECTED = ValueError, OSError, LookupError, FloatingPointError, ImportError, MemoryError
@@ -13,10 +13,14 @@ _EXPECTED = ValueError, OSError, LookupError, FloatingPointError, ImportError, M
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
+    if not options.no_cache:
+        cache.turn_on()
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
+        # A full disk or a damaged entry costs only time, since JAX then compiles.
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
         warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
         try:
             options.command(options)

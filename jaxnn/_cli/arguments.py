@@ -50,6 +50,8 @@ def parser() -> argparse.ArgumentParser:
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
         own.set_defaults(command=run)
+        about = "keep no compiled programs in your cache folder (or set JAXNN_NO_CACHE=1)"
+        own.add_argument("--no-cache", action="store_true", help=about)
         return own
 
     first = command("baseline", baseline.run)

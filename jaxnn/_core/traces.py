@@ -1,7 +1,7 @@
 """Reads traced programs, to learn what a user's function does without looking at any value."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -30,6 +30,19 @@ def bare(program: Program) -> Program:
     return getattr(program, "jaxpr", program)
 
 
+def read(known: Mapping[Any, Leaf], operands: Sequence[Any]) -> list[Leaf]:
+    """The values of an equation's variables and literals."""
+    return [v.val if isinstance(v, core.Literal) else known[v] for v in operands]
+
+
+def apply(equation: Equation, operands: Sequence[Leaf]) -> Sequence[Leaf]:
+    """Computes an equation's results."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return result if primitive.multiple_results else [result]
+
+
 def equations(program: Program, times: int = 1) -> Iterator[tuple[Equation, int]]:
     """Every equation at any depth, and how often it runs."""
     for equation in bare(program).eqns:
@@ -48,11 +61,11 @@ def flow(program: Program, marks: Sequence[Mark], rule: Rule) -> list[Mark]:
     program = bare(program)
     known = dict(zip(program.invars, marks, strict=True))
 
-    def read(variables: Sequence[Leaf]) -> list[Mark]:
+    def marks_of(variables: Sequence[Leaf]) -> list[Mark]:
         return [None if isinstance(v, core.Literal) else known.get(v) for v in variables]
 
     for equation in program.eqns:
-        name, inputs = equation.primitive.name, read(equation.invars)
+        name, inputs = equation.primitive.name, marks_of(equation.invars)
         inner = [] if name.startswith(_NO_CALLS) else list(core.jaxprs_in_params(equation.params))
         fits = (
             len(p.invars) <= len(inputs) and len(p.outvars) == len(equation.outvars) for p in inner
@@ -63,7 +76,7 @@ def flow(program: Program, marks: Sequence[Mark], rule: Rule) -> list[Mark]:
         else:
             outputs = [rule(name, inputs, equation)] * len(equation.outvars)
         known.update(zip(equation.outvars, outputs, strict=True))
-    return read(program.outvars)
+    return marks_of(program.outvars)
 
 
 def first(marks: Sequence[Mark]) -> Mark:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._backend import programs
 from jaxnn._core import padded
-from jaxnn._core.arrays import unpinned, widen
+from jaxnn._core.arrays import is_traced, unpinned, widen
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Params, PyTree, State
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
+from jaxnn._data import batches
 from jaxnn._generation.advance import advance_model
 from jaxnn._generation.sampling import Sampler
 from jaxnn._layers.calls import run_model
@@ -23,7 +25,7 @@ from jaxnn._layers.protocol import Layer
 @dataclasses.dataclass(frozen=True)
 class Decoder:
     body: Layer
-    steps: int
+    room: int  # The most steps that the model gets in all. The text has one more.
     gives_probabilities: bool
     is_checked: bool  # Whether the user's code may make a step differ from the full pass.
 
@@ -31,7 +33,8 @@ class Decoder:
 class Request(NamedTuple):
     params: Params
     state: State
-    prompts: Padded
+    prompts: Inputs  # A `Padded`.
+    steps: Leaf
     given: dict[str, Inputs] | None
     sampler: Sampler
     stop: Array
@@ -42,7 +45,7 @@ class Request(NamedTuple):
 
 class Text(NamedTuple):
     tokens: Padded  # An id of -1 marks logits that were not finite, and ends its row.
-    done: Array
+    done: Leaf
 
     @property
     def last(self) -> Padded:
@@ -51,9 +54,16 @@ class Text(NamedTuple):
         return Padded(ids.clip(0), jnp.ones_like(self.tokens.lengths))
 
 
-def first_text(prompts: Padded, steps: int) -> Text:
-    tokens = Padded(jnp.pad(prompts.values, [(0, 0), (0, steps)]), prompts.lengths)
-    return Text(tokens, jnp.zeros(len(prompts), bool))
+def first_text(prompts: Padded, room: int) -> Text:
+    return Text(batches.lengthened(prompts, room + 1), np.zeros(len(prompts), bool))
+
+
+def refuse_broken(ids: Leaf) -> None:
+    if not is_traced(ids) and (broken := np.argwhere(np.asarray(ids) < 0)).size:
+        raise FloatingPointError(
+            f"the logits for step {broken[0, 1]} of row {broken[0, 0]} are not finite. Look for an "
+            "id out of range, a position past max_length, or params that are not finite."
+        )
 
 
 def with_next_token(text: Text, logits: Array, request: Request, step: Array) -> Text:
@@ -67,18 +77,18 @@ def _as_logits(decoder: Decoder, outputs: Array) -> Array:
     return jnp.log(outputs) if decoder.gives_probabilities else outputs
 
 
-def carry_before_the_last(decoder: Decoder, request: Request, room: int) -> PyTree:
+def carry_before_the_last(decoder: Decoder, request: Request) -> PyTree:
     """Of the prompts without their last tokens. No outputs are used, so no logits are computed."""
     prompts = Padded(request.prompts.values[:, :-1], request.prompts.lengths - 1)
     arguments = request.params, request.state, None, request.inputs(prompts)
-    return advance_model(decoder.body, *arguments, Context(room=room))[1]
+    return advance_model(decoder.body, *arguments, Context(room=decoder.room))[1]
 
 
 def next_logits(
-    decoder: Decoder, request: Request, room: int, text: Text, carry: PyTree
+    decoder: Decoder, request: Request, text: Text, carry: PyTree
 ) -> tuple[Array, PyTree]:
     arguments = request.params, request.state, carry, request.inputs(text.last)
-    outputs, carry = advance_model(decoder.body, *arguments, Context(room=room))
+    outputs, carry = advance_model(decoder.body, *arguments, Context(room=decoder.room))
     return _as_logits(decoder, outputs[:, 0]), carry
 
 
@@ -105,15 +115,16 @@ def _extend(
         kept = None if kept is None else kept.at[:, i].set(logits)
         return with_next_token(text, logits, request, i), carry, kept, i + 1
 
-    text, kept = first_text(request.prompts, decoder.steps), None
+    text, kept = first_text(request.prompts, decoder.room), None
+    time = request.prompts.values.shape[1]
     if decoder.is_checked:
         like = jax.eval_shape(logits_after, text, carry)[0]
-        kept = jnp.zeros((len(like), decoder.steps, like.shape[-1]), like.dtype)
-    loop = text, carry, kept, jnp.int32(0)
-    if request.prompts.values.shape[1] == 1:  # This step makes the carry that the loop needs.
+        kept = jnp.zeros((len(like), decoder.room + 1 - time, like.shape[-1]), like.dtype)
+    loop = jax.tree.map(jnp.asarray, text), carry, kept, jnp.int32(0)
+    if time == 1:  # This step makes the carry that the loop needs.
         loop = step(loop)
     text, _, kept, _ = jax.lax.while_loop(
-        lambda loop: (loop[3] < decoder.steps) & ~loop[0].done.all(), step, loop
+        lambda loop: (loop[3] < request.steps) & ~loop[0].done.all(), step, loop
     )
     return text, kept
 
@@ -129,19 +140,27 @@ def with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
 
 
 def _with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
-    time = request.prompts.values.shape[1]
-    room = time + decoder.steps - 1
-    carry = carry_before_the_last(decoder, request, room) if time > 1 else None
+    has_more = request.prompts.values.shape[1] > 1
+    carry = carry_before_the_last(decoder, request) if has_more else None
     text, logits = _extend(
-        decoder, request, carry, functools.partial(next_logits, decoder, request, room)
+        decoder, request, carry, functools.partial(next_logits, decoder, request)
     )
     if logits is None:
         return text.tokens, jnp.zeros(())
-    tokens = text.tokens
-    steps = request.prompts.lengths[:, None] - 1 + jnp.arange(decoder.steps, dtype=jnp.int32)[None]
+    return text.tokens, _gap(decoder, request, text.tokens, logits)
+
+
+def _gap(decoder: Decoder, request: Request, tokens: Padded, logits: Array) -> Array:
+    new_steps = jnp.arange(logits.shape[1], dtype=jnp.int32)
+    steps = request.prompts.lengths[:, None] - 1 + new_steps[None]
     expected = _full_pass(decoder, request, _without_last(tokens, tokens.lengths - 1), steps)
     gaps = _relative_gaps(widen(logits), widen(expected))
-    return tokens, jnp.where(steps < tokens.lengths[:, None] - 1, gaps, 0).max()
+    return jnp.where(steps < tokens.lengths[:, None] - 1, gaps, 0).max()
+
+
+@programs.kept(16)
+def gap_to_full_pass(decoder: Decoder, request: Request, tokens: Padded, logits: Array) -> Array:
+    return unpinned(functools.partial(_gap, decoder), request, tokens, logits)
 
 
 def _relative_gaps(logits: Array, expected: Array) -> Array:
@@ -157,11 +176,10 @@ def _relative_gaps(logits: Array, expected: Array) -> Array:
 def recomputed(decoder: Decoder, request: Request) -> Padded:
     def run(request: Request) -> Padded:
         def logits_after(text: Text, _: None) -> tuple[Array, None]:
-            ids = _without_last(text.tokens, request.prompts.lengths + decoder.steps - 1)
+            ids = _without_last(text.tokens, request.prompts.lengths + request.steps - 1)
             return _full_pass(decoder, request, ids, ids.lengths[:, None] - 1)[:, 0], None
 
-        return _extend(dataclasses.replace(decoder, is_checked=False), request, None, logits_after)[
-            0
-        ].tokens
+        unchecked = dataclasses.replace(decoder, is_checked=False)
+        return _extend(unchecked, request, None, logits_after)[0].tokens
 
     return unpinned(run, request)

@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend import devices, tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import as_data, is_narrow, is_traced
 from jaxnn._core.errors import NotCausal, naming
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Array, Inputs, Params, Scalar, State
+from jaxnn._data import batches
 from jaxnn._data.rows import as_rows, refuse_empty
-from jaxnn._generation import advance, decoding
+from jaxnn._generation import advance, decoding, host_loop
 from jaxnn._generation.decoding import Decoder, Request
+from jaxnn._generation.host_loop import OnToken
 from jaxnn._generation.sampling import make_sampler
 from jaxnn._layers.applying import check_inputs, refuse_bad_lengths
 from jaxnn._layers.function import Model, as_layer
@@ -41,13 +44,15 @@ def generate(
     stop: int | Sequence[int] | None = None,
     state: State = None,
     given: Mapping[str, Inputs] | None = None,
+    on_token: OnToken | None = None,
 ) -> Padded:
-    """Continues each prompt, one token at a time. It compiles once for a shape.
+    """Continues each prompt, one token at a time.
 
     It is built on `advance`, so a token takes the same time however many came before, attention
     aside. Where code of your own neither overrides `advance` nor is declared stepwise, one full
     pass checks the steps. If they differ, or a layer is not causal, it warns and recomputes each
-    prefix.
+    prefix. Where no check is needed, lengths are rounded up to a few sizes, so most new prompts
+    compile nothing.
 
     Args:
         model: From ids of shape `(batch, time)` to logits of shape `(batch, time, vocabulary)`.
@@ -63,6 +68,8 @@ def generate(
         state: The running statistics, if the model has any.
         given: Further inputs with a row for each prompt, such as an encoder's. The model then gets
             `given | {"ids": tokens}`, in which the tokens are a `Padded`.
+        on_token: Is called with each step's new ids, as a NumPy array of shape `(batch,)` with -1
+            for rows that have ended. If the steps need the check above, the calls wait for it.
 
     Returns:
         Each prompt and what follows it, with room for `time + steps` ids.
@@ -70,6 +77,7 @@ def generate(
     Raises:
         ValueError: A sampling option has no key, a prompt is empty, an id is out of range, or the
             text would pass a `PositionEmbedding`'s `max_length`.
+        TypeError: `on_token` is given under `jit` or `vmap`.
         FloatingPointError: Some logits are NaN. Under `jit`, the row then ends in -1.
 
     >>> from jaxnn import transformer
@@ -83,6 +91,10 @@ def generate(
     trained, prompts = Trained(params, checked_state(body, params, state)), _as_prompts(prompts)
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
         raise TypeError('given must be a dict of further inputs, without the key "ids".')
+    time = prompts.values.shape[1]
+    may_round = not (advance.needs_trial(body) or is_traced((trained, prompts, given, sampler)))
+    if may_round and given is None and steps:
+        prompts = _rounded_up(body, trained, prompts)
     rows = as_rows(prompts if given is None else {**given, "ids": prompts})
     check_inputs(body, params, trained.state, rows.x)
     x = rows.ready().x
@@ -102,25 +114,43 @@ def generate(
         params,
         trained.state,
         ids,
+        np.int32(steps),
         None if given is None else x,
         sampler,
         jnp.asarray(stops, jnp.int32),
     )
     with naming(f"with {steps} more steps"):
-        longest = jax.ShapeDtypeStruct((len(ids), ids.values.shape[1] + steps - 1), np.int32)
+        longest = jax.ShapeDtypeStruct((len(ids), time + steps - 1), np.int32)
         refuse_bad_lengths(
             body,
             params,
             trained.state,
             request.inputs(Padded(longest, prompts.lengths + steps - 1)),
         )
-    text = _decode(Decoder(body, steps, hidden == "softmax", _needs_full_pass(body)), request)
-    if not is_traced(text) and (broken := np.argwhere(np.asarray(text.values) < 0)).size:
-        raise FloatingPointError(
-            f"the logits for step {broken[0, 1]} of row {broken[0, 0]} are not finite. Look for an "
-            "id out of range, a position past max_length, or params that are not finite."
-        )
-    return text
+    if on_token is not None and is_traced((request, jnp.zeros(()))):
+        raise TypeError("on_token runs on the host. Call generate outside jit and vmap.")
+    room = max(time + steps - 1, ids.values.shape[1] - 1)
+    room = tuning.rounded_length(room) if may_round else room
+    text = _decode(
+        Decoder(body, room, hidden == "softmax", _needs_full_pass(body)), request, on_token
+    )
+    decoding.refuse_broken(text.values)
+    if room + 1 == time + steps:
+        return text
+    values_in_use = (text.values if is_traced(text) else devices.to_host(text.values))[
+        :, : time + steps
+    ]
+    return Padded(jnp.asarray(values_in_use), text.lengths)
+
+
+def _rounded_up(body: Layer, trained: Trained, prompts: Padded) -> Padded:
+    """The prompts with more padding, unless the model takes no sequences of that length."""
+    longer = batches.lengthened(prompts, tuning.rounded_length(prompts.values.shape[1]))
+    try:
+        outputs_like(body, trained, longer)
+    except Exception:
+        return prompts
+    return longer
 
 
 def _as_prompts(prompts: Inputs) -> Padded:
@@ -155,14 +185,34 @@ def _needs_full_pass(model: Layer) -> bool:
     return not all(advance.has_promised(layer) or has_own_advance(layer) for layer in layers)
 
 
-def _decode(decoder: Decoder, request: Request) -> Padded:
+def _decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> Padded:
+    if on_token is None:
+        return _sure_text(decoder, request)
+    arguments = request.params, request.state, request.inputs(request.prompts)
+    with contextlib.suppress(NotCausal):
+        if not (decoder.is_checked or advance.pieces_differ(decoder.body, *arguments)):
+            return host_loop.decode(decoder, request, on_token)[0]
+    text = _sure_text(decoder, request)
+    for step in range(request.steps):
+        host_loop.report(on_token, text, devices.to_host(request.prompts.lengths) + step)
+    return text
+
+
+def _with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
+    if host_loop.staging_device(request) is not None:
+        return host_loop.decode(decoder, request, None)
+    return decoding.with_carry(decoder)(request)
+
+
+def _sure_text(decoder: Decoder, request: Request) -> Padded:
+    """From steps with a carry if those are shown to be right, and otherwise from whole prefixes."""
     reason = "the model's own code makes a single step differ from the full pass"
     x = request.inputs(request.prompts)
     try:
         # An accelerator's products round to fewer bits by default, which would blur the check.
         precision = jax.default_matmul_precision("highest")
         with precision if decoder.is_checked else contextlib.nullcontext():
-            text, gap = decoding.with_carry(decoder)(request)
+            text, gap = _with_carry(decoder, request)
     except Exception as error:
         if not (decoder.is_checked or isinstance(error, NotCausal)):
             raise

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from jaxnn._core import padded, traces
 from jaxnn._core.arrays import is_float, is_narrow, widen
@@ -76,13 +75,10 @@ def _evaluate(program: traces.Program, *arguments: Array) -> list[Array]:
     jaxpr = traces.bare(program)
     known = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
     known.update(zip(jaxpr.invars, arguments, strict=True))
-
-    def read(variables: Sequence[Leaf]) -> list[Array]:
-        return [v.val if isinstance(v, core.Literal) else known[v] for v in variables]
-
     for equation in jaxpr.eqns:
-        known.update(zip(equation.outvars, _apply(equation, read(equation.invars)), strict=True))
-    return read(jaxpr.outvars)
+        results = _apply(equation, traces.read(known, equation.invars))
+        known.update(zip(equation.outvars, results, strict=True))
+    return traces.read(known, jaxpr.outvars)
 
 
 def _apply(equation: traces.Equation, operands: list[Array]) -> Sequence[Array]:
@@ -105,11 +101,8 @@ def _apply(equation: traces.Equation, operands: list[Array]) -> Sequence[Array]:
         operands = widened(
             [jnp.asarray(a, v.aval.dtype) for a, v in zip(operands, equation.invars, strict=True)]
         )
-    with equation.ctx.manager:
-        result = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(options))
-    if equation.primitive.multiple_results:
-        return result
-    return [result.astype(narrow.dtype) if copies else result]
+    results = traces.apply(equation, operands)
+    return [results[0].astype(narrow.dtype)] if copies else results
 
 
 def _scan(equation: traces.Equation, operands: list[Array]) -> list[Array]:

@@ -14,7 +14,7 @@ from jaxnn._core.types import Array, Figures, Inputs, Leaf, PyTree
 from jaxnn._data.rows import Rows
 from jaxnn._layers.param_checks import checked_state
 from jaxnn._layers.protocol import Layer
-from jaxnn._scoring import forward
+from jaxnn._scoring import buckets, forward
 from jaxnn._scoring.model_traces import Trained, outputs_like
 from jaxnn._scoring.passes import Preparation
 from jaxnn._scoring.task import Task, Totals
@@ -53,13 +53,20 @@ def _count_and_size(
 
 
 def _scores(
-    preparation: Preparation, trained: Trained, tile: Rows, number: Leaf, tiling: Tiling, cpu: bool
+    preparation: Preparation,
+    trained: Trained,
+    tile: Rows,
+    number: Leaf,
+    tiling: Tiling,
+    cpu: bool,
+    time: int | None = None,
 ) -> tuple[Inputs, Array | None]:
-    """A tile's scores, and its weights."""
+    """A tile's scores, and its weights. With `time`, the model gets only that many steps."""
     tile = devices.split_rows(tile, tiling.mesh if tiling.is_unsplit else None)
     widths = forward.dense_widths(preparation.model, tile.x)
     layout = tuning.scoring_layout(widths, tile.size) if widths and cpu else "plain"
     x, weights, context = preparation.inputs(tile, key_for(trained.key, number))
+    x, context = buckets.shortened(x, context, time)
     scores, _ = forward.run(preparation.model, trained.params, trained.state, x, context, layout)
     return scores, weights
 
@@ -73,6 +80,8 @@ def _tally_share(task: Task, tiling: Tiling, trained: Trained, rows: Rows, cpu: 
     if rows.weights is not None:
         live = sums.is_live(rows.weights).any()
         trained = trained._replace(params=dead_rows.gradient_only_if(live, trained.params))
+    if tiling.by_length:
+        return _tally_by_length(task, tiling, preparation, trained, rows)
     count, size = _count_and_size(task.body, trained, rows, tiling, cpu)
 
     def statistics(tile: Rows, number: Leaf) -> Totals:
@@ -99,7 +108,38 @@ def _tally_share(task: Task, tiling: Tiling, trained: Trained, rows: Rows, cpu: 
     return total[0]
 
 
+def _tally_by_length(
+    task: Task, tiling: Tiling, preparation: Preparation, trained: Trained, rows: Rows
+) -> Totals:
+    def statistics(tile: Rows, time: int) -> Totals:
+        scores, weights = _scores(preparation, trained, tile, 0, tiling, True, time)
+        return task.statistics(*buckets.for_loss(task, trained, tile, scores, weights))
+
+    return buckets.summed(statistics, rows, tiling.by_length, exact=True)
+
+
+def _outputs_by_length(model: Layer, tiling: Tiling, trained: Trained, rows: Rows) -> Inputs:
+    preparation = Preparation(model, training=False)
+
+    def write(buffers: Inputs, tile: Rows, numbers: Array, time: int) -> Inputs:
+        def put(buffer: Array, new: Array) -> Array:
+            corner = tuple(slice(size) for size in new.shape[1:])
+            return buffer.at[numbers, *corner].set(new, mode="drop")
+
+        scores, _ = _scores(preparation, trained, tile, 0, tiling, True, time)
+        return jax.tree.map(put, buffers, padded.plain(scores))
+
+    return buckets.over_tiles(write, _zero_outputs(model, trained, rows), rows, tiling.by_length)
+
+
+def _zero_outputs(model: Layer, trained: Trained, rows: Rows) -> Inputs:
+    like = padded.plain(outputs_like(model, trained, rows.x))
+    return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), like)
+
+
 def _outputs_share(model: Layer, tiling: Tiling, trained: Trained, rows: Rows, cpu: bool) -> Inputs:
+    if tiling.by_length:
+        return _outputs_by_length(model, tiling, trained, rows)
     preparation = Preparation(model, training=False)
     count, size = _count_and_size(model, trained, rows, tiling, cpu)
 
@@ -120,10 +160,8 @@ def _outputs_share(model: Layer, tiling: Tiling, trained: Trained, rows: Rows, c
         if count * size < rows.size:
             parts.append(of_tile(rows.cut(count * size, rows.size), count))
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
-    like = padded.plain(outputs_like(model, trained, rows.x))
-    empty = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), like)
     # Backwards, so that a row seen twice has the sample that `evaluate` scores.
-    return jax.lax.scan(write, empty, numbers, reverse=True)[0]
+    return jax.lax.scan(write, _zero_outputs(model, trained, rows), numbers, reverse=True)[0]
 
 
 def _on_shares(

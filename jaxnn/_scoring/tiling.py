@@ -13,8 +13,8 @@ from jaxnn._core.types import Inputs, Leaf, Params
 from jaxnn._data.rows import Rows
 from jaxnn._layers.protocol import Layer
 from jaxnn._layers.structure import promises
-from jaxnn._scoring import row_trials
-from jaxnn._scoring.footprint import footprint
+from jaxnn._scoring import buckets, row_trials
+from jaxnn._scoring.footprint import Footprint, footprint
 from jaxnn._scoring.model_traces import Trained
 from jaxnn._scoring.task import Task
 
@@ -31,6 +31,7 @@ class Tiling:
         mesh: The devices.
         exact: Whether tiles have exactly `batch_size` rows, then the rest, and never any filler.
         layout: That of sharded params.
+        by_length: The lengths that tiles of padded sequences are cut to.
     """
 
     batch_size: int | None = None
@@ -38,6 +39,7 @@ class Tiling:
     mesh: Mesh | None = None
     exact: bool = False
     layout: Layout | None = None
+    by_length: buckets.Buckets = ()
 
     @property
     def is_unsplit(self) -> bool:
@@ -61,7 +63,10 @@ def requested(batch_size: int | None, mesh: Mesh | None, x: Leaf, params: Params
 
 
 def tuned_rows(model: Layer, trained: Trained, x: Inputs, cpu: bool) -> int:
-    row = footprint(model, trained, x)
+    return _rows_for(footprint(model, trained, x), cpu)
+
+
+def _rows_for(row: Footprint, cpu: bool) -> int:
     return tuning.tile_rows(row.widest, cpu=cpu, positions=row.positions, convolves=row.convolves)
 
 
@@ -81,7 +86,7 @@ def safe(tiling: Tiling, model: Layer, task: Task | None, trained: Trained, rows
         return tiling.in_batches_of(ALL_ROWS)
     model_is_rowwise = takes_filler(model, trained, rows.x)
     if model_is_rowwise and loss_is_rowwise:
-        return tiling
+        return _with_buckets(tiling, model, trained, rows)
     if tiling.batch_size:
         return tiling.in_batches_of(tiling.batch_size)
     try:
@@ -98,6 +103,16 @@ def safe(tiling: Tiling, model: Layer, task: Task | None, trained: Trained, rows
     if may_tile and task is not None and not loss_is_rowwise:
         may_tile = row_trials.loss_keeps_rows_apart(task, trained, rows, tile)
     return tiling.in_batches_of(tile if may_tile else ALL_ROWS)
+
+
+def _with_buckets(tiling: Tiling, model: Layer, trained: Trained, rows: Rows) -> Tiling:
+    if not tiling.cpu or tiling.is_unsplit:
+        return tiling
+
+    def tile_rows(row: Footprint, _time: int) -> int:
+        return min(tiling.batch_size or rows.size, _rows_for(row, cpu=True))
+
+    return dataclasses.replace(tiling, by_length=buckets.choose(model, trained, rows, tile_rows))
 
 
 def refuse_batches_of_ragged(batch_size: int | None) -> None:

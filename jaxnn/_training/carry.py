@@ -17,6 +17,7 @@ from jaxnn._core.arrays import is_key, key_bits, structs, widen
 from jaxnn._core.signatures import by_code
 from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, State, Unchecked
 from jaxnn._layers.structure import promises
+from jaxnn._scoring.buckets import Buckets
 from jaxnn._scoring.task import Task
 from jaxnn._scoring.tiling import Tiling
 from jaxnn._training import optimizers
@@ -60,9 +61,11 @@ class LoopConfig:
     monitor: str | None  # The figure that decides the best epoch. None: the last one is.
     sign: int  # -1 if higher is better.
     validation_batch: int | None  # The size of exact batches, if validation needs them.
+    validation_by_length: Buckets
     mesh: Mesh | None
     layout: Layout | None  # Of sharded params.
     is_large: bool  # Whether the carry is updated in place, because a copy would cost too much.
+    in_two_threads: bool  # Whether two host threads each take the gradient of half a batch.
     group: int | None = None  # How many runs of a sweep step together. None: there is one run.
 
     @functools.cached_property
@@ -113,7 +116,13 @@ class LoopConfig:
     @property
     def validation_tiling(self) -> Tiling:
         most = self.group and max(self.batch, 256)  # Validation must fit a group's memory too.
-        tiling = Tiling(most, self.objective.cpu, self.row_mesh, layout=self.layout)
+        tiling = Tiling(
+            most,
+            self.objective.cpu,
+            self.row_mesh,
+            layout=self.layout,
+            by_length=self.validation_by_length,
+        )
         return tiling.in_batches_of(self.validation_batch) if self.validation_batch else tiling
 
     def make_optimizer(self, setting: dict[str, Array]) -> Optimizer:

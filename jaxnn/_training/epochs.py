@@ -26,19 +26,30 @@ from jaxnn._training.carry import (
     LoopConfig,
     evaluation_weights,
 )
+from jaxnn._training.gradient import Halves, Sums, of_half
 from jaxnn._training.state import TrainState, trainable
 from jaxnn._training.step import Step, in_form_of, take_step
 
 
-def one_step(config: LoopConfig, carry: Carry, constants: Constants, batch: Rows) -> Carry:
-    old, optimizer = carry.train_state, config.make_optimizer(carry.setting)
-    key, batch = config.key_for(old.key, old.step), devices.split_rows(batch, config.row_mesh)
+def _batch_and_key(config: LoopConfig, now: TrainState, batch: Rows) -> tuple[Rows, Array]:
+    key, batch = config.key_for(now.key, now.step), devices.split_rows(batch, config.row_mesh)
     if config.augment is not None:
         augment_key = jax.random.fold_in(key, AUGMENT_STREAM)
         batch = user_code.augmented(config.augment, batch, augment_key, config.keeps_dead_rows)
+    return batch, key
 
+
+def half_step(config: LoopConfig, now: TrainState, batch: Rows, half: Array) -> Sums:
+    return of_half(config.objective, now, *_batch_and_key(config, now, batch), half)
+
+
+def one_step(
+    config: LoopConfig, carry: Carry, constants: Constants, batch: Rows, halves: Halves = None
+) -> Carry:
+    old, optimizer = carry.train_state, config.make_optimizer(carry.setting)
+    batch, key = _batch_and_key(config, old, batch)
     divisor = functools.partial(_divisor, carry, constants)
-    step = take_step(config.objective, optimizer, old, batch, key, divisor)
+    step = take_step(config.objective, optimizer, old, batch, key, divisor, halves)
     is_counted = (step.train_state.step != old.step) & ~optimizers.did_skip(
         old.opt_state, step.train_state.opt_state
     )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxnn._backend import devices, layouts, tuning
+from jaxnn._backend import devices, layouts, threads, tuning
 from jaxnn._core.arrays import narrow, structs
 from jaxnn._core.types import Leaf, PyTree
 from jaxnn._core.weights import in_users_units
@@ -39,7 +39,7 @@ class Feed(Protocol):
 
 
 def for_arrays(config: LoopConfig, train: Rows, validation: Rows | None) -> Feed:
-    if not fits_the_device(config, train, validation):
+    if config.in_two_threads or not fits_the_device(config, train, validation):
         return host_feed(config, train, validation)
     return DeviceFeed(
         config,
@@ -145,6 +145,8 @@ class HostFeed:
     ) -> None:
         self.config, self.blocks, self.validate, self.prefetch = config, blocks, validate, prefetch
         self.take_steps, self.end_epoch = loop.take_steps(config), loop.end_epoch(config)
+        if config.in_two_threads:
+            self.take_steps = _in_two_threads(config)
         self.position: Position | None = None  # Where `coming` stands.
         self.coming: Iterator[Block] = iter(())
         self.ready: list[Block | None] = []  # At most one that was read ahead. None is the end.
@@ -187,6 +189,20 @@ class HostFeed:
         history = _in_users_units(self.config, history, total and total.exponent)
         self.position = None
         return Advance(carry, Position(epoch + 1, 0), taken, history)
+
+
+def _in_two_threads(config: LoopConfig) -> Callable[..., tuple[Carry, None]]:
+    """What `loop.take_steps` does, with the host in the loop."""
+    both_halves, finish = threads.Halves(loop.half_step(config)), loop.finish_step(config)
+
+    def take_steps(
+        carry: Carry, constants: Constants, rows: Rows, span: Leaf
+    ) -> tuple[Carry, None]:
+        for i in [None] if span is None else np.arange(*span, dtype=np.int32):
+            carry, _ = finish(carry, constants, rows, i, both_halves(carry, constants, rows, i))
+        return carry, None
+
+    return take_steps
 
 
 def host_feed(config: LoopConfig, train: Rows, validation: Rows | None) -> HostFeed:

@@ -1,7 +1,7 @@
 """A batch's objective and its gradient: at once, in tiles of rows, or with only the head in tiles.
 
-The three ways give the same gradient. Tiles keep activations in cache, and the logits of a large
-vocabulary small.
+Every way gives the same gradient. Tiles keep activations in cache and the logits of a large
+vocabulary small, and tiles of short sequences leave out their padding.
 """
 
 import dataclasses
@@ -17,11 +17,12 @@ from jaxnn._backend import tuning
 from jaxnn._core import checks, padded, sums
 from jaxnn._core.arrays import is_untouched, widen
 from jaxnn._core.types import Array, Inputs, Params, Penalty, PyTree, State
+from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._layers.calls import Intercept
 from jaxnn._layers.structure import promises
 from jaxnn._losses.means import LossSums
-from jaxnn._scoring import forward, tiles
+from jaxnn._scoring import buckets, forward, tiles
 from jaxnn._scoring.footprint import footprint
 from jaxnn._scoring.model_traces import Trained, Version
 from jaxnn._scoring.passes import Preparation
@@ -31,6 +32,8 @@ from jaxnn._training.state import TrainState, rejoined, trainable
 
 Losses = dict[str, LossSums]  # For each term of the loss.
 Divisor = Callable[[LossSums], Array]  # What a batch's weighted sum of losses is divided by.
+Sums = tuple[Params, Losses]  # The gradient of some rows' weighted sum of losses, and that sum.
+Halves = tuple[Sums, Sums] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Objective:
     # Attention may use a fused kernel if the rows are a multiple of this. None: it may not.
     fused_rows: int | None = None
     version: Version = dataclasses.field(default_factory=Version)
+    by_length: buckets.Buckets = ()  # The lengths that tiles of padded sequences are cut to.
+    is_half: bool = False  # Whether another thread takes the rest of the batch at the same time.
 
 
 class Gradient(NamedTuple):
@@ -59,24 +64,55 @@ def total_weight(losses: LossSums) -> Array:
 
 
 def gradient(
-    objective: Objective, now: TrainState, batch: Rows, key: Array, divisor: Divisor
+    objective: Objective,
+    now: TrainState,
+    batch: Rows,
+    key: Array,
+    divisor: Divisor,
+    halves: Halves = None,
 ) -> Gradient:
-    """The objective on a batch, with its gradient by the params that are not frozen."""
+    """The objective on a batch, with its gradient by the params that are not frozen.
+
+    `halves` are the results of `of_half`, where those have been computed already.
+    """
     params = trainable(now.params, now.frozen)
 
     def on(cpu: bool) -> Gradient:
         loss = _BatchLoss.of(objective, now, batch, divisor, cpu)
         size = loss.tile_rows(batch)
-        if size < batch.size:
+        if size < batch.size or objective.by_length:
             return _in_tiles(loss, params, batch, key, size)
         return _at_once(loss, params, batch, key)
 
-    value, grads, state, losses = tuning.for_platform(on, objective.cpu)
+    if halves is None:
+        value, grads, state, losses = tuning.for_platform(on, objective.cpu)
+    else:
+        value, grads, state, losses = _of_sums(
+            *jax.tree.map(operator.add, *halves), params, divisor
+        )
     if objective.penalty is not None:
         extra, pull = jax.value_and_grad(functools.partial(_penalty, objective, now))(params)
         value = value + extra.astype(value.dtype)
         grads = jax.tree.map(lambda a, b: widen(a) + widen(b), grads, pull)
     return Gradient(value, grads, now.state if state is None else state, losses)
+
+
+def of_half(objective: Objective, now: TrainState, batch: Rows, key: Array, half: Array) -> Sums:
+    """For the first or the second half of a batch's rows, which must not affect each other."""
+    size = -(-batch.size // 2)
+    positions, is_real = batches.slots(half * size, size, batch.size)
+    rows = batch.map(lambda array: array.at[positions].get(mode="promise_in_bounds"))
+    if batch.size % 2:
+        rows = rows._replace(real=sums.only(is_real, rows.real))
+    part = gradient(
+        dataclasses.replace(objective, penalty=None, is_half=True), now, rows, key, total_weight
+    )
+    return _times(part.grads, part.losses["loss"].weight), part.losses
+
+
+def _of_sums(grads: Params, losses: Losses, params: Params, divisor: Divisor) -> Gradient:
+    grads = _times(grads, _inverse_divisor(losses, divisor))
+    return Gradient(_mean(losses, divisor), _in_types_of(grads, params), None, losses)
 
 
 def value_at(
@@ -132,16 +168,24 @@ class _BatchLoss:
         if row.draws or row.recurs:  # Tiles would change a seed's dropout, or slow the loop.
             return size
         params = sum(leaf.size for leaf in jax.tree.leaves(self.now.params))
+        if self.objective.is_half:
+            return min(size, tuning.thread_rows(size, row.widest, row.total, params))
         return tuning.gradient_rows(
             size, row.widest, row.total, params, cpu=self.cpu, positions=row.positions
         )
 
     def scores(
-        self, params: Params, rows: Rows, key: Array, intercept: Intercept | None = None
+        self,
+        params: Params,
+        rows: Rows,
+        key: Array,
+        intercept: Intercept | None = None,
+        time: int | None = None,
     ) -> tuple[Inputs, Array | None, State]:
         """The model's scores, their weights, and the new statistics or None if they stay."""
         model, now = self.objective.task.body, self.now
         x, weights, context = self.preparation.inputs(rows, key)
+        x, context = buckets.shortened(x, context, time)
         unit = self.objective.fused_rows
         may_fuse = unit is not None and rows.size % unit == 0
         context = dataclasses.replace(context, _may_fuse=may_fuse, _intercept=intercept)
@@ -154,11 +198,14 @@ class _BatchLoss:
         scores, weights, _ = self.scores(params, rows, key)
         return self.objective.task.loss_sums(scores, rows.y, weights)
 
-    def of_tile(self, params: Params, tile: Rows, key: Array) -> Losses:
-        scores, weights, state = self.scores(params, tile, key)
+    def of_tile(self, params: Params, tile: Rows, key: Array, time: int | None = None) -> Losses:
+        scores, weights, state = self.scores(params, tile, key, time=time)
         if state is not None:
             raise ValueError(BATCH_STATISTICS)
-        return self.objective.task.loss_sums(scores, tile.y, weights)
+        task, y = self.objective.task, tile.y
+        if time is not None:
+            scores, y, weights = buckets.for_loss(task, self.trained, tile, scores, weights)
+        return task.loss_sums(scores, y, weights)
 
 
 BATCH_STATISTICS = (
@@ -210,9 +257,14 @@ def _in_tiles(loss: _BatchLoss, params: Params, batch: Rows, key: Array, size: i
     def of_tile(tile: Rows, key: Array) -> PyTree:
         return _gradient_of_sum(lambda params: loss.of_tile(params, tile, key), params), None
 
-    (grads, losses), _ = _over_tiles(of_tile, batch, size, key)
-    grads = _times(grads, _inverse_divisor(losses, loss.divisor))
-    return Gradient(_mean(losses, loss.divisor), _in_types_of(grads, params), None, losses)
+    def of_short_tile(tile: Rows, time: int) -> PyTree:
+        return _gradient_of_sum(lambda params: loss.of_tile(params, tile, key, time), params)
+
+    if loss.objective.by_length:
+        grads, losses = buckets.summed(of_short_tile, batch, loss.objective.by_length, exact=False)
+    else:
+        (grads, losses), _ = _over_tiles(of_tile, batch, size, key)
+    return _of_sums(grads, losses, params, loss.divisor)
 
 
 def _gradient_of_sum(losses_of: Callable[[PyTree], Losses], at: PyTree) -> tuple[PyTree, Losses]:

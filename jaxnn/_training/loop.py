@@ -22,6 +22,7 @@ from jaxnn._scoring import tiles
 from jaxnn._scoring.task import Totals
 from jaxnn._training import epochs
 from jaxnn._training.carry import Carry, Constants, LoopConfig, with_frozen, without_frozen
+from jaxnn._training.gradient import Halves, Sums
 from jaxnn._training.shuffle import shuffled
 
 
@@ -249,11 +250,36 @@ def take_steps(
 
     def of_run(run: tuple[Carry, Rows], constants: Constants, span: Array) -> Carry:
         def take(i: Array, carry: Carry) -> Carry:
-            return epochs.one_step(config, carry, constants, run[1].map(lambda array: array[i]))
+            return epochs.one_step(config, carry, constants, _batch_at(run[1], i))
 
         return _repeat(config, take, span[0], span[1], run[0])
 
     return config.each_run(of_run, (carry, rows), constants, span), None
+
+
+def _batch_at(rows: Rows, i: Array | None) -> Rows:
+    return rows if i is None else rows.map(lambda array: array[i])
+
+
+@programs.kept(12)
+def half_step(
+    config: LoopConfig, carry: Carry, constants: Constants, rows: Rows, i: Array | None, half: Array
+) -> Sums:
+    """Half of the gradient of one batch, or of batch `i` of a stack."""
+    now = with_frozen(carry, constants.frozen_params).train_state
+    return epochs.half_step(config, now, _batch_at(rows, i), half)
+
+
+@_updates_the_carry
+def finish_step(
+    config: LoopConfig,
+    carry: Carry,
+    constants: Constants,
+    rows: Rows,
+    i: Array | None,
+    halves: Halves,
+) -> tuple[Carry, None]:
+    return epochs.one_step(config, carry, constants, _batch_at(rows, i), halves), None
 
 
 @_updates_the_carry

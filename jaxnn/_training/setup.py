@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import attention, devices, tuning
+from jaxnn._backend import attention, costs, devices, tuning
 from jaxnn._backend.layouts import Layout
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import is_float, is_traced, narrow, pad_dims, resized, structs
@@ -21,7 +21,8 @@ from jaxnn._data.rows import Rows, as_batch, refuse_empty
 from jaxnn._layers.function import Model
 from jaxnn._layers.structure import frozen_leaves, is_built_in, params_outline, promises
 from jaxnn._losses import means, penalties
-from jaxnn._scoring import data_checks, row_trials, tiles, tiling
+from jaxnn._scoring import buckets, data_checks, row_trials, tiles, tiling
+from jaxnn._scoring.footprint import Footprint, footprint
 from jaxnn._scoring.model_traces import Trained, outputs_like, outputs_with_lengths
 from jaxnn._scoring.task import make_task
 from jaxnn._training import optimizers, user_code
@@ -194,6 +195,13 @@ class Setup:
             fused_rows=self._fused_rows(device, mesh),
             version=trained.version,
         )
+        may_split, is_large = (
+            self._may_split(objective),
+            tuning.is_updated_in_place(self.carried_bytes()),
+        )
+        if rows and may_split:
+            objective = dataclasses.replace(objective, by_length=self._buckets(train, batch))
+        scoring = self._validation_tiling(validation, batch, train, cpu)
         return LoopConfig(
             objective=objective,
             optimizer=self.optimizer,
@@ -211,11 +219,43 @@ class Setup:
             keeps_best=options.patience is not None,
             monitor=monitor,
             sign=sign,
-            validation_batch=self._validation_batch(validation, batch, train, cpu),
+            validation_batch=scoring.batch_size if scoring.exact else None,
+            validation_by_length=scoring.by_length if self.setting is None and not mesh else (),
             mesh=mesh,
             layout=self.layout,
-            is_large=tuning.is_updated_in_place(self.carried_bytes()),
+            is_large=is_large,
+            # The halves' gradients would add two copies to a large model's memory.
+            in_two_threads=may_split and not is_large and self._gains_from_threads(x),
         )
+
+    def _may_split(self, objective: Objective) -> bool:
+        """Whether this is one run on one CPU device, in which no row affects another."""
+        is_alone = objective.cpu and not objective.spread and self.setting is None
+        is_rowwise = self.task.loss_is_rowwise and promises(self.task.body).rowwise
+        return bool(is_alone and is_rowwise and not jax.tree.leaves(self.trained.state))
+
+    def _gains_from_threads(self, x: Inputs) -> bool:
+        row = footprint(self.task.body, self.trained, x, training=True)
+        has_small_operations = row.recurs or row.convolves
+        rows = jax.tree.leaves(x)[0].shape[0]
+        # Halves would change a seed's dropout.
+        return has_small_operations and not row.draws and costs.is_worth_threads(rows, row.work)
+
+    def _buckets(self, train: Rows, batch: int) -> buckets.Buckets:
+        """They follow from one epoch's work, so that a run resumed for more epochs is the same."""
+        params = sum(leaf.size for leaf in jax.tree.leaves(self.trained.params))
+        most = min(batch, self.options.micro_batch_size or batch)
+
+        def tile_rows(row: Footprint, time: int) -> int:
+            rows = costs.bucket_rows(most, time, row.total, params, recurs=row.recurs)
+            return min(
+                rows,
+                tuning.gradient_rows(
+                    most, row.widest, row.total, params, cpu=True, positions=row.positions
+                ),
+            )
+
+        return buckets.choose(self.task.body, self.trained, train, tile_rows, batch=batch)
 
     def carried_bytes(self) -> int:
         """Of one run's params and optimizer state."""
@@ -285,18 +325,17 @@ class Setup:
             raise ValueError(f"to monitor {monitor}, give its Metric a higher_is_better.")
         return monitor, -1 if metric.higher_is_better else 1
 
-    def _validation_batch(
+    def _validation_tiling(
         self, validation: Rows | None, batch: int, train: Rows, cpu: bool
-    ) -> int | None:
-        """The size of exact batches, if validation needs them. A loss gets those of training."""
+    ) -> tiling.Tiling:
+        """Where validation needs exact batches, a loss gets those of training."""
         if validation is None:
-            return None
+            return tiling.Tiling()
         size = self.options.batch_size
         if not batch and not (self.task.loss_is_rowwise or promises(self.task.body).mixes_rows):
             size = train.size
         wanted = tiling.Tiling(None if validation.is_ragged else size, cpu)
-        safe = tiling.safe(wanted, self.task.body, self.task, self.trained, validation)
-        return safe.batch_size if safe.exact else None
+        return tiling.safe(wanted, self.task.body, self.task, self.trained, validation)
 
     def constants(self, config: LoopConfig, train: Rows) -> Constants:
         options, params = self.options, self.trained.params

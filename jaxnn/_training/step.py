@@ -32,7 +32,15 @@ from jaxnn._scoring import data_checks
 from jaxnn._scoring.model_traces import Trained
 from jaxnn._scoring.task import make_task
 from jaxnn._training import optimizers
-from jaxnn._training.gradient import Divisor, Losses, Objective, gradient, total_weight, value_at
+from jaxnn._training.gradient import (
+    Divisor,
+    Halves,
+    Losses,
+    Objective,
+    gradient,
+    total_weight,
+    value_at,
+)
 from jaxnn._training.state import TrainState, refuse_other_frozen, rejoined, trainable
 from jaxnn._training.user_code import refuse_hidden_frozen
 
@@ -51,9 +59,10 @@ def take_step(
     batch: Rows,
     key: Array,
     divisor: Divisor = total_weight,
+    halves: Halves = None,
 ) -> Step:
     params = trainable(old.params, old.frozen)
-    value, grads, state, losses = gradient(objective, old, batch, key, divisor)
+    value, grads, state, losses = gradient(objective, old, batch, key, divisor, halves)
     value_fn = functools.partial(value_at, objective, old, batch, key, divisor)
     updates, opt_state = optimizers.update(optimizer, grads, old.opt_state, params, value, value_fn)
     params = optax.apply_updates(*jax.tree.map(widen, (params, updates)))

@@ -1,0 +1,81 @@
+"""Decoding in which the host takes each step: for a large model on CPU, and for `on_token`."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._backend import devices, programs, staging, tuning
+from jaxnn._core.arrays import unpinned
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Array, PyTree, Unchecked
+from jaxnn._generation import decoding
+from jaxnn._generation.decoding import Decoder, Request, Text
+
+OnToken = Callable[[np.ndarray], object]
+Progress = tuple[Text, PyTree, Array]  # With the carry, and the number of the next step.
+
+
+def staging_device(request: Request) -> Unchecked:
+    """The CPU device on which to run the model in stages, or None if one program is better."""
+    device = devices.target((request, jnp.zeros(())))  # Under jit, even a constant is traced.
+    if device is None or device.platform != "cpu" or devices.may_be_spread(request):
+        return None
+    size = sum(np.size(leaf) for leaf in jax.tree.leaves(request.params))
+    return device if tuning.decodes_in_stages(size) else None
+
+
+def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tuple[Padded, Array]:
+    """What `decoding.with_carry` gives."""
+    run = _runner(request._replace(prompts=None, steps=None))
+    prompts = jax.tree.map(lambda array: np.array(devices.to_host(array)), request.prompts)
+    carry = run(_prefill, decoder, prompts) if prompts.values.shape[1] > 1 else None
+    progress, kept = (decoding.first_text(prompts, decoder.room), carry, np.int32(0)), []
+    for step in range(int(request.steps)):
+        progress, logits = run(_step, decoder, progress)
+        kept.append(logits)
+        # Copies, since the next step writes into this memory.
+        text = jax.tree.map(lambda array: np.array(devices.to_host(array)), progress[0])
+        if on_token is not None:
+            report(on_token, text.tokens, prompts.lengths + step)
+        if text.done.all():
+            break
+    tokens = jax.tree.map(jnp.asarray, text.tokens)
+    if not decoder.is_checked:
+        return tokens, jnp.zeros(())
+    return tokens, decoding.gap_to_full_pass(decoder)(request, tokens, jnp.stack(kept, axis=1))
+
+
+def report(on_token: OnToken, tokens: Padded, positions: np.ndarray) -> None:
+    """Hands over each row's id at its position, and -1 for a row that had ended before."""
+    values, lengths = jax.tree.map(devices.to_host, (tokens.values, tokens.lengths))
+    ids, is_new = values[np.arange(len(values)), positions], positions < lengths
+    decoding.refuse_broken(np.where(np.arange(values.shape[1]) <= positions[:, None], values, 0))
+    if is_new.any():
+        on_token(np.where(is_new, ids, -1))
+
+
+def _prefill(decoder: Decoder, request: Request, prompts: Padded) -> PyTree:
+    return decoding.carry_before_the_last(decoder, request._replace(prompts=prompts))
+
+
+def _step(decoder: Decoder, request: Request, progress: Progress) -> tuple[Progress, Array | None]:
+    text, carry, step = progress
+    logits, carry = decoding.next_logits(decoder, request, text, carry)
+    text = decoding.with_next_token(text, logits, request, step)
+    return (text, carry, step + 1), logits if decoder.is_checked else None
+
+
+def _runner(request: Request) -> Callable[..., PyTree]:
+    if device := staging_device(request):
+        return staging.Runner(request, device)
+    request = devices.place(request, None)
+    return lambda function, decoder, moving: _whole(function, decoder)(moving, request)
+
+
+@programs.kept(16, donates=lambda function, _: function is _step)
+def _whole(
+    function: Callable[..., PyTree], decoder: Decoder, moving: PyTree, request: Request
+) -> PyTree:
+    return unpinned(lambda *arguments: function(decoder, *arguments), request, moving)
