@@ -14,9 +14,11 @@ import jax
 from experiments.benchmarks import (
     cold,
     evaluation,
+    language,
     layers,
     losses,
     memory,
+    padding,
     published,
     scaling,
     tables,
@@ -36,6 +38,8 @@ SECTIONS = {
     "user_code": user_code.costs,
     "training_memory": memory.training,
     "published": published.loading,
+    "language": language.speed,
+    "padding": padding.costs,
     "cold": cold.starts,
     "tables": tables.speed,
 }

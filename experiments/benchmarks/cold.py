@@ -75,10 +75,12 @@ def starts() -> None:
         scripts |= {"scikit-learn": _SKLEARN} if common.optional("sklearn") else {}
         table, out = str(Path(folder, "data.csv")), str(Path(folder, "model.safetensors"))
         np.savetxt(table, np.column_stack(problem([4, 3], 150)[2:]), "%g", ",")
+        train = ["-m", "jaxnn", "train", table, "--out", out, "--force"]
         commands = {
             "`import jax`": ["-c", "import jax"],
-            "`jaxnn baseline`": ["-m", "jaxnn", "baseline"],
-            "`jaxnn train`, 150 rows": ["-m", "jaxnn", "train", table, "--out", out, "--force"],
+            "`jaxnn baseline`": ["-m", "jaxnn", "baseline", "--no-cache"],
+            "`jaxnn train`, 150 rows": [*train, "--no-cache"],
+            "`jaxnn train`, again with the cache": train,
             **{f"3,000 steps of 2-64-3: {name}": ["-c", code] for name, code in scripts.items()},
         }
         times = race({name: partial(common.python, *words) for name, words in commands.items()}, 3)
