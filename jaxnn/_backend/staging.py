@@ -100,7 +100,8 @@ class Runner:
 
 @by_outline
 def _plan(call: tuple[Callable[..., PyTree], Hashable], fixed: PyTree, moving: PyTree) -> _Plan:
-    traced, outline = jax.make_jaxpr(functools.partial(*call), return_shape=True)(fixed, moving)
+    function = functools.partial(call[0], call[1])
+    traced, outline = jax.make_jaxpr(function, return_shape=True)(fixed, moving)
     program = traces.bare(traced)
     stacks = set(program.invars[: len(jax.tree.leaves(fixed))])
     views, work = [], []

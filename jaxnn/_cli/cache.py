@@ -11,7 +11,7 @@ _MOST_BYTES = 2**28
 
 def turn_on() -> None:
     """A cache that the user has set up for JAX stays. So does none, if the folder is of no use."""
-    if os.environ.get("JAXNN_NO_CACHE") or jax.config.jax_compilation_cache_dir:
+    if os.environ.get("JAXNN_NO_CACHE") or jax.config.values["jax_compilation_cache_dir"]:
         return
     folder = platformdirs.user_cache_path("jaxnn") / "compiled"
     with contextlib.suppress(OSError):

@@ -137,10 +137,10 @@ def generate(
     decoding.refuse_broken(text.values)
     if room + 1 == time + steps:
         return text
-    values_in_use = (text.values if is_traced(text) else devices.to_host(text.values))[
-        :, : time + steps
-    ]
-    return Padded(jnp.asarray(values_in_use), text.lengths)
+    if is_traced(text):
+        return Padded(text.values[:, : time + steps], text.lengths)
+    # On the host, since a device would compile a slice for each new length.
+    return Padded(jax.device_put(devices.to_host(text.values)[:, : time + steps]), text.lengths)
 
 
 def _rounded_up(body: Layer, trained: Trained, prompts: Padded) -> Padded:

@@ -87,9 +87,8 @@ def gradient(
     if halves is None:
         value, grads, state, losses = tuning.for_platform(on, objective.cpu)
     else:
-        value, grads, state, losses = _of_sums(
-            *jax.tree.map(operator.add, *halves), params, divisor
-        )
+        grads, losses = jax.tree.map(operator.add, *halves)
+        value, grads, state, losses = _of_sums(grads, losses, params, divisor)
     if objective.penalty is not None:
         extra, pull = jax.value_and_grad(functools.partial(_penalty, objective, now))(params)
         value = value + extra.astype(value.dtype)

@@ -1,0 +1,107 @@
+"""Two host threads that each take half of a batch give the step of one."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn._backend import costs, threads
+from tests.support import KEY, close, random_params, same_bits
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is only for a CPU")
+
+RNG, SGD = np.random.default_rng(0), optax.sgd(0.1, momentum=0.5)
+X, Y = RNG.normal(size=(22, 5, 3)).astype("f4"), RNG.integers(3, size=22)
+HEAD = [jaxnn.GlobalPool("mean"), jaxnn.Dense(4, 3)]
+CNN = jaxnn.Sequential([jaxnn.Conv(3, 4, (3,), padding="same"), jaxnn.Activation("tanh"), *HEAD])
+LSTM = jaxnn.Sequential([jaxnn.LSTM(3, 4), *HEAD])
+
+
+@pytest.fixture
+def shared_steps(monkeypatch):
+    """Makes threads pay on tiny data, and gives a list that gains an entry for each such step."""
+    calls, original = [], threads.Halves.__call__
+    monkeypatch.setattr(costs, "is_worth_threads", lambda *_: True)
+    monkeypatch.setattr(threads.Halves, "__call__", lambda *a: calls.append(1) or original(*a))
+    return calls
+
+
+def train(model=CNN, x=X, **options):
+    options = {"key": KEY, "epochs": 2, "batch_size": 7, "optimizer": SGD, **options}
+    run = jaxnn.fit(model, random_params(model), x, Y, **options)
+    return run.params, run.history
+
+
+def terms(outputs, y):
+    fit = optax.softmax_cross_entropy_with_integer_labels(outputs, y)
+    return {"loss": fit + (outputs**2).mean(axis=1), "fit": fit}
+
+
+terms.traits = jaxnn.Traits()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights": (np.arange(22) % 4 == 0) * np.arange(22.0)},
+        {"model": LSTM, "x": jaxnn.Padded(X, np.arange(22) % 5 + 1), "batch_size": 8},
+        {"batch_size": None, "penalty": jaxnn.l2_penalty(0.1), "validation": (X, Y), "ema": 0.5},
+        {"loss": terms, "micro_batch_size": 2, "drop_last": True},
+        {"augment": lambda key, x, y: (x + jax.random.normal(key, x.shape), y)},
+        {"model": jaxnn.Sequential([jaxnn.Frozen(jaxnn.GRU(3, 4)), *HEAD])},
+        {"optimizer": optax.lbfgs(), "batch_size": None},
+    ],
+    ids=["weights", "padded", "whole", "terms", "augment", "frozen", "line search"],
+)
+@pytest.mark.breadth
+def test_the_run_is_that_of_one_thread(options, shared_steps, monkeypatch):
+    shared = train(**options)
+    assert len(shared_steps) >= 2
+    monkeypatch.setattr(costs, "is_worth_threads", lambda *_: False)
+    close(shared, train(**options), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_float64_reaches_the_second_thread(shared_steps, x64, monkeypatch):
+    def train_wide():
+        params = jax.tree.map(np.float64, random_params(CNN))
+        return jaxnn.fit(CNN, params, np.float64(X), Y, key=KEY, epochs=2, batch_size=8).params
+
+    shared = train_wide()
+    assert shared_steps
+    monkeypatch.setattr(costs, "is_worth_threads", lambda *_: False)
+    close(shared, train_wide(), rtol=1e-11)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_a_resumed_run_has_the_same_bits(shared_steps, tmp_path):
+    train(epochs=1, checkpoint=tmp_path / "run")
+    same_bits(train(epochs=3, checkpoint=tmp_path / "run"), train(epochs=3))
+    assert shared_steps
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_a_loader_resumed_at_a_smaller_batch_has_the_same_bits(shared_steps, monkeypatch, tmp_path):
+    monkeypatch.setattr(costs, "is_worth_threads", lambda rows, _: rows > 4)
+
+    def stream(epochs, **options):
+        def loader(epoch):
+            first, second = (X[:8], Y[:8]), (X[8:12], Y[8:12])
+            return [second, first] if epoch % 2 else [first, second]
+
+        params = random_params(CNN)
+        return jaxnn.fit_batches(CNN, params, loader, key=KEY, epochs=epochs, **options).params
+
+    stream(1, checkpoint=tmp_path / "run")
+    same_bits(stream(3, checkpoint=tmp_path / "run"), stream(3))
+    assert shared_steps
+
+
+@pytest.mark.parametrize("layer", [jaxnn.BatchNorm(4), jaxnn.Dropout(0.5)])
+@pytest.mark.slow
+def test_rows_that_share_statistics_or_draws_stay_together(layer, shared_steps):
+    train(jaxnn.Sequential([jaxnn.Conv(3, 4, (3,)), layer, *HEAD]), epochs=1)
+    assert not shared_steps
