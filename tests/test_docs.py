@@ -24,13 +24,16 @@ def examples(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
 @pytest.mark.slow
 def test_examples(page, tmp_path, monkeypatch, capsys):
-    if page.name == "hub.md" and not os.environ.get("JAXNN_TEST_DOWNLOADS"):
+    may_download = os.environ.get("JAXNN_TEST_DOWNLOADS")
+    if page.name == "hub.md" and not may_download:
         pytest.skip("It downloads models. Set JAXNN_TEST_DOWNLOADS=1.")
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "__main__"}
     for language, text in examples(page):
         if language == "sh":
             assert main(shlex.split(text, comments=True)) == 0, text
+            continue
+        if "hub.load(" in text and not may_download:
             continue
         exec(compile(text, str(page), "exec"), scope)
         printed = iter(capsys.readouterr().out.splitlines())
