@@ -8,8 +8,6 @@ import os
 
 import numpy as np
 
-from jaxnn._backend import tuning
-
 # Work is counted in floating-point operations of a product. Writing an element costs this many.
 WORK_AN_ELEMENT = 10
 _WORK_A_SECOND = 1.2e11
@@ -36,7 +34,7 @@ def bucket_lengths(
     They leave the fewest steps, and are no more than can be compiled in the time that they save.
     """
     rows_up_to = np.bincount(lengths, minlength=time + 1).cumsum().tolist()
-    rounded = {8, *map(tuning.rounded_length, np.unique(lengths).tolist())}
+    rounded = set(map(_next_bucket_length, np.unique(lengths).tolist()))
     tops = [*sorted(length for length in rounded if length < time), time]
     # For the rows up to each length: the fewest steps with so many buckets, and the lower buckets.
     best = {top: (rows_up_to[top] * top, list[int]()) for top in tops}
@@ -58,6 +56,12 @@ def bucket_lengths(
             break
         best = better
     return best[time][1]
+
+
+def _next_bucket_length(steps: int) -> int:
+    """The next of 8, 12, 16, 20, 24, 28, 32, 40, 48 and so on: four to each doubling."""
+    unit = max(4, 1 << max(0, (steps - 1).bit_length() - 3))
+    return max(8, steps + -steps % unit)
 
 
 def bucket_rows(batch: int, time: int, total: int, params: int, *, recurs: bool) -> int:

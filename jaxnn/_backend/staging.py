@@ -8,11 +8,13 @@ and the host makes the calls. A block's weights are then views into the stack, w
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
+from jax.sharding import SingleDeviceSharding
 
 from jaxnn._backend.programs import Compiled
 from jaxnn._core import traces
@@ -33,7 +35,7 @@ def shared(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 
 class _Stage(NamedTuple):
-    run: Compiled
+    program: Future[Compiled]
     inputs: list[Variable]
     outputs: list[Variable]
     last_read: list[Variable]  # The inputs that no later stage needs.
@@ -57,17 +59,21 @@ class Runner:
         self.fixed, self.device = jax.device_put(fixed, device), device
         self._constants: dict[int, tuple[_Plan, dict[Variable, Array]]] = {}
 
+    def prepare(self, function: Callable[..., PyTree], options: Hashable, moving: PyTree) -> PyTree:
+        """Starts to compile a call on other threads, and gives the outline of its results."""
+        return _plan((function, options, self.device), self.fixed, moving).outline
+
     def __call__(
         self, function: Callable[..., PyTree], options: Hashable, moving: PyTree
     ) -> PyTree:
-        plan = _plan((function, options), self.fixed, moving)
+        plan = _plan((function, options, self.device), self.fixed, moving)
         if id(plan) not in self._constants:
             self._constants[id(plan)] = plan, self._constants_of(plan)
         program, known = traces.bare(plan.program), dict(self._constants[id(plan)][1])
         arrays = [self._placed(leaf) for leaf in jax.tree.leaves(moving)]
         known.update(zip(program.invars[len(program.invars) - len(arrays) :], arrays, strict=True))
         for stage in plan.stages:
-            results = stage.run(*(known[variable] for variable in stage.inputs))
+            results = stage.program.result()(*(known[variable] for variable in stage.inputs))
             known.update(zip(stage.outputs, results, strict=True))
             for variable in stage.last_read:
                 del known[variable]
@@ -78,7 +84,6 @@ class Runner:
         return jax.tree.unflatten(jax.tree.structure(plan.outline), results)
 
     def _placed(self, array: Leaf) -> Array:
-        """An array that is not committed to its device would compile a stage a second time."""
         is_there = isinstance(array, jax.Array) and array.committed
         return array if is_there else jax.device_put(array, self.device)
 
@@ -95,12 +100,16 @@ class Runner:
             views[result] = array.reshape(result.aval.shape)
         needed = {variable for stage in plan.stages for variable in stage.inputs}
         needed.update(_variables(program.outvars))
-        return known | {v: self._placed(view) for v, view in views.items() if v in needed}
+        wanted = [variable for variable in views if variable in needed]
+        placed = jax.device_put([views[variable] for variable in wanted], self.device)
+        return known | dict(zip(wanted, placed, strict=True))
 
 
 @by_outline
-def _plan(call: tuple[Callable[..., PyTree], Hashable], fixed: PyTree, moving: PyTree) -> _Plan:
-    function = functools.partial(call[0], call[1])
+def _plan(
+    call: tuple[Callable[..., PyTree], Hashable, Unchecked], fixed: PyTree, moving: PyTree
+) -> _Plan:
+    function, device = functools.partial(call[0], call[1]), call[2]
     traced, outline = jax.make_jaxpr(function, return_shape=True)(fixed, moving)
     program = traces.bare(traced)
     stacks = set(program.invars[: len(jax.tree.leaves(fixed))])
@@ -119,9 +128,9 @@ def _plan(call: tuple[Callable[..., PyTree], Hashable], fixed: PyTree, moving: P
 
     constants = stacks | set(program.constvars)
     read_later, stages = constants | set(_variables(program.outvars)), list[_Stage]()
-    compiled: dict[Hashable, Compiled] = {}
+    compiler = _Compiler(device)
     for group in reversed(groups):
-        stages.insert(0, _stage(group, read_later, compiled))
+        stages.insert(0, _stage(group, read_later, compiler))
         read_later.update(stages[0].inputs)
     copied = frozenset(
         i
@@ -133,9 +142,23 @@ def _plan(call: tuple[Callable[..., PyTree], Hashable], fixed: PyTree, moving: P
     return _Plan(traced, outline, views, stages, copied)
 
 
-def _stage(
-    equations: list[Equation], read_later: set[Variable], compiled: dict[Hashable, Compiled]
-) -> _Stage:
+class _Compiler:
+    """Compiles on other threads, so that this one can trace what comes next."""
+
+    def __init__(self, device: Unchecked) -> None:
+        self._sharding, self._threads = SingleDeviceSharding(device), ThreadPoolExecutor(2)
+        self._programs: dict[Hashable, Future[Compiled]] = {}
+
+    def once(self, key: Hashable, jitted: Compiled, inputs: list[Variable]) -> Future[Compiled]:
+        if key not in self._programs:
+            like = functools.partial(jax.ShapeDtypeStruct, sharding=self._sharding)
+            arrays = (like(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in inputs)
+            # It is lowered here, since JAX's settings belong to a thread.
+            self._programs[key] = self._threads.submit(jitted.lower(*arrays).compile)
+        return self._programs[key]
+
+
+def _stage(equations: list[Equation], read_later: set[Variable], compiler: _Compiler) -> _Stage:
     made = [variable for equation in equations for variable in equation.outvars]
     read = dict.fromkeys(v for equation in equations for v in _variables(equation.invars))
     inputs = [variable for variable in read if variable not in set(made)]
@@ -160,8 +183,8 @@ def _stage(
     key: Hashable = id(equations[0])
     if is_shared and len(inputs) == len(equations[0].invars):
         key = id(equations[0].params["jaxpr"]), *donated
-    run = compiled.setdefault(key, jax.jit(stage, donate_argnums=donated))
-    return _Stage(run, inputs, outputs, last_read)
+    program = compiler.once(key, jax.jit(stage, donate_argnums=donated), inputs)
+    return _Stage(program, inputs, outputs, last_read)
 
 
 def _needed(program: traces.Program) -> list[Equation]:

@@ -162,6 +162,19 @@ def rounded_length(steps: int) -> int:
     return max(16, steps + -steps % unit)
 
 
+def prompt_length(steps: int, rows: int, params: int) -> int:
+    """What to pad prompts to. A large model takes a second to compile for a new length, and a tenth
+    of that for 2**33 multiplications, so it gets coarser lengths as far as those go."""
+    unit = min(64, 2**33 // (rows * params)) if decodes_in_stages(params) else 1
+    unit = 1 << max(0, unit - 1).bit_length()
+    return rounded_length(steps + -steps % unit)
+
+
+def cache_length(steps: int, rows: int, params: int) -> int:
+    """The room to decode in. A large model reads 256 cached steps far sooner than its params."""
+    return rounded_length(max(steps, 256 // rows) if decodes_in_stages(params) else steps)
+
+
 def decodes_in_stages(params: int) -> bool:
     """Whether a CPU takes so long to read the params that calls from the host cost nothing."""
     return params >= 2**22

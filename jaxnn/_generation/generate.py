@@ -91,10 +91,11 @@ def generate(
     trained, prompts = Trained(params, checked_state(body, params, state)), _as_prompts(prompts)
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
         raise TypeError('given must be a dict of further inputs, without the key "ids".')
-    time = prompts.values.shape[1]
+    time, size = prompts.values.shape[1], sum(map(np.size, jax.tree.leaves(params)))
     may_round = not (advance.needs_trial(body) or is_traced((trained, prompts, given, sampler)))
     if may_round and given is None and steps:
-        prompts = _rounded_up(body, trained, prompts)
+        length = tuning.prompt_length(time - 1, len(prompts), size) + 1  # The last goes in alone.
+        prompts = _lengthened(body, trained, prompts, length)
     rows = as_rows(prompts if given is None else {**given, "ids": prompts})
     check_inputs(body, params, trained.state, rows.x)
     x = rows.ready().x
@@ -130,7 +131,7 @@ def generate(
     if on_token is not None and is_traced((request, jnp.zeros(()))):
         raise TypeError("on_token runs on the host. Call generate outside jit and vmap.")
     room = max(time + steps - 1, ids.values.shape[1] - 1)
-    room = tuning.rounded_length(room) if may_round else room
+    room = tuning.cache_length(room, len(ids), size) if may_round else room
     text = _decode(
         Decoder(body, room, hidden == "softmax", _needs_full_pass(body)), request, on_token
     )
@@ -143,9 +144,9 @@ def generate(
     return Padded(jax.device_put(devices.to_host(text.values)[:, : time + steps]), text.lengths)
 
 
-def _rounded_up(body: Layer, trained: Trained, prompts: Padded) -> Padded:
+def _lengthened(body: Layer, trained: Trained, prompts: Padded, length: int) -> Padded:
     """The prompts with more padding, unless the model takes no sequences of that length."""
-    longer = batches.lengthened(prompts, tuning.rounded_length(prompts.values.shape[1]))
+    longer = batches.lengthened(prompts, length)
     try:
         outputs_like(body, trained, longer)
     except Exception:

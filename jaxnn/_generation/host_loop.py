@@ -30,8 +30,10 @@ def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tupl
     """What `decoding.with_carry` gives."""
     run = _runner(request._replace(prompts=None, steps=None))
     prompts = jax.tree.map(lambda array: np.array(devices.to_host(array)), request.prompts)
-    carry = run(_prefill, decoder, prompts) if prompts.values.shape[1] > 1 else None
-    progress, kept = (decoding.first_text(prompts, decoder.room), carry, np.int32(0)), []
+    text, has_more = decoding.first_text(prompts, decoder.room), prompts.values.shape[1] > 1
+    if has_more and isinstance(run, staging.Runner):  # The step is traced as the prefill compiles.
+        run.prepare(_step, decoder, (text, run.prepare(_prefill, decoder, prompts), np.int32(0)))
+    progress, kept = (text, run(_prefill, decoder, prompts) if has_more else None, np.int32(0)), []
     for step in range(int(request.steps)):
         progress, logits = run(_step, decoder, progress)
         kept.append(logits)
@@ -41,7 +43,7 @@ def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tupl
             report(on_token, text.tokens, prompts.lengths + step)
         if text.done.all():
             break
-    tokens = jax.tree.map(jnp.asarray, text.tokens)
+    tokens = jax.device_put(text.tokens)
     if not decoder.is_checked:
         return tokens, jnp.zeros(())
     return tokens, decoding.gap_to_full_pass(decoder)(request, tokens, jnp.stack(kept, axis=1))

@@ -43,10 +43,11 @@ def extended(
     if old is None:
         return _first_cache(new, end, size), new, new_steps
     is_kept = (new_steps < end[:, None]) & (new_steps >= end[:, None] - size)
-    rows, slots = jnp.arange(len(start))[:, None], jnp.where(is_kept, new_steps % size, size)
+    rows, heads, _ = jnp.indices(new.keys.shape[:3], jnp.int32, sparse=True)
+    slots = jnp.where(is_kept, new_steps % size, size)[:, None]
     cache = KeysAndValues(
         *(
-            kept.at[rows, :, slots].set(added.swapaxes(1, 2).astype(kept.dtype), mode="drop")
+            kept.at[rows, heads, slots].set(added.astype(kept.dtype), mode="drop")
             for kept, added in zip(map(jnp.asarray, old), new, strict=True)
         )
     )

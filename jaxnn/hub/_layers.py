@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks
 from jaxnn._core.arrays import widen
-from jaxnn._core.padded import Padded, map_values, plain
+from jaxnn._core.padded import Padded, map_values, marked_clean, plain
 from jaxnn._core.types import Array, Inputs, Json, Params, State
 from jaxnn._files import architecture
 from jaxnn._layers.activations import Activation
@@ -53,6 +53,11 @@ def stack(blocks: Sequence[Layer]) -> Layer:
     return Repeat(blocks[0], len(blocks)) if is_uniform else Sequential(blocks)
 
 
+def _with_lengths(run: Run, x: Inputs) -> Inputs:
+    """A `Padded` keeps its lengths through sums, which spares the engine a trace to find them."""
+    return x if run.lengths is None else marked_clean(Padded(x, run.lengths))
+
+
 @architecture.known_as("hub.Gated")
 class Gated(Composite):
     """A feed-forward network with a gate (Shazeer, 2020)."""
@@ -70,7 +75,8 @@ class Gated(Composite):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def call(self, run: Run, x: Array) -> Array:
+    def call(self, run: Run, x: Inputs) -> Inputs:
+        x = _with_lengths(run, x)
         return run("down", run("activation", run("gate", x)) * run("up", x))
 
 
@@ -105,14 +111,15 @@ class Block(Composite):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def call(self, run: Run, x: Array) -> Array:
+    def call(self, run: Run, x: Inputs) -> Inputs:
+        x = _with_lengths(run, x)
         for name in ("attention", "mlp"):
             y = run(f"{name}_dropout", run(name, run(f"{name}_norm", x) if self.norm_first else x))
             if self.scale:
                 y = run(f"{name}_scale", y)
             if self.drop_path and run.training:
                 stays = jax.random.bernoulli(run.key(), 1 - self.drop_path, (len(y), 1, 1))
-                y = jnp.where(stays, y / (1 - self.drop_path), 0)
+                y = y * (stays / (1 - self.drop_path)).astype(plain(y).dtype)
             x = x + y if self.norm_first else run(f"{name}_norm", x + y)
         return x
 
@@ -140,6 +147,7 @@ class TiedLogits(Composite):
         return Traits(stepwise=True)
 
     def call(self, run: Run, x: Inputs) -> Inputs:
+        x = _with_lengths(run, x)
         for name in self.names:
             x = run(name, x)
         bias = {"bias": run.params["bias"]} if self.use_bias else {}
