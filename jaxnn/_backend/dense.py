@@ -1,6 +1,7 @@
 """`x @ weight + bias` in the layouts that are quickest on CPU."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,16 @@ def product(x: Array, weight: Array) -> Array:
     if x.ndim <= 2 or tuning.is_plain() or devices.is_split_by_type(x):
         return x @ weight
     return (jax.lax.collapse(x, 0, -1) @ weight).reshape(*x.shape[:-1], weight.shape[1])
+
+
+def product_with_rows(x: Array, table: Array) -> Array:
+    """`x @ table.T`. For a few vectors, XLA's CPU kernel is twice as fast with the table first."""
+    count = math.prod(x.shape[:-1])
+    if tuning.is_plain(x) or devices.is_split_by_type(x) or not 1 < count <= tuning.FEW_VECTORS:
+        return product(x, table.T)
+    keep = jax.lax.optimization_barrier  # Or XLA would swap the sides back.
+    y = keep(table @ keep(x.reshape(count, -1).T))
+    return y.T.reshape(*x.shape[:-1], len(table))
 
 
 def feature_major(x: Array, weight: Array, bias: Array | None) -> Array:

@@ -26,6 +26,8 @@ FEW_CLASSES = 16
 VERY_FEW_CLASSES = 4
 # A dense layer with so few inputs is quicker as a fused sum than as a matmul.
 FEW_INPUTS = 4
+# So few vectors are not worth rearranging a large table of words for.
+FEW_VECTORS = 8
 # A window with more entries than this along an axis is gathered, which compiles sooner than slices.
 FEW_TAPS = 32
 # A Repeat of so few is written out, since a loop copies all that it keeps for the gradient.

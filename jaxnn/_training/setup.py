@@ -80,9 +80,12 @@ class Setup:
         )
         return int(devices.to_host(progress[name])) if progress and name in progress else None
 
-    def trace_user_code(self, rows: Rows) -> None:
-        """Notes what the user's functions compute now. That decides which program is reused."""
-        self.traced_optimizer = optimizers.traced(
+    def trace_user_code(self, rows: Rows, known: optimizers.TracedOptimizer | None = None) -> None:
+        """Notes what the user's functions compute now. That decides which program is reused.
+
+        `known` is the optimizer as another fold of the same sweep has traced it.
+        """
+        self.traced_optimizer: optimizers.TracedOptimizer = known or optimizers.traced(
             self.task.body, self.optimizer, self.trained.params, self.setting
         )
         batch = rows.outline(self.options.batch_size or rows.size)

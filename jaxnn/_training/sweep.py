@@ -248,10 +248,11 @@ def _trainers(
 ) -> Iterator[Trainer]:
     """One for each fold. `numbers` has, for each, the numbers of its runs among all."""
     first_setting = {name: np.asarray(values[0], float) for name, values in runs.settings.items()}
-    has_folds = data.fold_of_row is not None
+    has_folds, optimizer = data.fold_of_row is not None, None
     for fold, run_numbers in enumerate(numbers):
         setup = Setup(model, runs.start(run_numbers), runs.make_optimizer, options, first_setting)
-        setup.trace_user_code(data.rows)
+        setup.trace_user_code(data.rows, optimizer)
+        optimizer = setup.traced_optimizer
         if fold == 0:  # On all rows, so that a message has the user's row number.
             with naming("in the training data"):
                 setup.check(data.rows, is_scored=has_folds)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxnn._backend.dense import product_with_rows
 from jaxnn._core import checks
 from jaxnn._core.arrays import widen
 from jaxnn._core.padded import Padded, map_values, marked_clean, plain
@@ -16,7 +17,7 @@ from jaxnn._layers.composite import Composite, Run
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.context import Context
 from jaxnn._layers.convolution import Conv
-from jaxnn._layers.dense import Dense, dense
+from jaxnn._layers.dense import Dense, dense_operands, with_bias
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.embedding import Embedding, PositionEmbedding
 from jaxnn._layers.protocol import Layer, Name, Outputs, Traits
@@ -151,7 +152,13 @@ class TiedLogits(Composite):
         for name in self.names:
             x = run(name, x)
         bias = {"bias": run.params["bias"]} if self.use_bias else {}
-        return map_values(lambda h: dense({"weight": self._table(run.params).T} | bias, h), x)
+        own = {"weight": self._table(run.params)} | bias
+
+        def logits(h: Array) -> Array:
+            h, table, bias = dense_operands(own, h)
+            return with_bias(product_with_rows(h, table), bias)
+
+        return map_values(logits, x)
 
 
 def language_model(body: dict[str, Layer], head: Dense, *, tied: bool) -> Layer:
