@@ -17,7 +17,7 @@ def test_logits_and_their_gradient_are_the_formulas(shape):
 
     def formula(params, ids):
         table = params["embed"]["weight"]
-        return table[ids] @ table.T + params["bias"]
+        return table[ids] @ table.T + params["bias"][None, None]
 
     def results(function):
         def total(params):
