@@ -66,6 +66,16 @@ def test_clusters_are_noticed_by_the_evidence(ignore):
     tabular.inspect(jaxnn.read_table(shuffled, ignore=ignore))
 
 
+def test_a_dose_is_no_group_but_a_subjects_number_is():
+    random, level = np.random.default_rng(0), np.arange(360) % 12
+    columns = {"level": level, "other": random.normal(size=360)}
+    by_size = pd.DataFrame(columns | {"y": level + 2 * random.normal(size=360)})
+    tabular.inspect(jaxnn.read_table(by_size, target="number"))
+    by_subject = by_size.assign(y=3 * random.normal(size=12)[level] + random.normal(size=360))
+    with pytest.warns(UserWarning, match="cluster by the column 'level'"):
+        tabular.inspect(jaxnn.read_table(by_subject, target="number"))
+
+
 @pytest.mark.parametrize("ignore", [["when"], []])
 def test_drift_is_noticed_and_a_daily_cycle_is_none(ignore):
     with pytest.warns(UserWarning, match="drifts along the column 'when'.*option times"):

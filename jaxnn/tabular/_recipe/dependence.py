@@ -55,11 +55,13 @@ def _by_value(features: Coded, ignored: Sequence[Ignored]) -> Iterator[_Grouping
         _Grouping(own.name, "ignored", own.values, ()) for own in ignored if not own.is_date
     )
     for entry, name, _, place in features.spans:
-        values = features.values[:, place.start]
-        if (
-            kind_of(entry) != "date" and not (values % 1 > 0).any()
-        ):  # Ids are text or whole numbers.
+        values, kind = features.values[:, place.start], kind_of(entry)
+        if kind == "text":
             yield _Grouping(name, "feature", values, [place.start])
+        elif kind != "date" and not (values % 1 > 0).any():
+            # Whole numbers may be ids. The quick model sees them, so that a dose or an age, whose
+            # effect follows from its size, leaves no errors that are alike.
+            yield _Grouping(name, "feature", values, ())
 
 
 def _by_stretch(features: Coded, ignored: Sequence[Ignored]) -> Iterator[_Grouping]:
