@@ -25,10 +25,18 @@ NAMES = [
     "google-bert/bert-base-uncased",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "sentence-transformers/all-MiniLM-L6-v2",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "dslim/bert-base-NER",
+    "distilbert/distilbert-base-cased-distilled-squad",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "intfloat/e5-small-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "google/vit-base-patch16-224",
     "facebook/dinov2-small",
     "microsoft/resnet-50",
     "timm/resnet18.a1_in1k",
+    "timm/resnet50.a1_in1k",
 ]
 TEXTS = [
     "The capital of France is",
