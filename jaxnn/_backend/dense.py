@@ -20,11 +20,17 @@ def product(x: Array, weight: Array) -> Array:
 def product_with_rows(x: Array, table: Array) -> Array:
     """`x @ table.T`. For a few vectors, XLA's CPU kernel is twice as fast with the table first."""
     count = math.prod(x.shape[:-1])
-    if tuning.is_plain(x) or devices.is_split_by_type(x) or not 1 < count <= tuning.FEW_VECTORS:
+    if tuning.is_plain(x) or devices.is_split_by_type(x) or not 0 < count <= tuning.FEW_VECTORS:
         return product(x, table.T)
     keep = jax.lax.optimization_barrier  # Or XLA would swap the sides back.
     y = keep(table @ keep(x.reshape(count, -1).T))
     return y.T.reshape(*x.shape[:-1], len(table))
+
+
+def in_halves(x: Array, weight: Array) -> Array:
+    """`x @ weight` for one row. XLA gives that to one core, but shares a batch of two products."""
+    halves = x.reshape(2, 1, -1) @ weight.reshape(2, -1, weight.shape[1])
+    return halves.sum(axis=0)
 
 
 def feature_major(x: Array, weight: Array, bias: Array | None) -> Array:

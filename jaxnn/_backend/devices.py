@@ -61,7 +61,7 @@ def may_be_spread(tree: PyTree) -> bool:
     if is_traced(tree):
         return jax.device_count() > 1
     arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
-    return any(len(array.sharding.device_set) > 1 for array in arrays)
+    return any(array.sharding.num_devices > 1 for array in arrays)
 
 
 def is_split_by_type(array: jax.Array) -> bool:

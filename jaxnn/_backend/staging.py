@@ -14,8 +14,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.extend import core
-from jax.sharding import SingleDeviceSharding
 
+from jaxnn._backend import dense, tuning
 from jaxnn._backend.programs import Compiled
 from jaxnn._core import traces
 from jaxnn._core.outlines import by_outline
@@ -146,7 +146,7 @@ class _Compiler:
     """Compiles on other threads, so that this one can trace what comes next."""
 
     def __init__(self, device: Unchecked) -> None:
-        self._sharding, self._threads = SingleDeviceSharding(device), ThreadPoolExecutor(2)
+        self._sharding, self._threads = jax.device_put(0, device).sharding, ThreadPoolExecutor(2)
         self._programs: dict[Hashable, Future[Compiled]] = {}
 
     def once(self, key: Hashable, jitted: Compiled, inputs: list[Variable]) -> Future[Compiled]:
@@ -175,16 +175,48 @@ def _stage(equations: list[Equation], read_later: set[Variable], compiler: _Comp
 
     def stage(*arrays: Array) -> list[Array]:
         known = dict(zip(inputs, arrays, strict=True))
-        for equation in equations:
-            results = traces.apply(equation, traces.read(known, equation.invars))
-            known.update(zip(equation.outvars, results, strict=True))
-        return traces.read(known, outputs)
+        return traces.read(_computed(equations, known, set(map(id, arrays))), outputs)
 
     key: Hashable = id(equations[0])
     if is_shared and len(inputs) == len(equations[0].invars):
         key = id(equations[0].params["jaxpr"]), *donated
     program = compiler.once(key, jax.jit(stage, donate_argnums=donated), inputs)
     return _Stage(program, inputs, outputs, last_read)
+
+
+def _computed(
+    equations: list[Equation], known: dict[Variable, Array], in_memory: set[int]
+) -> dict[Variable, Array]:
+    """`known` with the equations' results. `in_memory` has the ids of the stage's own inputs."""
+    for equation in equations:
+        operands = traces.read(known, equation.invars)
+        if _is_shared(equation):
+            inner = equation.params["jaxpr"]
+            program = traces.bare(inner)
+            names, values = [*program.constvars, *program.invars], [*inner.consts, *operands]
+            within = _computed(program.eqns, dict(zip(names, values, strict=True)), in_memory)
+            results: Sequence[Array] = traces.read(within, program.outvars)
+        # To halve a computed weight, such as a transposed one, XLA would have to copy it.
+        elif _is_vector_product(equation) and id(operands[1]) in in_memory:
+            results = [dense.in_halves(*operands)]
+        else:
+            results = traces.apply(equation, operands)
+        known.update(zip(equation.outvars, results, strict=True))
+    return known
+
+
+def _is_vector_product(equation: Equation) -> bool:
+    """Whether it is one float32 row times a weight that is worth two cores."""
+    if equation.primitive.name != "dot_general":
+        return False
+    x, weight, y = (variable.aval for variable in (*equation.invars, *equation.outvars))
+    return (
+        equation.params["dimension_numbers"] == (((1,), (0,)), ((), ()))
+        and x.dtype == weight.dtype == y.dtype == np.float32
+        and x.ndim == weight.ndim == 2
+        and x.shape[0] == 1
+        and tuning.is_read_in_halves(*weight.shape)
+    )
 
 
 def _needed(program: traces.Program) -> list[Equation]:

@@ -182,6 +182,11 @@ def decodes_in_stages(params: int) -> bool:
     return params >= 2**22
 
 
+def is_read_in_halves(inputs: int, outputs: int) -> bool:
+    """Whether decoding reads a weight with two cores, which gains a tenth."""
+    return inputs % 2 == 0 and inputs * outputs >= 2**16 and (os.cpu_count() or 1) > 1
+
+
 def is_better_whole(widths: Sequence[int], rows: int) -> bool:
     """A tile of the inputs is a copy, which for wide ones costs more than narrow layers gain."""
     inner = max(widths[1:], default=0)

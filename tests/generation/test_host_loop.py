@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxnn
-from jaxnn._backend import staging, tuning
+from jaxnn._backend import dense, staging, tuning
 from tests.generation.test_generate import (
     MODELS,
     PROMPTS,
@@ -34,6 +34,7 @@ def in_stages(monkeypatch):
         pytest.skip("only a CPU decodes in stages")
     calls, original = [], staging.Runner.__call__
     monkeypatch.setattr(tuning, "decodes_in_stages", lambda _: True)
+    monkeypatch.setattr(tuning, "is_read_in_halves", lambda inputs, _: inputs % 2 == 0)
     monkeypatch.setattr(
         staging.Runner, "__call__", lambda *arguments: calls.append(1) or original(*arguments)
     )
@@ -140,3 +141,13 @@ def test_on_token_can_interrupt_and_is_refused_under_jit():
         jaxnn.generate(
             model, {"weight": np.full((4, 4), np.nan)}, [[1]], steps=3, on_token=interrupt
         )
+
+
+def test_one_row_reads_its_weights_in_halves_and_gives_the_same_text(in_stages, monkeypatch):
+    model, shapes, original = jaxnn.transformer(11, 8, 2, 2), [], dense.in_halves
+    monkeypatch.setattr(dense, "in_halves", lambda x, w: shapes.append(w.shape) or original(x, w))
+    params = random_params(model)
+    text = jaxnn.generate(model, params, [[3, 1, 4]], steps=5)
+    assert (8, 8) in shapes
+    logits = model.apply(params, text.values[:, :-1])
+    np.testing.assert_array_equal(logits[0, 2:].argmax(axis=-1), text.values[0, 3:])

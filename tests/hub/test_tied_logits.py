@@ -1,4 +1,4 @@
-"""A tied table gives its logits in another way for a few vectors than for one or many."""
+"""A tied table gives its logits in another way for a few vectors than for many."""
 
 import jax
 import numpy as np
