@@ -165,8 +165,11 @@ def rounded_length(steps: int) -> int:
 
 
 def prompt_length(steps: int, rows: int, params: int) -> int:
-    """What to pad prompts to. A large model takes a second to compile for a new length, and a tenth
-    of that for 2**33 multiplications, so it gets coarser lengths as far as those go."""
+    """What to pad prompts to.
+
+    A large model takes a second to compile for a new length. So its lengths are multiples of as
+    many steps as it computes in about a tenth of a second, up to 64.
+    """
     unit = min(64, 2**33 // (rows * params)) if decodes_in_stages(params) else 1
     unit = 1 << max(0, unit - 1).bit_length()
     return rounded_length(steps + -steps % unit)
