@@ -19,6 +19,7 @@ from tests.support import KEY, busy_model, close, problem, random_params, same_b
 MODEL, PARAMS, X, Y = problem()
 SGD = optax.sgd(0.1)
 fit = partial(jaxnn.fit, MODEL, x=X, y=Y, key=KEY, optimizer=SGD, batch_size=25)
+PRIVATE = optax.contrib.differentially_private_aggregate(1.0, 1.0, key=0)
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def test_each_entry_point_shows_and_checks_its_options():
         ({"after_step": lambda params, step: params[:1]}, "after_step must give"),
         ({"validation": (X, Y, np.zeros(50))}, "every weight of the validation data is 0"),
         ({"validation": [(X, Y), (X, Y)]}, "Join its batches"),
-        ({"optimizer": optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)}, "a gradient for each row"),
+        ({"optimizer": PRIVATE}, "a gradient for each row"),
         (
             {"x": {"a": X}, "augment": lambda key, x, y: (x["a"], y), "validation": ({"a": X}, Y)},
             "Validation skips augment",

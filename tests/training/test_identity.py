@@ -108,6 +108,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_first_step(tmp_pa
     assert plain(tmp_path / "done", epochs=1).epochs_run == 1
 
 
+@pytest.mark.devices
 def test_a_flipped_bit_is_refused_and_the_placement_is_kept(tmp_path):
     path, device = tmp_path / "run", jax.devices("cpu")[2]
     params = jax.device_put(random_params(Dense(3, 4)), device)
