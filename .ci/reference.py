@@ -15,7 +15,7 @@ class Reference(griffe.Extension):
 
     def on_function_instance(self, *, func: griffe.Function, **_: object) -> None:
         """The options of training are declared once, and join each signature at import."""
-        if func.docstring and "**options" in func.docstring.value:
+        if any(str(decorator.value) == "takes_options" for decorator in func.decorators):
             function = getattr(importlib.import_module("jaxnn"), func.name)
             func.docstring.value = inspect.getdoc(function)
             _mark_examples(func)
