@@ -28,7 +28,9 @@ __all__ = ["Classifier", "Regressor"]
 
 
 def _has_text(given: Unchecked, schema: Json) -> bool:
-    if getattr(getattr(given, "dtype", None), "kind", "O") not in "OU" or np.ndim(given) != 2:
+    if getattr(getattr(given, "dtype", None), "kind", "O") not in "OU":
+        return False
+    if np.asarray(given).ndim != 2:
         return False
     if schema and any(own["categories"] or "date" in own for own in schema["columns"]):
         return True

@@ -59,7 +59,7 @@ def _in_time(key: Array, times: np.ndarray, groups: np.ndarray | None) -> Folds:
     numbers = np.arange(1, RUNS)
     starts = np.searchsorted(counts.cumsum() - counts, np.multiply(_CUTS, len(times))) - numbers
     starts = np.maximum.accumulate(starts).clip(0, len(distinct) - RUNS) + numbers
-    stretch: np.ndarray = np.searchsorted(starts, rank, side="right") - 1
+    stretch = np.asarray(np.searchsorted(starts, rank, side="right")) - 1
     of_row, trains_on = stretch.copy(), stretch < np.arange(RUNS)[:, None]
     if groups is None:
         return Folds("times", of_row, trains_on)
