@@ -186,6 +186,9 @@ class LoaderBlocks:
         return progress
 
     def epoch(self, carry: Carry, start: Position) -> Iterator[Block]:
+        if _is_function(self.loader.batches):
+            # A resumed run does not read the earlier epochs, and must fill batches the same way.
+            self.largest = self.first.size
         self._skip_to(start)
         for step, rows in enumerate(self.coming, start.step):
             with naming(f"in batch {step} of epoch {start.epoch}"):

@@ -84,13 +84,16 @@ def test_a_resumed_run_has_the_same_bits(shared_steps, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_a_loader_resumed_at_a_smaller_batch_has_the_same_bits(shared_steps, monkeypatch, tmp_path):
+@pytest.mark.parametrize("sizes", [(8, 4), (6, 8, 3)])
+def test_a_loader_resumed_at_a_smaller_batch_has_the_same_bits(
+    sizes, shared_steps, monkeypatch, tmp_path
+):
     monkeypatch.setattr(costs, "is_worth_threads", lambda rows, _: rows > 4)
+    batches = [(X[size : 2 * size], Y[size : 2 * size]) for size in sizes]
 
     def stream(epochs, **options):
         def loader(epoch):
-            first, second = (X[:8], Y[:8]), (X[8:12], Y[8:12])
-            return [second, first] if epoch % 2 else [first, second]
+            return batches[::-1] if epoch % 2 else batches
 
         params = random_params(CNN)
         return jaxnn.fit_batches(CNN, params, loader, key=KEY, epochs=epochs, **options).params
