@@ -16,10 +16,10 @@ def outline_key(tree: PyTree) -> tuple[PyTree, tuple[Hashable, ...], bool]:
     return structure, tuple([(array.shape, array.dtype) for array in arrays]), jax.enable_x64.value
 
 
-def by_outline(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Keeps the results of `function(fixed, *trees)`, which gets the outlines of the trees."""
+def by_outline(function: Callable[..., PyTree], count: int = 128) -> Callable[..., PyTree]:
+    """Keeps the last `count` results of `function(fixed, *trees)`, which gets their outlines."""
 
-    @functools.lru_cache(maxsize=128)
+    @functools.lru_cache(maxsize=count)
     def kept(fixed: object, structure: PyTree, leaves: tuple[PyTree, ...], _x64: bool) -> PyTree:
         outlines = structs([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
         return function(fixed, *jax.tree.unflatten(structure, outlines))

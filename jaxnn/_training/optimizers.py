@@ -1,6 +1,7 @@
 """What training needs to know of optax's optimizers."""
 
 import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator
@@ -117,7 +118,7 @@ def traced(
     )
 
 
-@by_outline
+@functools.partial(by_outline, count=12)  # Few, since an optimizer may hold large arrays.
 def _traced(
     optimizer: Unchecked, params: Params, setting: dict[str, Array] | None
 ) -> TracedOptimizer:

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxnn
-from jaxnn import Dense, Sequential
+from jaxnn import Dense
 from tests.support import KEY, busy_model, close, problem, random_params, same_bits
 
 MODEL, PARAMS, X, Y = problem()
@@ -99,13 +99,14 @@ def test_16_bit_params_warn():
 
 @pytest.mark.slow
 def test_rebuilt_optimizers_are_not_kept_for_good():
-    watched = []
+    # The model has params, or all these optimizers would compute the same and share one program.
+    watched, model = [], Dense(X.shape[1], X.shape[1])
     for i in range(14):
         optimizer = optax.sgd(0.1 + i / 100)
         watched.append(weakref.ref(optimizer.update))
         jaxnn.fit(
-            Sequential([]),
-            [],
+            model,
+            random_params(model),
             X,
             X,
             key=KEY,
