@@ -164,7 +164,7 @@ def test_an_adapted_model_trains_sweeps_generates_saves_and_loads(tmp_path):
     same_bits(*texts)
 
     runs = jaxnn.sweep(
-        model, IDS[:, :-1], IDS[:, 1:], key=KEY, repeats=2, epochs=2, optimizer=ADAMW
+        model, IDS[:, :-1], IDS[:, 1:], key=KEY, repeats=2, epochs=2, make_optimizer=lambda: ADAMW
     )
     assert np.isfinite(runs.history["loss"]).all()
 

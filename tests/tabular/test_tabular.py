@@ -97,7 +97,10 @@ def test_numbers_of_any_size_keep_their_precision(shift, unit):
 def test_many_categories_are_embedded_and_an_unseen_one_is_harmless():
     codes = np.arange(600) % 60
     table = jaxnn.read_table(pd.DataFrame({"shop": [f"s{i}" for i in codes], "odd": codes % 2}))
-    with pytest.warns(UserWarning, match="'shop' alone all but gives the label"):
+    with (
+        pytest.warns(UserWarning, match="cluster by the column 'shop'"),
+        pytest.warns(UserWarning, match="'shop' alone all but gives the label"),
+    ):
         saved = linear(table)
     assert tabular.evaluate(saved, table)["accuracy"] == 1
     with pytest.warns(UserWarning, match="unseen"):
