@@ -32,7 +32,7 @@ def _has_text(given: Unchecked, schema: Json) -> bool:
         return False
     if np.asarray(given).ndim != 2:
         return False
-    if schema and any(own["categories"] or "date" in own for own in schema["columns"]):
+    if schema and any(entry["categories"] or "date" in entry for entry in schema["columns"]):
         return True
     try:
         np.asarray(given, float)
@@ -108,13 +108,13 @@ class _Estimator(base.BaseEstimator):
         columns = [{"name": f"x{i}", "position": i, "categories": None} for i in range(x.shape[1])]
         schema = schema or {"label": None, "columns": columns, "header": True, "width": x.shape[1]}
         names = feature_names(schema)
-        if any(own["categories"] or "date" in own for own in schema["columns"]):
+        if any(entry["categories"] or "date" in entry for entry in schema["columns"]):
             raise ValueError("the estimator was fitted on text or dates, so pass a data frame.")
         return Table(x, None, None, names, schema, int(np.isnan(x).sum()))
 
     def _fit(self, x: Unchecked, y: np.ndarray, classes: Json, *for_rows: Unchecked) -> Self:
         """`for_rows` are the weights, the groups and the times."""
-        choices = Choices(*(getattr(self, own.name) for own in dataclasses.fields(Choices)))
+        choices = Choices(*(getattr(self, field.name) for field in dataclasses.fields(Choices)))
         table = self._table(x)
         utils.check_consistent_length(range(len(table)), y)
         label = {"name": "target", "position": table.schema["width"], "classes": classes}

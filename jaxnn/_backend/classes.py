@@ -71,11 +71,13 @@ def rivals(
     return masked, functools.reduce(jnp.add, columns)
 
 
-def inner(others: Array, own: Array, labels: Array, values: Array) -> Array:
+def inner(others: Array, at_label: Array, labels: Array, values: Array) -> Array:
     """Each row's dot product of `values` with `others`, which has `own` in its label's place."""
     if _few(values):
-        return (jnp.where(one_hot(labels, values), own[..., None], others) * values).sum(axis=-1)
-    return (others * values).sum(axis=-1) + own * pick(values, labels)
+        return (jnp.where(one_hot(labels, values), at_label[..., None], others) * values).sum(
+            axis=-1
+        )
+    return (others * values).sum(axis=-1) + at_label * pick(values, labels)
 
 
 def largest(scores: Array) -> Array:

@@ -46,13 +46,13 @@ def parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: Callable[..., None]) -> argparse.ArgumentParser:
         # An abbreviation would stop working when a later release adds a flag.
-        own = commands.add_parser(
+        subparser = commands.add_parser(
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
-        own.set_defaults(command=run)
+        subparser.set_defaults(command=run)
         about = "keep no compiled programs in your cache folder (or set JAXNN_NO_CACHE=1)"
-        own.add_argument("--no-cache", action="store_true", help=about)
-        return own
+        subparser.add_argument("--no-cache", action="store_true", help=about)
+        return subparser
 
     first = command("baseline", baseline.run)
     first.add_argument("file", nargs="?", help="a labelled table (default: a spiral of 300 points)")
@@ -71,47 +71,49 @@ def parser() -> argparse.ArgumentParser:
 
     look = command("inspect", inspect.run)
     look.add_argument("file", help="a labelled table")
-    for own in (fit, look):
-        own.add_argument(
+    for subparser in (fit, look):
+        subparser.add_argument(
             "--target", choices=["class", "number"], default="class", help="the label's kind"
         )
         about = "a column such as the patient, whose groups are never split between folds"
-        own.add_argument("--group", type=_column, metavar="COLUMN", help=about)
+        subparser.add_argument("--group", type=_column, metavar="COLUMN", help=about)
         about = "a column of dates or numbers, so that only later rows are scored"
-        own.add_argument("--time", type=_column, metavar="COLUMN", help=about)
+        subparser.add_argument("--time", type=_column, metavar="COLUMN", help=about)
 
     score, apply = command("evaluate", scoring.evaluate), command("predict", scoring.predict)
-    for own in (score, apply):
-        own.add_argument("model", help="a file from jaxnn train")
-        own.add_argument("file", help="a table with the model's columns")
+    for subparser in (score, apply):
+        subparser.add_argument("model", help="a file from jaxnn train")
+        subparser.add_argument("file", help="a table with the model's columns")
     apply.add_argument("--out", metavar="FILE", help="where to write (default: standard output)")
     about = "also write bounds that hold this share of the numbers, such as 0.9"
     apply.add_argument("--interval", type=float, metavar="COVERAGE", help=about)
     _columns_flag(apply.add_argument, "--keep", "columns to copy into the output, such as an id")
-    for own in (fit, apply):
-        own.add_argument("--force", action="store_true", help="overwrite existing output files")
-    for own in (first, fit, score, look):
-        own.add_argument("--json", action="store_true", help="print one JSON object")
-    for own in (first, fit, score, apply, look):
-        _table_flags(own, has_schema=own in (score, apply))
+    for subparser in (fit, apply):
+        subparser.add_argument(
+            "--force", action="store_true", help="overwrite existing output files"
+        )
+    for subparser in (first, fit, score, look):
+        subparser.add_argument("--json", action="store_true", help="print one JSON object")
+    for subparser in (first, fit, score, apply, look):
+        _table_flags(subparser, has_schema=subparser in (score, apply))
     return top
 
 
-def _network_flags(own: argparse.ArgumentParser, *, hidden: list[int] | None) -> None:
+def _network_flags(subparser: argparse.ArgumentParser, *, hidden: list[int] | None) -> None:
     about = f"the hidden layers' widths (default: {hidden or 'several models'})"
-    own.add_argument(
+    subparser.add_argument(
         "--hidden", nargs="*", type=_widths, action=_Joined, default=hidden, metavar="N", help=about
     )
-    own.add_argument("--seed", type=_seed, default=0, help="(default: 0)")
+    subparser.add_argument("--seed", type=_seed, default=0, help="(default: 0)")
 
 
 def _columns_flag(add: Callable[..., object], flag: str, about: str) -> None:
     add(flag, type=_column, nargs="+", action="extend", default=[], metavar="COLUMN", help=about)
 
 
-def _table_flags(own: argparse.ArgumentParser, *, has_schema: bool) -> None:
+def _table_flags(subparser: argparse.ArgumentParser, *, has_schema: bool) -> None:
     title = "reading the table (COLUMN is a name, or a position from 0)"
-    add, either = own.add_argument_group(title).add_argument, argparse.BooleanOptionalAction
+    add, either = subparser.add_argument_group(title).add_argument, argparse.BooleanOptionalAction
     if not has_schema:
         add("--label", type=_column, default=-1, metavar="COLUMN", help="(default: the last)")
         _columns_flag(add, "--categorical", "columns to read as text, whatever they hold")

@@ -44,10 +44,12 @@ def read_for_training(options: Namespace) -> tuple[jaxnn.Table, dict[str, Json]]
         import pyarrow
 
         alone = pyarrow.table({(name := list(table.kept)[-1]): columns["times"]})
-        own: Json = next((entry for entry in table.schema["columns"] if entry["name"] == name), {})
+        time_entry: Json = next(
+            (entry for entry in table.schema["columns"] if entry["name"] == name), {}
+        )
         written = {
-            "day_first": own.get("day_first", options.day_first),
-            "missing": own.get("missing"),
+            "day_first": time_entry.get("day_first", options.day_first),
+            "missing": time_entry.get("missing"),
         }
         times = jaxnn.read_table(alone, label=None, decimal=table.schema.get("decimal"), **written)
         if times.schema["columns"][0]["categories"] is not None:

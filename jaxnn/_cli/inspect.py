@@ -25,12 +25,14 @@ def run(options: Namespace) -> None:
     if options.json:
         return output.print_json({"rows": len(table), "columns": columns, "warnings": said})
     print(_size(table))
-    for own in columns:
-        examples = ", ".join(repr(cell[:30]) for cell in own["examples"])
-        title = f"{own['name']}{' (the label)' * own['is_label']}"
-        print(output.printable(f"  {title}: {_reading(own['entry'])}"))
+    for column in columns:
+        examples = ", ".join(repr(cell[:30]) for cell in column["examples"])
+        title = f"{column['name']}{' (the label)' * column['is_label']}"
+        print(output.printable(f"  {title}: {_reading(column['entry'])}"))
         print(
-            output.printable(f"      such as {examples or 'nothing'}; {own['missing']:,} missing")
+            output.printable(
+                f"      such as {examples or 'nothing'}; {column['missing']:,} missing"
+            )
         )
     print(f"{len(said)} warning{'s' * (len(said) != 1)}.")
 

@@ -11,7 +11,7 @@ MOST_SHOWN, _MOST_IN_JSON = 40, 2000  # Classes.
 def of(figures: Json, classes: list[str] | None) -> Json:
     """Those of `tabular.evaluate`, with the confusions spelled out by class."""
     found = {
-        name: own for name, own in figures.items() if name not in ("confusions", "reliability")
+        name: value for name, value in figures.items() if name not in ("confusions", "reliability")
     }
     if classes is None:
         return found
@@ -21,13 +21,15 @@ def of(figures: Json, classes: list[str] | None) -> Json:
         matrix = np.bincount(true * count + predicted, rows, count**2).astype(int)
         matrix = matrix.reshape(count, count).tolist()
     hits = np.bincount(true, rows * (true == predicted), count)
-    present, guessed = (np.bincount(own, rows, count).astype(int) for own in (true, predicted))
+    present, guessed = (
+        np.bincount(labels, rows, count).astype(int) for labels in (true, predicted)
+    )
     wholes = {"precision": guessed, "recall": present, "f1": (present + guessed) / 2}
-    columns = {name: hits / np.maximum(own, 0.5) for name, own in wholes.items()} | {
+    columns = {name: hits / np.maximum(whole, 0.5) for name, whole in wholes.items()} | {
         "rows": present
     }
     per_class = {
-        name: {title: own[i].item() for title, own in columns.items()}
+        name: {title: values[i].item() for title, values in columns.items()}
         for i, name in enumerate(classes)
     }
     return found | {"confusion_matrix": matrix, "classes": classes, "per_class": per_class}
@@ -39,7 +41,7 @@ def show(report: Json) -> None:
         print(f"{title}: {report[name]:.6g} (a constant guess: {plain:.6g})")
     if "per_class" not in report:
         return
-    rows = [[name, *own.values()] for name, own in report["per_class"].items()]
+    rows = [[name, *scores.values()] for name, scores in report["per_class"].items()]
     if many := len(rows) > MOST_SHOWN:
         rows = sorted(rows, key=lambda row: -row[-1])[:MOST_SHOWN]
     print(f"\nThe {MOST_SHOWN} largest of {len(report['classes']):,} classes:" if many else "")

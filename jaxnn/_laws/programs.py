@@ -64,10 +64,10 @@ def bad_ids_are_loud(subject: Subject) -> Iterator[str]:
         yield "its ids pass through a float, which merges large ones."
     for bad in (-1, 2**30) if "lookup" in seen else ():
 
-        def spoiled(own: Inputs, bad: int = bad) -> Inputs:
-            if padded.is_padded(own):
-                return Padded(spoiled(own.values), own.lengths)
-            return np.full(own.shape, bad, np.int32) if own.dtype.kind in "iu" else own
+        def spoiled(entry: Inputs, bad: int = bad) -> Inputs:
+            if padded.is_padded(entry):
+                return Padded(spoiled(entry.values), entry.lengths)
+            return np.full(entry.shape, bad, np.int32) if entry.dtype.kind in "iu" else entry
 
         y = subject.infer(jax.tree.map(spoiled, subject.x, is_leaf=padded.is_padded))
         if not any(np.isnan(array).any() for array in jax.tree.leaves(y)):
@@ -101,7 +101,9 @@ def is_wide_enough(subject: Subject) -> Iterator[str]:
 
 def weights_are_found(subject: Subject) -> Iterator[str]:
     matrices = [np.asarray(leaf) for leaf in jax.tree.leaves(subject.fresh) if np.ndim(leaf) > 1]
-    random = [np.sort(own, axis=None).tobytes() for own in matrices if len(np.unique(own)) > 3]
+    random = [
+        np.sort(matrix, axis=None).tobytes() for matrix in matrices if len(np.unique(matrix)) > 3
+    ]
     if len(set(random)) < len(random):
         yield (
             "init gives two copies of one array, which training would move apart. To tie them, "

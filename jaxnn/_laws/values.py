@@ -31,7 +31,7 @@ def rows_stay_apart(subject: Subject) -> Iterator[str]:
     if alone or subject.differ(take(subject.infer(changed), live), take(whole, live)):
         yield "at inference, a row's outputs depend on the other rows."
     (y, *rest), (y_changed, *rest_changed) = (
-        subject.measure(own, live, training=True) for own in (x, changed)
+        subject.measure(inputs, live, training=True) for inputs in (x, changed)
     )
     pairs = zip([take(y, live), *rest], [take(y_changed, live), *rest_changed], strict=True)
     for what, pair in zip(("the other rows", "the statistics", "the gradient"), pairs, strict=True):
@@ -41,7 +41,7 @@ def rows_stay_apart(subject: Subject) -> Iterator[str]:
 
 def _cut(tree: Inputs) -> Inputs:
     """A single row, without its padding."""
-    return padded.map_padded(lambda own: own.values[:, : own.lengths[0]], tree)
+    return padded.map_padded(lambda sequence: sequence.values[:, : sequence.lengths[0]], tree)
 
 
 def padding_never_shows(subject: Subject) -> Iterator[str]:
@@ -50,8 +50,12 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
     x, everyone = subject.x, np.ones(subject.size, bool)
     if not padded.has_padding(x):
         return
-    longer = padded.map_padded(lambda own: lengthened(own, own.values.shape[1] + 3), x)
-    shortest = np.min([own.lengths for own in padded.entries(x) if padded.is_padded(own)], axis=0)
+    longer = padded.map_padded(
+        lambda sequence: lengthened(sequence, sequence.values.shape[1] + 3), x
+    )
+    shortest = np.min(
+        [sequence.lengths for sequence in padded.entries(x) if padded.is_padded(sequence)], axis=0
+    )
     mend = "Use context.real_steps."
     for row in (
         ()
@@ -60,7 +64,9 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
     ):
         single = take(x, slice(row, row + 1))
         if not padded.is_padded(x):  # Within a dict it must stay a Padded.
-            bare = padded.map_padded(lambda own: Padded(_cut(own), own.lengths), single)
+            bare = padded.map_padded(
+                lambda sequence: Padded(_cut(sequence), sequence.lengths), single
+            )
         else:
             bare = _cut(single)
         y, _, grads = subject.measure(longer, np.arange(subject.size) == row)
@@ -79,7 +85,9 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
         if subject.differ(grads, grads_alone):
             yield f"a padded sequence gives another gradient than it gives alone. {mend}"
     if not subject.drops:
-        short, long = (subject.measure(own, everyone, training=True)[1:] for own in (x, longer))
+        short, long = (
+            subject.measure(inputs, everyone, training=True)[1:] for inputs in (x, longer)
+        )
         if subject.differ(short, long):
             yield f"in training, more padding changes the statistics or the gradient. {mend}"
     if padded.is_padded(x) and is_float(x.values) and not subject.samples:
@@ -102,7 +110,9 @@ def empty_gives_zeros(subject: Subject) -> Iterator[str]:
     if not padded.has_padding(subject.x):
         return
     first = np.arange(subject.size) == 0
-    empty = padded.map_padded(lambda own: Padded(own.values, own.lengths * ~first), subject.x)
+    empty = padded.map_padded(
+        lambda sequence: Padded(sequence.values, sequence.lengths * ~first), subject.x
+    )
     y, _, grads = subject.measure(empty, np.ones(subject.size, bool))
     if not all((array < np.inf).all() for array in jax.tree.leaves((y, jax.tree.map(abs, grads)))):
         yield "a sequence of length 0 gives outputs or gradients that are not finite."
@@ -122,7 +132,9 @@ def is_causal(subject: Subject) -> Iterator[str]:
         mixed = np.where(early, padded.plain(x), padded.plain(other))
         y = padded.plain(subject.infer(Padded(mixed, x.lengths) if padded.is_padded(x) else mixed))
         steps = cut * jax.tree.leaves(y)[0].shape[1] // time
-        if subject.differ(*(take(own, (slice(None), slice(steps))) for own in (y, expected))):
+        if subject.differ(
+            *(take(outputs, (slice(None), slice(steps))) for outputs in (y, expected))
+        ):
             yield "a step's outputs depend on a later step."
 
 

@@ -55,8 +55,8 @@ def top_k_hits(scores: Array, labels: Array, weights: Array | None, *, k: Leaf) 
     if not is_traced(k) and k > count:
         raise ValueError(f"k is {k}, but the outputs have only {count} classes.")
 
-    def ahead(score: Array, index: Array, own: Array, true: Array) -> Array:
-        return ((score > own) | ((score == own) & (index < true))).astype(jnp.int32)
+    def ahead(score: Array, index: Array, true_score: Array, true: Array) -> Array:
+        return ((score > true_score) | ((score == true_score) & (index < true))).astype(jnp.int32)
 
     rank = classes.total(ahead, scores, classes.pick(scores, true), true)
     return _mean_parts(rank < k, bad | (k < 1) | (k > count) | (k % 1 != 0), weights)

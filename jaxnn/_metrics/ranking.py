@@ -47,7 +47,7 @@ def _warn_if_saturated(scores: np.ndarray, labels: np.ndarray, weights: Leaf) ->
         return
     pairs = (labels == 0).sum(dtype=float) * (labels == 1).sum(dtype=float)
     ends = (labels[scores == end] for end in (0, 1))
-    tied = sum((own == 0).sum(dtype=float) * (own == 1).sum(dtype=float) for own in ends)
+    tied = sum((at_end == 0).sum(dtype=float) * (at_end == 1).sum(dtype=float) for at_end in ends)
     if tied > 1e-3 * pairs:
         checks.warn(
             f"{tied / pairs:.1%} of the pairs tie at a score of exactly 0 or 1. If these are "

@@ -129,9 +129,9 @@ def _checked(config: Config) -> Config:
 
 def _read_update(tensors: Checkpoint, site: Site, config: Config) -> _Update:
     def setting(patterns: str, plain: str) -> float:
-        own = config.get(patterns) or {}
+        by_pattern = config.get(patterns) or {}
         module = site.module.removeprefix(_ROOT)
-        found = (own[key] for key in own if re.match(rf"(.*\.)?({key})$", module))
+        found = (by_pattern[key] for key in by_pattern if re.match(rf"(.*\.)?({key})$", module))
         return next(found, config.get(plain, 8))
 
     rank, alpha = setting("rank_pattern", "r"), setting("alpha_pattern", "lora_alpha")
@@ -157,11 +157,11 @@ def _adapted(
         by_part[path.removesuffix("/weight")][index] = update
     arrays, options = by_path({"params": pretrained.params, "state": pretrained.state}), {}
     layer_paths = {paths.joined(["params", *p.path]): p.path for p in places(pretrained.model)}
-    for path, own in by_part.items():
+    for path, by_block in by_part.items():
         *copies, inputs, outputs = (weight := arrays[f"{path}/weight"]).shape
-        rank, scale = max(len(u.b) for u in own.values()), next(iter(own.values())).scale
+        rank, scale = max(len(u.b) for u in by_block.values()), next(iter(by_block.values())).scale
         a, b = (np.zeros((*copies, *s), weight.dtype) for s in [(inputs, rank), (rank, outputs)])
-        for index, update in own.items():
+        for index, update in by_block.items():
             a[index][:, : len(update.b)] = update.a
             b[index][: len(update.b)] = update.b * (update.scale / scale)
         loaded |= {f"{path}/lora_a": a, f"{path}/lora_b": b}
@@ -233,12 +233,16 @@ def _updates_by_module(pretrained: Pretrained, every: list[Site]) -> dict[str, _
             update = _Update(a[:, used], b[used], layer.alpha / layer.rank)
         shares[site.module].append(update)
     joined = {}
-    for module, own in shares.items():
-        if scale := next((update.scale for update in own if len(update.b)), 0):
-            a = np.concatenate([np.float32(update.a) for update in own], axis=1)
+    for module, of_module in shares.items():
+        if scale := next((update.scale for update in of_module if len(update.b)), 0):
+            a = np.concatenate([np.float32(update.a) for update in of_module], axis=1)
             # Each part's rows of `b` reach its own outputs alone.
-            blocks = enumerate(np.float32(update.b) * (update.scale / scale) for update in own)
-            b = np.vstack([np.kron(np.eye(len(own), dtype="f4")[i], block) for i, block in blocks])
+            blocks = enumerate(
+                np.float32(update.b) * (update.scale / scale) for update in of_module
+            )
+            b = np.vstack(
+                [np.kron(np.eye(len(of_module), dtype="f4")[i], block) for i, block in blocks]
+            )
             joined[module] = _Update(a, b, scale)
     return joined
 

@@ -112,9 +112,11 @@ class Checkpoint:
             target[...] = self.read(site.tensor)
             return
         size, done = target.shape[site.output_axis], 0
-        own = range(site.share[0] * size, (site.share[0] + 1) * size)
-        for chunk in self._chunks(site.tensor, range(len(target)) if site.output_axis else own):
-            values = chunk[..., own.start : own.stop] if site.output_axis else chunk
+        its_outputs = range(site.share[0] * size, (site.share[0] + 1) * size)
+        for chunk in self._chunks(
+            site.tensor, range(len(target)) if site.output_axis else its_outputs
+        ):
+            values = chunk[..., its_outputs.start : its_outputs.stop] if site.output_axis else chunk
             try:
                 with np.errstate(over="raise"):
                     target[done : done + len(values)] = values

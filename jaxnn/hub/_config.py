@@ -47,15 +47,15 @@ def own_head(config: Config, family: Family) -> str | None:
 
 
 def chosen_head(config: Config, family: Family, head: str | None, is_fresh: bool) -> str:
-    own = own_head(config, family)
+    made_for = own_head(config, family)
     checks.choice(
         "head", head, [None, *dict.fromkeys([*family.architectures.values(), "embedding"])]
     )
     if is_fresh and head is None:
         head = "classes"
-    if head == "classes" and own == "token_classes":
-        head = own
-    if (head := head or own) is None:
+    if head == "classes" and made_for == "token_classes":
+        head = made_for
+    if (head := head or made_for) is None:
         raise ValueError(
             f"the head of {config['architectures'][0]} is not built. For the body, pass "
             "head='features'."
@@ -64,7 +64,7 @@ def chosen_head(config: Config, family: Family, head: str | None, is_fresh: bool
         raise ValueError(f"its family has no head {head!r}.")
     if is_fresh and head not in CLASSIFIERS:
         raise ValueError(f"classes= makes a classifier, which does not go with head={head!r}.")
-    if head in CLASSIFIERS and head != own and not is_fresh:
+    if head in CLASSIFIERS and head != made_for and not is_fresh:
         raise ValueError("it has no such classifier. For a fresh one, pass classes= and key=.")
     return head
 

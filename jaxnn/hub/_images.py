@@ -43,26 +43,30 @@ def recipe(config: Config, family: Family, files: Mapping[str, bytes]) -> Recipe
         return _timm_recipe(config["pretrained_cfg"])
     if PROCESSOR not in files:
         raise ValueError(f"the checkpoint has no {PROCESSOR}, which says how to prepare images.")
-    own = {k: v for k, v in parsed(PROCESSOR, files[PROCESSOR]).items() if v is not None}
-    named = own.get("image_processor_type") or own.get("feature_extractor_type")
+    settings = {k: v for k, v in parsed(PROCESSOR, files[PROCESSOR]).items() if v is not None}
+    named = settings.get("image_processor_type") or settings.get("feature_extractor_type")
     named = str(named or family.image_processor)
     kind = named.split("ImageProcessor")[0].split("FeatureExtractor")[0]
-    if kind not in _DEFAULTS or own.get("do_pad"):
+    if kind not in _DEFAULTS or settings.get("do_pad"):
         raise ValueError(
             f"its {PROCESSOR} has {'do_pad' if kind in _DEFAULTS else named}, which is not built."
         )
-    own = {**_DEFAULTS[kind], **own}
-    size = _size(own["size"], square=kind == "ViT") if own.get("do_resize", True) else None
-    crop = _size(own["crop_size"], square=True) if own.get("do_center_crop") else None
+    settings = {**_DEFAULTS[kind], **settings}
+    size = (
+        _size(settings["size"], square=kind == "ViT") if settings.get("do_resize", True) else None
+    )
+    crop = _size(settings["crop_size"], square=True) if settings.get("do_center_crop") else None
     if kind == "ConvNext" and isinstance(size, int):
         whole = size, size
-        size, crop = (int(size / own["crop_pct"]), whole) if size < 384 else (whole, None)
-    factor = own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 1
+        size, crop = (int(size / settings["crop_pct"]), whole) if size < 384 else (whole, None)
+    factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
     mean, deviation = (
-        (own["image_mean"], own["image_std"]) if own.get("do_normalize", True) else (0, 1)
+        (settings["image_mean"], settings["image_std"])
+        if settings.get("do_normalize", True)
+        else (0, 1)
     )
     return Recipe(
-        size, own["resample"], crop, factor, mean, deviation, config.get("num_channels", 3)
+        size, settings["resample"], crop, factor, mean, deviation, config.get("num_channels", 3)
     )
 
 
@@ -78,12 +82,17 @@ def _size(size: Json, *, square: bool) -> Unchecked:
     return size["height"], size["width"]
 
 
-def _timm_recipe(own: Config) -> Recipe:
-    channels, height, width = own["input_size"]
-    if (mode := own.get("crop_mode", "center")) != "center" or height != width:
+def _timm_recipe(settings: Config) -> Recipe:
+    channels, height, width = settings["input_size"]
+    if (mode := settings.get("crop_mode", "center")) != "center" or height != width:
         raise ValueError(f"its crop_mode {mode!r} at {height} by {width} pixels is not built.")
-    size, resample = int(height / own.get("crop_pct", 0.875)), _FILTERS[own["interpolation"]]
-    return Recipe(size, resample, (height, width), 1 / 255, own["mean"], own["std"], channels, True)
+    size, resample = (
+        int(height / settings.get("crop_pct", 0.875)),
+        _FILTERS[settings["interpolation"]],
+    )
+    return Recipe(
+        size, resample, (height, width), 1 / 255, settings["mean"], settings["std"], channels, True
+    )
 
 
 def prepare(images: Unchecked, recipe: Recipe) -> np.ndarray:

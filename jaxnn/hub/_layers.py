@@ -152,10 +152,10 @@ class TiedLogits(Composite):
         for name in self.names:
             x = run(name, x)
         bias = {"bias": run.params["bias"]} if self.use_bias else {}
-        own = {"weight": self._table(run.params)} | bias
+        head = {"weight": self._table(run.params)} | bias
 
         def logits(h: Array) -> Array:
-            h, table, bias = dense_operands(own, h)
+            h, table, bias = dense_operands(head, h)
             return with_bias(product_with_rows(h, table), bias)
 
         return map_values(logits, x)

@@ -184,10 +184,10 @@ def _read(
     targets: PyTree = {} if mesh is None else by_path({"params": shardings(model, mesh, rules)})
 
     def read(path: str, shape: tuple[int, ...]) -> Leaf:
-        own = dtype if path.startswith("params/") else np.dtype(np.float32)
+        array_dtype = dtype if path.startswith("params/") else np.dtype(np.float32)
         if path not in by_array:
-            return fresh[path.removeprefix("params/")].astype(own)
-        array = aligned(shape, own)
+            return fresh[path.removeprefix("params/")].astype(array_dtype)
+        array = aligned(shape, array_dtype)
         for site in by_array[path]:
             tensors.fill(array, site)
         return array

@@ -30,12 +30,12 @@ class Origin:
         return self.family.build(complete, self.head)
 
     def names(self, config: Config) -> Names:
-        own = self.family.names(_config.completed(config, self.family), self.head)
-        return {**own, **_sentences.names(self.files)}
+        of_family = self.family.names(_config.completed(config, self.family), self.head)
+        return {**of_family, **_sentences.names(self.files)}
 
     def max_length(self, config: Config) -> int | None:
-        complete, own = _config.completed(config, self.family), self.family.max_length
-        limits = [own(complete) if own else None, _sentences.max_length(self.files)]
+        complete, of_family = _config.completed(config, self.family), self.family.max_length
+        limits = [of_family(complete) if of_family else None, _sentences.max_length(self.files)]
         return min(filter(None, limits), default=None)
 
 

@@ -69,10 +69,10 @@ def save(folder: Path, pretrained: Pretrained) -> None:
             (draft / name).parent.mkdir(exist_ok=True, parents=True)
             (draft / name).write_bytes(content)
         for inner in [*_sentences.weight_folders(origin.files), ""]:
-            own = {
+            in_folder = {
                 n.removeprefix(inner): tensors.pop(n) for n in list(tensors) if n.startswith(inner)
             }
-            write_tensors(draft / inner / WEIGHTS, own)
+            write_tensors(draft / inner / WEIGHTS, in_folder)
 
 
 def as_json(value: Json) -> bytes:
@@ -91,16 +91,16 @@ def tensors_of(every: Iterable[Site], arrays: PyTree) -> dict[str, np.ndarray]:
         on_host[site.path] = np.asarray(on_host[site.path])
         shares[site.tensor].append(site)
 
-    def joined(own: list[Site]) -> np.ndarray:
-        pieces = [on_host[site.path][site.block].transpose(site.axes) for site in own]
-        return pieces[0] if len(own) == 1 else np.concatenate(pieces, own[0].output_axis)
+    def joined(holders: list[Site]) -> np.ndarray:
+        pieces = [on_host[site.path][site.block].transpose(site.axes) for site in holders]
+        return pieces[0] if len(holders) == 1 else np.concatenate(pieces, holders[0].output_axis)
 
     counts = {  # PyTorch's batch norm keeps one, which changes nothing.
-        f"{own[0].module}.num_batches_tracked": np.zeros((), np.int64)
-        for name, own in shares.items()
+        f"{holders[0].module}.num_batches_tracked": np.zeros((), np.int64)
+        for name, holders in shares.items()
         if name.endswith(".running_mean")
     }
-    return {name: joined(own) for name, own in shares.items()} | counts
+    return {name: joined(holders) for name, holders in shares.items()} | counts
 
 
 def described(pretrained: Pretrained) -> dict[str, Json]:
@@ -135,13 +135,13 @@ def _maths(layer: Layer, path: tuple[object, ...]) -> Iterator[tuple[tuple[objec
     if isinstance(layer, Repeat):
         yield from _maths(Sequential([layer.layer] * layer.times), path)
         return
-    own = layer.without_lora() if isinstance(layer, LoRA) else unedited(layer)
+    base = layer.without_lora() if isinstance(layer, LoRA) else unedited(layer)
     settings = {
         name: value
-        for name, value in fields(own).items()
+        for name, value in fields(base).items()
         if name not in _NOT_OF_INFERENCE and not _holds_layers(value)
     }
-    yield path, (type(own), settings)
+    yield path, (type(base), settings)
     for name, part in inner.items():
         yield from _maths(part, (*path, "" if name is None else name))
 

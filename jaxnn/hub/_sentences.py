@@ -96,8 +96,8 @@ def _pool(config: Config) -> Layer:
 
 
 def _prompt(files: Mapping[str, bytes]) -> str:
-    own = parsed(_PROMPTS, files.get(_PROMPTS, b"{}"))
-    return (own.get("prompts") or {}).get(own.get("default_prompt_name"), "")
+    prompts = parsed(_PROMPTS, files.get(_PROMPTS, b"{}"))
+    return (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
 
 
 def prepared(texts: list[str], files: Mapping[str, bytes]) -> list[str]:
@@ -108,5 +108,5 @@ def prepared(texts: list[str], files: Mapping[str, bytes]) -> list[str]:
 def max_length(files: Mapping[str, bytes]) -> int | None:
     if MODULES not in files:
         return None
-    own = parsed(_TEXT, files.get(_TEXT, b"{}")).get("max_seq_length")
-    return own or _text.settings(files).get("model_max_length")
+    limit = parsed(_TEXT, files.get(_TEXT, b"{}")).get("max_seq_length")
+    return limit or _text.settings(files).get("model_max_length")

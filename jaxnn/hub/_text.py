@@ -42,34 +42,36 @@ def settings(files: Mapping[str, bytes]) -> dict[str, Json]:
 
 
 def stop_ids(config: Config, files: Mapping[str, bytes]) -> tuple[int, ...] | None:
-    own = parsed(_GENERATION, files.get(_GENERATION, b"{}")).get("eos_token_id")
-    ids = np.ravel(config.get("eos_token_id", []) if own is None else own).tolist()
+    for_generation = parsed(_GENERATION, files.get(_GENERATION, b"{}")).get("eos_token_id")
+    ids = np.ravel(
+        config.get("eos_token_id", []) if for_generation is None else for_generation
+    ).tolist()
     return tuple(i for i in ids if i is not None and i < config.get("vocab_size", np.inf)) or None
 
 
 def read_tokenizer(config: Config, files: Mapping[str, bytes]) -> Unchecked:
     if not files.keys() & {TOKENIZER, "vocab.txt", "merges.txt"}:
         return None
-    tokenizers, own = library("tokenizers"), settings(files)
+    tokenizers, options = library("tokenizers"), settings(files)
     try:
         if TOKENIZER in files:
             tokenizer = tokenizers.Tokenizer.from_buffer(files[TOKENIZER])
         else:
-            tokenizer = _from_vocabulary(config, files, own)
+            tokenizer = _from_vocabulary(config, files, options)
     except Exception as error:  # The library raises no narrower class.
         raise ValueError(f"its tokenizer's files are damaged: {error}") from error
     if isinstance(normalizer := tokenizer.normalizer, tokenizers.normalizers.BertNormalizer):
         # As in transformers, the settings outrank the tokenizer's own file.
-        normalizer.lowercase = own.get("do_lower_case", normalizer.lowercase)
-        normalizer.strip_accents = own.get("strip_accents", normalizer.strip_accents)
-        chinese = own.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
+        normalizer.lowercase = options.get("do_lower_case", normalizer.lowercase)
+        normalizer.strip_accents = options.get("strip_accents", normalizer.strip_accents)
+        chinese = options.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
         normalizer.handle_chinese_chars = chinese
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
 
 
-def _from_vocabulary(config: Config, files: Mapping[str, bytes], own: Config) -> Unchecked:
+def _from_vocabulary(config: Config, files: Mapping[str, bytes], options: Config) -> Unchecked:
     """Older checkpoints have only a list of word pieces, or byte pairs with their merges."""
     tokenizers = library("tokenizers")
     if "vocab.txt" in files:
@@ -78,17 +80,19 @@ def _from_vocabulary(config: Config, files: Mapping[str, bytes], own: Config) ->
     else:
         lines = files["merges.txt"].decode().splitlines()
         merges = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
-        spaced = bool(own.get("add_prefix_space"))
+        spaced = bool(options.get("add_prefix_space"))
         made = tokenizers.ByteLevelBPETokenizer(json.loads(files["vocab.json"]), merges, spaced)
     tokenizer = tokenizers.Tokenizer.from_str(made.to_str())
     if config.get("model_type") == "roberta":
         ends = [(token, tokenizer.token_to_id(token)) for token in ("</s>", "<s>")]
         tokenizer.post_processor = tokenizers.processors.RobertaProcessing(*ends)
-    named = [value for key, value in own.items() if key.endswith("_token") and type(value) is str]
+    named = [
+        value for key, value in options.items() if key.endswith("_token") and type(value) is str
+    ]
     usual = ["<|endoftext|>", "<s>", "</s>", "<pad>", "<mask>"] if "merges.txt" in files else []
     tokenizer.add_special_tokens([t for t in named + usual if tokenizer.token_to_id(t) is not None])
     added = {i: {"content": text} for text, i in json.loads(files.get(_ADDED, b"{}")).items()}
-    added |= {int(i): token for i, token in own.get("added_tokens_decoder", {}).items()}
+    added |= {int(i): token for i, token in options.get("added_tokens_decoder", {}).items()}
     tokenizer.add_tokens([tokenizers.AddedToken(**added[i]) for i in sorted(added)])
     return tokenizer
 
@@ -144,8 +148,8 @@ def as_rows(ids: Inputs) -> list[list[int]]:
 
 
 def rendered(conversations: Unchecked, files: Mapping[str, bytes]) -> list[str]:
-    own = settings(files)
-    text = files[_TEMPLATE].decode() if _TEMPLATE in files else own.get("chat_template")
+    options = settings(files)
+    text = files[_TEMPLATE].decode() if _TEMPLATE in files else options.get("chat_template")
     if isinstance(text, list):
         text = next((each["template"] for each in text if each["name"] == "default"), None)
     if not text:
@@ -159,7 +163,7 @@ def rendered(conversations: Unchecked, files: Mapping[str, bytes]) -> list[str]:
                 'a conversation is a list such as [{"role": "user", "content": "Hello"}], but got '
                 f"{messages!r}."
             )
-    tokens = {key: value for key, value in own.items() if key.endswith("_token") and value}
+    tokens = {key: value for key, value in options.items() if key.endswith("_token") and value}
     try:
         template = _sandboxed(text)
         return [

@@ -109,7 +109,8 @@ def inspect(
     features, label = coded(table), table.schema["label"]
     gaps = np.isnan(features.values).sum(axis=0).tolist()
     columns = [
-        described(own.entry, kind_of(own.entry), gaps[own.coded.start]) for own in features.spans
+        described(span.entry, kind_of(span.entry), gaps[span.coded.start])
+        for span in features.spans
     ]
     return columns + ([described(label, "text" if table.classes else "number", 0)] if label else [])
 
@@ -125,7 +126,7 @@ def predict(saved: SavedModel, table: Table) -> np.ndarray:
         ValueError: The table has other features than the model, or a row gives no finite output.
     """
     is_class = bool(_classes(saved, table))
-    outputs = np.concatenate([own for _, own in _outputs(saved, table)])
+    outputs = np.concatenate([piece for _, piece in _outputs(saved, table)])
     return np.exp(outputs, out=outputs) if is_class else outputs[:, 0]
 
 
@@ -238,7 +239,7 @@ def _outputs(saved: SavedModel, x: Table | Coded) -> Iterator[tuple[slice, np.nd
     """Pieces of rows, with their numbers or the logarithms of their probabilities."""
     model, params, state, units = saved.model, saved.params, saved.state, None
     classes, rows = len(saved.schema["label"]["classes"] or ()), slice(0, 0)
-    if not classes and [type(own) for own in getattr(model, "layers", ())][1:2] == [Blend]:
+    if not classes and [type(layer) for layer in getattr(model, "layers", ())][1:2] == [Blend]:
         model, params, state, units = Sequential(model.layers[:2]), params[:2], state[:2], params[2]
     params, state = jax.device_put((params, state))
     for piece in in_pieces(x, classes):

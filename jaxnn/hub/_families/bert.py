@@ -34,8 +34,8 @@ def build(kind: str, config: Config, head: str) -> Layer:
     if kind == "distilbert":
         activation(config, "activation")  # An error then names the key as the file has it.
         rate = config["seq_classif_dropout" if head == "classes" else "dropout"]
-        own = {"layer_norm_eps": 1e-12, "type_vocab_size": 0, "classifier_dropout": rate}
-        config = {**config, **{key: config[name] for key, name in _DISTILLED.items()}, **own}
+        implied = {"layer_norm_eps": 1e-12, "type_vocab_size": 0, "classifier_dropout": rate}
+        config = {**config, **{key: config[name] for key, name in _DISTILLED.items()}, **implied}
     width, rate = config["hidden_size"], config["hidden_dropout_prob"]
     norm = LayerNorm(width, eps=config["layer_norm_eps"])
     block = Block(
@@ -138,9 +138,9 @@ def names(kind: str, config: Config, head: str) -> Names:
 
 
 def _family(name: str, kind: str, **defaults: Json) -> Family:
-    own = _HEADS[kind]
-    ties = {f"{own['masked_token']}.weight": "{base}embeddings.word_embeddings.weight"}
-    ties |= {} if kind == "distilbert" else {f"{own['masked_token']}.bias": own["bias"]}
+    modules = _HEADS[kind]
+    ties = {f"{modules['masked_token']}.weight": "{base}embeddings.word_embeddings.weight"}
+    ties |= {} if kind == "distilbert" else {f"{modules['masked_token']}.bias": modules["bias"]}
     return Family(
         functools.partial(build, kind),
         functools.partial(names, kind),

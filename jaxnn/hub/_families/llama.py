@@ -56,8 +56,8 @@ def _qwen2(config: Config, block: int) -> dict[str, Json]:
 
 
 def _qwen3(config: Config, block: int) -> dict[str, Json]:
-    own = {"qk_norm_eps": config["rms_norm_eps"], "window": _qwen_window(config, block)}
-    return _llama(config, block) | own
+    added = {"qk_norm_eps": config["rms_norm_eps"], "window": _qwen_window(config, block)}
+    return _llama(config, block) | added
 
 
 def _qwen_window(config: Config, block: int) -> int | None:

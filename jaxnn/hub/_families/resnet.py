@@ -120,8 +120,8 @@ def build_timm(config: Config, head: str) -> Layer:
     built = {"num_classes", "in_chans", *["global_pool"] * (arguments.get("global_pool") == "avg")}
     if unknown := arguments.keys() - built:
         raise ValueError(f"its model_args has {min(unknown)}, which jaxnn does not build.")
-    own = {"num_labels": config["num_labels"], "num_channels": arguments.get("in_chans", 3)}
-    return build(_DEFAULTS | _TIMM[config["architecture"]] | own, head)
+    sizes = {"num_labels": config["num_labels"], "num_channels": arguments.get("in_chans", 3)}
+    return build(_DEFAULTS | _TIMM[config["architecture"]] | sizes, head)
 
 
 def timm_names(config: Config, head: str) -> Names:

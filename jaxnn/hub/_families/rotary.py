@@ -9,13 +9,13 @@ from jaxnn.hub._family import Config
 
 def frequencies(config: Config, features: int) -> tuple[float | tuple[float, ...], float]:
     """`Attention`'s `rotary` for heads of so many features, and a factor for the scores."""
-    own = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    base = own.get("rope_theta") or config.get("rope_theta") or 10_000
-    kind = own.get("rope_type") or own.get("type") or "default"
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    base = rope.get("rope_theta") or config.get("rope_theta") or 10_000
+    kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ("default", "linear", "llama3", "yarn"):
         raise ValueError(f"its config has rope_type={kind!r}, which jaxnn does not build.")
-    if own.get("partial_rotary_factor", 1) != 1 or any(isinstance(v, dict) for v in own.values()):
-        raise ValueError(f"its config has rope_parameters={own!r}, which jaxnn does not build.")
+    if rope.get("partial_rotary_factor", 1) != 1 or any(isinstance(v, dict) for v in rope.values()):
+        raise ValueError(f"its config has rope_parameters={rope!r}, which jaxnn does not build.")
     if kind == "default":
         return base, 1.0
     speeds, longest = (
@@ -23,40 +23,40 @@ def frequencies(config: Config, features: int) -> tuple[float | tuple[float, ...
         config["max_position_embeddings"],
     )
     key = "original_max_position_embeddings"
-    trained = config.get(key) or own.get(key) or longest
-    factor, score_factor = own.get("factor") or longest / trained, 1.0
+    trained = config.get(key) or rope.get(key) or longest
+    factor, score_factor = rope.get("factor") or longest / trained, 1.0
     # Each frequency is a mix of itself, by the share `kept`, and of itself slowed by `factor`.
     if kind == "linear":
         kept = np.zeros_like(speeds)
     elif kind == "llama3":
-        low, high = own["low_freq_factor"], own["high_freq_factor"]
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         kept = ((trained * speeds / (2 * math.pi) - low) / (high - low)).clip(0, 1)
     else:
         kept, score_factor = (
-            _yarn_shares(own, base, features, trained),
-            _yarn_gain(own, factor) ** 2,
+            _yarn_shares(rope, base, features, trained),
+            _yarn_gain(rope, factor) ** 2,
         )
     return tuple((speeds * (kept + (1 - kept) / factor)).tolist()), score_factor
 
 
-def _yarn_shares(own: Config, base: float, features: int, trained: int) -> np.ndarray:
+def _yarn_shares(rope: Config, base: float, features: int, trained: int) -> np.ndarray:
     """Peng et al. (2023): pairs that turned often in training are kept, and slow ones stretched."""
-    turns = np.array([own.get("beta_fast") or 32, own.get("beta_slow") or 1])
+    turns = np.array([rope.get("beta_fast") or 32, rope.get("beta_slow") or 1])
     fast, slow = features / 2 * np.log(trained / (2 * math.pi * turns)) / math.log(base)
-    if own.get("truncate", True):
+    if rope.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, features - 1)
     return 1 - ((np.arange(features // 2) - fast) / (slow - fast or 0.001)).clip(0, 1)
 
 
-def _yarn_gain(own: Config, factor: float) -> float:
+def _yarn_gain(rope: Config, factor: float) -> float:
     """What multiplies the queries, and the keys too."""
 
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    if own.get("attention_factor") is not None:
-        return own["attention_factor"]
-    if own.get("mscale") and own.get("mscale_all_dim"):
-        return gain(own["mscale"]) / gain(own["mscale_all_dim"])
+    if rope.get("attention_factor") is not None:
+        return rope["attention_factor"]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
     return gain(1)

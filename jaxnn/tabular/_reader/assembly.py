@@ -21,7 +21,7 @@ def assemble(
     if not sum(map(len, body.lines)):
         return None
     lines, problems = (
-        np.concatenate([np.asarray(own, np.int32) for own in body.lines]),
+        np.concatenate([np.asarray(block, np.int32) for block in body.lines]),
         body.problems,
     )
     answer = next((column for column in body.columns if column.is_label), None)
@@ -59,15 +59,15 @@ def assemble(
     missing = sum(np.count_nonzero(np.isnan(values[:, span.coded.start])) for span in x.spans)
     classes = schema["label"] and schema["label"]["classes"]
     copied = {
-        own.name or f"column {own.position}": np.array([*own.codes, ""], object)[
-            own.whole()[kept]
+        column.name or f"column {column.position}": np.array([*column.codes, ""], object)[
+            column.whole()[kept]
         ].tolist()
-        for own in body.columns
-        if own.is_kept
+        for column in body.columns
+        if column.is_kept
     }
     aside = filter(None, (column.whole() for column in body.ignored))
-    ignored = tuple(own._replace(values=own.values[kept]) for own in aside)
-    examples = {own.position: own.examples for own in body.columns if not own.is_kept}
+    ignored = tuple(column._replace(values=column.values[kept]) for column in aside)
+    examples = {column.position: column.examples for column in body.columns if not column.is_kept}
     return Table(
         x, y, classes, feature_names(schema), schema, int(missing), copied, ignored, examples
     )
@@ -75,9 +75,9 @@ def assemble(
 
 def _entry(column: Column) -> Json:
     entry = {"name": column.name, "position": column.position}
-    own = {"unit": column.unit, "missing": column.missing}
+    optional = {"unit": column.unit, "missing": column.missing}
     values = {"classes" if column.is_label else "categories": None}
-    return entry | values | {name: value for name, value in own.items() if value is not None}
+    return entry | values | {name: value for name, value in optional.items() if value is not None}
 
 
 def _labelled(answer: Column, lines: np.ndarray, drop: bool, problems: Problems) -> Unchecked:
@@ -153,14 +153,14 @@ class _Order:
         self.given = given
         self.moments = {c: list(map(dates.fields, c.codes)) for c in columns if c.kind == "date"}
         self.shown = {
-            column: [m.order for m in own if m and m.order is not None][:1]
-            for column, own in self.moments.items()
+            column: [m.order for m in moments if m and m.order is not None][:1]
+            for column, moments in self.moments.items()
         }
 
     def features(self, column: Column, problems: Problems) -> np.ndarray:
-        anywhere = {order for own in self.shown.values() for order in own}
+        anywhere = {order for orders in self.shown.values() for order in orders}
         clues = [self.given, *self.shown[column], *(anywhere if len(anywhere) == 1 else ())]
-        first = next((own for own in clues if own is not None), column.entry.get("day_first"))
+        first = next((clue for clue in clues if clue is not None), column.entry.get("day_first"))
         found = [moment or dates.Moment(0, 0, None, 0) for moment in self.moments[column]]
         parts = column.entry.setdefault("date", dates.parts_for(found))
         for cell, moment in zip(column.codes, self.moments[column], strict=True):
@@ -213,6 +213,8 @@ def _values(columns: list[Column], lookups: dict[Column, np.ndarray], rows: int)
     values, start = np.empty((rows, width)), 0
     while columns[0].blocks:  # Each block is let go as it is copied.
         blocks = {column: column.blocks.pop(0) for column in columns}
-        parts = [lookups[c][:, own] if c in lookups else own[None] for c, own in blocks.items()]
+        parts = [
+            lookups[c][:, block] if c in lookups else block[None] for c, block in blocks.items()
+        ]
         values[start : (start := start + parts[0].shape[1])] = np.concatenate(parts).T
     return values

@@ -76,7 +76,7 @@ class Body:
             for aside in self.ignored:
                 aside.add(Cells.of(raw[aside.position]))
             self.add_cells(
-                {own: Cells.of(raw[own.position]) for own in self.columns}, np.array(lines)
+                {column: Cells.of(raw[column.position]) for column in self.columns}, np.array(lines)
             )
         if repeats and all(column.kind == "text" for column in self.columns):
             problem = (
@@ -116,7 +116,7 @@ class Body:
         names, kinds = list(map(str, range(width))), {"number": pa.float64(), None: pa.null()}
         types = {name: pa.null() for name in names[self.head.width :]}
         types |= {names[c.position]: kinds.get(c.kind, pa.string()) for c in self.columns}
-        types |= {names[own.position]: pa.string() for own in self.ignored}
+        types |= {names[aside.position]: pa.string() for aside in self.ignored}
         usual = [*MISSING, *map(str.upper, MISSING), "NaN"]
         try:
             table = pyarrow.csv.read_csv(
@@ -134,7 +134,7 @@ class Body:
             )
         except pa.ArrowInvalid:
             return False
-        arrays = {own: table[names[own.position]].combine_chunks() for own in self.columns}
+        arrays = {column: table[names[column.position]].combine_chunks() for column in self.columns}
         values, maybe_blank = {}, np.ones(len(table), bool)
         for column, array in arrays.items():
             if column.kind in kinds:
@@ -144,12 +144,12 @@ class Body:
                     return False
         if len(table) != len(lines) or maybe_blank.any():
             return False
-        for column, own in values.items():
-            column.add_values(own, lines, numbers)
+        for column, floats in values.items():
+            column.add_values(floats, lines, numbers)
         for aside in self.ignored:
             aside.add(as_cells(table[names[aside.position]].combine_chunks().dictionary_encode()))
         coded = {c: array.dictionary_encode() for c, array in arrays.items() if c not in values}
-        self.add_cells({column: as_cells(own) for column, own in coded.items()}, lines)
+        self.add_cells({column: as_cells(array) for column, array in coded.items()}, lines)
         return True
 
 

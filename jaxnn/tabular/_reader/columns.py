@@ -73,7 +73,7 @@ class Column:
             return
         numbers = {cell for cell in counts if cells.looks_numeric(cell)}
         words = counts.keys() - numbers
-        amounts = {cell: own[1] for cell in words if (own := cells.amount(cell))}
+        amounts = {cell: amount[1] for cell in words if (amount := cells.amount(cell))}
         units = set(map(cells.same_unit, amounts.values()))
 
         def share(chosen: set[str]) -> float:
@@ -86,7 +86,7 @@ class Column:
             or (
                 len(units) == 1
                 and len(amounts) > 2
-                and all(len(own) > 1 or " " in cell for cell, own in amounts.items())
+                and all(len(unit) > 1 or " " in cell for cell, unit in amounts.items())
             )
         ):
             self.kind = "number"
@@ -102,7 +102,7 @@ class Column:
             self.blocks.append(np.array(codes, np.int32)[block.indices])
             return
         if not self.doubt and (cell := numbers.doubt(block.distinct)):
-            row = next(i for i, own in enumerate(block.distinct) if cell in own)
+            row = next(i for i, written in enumerate(block.distinct) if cell in written)
             self.doubt = block.first_lines(lines)[row], cell
         if (values := _plain_numbers(block.distinct, numbers)) is not None:
             return self.add_values(values[block.indices], lines, numbers)
@@ -122,7 +122,9 @@ class Column:
     def _without_markers(self, values: np.ndarray, numbers: Numbers) -> np.ndarray:
         """A marker such as -999 is missing however it is spelled."""
         found = (cells.readings(cell) for cell in self.missing or ())
-        markers = [own.get(numbers.mark, next(iter(own.values()))) for own in found if own]
+        markers = [
+            by_mark.get(numbers.mark, next(iter(by_mark.values()))) for by_mark in found if by_mark
+        ]
         return np.where(np.isin(values, markers), np.nan, values) if markers else values
 
     def _number(self, cell: str, line: int, numbers: Numbers, problems: Problems) -> float:
@@ -201,8 +203,8 @@ class Column:
         """All the numbers or codes. Blocks above a column's first value hold NaN."""
         if self.kind in ("text", "date"):
             self.blocks = [
-                np.full(len(own), MISSING_CODE, np.int32) if own.dtype.kind == "f" else own
-                for own in self.blocks
+                np.full(len(block), MISSING_CODE, np.int32) if block.dtype.kind == "f" else block
+                for block in self.blocks
             ]
         return np.concatenate(self.blocks)
 

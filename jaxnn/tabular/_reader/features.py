@@ -67,12 +67,12 @@ class Coded:
             )
         x = np.empty((len(values), self.shape[1]))
         for entry, _, wide, coded in self.spans:
-            own = values[:, coded]
+            part = values[:, coded]
             if entry["categories"] is None:
-                x[:, wide] = own
+                x[:, wide] = part
             else:
-                x[:, wide] = own == np.arange(len(entry["categories"]))
-                x[np.isnan(own[:, 0]), wide] = np.nan
+                x[:, wide] = part == np.arange(len(entry["categories"]))
+                x[np.isnan(part[:, 0]), wide] = np.nan
         return x
 
 
@@ -144,8 +144,8 @@ def coded(table: Table) -> Coded:
         return stored
     columns = []
     for entry, _, wide, _ in spans(table.schema):
-        own = np.asarray(stored[:, wide], float)
+        part = np.asarray(stored[:, wide], float)
         if entry["categories"] is not None:
-            own = ((own * np.arange(1, own.shape[1] + 1)).sum(axis=1) - 1)[:, None]
-        columns.append(own)
+            part = ((part * np.arange(1, part.shape[1] + 1)).sum(axis=1) - 1)[:, None]
+        columns.append(part)
     return Coded(np.hstack(columns), table.schema)

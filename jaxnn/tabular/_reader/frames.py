@@ -24,7 +24,9 @@ def as_arrow(frame: Unchecked) -> Unchecked:
             return pa.array(series.astype(object).map(str, na_action="ignore"), from_pandas=True)
 
     if hasattr(frame, "iloc") and frame.ndim == 2:
-        return pa.table([array(own) for _, own in frame.items()], list(map(str, frame.columns)))
+        return pa.table(
+            [array(series) for _, series in frame.items()], list(map(str, frame.columns))
+        )
     if not hasattr(frame, "__arrow_c_stream__") or hasattr(frame, "iloc"):
         raise TypeError(f"expected a path, a DataFrame or an Arrow table, but got {type(frame)}.")
     return pa.table(frame)

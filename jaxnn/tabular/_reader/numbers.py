@@ -59,9 +59,10 @@ class Numbers:
         if not self.points_may_group:
             return None
         numbers = [(amount(cell) or [cell.strip("()")])[0] for cell in cells]
-        beside = self.earlier == "," or any(own.lstrip("-+").isdecimal() for own in numbers)
+        beside = self.earlier == "," or any(number.lstrip("-+").isdecimal() for number in numbers)
         return next(
-            (own for own in numbers if beside and "." in own and EITHER.fullmatch(own)), None
+            (number for number in numbers if beside and "." in number and EITHER.fullmatch(number)),
+            None,
         )
 
     def read(self, cell: str) -> float | None:

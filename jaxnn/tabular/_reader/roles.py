@@ -22,8 +22,8 @@ def as_keys(keys: Iterable[ColumnKey] | ColumnKey) -> list[ColumnKey]:
 
 def _matches(head: Head, name: str) -> list[int]:
     names = head.names or []
-    exact = [i for i, own in enumerate(names) if own == name]
-    return exact or [i for i, own in enumerate(names) if _folded(own) == _folded(name)]
+    exact = [i for i, written in enumerate(names) if written == name]
+    return exact or [i for i, written in enumerate(names) if _folded(written) == _folded(name)]
 
 
 def _folded(name: str) -> str:
@@ -58,9 +58,11 @@ def set_missing(head: Head, columns: list[Column], missing: Json) -> None:
     """`missing` is a list of cells for every column, or a dict of such lists by column."""
     by_position = isinstance(missing, Mapping) and {_find(head, k): v for k, v in missing.items()}
     for column in columns:
-        own = (by_position or {}).get(column.position) if isinstance(missing, Mapping) else missing
-        if own is not None:
-            column.missing = [str(cell).strip() for cell in as_keys(own)]
+        markers = (
+            (by_position or {}).get(column.position) if isinstance(missing, Mapping) else missing
+        )
+        if markers is not None:
+            column.missing = [str(cell).strip() for cell in as_keys(markers)]
 
 
 def kept(head: Head, keys: list[ColumnKey]) -> list[Column]:
@@ -125,7 +127,9 @@ def from_schema(head: Head, schema: Json, wants_label: bool, ignore: list[Column
         positions = [places[entry["position"]] for entry in entries]
         where = places.get(label["position"]) if label and wants_label else None
     kinds = map(kind_of, entries)
-    features = [_column(head, *own) for own in zip(positions, kinds, entries, strict=True)]
+    features = [
+        _column(head, *arguments) for arguments in zip(positions, kinds, entries, strict=True)
+    ]
     if where is None:
         return features, None
     answer = _column(head, where, "number" if label["classes"] is None else "text", label)

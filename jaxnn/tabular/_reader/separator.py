@@ -43,7 +43,7 @@ def _separator(text: str, quote: str) -> str:
     lines = everything[:_SAMPLE_LINES]
     if declared := re.fullmatch(r'"?sep=(.)"?', lines[0]):  # Excel's own hint.
         return declared[1]
-    evenness = {own: _evenness(lines, Dialect(own, quote)) for own in _CANDIDATES}
+    evenness = {candidate: _evenness(lines, Dialect(candidate, quote)) for candidate in _CANDIDATES}
     enough = max(1, min(max(evenness.values()), len(lines) / 2))
     plausible = [delimiter for delimiter, count in evenness.items() if count >= enough]
     body = lines[len(lines) // 2 :]

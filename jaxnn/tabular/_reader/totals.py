@@ -25,7 +25,7 @@ def look_for_totals(columns: list[Column], lines: np.ndarray, problems: Problems
         if not 0 < 3 * len(rows) <= len(lines):
             continue
         pairs = list(zip(rows.tolist(), [0, *(rows[:-1] + 1)], strict=True))
-        for values in (own.whole() for own in numeric):
+        for values in (other.whole() for other in numeric):
             found = [row for row, start in pairs if _sums_up(values, row, start)]
             if 2 * len(found) >= len(rows):
                 for row in found:
@@ -39,5 +39,5 @@ def look_for_totals(columns: list[Column], lines: np.ndarray, problems: Problems
             )
     summed = [c for c in numeric if last > 5 and _sums_up(c.whole(), last, 0)]
     # By chance a short column of small or signed numbers does so too, but is then not far ahead.
-    if any(abs(own := c.whole())[last] > 2.5 * np.nanmax(abs(own[:last])) for c in summed):
+    if any(abs(sizes := c.whole())[last] > 2.5 * np.nanmax(abs(sizes[:last])) for c in summed):
         problems.warn(lines[last], summed[0].title, f"the row holds the sum of the others. {_MEND}")

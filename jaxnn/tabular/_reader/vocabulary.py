@@ -20,8 +20,8 @@ def _names(column: Column, written: list[str]) -> dict[str, str]:
         truths: dict[str, str] = {}
         for cell in written:
             is_truth = cell.lower() in ("true", "false")
-            own = truths.setdefault(cell.lower(), cell) if is_truth else cell
-            names[cell] = unicodedata.normalize("NFC", own)
+            spelling = truths.setdefault(cell.lower(), cell) if is_truth else cell
+            names[cell] = unicodedata.normalize("NFC", spelling)
     return names
 
 

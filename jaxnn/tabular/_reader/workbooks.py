@@ -66,13 +66,13 @@ def _holes(file: BinaryIO, name: str) -> Iterator[Hole]:
     ):
         return
     sheet = next(
-        own
-        for own in _elements(book, "xl/workbook.xml")
-        if own.get("name") == name and own.tag.endswith("sheet")
+        node
+        for node in _elements(book, "xl/workbook.xml")
+        if node.get("name") == name and node.tag.endswith("sheet")
     )
     link = next(value for key, value in sheet.items() if key.endswith("}id"))
     links = _elements(book, "xl/_rels/workbook.xml.rels")
-    target = next(own.attrib["Target"] for own in links if own.get("Id") == link)
+    target = next(node.attrib["Target"] for node in links if node.get("Id") == link)
     for element in _elements(book, target[1:] if target.startswith("/") else f"xl/{target}"):
         tag, place = element.tag.split("}")[-1], element.get("r")
         if tag == "row":

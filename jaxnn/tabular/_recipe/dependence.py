@@ -52,7 +52,9 @@ def warn_of_dependence(rows: Labelled) -> None:
 
 def _by_value(features: Coded, ignored: Sequence[Ignored]) -> Iterator[_Grouping]:
     yield from (
-        _Grouping(own.name, "ignored", own.values, ()) for own in ignored if not own.is_date
+        _Grouping(column.name, "ignored", column.values, ())
+        for column in ignored
+        if not column.is_date
     )
     for entry, name, _, place in features.spans:
         values, kind = features.values[:, place.start], kind_of(entry)
@@ -65,7 +67,7 @@ def _by_value(features: Coded, ignored: Sequence[Ignored]) -> Iterator[_Grouping
 
 
 def _by_stretch(features: Coded, ignored: Sequence[Ignored]) -> Iterator[_Grouping]:
-    columns = [(own.name, own.values, list[int]()) for own in ignored if own.is_date]
+    columns = [(column.name, column.values, list[int]()) for column in ignored if column.is_date]
     for entry, name, _, place in features.spans:
         if entry.get("date", [None])[0] == "days":
             days = features.values[:, place.start]
@@ -80,7 +82,7 @@ def _by_stretch(features: Coded, ignored: Sequence[Ignored]) -> Iterator[_Groupi
 def _strongest(
     groupings: Iterator[_Grouping], features: Coded, targets: np.ndarray
 ) -> tuple[str, float] | None:
-    sampled = [(own, *_sample(own.of_row)) for own in groupings]
+    sampled = [(grouping, *_sample(grouping.of_row)) for grouping in groupings]
     # The labels alone show which are worth the quick model.
     alike = [_likeness(targets[rows], groups) for _, rows, groups in sampled]
     found = []

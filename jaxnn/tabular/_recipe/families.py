@@ -48,14 +48,14 @@ def plan(problem: Problem, choices: Choices) -> list[Family]:
         families = networks = [_SMOOTH]
     if choices.hidden is not None:
         hidden = tuple(map(int, choices.hidden))
-        families = [own._replace(hidden=hidden) for own in networks] if hidden else [_LINEAR]
-    sized = sorted(families, key=lambda own: _weights(problem, own))
+        families = [family._replace(hidden=hidden) for family in networks] if hidden else [_LINEAR]
+    sized = sorted(families, key=lambda family: _weights(problem, family))
     if (most := _weights(problem, sized[-1])) > _MOST_WEIGHTS:
         raise ValueError(
             f"a network would have {most:,} weights, and the limit is {_MOST_WEIGHTS:,}. Give "
             "smaller widths in the option hidden."
         )
-    fitted = (_fitted(problem, own, choices, needed=own is sized[0]) for own in sized)
+    fitted = (_fitted(problem, family, choices, needed=family is sized[0]) for family in sized)
     return [family for family in fitted if family]
 
 

@@ -87,7 +87,7 @@ class Scored:
         confidence = self.confidence
         bins = np.searchsorted(np.arange(1, _BINS) / _BINS, confidence)
         sums = np.array(
-            [np.bincount(bins, weights * own) for own in (1, confidence, predicted == y)]
+            [np.bincount(bins, weights * values) for values in (1, confidence, predicted == y)]
         )
         sums = sums[:, sums[0] > 0]
         return report | {

@@ -87,7 +87,7 @@ def fold_pieces(problem: Problem, fold_of_row: np.ndarray) -> Iterator[tuple[int
     for fold in range(fold_of_row.max() + 1):
         rows = np.flatnonzero(fold_of_row == fold)
         count = -(-len(rows) * max(1, problem.classes) // 2**21)
-        yield from ((fold, own) for own in np.resize(rows, (count, -(-len(rows) // count))))
+        yield from ((fold, piece) for piece in np.resize(rows, (count, -(-len(rows) // count))))
 
 
 def _optimizer(rate: Array, decay: Array, start: Array, steps: Array) -> Optimizer:
@@ -111,7 +111,7 @@ def _optimizer(rate: Array, decay: Array, start: Array, steps: Array) -> Optimiz
 
 def architecture(first: TableFeatures, hidden: tuple[int, ...], outputs: int) -> Sequential:
     sizes = itertools.pairwise([first.width, *hidden, outputs])
-    layers = itertools.chain(*((Dense(*own), Activation("relu")) for own in sizes))
+    layers = itertools.chain(*((Dense(*widths), Activation("relu")) for widths in sizes))
     return Sequential([first, *layers][:-1])
 
 
@@ -123,8 +123,10 @@ def _drawn(problem: Problem, model: Sequential, frequency: float, seed: PyTree) 
     first["phase"] = random.random(first["phase"].shape)
     # The last layer starts at zero, unless it alone could tell the embeddings which way to move.
     is_stuck = len(others) == 1 and first["table"].size
-    for own in filter(None, others if is_stuck else others[:-1]):
-        own["weight"] = random.standard_normal(own["weight"].shape) / len(own["weight"]) ** 0.5
+    for dense in filter(None, others if is_stuck else others[:-1]):
+        dense["weight"] = (
+            random.standard_normal(dense["weight"].shape) / len(dense["weight"]) ** 0.5
+        )
     if problem.classes:
         counts = np.bincount(problem.y, problem.weights, problem.classes)
         others[-1]["bias"] = np.log(counts / counts.sum() + 1 / len(problem.y))
@@ -134,9 +136,9 @@ def _drawn(problem: Problem, model: Sequential, frequency: float, seed: PyTree) 
 @functools.partial(jax.jit, static_argnums=0)
 def _fresh(model: Sequential, params: Params, state: State, key: Array) -> TrainState:
     optimizer = _optimizer(*jnp.ones(4))
-    return jax.vmap(lambda own: init_train_state(model, own, optimizer, key=key, state=state))(
-        params
-    )
+    return jax.vmap(
+        lambda of_run: init_train_state(model, of_run, optimizer, key=key, state=state)
+    )(params)
 
 
 class _Cycle(NamedTuple):
@@ -164,7 +166,7 @@ def _on_folds(train: _Sweep, now: TrainState, problem: Problem, goes_on: GoesOn)
     folds = RUNS if problem.folds.of_row is None else problem.folds.of_row
     result = train(params=now, weights=problem.weights, folds=folds, on_report=report)
     curves = {
-        name: np.array([own[name].reshape(-1, RUNS).mean(axis=1) for own in figures])
+        name: np.array([of_epoch[name].reshape(-1, RUNS).mean(axis=1) for of_epoch in figures])
         for name in _CURVES
     }
     assert result.fold_of_row is not None
@@ -200,10 +202,11 @@ def _in_time(train: _Sweep, now: TrainState, problem: Problem, goes_on: GoesOn) 
         return jnp.stack(arrays, axis=1).reshape(len(arrays[0]) * RUNS, *arrays[0].shape[1:])
 
     joined = jax.tree.map(
-        by_member, *((own.train_state, own.params, own.failed) for own in results)
+        by_member, *((result.train_state, result.params, result.failed) for result in results)
     )
     curves = {
-        name: np.mean([own.history[name].T for own in results[:-1]], axis=0) for name in _CURVES
+        name: np.mean([result.history[name].T for result in results[:-1]], axis=0)
+        for name in _CURVES
     }
     return _Cycle(joined[0], joined[1], np.asarray(joined[2]), of_row, curves)
 
@@ -214,9 +217,9 @@ def candidates(problem: Problem, family: Family, goes_on: GoesOn) -> Iterator[li
     model = architecture(first, family.hidden, problem.classes or 1)
     state: State = [problem.encoding.bins(family.bins), *({} for _ in model.layers[1:])]
     seed = np.asarray(jax.random.key_data(problem.key)).tolist()
-    runs = enumerate(own for _, own in family.members for _ in range(RUNS))
-    drawn = [_drawn(problem, model, own, [*seed, i, family.bins]) for i, own in runs]
-    now = _fresh(model, jax.tree.map(lambda *own: np.stack(own), *drawn), state, problem.key)
+    runs = enumerate(frequency for _, frequency in family.members for _ in range(RUNS))
+    drawn = [_drawn(problem, model, frequency, [*seed, i, family.bins]) for i, frequency in runs]
+    now = _fresh(model, jax.tree.map(lambda *arrays: np.stack(arrays), *drawn), state, problem.key)
     steps = math.ceil(problem.rows_of_a_run / family.batch)
     curves = dict.fromkeys(_CURVES, np.zeros((0, len(family.members))))
     for epochs in family.cycles:
@@ -243,7 +246,7 @@ def candidates(problem: Problem, family: Family, goes_on: GoesOn) -> Iterator[li
         ):
             return
         now = cycle.train_state
-        curves = {name: np.vstack([own, cycle.curves[name]]) for name, own in curves.items()}
+        curves = {name: np.vstack([curve, cycle.curves[name]]) for name, curve in curves.items()}
         sound = np.flatnonzero(~cycle.failed.reshape(-1, RUNS).any(axis=1)).tolist()
         yield [_candidate(problem, model, state, cycle._replace(curves=curves), i) for i in sound]
 
@@ -254,7 +257,7 @@ def _candidate(
     params = jax.tree.map(
         lambda a: np.asarray(a)[member * RUNS : (member + 1) * RUNS], cycle.params
     )
-    history = {name: own[:, member].tolist() for name, own in cycle.curves.items()}
+    history = {name: curve[:, member].tolist() for name, curve in cycle.curves.items()}
     fit = np.ones(len(problem.y))
     new = Candidate(model, params, state, len(history["loss"]), cycle.fold_of_row, fit, history)
     for fold, rows in fold_pieces(problem, cycle.fold_of_row):

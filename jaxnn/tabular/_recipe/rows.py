@@ -54,9 +54,9 @@ def labelled(
         groups,
         None if times is None else _as_times(times, count)[live],
         [
-            own._replace(values=own.values[live])
-            for own in table._ignored
-            if len(own.values) == count
+            column._replace(values=column.values[live])
+            for column in table._ignored
+            if len(column.values) == count
         ],
     )
 

@@ -25,7 +25,11 @@ def shares(
     weights = problem.scored_weights if weights is None else weights
     counts, total = np.zeros(len(found)), np.zeros(len(problem.y))
     for picks in range(1, _PICKS + 1):
-        best = int(np.argmin([loss((total + own.fit) / picks, problem, weights) for own in found]))
+        best = int(
+            np.argmin(
+                [loss((total + candidate.fit) / picks, problem, weights) for candidate in found]
+            )
+        )
         counts[best] += 1
         total += found[best].fit
     return counts / _PICKS
@@ -44,9 +48,9 @@ def out_of_fold(found: Sequence[Candidate], problem: Problem, units: Json) -> fi
         members, x = np.flatnonzero(chosen[fold]).tolist(), problem.encoding.x[rows]
         outputs = ((float(chosen[fold][i]), found[i].outputs(x, fold)) for i in members)
         if units is None:
-            terms = (figures.logs(own) + math.log(share) for share, own in outputs)
+            terms = (figures.logs(output) + math.log(share) for share, output in outputs)
             scored.add(rows, functools.reduce(np.logaddexp, terms), problem.y[rows])
         else:
-            mean = sum(share * own for share, own in outputs)
+            mean = sum(share * output for share, output in outputs)
             scored.add(rows, (mean - problem.y[rows]) * units["scale"], None)
     return scored

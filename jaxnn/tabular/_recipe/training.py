@@ -47,7 +47,7 @@ def train(
     if not found:
         raise FloatingPointError("every network diverged. Lower the option learning_rate.")
     shares = selection.shares(found, problem)
-    chosen = [(own, float(share)) for own, share in zip(found, shares, strict=True) if share]
+    chosen = [(member, float(share)) for member, share in zip(found, shares, strict=True) if share]
     blend, params, state = _blended(chosen, problem)
     layers, params, state = [problem.encoding.columns, blend], [{}, params], [{}, state]
     if units is not None:  # In float64, which `tabular.predict` keeps.
@@ -58,10 +58,10 @@ def train(
             layers, params, state = [*layers, Activation("relu")], [*params, {}], [*state, {}]
     metadata = {
         "training_rows": len(rows.y),
-        "epochs": max(own.epochs for own, _ in chosen),
+        "epochs": max(member.epochs for member, _ in chosen),
         "out_of_time": ran_out,
-        "members": [_described(*own) for own in chosen],
-        "history": max(chosen, key=lambda own: own[1])[0].curves,
+        "members": [_described(*pair) for pair in chosen],
+        "history": max(chosen, key=lambda pair: pair[1])[0].curves,
         **_held_out(found, problem, rows, units),
     }
     scaler = problem.encoding.scaler
@@ -124,7 +124,7 @@ def _trained(
         for new in candidates(problem, family, goes_on) if may_start else ():
             found += new
             loss = min(
-                (selection.loss(own.fit, problem, problem.scored_weights) for own in new),
+                (selection.loss(member.fit, problem, problem.scored_weights) for member in new),
                 default=math.inf,
             )
             if not goes_on(0) or loss > 1.02 * best:  # Longer training would only overfit.
@@ -136,7 +136,7 @@ def _trained(
     pool = concurrent.futures.ThreadPoolExecutor(2)
     with bar:
         try:
-            every = [own for found in pool.map(one, families) for own in found]
+            every = [member for found in pool.map(one, families) for member in found]
             return every, time.monotonic() >= deadline
         finally:  # After an interrupt, a thread ends with its epoch.
             ended.set()
@@ -150,7 +150,7 @@ def _blended(
     saved = problem.folds.saved_runs
     runs = saved.stop - saved.start
     ensembles, weights, params, state = [], [], [], []
-    for model in dict.fromkeys(own.model for own, _ in chosen):
+    for model in dict.fromkeys(member.model for member, _ in chosen):
         alike, shares = zip(*(pair for pair in chosen if pair[0].model == model), strict=True)
         count = len(alike) * runs
         ensembles.append(Ensemble(model, count))
@@ -158,7 +158,7 @@ def _blended(
         params.append(
             jax.tree.map(
                 lambda *each: np.concatenate([a[saved] for a in each]),
-                *(own.params for own in alike),
+                *(member.params for member in alike),
             )
         )
         state.append(jax.tree.map(lambda a, n=count: np.stack([a] * n), alike[0].state))
