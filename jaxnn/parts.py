@@ -18,6 +18,7 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, padded, paths
 from jaxnn._core.arrays import widen
+from jaxnn._core.paths import by_path
 from jaxnn._core.types import Array, Inputs, Params, PyTree, State, Unchecked
 from jaxnn._layers.applying import accepted
 from jaxnn._layers.calls import run_model
@@ -38,7 +39,7 @@ from jaxnn._layers.structure import (
     state_outline,
 )
 from jaxnn._parts import rebuilding, selection
-from jaxnn._parts.rebuilding import by_path, filled, rebuilt
+from jaxnn._parts.rebuilding import filled, rebuilt
 from jaxnn._parts.selection import Where
 from jaxnn._parts.watching import Patch, Watcher
 

@@ -38,17 +38,14 @@ def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
     Centered() breaks law 13: at inference, a row's outputs depend on the other rows.
     """
     require_layer("layer", layer)
+    causal = _says_causal(layer) if causal is None else causal
     with jax.default_matmul_precision("highest"):
         subject = Subject(layer, x)
         laws = [
             (13, values.rows_stay_apart),
             (14, values.padding_never_shows),
             (15, values.empty_gives_zeros),
-            *(
-                [(16, values.is_causal)]
-                if (_says_causal(layer) if causal is None else causal)
-                else []
-            ),
+            *([(16, values.is_causal)] if causal else []),
             (16, values.pieces_equal_the_whole),
             (17, programs.bad_ids_are_loud),
             (18, programs.is_wide_enough),

@@ -146,6 +146,11 @@ def to_host(leaf: Leaf) -> np.ndarray:
     return np.asarray(_multihost().process_allgather(leaf, tiled=True))
 
 
+def off_device(leaf: Leaf) -> Leaf:
+    """`to_host` for an array on a device. Any other stays as it is, so a file is not read."""
+    return to_host(leaf) if isinstance(leaf, jax.Array) else leaf
+
+
 def to_local(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Turns results on a mesh into ordinary arrays, which mix with any others."""
 

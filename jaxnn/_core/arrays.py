@@ -1,5 +1,6 @@
 """Turns what users pass into arrays without changing what it means."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -147,6 +148,15 @@ def resized(tree: PyTree, rows: int) -> PyTree:
 
 def cast_floats(tree: PyTree, dtype: jax.typing.DTypeLike) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
+
+
+def in_types_of(tree: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, other)
+
+
+def total_size(tree: PyTree) -> int:
+    """The number of elements in all the arrays."""
+    return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
 def spread_sum(a: Array, b: Array) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 
-from jaxnn._core.types import PyTree
+from jaxnn._core.types import Leaf, PyTree
 
 
 def joined(keys: Iterable[object]) -> str:
@@ -15,6 +15,10 @@ def joined(keys: Iterable[object]) -> str:
 
 def of_leaves(tree: PyTree) -> list[str]:
     return [name(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
+
+
+def by_path(tree: PyTree) -> dict[str, Leaf]:
+    return {name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def name(keys: jax.tree_util.KeyPath) -> str:

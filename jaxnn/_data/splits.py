@@ -85,9 +85,8 @@ def group_numbers(groups: Unchecked, rows: int, name: str = "groups") -> np.ndar
     is_missing = [value is None or value != value for value in values.tolist()]
     if any(is_missing):
         raise ValueError(f"{name}[{is_missing.index(True)}] is missing, but every row needs one.")
-    return np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)[
-        1
-    ]
+    sortable = values.astype(str) if values.dtype == object else values
+    return np.unique(sortable, return_inverse=True)[1]
 
 
 def fold_of_group(

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxnn._backend import devices, tuning
 from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import as_data, is_narrow, is_traced
+from jaxnn._core.arrays import as_data, is_narrow, is_traced, total_size
 from jaxnn._core.errors import NotCausal, naming
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Array, Inputs, Params, Scalar, State
@@ -91,7 +91,7 @@ def generate(
     trained, prompts = Trained(params, checked_state(body, params, state)), _as_prompts(prompts)
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
         raise TypeError('given must be a dict of further inputs, without the key "ids".')
-    time, size = prompts.values.shape[1], sum(map(np.size, jax.tree.leaves(params)))
+    time, size = prompts.values.shape[1], total_size(params)
     may_round = not (advance.needs_trial(body) or is_traced((trained, prompts, given, sampler)))
     if may_round and given is None and steps:
         length = tuning.prompt_length(time - 1, len(prompts), size) + 1  # The last goes in alone.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices, programs, staging, tuning
-from jaxnn._core.arrays import unpinned
+from jaxnn._core.arrays import total_size, unpinned
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, PyTree, Unchecked
 from jaxnn._generation import decoding
@@ -22,7 +22,7 @@ def staging_device(request: Request) -> Unchecked:
     device = devices.target((request, jnp.zeros(())))  # Under jit, even a constant is traced.
     if device is None or device.platform != "cpu" or devices.may_be_spread(request):
         return None
-    size = sum(np.size(leaf) for leaf in jax.tree.leaves(request.params))
+    size = total_size(request.params)
     return device if tuning.decodes_in_stages(size) else None
 
 

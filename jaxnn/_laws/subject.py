@@ -53,10 +53,8 @@ class Subject:
             if not padded.has_padding(self.x):
                 raise
             # To refuse padding keeps the law, and the other laws can be tried without it.
-            self.x, self.lost_steps = (
-                padded.plain(self.x),
-                isinstance(error, UnknownSteps) and error,
-            )
+            self.x = padded.plain(self.x)
+            self.lost_steps = isinstance(error, UnknownSteps) and error
         program = jax.make_jaxpr(functools.partial(run_model, layer))
         self.samples, self.drops = (
             traces.draws(

@@ -16,7 +16,9 @@ from jaxnn._laws.subject import Subject, take
 from jaxnn._layers.calls import mask_over_steps, run_model
 from jaxnn._layers.context import Context
 from jaxnn._layers.structure import frozen_leaves, has_own_advance, is_built_in, parts_of, promises
-from jaxnn._training.state import rejoined, trainable
+from jaxnn._training.frozen import rejoined, trainable
+
+_MEND = "Use context.real_steps."
 
 
 def rows_stay_apart(subject: Subject) -> Iterator[str]:
@@ -44,6 +46,30 @@ def _cut(tree: Inputs) -> Inputs:
     return padded.map_padded(lambda sequence: sequence.values[:, : sequence.lengths[0]], tree)
 
 
+def _row_gives_the_same_alone(subject: Subject, longer: Inputs, row: int) -> Iterator[str]:
+    """`longer` is the subject's inputs with more padding."""
+    single = take(subject.x, slice(row, row + 1))
+    if not padded.is_padded(subject.x):  # Within a dict it must stay a Padded.
+        bare = padded.map_padded(lambda sequence: Padded(_cut(sequence), sequence.lengths), single)
+    else:
+        bare = _cut(single)
+    y, _, grads = subject.measure(longer, np.arange(subject.size) == row)
+    try:
+        alone, _, grads_alone = subject.measure(bare, np.ones(1, bool))
+    except ValueError:  # It is too short for this layer.
+        return
+    # Outputs that keep their values at padded steps are longer, and their real corner counts.
+    real = jax.tree.map(
+        lambda a, b: a[tuple(map(slice, b.shape))],
+        _cut(take(y, slice(row, row + 1))),
+        _cut(alone),
+    )
+    if subject.differ(real, _cut(alone)):
+        yield f"a padded sequence gives other outputs than it gives alone. {_MEND}"
+    if subject.differ(grads, grads_alone):
+        yield f"a padded sequence gives another gradient than it gives alone. {_MEND}"
+
+
 def padding_never_shows(subject: Subject) -> Iterator[str]:
     if subject.lost_steps:
         yield str(subject.lost_steps)
@@ -56,40 +82,15 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
     shortest = np.min(
         [sequence.lengths for sequence in padded.entries(x) if padded.is_padded(sequence)], axis=0
     )
-    mend = "Use context.real_steps."
-    for row in (
-        ()
-        if subject.samples or not shortest.any()
-        else [np.where(shortest > 0, shortest, np.inf).argmin()]
-    ):
-        single = take(x, slice(row, row + 1))
-        if not padded.is_padded(x):  # Within a dict it must stay a Padded.
-            bare = padded.map_padded(
-                lambda sequence: Padded(_cut(sequence), sequence.lengths), single
-            )
-        else:
-            bare = _cut(single)
-        y, _, grads = subject.measure(longer, np.arange(subject.size) == row)
-        try:
-            alone, _, grads_alone = subject.measure(bare, everyone[:1])
-        except ValueError:  # It is too short for this layer.
-            break
-        # Outputs that keep their values at padded steps are longer, and their real corner counts.
-        real = jax.tree.map(
-            lambda a, b: a[tuple(map(slice, b.shape))],
-            _cut(take(y, slice(row, row + 1))),
-            _cut(alone),
-        )
-        if subject.differ(real, _cut(alone)):
-            yield f"a padded sequence gives other outputs than it gives alone. {mend}"
-        if subject.differ(grads, grads_alone):
-            yield f"a padded sequence gives another gradient than it gives alone. {mend}"
+    if shortest.any() and not subject.samples:
+        row = int(np.where(shortest > 0, shortest, np.inf).argmin())
+        yield from _row_gives_the_same_alone(subject, longer, row)
     if not subject.drops:
         short, long = (
             subject.measure(inputs, everyone, training=True)[1:] for inputs in (x, longer)
         )
         if subject.differ(short, long):
-            yield f"in training, more padding changes the statistics or the gradient. {mend}"
+            yield f"in training, more padding changes the statistics or the gradient. {_MEND}"
     if padded.is_padded(x) and is_float(x.values) and not subject.samples:
         steps, expected = longer.real_steps, subject.infer(longer)
         spoiled = np.where(pad_dims(steps, x.values.ndim), longer.values, np.nan).astype(
@@ -103,7 +104,7 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
             expected,
         )
         if subject.differ(y, padded.plain(expected)):
-            yield f"a NaN in the padding reaches real outputs. Select with jnp.where. {mend}"
+            yield f"a NaN in the padding reaches real outputs. Select with jnp.where. {_MEND}"
 
 
 def empty_gives_zeros(subject: Subject) -> Iterator[str]:
@@ -182,10 +183,8 @@ def derivatives_agree(subject: Subject) -> Iterator[str]:
         except Exception as error:
             yield f"jit, vmap, forward mode or a second derivative fails: {error}"
             return
-    (value, back, forward, second), slopes = (
-        table[0],
-        (table[1:4] - table[4:]) / (2 * sizes[:, None]),
-    )
+    value, back, forward, second = table[0]
+    slopes = (table[1:4] - table[4:]) / (2 * sizes[:, None])
     if not np.isclose(value, single, rtol=5e-2 if subject.is_coarse else 1e-4, atol=1e-4):
         yield "it gives another result under vmap."
     for name, found, column in [

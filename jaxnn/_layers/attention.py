@@ -296,10 +296,8 @@ class Attention(SequenceLayer, _built_in=True):
         total = jnp.where(total == 0, 1.0, total)
         if _weights_are_watched(context):
             whole = dataclasses.replace(context, real_steps=None, _frame=None)
-            weights, total = (
-                whole.run(WEIGHTS, IDENTITY, {}, {}, weights / total)[0],
-                jnp.ones_like(total),
-            )
+            weights = whole.run(WEIGHTS, IDENTITY, {}, {}, weights / total)[0]
+            total = jnp.ones_like(total)
         if context.training and self.dropout:
             if context.key is None:
                 raise ValueError("dropout needs a key in training.")

@@ -1,11 +1,11 @@
 """Looks inside a model."""
 
-import math
 from collections.abc import Iterator
 
 import jax
 
 from jaxnn._core import checks, padded
+from jaxnn._core.arrays import total_size
 from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._layers.applying import accepted
 from jaxnn._layers.calls import run_part
@@ -68,7 +68,7 @@ def summary(model: Layer) -> str:
 
 
 def _parameters(layer: Layer) -> int:
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params_outline(layer)))
+    return total_size(params_outline(layer))
 
 
 def _lines(layer: Layer, path: str, copies: int) -> Iterator[tuple[str, int]]:

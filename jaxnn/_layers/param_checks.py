@@ -6,6 +6,7 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.arrays import structs
 from jaxnn._core.errors import naming
+from jaxnn._core.paths import by_path
 from jaxnn._core.types import Params, PyTree, Shape, State
 from jaxnn._layers.protocol import Layer, Name
 from jaxnn._layers.structure import (
@@ -40,10 +41,7 @@ def checked_state(model: Layer, params: Params, state: State) -> State:
 
 
 def _shapes_by_path(tree: PyTree) -> dict[str, Shape]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): np.shape(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return {path: np.shape(leaf) for path, leaf in by_path(tree).items()}
 
 
 def _check(what: str, layer: Layer, tree: PyTree, expected: PyTree, path: Path = ()) -> None:

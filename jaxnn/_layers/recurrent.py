@@ -159,8 +159,7 @@ class _Recurrent(SequenceLayer, _built_in=True):
             raise ValueError(
                 f"{self!r} starts each sequence from zeros, and would ignore the hidden state that "
                 "it got as `state`. That argument is for running statistics. "
-                "To carry a hidden state, "
-                "use jaxnn.advance."
+                "To carry a hidden state, use jaxnn.advance."
             )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxnn._backend import staging, tuning
 from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import common_float, is_untouched, structs, widen
+from jaxnn._core.arrays import common_float, in_types_of, is_untouched, structs, widen
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
 from jaxnn._layers.activations import MIXED_HEADS, logits_of_mean
@@ -112,22 +112,18 @@ class Repeat(Stacked, _built_in=True):
                     f"a Repeat's layer must keep its input's shape {before}, but gave {after}."
                 )
             outlines.append(structs(y))
-            return _in_types_of(y, x), if_changed(new_state, block_state)
+            return in_types_of(y, x), if_changed(new_state, block_state)
 
         copies = params, state, jnp.arange(self.times)
         y, new_state = jax.lax.scan(block, x, copies, unroll=self.times <= tuning.FEW_BLOCKS)
         wider = jax.tree.map(_holding_both, x, outlines[0])
         if not is_untouched(wider, x):  # The loop's carry must hold what the layer gives.
             return self._scan(params, state, wider, context)
-        return _in_types_of(y, outlines[0]), new_state
+        return in_types_of(y, outlines[0]), new_state
 
 
 def _stack(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
-
-
-def _in_types_of(tree: Inputs, other: Inputs) -> Inputs:
-    return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, other)
 
 
 def _holding_both(array: Array, other: Leaf) -> Array:

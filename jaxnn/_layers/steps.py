@@ -58,9 +58,8 @@ class StepTracker:
         self._known: dict[int, tuple[Array, Inputs]] = {}  # Holding an array keeps its id unique.
         self._sequences: dict[Site, tuple[Padded, object]] = {}
         self._visits = Counter[tuple[object, ...]]()
-        self.seen: dict[
-            Site, tuple[Array, bool]
-        ] = {}  # With whether it is of the call's own trace.
+        # Each array, and whether it belongs to the call's own trace.
+        self.seen: dict[Site, tuple[Array, bool]] = {}
         self.note(("input",), x)
 
     @property

@@ -210,12 +210,13 @@ def frozen_leaves(model: Layer, params: Params) -> tuple[int, ...]:
     return tuple(i for i, (path, place) in enumerate(pairs) if place.frozen or path in named)
 
 
+def holds_layers(value: object) -> bool:
+    """Whether a field's value is a layer, or a tuple with one in it."""
+    return any(map(holds_layers, value)) if type(value) is tuple else isinstance(value, Layer)
+
+
 def title(layer: Layer) -> str:
     """A layer's `repr`, without the layers that are its fields."""
-
-    def holds_layers(value: object) -> bool:
-        return any(map(holds_layers, value)) if type(value) is tuple else isinstance(value, Layer)
-
     layer = unedited(layer)
     nested = parts_of(layer) and holds_layers(tuple(fields(layer).values()))
     return type(layer).__name__ if nested else repr(layer)

@@ -156,15 +156,13 @@ def calibration_gap(total: tuple[Array, Array]) -> Array:
 
 def surprises(scores: Array, labels: Array, weights: Array | None, *, logits: bool) -> Array:
     unclipped = functools.partial(categorical_cross_entropy, clip=None)
-    return loss_sums(softmax_cross_entropy if logits else unclipped, scores, labels, weights)[
-        "loss"
-    ].stacked
+    loss = softmax_cross_entropy if logits else unclipped
+    return loss_sums(loss, scores, labels, weights)["loss"].stacked
 
 
 def errors(outputs: Array, targets: Array, weights: Array | None, *, squared: bool) -> Array:
-    return loss_sums(squared_error if squared else absolute_error, outputs, targets, weights)[
-        "loss"
-    ].stacked
+    loss = squared_error if squared else absolute_error
+    return loss_sums(loss, outputs, targets, weights)["loss"].stacked
 
 
 def explained(outputs: Array, targets: Array, weights: Array | None) -> tuple[Array, sums.Spread]:

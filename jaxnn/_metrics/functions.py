@@ -36,7 +36,7 @@ def accuracy(outputs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None
 def loss_and_accuracy(probs: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
     """The mean of `categorical_cross_entropy` and the `accuracy`, from one compiled call.
 
-    >>> [round(float(own), 4) for own in loss_and_accuracy([[0.7, 0.3]], [0])]
+    >>> [round(float(figure), 4) for figure in loss_and_accuracy([[0.7, 0.3]], [0])]
     [0.3567, 1.0]
     """
     return _loss_and_accuracy(*CLASS_PROBABILITIES.accept_pair(probs, labels))

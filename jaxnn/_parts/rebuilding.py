@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxnn._core import checks, paths
+from jaxnn._core.paths import by_path
 from jaxnn._core.types import Array, PyTree, Unchecked
 from jaxnn._layers.edits import Edited
 from jaxnn._layers.fields import fields
@@ -49,10 +50,6 @@ def _with_one_swapped(value: Unchecked, old: Layer, new: Layer) -> Iterator[Unch
         for i, item in enumerate(value):
             for swapped in _with_one_swapped(item, old, new):
                 yield *value[:i], swapped, *value[i + 1 :]
-
-
-def by_path(tree: PyTree) -> dict[str, Array]:
-    return dict(zip(paths.of_leaves(tree), jax.tree.leaves(tree), strict=True))
 
 
 def missing(outline: PyTree, old: PyTree) -> list[str]:

@@ -68,10 +68,8 @@ class Watcher:
             y, state = call.run()
         self.running.pop()
         self.index = outer_index
-        is_kept, patches = (
-            self.kept_spots.get(path) == call.layer,
-            self.patches.get((path, call.layer), []),
-        )
+        is_kept = self.kept_spots.get(path) == call.layer
+        patches = self.patches.get((path, call.layer), [])
         if (is_kept or patches) and get_opaque_trace_state() != self.level:
             raise ValueError(
                 f"{paths.joined(path)} runs under vmap, scan or jit in code of your own, from "

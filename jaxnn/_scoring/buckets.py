@@ -155,11 +155,9 @@ def summed(
         term = of_tile(tile, time)
         return sums.add_to_total(total, term) if exact else jax.tree.map(jnp.add, total, term)
 
-    return (
-        over_tiles(add, zero, rows, buckets)[0]
-        if exact
-        else over_tiles(add, zero[0], rows, buckets)
-    )
+    if exact:
+        return over_tiles(add, zero, rows, buckets)[0]
+    return over_tiles(add, zero[0], rows, buckets)
 
 
 def _first_steps(entry: Inputs, time: int) -> Inputs:

@@ -113,7 +113,7 @@ def _first_rows(tree: Inputs, count: int) -> Inputs:
         if isinstance(array, jax.ShapeDtypeStruct):  # What `augment` will make of the data.
             noise = np.random.default_rng(0).normal(size=(count, *array.shape[1:]))
             return (noise if is_float(array) else np.ones_like(noise)).astype(array.dtype)
-        return narrow((devices.to_host(array) if isinstance(array, jax.Array) else array)[:count])
+        return narrow(devices.off_device(array)[:count])
 
     return jax.tree.map(first, tree)
 

@@ -47,8 +47,7 @@ def evaluate_batches(
 
     The figures are those of the whole data set, however uneven the batches. Where the model and
     the loss have traits that allow it, the rows and the steps of a `Padded` are filled up, so
-    few shapes are compiled. Other code gets each
-    batch as it is.
+    few shapes are compiled. Other code gets each batch as it is.
 
     On a mesh that spans processes, each process passes its own share of the batches, which may be
     empty, and all get the same figures.

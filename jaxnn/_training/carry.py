@@ -21,15 +21,10 @@ from jaxnn._scoring.buckets import Buckets
 from jaxnn._scoring.task import Task
 from jaxnn._scoring.tiling import Tiling
 from jaxnn._training import optimizers
+from jaxnn._training.frozen import rejoined, trainable
 from jaxnn._training.gradient import Objective
 from jaxnn._training.options import AfterStep, Augment, Track
-from jaxnn._training.state import (
-    TrainState,
-    init_train_state,
-    refuse_other_frozen,
-    rejoined,
-    trainable,
-)
+from jaxnn._training.state import TrainState, init_train_state, refuse_other_frozen
 
 # Tags that keep the streams drawn from the user's key apart, from each other and from the
 # small numbers that `Sequential.init` folds in.
@@ -322,14 +317,12 @@ def progress_of(carry: Carry, epochs: Leaf) -> dict[str, PyTree]:
     Trees are flat dicts by path, so that they can be saved whatever types the params have.
     """
 
-    def flat(tree: PyTree) -> dict[str, Array]:
-        return dict(zip(paths.of_leaves(tree), jax.tree.leaves(tree), strict=True))
-
     progress = {"epoch": epochs}
     if carry.average is not None:
-        progress |= {"average": flat(carry.average.params), "average_steps": carry.average.steps}
+        progress["average"] = paths.by_path(carry.average.params)
+        progress["average_steps"] = carry.average.steps
     if carry.evaluation_state is not None:
-        progress["state"] = flat(carry.evaluation_state)
+        progress["state"] = paths.by_path(carry.evaluation_state)
     if carry.weights_seen is not None:
         progress["weights_seen"] = carry.weights_seen
     return progress

@@ -26,8 +26,9 @@ from jaxnn._training.carry import (
     LoopConfig,
     evaluation_weights,
 )
+from jaxnn._training.frozen import trainable
 from jaxnn._training.gradient import Halves, Sums, of_half
-from jaxnn._training.state import TrainState, trainable
+from jaxnn._training.state import TrainState
 from jaxnn._training.step import Step, in_form_of, take_step
 
 

@@ -231,7 +231,7 @@ class ArrayBlocks:
 
     def __init__(self, config: LoopConfig, train: Rows) -> None:
         self.config = config
-        self.train = train.map(lambda a: devices.to_host(a) if isinstance(a, jax.Array) else a)
+        self.train = train.map(devices.off_device)
         self.order_of = functools.cache(functools.partial(loop.row_order, config))
 
     def epoch(self, carry: Carry, start: Position) -> Iterator[Block]:

@@ -31,7 +31,7 @@ from jaxnn._layers.structure import is_built_in
 from jaxnn._scoring.model_traces import trace
 from jaxnn._training import optimizers, probes, user_code
 from jaxnn._training.carry import Carry
-from jaxnn._training.state import trainable
+from jaxnn._training.frozen import trainable
 from jaxnn._training.trainer import Trainer
 
 
@@ -44,7 +44,7 @@ def _data_digest(rows: Rows | None) -> str:
         for array in jax.tree.leaves(tree) or [None]:
             sha.update(repr(None if array is None else array.shape).encode())
             if array is not None:
-                host = devices.to_host(array) if isinstance(array, jax.Array) else array
+                host = devices.off_device(array)
                 step = batches.piece_rows(Rows(array))
                 for start in range(0, len(host), step):
                     sha.update(np.ascontiguousarray(narrow(host[start : start + step]), "<f8").data)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxnn._backend import tuning
 from jaxnn._core import checks, padded, sums
-from jaxnn._core.arrays import is_untouched, widen
+from jaxnn._core.arrays import in_types_of, is_untouched, total_size, widen
 from jaxnn._core.types import Array, Inputs, Params, Penalty, PyTree, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
@@ -27,8 +27,9 @@ from jaxnn._scoring.footprint import footprint
 from jaxnn._scoring.model_traces import Trained, Version
 from jaxnn._scoring.passes import Preparation
 from jaxnn._scoring.task import Task
+from jaxnn._training.frozen import rejoined, trainable
 from jaxnn._training.heads import Head, HeadFinder
-from jaxnn._training.state import TrainState, rejoined, trainable
+from jaxnn._training.state import TrainState
 
 Losses = dict[str, LossSums]  # For each term of the loss.
 Divisor = Callable[[LossSums], Array]  # What a batch's weighted sum of losses is divided by.
@@ -111,7 +112,7 @@ def of_half(objective: Objective, now: TrainState, batch: Rows, key: Array, half
 
 def _of_sums(grads: Params, losses: Losses, params: Params, divisor: Divisor) -> Gradient:
     grads = _times(grads, _inverse_divisor(losses, divisor))
-    return Gradient(_mean(losses, divisor), _in_types_of(grads, params), None, losses)
+    return Gradient(_mean(losses, divisor), in_types_of(grads, params), None, losses)
 
 
 def value_at(
@@ -166,7 +167,7 @@ class _BatchLoss:
         row = footprint(model, self.trained, batch.x, training=True)
         if row.draws or row.recurs:  # Tiles would change a seed's dropout, or slow the loop.
             return size
-        params = sum(leaf.size for leaf in jax.tree.leaves(self.now.params))
+        params = total_size(self.now.params)
         if self.objective.is_half:
             return min(size, tuning.thread_rows(size, row.widest, row.total, params))
         return tuning.gradient_rows(
@@ -231,7 +232,7 @@ def _at_once(loss: _BatchLoss, params: Params, batch: Rows, key: Array) -> Gradi
         (grads,) = pull_back(jnp.ones_like(result))
         return Gradient(result, grads, state, rest)
     cotangents, losses = _head_in_tiles(loss, finder.head, result[0], rest, key)
-    grads = pull_back(_in_types_of(cotangents, result))[0]
+    grads = pull_back(in_types_of(cotangents, result))[0]
     return Gradient(_mean(losses, loss.divisor), grads, state, losses)
 
 
@@ -320,12 +321,8 @@ def _penalty(objective: Objective, now: TrainState, params: Params) -> Array:
 
 
 def _all_params(now: TrainState, params: Params) -> Params:
-    params = _in_types_of(params, trainable(now.params, now.frozen))
+    params = in_types_of(params, trainable(now.params, now.frozen))
     return rejoined(params, now.params, now.frozen)
-
-
-def _in_types_of(tree: PyTree, other: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: a.astype(b.dtype), tree, other)
 
 
 def _times(tree: PyTree, factor: Array) -> PyTree:

@@ -12,7 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxnn._backend import tuning
 from jaxnn._core import padded, traces
-from jaxnn._core.arrays import is_float
+from jaxnn._core.arrays import is_float, total_size
 from jaxnn._core.outlines import by_outline
 from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._layers import precision
@@ -75,7 +75,7 @@ class HeadFinder:
             return False
         alone = Trained(call.params, call.state, trained.key, trained.version)
         row, rows = footprint(call.layer, alone, call.x, training=True), len(call.x)
-        params = sum(leaf.size for leaf in jax.tree.leaves(call.params))
+        params = total_size(call.params)
         size = tuning.gradient_rows(
             rows, row.widest, row.total, params, cpu=cpu, positions=row.positions
         )

@@ -5,7 +5,6 @@ where the calls begin and end has no effect on a single bit.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxnn._backend import devices, programs, tuning
 from jaxnn._core import sums
-from jaxnn._core.arrays import select
+from jaxnn._core.arrays import select, total_size
 from jaxnn._core.types import Array, Figures, Leaf, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
@@ -233,8 +232,7 @@ def _close(
 
 def _history_length(figures: PyTree) -> int:
     """How many epochs' figures one call can hold."""
-    elements = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(figures))
-    return min(1024, max(1, 2**18 // elements))
+    return min(1024, max(1, 2**18 // total_size(figures)))
 
 
 # The same parts one by one, for batches that the host sends.

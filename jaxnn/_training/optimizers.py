@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import optax
 
 from jaxnn._core import traces
-from jaxnn._core.arrays import is_float, select, structs, widen
+from jaxnn._core.arrays import select, structs, widen
 from jaxnn._core.outlines import by_outline
 from jaxnn._core.signatures import as_it_is
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, Unchecked
 from jaxnn._layers.protocol import Layer
 from jaxnn._layers.structure import frozen_leaves
+from jaxnn._training import frozen
 
 DEFAULT_RATE = 1e-3
 DEFAULT = optax.adam(DEFAULT_RATE)
@@ -105,13 +106,8 @@ def traced(
     model: Layer, optimizer: Unchecked, params: Params, setting: dict[str, Array] | None
 ) -> TracedOptimizer:
     """In a sweep, `optimizer(**setting)` makes the optimizer."""
-    leaves, structure = jax.tree.flatten(params)
-    frozen = frozen_leaves(model, params)
-    free = jax.tree.unflatten(
-        structure, [None if i in frozen else leaf for i, leaf in enumerate(leaves)]
-    )
-    if not all(map(is_float, jax.tree.leaves(free))):
-        raise TypeError("params must all be floats to be trained. Keep integers in the state.")
+    free = frozen.trainable(params, frozen_leaves(model, params))
+    frozen.require_floats(free)
     # A function that makes optimizers may read changing values, so its trace is not kept.
     return (_traced if setting is None else inspect.unwrap(_traced))(
         optimizer, *structs((free, setting))

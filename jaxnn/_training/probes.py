@@ -17,7 +17,7 @@ from jaxnn._layers.context import Context
 from jaxnn._losses import user_losses
 from jaxnn._training import optimizers
 from jaxnn._training.carry import Carry, LoopConfig
-from jaxnn._training.state import trainable
+from jaxnn._training.frozen import trainable
 from jaxnn._training.user_code import augmented
 
 ROWS = 16
@@ -108,7 +108,7 @@ def first_rows(train: Rows) -> Rows:
         weights = devices.to_host(train.weights).reshape(train.size, -1)
         live = np.resize(np.flatnonzero(weights.any(axis=1)), ROWS)
     rows = Rows(train.x, train.y)
-    return rows.map(lambda a: narrow((devices.to_host(a) if isinstance(a, jax.Array) else a)[live]))
+    return rows.map(lambda a: narrow(devices.off_device(a)[live]))
 
 
 def probes(config: LoopConfig, start: Carry, rows: Rows) -> dict[str, list[float]]:

@@ -77,9 +77,8 @@ def in_users_layout(config: LoopConfig, tree: PyTree) -> PyTree:
 
 
 def kept_weights(config: LoopConfig, carry: Carry) -> Weights:
-    return carry.best or (jax.vmap(evaluation_weights) if config.group else evaluation_weights)(
-        carry
-    )
+    latest = jax.vmap(evaluation_weights) if config.group else evaluation_weights
+    return carry.best or latest(carry)
 
 
 def skipped_steps(carry: Carry) -> np.ndarray:
@@ -116,9 +115,8 @@ def warn_if_statistics_lean(trainer: Trainer) -> None:
     steps = np.where(carry.failed, 0, steps)
     states = trainer.first_state, kept_weights(trainer.config, carry).state
     for place in (place for place in places(trainer.config.task.body) if not place.frozen):
-        with contextlib.suppress(
-            LookupError, TypeError
-        ):  # A subclass may keep its state elsewhere.
+        # A subclass may keep its state elsewhere.
+        with contextlib.suppress(LookupError, TypeError):
             old, new = (functools.reduce(operator.getitem, place.path, state) for state in states)
             if warning := place.layer._statistics_warning(old, new, steps):
                 return checks.warn(warning)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxnn._backend import attention, costs, devices, tuning
 from jaxnn._backend.layouts import Layout
 from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import is_float, is_traced, narrow, pad_dims, resized, structs
+from jaxnn._core.arrays import is_float, is_traced, narrow, pad_dims, resized, structs, total_size
 from jaxnn._core.errors import naming
 from jaxnn._core.inputs import named
 from jaxnn._core.types import Inputs, Leaf, Params, Shape, Unchecked
@@ -75,9 +75,7 @@ class Setup:
 
     def progress(self, name: str) -> int | None:
         """A number that an earlier run left in its `TrainState`."""
-        progress = (
-            getattr(self.start, "progress", None) if isinstance(self.start, TrainState) else None
-        )
+        progress = self.start.progress if isinstance(self.start, TrainState) else None
         return int(devices.to_host(progress[name])) if progress and name in progress else None
 
     def trace_user_code(self, rows: Rows, known: optimizers.TracedOptimizer | None = None) -> None:
@@ -198,10 +196,8 @@ class Setup:
             fused_rows=self._fused_rows(device, mesh),
             version=trained.version,
         )
-        may_split, is_large = (
-            self._may_split(objective),
-            tuning.is_updated_in_place(self.carried_bytes()),
-        )
+        may_split = self._may_split(objective)
+        is_large = tuning.is_updated_in_place(self.carried_bytes())
         if rows and may_split:
             objective = dataclasses.replace(objective, by_length=self._buckets(train, batch))
         scoring = self._validation_tiling(validation, batch, train, cpu)
@@ -246,7 +242,7 @@ class Setup:
 
     def _buckets(self, train: Rows, batch: int) -> buckets.Buckets:
         """They follow from one epoch's work, so that a run resumed for more epochs is the same."""
-        params = sum(leaf.size for leaf in jax.tree.leaves(self.trained.params))
+        params = total_size(self.trained.params)
         most = min(batch, self.options.micro_batch_size or batch)
 
         def tile_rows(row: Footprint, time: int) -> int:

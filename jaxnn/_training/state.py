@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks
+from jaxnn._core import checks, paths
 from jaxnn._core.arrays import as_array, is_float, is_key, is_readable, is_traced
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._layers.function import Model, as_layer
@@ -14,6 +14,7 @@ from jaxnn._layers.param_checks import checked_state
 from jaxnn._layers.protocol import Layer
 from jaxnn._layers.structure import frozen_leaves
 from jaxnn._training import optimizers
+from jaxnn._training.frozen import require_floats, trainable
 
 
 @jax.tree_util.register_dataclass
@@ -42,22 +43,6 @@ class TrainState:
     progress: PyTree = dataclasses.field(default=None, kw_only=True, metadata={"as stored": True})
 
 
-def trainable(params: Params, frozen: tuple[int, ...]) -> Params:
-    """The params with None at the frozen leaves."""
-    leaves, structure = jax.tree.flatten(params)
-    return jax.tree.unflatten(
-        structure, [None if i in frozen else leaf for i, leaf in enumerate(leaves)]
-    )
-
-
-def rejoined(trained: Params, params: Params, frozen: tuple[int, ...]) -> Params:
-    """The leaves of `trained`, and the frozen ones of `params`."""
-    (leaves, structure), new = jax.tree.flatten(params), iter(jax.tree.leaves(trained))
-    return jax.tree.unflatten(
-        structure, [leaf if i in frozen else next(new) for i, leaf in enumerate(leaves)]
-    )
-
-
 def as_arrays(name: str, tree: PyTree) -> PyTree:
     # A Python scalar's weak type would change after one step, and compile the loop again.
     arrays = jax.tree.map(lambda leaf: leaf if is_key(leaf) else as_array(name, leaf), tree)
@@ -75,8 +60,7 @@ def init_train_state(
     state = checked_state(layer, params, layer.init_state() if state is None else state)
     frozen = frozen_leaves(layer, params)
     free = trainable(params, frozen)
-    if not all(map(is_float, jax.tree.leaves(free))):
-        raise TypeError("params must all be floats to be trained. Keep integers in the state.")
+    require_floats(free)
     if not is_traced(params):
         warn_if_narrow(layer, params)
     arrays = as_arrays("state", state), optimizers.start(optimizer, free), checks.random_key(key)
@@ -109,7 +93,7 @@ def warn_of_shared_weights(model: Layer, params: Params) -> None:
             continue
         # A NumPy view, such as a transpose, has another identity but the same memory.
         memory = (leaf.ctypes.data, leaf.size) if isinstance(leaf, np.ndarray) else id(leaf)
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        name = paths.name(path)
         if first_use.setdefault(memory, name) != name and leaf.size and leaf.min() != leaf.max():
             return checks.warn(
                 f"{first_use[memory]} and {name} are one array, but training will move them apart. "

@@ -32,6 +32,7 @@ from jaxnn._scoring import data_checks
 from jaxnn._scoring.model_traces import Trained
 from jaxnn._scoring.task import make_task
 from jaxnn._training import optimizers
+from jaxnn._training.frozen import rejoined, trainable
 from jaxnn._training.gradient import (
     Divisor,
     Halves,
@@ -41,7 +42,7 @@ from jaxnn._training.gradient import (
     total_weight,
     value_at,
 )
-from jaxnn._training.state import TrainState, refuse_other_frozen, rejoined, trainable
+from jaxnn._training.state import TrainState, refuse_other_frozen
 from jaxnn._training.user_code import refuse_hidden_frozen
 
 

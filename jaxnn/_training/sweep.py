@@ -11,7 +11,7 @@ import optax
 
 from jaxnn._backend import devices, layouts, programs, tuning
 from jaxnn._core import checks
-from jaxnn._core.arrays import key_bits
+from jaxnn._core.arrays import key_bits, total_size
 from jaxnn._core.errors import naming
 from jaxnn._core.types import (
     Array,
@@ -181,7 +181,7 @@ class _SharedData:
 
     def _split(self, fold: int) -> tuple[Rows, Rows]:
         """The fold's training and validation rows, as views of the host's."""
-        rows = self.rows.map(lambda a: devices.to_host(a) if isinstance(a, jax.Array) else a)
+        rows = self.rows.map(devices.off_device)
 
         def part(numbers: np.ndarray) -> Rows:
             x, y = jax.tree.map(lambda array: view(array, numbers), (rows.x, rows.y))
@@ -283,7 +283,7 @@ def _group(config: LoopConfig, setup: Setup, train: Rows, count: int) -> int:
         row = footprint(config.task.body, setup.trained, setup.as_trained_on(train).x)
     except Exception:  # It takes only some numbers of rows, so its size is unknown.
         return 1
-    elements = batch * row.total + sum(leaf.size for leaf in jax.tree.leaves(setup.trained.params))
+    elements = batch * row.total + total_size(setup.trained.params)
     share = -(-count // devices.shares(None if config.layout else config.mesh))
     groups = -(-share // tuning.group_runs(elements, cpu=bool(config.objective.cpu)))
     return -(-share // groups)

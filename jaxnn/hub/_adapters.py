@@ -11,12 +11,13 @@ import numpy as np
 from jaxnn import parts
 from jaxnn._core import paths
 from jaxnn._core.errors import naming
+from jaxnn._core.paths import by_path
 from jaxnn._core.types import Path, Unchecked
 from jaxnn._files import disk
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.edits import FrozenArrays, LoRA
 from jaxnn._layers.structure import frozen_leaves, places
-from jaxnn._parts.rebuilding import by_path, filled
+from jaxnn._parts.rebuilding import filled
 from jaxnn.hub import _config
 from jaxnn.hub._checkpoint import Checkpoint
 from jaxnn.hub._family import Config, Site, prefix_among, sites, written_prefix

@@ -33,9 +33,7 @@ class Recipe(NamedTuple):
     mean: Json
     deviation: Json
     channels: int
-    rounds_to_even: bool = (
-        False  # Where a crop cannot be exactly centred. Otherwise it rounds down.
-    )
+    rounds_to_even: bool = False  # For a crop that cannot be centred. Otherwise it rounds down.
 
 
 def recipe(config: Config, family: Family, files: Mapping[str, bytes]) -> Recipe:
@@ -86,10 +84,8 @@ def _timm_recipe(settings: Config) -> Recipe:
     channels, height, width = settings["input_size"]
     if (mode := settings.get("crop_mode", "center")) != "center" or height != width:
         raise ValueError(f"its crop_mode {mode!r} at {height} by {width} pixels is not built.")
-    size, resample = (
-        int(height / settings.get("crop_pct", 0.875)),
-        _FILTERS[settings["interpolation"]],
-    )
+    size = int(height / settings.get("crop_pct", 0.875))
+    resample = _FILTERS[settings["interpolation"]]
     return Recipe(
         size, resample, (height, width), 1 / 255, settings["mean"], settings["std"], channels, True
     )

@@ -11,11 +11,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._core.errors import naming
+from jaxnn._core.paths import by_path
 from jaxnn._core.types import Array, Leaf, Path, PyTree, Unchecked
 from jaxnn._files.tensor_files import aligned
 from jaxnn._layers.protocol import Layer
 from jaxnn._layers.sharding import Rules, shardings
-from jaxnn._parts.rebuilding import by_path, filled, fresh_params
+from jaxnn._parts.rebuilding import filled, fresh_params
 from jaxnn.hub import _config, _images, _sentences, _text
 from jaxnn.hub._checkpoint import Checkpoint
 from jaxnn.hub._family import Config, Family, Site, outlines, prefix_among, sites

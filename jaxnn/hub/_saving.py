@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from jaxnn import parts
 from jaxnn._core import paths
+from jaxnn._core.paths import by_path
 from jaxnn._core.types import Json, Leaf, Path, PyTree
 from jaxnn._files import disk
 from jaxnn._layers.containers import Sequential
@@ -19,9 +20,8 @@ from jaxnn._layers.fields import fields
 from jaxnn._layers.param_checks import checked_state
 from jaxnn._layers.protocol import Layer
 from jaxnn._layers.stacked import Repeat
-from jaxnn._layers.structure import parts_of, places, unedited
+from jaxnn._layers.structure import holds_layers, parts_of, places, unedited
 from jaxnn._layers.wrappers import Frozen, LowPrecision, Remat
-from jaxnn._parts.rebuilding import by_path
 from jaxnn.hub import _config, _images, _sentences, _text
 from jaxnn.hub._checkpoint import INDEX, WEIGHTS
 from jaxnn.hub._family import Site, sites, written_prefix
@@ -139,12 +139,8 @@ def _maths(layer: Layer, path: tuple[object, ...]) -> Iterator[tuple[tuple[objec
     settings = {
         name: value
         for name, value in fields(base).items()
-        if name not in _NOT_OF_INFERENCE and not _holds_layers(value)
+        if name not in _NOT_OF_INFERENCE and not holds_layers(value)
     }
     yield path, (type(base), settings)
     for name, part in inner.items():
         yield from _maths(part, (*path, "" if name is None else name))
-
-
-def _holds_layers(value: object) -> bool:
-    return isinstance(value, Layer) or (type(value) is tuple and any(map(_holds_layers, value)))

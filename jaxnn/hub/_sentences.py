@@ -13,11 +13,9 @@ from jaxnn.hub._family import Config, Names
 from jaxnn.hub._layers import UnitLength
 from jaxnn.hub._source import Source, parsed
 
-MODULES, _TEXT, _PROMPTS = (
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-)
+MODULES = "modules.json"
+_TEXT = "sentence_bert_config.json"
+_PROMPTS = "config_sentence_transformers.json"
 FILES = MODULES, _TEXT, _PROMPTS
 _POOLS = {"cls": "first", "max": "max", "mean": "mean", "lasttoken": "last"}
 # The older form has a flag for each mode. Several are joined in this order.

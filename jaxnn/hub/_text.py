@@ -13,16 +13,12 @@ from jaxnn._core.types import Inputs, Json, Unchecked
 from jaxnn.hub._family import Config
 from jaxnn.hub._source import Source, library, parsed
 
-TOKENIZER, _SETTINGS, _SPECIAL = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-)
-_TEMPLATE, _GENERATION, _ADDED = (
-    "chat_template.jinja",
-    "generation_config.json",
-    "added_tokens.json",
-)
+TOKENIZER = "tokenizer.json"
+_SETTINGS = "tokenizer_config.json"
+_SPECIAL = "special_tokens_map.json"
+_TEMPLATE = "chat_template.jinja"
+_GENERATION = "generation_config.json"
+_ADDED = "added_tokens.json"
 _VOCABULARIES = "vocab.txt", "vocab.json", "merges.txt"
 FILES = TOKENIZER, _SETTINGS, _SPECIAL, _TEMPLATE, _GENERATION, _ADDED, *_VOCABULARIES
 

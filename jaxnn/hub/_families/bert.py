@@ -158,13 +158,8 @@ def _family(name: str, kind: str, **defaults: Json) -> Family:
         fixed={"is_decoder": False, "is_causal": False, "position_embedding_type": "absolute"},
         head_modules=(
             *("{base}pooler", "cls.predictions", "cls.seq_relationship", "lm_head", "qa_outputs"),
-            *(
-                "classifier",
-                "pre_classifier",
-                "vocab_transform",
-                "vocab_layer_norm",
-                "vocab_projector",
-            ),
+            *("classifier", "pre_classifier"),
+            *("vocab_transform", "vocab_layer_norm", "vocab_projector"),
         ),
         ties=ties,
         max_length=lambda config: (

@@ -39,10 +39,8 @@ def _block(config: Config, inputs: int, outputs: int, stride: int) -> Layer:
     if config["layer_type"] == "basic":
         units = [(inputs, outputs, 3, stride), (outputs, outputs, 3, 1)]
     else:
-        inner, strides = (
-            outputs // 4,
-            (stride, 1) if config["downsample_in_bottleneck"] else (1, stride),
-        )
+        inner = outputs // 4
+        strides = (stride, 1) if config["downsample_in_bottleneck"] else (1, stride)
         units = [
             (inputs, inner, 1, strides[0]),
             (inner, inner, 3, strides[1]),

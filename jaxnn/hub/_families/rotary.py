@@ -18,10 +18,8 @@ def frequencies(config: Config, features: int) -> tuple[float | tuple[float, ...
         raise ValueError(f"its config has rope_parameters={rope!r}, which jaxnn does not build.")
     if kind == "default":
         return base, 1.0
-    speeds, longest = (
-        base ** -(np.arange(0, features, 2) / features),
-        config["max_position_embeddings"],
-    )
+    speeds = base ** -(np.arange(0, features, 2) / features)
+    longest = config["max_position_embeddings"]
     key = "original_max_position_embeddings"
     trained = config.get(key) or rope.get(key) or longest
     factor, score_factor = rope.get("factor") or longest / trained, 1.0
@@ -32,10 +30,8 @@ def frequencies(config: Config, features: int) -> tuple[float | tuple[float, ...
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         kept = ((trained * speeds / (2 * math.pi) - low) / (high - low)).clip(0, 1)
     else:
-        kept, score_factor = (
-            _yarn_shares(rope, base, features, trained),
-            _yarn_gain(rope, factor) ** 2,
-        )
+        kept = _yarn_shares(rope, base, features, trained)
+        score_factor = _yarn_gain(rope, factor) ** 2
     return tuple((speeds * (kept + (1 - kept) / factor)).tolist()), score_factor
 
 

@@ -128,12 +128,8 @@ def dinov2_modules(config: Config, head: str) -> Names:
 
 
 _DEFAULTS = {
-    **{
-        "hidden_size": 768,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 12,
-        "hidden_act": "gelu",
-    },
+    **{"hidden_size": 768, "hidden_act": "gelu"},
+    **{"num_hidden_layers": 12, "num_attention_heads": 12},
     **{"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "qkv_bias": True},
     **{"image_size": 224, "num_channels": 3},
 }

@@ -20,10 +20,8 @@ def assemble(
     """None: `body.problems` has the reasons."""
     if not sum(map(len, body.lines)):
         return None
-    lines, problems = (
-        np.concatenate([np.asarray(block, np.int32) for block in body.lines]),
-        body.problems,
-    )
+    lines = np.concatenate([np.asarray(block, np.int32) for block in body.lines])
+    problems = body.problems
     answer = next((column for column in body.columns if column.is_label), None)
     # An unnamed, empty column is a spreadsheet's margin.
     features = [column for column in body.columns if not (column.is_label or column.is_kept)]
@@ -194,8 +192,7 @@ class _Order:
             problem = (
                 f"{quoted(cell)} is read with the {'day' if day_first else 'month'} first, as "
                 "other dates in this file must be, but the schema has the other order. Mend those "
-                "dates, "
-                "or set the option day_first."
+                "dates, or set the option day_first."
             )
             problems.warn(column.first_lines[cell], column.title, problem)
         if cell := next((c for c, m in read if m and dates.may_be_a_century_late(c, m)), None):

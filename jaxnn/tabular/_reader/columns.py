@@ -195,8 +195,7 @@ class Column:
         return self.first_lines[cell], (
             f"it looks like amounts or dates, but {quoted(cell)} does not fit one known form, so "
             "it is read as text. Write plain numbers or dates such as 2021-03-14, list a "
-            "placeholder "
-            "in the option missing, or name the column in the option categorical."
+            "placeholder in the option missing, or name the column in the option categorical."
         )
 
     def whole(self) -> np.ndarray:

@@ -14,9 +14,8 @@ def as_arrow(frame: Unchecked) -> Unchecked:
     import pyarrow as pa
 
     def array(series: Unchecked) -> Unchecked:
-        if str(getattr(getattr(series.dtype, "categories", None), "dtype", "")).startswith(
-            "interval"
-        ):
+        categories = getattr(series.dtype, "categories", None)
+        if str(getattr(categories, "dtype", "")).startswith("interval"):
             series = series.cat.rename_categories(str)
         try:
             return pa.array(series, from_pandas=True)

@@ -15,9 +15,8 @@ class IgnoredColumn:
     def __init__(self, position: int, name: str | None) -> None:
         self.position, self.name = position, name or f"column {position}"
         self._is_date: bool | None = None
-        self._blocks: list[
-            np.ndarray
-        ] = []  # A row with the month first, and one with the day first.
+        # Each has a row with the month first, and one with the day first.
+        self._blocks: list[np.ndarray] = []
 
     def add(self, block: Cells) -> None:
         filled = [cell for cell in block.distinct[:50] if cell.lower() not in cells.MISSING]

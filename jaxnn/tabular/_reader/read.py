@@ -170,10 +170,8 @@ def _from_workbook(
     last = filled[max(0, len(filled) - 1 - skips[1])]
     body = begin(find_head([record for record in records if skips[0] < record.line <= last]), None)
     body.numbers.point_is_proved = True  # Its numbers have been written with points.
-    lines, unwarned = (
-        {record.line for record in body.head.body},
-        {c.position: c for c in body.columns},
-    )
+    lines = {record.line for record in body.head.body}
+    unwarned = {c.position: c for c in body.columns}
     for line, position, problem in sheet.holes:
         if line in lines and (column := unwarned.pop(position, None)):
             body.problems.warn(line, column.title, f"the cell is read as missing, since {problem}")

@@ -70,9 +70,8 @@ def _warn_of_merged_codes(column: Column, names: dict[str, str], problems: Probl
     first: dict[str, str] = {}
     for cell, name in names.items():
         other = first.setdefault(name, cell)
-        if cells.looks_numeric(cell) and _short(other).replace(",", ".") != _short(cell).replace(
-            ",", "."
-        ):
+        spellings = {_short(written).replace(",", ".") for written in (cell, other)}
+        if cells.looks_numeric(cell) and len(spellings) > 1:
             problem = (
                 f"{quoted(cell)} and {quoted(other)} count as one value. If they are different "
                 "codes, name the column in the option categorical."

@@ -51,10 +51,8 @@ class Scored:
         if y is None:
             self.error[rows] = values[:, 0]
             return
-        self.error[rows], self.margin[rows] = (
-            -values[np.arange(len(y)), y],
-            values[:, 1] - values[:, 0],
-        )
+        self.error[rows] = -values[np.arange(len(y)), y]
+        self.margin[rows] = values[:, 1] - values[:, 0]
         self.predicted[rows], self.confidence[rows] = values.argmax(1), np.exp(values.max(1))
 
     def only(self, rows: np.ndarray) -> "Scored":

@@ -39,9 +39,7 @@ def calibrate(
     for fold, steps in by_fold.items():
         held = sample[folds[sample] == fold]
         logs = np.cumsum([np.zeros(len(held)), *(adds[bins[held, i]] for i, adds in steps)], axis=0)
-        losses += (sizes[held] * np.exp(-logs) + logs).sum(
-            axis=1
-        )  # That of a Laplace distribution.
+        losses += (sizes[held] * np.exp(-logs) + logs).sum(axis=1)  # The Laplace log-loss.
     rounds = int(losses.argmin())
     scores = abs(errors)
     for fold, steps in by_fold.items():

@@ -239,11 +239,8 @@ def candidates(problem: Problem, family: Family, goes_on: GoesOn) -> Iterator[li
             metrics=(),
             progress=False,
         )
-        if not (
-            cycle := (_in_time if problem.folds.in_time else _on_folds)(
-                train, now, problem, goes_on
-            )
-        ):
+        run_cycle = _in_time if problem.folds.in_time else _on_folds
+        if not (cycle := run_cycle(train, now, problem, goes_on)):
             return
         now = cycle.train_state
         curves = {name: np.vstack([curve, cycle.curves[name]]) for name, curve in curves.items()}
