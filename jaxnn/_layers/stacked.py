@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import staging, tuning
+from jaxnn._backend import repetition, staging
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, in_types_of, is_untouched, structs, widen
 from jaxnn._core.padded import Padded
@@ -115,7 +115,7 @@ class Repeat(Stacked, _built_in=True):
             return in_types_of(y, x), if_changed(new_state, block_state)
 
         copies = params, state, jnp.arange(self.times)
-        y, new_state = jax.lax.scan(block, x, copies, unroll=self.times <= tuning.FEW_BLOCKS)
+        y, new_state = repetition.scan(block, x, copies, training=context.training)
         wider = jax.tree.map(_holding_both, x, outlines[0])
         if not is_untouched(wider, x):  # The loop's carry must hold what the layer gives.
             return self._scan(params, state, wider, context)
