@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import io_callback
 
 import jaxnn
 from jaxnn import Activation, Dense, Repeat, Residual, Sequential
@@ -97,7 +96,7 @@ def test_a_callback_in_a_block_runs_once():
 
     class Counted(jaxnn.Layer):
         def forward(self, params, state, x, context):
-            io_callback(calls.append, None, jax.lax.stop_gradient(x))
+            jax.debug.callback(calls.append, x)
             return jnp.tanh(x), state
 
     block = Sequential([Dense(4, 4), Counted()])
