@@ -65,6 +65,8 @@ def title(sizes: list[int]) -> str:
 def python(*arguments: str) -> str:
     """The output of a fresh interpreter, which leaves most of an accelerator's memory alone."""
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    # An installed package has bytecode. Without it, compiling the imports would be timed too.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     command, root = [sys.executable, *arguments], Path(__file__).parents[2]
     return subprocess.check_output(command, text=True, cwd=root, env=environment)
 

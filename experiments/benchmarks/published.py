@@ -2,14 +2,12 @@
 
 import json
 import os
-import subprocess
-import sys
-import time
+from functools import partial
 
 import jax
 
 from experiments.benchmarks import common
-from experiments.benchmarks.common import header, row
+from experiments.benchmarks.common import header, race, row
 from jaxnn import hub
 
 NAMES = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,12 +32,6 @@ def largest_share(folder: str) -> float:
     return sum(a.addressable_shards[0].data.nbytes for a in leaves) / sum(a.nbytes for a in leaves)
 
 
-def _process_seconds(code: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
-    return time.perf_counter() - start
-
-
 def loading() -> None:
     from huggingface_hub import hf_hub_download
 
@@ -59,7 +51,11 @@ def loading() -> None:
         for dtype in ("float32", "bfloat16"):
             code = f"from {__name__} import growth; print(growth({folder!r}, {dtype!r}))"
             peak = json.loads(common.python("-c", code))
-            seconds = [f"{_process_seconds(_OURS.format(folder, dtype)):.1f}", "-"]
-            if common.optional("transformers"):
-                seconds[1] = f"{_process_seconds(_THEIRS.format(folder, dtype)):.1f}"
+            scripts = [_OURS, _THEIRS] if common.optional("transformers") else [_OURS]
+            works = {
+                script: partial(common.python, "-c", script.format(folder, dtype))
+                for script in scripts
+            }
+            times = race(works, rounds=3)
+            seconds = [f"{times[each]:.1f}" if each in times else "-" for each in (_OURS, _THEIRS)]
             row(name.split("/")[1], dtype, f"{peak:.2f}", *seconds, f"1/{1 / share:.2f}")
