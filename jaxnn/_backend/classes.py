@@ -72,11 +72,10 @@ def rivals(
 
 
 def inner(others: Array, at_label: Array, labels: Array, values: Array) -> Array:
-    """Each row's dot product of `values` with `others`, which has `own` in its label's place."""
+    """Each row's dot product of `values` with `others`, with `at_label` in its label's place."""
     if _few(values):
-        return (jnp.where(one_hot(labels, values), at_label[..., None], others) * values).sum(
-            axis=-1
-        )
+        factors = jnp.where(one_hot(labels, values), at_label[..., None], others)
+        return (factors * values).sum(axis=-1)
     return (others * values).sum(axis=-1) + at_label * pick(values, labels)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxnn._backend import tuning
 from jaxnn._core import checks, kinds, padded
-from jaxnn._core.arrays import is_readable, resized
+from jaxnn._core.arrays import is_readable, resized, total_size
 from jaxnn._core.outlines import by_outline
 from jaxnn._core.types import Inputs
 from jaxnn._data.rows import Rows
@@ -106,8 +106,7 @@ def try_user_loss(task: Task, trained: Trained, rows: Rows) -> None:
     labelled = Rows(outputs, rows.y, rows.weights)
     if labelled.is_ragged:
         return
-    elements = sum(array.size for array in jax.tree.leaves(outputs))
-    step = max(1, tuning.PIECE_ELEMENTS * rows.size // max(1, elements))
+    step = max(1, tuning.PIECE_ELEMENTS * rows.size // max(1, total_size(outputs)))
     for start in range(0, rows.size, step):
         piece = Rows(None, rows.y, rows.weights).cut(start, start + step).map(np.asarray)
         halves = jax.tree.map(

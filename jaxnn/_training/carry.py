@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices
 from jaxnn._backend.layouts import Layout
 from jaxnn._core import checks, paths, sums
-from jaxnn._core.arrays import is_key, key_bits, structs, widen
+from jaxnn._core.arrays import in_types_of, is_key, key_bits, structs, widen
 from jaxnn._core.signatures import by_code
 from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, State, Unchecked
 from jaxnn._layers.structure import promises
@@ -306,9 +306,7 @@ def _from_progress(progress: dict[str, PyTree], name: str, fresh: PyTree) -> PyT
             "this TrainState's progress has an average of other params. To start the average "
             "afresh, use dataclasses.replace(train_state, progress=None)."
         )
-    return jax.tree.map(
-        lambda a, b: a.astype(b.dtype), jax.tree.unflatten(jax.tree.structure(fresh), kept), fresh
-    )
+    return in_types_of(jax.tree.unflatten(jax.tree.structure(fresh), kept), fresh)
 
 
 def progress_of(carry: Carry, epochs: Leaf) -> dict[str, PyTree]:
@@ -316,7 +314,6 @@ def progress_of(carry: Carry, epochs: Leaf) -> dict[str, PyTree]:
 
     Trees are flat dicts by path, so that they can be saved whatever types the params have.
     """
-
     progress = {"epoch": epochs}
     if carry.average is not None:
         progress["average"] = paths.by_path(carry.average.params)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxnn._core import traces
-from jaxnn._core.arrays import select, structs, widen
+from jaxnn._core.arrays import in_types_of, select, structs, widen
 from jaxnn._core.outlines import by_outline
 from jaxnn._core.signatures import as_it_is
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, Unchecked
@@ -173,9 +173,7 @@ def evaluation_params(opt_state: PyTree, trainable: Params) -> Params:
     for part in _states(opt_state, "ScheduleFreeState"):
         part = part._replace(z=_matching(part.z, meant))
         meant = optax.contrib.schedule_free_eval_params(part, _float32_at_least(meant))
-    return jax.tree.map(
-        lambda new, old: new if new is old else new.astype(old.dtype), meant, trainable
-    )
+    return in_types_of(meant, trainable)
 
 
 def _matching(part: PyTree, params: Params) -> Params:

@@ -55,8 +55,8 @@ def names(files: Mapping[str, bytes]) -> Names:
 
 
 def build(body: Layer, files: Mapping[str, bytes]) -> Layer:
-    prompts = parsed(_PROMPTS, files.get(_PROMPTS, b"{}"))
-    if prompts.get("truncate_dim"):
+    settings = parsed(_PROMPTS, files.get(_PROMPTS, b"{}"))
+    if settings.get("truncate_dim"):
         raise ValueError(f"its {_PROMPTS} has truncate_dim, which is not built.")
     layers, dense = {str(name): part for name, part in parts_of(body).items()}, 0
     for kind, folder, config in _modules(files):
@@ -94,8 +94,8 @@ def _pool(config: Config) -> Layer:
 
 
 def _prompt(files: Mapping[str, bytes]) -> str:
-    prompts = parsed(_PROMPTS, files.get(_PROMPTS, b"{}"))
-    return (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
+    settings = parsed(_PROMPTS, files.get(_PROMPTS, b"{}"))
+    return (settings.get("prompts") or {}).get(settings.get("default_prompt_name"), "")
 
 
 def prepared(texts: list[str], files: Mapping[str, bytes]) -> list[str]:

@@ -39,5 +39,6 @@ def look_for_totals(columns: list[Column], lines: np.ndarray, problems: Problems
             )
     summed = [c for c in numeric if last > 5 and _sums_up(c.whole(), last, 0)]
     # By chance a short column of small or signed numbers does so too, but is then not far ahead.
-    if any(abs(sizes := c.whole())[last] > 2.5 * np.nanmax(abs(sizes[:last])) for c in summed):
+    magnitudes = (abs(column.whole()) for column in summed)
+    if any(sizes[last] > 2.5 * np.nanmax(sizes[:last]) for sizes in magnitudes):
         problems.warn(lines[last], summed[0].title, f"the row holds the sum of the others. {_MEND}")
