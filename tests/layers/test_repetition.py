@@ -3,17 +3,34 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxnn
 from jaxnn import Activation, Dense, Repeat, Residual, Sequential
 from jaxnn._backend import tuning
+from tests.protocol.user_layers import Formula, Gain, wired
 from tests.support import KEY, close, random_params, sequences
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is only for a CPU")
 
 TIMES, X = 5, jax.tree.map(jnp.asarray, sequences(features=4))
 GATED = Residual(Sequential([jaxnn.RMSNorm(4), Dense(4, 8), Activation("gelu"), Dense(8, 4)]))
+
+
+@jax.custom_vjp
+def halved_gradient(x):
+    """Its rule is not its derivative, so a gradient that loses the rule is wrong."""
+    return jnp.tanh(x)
+
+
+halved_gradient.defvjp(lambda x: (jnp.tanh(x), None), lambda _, cotangent: (cotangent / 2,))
+USERS_BLOCK = wired(
+    lambda run, x: x + run("gain", run("squash", run("dense", x))),
+    dense=Dense(4, 4),
+    squash=Formula(halved_gradient),
+    gain=Gain(4),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +72,7 @@ def kept_elements(block):
     "block",
     [
         GATED,
+        USERS_BLOCK,
         pytest.param(Residual(jaxnn.Attention(4, 2, dropout=0.3)), marks=pytest.mark.slow),
         pytest.param(
             Sequential([jaxnn.Conv(4, 4, (3,)), jaxnn.BatchNorm(4), Activation("tanh")]),
@@ -63,7 +81,7 @@ def kept_elements(block):
         pytest.param(Residual(jaxnn.GRU(4, 4)), marks=pytest.mark.slow),
         pytest.param(jaxnn.Remat(GATED), marks=pytest.mark.slow),
     ],
-    ids=["dense", "attention with dropout", "batch norm", "recurrent", "remat"],
+    ids=["dense", "a user's", "attention with dropout", "batch norm", "recurrent", "remat"],
 )
 def test_the_gradient_and_the_state_are_those_of_the_blocks_one_by_one(block):
     params = random_params(Repeat(block, TIMES))
@@ -89,6 +107,30 @@ def test_less_is_kept(monkeypatch):
     lean = kept_elements(GATED)
     monkeypatch.setattr(tuning, "recomputes_blocks", lambda *_: False)
     assert lean < 0.6 * kept_elements(GATED)
+
+
+@pytest.mark.slow
+def test_a_large_batch_takes_the_step_that_is_worked_out_by_hand(monkeypatch):
+    monkeypatch.undo()  # The size alone decides.
+    model, optimizer = Repeat(USERS_BLOCK, TIMES), optax.sgd(0.1)
+    x = np.random.default_rng(0).normal(size=(2**14, 4)).astype("f4")
+    assert tuning.recomputes_blocks(x, TIMES) and not tuning.recomputes_blocks(x[:64], TIMES)
+    params = random_params(model)
+
+    def loss(outputs, targets):
+        return jnp.square(outputs - targets).mean(axis=-1)
+
+    def by_hand(params):
+        y = x
+        for i in range(TIMES):
+            block = jax.tree.map(lambda array, i=i: array[i], params)
+            squashed = halved_gradient(y @ block["dense"]["weight"] + block["dense"]["bias"][None])
+            y = y + squashed * block["gain"]["gain"][None]
+        return loss(y, x).mean()
+
+    expected = jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.jit(jax.grad(by_hand))(params))
+    result = jaxnn.fit(model, params, x, x, key=KEY, epochs=1, optimizer=optimizer, loss=loss)
+    close(result.params, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_callback_in_a_block_runs_once():
