@@ -166,3 +166,35 @@ def train_layers(kind, epochs, **options):
     model, x, y, more = LAYER_RUNS[kind]
     options |= more | {"key": KEY, "epochs": epochs, "batch_size": 8, "optimizer": SGD}
     return jaxnn.fit(model, model.init(KEY), x, y, **options)
+
+
+# Written by the last release that tried samples of the user's code.
+def adapted():
+    """A language model with LoRA, whose updates are not zero."""
+    base = jaxnn.transformer(5, 4, 2, 2)
+    model, _ = jaxnn.parts.add_lora(base, base.init(KEY), ["query", "value"], key=KEY, rank=2)
+    return model, fixed_params(model)
+
+
+def train_with_hooks(epochs, **options):
+    """An endless stream of padded batches, with both hooks that run on the device."""
+    layers = [jaxnn.Embedding(5, 4), jaxnn.GRU(4, 4), jaxnn.GlobalPool("last"), jaxnn.Dense(4, 3)]
+    model = jaxnn.Sequential(layers)
+    batches = [(IDS[i::4], Y[i::4], WEIGHTS[i::4] + i) for i in range(4)]
+    options |= {
+        "track": lambda now, grads, updates: {"gradient_norm": optax.tree.norm(grads)},
+        "after_step": lambda params, step: jax.tree.map(lambda a: a.clip(-0.4, 0.4), params),
+        "steps_per_epoch": 3,
+        "validation": (IDS, Y),
+        "ema": 0.5,
+    }
+    params = fixed_params(model)
+    return jaxnn.fit_batches(
+        model, params, batches, key=KEY, epochs=epochs, optimizer=SGD, **options
+    )
+
+
+def prices():
+    """A made-up table whose label is an amount."""
+    rows = (f"{i % 17},{'abc'[i % 3]},{i % 17 * 1.5 + i % 3 + i * 7 % 5 / 4}" for i in range(120))
+    return "\n".join(["size,kind,price", *rows]) + "\n"

@@ -16,6 +16,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 RELEASED = json.loads((FIXTURES / "results_v1.json").read_text())
 RELEASED |= json.loads((FIXTURES / "results_v2.json").read_text())
 RELEASED |= json.loads((FIXTURES / "results_layers_v2.json").read_text())
+RELEASED |= json.loads((FIXTURES / "results_parts_v2.json").read_text())
 RUNS = {
     "fit": (recipes.train, "fit"),
     "sweep": (recipes.train, "sweep"),
@@ -112,3 +113,33 @@ def test_checkpoints_of_layers_and_the_same_seed_both_end_as_released(tmp_path, 
         as_released(f"{kind}_run", (run.train_state.params, run.history), tolerance)
         if kind == "ema":
             as_released("ema_average", run.params)
+
+
+def test_a_model_with_lora_opens_and_computes_as_released():
+    saved = jaxnn.load(FIXTURES / "lora_model_v2.safetensors")
+    assert saved.model == recipes.adapted()[0]
+    as_released("lora_model", saved.model.apply(saved.params, recipes.IDS[:4]))
+
+
+def test_a_published_model_opens_and_generates_as_released():
+    saved, ids = jaxnn.load(FIXTURES / "published_model_v2.safetensors"), recipes.IDS[:4]
+    text = jaxnn.generate(saved.model, saved.params, ids, steps=3)
+    as_released("published_model", (saved.model.apply(saved.params, ids), text))
+
+
+def test_a_table_model_gives_its_released_intervals(tmp_path):
+    saved = jaxnn.load(FIXTURES / "intervals_table_v2.safetensors")
+    (tmp_path / "prices.csv").write_text(recipes.prices())
+    table = jaxnn.read_table(tmp_path / "prices.csv", schema=saved.schema)
+    found = jaxnn.tabular.predict(saved, table), jaxnn.tabular.interval(saved, table)
+    as_released("intervals_table", [array[:8] for array in found])
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_a_stream_with_hooks_ends_as_released(tmp_path):
+    path, epochs = shutil.copy(FIXTURES / "hooks_stream_v2.safetensors", tmp_path), []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*only compared on a few probes")
+        run = recipes.train_with_hooks(4, checkpoint=path, on_report=lambda i, _: epochs.append(i))
+    assert epochs == [2, 3]
+    as_released("hooks_stream", (run.params, run.train_state.params, run.history))
