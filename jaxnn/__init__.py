@@ -1,26 +1,39 @@
 """Neural networks as pure JAX functions over plain parameter pytrees."""
 
-from jax.nn import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
-
 from jaxnn import datasets, hub, parts, plot, tabular, testing
-from jaxnn._core.padded import Padded, pad
+from jaxnn._core.formulas import plain
+from jaxnn._core.padded import Padded, each_step, pad
 from jaxnn._data.scaling import fit_scaler, standardize
 from jaxnn._data.splits import split
+from jaxnn._engine.report import Plan
+from jaxnn._evaluation.evaluate import evaluate
+from jaxnn._evaluation.evaluate_batches import evaluate_batches
+from jaxnn._evaluation.predict import predict
 from jaxnn._files.models import SavedModel, load, save
+from jaxnn._files.portable import portable
 from jaxnn._generation.advance import advance
 from jaxnn._generation.generate import generate
-from jaxnn._layers.activations import Activation
-from jaxnn._layers.applying import apply_training
+from jaxnn._layers.activations import (
+    Activation,
+    elu,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    tanh,
+)
 from jaxnn._layers.attention import Attention, attention
 from jaxnn._layers.batch_norm import BatchNorm, batch_norm, init_batch_norm
 from jaxnn._layers.composite import Composite
 from jaxnn._layers.containers import Parallel, Sequential, mlp
-from jaxnn._layers.context import Context
 from jaxnn._layers.convolution import Conv, ConvTranspose, conv, conv_transpose
 from jaxnn._layers.dense import Dense, dense, init_dense
 from jaxnn._layers.dropout import Dropout, dropout
 from jaxnn._layers.embedding import Embedding, PositionEmbedding, embedding, position_embedding
-from jaxnn._layers.inspection import layer_outputs, summary
 from jaxnn._layers.norms import (
     GroupNorm,
     LayerNorm,
@@ -31,11 +44,8 @@ from jaxnn._layers.norms import (
     rms_norm,
 )
 from jaxnn._layers.pooling import AvgPool, GlobalPool, MaxPool, avg_pool, global_pool, max_pool
-from jaxnn._layers.portable import portable
-from jaxnn._layers.protocol import Layer, Traits
 from jaxnn._layers.recurrent import GRU, LSTM, gru, lstm
 from jaxnn._layers.shapes import Flatten, Reshape
-from jaxnn._layers.sharding import shardings
 from jaxnn._layers.stacked import Ensemble, Repeat
 from jaxnn._layers.transformer import transformer
 from jaxnn._layers.wrappers import Frozen, LowPrecision, Remat, Residual
@@ -65,16 +75,21 @@ from jaxnn._metrics.functions import (
 )
 from jaxnn._metrics.names import Metric
 from jaxnn._metrics.ranking import roc_auc
-from jaxnn._scoring.arrays import evaluate, predict
-from jaxnn._scoring.stream import evaluate_batches
+from jaxnn._model.context import Context
+from jaxnn._model.layer import Layer
+from jaxnn._model.sharding import shardings
+from jaxnn._model.traits import Traits
+from jaxnn._planning import plan
+from jaxnn._training.apply_training import apply_training
 from jaxnn._training.fit import fit, fit_batches
 from jaxnn._training.grids import ModelGrid
 from jaxnn._training.options import StopTraining
 from jaxnn._training.results import FitResult
 from jaxnn._training.state import TrainState, init_train_state
-from jaxnn._training.step import train_step
 from jaxnn._training.sweep import sweep
 from jaxnn._training.sweep_result import SweepResult
+from jaxnn._training.train_step import train_step
+from jaxnn.parts._inspection import layer_outputs, summary
 from jaxnn.tabular._reader.features import Table
 from jaxnn.tabular._reader.read import read_table
 
@@ -106,6 +121,7 @@ __all__ = [
     "ModelGrid",
     "Padded",
     "Parallel",
+    "Plan",
     "PositionEmbedding",
     "RMSNorm",
     "Remat",
@@ -139,6 +155,7 @@ __all__ = [
     "datasets",
     "dense",
     "dropout",
+    "each_step",
     "elu",
     "embedding",
     "evaluate",
@@ -172,6 +189,8 @@ __all__ = [
     "mlp",
     "pad",
     "parts",
+    "plain",
+    "plan",
     "plot",
     "portable",
     "position_embedding",

@@ -8,9 +8,9 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.arrays import as_data
 from jaxnn._core.types import ArrayLike, Params, State, Unchecked
-from jaxnn._layers.function import Model, as_layer
+from jaxnn._evaluation.predict import predict
 from jaxnn._metrics.functions import calibration_error
-from jaxnn._scoring.arrays import predict
+from jaxnn._model.function import Model, as_layer
 from jaxnn._training.results import FitResult
 from jaxnn._training.sweep_result import SweepResult, mean_and_margin
 
@@ -66,7 +66,7 @@ def decision_boundary(
     margin = np.where(high > low, 0.08 * (high - low), 1)
     edges = np.linspace(low - margin, high + margin, _GRID + 1)
     grid = np.meshgrid(*((edges[:-1] + edges[1:]) / 2).T)
-    body = as_layer(model)._split_head()[0]
+    body = as_layer(model)._split_ending()[0]
     scores = np.asarray(
         predict(body, params, np.stack(grid, -1).reshape(-1, 2), state=state), float
     )

@@ -1,9 +1,11 @@
 """Independent answers in float64 NumPy, and small problems to try them on."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 import jaxnn
+from jaxnn._engine import plan as planner
 
 ROOT = Path(__file__).parents[1]
 KEY = jax.random.key(0)
@@ -123,3 +126,20 @@ class MeanOverTime(jaxnn.Layer):
 
     def output_steps(self, real_steps):
         return None
+
+    def traits(self):
+        return jaxnn.Traits()
+
+
+@contextlib.contextmanager
+def along(change):
+    """Every call takes the route `change(route, job)`. It gives a list of the routes taken."""
+    choose, taken = planner.choose, []
+
+    def changed(job):
+        decision = choose(job)
+        taken.append(change(decision.route, job))
+        return decision._replace(route=taken[-1])
+
+    with mock.patch.object(planner, "choose", changed):
+        yield taken

@@ -3,24 +3,30 @@
 import argparse
 import ast
 import dataclasses
+import graphlib
 import inspect
 import re
 
 import jax
+import optax
 import pytest
 
 import jaxnn
 from jaxnn._cli.arguments import parser
+from jaxnn._layers.activations import ACTIVATIONS
 from tests.support import ROOT, output_of, start_python
 
 ROWS = [
     "_core",
     "_backend",
-    "_layers _losses _metrics datasets",
-    "_parts parts _data _files",
-    "_scoring",
+    "_model",
+    "_layers",
+    "_losses _metrics datasets",
+    "parts _data _files",
+    "_engine",
+    "_evaluation",
     "_training _generation",
-    "_laws tabular sklearn plot testing hub",
+    "_planning tabular sklearn plot testing hub",
     "__init__",
     "_cli __main__",
 ]
@@ -59,6 +65,31 @@ def test_experiments_and_commands_model_with_public_names_only(folder, plumbing)
     assert "evaluate" in used and used - set(plumbing.split()) <= set(jaxnn.__all__)
 
 
+def test_no_file_imports_itself_by_way_of_others():
+    """Imports within functions and those for types count too."""
+    folder = ROOT / "jaxnn"
+
+    def file_of(name):
+        for end in range(len(name), -1, -1):
+            place = folder.joinpath(*name[:end])
+            for path in (place.with_suffix(".py"), place / "__init__.py"):
+                if path.is_file() and path.is_relative_to(folder):
+                    return path
+
+    graph = {path: set(map(file_of, imports(path))) - {path} for path in folder.rglob("*.py")}
+    assert folder / "_model/call.py" in graph[folder / "_model/context.py"]
+    graphlib.TopologicalSorter(graph).prepare()  # It raises, and names the files of a cycle.
+
+
+def test_the_reading_path_is_short_and_has_the_step_and_the_call():
+    guide = (ROOT / "docs/contributing.md").read_text("utf-8")
+    names = set(
+        re.findall(r"`(_\w+/\w+\.py)`", guide.split("## A path through")[1].split("\n## ")[0])
+    )
+    assert {"_model/call.py", "_engine/plan.py", "_training/step.py"} <= names
+    assert sum((ROOT / "jaxnn" / name).read_text("utf-8").count("\n") for name in names) <= 3500
+
+
 def test_all_lists_every_public_name():
     public = {name for name in vars(jaxnn) if not name.startswith("_")}
     assert sorted(public - {"sklearn"}) == sorted(jaxnn.__all__)
@@ -91,13 +122,15 @@ def public_objects():
         if inspect.isclass(value) and (
             name in ("Layer", "Composite") or not issubclass(value, jaxnn.Layer)
         ):
-            for inner, method in vars(value).items():
+            inherited = {"output_steps": value.output_steps} if name == "Composite" else {}
+            for inner, method in (vars(value) | inherited).items():
                 if inspect.isfunction(method) and not inner.startswith("_"):
                     yield f"{name}.{inner}", method
 
 
 def signature(name, value):
-    if not value.__module__.startswith("jaxnn"):
+    if name in ACTIVATIONS:
+        assert inspect.signature(value) == inspect.signature(getattr(jax.nn, name))
         return f"{name} = jax.nn.{name}"
     if name in (
         "FitResult",
@@ -108,7 +141,7 @@ def signature(name, value):
     ):  # Users only read these.
         fields = (field.name for field in dataclasses.fields(value))
         return f"{name}: {' '.join(f'.{field}' for field in fields if field[0] != '_')}"
-    if name == "StopTraining":
+    if name in ("StopTraining", "Plan"):
         return f"{name}()"
     plain = [
         parameter.replace(annotation=parameter.empty)
@@ -116,7 +149,7 @@ def signature(name, value):
         if parameter.name != "self" and parameter.name[0] != "_"
     ]
     text = f"{name}{inspect.Signature(plain)}"
-    return text.replace(repr(jaxnn.sweep.__kwdefaults__["make_optimizer"]), "optax.adam")
+    return text.replace(repr(optax.adam), "optax.adam")
 
 
 def command_lines():
@@ -176,5 +209,5 @@ def test_every_released_signature_still_works():
 
 def test_the_reference_has_every_public_name_once():
     listed = re.findall(r"(?m)^::: jaxnn\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"))
-    own = [name for name in jaxnn.__all__ if getattr(jax.nn, name, None) is not vars(jaxnn)[name]]
+    own = [name for name in jaxnn.__all__ if name not in ACTIVATIONS]
     assert sorted(listed) == sorted([*own, "sklearn"])

@@ -1,1 +1,1 @@
-"""Devices, and every rule that depends on sizes or on the back end."""
+"""Devices, and the kernels and rules on sizes of each kind of device."""

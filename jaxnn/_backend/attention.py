@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._backend import tuning
+from jaxnn._backend.gpu import attention as cudnn
+from jaxnn._backend.tuning import Kernels
 from jaxnn._core.arrays import widen
-from jaxnn._core.types import Array, Leaf, Unchecked
+from jaxnn._core.formulas import is_plain
+from jaxnn._core.types import Array, Leaf
 
 # Of queries, keys and values, and of the positions of the first query and the first key.
 Attend = Callable[[Array, Array, Array, Leaf, Leaf], Array]
@@ -24,31 +27,40 @@ def attention(
     causal: bool,
     window: int | None,
     drops: bool,
-    may_fuse: bool = False,
+    kernels: Kernels,
     whole: bool = False,
 ) -> Array:
     """`attend` over all steps, for arrays of shape `(batch, time, heads, features)`.
 
     The last two axes of the result are time and features. With `whole`, it is a single block.
     """
-    if may_fuse and not drops and fits_cudnn(q, k):
-        return fused(q, k, v, scale=1.0, is_causal=causal).swapaxes(1, 2)
+    if kernels.may_fuse and not drops and cudnn.fits_cudnn(q, k):
+        return cudnn.fused(q, k, v, scale=1.0, is_causal=causal).swapaxes(1, 2)
     heads = grouped(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
     if whole:
         return attend(*heads, 0, 0)
-    return over_heads(attend, *heads, causal=causal, window=window, drops=drops)
+    return over_heads(attend, *heads, causal=causal, window=window, drops=drops, cpu=kernels.cpu)
 
 
 def over_heads(
-    attend: Attend, q: Array, k: Array, v: Array, *, causal: bool, window: int | None, drops: bool
+    attend: Attend,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool,
+    window: int | None,
+    drops: bool,
+    cpu: bool | None,
 ) -> Array:
     """`attention` for arrays whose last two axes are time and features already."""
-    if tuning.is_plain(q) or (q.shape[-2] == 1 and not causal):
+    # Each block draws its own dropout, so with that even the plain formula goes in blocks.
+    if (is_plain(q) and not drops) or (q.shape[-2] == 1 and not causal):
         return attend(q, k, v, 0, 0)
     blocks = functools.partial(
         in_blocks, attend, q, k, v, causal=causal, window=window, drops=drops
     )
-    return tuning.for_platform(lambda cpu: blocks(cpu=cpu), None)
+    return tuning.for_platform(lambda cpu: blocks(cpu=cpu), cpu)
 
 
 def grouped(q: Array, shared: int) -> Array:
@@ -112,18 +124,3 @@ def in_blocks(
         return jnp.moveaxis(y, 0, -3).reshape(*q.shape[:-2], -1, v.shape[-1])[..., :steps, :]
 
     return jnp.concatenate([part(start) for start in range(0, time, length)], axis=-2)
-
-
-def has_cudnn(device: Unchecked) -> bool:
-    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    return is_cuda and float(device.compute_capability) >= 8
-
-
-def fits_cudnn(q: Array, k: Array) -> bool:
-    """For arrays of shape `(batch, time, heads, features)`."""
-    fits = q.dtype.itemsize == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
-    return fits and q.shape[1] == k.shape[1] and q.shape[1] % 2 == 0
-
-
-# It has only a first derivative in reverse mode.
-fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxnn._backend import tuning
+from jaxnn._core.formulas import is_plain
 from jaxnn._core.types import PyTree
 
 
@@ -13,6 +13,6 @@ def mapped_axis_first(tree: PyTree) -> PyTree:
     they differ, `grad` of `vmap` is wrong, in silence where two sizes are equal. So both end with
     this. It works because JAX batches a reshape by moving the mapped axis to the front.
     """
-    if tuning.is_plain():
+    if is_plain():
         return tree
     return jax.tree.map(lambda a: jax.lax.reshape(jax.lax.reshape(a, (1, *a.shape)), a.shape), tree)

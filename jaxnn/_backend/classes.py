@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._backend import devices, tuning
+from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._core.formulas import is_plain
 from jaxnn._core.types import Array
 
 
@@ -29,11 +31,17 @@ def _indices(scores: Array) -> Array:
 def by_rows(function: Callable[[Array, Array], Array], scores: Array, labels: Array) -> Array:
     """`function`, which keeps rows apart. On CPU, rows that threads cannot share go separately."""
     rows = scores.shape[0] if scores.ndim == 2 and _few(scores) else 0
-    spare = isinstance(rows, int) and rows % tuning.shared_rows(rows)
-    if not spare or jax.default_backend() != "cpu" or devices.may_be_spread(scores):
+    spare = isinstance(rows, int) and rows % cpu_rules.shared_rows(rows)
+    if not spare or is_plain() or devices.may_be_spread(scores):
         return function(scores, labels)
-    parts = (jnp.split(array, [rows - spare]) for array in (scores, labels))
-    return jnp.concatenate(list(map(function, *parts)))
+
+    def on(cpu: bool) -> Array:
+        if not cpu:
+            return function(scores, labels)
+        parts = (jnp.split(array, [rows - spare]) for array in (scores, labels))
+        return jnp.concatenate(list(map(function, *parts)))
+
+    return tuning.for_platform(on, None)
 
 
 def one_hot(labels: Array, scores: Array) -> Array:
@@ -58,7 +66,7 @@ def rivals(
     if not _few(scores):
         # On CPU, writing one entry in each row beats testing every entry.
         written = jnp.vectorize(lambda row, k: row.at[k].set(0), signature="(n),()->(n)")
-        if not devices.is_split_by_type(scores):
+        if not (is_plain() or devices.is_split_by_type(scores)):
             masked = tuning.for_platform(
                 lambda cpu: written(whole, labels) if cpu else masked, None
             )

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import pickle
 from collections.abc import Iterator
 from types import ModuleType
@@ -9,7 +10,7 @@ from types import ModuleType
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxnn._core.arrays import is_key, is_readable, is_traced
 from jaxnn._core.types import Leaf, PyTree, Unchecked
@@ -24,7 +25,7 @@ def working_mesh(mesh: Mesh | None, data: Leaf) -> Mesh | None:
     Without `mesh`, data that is already spread over a mesh stays there.
     """
     if mesh is None:
-        if not isinstance(data, jax.Array) or isinstance(data, jax.core.Tracer):
+        if not isinstance(data, jax.Array | jax.ShapeDtypeStruct) or is_traced(data):
             return None
         if not isinstance(data.sharding, NamedSharding):
             return None
@@ -47,8 +48,24 @@ def target(arrays: PyTree) -> Unchecked:
     for leaf in leaves:
         if isinstance(leaf, jax.Array) and leaf.committed:
             return next(iter(leaf.sharding.device_set))
+        if isinstance(leaf, jax.ShapeDtypeStruct) and _has_devices(leaf.sharding):
+            return next(iter(leaf.sharding.device_set))
     default = jax.default_device.value
     return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
+
+
+def _has_devices(sharding: Unchecked) -> bool:
+    return sharding is not None and not isinstance(getattr(sharding, "mesh", None), AbstractMesh)
+
+
+def memory_bytes(device: Unchecked) -> int | None:
+    """All the memory of a device. None: it does not say."""
+    if device.platform != "cpu":
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # It can only be compiled for.
+            return (device.memory_stats() or {}).get("bytes_limit")
+    elif hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return None
 
 
 def free_bytes(mesh: Mesh | None, arrays: PyTree) -> int | None:

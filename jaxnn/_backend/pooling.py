@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import tuning
 from jaxnn._backend.batching import mapped_axis_first
-from jaxnn._backend.convolution import framed, taps
+from jaxnn._backend.cpu.convolution import framed, taps
+from jaxnn._core.formulas import is_plain
 from jaxnn._core.types import Array, PyTree
 from jaxnn._core.windows import Axis
 
@@ -30,7 +30,7 @@ def _plain(
     combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[Axis]
 ) -> Array:
     """With no padding or slices, which converters to ONNX cannot take with a symbolic batch."""
-    for along, axis in enumerate(axes, 1):
+    for along, axis in reversed(list(enumerate(axes, 1))):
         size = x.shape[along]
         starts = np.arange(-axis.before, size + axis.after - axis.span + 1, axis.stride)
         places = []
@@ -47,16 +47,19 @@ def _plain(
 
 
 def totals(x: Array, axes: Sequence[Axis]) -> Array:
-    return _plain(jnp.add, 0, x, axes) if tuning.is_plain() else _reduce(jnp.add, 0, x, axes)
+    return _plain(jnp.add, 0, x, axes) if is_plain() else _reduce(jnp.add, 0, x, axes)
 
 
 def maxima(x: Array, axes: Sequence[Axis]) -> Array:
-    return _plain(jnp.maximum, -np.inf, x, axes) if tuning.is_plain() else largest(x, axes)
+    return _plain(_larger, -np.inf, x, axes) if is_plain() else largest(x, axes)
 
 
-_first_largest = functools.partial(
-    _reduce, lambda a, b: jnp.where((b > a) | jnp.isnan(b), b, a), -np.inf
-)
+def _larger(a: Array, b: Array) -> Array:
+    """Of equal entries, the first has the derivative."""
+    return jnp.where((b > a) | jnp.isnan(b), b, a)
+
+
+_first_largest = functools.partial(_reduce, _larger, -np.inf)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -10,6 +10,7 @@ import jax
 from jax.extend import core
 
 from jaxnn._backend import tuning
+from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._core import traces
 from jaxnn._core.types import PyTree, Unchecked
 
@@ -22,14 +23,16 @@ _CHEAP = traces.MOVES | {
 }
 
 
-def scan(block: Block, x: PyTree, copies: PyTree, *, training: bool) -> PyTree:
-    """`jax.lax.scan`. In training, the gradient may work out parts of `block` again."""
+def scan(block: Block, x: PyTree, copies: PyTree, *, training: bool, cpu: bool | None) -> PyTree:
+    """`jax.lax.scan`. In training on CPU, the gradient may work out parts of `block` again."""
     times = len(jax.tree.leaves(copies)[0])
     if times <= tuning.FEW_BLOCKS:
         return jax.lax.scan(block, x, copies, unroll=True)
-    if training and jax.default_backend() == "cpu" and tuning.recomputes_blocks(x, times):
-        block = _keeping_little(block)
-    return jax.lax.scan(block, x, copies)
+    if not (training and cpu_rules.recomputes_blocks(x, times)):
+        return jax.lax.scan(block, x, copies)
+    return tuning.for_platform(
+        lambda cpu: jax.lax.scan(_keeping_little(block) if cpu else block, x, copies), cpu
+    )
 
 
 def _keeping_little(block: Block) -> Block:
@@ -48,10 +51,7 @@ def _keeping_little(block: Block) -> Block:
 
 def _carries_state(equation: traces.Equation) -> bool:
     """Whether it is a loop with a result that is not stacked, as a recurrent layer's state."""
-    if equation.primitive.name != "scan":
-        return False
-    pairs = zip(equation.outvars, traces.bare(equation.params["jaxpr"]).outvars, strict=True)
-    return any(outer.aval.shape == inner.aval.shape for outer, inner in pairs)
+    return equation.primitive.name == "scan" and traces.carried_count(equation) > 0
 
 
 def _is_worth_keeping(primitive: Unchecked, *_: object, **__: object) -> bool:

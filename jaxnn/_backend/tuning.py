@@ -1,36 +1,23 @@
-"""Every choice that depends on the back end or on sizes. None changes a result beyond rounding.
+"""The rules on sizes that all devices share. None changes a result beyond rounding.
 
-The figures come from two x86 cores with JAX 0.10. An accelerator gets plain layouts and the
-largest tiles that are safe for its memory.
+`cpu/rules.py` and `gpu/rules.py` have the numbers and the rules that differ.
 """
 
-import contextlib
-import contextvars
-import math
-import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 
-from jaxnn._backend import devices
-from jaxnn._core.arrays import total_size
+from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._core.types import PyTree
-
-Layout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
-_PLAIN = contextvars.ContextVar("plain formulas", default=False)
 
 # XLA reduces a short last axis slowly, so up to this many classes are separate columns.
 FEW_CLASSES = 16
 # Up to here the softmax terms are computed by column too: scoring 2-64-3 gains a third. With more,
 # the gradient loses, because XLA finds the row's maximum again for each column.
 VERY_FEW_CLASSES = 4
-# A dense layer with so few inputs is quicker as a fused sum than as a matmul.
-FEW_INPUTS = 4
-# So few vectors are not worth rearranging a large table of words for.
-FEW_VECTORS = 8
-# A window with more entries than this along an axis is gathered, which compiles sooner than slices.
-FEW_TAPS = 32
 # A Repeat of so few is written out, since a loop copies all that it keeps for the gradient.
 FEW_BLOCKS = 4
 # Host data crosses to the device in pieces of about this many elements.
@@ -52,6 +39,17 @@ JOINED_ELEMENTS = 2**17
 SHARDED_ELEMENTS = 2**10
 
 
+class Kernels(NamedTuple):
+    """What a plan tells the layers. Outside of any plan, they take the defaults."""
+
+    cpu: bool | None = None  # Whether the target is one. None: lowering will tell.
+    may_fuse: bool = False  # Whether attention may use cuDNN, which has only a first derivative.
+
+
+def rules(cpu: bool) -> ModuleType:
+    return cpu_rules if cpu else gpu_rules
+
+
 def resident_bytes(free: int | None) -> int:
     """How much host data training keeps on a device that has `free` bytes, if it says."""
     return RESIDENT_BYTES if free is None else free // 4
@@ -59,29 +57,6 @@ def resident_bytes(free: int | None) -> int:
 
 def is_updated_in_place(carried_bytes: int) -> bool:
     return carried_bytes > IN_PLACE_BYTES
-
-
-def steps_between_waits(*, cpu: bool, is_large: bool) -> int:
-    """A GPU waits for the host on each turn of a loop whose length is not fixed. That matters only
-    beside short steps, which are worth compiling twice."""
-    return 1 if cpu or is_large else 16
-
-
-def tile_rows(width: int, *, cpu: bool, positions: int, convolves: bool) -> int:
-    """How many rows to score at once, where the widest activation has `width` elements a row.
-
-    On CPU a tile's activations stay in cache up to about 4 MB, which makes 2-64-3 five times as
-    fast as one untiled pass. Much smaller tiles are not shared between threads, unless each row
-    is many `positions` of an image or a sequence. XLA fuses convolutions and tiles them itself,
-    which takes up to 1.6 times as long on a few rows.
-    """
-    if cpu and convolves:
-        return max(2**22 // width, 1)
-    if cpu and positions > 1:
-        return max(2**18 // width, min(512 // positions, 2**24 // width), 1)
-    if cpu:
-        return min(max(2**20 // width, min(512, 2**24 // width), 1), 2**17)
-    return max(2**27 // width, 1)
 
 
 def gradient_rows(
@@ -94,7 +69,7 @@ def gradient_rows(
     must hold at least as many elements. Where a row is many `positions`, twice the rows gain more
     in the products than they lose in the cache, so they are taken while memory stays modest.
     """
-    most = max((2**18 if cpu else 2**27) // widest, params // total, 1)
+    most = max(rules(cpu).GRADIENT_ELEMENTS // widest, params // total, 1)
     if positions > 1 and most * widest <= 2**23:
         most *= 2
     if rows < 4 * most:
@@ -102,56 +77,22 @@ def gradient_rows(
     return next((size for size in range(most, most // 2, -1) if not rows % size), most)
 
 
-def thread_rows(rows: int, widest: int, total: int, params: int) -> int:
-    """`gradient_rows` for a thread with one core to itself. XLA would share out a larger tile."""
-    most = max(2**17 // widest, params // total, 1)
-    return next((size for size in range(most, most // 2, -1) if not rows % size), most)
-
-
-def recomputes_blocks(x: PyTree, times: int) -> bool:
-    """Whether `times` blocks with inputs like `x` keep more for their gradient than a cache holds.
-
-    Keeping less then makes a transformer of 8 blocks train 1.4 times as fast.
-    """
-    leaves = jax.tree.leaves(x)
-    return not any(map(is_plain, leaves)) and times * total_size(leaves) >= 2**18
-
-
 def is_large_head(elements: int) -> bool:
     """Whether a batch's outputs are so many that tiling the last layer alone is worth a loop."""
     return elements >= 2**22
 
 
-def shared_rows(rows: int) -> int:
-    """What about so many rows should be a multiple of, on CPU.
-
-    XLA does not vectorize a loop that its threads cannot share equally: an odd number of rows takes
-    five times as long on two cores. Up to 1,024 rows run on one thread.
-    """
-    unit = 1
-    for threads in range(2, (os.cpu_count() or 1) + 1) if rows > 1024 else ():
-        if math.lcm(unit, threads) <= rows // 16:
-            unit = math.lcm(unit, threads)
-    return unit
-
-
-def even_tiles(rows: int, most: int, *, cpu: bool) -> tuple[int, int]:
-    """How many tiles of at most `most` rows cover `rows`, and their one size."""
+def even_tile(rows: int, most: int, *, cpu: bool) -> int:
+    """The one size of the fewest tiles of at most `most` rows that cover `rows`."""
     most = min(most, rows)
-    unit = shared_rows(most) if cpu else 1
+    unit = rules(cpu).shared_rows(most)
     tiles = -(-rows // (most - most % unit))
-    return tiles, -(-rows // (tiles * unit)) * unit
+    return -(-rows // (tiles * unit)) * unit
 
 
 def group_runs(elements: int, *, cpu: bool) -> int:
     """How many runs of a sweep step together, where one run's step holds `elements` in all."""
-    return max(1, (2**23 if cpu else 2**28) // elements)
-
-
-def patch_rows(rows: int, elements: int) -> int:
-    """How many rows a convolution takes at once on CPU, where a row's patches have `elements`."""
-    most = max(1, 2**20 // max(1, elements))
-    return rows if rows <= 2 * most else -(-rows // -(-rows // most))
+    return max(1, rules(cpu).GROUP_ELEMENTS // elements)
 
 
 def attention_blocks(
@@ -161,10 +102,10 @@ def attention_blocks(
 
     `lanes` is the rows times the heads. A block of None: the scores are small enough to keep.
     """
-    parts = min(4, max(1, queries // 64)) if causal and cpu else 1
-    if lanes * queries * keys <= (2**22 if cpu else 2**27):
+    parts = rules(cpu).causal_parts(queries) if causal else 1
+    if lanes * queries * keys <= rules(cpu).KEPT_SCORES:
         return max(1, -(-queries // parts)), None
-    block = 1 << max(5, ((2**20 if cpu else 2**26) // (lanes * keys)).bit_length() - 1)
+    block = 1 << max(5, (rules(cpu).BLOCK_SCORES // (lanes * keys)).bit_length() - 1)
     return -(-queries // (parts * block)) * block, block
 
 
@@ -180,71 +121,14 @@ def prompt_length(steps: int, rows: int, params: int) -> int:
     A large model takes a second to compile for a new length. So its lengths are multiples of as
     many steps as it computes in about a tenth of a second, up to 64.
     """
-    unit = min(64, 2**33 // (rows * params)) if decodes_in_stages(params) else 1
+    unit = min(64, 2**33 // (rows * params)) if cpu_rules.decodes_in_stages(params) else 1
     unit = 1 << max(0, unit - 1).bit_length()
     return rounded_length(steps + -steps % unit)
 
 
 def cache_length(steps: int, rows: int, params: int) -> int:
     """The room to decode in. A large model reads 256 cached steps far sooner than its params."""
-    return rounded_length(max(steps, 256 // rows) if decodes_in_stages(params) else steps)
-
-
-def decodes_in_stages(params: int) -> bool:
-    """Whether a CPU takes so long to read the params that calls from the host cost nothing."""
-    return params >= 2**22
-
-
-def is_read_in_halves(inputs: int, outputs: int) -> bool:
-    """Whether decoding reads a weight with two cores, which gains a tenth."""
-    return inputs % 2 == 0 and inputs * outputs >= 2**16 and (os.cpu_count() or 1) > 1
-
-
-def is_better_whole(widths: Sequence[int], rows: int) -> bool:
-    """A tile of the inputs is a copy, which for wide ones costs more than narrow layers gain."""
-    inner = max(widths[1:], default=0)
-    return widths[0] >= 4 * inner >= 256 and rows * inner <= 2**23
-
-
-def scoring_layout(widths: Sequence[int], rows: int) -> Layout:
-    """Feature-major doubles the speed of 2-4-4-3, and is level at width 32, or 64 with few rows.
-
-    Unrolled gains 30% on 2-64-3 with many rows, and takes twice as long with 300.
-    """
-    if max(widths) <= (32 if rows > 4096 else 64):
-        return "feature_major"
-    return "unrolled" if rows > 4096 else "plain"
-
-
-def folds_bias(inputs: int, outputs: int) -> bool:
-    """A row of ones is cheaper than summing far more outputs: 2-64-3 trains 1.7 times as fast."""
-    return outputs >= 8 * inputs
-
-
-def training_layout(widths: Sequence[int], rows: int) -> Layout:
-    """Feature-major pays where the rows outnumber the features, most of all under `vmap`."""
-    return "feature_major" if max(widths) <= min(64, rows // 2) else "plain"
-
-
-@contextlib.contextmanager
-def plain_formulas() -> Iterator[None]:
-    """Turns all tuning off for what is traced within."""
-    token = _PLAIN.set(True)
-    try:
-        yield
-    finally:
-        _PLAIN.reset(token)
-
-
-def is_plain(array: PyTree = None) -> bool:
-    """Whether to use a layer's plain formula. No rule on sizes can decide on a symbolic one."""
-    return _PLAIN.get() or any(map(jax.export.is_symbolic_dim, getattr(array, "shape", ())))
-
-
-def on_cpu(arrays: PyTree) -> bool | None:
-    """Whether a call on `arrays` runs on CPU. None: they are traced, so lowering will tell."""
-    device = devices.target(arrays)
-    return None if device is None else bool(device.platform == "cpu")
+    return rounded_length(max(steps, 256 // rows) if cpu_rules.decodes_in_stages(params) else steps)
 
 
 def for_platform(function: Callable[[bool], PyTree], cpu: bool | None) -> PyTree:

@@ -115,6 +115,11 @@ def widen(array: Data) -> Array:
     return jnp.asarray(array).astype(wide_float(array))
 
 
+def widened(tree: PyTree) -> PyTree:
+    """`tree` with float32 in the place of any narrower floats."""
+    return jax.tree.map(lambda leaf: widen(leaf) if is_narrow(leaf) else leaf, tree)
+
+
 def pad_dims(array: Leaf, ndim: int) -> Leaf:
     """Appends axes of length 1, so that `array` broadcasts against the leading axes."""
     return array.reshape(array.shape + (1,) * (ndim - array.ndim))
@@ -147,7 +152,10 @@ def resized(tree: PyTree, rows: int) -> PyTree:
 
 
 def cast_floats(tree: PyTree, dtype: jax.typing.DTypeLike) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
+    def cast(leaf: Leaf) -> Leaf:
+        return leaf.astype(dtype) if hasattr(leaf, "dtype") and is_float(leaf) else leaf
+
+    return jax.tree.map(cast, tree)
 
 
 def in_types_of(tree: PyTree, other: PyTree) -> PyTree:

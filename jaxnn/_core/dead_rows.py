@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxnn._core.arrays import pad_dims, unpinned
 from jaxnn._core.padded import has_padding
-from jaxnn._core.types import Array, PyTree
+from jaxnn._core.types import Array, Leaf, PyTree
 
 
 def gradient_only_if(live: Array, tree: PyTree) -> PyTree:
@@ -36,7 +36,7 @@ def _first_live(array: Array, live: Array) -> Array:
     return jax.lax.stop_gradient(jnp.asarray(array)[index])[(None,) * live.ndim]
 
 
-def live_rows(array: Array, live: Array) -> Array:
+def live_rows(array: Leaf, live: Leaf) -> Leaf:
     """Coarsens a mask over steps to one over sequences, if `array` has no such steps."""
     while live.shape != array.shape[: live.ndim]:
         live = live.any(axis=-1)

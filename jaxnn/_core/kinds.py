@@ -1,15 +1,16 @@
 """What each loss and metric takes. Every label is checked here."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks, sums, values
+from jaxnn._core import checks, dead_rows, sums, values
 from jaxnn._core.arrays import is_readable, narrow, pad_dims
 from jaxnn._core.inputs import as_inputs
-from jaxnn._core.padded import Padded, is_padded, plain
-from jaxnn._core.types import Inputs, Leaf, Shape, Unchecked
+from jaxnn._core.padded import Padded, cleaned, is_padded, plain
+from jaxnn._core.types import Array, Inputs, Leaf, Shape, Unchecked
 from jaxnn._core.weights import accept_weights
 
 
@@ -28,7 +29,7 @@ class Kind(NamedTuple):
                 "a built-in loss or metric takes one array of outputs, with labels in y. For "
                 "dicts or y=None, pass a loss of your own."
             )
-        shapes = [(a.values if is_padded(a) else a).shape for a in (outputs, targets)]
+        shapes = [outputs.shape, targets.shape]
         if _has_no_features(outputs, targets):
             shapes = [(*shape, 1) for shape in shapes]
         rows = self.rows(*shapes)
@@ -57,11 +58,16 @@ class Kind(NamedTuple):
             values.refuse("probs", outputs, values.PROBABILITY, weights)
         return narrow(outputs), narrow(targets), narrow(weights)
 
-    def accept_pair(self, outputs: Unchecked, targets: Unchecked) -> tuple[Leaf, Leaf]:
-        """`accept` for a function without weights, which could not leave padding out."""
-        if is_padded(outputs) or is_padded(targets):
-            raise TypeError("this takes plain arrays. Use mean_loss, which leaves out the padding.")
-        return self.accept(outputs, targets)[:2]
+    def each_row(
+        self, formula: Callable[[Leaf, Leaf], Array], outputs: Unchecked, targets: Unchecked
+    ) -> Inputs:
+        """A loss's checked `formula`. If either argument is a `Padded`, so is the result."""
+        arrays = self.accept(outputs, targets)
+        if not (is_padded(outputs) or is_padded(targets)):
+            return formula(*arrays[:2])
+        *pair, real = map(jnp.asarray, arrays)
+        losses = formula(*dead_rows.gradient_only_if(real, pair))
+        return cleaned(Padded(losses, (targets if is_padded(targets) else outputs).lengths))
 
 
 CLASS_LOGITS = Kind("logits", "classes")
@@ -88,7 +94,7 @@ def refuse_labels_past_the_end(outputs: Inputs, targets: Inputs, weights: Leaf) 
         row = np.argwhere(counted)[0, 0]
         raise ValueError(
             f"row {row} has labels for {targets.lengths[row]} steps, but outputs for only "
-            f"{outputs.lengths[row]}. Give y the lengths of the outputs, or pass its .values."
+            f"{outputs.lengths[row]}. Give y the lengths of the outputs."
         )
 
 

@@ -1,6 +1,7 @@
 """Sequences of several lengths in one array, and how their lengths follow them."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
@@ -9,9 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.arrays import as_data, is_float, is_readable, pad_dims, poison
-from jaxnn._core.errors import UnknownSteps
+from jaxnn._core.arrays import as_data, is_float, is_readable, pad_dims, poison, structs, widened
+from jaxnn._core.errors import NotAnArray, UnknownSteps
 from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, PyTree, Shape, Unchecked
+
+
+class PaddedAttributeError(NotAnArray, AttributeError):
+    pass
+
+
+class PaddedIndexError(NotAnArray, IndexError):
+    pass
+
+
+def _operator(
+    operation: Callable[[Array, Array], Array], *, swapped: bool = False
+) -> Callable[["Padded", Unchecked], "Padded"]:
+    def method(self: "Padded", other: Unchecked) -> "Padded":
+        if other is None:
+            return NotImplemented
+        return _arithmetic(operation, *((other, self) if swapped else (self, other)))
+
+    return method
 
 
 @jax.tree_util.register_dataclass
@@ -19,8 +39,10 @@ from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, PyTree, Shape, Unc
 class Padded:
     """Sequences that are padded at the end. It is a pytree, and goes wherever an `x` or `y` goes.
 
-    What the padding holds never matters. Indexing picks rows. `+`, `-`, `*` and `/` work with
-    numbers, arrays and a `Padded` of the same lengths, and leave zeros in the padding.
+    What the padding holds never matters, since a `Padded` only does what cannot count it.
+    Arithmetic and comparisons work with numbers, arrays and a `Padded` of the same lengths. So do
+    `h @ matrix` and `astype`. An index picks rows, as `h[:8]` does, or features, as `h[..., 0]`
+    does. Whatever would mix the steps, such as `h.mean(1)`, raises.
 
     Args:
         values: Shape `(batch, time, ...)`.
@@ -34,51 +56,123 @@ class Padded:
     lengths: Leaf
 
     @property
+    def shape(self) -> Shape:
+        """That of `values`, as `ndim` and `dtype` are."""
+        return tuple(np.shape(self.values))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return (self.values if hasattr(self.values, "dtype") else np.asarray(self.values)).dtype
+
+    @property
     def real_steps(self) -> Leaf:
         """Which steps exist, as booleans of shape `(batch, time)`."""
-        steps = np.arange(np.shape(self.values)[1], dtype=np.int32)
+        time = self.shape[1]
+        steps = (jnp if jax.export.is_symbolic_dim(time) else np).arange(time, dtype=np.int32)
         lengths = as_data("lengths", self.lengths).astype(np.int32)
         return steps[None] < lengths[:, None]
+
+    def map(self, function: Callable[[Array], Array]) -> "Padded":
+        """`function` of the values. It must compute each step alone, and keep the first two axes.
+
+        >>> pad([[1.0, 4.0], [9.0]]).map(jnp.sqrt).values.tolist()
+        [[1.0, 2.0], [3.0, 0.0]]
+        """
+        return each_step(function, self)
+
+    def reversed(self) -> "Padded":
+        """Each sequence backwards, still padded at its end.
+
+        >>> pad([[1, 2, 3], [4, 5]]).reversed().values.tolist()
+        [[3, 2, 1], [5, 4, 0]]
+        """
+        last = jnp.asarray(self.lengths, jnp.int32)[:, None] - 1
+        steps = (last - jnp.arange(self.shape[1], dtype=jnp.int32)[None]).clip(0)
+        values = jnp.take_along_axis(jnp.asarray(self.values), pad_dims(steps, self.ndim), axis=1)
+        return cleaned(Padded(values, self.lengths))
+
+    def filled(self, value: Unchecked) -> Leaf:
+        """A plain array with `value` in the padding, such as `-inf` before a softmax.
+
+        >>> pad([[1, 2], [3]]).filled(-1).tolist()
+        [[1, 2], [3, -1]]
+        """
+        values, real = as_data("values", self.values), pad_dims(self.real_steps, self.ndim)
+        is_on_device = any(isinstance(array, jax.Array) for array in (values, real, value))
+        return (jnp if is_on_device else np).where(real, values, value)
+
+    def astype(self, dtype: jax.typing.DTypeLike) -> "Padded":
+        return self.map(lambda values: values.astype(dtype))
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, rows: Unchecked) -> "Padded":
-        if isinstance(rows, tuple):
-            raise IndexError("a Padded takes an index of rows alone. Index its .values instead.")
-        return Padded(self.values[rows], self.lengths[rows])
+    def __getitem__(self, index: Unchecked) -> "Padded":
+        if not isinstance(index, tuple):
+            return Padded(self.values[index], self.lengths[index])
+        if not _picks_features(index, self.ndim):
+            raise PaddedIndexError.here(
+                "a Padded takes an index of rows alone, or of features alone."
+            )
+        return Padded(self.values[index], self.lengths)
 
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError("this takes a plain array, but got a Padded. Pass its .values.")
-
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, swapped=True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, swapped=True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, swapped=True)
+    __truediv__, __rtruediv__ = _operator(jnp.divide), _operator(jnp.divide, swapped=True)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, swapped=True)
+    __and__ = __rand__ = _operator(operator.and_)
+    __or__ = __ror__ = _operator(operator.or_)
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+    # Without these, `ids == 0` would be a single False.
+    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)  # type: ignore[assignment]
+    __hash__ = object.__hash__
     __array_ufunc__ = None  # So that `array + padded` comes here too.
 
-    def __add__(self, other: Unchecked) -> "Padded":
-        return _arithmetic(jnp.add, self, other)
-
-    def __radd__(self, other: Unchecked) -> "Padded":
-        return _arithmetic(jnp.add, other, self)
-
-    def __sub__(self, other: Unchecked) -> "Padded":
-        return _arithmetic(jnp.subtract, self, other)
-
-    def __rsub__(self, other: Unchecked) -> "Padded":
-        return _arithmetic(jnp.subtract, other, self)
-
-    def __mul__(self, other: Unchecked) -> "Padded":
-        return _arithmetic(jnp.multiply, self, other)
-
-    def __rmul__(self, other: Unchecked) -> "Padded":
-        return _arithmetic(jnp.multiply, other, self)
-
-    def __truediv__(self, other: Unchecked) -> "Padded":
-        return _arithmetic(jnp.divide, self, other)
-
-    def __rtruediv__(self, other: Unchecked) -> "Padded":
-        return _arithmetic(jnp.divide, other, self)
-
     def __neg__(self) -> "Padded":
-        return self * -1
+        return self.map(operator.neg)
+
+    def __abs__(self) -> "Padded":
+        return self.map(operator.abs)
+
+    def __invert__(self) -> "Padded":
+        return self.map(operator.invert)
+
+    def __matmul__(self, matrix: ArrayLike) -> "Padded":
+        if self.ndim < 3 or is_padded(matrix) or np.ndim(matrix) > 2:
+            raise NotAnArray.here("`@` on a Padded takes one matrix, for each step's features.")
+        return self.map(lambda values: values @ jnp.asarray(matrix))
+
+    # The rest is what an array can do, and a Padded must not.
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a Padded has many values, so it is neither true nor false.")
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise NotAnArray.here("this takes a plain array, but got a Padded.")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name == "sharding":  # `jnp.zeros_like` asks for it, and would then drop the lengths.
+            raise NotAnArray.here("this takes a plain array, but got a Padded.")
+        if name.startswith("_") or not (hasattr(np.ndarray, name) or name == "at"):
+            raise AttributeError(f"a Padded has no attribute {name!r}")
+        raise PaddedAttributeError.here(f"a Padded has no .{name}, which could count its padding.")
+
+
+def _picks_features(index: tuple[Unchecked, ...], ndim: int) -> bool:
+    """Whether an index leaves the rows and the steps as they are."""
+    if sum(not isinstance(part, slice | None) and part is not ... for part in index) > 1 and any(
+        np.ndim(part) for part in index
+    ):
+        return False  # NumPy may move the axes of such an index to the front.
+    if index and index[0] is ...:
+        return sum(part is not None for part in index[1:]) <= ndim - 2
+    return len(index) > 1 and all(isinstance(p, slice) and p == slice(None) for p in index[:2])
 
 
 jax.export.register_pytree_node_serialization(
@@ -89,45 +183,73 @@ jax.export.register_pytree_node_serialization(
 )
 
 
+def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
+    """`function(*inputs)`, for a function that computes each step of a sequence alone.
+
+    With plain arrays it is just that call. If some inputs are a `Padded`, all of the same lengths,
+    the function gets their values, and its results are a `Padded` too. So code that is written
+    with it works with padding and without.
+
+    Raises:
+        ValueError: The lengths differ, or a result lacks the rows and steps. With traced lengths
+            that differ, the row is NaN.
+
+    >>> a, b = pad([[1.0, 5.0], [2.0]]), pad([[3.0, 4.0], [1.0]])
+    >>> each_step(jnp.maximum, a, b).values.tolist()
+    [[3.0, 5.0], [2.0, 0.0]]
+    """
+    sequences = list(filter(is_padded, entries(inputs)))
+    if not sequences:
+        return function(*inputs)
+    first = sequences[0]
+    for other in sequences[1:]:
+        _require_same_steps(first, other)
+
+    def with_lengths(result: Array) -> Padded:
+        if np.shape(result)[:2] != first.shape[:2]:
+            raise ValueError(
+                f"a function of each step must keep the rows and steps {first.shape[:2]}, but gave "
+                f"shape {np.shape(result)}. To reduce over the steps, use global_pool."
+            )
+        return cleaned(joined(lambda same: same[0], [Padded(result, s.lengths) for s in sequences]))
+
+    return jax.tree.map(with_lengths, function(*map_padded(_harmless_values, inputs)))
+
+
+def _harmless_values(sequence: Padded) -> Array:
+    """Ones in the padding give no NaN in a logarithm or a division, and 0 is always an id."""
+    values = jnp.asarray(sequence.values)
+    filler = jnp.asarray(is_float(values), values.dtype)
+    return jnp.where(pad_dims(sequence.real_steps, values.ndim), values, filler)
+
+
+def _require_same_steps(a: Padded, b: Padded) -> None:
+    if a.shape[:2] != b.shape[:2]:
+        raise ValueError(
+            f"two Padded need the same rows and steps, but have shapes {a.shape} and {b.shape}. "
+            "Pad both to one length."
+        )
+    is_known = a.lengths is not b.lengths and is_readable(a.lengths) and is_readable(b.lengths)
+    if is_known and not np.array_equal(a.lengths, b.lengths):
+        raise ValueError(f"two Padded need equal lengths, but got {a.lengths} and {b.lengths}.")
+
+
 def _arithmetic(operation: Callable[[Array, Array], Array], *operands: Unchecked) -> Padded:
-    sequences = list(filter(is_padded, operands))
-    first, last = sequences[0], sequences[-1]
-    shapes = [
-        np.shape(plain(operand)) if is_padded(operand) else np.shape(operand)
-        for operand in operands
-    ]
-    shape, rank = np.broadcast_shapes(*shapes), first.values.ndim
-    if (
-        len(shape) != rank
-        or last.values.ndim != rank
-        or any(sequence.values.shape[:2] != shape[:2] for sequence in sequences)
-    ):
+    sequences, shapes = list(filter(is_padded, operands)), list(map(np.shape, operands))
+    shape = jnp.broadcast_shapes(*shapes)
+    if any((s.ndim, s.shape[:2]) != (len(shape), shape[:2]) for s in sequences):
         raise ValueError(
             f"arithmetic on a Padded must keep its rows and steps, but the shapes are {shapes}. "
             "Pad both to one length, and give them as many axes."
         )
-    if all(is_readable(sequence.lengths) for sequence in sequences) and not np.array_equal(
-        first.lengths, last.lengths
-    ):
-        raise ValueError(
-            f"arithmetic on two Padded needs equal lengths, but got {first.lengths} and "
-            f"{last.lengths}."
-        )
-    real = pad_dims(first.real_steps, rank)
 
-    def safe(operand: Unchecked) -> Unchecked:
-        """Ones in the padding, so that no NaN from there reaches a gradient."""
-        array = operand.values if is_padded(operand) else operand
-        if not np.ndim(array):
-            return array
-        return jnp.where(
-            real,
-            jnp.broadcast_to(jnp.asarray(array), shape),
-            jnp.ones((), jnp.result_type(jnp.asarray(array))),
-        )
+    def with_steps(operand: Unchecked) -> Unchecked:
+        """An array may hold anything at the padded steps too."""
+        if is_padded(operand) or not np.ndim(operand):
+            return operand
+        return Padded(jnp.broadcast_to(jnp.asarray(operand), shape), sequences[0].lengths)
 
-    result = operation(*map(safe, operands))
-    return cleaned(joined(lambda same: same[0], [Padded(result, s.lengths) for s in sequences]))
+    return each_step(operation, *map(with_steps, operands))
 
 
 def pad(sequences: Iterable[ArrayLike], *, length: int | None = None) -> Padded:
@@ -183,11 +305,11 @@ def map_padded(function: Callable[[Padded], Inputs], tree: Inputs) -> Inputs:
 
 
 def map_values(function: Callable[[Array], Array], tree: Inputs) -> Inputs:
-    """Applies a function of each step to every array, and leaves zeros in the padding."""
+    """`function` of every array or `Padded`, for a function that is safe on the padding's zeros."""
 
     def one(entry: Inputs) -> Inputs:
         if is_padded(entry):
-            return cleaned(Padded(function(entry.values), entry.lengths))
+            return cleaned(Padded(function(cleaned(entry).values), entry.lengths))
         return function(entry)
 
     return jax.tree.map(one, tree, is_leaf=is_padded)
@@ -197,7 +319,7 @@ def plain(tree: Inputs) -> Inputs:
     return map_padded(lambda padded: padded.values, tree)
 
 
-def only_real(values: Array, real_steps: Array | None) -> Array:
+def only_real(values: Leaf, real_steps: Array | None) -> Array:
     """`values` with zeros in the padding. No gradient passes there, not even a NaN."""
     if real_steps is None:
         return values
@@ -214,24 +336,25 @@ def is_clean(value: object) -> bool:
     return getattr(value, "_is_clean", False)
 
 
+def in_float32(tree: Inputs) -> Inputs:
+    """`tree` with float32 in the place of any narrower floats. Zeros in the padding stay known."""
+
+    def convert(entry: Inputs) -> Inputs:
+        return marked_clean(widened(entry)) if is_clean(entry) else widened(entry)
+
+    return jax.tree.map(convert, tree, is_leaf=is_padded)
+
+
 def cleaned(tree: Inputs) -> Inputs:
     """`tree` with zeros in the padding of each `Padded`."""
 
     def clean(sequence: Padded) -> Padded:
         if is_clean(sequence):
             return sequence
-        values = only_real(sequence.values, sequence.real_steps)
+        values = only_real(as_data("values", sequence.values), sequence.real_steps)
         return marked_clean(Padded(values, sequence.lengths))
 
     return map_padded(clean, tree)
-
-
-def no_such_steps(shape: Shape, steps: Shape) -> UnknownSteps:
-    return UnknownSteps(
-        f"the padded steps have shape {steps}, which an array of shape {shape} does not have. A "
-        "layer that changes or removes the time axis must say how, in output_steps, and run the "
-        "layers within it with context.run."
-    )
 
 
 def with_steps(tree: Inputs, real_steps: Leaf, lengths: Leaf = None) -> Inputs:
@@ -240,7 +363,11 @@ def with_steps(tree: Inputs, real_steps: Leaf, lengths: Leaf = None) -> Inputs:
         return tree
     for shape in map(np.shape, jax.tree.leaves(tree)):
         if shape[:2] != real_steps.shape:
-            raise no_such_steps(shape, real_steps.shape)
+            raise UnknownSteps(
+                f"the padded steps have shape {real_steps.shape}, which an array of shape {shape} "
+                "does not have. A layer that changes or removes the time axis must say how, in "
+                "output_steps, and name the layers within it in parts."
+            )
     if lengths is None:
         real_steps = real_steps.astype(bool)
         lengths = real_steps.sum(axis=1, dtype=np.int32)
@@ -260,7 +387,7 @@ def poison_bad_lengths(outputs: Inputs, x: Inputs) -> Inputs:
     """Makes a row NaN if a length of it in `x` is negative, or beyond the steps there are."""
     for sequence in filter(is_padded, entries(x)):
         lengths = sequence.lengths.astype(jnp.int32)
-        outputs = poison_rows(outputs, (lengths < 0) | (lengths > sequence.values.shape[1]))
+        outputs = poison_rows(outputs, (lengths < 0) | (lengths > sequence.shape[1]))
     return outputs
 
 
@@ -268,7 +395,7 @@ def joined(function: Callable[[list[Array]], Array], branches: Sequence[Inputs])
     """`function` of several branches' outputs. A row whose lengths differ between them is NaN."""
     if not any(map(is_padded, branches)):
         return function(list(branches))
-    shapes = [a.values.shape[:2] if is_padded(a) else "no time axis" for a in branches]
+    shapes = [a.shape[:2] if is_padded(a) else "no time axis" for a in branches]
     if len(set(shapes)) > 1:
         raise UnknownSteps(f"branches that are joined need the same steps, but have {shapes}.")
     values, lengths = function(plain(list(branches))), branches[0].lengths
@@ -276,3 +403,11 @@ def joined(function: Callable[[list[Array]], Array], branches: Sequence[Inputs])
         if branch.lengths is not lengths:
             values = poison_rows(values, branch.lengths.astype(int) != lengths.astype(int))
     return Padded(values, lengths)
+
+
+def with_length(entry: Inputs, length: Unchecked, axis: int = 1) -> Inputs:
+    """The outline of an array or a `Padded`, with another size along `axis`."""
+    if is_padded(entry):
+        return Padded(with_length(entry.values, length, axis), structs(entry.lengths))
+    outline = structs(entry)
+    return outline.update(shape=(*outline.shape[:axis], length, *outline.shape[axis + 1 :]))

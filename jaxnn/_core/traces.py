@@ -1,6 +1,10 @@
 """Reads traced programs, to learn what a user's function does without looking at any value."""
 
 import hashlib
+import os
+import pathlib
+import secrets
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxnn._core.arrays import key_bits
+from jaxnn._core.arrays import is_float, key_bits
 from jaxnn._core.types import Leaf
 
 Program: TypeAlias = Any  # A jaxpr, with or without its constants.
@@ -26,8 +30,20 @@ MOVES = frozenset(
 )
 
 
+_LIBRARY_FOLDERS = tuple(
+    os.path.join(folder, "")
+    for folder in (os.path.dirname(jax.__file__), pathlib.Path(__file__).parents[1])
+)
+
+
 def bare(program: Program) -> Program:
     return getattr(program, "jaxpr", program)
+
+
+def inner_programs(equation: Equation) -> list[Program]:
+    """The programs that an equation holds, such as a loop's body, each with its constants."""
+    options = (o if isinstance(o, tuple | list) else [o] for o in equation.params.values())
+    return [p for each in options for p in each if isinstance(p, core.Jaxpr | core.ClosedJaxpr)]
 
 
 def read(known: Mapping[Any, Leaf], operands: Sequence[Any]) -> list[Leaf]:
@@ -41,6 +57,44 @@ def apply(equation: Equation, operands: Sequence[Leaf]) -> Sequence[Leaf]:
     with equation.ctx.manager:
         result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return result if primitive.multiple_results else [result]
+
+
+def derivative_rule(equation: Equation) -> Program | None:
+    """The trace of the rule of a `custom_jvp` or `custom_vjp`. None: the equation has none.
+
+    Its arguments are the equation's operands, and then a tangent for each float among them, or
+    for a `custom_vjp` a cotangent for each float result.
+    """
+    if equation.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+        return None
+    operands = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
+    first = equation.params.get("num_consts", 0)
+    moving = [i for i, operand in enumerate(operands) if i >= first and is_float(operand)]
+    is_forward = equation.primitive.name == "custom_jvp_call"
+
+    def rule(operands: list[Leaf], changes: list[Leaf]) -> Sequence[Leaf]:
+        def function(*moved: Leaf) -> list[Leaf]:
+            given = dict(enumerate(operands)) | dict(zip(moving, moved, strict=True))
+            return list(filter(is_float, apply(equation, list(given.values()))))
+
+        at = [operands[i] for i in moving]
+        if is_forward:
+            return jax.jvp(function, at, changes)[1]
+        return jax.vjp(function, *at)[1](changes)
+
+    results = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.outvars]
+    changes = [operands[i] for i in moving] if is_forward else list(filter(is_float, results))
+    return jax.make_jaxpr(rule)(operands, changes)
+
+
+def derivative_rules(program: Program) -> Iterator[Program]:
+    """The rule of each custom derivative at any depth, but for those of JAX and jaxnn."""
+    for equation in bare(program).eqns:
+        for body in inner_programs(equation):
+            source = bare(body).debug_info.func_src_info.partition(" at ")[2]
+            if not source.startswith(_LIBRARY_FOLDERS) and (rule := derivative_rule(equation)):
+                yield rule
+            yield from derivative_rules(body)
 
 
 def equations(program: Program, times: int = 1) -> Iterator[tuple[Equation, int]]:
@@ -70,13 +124,33 @@ def flow(program: Program, marks: Sequence[Mark], rule: Rule) -> list[Mark]:
         fits = (
             len(p.invars) <= len(inputs) and len(p.outvars) == len(equation.outvars) for p in inner
         )
-        if inner and all(fits):
+        if name == "scan":
+            outputs = _flow_through_scan(equation, inputs, rule)
+        elif inner and all(fits):
             results = (flow(p, inputs[len(inputs) - len(p.invars) :], rule) for p in inner)
             outputs = [first(branches) for branches in zip(*results, strict=True)]
         else:
             outputs = [rule(name, inputs, equation)] * len(equation.outvars)
         known.update(zip(equation.outvars, outputs, strict=True))
     return marks_of(program.outvars)
+
+
+def carried_count(scan: Equation) -> int:
+    """How many of a loop's results are carried. They come first, and the others are stacked."""
+    pairs = zip(scan.outvars, bare(scan.params["jaxpr"]).outvars, strict=True)
+    return sum(outer.aval.shape == inner.aval.shape for outer, inner in pairs)
+
+
+def _flow_through_scan(scan: Equation, marks: list[Mark], rule: Rule) -> list[Mark]:
+    body, carried = scan.params["jaxpr"], carried_count(scan)
+    pairs = zip(scan.invars, bare(body).invars, strict=True)
+    start = sum(outer.aval.shape == inner.aval.shape for outer, inner in pairs) - carried
+    while True:  # What one turn carries out, the next takes in.
+        outputs, before = flow(body, marks, rule), list(marks)
+        for i in range(carried):
+            marks[start + i] = marks[start + i] or outputs[i]
+        if marks == before:
+            return outputs
 
 
 def first(marks: Sequence[Mark]) -> Mark:
@@ -109,27 +183,47 @@ def calls_back(program: Program) -> bool:
 
 def digest(program: Program) -> str:
     """A hash of what a program computes, constants included, that holds across processes."""
-    return hashlib.sha256(repr(_plain(program)).encode()).hexdigest()
+    return _hashed(_plain(program))
+
+
+def same_options(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    return _plain(dict(a)) == _plain(dict(b))
+
+
+def _hashed(description: object) -> str:
+    return hashlib.sha256(repr(description).encode()).hexdigest()
+
+
+# JAX reuses the program of a jitted function, so a new trace mostly holds ones that are known.
+_DIGESTS = weakref.WeakKeyDictionary[Program, str]()
+
+
+def _described(program: Program) -> object:
+    numbers = dict[object, int]()
+
+    def named(variables: Sequence[Leaf]) -> list[object]:
+        return [
+            _plain(v.val)
+            if isinstance(v, core.Literal)
+            else (numbers.setdefault(v, len(numbers)), v.aval.shape, str(v.aval.dtype))
+            for v in variables
+        ]
+
+    arguments = named([*program.constvars, *program.invars])
+    body = [
+        (e.primitive.name, named(e.invars), _plain(e.params), named(e.outvars))
+        for e in program.eqns
+    ]
+    return arguments, body, named(program.outvars)
 
 
 def _plain(value: Any) -> object:
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        program, numbers = bare(value), dict[object, int]()
-
-        def named(variables: Sequence[Leaf]) -> list[object]:
-            return [
-                _plain(v.val)
-                if isinstance(v, core.Literal)
-                else (numbers.setdefault(v, len(numbers)), v.aval.str_short())
-                for v in variables
-            ]
-
-        head = _plain(getattr(value, "consts", ())), named([*program.constvars, *program.invars])
-        body = [
-            (e.primitive.name, named(e.invars), _plain(e.params), named(e.outvars))
-            for e in program.eqns
-        ]
-        return head, body, named(program.outvars)
+        if (program := bare(value)) not in _DIGESTS:
+            _DIGESTS[program] = _hashed(_described(program))
+        return _plain(getattr(value, "consts", ())), _DIGESTS[program]
+    if isinstance(value, jax.core.Tracer):  # It is closed over, so its values cannot be compared.
+        return secrets.token_hex()
     if isinstance(value, dict):
         return [(key, _plain(value[key])) for key in sorted(value) if key != "name"]
     if isinstance(value, tuple | list):

@@ -21,10 +21,15 @@ Leaf: TypeAlias = Any  # Whatever has a shape and a dtype: an array of any kind,
 Params: TypeAlias = Any
 State: TypeAlias = Any
 Inputs: TypeAlias = Any  # An array, a `Padded`, or a dict of them. Targets and outputs are too.
+# A `Layer` and a `Context`, in the files that those two classes are built on.
+AnyLayer: TypeAlias = Any
+AnyContext: TypeAlias = Any
 Json: TypeAlias = Any
 Unchecked: TypeAlias = Any  # An argument as the user gave it.
 
-Loss: TypeAlias = Callable[[Inputs, Inputs], Array | dict[str, Array]]
+Outputs: TypeAlias = tuple[Inputs, State]
+Name: TypeAlias = str | int | None  # A part's key in its container's params. None: the same params.
+Loss: TypeAlias = Callable[[Inputs, Inputs], Inputs]
 Penalty: TypeAlias = Callable[[Params], Array]
 Figures: TypeAlias = dict[str, Array]
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from jaxnn._core import values
 from jaxnn._core.arrays import as_data, is_float, poison, widen
+from jaxnn._core.inputs import as_inputs
+from jaxnn._core.padded import is_padded
 from jaxnn._core.types import Array, Data, Leaf, Unchecked
 
 # Within 2**50 of 1, sums neither overflow nor vanish. Such weights are left as they are.
@@ -17,6 +19,9 @@ def accept_weights(weights: Unchecked) -> tuple[Leaf, Leaf]:
     """Checked weights over `2**exponent`, and that exponent. Dividing so rounds nothing."""
     if weights is None:
         return None, 0
+    if is_padded(weights):
+        weights = as_inputs("weights", weights)
+        weights = weights.filled(np.zeros((), weights.dtype))
     data = as_data("weights", weights)
     if data.dtype == bool:
         return data, 0

@@ -28,15 +28,23 @@ def slots(start: Leaf, size: int, stop: Leaf) -> tuple[Leaf, Leaf]:
 
 
 def filled(rows: Rows, size: int) -> Rows:
-    index, real = slots(0, size, rows.size)
+    (index, real), was_real = slots(0, size, rows.size), rows.real
     if size != rows.size:
         # On the host, because JAX would compile for each count, or refuse on an Explicit axis.
         rows = rows.map(lambda a: (a if is_traced(a) else devices.to_host(a))[index])
-    return rows._replace(real=real)
+    return rows._replace(real=real if was_real is None else was_real[index] & real)
 
 
 def piece_rows(rows: Rows) -> int:
     return max(1, tuning.PIECE_ELEMENTS // rows.row_elements)
+
+
+def piece_size(rows: Rows, mesh: Mesh | None) -> int:
+    """The one size of the pieces in which rows cross to the device."""
+    count = rows.size
+    return devices.round_up(
+        -(-count // -(-count // piece_rows(rows))) if rows.on_host else count, mesh
+    )
 
 
 def pieces(
@@ -52,8 +60,7 @@ def pieces(
             is no filler, and only the last piece is no multiple of this.
     """
     count = rows.size
-    if size is None:
-        size = -(-count // -(-count // piece_rows(rows))) if rows.on_host else count
+    size = piece_size(rows, None) if size is None else size
     size = size + -size % whole if whole else devices.round_up(size, mesh)
     for start in range(0, count, size):
         piece = rows if size >= count else rows.cut(start, start + size)

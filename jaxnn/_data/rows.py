@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxnn._core.arrays import narrow, resized, structs
 from jaxnn._core.inputs import as_inputs, named
-from jaxnn._core.padded import is_padded
 from jaxnn._core.types import Inputs, Leaf, Unchecked
 from jaxnn._core.weights import accept_weights
 from jaxnn._data.sliced import Sliced, as_source
@@ -42,7 +41,7 @@ class Rows(NamedTuple):
 
     @property
     def on_host(self) -> bool:
-        return not all(isinstance(array, jax.Array) for array in self.arrays)
+        return not all(isinstance(array, jax.Array | jax.ShapeDtypeStruct) for array in self.arrays)
 
     @property
     def row_elements(self) -> int:
@@ -83,7 +82,7 @@ def as_rows(
         exponent=None if isinstance(exponent, int) and not exponent else exponent,
     )
     shapes = [
-        (name, (entry.values if is_padded(entry) else entry).shape)
+        (name, entry.shape)
         for field, tree in zip(("x", "y", "weights"), rows, strict=False)
         for name, entry in named(field, tree)
     ]
@@ -116,7 +115,7 @@ def is_one_batch(value: Unchecked) -> bool:
     if not isinstance(x, tuple | list) or len(x) not in (2, 3):
         return True
     # A list of two or three rows is an x. A pair of whole arrays is a batch.
-    is_whole_array = np.ndim(x[0]) > 0 if hasattr(x[0], "shape") else is_padded(x[0])
+    is_whole_array = hasattr(x[0], "shape") and np.ndim(x[0]) > 0
     return not (is_whole_array or isinstance(x[0], Mapping))
 
 
@@ -124,3 +123,12 @@ def refuse_empty(rows: Rows) -> Rows:
     if not rows.size:
         raise ValueError(f"the data set is empty: x has shape {np.shape(rows.arrays[0])}.")
     return rows
+
+
+def refuse_batches_of_ragged(batch_size: int | None) -> None:
+    if batch_size is not None:
+        raise ValueError(
+            "the arrays differ in their numbers of rows, as nodes and edges do, so they cannot be "
+            "cut into batches or folds. Pass them whole, or make the batches yourself for "
+            "fit_batches or evaluate_batches."
+        )

@@ -11,7 +11,6 @@ from jaxnn._layers import (
     activations,
     attention,
     batch_norm,
-    columns,
     containers,
     convolution,
     dense,
@@ -26,8 +25,9 @@ from jaxnn._layers import (
     transformer,
     wrappers,
 )
-from jaxnn._layers.fields import stored_fields
-from jaxnn._layers.protocol import Layer
+from jaxnn._model.description import BUILT_IN_CLASSES
+from jaxnn._model.fields import stored_fields
+from jaxnn._model.layer import Layer
 
 MAX_NESTING = 32
 # The names that files have. A user's class is stored apart, so it may share one.
@@ -36,7 +36,6 @@ BUILT_IN: dict[str, type[Layer]] = {
     "Attention": attention.Attention,
     "AvgPool": pooling.AvgPool,
     "BatchNorm": batch_norm.BatchNorm,
-    "Blend": columns.Blend,
     "Conv": convolution.Conv,
     "ConvTranspose": convolution.ConvTranspose,
     "Dense": dense.Dense,
@@ -63,8 +62,6 @@ BUILT_IN: dict[str, type[Layer]] = {
     "Reshape": shapes.Reshape,
     "Residual": wrappers.Residual,
     "Sequential": containers.Sequential,
-    "TableColumns": columns.TableColumns,
-    "TableFeatures": columns.TableFeatures,
     "Tied": transformer.Tied,
 }
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}
@@ -74,10 +71,11 @@ _Class = TypeVar("_Class", bound=type[Layer])
 
 
 def known_as(name: str) -> Callable[[_Class], _Class]:
-    """Enters a layer of `jaxnn.hub` in `BUILT_IN`, so that its files load with no custom layers."""
+    """Enters a layer of `hub` or `tabular` as built in, so its files need no `custom_layers`."""
 
     def entered(kind: _Class) -> _Class:
         BUILT_IN[name], _NAMES[kind] = kind, name
+        BUILT_IN_CLASSES.add(kind)
         return kind
 
     return entered

@@ -102,32 +102,24 @@ def replacing_files(folder: Path, outdated: Iterable[str]) -> Iterator[pathlib.P
 @contextlib.contextmanager
 def claiming(path: Path) -> Iterator[None]:
     """Holds the right to write `path`. The system takes it back from a process that dies."""
+    import filelock  # Slow to import.
+
     refuse_special(path)
-    lock = _beside(path, ".lock")
+    lock = filelock.FileLock(_beside(path, ".lock"), blocking=False)
     with _named(path):
         with contextlib.suppress(FileNotFoundError):
             os.stat(path)  # It fails for a name that is too long.
-        file = open(lock, "ab")  # noqa: SIM115
-    with file:
-        if not _locked(file, lock):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
             raise RuntimeError(
                 f"another run that is still alive uses the checkpoint {os.fspath(path)}. Stop it, "
                 "or choose another path."
-            )
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                os.remove(lock)
-
-
-def _locked(file: BinaryIO, name: str) -> bool:
+            ) from None
     try:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return os.path.samestat(os.fstat(file.fileno()), os.stat(name))
-    except (BlockingIOError, FileNotFoundError):
-        return False
-    except (ImportError, OSError):  # Windows, and some network file systems, have no such lock.
-        return True
+        yield
+    finally:
+        # Removed while it is held, so that no other run can have taken it.
+        with contextlib.suppress(OSError):
+            os.remove(lock.lock_file)
+        lock.release()

@@ -11,11 +11,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxnn._backend import devices
 from jaxnn._core.types import Json, Leaf, Params, Path, PyTree, State, Unchecked
 from jaxnn._files import architecture, formats, storage, trees
-from jaxnn._layers import sharding
-from jaxnn._layers.param_checks import checked_state
-from jaxnn._layers.protocol import Layer, require_layer
-from jaxnn._layers.sharding import Rules
-from jaxnn._layers.structure import owners
+from jaxnn._model import sharding
+from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.param_checks import checked_state
+from jaxnn._model.sharding import Rules
+from jaxnn._model.structure import owners
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import programs
+from jaxnn._backend.tuning import Kernels
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_traced, unpinned, widen
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
 from jaxnn._data import batches
+from jaxnn._engine.model_traces import Version
 from jaxnn._generation.advance import advance_model
 from jaxnn._generation.sampling import Sampler
-from jaxnn._layers.calls import run_model
-from jaxnn._layers.context import Context
-from jaxnn._layers.protocol import Layer
+from jaxnn._model.call import run_model
+from jaxnn._model.context import Context
+from jaxnn._model.layer import Layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Decoder:
     room: int  # The most steps that the model gets in all. The text has one more.
     gives_probabilities: bool
     is_checked: bool  # Whether the user's code may make a step differ from the full pass.
+    takes_padded: bool  # Otherwise all prompts have one length, and the model gets plain ids.
+    version: Version
+    cpu: bool | None
+
+    def context(self) -> Context:
+        return Context(room=self.room, _kernels=Kernels(self.cpu))
 
 
 class Request(NamedTuple):
@@ -39,8 +47,9 @@ class Request(NamedTuple):
     sampler: Sampler
     stop: Array
 
-    def inputs(self, ids: Padded) -> Inputs:
-        return ids if self.given is None else self.given | {"ids": ids}
+    def inputs(self, ids: Padded, takes_padded: bool = True) -> Inputs:
+        x = ids if takes_padded else ids.values
+        return x if self.given is None else self.given | {"ids": x}
 
 
 class Text(NamedTuple):
@@ -80,22 +89,35 @@ def _as_logits(decoder: Decoder, outputs: Array) -> Array:
 def carry_before_the_last(decoder: Decoder, request: Request) -> PyTree:
     """Of the prompts without their last tokens. No outputs are used, so no logits are computed."""
     prompts = Padded(request.prompts.values[:, :-1], request.prompts.lengths - 1)
-    arguments = request.params, request.state, None, request.inputs(prompts)
-    return advance_model(decoder.body, *arguments, Context(room=decoder.room))[1]
+    arguments = request.params, request.state, None, request.inputs(prompts, decoder.takes_padded)
+    return advance_model(
+        decoder.body, *arguments, decoder.context(), is_checked=decoder.is_checked
+    )[1]
 
 
 def next_logits(
     decoder: Decoder, request: Request, text: Text, carry: PyTree
 ) -> tuple[Array, PyTree]:
-    arguments = request.params, request.state, carry, request.inputs(text.last)
-    outputs, carry = advance_model(decoder.body, *arguments, Context(room=decoder.room))
+    arguments = (
+        request.params,
+        request.state,
+        carry,
+        request.inputs(text.last, decoder.takes_padded),
+    )
+    outputs, carry = advance_model(
+        decoder.body, *arguments, decoder.context(), is_checked=decoder.is_checked
+    )
     return _as_logits(decoder, outputs[:, 0]), carry
 
 
 def _full_pass(decoder: Decoder, request: Request, ids: Padded, steps: Array) -> Array:
     """The logits at these steps of each row."""
     outputs, _ = run_model(
-        decoder.body, request.params, request.state, request.inputs(ids), Context()
+        decoder.body,
+        request.params,
+        request.state,
+        request.inputs(ids, decoder.takes_padded),
+        decoder.context(),
     )
     outputs = jnp.take_along_axis(padded.plain(outputs), steps[..., None], axis=1, mode="clip")
     return _as_logits(decoder, outputs)
@@ -183,3 +205,18 @@ def recomputed(decoder: Decoder, request: Request) -> Padded:
         return _extend(unchecked, request, None, logits_after)[0].tokens
 
     return unpinned(run, request)
+
+
+def recomputed_at_each_length(decoder: Decoder, request: Request) -> Padded:
+    """`recomputed` for a model that takes no `Padded`. Each longer prefix is a new program."""
+    text, time = first_text(request.prompts, decoder.room), request.prompts.shape[1]
+    for step in range(int(request.steps)):
+        text = _one_more(decoder, time + step)(request, text, np.int32(step))
+    return text.tokens
+
+
+@programs.kept(16)
+def _one_more(decoder: Decoder, time: int, request: Request, text: Text, step: Array) -> Text:
+    ids = Padded(text.tokens.values[:, :time].clip(0), jnp.full(len(text.done), time))
+    logits = _full_pass(decoder, request, ids, ids.lengths[:, None] - 1)[:, 0]
+    return with_next_token(text, logits, request, step)

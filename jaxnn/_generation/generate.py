@@ -1,6 +1,7 @@
 """`generate`: its checks, and the choice between cached and recomputed steps."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -10,27 +11,36 @@ import numpy as np
 from jaxnn._backend import devices, tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import as_data, is_narrow, is_traced, total_size
-from jaxnn._core.errors import NotCausal, naming
+from jaxnn._core.errors import NotCausal, entry_point, naming
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Array, Inputs, Params, Scalar, State
 from jaxnn._data import batches
-from jaxnn._data.rows import as_rows, refuse_empty
-from jaxnn._generation import advance, decoding, host_loop
+from jaxnn._data.rows import Rows, as_rows, refuse_empty
+from jaxnn._engine import endings, versions
+from jaxnn._engine.model_traces import ModelTrace, Trained, trace
+from jaxnn._engine.route import Target
+from jaxnn._generation import decoding, host_loop
 from jaxnn._generation.decoding import Decoder, Request
 from jaxnn._generation.host_loop import OnToken
 from jaxnn._generation.sampling import make_sampler
-from jaxnn._layers.applying import check_inputs, refuse_bad_lengths
-from jaxnn._layers.function import Model, as_layer
-from jaxnn._layers.param_checks import checked_state
-from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import has_own_advance, places
 from jaxnn._layers.wrappers import LowPrecision
-from jaxnn._scoring import data_checks
-from jaxnn._scoring.model_traces import Trained, outputs_like
+from jaxnn._model.applying import check_inputs, refuse_bad_lengths
+from jaxnn._model.function import Model, as_layer
+from jaxnn._model.layer import Layer
+from jaxnn._model.param_checks import checked_state
+from jaxnn._model.structure import (
+    has_own_advance,
+    is_built_in,
+    parts_of,
+    places,
+    runs_users_code,
+    traits_of,
+)
 
 _SOME = values.Rule(lambda v: v < 1, "but a prompt needs a token. Begin it with a start id.")
 
 
+@entry_point
 def generate(
     model: Model,
     params: Params,
@@ -49,10 +59,11 @@ def generate(
     """Continues each prompt, one token at a time.
 
     It is built on `advance`, so a token takes the same time however many came before, attention
-    aside. Where code of your own neither overrides `advance` nor is declared stepwise, one full
-    pass checks the steps. If they differ, or a layer is not causal, it warns and recomputes each
-    prefix. Where no check is needed, lengths are rounded up to a few sizes, so most new prompts
-    compile nothing.
+    aside. Where code of your own has no traits, one full pass over the text checks the steps. If
+    they differ, or a layer is not causal, it warns and recomputes each prefix. Where no check is
+    needed, lengths are rounded up to a few sizes, so most new prompts compile nothing.
+
+    Prompts of one length that are no `Padded` reach your code as plain arrays, if it takes them.
 
     Args:
         model: From ids of shape `(batch, time)` to logits of shape `(batch, time, vocabulary)`.
@@ -67,7 +78,7 @@ def generate(
         stop: An id, or several, that ends a row. It is kept, and counts in the row's length.
         state: The running statistics, if the model has any.
         given: Further inputs with a row for each prompt, such as an encoder's. The model then gets
-            `given | {"ids": tokens}`, in which the tokens are a `Padded`.
+            `given | {"ids": tokens}`.
         on_token: Is called with each step's new ids, as a NumPy array of shape `(batch,)` with -1
             for rows that have ended. If the steps need the check above, the calls wait for it.
 
@@ -87,20 +98,29 @@ def generate(
     """
     steps = checks.count("steps", steps, least=0)
     sampler = make_sampler(key, temperature, top_k, top_p)
-    body, head = as_layer(model)._split_head()
-    trained, prompts = Trained(params, checked_state(body, params, state)), _as_prompts(prompts)
+    body, ending = as_layer(model)._split_ending()
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
         raise TypeError('given must be a dict of further inputs, without the key "ids".')
-    time, size = prompts.values.shape[1], total_size(params)
-    may_round = not (advance.needs_trial(body) or is_traced((trained, prompts, given, sampler)))
-    if may_round and given is None and steps:
-        length = tuning.prompt_length(time - 1, len(prompts), size) + 1  # The last goes in alone.
-        prompts = _lengthened(body, trained, prompts, length)
+    has_padding = padded.is_padded(prompts)
+    trained, prompts = Trained(params, checked_state(body, params, state)), _as_prompts(prompts)
+    time, size, is_checked = prompts.shape[1], total_size(params), _needs_check(body)
+    has_padding = has_padding or (not is_traced(prompts.lengths) and (prompts.lengths < time).any())
     rows = as_rows(prompts if given is None else {**given, "ids": prompts})
-    check_inputs(body, params, trained.state, rows.x)
-    x = rows.ready().x
-    vocabulary = _vocabulary(body, trained, x, prompts)
-    if (hidden := data_checks.hidden_head(body, trained, x)) == "sigmoid" or head == "sigmoid":
+    # A built-in model gives the same either way, and with a `Padded` its lengths can be rounded.
+    takes_padded = (
+        bool(has_padding) or is_built_in(body) or not _takes(body, trained, _with_plain_ids(rows))
+    )
+    may_round = not (is_checked or is_traced((trained, prompts, given, sampler)))
+    if may_round and takes_padded and given is None and steps:
+        length = tuning.prompt_length(time - 1, len(prompts), size) + 1  # The last goes in alone.
+        longer = Rows(batches.lengthened(prompts, length))
+        rows, prompts = (longer, longer.x) if _takes(body, trained, longer) else (rows, prompts)
+    seen = rows if takes_padded else _with_plain_ids(rows)
+    trained = versions.for_scoring(body, None, trained, seen)
+    check_inputs(body, params, trained.state, seen.x)
+    traced, x = trace(body, trained, seen), rows.ready().x
+    vocabulary = _vocabulary(traced, prompts)
+    if (hidden := endings.hidden_ending(traced)) == "sigmoid" or ending == "sigmoid":
         raise ValueError(
             "generate needs logits over the vocabulary, but the model ends in a sigmoid."
         )
@@ -122,19 +142,17 @@ def generate(
     )
     with naming(f"with {steps} more steps"):
         longest = jax.ShapeDtypeStruct((len(ids), time + steps - 1), np.int32)
-        refuse_bad_lengths(
-            body,
-            params,
-            trained.state,
-            request.inputs(Padded(longest, prompts.lengths + steps - 1)),
-        )
+        x = request.inputs(Padded(longest, prompts.lengths + steps - 1), takes_padded)
+        refuse_bad_lengths(body, params, trained.state, x)
     if on_token is not None and is_traced((request, jnp.zeros(()))):
         raise TypeError("on_token runs on the host. Call generate outside jit and vmap.")
     room = max(time + steps - 1, ids.values.shape[1] - 1)
     room = tuning.cache_length(room, len(ids), size) if may_round else room
-    text = _decode(
-        Decoder(body, room, hidden == "softmax", _needs_full_pass(body)), request, on_token
+    cpu = Target.on(devices.target((request, jnp.zeros(())))).cpu  # Under jit, even 0 is traced.
+    decoder = Decoder(
+        body, room, hidden == "softmax", is_checked, takes_padded, trained.version, cpu
     )
+    text = _decode(decoder, request, on_token)
     decoding.refuse_broken(text.values)
     if room + 1 == time + steps:
         return text
@@ -144,14 +162,18 @@ def generate(
     return Padded(jax.device_put(devices.to_host(text.values)[:, : time + steps]), text.lengths)
 
 
-def _lengthened(body: Layer, trained: Trained, prompts: Padded, length: int) -> Padded:
-    """The prompts with more padding, unless the model takes no sequences of that length."""
-    longer = batches.lengthened(prompts, length)
+def _with_plain_ids(rows: Rows) -> Rows:
+    x = rows.x
+    return Rows(x | {"ids": x["ids"].values} if isinstance(x, dict) else x.values)
+
+
+def _takes(body: Layer, trained: Trained, rows: Rows) -> bool:
+    """Whether the model can be traced for these ids, which mean the same as some other form."""
     try:
-        outputs_like(body, trained, longer)
-    except Exception:
-        return prompts
-    return longer
+        trace(body, trained, rows)
+    except (TypeError, ValueError, AttributeError):
+        return False
+    return True
 
 
 def _as_prompts(prompts: Inputs) -> Padded:
@@ -170,8 +192,8 @@ def _as_prompts(prompts: Inputs) -> Padded:
     return x
 
 
-def _vocabulary(body: Layer, trained: Trained, x: Inputs, ids: Padded) -> int:
-    shape = jax.tree.map(np.shape, padded.plain(outputs_like(body, trained, x)))
+def _vocabulary(traced: ModelTrace, ids: Padded) -> int:
+    shape = jax.tree.map(np.shape, padded.plain(traced.outputs))
     if isinstance(shape, dict) or shape[:-1] != ids.values.shape:
         raise ValueError(
             f"generate needs logits of shape (batch, time, vocabulary), but for ids of shape "
@@ -180,18 +202,24 @@ def _vocabulary(body: Layer, trained: Trained, x: Inputs, ids: Padded) -> int:
     return int(shape[-1])
 
 
-def _needs_full_pass(model: Layer) -> bool:
-    """A layer's own `advance` is only tried on a short sequence, so that decoding stays quick."""
-    layers = (place.layer for place in places(model))
-    return not all(advance.has_promised(layer) or has_own_advance(layer) for layer in layers)
+def _needs_check(model: Layer) -> bool:
+    """Whether some layer has not declared what makes its pieces equal its whole."""
+
+    def is_known(layer: Layer) -> bool:
+        traits = traits_of(layer)
+        refuses_by_itself = not runs_users_code(layer) and not parts_of(layer)  # It is not causal.
+        return traits is not None and (
+            traits.stepwise or has_own_advance(layer) or refuses_by_itself
+        )
+
+    return not all(is_known(place.layer) for place in places(model))
 
 
 def _decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> Padded:
     if on_token is None:
         return _sure_text(decoder, request)
-    arguments = request.params, request.state, request.inputs(request.prompts)
-    with contextlib.suppress(NotCausal):
-        if not (decoder.is_checked or advance.pieces_differ(decoder.body, *arguments)):
+    if not decoder.is_checked:
+        with contextlib.suppress(NotCausal):
             return host_loop.decode(decoder, request, on_token)[0]
     text = _sure_text(decoder, request)
     for step in range(request.steps):
@@ -208,29 +236,36 @@ def _with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
 def _sure_text(decoder: Decoder, request: Request) -> Padded:
     """From steps with a carry if those are shown to be right, and otherwise from whole prefixes."""
     reason = "the model's own code makes a single step differ from the full pass"
-    x = request.inputs(request.prompts)
     try:
         # An accelerator's products round to fewer bits by default, which would blur the check.
         precision = jax.default_matmul_precision("highest")
         with precision if decoder.is_checked else contextlib.nullcontext():
             text, gap = _with_carry(decoder, request)
-    except Exception as error:
+    except (TypeError, ValueError, IndexError) as error:
         if not (decoder.is_checked or isinstance(error, NotCausal)):
             raise
         reason = str(error) if isinstance(error, NotCausal) else f"a single step fails ({error})."
     else:
         if not decoder.is_checked:
-            if not advance.pieces_differ(decoder.body, request.params, request.state, x):
-                return text
-        elif is_traced(agrees := gap <= _tolerance(decoder.body, request.params)):
-            return jax.lax.cond(agrees, lambda: text, lambda: decoding.recomputed(decoder)(request))
-        elif agrees:
             return text
-    text = decoding.recomputed(decoder)(request)
+        if is_traced(agrees := gap <= _tolerance(decoder.body, request.params)):
+            return jax.lax.cond(agrees, lambda: text, lambda: _recomputed(decoder, request))
+        if agrees:
+            return text
+    text = _recomputed(decoder, request)
     checks.warn(
         f"generate recomputes the whole prefix for each token, which is slow: {reason.rstrip('.')}."
     )
     return text
+
+
+def _recomputed(decoder: Decoder, request: Request) -> Padded:
+    """With a `Padded`, one program serves every length."""
+    trained = Trained(request.params, request.state, None, decoder.version)
+    longest = padded.with_length(request.prompts, decoder.room)
+    if decoder.takes_padded or _takes(decoder.body, trained, Rows(request.inputs(longest))):
+        return decoding.recomputed(dataclasses.replace(decoder, takes_padded=True))(request)
+    return decoding.recomputed_at_each_length(decoder, request)
 
 
 def _tolerance(model: Layer, params: Params) -> float:

@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import devices, programs, staging, tuning
+from jaxnn._backend import devices, programs
+from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._backend.cpu import staging
 from jaxnn._core.arrays import total_size, unpinned
+from jaxnn._core.formulas import is_plain
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, PyTree, Unchecked
 from jaxnn._generation import decoding
@@ -20,10 +23,10 @@ Progress = tuple[Text, PyTree, Array]  # With the carry, and the number of the n
 def staging_device(request: Request) -> Unchecked:
     """The CPU device on which to run the model in stages, or None if one program is better."""
     device = devices.target((request, jnp.zeros(())))  # Under jit, even a constant is traced.
-    if device is None or device.platform != "cpu" or devices.may_be_spread(request):
+    if is_plain() or device is None or device.platform != "cpu" or devices.may_be_spread(request):
         return None
     size = total_size(request.params)
-    return device if tuning.decodes_in_stages(size) else None
+    return device if cpu_rules.decodes_in_stages(size) else None
 
 
 def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tuple[Padded, Array]:

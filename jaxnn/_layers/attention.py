@@ -15,19 +15,22 @@ from jaxnn._core import checks, padded
 from jaxnn._core.arrays import as_array, common_float, pad_dims, wide_float, widen
 from jaxnn._core.errors import NotCausal
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape, State
+from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, Shape, State
 from jaxnn._layers import key_cache
 from jaxnn._layers import rotary as rotation
-from jaxnn._layers.advancing import kept_from_the_start, not_causal
-from jaxnn._layers.context import Context
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import IDENTITY
 from jaxnn._layers.dropout import dropout as drop
-from jaxnn._layers.fields import added, store, store_counts
 from jaxnn._layers.key_cache import KeysAndValues
 from jaxnn._layers.norms import RMSNorm
-from jaxnn._layers.protocol import Layer, Name, Outputs, Traits
 from jaxnn._layers.sequences import SequenceLayer, lengths_or_all, pack, unpack, within_limit
+from jaxnn._model.advancing import kept_from_the_start, not_causal
+from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.fields import added, store, store_counts
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import parts_of
+from jaxnn._model.traits import Traits
+from jaxnn._model.watching import Watching
 
 _PROJECTIONS, _NORMS = ["query", "key", "value", "output"], ["query_norm", "key_norm"]
 WEIGHTS = "weights"  # The name under which `capture` finds the attention weights.
@@ -168,19 +171,17 @@ class Attention(SequenceLayer, _built_in=True):
             parts |= dict.fromkeys(_NORMS, RMSNorm(self._width, eps=self.qk_norm_eps))
         return parts
 
-    @functools.cached_property
-    def _parts(self) -> dict[Name, Layer]:
-        return Attention.parts(self)
-
     def init(self, key: Array) -> Params:
         keys = jax.random.split(checks.random_key(key), len(_PROJECTIONS))
-        return {name: part.init(keys[i % 4]) for i, (name, part) in enumerate(self._parts.items())}
+        parts, names = parts_of(self), enumerate(_PROJECTIONS + _NORMS)
+        return {name: parts[name].init(keys[i % 4]) for i, name in names if name in parts}
 
     def traits(self) -> Traits:
         return Traits()
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        inputs = _Inputs.of(x, context, self.heads)
+        inputs = _Inputs.of(x, self.heads)
         q = self._queries(params, inputs, context)
         k, v = self._keys_and_values(params, inputs, context)
 
@@ -193,8 +194,10 @@ class Attention(SequenceLayer, _built_in=True):
             visible = self._visible(queries, keys, inputs)
             return self._softmax_and_combine(scores, visible, v, first_query, context)
 
-        is_plain = inputs.mask is None and inputs.bias is None and not self.window
+        is_bare = inputs.mask is None and inputs.bias is None and not self.window
         sees_no_padding = inputs.memory_lengths is None or (self.causal and not inputs.is_cross)
+        is_adjusted = type(self).adjust_scores is not Attention.adjust_scores
+        may_fuse = context._kernels.may_fuse and is_bare and sees_no_padding and not is_adjusted
         y = backend.attention(
             attend,
             q,
@@ -203,7 +206,7 @@ class Attention(SequenceLayer, _built_in=True):
             causal=self.causal,
             window=self.window,
             drops=context.training and self.dropout > 0,
-            may_fuse=context._may_fuse and is_plain and sees_no_padding,
+            kernels=context._kernels._replace(may_fuse=may_fuse),
             whole=_weights_are_watched(context),
         )
         return self._output(params, y, inputs, context), state
@@ -223,10 +226,9 @@ class Attention(SequenceLayer, _built_in=True):
         return scores
 
     def _part(self, name: str, params: Params, x: Inputs, lengths: Leaf, context: Context) -> Array:
-        # `x` has zeros in its padding, and a frame would only look for steps that are known here.
         x = x if lengths is None else padded.marked_clean(Padded(x, lengths))
-        inner = dataclasses.replace(context, real_steps=None, mask=None, _frame=None)
-        return padded.plain(inner.run(name, self._parts[name], params[name], {}, x)[0])
+        inner = dataclasses.replace(context, mask=None)
+        return padded.plain(inner.run(name, parts_of(self)[name], params[name], {}, x)[0])
 
     def _heads(
         self, name: str, params: Params, x: Array, lengths: Leaf, context: Context, starts: Leaf
@@ -237,7 +239,7 @@ class Attention(SequenceLayer, _built_in=True):
         y = y.reshape(*y.shape[:2], y.shape[2] // self._width, self._width)
         if name == "value":
             return y
-        if self.qk_norm_eps is not None:
+        if f"{name}_norm" in parts_of(self):
             y = self._part(f"{name}_norm", params, y, lengths, context)
         y = rotation.rotate(widen(y), self.rotary, starts)
         if name == "query":
@@ -295,8 +297,7 @@ class Attention(SequenceLayer, _built_in=True):
         total = weights.sum(axis=-1, keepdims=True)
         total = jnp.where(total == 0, 1.0, total)
         if _weights_are_watched(context):
-            whole = dataclasses.replace(context, real_steps=None, _frame=None)
-            weights = whole.run(WEIGHTS, IDENTITY, {}, {}, weights / total)[0]
+            weights = context.run(WEIGHTS, IDENTITY, {}, {}, weights / total)[0]
             total = jnp.ones_like(total)
         if context.training and self.dropout:
             if context.key is None:
@@ -321,12 +322,13 @@ class Attention(SequenceLayer, _built_in=True):
             # Not even the output's bias is left where there was nothing to see.
             visible = self._visible(_steps(0, y), _steps(0, inputs.memory), inputs)
             y = y if visible is None else jnp.where(visible.any(axis=(1, 3))[..., None], y, 0.0)
-        return context.unpadded(y if lengths is None else padded.marked_clean(Padded(y, lengths)))
+        return y if lengths is None else padded.marked_clean(Padded(y, lengths))
 
+    @takes_padded
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        inputs = _Inputs.of(x, context, self.heads)
+        inputs = _Inputs.of(x, self.heads)
         if inputs.mask is not None or inputs.bias is not None:
             raise NotCausal("advance takes no mask or bias. Use causal, window or adjust_scores.")
         if self.causal == inputs.is_cross:
@@ -368,6 +370,7 @@ class Attention(SequenceLayer, _built_in=True):
             causal=is_ordered,
             window=self.window if is_ordered else None,
             drops=context.training and self.dropout > 0,
+            cpu=context._kernels.cpu,
         )
         if not inputs.is_cross and not (self.window and cache.size >= self.window):
             advice = f"has passed room={cache.size}. Start with more room."
@@ -387,12 +390,12 @@ class _Inputs(NamedTuple):
     bias: Array | None
 
     @classmethod
-    def of(cls, x: Inputs, context: Context, heads: int) -> "_Inputs":
+    def of(cls, x: Inputs, heads: int) -> "_Inputs":
         x = x if isinstance(x, Mapping) else {"query": x}
         checks.arrays_in("x", x, ["query"], optional=["memory", "mask", "bias"])
-        query = memory = unpack(context.padded(x["query"]), 1)
+        query = memory = unpack(x["query"], 1)
         if "memory" in x:
-            memory = unpack(context.padded(x["memory"]), 1)
+            memory = unpack(x["memory"], 1)
             checks.shape("the memory's rows", memory[0].shape[:1], query[0].shape[:1])
         scores = query[0].shape[0], heads, query[0].shape[1], memory[0].shape[1]
         mask, bias = (_for_scores(name, x.get(name), scores) for name in ("mask", "bias"))
@@ -434,4 +437,4 @@ def _block_of(array: Array, queries: Array, keys: Array) -> Array:
 
 
 def _weights_are_watched(context: Context) -> bool:
-    return (*context._path, WEIGHTS) in (context._watched or ())
+    return (*context._path, WEIGHTS) in (context._hook(Watching) or Watching()).paths

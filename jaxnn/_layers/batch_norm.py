@@ -6,13 +6,15 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks, dead_rows
+from jaxnn._core import checks, dead_rows, padded
 from jaxnn._core.arrays import as_array, common_float, pad_dims, wide_float
-from jaxnn._core.types import Array, ArrayLike, Inputs, Params, Scalar, State
-from jaxnn._layers.context import Context, require_features
-from jaxnn._layers.fields import store
+from jaxnn._core.types import Array, ArrayLike, Inputs, Outputs, Params, Scalar, State
 from jaxnn._layers.norms import Norm, as_floats, init_layer_norm, normalize, vectors_in
-from jaxnn._layers.protocol import Outputs, Traits
+from jaxnn._layers.sequences import pack
+from jaxnn._model.call import mask_over_steps
+from jaxnn._model.context import Context, require_features
+from jaxnn._model.fields import store
+from jaxnn._model.traits import Traits
 
 _HUGE = 1e18
 
@@ -25,19 +27,19 @@ def init_batch_norm(features: int) -> tuple[Params, State]:
 def batch_norm(
     params: Params,
     state: State,
-    x: ArrayLike,
+    x: Inputs,
     *,
     training: bool,
     mask: ArrayLike | None = None,
     momentum: Scalar = 0.9,
     eps: Scalar = 1e-5,
-) -> tuple[Array, State]:
+) -> Outputs:
     """Normalizes each feature over the batch (Ioffe and Szegedy, 2015).
 
     Args:
         params: `scale` and `bias`, each of shape `(features,)`.
         state: The running `mean` and (biased) `var`, each of shape `(features,)`.
-        x: Inputs of shape `(..., features)`.
+        x: An array or a `Padded` of shape `(..., features)`. Only real steps count.
         training: True uses the batch's statistics and updates the state. False uses the state.
         mask: What counts in the statistics, with a leading part of the shape `(...)`. A row with
             nothing that counts gives `bias`. The other steps of a row are normalized too.
@@ -51,7 +53,14 @@ def batch_norm(
     >>> y.round().tolist(), state["mean"].tolist()
     ([[-1.0], [1.0]], [1.0])
     """
-    return _batch_norm(params, state, x, training, mask, momentum, eps, reads_dead_rows=False)
+    if padded.is_padded(x):
+        require_features(x)
+        mask = mask_over_steps(None if mask is None else as_array("mask", mask), x.real_steps)
+    values = padded.cleaned(x).values if padded.is_padded(x) else x
+    y, state = _batch_norm(
+        params, state, values, training, mask, momentum, eps, reads_dead_rows=False
+    )
+    return pack(y, x.lengths if padded.is_padded(x) else None), state
 
 
 def _batch_norm(

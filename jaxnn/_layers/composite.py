@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from jaxnn._core import checks, traces
-from jaxnn._core.arrays import is_untouched
-from jaxnn._core.errors import UnknownSteps, naming
-from jaxnn._core.types import Array, Inputs, Params, State, Unchecked
-from jaxnn._layers.calls import run_part, tracks_steps
-from jaxnn._layers.context import Context
-from jaxnn._layers.protocol import Layer, Outputs, forecast, require_layer
+from jaxnn._core import checks, padded, traces
+from jaxnn._core.arrays import is_untouched, structs
+from jaxnn._core.errors import naming
+from jaxnn._core.types import Array, Inputs, Outputs, Params, State, Unchecked
+from jaxnn._model.call import run_part
+from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.layer import Layer
+from jaxnn._model.own_steps import Whole
+from jaxnn._model.structure import parts_of
 
 
 class Run:
@@ -32,11 +34,11 @@ class Run:
     """
 
     def __init__(
-        self, parts: dict[str, Layer], params: Params, state: State, context: Context
+        self, parts: dict[str, Layer], params: Params, state: State, x: Inputs, context: Context
     ) -> None:
         self.params, self.training = params, context.training
         self.mask, self.real_steps = context.mask, context.real_steps
-        self.lengths = context._frame.lengths if context._frame else None
+        self.lengths = x.lengths if padded.is_padded(x) else None
         self._parts, self._state, self._context = parts, dict(state), context
         self._calls, self._level = itertools.count(), get_opaque_trace_state()
 
@@ -68,27 +70,35 @@ class Run:
         for what, tree in (("params", self.params), ("state", self._state)):
             if name not in tree:
                 checks.arrays_in(what, tree, list(self._parts))
-        context = self._context.child(next(self._calls))
-
-        def run(key: Array | None) -> Outputs:
-            arguments = self._parts[name], self.params[name], self._state[name], x
-            return run_part(name, *arguments, dataclasses.replace(context, key=key), once=once)
-
-        y, state = run(context.key)
+        number, context = next(self._calls), self._context
+        context = context._with(Whole()) if once else context
+        run = functools.partial(
+            run_part, name, self._parts[name], self.params[name], self._state[name], x
+        )
         if not self._is_transformed():
-            self._state[name] = state
+            y, self._state[name] = run(context.child(number))
             return y
         with naming(f"part {name!r}"):
-            if not is_untouched(state, self._state[name]):
+            if context.key is not None and _draws(run, context):
+                raise _transformed("it would repeat its randomness", "Run it outside.")
+        # With no key, since a custom derivative such as odeint's cannot close over one.
+        y, state = run(dataclasses.replace(context, key=None))
+        if not is_untouched(state, self._state[name]):
+            with naming(f"part {name!r}"):
                 raise _transformed(
                     "its new statistics would be lost", "Freeze it, or use LayerNorm."
                 )
-            if context.key is not None and traces.draws(jax.make_jaxpr(run)(context.key)):
-                raise _transformed("it would repeat its randomness", "Run it outside.")
         return y
 
     def _is_transformed(self) -> bool:
         return bool(self._level != get_opaque_trace_state())
+
+
+def _draws(run: Callable[[Context], Outputs], context: Context) -> bool:
+    def with_key(key: Array) -> Outputs:
+        return run(dataclasses.replace(context, key=key, _hooks=()))
+
+    return traces.draws(jax.make_jaxpr(with_key)(structs(context.key)))
 
 
 def _transformed(harm: str, mend: str) -> ValueError:
@@ -114,12 +124,16 @@ class Composite(Layer, _built_in=True):
     (5, 3)
     """
 
+    _is_container = True
+
     def parts(self) -> dict[Unchecked, Layer]:
         """The layers that `call` may run, by name."""
         raise NotImplementedError(f"{type(self).__name__} must define parts.")
 
     def call(self, run: Run, x: Inputs) -> Inputs:
         """Returns the outputs. `run(name, x)` applies a part.
+
+        `x` is a `Padded` wherever the data is one. Return one too, if the outputs have steps.
 
         `run` also has `.params`, `.training`, `.lengths`, `.real_steps`, `.mask` and `.key()`,
         and for `advance` `.position` and `.once(name, x)`. Under `grad`, `jvp`, `vmap` or `scan`,
@@ -134,25 +148,14 @@ class Composite(Layer, _built_in=True):
     def init_state(self) -> State:
         return {name: part.init_state() for name, part in self._parts.items()}
 
-    @tracks_steps
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        run = Run(self._parts, params, state, context)
+        run = Run(self._parts, params, state, x, context)
         return self.call(run, x), run._state
 
-    @forecast
-    def output_steps(self, real_steps: Array) -> Array | None:
-        if all(part.output_steps(real_steps) is real_steps for part in self._parts.values()):
-            return real_steps
-        raise UnknownSteps(
-            f"the steps after {self!r} are only known once it has run. Run it with context.run, or "
-            "give it an output_steps."
-        )
-
-    @functools.cached_property
-    def _parts(self) -> dict[str, Layer]:
-        parts = self.parts()
-        if not isinstance(parts, Mapping) or not all(isinstance(name, str) for name in parts):
+    @property
+    def _parts(self) -> dict[Unchecked, Layer]:
+        parts = parts_of(self)
+        if not all(isinstance(name, str) for name in parts):
             raise TypeError(f"parts must return a dict of layers by name, but gave {parts!r}.")
-        for name, part in parts.items():
-            require_layer(f"the part {name!r}", part)
-        return dict(parts)
+        return parts

@@ -10,16 +10,18 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, widen
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State, Unchecked
-from jaxnn._layers.activations import ACTIVATIONS, MIXED_HEADS, Activation, logits_of_mean
-from jaxnn._layers.calls import run_part, tracks_steps
-from jaxnn._layers.context import Context, require_features
+from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, State, Unchecked
+from jaxnn._layers.activations import ACTIVATIONS, MIXED_ENDINGS, Activation, logits_of_mean
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.fields import added, store
-from jaxnn._layers.param_checks import require_entries
-from jaxnn._layers.protocol import Layer, Name, Outputs, Traits, forecast, require_layer
 from jaxnn._layers.shapes import Flatten, Reshape
+from jaxnn._model.call import run_part
+from jaxnn._model.context import Context, require_features, takes_padded
+from jaxnn._model.fields import added, store
+from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.param_checks import require_entries
+from jaxnn._model.structure import parts_of
+from jaxnn._model.traits import Traits
 
 # These leave the values as they are at inference, so their neighbours decide what the values mean.
 _PASSING_VALUES_ON = Dropout, Flatten, Reshape
@@ -29,6 +31,7 @@ class Listed(Layer, _built_in=True):
     """A container whose params and state are lists with one entry for each layer."""
 
     layers: Sequence[Layer]
+    _is_container = True
 
     def __post_init__(self) -> None:
         name = type(self).__name__
@@ -103,35 +106,28 @@ class Sequential(Listed, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    @tracks_steps
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         self._require_entries(params, state)
         new_state = []
-        for i, (name, layer) in enumerate(Sequential.parts(self).items()):
+        for i, (name, layer) in enumerate(parts_of(self).items()):
             # As `context.run`, but a layer's key follows its position and not its name.
             x, layer_state = run_part(name, layer, params[name], state[name], x, context.child(i))
             new_state.append(layer_state)
         return x, self._by_name(new_state)
-
-    @forecast
-    def output_steps(self, real_steps: Array) -> Array | None:
-        steps: Array | None = real_steps
-        for layer in self.layers:
-            steps = None if steps is None else layer.output_steps(steps)
-        return steps
 
     def _decisive(self) -> list[int]:
         return [
             i for i, layer in enumerate(self.layers) if not isinstance(layer, _PASSING_VALUES_ON)
         ]
 
-    def _split_head(self) -> tuple[Layer, str | None]:
+    def _split_ending(self) -> tuple[Layer, str | None]:
         for i in self._decisive()[-1:]:
-            body, head = self.layers[i]._split_head()
-            if head and i + 1 < len(self.layers):
-                raise ValueError(f"put the final {head} last, after {self.layers[i + 1]!r}.")
-            if head:
-                return Sequential([*self.layers[:i], body], _names=self._names), head
+            body, ending = self.layers[i]._split_ending()
+            if ending and i + 1 < len(self.layers):
+                raise ValueError(f"put the final {ending} last, after {self.layers[i + 1]!r}.")
+            if ending:
+                return Sequential([*self.layers[:i], body], _names=self._names), ending
         return self, None
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
@@ -164,20 +160,17 @@ class Parallel(Listed, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         self._require_entries(params, state)
-        x, outputs, new_state = context.padded(x), [], list(state)
-        for i, layer in enumerate(self.layers):
+        outputs, new_state = [], list(state)
+        for i, layer in enumerate(parts_of(self).values()):
             y, new_state[i] = context.run(i, layer, params[i], state[i], x)
             outputs.append(y)
         if self.merge == "concat":
-            for y in filter(padded.is_padded, padded.entries(outputs)):
-                require_features(y.values, Context(real_steps=y.real_steps))
-        return context.unpadded(merged(self._merge, outputs)), new_state
-
-    @forecast
-    def output_steps(self, real_steps: Array) -> Array | None:
-        return self.layers[0].output_steps(real_steps)
+            for y in padded.entries(outputs):
+                require_features(y)
+        return merged(self._merge, outputs), new_state
 
     def _merge(self, branches: list[Array]) -> Array:
         shapes = [branch.shape for branch in branches]
@@ -189,12 +182,12 @@ class Parallel(Listed, _built_in=True):
         total = functools.reduce(jnp.add, map(widen, branches))
         return (total / len(branches) if self.merge == "mean" else total).astype(branches[0].dtype)
 
-    def _split_head(self) -> tuple[Layer, str | None]:
+    def _split_ending(self) -> tuple[Layer, str | None]:
         if self.merge != "mean" and len(self.layers) > 1:
             return self, None
-        bodies, heads = zip(*(layer._split_head() for layer in self.layers), strict=True)
-        if len(set(heads)) == 1 and heads[0] in MIXED_HEADS:
-            return _ParallelLogits(bodies, head=heads[0]), heads[0]
+        bodies, endings = zip(*(layer._split_ending() for layer in self.layers), strict=True)
+        if len(set(endings)) == 1 and endings[0] in MIXED_ENDINGS:
+            return _ParallelLogits(bodies, head=endings[0]), endings[0]
         return self, None
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
@@ -206,7 +199,7 @@ class _ParallelLogits(Parallel, _built_in=True):
 
     _: KW_ONLY
     merge: str = "mean"
-    head: str = "softmax"
+    head: str = "softmax"  # The ending. Checkpoints know the field by this name.
 
     def _merge(self, branches: list[Array]) -> Array:
         super()._merge(branches)

@@ -8,15 +8,15 @@ import numpy as np
 
 from jaxnn._backend import convolution
 from jaxnn._core import checks, windows
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape, State
+from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, Shape, State
 from jaxnn._core.windows import Axis, Padding, Sizes
-from jaxnn._layers.advancing import not_causal
-from jaxnn._layers.context import Context
 from jaxnn._layers.dense import dense_operands, weight_and_bias, with_bias
-from jaxnn._layers.fields import added, store, store_counts
 from jaxnn._layers.initializers import INITIALIZERS
-from jaxnn._layers.protocol import Outputs, Traits
 from jaxnn._layers.sequences import SequenceLayer, after_earlier_steps, pack, pack_windows, unpack
+from jaxnn._model.advancing import not_causal
+from jaxnn._model.context import Context
+from jaxnn._model.fields import added, store, store_counts
+from jaxnn._model.traits import Traits
 
 
 def conv(

@@ -1,19 +1,22 @@
 """The dense layer."""
 
+import functools
 from dataclasses import KW_ONLY
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxnn._backend import draws
-from jaxnn._backend.dense import product
-from jaxnn._core import checks, values
+from jaxnn._backend.cpu import draws
+from jaxnn._backend.cpu.dense import product
+from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import as_array, common_float, spread_sum
-from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, Params, Shape, State
-from jaxnn._layers.context import Context, require_features
-from jaxnn._layers.fields import store, store_counts
+from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, Shape, State
 from jaxnn._layers.initializers import INITIALIZERS, draw
-from jaxnn._layers.protocol import Layer, Outputs, Traits
+from jaxnn._layers.sequences import over_features
+from jaxnn._model.context import Context, require_features
+from jaxnn._model.fields import store, store_counts
+from jaxnn._model.layer import Layer
+from jaxnn._model.traits import Traits
 
 
 def init_dense(
@@ -75,12 +78,12 @@ def dense_operands(params: Params, x: Array) -> tuple[Array, Array, Array | None
     return values.as_float(x, dtype), arrays["weight"], arrays.get("bias")
 
 
-def dense(params: Params, x: ArrayLike) -> Array:
+def dense(params: Params, x: Inputs) -> Inputs:
     """Applies `x @ weight + bias` along the last axis.
 
     Args:
         params: `weight` of shape `(in, out)` and, optionally, `bias` of shape `(out,)`.
-        x: Inputs of shape `(..., in)`.
+        x: An array or a `Padded` of shape `(..., in)`.
 
     Returns:
         Outputs of shape `(..., out)`.
@@ -88,6 +91,8 @@ def dense(params: Params, x: ArrayLike) -> Array:
     >>> dense({"weight": [[1.0], [2.0]], "bias": [0.5]}, [[3.0, 4.0]]).tolist()
     [[11.5]]
     """
+    if padded.is_padded(x):
+        return over_features(functools.partial(dense, params), x)
     checks.arrays_in("params", params, ["weight"], optional=["bias"])
     x, weight, bias = dense_operands(params, values.features(x))
     if weight.ndim != 2:

@@ -3,25 +3,28 @@
 import jax
 import jax.numpy as jnp
 
-from jaxnn._core import checks
+from jaxnn._core import checks, padded
 from jaxnn._core.arrays import as_array, common_float, wide_float, widen
-from jaxnn._core.types import Array, ArrayLike, Inputs, Params, Scalar, State
-from jaxnn._layers.context import Context
-from jaxnn._layers.fields import store
-from jaxnn._layers.protocol import Layer, Outputs, Traits
+from jaxnn._core.types import Array, Inputs, Outputs, Params, Scalar, State
+from jaxnn._model.context import Context
+from jaxnn._model.fields import store
+from jaxnn._model.layer import Layer
+from jaxnn._model.traits import Traits
 
 
-def dropout(key: Array, x: ArrayLike, rate: Scalar) -> Array:
+def dropout(key: Array, x: Inputs, rate: Scalar) -> Inputs:
     """Zeroes a share `rate` of the entries and scales up the rest (Srivastava et al., 2014).
 
     Args:
         key: A random key.
-        x: Inputs of any shape.
+        x: An array of any shape, or a `Padded`.
         rate: The share dropped, at least 0 and below 1.
 
     >>> sorted(set(dropout(jax.random.key(0), np.ones(50), 0.5).tolist()))
     [0.0, 2.0]
     """
+    if padded.is_padded(x):
+        return padded.map_values(lambda array: dropout(key, array, rate), x)
     rate = checks.number("rate", rate, "at least 0 and below 1")
     x = as_array("x", x)
     kept = jax.random.bernoulli(checks.random_key(key), 1 - rate, x.shape)

@@ -9,17 +9,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxnn._backend.dense import product
+from jaxnn._backend.cpu.dense import product
 from jaxnn._core import checks, paths, values
 from jaxnn._core.arrays import common_float
-from jaxnn._core.errors import UnknownSteps
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State, Unchecked
-from jaxnn._layers.context import Context, require_features
+from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, State, Unchecked
 from jaxnn._layers.dense import Dense, dense
-from jaxnn._layers.fields import store, store_counts
-from jaxnn._layers.protocol import Layer, Name, Outputs, Traits
-from jaxnn._layers.structure import parts_of, places, settings_of, traits_of
 from jaxnn._layers.wrappers import FROZEN_TAG, Wrapper
+from jaxnn._model.call import Call, Proceed
+from jaxnn._model.context import Context, require_features, takes_padded
+from jaxnn._model.fields import store, store_counts
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import Path, parts_of, places, settings_of, traits_of
+from jaxnn._model.traits import Traits
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replacing:
+    """A hook that runs other layers in the place of some parts of one container."""
+
+    replacements: tuple[tuple[Name, Layer], ...]
+
+    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+        layer = dict(self.replacements).get(call.name, call.layer)
+        return proceed(call._replace(layer=layer, context=call.context._without(_Replacing)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _KeepingStatistics:
+    """A hook under which the layers at these paths use and keep their running statistics."""
+
+    paths: frozenset[Path]
+
+    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+        has_statistics = jax.tree.leaves(call.state) and not parts_of(call.layer)
+        if has_statistics and call.context._path in self.paths:
+            call = call._replace(context=dataclasses.replace(call.context, training=False))
+        return proceed(call)
 
 
 class Edited(Layer, _built_in=True):
@@ -87,18 +112,13 @@ class Edited(Layer, _built_in=True):
         return self.layer.advance(params, state, carry, x, self._consulted(context))
 
     def _consulted(self, context: Context) -> Context:
-        return dataclasses.replace(context, _replacements=self.replacements)
-
-    def output_steps(self, real_steps: Array) -> Array | None:
-        is_forecast = getattr(self.layer.output_steps, "is_forecast", False)
-        if is_forecast and any(
-            p.output_steps(real_steps) is not real_steps for _, p in self.replacements
-        ):
-            raise UnknownSteps(f"the steps after {self!r} are only known once it has run.")
-        return self.layer.output_steps(real_steps)
+        return context._with(_Replacing(self.replacements))
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
         return self.layer._input_rule(x) if not isinstance(self.layer, Wrapper) else None
+
+    def _keeps_steps(self) -> bool:
+        return self.layer._keeps_steps()
 
     def _limits_length(self) -> bool:
         return self.layer._limits_length()
@@ -121,6 +141,7 @@ class FrozenArrays(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         frozen = set(self.arrays)
 
@@ -130,10 +151,10 @@ class FrozenArrays(Wrapper, _built_in=True):
             return jax.lax.stop_gradient(checkpoint_name(leaf, FROZEN_TAG))
 
         still = {(*context._path, *place.path) for place in places(self) if place.frozen}
-        inner = dataclasses.replace(context, _frozen_paths=context._frozen_paths | still)
-        params = jax.tree.map_with_path(held, params)
-        y, state = inner.run(None, self.layer, params, state, context.padded(x))
-        return context.unpadded(y), state
+        if context.training and jax.tree.leaves(state):
+            outer = context._hook(_KeepingStatistics) or _KeepingStatistics(frozenset())
+            context = context._with(_KeepingStatistics(outer.paths | still))
+        return context.run(None, self.layer, jax.tree.map_with_path(held, params), state, x)
 
     def _frozen_arrays(self) -> tuple[str, ...]:
         return self.arrays

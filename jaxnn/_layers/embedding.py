@@ -17,11 +17,12 @@ from jaxnn._core.arrays import (
     widen,
 )
 from jaxnn._core.inputs import as_inputs
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
-from jaxnn._layers.context import Context
-from jaxnn._layers.fields import store_counts
-from jaxnn._layers.protocol import Layer, Outputs, Traits
+from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, State
 from jaxnn._layers.sequences import SequenceLayer, lengths_or_all, pack, unpack, within_limit
+from jaxnn._model.context import Context
+from jaxnn._model.fields import store_counts
+from jaxnn._model.layer import Layer
+from jaxnn._model.traits import Traits
 
 
 def embedding(params: Params, ids: Inputs) -> Inputs:

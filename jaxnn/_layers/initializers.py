@@ -5,7 +5,7 @@ import math
 from jax.nn import initializers
 from jax.typing import DTypeLike
 
-from jaxnn._backend import draws
+from jaxnn._backend.cpu import draws
 from jaxnn._core.types import Array, Shape
 
 INITIALIZERS: dict[str, initializers.Initializer] = {

@@ -1,5 +1,6 @@
 """Normalizations within a row. They compute in float32 at least."""
 
+import functools
 import math
 from dataclasses import KW_ONLY
 
@@ -8,11 +9,22 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import as_array, common_float, pad_dims, poison, wide_float, widen
-from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, Params, Scalar, State, Unchecked
-from jaxnn._layers.context import Context, require_features
-from jaxnn._layers.fields import store, store_counts
-from jaxnn._layers.protocol import Layer, Outputs, Traits
-from jaxnn._layers.sequences import pack, steps_of, unpack
+from jaxnn._core.types import (
+    Array,
+    ArrayLike,
+    Inputs,
+    Leaf,
+    Outputs,
+    Params,
+    Scalar,
+    State,
+    Unchecked,
+)
+from jaxnn._layers.sequences import over_features, pack, steps_of, unpack
+from jaxnn._model.context import Context, require_features
+from jaxnn._model.fields import store, store_counts
+from jaxnn._model.layer import Layer
+from jaxnn._model.traits import Traits
 
 
 def init_layer_norm(features: int) -> Params:
@@ -21,17 +33,19 @@ def init_layer_norm(features: int) -> Params:
     return {"scale": jnp.ones(features), "bias": jnp.zeros(features)}
 
 
-def layer_norm(params: Params, x: ArrayLike, *, eps: Scalar = 1e-5) -> Array:
+def layer_norm(params: Params, x: Inputs, *, eps: Scalar = 1e-5) -> Inputs:
     """Normalizes each row over its features (Ba et al., 2016).
 
     Args:
         params: `scale` and `bias`, each of shape `(features,)`.
-        x: Inputs of shape `(..., features)`.
+        x: An array or a `Padded` of shape `(..., features)`.
         eps: Added to the (biased) variance.
 
     >>> layer_norm(init_layer_norm(2), [[0.0, 4.0]]).round().tolist()
     [[-1.0, 1.0]]
     """
+    if padded.is_padded(x):
+        return over_features(functools.partial(layer_norm, params, eps=eps), x)
     x = as_floats(x)
     scale, bias = vectors_in("params", params, ["scale", "bias"], x)
     # Work from a member of the row: a large common offset then costs no precision.
@@ -41,17 +55,19 @@ def layer_norm(params: Params, x: ArrayLike, *, eps: Scalar = 1e-5) -> Array:
     return normalize(centered, variance, scale, bias, eps).astype(common_float(x, scale, bias))
 
 
-def rms_norm(params: Params, x: ArrayLike, *, eps: Scalar = 1e-6) -> Array:
+def rms_norm(params: Params, x: Inputs, *, eps: Scalar = 1e-6) -> Inputs:
     """Divides each row by the root mean square of its features (Zhang and Sennrich, 2019).
 
     Args:
         params: `scale`, of shape `(features,)`.
-        x: Inputs of shape `(..., features)`.
+        x: An array or a `Padded` of shape `(..., features)`.
         eps: Added to the mean square.
 
     >>> rms_norm({"scale": np.ones(2)}, [[3.0, -3.0]], eps=0).round(3).tolist()
     [[1.0, -1.0]]
     """
+    if padded.is_padded(x):
+        return over_features(functools.partial(rms_norm, params, eps=eps), x)
     x = as_floats(x)
     (scale,) = vectors_in("params", params, ["scale"], x)
     square = jnp.square(widen(x)).mean(axis=-1, keepdims=True)
@@ -219,6 +235,9 @@ class GroupNorm(Norm, _built_in=True):
 
     def traits(self) -> Traits:
         return Traits(float32=True)
+
+    def _keeps_steps(self) -> bool:
+        return True
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         y = group_norm(params, context.padded(x), self.groups, eps=self.eps)

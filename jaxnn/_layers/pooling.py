@@ -8,21 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import pooling
-from jaxnn._core import checks, windows
+from jaxnn._core import checks, padded, windows
 from jaxnn._core.arrays import pad_dims, widen
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
+from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, State
 from jaxnn._core.windows import Axis, Padding, Sizes
-from jaxnn._layers.advancing import not_causal
-from jaxnn._layers.context import Context
-from jaxnn._layers.fields import store
-from jaxnn._layers.protocol import Outputs, Traits
 from jaxnn._layers.sequences import (
     SequenceLayer,
     after_earlier_steps,
+    pack,
     pack_windows,
     steps_of,
     unpack,
 )
+from jaxnn._model.advancing import not_causal
+from jaxnn._model.context import Context
+from jaxnn._model.fields import store
+from jaxnn._model.traits import Traits
 
 _KINDS = ["mean", "max", "first", "last"]
 
@@ -108,6 +109,10 @@ def _masked(x: Array, lengths: Leaf, fill: float) -> Array:
     return x if lengths is None else jnp.where(pad_dims(steps_of(x, lengths), x.ndim), x, fill)
 
 
+def _with_lengths_of(x: Inputs, y: Array) -> Inputs:
+    return pack(y, x.lengths if padded.is_padded(x) else None)
+
+
 class _Pool(SequenceLayer, _built_in=True):
     window: Sizes
     _: KW_ONLY
@@ -171,7 +176,7 @@ class MaxPool(_Pool, _built_in=True):
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
         both, exists, axes, carry = self._after_earlier_steps(carry, context.padded(x), context)
-        return pooling.maxima(jnp.where(exists, both, -np.inf), axes), carry
+        return _with_lengths_of(x, pooling.maxima(jnp.where(exists, both, -np.inf), axes)), carry
 
 
 class AvgPool(_Pool, _built_in=True):
@@ -193,7 +198,8 @@ class AvgPool(_Pool, _built_in=True):
     ) -> tuple[Inputs, PyTree]:
         both, exists, axes, carry = self._after_earlier_steps(carry, context.padded(x), context)
         total = pooling.totals(widen(both), axes)
-        return (total / pooling.totals(exists.astype(total.dtype), axes)).astype(both.dtype), carry
+        y = total / pooling.totals(exists.astype(total.dtype), axes)
+        return _with_lengths_of(x, y.astype(both.dtype)), carry
 
 
 class GlobalPool(SequenceLayer, _built_in=True):

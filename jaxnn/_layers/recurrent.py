@@ -10,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import sigmoid, tanh
 
-from jaxnn._backend import recurrence, tuning
+from jaxnn._backend import recurrence
 from jaxnn._backend.recurrence import Carry
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import as_array, common_float, select, wide_float, widen
-from jaxnn._core.types import Array, Inputs, Params, PyTree, Shape, State
-from jaxnn._layers.advancing import not_causal
-from jaxnn._layers.context import Context
+from jaxnn._core.formulas import is_plain
+from jaxnn._core.types import Array, Inputs, Outputs, Params, PyTree, Shape, State
 from jaxnn._layers.dense import with_bias
-from jaxnn._layers.fields import store, store_counts
 from jaxnn._layers.initializers import INITIALIZERS
-from jaxnn._layers.protocol import Outputs, Traits
 from jaxnn._layers.sequences import SequenceLayer, pack, steps_of, unpack
+from jaxnn._model.advancing import not_causal
+from jaxnn._model.context import Context
+from jaxnn._model.fields import store, store_counts
+from jaxnn._model.traits import Traits
 
 
 def _lstm_cell(carry: Carry, sums: Array) -> Carry:
@@ -103,7 +104,7 @@ def _recur(
     x, params = jax.tree.map(lambda a: a.astype(dtype), (x.swapaxes(0, 1), params))
     start = start or (jnp.zeros((x.shape[1], sizes[1]), wide_float(x)),) * kind.carried
     start = tuple(array.astype(wide_float(x)) for array in start)
-    last, y = (recurrence.unroll.fun if tuning.is_plain() else recurrence.unroll)(
+    last, y = (recurrence.unroll.fun if is_plain() else recurrence.unroll)(
         kind, checks.flag("reverse", reverse), params, start, x, None if real is None else real.T
     )
     return pack(y.swapaxes(0, 1).astype(dtype), lengths), last

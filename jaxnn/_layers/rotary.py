@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import tuning
 from jaxnn._core import checks
+from jaxnn._core.formulas import is_plain
 from jaxnn._core.types import Array, Unchecked
 
 Rotary = float | Sequence[float] | None
@@ -39,7 +39,7 @@ def rotate(x: Array, rotary: Rotary, starts: Array | None) -> Array:
     positions = (positions if starts is None else positions + starts[:, None]).astype(x.dtype)
     angles = positions[:, :, None, None] * speeds.astype(x.dtype).reshape(1, 1, 1, half)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    if not tuning.is_plain():  # XLA would otherwise compute them again for every row and head.
+    if not is_plain():  # XLA would otherwise compute them again for every row and head.
         cos, sin = jax.lax.optimization_barrier((cos, sin))
     a, b, rest = jnp.split(x, [half, 2 * half], axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1)

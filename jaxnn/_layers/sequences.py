@@ -1,6 +1,7 @@
 """What the layers that mix the steps of a sequence share."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf
 from jaxnn._core.windows import Axis
-from jaxnn._layers.protocol import Layer
+from jaxnn._model.context import require_features
+from jaxnn._model.layer import Layer
 
 
 def unpack(x: Inputs, axes: int | None, *, least: int = 3) -> tuple[Array, Leaf]:
@@ -48,6 +50,12 @@ def unpack(x: Inputs, axes: int | None, *, least: int = 3) -> tuple[Array, Leaf]
 
 def pack(y: Array, lengths: Leaf) -> Inputs:
     return y if lengths is None else padded.cleaned(Padded(y, lengths))
+
+
+def over_features(function: Callable[[Array], Array], x: Padded) -> Padded:
+    """For a function that mixes the entries of the last axis."""
+    require_features(x)
+    return padded.map_values(function, x)
 
 
 def steps_of(x: Array, lengths: Leaf) -> Array | None:
@@ -104,3 +112,7 @@ class SequenceLayer(Layer, _built_in=True):
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
         return values.feature_rule(x)
+
+    def _keeps_steps(self) -> bool:
+        steps: Leaf = np.ones((1, 1), bool)
+        return self.output_steps(steps) is steps

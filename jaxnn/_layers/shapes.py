@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 from jaxnn._core import checks
-from jaxnn._core.types import Inputs, Params, State
-from jaxnn._layers.context import Context
-from jaxnn._layers.fields import store
-from jaxnn._layers.protocol import Layer, Outputs, Traits
+from jaxnn._core.types import Inputs, Outputs, Params, State
+from jaxnn._model.context import Context
+from jaxnn._model.fields import store
+from jaxnn._model.layer import Layer
+from jaxnn._model.traits import Traits
 
 
 class Flatten(Layer, _built_in=True):

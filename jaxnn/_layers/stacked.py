@@ -8,18 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import repetition, staging
+from jaxnn._backend import repetition
+from jaxnn._backend.cpu import staging
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, in_types_of, is_untouched, structs, widen
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
-from jaxnn._layers.activations import MIXED_HEADS, logits_of_mean
-from jaxnn._layers.advancing import advance_part
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.context import Context
-from jaxnn._layers.fields import store
-from jaxnn._layers.protocol import Layer, Outputs, Traits, forecast
+from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, State
+from jaxnn._layers.activations import MIXED_ENDINGS, logits_of_mean
 from jaxnn._layers.wrappers import Wrapper, if_changed
+from jaxnn._model.advancing import advance_part
+from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.fields import store
+from jaxnn._model.layer import Layer
+from jaxnn._model.traits import Traits
+from jaxnn._model.watching import is_watched
 
 
 class Stacked(Wrapper, _built_in=True):
@@ -67,38 +69,35 @@ class Repeat(Stacked, _built_in=True):
     def _count(self) -> int:
         return self.times
 
-    @forecast
-    def output_steps(self, real_steps: Array) -> Array | None:
-        return Sequential([self.layer] * self.times).output_steps(real_steps)
-
-    def _split_head(self) -> tuple[Layer, str | None]:
+    def _split_ending(self) -> tuple[Layer, str | None]:
         return self, None
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, stacked=1)
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        x = context.padded(x)
         y, new_state = self._scan(params, state, x, context)
-        return context.unpadded(y), state if new_state is None else new_state
+        return y, state if new_state is None else new_state
 
+    @takes_padded
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
         def block(
             arrays: tuple[Params, State], carry: PyTree, x: Inputs, key: Array | None
         ) -> PyTree:
-            inner = dataclasses.replace(context, key=key, real_steps=None, _frame=None)
-            return advance_part(None, self.layer, *arrays, carry, x, inner)
+            inner = dataclasses.replace(context, key=key)
+            return advance_part(self.layer, *arrays, carry, x, inner)
 
         # A loop would copy each block's weights and carry for every step. So the blocks are written
         # out, as calls of one function that is traced once.
-        call = block if context._watched is not None else staging.shared(block)
-        x, carries = context.padded(x), []
+        call = block if is_watched(context) else staging.shared(block)
+        carries = []
         for i, old in enumerate(self._carries(carry)):
             x, new = call(self._copy((params, state), i), old, x, context.child(i).key)
             carries.append(new)
-        return context.unpadded(x), carries if jax.tree.leaves(carries) else None
+        return x, carries if jax.tree.leaves(carries) else None
 
     def _scan(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         outlines: list[Inputs] = []  # Of a block's outputs, before they take the carry's type.
@@ -115,7 +114,9 @@ class Repeat(Stacked, _built_in=True):
             return in_types_of(y, x), if_changed(new_state, block_state)
 
         copies = params, state, jnp.arange(self.times)
-        y, new_state = repetition.scan(block, x, copies, training=context.training)
+        y, new_state = repetition.scan(
+            block, x, copies, training=context.training, cpu=context._kernels.cpu
+        )
         wider = jax.tree.map(_holding_both, x, outlines[0])
         if not is_untouched(wider, x):  # The loop's carry must hold what the layer gives.
             return self._scan(params, state, wider, context)
@@ -155,30 +156,31 @@ class Ensemble(Stacked, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True, stacked=1)
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        x = context.padded(x)
 
         def member(params: Params, state: State, i: Array | int) -> Outputs:
             y, new_state = context.child(i).run(None, self.layer, params, state, x)
             return y, if_changed(new_state, state)
 
-        if context._watched is None:
+        if not is_watched(context):
             y, new_state = jax.vmap(member)(params, state, jnp.arange(self.members))
         else:
             each = [member(*self._copy((params, state), i), i) for i in range(self.members)]
             y, new_state = _stack(each)
-        return context.unpadded(self._mean(y)), state if new_state is None else new_state
+        return self._mean(y), state if new_state is None else new_state
 
+    @takes_padded
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        x, outputs, carries = context.padded(x), [], []
+        outputs, carries = [], []
         for i, old in enumerate(self._carries(carry)):
             copy = self._copy((params, state), i)
-            y, new = advance_part(None, self.layer, *copy, old, x, context.child(i))
+            y, new = advance_part(self.layer, *copy, old, x, context.child(i))
             outputs.append(y)
             carries.append(new)
-        y = context.unpadded(self._mean(_stack(outputs)))
+        y = self._mean(_stack(outputs))
         return y, carries if jax.tree.leaves(carries) else None
 
     def _mean(self, members: Inputs) -> Inputs:
@@ -192,17 +194,17 @@ class Ensemble(Stacked, _built_in=True):
     def _merge(self, members: Array) -> Array:
         return widen(members).mean(axis=0).astype(common_float(members))
 
-    def _split_head(self) -> tuple[Layer, str | None]:
-        body, head = self.layer._split_head()
-        if head in MIXED_HEADS:
-            return _EnsembleLogits(body, self.members, head), head
+    def _split_ending(self) -> tuple[Layer, str | None]:
+        body, ending = self.layer._split_ending()
+        if ending in MIXED_ENDINGS:
+            return _EnsembleLogits(body, self.members, ending), ending
         return self, None
 
 
 class _EnsembleLogits(Ensemble, _built_in=True):
     """The logits of a mean of probabilities, which the loss reads in its place."""
 
-    head: str
+    head: str  # The ending. Checkpoints know the field by this name.
 
     def _merge(self, members: Array) -> Array:
         return logits_of_mean(self.head, members)

@@ -3,20 +3,21 @@
 import functools
 
 from jaxnn._core import checks
-from jaxnn._core.types import Inputs, Params, PyTree, State
+from jaxnn._core.types import Inputs, Outputs, Params, PyTree, State
 from jaxnn._layers.activations import Activation
-from jaxnn._layers.advancing import advance_part
 from jaxnn._layers.attention import Attention
 from jaxnn._layers.containers import Sequential
-from jaxnn._layers.context import Context
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.embedding import Embedding
 from jaxnn._layers.norms import RMSNorm
-from jaxnn._layers.protocol import Layer, Outputs, Traits
 from jaxnn._layers.stacked import Repeat
-from jaxnn._layers.structure import parts_of
 from jaxnn._layers.wrappers import Residual, Wrapper
+from jaxnn._model.advancing import advance_part
+from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import parts_of
+from jaxnn._model.traits import Traits
 
 
 class Tied(Wrapper, _built_in=True):
@@ -25,22 +26,24 @@ class Tied(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        y, state = context.run(None, self.layer, params, state, context.padded(x))
+        y, state = context.run(None, self.layer, params, state, x)
         return self._logits(params, y, context), state
 
+    @takes_padded
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        y, carry = advance_part(None, self.layer, params, state, carry, context.padded(x), context)
+        y, carry = advance_part(self.layer, params, state, carry, x, context)
         return self._logits(params, y, context), carry
 
     def _logits(self, params: Params, y: Inputs, context: Context) -> Inputs:
         table = params[next(iter(parts_of(self.layer)))]["weight"]
         head = Dense(*table.shape[::-1], use_bias=False)
-        return context.unpadded(context.run(None, head, {"weight": table.T}, {}, y)[0])
+        return context.run(None, head, {"weight": table.T}, {}, y)[0]
 
-    def _split_head(self) -> tuple[Layer, str | None]:
+    def _split_ending(self) -> tuple[Layer, str | None]:
         return self, None
 
 

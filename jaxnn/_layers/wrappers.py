@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxnn._backend import tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, is_float, is_untouched
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
-from jaxnn._layers import precision
-from jaxnn._layers.advancing import advance_part
+from jaxnn._core.formulas import is_plain
+from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, State
 from jaxnn._layers.containers import merged
-from jaxnn._layers.context import Context
-from jaxnn._layers.fields import store
-from jaxnn._layers.protocol import Layer, Name, Outputs, Traits, forecast, require_layer
+from jaxnn._model.advancing import advance_part
+from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.fields import store
+from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.precision import Precision
+from jaxnn._model.traits import Traits
+from jaxnn._model.watching import is_watched
 
 FROZEN_TAG = "jaxnn_frozen"
 
@@ -36,16 +38,12 @@ class Wrapper(Layer, _built_in=True):
     def init_state(self) -> State:
         return self.layer.init_state()
 
-    @forecast
-    def output_steps(self, real_steps: Array) -> Array | None:
-        return self.layer.output_steps(real_steps)
-
     def parts(self) -> dict[Name, Layer]:
         return {None: self.layer}
 
-    def _split_head(self) -> tuple[Layer, str | None]:
-        body, head = self.layer._split_head()
-        return dataclasses.replace(self, layer=body) if head else self, head
+    def _split_ending(self) -> tuple[Layer, str | None]:
+        body, ending = self.layer._split_ending()
+        return dataclasses.replace(self, layer=body) if ending else self, ending
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
         return self.layer._input_rule(x)
@@ -70,17 +68,17 @@ class Residual(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        x = context.padded(x)
         y, state = context.run(None, self.layer, params, state, x)
         before, after = (jax.tree.map(np.shape, padded.plain(side)) for side in (x, y))
         if before != after:
             raise ValueError(
                 f"a Residual's layer must keep its input's shape {before}, but gave {after}."
             )
-        return context.unpadded(merged(_sum, [x, y])), state
+        return merged(_sum, [x, y]), state
 
-    def _split_head(self) -> tuple[Layer, str | None]:
+    def _split_ending(self) -> tuple[Layer, str | None]:
         return self, None
 
 
@@ -101,30 +99,33 @@ class Remat(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         def run(params: Params, x: Inputs) -> Outputs:
             y, new_state = context.run(None, self.layer, params, state, x)
             return y, if_changed(new_state, state)
 
-        is_plain = context._watched is not None or tuning.is_plain()
-        y, new_state = (run if is_plain else jax.checkpoint(run))(params, context.padded(x))
-        return context.unpadded(y), state if new_state is None else new_state
+        keeps_all = is_watched(context) or is_plain()
+        y, new_state = (run if keeps_all else jax.checkpoint(run))(params, x)
+        return y, state if new_state is None else new_state
 
+    @takes_padded
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
         def run(params: Params, carry: PyTree, x: Inputs) -> tuple[Inputs, PyTree]:
-            return advance_part(None, self.layer, params, state, carry, x, context)
+            return advance_part(self.layer, params, state, carry, x, context)
 
-        is_plain = context._watched is not None or not context.training
-        y, carry = (run if is_plain else jax.checkpoint(run))(params, carry, context.padded(x))
-        return context.unpadded(y), carry
+        keeps_all = is_watched(context) or not context.training
+        y, carry = (run if keeps_all else jax.checkpoint(run))(params, carry, x)
+        return y, carry
 
 
 class LowPrecision(Wrapper, _built_in=True):
     """Computes `layer` in a 16-bit float type, which is quicker on a GPU or TPU.
 
-    The params, running statistics, normalizations, softmax and outputs stay in float32.
+    The params, running statistics, normalizations, softmax and outputs stay in float32. So does
+    code of your own, while the built-in parts that it runs compute in 16 bits.
 
     Args:
         layer: Any layer. Its params and state are kept as they are.
@@ -148,37 +149,51 @@ class LowPrecision(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         def run_in(dtype: str | None) -> Outputs:
-            inner = dataclasses.replace(context, _low=dtype)
-            y, new_state = inner.run(None, self.layer, params, state, context.padded(x))
-            return precision.widened(y), new_state
+            inner = _in_precision(context, dtype)
+            y, new_state = inner.run(None, self.layer, params, state, x)
+            return padded.in_float32(y), new_state
 
         y, new_state = run_in(self.dtype)
-        if self.dtype == "float16" and context._watched is None and not tuning.is_plain():
+        may_be_differentiated = context.training or not (is_watched(context) or is_plain())
+        if self.dtype == "float16" and may_be_differentiated:
             y = jax.tree.map(_with_derivative_of, y, run_in(None)[0])
-        return context.unpadded(y), new_state
+        return y, new_state
 
+    @takes_padded
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
         def run_in(dtype: str | None) -> tuple[Inputs, PyTree]:
-            inner = dataclasses.replace(context, _low=dtype)
-            y, new_carry = advance_part(
-                None, self.layer, params, state, carry, context.padded(x), inner
-            )
-            return precision.widened(y), new_carry
+            inner = _in_precision(context, dtype)
+            y, new_carry = advance_part(self.layer, params, state, carry, x, inner)
+            return padded.in_float32(y), new_carry
 
         result = run_in(self.dtype)
         if self.dtype == "float16" and context.training:
             result = jax.tree.map(_with_derivative_of, result, run_in(None))
-        return context.unpadded(result[0]), result[1]
+        return result[0], result[1]
+
+
+def _in_precision(context: Context, dtype: str | None) -> Context:
+    return context._with(Precision(dtype)) if dtype else context._without(Precision)
+
+
+@jax.custom_jvp
+def _value_of_first(value: Array, other: Array) -> Array:
+    """`value`, whose derivative is that of `other`."""
+    return value
+
+
+_value_of_first.defjvp(lambda pair, changes: (_value_of_first(*pair), changes[1]))
 
 
 def _with_derivative_of(narrow: Leaf, wide: Leaf) -> Leaf:
     if not is_float(narrow):
         return narrow
-    return precision.with_derivative_of(jax.lax.stop_gradient(narrow), wide.astype(narrow.dtype))
+    return _value_of_first(jax.lax.stop_gradient(narrow), wide.astype(narrow.dtype))
 
 
 class Frozen(Wrapper, _built_in=True):
@@ -199,9 +214,10 @@ class Frozen(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True, frozen=True)
 
+    @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         # The tag lets training find a frozen layer that the user's code has hidden.
         params = jax.lax.stop_gradient(checkpoint_name(params, FROZEN_TAG))
         inference = dataclasses.replace(context, training=False)
-        y, _ = inference.run(None, self.layer, params, state, context.padded(x))
-        return context.unpadded(y), state
+        y, _ = inference.run(None, self.layer, params, state, x)
+        return y, state

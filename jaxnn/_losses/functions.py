@@ -1,4 +1,9 @@
-"""Losses. Each reduces the last axis only, and gives one value for each row."""
+"""Losses. Each reduces the last axis only, and gives one value for each row.
+
+If an argument is a `Padded`, so is the result: one value for each real step.
+"""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -6,15 +11,15 @@ import jax.numpy as jnp
 from jaxnn._backend import classes
 from jaxnn._core import checks, kinds, values
 from jaxnn._core.arrays import is_traced, poison, wide_float, widen
-from jaxnn._core.types import Array, ArrayLike, Loss, Scalar
+from jaxnn._core.types import Array, Inputs, Loss, Scalar
 from jaxnn._core.values import PROBABILITY, TARGET
-from jaxnn._layers.protocol import Traits
 from jaxnn._losses import softmax
+from jaxnn._model.traits import Traits
 
 
 def softmax_cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, label_smoothing: Scalar = 0.0
-) -> Array:
+    logits: Inputs, labels: Inputs, *, label_smoothing: Scalar = 0.0
+) -> Inputs:
     """The cross-entropy between the labels and `softmax(logits)`.
 
     Args:
@@ -30,8 +35,10 @@ def softmax_cross_entropy(
     1.8715e-13
     """
     smoothing = checks.number("label_smoothing", label_smoothing, "from 0 to 1")
-    logits, labels = kinds.CLASS_LOGITS.accept_pair(logits, labels)
-    return _softmax_loss(logits, labels, smoothing if is_traced(smoothing) or smoothing else None)
+    share = smoothing if is_traced(smoothing) or smoothing else None
+    return kinds.CLASS_LOGITS.each_row(
+        functools.partial(_softmax_loss, smoothing=share), logits, labels
+    )
 
 
 def _surprise(logits: Array, labels: Array) -> Array:
@@ -58,8 +65,8 @@ def _softmax_loss(logits: Array, labels: Array, smoothing: Array | None) -> Arra
 
 
 def categorical_cross_entropy(
-    probs: ArrayLike, labels: ArrayLike, *, clip: Scalar | None = 1e-7
-) -> Array:
+    probs: Inputs, labels: Inputs, *, clip: Scalar | None = 1e-7
+) -> Inputs:
     """The classic loss on probabilities, `-log(clip(p, clip, 1 - clip))`.
 
     A clipped row has no gradient, so train with `softmax_cross_entropy`.
@@ -75,8 +82,9 @@ def categorical_cross_entropy(
     >>> print(f"{categorical_cross_entropy([[0.7, 0.1, 0.2]], [0])[0]:.6f}")
     0.356675
     """
-    probs, labels = kinds.CLASS_PROBABILITIES.accept_pair(probs, labels)
-    return _categorical_loss(probs, labels, _clip_option(clip))
+    return kinds.CLASS_PROBABILITIES.each_row(
+        functools.partial(_categorical_loss, clip=_clip_option(clip)), probs, labels
+    )
 
 
 @jax.jit
@@ -94,7 +102,7 @@ def _categorical_loss(probs: Array, labels: Array, clip: Array | None) -> Array:
     return poison(losses + jnp.where(bad[..., None], probs, 0).sum(axis=-1), bad)
 
 
-def sigmoid_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Array:
+def sigmoid_cross_entropy(logits: Inputs, targets: Inputs) -> Inputs:
     """The binary or multi-label cross-entropy between the targets and `sigmoid(logits)`.
 
     Args:
@@ -110,8 +118,7 @@ def sigmoid_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Array:
     >>> round(float(sigmoid_cross_entropy([0.0], [1])[0]), 4)
     0.6931
     """
-    logits, targets = kinds.BINARY_LOGITS.accept_pair(logits, targets)
-    return _sigmoid_loss(logits, targets)
+    return kinds.BINARY_LOGITS.each_row(_sigmoid_loss, logits, targets)
 
 
 @jax.jit
@@ -124,9 +131,7 @@ def _sigmoid_loss(logits: Array, targets: Array) -> Array:
     return _row_mean(poison(linear + jnp.log1p(jnp.exp(-size)), TARGET.is_bad(targets)))
 
 
-def binary_cross_entropy(
-    probs: ArrayLike, targets: ArrayLike, *, clip: Scalar | None = 1e-7
-) -> Array:
+def binary_cross_entropy(probs: Inputs, targets: Inputs, *, clip: Scalar | None = 1e-7) -> Inputs:
     """The binary or multi-label cross-entropy of probabilities.
 
     Args:
@@ -143,8 +148,9 @@ def binary_cross_entropy(
     >>> round(float(binary_cross_entropy([0.5], [1])[0]), 4)
     0.6931
     """
-    probs, targets = kinds.BINARY_PROBABILITIES.accept_pair(probs, targets)
-    return _binary_loss(probs, targets, _clip_option(clip))
+    return kinds.BINARY_PROBABILITIES.each_row(
+        functools.partial(_binary_loss, clip=_clip_option(clip)), probs, targets
+    )
 
 
 @jax.jit
@@ -156,7 +162,7 @@ def _binary_loss(probs: Array, targets: Array, clip: Array | None) -> Array:
     return _row_mean(poison(losses + jnp.where(bad, probs, 0), bad))
 
 
-def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
+def squared_error(predictions: Inputs, targets: Inputs) -> Inputs:
     """`(predictions - targets) ** 2`, averaged over the last axis unless it is the only one.
 
     Raises:
@@ -165,8 +171,7 @@ def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
     >>> squared_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()
     [5.0]
     """
-    predictions, targets = kinds.REGRESSION.accept_pair(predictions, targets)
-    return _squared_loss(predictions, targets)
+    return kinds.REGRESSION.each_row(_squared_loss, predictions, targets)
 
 
 @jax.jit
@@ -174,7 +179,7 @@ def _squared_loss(predictions: Array, targets: Array) -> Array:
     return _row_mean(jnp.square(jnp.subtract(*_same_float(predictions, targets))))
 
 
-def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
+def absolute_error(predictions: Inputs, targets: Inputs) -> Inputs:
     """`abs(predictions - targets)`, averaged over the last axis unless it is the only one.
 
     The gradient is 0 where the two are equal.
@@ -185,8 +190,7 @@ def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
     >>> absolute_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()
     [2.0]
     """
-    predictions, targets = kinds.REGRESSION.accept_pair(predictions, targets)
-    return _absolute_loss(predictions, targets)
+    return kinds.REGRESSION.each_row(_absolute_loss, predictions, targets)
 
 
 @jax.jit
@@ -195,7 +199,7 @@ def _absolute_loss(predictions: Array, targets: Array) -> Array:
     return _row_mean(errors * jnp.sign(errors))
 
 
-def huber_loss(predictions: ArrayLike, targets: ArrayLike, *, delta: Scalar = 1.0) -> Array:
+def huber_loss(predictions: Inputs, targets: Inputs, *, delta: Scalar = 1.0) -> Inputs:
     """Half the squared error up to `delta`, and linear beyond (Huber, 1964).
 
     It is averaged over the last axis unless that is the only one.
@@ -206,8 +210,11 @@ def huber_loss(predictions: ArrayLike, targets: ArrayLike, *, delta: Scalar = 1.
     >>> huber_loss([1.0, 3.0], [0.0, 0.0]).tolist()
     [0.5, 2.5]
     """
-    predictions, targets = kinds.REGRESSION.accept_pair(predictions, targets)
-    return _huber_loss(predictions, targets, checks.number("delta", delta, "finite and above 0"))
+    return kinds.REGRESSION.each_row(
+        functools.partial(_huber_loss, delta=checks.number("delta", delta, "finite and above 0")),
+        predictions,
+        targets,
+    )
 
 
 @jax.jit

@@ -10,14 +10,15 @@ import numpy as np
 
 from jaxnn._backend import programs
 from jaxnn._core import checks, dead_rows, padded, sums, values
-from jaxnn._core.arrays import as_data, is_readable, narrow, poison, structs, unpinned, widen
+from jaxnn._core.arrays import as_data, is_readable, narrow, poison, unpinned, widen
+from jaxnn._core.errors import entry_point
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.kinds import Kind, by_step
-from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, Loss, Shape
+from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, Loss
 from jaxnn._core.weights import accept_weights
-from jaxnn._layers.structure import function_traits
 from jaxnn._losses import user_losses
 from jaxnn._losses.functions import KINDS
+from jaxnn._model.traits import function_traits
 
 
 class LossSums(NamedTuple):
@@ -86,31 +87,17 @@ def kind_of(loss: Loss) -> Kind | None:
     return next((kind for known, kind in KINDS.items() if known is function), None)
 
 
-def term_shapes(loss: Loss, outputs: Inputs, targets: Inputs) -> dict[str, Shape]:
-    outputs, targets = structs((outputs, targets))
-    if kind_of(loss):
-        outputs, targets = jax.eval_shape(lambda a, b: by_step(a, b, None)[:2], outputs, targets)
-    return user_losses.shapes_of_terms(loss, outputs, targets)
+def terms(loss: Loss, outputs: Inputs, targets: Inputs) -> user_losses.Terms:
+    """The unweighted terms of any loss. One that has a value for each step is a `Padded`."""
+    run = user_losses.called if kind_of(loss) else user_losses.terms
+    return run(loss, outputs, targets)
 
 
-def term_weights(
-    loss: Loss, name: str, shape: Shape, outputs: Inputs, targets: Inputs, weights: Array | None
-) -> Leaf:
-    """The weights of a term: 0 in the padding, if it has a value for each step."""
+def term_weights(term: Inputs, weights: Array | None) -> Leaf:
+    """The weights of a term, which are 0 in its padding."""
     if weights is not None:
-        checks.prefix("weights", weights.shape, shape)
-    of_outputs, of_targets = user_losses.sequences_of(loss, name, shape, outputs, targets)
-    for first, *others in filter(None, (of_outputs, of_targets)):
-        for other in others:  # Nothing tells whose steps the term has.
-            weights = sums.only(first.real_steps, weights)
-            weights = padded.poison_rows(widen(weights), other.lengths != first.lengths)
-    if of_outputs or of_targets:
-        weights = sums.only((of_targets or of_outputs)[0].real_steps, weights)
-    if of_outputs and of_targets and weights is not None:
-        # A label for a step that the outputs lack is a bad label.
-        missing = sums.only(~of_outputs[0].real_steps, weights != 0)
-        weights = poison(widen(weights), missing)
-    return weights
+        checks.prefix("weights", weights.shape, term.shape)
+    return sums.only(term.real_steps, weights) if padded.is_padded(term) else weights
 
 
 def loss_sums(
@@ -120,33 +107,21 @@ def loss_sums(
     targets = padded.cleaned(targets)
     if kind_of(loss):
         outputs, targets, weights = by_step(outputs, targets, weights)
-    weights_of = functools.partial(
-        term_weights, loss, outputs=outputs, targets=targets, weights=weights
-    )
-    counted = weights
-    if padded.has_padding((outputs, targets)):
-        shapes = term_shapes(loss, outputs, targets)
-        sequences = (
-            user_losses.sequences_of(loss, *term, outputs, targets) for term in shapes.items()
-        )
-        if all(map(any, sequences)):  # No term reads a padded step.
-            counted = weights_of("loss", shapes["loss"])
-        outputs, targets = padded.plain(outputs), user_losses.as_given(targets)
-    if counted is not None:
-        live = sums.is_live(counted)
-        if not isinstance(outputs, dict):
-            checks.prefix("weights", live.shape, outputs.shape if live.ndim else ())
-        if kind_of(loss):
-            outputs, targets = dead_rows.gradient_only_if(live, (outputs, targets))
-        else:
-            outputs, targets = user_losses.without_dead(loss, outputs, targets, live)
-    terms = user_losses.terms(loss, outputs, targets)
-    return {name: _summed(term, weights_of(name, term.shape)) for name, term in terms.items()}
+    live = None if weights is None else jnp.asarray(sums.is_live(weights))
+    if live is not None and not isinstance(outputs, dict):
+        checks.prefix("weights", live.shape, outputs.shape if live.ndim else ())
+    if not kind_of(loss):
+        by_name = user_losses.terms(loss, padded.cleaned(outputs), targets, live)
+    elif live is None:
+        by_name = user_losses.called(loss, outputs, targets)
+    else:
+        by_name = user_losses.called(loss, *dead_rows.gradient_only_if(live, (outputs, targets)))
+    return {name: _summed(term, weights) for name, term in by_name.items()}
 
 
-def _summed(term: Array, weights: Array | None) -> LossSums:
-    each = sums.row_weights(weights, term.shape)
-    totals = sums.mean_parts(term, each)
+def _summed(term: Inputs, weights: Array | None) -> LossSums:
+    each = sums.row_weights(term_weights(term, weights), term.shape)
+    totals = sums.mean_parts(padded.plain(term), each)
     count = totals[1] if each.dtype == bool else sums.is_live(each).sum(dtype=totals.dtype)
     return LossSums(jnp.append(totals, count))
 
@@ -158,6 +133,7 @@ def _mean(loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None) -
 _compiled_mean = programs.kept(64)(_mean)
 
 
+@entry_point
 def mean_loss(
     loss: Loss, outputs: Inputs, targets: Inputs, *, weights: ArrayLike | None = None
 ) -> Array:
@@ -172,7 +148,7 @@ def mean_loss(
         outputs: The loss's first argument.
         targets: The loss's second argument. If either is a `Padded`, its padding has weight 0.
         weights: A leading part of the loss's shape: `(batch,)` weighs sequences, and
-            `(batch, time)` their steps.
+            `(batch, time)` or a `Padded` their steps.
 
     >>> from jaxnn import squared_error
     >>> float(mean_loss(squared_error, [1.0, 3.0, float("nan")], [0, 0, 0], weights=[3, 1, 0]))

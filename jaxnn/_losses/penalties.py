@@ -9,8 +9,8 @@ from jaxnn._core import checks
 from jaxnn._core.arrays import widen
 from jaxnn._core.types import Array, Params, Penalty
 from jaxnn._layers.containers import Sequential
-from jaxnn._layers.protocol import Layer, require_layer
-from jaxnn._layers.structure import owners
+from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.structure import owners
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,12 +39,13 @@ def loss_and_accuracy(probs: ArrayLike, labels: ArrayLike) -> tuple[Array, Array
     >>> [round(float(figure), 4) for figure in loss_and_accuracy([[0.7, 0.3]], [0])]
     [0.3567, 1.0]
     """
-    return _loss_and_accuracy(*CLASS_PROBABILITIES.accept_pair(probs, labels))
+    return _loss_and_accuracy(*CLASS_PROBABILITIES.accept(probs, labels))
 
 
 @jax.jit
-def _loss_and_accuracy(probs: Array, labels: Array) -> tuple[Array, Array]:
-    return mean_loss(categorical_cross_entropy, probs, labels), accuracy(probs, labels)
+def _loss_and_accuracy(probs: Array, labels: Array, real: Array | None) -> tuple[Array, Array]:
+    loss = mean_loss(categorical_cross_entropy, probs, labels, weights=real)
+    return loss, accuracy(probs, labels, weights=real)
 
 
 def top_k_accuracy(

@@ -24,7 +24,9 @@ class Metric:
         name: The figure's key in the results.
         statistics: `(outputs, targets, weights) -> pytree` of a fixed shape, which is summed over
             tiles, batches and devices. `outputs` are those of `apply`. `weights` are floats of
-            the loss's shape. Weigh every term: tiles are filled up with rows of weight 0.
+            the loss's shape. Weigh every term: tiles are filled up with rows of weight 0. A
+            `Padded` stays one, unless this is proven to be a weighted sum over the steps, or has
+            the attribute `traits = Traits(stepwise=True)`.
         finalize: `total -> figure`.
         higher_is_better: Which way the figure improves. `monitor` needs it to be set.
 

@@ -16,13 +16,12 @@ from jaxnn._core import checks, paths, sums
 from jaxnn._core.arrays import in_types_of, is_key, key_bits, structs, widen
 from jaxnn._core.signatures import by_code
 from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, State, Unchecked
-from jaxnn._layers.structure import promises
-from jaxnn._scoring.buckets import Buckets
-from jaxnn._scoring.task import Task
-from jaxnn._scoring.tiling import Tiling
+from jaxnn._engine.route import Route
+from jaxnn._engine.task import Task
+from jaxnn._model.structure import promises
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import rejoined, trainable
-from jaxnn._training.gradient import Objective
+from jaxnn._training.objective import Objective
 from jaxnn._training.options import AfterStep, Augment, Track
 from jaxnn._training.state import TrainState, init_train_state, refuse_other_frozen
 
@@ -55,12 +54,10 @@ class LoopConfig:
     keeps_best: bool
     monitor: str | None  # The figure that decides the best epoch. None: the last one is.
     sign: int  # -1 if higher is better.
-    validation_batch: int | None  # The size of exact batches, if validation needs them.
-    validation_by_length: Buckets
+    validation_route: Route | None  # For validation data that is given whole.
     mesh: Mesh | None
     layout: Layout | None  # Of sharded params.
     is_large: bool  # Whether the carry is updated in place, because a copy would cost too much.
-    in_two_threads: bool  # Whether two host threads each take the gradient of half a batch.
     group: int | None = None  # How many runs of a sweep step together. None: there is one run.
 
     @functools.cached_property
@@ -109,16 +106,14 @@ class LoopConfig:
         return None if self.splits_runs else self.mesh
 
     @property
-    def validation_tiling(self) -> Tiling:
-        most = self.group and max(self.batch, 256)  # Validation must fit a group's memory too.
-        tiling = Tiling(
-            most,
-            self.objective.cpu,
-            self.row_mesh,
-            layout=self.layout,
-            by_length=self.validation_by_length,
-        )
-        return tiling.in_batches_of(self.validation_batch) if self.validation_batch else tiling
+    def cpu(self) -> bool:
+        return bool(self.objective.route.target.cpu)
+
+    def along(self, route: Route) -> "LoopConfig":
+        """For a loader's batch, whose shape may call for another route than the first one's."""
+        if route == self.objective.route:
+            return self
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, route=route))
 
     def make_optimizer(self, setting: dict[str, Array]) -> Optimizer:
         return self.optimizer if self.group is None else self.optimizer(**setting)

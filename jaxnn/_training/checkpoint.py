@@ -14,8 +14,8 @@ from jaxnn._core import checks
 from jaxnn._core.arrays import is_key, key_bits
 from jaxnn._core.types import Array, Json, Leaf, Path, PyTree
 from jaxnn._files import disk, formats, storage
-from jaxnn._layers.structure import places
 from jaxnn._layers.wrappers import LowPrecision
+from jaxnn._model.structure import places
 from jaxnn._training import fingerprint, probes
 from jaxnn._training.carry import Carry, without_frozen
 from jaxnn._training.feeds import History, Position

@@ -11,11 +11,10 @@ from jaxnn._core import sums
 from jaxnn._core.arrays import select, widen
 from jaxnn._core.types import Array, Figures, State
 from jaxnn._data.rows import Rows
-from jaxnn._layers.calls import run_model
+from jaxnn._engine.model_traces import Trained
+from jaxnn._engine.preparation import Preparation
+from jaxnn._engine.task import Totals
 from jaxnn._losses.means import LossSums
-from jaxnn._scoring.model_traces import Trained
-from jaxnn._scoring.passes import Preparation
-from jaxnn._scoring.task import Totals
 from jaxnn._training import optimizers, user_code
 from jaxnn._training.carry import (
     AUGMENT_STREAM,
@@ -27,7 +26,8 @@ from jaxnn._training.carry import (
     evaluation_weights,
 )
 from jaxnn._training.frozen import trainable
-from jaxnn._training.gradient import Halves, Sums, of_half
+from jaxnn._training.gradients import Halves, Sums, of_half
+from jaxnn._training.objective import BatchLoss, total_weight
 from jaxnn._training.state import TrainState
 from jaxnn._training.step import Step, in_form_of, take_step
 
@@ -41,7 +41,8 @@ def _batch_and_key(config: LoopConfig, now: TrainState, batch: Rows) -> tuple[Ro
 
 
 def half_step(config: LoopConfig, now: TrainState, batch: Rows, half: Array) -> Sums:
-    return of_half(config.objective, now, *_batch_and_key(config, now, batch), half)
+    loss = BatchLoss(config.objective, now, *_batch_and_key(config, now, batch), total_weight)
+    return of_half(loss, trainable(now.params, now.frozen), half)
 
 
 def one_step(
@@ -104,9 +105,8 @@ def _averaged(constants: Constants, average: Average, now: TrainState) -> Averag
 def _evaluation_statistics(config: LoopConfig, carry: Carry, batch: Rows, key: Array) -> State:
     """Averaged params have other activations than those that train, so they get a pass too."""
     params, state = evaluation_weights(carry)
-    trained = Trained(params, state, key, config.objective.version)
-    x, _, context = Preparation.of(config.task, trained, batch, training=True).inputs(batch, key)
-    return in_form_of(run_model(config.task.body, params, state, x, context)[1], state)
+    preparation = Preparation.of(config.task.body, config.objective.route, batch, training=True)
+    return in_form_of(preparation.run(params, state, batch, key)[2], state)
 
 
 def _with_sums(config: LoopConfig, carry: Carry, step: Step, is_counted: Array) -> Carry:

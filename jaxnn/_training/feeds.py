@@ -8,13 +8,15 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxnn._backend import devices, layouts, threads, tuning
+from jaxnn._backend import devices, layouts, tuning
+from jaxnn._backend.cpu import threads
 from jaxnn._core.arrays import narrow, structs
 from jaxnn._core.types import Leaf, PyTree
 from jaxnn._core.weights import in_users_units
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
-from jaxnn._scoring import totals
+from jaxnn._engine.route import Route
+from jaxnn._evaluation import totals
 from jaxnn._training import loop
 from jaxnn._training.carry import Carry, Constants, LoopConfig, with_frozen
 
@@ -39,7 +41,7 @@ class Feed(Protocol):
 
 
 def for_arrays(config: LoopConfig, train: Rows, validation: Rows | None) -> Feed:
-    if config.in_two_threads or not fits_the_device(config, train, validation):
+    if config.objective.route.in_two_threads or not fits_the_device(config, train, validation):
         return host_feed(config, train, validation)
     return DeviceFeed(
         config,
@@ -73,8 +75,13 @@ def place_for_training(config: LoopConfig, rows: Rows, *, is_drawn_from: bool = 
     return next(_pieces(config, rows, rows.size, whole=int(not is_split)))
 
 
+def _validation_route(config: LoopConfig) -> Route:
+    assert config.validation_route is not None
+    return config.validation_route
+
+
 def place_for_validation(config: LoopConfig, rows: Rows) -> Rows:
-    return next(_pieces(config, rows, rows.size, whole=int(config.validation_tiling.is_unsplit)))
+    return next(_pieces(config, rows, rows.size, whole=int(_validation_route(config).is_unsplit)))
 
 
 def place_runs(config: LoopConfig, tree: PyTree) -> PyTree:
@@ -123,6 +130,7 @@ class Block(NamedTuple):
 
     rows: Rows
     span: range | None = None
+    route: Route | None = None  # None is that of the loop's config.
 
 
 class Blocks(Protocol):
@@ -144,9 +152,8 @@ class HostFeed:
         self, config: LoopConfig, blocks: Blocks, validate: Validate, prefetch: bool = True
     ) -> None:
         self.config, self.blocks, self.validate, self.prefetch = config, blocks, validate, prefetch
-        self.take_steps, self.end_epoch = loop.take_steps(config), loop.end_epoch(config)
-        if config.in_two_threads:
-            self.take_steps = _in_two_threads(config)
+        self.end_epoch = loop.end_epoch(config)
+        self.program_for = functools.cache(functools.partial(_steps_along, config))
         self.position: Position | None = None  # Where `coming` stands.
         self.coming: Iterator[Block] = iter(())
         self.ready: list[Block | None] = []  # At most one that was read ahead. None is the end.
@@ -173,13 +180,14 @@ class HostFeed:
     def _train_on(
         self, block: Block, carry: Carry, constants: Constants, most: int
     ) -> tuple[Carry, int]:
+        take_steps = self.program_for(block.route or self.config.objective.route)
         if block.span is None:
-            return self.take_steps(carry, constants, block.rows, None)[0], 1
+            return take_steps(carry, constants, block.rows, None)[0], 1
         now, later = block.span[:most], block.span[most:]
         if later:
             self.ready.append(block._replace(span=later))
         span = np.array([now.start, now.stop], np.int32)
-        return self.take_steps(carry, constants, block.rows, span)[0], len(now)
+        return take_steps(carry, constants, block.rows, span)[0], len(now)
 
     def _ended(self, carry: Carry, constants: Constants, epoch: int, taken: int) -> Advance:
         total = self.validate(with_frozen(carry, constants.frozen_params), epoch)
@@ -189,6 +197,10 @@ class HostFeed:
         history = _in_users_units(self.config, history, total and total.exponent)
         self.position = None
         return Advance(carry, Position(epoch + 1, 0), taken, history)
+
+
+def _steps_along(config: LoopConfig, route: Route) -> Callable[..., tuple[Carry, None]]:
+    return (_in_two_threads if route.in_two_threads else loop.take_steps)(config.along(route))
 
 
 def _in_two_threads(config: LoopConfig) -> Callable[..., tuple[Carry, None]]:
@@ -216,7 +228,8 @@ def in_pieces(config: LoopConfig, validation: Rows | None) -> Validate:
     def validate(carry: Carry, _epoch: int) -> totals.Total | None:
         if validation is None:
             return None
-        whole = config.validation_batch or int(config.validation_tiling.is_unsplit)
+        route = _validation_route(config)
+        whole = (route.cut.rows or validation.size) if route.cut.exact else int(route.is_unsplit)
         parts = (
             totals.Total(program(carry, piece, np.int32(number)), int(validation.exponent or 0))
             for number, piece in enumerate(_pieces(config, validation, None, whole))

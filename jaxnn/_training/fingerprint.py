@@ -22,13 +22,13 @@ from jaxnn._core.inputs import named
 from jaxnn._core.types import Array, Figures, Inputs, Json, Params, PyTree, State, Unchecked
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
+from jaxnn._engine.model_traces import trace
 from jaxnn._files.formats import OPTION_DEFAULTS
-from jaxnn._layers.calls import run_model
-from jaxnn._layers.context import Context
-from jaxnn._layers.fields import stored_fields
-from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import is_built_in
-from jaxnn._scoring.model_traces import trace
+from jaxnn._model.call import run_model
+from jaxnn._model.context import Context
+from jaxnn._model.fields import stored_fields
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import is_built_in
 from jaxnn._training import optimizers, probes, user_code
 from jaxnn._training.carry import Carry
 from jaxnn._training.frozen import trainable
@@ -68,7 +68,7 @@ def exact(trainer: Trainer, start: Carry) -> dict[str, Json]:
     chosen["set of tracked figures"] = list(config.tracked)
     data = _data_digest(trainer.train) if config.rows else None
     always = {
-        "model": [_outline(config.task.body), config.task.head],
+        "model": [_outline(config.task.body), config.task.ending],
         "params' shapes or dtype": [
             [p.shape, p.dtype.name] for p in jax.tree.leaves(start.train_state.params)
         ],
@@ -120,8 +120,11 @@ def example(trainer: Trainer, shapes: list[list[int]] | None) -> Rows:
         rows = probes.first_rows(train)
         try:
             if config.is_full_batch and not is_built_in(config.task.body):
-                trace(config.task.body, setup.trained, setup.as_trained_on(rows).x)
-        except Exception:  # It takes only all the rows, as a graph's fixed adjacency does.
+                trace(config.task.body, setup.trained, setup.as_trained_on(rows))
+        except (
+            TypeError,
+            ValueError,
+        ):  # It takes only all the rows, as a graph's fixed adjacency does.
             return Rows(train.x, train.y).ready()
         return rows
     leaves, structure = jax.tree.flatten(structs(Rows(train.x, train.y)))

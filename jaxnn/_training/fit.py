@@ -3,11 +3,11 @@
 import functools
 
 from jaxnn._backend import devices
-from jaxnn._core.errors import naming
+from jaxnn._core.errors import entry_point, naming
 from jaxnn._core.types import ArrayLike, Inputs, Optimizer, Params, Unchecked
 from jaxnn._data.rows import as_rows, refuse_empty
-from jaxnn._layers.function import Model
-from jaxnn._layers.structure import promises
+from jaxnn._model.function import Model
+from jaxnn._model.structure import promises
 from jaxnn._training import driver, feeds, optimizers, results
 from jaxnn._training.loaders import Batches, Loader, LoaderBlocks
 from jaxnn._training.options import Options, takes_options
@@ -17,6 +17,7 @@ from jaxnn._training.trainer import Trainer
 
 
 @takes_options
+@entry_point
 def fit(
     model: Model,
     params: Params,
@@ -51,10 +52,11 @@ def fit(
     """
     setup = Setup(model, params, optimizers.checked(optimizer), Options.of(fit, options))
     train = refuse_empty(as_rows(x, y, weights, ragged=promises(setup.task.body).mixes_rows))
-    setup.trace_user_code(train)
+    validation = setup.validation_rows(setup.options.validation)
+    setup.trace_user_code(train, validation)
     with naming("in the training data"):
         setup.check(train)
-    validation = setup.checked_validation(setup.options.validation)
+    setup.check_validation(validation)
     config = setup.loop_config(train, validation, rows=train.size)
     with devices.using(config.mesh):
         feed = feeds.for_arrays(config, train, validation)
@@ -62,6 +64,7 @@ def fit(
 
 
 @takes_options
+@entry_point
 def fit_batches(
     model: Model,
     params: Params,

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.types import Unchecked
-from jaxnn._layers.fields import store
-from jaxnn._layers.function import Model, as_layer
-from jaxnn._layers.protocol import Layer
+from jaxnn._model.fields import store
+from jaxnn._model.function import Model, as_layer
+from jaxnn._model.layer import Layer
 from jaxnn._training import optimizers
 
 

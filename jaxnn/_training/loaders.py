@@ -15,10 +15,10 @@ from jaxnn._core.weights import shifted
 from jaxnn._data import batches as batching
 from jaxnn._data import shares
 from jaxnn._data.rows import Rows, as_batch, is_one_batch
-from jaxnn._layers.structure import promises
-from jaxnn._scoring import totals
-from jaxnn._scoring.stream import checked_batches, tally_batches, with_common_length
-from jaxnn._training import epochs, feeds
+from jaxnn._evaluation import totals
+from jaxnn._evaluation.evaluate_batches import checked_batches, tally_batches, with_common_length
+from jaxnn._model.structure import promises
+from jaxnn._training import epochs, feeds, user_code
 from jaxnn._training.carry import Carry
 from jaxnn._training.feeds import Block, Position
 from jaxnn._training.setup import Setup
@@ -142,12 +142,13 @@ class LoaderBlocks:
         self.coming = itertools.chain([self.first], self.coming)
         self.validation = self._checked_validation(self.options.validation)
         with devices.failing_together(setup.mesh):
-            setup.trace_user_code(self.first)
-            with naming("in batch 0"):
-                setup.check(self.first)
             self.validation_rows = None
             if is_one_batch(self.validation):
-                self.validation_rows = setup.checked_validation(self.validation)
+                self.validation_rows = setup.validation_rows(self.validation)
+            setup.trace_user_code(self.first, self.validation_rows)
+            with naming("in batch 0"):
+                setup.check(self.first)
+            setup.check_validation(self.validation_rows)
             self.config = setup.loop_config(self.first, self.validation_rows, rows=0)
         self._validate_rows = feeds.in_pieces(self.config, self.validation_rows)
 
@@ -192,7 +193,8 @@ class LoaderBlocks:
         self._skip_to(start)
         for step, rows in enumerate(self.coming, start.step):
             with naming(f"in batch {step} of epoch {start.epoch}"):
-                block = Block(self._placed(rows))
+                rows = self._placed(rows)
+                block = Block(rows, route=self.setup.decide(rows).route)
             yield block
         self._begin(start.epoch + 1)
 
@@ -261,9 +263,9 @@ class LoaderBlocks:
         if self.validation is None or self.validation_rows is not None:
             return self._validate_rows(carry, epoch)
         config, trained = self.config, epochs.for_validation(self.config, carry)
-        with self.setup.validating():
+        with user_code.validating(self.options):
             batches = self._validation_batches(epoch)
-            total = tally_batches(config.task, config.validation_tiling, trained, batches)
+            total = tally_batches(config.task, self.setup.target, trained, batches)
             if total is None or not total.sums["loss"]["loss"].weight:
                 raise ValueError("the batches hold no rows of weight above 0, or are used up.")
         return total

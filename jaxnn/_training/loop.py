@@ -17,11 +17,11 @@ from jaxnn._core.arrays import select, total_size
 from jaxnn._core.types import Array, Figures, Leaf, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
-from jaxnn._scoring import tiles
-from jaxnn._scoring.task import Totals
+from jaxnn._engine import scoring
+from jaxnn._engine.task import Totals
 from jaxnn._training import epochs
 from jaxnn._training.carry import Carry, Constants, LoopConfig, with_frozen, without_frozen
-from jaxnn._training.gradient import Halves, Sums
+from jaxnn._training.gradients import Halves, Sums
 from jaxnn._training.shuffle import shuffled
 
 
@@ -165,7 +165,7 @@ def _shuffled_steps(
 
 
 def _steps_between_waits(config: LoopConfig) -> int:
-    return tuning.steps_between_waits(cpu=bool(config.objective.cpu), is_large=config.is_large)
+    return tuning.rules(config.cpu).steps_between_waits(is_large=config.is_large)
 
 
 def _repeat(
@@ -217,8 +217,9 @@ def batch_rows(
 
 
 def _validate(config: LoopConfig, carry: Carry, rows: Rows, piece: Leaf = 0) -> Totals:
-    trained = tiles.for_piece(epochs.for_validation(config, carry), piece)
-    return tiles.tally(config.task, config.validation_tiling, trained, rows)
+    trained = scoring.for_piece(epochs.for_validation(config, carry), piece)
+    assert config.validation_route is not None
+    return scoring.tally(config.task, config.validation_route, trained, rows)
 
 
 def _close(

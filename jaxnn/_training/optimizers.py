@@ -16,8 +16,8 @@ from jaxnn._core.arrays import in_types_of, select, structs, widen
 from jaxnn._core.outlines import by_outline
 from jaxnn._core.signatures import as_it_is
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, Unchecked
-from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import frozen_leaves
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import frozen_leaves
 from jaxnn._training import frozen
 
 DEFAULT_RATE = 1e-3

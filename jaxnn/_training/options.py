@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 
 from jaxnn._core import checks
 from jaxnn._core.types import Array, Inputs, Loss, Params, Path, Penalty, State, Unchecked
-from jaxnn._layers.fields import store
-from jaxnn._scoring.task import Metrics
+from jaxnn._engine.task import Metrics
+from jaxnn._model.fields import store
 from jaxnn._training.state import TrainState
 
 Augment = Callable[[Array, Inputs, Inputs], tuple[Inputs, Inputs]]

@@ -10,11 +10,11 @@ import numpy as np
 from jaxnn._backend import devices, programs
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_float, key_bits, narrow, widen
-from jaxnn._core.types import Array, Figures, Json, Leaf, Optimizer, PyTree
+from jaxnn._core.types import Array, Figures, Inputs, Json, Leaf, Loss, Optimizer, PyTree
 from jaxnn._data.rows import Rows
-from jaxnn._layers.calls import run_model
-from jaxnn._layers.context import Context
 from jaxnn._losses import user_losses
+from jaxnn._model.call import run_model
+from jaxnn._model.context import Context
 from jaxnn._training import optimizers
 from jaxnn._training.carry import Carry, LoopConfig
 from jaxnn._training.frozen import trainable
@@ -62,6 +62,21 @@ def _optimizer_probes(optimizer: Optimizer, params: PyTree) -> dict[str, Array]:
     }
 
 
+def _made_up(like: Inputs, offset: float, scale: float) -> Inputs:
+    def one(entry: Inputs) -> Inputs:
+        values = offset + scale * _pattern(padded.plain(entry))
+        return padded.Padded(values, entry.lengths) if padded.is_padded(entry) else values
+
+    return jax.tree.map(one, like, is_leaf=padded.is_padded)
+
+
+def _loss_on(loss: Loss, outputs: Inputs, y: Inputs) -> PyTree:
+    """Files have the loss at the padded steps too, if it takes plain arrays."""
+    if user_losses.steps_of_terms(loss, outputs, y) is not None:
+        outputs, y = padded.plain((outputs, y))
+    return padded.plain(loss(outputs, y))
+
+
 @programs.kept(4)
 def _probes(config: LoopConfig, start: Carry, rows: Rows) -> Figures:
     task, now, penalty = config.task, start.train_state, config.objective.penalty
@@ -82,17 +97,14 @@ def _probes(config: LoopConfig, start: Carry, rows: Rows) -> Figures:
             results["after_step"] = after.sum(axis=1)
         x = jax.tree.map(lambda array: widen(array) if is_float(array) else array, rows.x)
         try:
-            scores = padded.plain(run_model(task.body, params, state, x, Context())[0])
+            scores = run_model(task.body, params, state, x, Context())[0]
         except Exception:  # It samples at inference. Format 1 probed with no key.
-            scores = padded.plain(run_model(task.body, params, state, x, Context(key=key))[0])
-        tried = (
-            jax.tree.map(lambda a, b=b, c=c: b + c * _pattern(a), scores)
-            for b, c in ((0.5, 0.4), (0, 20))
-        )
-        y = user_losses.as_given(padded.cleaned(rows.y))
+            scores = run_model(task.body, params, state, x, Context(key=key))[0]
+        tried = (_made_up(scores, *offset_and_scale) for offset_and_scale in ((0.5, 0.4), (0, 20)))
+        y = padded.cleaned(rows.y)
         return results | {
-            "model's function": sketch(scores),
-            "loss": jnp.stack([sketch(task.loss(outputs, y)) for outputs in tried]),
+            "model's function": sketch(padded.plain(scores)),
+            "loss": jnp.stack([sketch(_loss_on(task.loss, outputs, y)) for outputs in tried]),
             "penalty": sketch(penalty(params) if penalty else jnp.zeros(())),
             **_optimizer_probes(
                 config.make_optimizer(start.setting), trainable(params, now.frozen)

@@ -12,7 +12,8 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._core.types import Params, PyTree, State
-from jaxnn._layers.structure import places
+from jaxnn._engine.report import Plan
+from jaxnn._model.structure import places
 from jaxnn._training import optimizers
 from jaxnn._training.carry import Carry, LoopConfig, Weights, evaluation_weights, progress_of
 from jaxnn._training.feeds import History
@@ -36,6 +37,8 @@ class FitResult:
         epochs_run: How many epochs were completed.
         train_state: The state after the last step. Pass it as `params` to go on.
         skipped: How many steps `optax.apply_if_finite` has left out.
+        plan: The route that each step took, and its cost. For a loader, it is the first batch's.
+            A run of a sweep has None.
     """
 
     params: Params = dataclasses.field(repr=False)
@@ -45,6 +48,7 @@ class FitResult:
     epochs_run: int
     train_state: TrainState = dataclasses.field(repr=False)
     skipped: int = dataclasses.field(default=0, repr=False)
+    plan: Plan | None = dataclasses.field(default=None, repr=False)
 
 
 def fit_result(trainer: Trainer, *, copy: bool = False) -> FitResult:
@@ -52,7 +56,8 @@ def fit_result(trainer: Trainer, *, copy: bool = False) -> FitResult:
     params, state, train_state = in_users_layout(trainer.config, outcome(trainer, carry))
     history = joint_history([trainer], 0, trainer.setup.options.epochs)
     best, run = (int(devices.to_host(count)) for count in (carry.best_epoch, carry.epochs_run))
-    return FitResult(params, state, history, best, run, train_state, int(skipped_steps(carry)))
+    skipped, plan = int(skipped_steps(carry)), trainer.setup.plan
+    return FitResult(params, state, history, best, run, train_state, skipped, plan)
 
 
 def outcome(trainer: Trainer, carry: Carry) -> tuple[Params, State, TrainState]:

@@ -1,34 +1,36 @@
 """Checks a training call's model, data and options against each other, and sets up the loop."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import attention, costs, devices, tuning
+from jaxnn._backend import devices, tuning
 from jaxnn._backend.layouts import Layout
 from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import is_float, is_traced, narrow, pad_dims, resized, structs, total_size
-from jaxnn._core.errors import naming
+from jaxnn._core.arrays import is_float, is_traced, narrow, pad_dims, resized, structs
 from jaxnn._core.inputs import named
-from jaxnn._core.types import Inputs, Leaf, Params, Shape, Unchecked
-from jaxnn._data.rows import Rows, as_batch, refuse_empty
-from jaxnn._layers.function import Model
-from jaxnn._layers.structure import frozen_leaves, is_built_in, params_outline, promises
-from jaxnn._losses import means, penalties
-from jaxnn._scoring import buckets, data_checks, row_trials, tiles, tiling
-from jaxnn._scoring.footprint import Footprint, footprint
-from jaxnn._scoring.model_traces import Trained, outputs_like, outputs_with_lengths
-from jaxnn._scoring.task import make_task
+from jaxnn._core.types import Inputs, Leaf, Params, Unchecked
+from jaxnn._data.rows import Rows, as_batch, refuse_batches_of_ragged, refuse_empty
+from jaxnn._engine import data_checks, plan, scoring
+from jaxnn._engine.footprint import footprint
+from jaxnn._engine.model_traces import ModelTrace, Trained, keeps_rows_apart, trace
+from jaxnn._engine.plan import Decision, Job
+from jaxnn._engine.route import Route, Target
+from jaxnn._engine.task import make_task
+from jaxnn._engine.weighing import weighed_axes
+from jaxnn._losses import penalties
+from jaxnn._model.function import Model
+from jaxnn._model.structure import frozen_leaves, params_outline, promises
 from jaxnn._training import optimizers, user_code
 from jaxnn._training.carry import Constants, LoopConfig
-from jaxnn._training.gradient import Objective
+from jaxnn._training.objective import Objective
 from jaxnn._training.options import Options
+from jaxnn._training.planning import step_plan
 from jaxnn._training.state import TrainState, as_arrays, warn_if_narrow, warn_of_shared_weights
 
 
@@ -78,7 +80,9 @@ class Setup:
         progress = self.start.progress if isinstance(self.start, TrainState) else None
         return int(devices.to_host(progress[name])) if progress and name in progress else None
 
-    def trace_user_code(self, rows: Rows, known: optimizers.TracedOptimizer | None = None) -> None:
+    def trace_user_code(
+        self, rows: Rows, validation: Rows | None, known: optimizers.TracedOptimizer | None = None
+    ) -> None:
         """Notes what the user's functions compute now. That decides which program is reused.
 
         `known` is the optimizer as another fold of the same sweep has traced it.
@@ -86,12 +90,20 @@ class Setup:
         self.traced_optimizer: optimizers.TracedOptimizer = known or optimizers.traced(
             self.task.body, self.optimizer, self.trained.params, self.setting
         )
+        if rows.is_ragged:
+            refuse_batches_of_ragged(self.options.batch_size)
+        self.target = self._target(rows)
         batch = rows.outline(self.options.batch_size or rows.size)
         version, self.tracked = user_code.present_version(
-            self.task, self.trained, batch, self.traced_optimizer, self.options
+            self.task, self.trained, batch, validation, self.traced_optimizer, self.options
         )
         self.task = dataclasses.replace(self.task, is_versioned=True)
         self.trained = self.trained._replace(version=version)
+
+    def _target(self, train: Rows) -> Target:
+        mesh = self.mesh or devices.working_mesh(None, train.arrays[0])
+        device = mesh.devices.flat[0] if mesh else devices.target((train.x, self.trained.params))
+        return Target.on(device, mesh, self.layout)
 
     def as_trained_on(self, rows: Rows) -> Rows:
         """The rows that the model will get. An array that `augment` reshapes is only an outline."""
@@ -115,43 +127,21 @@ class Setup:
                 "fit and sweep compile their own loop. Under jit or vmap, use train_step."
             )
         may_skip = optimizers.skipped(self.traced_optimizer.state) is not None and not is_scored
-        self._check(rows, self.as_trained_on(rows), must_be_finite=not may_skip)
+        trained_on = self.as_trained_on(rows)
+        traced = trace(self.task.body, self.trained, self._batch_of(trained_on), training=True)
+        self._check(traced, rows, trained_on, must_be_finite=not may_skip)
 
-    def _check(self, raw: Rows, rows: Rows, *, must_be_finite: bool) -> None:
-        data_checks.check_shapes(self.task, self.trained, rows)
-        data_checks.check_values(self.task, self.trained, rows)
-        for name, entry in (*named("x", raw.x), *named("y", raw.y)) if must_be_finite else ():
-            array = padded.plain(entry)
-            if is_float(array):
-                entry = self._with_steps_of_outputs(entry, rows) if name == "y" else entry
-                weights = raw.weights if array.shape[0] == raw.size else None
-                rule = values.SCORE_BIAS if name.endswith("['bias']") else values.FINITE
-                values.refuse(name, entry, rule, weights)
-        data_checks.try_user_loss(self.task, self.trained, rows)
+    def _batch_of(self, rows: Rows) -> Rows:
+        return rows.outline(self.options.batch_size or rows.size)
 
-    def _with_steps_of_outputs(self, y: Inputs, rows: Rows) -> Inputs:
-        """Plain targets may hold anything at the outputs' padded steps."""
-        if padded.is_padded(y) or not padded.has_padding(rows.x):
-            return y
-        outputs = outputs_with_lengths(self.task.body, self.trained, rows.x)
-        has_steps = padded.is_padded(outputs) and y.shape[:2] == outputs.values.shape[:2]
-        return padded.Padded(y, outputs.lengths) if has_steps else y
+    def _check(self, traced: ModelTrace, raw: Rows, rows: Rows, *, must_be_finite: bool) -> None:
+        data_checks.check_shapes(self.task, traced, self.trained.version, rows)
+        data_checks.check_values(self.task, traced, self.trained, rows)
+        if must_be_finite:
+            _refuse_non_finite(traced, raw, traced.outputs_for(rows.x))
+        data_checks.show_labels_to_user_loss(self.task, traced, self.trained.version, rows)
 
-    @contextlib.contextmanager
-    def validating(self) -> Iterator[None]:
-        """Says that an error is about the validation data."""
-        try:
-            with naming("in validation"):
-                yield
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            if self.options.augment is None:
-                raise
-            raise ValueError(
-                f"{error} (Validation skips augment, so give it in the form that the model and "
-                "the loss take.)"
-            ) from error
-
-    def checked_validation(self, validation: Unchecked) -> Rows | None:
+    def validation_rows(self, validation: Unchecked) -> Rows | None:
         if validation is None:
             return None
         if _is_list_of_batches(validation):
@@ -165,42 +155,51 @@ class Setup:
             raise ValueError(
                 "every weight of the validation data is 0, so it has nothing to score."
             )
-        with self.validating():
-            self._check(rows, rows, must_be_finite=True)
         return rows
+
+    def check_validation(self, rows: Rows | None) -> None:
+        if rows is not None:
+            with user_code.validating(self.options):
+                traced = trace(self.task.body, self.trained, rows)
+                self._check(traced, rows, rows, must_be_finite=True)
+
+    def decide(self, rows: Rows, *, is_epoch: bool = False) -> Decision:
+        """The route for a batch of these rows. If they are a whole epoch, their lengths count."""
+        rows, is_alone = self.as_trained_on(rows), self.setting is None
+        job = Job(
+            self.task.body,
+            self.task,
+            self.trained,
+            self._batch_of(rows),
+            self.target,
+            training=True,
+            most_rows=self.options.micro_batch_size,
+            # One epoch's work chooses the buckets, so a run resumed for more epochs is the same.
+            epoch=rows if is_epoch and is_alone else None,
+            # The halves' gradients would add two copies to a large model's memory.
+            may_use_threads=is_alone and not tuning.is_updated_in_place(self.carried_bytes),
+            fused_rows=plan.rows_for_fused(self.target) if is_alone or self.layout else 1,
+        )
+        return plan.choose(job)
 
     def loop_config(self, train: Rows, validation: Rows | None, *, rows: int) -> LoopConfig:
         """For a loader, `rows` is 0 and `train` is its first batch."""
         task, trained, options = self.task, self.trained, self.options
-        batch, train = self._batch_size(train, rows), self.as_trained_on(train)
-        x = train.outline(batch or train.size).x
-        user_code.refuse_hidden_frozen(task.body, trained, x)
+        batch, decision = self._batch_size(train, rows), self.decide(train, is_epoch=bool(rows))
+        train, traced = self.as_trained_on(train), decision.traced
+        user_code.refuse_hidden_frozen(traced)
         warn_if_narrow(task.body, trained.params)
-        terms = self._terms(train)
+        self.terms = jax.eval_shape(task.loss_terms, traced.outputs, self._batch_of(train).y)
+        terms = "loss", *(name for name in self.terms if name != "loss")
         user_code.refuse_taken_names(self.tracked, [*terms, *task.names])
-        monitor, sign = self._monitor(terms, train)
-        mesh = self.mesh or devices.working_mesh(None, train.arrays[0])
-        device = mesh.devices.flat[0] if mesh else devices.target((train.x, trained.params))
-        cpu = device.platform == "cpu"
-        micro_batch_size = options.micro_batch_size
-        if micro_batch_size and (not rows or micro_batch_size < batch):
-            micro_batch_size = user_code.safe_micro_batch_size(
-                task, trained, train, micro_batch_size
-            )
+        monitor, sign = self._monitor(terms, traced, self._batch_of(train))
         objective = Objective(
-            task,
-            penalties.for_model(options.penalty, task.body),
-            micro_batch_size,
-            cpu,
-            spread=mesh is not None,
-            fused_rows=self._fused_rows(device, mesh),
-            version=trained.version,
+            task, penalties.for_model(options.penalty, task.body), decision.route, trained.version
         )
-        may_split = self._may_split(objective)
-        is_large = tuning.is_updated_in_place(self.carried_bytes())
-        if rows and may_split:
-            objective = dataclasses.replace(objective, by_length=self._buckets(train, batch))
-        scoring = self._validation_tiling(validation, batch, train, cpu)
+        self.traced, self.plan = (
+            traced,
+            step_plan(decision, objective, self.optimizer, self._batch_of(train)),
+        )
         return LoopConfig(
             objective=objective,
             optimizer=self.optimizer,
@@ -209,7 +208,8 @@ class Setup:
             drop_last=options.drop_last,
             augment=options.augment,
             keeps_dead_rows=options.augment is not None
-            and not row_trials.is_known_apart(task.body, trained, x, training=True),
+            and train.weights is not None
+            and not keeps_rows_apart(traced, 2, derivatives=False),
             track=options.track,
             after_step=options.after_step,
             terms=terms,
@@ -218,44 +218,14 @@ class Setup:
             keeps_best=options.patience is not None,
             monitor=monitor,
             sign=sign,
-            validation_batch=scoring.batch_size if scoring.exact else None,
-            validation_by_length=scoring.by_length if self.setting is None and not mesh else (),
-            mesh=mesh,
+            validation_route=validation
+            and self._validation_route(validation, batch or train.size, is_loader=not rows),
+            mesh=self.target.mesh,
             layout=self.layout,
-            is_large=is_large,
-            # The halves' gradients would add two copies to a large model's memory.
-            in_two_threads=may_split and not is_large and self._gains_from_threads(x),
+            is_large=tuning.is_updated_in_place(self.carried_bytes),
         )
 
-    def _may_split(self, objective: Objective) -> bool:
-        """Whether this is one run on one CPU device, in which no row affects another."""
-        is_alone = objective.cpu and not objective.spread and self.setting is None
-        is_rowwise = self.task.loss_is_rowwise and promises(self.task.body).rowwise
-        return bool(is_alone and is_rowwise and not jax.tree.leaves(self.trained.state))
-
-    def _gains_from_threads(self, x: Inputs) -> bool:
-        row = footprint(self.task.body, self.trained, x, training=True)
-        has_small_operations = row.recurs or row.convolves
-        rows = jax.tree.leaves(x)[0].shape[0]
-        # Halves would change a seed's dropout.
-        return has_small_operations and not row.draws and costs.is_worth_threads(rows, row.work)
-
-    def _buckets(self, train: Rows, batch: int) -> buckets.Buckets:
-        """They follow from one epoch's work, so that a run resumed for more epochs is the same."""
-        params = total_size(self.trained.params)
-        most = min(batch, self.options.micro_batch_size or batch)
-
-        def tile_rows(row: Footprint, time: int) -> int:
-            rows = costs.bucket_rows(most, time, row.total, params, recurs=row.recurs)
-            return min(
-                rows,
-                tuning.gradient_rows(
-                    most, row.widest, row.total, params, cpu=True, positions=row.positions
-                ),
-            )
-
-        return buckets.choose(self.task.body, self.trained, train, tile_rows, batch=batch)
-
+    @functools.cached_property
     def carried_bytes(self) -> int:
         """Of one run's params and optimizer state."""
         leaves = jax.tree.leaves((self.trained.params, self.traced_optimizer.state))
@@ -273,31 +243,15 @@ class Setup:
         size = self.options.batch_size
         if rows >= 2**31 - 2**24:
             raise ValueError(f"training takes fewer than 2**31 - 2**24 rows, but got {rows}.")
-        if train.is_ragged:
-            tiling.refuse_batches_of_ragged(size)
         if self.options.drop_last and 0 < rows < (size or 0):
             raise ValueError(
                 f"drop_last would leave no batch: batch_size is above the {rows} rows."
             )
         return min(rows, size or rows)
 
-    def _fused_rows(self, device: Unchecked, mesh: Unchecked) -> int | None:
-        """cuDNN's attention has only a first derivative, and takes only equal shares of rows."""
-        if not (is_built_in(self.task.body) and attention.has_cudnn(device)):
-            return None
-        if self.layout is not None and mesh.size > devices.shares(mesh):  # Heads may be split too.
-            return None
-        return devices.shares(mesh) if self.setting is None or self.layout else 1
-
-    def _term_shapes(self, train: Rows) -> dict[str, Shape]:
-        scores = outputs_like(self.task.body, self.trained, train.x)
-        return means.term_shapes(self.task.loss, scores, train.y)
-
-    def _terms(self, train: Rows) -> tuple[str, ...]:
-        names = self._term_shapes(train) if self.task.has_user_loss else ()
-        return "loss", *(name for name in names if name != "loss")
-
-    def _monitor(self, terms: Sequence[str], train: Rows) -> tuple[str | None, int]:
+    def _monitor(
+        self, terms: Sequence[str], traced: ModelTrace, batch: Rows
+    ) -> tuple[str | None, int]:
         """The figure that decides the best epoch, and -1 if a higher one is better."""
         task, options = self.task, self.options
         monitor, is_validated = options.monitor, options.validation is not None
@@ -316,25 +270,28 @@ class Setup:
         metric = next((metric for metric in metrics if monitor == f"val_{metric.name}"), None)
         if metric is None:
             return monitor, 1
-        score = tiles.score(task, tiling.Tiling(cpu=False).in_batches_of(tiling.ALL_ROWS))
-        figures = jax.eval_shape(score, *structs((self.trained, train.without_filler())))
+        figures = jax.eval_shape(task.figures_of, traced.outputs, batch.y)
         if figures[metric.name].shape:
             raise ValueError(f"monitor needs one number for each epoch, but {monitor} has many.")
         if metric.higher_is_better is None:
             raise ValueError(f"to monitor {monitor}, give its Metric a higher_is_better.")
         return monitor, -1 if metric.higher_is_better else 1
 
-    def _validation_tiling(
-        self, validation: Rows | None, batch: int, train: Rows, cpu: bool
-    ) -> tiling.Tiling:
-        """Where validation needs exact batches, a loss gets those of training."""
-        if validation is None:
-            return tiling.Tiling()
-        size = self.options.batch_size
-        if not batch and not (self.task.loss_is_rowwise or promises(self.task.body).mixes_rows):
-            size = train.size
-        wanted = tiling.Tiling(None if validation.is_ragged else size, cpu)
-        return tiling.safe(wanted, self.task.body, self.task, self.trained, validation)
+    def _validation_route(self, validation: Rows, batch: int, *, is_loader: bool) -> Route:
+        """Code that may compare rows is validated on batches like those that it trains on."""
+        task, target, size = self.task, self.target, self.options.batch_size
+        if is_loader and not (task.loss_is_rowwise or promises(task.body).mixes_rows):
+            size = batch
+        if plan.takes_filler(task.body, task):
+            samples = footprint(trace(task.body, self.trained, validation)).draws
+            # A sweep's validation must fit in the memory of a group of runs too.
+            size = size if samples else None if self.setting is None else max(batch, 256)
+        if self.setting is not None and not self.layout:  # The mesh then shares out the runs.
+            target = Target.on(target.device)
+        epoch = validation if self.setting is None and not target.mesh else None
+        size = None if validation.is_ragged else size
+        job = Job(task.body, task, self.trained, validation, target, most_rows=size, epoch=epoch)
+        return scoring.route_that_fits(job)
 
     def constants(self, config: LoopConfig, train: Rows) -> Constants:
         options, params = self.options, self.trained.params
@@ -358,17 +315,31 @@ class Setup:
         """Over the live entries of the loss, so a sequence's weight counts once for each step."""
         weights = devices.to_host(train.weights).astype(np.float64)
         entries = (weights > 0).astype(np.float64)
-        if padded.has_padding((train.x, train.y)):
-            rows = self.as_trained_on(train)
-            shape = self._term_shapes(rows)["loss"]
-            outputs = outputs_with_lengths(self.task.body, self.trained, rows.x)
+        if padded.is_padded(term := self.terms["loss"]):
+            outputs = self.traced.outputs_for(self.as_trained_on(train).x)
             for sequence in filter(padded.is_padded, padded.entries((outputs, train.y))):
                 is_known = not isinstance(sequence.lengths, jax.ShapeDtypeStruct)
-                if is_known and sequence.values.shape[:2] == shape[:2]:
-                    real = np.arange(shape[1]) < devices.to_host(sequence.lengths)[:, None]
+                if is_known and sequence.shape[1] == term.shape[1]:
+                    real = np.arange(term.shape[1]) < devices.to_host(sequence.lengths)[:, None]
                     counts = real if weights.ndim > 1 else real.sum(axis=1)
                     entries = (entries > 0) * pad_dims(counts, entries.ndim)
         return narrow(np.asarray((weights * entries).sum() / max(1, entries.sum())))
+
+
+def _refuse_non_finite(traced: ModelTrace, rows: Rows, outputs: Inputs) -> None:
+    """What has weight 0 may hold anything, wherever training knows to replace it."""
+    for name, entry in (*named("x", rows.x), *named("y", rows.y)):
+        if not is_float(entry):
+            continue
+        weights = rows.weights if entry.shape[0] == rows.size else None
+        if weights is not None and name.startswith("x") and weights.ndim > 1:
+            unweighed = range(weighed_axes(traced, weights.shape)[0], weights.ndim)
+            weights = (devices.to_host(weights) != 0).any(axis=tuple(unweighed))
+        has_steps = padded.is_padded(outputs) and entry.shape[:2] == outputs.shape[:2]
+        if name == "y" and has_steps and not padded.is_padded(entry):
+            entry = padded.Padded(entry, outputs.lengths)  # It may hold anything in that padding.
+        rule = values.SCORE_BIAS if name.endswith("['bias']") else values.FINITE
+        values.refuse(name, entry, rule, weights)
 
 
 def _is_list_of_batches(value: Unchecked) -> bool:
@@ -376,7 +347,7 @@ def _is_list_of_batches(value: Unchecked) -> bool:
     first = value[0] if isinstance(value, tuple | list) and value else None
     if not isinstance(first, tuple | list) or len(first) not in (2, 3):
         return False
-    is_plain = all(hasattr(array, "shape") for array in first[:2])
+    is_plain = all(hasattr(array, "shape") and not padded.is_padded(array) for array in first[:2])
     if is_plain and isinstance(first, list):
         return bool(first[0].shape != first[1].shape)
     return bool(np.ndim(first[0])) if is_plain else isinstance(first[0], dict | padded.Padded)

@@ -9,10 +9,10 @@ import numpy as np
 from jaxnn._core import checks, paths
 from jaxnn._core.arrays import as_array, is_float, is_key, is_readable, is_traced
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
-from jaxnn._layers.function import Model, as_layer
-from jaxnn._layers.param_checks import checked_state
-from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import frozen_leaves
+from jaxnn._model.function import Model, as_layer
+from jaxnn._model.layer import Layer
+from jaxnn._model.param_checks import checked_state
+from jaxnn._model.structure import frozen_leaves
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import require_floats, trainable
 

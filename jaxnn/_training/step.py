@@ -1,49 +1,20 @@
-"""One step of gradient training, as a pure function."""
+"""One step of gradient training, as a pure function. `fit`, `sweep` and `train_step` take it."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxnn._backend import devices, layouts, programs, tuning
-from jaxnn._backend.layouts import Layout
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_key, select, widen
-from jaxnn._core.types import (
-    Array,
-    ArrayLike,
-    Figures,
-    Inputs,
-    Leaf,
-    Loss,
-    Optimizer,
-    Params,
-    Penalty,
-    PyTree,
-)
-from jaxnn._data.rows import Rows, as_rows, refuse_empty
-from jaxnn._layers.function import Model
-from jaxnn._layers.structure import promises
-from jaxnn._losses import penalties
-from jaxnn._scoring import data_checks
-from jaxnn._scoring.model_traces import Trained
-from jaxnn._scoring.task import make_task
-from jaxnn._training import optimizers
+from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, State
+from jaxnn._data.rows import Rows
+from jaxnn._training import gradients, optimizers
 from jaxnn._training.frozen import rejoined, trainable
-from jaxnn._training.gradient import (
-    Divisor,
-    Halves,
-    Losses,
-    Objective,
-    gradient,
-    total_weight,
-    value_at,
-)
-from jaxnn._training.state import TrainState, refuse_other_frozen
-from jaxnn._training.user_code import refuse_hidden_frozen
+from jaxnn._training.objective import BatchLoss, Divisor, Losses, Objective, total_weight
+from jaxnn._training.state import TrainState
 
 
 class Step(NamedTuple):
@@ -60,27 +31,53 @@ def take_step(
     batch: Rows,
     key: Array,
     divisor: Divisor = total_weight,
-    halves: Halves = None,
+    halves: gradients.Halves = None,
 ) -> Step:
-    params = trainable(old.params, old.frozen)
-    value, grads, state, losses = gradient(objective, old, batch, key, divisor, halves)
-    value_fn = functools.partial(value_at, objective, old, batch, key, divisor)
-    updates, opt_state = optimizers.update(optimizer, grads, old.opt_state, params, value, value_fn)
-    params = optax.apply_updates(*jax.tree.map(widen, (params, updates)))
+    """`halves` are the sums that two threads have worked out for this batch, if they have."""
+    params, route = trainable(old.params, old.frozen), objective.route
+    loss = BatchLoss(objective, old, batch, key, divisor)
+    if halves is None and route.cut.rows is None and not (route.cut.buckets or route.head):
+        (value, (losses, state)), grads = jax.value_and_grad(loss, has_aux=True)(params)
+    else:  # The same result, by the route that the plan chose.
+        (value, (losses, state)), grads = _along_the_route(loss, params, halves)
+    if objective.penalty is not None:
+        extra, pull = jax.value_and_grad(loss.penalty)(params)
+        value = value + extra.astype(value.dtype)
+        grads = jax.tree.map(lambda a, b: widen(a) + widen(b), grads, pull)
 
+    def value_at(params: Params) -> Array:
+        unfused = dataclasses.replace(objective, route=route._replace(fused_rows=None))
+        return gradients.value_at(BatchLoss(unfused, old, batch, key, divisor), params)
+
+    updates, opt_state = optimizers.update(optimizer, grads, old.opt_state, params, value, value_at)
+    params = optax.apply_updates(*jax.tree.map(widen, (params, updates)))
+    return Step(_next_state(old, batch, losses, params, state, opt_state), losses, grads, updates)
+
+
+def _along_the_route(
+    loss: BatchLoss, params: Params, halves: gradients.Halves
+) -> gradients.ValueAndGrad:
+    if halves is not None:
+        return gradients.of_halves(loss, params, halves)
+    return (gradients.with_head_in_tiles if loss.route.head else gradients.in_tiles)(loss, params)
+
+
+def _next_state(
+    old: TrainState, batch: Rows, losses: Losses, params: Params, state: State, opt_state: PyTree
+) -> TrainState:
     # If optax.apply_if_finite skips this step, the running statistics must skip it too.
     is_taken = jnp.isfinite(losses["loss"].total) & ~optimizers.did_skip(old.opt_state, opt_state)
+    state = (
+        old.state if state is None else select(is_taken, in_form_of(state, old.state), old.state)
+    )
+    params = rejoined(params, old.params, old.frozen)
     new = dataclasses.replace(
-        old,
-        params=rejoined(params, old.params, old.frozen),
-        state=select(is_taken, in_form_of(state, old.state), old.state),
-        opt_state=opt_state,
-        step=old.step + 1,
+        old, params=params, state=state, opt_state=opt_state, step=old.step + 1
     )
     new = in_form_of(new, old)
     if batch.weights is not None or padded.has_padding((batch.x, batch.y)):
-        new = select(losses["loss"].count != 0, new, old)  # With no live row, nothing changes.
-    return Step(new, losses, grads, updates)
+        return select(losses["loss"].count != 0, new, old)  # With no live row, nothing changes.
+    return new
 
 
 def in_form_of(new: PyTree, old: PyTree) -> PyTree:
@@ -92,69 +89,3 @@ def in_form_of(new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(
         cast, jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new)), old
     )
-
-
-def train_step(
-    model: Model,
-    optimizer: Optimizer,
-    train_state: TrainState,
-    x: Inputs,
-    y: Inputs = None,
-    *,
-    weights: ArrayLike | None = None,
-    loss: Loss | None = None,
-    penalty: Penalty | None = None,
-) -> tuple[TrainState, Figures]:
-    """Takes one optimizer step on a batch. It is pure and compiled, and keeps its trace.
-
-    `x`, `y`, `weights` and `loss` are as in `evaluate`. `penalty(params)` is added to the batch's
-    weighted mean loss. Under `jit`, make `optimizer`, `loss` and `penalty` static. A batch with no
-    live row changes nothing. Sharded params stay sharded.
-
-    Returns:
-        The next state, and `"loss"` with its other terms: before the step, without the penalty.
-
-    >>> from jaxnn import Dense, init_train_state, squared_error
-    >>> model, sgd = Dense(1, 1, use_bias=False), optax.sgd(0.25)
-    >>> start = init_train_state(model, {"weight": np.zeros((1, 1))}, sgd, key=jax.random.key(0))
-    >>> after, figures = train_step(model, sgd, start, [[1.0]], [[2.0]], loss=squared_error)
-    >>> float(figures["loss"]), after.params["weight"].tolist()
-    (4.0, [[1.0]])
-    """
-    task = make_task(model, loss, ())
-    batch = refuse_empty(as_rows(x, y, weights, ragged=promises(task.body).mixes_rows))
-    optimizers.check(optimizer)
-    trained = Trained(train_state.params, train_state.state, train_state.key)
-    data_checks.check_shapes(task, trained, batch)
-    data_checks.check_values(task, trained, batch)
-    layout = Layout.of(train_state.params)
-    objective = Objective(
-        task,
-        penalties.for_model(penalty, task.body),
-        cpu=tuning.on_cpu((batch.x, train_state.step)),
-        spread=layout is not None or devices.may_be_spread(batch.x),
-    )
-    # The progress is only passed through, and a compiled call would copy its average.
-    start, progress = dataclasses.replace(train_state, progress=None), train_state.progress
-    new, figures = _train_step(objective, optimizer, layout)(start, batch.ready())
-    return dataclasses.replace(new, progress=progress), figures
-
-
-@programs.kept(16)
-def _train_step(
-    objective: Objective, optimizer: Optimizer, layout: Layout | None, old: TrainState, batch: Rows
-) -> tuple[TrainState, Figures]:
-    refuse_other_frozen(objective.task.body, old)
-    refuse_hidden_frozen(objective.task.body, Trained(old.params, old.state, old.key), batch.x)
-
-    def step(old: TrainState, batch: Rows) -> tuple[TrainState, Figures]:
-        batch = devices.split_rows(batch, devices.with_auto_axes(layout.mesh) if layout else None)
-        new, losses, *_ = take_step(
-            objective, optimizer, old, batch, jax.random.fold_in(old.key, old.step)
-        )
-        return new, {name: term.mean for name, term in losses.items()}
-
-    new, figures = layouts.keeping_types(step, old, batch)
-    if layout and not layouts.is_explicit(layout.mesh):
-        new = layout.constrain(new, layout.mesh)
-    return new, figures

@@ -12,7 +12,7 @@ import optax
 from jaxnn._backend import devices, layouts, programs, tuning
 from jaxnn._core import checks
 from jaxnn._core.arrays import key_bits, total_size
-from jaxnn._core.errors import naming
+from jaxnn._core.errors import entry_point, naming
 from jaxnn._core.types import (
     Array,
     ArrayLike,
@@ -25,13 +25,12 @@ from jaxnn._core.types import (
     Unchecked,
 )
 from jaxnn._data import splits
-from jaxnn._data.rows import Rows, as_rows, refuse_empty
+from jaxnn._data.rows import Rows, as_rows, refuse_batches_of_ragged, refuse_empty
 from jaxnn._data.sliced import subset, view
-from jaxnn._layers.function import Model
-from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import promises
-from jaxnn._scoring import tiling
-from jaxnn._scoring.footprint import footprint
+from jaxnn._engine.footprint import footprint
+from jaxnn._model.function import Model
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import promises
 from jaxnn._training import driver, feeds, grids, loop
 from jaxnn._training.carry import (
     FOLD_STREAM,
@@ -51,6 +50,7 @@ from jaxnn._training.trainer import Trainer
 
 
 @takes_options
+@entry_point
 def sweep(
     model: Model | ModelGrid,
     x: Inputs,
@@ -141,7 +141,7 @@ def _fold_of_row(
     if options.validation is not None:
         raise ValueError("with folds, each run is validated on its own fold. Leave out validation.")
     if rows.is_ragged:
-        tiling.refuse_batches_of_ragged(1)
+        refuse_batches_of_ragged(1)
     live = np.ones(rows.size, bool)
     if rows.weights is not None:
         live = np.asarray(devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1))
@@ -251,21 +251,23 @@ def _trainers(
     has_folds, optimizer = data.fold_of_row is not None, None
     for fold, run_numbers in enumerate(numbers):
         setup = Setup(model, runs.start(run_numbers), runs.make_optimizer, options, first_setting)
-        setup.trace_user_code(data.rows, optimizer)
-        optimizer = setup.traced_optimizer
-        if fold == 0:  # On all rows, so that a message has the user's row number.
-            with naming("in the training data"):
-                setup.check(data.rows, is_scored=has_folds)
         validation: Rows | None
         if has_folds:
             train, validation = data.split(fold)
         else:
-            train, validation = data.rows, setup.checked_validation(options.validation)
+            train, validation = data.rows, setup.validation_rows(options.validation)
+        setup.trace_user_code(train, validation, optimizer)
+        optimizer = setup.traced_optimizer
+        if fold == 0:  # On all rows, so that a message has the user's row number.
+            with naming("in the training data"):
+                setup.check(data.rows, is_scored=has_folds)
+        if not has_folds:
+            setup.check_validation(validation)
         config = setup.loop_config(train, validation, rows=train.size)
         config = dataclasses.replace(
             config,
             group=_group(config, setup, train, len(run_numbers)),
-            is_large=tuning.is_updated_in_place(setup.carried_bytes() * len(run_numbers)),
+            is_large=tuning.is_updated_in_place(setup.carried_bytes * len(run_numbers)),
         )
         repeat = np.arange(len(run_numbers), dtype=np.int32) % runs.repeats
         each = np.int32(fold) if has_folds else None, repeat, runs.settings
@@ -278,14 +280,11 @@ def _trainers(
 
 def _group(config: LoopConfig, setup: Setup, train: Rows, count: int) -> int:
     """How many runs step together on a device: groups of even size that fit its memory."""
-    batch = min(config.batch, config.objective.micro_batch_size or config.batch)
-    try:
-        row = footprint(config.task.body, setup.trained, setup.as_trained_on(train).x)
-    except Exception:  # It takes only some numbers of rows, so its size is unknown.
-        return 1
+    batch = min(config.batch, setup.options.micro_batch_size or config.batch)
+    row = footprint(setup.decide(train).traced)
     elements = batch * row.total + total_size(setup.trained.params)
     share = -(-count // devices.shares(None if config.layout else config.mesh))
-    groups = -(-share // tuning.group_runs(elements, cpu=bool(config.objective.cpu)))
+    groups = -(-share // tuning.group_runs(elements, cpu=config.cpu))
     return -(-share // groups)
 
 

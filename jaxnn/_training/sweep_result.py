@@ -12,9 +12,9 @@ from jaxnn._core import checks
 from jaxnn._core.arrays import is_key, key_bits
 from jaxnn._core.types import Leaf, Params, PyTree, State
 from jaxnn._layers.containers import Parallel
-from jaxnn._layers.function import Function, Model
-from jaxnn._layers.protocol import Layer
 from jaxnn._layers.stacked import Ensemble
+from jaxnn._model.function import Function, Model
+from jaxnn._model.layer import Layer
 from jaxnn._training.carry import Carry
 from jaxnn._training.results import (
     FitResult,

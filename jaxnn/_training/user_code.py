@@ -2,27 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from jaxnn._core import checks, padded, traces
-from jaxnn._core.arrays import structs, widen
+from jaxnn._core.arrays import structs
 from jaxnn._core.errors import naming
-from jaxnn._core.outlines import by_outline
-from jaxnn._core.signatures import as_it_is
-from jaxnn._core.types import Array, Inputs, Params, PyTree, Unchecked
+from jaxnn._core.types import Array, Params, PyTree, Unchecked
 from jaxnn._data.rows import Rows, as_rows
-from jaxnn._layers.calls import Intercept
-from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import frozen_leaves, is_built_in, places, traits_of
+from jaxnn._engine import preparation, versions
+from jaxnn._engine.model_traces import ModelTrace, Trained, Version
+from jaxnn._engine.task import Task
 from jaxnn._layers.wrappers import FROZEN_TAG
 from jaxnn._losses import penalties
-from jaxnn._scoring import passes, row_trials, versions
-from jaxnn._scoring.model_traces import Trained, Version, trace
-from jaxnn._scoring.task import Task
-from jaxnn._training.gradient import BATCH_STATISTICS
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import frozen_leaves, is_built_in
 from jaxnn._training.optimizers import TracedOptimizer
 from jaxnn._training.options import Augment, Options
 from jaxnn._training.state import TrainState
@@ -30,9 +26,9 @@ from jaxnn._training.state import TrainState
 
 def augmented(augment: Augment, batch: Rows, key: Array, keeps_dead_rows: bool = False) -> Rows:
     x, y = padded.cleaned((batch.x, batch.y))
-    if stand_in := passes.live_row(batch):  # It may mix rows, and a dead one may hold NaN.
+    if stand_in := preparation.live_row(batch):  # It may mix rows, and a dead one may hold NaN.
         whole = not keeps_dead_rows
-        x, y = passes.without_dead_rows(
+        x, y = preparation.without_dead_rows(
             (x, y), batch.weights, (stand_in.x, stand_in.y), whole=whole
         )
     result = augment(key, x, y)
@@ -45,50 +41,46 @@ def augmented(augment: Augment, batch: Rows, key: Array, keeps_dead_rows: bool =
 
 
 def present_version(
-    task: Task, trained: Trained, batch: Rows, optimizer: TracedOptimizer, options: Options
+    task: Task,
+    trained: Trained,
+    batch: Rows,
+    validation: Rows | None,
+    optimizer: TracedOptimizer,
+    options: Options,
 ) -> tuple[Version, tuple[str, ...]]:
     """Of all the user's functions in a training call, and the names that `track` gives."""
-    digests, tracked = [optimizer.digest], tuple[str, ...]()
-    if not (
-        task.is_built_in and options.augment is None and penalties.is_built_in(options.penalty)
-    ):
-        digests.append(_version_of_gradient(task, trained, batch, options))
+    digests, tracked = versions.Digests(derivatives=True), tuple[str, ...]()
+    digests.add(optimizer.digest)
+    with naming("in the training data"):
+        if options.augment is not None:
+            augment = functools.partial(augmented, options.augment)
+            batch = digests.add_function(augment, options.augment, batch, options.key)
+        digests.add_task(task, trained, batch, training=True)
     if options.validation is not None and not task.is_built_in:
-        with contextlib.suppress(Exception):  # The checks of the data have this error, if any.
-            if options.augment is not None:
-                batch = jax.eval_shape(
-                    functools.partial(augmented, options.augment), batch, options.key
-                )
-            digests.append(versions.for_scoring(task, trained, batch).version)
+        with validating(options):  # A loader's validation has no outline yet, so a batch stands in.
+            digests.add_task(task, trained, validation or batch, training=False)
+    if not penalties.is_built_in(options.penalty) and callable(options.penalty):
+        digests.add_function(options.penalty, options.penalty, trained.params)
     if options.track or options.after_step:
         program, tracked = traced_hooks(task.body, trained, optimizer, options)
-        hooks = options.track, options.after_step
-        digests.append(
-            (traces.digest(program), tracked, traces.calls_back(program) and as_it_is(hooks))
-        )
-    return Version(tuple(digests)), tracked
+        digests.add_program(program, (options.track, options.after_step))
+        digests.add(tracked)
+    return digests.version(), tracked
 
 
-def _version_of_gradient(task: Task, trained: Trained, batch: Rows, options: Options) -> Version:
-    """The gradient is traced too, since a derivative rule may also read values that change."""
-    augment, penalty = options.augment, options.penalty
-
-    def total(params: Params, intercept: Intercept, trained: Trained, batch: Rows) -> PyTree:
-        if augment is not None and trained.key is not None:
-            x, y = augment(trained.key, batch.x, batch.y)
-            batch = batch._replace(x=x, y=y)
-        trained = trained._replace(params=params)
-        scores, state = versions.scores_with(intercept, task.body, trained, batch, training=True)
-        terms = task.loss_terms(scores, batch.y)
-        extra = penalty(params) if penalty and not penalties.is_built_in(penalty) else 0
-        return widen(terms["loss"]).sum() + extra, (terms, state, batch.y)
-
-    def gradient(intercept: Intercept, trained: Trained, batch: Rows) -> PyTree:
-        return jax.grad(total, has_aux=True, allow_int=True)(
-            trained.params, intercept, trained, batch
-        )
-
-    return versions.version_of(gradient, (task.functions, augment, penalty), trained, batch)
+@contextlib.contextmanager
+def validating(options: Options) -> Iterator[None]:
+    """Says that an error is about the validation data."""
+    try:
+        with naming("in validation"):
+            yield
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        if options.augment is None:
+            raise
+        raise ValueError(
+            f"{error} (Validation skips augment, so give it in the form that the model and the "
+            "loss take.)"
+        ) from error
 
 
 def traced_hooks(
@@ -127,14 +119,13 @@ def refuse_taken_names(tracked: Sequence[str], taken: Sequence[str]) -> None:
             raise ValueError(f"track gives {name!r}, which is a name of the history. Rename it.")
 
 
-def refuse_hidden_frozen(model: Layer, trained: Trained, x: Inputs) -> None:
+@functools.lru_cache(maxsize=128)
+def refuse_hidden_frozen(traced: ModelTrace) -> None:
     """Raises if params that the optimizer would change go into a `Frozen`."""
-    if not is_built_in(model):
-        _refuse_hidden_frozen(model, trained, x)
+    model, trained = traced.model, traced.trained
+    if is_built_in(model):
+        return
 
-
-@by_outline
-def _refuse_hidden_frozen(model: Layer, trained: Trained, x: Inputs) -> None:
     def rule(name: str, marks: list[traces.Mark], equation: traces.Equation) -> traces.Mark:
         if name == "name" and equation.params["name"] == FROZEN_TAG and any(marks):
             raise ValueError(
@@ -143,30 +134,9 @@ def _refuse_hidden_frozen(model: Layer, trained: Trained, x: Inputs) -> None:
             )
         return marks[0] if marks and name in traces.MOVES else None
 
-    program, first = trace(model, trained, x, training=True).program, len(jax.tree.leaves(x))
+    program, first = traced.program, len(jax.tree.leaves(traced.x))
     params = range(len(jax.tree.leaves(trained.params)))
     free = {first + i for i in params} - {first + i for i in frozen_leaves(model, trained.params)}
     traces.flow(
         program, ["free" if i in free else None for i in range(len(program.in_avals))], rule
     )
-
-
-def safe_micro_batch_size(task: Task, trained: Trained, batch: Rows, size: int) -> int | None:
-    """`size`, or None if it cannot be told that micro-batches give the whole batch's gradient."""
-    for place in places(task.body):
-        traits = traits_of(place.layer)
-        if traits and traits.rowwise is None and not place.frozen:
-            raise ValueError(BATCH_STATISTICS)
-    tile = max(size, 2)
-    verdicts = {
-        "model": row_trials.model_keeps_rows_apart(task.body, trained, batch.x, tile, training=True)
-    }
-    if verdicts["model"] is not False:
-        verdicts["loss"] = row_trials.loss_keeps_rows_apart(task, trained, batch, tile)
-    for name, verdict in verdicts.items():
-        if verdict is False:
-            raise ValueError(
-                f"the {name} lets the rows of a batch interact, so micro_batch_size would change "
-                "the gradient. Leave it out, and use a smaller batch_size or Remat to save memory."
-            )
-    return size if all(verdicts.values()) else None

@@ -16,14 +16,14 @@ from jaxnn._core.types import Path, Unchecked
 from jaxnn._files import disk
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.edits import FrozenArrays, LoRA
-from jaxnn._layers.structure import frozen_leaves, places
-from jaxnn._parts.rebuilding import filled
+from jaxnn._model.structure import frozen_leaves, places
 from jaxnn.hub import _config
 from jaxnn.hub._checkpoint import Checkpoint
 from jaxnn.hub._family import Config, Site, prefix_among, sites, written_prefix
 from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub._saving import as_json, described, tensors_of, write_tensors
 from jaxnn.hub._source import Source, parsed
+from jaxnn.parts._rebuilding import filled
 
 _CONFIG, _WEIGHTS, _ROOT = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 # The keys that are built, or leave the maths of a trained adapter alone. Any other must be unset.

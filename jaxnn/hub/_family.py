@@ -11,8 +11,8 @@ from jaxnn._core import paths
 from jaxnn._core.types import Json, Shape
 from jaxnn._layers.convolution import Conv
 from jaxnn._layers.dense import Dense
-from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import owners, params_outline, state_outline
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import owners, params_outline, state_outline
 
 Config = Mapping[str, Json]
 _TORCH_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}

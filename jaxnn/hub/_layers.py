@@ -6,23 +6,24 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend.dense import product_with_rows
+from jaxnn._backend.cpu.dense import product_with_rows
 from jaxnn._core import checks
-from jaxnn._core.arrays import widen
-from jaxnn._core.padded import Padded, map_values, marked_clean, plain
-from jaxnn._core.types import Array, Inputs, Json, Params, State
+from jaxnn._core.arrays import common_float, spread_sum, widen
+from jaxnn._core.padded import Padded, each_step, map_values, plain
+from jaxnn._core.types import Array, Inputs, Json, Name, Outputs, Params, State
 from jaxnn._files import architecture
 from jaxnn._layers.activations import Activation
 from jaxnn._layers.composite import Composite, Run
 from jaxnn._layers.containers import Sequential
-from jaxnn._layers.context import Context
 from jaxnn._layers.convolution import Conv
 from jaxnn._layers.dense import Dense, dense_operands, with_bias
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.embedding import Embedding, PositionEmbedding
-from jaxnn._layers.protocol import Layer, Name, Outputs, Traits
 from jaxnn._layers.sequences import within_limit
 from jaxnn._layers.stacked import Repeat
+from jaxnn._model.context import Context
+from jaxnn._model.layer import Layer
+from jaxnn._model.traits import Traits
 
 _EXACT_GELU = Activation("gelu", options={"approximate": False})
 _ACTIVATIONS = {
@@ -54,11 +55,6 @@ def stack(blocks: Sequence[Layer]) -> Layer:
     return Repeat(blocks[0], len(blocks)) if is_uniform else Sequential(blocks)
 
 
-def _with_lengths(run: Run, x: Inputs) -> Inputs:
-    """A `Padded` keeps its lengths through sums, which spares the engine a trace to find them."""
-    return x if run.lengths is None else marked_clean(Padded(x, run.lengths))
-
-
 @architecture.known_as("hub.Gated")
 class Gated(Composite):
     """A feed-forward network with a gate (Shazeer, 2020)."""
@@ -77,7 +73,6 @@ class Gated(Composite):
         return Traits(stepwise=True)
 
     def call(self, run: Run, x: Inputs) -> Inputs:
-        x = _with_lengths(run, x)
         return run("down", run("activation", run("gate", x)) * run("up", x))
 
 
@@ -113,14 +108,13 @@ class Block(Composite):
         return Traits(stepwise=True)
 
     def call(self, run: Run, x: Inputs) -> Inputs:
-        x = _with_lengths(run, x)
         for name in ("attention", "mlp"):
             y = run(f"{name}_dropout", run(name, run(f"{name}_norm", x) if self.norm_first else x))
             if self.scale:
                 y = run(f"{name}_scale", y)
             if self.drop_path and run.training:
-                stays = jax.random.bernoulli(run.key(), 1 - self.drop_path, (len(y), 1, 1))
-                y = y * (stays / (1 - self.drop_path)).astype(plain(y).dtype)
+                stays = jax.random.bernoulli(run.key(), 1 - self.drop_path, (y.shape[0], 1, 1))
+                y = y * (stays / (1 - self.drop_path)).astype(y.dtype)
             x = x + y if self.norm_first else run(f"{name}_norm", x + y)
         return x
 
@@ -148,7 +142,6 @@ class TiedLogits(Composite):
         return Traits(stepwise=True)
 
     def call(self, run: Run, x: Inputs) -> Inputs:
-        x = _with_lengths(run, x)
         for name in self.names:
             x = run(name, x)
         bias = {"bias": run.params["bias"]} if self.use_bias else {}
@@ -200,24 +193,23 @@ class TokenEmbedding(Composite):
         ids, types = given["ids"], given.get("types")
         if types is not None and not self.types:
             raise ValueError("this model has no types. Give it the ids alone.")
-        lengths = ids.lengths if isinstance(ids, Padded) else run.lengths
-        ids, types = plain(ids), plain(types)
-
-        def embed(name: str, array: Array) -> Array:
-            return run(name, array) if lengths is None else run(name, Padded(array, lengths)).values
-
-        y = embed("words", ids)
+        if isinstance(ids, Padded) and types is not None:
+            types = Padded(plain(types), ids.lengths)
+        y = run("words", ids)
         if self.types:
-            y += embed("types", jnp.zeros_like(ids) if types is None else types)
+            y += run("types", each_step(jnp.zeros_like, ids) if types is None else types)
         if self.padding_id is None:
-            y = embed("positions", y)
-        else:
-            counts, limit = ids != self.padding_id, self.positions - self.padding_id - 1
-            y += embed("positions", counts.cumsum(axis=1) * counts + self.padding_id)
-            if ids.shape[1] > limit:
-                ends = ids.shape[1] if lengths is None else lengths
-                y = within_limit(y, ends, limit, f"is longer than the model's limit of {limit}.")
-        return y if lengths is None else Padded(y, lengths)
+            return run("positions", y)
+        # The padding comes last, so it changes no count at a real step.
+        counts, limit = plain(ids) != self.padding_id, self.positions - self.padding_id - 1
+        positions = counts.cumsum(axis=1) * counts + self.padding_id
+        y += run(
+            "positions", Padded(positions, ids.lengths) if isinstance(ids, Padded) else positions
+        )
+        if ids.shape[1] <= limit:
+            return y
+        ends = ids.lengths if isinstance(ids, Padded) else ids.shape[1]
+        return within_limit(y, ends, limit, f"is longer than the model's limit of {limit}.")
 
 
 @architecture.known_as("hub.PatchEmbedding")
@@ -265,11 +257,13 @@ class PatchEmbedding(Composite):
             placed = jax.image.resize(
                 widen(placed), (1, *grid, self.width), method, antialias=False
             )
-        patches = (patches + placed.astype(patches.dtype)).reshape(
+        patches = spread_sum(patches, placed.astype(patches.dtype)).reshape(
             rows, grid[0] * grid[1], self.width
         )
-        token = (run.params["token"] + positions[:, :1]).astype(patches.dtype)
-        return jnp.concatenate([jnp.broadcast_to(token, (rows, 1, self.width)), patches], axis=1)
+        token = jnp.broadcast_to(
+            widen(run.params["token"] + positions[:, :1]), (rows, 1, self.width)
+        )
+        return jnp.concatenate([token.astype(patches.dtype), patches], axis=1)
 
 
 @architecture.known_as("hub.Scale")
@@ -285,7 +279,9 @@ class Scale(Layer):
         return Traits(stepwise=True)
 
     def forward(self, params: Params, state: State, x: Array, context: Context) -> Outputs:
-        return x * jnp.broadcast_to(params["scale"], x.shape), state
+        # In float32, since the gradient of the broadcast is a sum.
+        y = widen(x) * jnp.broadcast_to(widen(params["scale"]), x.shape)
+        return y.astype(common_float(x, params["scale"])), state
 
 
 @architecture.known_as("hub.TokenAndMean")

@@ -14,14 +14,14 @@ from jaxnn._core.errors import naming
 from jaxnn._core.paths import by_path
 from jaxnn._core.types import Array, Leaf, Path, PyTree, Unchecked
 from jaxnn._files.tensor_files import aligned
-from jaxnn._layers.protocol import Layer
-from jaxnn._layers.sharding import Rules, shardings
-from jaxnn._parts.rebuilding import filled, fresh_params
+from jaxnn._model.layer import Layer
+from jaxnn._model.sharding import Rules, shardings
 from jaxnn.hub import _config, _images, _sentences, _text
 from jaxnn.hub._checkpoint import Checkpoint
 from jaxnn.hub._family import Config, Family, Site, outlines, prefix_among, sites
 from jaxnn.hub._pretrained import Origin, Pretrained
 from jaxnn.hub._source import Source, parsed
+from jaxnn.parts._rebuilding import filled, fresh_params
 
 _LEFTOVERS = "*position_ids", "*.num_batches_tracked", "*.inv_freq", "*.mask_token"
 

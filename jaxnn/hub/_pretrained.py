@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Inputs, Json, Params, State, Unchecked
-from jaxnn._layers.protocol import Layer
+from jaxnn._model.layer import Layer
 from jaxnn.hub import _config, _images, _sentences, _text
 from jaxnn.hub._family import Config, Family, Names
 

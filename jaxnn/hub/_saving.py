@@ -16,12 +16,12 @@ from jaxnn._files import disk
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.edits import FrozenArrays, LoRA
-from jaxnn._layers.fields import fields
-from jaxnn._layers.param_checks import checked_state
-from jaxnn._layers.protocol import Layer
 from jaxnn._layers.stacked import Repeat
-from jaxnn._layers.structure import holds_layers, parts_of, places, unedited
 from jaxnn._layers.wrappers import Frozen, LowPrecision, Remat
+from jaxnn._model.fields import fields
+from jaxnn._model.layer import Layer
+from jaxnn._model.param_checks import checked_state
+from jaxnn._model.structure import holds_layers, parts_of, places, unedited
 from jaxnn.hub import _config, _images, _sentences, _text
 from jaxnn.hub._checkpoint import INDEX, WEIGHTS
 from jaxnn.hub._family import Site, sites, written_prefix

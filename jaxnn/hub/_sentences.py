@@ -6,8 +6,8 @@ from jaxnn._layers.activations import Activation
 from jaxnn._layers.containers import Parallel, Sequential
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.pooling import GlobalPool
-from jaxnn._layers.protocol import Layer
-from jaxnn._layers.structure import parts_of
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import parts_of
 from jaxnn.hub import _text
 from jaxnn.hub._family import Config, Names
 from jaxnn.hub._layers import UnitLength

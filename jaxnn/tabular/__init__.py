@@ -8,12 +8,12 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.types import Array, ArrayLike, Json
 from jaxnn._data.scaling import standardize
+from jaxnn._evaluation.predict import predict as predict_arrays
 from jaxnn._files.models import SavedModel
 from jaxnn._layers.activations import Activation
-from jaxnn._layers.columns import Blend
 from jaxnn._layers.containers import Sequential
-from jaxnn._layers.protocol import Layer
-from jaxnn._scoring import arrays
+from jaxnn._model.layer import Layer
+from jaxnn.tabular._layers import Blend
 from jaxnn.tabular._reader.features import Coded, Table, coded, in_pieces, kind_of
 from jaxnn.tabular._recipe import figures, intervals, training
 from jaxnn.tabular._recipe.dependence import warn_of_dependence
@@ -223,7 +223,7 @@ def _labelled(saved: SavedModel, table: Table) -> Labelled:
     classes, rows = _classes(saved, table), labelled(table)
     if table.classes != classes:
         raise ValueError("the table has other classes. Read it with schema=saved.schema.")
-    if classes and saved.model._split_head()[1] == "sigmoid":
+    if classes and saved.model._split_ending()[1] == "sigmoid":
         raise ValueError("the model ends in a sigmoid. Score it with jaxnn.evaluate.")
     return rows
 
@@ -246,7 +246,7 @@ def _outputs(saved: SavedModel, x: Table | Coded) -> Iterator[tuple[slice, np.nd
         rows = slice(rows.stop, rows.stop + len(piece))
         piece = piece if saved.scaler is None else standardize(saved.scaler, piece)
         outputs = np.asarray(
-            arrays.predict(model, params, piece, state=state, logits=bool(classes)), float
+            predict_arrays(model, params, piece, state=state, logits=bool(classes)), float
         )
         if outputs.shape[1:] != (classes or 1,):
             raise ValueError(
@@ -258,7 +258,7 @@ def _outputs(saved: SavedModel, x: Table | Coded) -> Iterator[tuple[slice, np.nd
         if (broken := ~np.isfinite(outputs.max(axis=1))).any():
             row = rows.start + broken.argmax() + 1
             raise ValueError(f"data row {row} gives no finite output. Check its values.")
-        if classes and model._split_head()[1] == "sigmoid":
+        if classes and model._split_ending()[1] == "sigmoid":
             yield rows, -np.logaddexp(0, -outputs)
         else:
             yield rows, figures.logs(outputs) if classes else outputs

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 import jaxnn
 from jaxnn._backend import attention, devices, tuning
+from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._core import sums
 from jaxnn._training import loop
 from tests.support import KEY, busy_model, close, problem, random_params, spy_on
@@ -69,7 +70,7 @@ def test_steps_in_blocks_of_a_fixed_length_give_the_same_run(monkeypatch, batch_
     options = {"key": KEY, "epochs": 60, "optimizer": SGD, "batch_size": batch_size}
     train = functools.partial(jaxnn.fit, model, params, x, y, patience=3, min_delta=0.05, **options)
     single = train(validation=(x, y))
-    monkeypatch.setattr(tuning, "steps_between_waits", lambda **_: 5)
+    monkeypatch.setattr(cpu_rules, "steps_between_waits", lambda **_: 5)
     calls = spy_on(monkeypatch, loop, "advance")
     blocked = train(validation=(x, y), augment=lambda key, x, y: (x, y))
     assert blocked.epochs_run == single.epochs_run < 60 and calls

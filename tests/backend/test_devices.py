@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxnn
 from jaxnn._backend import tuning
-from jaxnn._scoring import tiles
+from jaxnn._engine import scoring
 from jaxnn._training import loop
 from tests.support import KEY, busy_model, close, numpy_figures, numpy_logits, problem
 
@@ -142,9 +142,9 @@ def test_each_device_computes_only_its_share(monkeypatch):
     model, params, x, y = problem((3, 37, 4), rows=800)
     mesh, sizes = MESHES["explicit"], partial(hidden_shapes, monkeypatch)
     fit = partial(jaxnn.fit, model, params, x, y, key=KEY, epochs=1, mesh=mesh)
-    assert max(sizes(tiles, "outputs", lambda: jaxnn.predict(model, params, x, mesh=mesh))) == 200
+    assert max(sizes(scoring, "outputs", lambda: jaxnn.predict(model, params, x, mesh=mesh))) == 200
     evaluate = partial(jaxnn.evaluate, model, params, x, y, mesh=mesh)
-    assert max(sizes(tiles, "compiled_tally", evaluate)) == 200
+    assert max(sizes(scoring, "compiled_tally", evaluate)) == 200
     monkeypatch.undo()
     for batch, share in [(None, 200), (400, 100)]:
         assert max(sizes(loop, "advance", partial(fit, batch_size=batch))) == share

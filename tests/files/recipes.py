@@ -146,7 +146,7 @@ class Reader(jaxnn.Composite):
     def call(self, run, x):
         h = run("embed", x)
         h = h + run.params["gain"] * run("drop", run("mix", h))
-        return run("head", run("pool", jnp.tanh(h)))
+        return run("head", run("pool", jaxnn.tanh(h)))
 
 
 _LANGUAGE = jaxnn.transformer(5, 4, 2, 2, dropout=0.25)

@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 
 import jaxnn
 from tests.support import KEY, ROOT, close, random_params
+from tests.user_layers import Formula, wired
 
 TIME = 7
 
@@ -36,6 +37,9 @@ class RunningSum(jaxnn.Layer):
 
 
 class CarriedSum(RunningSum):
+    def traits(self):
+        return jaxnn.Traits()
+
     def advance(self, params, state, carry, x, context):
         sums = x.cumsum(axis=1) + (0 if carry is None else carry[:, None])
         return sums, sums[:, -1]
@@ -122,7 +126,7 @@ def test_a_carry_made_by_hand_starts_a_recurrent_layer(rng):
 @pytest.mark.parametrize(
     ("layer", "options", "message"),
     [
-        (RunningSum(), {}, "Override advance"),
+        (RunningSum(), {}, r"Traits\(stepwise=True\).*advance of its own"),
         (jaxnn.GRU(4, 4, reverse=True), {}, "not causal"),
         (jaxnn.Attention(4, 2), {"room": 9}, "not causal"),
         (jaxnn.Conv(4, 4, (3,)), {}, "not causal"),
@@ -140,7 +144,7 @@ def test_what_cannot_go_in_pieces_is_refused(layer, options, message):
 
 
 def test_code_that_mixes_steps_is_refused_under_jit_too():
-    with pytest.raises(ValueError, match="Override advance"):
+    with pytest.raises(ValueError, match="advance of its own"):
         jax.jit(lambda x: jaxnn.advance(RunningSum(), {}, x))(np.ones((2, 3, 2)))
 
 
@@ -155,6 +159,9 @@ def test_a_users_advance_decodes_one_step_at_a_time():
     class Spy(CarriedSum):
         def forward(self, params, state, x, context):
             return x.cumsum(axis=1), state
+
+        def traits(self):
+            return jaxnn.Traits()
 
         def advance(self, params, state, carry, x, context):
             jax.debug.callback(lambda x: lengths.append(x.shape[1]), x)
@@ -232,3 +239,52 @@ def test_the_guides_beam_search_finds_what_exhaustive_search_does():
     best = np.argsort(-scores)[:27]
     assert found.tolist() == texts[best].tolist()
     close(found_scores, scores[best], atol=1e-4)
+
+
+class Echo(jaxnn.Layer):
+    """Adds the input of 7 steps ago, which no short sample shows."""
+
+    def forward(self, params, state, x, context):
+        return x.at[:, 7:].add(x[:, :-7]), state
+
+
+UNPROVEN = {
+    "echo": Echo(),
+    "if long": Formula(lambda x: x if x.shape[1] < 100 else x.cumsum(axis=1)),
+    "own numbers": Formula(lambda x: x + jnp.arange(x.shape[1])[None, :, None]),
+    "position alone": wired(lambda run, x: x + run.position[:, None, None]),
+    "length": wired(lambda run, x: x / x.shape[1]),
+    "before a part": wired(lambda run, x: run("a", x[:, ::-1]), a=jaxnn.Dense(4, 4)),
+    "after a part": wired(lambda run, x: run("a", x).cumsum(axis=1), a=jaxnn.Dense(4, 4)),
+    "once on a piece": wired(lambda run, x: run.once("a", x), a=jaxnn.Dense(4, 4)),
+}
+
+
+@pytest.mark.parametrize("name", UNPROVEN)
+def test_code_that_is_not_proven_stepwise_is_refused_at_any_length(name):
+    model = UNPROVEN[name]
+    with pytest.raises(ValueError, match=r"Traits\(stepwise=True\)"):
+        jaxnn.advance(model, random_params(model), np.ones((2, 3, 4)))
+
+
+def test_a_single_number_is_carried_through_a_repeat_in_a_dict(rng):
+    block = wired(
+        lambda run, x: {"aux": x["aux"] + 1, "h": run("mix", x["h"])},
+        mix=jaxnn.Attention(4, 2, causal=True),
+    )
+    model = wired(
+        lambda run, x: run("blocks", {"aux": jnp.zeros(()), "h": x})["h"],
+        blocks=jaxnn.Repeat(block, 2),
+    )
+    params, x = random_params(model), rng.normal(size=(2, 5, 4))
+    _, carry = jaxnn.advance(model, params, x[:, :3], room=5)
+    close(
+        jaxnn.advance(model, params, x[:, 3:], carry)[0], model.apply(params, x)[:, 3:], atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("ids", [np.ones((2, 6), int), jaxnn.pad([[1] * 6, [2]])])
+def test_a_first_piece_that_is_longer_than_the_room_is_refused(ids):
+    model = jaxnn.transformer(3, 4, 2, 2)
+    with pytest.raises(ValueError, match="room=5"):
+        jaxnn.advance(model, random_params(model), ids, room=5)

@@ -6,6 +6,7 @@ from scipy.special import softmax
 
 import jaxnn
 from tests.support import KEY, close, random_params
+from tests.user_layers import Formula, wired
 
 PROMPTS = [[3, 1, 4, 1], [5], [2, 6]]
 
@@ -41,6 +42,9 @@ class Twice(jaxnn.Composite):
 
 
 class RunningSum(jaxnn.Layer):
+    def traits(self):
+        return jaxnn.Traits()
+
     def forward(self, params, state, x, context):
         return x.cumsum(axis=1), state
 
@@ -136,3 +140,54 @@ def test_bad_requests_are_refused(prompts, options, message):
 def test_nan_logits_give_no_text():
     with pytest.raises(FloatingPointError, match="row 0"):
         jaxnn.generate(jaxnn.Embedding(4, 4), {"weight": np.full((4, 4), np.nan)}, [[1]], steps=2)
+
+
+def greedy(model, params, text, steps):
+    for _ in range(steps):
+        text = np.column_stack([text, model.apply(params, text)[:, -1].argmax(-1)])
+    return text.tolist()
+
+
+class Forgetful(jaxnn.Layer):
+    """Its own advance goes wrong only after many steps."""
+
+    def forward(self, params, state, x, context):
+        return x.cumsum(axis=1), state
+
+    def advance(self, params, state, carry, x, context):
+        sums = x.cumsum(axis=1) + (0 if carry is None else carry[:, None])
+        return sums, jnp.where(context.position[:, None] < 5, sums[:, -1], 0)
+
+
+@pytest.mark.slow
+def test_a_faulty_advance_with_no_traits_still_gives_the_right_text():
+    model, prompts = language_model(Forgetful()), np.array([[3, 1], [5, 2]])
+    params = random_params(model)
+    with pytest.warns(UserWarning, match="recomputes"):
+        text = jaxnn.generate(model, params, prompts, steps=8)
+    assert text.values.tolist() == greedy(model, params, prompts, 8)
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [lambda run, x: jnp.tanh(run("mix", x)), lambda run, x: run("mix", x).map(jnp.tanh)],
+    ids=["written for arrays", "written for a Padded"],
+)
+@pytest.mark.breadth
+def test_prompts_of_one_length_come_in_the_form_that_the_code_takes(wiring):
+    model = language_model(wired(wiring, mix=jaxnn.GRU(8, 8)))
+    twin = language_model(wired(lambda run, x: jaxnn.tanh(run("mix", x)), mix=jaxnn.GRU(8, 8)))
+    params, prompts = random_params(model), [[3, 1], [5, 2]]
+    text = jaxnn.generate(model, params, prompts, steps=3)
+    assert text.values.tolist() == greedy(twin, params, np.array(prompts), 3)
+
+
+def test_generate_sees_the_values_that_a_layer_reads_now():
+    favourite = [0]
+    boost = Formula(
+        lambda x: x + 99 * np.eye(9)[None, None, favourite[0]], jaxnn.Traits(stepwise=True)
+    )
+    model = jaxnn.Sequential([jaxnn.Embedding(9, 9), boost])
+    for favourite[0] in (4, 7):
+        text = jaxnn.generate(model, random_params(model), [[1]], steps=2)
+        assert text.values.tolist() == [[1, *favourite * 2]]

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxnn
-from jaxnn._backend import dense, staging, tuning
+from jaxnn._backend.cpu import dense, staging
+from jaxnn._backend.cpu import rules as cpu_rules
 from tests.generation.test_generate import (
     MODELS,
     PROMPTS,
@@ -15,8 +16,8 @@ from tests.generation.test_generate import (
     by_full_passes,
     language_model,
 )
-from tests.protocol.user_layers import Gain, wired
 from tests.support import KEY, random_params, same_bits
+from tests.user_layers import Gain, wired
 
 DEEP = jaxnn.transformer(9, 8, 6, 2)
 ALL_MODELS = {
@@ -33,8 +34,8 @@ def in_stages(monkeypatch):
     if jax.default_backend() != "cpu":
         pytest.skip("only a CPU decodes in stages")
     calls, original = [], staging.Runner.__call__
-    monkeypatch.setattr(tuning, "decodes_in_stages", lambda _: True)
-    monkeypatch.setattr(tuning, "is_read_in_halves", lambda inputs, _: inputs % 2 == 0)
+    monkeypatch.setattr(cpu_rules, "decodes_in_stages", lambda _: True)
+    monkeypatch.setattr(cpu_rules, "is_read_in_halves", lambda inputs, _: inputs % 2 == 0)
     monkeypatch.setattr(
         staging.Runner, "__call__", lambda *arguments: calls.append(1) or original(*arguments)
     )
@@ -107,7 +108,7 @@ def new_tokens(text, steps):
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.breadth
 def test_on_token_sees_each_step_and_changes_nothing(name, staged, monkeypatch):
-    monkeypatch.setattr(tuning, "decodes_in_stages", lambda _: staged)
+    monkeypatch.setattr(cpu_rules, "decodes_in_stages", lambda _: staged)
     model, seen = ALL_MODELS[name], []
     params, options = random_params(model), {"steps": 6, "key": KEY}
     options["stop"] = as_lists(jaxnn.generate(model, params, PROMPTS, **options))[0][5]

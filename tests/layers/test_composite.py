@@ -1,8 +1,11 @@
+import traceback
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.ode import odeint
 
 import jaxnn
 from jaxnn import BatchNorm, Composite, Context, Dense, Dropout, Layer, Padded
@@ -13,6 +16,9 @@ TRAINING = Context(key=KEY, training=True)
 
 
 class Halved(Layer):
+    def traits(self):
+        return jaxnn.Traits()
+
     def forward(self, params, state, x, context):
         return x[:, ::2], state
 
@@ -107,9 +113,9 @@ def test_under_a_transformation_only_parts_without_effects_run():
 
 WIRINGS = {
     "residual": lambda run, x: x + run("a", x),
-    "pooled": lambda run, x: run("a", jnp.tanh(run("pool", jnp.tanh(run("a", x))))),
-    "first step": lambda run, x: run("norm", run("a", x)[:, 0]),
-    "strided": lambda run, x: run("pool", jnp.cos(run("half", x))),
+    "pooled": lambda run, x: run("a", jnp.tanh(run("pool", jaxnn.tanh(run("a", x))))),
+    "first step": lambda run, x: run("norm", jaxnn.global_pool(run("a", x), "first")),
+    "strided": lambda run, x: run("pool", jaxnn.each_step(jnp.cos, run("half", x))),
     "gated": lambda run, x: x * jnp.cos(run("pool", x))[:, None] + 1,
 }
 
@@ -128,10 +134,10 @@ def test_padded_sequences_give_what_they_give_alone(name, time):
 
 def test_steps_that_the_users_code_has_changed_must_be_given():
     def given(run, x):
-        return run("pool", run("a", Padded(x[:, 1:], jnp.maximum(run.lengths - 1, 0))))
+        return run("pool", run("a", Padded(x.values[:, 1:], jnp.maximum(run.lengths - 1, 0))))
 
     x = sequences()
-    with pytest.raises(ValueError, match="Pass it as Padded"):
+    with pytest.raises(IndexError, match="global_pool"):
         Wired(lambda run, x: run("pool", x[:, 1:])).apply(PARAMS, x, state=STATE)
     found = Wired(given).apply(PARAMS, x, state=STATE)
     close(found[0], dense(x.values[0, 1:5]).mean(axis=0), atol=1e-6)
@@ -139,7 +145,7 @@ def test_steps_that_the_users_code_has_changed_must_be_given():
 
 def test_two_padded_inputs_of_one_length_keep_their_own_steps():
     def wiring(run, x):
-        return {name: run("pool", jnp.cos(run("a", own).values)) for name, own in x.items()}
+        return {name: run("pool", run("a", own).map(jnp.cos)) for name, own in x.items()}
 
     x = {"p": sequences((5, 2)), "q": sequences((1, 6))}
     right = {name: np.nanmean(np.cos(dense(own.values)), axis=1) for name, own in x.items()}
@@ -151,3 +157,53 @@ def test_an_error_names_the_part():
         forward(lambda run, x: run("a", x[:, :2]))
     with pytest.raises(ValueError, match="one of 'a', 'drop'"):
         forward(lambda run, x: run("b", x))
+
+
+@pytest.mark.slow
+def test_a_part_trains_within_odeint():
+    def flow(run, x):
+        return odeint(lambda z, _: run("a", z), x, jnp.array([0.0, 1.0]))[-1]
+
+    model, options = Wired(flow), {"loss": jaxnn.squared_error, "optimizer": optax.sgd(0.1)}
+    run = jaxnn.fit(model, PARAMS, X, 0 * X, key=KEY, epochs=1, **options)
+    grads = jax.jit(jax.grad(lambda p: jnp.square(model.apply(p, X, state=STATE)).mean()))(PARAMS)
+    close(run.params, jax.tree.map(lambda p, g: p - g / 10, PARAMS, grads), atol=1e-4)
+
+
+MISTAKES = {
+    "name": lambda run, x: run("b", x),
+    "attribute": lambda run, x: run("a", x).man(1),
+    "shape in a part": lambda run, x: run("a", x[:, :2]),
+    "shape in JAX": lambda run, x: run("a", x) @ jnp.ones((5, 5)),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_in_call_gives_a_short_traceback_with_its_line(name):
+    model = jaxnn.Repeat(jaxnn.Residual(jaxnn.Sequential([Wired(MISTAKES[name])])), 2)
+    params, state = random_params(model), model.init_state()
+    for call in (
+        lambda: model.apply(params, X, state=state),
+        lambda: jaxnn.evaluate(model, params, X, np.zeros(len(X), int), state=state),
+        lambda: jaxnn.fit(model, params, X, np.zeros(len(X), int), key=KEY, epochs=1),
+    ):
+        with pytest.raises((ValueError, TypeError, AttributeError)) as raised:
+            call()
+        text = "".join(traceback.format_exception(raised.value))
+        assert f'"{name}": lambda run, x:' in text and text.count("\n") <= 40
+
+
+@pytest.mark.slow
+def test_a_fit_with_validation_traces_call_four_times_and_runs_only_real_values():
+    shapes, values = [], []
+
+    def wiring(run, x):
+        shapes.append(x.shape)
+        jax.debug.callback(values.append, run.params["a"]["weight"])
+        return jnp.tanh(run("a", x))
+
+    data, still = (X[:48], np.arange(48) % 3), optax.sgd(0.0)
+    options = {"key": KEY, "epochs": 2, "batch_size": 16, "optimizer": still, "validation": data}
+    jaxnn.fit(Wired(wiring), PARAMS, *data, **options)
+    assert len(shapes) <= 4 and set(shapes) == {(16, 3), (48, 3)}
+    assert values and all((value == PARAMS["a"]["weight"]).all() for value in values)

@@ -8,9 +8,10 @@ import pytest
 
 import jaxnn
 from jaxnn import Activation, Dense, Repeat, Residual, Sequential
-from jaxnn._backend import tuning
-from tests.protocol.user_layers import Formula, Gain, wired
+from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._backend.tuning import Kernels
 from tests.support import KEY, close, random_params, sequences
+from tests.user_layers import Formula, Gain, wired
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is only for a CPU")
 
@@ -35,11 +36,11 @@ USERS_BLOCK = wired(
 
 @pytest.fixture(autouse=True)
 def recomputing(monkeypatch):
-    monkeypatch.setattr(tuning, "recomputes_blocks", lambda *_: True)
+    monkeypatch.setattr(cpu_rules, "recomputes_blocks", lambda *_: True)
 
 
 def repeated(block, params, state, x):
-    context = jaxnn.Context(key=KEY, training=True)
+    context = jaxnn.Context(key=KEY, training=True, _kernels=Kernels(cpu=True))
     return context.run(None, Repeat(block, TIMES), params, state, x)
 
 
@@ -105,7 +106,7 @@ def test_second_derivatives_agree():
 
 def test_less_is_kept(monkeypatch):
     lean = kept_elements(GATED)
-    monkeypatch.setattr(tuning, "recomputes_blocks", lambda *_: False)
+    monkeypatch.setattr(cpu_rules, "recomputes_blocks", lambda *_: False)
     assert lean < 0.6 * kept_elements(GATED)
 
 
@@ -114,7 +115,7 @@ def test_a_large_batch_takes_the_step_that_is_worked_out_by_hand(monkeypatch):
     monkeypatch.undo()  # The size alone decides.
     model, optimizer = Repeat(USERS_BLOCK, TIMES), optax.sgd(0.1)
     x = np.random.default_rng(0).normal(size=(2**14, 4)).astype("f4")
-    assert tuning.recomputes_blocks(x, TIMES) and not tuning.recomputes_blocks(x[:64], TIMES)
+    assert cpu_rules.recomputes_blocks(x, TIMES) and not cpu_rules.recomputes_blocks(x[:64], TIMES)
     params = random_params(model)
 
     def loss(outputs, targets):

@@ -8,8 +8,8 @@ import pytest
 
 import jaxnn
 from jaxnn import Conv, Dense, LowPrecision, Sequential
-from tests.protocol.user_layers import Gain, wired
 from tests.support import KEY, close, random_params
+from tests.user_layers import Gain, wired
 
 SGD = optax.sgd(1.0)
 

@@ -8,6 +8,7 @@ import pytest
 
 import jaxnn
 from jaxnn._backend import tuning
+from jaxnn._backend.cpu import rules as cpu_rules
 from tests.support import KEY, close, random_params, sequences
 
 
@@ -64,7 +65,7 @@ CONVS = [
 @pytest.mark.breadth
 def test_conv_and_its_gradient(monkeypatch, rng, sizes, kernel, options, cpu):
     monkeypatch.setattr(tuning, "for_platform", lambda function, _: function(cpu))
-    monkeypatch.setattr(tuning, "patch_rows", lambda rows, _: min(rows, 2))
+    monkeypatch.setattr(cpu_rules, "patch_rows", lambda rows, _: min(rows, 2))
     layer = jaxnn.Conv(4 if cpu else 8, 8, kernel, **options)  # No kept program serves both.
     params, x = random_params(layer), rng.normal(size=(5, *sizes, layer.in_features)).astype("f4")
     expected = numpy_conv(layer, params, x)

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxnn
-from jaxnn._backend import costs, threads
+from jaxnn._backend.cpu import costs, threads
 from tests.support import KEY, close, random_params, same_bits
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is only for a CPU")

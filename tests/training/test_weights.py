@@ -140,14 +140,10 @@ def test_rule_12_a_users_loss_sees_exact_batches(rows, batch, devices):
 
 
 def test_a_step_of_weight_0_still_exists_after_batch_norm(rng):
-    class Sum(Layer):
-        def forward(self, params, state, x, context):
-            return x[:, :2].sum(axis=1, keepdims=True) + 0 * x, state
-
     x = rng.normal(size=(64, 4, 1)).astype("f4")
     y, w = (x[:, :2].sum(axis=1) > 0) * np.ones((1, 4), int), np.tile([0, 0, 0, 1], (64, 1))
     x[:, 2] = np.nan
-    model = Sequential([BatchNorm(1), Sum(), Dense(1, 2)])
+    model = Sequential([BatchNorm(1), jaxnn.Conv(1, 2, (4,), padding="causal")])
     run = fit(model, model.init(KEY), x, y, epochs=200, weights=w, optimizer=optax.adam(0.1))
     assert run.history["loss"][-1] < 0.05
 

@@ -10,8 +10,8 @@ from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.norms import LayerNorm
 from jaxnn._layers.pooling import GlobalPool
-from jaxnn._layers.protocol import Layer
 from jaxnn._layers.stacked import Repeat
+from jaxnn._model.layer import Layer
 from jaxnn.hub._family import Config, Family, Names
 from jaxnn.hub._layers import (
     Block,

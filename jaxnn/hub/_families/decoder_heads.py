@@ -4,7 +4,7 @@ from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.pooling import GlobalPool
-from jaxnn._layers.protocol import Layer
+from jaxnn._model.layer import Layer
 from jaxnn.hub._family import Config
 from jaxnn.hub._layers import classifier, language_model
 

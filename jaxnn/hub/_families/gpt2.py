@@ -6,7 +6,7 @@ from jaxnn._layers.attention import Attention
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.embedding import Embedding, PositionEmbedding
 from jaxnn._layers.norms import LayerNorm
-from jaxnn._layers.protocol import Layer
+from jaxnn._model.layer import Layer
 from jaxnn.hub._families.decoder_heads import with_head
 from jaxnn.hub._family import Config, Family, Names, Stored
 from jaxnn.hub._layers import Block, activation, feed_forward, stack

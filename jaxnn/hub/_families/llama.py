@@ -7,7 +7,7 @@ from jaxnn._core.types import Json
 from jaxnn._layers.attention import Attention
 from jaxnn._layers.embedding import Embedding
 from jaxnn._layers.norms import RMSNorm
-from jaxnn._layers.protocol import Layer
+from jaxnn._model.layer import Layer
 from jaxnn.hub._families import rotary
 from jaxnn.hub._families.decoder_heads import with_head
 from jaxnn.hub._family import Config, Family, Names

@@ -7,8 +7,8 @@ from jaxnn._layers.batch_norm import BatchNorm
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.convolution import Conv
 from jaxnn._layers.pooling import GlobalPool, MaxPool
-from jaxnn._layers.protocol import Layer
 from jaxnn._layers.stacked import Repeat
+from jaxnn._model.layer import Layer
 from jaxnn.hub._family import Config, Family, Names, Stored
 from jaxnn.hub._layers import Shortcut, activation, classifier
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxnn._core.types import State
 from jaxnn._data.scaling import Scaler, standardize
-from jaxnn._layers.columns import LIMIT, MISSING, TableColumns, TableFeatures
+from jaxnn.tabular._layers import LIMIT, MISSING, TableColumns, TableFeatures
 from jaxnn.tabular._reader.features import Coded, in_pieces
 
 _MOST_FLAGS = 48  # A column with more categories gets an embedding.

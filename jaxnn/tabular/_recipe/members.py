@@ -16,17 +16,17 @@ import numpy as np
 import optax
 
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
+from jaxnn._evaluation.predict import predict
 from jaxnn._layers.activations import Activation
-from jaxnn._layers.columns import TableFeatures
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
-from jaxnn._layers.structure import params_outline
 from jaxnn._losses.functions import softmax_cross_entropy, squared_error
-from jaxnn._scoring.arrays import predict
+from jaxnn._model.structure import params_outline
 from jaxnn._training.options import StopTraining
 from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.sweep import sweep
 from jaxnn._training.sweep_result import SweepResult
+from jaxnn.tabular._layers import TableFeatures
 from jaxnn.tabular._recipe.encoding import Encoding
 from jaxnn.tabular._recipe.figures import logs
 from jaxnn.tabular._recipe.folds import RUNS, UNSCORED, Folds

@@ -14,11 +14,11 @@ from jaxnn._core.types import Array, Json, Params, State
 from jaxnn._data.scaling import fit_scaler, standardize
 from jaxnn._files.models import SavedModel
 from jaxnn._layers.activations import Activation
-from jaxnn._layers.columns import Blend
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.stacked import Ensemble
 from jaxnn._training.progress_bar import bar as progress_bar
+from jaxnn.tabular._layers import Blend
 from jaxnn.tabular._reader.features import Table
 from jaxnn.tabular._recipe import folds, intervals, selection
 from jaxnn.tabular._recipe.encoding import encode

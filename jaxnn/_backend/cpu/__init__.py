@@ -1,0 +1,1 @@
+"""What makes up for how XLA compiles and runs on a CPU."""

@@ -1,0 +1,52 @@
+"""`x @ weight + bias` in the layouts that are quickest on CPU."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._backend import devices
+from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._core.formulas import is_plain
+from jaxnn._core.types import Array
+
+
+def product(x: Array, weight: Array) -> Array:
+    """`x @ weight` with the leading axes as one, which spares the gradient a transposed copy."""
+    if x.ndim <= 2 or is_plain(x) or devices.is_split_by_type(x):
+        return x @ weight
+    return (jax.lax.collapse(x, 0, -1) @ weight).reshape(*x.shape[:-1], weight.shape[1])
+
+
+def product_with_rows(x: Array, table: Array) -> Array:
+    """`x @ table.T`. For a few vectors, XLA's CPU kernel is twice as fast with the table first."""
+    count = math.prod(x.shape[:-1])
+    if is_plain(x) or devices.is_split_by_type(x) or not 0 < count <= cpu_rules.FEW_VECTORS:
+        return product(x, table.T)
+    keep = jax.lax.optimization_barrier  # Or XLA would swap the sides back.
+    y = keep(table @ keep(x.reshape(count, -1).T))
+    return y.T.reshape(*x.shape[:-1], len(table))
+
+
+def in_halves(x: Array, weight: Array) -> Array:
+    """`x @ weight` for one row. XLA gives that to one core, but shares a batch of two products."""
+    halves = x.reshape(2, 1, -1) @ weight.reshape(2, -1, weight.shape[1])
+    return halves.sum(axis=0)
+
+
+def feature_major(x: Array, weight: Array, bias: Array | None) -> Array:
+    """For inputs of shape `(in, rows)`, and outputs of shape `(out, rows)`."""
+    if bias is not None and cpu_rules.folds_bias(*weight.shape):
+        return jnp.concatenate([weight, bias[None]]).T @ jnp.concatenate([x, jnp.ones_like(x[:1])])
+    return weight.T @ x if bias is None else weight.T @ x + bias[:, None]
+
+
+def unrolled(x: Array, weight: Array, bias: Array | None) -> Array:
+    # In a narrower type each partial sum would be rounded, which a matmul does not do.
+    if len(weight) <= cpu_rules.FEW_INPUTS and x.dtype.itemsize >= 4:
+        terms = (x[:, i : i + 1] * weight[i : i + 1] for i in range(len(weight)))
+        y = functools.reduce(jnp.add, terms)
+    else:
+        y = x @ weight
+    return y if bias is None else y + bias[None]

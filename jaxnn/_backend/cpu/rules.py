@@ -1,0 +1,119 @@
+"""The sizes that suit a CPU. The figures come from two x86 cores with JAX 0.10."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import jax
+
+from jaxnn._core.arrays import total_size
+from jaxnn._core.formulas import is_plain
+from jaxnn._core.types import PyTree
+
+DenseLayout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
+
+# The elements of the widest array in a training tile, and of all arrays in a step of a sweep.
+GRADIENT_ELEMENTS, GROUP_ELEMENTS = 2**18, 2**23
+# Attention keeps scores up to the first size, and otherwise works in blocks of the second.
+KEPT_SCORES, BLOCK_SCORES = 2**22, 2**20
+# A dense layer with so few inputs is quicker as a fused sum than as a matmul.
+FEW_INPUTS = 4
+# So few vectors are not worth rearranging a large table of words for.
+FEW_VECTORS = 8
+# A window with more entries than this along an axis is gathered, which compiles sooner than slices.
+FEW_TAPS = 32
+
+
+def tile_rows(width: int, *, positions: int, convolves: bool) -> int:
+    """How many rows to score at once, where the widest activation has `width` elements a row.
+
+    A tile's activations stay in cache up to about 4 MB, which makes 2-64-3 five times as fast as
+    one untiled pass. Much smaller tiles are not shared between threads, unless each row is many
+    `positions` of an image or a sequence. XLA fuses convolutions and tiles them itself, which
+    takes up to 1.6 times as long on a few rows.
+    """
+    if convolves:
+        return max(2**22 // width, 1)
+    if positions > 1:
+        return max(2**18 // width, min(512 // positions, 2**24 // width), 1)
+    return min(max(2**20 // width, min(512, 2**24 // width), 1), 2**17)
+
+
+def causal_parts(queries: int) -> int:
+    """In how many parts causal attention goes, each of which leaves out the keys after it."""
+    return min(4, max(1, queries // 64))
+
+
+def steps_between_waits(*, is_large: bool) -> int:
+    return 1
+
+
+def thread_rows(rows: int, widest: int, total: int, params: int) -> int:
+    """`gradient_rows` for a thread with one core to itself. XLA would share out a larger tile."""
+    most = max(2**17 // widest, params // total, 1)
+    return next((size for size in range(most, most // 2, -1) if not rows % size), most)
+
+
+def recomputes_blocks(x: PyTree, times: int) -> bool:
+    """Whether `times` blocks with inputs like `x` keep more for their gradient than a cache holds.
+
+    Keeping less then makes a transformer of 8 blocks train 1.4 times as fast.
+    """
+    leaves = jax.tree.leaves(x)
+    return not any(map(is_plain, leaves)) and times * total_size(leaves) >= 2**18
+
+
+def shared_rows(rows: int) -> int:
+    """What about so many rows should be a multiple of, on CPU.
+
+    XLA does not vectorize a loop that its threads cannot share equally: an odd number of rows takes
+    five times as long on two cores. Up to 1,024 rows run on one thread.
+    """
+    unit = 1
+    for threads in range(2, (os.cpu_count() or 1) + 1) if rows > 1024 else ():
+        if math.lcm(unit, threads) <= rows // 16:
+            unit = math.lcm(unit, threads)
+    return unit
+
+
+def patch_rows(rows: int, elements: int) -> int:
+    """How many rows a convolution takes at once on CPU, where a row's patches have `elements`."""
+    most = max(1, 2**20 // max(1, elements))
+    return rows if rows <= 2 * most else -(-rows // -(-rows // most))
+
+
+def decodes_in_stages(params: int) -> bool:
+    """Whether a CPU takes so long to read the params that calls from the host cost nothing."""
+    return params >= 2**22
+
+
+def is_read_in_halves(inputs: int, outputs: int) -> bool:
+    """Whether decoding reads a weight with two cores, which gains a tenth."""
+    return inputs % 2 == 0 and inputs * outputs >= 2**16 and (os.cpu_count() or 1) > 1
+
+
+def is_better_whole(widths: Sequence[int], rows: int) -> bool:
+    """A tile of the inputs is a copy, which for wide ones costs more than narrow layers gain."""
+    inner = max(widths[1:], default=0)
+    return widths[0] >= 4 * inner >= 256 and rows * inner <= 2**23
+
+
+def scoring_layout(widths: Sequence[int], rows: int) -> DenseLayout:
+    """Feature-major doubles the speed of 2-4-4-3, and is level at width 32, or 64 with few rows.
+
+    Unrolled gains 30% on 2-64-3 with many rows, and takes twice as long with 300.
+    """
+    if max(widths) <= (32 if rows > 4096 else 64):
+        return "feature_major"
+    return "unrolled" if rows > 4096 else "plain"
+
+
+def folds_bias(inputs: int, outputs: int) -> bool:
+    """A row of ones is cheaper than summing far more outputs: 2-64-3 trains 1.7 times as fast."""
+    return outputs >= 8 * inputs
+
+
+def training_layout(widths: Sequence[int], rows: int) -> DenseLayout:
+    """Feature-major pays where the rows outnumber the features, most of all under `vmap`."""
+    return "feature_major" if max(widths) <= min(64, rows // 2) else "plain"

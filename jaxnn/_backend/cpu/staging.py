@@ -1,0 +1,246 @@
+"""Runs a traced function in stages, so that a block that it calls many times is compiled once.
+
+Thirty blocks in one program take a minute to compile on CPU, and a loop over their stacked weights
+copies each block's before it reads them. So the trace is cut at each call of a `shared` function,
+and the host makes the calls. A block's weights are then views into the stack, which cost nothing.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxnn._backend.cpu import dense
+from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._backend.programs import Compiled
+from jaxnn._core import traces
+from jaxnn._core.outlines import by_outline
+from jaxnn._core.traces import Equation
+from jaxnn._core.types import Array, Leaf, PyTree, Unchecked
+
+Variable = Unchecked  # Of a traced program.
+
+
+def shared(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`function`, traced once for all its calls."""
+
+    def jaxnn_shared(*arguments: PyTree) -> PyTree:
+        return function(*arguments)
+
+    return jax.jit(jaxnn_shared)
+
+
+class _Stage(NamedTuple):
+    program: Future[Compiled]
+    inputs: list[Variable]
+    outputs: list[Variable]
+    last_read: list[Variable]  # The inputs that no later stage needs.
+
+
+class _Plan(NamedTuple):
+    program: traces.Program
+    outline: PyTree  # Of the results.
+    views: list[Equation]  # They pick entries of stacked arrays among the fixed inputs.
+    stages: list[_Stage]
+    copied: frozenset[int]  # The results that would otherwise share memory with another array.
+
+
+class Runner:
+    """Calls functions of `(options, fixed, moving)` in stages, on the CPU device given.
+
+    `fixed` is the same for every call. `moving` is used up, since stages write into its memory.
+    """
+
+    def __init__(self, fixed: PyTree, device: Unchecked) -> None:
+        self.fixed, self.device = jax.device_put(fixed, device), device
+        self._constants: dict[int, tuple[_Plan, dict[Variable, Array]]] = {}
+
+    def prepare(self, function: Callable[..., PyTree], options: Hashable, moving: PyTree) -> PyTree:
+        """Starts to compile a call on other threads, and gives the outline of its results."""
+        return _plan((function, options, self.device), self.fixed, moving).outline
+
+    def __call__(
+        self, function: Callable[..., PyTree], options: Hashable, moving: PyTree
+    ) -> PyTree:
+        plan = _plan((function, options, self.device), self.fixed, moving)
+        if id(plan) not in self._constants:
+            self._constants[id(plan)] = plan, self._constants_of(plan)
+        program, known = traces.bare(plan.program), dict(self._constants[id(plan)][1])
+        arrays = [self._placed(leaf) for leaf in jax.tree.leaves(moving)]
+        known.update(zip(program.invars[len(program.invars) - len(arrays) :], arrays, strict=True))
+        for stage in plan.stages:
+            results = stage.program.result()(*(known[variable] for variable in stage.inputs))
+            known.update(zip(stage.outputs, results, strict=True))
+            for variable in stage.last_read:
+                del known[variable]
+        results = [
+            self._placed(np.array(array)) if i in plan.copied else array
+            for i, array in enumerate(traces.read(known, program.outvars))
+        ]
+        return jax.tree.unflatten(jax.tree.structure(plan.outline), results)
+
+    def _placed(self, array: Leaf) -> Array:
+        is_there = isinstance(array, jax.Array) and array.committed
+        return array if is_there else jax.device_put(array, self.device)
+
+    def _constants_of(self, plan: _Plan) -> dict[Variable, Array]:
+        program = traces.bare(plan.program)
+        known = dict(zip(program.constvars, map(self._placed, plan.program.consts), strict=True))
+        known.update(zip(program.invars, jax.tree.leaves(self.fixed), strict=False))
+        views: dict[Variable, np.ndarray] = {}
+        for equation in plan.views:
+            source, result = equation.invars[0], equation.outvars[0]
+            array = views[source] if source in views else np.asarray(known[source])
+            if equation.primitive.name == "slice":
+                array = array[equation.params["start_indices"][0] :][: result.aval.shape[0]]
+            views[result] = array.reshape(result.aval.shape)
+        needed = {variable for stage in plan.stages for variable in stage.inputs}
+        needed.update(_variables(program.outvars))
+        wanted = [variable for variable in views if variable in needed]
+        placed = jax.device_put([views[variable] for variable in wanted], self.device)
+        return known | dict(zip(wanted, placed, strict=True))
+
+
+@by_outline
+def _plan(
+    call: tuple[Callable[..., PyTree], Hashable, Unchecked], fixed: PyTree, moving: PyTree
+) -> _Plan:
+    function, device = functools.partial(call[0], call[1]), call[2]
+    traced, outline = jax.make_jaxpr(function, return_shape=True)(fixed, moving)
+    program = traces.bare(traced)
+    stacks = set(program.invars[: len(jax.tree.leaves(fixed))])
+    views, work = [], []
+    for equation in _needed(program):
+        if _is_view(equation) and stacks.issuperset(_variables(equation.invars) or [None]):
+            views.append(equation)
+            stacks.update(equation.outvars)
+        else:
+            work.append(equation)
+    groups: list[list[Equation]] = []
+    for equation in work:
+        if not groups or _is_shared(equation) or _is_shared(groups[-1][0]):
+            groups.append([])
+        groups[-1].append(equation)
+
+    constants = stacks | set(program.constvars)
+    read_later, stages = constants | set(_variables(program.outvars)), list[_Stage]()
+    compiler = _Compiler(device)
+    for group in reversed(groups):
+        stages.insert(0, _stage(group, read_later, compiler))
+        read_later.update(stages[0].inputs)
+    copied = frozenset(
+        i
+        for i, result in enumerate(program.outvars)
+        if isinstance(result, core.Literal)
+        or result in constants
+        or any(result is earlier for earlier in program.outvars[:i])
+    )
+    return _Plan(traced, outline, views, stages, copied)
+
+
+class _Compiler:
+    """Compiles on other threads, so that this one can trace what comes next."""
+
+    def __init__(self, device: Unchecked) -> None:
+        self._sharding, self._threads = jax.device_put(0, device).sharding, ThreadPoolExecutor(2)
+        self._programs: dict[Hashable, Future[Compiled]] = {}
+
+    def once(self, key: Hashable, jitted: Compiled, inputs: list[Variable]) -> Future[Compiled]:
+        if key not in self._programs:
+            like = functools.partial(jax.ShapeDtypeStruct, sharding=self._sharding)
+            arrays = (like(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in inputs)
+            # It is lowered here, since JAX's settings belong to a thread.
+            self._programs[key] = self._threads.submit(jitted.lower(*arrays).compile)
+        return self._programs[key]
+
+
+def _stage(equations: list[Equation], read_later: set[Variable], compiler: _Compiler) -> _Stage:
+    made = [variable for equation in equations for variable in equation.outvars]
+    read = dict.fromkeys(v for equation in equations for v in _variables(equation.invars))
+    inputs = [variable for variable in read if variable not in set(made)]
+    is_shared = _is_shared(equations[0])
+    outputs = made if is_shared else [variable for variable in made if variable in read_later]
+    last_read = [variable for variable in inputs if variable not in read_later]
+    donated, room = [], Counter((v.aval.shape, v.aval.dtype) for v in outputs)
+    for i, variable in enumerate(inputs):
+        form = variable.aval.shape, variable.aval.dtype
+        # Reusing a vector saves nothing, and would make the last block differ from the others.
+        if variable in last_read and variable.aval.ndim > 1 and room[form]:
+            room[form] -= 1
+            donated.append(i)
+
+    def stage(*arrays: Array) -> list[Array]:
+        known = dict(zip(inputs, arrays, strict=True))
+        return traces.read(_computed(equations, known, set(map(id, arrays))), outputs)
+
+    key: Hashable = id(equations[0])
+    if is_shared and len(inputs) == len(equations[0].invars):
+        key = id(equations[0].params["jaxpr"]), *donated
+    program = compiler.once(key, jax.jit(stage, donate_argnums=donated), inputs)
+    return _Stage(program, inputs, outputs, last_read)
+
+
+def _computed(
+    equations: list[Equation], known: dict[Variable, Array], in_memory: set[int]
+) -> dict[Variable, Array]:
+    """`known` with the equations' results. `in_memory` has the ids of the stage's own inputs."""
+    for equation in equations:
+        operands = traces.read(known, equation.invars)
+        if _is_shared(equation):
+            inner = equation.params["jaxpr"]
+            program = traces.bare(inner)
+            names, values = [*program.constvars, *program.invars], [*inner.consts, *operands]
+            within = _computed(program.eqns, dict(zip(names, values, strict=True)), in_memory)
+            results: Sequence[Array] = traces.read(within, program.outvars)
+        # To halve a computed weight, such as a transposed one, XLA would have to copy it.
+        elif _is_vector_product(equation) and id(operands[1]) in in_memory:
+            results = [dense.in_halves(*operands)]
+        else:
+            results = traces.apply(equation, operands)
+        known.update(zip(equation.outvars, results, strict=True))
+    return known
+
+
+def _is_vector_product(equation: Equation) -> bool:
+    """Whether it is one float32 row times a weight that is worth two cores."""
+    if equation.primitive.name != "dot_general":
+        return False
+    x, weight, y = (variable.aval for variable in (*equation.invars, *equation.outvars))
+    return (
+        equation.params["dimension_numbers"] == (((1,), (0,)), ((), ()))
+        and x.dtype == weight.dtype == y.dtype == np.float32
+        and x.ndim == weight.ndim == 2
+        and x.shape[0] == 1
+        and cpu_rules.is_read_in_halves(*weight.shape)
+    )
+
+
+def _needed(program: traces.Program) -> list[Equation]:
+    """The equations on which a result depends, and those that print or call back."""
+    wanted, needed = set(_variables(program.outvars)), []
+    for equation in reversed(program.eqns):
+        if equation.effects or wanted.intersection(equation.outvars):
+            needed.append(equation)
+            wanted.update(_variables(equation.invars))
+    return needed[::-1]
+
+
+def _variables(operands: Sequence[Variable]) -> list[Variable]:
+    return [operand for operand in operands if not isinstance(operand, core.Literal)]
+
+
+def _is_shared(equation: Equation) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"] == "jaxnn_shared"
+
+
+def _is_view(equation: Equation) -> bool:
+    """Whether its result is one unbroken stretch of its input's memory."""
+    if equation.primitive.name != "slice":
+        return bool(equation.primitive.name == "squeeze")
+    before, after = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
+    return after[:1] == (1,) and before[1:] == after[1:]

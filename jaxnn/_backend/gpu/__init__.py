@@ -1,0 +1,1 @@
+"""The rules and kernels of a GPU. A TPU shares the rules."""

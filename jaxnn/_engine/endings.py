@@ -1,0 +1,80 @@
+"""Finds a softmax or sigmoid that would be applied twice, in the traced program."""
+
+import functools
+
+from jax.extend import core
+
+from jaxnn._core import traces
+from jaxnn._core.arrays import is_float
+from jaxnn._core.traces import Equation, Mark, Program
+from jaxnn._engine.model_traces import ModelTrace
+
+_PROBABILITIES = ("softmax", "sigmoid")
+# These leave a probability one: selecting, clipping, and the steps of a mean.
+_KEEPING = traces.MOVES | {
+    *("select_n", "clamp", "max", "min", "concatenate", "stack", "gather", "add"),
+    *("reduce_sum", "reduce_max", "reduce_min"),
+}
+_FORMULAS = {
+    ("exp", "log_softmax"): "softmax",
+    ("reduce_sum", "exp"): "total",
+    ("div", "exp", "total"): "softmax",
+    ("add", "exp"): "one_plus",
+    ("div", "one_plus"): "sigmoid",
+    ("log", "total"): "log_total",
+    ("abs", "total"): "total",
+    ("add", "log_total", "value"): "log_total",
+    ("sub", "value", "log_total"): "log_softmax",
+}
+
+
+def _enlarges(equation: Equation) -> bool:
+    """Whether a product or a quotient has a constant that can take a probability out of [0, 1]."""
+    constants = (v.val for v in equation.invars if isinstance(v, core.Literal))
+    is_product = equation.primitive.name == "mul"
+    return any(not 0 <= c <= 1 if is_product else not c >= 1 for c in constants)
+
+
+def _ending(name: str, marks: list[Mark], equation: Equation) -> Mark:
+    marks = {"select_n": marks[1:], "gather": marks[:1]}.get(name, marks)  # Without what picks.
+    inputs = [mark for mark in marks if mark]
+    if not inputs:
+        return None
+    if known := _FORMULAS.get((name, *inputs)):
+        return known
+    # A share of a probability is one too, as in a mean or a mixture. A multiple is a capped logit.
+    scaled = (name == "mul" or (name == "div" and marks[0] and not marks[1])) and not _enlarges(
+        equation
+    )
+    if len(set(inputs)) == 1 and inputs[0] in _PROBABILITIES and (scaled or name in _KEEPING):
+        return inputs[0]
+    if name in traces.MOVES:
+        return inputs[0]
+    return {"exp": "exp", "logistic": "sigmoid"}.get(name, "value")
+
+
+@functools.lru_cache(maxsize=128)
+def hidden_ending(traced: ModelTrace) -> str | None:
+    """The softmax or sigmoid that gives a model's first output, if its own code ends in one."""
+    # Integers count for nothing, so that a mean over a sequence's length is still a mean.
+    marks = ["value" if is_float(array) else None for array in traced.program.in_avals]
+    ending = traces.flow(traced.program, marks, _ending)[0]
+    return ending if ending in _PROBABILITIES else None
+
+
+def _reading(name: str, marks: list[Mark], _: Equation) -> Mark:
+    if "squashed" in marks:
+        return "squashed"
+    if "exp" in marks:
+        return "squashed" if name in ("log", "log1p") else "exp"
+    if "raw" not in marks:
+        return None
+    if name in ("exp", "logistic"):
+        return "exp"
+    shifts = name in ("sub", "neg", "abs", "div", "mul")
+    return "raw" if shifts or name in _KEEPING else None
+
+
+def takes_logits(loss: Program, inputs: int) -> bool:
+    """Whether a loss takes the logarithm of exponentials of its first argument."""
+    return "squashed" in traces.flow(loss, ["raw", *[None] * (inputs - 1)], _reading)

@@ -1,0 +1,117 @@
+"""A model's head: a last layer with large outputs, such as the logits of a vocabulary.
+
+If the head computes each row alone, it can go in tiles with the loss, whatever lies before it. The
+model runs as usual while a hook keeps the head's arguments. Nothing then reads the head's whole
+outputs, so the compiler leaves them out.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from jaxnn._backend import tuning
+from jaxnn._core import padded, traces
+from jaxnn._core.arrays import is_float, structs, total_size
+from jaxnn._core.types import Array, Inputs, Outputs, Params
+from jaxnn._data.rows import Rows
+from jaxnn._engine.footprint import footprint
+from jaxnn._engine.model_traces import ModelTrace, Trained, trace
+from jaxnn._engine.route import Head
+from jaxnn._model.call import Call, Proceed, forward, run_layer
+from jaxnn._model.context import Context
+from jaxnn._model.structure import promises
+
+
+class Recorder:
+    """A hook that keeps the calls of one pass that could be its head, with their outputs."""
+
+    def __init__(self) -> None:
+        self.level = get_opaque_trace_state()
+        self.calls: list[Call] = []
+        self.outputs: list[Array] = []
+
+    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+        y, state = proceed(call)
+        x, array = padded.plain(call.x), padded.plain(y)
+        if (
+            isinstance(x, jax.Array)
+            and isinstance(array, jax.Array)
+            and is_float(x)
+            and x.shape[:1] == array.shape[:1]
+            and array.size > x.size
+            and promises(call.layer).rowwise
+            and not jax.tree.leaves(call.state)
+            and get_opaque_trace_state() == self.level
+        ):
+            self.calls.append(call)
+            self.outputs.append(array)
+        return y, state
+
+    def calls_like(self, path: object, layer: object) -> list[Call]:
+        return [call for call in self.calls if (call.context._path, call.layer) == (path, layer)]
+
+    def call_of(self, head: Head) -> Call:
+        return self.calls_like(head.path, head.layer)[head.number]
+
+
+def run_again(call: Call, params: Params, x: Inputs) -> Inputs:
+    """The outputs of a recorded call, for other params and some of its rows."""
+    context = dataclasses.replace(call.context._without(Recorder), mask=None, _live_rows=None)
+    return padded.in_float32(forward(call._replace(params=params, x=x, context=context))[0])
+
+
+@functools.lru_cache(maxsize=64)
+def find(traced: ModelTrace, *, cpu: bool) -> Head | None:
+    """The model's head, if it has one that is worth tiling."""
+    scores = traced.outputs
+    if isinstance(scores, dict) or not tuning.is_large_head(padded.plain(scores).size):
+        return None
+    if (last := _last_call(traced)) is None or padded.is_padded(scores) != padded.is_padded(last.x):
+        return None
+    alone = traced.trained._replace(params=last.params, state=last.state)
+    row = footprint(trace(last.head.layer, alone, Rows(last.x), training=True))
+    size = tuning.gradient_rows(
+        traced.rows,
+        row.widest,
+        row.total,
+        total_size(last.params),
+        cpu=cpu,
+        positions=row.positions,
+    )
+    return last.head._replace(rows=size) if size < traced.rows and not row.draws else None
+
+
+class _LastCall(NamedTuple):
+    head: Head
+    params: Params  # This and the rest are outlines.
+    state: Params
+    x: Inputs
+
+
+def _last_call(traced: ModelTrace) -> _LastCall | None:
+    """The innermost recorded call whose outputs are the model's, but for their type."""
+    candidates: list[_LastCall] = []
+
+    def outputs(trained: Trained, x: Inputs) -> list[Array]:
+        recorder = Recorder()
+        context = Context(key=trained.key, training=True, _hooks=(recorder,))
+        y, _ = run_layer(
+            Call(traced.model, trained.params, trained.state, padded.cleaned(x), context)
+        )
+        for call in recorder.calls:
+            alike = recorder.calls_like(call.context._path, call.layer)
+            head = Head(call.context._path, call.layer, list(map(id, alike)).index(id(call)), 0)
+            candidates.append(_LastCall(head, *structs((call.params, call.state, call.x))))
+        return [padded.plain(y), *recorder.outputs]
+
+    program = traces.bare(jax.make_jaxpr(outputs)(traced.trained, traced.x))
+    last, *results = program.outvars
+    sources = [last]
+    for equation in reversed(program.eqns):
+        if equation.primitive.name == "convert_element_type" and equation.outvars[0] is sources[-1]:
+            sources.append(equation.invars[0])
+    pairs = zip(candidates, results, strict=True)
+    return next((call for call, result in pairs if any(result is s for s in sources)), None)

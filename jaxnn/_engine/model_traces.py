@@ -1,0 +1,215 @@
+"""One trace of a whole model, from which the engine learns all that it knows before it runs.
+
+The trace is of the plain formulas, at the real shapes. It gives the outputs' shapes, the memory of
+a row, the FLOPs, the proof that rows stay apart, and a digest of what the user's code computes now.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._core import padded, proof, traces
+from jaxnn._core.arrays import is_float, is_untouched, resized, structs
+from jaxnn._core.formulas import plain
+from jaxnn._core.outlines import outline_key
+from jaxnn._core.types import Array, Inputs, Outputs, Params, Shape, State
+from jaxnn._data.rows import Rows
+from jaxnn._model.call import Call, Proceed, forward, run_model
+from jaxnn._model.context import Context
+from jaxnn._model.layer import Layer
+from jaxnn._model.param_checks import checked_state
+from jaxnn._model.structure import is_built_in, promises
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Version:
+    """Stands for what the user's functions compute now. Another version is traced afresh."""
+
+    digest: Hashable = None
+
+
+class Trained(NamedTuple):
+    """All that a model needs besides its inputs."""
+
+    params: Params
+    state: State
+    key: Array | None = None
+    version: Version = Version()
+
+
+class ModelTrace:
+    """Making one runs the user's code, and raises if the params, state or inputs do not fit."""
+
+    def __init__(self, model: Layer, trained: Trained, rows: Rows, *, training: bool) -> None:
+        self.model, self.training, self.is_masked = model, training, rows.weights is not None
+        self.trained, self.x = structs((trained, rows.x))
+        self.rows: int = jax.tree.leaves(self.x)[0].shape[0]
+        parts = _DeclaredParts()
+
+        def outputs(x: Inputs, trained: Trained) -> Inputs:
+            state = checked_state(model, trained.params, trained.state)
+            is_masked = self.is_masked and not promises(model).mixes_rows
+            context = Context(
+                key=trained.key,
+                training=training,
+                mask=jnp.ones(self.rows, bool) if is_masked else None,
+                _hooks=() if is_built_in(model) else (parts,),
+            )
+            return run_model(model, trained.params, state, x, context)[0]
+
+        with plain(), jax.disable_jit(False):
+            made = jax.make_jaxpr(outputs, return_shape=True)(self.x, self.trained)
+        # The program takes the leaves of `x` and then those of `trained`.
+        self.program, self.outputs = made[0], structs(made[1])
+        self.shapes_of_params = parts.shapes_of_params
+        self._refuse_outputs_without_rows()
+
+    def _refuse_outputs_without_rows(self) -> None:
+        sizes = {entry.shape[:1] for entry in padded.entries(self.outputs)}
+        if sizes == {(self.rows,)} or (promises(self.model).mixes_rows and () not in sizes):
+            return
+        mend = (
+            "Repeat a single number for each row, with jnp.full(len(x), number)."
+            if () in sizes
+            else "If its rows interact by design, as the nodes of a graph do, give a layer "
+            "Traits(rowwise=False)."
+        )
+        raise ValueError(
+            f"the model must return an array or a dict of them, with a row for each of the "
+            f"{self.rows} rows of x, but gave {jax.tree.map(np.shape, self.outputs)}. {mend}"
+        )
+
+    def for_inputs(self, x: Inputs) -> "ModelTrace":
+        rows = Rows(x, weights=True if self.is_masked else None)
+        return trace(self.model, self.trained, rows, training=self.training)
+
+    def outputs_for(self, x: Inputs) -> Inputs:
+        """The outline of the outputs for more such rows, with any lengths that are those of `x`."""
+        inputs, count = jax.tree.leaves(x), jax.tree.leaves(x)[0].shape[0]
+        outputs = self.outputs if count == self.rows else resized(self.outputs, count)
+        if not padded.has_padding(outputs):
+            return outputs
+
+        def with_lengths(entry: Inputs, sources: Inputs) -> Inputs:
+            if not padded.is_padded(entry) or sources.lengths < 0:
+                return entry
+            return padded.Padded(entry.values, inputs[sources.lengths])
+
+        return jax.tree.map(with_lengths, outputs, self.passed_through, is_leaf=padded.is_padded)
+
+    @functools.cached_property
+    def passed_through(self) -> Inputs:
+        """For each leaf of the outputs, the number of the leaf of `x` that it is, or else -1."""
+        count, copying = len(jax.tree.leaves(self.x)), ("convert_element_type", "copy")
+        marks = [str(i) if i < count else None for i in range(len(self.program.in_avals))]
+        sources = traces.flow(
+            self.program, marks, lambda name, marks, _: marks[0] if name in copying else None
+        )
+        numbers = [-1 if source is None else int(source) for source in sources]
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), numbers)
+
+    def keep(self, version: Version) -> None:
+        """Lets `trace` answer with this one for `version`, unless it has an equal one already."""
+        self.trained = self.trained._replace(version=version)
+        slot = _slot_for(self.model, self.trained, self.x, self.training, self.is_masked)
+        slot[:] = slot or [self]
+
+
+def trace(model: Layer, trained: Trained, rows: Rows, *, training: bool = False) -> ModelTrace:
+    """The trace for these shapes and this version. It is made only once."""
+    slot = _slot_for(model, trained, rows.x, training, rows.weights is not None)
+    if not slot:
+        slot.append(ModelTrace(model, trained, rows, training=training))
+    return slot[0]
+
+
+def _slot_for(model: Layer, trained: Trained, x: Inputs, *options: bool) -> list[ModelTrace]:
+    if is_built_in(model):  # It reads nothing that can change.
+        trained = trained._replace(version=Version())
+    structure, arrays, _ = outline_key((trained, x))
+    return _slot((model, options, structure, arrays, jax.enable_x64.value))
+
+
+@functools.lru_cache(maxsize=128)
+def _slot(_key: Hashable) -> list[ModelTrace]:
+    return []
+
+
+@functools.lru_cache(maxsize=128)
+def keeps_rows_apart(whole: ModelTrace, piece: int, *, derivatives: bool) -> bool:
+    """Whether the model is declared or proven to give `piece` rows what it gives them among all.
+
+    In training, rows may still meet through the mask, as they do in batch norm.
+    """
+    said = promises(whole.model)
+    if said.declared or said.mixes_rows:
+        return not said.mixes_rows
+
+    def program(rows: int) -> traces.Program:
+        other = whole if rows == whole.rows else whole.for_inputs(resized(whole.x, rows))
+        if other.shapes_of_params != whole.shapes_of_params:
+            raise ValueError("traits say nothing of a part whose params are made of the rows.")
+        return other.program
+
+    return proof.of_rows(program, whole.rows, piece, derivatives=derivatives)
+
+
+@functools.lru_cache(maxsize=128)
+def is_proven_stepwise(whole: ModelTrace) -> bool:
+    """Whether a model of one plain array computes each entry of its second axis alone."""
+    if not isinstance(whole.x, jax.ShapeDtypeStruct) or whole.x.ndim < 2:
+        return False
+
+    def outputs(trained: Trained, x: Inputs) -> Inputs:
+        state = checked_state(whole.model, trained.params, trained.state)
+        context = Context(key=trained.key, training=whole.training)
+        return run_model(whole.model, trained.params, state, x, context)[0]
+
+    x = padded.with_length(whole.x, proof.symbolic_steps())
+    proven = proof.of_steps(outputs, (whole.trained, x))
+    return bool(proven and all(proof.step_axes(y) == [1] for y in jax.tree.leaves(proven.results)))
+
+
+class _DeclaredParts:
+    """A hook that makes one operation of each part with traits, which the proof then believes.
+
+    JAX keeps the trace of a built-in one, so tracing the user's code again costs only that code.
+    """
+
+    def __init__(self) -> None:
+        self.shapes_of_params: list[Shape] = []
+
+    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+        # The one axis of a vector of floats may be taken for features, as a softmax takes it.
+        is_vector = any(np.ndim(a) == 1 and is_float(structs(a)) for a in jax.tree.leaves(call.x))
+        if is_vector or not promises(call.layer).ignores_masked_rows:
+            return proceed(call)
+        self.shapes_of_params += map(np.shape, jax.tree.leaves((call.params, call.state)))
+        if is_built_in(call.layer):
+            context = call.context._without(_DeclaredParts)
+            y, state = _built_in(call.layer, call.params, call.state, call.x, context)
+        else:
+            y, state = _as_one_operation(lambda: _with_new_state(call, proceed))()
+        return padded.map_padded(padded.marked_clean, y), call.state if state is None else state
+
+
+def _as_one_operation(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
+    function.__name__ = proof.DECLARED
+    return jax.jit(function)
+
+
+def _with_new_state(call: Call, proceed: Proceed) -> Outputs:
+    """The state is None if it stays. Out of `jit` it would look new."""
+    y, state = proceed(call)
+    return y, None if is_untouched(state, call.state) else state
+
+
+@_as_one_operation
+def _built_in(layer: Layer, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    return _with_new_state(Call(layer, params, state, padded.cleaned(x), context), forward)

@@ -1,0 +1,174 @@
+"""What to measure: a model with the loss and metrics that fit how it ends."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+from jaxnn._core import kinds, padded, sums
+from jaxnn._core.signatures import by_code
+from jaxnn._core.types import Array, Figures, Inputs, Loss, PyTree
+from jaxnn._layers.activations import activate
+from jaxnn._losses import means
+from jaxnn._losses.functions import sigmoid_cross_entropy, softmax_cross_entropy
+from jaxnn._losses.means import LossSums
+from jaxnn._metrics import user_metrics
+from jaxnn._metrics.names import Metric, named, named_kind
+from jaxnn._model import structure
+from jaxnn._model.function import Model, as_layer
+from jaxnn._model.layer import Layer
+from jaxnn._model.traits import Traits, function_traits
+
+Metrics = Iterable[str | Metric] | str | Metric | None
+Totals = dict[str, PyTree]  # Each metric's statistics, and under "loss" the sums of each term.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """Equal tasks share compiled code."""
+
+    body: Layer  # The model without `ending`. Its outputs are the scores.
+    ending: str | None
+    loss: Loss
+    loss_reads_scores: bool  # As opposed to the outputs after the ending.
+    named_metrics: tuple[Metric, ...]
+    user_metrics: tuple[Metric, ...]
+    names: tuple[str, ...]
+    loss_traits: Traits | None
+    # Whether a `Version` goes with it. A rebuilt function with the same code then counts as equal.
+    is_versioned: bool = False
+
+    @property
+    def functions(self) -> Hashable:
+        return self.body, self.loss, self.user_metrics
+
+    @functools.cached_property
+    def _signature(self) -> Hashable:
+        functions = by_code(self.functions) if self.is_versioned else self.functions
+        return functions, self.ending, self.loss_reads_scores, self.names, self.loss_traits
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._signature)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Task) and self._signature == other._signature
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def has_user_loss(self) -> bool:
+        return means.kind_of(self.loss) is None
+
+    @property
+    def loss_is_rowwise(self) -> bool:
+        """Whether the loss says so. Any other may compare rows, and gets no filler."""
+        return self.loss_traits is not None and self.loss_traits.rowwise is True
+
+    @functools.cached_property
+    def is_built_in(self) -> bool:
+        """Whether none of the user's code runs."""
+        return structure.is_built_in(self.body) and not (self.has_user_loss or self.user_metrics)
+
+    @functools.cached_property
+    def kinds(self) -> tuple[kinds.Kind, ...]:
+        """What the built-in loss and metrics take."""
+        every = [means.kind_of(self.loss), *(named_kind(m.name) for m in self.named_metrics)]
+        return tuple(dict.fromkeys(filter(None, every)))
+
+    def _loss_inputs(self, scores: Inputs) -> Inputs:
+        return scores if self.loss_reads_scores else activate(self.ending, scores)
+
+    def loss_sums(self, scores: Inputs, y: Inputs, weights: Array | None) -> dict[str, LossSums]:
+        terms = means.loss_sums(self.loss, self._loss_inputs(scores), y, weights)
+        if taken := [name for name in terms if name in self.names[1:] or name.startswith("val_")]:
+            raise ValueError(f"the loss's term {taken[0]!r} has a metric's name. Rename it.")
+        return terms
+
+    def loss_terms(self, scores: Inputs, y: Inputs) -> dict[str, Inputs]:
+        """What the loss gives, unweighted. A term with a value for each step is a `Padded`."""
+        return means.terms(self.loss, self._loss_inputs(scores), y)
+
+    def statistics(self, scores: Inputs, y: Inputs, weights: Array | None) -> Totals:
+        """All that is summed over the rows."""
+        totals: Totals = {"loss": self.loss_sums(scores, y, weights)}
+        outputs = activate(self.ending, scores)
+        for metric in self.named_metrics:
+            read = outputs if named_kind(metric.name) == kinds.REGRESSION else scores
+            totals[metric.name] = metric.statistics(*kinds.by_step(read, y, weights))
+        if self.user_metrics:
+            totals |= self._user_statistics(scores, y, weights, totals["loss"]["loss"].weight.dtype)
+        return totals
+
+    def _user_statistics(
+        self, scores: Inputs, y: Inputs, weights: Array | None, dtype: np.dtype
+    ) -> Totals:
+        term, outputs = self.loss_terms(scores, y)["loss"], activate(self.ending, scores)
+        floats = sums.row_weights(means.term_weights(term, weights), term.shape).astype(dtype)
+        each = padded.Padded(floats, term.lengths) if padded.is_padded(term) else floats
+        return {m.name: user_metrics.statistics(m, outputs, y, each) for m in self.user_metrics}
+
+    def figures_of(self, scores: Inputs, y: Inputs) -> Figures:
+        return self.figures(self.statistics(scores, y, None))
+
+    def figures(self, totals: Totals) -> Figures:
+        terms = {name: term.mean for name, term in totals["loss"].items()}
+        metrics = self.named_metrics + self.user_metrics
+        return terms | {metric.name: metric.finalize(totals[metric.name]) for metric in metrics}
+
+    def in_order(self, names: Iterable[str]) -> list[str]:
+        """The loss, its other terms, and then the metrics as they were asked for."""
+        return ["loss", *(name for name in names if name not in self.names), *self.names[1:]]
+
+
+def make_task(model: Model, loss: Loss | None, metrics: Metrics) -> Task:
+    if metrics is not None:
+        metrics = (metrics,) if isinstance(metrics, str | Metric) else tuple(metrics)
+        if not all(isinstance(metric, str | Metric) for metric in metrics):
+            raise TypeError(f"metrics must hold names or jaxnn.Metric objects, but got {metrics}.")
+    loss = None if loss is None else means.by_value(loss)
+    traits = function_traits(loss or softmax_cross_entropy)
+    return _task(as_layer(model), loss, traits, metrics)
+
+
+@functools.lru_cache(maxsize=128)
+def _task(
+    model: Layer, loss: Loss | None, traits: Traits | None, metrics: tuple[str | Metric, ...] | None
+) -> Task:
+    body, ending = model._split_ending()
+    chosen = loss or (sigmoid_cross_entropy if ending == "sigmoid" else softmax_cross_entropy)
+    kind = means.kind_of(chosen)
+    harmless = ending == "log_softmax" and kind == kinds.CLASS_LOGITS
+    if loss and kind and ending and kind.outputs == "logits" and not harmless:
+        raise ValueError(
+            f"this loss takes logits, but the model ends in {ending}, which would be applied "
+            "twice. Leave loss=None, which works from the logits, or remove the final activation."
+        )
+    if metrics is None:
+        defaults = {"classes": ("accuracy",), "binary": ("binary_accuracy",)}
+        metrics = defaults.get(kind.targets, ()) if kind else ()
+    names = ("loss", *(metric if isinstance(metric, str) else metric.name for metric in metrics))
+    if len(set(names)) < len(names):
+        raise ValueError(f"each metric needs its own name, other than 'loss', but got {names[1:]}.")
+    logits = bool(ending) or not kind or kind.outputs != "probabilities"
+    built_in = tuple(named(m, logits=logits) for m in metrics if isinstance(m, str))
+    binary = ending == "sigmoid" or (not ending and kind is not None and kind.targets == "binary")
+    for metric in built_in:
+        takes = named_kind(metric.name).targets
+        if binary and takes == "classes":
+            raise ValueError(
+                f"{metric.name} needs class outputs. For a sigmoid, use binary_accuracy."
+            )
+        if not binary and takes == "binary" and (ending or kind):
+            raise ValueError(
+                "binary_accuracy needs a final sigmoid or a binary loss. Use accuracy."
+            )
+        if takes == "values" and not ending and kind and kind.outputs == "logits":
+            raise ValueError(
+                f"{metric.name} would compare logits with targets. For regression, pass a loss "
+                "such as squared_error."
+            )
+    of_user = tuple(metric for metric in metrics if isinstance(metric, Metric))
+    return Task(body, ending, chosen, loss is None, built_in, of_user, names, traits)

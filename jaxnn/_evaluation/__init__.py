@@ -1,0 +1,1 @@
+"""`evaluate`, `evaluate_batches` and `predict`."""

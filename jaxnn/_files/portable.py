@@ -1,0 +1,39 @@
+"""`portable`: a trained model as a function that can leave Python."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._core import padded
+from jaxnn._core.formulas import plain
+from jaxnn._core.inputs import as_inputs
+from jaxnn._core.types import Inputs, Params, State
+from jaxnn._model.call import run_model
+from jaxnn._model.context import Context
+from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.param_checks import checked_state
+
+
+def portable(model: Layer, params: Params, *, state: State = None) -> Callable[[Inputs], Inputs]:
+    """`model.apply` as a function of `x` alone, made of the layers' plain formulas.
+
+    It has none of the tuning that depends on the platform or the batch's size, so `jax.export`
+    takes it with a symbolic batch, and converters to ONNX can read it.
+
+    >>> from jaxnn import mlp
+    >>> model = mlp([2, 8, 3])
+    >>> function = jax.jit(portable(model, model.init(jax.random.key(0))))
+    >>> x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 2"), np.float32)
+    >>> jax.export.export(function)(x).call(np.ones((5, 2), np.float32)).shape
+    (5, 3)
+    """
+    require_layer("model", model)
+    params, state = jax.tree.map(jnp.asarray, (params, checked_state(model, params, state)))
+
+    def function(x: Inputs) -> Inputs:
+        x = jax.tree.map(jnp.asarray, as_inputs("x", x))
+        with plain():
+            return padded.plain(run_model(model, params, state, x, Context())[0])
+
+    return function

@@ -1,1 +1,0 @@
-"""Takes a data set through a model, in tiles."""

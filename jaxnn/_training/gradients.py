@@ -1,0 +1,131 @@
+"""Quicker or smaller ways to the result of `jax.value_and_grad(loss, has_aux=True)(params)`.
+
+Tiles keep activations in cache and the logits of a large vocabulary small. Tiles of short
+sequences leave out their padding. Two halves of a batch keep two cores busy.
+"""
+
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._core import padded, sums
+from jaxnn._core.arrays import in_types_of, widen
+from jaxnn._core.types import Array, Leaf, Params, PyTree, State
+from jaxnn._data import batches
+from jaxnn._data.rows import Rows
+from jaxnn._engine import heads
+from jaxnn._engine.pieces import key_for, over_pieces
+from jaxnn._engine.plan import BATCH_STATISTICS
+from jaxnn._engine.route import Cut
+from jaxnn._training.objective import BatchLoss, Losses
+
+ValueAndGrad = tuple[tuple[Array, tuple[Losses, State]], Params]
+Sums = tuple[Params, Losses]  # The gradient of some rows' weighted sum of losses, and that sum.
+Halves = tuple[Sums, Sums] | None
+
+
+def in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
+    return _of_sums(loss, params, _sums_over_tiles(loss, params, loss.batch))
+
+
+def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> Sums:
+    def of_tile(tile: Rows, number: Leaf, time: int | None) -> tuple[Sums, None]:
+        def losses_of(params: Params) -> Losses:
+            losses, state = loss.of_rows(params, tile, key_for(loss.key, number), time)
+            if state is not None:
+                raise ValueError(BATCH_STATISTICS)
+            return losses
+
+        return _gradient_of_sum(losses_of, params), None
+
+    return over_pieces(of_tile, rows, loss.route.cut)[0]
+
+
+def with_head_in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
+    """The body goes whole. Only the head and the loss go in tiles, there and back."""
+    batch, head = loss.batch, loss.route.head
+    assert head is not None
+
+    def up_to_the_head(params: Params) -> PyTree:
+        recorder = heads.Recorder()
+        _, weights, state = loss.scores(params, batch, loss.key, hooks=(recorder,))
+        calls.append(call := recorder.call_of(head))
+        hidden = padded.poison_bad_lengths(call.x, batch.x)
+        return (call.params, padded.plain(hidden)), (Rows(hidden, batch.y, weights), state)
+
+    def of_tile(tile: Rows, _number: Leaf, _time: int | None) -> PyTree:
+        def losses_of(arguments: tuple[Params, Array]) -> Losses:
+            x = padded.map_values(lambda _: arguments[1], tile.x)
+            return loss.task.loss_sums(
+                heads.run_again(calls[0], arguments[0], x), tile.y, tile.weights
+            )
+
+        (by_params, by_x), losses = _gradient_of_sum(losses_of, (results[0], padded.plain(tile.x)))
+        return (by_params, losses), by_x
+
+    calls: list[heads.Call] = []
+    results, pull_back, (hidden, state) = jax.vjp(up_to_the_head, params, has_aux=True)
+    (by_params, losses), by_x = over_pieces(of_tile, hidden, Cut(head.rows))
+    (grads,) = pull_back(in_types_of(_divided((by_params, by_x), loss, losses), results))
+    return (loss.mean(losses), (losses, state)), grads
+
+
+def of_half(loss: BatchLoss, params: Params, half: Array) -> Sums:
+    """For the first or the second half of a batch's rows, which must not affect each other."""
+    batch = loss.batch
+    size = -(-batch.size // 2)
+    positions, is_real = batches.slots(half * size, size, batch.size)
+    rows = batch.map(lambda array: array.at[positions].get(mode="promise_in_bounds"))
+    if batch.size % 2:
+        rows = rows._replace(real=sums.only(is_real, rows.real))
+    return _sums_over_tiles(loss, params, rows)
+
+
+def of_halves(loss: BatchLoss, params: Params, halves: tuple[Sums, Sums]) -> ValueAndGrad:
+    return _of_sums(loss, params, jax.tree.map(operator.add, *halves))
+
+
+def value_at(loss: BatchLoss, params: Params) -> Array:
+    """The objective at other params, for an optimizer's line search, which may differentiate it."""
+
+    def of_tile(tile: Rows, number: Leaf, _time: int | None) -> tuple[Losses, None]:
+        def losses_of(tile: Rows, key: Array) -> Losses:
+            return loss.of_rows(params, tile, key)[0]
+
+        is_whole = tile.size == loss.batch.size
+        return (losses_of if is_whole else jax.checkpoint(losses_of))(
+            tile, key_for(loss.key, number)
+        ), None
+
+    value = loss.mean(over_pieces(of_tile, loss.batch, Cut(loss.route.cut.rows))[0])
+    return value + loss.penalty(params).astype(value.dtype)
+
+
+def _gradient_of_sum(losses_of: Callable[[PyTree], Losses], at: PyTree) -> tuple[PyTree, Losses]:
+    """The gradient of a tile's weighted sum. It goes through the mean, which stays in range."""
+
+    def mean(at: PyTree) -> tuple[Array, Losses]:
+        losses = losses_of(at)
+        weight = jax.lax.stop_gradient(losses["loss"].weight)
+        return sums.ratio(losses["loss"].total, weight, empty=0.0), losses
+
+    grads, losses = jax.grad(mean, has_aux=True)(at)
+    return _times(grads, losses["loss"].weight), losses
+
+
+def _of_sums(loss: BatchLoss, params: Params, summed: Sums) -> ValueAndGrad:
+    grads, losses = summed
+    return (loss.mean(losses), (losses, None)), in_types_of(_divided(grads, loss, losses), params)
+
+
+def _divided(tree: PyTree, loss: BatchLoss, losses: Losses) -> PyTree:
+    divisor = loss.divisor(losses)
+    return _times(tree, sums.ratio(jnp.ones_like(divisor), divisor, empty=0.0))
+
+
+def _times(tree: PyTree, factor: Array) -> PyTree:
+    """A tile with no live row has a factor of 0, and may hold anything."""
+    wide = jax.tree.map(widen, tree)
+    return jax.tree.map(lambda a: jnp.where(factor == 0, 0, a * factor.astype(a.dtype)), wide)

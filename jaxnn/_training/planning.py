@@ -1,0 +1,41 @@
+"""The `Plan` of a training step."""
+
+import functools
+
+import jax
+
+from jaxnn._backend import devices
+from jaxnn._core.types import Figures, Optimizer
+from jaxnn._data.rows import Rows
+from jaxnn._engine import report
+from jaxnn._engine.plan import Decision
+from jaxnn._training.objective import Objective
+from jaxnn._training.state import TrainState, init_train_state
+from jaxnn._training.step import take_step
+
+
+def step_plan(
+    decision: Decision, objective: Objective, optimizer: Optimizer, batch: Rows
+) -> report.Plan:
+    """`batch` is an outline, so the plan keeps no data alive."""
+    target, trained = decision.route.target, decision.traced.trained
+
+    def step(old: TrainState, batch: Rows) -> tuple[TrainState, Figures]:
+        batch, key = devices.split_rows(batch, target.mesh), jax.random.fold_in(old.key, old.step)
+        new, losses, *_ = take_step(objective, optimizer, old, batch, key)
+        if target.layout and target.mesh:
+            new = target.layout.constrain(new, target.mesh)
+        return new, {name: term.mean for name, term in losses.items()}
+
+    def lower() -> jax.stages.Lowered:
+        start = functools.partial(init_train_state, objective.task.body, optimizer=optimizer)
+        old = jax.eval_shape(start, trained.params, key=trained.key, state=trained.state)
+        spec = (
+            devices.WHOLE
+            if batch.is_ragged or batch.size % devices.shares(target.mesh)
+            else devices.SPLIT
+        )
+        arguments = report.on_target(old, target), report.on_target(batch, target, spec)
+        return jax.jit(step, donate_argnums=0).lower(*arguments)
+
+    return report.Plan(decision, lower)

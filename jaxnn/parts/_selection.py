@@ -1,0 +1,79 @@
+"""Which layers and arrays of a model a `where` selects."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from jaxnn._core import paths
+from jaxnn._core.types import Unchecked
+from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.structure import Place, params_outline, places, unedited
+
+Selector: TypeAlias = str | type[Layer] | Callable[[str, Layer], bool]
+Where: TypeAlias = Selector | Sequence[Selector]
+
+
+def selectors(where: Unchecked) -> list[Selector]:
+    every = list(where) if isinstance(where, list | tuple) else [where]
+    for selector in every:
+        is_class = isinstance(selector, type)
+        if not (
+            issubclass(selector, Layer)
+            if is_class
+            else isinstance(selector, str) or callable(selector)
+        ):
+            raise TypeError(
+                "where must be a pattern, a Layer class, a function (path, layer) -> bool, or a "
+                f"list of those, but got {selector!r}."
+            )
+    return every
+
+
+def _matching(model: Layer, selector: Selector) -> list[Place]:
+    """At each path, the outermost layer that matches."""
+    by_path: dict[str, Place] = {}
+    for place in places(model):
+        path, layer = paths.joined(place.path), unedited(place.layer)
+        if isinstance(selector, str):
+            is_match = bool(path) and paths.matches(selector, path)
+        elif isinstance(selector, type):
+            is_match = isinstance(layer, selector)
+        else:
+            is_match = bool(selector(path, layer))
+        if is_match:
+            by_path.setdefault(path, place)
+    return list(by_path.values())
+
+
+def no_match(model: Layer, selector: Selector, more_paths: Sequence[str] = ()) -> ValueError:
+    known = [*(paths.joined(place.path) for place in places(model)), *more_paths]
+    return paths.no_match(getattr(selector, "__name__", selector), known)
+
+
+def layers(model: Layer, where: Where) -> list[Place]:
+    """In the model's order. Each selector must match something."""
+    require_layer("model", model)
+    chosen = set[Place]()
+    for selector in selectors(where):
+        if not (matching := _matching(model, selector)):
+            raise no_match(model, selector)
+        chosen.update(matching)
+    return [place for place in places(model) if place in chosen]
+
+
+def arrays(model: Layer, where: Where) -> set[str]:
+    """The paths of the params that are named themselves, or lie in a selected layer."""
+    require_layer("model", model)
+    every, chosen = paths.of_leaves(params_outline(model)), set[str]()
+    for selector in selectors(where):
+        prefixes = tuple(paths.joined([*place.path, ""]) for place in _matching(model, selector))
+        named = [path for path in every if isinstance(selector, str) and _names(selector, path)]
+        if not prefixes and not named:
+            raise no_match(model, selector, every)
+        chosen.update(named, (path for path in every if path.startswith(prefixes)))
+    return chosen
+
+
+def _names(pattern: str, path: str) -> bool:
+    """Whether the pattern names the array, or a dict or list that holds it."""
+    keys = path.split("/")
+    return any(paths.matches(pattern, paths.joined(keys[:n])) for n in range(1, len(keys) + 1))

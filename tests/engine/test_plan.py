@@ -1,0 +1,131 @@
+"""`plan` says what a call would do, and `plain` turns all of it off."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import Dense, Sequential
+from jaxnn._backend import devices
+from tests.support import KEY, close, numpy_logits, problem, random_params
+from tests.user_layers import Formula, Gain
+
+SGD = optax.sgd(0.5)
+
+
+def outline(*shape, dtype="f4"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def planned(model, *data, **options):
+    return jaxnn.plan(model, jax.eval_shape(model.init, KEY), *data, **options)
+
+
+def test_a_plan_gives_each_choice_with_its_reason_and_compiles_nothing(compiles):
+    x = outline(10**8, 64)
+    proven, mixing = planned(Gain(64), x), planned(Formula(lambda x: x / x.max()), x)
+    assert "at a time" in proven.choices["tiles"][0] and "proven" in proven.choices["tiles"][1]
+    assert mixing.choices["tiles"][0].startswith("none") and "neither" in str(mixing)
+    assert {"tiles", "buckets", "layout", "head", "blocks", "attention"} <= set(proven.choices)
+    assert not compiles
+
+
+def test_flops_count_loops_and_gradients_but_no_recomputation():
+    x, y, product = outline(7, 4), outline(7, dtype="i4"), 2 * 7 * 4 * 4
+    model = Sequential([Dense(4, 4), jaxnn.Repeat(jaxnn.Remat(Dense(4, 4)), 6)])
+    assert planned(model, x).flops == planned(model, x, y).flops == 7 * product
+    # The first layer's inputs need no gradient, and neither do frozen weights.
+    assert planned(model, x, y, optimizer=SGD).flops == (2 + 6 * 3) * product
+    assert (
+        planned(jaxnn.parts.freeze(model, "1"), x, y, optimizer=SGD).flops == (2 + 6 * 2) * product
+    )
+    assert (
+        planned(jaxnn.Conv(3, 5, (2, 2), stride=2), outline(7, 4, 4, 3)).flops == 2 * 7 * 4 * 12 * 5
+    )
+
+
+def test_the_compiled_step_has_its_state_donated_and_a_large_head_in_tiles():
+    model = Sequential([Gain(16), Dense(16, 32_000)])
+    data = outline(32, 128, 16), outline(32, 128, dtype="i4")
+    tiled = planned(model, *data, optimizer=SGD)
+    with jaxnn.plain():
+        whole = planned(model, *data, optimizer=SGD)
+    assert "at a time" in tiled.choices["head"][0] and "plain()" in whole.choices["head"][1]
+    assert 2e6 < tiled.memory < 150e6 and whole.memory > 32 * 128 * 32_000 * 4
+    assert tiled.compiled.memory_analysis().alias_size_in_bytes >= 16 * 32_000 * 4
+
+
+def test_a_result_has_the_plan_of_its_call_and_can_be_pickled():
+    model, params, x, y = problem()
+    options = {"optimizer": SGD, "batch_size": 20, "micro_batch_size": 5}
+    run, asked = (
+        jaxnn.fit(model, params, x, y, key=KEY, epochs=1, **options),
+        jaxnn.plan(model, params, x, y, **options),
+    )
+    assert (
+        run.plan.choices == asked.choices
+        and run.plan.choices["tiles"][0] == "5 of 20 rows at a time"
+    )
+    assert run.plan.memory == asked.memory
+    assert pickle.loads(pickle.dumps(run)).plan.flops == asked.flops
+
+
+@pytest.mark.devices
+@pytest.mark.slow
+def test_sharded_outlines_give_the_memory_of_one_device():
+    model, mesh = jaxnn.mlp([256, 256, 256]), jax.make_mesh((4,), ("rows",))
+    params, data = jax.eval_shape(model.init, KEY), (outline(6, 256), outline(6, dtype="i4"))
+    sharded = jax.tree.map(lambda a, s: a.update(sharding=s), params, jaxnn.shardings(model, mesh))
+    whole, split = (
+        jaxnn.plan(model, p, *data, optimizer=optax.adam(0.1)) for p in (params, sharded)
+    )
+    assert split.choices["devices"] == ("4 cpu", "the params are sharded")
+    assert (
+        split.compiled.memory_analysis().argument_size_in_bytes
+        < 0.3 * whole.compiled.memory_analysis().argument_size_in_bytes
+    )
+    assert jaxnn.plan(model, params, *data, mesh=mesh).memory > 0
+
+
+def test_rows_that_must_go_at_once_and_cannot_fit_are_refused(monkeypatch):
+    monkeypatch.setattr(devices, "memory_bytes", lambda _: 10**6)
+    model, x = Formula(lambda x: jax.nn.softmax(x @ x.T) @ x), np.ones((1000, 2), "f4")
+    with pytest.raises(ValueError, match=r"GiB.*Traits\(\).*batch_size"):
+        jaxnn.predict(model, {}, x)
+    close(jaxnn.predict(model, {}, x, batch_size=100), x, rtol=1e-4)
+
+
+def test_plain_is_never_answered_from_a_tuned_trace():
+    model, x = jaxnn.Repeat(jaxnn.Remat(Dense(2, 2)), 2), np.ones((3, 2), "f4")
+    apply = jax.jit(model.apply)
+    assert "prevent_cse" in str(apply.trace(random_params(model), x).jaxpr)
+    with jaxnn.plain():
+        assert "prevent_cse" not in str(apply.trace(random_params(model), x).jaxpr)
+
+
+@pytest.mark.slow
+def test_plain_is_eager_without_jit():
+    seen, (dense, params, x, y) = [], problem(rows=6)
+    model = Sequential([Formula(lambda x: seen.append(x) or x), dense])
+    with jaxnn.plain(), jax.disable_jit():
+        close(jaxnn.predict(model, [{}, params], x), numpy_logits(params, x), atol=1e-5)
+        close(np.asarray(seen[-1]), x)
+        run = jaxnn.fit(model, [{}, params], x, y, key=KEY, epochs=1, optimizer=SGD)
+        close(np.asarray(seen[-1]), x)
+    close(
+        run.params[1],
+        jaxnn.fit(dense, params, x, y, key=KEY, epochs=1, optimizer=SGD).params,
+        atol=1e-5,
+    )
+
+
+def test_the_advice_on_a_single_number_among_the_outputs_works():
+    x = np.ones((5, 2), "f4")
+    with pytest.raises(ValueError, match=r"jnp.full\(len\(x\), number\)"):
+        jaxnn.predict(Formula(lambda x: {"logits": x, "aux": x.sum()}), {}, x)
+    model = Formula(lambda x: {"logits": x, "aux": jnp.full(len(x), x.sum())})
+    close(jaxnn.evaluate(model, {}, x, loss=lambda z, _: z["logits"][:, 0] + z["aux"])["loss"], 11)

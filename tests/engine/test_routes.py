@@ -1,0 +1,185 @@
+"""Rule 30: every route gives the result of `plain()`, on data whose late rows are different."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import Dense, GlobalPool, Sequential, Traits
+from jaxnn._backend import tuning
+from jaxnn._backend.cpu import costs
+from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._engine import heads
+from tests.support import KEY, MeanOverTime, along, close, random_params
+from tests.user_layers import Formula, Gain, MyDense, MyRepeat, MyResidual, wired
+
+ROWS, TIME, WIDTH, CLASSES, SGD = 14, 12, 4, 5, optax.sgd(0.5)
+
+
+def with_capacity(x):
+    """Experts that take only the first rows that choose them."""
+    chosen = jax.nn.one_hot(x.argmax(axis=-1), x.shape[-1])
+    return x * (1 + chosen * (chosen.cumsum(axis=0) <= len(x) // 3))
+
+
+def gated(run, x):
+    return x * jaxnn.tanh(run("gate", x))
+
+
+DECLARED = [
+    Dense(WIDTH, WIDTH),
+    MyDense(WIDTH, WIDTH),
+    jaxnn.LayerNorm(WIDTH),
+    jaxnn.GRU(WIDTH, WIDTH),
+    jaxnn.Conv(WIDTH, WIDTH, (2,)),
+    jaxnn.Attention(WIDTH, 2, causal=True),
+]
+PROVEN = [Gain(WIDTH), wired(gated, gate=Dense(WIDTH, WIDTH)), jaxnn.Dropout(0.2)]
+MIXING = [Formula(lambda x: x / abs(x).max()), Formula(with_capacity), jaxnn.BatchNorm(WIDTH)]
+WRAPPERS = [lambda layer: layer, MyResidual, jaxnn.Remat, lambda layer: MyRepeat(layer, 2)]
+
+
+def declared_loss(logits, y):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, y)
+
+
+declared_loss.traits = Traits(stepwise=True)
+
+
+def relative_loss(logits, y):
+    each = jaxnn.softmax_cross_entropy(logits, y)
+    return each / abs(getattr(logits, "values", logits)).max()
+
+
+def random_problem(seed):
+    rng, kind, is_padded = np.random.default_rng(seed), seed % 3, seed % 2 == 0
+    extra = [DECLARED, PROVEN, MIXING[2:] if is_padded else MIXING][kind]
+    body = [WRAPPERS[rng.integers(4)](each[rng.integers(len(each))]) for each in (DECLARED, extra)]
+    pool = [[], [GlobalPool("max")], [MeanOverTime()]][rng.integers(3)]
+    model = Sequential([*rng.permutation(body), *pool, Dense(WIDTH, CLASSES)])
+    losses = [None, declared_loss, lambda z, y: declared_loss(z, y), relative_loss]
+    x = rng.normal(size=(ROWS, TIME, WIDTH)).astype("f4")
+    x[-4:] = 3 * x[-4:] + [4, 0, 0, 0]
+    if is_padded:
+        x = jaxnn.Padded(x, np.r_[rng.integers(1, 5, ROWS - 3), TIME, 9, TIME])
+    y = rng.integers(CLASSES, size=(ROWS,) if pool else (ROWS, TIME))
+    options = {"loss": losses[rng.integers(2 + kind)]}
+    if rng.random() < 0.5:
+        options["weights"] = rng.random(ROWS) * (np.arange(ROWS) % 5 > 0)
+    return model, random_params(model, seed), x, y, options
+
+
+def everything(model, params, x, y, options):
+    state = model.init_state()
+    run = jaxnn.fit(model, params, x, y, key=KEY, epochs=1, optimizer=SGD, **options)
+    return (
+        jaxnn.predict(model, params, x, state=state),
+        jaxnn.evaluate(model, params, x, y, state=state, **options),
+        (run.params, run.state, run.history),
+    )
+
+
+# With these rules on sizes, the plan takes each route wherever it holds that to be safe.
+RULES = {
+    "tiles": [(cpu_rules, "tile_rows", 4), (tuning, "gradient_rows", 4)],
+    "buckets": [
+        (cpu_rules, "tile_rows", 3),
+        (costs, "compile_seconds", 0.0),
+        (costs, "bucket_rows", 3),
+    ],
+    "head": [(tuning, "is_large_head", True), (tuning, "gradient_rows", 4)],
+    "threads": [(costs, "is_worth_threads", True), (cpu_rules, "thread_rows", 3)],
+}
+
+
+def only_the_head(route, job):
+    if not job.training or job.task.loss_traits is None:
+        return route
+    traced = heads.trace(job.model, job.trained, job.rows, training=True)
+    return route._replace(cut=type(route.cut)(), head=heads.find.__wrapped__(traced, cpu=True))
+
+
+def routes_taken(seed):
+    problem, taken = random_problem(seed), []
+    with jaxnn.plain():
+        right = everything(*problem)
+    for name, rules in RULES.items():
+        change = only_the_head if name == "head" else lambda route, _: route
+        with pytest.MonkeyPatch.context() as patch, along(change) as routes:
+            for module, rule, answer in rules:
+                patch.setattr(module, rule, lambda *_, answer=answer, **__: answer)
+            close(everything(*problem), right, rtol=1e-3, atol=2e-4)
+        taken += routes
+    heads.find.cache_clear()
+    return taken
+
+
+@pytest.mark.filterwarnings("ignore:the running statistics")
+@pytest.mark.parametrize("seed", [1, 2, 3, 4, 5, 7, 8, 11, 17, 23])
+@pytest.mark.breadth
+def test_every_route_of_a_random_stack_equals_plain(seed):
+    assert routes_taken(seed)
+
+
+@pytest.mark.slow
+def test_those_rules_do_reach_every_route():
+    taken = list(itertools.chain(*map(routes_taken, [0, 6, 12])))
+    assert {route.cut.exact for route in taken if route.cut.rows} == {True, False}
+    assert any(route.cut.buckets for route in taken) and any(route.head for route in taken)
+    assert any(route.in_two_threads for route in taken)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(cpu_rules, "tile_rows", lambda *_, **__: 8)
+
+
+LATE = np.r_[np.linspace(1, 2, 120), np.linspace(0, 0.1, 30)].reshape(50, 3).astype("f4")
+WITH_NAN = np.where(np.arange(50)[:, None] % 7 == 6, np.nan, LATE)
+HIDDEN_FROM_A_SAMPLE = {
+    "largest": (lambda x: x / x.max(), LATE / 2),
+    "size": (lambda x: x / jnp.array([len(x)])[None], LATE / 50),
+    "late branch": (lambda x: x if len(x) < 20 else -x, -LATE),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_FROM_A_SAMPLE)
+def test_mixing_that_a_sample_would_miss_is_never_tiled(small_tiles, name):
+    function, right = HIDDEN_FROM_A_SAMPLE[name]
+    close(jaxnn.predict(Formula(function), {}, LATE), right)
+
+
+def test_clean_data_decides_nothing_for_later_data_of_that_shape(small_tiles):
+    model = Formula(lambda x: jnp.where(jnp.isnan(x), jnp.nanmean(x, axis=0, keepdims=True), x))
+    close(jaxnn.predict(model, {}, LATE), LATE)
+    right = np.where(np.isnan(WITH_NAN), np.nanmean(WITH_NAN, axis=0), WITH_NAN)
+    close(jaxnn.predict(model, {}, WITH_NAN), right)
+
+
+def test_a_loss_that_is_divided_by_the_largest_target_gets_all_rows(small_tiles):
+    found = jaxnn.evaluate(Sequential([]), [], 0 * LATE, LATE, loss=lambda z, y: (y - z) / y.max())
+    close(found["loss"], LATE.mean() / 2)
+
+
+def test_a_part_whose_params_are_the_rows_is_not_trusted(small_tiles):
+    class Lookup(jaxnn.Layer):
+        def forward(self, params, state, x, context):
+            ids, table = jnp.zeros(len(x), int), jaxnn.Embedding(50, 3)
+            return context.run(None, table, {"weight": x}, {}, ids)[0], state
+
+    close(jaxnn.predict(Lookup(), {}, LATE), np.tile(LATE[0], (50, 1)))
+
+
+def test_micro_batches_refuse_a_capacity_and_a_backward_pass_that_mixes_rows():
+    centred = jax.custom_vjp(lambda x: x)
+    centred.defvjp(lambda x: (x, None), lambda _, g: (g - g.mean(axis=0, keepdims=True),))
+    for function in (with_capacity, centred):
+        model = Sequential([Dense(3, 3), Formula(function)])
+        with pytest.raises(ValueError, match="micro_batch_size might change the gradient"):
+            jaxnn.fit(
+                model, random_params(model), LATE, [0] * 50, key=KEY, epochs=1, micro_batch_size=8
+            )
