@@ -22,16 +22,13 @@ class Pointer(jaxnn.Composite):
             "query": jaxnn.mlp([32, 64, 32]),
         }
 
-    def output_steps(self, real_steps):
-        return None  # The logits keep their -inf.
-
     def call(self, run, x):
         keys = run("encode", x)
-        ranks = run("ask", jnp.zeros_like(keys))
+        ranks = run("ask", keys.map(jnp.zeros_like))
         # Each rank hears of all the others, which tells it how many there are.
         queries = run("query", ranks + run("read", ranks))
-        logits = jnp.einsum("bqd,bkd->bqk", queries, keys)
-        return jnp.where(run.real_steps[:, None], logits, -jnp.inf)
+        logits = queries.map(lambda q: jnp.einsum("bqd,bkd->bqk", q, keys.filled(0)))
+        return logits + jnp.where(keys.real_steps[:, None], 0, -jnp.inf)
 
 
 numbers = [random.random((length, 1)) for length in random.integers(3, 11, 20_000)]

@@ -1,0 +1,51 @@
+"""The recognizer of `experiments/speech.py` against PyTorch's, which gets each utterance alone."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+import torch
+from torch.nn import functional
+
+import jaxnn
+from experiments.speech import Recognizer, ctc, utterances
+from tests.support import KEY, close
+
+MODEL = Recognizer()
+FRAMES, LABELS = utterances(5, np.random.default_rng(0))
+
+
+def torch_loss(p, frames, labels):
+    conv, weights = p["halve"], {}
+    h = functional.conv1d(
+        torch.tensor(frames).T, conv["weight"].permute(2, 1, 0), conv["bias"], 2, 1
+    )
+    for side, own in [("", p["forwards"]), ("_reverse", p["backwards"])]:
+        weights |= {
+            f"weight_ih_l0{side}": own["input_weight"].T,
+            f"weight_hh_l0{side}": own["hidden_weight"].T,
+            f"bias_ih_l0{side}": own["bias"],
+            f"bias_hh_l0{side}": 0 * own["bias"],
+        }
+    lstm = torch.nn.LSTM(32, 32, bidirectional=True)
+    h = torch.func.functional_call(lstm, weights, h.relu().T)[0]
+    scores = (h @ p["head"]["weight"] + p["head"]["bias"]).log_softmax(-1)
+    return functional.ctc_loss(
+        scores, torch.tensor(labels), [len(h)], [len(labels)], reduction="sum"
+    )
+
+
+# The last pair makes the labels as long as the halved frames.
+@pytest.mark.parametrize(("frames", "labels"), [(None, None), (61, 9), (60, 30)])
+def test_loss_and_gradient_at_any_padding(frames, labels):
+    params = MODEL.init(KEY)
+    tensors = jax.tree.map(lambda a: torch.tensor(np.float64(a), requires_grad=True), params)
+    expected = sum(torch_loss(tensors, *pair) for pair in zip(FRAMES, LABELS, strict=True)) / 5
+    expected.backward()
+
+    x, y = jaxnn.pad(FRAMES, length=frames), jaxnn.pad(LABELS, length=labels)
+    x, y = jaxnn.Padded(x.filled(np.nan), x.lengths), jaxnn.Padded(y.filled(-7), y.lengths)
+    close(jaxnn.evaluate(MODEL, params, x, y, loss=ctc)["loss"], expected.item())
+    run = jaxnn.fit(MODEL, params, x, y, key=KEY, loss=ctc, optimizer=optax.sgd(1.0), epochs=1)
+    for old, new, tensor in zip(*map(jax.tree.leaves, (params, run.params, tensors)), strict=True):
+        close(old - new, tensor.grad.numpy(), atol=1e-4)
