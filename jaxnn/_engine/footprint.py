@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 
 from jaxnn._backend.cpu import costs
-from jaxnn._core import traces
+from jaxnn._core import proof, traces
 from jaxnn._core.arrays import is_float, widen
 from jaxnn._core.formulas import plain
 from jaxnn._core.traces import Equation, Mark, Program
@@ -80,6 +80,20 @@ def _terms(equation: Equation) -> int:
         taps = math.prod(shapes[1]) // shapes[1][options["dimension_numbers"][1][0]]
         return max(1, taps // math.prod(options["lhs_dilation"]))  # The others meet zeros.
     return 0
+
+
+def largest_product(program: Program) -> int:
+    """The bytes of the largest result of a product, outside the parts that have traits.
+
+    Those may compute theirs in blocks, as attention does.
+    """
+    sizes = [0]
+    for equation in traces.bare(program).eqns:
+        if _terms(equation):
+            sizes += [v.aval.size * v.aval.dtype.itemsize for v in equation.outvars]
+        elif equation.params.get("name") != proof.DECLARED:
+            sizes += map(largest_product, traces.inner_programs(equation))
+    return max(sizes)
 
 
 def _is_recurrence(scan: Equation, rows: int) -> bool:

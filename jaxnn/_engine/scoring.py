@@ -11,7 +11,7 @@ from jaxnn._core.arrays import resized, structs, unpinned
 from jaxnn._core.types import Figures, Inputs, Leaf, PyTree
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets, plan, report
-from jaxnn._engine.footprint import footprint
+from jaxnn._engine.footprint import footprint, largest_product
 from jaxnn._engine.model_traces import Trained
 from jaxnn._engine.pieces import key_for, over_pieces
 from jaxnn._engine.plan import Job
@@ -126,8 +126,11 @@ def route_that_fits(job: Job) -> Route:
         return route
     memory = devices.memory_bytes(job.target.device)
     # XLA may never hold the widest array, so that only tells when to ask the compiler.
-    is_near = memory and 16 * job.rows.size * footprint(traced).total > memory
-    if memory and is_near and (needed := report.peak_bytes(lowered(job, route).compile())) > memory:
+    if not memory or 16 * job.rows.size * footprint(traced).total <= memory:
+        return route
+    # The compiler does not count what a library of its own allocates for a product.
+    needed = largest_product(traced.program) // devices.shares(job.target.mesh)
+    if needed > memory or (needed := report.peak_bytes(lowered(job, route).compile())) > memory:
         raise ValueError(
             f"all {job.rows.size:,} rows go through the model at once, since {reasons['tiles']}. "
             f"That needs {needed / 2**30:,.1f} GiB, but the device has {memory / 2**30:,.1f}. If "
