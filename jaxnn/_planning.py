@@ -15,7 +15,7 @@ from jaxnn._core.types import Inputs, Leaf, Loss, Optimizer, Params, State
 from jaxnn._data.rows import Rows, as_rows, refuse_batches_of_ragged, refuse_empty
 from jaxnn._engine import data_checks, scoring, versions
 from jaxnn._engine.model_traces import Trained
-from jaxnn._engine.plan import Job, choose, rows_for_fused
+from jaxnn._engine.plan import Job, choose
 from jaxnn._engine.report import Plan
 from jaxnn._engine.route import Target
 from jaxnn._engine.task import Task, make_task
@@ -90,11 +90,7 @@ def _of_a_step(task: Task, optimizer: Optimizer, job: Job) -> Plan:
     opt_state = optimizers.traced(job.model, optimizer, params, None).state
     carried = jax.tree.leaves((trainable(params, frozen_leaves(job.model, params)), opt_state))
     is_large = tuning.is_updated_in_place(sum(a.size * a.dtype.itemsize for a in carried))
-    decision = choose(
-        job._replace(
-            trained=trained, may_use_threads=not is_large, fused_rows=rows_for_fused(job.target)
-        )
-    )
+    decision = choose(job._replace(trained=trained, may_use_threads=not is_large))
     data_checks.check_shapes(task, decision.traced, trained.version, job.rows)
     return step_plan(
         decision, Objective(task, None, decision.route, trained.version), optimizer, job.rows

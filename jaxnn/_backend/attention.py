@@ -18,28 +18,36 @@ from jaxnn._core.types import Array, Leaf
 Attend = Callable[[Array, Array, Array, Leaf, Leaf], Array]
 
 
-def attention(
-    attend: Attend,
+def fused_or(
+    otherwise: Callable[[], Array],
     q: Array,
     k: Array,
     v: Array,
-    *,
-    causal: bool,
-    window: int | None,
-    drops: bool,
+    visible: cudnn.Visible,
     kernels: Kernels,
-    whole: bool = False,
 ) -> Array:
-    """`attend` over all steps, for arrays of shape `(batch, time, heads, features)`.
+    """cuDNN's attention where the device and the arrays allow it, and else `otherwise()`.
 
-    The last two axes of the result are time and features. With `whole`, it is a single block.
+    The arrays have shape `(batch, time, heads, features)`, and the result
+    `(batch, time, heads * features)`.
     """
-    if kernels.may_fuse and not drops and cudnn.fits_cudnn(q, k):
-        return cudnn.fused(q, k, v, scale=1.0, is_causal=causal).swapaxes(1, 2)
-    heads = grouped(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
-    if whole:
-        return attend(*heads, 0, 0)
-    return over_heads(attend, *heads, causal=causal, window=window, drops=drops, cpu=kernels.cpu)
+    may_fuse = not (kernels.cpu or kernels.has_cudnn is False or is_plain(q) or is_plain(k))
+    if not may_fuse or not cudnn.fits(q, k, v, visible):
+        return otherwise()
+
+    def fused() -> Array:
+        return jax.lax.collapse(cudnn.fused(q, k, v, visible), 2)
+
+    if kernels.has_cudnn:
+        return fused()
+    if not cudnn.serves_every_gpu():
+        return otherwise()
+    return jax.lax.platform_dependent(cuda=fused, default=otherwise)
+
+
+def merged(y: Array) -> Array:
+    """`(batch, time, heads * features)`, from an array whose last axes are time and features."""
+    return jax.lax.collapse(jnp.moveaxis(y, -2, 1), 2)
 
 
 def over_heads(
@@ -53,7 +61,7 @@ def over_heads(
     drops: bool,
     cpu: bool | None,
 ) -> Array:
-    """`attention` for arrays whose last two axes are time and features already."""
+    """`attend` over all steps, for arrays whose last two axes are time and features."""
     # Each block draws its own dropout, so with that even the plain formula goes in blocks.
     if (is_plain(q) and not drops) or (q.shape[-2] == 1 and not causal):
         return attend(q, k, v, 0, 0)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._backend.gpu import softmax as gpu_softmax
 from jaxnn._core.formulas import is_plain
 from jaxnn._core.types import Array
 
@@ -57,34 +58,52 @@ def total(term: Callable[..., Array], scores: Array, *per_row: Array) -> Array:
     return term(scores, _indices(scores), *(row[..., None] for row in per_row)).sum(axis=-1)
 
 
-def rivals(
-    term: Callable[[Array, Array], Array], scores: Array, labels: Array, per_row: Array
-) -> tuple[Array, Array]:
-    """The elementwise `term(score, per_row)` with 0 at each row's label, and each row's sum."""
-    whole = term(scores, per_row[..., None])
-    masked = jnp.where(one_hot(labels, scores), 0, whole)
-    if not _few(scores):
+def rivals(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
+    """The label's distance below the top score, and the other classes' terms with their sum.
+
+    A term is `exp(score - top)`, and 0 at the label.
+    """
+    if _few(scores):
+        return _rivals_by_column(scores, labels)
+
+    def on(cpu: bool, *, may_write: bool = True) -> tuple[Array, Array, Array]:
+        if not cpu:
+            return gpu_softmax.rivals(scores, one_hot(labels, scores))
+        top = largest(scores)
+        whole = jnp.exp(scores - top[..., None])
         # On CPU, writing one entry in each row beats testing every entry.
         written = jnp.vectorize(lambda row, k: row.at[k].set(0), signature="(n),()->(n)")
-        if not (is_plain() or devices.is_split_by_type(scores)):
-            masked = tuning.for_platform(
-                lambda cpu: written(whole, labels) if cpu else masked, None
-            )
-        return masked, masked.sum(axis=-1)
-    very_few = scores.shape[-1] <= tuning.VERY_FEW_CLASSES
-    terms = [term(z, per_row) for z in _columns(scores)] if very_few else _columns(whole)
+        terms = (
+            written(whole, labels) if may_write else jnp.where(one_hot(labels, scores), 0, whole)
+        )
+        return top - pick(scores, labels), terms, terms.sum(axis=-1)
+
+    if is_plain(scores) or devices.is_split_by_type(scores):
+        return on(True, may_write=False)
+    return tuning.for_platform(on, None)
+
+
+def _rivals_by_column(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
+    top, very_few = largest(scores), scores.shape[-1] <= tuning.VERY_FEW_CLASSES
+    whole = jnp.exp(scores - top[..., None])
+    masked = jnp.where(one_hot(labels, scores), 0, whole)
+    terms = [jnp.exp(z - top) for z in _columns(scores)] if very_few else _columns(whole)
     columns = [jnp.where(labels == k, 0, column) for k, column in enumerate(terms)]
     if very_few:
         masked = jnp.moveaxis(jnp.stack(columns), 0, -1)
-    return masked, functools.reduce(jnp.add, columns)
+    return top - pick(scores, labels), masked, functools.reduce(jnp.add, columns)
 
 
 def inner(others: Array, at_label: Array, labels: Array, values: Array) -> Array:
     """Each row's dot product of `values` with `others`, with `at_label` in its label's place."""
-    if _few(values):
+
+    def on(cpu: bool) -> Array:
+        if cpu:  # Its gradient writes one entry in each row, which an accelerator would not fuse.
+            return (others * values).sum(axis=-1) + at_label * pick(values, labels)
         factors = jnp.where(one_hot(labels, values), at_label[..., None], others)
         return (factors * values).sum(axis=-1)
-    return (others * values).sum(axis=-1) + at_label * pick(values, labels)
+
+    return on(False) if _few(values) or is_plain(values) else tuning.for_platform(on, None)
 
 
 def largest(scores: Array) -> Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import tuning
+from jaxnn._backend import devices, tuning
 from jaxnn._backend.batching import mapped_axis_first
 from jaxnn._backend.cpu.convolution import by_patches, by_rows, product
 from jaxnn._core.arrays import widen
@@ -43,6 +43,24 @@ def _on_cpu_jvp(windows: Sequence[Axis], primals: PyTree, tangents: PyTree) -> P
     return jax.jvp(lambda *operands: mapped_axis_first(tuned(*operands)), primals, tangents)
 
 
+def _is_tiling(x: Array, weight: Array, windows: Sequence[Axis]) -> bool:
+    """Whether the windows lie side by side and cover `x`, as a vision transformer's patches do."""
+    sides = zip(windows, weight.shape, x.shape[1:], strict=False)
+    covers = all(
+        a.stride == a.span == size > 1 and not (a.before or a.after or length % size)
+        for a, size, length in sides
+    )
+    return covers and x.shape[-1] == weight.shape[-2] and not devices.is_split_by_type(x)
+
+
+def _of_tiles(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
+    """One matmul. As a convolution, the weight's gradient would be a slow, dilated one."""
+    pairs = [(length // a.span, a.span) for a, length in zip(windows, x.shape[1:], strict=False)]
+    split = x.reshape(x.shape[0], *np.ravel(pairs).tolist(), x.shape[-1])
+    within = [*range(2, split.ndim - 1, 2), split.ndim - 1]
+    return jnp.tensordot(split, weight, (within, list(range(weight.ndim - 1))))
+
+
 def convolve(x: Array, weight: Array, windows: tuple[Axis, ...]) -> Array:
     """For `x` of shape `(batch, *sizes, in)` and `weight` of `(*kernel, in // groups, out)`."""
     return (_xla if is_plain(x) else _convolve)(x, weight, windows)
@@ -52,7 +70,7 @@ def convolve(x: Array, weight: Array, windows: tuple[Axis, ...]) -> Array:
 def _convolve(x: Array, weight: Array, windows: tuple[Axis, ...]) -> Array:
     def on(cpu: bool) -> Array:
         if not cpu:
-            return _xla(x, weight, windows)
+            return (_of_tiles if _is_tiling(x, weight, windows) else _xla)(x, weight, windows)
         # A CPU gains nothing from 16 bits, and would sum the weight's gradient in them.
         return _on_cpu(widen(x), widen(weight), windows).astype(x.dtype)
 

@@ -60,12 +60,13 @@ def _has_devices(sharding: Unchecked) -> bool:
 
 def memory_bytes(device: Unchecked) -> int | None:
     """All the memory of a device. None: it does not say."""
-    if device.platform != "cpu":
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # It can only be compiled for.
-            return (device.memory_stats() or {}).get("bytes_limit")
-    elif hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return None
+    if device.platform == "cpu":
+        has_pages = hasattr(os, "sysconf")
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if has_pages else None
+    try:
+        return (device.memory_stats() or {}).get("bytes_limit")
+    except jax.errors.JaxRuntimeError:  # It is another process's, or can only be compiled for.
+        return getattr(device, "device_memory_bytes_limit", None)
 
 
 def free_bytes(mesh: Mesh | None, arrays: PyTree) -> int | None:

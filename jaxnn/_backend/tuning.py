@@ -11,7 +11,8 @@ import jax
 
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._backend.gpu import rules as gpu_rules
-from jaxnn._core.types import PyTree
+from jaxnn._core.formulas import is_plain
+from jaxnn._core.types import Array, PyTree
 
 # XLA reduces a short last axis slowly, so up to this many classes are separate columns.
 FEW_CLASSES = 16
@@ -43,7 +44,8 @@ class Kernels(NamedTuple):
     """What a plan tells the layers. Outside of any plan, they take the defaults."""
 
     cpu: bool | None = None  # Whether the target is one. None: lowering will tell.
-    may_fuse: bool = False  # Whether attention may use cuDNN, which has only a first derivative.
+    has_cudnn: bool | None = None  # The same.
+    keep: gpu_rules.Keep = "all"  # What an accelerator has the memory for.
 
 
 def rules(cpu: bool) -> ModuleType:
@@ -59,22 +61,18 @@ def is_updated_in_place(carried_bytes: int) -> bool:
     return carried_bytes > IN_PLACE_BYTES
 
 
-def gradient_rows(
-    rows: int, widest: int, total: int, params: int, *, cpu: bool, positions: int
-) -> int:
-    """How many of a batch's rows go through the model and back at once.
+def gradient_rows(rows: int, widest: int, total: int, params: int, *, positions: int) -> int:
+    """How many of a batch's rows go through the model and back at once, on a CPU.
 
     A row has `widest` elements in one layer, and `total` in all. Tiles keep activations in cache,
     and a large vocabulary's logits small. Each adds its own gradient to all the `params`, so it
     must hold at least as many elements. Where a row is many `positions`, twice the rows gain more
     in the products than they lose in the cache, so they are taken while memory stays modest.
     """
-    most = max(rules(cpu).GRADIENT_ELEMENTS // widest, params // total, 1)
+    most = max(cpu_rules.GRADIENT_ELEMENTS // widest, params // total, 1)
     if positions > 1 and most * widest <= 2**23:
         most *= 2
-    if rows < 4 * most:
-        return rows
-    return next((size for size in range(most, most // 2, -1) if not rows % size), most)
+    return rows if rows < 4 * most else gpu_rules.even_divisor(rows, most)
 
 
 def is_large_head(elements: int) -> bool:
@@ -136,3 +134,14 @@ def for_platform(function: Callable[[bool], PyTree], cpu: bool | None) -> PyTree
     if cpu is not None:
         return function(cpu)
     return jax.lax.platform_dependent(cpu=lambda: function(True), default=lambda: function(False))
+
+
+def unfused(array: Array) -> Array:
+    """Has an accelerator write a small array to memory, where its compiler would fuse it.
+
+    It would draw a random mask again in each kernel that reads it. And with a norm's means fused,
+    it searches for tilings so long that BERT takes minutes to compile.
+    """
+    if is_plain(array):
+        return array
+    return for_platform(lambda cpu: array if cpu else jax.lax.optimization_barrier(array), None)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 from jax.extend import core
 
+from jaxnn._backend import repetition
 from jaxnn._backend.cpu import costs
 from jaxnn._core import proof, traces
 from jaxnn._core.arrays import is_float, widen
@@ -80,6 +81,53 @@ def _terms(equation: Equation) -> int:
         taps = math.prod(shapes[1]) // shapes[1][options["dimension_numbers"][1][0]]
         return max(1, taps // math.prod(options["lhs_dilation"]))  # The others meet zeros.
     return 0
+
+
+class Held(NamedTuple):
+    """A row's bytes, without attention's scores. Those are fused, or go in blocks."""
+
+    products: int  # In the results of all products.
+    widest: int  # In the largest of them.
+    in_blocks: int  # In those of the products that lie within a `Repeat`.
+
+
+@functools.lru_cache(maxsize=128)
+def held(traced: ModelTrace) -> Held:
+    with_rows = _reached_by_the_inputs(traced)
+
+    def sizes(program: Program, times: int = 1) -> list[tuple[int, int]]:
+        return [
+            (count, array.size * array.dtype.itemsize // max(1, traced.rows))
+            for equation, count in traces.equations(program, times)
+            if id(equation) in with_rows
+            and repetition.is_product(equation.primitive, **equation.params)
+            for array in [equation.outvars[0].aval]
+        ]
+
+    every = sizes(traced.program)
+    within = [pair for loop in loops_of_blocks(traced) for pair in sizes(loop.body, loop.times)]
+    total, in_blocks = (sum(count * size for count, size in each) for each in (every, within))
+    return Held(max(1, total), max([1, *(size for _, size in every)]), min(total, in_blocks))
+
+
+class Blocks(NamedTuple):
+    times: int
+    elements: int  # Of a block's input.
+    body: Program
+
+
+def loops_of_blocks(traced: ModelTrace) -> list[Blocks]:
+    """One for each `Repeat`."""
+    return [
+        Blocks(
+            equation.params["length"],
+            sum(v.aval.size for v in equation.outvars[: traces.carried_count(equation)]),
+            equation.params["jaxpr"],
+        )
+        for equation, _ in traces.equations(traced.program)
+        if equation.primitive.name == "scan"
+        and str(equation.source_info.name_stack).endswith(repetition.SCOPE)
+    ]
 
 
 def largest_product(program: Program) -> int:

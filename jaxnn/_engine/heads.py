@@ -13,6 +13,7 @@ import jax
 from jax.extend.core import get_opaque_trace_state
 
 from jaxnn._backend import tuning
+from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._core import padded, traces
 from jaxnn._core.arrays import is_float, structs, total_size
 from jaxnn._core.types import Array, Inputs, Outputs, Params
@@ -73,14 +74,12 @@ def find(traced: ModelTrace, *, cpu: bool) -> Head | None:
         return None
     alone = traced.trained._replace(params=last.params, state=last.state)
     row = footprint(trace(last.head.layer, alone, Rows(last.x), training=True))
-    size = tuning.gradient_rows(
-        traced.rows,
-        row.widest,
-        row.total,
-        total_size(last.params),
-        cpu=cpu,
-        positions=row.positions,
-    )
+    params = total_size(last.params)
+    if cpu:
+        sizes = traced.rows, row.widest, row.total, params
+        size = tuning.gradient_rows(*sizes, positions=row.positions)
+    else:
+        size = gpu_rules.head_rows(traced.rows, row.widest, params)
     return last.head._replace(rows=size) if size < traced.rows and not row.draws else None
 
 

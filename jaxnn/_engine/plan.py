@@ -11,7 +11,10 @@ import jax
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu import costs
 from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._backend.gpu.attention import has_cudnn
+from jaxnn._backend.gpu.rules import Keep
+from jaxnn._backend.tuning import Kernels
 from jaxnn._core import padded
 from jaxnn._core.arrays import total_size
 from jaxnn._core.formulas import is_plain
@@ -21,13 +24,14 @@ from jaxnn._data import batches
 from jaxnn._data.rows import Rows, refuse_batches_of_ragged
 from jaxnn._engine import buckets, forward, heads
 from jaxnn._engine.footprint import Footprint, footprint
+from jaxnn._engine.memory import Budget
 from jaxnn._engine.model_traces import ModelTrace, Trained, Version, keeps_rows_apart, trace
 from jaxnn._engine.route import Bucket, Cut, Head, Route, Target
 from jaxnn._engine.task import Task
 from jaxnn._engine.weighing import weighing_for
 from jaxnn._losses import user_losses
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import is_built_in, places, promises, traits_of
+from jaxnn._model.structure import places, promises, traits_of
 
 BATCH_STATISTICS = (
     "micro_batch_size cannot give the whole batch's gradient for a layer with batch statistics, "
@@ -50,7 +54,6 @@ class Job(NamedTuple):
     most_rows: int | None = None  # The user's `batch_size`, or in training `micro_batch_size`.
     epoch: Rows | None = None  # The rows whose lengths choose the buckets. None: there are none.
     may_use_threads: bool = False
-    fused_rows: int | None = None  # What cuDNN would need the rows to be a multiple of.
 
 
 class Decision(NamedTuple):
@@ -69,11 +72,13 @@ def choose(job: Job) -> Decision:
     cut = cut._replace(buckets=by_length)
     head, why["head"] = _head(job, traced, cut)
     layout, why["layout"] = _dense_layout(job, min(cut.rows or job.rows.size, job.rows.size))
-    fused_rows, why["attention"] = _fused_rows(job)
+    fuses, why["attention"] = _fuses_attention(job)
+    kernels = Kernels(job.target.cpu, fuses, _keep(job, traced, cut, head))
+    gathers, why["devices"] = _gathers(job)
     sequences = filter(padded.is_padded, padded.entries(traced.outputs if by_length else ()))
     steps = tuple(sequence.shape[1] for sequence in sequences)
     weighing = weighing_for(job.task, traced, job.trained.version, job.rows)
-    route = Route(job.target, cut, weighing, layout, head, in_two_threads, fused_rows, steps)
+    route = Route(job.target, cut, weighing, layout, head, in_two_threads, kernels, gathers, steps)
     return Decision(route, why, traced)
 
 
@@ -95,7 +100,10 @@ def _scoring_cut(job: Job, traced: ModelTrace) -> tuple[Cut, str]:
     cpu, shares = bool(target.cpu), devices.shares(target.mesh)
     # Each device cuts its own share of what the host sends at once, unless the params are sharded.
     share = batches.piece_size(rows, target.mesh) // (1 if target.layout else shares)
-    most = tuning.rules(cpu).tile_rows(row.widest, positions=row.positions, convolves=row.convolves)
+    if cpu:
+        most = cpu_rules.tile_rows(row.widest, positions=row.positions, convolves=row.convolves)
+    else:
+        most = Budget.of(traced, target).scored_rows()
     most = job.most_rows or most * (shares if target.layout else 1)
     widths = cpu and not job.most_rows and forward.dense_widths(job.model, rows.x)
     if widths and cpu_rules.is_better_whole(widths, share):
@@ -149,23 +157,42 @@ def _training_cut(job: Job, traced: ModelTrace, in_two_threads: bool) -> tuple[C
     if job.most_rows and job.most_rows < job.rows.size:
         _refuse_unsafe_micro_batches(job, traced, job.most_rows)
         size = min(size, job.most_rows) if row.draws or not is_plain() else size
-    if why or row.recurs:
+    if why or (row.recurs and job.target.cpu):
         why = why or "a recurrent loop takes nearly as long for few rows as for many"
         return (Cut(size), "micro_batch_size asks for them") if size < batch else (Cut(), why)
     if in_two_threads:
         size = min(size, cpu_rules.thread_rows(size, row.widest, row.total, params))
-    else:
+    elif job.target.cpu:
         size = _gradient_rows(job, row, size)
+    else:
+        size = _rows_in_memory(job, traced, size)
     if size >= batch:
         return Cut(), "smaller tiles would gain nothing"
     return Cut(size), "traits declare that rows stay apart, and a tile fits the cache or memory"
 
 
 def _gradient_rows(job: Job, row: Footprint, most: int) -> int:
-    params, cpu = total_size(job.trained.params), bool(job.target.cpu)
-    return tuning.gradient_rows(
-        most, row.widest, row.total, params, cpu=cpu, positions=row.positions
-    )
+    params = total_size(job.trained.params)
+    return tuning.gradient_rows(most, row.widest, row.total, params, positions=row.positions)
+
+
+def _rows_in_memory(job: Job, traced: ModelTrace, most: int) -> int:
+    """An accelerator takes a batch whole if it fits, at least with its head in tiles."""
+    budget = Budget.of(traced, job.target)
+    if most == job.rows.size <= budget.trained_rows(head=_head(job, traced, Cut())[0]):
+        return most
+    fitting = budget.trained_rows()
+    return most if fitting >= most else gpu_rules.even_divisor(most, max(1, fitting))
+
+
+def _keep(job: Job, traced: ModelTrace, cut: Cut, head: Head | None) -> Keep:
+    """What an accelerator's `Repeat` keeps. Sharded params would be kept whole, if all were."""
+    if is_plain() or job.target.cpu or not job.training:
+        return "all"
+    budget, rows = Budget.of(traced, job.target), cut.rows or job.rows.size
+    if not job.target.layout and budget.trained_rows("all", head) >= rows:
+        return "all"
+    return "products" if budget.trained_rows("products", head) >= rows else "inputs"
 
 
 def _refuse_unsafe_micro_batches(job: Job, traced: ModelTrace, size: int) -> None:
@@ -185,7 +212,7 @@ def _refuse_unsafe_micro_batches(job: Job, traced: ModelTrace, size: int) -> Non
 
 
 def _threads(job: Job, traced: ModelTrace) -> tuple[bool, str]:
-    if not (job.training and job.may_use_threads and job.target.cpu):
+    if not (job.training and job.may_use_threads and job.target.cpu) or job.target.mesh:
         return False, "two are only for training one small model on a CPU"
     if why := _why_not_split(job, traced):
         return False, why
@@ -244,17 +271,20 @@ def _dense_layout(job: Job, rows: int) -> tuple[cpu_rules.DenseLayout, str]:
     return rule(widths, rows), f"it is the quickest for widths up to {max(widths)} and {rows} rows"
 
 
-def rows_for_fused(target: Target) -> int | None:
-    """cuDNN's attention takes only equal shares of the rows, and no heads that are split."""
-    shares = devices.shares(target.mesh)
-    return None if target.layout and target.mesh and target.mesh.size > shares else shares
+def _gathers(job: Job) -> tuple[bool, str]:
+    layout = job.target.layout
+    if layout is None:
+        return False, "the mesh shares out the rows" if job.target.mesh else "no mesh is given"
+    shares = layout.mesh.devices.shape[0]
+    if is_plain() or layout.mesh.size > shares or job.rows.size % shares:
+        return False, "the params are sharded"
+    return True, "the params are sharded, and each layer gathers its own"
 
 
-def _fused_rows(job: Job) -> tuple[int | None, str]:
+def _fuses_attention(job: Job) -> tuple[bool | None, str]:
     if is_plain():
-        return None, _PLAIN
-    if job.fused_rows is None or job.target.device is None or not has_cudnn(job.target.device):
-        return None, "cuDNN's is only for `fit` and `sweep` on an NVIDIA GPU"
-    if not is_built_in(job.model):
-        return None, "code of your own may take a second derivative, which cuDNN's lacks"
-    return job.fused_rows, "cuDNN takes 16-bit attention with no mask, window or dropout"
+        return False, _PLAIN
+    if job.target.cpu or (job.target.device and not has_cudnn(job.target.device)):
+        return False, "cuDNN's needs an NVIDIA GPU from Ampere on"
+    why = "cuDNN takes 16 bits and heads of up to 128, with no dropout, bias or adjust_scores"
+    return True if job.target.device else None, why

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend.tuning import Kernels
 from jaxnn._core import dead_rows, padded, sums
 from jaxnn._core.arrays import is_float, pad_dims
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets, forward
+from jaxnn._engine.gathering import Gathering
 from jaxnn._engine.route import Route
 from jaxnn._model.call import Hook
 from jaxnn._model.context import Context
@@ -72,6 +72,7 @@ class Preparation(NamedTuple):
     ) -> tuple[Inputs, Array | None, State]:
         """The model's outputs, their weights and the new state. It gets only `time` steps."""
         x, weights, context = self._inputs(tile, key)
+        hooks = (*hooks, Gathering(tile.size)) if self.route.gathers else hooks
         x, context = buckets.shortened(x, dataclasses.replace(context, _hooks=hooks), time)
         outputs, state = forward.run(self.model, params, state, x, context, self.route.dense_layout)
         return outputs, weights, state
@@ -79,7 +80,7 @@ class Preparation(NamedTuple):
     def _inputs(self, tile: Rows, key: Array | None) -> tuple[Inputs, Array | None, Context]:
         """The model's inputs, the loss's weights and the context."""
         x, weights, mask, live_rows = tile.x, tile.weights, step_mask(tile), None
-        weighing, unit = self.route.weighing, self.route.fused_rows
+        weighing = self.route.weighing
         if mask is not None:
             mask = mask.any(axis=tuple(range(weighing.axes, mask.ndim)))
         if self.stand_in is not None:
@@ -100,7 +101,7 @@ class Preparation(NamedTuple):
             # Where rows interact by design, a row that is not scored still takes part.
             mask=None if promises(self.model).mixes_rows else mask,
             _live_rows=live_rows,
-            _kernels=Kernels(self.route.target.cpu, unit is not None and tile.size % unit == 0),
+            _kernels=self.route.kernels,
         )
         return x, weights, context
 

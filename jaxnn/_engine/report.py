@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxnn._backend import devices, tuning
+from jaxnn._backend import devices, repetition
 from jaxnn._core import paths
 from jaxnn._core.arrays import structs
 from jaxnn._core.formulas import PLAIN
@@ -14,8 +14,6 @@ from jaxnn._core.types import PyTree
 from jaxnn._engine import footprint
 from jaxnn._engine.plan import Decision
 from jaxnn._engine.route import Target
-from jaxnn._layers.stacked import Repeat
-from jaxnn._model.structure import places, unedited
 
 
 class Plan:
@@ -72,7 +70,7 @@ def on_target(tree: PyTree, target: Target, spec: PartitionSpec | None = None) -
     if target.mesh and target.layout and spec is None:
         shardings = target.layout.shardings(tree, target.mesh)
         return jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), tree, shardings)
-    where: jax.sharding.Sharding = SingleDeviceSharding(target.device)
+    where: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(target.device)
     if target.mesh:
         where = NamedSharding(target.mesh, devices.WHOLE if spec is None else spec)
     return jax.tree.map(lambda leaf: leaf.update(sharding=where), tree)
@@ -91,28 +89,20 @@ def _choices(decision: Decision) -> dict[str, tuple[str, str]]:
         "head": f"{paths.joined(head.path) or 'the last layer'}, {head.rows} rows at a time"
         if head
         else "with the rest",
-        "attention": "plain" if route.fused_rows is None else "fused",
+        "attention": "plain" if route.kernels.has_cudnn is False else "fused",
         "threads": "two" if route.in_two_threads else "one",
+        "devices": f"{target.mesh.size if target.mesh else 1} {target.device.platform}",
     }
-    count = target.mesh.size if target.mesh else 1
-    why = "the params are sharded" if target.layout else "the mesh shares out the rows"
-    return {name: (what, decision.reasons[name]) for name, what in chosen.items()} | {
-        "blocks": _blocks(decision),
-        "devices": (
-            f"{count} {target.device.platform}",
-            why if target.mesh else "no mesh is given",
-        ),
-    }
+    reasons = {name: (what, decision.reasons[name]) for name, what in chosen.items()}
+    return reasons | {"blocks": _blocks(decision)}
 
 
 def _blocks(decision: Decision) -> tuple[str, str]:
-    layers = (unedited(place.layer) for place in places(decision.traced.model))
-    times = max((layer.times for layer in layers if isinstance(layer, Repeat)), default=0)
-    if not times:
+    """For the `Repeat` with the most blocks."""
+    traced, route = decision.traced, decision.route
+    if not (loops := footprint.loops_of_blocks(traced)):
         return "none", "the model has no Repeat"
-    if times <= tuning.FEW_BLOCKS:
-        return "written out", f"a loop gains nothing for up to {tuning.FEW_BLOCKS} blocks"
-    why = "it compiles one block for all"
-    if decision.traced.training and decision.route.target.cpu and not PLAIN.value:
-        why += ", and for large inputs it keeps only the products for the gradient"
-    return "a loop", why
+    times, elements = max(loop[:2] for loop in loops)
+    elements = elements * min(route.cut.rows or traced.rows, traced.rows) // traced.rows
+    training = traced.training and not PLAIN.value
+    return repetition.way(times, elements, training=training, kernels=route.kernels)

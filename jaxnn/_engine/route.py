@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu.rules import DenseLayout
 from jaxnn._backend.layouts import Layout
+from jaxnn._backend.tuning import Kernels
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.types import Leaf, Params, PyTree, Unchecked
 from jaxnn._model.layer import Layer
@@ -38,7 +39,7 @@ class Target(NamedTuple):
         cls, device: Unchecked, mesh: Mesh | None = None, layout: Layout | None = None
     ) -> "Target":
         cpu = None if device is None else bool(device.platform == "cpu")
-        return cls(device, cpu, mesh, layout, is_spread=mesh is not None)
+        return cls(device, cpu, mesh, layout, is_spread=mesh is not None and mesh.size > 1)
 
     def run(self, function: Callable[["Target"], PyTree]) -> PyTree:
         """`function` of this target. If that is not known yet, it is traced for each kind."""
@@ -82,8 +83,8 @@ class Route(NamedTuple):
     dense_layout: DenseLayout = "plain"
     head: Head | None = None
     in_two_threads: bool = False  # Whether two host threads each take half of a training batch.
-    # Attention may use a fused kernel if the rows are a multiple of this. None: it may not.
-    fused_rows: int | None = None
+    kernels: Kernels = Kernels()
+    gathers: bool = False  # Whether each layer gathers its sharded params, and the rows stay put.
     output_steps: tuple[int, ...] = ()  # Of each `Padded` among the outputs, before any bucket.
 
     @property

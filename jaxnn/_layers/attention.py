@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import attention as backend
+from jaxnn._backend.gpu.attention import Visible
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import as_array, common_float, pad_dims, wide_float, widen
 from jaxnn._core.errors import NotCausal
@@ -194,22 +195,48 @@ class Attention(SequenceLayer, _built_in=True):
             visible = self._visible(queries, keys, inputs)
             return self._softmax_and_combine(scores, visible, v, first_query, context)
 
-        is_bare = inputs.mask is None and inputs.bias is None and not self.window
-        sees_no_padding = inputs.memory_lengths is None or (self.causal and not inputs.is_cross)
-        is_adjusted = type(self).adjust_scores is not Attention.adjust_scores
-        may_fuse = context._kernels.may_fuse and is_bare and sees_no_padding and not is_adjusted
-        y = backend.attention(
+        def in_blocks() -> Array:
+            heads = backend.grouped(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
+            if _weights_are_watched(context):
+                return backend.merged(attend(*heads, 0, 0))
+            return self._over_heads(attend, heads, context, is_ordered=True)
+
+        return self._output(
+            params, self._mixed(in_blocks, q, k, v, inputs, context), inputs, context
+        ), state
+
+    def _over_heads(
+        self, attend: backend.Attend, heads: Sequence[Array], context: Context, *, is_ordered: bool
+    ) -> Array:
+        """If the keys are in order, those that no query of a block sees can be left out."""
+        y = backend.over_heads(
             attend,
-            q,
-            k,
-            v,
-            causal=self.causal,
-            window=self.window,
+            *heads,
+            causal=self.causal and is_ordered,
+            window=self.window if is_ordered else None,
             drops=context.training and self.dropout > 0,
-            kernels=context._kernels._replace(may_fuse=may_fuse),
-            whole=_weights_are_watched(context),
+            cpu=context._kernels.cpu,
         )
-        return self._output(params, y, inputs, context), state
+        return backend.merged(y)
+
+    def _mixed(
+        self,
+        in_blocks: Callable[[], Array],
+        q: Array,
+        k: Array,
+        v: Array,
+        inputs: "_Inputs",
+        context: Context,
+    ) -> Array:
+        """A fused kernel never holds the scores, so it cannot serve code that changes them."""
+        is_adjusted = type(self).adjust_scores is not Attention.adjust_scores
+        drops = context.training and self.dropout > 0
+        if is_adjusted or drops or inputs.bias is not None or _weights_are_watched(context):
+            return in_blocks()
+        # The padding comes last, so no real step of a causal sequence sees its own.
+        lengths = None if self.causal and not inputs.is_cross else inputs.memory_lengths
+        visible = Visible(self.causal, self.window, lengths, inputs.mask)
+        return backend.fused_or(in_blocks, q, k, v, visible, context._kernels)
 
     def adjust_scores(self, params: Params, scores: Array, queries: Array, keys: Array) -> Array:
         """Override this for ALiBi, a relative bias or a soft cap. By default it changes nothing.
@@ -256,9 +283,10 @@ class Attention(SequenceLayer, _built_in=True):
     ) -> tuple[Array, Array]:
         arguments = params, inputs.memory, inputs.memory_lengths, context, starts
         k, v = self._heads("key", *arguments), self._heads("value", *arguments)
+        if not self.causal and inputs.mask is None:  # Then all real steps are seen.
+            return k, v
         # A weight of 0 would not hide a NaN value. A NaN key reaches only the queries that see it.
-        bad = jax.lax.stop_gradient(v * 0).sum(axis=-1, keepdims=True)
-        return k + bad.astype(k.dtype), jnp.where(bad == 0, v, 0.0)
+        return k + jax.lax.stop_gradient(v * 0).astype(k.dtype), _finite(v)
 
     def _scores(self, params: Params, q: Array, k: Array, queries: Array, keys: Array) -> Array:
         """`q` has shape `(batch, kv heads, group, time, features)`, and `k` has no group."""
@@ -314,10 +342,8 @@ class Attention(SequenceLayer, _built_in=True):
         return (y / total).astype(v.dtype)
 
     def _output(self, params: Params, y: Array, inputs: "_Inputs", context: Context) -> Inputs:
-        """For `y` whose last two axes are time and features."""
-        lengths, y = inputs.query_lengths, jnp.moveaxis(y, -2, 1)
-        y = padded.plain(pack(y.reshape(*y.shape[:2], self.heads * self._width), lengths))
-        y = self._part("output", params, y, lengths, context)
+        lengths = inputs.query_lengths
+        y = self._part("output", params, padded.plain(pack(y, lengths)), lengths, context)
         if inputs.is_cross or inputs.mask is not None:
             # Not even the output's bias is left where there was nothing to see.
             visible = self._visible(_steps(0, y), _steps(0, inputs.memory), inputs)
@@ -344,7 +370,8 @@ class Attention(SequenceLayer, _built_in=True):
             cache = seen = KeysAndValues(**kept)
             keys, seen_inputs = _steps(0, cache.keys), inputs
         else:
-            new = KeysAndValues.of(*self._keys_and_values(params, inputs, context, start))
+            k, v = self._keys_and_values(params, inputs, context, start)
+            new = KeysAndValues.of(k, v)
             old = KeysAndValues(**carry) if carry else None
             lengths = lengths_or_all(inputs.query, inputs.query_lengths)
             cache, seen, keys = key_cache.extended(
@@ -361,17 +388,10 @@ class Attention(SequenceLayer, _built_in=True):
             visible = exists if visible is None else visible & exists
             return self._softmax_and_combine(scores, visible, v, first_query, context)
 
-        # At the start the keys are in order, so those after a block of queries can be left out.
-        is_ordered = carry is None and not inputs.is_cross
-        y = backend.over_heads(
-            attend,
-            backend.grouped(q, seen.keys.shape[1]),
-            *seen,
-            causal=is_ordered,
-            window=self.window if is_ordered else None,
-            drops=context.training and self.dropout > 0,
-            cpu=context._kernels.cpu,
-        )
+        is_first = carry is None and not inputs.is_cross  # Then the keys are this piece's alone.
+        heads = backend.grouped(q, seen.keys.shape[1]), *seen
+        in_blocks = functools.partial(self._over_heads, attend, heads, context, is_ordered=is_first)
+        y = self._mixed(in_blocks, q, k, v, inputs, context) if is_first else in_blocks()
         if not inputs.is_cross and not (self.window and cache.size >= self.window):
             advice = f"has passed room={cache.size}. Start with more room."
             y = within_limit(y, start + lengths, cache.size, advice)
@@ -400,6 +420,15 @@ class _Inputs(NamedTuple):
         scores = query[0].shape[0], heads, query[0].shape[1], memory[0].shape[1]
         mask, bias = (_for_scores(name, x.get(name), scores) for name in ("mask", "bias"))
         return cls(*query, *memory, "memory" in x, mask, bias)
+
+
+@jax.custom_jvp
+def _finite(values: Array) -> Array:
+    """With zeros in the place of NaN and infinity. Its derivative needs no such pass."""
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
+_finite.defjvp(lambda primals, tangents: (_finite(*primals), tangents[0]))
 
 
 def _for_scores(name: str, value: Inputs, scores: Shape) -> Array | None:

@@ -1,6 +1,5 @@
 """Batch normalization, and its running statistics."""
 
-import functools
 from dataclasses import KW_ONLY
 
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 from jaxnn._core import checks, dead_rows, padded
 from jaxnn._core.arrays import as_array, common_float, pad_dims, wide_float
 from jaxnn._core.types import Array, ArrayLike, Inputs, Outputs, Params, Scalar, State
-from jaxnn._layers.norms import Norm, as_floats, init_layer_norm, normalize, vectors_in
+from jaxnn._layers.norms import Norm, as_floats, init_layer_norm, moments, normalize, vectors_in
 from jaxnn._layers.sequences import pack
 from jaxnn._model.call import mask_over_steps
 from jaxnn._model.context import Context, require_features
@@ -78,8 +77,8 @@ def _batch_norm(
     scale, bias = vectors_in("params", params, ["scale", "bias"], x)
     running = vectors_in("state", state, ["mean", "var"], x)
     momentum = checks.number("momentum", momentum, "from 0 to 1")
-    live = jnp.ones(x.shape[:-1], bool) if mask is None else as_array("mask", mask).astype(bool)
-    checks.prefix("mask", live.shape, x.shape[:-1])
+    live = None if mask is None else as_array("mask", mask).astype(bool)
+    checks.prefix("mask", x.shape[:-1] if live is None else live.shape, x.shape[:-1])
     wide = x.astype(wide_float(x, *running))
     if checks.flag("training", training):
         if x.ndim < 2:
@@ -96,24 +95,24 @@ def _batch_norm(
     return y.astype(common_float(x, scale, bias)), state
 
 
-def _batch_moments(x: Array, live: Array, reads_dead_rows: bool) -> tuple[Array, ...]:
-    """The centered entries, and the live ones' mean, variance and number."""
-    has_other_entries = reads_dead_rows or live.ndim > 1
-    live = jnp.broadcast_to(pad_dims(live, x.ndim - 1), x.shape[:-1])
-    total = functools.partial(jnp.sum, axis=tuple(range(live.ndim)), keepdims=True)
-    count = jnp.maximum(live.sum(dtype=x.dtype), 1)
-    offset = dead_rows.first_live(x, live)  # So that a large common offset costs no precision.
-    shifted = jnp.where(live[..., None], x - offset, 0)
-    mean = total(shifted) / count
-    centered = jnp.where(live[..., None], shifted - mean, 0)
-    variance = total(jnp.square(centered)) / count
-    if has_other_entries:
-        # An entry that counts for nothing may still be read by a later layer, as a prompt's step
-        # or a graph's unlabelled node is. It is normalized too, unless it would overflow.
-        is_read = reads_dead_rows | pad_dims(dead_rows.any_step(live), x.ndim)
-        is_usable = live[..., None] | (abs(x) < _HUGE)
-        centered = jnp.where(is_read & is_usable, (x - offset) - mean, 0)
-    return centered, (offset + mean).ravel(), variance.ravel(), count
+def _batch_moments(x: Array, live: Array | None, reads_dead_rows: bool) -> tuple[Array, ...]:
+    """The centered entries, and the live ones' mean, variance and number. None: all are live."""
+    is_read = None
+    if live is not None:
+        has_other_entries = reads_dead_rows or live.ndim > 1
+        is_read = live = jnp.broadcast_to(pad_dims(live, x.ndim - 1), x.shape[:-1])
+        if has_other_entries:
+            # An entry that counts for nothing may still be read by a later layer, as a prompt's
+            # step or a graph's unlabelled node is. It is normalized too, unless it would overflow.
+            in_read_row = reads_dead_rows | pad_dims(dead_rows.any_step(live), x.ndim)
+            is_read = in_read_row & (live[..., None] | (abs(x) < _HUGE))
+    count = jnp.maximum(x[..., 0].size if live is None else live.sum(), 1).astype(x.dtype)
+
+    def mean(array: Array) -> Array:
+        return padded.only_real(array, live).sum(tuple(range(x.ndim - 1)), keepdims=True) / count
+
+    centered, center, variance = moments(padded.only_real(x, is_read), mean)
+    return padded.only_real(centered, is_read), center.ravel(), variance.ravel(), count
 
 
 def _blend(old: Array, new: Array, momentum: Scalar, update: Array) -> Array:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxnn._backend import tuning
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import as_array, common_float, wide_float, widen
 from jaxnn._core.types import Array, Inputs, Outputs, Params, Scalar, State
@@ -27,7 +28,7 @@ def dropout(key: Array, x: Inputs, rate: Scalar) -> Inputs:
         return padded.map_values(lambda array: dropout(key, array, rate), x)
     rate = checks.number("rate", rate, "at least 0 and below 1")
     x = as_array("x", x)
-    kept = jax.random.bernoulli(checks.random_key(key), 1 - rate, x.shape)
+    kept = tuning.unfused(jax.random.bernoulli(checks.random_key(key), 1 - rate, x.shape))
     y = jnp.where(kept, widen(x), 0) / jnp.asarray(1 - rate, wide_float(x))
     return y.astype(common_float(x))
 

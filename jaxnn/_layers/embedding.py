@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend.cpu.dense import product_with_rows
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import (
     as_array,
@@ -18,6 +19,7 @@ from jaxnn._core.arrays import (
 )
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, State
+from jaxnn._layers.dense import dense_operands, with_bias
 from jaxnn._layers.sequences import SequenceLayer, lengths_or_all, pack, unpack, within_limit
 from jaxnn._model.context import Context
 from jaxnn._model.fields import store_counts
@@ -150,6 +152,25 @@ class Embedding(Layer, _built_in=True):
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
         return values.id_rule(x, self.count)
+
+
+class TableLogits(Layer, _built_in=True):
+    """Scores each step against every row of an `Embedding`'s table: a head with tied weights."""
+
+    count: int
+    features: int
+    use_bias: bool
+
+    def init(self, key: Array) -> Params:
+        bias = {"bias": jnp.zeros(self.count)} if self.use_bias else {}
+        return _random_table(key, self.count, self.features) | bias
+
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        x, table, bias = dense_operands(params, x)
+        return with_bias(product_with_rows(x, table), bias), state
 
 
 class PositionEmbedding(SequenceLayer, _built_in=True):

@@ -2,11 +2,13 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 
 import jax
 import jax.numpy as jnp
 
+from jaxnn._backend import tuning
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import as_array, common_float, pad_dims, poison, wide_float, widen
 from jaxnn._core.types import (
@@ -48,10 +50,9 @@ def layer_norm(params: Params, x: Inputs, *, eps: Scalar = 1e-5) -> Inputs:
         return over_features(functools.partial(layer_norm, params, eps=eps), x)
     x = as_floats(x)
     scale, bias = vectors_in("params", params, ["scale", "bias"], x)
-    # Work from a member of the row: a large common offset then costs no precision.
-    shifted = widen(x) - jax.lax.stop_gradient(widen(x[..., :1]))
-    centered = shifted - shifted.mean(axis=-1, keepdims=True)
-    variance = jnp.square(centered).mean(axis=-1, keepdims=True)
+    centered, _, variance = moments(
+        widen(x), lambda a: tuning.unfused(a.mean(axis=-1, keepdims=True))
+    )
     return normalize(centered, variance, scale, bias, eps).astype(common_float(x, scale, bias))
 
 
@@ -116,6 +117,18 @@ def vectors_in(what: str, tree: Params, names: list[str], x: Array) -> list[Arra
     for name, vector in zip(names, vectors, strict=True):
         checks.shape(name, vector.shape, x.shape[-1:])
     return [vector.astype(common_float(vector)) for vector in vectors]
+
+
+def moments(x: Array, mean: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
+    """`x` less its mean, that mean, and the variance, by corrected two-pass sums (Chan et al.).
+
+    A large common offset costs no precision. The sums hold for any rough mean, so that needs no
+    derivative, which spares the gradient a pass.
+    """
+    rough = jax.lax.stop_gradient(mean(x))
+    rest = mean(x - rough)
+    variance = mean(jnp.square(x - rough)) - jnp.square(rest)
+    return x - rough - rest, rough + rest, jnp.where(variance < 0, 0, variance)
 
 
 def normalize(

@@ -115,7 +115,7 @@ class Repeat(Stacked, _built_in=True):
 
         copies = params, state, jnp.arange(self.times)
         y, new_state = repetition.scan(
-            block, x, copies, training=context.training, cpu=context._kernels.cpu
+            block, x, copies, training=context.training, kernels=context._kernels
         )
         wider = jax.tree.map(_holding_both, x, outlines[0])
         if not is_untouched(wider, x):  # The loop's carry must hold what the layer gives.

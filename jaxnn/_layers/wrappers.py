@@ -1,6 +1,7 @@
 """Layers around one layer, whose params and state they keep as they are."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxnn._backend import repetition
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import common_float, is_float, is_untouched
 from jaxnn._core.formulas import is_plain
@@ -15,7 +17,7 @@ from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree
 from jaxnn._layers.containers import merged
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.context import Context, takes_padded
-from jaxnn._model.fields import store
+from jaxnn._model.fields import added, store
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.precision import Precision
 from jaxnn._model.traits import Traits
@@ -87,14 +89,29 @@ def _sum(pair: list[Array]) -> Array:
 
 
 class Remat(Wrapper, _built_in=True):
-    """Computes `layer` again in the backward pass, so that training keeps only its input.
+    """Computes `layer` again in the backward pass, so that training keeps less of it.
 
     Its params and state are those of `layer`, and so are its values and gradients.
+
+    Args:
+        layer: Any layer.
+        keep: `"inputs"` keeps only the layer's input. `"products"` also keeps the results of its
+            matmuls, convolutions and fused attention, so that only cheap work is done again.
 
     >>> from jaxnn import Activation
     >>> Remat(Activation("relu")).apply({}, [[-1.0, 2.0]]).tolist()
     [[0.0, 2.0]]
     """
+
+    keep: str = added("inputs", kw_only=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.choice("keep", self.keep, ["inputs", "products"])
+
+    def _recomputed(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        policy = repetition.is_product if self.keep == "products" else None
+        return jax.checkpoint(function, policy=policy)
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
@@ -106,7 +123,7 @@ class Remat(Wrapper, _built_in=True):
             return y, if_changed(new_state, state)
 
         keeps_all = is_watched(context) or is_plain()
-        y, new_state = (run if keeps_all else jax.checkpoint(run))(params, x)
+        y, new_state = (run if keeps_all else self._recomputed(run))(params, x)
         return y, state if new_state is None else new_state
 
     @takes_padded
@@ -117,7 +134,7 @@ class Remat(Wrapper, _built_in=True):
             return advance_part(self.layer, params, state, carry, x, context)
 
         keeps_all = is_watched(context) or not context.training
-        y, carry = (run if keeps_all else jax.checkpoint(run))(params, carry, x)
+        y, carry = (run if keeps_all else self._recomputed(run))(params, carry, x)
         return y, carry
 
 

@@ -11,17 +11,10 @@ from jaxnn._backend import classes
 from jaxnn._core.types import Array, PyTree
 
 
-def _parts(logits: Array, labels: Array) -> tuple[Array, Array, Array]:
-    """The label's distance below the top logit, and the other classes' terms with their sum."""
-    top = classes.largest(logits)
-    terms, others = classes.rivals(lambda z, top: jnp.exp(z - top), logits, labels, top)
-    return top - classes.pick(logits, labels), terms, others
-
-
 @jax.custom_jvp
 def surprise(logits: Array, labels: Array) -> Array:
     """The loss of int32 `labels`, one value for each row."""
-    gap, _, others = _parts(logits, labels)
+    gap, _, others = classes.rivals(logits, labels)
     # A small loss has no gap, and is then exactly log1p(others).
     return gap + jnp.log1p(others + (jnp.exp(-gap) - 1))
 
@@ -34,7 +27,7 @@ def _surprise_jvp(primals: tuple[Array, Array], tangents: tuple[Array, ...]) -> 
 @jax.custom_jvp
 def _gradient(logits: Array, labels: Array) -> tuple[Array, Array]:
     """`softmax(logits) - one_hot(labels)`: with 0 at the label, and the label's own entry."""
-    gap, terms, others = _parts(logits, labels)
+    gap, terms, others = classes.rivals(logits, labels)
     scale = 1 / (others + jnp.exp(-gap))
     return terms * scale[..., None], -others * scale
 

@@ -159,9 +159,11 @@ def keeps_rows_apart(
     if traits := function_traits(loss):
         return traits.rowwise is True
     sizes = {leaf.shape[:1] for leaf in jax.tree.leaves((outputs, targets))}
+    is_stepwise = steps_of_terms(loss, outputs, targets) is not None
+    arguments = padded.plain((outputs, targets)) if is_stepwise else (outputs, targets)
 
     def trace(rows: int) -> traces.Program:
-        return jax.make_jaxpr(functools.partial(terms, loss))(*resized((outputs, targets), rows))
+        return jax.make_jaxpr(functools.partial(called, loss))(*resized(arguments, rows))
 
     rows = jax.tree.leaves(outputs)[0].shape[0]
     return len(sizes) == 1 and proof.of_rows(trace, rows, piece, derivatives=derivatives)

@@ -16,9 +16,9 @@ def fields(layer: Unchecked) -> dict[str, Unchecked]:
     return {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
 
 
-def added(default: Unchecked) -> Unchecked:
+def added(default: Unchecked, *, kw_only: bool = True) -> Unchecked:
     """A field that a layer gained after a release. Files omit it while it has its default."""
-    return dataclasses.field(default=default, kw_only=True, metadata={"added": True})
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"added": True})
 
 
 def stored_fields(layer: Unchecked) -> dict[str, Unchecked]:

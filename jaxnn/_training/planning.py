@@ -8,6 +8,7 @@ from jaxnn._backend import devices
 from jaxnn._core.types import Figures, Optimizer
 from jaxnn._data.rows import Rows
 from jaxnn._engine import report
+from jaxnn._engine.memory import Budget
 from jaxnn._engine.plan import Decision
 from jaxnn._training.objective import Objective
 from jaxnn._training.state import TrainState, init_train_state
@@ -39,3 +40,17 @@ def step_plan(
         return jax.jit(step, donate_argnums=0).lower(*arguments)
 
     return report.Plan(decision, lower)
+
+
+def refuse_if_too_large(plan: report.Plan) -> None:
+    """Asks the compiler, if the estimate does not leave the step ample room."""
+    route, _, traced = plan._decision
+    memory = route.target.device and devices.memory_bytes(route.target.device)
+    fitting = Budget.of(traced, route.target).trained_rows(route.kernels.keep, route.head)
+    if memory and fitting < 2 * (route.cut.rows or traced.rows) and plan.memory > memory:
+        raise ValueError(
+            f"a step needs {plan.memory / 2**30:,.1f} GiB on each device (its plan.memory), but a "
+            f"device has {memory / 2**30:,.1f}. For the activations, use a smaller batch_size, "
+            "micro_batch_size, Remat around the blocks, or LowPrecision. For the params and the "
+            "optimizer's state, split them over a mesh with shardings, or freeze some."
+        )

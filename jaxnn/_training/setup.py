@@ -30,7 +30,7 @@ from jaxnn._training import optimizers, user_code
 from jaxnn._training.carry import Constants, LoopConfig
 from jaxnn._training.objective import Objective
 from jaxnn._training.options import Options
-from jaxnn._training.planning import step_plan
+from jaxnn._training.planning import refuse_if_too_large, step_plan
 from jaxnn._training.state import TrainState, as_arrays, warn_if_narrow, warn_of_shared_weights
 
 
@@ -178,7 +178,6 @@ class Setup:
             epoch=rows if is_epoch and is_alone else None,
             # The halves' gradients would add two copies to a large model's memory.
             may_use_threads=is_alone and not tuning.is_updated_in_place(self.carried_bytes),
-            fused_rows=plan.rows_for_fused(self.target) if is_alone or self.layout else 1,
         )
         return plan.choose(job)
 
@@ -200,6 +199,8 @@ class Setup:
             traced,
             step_plan(decision, objective, self.optimizer, self._batch_of(train)),
         )
+        if self.setting is None:  # A sweep's optimizer is a function of each setting.
+            refuse_if_too_large(self.plan)
         return LoopConfig(
             objective=objective,
             optimizer=self.optimizer,

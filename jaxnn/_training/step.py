@@ -1,6 +1,7 @@
 """One step of gradient training, as a pure function. `fit`, `sweep` and `train_step` take it."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -45,10 +46,7 @@ def take_step(
         value = value + extra.astype(value.dtype)
         grads = jax.tree.map(lambda a, b: widen(a) + widen(b), grads, pull)
 
-    def value_at(params: Params) -> Array:
-        unfused = dataclasses.replace(objective, route=route._replace(fused_rows=None))
-        return gradients.value_at(BatchLoss(unfused, old, batch, key, divisor), params)
-
+    value_at = functools.partial(gradients.value_at, loss)
     updates, opt_state = optimizers.update(optimizer, grads, old.opt_state, params, value, value_at)
     params = optax.apply_updates(*jax.tree.map(widen, (params, updates)))
     return Step(_next_state(old, batch, losses, params, state, opt_state), losses, grads, updates)

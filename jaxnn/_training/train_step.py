@@ -19,6 +19,7 @@ from jaxnn._model.function import Model
 from jaxnn._model.structure import promises
 from jaxnn._training import optimizers
 from jaxnn._training.objective import Objective
+from jaxnn._training.planning import refuse_if_too_large, step_plan
 from jaxnn._training.state import TrainState, refuse_other_frozen
 from jaxnn._training.step import take_step
 from jaxnn._training.user_code import refuse_hidden_frozen
@@ -81,12 +82,15 @@ def _compiled(
     trained, layout = Trained(old.params, old.state, old.key), target.layout
 
     def step_on(old: TrainState, batch: Rows, target: Target) -> tuple[TrainState, Figures]:
-        route, _, traced = plan.choose(
-            plan.Job(task.body, task, trained, batch, target, training=True)
-        )
-        refuse_hidden_frozen(traced)
+        decision = plan.choose(plan.Job(task.body, task, trained, batch, target, training=True))
+        objective = Objective(task, penalty, decision.route)
+        refuse_hidden_frozen(decision.traced)
+        if target.device and not target.is_spread:
+            refuse_if_too_large(
+                step_plan(decision, objective, optimizer, batch.outline(batch.size))
+            )
         key = jax.random.fold_in(old.key, old.step)
-        new, losses, *_ = take_step(Objective(task, penalty, route), optimizer, old, batch, key)
+        new, losses, *_ = take_step(objective, optimizer, old, batch, key)
         return new, {name: term.mean for name, term in losses.items()}
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, Figures]:

@@ -6,22 +6,22 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend.cpu.dense import product_with_rows
 from jaxnn._core import checks
 from jaxnn._core.arrays import common_float, spread_sum, widen
-from jaxnn._core.padded import Padded, each_step, map_values, plain
+from jaxnn._core.padded import Padded, each_step, plain
 from jaxnn._core.types import Array, Inputs, Json, Name, Outputs, Params, State
 from jaxnn._files import architecture
 from jaxnn._layers.activations import Activation
 from jaxnn._layers.composite import Composite, Run
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.convolution import Conv
-from jaxnn._layers.dense import Dense, dense_operands, with_bias
+from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.embedding import Embedding, PositionEmbedding
+from jaxnn._layers.embedding import Embedding, PositionEmbedding, TableLogits
 from jaxnn._layers.sequences import within_limit
 from jaxnn._layers.stacked import Repeat
-from jaxnn._model.context import Context
+from jaxnn._model.advancing import Carrying
+from jaxnn._model.context import Context, takes_padded
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 
@@ -144,14 +144,18 @@ class TiedLogits(Composite):
     def call(self, run: Run, x: Inputs) -> Inputs:
         for name in self.names:
             x = run(name, x)
-        bias = {"bias": run.params["bias"]} if self.use_bias else {}
-        head = {"weight": self._table(run.params)} | bias
+        return x
 
-        def logits(h: Array) -> Array:
-            h, table, bias = dense_operands(head, h)
-            return with_bias(product_with_rows(h, table), bias)
-
-        return map_values(logits, x)
+    @takes_padded
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        h, state = super().forward(params, state, x, context)
+        table, bias = self._table(params), {"bias": params["bias"]} if self.use_bias else {}
+        # As a layer, the head gets its precision, and training can take it in tiles.
+        head, inner = (
+            TableLogits(len(table), table.shape[1], self.use_bias),
+            context._without(Carrying),
+        )
+        return inner.run(None, head, {"weight": table} | bias, {}, h)[0], state
 
 
 def language_model(body: dict[str, Layer], head: Dense, *, tied: bool) -> Layer:

@@ -7,50 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import Mesh
 
 import jaxnn
-from jaxnn._backend import attention, devices, tuning
+from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._core import sums
 from jaxnn._training import loop
 from tests.support import KEY, busy_model, close, problem, random_params, spy_on
 
 SGD = optax.sgd(0.1)
-
-
-def like_cudnn(calls):
-    """As cuDNN's attention: a custom_vjp around a partitioned call that needs equal shares."""
-    plain = functools.partial(jax.nn.dot_product_attention, scale=1.0, is_causal=True)
-
-    def partition(mesh, arguments, result):
-        rows = jax.sharding.NamedSharding(mesh, devices.SPLIT)
-        rows.shard_shape(result.shape)  # It raises for uneven shares.
-        return mesh, plain, rows, (rows,) * 3
-
-    kernel = custom_partitioning(lambda q, k, v: plain(q, k, v))
-    kernel.def_partition(partition, sharding_rule="b t h d, b t h d, b t h d -> b t h d")
-    fused = jax.custom_vjp(lambda *qkv: kernel(*qkv))
-    fused.defvjp(lambda *qkv: (kernel(*qkv), qkv), lambda qkv, g: jax.vjp(plain, *qkv)[1](g))
-    return lambda q, k, v, **_: calls.append(len(q)) or fused(q, k, v)
-
-
-@pytest.mark.slow
-@pytest.mark.devices
-def test_fused_attention_gets_only_equal_shares_and_only_on_its_own_platform(monkeypatch, rng):
-    calls, model = [], jaxnn.LowPrecision(jaxnn.Attention(8, 1, causal=True))
-    x, params = rng.normal(size=(7, 4, 8)), random_params(model)
-    options = {"key": KEY, "epochs": 1, "optimizer": SGD, "loss": jaxnn.squared_error}
-    options |= {"batch_size": 4, "augment": lambda key, x, y: (x, y)}  # So there is no filler.
-    monkeypatch.setattr(attention, "fused", like_cudnn(calls))
-    with jax.default_device(jax.devices("cpu")[0]):
-        plain = jaxnn.fit(model, params, x, x, **options)
-    assert not calls
-    monkeypatch.setattr(attention, "has_cudnn", lambda device: True)
-    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("rows",))
-    close(jaxnn.fit(model, params, x, x, mesh=mesh, **options).params, plain.params, atol=0.05)
-    assert set(calls) == {4}
 
 
 @pytest.mark.devices

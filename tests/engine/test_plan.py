@@ -129,3 +129,19 @@ def test_the_advice_on_a_single_number_among_the_outputs_works():
         jaxnn.predict(Formula(lambda x: {"logits": x, "aux": x.sum()}), {}, x)
     model = Formula(lambda x: {"logits": x, "aux": jnp.full(len(x), x.sum())})
     close(jaxnn.evaluate(model, {}, x, loss=lambda z, _: z["logits"][:, 0] + z["aux"])["loss"], 11)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        optax.softmax_cross_entropy_with_integer_labels,
+        lambda logits, labels: jaxnn.global_pool(logits, "mean").sum(axis=-1),
+    ],
+    ids=["of each step", "of whole sequences"],
+)
+def test_a_loss_of_padded_outputs_is_proven_to_keep_rows_apart(loss):
+    model, lengths = Dense(2, 3), np.arange(6) % 4
+    x, y = (jaxnn.Padded(a, lengths) for a in (np.ones((6, 4, 2)), np.ones((6, 4), int)))
+    options = {"optimizer": optax.sgd(0.1), "loss": loss, "micro_batch_size": 2}
+    plan = jaxnn.plan(model, random_params(model), x, y, **options)
+    assert plan.choices["tiles"][0] == "2 of 6 rows at a time"

@@ -38,7 +38,7 @@ class Twice(jaxnn.Composite):
 
     def call(self, run, x):
         x = x + run("mix", run("norm", x))
-        return x * jnp.tanh(run("mix", x))
+        return x * jaxnn.tanh(run("mix", x))
 
 
 class RunningSum(jaxnn.Layer):

@@ -1,6 +1,5 @@
 """A nesting of built-in layers and a user's, with statistics, copies and attention."""
 
-import jax.numpy as jnp
 import numpy as np
 
 import jaxnn
@@ -19,7 +18,7 @@ class Block(jaxnn.Composite):
 
     def call(self, run, x):
         x = x + run("attention", run("norm", x))
-        return x + run("down", jnp.tanh(run("up", x)))
+        return x + run("down", jaxnn.tanh(run("up", x)))
 
 
 LANGUAGE = jaxnn.Sequential(

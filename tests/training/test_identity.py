@@ -99,10 +99,10 @@ def test_a_second_live_run_is_refused(tmp_path):
 def test_a_folder_that_cannot_be_written_is_refused_before_the_first_step(tmp_path, monkeypatch):
     plain(tmp_path / "done", epochs=1)
 
-    def read_only(name, mode):  # Permissions do not bind the superuser.
-        raise PermissionError(13, "Permission denied", name)
+    def read_only(lock):  # Permissions do not bind the superuser.
+        raise PermissionError(13, "Permission denied", lock.lock_file)
 
-    monkeypatch.setattr("jaxnn._files.disk.open", read_only, raising=False)
+    monkeypatch.setattr("filelock.FileLock.acquire", read_only)
     with pytest.raises(PermissionError, match="run"):
         plain(tmp_path / "run", epochs=1, on_report=lambda *_: pytest.fail("it took a step"))
     assert plain(tmp_path / "done", epochs=1).epochs_run == 1

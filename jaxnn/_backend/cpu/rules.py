@@ -5,12 +5,6 @@ import os
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-import jax
-
-from jaxnn._core.arrays import total_size
-from jaxnn._core.formulas import is_plain
-from jaxnn._core.types import PyTree
-
 DenseLayout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
 
 # The elements of the widest array in a training tile, and of all arrays in a step of a sweep.
@@ -55,13 +49,12 @@ def thread_rows(rows: int, widest: int, total: int, params: int) -> int:
     return next((size for size in range(most, most // 2, -1) if not rows % size), most)
 
 
-def recomputes_blocks(x: PyTree, times: int) -> bool:
-    """Whether `times` blocks with inputs like `x` keep more for their gradient than a cache holds.
+def recomputes_blocks(elements: int, times: int) -> bool:
+    """Whether `times` blocks of so many inputs keep more for their gradient than a cache holds.
 
     Keeping less then makes a transformer of 8 blocks train 1.4 times as fast.
     """
-    leaves = jax.tree.leaves(x)
-    return not any(map(is_plain, leaves)) and times * total_size(leaves) >= 2**18
+    return times * elements >= 2**18
 
 
 def shared_rows(rows: int) -> int:
