@@ -76,10 +76,24 @@ def free_bytes(mesh: Mesh | None, arrays: PyTree) -> int | None:
 
 
 def may_be_spread(tree: PyTree) -> bool:
-    if is_traced(tree):
-        return jax.device_count() > 1
-    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
-    return any(array.sharding.num_devices > 1 for array in arrays)
+    """Of a traced array, only the mesh is known."""
+    return any(
+        jax.typeof(leaf).sharding.mesh.size > 1
+        if isinstance(leaf, jax.core.Tracer)
+        else leaf.sharding.num_devices > 1
+        for leaf in jax.tree.leaves(tree)
+        if isinstance(leaf, jax.Array)
+    )
+
+
+def is_on_one_device(tree: PyTree) -> bool:
+    """Whether no array is traced or spread. It is asked on every call, so it takes one pass."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.core.Tracer):
+            return False
+        if (sharding := getattr(leaf, "sharding", None)) and sharding.num_devices > 1:
+            return False
+    return True
 
 
 def is_split_by_type(array: jax.Array) -> bool:

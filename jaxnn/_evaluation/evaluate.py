@@ -110,8 +110,8 @@ def evaluate(
     """
     options = weights, loss, metrics, batch_size, mesh, key
     call = _simple_call(model, x, y) if all(option is None for option in options) else None
-    if call in _CHECKED_CALLS and not is_traced(params) and not devices.may_be_spread(params):
-        task, score = _CHECKED_CALLS[call]
+    if (checked := _CHECKED_CALLS.get(call)) and devices.is_on_one_device(params):
+        task, score = checked
         figures = score(Trained(params, state), Rows(x, y))
         if not _may_be_nan(figures["loss"]):
             return {name: figures[name] for name in task.names}
