@@ -6,7 +6,7 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.arrays import refuse_masked
 from jaxnn._core.inputs import as_inputs, named
-from jaxnn._core.padded import plain
+from jaxnn._core.padded import is_padded, plain
 from jaxnn._core.types import Array, Inputs, Leaf, Unchecked
 from jaxnn._data.sliced import as_source, subset
 
@@ -163,7 +163,7 @@ def permutation(key: Array, count: int) -> np.ndarray:
 
 def _classes(y: Inputs, live: np.ndarray | slice = slice(None)) -> np.ndarray | None:
     """Each row's class, if the live rows of `y` hold classes."""
-    if getattr(y, "ndim", 0) not in (1, 2):
+    if is_padded(y) or getattr(y, "ndim", 0) not in (1, 2):
         return None
     first = 0 if isinstance(live, slice) else live.argmax()
     if y.shape[1:] > (1,) and not np.isin(y[first : first + 1], (0, 1)).all():

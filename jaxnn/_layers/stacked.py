@@ -50,7 +50,7 @@ class Stacked(Wrapper, _built_in=True):
 
 
 class Repeat(Stacked, _built_in=True):
-    """Applies `layer` `times` times in turn, each with params of its own. It is compiled once.
+    """Applies `layer` `times` times in turn, each with params of its own. It is traced once.
 
     The params and state are those of `layer`, with a leading axis of `times`. The layer must keep
     its input's shape.

@@ -65,7 +65,7 @@ def transformer(
     Args:
         vocabulary: How many ids there are.
         width: The features of each step.
-        depth: How many blocks there are. They are compiled once, as a `Repeat`.
+        depth: How many blocks there are. They are a `Repeat`.
         heads: The heads of attention. `width // heads` must be even.
         causal: Whether a step sees only those up to its own, as `generate` needs.
         dropout: The share dropped from the embeddings, and from what each block adds.

@@ -58,3 +58,11 @@ def test_integer_features_never_merge_in_silence(start):
         with pytest.raises(ValueError, match=r"x\[1, 0\] is .* merge"):
             route(params, x)
     assert np.isnan(jax.jit(model.apply)(params, np.int32([[2**24 + 1]])))
+
+
+def test_padded_labels_are_split_with_their_lengths():
+    y = jaxnn.pad([[1] * length for length in range(1, 11)])
+    (x_kept, kept), (x_held, held) = jaxnn.split(jax.random.key(0), np.arange(1, 11), y)
+    assert len(held) == 2
+    for x, labels in [(x_kept, kept), (x_held, held)]:
+        assert labels.lengths.tolist() == labels.values.sum(axis=1).tolist() == x.tolist()

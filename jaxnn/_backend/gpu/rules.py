@@ -22,7 +22,7 @@ def spare_bytes(memory: int | None, taken: int) -> int:
 def kept_bytes(products: int, keep: Keep) -> int:
     """About what a gradient keeps, where the results of all products take so many bytes.
 
-    Compiled for an H100, transformers and ResNets keep 2 to 3 times as much.
+    With all kept, a transformer compiled for an H100 holds about twice as much, so this errs high.
     """
     return 3 * products if keep == "all" else products
 
@@ -38,7 +38,7 @@ def scored_rows(spare: int, widest: int) -> int:
 def head_rows(rows: int, widest: int, params: int) -> int:
     """How many rows go through a head and its loss at once, if each has `widest` outputs.
 
-    Each tile adds its own gradient to all the head's params. That is little beside outputs of 8
+    Each tile adds its own gradient to all the head's params. That is little beside outputs of 12
     times their size, and a tile of 2**27 outputs keeps the device busy.
     """
     most = max(1, min(max(2**27, 12 * params), 2**30) // widest)
@@ -54,9 +54,9 @@ def writes_blocks_out(elements: int, times: int) -> bool:
     """For the gradient of `times` blocks, whose input has so many elements.
 
     A loop copies all that it keeps, there and back, which takes GPT-2's step 1.4 times as long.
-    Blocks that are written out take about a second each to compile. That pays if they are large.
+    Written out, blocks take a second or more each to compile. That pays unless they are tiny.
     """
-    return elements >= 2**20 and times <= 64
+    return elements >= 2**18 and times <= 64
 
 
 def causal_parts(queries: int) -> int:
