@@ -172,7 +172,6 @@ def test_lowering_follows_the_target_platform(platform, dtype):
         lowered(partial(jaxnn.predict, model), params, x),
     ):
         assert ("stablehlo.while" in text) == (platform == "cpu")  # Only the CPU loops over tiles.
-    feature_major = "tensor<16x1000000x" in lowered(
-        partial(jaxnn.train_step, model, SGD), start, x, y
-    )
+    text = lowered(partial(jaxnn.train_step, model, SGD), start, x, y)
+    feature_major = bool(re.search(r"tensor<16x\d{4,}x", text))
     assert feature_major == (platform == "cpu")

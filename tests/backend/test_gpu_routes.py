@@ -168,9 +168,9 @@ def test_each_device_gets_whole_rows_and_heads(kind, rows):
     gradient = jax.jit(jax.grad(lambda p, x: jnp.sin(outputs(layer, FUSING, p, x)).sum()))
     params = random_params(layer)
     placed = jax.device_put(x, NamedSharding(mesh, PartitionSpec(None if rows % 2 else "a")))
-    assert "shard_map" in str(gradient.trace(params, placed).jaxpr)
-    with jax.set_mesh(mesh):
-        found = gradient(jax.device_put(params, PartitionSpec()), placed)
+    whole = jax.device_put(params, NamedSharding(mesh, PartitionSpec()))
+    assert "shard_map" in str(gradient.trace(whole, placed).jaxpr)
+    found = gradient(whole, placed)
     close(found, gradient(params, x), atol=2e-5)
 
 

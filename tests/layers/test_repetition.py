@@ -115,7 +115,8 @@ def test_a_large_batch_takes_the_step_that_is_worked_out_by_hand(monkeypatch):
     monkeypatch.undo()  # The size alone decides.
     model, optimizer = Repeat(USERS_BLOCK, TIMES), optax.sgd(0.1)
     x = np.random.default_rng(0).normal(size=(2**14, 4)).astype("f4")
-    assert cpu_rules.recomputes_blocks(x, TIMES) and not cpu_rules.recomputes_blocks(x[:64], TIMES)
+    assert cpu_rules.recomputes_blocks(x.size, TIMES)
+    assert not cpu_rules.recomputes_blocks(x[:64].size, TIMES)
     params = random_params(model)
 
     def loss(outputs, targets):
