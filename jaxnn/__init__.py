@@ -9,6 +9,7 @@ from jaxnn._engine.report import Plan
 from jaxnn._evaluation.evaluate import evaluate
 from jaxnn._evaluation.evaluate_batches import evaluate_batches
 from jaxnn._evaluation.predict import predict
+from jaxnn._files.folders import CheckpointFolder
 from jaxnn._files.models import SavedModel, load, save
 from jaxnn._files.portable import portable
 from jaxnn._generation.advance import advance
@@ -80,9 +81,10 @@ from jaxnn._model.layer import Layer
 from jaxnn._model.sharding import shardings
 from jaxnn._model.traits import Traits
 from jaxnn._planning import plan
-from jaxnn._training.apply_training import apply_training
+from jaxnn._training.apply_training import apply_training, apply_with_extras
 from jaxnn._training.fit import fit, fit_batches
 from jaxnn._training.grids import ModelGrid
+from jaxnn._training.load_train_state import load_train_state
 from jaxnn._training.options import StopTraining
 from jaxnn._training.results import FitResult
 from jaxnn._training.state import TrainState, init_train_state
@@ -100,6 +102,7 @@ __all__ = [
     "Attention",
     "AvgPool",
     "BatchNorm",
+    "CheckpointFolder",
     "Composite",
     "Context",
     "Conv",
@@ -139,6 +142,7 @@ __all__ = [
     "accuracy",
     "advance",
     "apply_training",
+    "apply_with_extras",
     "attention",
     "avg_pool",
     "balanced_accuracy",
@@ -181,6 +185,7 @@ __all__ = [
     "layer_outputs",
     "leaky_relu",
     "load",
+    "load_train_state",
     "log_softmax",
     "loss_and_accuracy",
     "lstm",

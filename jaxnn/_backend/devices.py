@@ -113,6 +113,14 @@ def spans_processes(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.is_multi_process
 
 
+def is_first_process(mesh: Mesh | None) -> bool:
+    return not spans_processes(mesh) or jax.process_index() == 0
+
+
+def processes(mesh: Mesh | None) -> int:
+    return jax.process_count() if spans_processes(mesh) else 1
+
+
 def local_shares(mesh: Unchecked) -> int:
     """How many shares of the rows each process holds alone. 0: some share is on several."""
     owners = [{device.process_index for device in np.ravel(share)} for share in mesh.devices]

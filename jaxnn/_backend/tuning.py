@@ -61,6 +61,11 @@ def is_updated_in_place(carried_bytes: int) -> bool:
     return carried_bytes > IN_PLACE_BYTES
 
 
+def snapshot_interval(carried_bytes: int) -> float:
+    """The seconds between a large run's snapshots. At 1 GB a second, they take 0.5% of its time."""
+    return 200 * carried_bytes / 1e9
+
+
 def gradient_rows(rows: int, widest: int, total: int, params: int, *, positions: int) -> int:
     """How many of a batch's rows go through the model and back at once, on a CPU.
 

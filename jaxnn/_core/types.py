@@ -1,6 +1,6 @@
 """Type names shared by the whole package."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Protocol, TypeAlias
 
@@ -42,3 +42,6 @@ class Optimizer(Protocol):
 
     @property
     def update(self) -> Callable[..., tuple[PyTree, PyTree]]: ...
+
+
+Weights: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | None  # A dict has those of each term.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxnn._core.arrays import narrow, resized, structs
+from jaxnn._core.arrays import is_readable, narrow, resized, structs
+from jaxnn._core.errors import naming
 from jaxnn._core.inputs import as_inputs, named
 from jaxnn._core.types import Inputs, Leaf, Unchecked
 from jaxnn._core.weights import accept_weights
@@ -25,10 +26,12 @@ class Rows(NamedTuple):
     weights: Leaf = None  # The user's, over 2**exponent.
     real: Leaf = None  # False for the rows that only fill up a batch. None: there are none.
     exponent: Leaf = None
+    # For the terms of the loss that have their own. `weights` is then true for every row.
+    term_weights: dict[str, Leaf] | None = None
 
     @property
     def arrays(self) -> list[Leaf]:
-        return jax.tree.leaves((self.x, self.y, self.weights, self.real))
+        return jax.tree.leaves((self.x, self.y, self.weights, self.real, self.term_weights))
 
     @property
     def size(self) -> int:
@@ -53,7 +56,16 @@ class Rows(NamedTuple):
 
     def without_filler(self) -> "Rows":
         """What the user gave, without the marks of filler and the weights' exponent."""
-        return Rows(self.x, self.y, self.weights)
+        return Rows(self.x, self.y, self.weights, term_weights=self.term_weights)
+
+    def as_given(self) -> tuple[Inputs, Inputs, Unchecked]:
+        """What `as_rows` makes these rows of, but for the weights' exponent."""
+        return self.x, self.y, self.term_weights or self.weights
+
+    def live_in_all_terms(self) -> np.ndarray:
+        """The rows in which no term's weight is 0, so that none of their targets may be NaN."""
+        each = (np.asarray(w).reshape(self.size, -1) for w in (self.term_weights or {}).values())
+        return np.all([weights.all(axis=1) for weights in each], axis=0)
 
     def outline(self, size: int) -> "Rows":
         """The shapes and dtypes of a batch of at most `size` of the rows."""
@@ -74,6 +86,8 @@ def as_rows(
     x: Unchecked, y: Unchecked = None, weights: Unchecked = None, *, ragged: bool = False
 ) -> Rows:
     """`ragged` allows arrays of different lengths."""
+    if isinstance(weights, Mapping):
+        return _with_term_weights(x, y, weights, ragged)
     weights, exponent = accept_weights(weights)
     rows = Rows(
         as_inputs("x", x, as_source),
@@ -96,6 +110,20 @@ def as_rows(
                 + (_GRAPH_HINT if shape and isinstance(rows.x, dict) else "")
             )
     return rows
+
+
+def _with_term_weights(x: Unchecked, y: Unchecked, weights: Unchecked, ragged: bool) -> Rows:
+    if set(weights) <= {"loss"}:
+        return as_rows(x, y, weights.get("loss"), ragged=ragged)
+    by_term = {}
+    for name, given in weights.items():
+        with naming(f"weights[{name!r}]"):
+            rows = as_rows(x, y, np.zeros(()) if given is None else given, ragged=ragged)
+            if is_readable(rows.exponent) and rows.exponent:
+                raise ValueError("a term's largest weight must lie between 1e-15 and 1e15.")
+        by_term[name] = rows.weights
+    every_row = np.ones(rows.size, bool)
+    return rows._replace(weights=every_row, exponent=None, term_weights=by_term)
 
 
 def as_batch(name: str, arrays: Unchecked, *, ragged: bool = False) -> Rows:

@@ -34,14 +34,14 @@ def in_step(batches: Iterator[Rows], mesh: Mesh | None) -> Iterator[Rows]:
 def _outline(batch: Rows | None) -> str:
     if batch is None:
         return "no more batches"
-    return str(tuple(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", batch.ready()[:3])))
+    return str(tuple(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", batch.ready().as_given())))
 
 
 def joined(share: Rows | None, mesh: Mesh | None) -> Rows | None:
     """The shares of all processes, end to end and on the host. None: no process has one."""
     mine = None
     if share is not None:
-        x, y, weights = share.without_filler().map(np.asarray)[:3]
+        x, y, weights = share.without_filler().map(np.asarray).as_given()
         if share.exponent is not None:
             weights = np.ldexp(weights.astype(np.float64), int(share.exponent))
         mine = x, y, weights

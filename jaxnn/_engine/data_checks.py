@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxnn._backend import tuning
 from jaxnn._core import dead_rows, kinds, padded, sums
-from jaxnn._core.arrays import is_readable, narrow, pad_dims, resized, total_size
+from jaxnn._core.arrays import is_readable, narrow, pad_dims, resized, structs, total_size
 from jaxnn._core.errors import naming
 from jaxnn._core.outlines import by_outline
 from jaxnn._core.types import Inputs
@@ -20,7 +20,7 @@ from jaxnn._engine.model_traces import ModelTrace, Trained, Version
 from jaxnn._engine.task import Task
 from jaxnn._layers.activations import activate
 from jaxnn._losses import means, user_losses
-from jaxnn._model import applying
+from jaxnn._model import applying, extras
 from jaxnn._model.layer import Layer
 
 
@@ -34,8 +34,10 @@ def _check_shapes(fixed: tuple[Task, ModelTrace, Version], rows: Rows) -> None:
     scores = traced.outputs_for(rows.x)
     for kind in task.kinds:
         kind.check(scores, rows.y, rows.weights)
+    if traced.extras or task.has_user_loss or rows.term_weights:
+        _check_names(task, traced, rows)
     if task.user_metrics:
-        arguments = scores, rows.y, rows.weights
+        arguments = scores, rows.y, rows.weights, rows.term_weights
         two, three = (jax.eval_shape(task.statistics, *resized(arguments, n)) for n in (2, 3))
         for metric in task.user_metrics:
             if two[metric.name] != three[metric.name]:
@@ -47,6 +49,20 @@ def _check_shapes(fixed: tuple[Task, ModelTrace, Version], rows: Rows) -> None:
             f"Activation({ending!r}) and leave loss=None, or pass a loss that takes probabilities, "
             f"such as {'binary' if ending == 'sigmoid' else 'categorical'}_cross_entropy."
         )
+
+
+def _check_names(task: Task, traced: ModelTrace, rows: Rows) -> None:
+    scores = traced.outputs
+    y = structs(rows.y) if rows.is_ragged else resized(rows.y, jax.tree.leaves(scores)[0].shape[0])
+    extras.check(traced.extras, jax.tree.leaves(scores)[0].shape[0])
+    terms = jax.eval_shape(task.loss_terms, scores, y)
+    if rows.term_weights:
+        task.factors(scores, y, rows.term_weights)
+    else:
+        means.require_objective(terms)
+    for name in (*traced.extras.losses, *traced.extras.logs):
+        if name in terms or name in task.names:
+            raise ValueError(f"the side output {name!r} has a term's or metric's name. Rename it.")
 
 
 def _ending_applied_twice(task: Task, traced: ModelTrace, rows: Rows) -> str | None:
@@ -87,7 +103,7 @@ def check_values(task: Task, traced: ModelTrace, trained: Trained, rows: Rows) -
 def _loss_steps(fixed: tuple[Task, Version], scores: Inputs, y: Inputs) -> list[int] | None:
     """None unless the user's loss gets plain arrays in the place of a `Padded`."""
     steps = user_losses.steps_of_terms(fixed[0].loss, scores, y)
-    return None if steps is None else steps["loss"]
+    return None if steps is None else steps.get("loss", [])
 
 
 def show_labels_to_user_loss(task: Task, traced: ModelTrace, version: Version, rows: Rows) -> None:
@@ -102,8 +118,9 @@ def show_labels_to_user_loss(task: Task, traced: ModelTrace, version: Version, r
     is_stepwise = _loss_steps((task, version), outputs, rows.y) is not None
     step = max(1, tuning.PIECE_ELEMENTS * rows.size // max(1, total_size(outputs)))
     for start in range(0, rows.size, step):
-        piece = Rows(None, rows.y, rows.weights).cut(start, start + step).map(np.asarray)
+        piece = rows._replace(x=None).cut(start, start + step).map(np.asarray)
         live = np.ones(piece.size, bool) if piece.weights is None else piece.weights != 0
+        live = piece.live_in_all_terms() if piece.term_weights else live
         y = _live_labels(piece.y, live, is_stepwise)
 
         def run(outputs: Inputs, y: Inputs = y) -> None:

@@ -23,6 +23,7 @@ from jaxnn._engine.model_traces import ModelTrace, Trained, trace
 from jaxnn._engine.route import Head
 from jaxnn._model.call import Call, Proceed, forward, run_layer
 from jaxnn._model.context import Context
+from jaxnn._model.extras import Collector
 from jaxnn._model.structure import promises
 
 
@@ -60,7 +61,8 @@ class Recorder:
 
 def run_again(call: Call, params: Params, x: Inputs) -> Inputs:
     """The outputs of a recorded call, for other params and some of its rows."""
-    context = dataclasses.replace(call.context._without(Recorder), mask=None, _live_rows=None)
+    context = call.context._without(Recorder)._without(Collector)
+    context = dataclasses.replace(context, mask=None, _live_rows=None)
     return padded.in_float32(forward(call._replace(params=params, x=x, context=context))[0])
 
 

@@ -17,8 +17,9 @@ from jaxnn._core import padded, proof, traces
 from jaxnn._core.arrays import is_float, is_untouched, resized, structs
 from jaxnn._core.formulas import plain
 from jaxnn._core.outlines import outline_key
-from jaxnn._core.types import Array, Inputs, Outputs, Params, Shape, State
+from jaxnn._core.types import Array, Inputs, Outputs, Params, PyTree, Shape, State
 from jaxnn._data.rows import Rows
+from jaxnn._model import extras
 from jaxnn._model.call import Call, Proceed, forward, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
@@ -52,7 +53,7 @@ class ModelTrace:
         self.rows: int = jax.tree.leaves(self.x)[0].shape[0]
         parts = _DeclaredParts()
 
-        def outputs(x: Inputs, trained: Trained) -> Inputs:
+        def outputs(x: Inputs, trained: Trained) -> PyTree:
             state = checked_state(model, trained.params, trained.state)
             is_masked = self.is_masked and not promises(model).mixes_rows
             context = Context(
@@ -61,14 +62,35 @@ class ModelTrace:
                 mask=jnp.ones(self.rows, bool) if is_masked else None,
                 _hooks=() if is_built_in(model) else (parts,),
             )
-            return run_model(model, trained.params, state, x, context)[0]
+            whole = functools.partial(run_model, model, trained.params, state, x)
+            (y, _), added = extras.collected(whole, context)
+            self.extras: extras.Extras = structs(added)
+            self._extra_names = [*added.losses, *added.logs]
+            return y, self._for_each_row(added)
 
         with plain(), jax.disable_jit(False):
             made = jax.make_jaxpr(outputs, return_shape=True)(self.x, self.trained)
-        # The program takes the leaves of `x` and then those of `trained`.
-        self.program, self.outputs = made[0], structs(made[1])
+        # The program takes the leaves of `x` and then those of `trained`. It gives those of the
+        # outputs, and then the side outputs.
+        self.program, self.outputs = made[0], structs(made[1][0])
         self.shapes_of_params = parts.shapes_of_params
         self._refuse_outputs_without_rows()
+
+    def _for_each_row(self, added: extras.Extras) -> list[Array]:
+        """The proof can only speak of results that have the rows."""
+        losses = [a if a.ndim else jnp.full(self.rows, a) for a in added.losses.values()]
+        return losses + [jnp.broadcast_to(a, (self.rows, *a.shape)) for a in added.logs.values()]
+
+    @functools.cached_property
+    def extras_of_the_batch(self) -> list[str]:
+        """The side outputs in which the rows may meet, whatever the traits say."""
+        losses, logs = self.extras.losses, self.extras.logs
+        if not (losses or logs):
+            return []
+        reached = traces.depends_on(self.program, range(len(jax.tree.leaves(self.x))))
+        by_name = dict(zip(self._extra_names, reached[-len(self._extra_names) :], strict=True))
+        without_rows = [name for name, loss in losses.items() if not loss.ndim] + list(logs)
+        return [name for name in without_rows if by_name[name] or promises(self.model).reads_mask]
 
     def _refuse_outputs_without_rows(self) -> None:
         sizes = {entry.shape[:1] for entry in padded.entries(self.outputs)}
@@ -112,7 +134,8 @@ class ModelTrace:
             self.program, marks, lambda name, marks, _: marks[0] if name in copying else None
         )
         numbers = [-1 if source is None else int(source) for source in sources]
-        return jax.tree.unflatten(jax.tree.structure(self.outputs), numbers)
+        leaves, structure = jax.tree.flatten(self.outputs)
+        return jax.tree.unflatten(structure, numbers[: len(leaves)])
 
     def keep(self, version: Version) -> None:
         """Lets `trace` answer with this one for `version`, unless it has an equal one already."""
@@ -192,24 +215,25 @@ class _DeclaredParts:
             return proceed(call)
         self.shapes_of_params += map(np.shape, jax.tree.leaves((call.params, call.state)))
         if is_built_in(call.layer):
-            context = call.context._without(_DeclaredParts)
-            y, state = _built_in(call.layer, call.params, call.state, call.x, context)
+            context = call.context._without(_DeclaredParts)._without(extras.Collector)
+            y, state, added = _built_in(call.layer, call.params, call.state, call.x, context)
         else:
-            y, state = _as_one_operation(lambda: _with_new_state(call, proceed))()
+            y, state, added = _as_one_operation(lambda: _all_results(call, proceed))()
+        extras.add(call.context, added)
         return padded.map_padded(padded.marked_clean, y), call.state if state is None else state
 
 
-def _as_one_operation(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
+def _as_one_operation(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     function.__name__ = proof.DECLARED
     return jax.jit(function)
 
 
-def _with_new_state(call: Call, proceed: Proceed) -> Outputs:
-    """The state is None if it stays. Out of `jit` it would look new."""
-    y, state = proceed(call)
-    return y, None if is_untouched(state, call.state) else state
+def _all_results(call: Call, proceed: Proceed) -> PyTree:
+    """The outputs, state and extras. The state is None if it stays, or it would look new."""
+    (y, state), added = extras.collected(lambda c: proceed(call._replace(context=c)), call.context)
+    return y, None if is_untouched(state, call.state) else state, added
 
 
 @_as_one_operation
-def _built_in(layer: Layer, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-    return _with_new_state(Call(layer, params, state, padded.cleaned(x), context), forward)
+def _built_in(layer: Layer, params: Params, state: State, x: Inputs, context: Context) -> PyTree:
+    return _all_results(Call(layer, params, state, padded.cleaned(x), context), forward)

@@ -79,17 +79,20 @@ def choose(job: Job) -> Decision:
     steps = tuple(sequence.shape[1] for sequence in sequences)
     weighing = weighing_for(job.task, traced, job.trained.version, job.rows)
     route = Route(job.target, cut, weighing, layout, head, in_two_threads, kernels, gathers, steps)
+    route = route._replace(collects=job.task is not None and bool(traced.extras))
     return Decision(route, why, traced)
 
 
-def takes_filler(model: Layer, task: Task | None) -> bool:
+def takes_filler(traced: ModelTrace, task: Task | None) -> bool:
     """Whether all the code has declared that a row outside the mask changes nothing."""
-    return promises(model).ignores_masked_rows and (task is None or task.loss_is_rowwise)
+    if task is not None and (not task.loss_is_rowwise or traced.extras_of_the_batch):
+        return False
+    return promises(traced.model).ignores_masked_rows
 
 
 def _scoring_cut(job: Job, traced: ModelTrace) -> tuple[Cut, str]:
     rows, target, row = job.rows, job.target, footprint(traced)
-    is_declared = takes_filler(job.model, job.task)
+    is_declared = takes_filler(traced, job.task)
     if rows.is_ragged:
         refuse_batches_of_ragged(job.most_rows)
         return Cut(), "the arrays differ in their numbers of rows"
@@ -97,6 +100,8 @@ def _scoring_cut(job: Job, traced: ModelTrace) -> tuple[Cut, str]:
         return Cut(job.most_rows), "batch_size asks for them"
     if is_plain() or row.draws:
         return Cut(), _PLAIN if is_plain() else _DRAWS
+    if job.task is not None and traced.extras_of_the_batch:
+        return Cut(), _meet_in_extras(traced)
     cpu, shares = bool(target.cpu), devices.shares(target.mesh)
     # Each device cuts its own share of what the host sends at once, unless the params are sharded.
     share = batches.piece_size(rows, target.mesh) // (1 if target.layout else shares)
@@ -116,6 +121,10 @@ def _scoring_cut(job: Job, traced: ModelTrace) -> tuple[Cut, str]:
     if culprit := _not_apart(job, traced, tiles.rows or 0, derivatives=target.device is None):
         return Cut(), f"the {culprit} is neither declared nor proven to keep rows apart"
     return tiles, "rows are proven to stay apart, and a tile fits the cache or memory"
+
+
+def _meet_in_extras(traced: ModelTrace) -> str:
+    return f"the rows meet in the side output {traced.extras_of_the_batch[0]!r}"
 
 
 def _not_apart(job: Job, traced: ModelTrace, piece: int, *, derivatives: bool) -> str | None:
@@ -147,6 +156,8 @@ def _why_not_split(job: Job, traced: ModelTrace) -> str | None:
         return _NO_TRAITS
     if jax.tree.leaves(job.trained.state):
         return "the model has running statistics"
+    if traced.extras_of_the_batch:
+        return _meet_in_extras(traced)
     return _DRAWS if footprint(traced).draws else None
 
 
@@ -156,7 +167,8 @@ def _training_cut(job: Job, traced: ModelTrace, in_two_threads: bool) -> tuple[C
     size, why = batch, _why_not_split(job, traced)
     if job.most_rows and job.most_rows < job.rows.size:
         _refuse_unsafe_micro_batches(job, traced, job.most_rows)
-        size = min(size, job.most_rows) if row.draws or not is_plain() else size
+        pieces_show = row.draws or traced.extras_of_the_batch
+        size = min(size, job.most_rows) if pieces_show or not is_plain() else size
     if why or (row.recurs and job.target.cpu):
         why = why or "a recurrent loop takes nearly as long for few rows as for many"
         return (Cut(size), "micro_batch_size asks for them") if size < batch else (Cut(), why)
@@ -198,6 +210,13 @@ def _keep(job: Job, traced: ModelTrace, cut: Cut, head: Head | None) -> Keep:
 def _refuse_unsafe_micro_batches(job: Job, traced: ModelTrace, size: int) -> None:
     if job.rows.is_ragged:
         refuse_batches_of_ragged(size)
+    for name in traced.extras_of_the_batch:
+        if name in traced.extras.losses:
+            raise ValueError(
+                f"the added loss {name!r} is made of the whole batch, so micro_batch_size would "
+                "change its gradient. Add one value for each row, or use a smaller batch_size "
+                "with optax.MultiSteps."
+            )
     for place in places(job.model):
         traits = traits_of(place.layer)
         if traits and traits.rowwise is None and not place.frozen:
@@ -227,11 +246,13 @@ def _buckets(job: Job, traced: ModelTrace, cut: Cut) -> tuple[tuple[Bucket, ...]
         return (), "the inputs have no padding"
     if is_plain():
         return (), _PLAIN
+    if job.rows.term_weights is not None:
+        return (), "the terms have weights of their own"
     if job.epoch is None or not job.target.cpu or job.target.layout:
         return (), "they are only for one run on a CPU, with all the lengths in sight"
     if why := _why_not_split(job, traced) if job.training else None:
         return (), why
-    if not job.training and (cut.exact or not takes_filler(job.model, job.task)):
+    if not job.training and (cut.exact or not takes_filler(traced, job.task)):
         return (), _DRAWS if footprint(traced).draws else _NO_TRAITS
     most, params = (
         min(job.most_rows or job.rows.size, job.rows.size),

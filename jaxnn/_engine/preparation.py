@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jaxnn._core import dead_rows, padded, sums
 from jaxnn._core.arrays import is_float, pad_dims
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Params, State
+from jaxnn._core.types import Array, Inputs, Outputs, Params, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets, forward
 from jaxnn._engine.gathering import Gathering
 from jaxnn._engine.route import Route
+from jaxnn._model import extras
 from jaxnn._model.call import Hook
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
@@ -48,6 +49,15 @@ def step_mask(rows: Rows) -> Array | None:
     return mask
 
 
+class Pass(NamedTuple):
+    """What a model gave for some rows."""
+
+    outputs: Inputs
+    weights: Array | None  # Those of the loss.
+    state: State
+    extras: extras.Extras | None
+
+
 class Preparation(NamedTuple):
     """Takes the pieces of some rows through a model, in training and scoring alike."""
 
@@ -69,13 +79,20 @@ class Preparation(NamedTuple):
         *,
         time: int | None = None,
         hooks: tuple[Hook, ...] = (),
-    ) -> tuple[Inputs, Array | None, State]:
-        """The model's outputs, their weights and the new state. It gets only `time` steps."""
+        least_share: Array | None = None,
+    ) -> Pass:
+        """The model gets only `time` steps. `least_share` is the tile's in running statistics."""
         x, weights, context = self._inputs(tile, key)
         hooks = (*hooks, Gathering(tile.size)) if self.route.gathers else hooks
-        x, context = buckets.shortened(x, dataclasses.replace(context, _hooks=hooks), time)
-        outputs, state = forward.run(self.model, params, state, x, context, self.route.dense_layout)
-        return outputs, weights, state
+        context = dataclasses.replace(context, _hooks=hooks, _least_share=least_share)
+        x, context = buckets.shortened(x, context, time)
+
+        def run(context: Context) -> Outputs:
+            return forward.run(self.model, params, state, x, context, self.route.dense_layout)
+
+        collects = self.route.collects
+        (outputs, new), added = extras.collected(run, context) if collects else (run(context), None)
+        return Pass(outputs, weights, new, added)
 
     def _inputs(self, tile: Rows, key: Array | None) -> tuple[Inputs, Array | None, Context]:
         """The model's inputs, the loss's weights and the context."""

@@ -86,6 +86,7 @@ class Route(NamedTuple):
     kernels: Kernels = Kernels()
     gathers: bool = False  # Whether each layer gathers its sharded params, and the rows stay put.
     output_steps: tuple[int, ...] = ()  # Of each `Padded` among the outputs, before any bucket.
+    collects: bool = False  # Whether the model has side outputs, and they are wanted.
 
     @property
     def is_unsplit(self) -> bool:

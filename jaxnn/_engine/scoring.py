@@ -17,6 +17,7 @@ from jaxnn._engine.pieces import key_for, over_pieces
 from jaxnn._engine.plan import Job
 from jaxnn._engine.preparation import Preparation
 from jaxnn._engine.route import Route
+from jaxnn._engine.side_sums import side_sums
 from jaxnn._engine.task import Task, Totals
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
@@ -32,12 +33,14 @@ def tally(task: Task, route: Route, trained: Trained, rows: Rows) -> Totals:
         scores_of = _scorer(task.body, route, trained, rows)
 
         def statistics(tile: Rows, number: Leaf, time: int | None) -> tuple[Totals, None]:
-            (scores, weights), y = scores_of(tile, number, time), tile.y
+            (scores, weights, _, added), y = scores_of(tile, number, time), tile.y
             if time is not None:
                 scores, y, weights = buckets.for_loss(
                     task, route.output_steps, tile, scores, weights
                 )
-            return task.statistics(scores, y, weights), None
+            totals = task.statistics(scores, y, weights, tile.term_weights)
+            totals["loss"] |= side_sums(added, weights, tile.size)
+            return totals, None
 
         return over_pieces(statistics, rows, route.cut, compensated=True)[0]
 
@@ -70,13 +73,13 @@ def outputs(model: Layer, route: Route, trained: Trained, rows: Rows) -> Inputs:
 
 
 def _scorer(model: Layer, route: Route, trained: Trained, rows: Rows) -> Callable[..., PyTree]:
-    """A function from a piece of these rows to the model's outputs and their weights."""
+    """A function from a piece of these rows to what the model gives for it."""
     preparation = Preparation.of(model, route, rows, training=False)
 
     def scores_of(tile: Rows, number: Leaf, time: int | None) -> PyTree:
         tile = devices.split_rows(tile, route.target.mesh if route.is_unsplit else None)
         key = key_for(trained.key, number)
-        return preparation.run(trained.params, trained.state, tile, key, time=time)[:2]
+        return preparation.run(trained.params, trained.state, tile, key, time=time)
 
     return scores_of
 

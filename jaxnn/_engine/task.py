@@ -2,26 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
+import jax
 import numpy as np
 
 from jaxnn._core import kinds, padded, sums
 from jaxnn._core.signatures import by_code
-from jaxnn._core.types import Array, Figures, Inputs, Loss, PyTree
+from jaxnn._core.types import Array, Figures, Inputs, Leaf, Loss, PyTree
 from jaxnn._layers.activations import activate
-from jaxnn._losses import means
+from jaxnn._losses import means, term_factors
 from jaxnn._losses.functions import sigmoid_cross_entropy, softmax_cross_entropy
 from jaxnn._losses.means import LossSums
 from jaxnn._metrics import user_metrics
-from jaxnn._metrics.names import Metric, named, named_kind
+from jaxnn._metrics.names import Metric, for_labels, kind_taken_by, named
 from jaxnn._model import structure
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits, function_traits
 
 Metrics = Iterable[str | Metric] | str | Metric | None
-Totals = dict[str, PyTree]  # Each metric's statistics, and under "loss" the sums of each term.
+Totals = dict[str, PyTree]  # Each metric's statistics, and under "loss" each term's sums.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,28 +76,40 @@ class Task:
     @functools.cached_property
     def kinds(self) -> tuple[kinds.Kind, ...]:
         """What the built-in loss and metrics take."""
-        every = [means.kind_of(self.loss), *(named_kind(m.name) for m in self.named_metrics)]
+        every = [means.kind_of(self.loss), *(kind_taken_by(m) for m in self.named_metrics)]
         return tuple(dict.fromkeys(filter(None, every)))
 
     def _loss_inputs(self, scores: Inputs) -> Inputs:
         return scores if self.loss_reads_scores else activate(self.ending, scores)
 
-    def loss_sums(self, scores: Inputs, y: Inputs, weights: Array | None) -> dict[str, LossSums]:
-        terms = means.loss_sums(self.loss, self._loss_inputs(scores), y, weights)
+    def loss_sums(
+        self, scores: Inputs, y: Inputs, weights: Leaf, by_term: dict[str, Array] | None = None
+    ) -> dict[str, LossSums]:
+        """`by_term` has the weights of the terms that have their own."""
+        arguments = self.loss, self._loss_inputs(scores), y, weights
+        terms = means.sums_by_term(*arguments, by_term) if by_term else means.loss_sums(*arguments)
         if taken := [name for name in terms if name in self.names[1:] or name.startswith("val_")]:
             raise ValueError(f"the loss's term {taken[0]!r} has a metric's name. Rename it.")
         return terms
+
+    def factors(self, scores: Inputs, y: Inputs, weighed: Collection[str]) -> dict[str, float]:
+        """The terms that make up the objective, if the `weighed` ones have their own weights."""
+        return term_factors.factors(
+            self.loss, jax.eval_shape(self._loss_inputs, scores), y, weighed
+        )
 
     def loss_terms(self, scores: Inputs, y: Inputs) -> dict[str, Inputs]:
         """What the loss gives, unweighted. A term with a value for each step is a `Padded`."""
         return means.terms(self.loss, self._loss_inputs(scores), y)
 
-    def statistics(self, scores: Inputs, y: Inputs, weights: Array | None) -> Totals:
+    def statistics(
+        self, scores: Inputs, y: Inputs, weights: Leaf, by_term: dict[str, Array] | None = None
+    ) -> Totals:
         """All that is summed over the rows."""
-        totals: Totals = {"loss": self.loss_sums(scores, y, weights)}
+        totals: Totals = {"loss": self.loss_sums(scores, y, weights, by_term)}
         outputs = activate(self.ending, scores)
         for metric in self.named_metrics:
-            read = outputs if named_kind(metric.name) == kinds.REGRESSION else scores
+            read = outputs if kind_taken_by(metric) == kinds.REGRESSION else scores
             totals[metric.name] = metric.statistics(*kinds.by_step(read, y, weights))
         if self.user_metrics:
             totals |= self._user_statistics(scores, y, weights, totals["loss"]["loss"].weight.dtype)
@@ -105,16 +118,26 @@ class Task:
     def _user_statistics(
         self, scores: Inputs, y: Inputs, weights: Array | None, dtype: np.dtype
     ) -> Totals:
-        term, outputs = self.loss_terms(scores, y)["loss"], activate(self.ending, scores)
+        terms = self.loss_terms(scores, y)
+        term, outputs = (
+            terms["loss" if "loss" in terms else min(terms)],
+            activate(self.ending, scores),
+        )
         floats = sums.row_weights(means.term_weights(term, weights), term.shape).astype(dtype)
         each = padded.Padded(floats, term.lengths) if padded.is_padded(term) else floats
         return {m.name: user_metrics.statistics(m, outputs, y, each) for m in self.user_metrics}
 
-    def figures_of(self, scores: Inputs, y: Inputs) -> Figures:
-        return self.figures(self.statistics(scores, y, None))
+    def figures_of(
+        self,
+        scores: Inputs,
+        y: Inputs,
+        weights: Leaf = None,
+        by_term: dict[str, Array] | None = None,
+    ) -> Figures:
+        return self.figures(self.statistics(scores, y, weights, by_term))
 
     def figures(self, totals: Totals) -> Figures:
-        terms = {name: term.mean for name, term in totals["loss"].items()}
+        terms = {name: means.mean_of(name, term) for name, term in totals["loss"].items()}
         metrics = self.named_metrics + self.user_metrics
         return terms | {metric.name: metric.finalize(totals[metric.name]) for metric in metrics}
 
@@ -153,14 +176,16 @@ def _task(
     if len(set(names)) < len(names):
         raise ValueError(f"each metric needs its own name, other than 'loss', but got {names[1:]}.")
     logits = bool(ending) or not kind or kind.outputs != "probabilities"
-    built_in = tuple(named(m, logits=logits) for m in metrics if isinstance(m, str))
     binary = ending == "sigmoid" or (not ending and kind is not None and kind.targets == "binary")
+    built_in = tuple(
+        (for_labels(name, logits=logits) if binary else None) or named(name, logits=logits)
+        for name in metrics
+        if isinstance(name, str)
+    )
     for metric in built_in:
-        takes = named_kind(metric.name).targets
+        takes = kind_taken_by(metric).targets
         if binary and takes == "classes":
-            raise ValueError(
-                f"{metric.name} needs class outputs. For a sigmoid, use binary_accuracy."
-            )
+            raise ValueError(f"{metric.name} needs class outputs. Use binary_accuracy or macro_f1.")
         if not binary and takes == "binary" and (ending or kind):
             raise ValueError(
                 "binary_accuracy needs a final sigmoid or a binary loss. Use accuracy."

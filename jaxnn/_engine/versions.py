@@ -61,12 +61,14 @@ class Digests:
             return trace(model, trained, rows, training=training).outputs
         self._fresh.append(ModelTrace(model, trained, rows, training=training))
         self.add_program(self._fresh[-1].program, model)
+        self.add(jax.tree.structure(self._fresh[-1].extras))
         return self._fresh[-1].outputs
 
     def add_task(self, task: Task, trained: Trained, rows: Rows, *, training: bool) -> None:
         scores = self.add_model(task.body, trained, rows, training=training)
         if task.user_metrics and not training:
-            self.add_function(task.figures_of, task.functions, scores, rows.y)
+            weights = (rows.weights, rows.term_weights) if rows.term_weights else ()
+            self.add_function(task.figures_of, task.functions, scores, rows.y, *weights)
         elif task.has_user_loss:
             self.add_function(task.loss_terms, task.loss, scores, rows.y)
 

@@ -14,7 +14,7 @@ from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.errors import entry_point
 from jaxnn._core.formulas import is_plain
-from jaxnn._core.types import Array, ArrayLike, Figures, Inputs, Leaf, Loss, Params, State
+from jaxnn._core.types import Array, Figures, Inputs, Leaf, Loss, Params, State, Weights
 from jaxnn._core.weights import in_users_units
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
@@ -72,7 +72,7 @@ def evaluate(
     y: Inputs = None,
     *,
     state: State = None,
-    weights: ArrayLike | None = None,
+    weights: Weights = None,
     loss: Loss | None = None,
     metrics: Metrics = None,
     batch_size: int | None = None,
@@ -88,7 +88,8 @@ def evaluate(
             h5py or zarr arrays are fed in pieces.
         y: Labels or targets, of the same kinds. None is for a loss of your own that needs none.
         state: The running statistics, if the model has any.
-        weights: A leading part of the loss's shape. A row of weight 0 is gone.
+        weights: A leading part of the loss's shape. A row of weight 0 is gone. For a loss of named
+            terms, a dict gives terms weights of their own, and `"loss"` adds up their means.
         loss: A function of `apply`'s outputs and `y`, with one value for each row. None is the
             cross-entropy of the logits: sigmoid after a final sigmoid, and softmax otherwise. It
             may give a dict of terms, with the objective under `"loss"`.
@@ -101,7 +102,7 @@ def evaluate(
         key: For layers that sample at inference. Each batch draws from a key of its own.
 
     Returns:
-        `"loss"`, its other terms and each metric, by name.
+        `"loss"`, its other terms, the model's side outputs and each metric, by name.
 
     >>> from jaxnn import Dense
     >>> params = {"weight": np.eye(2), "bias": np.zeros(2)}
@@ -114,7 +115,7 @@ def evaluate(
         task, score = checked
         figures = score(Trained(params, state), Rows(x, y))
         if not _may_be_nan(figures["loss"]):
-            return {name: figures[name] for name in task.names}
+            return {name: figures[name] for name in task.in_order(figures)}
     task = make_task(model, loss, metrics)
     rows = refuse_empty(as_rows(x, y, weights, ragged=promises(task.body).mixes_rows))
     batch_size = checks.optional_count("batch_size", batch_size)

@@ -1,7 +1,6 @@
 """`evaluate_batches`, for a data set that arrives batch by batch."""
 
 import functools
-import math
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -106,17 +105,21 @@ def tally_batches(
         with naming(f"batch {number}"):
             if first is None:
                 first, trained = rows, versions.for_scoring(task.body, task, trained, rows)
-            if plan.takes_filler(task.body, task):
+            if _takes_filler(task, trained, first):
                 rows = _filled_up(with_common_length(task, trained, rows, first), first)
             traced = trace(task.body, trained, rows)
             data_checks.check_shapes(task, traced, trained.version, rows)
             data_checks.check_values(task, traced, trained, rows)
             job = Job(task.body, task, trained, rows, target, most_rows=batch_size)
             for sums in target.run(functools.partial(_tally_pieces, job, calls)):
-                if not is_traced(sums) and math.isnan(np.asarray(sums["loss"]["loss"].stacked)[0]):
+                if not is_traced(sums) and np.isnan(np.asarray(sums["loss"]["loss"].stacked)).any():
                     data_checks.show_labels_to_user_loss(task, traced, trained.version, rows)
                 total, calls = totals.add(total, Total(sums, exponent)), calls + 1
     return total
+
+
+def _takes_filler(task: Task, trained: Trained, first: Rows) -> bool:
+    return plan.takes_filler(trace(task.body, trained, first), task)
 
 
 def _filled_up(rows: Rows, first: Rows) -> Rows:

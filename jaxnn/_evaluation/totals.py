@@ -28,7 +28,7 @@ def add(total: Total | None, part: Total | None) -> Total | None:
         return part
     exponent = total.exponent
     if exponent != part.exponent:  # The larger weights set the scale, if there are any.
-        with_weight = [side for side in (total, part) if side.sums["loss"]["loss"].weight]
+        with_weight = [side for side in (total, part) if side.sums["loss"]["loss"].weight.any()]
         exponent = max(side.exponent for side in with_weight or (total, part))
     sums = jax.tree.map(_add, _at(total, exponent), _at(part, exponent), is_leaf=is_spread)
     return Total(sums, exponent)

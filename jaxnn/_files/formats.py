@@ -80,21 +80,41 @@ class Identity(TypedDict):
     exact: dict[str, Json]  # The data and the options.
     start: list[float]  # Sums of the sizes of the starting params and state.
     start_positive: list[float] | None  # The same for their positive parts.
+    start_signed: NotRequired[list[float]]  # For each array, its norm and four signed sums.
+    first_batch: NotRequired[list[str]]  # For a stream, hashes of that batch's rows.
     environment: dict[str, Json] | None  # Where the digests were made. They hold only there.
     digests: dict[str, str]  # Of each traced function.
     probes: dict[str, list[float]]  # What the functions give on fixed inputs.
     example: list[list[int]] | None  # For a stream, the shapes at which they were tried.
 
 
+class Bookmark(TypedDict):
+    """Where a loader that keeps its own position stood after some batch."""
+
+    at: list[int]  # The epoch, and the batches that it had given.
+    loader_pass: int
+    states: list[Json]  # One for each process, or one for all.
+    largest: int  # The most rows in a batch so far.
+    origin: str  # A hash of the first batch that the loader gave.
+
+
 class JobRecord(TypedDict):
     """Runs that train together: a whole `fit`, or one model and fold of a sweep."""
 
-    identity: Identity
+    identity: NotRequired[Identity]  # Every file has it.
     epoch: int  # The completed epochs.
     step: int  # The completed steps of the next one.
     weight_exponent: int | None  # A stream's weights are divided by 2 to this power.
     # The epochs and the batches that a stream gave to the run that this one went on from.
     stream_start: NotRequired[list[int]]
+    bookmark: NotRequired[Bookmark]
+    # For a run by steps: the history's entries, the steps of this run, and those before it.
+    entries: NotRequired[int]
+    steps: NotRequired[int]
+    earlier_steps: NotRequired[int]
+    judge: NotRequired[int]  # With patience, a hash of what decides the best params.
+    optimizer: NotRequired[list[str]]  # The names of its state's parts.
+    key_impl: NotRequired[str]
 
 
 class CheckpointRecord(TypedDict):
@@ -108,6 +128,7 @@ RUN_PARTS = (
     *("best_loss", "best_epoch", "epochs_run", "epoch_loss", "stopped", "failed"),
     # Each of these is empty unless the run needs it.
     *("epoch_terms", "first_epoch", "average", "weights_seen", "evaluation_state"),
+    *("rounding", "skips"),
 )
 # The entries of `exact` that a file has only where they differ from these.
 OPTION_DEFAULTS: dict[str, Json] = {
@@ -118,6 +139,8 @@ OPTION_DEFAULTS: dict[str, Json] = {
     "drop_last": False,
     "use of augment": False,
     "steps_per_epoch": None,
+    "report_every": None,
+    "validate_every": None,
     "use of after_step": False,
     "set of tracked figures": [],
 }

@@ -61,6 +61,14 @@ def write(path: Path, kind: formats.Kind, record: Json, tensors: Mapping[str, Le
         file.write(content)
 
 
+def check_version(version: Json) -> None:
+    if version not in range(1, formats.VERSION + 1):
+        raise ValueError(
+            f"it has format version {version!r}, and this jaxnn reads up to version "
+            f"{formats.VERSION}. Upgrade jaxnn to open a newer file."
+        )
+
+
 class Reader:
     """An open file. Its record and shapes can be checked before any tensor is read."""
 
@@ -70,13 +78,11 @@ class Reader:
             raise ValueError("it is a safetensors file, but jaxnn did not write it.")
         self._file, self._written = file, json.loads(text)
         self.version = self._written["format_version"]
-        if self.version not in range(1, formats.VERSION + 1):
-            raise ValueError(
-                f"it has format version {self.version!r}, and this jaxnn reads up to version "
-                f"{formats.VERSION}. Upgrade jaxnn to open a newer file."
-            )
+        check_version(self.version)
         if (found := self._written["kind"]) != kind:
-            raise ValueError(f"it is a {found}. Use load for a model, fit to resume.")
+            raise ValueError(
+                f"it is a {found}. Use load for a model, and fit or load_train_state to resume."
+            )
         self.record, self.names = formats.upgraded(self._written), file.names
 
     def shape(self, name: str) -> Shape:

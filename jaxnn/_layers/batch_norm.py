@@ -128,7 +128,9 @@ class BatchNorm(Norm, _built_in=True):
 
     Args:
         features: The width of the inputs.
-        momentum: The share of the running statistics that each step keeps.
+        momentum: The share of the running statistics that each step keeps. Early in a run, `fit`
+            and `train_step` keep less, so that the statistics do not lean on their start: after
+            `t` steps, at most `t / (t + 9)`. With 1 they never change.
         eps: Added to the variance.
 
     Raises:
@@ -162,22 +164,8 @@ class BatchNorm(Norm, _built_in=True):
         mask = context.mask if context.training else None
         if mask is not None and np.shape(mask)[:1] == x.shape[:1]:
             mask = dead_rows.live_rows(x[..., 0], as_array("mask", mask).astype(bool))
-        options = context.training, mask, self.momentum, self.eps
+        momentum: Scalar = self.momentum
+        if context._least_share is not None and self.momentum < 1:
+            momentum = jnp.minimum(momentum, 1 - context._least_share)
+        options = context.training, mask, momentum, self.eps
         return _batch_norm(params, state, x, *options, reads_dead_rows=mask is not None)
-
-    def _statistics_warning(self, old: State, new: State, steps: np.ndarray) -> str | None:
-        start, end = (np.array([s["mean"], s["var"]], np.float64) for s in (old, new))
-        left = pad_dims(np.asarray(self.momentum**steps), start.ndim - 1)
-        with np.errstate(all="ignore"):
-            mean, variance = (end - left * start) / (1 - left)  # What the batches alone say.
-            ratio = (end[1] + self.eps) / (variance + self.eps)
-            off = np.square(end[0] - mean) > 4 * (variance + self.eps)
-            off |= (ratio > 100) | (ratio < 1 / 4)
-        varies = variance > 1e-6 * end[1]  # A constant feature is no sign.
-        if not (off & (left < 1) & varies).any():
-            return None
-        return (
-            f"the running statistics of {self!r} still lean on their start after {steps.max()} "
-            "steps, so inference differs from training. Train for more steps, lower its momentum, "
-            "or standardize the features."
-        )

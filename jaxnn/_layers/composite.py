@@ -16,6 +16,7 @@ from jaxnn._model.call import run_part
 from jaxnn._model.context import Context, takes_padded
 from jaxnn._model.layer import Layer
 from jaxnn._model.own_steps import Whole
+from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import parts_of
 
 
@@ -31,6 +32,7 @@ class Run:
         lengths: The lengths of the composite's input if that is a `Padded`, and otherwise None.
         real_steps: For such an input, which steps exist: booleans of shape `(batch, time)`.
         mask: Which rows, or steps, count in statistics across rows. None is all.
+        index: The number of the block in the innermost `Repeat`, or 0. It may be traced.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Run:
     ) -> None:
         self.params, self.training = params, context.training
         self.mask, self.real_steps = context.mask, context.real_steps
+        self.index, self.add_loss, self.log = context.index, context.add_loss, context.log
         self.lengths = x.lengths if padded.is_padded(x) else None
         self._parts, self._state, self._context = parts, dict(state), context
         self._calls, self._level = itertools.count(), get_opaque_trace_state()
@@ -55,8 +58,18 @@ class Run:
         """Each row's count of the steps before this call's. Outside `advance` it is zeros."""
         return self._context.position
 
-    def __call__(self, name: str, x: Inputs) -> Inputs:
-        return self._run(name, x, once=False)
+    @property
+    def state(self) -> State:
+        """The composite's statistics, with any that its `init_state` added. Assign to its keys."""
+        return self._state
+
+    @state.setter
+    def state(self, new: State) -> None:
+        self._state.update(new)
+
+    def __call__(self, name: str, x: Inputs, params: Params = None) -> Inputs:
+        """Applies a part, with other `params` for this call if they are given."""
+        return self._run(name, x, once=False, params=params)
 
     def once(self, name: str, x: Inputs) -> Inputs:
         """Applies a part to inputs that are whole, as an encoder's are.
@@ -65,16 +78,18 @@ class Run:
         """
         return self._run(name, x, once=True)
 
-    def _run(self, name: str, x: Inputs, *, once: bool) -> Inputs:
+    def _run(self, name: str, x: Inputs, *, once: bool, params: Params = None) -> Inputs:
         checks.choice("the name of a part", name, self._parts)
         for what, tree in (("params", self.params), ("state", self._state)):
             if name not in tree:
                 checks.arrays_in(what, tree, list(self._parts))
+        if params is not None:
+            with naming(f"part {name!r}"):
+                checked_state(self._parts[name], params, self._state[name])
+        params = self.params[name] if params is None else params
         number, context = next(self._calls), self._context
         context = context._with(Whole()) if once else context
-        run = functools.partial(
-            run_part, name, self._parts[name], self.params[name], self._state[name], x
-        )
+        run = functools.partial(run_part, name, self._parts[name], params, self._state[name], x)
         if not self._is_transformed():
             y, self._state[name] = run(context.child(number))
             return y
@@ -110,6 +125,7 @@ class Composite(Layer, _built_in=True):
 
     The params and state are dicts with the keys of `parts`. To add arrays of its own, override
     `init` to return `super().init(key) | {"token": ...}`, and read them in `run.params`.
+    Statistics of its own go likewise through `init_state` and `run.state`.
 
     >>> from jaxnn import Dense, tanh
     >>> class Gated(Composite):
@@ -135,9 +151,10 @@ class Composite(Layer, _built_in=True):
 
         `x` is a `Padded` wherever the data is one. Return one too, if the outputs have steps.
 
-        `run` also has `.params`, `.training`, `.lengths`, `.real_steps`, `.mask` and `.key()`,
-        and for `advance` `.position` and `.once(name, x)`. Under `grad`, `jvp`, `vmap` or `scan`,
-        it works for parts that need no key and update no state.
+        `run` also has `.params`, `.training`, `.lengths`, `.real_steps`, `.mask`, `.key()`,
+        `.index`, `.state`, `.add_loss(name, value)` and `.log(name, value)`, and for `advance`
+        `.position` and `.once(name, x)`. Under `grad`, `jvp`, `vmap` or `scan`, it works for parts
+        that need no key, update no state and add nothing.
         """
         raise NotImplementedError(f"{type(self).__name__} must define call.")
 
@@ -151,7 +168,13 @@ class Composite(Layer, _built_in=True):
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         run = Run(self._parts, params, state, x, context)
-        return self.call(run, x), run._state
+        y = self.call(run, x)
+        if run.state.keys() != state.keys():
+            raise ValueError(
+                f"run.state has the keys {list(state)}, but call left {list(run.state)}. Give each "
+                'a start in init_state, with super().init_state() | {"name": ...}.'
+            )
+        return y, run.state
 
     @property
     def _parts(self) -> dict[Unchecked, Layer]:

@@ -16,6 +16,7 @@ from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, State
 from jaxnn._layers.activations import MIXED_ENDINGS, logits_of_mean
 from jaxnn._layers.wrappers import Wrapper, if_changed
+from jaxnn._model import extras
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.context import Context, takes_padded
 from jaxnn._model.fields import store
@@ -53,7 +54,8 @@ class Repeat(Stacked, _built_in=True):
     """Applies `layer` `times` times in turn, each with params of its own. It is traced once.
 
     The params and state are those of `layer`, with a leading axis of `times`. The layer must keep
-    its input's shape.
+    its input's shape. It finds its number in `context.index`. The losses that the blocks add are
+    summed, and their logs are stacked.
 
     >>> from jaxnn import Dense
     >>> Repeat(Dense(2, 2), 24).init(jax.random.key(0))["weight"].shape
@@ -85,9 +87,9 @@ class Repeat(Stacked, _built_in=True):
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
         def block(
-            arrays: tuple[Params, State], carry: PyTree, x: Inputs, key: Array | None
+            arrays: tuple[Params, State], carry: PyTree, x: Inputs, key: Array | None, i: Leaf
         ) -> PyTree:
-            inner = dataclasses.replace(context, key=key)
+            inner = dataclasses.replace(context, key=key, index=i)
             return advance_part(self.layer, *arrays, carry, x, inner)
 
         # A loop would copy each block's weights and carry for every step. So the blocks are written
@@ -95,7 +97,7 @@ class Repeat(Stacked, _built_in=True):
         call = block if is_watched(context) else staging.shared(block)
         carries = []
         for i, old in enumerate(self._carries(carry)):
-            x, new = call(self._copy((params, state), i), old, x, context.child(i).key)
+            x, new = call(self._copy((params, state), i), old, x, context.child(i).key, np.int32(i))
             carries.append(new)
         return x, carries if jax.tree.leaves(carries) else None
 
@@ -104,22 +106,26 @@ class Repeat(Stacked, _built_in=True):
 
         def block(x: Inputs, copy: tuple[Params, State, Array]) -> Outputs:
             block_params, block_state, i = copy
-            y, new_state = context.child(i).run(None, self.layer, block_params, block_state, x)
+            (y, new_state), added = extras.set_aside(
+                lambda inner: inner.run(None, self.layer, block_params, block_state, x),
+                dataclasses.replace(context.child(i), index=i),
+            )
             before, after = (jax.tree.map(np.shape, side) for side in (x, y))
             if jax.tree.flatten(before) != jax.tree.flatten(after):
                 raise ValueError(
                     f"a Repeat's layer must keep its input's shape {before}, but gave {after}."
                 )
             outlines.append(structs(y))
-            return in_types_of(y, x), if_changed(new_state, block_state)
+            return in_types_of(y, x), (if_changed(new_state, block_state), added)
 
         copies = params, state, jnp.arange(self.times)
-        y, new_state = repetition.scan(
+        y, (new_state, added) = repetition.scan(
             block, x, copies, training=context.training, kernels=context._kernels
         )
         wider = jax.tree.map(_holding_both, x, outlines[0])
         if not is_untouched(wider, x):  # The loop's carry must hold what the layer gives.
             return self._scan(params, state, wider, context)
+        extras.add(context, extras.over_copies(added, jnp.sum))
         return in_types_of(y, outlines[0]), new_state
 
 
@@ -136,7 +142,8 @@ class Ensemble(Stacked, _built_in=True):
     """The mean of the outputs of `members` copies of `layer`.
 
     The params and state are those of `layer`, with a leading axis of `members`, as a sweep's are.
-    If `layer` ends in a softmax or sigmoid, the loss is that of the mean probability.
+    If `layer` ends in a softmax or sigmoid, the loss is that of the mean probability. The
+    losses that the members add are averaged, and their logs are stacked.
 
     >>> from jaxnn import Dense
     >>> params = {"weight": np.array([[[1.0]], [[3.0]]])}
@@ -158,16 +165,18 @@ class Ensemble(Stacked, _built_in=True):
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-
-        def member(params: Params, state: State, i: Array | int) -> Outputs:
-            y, new_state = context.child(i).run(None, self.layer, params, state, x)
-            return y, if_changed(new_state, state)
+        def member(params: Params, state: State, i: Array | int) -> PyTree:
+            (y, new_state), added = extras.set_aside(
+                lambda inner: inner.run(None, self.layer, params, state, x), context.child(i)
+            )
+            return y, if_changed(new_state, state), added
 
         if not is_watched(context):
-            y, new_state = jax.vmap(member)(params, state, jnp.arange(self.members))
+            y, new_state, added = jax.vmap(member)(params, state, jnp.arange(self.members))
         else:
             each = [member(*self._copy((params, state), i), i) for i in range(self.members)]
-            y, new_state = _stack(each)
+            y, new_state, added = _stack(each)
+        extras.add(context, extras.over_copies(added, jnp.mean))
         return self._mean(y), state if new_state is None else new_state
 
     @takes_padded

@@ -15,6 +15,7 @@ from jaxnn._core.arrays import common_float, is_float, is_untouched
 from jaxnn._core.formulas import is_plain
 from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, State
 from jaxnn._layers.containers import merged
+from jaxnn._model import extras
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.context import Context, takes_padded
 from jaxnn._model.fields import added, store
@@ -118,12 +119,15 @@ class Remat(Wrapper, _built_in=True):
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        def run(params: Params, x: Inputs) -> Outputs:
-            y, new_state = context.run(None, self.layer, params, state, x)
-            return y, if_changed(new_state, state)
+        def run(params: Params, x: Inputs) -> PyTree:
+            (y, new_state), added = extras.set_aside(
+                lambda inner: inner.run(None, self.layer, params, state, x), context
+            )
+            return y, if_changed(new_state, state), added
 
         keeps_all = is_watched(context) or is_plain()
-        y, new_state = (run if keeps_all else self._recomputed(run))(params, x)
+        y, new_state, added = (run if keeps_all else self._recomputed(run))(params, x)
+        extras.add(context, added)
         return y, state if new_state is None else new_state
 
     @takes_padded
@@ -168,15 +172,18 @@ class LowPrecision(Wrapper, _built_in=True):
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
-        def run_in(dtype: str | None) -> Outputs:
-            inner = _in_precision(context, dtype)
-            y, new_state = inner.run(None, self.layer, params, state, x)
-            return padded.in_float32(y), new_state
+        def run_in(dtype: str | None) -> PyTree:
+            (y, new_state), added = extras.set_aside(
+                lambda inner: inner.run(None, self.layer, params, state, x),
+                _in_precision(context, dtype),
+            )
+            return (padded.in_float32(y), added), new_state
 
-        y, new_state = run_in(self.dtype)
+        (y, added), new_state = run_in(self.dtype)
         may_be_differentiated = context.training or not (is_watched(context) or is_plain())
         if self.dtype == "float16" and may_be_differentiated:
-            y = jax.tree.map(_with_derivative_of, y, run_in(None)[0])
+            y, added = jax.tree.map(_with_derivative_of, (y, added), run_in(None)[0])
+        extras.add(context, added)
         return y, new_state
 
     @takes_padded

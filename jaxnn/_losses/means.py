@@ -1,7 +1,7 @@
 """The one reduction from row losses to a figure, and the weights that go into it."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 import jax
@@ -16,13 +16,16 @@ from jaxnn._core.inputs import as_inputs
 from jaxnn._core.kinds import Kind, by_step
 from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, Loss
 from jaxnn._core.weights import accept_weights
-from jaxnn._losses import user_losses
+from jaxnn._losses import term_factors, user_losses
 from jaxnn._losses.functions import KINDS
 from jaxnn._model.traits import function_traits
 
 
 class LossSums(NamedTuple):
-    """Three sums over a term of the loss, which add up over tiles. They travel as one array."""
+    """Three sums over a term of the loss, which add up over tiles. They travel as one array.
+
+    Where terms have weights of their own, the sums of `"loss"` have a leading axis of those terms.
+    """
 
     stacked: Array
 
@@ -104,6 +107,21 @@ def loss_sums(
     loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None
 ) -> dict[str, LossSums]:
     """The sums of each term of the loss."""
+    by_name = _each_term(loss, outputs, targets, weights)
+    require_objective(by_name)
+    return by_name
+
+
+def require_objective(names: Collection[str]) -> None:
+    if "loss" not in names:
+        raise ValueError(
+            f'a loss that gives a dict needs its objective under "loss", but gave {list(names)}.'
+        )
+
+
+def _each_term(
+    loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None
+) -> dict[str, LossSums]:
     targets = padded.cleaned(targets)
     if kind_of(loss):
         outputs, targets, weights = by_step(outputs, targets, weights)
@@ -116,10 +134,33 @@ def loss_sums(
         by_name = user_losses.called(loss, outputs, targets)
     else:
         by_name = user_losses.called(loss, *dead_rows.gradient_only_if(live, (outputs, targets)))
-    return {name: _summed(term, weights) for name, term in by_name.items()}
+    return {name: summed(term, weights) for name, term in by_name.items()}
 
 
-def _summed(term: Inputs, weights: Array | None) -> LossSums:
+def sums_by_term(
+    loss: Loss, outputs: Inputs, targets: Inputs, weights: Array, by_term: dict[str, Array]
+) -> dict[str, LossSums]:
+    """`loss_sums` where terms have weights of their own. `weights` serve the others."""
+    parts = term_factors.factors(loss, outputs, targets, by_term)
+    # Each term gets a call of its own, in which its dead targets are replaced. The compiler keeps
+    # only that term of it.
+    found = _each_term(loss, outputs, targets, weights)
+    for name, own in by_term.items():
+        live = sums.only(weights, own)
+        term = user_losses.terms(
+            loss, padded.cleaned(outputs), padded.cleaned(targets), sums.is_live(live)
+        )
+        found[name] = summed(term[name], live)
+    scaled = [found[name].stacked.at[0].multiply(factor) for name, factor in parts.items()]
+    return found | {"loss": LossSums(jnp.stack(scaled))}
+
+
+def mean_of(name: str, term: LossSums) -> Array:
+    """The figure of a term, a side output or the whole loss."""
+    return term.mean.sum() if name == "loss" else term.mean
+
+
+def summed(term: Inputs, weights: Array | None) -> LossSums:
     each = sums.row_weights(term_weights(term, weights), term.shape)
     totals = sums.mean_parts(padded.plain(term), each)
     count = totals[1] if each.dtype == bool else sums.is_live(each).sum(dtype=totals.dtype)

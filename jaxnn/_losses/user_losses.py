@@ -30,10 +30,8 @@ def called(loss: Loss, outputs: Inputs, targets: Inputs) -> Terms:
     with explaining_padded():
         result = loss(outputs, targets)
     by_name = dict(result) if isinstance(result, Mapping) else {"loss": result}
-    if "loss" not in by_name or not all(isinstance(name, str) for name in by_name):
-        raise ValueError(
-            f'a loss that gives a dict needs its objective under "loss", but gave {list(by_name)}.'
-        )
+    if not by_name or not all(isinstance(name, str) for name in by_name):
+        raise ValueError(f"a loss that gives a dict needs terms by name, but gave {list(by_name)}.")
     output_shapes = [np.shape(entry) for entry in padded.entries(outputs)]
     for shape in map(np.shape, by_name.values()):
         if not any(

@@ -101,6 +101,18 @@ def class_counts(scores: Array, labels: Array, weights: Array | None) -> tuple[A
     return outcomes[::2], outcomes[1::2], alarms[:count], _bad_rows(bad, weights)
 
 
+def label_counts(
+    scores: Array, targets: Array, weights: Array | None, *, threshold: float
+) -> tuple[Array, ...]:
+    """`class_counts` where each output is a label of its own, and a row may have several."""
+    weights = _row_weights(kinds.BINARY_LOGITS, scores, targets, weights)
+    scores, targets = (widen(array).reshape(weights.size, -1) for array in (scores, targets))
+    found, true, weights = scores > threshold, targets > 0.5, weights.reshape(-1, 1)
+    outcomes = found & true, ~found & true, found & ~true
+    counts = (jnp.where(outcome, weights, jnp.zeros_like(weights)).sum(0) for outcome in outcomes)
+    return *counts, _bad_rows(TARGET.is_bad(targets) | jnp.isnan(scores), weights)
+
+
 def class_score(total: tuple[Array, ...], *, score: str, average: str | None) -> Array:
     right, missed, alarms = map(widen, total[:3])
     actual, predicted = right + missed, right + alarms
@@ -108,6 +120,7 @@ def class_score(total: tuple[Array, ...], *, score: str, average: str | None) ->
     scores = sums.share(right, whole, empty=0.0)
     if average is not None:
         shares = {"macro": actual + predicted > 0, "balanced": actual > 0, "weighted": actual}
+        shares["labels"] = jnp.ones_like(actual, bool)
         scores = mean(sums.mean_parts(scores, shares[average]))
     return poison(scores, (total[3] > 0) | (actual.sum() == 0))
 

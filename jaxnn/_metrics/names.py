@@ -108,10 +108,27 @@ def named(name: str, *, logits: bool) -> Metric:
     return catalogue[name]
 
 
-def named_kind(name: str) -> Kind:
-    if name in ("rmse", "mae", "r2"):
+@functools.cache
+def for_labels(name: str, *, logits: bool) -> Metric | None:
+    """The form of a metric such as `macro_f1` for binary targets. None: it has none."""
+    if not (parts := re.fullmatch(r"(class|macro|weighted)_(precision|recall|f1)", name)):
+        return None
+    # As in scikit-learn, the macro average is over all labels, even those that never occur.
+    average = {"class": None, "macro": "labels"}.get(parts[1], parts[1])
+    statistics = functools.partial(definitions.label_counts, threshold=0.0 if logits else 0.5)
+    return dataclasses.replace(_by_class(name, parts[2], average), statistics=statistics)
+
+
+def kind_taken_by(metric: Metric) -> Kind:
+    """For a built-in metric."""
+    if getattr(metric.statistics, "func", None) in (
+        definitions.binary_hits,
+        definitions.label_counts,
+    ):
+        return kinds.BINARY_LOGITS
+    if metric.name in ("rmse", "mae", "r2"):
         return kinds.REGRESSION
-    return kinds.BINARY_LOGITS if name == "binary_accuracy" else kinds.CLASS_LOGITS
+    return kinds.CLASS_LOGITS
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -18,6 +18,9 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None =
         labels: 0 or 1, of the same shape. As in scikit-learn, one class alone gives NaN.
         weights: One for each row.
 
+    Raises:
+        ValueError: The scores look like probabilities that have saturated at 0 or 1.
+
     >>> float(roc_auc([6.0, 7.0, 8.0, 9.0], [0, 0, 1, 1]))
     1.0
     """
@@ -32,7 +35,7 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None =
         checks.prefix("weights", checked.shape, scores.shape)
     values.refuse("labels", labels, values.ZERO_OR_ONE, checked)
     if all(map(is_readable, (scores, labels, checked))):
-        _warn_if_saturated(np.asarray(scores), np.asarray(labels), checked)
+        _refuse_saturated(np.asarray(scores), np.asarray(labels), checked)
     missing = scores != scores
     if isinstance(scores, np.ndarray) and scores.dtype.itemsize > 4:
         # Rounding to 32 bits would make ties. Ranks keep the order.
@@ -40,7 +43,7 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None =
     return _roc_auc(narrow(scores), missing, narrow(labels), checked)
 
 
-def _warn_if_saturated(scores: np.ndarray, labels: np.ndarray, weights: Leaf) -> None:
+def _refuse_saturated(scores: np.ndarray, labels: np.ndarray, weights: Leaf) -> None:
     if weights is not None:
         scores, labels = (array[np.asarray(weights) != 0] for array in (scores, labels))
     if not is_float(scores) or ((scores < 0) | (scores > 1)).any():
@@ -49,10 +52,11 @@ def _warn_if_saturated(scores: np.ndarray, labels: np.ndarray, weights: Leaf) ->
     ends = (labels[scores == end] for end in (0, 1))
     tied = sum((at_end == 0).sum(dtype=float) * (at_end == 1).sum(dtype=float) for at_end in ends)
     if tied > 1e-3 * pairs:
-        checks.warn(
+        raise ValueError(
             f"{tied / pairs:.1%} of the pairs tie at a score of exactly 0 or 1. If these are "
             "probabilities, they have saturated and lost their order: rank predict(..., "
-            "logits=True) instead. If they are decisions, pass them as integers."
+            "logits=True) instead. If the ties are meant, as for decisions or the leaves of a "
+            "tree, pass integers or scores on another scale, such as scores + 1."
         )
 
 

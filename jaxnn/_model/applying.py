@@ -11,7 +11,8 @@ from jaxnn._core.arrays import is_readable, narrow, structs, unpinned
 from jaxnn._core.errors import BadLength
 from jaxnn._core.inputs import as_inputs, named
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyLayer, Array, Inputs, Leaf, Outputs, Params, State
+from jaxnn._core.types import AnyLayer, Array, Inputs, Leaf, Outputs, Params, PyTree, State
+from jaxnn._model import extras
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
 from jaxnn._model.param_checks import checked_state
@@ -23,15 +24,24 @@ def apply(model: AnyLayer, params: Params, x: Inputs, state: State, key: Array |
     return compiled(model, params, state, x, checks.optional_key(key), training=False)[0]
 
 
-@functools.partial(jax.jit, static_argnames="training")
+@functools.partial(jax.jit, static_argnames=("training", "collects"))
 def compiled(
-    model: AnyLayer, params: Params, state: State, x: Inputs, key: Array | None, training: bool
-) -> Outputs:
+    model: AnyLayer,
+    params: Params,
+    state: State,
+    x: Inputs,
+    key: Array | None,
+    training: bool,
+    collects: bool = False,
+) -> tuple[Inputs, State, extras.Extras | None]:
+    """The outputs, the new state in training, and the side outputs if it `collects` them."""
     state = checked_state(model, params, state)
 
-    def run(params: Params, state: State, x: Inputs, key: Array | None) -> Outputs:
-        y, state = run_model(model, params, state, x, Context(key=key, training=training))
-        return padded.plain(y), state if training else None
+    def run(params: Params, state: State, x: Inputs, key: Array | None) -> PyTree:
+        whole = functools.partial(run_model, model, params, state, x)
+        context = Context(key=key, training=training)
+        (y, state), added = extras.collected(whole, context) if collects else (whole(context), None)
+        return padded.plain(y), state if training else None, added
 
     is_sharded = any(map(devices.is_split_by_type, jax.tree.leaves(params)))
     return unpinned(run, params, state, x, key) if is_sharded else run(params, state, x, key)

@@ -12,7 +12,18 @@ import jax.numpy as jnp
 
 from jaxnn._backend.tuning import Kernels
 from jaxnn._core import padded
-from jaxnn._core.types import AnyLayer, Array, Inputs, Name, Outputs, Params, State, Unchecked
+from jaxnn._core.types import (
+    AnyLayer,
+    Array,
+    ArrayLike,
+    Inputs,
+    Name,
+    Outputs,
+    Params,
+    State,
+    Unchecked,
+)
+from jaxnn._model import extras
 from jaxnn._model.call import Hook, mask_over_steps, run_part
 from jaxnn._model.carries import Position
 from jaxnn._model.structure import Path
@@ -33,7 +44,7 @@ class _Entry(NamedTuple):
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["key", "mask", "real_steps", "_live_rows"],
+    data_fields=["key", "mask", "real_steps", "_live_rows", "index", "_least_share"],
     meta_fields=["training", "room", "_path", "_hooks", "_kernels"],
     drop_fields=["_entry", "_position"],
 )
@@ -48,6 +59,7 @@ class Context:
         real_steps: Which steps of padded sequences exist, as booleans of shape `(batch, time)`.
             A step of weight 0 still exists. None: the input is not padded.
         room: In `advance`, the most steps that a sequence will have in all, if that is known.
+        index: The number of the block in the innermost `Repeat`, or 0. It may be traced.
     """
 
     key: Array | None = None
@@ -55,6 +67,9 @@ class Context:
     mask: Array | None = None
     real_steps: Array | None = None
     room: int | None = None
+    index: Array | int = 0
+    # The least share that this batch gets in running statistics. It is large early in a run.
+    _least_share: Array | None = dataclasses.field(default=None, repr=False)
     # The rows of weight above 0, if the others were not replaced and may hold bad ids.
     _live_rows: Array | None = dataclasses.field(default=None, repr=False)
     _path: Path = dataclasses.field(default=(), repr=False)
@@ -71,6 +86,18 @@ class Context:
         if self._entry is None:
             raise ValueError("this context has no position. Read it before passing the context on.")
         return jnp.zeros(Position.rows_of(self._entry.x), jnp.int32)
+
+    def add_loss(self, name: str, value: ArrayLike) -> None:
+        """Adds a scalar, or one value for each row, to the objective of training.
+
+        It is a term of the history and of `evaluate`, and stays out of `"loss"`. What is added
+        under one name is summed. `apply`, `predict`, `advance` and `generate` ignore it.
+        """
+        extras.add_loss(self, name, value)
+
+    def log(self, name: str, value: ArrayLike) -> None:
+        """Reports an array, whose mean over the batches joins the history and `evaluate`."""
+        extras.log(self, name, value)
 
     def child(self, i: int | Array) -> "Context":
         """The same context with a key of its own, for copy or repetition number `i`."""

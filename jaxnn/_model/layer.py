@@ -2,8 +2,6 @@
 
 from typing import ClassVar, final
 
-import numpy as np
-
 from jaxnn._core import values
 from jaxnn._core.errors import UnknownSteps, entry_point
 from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, State, Unchecked
@@ -124,10 +122,6 @@ class Layer(Description, _built_in=True):
     def _limits_length(self) -> bool:
         """Whether the layer raises `BadLength` for sequences of some lengths."""
         return False
-
-    def _statistics_warning(self, old: State, new: State, steps: np.ndarray) -> str | None:
-        """A warning, if the state that `steps` training steps made of `old` cannot be trusted."""
-        return None
 
     # These two are for the layers that `jaxnn.parts` makes.
 

@@ -13,12 +13,11 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices
 from jaxnn._backend.layouts import Layout
 from jaxnn._core import checks, paths, sums
-from jaxnn._core.arrays import in_types_of, is_key, key_bits, structs, widen
+from jaxnn._core.arrays import in_types_of, is_key, key_bits, widen
 from jaxnn._core.signatures import by_code
-from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, State, Unchecked
+from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, Shape, State, Unchecked
 from jaxnn._engine.route import Route
 from jaxnn._engine.task import Task
-from jaxnn._model.structure import promises
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import rejoined, trainable
 from jaxnn._training.objective import Objective
@@ -48,8 +47,12 @@ class LoopConfig:
     keeps_dead_rows: bool  # Whether `augment` gets the values of rows of weight 0.
     track: Track | None
     after_step: AfterStep | None
-    terms: tuple[str, ...]  # The names of the loss's terms, and then those that `track` gives.
+    terms: tuple[str, ...]  # The names of the loss's terms, and of the model's side outputs.
+    shapes: tuple[Shape, ...]  # Those of their means.
     tracked: tuple[str, ...]
+    counts_steps: bool  # Whether the host ends the history's entries, and not the end of an epoch.
+    validates: bool
+    fills: bool  # Whether a short batch is filled up. Code with no traits gets it as it is.
     averages: bool
     keeps_best: bool
     monitor: str | None  # The figure that decides the best epoch. None: the last one is.
@@ -84,12 +87,6 @@ class LoopConfig:
     @property
     def is_full_batch(self) -> bool:
         return 0 < self.rows == self.batch
-
-    @property
-    def fills(self) -> bool:
-        """Whether a short batch is filled up. Code with no traits gets it as it is."""
-        is_declared = self.task.loss_is_rowwise and promises(self.task.body).ignores_masked_rows
-        return is_declared and self.augment is None
 
     @property
     def slots(self) -> int:
@@ -160,6 +157,7 @@ class Constants(NamedTuple):
     min_delta: Array
     ema_rate: Array  # 1 minus the decay.
     log_ema_decay: Array
+    ends_epochs: Array | np.bool_  # Whether each epoch is an entry of the history.
 
 
 class Weights(NamedTuple):
@@ -173,14 +171,17 @@ class Average(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """One run so far. In a sweep every array has a leading axis of runs."""
+    """One run so far. In a sweep every array has a leading axis of runs.
+
+    In a run by steps, all fields but `first_epoch` mean an entry of the history by "epoch".
+    """
 
     train_state: TrainState
     shuffle_key: Array
     setting: dict[str, Array]  # The arguments of `make_optimizer`.
     best: Weights | None  # Kept only with patience.
     best_loss: Array  # The monitored figure, negated if higher is better.
-    best_epoch: Array
+    best_epoch: Array  # Below 0 if it lies in the run that this one goes on from.
     epochs_run: Array
     epoch_sums: dict[str, RunningSum]  # For each term and tracked figure: its sum and its weight.
     stopped: Array
@@ -190,6 +191,7 @@ class Carry(NamedTuple):
     # The running statistics of the params that are scored, if those are not the ones that train.
     evaluation_state: State
     weights_seen: RunningSum | None  # For a loader: the weight and the number of its live entries.
+    skips: Array | None = None  # The skipped steps of which the optimizer keeps no count.
 
     def map_params(self, function: Callable[[Params], Params]) -> "Carry":
         now = dataclasses.replace(self.train_state, params=function(self.train_state.params))
@@ -235,7 +237,10 @@ def new_carry(
     now = _first_train_state(config, start, state, key, setting)
     progress = start.progress or {} if isinstance(start, TrainState) else {}
     is_averaged = config.averages or optimizers.averages(now.opt_state)
-    no_sums = sums.start_total(jnp.zeros(2))
+    shapes = dict(zip(config.terms, config.shapes, strict=True)) | dict.fromkeys(config.tracked, ())
+    no_sums = {name: sums.start_total(jnp.zeros((*shape, 2))) for name, shape in shapes.items()}
+    seen = progress.get("weights_seen", no_sums["loss"])
+    seen = seen if seen[0].shape == no_sums["loss"][0].shape else no_sums["loss"]
     carry = Carry(
         now,
         jax.random.fold_in(key, SHUFFLE_STREAM),
@@ -244,7 +249,7 @@ def new_carry(
         best_loss=jnp.array(jnp.inf, float),
         best_epoch=jnp.int32(0),
         epochs_run=jnp.int32(0),
-        epoch_sums=dict.fromkeys(config.terms + config.tracked, no_sums),
+        epoch_sums=no_sums,
         stopped=jnp.bool_(False),
         failed=jnp.bool_(False),
         first_epoch=progress.get(
@@ -252,12 +257,13 @@ def new_carry(
         ),
         average=_first_average(now, progress) if config.averages else None,
         evaluation_state=None,
-        weights_seen=None if config.rows else tuple(progress.get("weights_seen", no_sums)),
+        weights_seen=None if config.rows else tuple(seen),
+        skips=progress.get("skips", 0) if optimizers.skips_uncounted(now.opt_state) else None,
     )
     if is_averaged and jax.tree.leaves(now.state):
         carry = carry._replace(evaluation_state=_from_progress(progress, "state", now.state))
     if config.keeps_best:
-        carry = carry._replace(best=evaluation_weights(carry))
+        carry = _with_best(carry, progress)
     # A weak type would change after one step, and compile the loop again.
     return jax.tree.map(
         lambda a: a if is_key(a) else jnp.asarray(a).astype(jnp.result_type(a)), carry
@@ -273,16 +279,33 @@ def _first_train_state(
         return init_train_state(model, start, optimizer, key=step_key, state=state)
     fresh = init_train_state(model, start.params, optimizer, key=step_key, state=start.state)
     refuse_other_frozen(model, start)
-    if jax.tree.flatten(structs(start.opt_state)) != jax.tree.flatten(structs(fresh.opt_state)):
-        raise ValueError(
-            "this TrainState comes from another kind of optimizer. Pass that one, or start "
-            "afresh from its .params and .state."
-        )
-    opt_state = start.opt_state
+    if optimizers.kind(start.opt_state) != optimizers.kind(fresh.opt_state):
+        raise optimizers.another_kind()
+    earlier = jax.tree.leaves(start.opt_state)
+    opt_state = optimizers.carried_over(earlier, fresh.opt_state, start.step)
     if setting:
         opt_state = optimizers.with_settings(opt_state, fresh.opt_state)
     return dataclasses.replace(
-        start, opt_state=opt_state, key=checks.random_key(start.key), progress=None
+        start,
+        opt_state=opt_state,
+        key=checks.random_key(start.key),
+        progress=None,
+        rounding=fresh.rounding
+        and {path: (start.rounding or {}).get(path, none) for path, none in fresh.rounding.items()},
+    )
+
+
+def _with_best(carry: Carry, progress: dict[str, PyTree]) -> Carry:
+    """`progress` has a best only if this run judges as the earlier one did."""
+    now = evaluation_weights(carry)
+    if "best" not in progress:
+        return carry._replace(best=now)
+    kept = progress["best"]  # It may lack the frozen params.
+    best = jax.tree.map_with_path(lambda keys, leaf: kept.get(paths.name(keys), leaf), now)
+    return carry._replace(
+        best=in_types_of(best, now),
+        best_loss=progress["best_loss"].astype(carry.best_loss.dtype),
+        best_epoch=progress["best_epoch"].astype(jnp.int32),
     )
 
 
@@ -302,19 +325,3 @@ def _from_progress(progress: dict[str, PyTree], name: str, fresh: PyTree) -> PyT
             "afresh, use dataclasses.replace(train_state, progress=None)."
         )
     return in_types_of(jax.tree.unflatten(jax.tree.structure(fresh), kept), fresh)
-
-
-def progress_of(carry: Carry, epochs: Leaf) -> dict[str, PyTree]:
-    """What a later call needs, beside the `TrainState`, to be the unbroken run.
-
-    Trees are flat dicts by path, so that they can be saved whatever types the params have.
-    """
-    progress = {"epoch": epochs}
-    if carry.average is not None:
-        progress["average"] = paths.by_path(carry.average.params)
-        progress["average_steps"] = carry.average.steps
-    if carry.evaluation_state is not None:
-        progress["state"] = paths.by_path(carry.evaluation_state)
-    if carry.weights_seen is not None:
-        progress["weights_seen"] = carry.weights_seen
-    return progress

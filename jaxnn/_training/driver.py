@@ -1,15 +1,14 @@
 """The host's side of training: it paces the compiled calls, reports, and writes checkpoints."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import jax
-
 from jaxnn._backend import devices
 from jaxnn._core.types import Unchecked
-from jaxnn._training import progress_bar
+from jaxnn._training import divergence, progress_bar
 from jaxnn._training.checkpoint import Checkpoint
 from jaxnn._training.options import Options, StopTraining
 from jaxnn._training.results import joint_history
@@ -20,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class _Diverged(Exception):
-    """Its argument is the epoch in which that showed."""
+    """Its argument is the entry in which that showed."""
 
 
 def train(trainers: Sequence[Trainer], options: Options, result: Callable[..., Result]) -> Result:
@@ -37,33 +36,26 @@ def train(trainers: Sequence[Trainer], options: Options, result: Callable[..., R
         driver = _Driver(trainers, options, checkpoint, bar, result)
         try:
             driver.run()
-        except StopTraining:
-            driver.save()
         except _Diverged as diverged:
-            epoch = min(diverged.args[0], options.epochs - 1)
-            error: Unchecked = FloatingPointError(
-                f"training diverged in epoch {epoch} (counting from 0): a loss, the "
-                "monitored figure or the params are not finite. Lower the learning rate, "
-                "standardize the features or clip the gradients. This error's .result is the run "
-                "up to its last finite epoch."
-            )
+            entry = min(diverged.args[0], options.entries - 1)
+            error: Unchecked = FloatingPointError(divergence.explained(trainers[0], entry))
             error.result = result()
             raise error from None
         except (KeyboardInterrupt, Exception) as cause:
             if not devices.spans_processes(driver.mesh):  # The others might not join in.
                 for trainer in trainers:
-                    trainer.go_back()
+                    trainer.recover()
                 vars(cause)["result"] = result()
                 with contextlib.suppress(OSError):  # The first error is the one to show.
-                    driver.save()
+                    driver.save(wait=True)
             raise
     return result()
 
 
 class _Driver:
-    """Trains in rounds: all trainers go to the same epoch, which is then reported.
+    """Trains in rounds: all trainers go to the same entry of the history, which is then reported.
 
-    Where the user's code hears of each epoch, a round is one epoch. So whatever ends training,
+    Where the user's code hears of each entry, a round is one entry. So whatever ends training,
     the result is the very state that was reported last.
     """
 
@@ -77,80 +69,109 @@ class _Driver:
     ) -> None:
         self.trainers, self.options, self.checkpoint = trainers, options, checkpoint
         self.bar, self.result, self.mesh = bar, result, trainers[0].config.mesh
-        going = [trainer.position.epoch for trainer in trainers if not trainer.has_stopped]
-        self.epoch = min(going, default=options.epochs)  # How many are whole, finite and reported.
+        going = [trainer.reached.entries for trainer in trainers if not trainer.has_stopped]
+        self.entries = min(going, default=options.entries)  # The whole, finite and reported ones.
         self.has_listeners = any(
             devices.gather(bool(options.on_report or options.on_epoch), self.mesh)
         )
-        self.saved_at = time.monotonic()
+        # A finished run makes its odd last entry again, but has reported it before.
+        self.has_listeners &= not trainers[0].is_at_an_odd_end
+        self.save_at = time.monotonic() + _CHECKPOINT_SECONDS
+        self.shown: dict[str, str] = {}  # In the bar, the latest of each figure.
 
     def run(self) -> None:
-        epochs, every = self.options.epochs, self.options.checkpoint_every
-        while going := [trainer for trainer in self.trainers if trainer.is_before(epochs)]:
-            goal = self._next_goal(going)
-            for trainer in going:
-                while trainer.is_before(goal):
-                    self.bar.update(trainer.advance(goal))
-                    if trainer.is_before(goal) and self._is_time_to_save():
-                        self.save()
-            if self.trainers[0].has_diverged:
-                raise _Diverged(self._back_to_finite(self.trainers[0]))
-            for trainer in self.trainers:
-                trainer.mark()
-            self._report(min(goal, max(trainer.position.epoch for trainer in self.trainers)))
-            is_done = not any(trainer.is_before(epochs) for trainer in self.trainers)
-            if is_done or (every and self.epoch % every == 0) or self._is_time_to_save():
-                self.save()
+        with contextlib.suppress(StopTraining):
+            while going := [t for t in self.trainers if t.is_before(self.options.entries)]:
+                self._round(going)
+        self.save(wait=True)
+
+    def _round(self, going: Sequence[Trainer]) -> None:
+        goal = self._next_goal(going)
+        for trainer in going:
+            while trainer.is_before(goal):
+                self.bar.update(trainer.advance(goal))
+                if trainer.is_before(goal) and (
+                    trainer.is_at_an_odd_end or self._is_time_to_save()
+                ):
+                    self.save()
+        if self.trainers[0].has_diverged:
+            raise _Diverged(self._back_to_finite(self.trainers[0]))
+        for trainer in self.trainers:
+            trainer.mark()
+        self._report(min(goal, max(trainer.reached.entries for trainer in self.trainers)))
+        every = self._entries_a_checkpoint
+        if (every and self.entries % every == 0) or self._is_time_to_save():
+            self.save()
+
+    @property
+    def _entries_a_checkpoint(self) -> int:
+        return (self.options.checkpoint_every or 0) // self.options.entry_length
 
     def _next_goal(self, going: Sequence[Trainer]) -> int:
         """As many epochs ahead as fit in a call, but not past a report or a checkpoint."""
         fitting = min(t.budget // t.config.steps if t.config.steps else 1 for t in going)
-        goal = min(self.options.epochs, self.epoch + (1 if self.has_listeners else max(1, fitting)))
-        if every := self.options.checkpoint_every:
-            goal = min(goal, (self.epoch // every + 1) * every)
+        ahead = 1 if self.has_listeners or self.options.steps else max(1, fitting)
+        goal = min(self.options.entries, self.entries + ahead)
+        if every := self._entries_a_checkpoint:
+            goal = min(goal, (self.entries // every + 1) * every)
         return goal
 
     def _is_time_to_save(self) -> bool:
         if self.checkpoint is None or self.options.checkpoint_every:
             return False
-        unsaved = devices.gather(time.monotonic() - self.saved_at, self.mesh)[0]
-        return bool(unsaved >= _CHECKPOINT_SECONDS)
+        is_time = time.monotonic() >= self.save_at and not self.checkpoint.store.is_writing()
+        return bool(devices.gather(is_time, self.mesh)[0])
 
-    def save(self) -> None:
+    def save(self, *, wait: bool = False) -> None:
         if self.checkpoint is not None:
-            self.checkpoint.write()
-            self.saved_at = time.monotonic()
+            began = time.monotonic()
+            self.checkpoint.write(wait=wait)
+            # Slow writes become rarer, so that training waits for them a twentieth of its time.
+            scale = max(1.0, (time.monotonic() - began) / 1.5)
+            self.save_at = time.monotonic() + _CHECKPOINT_SECONDS * scale
 
     def _back_to_finite(self, trainer: Trainer) -> int:
-        """Leaves the trainer at its last finite epoch, and returns the epoch that failed.
+        """Leaves the trainer at its last finite entry, and returns the entry that failed.
 
-        If that lies within the round, its epochs are taken again. Nobody has heard of them yet, so
-        it does no harm if their bits differ.
+        If that lies beyond the mark, the steps up to it are taken again, which a loader does not
+        allow. Nobody hears of them, so it does no harm if their bits differ.
         """
         failed_in = goal = int(devices.to_host(trainer.carry.epochs_run))
-        if trainer.position == (goal, 0):  # The last step of the epoch before broke the params.
-            goal -= 1
+        if not self.options.steps and trainer.reached.position == (goal, 0):
+            goal -= 1  # The last step of the epoch before broke the params.
         while True:
             trainer.go_back()
-            while trainer.is_before(goal):
+            while trainer.is_before(goal) and not trainer.loader:
                 trainer.advance(goal)
-            if not trainer.has_diverged or goal <= self.epoch:
+            if not trainer.has_diverged or goal <= self.entries:
                 return failed_in
             goal -= 1
 
     def _report(self, end: int) -> None:
-        if end <= self.epoch:
+        if end <= self.entries:
             return
-        self.epoch = end
+        self.entries = end
         if not self.has_listeners and self.bar.disable:
             return
         history = joint_history(self.trainers, end - 1, end)
-        figures = {name: v[0].copy() if v.ndim > 1 else float(v[0]) for name, v in history.items()}
+        figures = {name: v[0].copy() if v.ndim > 1 else v[0].item() for name, v in history.items()}
         if not self.bar.disable:
-            scalars = {name: f"{v:.4g}" for name, v in figures.items() if isinstance(v, float)}
-            self.bar.set_postfix(scalars, refresh=False)
+            scalars = {name: v for name, v in figures.items() if isinstance(v, float)}
+            self.shown |= {name: f"{v:.4g}" for name, v in scalars.items() if not math.isnan(v)}
+            self.bar.set_postfix(self.shown, refresh=False)
         if self.has_listeners:
-            self._tell_listeners(end - 1, figures)
+            self._tell_listeners(end - 1, figures | self._rates())
+
+    def _rates(self) -> dict[str, float]:
+        """Of the steps since the last report. The first includes the time to compile."""
+        trainer, setup = self.trainers[0], self.trainers[0].setup
+        if not (self.options.steps and self.options.on_report):
+            return {}
+        seconds, rate = trainer.seconds, trainer.rows / max(trainer.seconds, 1e-9)
+        trainer.seconds, trainer.rows = 0.0, 0
+        batch = trainer.config.batch or trainer.train.size  # That of the plan.
+        flops = rate * setup.plan.flops / batch
+        return {"seconds": seconds, "rows_per_second": rate, "flops_per_second": flops}
 
     def _tell_listeners(self, epoch: int, figures: dict[str, Unchecked]) -> None:
         on_report, on_epoch, stops = self.options.on_report, self.options.on_epoch, False
@@ -168,9 +189,10 @@ class _Driver:
 
 
 def _progress_bar(trainers: Sequence[Trainer], options: Options) -> Unchecked:
-    is_first = not devices.spans_processes(trainers[0].config.mesh) or jax.process_index() == 0
+    is_first = devices.is_first_process(trainers[0].config.mesh)
     steps = [trainer.config.steps or options.steps_per_epoch or 0 for trainer in trainers]
-    positions = (trainer.position for trainer in trainers)
+    positions = (trainer.reached.position for trainer in trainers)
     done = sum(at.epoch * count + at.step for at, count in zip(positions, steps, strict=True))
-    total = options.epochs * sum(steps) or None
+    total = options.steps or options.entries * sum(steps) or None
+    done = trainers[0].reached.steps if options.steps else done
     return progress_bar.bar(is_first and options.progress, total=total, initial=done, unit="step")

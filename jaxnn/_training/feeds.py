@@ -1,5 +1,6 @@
 """How data reaches the loop: it is all on the device, or the host sends it block by block."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
@@ -11,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxnn._backend import devices, layouts, tuning
 from jaxnn._backend.cpu import threads
 from jaxnn._core.arrays import narrow, structs
-from jaxnn._core.types import Leaf, PyTree
+from jaxnn._core.types import Leaf, PyTree, Unchecked
 from jaxnn._core.weights import in_users_units
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
@@ -20,7 +21,7 @@ from jaxnn._evaluation import totals
 from jaxnn._training import loop
 from jaxnn._training.carry import Carry, Constants, LoopConfig, with_frozen
 
-History = dict[str, np.ndarray]  # The epoch axis is the first.
+History = dict[str, np.ndarray]  # The axis of entries is the first.
 
 
 class Position(NamedTuple):
@@ -28,16 +29,46 @@ class Position(NamedTuple):
     step: int  # Within the epoch.
 
 
+class Reached(NamedTuple):
+    """How far a run has come."""
+
+    entries: int  # Of the history.
+    position: Position  # In the data.
+    steps: int = 0  # Only a run by steps counts them.
+    bookmark: Unchecked = None
+
+
 class Advance(NamedTuple):
     carry: Carry
     position: Position
     steps: int  # How many were taken.
-    history: History  # Of the epochs that ended.
+    history: History  # Of the epochs that ended, unless the run counts steps.
+    rows: int = 0  # In those steps.
+    bookmark: Unchecked = None  # Where a loader stood after the last of them.
 
 
 class Feed(Protocol):
-    def advance(self, carry: Carry, constants: Constants, start: Position, budget: int) -> Advance:
-        """Takes up to `budget` steps."""
+    def advance(
+        self, carry: Carry, constants: Constants, start: Position, budget: int, reads_on: bool
+    ) -> Advance:
+        """Takes up to `budget` steps. Only if it `reads_on` may it draw a batch beyond them."""
+
+    def validate(self, carry: Carry, epoch: int, /) -> totals.Total | None:
+        """The statistics of the validation data. The carry has its frozen params."""
+
+
+def end_entry(
+    config: LoopConfig, carry: Carry, constants: Constants, validation: totals.Total | None
+) -> tuple[Carry, History]:
+    sums = validation and place_runs(config, totals.for_device(validation))
+    carry, figures = loop.end_epoch(config)(carry, constants, sums)
+    history = {name: devices.to_host(figure)[None] for name, figure in figures.items()}
+    return carry, _in_users_units(config, history, validation and validation.exponent)
+
+
+def _rows_before(config: LoopConfig, position: Position) -> int:
+    each_epoch = min(config.rows, config.steps * config.batch)
+    return position.epoch * each_epoch + min(each_epoch, position.step * config.batch)
 
 
 def for_arrays(config: LoopConfig, train: Rows, validation: Rows | None) -> Feed:
@@ -92,7 +123,11 @@ def place_runs(config: LoopConfig, tree: PyTree) -> PyTree:
 
 
 def _in_users_units(config: LoopConfig, history: History, exponent: Leaf) -> History:
-    if exponent and "confusion_matrix" in (metric.name for metric in config.task.named_metrics):
+    if (
+        exponent
+        and history
+        and "confusion_matrix" in (metric.name for metric in config.task.named_metrics)
+    ):
         name = "val_confusion_matrix"
         return history | {name: np.asarray(in_users_units(history[name], exponent))}
     return history
@@ -108,21 +143,34 @@ class DeviceFeed:
         self, config: LoopConfig, train: loop.Data, validation: loop.Data | None, exponent: Leaf
     ) -> None:
         self.config, self.data, self.exponent = config, (train, validation), exponent
-        self.program = loop.advance(config)  # Held here, since a sweep may need very many.
+        # Steps and epochs share one program, and so their bits. Only a full batch has no branch
+        # at the end of its epochs. It is held here, since a sweep may need very many.
+        has_own = config.counts_steps and config.steps == 1
+        self.program = loop.advance(dataclasses.replace(config, counts_steps=has_own))
 
-    def advance(self, carry: Carry, constants: Constants, start: Position, budget: int) -> Advance:
+    def advance(
+        self, carry: Carry, constants: Constants, start: Position, budget: int, reads_on: bool
+    ) -> Advance:
         carry, more = self.program(
             carry, constants, *self.data, np.array([*start, budget], np.int32)
         )
         epoch, step, history = jax.tree.map(devices.to_host, more)
-        ended = int(epoch) - start.epoch
-        history = {name: figures[:ended] for name, figures in history.items()}
+        config, end = self.config, Position(int(epoch), int(step))
+        ended = end.epoch - start.epoch
+        history = {} if config.counts_steps else {n: each[:ended] for n, each in history.items()}
         return Advance(
             carry,
-            Position(int(epoch), int(step)),
-            ended * self.config.steps + int(step) - start.step,
-            _in_users_units(self.config, history, self.exponent),
+            end,
+            ended * config.steps + end.step - start.step,
+            _in_users_units(config, history, self.exponent),
+            _rows_before(config, end) - _rows_before(config, start),
         )
+
+    def validate(self, carry: Carry, epoch: int) -> totals.Total | None:
+        if (held_out := self.data[1]) is None:
+            return None
+        sums = loop.validate(self.config)(carry, held_out.whole(), np.int32(0))
+        return totals.Total(sums, self.exponent)
 
 
 class Block(NamedTuple):
@@ -131,6 +179,8 @@ class Block(NamedTuple):
     rows: Rows
     span: range | None = None
     route: Route | None = None  # None is that of the loop's config.
+    size: int = 0  # The real rows of a loader's batch.
+    bookmark: Unchecked = None  # Where the loader stood after it.
 
 
 class Blocks(Protocol):
@@ -152,30 +202,52 @@ class HostFeed:
         self, config: LoopConfig, blocks: Blocks, validate: Validate, prefetch: bool = True
     ) -> None:
         self.config, self.blocks, self.validate, self.prefetch = config, blocks, validate, prefetch
-        self.end_epoch = loop.end_epoch(config)
         self.program_for = functools.cache(functools.partial(_steps_along, config))
         self.position: Position | None = None  # Where `coming` stands.
         self.coming: Iterator[Block] = iter(())
-        self.ready: list[Block | None] = []  # At most one that was read ahead. None is the end.
+        # At most one that was read ahead. None is the epoch's end, and an error is the loader's.
+        self.ready: list[Block | BaseException | None] = []
 
-    def advance(self, carry: Carry, constants: Constants, start: Position, budget: int) -> Advance:
+    def advance(
+        self, carry: Carry, constants: Constants, start: Position, budget: int, reads_on: bool
+    ) -> Advance:
         if start != self.position:
             self.coming, self.ready = self.blocks.epoch(carry, start), []
-        self.position, taken = None, 0
+        config, self.position, has_ended = self.config, None, False
+        taken, rows, bookmark = 0, 0, None
         while taken < budget:
-            block = self.ready.pop() if self.ready else next(self.coming, None)
-            if block is None:
-                return self._ended(carry, constants, start.epoch, taken)
+            block = self.ready.pop() if self.ready else self._read()
+            if isinstance(block, BaseException):
+                if not taken:
+                    raise block
+                self.ready.append(block)  # The steps so far are handed over first.
+                break
+            if has_ended := block is None:
+                break
+            assert block is not None
             carry, count = self._train_on(block, carry, constants, budget - taken)
-            taken += count
-            if self.prefetch and not self.ready:
-                self.ready.append(next(self.coming, None))
+            taken, rows, bookmark = taken + count, rows + block.size, block.bookmark
+            if self.prefetch and not self.ready and (reads_on or taken < budget):
+                self.ready.append(self._read())
             jax.block_until_ready(carry.train_state.step)
-        self.position = Position(start.epoch, start.step + taken)
-        if start.step + taken == self.config.steps:
-            return self._ended(carry, constants, start.epoch, taken)
-        failed = loop.has_failed(with_frozen(carry, constants.frozen_params))
-        return Advance(carry._replace(failed=failed), self.position, taken, {})
+        end, history = Position(start.epoch, start.step + taken), History()
+        rows = rows or _rows_before(config, end) - _rows_before(config, start)
+        if has_ended or 0 < end.step == config.steps:
+            end = Position(start.epoch + 1, 0)
+        else:
+            self.position = end
+        whole = with_frozen(carry, constants.frozen_params)
+        if end.step or config.counts_steps:
+            carry = carry._replace(failed=loop.has_failed(whole))
+        else:
+            carry, history = end_entry(config, carry, constants, self.validate(whole, start.epoch))
+        return Advance(carry, end, taken, history, rows, bookmark)
+
+    def _read(self) -> Block | BaseException | None:
+        try:
+            return next(self.coming, None)
+        except (KeyboardInterrupt, Exception) as error:
+            return error
 
     def _train_on(
         self, block: Block, carry: Carry, constants: Constants, most: int
@@ -188,15 +260,6 @@ class HostFeed:
             self.ready.append(block._replace(span=later))
         span = np.array([now.start, now.stop], np.int32)
         return take_steps(carry, constants, block.rows, span)[0], len(now)
-
-    def _ended(self, carry: Carry, constants: Constants, epoch: int, taken: int) -> Advance:
-        total = self.validate(with_frozen(carry, constants.frozen_params), epoch)
-        sums = total and place_runs(self.config, totals.for_device(total))
-        carry, figures = self.end_epoch(carry, constants, sums)
-        history = {name: devices.to_host(figure)[None] for name, figure in figures.items()}
-        history = _in_users_units(self.config, history, total and total.exponent)
-        self.position = None
-        return Advance(carry, Position(epoch + 1, 0), taken, history)
 
 
 def _steps_along(config: LoopConfig, route: Route) -> Callable[..., tuple[Carry, None]]:

@@ -17,13 +17,13 @@ import optax
 
 from jaxnn._backend import devices
 from jaxnn._core import traces
-from jaxnn._core.arrays import is_float, key_bits, narrow, resized, structs, widen
-from jaxnn._core.inputs import named
+from jaxnn._core.arrays import is_float, key_bits, resized, structs, widen
 from jaxnn._core.types import Array, Figures, Inputs, Json, Params, PyTree, State, Unchecked
-from jaxnn._data import batches
+from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows
 from jaxnn._engine.model_traces import trace
 from jaxnn._files.formats import OPTION_DEFAULTS
+from jaxnn._model import extras
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
 from jaxnn._model.fields import stored_fields
@@ -32,23 +32,8 @@ from jaxnn._model.structure import is_built_in
 from jaxnn._training import optimizers, probes, user_code
 from jaxnn._training.carry import Carry
 from jaxnn._training.frozen import trainable
+from jaxnn._training.shuffle import coin
 from jaxnn._training.trainer import Trainer
-
-
-def _data_digest(rows: Rows | None) -> str:
-    """A hash of the values as JAX will see them, whatever container or dtype they came in."""
-    sha = hashlib.sha256()
-    for tree in rows[:3] if rows else ():
-        if isinstance(tree, dict):
-            sha.update(repr(sorted(name for name, _ in named("", tree))).encode())
-        for array in jax.tree.leaves(tree) or [None]:
-            sha.update(repr(None if array is None else array.shape).encode())
-            if array is not None:
-                host = devices.off_device(array)
-                step = batches.piece_rows(Rows(array))
-                for start in range(0, len(host), step):
-                    sha.update(np.ascontiguousarray(narrow(host[start : start + step]), "<f8").data)
-    return sha.hexdigest()
 
 
 def _outline(value: Unchecked) -> Json:
@@ -60,20 +45,24 @@ def _outline(value: Unchecked) -> Json:
     return repr(value) if type(value) in (bool, int, float, str, type(None)) else "?"
 
 
+def model_outline(body: Layer, ending: str | None) -> Json:
+    return [_outline(body), ending]
+
+
 def exact(trainer: Trainer, start: Carry) -> dict[str, Json]:
     config, options = trainer.config, trainer.setup.options
     chosen = {name: getattr(options, name) for name in OPTION_DEFAULTS if hasattr(options, name)}
     chosen["use of augment"] = options.augment is not None
     chosen["use of after_step"] = options.after_step is not None
     chosen["set of tracked figures"] = list(config.tracked)
-    data = _data_digest(trainer.train) if config.rows else None
+    data = data_digest(trainer.train) if config.rows else None
     always = {
-        "model": [_outline(config.task.body), config.task.ending],
+        "model": model_outline(config.task.body, config.task.ending),
         "params' shapes or dtype": [
             [p.shape, p.dtype.name] for p in jax.tree.leaves(start.train_state.params)
         ],
         "data set": data or f"a stream of {len(jax.tree.leaves(trainer.train[:2]))} arrays",
-        "validation data": _data_digest(trainer.validation),
+        "validation data": data_digest(trainer.validation),
         "key": devices.to_host(key_bits(start.shuffle_key)).tolist(),
         "grid": {name: devices.to_host(values).tolist() for name, values in start.setting.items()},
         "batch_size": config.batch,
@@ -93,6 +82,33 @@ def _sketches(tree: PyTree) -> tuple[Array, Array]:
 def sketches(params: Params, state: State) -> list[list[float]]:
     """A summary of the arrays' sizes, and one that shows their signs."""
     return [devices.to_host(sums).tolist() for sums in _sketches((params, state))]
+
+
+@jax.jit
+def _signed_sums(tree: PyTree) -> Array:
+    def of_array(leaf: Array) -> Array:
+        array = widen(key_bits(leaf)).astype(jnp.float32)
+        index = jnp.zeros(array.shape, jnp.uint32)
+        for axis, size in enumerate(array.shape):
+            index = index * size + jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
+        signed = (jnp.where(coin(index * 4 + i), array, -array).sum() for i in range(4))
+        return jnp.stack([jnp.sqrt(jnp.square(array).sum()), *signed])
+
+    return jnp.array(list(map(of_array, jax.tree.leaves(tree)))).ravel()
+
+
+def signed_sums(params: Params, state: State) -> list[float]:
+    """For each array, its norm and four sums with fixed random signs.
+
+    A change of one part in a thousand of the norm moves them, while rounding does not.
+    """
+    return list(devices.to_host(_signed_sums((params, state))).tolist())
+
+
+def are_close(ours: list[float], theirs: list[float]) -> bool:
+    """For two results of `signed_sums`."""
+    a, b = (np.reshape(sums, (-1, 5)) for sums in (ours, theirs))
+    return a.shape == b.shape and not (abs(a - b) > 1e-4 * a[:, :1]).any()
 
 
 @functools.cache
@@ -160,7 +176,8 @@ def digests(trainer: Trainer, start: Carry, rows: Rows) -> dict[str, str]:
         return run_model(task.body, params, state, x, Context(key=key))[0]
 
     def learn(params: Params, state: State, rows: Rows, key: Array) -> PyTree:
-        return run_model(task.body, params, state, rows.x, Context(key=key, training=True))
+        whole = functools.partial(run_model, task.body, params, state, rows.x)
+        return extras.collected(whole, Context(key=key, training=True))
 
     def optimize(params: Params, setting: Figures) -> PyTree:
         optimizer = config.make_optimizer(setting)
@@ -183,8 +200,10 @@ def digests(trainer: Trainer, start: Carry, rows: Rows) -> dict[str, str]:
                 rows,
                 key,
             )
-        add("loss", with_gradient(functools.partial(task.loss_sums, weights=None)), scores, rows.y)
-        if task.user_metrics:
+        is_by_term = trainer.train.term_weights is not None  # It may then have no "loss".
+        loss = task.loss_terms if is_by_term else functools.partial(task.loss_sums, weights=None)
+        add("loss", with_gradient(loss), scores, rows.y)
+        if task.user_metrics and not is_by_term:
             add(
                 "metric of your own",
                 lambda z, y: task.figures(task.statistics(z, y, None)),

@@ -4,15 +4,16 @@ import functools
 
 from jaxnn._backend import devices
 from jaxnn._core.errors import entry_point, naming
-from jaxnn._core.types import ArrayLike, Inputs, Optimizer, Params, Unchecked
+from jaxnn._core.types import Inputs, Optimizer, Params, Unchecked, Weights
 from jaxnn._data.rows import as_rows, refuse_empty
 from jaxnn._model.function import Model
 from jaxnn._model.structure import promises
 from jaxnn._training import driver, feeds, optimizers, results
-from jaxnn._training.loaders import Batches, Loader, LoaderBlocks
+from jaxnn._training.loaders import LoaderBlocks
 from jaxnn._training.options import Options, takes_options
 from jaxnn._training.results import FitResult
 from jaxnn._training.setup import Setup
+from jaxnn._training.sources import Batches
 from jaxnn._training.trainer import Trainer
 
 
@@ -25,7 +26,7 @@ def fit(
     y: Inputs = None,
     *,
     optimizer: Optimizer | None = None,
-    weights: ArrayLike | None = None,
+    weights: Weights = None,
     **options: Unchecked,
 ) -> FitResult:
     """Trains a model, many steps to a compiled call. The caller's arrays are never changed.
@@ -42,7 +43,7 @@ def fit(
 
     Raises:
         FloatingPointError: The loss became non-finite. This error, a `KeyboardInterrupt` and any
-            other that ends training have `.result`: the run up to its last whole, finite epoch.
+            other that ends training have `.result`: the run up to its last whole, finite entry.
 
     >>> from jaxnn import datasets, mlp
     >>> key, model = jax.random.key(0), mlp([2, 16, 3])
@@ -77,15 +78,17 @@ def fit_batches(
 
     Where the model and the loss have traits that allow it and there is no `augment`, short batches
     are filled up, so few programs are compiled. A weight is measured against the mean live weight
-    so far. To resume a checkpoint, the batches so far are drawn again and passed over. Of a
-    function, only those of the current epoch are. The data itself is not compared.
+    so far. A loader that has `get_state` and `set_state`, or `state_dict` and `load_state_dict`,
+    resumes from its stored position. From any other, the batches so far are drawn again and passed
+    over: of a function, only those of the current epoch. A checkpoint compares the first batch.
 
     Args:
         model: As in `fit`.
         params: As in `fit`. After a `TrainState`, the epochs that `batches` is asked for go on.
         batches: Gives `(x, y)` or `(x, y, weights)`. It is something that can be iterated again,
             such as a data loader, or `batches(epoch) -> iterable`. An iterator needs
-            `steps_per_epoch`, or `epochs=1`. A loader's or its sampler's `set_epoch` is called.
+            `steps`, `steps_per_epoch` or `epochs=1`. A loader's or its sampler's `set_epoch` is
+            called.
         optimizer: As in `fit`.
         **options: Those of `Options`.
 
@@ -97,15 +100,12 @@ def fit_batches(
     6
     """
     setup = Setup(model, params, optimizers.checked(optimizer), Options.of(fit_batches, options))
-    blocks = LoaderBlocks(Loader(batches, setup), setup)
+    blocks = LoaderBlocks(batches, setup)
     with devices.using(blocks.config.mesh):
         feed = feeds.HostFeed(blocks.config, blocks, blocks.validate, setup.options.prefetch)
         return _train(Trainer(blocks.config, setup, feed, blocks.first, blocks.validation_rows))
 
 
 def _train(trainer: Trainer) -> FitResult:
-    result = driver.train(
-        [trainer], trainer.setup.options, functools.partial(results.fit_result, trainer)
-    )
-    results.warn_if_statistics_lean(trainer)
-    return result
+    result = functools.partial(results.fit_result, trainer)
+    return driver.train([trainer], trainer.setup.options, result)

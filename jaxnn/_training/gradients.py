@@ -31,6 +31,8 @@ def in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
 
 
 def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> Sums:
+    divisors = _divisors_ahead(loss, params)
+
     def of_tile(tile: Rows, number: Leaf, time: int | None) -> tuple[Sums, None]:
         def losses_of(params: Params) -> Losses:
             losses, state = loss.of_rows(params, tile, key_for(loss.key, number), time)
@@ -38,7 +40,7 @@ def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> Sums:
                 raise ValueError(BATCH_STATISTICS)
             return losses
 
-        return _gradient_of_sum(losses_of, params), None
+        return _gradient_of_sum(loss, divisors, losses_of, params), None
 
     return over_pieces(of_tile, rows, loss.route.cut)[0]
 
@@ -47,28 +49,35 @@ def with_head_in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
     """The body goes whole. Only the head and the loss go in tiles, there and back."""
     batch, head = loss.batch, loss.route.head
     assert head is not None
+    divisors = _divisors_ahead(loss, params)
 
     def up_to_the_head(params: Params) -> PyTree:
         recorder = heads.Recorder()
-        _, weights, state = loss.scores(params, batch, loss.key, hooks=(recorder,))
+        _, weights, state, added = loss.scores(params, batch, loss.key, hooks=(recorder,))
         calls.append(call := recorder.call_of(head))
         hidden = padded.poison_bad_lengths(call.x, batch.x)
-        return (call.params, padded.plain(hidden)), (Rows(hidden, batch.y, weights), state)
+        rows = Rows(hidden, batch.y, weights, term_weights=batch.term_weights)
+        more = None if divisors is None else loss.mean(added, divisors)
+        return ((call.params, padded.plain(hidden)), more), (rows, state, added)
 
     def of_tile(tile: Rows, _number: Leaf, _time: int | None) -> PyTree:
         def losses_of(arguments: tuple[Params, Array]) -> Losses:
             x = padded.map_values(lambda _: arguments[1], tile.x)
-            return loss.task.loss_sums(
-                heads.run_again(calls[0], arguments[0], x), tile.y, tile.weights
-            )
+            scores = heads.run_again(calls[0], arguments[0], x)
+            return loss.task.loss_sums(scores, tile.y, tile.weights, tile.term_weights)
 
-        (by_params, by_x), losses = _gradient_of_sum(losses_of, (results[0], padded.plain(tile.x)))
+        at = results[0], padded.plain(tile.x)
+        (by_params, by_x), losses = _gradient_of_sum(loss, divisors, losses_of, at)
         return (by_params, losses), by_x
 
     calls: list[heads.Call] = []
-    results, pull_back, (hidden, state) = jax.vjp(up_to_the_head, params, has_aux=True)
+    (results, more), pull_back, (hidden, state, added) = jax.vjp(
+        up_to_the_head, params, has_aux=True
+    )
     (by_params, losses), by_x = over_pieces(of_tile, hidden, Cut(head.rows))
-    (grads,) = pull_back(in_types_of(_divided((by_params, by_x), loss, losses), results))
+    losses |= added
+    by_results = in_types_of(_divided((by_params, by_x), loss, losses), results)
+    (grads,) = pull_back((by_results, jax.tree.map(jnp.ones_like, more)))
     return (loss.mean(losses), (losses, state)), grads
 
 
@@ -103,25 +112,45 @@ def value_at(loss: BatchLoss, params: Params) -> Array:
     return value + loss.penalty(params).astype(value.dtype)
 
 
-def _gradient_of_sum(losses_of: Callable[[PyTree], Losses], at: PyTree) -> tuple[PyTree, Losses]:
-    """The gradient of a tile's weighted sum. It goes through the mean, which stays in range."""
+def _divisors_ahead(loss: BatchLoss, params: Params) -> dict[str, Array] | None:
+    """One mean can be divided after the last tile. Several need their divisors before the first.
+
+    Those follow from the weights and lengths alone, so the compiler leaves out the rest of this.
+    """
+    return None if loss.is_one_mean else loss.divisors(loss(params)[1][0])
+
+
+def _gradient_of_sum(
+    loss: BatchLoss,
+    divisors: dict[str, Array] | None,
+    losses_of: Callable[[PyTree], Losses],
+    at: PyTree,
+) -> tuple[PyTree, Losses]:
+    """The gradient of a tile's weighted sum, or given `divisors` of its share in the objective."""
 
     def mean(at: PyTree) -> tuple[Array, Losses]:
         losses = losses_of(at)
-        weight = jax.lax.stop_gradient(losses["loss"].weight)
-        return sums.ratio(losses["loss"].total, weight, empty=0.0), losses
+        own = {"loss": jax.lax.stop_gradient(losses["loss"].weight)}  # A mean stays in range.
+        return loss.mean(losses, divisors or own), losses
 
     grads, losses = jax.grad(mean, has_aux=True)(at)
-    return _times(grads, losses["loss"].weight), losses
+    if divisors is None:
+        return _times(grads, losses["loss"].weight), losses
+    return _times(
+        grads, jnp.any(jnp.array([losses[n].weight.any() for n in divisors if n in losses]))
+    ), losses
 
 
 def _of_sums(loss: BatchLoss, params: Params, summed: Sums) -> ValueAndGrad:
     grads, losses = summed
+    _divisors_ahead(loss, params)  # With halves, nothing else shows it the added losses.
     return (loss.mean(losses), (losses, None)), in_types_of(_divided(grads, loss, losses), params)
 
 
 def _divided(tree: PyTree, loss: BatchLoss, losses: Losses) -> PyTree:
-    divisor = loss.divisor(losses)
+    if not loss.is_one_mean:
+        return tree
+    divisor = loss.divisors(losses)["loss"]
     return _times(tree, sums.ratio(jnp.ones_like(divisor), divisor, empty=0.0))
 
 

@@ -1,145 +1,51 @@
-"""The user's batches for `fit_batches`: read epoch by epoch, checked, filled up and placed."""
+"""The user's batches for `fit_batches`: resumed, checked, filled up and placed."""
 
 import collections
+import functools
+import hashlib
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 
 import jax
 import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core.errors import naming
-from jaxnn._core.types import Leaf, Unchecked
+from jaxnn._core.types import Json, Unchecked
 from jaxnn._core.weights import shifted
 from jaxnn._data import batches as batching
 from jaxnn._data import shares
 from jaxnn._data.rows import Rows, as_batch, is_one_batch
 from jaxnn._evaluation import totals
 from jaxnn._evaluation.evaluate_batches import checked_batches, tally_batches, with_common_length
+from jaxnn._files.formats import Bookmark, JobRecord
 from jaxnn._model.structure import promises
 from jaxnn._training import epochs, feeds, user_code
 from jaxnn._training.carry import Carry
-from jaxnn._training.feeds import Block, Position
+from jaxnn._training.feeds import Block, Position, Reached
 from jaxnn._training.setup import Setup
+from jaxnn._training.sources import Batches, Place, Source, is_function, require_batches, row_hashes
 
-Batches = Iterable[Unchecked] | Callable[[int], Iterable[Unchecked]]
-
-
-def _is_function(batches: Unchecked) -> bool:
-    return callable(batches) and not isinstance(batches, Iterable)
-
-
-def _require_batches(name: str, value: Unchecked) -> None:
-    is_iterable = isinstance(value, Iterable) or hasattr(value, "__getitem__")
-    if hasattr(value, "shape") or type(value) is dict or not (is_iterable or callable(value)):
-        raise TypeError(
-            f"{name} must be an iterable of (x, y) or (x, y, weights), or a function of the epoch "
-            f"that gives one, but got a {type(value).__name__}."
-        )
-
-
-def _set_epoch(loader: Unchecked, epoch: int) -> None:
-    """PyTorch's distributed samplers repeat one order unless they are told the epoch."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = (getattr(owner, "sampler", None) for owner in (loader, batch_sampler))
-    holders = loader, getattr(loader, "dataset", None), batch_sampler, *samplers
-    for holder in {id(holder): holder for holder in holders}.values():
-        if callable(set_epoch := getattr(holder, "set_epoch", None)):
-            set_epoch(epoch)
-
-
-def _copied(array: Leaf) -> Leaf:
-    """A loader may fill the same buffer again, and an array on a device may still be reading it."""
-    if not isinstance(array, jax.Array):
-        return np.array(array)
-    if not devices.is_cpu(array):
-        return array.block_until_ready()
-    return np.array(array) if len(array.devices()) == 1 else array.copy().block_until_ready()
-
-
-class Loader:
-    """Gives each epoch's batches as `Rows`. Epochs must be asked for in order."""
-
-    def __init__(self, batches: Batches, setup: Setup) -> None:
-        _require_batches("batches", batches)
-        self.batches, self.options = batches, setup.options
-        self.ragged, self.first_size = promises(setup.task.body).mixes_rows, 0
-        if isinstance(batches, Iterator) and self.options.epochs > 1 and not self.steps:
-            raise ValueError(
-                "batches is an iterator, which the first epoch would use up. Pass steps_per_epoch, "
-                "something that can be iterated again, or a function of the epoch."
-            )
-        self.begin_after(setup.progress("epoch") or 0, setup.progress("batches") or 0)
-
-    def begin_after(self, epochs: int, batches: int) -> None:
-        """Goes on from a run that took so many epochs, and so many batches by `steps_per_epoch`."""
-        self.earlier_epochs, self.earlier_batches = epochs, batches
-        passed_over = 0 if isinstance(self.batches, Iterator) else batches
-        self._endless = itertools.islice(self._again_and_again(), passed_over, None)
-
-    @property
-    def steps(self) -> int | None:
-        return self.options.steps_per_epoch
-
-    @property
-    def is_endless(self) -> bool:
-        """Whether an epoch goes on where the one before it stopped."""
-        return bool(self.steps) and not _is_function(self.batches)
-
-    def epoch(self, number: int) -> Iterator[Rows]:
-        source = self._endless if self.is_endless else self._one_pass(self.earlier_epochs + number)
-        count = 0
-        for batch in itertools.islice(source, self.steps):
-            count += 1
-            yield batch
-        if count < (self.steps or 1):
-            raise ValueError(
-                f"the batches ran out in epoch {number}, after {count}"
-                + (f" of its {self.steps} steps." if self.steps else " steps.")
-                + " Pass more of them, or something that can be iterated again."
-            )
-
-    def _again_and_again(self) -> Iterator[Rows]:
-        for number in itertools.count():
-            batches = self._one_pass(number)
-            if (first := next(batches, None)) is None:
-                return
-            yield first
-            yield from batches
-
-    def _one_pass(self, epoch: int) -> Iterator[Rows]:
-        source: Unchecked = self.batches
-        source = source(epoch) if _is_function(source) else source
-        if source is self.batches:
-            _set_epoch(source, epoch)
-        held_back = None  # With drop_last, a short batch waits until it proves not to be the last.
-        for number, batch in enumerate(source):
-            with naming(f"batch {number}"):
-                rows = as_batch("a batch", batch, ragged=self.ragged)
-            if not rows.size:
-                continue
-            rows = rows.map(_copied)._replace(exponent=rows.exponent)
-            if held_back is not None:
-                yield held_back
-            self.first_size, held_back = self.first_size or rows.size, None
-            if self.options.drop_last and rows.size < self.first_size:
-                held_back = rows
-            else:
-                yield rows
+_MOST_HASHES = 4096  # Of the first batch's rows, in a checkpoint.
 
 
 class LoaderBlocks:
-    """A loader's batches as the host feed takes them. Making one reads and checks the first."""
+    """A loader's batches as the host feed takes them. Making one reads and checks the first.
 
-    def __init__(self, loader: Loader, setup: Setup) -> None:
-        self.loader, self.setup, self.options = loader, setup, setup.options
+    Attributes:
+        start: Where the run begins. After a `TrainState`, that may be within an epoch.
+    """
+
+    def __init__(self, batches: Batches, setup: Setup) -> None:
+        self.setup, self.options = setup, setup.options
+        self.source = Source(batches, self.options, ragged=promises(setup.task.body).mixes_rows)
+        self.source.begin_after(setup.progress("epoch") or 0, setup.progress("batches") or 0)
         self.exponent = setup.progress("weight_exponent")  # Set by the first live batch.
         self.largest = 0  # The most rows in a batch so far.
+        self._steps = 0  # How many of this run's steps lie before `coming`, once it is resumed.
         self.coming: Iterator[Rows]
-        self._begin(0)
-        self.first = next(self.coming)
-        self.coming = itertools.chain([self.first], self.coming)
+        self._read_first()
         self.validation = self._checked_validation(self.options.validation)
         with devices.failing_together(setup.mesh):
             self.validation_rows = None
@@ -151,68 +57,159 @@ class LoaderBlocks:
             setup.check_validation(self.validation_rows)
             self.config = setup.loop_config(self.first, self.validation_rows, rows=0)
         self._validate_rows = feeds.in_pieces(self.config, self.validation_rows)
+        self.start = self._after_the_earlier_run()
+
+    def _read_first(self) -> None:
+        self._begin(0)
+        self.first = next(self.coming)
+        self.coming = itertools.chain([self.first], self.coming)
+        vars(self).pop("first_hashes", None)
+
+    @functools.cached_property
+    def first_hashes(self) -> list[str]:
+        """Of the first batch's rows. They do not depend on how processes share it."""
+        every = devices.gather(row_hashes(self.first), self.setup.mesh)
+        return sorted(set(itertools.chain(*every)))[:_MOST_HASHES]
+
+    def gives_rows(self, hashes: list[str]) -> bool:
+        """Whether the first batch has these rows. A loader that shuffles may give them later."""
+        if hashes == self.first_hashes or not isinstance(self.source.batches, Sized):
+            return hashes == self.first_hashes
+        missing = set(hashes)
+        for rows in self.source.one_pass(self.source.earlier_epochs):
+            if not (missing := missing.difference(row_hashes(rows))):
+                break
+        self.source.begin_after(self.source.earlier_epochs, self.source.earlier_batches)
+        self._begin(0)
+        return not set.intersection(*devices.gather(missing, self.setup.mesh))
+
+    def _after_the_earlier_run(self) -> Position:
+        """An iterator is taken where it stands, unless it is the earlier run's from its start."""
+        bookmark, source = self.setup.bookmark(), self.source
+        step = 0 if source.is_iterator else self.setup.progress("epoch_step") or 0
+        is_within_a_pass = step or source.is_endless
+        if bookmark and (
+            bookmark["origin"] == self._origin if source.is_iterator else is_within_a_pass
+        ):
+            self._go_to(bookmark, Position(0, step))
+        if step and not self.config.counts_steps:  # The first epoch must not be an empty rest.
+            self._skip_to(Position(0, step))
+            if (following := next(self.coming, None)) is None:
+                source.earlier_epochs += 1
+                source.earlier_batches += source.steps or 0 if source.is_endless else 0
+                self._begin(0)
+                return Position(0, 0)
+            self.coming = itertools.chain([following], self.coming)
+        self._steps = self.at.step - step
+        return Position(0, step)
+
+    @property
+    def _origin(self) -> str:
+        return hashlib.sha256("".join(self.first_hashes).encode()).hexdigest()[:16]
+
+    def _go_to(self, bookmark: Bookmark, at: Position) -> bool:
+        """False if the shares of the processes are others now. The batches are then drawn again."""
+        states, mesh = bookmark["states"], self.setup.mesh
+        mine = jax.process_index() if len(states) > 1 else 0
+        if len(states) != (devices.processes(mesh) if self.options.per_process else 1):
+            return False
+        self._begin(*at, Place(bookmark["loader_pass"], states[mine]))
+        self.largest = bookmark["largest"]
+        return True
+
+    def stored(self, reached: Reached) -> dict[str, Json]:
+        """What a checkpoint needs to go on from there. Every process must ask."""
+        source = self.source
+        record: dict[str, Json] = {
+            "weight_exponent": self.exponent,
+            "stream_start": [source.earlier_epochs, source.earlier_batches],
+        }
+        if isinstance(reached.bookmark, dict):  # No batch was drawn since it was read.
+            return record | {"bookmark": reached.bookmark}
+        if all(every := devices.gather(reached.bookmark, self.setup.mesh)):
+            at, place, largest = every[0]
+            states = [one[1].state for one in (every if self.options.per_process else every[:1])]
+            record["bookmark"] = Bookmark(
+                at=list(at),
+                loader_pass=place.loader_pass,
+                states=states,
+                largest=largest,
+                origin=self._origin,
+            )
+        return record
 
     def _checked_validation(self, validation: Unchecked) -> Unchecked:
         if is_one_batch(validation) and self.options.per_process:
             with devices.failing_together(self.setup.mesh):
-                rows = as_batch("validation", validation, ragged=self.loader.ragged)
+                rows = as_batch("validation", validation, ragged=self.source.ragged)
             # Each process may pass the whole of it, or its own share.
             if len(set(devices.gather(pickle.dumps(rows.map(np.array)), self.setup.mesh))) > 1:
-                return tuple((shares.joined(rows, self.setup.mesh) or rows)[:3])
-        elif isinstance(validation, Iterator) and self.options.epochs > 1:
+                return tuple((shares.joined(rows, self.setup.mesh) or rows).as_given())
+        elif isinstance(validation, Iterator) and self.options.entries > 1:
             raise ValueError(
-                "validation is an iterator, but each epoch needs all of it. Pass a list."
+                "validation is an iterator, but it is read more than once. Pass a list."
             )
         elif validation is not None and not is_one_batch(validation):
-            _require_batches("validation", validation)
+            require_batches("validation", validation)
         return validation
 
-    def _begin(self, epoch: int) -> None:
-        self.at = Position(epoch, 0)
-        self.coming = shares.in_step(self.loader.epoch(epoch), self.setup.mesh)
+    def _begin(self, epoch: int, step: int = 0, place: Place | None = None) -> None:
+        self.at = Position(epoch, step)
+        self.coming = shares.in_step(self.source.epoch(epoch, step, place), self.setup.mesh)
 
-    def resume(self, earlier_epochs: int, earlier_batches: int, exponent: int | None) -> None:
+    def take_up(self, record: JobRecord) -> None:
         """Takes what a checkpoint says of the run before it, which the start may contradict."""
-        self.exponent, loader = exponent, self.loader
-        if (earlier_epochs, earlier_batches) != (loader.earlier_epochs, loader.earlier_batches):
-            loader.begin_after(earlier_epochs, earlier_batches)
-            if not isinstance(loader.batches, Iterator):
-                self._begin(0)
+        source, earlier = self.source, record.get("stream_start", [0, 0])
+        if earlier != [source.earlier_epochs, source.earlier_batches]:
+            source.begin_after(earlier[0], earlier[1])
+            if not source.is_iterator:
+                self._read_first()
 
-    def progress(self, epochs: int) -> dict[str, int]:
-        """What a later call needs to go on after so many epochs of this one."""
-        progress = {} if self.exponent is None else {"weight_exponent": self.exponent}
-        if self.loader.is_endless:
-            progress["batches"] = self.loader.earlier_batches + epochs * (self.loader.steps or 0)
-        return progress
+    def resume(self, record: JobRecord) -> None:
+        self.exponent, bookmark = record["weight_exponent"], record.get("bookmark")
+        if bookmark and self._go_to(bookmark, Position(*bookmark["at"])):
+            self._steps = record.get("steps", 0)
 
     def epoch(self, carry: Carry, start: Position) -> Iterator[Block]:
-        if _is_function(self.loader.batches):
+        if is_function(self.source.batches) and not (start.step and self.at == start):
             # A resumed run does not read the earlier epochs, and must fill batches the same way.
             self.largest = self.first.size
         self._skip_to(start)
         for step, rows in enumerate(self.coming, start.step):
+            count = rows.size * (
+                devices.processes(self.setup.mesh) if self.options.per_process else 1
+            )
             with naming(f"in batch {step} of epoch {start.epoch}"):
                 rows = self._placed(rows)
-                block = Block(rows, route=self.setup.decide(rows).route)
-            yield block
+                route, place = self.setup.decide(rows).route, self.source.place
+            bookmark = place and (Position(start.epoch, step + 1), place, self.largest)
+            yield Block(rows, route=route, size=count, bookmark=bookmark)
         self._begin(start.epoch + 1)
 
     def _skip_to(self, position: Position) -> None:
         """After a checkpoint, draws what the earlier process drew, so that the source agrees."""
-        if _is_function(self.loader.batches) and self.at.epoch < position.epoch:
+        if is_function(self.source.batches) and self.at.epoch < position.epoch:
             self._begin(position.epoch)
         while self.at.epoch < position.epoch:
             self._pass_over(self.coming)
-            if self.validation is not None and self.validation_rows is None:
-                # It may share the source's generator of random numbers.
-                collections.deque(self._validation_batches(self.at.epoch), maxlen=0)
+            if not self.config.counts_steps:
+                self._pass_over_validation()
             self._begin(self.at.epoch + 1)
-        self._pass_over(itertools.islice(self.coming, position.step))
+        self._pass_over(itertools.islice(self.coming, max(0, position.step - self.at.step)))
+        self.at = position
 
     def _pass_over(self, batches: Iterable[Rows]) -> None:
         for rows in batches:
             self.largest = max(self.largest, rows.size)
+            self._steps += 1
+            every = self.options.validate_every
+            if every and self._steps > 0 and not self._steps % every:
+                self._pass_over_validation()
+
+    def _pass_over_validation(self) -> None:
+        """It may share the source's generator of random numbers."""
+        if self.validation is not None and self.validation_rows is None:
+            collections.deque(self._validation_batches(self.at.epoch), maxlen=0)
 
     def _placed(self, rows: Rows) -> Rows:
         config, mesh = self.config, self.config.mesh
@@ -253,7 +250,7 @@ class LoaderBlocks:
 
     def _validation_batches(self, epoch: int) -> Iterator[Rows]:
         source = self.validation
-        source = source(self.loader.earlier_epochs + epoch) if _is_function(source) else source
+        source = source(self.source.earlier_epochs + epoch) if is_function(source) else source
         batches = checked_batches(source, self.config.task)
         if self.options.per_process and devices.spans_processes(self.config.mesh):
             return shares.of_all_processes(batches, self.config.mesh)
@@ -266,6 +263,6 @@ class LoaderBlocks:
         with user_code.validating(self.options):
             batches = self._validation_batches(epoch)
             total = tally_batches(config.task, self.setup.target, trained, batches)
-            if total is None or not total.sums["loss"]["loss"].weight:
+            if total is None or not total.sums["loss"]["loss"].weight.any():
                 raise ValueError("the batches hold no rows of weight above 0, or are used up.")
         return total

@@ -74,6 +74,7 @@ def advance(
     """From `position` = (epoch, step, budget), takes up to that many steps on the device's data.
 
     With the carry, it gives the new epoch and step, and the figures of the epochs that it ended.
+    A run by steps goes from one epoch to the next with no figures, since the host ends its entries.
     """
     first_epoch, first_step, budget = position
     block = block_steps(config, carry.stopped.size)
@@ -86,7 +87,9 @@ def advance(
         return held_out and config.each_run(functools.partial(_validate, config), carry, held_out)
 
     def end_epoch(carry: Carry) -> tuple[Carry, Figures]:
-        return _close(config, carry, constants, score(carry))
+        return (
+            (carry, {}) if config.counts_steps else _close(config, carry, constants, score(carry))
+        )
 
     no_figures = sums.start_total(jax.eval_shape(end_epoch, carry)[1])[0]
     room = _history_length(no_figures)
@@ -102,7 +105,8 @@ def advance(
         if config.steps == 1:
             carry, figures = end_epoch(carry)
         else:
-            carry, figures = jax.lax.cond(is_last, end_epoch, lambda c: (c, no_figures), carry)
+            ends = is_last & constants.ends_epochs
+            carry, figures = jax.lax.cond(ends, end_epoch, lambda c: (c, no_figures), carry)
         write = functools.partial(
             jax.lax.dynamic_update_index_in_dim, index=call.epoch - first_epoch, axis=0
         )
@@ -233,7 +237,7 @@ def _close(
 
 def _history_length(figures: PyTree) -> int:
     """How many epochs' figures one call can hold."""
-    return min(1024, max(1, 2**18 // total_size(figures)))
+    return min(1024, max(1, 2**18 // max(1, total_size(figures))))
 
 
 # The same parts one by one, for batches that the host sends.

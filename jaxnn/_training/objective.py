@@ -1,10 +1,12 @@
-"""What a training step descends: the weighted mean of a batch's losses, and any penalty."""
+"""What a training step descends: the weighted mean of a batch's losses, and all that is added."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._core import checks, sums
 from jaxnn._core.arrays import in_types_of, is_untouched, widen
@@ -14,13 +16,14 @@ from jaxnn._engine import buckets
 from jaxnn._engine.model_traces import Version
 from jaxnn._engine.preparation import Preparation
 from jaxnn._engine.route import Route
+from jaxnn._engine.side_sums import side_sums
 from jaxnn._engine.task import Task
 from jaxnn._losses.means import LossSums
 from jaxnn._model.call import Hook
 from jaxnn._training.frozen import rejoined, trainable
 from jaxnn._training.state import TrainState
 
-Losses = dict[str, LossSums]  # For each term of the loss.
+Losses = dict[str, LossSums]  # For each term of the loss, and each side output.
 Divisor = Callable[[LossSums], Array]  # What a batch's weighted sum of losses is divided by.
 
 
@@ -32,14 +35,32 @@ class Objective:
     penalty: Penalty | None
     route: Route
     version: Version = dataclasses.field(default_factory=Version)
+    usual_rows: int | None = None  # Of a full batch. None: every batch is one.
 
 
 def total_weight(losses: LossSums) -> Array:
     return losses.weight
 
 
+def least_share(objective: Objective, now: TrainState, batch: Rows) -> Array | None:
+    """A batch's least share in running statistics.
+
+    With a fixed momentum they would lean on their start for many steps. So the first batch
+    replaces them, and from then on they cover about the last tenth of the run.
+    """
+    if not jax.tree.leaves(now.state):
+        return None
+    real = batch.size if batch.real is None else batch.real.sum()
+    fullness = jnp.minimum(1.0, real / (objective.usual_rows or batch.size))
+    return 9 * fullness / (now.step.astype(float) + 9 * fullness)
+
+
 class BatchLoss:
-    """The objective on one batch, as a function of the params that are not frozen."""
+    """The objective on one batch, as a function of the params that are not frozen.
+
+    It is a sum of means: that of the loss, or those of its terms if they have weights of their
+    own, and that of each loss that a layer adds.
+    """
 
     def __init__(
         self, objective: Objective, now: TrainState, batch: Rows, key: Array, divisor: Divisor
@@ -47,9 +68,11 @@ class BatchLoss:
         self.task, self.route, self.now = objective.task, objective.route, now
         self.batch, self.key, self._divisor, self._penalty = batch, key, divisor, objective.penalty
         self._preparation = Preparation.of(self.task.body, self.route, batch, training=True)
+        self._least_share = least_share(objective, now, batch)
+        self._added: dict[str, bool] = {}  # For each added loss, whether it has a value a row.
 
     def __call__(self, params: Params) -> tuple[Array, tuple[Losses, State]]:
-        """The mean loss, with its sums and the new statistics."""
+        """The objective, with its sums and the new statistics."""
         losses, state = self.of_rows(params, self.batch, self.key)
         return self.mean(losses), (losses, state)
 
@@ -60,29 +83,50 @@ class BatchLoss:
         key: Array,
         time: int | None = None,
         hooks: tuple[Hook, ...] = (),
-    ) -> tuple[Inputs, Array | None, State]:
-        """The model's scores, their weights, and the new statistics or None if they stay."""
-        old = self.now.state
-        scores, weights, state = self._preparation.run(
-            self._with_frozen(params), old, rows, key, time=time, hooks=hooks
+    ) -> tuple[Inputs, Array | None, State, Losses]:
+        """The scores, their weights, the new statistics or None, and the side outputs' sums."""
+        old, params = self.now.state, self._with_frozen(params)
+        scores, weights, state, added = self._preparation.run(
+            params, old, rows, key, time=time, hooks=hooks, least_share=self._least_share
         )
-        return scores, weights, None if is_untouched(state, old) else state
+        self._added = {name: bool(a.ndim) for name, a in added.losses.items()} if added else {}
+        state = None if is_untouched(state, old) else state
+        return scores, weights, state, side_sums(added, weights, rows.size)
 
     def of_rows(
         self, params: Params, rows: Rows, key: Array, time: int | None = None
     ) -> tuple[Losses, State]:
-        (scores, weights, state), y = self.scores(params, rows, key, time), rows.y
+        (scores, weights, state, added), y = self.scores(params, rows, key, time), rows.y
         if time is not None:
             scores, y, weights = buckets.for_loss(
                 self.task, self.route.output_steps, rows, scores, weights
             )
-        return self.task.loss_sums(scores, y, weights), state
+        return self.task.loss_sums(scores, y, weights, rows.term_weights) | added, state
 
-    def divisor(self, losses: Losses) -> Array:
-        return jax.lax.stop_gradient(self._divisor(losses["loss"]))
+    @property
+    def is_one_mean(self) -> bool:
+        return not (self.route.collects or self.batch.term_weights)
 
-    def mean(self, losses: Losses) -> Array:
-        return sums.ratio(losses["loss"].total, self.divisor(losses), empty=0.0)
+    def divisors(self, losses: Losses) -> dict[str, Array]:
+        """For the sums of the whole batch, what each one in the objective is divided by."""
+        whole = losses["loss"]
+        divisors = {"loss": self._divisor(whole)}
+        for name, has_rows in self._added.items():
+            divisors[name] = losses[name].weight
+            if has_rows and not self.batch.term_weights and np.ndim(self.batch.weights) == 1:
+                # A row's weight means the same here as in the loss.
+                divisors[name] *= sums.ratio(divisors["loss"], whole.weight, empty=1.0)
+        return jax.lax.stop_gradient(divisors)
+
+    def mean(self, losses: Losses, divisors: dict[str, Array] | None = None) -> Array:
+        """The objective. With the whole batch's `divisors`, the share of these sums in it."""
+        divisors = self.divisors(losses) if divisors is None else divisors
+        means = [
+            sums.ratio(losses[name].total, divisor, empty=0.0).sum()
+            for name, divisor in divisors.items()
+            if name in losses
+        ]
+        return functools.reduce(jnp.add, means) if means else jnp.zeros(())
 
     def penalty(self, params: Params) -> Array:
         extra = widen(

@@ -4,18 +4,19 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxnn._core import traces
-from jaxnn._core.arrays import in_types_of, select, structs, widen
+from jaxnn._core.arrays import in_types_of, is_key, key_bits, select, structs, total_size, widen
 from jaxnn._core.outlines import by_outline
 from jaxnn._core.signatures import as_it_is
-from jaxnn._core.types import Array, Optimizer, Params, PyTree, Unchecked
+from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, Unchecked
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import frozen_leaves
 from jaxnn._training import frozen
@@ -47,7 +48,9 @@ def _noted() -> Iterator[None]:
     except Exception as error:
         error.add_note(
             "This arose in the optimizer. It gets the model's own params, with None at frozen "
-            "leaves, so one that needs another kind, such as lookahead, needs a loop of your own."
+            "leaves. To pair them with a whole tree, such as one of scales, put that first: "
+            "jax.tree.map(lambda s, u: u if u is None else s * u, scales, updates). An optimizer "
+            "that needs another kind of params, such as lookahead, needs a loop of your own."
         )
         raise
 
@@ -142,9 +145,28 @@ def skipped(opt_state: PyTree) -> Array | None:
     return next((part.total_notfinite for part in _states(opt_state, "ApplyIfFiniteState")), None)
 
 
+def _skip_flags(opt_state: PyTree) -> list[Array]:
+    """For each `optax.MultiSteps` that may skip a step, whether it skipped the last."""
+    states = (part.skip_state for part in _states(opt_state, "MultiStepsState"))
+    return [s["should_skip"] for s in states if isinstance(s, dict) and "should_skip" in s]
+
+
+def skips_uncounted(opt_state: PyTree) -> bool:
+    """Whether the optimizer may skip steps of which its state keeps no count."""
+    return bool(_skip_flags(opt_state))
+
+
+def may_skip(opt_state: PyTree) -> bool:
+    return skipped(opt_state) is not None or skips_uncounted(opt_state)
+
+
+def did_skip_uncounted(opt_state: PyTree) -> Array:
+    return jnp.any(jnp.array(_skip_flags(opt_state) or [False]))
+
+
 def did_skip(old: PyTree, new: PyTree) -> Array:
     before, after = skipped(old), skipped(new)
-    return jnp.bool_(False) if before is None or after is None else before != after
+    return did_skip_uncounted(new) | (before is not None and before != after)
 
 
 def did_update(opt_state: PyTree) -> Array:
@@ -178,6 +200,13 @@ def evaluation_params(opt_state: PyTree, trainable: Params) -> Params:
 
 def _matching(part: PyTree, params: Params) -> Params:
     """`part` of a masked optimizer's state, with the params themselves where it has nothing."""
+    if getattr(part, "shape", None) == (total_size(params),):  # As `optax.flatten` keeps it.
+        part = ravel_pytree(_float32_at_least(params))[1](part)
+    elif isinstance(part, jax.Array) and not isinstance(params, jax.Array):
+        raise ValueError(
+            "this optimizer keeps a flat copy of only some params, so those that it means cannot "
+            "be found. Put optax.flatten outermost, or leave it out."
+        )
 
     def is_absent(node: PyTree) -> bool:
         return node is None or isinstance(node, optax.MaskedNode)
@@ -197,3 +226,65 @@ def with_settings(opt_state: PyTree, fresh: PyTree) -> PyTree:
         return old._replace(hyperparams=new.hyperparams) if hasattr(old, "hyperparams") else old
 
     return jax.tree.map(one, opt_state, fresh, is_leaf=lambda node: hasattr(node, "hyperparams"))
+
+
+def kind(opt_state: PyTree) -> list[str]:
+    """The names of a state's parts. Optimizers that differ only in a schedule have the same."""
+    names = []
+
+    def note(node: PyTree) -> bool:
+        if hasattr(node, "_fields") and jax.tree.leaves(node) and not _is_schedule(node):
+            names.append(type(node).__name__)
+        return False
+
+    jax.tree.leaves(opt_state, is_leaf=note)
+    return names
+
+
+def _is_schedule(node: PyTree) -> bool:
+    return isinstance(node, optax.ScaleByScheduleState)
+
+
+def sources(old: Sequence[Leaf], new: PyTree) -> list[int | None] | None:
+    """For each leaf of the state `new`, which of the leaves `old` it takes. None: they do not fit.
+
+    Either may have schedules that the other lacks. The count of a new one has no source.
+    """
+
+    def is_count(leaf: Leaf) -> bool:
+        return jnp.issubdtype(leaf.dtype, jnp.integer) and not leaf.shape
+
+    left, found = list(range(len(old))), list[int | None]()
+    for node in jax.tree.leaves(new, is_leaf=_is_schedule):
+        if _is_schedule(node):
+            found.append(left.pop(0) if left and is_count(old[left[0]]) else None)
+            continue
+        while left and is_count(old[left[0]]) and not is_count(node):
+            left.pop(0)
+        if not left or _bits_shape(old[left[0]]) != _bits_shape(node):
+            return None
+        found.append(left.pop(0))
+    return found if all(is_count(old[i]) for i in left) else None
+
+
+def carried_over(old: Sequence[Leaf], fresh: PyTree, steps: Array) -> PyTree:
+    """An earlier state's leaves in the form of `fresh`. A new schedule goes on from `steps`."""
+    if (chosen := sources(old, fresh)) is None:
+        raise another_kind()
+
+    def built(count: Array) -> PyTree:
+        leaves = [count if i is None else old[i] for i in chosen]
+        return jax.tree.unflatten(jax.tree.structure(fresh), leaves)
+
+    return built(updates_so_far(built(steps), steps))
+
+
+def another_kind() -> ValueError:
+    return ValueError(
+        "this TrainState comes from another kind of optimizer. Pass that one, with any learning "
+        "rate or schedule, or start afresh from its .params and .state."
+    )
+
+
+def _bits_shape(leaf: Leaf) -> tuple[int, ...]:
+    return jax.eval_shape(key_bits, leaf).shape if is_key(leaf) else leaf.shape

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxnn._core import checks
 from jaxnn._core.types import Array, Inputs, Loss, Params, Path, Penalty, State, Unchecked
 from jaxnn._engine.task import Metrics
+from jaxnn._files.folders import CheckpointFolder
 from jaxnn._model.fields import store
 from jaxnn._training.state import TrainState
 
@@ -34,7 +35,12 @@ class Options:
 
     Args:
         key: Decides the shuffles and the dropout.
-        epochs: The most passes over the data.
+        epochs: The most passes over the data. The history has an entry for each.
+        steps: In the place of `epochs`, the most batches. The data starts again as needed. The
+            history has an entry every `report_every` steps and at the end, with its `"step"`.
+        report_every: With `steps`, the steps in an entry. None is 100.
+        validate_every: With `steps`, a multiple of `report_every`. None is each entry. The last
+            entry is always validated, and a `val_` figure that was not taken is NaN.
         batch_size: None is the full batch. Each epoch reshuffles and keeps the partial batch.
         steps_per_epoch: None makes an epoch one pass. Otherwise an epoch goes on where the last
             one stopped, and a source that ends starts again. A function is called for each epoch.
@@ -46,24 +52,26 @@ class Options:
         loss: As in `evaluate`.
         penalty: `penalty(params)` is added to the objective, and left out of the reported loss.
         metrics: As in `evaluate`, computed on `validation`.
-        validation: `(x, y)` or `(x, y, weights)`, scored after each epoch, without `augment`.
-            `fit_batches` also takes batches, which each epoch reads whole.
-        patience: Stop after this many epochs without improvement, and keep the best one.
+        validation: `(x, y)` or `(x, y, weights)`, scored for each entry, without `augment`.
+            `fit_batches` also takes batches, which are read whole each time.
+        patience: Stop after this many validations without improvement, and keep the best params.
         monitor: The key of the history that decides `best_epoch` and `patience`. None is
             `val_loss`. Losses fall, and a metric knows its direction.
         min_delta: By how much a figure must beat the best one to count as an improvement.
-        checkpoint: A file to write, and to continue from if it exists. One from another run is
-            refused and left alone.
-        checkpoint_every: The epochs between writes. None is about twice a minute.
+        checkpoint: A file or a `CheckpointFolder` to write, and to continue from if it exists.
+            One from another run is refused and left alone.
+        checkpoint_every: The epochs between writes, or the steps, as a multiple of
+            `report_every`. None is about twice a minute, or rarer if a write takes long.
         mesh: Devices to split each batch over, along the first axis. `sweep` splits its runs
             instead, unless the params are sharded. None is the mesh of sharded params, if any.
         progress: Whether to show a bar. None shows one on a terminal or in a notebook.
-        on_report: `on_report(epoch, figures)` is called on the host after each epoch, from 0.
-            It may raise `StopTraining`.
+        on_report: `on_report(entry, figures)` is called on the host for each entry of the history,
+            from 0. With `steps`, the figures also have the entry's `"seconds"` of training,
+            `"rows_per_second"` and `"flops_per_second"`. It may raise `StopTraining`.
         on_epoch: `on_epoch(result)` is called next, with the run so far. Its arrays stay valid.
             It may raise `StopTraining`.
         track: `track(train_state, grads, updates) -> {name: scalar}` runs on the device in each
-            step, and the epoch's means join the history. It gets the state before the update, and
+            step, and the entry's means join the history. It gets the state before the update, and
             None at the frozen leaves of the other two.
         after_step: `after_step(params, step) -> params` runs on the device after each update and
             before the average, and may change frozen leaves too. `step` counts the updates so far.
@@ -75,7 +83,10 @@ class Options:
     """
 
     key: Array
-    epochs: int
+    epochs: int | None = None
+    steps: int | None = _only_in("fit", "fit_batches", default=None)
+    report_every: int | None = _only_in("fit", "fit_batches", default=None)
+    validate_every: int | None = _only_in("fit", "fit_batches", default=None)
     batch_size: int | None = _only_in("fit", "sweep", default=None)
     steps_per_epoch: int | None = _only_in("fit_batches", default=None)
     prefetch: bool = _only_in("fit_batches", default=True)
@@ -88,7 +99,7 @@ class Options:
     patience: int | None = None
     monitor: str | None = None
     min_delta: float = 0.0
-    checkpoint: Path | None = None
+    checkpoint: Path | CheckpointFolder | None = None
     checkpoint_every: int | None = None
     mesh: Mesh | None = None
     progress: bool | None = None
@@ -107,12 +118,19 @@ class Options:
             inspect.Signature(_parameters(entry_point.__name__)).bind(**options)
         except TypeError as error:
             raise TypeError(f"{entry_point.__name__}() {error}") from None
+        if (options.get("epochs") is None) == (options.get("steps") is None):
+            wanted = "epochs=" if entry_point.__name__ == "sweep" else "either epochs= or steps="
+            raise TypeError(f"{entry_point.__name__}() needs {wanted}.")
         return cls(**options)
 
     def __post_init__(self) -> None:
-        store(self, key=checks.random_key(self.key), epochs=checks.count("epochs", self.epochs))
+        store(self, key=checks.random_key(self.key))
         store(self, min_delta=checks.number("min_delta", self.min_delta, "finite and at least 0"))
         for name in (
+            "epochs",
+            "steps",
+            "report_every",
+            "validate_every",
             "batch_size",
             "steps_per_epoch",
             "patience",
@@ -132,6 +150,35 @@ class Options:
             store(self, metrics=tuple(self.metrics))
         if self.checkpoint_every and not self.checkpoint:
             raise ValueError("checkpoint_every needs checkpoint, the path of the file to write.")
+        if self.steps:
+            self._check_intervals()
+        elif self.report_every or self.validate_every:
+            raise ValueError("report_every and validate_every count steps, so they need steps=.")
+
+    def _check_intervals(self) -> None:
+        store(self, report_every=self.report_every or 100)
+        if self.validate_every and self.validation is None:
+            raise ValueError("validate_every needs validation=(x, y).")
+        for name in ("validate_every", "checkpoint_every"):
+            if (every := getattr(self, name)) and every % self.entry_length:
+                raise ValueError(
+                    f"{name}={every} must be a multiple of report_every={self.report_every}."
+                )
+        store(self, validate_every=self.validate_every or self.report_every)
+
+    @property
+    def entry_length(self) -> int:
+        """What an entry of the history covers, in the run's own unit: steps, or one epoch."""
+        return self.report_every or 1
+
+    @property
+    def entries(self) -> int:
+        """How many the history has if the run goes to its end."""
+        return -(-(self.steps or self.epochs or 0) // self.entry_length)
+
+    @property
+    def entries_a_validation(self) -> int:
+        return (self.validate_every or 1) // self.entry_length
 
 
 def _parameters(entry_point: str) -> list[inspect.Parameter]:

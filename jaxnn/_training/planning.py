@@ -10,6 +10,7 @@ from jaxnn._data.rows import Rows
 from jaxnn._engine import report
 from jaxnn._engine.memory import Budget
 from jaxnn._engine.plan import Decision
+from jaxnn._losses.means import mean_of
 from jaxnn._training.objective import Objective
 from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.step import take_step
@@ -26,7 +27,7 @@ def step_plan(
         new, losses, *_ = take_step(objective, optimizer, old, batch, key)
         if target.layout and target.mesh:
             new = target.layout.constrain(new, target.mesh)
-        return new, {name: term.mean for name, term in losses.items()}
+        return new, {name: mean_of(name, term) for name, term in losses.items()}
 
     def lower() -> jax.stages.Lowered:
         start = functools.partial(init_train_state, objective.task.body, optimizer=optimizer)

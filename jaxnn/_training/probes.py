@@ -116,7 +116,9 @@ def first_rows(train: Rows) -> Rows:
     if train.is_ragged:
         return Rows(train.x, train.y).ready()
     live = np.arange(min(train.size, ROWS))
-    if train.weights is not None:
+    if train.term_weights is not None and (complete := train.live_in_all_terms()).any():
+        live = np.resize(np.flatnonzero(complete), ROWS)
+    elif train.weights is not None:
         weights = devices.to_host(train.weights).reshape(train.size, -1)
         live = np.resize(np.flatnonzero(weights.any(axis=1)), ROWS)
     rows = Rows(train.x, train.y)

@@ -1,23 +1,18 @@
 """What a training run returns."""
 
-import contextlib
 import dataclasses
-import functools
-import operator
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core import checks
 from jaxnn._core.types import Params, PyTree, State
 from jaxnn._engine.report import Plan
-from jaxnn._model.structure import places
-from jaxnn._training import optimizers
-from jaxnn._training.carry import Carry, LoopConfig, Weights, evaluation_weights, progress_of
+from jaxnn._training.carry import Carry, LoopConfig, Weights, evaluation_weights, without_frozen
+from jaxnn._training.epochs import skipped_steps
 from jaxnn._training.feeds import History
-from jaxnn._training.loaders import LoaderBlocks
+from jaxnn._training.progress import left_by
 from jaxnn._training.state import TrainState
 from jaxnn._training.trainer import Trainer
 
@@ -30,13 +25,14 @@ class FitResult:
         params: With `patience` those of `best_epoch`, and otherwise those of the last epoch. With
             `ema` they are the average.
         state: The running statistics that go with `params`.
-        history: `"loss"`, `"val_loss"`, `"val_accuracy"` and so on, with one value for each epoch.
-            `"loss"` is the mean over the epoch's batches, each before its step. So are the figures
-            of `track`.
-        best_epoch: The best by `monitor` or else `val_loss`, from 0. With neither, the last.
-        epochs_run: How many epochs were completed.
+        history: `"loss"`, `"val_loss"`, `"val_accuracy"` and so on, with one entry for each epoch,
+            or for each `report_every` steps. `"loss"` is the mean over the entry's batches, each
+            before its step. So are the model's side outputs, and the figures of `track`.
+        best_epoch: The best entry by `monitor` or else `val_loss`, from 0. With neither, the last.
+            None: no entry beat the best of the earlier call that this one went on from.
+        epochs_run: How many entries were completed.
         train_state: The state after the last step. Pass it as `params` to go on.
-        skipped: How many steps `optax.apply_if_finite` has left out.
+        skipped: How many steps `optax.apply_if_finite` or `optax.MultiSteps` has left out.
         plan: The route that each step took, and its cost. For a loader, it is the first batch's.
             A run of a sweep has None.
     """
@@ -44,7 +40,7 @@ class FitResult:
     params: Params = dataclasses.field(repr=False)
     state: State = dataclasses.field(repr=False)
     history: dict[str, np.ndarray] = dataclasses.field(repr=False)
-    best_epoch: int
+    best_epoch: int | None
     epochs_run: int
     train_state: TrainState = dataclasses.field(repr=False)
     skipped: int = dataclasses.field(default=0, repr=False)
@@ -54,26 +50,28 @@ class FitResult:
 def fit_result(trainer: Trainer, *, copy: bool = False) -> FitResult:
     carry = trainer.whole_carry(copy=copy)
     params, state, train_state = in_users_layout(trainer.config, outcome(trainer, carry))
-    history = joint_history([trainer], 0, trainer.setup.options.epochs)
+    history = joint_history([trainer], 0, trainer.setup.options.entries)
     best, run = (int(devices.to_host(count)) for count in (carry.best_epoch, carry.epochs_run))
-    skipped, plan = int(skipped_steps(carry)), trainer.setup.plan
-    return FitResult(params, state, history, best, run, train_state, skipped, plan)
+    skipped, plan = int(devices.to_host(skipped_steps(carry))), trainer.setup.plan
+    return FitResult(
+        params, state, history, best if best >= 0 else None, run, train_state, skipped, plan
+    )
 
 
 def outcome(trainer: Trainer, carry: Carry) -> tuple[Params, State, TrainState]:
     """The params and state that the result has, and the `TrainState` to go on from."""
-    epochs = devices.to_host(carry.first_epoch) + devices.to_host(carry.epochs_run)
-    progress = progress_of(carry, jax.device_put(epochs))
-    if blocks := loader_blocks(trainer):
-        numbers = blocks.progress(trainer.position.epoch)
-        progress |= {name: jax.device_put(np.int32(number)) for name, number in numbers.items()}
+    unfrozen = without_frozen(carry, trainer.frozen_params)
+    record, options = trainer.record(), trainer.setup.options
+    if trainer.config.group:  # Its runs stop at the end of an epoch, each by itself.
+        record["step"] = 0
+    progress = left_by(
+        unfrozen,
+        record,
+        steps_per_epoch=options.steps_per_epoch,
+        entries_a_validation=options.entries_a_validation,
+    )
     train_state = dataclasses.replace(carry.train_state, progress=progress)
     return *kept_weights(trainer.config, carry), train_state
-
-
-def loader_blocks(trainer: Trainer) -> LoaderBlocks | None:
-    blocks = getattr(trainer.feed, "blocks", None)
-    return blocks if isinstance(blocks, LoaderBlocks) else None
 
 
 def in_users_layout(config: LoopConfig, tree: PyTree) -> PyTree:
@@ -86,16 +84,10 @@ def kept_weights(config: LoopConfig, carry: Carry) -> Weights:
     return carry.best or latest(carry)
 
 
-def skipped_steps(carry: Carry) -> np.ndarray:
-    skips = optimizers.skipped(carry.train_state.opt_state)
-    return np.zeros(carry.failed.shape, np.int32) if skips is None else devices.to_host(skips)
-
-
 def joint_history(trainers: Sequence[Trainer], first: int, end: int) -> History:
-    """The figures of those epochs. A sweep has a run axis second, with NaN for a stopped run."""
+    """The figures of those entries. A sweep has a run axis second, with NaN for a stopped run."""
     config, names = trainers[0].config, [*trainers[0].config.terms, *trainers[0].config.tracked]
-    if trainers[0].setup.options.validation is not None:
-        names += [f"val_{name}" for name in config.task.in_order(config.terms)]
+    names = ["step"] * config.counts_steps + names + list(trainers[0].setup.validated)
     parts = [trainer.history(first, end) for trainer in trainers]
     if config.group is None:
         return {name: np.array(parts[0].get(name, np.zeros(0, np.float32))) for name in names}
@@ -107,21 +99,3 @@ def joint_history(trainers: Sequence[Trainer], first: int, end: int) -> History:
             if name in part:
                 history[name][: len(part[name]), trainer.run_numbers] = part[name]
     return history
-
-
-def warn_if_statistics_lean(trainer: Trainer) -> None:
-    """Looks for running statistics that have had too few steps to forget where they began."""
-    if not jax.tree.leaves(trainer.first_state):
-        return
-    carry = trainer.whole_carry()
-    steps = np.asarray(carry.train_state.step) - trainer.first_step
-    if carry.best:
-        steps = steps * (np.asarray(carry.best_epoch) + 1) // np.maximum(carry.epochs_run, 1)
-    steps = np.where(carry.failed, 0, steps)
-    states = trainer.first_state, kept_weights(trainer.config, carry).state
-    for place in (place for place in places(trainer.config.task.body) if not place.frozen):
-        # A subclass may keep its state elsewhere.
-        with contextlib.suppress(LookupError, TypeError):
-            old, new = (functools.reduce(operator.getitem, place.path, state) for state in states)
-            if warning := place.layer._statistics_warning(old, new, steps):
-                return checks.warn(warning)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import zlib
 from collections.abc import Sequence
 
 import jax
@@ -11,18 +12,21 @@ import numpy as np
 
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.layouts import Layout
-from jaxnn._core import checks, padded, values
+from jaxnn._core import checks, padded, traces, values
 from jaxnn._core.arrays import is_float, is_traced, narrow, pad_dims, resized, structs
 from jaxnn._core.inputs import named
-from jaxnn._core.types import Inputs, Leaf, Params, Unchecked
+from jaxnn._core.outlines import by_outline
+from jaxnn._core.types import Inputs, Leaf, Params, PyTree, Shape, Unchecked
+from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows, as_batch, refuse_batches_of_ragged, refuse_empty
 from jaxnn._engine import data_checks, plan, scoring
 from jaxnn._engine.footprint import footprint
-from jaxnn._engine.model_traces import ModelTrace, Trained, keeps_rows_apart, trace
+from jaxnn._engine.model_traces import ModelTrace, Trained, Version, keeps_rows_apart, trace
 from jaxnn._engine.plan import Decision, Job
 from jaxnn._engine.route import Route, Target
-from jaxnn._engine.task import make_task
+from jaxnn._engine.task import Task, make_task
 from jaxnn._engine.weighing import weighed_axes
+from jaxnn._files.formats import Bookmark
 from jaxnn._losses import penalties
 from jaxnn._model.function import Model
 from jaxnn._model.structure import frozen_leaves, params_outline, promises
@@ -31,7 +35,8 @@ from jaxnn._training.carry import Constants, LoopConfig
 from jaxnn._training.objective import Objective
 from jaxnn._training.options import Options
 from jaxnn._training.planning import refuse_if_too_large, step_plan
-from jaxnn._training.state import TrainState, as_arrays, warn_if_narrow, warn_of_shared_weights
+from jaxnn._training.progress import Progress, bookmark_in, for_this_run
+from jaxnn._training.state import TrainState, as_arrays, first_state, warn_of_shared_weights
 
 
 class Setup:
@@ -63,7 +68,8 @@ class Setup:
         else:
             warn_of_shared_weights(body, start)
             self.start = params = as_arrays("params", start)
-            state = body.init_state() if options.state is None else options.state
+            is_fresh = start is None and options.state is None
+            state = body.init_state() if is_fresh else first_state(body, options.state)
             state, stacked = as_arrays("state", state), 0
         self.layout = Layout.of(params, options.mesh, stacked)
         self.mesh = devices.working_mesh(self.layout.mesh if self.layout else options.mesh, None)
@@ -75,10 +81,23 @@ class Setup:
             state = jax.tree.map(_first_of_stack, state)
         self.trained = Trained(params, state, options.key)
 
+    @property
+    def _progress(self) -> Progress:
+        return self.start.progress or {} if isinstance(self.start, TrainState) else {}
+
     def progress(self, name: str) -> int | None:
         """A number that an earlier run left in its `TrainState`."""
-        progress = self.start.progress if isinstance(self.start, TrainState) else None
-        return int(devices.to_host(progress[name])) if progress and name in progress else None
+        return int(devices.to_host(self._progress[name]).max()) if name in self._progress else None
+
+    def bookmark(self) -> Bookmark | None:
+        return bookmark_in(self._progress)
+
+    def start_for_the_loop(self) -> Params:
+        if not self._progress:
+            return self.start
+        return dataclasses.replace(
+            self.start, progress=for_this_run(self._progress, self.judge, self.options)
+        )
 
     def trace_user_code(
         self, rows: Rows, validation: Rows | None, known: optimizers.TracedOptimizer | None = None
@@ -126,7 +145,7 @@ class Setup:
             raise TypeError(
                 "fit and sweep compile their own loop. Under jit or vmap, use train_step."
             )
-        may_skip = optimizers.skipped(self.traced_optimizer.state) is not None and not is_scored
+        may_skip = optimizers.may_skip(self.traced_optimizer.state) and not is_scored
         trained_on = self.as_trained_on(rows)
         traced = trace(self.task.body, self.trained, self._batch_of(trained_on), training=True)
         self._check(traced, rows, trained_on, must_be_finite=not may_skip)
@@ -185,16 +204,31 @@ class Setup:
         """For a loader, `rows` is 0 and `train` is its first batch."""
         task, trained, options = self.task, self.trained, self.options
         batch, decision = self._batch_size(train, rows), self.decide(train, is_epoch=bool(rows))
-        train, traced = self.as_trained_on(train), decision.traced
+        given, train, traced = train, self.as_trained_on(train), decision.traced
         user_code.refuse_hidden_frozen(traced)
-        warn_if_narrow(task.body, trained.params)
-        self.terms = jax.eval_shape(task.loss_terms, traced.outputs, self._batch_of(train).y)
-        terms = "loss", *(name for name in self.terms if name != "loss")
-        user_code.refuse_taken_names(self.tracked, [*terms, *task.names])
-        monitor, sign = self._monitor(terms, traced, self._batch_of(train))
-        objective = Objective(
-            task, penalties.for_model(options.penalty, task.body), decision.route, trained.version
+        one_batch = self._batch_of(train)
+        program, self.terms = jax.make_jaxpr(
+            lambda *pair: task.loss_terms(*pair), return_shape=True
+        )(traced.outputs, one_batch.y)
+        self.factors = train.term_weights and task.factors(
+            traced.outputs, one_batch.y, train.term_weights
         )
+        shapes: dict[str, Shape] = {"loss": (len(self.factors),) if self.factors else ()}
+        shapes |= {name: () for name in (*self.terms, *traced.extras.losses) if name != "loss"}
+        shapes |= {name: log.shape for name, log in traced.extras.logs.items()}
+        user_code.refuse_taken_names(self.tracked, [*shapes, *task.names], options)
+        self.validated = self._validated(validation or one_batch)
+        monitor, sign = self._monitor(
+            [name for name in shapes if not shapes[name] or name == "loss"]
+        )
+        self.judge = None
+        if options.patience is not None:
+            data = validation if f"{monitor}".startswith("val_") else given if rows else None
+            basis = repr((monitor, data_digest(data), traces.digest(program)))
+            self.judge = zlib.crc32(basis.encode()) >> 1
+        penalty = penalties.for_model(options.penalty, task.body)
+        usual_rows = one_batch.size * (devices.processes(self.mesh) if options.per_process else 1)
+        objective = Objective(task, penalty, decision.route, trained.version, usual_rows)
         self.traced, self.plan = (
             traced,
             step_plan(decision, objective, self.optimizer, self._batch_of(train)),
@@ -213,7 +247,11 @@ class Setup:
             and not keeps_rows_apart(traced, 2, derivatives=False),
             track=options.track,
             after_step=options.after_step,
-            terms=terms,
+            terms=tuple(shapes),
+            shapes=tuple(shapes.values()),
+            counts_steps=options.steps is not None,
+            validates=options.validation is not None,
+            fills=plan.takes_filler(traced, task) and options.augment is None,
             tracked=self.tracked,
             averages=options.ema is not None,
             keeps_best=options.patience is not None,
@@ -250,9 +288,23 @@ class Setup:
             )
         return min(rows, size or rows)
 
-    def _monitor(
-        self, terms: Sequence[str], traced: ModelTrace, batch: Rows
-    ) -> tuple[str | None, int]:
+    def _validated(self, rows: Rows) -> dict[str, Shape]:
+        """The shape of each figure of a validation on such rows, by its name in the history."""
+        if self.options.validation is None:
+            return {}
+        traced, rows = trace(self.task.body, self.trained, rows), rows.outline(rows.size)
+        weights = (rows.weights, rows.term_weights) if rows.term_weights else ()
+        shapes = {
+            n: a.shape
+            for n, a in _figures_like(
+                (self.task, self.trained.version), traced.outputs, rows.y, *weights
+            ).items()
+        }
+        shapes |= dict.fromkeys(traced.extras.losses, ())
+        shapes |= {name: log.shape for name, log in traced.extras.logs.items()}
+        return {f"val_{name}": shapes[name] for name in self.task.in_order(sorted(shapes))}
+
+    def _monitor(self, terms: Sequence[str]) -> tuple[str | None, int]:
         """The figure that decides the best epoch, and -1 if a higher one is better."""
         task, options = self.task, self.options
         monitor, is_validated = options.monitor, options.validation is not None
@@ -265,15 +317,13 @@ class Setup:
             )
         if monitor is None:
             return "val_loss" if is_validated else None, 1
-        validated = [f"val_{name}" for name in task.in_order(terms) if is_validated]
-        checks.choice("monitor", monitor, [*terms, *validated])
+        checks.choice("monitor", monitor, [*terms, *self.validated])
+        if self.validated.get(monitor):
+            raise ValueError(f"monitor needs one number for each epoch, but {monitor} has many.")
         metrics = task.named_metrics + task.user_metrics
         metric = next((metric for metric in metrics if monitor == f"val_{metric.name}"), None)
         if metric is None:
             return monitor, 1
-        figures = jax.eval_shape(task.figures_of, traced.outputs, batch.y)
-        if figures[metric.name].shape:
-            raise ValueError(f"monitor needs one number for each epoch, but {monitor} has many.")
         if metric.higher_is_better is None:
             raise ValueError(f"to monitor {monitor}, give its Metric a higher_is_better.")
         return monitor, -1 if metric.higher_is_better else 1
@@ -281,10 +331,12 @@ class Setup:
     def _validation_route(self, validation: Rows, batch: int, *, is_loader: bool) -> Route:
         """Code that may compare rows is validated on batches like those that it trains on."""
         task, target, size = self.task, self.target, self.options.batch_size
-        if is_loader and not (task.loss_is_rowwise or promises(task.body).mixes_rows):
+        traced = trace(task.body, self.trained, validation)
+        compares_rows = not task.loss_is_rowwise or traced.extras_of_the_batch
+        if is_loader and compares_rows and not promises(task.body).mixes_rows:
             size = batch
-        if plan.takes_filler(task.body, task):
-            samples = footprint(trace(task.body, self.trained, validation)).draws
+        if plan.takes_filler(traced, task):
+            samples = footprint(traced).draws
             # A sweep's validation must fit in the memory of a group of runs too.
             size = size if samples else None if self.setting is None else max(batch, 256)
         if self.setting is not None and not self.layout:  # The mesh then shares out the runs.
@@ -299,24 +351,34 @@ class Setup:
         frozen = frozen_leaves(self.task.body, params) if self.carries_no_frozen_params else ()
         leaves, structure = jax.tree.flatten(params)
         only_frozen = [leaf if i in frozen else None for i, leaf in enumerate(leaves)]
-        has_weights = train.weights is not None and train.weights.dtype != bool
+        every = jax.tree.leaves((train.weights, train.term_weights))
+        has_weights = any(weights.dtype != bool for weights in every)
         decay, number = options.ema or 0.0, jnp.result_type(float).type
         return Constants(
             frozen_params=jax.tree.unflatten(structure, only_frozen) if frozen else None,
             mean_weight=self._mean_weight(train)
             if has_weights and config.batch < config.rows
             else None,
-            patience=np.int32(min(options.patience or 0, 2**31 - 1)),
+            patience=np.int32(
+                min((options.patience or 0) * options.entries_a_validation, 2**31 - 1)
+            ),
             min_delta=number(options.min_delta),
             ema_rate=number(1 - decay),
             log_ema_decay=number(math.log(decay) if decay else -math.inf),
+            ends_epochs=np.bool_(not config.counts_steps),
         )
 
     def _mean_weight(self, train: Rows) -> Leaf:
-        """Over the live entries of the loss, so a sequence's weight counts once for each step."""
-        weights = devices.to_host(train.weights).astype(np.float64)
+        if not (train.term_weights and self.factors):
+            return self._mean_over(train, "loss", train.weights)
+        weights = (train.term_weights.get(name, train.weights) for name in self.factors)
+        return np.array(list(map(functools.partial(self._mean_over, train), self.factors, weights)))
+
+    def _mean_over(self, train: Rows, name: str, weights: Leaf) -> Leaf:
+        """Over the live entries of a term, so a sequence's weight counts once for each step."""
+        weights = devices.to_host(weights).astype(np.float64)
         entries = (weights > 0).astype(np.float64)
-        if padded.is_padded(term := self.terms["loss"]):
+        if padded.is_padded(term := self.terms[name]):
             outputs = self.traced.outputs_for(self.as_trained_on(train).x)
             for sequence in filter(padded.is_padded, padded.entries((outputs, train.y))):
                 is_known = not isinstance(sequence.lengths, jax.ShapeDtypeStruct)
@@ -327,12 +389,19 @@ class Setup:
         return narrow(np.asarray((weights * entries).sum() / max(1, entries.sum())))
 
 
+@by_outline
+def _figures_like(fixed: tuple[Task, Version], *arguments: Inputs) -> PyTree:
+    return jax.eval_shape(fixed[0].figures_of, *arguments)
+
+
 def _refuse_non_finite(traced: ModelTrace, rows: Rows, outputs: Inputs) -> None:
     """What has weight 0 may hold anything, wherever training knows to replace it."""
     for name, entry in (*named("x", rows.x), *named("y", rows.y)):
         if not is_float(entry):
             continue
         weights = rows.weights if entry.shape[0] == rows.size else None
+        if rows.term_weights and name.startswith("y") and weights is not None:
+            weights = rows.live_in_all_terms()  # Only the loss knows which term reads what.
         if weights is not None and name.startswith("x") and weights.ndim > 1:
             unweighed = range(weighed_axes(traced, weights.shape)[0], weights.ndim)
             weights = (devices.to_host(weights) != 0).any(axis=tuple(unweighed))

@@ -13,7 +13,7 @@ from jaxnn._core.types import Array
 _ROUNDS = 24
 
 
-def _coin(values: Array) -> Array:
+def coin(values: Array) -> Array:
     """One well-mixed bit of each uint32."""
     values *= jnp.uint32(0x9E3779B1)
     values = (values ^ (values >> 15)) * jnp.uint32(0x85EBCA6B)
@@ -29,7 +29,7 @@ def shuffled(key: Array, positions: Array, rows: int) -> Array:
         # Rows pair up around a pivot, and both members of a pair toss the same coin.
         pivot = bits[0] % size
         partner = jnp.where(index <= pivot, pivot, pivot + size) - index
-        return jnp.where(_coin(jnp.maximum(index, partner) ^ bits[1]), partner, index), None
+        return jnp.where(coin(jnp.maximum(index, partner) ^ bits[1]), partner, index), None
 
     bits = jax.random.bits(key, (_ROUNDS, 2), jnp.uint32)
     return jax.lax.scan(one_round, positions.astype(jnp.uint32), bits)[0].astype(jnp.int32)

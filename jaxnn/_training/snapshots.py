@@ -1,10 +1,12 @@
-"""Keeps a large carry as it was at the end of an epoch, while the loop updates it in place."""
+"""Keeps a large carry as it was at a report, while the loop updates it in place."""
 
 import contextlib
 import functools
+import signal
 import tempfile
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO
 
 import jax
@@ -22,8 +24,10 @@ def saved(tree: PyTree) -> Callable[[], PyTree]:
     """
     leaves, structure = jax.tree.flatten(tree)
     if next(iter(leaves[0].devices())).platform == "cpu":
-        with contextlib.suppress(OSError):
-            return _saved(leaves, structure, tempfile.TemporaryFile(buffering=0))
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            restore = _saved(leaves, structure, stack.enter_context(tempfile.TemporaryFile()))
+            weakref.finalize(restore, stack.pop_all().close)
+            return restore
     return _saved(leaves, structure, None)
 
 
@@ -31,8 +35,6 @@ def _saved(leaves: list[Array], structure: PyTree, file: IO[bytes] | None) -> Ca
     def restore() -> PyTree:
         return jax.tree.unflatten(structure, [restore_leaf() for restore_leaf in restorers])
 
-    if file is not None:
-        weakref.finalize(restore, file.close)
     restorers = [_saved_leaf(leaf, file) for leaf in leaves]
     return restore
 
@@ -63,10 +65,31 @@ def _stored(array: np.ndarray, file: IO[bytes] | None) -> Callable[[], np.ndarra
     if file is None:
         return lambda: array
     offset = file.seek(0, 2)
-    array.reshape(-1).view(np.uint8).tofile(file)
+    file.write(array.reshape(-1).view(np.uint8).data)
+    file.flush()  # A full disk must show now.
     return functools.partial(_read, file, offset, array.nbytes, array.dtype, array.shape)
 
 
 def _read(file: IO[bytes], offset: int, size: int, dtype: np.dtype, shape: PyTree) -> np.ndarray:
     file.seek(offset)
-    return np.fromfile(file, np.uint8, size).view(dtype).reshape(shape)
+    return np.frombuffer(bytearray(file.read(size)), np.uint8).view(dtype).reshape(shape)
+
+
+@contextlib.contextmanager
+def interrupts_delayed() -> Iterator[None]:
+    """Ctrl-C waits for a call whose arguments are used up. A second one does not wait."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def note(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        was_interrupted = signal.signal(signal.SIGINT, signal.default_int_handler) is not note
+    if was_interrupted:
+        raise KeyboardInterrupt

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks, paths
-from jaxnn._core.arrays import as_array, is_float, is_key, is_readable, is_traced
+from jaxnn._core.arrays import as_array, is_key, is_readable
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
-from jaxnn._model.structure import frozen_leaves
+from jaxnn._model.structure import frozen_leaves, places, state_outline, title
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import require_floats, trainable
+from jaxnn._training.rounding import nothing_dropped
 
 
 @jax.tree_util.register_dataclass
@@ -29,8 +30,10 @@ class TrainState:
         key: The run's random key. Each step folds in `step`.
         step: How many steps have been taken.
         frozen: The positions, among the leaves of `params`, of those in a `Frozen`.
-        progress: What `fit` leaves here so that a later call is the unbroken run: the number of
-            epochs, and any average of the params. `train_step` passes it through.
+        progress: What `fit` leaves here so that a later call is the unbroken run: the place in
+            the data, the best params and any average. `train_step` passes it through.
+        rounding: For trained params of under 32 bits, what rounding has dropped from them. With it,
+            they train as a float32 copy would.
     """
 
     params: Params
@@ -39,8 +42,9 @@ class TrainState:
     key: Array
     step: Array
     frozen: tuple[int, ...] = dataclasses.field(default=(), kw_only=True, metadata={"static": True})
-    # `load(like=)` takes this field from the file, whatever `like` has there.
+    # `load(like=)` takes these fields from the file, whatever `like` has there.
     progress: PyTree = dataclasses.field(default=None, kw_only=True, metadata={"as stored": True})
+    rounding: PyTree = dataclasses.field(default=None, kw_only=True, metadata={"as stored": True})
 
 
 def as_arrays(name: str, tree: PyTree) -> PyTree:
@@ -57,24 +61,27 @@ def init_train_state(
     optimizers.check(optimizer)
     warn_of_shared_weights(layer, params)
     params = as_arrays("params", params)
-    state = checked_state(layer, params, layer.init_state() if state is None else state)
+    state = checked_state(layer, params, first_state(layer, state))
     frozen = frozen_leaves(layer, params)
     free = trainable(params, frozen)
     require_floats(free)
-    if not is_traced(params):
-        warn_if_narrow(layer, params)
     arrays = as_arrays("state", state), optimizers.start(optimizer, free), checks.random_key(key)
-    return TrainState(params, *arrays, jnp.zeros((), jnp.int32), frozen=frozen)
+    step = jnp.zeros((), jnp.int32)
+    return TrainState(params, *arrays, step, frozen=frozen, rounding=nothing_dropped(free))
 
 
-def warn_if_narrow(model: Layer, params: Params) -> None:
-    for leaf in jax.tree.leaves(trainable(params, frozen_leaves(model, params))):
-        if is_float(leaf) and leaf.dtype.itemsize < 4:
-            return checks.warn(
-                f"the params are {leaf.dtype}, which rounds away any update below "
-                f"{float(jnp.finfo(leaf.dtype).eps) / 2:.2%} of a weight, so they may stop "
-                "learning. Keep them in float32, and compute in 16 bits with LowPrecision(model)."
+def first_state(model: Layer, state: State) -> State:
+    """The statistics to start from. Training never mends those of a frozen layer."""
+    if state is not None:
+        return state
+    for place in places(model):
+        if place.frozen and jax.tree.leaves(state_outline(place.layer)):
+            raise ValueError(
+                f"the frozen {title(place.layer)} has running statistics, which training leaves "
+                "as they are, so it needs state=. Pass the state that goes with its params, or "
+                "model.init_state() if it is untrained."
             )
+    return model.init_state()
 
 
 def refuse_other_frozen(model: Layer, train_state: TrainState) -> None:

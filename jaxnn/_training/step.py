@@ -12,7 +12,7 @@ from jaxnn._core import padded
 from jaxnn._core.arrays import is_key, select, widen
 from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, State
 from jaxnn._data.rows import Rows
-from jaxnn._training import gradients, optimizers
+from jaxnn._training import gradients, optimizers, rounding
 from jaxnn._training.frozen import rejoined, trainable
 from jaxnn._training.objective import BatchLoss, Divisor, Losses, Objective, total_weight
 from jaxnn._training.state import TrainState
@@ -47,8 +47,9 @@ def take_step(
         grads = jax.tree.map(lambda a, b: widen(a) + widen(b), grads, pull)
 
     value_at = functools.partial(gradients.value_at, loss)
+    params = rounding.in_float32(params, old.rounding)
     updates, opt_state = optimizers.update(optimizer, grads, old.opt_state, params, value, value_at)
-    params = optax.apply_updates(*jax.tree.map(widen, (params, updates)))
+    params = optax.apply_updates(params, jax.tree.map(widen, updates))
     return Step(_next_state(old, batch, losses, params, state, opt_state), losses, grads, updates)
 
 
@@ -63,18 +64,21 @@ def _along_the_route(
 def _next_state(
     old: TrainState, batch: Rows, losses: Losses, params: Params, state: State, opt_state: PyTree
 ) -> TrainState:
-    # If optax.apply_if_finite skips this step, the running statistics must skip it too.
-    is_taken = jnp.isfinite(losses["loss"].total) & ~optimizers.did_skip(old.opt_state, opt_state)
+    # If the optimizer skips this step, the running statistics must skip it too.
+    is_taken = jnp.isfinite(losses["loss"].total).all()
+    is_taken &= ~optimizers.did_skip(old.opt_state, opt_state)
     state = (
         old.state if state is None else select(is_taken, in_form_of(state, old.state), old.state)
     )
+    params, dropped = rounding.rounded(params, trainable(old.params, old.frozen))
     params = rejoined(params, old.params, old.frozen)
     new = dataclasses.replace(
         old, params=params, state=state, opt_state=opt_state, step=old.step + 1
     )
-    new = in_form_of(new, old)
+    old = dataclasses.replace(old, rounding=old.rounding or jax.tree.map(jnp.zeros_like, dropped))
+    new = in_form_of(dataclasses.replace(new, rounding=dropped), old)
     if batch.weights is not None or padded.has_padding((batch.x, batch.y)):
-        return select(losses["loss"].count != 0, new, old)  # With no live row, nothing changes.
+        return select(losses["loss"].count.any(), new, old)  # With no live row, nothing changes.
     return new
 
 

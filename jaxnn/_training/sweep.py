@@ -23,6 +23,7 @@ from jaxnn._core.types import (
     PyTree,
     State,
     Unchecked,
+    Weights,
 )
 from jaxnn._data import splits
 from jaxnn._data.rows import Rows, as_rows, refuse_batches_of_ragged, refuse_empty
@@ -42,7 +43,6 @@ from jaxnn._training.carry import (
 )
 from jaxnn._training.grids import ModelGrid
 from jaxnn._training.options import Options, takes_options
-from jaxnn._training.results import warn_if_statistics_lean
 from jaxnn._training.setup import Setup
 from jaxnn._training.state import TrainState
 from jaxnn._training.sweep_result import SweepResult, collected, picked, stacked
@@ -60,7 +60,7 @@ def sweep(
     make_optimizer: Callable[..., Optimizer] = optax.adam,
     grid: Mapping[str, Iterable[float]] | None = None,
     params: Params = None,
-    weights: ArrayLike | None = None,
+    weights: Weights = None,
     folds: int | ArrayLike | None = None,
     groups: ArrayLike | None = None,
     **options: Unchecked,
@@ -125,10 +125,7 @@ def sweep(
         listed=isinstance(model, ModelGrid),
     )
     with devices.using(trainers[0].config.mesh):
-        finished = driver.train(trainers, checked, result)
-        for trainer in trainers:
-            warn_if_statistics_lean(trainer)
-    return finished
+        return driver.train(trainers, checked, result)
 
 
 def _fold_of_row(
@@ -186,7 +183,8 @@ class _SharedData:
         def part(numbers: np.ndarray) -> Rows:
             x, y = jax.tree.map(lambda array: view(array, numbers), (rows.x, rows.y))
             weights = None if rows.weights is None else subset(rows.weights, numbers)
-            return Rows(x, y, weights, exponent=self.rows.exponent)
+            by_term = jax.tree.map(lambda array: subset(array, numbers), rows.term_weights)
+            return Rows(x, y, weights, exponent=self.rows.exponent, term_weights=by_term)
 
         train, validation = map(part, self._numbers(fold))
         return train, validation
@@ -289,7 +287,7 @@ def _group(config: LoopConfig, setup: Setup, train: Rows, count: int) -> int:
 
 
 def _make_runs(config: LoopConfig, model: Layer, setup: Setup, each: PyTree) -> Carry:
-    shared = setup.start, setup.trained.state, setup.options.key
+    shared = setup.start_for_the_loop(), setup.trained.state, setup.options.key
     if config.layout:
         return _new_runs(config, model)(*layouts.place(shared, config.layout, config.mesh), *each)
     return _new_runs(config, model)(*devices.to_local(shared, config.mesh), *each)

@@ -16,13 +16,8 @@ from jaxnn._layers.stacked import Ensemble
 from jaxnn._model.function import Function, Model
 from jaxnn._model.layer import Layer
 from jaxnn._training.carry import Carry
-from jaxnn._training.results import (
-    FitResult,
-    in_users_layout,
-    joint_history,
-    outcome,
-    skipped_steps,
-)
+from jaxnn._training.epochs import skipped_steps
+from jaxnn._training.results import FitResult, in_users_layout, joint_history, outcome
 from jaxnn._training.trainer import Trainer
 
 
@@ -46,6 +41,7 @@ class SweepResult:
 
     Args:
         history: Figures of shape `(runs, epochs)`, which are NaN once a run has stopped or failed.
+        best_epoch: Below 0 for a run whose best lies in the sweep that this one went on from.
         settings: For each name in the grid, its value in each run.
         failed: Which runs met a non-finite loss. They were frozen there.
         fold_of_row: With `folds`, the fold in which each row is held out. Run `i` is validated on
@@ -91,7 +87,8 @@ class SweepResult:
         for title, runs in self._groups():
             row = [title or "all", str(self._repeats), str(self._repeats - len(runs))]
             for name in names:
-                mean, margin = mean_and_margin(self.history[name][runs, epoch[runs]])
+                figures = self.history[name][runs, np.maximum(epoch[runs], 0)]
+                mean, margin = mean_and_margin(np.where(epoch[runs] < 0, np.nan, figures))
                 row.append(f"{mean:.4g}" + (f" ± {margin:.2g}" if len(runs) > 1 else ""))
             table.append(row)
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -107,10 +104,12 @@ class SweepResult:
         params, state, train_state = (
             tree[i] if listed else jax.tree.map(lambda a: a[i], tree) for tree in trees
         )
-        counts = int(self.best_epoch[i]), int(self.epochs_run[i])
-        history = {name: figures[i, : counts[1]] for name, figures in self.history.items()}
+        best, count = int(self.best_epoch[i]), int(self.epochs_run[i])
+        history = {name: figures[i, :count] for name, figures in self.history.items()}
         model, skipped = self._models[i], 0 if self.skipped is None else int(self.skipped[i])
-        result = FitResult(params, state, history, *counts, train_state, skipped)
+        result = FitResult(
+            params, state, history, best if best >= 0 else None, count, train_state, skipped
+        )
         return model.function if isinstance(model, Function) else model, result
 
     def ensemble(self, runs: Iterable[int] | None = None) -> tuple[Layer, Params, State]:
@@ -195,7 +194,7 @@ def collected(
     def joined(part: Callable[[Carry], Leaf]) -> np.ndarray:
         return np.concatenate([np.asarray(part(carry)) for carry in carries])[order]
 
-    history = joint_history(trainers, 0, options.epochs)
+    history = joint_history(trainers, 0, options.entries)
     return SweepResult(
         params,
         state,

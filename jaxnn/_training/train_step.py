@@ -8,13 +8,14 @@ import jax
 from jaxnn._backend import devices, layouts, programs
 from jaxnn._backend.layouts import Layout
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import ArrayLike, Figures, Inputs, Loss, Optimizer, Penalty
+from jaxnn._core.types import Figures, Inputs, Loss, Optimizer, Penalty, Weights
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
 from jaxnn._engine import data_checks, plan
 from jaxnn._engine.model_traces import Trained, trace
 from jaxnn._engine.route import Target
 from jaxnn._engine.task import Task, make_task
 from jaxnn._losses import penalties
+from jaxnn._losses.means import mean_of
 from jaxnn._model.function import Model
 from jaxnn._model.structure import promises
 from jaxnn._training import optimizers
@@ -33,7 +34,7 @@ def train_step(
     x: Inputs,
     y: Inputs = None,
     *,
-    weights: ArrayLike | None = None,
+    weights: Weights = None,
     loss: Loss | None = None,
     penalty: Penalty | None = None,
 ) -> tuple[TrainState, Figures]:
@@ -44,7 +45,8 @@ def train_step(
     live row changes nothing. Sharded params stay sharded.
 
     Returns:
-        The next state, and `"loss"` with its other terms: before the step, without the penalty.
+        The next state, and `"loss"` with its other terms and the model's side outputs. They are
+        from before the step, and leave out the penalty.
 
     >>> from jaxnn import Dense, init_train_state, squared_error
     >>> model, sgd = Dense(1, 1, use_bias=False), optax.sgd(0.25)
@@ -91,7 +93,7 @@ def _compiled(
             )
         key = jax.random.fold_in(old.key, old.step)
         new, losses, *_ = take_step(objective, optimizer, old, batch, key)
-        return new, {name: term.mean for name, term in losses.items()}
+        return new, {name: mean_of(name, term) for name, term in losses.items()}
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, Figures]:
         batch = devices.split_rows(batch, devices.with_auto_axes(layout.mesh) if layout else None)

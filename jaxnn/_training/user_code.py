@@ -113,7 +113,10 @@ def traced_hooks(
     return jax.make_jaxpr(hooks)(*structs((now, optimizer.updates))), tuple(names)
 
 
-def refuse_taken_names(tracked: Sequence[str], taken: Sequence[str]) -> None:
+def refuse_taken_names(tracked: Sequence[str], taken: Sequence[str], options: Options) -> None:
+    for name in (*tracked, *taken):
+        if options.steps and name in ("step", "seconds", "rows_per_second", "flops_per_second"):
+            raise ValueError(f"a run by steps reports {name!r} itself. Rename your own figure.")
     for name in tracked:
         if name in taken or name.startswith("val_"):
             raise ValueError(f"track gives {name!r}, which is a name of the history. Rename it.")

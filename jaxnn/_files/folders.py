@@ -1,0 +1,204 @@
+"""`CheckpointFolder`: checkpoints that Orbax writes in the background, shard by shard."""
+
+import contextlib
+import dataclasses
+import errno
+import functools
+import json
+import os
+import pathlib
+import re
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxnn._backend import devices
+from jaxnn._core import checks
+from jaxnn._core.types import Json, Leaf, Path, Unchecked
+from jaxnn._files import disk, formats, storage
+from jaxnn._files.stores import FileStore, Shardings, Store, Stored
+
+_RECORD, _TENSORS = "jaxnn", "tensors"  # The items of a checkpoint, each a folder.
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointFolder:
+    """For `checkpoint=`: Orbax writes it in the background, and each process its own shards.
+
+    It needs the extra `orbax`. A run may resume on another number of devices.
+
+    Args:
+        path: A folder that all processes see. It is made if it does not exist.
+        keep: How many of the latest checkpoints stay in it.
+    """
+
+    path: Path
+    _: dataclasses.KW_ONLY
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        checks.count("keep", self.keep)
+        if "://" in os.fspath(self.path):
+            raise ValueError(f"{self.path} is a URL. Name a folder on a mounted file system.")
+
+
+def store_for(checkpoint: Path | CheckpointFolder, mesh: Mesh | None) -> Store:
+    if isinstance(checkpoint, CheckpointFolder):
+        return FolderStore(checkpoint, mesh)
+    return FileStore(checkpoint, mesh)
+
+
+def _orbax() -> Unchecked:
+    try:
+        import orbax.checkpoint
+    except ImportError as error:
+        raise ImportError(
+            'a CheckpointFolder needs Orbax. Install jaxnn with the extra "orbax".'
+        ) from error
+    return orbax.checkpoint
+
+
+def _key(name: str) -> str:
+    """Orbax makes a folder of each key. A history's name may be any text."""
+    return re.sub(r"[^a-z0-9_/]", lambda odd: f"%{ord(odd[0]):x}%", name).replace("/", "-")
+
+
+class FolderStore:
+    """Each checkpoint is a folder named by its step, which Orbax renames once it is whole."""
+
+    def __init__(self, folder: CheckpointFolder, mesh: Mesh | None) -> None:
+        self.path, self.keep, self.mesh = pathlib.Path(folder.path).absolute(), folder.keep, mesh
+        self.ocp = _orbax()
+
+    def claim(self, stack: contextlib.ExitStack) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(disk.claiming(self.path / _RECORD))
+
+    @functools.cached_property
+    def _processes(self) -> Unchecked:
+        """A run on one process's own devices must not wait for the others."""
+        if devices.spans_processes(self.mesh) or jax.process_count() == 1:
+            return self.ocp.options.MultiprocessingOptions()
+        me = jax.process_index()
+        return self.ocp.options.MultiprocessingOptions(me, {me}, f"jaxnn{me}")
+
+    def _handler(self) -> Unchecked:
+        # Weights hardly compress, and with plain files no write is gathered in memory first.
+        return self.ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False, use_compression=False, multiprocessing_options=self._processes
+        )
+
+    def _steps(self) -> list[int]:
+        names = os.listdir(self.path) if self.path.exists() else []
+        steps = sorted(int(name) for name in names if name.isascii() and name.isdigit())
+        # Only the latest tells, since a kill may have come while an older one was being deleted.
+        if steps and not (self.path / str(steps[-1]) / _RECORD).is_dir():
+            raise ValueError(f"jaxnn did not write its folder {steps[-1]}. It was left alone.")
+        return steps
+
+    def latest(self) -> Stored | None:
+        with storage.explaining(self.path, "checkpoint"):
+            if not (steps := self._steps()):
+                return None
+            folder = self.path / str(steps[-1])
+            record = json.loads((folder / _RECORD / "metadata").read_text())
+            storage.check_version(record["format_version"])
+            outlines = {
+                name: jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype))
+                for name, (shape, dtype) in record["tensors"].items()
+            }
+            read = functools.partial(self._read, folder, outlines)
+            return Stored(record["jobs"], record["format_version"], outlines, read)
+
+    def _read(self, folder: pathlib.Path, outlines: Json, shardings: Shardings) -> dict[str, Leaf]:
+        from etils import epath  # Orbax brings it.
+
+        ocp = self.ocp
+        ways = {
+            _key(name): ocp.ArrayRestoreArgs(sharding=where, global_shape=outlines[name].shape)
+            if where
+            else ocp.RestoreArgs(restore_type=np.ndarray)
+            for name, where in shardings.items()
+            if outlines[name].size
+        }
+        arguments = ocp.args.PyTreeRestore(
+            dict.fromkeys(ways, 0), restore_args=ways, partial_restore=True
+        )
+        try:
+            found = (
+                self._handler().restore(epath.Path(folder / _TENSORS), args=arguments)
+                if ways
+                else {}
+            )
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            raise ValueError(
+                f"{folder} cannot be read ({error!s:.300}). To go on from the one before it, "
+                "move it away."
+            ) from error
+
+        def empty(name: str) -> Leaf:
+            array, where = np.zeros(outlines[name].shape, outlines[name].dtype), shardings[name]
+            return devices.put(array, where) if where else array
+
+        return {
+            name: found[_key(name)] if _key(name) in ways else empty(name) for name in shardings
+        }
+
+    @functools.cached_property
+    def _manager(self) -> Unchecked:
+        """It is made for the first write, so a folder that is refused stays as it is."""
+        ocp = self.ocp
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=self.keep,
+            create=False,
+            cleanup_tmp_directories=True,
+            save_root_metadata=False,
+            multiprocessing_options=self._processes,
+        )
+        handlers = {
+            _RECORD: ocp.JsonCheckpointHandler(multiprocessing_options=self._processes),
+            _TENSORS: self._handler(),
+        }
+        return ocp.CheckpointManager(self.path, options=options, item_handlers=handlers)
+
+    def write(self, record: formats.CheckpointRecord, tensors: dict[str, Leaf], step: int) -> None:
+        outlines = {name: [list(a.shape), a.dtype.name] for name, a in tensors.items()}
+        whole: Json = {"format_version": formats.VERSION, "tensors": outlines, **record}
+        arrays = {_key(name): self._writable(a) for name, a in tensors.items() if a.size}
+        args = self.ocp.args
+        items = {_RECORD: args.JsonSave(whole), _TENSORS: args.PyTreeSave(arrays)}
+        with self._writing():
+            latest = self._manager.latest_step()
+            number = step if latest is None else max(step, latest + 1)
+            self._manager.save(number, args=args.Composite(**items), force=True)
+
+    def _writable(self, array: Leaf) -> Leaf:
+        """Among several processes, Orbax takes no array that lies on one's own devices alone."""
+        is_local = isinstance(array, jax.Array) and array.is_fully_addressable
+        return np.array(array) if is_local and jax.process_count() > 1 else array
+
+    def is_writing(self) -> bool:
+        return "_manager" in vars(self) and bool(self._manager.is_saving_in_progress())
+
+    def wait(self) -> None:
+        if "_manager" in vars(self):
+            with self._writing():
+                self._manager.wait_until_finished()
+                self._manager.check_for_errors()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            vars(self).pop("_manager", None)
+            is_full = os.strerror(errno.ENOSPC) in str(error)
+            raise OSError(
+                errno.ENOSPC if is_full else errno.EIO,
+                f"the checkpoint could not be written, and the earlier ones are whole "
+                f"({os.strerror(errno.ENOSPC) if is_full else error!s:.500})",
+                os.fspath(self.path),
+            ) from error

@@ -1,0 +1,80 @@
+"""Where a checkpoint's record and tensors are kept. The default is a single file."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, Sharding
+
+from jaxnn._backend import devices
+from jaxnn._core.types import Leaf, Path
+from jaxnn._files import disk, formats, storage
+
+Shardings = Mapping[str, Sharding | None]  # By a tensor's name. None is the host.
+
+
+class Stored(NamedTuple):
+    jobs: list[formats.JobRecord]
+    version: int
+    outlines: dict[str, jax.ShapeDtypeStruct]  # Of every tensor.
+    read: Callable[[Shardings], dict[str, Leaf]]  # It gives those tensors, placed so.
+
+
+class Store(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+    def claim(self, stack: contextlib.ExitStack) -> None:
+        """Holds the right to write until `stack` closes. Only the first process calls this."""
+
+    def latest(self) -> Stored | None: ...
+
+    def write(self, record: formats.CheckpointRecord, tensors: dict[str, Leaf], step: int) -> None:
+        """Every process calls this. The tensors may be updated in place once it returns."""
+
+    def is_writing(self) -> bool: ...
+
+    def wait(self) -> None:
+        """Until the last write is whole. It raises if that failed."""
+
+
+class FileStore:
+    """One safetensors file, which the first process writes."""
+
+    def __init__(self, path: Path, mesh: Mesh | None) -> None:
+        self.path, self.mesh = path, mesh
+
+    def claim(self, stack: contextlib.ExitStack) -> None:
+        stack.enter_context(disk.claiming(self.path))
+
+    def latest(self) -> Stored | None:
+        if not os.path.isdir(os.path.dirname(os.path.realpath(self.path))):
+            raise FileNotFoundError(f"the folder of the checkpoint {self.path} does not exist.")
+        if not os.path.exists(self.path):
+            return None
+        with storage.read(self.path, "checkpoint") as file:
+            tensors = file.tensors()
+            outlines = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in tensors.items()}
+
+            def read(shardings: Shardings) -> dict[str, Leaf]:
+                return {
+                    name: devices.put(np.array(tensors[name]), where) if where else tensors[name]
+                    for name, where in shardings.items()
+                }
+
+            return Stored(file.record["jobs"], file.version, outlines, read)
+
+    def write(self, record: formats.CheckpointRecord, tensors: dict[str, Leaf], step: int) -> None:
+        arrays = {name: devices.to_host(tensor) for name, tensor in tensors.items()}
+        with devices.failing_together(self.mesh):
+            if devices.is_first_process(self.mesh):
+                storage.write(self.path, "checkpoint", record, arrays)
+
+    def is_writing(self) -> bool:
+        return False
+
+    def wait(self) -> None:
+        pass

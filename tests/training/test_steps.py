@@ -1,0 +1,231 @@
+"""Training by steps: the history, its bits against epochs, and going on in any way."""
+
+import dataclasses
+import os
+import signal
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxnn
+from jaxnn import fit, fit_batches
+from jaxnn._training import snapshots
+from tests.support import KEY, busy_model, close, problem, same_bits
+
+MODEL, PARAMS, X, Y = problem(model=busy_model())
+ADAM = optax.adam(0.02)
+COMMON = {"key": KEY, "optimizer": ADAM}
+ARRAYS = COMMON | {"batch_size": 12, "validation": (X[:9], Y[:9])}  # 5 steps an epoch.
+
+
+def weights_of(run):
+    return run.train_state.params, run.train_state.state, run.train_state.opt_state
+
+
+def batches(epoch):
+    for rows in np.random.default_rng(epoch).permutation(48).reshape(4, 12):
+        yield X[rows], Y[rows]
+
+
+class Counted:
+    """A loader that keeps its position, with another order in each pass."""
+
+    def __init__(self, fails_at=None):
+        self.epoch, self.step, self.drawn, self.fails_at = 0, 0, 0, fails_at
+
+    def __iter__(self):
+        every = list(batches(self.epoch))
+        while self.step < 4:
+            if self.drawn == self.fails_at:
+                raise OSError("the disk is gone")
+            self.step, self.drawn = self.step + 1, self.drawn + 1
+            yield every[self.step - 1]
+        self.epoch, self.step = self.epoch + 1, 0
+
+    def state_dict(self):
+        return {"at": (self.epoch, np.int64(self.step)), 0: b"\xff"}
+
+    def load_state_dict(self, state):
+        assert state[0] == b"\xff"
+        self.epoch, self.step = state["at"]
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("batch_size", [12, None])
+@pytest.mark.parametrize("resident", [2**29, 0])
+def test_steps_give_the_bits_of_the_epochs_they_add_up_to(monkeypatch, batch_size, resident):
+    monkeypatch.setattr("jaxnn._backend.tuning.RESIDENT_BYTES", resident)
+    options = ARRAYS | {"batch_size": batch_size}
+    by_epochs = fit(MODEL, PARAMS, X, Y, epochs=3, **options)
+    by_steps = fit(MODEL, PARAMS, X, Y, steps=15 if batch_size else 3, report_every=2, **options)
+    same_bits(weights_of(by_steps), weights_of(by_epochs))
+    close(by_steps.history["val_loss"][-1], by_epochs.history["val_loss"][-1])
+
+
+def test_entries_validations_and_rates():
+    heard, results = [], []
+    hooks = {"on_report": lambda *told: heard.append(told), "on_epoch": results.append}
+    run = fit(MODEL, PARAMS, X, Y, steps=11, report_every=2, validate_every=4, **ARRAYS, **hooks)
+    assert run.history["step"].tolist() == [2, 4, 6, 8, 10, 11]
+    assert np.isnan(run.history["val_loss"]).tolist() == [True, False, True, False, True, False]
+    assert list(run.history) == ["step", "loss", "val_loss", "val_accuracy"]
+    assert [entry for entry, _ in heard] == list(range(6)) and run.best_epoch in (1, 3, 5)
+    scored = jaxnn.evaluate(MODEL, results[1].params, X[:9], Y[:9], state=results[1].state)
+    close(heard[1][1]["val_loss"], scored["loss"])
+    rows = [figures["seconds"] * figures["rows_per_second"] for _, figures in heard]
+    close(rows, [24, 24, 14, 24, 14, 12])
+    last = heard[-1][1]
+    close(last["flops_per_second"] * last["seconds"], run.plan.flops)
+    each = fit(MODEL, PARAMS, X, Y, steps=4, report_every=1, **ARRAYS).history["loss"]
+    close(run.history["loss"][:2], each.reshape(2, 2).mean(axis=1))
+
+
+def test_patience_counts_validations():
+    options = ARRAYS | {"report_every": 1, "validate_every": 3, "min_delta": 100.0}
+    run = fit(MODEL, PARAMS, X, Y, steps=50, patience=2, **options)
+    assert (run.best_epoch, run.epochs_run) == (2, 9)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "either epochs= or steps="),
+        ({"epochs": 1, "steps": 1}, "either epochs= or steps="),
+        ({"epochs": 1, "report_every": 1}, "need steps="),
+        ({"steps": 9, "validate_every": 50}, "multiple of report_every=100"),
+        ({"steps": 9, "report_every": 2, "checkpoint": "x", "checkpoint_every": 3}, "multiple"),
+        ({"steps": 9, "track": lambda *_: {"step": 1.0}}, "reports 'step' itself"),
+    ],
+)
+def test_options_that_do_not_fit(options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        fit(MODEL, PARAMS, X, Y, **ARRAYS, **options)
+
+
+def train(source, start=PARAMS, **options):
+    if source == "arrays":
+        return fit(MODEL, start, X, Y, **ARRAYS | options)
+    loader = {"function": batches, "list": list(batches(0)), "stateful": Counted()}[source]
+    return fit_batches(MODEL, start, loader, **COMMON | options)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("first", [7, 4, 6])
+@pytest.mark.parametrize("source", ["arrays", "stateful", "function", "list"])
+def test_a_run_goes_on_within_an_epoch(tmp_path, source, first):
+    whole, path = train(source, steps=13, report_every=2), tmp_path / "run"
+    part = train(source, steps=first, report_every=2, checkpoint=path)
+    again = train(source, steps=first, report_every=2, checkpoint=path, on_report=pytest.fail)
+    same_bits((again.params, again.history), (part.params, part.history))
+    for state in (part.train_state, jaxnn.load_train_state(path, MODEL, ADAM)):
+        more = train(source, state, steps=13 - first, report_every=2)
+        same_bits(weights_of(more), weights_of(whole))
+        assert more.history["step"][-1] == 13
+    resumed = train(source, steps=13, report_every=2, checkpoint=path)
+    same_bits((weights_of(resumed), resumed.history), (weights_of(whole), whole.history))
+    with pytest.raises(ValueError, match="already past steps=5"):
+        train(source, steps=5, report_every=2, checkpoint=path)
+
+
+@pytest.mark.parametrize(("first", "epochs"), [(6, 2), (4, 2)])
+def test_epochs_after_steps_finish_the_epoch_that_was_begun(first, epochs):
+    more = train("function", train("function", steps=first).train_state, epochs=epochs)
+    same_bits(weights_of(more), weights_of(train("function", epochs=3)))
+
+
+@pytest.mark.parametrize(
+    "length", [{"steps": 20, "report_every": 3}, {"epochs": 5}, {"epochs": 4, "steps_per_epoch": 5}]
+)
+def test_a_loader_with_a_position_is_not_replayed(tmp_path, length):
+    options = COMMON | length | {"checkpoint": tmp_path / "run"}
+    with pytest.raises(OSError, match="the disk is gone") as caught:
+        fit_batches(MODEL, PARAMS, Counted(fails_at=16), **options)
+    done, loader = int(caught.value.result.train_state.step), Counted()
+    resumed = fit_batches(MODEL, PARAMS, loader, **options)
+    assert done in (15, 16) and loader.drawn == 1 + 20 - done  # The first batch is compared.
+    same_bits(weights_of(resumed), weights_of(train("stateful", **length)))
+
+
+def test_an_iterator_loses_no_batch_between_calls():
+    stream = (batch for epoch in range(3) for batch in batches(epoch))
+    first = fit_batches(MODEL, PARAMS, stream, steps=5, **COMMON)
+    second = fit_batches(MODEL, first.train_state, stream, steps=7, **COMMON)
+    same_bits(weights_of(second), weights_of(train("function", epochs=3)))
+    with pytest.raises(ValueError, match="ran out"):
+        fit_batches(MODEL, PARAMS, batches(0), steps=5, **COMMON)
+
+
+def test_going_on_with_another_rate_or_schedule(tmp_path):
+    path, rate = tmp_path / "run", optax.linear_schedule(0.02, 0.0, 10)
+    part = train("arrays", steps=6, checkpoint=path)
+    with pytest.raises(ValueError, match="load_train_state"):
+        train("arrays", steps=9, checkpoint=path, optimizer=optax.adam(rate))
+    state = jaxnn.load_train_state(path, MODEL, optax.adam(rate))
+    one = train("arrays", state, steps=1, optimizer=optax.adam(rate))
+    fixed = train("arrays", part.train_state, steps=1, optimizer=optax.adam(0.008))
+    close(one.params, fixed.params, atol=1e-7)
+    back = train("arrays", one.train_state, steps=1)
+    close(back.params, train("arrays", fixed.train_state, steps=1).params, atol=1e-6)
+    with pytest.raises(ValueError, match="another kind of optimizer"):
+        jaxnn.load_train_state(path, MODEL, optax.sgd(0.1, momentum=0.9))
+    with pytest.raises(ValueError, match="another model"):
+        jaxnn.load_train_state(path, jaxnn.mlp([3, 8, 4]), ADAM)
+
+
+def test_an_injected_rate_is_the_new_optimizers(tmp_path):
+    make = optax.inject_hyperparams(optax.sgd)
+    train("arrays", steps=2, checkpoint=tmp_path / "run", optimizer=make(0.1))
+    state = jaxnn.load_train_state(tmp_path / "run", MODEL, make(0.25))
+    assert state.opt_state.hyperparams["learning_rate"] == 0.25
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Every model is updated in place. It gives the list of snapshots."""
+    taken, saved = [], snapshots.saved
+    monkeypatch.setattr("jaxnn._backend.tuning.IN_PLACE_BYTES", 0)
+    monkeypatch.setattr("jaxnn._backend.tuning.snapshot_interval", lambda _: 1e9)
+    monkeypatch.setattr(snapshots, "saved", lambda tree: taken.append(1) or saved(tree))
+    return taken
+
+
+def test_a_large_run_copies_nothing_for_a_report_and_loses_no_step(large):
+    def interrupting(epoch):
+        for i, batch in enumerate(batches(epoch)):
+            if (epoch, i) == (1, 2):
+                os.kill(os.getpid(), signal.SIGINT)
+            yield batch
+
+    options = COMMON | {"steps": 30, "report_every": 3}
+    for loader, error in ((Counted(fails_at=7), OSError), (interrupting, KeyboardInterrupt)):
+        with pytest.raises(error) as caught:
+            fit_batches(MODEL, PARAMS, loader, **options)
+        run = caught.value.result
+        assert int(run.train_state.step) >= 6 and not large
+        same_bits(weights_of(run), weights_of(train("function", steps=int(run.train_state.step))))
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_divergence_keeps_the_last_finite_entry(request, is_large):
+    if is_large:
+        request.getfixturevalue("large")
+    breaks = {"after_step": lambda p, step: jax.tree.map(lambda a: a / (step != 8), p)}
+    with pytest.raises(FloatingPointError, match="within steps 7 to 9") as caught:
+        train("arrays", steps=20, report_every=3, **breaks)
+    assert caught.value.result.history["step"].tolist() == [3, 6]
+    close(caught.value.result.params, train("arrays", steps=6).params, atol=1e-6)
+
+
+def test_the_bar_counts_steps(capsys):
+    train("function", steps=6, report_every=3, progress=True)
+    shown = capsys.readouterr().err
+    assert "6/6" in shown and "loss=" in shown and "step" in shown
+
+
+def test_a_train_state_from_steps_is_saved_whole(tmp_path):
+    state = train("stateful", steps=6).train_state
+    jaxnn.save(tmp_path / "state", None, state)
+    like = dataclasses.replace(state, progress=None)
+    same_bits(jaxnn.load(tmp_path / "state", like=like).params, state)
