@@ -33,8 +33,9 @@ from jaxnn._layers.composite import Composite
 from jaxnn._layers.containers import Parallel, Sequential, mlp
 from jaxnn._layers.convolution import Conv, ConvTranspose, conv, conv_transpose
 from jaxnn._layers.dense import Dense, dense, init_dense
-from jaxnn._layers.dropout import Dropout, dropout
+from jaxnn._layers.dropout import Dropout, DropPath, dropout
 from jaxnn._layers.embedding import Embedding, PositionEmbedding, embedding, position_embedding
+from jaxnn._layers.experts import Experts
 from jaxnn._layers.norms import (
     GroupNorm,
     LayerNorm,
@@ -46,9 +47,11 @@ from jaxnn._layers.norms import (
 )
 from jaxnn._layers.pooling import AvgPool, GlobalPool, MaxPool, avg_pool, global_pool, max_pool
 from jaxnn._layers.recurrent import GRU, LSTM, gru, lstm
+from jaxnn._layers.resize import Resize
 from jaxnn._layers.shapes import Flatten, Reshape
 from jaxnn._layers.stacked import Ensemble, Repeat
 from jaxnn._layers.transformer import transformer
+from jaxnn._layers.weight_norms import SpectralNorm, WeightNorm
 from jaxnn._layers.wrappers import Frozen, LowPrecision, Remat, Residual
 from jaxnn._losses.functions import (
     absolute_error,
@@ -91,7 +94,8 @@ from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.sweep import sweep
 from jaxnn._training.sweep_result import SweepResult
 from jaxnn._training.train_step import train_step
-from jaxnn.parts._inspection import layer_outputs, summary
+from jaxnn.parts._inspection import layer_outputs
+from jaxnn.parts._summary import summary
 from jaxnn.tabular._reader.features import Table
 from jaxnn.tabular._reader.read import read_table
 
@@ -108,9 +112,11 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "Dense",
+    "DropPath",
     "Dropout",
     "Embedding",
     "Ensemble",
+    "Experts",
     "FitResult",
     "Flatten",
     "Frozen",
@@ -131,13 +137,16 @@ __all__ = [
     "Repeat",
     "Reshape",
     "Residual",
+    "Resize",
     "SavedModel",
     "Sequential",
+    "SpectralNorm",
     "StopTraining",
     "SweepResult",
     "Table",
     "TrainState",
     "Traits",
+    "WeightNorm",
     "absolute_error",
     "accuracy",
     "advance",

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks
+from jaxnn._core import checks, tables
 from jaxnn._core.arrays import as_data, is_float, is_readable, pad_dims, poison, structs, widened
 from jaxnn._core.errors import NotAnArray, UnknownSteps
 from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, PyTree, Shape, Unchecked
@@ -107,6 +107,17 @@ class Padded:
 
     def astype(self, dtype: jax.typing.DTypeLike) -> "Padded":
         return self.map(lambda values: values.astype(dtype))
+
+    def _repr_html_(self) -> str | None:
+        if not all(hasattr(a, "shape") and is_readable(a) for a in (self.values, self.lengths)):
+            return None
+        table = [["row", "length", "real steps"]]
+        for i, length in enumerate(np.asarray(self.lengths[:10]).tolist()):
+            steps = np.asarray(self.values[i, :length])
+            text = np.array2string(steps, precision=3, threshold=12, edgeitems=2, separator=", ")
+            table.append([str(i), str(length), text])
+        table += [["...", "", ""]] * (len(self) > 10)
+        return tables.as_html(f"Padded {self.dtype}{list(self.shape)}", table, left=3)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -48,7 +48,7 @@ def footprint(traced: ModelTrace) -> Footprint:
             if name not in traces.MOVES:
                 work += times * sizes[-1] * (2 * _terms(equation) + costs.WORK_AN_ELEMENT)
             if _terms(equation):
-                total += times * sizes[-1]
+                total += times * array.size // rows
                 positions = math.prod(array.shape[:-1]) // rows
                 products.append((times * sizes[-1], positions, name.startswith("conv")))
     widest = max(1, *sizes)
@@ -97,7 +97,7 @@ def held(traced: ModelTrace) -> Held:
 
     def sizes(program: Program, times: int = 1) -> list[tuple[int, int]]:
         return [
-            (count, array.size * array.dtype.itemsize // max(1, traced.rows))
+            (count, -(-array.size * array.dtype.itemsize // max(1, traced.rows)))
             for equation, count in traces.equations(program, times)
             if id(equation) in with_rows
             and repetition.is_product(equation.primitive, **equation.params)
@@ -158,11 +158,11 @@ def _is_recurrence(scan: Equation, rows: int) -> bool:
 def flops(traced: ModelTrace) -> int:
     """Of the products in a pass, and in training also in its gradient by the trained params."""
     program = _with_gradient(traced) if traced.training else traced.program
-    return sum(
-        2 * times * _terms(equation) * equation.outvars[0].aval.size
-        for equation, times in traces.equations(program)
-        if _terms(equation)
-    )
+    return sum(times * flops_of(equation) for equation, times in traces.equations(program))
+
+
+def flops_of(equation: Equation) -> int:
+    return int(_terms(equation) and 2 * _terms(equation) * equation.outvars[0].aval.size)
 
 
 def _with_gradient(traced: ModelTrace) -> Program:

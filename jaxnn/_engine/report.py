@@ -7,7 +7,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxnn._backend import devices, repetition
-from jaxnn._core import paths
+from jaxnn._core import paths, tables
 from jaxnn._core.arrays import structs
 from jaxnn._core.formulas import PLAIN
 from jaxnn._core.types import PyTree
@@ -52,6 +52,10 @@ class Plan:
         left = max(map(len, self.choices))
         lines = (f"{name:<{left}}  {what}: {why}" for name, (what, why) in self.choices.items())
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        rows = [[name, *choice] for name, choice in self.choices.items()]
+        return tables.as_html("Plan", [["choice", "taken", "why"], *rows], left=3)
 
     def __getstate__(self) -> dict[str, object]:
         """Programs and optimizers cannot be pickled, but a `FitResult` can."""

@@ -17,12 +17,15 @@ from jaxnn._layers import (
     dropout,
     edits,
     embedding,
+    experts,
     norms,
     pooling,
     recurrent,
+    resize,
     shapes,
     stacked,
     transformer,
+    weight_norms,
     wrappers,
 )
 from jaxnn._model.description import BUILT_IN_CLASSES
@@ -40,9 +43,12 @@ BUILT_IN: dict[str, type[Layer]] = {
     "ConvTranspose": convolution.ConvTranspose,
     "Dense": dense.Dense,
     "Dropout": dropout.Dropout,
+    "DropPath": dropout.DropPath,
     "Edited": edits.Edited,
     "Embedding": embedding.Embedding,
     "Ensemble": stacked.Ensemble,
+    "ExpertBank": experts.ExpertBank,
+    "Experts": experts.Experts,
     "Flatten": shapes.Flatten,
     "Frozen": wrappers.Frozen,
     "FrozenArrays": edits.FrozenArrays,
@@ -61,8 +67,11 @@ BUILT_IN: dict[str, type[Layer]] = {
     "Repeat": stacked.Repeat,
     "Reshape": shapes.Reshape,
     "Residual": wrappers.Residual,
+    "Resize": resize.Resize,
     "Sequential": containers.Sequential,
+    "SpectralNorm": weight_norms.SpectralNorm,
     "Tied": transformer.Tied,
+    "WeightNorm": weight_norms.WeightNorm,
 }
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}
 _SCALARS = (bool, int, float, str, type(None))

@@ -15,7 +15,6 @@ from jaxnn._model import sharding
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.param_checks import checked_state
 from jaxnn._model.sharding import Rules
-from jaxnn._model.structure import owners
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,9 +142,8 @@ def _shardings(
 ) -> dict[str, NamedSharding]:
     """By the name of each tensor of the params."""
     names = jax.tree.leaves(trees.unflatten(record, str))
-    stacked = [0] * len(names) if model is None else [p.stacked for p in owners(model, outline)]
     return dict(
-        zip(names, jax.tree.leaves(sharding.for_tree(outline, stacked, mesh, rules)), strict=True)
+        zip(names, jax.tree.leaves(sharding.for_tree(outline, model, mesh, rules)), strict=True)
     )
 
 

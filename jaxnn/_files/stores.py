@@ -48,11 +48,15 @@ class FileStore:
         self.path, self.mesh = path, mesh
 
     def claim(self, stack: contextlib.ExitStack) -> None:
+        self._require_folder()
         stack.enter_context(disk.claiming(self.path))
 
-    def latest(self) -> Stored | None:
+    def _require_folder(self) -> None:
         if not os.path.isdir(os.path.dirname(os.path.realpath(self.path))):
             raise FileNotFoundError(f"the folder of the checkpoint {self.path} does not exist.")
+
+    def latest(self) -> Stored | None:
+        self._require_folder()
         if not os.path.exists(self.path):
             return None
         with storage.read(self.path, "checkpoint") as file:

@@ -17,11 +17,12 @@ from jaxnn._core.arrays import as_array, common_float, pad_dims, wide_float, wid
 from jaxnn._core.errors import NotCausal
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, Shape, State
-from jaxnn._layers import key_cache
+from jaxnn._layers import initializers, key_cache
 from jaxnn._layers import rotary as rotation
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import IDENTITY
 from jaxnn._layers.dropout import dropout as drop
+from jaxnn._layers.initializers import WeightInit
 from jaxnn._layers.key_cache import KeysAndValues
 from jaxnn._layers.norms import RMSNorm
 from jaxnn._layers.sequences import SequenceLayer, lengths_or_all, pack, unpack, within_limit
@@ -104,6 +105,7 @@ class Attention(SequenceLayer, _built_in=True):
         qk_norm_eps: Adds the parts `query_norm` and `key_norm`: an `RMSNorm` of each head with this
             `eps`, before the rotary positions.
         output_bias: Whether the part `output` has a bias. None follows `use_bias`.
+        weight_init: As in `init_dense`, for the four dense layers.
 
     Raises:
         ValueError: `heads` does not divide the width, or `kv_heads` does not divide `heads`.
@@ -127,6 +129,7 @@ class Attention(SequenceLayer, _built_in=True):
     use_bias: bool = True
     qk_norm_eps: float | None = added(None)
     output_bias: bool | None = added(None)
+    weight_init: WeightInit = added("glorot_uniform")
 
     def __post_init__(self) -> None:
         optional = "kv_heads", "head_features", "memory_features", "window"
@@ -142,6 +145,7 @@ class Attention(SequenceLayer, _built_in=True):
             rotary=rotation.checked(self.rotary, self._width),
             dropout=checks.number("dropout", self.dropout, "at least 0 and below 1"),
             use_bias=checks.flag("use_bias", self.use_bias),
+            weight_init=initializers.checked(self.weight_init),
         )
         if self.qk_norm_eps is not None:
             store(
@@ -160,7 +164,7 @@ class Attention(SequenceLayer, _built_in=True):
     def parts(self) -> dict[Name, Layer]:
         inner, shared = self.heads * self._width, (self.kv_heads or self.heads) * self._width
         memory = self.memory_features or self.features
-        project = functools.partial(Dense, weight_init="glorot_uniform", use_bias=self.use_bias)
+        project = functools.partial(Dense, weight_init=self.weight_init, use_bias=self.use_bias)
         output_bias = self.use_bias if self.output_bias is None else self.output_bias
         parts: dict[Name, Layer] = {
             "query": project(self.features, inner),

@@ -1,5 +1,6 @@
 """Layers made of a list of layers."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree
 from jaxnn._layers.activations import ACTIVATIONS, MIXED_ENDINGS, Activation, logits_of_mean
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
+from jaxnn._layers.initializers import WeightInit
 from jaxnn._layers.shapes import Flatten, Reshape
 from jaxnn._model.call import run_part
 from jaxnn._model.context import Context, require_features, takes_padded
@@ -69,6 +71,7 @@ class Sequential(Listed, _built_in=True):
 
     layers: Unchecked  # A sequence or a dict of layers, which is kept as a tuple.
     _names: tuple[str, ...] | None = added(None)
+    _numbered: bool = added(False)  # Whether it was a `Repeat`, whose blocks read their numbers.
 
     def __post_init__(self) -> None:
         if isinstance(self.layers, Mapping):
@@ -112,7 +115,8 @@ class Sequential(Listed, _built_in=True):
         new_state = []
         for i, (name, layer) in enumerate(parts_of(self).items()):
             # As `context.run`, but a layer's key follows its position and not its name.
-            x, layer_state = run_part(name, layer, params[name], state[name], x, context.child(i))
+            inner = dataclasses.replace(context, index=i) if self._numbered else context
+            x, layer_state = run_part(name, layer, params[name], state[name], x, inner.child(i))
             new_state.append(layer_state)
         return x, self._by_name(new_state)
 
@@ -127,7 +131,8 @@ class Sequential(Listed, _built_in=True):
             if ending and i + 1 < len(self.layers):
                 raise ValueError(f"put the final {ending} last, after {self.layers[i + 1]!r}.")
             if ending:
-                return Sequential([*self.layers[:i], body], _names=self._names), ending
+                layers = [*self.layers[:i], body]
+                return Sequential(layers, _names=self._names, _numbered=self._numbered), ending
         return self, None
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
@@ -220,7 +225,7 @@ def mlp(
     *,
     activation: str = "relu",
     output: str | None = None,
-    weight_init: str = "he_normal",
+    weight_init: WeightInit = "he_normal",
     dropout: float = 0.0,
 ) -> Sequential:
     """Describes a stack of dense layers.

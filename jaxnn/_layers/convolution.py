@@ -10,8 +10,9 @@ from jaxnn._backend import convolution
 from jaxnn._core import checks, windows
 from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, Shape, State
 from jaxnn._core.windows import Axis, Padding, Sizes
+from jaxnn._layers import initializers
 from jaxnn._layers.dense import dense_operands, weight_and_bias, with_bias
-from jaxnn._layers.initializers import INITIALIZERS
+from jaxnn._layers.initializers import WeightInit
 from jaxnn._layers.sequences import SequenceLayer, after_earlier_steps, pack, pack_windows, unpack
 from jaxnn._model.advancing import not_causal
 from jaxnn._model.context import Context
@@ -123,10 +124,10 @@ class _Convolution(SequenceLayer, _built_in=True):
     stride: Sizes = 1
     padding: Padding = "same"
     use_bias: bool = True
-    weight_init: str = "he_normal"
+    weight_init: WeightInit = "he_normal"
 
     def __post_init__(self) -> None:
-        checks.choice("weight_init", self.weight_init, INITIALIZERS)
+        store(self, weight_init=initializers.checked(self.weight_init))
         store_counts(self, "in_features", "out_features")
         store(self, kernel=windows.extent("kernel", self.kernel))
         self._time()

@@ -11,7 +11,8 @@ from jaxnn._backend.cpu.dense import product
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import as_array, common_float, spread_sum
 from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, Shape, State
-from jaxnn._layers.initializers import INITIALIZERS, draw
+from jaxnn._layers import initializers
+from jaxnn._layers.initializers import WeightInit, draw
 from jaxnn._layers.sequences import over_features
 from jaxnn._model.context import Context, require_features
 from jaxnn._model.fields import store, store_counts
@@ -24,7 +25,7 @@ def init_dense(
     in_features: int,
     out_features: int,
     *,
-    weight_init: str = "he_normal",
+    weight_init: WeightInit = "he_normal",
     use_bias: bool = True,
     dtype: DTypeLike | None = None,
 ) -> Params:
@@ -35,8 +36,10 @@ def init_dense(
         in_features: The width of the inputs.
         out_features: The width of the outputs.
         weight_init: `he_normal`, `he_uniform`, `glorot_normal`, `glorot_uniform`, `lecun_normal`,
-            `small_uniform` (uniform on [0, 0.01)), `small_normal` (0.01 times standard normal) or
-            `zeros`.
+            `small_uniform` (uniform on [0, 0.01)), `small_normal` (0.01 times standard normal),
+            `orthogonal` or `zeros`. A pair such as `("orthogonal", 0.01)` multiplies by its number.
+            Only in a pair there are also `normal`, `truncated_normal`, which is a standard normal
+            within -2 and 2, and `uniform`, from -1 to 1.
         use_bias: Whether to include a bias, which starts at zero.
         dtype: A float type. None is JAX's default.
 
@@ -47,7 +50,7 @@ def init_dense(
     (2, 3)
     """
     shape = checks.count("in_features", in_features), checks.count("out_features", out_features)
-    checks.choice("weight_init", weight_init, INITIALIZERS)
+    weight_init = initializers.checked(weight_init)
     dtype = jnp.result_type(float) if dtype is None else dtype
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float type, but got {dtype!r}.")
@@ -55,7 +58,7 @@ def init_dense(
 
 
 def weight_and_bias(
-    key: Array, shape: Shape, weight_init: str, use_bias: bool, dtype: DTypeLike = float
+    key: Array, shape: Shape, weight_init: WeightInit, use_bias: bool, dtype: DTypeLike = float
 ) -> Params:
     weight = draw(weight_init, checks.random_key(key), shape, dtype)
     return {"weight": weight} | (
@@ -123,11 +126,11 @@ class Dense(Layer, _built_in=True):
     in_features: int
     out_features: int
     _: KW_ONLY
-    weight_init: str = "he_normal"
+    weight_init: WeightInit = "he_normal"
     use_bias: bool = True
 
     def __post_init__(self) -> None:
-        checks.choice("weight_init", self.weight_init, INITIALIZERS)
+        store(self, weight_init=initializers.checked(self.weight_init))
         store_counts(self, "in_features", "out_features")
         store(self, use_bias=checks.flag("use_bias", self.use_bias))
 

@@ -1,11 +1,13 @@
-"""Dropout."""
+"""Dropout, of single entries and of whole rows."""
+
+from dataclasses import KW_ONLY
 
 import jax
 import jax.numpy as jnp
 
 from jaxnn._backend import tuning
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import as_array, common_float, wide_float, widen
+from jaxnn._core.arrays import as_array, common_float, pad_dims, wide_float, widen
 from jaxnn._core.types import Array, Inputs, Outputs, Params, Scalar, State
 from jaxnn._model.context import Context
 from jaxnn._model.fields import store
@@ -59,6 +61,44 @@ class Dropout(Layer, _built_in=True):
                 "dropout needs a key in training. Use Context(key=key, training=True)."
             )
         return dropout(context.key, x, self.rate), state
+
+
+class DropPath(Layer, _built_in=True):
+    """In training, zeroes a share `rate` of the rows and scales up the rest (Huang et al., 2016).
+
+    Put it last in the layer of a `Residual`.
+
+    Args:
+        rate: At least 0 and below 1.
+        grows_over: With `N`, block `i` of a `Repeat` has the rate `rate * i / (N - 1)`.
+
+    >>> DropPath(0.5).apply({}, [[1.0, 2.0]]).tolist()
+    [[1.0, 2.0]]
+    """
+
+    rate: float
+    _: KW_ONLY
+    grows_over: int | None = None
+
+    def __post_init__(self) -> None:
+        store(self, rate=checks.number("rate", self.rate, "at least 0 and below 1"))
+        store(self, grows_over=checks.optional_count("grows_over", self.grows_over))
+
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+        if not context.training or self.rate == 0:
+            return x, state
+        if context.key is None:
+            raise ValueError("DropPath needs a key in training.")
+        x = as_array("x", x)
+        rate = jnp.asarray(self.rate, wide_float(x))
+        if self.grows_over is not None:
+            depth = jnp.minimum(context.index, self.grows_over - 1).astype(rate.dtype)
+            rate *= depth / max(1, self.grows_over - 1)
+        kept = pad_dims(jax.random.bernoulli(context.key, 1 - rate, x.shape[:1]), x.ndim)
+        return (jnp.where(kept, widen(x), 0) / (1 - rate)).astype(common_float(x)), state
 
 
 IDENTITY = Dropout(0.0)

@@ -19,10 +19,12 @@ from jaxnn._core.arrays import (
 )
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, State
+from jaxnn._layers import initializers
 from jaxnn._layers.dense import dense_operands, with_bias
+from jaxnn._layers.initializers import WeightInit
 from jaxnn._layers.sequences import SequenceLayer, lengths_or_all, pack, unpack, within_limit
 from jaxnn._model.context import Context
-from jaxnn._model.fields import store_counts
+from jaxnn._model.fields import added, store, store_counts
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 
@@ -105,8 +107,13 @@ def _table(params: Params) -> Array:
     return table.astype(common_float(table))
 
 
-def _random_table(key: Array, rows: int, features: int) -> Params:
-    """Each row has a length of about 1, so the table can serve as an output layer too."""
+def _random_table(
+    key: Array, rows: int, features: int, weight_init: WeightInit | None = None
+) -> Params:
+    """By default each row has a length of about 1, so the table can serve as an output layer."""
+    if weight_init is not None:
+        shape = rows, features
+        return {"weight": initializers.draw(weight_init, checks.random_key(key), shape, float)}
     initializer = jax.nn.initializers.normal(features**-0.5)
     return {"weight": initializer(checks.random_key(key), (rows, features), float)}
 
@@ -114,12 +121,12 @@ def _random_table(key: Array, rows: int, features: int) -> Params:
 class Embedding(Layer, _built_in=True):
     """Turns ids of shape `(batch, ...)` into vectors of shape `(batch, ..., features)`.
 
-    Its params are `weight` of shape `(count, features)`, drawn with a deviation of
-    `1 / sqrt(features)`.
+    Its params are `weight` of shape `(count, features)`.
 
     Args:
         count: How many ids there are. They run from 0 to `count - 1`.
         features: The width of the vectors.
+        weight_init: As in `init_dense`. None is normal, with a deviation of `1 / sqrt(features)`.
 
     Raises:
         ValueError: An id is out of range, where the model's `x` comes straight here. Elsewhere,
@@ -132,12 +139,14 @@ class Embedding(Layer, _built_in=True):
 
     count: int
     features: int
+    weight_init: WeightInit | None = added(None)
 
     def __post_init__(self) -> None:
         store_counts(self, "count", "features")
+        store(self, weight_init=initializers.optional(self.weight_init))
 
     def init(self, key: Array) -> Params:
-        return _random_table(key, self.count, self.features)
+        return _random_table(key, self.count, self.features, self.weight_init)
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, float32=True)
@@ -181,6 +190,7 @@ class PositionEmbedding(SequenceLayer, _built_in=True):
     Args:
         max_length: The most real steps that a sequence may have. Padding may go beyond it.
         features: The width of the inputs.
+        weight_init: As in `Embedding`.
 
     Raises:
         ValueError: A sequence is longer. Where its length is traced, it gives NaN.
@@ -192,12 +202,14 @@ class PositionEmbedding(SequenceLayer, _built_in=True):
 
     max_length: int
     features: int
+    weight_init: WeightInit | None = added(None)
 
     def __post_init__(self) -> None:
         store_counts(self, "max_length", "features")
+        store(self, weight_init=initializers.optional(self.weight_init))
 
     def init(self, key: Array) -> Params:
-        return _random_table(key, self.max_length, self.features)
+        return _random_table(key, self.max_length, self.features, self.weight_init)
 
     def traits(self) -> Traits:
         return Traits()

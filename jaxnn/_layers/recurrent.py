@@ -16,12 +16,13 @@ from jaxnn._core import checks, padded
 from jaxnn._core.arrays import as_array, common_float, select, wide_float, widen
 from jaxnn._core.formulas import is_plain
 from jaxnn._core.types import Array, Inputs, Outputs, Params, PyTree, Shape, State
+from jaxnn._layers import initializers
 from jaxnn._layers.dense import with_bias
-from jaxnn._layers.initializers import INITIALIZERS
+from jaxnn._layers.initializers import WeightInit
 from jaxnn._layers.sequences import SequenceLayer, pack, steps_of, unpack
 from jaxnn._model.advancing import not_causal
 from jaxnn._model.context import Context
-from jaxnn._model.fields import store, store_counts
+from jaxnn._model.fields import added, store, store_counts
 from jaxnn._model.traits import Traits
 
 
@@ -115,16 +116,19 @@ class _Recurrent(SequenceLayer, _built_in=True):
     features: int
     _: KW_ONLY
     reverse: bool = False
+    weight_init: WeightInit = added("glorot_uniform")
 
     def __post_init__(self) -> None:
         store_counts(self, "in_features", "features")
         store(self, reverse=checks.flag("reverse", self.reverse))
+        store(self, weight_init=initializers.checked(self.weight_init))
 
     def _kind(self) -> _Kind:
         raise NotImplementedError
 
     def init(self, key: Array) -> Params:
-        keys, draw = jax.random.split(checks.random_key(key)), INITIALIZERS["glorot_uniform"]
+        keys = jax.random.split(checks.random_key(key))
+        draw = functools.partial(initializers.draw, self.weight_init, dtype=float)
         shapes = self._kind().shapes(self.in_features, self.features)
         biases = {name: jnp.zeros(shapes.pop(name)) for name in self._kind().biases}
         return dict(zip(shapes, map(draw, keys, shapes.values()), strict=True)) | biases
@@ -177,6 +181,7 @@ class LSTM(_Recurrent, _built_in=True):
         reverse: Whether to start at each sequence's last real step. For both directions, put two
             layers in a `Parallel`. A reverse layer has seen the whole sequence at its first
             step, so pool it with `GlobalPool("first")`, and a forward one with `"last"`.
+        weight_init: As in `init_dense`, for both weights.
 
     Raises:
         ValueError: The inputs do not have the shape `(batch, time, in_features)`.

@@ -89,7 +89,7 @@ class Repeat(Stacked, _built_in=True):
         def block(
             arrays: tuple[Params, State], carry: PyTree, x: Inputs, key: Array | None, i: Leaf
         ) -> PyTree:
-            inner = dataclasses.replace(context, key=key, index=i)
+            inner = dataclasses.replace(context, key=key, index=i[0])
             return advance_part(self.layer, *arrays, carry, x, inner)
 
         # A loop would copy each block's weights and carry for every step. So the blocks are written
@@ -97,7 +97,8 @@ class Repeat(Stacked, _built_in=True):
         call = block if is_watched(context) else staging.shared(block)
         carries = []
         for i, old in enumerate(self._carries(carry)):
-            x, new = call(self._copy((params, state), i), old, x, context.child(i).key, np.int32(i))
+            index = np.array([i], np.int32)  # A scalar would be compiled into each block.
+            x, new = call(self._copy((params, state), i), old, x, context.child(i).key, index)
             carries.append(new)
         return x, carries if jax.tree.leaves(carries) else None
 

@@ -10,6 +10,7 @@ from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.embedding import Embedding
+from jaxnn._layers.initializers import WeightInit
 from jaxnn._layers.norms import RMSNorm
 from jaxnn._layers.stacked import Repeat
 from jaxnn._layers.wrappers import Residual, Wrapper
@@ -56,6 +57,7 @@ def transformer(
     causal: bool = True,
     dropout: float = 0.0,
     tie_embeddings: bool = True,
+    weight_init: WeightInit | None = None,
 ) -> Layer:
     """Describes a transformer from ids of shape `(batch, time)` to `(batch, time, vocabulary)`.
 
@@ -70,15 +72,16 @@ def transformer(
         causal: Whether a step sees only those up to its own, as `generate` needs.
         dropout: The share dropped from the embeddings, and from what each block adds.
         tie_embeddings: Whether the embedding's table also gives the logits.
+        weight_init: As in `init_dense`, for all weights. None leaves each layer its own.
 
     >>> model = transformer(100, 16, 2, 4)
     >>> model.apply(model.init(jax.random.key(0)), [[3, 1, 4]]).shape
     (1, 3, 100)
     """
-    embedding, drop = Embedding(vocabulary, width), Dropout(dropout)
-    norm = RMSNorm(width)
-    mix = Attention(width, heads, causal=causal, rotary=10_000, use_bias=False)
-    linear = functools.partial(Dense, weight_init="glorot_uniform")
+    embedding, drop = Embedding(vocabulary, width, weight_init=weight_init), Dropout(dropout)
+    norm, drawn = RMSNorm(width), weight_init or "glorot_uniform"
+    mix = Attention(width, heads, causal=causal, rotary=10_000, use_bias=False, weight_init=drawn)
+    linear = functools.partial(Dense, weight_init=drawn)
     think = [linear(width, 4 * width), Activation("gelu"), linear(4 * width, width)]
     block = Sequential([Residual(Sequential([norm, *layers, drop])) for layers in ([mix], think)])
     layers = [embedding, drop, Repeat(block, checks.count("depth", depth)), norm]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -44,12 +44,16 @@ def typed(value: object) -> object:
     return type(value), tuple(map(typed, value)) if isinstance(value, tuple) else value
 
 
-def short_repr(layer: Unchecked) -> str:
-    """The call that makes a layer, without the options that have their defaults."""
+def short_repr(layer: Unchecked, is_shown: Callable[[str, object], bool] | None = None) -> str:
+    """The call that makes a layer, without the options that have their defaults.
+
+    If only some fields are shown, each has its name.
+    """
     shown = (
-        f"{field.name}={value!r}" if field.kw_only else repr(value)
+        f"{field.name}={value!r}" if field.kw_only or is_shown else repr(value)
         for field in dataclasses.fields(layer)
         if (value := getattr(layer, field.name)) != field.default
+        and (is_shown is None or is_shown(field.name, value))
     )
     return f"{type(layer).__name__}({', '.join(shown)})"
 

@@ -5,7 +5,7 @@ from typing import ClassVar, final
 from jaxnn._core import values
 from jaxnn._core.errors import UnknownSteps, entry_point
 from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, State, Unchecked
-from jaxnn._model import advancing, applying
+from jaxnn._model import advancing, applying, display
 from jaxnn._model.context import Context
 from jaxnn._model.description import Description
 from jaxnn._model.structure import has_own_forward, parts_of, traits_of
@@ -102,9 +102,17 @@ class Layer(Description, _built_in=True):
         """
         return applying.apply(self, params, x, state, key)
 
+    def __str__(self) -> str:
+        return display.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)
+
     # The private questions. They only serve checks, and the choice of a loss.
 
     _is_container: ClassVar[bool] = False  # Whether it gets a `Padded` even if it has no parts.
+
+    _splits_copies: ClassVar[bool] = False  # Whether a mesh may split the axis that it stacks.
 
     def _keeps_steps(self) -> bool:
         """Whether its own code is known to give one step of outputs for each step of inputs."""

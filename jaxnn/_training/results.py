@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxnn._backend import devices
+from jaxnn._core import tables
 from jaxnn._core.types import Params, PyTree, State
 from jaxnn._engine.report import Plan
 from jaxnn._training.carry import Carry, LoopConfig, Weights, evaluation_weights, without_frozen
@@ -17,9 +18,9 @@ from jaxnn._training.state import TrainState
 from jaxnn._training.trainer import Trainer
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FitResult:
-    """What `fit` returns.
+    """What `fit` returns. It prints its last and best figures.
 
     Args:
         params: With `patience` those of `best_epoch`, and otherwise those of the last epoch. With
@@ -37,14 +38,39 @@ class FitResult:
             A run of a sweep has None.
     """
 
-    params: Params = dataclasses.field(repr=False)
-    state: State = dataclasses.field(repr=False)
-    history: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    params: Params
+    state: State
+    history: dict[str, np.ndarray]
     best_epoch: int | None
     epochs_run: int
-    train_state: TrainState = dataclasses.field(repr=False)
-    skipped: int = dataclasses.field(default=0, repr=False)
-    plan: Plan | None = dataclasses.field(default=None, repr=False)
+    train_state: TrainState
+    skipped: int = 0
+    plan: Plan | None = None
+
+    def _table(self) -> tuple[str, tables.Table]:
+        def column(title: str, entry: int) -> list[str]:
+            at = (
+                f"step {self.history['step'][entry]}"
+                if "step" in self.history
+                else f"epoch {entry}"
+            )
+            return [f"{title} ({at})", *(f"{self.history[name][entry]:.4g}" for name in names)]
+
+        names = [name for name, each in self.history.items() if each.ndim == 1 and name != "step"]
+        columns = [["figure", *names]]
+        if self.epochs_run:
+            columns.append(column("last", self.epochs_run - 1))
+        if self.epochs_run and self.best_epoch is not None:
+            columns.append(column("best", self.best_epoch))
+        title = f"FitResult(best_epoch={self.best_epoch}, epochs_run={self.epochs_run})"
+        return title, list(zip(*columns, strict=True))
+
+    def __repr__(self) -> str:
+        title, table = self._table()
+        return f"{title}\n{tables.as_text(table)}"
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(*self._table())
 
 
 def fit_result(trainer: Trainer, *, copy: bool = False) -> FitResult:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core import checks
+from jaxnn._core import checks, tables
 from jaxnn._core.arrays import is_key, key_bits
 from jaxnn._core.types import Leaf, Params, PyTree, State
 from jaxnn._layers.containers import Parallel
@@ -81,8 +81,21 @@ class SweepResult:
         and left out. A single run has no interval. Folds share training rows, so across them the
         interval is only a guide.
         """
+        print(text := repr(self))
+        return text
+
+    def __repr__(self) -> str:
+        table = self._table()
+        return tables.as_text(table, left=len(table[0]))
+
+    def _repr_html_(self) -> str:
+        return tables.as_html("SweepResult", self._table())
+
+    def _table(self) -> tables.Table:
         epoch = self.best_epoch if self._keeps_best else self.epochs_run - 1
-        names = [name for name, figures in self.history.items() if figures.ndim == 2]
+        names = [
+            name for name, figures in self.history.items() if figures.ndim == 2 and figures.size
+        ]
         table = [["setting", "runs", "failed", *names]]
         for title, runs in self._groups():
             row = [title or "all", str(self._repeats), str(self._repeats - len(runs))]
@@ -91,10 +104,7 @@ class SweepResult:
                 mean, margin = mean_and_margin(np.where(epoch[runs] < 0, np.nan, figures))
                 row.append(f"{mean:.4g}" + (f" ± {margin:.2g}" if len(runs) > 1 else ""))
             table.append(row)
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        text = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-        print(text)
-        return text
+        return table
 
     def run(self, i: int) -> tuple[Model, FitResult]:
         """The model of run `i`, and what `fit` would have returned for it."""

@@ -23,6 +23,7 @@ from jaxnn._core.paths import by_path
 from jaxnn._core.types import Array, Inputs, Params, PyTree, State, Unchecked
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
+from jaxnn._layers.dropout import DropPath
 from jaxnn._layers.edits import FrozenArrays, LoRA
 from jaxnn._layers.stacked import Repeat
 from jaxnn._model.applying import accepted
@@ -34,6 +35,7 @@ from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import (
     Path,
     frozen_leaves,
+    is_built_in,
     owners,
     params_outline,
     places,
@@ -187,7 +189,12 @@ def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer,
 def _unrolled(
     model: Layer, params: Params, state: State, at: Path, repeat: Unchecked, axis: int
 ) -> tuple[Layer, Params, State]:
-    blocks, prefix = Sequential([repeat.layer] * repeat.times), paths.joined([*at, ""])
+    within = (place.layer for place in places(repeat.layer))
+    numbered = not is_built_in(repeat.layer) or any(type(layer) is DropPath for layer in within)
+    blocks, prefix = (
+        Sequential([repeat.layer] * repeat.times, _numbered=numbered),
+        paths.joined([*at, ""]),
+    )
 
     def new_paths(path: str) -> list[str]:
         if not path.startswith(prefix):
@@ -226,6 +233,7 @@ def capture(
     patch: Mapping[Unchecked, Patch] | None = None,
     state: State = None,
     key: Array | None = None,
+    training: bool = False,
 ) -> tuple[Inputs, dict[str, Inputs]]:
     """`model.apply`, with the outputs of the selected parts.
 
@@ -242,7 +250,8 @@ def capture(
         patch: For each `where`, a function from a part's outputs to what takes their place. If it
             has an argument `index`, that is the number of the copy. Captured values are patched.
         state: The running statistics, if the model has any.
-        key: For layers that sample at inference.
+        key: For layers that sample, and in training for dropout.
+        training: Whether to run as `apply_training` does. The new statistics are dropped.
 
     Returns:
         The outputs, and the captured values by path.
@@ -254,7 +263,9 @@ def capture(
     require_layer("model", model)
     watcher, x = Watcher(model, where, patch or {}), accepted(model, params, state, x)
     params, state, x = jax.tree.map(jnp.asarray, (params, checked_state(model, params, state), x))
-    context = Context(key=checks.optional_key(key), _hooks=(watcher,))
+    context = Context(
+        key=checks.optional_key(key), training=checks.flag("training", training), _hooks=(watcher,)
+    )
     return padded.plain(run_model(model, params, state, x, context)[0]), watcher.captured()
 
 

@@ -1,20 +1,16 @@
-"""Looks inside a model."""
-
-from collections.abc import Iterator
+"""`layer_outputs`: what each layer of a `Sequential` gives."""
 
 import jax
 
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import total_size
 from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._layers.containers import Sequential
-from jaxnn._layers.stacked import Stacked
 from jaxnn._model.applying import accepted
 from jaxnn._model.call import run_part
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.param_checks import checked_state
-from jaxnn._model.structure import params_outline, parts_of, title
+from jaxnn._model.structure import parts_of
 
 
 def layer_outputs(
@@ -47,37 +43,3 @@ def _layer_outputs(
         x = run_part(name, layer, params[name], state[name], x, Context(key=key).child(i))[0]
         outputs.append(padded.plain(x))
     return outputs
-
-
-def summary(model: Layer) -> str:
-    """A printable table of the layers, their paths and their sizes. It allocates no parameters.
-
-    >>> from jaxnn import mlp
-    >>> print(summary(mlp([2, 64, 3])))
-    Layer                  Parameters
-    0  Dense(2, 64)               192
-    1  Activation('relu')           0
-    2  Dense(64, 3)               195
-    Total                         387
-    """
-    require_layer("model", model)
-    rows = [(text, f"{count:,}") for text, count in _lines(model, "", 1)]
-    rows = [("Layer", "Parameters"), *rows, ("Total", f"{_parameters(model):,}")]
-    left, right = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(f"{text:<{left}}  {count:>{right}}" for text, count in rows)
-
-
-def _parameters(layer: Layer) -> int:
-    return total_size(params_outline(layer))
-
-
-def _lines(layer: Layer, path: str, copies: int) -> Iterator[tuple[str, int]]:
-    """Each layer's title and parameters. Within a `Repeat` or `Ensemble` all copies count."""
-    times = layer._count() if isinstance(layer, Stacked) else 1
-    if path or not isinstance(layer, Sequential):
-        text = title(layer) + (f" ({times} copies)" if isinstance(layer, Stacked) else "")
-        yield f"{path}  {text}".lstrip(), copies * _parameters(layer)
-    for key, child in parts_of(layer).items():
-        yield from _lines(
-            child, path if key is None else f"{path}/{key}".lstrip("/"), copies * times
-        )

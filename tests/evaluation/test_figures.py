@@ -44,9 +44,9 @@ def test_all_right_is_exactly_1(rows):
     assert jaxnn.accuracy(x, y) == jaxnn.evaluate(NOTHING, [], x, y)["accuracy"] == 1
 
 
-def test_saturated_scores_warn_and_logits_keep_the_order():
+def test_saturated_scores_raise_and_logits_keep_the_order():
     model, x, y = Activation("sigmoid"), np.float32([20, 21, 22, 23]), [0, 0, 1, 1]
-    with pytest.warns(UserWarning, match="logits=True"):
+    with pytest.raises(ValueError, match="logits=True"):
         jaxnn.roc_auc(jaxnn.predict(model, {}, x), y)
     assert jaxnn.roc_auc(jaxnn.predict(model, {}, x, logits=True), y) == 1
 

@@ -28,11 +28,21 @@ KEEPING_WIDTH = [
     jaxnn.LSTM(4, 4),
     jaxnn.GRU(4, 4, reverse=True),
 ]
+# The random stacks are drawn from the list above.
+FURTHER = [
+    jaxnn.Experts(jaxnn.mlp([4, 5, 4]), 4, 3),
+    jaxnn.DropPath(0.5),
+    jaxnn.Resize(2),
+    jaxnn.Resize(1.5, "cubic"),
+    jaxnn.Resize(0.5, "linear"),
+    jaxnn.SpectralNorm(jaxnn.Conv(4, 4, (2,), padding="causal")),
+    jaxnn.WeightNorm(jaxnn.Dense(4, 4, weight_init=("normal", 0.5))),
+]
 POOLS = [jaxnn.GlobalPool(kind) for kind in ("mean", "max", "first", "last")]
 IDS = jaxnn.pad([[1, 2, 3], [4], [0, 2]])
 
 
-@pytest.mark.parametrize("layer", KEEPING_WIDTH + POOLS, ids=repr)
+@pytest.mark.parametrize("layer", KEEPING_WIDTH + FURTHER + POOLS, ids=repr)
 @pytest.mark.breadth
 def test_a_layer_of_sequences(layer):
     check_layer(layer, sequences((5, 2, 3), 4))
@@ -83,7 +93,15 @@ EVERYTHING = jaxnn.Sequential(
 )
 
 
-@pytest.mark.parametrize("model", [EVERYTHING, jaxnn.transformer(5, 4, 2, 2)], ids=["all", "lm"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        EVERYTHING,
+        jaxnn.transformer(5, 4, 2, 2),
+        jaxnn.Sequential([jaxnn.Embedding(5, 4), *FURTHER[:5], FURTHER[-1]]),
+    ],
+    ids=["all", "lm", "further"],
+)
 def test_they_save_and_load(tmp_path, model):
     jaxnn.save(tmp_path / "model", model, params := random_params(model))
     saved = jaxnn.load(tmp_path / "model")

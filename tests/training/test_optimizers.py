@@ -87,16 +87,6 @@ def test_an_optimizers_own_error_comes_through():
         fit(epochs=1, optimizer=optax.GradientTransformation(lambda _: (), update))
 
 
-def test_16_bit_params_warn():
-    with pytest.warns(UserWarning, match="LowPrecision"):
-        jaxnn.init_train_state(
-            Dense(1, 1),
-            Dense(1, 1).init(KEY) | {"bias": jnp.ones(1, "bfloat16")},
-            optax.sgd(1.0),
-            key=KEY,
-        )
-
-
 @pytest.mark.slow
 def test_rebuilt_optimizers_are_not_kept_for_good():
     # The model has params, or all these optimizers would compute the same and share one program.

@@ -154,9 +154,7 @@ def test_a_batch_of_one_row_leaves_the_statistics_alone(rng):
     close(run.state["var"], x.var(), rtol=0.05)
 
 
-def test_statistics_that_lean_on_their_start_warn(rng):
-    x, model = rng.normal(100, size=(50, 1)), BatchNorm(1)
-    train = partial(fit, model, model.init(KEY), x, x, loss=jaxnn.squared_error)
-    with pytest.warns(UserWarning, match="lean on their start.*momentum"):
-        close(train(epochs=30).state["mean"], x.mean() * (1 - 0.9**30))
-    close(train(epochs=150).state["mean"], x.mean())
+def test_the_first_batch_replaces_the_statistics(rng):
+    x, model = rng.normal(100, 1e-2, size=(50, 1)), BatchNorm(1)
+    run = fit(model, model.init(KEY), x, x, loss=jaxnn.squared_error, epochs=3)
+    close(run.state, {"mean": x.mean(axis=0), "var": x.var(axis=0)}, rtol=1e-3)
