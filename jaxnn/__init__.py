@@ -14,6 +14,7 @@ from jaxnn._files.models import SavedModel, load, save
 from jaxnn._files.portable import portable
 from jaxnn._generation.advance import advance
 from jaxnn._generation.generate import generate
+from jaxnn._generation.log_probs import LogProbs, log_probs
 from jaxnn._layers.activations import (
     Activation,
     elu,
@@ -124,6 +125,7 @@ __all__ = [
     "GroupNorm",
     "Layer",
     "LayerNorm",
+    "LogProbs",
     "LowPrecision",
     "MaxPool",
     "Metric",
@@ -195,6 +197,7 @@ __all__ = [
     "leaky_relu",
     "load",
     "load_train_state",
+    "log_probs",
     "log_softmax",
     "loss_and_accuracy",
     "lstm",

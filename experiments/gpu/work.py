@@ -127,14 +127,14 @@ def token(mesh: Mesh, config: dict[str, Any], rows: int = 1, room: int = 2048) -
     decoder = decoding.Decoder(model, room, False, False, True, Version(), cpu=False)
     params = jax.tree.map(lambda leaf: leaf.update(dtype=jnp.bfloat16), outline(model))
     prompts = jaxnn.Padded(jnp.zeros((rows, 2), jnp.int32), jnp.full(rows, 2))
-    sampler, no_stop = make_sampler(None, 1.0, None, None), jnp.zeros(0, jnp.int32)
+    sampler, no_stop = make_sampler(None, 1.0, None, None), jnp.zeros((0, 1), jnp.int32)
     request = decoding.Request(params, model.init_state(), prompts, None, None, sampler, no_stop)
     carry = jax.eval_shape(functools.partial(decoding.carry_before_the_last, decoder), request)
 
     def turn(progress: Any, request: Any) -> Any:
         text, carry, step = progress
         logits, carry = decoding.next_logits(decoder, request, text, carry)
-        return decoding.with_next_token(text, logits, request, step), carry, step + 1
+        return decoding.with_next_token(decoder, text, logits, request, step), carry, step + 1
 
     progress = decoding.first_text(prompts, room), carry, jnp.int32(0)
     arguments = on(mesh, jax.eval_shape(lambda tree: tree, (progress, request)))

@@ -85,6 +85,11 @@ def is_large_head(elements: int) -> bool:
     return elements >= 2**22
 
 
+def head_steps(steps: int, logits_a_step: int, *, cpu: bool) -> int:
+    """How many steps of all rows get their logits at once, where those are never held whole."""
+    return gpu_rules.even_divisor(steps, max(1, (2**23 if cpu else 2**28) // logits_a_step))
+
+
 def even_tile(rows: int, most: int, *, cpu: bool) -> int:
     """The one size of the fewest tiles of at most `most` rows that cover `rows`."""
     most = min(most, rows)

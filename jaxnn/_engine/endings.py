@@ -56,9 +56,13 @@ def _ending(name: str, marks: list[Mark], equation: Equation) -> Mark:
 @functools.lru_cache(maxsize=128)
 def hidden_ending(traced: ModelTrace) -> str | None:
     """The softmax or sigmoid that gives a model's first output, if its own code ends in one."""
+    return ending_of(traced.program)
+
+
+def ending_of(program: Program) -> str | None:
     # Integers count for nothing, so that a mean over a sequence's length is still a mean.
-    marks = ["value" if is_float(array) else None for array in traced.program.in_avals]
-    ending = traces.flow(traced.program, marks, _ending)[0]
+    marks = ["value" if is_float(array) else None for array in program.in_avals]
+    ending = traces.flow(program, marks, _ending)[0]
     return ending if ending in _PROBABILITIES else None
 
 

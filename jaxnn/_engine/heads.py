@@ -108,11 +108,17 @@ def _last_call(traced: ModelTrace) -> _LastCall | None:
             candidates.append(_LastCall(head, *structs((call.params, call.state, call.x))))
         return [padded.plain(y), *recorder.outputs]
 
-    program = traces.bare(jax.make_jaxpr(outputs)(traced.trained, traced.x))
-    last, *results = program.outvars
+    program = jax.make_jaxpr(outputs)(traced.trained, traced.x)
+    number = which_is_first(program, len(candidates))
+    return None if number is None else candidates[number]
+
+
+def which_is_first(program: traces.Program, count: int) -> int | None:
+    """Of the `count` results after a program's first, the one that it is, but for its type."""
+    program = traces.bare(program)
+    last, *results = program.outvars[: 1 + count]
     sources = [last]
     for equation in reversed(program.eqns):
         if equation.primitive.name == "convert_element_type" and equation.outvars[0] is sources[-1]:
             sources.append(equation.invars[0])
-    pairs = zip(candidates, results, strict=True)
-    return next((call for call, result in pairs if any(result is s for s in sources)), None)
+    return next((i for i, result in enumerate(results) if any(result is s for s in sources)), None)

@@ -161,7 +161,11 @@ def _task(
     model: Layer, loss: Loss | None, traits: Traits | None, metrics: tuple[str | Metric, ...] | None
 ) -> Task:
     body, ending = model._split_ending()
-    chosen = loss or (sigmoid_cross_entropy if ending == "sigmoid" else softmax_cross_entropy)
+    outermost = (place.layer for place in structure.places(model) if not place.path)
+    own = None if ending else next(filter(None, (each._default_loss() for each in outermost)), None)
+    chosen = (
+        loss or own or (sigmoid_cross_entropy if ending == "sigmoid" else softmax_cross_entropy)
+    )
     kind = means.kind_of(chosen)
     harmless = ending == "log_softmax" and kind == kinds.CLASS_LOGITS
     if loss and kind and ending and kind.outputs == "logits" and not harmless:

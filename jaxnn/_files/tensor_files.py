@@ -34,12 +34,20 @@ def aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
 class TensorFile:
     """An open file. It raises `safetensors.SafetensorError` if the file is damaged."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, most_header_bytes: int | None = None) -> None:
         # One handle serves to the end, so a file that is replaced meanwhile is still read whole.
         self._file = open(path, "rb")  # noqa: SIM115
         try:
+            size = int.from_bytes(self._file.read(8), "little")
+            if (
+                most_header_bytes
+                and most_header_bytes < size <= os.fstat(self._file.fileno()).st_size
+            ):
+                raise ValueError(
+                    f"the header of {os.path.basename(path)} has {size:,} bytes, and the limit is "
+                    f"{most_header_bytes:,}."
+                )
             with safetensors.safe_open(os.fspath(path), framework="numpy"):
-                size = int.from_bytes(self._file.read(8), "little")
                 self._entries, self._start = json.loads(self._file.read(size)), 8 + size
         except BaseException:
             self.close()

@@ -1,18 +1,22 @@
 """`advance`: a model on further steps of a sequence."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend import devices, tuning
+from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._backend.cpu import staging
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import is_traced, narrow, structs, unpinned
+from jaxnn._core.arrays import is_traced, narrow, structs, total_size, unpinned
 from jaxnn._core.errors import BadLength, entry_point
+from jaxnn._core.formulas import is_plain
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Params, PyTree, State
+from jaxnn._core.types import Array, Inputs, Params, PyTree, State, Unchecked
+from jaxnn._data import batches
 from jaxnn._model import applying
 from jaxnn._model.advancing import Carrying, advance_part
 from jaxnn._model.carries import POSITION
@@ -20,6 +24,7 @@ from jaxnn._model.context import Context
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
+from jaxnn._model.structure import is_built_in, places
 from jaxnn._model.watching import Watching
 
 
@@ -76,9 +81,12 @@ def advance(
         if array.ndim < 2 and not isinstance(x, dict):
             raise ValueError(f"x must have shape (batch, time, ...), but has shape {array.shape}.")
     options = checks.optional_count("room", room), checks.flag("training", training)
-    y, new_carry, has_nan = _compiled(layer, options, params, state, carry, x, key)
+    if device := not training and staging_device(params, (params, state, carry, x, key)):
+        y, new_carry, has_nan = _in_stages(layer, options, params, state, carry, x, key, device)
+    else:
+        y, new_carry, has_nan = _compiled(layer, options, params, state, carry, x, key)
     if not is_traced(has_nan) and has_nan is not None and has_nan:
-        _refuse_bad_lengths(layer, options[0], params, state, carry, x)
+        refuse_what_passes_the_room(layer, options[0], params, state, carry, x)
     return y, new_carry
 
 
@@ -100,8 +108,44 @@ def advance_model(
     return padded.plain(padded.poison_bad_lengths(y, x)), carry
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _compiled(
+def staging_device(params: Params, arrays: PyTree) -> Unchecked:
+    """The CPU device on which to run a model in stages, or None if one program is better."""
+    if is_plain() or not cpu_rules.decodes_in_stages(total_size(params)):
+        return None
+    device = devices.target((arrays, jnp.zeros(())))  # Under jit, even a constant is traced.
+    is_one_cpu = device is not None and device.platform == "cpu"
+    return device if is_one_cpu and not devices.may_be_spread(arrays) else None
+
+
+def _in_stages(
+    model: Layer,
+    options: tuple[int | None, bool],
+    params: Params,
+    state: State,
+    carry: PyTree,
+    x: Inputs,
+    key: Array | None,
+    device: Unchecked,
+) -> tuple[Inputs, PyTree, Array | None]:
+    """`_compiled` for a large model on CPU. Lengths are rounded up where that cannot show."""
+    time = 0 if isinstance(x, dict) else x.shape[1]
+    is_rounded = time > 1 and is_built_in(model) and jnp.issubdtype(x.dtype, jnp.integer)
+    if is_rounded:
+        x = x if padded.is_padded(x) else Padded(x, np.full(len(x), time, np.int32))
+        x = batches.lengthened(x, tuning.prompt_length(time, len(x), total_size(params)))
+    # As fixed arrays, since the caller's own must stay as they are.
+    run = staging.Runner((params, state, carry, x, key), device)
+    y, carry, has_nan = run(_of_fixed, (model, options), ())
+    if is_rounded:  # On the host, since a device would compile a slice for each new length.
+        y = jax.tree.map(lambda array: jax.device_put(np.asarray(array)[:, :time]), y)
+    return y, carry, has_nan
+
+
+def _of_fixed(static: PyTree, fixed: PyTree, _moving: PyTree) -> PyTree:
+    return _advanced(*static, *fixed)
+
+
+def _advanced(
     model: Layer,
     options: tuple[int | None, bool],
     params: Params,
@@ -122,11 +166,25 @@ def _compiled(
     return y, carry, jnp.any(jnp.array([jnp.isnan(array).any() for array in jax.tree.leaves(y)]))
 
 
+_compiled = jax.jit(_advanced, static_argnums=1)
+
+
+def refuse_past_the_limit(model: Layer, carry: PyTree, more: np.ndarray) -> None:
+    """For so many more steps of each row. A limit that only decoding has shows in no full pass."""
+    limits = (place.layer._most_decoded_steps() for place in places(model))
+    counts = (a for path, a in jax.tree.leaves_with_path(carry) if _is_position(path))
+    longest = (more + np.asarray(next(counts, 0))).max()
+    if longest > (limit := min(filter(None, limits), default=longest)):
+        raise BadLength(
+            f"a sequence of {longest} steps is longer than the model's limit of {limit}."
+        )
+
+
 def _is_position(path: jax.tree_util.KeyPath) -> bool:
     return bool(path) and str(getattr(path[-1], "key", "")).startswith(POSITION)
 
 
-def _refuse_bad_lengths(
+def refuse_what_passes_the_room(
     model: Layer, room: int | None, params: Params, state: State, carry: PyTree, x: Inputs
 ) -> None:
     """Traces the model with the positions and lengths in sight, so that a layer can raise."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxnn._backend import programs
 from jaxnn._backend.tuning import Kernels
-from jaxnn._core import padded
+from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced, unpinned, widen
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
@@ -19,9 +19,23 @@ from jaxnn._data import batches
 from jaxnn._engine.model_traces import Version
 from jaxnn._generation.advance import advance_model
 from jaxnn._generation.sampling import Sampler
+from jaxnn._generation.stops import has_stopped
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
+
+
+@dataclasses.dataclass(frozen=True)
+class Process:
+    """The user's `process`. Those that compute the same are equal, and share compiled code."""
+
+    function: Callable[[Padded, Array], Array] = dataclasses.field(compare=False)
+    version: Version
+
+    def __call__(self, ids: Padded, logits: Array) -> Array:
+        result = self.function(ids, logits)
+        checks.shape("what process gives", np.shape(result), logits.shape)
+        return widen(result)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +47,7 @@ class Decoder:
     takes_padded: bool  # Otherwise all prompts have one length, and the model gets plain ids.
     version: Version
     cpu: bool | None
+    process: Process | None = None
 
     def context(self) -> Context:
         return Context(room=self.room, _kernels=Kernels(self.cpu))
@@ -46,6 +61,7 @@ class Request(NamedTuple):
     given: dict[str, Inputs] | None
     sampler: Sampler
     stop: Array
+    carry: PyTree = None  # Of the text before the prompts.
 
     def inputs(self, ids: Padded, takes_padded: bool = True) -> Inputs:
         x = ids if takes_padded else ids.values
@@ -71,15 +87,21 @@ def refuse_broken(ids: Leaf) -> None:
     if not is_traced(ids) and (broken := np.argwhere(np.asarray(ids) < 0)).size:
         raise FloatingPointError(
             f"the logits for step {broken[0, 1]} of row {broken[0, 0]} are not finite. Look for an "
-            "id out of range, a position past max_length, or params that are not finite."
+            "id out of range, a position past max_length, params that are not finite, or a "
+            "process that allows no token."
         )
 
 
-def with_next_token(text: Text, logits: Array, request: Request, step: Array) -> Text:
+def with_next_token(
+    decoder: Decoder, text: Text, logits: Array, request: Request, step: Array
+) -> Text:
+    so_far = Padded(jnp.asarray(text.tokens.values).clip(0), text.tokens.lengths)
+    logits = request.sampler.penalized(widen(logits), so_far)
+    logits = decoder.process(so_far, logits) if decoder.process else logits
     new, lengths = request.sampler.pick(logits, step), text.tokens.lengths
     values = text.tokens.values.at[jnp.arange(len(new)), lengths].set(jnp.where(text.done, 0, new))
-    ends = (new < 0) | (new[:, None] == request.stop[None]).any(axis=1)
-    return Text(Padded(values, lengths + (~text.done).astype(jnp.int32)), text.done | ends)
+    tokens = Padded(values, lengths + (~text.done).astype(jnp.int32))
+    return Text(tokens, text.done | (new < 0) | has_stopped(tokens, step + 1, request.stop))
 
 
 def _as_logits(decoder: Decoder, outputs: Array) -> Array:
@@ -88,8 +110,11 @@ def _as_logits(decoder: Decoder, outputs: Array) -> Array:
 
 def carry_before_the_last(decoder: Decoder, request: Request) -> PyTree:
     """Of the prompts without their last tokens. No outputs are used, so no logits are computed."""
+    if request.prompts.shape[1] == 1:
+        return request.carry
     prompts = Padded(request.prompts.values[:, :-1], request.prompts.lengths - 1)
-    arguments = request.params, request.state, None, request.inputs(prompts, decoder.takes_padded)
+    x = request.inputs(prompts, decoder.takes_padded)
+    arguments = request.params, request.state, request.carry, x
     return advance_model(
         decoder.body, *arguments, decoder.context(), is_checked=decoder.is_checked
     )[1]
@@ -135,7 +160,7 @@ def _extend(
         text, carry, kept, i = loop
         logits, carry = logits_after(text, carry)
         kept = None if kept is None else kept.at[:, i].set(logits)
-        return with_next_token(text, logits, request, i), carry, kept, i + 1
+        return with_next_token(decoder, text, logits, request, i), carry, kept, i + 1
 
     text, kept = first_text(request.prompts, decoder.room), None
     time = request.prompts.values.shape[1]
@@ -162,8 +187,7 @@ def with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
 
 
 def _with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
-    has_more = request.prompts.values.shape[1] > 1
-    carry = carry_before_the_last(decoder, request) if has_more else None
+    carry = carry_before_the_last(decoder, request)
     text, logits = _extend(
         decoder, request, carry, functools.partial(next_logits, decoder, request)
     )
@@ -219,4 +243,4 @@ def recomputed_at_each_length(decoder: Decoder, request: Request) -> Padded:
 def _one_more(decoder: Decoder, time: int, request: Request, text: Text, step: Array) -> Text:
     ids = Padded(text.tokens.values[:, :time].clip(0), jnp.full(len(text.done), time))
     logits = _full_pass(decoder, request, ids, ids.lengths[:, None] - 1)[:, 0]
-    return with_next_token(text, logits, request, step)
+    return with_next_token(decoder, text, logits, request, step)

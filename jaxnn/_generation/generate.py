@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,25 @@ import numpy as np
 
 from jaxnn._backend import devices, tuning
 from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import as_data, is_narrow, is_traced, total_size
-from jaxnn._core.errors import NotCausal, entry_point, naming
+from jaxnn._core.arrays import is_narrow, is_traced, total_size
+from jaxnn._core.errors import NotCausal, entry_point, explaining_padded, naming
 from jaxnn._core.padded import Padded, pad
-from jaxnn._core.types import Array, Inputs, Params, Scalar, State
+from jaxnn._core.types import Array, Inputs, Params, PyTree, Scalar, State, Unchecked
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
 from jaxnn._engine import endings, versions
 from jaxnn._engine.model_traces import ModelTrace, Trained, trace
 from jaxnn._engine.route import Target
 from jaxnn._generation import decoding, host_loop
+from jaxnn._generation.advance import (
+    refuse_past_the_limit,
+    refuse_what_passes_the_room,
+    staging_device,
+)
 from jaxnn._generation.decoding import Decoder, Request
 from jaxnn._generation.host_loop import OnToken
 from jaxnn._generation.sampling import make_sampler
+from jaxnn._generation.stops import as_stops
 from jaxnn._layers.wrappers import LowPrecision
 from jaxnn._model.applying import check_inputs, refuse_bad_lengths
 from jaxnn._model.function import Model, as_layer
@@ -51,10 +57,14 @@ def generate(
     temperature: Scalar = 1.0,
     top_k: int | None = None,
     top_p: Scalar | None = None,
-    stop: int | Sequence[int] | None = None,
+    stop: int | Sequence[int | Sequence[int]] | None = None,
     state: State = None,
     given: Mapping[str, Inputs] | None = None,
     on_token: OnToken | None = None,
+    min_p: Scalar | None = None,
+    repetition_penalty: Scalar | None = None,
+    process: Callable[[Padded, Array], Array] | None = None,
+    carry: PyTree = None,
 ) -> Padded:
     """Continues each prompt, one token at a time.
 
@@ -75,19 +85,28 @@ def generate(
         temperature: What the logits are divided by.
         top_k: Samples from this many of the most likely tokens.
         top_p: Of those, samples from the fewest whose probabilities add up to this.
-        stop: An id, or several, that ends a row. It is kept, and counts in the row's length.
+        stop: An id, or a list of ids and of sequences of ids, of which any ends a row once it is
+            generated. It is kept, and counts in the row's length.
         state: The running statistics, if the model has any.
         given: Further inputs with a row for each prompt, such as an encoder's. The model then gets
             `given | {"ids": tokens}`.
         on_token: Is called with each step's new ids, as a NumPy array of shape `(batch,)` with -1
             for rows that have ended. If the steps need the check above, the calls wait for it.
+            It may return a boolean for each row, which is True to end that row.
+        min_p: Leaves out the tokens that are less than this share as likely as the likeliest.
+        repetition_penalty: Divides the positive logits, and multiplies the negative ones, of the
+            ids in a row's prompt and new text.
+        process: `process(ids, logits) -> logits` runs on the device, after that penalty and before
+            the temperature. `ids` is a `Padded` of the prompts and the new text so far.
+        carry: What `advance` gave for the text before the prompts. It stays valid, and its `room`
+            must hold the new text too.
 
     Returns:
         Each prompt and what follows it, with room for `time + steps` ids.
 
     Raises:
         ValueError: A sampling option has no key, a prompt is empty, an id is out of range, or the
-            text would pass a `PositionEmbedding`'s `max_length`.
+            text would pass a layer's `max_length` or the carry's room.
         TypeError: `on_token` is given under `jit` or `vmap`.
         FloatingPointError: Some logits are NaN. Under `jit`, the row then ends in -1.
 
@@ -97,20 +116,24 @@ def generate(
     [7, 5]
     """
     steps = checks.count("steps", steps, least=0)
-    sampler = make_sampler(key, temperature, top_k, top_p)
+    sampler = make_sampler(key, temperature, top_k, top_p, min_p, repetition_penalty)
+    checks.optional_function("process", process)
     body, ending = as_layer(model)._split_ending()
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
         raise TypeError('given must be a dict of further inputs, without the key "ids".')
     has_padding = padded.is_padded(prompts)
     trained, prompts = Trained(params, checked_state(body, params, state)), _as_prompts(prompts)
-    time, size, is_checked = prompts.shape[1], total_size(params), _needs_check(body)
+    time, size = prompts.shape[1], total_size(params)
+    # The text behind a carry is not at hand for a full pass, so that needs what `advance` needs.
+    is_checked = carry is None and _needs_check(body)
+    _check_carry(carry, len(prompts))
     has_padding = has_padding or (not is_traced(prompts.lengths) and (prompts.lengths < time).any())
     rows = as_rows(prompts if given is None else {**given, "ids": prompts})
     # A built-in model gives the same either way, and with a `Padded` its lengths can be rounded.
     takes_padded = (
         bool(has_padding) or is_built_in(body) or not _takes(body, trained, _with_plain_ids(rows))
     )
-    may_round = not (is_checked or is_traced((trained, prompts, given, sampler)))
+    may_round = not (is_checked or is_traced((trained, prompts, given, sampler, carry)))
     if may_round and takes_padded and given is None and steps:
         length = tuning.prompt_length(time - 1, len(prompts), size) + 1  # The last goes in alone.
         longer = Rows(batches.lengthened(prompts, length))
@@ -124,8 +147,7 @@ def generate(
         raise ValueError(
             "generate needs logits over the vocabulary, but the model ends in a sigmoid."
         )
-    stops = as_data("stop", np.zeros(0, int) if stop is None else stop).ravel()
-    values.refuse("stop", stops, values.id_rule(stops, vocabulary))
+    stops = as_stops(stop, vocabulary)
     ids = jax.tree.map(
         lambda a: jnp.asarray(a, jnp.int32), padded.cleaned(x if given is None else x.pop("ids"))
     )
@@ -138,12 +160,15 @@ def generate(
         np.int32(steps),
         None if given is None else x,
         sampler,
-        jnp.asarray(stops, jnp.int32),
+        stops,
+        carry,
     )
     with naming(f"with {steps} more steps"):
         longest = jax.ShapeDtypeStruct((len(ids), time + steps - 1), np.int32)
         x = request.inputs(Padded(longest, prompts.lengths + steps - 1), takes_padded)
         refuse_bad_lengths(body, params, trained.state, x)
+        if not is_traced((prompts.lengths, carry)):
+            refuse_past_the_limit(body, carry, np.asarray(prompts.lengths) + steps - 1)
     if on_token is not None and is_traced((request, jnp.zeros(()))):
         raise TypeError("on_token runs on the host. Call generate outside jit and vmap.")
     room = max(time + steps - 1, ids.values.shape[1] - 1)
@@ -152,14 +177,38 @@ def generate(
     decoder = Decoder(
         body, room, hidden == "softmax", is_checked, takes_padded, trained.version, cpu
     )
-    text = _decode(decoder, request, on_token)
-    decoding.refuse_broken(text.values)
+    if process is not None:
+        decoder = dataclasses.replace(decoder, process=_versioned(process, ids, room, vocabulary))
+    try:
+        text = _decode(decoder, request, on_token)
+        decoding.refuse_broken(text.values)
+    except FloatingPointError:
+        if carry is not None:  # A text that passes the carry's room gives NaN.
+            with naming(f"with {steps} more steps"):
+                refuse_what_passes_the_room(body, None, params, trained.state, carry, x)
+        raise
     if room + 1 == time + steps:
         return text
     if is_traced(text):
         return Padded(text.values[:, : time + steps], text.lengths)
     # On the host, since a device would compile a slice for each new length.
     return Padded(jax.device_put(devices.to_host(text.values)[:, : time + steps]), text.lengths)
+
+
+def _check_carry(carry: PyTree, rows: int) -> None:
+    for shape in map(np.shape, jax.tree.leaves(carry)):
+        if shape[:1] != (rows,):
+            raise ValueError(
+                f"the carry must have a row for each of the {rows} prompts, but has an array of "
+                f"shape {shape}. To share one, repeat each of its arrays along the first axis."
+            )
+
+
+def _versioned(process: Unchecked, ids: Padded, room: int, vocabulary: int) -> decoding.Process:
+    digests, logits = versions.Digests(), jax.ShapeDtypeStruct((len(ids), vocabulary), np.float32)
+    with explaining_padded():
+        digests.add_function(process, process, padded.with_length(ids, room + 1), logits)
+    return decoding.Process(process, digests.version())
 
 
 def _with_plain_ids(rows: Rows) -> Rows:
@@ -222,13 +271,12 @@ def _decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> Pad
         with contextlib.suppress(NotCausal):
             return host_loop.decode(decoder, request, on_token)[0]
     text = _sure_text(decoder, request)
-    for step in range(request.steps):
-        host_loop.report(on_token, text, devices.to_host(request.prompts.lengths) + step)
-    return text
+    first = devices.to_host(request.prompts.lengths)
+    return host_loop.report_afterwards(on_token, text, first, int(request.steps))
 
 
 def _with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
-    if host_loop.staging_device(request) is not None:
+    if staging_device(request.params, request) is not None:
         return host_loop.decode(decoder, request, None)
     return decoding.with_carry(decoder)(request)
 
@@ -242,7 +290,7 @@ def _sure_text(decoder: Decoder, request: Request) -> Padded:
         with precision if decoder.is_checked else contextlib.nullcontext():
             text, gap = _with_carry(decoder, request)
     except (TypeError, ValueError, IndexError) as error:
-        if not (decoder.is_checked or isinstance(error, NotCausal)):
+        if request.carry is not None or not (decoder.is_checked or isinstance(error, NotCausal)):
             raise
         reason = str(error) if isinstance(error, NotCausal) else f"a single step fails ({error})."
     else:

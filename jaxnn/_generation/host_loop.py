@@ -7,43 +7,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices, programs
-from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._backend.cpu import staging
-from jaxnn._core.arrays import total_size, unpinned
-from jaxnn._core.formulas import is_plain
+from jaxnn._core import checks, padded
+from jaxnn._core.arrays import unpinned
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, PyTree, Unchecked
 from jaxnn._generation import decoding
+from jaxnn._generation.advance import staging_device
 from jaxnn._generation.decoding import Decoder, Request, Text
 
 OnToken = Callable[[np.ndarray], object]
 Progress = tuple[Text, PyTree, Array]  # With the carry, and the number of the next step.
 
 
-def staging_device(request: Request) -> Unchecked:
-    """The CPU device on which to run the model in stages, or None if one program is better."""
-    device = devices.target((request, jnp.zeros(())))  # Under jit, even a constant is traced.
-    if is_plain() or device is None or device.platform != "cpu" or devices.may_be_spread(request):
-        return None
-    size = total_size(request.params)
-    return device if cpu_rules.decodes_in_stages(size) else None
-
-
 def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tuple[Padded, Array]:
     """What `decoding.with_carry` gives."""
     run = _runner(request._replace(prompts=None, steps=None))
     prompts = jax.tree.map(lambda array: np.array(devices.to_host(array)), request.prompts)
-    text, has_more = decoding.first_text(prompts, decoder.room), prompts.values.shape[1] > 1
-    if has_more and isinstance(run, staging.Runner):  # The step is traced as the prefill compiles.
+    text = decoding.first_text(prompts, decoder.room)
+    if isinstance(run, staging.Runner):  # The step is traced as the prefill compiles.
         run.prepare(_step, decoder, (text, run.prepare(_prefill, decoder, prompts), np.int32(0)))
-    progress, kept = (text, run(_prefill, decoder, prompts) if has_more else None, np.int32(0)), []
+    progress, kept = (text, run(_prefill, decoder, prompts), np.int32(0)), []
     for step in range(int(request.steps)):
         progress, logits = run(_step, decoder, progress)
         kept.append(logits)
         # Copies, since the next step writes into this memory.
         text = jax.tree.map(lambda array: np.array(devices.to_host(array)), progress[0])
-        if on_token is not None:
-            report(on_token, text.tokens, prompts.lengths + step)
+        if on_token and (ends := report(on_token, text.tokens, prompts.lengths + step)).any():
+            text = text._replace(done=text.done | ends)
+            progress = progress[0]._replace(done=text.done.copy()), *progress[1:]
         if text.done.all():
             break
     tokens = jax.device_put(text.tokens)
@@ -52,13 +44,29 @@ def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tupl
     return tokens, decoding.gap_to_full_pass(decoder)(request, tokens, jnp.stack(kept, axis=1))
 
 
-def report(on_token: OnToken, tokens: Padded, positions: np.ndarray) -> None:
-    """Hands over each row's id at its position, and -1 for a row that had ended before."""
+def report(on_token: OnToken, tokens: Padded, positions: np.ndarray) -> np.ndarray:
+    """Hands over each row's id at its position, and -1 for a row that had ended before.
+
+    Returns the rows that `on_token` ends. Whatever else it gives is ignored.
+    """
     values, lengths = jax.tree.map(devices.to_host, (tokens.values, tokens.lengths))
     ids, is_new = values[np.arange(len(values)), positions], positions < lengths
     decoding.refuse_broken(np.where(np.arange(values.shape[1]) <= positions[:, None], values, 0))
-    if is_new.any():
-        on_token(np.where(is_new, ids, -1))
+    answer: Unchecked = on_token(np.where(is_new, ids, -1)) if is_new.any() else None
+    flags = jax.tree.leaves(answer)
+    if not flags or not all(np.asarray(flag).dtype == bool for flag in flags):
+        return np.zeros_like(is_new)
+    checks.shape("the booleans that on_token gives", np.shape(answer) or ids.shape, ids.shape)
+    return is_new & np.asarray(answer)
+
+
+def report_afterwards(on_token: OnToken, text: Padded, first: np.ndarray, steps: int) -> Padded:
+    """For a text that is finished, and whose prompts have the lengths `first`."""
+    lengths = devices.to_host(text.lengths)
+    for positions in (first + step for step in range(steps)):
+        ends = report(on_token, Padded(text.values, lengths), positions)
+        lengths = np.where(ends, positions + 1, lengths)
+    return padded.cleaned(Padded(text.values, jnp.asarray(lengths, jnp.int32)))
 
 
 def _prefill(decoder: Decoder, request: Request, prompts: Padded) -> PyTree:
@@ -68,12 +76,12 @@ def _prefill(decoder: Decoder, request: Request, prompts: Padded) -> PyTree:
 def _step(decoder: Decoder, request: Request, progress: Progress) -> tuple[Progress, Array | None]:
     text, carry, step = progress
     logits, carry = decoding.next_logits(decoder, request, text, carry)
-    text = decoding.with_next_token(text, logits, request, step)
+    text = decoding.with_next_token(decoder, text, logits, request, step)
     return (text, carry, step + 1), logits if decoder.is_checked else None
 
 
 def _runner(request: Request) -> Callable[..., PyTree]:
-    if device := staging_device(request):
+    if device := staging_device(request.params, request):
         return staging.Runner(request, device)
     request = devices.place(request, None)
     return lambda function, decoder, moving: _whole(function, decoder)(moving, request)

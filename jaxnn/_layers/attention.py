@@ -28,8 +28,8 @@ from jaxnn._layers.norms import RMSNorm
 from jaxnn._layers.sequences import SequenceLayer, lengths_or_all, pack, unpack, within_limit
 from jaxnn._model.advancing import kept_from_the_start, not_causal
 from jaxnn._model.context import Context, takes_padded
-from jaxnn._model.fields import added, store, store_counts
-from jaxnn._model.layer import Layer
+from jaxnn._model.fields import added, outside_the_run, store, store_counts
+from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import parts_of
 from jaxnn._model.traits import Traits
 from jaxnn._model.watching import Watching
@@ -85,6 +85,9 @@ class Attention(SequenceLayer, _built_in=True):
     scores, with or without a memory. Both broadcast to `(batch, heads, queries, keys)`, and one of
     three axes is `(batch, queries, keys)`. The mask joins the padding, `causal` and `window`.
 
+    A `"distance_bias"` of shape `(batch, heads, 2 * n + 1)` is added by the key's position minus
+    the query's, from `-n` to `n`. Farther keys get its ends. It alone works in `advance`.
+
     Its parts are the `Dense` layers `query`, `key`, `value` and `output`, with a head's features
     side by side.
 
@@ -96,7 +99,8 @@ class Attention(SequenceLayer, _built_in=True):
         memory_features: The width of the memory. None is `features`.
         scale: The factor of the scores. None is `1 / sqrt(head_features)`.
         causal: Whether a query sees only the steps up to its own.
-        window: How many steps a causal query sees, itself included. None is all.
+        window: How many steps a query sees up to its own, itself included. Unless it is causal, it
+            sees as many from its own on. None is all.
         rotary: Rotary positions (Su et al., 2021): a base, such as 10000, or a tuple of
             frequencies. With `n` of those, feature `i` pairs with `i + n`, and the features from
             `2 * n` on stay as they are.
@@ -106,6 +110,9 @@ class Attention(SequenceLayer, _built_in=True):
             `eps`, before the rotary positions.
         output_bias: Whether the part `output` has a bias. None follows `use_bias`.
         weight_init: As in `init_dense`, for the four dense layers.
+        max_length: The most steps that `advance` and `generate` go to. Past it they raise.
+        key_bias: Whether the part `key` has a bias. None follows `use_bias`.
+        qk_norm: Like `qk_norm_eps`, with any layer for each head's features.
 
     Raises:
         ValueError: `heads` does not divide the width, or `kv_heads` does not divide `heads`.
@@ -130,9 +137,12 @@ class Attention(SequenceLayer, _built_in=True):
     qk_norm_eps: float | None = added(None)
     output_bias: bool | None = added(None)
     weight_init: WeightInit = added("glorot_uniform")
+    max_length: int | None = outside_the_run()
+    key_bias: bool | None = added(None)
+    qk_norm: Layer | None = added(None)
 
     def __post_init__(self) -> None:
-        optional = "kv_heads", "head_features", "memory_features", "window"
+        optional = "kv_heads", "head_features", "memory_features", "window", "max_length"
         chosen = (name for name in optional if getattr(self, name) is not None)
         store_counts(self, "features", "heads", *chosen)
         if self.head_features is None:
@@ -152,10 +162,13 @@ class Attention(SequenceLayer, _built_in=True):
                 self,
                 qk_norm_eps=checks.number("qk_norm_eps", self.qk_norm_eps, "finite and at least 0"),
             )
-        if self.output_bias is not None:
-            store(self, output_bias=checks.flag("output_bias", self.output_bias))
-        if self.window and not self.causal:
-            raise ValueError("window counts back from a query, so it needs causal=True.")
+        for name in ("output_bias", "key_bias"):
+            if getattr(self, name) is not None:
+                store(self, **{name: checks.flag(name, getattr(self, name))})
+        if self.qk_norm is not None:
+            require_layer("qk_norm", self.qk_norm)
+            if self.qk_norm_eps is not None:
+                raise ValueError("give either qk_norm or qk_norm_eps.")
 
     @property
     def _width(self) -> int:
@@ -166,15 +179,16 @@ class Attention(SequenceLayer, _built_in=True):
         memory = self.memory_features or self.features
         project = functools.partial(Dense, weight_init=self.weight_init, use_bias=self.use_bias)
         output_bias = self.use_bias if self.output_bias is None else self.output_bias
+        key_bias = self.use_bias if self.key_bias is None else self.key_bias
         parts: dict[Name, Layer] = {
             "query": project(self.features, inner),
-            "key": project(memory, shared),
+            "key": project(memory, shared, use_bias=key_bias),
             "value": project(memory, shared),
             "output": project(inner, self.features, use_bias=output_bias),
         }
         if self.qk_norm_eps is not None:
             parts |= dict.fromkeys(_NORMS, RMSNorm(self._width, eps=self.qk_norm_eps))
-        return parts
+        return parts | (dict.fromkeys(_NORMS, self.qk_norm) if self.qk_norm else {})
 
     def init(self, key: Array) -> Params:
         keys = jax.random.split(checks.random_key(key), len(_PROJECTIONS))
@@ -193,7 +207,7 @@ class Attention(SequenceLayer, _built_in=True):
         def attend(q: Array, k: Array, v: Array, first_query: Leaf, first_key: Leaf) -> Array:
             """For a block of queries and keys, which begin at those steps."""
             queries, keys = _steps(first_query, q), _steps(first_key, k)
-            scores = self._scores(params, q, k, queries, keys)
+            scores = self._scores(params, q, k, queries, keys, inputs)
             if inputs.bias is not None:
                 scores += _block_of(inputs.bias, queries, keys).astype(scores.dtype)
             visible = self._visible(queries, keys, inputs)
@@ -217,7 +231,7 @@ class Attention(SequenceLayer, _built_in=True):
             attend,
             *heads,
             causal=self.causal and is_ordered,
-            window=self.window if is_ordered else None,
+            window=self.window if self.causal and is_ordered else None,
             drops=context.training and self.dropout > 0,
             cpu=context._kernels.cpu,
         )
@@ -235,7 +249,9 @@ class Attention(SequenceLayer, _built_in=True):
         """A fused kernel never holds the scores, so it cannot serve code that changes them."""
         is_adjusted = type(self).adjust_scores is not Attention.adjust_scores
         drops = context.training and self.dropout > 0
-        if is_adjusted or drops or inputs.bias is not None or _weights_are_watched(context):
+        is_adjusted |= inputs.bias is not None or inputs.distance_bias is not None
+        is_two_sided = self.window is not None and not self.causal
+        if is_adjusted or drops or is_two_sided or _weights_are_watched(context):
             return in_blocks()
         # The padding comes last, so no real step of a causal sequence sees its own.
         lengths = None if self.causal and not inputs.is_cross else inputs.memory_lengths
@@ -287,12 +303,16 @@ class Attention(SequenceLayer, _built_in=True):
     ) -> tuple[Array, Array]:
         arguments = params, inputs.memory, inputs.memory_lengths, context, starts
         k, v = self._heads("key", *arguments), self._heads("value", *arguments)
-        if not self.causal and inputs.mask is None:  # Then all real steps are seen.
+        if (
+            not (self.causal or self.window) and inputs.mask is None
+        ):  # Then all real steps are seen.
             return k, v
         # A weight of 0 would not hide a NaN value. A NaN key reaches only the queries that see it.
         return k + jax.lax.stop_gradient(v * 0).astype(k.dtype), _finite(v)
 
-    def _scores(self, params: Params, q: Array, k: Array, queries: Array, keys: Array) -> Array:
+    def _scores(
+        self, params: Params, q: Array, k: Array, queries: Array, keys: Array, inputs: "_Inputs"
+    ) -> Array:
         """`q` has shape `(batch, kv heads, group, time, features)`, and `k` has no group."""
         q, k = (array.astype(common_float(q, k)) for array in (q, k))
         scores = jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=wide_float(q))
@@ -300,6 +320,8 @@ class Attention(SequenceLayer, _built_in=True):
         positions = (jnp.broadcast_to(p, (q.shape[0], p.shape[1])) for p in (queries, keys))
         adjusted = self.adjust_scores(params, scores, *positions)
         checks.shape("what adjust_scores gives", adjusted.shape, scores.shape)
+        if inputs.distance_bias is not None:
+            adjusted += _by_distance(inputs.distance_bias, queries, keys).astype(adjusted.dtype)
         return adjusted.astype(scores.dtype)
 
     def _visible(self, queries: Array, keys: Array, inputs: "_Inputs") -> Array | None:
@@ -312,7 +334,7 @@ class Attention(SequenceLayer, _built_in=True):
         if self.causal:
             conditions.append(age >= 0)
         if self.window:
-            conditions.append(age < self.window)
+            conditions.append((age if self.causal else abs(age)) < self.window)
         if inputs.mask is not None:
             conditions.append(_block_of(inputs.mask, queries, keys))
         return functools.reduce(jnp.logical_and, conditions) if conditions else None
@@ -386,7 +408,7 @@ class Attention(SequenceLayer, _built_in=True):
         def attend(q: Array, k: Array, v: Array, first_query: Leaf, first_key: Leaf) -> Array:
             queries = start[:, None] + _steps(first_query, q)
             block = jax.lax.dynamic_slice_in_dim(keys, first_key, k.shape[-2], axis=1)
-            scores = self._scores(params, q, k, queries, block.clip(0))
+            scores = self._scores(params, q, k, queries, block.clip(0), inputs)
             visible = self._visible(queries, block, seen_inputs)
             exists = block[:, None, None] >= 0
             visible = exists if visible is None else visible & exists
@@ -399,7 +421,13 @@ class Attention(SequenceLayer, _built_in=True):
         if not inputs.is_cross and not (self.window and cache.size >= self.window):
             advice = f"has passed room={cache.size}. Start with more room."
             y = within_limit(y, start + lengths, cache.size, advice)
+        if not inputs.is_cross and self.max_length:
+            advice = f"is longer than the model's limit of {self.max_length}."
+            y = within_limit(y, start + lengths, self.max_length, advice)
         return self._output(params, y, inputs, context), cache._asdict()
+
+    def _most_decoded_steps(self) -> int | None:
+        return self.max_length
 
 
 class _Inputs(NamedTuple):
@@ -412,18 +440,30 @@ class _Inputs(NamedTuple):
     is_cross: bool
     mask: Array | None  # Both of these have four axes.
     bias: Array | None
+    distance_bias: Array | None
 
     @classmethod
     def of(cls, x: Inputs, heads: int) -> "_Inputs":
         x = x if isinstance(x, Mapping) else {"query": x}
-        checks.arrays_in("x", x, ["query"], optional=["memory", "mask", "bias"])
+        checks.arrays_in("x", x, ["query"], optional=["memory", "mask", "bias", "distance_bias"])
         query = memory = unpack(x["query"], 1)
         if "memory" in x:
             memory = unpack(x["memory"], 1)
             checks.shape("the memory's rows", memory[0].shape[:1], query[0].shape[:1])
         scores = query[0].shape[0], heads, query[0].shape[1], memory[0].shape[1]
         mask, bias = (_for_scores(name, x.get(name), scores) for name in ("mask", "bias"))
-        return cls(*query, *memory, "memory" in x, mask, bias)
+        if (by_distance := x.get("distance_bias")) is not None:
+            by_distance = widen(as_array("distance_bias", by_distance))
+            odd = by_distance.shape[-1] // 2 * 2 + 1
+            checks.shape("the distance_bias", by_distance.shape, (*scores[:2], odd))
+        return cls(*query, *memory, "memory" in x, mask, bias, by_distance)
+
+
+def _by_distance(bias: Array, queries: Array, keys: Array) -> Array:
+    reach = bias.shape[-1] // 2
+    index = (keys[:, None] - queries[..., None]).clip(-reach, reach) + reach
+    index = jnp.broadcast_to(index, (bias.shape[0], *index.shape[1:]))
+    return jax.vmap(functools.partial(jnp.take, axis=1, mode="clip"))(bias, index)
 
 
 @jax.custom_jvp

@@ -123,6 +123,9 @@ class Edited(Layer, _built_in=True):
     def _limits_length(self) -> bool:
         return self.layer._limits_length()
 
+    def _most_decoded_steps(self) -> int | None:
+        return self.layer._most_decoded_steps()
+
 
 class FrozenArrays(Wrapper, _built_in=True):
     """`layer`, of which training leaves the params at the paths `arrays` alone.

@@ -24,7 +24,7 @@ from jaxnn._core.types import (
 )
 from jaxnn._layers.sequences import over_features, pack, steps_of, unpack
 from jaxnn._model.context import Context, require_features
-from jaxnn._model.fields import store, store_counts
+from jaxnn._model.fields import added, store, store_counts
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 
@@ -163,6 +163,7 @@ class LayerNorm(Norm, _built_in=True):
     Args:
         features: The width of the inputs, and of both params.
         eps: Added to the variance.
+        use_bias: Whether it has the `bias`.
 
     Raises:
         ValueError: The inputs have another width.
@@ -174,15 +175,24 @@ class LayerNorm(Norm, _built_in=True):
     features: int
     _: KW_ONLY
     eps: float = 1e-5
+    use_bias: bool = added(True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        store(self, use_bias=checks.flag("use_bias", self.use_bias))
 
     def init(self, key: Array) -> Params:
-        return init_layer_norm(self.features)
+        return (
+            init_layer_norm(self.features) if self.use_bias else {"scale": jnp.ones(self.features)}
+        )
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         require_features(x, context)
+        if not self.use_bias:
+            params = params | {"bias": jnp.zeros_like(params["scale"])}
         return layer_norm(params, x, eps=self.eps), state
 
 
@@ -192,6 +202,7 @@ class RMSNorm(Norm, _built_in=True):
     Args:
         features: The width of the inputs, and of the param `scale`.
         eps: Added to the mean square, which is computed in float32 at least.
+        adds_one: Whether the factor is `1 + scale`, with a `scale` that starts at zero.
 
     Raises:
         ValueError: The inputs have another width.
@@ -203,16 +214,24 @@ class RMSNorm(Norm, _built_in=True):
     features: int
     _: KW_ONLY
     eps: float = 1e-6
+    adds_one: bool = added(False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        store(self, adds_one=checks.flag("adds_one", self.adds_one))
 
     def init(self, key: Array) -> Params:
-        return {"scale": jnp.ones(self.features)}
+        return {"scale": jnp.zeros(self.features) if self.adds_one else jnp.ones(self.features)}
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
         require_features(x, context)
-        return rms_norm(params, x, eps=self.eps), state
+        if not self.adds_one:
+            return rms_norm(params, x, eps=self.eps), state
+        y = rms_norm({"scale": 1 + widen(params["scale"])}, x, eps=self.eps)
+        return y.astype(common_float(x, params["scale"])), state
 
 
 class GroupNorm(Norm, _built_in=True):

@@ -4,7 +4,18 @@ from typing import ClassVar, final
 
 from jaxnn._core import values
 from jaxnn._core.errors import UnknownSteps, entry_point
-from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, State, Unchecked
+from jaxnn._core.types import (
+    Array,
+    Inputs,
+    Leaf,
+    Loss,
+    Name,
+    Outputs,
+    Params,
+    PyTree,
+    State,
+    Unchecked,
+)
 from jaxnn._model import advancing, applying, display
 from jaxnn._model.context import Context
 from jaxnn._model.description import Description
@@ -114,6 +125,12 @@ class Layer(Description, _built_in=True):
 
     _splits_copies: ClassVar[bool] = False  # Whether a mesh may split the axis that it stacks.
 
+    _name_in_runs: ClassVar[str | None] = None  # In a checkpoint, if it is not that of the class.
+
+    def _default_loss(self) -> Loss | None:
+        """For outputs that are no logits of one class among many, and come from no activation."""
+        return None
+
     def _keeps_steps(self) -> bool:
         """Whether its own code is known to give one step of outputs for each step of inputs."""
         traits = traits_of(self)
@@ -131,6 +148,10 @@ class Layer(Description, _built_in=True):
         """Whether the layer raises `BadLength` for sequences of some lengths."""
         return False
 
+    def _most_decoded_steps(self) -> int | None:
+        """A limit on the length that only `advance` and `generate` keep."""
+        return None
+
     # These two are for the layers that `jaxnn.parts` makes.
 
     def _unedited(self) -> "Layer":
@@ -146,7 +167,7 @@ class Layer(Description, _built_in=True):
         if has_own_forward(cls):
             # What a built-in layer says of its own forward need not hold for the user's.
             for name in ("_split_ending", "_input_rule", "_keeps_steps"):
-                setattr(cls, name, vars(Layer)[name])
+                setattr(cls, name, vars(cls).get(name, vars(Layer)[name]))
 
 
 def require_layer(name: str, value: object) -> None:

@@ -26,7 +26,7 @@ from jaxnn._files.formats import OPTION_DEFAULTS
 from jaxnn._model import extras
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
-from jaxnn._model.fields import stored_fields
+from jaxnn._model.fields import fields_of_a_run
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import is_built_in
 from jaxnn._training import optimizers, probes, user_code
@@ -39,14 +39,13 @@ from jaxnn._training.trainer import Trainer
 def _outline(value: Unchecked) -> Json:
     """A model as JSON data. A field that is not plain data shows only in the model's digest."""
     if isinstance(value, Layer):
-        return [type(value).__name__, {k: _outline(v) for k, v in stored_fields(value).items()}]
+        return [
+            value._name_in_runs or type(value).__name__,
+            {k: _outline(v) for k, v in fields_of_a_run(value).items()},
+        ]
     if isinstance(value, tuple):
         return [_outline(item) for item in value]
     return repr(value) if type(value) in (bool, int, float, str, type(None)) else "?"
-
-
-def model_outline(body: Layer, ending: str | None) -> Json:
-    return [_outline(body), ending]
 
 
 def exact(trainer: Trainer, start: Carry) -> dict[str, Json]:
@@ -57,7 +56,7 @@ def exact(trainer: Trainer, start: Carry) -> dict[str, Json]:
     chosen["set of tracked figures"] = list(config.tracked)
     data = data_digest(trainer.train) if config.rows else None
     always = {
-        "model": model_outline(config.task.body, config.task.ending),
+        "model": [_outline(config.task.body), config.task.ending],
         "params' shapes or dtype": [
             [p.shape, p.dtype.name] for p in jax.tree.leaves(start.train_state.params)
         ],

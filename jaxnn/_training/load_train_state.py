@@ -20,7 +20,7 @@ from jaxnn._files.stores import Stored
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.sharding import Rules, shardings
 from jaxnn._model.structure import params_outline, state_outline
-from jaxnn._training import fingerprint, optimizers
+from jaxnn._training import optimizers
 from jaxnn._training.carry import Average, Carry, Weights
 from jaxnn._training.carry_tensors import as_keys_like, part_of
 from jaxnn._training.frozen import trainable
@@ -44,14 +44,14 @@ def load_train_state(
 
     Args:
         path: A checkpoint's file or folder.
-        model: The run's model.
+        model: The run's model, or one with the same params and frozen parts.
         optimizer: One of the run's kind. Its learning rate, schedule and other numbers may differ.
             A schedule gets the number of updates since the very start.
         mesh: Reads the arrays straight into `shardings(model, mesh, rules)`.
         rules: As in `shardings`.
 
     Raises:
-        ValueError: The checkpoint is a sweep's, or has another model or kind of optimizer.
+        ValueError: The checkpoint is a sweep's, or has other params or another kind of optimizer.
     """
     require_layer("model", model)
     optimizers.check(optimizer)
@@ -83,8 +83,6 @@ class _Reader:
         if outlines["step/0"].shape:
             raise ValueError("it is a sweep's. Resume the sweep, and take its train_state.")
         exact = record["identity"]["exact"]
-        if exact["model"] != fingerprint.model_outline(*model._split_ending()):
-            raise ValueError("it comes from another model.")
         params = self._read("params", params_outline(model))
         state = self._read("state", state_outline(model))
         impl = record.get("key_impl", "threefry2x32" if outlines["key/0"].size == 2 else "rbg")

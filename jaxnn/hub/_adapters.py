@@ -1,6 +1,7 @@
 """LoRA adapters in PEFT's format."""
 
 import dataclasses
+import os
 import re
 from collections import defaultdict
 from typing import NamedTuple
@@ -12,20 +13,22 @@ from jaxnn import parts
 from jaxnn._core import paths
 from jaxnn._core.errors import naming
 from jaxnn._core.paths import by_path
-from jaxnn._core.types import Path, Unchecked
+from jaxnn._core.types import Json, Path, Unchecked
 from jaxnn._files import disk
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.edits import FrozenArrays, LoRA
 from jaxnn._model.structure import frozen_leaves, places
 from jaxnn.hub import _config
-from jaxnn.hub._checkpoint import Checkpoint
+from jaxnn.hub._base_check import refuse_another_base
+from jaxnn.hub._checkpoint import INDEX, WEIGHTS, Checkpoint
 from jaxnn.hub._family import Config, Site, prefix_among, sites, written_prefix
+from jaxnn.hub._loading import ADAPTER
 from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub._saving import as_json, described, tensors_of, write_tensors
-from jaxnn.hub._source import Source, parsed
+from jaxnn.hub._source import Source
 from jaxnn.parts._rebuilding import filled
 
-_CONFIG, _WEIGHTS, _ROOT = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_CONFIG, _WEIGHTS, _ROOT = ADAPTER, "adapter_model.safetensors", "base_model.model."
 # The keys that are built, or leave the maths of a trained adapter alone. Any other must be unset.
 _KNOWN = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
@@ -38,6 +41,13 @@ _ALLOWED: Config = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     "init_lora_weights": [True, False, "gaussian", "orthogonal", "eva"],  # Others alter the base.
+}
+
+
+_TASKS = {
+    **{"next_token": "CAUSAL_LM", "classes": "SEQ_CLS", "token_classes": "TOKEN_CLS"},
+    **{"answers": "QUESTION_ANS", "features": "FEATURE_EXTRACTION"},
+    "embedding": "FEATURE_EXTRACTION",
 }
 
 
@@ -96,17 +106,22 @@ def load_adapter(pretrained: Pretrained, source: Path) -> Pretrained:
         raise ValueError("the model has an adapter already. Use parts.merge_lora first.")
     files = Source(source)
     with naming(files.name), Checkpoint(files) as tensors:
-        config = _checked(parsed(_CONFIG, files.require(_CONFIG).read_bytes()))
+        config = _checked(files.config(_CONFIG))
         tensors.add_file(_WEIGHTS)
         names = [name.removeprefix(_ROOT) for name in tensors.unused]
         prefix, updates, whole = prefix_among(pretrained._origin.family, names), {}, {}
+        held: dict[tuple[str, tuple[int, ...]], Site] = {}
         for as_modules in (True, False):
             for site in map(_rooted, _named_sites(pretrained, prefix, as_modules=as_modules)):
                 if site.tensor in tensors:
                     whole[site.path, site.block] = site
+                # PEFT stores an adapted head's own weight too. It stays frozen.
+                own = site.tensor.replace(site.module, f"{site.module}.base_layer")
+                if own in tensors:
+                    held[site.path, site.block] = site._replace(tensor=own)
                 if _is_dense_weight(site) and f"{site.module}.lora_A.weight" in tensors:
                     updates[site.path, site.block] = _read_update(tensors, site, config)
-        tensors.check(whole.values())
+        tensors.check((held | whole).values())
         _refuse_tied(pretrained, list(whole.values()))
         unused = sorted(name for name in tensors.unused if not name.endswith("batches_tracked"))
         if unused or not updates:
@@ -115,10 +130,10 @@ def load_adapter(pretrained: Pretrained, source: Path) -> Pretrained:
                 "built for dense layers, and a classifier needs hub.load(..., classes=, key=)."
             )
         arrays = by_path({"params": pretrained.params, "state": pretrained.state})
-        loaded = {path: np.array(arrays[path]) for path, _ in whole}
-        for site in whole.values():
+        loaded = {path: np.array(arrays[path]) for path, _ in held | whole}
+        for site in (held | whole).values():
             tensors.fill(loaded[site.path], site)
-    return _adapted(pretrained, updates, loaded)
+    return _adapted(pretrained, updates, loaded, {path for path, _ in held})
 
 
 def _checked(config: Config) -> Config:
@@ -135,6 +150,8 @@ def _read_update(tensors: Checkpoint, site: Site, config: Config) -> _Update:
         found = (by_pattern[key] for key in by_pattern if re.match(rf"(.*\.)?({key})$", module))
         return next(found, config.get(plain, 8))
 
+    if site.stored.read:
+        raise ValueError(f"the family reads {site.module} by a function, so its LoRA cannot be.")
     rank, alpha = setting("rank_pattern", "r"), setting("alpha_pattern", "lora_alpha")
     (inputs, outputs), (share, shares) = site.shape, site.share
     shapes = {"A": (rank, inputs), "B": (outputs * shares, rank)}
@@ -151,6 +168,7 @@ def _adapted(
     pretrained: Pretrained,
     updates: dict[tuple[str, tuple[int, ...]], _Update],
     loaded: dict[str, np.ndarray],
+    held: set[str],
 ) -> Pretrained:
     """A `Repeat`'s blocks share a rank. Zeros fill up the smaller, and stay zeros in training."""
     by_part = defaultdict[str, dict[tuple[int, ...], _Update]](dict)
@@ -159,9 +177,9 @@ def _adapted(
     arrays, options = by_path({"params": pretrained.params, "state": pretrained.state}), {}
     layer_paths = {paths.joined(["params", *p.path]): p.path for p in places(pretrained.model)}
     for path, by_block in by_part.items():
-        *copies, inputs, outputs = (weight := arrays[f"{path}/weight"]).shape
+        *copies, inputs, outputs = arrays[f"{path}/weight"].shape
         rank, scale = max(len(u.b) for u in by_block.values()), next(iter(by_block.values())).scale
-        a, b = (np.zeros((*copies, *s), weight.dtype) for s in [(inputs, rank), (rank, outputs)])
+        a, b = (np.zeros((*copies, *s), np.float32) for s in [(inputs, rank), (rank, outputs)])
         for index, update in by_block.items():
             a[index][:, : len(update.b)] = update.a
             b[index][: len(update.b)] = update.b * (update.scale / scale)
@@ -171,7 +189,7 @@ def _adapted(
         pretrained.model, pretrained.params, options, jax.random.key(0), ()
     )
     assert isinstance(model, FrozenArrays)
-    frozen = tuple(path for path in model.arrays if f"params/{path}" not in loaded)
+    frozen = tuple(path for path in model.arrays if f"params/{path}" not in loaded.keys() - held)
     trees = {"params": params, "state": pretrained.state}
     new = {
         path: jax.device_put(array, getattr(arrays.get(path), "sharding", None))
@@ -189,36 +207,75 @@ def save_adapter(folder: Path, pretrained: Pretrained) -> None:
     Args:
         folder: It is made if need be.
         pretrained: With the model and params from `parts.add_lora` or `load_adapter`.
+
+    Raises:
+        ValueError: A frozen param is no longer that of the checkpoint which the adapter would name
+            as its base, or the folder holds a whole model.
     """
     described(pretrained)
+    if any(os.path.exists(os.path.join(folder, name)) for name in (WEIGHTS, INDEX)):
+        raise ValueError(
+            f"{os.fspath(folder)} holds a whole model, to which other libraries would then add the "
+            "adapter. Give the adapter a folder of its own."
+        )
     origin = pretrained._origin
     prefix = written_prefix(origin.family, origin.head)
     every = [_rooted(site) for site in _named_sites(pretrained, prefix, as_modules=True)]
     updates = _updates_by_module(pretrained, every)
     if not updates:
         raise ValueError("the model has no LoRA. Use parts.add_lora, or hub.save.")
-    whole = _whole_modules(pretrained, every, set(updates))
+    task = _task(pretrained, every, set(updates))
+    whole = _whole_modules(pretrained, every, set(updates), with_head=task["task_type"] is not None)
+    refuse_another_base(pretrained, {(site.path, site.block) for site in whole})
     tensors = tensors_of(whole, {"params": pretrained.params, "state": pretrained.state})
+    # One rank and one scale for all, since servers read no patterns. Zeros fill up the smaller.
+    rank, scale = max(len(u.b) for u in updates.values()), next(iter(updates.values())).scale
     for module, update in updates.items():
-        tensors |= {f"{module}.lora_A.weight": update.a.T, f"{module}.lora_B.weight": update.b.T}
-    ranks = {module.removeprefix(_ROOT): len(u.b) for module, u in updates.items()}
-    alphas = {module.removeprefix(_ROOT): u.scale * len(u.b) for module, u in updates.items()}
-    rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
-    config = {
+        gaps = (0, rank - len(update.b)), (0, 0)
+        a, b = np.pad(update.a.T, gaps), np.pad(update.b * np.float32(update.scale / scale), gaps)
+        tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b.T}
+    config = task | {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if origin.head == "next_token" else None,
         "base_model_name_or_path": origin.source,
         "r": rank,
-        "lora_alpha": alpha,
-        "rank_pattern": {f"^{re.escape(module)}": n for module, n in ranks.items() if n != rank},
-        "alpha_pattern": {f"^{re.escape(module)}": n for module, n in alphas.items() if n != alpha},
-        "target_modules": list(ranks),
-        "modules_to_save": sorted({site.module.removeprefix(_ROOT) for site in whole}) or None,
+        "lora_alpha": scale * rank,
+        "target_modules": [module.removeprefix(_ROOT) for module in updates],
+        "modules_to_save": sorted(set(map(_outer_module, whole))) or None,
         "fan_in_fan_out": any(site.module in updates and site.axes == (0, 1) for site in every),
     }
     with disk.replacing_files(folder, ()) as draft:
         (draft / _CONFIG).write_bytes(as_json(config))
         write_tensors(draft / _WEIGHTS, tensors)
+
+
+def _is_in_classifier(site: Site) -> bool:
+    return site.module.removeprefix(_ROOT).split(".")[0] in ("classifier", "score", "qa_outputs")
+
+
+def _outer_module(site: Site) -> str:
+    """PEFT keeps a classifier whole, with all the modules within it."""
+    name = site.module.removeprefix(_ROOT)
+    return name.split(".")[0] if _is_in_classifier(site) else name
+
+
+def _task(pretrained: Pretrained, every: list[Site], adapted: set[str]) -> dict[str, Json]:
+    """What tells PEFT's `AutoPeftModel` which class to open."""
+    origin, config = pretrained._origin, pretrained._complete
+    task = _TASKS.get(origin.head)
+    if config.get("is_encoder_decoder") and origin.head == "next_token":
+        task = "SEQ_2_SEQ_LM"
+    takes_text = not (
+        origin.family.image_processor or "num_mel_bins" in config or _config.is_timm(config)
+    )
+    if (
+        task
+        and takes_text
+        and not any(site.module in adapted for site in filter(_is_in_classifier, every))
+    ):
+        return {"task_type": task}
+    named = config.get("architectures")
+    mapping = named and {"base_model_class": named[0], "parent_library": "transformers"}
+    return {"task_type": None, "auto_mapping": mapping or None}
 
 
 def _updates_by_module(pretrained: Pretrained, every: list[Site]) -> dict[str, _Update]:
@@ -228,6 +285,11 @@ def _updates_by_module(pretrained: Pretrained, every: list[Site]) -> dict[str, _
         layer: Unchecked = site.layer
         update = _Update(np.zeros((site.shape[0], 0)), np.zeros((0, site.shape[1])), 0)
         if isinstance(layer, LoRA):
+            if site.stored.read or {"experts", "router"} & set(site.path.split("/")):
+                raise ValueError(
+                    f"PEFT has another layout for {site.path}, so an adapter cannot hold its LoRA. "
+                    "Use hub.save, which merges it."
+                )
             part = site.path.removesuffix("weight")
             a, b = (np.asarray(arrays[f"{part}lora_{letter}"])[site.block] for letter in "ab")
             used = a.any(axis=0)  # Not the zeros that fill up a rank.
@@ -248,13 +310,17 @@ def _updates_by_module(pretrained: Pretrained, every: list[Site]) -> dict[str, _
     return joined
 
 
-def _whole_modules(pretrained: Pretrained, every: list[Site], adapted: set[str]) -> list[Site]:
+def _whole_modules(
+    pretrained: Pretrained, every: list[Site], adapted: set[str], *, with_head: bool
+) -> list[Site]:
+    """`with_head` says that PEFT will look for the classifier, trained or not."""
     params = paths.of_leaves({"params": pretrained.params})
     frozen = {params[i] for i in frozen_leaves(pretrained.model, pretrained.params)}
     changed = (set(params) - frozen) | pretrained._origin.fresh
-    endings = tuple({site.module.removeprefix(_ROOT) for site in every if site.path in changed})
+    wanted = (s for s in every if s.path in changed or (with_head and _is_in_classifier(s)))
+    endings = tuple(set(map(_outer_module, wanted)))
     # PEFT takes every module whose name ends so: "classifier" means "pre_classifier" too.
-    whole = [site for site in every if site.module.endswith(endings)]
+    whole = [site for site in every if _outer_module(site).endswith(endings)]
     _refuse_tied(pretrained, whole)
     for site in whole:
         if site.module in adapted or site.module == site.tensor or "/" in site.module:

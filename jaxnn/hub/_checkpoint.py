@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from jaxnn._core import checks
 from jaxnn._core.types import Shape, Unchecked
 from jaxnn._files.tensor_files import TensorFile
 from jaxnn.hub._family import Site
+from jaxnn.hub._limits import MOST_HEADER_BYTES
 from jaxnn.hub._source import Source, parsed
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -54,7 +56,7 @@ class Checkpoint:
 
     def add_file(self, name: str, folder: str = "") -> None:
         try:
-            self._files.append(file := TensorFile(self._source.require(name)))
+            self._files.append(file := TensorFile(self._source.require(name), MOST_HEADER_BYTES))
         except safetensors.SafetensorError as error:
             raise ValueError(f"{name} is damaged, or was not fully downloaded: {error}.") from error
         for stored in file.names:
@@ -94,7 +96,7 @@ class Checkpoint:
         for site in sites:
             if site.tensor not in self:
                 raise ValueError(f"it lacks the tensor {site.tensor}, for {site.path}.")
-            if self.shape(site.tensor) != site.tensor_shape:
+            if not site.stored.read and self.shape(site.tensor) != site.tensor_shape:
                 raise ValueError(
                     f"the tensor {site.tensor} has shape {self.shape(site.tensor)}, but the model "
                     f"needs {site.tensor_shape}."
@@ -107,6 +109,12 @@ class Checkpoint:
     def fill(self, array: np.ndarray, site: Site) -> None:
         """Reads the site's tensor into its place in `array`, a few rows at a time."""
         whole_block: Unchecked = *site.block, ...
+        if site.stored.read:
+            tensor, (number, shares) = self.read(site.tensor), site.share
+            values = site.stored.read(np.split(tensor, shares)[number] if shares > 1 else tensor)
+            checks.shape(f"what read gives for {site.tensor}", np.shape(values), site.shape)
+            array[whole_block] = values
+            return
         target = array[whole_block].transpose(site.axes)
         if not target.ndim:
             target[...] = self.read(site.tensor)

@@ -2,6 +2,7 @@
 
 from jaxnn._core import checks
 from jaxnn._core.types import Json
+from jaxnn.hub import _limits
 from jaxnn.hub._families import FAMILIES
 from jaxnn.hub._family import Config, Family
 
@@ -35,6 +36,7 @@ def family_of(config: Config, given: Family | None) -> Family:
     for key, value in fixed.items():
         if config.get(key) not in (None, value):
             raise ValueError(f"its config has {key}={config[key]!r}, which jaxnn does not build.")
+    _limits.check_sizes(config, family.defaults or {})
     return family
 
 
@@ -47,6 +49,7 @@ def own_head(config: Config, family: Family) -> str | None:
 
 
 def chosen_head(config: Config, family: Family, head: str | None, is_fresh: bool) -> str:
+    """`is_fresh` says that a number of classes was given."""
     made_for = own_head(config, family)
     checks.choice(
         "head", head, [None, *dict.fromkeys([*family.architectures.values(), "embedding"])]
@@ -75,7 +78,10 @@ def numbered_labels(count: int) -> tuple[str, ...]:
 
 def labels_of(config: Config) -> tuple[str, ...]:
     if is_timm(config):
-        return tuple(config.get("label_names") or numbered_labels(config.get("num_classes", 1000)))
+        names, count = config.get("label_names"), config.get("num_classes", 1000)
+        if isinstance(names, dict):  # By number, and it may leave some out.
+            return tuple(names.get(str(i), f"LABEL_{i}") for i in range(count))
+        return tuple(names or numbered_labels(count))
     if not (by_id := config.get("id2label")):
         return numbered_labels(config.get("num_labels", 2))
     if set(by_id) != set(map(str, range(len(by_id)))):
@@ -97,7 +103,8 @@ def with_head(
         return new | count | names
     body = "features" if head == "embedding" else head
     named = [name for name, its_head in family.architectures.items() if its_head == body]
-    new = {**config, "architectures": named[:1]}
+    is_kept = body == "features" and set(config.get("architectures") or [""]) <= set(named)
+    new = {**config, "architectures": config["architectures"] if is_kept else named[:1]}
     if labels is None:
         return new
     if len(labels) != len(labels_of(config)):

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from jaxnn._core import paths
-from jaxnn._core.types import Json, Shape
+from jaxnn._core.types import Array, Json, Shape
 from jaxnn._layers.convolution import Conv
 from jaxnn._layers.dense import Dense
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import owners, params_outline, state_outline
 
 Config = Mapping[str, Json]
+Initializer = Callable[..., Array]
 _TORCH_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 
 
@@ -27,6 +28,10 @@ class Stored:
         share: `(i, n)` if the module's outputs are those of `n` parts, of which this is number `i`.
         outputs_first: Whether a dense weight is stored as `(out, in)`, as PyTorch's `Linear` is.
         first: The module's number for block 0.
+        read: For another layout: a function from a tensor to one block's array, in NumPy. It takes
+            the place of all transposing, and gets each tensor that the name stands for. With
+            `share`, it gets that share of the tensor's first axis.
+        write: The reverse, for `save`.
     """
 
     name: str
@@ -34,6 +39,12 @@ class Stored:
     share: tuple[int, int] = (0, 1)
     outputs_first: bool = True
     first: int = 0
+    read: Callable[[np.ndarray], np.ndarray] | None = None
+    write: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def __post_init__(self) -> None:
+        if self.write and not self.read:
+            raise ValueError("Stored needs read= beside write=.")
 
 
 Names = Mapping[str, str | Stored]
@@ -65,6 +76,9 @@ class Family:
         max_length: `max_length(config)` is the most tokens that a text may have.
         image_processor: The kind that a checkpoint has if it names none: `"ViT"`, `"Bit"` or
             `"ConvNext"`.
+        draw: For `hub.init`, `draw(config, path)` gives an initializer `(key, shape) -> array` for
+            the param at a path without block numbers. With None, matrices are normal with the
+            config's `initializer_range` if it has one, and the rest starts as in jaxnn.
     """
 
     build: Callable[[Config, str], Layer]
@@ -81,6 +95,7 @@ class Family:
     module_names: Callable[[Config, str], Names] | None = None
     max_length: Callable[[Config], int] | None = None
     image_processor: str | None = None
+    draw: Callable[[Config, str], Initializer | None] | None = None
 
 
 def written_prefix(family: Family, head: str) -> str:
@@ -105,6 +120,7 @@ class Site(NamedTuple):
     tensor: str
     axes: tuple[int, ...]  # Transposing by these gives the file's layout.
     share: tuple[int, int]
+    stored: Stored
 
     @property
     def output_axis(self) -> int:
@@ -142,7 +158,7 @@ def sites(model: Layer, names: Names, prefix: str) -> Iterator[Site]:
                 module = stored.name.format(*blocks, base=prefix)
                 tensor = module if exact else f"{module}.{_TORCH_NAMES.get(array, array)}"
                 where = f"{kind}/{path}", index, shape, place.layer
-                yield Site(*where, module, tensor, tuple(axes), stored.share)
+                yield Site(*where, module, tensor, tuple(axes), stored.share, stored)
 
 
 def _axes(layer: Layer, rank: int, stored: Stored) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxnn._core.types import Json, Unchecked
 from jaxnn.hub._config import is_timm
 from jaxnn.hub._family import Config, Family
-from jaxnn.hub._source import library, parsed
+from jaxnn.hub._source import library, parsed, refuse_unknown
 
 PROCESSOR = "preprocessor_config.json"
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}  # Pillow's numbers.
@@ -22,6 +22,15 @@ _DEFAULTS: dict[str, Config] = {
         "image_mean": [0.48145466, 0.4578275, 0.40821073],
         "image_std": [0.26862954, 0.26130258, 0.27577711],
     },
+}
+
+
+_KNOWN = {
+    *("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct", "do_rescale"),
+    *("rescale_factor", "do_normalize", "image_mean", "image_std", "default_to_square"),
+    # These change no pixel of an image that has been made RGB.
+    *("image_processor_type", "feature_extractor_type", "processor_class", "do_convert_rgb"),
+    *("data_format", "input_data_format", "return_tensors", "device", "disable_grouping"),
 }
 
 
@@ -45,14 +54,12 @@ def recipe(config: Config, family: Family, files: Mapping[str, bytes]) -> Recipe
     named = settings.get("image_processor_type") or settings.get("feature_extractor_type")
     named = str(named or family.image_processor)
     kind = named.split("ImageProcessor")[0].split("FeatureExtractor")[0]
-    if kind not in _DEFAULTS or settings.get("do_pad"):
-        raise ValueError(
-            f"its {PROCESSOR} has {'do_pad' if kind in _DEFAULTS else named}, which is not built."
-        )
+    if kind not in _DEFAULTS:
+        raise ValueError(f"its {PROCESSOR} has {named}, which is not built.")
+    refuse_unknown(PROCESSOR, settings, _KNOWN)
     settings = {**_DEFAULTS[kind], **settings}
-    size = (
-        _size(settings["size"], square=kind == "ViT") if settings.get("do_resize", True) else None
-    )
+    square = settings.get("default_to_square", kind == "ViT")
+    size = _size(settings["size"], square=square) if settings.get("do_resize", True) else None
     crop = _size(settings["crop_size"], square=True) if settings.get("do_center_crop") else None
     if kind == "ConvNext" and isinstance(size, int):
         whole = size, size
@@ -106,11 +113,11 @@ def _opened(image: Unchecked) -> Unchecked:
     pillow = library("PIL.Image")
     if isinstance(image, str | os.PathLike):
         with pillow.open(image) as opened:
-            image = library("PIL.ImageOps").exif_transpose(opened)
+            return _opened(opened)
     if isinstance(image, pillow.Image):
         if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
             raise ValueError(f"an image has the mode {image.mode}. Convert it to 8 bits first.")
-        return image
+        return library("PIL.ImageOps").exif_transpose(image)
     array = np.asarray(image)
     array = array[..., 0] if array.ndim == 3 and array.shape[-1] == 1 else array
     has_layout = array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in (3, 4))
@@ -123,6 +130,9 @@ def _opened(image: Unchecked) -> Unchecked:
 
 
 def _prepared(image: Unchecked, recipe: Recipe) -> np.ndarray:
+    if image.has_transparency_data:  # As it looks on a page.
+        white = library("PIL.Image").new("RGBA", image.size, "white")
+        image = library("PIL.Image").alpha_composite(white, image.convert("RGBA"))
     image = image.convert("L" if recipe.channels == 1 else "RGB")
     if isinstance(size := recipe.size, int):
         image = image.resize([int(size * n / min(image.size)) for n in image.size], recipe.resample)

@@ -1,20 +1,21 @@
 """The few composites that the families share. Model files know them by name."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxnn._core import checks
-from jaxnn._core.arrays import common_float, spread_sum, widen
+from jaxnn._core import checks, values
+from jaxnn._core.arrays import widen
 from jaxnn._core.padded import Padded, each_step, plain
-from jaxnn._core.types import Array, Inputs, Json, Name, Outputs, Params, State
+from jaxnn._core.types import Array, Inputs, Json, Leaf, Name, Outputs, Params, State
 from jaxnn._files import architecture
 from jaxnn._layers.activations import Activation
 from jaxnn._layers.composite import Composite, Run
 from jaxnn._layers.containers import Sequential
-from jaxnn._layers.convolution import Conv
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.embedding import Embedding, PositionEmbedding, TableLogits
@@ -22,6 +23,7 @@ from jaxnn._layers.sequences import within_limit
 from jaxnn._layers.stacked import Repeat
 from jaxnn._model.advancing import Carrying
 from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.fields import added
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 
@@ -40,10 +42,12 @@ def activation(config: Mapping[str, Json], key: str) -> Layer:
     return _ACTIVATIONS[config[key]]
 
 
-def feed_forward(width: int, inner: int, activation: Layer) -> Layer:
-    return Sequential(
-        {"up": Dense(width, inner), "activation": activation, "down": Dense(inner, width)}
-    )
+def feed_forward(
+    width: int, inner: int, activation: Layer, *, use_bias: bool = True, dropout: float = 0.0
+) -> Layer:
+    layers = {"up": Dense(width, inner, use_bias=use_bias), "activation": activation}
+    layers |= {"dropout": Dropout(dropout)} if dropout else {}
+    return Sequential(layers | {"down": Dense(inner, width, use_bias=use_bias)})
 
 
 def classifier(width: int, classes: int, *, use_bias: bool = True) -> Layer:
@@ -63,17 +67,25 @@ class Gated(Composite):
     inner: int
     activation: Layer
     use_bias: bool
+    dropout: float = added(0.0)
 
     def parts(self) -> dict[Name, Layer]:
         up = Dense(self.width, self.inner, use_bias=self.use_bias)
         down = Dense(self.inner, self.width, use_bias=self.use_bias)
-        return {"gate": up, "activation": self.activation, "up": up, "down": down}
+        parts: dict[Name, Layer] = {
+            "gate": up,
+            "activation": self.activation,
+            "up": up,
+            "down": down,
+        }
+        return parts | ({"dropout": Dropout(self.dropout)} if self.dropout else {})
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
     def call(self, run: Run, x: Inputs) -> Inputs:
-        return run("down", run("activation", run("gate", x)) * run("up", x))
+        h = run("activation", run("gate", x)) * run("up", x)
+        return run("down", run("dropout", h) if self.dropout else h)
 
 
 @architecture.known_as("hub.Block")
@@ -82,6 +94,9 @@ class Block(Composite):
 
     Each has a `norm`, of its input if `norm_first` and otherwise of the sum. `scale` is a layer for
     each one's outputs, and `drop_path` is the share of rows that skip it in training.
+
+    It also takes a dict, and gives it back with a new `"steps"`. A `"distance_bias"` in that goes
+    to the attention, and a `"memory"` to the `cross` attention, which then comes second.
     """
 
     attention: Layer
@@ -92,31 +107,129 @@ class Block(Composite):
     attention_dropout: float | None = None  # Of that half's outputs, if it is not `dropout`.
     scale: Layer | None = None
     drop_path: float = 0.0
+    cross: Layer | None = added(None)
+    has_attention_norm: bool = added(True)
 
     def parts(self) -> dict[Name, Layer]:
         parts: dict[Name, Layer] = {}
         first = self.dropout if self.attention_dropout is None else self.attention_dropout
         for name, layer, rate in [
             ("attention", self.attention, first),
+            *([("cross", self.cross, self.dropout)] if self.cross else []),
             ("mlp", self.mlp, self.dropout),
         ]:
             parts |= {f"{name}_norm": self.norm, name: layer, f"{name}_dropout": Dropout(rate)}
             parts |= {f"{name}_scale": self.scale} if self.scale else {}
-        return parts
+        return parts | ({} if self.has_attention_norm else {"attention_norm": Sequential([])})
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
     def call(self, run: Run, x: Inputs) -> Inputs:
-        for name in ("attention", "mlp"):
-            y = run(f"{name}_dropout", run(name, run(f"{name}_norm", x) if self.norm_first else x))
+        others = dict(x) if isinstance(x, Mapping) else {}
+        x = others.pop("steps", x)
+        for name in ("attention", "cross", "mlp") if self.cross else ("attention", "mlp"):
+            y = run(f"{name}_norm", x) if self.norm_first else x
+            if (extra := {"attention": "distance_bias", "cross": "memory"}.get(name)) in others:
+                y = {"query": y, extra: others[extra]}
+            y = run(f"{name}_dropout", run(name, y))
             if self.scale:
                 y = run(f"{name}_scale", y)
             if self.drop_path and run.training:
                 stays = jax.random.bernoulli(run.key(), 1 - self.drop_path, (y.shape[0], 1, 1))
                 y = y * (stays / (1 - self.drop_path)).astype(y.dtype)
             x = x + y if self.norm_first else run(f"{name}_norm", x + y)
-        return x
+        return others | {"steps": x} if others else x
+
+
+@architecture.known_as("hub.Stack")
+class Stack(Composite):
+    """Layers `before`, `blocks` and layers `after`, of steps or of `{"steps", "memory"}`.
+
+    With `buckets`, the blocks share a learned bias for the distance between a query and a key
+    (Raffel et al., 2020). Half of the buckets have one distance each, and the others ever more, up
+    to `reach`. Unless it is `causal`, each direction has half of all buckets.
+    """
+
+    before: Layer
+    blocks: Layer
+    after: Layer
+    buckets: int = 0
+    heads: int = 0
+    reach: int = 128
+    causal: bool = False
+
+    def parts(self) -> dict[Name, Layer]:
+        return {"before": self.before, "blocks": self.blocks, "after": self.after}
+
+    def init(self, key: Array) -> Params:
+        table = {"distances": jnp.zeros((self.buckets, self.heads))} if self.buckets else {}
+        return super().init(key) | table
+
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def _input_rule(self, x: Leaf) -> values.Rule | None:
+        return self.before._input_rule(x)
+
+    def call(self, run: Run, x: Inputs) -> Inputs:
+        inputs = dict(x) if isinstance(x, Mapping) and "steps" in x else {"steps": x}
+        steps = inputs["steps"] = run("before", inputs["steps"])
+        if self.buckets:
+            bias = widen(run.params["distances"])[self._bucket_of_each_distance()].T
+            inputs["distance_bias"] = jnp.broadcast_to(bias, (steps.shape[0], *bias.shape))
+        y = run("blocks", inputs)["steps"] if len(inputs) > 1 else run("blocks", steps)
+        return run("after", y)
+
+    def _bucket_of_each_distance(self) -> np.ndarray:
+        ahead = np.arange(-self.reach, self.reach + 1)
+        count = self.buckets if self.causal else self.buckets // 2
+        far, exact = (-ahead).clip(0) if self.causal else abs(ahead), count // 2
+        # In float32, as the models were trained: some distances lie right on an edge.
+        growth = np.log(np.float32(far.clip(exact) / exact)) / np.float32(
+            math.log(self.reach / exact)
+        )
+        wide = (exact + (growth * np.float32(count - exact)).astype(int)).clip(max=count - 1)
+        return np.where(far < exact, far, wide) + (0 if self.causal else count * (ahead > 0))
+
+
+@architecture.known_as("hub.EncoderDecoder")
+class EncoderDecoder(Composite):
+    """From `{"source": ..., "ids": ...}` to the decoder's steps, which see the encoder's."""
+
+    words: Layer
+    encoder: Layer
+    decoder: Layer
+    source_has_words: bool
+
+    def parts(self) -> dict[Name, Layer]:
+        return {"words": self.words, "encoder": self.encoder, "decoder": self.decoder}
+
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def call(self, run: Run, x: Inputs) -> Inputs:
+        if not isinstance(x, Mapping) or set(x) != {"source", "ids"}:
+            raise ValueError(
+                'an encoder-decoder takes {"source": ..., "ids": ...}. To decode, use '
+                'generate(model, params, [pretrained.start], given={"source": ...}).'
+            )
+        source = run.once("words", x["source"]) if self.source_has_words else x["source"]
+        memory = run.once("encoder", source)
+        return run("decoder", {"steps": run("words", x["ids"]), "memory": memory})
+
+
+@architecture.known_as("hub.Times")
+class Times(Layer):
+    """A fixed factor."""
+
+    factor: float
+
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    def forward(self, params: Params, state: State, x: Array, context: Context) -> Outputs:
+        return x * self.factor, state
 
 
 @architecture.known_as("hub.TiedLogits")
@@ -140,6 +253,9 @@ class TiedLogits(Composite):
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
+
+    def _input_rule(self, x: Leaf) -> values.Rule | None:
+        return self.layers[0]._input_rule(x)
 
     def call(self, run: Run, x: Inputs) -> Inputs:
         for name in self.names:
@@ -191,6 +307,9 @@ class TokenEmbedding(Composite):
     def _limits_length(self) -> bool:
         return True
 
+    def _input_rule(self, x: Leaf) -> values.Rule | None:
+        return values.id_rule(x, self.vocabulary)
+
     def call(self, run: Run, x: Inputs) -> Inputs:
         given = x if isinstance(x, Mapping) else {"ids": x}
         checks.arrays_in("x", given, ["ids"], optional=["types"])
@@ -216,92 +335,6 @@ class TokenEmbedding(Composite):
         return within_limit(y, ends, limit, f"is longer than the model's limit of {limit}.")
 
 
-@architecture.known_as("hub.PatchEmbedding")
-class PatchEmbedding(Composite):
-    """From images to a class token and a step for each patch, with their positions added.
-
-    The positions are stored for images of `size`. If `resizes`, they are interpolated for others.
-    """
-
-    channels: int
-    width: int
-    patch: tuple[int, int]
-    size: tuple[int, int]
-    resizes: bool
-
-    def parts(self) -> dict[Name, Layer]:
-        return {
-            "patches": Conv(
-                self.channels, self.width, self.patch, stride=self.patch, padding="valid"
-            )
-        }
-
-    @property
-    def _grid(self) -> tuple[int, int]:
-        return self.size[0] // self.patch[0], self.size[1] // self.patch[1]
-
-    def init(self, key: Array) -> Params:
-        steps = 1 + self._grid[0] * self._grid[1]
-        positions = 0.02 * jax.random.normal(jax.random.fold_in(key, 1), (1, steps, self.width))
-        return super().init(key) | {"token": jnp.zeros((1, 1, self.width)), "positions": positions}
-
-    def traits(self) -> Traits:
-        return Traits()
-
-    def call(self, run: Run, x: Array) -> Array:
-        patches, positions = run("patches", x), run.params["positions"]
-        rows, *grid, _ = patches.shape
-        placed = positions[:, 1:].reshape(1, *self._grid, self.width)
-        if tuple(grid) != self._grid:
-            if not self.resizes:
-                raise ValueError(
-                    f"the model takes images of size {self.size}, but got {x.shape[1:3]}."
-                )
-            method = jax.image.ResizeMethod.CUBIC_PYTORCH
-            placed = jax.image.resize(
-                widen(placed), (1, *grid, self.width), method, antialias=False
-            )
-        patches = spread_sum(patches, placed.astype(patches.dtype)).reshape(
-            rows, grid[0] * grid[1], self.width
-        )
-        token = jnp.broadcast_to(
-            widen(run.params["token"] + positions[:, :1]), (rows, 1, self.width)
-        )
-        return jnp.concatenate([token.astype(patches.dtype), patches], axis=1)
-
-
-@architecture.known_as("hub.Scale")
-class Scale(Layer):
-    """A learned factor for each feature."""
-
-    width: int
-
-    def init(self, key: Array) -> Params:
-        return {"scale": jnp.ones(self.width)}
-
-    def traits(self) -> Traits:
-        return Traits(stepwise=True)
-
-    def forward(self, params: Params, state: State, x: Array, context: Context) -> Outputs:
-        # In float32, since the gradient of the broadcast is a sum.
-        y = widen(x) * jnp.broadcast_to(widen(params["scale"]), x.shape)
-        return y.astype(common_float(x, params["scale"])), state
-
-
-@architecture.known_as("hub.TokenAndMean")
-class TokenAndMean(Layer):
-    """The class token beside the mean of the patches."""
-
-    def traits(self) -> Traits:
-        return Traits()
-
-    def forward(self, params: Params, state: State, x: Array, context: Context) -> Outputs:
-        return jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1), state
-
-    def output_steps(self, real_steps: Array) -> None:
-        return None
-
-
 @architecture.known_as("hub.UnitLength")
 class UnitLength(Layer):
     """Divides each vector by its length."""
@@ -312,22 +345,3 @@ class UnitLength(Layer):
     def forward(self, params: Params, state: State, x: Array, context: Context) -> Outputs:
         squares = jnp.square(widen(x)).sum(axis=-1, keepdims=True)
         return (x * jax.lax.rsqrt(jnp.maximum(squares, 1e-24))).astype(x.dtype), state
-
-
-@architecture.known_as("hub.Shortcut")
-class Shortcut(Composite):
-    """A ResNet's block: the activation of `main(x) + shortcut(x)`."""
-
-    main: Layer
-    shortcut: Layer | None
-    activation: Layer
-
-    def parts(self) -> dict[Name, Layer]:
-        shortcut: dict[Name, Layer] = {"shortcut": self.shortcut} if self.shortcut else {}
-        return {"main": self.main, **shortcut, "activation": self.activation}
-
-    def traits(self) -> Traits:
-        return Traits(stepwise=True)
-
-    def call(self, run: Run, x: Array) -> Array:
-        return run("activation", run("main", x) + (run("shortcut", x) if self.shortcut else x))

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 
+from jaxnn._core.types import Unchecked
 from jaxnn._layers.activations import Activation
 from jaxnn._layers.containers import Parallel, Sequential
 from jaxnn._layers.dense import Dense
 from jaxnn._layers.pooling import GlobalPool
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
-from jaxnn.hub import _text
 from jaxnn.hub._family import Config, Names
 from jaxnn.hub._layers import UnitLength
-from jaxnn.hub._source import Source, parsed
+from jaxnn.hub._source import Source, library, parsed, refuse_unknown
 
 MODULES = "modules.json"
 _TEXT = "sentence_bert_config.json"
@@ -21,6 +21,57 @@ _POOLS = {"cls": "first", "max": "max", "mean": "mean", "lasttoken": "last"}
 # The older form has a flag for each mode. Several are joined in this order.
 _FLAGS = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "Sigmoid": "sigmoid", "Identity": None}
+
+
+# What the text model must be asked for, and give, if it is followed by pooling and if it is not.
+_TASKS = {
+    True: ("feature-extraction", "last_hidden_state", "token_embeddings"),
+    False: ("sequence-classification", "logits", "scores"),
+}
+_KNOWN = {
+    _TEXT: {
+        *("max_seq_length", "do_lower_case", "transformer_task", "modality_config"),
+        *("module_output_name", "unpad_inputs"),
+    },
+    # A cross-encoder's `activation_fn` is left to the user, who gets its logits.
+    _PROMPTS: {
+        "prompts",
+        "default_prompt_name",
+        "similarity_fn_name",
+        "model_type",
+        "activation_fn",
+    },
+    "Pooling": {
+        "word_embedding_dimension",
+        "embedding_dimension",
+        "include_prompt",
+        "pooling_mode",
+    },
+    "Dense": {"in_features", "out_features", "bias", "activation_function"},
+    "Normalize": set(),
+}
+
+
+def check(files: Mapping[str, bytes]) -> None:
+    """Refuses each setting that is not built."""
+    for name in (_TEXT, _PROMPTS):
+        refuse_unknown(name, parsed(name, files.get(name, b"{}")), _KNOWN[name])
+    text, (task, output, given) = (
+        parsed(_TEXT, files.get(_TEXT, b"{}")),
+        _TASKS[makes_embeddings(files)],
+    )
+    modality = {"text": {"method": "forward", "method_output_name": output}}
+    usual = {"transformer_task": task, "modality_config": modality, "module_output_name": given}
+    refuse_unknown(
+        _TEXT, {key: text[key] for key in usual if text.get(key, usual[key]) != usual[key]}, ()
+    )
+    for kind, folder, config in _modules(files):
+        unusual = {
+            key: value
+            for key, value in config.items()
+            if not key.startswith("pooling_mode_") and value != "sentence_embedding"
+        }
+        refuse_unknown(f"{folder}/config.json", unusual, _KNOWN.get(kind, unusual))
 
 
 def read_files(source: Source) -> dict[str, bytes]:
@@ -55,9 +106,6 @@ def names(files: Mapping[str, bytes]) -> Names:
 
 
 def build(body: Layer, files: Mapping[str, bytes]) -> Layer:
-    settings = parsed(_PROMPTS, files.get(_PROMPTS, b"{}"))
-    if settings.get("truncate_dim"):
-        raise ValueError(f"its {_PROMPTS} has truncate_dim, which is not built.")
     layers, dense = {str(name): part for name, part in parts_of(body).items()}, 0
     for kind, folder, config in _modules(files):
         if kind == "Pooling" and "pool" not in layers and config:
@@ -66,7 +114,7 @@ def build(body: Layer, files: Mapping[str, bytes]) -> Layer:
             layers["pool"] = _pool(config)
         elif kind == "Normalize" and "pool" in layers:
             layers[f"normalize{dense or ''}"] = UnitLength()
-        elif kind == "Dense" and "pool" in layers and config and not config.get("use_residual"):
+        elif kind == "Dense" and "pool" in layers and config:
             dense += 1
             sizes = config["in_features"], config["out_features"]
             layers[f"dense{dense}"] = Dense(*sizes, use_bias=config.get("bias", True))
@@ -98,13 +146,20 @@ def _prompt(files: Mapping[str, bytes]) -> str:
     return (settings.get("prompts") or {}).get(settings.get("default_prompt_name"), "")
 
 
-def prepared(texts: list[str], files: Mapping[str, bytes]) -> list[str]:
-    lowers, prompt = parsed(_TEXT, files.get(_TEXT, b"{}")).get("do_lower_case"), _prompt(files)
-    return [(prompt + text).lower() if lowers else prompt + text for text in texts]
+def with_prompt(texts: list[str], files: Mapping[str, bytes]) -> list[str]:
+    return [_prompt(files) + text for text in texts]
 
 
-def max_length(files: Mapping[str, bytes]) -> int | None:
+def set_the_case(tokenizer: Unchecked, files: Mapping[str, bytes]) -> None:
+    """As a first step of the tokenizer's own, so that its special tokens stay as they are."""
+    if parsed(_TEXT, files.get(_TEXT, b"{}")).get("do_lower_case"):
+        steps = library("tokenizers").normalizers
+        tokenizer.normalizer = steps.Sequence(
+            [steps.Lowercase(), *filter(None, [tokenizer.normalizer])]
+        )
+
+
+def max_length(files: Mapping[str, bytes], of_tokenizer: int | None) -> int | None:
     if MODULES not in files:
         return None
-    limit = parsed(_TEXT, files.get(_TEXT, b"{}")).get("max_seq_length")
-    return limit or _text.settings(files).get("model_max_length")
+    return parsed(_TEXT, files.get(_TEXT, b"{}")).get("max_seq_length") or of_tokenizer

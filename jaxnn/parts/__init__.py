@@ -56,7 +56,9 @@ __all__ = [
     "matrices",
     "merge_lora",
     "replace",
+    "trainable",
     "unroll",
+    "without_lora",
 ]
 
 
@@ -165,6 +167,21 @@ def matrices(model: Layer) -> PyTree:
     leaves, structure = jax.tree.flatten(outline := params_outline(model))
     pairs = zip(leaves, owners(model, outline), strict=True)
     return jax.tree.unflatten(structure, [leaf.ndim - place.stacked >= 2 for leaf, place in pairs])
+
+
+def trainable(model: Layer) -> PyTree:
+    """`mask` for the params that training changes.
+
+    In a loop of your own, `optax.masked(optimizer, trainable(model))` keeps weight decay and
+    optimizer state away from the frozen ones, whose gradients are zero.
+
+    >>> trainable(freeze(Dense(2, 3), "weight"))
+    {'bias': True, 'weight': False}
+    """
+    require_layer("model", model)
+    leaves, structure = jax.tree.flatten(outline := params_outline(model))
+    frozen = set(frozen_leaves(model, outline))
+    return jax.tree.unflatten(structure, [i not in frozen for i in range(len(leaves))])
 
 
 def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer, Params, State]:
@@ -329,7 +346,7 @@ def with_lora(
 
 
 def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
-    """Adds each low-rank update to its weight.
+    """Adds each low-rank update to its weight. One of 16 bits becomes float32, to hold the sum.
 
     Returns:
         The model as it was before `add_lora`, and params with which it gives the adapted outputs.
@@ -342,8 +359,19 @@ def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
             paths.joined([*place.path, name]) for name in ("weight", "lora_a", "lora_b")
         )
         update = jnp.matmul(widen(arrays[a]), widen(arrays[b]), precision="highest")
-        merged = widen(arrays[weight]) + lora.alpha / lora.rank * update
-        arrays[weight] = merged.astype(jnp.result_type(arrays[weight]))
+        arrays[weight] = widen(arrays[weight]) + lora.alpha / lora.rank * update
+    return without_lora(model, filled(params_outline(model), arrays))
+
+
+def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
+    """The model as it was before `add_lora`, with the very arrays that it has in `params`.
+
+    >>> model, key = Dense(4, 4), jax.random.key(0)
+    >>> without_lora(*add_lora(model, model.init(key), Dense, key=key, rank=2))[0]
+    Dense(4, 4)
+    """
+    checked_state(model, params, model.init_state())
+    selection.layers(model, LoRA)  # It raises if there is none.
 
     def change(_path: Path, _old: Layer, layer: Layer) -> Layer:
         if isinstance(layer, FrozenArrays) and layer.for_lora:
@@ -351,4 +379,4 @@ def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
         return layer.without_lora() if isinstance(layer, LoRA) else layer
 
     plain = rebuilt(model, change)
-    return plain, filled(params_outline(plain), arrays)
+    return plain, filled(params_outline(plain), by_path(params))

@@ -27,8 +27,8 @@ TEXT_HEADS = [
     "ForQuestionAnswering",
 ]
 DECODERS, ENCODERS = (
-    ["Llama", "Mistral", "Qwen2", "Qwen3"],
-    ["Bert", "Roberta", "XLMRoberta", "DistilBert"],
+    ["Llama", "Mistral", "Qwen2", "Qwen3", "Mixtral", "Qwen3Moe"],
+    ["Bert", "Roberta", "XLMRoberta", "DistilBert", "MPNet", "ModernBert"],
 )
 LONG = {"factor": 4.0, "original_max_position_embeddings": 5, "rope_theta": 30.0}
 ROPES = [
@@ -68,6 +68,53 @@ CASES = [
     ("Bert", "ForMaskedLM", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
     ("Roberta", "ForMaskedLM", {"hidden_act": "relu", "type_vocab_size": 1}),
     ("DistilBert", "ForMaskedLM", {"activation": "relu", "sinusoidal_pos_embds": True}),
+    *(("Gemma3Text", task, {}) for task in ("Model", "ForCausalLM", "ForSequenceClassification")),
+    (
+        "Gemma3Text",
+        "ForCausalLM",
+        {
+            "tie_word_embeddings": False,
+            "attention_bias": True,
+            "query_pre_attn_scalar": 3,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    ("Mixtral", "Model", {"sliding_window": 3, "num_experts_per_tok": 1}),
+    (
+        "Qwen3Moe",
+        "Model",
+        {"norm_topk_prob": True, "mlp_only_layers": [0], "head_dim": 4} | SLIDING,
+    ),
+    ("Qwen3Moe", "Model", {"decoder_sparse_step": 2, "attention_bias": True}),
+    (
+        "ModernBert",
+        "ForSequenceClassification",
+        {
+            "classifier_pooling": "mean",
+            "classifier_activation": "silu",
+            "global_attn_every_n_layers": 1,
+        }
+        | dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True),
+    ),
+    (
+        "ModernBert",
+        "ForMaskedLM",
+        {"decoder_bias": False, "local_rope_theta": 5.0, "num_hidden_layers": 1},
+    ),
+    *(("T5", task, {}) for task in ("Model", "EncoderModel", "ForConditionalGeneration")),
+    (
+        "T5",
+        "ForConditionalGeneration",
+        {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1},
+    ),
+    *(("Whisper", task, {}) for task in ("Model", "ForConditionalGeneration")),
+    (
+        "Whisper",
+        "ForConditionalGeneration",
+        {"tie_word_embeddings": False, "activation_function": "relu"},
+    ),
+    ("Llama", "ForSequenceClassification", {"pad_token_id": 11}),
+    ("Bert", "ForSequenceClassification", {"problem_type": "multi_label_classification"}),
     ("ViT", "Model", {"qkv_bias": False, "hidden_act": "relu"}),
     ("Dinov2", "Model", {"use_swiglu_ffn": True, "image_size": 12, "qkv_bias": False}),
     (
@@ -94,7 +141,7 @@ def reopened(kind, folder):
 
 @pytest.mark.parametrize(("family", "task", "options"), CASES, ids=str)
 def test_both_directions(family, task, options, tmp_path):
-    theirs, x = make(family, task, **options), inputs_for(family)
+    theirs, x = make(family, task, **options), inputs_for(family, task)
     theirs.save_pretrained(tmp_path / "theirs", max_shard_size="8KB" if options else "1GB")
     loaded = hub.load(tmp_path / "theirs")
     agree(ours(loaded, x), outputs_of(theirs, x))

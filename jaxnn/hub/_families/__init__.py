@@ -1,6 +1,18 @@
 """One file for each family, or for a few that differ in little."""
 
-from jaxnn.hub._families import bert, gpt2, llama, resnet, vit
+from jaxnn.hub._families import (
+    bert,
+    gemma,
+    gpt2,
+    llama,
+    mixtures,
+    modernbert,
+    mpnet,
+    resnet,
+    t5,
+    vit,
+    whisper,
+)
 
 # By a config's `model_type`.
 FAMILIES = {
@@ -9,6 +21,13 @@ FAMILIES = {
     "mistral": llama.MISTRAL,
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
+    "mixtral": mixtures.MIXTRAL,
+    "qwen3_moe": mixtures.QWEN3_MOE,
+    "gemma3_text": gemma.GEMMA3,
+    "t5": t5.T5,
+    "whisper": whisper.WHISPER,
+    "modernbert": modernbert.MODERNBERT,
+    "mpnet": mpnet.MPNET,
     "bert": bert.BERT,
     "roberta": bert.ROBERTA,
     "xlm-roberta": bert.XLM_ROBERTA,

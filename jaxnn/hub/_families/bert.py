@@ -12,6 +12,7 @@ from jaxnn._layers.norms import LayerNorm
 from jaxnn._layers.pooling import GlobalPool
 from jaxnn._layers.stacked import Repeat
 from jaxnn._model.layer import Layer
+from jaxnn.hub._families import drawing
 from jaxnn.hub._family import Config, Family, Names
 from jaxnn.hub._layers import (
     Block,
@@ -57,6 +58,12 @@ def build(kind: str, config: Config, head: str) -> Layer:
         "dropout": Dropout(rate),
         "blocks": Repeat(block, config["num_hidden_layers"]),
     }
+    return with_head(kind, body, config, head)
+
+
+def with_head(kind: str, body: dict[str, Layer], config: Config, head: str) -> Layer:
+    width, rate = config["hidden_size"], config["hidden_dropout_prob"]
+    norm = LayerNorm(width, eps=config["layer_norm_eps"])
     if head == "masked_token":
         function = (
             activation({"act": "gelu"}, "act")
@@ -137,7 +144,7 @@ def names(kind: str, config: Config, head: str) -> Names:
     }
 
 
-def _family(name: str, kind: str, **defaults: Json) -> Family:
+def family(name: str, kind: str, **defaults: Json) -> Family:
     modules = _HEADS[kind]
     ties = {f"{modules['masked_token']}.weight": "{base}embeddings.word_embeddings.weight"}
     ties |= {} if kind == "distilbert" else {f"{modules['masked_token']}.bias": modules["bias"]}
@@ -154,6 +161,7 @@ def _family(name: str, kind: str, **defaults: Json) -> Family:
         },
         prefix=f"{kind}.",
         defaults={"vocab_size": 30522, "max_position_embeddings": 512, "tie_word_embeddings": True}
+        | {"initializer_range": 0.02, "pad_token_id": 0}
         | defaults,
         fixed={"is_decoder": False, "is_causal": False, "position_embedding_type": "absolute"},
         head_modules=(
@@ -162,6 +170,7 @@ def _family(name: str, kind: str, **defaults: Json) -> Family:
             *("vocab_transform", "vocab_layer_norm", "vocab_projector"),
         ),
         ties=ties,
+        draw=drawing.words,
         max_length=lambda config: (
             config["max_position_embeddings"]
             - (config["pad_token_id"] + 1 if kind == "roberta" else 0)
@@ -169,18 +178,18 @@ def _family(name: str, kind: str, **defaults: Json) -> Family:
     )
 
 
-_BASE = {
+BASE = {
     **{"hidden_size": 768, "intermediate_size": 3072, "hidden_act": "gelu"},
     **{"num_hidden_layers": 12, "num_attention_heads": 12},
     **{"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1},
     **{"type_vocab_size": 2, "layer_norm_eps": 1e-12},
 }
-BERT = _family("Bert", "bert", **_BASE)
-ROBERTA = _family("Roberta", "roberta", **_BASE, pad_token_id=1, vocab_size=50265)
-XLM_ROBERTA = _family("XLMRoberta", "roberta", **_BASE, pad_token_id=1)
-DISTILBERT = _family(
+BERT = family("Bert", "bert", **BASE)
+ROBERTA = family("Roberta", "roberta", **BASE, pad_token_id=1, vocab_size=50265)
+XLM_ROBERTA = family("XLMRoberta", "roberta", **BASE, pad_token_id=1)
+DISTILBERT = family(
     "DistilBert",
     "distilbert",
-    **{name: _BASE[key] for key, name in _DISTILLED.items()} | {"n_layers": 6},
+    **{name: BASE[key] for key, name in _DISTILLED.items()} | {"n_layers": 6},
     seq_classif_dropout=0.2,
 )

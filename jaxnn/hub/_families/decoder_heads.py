@@ -6,6 +6,7 @@ from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.pooling import GlobalPool
 from jaxnn._model.layer import Layer
 from jaxnn.hub._family import Config
+from jaxnn.hub._heads import Classifier
 from jaxnn.hub._layers import classifier, language_model
 
 
@@ -17,6 +18,8 @@ def with_head(body: dict[str, Layer], width: int, config: Config, head: str) -> 
         body["pool"] = GlobalPool("last")  # Only the last step has seen the whole text.
     if head == "classes":
         body["head"] = classifier(width, config["num_labels"], use_bias=False)
+        if (pad_id := config.get("pad_token_id")) is not None:
+            return Classifier(body, pad_id=pad_id)
     elif head == "token_classes":
         rates = config.get("classifier_dropout"), config.get("hidden_dropout"), 0.1
         body["head_dropout"] = Dropout(next(rate for rate in rates if rate is not None))

@@ -2,13 +2,15 @@
 
 import functools
 
+import jax
+
 from jaxnn._layers.attention import Attention
 from jaxnn._layers.dropout import Dropout
 from jaxnn._layers.embedding import Embedding, PositionEmbedding
 from jaxnn._layers.norms import LayerNorm
 from jaxnn._model.layer import Layer
 from jaxnn.hub._families.decoder_heads import with_head
-from jaxnn.hub._family import Config, Family, Names, Stored
+from jaxnn.hub._family import Config, Family, Initializer, Names, Stored
 from jaxnn.hub._layers import Block, activation, feed_forward, stack
 
 _HEADS = {"next_token": "lm_head", "classes": "score", "token_classes": "classifier"}
@@ -55,6 +57,13 @@ def names(config: Config, head: str) -> Names:
     }
 
 
+def draw(config: Config, path: str) -> Initializer | None:
+    """What is added to the residual stream starts smaller, the more blocks add to it."""
+    if not path.endswith(("output/weight", "down/weight")):
+        return None
+    return jax.nn.initializers.normal(config["initializer_range"] / (2 * config["n_layer"]) ** 0.5)
+
+
 GPT2 = Family(
     build,
     names,
@@ -71,11 +80,12 @@ GPT2 = Family(
         **{"n_inner": None, "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5},
         **{"resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1, "eos_token_id": 50256},
         **{"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
-        "tie_word_embeddings": True,
+        **{"tie_word_embeddings": True, "initializer_range": 0.02},
     },
     fixed={"is_causal": True},
     leftovers=("*.attn.bias", "*.attn.masked_bias"),
     head_modules=(*_HEADS.values(), "qa_outputs", "multiple_choice_head"),
     ties={"lm_head.weight": "{base}wte.weight"},
     max_length=lambda config: config["n_positions"],
+    draw=draw,
 )

@@ -8,16 +8,21 @@ from jaxnn._layers.attention import Attention
 from jaxnn._layers.embedding import Embedding
 from jaxnn._layers.norms import RMSNorm
 from jaxnn._model.layer import Layer
-from jaxnn.hub._families import rotary
+from jaxnn.hub._families import drawing, rotary
 from jaxnn.hub._families.decoder_heads import with_head
 from jaxnn.hub._family import Config, Family, Names
 from jaxnn.hub._layers import Block, Gated, activation, stack
 
 # From the config and a block's number to further options of its attention.
 Options = Callable[[Config, int], dict[str, Json]]
+Mlp = Callable[[Config, int], Layer]  # Likewise to its feed-forward network.
 
 
-def build(options: Options, config: Config, head: str) -> Layer:
+def gated(config: Config, inner: int, *, use_bias: bool = False) -> Layer:
+    return Gated(config["hidden_size"], inner, activation(config, "hidden_act"), use_bias)
+
+
+def build(options: Options, mlp: Mlp, config: Config, head: str) -> Layer:
     width, heads = config["hidden_size"], config["num_attention_heads"]
     features = config.get("head_dim") or width // heads
     frequencies, score_factor = rotary.frequencies(config, features)
@@ -31,13 +36,13 @@ def build(options: Options, config: Config, head: str) -> Layer:
         causal=True,
         rotary=frequencies,
         dropout=config["attention_dropout"] or 0.0,
+        max_length=rotary.max_length(config),
     )
     norm, depth = RMSNorm(width, eps=config["rms_norm_eps"]), config["num_hidden_layers"]
-    has_bias = options is _llama and config.get("mlp_bias", False)
-    mlp = Gated(width, config["intermediate_size"], activation(config, "hidden_act"), has_bias)
+    blocks = [Block(attention(**options(config, i)), mlp(config, i), norm) for i in range(depth)]
     body = {
         "embed": Embedding(config["vocab_size"], width),
-        "blocks": stack([Block(attention(**options(config, i)), mlp, norm) for i in range(depth)]),
+        "blocks": stack(blocks),
         "norm": norm,
     }
     return with_head(body, width, config, head)
@@ -47,8 +52,14 @@ def _llama(config: Config, block: int) -> dict[str, Json]:
     return {"use_bias": config.get("attention_bias", False)}
 
 
+def _mlp(config: Config, block: int) -> Layer:
+    has_bias = config.get("model_type") == "llama" and config.get("mlp_bias", False)
+    return gated(config, config["intermediate_size"], use_bias=has_bias)
+
+
 def _mistral(config: Config, block: int) -> dict[str, Json]:
-    return {"use_bias": False, "window": config["sliding_window"]}
+    slides = rotary.is_sliding(config, block, True)
+    return {"use_bias": False, "window": config["sliding_window"] if slides else None}
 
 
 def _qwen2(config: Config, block: int) -> dict[str, Json]:
@@ -61,11 +72,7 @@ def _qwen3(config: Config, block: int) -> dict[str, Json]:
 
 
 def _qwen_window(config: Config, block: int) -> int | None:
-    slides = block >= config["max_window_layers"]
-    if kinds := config.get("layer_types"):
-        if kinds[block] not in ("full_attention", "sliding_attention"):
-            raise ValueError(f"its layer_types has {kinds[block]!r}, which jaxnn does not build.")
-        slides = kinds[block] == "sliding_attention"
+    slides = rotary.is_sliding(config, block, block >= config["max_window_layers"])
     return config["sliding_window"] if slides and config.get("use_sliding_window") else None
 
 
@@ -89,9 +96,9 @@ def names(config: Config, head: str) -> Names:
     }
 
 
-def _family(name: str, options: Options, **defaults: Json) -> Family:
+def family(name: str, options: Options, mlp: Mlp = _mlp, **defaults: Json) -> Family:
     return Family(
-        functools.partial(build, options),
+        functools.partial(build, options, mlp),
         names,
         {
             f"{name}Model": "features",
@@ -101,26 +108,27 @@ def _family(name: str, options: Options, **defaults: Json) -> Family:
             f"{name}ForQuestionAnswering": "answers",
         },
         prefix="model.",
-        head_prefixes=None if name == "Mistral" else {"answers": "transformer."},
+        head_prefixes=None if name in ("Mistral", "Mixtral") else {"answers": "transformer."},
         defaults={
             **{"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32},
             **{"hidden_act": "silu", "rms_norm_eps": 1e-6, "attention_dropout": 0.0},
-            **{"tie_word_embeddings": False, **defaults},
+            **{"tie_word_embeddings": False, "initializer_range": 0.02, **defaults},
         },
         fixed={"is_causal": True, "rope_interleaved": False, "partial_rotary_factor": 1},
         head_modules=("lm_head", "score", "qa_outputs"),
         ties={"lm_head.weight": "{base}embed_tokens.weight"},
-        max_length=lambda config: config["max_position_embeddings"],
+        max_length=rotary.max_length,
+        draw=drawing.words,
     )
 
 
-_WORDS = {"vocab_size": 32000, "eos_token_id": 2}
-_QWEN = {
+_WORDS: Json = {"vocab_size": 32000, "eos_token_id": 2}
+_QWEN: Json = {
     **{"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768},
     **{"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
 }
-LLAMA = _family("Llama", _llama, **_WORDS, intermediate_size=11008, max_position_embeddings=2048)
-MISTRAL = _family(
+LLAMA = family("Llama", _llama, **_WORDS, intermediate_size=11008, max_position_embeddings=2048)
+MISTRAL = family(
     "Mistral",
     _mistral,
     **_WORDS,
@@ -129,5 +137,5 @@ MISTRAL = _family(
     num_key_value_heads=8,
     sliding_window=4096,
 )
-QWEN2 = _family("Qwen2", _qwen2, **_QWEN)
-QWEN3 = _family("Qwen3", _qwen3, **_QWEN, head_dim=128)
+QWEN2 = family("Qwen2", _qwen2, **_QWEN)
+QWEN3 = family("Qwen3", _qwen3, **_QWEN, head_dim=128)

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 
-from jaxnn._core.types import Json
+import jax
+
+from jaxnn._core.types import Array, Json, Shape
 from jaxnn._layers.batch_norm import BatchNorm
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.convolution import Conv
 from jaxnn._layers.pooling import GlobalPool, MaxPool
 from jaxnn._layers.stacked import Repeat
 from jaxnn._model.layer import Layer
-from jaxnn.hub._family import Config, Family, Names, Stored
-from jaxnn.hub._layers import Shortcut, activation, classifier
+from jaxnn.hub._family import Config, Family, Initializer, Names, Stored
+from jaxnn.hub._image_layers import Shortcut
+from jaxnn.hub._layers import activation, classifier
 
 _DEFAULTS: dict[str, Json] = {
     **{"num_channels": 3, "embedding_size": 64, "hidden_act": "relu", "layer_type": "bottleneck"},
@@ -130,6 +133,25 @@ def timm_names(config: Config, head: str) -> Names:
     return {**stem, **_stages(4, lambda i: f"layer{i + 1}", block), "head": "fc"}
 
 
+def draw(config: Config, path: str) -> Initializer | None:
+    """He's normal by the outputs, and PyTorch's uniform weights for the head."""
+    if path == "head/weight":
+        return jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+    return _he_by_outputs if path.endswith("weight") else None
+
+
+def _he_by_outputs(key: Array, shape: Shape) -> Array:
+    height, width, _, outputs = shape[-4:]
+    return jax.random.normal(key, shape) * (2 / (height * width * outputs)) ** 0.5
+
+
+def draw_as_timm(config: Config, path: str) -> Initializer | None:
+    """Each block starts as its shortcut, since its last norm has a scale of zero."""
+    last = 2 if config["architecture"] in ("resnet18", "resnet34") else 3
+    is_last = path.endswith(f"main/norm{last}/scale")
+    return jax.nn.initializers.zeros if is_last else draw(config, path)
+
+
 MICROSOFT = Family(
     build,
     microsoft_names,
@@ -138,6 +160,7 @@ MICROSOFT = Family(
     defaults=_DEFAULTS,
     head_modules=("classifier",),
     image_processor="ConvNext",
+    draw=draw,
 )
 TIMM = Family(
     build_timm,
@@ -145,4 +168,5 @@ TIMM = Family(
     {"body": "features", "classifier": "classes"},  # timm names no classes.
     fixed={"global_pool": "avg"},
     head_modules=("fc",),
+    draw=draw_as_timm,
 )

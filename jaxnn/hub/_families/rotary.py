@@ -1,4 +1,4 @@
-"""The rotary frequencies that a config asks for, which may be stretched for longer texts."""
+"""What a config says of positions: rotary frequencies, the longest text, and windows."""
 
 import math
 
@@ -33,6 +33,39 @@ def frequencies(config: Config, features: int) -> tuple[float | tuple[float, ...
         kept = _yarn_shares(rope, base, features, trained)
         score_factor = _yarn_gain(rope, factor) ** 2
     return tuple((speeds * (kept + (1 - kept) / factor)).tolist()), score_factor
+
+
+def max_length(config: Config) -> int:
+    """Stretched frequencies serve longer texts than the config's own number may say."""
+    rope, longest = (
+        config.get("rope_scaling") or config.get("rope_parameters") or {},
+        config["max_position_embeddings"],
+    )
+    if (rope.get("rope_type") or rope.get("type")) not in ("yarn", "linear"):
+        return int(longest)
+    key = "original_max_position_embeddings"
+    return max(
+        longest, int((config.get(key) or rope.get(key) or longest) * (rope.get("factor") or 1))
+    )
+
+
+def of_layer_type(config: Config, kind: str, base: float, scaling: Config | None) -> Config:
+    """The config as one kind of block reads it. Older configs have only `base` and `scaling`."""
+    own = (config.get("rope_parameters") or {}).get(kind) or {}
+    return {
+        **config,
+        "rope_scaling": None,
+        "rope_parameters": {"rope_theta": base, **own, **(scaling or {})},
+    }
+
+
+def is_sliding(config: Config, block: int, usual: bool) -> bool:
+    """Whether a block has a window. `usual` counts if the config has no `layer_types`."""
+    if not (kinds := config.get("layer_types")):
+        return usual
+    if len(kinds) <= block or kinds[block] not in ("full_attention", "sliding_attention"):
+        raise ValueError(f"its config has layer_types={kinds!r:.80}, which jaxnn does not build.")
+    return bool(kinds[block] == "sliding_attention")
 
 
 def _yarn_shares(rope: Config, base: float, features: int, trained: int) -> np.ndarray:

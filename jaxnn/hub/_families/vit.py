@@ -1,5 +1,7 @@
 """The vision transformer (Dosovitskiy et al., 2021), and DINOv2 (Oquab et al., 2024)."""
 
+import jax
+
 from jaxnn._core.types import Json
 from jaxnn._layers.activations import Activation
 from jaxnn._layers.attention import Attention
@@ -9,17 +11,9 @@ from jaxnn._layers.norms import LayerNorm
 from jaxnn._layers.pooling import GlobalPool
 from jaxnn._layers.stacked import Repeat
 from jaxnn._model.layer import Layer
-from jaxnn.hub._family import Config, Family, Names, Stored
-from jaxnn.hub._layers import (
-    Block,
-    Gated,
-    PatchEmbedding,
-    Scale,
-    TokenAndMean,
-    activation,
-    classifier,
-    feed_forward,
-)
+from jaxnn.hub._family import Config, Family, Initializer, Names, Stored
+from jaxnn.hub._image_layers import PatchEmbedding, Scale, TokenAndMean
+from jaxnn.hub._layers import Block, Gated, activation, classifier, feed_forward
 
 
 def _body(config: Config, mlp: Layer, *, resizes: bool, **options: Json) -> dict[str, Layer]:
@@ -128,11 +122,19 @@ def dinov2_modules(config: Config, head: str) -> Names:
 
 
 _DEFAULTS = {
+    "initializer_range": 0.02,
     **{"hidden_size": 768, "hidden_act": "gelu"},
     **{"num_hidden_layers": 12, "num_attention_heads": 12},
     **{"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "qkv_bias": True},
     **{"image_size": 224, "num_channels": 3},
 }
+
+
+def draw(config: Config, path: str) -> Initializer | None:
+    is_factor = path.endswith("_scale/scale")
+    return jax.nn.initializers.constant(config.get("layerscale_value", 1.0)) if is_factor else None
+
+
 VIT = Family(
     build_vit,
     vit_names,
@@ -156,4 +158,5 @@ DINOV2 = Family(
     head_modules=("classifier",),
     module_names=dinov2_modules,
     image_processor="Bit",
+    draw=draw,
 )
