@@ -9,7 +9,6 @@ import numpy as np
 
 import jaxnn
 from experiments.benchmarks.common import header, optional, peak_megabytes, reset_peak, row
-from jaxnn._training.checkpoint import Checkpoint
 
 KEY = jax.random.key(0)
 MODEL = jaxnn.mlp([1000, *[4096] * 6, 3000])  # 100 million params.
@@ -31,36 +30,17 @@ def _seconds_a_step(params, report_every: int) -> float:
 
 
 def _write(params, checkpoint) -> tuple[float, float]:
-    """For a run's second write: the seconds that training waits, and the memory that it adds."""
-    waits, before, write = [], [], Checkpoint.write
+    """The seconds that training waits for a write, and the memory that it adds."""
+    times, memory = [], []
 
-    def timed(self, *, wait=False):
-        if not wait:
-            self.store.wait()
-            before.append(reset_peak())
-        start = time.perf_counter()
-        write(self, wait=wait)
-        waits.append(time.perf_counter() - start)
+    def note(entry, figures):
+        memory.append(peak_megabytes() if entry == 2 else reset_peak())
+        times.append((time.perf_counter(), figures["seconds"]))
 
-    def stop(entry, _figures):
-        if entry == 2:
-            before.append(peak_megabytes())
-            raise KeyboardInterrupt
-
-    options = {
-        "report_every": 3,
-        "checkpoint": checkpoint,
-        "checkpoint_every": 3,
-        "on_report": stop,
-    }
-    Checkpoint.write = timed
-    try:
-        jaxnn.fit(MODEL, params, X, Y, key=KEY, steps=100, batch_size=32, **options)
-    except KeyboardInterrupt:
-        pass
-    finally:
-        Checkpoint.write = write
-    return waits[1], before[2] - before[1]
+    options = {"report_every": 3, "checkpoint_every": 6, "checkpoint": checkpoint}
+    jaxnn.fit(MODEL, params, X, Y, key=KEY, steps=9, batch_size=32, on_report=note, **options)
+    # The write lies between the last two reports, and "seconds" counts the steps alone.
+    return times[2][0] - times[1][0] - times[2][1], memory[2] - memory[1]
 
 
 def _resuming(step: int) -> float:

@@ -1,6 +1,7 @@
 """Reads traced programs, to learn what a user's function does without looking at any value."""
 
 import hashlib
+import math
 import os
 import pathlib
 import secrets
@@ -233,3 +234,18 @@ def _plain(value: Any) -> object:
         return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).hexdigest()
     text = repr(value)
     return None if callable(value) or " at 0x" in text else text
+
+
+def terms(equation: Equation) -> int:
+    """How many products go into each element of the result. 0: it is no matmul or convolution."""
+    options, shapes = equation.params, [getattr(v.aval, "shape", ()) for v in equation.invars]
+    if equation.primitive.name == "dot_general":
+        return math.prod(shapes[0][axis] for axis in options["dimension_numbers"][0][0])
+    if equation.primitive.name == "conv_general_dilated":
+        taps = math.prod(shapes[1]) // shapes[1][options["dimension_numbers"][1][0]]
+        return max(1, taps // math.prod(options["lhs_dilation"]))  # The others meet zeros.
+    return 0
+
+
+def flops(equation: Equation) -> int:
+    return int(terms(equation) and 2 * terms(equation) * equation.outvars[0].aval.size)

@@ -46,8 +46,8 @@ def footprint(traced: ModelTrace) -> Footprint:
         for array in (v.aval for v in equation.outvars if id(equation) in with_rows):
             sizes.append(array.size // rows)
             if name not in traces.MOVES:
-                work += times * sizes[-1] * (2 * _terms(equation) + costs.WORK_AN_ELEMENT)
-            if _terms(equation):
+                work += times * sizes[-1] * (2 * traces.terms(equation) + costs.WORK_AN_ELEMENT)
+            if traces.terms(equation):
                 total += times * array.size // rows
                 positions = math.prod(array.shape[:-1]) // rows
                 products.append((times * sizes[-1], positions, name.startswith("conv")))
@@ -70,17 +70,6 @@ def _reached_by_the_inputs(traced: ModelTrace) -> set[int]:
     marks = ["x" if i < count else None for i in range(len(traced.program.in_avals))]
     traces.flow(traced.program, marks, rule)
     return reached
-
-
-def _terms(equation: Equation) -> int:
-    """How many products go into each element of the result. 0: it is no matmul or convolution."""
-    options, shapes = equation.params, [getattr(v.aval, "shape", ()) for v in equation.invars]
-    if equation.primitive.name == "dot_general":
-        return math.prod(shapes[0][axis] for axis in options["dimension_numbers"][0][0])
-    if equation.primitive.name == "conv_general_dilated":
-        taps = math.prod(shapes[1]) // shapes[1][options["dimension_numbers"][1][0]]
-        return max(1, taps // math.prod(options["lhs_dilation"]))  # The others meet zeros.
-    return 0
 
 
 class Held(NamedTuple):
@@ -137,7 +126,7 @@ def largest_product(program: Program) -> int:
     """
     sizes = [0]
     for equation in traces.bare(program).eqns:
-        if _terms(equation):
+        if traces.terms(equation):
             sizes += [v.aval.size * v.aval.dtype.itemsize for v in equation.outvars]
         elif equation.params.get("name") != proof.DECLARED:
             sizes += map(largest_product, traces.inner_programs(equation))
@@ -151,18 +140,14 @@ def _is_recurrence(scan: Equation, rows: int) -> bool:
         outer.aval.ndim > inner.aval.ndim and inner.aval.shape[:1] == (rows,)
         for outer, inner in zip(scan.invars, traces.bare(body).invars, strict=True)
     )
-    products = (e.outvars[0].aval for e, _ in traces.equations(body) if _terms(e))
+    products = (e.outvars[0].aval for e, _ in traces.equations(body) if traces.terms(e))
     return reads_steps and any(product.shape[:-1] == (rows,) for product in products)
 
 
 def flops(traced: ModelTrace) -> int:
     """Of the products in a pass, and in training also in its gradient by the trained params."""
     program = _with_gradient(traced) if traced.training else traced.program
-    return sum(times * flops_of(equation) for equation, times in traces.equations(program))
-
-
-def flops_of(equation: Equation) -> int:
-    return int(_terms(equation) and 2 * _terms(equation) * equation.outvars[0].aval.size)
+    return sum(times * traces.flops(equation) for equation, times in traces.equations(program))
 
 
 def _with_gradient(traced: ModelTrace) -> Program:

@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import functools
 import json
+import logging
 import os
 import pathlib
 import re
@@ -58,7 +59,13 @@ def _orbax() -> Unchecked:
         raise ImportError(
             'a CheckpointFolder needs Orbax. Install jaxnn with the extra "orbax".'
         ) from error
+    logging.getLogger("absl").addFilter(_is_news)
     return orbax.checkpoint
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """At each write Orbax warns that it has no files to merge, of a kind that is not used here."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _key(name: str) -> str:

@@ -20,6 +20,7 @@ from jaxnn._engine.model_traces import Version
 from jaxnn._generation.advance import advance_model
 from jaxnn._generation.sampling import Sampler
 from jaxnn._generation.stops import has_stopped
+from jaxnn._model.advancing import NoRestarts
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
@@ -129,9 +130,8 @@ def next_logits(
         carry,
         request.inputs(text.last, decoder.takes_padded),
     )
-    outputs, carry = advance_model(
-        decoder.body, *arguments, decoder.context(), is_checked=decoder.is_checked
-    )
+    context = decoder.context()._with(NoRestarts()) if request.carry is None else decoder.context()
+    outputs, carry = advance_model(decoder.body, *arguments, context, is_checked=decoder.is_checked)
     return _as_logits(decoder, outputs[:, 0]), carry
 
 

@@ -87,7 +87,8 @@ class Experts(Layer, _built_in=True):
             return padded.plain(context.run(name, part, params[name], part.init_state(), x)[0])
 
         probabilities = jax.nn.softmax(widen(run("router", x)))
-        gates, chosen = jax.lax.top_k(probabilities, self.top_k)
+        chosen = dispatch.best(probabilities, self.top_k, context._kernels.cpu)
+        gates = jnp.take_along_axis(probabilities, chosen, axis=-1, mode="clip")
         if self.normalize:
             gates /= gates.sum(axis=-1, keepdims=True)
         self._report(probabilities, chosen, context)

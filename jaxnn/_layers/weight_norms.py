@@ -70,7 +70,7 @@ class SpectralNorm(_OfWeight, _built_in=True):
 
     Its params are those of `layer`. Its state is the singular vectors `u` and `v`, for the outputs
     and the inputs. Each training pass improves them by one power iteration. They start at zeros,
-    in whose place 200 iterations find them.
+    so the first pass takes 200. Before that, the singular value is computed exactly.
 
     >>> from jaxnn import Dense
     >>> layer = SpectralNorm(Dense(1, 1, use_bias=False))
@@ -96,9 +96,11 @@ class SpectralNorm(_OfWeight, _built_in=True):
 
         is_new = ~v.any()
         v = jnp.where(is_new, jnp.cos(jnp.arange(v.size, dtype=v.dtype) ** 1.5), v)
-        count = jnp.where(is_new, _FIRST_ITERATIONS, int(context.training))
-        u, v = jax.lax.fori_loop(0, count, iterate, (u, v))
+        if context.training:
+            u, v = jax.lax.fori_loop(0, jnp.where(is_new, _FIRST_ITERATIONS, 1), iterate, (u, v))
         largest = (v[:, None] * matrix * u[None]).sum()
+        if not context.training:
+            largest = jax.lax.cond(is_new, lambda: jnp.linalg.norm(matrix, 2), lambda: largest)
         y = self._run(params, weight / jnp.where(largest == 0, 1, largest), x, context)
         return y, {"u": u, "v": v} if context.training else state
 

@@ -75,6 +75,13 @@ class Carrying:
         return y, with_position(new[0], position_key(wrappers), position.after(y))
 
 
+class NoRestarts:
+    """A hook that only says that no row's carry has been zeroed, which spares copying it."""
+
+    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+        return proceed(call)
+
+
 def advance_part(
     part: AnyLayer, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
 ) -> tuple[Inputs, PyTree]:
@@ -132,6 +139,8 @@ def kept_from_the_start(compute: Callable[[], PyTree], kept: PyTree, context: Co
     is_new = context.position == 0
     if kept is None:
         return compute()
+    if context._hook(NoRestarts):
+        return kept
 
     def renewed() -> PyTree:
         return jax.tree.map(lambda a, b: jnp.where(pad_dims(is_new, a.ndim), a, b), compute(), kept)
@@ -141,7 +150,7 @@ def kept_from_the_start(compute: Callable[[], PyTree], kept: PyTree, context: Co
 
 def _runs_of_parts(call: Call) -> Counter[Name]:
     """How often a plain `forward` runs each part. A list may be one carry, or one for each run."""
-    if not runs_users_code(call.layer):
+    if not runs_users_code(call.layer) and not hasattr(call.layer, "call"):
         return Counter(list(parts_of(call.layer)))
     counts = Counter[Name]()
 

@@ -127,7 +127,7 @@ def build(config: Config, files: Files, *, is_own_family: bool) -> Unchecked:
     except Exception as error:  # The library raises no narrower class.
         raise ValueError(f"its tokenizer's files are damaged: {error}") from error
     _set_the_splitting(tokenizer, kind, options)
-    _add_tokens(tokenizer, files, options)
+    _add_tokens(tokenizer, files, kind, options)
     if TOKENIZER not in files:
         _set_the_ends(tokenizer, kind, options)
     tokenizer.encode_special_tokens = bool(options.get("split_special_tokens"))
@@ -202,7 +202,7 @@ def _set_the_splitting(tokenizer: Unchecked, kind: str, options: Config) -> None
         tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
 
 
-def _add_tokens(tokenizer: Unchecked, files: Files, options: Config) -> None:
+def _add_tokens(tokenizer: Unchecked, files: Files, kind: str, options: Config) -> None:
     """Those that the settings list, with their ids, and then any special one that is missing."""
     added_token, special = library("tokenizers").AddedToken, special_tokens(options).values()
     if (listed := options.get("added_tokens_decoder")) is None:
@@ -223,6 +223,12 @@ def _add_tokens(tokenizer: Unchecked, files: Files, options: Config) -> None:
         for each in further
         if isinstance(further, list)
     ]
+    unlisted = have.keys() - {*(token.content for token in tokens), *special, *further}
+    if "added_tokens_decoder" in options and unlisted and kind != "PreTrained":
+        raise NotBuilt(
+            f"its {SETTINGS} has an added_tokens_decoder without {min(unlisted)!r}, which its "
+            f"{TOKENIZER} adds. transformers would leave that out. Make the two files agree."
+        )
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_special_tokens(
         [text for text in (*special, *further) if text and text not in known]

@@ -13,7 +13,6 @@ from jaxnn._core.errors import entry_point
 from jaxnn._core.formulas import plain
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.types import Array, Inputs, Outputs, Params, State
-from jaxnn._engine.footprint import flops_of
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.stacked import Stacked
 from jaxnn._model.call import Call, Proceed, run_model
@@ -93,7 +92,7 @@ class _Pass:
         for equation in traces.bare(program).eqns:
             scopes = f"{around}/{equation.source_info.name_stack}"
             for number in set(re.findall(r"jaxnn_spot_(\d+)", scopes)):
-                self._flops[int(number)] += times * flops_of(equation)
+                self._flops[int(number)] += times * traces.flops(equation)
             for body in traces.inner_programs(equation):
                 self._count(body, times * equation.params.get("length", 1), scopes)
 

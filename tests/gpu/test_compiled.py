@@ -62,6 +62,22 @@ def test_a_token_reads_the_weights_and_the_cache_about_once():
     assert estimate(compiled).traffic <= 1.3 * held
 
 
+def with_experts(tokens):
+    """The estimates for 32 experts of which a token takes 2, and for as many passes of one."""
+    expert = jaxnn.mlp([1024, 4096, 1024])
+    for model, rows in ((jaxnn.Experts(expert, 1024, 32), tokens), (expert, 2 * tokens)):
+        params = on(ONE, jax.eval_shape(model.init, jax.random.key(0)))
+        x = data(ONE, jnp.float32, rows, 1024)
+        yield estimate(jax.jit(model.apply).lower(params, x).compile())
+
+
+def test_experts_compute_and_read_little_more_than_the_chosen_ones():
+    ours, one = with_experts(16_384)
+    assert not ours.open_loops and ours.flops <= 1.5 * one.flops
+    ours, one = with_experts(1)
+    assert ours.traffic <= 2 * 3.2 * one.traffic  # A copy is read, written and read. All are 32.
+
+
 def fused_calls(function, *arguments):
     return estimate(jax.jit(function).lower(*arguments).compile()).fused_attention
 

@@ -14,7 +14,7 @@ SIZES = {
     **dict.fromkeys(["Llama", "Mistral", "Qwen2", "Qwen3"], LLAMA),
     **dict.fromkeys(["Bert", "Roberta", "XLMRoberta"], TEXT),
     "Mixtral": LLAMA | {"num_local_experts": 3},
-    "Qwen3Moe": LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 6},
+    "Qwen3Moe": LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
     "Gemma3Text": LLAMA | {"head_dim": 6, "sliding_window": 3, "sliding_window_pattern": 2},
     "MPNet": TEXT,
     "ModernBert": TEXT | {"local_attention": 4, "pad_token_id": 0},

@@ -198,6 +198,7 @@ def test_a_large_run_copies_nothing_for_a_report_and_loses_no_step(large):
                 os.kill(os.getpid(), signal.SIGINT)
             yield batch
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
     options = COMMON | {"steps": 30, "report_every": 3}
     for loader, error in ((Counted(fails_at=7), OSError), (interrupting, KeyboardInterrupt)):
         with pytest.raises(error) as caught:

@@ -35,6 +35,32 @@ def in_halves(x: Array, weight: Array) -> Array:
     return halves.sum(axis=0)
 
 
+def _widened(array: Array) -> Array:
+    """By its bits, since XLA would convert a whole array of bfloat16 before it took a part."""
+    if array.dtype != jnp.uint16:
+        return array.astype(jnp.float32)
+    return jax.lax.bitcast_convert_type(array.astype(jnp.uint32) << 16, jnp.float32)
+
+
+def in_folds(x: Array, weight: Array, axis: int) -> Array:
+    """Rows `x` times a weight of 16 bits whose `axis` has the inputs, in float32.
+
+    XLA would first write the whole weight in 32 bits. Here one loop converts it as it reads, and
+    adds up a few of each output's terms. A product with ones adds up the rest.
+    """
+    x, folds = x.astype(jnp.float32), cpu_rules.FOLDS
+    if weight.dtype == jnp.bfloat16:
+        weight = jax.lax.bitcast_convert_type(weight, jnp.uint16)
+    ones = jnp.ones(x.shape[1] // folds, x.dtype)
+    if axis == 0:
+        x, weight = x.reshape(len(x), -1, folds, 1), weight.reshape(1, len(ones), folds, -1)
+        terms = (x[:, :, i] * _widened(weight[:, :, i]) for i in range(folds))
+        return jnp.stack([ones @ row for row in functools.reduce(jnp.add, terms)])
+    x, weight = x.reshape(len(x), 1, folds, -1), weight.reshape(1, len(weight), folds, -1)
+    terms = (x[:, :, i] * _widened(weight[:, :, i]) for i in range(folds))
+    return functools.reduce(jnp.add, terms) @ ones
+
+
 def feature_major(x: Array, weight: Array, bias: Array | None) -> Array:
     """For inputs of shape `(in, rows)`, and outputs of shape `(out, rows)`."""
     if bias is not None and cpu_rules.folds_bias(*weight.shape):

@@ -15,6 +15,8 @@ KEPT_SCORES, BLOCK_SCORES = 2**22, 2**20
 FEW_INPUTS = 4
 # So few vectors are not worth rearranging a large table of words for.
 FEW_VECTORS = 8
+# How many terms of a product with a weight of 16 bits are added as it is read.
+FOLDS = 8
 # A window with more entries than this along an axis is gathered, which compiles sooner than slices.
 FEW_TAPS = 32
 
@@ -84,6 +86,11 @@ def decodes_in_stages(params: int) -> bool:
 def is_read_in_halves(inputs: int, outputs: int) -> bool:
     """Whether decoding reads a weight with two cores, which gains a tenth."""
     return inputs % 2 == 0 and inputs * outputs >= 2**16 and (os.cpu_count() or 1) > 1
+
+
+def is_read_in_folds(rows: int, inputs: int, outputs: int) -> bool:
+    """Whether so few rows meet a weight of 16 bits that converting it would take most of the time."""
+    return rows <= 4 and inputs % FOLDS == 0 and inputs * outputs >= 2**14
 
 
 def is_better_whole(widths: Sequence[int], rows: int) -> bool:

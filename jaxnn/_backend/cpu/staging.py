@@ -19,6 +19,7 @@ from jaxnn._backend.cpu import dense
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._backend.programs import Compiled
 from jaxnn._core import traces
+from jaxnn._core.arrays import is_narrow
 from jaxnn._core.outlines import by_outline
 from jaxnn._core.traces import Equation
 from jaxnn._core.types import Array, Leaf, PyTree, Unchecked
@@ -200,6 +201,8 @@ def _computed(
         # To halve a computed weight, such as a transposed one, XLA would have to copy it.
         elif _is_vector_product(equation) and id(operands[1]) in in_memory:
             results = [dense.in_halves(*operands)]
+        elif (side := _narrow_weight(equation)) is not None:
+            results = [_in_folds(equation, operands, side)]
         else:
             results = traces.apply(equation, operands)
         known.update(zip(equation.outvars, results, strict=True))
@@ -218,6 +221,27 @@ def _is_vector_product(equation: Equation) -> bool:
         and x.shape[0] == 1
         and cpu_rules.is_read_in_halves(*weight.shape)
     )
+
+
+def _narrow_weight(equation: Equation) -> int | None:
+    """Which operand it is, if a few rows are multiplied by a large matrix of 16 bits."""
+    if equation.primitive.name != "dot_general" or equation.params["dimension_numbers"][1][0]:
+        return None
+    sides, axes = [v.aval for v in equation.invars], equation.params["dimension_numbers"][0]
+    side = int(sides[1].size > sides[0].size)
+    if any(a.ndim != 2 or a.dtype.itemsize > 4 for a in sides) or len(axes[0]) != 1:
+        return None
+    inputs = sides[side].shape[axes[side][0]]
+    rows, outputs = (sides[i].size // max(1, inputs) for i in (1 - side, side))
+    is_worth_it = is_narrow(sides[side]) and cpu_rules.is_read_in_folds(rows, inputs, outputs)
+    return side if is_worth_it else None
+
+
+def _in_folds(equation: Equation, operands: Sequence[Array], side: int) -> Array:
+    axes = [axis for (axis,) in equation.params["dimension_numbers"][0]]
+    x = operands[1 - side] if axes[1 - side] else operands[1 - side].T
+    y = dense.in_folds(x, operands[side], axes[side])
+    return (y if side else y.T).astype(equation.outvars[0].aval.dtype)
 
 
 def _needed(program: traces.Program) -> list[Equation]:

@@ -1,0 +1,86 @@
+"""Stops of several tokens, `process`, `carry`, and rows that `on_token` ends."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnn
+from tests.generation.test_generate import as_lists
+from tests.generation.test_host_loop import in_stages  # noqa: F401
+from tests.support import KEY, close, random_params, same_bits
+
+MODEL = jaxnn.transformer(9, 8, 2, 2)
+PARAMS, PROMPTS = random_params(MODEL), [[3, 1, 4], [7]]
+
+
+def counting(ids, logits):
+    """Allows only the id after each row's last."""
+    last = jnp.take_along_axis(ids.values, ids.lengths[:, None] - 1, axis=1)
+    return jnp.where(jnp.arange(9)[None] == (last + 1) % 9, logits, -jnp.inf)
+
+
+def generate(prompts=PROMPTS, **options):
+    return as_lists(jaxnn.generate(MODEL, PARAMS, prompts, steps=5, **options))
+
+
+def test_a_stop_of_several_ids_ends_a_row_only_once_all_of_them_are_new():
+    def new(*stop):
+        rows = generate(process=counting, stop=list(stop))
+        return [row[len(prompt) :] for row, prompt in zip(rows, PROMPTS, strict=True)]
+
+    assert new([6, 7]) == [[5, 6, 7], [8, 0, 1, 2, 3]]
+    assert new([6, 8]) == new([4, 5]) == [[5, 6, 7, 8, 0], [8, 0, 1, 2, 3]]
+    assert new([0, 1, 2], 6) == [[5, 6], [8, 0, 1, 2]]
+
+
+def test_a_changed_process_takes_effect_and_one_that_allows_nothing_raises():
+    wanted = [2]
+
+    def only(ids, logits):
+        return jnp.where(jnp.arange(9)[None] == wanted[0], logits, -jnp.inf)
+
+    assert generate(process=only)[1] == [7, 2, 2, 2, 2, 2]
+    wanted[0] = 99
+    with pytest.raises(FloatingPointError, match="allows no token"):
+        generate(process=only)
+
+
+def test_on_token_ends_the_rows_that_it_marks():
+    rows = generate(process=counting, on_token=lambda ids: ids == 6)
+    assert rows == [[3, 1, 4, 5, 6], [7, 8, 0, 1, 2, 3]]
+    with pytest.raises(ValueError, match="booleans"):
+        generate(process=counting, on_token=lambda ids: [True])
+
+
+@pytest.mark.parametrize("is_staged", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_carry_stands_for_the_text_before_and_stays_valid(is_staged, request):
+    if is_staged:
+        request.getfixturevalue("in_stages")
+    before = [[5, 2], [8, 8, 6]]
+    logits, carry = jaxnn.advance(MODEL, PARAMS, jaxnn.pad(before), room=12)
+    close(logits, MODEL.apply(PARAMS, jaxnn.pad(before)), atol=1e-5)
+    kept = jax.tree.map(np.array, carry)
+    whole = generate([a + b for a, b in zip(before, PROMPTS, strict=True)])
+    assert generate(carry=carry) == [row[len(a) :] for row, a in zip(whole, before, strict=True)]
+    same_bits(carry, kept)
+    with pytest.raises(ValueError, match="room"):
+        jaxnn.generate(MODEL, PARAMS, PROMPTS, steps=12, carry=carry)
+    with pytest.raises(ValueError, match="a row for each"):
+        generate([[1]], carry=carry)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_p": 0.1}, "needs key="),
+        ({"min_p": 2, "key": KEY}, "min_p"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"stop": [[1, 9]]}, "stop"),
+        ({"prompts": [[9]]}, "9"),
+        ({"process": lambda ids, logits: logits[:, :3]}, "what process gives"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        generate(**options)
