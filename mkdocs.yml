@@ -2,7 +2,7 @@ site_name: jaxnn
 strict: true
 nav:
   - index.md
-  - Guides: [tutorial.md, images.md, sequences.md, pieces.md, layers.md, architectures.md, parts.md, hub.md, training.md, long_runs.md, sweeps.md, tables.md, migrating.md]
+  - Guides: [tutorial.md, images.md, sequences.md, pieces.md, layers.md, architectures.md, parts.md, hub.md, post_training.md, training.md, long_runs.md, sweeps.md, tables.md, migrating.md]
   - api.md
   - Details: [numerics.md, files.md, devices.md, performance.md, experiments.md, contributing.md]
 validation:

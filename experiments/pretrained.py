@@ -1,11 +1,13 @@
-"""Published models in jaxnn against the libraries that made them, from raw texts and images.
+"""Published models in jaxnn against the libraries that made them, from raw texts, images and sound.
 
     python experiments/pretrained.py [NAME ...]
 
-It needs the extra `bench`, and downloads the models.
+It needs the extra `bench` and the program espeak-ng, and downloads the models.
 """
 
+import subprocess
 import sys
+import tempfile
 
 import jax
 import numpy as np
@@ -13,6 +15,8 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from scipy.io import wavfile
+from scipy.signal import resample_poly
 from sentence_transformers import SentenceTransformer
 from sklearn.datasets import load_sample_images
 
@@ -32,6 +36,12 @@ NAMES = [
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "intfloat/e5-small-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "sentence-transformers/all-mpnet-base-v2",
+    "answerdotai/ModernBERT-base",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+    "openai/whisper-tiny",
+    "openai/whisper-base",
     "google/vit-base-patch16-224",
     "facebook/dinov2-small",
     "microsoft/resnet-50",
@@ -101,10 +111,44 @@ def differences_on_texts(name, loaded):
     return gaps
 
 
+def spoken(text):
+    """At 16 kHz, which is the one rate that transformers takes."""
+    with tempfile.NamedTemporaryFile() as file:
+        subprocess.run(["espeak-ng", "-w", file.name, text], check=True)
+        rate, wave = wavfile.read(file.name)
+    return np.float32(resample_poly(wave / 2**15, 16_000, rate))
+
+
+def differences_on_translations(name, loaded):
+    """The tokens of an encoder-decoder must be the same, and then their logits are compared."""
+    model, processor = reference(name, loaded), transformers.AutoProcessor.from_pretrained(name)
+    if is_speech := "whisper" in name:
+        raw = [spoken(text) for text in TEXTS]
+        source, options = loaded.prepare_audio(raw, 16_000), {"language": "en"}
+    else:
+        raw = [f"translate English to German: {text}" for text in TEXTS]
+        source, options = loaded.encode(raw), {}
+    starts, given = [loaded.start] * len(raw), {"source": source}
+    text = jaxnn.generate(
+        loaded.model, loaded.params, starts, given=given, steps=24, **loaded.generation
+    )
+    found, gaps = predict(loaded, given | {"ids": text}), []
+    for i, (each, length) in enumerate(zip(raw, text.lengths, strict=True)):
+        inputs = processor(
+            each, return_tensors="pt", **{"sampling_rate": 16_000} if is_speech else {}
+        )
+        reply = model.generate(**inputs, max_new_tokens=24, return_dict_in_generate=True, **options)
+        assert reply.sequences[0].tolist() == text.values[i, :length].tolist(), "the texts differ"
+        expected = model(**inputs, decoder_input_ids=reply.sequences).logits[0].numpy()
+        gaps.append(found[i, :length] - expected)
+    return gaps
+
+
 print("| Model | Largest difference |\n|---|---|")
 for name in sys.argv[1:] or NAMES:
     loaded = hub.load(name)
     with torch.no_grad(), jax.default_matmul_precision("highest"):
-        gaps = (differences_on_texts if loaded.tokenizer else differences_on_images)(name, loaded)
+        differences = differences_on_texts if loaded.tokenizer else differences_on_images
+        gaps = (differences_on_translations if loaded.start else differences)(name, loaded)
     print(f"| `{name}` | {(largest := max(abs(gap).max() for gap in gaps)):.1e} |", flush=True)
     assert largest < 1e-3

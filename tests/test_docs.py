@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import subprocess
 
 import pytest
 
@@ -25,9 +26,12 @@ def examples(page):
 @pytest.mark.slow
 def test_examples(page, tmp_path, monkeypatch, capsys):
     may_download = os.environ.get("JAXNN_TEST_DOWNLOADS")
-    if page.name == "hub.md" and not may_download:
+    if page.name in ("hub.md", "post_training.md") and not may_download:
         pytest.skip("It downloads models. Set JAXNN_TEST_DOWNLOADS=1.")
     monkeypatch.chdir(tmp_path)
+    if page.name == "hub.md":
+        speak = ["espeak-ng", "-s", "130", "-w", "recording.wav", "The train leaves at noon."]
+        subprocess.run(speak, check=True)
     scope = {"__name__": "__main__"}
     for language, text in examples(page):
         if language == "sh":

@@ -12,6 +12,7 @@ import platform
 import jax
 
 from experiments.benchmarks import (
+    chat,
     cold,
     evaluation,
     experts,
@@ -42,7 +43,9 @@ SECTIONS = {
     "long_runs": long_runs.costs,
     "experts": experts.speed,
     "published": published.loading,
+    "translating": published.translating,
     "language": language.speed,
+    "chat": chat.costs,
     "padding": padding.costs,
     "cold": cold.starts,
     "tables": tables.speed,

@@ -1,16 +1,20 @@
-"""What it costs to load a published model. It downloads two."""
+"""What it costs to load a published model. It downloads four."""
 
+import itertools
 import json
 import os
 from functools import partial
 
 import jax
+import numpy as np
 
+import jaxnn
 from experiments.benchmarks import common
 from experiments.benchmarks.common import header, race, row
 from jaxnn import hub
 
 NAMES = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENCODER_DECODERS = "google-t5/t5-small", "openai/whisper-tiny"
 _OURS = "from jaxnn import hub; hub.load({!r}, dtype={!r})"
 _THEIRS = """
 import transformers as t
@@ -24,6 +28,29 @@ def growth(folder: str, dtype: str) -> float:
     before = common.reset_peak()
     params = jax.block_until_ready(hub.load(folder, dtype=dtype).params)
     return (common.peak_megabytes() - before) * 1e6 / sum(a.nbytes for a in jax.tree.leaves(params))
+
+
+def translating() -> None:
+    import torch
+    import transformers
+
+    header("Model", "Rows", "32 tokens, warm: jaxnn s", "vs transformers", "Peak of loading")
+    for name, rows in itertools.product(ENCODER_DECODERS, (1, 4)):
+        ours, random = hub.load(name), np.random.default_rng(0)
+        theirs = getattr(transformers, ours.config["architectures"][0]).from_pretrained(name)
+        source = random.integers(100, 4000, (rows, 40))
+        inputs, starts = {"input_ids": torch.tensor(source)}, [ours.start] * rows
+        if "whisper" in name:
+            source = ours.prepare_audio(random.normal(0, 0.1, (rows, 80_000)), 16_000)
+            inputs = {"input_features": torch.tensor(source).mT, "language": "en"}
+        options = ours.generation | {"given": {"source": source}, "steps": 32, "stop": None}
+        works = {
+            "jaxnn": partial(jaxnn.generate, ours.model, ours.params, starts, **options),
+            "peer": partial(theirs.generate, **inputs, min_new_tokens=32, max_new_tokens=32),
+        }
+        times = race(works, rounds=3)
+        peak = common.python("-c", f"import {__name__} as m; print(m.growth({name!r}, 'float32'))")
+        row(name, rows, f"{times['jaxnn']:.2f}", common.ratio(times, "peer"), f"{float(peak):.2f}")
 
 
 def largest_share(folder: str) -> float:

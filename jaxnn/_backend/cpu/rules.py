@@ -89,7 +89,7 @@ def is_read_in_halves(inputs: int, outputs: int) -> bool:
 
 
 def is_read_in_folds(rows: int, inputs: int, outputs: int) -> bool:
-    """Whether so few rows meet a weight of 16 bits that converting it would take most of the time."""
+    """Whether so few rows meet a weight of 16 bits that converting it would take longest."""
     return rows <= 4 and inputs % FOLDS == 0 and inputs * outputs >= 2**14
 
 
