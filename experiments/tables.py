@@ -28,14 +28,14 @@ def ours(train, test, label, has_classes):
 
 
 def intervals(saved, new):
-    """The share of rows within their 90% interval, and its mean width over a constant one's.
+    """The share of rows within their 90% interval, and the finite ones' width over a constant.
 
     The constant width is the least that covers as many of these very rows.
     """
     (low, high), y = jaxnn.tabular.interval(saved, new).T, new.y[:, 0]
     covered = np.mean((low <= y) & (y <= high))
     constant = 2 * np.quantile(abs(jaxnn.tabular.predict(saved, new) - y), covered)
-    return covered, np.mean(high - low) / constant
+    return covered, np.mean((high - low)[np.isfinite(high)]) / constant
 
 
 def peers(train, test, label, has_classes):

@@ -79,6 +79,8 @@ def parser() -> argparse.ArgumentParser:
         subparser.add_argument("--group", type=_column, metavar="COLUMN", help=about)
         about = "a column of dates or numbers, so that only later rows are scored"
         subparser.add_argument("--time", type=_column, metavar="COLUMN", help=about)
+        about = "look for no groups or drift, as new rows will be of the same subjects and period"
+        subparser.add_argument("--random-folds", action="store_true", help=about)
 
     score, apply = command("evaluate", scoring.evaluate), command("predict", scoring.predict)
     for subparser in (score, apply):

@@ -42,7 +42,7 @@ def _data(options: Namespace, key: jax.Array) -> tuple[np.ndarray, np.ndarray, l
     if options.file is None:
         x, y = jaxnn.datasets.spiral(key)
         return np.asarray(x), np.asarray(y), ["0", "1", "2"]
-    table = files.read_labelled(options)
+    table = files.read(options)
     if table.missing_cells:
         row, feature = np.argwhere(np.isnan(table.x))[0]
         raise ValueError(

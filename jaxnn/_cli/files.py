@@ -21,22 +21,12 @@ def read(options: Namespace, **fixed: Json) -> jaxnn.Table:
     return jaxnn.read_table(options.file, **given | fixed)
 
 
-def read_labelled(options: Namespace, **fixed: Json) -> jaxnn.Table:
-    table = read(options, **fixed)
-    if table.classes is not None and len(table.classes) < 2:
-        raise ValueError(
-            f"{options.file}: every row has the class {table.classes[0]!r}, and a classifier "
-            "needs two. Set --label to the right column."
-        )
-    return table
-
-
 def read_for_training(options: Namespace) -> tuple[jaxnn.Table, dict[str, Json]]:
-    """The table, and the `groups` and `times` that the flags name."""
+    """The table, and the `groups`, `times` and `random_folds` of the flags."""
     named = {"groups": options.group, "times": options.time}
     named = {name: column for name, column in named.items() if column is not None}
     ignore = options.ignore + ([options.group] if "groups" in named else [])
-    table = read_labelled(options, ignore=ignore, keep=list(named.values()))
+    table = read(options, ignore=ignore, keep=list(named.values()))
     if len(table.kept) < len(named):
         raise ValueError("--group and --time name the same column. Give one of them.")
     columns: dict[str, Json] = dict(zip(named, table.kept.values(), strict=True))
@@ -55,7 +45,7 @@ def read_for_training(options: Namespace) -> tuple[jaxnn.Table, dict[str, Json]]
         if times.schema["columns"][0]["categories"] is not None:
             raise ValueError(f"--time needs a column of dates or numbers, but {name!r} holds text.")
         columns["times"] = times.x[:, 0]
-    return table, columns
+    return table, columns | {"random_folds": options.random_folds}
 
 
 def check_writable(path: str, force: bool, *others: str) -> None:

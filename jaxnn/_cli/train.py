@@ -32,7 +32,10 @@ def run(options: Namespace) -> None:
         figure.save(options.plot, saved, table, figures, key)
     told = "training_rows", "held_out_rows", "epochs", "out_of_time", "folds"
     facts = {name: saved.metadata[name] for name in told}
-    facts["folds"] = facts["folds"] | {"group": options.group, "time": options.time}
+    named = {"group": options.group, "time": options.time}
+    for finding in facts["folds"]["found"]:
+        named["time" if finding["kind"] == "drift" else "group"] = finding["column"]
+    facts["folds"] = facts["folds"] | named
     if options.json:
         size = {"rows": len(table), "features": len(table.feature_names)}
         read = {
@@ -41,7 +44,9 @@ def run(options: Namespace) -> None:
         }
         return output.print_json(size | read | facts | figures)
     print(f"\n{_how_trained(saved.metadata, options.seconds)}")
-    print(f"\n{output.printable(_which_rows(facts['folds'], options))}")
+    for finding in facts["folds"]["found"]:
+        print(output.printable(finding["text"]))
+    print(f"\n{output.printable(_which_rows(facts['folds']))}")
     report.show(figures)
     print(f"\nSaved {output.printable(options.out)}")
 
@@ -55,11 +60,12 @@ def _how_trained(metadata: Json, seconds: float | None) -> str:
     return text
 
 
-def _which_rows(folds: Json, options: Namespace) -> str:
-    rows, group = f"{folds['scored_rows']:,} rows", f"group of {options.group!r}"
-    if options.time is not None:
-        text = f"On {rows} late in {options.time!r}, in {folds['count']} folds, "
+def _which_rows(folds: Json) -> str:
+    rows = f"{folds['scored_rows']:,} rows"
+    group = "near copies" if folds["group"] is None else f"group of {folds['group']!r}"
+    if folds["time"] is not None:
+        text = f"On {rows} late in {folds['time']!r}, in {folds['count']} folds, "
         text += "each scored by models of earlier rows"
-        return text + ("" if options.group is None else f" with no {group} in common") + ":"
-    kind = "random folds" if options.group is None else f"folds that split no {group}"
+        return text + ("" if folds["group"] is None else f" with no {group} in common") + ":"
+    kind = "random folds" if folds["kind"] == "random" else f"folds that split no {group}"
     return f"On all {rows}, each scored out of fold, in {folds['count']} {kind}:"

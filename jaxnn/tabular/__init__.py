@@ -15,8 +15,7 @@ from jaxnn._layers.containers import Sequential
 from jaxnn._model.layer import Layer
 from jaxnn.tabular._layers import Blend
 from jaxnn.tabular._reader.features import Coded, Table, coded, in_pieces, kind_of
-from jaxnn.tabular._recipe import figures, intervals, training
-from jaxnn.tabular._recipe.dependence import warn_of_dependence
+from jaxnn.tabular._recipe import figures, intervals, ranges, training
 from jaxnn.tabular._recipe.families import Choices
 from jaxnn.tabular._recipe.rows import Labelled, labelled
 from jaxnn.tabular._recipe.suspects import warn_of_suspects
@@ -39,11 +38,13 @@ def train(
     learning_rate: float | None = None,
     batch_size: int | None = None,
     progress: bool | None = None,
+    random_folds: bool = False,
 ) -> SavedModel:
     """Trains linear models and small networks on five folds, and blends those that help.
 
-    It warns of a column that looks like an id, leaks the label or holds a code such as -999, and
-    of rows that cluster by a column or drift along a date.
+    Where rows cluster, are near copies or drift in time, it chooses its folds to match, and says
+    so. It warns of a column that looks like an id or leaks the label, and refuses a mark for
+    missing such as -999.
 
     Args:
         table: From `read_table`, with its labels.
@@ -60,11 +61,14 @@ def train(
         learning_rate: The peak of every member's rate.
         batch_size: None is 32 to 1,024, by the number of rows.
         progress: As in `fit`.
+        random_folds: Whether not to look for groups or time, since you will predict more rows of
+            the same subjects and period. `groups` and `times` still count.
 
     Returns:
         The model, which gives logits or numbers for `standardize(saved.scaler, table.x)`.
         `metadata["out_of_fold"]` has the figures of `evaluate`, where each row is scored by members
-        that neither trained on it nor were chosen on it. `metadata["folds"]` names those folds.
+        that neither trained on it nor were chosen on it. `metadata["folds"]` names those folds,
+        and lists under `"found"` what led to them.
 
     >>> import pyarrow
     >>> from jaxnn import read_table
@@ -75,14 +79,17 @@ def train(
     [0, 0, 0, 1, 1, 1]
     """
     choices = Choices(seconds, hidden, epochs, learning_rate, batch_size)
-    rows = labelled(table, weights, groups, times)
+    rows = training.examined(labelled(table, weights, groups, times), random_folds)
     warn_of_suspects(rows.features, rows.y)
-    warn_of_dependence(rows)
     return training.train(table, rows, key, choices, progress)
 
 
 def inspect(
-    table: Table, *, groups: ArrayLike | None = None, times: ArrayLike | None = None
+    table: Table,
+    *,
+    groups: ArrayLike | None = None,
+    times: ArrayLike | None = None,
+    random_folds: bool = False,
 ) -> list[Json]:
     """Says how each column was read, and gives the warnings that `train` would. It trains nothing.
 
@@ -92,9 +99,8 @@ def inspect(
         `"missing"` cells, whether it `"is_label"`, and its `"entry"` in the schema.
     """
     if not isinstance(table, Table) or table.y is not None:
-        rows = labelled(table, None, groups, times)
+        rows = training.examined(labelled(table, None, groups, times), random_folds)
         warn_of_suspects(rows.features, rows.y)
-        warn_of_dependence(rows)
 
     def described(entry: Json, kind: str, missing: int) -> Json:
         return {
@@ -123,7 +129,8 @@ def predict(saved: SavedModel, table: Table) -> np.ndarray:
         table: Read with `schema=saved.schema`.
 
     Raises:
-        ValueError: The table has other features than the model, or a row gives no finite output.
+        ValueError: The table has other features than the model, a row gives no finite output, or
+            a value far outside the training data looks like a mark for missing.
     """
     is_class = bool(_classes(saved, table))
     outputs = np.concatenate([piece for _, piece in _outputs(saved, table)])
@@ -136,6 +143,8 @@ def interval(saved: SavedModel, table: Table, *, coverage: float = 0.9) -> np.nd
     They are conformal intervals from the out-of-fold errors, and narrower where those were smaller.
     They hold the label for about the share `coverage` of rows that are like the out-of-fold ones:
     from new groups if the model was trained with `groups`, and from the near future with `times`.
+    They widen for a row outside the training data. Far outside, and for an unseen category, they
+    are infinite.
 
     Raises:
         ValueError: The model gives classes or has no intervals, or too few rows were scored.
@@ -154,6 +163,8 @@ def interval(saved: SavedModel, table: Table, *, coverage: float = 0.9) -> np.nd
         )
     middle = predict(saved, table)
     half = intervals.half_widths(saved.metadata["intervals"], coded(table), middle, coverage)
+    if "ranges" in saved.metadata:
+        half = half + ranges.further_widths(saved.metadata["ranges"], coded(table))
     lowest = 0 if _is_clipped(saved.model) else -np.inf
     return np.column_stack([np.maximum(middle - half, lowest), middle + half])
 
@@ -216,6 +227,8 @@ def _classes(saved: SavedModel, table: Table) -> list[str] | None:
         raise ValueError("the table has other features. Read it with schema=saved.schema.")
     if saved.scaler is None and table.missing_cells:
         raise ValueError("the table has missing cells, and the model no scaler to fill them.")
+    if "ranges" in (saved.metadata or {}):
+        ranges.refuse_new_marks(saved.metadata["ranges"], coded(table))
     return saved.schema["label"]["classes"]
 
 
@@ -225,6 +238,8 @@ def _labelled(saved: SavedModel, table: Table) -> Labelled:
         raise ValueError("the table has other classes. Read it with schema=saved.schema.")
     if classes and saved.model._split_ending()[1] == "sigmoid":
         raise ValueError("the model ends in a sigmoid. Score it with jaxnn.evaluate.")
+    if not classes:
+        ranges.refuse_marks(rows.features.of_rows(np.arange(0)), rows.y)
     return rows
 
 

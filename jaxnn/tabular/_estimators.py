@@ -1,9 +1,10 @@
 """The estimators of `jaxnn.sklearn`. Nothing else imports this, since it needs an extra."""
 
+import contextlib
 import dataclasses
 import datetime
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import jax
@@ -20,7 +21,6 @@ from jaxnn._core.types import Json, Unchecked
 from jaxnn.tabular._reader.features import Coded, Table, coded, feature_names
 from jaxnn.tabular._reader.read import read_table
 from jaxnn.tabular._recipe import training
-from jaxnn.tabular._recipe.dependence import warn_of_dependence
 from jaxnn.tabular._recipe.families import Choices
 from jaxnn.tabular._recipe.rows import labelled
 
@@ -51,15 +51,19 @@ def _as_arrow(cells: np.ndarray) -> Unchecked:
     return pyarrow.table({f"x{i}": as_column(values) for i, values in enumerate(cells.T)})
 
 
-def _read(frame: Unchecked, schema: Json) -> Table:
+@contextlib.contextmanager
+def _own_advice() -> Iterator[None]:
     """An estimator has none of the reader's options, so its advice must be another."""
     try:
-        return read_table(frame, label=None, schema=schema)
+        yield
     except ValueError as error:
         option = r"[Nn]ame (it|the column) in the option (categorical or )?ignore"
         message = re.sub(option, "drop the column from X", str(error))
-        if "the option" in message:
+        message = message.replace("list it in the option missing", "replace it with NaN")
+        if re.search(r"(the|that) option (?!random_folds|learning_rate|hidden)", message):
             message += " Those options are read_table's: use it with tabular.train, or mend X."
+        if message == str(error):
+            raise
         raise ValueError(message) from error
 
 
@@ -73,9 +77,11 @@ class _Estimator(base.BaseEstimator):
         epochs: int | None = None,
         learning_rate: float | None = None,
         batch_size: int | None = None,
+        random_folds: bool = False,
     ) -> None:
         self.random_state, self.seconds, self.hidden = random_state, seconds, hidden
         self.epochs, self.learning_rate, self.batch_size = epochs, learning_rate, batch_size
+        self.random_folds = random_folds
 
     def __sklearn_tags__(self) -> Unchecked:
         tags = super().__sklearn_tags__()
@@ -89,12 +95,12 @@ class _Estimator(base.BaseEstimator):
             validation.validate_data(self, given, reset=is_new, skip_check_array=True)
             if hasattr(given, "iloc") and not hasattr(self, "feature_names_in_"):
                 given = given.set_axis([f"x{i}" for i in range(given.shape[1])], axis=1)
-            return _read(given, schema)
+            return read_table(given, label=None, schema=schema)
         if _has_text(given, schema):
             cells = validation.validate_data(
                 self, given, reset=is_new, dtype=object, ensure_all_finite=False
             )
-            return _read(_as_arrow(cells), schema)
+            return read_table(_as_arrow(cells), label=None, schema=schema)
         x = validation.validate_data(
             self,
             given,
@@ -110,6 +116,7 @@ class _Estimator(base.BaseEstimator):
             raise ValueError("the estimator was fitted on text or dates, so pass a data frame.")
         return Table(x, None, None, names, schema, int(np.isnan(x).sum()))
 
+    @_own_advice()
     def _fit(self, x: Unchecked, y: np.ndarray, classes: Json, *for_rows: Unchecked) -> Self:
         """`for_rows` are the weights, the groups and the times."""
         choices = Choices(*(getattr(self, field.name) for field in dataclasses.fields(Choices)))
@@ -118,12 +125,13 @@ class _Estimator(base.BaseEstimator):
         label = {"name": "target", "position": table.schema["width"], "classes": classes}
         schema = table.schema | {"label": label, "width": label["position"] + 1}
         features: Unchecked = Coded(coded(table).values, schema)
-        table = Table(features, y, classes, table.feature_names, schema, table.missing_cells)
+        table = dataclasses.replace(table, x=features, y=y, classes=classes, schema=schema)
         key = jax.random.key(utils.check_random_state(self.random_state).randint(2**31 - 1))
-        warn_of_dependence(rows := labelled(table, *for_rows))
+        rows = training.examined(labelled(table, *for_rows), self.random_folds)
         self.model_ = training.train(table, rows, key, choices, False)
         return self
 
+    @_own_advice()
     def _predict(self, x: Unchecked) -> np.ndarray:
         validation.check_is_fitted(self, "model_")
         return tabular.predict(self.model_, self._table(x, self.model_.schema))

@@ -166,4 +166,4 @@ def test_predict_never_damages_a_file(run, monkeypatch):
 def test_prices_as_classes_are_loud(run):
     rows = (f"{i % 7},{(i % 30) ** 2 + 0.99}" for i in range(90))
     Path("own.csv").write_text("\n".join(["rooms,price", *rows]))
-    assert "Set --target to number" in run("baseline own.csv", 0, True)
+    assert "Set --target to number" in run("baseline own.csv", 1, True)

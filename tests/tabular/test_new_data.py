@@ -1,4 +1,4 @@
-"""Rule 29: figures and intervals that hold for new groups and later rows."""
+"""Rules 29 and 33: figures and intervals that hold for new groups and later rows."""
 
 import dataclasses
 import json
@@ -14,7 +14,8 @@ import jaxnn
 from jaxnn import tabular
 from jaxnn._cli import main
 from jaxnn.sklearn import Classifier, Regressor
-from jaxnn.tabular._recipe import folds
+from jaxnn.tabular._recipe import folds, training
+from jaxnn.tabular._recipe.rows import labelled
 from tests.support import KEY, close
 
 
@@ -63,7 +64,9 @@ def test_clusters_are_noticed_by_the_evidence(ignore):
         tabular.inspect(jaxnn.read_table(subjects(), ignore=ignore))
     assert any("cluster by the column 'who'" in str(own.message) for own in caught)
     shuffled = subjects().assign(who=lambda own: own.who.sample(frac=1, random_state=0).values)
-    tabular.inspect(jaxnn.read_table(shuffled, ignore=ignore))
+    with pytest.warns(UserWarning, match="near copies"):
+        tabular.inspect(jaxnn.read_table(shuffled, ignore=ignore))
+    tabular.inspect(jaxnn.read_table(subjects(), ignore=["who"]), random_folds=True)
 
 
 def test_a_dose_is_no_group_but_a_subjects_number_is():
@@ -78,7 +81,7 @@ def test_a_dose_is_no_group_but_a_subjects_number_is():
 
 @pytest.mark.parametrize("ignore", [["when"], []])
 def test_drift_is_noticed_and_a_daily_cycle_is_none(ignore):
-    with pytest.warns(UserWarning, match="drifts along the column 'when'.*option times"):
+    with pytest.warns(UserWarning, match="drifts along the column 'when'.*option random_folds"):
         tabular.inspect(jaxnn.read_table(hours(0.1), target="number", ignore=ignore))
     tabular.inspect(jaxnn.read_table(hours(0), target="number", ignore=ignore))
 
@@ -90,7 +93,12 @@ def test_groups_give_the_figure_of_new_subjects_and_are_no_feature():
         jaxnn.read_table(frame), key=KEY, groups=frame.who, hidden=[16], epochs=20
     )
     assert saved.metadata["out_of_fold"]["accuracy"] < 0.68
-    assert saved.metadata["folds"] == {"kind": "groups", "count": 5, "scored_rows": 480}
+    assert saved.metadata["folds"] == {
+        "kind": "groups",
+        "count": 5,
+        "scored_rows": 480,
+        "found": [],
+    }
     others = frame.assign(who=frame.who.values[::-1])
     close(
         *(tabular.predict(saved, jaxnn.read_table(f, schema=saved.schema)) for f in (frame, others))
@@ -103,7 +111,7 @@ def test_times_score_later_rows_and_the_saved_model_knows_the_latest():
     frame["y"] += 10 * frame.is_new  # No scored run has trained on such a row.
     table = jaxnn.read_table(frame, label="y", target="number")
     saved = tabular.train(table, key=KEY, times=frame.when.astype(str), hidden=[])
-    assert saved.metadata["folds"] == {"kind": "times", "count": 3, "scored_rows": 450}
+    assert saved.metadata["folds"] == {"kind": "times", "count": 3, "scored_rows": 450, "found": []}
     close(saved.metadata["out_of_fold"]["root_mean_squared_error"], 10 / 3**0.5, rtol=0.1)
     assert tabular.evaluate(saved, table)["root_mean_squared_error"] < 1
 
@@ -157,7 +165,7 @@ def test_inspect_shows_each_column_and_the_flag_for_a_warning(tmp_path, capsys):
     assert main(flags) == 0
     out, err = capsys.readouterr()
     assert "cost: a number in $\n      such as '$1.50', '$2.50', '$3.50'; 1 missing" in out
-    assert "'who'" in err and "--group" in err
+    assert "'who'" in err and "--random-folds" in err
     assert main([*flags, "--group", "who", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["warnings"] == []
 
@@ -189,3 +197,69 @@ def test_the_estimators_take_groups_and_arrays_of_objects():
     assert model.predict(x[:3]).shape == (3,)
     with pytest.raises(ValueError, match="drop the column from X"):
         Regressor().fit(x.assign(who=[f"row {i}" for i in range(480)]), frame.a)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["groups", "copies"])
+def test_unasked_the_figure_is_that_of_new_subjects(kind, tmp_path, capsys):
+    frame = subjects().drop(columns=["who"] * (kind == "copies"))
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    flags = ["train", str(path), "--out", f"{path}.model", "--force", "--json", "--hidden", "32"]
+    assert main(flags) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["accuracy"] < 0.68 and report["folds"]["found"][0]["kind"] == kind
+    assert report["folds"]["group"] == ("who" if kind == "groups" else None)
+    assert main([*flags, "--random-folds"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["accuracy"] > 0.9 and report["folds"]["kind"] == "random"
+    with pytest.warns(UserWarning):
+        model = Classifier(hidden=[]).fit(frame.drop(columns="label"), frame.label)
+    assert model.model_.metadata["folds"]["kind"] == "groups"
+
+
+def test_independent_rows_are_no_copies_in_few_dimensions_or_on_a_grid():
+    rng = np.random.default_rng(0)
+    turns, grid = rng.uniform(0, 9, 600), rng.integers(4, size=(2, 600))
+    for a, b in ((turns * np.cos(turns), turns * np.sin(turns)), grid):
+        tabular.inspect(jaxnn.read_table(pd.DataFrame({"a": a, "b": b, "y": (a + b) % 3 > 1})))
+
+
+@pytest.mark.parametrize("form", ["index", "file", "year", "ignored year"])
+def test_time_is_found_in_an_unnamed_index_and_in_a_year(form, tmp_path):
+    source = hours(0.1).set_index("when").rename_axis(None)
+    if form == "file":
+        source.to_csv(source := tmp_path / "rows.csv")
+    elif "year" in form:
+        source = source.reset_index(drop=True).assign(year=2010 + np.arange(1000) // 125)
+        source["y"] += source.year - 2010
+    table = jaxnn.read_table(source, label="y", target="number", ignore=["year"] * (" " in form))
+    with pytest.warns(UserWarning, match="drifts along"):
+        tabular.inspect(table)
+
+
+def test_each_fold_in_time_is_scaled_by_its_own_past():
+    def first_run(frame):
+        rows = labelled(jaxnn.read_table(frame, target="number"), times=frame.when)
+        problem = training._problem(rows, jaxnn.fit_scaler(rows.y), 0, KEY)
+        encoding = problem.views[0].encoding
+        return encoding.x[:400], encoding.bins(4), problem.labels_for(0)[:400]
+
+    changed = hours(0.1)
+    changed.loc[600:, ["x", "y"]] *= 50
+    close(first_run(changed), first_run(hours(0.1)), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["walk", "trend"])
+def test_later_rows_are_predicted_no_worse_than_by_a_constant_and_are_covered(kind):
+    rng, days = np.random.default_rng(3), pd.date_range("2021-01-01", periods=720)
+    x, level = rng.normal(size=720), rng.normal(size=720).cumsum()
+    y = x + (level if kind == "walk" else np.arange(720) / 40 + rng.normal(size=720))
+    frame = pd.DataFrame({"day": days, "x": x, "y": y})
+    with pytest.warns(UserWarning):
+        saved = tabular.train(jaxnn.read_table(frame[:600], target="number"), key=KEY)
+    new = jaxnn.read_table(frame[600:], schema=saved.schema)
+    constants = [np.mean((y[600:] - guess) ** 2) ** 0.5 for guess in (y[:600].mean(), y[599])]
+    assert tabular.evaluate(saved, new)["root_mean_squared_error"] < 1.2 * max(constants)
+    low, high = tabular.interval(saved, new).T
+    assert ((low < y[600:]) & (y[600:] < high)).mean() > 0.7

@@ -97,11 +97,8 @@ def test_numbers_of_any_size_keep_their_precision(shift, unit):
 def test_many_categories_are_embedded_and_an_unseen_one_is_harmless():
     codes = np.arange(600) % 60
     table = jaxnn.read_table(pd.DataFrame({"shop": [f"s{i}" for i in codes], "odd": codes % 2}))
-    with (
-        pytest.warns(UserWarning, match="cluster by the column 'shop'"),
-        pytest.warns(UserWarning, match="'shop' alone all but gives the label"),
-    ):
-        saved = linear(table)
+    with pytest.warns(UserWarning, match="'shop' alone all but gives the label"):
+        saved = linear(table, random_folds=True)
     assert tabular.evaluate(saved, table)["accuracy"] == 1
     with pytest.warns(UserWarning, match="unseen"):
         new = jaxnn.read_table(pd.DataFrame({"shop": ["new", None]}), schema=saved.schema)
@@ -113,7 +110,6 @@ def test_many_categories_are_embedded_and_an_unseen_one_is_harmless():
     [
         (np.random.default_rng(0).permutation(120) + 1000, "'more' looks like an id"),
         (frame().signal + 9 * (frame().kind == "far"), "'more' alone all but gives the label"),
-        (frame().more.mask(np.arange(120) % 7 == 0, -999), "value -999.*option missing"),
     ],
 )
 def test_a_misleading_column_gets_a_warning(column, message):

@@ -3,14 +3,14 @@
 import numpy as np
 
 from jaxnn._core.types import Json, Unchecked
-from jaxnn.tabular._reader import cells, dates
+from jaxnn.tabular._reader import dates
 from jaxnn.tabular._reader.body import Body
 from jaxnn.tabular._reader.cells import quoted
 from jaxnn.tabular._reader.columns import MISSING_CODE, Column
 from jaxnn.tabular._reader.features import Coded, Table, feature_names
 from jaxnn.tabular._reader.numbers import either
 from jaxnn.tabular._reader.problems import Problems
-from jaxnn.tabular._reader.totals import look_for_totals
+from jaxnn.tabular._reader.totals import rows_of_totals
 from jaxnn.tabular._reader.vocabulary import matched, vocabulary
 
 
@@ -26,10 +26,12 @@ def assemble(
     # An unnamed, empty column is a spreadsheet's margin.
     features = [column for column in body.columns if not (column.is_label or column.is_kept)]
     features = [c for c in features if c.name != "" or c.kind is not None] or features
-    look_for_totals(body.columns, lines, problems)
+    is_data = ~rows_of_totals(body.columns, lines, problems, may_go=not body.keeps_blanks)
     if schema is None:
         _look_for_second_header([*filter(None, [answer]), *features], lines, problems)
-    kept = _labelled(answer, lines, drop_unlabelled, problems) if answer else slice(None)
+    if answer:
+        is_data &= _labelled(answer, lines, is_data & (not drop_unlabelled), problems)
+    kept: Unchecked = slice(None) if is_data.all() else is_data
     order, lookups = _Order(features, day_first), {}
     for column in [*features, *filter(None, [answer])]:
         given, column.entry = column.entry, column.entry or _entry(column)
@@ -40,6 +42,8 @@ def assemble(
         else:
             _check_numbers(column, body, is_new=not given)
     if problems.message():
+        if problems.count_at(lines[0]) > 1 and not problems.last_advice:
+            problems.last_advice = "the first row may hold units. If it does, remove it."
         return None
     if schema is None:
         written = {"delimiter": body.numbers.delimiter, "decimal": body.numbers.known_mark}
@@ -78,17 +82,19 @@ def _entry(column: Column) -> Json:
     return entry | values | {name: value for name, value in optional.items() if value is not None}
 
 
-def _labelled(answer: Column, lines: np.ndarray, drop: bool, problems: Problems) -> Unchecked:
+def _labelled(
+    answer: Column, lines: np.ndarray, must: np.ndarray, problems: Problems
+) -> np.ndarray:
     values = answer.whole()
     gaps = values == MISSING_CODE if answer.kind == "text" else np.isnan(values)
-    for line in lines[gaps].tolist() if not drop or gaps.all() else ():
+    for line in lines[gaps & (must | gaps.all())].tolist():
         problem = (
             "the label is missing. Fill it in, set the option drop_unlabelled, or set the option "
             "label to the right column."
         )
         footer = " For a footer, set the option skip_footer." if line == lines[-1] else ""
         problems.add(line, answer.title, problem + footer, "label")
-    return ~gaps if gaps.any() else slice(None)
+    return np.asarray(~gaps)
 
 
 def _check_numbers(column: Column, body: Body, *, is_new: bool) -> None:
@@ -96,13 +102,11 @@ def _check_numbers(column: Column, body: Body, *, is_new: bool) -> None:
         body.problems.add(column.doubt[0], column.title, either(column.doubt[1]))
     if column.unit and column.bare:
         (line, cell), others = column.bare, "other cells" if is_new else "the schema's numbers"
-        problem = f"{quoted(cell)} has no {column.unit}, but {others} do"
-        if cells.is_multiplier(column.unit):
-            mend = "so it could be on another scale. Write all the numbers in one way."
-            body.problems.add(line, column.title, f"{problem}, {mend}")
-        else:
-            mend = "and is read as if it had. If it is in another unit, convert it."
-            body.problems.warn(line, column.title, f"{problem}, {mend}")
+        problem = (
+            f"{quoted(cell)} has no {column.unit}, but {others} do, so it could be on another "
+            "scale. Write all the numbers in one way."
+        )
+        body.problems.add(line, column.title, problem)
 
 
 def _look_for_second_header(columns: list[Column], lines: np.ndarray, problems: Problems) -> None:
@@ -114,14 +118,14 @@ def _look_for_second_header(columns: list[Column], lines: np.ndarray, problems: 
             continue
         if column.kind != "text" or np.count_nonzero(column.whole() == first) > 1:
             return
-        if 5 * len(column.codes) <= len(lines):
+        if 5 * len(column.codes) <= len(lines) and column.is_guessed:
             lone.append(column)
     if len(lone) > 1 or any(column.is_label and len(columns) > 1 for column in lone):
         problem = (
             f"{quoted(next(iter(lone[-1].codes)))} is in no other row, so this one looks like a "
-            "second header. If it is, remove it."
+            "second header. Remove it, or if it is data, name the column in the option categorical."
         )
-        problems.warn(lines[0], lone[-1].title, problem)
+        problems.add(lines[0], lone[-1].title, problem)
 
 
 def _categories(column: Column, kept: Unchecked, problems: Problems, *, is_new: bool) -> np.ndarray:
@@ -137,7 +141,7 @@ def _categories(column: Column, kept: Unchecked, problems: Problems, *, is_new: 
             f"{', '.join(map(quoted, column.entry[field][:10]))}. Mend the label, or train with it."
         )
         problems.add(column.first_lines[cell], column.title, problem, "class")
-    if unseen and not column.is_label:
+    if unseen and not column.is_label and not problems.message():
         some = ", ".join(map(quoted, unseen[:5])) + (", ..." if len(unseen) > 5 else "")
         problem = f"unseen categories become all zeros: {some}"
         problems.warn(column.first_lines[unseen[0]], column.title, problem)
@@ -161,46 +165,28 @@ class _Order:
         first = next((clue for clue in clues if clue is not None), column.entry.get("day_first"))
         found = [moment or dates.Moment(0, 0, None, 0) for moment in self.moments[column]]
         parts = column.entry.setdefault("date", dates.parts_for(found))
+        has_turned = self.given is None and column.entry.get("day_first") not in (None, first)
         for cell, moment in zip(column.codes, self.moments[column], strict=True):
             line = column.first_lines[cell]
             if moment is None or moment.has_date != (parts[0] == "days"):
                 problems.add(line, column.title, column.stray(cell), "stray")
-            elif first is None and moment.day_first != moment.month_first:
-                problem = "could have the day or the month first. Set the option day_first."
+            elif dates.may_be_a_century_late(cell, moment):
+                problem = "would be far in the future. Write the years with four digits."
+                problems.add(line, column.title, f"{quoted(cell)} {problem}", "century")
+            elif moment.day_first != moment.month_first and (
+                first is None or (has_turned and moment.order is None)
+            ):
+                why = ", since the schema has the other order than this file" * has_turned
+                problem = f"could have the day or the month first{why}. Set the option day_first."
                 problems.add(line, column.title, f"{quoted(cell)} {problem}")
                 break
             elif moment.order not in (None, first):
                 problem = f"is no date with the {'day' if first else 'month'} first."
-                problems.add(
-                    line,
-                    column.title,
-                    f"{quoted(cell)} {problem} Mend it, or see the option day_first.",
-                    "order",
-                )
-        self._warn(column, first, problems)
+                problem += " Mend it, or see the option day_first."
+                problems.add(line, column.title, f"{quoted(cell)} {problem}", "order")
         if first is not None:
             column.entry.setdefault("day_first", first)
         return np.pad(dates.features(found, first, parts), [(0, 0), (0, 1)], constant_values=np.nan)
-
-    def _warn(self, column: Column, day_first: bool | None, problems: Problems) -> None:
-        read = [pair for pair in zip(column.codes, self.moments[column], strict=True) if pair[1]]
-        open_to_both = (
-            c for c, m in read if m and m.order is None and m.day_first != m.month_first
-        )
-        has_turned = self.given is None and column.entry.get("day_first") not in (None, day_first)
-        if has_turned and (cell := next(open_to_both, None)):
-            problem = (
-                f"{quoted(cell)} is read with the {'day' if day_first else 'month'} first, as "
-                "other dates in this file must be, but the schema has the other order. Mend those "
-                "dates, or set the option day_first."
-            )
-            problems.warn(column.first_lines[cell], column.title, problem)
-        if cell := next((c for c, m in read if m and dates.may_be_a_century_late(c, m)), None):
-            problem = (
-                f"{quoted(cell)} is read as a date in the future, since years of two digits run "
-                "from 1969 to 2068. Write the years with four digits."
-            )
-            problems.warn(column.first_lines[cell], column.title, problem)
 
 
 def _values(columns: list[Column], lookups: dict[Column, np.ndarray], rows: int) -> np.ndarray:

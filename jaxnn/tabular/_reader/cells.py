@@ -107,17 +107,13 @@ def is_measure(unit: str) -> bool:
     return same_unit(unit).lower() in _MEASURES or bool(re.fullmatch(f"{_MONEY}|%|°.?", unit))
 
 
-def is_multiplier(unit: str) -> bool:
-    """Whether a number means another without its unit, as `2.4k` and `5%` do."""
-    return unit.rstrip(".") in ("%", "‰", "k", "K", "M", "B", "bn", "mn", "Mio")
-
-
 def resembles_value(cell: str) -> bool:
     """Whether a cell is laid out like an amount or a date, in a form that is known or not."""
     rest = re.sub(_MONEY + "|" + _MONTH, "", cell)
-    return any(map(str.isdigit, rest)) and not re.search(
-        r"[^\W\d]", re.sub(r"\d ?[kKMBT]\b", "", rest)
-    )
+    if re.fullmatch(r"[(\[].+,.+[)\]]|[\d.,]+ ?- ?[\d.,]+", rest):  # A range is a category.
+        return False
+    letters = re.search(r"[^\W\d]", re.sub(r"\d ?[kKMBT]\b", "", rest))
+    return any(map(str.isdigit, rest)) and not letters
 
 
 def is_total(cell: str) -> bool:

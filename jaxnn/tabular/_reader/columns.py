@@ -193,8 +193,8 @@ class Column:
         odd = (c for c in some if not (cells.readings(c) or cells.amount(c) or dates.fields(c)))
         cell = next(odd, alike[0])
         return self.first_lines[cell], (
-            f"it looks like amounts or dates, but {quoted(cell)} does not fit one known form, so "
-            "it is read as text. Write plain numbers or dates such as 2021-03-14, list a "
+            f"it looks like amounts or dates, but {quoted(cell)} does not fit one known form. "
+            "Write plain numbers or dates such as 2021-03-14, list a "
             "placeholder in the option missing, or name the column in the option categorical."
         )
 

@@ -30,7 +30,7 @@ _DATES = [
 ]
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
 # Each cycle's length in days. Day 0 is 1 January 1970.
-_CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
+CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
 
 
 class Moment(NamedTuple):
@@ -89,9 +89,9 @@ def fields(cell: str) -> Moment | None:
 
 
 def may_be_a_century_late(cell: str, moment: Moment) -> bool:
-    """Whether a year of two digits has put the date in the future."""
+    """Whether a year of two digits has put the date over ten years ahead."""
     days = moment.day_first if moment.month_first is None else moment.month_first
-    is_future = days is not None and days + _EPOCH > datetime.date.today().toordinal()
+    is_future = days is not None and days + _EPOCH > datetime.date.today().toordinal() + 3652
     return is_future and not re.search(r"\d{4}", _TIME.sub("", cell.lower()))
 
 
@@ -107,7 +107,7 @@ def features(moments: list[Moment], day_first: bool | None, parts: list[str]) ->
     days = np.array([m.day_first if day_first else m.month_first for m in moments], float)
     hours, zones = np.array([(m.hours or 0, m.zone) for m in moments]).reshape(-1, 2).T
     known = {"days": days + (hours - zones) / 24, "hours": hours}
-    for name, length in _CYCLES.items():
+    for name, length in CYCLES.items():
         angle = 2 * np.pi * (days % length + hours / 24) / length
         known |= {f"{name} sin": np.sin(angle), f"{name} cos": np.cos(angle)}
     return np.array([known[part] for part in parts])

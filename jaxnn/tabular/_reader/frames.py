@@ -9,8 +9,8 @@ from jaxnn.tabular._reader.body import Body, as_cells
 from jaxnn.tabular._reader.columns import Cells
 
 
-def as_arrow(frame: Unchecked) -> Unchecked:
-    """A data frame's index is no column."""
+def as_arrow(frame: Unchecked) -> tuple[Unchecked, Unchecked]:
+    """The columns, and a data frame's index."""
     import pyarrow as pa
 
     def array(series: Unchecked) -> Unchecked:
@@ -22,38 +22,42 @@ def as_arrow(frame: Unchecked) -> Unchecked:
         except (pa.ArrowException, OverflowError):  # Numbers and text together.
             return pa.array(series.astype(object).map(str, na_action="ignore"), from_pandas=True)
 
+    def table(part: Unchecked) -> Unchecked:
+        return pa.table([array(series) for _, series in part.items()], list(map(str, part.columns)))
+
     if hasattr(frame, "iloc") and frame.ndim == 2:
-        return pa.table(
-            [array(series) for _, series in frame.items()], list(map(str, frame.columns))
-        )
+        counts = hasattr(frame.index, "step")  # Such an index tells nothing.
+        return table(frame), table(frame[[]] if counts else frame[[]].reset_index())
     if not hasattr(frame, "__arrow_c_stream__") or hasattr(frame, "iloc"):
         raise TypeError(f"expected a path, a DataFrame or an Arrow table, but got {type(frame)}.")
-    return pa.table(frame)
+    return _split_off_index(pa.table(frame))
 
 
 def is_typed(file: BufferedReader) -> bool:
     """Whether it is a Parquet or a Feather file."""
-    return file.peek(6).startswith((b"PAR1", b"ARROW1"))
+    return file.peek(7).startswith((b"PAR1\x15", b"ARROW1\0"))
 
 
-def from_file(file: BufferedReader) -> Unchecked:
+def from_file(file: Unchecked) -> tuple[Unchecked, Unchecked]:
+    """What `as_arrow` gives, for an open file or the name of a folder of Parquet files."""
     import pyarrow.ipc
     import pyarrow.parquet
 
-    if file.peek(4).startswith(b"PAR1"):
-        return pyarrow.parquet.ParquetFile(file).read()
+    if isinstance(file, str) or file.peek(4).startswith(b"PAR1"):
+        return _split_off_index(pyarrow.parquet.read_table(file))
     try:
-        return pyarrow.ipc.open_file(file).read_all()
+        return _split_off_index(pyarrow.ipc.open_file(file).read_all())
     except TypeError as error:  # pandas writes such a file, and then cannot read it either.
         raise ValueError(
             "Arrow cannot read a column's type. If it came from pandas.cut, save it as text."
         ) from error
 
 
-def without_index(table: Unchecked) -> Unchecked:
-    """pandas stores a data frame's index as further columns."""
-    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    return table.drop_columns([name for name in table.column_names if name in index])
+def _split_off_index(table: Unchecked) -> tuple[Unchecked, Unchecked]:
+    """The columns, and the data frame's index that pandas stores among them."""
+    stored = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    index = [name for name in table.column_names if name in stored]
+    return table.drop_columns(index), table.select(index)
 
 
 def add_arrow(body: Body, table: Unchecked, first: int) -> None:
@@ -63,7 +67,7 @@ def add_arrow(body: Body, table: Unchecked, first: int) -> None:
     for column in body.columns:
         array = table.column(column.position).combine_chunks()
         if kinds.is_dictionary(array.type):
-            array, column.kind = _decoded(array), column.kind or "text"
+            array, column.kind, column.is_guessed = _decoded(array), column.kind or "text", False
         if kinds.is_duration(array.type):
             seconds = array.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
             array = pa.array(seconds, from_pandas=True)

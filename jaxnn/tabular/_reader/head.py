@@ -58,7 +58,7 @@ def read_head(records: list[Record], header: bool | None, known: Collection[str]
         names = ["", *names]
     names += [""] * (min(len(first), usual) - len(names))
     has_row_names = names[0] == "" and (distinct or all(map(str.isdigit, ids)))
-    return Head(names, len(names), body, has_row_names)
+    return Head(names, len(names), body, has_row_names and not dates.fields(below[0][0]))
 
 
 def _title_rows(rows: list[Row], width: int) -> int:

@@ -9,8 +9,14 @@ from jaxnn.tabular._reader.columns import Cells
 from jaxnn.tabular._reader.features import Ignored
 
 
+def _number(cell: str) -> float:
+    if cell.lower() in cells.MISSING:
+        return np.nan
+    return int(cell) if len(cell) == 4 and cell.isdecimal() else zlib.crc32(cell.encode())
+
+
 class IgnoredColumn:
-    """A number for each cell: its date, or else a hash of its text. No cell is ever refused."""
+    """A number for each cell: its date or year, or else a hash of its text. None is refused."""
 
     def __init__(self, position: int, name: str | None) -> None:
         self.position, self.name = position, name or f"column {position}"
@@ -30,17 +36,11 @@ class IgnoredColumn:
                 [dates.features(moments, first, ["days"]) for first in (False, True)]
             )
         else:
-            hashes = [
-                np.nan if cell.lower() in cells.MISSING else zlib.crc32(cell.encode())
-                for cell in block.distinct
-            ]
-            values = np.array([hashes, hashes], float)
+            values = np.array([list(map(_number, block.distinct))] * 2, float)
         self._blocks.append(values[:, block.indices])
 
     def whole(self) -> Ignored | None:
         if not self._blocks:
             return None
-        both = np.hstack(self._blocks)
-        return Ignored(
-            self.name, both[np.isnan(both).sum(axis=1).argmin()].copy(), bool(self._is_date)
-        )
+        best = min(np.hstack(self._blocks), key=lambda values: np.isnan(values).sum())
+        return Ignored(self.name, best.copy(), bool(self._is_date))

@@ -21,6 +21,9 @@ class Problems:
         if self._counts[title, kind] <= _MOST_ALIKE:
             self._found.append((line, f"{self.word} {line}, {title}: {problem}"))
 
+    def count_at(self, line: int) -> int:
+        return sum(found == line for found, _ in self._found)
+
     def warn(self, line: int, title: str, problem: str) -> None:
         checks.warn(f"{self.word} {line}, {title}: {problem}")
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 
 from jaxnn._core import checks
 from jaxnn._core.types import Json, Unchecked
-from jaxnn.tabular._reader import frames, roles, workbooks
+from jaxnn.tabular._reader import dates, frames, roles, workbooks
 from jaxnn.tabular._reader.assembly import assemble
 from jaxnn.tabular._reader.body import Body
 from jaxnn.tabular._reader.features import Table
 from jaxnn.tabular._reader.head import Head, read_head
+from jaxnn.tabular._reader.ignored import IgnoredColumn
 from jaxnn.tabular._reader.numbers import Numbers
 from jaxnn.tabular._reader.problems import Problems
 from jaxnn.tabular._reader.roles import ColumnKey
@@ -47,8 +48,8 @@ def read_table(
     """Reads a table's numbers, amounts, dates and text as features, with a label for each row.
 
     Args:
-        path: A delimited text file, gzipped or not, a Parquet or Feather file, or a workbook,
-            which needs the `excel` extra. It may also be a DataFrame or an Arrow table.
+        path: A delimited text file, gzipped or not, a Parquet file or folder, a Feather file, or a
+            workbook, which needs the `excel` extra. It may also be a DataFrame or an Arrow table.
         label: The label column's name or position from 0. None reads no labels.
         target: `"class"`, or `"number"` for regression.
         ignore: Columns to leave out, such as ids.
@@ -66,7 +67,7 @@ def read_table(
         skip_footer: How many lines to leave out at the end, not counting empty ones.
         drop_unlabelled: Whether to leave out the rows whose label is missing.
         day_first: Whether `01/02/2021` is in February. None looks at the other dates.
-        sheet: A workbook's sheet, by name or position. None is the first that holds anything.
+        sheet: A workbook's sheet, by name or position. None is the first visible one with cells.
         keep: Columns whose cells to put in `kept` as they are written, such as ids.
 
     Raises:
@@ -121,14 +122,19 @@ def read_table(
     is_file = isinstance(path, str | bytes | os.PathLike)
     name = f"{os.fsdecode(path)}: " if is_file else ""
     try:
-        with open(path, "rb") if is_file else contextlib.nullcontext() as file:
+        with (
+            open(path, "rb")
+            if is_file and not os.path.isdir(path)
+            else contextlib.nullcontext() as file
+        ):
             start = file.peek(4)[:4] if file else b""
             if sheet is not None and start not in _WORKBOOKS:
                 raise ValueError("the option sheet is for a workbook, and this is none.")
             if not file or frames.is_typed(file):
                 problems.word = "row"
-                arrow = frames.from_file(file) if file else frames.as_arrow(path)
-                body = _from_arrow(frames.without_index(arrow), skips, begin)
+                stored = file or (is_file and os.fsdecode(path))
+                arrow = frames.from_file(stored) if stored else frames.as_arrow(path)
+                body = _from_arrow(*arrow, skips, begin)
             elif start in _WORKBOOKS:
                 page = workbooks.read_sheet(file, sheet)
                 problems.last_advice = page.advice
@@ -141,9 +147,7 @@ def read_table(
     except ValueError as error:
         raise ValueError(name + problems.message(str(error))) from error
     if table is None:
-        raise ValueError(
-            name + problems.message(None if problems.message() else "the table has no rows.")
-        )
+        raise ValueError(name + (problems.message() or problems.message("the table has no rows.")))
     return table
 
 
@@ -171,18 +175,24 @@ def _from_workbook(
     body = begin(find_head([record for record in records if skips[0] < record.line <= last]), None)
     body.numbers.point_is_proved = True  # Its numbers have been written with points.
     lines = {record.line for record in body.head.body}
-    unwarned = {c.position: c for c in body.columns}
+    columns = {column.position: column for column in body.columns if column.missing is None}
     for line, position, problem in sheet.holes:
-        if line in lines and (column := unwarned.pop(position, None)):
-            body.problems.warn(line, column.title, f"the cell is read as missing, since {problem}")
+        if line in lines and position in columns:
+            mend = "Mend that, or set the option missing to read it as missing."
+            body.problems.add(line, columns[position].title, f"{problem}. {mend}", "hole")
     body.add_records(body.head.body)
     return body
 
 
-def _from_arrow(table: Unchecked, skips: tuple[int, int], begin: Begin) -> Body:
+def _from_arrow(table: Unchecked, index: Unchecked, skips: tuple[int, int], begin: Begin) -> Body:
     names = [name.strip() for name in table.column_names]
+    if (rows := len(table) - sum(skips)) <= 0:
+        raise ValueError("the table has no rows.")
     # pandas gives the row names of a CSV file this name.
-    body = begin(Head(names, len(names), [], names[:1] in ([""], ["Unnamed: 0"])), None)
-    if (rows := len(table) - sum(skips)) > 0:
-        frames.add_arrow(body, table.slice(skips[0], rows), skips[0])
+    has_row_names = names[0] in ("", "Unnamed: 0") and not dates.fields(str(table[0][0]))
+    body = begin(Head(names, len(names), [], has_row_names), None)
+    for name, array in zip(index.column_names, index.columns, strict=True):
+        body.ignored.append(IgnoredColumn(table.num_columns, name))
+        table = table.append_column(name, array)
+    frames.add_arrow(body, table.slice(skips[0], rows), skips[0])
     return body

@@ -75,7 +75,7 @@ class Source:
             before = text[: bad.start()].split("\n")
             raise ValueError(
                 f"line {first + len(before) - 1}, column {len(before[-1]) + 1} of the text: "
-                + _wrong_encoding(self._encoding)
+                + ("it has a NUL byte. Remove it." if bad[0] == "\0" else _not_in(self._encoding))
             )
         if text and not text.endswith("\n"):
             text += "\n"
@@ -123,7 +123,7 @@ def _unclosed(line: int, text: str, dialect: Dialect) -> ValueError:
     )
 
 
-def _wrong_encoding(encoding: str) -> str:
+def _not_in(encoding: str) -> str:
     return (
         f"this is not {encoding} text. Save the file as UTF-8 CSV, or set the option encoding, "
         "for example to cp1252."
@@ -143,4 +143,4 @@ def opened(raw: io.BufferedReader, encoding: str) -> Iterator[Source]:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"the gzip data is cut off or damaged ({error}).") from error
     except UnicodeError as error:
-        raise ValueError(_wrong_encoding(encoding)) from error
+        raise ValueError(_not_in(encoding)) from error

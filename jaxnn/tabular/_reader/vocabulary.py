@@ -46,37 +46,29 @@ def vocabulary(column: Column, codes: np.ndarray, problems: Problems) -> list[st
             words = [cell for cell in names if cell in lone or cell.lower() in cells.NO_NUMBER]
         for word in words:
             problems.add(column.first_lines[word], column.title, column.stray(word), "stray")
+    if column.is_label and count == 1:
+        problem = "every row has the same class. Set the option label to the right column."
+        problems.add(first, column.title, problem)
     if column.is_label and column.is_guessed and _are_amounts(numbers, count):
         problem = (
-            f"its {count:,} numbers are read as classes, but look like amounts. Set the option "
+            f"its {count:,} numbers would be classes, but look like amounts. Set the option "
             "target to number, or name the column in the option categorical."
         )
-        problems.warn(first, column.title, problem)
+        problems.add(first, column.title, problem)
     if not column.is_label and (unreadable := column.unreadable_values()):
-        problems.warn(unreadable[0], column.title, unreadable[1])
-    _warn_of_merged_codes(column, names, problems)
+        problems.add(unreadable[0], column.title, unreadable[1])
     seen: dict[str, str] = {}
-    for cell, name in names.items():
-        if (other := seen.setdefault(cells.loosely(name), name)) != name:
-            pair = f"{quoted(name)} and {quoted(other)}"
-            problem = f"{pair} count as two values. If they are one, spell them alike."
-            problems.warn(column.first_lines[cell], column.title, problem)
-            break
-    return cells.in_order(distinct)
-
-
-def _warn_of_merged_codes(column: Column, names: dict[str, str], problems: Problems) -> None:
-    """`401.1` and `401.10` are one number, but may be two codes. `1` and `1.0` hardly are."""
-    first: dict[str, str] = {}
-    for cell, name in names.items():
-        other = first.setdefault(name, cell)
+    for cell, name in names.items() if column.is_guessed else ():
+        # `401.1` and `401.10` are one number, but may be two codes. `1` and `1.0` hardly are.
+        other = seen.setdefault(cells.loosely(name), cell)
         spellings = {_short(written).replace(",", ".") for written in (cell, other)}
-        if cells.looks_numeric(cell) and len(spellings) > 1:
+        if names[other] != name or (cells.looks_numeric(cell) and len(spellings) > 1):
             problem = (
-                f"{quoted(cell)} and {quoted(other)} count as one value. If they are different "
-                "codes, name the column in the option categorical."
+                f"{quoted(cell)} and {quoted(other)} could be one value or two. Spell them alike, "
+                "or to keep both, name the column in the option categorical."
             )
-            return problems.warn(column.first_lines[cell], column.title, problem)
+            problems.add(column.first_lines[cell], column.title, problem, "spelling")
+    return cells.in_order(distinct)
 
 
 def _short(cell: str) -> str:

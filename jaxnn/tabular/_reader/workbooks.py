@@ -10,13 +10,8 @@ from jaxnn._core import checks
 from jaxnn.tabular._reader.cells import quoted
 from jaxnn.tabular._reader.source import Record
 
-
-class Hole(NamedTuple):
-    """A cell that is read as empty, although the sheet shows something there."""
-
-    line: int
-    position: int
-    problem: str
+Hole = tuple[int, int, str]  # The line, the position and the problem of a cell that seems empty.
+_MERGED, _NO_VALUE = "the cell is merged with another", "the cell's formula has no stored value"
 
 
 class Sheet(NamedTuple):
@@ -37,7 +32,9 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
     names, advice = book.sheet_names, ""
     listed = ", ".join(map(quoted, names))
     if sheet is None:
-        filled = [name for name in names if book.get_sheet_by_name(name).height] or names
+        visible = python_calamine.SheetVisibleEnum.Visible
+        shown = [each.name for each in book.sheets_metadata if each.visible == visible]
+        filled = [name for name in shown if book.get_sheet_by_name(name).height] or names[:1]
         if len(filled) > 1:
             advice = f"of the sheets {listed}, {quoted(filled[0])} is read. Set the option sheet."
             checks.warn(advice)
@@ -47,9 +44,17 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
     name = str(sheet) if str(sheet) in names else names[int(sheet)]
     found = book.get_sheet_by_name(name)
     top, left = found.start or (0, 0)
-    rows = enumerate(found.to_python(), top + 1)
-    holes = [hole._replace(position=hole.position - left) for hole in _holes(file, name)]
-    return Sheet([Record(line, list(map(_text, row))) for line, row in rows], holes, advice)
+    records = [Record(i, list(map(_text, row))) for i, row in enumerate(found.to_python(), top + 1)]
+    inner = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+    # The library that reads the values does not tell why a cell has none.
+    if "xl/workbook.xml" in inner or "content.xml" in inner:
+        holes = (_in_ods if "content.xml" in inner else _in_xlsx)(zipfile.ZipFile(file), name)
+        return Sheet(records, [(line, i - left, why) for line, i, why in holes], advice)
+    why = "this kind of workbook does not tell an empty cell from a merged one or an error"
+    empty = [
+        (line, i, why) for line, row in records if any(row) for i, c in enumerate(row) if not c
+    ]
+    return Sheet(records, empty, advice)
 
 
 def _text(cell: object) -> str:
@@ -58,18 +63,9 @@ def _text(cell: object) -> str:
     return f"{cell:.0f}" if cell.is_integer() and abs(cell) < 2**53 else f"{cell!r}"
 
 
-def _holes(file: BinaryIO, name: str) -> Iterator[Hole]:
-    """Those of an .xlsx file. The library that reads the values does not tell of them."""
-    if (
-        not zipfile.is_zipfile(file)
-        or "xl/workbook.xml" not in (book := zipfile.ZipFile(file)).namelist()
-    ):
-        return
-    sheet = next(
-        node
-        for node in _elements(book, "xl/workbook.xml")
-        if node.get("name") == name and node.tag.endswith("sheet")
-    )
+def _in_xlsx(book: zipfile.ZipFile, name: str) -> Iterator[Hole]:
+    nodes = _elements(book, "xl/workbook.xml")
+    sheet = next(node for node in nodes if node.get("name") == name and node.tag.endswith("sheet"))
     link = next(value for key, value in sheet.items() if key.endswith("}id"))
     links = _elements(book, "xl/_rels/workbook.xml.rels")
     target = next(node.attrib["Target"] for node in links if node.get("Id") == link)
@@ -78,21 +74,33 @@ def _holes(file: BinaryIO, name: str) -> Iterator[Hole]:
         if tag == "row":
             element.clear()
         elif tag == "mergeCell":
-            problem = "it is part of a merged cell. Unmerge that, and fill in each cell."
-            yield Hole(*_place(element.attrib["ref"].split(":")[-1]), problem)
+            yield *_place(element.attrib["ref"].split(":")[-1]), _MERGED
         elif tag == "c" and place:
-            value, kind = element.findtext("{*}v"), element.get("t")
+            value, kind = element.findtext("{*}v"), element.get("t", "")
             if kind == "e" and value != "#N/A":
-                yield Hole(
-                    *_place(place), f"it has the error {quoted(value or '')}. Mend or empty it."
-                )
-            elif (
-                element.find("{*}f") is not None and not value and kind not in ("str", "inlineStr")
-            ):
-                problem = (
-                    "its formula has no stored value. Open the file in a spreadsheet and save it."
-                )
-                yield Hole(*_place(place), problem)
+                yield *_place(place), f"the cell has the error {quoted(value or '')}"
+            elif element.find("{*}f") is not None and not value and "str" not in kind.lower():
+                yield *_place(place), _NO_VALUE
+
+
+def _in_ods(book: zipfile.ZipFile, name: str) -> Iterator[Hole]:
+    def said(node: ElementTree.Element) -> dict[str, str]:
+        return {key.split("}")[-1]: value for key, value in node.items()}
+
+    tables = (node for node in _elements(book, "content.xml") if node.tag.endswith("}table"))
+    line = 1
+    for row in next(t for t in tables if said(t)["name"] == name).iterfind(".//{*}table-row"):
+        position = 0
+        for cell in row:
+            facts, text = said(cell), "".join(cell.itertext()).strip()
+            if cell.tag.endswith("covered-table-cell") and not text:
+                yield line, position, _MERGED
+            elif "formula" in facts and text.startswith(("#", "Err:")) and text != "#N/A":
+                yield line, position, f"the cell has the error {quoted(text)}"
+            elif "formula" in facts and not (text or len(cell) or "value-type" in facts):
+                yield line, position, _NO_VALUE
+            position += int(facts.get("number-columns-repeated", 1))
+        line += int(said(row).get("number-rows-repeated", 1))
 
 
 def _elements(book: zipfile.ZipFile, name: str) -> Iterator[ElementTree.Element]:

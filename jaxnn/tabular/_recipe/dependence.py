@@ -1,4 +1,4 @@
-"""Notices rows that are not independent, for which random folds would flatter a model.
+"""Finds rows that are not independent, for which random folds would flatter a model.
 
 A quick model predicts each row from the rows of other groups. If its errors are much alike within
 a group, then a row's own group tells what the features do not. A stretch of time is a group too.
@@ -12,42 +12,90 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn.tabular._reader.cells import quoted
 from jaxnn.tabular._reader.features import Coded, Ignored, kind_of
+from jaxnn.tabular._recipe.copies import groups_of_copies
+from jaxnn.tabular._recipe.folds import RUNS
 from jaxnn.tabular._recipe.rows import Labelled
 
 _FEWEST_ROWS, _FEWEST_GROUPS, _MOST_TRIED = 40, 10, 6
 _SAMPLE, _MOST_LEVELS, _MOST_FEATURES, _NEIGHBORS = 2000, 20, 200, 10
 # The share of the errors' variance that the groups must explain. A feature's own categories are
-# meant to explain some.
-_ENOUGH = {"ignored": 0.2, "feature": 0.5, "date": 0.08}
+# meant to explain some, and a year may be one of birth.
+_ENOUGH = {"ignored": 0.2, "feature": 0.5, "copies": 0.3, "date": 0.08, "year": 0.3}
+_YEARS = 1900, 2100
 
 
 class _Grouping(NamedTuple):
-    name: str
+    name: str | None
     kind: str
     of_row: np.ndarray  # NaN where the cell is missing.
     hidden: Sequence[int]  # The features that the quick model must not see.
+    times: np.ndarray | None = None  # Those of which it has stretches.
 
 
-def warn_of_dependence(rows: Labelled) -> None:
-    """Unless the rows have their groups, or their times."""
-    features, y, ignored = rows.features, rows.y, rows.ignored
-    if len(y) < _FEWEST_ROWS:
-        return
-    targets = _ranks(y[:, 0])[:, None] if y.ndim == 2 else _indicators(y)
-    # With times alone, later rows of the same groups are what the user asked to be scored on.
-    clusters, drift = rows.groups is None and rows.times is None, rows.times is None
-    if clusters and (found := _strongest(_by_value(features, ignored), features, targets)):
+def with_dependence(rows: Labelled) -> Labelled:
+    """The rows with the groups and the times that they show, where none were given."""
+    # With times, later rows of the same groups are what the user asked to be scored on.
+    if len(rows.y) < _FEWEST_ROWS or rows.times is not None:
+        return rows
+    stretches = list(_by_stretch(rows.features, rows.ignored))
+    clusters = None
+    if rows.groups is None:
+        columns = _by_value(rows.features, rows.ignored)
+        times = {grouping.name for grouping in stretches}
+        clusters = _strongest((each for each in columns if each.name not in times), rows)
+    grouped = _with_groups(rows, *clusters) if clusters else rows
+    if drift := _strongest(iter(stretches), grouped):
+        rows = _with_times(grouped, *drift)
+    elif grouped.groups is None and (copies := _strongest(_by_copies(rows.features), rows)):
+        rows = _with_groups(rows, *copies)
+    else:
+        rows = grouped
+    for finding in rows.found:
         checks.warn(
-            f"the rows cluster by the column {quoted(found[0])}: a row's own group explains "
-            f"{found[1]:.0%} of what the other groups cannot. Random folds then flatter the model. "
-            "To score it on new groups, give that column as the option groups."
+            f"{finding['text']} If you will predict more rows among these very ones, set the "
+            "option random_folds."
         )
-    if drift and (found := _strongest(_by_stretch(features, ignored), features, targets)):
-        checks.warn(
-            f"the label drifts along the column {quoted(found[0])}: a row's neighbors in time "
-            f"explain {found[1]:.0%} of what the other rows cannot. Random folds then flatter the "
-            "model. To score it on later rows, give that column as the option times."
+    return rows
+
+
+def _with_groups(rows: Labelled, grouping: _Grouping, share: float) -> Labelled:
+    """A row with no value is a group of its own."""
+    groups = np.unique(grouping.of_row, return_inverse=True, equal_nan=False)[1]
+    values = rows.features.values
+    text = "Many rows are near copies of others, with labels alike, so those stay in one fold."
+    if grouping.name is not None:
+        text = (
+            f"The rows cluster by the column {quoted(grouping.name)}: a row's own group explains "
+            f"{share:.0%} of what the others cannot. So that column is no feature, and the figures "
+            "are for new groups."
         )
+        values = values.copy()
+        values[:, [s.coded.start for s in rows.features.spans if s.name == grouping.name]] = np.nan
+    kind = "copies" if grouping.name is None else "groups"
+    finding = {"kind": kind, "column": grouping.name, "share": share, "text": text}
+    features = Coded(values, rows.features.schema)
+    return rows._replace(features=features, groups=groups, found=(finding,))
+
+
+def _with_times(rows: Labelled, grouping: _Grouping, share: float) -> Labelled:
+    """A row with no time counts among the first, which are never scored."""
+    assert grouping.times is not None and grouping.name is not None
+    text = (
+        f"The label drifts along the column {quoted(grouping.name)}: a row's neighbors in time "
+        f"explain {share:.0%} of what the others cannot. So the figures are for later rows."
+    )
+    finding = {"kind": "drift", "column": grouping.name, "share": share, "text": text}
+    times = np.nan_to_num(grouping.times, nan=np.nanmin(grouping.times))
+    return rows._replace(times=times, found=(*rows.found, finding))
+
+
+def _by_copies(features: Coded) -> Iterator[_Grouping]:
+    columns = features.values[:, :_MOST_FEATURES].T
+    ranks = (_ranks(np.nan_to_num(column, nan=-np.inf)) / len(column) for column in columns)
+    varying = [np.float32(column) for column in ranks if np.ptp(column)]
+    if varying and (groups := groups_of_copies(np.column_stack(varying))) is not None:
+        is_alone = np.bincount(groups)[groups] == 1
+        yield _Grouping(None, "copies", np.where(is_alone, np.nan, groups), ())
 
 
 def _by_value(features: Coded, ignored: Sequence[Ignored]) -> Iterator[_Grouping]:
@@ -67,32 +115,47 @@ def _by_value(features: Coded, ignored: Sequence[Ignored]) -> Iterator[_Grouping
 
 
 def _by_stretch(features: Coded, ignored: Sequence[Ignored]) -> Iterator[_Grouping]:
-    columns = [(column.name, column.values, list[int]()) for column in ignored if column.is_date]
+    columns = [(c.name, c.values, c.is_date, list[int]()) for c in ignored]
     for entry, name, _, place in features.spans:
+        values = features.values[:, place.start]
         if entry.get("date", [None])[0] == "days":
-            days = features.values[:, place.start]
             # Within two years, the season is just another way to tell the date.
-            is_short = np.ptp(np.nan_to_num(days, nan=np.fmax.reduce(days))) < 730
-            columns.append((name, days, [place.start + i for i in range(3 if is_short else 1)]))
-    for name, days, hidden in columns:
-        for rows in (len(days) / 20, min(len(days) / 20, 48)):  # Slow trends, and brief spells.
-            yield _Grouping(name, "date", _ranks(days) // max(rows, 3), hidden)
+            is_short = np.fmax.reduce(values) - np.fmin.reduce(values) < 730
+            columns.append((name, values, True, [place.start + i for i in range(1 + 2 * is_short)]))
+        elif kind_of(entry) == "number":
+            columns.append((name, values, False, [place.start]))
+    for name, times, is_date, hidden in columns:
+        if is_date or _YEARS[0] <= np.fmin.reduce(times) < np.fmax.reduce(times) <= _YEARS[1]:
+            for rows in (len(times) / 20, min(len(times) / 20, 48)):  # Trends, and brief spells.
+                stretches = _ranks(times) // max(rows, 3)
+                yield _Grouping(name, "date" if is_date else "year", stretches, hidden, times)
 
 
-def _strongest(
-    groupings: Iterator[_Grouping], features: Coded, targets: np.ndarray
-) -> tuple[str, float] | None:
-    sampled = [(grouping, *_sample(grouping.of_row)) for grouping in groupings]
+def _strongest(groupings: Iterator[_Grouping], rows: Labelled) -> tuple[_Grouping, float] | None:
+    targets = _ranks(rows.y[:, 0])[:, None] if rows.y.ndim == 2 else _indicators(rows.y)
+    sampled = [(each, *_sample(_once_for_each(each.of_row, rows.groups))) for each in groupings]
     # The labels alone show which are worth the quick model.
-    alike = [_likeness(targets[rows], groups) for _, rows, groups in sampled]
+    alike = [_likeness(targets[chosen], groups, each) for each, chosen, groups in sampled]
     found = []
     for i in np.argsort(np.negative(alike), kind="stable")[:_MOST_TRIED]:
-        grouping, rows, groups = sampled[i]
-        if alike[i] or (grouping.kind == "date" and len(rows) >= _FEWEST_ROWS):
-            errors = _errors(_design(features, rows, grouping.hidden), targets[rows], groups)
-            if (share := _likeness(errors, groups)) > _ENOUGH[grouping.kind]:
-                found.append((grouping.kind == "ignored", share, grouping.name))
-    return (max(found)[2], max(found)[1]) if found else None
+        grouping, chosen, groups = sampled[i]
+        if len(chosen) >= _FEWEST_ROWS / 2 and (alike[i] or grouping.kind == "date"):
+            x = _design(rows.features, chosen, grouping.hidden)
+            errors = _errors(x, targets[chosen], groups)
+            share = _likeness(errors, groups, grouping)
+            # Of the label's whole variance. Tight classes look like copies, and are all but right.
+            explained = share * errors.var(axis=0).sum() * np.mean(~np.isnan(grouping.of_row))
+            is_slight = grouping.kind == "copies" and explained < 0.03 * targets.var(axis=0).sum()
+            found += [(grouping, share)] if share > _ENOUGH[grouping.kind] and not is_slight else []
+    return max(found, key=lambda pair: (pair[0].kind == "ignored", pair[1]), default=None)
+
+
+def _once_for_each(stretches: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """With one row for each group in a stretch, or the groups would make it look like drift."""
+    if groups is None:
+        return stretches
+    first = np.unique(np.nan_to_num(stretches, nan=-1) * len(groups) + groups, return_index=True)[1]
+    return np.where(np.isin(np.arange(len(groups)), first), stretches, np.nan)
 
 
 def _sample(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -106,11 +169,11 @@ def _sample(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows, np.unique(values[rows], return_inverse=True)[1]
 
 
-def _likeness(values: np.ndarray, groups: np.ndarray) -> float:
+def _likeness(values: np.ndarray, groups: np.ndarray, grouping: _Grouping) -> float:
     """The intraclass correlation, or 0 where chance could explain it or the groups are too few."""
     sizes, rows = np.bincount(groups), len(groups)
     if (
-        np.count_nonzero(sizes > 1) < _FEWEST_GROUPS
+        np.count_nonzero(sizes > 1) < (_FEWEST_GROUPS if grouping.times is None else RUNS)
         or rows < 1.5 * len(sizes)
         or sizes.max() > rows / 4
     ):

@@ -7,6 +7,7 @@ import numpy as np
 from jaxnn._core.types import State
 from jaxnn._data.scaling import Scaler, standardize
 from jaxnn.tabular._layers import LIMIT, MISSING, TableColumns, TableFeatures
+from jaxnn.tabular._reader.dates import CYCLES
 from jaxnn.tabular._reader.features import Coded, in_pieces
 
 _MOST_FLAGS = 48  # A column with more categories gets an embedding.
@@ -19,6 +20,7 @@ class Encoding(NamedTuple):
     columns: TableColumns
     numbers: int
     x: np.ndarray  # After both, in float32.
+    known: np.ndarray | None = None  # The rows by which it is scaled, if those are not all.
 
     def layer(self, bins: int, waves: int) -> TableFeatures:
         """The networks' first layer."""
@@ -27,9 +29,10 @@ class Encoding(NamedTuple):
         return TableFeatures(self.numbers, flags, sizes, _EMBEDDING, bins, waves)
 
     def bins(self, bins: int) -> State:
-        """Its state, with the bins at the quantiles."""
+        """Its state, with the bins at the quantiles of the rows that are known."""
+        x = self.x if self.known is None else self.x[self.known]
         state = {name: np.zeros((bins, self.numbers), np.float32) for name in ("edge", "slope")}
-        for i, column in enumerate(self.x[:: 1 + len(self.x) // _SAMPLE, : self.numbers].T):
+        for i, column in enumerate(x[:: 1 + len(x) // _SAMPLE, : self.numbers].T):
             column = column[column != MISSING]
             edges, shares = np.unique(column), np.linspace(0, 1, bins + 1)
             if len(edges) > bins + 1:  # A value that fills several bins leaves them to the others.
@@ -84,6 +87,48 @@ def encode(table: Coded) -> Encoding:
     if not numbers and not flags and not coded:  # The model can still learn the labels' mean.
         scaler["limit"][0], flags = 0, [0]
     columns = TableColumns(width, (*numbers, *flags), tuple(coded))
+    return Encoding(scaler, columns, len(numbers), _applied(scaler, columns, table))
+
+
+def _applied(scaler: Scaler, columns: TableColumns, table: Coded) -> np.ndarray:
     pieces = (standardize(scaler, piece).astype(np.float32) for piece in in_pieces(table))
-    x = np.concatenate([columns.pick(piece, np) for piece in pieces])
-    return Encoding(scaler, columns, len(numbers), x)
+    return np.concatenate([columns.pick(piece, np) for piece in pieces])
+
+
+def trends(table: Coded, times: np.ndarray | None) -> list[int]:
+    """The columns of numbers that only rise or only fall with time, as the date itself does."""
+    if times is None:
+        return []
+    order, found = np.argsort(times, kind="stable"), []
+    for place in (span.coded.start for span in table.spans if span.entry["categories"] is None):
+        column = table.values[order, place]
+        steps = np.diff(column[~np.isnan(column)])
+        if np.count_nonzero(steps) > 1 and ((steps >= 0).all() or (steps <= 0).all()):
+            found.append(place)
+    return found
+
+
+def by_the_past(whole: Encoding, table: Coded, known: np.ndarray, trending: list[int]) -> Encoding:
+    """The same columns, scaled by the `known` rows alone.
+
+    A trend is held at its latest value, since a drift need not go on. A cycle counts once it has
+    come round twice: until then it is just another way to tell the date.
+    """
+    scaler = {name: np.array(array) for name, array in whole.scaler.items()}
+    numbers = whole.columns.kept[: whole.numbers]
+    for entry, _, wide, narrow in table.spans:
+        columns = table.values[known, narrow].T
+        days = np.fmax.reduce(columns[0]) - np.fmin.reduce(columns[0])
+        for offset, part in enumerate(entry.get("date", [""])):
+            i, present = wide.start + offset, columns[offset][~np.isnan(columns[offset])]
+            if i not in numbers:
+                continue
+            cycle = CYCLES.get(part.partition(" ")[0], 0) * (narrow.start in trending)
+            if not len(present) or not np.ptp(present) or days < 2 * cycle:
+                scaler["limit"][i] = 0
+            elif narrow.start + offset in trending:
+                scaler["mean"][i] = present.min() / 2 + present.max() / 2
+                scaler["scale"][i], scaler["limit"][i] = np.ptp(present) / 4, 2
+            else:
+                scaler["mean"][i], scaler["scale"][i] = _center_and_scale(present)
+    return whole._replace(scaler=scaler, x=_applied(scaler, whole.columns, table), known=known)

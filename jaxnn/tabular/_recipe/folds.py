@@ -71,7 +71,8 @@ def _in_time(key: Array, times: np.ndarray, groups: np.ndarray | None) -> Folds:
         trains_on[run] &= ~is_hidden
     if not trains_on.any(axis=1).all():
         raise ValueError(
-            "there are too few groups to score new ones on later rows. Give groups or times alone."
+            "there are too few groups to score new ones on later rows. Give groups or times alone, "
+            "with the option random_folds if the other was found."
         )
     return Folds("groups and times", of_row, trains_on)
 

@@ -46,15 +46,33 @@ class Family(NamedTuple):
     members: tuple[tuple[float, float], ...]  # Each one's weight decay, and its waves' frequency.
 
 
+class View(NamedTuple):
+    """The data as one run gets it. In time order, each is scaled by its own past."""
+
+    encoding: Encoding
+    # The run's outputs times the first, plus the second, are in the units of the problem's `y`.
+    scale: float = 1.0
+    shift: float = 0.0
+
+
 class Problem(NamedTuple):
     """Rows of weight 0 make the folds equal in size, so that they share one compiled loop."""
 
-    encoding: Encoding
+    views: tuple[View, ...]  # One for each run.
     y: np.ndarray
     weights: np.ndarray
     classes: int  # 0 for regression.
     folds: Folds
     key: Array
+
+    @property
+    def encoding(self) -> Encoding:
+        """That of the saved model."""
+        return self.views[-1].encoding
+
+    def labels_for(self, run: int) -> np.ndarray:
+        view = self.views[run]
+        return self.y if self.classes else (self.y - view.shift) / view.scale
 
     @property
     def rows_of_a_run(self) -> int:
@@ -69,17 +87,18 @@ class Problem(NamedTuple):
 
 class Candidate(NamedTuple):
     model: Sequential
-    params: Params  # With a leading axis of folds.
+    params: Params  # Both have a leading axis of folds.
     state: State
     epochs: int
     fold_of_row: np.ndarray
     fit: np.ndarray  # Out of fold: the probability of each row's class, or each row's error.
     curves: dict[str, list[float]]
 
-    def outputs(self, x: np.ndarray, fold: int) -> np.ndarray:
-        params = jax.tree.map(lambda a: a[fold], self.params)
-        found = np.asarray(predict(self.model, params, x, state=self.state))
-        return found if found.shape[1] > MANY_CLASSES else found.astype(float)
+    def outputs(self, problem: Problem, rows: np.ndarray, fold: int) -> np.ndarray:
+        params, state = jax.tree.map(lambda a: a[fold], (self.params, self.state))
+        encoding, scale, shift = problem.views[fold]
+        found = np.asarray(predict(self.model, params, encoding.x[rows], state=state))
+        return found if found.shape[1] > MANY_CLASSES else found.astype(float) * scale + shift
 
 
 def fold_pieces(problem: Problem, fold_of_row: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -115,7 +134,7 @@ def architecture(first: TableFeatures, hidden: tuple[int, ...], outputs: int) ->
     return Sequential([first, *layers][:-1])
 
 
-def _drawn(problem: Problem, model: Sequential, frequency: float, seed: PyTree) -> Params:
+def _drawn(problem: Problem, model: Sequential, frequency: float, run: int, seed: PyTree) -> Params:
     """A run's first params. NumPy draws them, since JAX would first compile for a second."""
     random = np.random.default_rng(seed)
     first, *others = jax.tree.map(lambda a: np.zeros(a.shape), params_outline(model))
@@ -128,7 +147,9 @@ def _drawn(problem: Problem, model: Sequential, frequency: float, seed: PyTree) 
             random.standard_normal(dense["weight"].shape) / len(dense["weight"]) ** 0.5
         )
     if problem.classes:
-        counts = np.bincount(problem.y, problem.weights, problem.classes)
+        known = problem.views[run].encoding.known
+        weights = problem.weights if known is None else problem.weights * known
+        counts = np.bincount(problem.y, weights, problem.classes)
         others[-1]["bias"] = np.log(counts / counts.sum() + 1 / len(problem.y))
     return jax.tree.map(np.float32, [first, *others])
 
@@ -137,8 +158,8 @@ def _drawn(problem: Problem, model: Sequential, frequency: float, seed: PyTree) 
 def _fresh(model: Sequential, params: Params, state: State, key: Array) -> TrainState:
     optimizer = _optimizer(*jnp.ones(4))
     return jax.vmap(
-        lambda of_run: init_train_state(model, of_run, optimizer, key=key, state=state)
-    )(params)
+        lambda params, state: init_train_state(model, params, optimizer, key=key, state=state)
+    )(params, state)
 
 
 class _Cycle(NamedTuple):
@@ -151,7 +172,7 @@ class _Cycle(NamedTuple):
     curves: dict[str, np.ndarray]  # Of shape (epochs, members).
 
 
-_Sweep = Callable[..., SweepResult]  # `sweep`, with all but the params, weights and folds.
+_Sweep = Callable[..., SweepResult]  # `sweep`, with all but the data, params and folds.
 _CURVES = "loss", "val_loss"
 
 
@@ -164,7 +185,8 @@ def _on_folds(train: _Sweep, now: TrainState, problem: Problem, goes_on: GoesOn)
             raise StopTraining
 
     folds = RUNS if problem.folds.of_row is None else problem.folds.of_row
-    result = train(params=now, weights=problem.weights, folds=folds, on_report=report)
+    data = problem.encoding.x, problem.y
+    result = train(*data, params=now, weights=problem.weights, folds=folds, on_report=report)
     curves = {
         name: np.array([of_epoch[name].reshape(-1, RUNS).mean(axis=1) for of_epoch in figures])
         for name in _CURVES
@@ -187,11 +209,14 @@ def _in_time(train: _Sweep, now: TrainState, problem: Problem, goes_on: GoesOn) 
 
     for run in range(RUNS):
         held = np.resize(np.flatnonzero(of_row == min(run, RUNS - 2)), longest)
+        x, y = problem.views[run].encoding.x, problem.labels_for(run)
         results.append(
             train(
+                x,
+                y,
                 params=jax.tree.map(lambda a, run=run: a[run::RUNS], now),
                 weights=problem.weights * trains_on[run],
-                validation=(problem.encoding.x[held], problem.y[held], problem.weights[held]),
+                validation=(x[held], y[held], problem.weights[held]),
                 on_report=report,
             )
         )
@@ -215,11 +240,13 @@ def candidates(problem: Problem, family: Family, goes_on: GoesOn) -> Iterator[li
     """Each cycle's candidates."""
     first = problem.encoding.layer(family.bins, family.waves)
     model = architecture(first, family.hidden, problem.classes or 1)
-    state: State = [problem.encoding.bins(family.bins), *({} for _ in model.layers[1:])]
+    others: State = [{} for _ in model.layers[1:]]
+    states = [[view.encoding.bins(family.bins), *others] for view in problem.views]
     seed = np.asarray(jax.random.key_data(problem.key)).tolist()
     runs = enumerate(frequency for _, frequency in family.members for _ in range(RUNS))
-    drawn = [_drawn(problem, model, frequency, [*seed, i, family.bins]) for i, frequency in runs]
-    now = _fresh(model, jax.tree.map(lambda *arrays: np.stack(arrays), *drawn), state, problem.key)
+    drawn = [_drawn(problem, model, each, i % RUNS, [*seed, i, family.bins]) for i, each in runs]
+    now = _fresh(model, _stacked(drawn), _stacked(states * len(family.members)), problem.key)
+    state = _stacked(states)
     steps = math.ceil(problem.rows_of_a_run / family.batch)
     curves = dict.fromkeys(_CURVES, np.zeros((0, len(family.members))))
     for epochs in family.cycles:
@@ -228,8 +255,6 @@ def candidates(problem: Problem, family: Family, goes_on: GoesOn) -> Iterator[li
         train = functools.partial(
             sweep,
             model,
-            problem.encoding.x,
-            problem.y,
             key=problem.key,
             epochs=epochs,
             make_optimizer=_optimizer,
@@ -248,6 +273,10 @@ def candidates(problem: Problem, family: Family, goes_on: GoesOn) -> Iterator[li
         yield [_candidate(problem, model, state, cycle._replace(curves=curves), i) for i in sound]
 
 
+def _stacked(trees: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *trees)
+
+
 def _candidate(
     problem: Problem, model: Sequential, state: State, cycle: _Cycle, member: int
 ) -> Candidate:
@@ -258,7 +287,7 @@ def _candidate(
     fit = np.ones(len(problem.y))
     new = Candidate(model, params, state, len(history["loss"]), cycle.fold_of_row, fit, history)
     for fold, rows in fold_pieces(problem, cycle.fold_of_row):
-        y, outputs = problem.y[rows], new.outputs(problem.encoding.x[rows], fold)
+        y, outputs = problem.y[rows], new.outputs(problem, rows, fold)
         fit[rows] = (
             np.exp(logs(outputs)[np.arange(len(y)), y]) if problem.classes else (outputs - y)[:, 0]
         )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.types import ArrayLike, Unchecked
+from jaxnn._core.types import ArrayLike, Json, Unchecked
 from jaxnn._data.splits import group_numbers
 from jaxnn.tabular._reader.features import Coded, Ignored, Table, coded, kind_of
 from jaxnn.tabular._reader.read import read_table
@@ -18,6 +18,7 @@ class Labelled(NamedTuple):
     groups: np.ndarray | None  # Numbered from 0.
     times: np.ndarray | None
     ignored: list[Ignored]
+    found: tuple[Json, ...] = ()  # What gave it groups or times that the user did not.
 
 
 def labelled(

@@ -45,8 +45,8 @@ def out_of_fold(found: Sequence[Candidate], problem: Problem, units: Json) -> fi
     for fold, rows in fold_pieces(problem, fold_of_row):
         if fold not in chosen:
             continue
-        members, x = np.flatnonzero(chosen[fold]).tolist(), problem.encoding.x[rows]
-        outputs = ((float(chosen[fold][i]), found[i].outputs(x, fold)) for i in members)
+        members = np.flatnonzero(chosen[fold]).tolist()
+        outputs = ((float(chosen[fold][i]), found[i].outputs(problem, rows, fold)) for i in members)
         if units is None:
             terms = (figures.logs(output) + math.log(share) for share, output in outputs)
             scored.add(rows, functools.reduce(np.logaddexp, terms), problem.y[rows])

@@ -1,4 +1,4 @@
-"""Warns of columns that would mislead: ids, leaks of the label, and codes for missing values."""
+"""Warns of columns that would mislead: ids, and leaks of the label."""
 
 import re
 
@@ -9,7 +9,6 @@ from jaxnn.tabular._reader.cells import quoted
 from jaxnn.tabular._reader.features import Coded, kind_of
 
 _ID = re.compile(r"(?:^|[\W_])(?i:id|no|nr|key|index|row|rownames|number)\W*$|[a-z]I[dD]$")
-_MARKERS = (-99999, -9999, -999, -99, 999, 9999, 99999, 999999)
 _FEWEST_ROWS, _SAMPLE = 20, 100_000
 
 
@@ -18,34 +17,15 @@ def warn_of_suspects(features: Coded, y: np.ndarray) -> None:
     ranks = np.searchsorted(np.sort(y[rows, 0]), y[rows, 0]) if y.ndim == 2 else y[rows]
     for entry, name, _, place in features.spans:
         column, ignore = features.values[:, place.start], "name it in the option ignore."
-        if np.isnan(column).all():
+        if np.isnan(column).all() or len(y) < _FEWEST_ROWS:
             continue
         title = f"the column {quoted(name)}" if entry["name"] else name
-        if kind_of(entry) == "number":
-            _warn_of_marker(title, column[~np.isnan(column)])
-        if len(y) < _FEWEST_ROWS:
-            continue
         if kind_of(entry) == "number" and _is_id(column, entry["name"]):
             checks.warn(f"{title} looks like an id. If it is one, {ignore}")
         elif _decides(column[rows], ranks, is_class=y.ndim == 1):
             checks.warn(
                 f"{title} alone all but gives the label, so it may leak it. If "
                 f"it will not be known when you predict, {ignore}"
-            )
-    if y.ndim == 2:
-        _warn_of_marker("the label", y[:, 0])
-
-
-def _warn_of_marker(title: str, values: np.ndarray) -> None:
-    for marker in np.intersect1d(values, _MARKERS):
-        others = values[values != marker]
-        gap = max(others.min() - marker, marker - others.max()) if len(others) else 0
-        if len(np.unique(others)) > 2 and gap > (
-            0 if marker < -99 < others.min() else np.ptp(others)
-        ):
-            checks.warn(
-                f"{title} has the value {marker:.0f}, far from its others. If that means missing, "
-                "list it in the option missing."
             )
 
 

@@ -20,13 +20,20 @@ from jaxnn._layers.stacked import Ensemble
 from jaxnn._training.progress_bar import bar as progress_bar
 from jaxnn.tabular._layers import Blend
 from jaxnn.tabular._reader.features import Table
-from jaxnn.tabular._recipe import folds, intervals, selection
-from jaxnn.tabular._recipe.encoding import encode
+from jaxnn.tabular._recipe import folds, intervals, ranges, selection
+from jaxnn.tabular._recipe.dependence import with_dependence
+from jaxnn.tabular._recipe.encoding import by_the_past, encode, trends
 from jaxnn.tabular._recipe.families import Choices, plan
 from jaxnn.tabular._recipe.figures import is_never_negative, predicted_against_true
 from jaxnn.tabular._recipe.folds import RUNS
-from jaxnn.tabular._recipe.members import Candidate, Family, Problem, candidates
+from jaxnn.tabular._recipe.members import Candidate, Family, Problem, View, candidates
 from jaxnn.tabular._recipe.rows import Labelled
+
+
+def examined(rows: Labelled, random_folds: bool) -> Labelled:
+    """The rows as they train: with no marks for missing, and with any groups or drift found."""
+    ranges.refuse_marks(rows.features, rows.y)
+    return rows if checks.flag("random_folds", random_folds) else with_dependence(rows)
 
 
 def train(
@@ -62,6 +69,7 @@ def train(
         "out_of_time": ran_out,
         "members": [_described(*pair) for pair in chosen],
         "history": max(chosen, key=lambda pair: pair[1])[0].curves,
+        "ranges": ranges.of_training(rows.features, rows.y, trends(rows.features, rows.times)),
         **_held_out(found, problem, rows, units),
     }
     scaler = problem.encoding.scaler
@@ -80,7 +88,7 @@ def _held_out(found: Sequence[Candidate], problem: Problem, rows: Labelled, unit
         "held_out_rows": len(y),
         "held_out_loss": figures["loss"],
         "out_of_fold": figures,
-        "folds": problem.folds.described(len(y)),
+        "folds": problem.folds.described(len(y)) | {"found": list(rows.found)},
     }
     if units is None:
         return metadata
@@ -101,7 +109,20 @@ def _problem(rows: Labelled, units: Json, classes: int, key: Array) -> Problem:
     y = rows.y if units is None else standardize(units, rows.y).astype(np.float32)
     weights = rows.weights > 0 if np.ptp(rows.weights) == 0 else rows.weights
     encoding = encoding._replace(x=filled(encoding.x))
-    return Problem(encoding, filled(y), filled(weights), classes, own_folds, key)
+    views = (View(encoding),) * RUNS
+    if own_folds.trains_on is not None:
+        trending = trends(rows.features, rows.times)
+        views = tuple(
+            View(by_the_past(encoding, rows.features, known, trending), *_own_units(y, known))
+            for known in own_folds.trains_on
+        )
+    return Problem(views, filled(y), filled(weights), classes, own_folds, key)
+
+
+def _own_units(y: np.ndarray, known: np.ndarray) -> tuple[float, float]:
+    if y.ndim == 1 or known.all():
+        return 1.0, 0.0
+    return float(y[known].std()) or 1.0, float(y[known].mean())
 
 
 def _trained(
@@ -155,13 +176,10 @@ def _blended(
         count = len(alike) * runs
         ensembles.append(Ensemble(model, count))
         weights.append(tuple(np.repeat(np.array(shares) / runs, runs).tolist()))
-        params.append(
-            jax.tree.map(
-                lambda *each: np.concatenate([a[saved] for a in each]),
-                *(member.params for member in alike),
-            )
-        )
-        state.append(jax.tree.map(lambda a, n=count: np.stack([a] * n), alike[0].state))
+        arrays = ((member.params, member.state) for member in alike)
+        joined = jax.tree.map(lambda *each: np.concatenate([a[saved] for a in each]), *arrays)
+        params.append(joined[0])
+        state.append(joined[1])
     return Blend(ensembles, tuple(weights), bool(problem.classes)), params, state
 
 

@@ -1,6 +1,7 @@
 """Made-up files, each shaped like a real one that is easy to misread."""
 
 import decimal
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -30,7 +31,6 @@ def test_a_schema_remembers_how_its_table_was_written():
     ("name", "options", "message", "way_out", "shape"),
     [
         ("thousands", {}, "line 2.*option decimal", {"decimal": ","}, (24, 2)),
-        ("total-row", {"target": "number"}, "line 26.*skip_footer", {"skip_footer": 1}, (24, 4)),
         ("dates-ambiguous", {}, "line 2.*option day_first", {"day_first": True}, None),
         ("units-mixed", {}, "line 3.*'g'.*'kg'", {"ignore": ["mass"]}, (24, 1)),
         ("open-ended", {}, r"line 13.*'3\+'", {"categorical": ["children"]}, (24, 5)),
@@ -144,7 +144,7 @@ def test_every_container_gives_the_table_of_the_csv_file(tmp_path, form):
 )
 def test_what_could_be_misread_is_loud(name, trained_on, message):
     schema = trained_on and case(trained_on).schema
-    with pytest.raises((ValueError, UserWarning), match=message):  # Warnings are errors here.
+    with pytest.raises(ValueError, match=message):
         case(name, schema=schema)
 
 
@@ -192,8 +192,9 @@ def test_a_cell_that_only_seems_empty_is_loud(cell, message, tmp_path):
     if cell is None:
         book.active.merge_cells("B2:B3")
     book.save(tmp_path / "rows.xlsx")
-    with pytest.warns(UserWarning, match=f"line 3, column 1.*{message}"):
+    with pytest.raises(ValueError, match=f"line 3, column 1.*{message}"):
         jaxnn.read_table(tmp_path / "rows.xlsx")
+    same(jaxnn.read_table(tmp_path / "rows.xlsx", missing=["NA"]).x[1], [3, np.nan])
     book.create_sheet("note", 0).append(["Read me first"])
     book.save(tmp_path / "rows.xlsx")
     with (
@@ -201,3 +202,83 @@ def test_a_cell_that_only_seems_empty_is_loud(cell, message, tmp_path):
         pytest.raises(ValueError, match=r"'note', 'Sheet'.*option sheet"),
     ):
         jaxnn.read_table(tmp_path / "rows.xlsx")
+
+
+def test_a_hidden_first_sheet_is_passed_over(tmp_path):
+    with pd.ExcelWriter(tmp_path / "rows.xlsx") as writer:
+        FRAME[:2].to_excel(writer, sheet_name="old", index=False)
+        FRAME.to_excel(writer, sheet_name="new", index=False)
+        writer.book["old"].sheet_state, writer.book.active = "hidden", 1
+    assert len(jaxnn.read_table(tmp_path / "rows.xlsx")) == 4
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("<table:table-cell/>", None),
+        ("<table:covered-table-cell/>", "merged"),
+        ('<table:table-cell table:formula="of:=1"/>', "no stored value"),
+        ('<table:table-cell table:formula="of:=1/0"><p>#DIV/0!</p></table:table-cell>', "DIV/0"),
+    ],
+)
+def test_such_cells_in_an_open_document(cell, message, tmp_path):
+    def cells(*texts):
+        kind = 'office:value-type="string"'
+        return "".join(
+            f"<table:table-cell {kind}><text:p>{t}</text:p></table:table-cell>" for t in texts
+        )
+
+    rows = [cells(*"aby"), cells(*"12u"), cells("3") + cell + cells("v"), cells(*"56u")]
+    body = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    names = " ".join(f'xmlns:{name}="urn:{name}"' for name in ("office", "table", "text"))
+    with zipfile.ZipFile(path := tmp_path / "rows.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        table = f'<table:table table:name="s">{body}</table:table>'
+        book.writestr("content.xml", f"<office:document {names}>{table}</office:document>")
+    if message is None:
+        return same(jaxnn.read_table(path).x[1], [3, np.nan])
+    with pytest.raises(ValueError, match=f"line 3, column 1.*{message}"):
+        jaxnn.read_table(path)
+
+
+ROWS = "name,mass,cost\n" + "".join(f"{'ab'[i % 2]},{i},{i * i}\n" for i in range(1, 10))
+
+
+def test_totals_that_add_up_are_left_out_unless_predictions_would_shift(read):
+    with pytest.warns(UserWarning, match="line 11.*left out"):
+        table = read(ROWS + "Total,45,285\n", target="number")
+    assert table.feature_names == ["name=a", "name=b", "mass"] and len(table) == 9
+    with pytest.raises(ValueError, match=r"line 11.*skip_footer"):
+        read(ROWS + "Total,45,285\n", schema=table.schema, label=None)
+    assert len(read(ROWS + "Total Recall,2,7\n", target="number", categorical=["name"])) == 10
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (ROWS + "Average,5,31.7\n", {}, "line 11.*summary"),
+        (ROWS + ",45,285\n", {}, "line 11.*the sum"),
+        (ROWS + "a,5,31.6667\n", {"ignore": ["name"]}, "line 11.*the mean"),
+        (ROWS.replace("cost\n", "cost\n,kg,\n"), {}, "may hold units"),
+        ("m,y\n70 kg,1\n180,2\n82 kg,3\n", {}, "line 3.*'180' has no kg"),
+        (ROWS.replace("a,4", "a\0,4"), {}, "line 5.*NUL"),
+        ("x,y\n1,a\n2,a\n", {"target": "class"}, "the same class"),
+        ("x,y\n" + "".join(f"1,{i % 30}.5\n" for i in range(99)), {"target": "class"}, "amounts"),
+    ],
+)
+def test_the_cause_is_named(read, text, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, **{"target": "number"} | options)
+
+
+def test_what_only_looks_odd_is_read(read, tmp_path):
+    assert read("PAR1,y\n1,a\n2,b\n").feature_names == ["PAR1"]
+    bands = "age,y\n" + "".join(f"{i % 12 * 5}-{i % 12 * 5 + 4},{i % 2}\n" for i in range(48))
+    assert read(bands).x.shape == (48, 12)
+    (folder := tmp_path / "parts").mkdir()
+    for i in (0, 2):
+        FRAME[i : i + 2].to_parquet(folder / f"{i}.parquet")
+    same(jaxnn.read_table(folder).x, jaxnn.read_table(FRAME).x)
+    with pytest.raises(ValueError, match="Parquet"):
+        jaxnn.read_table(tmp_path)

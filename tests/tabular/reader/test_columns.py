@@ -29,9 +29,10 @@ def test_accents_are_one_class_however_they_are_composed(read):
 
 
 @pytest.mark.parametrize("spelling", ["Cat", "cat.", "\uff43at"])
-def test_two_spellings_get_a_warning(read, spelling):
-    with pytest.warns(UserWarning, match=r"line 4, column 1 .*count as two values"):
-        assert len(read(f"x,y\n1,cat\n2,dog\n3,{spelling}\n").classes) == 3
+def test_two_spellings_are_two_values_only_if_you_say_so(read, spelling):
+    with pytest.raises(ValueError, match=r"line 4, column 1 .*one value or two"):
+        read(text := f"x,y\n1,cat\n2,dog\n3,{spelling}\n")
+    assert len(read(text, categorical=["y"]).classes) == 3
 
 
 def test_a_schema_matches_by_name_and_fixes_the_classes(read):

@@ -1,0 +1,66 @@
+"""Marks for missing, and rows that lie outside the training data."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxnn
+from jaxnn import tabular
+from jaxnn.sklearn import Regressor
+from tests.support import KEY
+
+RANDOM = np.random.default_rng(0)
+AMOUNTS, NOISE = RANDOM.lognormal(4, 0.7, 120).round(1), RANDOM.normal(size=120)
+SOME = np.arange(120) % 9 == 0
+
+
+def inspect(column, **options):
+    frame = pd.DataFrame({"a": column, "y": NOISE})
+    return tabular.inspect(jaxnn.read_table(frame, target="number", **options))
+
+
+@pytest.mark.parametrize("mark", [-200, -888, -999.9, 9999])
+@pytest.mark.parametrize("values", [AMOUNTS, AMOUNTS / 9 - 8], ids=["positive", "signed"])
+def test_a_spike_far_from_the_rest_is_refused_until_the_option_says_what_it_is(values, mark):
+    with pytest.raises(ValueError, match=f"'a' has the value {mark} in 14 .*option missing"):
+        inspect(column := np.where(SOME, mark, values))
+    assert inspect(column, missing={"a": [mark]})[0]["missing"] == 14
+    assert inspect(column, missing={"a": ["NA"]})[0]["missing"] == 0
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        np.where(SOME, 0, AMOUNTS + 900),
+        AMOUNTS.clip(max=99),
+        np.append(AMOUNTS[1:], 50_000),
+        np.resize([1, 10, 20, 100, 500, 1000, 5000, 10_000], 120),
+        np.arange(120) % 9 - 1,
+    ],
+    ids=["zeros", "a cap", "one large amount", "sizes", "a scale from -1"],
+)
+def test_these_are_no_marks(column):
+    assert inspect(column)[0]["missing"] == 0
+
+
+def test_an_estimator_refuses_a_mark_in_its_label():
+    with pytest.raises(ValueError, match=r"the label.*-999.*replace it with NaN"):
+        Regressor().fit(NOISE[:, None], np.where(SOME, -999, AMOUNTS))
+
+
+@pytest.mark.slow
+def test_new_rows_outside_the_training_data():
+    x, shop = RANDOM.uniform(0, 10, 120), np.resize(["u", "v"], 120)
+    frame = pd.DataFrame({"x": x, "shop": shop, "y": 2 * x + NOISE})
+    saved = tabular.train(jaxnn.read_table(frame, target="number"), key=KEY, hidden=[])
+
+    def bounds(x, shop="u"):
+        new = pd.DataFrame({"x": [x], "shop": [shop]})
+        return tabular.interval(saved, jaxnn.read_table(new, schema=saved.schema))[0]
+
+    assert np.ptp(bounds(5)) < 5 and bounds(14)[0] < 28 < bounds(14)[1] < 50
+    with pytest.warns(UserWarning, match="unseen"):
+        assert bounds(55)[1] == bounds(5, "new")[1] == np.inf
+    for mark in (-200, -999, 9999):
+        with pytest.raises(ValueError, match=f"row 1 has {mark} in the column 'x'"):
+            bounds(mark)
