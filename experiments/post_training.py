@@ -11,11 +11,9 @@ import peft
 import torch
 import transformers
 
-import jaxnn
-
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 guide = {}
-page = Path(jaxnn.__file__).parents[1] / "docs/post_training.md"
+page = Path(__file__).parents[2] / "docs/post_training.md"
 for block in re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")):
     exec(block, guide)
 

@@ -117,7 +117,7 @@ def public_objects():
         if inspect.ismodule(value):
             yield from ((f"{name}.{inner}", getattr(value, inner)) for inner in value.__all__)
             if name == "hub":
-                methods = ("encode", "chat", "decode", "prepare")
+                methods = ("encode", "chat", "examples", "decode", "prepare", "prepare_audio")
                 yield from ((f"hub.Pretrained.{m}", getattr(value.Pretrained, m)) for m in methods)
             continue
         yield name, value

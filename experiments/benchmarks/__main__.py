@@ -1,6 +1,6 @@
 """Checks that the contestants agree, then times them in turn.
 
-    python -m experiments.benchmarks [SECTION ...]
+    python -m experiments.benchmarks [--seed N] [SECTION ...]
 
 Peers that are not installed are skipped.
 """
@@ -14,6 +14,7 @@ import jax
 from experiments.benchmarks import (
     chat,
     cold,
+    drawn,
     evaluation,
     experts,
     language,
@@ -30,6 +31,7 @@ from experiments.benchmarks import (
 )
 
 SECTIONS = {
+    **{f"drawn_{k}": lambda k=k: drawn.speed(k, options.seed) for k in drawn.KINDS},
     "evaluation": evaluation.speed,
     "metrics": evaluation.metrics,
     "losses": losses.speed,
@@ -53,7 +55,9 @@ SECTIONS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", help="any of " + ", ".join(SECTIONS))
-chosen = parser.parse_args().sections or list(SECTIONS)
+parser.add_argument("--seed", type=int, default=1, help="for the sizes. The rules were tuned on 0.")
+options = parser.parse_args()
+chosen = options.sections or list(SECTIONS)
 if unknown := set(chosen) - set(SECTIONS):
     parser.error(f"no section {unknown.pop()!r}")
 device = jax.devices()[0].device_kind

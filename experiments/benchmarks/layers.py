@@ -1,6 +1,6 @@
 """`fit` and `predict` on images and sequences, against Flax NNX and PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -75,7 +75,9 @@ def _torch(
     return sum(own.numel() for own in network.parameters()), train, infer
 
 
-def contestants(case: Case, batches: int) -> tuple[Works, Works]:
+def contestants(
+    case: Case, batches: int, names: Sequence[str] = ("flax", "torch")
+) -> tuple[Works, Works]:
     key, (x, y) = jax.random.key(0), map(jnp.asarray, case.data(batches))
     params = case.model.init(key)
     options = {"key": key, "epochs": 1, "batch_size": case.x[0], "progress": False}
@@ -86,10 +88,10 @@ def contestants(case: Case, batches: int) -> tuple[Works, Works]:
         "torch": common.torch_and_device() and _torch,
     }
     for name, peer in peers.items():
-        if peer:
+        if peer and name in names:
             size, train[name], infer[name] = peer(case, x, y)
             # PyTorch's LSTM has its bias twice.
-            np.testing.assert_allclose(size, sum(a.size for a in jax.tree.leaves(params)), 0.02)
+            np.testing.assert_allclose(size, sum(a.size for a in jax.tree.leaves(params)), 0.03)
     return train, infer
 
 

@@ -29,7 +29,7 @@ class Case(NamedTuple):
         return x, y
 
 
-def cnn(channels: list[int], size: int, *, depthwise: bool = False) -> Case:
+def cnn(channels: list[int], size: int, batch: int, *, depthwise: bool = False) -> Case:
     """Blocks of a 3 x 3 convolution, ReLU and 2 x 2 max pool, and then a dense layer."""
     flat = (size >> len(channels) - 1) ** 2 * channels[-1]
     blocks = [
@@ -65,20 +65,24 @@ def cnn(channels: list[int], size: int, *, depthwise: bool = False) -> Case:
         return _module(torch, [body, nn.Linear(flat, 10)], forward)
 
     model = jaxnn.Sequential([*layers, jaxnn.Flatten(), jaxnn.Dense(flat, 10)])
-    return Case(model, flax, torch, (128, size, size, channels[0]), (128,), 10)
+    return Case(model, flax, torch, (batch, size, size, channels[0]), (batch,), 10)
 
 
-def lstm(inputs: int, width: int, batch: int, time: int) -> Case:
+def recurrent(kind: str, inputs: int, width: int, batch: int, time: int) -> Case:
     def flax(nnx: Any) -> Any:
         rngs = nnx.Rngs(0)
-        loop = nnx.RNN(nnx.OptimizedLSTMCell(inputs, width, rngs=rngs), rngs=rngs)
+        cell = nnx.OptimizedLSTMCell if kind == "LSTM" else nnx.GRUCell
+        loop = nnx.RNN(cell(inputs, width, rngs=rngs), rngs=rngs)
         return nnx.Sequential(loop, lambda x: x[:, -1], nnx.Linear(width, 10, rngs=rngs))
 
     def torch(torch: Any) -> Any:
-        parts = [torch.nn.LSTM(inputs, width, batch_first=True), torch.nn.Linear(width, 10)]
+        parts = [
+            getattr(torch.nn, kind)(inputs, width, batch_first=True),
+            torch.nn.Linear(width, 10),
+        ]
         return _module(torch, parts, lambda parts, x: parts[1](parts[0](x)[0][:, -1]))
 
-    layers = [jaxnn.LSTM(inputs, width), jaxnn.GlobalPool("last"), jaxnn.Dense(width, 10)]
+    layers = [getattr(jaxnn, kind)(inputs, width), jaxnn.GlobalPool("last"), jaxnn.Dense(width, 10)]
     return Case(jaxnn.Sequential(layers), flax, torch, (batch, time, inputs), (batch,), 10)
 
 
@@ -149,11 +153,11 @@ def _module(torch: Any, parts: list[Any], forward: Callable[[Any, Any], Any]) ->
 
 
 CASES = {
-    "CNN 1-32-64, 28 x 28, batch 128": cnn([1, 32, 64], 28),
-    "CNN 3-32-64-128, 32 x 32, batch 128": cnn([3, 32, 64, 128], 32),
-    "The same, depthwise separable": cnn([3, 32, 64, 128], 32, depthwise=True),
-    "LSTM 16-64, 32 x 100 steps": lstm(16, 64, 32, 100),
-    "LSTM 128-256, 64 x 64 steps": lstm(128, 256, 64, 64),
+    "CNN 1-32-64, 28 x 28, batch 128": cnn([1, 32, 64], 28, 128),
+    "CNN 3-32-64-128, 32 x 32, batch 128": cnn([3, 32, 64, 128], 32, 128),
+    "The same, depthwise separable": cnn([3, 32, 64, 128], 32, 128, depthwise=True),
+    "LSTM 16-64, 32 x 100 steps": recurrent("LSTM", 16, 64, 32, 100),
+    "LSTM 128-256, 64 x 64 steps": recurrent("LSTM", 128, 256, 64, 64),
     "Transformer 4 x 128, 32 x 128 steps, vocabulary 256": transformer(256, 128, 4, 32, 128),
     "The same, vocabulary 32,000": transformer(32_000, 128, 4, 32, 128),
 }

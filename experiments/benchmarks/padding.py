@@ -9,19 +9,19 @@ import numpy as np
 import jaxnn
 from experiments.benchmarks.common import header, race, row, seconds
 
-ROWS, LONGEST, WIDTH, VOCABULARY = 2048, 256, 64, 1000
+ROWS, LONGEST, VOCABULARY = 2048, 256, 1000
 
 
-def encoder() -> jaxnn.Layer:
-    halves = jaxnn.Attention(WIDTH, 4), jaxnn.mlp([WIDTH, 4 * WIDTH, WIDTH], activation="gelu")
-    norm = jaxnn.LayerNorm(WIDTH)
+def encoder(width: int) -> jaxnn.Layer:
+    halves = jaxnn.Attention(width, 4), jaxnn.mlp([width, 4 * width, width], activation="gelu")
+    norm = jaxnn.LayerNorm(width)
     block = jaxnn.Sequential([jaxnn.Residual(jaxnn.Sequential([norm, half])) for half in halves])
-    body = [jaxnn.Embedding(VOCABULARY, WIDTH), jaxnn.Repeat(block, 2)]
-    return jaxnn.Sequential([*body, jaxnn.GlobalPool("mean"), jaxnn.Dense(WIDTH, 4)])
+    body = [jaxnn.Embedding(VOCABULARY, width), jaxnn.Repeat(block, 2)]
+    return jaxnn.Sequential([*body, jaxnn.GlobalPool("mean"), jaxnn.Dense(width, 4)])
 
 
 def costs() -> None:
-    random, key, model = np.random.default_rng(0), jax.random.key(0), encoder()
+    random, key, model = np.random.default_rng(0), jax.random.key(0), encoder(64)
     params, y = model.init(key), random.integers(4, size=ROWS)
     lengths = random.lognormal(3.05, 0.85, ROWS).round().clip(1, LONGEST).astype(int)
     ids = random.integers(VOCABULARY, size=(ROWS, LONGEST))

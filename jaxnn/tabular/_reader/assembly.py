@@ -88,12 +88,11 @@ def _labelled(
     values = answer.whole()
     gaps = values == MISSING_CODE if answer.kind == "text" else np.isnan(values)
     for line in lines[gaps & (must | gaps.all())].tolist():
-        problem = (
-            "the label is missing. Fill it in, set the option drop_unlabelled, or set the option "
-            "label to the right column."
-        )
-        footer = " For a footer, set the option skip_footer." if line == lines[-1] else ""
-        problems.add(line, answer.title, problem + footer, "label")
+        problem = "the label is missing. Fill it in, set the option drop_unlabelled, or set the "
+        problem += "option label to the right column."
+        problem += " For a footer, set the option skip_footer." * bool(line == lines[-1])
+        problem += " If the row holds units, remove it." * bool(line == lines[0])
+        problems.add(line, answer.title, problem, "label")
     return np.asarray(~gaps)
 
 

@@ -1,0 +1,117 @@
+"""Each kind of work at eight sizes that a seed draws, so that no rule can be tuned for them."""
+
+import math
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import jaxnn
+from experiments.benchmarks import common, evaluation, layers, losses, networks, padding
+from experiments.benchmarks.common import header, race, row
+
+COUNT = 8
+Draw = Callable[[int, int], int]
+Works = tuple[str, Callable[[], Any], Callable[[], Any]]  # The size, and jaxnn's and the other's.
+
+
+def drawing(seed: int) -> Draw:
+    """Whole numbers between two, evenly on a log scale."""
+    random = np.random.default_rng(seed)
+    return lambda low, high: round(math.exp(random.uniform(math.log(low), math.log(high))))
+
+
+def transformer(draw: Draw) -> tuple[str, networks.Case]:
+    width, depth, time, vocabulary = 16 * draw(4, 16), draw(2, 6), draw(32, 256), draw(60, 8000)
+    batch = max(4, draw(768, 4096) // time)
+    title = f"{depth} x {width}, {batch} x {time} steps, vocabulary {vocabulary}"
+    return title, networks.transformer(vocabulary, width, depth, batch, time)
+
+
+def cnn(draw: Draw) -> tuple[str, networks.Case]:
+    first, size, batch = 4 * draw(3, 12), draw(24, 64), draw(24, 128)
+    channels = [2 * draw(1, 2) - 1, *(first << i for i in range(draw(2, 3)))]
+    title = f"{common.title(channels)}, {size} x {size}, batch {batch}"
+    return title, networks.cnn(channels, size, batch)
+
+
+def recurrent(draw: Draw) -> tuple[str, networks.Case]:
+    kind, sizes = ("LSTM", "GRU")[draw(1, 4) > 2], (draw(8, 128), draw(32, 256))
+    batch, time = draw(16, 128), draw(20, 150)
+    title = f"{kind} {sizes[0]}-{sizes[1]}, {batch} x {time} steps"
+    return title, networks.recurrent(kind, *sizes, batch, time)
+
+
+def _fit(network: Callable[[Draw], tuple[str, networks.Case]], draw: Draw) -> Works:
+    title, case = network(draw)
+    train = layers.contestants(case, layers.batches_for(case), ["torch"])[0]
+    return title, train["jaxnn"], train["torch"]
+
+
+def _evaluate(draw: Draw) -> Works:
+    sizes = [draw(2, 200), *[draw(16, 256)] * draw(1, 3), draw(2, 20)]
+    model, params, x, y = common.problem(sizes, rows := draw(300, 5000))
+    works = partial(jaxnn.evaluate, model, params, x, y), partial(evaluation.baseline, params, x, y)
+    np.testing.assert_allclose(*(work()["loss"] for work in works), rtol=1e-4)
+    return f"{common.title(sizes)}, {rows} rows", *works
+
+
+def _loss(draw: Draw) -> Works:
+    classes = draw(2, 1000)
+    rows = draw(10**5, 2 * 10**6) // classes
+    logits = jax.random.normal(jax.random.key(0), (rows, classes))
+    labels = jax.random.randint(jax.random.key(1), (rows,), 0, classes)
+    functions = jaxnn.softmax_cross_entropy, optax.softmax_cross_entropy_with_integer_labels
+    ours, theirs = (partial(losses.with_gradient(each), logits, labels) for each in functions)
+    np.testing.assert_allclose(ours()[1], theirs()[1], rtol=1e-4, atol=1e-6 / rows)
+    return f"{classes} classes, {rows} rows", ours, theirs
+
+
+def _mixed(draw: Draw) -> Works:
+    width, rows, longest = 16 * draw(2, 8), draw(500, 3000), draw(64, 384)
+    random, model = np.random.default_rng(rows), padding.encoder(width)
+    typical = longest / draw(4, 14)
+    lengths = (typical * random.lognormal(0, 0.85, rows)).round().clip(1, longest).astype(int)
+    ids = random.integers(padding.VOCABULARY, size=(rows, longest))
+    predict = partial(jaxnn.predict, model, model.init(jax.random.key(0)))
+    title = f"width {width}, {rows} rows of {lengths.mean():.0f} in {longest}"
+    return (
+        title,
+        partial(predict, jaxnn.Padded(ids, lengths)),
+        partial(predict, ids[:, : round(lengths.mean())]),
+    )
+
+
+# For each, what it is measured against. The figure is jaxnn's speed as a multiple of that one's.
+KINDS: dict[str, tuple[str, Callable[[Draw], Works]]] = {
+    "transformers": ("PyTorch", partial(_fit, transformer)),
+    "cnns": ("PyTorch", partial(_fit, cnn)),
+    "recurrent": ("PyTorch", partial(_fit, recurrent)),
+    "evaluation": ("plain jit", _evaluate),
+    "loss": ("optax", _loss),
+    "mixed_lengths": ("no padding", _mixed),
+}
+
+
+def speed(kind: str, seed: int) -> None:
+    against, make = KINDS[kind]
+    if against == "PyTorch" and not common.torch_and_device():
+        return print("It needs the bench extra.")
+    header("Size", "jaxnn ms", f"vs {against}")
+    draw, ratios = drawing(seed), []
+    for _ in range(COUNT):
+        title, ours, theirs = make(draw)
+        once = min(common.seconds(ours) for _ in range(2))
+        calls, rounds = math.ceil(0.02 / once), 3 if once > 0.2 else 7
+        times = race({"jaxnn": ours, "other": theirs}, rounds, calls)
+        ratios.append(times["other"] / times["jaxnn"])
+        row(title, f"{times['jaxnn'] * 1e3:.3g}", f"{ratios[-1]:.2f}")
+    row(
+        "Geometric mean, and the worst",
+        "",
+        f"{statistics.geometric_mean(ratios):.2f}, {min(ratios):.2f}",
+    )
