@@ -96,7 +96,10 @@ def contestants(
 
 
 def batches_for(case: Case) -> int:
-    return 2 if case.classes > 1000 else 4 if case.ids else 32 if len(case.x) == 3 else 8
+    """Enough to train for about a third of a second."""
+    params = jax.eval_shape(case.model.init, jax.random.key(0))
+    flops = jaxnn.plan(case.model, params, case.data(1)[0]).flops
+    return int(np.clip(6e9 / flops, 2, 64))
 
 
 def speed() -> None:

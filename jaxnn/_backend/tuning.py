@@ -66,18 +66,20 @@ def snapshot_interval(carried_bytes: int) -> float:
     return 200 * carried_bytes / 1e9
 
 
-def gradient_rows(rows: int, widest: int, total: int, params: int, *, positions: int) -> int:
+def gradient_rows(
+    rows: int, widest: int, total: int, params: int, *, positions: int, convolves: bool
+) -> int:
     """How many of a batch's rows go through the model and back at once, on a CPU.
 
     A row has `widest` elements in one layer, and `total` in all. Tiles keep activations in cache,
     and a large vocabulary's logits small. Each adds its own gradient to all the `params`, so it
     must hold at least as many elements. Where a row is many `positions`, twice the rows gain more
-    in the products than they lose in the cache, so they are taken while memory stays modest.
+    in the products than they lose in the cache. A convolution's patches need the cache instead.
     """
-    most = max(cpu_rules.GRADIENT_ELEMENTS // widest, params // total, 1)
-    if positions > 1 and most * widest <= 2**23:
-        most *= 2
-    return rows if rows < 4 * most else gpu_rules.even_divisor(rows, most)
+    elements = cpu_rules.GRADIENT_ELEMENTS * (0.5 if convolves else 2 if positions > 1 else 1)
+    most = max(int(elements // widest), params // total, 1)
+    tiles = round(rows / most)
+    return rows if tiles < 2 else gpu_rules.even_divisor(rows, -(-rows // tiles))
 
 
 def is_large_head(elements: int) -> bool:

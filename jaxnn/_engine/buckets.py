@@ -29,7 +29,7 @@ TileRows = Callable[[Footprint, int], int]  # Of a row's footprint at a length, 
 
 
 def worth_compiling(traced: ModelTrace, rows: Rows, tile_rows: TileRows) -> tuple[Bucket, ...]:
-    """Buckets that save more time in one pass over the rows than they take to compile.
+    """Buckets that save more time than they take to compile.
 
     In training, rows can only be sorted within a batch, which has the size of the trace.
     """
@@ -54,6 +54,7 @@ def worth_compiling(traced: ModelTrace, rows: Rows, tile_rows: TileRows) -> tupl
         time,
         costs.seconds(row.work, training=training) / time,
         costs.compile_seconds(row.operations, training=training),
+        training=training,
     )
     buckets = [Bucket(time, tile_rows(row, time))]
     for length in shorter:

@@ -79,7 +79,7 @@ def find(traced: ModelTrace, *, cpu: bool) -> Head | None:
     params = total_size(last.params)
     if cpu:
         sizes = traced.rows, row.widest, row.total, params
-        size = tuning.gradient_rows(*sizes, positions=row.positions)
+        size = tuning.gradient_rows(*sizes, positions=row.positions, convolves=row.convolves)
     else:
         size = gpu_rules.head_rows(traced.rows, row.widest, params)
     return last.head._replace(rows=size) if size < traced.rows and not row.draws else None

@@ -162,7 +162,7 @@ def _why_not_split(job: Job, traced: ModelTrace) -> str | None:
 
 
 def _training_cut(job: Job, traced: ModelTrace, in_two_threads: bool) -> tuple[Cut, str]:
-    row, params = footprint(traced), total_size(job.trained.params)
+    row = footprint(traced)
     batch = -(-job.rows.size // 2) if in_two_threads else job.rows.size
     size, why = batch, _why_not_split(job, traced)
     if job.most_rows and job.most_rows < job.rows.size:
@@ -172,12 +172,7 @@ def _training_cut(job: Job, traced: ModelTrace, in_two_threads: bool) -> tuple[C
     if why or (row.recurs and job.target.cpu):
         why = why or "a recurrent loop takes nearly as long for few rows as for many"
         return (Cut(size), "micro_batch_size asks for them") if size < batch else (Cut(), why)
-    if in_two_threads:
-        size = min(size, cpu_rules.thread_rows(size, row.widest, row.total, params))
-    elif job.target.cpu:
-        size = _gradient_rows(job, row, size)
-    else:
-        size = _rows_in_memory(job, traced, size)
+    size = _gradient_rows(job, row, size) if job.target.cpu else _rows_in_memory(job, traced, size)
     if size >= batch:
         return Cut(), "smaller tiles would gain nothing"
     return Cut(size), "traits declare that rows stay apart, and a tile fits the cache or memory"
@@ -185,7 +180,9 @@ def _training_cut(job: Job, traced: ModelTrace, in_two_threads: bool) -> tuple[C
 
 def _gradient_rows(job: Job, row: Footprint, most: int) -> int:
     params = total_size(job.trained.params)
-    return tuning.gradient_rows(most, row.widest, row.total, params, positions=row.positions)
+    return tuning.gradient_rows(
+        most, row.widest, row.total, params, positions=row.positions, convolves=row.convolves
+    )
 
 
 def _rows_in_memory(job: Job, traced: ModelTrace, most: int) -> int:
@@ -236,8 +233,8 @@ def _threads(job: Job, traced: ModelTrace) -> tuple[bool, str]:
     if why := _why_not_split(job, traced):
         return False, why
     row = footprint(traced)
-    if (row.recurs or row.convolves) and costs.is_worth_threads(job.rows.size, row.work):
-        return True, "XLA shares a convolution or a recurrence badly between cores"
+    if (row.recurs or row.positions > 1) and costs.is_worth_threads(job.rows.size, row.work):
+        return True, "XLA shares the work on images and sequences badly between cores"
     return False, "XLA shares this work between cores well enough"
 
 

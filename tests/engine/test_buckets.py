@@ -150,8 +150,8 @@ def test_code_that_has_promised_nothing_sees_every_step(chosen):
 
 def test_a_small_job_compiles_no_buckets_and_a_large_one_few():
     lengths = RNG.lognormal(3, 1, 4000).clip(1, 512).astype(int)
-    assert costs.bucket_lengths(lengths, 512, 1e-9, 0.5) == []
-    cuts = costs.bucket_lengths(lengths, 512, 1e-2, 0.5)
+    assert costs.bucket_lengths(lengths, 512, 1e-9, 0.5, training=False) == []
+    cuts = costs.bucket_lengths(lengths, 512, 1e-2, 0.5, training=False)
     assert 3 <= len(cuts) <= 5
     tops = np.array([*reversed(cuts), 512])
     assert tops[np.searchsorted(tops, lengths)].sum() < 1.7 * lengths.sum()

@@ -92,7 +92,7 @@ RULES = {
         (costs, "bucket_rows", 3),
     ],
     "head": [(tuning, "is_large_head", True), (tuning, "gradient_rows", 4)],
-    "threads": [(costs, "is_worth_threads", True), (cpu_rules, "thread_rows", 3)],
+    "threads": [(costs, "is_worth_threads", True), (tuning, "gradient_rows", 3)],
 }
 
 

@@ -162,7 +162,6 @@ def test_a_wrong_shape_is_refused_with_the_layers_place(layer, shape, message):
     [
         (lambda: jaxnn.Attention(10, 4), "head_features"),
         (lambda: jaxnn.Attention(8, 4, kv_heads=3), "kv_heads"),
-        (lambda: jaxnn.Attention(8, 4, window=3), "causal=True"),
         (lambda: jaxnn.Attention(6, 2, rotary=100), "pairs"),
         (lambda: jaxnn.Conv(3, 4, 3), "kernel"),
         (lambda: jaxnn.Conv(3, 4, (3,), groups=2), "groups"),

@@ -56,6 +56,12 @@ def product(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
             shifts = list(itertools.chain(*(taps(shift, window, along) for shift in shifts)))
         factors = weight.reshape(size, *(1,) * (x.ndim - 1), out)
         return functools.reduce(jnp.add, map(jnp.multiply, shifts, factors))
+    first = windows[0]
+    has_three_lines = (
+        len(kernel) > 1 and first.taps == first.span == 3 and first.stride == groups == 1
+    )
+    if has_three_lines and cpu_rules.gains_from_pairs(first.count(x.shape[1]), size * each):
+        return _in_pairs(x, weight, windows)
     patches = _patches(x, windows)
     rows = math.prod(patches.shape[:-1])
     if groups == 1:
@@ -64,6 +70,25 @@ def product(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
         pair = patches.reshape(rows, size, groups, each), weight.reshape(size, each, groups, -1)
         y = jnp.einsum("rkgi,kigo->rgo", *pair)
     return y.reshape(*patches.shape[:-1], out)
+
+
+def _in_pairs(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
+    """Two lines of outputs from four products in place of six (Winograd, 1980), for 3 taps."""
+    first, lines = windows[0], windows[0].count(x.shape[1])
+    x = framed(x, [first._replace(after=first.after + lines % 2), *windows[1:]])
+    x = x.reshape(len(x), -1, 2, *x.shape[2:])
+    a, b, c, d = x[:, :-1, 0], x[:, :-1, 1], x[:, 1:, 0], x[:, 1:, 1]
+    others = [axis._replace(before=0, after=0) for axis in windows[1:]]
+    u, v, w = weight
+    pairs = [(a - c, u), (b + c, (u + v + w) / 2), (c - b, (u - v + w) / 2), (b - d, w)]
+
+    def part(values: Array, factors: Array) -> Array:
+        patches = _patches(jax.lax.collapse(values, 0, 2), others)
+        y = jax.lax.collapse(patches, 0, -1) @ jax.lax.collapse(factors, 0, -1)
+        return y.reshape(*values.shape[:2], *patches.shape[1:-1], -1)
+
+    p, q, r, s = (part(*pair) for pair in pairs)
+    return jax.lax.collapse(jnp.stack([p + q + r, q - r - s], axis=2), 1, 3)[:, :lines]
 
 
 def by_rows(function: Callable[[Array], Array], x: Array, elements: int) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 # Work is counted in floating-point operations of a product. Writing an element costs this many.
 WORK_AN_ELEMENT = 10
 _WORK_A_SECOND = 1.2e11
-_MOST_BUCKETS = 6
+_MOST_BUCKETS, _LATER_CALLS = 6, 30
 
 
 def seconds(work: float, *, training: bool) -> float:
@@ -27,11 +27,17 @@ def has_much_padding(lengths: np.ndarray, time: int) -> bool:
 
 
 def bucket_lengths(
-    lengths: np.ndarray, time: int, seconds_a_step: float, seconds_a_program: float
+    lengths: np.ndarray,
+    time: int,
+    seconds_a_step: float,
+    seconds_a_program: float,
+    *,
+    training: bool,
 ) -> list[int]:
     """The lengths below `time` to cut rows to, from the longest.
 
     They leave the fewest steps, and are no more than can be compiled in the time that they save.
+    Scoring is mostly done again and again, so while much padding is left, many calls count.
     """
     rows_up_to = np.bincount(lengths, minlength=time + 1).cumsum().tolist()
     rounded = set(map(_next_bucket_length, np.unique(lengths).tolist()))
@@ -51,7 +57,8 @@ def bucket_lengths(
             )
             for top in tops
         }
-        saved = (all_steps - better[time][0]) * seconds_a_step
+        calls = _LATER_CALLS if best[time][0] > 1.6 * lengths.sum() and not training else 1
+        saved = calls * (all_steps - better[time][0]) * seconds_a_step
         if better[time][0] > 0.96 * best[time][0] or saved < programs * seconds_a_program:
             break
         best = better

@@ -45,12 +45,6 @@ def steps_between_waits(*, is_large: bool) -> int:
     return 1
 
 
-def thread_rows(rows: int, widest: int, total: int, params: int) -> int:
-    """`gradient_rows` for a thread with one core to itself. XLA would share out a larger tile."""
-    most = max(2**17 // widest, params // total, 1)
-    return next((size for size in range(most, most // 2, -1) if not rows % size), most)
-
-
 def recomputes_blocks(elements: int, times: int) -> bool:
     """Whether `times` blocks of so many inputs keep more for their gradient than a cache holds.
 
@@ -76,6 +70,14 @@ def patch_rows(rows: int, elements: int) -> int:
     """How many rows a convolution takes at once on CPU, where a row's patches have `elements`."""
     most = max(1, 2**20 // max(1, elements))
     return rows if rows <= 2 * most else -(-rows // -(-rows // most))
+
+
+def gains_from_pairs(lines: int, terms: int) -> bool:
+    """Whether a convolution's outputs have so many terms that fewer products outweigh more sums.
+
+    A small CNN then trains 1.1 to 1.2 times as fast.
+    """
+    return terms >= 128 and lines >= 6
 
 
 def decodes_in_stages(params: int) -> bool:

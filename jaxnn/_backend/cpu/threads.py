@@ -1,7 +1,7 @@
 """Runs one compiled program twice at once, from two host threads.
 
-XLA shares the small operations of a convolution or a recurrence badly between cores. Two halves of
-a batch keep both cores busy, but only as two calls: within one program XLA runs them in turn.
+XLA shares the small operations on images and sequences badly between cores. Two halves of a
+batch keep both cores busy, but only as two calls: within one program XLA runs them in turn.
 """
 
 from concurrent.futures import ThreadPoolExecutor
