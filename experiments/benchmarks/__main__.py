@@ -32,6 +32,7 @@ from experiments.benchmarks import (
 
 SECTIONS = {
     **{f"drawn_{k}": lambda k=k: drawn.speed(k, options.seed) for k in drawn.KINDS},
+    "drawn_first_reply": lambda: drawn.first_reply(options.seed),
     "evaluation": evaluation.speed,
     "metrics": evaluation.metrics,
     "losses": losses.speed,

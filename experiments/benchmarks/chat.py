@@ -113,8 +113,12 @@ def _dpo(ours: hub.Pretrained) -> None:
         (-torch.nn.functional.logsigmoid(0.1 * (a - b)).mean()).backward()
         optimizer.step()
 
-    step = partial(jaxnn.train_step, model, adam, state, pairs, np.zeros(2), loss=loss)
-    times = race({"jaxnn": step, "peer": peer}, rounds=4)
+    options = {"loss": loss, "optimizer": adam, "key": key, "epochs": 3, "progress": False}
+    works = {
+        "jaxnn": lambda: jaxnn.fit(model, state, pairs, np.zeros(2), **options).params,
+        "peer": lambda: [peer() for _ in range(3)],
+    }
+    times = race(works, rounds=2)
     row("A DPO step with LoRA on two pairs: speed over PEFT's", common.ratio(times, "peer"))
 
 

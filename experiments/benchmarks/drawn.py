@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import jaxnn
-from experiments.benchmarks import common, evaluation, layers, losses, networks, padding
+from experiments.benchmarks import common, evaluation, language, layers, losses, networks, padding
 from experiments.benchmarks.common import header, race, row
 
 COUNT = 8
@@ -109,9 +109,41 @@ def speed(kind: str, seed: int) -> None:
         calls, rounds = math.ceil(0.02 / once), 3 if once > 0.2 else 7
         times = race({"jaxnn": ours, "other": theirs}, rounds, calls)
         ratios.append(times["other"] / times["jaxnn"])
-        row(title, f"{times['jaxnn'] * 1e3:.3g}", f"{ratios[-1]:.2f}")
+        row(title, f"{times['jaxnn'] * 1e3:.4g}", f"{ratios[-1]:.2f}")
+    _summary(ratios)
+
+
+def _summary(ratios: list[float]) -> None:
     row(
-        "Geometric mean, and the worst",
+        "Geometric mean, and worst",
         "",
         f"{statistics.geometric_mean(ratios):.2f}, {min(ratios):.2f}",
     )
+
+
+def replying(name: str, time: int, steps: int, is_ours: bool) -> float:
+    """The seconds of the first reply of a model that is loaded."""
+    ids = np.random.default_rng(0).integers(100, 4000, (1, time))
+    if is_ours:
+        ours = jaxnn.hub.load(name)
+        return common.seconds(partial(jaxnn.generate, ours.model, ours.params, ids, steps=steps))
+    import torch
+    import transformers
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    options = {"min_new_tokens": steps, "max_new_tokens": steps, "do_sample": False}
+    return common.seconds(partial(theirs.generate, torch.tensor(ids), **options))
+
+
+def first_reply(seed: int) -> None:
+    if not common.optional("transformers"):
+        return print("It needs the bench extra.")
+    header("Size", "jaxnn ms", "vs transformers")
+    draw, ratios = drawing(seed), []
+    for name in ["openai-community/gpt2", language.CHAT] * (COUNT // 2):
+        sizes = name, draw(10, 200), draw(24, 128)
+        code = f"import {__name__} as m; print(m.replying(*{sizes}, {{}}))"
+        ours, theirs = (float(common.python("-c", code.format(flag))) for flag in (True, False))
+        ratios.append(theirs / ours)
+        row("{}, {} and {} tokens".format(*sizes), f"{ours * 1e3:.0f}", f"{ratios[-1]:.2f}")
+    _summary(ratios)

@@ -93,7 +93,9 @@ def in_blocks(
     Keys that no query of a block can see are left out. Large scores are not kept for the gradient.
     """
     time, count, lanes = q.shape[-2], k.shape[-2], math.prod(q.shape[:-2])
-    length, most = tuning.attention_blocks(lanes, time, count, causal=causal, cpu=cpu or drops)
+    length, most = tuning.attention_blocks(
+        lanes, time, count, causal=causal, cpu=cpu or drops, drops=drops
+    )
     # Each block draws its own dropout, so the blocks are the same on every back end. An accelerator
     # then takes as many at once as would make one of its own.
     at_once = None

@@ -24,23 +24,6 @@ def block_size(choices: int, count: int, *, cpu: bool) -> int:
     return max(1, each // 4, min(each, math.isqrt(16 * each)) if cpu else 1)
 
 
-def best(scores: Array, k: int, cpu: bool | None) -> Array:
-    """The positions that `lax.top_k` gives. For so few, a CPU is sooner done with one at a time."""
-
-    def run(cpu: bool) -> Array:
-        if not cpu or k > 4 or is_plain(scores):
-            return jax.lax.top_k(scores, k)[1]
-        left, found = jnp.moveaxis(jax.lax.stop_gradient(scores), -1, 0), []
-        positions = jax.lax.broadcasted_iota(jnp.int32, left.shape, 0)
-        for _ in range(k):
-            is_below = left < left.max(axis=0, keepdims=True)
-            found.append(jnp.where(is_below, len(left), positions).min(axis=0))
-            left = jnp.where(positions == found[-1][None], -jnp.inf, left)
-        return jnp.stack(found, axis=-1)
-
-    return tuning.for_platform(run, cpu)
-
-
 def through_experts(
     expert: Expert, params: Params, tokens: Array, chosen: Array, count: int, cpu: bool | None
 ) -> Array:

@@ -15,7 +15,7 @@ from jaxnn._core.formulas import is_plain
 from jaxnn._core.types import Array, PyTree
 
 # XLA reduces a short last axis slowly, so up to this many classes are separate columns.
-FEW_CLASSES = 16
+FEW_CLASSES = 12
 # Up to here the softmax terms are computed by column too: scoring 2-64-3 gains a third. With more,
 # the gradient loses, because XLA finds the row's maximum again for each column.
 VERY_FEW_CLASSES = 4
@@ -106,7 +106,7 @@ def group_runs(elements: int, *, cpu: bool) -> int:
 
 
 def attention_blocks(
-    lanes: int, queries: int, keys: int, *, causal: bool, cpu: bool
+    lanes: int, queries: int, keys: int, *, causal: bool, cpu: bool, drops: bool = False
 ) -> tuple[int, int | None]:
     """The queries in a part with its own range of keys, and in a block that is computed twice.
 
@@ -115,7 +115,10 @@ def attention_blocks(
     parts = rules(cpu).causal_parts(queries) if causal else 1
     if lanes * queries * keys <= rules(cpu).KEPT_SCORES:
         return max(1, -(-queries // parts)), None
-    block = 1 << max(5, (rules(cpu).BLOCK_SCORES // (lanes * keys)).bit_length() - 1)
+    # Each block reads all the keys, so it has 128 queries while its scores stay modest. With
+    # dropout, the blocks also decide what a seed draws.
+    least = 32 if drops else min(128, max(32, 2**25 // (lanes * keys)))
+    block = 1 << max(least, rules(cpu).BLOCK_SCORES // (lanes * keys)).bit_length() - 1
     return -(-queries // (parts * block)) * block, block
 
 

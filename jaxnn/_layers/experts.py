@@ -87,8 +87,7 @@ class Experts(Layer, _built_in=True):
             return padded.plain(context.run(name, part, params[name], part.init_state(), x)[0])
 
         probabilities = jax.nn.softmax(widen(run("router", x)))
-        chosen = dispatch.best(probabilities, self.top_k, context._kernels.cpu)
-        gates = jnp.take_along_axis(probabilities, chosen, axis=-1, mode="clip")
+        gates, chosen = jax.lax.top_k(probabilities, self.top_k)
         if self.normalize:
             gates /= gates.sum(axis=-1, keepdims=True)
         self._report(probabilities, chosen, context)

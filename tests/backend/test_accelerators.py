@@ -58,7 +58,7 @@ def test_a_share_is_exactly_one_where_division_is_not(monkeypatch):
 
 def test_attention_draws_the_same_dropout_in_large_blocks(monkeypatch, rng):
     layer, x = jaxnn.Attention(4, 2, dropout=0.5), rng.normal(size=(2, 20, 4))
-    monkeypatch.setattr(tuning, "attention_blocks", lambda *_, causal, cpu: (20, 4 if cpu else 16))
+    monkeypatch.setattr(tuning, "attention_blocks", lambda *_, cpu, **__: (20, 4 if cpu else 16))
 
     def on(cpu):
         monkeypatch.setattr(tuning, "for_platform", lambda function, _: function(cpu))

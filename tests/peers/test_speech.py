@@ -1,4 +1,4 @@
-"""The recognizer of `experiments/speech.py` against PyTorch's, which gets each utterance alone."""
+"""The recognizer of `experiments/sequences/speech.py` against PyTorch's, which gets each utterance alone."""
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import jaxnn
-from experiments.speech import Recognizer, ctc, utterances
+from experiments.sequences.speech import Recognizer, ctc, utterances
 from tests.support import KEY, close
 
 MODEL = Recognizer()

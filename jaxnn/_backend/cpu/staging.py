@@ -89,7 +89,7 @@ class Runner:
         is_there = isinstance(array, jax.Array) and array.committed
         return array if is_there else jax.device_put(array, self.device)
 
-    def _constants_of(self, plan: _Plan) -> dict[Variable, Array]:
+    def _constants_of(self, plan: _Plan) -> dict[Variable, Leaf]:
         program = traces.bare(plan.program)
         known = dict(zip(program.constvars, map(self._placed, plan.program.consts), strict=True))
         known.update(zip(program.invars, jax.tree.leaves(self.fixed), strict=False))
@@ -100,11 +100,7 @@ class Runner:
             if equation.primitive.name == "slice":
                 array = array[equation.params["start_indices"][0] :][: result.aval.shape[0]]
             views[result] = array.reshape(result.aval.shape)
-        needed = {variable for stage in plan.stages for variable in stage.inputs}
-        needed.update(_variables(program.outvars))
-        wanted = [variable for variable in views if variable in needed]
-        placed = jax.device_put([views[variable] for variable in wanted], self.device)
-        return known | dict(zip(wanted, placed, strict=True))
+        return known | views  # A compiled call takes NumPy's memory as it is.
 
 
 @by_outline

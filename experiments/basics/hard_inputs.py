@@ -1,6 +1,6 @@
 """Hard inputs through jaxnn, optax and, where it is installed, PyTorch.
 
-    python experiments/hard_inputs.py
+    python experiments/basics/hard_inputs.py
 
 The first table is about values, which have one right answer, worked out with mpmath. The second is
 about policy: input that libraries may fairly treat in different ways.

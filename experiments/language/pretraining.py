@@ -1,6 +1,6 @@
 """Pretrains a language model on a text file, is killed, resumes, and ends with another schedule.
 
-python experiments/pretraining.py [FILE]
+python experiments/language/pretraining.py [FILE]
 """
 
 import os

@@ -1,6 +1,6 @@
 """Published models in jaxnn against the libraries that made them, from raw texts, images and sound.
 
-    python experiments/pretrained.py [NAME ...]
+    python experiments/published/pretrained.py [NAME ...]
 
 It needs the extra `bench` and the program espeak-ng, and downloads the models.
 """

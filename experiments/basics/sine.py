@@ -1,6 +1,6 @@
 """Regression with the same `fit`: only the loss differs.
 
-python experiments/sine.py
+python experiments/basics/sine.py
 """
 
 import jax

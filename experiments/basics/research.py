@@ -1,6 +1,6 @@
 """A custom layer and loss, per-example gradients, a Hessian-vector product and input saliency.
 
-python experiments/research.py
+python experiments/basics/research.py
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """The reference network, layer by layer, from the plain functions.
 
-python experiments/baseline.py [FILE]
+python experiments/basics/baseline.py [FILE]
 """
 
 import sys

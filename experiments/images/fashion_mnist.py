@@ -1,6 +1,6 @@
 """784-256-128-100-10 on Fashion-MNIST.
 
-    python experiments/fashion_mnist.py [FOLDER]
+    python experiments/images/fashion_mnist.py [FOLDER]
 
 FOLDER holds the data set's four gzipped IDX files. The default is where Debian's package
 dataset-fashion-mnist puts them.

@@ -1,6 +1,6 @@
 """A transformer, an LSTM of equal size and a 3-gram model predict the next byte of a text.
 
-    python experiments/characters.py [FILE] [--steps N]
+    python experiments/language/characters.py [FILE] [--steps N]
 
 The default text is the top-level sources of Python's standard library. Its last tenth is held out.
 """

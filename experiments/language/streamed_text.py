@@ -1,6 +1,6 @@
 """A language model streamed from a text file, with gradient norms and a sample after each epoch.
 
-python experiments/streamed_text.py [FILE]
+python experiments/language/streamed_text.py [FILE]
 """
 
 import pydoc_data.topics

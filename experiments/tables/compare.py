@@ -14,7 +14,7 @@ import numpy as np
 from sklearn import compose, impute, linear_model, metrics, pipeline, preprocessing
 
 import jaxnn
-from experiments import tables_data
+from experiments.tables import data as tables_data
 
 
 def ours(train, test, label, has_classes):

@@ -1,6 +1,6 @@
 """2-64-3 on a spiral of 300 points, scored on fresh points, as a mean over seeds.
 
-python experiments/spiral.py [--picture FILE]
+python experiments/basics/spiral.py [--picture FILE]
 """
 
 import argparse

@@ -2,11 +2,11 @@
 
 On one machine, this starts two CPU processes that meet on loopback:
 
-    python experiments/processes.py
+    python experiments/devices/processes.py
 
 On a cluster, run it once on each machine, with the address of machine 0:
 
-    python experiments/processes.py --coordinator HOST:PORT --processes 2 --index 0
+    python experiments/devices/processes.py --coordinator HOST:PORT --processes 2 --index 0
 """
 
 import argparse
