@@ -1,4 +1,4 @@
-"""The recognizer of `experiments/sequences/speech.py` against PyTorch's, which gets each utterance alone."""
+"""The speech experiment's recognizer against PyTorch's, which gets each utterance alone."""
 
 import jax
 import numpy as np
