@@ -76,8 +76,8 @@ def gradient_rows(
     must hold at least as many elements. Where a row is many `positions`, twice the rows gain more
     in the products than they lose in the cache. A convolution's patches need the cache instead.
     """
-    elements = cpu_rules.GRADIENT_ELEMENTS * (0.5 if convolves else 2 if positions > 1 else 1)
-    most = max(int(elements // widest), params // total, 1)
+    factor = 0.5 if convolves else 2 if positions > 1 else 1
+    most = max(int(cpu_rules.GRADIENT_ELEMENTS // widest * factor), params // total, 1)
     tiles = round(rows / most)
     return rows if tiles < 2 else gpu_rules.even_divisor(rows, -(-rows // tiles))
 

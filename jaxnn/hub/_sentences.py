@@ -16,7 +16,6 @@ from jaxnn.hub._source import Source, library, parsed, refuse_unknown
 MODULES = "modules.json"
 _TEXT = "sentence_bert_config.json"
 _PROMPTS = "config_sentence_transformers.json"
-FILES = MODULES, _TEXT, _PROMPTS
 _POOLS = {"cls": "first", "max": "max", "mean": "mean", "lasttoken": "last"}
 # The older form has a flag for each mode. Several are joined in this order.
 _FLAGS = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}

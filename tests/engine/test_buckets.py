@@ -84,6 +84,7 @@ users_loss.traits = jaxnn.Traits()
     ],
 )
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_training_is_the_same_as_uncut(name, options, chosen, monkeypatch):
     model, y = MODELS[name], STEP_LABELS if name == "tagger" else LABELS
     options = {"key": KEY, "epochs": 2, "batch_size": 12, "validation": (X, y), **options}

@@ -59,6 +59,7 @@ def test_the_compiled_step_has_its_state_donated_and_a_large_head_in_tiles():
     assert tiled.compiled.memory_analysis().alias_size_in_bytes >= 16 * 32_000 * 4
 
 
+@pytest.mark.slow
 def test_a_result_has_the_plan_of_its_call_and_can_be_pickled():
     model, params, x, y = problem()
     options = {"optimizer": SGD, "batch_size": 20, "micro_batch_size": 5}

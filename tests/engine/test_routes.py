@@ -121,6 +121,7 @@ def routes_taken(seed):
 @pytest.mark.filterwarnings("ignore:the running statistics")
 @pytest.mark.parametrize("seed", [1, 2, 3, 4, 5, 7, 8, 11, 17, 23])
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_every_route_of_a_random_stack_equals_plain(seed):
     assert routes_taken(seed)
 

@@ -43,6 +43,7 @@ def test_every_layout_and_tiling_matches_numpy(monkeypatch, sizes, rows, batch_s
 @pytest.mark.parametrize("output", [None, "softmax", "log_softmax"])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_named_metrics_equal_the_functions_on_all_rows(rng, output, weighted):
     model, params, x, y = problem(output=output)
     w, logits = rng.random(50) if weighted else None, numpy_logits(params, x)

@@ -48,6 +48,7 @@ def lively_params(model):
 
 @pytest.mark.parametrize("model", ALL_MODELS.values(), ids=ALL_MODELS)
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_stages_give_the_text_of_full_passes_and_leave_the_params(model, in_stages):
     params = lively_params(model)
     text = jaxnn.generate(model, params, PROMPTS, steps=6)
@@ -58,6 +59,7 @@ def test_stages_give_the_text_of_full_passes_and_leave_the_params(model, in_stag
 
 @pytest.mark.parametrize("prompts", [PROMPTS, [[4], [7]]], ids=["mixed", "one token"])
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_a_seed_gives_the_same_tokens_in_stages_and_under_jit(prompts, in_stages):
     params, options = random_params(DEEP), {"steps": 6, "top_k": 5, "stop": [2, 3]}
     staged = jaxnn.generate(DEEP, params, prompts, key=KEY, **options)
@@ -69,6 +71,7 @@ def test_a_seed_gives_the_same_tokens_in_stages_and_under_jit(prompts, in_stages
     same_bits(staged, whole)
 
 
+@pytest.mark.slow
 def test_neither_more_blocks_nor_other_lengths_compile_more(in_stages, compiles):
     def programs(model, prompts, steps):
         params = random_params(model)
@@ -107,6 +110,7 @@ def new_tokens(text, steps):
 @pytest.mark.parametrize("name", ["recurrent", "unchecked code"])
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_on_token_sees_each_step_and_changes_nothing(name, staged, monkeypatch):
     monkeypatch.setattr(cpu_rules, "decodes_in_stages", lambda _: staged)
     model, seen = ALL_MODELS[name], []

@@ -37,6 +37,7 @@ def test_each_token_gets_its_log_probability_as_in_its_row_alone():
         pytest.param(parts.add_lora(MODEL, PARAMS, jaxnn.Dense, key=KEY, rank=2)[0], marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_values_and_gradients_in_tiles_of_two_steps(model, monkeypatch):
     monkeypatch.setattr(tuning, "head_steps", lambda *_, **__: 2)
     params, factors = random_params(model), np.arange(12).reshape(3, 4)

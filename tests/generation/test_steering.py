@@ -24,6 +24,7 @@ def generate(prompts=PROMPTS, **options):
     return as_lists(jaxnn.generate(MODEL, PARAMS, prompts, steps=5, **options))
 
 
+@pytest.mark.slow
 def test_a_stop_of_several_ids_ends_a_row_only_once_all_of_them_are_new():
     def new(*stop):
         rows = generate(process=counting, stop=list(stop))
@@ -34,6 +35,7 @@ def test_a_stop_of_several_ids_ends_a_row_only_once_all_of_them_are_new():
     assert new([0, 1, 2], 6) == [[5, 6], [8, 0, 1, 2]]
 
 
+@pytest.mark.slow
 def test_a_changed_process_takes_effect_and_one_that_allows_nothing_raises():
     wanted = [2]
 
@@ -54,6 +56,7 @@ def test_on_token_ends_the_rows_that_it_marks():
 
 
 @pytest.mark.parametrize("is_staged", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_carry_stands_for_the_text_before_and_stays_valid(is_staged, request):
     if is_staged:
         request.getfixturevalue("in_stages")

@@ -123,6 +123,7 @@ def test_what_is_transparent_is_white_and_an_opened_photo_is_turned(tmp_path):
         same_bits(viewer.prepare([photo]), viewer.prepare([pixels[::-1, ::-1]]))
 
 
+@pytest.mark.slow
 def test_a_config_names_its_loss_and_a_fresh_head_does_not_inherit_that(tmp_path):
     config = CONFIG | {"architectures": ["LlamaForSequenceClassification"], "num_labels": 3}
     made = hub.init(config | {"problem_type": "multi_label_classification"}, key=KEY)

@@ -48,6 +48,7 @@ def by_token(layer, params, tokens):
     ],
 )
 @pytest.mark.parametrize("route", ["cpu", pytest.param("plain", marks=pytest.mark.slow), "gpu"])
+@pytest.mark.slow
 def test_value_and_gradient_in_float64(monkeypatch, options, lengths, one_expert, route):
     layer, x = Experts(EXPERT, 3, 4, balance=0.5, **options), sequences(lengths, 3, 7)
     params = jax.tree.map(np.float64, random_params(layer))
@@ -84,6 +85,7 @@ def language_model():
     return Sequential([jaxnn.Embedding(11, 8), jaxnn.Repeat(block, 2), jaxnn.Dense(8, 11)])
 
 
+@pytest.mark.slow
 def test_a_language_model_trains_and_generates():
     model, ids = language_model(), np.random.default_rng(0).integers(11, size=(6, 5))
     options = {"key": KEY, "epochs": 2, "batch_size": 4, "validation": (ids, ids)}
@@ -105,6 +107,7 @@ def test_the_work_is_that_of_the_chosen_experts():
 @pytest.mark.devices
 @pytest.mark.breadth
 @pytest.mark.parametrize("rules", [None, {"experts": PartitionSpec("all")}])
+@pytest.mark.slow
 def test_experts_are_split_over_a_mesh(rules):
     model, ids = language_model(), np.random.default_rng(0).integers(11, size=(8, 5))
     params, mesh = random_params(model), jax.make_mesh((4,), ("all",))

@@ -123,6 +123,7 @@ def test_layers_have_right_first_and_second_derivatives(x64, rng):
 @pytest.mark.optimized
 @pytest.mark.parametrize("name", ["he_normal", "lecun_normal", "glorot_normal"])
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_first_weights_have_the_bits_of_jaxs_initializer(name):
     key = jax.random.key(3)
     for layer in (

@@ -84,6 +84,7 @@ def kept_elements(block):
     ],
     ids=["dense", "a user's", "attention with dropout", "batch norm", "recurrent", "remat"],
 )
+@pytest.mark.slow
 def test_the_gradient_and_the_state_are_those_of_the_blocks_one_by_one(block):
     params = random_params(Repeat(block, TIMES))
     found, expected = (

@@ -98,6 +98,7 @@ def test_a_large_head_stays_in_tiles_behind_any_body(one_device, name):
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow
 def test_a_tiled_head_gives_the_gradient_of_the_whole_and_the_same_dropout(monkeypatch, rng, tied):
     monkeypatch.setattr("jaxnn._backend.tuning.is_large_head", lambda elements: True)
     monkeypatch.setattr("jaxnn._backend.tuning.gradient_rows", lambda *_, **__: 2)

@@ -77,6 +77,7 @@ def test_added_losses_join_the_objective_on_every_route(route):
 
 
 @pytest.mark.parametrize("logs", [False, True])
+@pytest.mark.slow
 def test_evaluate_and_train_step_report_them(monkeypatch, logs):
     monkeypatch.setattr("jaxnn._backend.cpu.rules.tile_rows", lambda *_, **__: 4)
     with jax.numpy_rank_promotion("allow"):
@@ -122,6 +123,7 @@ class Twice(jaxnn.Layer):
         lambda layer: parts.freeze(layer, "bias"),
     ],
 )
+@pytest.mark.slow
 def test_wrappers_pass_them_on_once(wrap):
     inner, x = Ensemble(Repeat(Twice(Adding(logs=True)), 2), 3), sequences((5, 2, 3))
     params = random_params(inner)
@@ -248,6 +250,7 @@ def test_drop_path_drops_whole_rows_at_a_growing_rate():
         ),
     ],
 )
+@pytest.mark.slow
 def test_weight_init_reaches_every_weight(make):
     model = make(weight_init=("normal", 0.02))
     pairs = zip(

@@ -50,6 +50,7 @@ def test_it_learns_what_no_line_can_and_its_figures_are_scikit_learns(saved):
     assert next(iter(rises)) == "signal" and rises["signal"] > 10 * abs(rises["noise"])
 
 
+@pytest.mark.slow
 def test_the_file_is_an_ordinary_model_that_released_scripts_can_run(saved, tmp_path):
     jaxnn.save(tmp_path / "model", **vars(saved))
     loaded = jaxnn.load(tmp_path / "model")
@@ -146,6 +147,7 @@ def test_bad_options_are_refused(options, message):
         tabular.train(jaxnn.read_table(frame()), key=KEY, **options)
 
 
+@pytest.mark.slow
 def test_a_table_that_means_something_else_is_refused(saved):
     with pytest.raises(ValueError, match=r"schema=saved\.schema"):
         tabular.predict(saved, jaxnn.read_table(frame()[["noise", "signal", "more", "kind"]]))

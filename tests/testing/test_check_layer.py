@@ -108,5 +108,6 @@ def test_a_broken_law_is_named(law, layer, x):
     ],
 )
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_lawful_layers_pass(layer, x):
     assert jaxnn.testing.check_layer(layer, x) is None

@@ -79,6 +79,7 @@ def test_a_killed_run_ends_with_the_same_bits(tmp_path, kind, how):
     same_bits(outcome(resumed), outcome(train(kind, epochs=400)))
 
 
+@pytest.mark.slow
 def test_a_failed_write_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     def full_disk(_):
         raise OSError(28, "No space left on device")

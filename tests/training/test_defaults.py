@@ -42,6 +42,7 @@ def test_a_frozen_batch_norm_needs_its_state():
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.slow
 def test_16_bit_params_train_as_a_float32_copy(tmp_path, dtype):
     narrow = jax.tree.map(lambda a: jnp.asarray(a, dtype), PARAMS)
     options = {"key": KEY, "optimizer": optax.adam(1e-4)}
@@ -54,6 +55,7 @@ def test_16_bit_params_train_as_a_float32_copy(tmp_path, dtype):
     same_bits(run.train_state, fit(MODEL, narrow, X, Y, epochs=1000, **options).train_state)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_compares_the_first_batch_and_each_param(tmp_path):
     options = {"key": KEY, "checkpoint": tmp_path / "run"}
     model, params, x, y = problem((20000, 2), rows=8)
@@ -99,6 +101,7 @@ def test_a_snapshot_is_whole_if_the_temporary_folder_is_short():
     same_bits(restore(), tree)
 
 
+@pytest.mark.slow
 def test_a_penalty_within_a_function_leaves_stacked_biases_alone():
     model = Sequential([jaxnn.Repeat(Dense(3, 3), 2), Dense(3, 4)])
     params, l2 = random_params(model), jaxnn.l2_penalty(0.1)
@@ -126,6 +129,7 @@ def test_multi_steps_skips_what_is_not_finite():
     assert run.skipped == 2
 
 
+@pytest.mark.slow
 def test_a_flattened_schedule_free_optimizer():
     inner = optax.contrib.schedule_free_sgd(0.1)
     runs = [
@@ -163,6 +167,7 @@ class Each(jaxnn.Layer):
         (lambda x: jnp.sqrt(x - jax.lax.stop_gradient(x)), "not its gradient by .*0/weight"),
     ],
 )
+@pytest.mark.slow
 def test_nan_at_the_start_names_its_cause(function, words):
     block = jaxnn.Repeat(Sequential([Dense(4, 4), Each(function)]), 2)
     model = Sequential([Dense(3, 4), block])

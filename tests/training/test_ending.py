@@ -68,6 +68,7 @@ def test_a_divergence_keeps_the_last_finite_epoch(step):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((result.params, result.history)))
 
 
+@pytest.mark.slow
 def test_going_on_from_a_train_state_is_the_unbroken_run():
     second = fit(fit(PARAMS, epochs=2).train_state, epochs=3)
     same_bits(second.train_state, fit(PARAMS, epochs=5).train_state)

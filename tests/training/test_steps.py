@@ -82,6 +82,7 @@ def test_entries_validations_and_rates():
     close(run.history["loss"][:2], each.reshape(2, 2).mean(axis=1))
 
 
+@pytest.mark.slow
 def test_patience_counts_validations():
     options = ARRAYS | {"report_every": 1, "validate_every": 3, "min_delta": 100.0}
     run = fit(MODEL, PARAMS, X, Y, steps=50, patience=2, **options)
@@ -114,6 +115,7 @@ def train(source, start=PARAMS, **options):
 @pytest.mark.breadth
 @pytest.mark.parametrize("first", [7, 4, 6])
 @pytest.mark.parametrize("source", ["arrays", "stateful", "function", "list"])
+@pytest.mark.slow
 def test_a_run_goes_on_within_an_epoch(tmp_path, source, first):
     whole, path = train(source, steps=13, report_every=2), tmp_path / "run"
     part = train(source, steps=first, report_every=2, checkpoint=path)
@@ -157,6 +159,7 @@ def test_an_iterator_loses_no_batch_between_calls():
         fit_batches(MODEL, PARAMS, batches(0), steps=5, **COMMON)
 
 
+@pytest.mark.slow
 def test_going_on_with_another_rate_or_schedule(tmp_path):
     path, rate = tmp_path / "run", optax.linear_schedule(0.02, 0.0, 10)
     part = train("arrays", steps=6, checkpoint=path)
@@ -174,6 +177,7 @@ def test_going_on_with_another_rate_or_schedule(tmp_path):
         jaxnn.load_train_state(path, jaxnn.mlp([3, 8, 4]), ADAM)
 
 
+@pytest.mark.slow
 def test_an_injected_rate_is_the_new_optimizers(tmp_path):
     make = optax.inject_hyperparams(optax.sgd)
     train("arrays", steps=2, checkpoint=tmp_path / "run", optimizer=make(0.1))
@@ -209,6 +213,7 @@ def test_a_large_run_copies_nothing_for_a_report_and_loses_no_step(large):
 
 
 @pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.slow
 def test_divergence_keeps_the_last_finite_entry(request, is_large):
     if is_large:
         request.getfixturevalue("large")

@@ -39,6 +39,7 @@ def means(params):
 
 
 @pytest.mark.parametrize(("loss", "factor"), [(terms, 1.0), (with_total, 0.25)])
+@pytest.mark.slow
 def test_figures_are_each_terms_own_mean(loss, factor):
     expected = means(PARAMS)
     expected["loss"] = expected["kind"] + factor * expected["size"]
@@ -48,6 +49,7 @@ def test_figures_are_each_terms_own_mean(loss, factor):
 
 
 @pytest.mark.parametrize("way", ["fit", "micro", "loader", "step", "sweep"])
+@pytest.mark.slow
 def test_the_gradient_is_that_of_the_means(way):
     grads = jax.grad(lambda p: means(p)["kind"] + 0.25 * means(p)["size"])(PARAMS)
     options = {"key": KEY, "epochs": 1, "loss": with_total, "validation": (X, Y, WEIGHTS)}
@@ -68,6 +70,7 @@ def test_the_gradient_is_that_of_the_means(way):
         close(run.history["val_size"], means(run.params)["size"][None], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_batches_resume_from_a_checkpoint(tmp_path):
     options = {"key": KEY, "loss": terms, "weights": WEIGHTS, "batch_size": 8}
     jaxnn.fit(MODEL, PARAMS, X, Y, epochs=1, checkpoint=tmp_path / "run", **options)

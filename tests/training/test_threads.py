@@ -55,6 +55,7 @@ terms.traits = jaxnn.Traits()
     ids=["weights", "padded", "whole", "terms", "augment", "frozen", "line search"],
 )
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_the_run_is_that_of_one_thread(options, shared_steps, monkeypatch):
     shared = train(**options)
     assert len(shared_steps) >= 2
