@@ -107,6 +107,8 @@ def refuse(
                 piece = piece.sum(-1, dtype=np.float64)
             elif piece.dtype.itemsize < 4 and is_float(piece):
                 piece = piece.astype(np.float32)
+            elif piece.dtype.itemsize < 4 and piece.dtype.kind in "iu":
+                piece = piece.astype(np.int32)  # NumPy 2.0 can crash on a byte compared with 256.
             bad = rule.is_bad(piece)
         if host_weights is not None:
             bad &= _aligned(host_weights[rows] != 0, bad)
