@@ -29,3 +29,9 @@ def compiles():
     seen.clear()
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def plain_momentum(monkeypatch):
+    """Batch norm does not hurry in its first steps, like `batch_norm` and the runs in fixtures."""
+    monkeypatch.setattr("jaxnn._training.objective.least_share", lambda *_: None)

@@ -58,7 +58,9 @@ def test_a_version_1_table_model(tmp_path):
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.slow
-def test_a_version_1_checkpoint_and_the_same_seed_both_end_as_released(tmp_path, name):
+def test_a_version_1_checkpoint_and_the_same_seed_both_end_as_released(
+    tmp_path, name, plain_momentum
+):
     train, kind = RUNS[name]
     path, epochs = shutil.copy(FIXTURES / f"{name}_v1.safetensors", tmp_path), []
     with pytest.warns(UserWarning, match="by an earlier jaxnn.*probes"):

@@ -168,8 +168,9 @@ def test_under_frozen_nothing_moves_and_the_gradient_passes_through():
     model = Sequential([Dense(3, 3), Frozen(busy_model()), Dense(4, 4)])
     params, optimizer = random_params(model), optax.adamw(0.05, weight_decay=0.5)
     options = {"optimizer": optimizer, "penalty": jaxnn.l2_penalty(0.1), "ema": 0.5}
-    run = jaxnn.fit(model, params, X, Y, key=KEY, epochs=3, batch_size=16, **options)
-    same_bits((run.params[1], run.state), (params[1], model.init_state()))
+    state = model.init_state()
+    run = jaxnn.fit(model, params, X, Y, key=KEY, epochs=3, batch_size=16, state=state, **options)
+    same_bits((run.params[1], run.state), (params[1], state))
     assert (run.params[0]["bias"] != params[0]["bias"]).all()
     assert not jax.tree.leaves(run.train_state.opt_state[0].mu[1])
     thawed = Sequential([Dense(3, 3), busy_model(), Dense(4, 4)])

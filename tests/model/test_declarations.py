@@ -1,6 +1,5 @@
 """`parts`, `traits` and `context.run`: what counts, and what a declaration gains."""
 
-import dataclasses
 import functools
 
 import jax
@@ -47,7 +46,7 @@ BUILT_IN, COPIES = (
     "wrap", [lambda model: model, jaxnn.LowPrecision], ids=["plain", "16 bits"]
 )
 @pytest.mark.slow
-def test_copies_of_built_in_layers_train_to_the_same_results(wrap, rng):
+def test_copies_of_built_in_layers_train_to_the_same_results(wrap, rng, plain_momentum):
     x, y = sequences(rng.integers(7, size=10)), rng.integers(4, size=(10, 6))
     options = {"key": KEY, "epochs": 2, "batch_size": 4, "optimizer": SGD, "validation": (x, y)}
     options |= {"weights": rng.random((10, 6)) > 0.2, "penalty": jaxnn.l2_penalty(0.01)}
@@ -92,8 +91,8 @@ BEHIND_A_BODY = {
 def test_a_large_head_stays_in_tiles_behind_any_body(one_device, name):
     x, y = jax.ShapeDtypeStruct((32, 128, 16), "f4"), jax.ShapeDtypeStruct((32, 128), "i4")
     model, loss = BEHIND_A_BODY[name]
-    room = 1.4 if name == "16 bits" else 1.1  # For the body's own activations, and for casts.
-    assert temporaries(model, x, y, loss=loss) < room * temporaries(HEAD, x, y) < 150
+    room = 26 if name == "16 bits" else 6.5  # For the body's own activations, and for casts.
+    assert temporaries(model, x, y, loss=loss) < room + temporaries(HEAD, x, y) < 150
 
 
 @pytest.mark.breadth
