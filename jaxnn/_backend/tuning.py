@@ -117,7 +117,7 @@ def attention_blocks(
         return max(1, -(-queries // parts)), None
     # Each block reads all the keys, so it has 128 queries while its scores stay modest. With
     # dropout, the blocks also decide what a seed draws.
-    least = 32 if drops else min(128, max(32, 2**25 // (lanes * keys)))
+    least = 32 if drops else max(32, min(128, 2**19 // keys, 2**25 // (lanes * keys)))
     block = 1 << max(least, rules(cpu).BLOCK_SCORES // (lanes * keys)).bit_length() - 1
     return -(-queries // (parts * block)) * block, block
 

@@ -1,5 +1,6 @@
 """`parts`, `traits` and `context.run`: what counts, and what a declaration gains."""
 
+import dataclasses
 import functools
 
 import jax
