@@ -30,7 +30,7 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
         pytest.skip("It downloads models. Set JAXNN_TEST_DOWNLOADS=1.")
     monkeypatch.chdir(tmp_path)
     if page.name == "hub.md":
-        speak = ["espeak-ng", "-s", "130", "-w", "recording.wav", "The train leaves at noon."]
+        speak = ["espeak-ng", "-s", "130", "-w", "recording.wav", "Hello, how are you today?"]
         subprocess.run(speak, check=True)
     scope = {"__name__": "__main__"}
     for language, text in examples(page):
