@@ -469,7 +469,7 @@ def _by_distance(bias: Array, queries: Array, keys: Array) -> Array:
 @jax.custom_jvp
 def _finite(values: Array) -> Array:
     """With zeros in the place of NaN and infinity. Its derivative needs no such pass."""
-    return jnp.where(jnp.isfinite(values), values, 0)
+    return jnp.where(jnp.isfinite(values), values, jnp.zeros_like(values))
 
 
 _finite.defjvp(lambda primals, tangents: (_finite(*primals), tangents[0]))

@@ -74,7 +74,9 @@ def outputs_of(model, x):
     else:
         ids, types = (x["ids"], x["types"]) if isinstance(x, dict) else (x, None)
         real = np.asarray(ids.real_steps)
-        given = {"input_ids": ids.values, "attention_mask": real}
+        # A decoder's classifier finds a row's end by this id, and not by the mask.
+        filled = ids.filled(model.config.pad_token_id or 0)
+        given = {"input_ids": filled, "attention_mask": real}
         given |= {} if types is None else {"token_type_ids": types.values}
         result = model(**{name: torch.tensor(np.asarray(a)).long() for name, a in given.items()})
     if "start_logits" in result:

@@ -1,6 +1,6 @@
 """On a real accelerator: checks each fused path against `plain()`, and then times the work.
 
-    python -m experiments.devices.accelerator
+    python -m experiments.accelerator
 
 It downloads nothing. PyTorch and transformers are used if they are installed. On a CPU, which has
 no fused paths, it runs at toy sizes, and its times mean nothing.
