@@ -76,7 +76,9 @@ def rivals(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
         terms = (
             written(whole, labels) if may_write else jnp.where(one_hot(labels, scores), 0, whole)
         )
-        return top - pick(scores, labels), terms, terms.sum(axis=-1)
+        is_short = may_write and scores.shape[-1] <= cpu_rules.SHORT_SUMS
+        others = terms @ jnp.ones(terms.shape[-1], terms.dtype) if is_short else terms.sum(axis=-1)
+        return top - pick(scores, labels), terms, others
 
     if is_plain(scores) or devices.is_split_by_type(scores):
         return on(True, may_write=False)

@@ -59,7 +59,21 @@ def _larger(a: Array, b: Array) -> Array:
     return jnp.where((b > a) | jnp.isnan(b), b, a)
 
 
-_first_largest = functools.partial(_reduce, _larger, -np.inf)
+@jax.custom_jvp
+def _maximum(a: Array, b: Array) -> Array:
+    """`_larger`, with a test so cheap that XLA repeats it for the gradient.
+
+    It would otherwise keep a mask of bytes, whose loops are not vectorized for few channels.
+    """
+    return jnp.maximum(a, b)
+
+
+@_maximum.defjvp
+def _maximum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
+    return _maximum(*primals), jnp.where(primals[1] > primals[0], tangents[1], tangents[0])
+
+
+_first_largest = functools.partial(_reduce, _maximum, -np.inf)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -94,6 +94,8 @@ def head_steps(steps: int, logits_a_step: int, *, cpu: bool) -> int:
 
 def even_tile(rows: int, most: int, *, cpu: bool) -> int:
     """The one size of the fewest tiles of at most `most` rows that cover `rows`."""
+    if rows <= min(most, cpu_rules.FEW_ROWS):
+        return rows
     most = min(most, rows)
     unit = rules(cpu).shared_rows(most)
     tiles = -(-rows // (most - most % unit))

@@ -286,7 +286,7 @@ def _dense_layout(job: Job, rows: int) -> tuple[cpu_rules.DenseLayout, str]:
     if not (job.target.cpu and (widths := forward.dense_widths(job.model, job.rows.x))):
         return "plain", "others are only for a stack of dense layers on a CPU"
     rule = cpu_rules.training_layout if job.training else cpu_rules.scoring_layout
-    return rule(widths, rows), f"it is the quickest for widths up to {max(widths)} and {rows} rows"
+    return rule(widths, rows), f"it is the quickest for these widths and {rows} rows"
 
 
 def _gathers(job: Job) -> tuple[bool, str]:

@@ -30,7 +30,7 @@ from jaxnn._generation.host_loop import OnToken
 from jaxnn._generation.sampling import make_sampler
 from jaxnn._generation.stops import as_stops
 from jaxnn._layers.wrappers import LowPrecision
-from jaxnn._model.applying import check_inputs, refuse_bad_lengths
+from jaxnn._model.applying import refuse_bad_lengths, refuse_bad_values
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
@@ -140,7 +140,7 @@ def generate(
         rows, prompts = (longer, longer.x) if _takes(body, trained, longer) else (rows, prompts)
     seen = rows if takes_padded else _with_plain_ids(rows)
     trained = versions.for_scoring(body, None, trained, seen)
-    check_inputs(body, params, trained.state, seen.x)
+    refuse_bad_values(body, seen.x)
     traced, x = trace(body, trained, seen), rows.ready().x
     vocabulary = _vocabulary(traced, prompts)
     if (hidden := endings.hidden_ending(traced)) == "sigmoid" or ending == "sigmoid":
@@ -148,9 +148,8 @@ def generate(
             "generate needs logits over the vocabulary, but the model ends in a sigmoid."
         )
     stops = as_stops(stop, vocabulary)
-    ids = jax.tree.map(
-        lambda a: jnp.asarray(a, jnp.int32), padded.cleaned(x if given is None else x.pop("ids"))
-    )
+    ids = x if given is None else x.pop("ids")
+    ids = Padded(*(jnp.asarray(a.astype(np.int32)) for a in (ids.filled(0), ids.lengths)))
     if not steps:
         return ids
     request = Request(

@@ -9,6 +9,7 @@ from jaxnn._backend import devices
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import is_readable, narrow, structs, unpinned
 from jaxnn._core.errors import BadLength
+from jaxnn._core.formulas import plain
 from jaxnn._core.inputs import as_inputs, named
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import AnyLayer, Array, Inputs, Leaf, Outputs, Params, PyTree, State
@@ -102,7 +103,8 @@ def refuse_bad_lengths(
         return run_model(model, params, checked_state(model, params, state), x, Context(key=key))
 
     try:
-        jax.eval_shape(forward, *structs((params, state, x)), jax.random.key(0))
+        with plain():  # It is the quickest to trace.
+            jax.eval_shape(forward, *structs((params, state, x)), jax.eval_shape(jax.random.key, 0))
     except BadLength:
         raise
     except (ValueError, TypeError):  # The real call has this error, if there is one.

@@ -192,7 +192,7 @@ def test_tiles_cover_the_rows_within_the_limit(monkeypatch, rng, cores):
     for rows, most in np.exp(rng.uniform(0, 16, (500, 2))).astype(int).tolist():
         size = tuning.even_tile(rows, most, cpu=True)
         assert min(most, rows) / 2 - 1 <= size <= min(most, rows)
-        if cores > 1 and min(most, rows) > 1024:
+        if cores > 1 and most > 1024 and rows > min(most, cpu_rules.FEW_ROWS):
             assert size % 2 == 0
 
 
@@ -200,6 +200,7 @@ def test_tiles_cover_the_rows_within_the_limit(monkeypatch, rng, cores):
 @pytest.mark.breadth
 def test_odd_rows_count_once_in_even_tiles(monkeypatch, rng, rows):
     monkeypatch.setattr(cpu_rules.os, "cpu_count", lambda: 6)
+    monkeypatch.setattr(cpu_rules, "FEW_ROWS", 0)
     model, params, _, _ = problem((2, 4, 4, 3))
     x, y = rng.normal(size=(rows, 2)).astype(np.float32), rng.integers(3, size=rows)
     logits = numpy_logits(params, x)

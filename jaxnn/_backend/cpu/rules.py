@@ -13,6 +13,10 @@ GRADIENT_ELEMENTS, GROUP_ELEMENTS = 2**18, 2**23
 KEPT_SCORES, BLOCK_SCORES = 2**22, 2**20
 # A dense layer with so few inputs is quicker as a fused sum than as a matmul.
 FEW_INPUTS = 4
+# So few rows are not cut only to give the threads equal shares: the loop would cost more.
+FEW_ROWS = 2**13
+# Rows of up to so many entries are summed sooner by a product with ones.
+SHORT_SUMS = 64
 # So few vectors are not worth rearranging a large table of words for.
 FEW_VECTORS = 8
 # How many terms of a product with a weight of 16 bits are added as it is read.
@@ -104,11 +108,12 @@ def is_better_whole(widths: Sequence[int], rows: int) -> bool:
 def scoring_layout(widths: Sequence[int], rows: int) -> DenseLayout:
     """Feature-major doubles the speed of 2-4-4-3, and is level at width 32, or 64 with few rows.
 
+    With few rows the inputs may be twice as wide, since only the first product reads them.
     Unrolled gains 30% on 2-64-3 with many rows, and takes twice as long with 300.
     """
-    if max(widths) <= (32 if rows > 4096 else 64):
-        return "feature_major"
-    return "unrolled" if rows > 4096 else "plain"
+    if rows <= 4096:
+        return "feature_major" if max(widths[0] // 2, *widths[1:], 0) <= 64 else "plain"
+    return "feature_major" if max(widths) <= 32 else "unrolled"
 
 
 def folds_bias(inputs: int, outputs: int) -> bool:
