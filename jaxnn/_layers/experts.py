@@ -1,6 +1,7 @@
 """A mixture of experts (Shazeer et al., 2017), with the balance loss of Fedus et al. (2022)."""
 
 import dataclasses
+import functools
 from dataclasses import KW_ONLY
 
 import jax
@@ -95,8 +96,8 @@ class Experts(Layer, _built_in=True):
         if padded.is_padded(x):
             chosen = jnp.where(pad_dims(x.real_steps, chosen.ndim), chosen, self.count)
         outputs = run("experts", {"steps": padded.plain(x), "chosen": chosen})
-        y = (pad_dims(gates, outputs.ndim) * widen(outputs)).sum(axis=gates.ndim - 1)
-        y = y.astype(outputs.dtype)
+        terms = jnp.unstack(pad_dims(gates, outputs.ndim) * widen(outputs), axis=gates.ndim - 1)
+        y = functools.reduce(jnp.add, terms).astype(outputs.dtype)
         return padded.Padded(y, x.lengths) if padded.is_padded(x) else y, state
 
     def _report(self, probabilities: Array, chosen: Array, context: Context) -> None:
