@@ -56,7 +56,7 @@ SECTIONS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", help="any of " + ", ".join(SECTIONS))
-parser.add_argument("--seed", type=int, default=1, help="for the sizes. The rules were tuned on 0.")
+parser.add_argument("--seed", type=int, default=2, help="for the sizes. 0 and 1 served for tuning.")
 options = parser.parse_args()
 chosen = options.sections or list(SECTIONS)
 if unknown := set(chosen) - set(SECTIONS):
