@@ -30,7 +30,7 @@ from jaxnn._generation.host_loop import OnToken
 from jaxnn._generation.sampling import make_sampler
 from jaxnn._generation.stops import as_stops
 from jaxnn._layers.wrappers import LowPrecision
-from jaxnn._model.applying import refuse_bad_lengths, refuse_bad_values
+from jaxnn._model.applying import check_inputs, refuse_bad_lengths
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
@@ -140,7 +140,7 @@ def generate(
         rows, prompts = (longer, longer.x) if _takes(body, trained, longer) else (rows, prompts)
     seen = rows if takes_padded else _with_plain_ids(rows)
     trained = versions.for_scoring(body, None, trained, seen)
-    refuse_bad_values(body, seen.x)
+    check_inputs(body, params, trained.state, seen.x)
     traced, x = trace(body, trained, seen), rows.ready().x
     vocabulary = _vocabulary(traced, prompts)
     if (hidden := endings.hidden_ending(traced)) == "sigmoid" or ending == "sigmoid":

@@ -192,7 +192,9 @@ def test_tiles_cover_the_rows_within_the_limit(monkeypatch, rng, cores):
     for rows, most in np.exp(rng.uniform(0, 16, (500, 2))).astype(int).tolist():
         size = tuning.even_tile(rows, most, cpu=True)
         assert min(most, rows) / 2 - 1 <= size <= min(most, rows)
-        if cores > 1 and most > 1024 and rows > min(most, cpu_rules.FEW_ROWS):
+        if rows <= min(most, cpu_rules.FEW_ROWS):
+            assert size == rows
+        elif cores > 1 and min(most, rows) > 1024:
             assert size % 2 == 0
 
 

@@ -191,3 +191,10 @@ def test_generate_sees_the_values_that_a_layer_reads_now():
     for favourite[0] in (4, 7):
         text = jaxnn.generate(model, random_params(model), [[1]], steps=2)
         assert text.values.tolist() == [[1, *favourite * 2]]
+
+
+def test_a_prompt_past_the_limit_is_refused_even_with_no_steps():
+    layers = [jaxnn.Embedding(7, 4), jaxnn.PositionEmbedding(4, 4), jaxnn.Dense(4, 7)]
+    model = jaxnn.Sequential(layers)
+    with pytest.raises(ValueError, match=r"6 steps .* max_length=4"):
+        jaxnn.generate(model, model.init(jax.random.key(0)), [[1, 2, 3, 4, 5, 6]], steps=0)
