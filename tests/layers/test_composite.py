@@ -202,7 +202,7 @@ def test_a_fit_with_validation_traces_call_four_times_and_runs_only_real_values(
         jax.debug.callback(values.append, run.params["a"]["weight"])
         return jnp.tanh(run("a", x))
 
-    data, still = (X[:48], np.arange(48) % 3), optax.sgd(0.0)
+    data, still = (np.float64(X[:48]), np.arange(48) % 3), optax.sgd(0.0)
     options = {"key": KEY, "epochs": 2, "batch_size": 16, "optimizer": still, "validation": data}
     jaxnn.fit(Wired(wiring), PARAMS, *data, **options)
     assert len(shapes) <= 4 and set(shapes) == {(16, 3), (48, 3)}

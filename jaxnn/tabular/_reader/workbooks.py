@@ -1,5 +1,6 @@
 """A workbook's sheet as rows of text, and the cells in it that only seem to be empty."""
 
+import functools
 import re
 import zipfile
 from collections.abc import Iterator
@@ -30,11 +31,12 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
     except python_calamine.CalamineError as error:
         raise ValueError("this is a zip archive or a damaged workbook. Save it as CSV.") from error
     names, advice = book.sheet_names, ""
+    sheet_named = functools.partial(book.get_sheet_by_name, load_merged_cells=False)
     listed = ", ".join(map(quoted, names))
     if sheet is None:
         visible = python_calamine.SheetVisibleEnum.Visible
         shown = [each.name for each in book.sheets_metadata if each.visible == visible]
-        filled = [name for name in shown if book.get_sheet_by_name(name).height] or names[:1]
+        filled = [name for name in shown if sheet_named(name).height] or names[:1]
         if len(filled) > 1:
             advice = f"of the sheets {listed}, {quoted(filled[0])} is read. Set the option sheet."
             checks.warn(advice)
@@ -42,7 +44,7 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
     elif str(sheet) not in names and sheet not in range(len(names)):
         raise ValueError(f"there is no sheet {sheet!r}. The sheets are {listed}.")
     name = str(sheet) if str(sheet) in names else names[int(sheet)]
-    found = book.get_sheet_by_name(name)
+    found = sheet_named(name)
     top, left = found.start or (0, 0)
     records = [Record(i, list(map(_text, row))) for i, row in enumerate(found.to_python(), top + 1)]
     inner = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
