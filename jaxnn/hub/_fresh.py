@@ -47,7 +47,7 @@ def init(
     """
     key, classes = checks.random_key(key), checks.optional_count("classes", classes)
     source = None if isinstance(config, Mapping) else Source(config)
-    with naming(name := source.name if source else "the config"):
+    with naming(name := source.name if source else "the model"):
         given = source.config() if source else json.loads(json.dumps(dict(config)))  # type: ignore[arg-type]
         family = _config.family_of(given, family)
         if head in _config.CLASSIFIERS and head != _config.own_head(given, family):

@@ -92,6 +92,10 @@ CASES = {
     "a mask": ({"causal": True, "window": 4}, {"query": steps(5), "mask": mask(3, 5, 5)}),
     "a mask and lengths": ({}, {"query": steps(5, [5, 2, 3]), "mask": mask(5, 5)}),
     "a mask for each head": ({}, {"query": steps(4), "mask": mask(1, 2, 4, 4)}),
+    "one head that sees nothing": (
+        {"causal": True, "kv_heads": 1},
+        {"query": steps(4, [4, 2, 3]), "mask": np.stack([np.eye(4, k=1) > 0, np.eye(4) > 0])[None]},
+    ),
 }
 
 
@@ -140,6 +144,22 @@ def test_what_is_not_finite_reaches_only_the_queries_that_see_it():
     params["value"]["weight"], x[:, 2, 0] = params["value"]["weight"] * 1e10, 1e30
     y = np.asarray(jax.jit(functools.partial(outputs, layer, FUSING))(params, x))
     assert np.isfinite(y[:, :2]).all() and np.isnan(y[:, 2:]).all()
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("heads", [1, 4])
+def test_a_mask_hides_a_key_that_is_not_finite(heads, monkeypatch):
+    def adding_the_mask(q, k, v, *, mask, **options):  # As cuDNN does.
+        return attend(q, k, v, bias=jnp.where(mask, 0.0, -1e30), **options)
+
+    attend = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", adding_the_mask)
+    memory, visible = steps(9), np.ones((1, heads, 3, 9), bool)
+    memory[:2, 4], visible[..., 4], visible[:, -1, 2] = np.nan, False, True
+    x = {"query": steps(3), "memory": memory, "mask": visible}
+    found, expected = both_ways(lambda f: f, Attention(16, 4, kv_heads=2, head_features=8), x)
+    assert np.isnan(found).any(axis=-1).tolist() == [[0, 0, 1], [0, 0, 1], [0, 0, 0]]
+    close(np.nan_to_num(found), np.nan_to_num(expected), atol=2e-5)
 
 
 def test_queries_and_keys_of_two_types_are_not_fused():

@@ -1,5 +1,7 @@
 """What models, results, plans and padded sequences look like."""
 
+import dataclasses
+
 import numpy as np
 
 import jaxnn
@@ -28,6 +30,8 @@ def test_a_result_shows_its_last_and_best_figures():
     assert line.split()[1:] == [f"{run.history['val_loss'][i]:.4g}" for i in (2, run.best_epoch)]
     assert "&lt;img" in run._repr_html_() and "<img" not in run._repr_html_()
     assert run.plan.choices["tiles"][0] in run.plan._repr_html_()
+    rising = dataclasses.replace(run, history={"loss": np.array([2.0, 1.0, 3.0])}, best_epoch=2)
+    assert str(rising).split()[-3:] == ["loss", "3", "1"]
     assert "[7, 8]" in jaxnn.pad([[1, 2, 3], [7, 8]])._repr_html_()
 
 

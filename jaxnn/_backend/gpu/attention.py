@@ -63,8 +63,34 @@ def fits(q: Array, k: Array, v: Array, visible: Visible) -> bool:
 def fused(q: Array, k: Array, v: Array, visible: Visible) -> Array:
     """`softmax(q @ k.T) @ v`, in the shape of `q`.
 
-    A query that sees nothing gives any finite values, which the caller must not use.
+    Where the lengths leave a row no key, it has any finite values, which the caller must not use.
     """
+    if visible.mask is None:
+        return _by_kernel(q, k, v, visible)
+    # cuDNN adds a large negative number to the masked scores. That does not hide a key that is not
+    # finite, and a query that sees nothing in some head would get the mean of all values there.
+    seen, is_finite = _seen(visible, q.shape[1], k.shape[1]), jnp.isfinite(k).all(axis=(2, 3))
+    sees_any = seen.any(axis=-1, keepdims=True)
+    is_spoiled = (seen & ~is_finite[:, None, None]).any(axis=-1, keepdims=True)
+    k = jnp.where(pad_dims(is_finite, 4), k, 0)
+    y = _by_kernel(q, k, v, visible._replace(mask=visible.mask | ~sees_any))
+    # Multiply, not select: the gradient must be NaN too.
+    return y * jnp.where(is_spoiled, jnp.nan, sees_any.astype(y.dtype)).swapaxes(1, 2)
+
+
+def _seen(visible: Visible, time: int, count: int) -> Array:
+    """All of `visible` as one mask."""
+    assert visible.mask is not None
+    keys = jnp.arange(count).reshape(1, 1, 1, -1)
+    age, seen = jnp.arange(time).reshape(1, 1, -1, 1) - keys, visible.mask
+    if visible.causal:
+        seen &= (age >= 0) & (age < (visible.window or time))
+    if visible.lengths is not None:
+        seen &= keys < pad_dims(jnp.asarray(visible.lengths, keys.dtype), 4)
+    return seen
+
+
+def _by_kernel(q: Array, k: Array, v: Array, visible: Visible) -> Array:
     rows, time, count = *q.shape[:2], k.shape[1]
     causal, window, lengths, mask = visible
     if lengths is not None:
