@@ -21,6 +21,10 @@ def _few(scores: Array) -> bool:
     return scores.shape[-1] <= tuning.FEW_CLASSES
 
 
+def _short(scores: Array) -> bool:
+    return scores.shape[-1] <= cpu_rules.SHORT_ROWS
+
+
 def _columns(scores: Array) -> list[Array]:
     return [jax.lax.index_in_dim(scores, k, -1, keepdims=False) for k in range(scores.shape[-1])]
 
@@ -31,7 +35,7 @@ def _indices(scores: Array) -> Array:
 
 def by_rows(function: Callable[[Array, Array], Array], scores: Array, labels: Array) -> Array:
     """`function`, which keeps rows apart. On CPU, rows that threads cannot share go separately."""
-    rows = scores.shape[0] if scores.ndim == 2 and _few(scores) else 0
+    rows = scores.shape[0] if scores.ndim == 2 and _short(scores) else 0
     spare = isinstance(rows, int) and rows % cpu_rules.shared_rows(rows)
     if not spare or is_plain() or devices.may_be_spread(scores):
         return function(scores, labels)
@@ -66,12 +70,12 @@ def rivals(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
     if _few(scores):
         return _rivals_by_column(scores, labels)
 
-    def on(cpu: bool, *, may_write: bool = True) -> tuple[Array, Array, Array]:
+    def on(cpu: bool, *, may_write: bool) -> tuple[Array, Array, Array]:
         if not cpu:
             return gpu_softmax.rivals(scores, one_hot(labels, scores))
         top = largest(scores)
         whole = jnp.exp(scores - top[..., None])
-        # On CPU, writing one entry in each row beats testing every entry.
+        # On CPU, writing one entry in each long row beats testing every entry.
         written = jnp.vectorize(lambda row, k: row.at[k].set(0), signature="(n),()->(n)")
         terms = (
             written(whole, labels) if may_write else jnp.where(one_hot(labels, scores), 0, whole)
@@ -82,7 +86,7 @@ def rivals(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
 
     if is_plain(scores) or devices.is_split_by_type(scores):
         return on(True, may_write=False)
-    return tuning.for_platform(on, None)
+    return tuning.for_platform(functools.partial(on, may_write=not _short(scores)), None)
 
 
 def _rivals_by_column(scores: Array, labels: Array) -> tuple[Array, Array, Array]:

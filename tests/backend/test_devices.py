@@ -63,7 +63,7 @@ def test_sharded_inputs_a_current_mesh_and_jit(mesh):
 
 
 @each_mesh
-@pytest.mark.parametrize("classes", [3, 20])
+@pytest.mark.parametrize("classes", [3, 20, 45])
 @pytest.mark.slow
 def test_the_pure_functions_take_sharded_rows(mesh, classes):
     model, params, x, y = problem((3, 8, classes), rows=48)

@@ -145,7 +145,22 @@ def test_smoothing_spreads_over_the_unmasked_classes():
     close(found, -log_softmax([1.5, 0.25]) @ [0.9, 0.1])
 
 
-@pytest.mark.parametrize("classes", [3, 9, 40])
+@pytest.mark.parametrize("classes", [3, 20, 45, 70])
+def test_an_odd_number_of_rows_keeps_each_loss_and_gradient(classes):
+    random = np.random.default_rng(classes)
+    logits, labels = random.normal(size=(1025, classes)), random.integers(classes, size=1025)
+    weights, one_hot = random.uniform(size=1025), np.eye(classes)[labels]
+
+    def total(logits):
+        losses = jaxnn.softmax_cross_entropy(logits, labels)
+        return losses @ weights, losses
+
+    gradient, losses = jax.jit(jax.grad(total, has_aux=True))(logits)
+    close(losses, -(log_softmax(logits, axis=1) * one_hot).sum(axis=1))
+    close(gradient, weights[:, None] * (softmax(logits, axis=1) - one_hot))
+
+
+@pytest.mark.parametrize("classes", [3, 9, 40, 45])
 @pytest.mark.parametrize("one_hot", [False, True])
 @pytest.mark.breadth
 def test_a_masked_class_is_absent_from_the_hessian(classes, one_hot):

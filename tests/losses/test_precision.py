@@ -31,7 +31,7 @@ def exact_softmax_loss(logits, shares):
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), PRECISIONS)
-@pytest.mark.parametrize("classes", [2, 3, 7, 20])
+@pytest.mark.parametrize("classes", [2, 3, 7, 20, 45])
 @pytest.mark.parametrize("one_hot", [False, True])
 @pytest.mark.breadth
 def test_softmax_loss_keeps_its_relative_precision(rng, dtype, rtol, classes, one_hot):

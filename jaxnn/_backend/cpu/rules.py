@@ -15,6 +15,8 @@ KEPT_SCORES, BLOCK_SCORES = 2**22, 2**20
 FEW_INPUTS = 4
 # So few rows are not cut only to give the threads equal shares: the loop would cost more.
 FEW_ROWS = 2**13
+# XLA vectorizes rows of up to so many classes across the rows, so `shared_rows` applies to them.
+SHORT_ROWS = 40
 # Rows of up to so many entries are summed sooner by a product with ones.
 SHORT_SUMS = 64
 # So few vectors are not worth rearranging a large table of words for.
