@@ -13,6 +13,7 @@ from jaxnn._backend.tuning import Kernels
 from jaxnn._core.arrays import widen
 from jaxnn._core.formulas import is_plain
 from jaxnn._core.types import Array, Leaf
+from jaxnn._core.visibility import Visible
 
 # Of queries, keys and values, and of the positions of the first query and the first key.
 Attend = Callable[[Array, Array, Array, Leaf, Leaf], Array]
@@ -23,7 +24,7 @@ def fused_or(
     q: Array,
     k: Array,
     v: Array,
-    visible: cudnn.Visible,
+    visible: Visible,
     kernels: Kernels,
 ) -> Array:
     """cuDNN's attention where the device and the arrays allow it, and else `otherwise()`.

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import attention as backend
-from jaxnn._backend.gpu.attention import Visible
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import as_array, common_float, pad_dims, wide_float, widen
+from jaxnn._core.arrays import as_array, common_float, wide_float, widen
 from jaxnn._core.errors import NotCausal
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Name, Outputs, Params, PyTree, Shape, State
+from jaxnn._core.visibility import Visible
 from jaxnn._layers import initializers, key_cache
 from jaxnn._layers import rotary as rotation
 from jaxnn._layers.dense import Dense
@@ -326,18 +326,8 @@ class Attention(SequenceLayer, _built_in=True):
 
     def _visible(self, queries: Array, keys: Array, inputs: "_Inputs") -> Array | None:
         """Which keys each query sees, to broadcast against the scores. None is all."""
-        age, conditions = queries[:, None, :, None] - keys[:, None, None], []
-        if inputs.memory_lengths is not None:
-            conditions.append(
-                keys[:, None, None] < pad_dims(inputs.memory_lengths, 4).astype(keys.dtype)
-            )
-        if self.causal:
-            conditions.append(age >= 0)
-        if self.window:
-            conditions.append((age if self.causal else abs(age)) < self.window)
-        if inputs.mask is not None:
-            conditions.append(_block_of(inputs.mask, queries, keys))
-        return functools.reduce(jnp.logical_and, conditions) if conditions else None
+        mask = None if inputs.mask is None else _block_of(inputs.mask, queries, keys)
+        return Visible(self.causal, self.window, inputs.memory_lengths, mask).as_mask(queries, keys)
 
     def _softmax_and_combine(
         self, scores: Array, visible: Array | None, v: Array, first_query: Leaf, context: Context

@@ -20,6 +20,7 @@ from jaxnn._backend.gpu import attention as cudnn
 from jaxnn._backend.gpu import kernels
 from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._backend.tuning import Kernels
+from jaxnn._core.visibility import Visible
 from jaxnn._engine import plan as planner
 from jaxnn._engine.route import Target
 from tests.support import KEY, close, random_params
@@ -164,7 +165,7 @@ def test_a_mask_hides_a_key_that_is_not_finite(heads, monkeypatch):
 
 def test_queries_and_keys_of_two_types_are_not_fused():
     q, k = jnp.ones((1, 2, 1, 8), jnp.float16), jnp.ones((1, 2, 1, 8), jnp.bfloat16)
-    assert cudnn.fits(k, k, k, cudnn.Visible()) and not cudnn.fits(q, k, k, cudnn.Visible())
+    assert cudnn.fits(k, k, k, Visible()) and not cudnn.fits(q, k, k, Visible())
 
 
 @pytest.mark.slow

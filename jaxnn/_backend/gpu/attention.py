@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +10,10 @@ from jax.sharding import AxisType, PartitionSpec
 
 from jaxnn._backend.gpu import kernels
 from jaxnn._core.arrays import pad_dims, widen
-from jaxnn._core.types import Array, Leaf, Unchecked
+from jaxnn._core.types import Array, Unchecked
+from jaxnn._core.visibility import Visible
 
 IMPLEMENTATION: Unchecked = "cudnn"
-
-
-class Visible(NamedTuple):
-    """Which keys a query sees."""
-
-    causal: bool = False
-    window: int | None = None
-    lengths: Leaf = None  # Of the keys.
-    mask: Array | None = None  # It broadcasts to `(batch, heads, queries, keys)`.
 
 
 def has_cudnn(device: Unchecked) -> bool:
@@ -69,25 +60,15 @@ def fused(q: Array, k: Array, v: Array, visible: Visible) -> Array:
         return _by_kernel(q, k, v, visible)
     # cuDNN adds a large negative number to the masked scores. That does not hide a key that is not
     # finite, and a query that sees nothing in some head would get the mean of all values there.
-    seen, is_finite = _seen(visible, q.shape[1], k.shape[1]), jnp.isfinite(k).all(axis=(2, 3))
+    seen = visible.as_mask(jnp.arange(q.shape[1])[None], jnp.arange(k.shape[1])[None])
+    assert seen is not None
+    is_finite = jnp.isfinite(k).all(axis=(2, 3))
     sees_any = seen.any(axis=-1, keepdims=True)
     is_spoiled = (seen & ~is_finite[:, None, None]).any(axis=-1, keepdims=True)
     k = jnp.where(pad_dims(is_finite, 4), k, 0)
     y = _by_kernel(q, k, v, visible._replace(mask=visible.mask | ~sees_any))
     # Multiply, not select: the gradient must be NaN too.
     return y * jnp.where(is_spoiled, jnp.nan, sees_any.astype(y.dtype)).swapaxes(1, 2)
-
-
-def _seen(visible: Visible, time: int, count: int) -> Array:
-    """All of `visible` as one mask."""
-    assert visible.mask is not None
-    keys = jnp.arange(count).reshape(1, 1, 1, -1)
-    age, seen = jnp.arange(time).reshape(1, 1, -1, 1) - keys, visible.mask
-    if visible.causal:
-        seen &= (age >= 0) & (age < (visible.window or time))
-    if visible.lengths is not None:
-        seen &= keys < pad_dims(jnp.asarray(visible.lengths, keys.dtype), 4)
-    return seen
 
 
 def _by_kernel(q: Array, k: Array, v: Array, visible: Visible) -> Array:
