@@ -80,8 +80,10 @@ def rivals(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
         terms = (
             written(whole, labels) if may_write else jnp.where(one_hot(labels, scores), 0, whole)
         )
-        is_short = may_write and scores.shape[-1] <= cpu_rules.SHORT_SUMS
-        others = terms @ jnp.ones(terms.shape[-1], terms.dtype) if is_short else terms.sum(axis=-1)
+        if may_write and scores.shape[-1] <= cpu_rules.SHORT_SUMS:
+            others = terms @ jnp.ones(terms.shape[-1], terms.dtype)
+        else:
+            others = terms.sum(axis=-1)
         return top - pick(scores, labels), terms, others
 
     if is_plain(scores) or devices.is_split_by_type(scores):

@@ -155,7 +155,9 @@ def trace(model: Layer, trained: Trained, rows: Rows, *, training: bool = False)
 def _slot_for(model: Layer, trained: Trained, x: Inputs, *options: bool) -> list[ModelTrace]:
     if is_built_in(model):  # It reads nothing that can change.
         trained = trained._replace(version=Version())
-    else:  # The user's code is not traced once more for float64 arrays, which `jit` narrows.
+    else:
+        # The user's code is not traced once more for float64 arrays, which `jit` narrows. For a
+        # built-in model a further trace is harmless, and this would slow every small call.
         trained, x = structs((trained, x))
     structure, arrays, _ = outline_key((trained, x))
     return _slot((model, options, structure, arrays, jax.enable_x64.value))

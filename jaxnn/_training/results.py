@@ -60,11 +60,11 @@ class FitResult:
         columns = [["figure", *names]]
         if self.epochs_run:
             columns.append(column("last", self.epochs_run - 1))
-        # With nothing to monitor, `best_epoch` is the last, however that did.
-        if self.best_epoch == self.epochs_run - 1 >= 0 and "val_loss" not in self.history:
-            columns.append(column("lowest loss", int(self.history["loss"].argmin())))
-        elif self.epochs_run and self.best_epoch is not None:
-            columns.append(column("best", self.best_epoch))
+            # With nothing to monitor, `best_epoch` is just the last, so the lowest loss says more.
+            if self.best_epoch == self.epochs_run - 1 and "val_loss" not in self.history:
+                columns.append(column("lowest loss", int(self.history["loss"].argmin())))
+            elif self.best_epoch is not None:
+                columns.append(column("best", self.best_epoch))
         title = f"FitResult(best_epoch={self.best_epoch}, epochs_run={self.epochs_run})"
         return title, list(zip(*columns, strict=True))
 
