@@ -198,3 +198,63 @@ def prices():
     """A made-up table whose label is an amount."""
     rows = (f"{i % 17},{'abc'[i % 3]},{i % 17 * 1.5 + i % 3 + i * 7 % 5 / 4}" for i in range(120))
     return "\n".join(["size,kind,price", *rows]) + "\n"
+
+
+# Written by the last release of format 2.
+
+
+def strided_model():
+    """Layers with options whose defaults were later corrected."""
+    layers = [
+        jaxnn.Conv(1, 4, (4, 4), stride=4),
+        jaxnn.Resize(2 / 3),
+        jaxnn.Reshape((4, 4)),
+        jaxnn.Experts(jaxnn.Dense(4, 4), 4, 3, top_k=1),
+    ]
+    return jaxnn.Sequential(layers)
+
+
+TILES = np.float32(np.arange(2 * 144) * 5 % 13 / 6 - 1).reshape(2, 12, 12, 1)
+
+
+def train_by_steps(steps, **options):
+    """Three steps make an epoch. Every second report is validated."""
+    options |= {"batch_size": 8, "validation": (X, Y), "patience": 9, "ema": 0.5}
+    options |= {"report_every": 2, "validate_every": 4, "optimizer": ADAM}
+    return jaxnn.fit(
+        MODEL, options.pop("start", fixed_params(MODEL)), X, Y, key=KEY, steps=steps, **options
+    )
+
+
+class StatefulLoader:
+    """Four weighted batches, in another order on each pass. It can store its position."""
+
+    def __init__(self):
+        self.epoch, self.batch, self.drawn = 0, 0, 0
+
+    def __iter__(self):
+        while self.batch < 4:
+            rows = np.roll(np.arange(20), 3 * self.epoch)[self.batch :: 4]
+            self.batch, self.drawn = self.batch + 1, self.drawn + 1
+            yield X[rows], Y[rows], 1e30 * (1 + WEIGHTS[rows])
+        self.epoch, self.batch = self.epoch + 1, 0
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "batch": self.batch}
+
+    def load_state_dict(self, state):
+        self.epoch, self.batch = state["epoch"], state["batch"]
+
+
+def train_on_loader(loader, steps, start=None, **options):
+    options |= {"key": KEY, "optimizer": ADAM, "steps": steps, "report_every": 2}
+    return jaxnn.fit_batches(MODEL, start or fixed_params(MODEL), loader, **options)
+
+
+def sweep_models(epochs, **options):
+    """Two models, two rates and two folds, with keys of the kind that TPUs use."""
+    models = jaxnn.ModelGrid(
+        lambda width: jaxnn.mlp([2, width, 3], dropout=0.25), {"width": [2, 4]}
+    )
+    options |= {"grid": {"learning_rate": [0.01, 0.1]}, "folds": 2, "batch_size": 4, "patience": 9}
+    return jaxnn.sweep(models, X, Y, key=jax.random.key(0, impl="rbg"), epochs=epochs, **options)
