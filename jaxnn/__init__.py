@@ -5,7 +5,7 @@ from jaxnn._core.formulas import plain
 from jaxnn._core.padded import Padded, each_step, pad
 from jaxnn._data.scaling import fit_scaler, standardize
 from jaxnn._data.splits import split
-from jaxnn._engine.report import Plan
+from jaxnn._engine.plan import Plan
 from jaxnn._evaluation.evaluate import evaluate
 from jaxnn._evaluation.evaluate_batches import evaluate_batches
 from jaxnn._evaluation.predict import predict

@@ -2,6 +2,21 @@ import jax
 import numpy as np
 import pytest
 
+from jaxnn._core import caching
+
+
+def _forgetting_plans(method):
+    def wrapper(*arguments, **options):
+        caching.clear()
+        return method(*arguments, **options)
+
+    return wrapper
+
+
+# Plans are kept by shape, so one that was made under other tuning rules must not be used.
+pytest.MonkeyPatch.setattr = _forgetting_plans(pytest.MonkeyPatch.setattr)
+pytest.MonkeyPatch.undo = _forgetting_plans(pytest.MonkeyPatch.undo)
+
 
 @pytest.fixture
 def rng():
@@ -34,4 +49,4 @@ def compiles():
 @pytest.fixture
 def plain_momentum(monkeypatch):
     """Batch norm does not hurry in its first steps, like `batch_norm` and the runs in fixtures."""
-    monkeypatch.setattr("jaxnn._training.objective.least_share", lambda *_: None)
+    monkeypatch.setattr("jaxnn._training.objective.batch_norm_warmup", lambda *_: None)

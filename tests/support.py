@@ -5,24 +5,29 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy.special import log_softmax
 
 import jaxnn
-from jaxnn._engine import plan as planner
+from jaxnn._engine.planner import Planner
+from jaxnn._training.loop import Loop
 
 ROOT = Path(__file__).parents[1]
 KEY = jax.random.key(0)
 
 
-def close(found, expected, rtol=1e-5, atol=0.0):
+def close(found, expected, rtol=1e-5, atol=0.0, equal_nan=False):
+    """NaN equals nothing, unless the test is about NaN and says so."""
+
     def check(a, b):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, strict=b.ndim > 0)
+        np.testing.assert_allclose(
+            a, b, rtol=rtol, atol=atol, equal_nan=equal_nan, strict=b.ndim > 0
+        )
 
     jax.tree.map(check, found, expected)
 
@@ -92,14 +97,15 @@ def output_of(process):
     return out
 
 
-def spy_on(monkeypatch, module, name):
-    """A list that gains the arrays of each call of one of jaxnn's compiled programs."""
-    program, calls = getattr(module, name), []
+def chunks_run(monkeypatch):
+    """A list that gains the run and the chunk of each call of the training loop."""
+    run_chunk, calls = Loop.run_chunk, []
 
-    def spy(*fixed):
-        return lambda *arrays: calls.append(arrays) or program(*fixed)(*arrays)
+    def spy(self, run, chunk):
+        calls.append((run, chunk))
+        return run_chunk(self, run, chunk)
 
-    monkeypatch.setattr(module, name, spy)
+    monkeypatch.setattr(Loop, "run_chunk", spy)
     return calls
 
 
@@ -132,14 +138,14 @@ class MeanOverTime(jaxnn.Layer):
 
 
 @contextlib.contextmanager
-def along(change):
-    """Every call takes the route `change(route, job)`. It gives a list of the routes taken."""
-    choose, taken = planner.choose, []
+def with_plans(change):
+    """Every call follows the plan `change(plan, planner)`. It gives a list of those plans."""
+    choose, taken = Planner.plan, []
 
-    def changed(job):
-        decision = choose(job)
-        taken.append(change(decision.route, job))
-        return decision._replace(route=taken[-1])
+    def changed(planner):
+        taken.append(change(choose(planner), planner))
+        return taken[-1]
 
-    with mock.patch.object(planner, "choose", changed):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Planner, "plan", changed)
         yield taken

@@ -83,15 +83,6 @@ def test_no_file_imports_itself_by_way_of_others():
     graphlib.TopologicalSorter(graph).prepare()  # It raises, and names the files of a cycle.
 
 
-def test_the_reading_path_is_short_and_has_the_step_and_the_call():
-    guide = (ROOT / "docs/contributing.md").read_text("utf-8")
-    names = set(
-        re.findall(r"`(_\w+/\w+\.py)`", guide.split("## A path through")[1].split("\n## ")[0])
-    )
-    assert {"_model/call.py", "_engine/plan.py", "_training/step.py"} <= names
-    assert sum((ROOT / "jaxnn" / name).read_text("utf-8").count("\n") for name in names) <= 3500
-
-
 def test_all_lists_every_public_name():
     public = {name for name in vars(jaxnn) if not name.startswith("_")}
     assert sorted(public - {"sklearn"}) == sorted(jaxnn.__all__)

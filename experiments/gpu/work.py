@@ -12,7 +12,6 @@ from jax.stages import Compiled
 import jaxnn
 from experiments.gpu import by_hand
 from experiments.gpu.by_hand import ADAMW, data, on
-from jaxnn._engine.model_traces import Version
 from jaxnn._generation import decoding
 from jaxnn._generation.sampling import make_sampler
 from jaxnn.hub._families import FAMILIES
@@ -124,7 +123,7 @@ def scoring(mesh: Mesh, widths: list[int], rows: int = 1_000_000) -> Work:
 def token(mesh: Mesh, config: dict[str, Any], rows: int = 1, room: int = 2048) -> tuple[Any, int]:
     """One turn of `generate`'s loop, and the bytes of the bfloat16 weights and the cache."""
     model = published("llama", "next_token", **config)
-    decoder = decoding.Decoder(model, room, False, False, True, Version(), cpu=False)
+    decoder = decoding.Decoder(model, room, False, False, True, cpu=False)
     params = jax.tree.map(lambda leaf: leaf.update(dtype=jnp.bfloat16), outline(model))
     prompts = jaxnn.Padded(jnp.zeros((rows, 2), jnp.int32), jnp.full(rows, 2))
     sampler, no_stop = make_sampler(None, 1.0, None, None), jnp.zeros((0, 1), jnp.int32)

@@ -27,12 +27,12 @@ PIECE_ELEMENTS = 2**23
 SKIPPED_ELEMENTS = 2**14
 # On CPU, training copies a host data set to the device whole, unless it is larger than this.
 RESIDENT_BYTES = 2**29
-# Training shuffles this many rows at a time, so memory does not grow with the data.
+# Training shuffles 1 to 16 times this many rows at a time, so memory does not grow with the data.
 SHUFFLE_ROWS = 2**16
 # One compiled training call aims to last this long, which bounds the wait after Ctrl-C.
 CALL_SECONDS = 0.2
-# Params and optimizer state above this size are updated in place. That needs a snapshot for each
-# epoch, which would slow a small model down.
+# Params and optimizer state above this size are updated in place. Checking such an update
+# for NaN means computing it twice, which would slow a small model down.
 IN_PLACE_BYTES = 2**26
 # Arrays up to this size are joined to be searched for NaN, which compiles one reduction for all.
 JOINED_ELEMENTS = 2**17
@@ -61,9 +61,29 @@ def is_updated_in_place(carried_bytes: int) -> bool:
     return carried_bytes > IN_PLACE_BYTES
 
 
-def snapshot_interval(carried_bytes: int) -> float:
-    """The seconds between a large run's snapshots. At 1 GB a second, they take 0.5% of its time."""
-    return 200 * carried_bytes / 1e9
+def branches_cheaply(*, cpu: bool) -> bool:
+    """Whether `cond` is quicker than `where` on large arrays. A GPU's `cond` waits for the host."""
+    return cpu
+
+
+def steps_between_waits(*, cpu: bool, is_large: bool) -> int:
+    return int(rules(cpu).steps_between_waits(is_large=is_large))
+
+
+def shuffled_steps(rows: int, batch_size: int, runs: int) -> int:
+    """For how many steps the rows are shuffled at once. A short run wastes little of that."""
+    most = min(max(rows, SHUFFLE_ROWS), 16 * SHUFFLE_ROWS // runs)
+    return 1024 if batch_size == rows else max(1, min(1024, most // batch_size))
+
+
+def reports_in_a_call(elements: int) -> int:
+    """For how many reports one call has room, if each has so many numbers."""
+    return max(1, min(1024, 2**18 // elements))
+
+
+def steps_in_a_call(steps: int, seconds: float) -> int:
+    """The most steps in the next call, after so many steps took so long."""
+    return max(1, min(64 * steps, int(steps * CALL_SECONDS / (seconds + 1e-9))))
 
 
 def gradient_rows(

@@ -147,7 +147,7 @@ def structs(tree: PyTree) -> PyTree:
 
 
 def resized(tree: PyTree, rows: int) -> PyTree:
-    """The outline of `tree` with another number of rows."""
+    """The shapes and dtypes of `tree`, with another number of rows."""
     return jax.tree.map(lambda a: a.update(shape=(rows, *a.shape[1:])), structs(tree))
 
 
@@ -162,9 +162,23 @@ def in_types_of(tree: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, other)
 
 
+def in_form_of(new: PyTree, old: PyTree) -> PyTree:
+    """The leaves of `new`, with the dtypes and in the containers of `old`, which may be tuples."""
+
+    def cast(a: Leaf, b: Leaf) -> Leaf:
+        return a if a is b or is_key(b) else jnp.asarray(a).astype(jnp.asarray(b).dtype)
+
+    leaves = jax.tree.leaves(new)
+    return jax.tree.map(cast, jax.tree.unflatten(jax.tree.structure(old), leaves), old)
+
+
 def total_size(tree: PyTree) -> int:
     """The number of elements in all the arrays."""
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
+
+
+def total_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def spread_sum(a: Array, b: Array) -> Array:

@@ -11,6 +11,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from jaxnn._core import caching
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 # Code that runs between the user's own lines.
@@ -85,15 +87,17 @@ def naming(place: str) -> Iterator[None]:
 
 
 def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Shortens the traceback of an error in the user's own code to that code's lines.
+    """Marks a public function that runs the user's code.
 
+    Each call looks at that code afresh. The traceback of an error in it shows only its own lines.
     `JAX_TRACEBACK_FILTERING=off` keeps every frame, as it does for JAX's own.
     """
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         try:
-            return function(*arguments, **options)
+            with caching.scope():
+                return function(*arguments, **options)
         except Exception as error:
             if jax.config.values["jax_traceback_filtering"] != "off":
                 error.__traceback__ = _users_frames(error.__traceback__) or error.__traceback__

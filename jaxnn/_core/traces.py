@@ -2,8 +2,6 @@
 
 import hashlib
 import math
-import os
-import pathlib
 import secrets
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -28,12 +26,6 @@ MOVES = frozenset(
         *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "dynamic_slice", "rev"),
         *("convert_element_type", "copy", "stop_gradient", "name", "sharding_constraint"),
     ]
-)
-
-
-_LIBRARY_FOLDERS = tuple(
-    os.path.join(folder, "")
-    for folder in (os.path.dirname(jax.__file__), pathlib.Path(__file__).parents[1])
 )
 
 
@@ -88,23 +80,18 @@ def derivative_rule(equation: Equation) -> Program | None:
     return jax.make_jaxpr(rule)(operands, changes)
 
 
-def derivative_rules(program: Program) -> Iterator[Program]:
-    """The rule of each custom derivative at any depth, but for those of JAX and jaxnn."""
-    for equation in bare(program).eqns:
-        for body in inner_programs(equation):
-            source = bare(body).debug_info.func_src_info.partition(" at ")[2]
-            if not source.startswith(_LIBRARY_FOLDERS) and (rule := derivative_rule(equation)):
-                yield rule
-            yield from derivative_rules(body)
+def is_call(equation: Equation) -> bool:
+    """Whether it only runs an inner jaxpr once, as `jit` and `cond` do."""
+    has_inner = any(True for _ in core.jaxprs_in_params(equation.params))
+    return has_inner and not equation.primitive.name.startswith((*_NO_CALLS, "scan"))
 
 
 def equations(program: Program, times: int = 1) -> Iterator[tuple[Equation, int]]:
     """Every equation at any depth, and how often it runs."""
     for equation in bare(program).eqns:
-        inner = list(core.jaxprs_in_params(equation.params))
-        if not inner or equation.primitive.name.startswith((*_NO_CALLS, "scan")):
+        if not is_call(equation):
             yield equation, times
-        for body in inner:
+        for body in core.jaxprs_in_params(equation.params):
             yield from equations(body, times * equation.params.get("length", 1))
 
 
@@ -175,11 +162,6 @@ def draws(program: Program) -> bool:
         jax.dtypes.issubdtype(v.aval.dtype, jax.dtypes.prng_key) for v in bare(program).invars
     )
     return "drawn" in flow(program, ["key" if key else None for key in is_key], rule)
-
-
-def calls_back(program: Program) -> bool:
-    """Whether it calls Python while it runs. A digest cannot tell one callback from another."""
-    return any("callback" in equation.primitive.name for equation, _ in equations(program))
 
 
 def digest(program: Program) -> str:

@@ -31,7 +31,7 @@ Outputs: TypeAlias = tuple[Inputs, State]
 Name: TypeAlias = str | int | None  # A part's key in its container's params. None: the same params.
 Loss: TypeAlias = Callable[[Inputs, Inputs], Inputs]
 Penalty: TypeAlias = Callable[[Params], Array]
-Figures: TypeAlias = dict[str, Array]
+Results: TypeAlias = dict[str, Array]
 
 
 class Optimizer(Protocol):

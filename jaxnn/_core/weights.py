@@ -15,18 +15,26 @@ _ORDINARY = 50
 _SMALLEST = 2.0**-120
 
 
-def accept_weights(weights: Unchecked) -> tuple[Leaf, Leaf]:
-    """Checked weights over `2**exponent`, and that exponent. Dividing so rounds nothing."""
+def checked_weights(weights: Unchecked) -> Leaf:
+    """The weights as an array. A negative or non-finite one raises."""
     if weights is None:
-        return None, 0
+        return None
     if is_padded(weights):
         weights = as_inputs("weights", weights)
         weights = weights.filled(np.zeros((), weights.dtype))
     data = as_data("weights", weights)
-    if data.dtype == bool:
-        return data, 0
-    values.refuse("weights", data, values.WEIGHT)
-    if not is_float(data) or not data.size:
+    if data.dtype != bool:
+        values.refuse("weights", data, values.WEIGHT)
+    return data
+
+
+def accept_weights(weights: Unchecked) -> tuple[Leaf, Leaf]:
+    return scaled(checked_weights(weights))
+
+
+def scaled(data: Leaf) -> tuple[Leaf, Leaf]:
+    """The weights divided by `2**exponent`, and that exponent. Dividing so rounds nothing."""
+    if data is None or not is_float(data) or not data.size:
         return data, 0
     if isinstance(data, jax.Array):
         return _rescaled(data)

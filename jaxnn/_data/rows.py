@@ -11,7 +11,7 @@ from jaxnn._core.arrays import is_readable, narrow, resized, structs
 from jaxnn._core.errors import naming
 from jaxnn._core.inputs import as_inputs, named
 from jaxnn._core.types import Inputs, Leaf, Unchecked
-from jaxnn._core.weights import accept_weights
+from jaxnn._core.weights import checked_weights, scaled
 from jaxnn._data.sliced import Sliced, as_source
 
 _GRAPH_HINT = " If they are the nodes and edges of graphs, give a layer Traits(rowwise=False)."
@@ -23,9 +23,8 @@ class Rows(NamedTuple):
 
     x: Inputs
     y: Inputs = None
-    weights: Leaf = None  # The user's, over 2**exponent.
-    real: Leaf = None  # False for the rows that only fill up a batch. None: there are none.
-    exponent: Leaf = None
+    weights: Leaf = None
+    real: Leaf = None  # False for the padding rows that fill up a batch. None: there are none.
     # For the terms of the loss that have their own. `weights` is then true for every row.
     term_weights: dict[str, Leaf] | None = None
 
@@ -51,15 +50,14 @@ class Rows(NamedTuple):
         return max(1, sum(math.prod(array.shape[1:]) for array in self.arrays))
 
     def map(self, function: Callable[[Leaf], Leaf]) -> "Rows":
-        """`function` of each array. The exponent has no rows, and is left behind."""
-        return jax.tree.map(function, self._replace(exponent=None))
+        return jax.tree.map(function, self)
 
-    def without_filler(self) -> "Rows":
-        """What the user gave, without the marks of filler and the weights' exponent."""
-        return Rows(self.x, self.y, self.weights, term_weights=self.term_weights)
+    def without_padding_rows(self) -> "Rows":
+        """The same arrays, without the mask that marks padding rows."""
+        return self._replace(real=None)
 
     def as_given(self) -> tuple[Inputs, Inputs, Unchecked]:
-        """What `as_rows` makes these rows of, but for the weights' exponent."""
+        """What `as_rows` makes these rows of."""
         return self.x, self.y, self.term_weights or self.weights
 
     def live_in_all_terms(self) -> np.ndarray:
@@ -67,9 +65,9 @@ class Rows(NamedTuple):
         each = (np.asarray(w).reshape(self.size, -1) for w in (self.term_weights or {}).values())
         return np.all([weights.all(axis=1) for weights in each], axis=0)
 
-    def outline(self, size: int) -> "Rows":
+    def abstract(self, size: int) -> "Rows":
         """The shapes and dtypes of a batch of at most `size` of the rows."""
-        rows = self.without_filler()
+        rows = self.without_padding_rows()
         return structs(rows) if self.is_ragged else resized(rows, min(size, self.size))
 
     def cut(self, start: int, stop: int) -> "Rows":
@@ -78,7 +76,7 @@ class Rows(NamedTuple):
     def ready(self) -> "Rows":
         """The rows as `jit` can take them: read, and in its dtypes."""
         if not self.on_host:
-            return self._replace(exponent=None)
+            return self
         return self.map(lambda array: narrow(array[:] if isinstance(array, Sliced) else array))
 
 
@@ -88,12 +86,11 @@ def as_rows(
     """`ragged` allows arrays of different lengths."""
     if isinstance(weights, Mapping):
         return _with_term_weights(x, y, weights, ragged)
-    weights, exponent = accept_weights(weights)
+    weights = checked_weights(weights)
     rows = Rows(
         as_inputs("x", x, as_source),
         None if y is None else as_inputs("y", y, as_source),
         weights,
-        exponent=None if isinstance(exponent, int) and not exponent else exponent,
     )
     shapes = [
         (name, entry.shape)
@@ -119,11 +116,23 @@ def _with_term_weights(x: Unchecked, y: Unchecked, weights: Unchecked, ragged: b
     for name, given in weights.items():
         with naming(f"weights[{name!r}]"):
             rows = as_rows(x, y, np.zeros(()) if given is None else given, ragged=ragged)
-            if is_readable(rows.exponent) and rows.exponent:
+            rows, exponent = with_scaled_weights(rows)
+            if is_readable(exponent) and exponent:
                 raise ValueError("a term's largest weight must lie between 1e-15 and 1e15.")
         by_term[name] = rows.weights
     every_row = np.ones(rows.size, bool)
-    return rows._replace(weights=every_row, exponent=None, term_weights=by_term)
+    return rows._replace(weights=every_row, term_weights=by_term)
+
+
+def with_scaled_weights(rows: Rows) -> tuple[Rows, Leaf]:
+    """The rows with weights that float32 can sum, and the power of 2 that those were divided by.
+
+    Each entry point does this once. A weighted mean does not change.
+    """
+    if rows.weights is None:
+        return rows, 0
+    weights, exponent = scaled(rows.weights)
+    return rows._replace(weights=weights), exponent
 
 
 def as_batch(name: str, arrays: Unchecked, *, ragged: bool = False) -> Rows:

@@ -24,7 +24,7 @@ def in_step(batches: Iterator[Rows], mesh: Mesh | None) -> Iterator[Rows]:
             each = ", ".join(f"process {i} has {text}" for i, text in enumerate(outlines))
             raise ValueError(
                 f"every process must give a batch of the same shape at each step, but {each}. "
-                "Cut the shares to one number of equal batches, and pad them to one length."
+                "Tiling the shares to one number of equal batches, and pad them to one length."
             )
         if batch is None:
             return
@@ -39,12 +39,7 @@ def _outline(batch: Rows | None) -> str:
 
 def joined(share: Rows | None, mesh: Mesh | None) -> Rows | None:
     """The shares of all processes, end to end and on the host. None: no process has one."""
-    mine = None
-    if share is not None:
-        x, y, weights = share.without_filler().map(np.asarray).as_given()
-        if share.exponent is not None:
-            weights = np.ldexp(weights.astype(np.float64), int(share.exponent))
-        mine = x, y, weights
+    mine = share and share.without_padding_rows().map(np.asarray).as_given()
     every: list[PyTree] = [one for one in devices.gather(mine, mesh) if one is not None]
     return as_rows(*jax.tree.map(lambda *arrays: np.concatenate(arrays), *every)) if every else None
 
@@ -55,7 +50,7 @@ def of_all_processes(batches: Iterable[Rows], mesh: Mesh | None) -> Iterator[Row
     while True:
         with devices.failing_together(mesh):
             batch = next(mine, None)
-            batch = batch and batch.map(np.asarray)._replace(exponent=batch.exponent)
+            batch = batch and batch.map(np.asarray)
         if not (every := list(filter(None, devices.gather(batch, mesh)))):
             return
         yield from every

@@ -1,1 +1,1 @@
-"""Takes rows through a model. `plan.py` chooses the route, and `pieces.py` is the one loop."""
+"""Takes rows through a model. `planner.py` chooses how, and the other files follow its `Plan`."""

@@ -1,6 +1,6 @@
 """Spares padded sequences the work on their padding, by sorting rows into buckets of length.
 
-The host picks a few lengths from the data. `pieces.py` sorts the rows, and takes them from the
+The host picks a few lengths from the data. `tiles.py` sorts the rows, and takes them from the
 longest to the shortest in tiles, each cut to the least of those lengths that holds it. This is
 only for models whose traits promise that padding never shows, so no result changes.
 """
@@ -19,16 +19,17 @@ from jaxnn._core.padded import Padded
 from jaxnn._core.types import Inputs, Leaf, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
-from jaxnn._engine.footprint import Footprint, footprint
-from jaxnn._engine.model_traces import ModelTrace
-from jaxnn._engine.route import Bucket
+from jaxnn._engine import cost
+from jaxnn._engine.cost import Cost
+from jaxnn._engine.model_trace import ModelTrace
 from jaxnn._engine.task import Task
+from jaxnn._engine.tiles import Bucket
 from jaxnn._model.context import Context
 
-TileRows = Callable[[Footprint, int], int]  # Of a row's footprint at a length, and that length.
+TileRows = Callable[[Cost, int], int]  # Of a row's cost at a length, and that length.
 
 
-def worth_compiling(traced: ModelTrace, rows: Rows, tile_rows: TileRows) -> tuple[Bucket, ...]:
+def worth_compiling(trace: ModelTrace, rows: Rows, tile_rows: TileRows) -> tuple[Bucket, ...]:
     """Buckets that save more time than they take to compile.
 
     In training, rows can only be sorted within a batch, which has the size of the trace.
@@ -43,23 +44,23 @@ def worth_compiling(traced: ModelTrace, rows: Rows, tile_rows: TileRows) -> tupl
     times = {sequence.shape[1] for sequence in sequences}
     if rows.weights is not None and rows.weights.ndim > 1 and {rows.weights.shape[1]} != times:
         return ()
-    time, training, row = max(times), traced.training, footprint(traced)
+    time, training, row = max(times), trace.training, cost.of(trace)
     lengths = np.max([np.asarray(s.lengths) for s in sequences], axis=0).clip(0, time)
     if not costs.has_much_padding(lengths, time):
         return ()
     if training:
-        lengths = _as_tiled(lengths, traced.rows, tile_rows(row, time))
+        lengths = _as_tiled(lengths, trace.rows, tile_rows(row, time))
     shorter = costs.bucket_lengths(
         lengths,
         time,
         costs.seconds(row.work, training=training) / time,
-        costs.compile_seconds(row.operations, training=training),
+        costs.compile_seconds(row.equations, training=training),
         training=training,
     )
     buckets = [Bucket(time, tile_rows(row, time))]
     for length in shorter:
-        if short := _at_fewer_steps(traced, length):
-            buckets.append(Bucket(length, tile_rows(footprint(short), length)))
+        if short := _at_fewer_steps(trace, length):
+            buckets.append(Bucket(length, tile_rows(cost.of(short), length)))
     return tuple(buckets) if len(buckets) > 1 else ()
 
 
@@ -70,18 +71,18 @@ def _as_tiled(lengths: np.ndarray, batch: int, tile: int) -> np.ndarray:
     return ordered[:, np.arange(batch) // tile * tile].ravel()
 
 
-def _at_fewer_steps(traced: ModelTrace, time: int) -> ModelTrace | None:
+def _at_fewer_steps(trace: ModelTrace, time: int) -> ModelTrace | None:
     """None unless the model takes the shorter inputs, and its outputs then differ only in time."""
 
     def without_time(outputs: Inputs) -> PyTree:
         return jax.tree.flatten(padded.map_padded(lambda s: padded.with_length(s, 1), outputs))
 
-    x = padded.map_padded(lambda s: padded.with_length(s, min(time, s.shape[1])), traced.x)
+    x = padded.map_padded(lambda s: padded.with_length(s, min(time, s.shape[1])), trace.x)
     try:
-        short = traced.for_inputs(x)
+        short = trace.for_inputs(x)
     except (TypeError, ValueError):  # Some other array has all the steps, as a mask may.
         return None
-    return short if without_time(short.outputs) == without_time(traced.outputs) else None
+    return short if without_time(short.outputs) == without_time(trace.outputs) else None
 
 
 def _first_steps(entry: Inputs, time: int) -> Inputs:

@@ -7,115 +7,122 @@ import functools
 
 import jax
 import numpy as np
+import optax
 
 from jaxnn._backend import tuning
-from jaxnn._core import dead_rows, kinds, padded, sums
+from jaxnn._core import dead_rows, kinds, padded, sums, tracing
 from jaxnn._core.arrays import is_readable, narrow, pad_dims, resized, structs, total_size
+from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.errors import naming
-from jaxnn._core.outlines import by_outline
 from jaxnn._core.types import Inputs
 from jaxnn._data.rows import Rows
-from jaxnn._engine import endings
-from jaxnn._engine.model_traces import ModelTrace, Trained, Version
+from jaxnn._engine import final_activation
+from jaxnn._engine.model_trace import ModelTrace, Variables
 from jaxnn._engine.task import Task
-from jaxnn._layers.activations import activate
 from jaxnn._losses import means, user_losses
 from jaxnn._model import applying, extras
 from jaxnn._model.layer import Layer
 
+# A user's loss is never searched for a softmax, since a guess would refuse valid losses.
+_OPTAX_LOSSES_OF_LOGITS = (
+    optax.losses.softmax_cross_entropy,
+    optax.losses.softmax_cross_entropy_with_integer_labels,
+    optax.losses.safe_softmax_cross_entropy,
+    optax.losses.poly_loss_cross_entropy,
+    optax.losses.sigmoid_binary_cross_entropy,
+    optax.losses.sigmoid_focal_loss,
+)
 
-def check_shapes(task: Task, traced: ModelTrace, version: Version, rows: Rows) -> None:
-    _check_shapes((task, traced, version), rows.without_filler())
+
+def check_shapes(task: Task, trace: ModelTrace, rows: Rows) -> None:
+    _check_shapes(task, trace, rows=rows.without_padding_rows())
 
 
-@by_outline
-def _check_shapes(fixed: tuple[Task, ModelTrace, Version], rows: Rows) -> None:
-    task, traced, _ = fixed
-    scores = traced.outputs_for(rows.x)
+@memoize_by_shape
+def _check_shapes(task: Task, trace: ModelTrace, *, rows: Rows) -> None:
+    scores = trace.outputs_for(rows.x)
     for kind in task.kinds:
         kind.check(scores, rows.y, rows.weights)
-    if traced.extras or task.has_user_loss or rows.term_weights:
-        _check_names(task, traced, rows)
+    if trace.extras or task.has_user_loss or rows.term_weights:
+        _check_names(task, trace, rows)
     if task.user_metrics:
         arguments = scores, rows.y, rows.weights, rows.term_weights
-        two, three = (jax.eval_shape(task.statistics, *resized(arguments, n)) for n in (2, 3))
+        two, three = (tracing.trace(task.metric_sums, *resized(arguments, n)) for n in (2, 3))
         for metric in task.user_metrics:
-            if two[metric.name] != three[metric.name]:
+            if two.outputs[metric.name] != three.outputs[metric.name]:
                 raise ValueError(f"the statistics of {metric.name!r} must be summed over the rows.")
-    if ending := _ending_applied_twice(task, traced, rows):
+    if name := _applied_twice(task, trace):
         raise ValueError(
-            f"the model ends in a {ending}, but the loss takes logits, so the {ending} would be "
+            f"the model ends in a {name}, but the loss takes logits, so the {name} would be "
             "applied twice. Have the model return logits, end a Sequential with "
-            f"Activation({ending!r}) and leave loss=None, or pass a loss that takes probabilities, "
-            f"such as {'binary' if ending == 'sigmoid' else 'categorical'}_cross_entropy."
+            f"Activation({name!r}) and leave loss=None, or pass a loss that takes probabilities, "
+            f"such as {'binary' if name == 'sigmoid' else 'categorical'}_cross_entropy."
         )
 
 
-def _check_names(task: Task, traced: ModelTrace, rows: Rows) -> None:
-    scores = traced.outputs
+def _check_names(task: Task, trace: ModelTrace, rows: Rows) -> None:
+    scores = trace.outputs
     y = structs(rows.y) if rows.is_ragged else resized(rows.y, jax.tree.leaves(scores)[0].shape[0])
-    extras.check(traced.extras, jax.tree.leaves(scores)[0].shape[0])
-    terms = jax.eval_shape(task.loss_terms, scores, y)
+    extras.check(trace.extras, jax.tree.leaves(scores)[0].shape[0])
+    terms = tracing.trace(task.loss_terms, scores, y).outputs
     if rows.term_weights:
         task.factors(scores, y, rows.term_weights)
     else:
         means.require_objective(terms)
-    for name in (*traced.extras.losses, *traced.extras.logs):
+    for name in (*trace.extras.losses, *trace.extras.logs):
         if name in terms or name in task.names:
             raise ValueError(f"the side output {name!r} has a term's or metric's name. Rename it.")
 
 
-def _ending_applied_twice(task: Task, traced: ModelTrace, rows: Rows) -> str | None:
-    kind = means.kind_of(task.loss)
-    if isinstance(traced.outputs, dict) or (kind and (task.ending or kind.outputs != "logits")):
+def _applied_twice(task: Task, trace: ModelTrace) -> str | None:
+    """The softmax or sigmoid that both the model and the loss would apply."""
+    if kind := means.kind_of(task.loss):  # `make_task` has dealt with a named final activation.
+        takes_logits = kind.outputs == "logits" and not task.final_activation
+    else:
+        function = task.loss.func if isinstance(task.loss, functools.partial) else task.loss
+        takes_logits = any(function is known for known in _OPTAX_LOSSES_OF_LOGITS)
+    if not takes_logits or isinstance(trace.outputs, dict):
         return None
-    ending = task.ending or endings.hidden_ending(traced)
-    if ending not in ("softmax", "sigmoid"):
-        return None
-    if kind is not None:
-        return ending
-    outputs = jax.eval_shape(functools.partial(activate, task.ending), traced.outputs)
-    y = rows.y if rows.is_ragged else resized(rows.y, jax.tree.leaves(outputs)[0].shape[0])
-    program = jax.make_jaxpr(functools.partial(means.terms, task.loss))(outputs, y)
-    return ending if endings.takes_logits(program, len(program.in_avals)) else None
+    last = task.final_activation or final_activation.hidden_in(trace)
+    return last if last in ("softmax", "sigmoid") else None
 
 
-def check_inputs(model: Layer, trained: Trained, rows: Rows) -> None:
+def check_inputs(model: Layer, variables: Variables, rows: Rows) -> None:
     """A step of weight 0 still exists, so only whole rows of weight 0 may hold anything."""
     live = None if rows.is_ragged else rows.weights
     if live is not None and live.ndim > 1:
         live = dead_rows.any_step(live != 0)
-    applying.check_inputs(model, trained.params, trained.state, rows.x, live)
+    applying.check_inputs(model, variables.params, variables.state, rows.x, live)
 
 
-def check_values(task: Task, traced: ModelTrace, trained: Trained, rows: Rows) -> None:
+def check_values(task: Task, trace: ModelTrace, variables: Variables, rows: Rows) -> None:
     """Raises for the first bad input or label that can be read, naming its row."""
-    check_inputs(task.body, trained, rows)
-    scores = traced.outputs_for(rows.x)
+    check_inputs(task.body, variables, rows)
+    scores = trace.outputs_for(rows.x)
     for kind in task.kinds:
         kind.check(scores, rows.y, rows.weights)
     has_two_lengths = task.has_user_loss and padded.is_padded(scores) and padded.is_padded(rows.y)
-    if has_two_lengths and _loss_steps((task, trained.version), scores, rows.y):
+    if has_two_lengths and _loss_steps(task, scores=scores, y=rows.y):
         kinds.refuse_labels_past_the_end(scores, rows.y, rows.weights)
 
 
-@by_outline
-def _loss_steps(fixed: tuple[Task, Version], scores: Inputs, y: Inputs) -> list[int] | None:
+@memoize_by_shape
+def _loss_steps(task: Task, *, scores: Inputs, y: Inputs) -> list[int] | None:
     """None unless the user's loss gets plain arrays in the place of a `Padded`."""
-    steps = user_losses.steps_of_terms(fixed[0].loss, scores, y)
+    steps = user_losses.steps_of_terms(task.loss, scores, y)
     return None if steps is None else steps.get("loss", [])
 
 
-def show_labels_to_user_loss(task: Task, traced: ModelTrace, version: Version, rows: Rows) -> None:
+def show_labels_to_user_loss(task: Task, trace: ModelTrace, rows: Rows) -> None:
     """Traces the user's loss with the labels in sight, so that a built-in one in it can raise."""
     if not task.has_user_loss or rows.y is None or not all(map(is_readable, rows.arrays)):
         return
-    outputs = traced.outputs_for(rows.x)
+    outputs = trace.outputs_for(rows.x)
     if padded.has_padding(outputs) and not padded.has_padding(rows.y):
         return  # Which labels are padding is not known yet.
     if Rows(outputs, rows.y, rows.weights).is_ragged:
         return
-    is_stepwise = _loss_steps((task, version), outputs, rows.y) is not None
+    is_stepwise = _loss_steps(task, scores=outputs, y=rows.y) is not None
     step = max(1, tuning.PIECE_ELEMENTS * rows.size // max(1, total_size(outputs)))
     for start in range(0, rows.size, step):
         piece = rows._replace(x=None).cut(start, start + step).map(np.asarray)

@@ -6,7 +6,6 @@ outputs, so the compiler leaves them out.
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -16,15 +15,23 @@ from jaxnn._backend import tuning
 from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._core import padded, traces
 from jaxnn._core.arrays import is_float, structs, total_size
+from jaxnn._core.caching import memoize
 from jaxnn._core.types import Array, Inputs, Outputs, Params
 from jaxnn._data.rows import Rows
-from jaxnn._engine.footprint import footprint
-from jaxnn._engine.model_traces import ModelTrace, Trained, trace
-from jaxnn._engine.route import Head
+from jaxnn._engine import cost
+from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._model.call import Call, Proceed, forward, run_layer
 from jaxnn._model.context import Context
 from jaxnn._model.extras import Collector
-from jaxnn._model.structure import promises
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import Path, promises
+
+
+class Head(NamedTuple):
+    path: Path
+    layer: Layer
+    number: int  # Of its call, among the calls of this layer at this path.
+    rows: int  # In a tile.
 
 
 class Recorder:
@@ -66,41 +73,41 @@ def run_again(call: Call, params: Params, x: Inputs) -> Inputs:
     return padded.in_float32(forward(call._replace(params=params, x=x, context=context))[0])
 
 
-@functools.lru_cache(maxsize=64)
-def find(traced: ModelTrace, *, cpu: bool) -> Head | None:
+@memoize
+def find(trace: ModelTrace, cpu: bool) -> Head | None:
     """The model's head, if it has one that is worth tiling."""
-    scores = traced.outputs
+    scores = trace.outputs
     if isinstance(scores, dict) or not tuning.is_large_head(padded.plain(scores).size):
         return None
-    if (last := _last_call(traced)) is None or padded.is_padded(scores) != padded.is_padded(last.x):
+    if (last := _last_call(trace)) is None or padded.is_padded(scores) != padded.is_padded(last.x):
         return None
-    alone = traced.trained._replace(params=last.params, state=last.state)
-    row = footprint(trace(last.head.layer, alone, Rows(last.x), training=True))
+    alone = trace.variables._replace(params=last.params, state=last.state)
+    row = cost.of(trace_model(last.head.layer, alone, Rows(last.x), training=True))
     params = total_size(last.params)
     if cpu:
-        sizes = traced.rows, row.widest, row.total, params
+        sizes = trace.rows, row.widest, row.total, params
         size = tuning.gradient_rows(*sizes, positions=row.positions, convolves=row.convolves)
     else:
-        size = gpu_rules.head_rows(traced.rows, row.widest, params)
-    return last.head._replace(rows=size) if size < traced.rows and not row.draws else None
+        size = gpu_rules.head_rows(trace.rows, row.widest, params)
+    return last.head._replace(rows=size) if size < trace.rows and not row.samples else None
 
 
 class _LastCall(NamedTuple):
     head: Head
-    params: Params  # This and the rest are outlines.
+    params: Params  # This and the rest are abstract.
     state: Params
     x: Inputs
 
 
-def _last_call(traced: ModelTrace) -> _LastCall | None:
+def _last_call(trace: ModelTrace) -> _LastCall | None:
     """The innermost recorded call whose outputs are the model's, but for their type."""
     candidates: list[_LastCall] = []
 
-    def outputs(trained: Trained, x: Inputs) -> list[Array]:
+    def outputs(variables: Variables, x: Inputs) -> list[Array]:
         recorder = Recorder()
-        context = Context(key=trained.key, training=True, _hooks=(recorder,))
+        context = Context(key=variables.key, training=True, _hooks=(recorder,))
         y, _ = run_layer(
-            Call(traced.model, trained.params, trained.state, padded.cleaned(x), context)
+            Call(trace.model, variables.params, variables.state, padded.cleaned(x), context)
         )
         for call in recorder.calls:
             alike = recorder.calls_like(call.context._path, call.layer)
@@ -108,7 +115,7 @@ def _last_call(traced: ModelTrace) -> _LastCall | None:
             candidates.append(_LastCall(head, *structs((call.params, call.state, call.x))))
         return [padded.plain(y), *recorder.outputs]
 
-    program = jax.make_jaxpr(outputs)(traced.trained, traced.x)
+    program = jax.make_jaxpr(outputs)(trace.variables, trace.x)
     number = which_is_first(program, len(candidates))
     return None if number is None else candidates[number]
 

@@ -1,143 +1,176 @@
-"""The compiled programs that score rows, or give their outputs, along a route."""
+"""Scores rows, or gives their outputs, by following a plan. These functions get compiled."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from jaxnn._backend import devices, programs
+from jaxnn._backend import devices
 from jaxnn._core import dead_rows, padded, sums
-from jaxnn._core.arrays import resized, structs, unpinned
-from jaxnn._core.types import Figures, Inputs, Leaf, PyTree
+from jaxnn._core.arrays import is_traced, resized, structs, unpinned
+from jaxnn._core.caching import memoize_by_shape
+from jaxnn._core.types import Inputs, Leaf, PyTree, Results
+from jaxnn._data import batches
 from jaxnn._data.rows import Rows
-from jaxnn._engine import buckets, plan, report
-from jaxnn._engine.footprint import footprint, largest_product
-from jaxnn._engine.model_traces import Trained
-from jaxnn._engine.pieces import key_for, over_pieces
-from jaxnn._engine.plan import Job
-from jaxnn._engine.preparation import Preparation
-from jaxnn._engine.route import Route
-from jaxnn._engine.side_sums import side_sums
-from jaxnn._engine.task import Task, Totals
+from jaxnn._engine import buckets, cost, data_checks
+from jaxnn._engine.forward import Forward, Pass
+from jaxnn._engine.model_trace import Variables, trace_model
+from jaxnn._engine.plan import Plan
+from jaxnn._engine.planner import Planner
+from jaxnn._engine.target import Target
+from jaxnn._engine.task import MetricSums, Task, side_sums
+from jaxnn._engine.tiles import key_for, over_tiles
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
 
 
-def tally(task: Task, route: Route, trained: Trained, rows: Rows) -> Totals:
-    """The statistics of the real rows."""
+def metrics(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Results:
+    return task.metrics(metric_sums(task, plan, variables, rows))
 
-    def of_share(trained: Trained, rows: Rows) -> Totals:
+
+def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> MetricSums:
+    def of_shard(variables: Variables, rows: Rows) -> MetricSums:
         if rows.weights is not None:
-            live = sums.is_live(rows.weights).any()
-            trained = trained._replace(params=dead_rows.gradient_only_if(live, trained.params))
-        scores_of = _scorer(task.body, route, trained, rows)
+            params = dead_rows.gradient_only_if(sums.is_live(rows.weights).any(), variables.params)
+            variables = variables._replace(params=params)
+        forward = _forward_on_tiles(task.body, plan, variables, rows)
 
-        def statistics(tile: Rows, number: Leaf, time: int | None) -> tuple[Totals, None]:
-            (scores, weights, _, added), y = scores_of(tile, number, time), tile.y
+        def of_tile(tile: Rows, number: Leaf, time: int | None) -> tuple[MetricSums, None]:
+            (scores, weights, _, added), y = forward(tile, number, time), tile.y
             if time is not None:
-                scores, y, weights = buckets.for_loss(
-                    task, route.output_steps, tile, scores, weights
-                )
-            totals = task.statistics(scores, y, weights, tile.term_weights)
+                steps = plan.output_steps
+                scores, y, weights = buckets.for_loss(task, steps, tile, scores, weights)
+            totals = task.metric_sums(scores, y, weights, tile.term_weights)
             totals["loss"] |= side_sums(added, weights, tile.size)
             return totals, None
 
-        return over_pieces(statistics, rows, route.cut, compensated=True)[0]
+        return over_tiles(of_tile, rows, plan.tiling, compensated=True)[0]
 
-    return _on_shares(of_share, task.body, route, trained, rows, summed=True)
-
-
-compiled_tally = programs.kept(64)(tally)
+    return _on_each_device(of_shard, task.body, plan, variables, rows, summed=True)
 
 
-@programs.kept(64)
-def finish(task: Task, _version: object, totals: Totals) -> Figures:
-    return task.figures(totals)
+def outputs(model: Layer, plan: Plan, variables: Variables, rows: Rows) -> Inputs:
+    def of_shard(variables: Variables, rows: Rows) -> Inputs:
+        forward = _forward_on_tiles(model, plan, variables, rows)
+
+        def of_tile(tile: Rows, number: Leaf, time: int | None) -> tuple[None, Inputs]:
+            return None, padded.plain(forward(tile, number, time).outputs)
+
+        return over_tiles(of_tile, rows, plan.tiling)[1]
+
+    return _on_each_device(of_shard, model, plan, variables, rows, summed=False)
 
 
-@programs.kept(64)
-def score(task: Task, route: Route, trained: Trained, rows: Rows) -> Figures:
-    """`finish` of `tally`, in a single call."""
-    return task.figures(tally(task, route, trained, rows))
+def _forward_on_tiles(
+    model: Layer, plan: Plan, variables: Variables, rows: Rows
+) -> Callable[[Rows, Leaf, int | None], Pass]:
+    forward = Forward(model, plan, rows, training=False)
+
+    def on_tile(tile: Rows, number: Leaf, time: int | None) -> Pass:
+        tile = devices.split_rows(tile, plan.target.mesh if plan.is_sharded_by_compiler else None)
+        return forward(variables._replace(key=key_for(variables.key, number)), tile, time=time)
+
+    return on_tile
 
 
-@programs.kept(64)
-def outputs(model: Layer, route: Route, trained: Trained, rows: Rows) -> Inputs:
-    def of_share(trained: Trained, rows: Rows) -> Inputs:
-        scores_of = _scorer(model, route, trained, rows)
-        return over_pieces(
-            lambda *piece: (None, padded.plain(scores_of(*piece)[0])), rows, route.cut
-        )[1]
-
-    return _on_shares(of_share, model, route, trained, rows, summed=False)
-
-
-def _scorer(model: Layer, route: Route, trained: Trained, rows: Rows) -> Callable[..., PyTree]:
-    """A function from a piece of these rows to what the model gives for it."""
-    preparation = Preparation.of(model, route, rows, training=False)
-
-    def scores_of(tile: Rows, number: Leaf, time: int | None) -> PyTree:
-        tile = devices.split_rows(tile, route.target.mesh if route.is_unsplit else None)
-        key = key_for(trained.key, number)
-        return preparation.run(trained.params, trained.state, tile, key, time=time)
-
-    return scores_of
-
-
-def _on_shares(
-    function: Callable[[Trained, Rows], PyTree],
+def _on_each_device(
+    function: Callable[[Variables, Rows], PyTree],
     model: Layer,
-    route: Route,
-    trained: Trained,
+    plan: Plan,
+    variables: Variables,
     rows: Rows,
     *,
     summed: bool,
 ) -> PyTree:
-    """Runs `function` on each device's share of the rows, and sums or joins the results."""
-    trained = trained._replace(state=checked_state(model, trained.params, trained.state))
-    if route.target.mesh is None or route.is_unsplit:
-        return unpinned(function, trained, rows)
+    """Runs `function` on each device's shard of the rows, and sums or joins the results."""
+    variables = variables._replace(state=checked_state(model, variables.params, variables.state))
+    if plan.target.mesh is None or plan.is_sharded_by_compiler:
+        return unpinned(function, variables, rows)
 
-    def on_device(trained: Trained, rows: Rows) -> PyTree:
-        result = function(trained, rows)
+    def on_device(variables: Variables, rows: Rows) -> PyTree:
+        result = function(variables, rows)
         return sums.across_devices(result, devices.AXIS) if summed else result
 
     result_spec = devices.WHOLE if summed else devices.SPLIT
     specs: PyTree = {"in_specs": (devices.WHOLE, devices.SPLIT), "out_specs": result_spec}
-    return jax.shard_map(on_device, mesh=route.target.mesh, check_vma=False, **specs)(trained, rows)
+    sharded = jax.shard_map(on_device, mesh=plan.target.mesh, check_vma=False, **specs)
+    return sharded(variables, rows)
 
 
-def for_piece(trained: Trained, number: Leaf) -> Trained:
+def for_piece(variables: Variables, number: Leaf) -> Variables:
     """With the key of the host's piece `number`, which differs from those of the first's tiles."""
-    return trained._replace(key=key_for(trained.key, -number))
+    return variables._replace(key=key_for(variables.key, -number))
 
 
-def lowered(job: Job, route: Route) -> jax.stages.Lowered:
-    """The program for all the job's rows, as if they were on the device."""
-    rows, target = structs(job.rows.without_filler()), route.target
-    if (size := devices.round_up(rows.size, target.mesh)) != rows.size and not route.is_unsplit:
+def choose_plan(
+    model: Layer,
+    task: Task | None,
+    target: Target,
+    variables: Variables,
+    rows: Rows,
+    batch_size: int | None,
+    *,
+    may_sort: bool = True,
+) -> Plan:
+    """Checks that the shapes fit each other, and plans the pass.
+
+    With `may_sort`, the lengths of padded sequences may call for buckets. Any other plan depends
+    only on shapes, so it is made once.
+    """
+    fixed = model, task, target, batch_size, batches.piece_size(rows, target.mesh)
+    if may_sort and padded.has_padding(rows.x) and not is_traced(variables):
+        return _checked_plan(*fixed, variables=variables, rows=rows, lengths_from=rows)
+    return _checked_plan_by_shape(*fixed, variables=variables, rows=rows)
+
+
+def _checked_plan(
+    model: Layer,
+    task: Task | None,
+    target: Target,
+    batch_size: int | None,
+    piece_rows: int,
+    *,
+    variables: Variables,
+    rows: Rows,
+    lengths_from: Rows | None = None,
+) -> Plan:
+    trace = trace_model(model, variables, rows)
+    if task is not None:
+        data_checks.check_shapes(task, trace, rows)
+    plan = Planner(trace, task, rows, target, batch_size, piece_rows, lengths_from).plan()
+    return plan._lowered_by(functools.partial(_lowered, model, task, plan, structs(rows)))
+
+
+_checked_plan_by_shape = memoize_by_shape(_checked_plan)
+
+
+def _lowered(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stages.Lowered:
+    """The pass over all the rows, as if they were on the device."""
+    rows, target = rows.without_padding_rows(), plan.target
+    size = devices.round_up(rows.size, target.mesh)
+    if size != rows.size and not plan.is_sharded_by_compiler:
         rows = resized(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
-    rows = report.on_target(rows, target, devices.WHOLE if route.is_unsplit else devices.SPLIT)
-    program = outputs(job.model, route) if job.task is None else score(job.task, route)
-    return program.lower(report.on_target(job.trained, target), rows)
+    rows = target.abstract(rows, devices.WHOLE if plan.is_sharded_by_compiler else devices.SPLIT)
+    run = functools.partial(metrics, task) if task else functools.partial(outputs, model)
+    return jax.jit(functools.partial(run, plan)).lower(target.abstract(plan.trace.variables), rows)
 
 
-def route_that_fits(job: Job) -> Route:
-    """The job's route. It raises if that takes all rows at once, and they cannot fit in memory."""
-    route, reasons, traced = plan.choose(job)
-    if route.cut.rows is not None or job.target.device is None:
-        return route
-    memory = devices.memory_bytes(job.target.device)
-    # XLA may never hold the widest array, so that only tells when to ask the compiler.
-    if not memory or 16 * job.rows.size * footprint(traced).total <= memory:
-        return route
-    # The compiler does not count what a library of its own allocates for a product.
-    needed = largest_product(traced.program) // devices.shares(job.target.mesh)
-    if needed > memory or (needed := report.peak_bytes(lowered(job, route).compile())) > memory:
+def refuse_if_too_large(plan: Plan) -> None:
+    """Raises if the plan takes all rows at once, and they cannot fit in memory."""
+    if plan.tiling.rows is not None or plan.target.device is None:
+        return
+    memory, row = devices.memory_bytes(plan.target.device), cost.of(plan.trace)
+    # XLA may never hold the widest array, so the estimate only tells when to ask the compiler.
+    if not memory or 16 * plan.trace.rows * row.total <= memory:
+        return
+    # The compiler does not count what one of its libraries allocates for a matmul.
+    needed = row.largest_undeclared_bytes // devices.shares(plan.target.mesh)
+    if needed > memory or (needed := plan.memory) > memory:
         raise ValueError(
-            f"all {job.rows.size:,} rows go through the model at once, since {reasons['tiles']}. "
-            f"That needs {needed / 2**30:,.1f} GiB, but the device has {memory / 2**30:,.1f}. If "
-            "your layers and loss compute each row alone, declare that with Traits(). Otherwise "
-            "pass batch_size, and the code gets batches of that size."
+            f"all {plan.trace.rows:,} rows go through the model at once, since "
+            f"{plan.background.reasons['tiles']}. That needs {needed / 2**30:,.1f} GiB, but the "
+            f"device has {memory / 2**30:,.1f}. If your layers and loss compute each row alone, "
+            "declare that with Traits(). Otherwise pass batch_size, and the code gets batches of "
+            "that size."
         )
-    return route

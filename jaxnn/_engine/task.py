@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Iterable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import kinds, padded, sums
-from jaxnn._core.signatures import by_code
-from jaxnn._core.types import Array, Figures, Inputs, Leaf, Loss, PyTree
+from jaxnn._core import dead_rows, kinds, padded, sums
+from jaxnn._core.caching import memoize
+from jaxnn._core.types import Array, Inputs, Leaf, Loss, PyTree, Results
 from jaxnn._layers.activations import activate
 from jaxnn._losses import means, term_factors
 from jaxnn._losses.functions import sigmoid_cross_entropy, softmax_cross_entropy
@@ -17,47 +18,30 @@ from jaxnn._losses.means import LossSums
 from jaxnn._metrics import user_metrics
 from jaxnn._metrics.names import Metric, for_labels, kind_taken_by, named
 from jaxnn._model import structure
+from jaxnn._model.extras import Extras
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits, function_traits
 
 Metrics = Iterable[str | Metric] | str | Metric | None
-Totals = dict[str, PyTree]  # Each metric's statistics, and under "loss" each term's sums.
+MetricSums = dict[str, PyTree]  # Each metric's statistics, and under "loss" each term's sums.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Task:
-    """Equal tasks share compiled code."""
+    """A model with its loss and metrics. Equal tasks share compiled code."""
 
-    body: Layer  # The model without `ending`. Its outputs are the scores.
-    ending: str | None
+    body: Layer  # The model without its final activation. Its outputs are the scores.
+    final_activation: str | None
     loss: Loss
-    loss_reads_scores: bool  # As opposed to the outputs after the ending.
+    loss_reads_scores: bool  # As opposed to the outputs after the final activation.
     named_metrics: tuple[Metric, ...]
     user_metrics: tuple[Metric, ...]
     names: tuple[str, ...]
     loss_traits: Traits | None
-    # Whether a `Version` goes with it. A rebuilt function with the same code then counts as equal.
-    is_versioned: bool = False
-
-    @property
-    def functions(self) -> Hashable:
-        return self.body, self.loss, self.user_metrics
-
-    @functools.cached_property
-    def _signature(self) -> Hashable:
-        functions = by_code(self.functions) if self.is_versioned else self.functions
-        return functions, self.ending, self.loss_reads_scores, self.names, self.loss_traits
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(self._signature)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Task) and self._signature == other._signature
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash((self.body, self.loss, self.names))
 
     @functools.cached_property
     def has_user_loss(self) -> bool:
@@ -65,13 +49,14 @@ class Task:
 
     @property
     def loss_is_rowwise(self) -> bool:
-        """Whether the loss says so. Any other may compare rows, and gets no filler."""
+        """Whether the loss says so. Any other may compare rows, and gets no padding rows."""
         return self.loss_traits is not None and self.loss_traits.rowwise is True
 
     @functools.cached_property
-    def is_built_in(self) -> bool:
-        """Whether none of the user's code runs."""
-        return structure.is_built_in(self.body) and not (self.has_user_loss or self.user_metrics)
+    def _has_user_code(self) -> bool:
+        has_array_options = type(self.loss) is functools.partial  # Others are compared by value.
+        is_users = self.has_user_loss or has_array_options or bool(self.user_metrics)
+        return is_users or self.body._has_user_code
 
     @functools.cached_property
     def kinds(self) -> tuple[kinds.Kind, ...]:
@@ -80,7 +65,7 @@ class Task:
         return tuple(dict.fromkeys(filter(None, every)))
 
     def _loss_inputs(self, scores: Inputs) -> Inputs:
-        return scores if self.loss_reads_scores else activate(self.ending, scores)
+        return scores if self.loss_reads_scores else activate(self.final_activation, scores)
 
     def loss_sums(
         self, scores: Inputs, y: Inputs, weights: Leaf, by_term: dict[str, Array] | None = None
@@ -102,12 +87,12 @@ class Task:
         """What the loss gives, unweighted. A term with a value for each step is a `Padded`."""
         return means.terms(self.loss, self._loss_inputs(scores), y)
 
-    def statistics(
+    def metric_sums(
         self, scores: Inputs, y: Inputs, weights: Leaf, by_term: dict[str, Array] | None = None
-    ) -> Totals:
+    ) -> MetricSums:
         """All that is summed over the rows."""
-        totals: Totals = {"loss": self.loss_sums(scores, y, weights, by_term)}
-        outputs = activate(self.ending, scores)
+        totals: MetricSums = {"loss": self.loss_sums(scores, y, weights, by_term)}
+        outputs = activate(self.final_activation, scores)
         for metric in self.named_metrics:
             read = outputs if kind_taken_by(metric) == kinds.REGRESSION else scores
             totals[metric.name] = metric.statistics(*kinds.by_step(read, y, weights))
@@ -117,26 +102,17 @@ class Task:
 
     def _user_statistics(
         self, scores: Inputs, y: Inputs, weights: Array | None, dtype: np.dtype
-    ) -> Totals:
+    ) -> MetricSums:
         terms = self.loss_terms(scores, y)
         term, outputs = (
             terms["loss" if "loss" in terms else min(terms)],
-            activate(self.ending, scores),
+            activate(self.final_activation, scores),
         )
         floats = sums.row_weights(means.term_weights(term, weights), term.shape).astype(dtype)
         each = padded.Padded(floats, term.lengths) if padded.is_padded(term) else floats
         return {m.name: user_metrics.statistics(m, outputs, y, each) for m in self.user_metrics}
 
-    def figures_of(
-        self,
-        scores: Inputs,
-        y: Inputs,
-        weights: Leaf = None,
-        by_term: dict[str, Array] | None = None,
-    ) -> Figures:
-        return self.figures(self.statistics(scores, y, weights, by_term))
-
-    def figures(self, totals: Totals) -> Figures:
+    def metrics(self, totals: MetricSums) -> Results:
         terms = {name: means.mean_of(name, term) for name, term in totals["loss"].items()}
         metrics = self.named_metrics + self.user_metrics
         return terms | {metric.name: metric.finalize(totals[metric.name]) for metric in metrics}
@@ -144,6 +120,28 @@ class Task:
     def in_order(self, names: Iterable[str]) -> list[str]:
         """The loss, its other terms, and then the metrics as they were asked for."""
         return ["loss", *(name for name in names if name not in self.names), *self.names[1:]]
+
+
+def side_sums(added: Extras | None, weights: Array | None, rows: int) -> dict[str, LossSums]:
+    """A model's side outputs as sums, which add up over tiles and batches as those of a loss do.
+
+    A loss for each row has the row's weight. Anything else counts once for each unmasked row.
+    """
+    if not added:
+        return {}
+    if weights is not None and weights.ndim > 1:  # Weights of time steps only mask rows here.
+        weights = dead_rows.any_step(sums.is_live(weights))
+    count = rows if weights is None else sums.is_live(weights).sum()
+
+    def of_the_batch(value: Array) -> LossSums:
+        counts = jnp.full(value.shape, count, value.dtype)
+        return LossSums(jnp.stack([sums.weighted(value, counts), counts, counts], axis=-1))
+
+    losses = {
+        name: means.summed(value, weights) if value.ndim else of_the_batch(value)
+        for name, value in added.losses.items()
+    }
+    return losses | {name: of_the_batch(value) for name, value in added.logs.items()}
 
 
 def make_task(model: Model, loss: Loss | None, metrics: Metrics) -> Task:
@@ -156,7 +154,7 @@ def make_task(model: Model, loss: Loss | None, metrics: Metrics) -> Task:
     return _task(as_layer(model), loss, traits, metrics)
 
 
-@functools.lru_cache(maxsize=128)
+@memoize
 def _task(
     model: Layer, loss: Loss | None, traits: Traits | None, metrics: tuple[str | Metric, ...] | None
 ) -> Task:

@@ -5,15 +5,14 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
+from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import is_traced
 from jaxnn._core.errors import entry_point
 from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._data.rows import Rows, as_rows
-from jaxnn._engine import data_checks, endings, scoring, versions
-from jaxnn._engine.model_traces import Trained, trace
-from jaxnn._engine.plan import Job
-from jaxnn._engine.route import Target
+from jaxnn._engine import data_checks, final_activation, scoring
+from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
+from jaxnn._engine.target import Target
 from jaxnn._evaluation.sending import on_mesh, pieces_for
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.structure import promises
@@ -31,7 +30,7 @@ def predict(
     key: Array | None = None,
     logits: bool = False,
 ) -> Inputs:
-    """`model.apply`, in tiles.
+    """Runs a model on a data set of any size, a few rows at a time.
 
     The other arguments are those of `evaluate`.
 
@@ -46,32 +45,26 @@ def predict(
     >>> predict(Activation("sigmoid"), {}, [[20.0], [23.0]], logits=True).tolist()
     [[20.0], [23.0]]
     """
-    layer, ending = as_layer(model), None
+    layer, removed = as_layer(model), None
     if checks.flag("logits", logits):
-        layer, ending = layer._split_ending()
+        layer, removed = layer._split_ending()
     rows = as_rows(x, ragged=promises(layer).mixes_rows)
     batch_size = checks.optional_count("batch_size", batch_size)
-    target = Target.of(rows.arrays[0], params, mesh)
-    trained = versions.for_scoring(
-        layer, None, Trained(params, state, checks.optional_key(key)), rows
-    )
-    traced = trace(layer, trained, rows)
-    if logits and not ending and (hidden := endings.hidden_ending(traced)):
-        raise ValueError(
-            f"logits=True cannot take the {hidden} off this model. Have it return logits, or "
-            f"end a Sequential with Activation({hidden!r})."
-        )
+    variables = Variables(params, state, checks.optional_key(key))
+    if logits and not removed:
+        _refuse_hidden_activation(trace_model(layer, variables, rows))
     if not rows.size and not rows.is_ragged:
-        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), padded.plain(traced.outputs))
+        outputs = padded.plain(trace_model(layer, variables, rows).outputs)
+        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outputs)
 
     def outputs_on(target: Target) -> Inputs:
-        epoch = None if is_traced(trained) else rows
-        job = Job(layer, None, trained, rows, target, most_rows=batch_size, epoch=epoch)
-        route = scoring.route_that_fits(job)
-        data_checks.check_inputs(layer, trained, rows)
-        parts, shared, left = [], on_mesh(trained, target), rows.size
-        for number, piece in enumerate(pieces_for(route, rows)):
-            part = scoring.outputs(layer, route)(scoring.for_piece(shared, number), Rows(piece.x))
+        plan = scoring.choose_plan(layer, None, target, variables, rows, batch_size)
+        scoring.refuse_if_too_large(plan)
+        data_checks.check_inputs(layer, variables, rows)
+        outputs_of, placed = compiled(scoring.outputs, layer, plan), on_mesh(variables, target)
+        parts, left = [], rows.size
+        for number, piece in enumerate(pieces_for(plan, rows)):
+            part = outputs_of(scoring.for_piece(placed, number), Rows(piece.x))
             part = devices.to_local(part, target.mesh)
             part = Rows(part).cut(0, left).x if left < piece.size else part
             left -= piece.size
@@ -79,5 +72,14 @@ def predict(
             parts.append(jax.block_until_ready(part))
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: jnp.concatenate(a), *parts)
 
+    target = Target.of(rows.arrays[0], params, mesh)
     with devices.using(target.mesh):
         return target.run(outputs_on)
+
+
+def _refuse_hidden_activation(trace: ModelTrace) -> None:
+    if hidden := final_activation.hidden_in(trace):
+        raise ValueError(
+            f"logits=True cannot take the {hidden} off this model. Have it return logits, or "
+            f"end a Sequential with Activation({hidden!r})."
+        )

@@ -1,21 +1,23 @@
-"""Adds up statistics from piece to piece on the host, where 64 bits are always to be had."""
+"""Adds up metric sums from piece to piece on the host, where 64 bits are always to be had."""
 
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core.arrays import is_float, is_traced, narrow
 from jaxnn._core.sums import is_spread
-from jaxnn._core.types import Leaf
-from jaxnn._engine.task import Totals
+from jaxnn._core.types import Leaf, Results
+from jaxnn._core.weights import in_users_units
+from jaxnn._engine.task import MetricSums, Task
 
 
 class Total(NamedTuple):
     """Sums over rows whose weights were divided by `2**exponent`."""
 
-    sums: Totals
+    sums: MetricSums
     exponent: Leaf = 0
 
 
@@ -34,13 +36,23 @@ def add(total: Total | None, part: Total | None) -> Total | None:
     return Total(sums, exponent)
 
 
-def for_device(total: Total) -> Totals:
+def for_device(total: Total | None) -> MetricSums:
+    assert total is not None
     return jax.tree.map(
         lambda leaf: narrow(leaf if is_traced(leaf) else np.asarray(leaf)), total.sums
     )
 
 
-def _at(total: Total, exponent: int) -> Totals:
+def as_reported(task: Task, results: Results, exponent: Leaf) -> Results:
+    """The metrics in the order that was asked for, with counts at the user's scale of weights."""
+    results = {name: results[name] for name in task.in_order(results)}
+    if any(metric.name == "confusion_matrix" for metric in task.named_metrics):
+        cells = in_users_units(results["confusion_matrix"], exponent)
+        results["confusion_matrix"] = jnp.asarray(cells)
+    return results
+
+
+def _at(total: Total, exponent: int) -> MetricSums:
     if total.exponent == exponent:
         return total.sums
     factor = 2.0 ** np.clip(total.exponent - exponent, -100, 100)  # A bad row must stay counted.

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import functools
+import hashlib
 import json
 import logging
 import os
@@ -19,8 +20,9 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._core.types import Json, Leaf, Path, Unchecked
-from jaxnn._files import disk, formats, storage
-from jaxnn._files.stores import FileStore, Shardings, Store, Stored
+from jaxnn._files import checksums, disk, formats, migrations, storage
+from jaxnn._files.formats import Shardings, Stored
+from jaxnn._files.stores import FileStore, Store
 
 _RECORD, _TENSORS = "jaxnn", "tensors"  # The items of a checkpoint, each a folder.
 
@@ -69,8 +71,16 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def _key(name: str) -> str:
-    """Orbax makes a folder of each key. A history's name may be any text."""
-    return re.sub(r"[^a-z0-9_/]", lambda odd: f"%{ord(odd[0]):x}%", name).replace("/", "-")
+    """Orbax makes a folder of each key. A name may be any text, of any length."""
+    key = re.sub(r"[^a-z0-9_/]", lambda odd: f"%{ord(odd[0]):x}%", name).replace("/", "-")
+    return key if len(key) <= 255 else hashlib.sha256(key.encode()).hexdigest()
+
+
+def _damaged(folder: pathlib.Path, what: str) -> ValueError:
+    return ValueError(
+        f"{folder} is damaged: {what} does not match its checksum. To go on from the checkpoint "
+        "before it, move it away."
+    )
 
 
 class FolderStore:
@@ -113,23 +123,30 @@ class FolderStore:
             folder = self.path / str(steps[-1])
             record = json.loads((folder / _RECORD / "metadata").read_text())
             storage.check_version(record["format_version"])
-            outlines = {
+            sums = None
+            if migrations.has_checksum(record, in_folder=True):
+                if record["checksum"] != checksums.of_record(record):
+                    raise _damaged(folder, "its record")
+                sums = record["tensor_checksums"]
+            shapes = {
                 name: jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype))
                 for name, (shape, dtype) in record["tensors"].items()
             }
-            read = functools.partial(self._read, folder, outlines)
-            return Stored(record["jobs"], record["format_version"], outlines, read)
+            read = functools.partial(self._read, folder, shapes, sums)
+            return Stored(migrations.upgraded(record)["runs"], shapes, read)
 
-    def _read(self, folder: pathlib.Path, outlines: Json, shardings: Shardings) -> dict[str, Leaf]:
+    def _read(
+        self, folder: pathlib.Path, shapes: Json, sums: Json, shardings: Shardings
+    ) -> dict[str, Leaf]:
         from etils import epath  # Orbax brings it.
 
         ocp = self.ocp
         ways = {
-            _key(name): ocp.ArrayRestoreArgs(sharding=where, global_shape=outlines[name].shape)
+            _key(name): ocp.ArrayRestoreArgs(sharding=where, global_shape=shapes[name].shape)
             if where
             else ocp.RestoreArgs(restore_type=np.ndarray)
             for name, where in shardings.items()
-            if outlines[name].size
+            if shapes[name].size
         }
         arguments = ocp.args.PyTreeRestore(
             dict.fromkeys(ways, 0), restore_args=ways, partial_restore=True
@@ -147,12 +164,17 @@ class FolderStore:
             ) from error
 
         def empty(name: str) -> Leaf:
-            array, where = np.zeros(outlines[name].shape, outlines[name].dtype), shardings[name]
+            array, where = np.zeros(shapes[name].shape, shapes[name].dtype), shardings[name]
             return devices.put(array, where) if where else array
 
-        return {
+        tensors = {
             name: found[_key(name)] if _key(name) in ways else empty(name) for name in shardings
         }
+        if sums is not None:
+            for name, checksum in checksums.of_tensors(tensors).items():
+                if checksum != sums[name]:
+                    raise _damaged(folder, f"the tensor {name!r}")
+        return tensors
 
     @functools.cached_property
     def _manager(self) -> Unchecked:
@@ -172,8 +194,10 @@ class FolderStore:
         return ocp.CheckpointManager(self.path, options=options, item_handlers=handlers)
 
     def write(self, record: formats.CheckpointRecord, tensors: dict[str, Leaf], step: int) -> None:
-        outlines = {name: [list(a.shape), a.dtype.name] for name, a in tensors.items()}
-        whole: Json = {"format_version": formats.VERSION, "tensors": outlines, **record}
+        shapes = {name: [list(a.shape), a.dtype.name] for name, a in tensors.items()}
+        whole: Json = {"format_version": formats.VERSION, "tensors": shapes, **record}
+        whole = json.loads(json.dumps(whole | {"tensor_checksums": checksums.of_tensors(tensors)}))
+        whole["checksum"] = checksums.of_record(whole)
         arrays = {_key(name): self._writable(a) for name, a in tensors.items() if a.size}
         args = self.ocp.args
         items = {_RECORD: args.JsonSave(whole), _TENSORS: args.PyTreeSave(arrays)}

@@ -1,13 +1,14 @@
-"""What jaxnn's files hold. These names are the format: no private name of the code is.
+"""What jaxnn's files hold. These names are the format, and `migrations.py` reads earlier ones."""
 
-A field that is added later needs a default, which `upgraded` gives to the files that lack it.
-"""
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
-from typing import Literal, NotRequired, TypeAlias, TypedDict
+import jax
+from jax.sharding import Sharding
 
-from jaxnn._core.types import Json
+from jaxnn._core.types import Json, Leaf
 
-VERSION = 2
+VERSION = 3
 Kind: TypeAlias = Literal["model", "checkpoint"]
 
 
@@ -75,88 +76,83 @@ class ModelRecord(TypedDict):
 
 
 class Identity(TypedDict):
-    """What tells one run from another. The keys within are the words of a refusal."""
+    """What tells one run from another."""
 
-    exact: dict[str, Json]  # The data and the options.
-    start: list[float]  # Sums of the sizes of the starting params and state.
-    start_positive: list[float] | None  # The same for their positive parts.
-    start_signed: NotRequired[list[float]]  # For each array, its norm and four signed sums.
-    first_batch: NotRequired[list[str]]  # For a stream, hashes of that batch's rows.
-    environment: dict[str, Json] | None  # Where the digests were made. They hold only there.
-    digests: dict[str, str]  # Of each traced function.
-    probes: dict[str, list[float]]  # What the functions give on fixed inputs.
-    example: list[list[int]] | None  # For a stream, the shapes at which they were tried.
+    exact: dict[str, Json]  # The data and the options. The keys are the words of a refusal.
+    start: list[float] | None  # For each starting array, its norm and four signed sums.
+    first_batch: list[str] | None  # For a loader, hashes of that batch's rows.
+    environment: dict[str, Json]  # The versions and the back end. The digest holds only for those.
+    digest: str  # Of the traced training step and validation.
+    example_shapes: list[list[int]]  # Of the batch that was traced.
+    example_digest: str  # Of the run's first rows.
+    objective: float  # On those rows, at the stored params.
+    updates: list[float]  # What the optimizer makes of a fixed gradient, at a few step counts.
 
 
-class Bookmark(TypedDict):
-    """Where a loader that keeps its own position stood after some batch."""
+class LoaderState(TypedDict):
+    """The state of a loader that can store it, after some batch."""
 
-    at: list[int]  # The epoch, and the batches that it had given.
+    at: list[int]  # The epoch, and the batches that the loader had given in it.
     loader_pass: int
     states: list[Json]  # One for each process, or one for all.
     largest: int  # The most rows in a batch so far.
     origin: str  # A hash of the first batch that the loader gave.
 
 
-class JobRecord(TypedDict):
-    """Runs that train together: a whole `fit`, or one model and fold of a sweep."""
+class LoaderRecord(TypedDict):
+    first_epoch: int  # The epochs and the batches that the loader gave to earlier calls.
+    first_batch: int
+    steps_per_epoch: int | None
+    weight_exponent: int | None  # The weights are divided by 2 to this power.
+    state: LoaderState | None
 
-    identity: NotRequired[Identity]  # Every file has it.
-    epoch: int  # The completed epochs.
-    step: int  # The completed steps of the next one.
-    weight_exponent: int | None  # A stream's weights are divided by 2 to this power.
-    # The epochs and the batches that a stream gave to the run that this one went on from.
-    stream_start: NotRequired[list[int]]
-    bookmark: NotRequired[Bookmark]
-    # For a run by steps: the history's entries, the steps of this run, and those before it.
-    entries: NotRequired[int]
-    steps: NotRequired[int]
-    earlier_steps: NotRequired[int]
-    judge: NotRequired[int]  # With patience, a hash of what decides the best params.
-    optimizer: NotRequired[list[str]]  # The names of its state's parts.
-    key_impl: NotRequired[str]
+
+class RunRecord(TypedDict):
+    """A whole `fit`, or the runs of a sweep that share a model and a fold."""
+
+    identity: Identity
+    optimizer: list[str] | None  # The names of the parts of its state.
+    opt_state: list[str]  # The names of that state's tensors, in order.
+    key_impl: str
+    judge: int | None  # With patience, a hash of what decides the best params.
+    loader: LoaderRecord | None
 
 
 class CheckpointRecord(TypedDict):
-    jobs: list[JobRecord]
+    runs: list[RunRecord]
 
 
-# A job's tensors are `history/NAME`, and `PART/I` for leaf I of each of these parts. Positions,
-# unlike field names, outlast a renaming in optax. Job N above 0 has `jobN/` in front.
-RUN_PARTS = (
-    *("params", "state", "opt_state", "key", "step", "shuffle_key", "setting", "best"),
-    *("best_loss", "best_epoch", "epochs_run", "epoch_loss", "stopped", "failed"),
-    # Each of these is empty unless the run needs it.
-    *("epoch_terms", "first_epoch", "average", "weights_seen", "evaluation_state"),
-    *("rounding", "skips"),
-)
-# The entries of `exact` that a file has only where they differ from these.
-OPTION_DEFAULTS: dict[str, Json] = {
-    "monitor": None,
-    "min_delta": 0.0,
-    "ema": None,
-    "micro_batch_size": None,
-    "drop_last": False,
-    "use of augment": False,
-    "steps_per_epoch": None,
-    "report_every": None,
-    "validate_every": None,
-    "use of after_step": False,
-    "set of tracked figures": [],
-}
+def run_prefix(number: int) -> str:
+    """After it, a tensor's name is `history/NAME`, or its path in the `Run` of `_training`."""
+    return f"runs/{number}/"
 
 
-def upgraded(record: Json) -> Json:
-    """A record of any released version, as one of the current version."""
-    if record["format_version"] == 1:
-        record = record | {"packed": {}, "checksum": None}
-        if record["kind"] == "checkpoint":
-            new: Json = {
-                "start_positive": None,
-                "environment": None,
-                "digests": {},
-                "example": None,
-            }
-            job = {name: record[name] for name in ("epoch", "step")} | {"weight_exponent": None}
-            record |= {"jobs": [job | {"identity": record["identity"] | new}]}
-    return record
+Shardings = Mapping[str, Sharding | None]  # By a tensor's name. None is the host.
+
+
+class StoredRun(NamedTuple):
+    record: RunRecord
+    shapes: dict[str, jax.ShapeDtypeStruct]  # Of every tensor.
+    read: Callable[[Shardings], dict[str, Leaf]]  # It gives those tensors, placed so.
+    notice: str | None = None  # What the user should know before going on from it.
+
+
+class Stored(NamedTuple):
+    """An open checkpoint."""
+
+    records: list[RunRecord]
+    shapes: dict[str, jax.ShapeDtypeStruct]
+    read: Callable[[Shardings], dict[str, Leaf]]
+
+    def run(self, number: int) -> StoredRun:
+        return self.within(run_prefix(number), self.records[number])
+
+    def within(self, prefix: str, record: RunRecord) -> StoredRun:
+        """The tensors whose names begin so, by the rest of their names."""
+
+        def read(shardings: Shardings) -> dict[str, Leaf]:
+            found = self.read({prefix + name: where for name, where in shardings.items()})
+            return {name.removeprefix(prefix): tensor for name, tensor in found.items()}
+
+        shapes = {n.removeprefix(prefix): a for n, a in self.shapes.items() if n.startswith(prefix)}
+        return StoredRun(record, shapes, read)

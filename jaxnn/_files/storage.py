@@ -15,7 +15,7 @@ import safetensors.numpy
 from jaxnn._backend import devices
 from jaxnn._core.arrays import is_key, key_bits
 from jaxnn._core.types import Json, Leaf, Path, Shape
-from jaxnn._files import disk, formats
+from jaxnn._files import disk, formats, migrations
 from jaxnn._files.tensor_files import TensorFile
 
 _MOST_HEADER_BYTES = 10**8  # safetensors reads no more.
@@ -77,13 +77,12 @@ class Reader:
         if text is None:
             raise ValueError("it is a safetensors file, but jaxnn did not write it.")
         self._file, self._written = file, json.loads(text)
-        self.version = self._written["format_version"]
-        check_version(self.version)
+        check_version(self._written["format_version"])
         if (found := self._written["kind"]) != kind:
             raise ValueError(
                 f"it is a {found}. Use load for a model, and fit or load_train_state to resume."
             )
-        self.record, self.names = formats.upgraded(self._written), file.names
+        self.record, self.names = migrations.upgraded(self._written), file.names
 
     def shape(self, name: str) -> Shape:
         if name not in self.names:
@@ -101,7 +100,7 @@ class Reader:
                 tensors[name] = convert(name, _unpacked(array, self.record["packed"].get(name, {})))
 
         checksum = _checksum(self._written, read())
-        if self.version > 1 and self.record["checksum"] != checksum:
+        if migrations.has_checksum(self._written) and self.record["checksum"] != checksum:
             raise ValueError("it is damaged: its content does not match its checksum.")
         return tensors
 

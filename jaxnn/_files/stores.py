@@ -2,25 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, Sharding
+from jax.sharding import Mesh
 
 from jaxnn._backend import devices
 from jaxnn._core.types import Leaf, Path
 from jaxnn._files import disk, formats, storage
-
-Shardings = Mapping[str, Sharding | None]  # By a tensor's name. None is the host.
-
-
-class Stored(NamedTuple):
-    jobs: list[formats.JobRecord]
-    version: int
-    outlines: dict[str, jax.ShapeDtypeStruct]  # Of every tensor.
-    read: Callable[[Shardings], dict[str, Leaf]]  # It gives those tensors, placed so.
+from jaxnn._files.formats import Shardings, Stored
 
 
 class Store(Protocol):
@@ -61,7 +52,7 @@ class FileStore:
             return None
         with storage.read(self.path, "checkpoint") as file:
             tensors = file.tensors()
-            outlines = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in tensors.items()}
+            shapes = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in tensors.items()}
 
             def read(shardings: Shardings) -> dict[str, Leaf]:
                 return {
@@ -69,7 +60,7 @@ class FileStore:
                     for name, where in shardings.items()
                 }
 
-            return Stored(file.record["jobs"], file.version, outlines, read)
+            return Stored(file.record["runs"], shapes, read)
 
     def write(self, record: formats.CheckpointRecord, tensors: dict[str, Leaf], step: int) -> None:
         arrays = {name: devices.to_host(tensor) for name, tensor in tensors.items()}

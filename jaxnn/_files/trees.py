@@ -1,6 +1,7 @@
 """Pytrees as JSON data, with a tensor's name in each array's place."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -21,6 +22,16 @@ def _children(tree: PyTree) -> tuple[list[tuple[str, PyTree]], PyTree]:
 
 def _within(name: str, key: str) -> str:
     return f"{name}/{key.replace('%', '%25').replace('/', '%2F')}"
+
+
+def tensor_name(prefix: str, path: jax.tree_util.KeyPath) -> str:
+    """The name of the leaf at this path, such as `params/0/weight`."""
+    keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
+    return functools.reduce(_within, keys, prefix).removeprefix("/")
+
+
+def last_key(name: str) -> str:
+    return name.rpartition("/")[2].replace("%2F", "/").replace("%25", "%")
 
 
 def flatten(

@@ -134,8 +134,8 @@ def _in_stages(
         x = x if padded.is_padded(x) else Padded(x, np.full(len(x), time, np.int32))
         x = batches.lengthened(x, tuning.prompt_length(time, len(x), total_size(params)))
     # As fixed arrays, since the caller's own must stay as they are.
-    run = staging.Runner((params, state, carry, x, key), device)
-    y, carry, has_nan = run(_of_fixed, (model, options), ())
+    run = staging.Runner((model, options), (params, state, carry, x, key), device)
+    y, carry, has_nan = run(_of_fixed, ())
     if is_rounded:  # On the host, since a device would compile a slice for each new length.
         y = jax.tree.map(lambda array: jax.device_put(np.asarray(array)[:, :time]), y)
     return y, carry, has_nan

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import programs
+from jaxnn._backend.compiling import compiled
 from jaxnn._backend.tuning import Kernels
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced, unpinned, widen
+from jaxnn._core.errors import explaining_padded
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
 from jaxnn._data import batches
-from jaxnn._engine.model_traces import Version
 from jaxnn._generation.advance import advance_model
 from jaxnn._generation.sampling import Sampler
 from jaxnn._generation.stops import has_stopped
@@ -27,28 +27,18 @@ from jaxnn._model.layer import Layer
 
 
 @dataclasses.dataclass(frozen=True)
-class Process:
-    """The user's `process`. Those that compute the same are equal, and share compiled code."""
-
-    function: Callable[[Padded, Array], Array] = dataclasses.field(compare=False)
-    version: Version
-
-    def __call__(self, ids: Padded, logits: Array) -> Array:
-        result = self.function(ids, logits)
-        checks.shape("what process gives", np.shape(result), logits.shape)
-        return widen(result)
-
-
-@dataclasses.dataclass(frozen=True)
 class Decoder:
     body: Layer
     room: int  # The most steps that the model gets in all. The text has one more.
     gives_probabilities: bool
     is_checked: bool  # Whether the user's code may make a step differ from the full pass.
     takes_padded: bool  # Otherwise all prompts have one length, and the model gets plain ids.
-    version: Version
     cpu: bool | None
-    process: Process | None = None
+    process: Callable[[Padded, Array], Array] | None = None
+
+    @property
+    def _has_user_code(self) -> bool:
+        return self.body._has_user_code or self.process is not None
 
     def context(self) -> Context:
         return Context(room=self.room, _kernels=Kernels(self.cpu))
@@ -98,7 +88,11 @@ def with_next_token(
 ) -> Text:
     so_far = Padded(jnp.asarray(text.tokens.values).clip(0), text.tokens.lengths)
     logits = request.sampler.penalized(widen(logits), so_far)
-    logits = decoder.process(so_far, logits) if decoder.process else logits
+    if decoder.process is not None:
+        with explaining_padded():
+            processed = decoder.process(so_far, logits)
+        checks.shape("what process gives", np.shape(processed), logits.shape)
+        logits = widen(processed)
     new, lengths = request.sampler.pick(logits, step), text.tokens.lengths
     values = text.tokens.values.at[jnp.arange(len(new)), lengths].set(jnp.where(text.done, 0, new))
     tokens = Padded(values, lengths + (~text.done).astype(jnp.int32))
@@ -180,7 +174,6 @@ def _without_last(tokens: Padded, most: Array) -> Padded:
     return Padded(tokens.values[:, :-1].clip(0), jnp.minimum(tokens.lengths, most))
 
 
-@programs.kept(16)
 def with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
     """The tokens, and by what share a step's logits differ from the full pass's, if checked."""
     return unpinned(functools.partial(_with_carry, decoder), request)
@@ -204,7 +197,6 @@ def _gap(decoder: Decoder, request: Request, tokens: Padded, logits: Array) -> A
     return jnp.where(steps < tokens.lengths[:, None] - 1, gaps, 0).max()
 
 
-@programs.kept(16)
 def gap_to_full_pass(decoder: Decoder, request: Request, tokens: Padded, logits: Array) -> Array:
     return unpinned(functools.partial(_gap, decoder), request, tokens, logits)
 
@@ -218,7 +210,6 @@ def _relative_gaps(logits: Array, expected: Array) -> Array:
     return jnp.where(logits == expected, 0, jnp.nan_to_num(gaps, nan=1.0)).max(axis=-1)
 
 
-@programs.kept(16)
 def recomputed(decoder: Decoder, request: Request) -> Padded:
     def run(request: Request) -> Padded:
         def logits_after(text: Text, _: None) -> tuple[Array, None]:
@@ -235,11 +226,10 @@ def recomputed_at_each_length(decoder: Decoder, request: Request) -> Padded:
     """`recomputed` for a model that takes no `Padded`. Each longer prefix is a new program."""
     text, time = first_text(request.prompts, decoder.room), request.prompts.shape[1]
     for step in range(int(request.steps)):
-        text = _one_more(decoder, time + step)(request, text, np.int32(step))
+        text = compiled(_one_more, decoder, time + step)(request, text, np.int32(step))
     return text.tokens
 
 
-@programs.kept(16)
 def _one_more(decoder: Decoder, time: int, request: Request, text: Text, step: Array) -> Text:
     ids = Padded(text.tokens.values[:, :time].clip(0), jnp.full(len(text.done), time))
     logits = _full_pass(decoder, request, ids, ids.lengths[:, None] - 1)[:, 0]

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices, tuning
+from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded, values
 from jaxnn._core.arrays import is_narrow, is_traced, total_size
-from jaxnn._core.errors import NotCausal, entry_point, explaining_padded, naming
+from jaxnn._core.errors import NotCausal, entry_point, naming
 from jaxnn._core.padded import Padded, pad
-from jaxnn._core.types import Array, Inputs, Params, PyTree, Scalar, State, Unchecked
+from jaxnn._core.types import Array, Inputs, Params, PyTree, Scalar, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows, as_rows, refuse_empty
-from jaxnn._engine import endings, versions
-from jaxnn._engine.model_traces import ModelTrace, Trained, trace
-from jaxnn._engine.route import Target
+from jaxnn._engine import final_activation
+from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
+from jaxnn._engine.target import Target
 from jaxnn._generation import decoding, host_loop
 from jaxnn._generation.advance import (
     refuse_past_the_limit,
@@ -122,7 +123,7 @@ def generate(
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
         raise TypeError('given must be a dict of further inputs, without the key "ids".')
     has_padding = padded.is_padded(prompts)
-    trained, prompts = Trained(params, checked_state(body, params, state)), _as_prompts(prompts)
+    variables, prompts = Variables(params, checked_state(body, params, state)), _as_prompts(prompts)
     time, size = prompts.shape[1], total_size(params)
     # The text behind a carry is not at hand for a full pass, so that needs what `advance` needs.
     is_checked = carry is None and _needs_check(body)
@@ -131,19 +132,18 @@ def generate(
     rows = as_rows(prompts if given is None else {**given, "ids": prompts})
     # A built-in model gives the same either way, and with a `Padded` its lengths can be rounded.
     takes_padded = (
-        bool(has_padding) or is_built_in(body) or not _takes(body, trained, _with_plain_ids(rows))
+        bool(has_padding) or is_built_in(body) or not _takes(body, variables, _with_plain_ids(rows))
     )
-    may_round = not (is_checked or is_traced((trained, prompts, given, sampler, carry)))
+    may_round = not (is_checked or is_traced((variables, prompts, given, sampler, carry)))
     if may_round and takes_padded and given is None and steps:
         length = tuning.prompt_length(time - 1, len(prompts), size) + 1  # The last goes in alone.
         longer = Rows(batches.lengthened(prompts, length))
-        rows, prompts = (longer, longer.x) if _takes(body, trained, longer) else (rows, prompts)
+        rows, prompts = (longer, longer.x) if _takes(body, variables, longer) else (rows, prompts)
     seen = rows if takes_padded else _with_plain_ids(rows)
-    trained = versions.for_scoring(body, None, trained, seen)
-    check_inputs(body, params, trained.state, seen.x)
-    traced, x = trace(body, trained, seen), rows.ready().x
+    check_inputs(body, params, variables.state, seen.x)
+    traced, x = trace_model(body, variables, seen), rows.ready().x
     vocabulary = _vocabulary(traced, prompts)
-    if (hidden := endings.hidden_ending(traced)) == "sigmoid" or ending == "sigmoid":
+    if (hidden := final_activation.hidden_in(traced)) == "sigmoid" or ending == "sigmoid":
         raise ValueError(
             "generate needs logits over the vocabulary, but the model ends in a sigmoid."
         )
@@ -154,7 +154,7 @@ def generate(
         return ids
     request = Request(
         params,
-        trained.state,
+        variables.state,
         ids,
         np.int32(steps),
         None if given is None else x,
@@ -165,7 +165,7 @@ def generate(
     with naming(f"with {steps} more steps"):
         longest = jax.ShapeDtypeStruct((len(ids), time + steps - 1), np.int32)
         x = request.inputs(Padded(longest, prompts.lengths + steps - 1), takes_padded)
-        refuse_bad_lengths(body, params, trained.state, x)
+        refuse_bad_lengths(body, params, variables.state, x)
         if not is_traced((prompts.lengths, carry)):
             refuse_past_the_limit(body, carry, np.asarray(prompts.lengths) + steps - 1)
     if on_token is not None and is_traced((request, jnp.zeros(()))):
@@ -173,18 +173,14 @@ def generate(
     room = max(time + steps - 1, ids.values.shape[1] - 1)
     room = tuning.cache_length(room, len(ids), size) if may_round else room
     cpu = Target.on(devices.target((request, jnp.zeros(())))).cpu  # Under jit, even 0 is traced.
-    decoder = Decoder(
-        body, room, hidden == "softmax", is_checked, takes_padded, trained.version, cpu
-    )
-    if process is not None:
-        decoder = dataclasses.replace(decoder, process=_versioned(process, ids, room, vocabulary))
+    decoder = Decoder(body, room, hidden == "softmax", is_checked, takes_padded, cpu, process)
     try:
         text = _decode(decoder, request, on_token)
         decoding.refuse_broken(text.values)
     except FloatingPointError:
         if carry is not None:  # A text that passes the carry's room gives NaN.
             with naming(f"with {steps} more steps"):
-                refuse_what_passes_the_room(body, None, params, trained.state, carry, x)
+                refuse_what_passes_the_room(body, None, params, variables.state, carry, x)
         raise
     if room + 1 == time + steps:
         return text
@@ -203,22 +199,15 @@ def _check_carry(carry: PyTree, rows: int) -> None:
             )
 
 
-def _versioned(process: Unchecked, ids: Padded, room: int, vocabulary: int) -> decoding.Process:
-    digests, logits = versions.Digests(), jax.ShapeDtypeStruct((len(ids), vocabulary), np.float32)
-    with explaining_padded():
-        digests.add_function(process, process, padded.with_length(ids, room + 1), logits)
-    return decoding.Process(process, digests.version())
-
-
 def _with_plain_ids(rows: Rows) -> Rows:
     x = rows.x
     return Rows(x | {"ids": x["ids"].values} if isinstance(x, dict) else x.values)
 
 
-def _takes(body: Layer, trained: Trained, rows: Rows) -> bool:
+def _takes(body: Layer, variables: Variables, rows: Rows) -> bool:
     """Whether the model can be traced for these ids, which mean the same as some other form."""
     try:
-        trace(body, trained, rows)
+        trace_model(body, variables, rows)
     except (TypeError, ValueError, AttributeError):
         return False
     return True
@@ -277,7 +266,7 @@ def _decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> Pad
 def _with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
     if staging_device(request.params, request) is not None:
         return host_loop.decode(decoder, request, None)
-    return decoding.with_carry(decoder)(request)
+    return compiled(decoding.with_carry, decoder)(request)
 
 
 def _sure_text(decoder: Decoder, request: Request) -> Padded:
@@ -308,10 +297,11 @@ def _sure_text(decoder: Decoder, request: Request) -> Padded:
 
 def _recomputed(decoder: Decoder, request: Request) -> Padded:
     """With a `Padded`, one program serves every length."""
-    trained = Trained(request.params, request.state, None, decoder.version)
+    variables = Variables(request.params, request.state)
     longest = padded.with_length(request.prompts, decoder.room)
-    if decoder.takes_padded or _takes(decoder.body, trained, Rows(request.inputs(longest))):
-        return decoding.recomputed(dataclasses.replace(decoder, takes_padded=True))(request)
+    if decoder.takes_padded or _takes(decoder.body, variables, Rows(request.inputs(longest))):
+        decoder = dataclasses.replace(decoder, takes_padded=True)
+        return compiled(decoding.recomputed, decoder)(request)
     return decoding.recomputed_at_each_length(decoder, request)
 
 

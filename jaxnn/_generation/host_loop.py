@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import devices, programs
+from jaxnn._backend import devices
+from jaxnn._backend.compiling import compiled
 from jaxnn._backend.cpu import staging
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import unpinned
@@ -22,14 +23,14 @@ Progress = tuple[Text, PyTree, Array]  # With the carry, and the number of the n
 
 def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tuple[Padded, Array]:
     """What `decoding.with_carry` gives."""
-    run = _runner(request._replace(prompts=None, steps=None))
+    run = _runner(request._replace(prompts=None, steps=None), decoder)
     prompts = jax.tree.map(lambda array: np.array(devices.to_host(array)), request.prompts)
     text = decoding.first_text(prompts, decoder.room)
     if isinstance(run, staging.Runner):  # The step is traced as the prefill compiles.
-        run.prepare(_step, decoder, (text, run.prepare(_prefill, decoder, prompts), np.int32(0)))
-    progress, kept = (text, run(_prefill, decoder, prompts), np.int32(0)), []
+        run.prepare(_step, (text, run.prepare(_prefill, prompts), np.int32(0)))
+    progress, kept = (text, run(_prefill, prompts), np.int32(0)), []
     for step in range(int(request.steps)):
-        progress, logits = run(_step, decoder, progress)
+        progress, logits = run(_step, progress)
         kept.append(logits)
         # Copies, since the next step writes into this memory.
         text = jax.tree.map(lambda array: np.array(devices.to_host(array)), progress[0])
@@ -41,7 +42,8 @@ def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tupl
     tokens = jax.device_put(text.tokens)
     if not decoder.is_checked:
         return tokens, jnp.zeros(())
-    return tokens, decoding.gap_to_full_pass(decoder)(request, tokens, jnp.stack(kept, axis=1))
+    gap = compiled(decoding.gap_to_full_pass, decoder)
+    return tokens, gap(request, tokens, jnp.stack(kept, axis=1))
 
 
 def report(on_token: OnToken, tokens: Padded, positions: np.ndarray) -> np.ndarray:
@@ -80,14 +82,15 @@ def _step(decoder: Decoder, request: Request, progress: Progress) -> tuple[Progr
     return (text, carry, step + 1), logits if decoder.is_checked else None
 
 
-def _runner(request: Request) -> Callable[..., PyTree]:
+def _runner(request: Request, decoder: Decoder) -> Callable[..., PyTree]:
+    """A function that calls `_prefill` or `_step`, compiled, on the arrays that change."""
     if device := staging_device(request.params, request):
-        return staging.Runner(request, device)
+        return staging.Runner(decoder, request, device)
     request = devices.place(request, None)
-    return lambda function, decoder, moving: _whole(function, decoder)(moving, request)
+    whole = {f: compiled(_whole, f, decoder, donate=f is _step) for f in (_prefill, _step)}
+    return lambda function, moving: whole[function](moving, request)
 
 
-@programs.kept(16, donates=lambda function, _: function is _step)
 def _whole(
     function: Callable[..., PyTree], decoder: Decoder, moving: PyTree, request: Request
 ) -> PyTree:

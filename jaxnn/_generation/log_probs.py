@@ -17,9 +17,8 @@ from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, State
 from jaxnn._data.rows import Rows
-from jaxnn._engine import endings, heads
-from jaxnn._engine.pieces import over_pieces
-from jaxnn._engine.route import Cut
+from jaxnn._engine import final_activation, heads
+from jaxnn._engine.tiles import Tiling, over_tiles
 from jaxnn._evaluation.predict import predict
 from jaxnn._files.architecture import known_as
 from jaxnn._layers.wrappers import Wrapper, if_changed
@@ -151,7 +150,7 @@ class LogProbs(Wrapper, _built_in=True):
         extras.add(context, added)
         state = state if new_state is None else new_state
         if self.layer._split_ending()[1] in ("softmax", "sigmoid") or (
-            program and endings.ending_of(program)
+            program and final_activation.of_jaxpr(program)
         ):
             raise ValueError("log_probs needs logits, but the model ends in a softmax or sigmoid.")
         number = heads.which_is_first(program, len(calls)) if program else None
@@ -188,6 +187,6 @@ def _in_tiles(head: _Head, hidden: Array, labels: Array, cpu: bool) -> Array:
         logits = heads.run_again(head.call, params, tile.x.swapaxes(0, 1))
         return -softmax_cross_entropy(logits, tile.y.T).T
 
-    cut = Cut(tuning.head_steps(steps, rows * head.vocabulary, cpu=cpu))
+    cut = Tiling(tuning.head_steps(steps, rows * head.vocabulary, cpu=cpu))
     by_step = Rows(hidden.swapaxes(0, 1), labels.T)
-    return over_pieces(lambda tile, *_: (None, scores(head.call.params, tile)), by_step, cut)[1].T
+    return over_tiles(lambda tile, *_: (None, scores(head.call.params, tile)), by_step, cut)[1].T

@@ -28,7 +28,7 @@ from jaxnn._layers.norms import RMSNorm
 from jaxnn._layers.sequences import SequenceLayer, lengths_or_all, pack, unpack, within_limit
 from jaxnn._model.advancing import kept_from_the_start, not_causal
 from jaxnn._model.context import Context, takes_padded
-from jaxnn._model.fields import added, outside_the_run, store, store_counts
+from jaxnn._model.fields import added, store, store_counts
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import parts_of
 from jaxnn._model.traits import Traits
@@ -137,7 +137,7 @@ class Attention(SequenceLayer, _built_in=True):
     qk_norm_eps: float | None = added(None)
     output_bias: bool | None = added(None)
     weight_init: WeightInit = added("glorot_uniform")
-    max_length: int | None = outside_the_run()
+    max_length: int | None = added(None)
     key_bias: bool | None = added(None)
     qk_norm: Layer | None = added(None)
 

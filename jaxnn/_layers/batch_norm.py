@@ -165,7 +165,7 @@ class BatchNorm(Norm, _built_in=True):
         if mask is not None and np.shape(mask)[:1] == x.shape[:1]:
             mask = dead_rows.live_rows(x[..., 0], as_array("mask", mask).astype(bool))
         momentum: Scalar = self.momentum
-        if context._least_share is not None and self.momentum < 1:
-            momentum = jnp.minimum(momentum, 1 - context._least_share)
+        if context._batch_norm_warmup is not None and self.momentum < 1:
+            momentum = jnp.minimum(momentum, 1 - context._batch_norm_warmup)
         options = context.training, mask, momentum, self.eps
         return _batch_norm(params, state, x, *options, reads_dead_rows=mask is not None)

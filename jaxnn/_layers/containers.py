@@ -192,7 +192,7 @@ class Parallel(Listed, _built_in=True):
             return self, None
         bodies, endings = zip(*(layer._split_ending() for layer in self.layers), strict=True)
         if len(set(endings)) == 1 and endings[0] in MIXED_ENDINGS:
-            return _ParallelLogits(bodies, head=endings[0]), endings[0]
+            return _ParallelLogits(bodies, activation=endings[0]), endings[0]
         return self, None
 
     def _input_rule(self, x: Leaf) -> values.Rule | None:
@@ -204,11 +204,11 @@ class _ParallelLogits(Parallel, _built_in=True):
 
     _: KW_ONLY
     merge: str = "mean"
-    head: str = "softmax"  # The ending. Checkpoints know the field by this name.
+    activation: str = "softmax"  # The final one, which each branch has lost.
 
     def _merge(self, branches: list[Array]) -> Array:
         super()._merge(branches)
-        return logits_of_mean(self.head, jnp.stack([widen(branch) for branch in branches]))
+        return logits_of_mean(self.activation, jnp.stack([widen(branch) for branch in branches]))
 
 
 def merged(function: Callable[[list[Array]], Array], branches: Sequence[Inputs]) -> Inputs:

@@ -17,7 +17,7 @@ from jaxnn._model.advancing import Carrying
 from jaxnn._model.context import Context, require_features, takes_padded
 from jaxnn._model.fields import store, store_counts
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.structure import parts_of, promises, state_outline
+from jaxnn._model.structure import abstract_state, parts_of, promises
 from jaxnn._model.traits import Traits
 from jaxnn._model.watching import is_watched
 
@@ -62,7 +62,7 @@ class Experts(Layer, _built_in=True):
         if self.top_k > self.count:
             raise ValueError(f"top_k={self.top_k} needs as many experts, but count={self.count}.")
         said = promises(self.expert)
-        if (said.declared and not said.stepwise) or jax.tree.leaves(state_outline(self.expert)):
+        if (said.declared and not said.stepwise) or jax.tree.leaves(abstract_state(self.expert)):
             raise ValueError(
                 "an expert gets some steps of some rows, so it must compute each step alone and "
                 f"have no running statistics, unlike {self.expert!r}."

@@ -7,7 +7,7 @@ from jaxnn._core.arrays import widen
 from jaxnn._core.types import Array, Inputs, Outputs, Params, State
 from jaxnn._layers.wrappers import Wrapper
 from jaxnn._model.context import Context, takes_padded
-from jaxnn._model.structure import params_outline, state_outline
+from jaxnn._model.structure import abstract_params, abstract_state
 from jaxnn._model.traits import Traits
 
 _FIRST_ITERATIONS = 200
@@ -16,11 +16,11 @@ _FIRST_ITERATIONS = 200
 class _OfWeight(Wrapper, _built_in=True):
     def __post_init__(self) -> None:
         super().__post_init__()
-        params = params_outline(self.layer)
+        params = abstract_params(self.layer)
         has_weight = isinstance(params, dict) and getattr(params.get("weight"), "ndim", 0) > 1
         if (
             not has_weight
-            or jax.tree.leaves(state_outline(self.layer))
+            or jax.tree.leaves(abstract_state(self.layer))
             or {"scale", "lora_a"} & set(params)
         ):
             raise ValueError(
@@ -32,7 +32,7 @@ class _OfWeight(Wrapper, _built_in=True):
         return Traits(stepwise=True)
 
     def _run(self, params: Params, weight: Array, x: Inputs, context: Context) -> Inputs:
-        own = {name: params[name] for name in params_outline(self.layer)}
+        own = {name: params[name] for name in abstract_params(self.layer)}
         own["weight"] = weight.astype(jnp.result_type(params["weight"]))
         return context.run(None, self.layer, own, self.layer.init_state(), x)[0]
 
@@ -79,7 +79,7 @@ class SpectralNorm(_OfWeight, _built_in=True):
     """
 
     def init_state(self) -> State:
-        weight = params_outline(self.layer)["weight"]
+        weight = abstract_params(self.layer)["weight"]
         return {"u": jnp.zeros(weight.shape[-1]), "v": jnp.zeros(weight.size // weight.shape[-1])}
 
     @takes_padded

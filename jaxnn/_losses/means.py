@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import programs
+from jaxnn._backend.compiling import cached_jit
 from jaxnn._core import checks, dead_rows, padded, sums, values
 from jaxnn._core.arrays import as_data, is_readable, narrow, poison, unpinned, widen
 from jaxnn._core.errors import entry_point
@@ -171,9 +171,6 @@ def _mean(loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None) -
     return loss_sums(loss, outputs, targets, weights)["loss"].mean
 
 
-_compiled_mean = programs.kept(64)(_mean)
-
-
 @entry_point
 def mean_loss(
     loss: Loss, outputs: Inputs, targets: Inputs, *, weights: ArrayLike | None = None
@@ -197,13 +194,13 @@ def mean_loss(
     """
     loss = by_value(loss)
     if kind := kind_of(loss):
-        return _compiled_mean(loss)(*kind.accept(outputs, targets, weights))
+        return cached_jit(_mean, loss)(*kind.accept(outputs, targets, weights))
     outputs, checked = as_inputs("outputs", outputs), accept_weights(weights)[0]
     targets = None if targets is None else as_inputs("targets", targets)
     # The user's function runs as it is, so that its own checks see values. With no live row there
     # is nothing valid to show them.
     nothing_live = checked is not None and is_readable(checked) and not np.asarray(checked).any()
-    mean = _compiled_mean(loss) if nothing_live else functools.partial(_mean, loss)
+    mean = cached_jit(_mean, loss) if nothing_live else functools.partial(_mean, loss)
     return mean(*jax.tree.map(lambda a: jnp.asarray(narrow(a)), (outputs, targets, checked)))
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core import checks, padded, values
+from jaxnn._core import caching, checks, padded, values
 from jaxnn._core.arrays import is_readable, narrow, structs, unpinned
 from jaxnn._core.errors import BadLength
 from jaxnn._core.formulas import plain
@@ -51,7 +51,8 @@ def compiled(
 def accepted(model: AnyLayer, params: Params, state: State, x: Inputs) -> Inputs:
     """`x`, checked and ready for `jit`."""
     x = as_inputs("x", x)
-    check_inputs(model, params, state, x)
+    with caching.scope(like_jit=True):
+        check_inputs(model, params, state, x)
     return jax.tree.map(narrow, x)
 
 
@@ -74,7 +75,7 @@ def refuse_bad_values(model: AnyLayer, x: Inputs, live: Leaf = None) -> None:
             values.refuse(name, entry, rule, live)
 
 
-@functools.lru_cache(maxsize=256)
+@caching.memoize
 def _lengths_taken(model: AnyLayer, sequences: int) -> list[tuple[float, float]] | None:
     """For each sequence, the range of lengths that the model is known to take. None: any."""
     limited = any(place.layer._limits_length() for place in places(model))

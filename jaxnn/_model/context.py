@@ -44,7 +44,7 @@ class _Entry(NamedTuple):
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["key", "mask", "real_steps", "_live_rows", "index", "_least_share"],
+    data_fields=["key", "mask", "real_steps", "_live_rows", "index", "_batch_norm_warmup"],
     meta_fields=["training", "room", "_path", "_hooks", "_kernels"],
     drop_fields=["_entry", "_position"],
 )
@@ -69,7 +69,7 @@ class Context:
     room: int | None = None
     index: Array | int = 0
     # The least share that this batch gets in running statistics. It is large early in a run.
-    _least_share: Array | None = dataclasses.field(default=None, repr=False)
+    _batch_norm_warmup: Array | None = dataclasses.field(default=None, repr=False)
     # The rows of weight above 0, if the others were not replaced and may hold bad ids.
     _live_rows: Array | None = dataclasses.field(default=None, repr=False)
     _path: Path = dataclasses.field(default=(), repr=False)

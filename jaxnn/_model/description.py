@@ -10,8 +10,7 @@ import jax
 from jaxnn._core.types import Unchecked
 from jaxnn._model.fields import check_fields, fields, short_repr, typed
 
-# jaxnn's own classes. The engine only skips work for them that could find nothing, such as looking
-# for changed globals.
+# jaxnn's own classes. The engine only skips checks for them that could find nothing.
 BUILT_IN_CLASSES: set[type] = set()
 _RESERVED = {
     "__init__": "Declare each option as a field, such as `rate: float`; check it in __post_init__.",
@@ -56,6 +55,12 @@ class Description:
         value = type(self), typed(tuple(fields(self).values()))
         return hash(value), value
 
+    @functools.cached_property
+    def _has_user_code(self) -> bool:
+        """Whether the layer may compute something else tomorrow, by reading a changed global."""
+        is_jaxnns = type(self).__module__.startswith("jaxnn.")
+        return not is_jaxnns or _holds_user_code(tuple(fields(self).values()))
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Description) and self._identity == other._identity
 
@@ -67,3 +72,9 @@ class Description:
 
     def __getstate__(self) -> dict[str, object]:
         return fields(self)  # The kept hash holds only in this process.
+
+
+def _holds_user_code(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_user_code, value))
+    return value._has_user_code if isinstance(value, Description) else callable(value)

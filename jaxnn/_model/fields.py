@@ -21,20 +21,6 @@ def added(default: Unchecked, *, kw_only: bool = True) -> Unchecked:
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"added": True})
 
 
-def outside_the_run() -> Unchecked:
-    """An added field, None by default, that a checkpoint does not compare.
-
-    `hub.load` gives its models these, and their runs from earlier releases must still resume.
-    """
-    return dataclasses.field(default=None, kw_only=True, metadata={"added": True, "outside": True})
-
-
-def fields_of_a_run(layer: Unchecked) -> dict[str, Unchecked]:
-    """Those that stand for a layer in a checkpoint's identity."""
-    others = {field.name for field in dataclasses.fields(layer) if field.metadata.get("outside")}
-    return {name: value for name, value in stored_fields(layer).items() if name not in others}
-
-
 def stored_fields(layer: Unchecked) -> dict[str, Unchecked]:
     """The fields that stand for a layer in a model file."""
     return {
@@ -84,7 +70,7 @@ def check_fields(layer: object, base: type) -> None:
         return callable(value) and isinstance(value, Hashable)
 
     declared, title = fields(layer), type(layer).__name__
-    if undeclared := sorted(vars(layer).keys() - declared.keys() - {"_identity"}):
+    if undeclared := sorted(vars(layer).keys() - declared.keys() - {"_identity", "_has_user_code"}):
         raise TypeError(f"{title} sets {undeclared}, which equality would miss. Declare a field.")
     for name, value in declared.items():
         if not is_immutable(value):

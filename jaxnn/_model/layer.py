@@ -125,8 +125,6 @@ class Layer(Description, _built_in=True):
 
     _splits_copies: ClassVar[bool] = False  # Whether a mesh may split the axis that it stacks.
 
-    _name_in_runs: ClassVar[str | None] = None  # In a checkpoint, if it is not that of the class.
-
     def _default_loss(self) -> Loss | None:
         """For outputs that are no logits of one class among many, and come from no activation."""
         return None

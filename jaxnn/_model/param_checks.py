@@ -11,12 +11,12 @@ from jaxnn._core.types import AnyLayer, Name, Params, PyTree, Shape, State
 from jaxnn._model.structure import (
     NoInit,
     Path,
-    params_outline,
+    abstract_params,
+    abstract_state,
     part_label,
     parts_of,
     places,
     settings_of,
-    state_outline,
 )
 
 
@@ -24,20 +24,20 @@ def checked_state(model: AnyLayer, params: Params, state: State) -> State:
     """Checks the params and state against the model, and stands in for an omitted empty state."""
     places(model)  # It raises for malformed parts.
     if state is None:
-        if jax.tree.leaves(state_outline(model)):
+        if jax.tree.leaves(abstract_state(model)):
             raise ValueError(
                 "this model has running statistics, so it needs state=. Pass the state from "
                 "training, or model.init_state() for an untrained model."
             )
         state = model.init_state()
     try:
-        _check("params", model, params, params_outline(model))
+        _check("params", model, params, abstract_params(model))
     except NoInit:
         if jax.tree.leaves(state):
             raise ValueError(
                 "a model that is a plain function takes no state. Subclass Layer."
             ) from None
-    _check("state", model, state, state_outline(model))
+    _check("state", model, state, abstract_state(model))
     return state
 
 

@@ -10,7 +10,7 @@ from jaxnn._backend import tuning
 from jaxnn._core import paths
 from jaxnn._core.types import PyTree, Shape
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.structure import Place, owners, params_outline, places
+from jaxnn._model.structure import Place, abstract_params, owners, places
 
 Rules = Mapping[str, PartitionSpec] | None
 
@@ -39,7 +39,7 @@ def shardings(model: Layer, mesh: Mesh, rules: Rules = None) -> PyTree:
     (None, 'devices')
     """
     require_layer("model", model)
-    return for_tree(params_outline(model), model, mesh, rules)
+    return for_tree(abstract_params(model), model, mesh, rules)
 
 
 def _leading_axes(model: Layer | None, tree: PyTree) -> list[tuple[int, bool]]:

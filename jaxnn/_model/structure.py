@@ -1,12 +1,13 @@
 """Asks a layer for its parts and traits, and combines the answers over a whole model."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
 from jaxnn._core import paths
+from jaxnn._core.caching import Shapes, memoize
 from jaxnn._core.types import AnyLayer, Name, Params, PyTree, Unchecked
 from jaxnn._model.description import BUILT_IN_CLASSES, Description
 from jaxnn._model.fields import fields
@@ -19,18 +20,29 @@ class NoInit(TypeError):
     """The model cannot make its own params, so their shapes are unknown."""
 
 
-@functools.lru_cache(maxsize=1024)
-def params_outline(layer: AnyLayer) -> PyTree:
+@memoize
+def abstract_params(layer: AnyLayer) -> PyTree:
     """The params that fit, with a `ShapeDtypeStruct` for each array."""
+    is_users_init = _defining_class(type(unedited(layer)), "init") not in BUILT_IN_CLASSES
+    if is_users_init or not layer._has_user_code:
+        return _traced_params.__wrapped__(layer, ())
+    # jaxnn's own `init` only puts together what the parts give.
+    parts = parts_of(layer).items()
+    return _traced_params(layer, tuple((name, Shapes(abstract_params(p))) for name, p in parts))
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced_params(layer: AnyLayer, _parts: Hashable) -> PyTree:
+    """Tracing `init` takes a millisecond for each array, which is too long for every call."""
     return jax.eval_shape(lambda: layer.init(jax.random.key(0)))
 
 
-@functools.lru_cache(maxsize=1024)
-def state_outline(layer: AnyLayer) -> PyTree:
+@memoize
+def abstract_state(layer: AnyLayer) -> PyTree:
     return jax.eval_shape(lambda: layer.init_state())
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def parts_of(layer: AnyLayer) -> dict[Name, AnyLayer]:
     parts = layer.parts()
     if not isinstance(parts, Mapping) or not all(isinstance(name, Name) for name in parts):
@@ -52,10 +64,10 @@ def _require_keys_of_params(layer: AnyLayer) -> None:
     named = {name: part for name, part in parts_of(layer).items() if name is not None}
     if not named or type(layer) in BUILT_IN_CLASSES:
         return
-    params = params_outline(layer)
+    params = abstract_params(layer)
     keys = list(params if isinstance(params, Mapping) else range(len(params or ())))
     for name, part in named.items():
-        if name not in keys and jax.tree.leaves(params_outline(part)):
+        if name not in keys and jax.tree.leaves(abstract_params(part)):
             raise ValueError(
                 f"{type(layer).__name__}.parts has the key {name!r}, but its params have {keys}. "
                 "Name each part by its key in what init returns, or by None for the same params."
@@ -85,7 +97,7 @@ def _stated_traits(layer: AnyLayer) -> Traits | None:
     return traits
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def traits_of(layer: AnyLayer) -> Traits | None:
     """What the layer promises. Traits that were given before its maths changed do not count."""
     return None if _changed_since(layer, "traits") else _stated_traits(layer)
@@ -98,7 +110,7 @@ def _changed_since(layer: AnyLayer, method: str) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def has_own_advance(layer: AnyLayer) -> bool:
     """Whether the layer overrides `advance`, and has not changed its maths since."""
     layer = unedited(layer)
@@ -110,7 +122,7 @@ def unedited(layer: AnyLayer) -> AnyLayer:
     return layer._unedited()
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def settings_of(layer: AnyLayer) -> Traits:
     """For `float32`, `stacked` and `frozen`. They promise nothing, so every subclass keeps them."""
     return _stated_traits(unedited(layer)) or Traits()
@@ -135,7 +147,7 @@ def _walk(layer: AnyLayer, path: Path, stacked: int, frozen: bool) -> Iterator[P
         yield from _walk(part, path if name is None else (*path, name), *inside)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def places(model: AnyLayer) -> tuple[Place, ...]:
     """The model and every layer within, each before its own parts."""
     named = _frozen_by_name(model)
@@ -143,14 +155,14 @@ def places(model: AnyLayer) -> tuple[Place, ...]:
     def is_all_named(place: Place) -> bool:
         if not named or parts_of(place.layer):
             return False
-        arrays = paths.of_leaves(params_outline(place.layer))
+        arrays = paths.of_leaves(abstract_params(place.layer))
         return bool(arrays) and all(paths.joined([*place.path, array]) in named for array in arrays)
 
     every = _walk(model, (), 0, False)
     return tuple(place._replace(frozen=place.frozen or is_all_named(place)) for place in every)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def _frozen_by_name(model: AnyLayer) -> frozenset[str]:
     every = _walk(model, (), 0, False)
     return frozenset(
@@ -173,7 +185,7 @@ class Promises(NamedTuple):
         return self.declared and not self.mixes_rows
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def promises(model: AnyLayer) -> Promises:
     every = [traits_of(place.layer) for place in places(model)]
     stated = [traits for traits in every if traits is not None]
@@ -187,7 +199,7 @@ def promises(model: AnyLayer) -> Promises:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def is_built_in(model: AnyLayer) -> bool:
     """Whether none of the user's code runs in the model."""
     return all(type(unedited(place.layer)) in BUILT_IN_CLASSES for place in places(model))

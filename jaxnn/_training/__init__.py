@@ -1,1 +1,1 @@
-"""Training: one pure step, one compiled loop over it, and `fit` and `sweep` on that loop."""
+"""Training. To read it, follow `fit.py`, `driver.py`, `loop.py` and `step.py`, in that order."""

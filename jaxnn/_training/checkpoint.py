@@ -2,45 +2,38 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Sequence
 
 import jax
 
 from jaxnn._backend import devices
 from jaxnn._core import checks
-from jaxnn._core.arrays import key_bits
 from jaxnn._core.types import Leaf, Path
-from jaxnn._files import formats, storage
+from jaxnn._files import formats, migrations, storage
 from jaxnn._files.folders import CheckpointFolder, store_for
-from jaxnn._files.stores import Stored
-from jaxnn._training import identity
-from jaxnn._training.carry import with_frozen, without_frozen
-from jaxnn._training.carry_tensors import job_prefix, restored, tensor_names
-from jaxnn._training.feeds import Position, Reached
+from jaxnn._files.formats import RunRecord, Stored, StoredRun
+from jaxnn._training import identity, optimizers, run_tensors
+from jaxnn._training.identity import Identifier
 from jaxnn._training.options import Options
-from jaxnn._training.trainer import Trainer
+from jaxnn._training.run import Counts, Run, counts_of, with_frozen, without_frozen
+from jaxnn._training.training import Training
 
-
-def _reached(record: formats.JobRecord) -> Reached:
-    position = Position(int(record["epoch"]), int(record["step"]))
-    entries, steps = int(record.get("entries", position.epoch)), int(record.get("steps", 0))
-    if min(entries, steps, *position) < 0:
-        raise ValueError("its record is damaged.")
-    return Reached(entries, position, steps, record.get("bookmark"))
+_SECONDS_BETWEEN_WRITES = 30
 
 
 class Checkpoint:
     def __init__(
-        self, place: Path | CheckpointFolder, trainers: Sequence[Trainer], options: Options
+        self, place: Path | CheckpointFolder, trainings: Sequence[Training], options: Options
     ) -> None:
-        self.trainers, self.options, self.mesh = trainers, options, trainers[0].config.mesh
+        self.trainings, self.options = trainings, options
+        self.mesh = trainings[0].setup.placement.mesh
         self.store = store_for(place, self.mesh)
-        self.identities: list[formats.Identity] = []
-        self.doubt: str | None = None
+        self.identifiers: list[Identifier] = []
 
     def open(self, stack: contextlib.ExitStack) -> None:
-        """Claims it until `stack` closes, and moves the trainers to where it has them."""
-        path, unwritable = self.store.path, None
+        """Claims the checkpoint until `stack` closes, and moves each run to where it has them."""
+        path, unwritable, notices = self.store.path, None, set[str | None]()
         with devices.failing_together(self.mesh):
             try:
                 if devices.is_first_process(self.mesh):
@@ -50,88 +43,126 @@ class Checkpoint:
             stored = self.store.latest()
         stack.callback(self._finish_quietly)
         with storage.explaining(path, "checkpoint"):
-            seen = devices.gather(stored and [_reached(job)[:3] for job in stored.jobs], self.mesh)
-            if any(each != seen[0] for each in seen):
+            if len(set(devices.gather(stored and repr(stored.records), self.mesh))) > 1:
                 raise ValueError("the processes must all see the same file there.")
-            if stored and len(stored.jobs) != len(self.trainers):
+            if stored and len(stored.records) != len(self.trainings):
                 raise identity.another("number of models or folds")
-            for number, trainer in enumerate(self.trainers):
-                self.identities.append(
-                    self._resume(trainer, stored, number) if stored else identity.of(trainer)
-                )
-        self.written = self._positions()
-        options = self.options
-        has_work = any(
-            trainer.is_before(options.entries) and trainer.reached.steps != options.steps
-            for trainer in self.trainers
-        )
+            for number, training in enumerate(self.trainings):
+                if stored is None:
+                    self.identifiers.append(Identifier(training, _whole_run(training)))
+                else:
+                    notices.add(self._resume(training, stored, number))
+        self._written, self._due = self._counts(), time.monotonic() + _SECONDS_BETWEEN_WRITES
         with devices.failing_together(self.mesh):
-            if unwritable and has_work:  # A finished run needs no more than to be read.
-                raise unwritable
-        if self.doubt:
-            checks.warn(
-                f"{os.fspath(path)} was written {self.doubt}, so the model, loss and optimizer "
-                "were only compared on a few probes. A change that those miss goes unnoticed."
-            )
+            if unwritable and any(map(self._has_steps_left, self.trainings)):
+                raise unwritable  # A finished run only needs to be read.
+        for notice in filter(None, notices):
+            checks.warn(f"{os.fspath(path)} {notice}")
 
     def _finish_quietly(self) -> None:
         """No write may outlast the claim. If one fails now, another error is on its way."""
         with contextlib.suppress(OSError):
             self.store.wait()
 
-    def _positions(self) -> list[tuple[object, ...]]:
-        return [trainer.reached[:3] for trainer in self.trainers]
+    def _counts(self) -> list[Counts]:
+        return [counts_of(training.run) for training in self.trainings]
 
-    def _resume(self, trainer: Trainer, stored: Stored, number: int) -> formats.Identity:
-        record, prefix, options = stored.jobs[number], job_prefix(number), self.options
-        reached, theirs = _reached(record), record["identity"]
-        if trainer.loader:
-            trainer.loader.take_up(record)
-        ours, self.doubt = identity.compared(trainer, theirs)
-        if options.steps and reached.steps > options.steps:
-            raise _already_past("steps", options.steps, reached.steps)
-        if options.epochs and reached.position > (options.epochs, 0):
-            raise _already_past("epochs", options.epochs, reached.entries)
-        if (carry := restored(trainer.whole_carry(), stored, prefix)) is None:
+    def _has_steps_left(self, training: Training) -> bool:
+        reports, _, steps = counts_of(training.run)
+        is_at_the_end = reports == self.options.reports or steps == self.options.steps
+        return not (is_at_the_end or training.has_stopped())
+
+    def _resume(self, training: Training, file: Stored, number: int) -> str | None:
+        """Returns a notice if the user's code could not be compared exactly."""
+        setup, record, fresh = training.setup, file.records[number], _whole_run(training)
+        if training.loader and record["loader"]:
+            training.loader.loader.begin_as(record["loader"])
+        identifier = Identifier(training, fresh, record["identity"]["example_shapes"])
+        stored = migrations.open_run(file, number, run_tensors.by_name(fresh), identifier.exact)
+        identifier.compare_exactly(stored.record["identity"])
+        if (run := _read_run(stored, fresh)) is None:
             raise identity.another("optimizer")
-        # Format 1 drew the first params of a sweep with rbg keys in a way that was wrong.
-        has_rbg_keys = trainer.config.group and key_bits(carry.shuffle_key).shape[-1] != 2
-        if stored.version > 1 or not has_rbg_keys:
-            identity.compare_starts(trainer, ours, theirs, carry)
-        if trainer.loader:
-            trainer.loader.resume(record)
-        start = f"{prefix}history/"
-        history = stored.read(dict.fromkeys(n for n in stored.outlines if n.startswith(start)))
-        history = {name.removeprefix(start): figures for name, figures in history.items()}
-        trainer.resume(without_frozen(carry, trainer.frozen_params), reached, history)
-        trainer.earlier_steps = record.get("earlier_steps", 0)
-        return identity.with_start_of(theirs, ours)
+        del fresh
+        notice = identifier.compare_code(stored.record["identity"], run)
+        counts = counts_of(run)
+        self._refuse_if_past_the_end(counts)
+        identifier.compare_start(stored.record["identity"], run)
+        if training.loader and record["loader"]:
+            training.loader.resume(record["loader"], counts.steps)
+        names = run_tensors.names_within(list(stored.shapes), "history")
+        history = stored.read(dict.fromkeys(names))
+        training.history.extend({n.removeprefix("history/"): a for n, a in history.items()})
+        training.run = setup.placement.place(without_frozen(run, setup.frozen_params))
+        self.identifiers.append(identifier)
+        return stored.notice or notice
+
+    def _refuse_if_past_the_end(self, counts: Counts) -> None:
+        steps, epochs = self.options.steps, self.options.epochs
+        if steps and counts.steps > steps:
+            raise ValueError(
+                f"it is already past {steps=}, with {counts.steps} done. Ask for more."
+            )
+        if epochs and counts.position[:2] > (epochs, 0):
+            raise ValueError(
+                f"it is already past {epochs=}, with {counts.reports} done. Ask for more."
+            )
+
+    def is_time_to_write(self) -> bool:
+        """By the clock, unless the user has given `checkpoint_every`. Every process must ask."""
+        if self.options.checkpoint_every:
+            return False
+        is_time = time.monotonic() >= self._due and not self.store.is_writing()
+        return bool(devices.gather(is_time, self.mesh)[0])
 
     def write(self, *, wait: bool = False) -> None:
-        """Every process calls this. Nothing is written if the checkpoint has come as far."""
-        first = self.trainers[0]
-        has_odd_entry = first.is_at_an_odd_end and first.reached.entries == self.options.entries
-        if self._positions() > self.written and not has_odd_entry:
+        """Every process calls this. Nothing is written if the checkpoint has come as far.
+
+        A run that has diverged keeps its earlier checkpoint, from which another rate may succeed.
+        """
+        began, counts = time.monotonic(), self._counts()
+        if counts > self._written and not all(t.has_diverged() for t in self.trainings):
             records, tensors = [], dict[str, Leaf]()
-            for number, trainer in enumerate(self.trainers):
-                records.append(trainer.record())
-                records[-1]["identity"] = self.identities[number]
-                tensors |= _tensors(trainer, job_prefix(number))
-            step = int(devices.to_host(first.carry.train_state.step).max())
-            self.store.write(formats.CheckpointRecord(jobs=records), tensors, step)
-            self.written = self._positions()
+            for number, training in enumerate(self.trainings):
+                run = _whole_run(training)
+                history = {f"history/{n}": a for n, a in training.history.since(0).items()}
+                own = run_tensors.by_name(run) | history
+                tensors |= {formats.run_prefix(number) + name: a for name, a in own.items()}
+                records.append(_record(training, run, self.identifiers[number]))
+            step = int(devices.to_host(self.trainings[0].run.learner.train_state.step).max())
+            self.store.write(formats.CheckpointRecord(runs=records), tensors, step)
+            self._written = counts
         if wait:
             self.store.wait()
+        # Slow writes become rarer, so that training waits for them a twentieth of its time.
+        slowness = max(1.0, (time.monotonic() - began) / 1.5)
+        self._due = time.monotonic() + _SECONDS_BETWEEN_WRITES * slowness
 
 
-def _tensors(trainer: Trainer, prefix: str) -> dict[str, Leaf]:
-    """A single run's stay where they are."""
-    carry = with_frozen(trainer.carry, trainer.constants.frozen_params)
-    carry = trainer.whole_carry() if trainer.config.group else carry
-    arrays = map(key_bits, jax.tree.leaves(carry))
-    tensors = dict(zip(tensor_names(carry, prefix), arrays, strict=True))
-    return tensors | {f"{prefix}history/{n}": each.copy() for n, each in trainer.history().items()}
+def _whole_run(training: Training) -> Run:
+    setup = training.setup
+    return with_frozen(setup.placement.real_runs(training.run), setup.constants.frozen_params)
 
 
-def _already_past(option: str, asked: int, done: int) -> ValueError:
-    return ValueError(f"it is already past {option}={asked}, with {done} done. Ask for more.")
+def _record(training: Training, run: Run, identifier: Identifier) -> RunRecord:
+    now = run.learner.train_state
+    return RunRecord(
+        identity=identifier.record(run),
+        optimizer=optimizers.kind(now.opt_state),
+        opt_state=list(run_tensors.by_name(now.opt_state, run_tensors.OPT_STATE)),
+        key_impl=str(jax.random.key_impl(now.key)),
+        judge=training.judge,
+        loader=training.loader_record(),
+    )
+
+
+def _read_run(stored: StoredRun, like: Run) -> Run | None:
+    """The stored run, on the devices of `like`. None: it has other tensors."""
+    arrays, theirs = run_tensors.by_name(like), stored.record["opt_state"]
+    # The optimizer's tensors are taken in order, which outlasts a renaming in optax.
+    ours = run_tensors.names_within(list(arrays), run_tensors.OPT_STATE)
+    renamed = dict(zip(ours, theirs, strict=False))
+    names = [renamed.get(name, name) for name in arrays]
+    if set(names) != {name for name in stored.shapes if not name.startswith("history/")}:
+        return None
+    shardings = [array.sharding if array.committed else None for array in arrays.values()]
+    return run_tensors.read(stored, names, like, shardings.__getitem__)

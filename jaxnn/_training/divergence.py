@@ -16,45 +16,48 @@ from jaxnn._core.arrays import is_float
 from jaxnn._core.formulas import plain
 from jaxnn._core.types import Array, Outputs, Params, PyTree
 from jaxnn._data.rows import Rows
-from jaxnn._engine.route import Route
+from jaxnn._engine.plan import Plan
 from jaxnn._model.call import Call, Proceed
 from jaxnn._model.structure import part_label, title
-from jaxnn._training import epochs
-from jaxnn._training.carry import LoopConfig, with_frozen
 from jaxnn._training.frozen import trainable
-from jaxnn._training.objective import BatchLoss, total_weight
+from jaxnn._training.objective import BatchLoss, WeightScale
+from jaxnn._training.run import counts_of, with_frozen
+from jaxnn._training.setup import Setup
 from jaxnn._training.state import TrainState
-from jaxnn._training.trainer import Trainer
+from jaxnn._training.step import StepConfig, batch_and_key
+from jaxnn._training.training import Training
 
 _SEARCH_SECONDS = 10  # For a batch that gives NaN, after the first.
 
 
-def explained(trainer: Trainer, entry: int) -> str:
-    """The trainer has gone back to its last finite entry."""
-    options, where = trainer.setup.options, f"in epoch {entry} (counting from 0)"
-    if options.steps:
-        first = trainer.earlier_steps + entry * options.entry_length
-        where = f"within steps {first + 1} to {first + options.entry_length}"
+def explanation(training: Training) -> str:
+    options, (reports, _, steps) = training.setup.options, counts_of(training.run)
+    where = f"in epoch {reports} (counting from 0)"
+    if every := options.report_every:
+        first = int(devices.to_host(training.run.first_step)) + reports * every
+        where = f"within steps {first + 1} to {first + every}"
     cause = None
     with contextlib.suppress(Exception):  # The divergence is the error to show.
-        cause = None if devices.spans_processes(trainer.config.mesh) else _cause(trainer)
+        cause = None if devices.spans_processes(training.setup.target.mesh) else _cause(training)
     advice = "Lower the learning rate, standardize the features or clip the gradients."
-    if cause and not trainer.reached.entries:
+    if cause and not steps:
         advice = f"Before any update, {cause}. Look there for a log, a root or a division."
     elif cause:
         advice = f"With the last finite params, {cause}. {advice}"
     return (
-        f"training diverged {where}: a loss, the monitored figure or the params are not finite. "
-        f"{advice} This error's .result is the run up to its last finite report."
+        f"training diverged {where}: a loss, the monitored metric or an update is not finite. "
+        f"{advice} This error's .result is the run up to its last finite step."
     )
 
 
-def _cause(trainer: Trainer) -> str | None:
-    now = with_frozen(trainer.carry, trainer.constants.frozen_params).train_state
-    old, watcher = trainer.config.objective.route, _Watcher()
-    config = trainer.config.along(Route(old.target, weighing=old.weighing, collects=old.collects))
+def _cause(training: Training) -> str | None:
+    setup, watcher = training.setup, _Watcher()
+    now = with_frozen(training.run, setup.constants.frozen_params).learner.train_state
+    old = setup.plan
+    plan = Plan(old.background, old.target, masking=old.masking, collects=old.collects)
+    config = dataclasses.replace(setup.step_config(setup.train), objective=setup.objective(plan))
     examine, deadline = jax.jit(functools.partial(_examined, config, watcher)), None
-    for batch in _batches(trainer):
+    for batch in _batches(setup):
         with plain():
             losses, grads = jax.device_get(examine(now, batch))
         jax.effects_barrier()
@@ -72,19 +75,18 @@ def _cause(trainer: Trainer) -> str | None:
     return None
 
 
-def _batches(trainer: Trainer) -> Iterator[Rows]:
+def _batches(setup: Setup) -> Iterator[Rows]:
     """Of a loader, only the first is at hand."""
-    rows = trainer.train
-    size = trainer.setup.options.micro_batch_size or trainer.config.batch or rows.size
+    rows, size = setup.train, setup.options.micro_batch_size or setup.batch_size
     for start in range(0, rows.size, size):
         first = max(0, min(start, rows.size - size))
         yield (rows if size >= rows.size else rows.cut(first, first + size)).ready()
 
 
-def _examined(config: LoopConfig, watcher: "_Watcher", now: TrainState, batch: Rows) -> PyTree:
+def _examined(config: StepConfig, watcher: "_Watcher", now: TrainState, batch: Rows) -> PyTree:
     """Which losses, and which params' gradients, are not finite."""
-    batch, key = epochs.batch_and_key(config, now, batch)
-    loss = BatchLoss(config.objective, now, batch, key, total_weight)
+    batch, key = batch_and_key(config, now, batch)
+    loss = BatchLoss(config.objective, now, batch, key, WeightScale())
     params: Params = trainable(now.params, now.frozen)
     loss.scores(params, batch, key, hooks=(watcher,))
     grads, (losses, _) = jax.grad(loss, has_aux=True)(params)

@@ -1,198 +1,209 @@
-"""The host's side of training: it paces the compiled calls, reports, and writes checkpoints."""
+"""The host's training loop: it hands chunks to the device, calls hooks and writes checkpoints."""
 
 import contextlib
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Protocol, TypeVar
 
-from jaxnn._backend import devices
+from jaxnn._backend import devices, tuning
 from jaxnn._core.types import Unchecked
-from jaxnn._training import divergence, progress_bar
+from jaxnn._training import progress_bar
 from jaxnn._training.checkpoint import Checkpoint
+from jaxnn._training.chunk import Amount
 from jaxnn._training.options import Options, StopTraining
-from jaxnn._training.results import joint_history
-from jaxnn._training.trainer import Trainer
+from jaxnn._training.run import counts_of
+from jaxnn._training.training import Training
 
-_CHECKPOINT_SECONDS = 30
-Result = TypeVar("Result")
-
-
-class _Diverged(Exception):
-    """Its argument is the entry in which that showed."""
+Result = TypeVar("Result", covariant=True)
 
 
-def train(trainers: Sequence[Trainer], options: Options, result: Callable[..., Result]) -> Result:
-    """Trains to the end, and returns `result()`. An error has that as its `.result`.
+class Outcome(Protocol[Result]):
+    """How the user sees the runs."""
 
-    `result(copy=True)` must stay valid while training goes on.
+    def result(self, *, copy: bool = False) -> Result:
+        """The result so far. With `copy`, it stays valid while training goes on."""
+
+    def metrics(self, report: int) -> dict[str, Unchecked]:
+        """Those of the report with this number, which is the latest."""
+
+
+def train(trainings: Sequence[Training], options: Options, outcome: Outcome[Result]) -> Result:
+    """Trains to the end, and returns the result. An error has the result so far as `.result`.
+
+    `fit` has one `Training`. Where there are several, they take turns from report to report.
     """
     with contextlib.ExitStack() as stack:
         checkpoint = None
         if options.checkpoint is not None:
-            checkpoint = Checkpoint(options.checkpoint, trainers, options)
-            checkpoint.open(stack)
-        bar = stack.enter_context(_progress_bar(trainers, options))
-        driver = _Driver(trainers, options, checkpoint, bar, result)
+            checkpoint = Checkpoint(options.checkpoint, trainings, options)
+            checkpoint.open(stack)  # It moves each run to where the checkpoint has it.
+        bar = stack.enter_context(_progress_bar(trainings, options))
+        host = _HostLoop(trainings, options, outcome, checkpoint, bar)
         try:
-            driver.run()
-        except _Diverged as diverged:
-            entry = min(diverged.args[0], options.entries - 1)
-            error: Unchecked = FloatingPointError(divergence.explained(trainers[0], entry))
-            error.result = result()
-            raise error from None
-        except (KeyboardInterrupt, Exception) as cause:
-            if not devices.spans_processes(driver.mesh):  # The others might not join in.
-                for trainer in trainers:
-                    trainer.recover()
-                vars(cause)["result"] = result()
-                with contextlib.suppress(OSError):  # The first error is the one to show.
-                    driver.save(wait=True)
+            with contextlib.suppress(StopTraining):
+                host.run()
+            host.save(wait=True)
+        except (KeyboardInterrupt, Exception) as error:
+            # With several processes, the others might not join in making a result.
+            if not devices.spans_processes(host.mesh):
+                with contextlib.suppress(Exception):  # The first error is the one to show.
+                    vars(error)["result"] = outcome.result()
+                    host.save(wait=True)
             raise
-    return result()
+    return outcome.result()
 
 
-class _Driver:
-    """Trains in rounds: all trainers go to the same entry of the history, which is then reported.
-
-    Where the user's code hears of each entry, a round is one entry. So whatever ends training,
-    the result is the very state that was reported last.
-    """
-
+class _HostLoop:
     def __init__(
         self,
-        trainers: Sequence[Trainer],
+        trainings: Sequence[Training],
         options: Options,
+        outcome: Outcome[object],
         checkpoint: Checkpoint | None,
         bar: Unchecked,
-        result: Callable[..., object],
     ) -> None:
-        self.trainers, self.options, self.checkpoint = trainers, options, checkpoint
-        self.bar, self.result, self.mesh = bar, result, trainers[0].config.mesh
-        going = [trainer.reached.entries for trainer in trainers if not trainer.has_stopped]
-        self.entries = min(going, default=options.entries)  # The whole, finite and reported ones.
-        self.has_listeners = any(
-            devices.gather(bool(options.on_report or options.on_epoch), self.mesh)
-        )
-        # A finished run makes its odd last entry again, but has reported it before.
-        self.has_listeners &= not trainers[0].is_at_an_odd_end
-        self.save_at = time.monotonic() + _CHECKPOINT_SECONDS
-        self.shown: dict[str, str] = {}  # In the bar, the latest of each figure.
+        self.trainings, self.options, self.outcome = trainings, options, outcome
+        self.checkpoint, self.bar, self.mesh = checkpoint, bar, trainings[0].setup.placement.mesh
+        self.schedule = trainings[0].setup.schedule
+        # A run that is read whole from a checkpoint makes its last report again, unannounced.
+        is_finished = counts_of(trainings[0].run).steps == options.steps
+        self.calls_hooks = self.schedule.has_hooks and not is_finished
+        self.unfinished: Amount | None = None  # Of a chunk that the device may still be running.
+        self.began = time.monotonic()  # When the work on that chunk began.
+        self.seconds, self.rows = 0.0, 0  # Of the steps since the last report.
+        self.shown: dict[str, str] = {}  # In the progress bar, the latest value of each metric.
 
     def run(self) -> None:
-        with contextlib.suppress(StopTraining):
-            while going := [t for t in self.trainers if t.is_before(self.options.entries)]:
-                self._round(going)
-        self.save(wait=True)
-
-    def _round(self, going: Sequence[Trainer]) -> None:
-        goal = self._next_goal(going)
-        for trainer in going:
-            while trainer.is_before(goal):
-                self.bar.update(trainer.advance(goal))
-                if trainer.is_before(goal) and (
-                    trainer.is_at_an_odd_end or self._is_time_to_save()
-                ):
+        going = [training for training in self.trainings if self._goes_on(training)]
+        announced = min((training.history.length for training in going), default=0)
+        while going:
+            training = min(going, key=lambda training: training.history.length)
+            self._train_until_a_report(training)
+            if not self._goes_on(training):
+                going.remove(training)
+            furthest = max(training.history.length for training in self.trainings)
+            reports = min((training.history.length for training in going), default=furthest)
+            if reports > announced:  # All the runs have made this many.
+                announced = reports
+                self._announce(reports - 1)
+                if self.schedule.is_checkpoint_due(reports):
                     self.save()
-        if self.trainers[0].has_diverged:
-            raise _Diverged(self._back_to_finite(self.trainers[0]))
-        for trainer in self.trainers:
-            trainer.mark()
-        self._report(min(goal, max(trainer.reached.entries for trainer in self.trainers)))
-        every = self._entries_a_checkpoint
-        if (every and self.entries % every == 0) or self._is_time_to_save():
-            self.save()
 
-    @property
-    def _entries_a_checkpoint(self) -> int:
-        return (self.options.checkpoint_every or 0) // self.options.entry_length
+    def _goes_on(self, training: Training) -> bool:
+        return training.history.length < self.schedule.reports and not training.has_stopped()
 
-    def _next_goal(self, going: Sequence[Trainer]) -> int:
-        """As many epochs ahead as fit in a call, but not past a report or a checkpoint."""
-        fitting = min(t.budget // t.config.steps if t.config.steps else 1 for t in going)
-        ahead = 1 if self.has_listeners or self.options.steps else max(1, fitting)
-        goal = min(self.options.entries, self.entries + ahead)
-        if every := self._entries_a_checkpoint:
-            goal = min(goal, (self.entries // every + 1) * every)
-        return goal
+    def _train_until_a_report(self, training: Training) -> None:
+        """Runs chunks until one has made reports, or the run has stopped."""
+        self.began = time.monotonic()
+        # The host prepares each chunk, reading from a loader say, while the device runs the last.
+        for chunk in training.chunks:
+            self._wait_for_the_device(training)
+            if training.has_stopped():
+                return
+            if chunk.amount.reports and training.history.length == self.schedule.regular_reports:
+                # A longer run would not report here. So that the checkpoint can go on as that
+                # longer run, it is written before this last report, and not again.
+                self.save(wait=True)
+                self.checkpoint = None
+            elif self.checkpoint is not None and self.checkpoint.is_time_to_write():
+                self.save()
+            if chunk.validates:
+                chunk = training.validation.attach(chunk, training.run)
+            with _ctrl_c_delayed():
+                training.run, metrics = training.loop.run_chunk(training.run, chunk)
+                if chunk.amount.reports:
+                    assert metrics is not None
+                    training.add_to_history(chunk, metrics)
+            self.unfinished = chunk.amount
+            if chunk.amount.reports or not self.options.prefetch:
+                self._wait_for_the_device(training)
+            if chunk.amount.reports:
+                return
 
-    def _is_time_to_save(self) -> bool:
-        if self.checkpoint is None or self.options.checkpoint_every:
-            return False
-        is_time = time.monotonic() >= self.save_at and not self.checkpoint.store.is_writing()
-        return bool(devices.gather(is_time, self.mesh)[0])
+    def _wait_for_the_device(self, training: Training) -> None:
+        """Waits for the chunk that is running, and fits the size of later ones to its speed."""
+        amount, self.unfinished = self.unfinished, None
+        if amount is None or not amount.steps:
+            return
+        training.run.steps.block_until_ready()
+        # Clocks differ, and every process must make the same chunks. The first one's decides.
+        seconds = devices.gather(time.monotonic() - self.began, self.mesh)[0]
+        training.pace.steps = tuning.steps_in_a_call(amount.steps, seconds)
+        self.seconds, self.rows = self.seconds + seconds, self.rows + amount.rows
+        self.bar.update(amount.steps)
+        self.began = time.monotonic()
 
     def save(self, *, wait: bool = False) -> None:
         if self.checkpoint is not None:
-            began = time.monotonic()
             self.checkpoint.write(wait=wait)
-            # Slow writes become rarer, so that training waits for them a twentieth of its time.
-            scale = max(1.0, (time.monotonic() - began) / 1.5)
-            self.save_at = time.monotonic() + _CHECKPOINT_SECONDS * scale
+            self.began = time.monotonic()
 
-    def _back_to_finite(self, trainer: Trainer) -> int:
-        """Leaves the trainer at its last finite entry, and returns the entry that failed.
-
-        If that lies beyond the mark, the steps up to it are taken again, which a loader does not
-        allow. Nobody hears of them, so it does no harm if their bits differ.
-        """
-        failed_in = goal = int(devices.to_host(trainer.carry.epochs_run))
-        if not self.options.steps and trainer.reached.position == (goal, 0):
-            goal -= 1  # The last step of the epoch before broke the params.
-        while True:
-            trainer.go_back()
-            while trainer.is_before(goal) and not trainer.loader:
-                trainer.advance(goal)
-            if not trainer.has_diverged or goal <= self.entries:
-                return failed_in
-            goal -= 1
-
-    def _report(self, end: int) -> None:
-        if end <= self.entries:
+    def _announce(self, report: int) -> None:
+        """Shows a report in the progress bar, and hands it to the user's hooks."""
+        if not self.calls_hooks and self.bar.disable:
             return
-        self.entries = end
-        if not self.has_listeners and self.bar.disable:
-            return
-        history = joint_history(self.trainers, end - 1, end)
-        figures = {name: v[0].copy() if v.ndim > 1 else v[0].item() for name, v in history.items()}
+        metrics = self.outcome.metrics(report)
         if not self.bar.disable:
-            scalars = {name: v for name, v in figures.items() if isinstance(v, float)}
+            scalars = {name: v for name, v in metrics.items() if isinstance(v, float)}
             self.shown |= {name: f"{v:.4g}" for name, v in scalars.items() if not math.isnan(v)}
             self.bar.set_postfix(self.shown, refresh=False)
-        if self.has_listeners:
-            self._tell_listeners(end - 1, figures | self._rates())
+        if self.calls_hooks:
+            self._call_hooks(report, metrics | self._rates())
 
     def _rates(self) -> dict[str, float]:
-        """Of the steps since the last report. The first includes the time to compile."""
-        trainer, setup = self.trainers[0], self.trainers[0].setup
-        if not (self.options.steps and self.options.on_report):
+        """Of the steps since the last report. The first report's include the time to compile."""
+        if not self.schedule.times_steps:
             return {}
-        seconds, rate = trainer.seconds, trainer.rows / max(trainer.seconds, 1e-9)
-        trainer.seconds, trainer.rows = 0.0, 0
-        batch = trainer.config.batch or trainer.train.size  # That of the plan.
-        flops = rate * setup.plan.flops / batch
+        setup, seconds = self.trainings[0].setup, self.seconds
+        rate = self.rows / max(seconds, 1e-9)
+        self.seconds, self.rows = 0.0, 0
+        flops = rate * setup.plan.flops / setup.batch_size
         return {"seconds": seconds, "rows_per_second": rate, "flops_per_second": flops}
 
-    def _tell_listeners(self, epoch: int, figures: dict[str, Unchecked]) -> None:
+    def _call_hooks(self, report: int, metrics: dict[str, Unchecked]) -> None:
         on_report, on_epoch, stops = self.options.on_report, self.options.on_epoch, False
         # Every process must help to make the result, if one of them asks for it.
-        result = self.result(copy=True) if any(devices.gather(bool(on_epoch), self.mesh)) else None
+        is_wanted = any(devices.gather(on_epoch is not None, self.mesh))
+        result = self.outcome.result(copy=True) if is_wanted else None
         with devices.failing_together(self.mesh):
-            for listener, arguments in ((on_report, (epoch, figures)), (on_epoch, (result,))):
+            for hook, arguments in ((on_report, (report, metrics)), (on_epoch, (result,))):
                 try:
-                    if listener is not None:
-                        listener(*arguments)
+                    if hook is not None:
+                        hook(*arguments)
                 except StopTraining:
                     stops = True
         if any(devices.gather(stops, self.mesh)):
             raise StopTraining
 
 
-def _progress_bar(trainers: Sequence[Trainer], options: Options) -> Unchecked:
-    is_first = devices.is_first_process(trainers[0].config.mesh)
-    steps = [trainer.config.steps or options.steps_per_epoch or 0 for trainer in trainers]
-    positions = (trainer.reached.position for trainer in trainers)
-    done = sum(at.epoch * count + at.step for at, count in zip(positions, steps, strict=True))
-    total = options.steps or options.entries * sum(steps) or None
-    done = trainers[0].reached.steps if options.steps else done
-    return progress_bar.bar(is_first and options.progress, total=total, initial=done, unit="step")
+@contextlib.contextmanager
+def _ctrl_c_delayed() -> Iterator[None]:
+    """Ctrl-C waits until the block ends, so that no donated run is lost. A second one does not."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def note(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        was_interrupted = signal.signal(signal.SIGINT, signal.default_int_handler) is not note
+    if was_interrupted:
+        raise KeyboardInterrupt
+
+
+def _progress_bar(trainings: Sequence[Training], options: Options) -> Unchecked:
+    total, done = options.steps or 0, 0
+    for training in trainings:
+        (_, position, steps), each = counts_of(training.run), training.source.steps_per_epoch
+        total += (options.epochs or 0) * each
+        done += steps if options.steps else position.epoch * each + position.step
+    is_shown = devices.is_first_process(trainings[0].setup.placement.mesh) and options.progress
+    return progress_bar.bar(is_shown, total=total or None, initial=done, unit="step")

@@ -1,20 +1,25 @@
-"""`fit` and `fit_batches`: one training run. Each checks, sets up a feed and calls the driver."""
+"""`fit` and `fit_batches`. Each checks its arguments, says where the chunks come from, and trains.
 
-import functools
+A chunk is a stretch of steps and reports that the device runs in one call. `driver.train` hands the
+chunks over, `loop.run_chunk` runs one, and `step.take_step` is a single step.
+"""
 
 from jaxnn._backend import devices
-from jaxnn._core.errors import entry_point, naming
+from jaxnn._core.errors import entry_point
 from jaxnn._core.types import Inputs, Optimizer, Params, Unchecked, Weights
-from jaxnn._data.rows import as_rows, refuse_empty
+from jaxnn._data.rows import as_rows, refuse_empty, with_scaled_weights
 from jaxnn._model.function import Model
 from jaxnn._model.structure import promises
-from jaxnn._training import driver, feeds, optimizers, results
-from jaxnn._training.loaders import LoaderBlocks
+from jaxnn._training import datasets, divergence, driver, optimizers, validation
+from jaxnn._training.array_chunks import ArrayChunks
+from jaxnn._training.batch_source import Batches
+from jaxnn._training.loader import Loader
+from jaxnn._training.loader_chunks import LoaderChunks
 from jaxnn._training.options import Options, takes_options
-from jaxnn._training.results import FitResult
+from jaxnn._training.results import FitOutcome, FitResult
 from jaxnn._training.setup import Setup
-from jaxnn._training.sources import Batches
-from jaxnn._training.trainer import Trainer
+from jaxnn._training.start import Start
+from jaxnn._training.training import Training
 
 
 @takes_options
@@ -42,8 +47,8 @@ def fit(
         **options: Those of `Options`.
 
     Raises:
-        FloatingPointError: The loss became non-finite. This error, a `KeyboardInterrupt` and any
-            other that ends training have `.result`: the run up to its last whole, finite entry.
+        FloatingPointError: The loss or an update was not finite. This error, a `KeyboardInterrupt`
+            and any other that ends training have `.result`: the run up to its last finite step.
 
     >>> from jaxnn import datasets, mlp
     >>> key, model = jax.random.key(0), mlp([2, 16, 3])
@@ -51,17 +56,14 @@ def fit(
     >>> result.history["loss"].shape
     (20,)
     """
-    setup = Setup(model, params, optimizers.checked(optimizer), Options.of(fit, options))
-    train = refuse_empty(as_rows(x, y, weights, ragged=promises(setup.task.body).mixes_rows))
-    validation = setup.validation_rows(setup.options.validation)
-    setup.trace_user_code(train, validation)
-    with naming("in the training data"):
-        setup.check(train)
-    setup.check_validation(validation)
-    config = setup.loop_config(train, validation, rows=train.size)
-    with devices.using(config.mesh):
-        feed = feeds.for_arrays(config, train, validation)
-        return _train(Trainer(config, setup, feed, train, validation))
+    chosen = optimizers.checked(optimizer)
+    start = Start.of(model, params, Options.of(fit, options))
+    rows = refuse_empty(as_rows(x, y, weights, ragged=promises(start.task.body).mixes_rows))
+    setup = Setup(start, lambda: chosen, with_scaled_weights(rows)[0])
+    with devices.using(setup.target.mesh):
+        setup.prepare()
+        held_out = validation.for_arrays(setup, setup.options.validation)
+        return _train(Training(setup, ArrayChunks(setup, datasets.training_data(setup)), held_out))
 
 
 @takes_options
@@ -77,10 +79,11 @@ def fit_batches(
     """`fit` for batches that arrive one by one.
 
     Where the model and the loss have traits that allow it and there is no `augment`, short batches
-    are filled up, so few programs are compiled. A weight is measured against the mean live weight
-    so far. A loader that has `get_state` and `set_state`, or `state_dict` and `load_state_dict`,
-    resumes from its stored position. From any other, the batches so far are drawn again and passed
-    over: of a function, only those of the current epoch. A checkpoint compares the first batch.
+    get padding rows, so few shapes are compiled. A weight is measured against the mean nonzero
+    weight so far. A loader that has `get_state` and `set_state`, or `state_dict` and
+    `load_state_dict`, resumes from its stored state. From any other, the batches so far are drawn
+    again and passed over: of a function, only those of the current epoch. A checkpoint compares the
+    first batch.
 
     Args:
         model: As in `fit`.
@@ -99,13 +102,26 @@ def fit_batches(
     >>> int(result.train_state.step)
     6
     """
-    setup = Setup(model, params, optimizers.checked(optimizer), Options.of(fit_batches, options))
-    blocks = LoaderBlocks(batches, setup)
-    with devices.using(blocks.config.mesh):
-        feed = feeds.HostFeed(blocks.config, blocks, blocks.validate, setup.options.prefetch)
-        return _train(Trainer(blocks.config, setup, feed, blocks.first, blocks.validation_rows))
+    chosen = optimizers.checked(optimizer)
+    start = Start.of(model, params, Options.of(fit_batches, options))
+    loader = Loader(batches, start)
+    setup = Setup(start, lambda: chosen, with_scaled_weights(loader.first)[0], is_loader=True)
+    with devices.using(setup.target.mesh):
+        with devices.failing_together(start.mesh):
+            setup.prepare()
+        if loader.has_validation_batches:
+            held_out: validation.Validation = validation.LoaderValidation(
+                setup, loader.validation_batches
+            )
+        else:
+            held_out = validation.for_arrays(setup, loader.validation)
+        return _train(Training(setup, LoaderChunks(setup, loader), held_out))
 
 
-def _train(trainer: Trainer) -> FitResult:
-    result = functools.partial(results.fit_result, trainer)
-    return driver.train([trainer], trainer.setup.options, result)
+def _train(training: Training) -> FitResult:
+    result = driver.train([training], training.setup.options, FitOutcome(training))
+    if training.has_diverged():
+        error = FloatingPointError(divergence.explanation(training))
+        vars(error)["result"] = result
+        raise error
+    return result

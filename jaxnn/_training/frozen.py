@@ -2,8 +2,12 @@
 
 import jax
 
+from jaxnn._core import traces
 from jaxnn._core.arrays import is_float
 from jaxnn._core.types import Params
+from jaxnn._engine.model_trace import ModelTrace
+from jaxnn._layers.wrappers import FROZEN_TAG
+from jaxnn._model.structure import frozen_leaves
 
 
 def trainable(params: Params, frozen: tuple[int, ...]) -> Params:
@@ -25,3 +29,22 @@ def rejoined(trained: Params, params: Params, frozen: tuple[int, ...]) -> Params
 def require_floats(trainable_params: Params) -> None:
     if not all(map(is_float, jax.tree.leaves(trainable_params))):
         raise TypeError("params must all be floats to be trained. Keep integers in the state.")
+
+
+def refuse_hidden_frozen(trace: ModelTrace) -> None:
+    """Raises if params that the optimizer would change go into a `Frozen`."""
+    if not trace.model._has_user_code:
+        return
+
+    def rule(name: str, marks: list[traces.Mark], equation: traces.Equation) -> traces.Mark:
+        if name == "name" and equation.params["name"] == FROZEN_TAG and any(marks):
+            raise ValueError(
+                "the model runs a Frozen layer from code of its own, so training cannot tell "
+                "which params to leave alone. Make the Frozen a part of a Composite or Sequential."
+            )
+        return marks[0] if marks and name in traces.MOVES else None
+
+    first, params = len(jax.tree.leaves(trace.x)), trace.variables.params
+    trained = set(range(len(jax.tree.leaves(params)))) - set(frozen_leaves(trace.model, params))
+    marks = ["trained" if i - first in trained else None for i in range(len(trace.jaxpr.in_avals))]
+    traces.flow(trace.jaxpr, marks, rule)

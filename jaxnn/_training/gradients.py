@@ -16,17 +16,22 @@ from jaxnn._core.types import Array, Leaf, Params, PyTree, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import heads
-from jaxnn._engine.pieces import key_for, over_pieces
-from jaxnn._engine.plan import BATCH_STATISTICS
-from jaxnn._engine.route import Cut
-from jaxnn._training.objective import BatchLoss, Losses
+from jaxnn._engine.planner import BATCH_STATISTICS
+from jaxnn._engine.tiles import Tiling, key_for, over_tiles
+from jaxnn._training.frozen import trainable
+from jaxnn._training.objective import BatchLoss, Losses, Objective, WeightScale
+from jaxnn._training.state import TrainState
 
 ValueAndGrad = tuple[tuple[Array, tuple[Losses, State]], Params]
 Sums = tuple[Params, Losses]  # The gradient of some rows' weighted sum of losses, and that sum.
 Halves = tuple[Sums, Sums] | None
 
 
-def in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
+def by_the_plan(loss: BatchLoss, params: Params, halves: Halves) -> ValueAndGrad:
+    if halves is not None:
+        return _of_sums(loss, params, jax.tree.map(operator.add, *halves))
+    if loss.plan.head:
+        return _with_head_in_tiles(loss, params)
     return _of_sums(loss, params, _sums_over_tiles(loss, params, loss.batch))
 
 
@@ -42,12 +47,12 @@ def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> Sums:
 
         return _gradient_of_sum(loss, divisors, losses_of, params), None
 
-    return over_pieces(of_tile, rows, loss.route.cut)[0]
+    return over_tiles(of_tile, rows, loss.plan.tiling)[0]
 
 
-def with_head_in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
+def _with_head_in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
     """The body goes whole. Only the head and the loss go in tiles, there and back."""
-    batch, head = loss.batch, loss.route.head
+    batch, head = loss.batch, loss.plan.head
     assert head is not None
     divisors = _divisors_ahead(loss, params)
 
@@ -74,26 +79,25 @@ def with_head_in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
     (results, more), pull_back, (hidden, state, added) = jax.vjp(
         up_to_the_head, params, has_aux=True
     )
-    (by_params, losses), by_x = over_pieces(of_tile, hidden, Cut(head.rows))
+    (by_params, losses), by_x = over_tiles(of_tile, hidden, Tiling(head.rows))
     losses |= added
     by_results = in_types_of(_divided((by_params, by_x), loss, losses), results)
     (grads,) = pull_back((by_results, jax.tree.map(jnp.ones_like, more)))
     return (loss.mean(losses), (losses, state)), grads
 
 
-def of_half(loss: BatchLoss, params: Params, half: Array) -> Sums:
+def of_half(objective: Objective, now: TrainState, batch: Rows, key: Array, half: Array) -> Sums:
     """For the first or the second half of a batch's rows, which must not affect each other."""
-    batch = loss.batch
+    params, loss = (
+        trainable(now.params, now.frozen),
+        BatchLoss(objective, now, batch, key, WeightScale()),
+    )
     size = -(-batch.size // 2)
     positions, is_real = batches.slots(half * size, size, batch.size)
     rows = batch.map(lambda array: array.at[positions].get(mode="promise_in_bounds"))
     if batch.size % 2:
         rows = rows._replace(real=sums.only(is_real, rows.real))
     return _sums_over_tiles(loss, params, rows)
-
-
-def of_halves(loss: BatchLoss, params: Params, halves: tuple[Sums, Sums]) -> ValueAndGrad:
-    return _of_sums(loss, params, jax.tree.map(operator.add, *halves))
 
 
 def value_at(loss: BatchLoss, params: Params) -> Array:
@@ -108,7 +112,7 @@ def value_at(loss: BatchLoss, params: Params) -> Array:
             tile, key_for(loss.key, number)
         ), None
 
-    value = loss.mean(over_pieces(of_tile, loss.batch, Cut(loss.route.cut.rows))[0])
+    value = loss.mean(over_tiles(of_tile, loss.batch, Tiling(loss.plan.tiling.rows))[0])
     return value + loss.penalty(params).astype(value.dtype)
 
 
@@ -155,6 +159,6 @@ def _divided(tree: PyTree, loss: BatchLoss, losses: Losses) -> PyTree:
 
 
 def _times(tree: PyTree, factor: Array) -> PyTree:
-    """A tile with no live row has a factor of 0, and may hold anything."""
+    """A tile with no weight has a factor of 0, and may hold anything."""
     wide = jax.tree.map(widen, tree)
     return jax.tree.map(lambda a: jnp.where(factor == 0, 0, a * factor.astype(a.dtype)), wide)

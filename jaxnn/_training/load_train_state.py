@@ -2,8 +2,8 @@
 
 import dataclasses
 import errno
-import functools
 import os
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +11,20 @@ from jax.sharding import Mesh
 
 from jaxnn._backend.layouts import Layout
 from jaxnn._core import paths
-from jaxnn._core.arrays import structs
+from jaxnn._core.arrays import is_key, structs
 from jaxnn._core.errors import entry_point
 from jaxnn._core.types import Leaf, Optimizer, Params, Path, PyTree, Unchecked
-from jaxnn._files import storage
+from jaxnn._files import migrations, storage, trees
 from jaxnn._files.folders import CheckpointFolder, store_for
-from jaxnn._files.stores import Stored
+from jaxnn._files.formats import Stored, StoredRun
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.sharding import Rules, shardings
-from jaxnn._model.structure import params_outline, state_outline
-from jaxnn._training import optimizers
-from jaxnn._training.carry import Average, Carry, Weights
-from jaxnn._training.carry_tensors import as_keys_like, part_of
+from jaxnn._model.structure import abstract_params
+from jaxnn._training import optimizers, progress, run_tensors
 from jaxnn._training.frozen import trainable
-from jaxnn._training.progress import left_by
-from jaxnn._training.state import TrainState, init_train_state
+from jaxnn._training.learner import first_learner
+from jaxnn._training.run import Run, new_run
+from jaxnn._training.state import TrainState
 
 
 @entry_point
@@ -65,93 +64,104 @@ def load_train_state(
     if mesh is not None:
         placed = jax.tree.map(
             lambda a, where: a.update(sharding=where),
-            params_outline(model),
+            abstract_params(model),
             shardings(model, mesh, rules),
         )
         layout = Layout.of(placed) or Layout(mesh, ())
     with storage.explaining(store.path, "checkpoint"):
-        return _Reader(stored, layout).train_state(model, optimizer)
+        return _read(stored, model, optimizer, layout)
+
+
+def _read(file: Stored, model: Layer, optimizer: Optimizer, layout: Layout | None) -> TrainState:
+    record = file.records[0]
+    like = _abstract_run(model, optimizer, record["key_impl"])
+    reader = _Reader(migrations.open_run(file, 0, run_tensors.by_name(like), None), layout)
+    if reader.stored.shapes["reports"].shape:
+        raise ValueError("it is a sweep's. Resume the sweep, and take its train_state.")
+    now = like.learner.train_state
+    parts = "params", "state", "key", "step", "rounding"
+    now = dataclasses.replace(now, **reader.fields("learner/train_state/", now, parts))
+    now = dataclasses.replace(now, opt_state=reader.opt_state(optimizer, now))
+    parts = "average", "average_state", "weights_seen", "skips"  # type: ignore[assignment]
+    learner = like.learner._replace(
+        train_state=now, **reader.fields("learner/", like.learner, parts)
+    )
+    counts = "first_epoch", "position", "reports", "best", "best_value", "best_report"
+    run = like._replace(learner=learner, **reader.fields("", like, counts))
+    exact = record["identity"]["exact"]
+    reports_per_validation = (exact["validate_every"] or 1) // (exact["report_every"] or 1)
+    left = progress.of_run(run, record["judge"], reports_per_validation, record["loader"])
+    return dataclasses.replace(now, progress=left)
+
+
+def _abstract_run(model: Layer, optimizer: Optimizer, key_impl: str) -> Run:
+    """A run of this model with every optional part."""
+
+    def run(params: Params) -> Run:
+        key = jax.random.key(0, impl=key_impl)
+        learner = first_learner(
+            model, lambda: optimizer, True, (2,), params, model.init_state(), key, {}
+        )
+        start = dict.fromkeys(("epoch", "epoch_step", "row"), 0)
+        return new_run(learner._replace(skips=jnp.int32(0)), key, {}, True, start)
+
+    return jax.eval_shape(run, abstract_params(model))
 
 
 @dataclasses.dataclass
 class _Reader:
-    stored: Stored
+    stored: StoredRun
     layout: Layout | None
 
-    def train_state(self, model: Layer, optimizer: Optimizer) -> TrainState:
-        record, outlines = self.stored.jobs[0], self.stored.outlines
-        if outlines["step/0"].shape:
-            raise ValueError("it is a sweep's. Resume the sweep, and take its train_state.")
-        exact = record["identity"]["exact"]
-        params = self._read("params", params_outline(model))
-        state = self._read("state", state_outline(model))
-        impl = record.get("key_impl", "threefry2x32" if outlines["key/0"].size == 2 else "rbg")
-        key = jax.random.wrap_key_data(self._read("key", outlines["key/0"]), impl=impl)
-        start = functools.partial(init_train_state, model, optimizer=optimizer)
-        like = jax.eval_shape(start, params, key=key, state=state)
-        step = self._read("step", like.step)
-        opt_state = self._opt_state(optimizer, like, step)
-        rounding = self._read("rounding", like.rounding) if "rounding/0" in outlines else None
-        now = TrainState(params, state, opt_state, key, step, frozen=like.frozen, rounding=rounding)
-        progress = left_by(
-            self._carry(now),
-            record,
-            steps_per_epoch=exact.get("steps_per_epoch"),
-            entries_a_validation=exact.get("validate_every", 1) // exact.get("report_every", 1),
-        )
-        return dataclasses.replace(now, progress=progress)
+    def fields(self, prefix: str, like: PyTree, names: Sequence[str]) -> dict[str, PyTree]:
+        """These fields of `like`. An optional one that the checkpoint lacks is None."""
+        return {name: self._field(prefix + name, getattr(like, name)) for name in names}
 
-    def _read(self, part: str, like: PyTree, names: list[str] | None = None) -> PyTree:
-        """A part with the structure of `like`, and the file's own types."""
-        names = part_of(self.stored, part) if names is None else names
+    def _field(self, path: str, like: PyTree) -> PyTree:
+        found, name = run_tensors.names_within(list(self.stored.shapes), path), path.split("/")[-1]
+        if not found and name not in ("params", "state"):
+            return None
+        if name == "rounding":  # Its keys are the paths of those params that have 16 bits.
+            like = {trees.last_key(each): self.stored.shapes[each] for each in found}
+        if name == "weights_seen":  # Its shape follows from the loss.
+            like = tuple(self.stored.shapes[each] for each in found)
+        names = list(run_tensors.by_name(like, path))
+        if sorted(names) != sorted(found) or (tree := self._tensors(names, like)) is None:
+            raise ValueError(f"its {name} has other names or other shapes than this model's.")
+        return tree
+
+    def _tensors(self, names: list[str], like: PyTree) -> PyTree | None:
+        """With the structure of `like`, and the checkpoint's own dtypes."""
         leaves, structure = jax.tree.flatten(like)
-        if [self.stored.outlines[name].shape for name in names] != [a.shape for a in leaves]:
-            raise ValueError(f"its {part} has other shapes than this model's.")
+        dtypes = [jax.dtypes.canonicalize_dtype(self.stored.shapes[name].dtype) for name in names]
+        leaves = [
+            a if is_key(a) else a.update(dtype=t) for a, t in zip(leaves, dtypes, strict=True)
+        ]
         where: Unchecked = [None] * len(names)
         if self.layout:
             where = jax.tree.leaves(self.layout.shardings(like, self.layout.mesh))
-        tensors = self.stored.read(dict(zip(names, where, strict=True)))
-        return jax.tree.unflatten(structure, [jnp.asarray(tensors[name]) for name in names])
+        like = jax.tree.unflatten(structure, leaves)
+        return run_tensors.read(self.stored, names, like, where.__getitem__)
 
-    def _opt_state(self, optimizer: Optimizer, like: TrainState, step: Leaf) -> PyTree:
-        names = part_of(self.stored, "opt_state")
-        outlines = [self.stored.outlines[name] for name in names]
-        kind, sources = (
-            optimizers.kind(like.opt_state),
-            optimizers.sources(outlines, like.opt_state),
-        )
-        if sources is None or self.stored.jobs[0].get("optimizer", kind) != kind:
+    def opt_state(self, optimizer: Optimizer, now: TrainState) -> PyTree:
+        """The stored state in the form of `now.opt_state`, which is abstract."""
+        record, like = self.stored.record, now.opt_state
+        old: list[Leaf] = [self.stored.shapes[name] for name in record["opt_state"]]
+        sources = optimizers.sources(old, like)
+        if sources is None or record["optimizer"] not in (None, optimizers.kind(like)):
             raise optimizers.another_kind()
-        # Each is read under the path that it will have, from which its sharding follows.
-        new = paths.by_path(like.opt_state)
+        # Each tensor is read under the path that it will have, from which its sharding follows.
+        new = paths.by_path(like)
         taken = {path: i for path, i in zip(new, sources, strict=True) if i is not None}
-        wanted = {path: outlines[i] for path, i in taken.items()}
-        found = self._read("opt_state", wanted, [names[taken[path]] for path in sorted(taken)])
+        names = [record["opt_state"][taken[path]] for path in sorted(taken)]
+        found: PyTree = self._tensors(names, {path: new[path] for path in taken})
         for path, i in taken.items():
-            outlines[i] = as_keys_like(found[path], new[path])
-        opt_state = optimizers.carried_over(outlines, like.opt_state, step)
-        return optimizers.with_settings(opt_state, _settings(optimizer, like))
-
-    def _carry(self, now: TrainState) -> Carry:
-        """Only the fields that `progress` is made of."""
-        free, outlines = structs(trainable(now.params, now.frozen)), self.stored.outlines
-        likes: dict[str, PyTree] = {
-            "best": Weights(*structs((now.params, now.state))),
-            "average": Average(free, structs(now.step)),
-            "evaluation_state": structs(now.state),
-            "weights_seen": (outlines.get("weights_seen/0"),) * 2,
-        }
-        likes |= dict.fromkeys(
-            ("best_loss", "best_epoch", "epochs_run", "first_epoch", "skips"), outlines["step/0"]
-        )
-        fields: Unchecked = dict.fromkeys(Carry._fields) | {"first_epoch": jnp.int32(0)}
-        fields |= {
-            name: self._read(name, like) for name, like in likes.items() if f"{name}/0" in outlines
-        }
-        return Carry(**fields | {"train_state": now})
+            old[i] = found[path]
+        opt_state = optimizers.carried_over(old, like, now.step)
+        return optimizers.with_settings(opt_state, _hyperparams(optimizer, structs(now)))
 
 
-def _settings(optimizer: Optimizer, like: TrainState) -> PyTree:
+def _hyperparams(optimizer: Optimizer, like: TrainState) -> PyTree:
     """A fresh state, with a zero for all but its single numbers. No large array is made."""
     free: Params = trainable(like.params, like.frozen)
 

@@ -1,9 +1,11 @@
-"""The compiled training loop. `fit` runs it on one run, and `sweep` on a stack of them.
+"""The training loop on the device: `run_chunk`, and the `Loop` that traces and compiles it.
 
-How far a call goes is an argument, not a shape. So one program serves any number of epochs, and
-where the calls begin and end has no effect on a single bit.
+The host has decided the schedule, and this code only follows it. The schedule is an argument and
+not a shape, so one compiled function serves any number of steps, and where one chunk ends and the
+next begins has no effect on the result.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,299 +13,235 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend import devices, programs, tuning
+from jaxnn._backend import loops, tuning
+from jaxnn._backend.compiling import compiled
 from jaxnn._core import sums
-from jaxnn._core.arrays import select, total_size
-from jaxnn._core.types import Array, Figures, Leaf, PyTree
-from jaxnn._data import batches
+from jaxnn._core.arrays import structs, total_size
+from jaxnn._core.caching import memoize_by_shape
+from jaxnn._core.tracing import Traced, trace
+from jaxnn._core.types import Array, Leaf, PyTree, Results, Shape
 from jaxnn._data.rows import Rows
-from jaxnn._engine import scoring
-from jaxnn._engine.task import Totals
-from jaxnn._training import epochs
-from jaxnn._training.carry import Carry, Constants, LoopConfig, with_frozen, without_frozen
-from jaxnn._training.gradients import Halves, Sums
-from jaxnn._training.shuffle import shuffled
+from jaxnn._training import reports, threads
+from jaxnn._training.chunk import Chunk, Dataset
+from jaxnn._training.placement import Placement
+from jaxnn._training.reports import Monitor
+from jaxnn._training.run import Constants, Run, with_frozen, without_frozen
+from jaxnn._training.setup import Setup
+from jaxnn._training.step import gradient_of_half, take_step
+from jaxnn._training.validation import Validation
+
+RunChunk = Callable[[Run, Chunk], tuple[Run, Results | None]]
 
 
-class Data(NamedTuple):
-    """Rows on the device. The folds of a sweep share them, and each has the numbers of its own."""
+class LoopConfig(NamedTuple):
+    """What is fixed in the loop, apart from the user's code."""
 
-    rows: Rows
-    numbers: Array | None = None
-
-    def take(self, positions: Array) -> Rows:
-        index = positions if self.numbers is None else self.numbers[positions]
-        return self.rows.map(lambda array: array.at[index].get(mode="promise_in_bounds"))
-
-    def whole(self) -> Rows:
-        return self.rows if self.numbers is None else Data(self.rows).take(self.numbers)
+    placement: Placement
+    monitor: Monitor
+    metric_shapes: tuple[tuple[str, Shape], ...]  # Of each metric in the history.
+    skips_validations: bool  # Whether some reports come without validation.
+    most_reports: int  # In one chunk.
+    unroll: int  # The steps that the device takes between two tests of whether to go on.
 
 
-class _Call(NamedTuple):
-    """The state of one call of `advance`."""
-
-    carry: Carry
-    epoch: Array
-    step: Array
-    budget: Array  # The steps that it may still take.
-    history: Figures
-
-
-def _updates_the_carry(function: Callable[..., PyTree]) -> Callable[..., programs.Compiled]:
-    """Compiles `function(config, carry, constants, ...) -> (carry, more)`, in place if large."""
-
-    @functools.wraps(function)
-    def program(config: LoopConfig, carry: Carry, constants: Constants, *rest: PyTree) -> PyTree:
-        carry, more = function(
-            config, with_frozen(carry, constants.frozen_params), constants, *rest
-        )
-        return config.sharded(without_frozen(carry, constants.frozen_params)), more
-
-    return programs.kept(12, donates=lambda config: config.is_large)(program)
-
-
-@_updates_the_carry
-def advance(
+def run_chunk(
     config: LoopConfig,
-    carry: Carry,
+    step: Traced | None,
+    short_step: Traced | None,
+    validate: Traced | None,
+    run: Run,
+    chunk: Chunk,
     constants: Constants,
-    train: Data,
-    validation: Data | None,
-    position: Array,
-) -> tuple[Carry, tuple[Array, Array, Figures]]:
-    """From `position` = (epoch, step, budget), takes up to that many steps on the device's data.
+) -> tuple[Run, Results | None]:
+    """Takes the chunk's steps and makes its reports.
 
-    With the carry, it gives the new epoch and step, and the figures of the epochs that it ended.
-    A run by steps goes from one epoch to the next with no figures, since the host ends its entries.
+    Args:
+        config: What is fixed in the loop.
+        step: `take_step`, traced for the chunk's batches.
+        short_step: The same for the short batch at the end of an epoch, if there is one.
+        validate: Gives the validation metrics of a report, if there are any.
+        run: The run so far.
+        chunk: The data and the schedule.
+        constants: The numbers among the options.
+
+    Returns:
+        The new run, and the metrics with one entry for each segment. Without a report, that is NaN.
     """
-    first_epoch, first_step, budget = position
-    block = block_steps(config, carry.stopped.size)
-    held_out = validation and validation.whole()
-    if config.is_full_batch:
-        train = Data(train.whole())
+    before, segments = run, chunk.segments
 
-    @jax.jit  # Traced once, for its shapes and for the loop.
-    def score(carry: Carry) -> Totals | None:
-        return held_out and config.each_run(functools.partial(_validate, config), carry, held_out)
-
-    def end_epoch(carry: Carry) -> tuple[Carry, Figures]:
-        return (
-            (carry, {}) if config.counts_steps else _close(config, carry, constants, score(carry))
+    def train_on(i: Leaf, run: Run, *, is_short: bool = False) -> Run:
+        batch = chunk.batch(i, config.placement.row_mesh, is_short=is_short)
+        traced: PyTree = short_step if is_short else step
+        learner, new_sums, is_accepted = traced(
+            run.learner, constants, batch, ~run.stopped, chunk.halves
+        )
+        return run._replace(
+            learner=config.placement.constrain(learner),
+            sums={name: sums.add_to_total(run.sums[name], new_sums[name]) for name in run.sums},
+            steps=run.steps + is_accepted.astype(jnp.int32),
+            stopped=~is_accepted,
+            diverged=run.diverged | (~run.stopped & ~is_accepted),
         )
 
-    no_figures = sums.start_total(jax.eval_shape(end_epoch, carry)[1])[0]
-    room = _history_length(no_figures)
+    def report(run: Run, *, validates: bool = True) -> tuple[Run, Results]:
+        validation = None
+        if validates and validate is not None:
+            validation = validate(run.validation_variables, *_validation_inputs(chunk))
+        run, metrics = reports.make_report(config.monitor, run, constants, validation)
+        return run, _no_metrics(config) | metrics
 
-    def work(call: _Call) -> _Call:
-        """Takes a block of steps, and ends the epoch if they were its last."""
-        count: Leaf = 1
-        if config.steps > 1:
-            count = jnp.minimum(jnp.minimum(block, call.budget), config.steps - call.step)
-        steps = functools.partial(_shuffled_steps, config, block)
-        carry = config.each_run(steps, call.carry, constants, train, call.epoch, call.step, count)
-        is_last = call.step + count == config.steps
-        if config.steps == 1:
-            carry, figures = end_epoch(carry)
+    def run_segment(j: Array, state: tuple[Run, Results]) -> tuple[Run, Results]:
+        assert segments is not None
+        run, history = state
+        if segments.bounds is None:  # Each step is a whole epoch.
+            run, metrics = report(train_on(segments.first + j, run))
         else:
-            ends = is_last & constants.ends_epochs
-            carry, figures = jax.lax.cond(ends, end_epoch, lambda c: (c, no_figures), carry)
-        write = functools.partial(
-            jax.lax.dynamic_update_index_in_dim, index=call.epoch - first_epoch, axis=0
+            start, stop = segments.bounds[j], segments.bounds[j + 1]
+            if segments.ends_short is not None:
+                stop -= segments.ends_short[j]
+            run = loops.repeat(train_on, start, stop, run, until=_has_stopped, unroll=config.unroll)
+            if segments.ends_short is not None:
+                take_short = functools.partial(train_on, stop, is_short=True)
+                run = jax.lax.cond(segments.ends_short[j], take_short, lambda run: run, run)
+            if segments.reports is None:
+                return run, history
+            kinds = [lambda run: (run, _no_metrics(config)), report]  # As `chunk.py` numbers them.
+            kinds += [functools.partial(report, validates=False)] * config.skips_validations
+            run, metrics = jax.lax.switch(segments.reports[j], kinds, run)
+        return run, {name: history[name].at[j].set(metrics[name]) for name in history}
+
+    history: PyTree = None
+    if segments is not None:
+        if segments.bounds is None or segments.reports is not None:
+            history = _no_metrics(config, config.most_reports)
+        run, history = loops.repeat(
+            run_segment,
+            0,
+            segments.count,
+            (run, history),
+            until=lambda state: _has_stopped(state[0]),
+            unroll=config.unroll if segments.bounds is None else 1,
         )
-        return _Call(
-            carry,
-            call.epoch + is_last.astype(jnp.int32),
-            jnp.where(is_last, 0, call.step + count),
-            call.budget - count,
-            jax.tree.map(write, call.history, figures),
+    elif chunk.data is not None:
+        run = train_on(0, run)
+    else:
+        run, metrics = report(run)
+        history = {name: value[None] for name, value in metrics.items()}
+
+    reached = chunk.positions[(segments.first if segments else 0) + run.steps - before.steps]
+    return run._replace(position=jnp.where(before.stopped, before.position, reached)), history
+
+
+def _has_stopped(run: Run) -> Array:
+    return run.stopped
+
+
+def _no_metrics(config: LoopConfig, *leading: int) -> Results:
+    return {
+        name: jnp.full((*leading, *shape), jnp.nan, float) for name, shape in config.metric_shapes
+    }
+
+
+def _validation_inputs(chunk: Chunk) -> tuple[PyTree, Leaf]:
+    return chunk.held_out or chunk.validation_sums, chunk.weight_exponent
+
+
+def _run_chunk_as_placed(config: LoopConfig, *arguments: PyTree) -> tuple[Run, Results | None]:
+    """`run_chunk` for the run as the host holds it: placed, and without its frozen params."""
+    step, short_step, validate, run, chunk, constants = arguments
+
+    def of_run(own: PyTree, chunk: Chunk, constants: Constants) -> PyTree:
+        chunk = dataclasses.replace(chunk, index=own[1], validation_sums=own[2])
+        return run_chunk(config, step, short_step, validate, own[0], chunk, constants)
+
+    own = with_frozen(run, constants.frozen_params), chunk.index, chunk.validation_sums
+    shared = dataclasses.replace(chunk, index=None, validation_sums=None)
+    if chunk.held_out is not None:  # A fold's rows are gathered once, outside the loop.
+        shared = dataclasses.replace(shared, held_out=Dataset(chunk.held_out.whole()))
+    if chunk.data is not None and chunk.index is None:
+        shared = dataclasses.replace(shared, data=Dataset(chunk.data.whole()))
+    run, history = config.placement.each_run(of_run, own, shared, constants)
+    return config.placement.constrain(without_frozen(run, constants.frozen_params)), history
+
+
+class Loop:
+    """Traces the user's code once for each shape of batch, and finds the compiled `run_chunk`.
+
+    The traces are what runs, and they are the key of the compile cache. So a changed global always
+    takes effect, and a rebuilt optimizer or loss that computes the same compiles nothing.
+    """
+
+    _has_user_code = True  # So the traces last only for this call of `fit`.
+
+    def __init__(self, setup: Setup, first_batch: Rows, validation: Validation) -> None:
+        self.setup, self.validation, options = setup, validation, setup.options
+        step_sums = self._trace_step(batch=first_batch)[0].outputs[1]
+        self.sum_shapes = {name: step_sums[name].shape for name in ("loss", *step_sums)}
+        # A sum has its weight beside it, and the loss's may be several sums that add up.
+        shapes = {name: shape[:-1] for name, shape in self.sum_shapes.items()} | {"loss": ()}
+        self.tracked = [name for name in shapes if name not in setup.loss_names]
+        _refuse_reserved_names(setup, list(shapes), self.tracked)
+        self.metric_shapes = shapes | validation.metric_shapes
+        scalars = {name: () for name in shapes if not shapes[name] and name not in self.tracked}
+        size = total_size([jax.ShapeDtypeStruct(s, float) for s in self.metric_shapes.values()])
+        self.config = LoopConfig(
+            setup.placement,
+            reports.choose_monitor(setup.task, options, scalars | validation.metric_shapes),
+            tuple(self.metric_shapes.items()),
+            skips_validations=options.reports_per_validation > 1,
+            most_reports=tuning.reports_in_a_call(size * setup.placement.runs),
+            unroll=setup.unroll,
         )
 
-    def can_work(times: int, call: _Call) -> Array:
-        has_room = call.epoch - first_epoch + times <= room
-        return (call.budget >= times) & has_room & ~call.carry.stopped.all()
+    def run_chunk(self, run: Run, chunk: Chunk) -> tuple[Run, Results | None]:
+        """Starts the chunk on the device, and returns at once. A large `run` is donated."""
+        return self._compiled_for(chunk=chunk)(run, chunk)
 
-    def work_several_times(times: int, call: _Call) -> _Call:
-        def unless_stopped(call: _Call, _: None) -> tuple[_Call, None]:
-            return select(call.carry.stopped.all(), call, work(call)), None
+    @memoize_by_shape
+    def _compiled_for(self, *, chunk: Chunk) -> RunChunk:
+        setup, step, short_step, validate = self.setup, None, None, None
+        index, validation_sums = setup.placement.first_run((chunk.index, chunk.validation_sums))
+        chunk = dataclasses.replace(chunk, index=index, validation_sums=validation_sums)
+        if chunk.data is not None:
+            step, half_step = self._trace_step(batch=_abstract_batch(chunk, is_short=False))
+            if half_step is not None and chunk.halves is None:
+                return threads.TwoThreads(self.run_chunk, self._half_step_for, setup.constants)
+        if chunk.short_batch:
+            short_step, _ = self._trace_step(batch=_abstract_batch(chunk, is_short=True))
+        if chunk.held_out is not None or chunk.validation_sums is not None:
+            validate = self.validation.trace(*_validation_inputs(chunk))
+        fixed = self.config, step, short_step, validate
+        function = compiled(_run_chunk_as_placed, *fixed, donate=setup.is_large)
+        return lambda run, chunk: function(run, chunk, setup.constants)
 
-        return jax.lax.scan(unless_stopped, call, length=times)[0]
+    @memoize_by_shape
+    def _trace_step(self, *, batch: Rows) -> tuple[Traced, Traced | None]:
+        """`take_step` for such batches. If two threads share it, also `gradient_of_half`."""
+        setup, half_step = self.setup, None
+        config, learner = setup.step_config(batch), setup.first_learner.outputs
+        if config.objective.plan.two_threads:
+            half = jax.ShapeDtypeStruct((), jnp.int32)
+            half_step = trace(functools.partial(gradient_of_half, config), learner, batch, half)
+        halves = half_step and (half_step.outputs, half_step.outputs)
+        arguments = learner, structs(setup.constants), batch, jax.ShapeDtypeStruct((), bool), halves
+        return trace(functools.partial(take_step, config), *arguments), half_step
 
-    history = jax.tree.map(lambda a: jnp.zeros((room, *a.shape), a.dtype), no_figures)
-    call = _Call(carry, first_epoch, first_step, budget, history)
-    if config.steps == 1 and (times := _steps_between_waits(config)) > 1:
-        several = functools.partial(work_several_times, times)
-        call = jax.lax.while_loop(functools.partial(can_work, times), several, call)
-    call = jax.lax.while_loop(functools.partial(can_work, 1), work, call)
-    carry = call.carry._replace(failed=epochs.has_failed(call.carry))
-    return carry, (call.epoch, call.step, call.history)
-
-
-def _shuffled_steps(
-    config: LoopConfig,
-    block: int,
-    carry: Carry,
-    constants: Constants,
-    train: Data,
-    epoch: Array,
-    step: Array,
-    count: Leaf,
-) -> Carry:
-    """Takes `count` steps of one run, at most `block`, within one epoch."""
-    if config.is_full_batch:
-        return epochs.one_step(config, carry, constants, train.rows)
-    order = batch_rows(config, block, carry.shuffle_key, carry.first_epoch + epoch, step)
-    rest = 0 if config.drop_last else config.rows % config.batch
-
-    def take(i: Array, carry: Carry, rows: int = config.slots) -> Carry:
-        batch = train.take(devices.split_rows(order[i, :rows], config.row_mesh))
-        if config.fills and (rest or config.slots != config.batch):
-            batch = batch._replace(real=batch_slots(config, step + i)[1])
-        return epochs.one_step(config, carry, constants, batch)
-
-    if config.fills or not rest:
-        return _repeat(config, take, jnp.int32(0), count, carry)
-    # The last batch has a shape of its own.
-    full = jnp.minimum(count, config.steps - 1 - step)
-    carry = _repeat(config, take, jnp.int32(0), full, carry)
-    return jax.lax.cond(full < count, lambda c: take(full, c, rest), lambda c: c, carry)
+    def _half_step_for(self, batch: Rows) -> Traced | None:
+        return self._trace_step(batch=batch)[1]
 
 
-def _steps_between_waits(config: LoopConfig) -> int:
-    return tuning.rules(config.cpu).steps_between_waits(is_large=config.is_large)
+def _refuse_reserved_names(setup: Setup, names: list[str], tracked: list[str]) -> None:
+    for name in (*names, *setup.task.names):
+        if setup.options.steps and name in (
+            "step",
+            "seconds",
+            "rows_per_second",
+            "flops_per_second",
+        ):
+            raise ValueError(f"a run by steps reports {name!r} itself. Rename your own metric.")
+        if name in tracked and name in setup.task.names:
+            raise ValueError(f"track gives {name!r}, which is a name of the history. Rename it.")
 
 
-def _repeat(
-    config: LoopConfig,
-    step: Callable[[Array, Carry], Carry],
-    start: Array,
-    stop: Leaf,
-    carry: Carry,
-) -> Carry:
-    """`fori_loop`. An accelerator waits for the host on each turn, so its turns are longer."""
-    times = _steps_between_waits(config)
-
-    def sharded_step(i: Array, carry: Carry) -> Carry:
-        return config.sharded(step(i, carry))
-
-    def several(turn: Array, carry: Carry) -> Carry:
-        numbers = start + turn * times + jnp.arange(times, dtype=jnp.int32)
-        return jax.lax.scan(lambda carry, i: (sharded_step(i, carry), None), carry, numbers)[0]
-
-    if times > 1:
-        turns = (stop - start) // times
-        carry = jax.lax.fori_loop(jnp.int32(0), turns, several, carry)
-        return jax.lax.fori_loop(start + turns * times, stop, sharded_step, carry)
-    return jax.lax.fori_loop(start, stop, sharded_step, carry)
-
-
-def block_steps(config: LoopConfig, runs: int) -> int:
-    """How many steps' rows are shuffled at once."""
-    most = min(tuning.SHUFFLE_ROWS, 16 * tuning.SHUFFLE_ROWS // runs)
-    return min(config.steps, max(1, most // config.batch))
-
-
-def batch_slots(config: LoopConfig, step: Leaf) -> tuple[Leaf, Leaf]:
-    """The positions in the epoch's order that a step takes, and which of them are not filler."""
-    start = step * config.batch
-    stop = start + config.batch
-    return batches.slots(start, config.slots, stop - (stop > config.rows) * (stop - config.rows))
-
-
-def batch_rows(
-    config: LoopConfig, steps: int, shuffle_key: Array, epoch: Array, step: Array
-) -> Array:
-    """The row numbers of `steps` batches of one run."""
-    numbers = jnp.minimum(step + jnp.arange(steps, dtype=jnp.int32), config.steps - 1)
-    positions = jax.vmap(lambda number: batch_slots(config, number)[0])(numbers)
-    if config.is_full_batch:  # The order within the only batch means nothing.
-        return positions
-    return shuffled(config.key_for(shuffle_key, epoch), positions, config.rows)
-
-
-def _validate(config: LoopConfig, carry: Carry, rows: Rows, piece: Leaf = 0) -> Totals:
-    trained = scoring.for_piece(epochs.for_validation(config, carry), piece)
-    assert config.validation_route is not None
-    return scoring.tally(config.task, config.validation_route, trained, rows)
-
-
-def _close(
-    config: LoopConfig, carry: Carry, constants: Constants, validation: Totals | None
-) -> tuple[Carry, Figures]:
-    def close(run: tuple[Carry, Totals | None], constants: Constants) -> tuple[Carry, Figures]:
-        return epochs.close(config, run[0], constants, run[1])
-
-    return config.each_run(close, (carry, validation), constants)
-
-
-def _history_length(figures: PyTree) -> int:
-    """How many epochs' figures one call can hold."""
-    return min(1024, max(1, 2**18 // max(1, total_size(figures))))
-
-
-# The same parts one by one, for batches that the host sends.
-
-
-@_updates_the_carry
-def take_steps(
-    config: LoopConfig, carry: Carry, constants: Constants, rows: Rows, span: Array | None
-) -> tuple[Carry, None]:
-    """Trains on one batch, or with `span` on that range of a stack of batches for each run."""
-    if span is None:
-        return epochs.one_step(config, carry, constants, rows), None
-
-    def of_run(run: tuple[Carry, Rows], constants: Constants, span: Array) -> Carry:
-        def take(i: Array, carry: Carry) -> Carry:
-            return epochs.one_step(config, carry, constants, _batch_at(run[1], i))
-
-        return _repeat(config, take, span[0], span[1], run[0])
-
-    return config.each_run(of_run, (carry, rows), constants, span), None
-
-
-def _batch_at(rows: Rows, i: Array | None) -> Rows:
-    return rows if i is None else rows.map(lambda array: array[i])
-
-
-@programs.kept(12)
-def half_step(
-    config: LoopConfig, carry: Carry, constants: Constants, rows: Rows, i: Array | None, half: Array
-) -> Sums:
-    """Half of the gradient of one batch, or of batch `i` of a stack."""
-    now = with_frozen(carry, constants.frozen_params).train_state
-    return epochs.half_step(config, now, _batch_at(rows, i), half)
-
-
-@_updates_the_carry
-def finish_step(
-    config: LoopConfig,
-    carry: Carry,
-    constants: Constants,
-    rows: Rows,
-    i: Array | None,
-    halves: Halves,
-) -> tuple[Carry, None]:
-    return epochs.one_step(config, carry, constants, _batch_at(rows, i), halves), None
-
-
-@_updates_the_carry
-def end_epoch(
-    config: LoopConfig, carry: Carry, constants: Constants, validation: Totals | None
-) -> tuple[Carry, Figures]:
-    carry, figures = _close(config, carry, constants, validation)
-    return carry._replace(failed=epochs.has_failed(carry)), figures
-
-
-@programs.kept(12)
-def validate(config: LoopConfig, carry: Carry, rows: Rows, piece: Array) -> Totals:
-    return config.each_run(functools.partial(_validate, config), carry, rows, piece)
-
-
-@programs.kept(12)
-def row_order(config: LoopConfig, steps: int, keys: Array, epochs: Array, step: Array) -> Array:
-    def of_run(run: tuple[Array, Array], step: Array) -> Array:
-        return batch_rows(config, steps, *run, step)
-
-    return config.each_run(of_run, (keys, epochs), step)
-
-
-has_failed = jax.jit(epochs.has_failed)
+def _abstract_batch(chunk: Chunk, *, is_short: bool) -> Rows:
+    return jax.eval_shape(lambda chunk: chunk.batch(0, is_short=is_short), chunk)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,36 +13,53 @@ from jaxnn._core.arrays import in_types_of, is_untouched, widen
 from jaxnn._core.types import Array, Inputs, Params, Penalty, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets
-from jaxnn._engine.model_traces import Version
-from jaxnn._engine.preparation import Preparation
-from jaxnn._engine.route import Route
-from jaxnn._engine.side_sums import side_sums
-from jaxnn._engine.task import Task
+from jaxnn._engine.forward import Forward
+from jaxnn._engine.model_trace import Variables
+from jaxnn._engine.plan import Plan
+from jaxnn._engine.task import Task, side_sums
+from jaxnn._losses import penalties
 from jaxnn._losses.means import LossSums
 from jaxnn._model.call import Hook
 from jaxnn._training.frozen import rejoined, trainable
 from jaxnn._training.state import TrainState
 
 Losses = dict[str, LossSums]  # For each term of the loss, and each side output.
-Divisor = Callable[[LossSums], Array]  # What a batch's weighted sum of losses is divided by.
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """What is fixed in a step. Equal ones share compiled code."""
+    """What is fixed in a gradient. Equal ones share compiled code."""
 
     task: Task
     penalty: Penalty | None
-    route: Route
-    version: Version = dataclasses.field(default_factory=Version)
+    plan: Plan
     usual_rows: int | None = None  # Of a full batch. None: every batch is one.
 
+    @property
+    def _has_user_code(self) -> bool:
+        return self.task._has_user_code or not penalties.is_built_in(self.penalty)
 
-def total_weight(losses: LossSums) -> Array:
-    return losses.weight
+    @property
+    def takes_batch_whole(self) -> bool:
+        return self.plan.tiling.rows is None and not (self.plan.tiling.buckets or self.plan.head)
 
 
-def least_share(objective: Objective, now: TrainState, batch: Rows) -> Array | None:
+class WeightScale(NamedTuple):
+    """The mean nonzero weight of the data. With it, a weight means the same in every batch."""
+
+    mean: Array | None = None  # Of a whole data set.
+    seen: tuple[Array, Array] | None = None  # For a loader, a running sum of weights and counts.
+
+    def divisor(self, losses: LossSums) -> Array:
+        """What a batch's weighted sum of losses is divided by. By default, its own weight."""
+        dtype = losses.stacked.dtype
+        if self.seen is not None:
+            seen = self.seen[0].astype(dtype) + losses.weight_and_count
+            return losses.count * sums.ratio(seen[..., 0], seen[..., 1], empty=0.0)
+        return losses.weight if self.mean is None else losses.count * self.mean.astype(dtype)
+
+
+def batch_norm_warmup(objective: Objective, now: TrainState, batch: Rows) -> Array | None:
     """A batch's least share in running statistics.
 
     With a fixed momentum they would lean on their start for many steps. So the first batch
@@ -63,12 +80,12 @@ class BatchLoss:
     """
 
     def __init__(
-        self, objective: Objective, now: TrainState, batch: Rows, key: Array, divisor: Divisor
+        self, objective: Objective, now: TrainState, batch: Rows, key: Array, scale: WeightScale
     ) -> None:
-        self.task, self.route, self.now = objective.task, objective.route, now
-        self.batch, self.key, self._divisor, self._penalty = batch, key, divisor, objective.penalty
-        self._preparation = Preparation.of(self.task.body, self.route, batch, training=True)
-        self._least_share = least_share(objective, now, batch)
+        self.task, self.plan, self.now = objective.task, objective.plan, now
+        self.batch, self.key, self._scale, self._penalty = batch, key, scale, objective.penalty
+        self._forward = Forward(self.task.body, self.plan, batch, training=True)
+        self._warmup = batch_norm_warmup(objective, now, batch)
         self._added: dict[str, bool] = {}  # For each added loss, whether it has a value a row.
 
     def __call__(self, params: Params) -> tuple[Array, tuple[Losses, State]]:
@@ -86,8 +103,12 @@ class BatchLoss:
     ) -> tuple[Inputs, Array | None, State, Losses]:
         """The scores, their weights, the new statistics or None, and the side outputs' sums."""
         old, params = self.now.state, self._with_frozen(params)
-        scores, weights, state, added = self._preparation.run(
-            params, old, rows, key, time=time, hooks=hooks, least_share=self._least_share
+        scores, weights, state, added = self._forward(
+            Variables(params, old, key),
+            rows,
+            time=time,
+            hooks=hooks,
+            batch_norm_warmup=self._warmup,
         )
         self._added = {name: bool(a.ndim) for name, a in added.losses.items()} if added else {}
         state = None if is_untouched(state, old) else state
@@ -99,18 +120,18 @@ class BatchLoss:
         (scores, weights, state, added), y = self.scores(params, rows, key, time), rows.y
         if time is not None:
             scores, y, weights = buckets.for_loss(
-                self.task, self.route.output_steps, rows, scores, weights
+                self.task, self.plan.output_steps, rows, scores, weights
             )
         return self.task.loss_sums(scores, y, weights, rows.term_weights) | added, state
 
     @property
     def is_one_mean(self) -> bool:
-        return not (self.route.collects or self.batch.term_weights)
+        return not (self.plan.collects or self.batch.term_weights)
 
     def divisors(self, losses: Losses) -> dict[str, Array]:
         """For the sums of the whole batch, what each one in the objective is divided by."""
         whole = losses["loss"]
-        divisors = {"loss": self._divisor(whole)}
+        divisors = {"loss": self._scale.divisor(whole)}
         for name, has_rows in self._added.items():
             divisors[name] = losses[name].weight
             if has_rows and not self.batch.term_weights and np.ndim(self.batch.weights) == 1:

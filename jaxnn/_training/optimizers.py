@@ -1,25 +1,17 @@
 """What training needs to know of optax's optimizers."""
 
 import contextlib
-import functools
-import inspect
-import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+import itertools
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxnn._core import traces
-from jaxnn._core.arrays import in_types_of, is_key, key_bits, select, structs, total_size, widen
-from jaxnn._core.outlines import by_outline
-from jaxnn._core.signatures import as_it_is
+from jaxnn._core.arrays import in_types_of, is_key, key_bits, select, total_size, widen
 from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, Unchecked
-from jaxnn._model.layer import Layer
-from jaxnn._model.structure import frozen_leaves
-from jaxnn._training import frozen
 
 DEFAULT_RATE = 1e-3
 DEFAULT = optax.adam(DEFAULT_RATE)
@@ -77,61 +69,19 @@ def update(
     """The updates and the next state. The optimizer gets each extra argument that it accepts."""
     grads, trainable = _float32_at_least((grads, trainable))
     extras = {"value": value, "grad": grads, "value_fn": value_fn}
+    # A signature does not tell which, since a chain passes on to its links what they refuse.
+    choices = [names for n in (3, 2, 1, 0) for names in itertools.combinations(extras, n)]
+    errors = []
     with _noted():
-        while True:  # A signature does not tell, since a chain passes on what its links refuse.
+        for names in choices:
             try:
-                return optimizer.update(grads, opt_state, trainable, **extras)
+                return optimizer.update(
+                    grads, opt_state, trainable, **{n: extras[n] for n in names}
+                )
             except TypeError as error:
-                refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
-                if not refused or extras.pop(refused[1], None) is None:
-                    raise
-
-
-def made_up_update(
-    optimizer: Optimizer, grads: Params, opt_state: PyTree, params: Params
-) -> PyTree:
-    """An update for a made-up objective, which an optimizer with a line search may call."""
-
-    def value_fn(params: Params) -> Array:
-        squares = (jnp.square(widen(leaf)).sum() for leaf in jax.tree.leaves(params))
-        return jnp.asarray(sum(squares), float)
-
-    return update(optimizer, grads, opt_state, params, value_fn(params), value_fn)
-
-
-class TracedOptimizer(NamedTuple):
-    digest: Hashable  # Equal for optimizers that compute the same.
-    state: PyTree  # The outline of its state.
-    updates: Params  # That of its updates.
-
-
-def traced(
-    model: Layer, optimizer: Unchecked, params: Params, setting: dict[str, Array] | None
-) -> TracedOptimizer:
-    """In a sweep, `optimizer(**setting)` makes the optimizer."""
-    free = frozen.trainable(params, frozen_leaves(model, params))
-    frozen.require_floats(free)
-    # A function that makes optimizers may read changing values, so its trace is not kept.
-    return (_traced if setting is None else inspect.unwrap(_traced))(
-        optimizer, *structs((free, setting))
-    )
-
-
-@functools.partial(by_outline, count=12)  # Few, since an optimizer may hold large arrays.
-def _traced(
-    optimizer: Unchecked, params: Params, setting: dict[str, Array] | None
-) -> TracedOptimizer:
-    def start_and_update(params: Params, grads: Params, setting: PyTree) -> PyTree:
-        made = optimizer if setting is None else optimizer(**setting)
-        opt_state = start(made, params)
-        return opt_state, *made_up_update(made, grads, opt_state, params)
-
-    program, (opt_state, updates, _) = jax.make_jaxpr(start_and_update, return_shape=True)(
-        params, params, setting
-    )
-    identity = as_it_is(optimizer) if traces.calls_back(program) else None
-    digest = traces.digest(program), jax.tree.structure(opt_state), identity
-    return TracedOptimizer(digest, opt_state, updates)
+                errors.append(error)
+        # The attempt that came furthest has the real fault, and not one over an argument.
+        raise max(errors, key=lambda error: len(traceback.extract_tb(error.__traceback__)))
 
 
 def _states(opt_state: PyTree, name: str) -> list[PyTree]:
@@ -167,6 +117,11 @@ def did_skip_uncounted(opt_state: PyTree) -> Array:
 def did_skip(old: PyTree, new: PyTree) -> Array:
     before, after = skipped(old), skipped(new)
     return did_skip_uncounted(new) | (before is not None and before != after)
+
+
+def accumulates(opt_state: PyTree) -> bool:
+    """Whether it is an `optax.MultiSteps` that is sure to update once it has enough gradients."""
+    return bool(_states(opt_state, "MultiStepsState")) and not may_skip(opt_state)
 
 
 def did_update(opt_state: PyTree) -> Array:

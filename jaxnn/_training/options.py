@@ -35,12 +35,12 @@ class Options:
 
     Args:
         key: Decides the shuffles and the dropout.
-        epochs: The most passes over the data. The history has an entry for each.
+        epochs: The most passes over the data. The history has a report for each.
         steps: In the place of `epochs`, the most batches. The data starts again as needed. The
-            history has an entry every `report_every` steps and at the end, with its `"step"`.
-        report_every: With `steps`, the steps in an entry. None is 100.
-        validate_every: With `steps`, a multiple of `report_every`. None is each entry. The last
-            entry is always validated, and a `val_` figure that was not taken is NaN.
+            history has a report every `report_every` steps and at the end, with its `"step"`.
+        report_every: With `steps`, the steps between reports. None is 100.
+        validate_every: With `steps`, a multiple of `report_every`. None is each report. The last
+            report is always validated, and a `val_` metric that was not taken is NaN.
         batch_size: None is the full batch. Each epoch reshuffles and keeps the partial batch.
         steps_per_epoch: None makes an epoch one pass. Otherwise an epoch goes on where the last
             one stopped, and a source that ends starts again. A function is called for each epoch.
@@ -52,12 +52,12 @@ class Options:
         loss: As in `evaluate`.
         penalty: `penalty(params)` is added to the objective, and left out of the reported loss.
         metrics: As in `evaluate`, computed on `validation`.
-        validation: `(x, y)` or `(x, y, weights)`, scored for each entry, without `augment`.
+        validation: `(x, y)` or `(x, y, weights)`, scored for each report, without `augment`.
             `fit_batches` also takes batches, which are read whole each time.
         patience: Stop after this many validations without improvement, and keep the best params.
         monitor: The key of the history that decides `best_epoch` and `patience`. None is
             `val_loss`. Losses fall, and a metric knows its direction.
-        min_delta: By how much a figure must beat the best one to count as an improvement.
+        min_delta: By how much the metric must beat the best one to count as an improvement.
         checkpoint: A file or a `CheckpointFolder` to write, and to continue from if it exists.
             One from another run is refused and left alone.
         checkpoint_every: The epochs between writes, or the steps, as a multiple of
@@ -65,13 +65,13 @@ class Options:
         mesh: Devices to split each batch over, along the first axis. `sweep` splits its runs
             instead, unless the params are sharded. None is the mesh of sharded params, if any.
         progress: Whether to show a bar. None shows one on a terminal or in a notebook.
-        on_report: `on_report(entry, figures)` is called on the host for each entry of the history,
-            from 0. With `steps`, the figures also have the entry's `"seconds"` of training,
+        on_report: `on_report(number, metrics)` is called on the host for each report, numbered
+            from 0. With `steps`, the metrics also have the report's `"seconds"` of training,
             `"rows_per_second"` and `"flops_per_second"`. It may raise `StopTraining`.
         on_epoch: `on_epoch(result)` is called next, with the run so far. Its arrays stay valid.
             It may raise `StopTraining`.
         track: `track(train_state, grads, updates) -> {name: scalar}` runs on the device in each
-            step, and the entry's means join the history. It gets the state before the update, and
+            step, and the report's means join the history. It gets the state before the update, and
             None at the frozen leaves of the other two.
         after_step: `after_step(params, step) -> params` runs on the device after each update and
             before the average, and may change frozen leaves too. `step` counts the updates so far.
@@ -160,25 +160,20 @@ class Options:
         if self.validate_every and self.validation is None:
             raise ValueError("validate_every needs validation=(x, y).")
         for name in ("validate_every", "checkpoint_every"):
-            if (every := getattr(self, name)) and every % self.entry_length:
+            if (every := getattr(self, name)) and every % self.report_every:
                 raise ValueError(
                     f"{name}={every} must be a multiple of report_every={self.report_every}."
                 )
         store(self, validate_every=self.validate_every or self.report_every)
 
     @property
-    def entry_length(self) -> int:
-        """What an entry of the history covers, in the run's own unit: steps, or one epoch."""
-        return self.report_every or 1
+    def reports(self) -> int:
+        """The length of the history, if the run goes to its end."""
+        return -(-(self.steps or self.epochs or 0) // (self.report_every or 1))
 
     @property
-    def entries(self) -> int:
-        """How many the history has if the run goes to its end."""
-        return -(-(self.steps or self.epochs or 0) // self.entry_length)
-
-    @property
-    def entries_a_validation(self) -> int:
-        return (self.validate_every or 1) // self.entry_length
+    def reports_per_validation(self) -> int:
+        return (self.validate_every or 1) // (self.report_every or 1)
 
 
 def _parameters(entry_point: str) -> list[inspect.Parameter]:

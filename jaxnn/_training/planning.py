@@ -1,54 +1,56 @@
-"""The `Plan` of a training step."""
+"""Lets the `Plan` of a training step compile that step, to tell how much memory it needs."""
 
 import functools
 
 import jax
 
 from jaxnn._backend import devices
-from jaxnn._core.types import Figures, Optimizer
+from jaxnn._core.types import Optimizer, Results
 from jaxnn._data.rows import Rows
-from jaxnn._engine import report
-from jaxnn._engine.memory import Budget
-from jaxnn._engine.plan import Decision
+from jaxnn._engine.cost import Budget
+from jaxnn._engine.plan import Plan
 from jaxnn._losses.means import mean_of
-from jaxnn._training.objective import Objective
+from jaxnn._training.objective import BatchLoss, Objective, WeightScale
 from jaxnn._training.state import TrainState, init_train_state
-from jaxnn._training.step import take_step
+from jaxnn._training.step import apply_gradient, value_and_grad
 
 
-def step_plan(
-    decision: Decision, objective: Objective, optimizer: Optimizer, batch: Rows
-) -> report.Plan:
-    """`batch` is an outline, so the plan keeps no data alive."""
-    target, trained = decision.route.target, decision.traced.trained
+def bare_step(
+    objective: Objective, optimizer: Optimizer, old: TrainState, batch: Rows
+) -> tuple[TrainState, Results]:
+    """The gradient and the optimizer alone, as `train_step` runs them. It also gives the losses."""
+    arguments = objective, old, batch, jax.random.fold_in(old.key, old.step), WeightScale()
+    gradient = value_and_grad(*arguments)
+    new, _ = apply_gradient(optimizer, old, gradient, BatchLoss(*arguments))
+    return new, {name: mean_of(name, term) for name, term in gradient.losses.items()}
 
-    def step(old: TrainState, batch: Rows) -> tuple[TrainState, Figures]:
-        batch, key = devices.split_rows(batch, target.mesh), jax.random.fold_in(old.key, old.step)
-        new, losses, *_ = take_step(objective, optimizer, old, batch, key)
+
+def with_step(objective: Objective, optimizer: Optimizer, batch: Rows) -> Plan:
+    """The objective's plan, with this step as its `compiled`. `batch` is abstract."""
+    target, variables = objective.plan.target, objective.plan.trace.variables
+
+    def step(old: TrainState, batch: Rows) -> tuple[TrainState, Results]:
+        new, losses = bare_step(objective, optimizer, old, devices.split_rows(batch, target.mesh))
         if target.layout and target.mesh:
             new = target.layout.constrain(new, target.mesh)
-        return new, {name: mean_of(name, term) for name, term in losses.items()}
+        return new, losses
 
     def lower() -> jax.stages.Lowered:
         start = functools.partial(init_train_state, objective.task.body, optimizer=optimizer)
-        old = jax.eval_shape(start, trained.params, key=trained.key, state=trained.state)
-        spec = (
-            devices.WHOLE
-            if batch.is_ragged or batch.size % devices.shares(target.mesh)
-            else devices.SPLIT
-        )
-        arguments = report.on_target(old, target), report.on_target(batch, target, spec)
-        return jax.jit(step, donate_argnums=0).lower(*arguments)
+        old = jax.eval_shape(start, variables.params, key=variables.key, state=variables.state)
+        is_even = not (batch.is_ragged or batch.size % devices.shares(target.mesh))
+        rows = target.abstract(batch, devices.SPLIT if is_even else devices.WHOLE)
+        return jax.jit(step, donate_argnums=0).lower(target.abstract(old), rows)
 
-    return report.Plan(decision, lower)
+    return objective.plan._lowered_by(lower)
 
 
-def refuse_if_too_large(plan: report.Plan) -> None:
+def refuse_if_too_large(plan: Plan) -> None:
     """Asks the compiler, if the estimate does not leave the step ample room."""
-    route, _, traced = plan._decision
-    memory = route.target.device and devices.memory_bytes(route.target.device)
-    fitting = Budget.of(traced, route.target).trained_rows(route.kernels.keep, route.head)
-    if memory and fitting < 2 * (route.cut.rows or traced.rows) and plan.memory > memory:
+    memory = plan.target.device and devices.memory_bytes(plan.target.device)
+    head_rows = plan.head.rows if plan.head else None
+    fitting = Budget.of(plan.trace, plan.target).trained_rows(plan.kernels.keep, head_rows)
+    if memory and fitting < 2 * (plan.tiling.rows or plan.trace.rows) and plan.memory > memory:
         raise ValueError(
             f"a step needs {plan.memory / 2**30:,.1f} GiB on each device (its plan.memory), but a "
             f"device has {memory / 2**30:,.1f}. For the activations, use a smaller batch_size, "

@@ -1,41 +1,39 @@
 """What a training run returns."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core import tables
-from jaxnn._core.types import Params, PyTree, State
-from jaxnn._engine.report import Plan
-from jaxnn._training.carry import Carry, LoopConfig, Weights, evaluation_weights, without_frozen
-from jaxnn._training.epochs import skipped_steps
-from jaxnn._training.feeds import History
-from jaxnn._training.progress import left_by
+from jaxnn._core.types import Params, State, Unchecked
+from jaxnn._engine.plan import Plan
+from jaxnn._training import progress
+from jaxnn._training.history import Metrics
+from jaxnn._training.run import Run, with_frozen, without_frozen
 from jaxnn._training.state import TrainState
-from jaxnn._training.trainer import Trainer
+from jaxnn._training.training import Training
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FitResult:
-    """What `fit` returns. It prints its last and best figures.
+    """What `fit` returns. It prints its last and best metrics.
 
     Args:
-        params: With `patience` those of `best_epoch`, and otherwise those of the last epoch. With
+        params: With `patience` those of `best_epoch`, and otherwise those after the last step. With
             `ema` they are the average.
         state: The running statistics that go with `params`.
-        history: `"loss"`, `"val_loss"`, `"val_accuracy"` and so on, with one entry for each epoch,
-            or for each `report_every` steps. `"loss"` is the mean over the entry's batches, each
-            before its step. So are the model's side outputs, and the figures of `track`.
-        best_epoch: The best entry by `monitor` or else `val_loss`, from 0. With neither, the last.
-            None: no entry beat the best of the earlier call that this one went on from.
-        epochs_run: How many entries were completed.
+        history: `"loss"`, `"val_loss"`, `"val_accuracy"` and so on, with one report for each epoch,
+            or for each `report_every` steps. `"loss"` is the mean over the report's batches, each
+            before its step. So are the model's side outputs, and the metrics of `track`.
+        best_epoch: The best report by `monitor` or else `val_loss`, from 0. With neither, the last.
+            None: no report beat the best of the earlier call that this one went on from.
+        epochs_run: How many reports were completed.
         train_state: The state after the last step. Pass it as `params` to go on.
         skipped: How many steps `optax.apply_if_finite` or `optax.MultiSteps` has left out.
-        plan: The route that each step took, and its cost. For a loader, it is the first batch's.
-            A run of a sweep has None.
+        plan: How each step went through the model, and its cost. For a loader, it is the first
+            batch's. A run of a sweep has None.
     """
 
     params: Params
@@ -48,13 +46,10 @@ class FitResult:
     plan: Plan | None = None
 
     def _table(self) -> tuple[str, tables.Table]:
-        def column(title: str, entry: int) -> list[str]:
-            at = (
-                f"step {self.history['step'][entry]}"
-                if "step" in self.history
-                else f"epoch {entry}"
-            )
-            return [f"{title} ({at})", *(f"{self.history[name][entry]:.4g}" for name in names)]
+        def column(title: str, report: int) -> list[str]:
+            steps = self.history.get("step")
+            at = f"epoch {report}" if steps is None else f"step {steps[report]}"
+            return [f"{title} ({at})", *(f"{self.history[name][report]:.4g}" for name in names)]
 
         names = [name for name, each in self.history.items() if each.ndim == 1 and name != "step"]
         columns = [["figure", *names]]
@@ -76,55 +71,56 @@ class FitResult:
         return tables.as_html(*self._table())
 
 
-def fit_result(trainer: Trainer, *, copy: bool = False) -> FitResult:
-    carry = trainer.whole_carry(copy=copy)
-    params, state, train_state = in_users_layout(trainer.config, outcome(trainer, carry))
-    history = joint_history([trainer], 0, trainer.setup.options.entries)
-    best, run = (int(devices.to_host(count)) for count in (carry.best_epoch, carry.epochs_run))
-    skipped, plan = int(devices.to_host(skipped_steps(carry))), trainer.setup.plan
-    return FitResult(
-        params, state, history, best if best >= 0 else None, run, train_state, skipped, plan
+@dataclasses.dataclass
+class FitOutcome:
+    """Turns a `Training` into what the user sees."""
+
+    training: Training
+
+    def result(self, *, copy: bool = False) -> FitResult:
+        training, setup = self.training, self.training.setup
+        run = fetched_run(training, copy=copy)
+        params, state, train_state = setup.placement.on_users_mesh(arrays_for_user(training, run))
+        counts = run.best_report, run.reports, run.learner.skipped_steps
+        best, reports, skipped = (int(devices.to_host(count)) for count in counts)
+        best_epoch, history = best if best >= 0 else None, self._history(0)
+        return FitResult(
+            params, state, history, best_epoch, reports, train_state, skipped, setup.plan
+        )
+
+    def metrics(self, report: int) -> dict[str, Unchecked]:
+        latest = {name: values[0] for name, values in self._history(report).items()}
+        return {name: value if value.ndim else value.item() for name, value in latest.items()}
+
+    def _history(self, first: int) -> Metrics:
+        training, options = self.training, self.training.setup.options
+        found, none = training.history.since(first), np.zeros(0, np.float32)
+        history = {name: found.get(name, none) for name in training.loop.metric_shapes}
+        if options.steps is None or options.report_every is None:
+            return history
+        ends = options.report_every * np.arange(first + 1, training.history.length + 1)
+        steps = int(devices.to_host(training.run.first_step)) + np.minimum(ends, options.steps)
+        return {"step": steps} | history
+
+
+def fetched_run(training: Training, *, copy: bool = False) -> Run:
+    """The run with all its params. It is valid until the next chunk, or as a `copy` for good."""
+    setup = training.setup
+    run = setup.placement.fetch(training.run)
+    if copy and setup.is_large:
+        run = jax.tree.map(lambda leaf: leaf.copy(), run)
+    frozen = setup.constants.frozen_params if setup.placement.layout else setup.frozen_params
+    return with_frozen(run, frozen)
+
+
+def arrays_for_user(training: Training, run: Run) -> tuple[Params, State, TrainState]:
+    """Of a fetched run: the result's params and state, and the `TrainState` to go on from."""
+    setup = training.setup
+    left = progress.of_run(
+        without_frozen(run, setup.frozen_params),
+        training.judge,
+        setup.options.reports_per_validation,
+        training.loader_record(),
     )
-
-
-def outcome(trainer: Trainer, carry: Carry) -> tuple[Params, State, TrainState]:
-    """The params and state that the result has, and the `TrainState` to go on from."""
-    unfrozen = without_frozen(carry, trainer.frozen_params)
-    record, options = trainer.record(), trainer.setup.options
-    if trainer.config.group:  # Its runs stop at the end of an epoch, each by itself.
-        record["step"] = 0
-    progress = left_by(
-        unfrozen,
-        record,
-        steps_per_epoch=options.steps_per_epoch,
-        entries_a_validation=options.entries_a_validation,
-    )
-    train_state = dataclasses.replace(carry.train_state, progress=progress)
-    return *kept_weights(trainer.config, carry), train_state
-
-
-def in_users_layout(config: LoopConfig, tree: PyTree) -> PyTree:
-    """Sharded results go back to the user's own mesh, which moves no data."""
-    return config.layout.place(tree, config.layout.mesh) if config.layout else tree
-
-
-def kept_weights(config: LoopConfig, carry: Carry) -> Weights:
-    latest = jax.vmap(evaluation_weights) if config.group else evaluation_weights
-    return carry.best or latest(carry)
-
-
-def joint_history(trainers: Sequence[Trainer], first: int, end: int) -> History:
-    """The figures of those entries. A sweep has a run axis second, with NaN for a stopped run."""
-    config, names = trainers[0].config, [*trainers[0].config.terms, *trainers[0].config.tracked]
-    names = ["step"] * config.counts_steps + names + list(trainers[0].setup.validated)
-    parts = [trainer.history(first, end) for trainer in trainers]
-    if config.group is None:
-        return {name: np.array(parts[0].get(name, np.zeros(0, np.float32))) for name in names}
-    history, runs = History(), sum(trainer.runs for trainer in trainers)
-    for name in names:
-        like = next((part[name] for part in parts if name in part), np.zeros((0, 0), np.float32))
-        history[name] = np.full((end - first, runs, *like.shape[2:]), np.nan, like.dtype)
-        for trainer, part in zip(trainers, parts, strict=True):
-            if name in part:
-                history[name][: len(part[name]), trainer.run_numbers] = part[name]
-    return history
+    params, state, _ = run.best or setup.placement.vectorized(lambda a: a.variables)(run.learner)
+    return params, state, dataclasses.replace(run.learner.train_state, progress=left)

@@ -1,136 +1,127 @@
-"""Checks a training call's model, data and options against each other, and sets up the loop."""
+"""Checks a training call's model, data and options against each other, and plans the step."""
 
-import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import devices, tuning
-from jaxnn._backend.layouts import Layout
-from jaxnn._core import checks, padded, traces, values
-from jaxnn._core.arrays import is_float, is_traced, narrow, pad_dims, resized, structs
-from jaxnn._core.inputs import named
-from jaxnn._core.outlines import by_outline
-from jaxnn._core.types import Inputs, Leaf, Params, PyTree, Shape, Unchecked
+from jaxnn._backend import devices, layouts, tuning
+from jaxnn._backend.compiling import compiled
+from jaxnn._core import padded, traces
+from jaxnn._core.arrays import is_traced, narrow, pad_dims, resized, structs, total_bytes
+from jaxnn._core.caching import memoize_by_shape
+from jaxnn._core.errors import naming
+from jaxnn._core.tracing import Traced, trace
+from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape, State
 from jaxnn._data.digests import data_digest
-from jaxnn._data.rows import Rows, as_batch, refuse_batches_of_ragged, refuse_empty
-from jaxnn._engine import data_checks, plan, scoring
-from jaxnn._engine.footprint import footprint
-from jaxnn._engine.model_traces import ModelTrace, Trained, Version, keeps_rows_apart, trace
-from jaxnn._engine.plan import Decision, Job
-from jaxnn._engine.route import Route, Target
-from jaxnn._engine.task import Task, make_task
-from jaxnn._engine.weighing import weighed_axes
-from jaxnn._files.formats import Bookmark
+from jaxnn._data.rows import Rows, refuse_batches_of_ragged
+from jaxnn._engine import data_checks, masking
+from jaxnn._engine.model_trace import ModelTrace, Variables, keeps_rows_apart, trace_model
+from jaxnn._engine.plan import Plan
+from jaxnn._engine.planner import Planner, takes_padding_rows
+from jaxnn._engine.target import Target
 from jaxnn._losses import penalties
-from jaxnn._model.function import Model
-from jaxnn._model.structure import frozen_leaves, params_outline, promises
-from jaxnn._training import optimizers, user_code
-from jaxnn._training.carry import Constants, LoopConfig
+from jaxnn._model.structure import frozen_leaves
+from jaxnn._training import optimizers, planning
+from jaxnn._training.augmentation import Augmentation
+from jaxnn._training.frozen import refuse_hidden_frozen
+from jaxnn._training.learner import MakeOptimizer, first_learner
 from jaxnn._training.objective import Objective
-from jaxnn._training.options import Options
-from jaxnn._training.planning import refuse_if_too_large, step_plan
-from jaxnn._training.progress import Progress, bookmark_in, for_this_run
-from jaxnn._training.state import TrainState, as_arrays, first_state, warn_of_shared_weights
+from jaxnn._training.placement import Placement
+from jaxnn._training.progress import Progress
+from jaxnn._training.run import Constants, Run, new_run, without_frozen
+from jaxnn._training.schedule import Schedule
+from jaxnn._training.start import Start
+from jaxnn._training.step import StepConfig
 
 
 class Setup:
-    """One model's part in a training call.
+    """All that stays fixed while a model trains.
 
     Args:
-        model: As the user gave it.
-        start: Params or a `TrainState`. In a sweep, it may be None or have a leading axis of runs.
-        optimizer: In a sweep, the function that makes one from a setting.
-        options: The call's options.
-        setting: In a sweep, its first setting.
+        start: The model, the options and the first params.
+        make_optimizer: Makes the optimizer from the run's hyperparams, if it has any.
+        train: The training data, or a loader's first batch.
+        is_loader: Whether `train` is only a first batch.
     """
 
+    _has_user_code = True  # So what it memoizes lasts only for this call of `fit`.
+    may_sort_rows = True  # Whether the plan may sort padded sequences into buckets of length.
+    validation_tile: int | None = None  # The most rows to validate at once. None is tuned.
+
     def __init__(
-        self,
-        model: Model,
-        start: Params,
-        optimizer: Unchecked,
-        options: Options,
-        setting: dict[str, Leaf] | None = None,
+        self, start: Start, make_optimizer: MakeOptimizer, train: Rows, *, is_loader: bool = False
     ) -> None:
-        self.task, self.options = make_task(model, options.loss, options.metrics), options
-        self.optimizer, self.setting, body = optimizer, setting, self.task.body
-        if isinstance(start, TrainState):
-            if options.state is not None:
-                raise ValueError("a TrainState has its own state. Leave out state=.")
-            self.start = as_arrays("the TrainState", start)
-            params, state, stacked = self.start.params, self.start.state, self.start.step.ndim
-        else:
-            warn_of_shared_weights(body, start)
-            self.start = params = as_arrays("params", start)
-            is_fresh = start is None and options.state is None
-            state = body.init_state() if is_fresh else first_state(body, options.state)
-            state, stacked = as_arrays("state", state), 0
-        self.layout = Layout.of(params, options.mesh, stacked)
-        self.mesh = devices.working_mesh(self.layout.mesh if self.layout else options.mesh, None)
-        if start is None and setting is not None:
-            params = params_outline(body)
-        elif stacked:  # The checks need only one run.
-            first = (lambda a: a.update(shape=a.shape[1:])) if self.layout else _first_of_stack
-            params = jax.tree.map(first, structs(params) if self.layout else params)
-            state = jax.tree.map(_first_of_stack, state)
-        self.trained = Trained(params, state, options.key)
+        self.start, self.task, self.options = start, start.task, start.options
+        self.make_optimizer, self.train, self.is_loader = make_optimizer, train, is_loader
+        self.variables = structs(Variables(start.params, start.state, self.options.key))
+        self.batch_size = self._checked_batch_size()
+        mesh = start.mesh or devices.working_mesh(None, train.arrays[0])
+        device = mesh.devices.flat[0] if mesh else devices.target((train.x, start.params))
+        self.target = Target.on(device, mesh, start.layout)
+        self.schedule = Schedule(self.options, mesh)
 
-    @property
-    def _progress(self) -> Progress:
-        return self.start.progress or {} if isinstance(self.start, TrainState) else {}
-
-    def progress(self, name: str) -> int | None:
-        """A number that an earlier run left in its `TrainState`."""
-        return int(devices.to_host(self._progress[name]).max()) if name in self._progress else None
-
-    def bookmark(self) -> Bookmark | None:
-        return bookmark_in(self._progress)
-
-    def start_for_the_loop(self) -> Params:
-        if not self._progress:
-            return self.start
-        return dataclasses.replace(
-            self.start, progress=for_this_run(self._progress, self.judge, self.options)
+    def prepare(self) -> None:
+        """Checks the data, traces the user's code for its shapes, and chooses the plan."""
+        task, batch = self.task, self.as_trained_on(self.train).abstract(self.batch_size)
+        with naming("in batch 0" if self.is_loader else "in the training data"):
+            self.trace = self._trace_model(batch)
+            data_checks.check_shapes(task, self.trace, batch)
+            self.loss_terms = trace(task.loss_terms, self.trace.outputs, batch.y)
+        refuse_hidden_frozen(self.trace)
+        added = self.trace.extras
+        self.loss_names = {"loss", *self.loss_terms.outputs, *added.losses, *added.logs}
+        by_term = batch.term_weights
+        self.term_factors = by_term and task.factors(self.trace.outputs, batch.y, by_term)
+        self.pads_batches = takes_padding_rows(self.trace, task) and self.options.augment is None
+        self.first_learner = self._trace_first_learner()
+        self.check_training_data()
+        self.plan = self._plan_for(
+            batch, None if self.is_loader else self.as_trained_on(self.train)
         )
+        self.placement = self._placement()
+        constants = devices.place(self._constants(), None)
+        self.frozen_params = constants.frozen_params  # As the user has them.
+        self.constants = layouts.place(constants, self.target.layout, self.target.mesh)
 
-    def trace_user_code(
-        self, rows: Rows, validation: Rows | None, known: optimizers.TracedOptimizer | None = None
-    ) -> None:
-        """Notes what the user's functions compute now. That decides which program is reused.
+    def _checked_batch_size(self) -> int:
+        rows, size = self.train.size, self.options.batch_size
+        if is_traced(self.train):
+            raise TypeError(
+                "fit and sweep compile their own loop. Under jit or vmap, use train_step."
+            )
+        if self.train.is_ragged:
+            refuse_batches_of_ragged(size)
+        if rows >= 2**31 - 2**24:
+            raise ValueError(f"training takes fewer than 2**31 - 2**24 rows, but got {rows}.")
+        if self.options.drop_last and rows < (size or 0):
+            raise ValueError(
+                f"drop_last would leave no batch: batch_size is above the {rows} rows."
+            )
+        return min(rows, size or rows)
 
-        `known` is the optimizer as another fold of the same sweep has traced it.
-        """
-        self.traced_optimizer: optimizers.TracedOptimizer = known or optimizers.traced(
-            self.task.body, self.optimizer, self.trained.params, self.setting
-        )
-        if rows.is_ragged:
-            refuse_batches_of_ragged(self.options.batch_size)
-        self.target = self._target(rows)
-        batch = rows.outline(self.options.batch_size or rows.size)
-        version, self.tracked = user_code.present_version(
-            self.task, self.trained, batch, validation, self.traced_optimizer, self.options
-        )
-        self.task = dataclasses.replace(self.task, is_versioned=True)
-        self.trained = self.trained._replace(version=version)
+    def _trace_model(self, batch: Rows) -> ModelTrace:
+        return trace_model(self.task.body, self.variables, batch, training=True)
 
-    def _target(self, train: Rows) -> Target:
-        mesh = self.mesh or devices.working_mesh(None, train.arrays[0])
-        device = mesh.devices.flat[0] if mesh else devices.target((train.x, self.trained.params))
-        return Target.on(device, mesh, self.layout)
+    def _trace_first_learner(self) -> Traced:
+        terms = (len(self.term_factors),) if self.term_factors else ()
+        fixed = self.task.body, self.make_optimizer, self.options.ema is not None
+        function = functools.partial(first_learner, *fixed, (*terms, 2) if self.is_loader else None)
+        return trace(function, *structs(self._learner_arguments()))
+
+    def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, Leaf]]:
+        return self.start.for_learner, self.start.state, self.options.key, {}
 
     def as_trained_on(self, rows: Rows) -> Rows:
-        """The rows that the model will get. An array that `augment` reshapes is only an outline."""
+        """The rows that the model will get. An array that `augment` reshapes is only abstract."""
         if self.options.augment is None:
             return rows
-        batch = rows.outline(self.options.batch_size or rows.size)
-        augment = functools.partial(user_code.augmented, self.options.augment)
-        new = jax.eval_shape(augment, batch, self.options.key)
+        batch = rows.abstract(self.options.batch_size or rows.size)
+        with naming("in the training data"):
+            new = self._augmented(batch=batch)
 
         def whole(arrays: Inputs, before: Inputs, after: Inputs) -> Inputs:
             if jax.tree.flatten(after) == jax.tree.flatten(before):
@@ -139,247 +130,139 @@ class Setup:
 
         return rows._replace(x=whole(rows.x, batch.x, new.x), y=whole(rows.y, batch.y, new.y))
 
-    def check(self, rows: Rows, *, is_scored: bool = False) -> None:
-        """Refuses training data that would spoil training. Folds are scored too."""
-        if is_traced(rows):
-            raise TypeError(
-                "fit and sweep compile their own loop. Under jit or vmap, use train_step."
-            )
-        may_skip = optimizers.may_skip(self.traced_optimizer.state) and not is_scored
+    @memoize_by_shape
+    def _augmented(self, *, batch: Rows) -> Rows:
+        assert self.options.augment is not None
+        return trace(Augmentation(self.options.augment), batch, self.variables.key).outputs
+
+    def check_training_data(self) -> None:
+        with naming("in batch 0" if self.is_loader else "in the training data"):
+            self.check_rows(self.train)
+
+    def check_rows(self, rows: Rows, *, is_validated_too: bool = False) -> None:
+        """Refuses training data that would spoil training."""
         trained_on = self.as_trained_on(rows)
-        traced = trace(self.task.body, self.trained, self._batch_of(trained_on), training=True)
-        self._check(traced, rows, trained_on, must_be_finite=not may_skip)
-
-    def _batch_of(self, rows: Rows) -> Rows:
-        return rows.outline(self.options.batch_size or rows.size)
-
-    def _check(self, traced: ModelTrace, raw: Rows, rows: Rows, *, must_be_finite: bool) -> None:
-        data_checks.check_shapes(self.task, traced, self.trained.version, rows)
-        data_checks.check_values(self.task, traced, self.trained, rows)
-        if must_be_finite:
-            _refuse_non_finite(traced, raw, traced.outputs_for(rows.x))
-        data_checks.show_labels_to_user_loss(self.task, traced, self.trained.version, rows)
-
-    def validation_rows(self, validation: Unchecked) -> Rows | None:
-        if validation is None:
-            return None
-        if _is_list_of_batches(validation):
-            raise TypeError(
-                "validation must be (x, y) or (x, y, weights). Join its batches into one, or use "
-                "fit_batches, which takes a list of them."
-            )
-        ragged = promises(self.task.body).mixes_rows
-        rows = refuse_empty(as_batch("validation", validation, ragged=ragged))
-        if rows.weights is not None and not devices.to_host(rows.weights).any():
-            raise ValueError(
-                "every weight of the validation data is 0, so it has nothing to score."
-            )
-        return rows
-
-    def check_validation(self, rows: Rows | None) -> None:
-        if rows is not None:
-            with user_code.validating(self.options):
-                traced = trace(self.task.body, self.trained, rows)
-                self._check(traced, rows, rows, must_be_finite=True)
-
-    def decide(self, rows: Rows, *, is_epoch: bool = False) -> Decision:
-        """The route for a batch of these rows. If they are a whole epoch, their lengths count."""
-        rows, is_alone = self.as_trained_on(rows), self.setting is None
-        job = Job(
-            self.task.body,
-            self.task,
-            self.trained,
-            self._batch_of(rows),
-            self.target,
-            training=True,
-            most_rows=self.options.micro_batch_size,
-            # One epoch's work chooses the buckets, so a run resumed for more epochs is the same.
-            epoch=rows if is_epoch and is_alone else None,
-            # The halves' gradients would add two copies to a large model's memory.
-            may_use_threads=is_alone and not tuning.is_updated_in_place(self.carried_bytes),
-        )
-        return plan.choose(job)
-
-    def loop_config(self, train: Rows, validation: Rows | None, *, rows: int) -> LoopConfig:
-        """For a loader, `rows` is 0 and `train` is its first batch."""
-        task, trained, options = self.task, self.trained, self.options
-        batch, decision = self._batch_size(train, rows), self.decide(train, is_epoch=bool(rows))
-        given, train, traced = train, self.as_trained_on(train), decision.traced
-        user_code.refuse_hidden_frozen(traced)
-        one_batch = self._batch_of(train)
-        program, self.terms = jax.make_jaxpr(
-            lambda *pair: task.loss_terms(*pair), return_shape=True
-        )(traced.outputs, one_batch.y)
-        self.factors = train.term_weights and task.factors(
-            traced.outputs, one_batch.y, train.term_weights
-        )
-        shapes: dict[str, Shape] = {"loss": (len(self.factors),) if self.factors else ()}
-        shapes |= {name: () for name in (*self.terms, *traced.extras.losses) if name != "loss"}
-        shapes |= {name: log.shape for name, log in traced.extras.logs.items()}
-        user_code.refuse_taken_names(self.tracked, [*shapes, *task.names], options)
-        self.validated = self._validated(validation or one_batch)
-        monitor, sign = self._monitor(
-            [name for name in shapes if not shapes[name] or name == "loss"]
-        )
-        self.judge = None
-        if options.patience is not None:
-            data = validation if f"{monitor}".startswith("val_") else given if rows else None
-            basis = repr((monitor, data_digest(data), traces.digest(program)))
-            self.judge = zlib.crc32(basis.encode()) >> 1
-        penalty = penalties.for_model(options.penalty, task.body)
-        usual_rows = one_batch.size * (devices.processes(self.mesh) if options.per_process else 1)
-        objective = Objective(task, penalty, decision.route, trained.version, usual_rows)
-        self.traced, self.plan = (
-            traced,
-            step_plan(decision, objective, self.optimizer, self._batch_of(train)),
-        )
-        if self.setting is None:  # A sweep's optimizer is a function of each setting.
-            refuse_if_too_large(self.plan)
-        return LoopConfig(
-            objective=objective,
-            optimizer=self.optimizer,
-            rows=rows,
-            batch=batch,
-            drop_last=options.drop_last,
-            augment=options.augment,
-            keeps_dead_rows=options.augment is not None
-            and train.weights is not None
-            and not keeps_rows_apart(traced, 2, derivatives=False),
-            track=options.track,
-            after_step=options.after_step,
-            terms=tuple(shapes),
-            shapes=tuple(shapes.values()),
-            counts_steps=options.steps is not None,
-            validates=options.validation is not None,
-            fills=plan.takes_filler(traced, task) and options.augment is None,
-            tracked=self.tracked,
-            averages=options.ema is not None,
-            keeps_best=options.patience is not None,
-            monitor=monitor,
-            sign=sign,
-            validation_route=validation
-            and self._validation_route(validation, batch or train.size, is_loader=not rows),
-            mesh=self.target.mesh,
-            layout=self.layout,
-            is_large=tuning.is_updated_in_place(self.carried_bytes),
-        )
+        traced = self._trace_model(trained_on.abstract(self.options.batch_size or rows.size))
+        data_checks.check_shapes(self.task, traced, trained_on)
+        data_checks.check_values(self.task, traced, self.variables, trained_on)
+        opt_state = self.first_learner.outputs.train_state.opt_state
+        if is_validated_too or not optimizers.may_skip(opt_state):
+            masking.refuse_non_finite(traced, rows, traced.outputs_for(trained_on.x))
+        data_checks.show_labels_to_user_loss(self.task, traced, trained_on)
 
     @functools.cached_property
-    def carried_bytes(self) -> int:
+    def frozen_beside(self) -> tuple[int, ...]:
+        """The leaves of the params that stay out of the `Run`. `after_step` may change any."""
+        params = self.variables.params
+        return () if self.options.after_step else frozen_leaves(self.task.body, params)
+
+    @functools.cached_property
+    def run_bytes(self) -> int:
         """Of one run's params and optimizer state."""
-        leaves = jax.tree.leaves((self.trained.params, self.traced_optimizer.state))
-        if self.carries_no_frozen_params:
-            frozen = frozen_leaves(self.task.body, self.trained.params)
-            leaves = [leaf for i, leaf in enumerate(leaves) if i not in frozen]
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+        now = self.first_learner.outputs.train_state
+        leaves = enumerate(jax.tree.leaves(now.params))
+        return total_bytes(([a for i, a in leaves if i not in self.frozen_beside], now.opt_state))
+
+    @functools.cached_property
+    def is_large(self) -> bool:
+        """Whether the run is updated in place, because a copy would cost too much."""
+        return tuning.is_updated_in_place(self.run_bytes * self.placement.runs)
 
     @property
-    def carries_no_frozen_params(self) -> bool:
-        """`after_step` may change them, and each run of a sweep has its own."""
-        return self.options.after_step is None and self.setting is None
+    def unroll(self) -> int:
+        """The steps that the device takes between two tests of whether to go on."""
+        return tuning.steps_between_waits(cpu=bool(self.target.cpu), is_large=self.is_large)
 
-    def _batch_size(self, train: Rows, rows: int) -> int:
-        size = self.options.batch_size
-        if rows >= 2**31 - 2**24:
-            raise ValueError(f"training takes fewer than 2**31 - 2**24 rows, but got {rows}.")
-        if self.options.drop_last and 0 < rows < (size or 0):
-            raise ValueError(
-                f"drop_last would leave no batch: batch_size is above the {rows} rows."
-            )
-        return min(rows, size or rows)
+    def _placement(self) -> Placement:
+        return Placement(self.target.mesh, self.target.layout)
 
-    def _validated(self, rows: Rows) -> dict[str, Shape]:
-        """The shape of each figure of a validation on such rows, by its name in the history."""
-        if self.options.validation is None:
-            return {}
-        traced, rows = trace(self.task.body, self.trained, rows), rows.outline(rows.size)
-        weights = (rows.weights, rows.term_weights) if rows.term_weights else ()
-        shapes = {
-            n: a.shape
-            for n, a in _figures_like(
-                (self.task, self.trained.version), traced.outputs, rows.y, *weights
-            ).items()
-        }
-        shapes |= dict.fromkeys(traced.extras.losses, ())
-        shapes |= {name: log.shape for name, log in traced.extras.logs.items()}
-        return {f"val_{name}": shapes[name] for name in self.task.in_order(sorted(shapes))}
+    def _planner(self, batch: Rows, epoch: Rows | None) -> Planner:
+        return Planner(
+            self._trace_model(batch),
+            self.task,
+            batch,
+            self.target,
+            most_rows=self.options.micro_batch_size,
+            # One epoch's work chooses the buckets, so a run resumed for more epochs is the same.
+            lengths_from=epoch if self.may_sort_rows else None,
+            # The gradients of two halves would add two copies to a large model's memory.
+            may_use_threads=not tuning.is_updated_in_place(self.run_bytes),
+        )
 
-    def _monitor(self, terms: Sequence[str]) -> tuple[str | None, int]:
-        """The figure that decides the best epoch, and -1 if a higher one is better."""
-        task, options = self.task, self.options
-        monitor, is_validated = options.monitor, options.validation is not None
-        wants_metrics = options.metrics is not None and len(task.names) > 1
-        wants_best = monitor is None and (options.patience or options.min_delta)
-        if not is_validated and (wants_metrics or wants_best):
-            raise ValueError(
-                "patience, min_delta and metrics work on validation data. Pass validation=(x, y), "
-                'or watch the training loss with monitor="loss".'
-            )
-        if monitor is None:
-            return "val_loss" if is_validated else None, 1
-        checks.choice("monitor", monitor, [*terms, *self.validated])
-        if self.validated.get(monitor):
-            raise ValueError(f"monitor needs one number for each epoch, but {monitor} has many.")
-        metrics = task.named_metrics + task.user_metrics
-        metric = next((metric for metric in metrics if monitor == f"val_{metric.name}"), None)
-        if metric is None:
-            return monitor, 1
-        if metric.higher_is_better is None:
-            raise ValueError(f"to monitor {monitor}, give its Metric a higher_is_better.")
-        return monitor, -1 if metric.higher_is_better else 1
+    def _plan_for(self, batch: Rows, epoch: Rows | None) -> Plan:
+        plan = self._planner(batch, epoch).plan()
+        plan = planning.with_step(self.objective(plan), self.make_optimizer(), batch)
+        planning.refuse_if_too_large(plan)
+        return plan
 
-    def _validation_route(self, validation: Rows, batch: int, *, is_loader: bool) -> Route:
-        """Code that may compare rows is validated on batches like those that it trains on."""
-        task, target, size = self.task, self.target, self.options.batch_size
-        traced = trace(task.body, self.trained, validation)
-        compares_rows = not task.loss_is_rowwise or traced.extras_of_the_batch
-        if is_loader and compares_rows and not promises(task.body).mixes_rows:
-            size = batch
-        if plan.takes_filler(traced, task):
-            samples = footprint(traced).draws
-            # A sweep's validation must fit in the memory of a group of runs too.
-            size = size if samples else None if self.setting is None else max(batch, 256)
-        if self.setting is not None and not self.layout:  # The mesh then shares out the runs.
-            target = Target.on(target.device)
-        epoch = validation if self.setting is None and not target.mesh else None
-        size = None if validation.is_ragged else size
-        job = Job(task.body, task, self.trained, validation, target, most_rows=size, epoch=epoch)
-        return scoring.route_that_fits(job)
+    def objective(self, plan: Plan) -> Objective:
+        processes = devices.processes(self.target.mesh) if self.options.per_process else 1
+        penalty = penalties.for_model(self.options.penalty, self.task.body)
+        plan = plan._lowered_by(None)  # The compile cache must not keep the optimizer alive.
+        return Objective(self.task, penalty, plan, usual_rows=self.batch_size * processes)
 
-    def constants(self, config: LoopConfig, train: Rows) -> Constants:
-        options, params = self.options, self.trained.params
-        frozen = frozen_leaves(self.task.body, params) if self.carries_no_frozen_params else ()
-        leaves, structure = jax.tree.flatten(params)
+    def step_config(self, batch: Rows) -> StepConfig:
+        """A loader's batch may have a shape that calls for another plan than the first one's."""
+        options, plan, augment = self.options, self.plan, None
+        if self.is_loader:
+            plan = self._planner(self.as_trained_on(batch).abstract(batch.size), None).plan()
+        if options.augment is not None:
+            has_weights = self.train.weights is not None
+            reads_masked_rows = has_weights and not keeps_rows_apart(self.trace, 2, False)
+            augment = Augmentation(options.augment, reads_masked_rows)
+        return StepConfig(
+            self.objective(plan),
+            self.make_optimizer,
+            augment,
+            options.track,
+            options.after_step,
+            self.placement.row_mesh,
+            in_place=self.is_large,
+        )
+
+    def judge(self, monitor: str | None, validation: Rows | None) -> int | None:
+        """With patience, a hash of the metric, data and loss that decide on the best params."""
+        if self.options.patience is None:
+            return None
+        train = None if self.is_loader else self.train
+        data = validation if f"{monitor}".startswith("val_") else train
+        basis = monitor, data_digest(data), traces.digest(self.loss_terms.jaxpr)
+        return zlib.crc32(repr(basis).encode()) >> 1
+
+    def first_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
+        fixed = self.placement, tuple(sum_shapes.items()), self.options.patience is not None
+        arguments = self.placement.place((self._learner_arguments(), progress, self.frozen_params))
+        return self.placement.place(compiled(_first_run, self.first_learner, *fixed)(*arguments))
+
+    def _constants(self) -> Constants:
+        options, frozen = self.options, self.frozen_beside
+        leaves, structure = jax.tree.flatten(self.start.params)
         only_frozen = [leaf if i in frozen else None for i, leaf in enumerate(leaves)]
-        every = jax.tree.leaves((train.weights, train.term_weights))
-        has_weights = any(weights.dtype != bool for weights in every)
+        weights = jax.tree.leaves((self.train.weights, self.train.term_weights))
+        needs_mean = self.batch_size < self.train.size and any(w.dtype != bool for w in weights)
+        patience = (options.patience or 0) * options.reports_per_validation
         decay, number = options.ema or 0.0, jnp.result_type(float).type
         return Constants(
             frozen_params=jax.tree.unflatten(structure, only_frozen) if frozen else None,
-            mean_weight=self._mean_weight(train)
-            if has_weights and config.batch < config.rows
-            else None,
-            patience=np.int32(
-                min((options.patience or 0) * options.entries_a_validation, 2**31 - 1)
-            ),
+            mean_weight=self._mean_weight() if needs_mean else None,
+            patience=np.int32(min(patience, 2**31 - 1)),
             min_delta=number(options.min_delta),
             ema_rate=number(1 - decay),
             log_ema_decay=number(math.log(decay) if decay else -math.inf),
-            ends_epochs=np.bool_(not config.counts_steps),
         )
 
-    def _mean_weight(self, train: Rows) -> Leaf:
-        if not (train.term_weights and self.factors):
-            return self._mean_over(train, "loss", train.weights)
-        weights = (train.term_weights.get(name, train.weights) for name in self.factors)
-        return np.array(list(map(functools.partial(self._mean_over, train), self.factors, weights)))
+    def _mean_weight(self) -> Leaf:
+        by_term, weights = self.train.term_weights, self.train.weights
+        if not (by_term and self.term_factors):
+            return self._mean_over("loss", weights)
+        return np.array([self._mean_over(n, by_term.get(n, weights)) for n in self.term_factors])
 
-    def _mean_over(self, train: Rows, name: str, weights: Leaf) -> Leaf:
-        """Over the live entries of a term, so a sequence's weight counts once for each step."""
-        weights = devices.to_host(weights).astype(np.float64)
+    def _mean_over(self, name: str, weights: Leaf) -> Leaf:
+        """Over a term's nonzero weights. A sequence's weight counts once for each time step."""
+        weights, train = devices.to_host(weights).astype(np.float64), self.train
         entries = (weights > 0).astype(np.float64)
-        if padded.is_padded(term := self.terms[name]):
-            outputs = self.traced.outputs_for(self.as_trained_on(train).x)
+        if padded.is_padded(term := self.loss_terms.outputs[name]):
+            outputs = self.trace.outputs_for(self.as_trained_on(train).x)
             for sequence in filter(padded.is_padded, padded.entries((outputs, train.y))):
                 is_known = not isinstance(sequence.lengths, jax.ShapeDtypeStruct)
                 if is_known and sequence.shape[1] == term.shape[1]:
@@ -389,39 +272,15 @@ class Setup:
         return narrow(np.asarray((weights * entries).sum() / max(1, entries.sum())))
 
 
-@by_outline
-def _figures_like(fixed: tuple[Task, Version], *arguments: Inputs) -> PyTree:
-    return jax.eval_shape(fixed[0].figures_of, *arguments)
-
-
-def _refuse_non_finite(traced: ModelTrace, rows: Rows, outputs: Inputs) -> None:
-    """What has weight 0 may hold anything, wherever training knows to replace it."""
-    for name, entry in (*named("x", rows.x), *named("y", rows.y)):
-        if not is_float(entry):
-            continue
-        weights = rows.weights if entry.shape[0] == rows.size else None
-        if rows.term_weights and name.startswith("y") and weights is not None:
-            weights = rows.live_in_all_terms()  # Only the loss knows which term reads what.
-        if weights is not None and name.startswith("x") and weights.ndim > 1:
-            unweighed = range(weighed_axes(traced, weights.shape)[0], weights.ndim)
-            weights = (devices.to_host(weights) != 0).any(axis=tuple(unweighed))
-        has_steps = padded.is_padded(outputs) and entry.shape[:2] == outputs.shape[:2]
-        if name == "y" and has_steps and not padded.is_padded(entry):
-            entry = padded.Padded(entry, outputs.lengths)  # It may hold anything in that padding.
-        rule = values.SCORE_BIAS if name.endswith("['bias']") else values.FINITE
-        values.refuse(name, entry, rule, weights)
-
-
-def _is_list_of_batches(value: Unchecked) -> bool:
-    """Whether it holds pairs of arrays of different shapes, which cannot be the rows of an x."""
-    first = value[0] if isinstance(value, tuple | list) and value else None
-    if not isinstance(first, tuple | list) or len(first) not in (2, 3):
-        return False
-    is_plain = all(hasattr(array, "shape") and not padded.is_padded(array) for array in first[:2])
-    if is_plain and isinstance(first, list):
-        return bool(first[0].shape != first[1].shape)
-    return bool(np.ndim(first[0])) if is_plain else isinstance(first[0], dict | padded.Padded)
-
-
-def _first_of_stack(array: Leaf) -> np.ndarray:
-    return devices.to_host(array)[0]
+def _first_run(
+    learner_from: Traced,
+    placement: Placement,
+    sum_shapes: tuple[tuple[str, Shape], ...],
+    keeps_best: bool,
+    arguments: PyTree,
+    progress: Progress,
+    frozen_params: Params,
+) -> Run:
+    _, _, key, _ = arguments
+    run = new_run(learner_from(*arguments), key, dict(sum_shapes), keeps_best, progress)
+    return placement.constrain(without_frozen(run, frozen_params))

@@ -12,7 +12,7 @@ from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
-from jaxnn._model.structure import frozen_leaves, places, state_outline, title
+from jaxnn._model.structure import abstract_state, frozen_leaves, places, title
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import require_floats, trainable
 from jaxnn._training.rounding import nothing_dropped
@@ -75,7 +75,7 @@ def first_state(model: Layer, state: State) -> State:
     if state is not None:
         return state
     for place in places(model):
-        if place.frozen and jax.tree.leaves(state_outline(place.layer)):
+        if place.frozen and jax.tree.leaves(abstract_state(place.layer)):
             raise ValueError(
                 f"the frozen {title(place.layer)} has running statistics, which training leaves "
                 "as they are, so it needs state=. Pass the state that goes with its params, or "

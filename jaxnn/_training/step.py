@@ -1,93 +1,219 @@
-"""One step of gradient training, as a pure function. `fit`, `sweep` and `train_step` take it."""
+"""One training step, as a pure function: `value_and_grad`, and then the optimizer."""
 
 import dataclasses
 import functools
+from collections import OrderedDict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.sharding import Mesh
 
-from jaxnn._core import padded
-from jaxnn._core.arrays import is_key, select, widen
-from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, State
+from jaxnn._backend import devices, guard
+from jaxnn._backend.compiling import compiled
+from jaxnn._core import padded, sums
+from jaxnn._core.arrays import in_form_of, select, widen
+from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._data.rows import Rows
-from jaxnn._training import gradients, optimizers, rounding
+from jaxnn._training import averaging, gradients, optimizers, rounding, streams
+from jaxnn._training.augmentation import Augmentation
 from jaxnn._training.frozen import rejoined, trainable
-from jaxnn._training.objective import BatchLoss, Divisor, Losses, Objective, total_weight
+from jaxnn._training.learner import Learner, MakeOptimizer
+from jaxnn._training.objective import BatchLoss, Losses, Objective, WeightScale
+from jaxnn._training.options import AfterStep, Track
+from jaxnn._training.run import Constants
 from jaxnn._training.state import TrainState
 
 
-class Step(NamedTuple):
-    train_state: TrainState  # After the step.
-    losses: Losses  # Before it.
-    grads: Params
-    updates: Params
+@dataclasses.dataclass(frozen=True)
+class StepConfig:
+    """All that is fixed in a step."""
+
+    objective: Objective  # The model, the loss, the penalty and the plan.
+    make_optimizer: MakeOptimizer
+    augment: Augmentation | None
+    track: Track | None
+    after_step: AfterStep | None
+    row_mesh: Mesh | None  # The devices that a batch is sharded over.
+    in_place: bool  # Whether the params are too large to hold twice.
+
+
+class Gradient(NamedTuple):
+    value: Array  # Of the objective.
+    grads: Params  # With None at the frozen leaves.
+    losses: Losses  # For the loss, its terms and the model's side outputs: sums over the rows.
+    state: State  # The new running statistics. None: they have not changed.
 
 
 def take_step(
+    config: StepConfig,
+    learner: Learner,
+    constants: Constants,
+    batch: Rows,
+    is_running: Array,
+    halves: gradients.Halves = None,
+) -> tuple[Learner, Mapping[str, Array], Array]:
+    """Trains on one batch, unless that would give params that are not finite.
+
+    Args:
+        config: The model, the optimizer and the user's hooks.
+        learner: The state before the step.
+        constants: The mean weight of the data, and the decay of the average.
+        batch: The rows to train on.
+        is_running: False if the run has stopped. The step then changes nothing.
+        halves: The gradients of both halves of the batch, if two threads have computed them.
+
+    Returns:
+        The new learner, each metric's weighted sum and weight, and whether the step was accepted.
+    """
+    objective, old = config.objective, learner.train_state
+    batch, key = batch_and_key(config, old, batch)
+    scale = WeightScale(constants.mean_weight, learner.weights_seen)
+    # With a built-in model and loss, `compiled` keeps this trace, so a second `fit` starts quickly.
+    gradient = compiled(value_and_grad, objective)(_model_part(old), batch, key, scale, halves)
+
+    def update(old: TrainState, gradient: Gradient) -> tuple[TrainState, Array, Params]:
+        optimizer = config.make_optimizer(**learner.hyperparams)
+        loss = BatchLoss(objective, old, batch, key, scale)
+        new, updates = apply_gradient(optimizer, old, gradient, loss)
+        new = _after_step(config.after_step, old, new)
+        # An optimizer such as `optax.apply_if_finite` may deal with a bad batch by skipping it.
+        is_handled = jnp.isfinite(gradient.losses["loss"].total).all() | _was_skipped(old, new)
+        changed = new.params if config.after_step else trainable(new.params, new.frozen)
+        return new, is_running & is_handled & guard.all_finite(changed), updates
+
+    cpu = bool(objective.plan.target.cpu)
+    new, is_accepted, updates = guard.update_if_accepted(
+        update, old, gradient, in_place=config.in_place, cpu=cpu
+    )
+    was_trained = _was_trained(old, new)
+    losses = jax.tree.map(lambda a: jnp.where(was_trained, a.astype(float), 0), gradient.losses)
+    metric_sums = OrderedDict((name, term.total_and_weight) for name, term in losses.items())
+    if config.track is not None:
+        tracked = config.track(old, jax.tree.map(widen, gradient.grads), updates)
+        metric_sums.update(_tracked_sums(tracked, was_trained, taken=metric_sums))
+
+    learner = learner._replace(train_state=new)
+    learner = averaging.updated(learner, objective, constants, old, batch, key, was_trained)
+    if learner.weights_seen is not None:
+        seen = sums.add_to_total(learner.weights_seen, losses["loss"].weight_and_count)
+        learner = learner._replace(weights_seen=seen)
+    if learner.skips is not None:
+        was_skipped = is_accepted & optimizers.did_skip_uncounted(new.opt_state)
+        learner = learner._replace(skips=learner.skips + was_skipped)
+    return learner, metric_sums, is_accepted
+
+
+def batch_and_key(config: StepConfig, now: TrainState, batch: Rows) -> tuple[Rows, Array]:
+    """The batch as the model gets it, and this step's random key."""
+    key, batch = jax.random.fold_in(now.key, now.step), devices.split_rows(batch, config.row_mesh)
+    if config.augment is not None:
+        batch = config.augment(batch, jax.random.fold_in(key, streams.AUGMENT))
+    return batch, key
+
+
+def value_and_grad(
     objective: Objective,
-    optimizer: Optimizer,
-    old: TrainState,
+    now: TrainState,
     batch: Rows,
     key: Array,
-    divisor: Divisor = total_weight,
+    scale: WeightScale,
     halves: gradients.Halves = None,
-) -> Step:
-    """`halves` are the sums that two threads have worked out for this batch, if they have."""
-    params, route = trainable(old.params, old.frozen), objective.route
-    loss = BatchLoss(objective, old, batch, key, divisor)
-    if halves is None and route.cut.rows is None and not (route.cut.buckets or route.head):
+) -> Gradient:
+    """The objective on one batch, with the penalty, and its gradient by the trained params."""
+    params, loss = trainable(now.params, now.frozen), BatchLoss(objective, now, batch, key, scale)
+    if halves is None and objective.takes_batch_whole:
         (value, (losses, state)), grads = jax.value_and_grad(loss, has_aux=True)(params)
-    else:  # The same result, by the route that the plan chose.
-        (value, (losses, state)), grads = _along_the_route(loss, params, halves)
+    else:  # The same result, in tiles or halves.
+        (value, (losses, state)), grads = gradients.by_the_plan(loss, params, halves)
     if objective.penalty is not None:
-        extra, pull = jax.value_and_grad(loss.penalty)(params)
-        value = value + extra.astype(value.dtype)
-        grads = jax.tree.map(lambda a, b: widen(a) + widen(b), grads, pull)
+        penalty, penalty_grads = jax.value_and_grad(loss.penalty)(params)
+        value = value + penalty.astype(value.dtype)
+        grads = jax.tree.map(lambda a, b: widen(a) + widen(b), grads, penalty_grads)
+    return Gradient(value, grads, losses, state)
 
-    value_at = functools.partial(gradients.value_at, loss)
-    params = rounding.in_float32(params, old.rounding)
-    updates, opt_state = optimizers.update(optimizer, grads, old.opt_state, params, value, value_at)
+
+def apply_gradient(
+    optimizer: Optimizer, old: TrainState, gradient: Gradient, loss: BatchLoss
+) -> tuple[TrainState, Params]:
+    """The next state, and the optimizer's updates. Only a line search evaluates `loss` again."""
+    old_params, value_at = (
+        trainable(old.params, old.frozen),
+        functools.partial(gradients.value_at, loss),
+    )
+    params = rounding.in_float32(old_params, old.rounding)
+    updates, opt_state = optimizers.update(
+        optimizer, gradient.grads, old.opt_state, params, gradient.value, value_at
+    )
     params = optax.apply_updates(params, jax.tree.map(widen, updates))
-    return Step(_next_state(old, batch, losses, params, state, opt_state), losses, grads, updates)
+    params, dropped = rounding.rounded(params, old_params)
 
-
-def _along_the_route(
-    loss: BatchLoss, params: Params, halves: gradients.Halves
-) -> gradients.ValueAndGrad:
-    if halves is not None:
-        return gradients.of_halves(loss, params, halves)
-    return (gradients.with_head_in_tiles if loss.route.head else gradients.in_tiles)(loss, params)
-
-
-def _next_state(
-    old: TrainState, batch: Rows, losses: Losses, params: Params, state: State, opt_state: PyTree
-) -> TrainState:
-    # If the optimizer skips this step, the running statistics must skip it too.
-    is_taken = jnp.isfinite(losses["loss"].total).all()
-    is_taken &= ~optimizers.did_skip(old.opt_state, opt_state)
-    state = (
-        old.state if state is None else select(is_taken, in_form_of(state, old.state), old.state)
-    )
-    params, dropped = rounding.rounded(params, trainable(old.params, old.frozen))
+    loss_sums, state = gradient.losses["loss"], old.state
+    if gradient.state is not None:  # If the optimizer skips this step, the statistics skip it too.
+        is_taken = jnp.isfinite(loss_sums.total).all()
+        is_taken &= ~optimizers.did_skip(old.opt_state, opt_state)
+        state = select(is_taken, in_form_of(gradient.state, old.state), old.state)
     params = rejoined(params, old.params, old.frozen)
-    new = dataclasses.replace(
-        old, params=params, state=state, opt_state=opt_state, step=old.step + 1
-    )
     old = dataclasses.replace(old, rounding=old.rounding or jax.tree.map(jnp.zeros_like, dropped))
-    new = in_form_of(dataclasses.replace(new, rounding=dropped), old)
-    if batch.weights is not None or padded.has_padding((batch.x, batch.y)):
-        return select(losses["loss"].count.any(), new, old)  # With no live row, nothing changes.
-    return new
-
-
-def in_form_of(new: PyTree, old: PyTree) -> PyTree:
-    """The leaves of `new`, with the dtypes and in the containers of `old`, which may be tuples."""
-
-    def cast(a: Leaf, b: Leaf) -> Leaf:
-        return a if a is b or is_key(b) else jnp.asarray(a).astype(jnp.asarray(b).dtype)
-
-    return jax.tree.map(
-        cast, jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new)), old
+    new = dataclasses.replace(
+        old, params=params, state=state, opt_state=opt_state, step=old.step + 1, rounding=dropped
     )
+    new = in_form_of(new, old)
+    if loss.batch.weights is not None or padded.has_padding((loss.batch.x, loss.batch.y)):
+        new = select(loss_sums.count.any(), new, old)  # If every weight is 0, nothing changes.
+    return new, updates
+
+
+def _model_part(now: TrainState) -> TrainState:
+    """Without the optimizer's state, so that the gradient's trace serves every optimizer."""
+    return dataclasses.replace(now, opt_state=None, rounding=None)
+
+
+def _was_skipped(old: TrainState, new: TrainState) -> Array:
+    return optimizers.did_skip(old.opt_state, new.opt_state)
+
+
+def _was_trained(old: TrainState, new: TrainState) -> Array:
+    """False if the step was refused, the optimizer skipped it, or the batch had no weight."""
+    return (new.step != old.step) & ~_was_skipped(old, new)
+
+
+def _after_step(hook: AfterStep | None, old: TrainState, new: TrainState) -> TrainState:
+    """Calls the user's hook. Its result counts only if the optimizer has moved the params."""
+    if hook is None:
+        return new
+    params = hook(new.params, optimizers.updates_so_far(new.opt_state, new.step))
+    before, after = (jax.tree.map(np.shape, tree) for tree in (new.params, params))
+    if before != after:
+        raise ValueError(f"after_step must give params of shapes {before}, but gave {after}.")
+    has_moved = _was_trained(old, new) & optimizers.did_update(new.opt_state)
+    params = select(has_moved, in_form_of(params, new.params), new.params)
+    return dataclasses.replace(new, params=params)
+
+
+def _tracked_sums(tracked: PyTree, was_trained: Array, taken: Mapping[str, Array]) -> PyTree:
+    """What the user's `track` gave, each value with a weight of 1."""
+    if not isinstance(tracked, Mapping) or any(
+        not isinstance(name, str) or np.shape(value) for name, value in tracked.items()
+    ):
+        shapes = jax.tree.map(np.shape, tracked)
+        raise ValueError(f"track must give a dict of single numbers by name, but gave {shapes}.")
+    for name in tracked:
+        if name in taken or name.startswith("val_"):
+            raise ValueError(f"track gives {name!r}, which is a name of the history. Rename it.")
+    return {
+        name: jnp.where(was_trained, jnp.array([value, 1], float), 0)
+        for name, value in tracked.items()
+    }
+
+
+def gradient_of_half(
+    config: StepConfig, learner: Learner, batch: Rows, half: Array
+) -> gradients.Sums:
+    """The work of one of two threads: half 0 or 1 of what `take_step` takes as `halves`."""
+    now = learner.train_state
+    batch, key = batch_and_key(config, now, batch)
+    return compiled(gradients.of_half, config.objective)(_model_part(now), batch, key, half)

@@ -10,15 +10,14 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._core import checks, tables
 from jaxnn._core.arrays import is_key, key_bits
-from jaxnn._core.types import Leaf, Params, PyTree, State
+from jaxnn._core.types import Leaf, Params, PyTree, State, Unchecked
 from jaxnn._layers.containers import Parallel
 from jaxnn._layers.stacked import Ensemble
 from jaxnn._model.function import Function, Model
 from jaxnn._model.layer import Layer
-from jaxnn._training.carry import Carry
-from jaxnn._training.epochs import skipped_steps
-from jaxnn._training.results import FitResult, in_users_layout, joint_history, outcome
-from jaxnn._training.trainer import Trainer
+from jaxnn._training.results import FitResult, arrays_for_user, fetched_run
+from jaxnn._training.run import Run
+from jaxnn._training.training import Training
 
 
 def mean_and_margin(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -40,10 +39,10 @@ class SweepResult:
     With a `ModelGrid`, `params`, `state` and `train_state` are lists with one entry for each run.
 
     Args:
-        history: Figures of shape `(runs, epochs)`, which are NaN once a run has stopped or failed.
+        history: Metrics of shape `(runs, epochs)`, which are NaN once a run has stopped or failed.
         best_epoch: Below 0 for a run whose best lies in the sweep that this one went on from.
         settings: For each name in the grid, its value in each run.
-        failed: Which runs met a non-finite loss. They were frozen there.
+        failed: Which runs met a non-finite loss or update. They stopped at their last finite step.
         fold_of_row: With `folds`, the fold in which each row is held out. Run `i` is validated on
             fold `i % folds`.
     """
@@ -77,7 +76,7 @@ class SweepResult:
     def summary(self) -> str:
         """Prints, and returns, each setting's mean and 95% confidence interval over its runs.
 
-        A run's figures are those of the epoch that `params` come from. Failed runs are counted
+        A run's metrics are those of the epoch that `params` come from. Failed runs are counted
         and left out. A single run has no interval. Folds share training rows, so across them the
         interval is only a guide.
         """
@@ -94,14 +93,14 @@ class SweepResult:
     def _table(self) -> tables.Table:
         epoch = self.best_epoch if self._keeps_best else self.epochs_run - 1
         names = [
-            name for name, figures in self.history.items() if figures.ndim == 2 and figures.size
+            name for name, metrics in self.history.items() if metrics.ndim == 2 and metrics.size
         ]
         table = [["setting", "runs", "failed", *names]]
         for title, runs in self._groups():
             row = [title or "all", str(self._repeats), str(self._repeats - len(runs))]
             for name in names:
-                figures = self.history[name][runs, np.maximum(epoch[runs], 0)]
-                mean, margin = mean_and_margin(np.where(epoch[runs] < 0, np.nan, figures))
+                metrics = self.history[name][runs, np.maximum(epoch[runs], 0)]
+                mean, margin = mean_and_margin(np.where(epoch[runs] < 0, np.nan, metrics))
                 row.append(f"{mean:.4g}" + (f" ± {margin:.2g}" if len(runs) > 1 else ""))
             table.append(row)
         return table
@@ -115,7 +114,7 @@ class SweepResult:
             tree[i] if listed else jax.tree.map(lambda a: a[i], tree) for tree in trees
         )
         best, count = int(self.best_epoch[i]), int(self.epochs_run[i])
-        history = {name: figures[i, :count] for name, figures in self.history.items()}
+        history = {name: metrics[i, :count] for name, metrics in self.history.items()}
         model, skipped = self._models[i], 0 if self.skipped is None else int(self.skipped[i])
         result = FitResult(
             params, state, history, best if best >= 0 else None, count, train_state, skipped
@@ -174,49 +173,78 @@ def picked(trees: Sequence[PyTree], runs: np.ndarray) -> PyTree:
     return jax.tree.map(pick, *trees)
 
 
-def collected(
-    trainers: Sequence[Trainer],
-    settings: dict[str, np.ndarray],
-    models: Sequence[Layer],
-    fold_of_row: np.ndarray | None,
-    setting_count: int,
-    *,
-    listed: bool,
-    copy: bool = False,
-) -> SweepResult:
-    """The trainers' runs, in the sweep's order."""
-    config, options = trainers[0].config, trainers[0].setup.options
-    carries = [trainer.whole_carry(copy=copy) for trainer in trainers]
-    order = np.argsort(np.concatenate([np.asarray(trainer.run_numbers) for trainer in trainers]))
-    trees = list(map(outcome, trainers, carries))
-    train_state: PyTree
-    if listed:
-        single = [
-            in_users_layout(trainer.config, jax.tree.map(lambda a, i=i: a[i], tree))
-            for trainer, tree in zip(trainers, trees, strict=True)
-            for i in range(trainer.runs)
-        ]
-        params, state, train_state = ([single[i][part] for i in order] for part in range(3))
-    else:
-        together = picked(trees, order) if len(trainers) > 1 else trees[0]
-        params, state, train_state = in_users_layout(config, together)
+@dataclasses.dataclass
+class SweepOutcome:
+    """Turns the trainings of a sweep's models and folds into what the user sees."""
 
-    def joined(part: Callable[[Carry], Leaf]) -> np.ndarray:
-        return np.concatenate([np.asarray(part(carry)) for carry in carries])[order]
+    trainings: Sequence[Training]
+    order: np.ndarray  # For each run of the sweep, its place among the trainings' runs, end to end.
+    settings: dict[str, np.ndarray]
+    models: Sequence[Layer]
+    fold_of_row: np.ndarray | None
+    runs_per_setting: int
+    as_lists: bool  # Whether the runs' params may differ in shape, so that they cannot be stacked.
 
-    history = joint_history(trainers, 0, options.entries)
-    return SweepResult(
-        params,
-        state,
-        {name: np.ascontiguousarray(figures.swapaxes(0, 1)) for name, figures in history.items()},
-        best_epoch=joined(lambda carry: carry.best_epoch),
-        epochs_run=joined(lambda carry: carry.epochs_run),
-        train_state=train_state,
-        settings=settings,
-        failed=joined(lambda carry: carry.failed),
-        _repeats=len(models) // setting_count,
-        _keeps_best=options.patience is not None,
-        fold_of_row=fold_of_row,
-        skipped=joined(skipped_steps),
-        _models=models,
-    )
+    def result(self, *, copy: bool = False) -> SweepResult:
+        trainings, options = self.trainings, self.trainings[0].setup.options
+        runs = [_with_common_position(fetched_run(training, copy=copy)) for training in trainings]
+        trees = list(map(arrays_for_user, trainings, runs))
+        train_state: PyTree
+        if self.as_lists:
+            single = [
+                placement.on_users_mesh(jax.tree.map(lambda a, i=i: a[i], tree))
+                for placement, tree in zip(
+                    (t.setup.placement for t in trainings), trees, strict=True
+                )
+                for i in range(placement.runs)
+            ]
+            params, state, train_state = (
+                [single[i][part] for i in self.order] for part in range(3)
+            )
+        else:
+            together = picked(trees, self.order) if len(trainings) > 1 else trees[0]
+            params, state, train_state = trainings[0].setup.placement.on_users_mesh(together)
+
+        def joined(part: Callable[[Run], Leaf]) -> np.ndarray:
+            return np.concatenate([np.asarray(part(run)) for run in runs])[self.order]
+
+        return SweepResult(
+            params,
+            state,
+            self._history(0, options.reports),
+            best_epoch=joined(lambda run: run.best_report),
+            epochs_run=joined(lambda run: run.reports),
+            train_state=train_state,
+            settings=self.settings,
+            failed=joined(lambda run: run.diverged),
+            _repeats=self.runs_per_setting,
+            _keeps_best=options.patience is not None,
+            fold_of_row=self.fold_of_row,
+            skipped=joined(lambda run: run.learner.skipped_steps),
+            _models=self.models,
+        )
+
+    def metrics(self, report: int) -> dict[str, Unchecked]:
+        return {name: values[:, 0] for name, values in self._history(report, report + 1).items()}
+
+    def _history(self, first: int, end: int) -> dict[str, np.ndarray]:
+        """Those reports, of shape `(runs, reports, ...)`. They are NaN once a run has stopped."""
+        each = [training.history.since(first) for training in self.trainings]
+        history, runs = {}, self.trainings[0].setup.placement.runs
+        for name, shape in self.trainings[0].loop.metric_shapes.items():
+            values = np.full((len(each), runs, end - first, *shape), np.nan, jnp.result_type(float))
+            for of_training, found in zip(values, each, strict=True):
+                if name in found:
+                    of_training[:, : len(found[name])] = found[name][: end - first].swapaxes(0, 1)
+            history[name] = values.reshape(-1, *values.shape[2:])[self.order]
+        return history
+
+
+def _with_common_position(run: Run) -> Run:
+    """The runs of a later sweep take their batches together, from where the others stopped.
+
+    So a run that diverged within an epoch counts as standing at that epoch's start.
+    """
+    position = np.array(run.position)
+    position[np.asarray(run.diverged), 1:] = 0
+    return run._replace(position=position)  # type: ignore[arg-type]

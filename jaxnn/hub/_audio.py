@@ -40,7 +40,7 @@ def prepare(waves: Unchecked, rate: int, files: Mapping[str, bytes]) -> np.ndarr
         if len(wave) > settings["chunk_length"] * rate:
             raise ValueError(
                 f"wave {i} lasts {len(wave) / rate:.2f} seconds, but the model takes at most "
-                f"{settings['chunk_length']}. Cut it into pieces, best at its pauses."
+                f"{settings['chunk_length']}. Tiling it into pieces, best at its pauses."
             )
         wave = _resampled(wave, rate, own_rate)
         gap = settings["chunk_length"] * own_rate - len(wave)

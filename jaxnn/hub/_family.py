@@ -12,7 +12,7 @@ from jaxnn._core.types import Array, Json, Shape
 from jaxnn._layers.convolution import Conv
 from jaxnn._layers.dense import Dense
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import owners, params_outline, state_outline
+from jaxnn._model.structure import abstract_params, abstract_state, owners
 
 Config = Mapping[str, Json]
 Initializer = Callable[..., Array]
@@ -134,7 +134,7 @@ class Site(NamedTuple):
 
 
 def outlines(model: Layer) -> dict[str, Json]:
-    return {"params": params_outline(model), "state": state_outline(model)}
+    return {"params": abstract_params(model), "state": abstract_state(model)}
 
 
 def sites(model: Layer, names: Names, prefix: str) -> Iterator[Site]:

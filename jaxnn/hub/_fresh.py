@@ -16,7 +16,7 @@ from jaxnn._core.errors import naming
 from jaxnn._core.types import Array, Json, Params, Path, Unchecked
 from jaxnn._model.layer import Layer
 from jaxnn._model.sharding import shardings
-from jaxnn._model.structure import owners, params_outline
+from jaxnn._model.structure import abstract_params, owners
 from jaxnn.hub import _config, _text
 from jaxnn.hub._family import Config, Family
 from jaxnn.hub._loading import assembled, config_for, head_and_files
@@ -119,7 +119,7 @@ def add_tokens(pretrained: Pretrained, tokens: Sequence[Unchecked], *, key: Arra
         new = mean + 0.01 * spread * jax.random.normal(next(keys), shape)
         return jnp.concatenate([old, new.astype(old.dtype)], axis)
 
-    params = jax.tree.map(grown, pretrained.params, params_outline(model))
+    params = jax.tree.map(grown, pretrained.params, abstract_params(model))
     return dataclasses.replace(
         pretrained, model=model, params=params, config=config, tokenizer=tokenizer
     )

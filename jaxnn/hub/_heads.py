@@ -12,7 +12,7 @@ from jaxnn._layers.containers import Sequential
 from jaxnn._losses.functions import sigmoid_cross_entropy, squared_error
 from jaxnn._model.call import Call, Proceed
 from jaxnn._model.context import Context, takes_padded
-from jaxnn._model.fields import outside_the_run
+from jaxnn._model.fields import added
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 
@@ -26,8 +26,6 @@ _LOSSES: dict[str | None, Loss] = {
 class Answers(Sequential, _built_in=True):
     """Its logits are compared along time, so those of the padding are `-inf`."""
 
-    _name_in_runs = "Sequential"
-
     def traits(self) -> Traits:
         return Traits()
 
@@ -40,9 +38,8 @@ class Answers(Sequential, _built_in=True):
 class Classifier(Sequential, _built_in=True):
     """It has the default loss of its `problem`, and pools the last id that is not `pad_id`."""
 
-    problem: str | None = outside_the_run()
-    pad_id: int | None = outside_the_run()
-    _name_in_runs = "Sequential"
+    problem: str | None = added(None)
+    pad_id: int | None = added(None)
 
     def traits(self) -> Traits:
         return Traits()

@@ -34,12 +34,12 @@ from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import (
     Path,
+    abstract_params,
+    abstract_state,
     frozen_leaves,
     is_built_in,
     owners,
-    params_outline,
     places,
-    state_outline,
 )
 from jaxnn.parts import _rebuilding as rebuilding
 from jaxnn.parts import _selection as selection
@@ -108,14 +108,14 @@ def replace(
     new, new_params = _with_params(rebuilt(model, change), params, key)
     fresh_state = by_path(new.init_state())
     fresh_state = {
-        path: fresh_state[path] for path in rebuilding.missing(state_outline(new), state)
+        path: fresh_state[path] for path in rebuilding.missing(abstract_state(new), state)
     }
-    return new, new_params, filled(state_outline(new), by_path(state) | fresh_state)
+    return new, new_params, filled(abstract_state(new), by_path(state) | fresh_state)
 
 
 def _with_params(model: Layer, old: Params, key: Array | None) -> tuple[Layer, Params]:
-    fresh = rebuilding.fresh_params(model, rebuilding.missing(params_outline(model), old), key)
-    params = filled(params_outline(model), by_path(old) | fresh)
+    fresh = rebuilding.fresh_params(model, rebuilding.missing(abstract_params(model), old), key)
+    params = filled(abstract_params(model), by_path(old) | fresh)
     kept = by_path(params).keys() - fresh.keys()
     return _with_frozen_paths(model, lambda path: [path] if path in kept else []), params
 
@@ -154,7 +154,9 @@ def mask(model: Layer, where: Where) -> PyTree:
     {'bias': True, 'weight': False}
     """
     chosen = selection.arrays(model, where)
-    return jax.tree.map_with_path(lambda keys, _: paths.name(keys) in chosen, params_outline(model))
+    return jax.tree.map_with_path(
+        lambda keys, _: paths.name(keys) in chosen, abstract_params(model)
+    )
 
 
 def matrices(model: Layer) -> PyTree:
@@ -164,7 +166,7 @@ def matrices(model: Layer) -> PyTree:
     {'bias': False, 'weight': True}
     """
     require_layer("model", model)
-    leaves, structure = jax.tree.flatten(outline := params_outline(model))
+    leaves, structure = jax.tree.flatten(outline := abstract_params(model))
     pairs = zip(leaves, owners(model, outline), strict=True)
     return jax.tree.unflatten(structure, [leaf.ndim - place.stacked >= 2 for leaf, place in pairs])
 
@@ -179,7 +181,7 @@ def trainable(model: Layer) -> PyTree:
     {'bias': True, 'weight': False}
     """
     require_layer("model", model)
-    leaves, structure = jax.tree.flatten(outline := params_outline(model))
+    leaves, structure = jax.tree.flatten(outline := abstract_params(model))
     frozen = set(frozen_leaves(model, outline))
     return jax.tree.unflatten(structure, [i not in frozen for i in range(len(leaves))])
 
@@ -237,7 +239,7 @@ def _unrolled(
         return layer
 
     new = rebuilt(model, change)
-    return new, unstacked(params, params_outline(new)), unstacked(state, state_outline(new))
+    return new, unstacked(params, abstract_params(new)), unstacked(state, abstract_state(new))
 
 
 @entry_point
@@ -360,7 +362,7 @@ def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
         )
         update = jnp.matmul(widen(arrays[a]), widen(arrays[b]), precision="highest")
         arrays[weight] = widen(arrays[weight]) + lora.alpha / lora.rank * update
-    return without_lora(model, filled(params_outline(model), arrays))
+    return without_lora(model, filled(abstract_params(model), arrays))
 
 
 def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
@@ -379,4 +381,4 @@ def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
         return layer.without_lora() if isinstance(layer, LoRA) else layer
 
     plain = rebuilt(model, change)
-    return plain, filled(params_outline(plain), by_path(params))
+    return plain, filled(abstract_params(plain), by_path(params))

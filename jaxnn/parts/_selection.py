@@ -6,7 +6,7 @@ from typing import TypeAlias
 from jaxnn._core import paths
 from jaxnn._core.types import Unchecked
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.structure import Place, params_outline, places, unedited
+from jaxnn._model.structure import Place, abstract_params, places, unedited
 
 Selector: TypeAlias = str | type[Layer] | Callable[[str, Layer], bool]
 Where: TypeAlias = Selector | Sequence[Selector]
@@ -63,7 +63,7 @@ def layers(model: Layer, where: Where) -> list[Place]:
 def arrays(model: Layer, where: Where) -> set[str]:
     """The paths of the params that are named themselves, or lie in a selected layer."""
     require_layer("model", model)
-    every, chosen = paths.of_leaves(params_outline(model)), set[str]()
+    every, chosen = paths.of_leaves(abstract_params(model)), set[str]()
     for selector in selectors(where):
         prefixes = tuple(paths.joined([*place.path, ""]) for place in _matching(model, selector))
         named = [path for path in every if isinstance(selector, str) and _names(selector, path)]

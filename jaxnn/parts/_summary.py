@@ -18,7 +18,7 @@ from jaxnn._layers.stacked import Stacked
 from jaxnn._model.call import Call, Proceed, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.structure import Path, params_outline, parts_of, state_outline, title
+from jaxnn._model.structure import Path, abstract_params, abstract_state, parts_of, title
 
 Spot = tuple[Path, Layer]
 
@@ -50,7 +50,7 @@ def summary(model: Layer, x: Inputs = None) -> str:
 
 
 def _parameters(layer: Layer) -> int:
-    return total_size(params_outline(layer))
+    return total_size(abstract_params(layer))
 
 
 def _lines(layer: Layer, path: Path, copies: int) -> Iterator[tuple[str, Spot, int]]:
@@ -79,7 +79,7 @@ class _Pass:
 
         x, key = structs(x if is_outline else as_inputs("x", x)), jax.eval_shape(jax.random.key, 0)
         with plain(), jax.disable_jit(False):
-            self._count(jax.make_jaxpr(run)(params_outline(model), state_outline(model), x, key))
+            self._count(jax.make_jaxpr(run)(abstract_params(model), abstract_state(model), x, key))
 
     def __call__(self, call: Call, proceed: Proceed) -> Outputs:
         spot = call.context._path, call.layer

@@ -10,13 +10,13 @@ from jaxnn._core.arrays import cast_floats, is_float
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Inputs, Outputs, Params, PyTree, State
 from jaxnn._data.rows import Rows
-from jaxnn._engine.model_traces import Trained, trace
+from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._layers.wrappers import LowPrecision
 from jaxnn._model.call import Call, Hook, Proceed, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import runs_users_code, settings_of
-from jaxnn._training.user_code import refuse_hidden_frozen
+from jaxnn._training.frozen import refuse_hidden_frozen
 from jaxnn.testing._subject import Subject
 
 
@@ -129,7 +129,7 @@ def weights_are_found(subject: Subject) -> Iterator[str]:
             "keep one and use it twice. Otherwise give each a key of its own."
         )
     try:
-        trained = Trained(subject.params, subject.state, subject.key)
-        refuse_hidden_frozen(trace(subject.layer, trained, Rows(subject.x), training=True))
+        variables = Variables(subject.params, subject.state, subject.key)
+        refuse_hidden_frozen(trace_model(subject.layer, variables, Rows(subject.x), training=True))
     except ValueError as error:
         yield str(error)

@@ -11,8 +11,8 @@ from jaxnn._core.padded import Padded
 from jaxnn._core.types import Inputs
 from jaxnn._model.context import Context
 from jaxnn._model.structure import (
+    abstract_params,
     frozen_leaves,
-    params_outline,
     parts_of,
     places,
     promises,
@@ -35,8 +35,8 @@ def _stacked_axes_are_there(subject: Subject) -> Iterator[str]:
     for layer in (place.layer for place in places(subject.layer)):
         axes = settings_of(layer).stacked
         for name, part in parts_of(layer).items():
-            outer = params_outline(layer) if name is None else params_outline(layer)[name]
-            inner = params_outline(part)
+            outer = abstract_params(layer) if name is None else abstract_params(layer)[name]
+            inner = abstract_params(part)
             if jax.tree.flatten(outer)[1:] != jax.tree.flatten(inner)[1:]:
                 continue  # It has put arrays of its own beside the part's.
             for array, single in zip(*map(jax.tree.leaves, (outer, inner)), strict=True):

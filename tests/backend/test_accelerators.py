@@ -12,8 +12,7 @@ import jaxnn
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._core import sums
-from jaxnn._training import loop
-from tests.support import KEY, busy_model, close, problem, random_params, spy_on
+from tests.support import KEY, busy_model, chunks_run, close, problem, random_params
 
 SGD = optax.sgd(0.1)
 
@@ -36,18 +35,18 @@ def test_steps_in_blocks_of_a_fixed_length_give_the_same_run(monkeypatch, batch_
     train = functools.partial(jaxnn.fit, model, params, x, y, patience=3, min_delta=0.05, **options)
     single = train(validation=(x, y))
     monkeypatch.setattr(cpu_rules, "steps_between_waits", lambda **_: 5)
-    calls = spy_on(monkeypatch, loop, "advance")
+    calls = chunks_run(monkeypatch)
     blocked = train(validation=(x, y), augment=lambda key, x, y: (x, y))
     assert blocked.epochs_run == single.epochs_run < 60 and calls
     close((blocked.params, blocked.history), (single.params, single.history), atol=1e-4)
 
 
-@pytest.mark.parametrize(("free", "program"), [(10**6, "advance"), (1000, "take_steps")])
-def test_data_stays_on_the_host_by_the_devices_free_memory(monkeypatch, free, program):
+@pytest.mark.parametrize(("free", "shape"), [(10**6, (50, 3)), (1000, (25, 3))])
+def test_data_stays_on_the_host_by_the_devices_free_memory(monkeypatch, free, shape):
     monkeypatch.setattr(devices, "free_bytes", lambda *_: free)
-    calls = spy_on(monkeypatch, loop, program)
+    calls = chunks_run(monkeypatch)
     jaxnn.fit(*problem(), key=KEY, epochs=1, optimizer=SGD, batch_size=25)
-    assert calls
+    assert calls[0][1].data.rows.x.shape[-2:] == shape
 
 
 def test_a_share_is_exactly_one_where_division_is_not(monkeypatch):

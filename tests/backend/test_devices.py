@@ -11,9 +11,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxnn
-from jaxnn._backend import tuning
-from jaxnn._engine import scoring
-from jaxnn._training import loop
+from jaxnn._backend import compiling, tuning
 from tests.support import KEY, busy_model, close, numpy_figures, numpy_logits, problem
 
 SGD = optax.sgd(0.1, momentum=0.5)
@@ -77,7 +75,7 @@ def test_the_pure_functions_take_sharded_rows(mesh, classes):
             jaxnn.f1_score(probs, y, average="macro", weights=w),
             jaxnn.confusion_matrix(probs, y),
             jaxnn.calibration_error(probs, y),
-            jaxnn.roc_auc(probs[:, 0], y == 0),
+            jaxnn.roc_auc(probs[:, 0], y == y[0]),
             jaxnn.balanced_weights(y, classes),
             jaxnn.mean_loss(lambda z, t: jnp.square(z - t).sum(-1), x, 2 * x, weights=w),
             jaxnn.batch_norm(*jaxnn.init_batch_norm(3), x, training=True, mask=w),
@@ -120,19 +118,21 @@ def test_sweep_on_a_mesh_equals_one_device(mesh):
     close((many.params, many.history), (one.params, one.history), atol=1e-5)
 
 
-def hidden_shapes(monkeypatch, module, name, work):
-    """The shapes with an axis of 37, the hidden width, in the program that each device runs."""
-    function, texts = getattr(module, name), []
+def hidden_shapes(monkeypatch, work):
+    """The shapes with an axis of 37, the hidden width, in the code that each device runs."""
+    jitted, texts = compiling._jitted, []
 
-    def spy(*fixed):
+    def spy(function, *key):
         def call(*arrays):
-            texts.append(function(*fixed).lower(*arrays).compile().as_text())
-            return function(*fixed)(*arrays)
+            if function.__name__ in ("outputs", "metric_sums", "_run_chunk_as_placed"):
+                texts.append(jitted(function, *key).lower(*arrays).compile().as_text())
+            return jitted(function, *key)(*arrays)
 
-        return call
+        return call if not isinstance(jnp.zeros(()), jax.core.Tracer) else jitted(function, *key)
 
-    monkeypatch.setattr(module, name, spy)
+    monkeypatch.setattr(compiling, "_jitted", spy)
     work()
+    monkeypatch.undo()
     shapes = [tuple(map(int, s.split(","))) for s in re.findall(r"f32\[([\d,]+)\]", texts[0])]
     return {size for shape in shapes if 37 in shape for size in shape}
 
@@ -142,15 +142,13 @@ def test_each_device_computes_only_its_share(monkeypatch):
     model, params, x, y = problem((3, 37, 4), rows=800)
     mesh, sizes = MESHES["explicit"], partial(hidden_shapes, monkeypatch)
     fit = partial(jaxnn.fit, model, params, x, y, key=KEY, epochs=1, mesh=mesh)
-    assert max(sizes(scoring, "outputs", lambda: jaxnn.predict(model, params, x, mesh=mesh))) == 200
+    assert max(sizes(lambda: jaxnn.predict(model, params, x, mesh=mesh))) == 200
     evaluate = partial(jaxnn.evaluate, model, params, x, y, mesh=mesh)
-    assert max(sizes(scoring, "compiled_tally", evaluate)) == 200
-    monkeypatch.undo()
+    assert max(sizes(evaluate)) == 200
     for batch, share in [(None, 200), (400, 100)]:
-        assert max(sizes(loop, "advance", partial(fit, batch_size=batch))) == share
-        monkeypatch.undo()
+        assert max(sizes(partial(fit, batch_size=batch))) == share
     sweep = partial(jaxnn.sweep, model, x, y, key=KEY, epochs=1, repeats=28, mesh=mesh)
-    found = sizes(loop, "advance", sweep)
+    found = sizes(sweep)
     assert 7 in found and 28 not in found
 
 

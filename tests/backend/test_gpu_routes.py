@@ -21,8 +21,8 @@ from jaxnn._backend.gpu import kernels
 from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._backend.tuning import Kernels
 from jaxnn._core.visibility import Visible
-from jaxnn._engine import plan as planner
-from jaxnn._engine.route import Target
+from jaxnn._engine import planner
+from jaxnn._engine.target import Target
 from tests.support import KEY, close, random_params
 
 SGD, RNG = optax.sgd(0.1), np.random.default_rng(0)

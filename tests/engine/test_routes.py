@@ -1,5 +1,6 @@
 """Rule 30: every route gives the result of `plain()`, on data whose late rows are different."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -14,7 +15,8 @@ from jaxnn._backend import tuning
 from jaxnn._backend.cpu import costs
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._engine import heads
-from tests.support import KEY, MeanOverTime, along, close, random_params
+from jaxnn._engine.tiles import Tiling
+from tests.support import KEY, MeanOverTime, close, random_params, with_plans
 from tests.user_layers import Formula, Gain, MyDense, MyRepeat, MyResidual, wired
 
 ROWS, TIME, WIDTH, CLASSES, SGD = 14, 12, 4, 5, optax.sgd(0.5)
@@ -96,11 +98,10 @@ RULES = {
 }
 
 
-def only_the_head(route, job):
-    if not job.training or job.task.loss_traits is None:
-        return route
-    traced = heads.trace(job.model, job.trained, job.rows, training=True)
-    return route._replace(cut=type(route.cut)(), head=heads.find.__wrapped__(traced, cpu=True))
+def only_the_head(plan, planner):
+    if not plan.trace.training or planner.task.loss_traits is None:
+        return plan
+    return dataclasses.replace(plan, tiling=Tiling(), head=heads.find(plan.trace, True))
 
 
 def routes_taken(seed):
@@ -109,12 +110,11 @@ def routes_taken(seed):
         right = everything(*problem)
     for name, rules in RULES.items():
         change = only_the_head if name == "head" else lambda route, _: route
-        with pytest.MonkeyPatch.context() as patch, along(change) as routes:
+        with pytest.MonkeyPatch.context() as patch, with_plans(change) as routes:
             for module, rule, answer in rules:
                 patch.setattr(module, rule, lambda *_, answer=answer, **__: answer)
             close(everything(*problem), right, rtol=1e-3, atol=2e-4)
         taken += routes
-    heads.find.cache_clear()
     return taken
 
 
@@ -129,9 +129,9 @@ def test_every_route_of_a_random_stack_equals_plain(seed):
 @pytest.mark.slow
 def test_those_rules_do_reach_every_route():
     taken = list(itertools.chain(*map(routes_taken, [0, 6, 12])))
-    assert {route.cut.exact for route in taken if route.cut.rows} == {True, False}
-    assert any(route.cut.buckets for route in taken) and any(route.head for route in taken)
-    assert any(route.in_two_threads for route in taken)
+    assert {route.tiling.exact for route in taken if route.tiling.rows} == {True, False}
+    assert any(route.tiling.buckets for route in taken) and any(route.head for route in taken)
+    assert any(route.two_threads for route in taken)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from scipy.special import expit, softmax
 import jaxnn
 from jaxnn._backend import tuning
 from jaxnn._backend.cpu import rules as cpu_rules
-from jaxnn._engine.route import Target
+from jaxnn._engine.target import Target
 from tests.support import close, numpy_figures, numpy_logits, problem
 
 NAMED = {

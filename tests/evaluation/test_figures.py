@@ -1,4 +1,4 @@
-"""Figures that are exact however the rows arrive, and outputs that are not what they seem."""
+"""Results that are exact however the rows arrive, and outputs that are not what they seem."""
 
 from functools import partial
 
@@ -82,7 +82,7 @@ def test_a_softmax_within_the_model_is_no_final_one():
     close(found["loss"], np.log(2))
 
 
-@pytest.mark.parametrize("wrap", [lambda loss: loss, lambda loss: lambda z, y: loss(z, y)])
+@pytest.mark.parametrize("wrap", [lambda loss: loss, partial])
 @pytest.mark.parametrize(
     ("head", "loss", "y"),
     [
@@ -90,7 +90,7 @@ def test_a_softmax_within_the_model_is_no_final_one():
         ("sigmoid", optax.sigmoid_binary_cross_entropy, [[0.0, 1.0]]),
     ],
 )
-def test_a_users_loss_of_logits_after_an_activation_raises(wrap, head, loss, y):
+def test_an_optax_loss_of_logits_after_an_activation_raises(wrap, head, loss, y):
     with pytest.raises(ValueError, match="applied twice"):
         jaxnn.evaluate(Activation(head), {}, np.float32([[0, 10]]), y, loss=wrap(loss))
 

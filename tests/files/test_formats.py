@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import jax
 import numpy as np
@@ -63,7 +62,7 @@ def test_a_version_1_checkpoint_and_the_same_seed_both_end_as_released(
 ):
     train, kind = RUNS[name]
     path, epochs = shutil.copy(FIXTURES / f"{name}_v1.safetensors", tmp_path), []
-    with pytest.warns(UserWarning, match="by an earlier jaxnn.*probes"):
+    with pytest.warns(UserWarning, match="by an earlier jaxnn"):
         resumed = train(kind, 4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
     assert epochs == [2, 3]
     for run in (resumed, train(kind, 4)):
@@ -85,8 +84,7 @@ def test_version_2_model_files(tmp_path):
 @pytest.mark.slow
 def test_a_version_2_checkpoint_ends_as_released(tmp_path, kind):
     path, epochs = shutil.copy(FIXTURES / f"{kind}_v2.safetensors", tmp_path), []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*only compared on a few probes")
+    with pytest.warns(UserWarning, match="by an earlier jaxnn"):
         run = recipes.train_more(kind, 4, checkpoint=path, on_report=lambda i, _: epochs.append(i))
     assert epochs == [2, 3]
     as_released(f"{kind}_v2", (run.params, run.history))
@@ -104,7 +102,7 @@ def test_a_cnn_and_a_users_composite_open_and_compute_as_released(name, kind):
 @pytest.mark.slow
 def test_checkpoints_of_layers_and_the_same_seed_both_end_as_released(tmp_path, kind):
     path, epochs = shutil.copy(FIXTURES / f"{kind}_run_v2.safetensors", tmp_path), []
-    with pytest.warns(UserWarning, match="only compared on a few probes"):
+    with pytest.warns(UserWarning, match="by an earlier jaxnn"):
         resumed = recipes.train_layers(
             kind, 4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch)
         )
@@ -140,8 +138,7 @@ def test_a_table_model_gives_its_released_intervals(tmp_path):
 @pytest.mark.slow
 def test_a_checkpoint_of_a_stream_with_hooks_ends_as_released(tmp_path):
     path, epochs = shutil.copy(FIXTURES / "hooks_stream_v2.safetensors", tmp_path), []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*only compared on a few probes")
+    with pytest.warns(UserWarning, match="by an earlier jaxnn"):
         run = recipes.train_with_hooks(4, checkpoint=path, on_report=lambda i, _: epochs.append(i))
     assert epochs == [2, 3]
     as_released("hooks_stream", (run.params, run.train_state.params, run.history))

@@ -17,7 +17,6 @@ from experiments.gpu import h100, work
 from experiments.gpu.by_hand import data, on
 from experiments.gpu.estimate import estimate
 from jaxnn import Attention, LowPrecision, Padded
-from jaxnn._engine.model_traces import Version
 from jaxnn._generation import decoding
 from jaxnn._training.planning import refuse_if_too_large
 
@@ -155,7 +154,7 @@ def test_scoring_and_prompts_are_fused():
     params = on(ONE, work.outline(model))
     plan = jaxnn.plan(model, params, ids)
     assert plan.choices["attention"][0] == "fused" and estimate(plan.compiled).fused_attention == 2
-    decoder = decoding.Decoder(model, 32, False, False, True, Version(), cpu=False)
+    decoder = decoding.Decoder(model, 32, False, False, True, cpu=False)
 
     def prefill(params, prompts):
         request = decoding.Request(params, model.init_state(), prompts, *[None] * 4)

@@ -1,5 +1,7 @@
 """Side outputs through every container and route, and what else a layer's author can use."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,9 @@ import pytest
 
 import jaxnn
 from jaxnn import Dense, Ensemble, Frozen, LowPrecision, Remat, Repeat, Sequential, parts
-from jaxnn._engine.route import Cut, Head
-from tests.support import KEY, along, close, problem, random_params, sequences
+from jaxnn._engine.heads import Head
+from jaxnn._engine.tiles import Tiling
+from tests.support import KEY, close, problem, random_params, sequences, with_plans
 
 _, _, X, Y = problem(rows=14)
 WEIGHTS = np.float32(np.arange(14) % 3)
@@ -60,9 +63,9 @@ def stack(logs=False):
 PARAMS = jax.tree.map(jnp.asarray, random_params(stack()))
 ROUTES = {
     "whole": {},
-    "tiles": {"cut": Cut(4)},
+    "tiles": {"tiling": Tiling(4)},
     "head": {"head": Head((1,), Dense(3, 4), 0, 4)},
-    "threads": {"in_two_threads": True},
+    "threads": {"two_threads": True},
 }
 
 
@@ -70,7 +73,7 @@ ROUTES = {
 def test_added_losses_join_the_objective_on_every_route(route):
     with jax.numpy_rank_promotion("allow"):
         grads, figures = jax.grad(by_hand, has_aux=True)(PARAMS, X, Y, WEIGHTS)
-    with along(lambda taken, _: taken._replace(**ROUTES[route])):
+    with with_plans(lambda plan, _: dataclasses.replace(plan, **ROUTES[route])):
         run = jaxnn.fit(stack(), PARAMS, X, Y, weights=WEIGHTS, key=KEY, epochs=1, optimizer=SGD)
     close(run.params, jax.tree.map(jnp.subtract, PARAMS, grads), atol=1e-5)
     close(run.history, {name: figures[name][None] for name in ("loss", "size", "bias")})

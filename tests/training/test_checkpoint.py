@@ -47,11 +47,11 @@ def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(tmp_path, monkeypatch)
 
     def write_and_stop(path, kind, record, tensors):
         write(path, kind, record, tensors)
-        if record["jobs"][0]["step"] == 2:
+        if tensors["runs/0/position"][1] == 2:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("jaxnn._training.driver._CHECKPOINT_SECONDS", 0)
+        patch.setattr("jaxnn._training.checkpoint._SECONDS_BETWEEN_WRITES", 0)
         patch.setattr(tuning, "CALL_SECONDS", 0)
         patch.setattr("jaxnn._files.storage.write", write_and_stop)
         train(checkpoint=tmp_path / "run")

@@ -1,8 +1,5 @@
 """Defaults that must give the right result, or raise."""
 
-import resource
-import signal
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +9,6 @@ from sklearn import metrics
 
 import jaxnn
 from jaxnn import Activation, BatchNorm, Dense, Frozen, Sequential, fit, fit_batches
-from jaxnn._training import snapshots
 from tests.support import KEY, close, problem, random_params, same_bits
 
 MODEL, PARAMS, X, Y = problem()
@@ -86,19 +82,6 @@ def test_the_best_epoch_outlasts_a_train_state(entry):
     assert first.epochs_run + second.epochs_run == whole.epochs_run
     same_bits(second.params, whole.params)
     assert train(first.train_state, 5, Y).best_epoch >= 0  # Other data judges afresh.
-
-
-def test_a_snapshot_is_whole_if_the_temporary_folder_is_short():
-    tree, limits = [jnp.arange(50_000.0)], resource.getrlimit(resource.RLIMIT_FSIZE)
-    tree[0].copy()  # It is compiled, and written to the cache, before the limit.
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000 - 100, limits[1]))
-    try:
-        restore = snapshots.saved(tree)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-    same_bits(restore(), tree)
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def test_stop_training_gives_the_run_up_to_that_epoch():
 
 
 @pytest.mark.slow
-def test_an_interrupt_keeps_the_run_and_writes_its_last_whole_epoch(tmp_path):
+def test_an_interrupt_keeps_the_run_and_writes_it(tmp_path):
     path, epochs = tmp_path / "run", []
     with pytest.raises(KeyboardInterrupt) as caught:
         fit(PARAMS, epochs=1000, checkpoint=path, on_report=raising(KeyboardInterrupt, 20))
@@ -53,18 +53,29 @@ BREAKING = optax.chain(
 )
 
 
+@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("step", [0, 41, 43, 44])  # The last step of an epoch shows in no loss.
 @pytest.mark.slow
-def test_a_divergence_keeps_the_last_finite_epoch(step):
+def test_a_divergence_keeps_the_last_finite_step(monkeypatch, step, is_large):
+    monkeypatch.setattr("jaxnn._backend.tuning.IN_PLACE_BYTES", 0 if is_large else 2**26)
     start = jaxnn.init_train_state(MODEL, PARAMS, BREAKING, key=KEY)
     counter = start.opt_state[0]._replace(count=jnp.int32(-step))
     start = dataclasses.replace(start, opt_state=(counter, start.opt_state[1]))
     with pytest.raises(FloatingPointError) as caught:
         fit(start, epochs=100, optimizer=BREAKING, validation=None)
     result = caught.value.result
-    assert (
-        result.epochs_run == len(result.history["loss"]) == step // 4 == result.train_state.step / 4
-    )
+    assert result.epochs_run == len(result.history["loss"]) == step // 4
+    assert result.train_state.step == step
+    if step:
+        right = fit(
+            jaxnn.init_train_state(MODEL, PARAMS, ADAM, key=KEY), steps=step, validation=None
+        ).train_state
+        now = result.train_state
+        close(
+            (now.params, now.state, now.opt_state[1]),
+            (right.params, right.state, right.opt_state),
+            atol=1e-5,
+        )
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((result.params, result.history)))
 
 

@@ -8,16 +8,15 @@ import pytest
 
 import jaxnn
 from jaxnn._backend import tuning
-from jaxnn._training import loop
 from tests.support import (
     KEY,
     busy_model,
+    chunks_run,
     close,
     numpy_figures,
     numpy_logits,
     problem,
     same_bits,
-    spy_on,
 )
 
 ADAM, FROZEN = optax.adam(0.05), optax.sgd(0.0)
@@ -114,9 +113,10 @@ def test_streamed_data_trains_like_resident_data(monkeypatch):
     resident = train()
     monkeypatch.setattr(tuning, "RESIDENT_BYTES", 100)
     monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 100)
-    blocks = spy_on(monkeypatch, loop, "take_steps")
+    blocks = chunks_run(monkeypatch)
     streamed = train()
-    assert len(blocks) >= 3 * 3 and max(rows.x.size for _, _, rows, _ in blocks) <= 100
+    sent = [chunk.data.rows.x.size for _, chunk in blocks if chunk.data]
+    assert len(sent) >= 3 * 3 and max(sent) <= 100
     close((streamed.params, streamed.history), (resident.params, resident.history), atol=1e-5)
 
 
@@ -162,7 +162,7 @@ def test_options_that_cannot_take_effect_are_refused(options):
 @pytest.mark.parametrize("epochs", [3, 9])
 def test_divergence_raises_and_names_the_epoch(epochs):
     optimizer = optax.sgd(lambda step: jnp.where(step == 2, jnp.nan, 0.1))
-    with pytest.raises(FloatingPointError, match=f"epoch {min(epochs - 1, 3)} "):
+    with pytest.raises(FloatingPointError, match="epoch 2 "):
         fit(*problem(), epochs=epochs, optimizer=optimizer)
 
 

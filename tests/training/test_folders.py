@@ -66,7 +66,7 @@ def test_sharded_params_resume_on_other_devices(tmp_path, kind):
     options = {"key": KEY, "optimizer": ADAM, "batch_size": 12}
 
     def on(count):
-        mesh = jax.make_mesh((count,), ("all",), devices=jax.devices()[:count])
+        mesh = jax.make_mesh((count,), ("all",), devices=jax.devices("cpu")[:count])
         return mesh, jax.device_put(params, jaxnn.shardings(model, mesh))
 
     checkpoint = kind(tmp_path / "run")

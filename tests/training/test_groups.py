@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import jaxnn
-from jaxnn._training import loop
-from tests.support import KEY, close, numpy_figures, numpy_logits, problem, spy_on
+from tests.support import KEY, chunks_run, close, numpy_figures, numpy_logits, problem
 
 MODEL, PARAMS, X, Y = problem(rows=60)
 
@@ -41,7 +40,7 @@ def test_two_groups_give_one_on_each_side_and_bad_groups_are_refused():
 )
 @pytest.mark.slow
 def test_each_run_is_scored_on_its_own_fold_of_one_shared_copy(options, monkeypatch):
-    calls = spy_on(monkeypatch, loop, "advance")
+    calls = chunks_run(monkeypatch)
     runs = jaxnn.sweep(MODEL, X, Y, key=KEY, epochs=1, params=PARAMS, batch_size=16, **options)
     assert (runs.fold_of_row.reshape(12, 5).std(axis=1) == 0).all()
     assert np.bincount(runs.fold_of_row).tolist() == [20] * 3
@@ -49,7 +48,9 @@ def test_each_run_is_scored_on_its_own_fold_of_one_shared_copy(options, monkeypa
         rows, result = runs.fold_of_row == fold, runs.run(fold)[1]
         right = numpy_figures(numpy_logits(result.params, X[rows]), Y[rows])
         close(result.history["val_loss"][0], right["loss"])
-    assert len({id(data.rows.x) for _, _, *both, _ in calls for data in both}) == 1
+    assert (
+        len({id(data.rows.x) for _, chunk in calls for data in (chunk.data, chunk.held_out)}) == 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 import jaxnn
 from jaxnn import BatchNorm, Dense, Frozen, Sequential
 from jaxnn._backend import tuning
-from tests.support import KEY, busy_model, close, problem, random_params, same_bits
+from tests.support import KEY, busy_model, chunks_run, close, problem, random_params, same_bits
 
 MODEL, PARAMS, X, Y = problem()
 SGD = optax.sgd(0.1)
@@ -185,11 +185,9 @@ def test_the_result_is_what_was_reported_though_no_step_can_be_repeated(in_place
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize("failure", ["loader", "NaN", "no room for a file"])
+@pytest.mark.parametrize("failure", ["loader", "NaN"])
 @pytest.mark.slow
-def test_a_run_that_is_updated_in_place_keeps_its_last_whole_epoch(
-    in_place, failure, tmp_path, monkeypatch
-):
+def test_a_run_that_is_updated_in_place_keeps_its_last_finite_step(in_place, failure, tmp_path):
     model = Sequential([Frozen(Dense(3, 3)), Dense(3, 4)])
     params = jax.tree.map(jnp.asarray, random_params(model))
 
@@ -199,20 +197,19 @@ def test_a_run_that_is_updated_in_place_keeps_its_last_whole_epoch(
             raise OSError("the disk is gone")
         yield X * np.float32(1e38 / abs(X).max() if epoch == 2 else 1), Y
 
-    if failure == "no room for a file":
-        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
     train = partial(jaxnn.fit_batches, model, params, batches, key=KEY, optimizer=optax.sgd(9.0))
     with pytest.raises(FloatingPointError if failure == "NaN" else OSError) as caught:
         train(epochs=5, checkpoint=tmp_path / "run")
-    whole = train(epochs=2)
-    same_bits(outcome(caught.value.result), outcome(whole))
+    result, whole = caught.value.result, train(steps=5)
+    same_bits(result.params, whole.params)
+    same_bits(result.history, train(epochs=2).history)
     assert whole.params[0]["weight"] is params[0]["weight"]  # Frozen params are not copied.
-    if failure != "NaN":
-        epochs = []
-        train(
-            epochs=2, checkpoint=tmp_path / "run", on_report=lambda epoch, _: epochs.append(epoch)
+    if failure == "NaN":
+        assert not (tmp_path / "run").exists()
+    else:
+        same_bits(
+            jaxnn.load_train_state(tmp_path / "run", model, optax.sgd(9.0)).params, whole.params
         )
-        assert not epochs
 
 
 def test_frozen_parts_train_with_several_optimizers_of_which_one_is_schedule_free():
@@ -265,12 +262,9 @@ def test_without_prefetch_a_loader_sees_every_step_before_it():
 
 @pytest.mark.slow
 def test_filling_never_goes_past_the_largest_batch(monkeypatch):
-    from jaxnn._training import loop
-    from tests.support import spy_on
-
-    calls = spy_on(monkeypatch, loop, "take_steps")
+    calls = chunks_run(monkeypatch)
     jaxnn.fit_batches(MODEL, PARAMS, [(X[:n], Y[:n]) for n in (2, 1, 40, 5)], key=KEY, epochs=1)
-    assert [rows.size for _, _, rows, _ in calls] == [2, 2, 40, 32]
+    assert [chunk.data.rows.size for _, chunk in calls if chunk.data] == [2, 2, 40, 32]
 
 
 def test_a_dict_as_a_batch_names_the_way_out():

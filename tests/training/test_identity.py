@@ -49,7 +49,7 @@ def path(tmp_path_factory):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"scale": 1.0001}, "function in training"),
+        ({"scale": 1.0001}, "model's function"),
         ({"classes": (1, 1, 1, 2)}, "loss"),
         ({"rate": -0.1}, "optimizer"),
         ({"drop": 5001}, "optimizer"),
@@ -59,19 +59,26 @@ def path(tmp_path_factory):
     ],
 )
 @pytest.mark.breadth
-def test_a_change_that_no_probe_would_see_is_refused(path, change, message):
+def test_a_change_to_the_users_code_or_the_start_is_refused(path, change, message):
     with pytest.raises(ValueError, match=f"different .*{message}"):
         train(path, **change)
 
 
 @pytest.mark.slow
-def test_rebuilt_functions_are_the_same_and_elsewhere_probes_stand_in(path, monkeypatch):
+def test_rebuilt_functions_are_the_same_and_after_an_upgrade_their_results_are_compared(
+    path, monkeypatch
+):
     assert train(path).epochs_run == 2
     monkeypatch.setattr(optax, "__version__", "another")
-    with pytest.warns(UserWarning, match="another optax.*probes"):
+    with pytest.warns(UserWarning, match="another optax.*a few rows"):
         train(path)
     with pytest.raises(ValueError, match="different loss"):
         train(path, classes=(2, 1, 1, 1))
+    with pytest.raises(ValueError, match="different loss, penalty, model's function"):
+        train(path, scale=1.1)
+    for change in ({"rate": -0.1}, {"rate": 0.101}, {"drop": 500}):
+        with pytest.raises(ValueError, match="different optimizer"):
+            train(path, **change)
 
 
 def plain(path, **options):

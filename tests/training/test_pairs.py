@@ -14,7 +14,7 @@ from scipy.special import log_softmax
 import jaxnn
 from jaxnn import Activation, Composite, Dense, Frozen, Layer, Remat, Sequential
 from jaxnn._backend import tuning
-from jaxnn._training.carry import REPEAT_STREAM, SHUFFLE_STREAM
+from jaxnn._training import streams
 from jaxnn._training.shuffle import shuffled
 from tests.support import KEY, close, random_params, sequences
 
@@ -181,7 +181,7 @@ def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path, monkeypatc
     if case["entry"] == "sweep":
         grid, key = (
             {"learning_rate": [0.3, 0.1]},
-            jax.random.fold_in(jax.random.fold_in(KEY, REPEAT_STREAM), 0),
+            jax.random.fold_in(jax.random.fold_in(KEY, streams.REPEAT), 0),
         )
         train = partial(jaxnn.sweep, model, make_optimizer=make_optimizer, grid=grid, **options)
     earlier = train(params=start, epochs=1) if case["break"] else None
@@ -191,7 +191,7 @@ def test_a_pair_of_options_equals_a_loop_by_hand(case, rng, tmp_path, monkeypatc
     orders = [np.arange(ROWS)] * EPOCHS
     if case["entry"] != "fit_batches":
         keys = (
-            jax.random.fold_in(jax.random.fold_in(key, SHUFFLE_STREAM), e) for e in range(EPOCHS)
+            jax.random.fold_in(jax.random.fold_in(key, streams.SHUFFLE), e) for e in range(EPOCHS)
         )
         orders = [np.asarray(shuffle(own, orders[0], ROWS)) for own in keys]
     found = run.params, run.train_state.params, [run.history["loss"], run.history["val_loss"]]

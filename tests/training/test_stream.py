@@ -47,10 +47,10 @@ def test_a_source_that_ends_or_goes_bad_keeps_the_result():
         fit_batches(iter(BATCHES), epochs=2)
     with pytest.raises(ValueError, match="ran out in epoch 1, after 2 of its 3") as caught:
         fit_batches(iter(BATCHES), epochs=2, steps_per_epoch=3)
-    close(caught.value.result.params, by_steps(BATCHES[:3]), atol=1e-6)
+    close(caught.value.result.params, by_steps(BATCHES), atol=1e-6)
     with pytest.raises(ValueError, match=r"batch 1 of epoch 2, labels\[0\] is 9") as caught:
         fit_batches(lambda epoch: [BATCHES[0], (X[:1], [9 if epoch == 2 else 0])], epochs=3)
-    assert caught.value.result.epochs_run == 2 and caught.value.result.train_state.step == 4
+    assert caught.value.result.epochs_run == 2 and caught.value.result.train_state.step == 5
 
 
 def test_a_loader_runs_on_the_callers_thread_and_may_reuse_its_buffer():
@@ -106,7 +106,7 @@ def test_a_seeded_source_resumes_to_the_bit_from_the_middle_of_an_epoch(tmp_path
 
     options = {"epochs": 3, "steps_per_epoch": 5, "ema": 0.5}
     with monkeypatch.context() as patch, pytest.raises(OSError, match="gone"):
-        patch.setattr("jaxnn._training.driver._CHECKPOINT_SECONDS", 0)
+        patch.setattr("jaxnn._training.checkpoint._SECONDS_BETWEEN_WRITES", 0)
         patch.setattr(tuning, "CALL_SECONDS", 0)
         fit_batches(dying(Shuffling()), checkpoint=tmp_path / "run", **options)
     epochs = []

@@ -8,8 +8,7 @@ from scipy import stats
 
 import jaxnn
 from jaxnn._backend import tuning
-from jaxnn._training import loop
-from tests.support import KEY, busy_model, close, problem, same_bits, spy_on
+from tests.support import KEY, busy_model, chunks_run, close, problem, same_bits
 
 sweep = partial(jaxnn.sweep, key=KEY, make_optimizer=optax.sgd)
 
@@ -67,7 +66,7 @@ def test_groups_and_streaming_change_nothing(monkeypatch, streamed):
     whole = run()
     monkeypatch.setattr(tuning, "group_runs", lambda *_, **__: 2)
     monkeypatch.setattr(tuning, "RESIDENT_BYTES", 0 if streamed else 2**20)
-    calls = spy_on(monkeypatch, loop, "take_steps" if streamed else "advance")
+    calls = chunks_run(monkeypatch)
     parts = run()
     assert {runs.stopped.size for runs, *_ in calls} == {6}  # Three groups of two.
     close((parts.params, parts.history), (whole.params, whole.history), atol=1e-5)

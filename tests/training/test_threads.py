@@ -6,7 +6,8 @@ import optax
 import pytest
 
 import jaxnn
-from jaxnn._backend.cpu import costs, threads
+from jaxnn._backend.cpu import costs
+from jaxnn._training.threads import TwoThreads
 from tests.support import KEY, close, random_params, same_bits
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is only for a CPU")
@@ -21,9 +22,9 @@ LSTM = jaxnn.Sequential([jaxnn.LSTM(3, 4), *HEAD])
 @pytest.fixture
 def shared_steps(monkeypatch):
     """Makes threads pay on tiny data, and gives a list that gains an entry for each such step."""
-    calls, original = [], threads.Halves.__call__
+    calls, original = [], TwoThreads._both_halves
     monkeypatch.setattr(costs, "is_worth_threads", lambda *_: True)
-    monkeypatch.setattr(threads.Halves, "__call__", lambda *a: calls.append(1) or original(*a))
+    monkeypatch.setattr(TwoThreads, "_both_halves", lambda *a: calls.append(1) or original(*a))
     return calls
 
 

@@ -15,13 +15,14 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxnn._backend.compiling import CACHE_SIZE, Compiled
 from jaxnn._backend.cpu import dense
 from jaxnn._backend.cpu import rules as cpu_rules
-from jaxnn._backend.programs import Compiled
 from jaxnn._core import traces
 from jaxnn._core.arrays import is_narrow
-from jaxnn._core.outlines import by_outline
+from jaxnn._core.caching import Shapes, has_user_code
 from jaxnn._core.traces import Equation
+from jaxnn._core.tracing import Computation, Traced, trace
 from jaxnn._core.types import Array, Leaf, PyTree, Unchecked
 
 Variable = Unchecked  # Of a traced program.
@@ -45,7 +46,7 @@ class _Stage(NamedTuple):
 
 class _Plan(NamedTuple):
     program: traces.Program
-    outline: PyTree  # Of the results.
+    outputs: PyTree  # The shapes and dtypes of the results.
     views: list[Equation]  # They pick entries of stacked arrays among the fixed inputs.
     stages: list[_Stage]
     copied: frozenset[int]  # The results that would otherwise share memory with another array.
@@ -54,24 +55,32 @@ class _Plan(NamedTuple):
 class Runner:
     """Calls functions of `(options, fixed, moving)` in stages, on the CPU device given.
 
-    `fixed` is the same for every call. `moving` is used up, since stages write into its memory.
+    `options` and `fixed` are the same for every call. `moving` is used up, since stages write into
+    its memory. As in the compile cache, options with user code are traced again for each runner.
     """
 
-    def __init__(self, fixed: PyTree, device: Unchecked) -> None:
-        self.fixed, self.device = jax.device_put(fixed, device), device
-        self._constants: dict[int, tuple[_Plan, dict[Variable, Array]]] = {}
+    def __init__(self, options: Hashable, fixed: PyTree, device: Unchecked) -> None:
+        self.options, self.fixed, self.device = options, jax.device_put(fixed, device), device
+        self._prepared: dict[Hashable, tuple[_Plan, dict[Variable, Leaf]]] = {}
 
-    def prepare(self, function: Callable[..., PyTree], options: Hashable, moving: PyTree) -> PyTree:
-        """Starts to compile a call on other threads, and gives the outline of its results."""
-        return _plan((function, options, self.device), self.fixed, moving).outline
+    def prepare(self, function: Callable[..., PyTree], moving: PyTree) -> PyTree:
+        """Starts to compile a call on other threads, and gives the shapes of its results."""
+        return self._plan_and_constants(function, moving)[0].outputs
 
-    def __call__(
-        self, function: Callable[..., PyTree], options: Hashable, moving: PyTree
-    ) -> PyTree:
-        plan = _plan((function, options, self.device), self.fixed, moving)
-        if id(plan) not in self._constants:
-            self._constants[id(plan)] = plan, self._constants_of(plan)
-        program, known = traces.bare(plan.program), dict(self._constants[id(plan)][1])
+    def _plan_and_constants(
+        self, function: Callable[..., PyTree], moving: PyTree
+    ) -> tuple[_Plan, dict[Variable, Leaf]]:
+        if (key := (function, Shapes(moving))) not in self._prepared:
+            is_users = has_user_code([self.options])
+            tracer = _trace.__wrapped__ if is_users else _trace
+            traced = tracer(function, self.options, Shapes((self.fixed, moving)))
+            plan = _plan(traced.computation, len(jax.tree.leaves(self.fixed)), self.device)
+            self._prepared[key] = plan, self._constants_of(plan, traced.constants)
+        return self._prepared[key]
+
+    def __call__(self, function: Callable[..., PyTree], moving: PyTree) -> PyTree:
+        plan, constants = self._plan_and_constants(function, moving)
+        program, known = plan.program, dict(constants)
         arrays = [self._placed(leaf) for leaf in jax.tree.leaves(moving)]
         known.update(zip(program.invars[len(program.invars) - len(arrays) :], arrays, strict=True))
         for stage in plan.stages:
@@ -83,15 +92,15 @@ class Runner:
             self._placed(np.array(array)) if i in plan.copied else array
             for i, array in enumerate(traces.read(known, program.outvars))
         ]
-        return jax.tree.unflatten(jax.tree.structure(plan.outline), results)
+        return jax.tree.unflatten(jax.tree.structure(plan.outputs), results)
 
     def _placed(self, array: Leaf) -> Array:
         is_there = isinstance(array, jax.Array) and array.committed
         return array if is_there else jax.device_put(array, self.device)
 
-    def _constants_of(self, plan: _Plan) -> dict[Variable, Leaf]:
-        program = traces.bare(plan.program)
-        known = dict(zip(program.constvars, map(self._placed, plan.program.consts), strict=True))
+    def _constants_of(self, plan: _Plan, closed_over: Sequence[Leaf]) -> dict[Variable, Leaf]:
+        program = plan.program
+        known = dict(zip(program.constvars, map(self._placed, closed_over), strict=True))
         known.update(zip(program.invars, jax.tree.leaves(self.fixed), strict=False))
         views: dict[Variable, np.ndarray] = {}
         for equation in plan.views:
@@ -103,14 +112,15 @@ class Runner:
         return known | views  # A compiled call takes NumPy's memory as it is.
 
 
-@by_outline
-def _plan(
-    call: tuple[Callable[..., PyTree], Hashable, Unchecked], fixed: PyTree, moving: PyTree
-) -> _Plan:
-    function, device = functools.partial(call[0], call[1]), call[2]
-    traced, outline = jax.make_jaxpr(function, return_shape=True)(fixed, moving)
-    program = traces.bare(traced)
-    stacks = set(program.invars[: len(jax.tree.leaves(fixed))])
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _trace(function: Callable[..., PyTree], options: Hashable, shapes: Shapes) -> Traced:
+    return trace(functools.partial(function, options), *shapes.abstract())
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _plan(computation: Computation, fixed_count: int, device: Unchecked) -> _Plan:
+    program = computation.jaxpr
+    stacks = set(program.invars[:fixed_count])
     views, work = [], []
     for equation in _needed(program):
         if _is_view(equation) and stacks.issuperset(_variables(equation.invars) or [None]):
@@ -137,7 +147,7 @@ def _plan(
         or result in constants
         or any(result is earlier for earlier in program.outvars[:i])
     )
-    return _Plan(traced, outline, views, stages, copied)
+    return _Plan(program, computation.outputs, views, stages, copied)
 
 
 class _Compiler:

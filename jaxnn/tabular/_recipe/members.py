@@ -21,7 +21,7 @@ from jaxnn._layers.activations import Activation
 from jaxnn._layers.containers import Sequential
 from jaxnn._layers.dense import Dense
 from jaxnn._losses.functions import softmax_cross_entropy, squared_error
-from jaxnn._model.structure import params_outline
+from jaxnn._model.structure import abstract_params
 from jaxnn._training.options import StopTraining
 from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.sweep import sweep
@@ -137,7 +137,7 @@ def architecture(first: TableFeatures, hidden: tuple[int, ...], outputs: int) ->
 def _drawn(problem: Problem, model: Sequential, frequency: float, run: int, seed: PyTree) -> Params:
     """A run's first params. NumPy draws them, since JAX would first compile for a second."""
     random = np.random.default_rng(seed)
-    first, *others = jax.tree.map(lambda a: np.zeros(a.shape), params_outline(model))
+    first, *others = jax.tree.map(lambda a: np.zeros(a.shape), abstract_params(model))
     first["frequency"] = frequency * random.standard_normal(first["frequency"].shape)
     first["phase"] = random.random(first["phase"].shape)
     # The last layer starts at zero, unless it alone could tell the embeddings which way to move.

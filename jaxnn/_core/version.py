@@ -1,0 +1,3 @@
+"""The version number. Checkpoints record it, so it must rise with each release."""
+
+__version__ = "0.2.0"

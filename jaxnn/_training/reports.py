@@ -1,0 +1,78 @@
+"""A report adds the mean metrics since the last one to the history, and decides whether to stop."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxnn._core import checks
+from jaxnn._core.arrays import select
+from jaxnn._core.types import Results, Shape
+from jaxnn._engine.task import Task
+from jaxnn._losses.means import LossSums, mean_of
+from jaxnn._training import optimizers
+from jaxnn._training.options import Options
+from jaxnn._training.run import Constants, Run
+
+
+class Monitor(NamedTuple):
+    """What decides which report is the best."""
+
+    name: str | None  # Of a metric in the history. None: the last report is the best.
+    sign: int  # -1 if higher is better.
+    waits_for_validation: bool  # Whether a report without validation is left unjudged.
+
+
+def choose_monitor(task: Task, options: Options, shapes: Mapping[str, Shape]) -> Monitor:
+    """`shapes` has the metrics that may be monitored, by their names in the history."""
+    name, is_validated = options.monitor, options.validation is not None
+    wants_metrics = options.metrics is not None and len(task.names) > 1
+    wants_best = name is None and (options.patience or options.min_delta)
+    if not is_validated and (wants_metrics or wants_best):
+        raise ValueError(
+            "patience, min_delta and metrics work on validation data. Pass validation=(x, y), "
+            'or watch the training loss with monitor="loss".'
+        )
+    if name is None:
+        return Monitor("val_loss" if is_validated else None, 1, is_validated)
+    checks.choice("monitor", name, list(shapes))
+    if shapes[name]:
+        raise ValueError(f"monitor needs one number for each epoch, but {name} has many.")
+    metrics = task.named_metrics + task.user_metrics
+    metric = next((metric for metric in metrics if name == f"val_{metric.name}"), None)
+    if metric is not None and metric.higher_is_better is None:
+        raise ValueError(f"to monitor {name}, give its Metric a higher_is_better.")
+    return Monitor(name, -1 if metric and metric.higher_is_better else 1, is_validated)
+
+
+def make_report(
+    monitor: Monitor, run: Run, constants: Constants, validation: Results | None
+) -> tuple[Run, Results]:
+    """The run after the report, and the report's metrics. Those of a stopped run are NaN."""
+    metrics = {name: mean_of(name, LossSums(total)) for name, (total, _) in run.sums.items()}
+    metrics |= {f"val_{name}": value.astype(float) for name, value in (validation or {}).items()}
+    is_judged = validation is not None or not monitor.waits_for_validation
+    value = monitor.sign * metrics[monitor.name if is_judged and monitor.name else "loss"]
+
+    is_valid = ~run.stopped & ~jnp.isnan(value)
+    is_valid &= jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics.get("val_loss", 0.0))
+    if optimizers.may_skip(run.learner.train_state.opt_state):  # It must not have skipped all.
+        is_valid &= (run.learner.skipped_steps == 0) | LossSums(run.sums["loss"][0]).weight.any()
+
+    is_first = (run.reports == 0) & (run.best_report == 0)
+    has_improved = is_first | (value < run.best_value - constants.min_delta)
+    is_best = is_valid & is_judged & (has_improved | (monitor.name is None))
+    best_report = jnp.where(is_best, run.reports, run.best_report)
+    waited = run.reports - best_report
+    is_out_of_patience = run.best is not None and is_judged and waited >= constants.patience
+    run = run._replace(
+        reports=run.reports + is_valid.astype(jnp.int32),
+        sums=jax.tree.map(jnp.zeros_like, run.sums),
+        best=run.best and select(is_best, run.learner.variables, run.best),
+        best_value=jnp.where(is_best, value, run.best_value),
+        best_report=best_report,
+        stopped=~is_valid | is_out_of_patience,
+        diverged=run.diverged | (~run.stopped & ~is_valid),
+    )
+    return run, {name: jnp.where(is_valid, value, jnp.nan) for name, value in metrics.items()}
