@@ -110,7 +110,7 @@ def test_the_work_is_that_of_the_chosen_experts():
 @pytest.mark.slow
 def test_experts_are_split_over_a_mesh(rules):
     model, ids = language_model(), np.random.default_rng(0).integers(11, size=(8, 5))
-    params, mesh = random_params(model), jax.make_mesh((4,), ("all",))
+    params, mesh = random_params(model), jax.make_mesh((4,), ("all",), devices=jax.devices("cpu"))
     split = jax.device_put(params, jaxnn.shardings(model, mesh, rules))
     options = {"key": KEY, "epochs": 1, "optimizer": optax.sgd(0.1)}
     found, expected = (jaxnn.fit(model, start, ids, ids, **options) for start in (split, params))

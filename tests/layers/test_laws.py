@@ -126,7 +126,7 @@ def test_a_sweep_and_a_mesh_train_them_as_train_step_does():
     params, y, sgd = random_params(model), np.arange(3), optax.sgd(0.5)
     start = jaxnn.init_train_state(model, params, sgd, key=KEY)
     expected = jaxnn.train_step(model, sgd, start, IDS, y)[0].params
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ("rows",))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("rows",))
     run = jaxnn.fit(model, params, IDS, y, key=KEY, epochs=1, optimizer=sgd, mesh=mesh)
     close(run.params, expected, atol=1e-5)
     grid = {"learning_rate": [0.1, 0.5]}

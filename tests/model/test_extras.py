@@ -181,7 +181,8 @@ def test_with_batches_a_mesh_a_sweep_and_a_checkpoint(tmp_path):
     options = {"key": KEY, "batch_size": 4, "validation": (X, Y), "weights": WEIGHTS + 1}
     with jaxnn.plain():
         whole = jaxnn.fit(model, PARAMS, X, Y, epochs=3, **options)
-    more = {"mesh": jax.make_mesh((4,), ("rows",)), "checkpoint": tmp_path / "run"}
+    mesh = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
+    more = {"mesh": mesh, "checkpoint": tmp_path / "run"}
     jaxnn.fit(model, PARAMS, X, Y, epochs=1, **options, **more)
     close(
         jaxnn.fit(model, PARAMS, X, Y, epochs=3, **options, **more).history,
