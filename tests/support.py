@@ -72,8 +72,9 @@ def numpy_figures(logits, y, weights=None):
 
 
 def start_python(*arguments, cwd=ROOT, **variables):
+    import_paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     environment = os.environ | {
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(import_paths),
         "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {os.environ['JAXNN_TEST_FLAGS']}".strip(),
         **variables,
     }
