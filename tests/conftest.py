@@ -15,6 +15,13 @@ def x64():
 
 
 @pytest.fixture
+def on_cpu():
+    """For tests of a CPU's tile sizes. An accelerator cuts far larger tiles, or none."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def compiles():
     """A list that gains an entry for each compilation."""
     seen = []

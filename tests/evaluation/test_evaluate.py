@@ -175,7 +175,7 @@ def test_a_memmap_is_fed_in_pieces(monkeypatch, tmp_path):
     assert peak < x.nbytes / 4
 
 
-def test_working_memory_does_not_grow_with_the_rows():
+def test_working_memory_does_not_grow_with_the_rows(on_cpu):
     model, params, _, _ = problem((2, 64, 3))
 
     def working_bytes(rows):

@@ -96,7 +96,7 @@ def test_a_users_loss_of_logits_after_an_activation_raises(wrap, head, loss, y):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
-def test_tiles_are_sized_through_a_wrapper(wrap):
+def test_tiles_are_sized_through_a_wrapper(on_cpu, wrap):
     def wide(params, x):
         return jnp.tanh(x @ params[0]) @ params[1]
 

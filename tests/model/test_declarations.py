@@ -60,7 +60,9 @@ def test_copies_of_built_in_layers_train_to_the_same_results(wrap, rng, plain_mo
 @pytest.mark.breadth
 @pytest.mark.parametrize("with_statistics", [False, True])
 @pytest.mark.slow
-def test_copies_of_built_in_layers_get_the_same_tiles_and_memory(one_device, with_statistics):
+def test_copies_of_built_in_layers_get_the_same_tiles_and_memory(
+    on_cpu, one_device, with_statistics
+):
     x, y = jax.ShapeDtypeStruct((256, 64, 64), "f4"), jax.ShapeDtypeStruct((256, 64), "i4")
     sizes = []
     for dense, norm, *others in (BUILT_IN, COPIES):
@@ -89,7 +91,7 @@ BEHIND_A_BODY = {
 
 @pytest.mark.breadth
 @pytest.mark.parametrize("name", BEHIND_A_BODY)
-def test_a_large_head_stays_in_tiles_behind_any_body(one_device, name):
+def test_a_large_head_stays_in_tiles_behind_any_body(on_cpu, one_device, name):
     x, y = jax.ShapeDtypeStruct((32, 128, 16), "f4"), jax.ShapeDtypeStruct((32, 128), "i4")
     model, loss = BEHIND_A_BODY[name]
     room = 26 if name == "16 bits" else 6.5  # For the body's own activations, and for casts.
