@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -15,6 +16,7 @@ from scipy.special import log_softmax
 import jaxnn
 from jaxnn._engine.planner import Planner
 from jaxnn._training.loop import Loop
+from jaxnn._training.shuffle import permutation, shuffled
 
 ROOT = Path(__file__).parents[1]
 KEY = jax.random.key(0)
@@ -108,6 +110,12 @@ def chunks_run(monkeypatch):
 
     monkeypatch.setattr(Loop, "run_chunk", spy)
     return calls
+
+
+@partial(jax.jit, static_argnums=2)
+def shuffle(key, positions, rows):
+    """The rows at these positions in the order that training draws from `key`."""
+    return shuffled(permutation(key)[None], positions[None], rows)[0]
 
 
 def random_params(model, seed=1):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import pickle
 from collections.abc import Iterator
@@ -25,9 +26,9 @@ def working_mesh(mesh: Mesh | None, data: Leaf) -> Mesh | None:
     Without `mesh`, data that is already spread over a mesh stays there.
     """
     if mesh is None:
-        if not isinstance(data, jax.Array | jax.ShapeDtypeStruct) or is_traced(data):
+        if isinstance(data, jax.core.Tracer):
             return None
-        if not isinstance(data.sharding, NamedSharding):
+        if not isinstance(getattr(data, "sharding", None), NamedSharding):
             return None
         mesh = data.sharding.mesh if isinstance(data.sharding.mesh, Mesh) else None
         return mesh and working_mesh(mesh, None)
@@ -42,16 +43,19 @@ def with_auto_axes(mesh: Mesh) -> Mesh:
 
 def target(arrays: PyTree) -> Unchecked:
     """The device, or one of those, that a call on `arrays` runs on. None: they are traced."""
-    leaves = jax.tree.leaves(arrays)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        return None
-    for leaf in leaves:
-        if isinstance(leaf, jax.Array) and leaf.committed:
-            return next(iter(leaf.sharding.device_set))
-        if isinstance(leaf, jax.ShapeDtypeStruct) and _has_devices(leaf.sharding):
-            return next(iter(leaf.sharding.device_set))
-    default = jax.default_device.value
-    return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
+    found = None
+    for leaf in jax.tree.leaves(arrays):  # Every call passes here, so it takes one pass.
+        if isinstance(leaf, jax.core.Tracer):
+            return None
+        is_placed = type(leaf) is jax.ShapeDtypeStruct and _has_devices(leaf.sharding)
+        if found is None and (is_placed or getattr(leaf, "committed", False)):
+            found = next(iter(leaf.sharding.device_set))
+    return found or _default_device(jax.default_device.value)
+
+
+@functools.cache
+def _default_device(setting: Unchecked) -> Unchecked:
+    return jax.local_devices(backend=setting)[0] if isinstance(setting, str | None) else setting
 
 
 def _has_devices(sharding: Unchecked) -> bool:
@@ -84,16 +88,6 @@ def may_be_spread(tree: PyTree) -> bool:
         for leaf in jax.tree.leaves(tree)
         if isinstance(leaf, jax.Array)
     )
-
-
-def is_on_one_device(tree: PyTree) -> bool:
-    """Whether no array is traced or spread. It is asked on every call, so it takes one pass."""
-    for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, jax.core.Tracer):
-            return False
-        if (sharding := getattr(leaf, "sharding", None)) and sharding.num_devices > 1:
-            return False
-    return True
 
 
 def is_split_by_type(array: jax.Array) -> bool:

@@ -69,7 +69,7 @@ class Layout:
 
 def _split_sharding(leaf: Leaf) -> NamedSharding | None:
     sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+    if type(sharding) is NamedSharding and isinstance(sharding.mesh, Mesh):
         return sharding if any(sharding.spec) else None
     return None
 

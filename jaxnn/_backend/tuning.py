@@ -31,11 +31,11 @@ RESIDENT_BYTES = 2**29
 SHUFFLE_ROWS = 2**16
 # One compiled training call aims to last this long, which bounds the wait after Ctrl-C.
 CALL_SECONDS = 0.2
-# Params and optimizer state above this size are updated in place. Checking such an update
-# for NaN means computing it twice, which would slow a small model down.
+# Params and optimizer state above this size are donated to the training loop. Smaller ones are
+# copied by each call, so that an earlier result stays valid for free.
 IN_PLACE_BYTES = 2**26
 # Arrays up to this size are joined to be searched for NaN, which compiles one reduction for all.
-JOINED_ELEMENTS = 2**17
+JOINED_ELEMENTS = 2**13
 # By default, an array with fewer elements is not worth splitting over devices.
 SHARDED_ELEMENTS = 2**10
 
@@ -59,11 +59,6 @@ def resident_bytes(free: int | None) -> int:
 
 def is_updated_in_place(carried_bytes: int) -> bool:
     return carried_bytes > IN_PLACE_BYTES
-
-
-def branches_cheaply(*, cpu: bool) -> bool:
-    """Whether `cond` is quicker than `where` on large arrays. A GPU's `cond` waits for the host."""
-    return cpu
 
 
 def steps_between_waits(*, cpu: bool, is_large: bool) -> int:

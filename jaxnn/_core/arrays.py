@@ -112,6 +112,8 @@ def wide_float(*arrays: Leaf) -> np.dtype:
 
 
 def widen(array: Data) -> Array:
+    if isinstance(array, jax.Array) and array.dtype == np.float32 and not array.weak_type:
+        return array  # Most arrays are so, and converting one takes long in a trace.
     return jnp.asarray(array).astype(wide_float(array))
 
 
@@ -166,7 +168,8 @@ def in_form_of(new: PyTree, old: PyTree) -> PyTree:
     """The leaves of `new`, with the dtypes and in the containers of `old`, which may be tuples."""
 
     def cast(a: Leaf, b: Leaf) -> Leaf:
-        return a if a is b or is_key(b) else jnp.asarray(a).astype(jnp.asarray(b).dtype)
+        is_alike = isinstance(a, jax.Array) and jax.typeof(a) == jax.typeof(b)
+        return a if is_alike or is_key(b) else jnp.asarray(a).astype(jnp.asarray(b).dtype)
 
     leaves = jax.tree.leaves(new)
     return jax.tree.map(cast, jax.tree.unflatten(jax.tree.structure(old), leaves), old)

@@ -5,13 +5,13 @@ read a global that changes between calls. A fact about it is kept in a scope, wh
 call of `evaluate`, `fit` or another entry point returns.
 """
 
-import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 
 from jaxnn._core.arrays import structs
 from jaxnn._core.formulas import PLAIN
@@ -21,6 +21,7 @@ from jaxnn._core.types import PyTree
 Function = TypeVar("Function", bound=Callable[..., Any])
 Scope = dict[Callable[..., Any], Callable[..., Any]]  # Each memoized function's LRU cache.
 
+_IN_32_BITS = {np.dtype(f"{kind}8"): np.dtype(f"{kind}4") for kind in "fiu"}
 _PERMANENT: Scope = {}
 _LIKE_JIT: Scope = {}
 _CURRENT = contextvars.ContextVar[Scope | None]("jaxnn_scope", default=None)
@@ -28,22 +29,28 @@ _CURRENT = contextvars.ContextVar[Scope | None]("jaxnn_scope", default=None)
 
 def has_user_code(values: Iterable[object]) -> bool:
     """Whether one of the values, such as a layer or a task, says that it runs the user's code."""
-    return any(getattr(value, "_has_user_code", False) for value in values)
+    for value in values:  # noqa: SIM110 (Every call passes here, and `any` takes twice as long.)
+        if getattr(value, "_has_user_code", False):
+            return True
+    return False
 
 
-@contextlib.contextmanager
-def scope(*, like_jit: bool = False) -> Iterator[None]:
-    """Within this block, the user's code is looked at afresh.
+class scope:
+    """Within `with scope():`, the user's code is looked at afresh.
 
     Args:
         like_jit: Reuses what earlier such blocks found. This is for functions that are called in
             a loop, and keep their trace as `jax.jit` does.
     """
-    token = _CURRENT.set(_LIKE_JIT if like_jit else {})
-    try:
-        yield
-    finally:
-        _CURRENT.reset(token)
+
+    def __init__(self, *, like_jit: bool = False) -> None:
+        self._caches = _LIKE_JIT if like_jit else {}
+
+    def __enter__(self) -> None:
+        self._token = _CURRENT.set(self._caches)
+
+    def __exit__(self, *_: object) -> None:
+        _CURRENT.reset(self._token)
 
 
 def clear() -> None:
@@ -73,8 +80,10 @@ class Shapes:
     def __init__(self, tree: PyTree) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
         arrays = [leaf if hasattr(leaf, "dtype") else structs(leaf) for leaf in leaves]
-        self._leaves = tuple([(array.shape, array.dtype) for array in arrays])
-        self._key = self._structure, self._leaves, jax.enable_x64.value, PLAIN.value
+        has_64_bits = jax.enable_x64.value
+        in_jit = {} if has_64_bits else _IN_32_BITS
+        self._leaves = tuple([(a.shape, in_jit.get(dtype := a.dtype, dtype)) for a in arrays])
+        self._key = self._structure, self._leaves, has_64_bits, PLAIN.value
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -100,7 +109,6 @@ def memoize_by_shape(function: Function) -> Function:
     def call(*values: Hashable, **trees: PyTree) -> Any:
         if is_jit_disabled():  # The user's code may then need real values.
             return function(*values, **trees)
-        # Narrowing float64 first spares the user's code a second trace, but takes time.
-        return cached(Shapes(structs(trees) if has_user_code(values) else trees), *values)
+        return cached(Shapes(trees), *values)
 
     return cast(Function, call)

@@ -14,6 +14,7 @@ from jaxnn._core.types import Inputs, Leaf, Unchecked
 from jaxnn._core.weights import checked_weights, scaled
 from jaxnn._data.sliced import Sliced, as_source
 
+_HOST_ARRAYS = np.ndarray, np.generic, Sliced
 _GRAPH_HINT = " If they are the nodes and edges of graphs, give a layer Traits(rowwise=False)."
 _DICT_HINT = ' For a dict, yield a pair such as (batch["image"], batch["label"]).'
 
@@ -30,7 +31,7 @@ class Rows(NamedTuple):
 
     @property
     def arrays(self) -> list[Leaf]:
-        return jax.tree.leaves((self.x, self.y, self.weights, self.real, self.term_weights))
+        return jax.tree.leaves(self)
 
     @property
     def size(self) -> int:
@@ -43,7 +44,7 @@ class Rows(NamedTuple):
 
     @property
     def on_host(self) -> bool:
-        return not all(isinstance(array, jax.Array | jax.ShapeDtypeStruct) for array in self.arrays)
+        return any(isinstance(array, _HOST_ARRAYS) for array in jax.tree.leaves(self))
 
     @property
     def row_elements(self) -> int:

@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.layouts import Layout
-from jaxnn._core.arrays import is_traced, structs
+from jaxnn._core.arrays import structs
 from jaxnn._core.types import Leaf, Params, PyTree, Unchecked
 
 
@@ -26,7 +26,7 @@ class Target(NamedTuple):
         mesh = devices.working_mesh(layout.mesh if layout else mesh, x)
         if mesh is not None:
             return cls.on(mesh.devices.flat[0], mesh, layout)
-        is_placed = isinstance(x, jax.Array) and (is_traced(x) or x.committed)
+        is_placed = isinstance(x, jax.core.Tracer) or getattr(x, "committed", False)
         return cls.on(devices.target(x if is_placed else (x, params)))
 
     @classmethod

@@ -1,7 +1,6 @@
 """The chunks for a data set that is given as arrays: shuffled epochs, with reports between them."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 
 import jax
@@ -16,12 +15,14 @@ from jaxnn._core.types import Array
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._training import chunk as chunks
-from jaxnn._training import progress, streams
+from jaxnn._training import progress
 from jaxnn._training.chunk import Amount, Chunk, Dataset, Pace, Segments, report_chunk
 from jaxnn._training.placement import Placement
-from jaxnn._training.run import Position, Run, counts_of
+from jaxnn._training.run import Counts, Position
 from jaxnn._training.setup import Setup
-from jaxnn._training.shuffle import shuffled
+from jaxnn._training.shuffle import permutation, shuffled
+
+Seeds = tuple[Array, Array]  # A run's shuffle key, and the number of its first epoch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,18 +104,19 @@ class ArrayChunks:
             return epochs + 1, Position()
         return epochs, Position(0, -(-row // size), row)
 
-    def chunks(self, run: Run, pace: Pace, most_reports: int, *, inline: bool) -> Iterator[Chunk]:
-        """All the chunks from where `run` stands to the end of training.
+    def chunks(
+        self, counts: Counts, seeds: Seeds, pace: Pace, most_reports: int, *, inline: bool
+    ) -> Iterator[Chunk]:
+        """All the chunks from these counts to the end of training.
 
         Args:
-            run: It is only read before the first chunk.
+            counts: How far the run has come.
+            seeds: Its `shuffle_key` and `first_epoch`.
             pace: Limits the steps in each chunk.
             most_reports: The most segments in a chunk.
             inline: Whether a report may follow steps in one chunk. Otherwise it gets its own.
         """
-        schedule, (reports, position, steps) = self.setup.schedule, counts_of(run)
-        # These are copies, since the run's own arrays may be donated.
-        seeds = None if self._is_full_batch else (run.shuffle_key.copy(), run.first_epoch.copy())
+        schedule, (reports, position, steps) = self.setup.schedule, counts
         while reports < schedule.reports:
             block, length = self._block(position, seeds, steps)
             due = schedule.reports_due(
@@ -134,13 +136,11 @@ class ArrayChunks:
                 first, reports = first + chunk.amount.steps, reports + len(chunk.amount.reports)
             position, steps = Position(*block.positions[first].tolist()), steps + first
 
-    def _block(
-        self, start: Position, seeds: tuple[Array, Array] | None, steps: int
-    ) -> tuple[Chunk, int]:
+    def _block(self, start: Position, seeds: Seeds, steps: int) -> tuple[Chunk, int]:
         """A chunk with the data of many steps but no schedule yet, and how many it has."""
         batching, placement, length = self.batching, self.setup.placement, self.block_steps
         positions = batching.positions(start, length)
-        if seeds is None:  # The order within the only batch means nothing.
+        if self._is_full_batch:  # The order within the only batch means nothing.
             return Chunk(positions, self.on_device), length
         if batching.last_size(start.row) != batching.last_size(0):  # The batch size has changed.
             length = min(length, batching.steps_from(start.row))
@@ -189,7 +189,7 @@ class ArrayChunks:
             chosen = np.flatnonzero(has_report | is_short | (ends == stop))[:room]
             ends, has_report, is_short = ends[chosen], has_report[chosen], is_short[chosen]
         segments = Segments(np.int32(first), np.int32(len(ends)))
-        # A GPU waits for the host at each test of a bound, so it gets none if each step is an epoch.
+        # A GPU waits for the host to test each bound, so it gets none if each step is an epoch.
         each_step_reports = self._is_full_batch and self.options.epochs and inline and first < stop
         if not (each_step_reports and self.setup.unroll > 1):
             is_validated = schedule.is_validated(reports + has_report.cumsum() - 1)
@@ -210,18 +210,16 @@ def _padded(values: np.ndarray | list[int], length: int) -> np.ndarray:
     return array
 
 
-def _row_numbers(
-    placement: Placement, batching: Batching, seeds: tuple[Array, Array], positions: Array
-) -> Array:
+def _row_numbers(placement: Placement, batching: Batching, seeds: Seeds, positions: Array) -> Array:
     """The shuffled rows of each step. A batch that is too small repeats its last row."""
 
-    def of_step(key: Array, first_epoch: Array, position: Array) -> Array:
-        epoch, _, row = position
+    def of_run(seeds: Seeds, positions: Array) -> Array:
+        (key, first_epoch), (epoch, _, row) = seeds, positions.T
+        count = -(-len(positions) // batching.steps_from(0)) + 1
+        epochs = first_epoch + epoch[0] + jnp.arange(count, dtype=jnp.int32)
+        orders = jax.lax.map(lambda epoch: permutation(jax.random.fold_in(key, epoch)), epochs)
         stop = row + jnp.minimum(batching.size, batching.rows - row)
-        places, _ = batches.slots(row, batching.padded_size, stop)
-        return shuffled(jax.random.fold_in(key, first_epoch + epoch), places, batching.rows)
-
-    def of_run(seeds: tuple[Array, Array], positions: Array) -> Array:
-        return streams.map_with_keys_like(seeds[0], functools.partial(of_step, *seeds), positions)
+        places = jax.vmap(batches.slots, (0, None, 0))(row, batching.padded_size, stop)[0]
+        return shuffled(orders[epoch - epoch[0]], places, batching.rows)
 
     return placement.each_run(of_run, seeds, positions[:-1])

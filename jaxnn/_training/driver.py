@@ -68,8 +68,10 @@ class _HostLoop:
         self.trainings, self.options, self.outcome = trainings, options, outcome
         self.checkpoint, self.bar, self.mesh = checkpoint, bar, trainings[0].setup.placement.mesh
         self.schedule = trainings[0].setup.schedule
+        self.chunks = {training: training.chunks() for training in trainings}
         # A run that is read whole from a checkpoint makes its last report again, unannounced.
-        is_finished = counts_of(trainings[0].run).steps == options.steps
+        reports, _, steps = counts_of(trainings[0].run)
+        is_finished = steps == options.steps and reports == self.schedule.regular_reports
         self.calls_hooks = self.schedule.has_hooks and not is_finished
         self.unfinished: Amount | None = None  # Of a chunk that the device may still be running.
         self.began = time.monotonic()  # When the work on that chunk began.
@@ -99,7 +101,7 @@ class _HostLoop:
         """Runs chunks until one has made reports, or the run has stopped."""
         self.began = time.monotonic()
         # The host prepares each chunk, reading from a loader say, while the device runs the last.
-        for chunk in training.chunks:
+        for chunk in self.chunks[training]:
             self._wait_for_the_device(training)
             if training.has_stopped():
                 return
@@ -113,10 +115,7 @@ class _HostLoop:
             if chunk.validates:
                 chunk = training.validation.attach(chunk, training.run)
             with _ctrl_c_delayed():
-                training.run, metrics = training.loop.run_chunk(training.run, chunk)
-                if chunk.amount.reports:
-                    assert metrics is not None
-                    training.add_to_history(chunk, metrics)
+                training.start(chunk)
             self.unfinished = chunk.amount
             if chunk.amount.reports or not self.options.prefetch:
                 self._wait_for_the_device(training)
@@ -128,7 +127,7 @@ class _HostLoop:
         amount, self.unfinished = self.unfinished, None
         if amount is None or not amount.steps:
             return
-        training.run.steps.block_until_ready()
+        training.wait()
         # Clocks differ, and every process must make the same chunks. The first one's decides.
         seconds = devices.gather(time.monotonic() - self.began, self.mesh)[0]
         training.pace.steps = tuning.steps_in_a_call(amount.steps, seconds)

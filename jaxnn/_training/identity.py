@@ -143,7 +143,7 @@ class Identifier:
             plan = Planner(traced, setup.task, rows, Target.on(setup.target.device)).plan()
         objective = dataclasses.replace(setup.objective(plan), usual_rows=None)
         config = setup.step_config(self.traced_example)
-        return dataclasses.replace(config, objective=objective, row_mesh=None, in_place=False)
+        return dataclasses.replace(config, objective=objective, row_mesh=None, is_large=False)
 
     @functools.cached_property
     def _digest(self) -> str:

@@ -109,6 +109,8 @@ class LoaderChunks:
             setup.check_rows(rows)
         if is_shard:
             return devices.place_shares(rows.ready(), mesh)
+        if mesh is None:
+            return rows.ready()  # `jit` sends host arrays sooner than `device_put` does.
         is_even = not rows.size % devices.shares(mesh) and not rows.is_ragged
         return devices.place(rows.ready(), mesh, devices.SPLIT if is_even else devices.WHOLE)
 

@@ -23,13 +23,15 @@ from jaxnn._core.types import Array, Leaf, PyTree, Results, Shape
 from jaxnn._data.rows import Rows
 from jaxnn._training import reports, threads
 from jaxnn._training.chunk import Chunk, Dataset
+from jaxnn._training.learner import Learner
 from jaxnn._training.placement import Placement
 from jaxnn._training.reports import Monitor
 from jaxnn._training.run import Constants, Run, with_frozen, without_frozen
 from jaxnn._training.setup import Setup
-from jaxnn._training.step import gradient_of_half, take_step
+from jaxnn._training.step import StepConfig, gradient_of_half, take_step
 from jaxnn._training.validation import Validation
 
+_REPORTED_BY_STEPS = "step", "seconds", "rows_per_second", "flops_per_second"
 RunChunk = Callable[[Run, Chunk], tuple[Run, Results | None]]
 
 
@@ -175,7 +177,7 @@ class Loop:
 
     def __init__(self, setup: Setup, first_batch: Rows, validation: Validation) -> None:
         self.setup, self.validation, options = setup, validation, setup.options
-        step_sums = self._trace_step(batch=first_batch)[0].outputs[1]
+        step_sums = self._trace_step(first_batch)[0].outputs[1]
         self.sum_shapes = {name: step_sums[name].shape for name in ("loss", *step_sums)}
         # A sum has its weight beside it, and the loss's may be several sums that add up.
         shapes = {name: shape[:-1] for name, shape in self.sum_shapes.items()} | {"loss": ()}
@@ -203,41 +205,39 @@ class Loop:
         index, validation_sums = setup.placement.first_run((chunk.index, chunk.validation_sums))
         chunk = dataclasses.replace(chunk, index=index, validation_sums=validation_sums)
         if chunk.data is not None:
-            step, half_step = self._trace_step(batch=_abstract_batch(chunk, is_short=False))
+            step, half_step = self._trace_step(_abstract_batch(chunk, is_short=False))
             if half_step is not None and chunk.halves is None:
-                return threads.TwoThreads(self.run_chunk, self._half_step_for, setup.constants)
+                return threads.TwoThreads(self.run_chunk, self._trace_step, setup.constants)
         if chunk.short_batch:
-            short_step, _ = self._trace_step(batch=_abstract_batch(chunk, is_short=True))
+            short_step, _ = self._trace_step(_abstract_batch(chunk, is_short=True))
         if chunk.held_out is not None or chunk.validation_sums is not None:
             validate = self.validation.trace(*_validation_inputs(chunk))
         fixed = self.config, step, short_step, validate
         function = compiled(_run_chunk_as_placed, *fixed, donate=setup.is_large)
         return lambda run, chunk: function(run, chunk, setup.constants)
 
-    @memoize_by_shape
-    def _trace_step(self, *, batch: Rows) -> tuple[Traced, Traced | None]:
-        """`take_step` for such batches. If two threads share it, also `gradient_of_half`."""
-        setup, half_step = self.setup, None
-        config, learner = setup.step_config(batch), setup.first_learner.outputs
-        if config.objective.plan.two_threads:
-            half = jax.ShapeDtypeStruct((), jnp.int32)
-            half_step = trace(functools.partial(gradient_of_half, config), learner, batch, half)
-        halves = half_step and (half_step.outputs, half_step.outputs)
-        arguments = learner, structs(setup.constants), batch, jax.ShapeDtypeStruct((), bool), halves
-        return trace(functools.partial(take_step, config), *arguments), half_step
+    def _trace_step(self, batch: Rows) -> tuple[Traced, Traced | None]:
+        config, learner = self.setup.step_config(batch), self.setup.first_learner.outputs
+        return _trace_step(config, learner=learner, constants=self.setup.constants, batch=batch)
 
-    def _half_step_for(self, batch: Rows) -> Traced | None:
-        return self._trace_step(batch=batch)[1]
+
+@memoize_by_shape
+def _trace_step(
+    config: StepConfig, *, learner: Learner, constants: Constants, batch: Rows
+) -> tuple[Traced, Traced | None]:
+    """`take_step` for such batches. If two threads share it, also `gradient_of_half`."""
+    half_step, halves = None, None
+    if config.objective.plan.two_threads:
+        half = jax.ShapeDtypeStruct((), jnp.int32)
+        half_step = trace(functools.partial(gradient_of_half, config), learner, batch, half)
+        halves = half_step.outputs, half_step.outputs
+    arguments = *structs((learner, constants, batch)), jax.ShapeDtypeStruct((), bool), halves
+    return trace(functools.partial(take_step, config), *arguments), half_step
 
 
 def _refuse_reserved_names(setup: Setup, names: list[str], tracked: list[str]) -> None:
     for name in (*names, *setup.task.names):
-        if setup.options.steps and name in (
-            "step",
-            "seconds",
-            "rows_per_second",
-            "flops_per_second",
-        ):
+        if setup.options.steps and name in _REPORTED_BY_STEPS:
             raise ValueError(f"a run by steps reports {name!r} itself. Rename your own metric.")
         if name in tracked and name in setup.task.names:
             raise ValueError(f"track gives {name!r}, which is a name of the history. Rename it.")

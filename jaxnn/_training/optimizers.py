@@ -1,18 +1,23 @@
 """What training needs to know of optax's optimizers."""
 
 import contextlib
+import functools
 import itertools
+import operator
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxnn._core.arrays import in_types_of, is_key, key_bits, select, total_size, widen
 from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, Unchecked
 
+Flag: TypeAlias = Any  # A boolean array. It is NumPy's if the kind of optimizer decides it.
 DEFAULT_RATE = 1e-3
 DEFAULT = optax.adam(DEFAULT_RATE)
 
@@ -110,11 +115,11 @@ def may_skip(opt_state: PyTree) -> bool:
     return skipped(opt_state) is not None or skips_uncounted(opt_state)
 
 
-def did_skip_uncounted(opt_state: PyTree) -> Array:
-    return jnp.any(jnp.array(_skip_flags(opt_state) or [False]))
+def did_skip_uncounted(opt_state: PyTree) -> Flag:
+    return functools.reduce(operator.or_, _skip_flags(opt_state), np.False_)
 
 
-def did_skip(old: PyTree, new: PyTree) -> Array:
+def did_skip(old: PyTree, new: PyTree) -> Flag:
     before, after = skipped(old), skipped(new)
     return did_skip_uncounted(new) | (before is not None and before != after)
 
@@ -124,10 +129,10 @@ def accumulates(opt_state: PyTree) -> bool:
     return bool(_states(opt_state, "MultiStepsState")) and not may_skip(opt_state)
 
 
-def did_update(opt_state: PyTree) -> Array:
+def did_update(opt_state: PyTree) -> Flag:
     """False while `optax.MultiSteps` only gathers gradients."""
     gathering = _states(opt_state, "MultiStepsState")
-    return jnp.any(jnp.array([part.mini_step == 0 for part in gathering] or [True]))
+    return functools.reduce(operator.or_, [part.mini_step == 0 for part in gathering] or [np.True_])
 
 
 def updates_so_far(opt_state: PyTree, steps: Array) -> Array:

@@ -78,6 +78,9 @@ class Setup:
         self.term_factors = by_term and task.factors(self.trace.outputs, batch.y, by_term)
         self.pads_batches = takes_padding_rows(self.trace, task) and self.options.augment is None
         self.first_learner = self._trace_first_learner()
+        self.may_skip_batches = optimizers.may_skip(
+            self.first_learner.outputs.train_state.opt_state
+        )
         self.check_training_data()
         self.plan = self._plan_for(
             batch, None if self.is_loader else self.as_trained_on(self.train)
@@ -145,8 +148,7 @@ class Setup:
         traced = self._trace_model(trained_on.abstract(self.options.batch_size or rows.size))
         data_checks.check_shapes(self.task, traced, trained_on)
         data_checks.check_values(self.task, traced, self.variables, trained_on)
-        opt_state = self.first_learner.outputs.train_state.opt_state
-        if is_validated_too or not optimizers.may_skip(opt_state):
+        if is_validated_too or not self.may_skip_batches:
             masking.refuse_non_finite(traced, rows, traced.outputs_for(trained_on.x))
         data_checks.show_labels_to_user_loss(self.task, traced, trained_on)
 
@@ -217,7 +219,7 @@ class Setup:
             options.track,
             options.after_step,
             self.placement.row_mesh,
-            in_place=self.is_large,
+            self.is_large,
         )
 
     def judge(self, monitor: str | None, validation: Rows | None) -> int | None:

@@ -21,15 +21,21 @@ def coin(values: Array) -> Array:
     return values >= jnp.uint32(2**31)
 
 
-def shuffled(key: Array, positions: Array, rows: int) -> Array:
-    """The rows at `positions` in the permutation of `range(rows)` that `key` stands for."""
+def permutation(key: Array) -> Array:
+    """A random permutation of any length, as two numbers for each round."""
+    return jax.random.bits(key, (_ROUNDS, 2), jnp.uint32)
+
+
+def shuffled(permutations: Array, positions: Array, rows: int) -> Array:
+    """For each of a stack of permutations of `range(rows)`, its rows at a vector of positions."""
     size = jnp.uint32(rows)
 
-    def one_round(index: Array, bits: Array) -> tuple[Array, None]:
+    def one_round(index: Array, numbers: tuple[Array, Array]) -> tuple[Array, None]:
         # Rows pair up around a pivot, and both members of a pair toss the same coin.
-        pivot = bits[0] % size
+        pivot, salt = (array[:, None] for array in numbers)
         partner = jnp.where(index <= pivot, pivot, pivot + size) - index
-        return jnp.where(coin(jnp.maximum(index, partner) ^ bits[1]), partner, index), None
+        return jnp.where(coin(jnp.maximum(index, partner) ^ salt), partner, index), None
 
-    bits = jax.random.bits(key, (_ROUNDS, 2), jnp.uint32)
-    return jax.lax.scan(one_round, positions.astype(jnp.uint32), bits)[0].astype(jnp.int32)
+    pivots, salts = permutations.T
+    index, _ = jax.lax.scan(one_round, positions.astype(jnp.uint32), (pivots % size, salts))
+    return index.astype(jnp.int32)

@@ -38,7 +38,12 @@ class StepConfig:
     track: Track | None
     after_step: AfterStep | None
     row_mesh: Mesh | None  # The devices that a batch is sharded over.
-    in_place: bool  # Whether the params are too large to hold twice.
+    is_large: bool  # Whether the params are too large to hold twice.
+
+    _has_user_code = True  # An optimizer may read a global, as a loss or a hook may.
+
+    def __hash__(self) -> int:
+        return hash(self.objective.task)  # A hook need not be hashable.
 
 
 class Gradient(NamedTuple):
@@ -75,19 +80,8 @@ def take_step(
     # With a built-in model and loss, `compiled` keeps this trace, so a second `fit` starts quickly.
     gradient = compiled(value_and_grad, objective)(_model_part(old), batch, key, scale, halves)
 
-    def update(old: TrainState, gradient: Gradient) -> tuple[TrainState, Array, Params]:
-        optimizer = config.make_optimizer(**learner.hyperparams)
-        loss = BatchLoss(objective, old, batch, key, scale)
-        new, updates = apply_gradient(optimizer, old, gradient, loss)
-        new = _after_step(config.after_step, old, new)
-        # An optimizer such as `optax.apply_if_finite` may deal with a bad batch by skipping it.
-        is_handled = jnp.isfinite(gradient.losses["loss"].total).all() | _was_skipped(old, new)
-        changed = new.params if config.after_step else trainable(new.params, new.frozen)
-        return new, is_running & is_handled & guard.all_finite(changed), updates
-
-    cpu = bool(objective.plan.target.cpu)
-    new, is_accepted, updates = guard.update_if_accepted(
-        update, old, gradient, in_place=config.in_place, cpu=cpu
+    new, is_accepted, updates = _update_if_finite(
+        config, learner, gradient, batch, key, scale, is_running
     )
     was_trained = _was_trained(old, new)
     losses = jax.tree.map(lambda a: jnp.where(was_trained, a.astype(float), 0), gradient.losses)
@@ -105,6 +99,41 @@ def take_step(
         was_skipped = is_accepted & optimizers.did_skip_uncounted(new.opt_state)
         learner = learner._replace(skips=learner.skips + was_skipped)
     return learner, metric_sums, is_accepted
+
+
+def _update_if_finite(
+    config: StepConfig,
+    learner: Learner,
+    gradient: Gradient,
+    batch: Rows,
+    key: Array,
+    scale: WeightScale,
+    is_running: Array,
+) -> tuple[TrainState, Array, Params]:
+    """The state after the optimizer and `after_step`, whether it was accepted, and the updates."""
+    before = learner.train_state
+    frozen = () if config.after_step else before.frozen  # `after_step` may change any param.
+
+    def split(now: TrainState) -> guard.State:
+        return trainable(now.params, frozen), dataclasses.replace(now, params=None)
+
+    def joined(state: guard.State) -> TrainState:
+        return dataclasses.replace(state[1], params=rejoined(state[0], before.params, frozen))
+
+    def update(state: guard.State, gradient: Gradient) -> guard.Proposal:
+        old, optimizer = joined(state), config.make_optimizer(**learner.hyperparams)
+        loss = BatchLoss(config.objective, old, batch, key, scale)
+        new, updates = apply_gradient(optimizer, old, gradient, loss)
+        new = _after_step(config.after_step, old, new)
+        # An optimizer such as `optax.apply_if_finite` may deal with a bad batch by skipping it.
+        is_handled = jnp.isfinite(gradient.losses["loss"].total).all() | _was_skipped(old, new)
+        return guard.Proposal(split(new), is_running & is_handled, aux=updates)
+
+    cpu = bool(config.objective.plan.target.cpu)
+    state, is_accepted, updates = guard.update_if_finite(
+        update, split(before), gradient, is_large=config.is_large, cpu=cpu
+    )
+    return joined(state), is_accepted, updates
 
 
 def batch_and_key(config: StepConfig, now: TrainState, batch: Rows) -> tuple[Rows, Array]:

@@ -243,11 +243,13 @@ def _first_runs(
         return run._replace(shuffle_key=_threefry(run.shuffle_key))
 
     own = jax.tree.map(jnp.asarray, own)
-    return placement.constrain(streams.map_with_keys_like(key, one_run, own))
+    # Under `vmap`, rbg keys would draw every run's numbers from the first run's key.
+    is_threefry = key_bits(key).size == 2
+    return placement.constrain(jax.vmap(one_run)(own) if is_threefry else jax.lax.map(one_run, own))
 
 
 def _threefry(key: Array) -> Array:
-    """Under `vmap`, rbg keys draw every run's numbers from the first run's key."""
+    """A key that is safe under `vmap`, as an rbg key is not."""
     bits = key_bits(key)
     if bits.size == 2:
         return key

@@ -27,17 +27,17 @@ class TwoThreads:
 
     Args:
         run_chunk: The ordinary one, which finishes each step from the gradients of its halves.
-        half_step_for: Gives `gradient_of_half`, traced for a batch.
+        trace_step: Traces `take_step` and `gradient_of_half` for a batch.
         constants: Those of the run.
     """
 
     def __init__(
         self,
         run_chunk: Callable[[Run, Chunk], tuple[Run, PyTree]],
-        half_step_for: Callable[[Rows], Traced | None],
+        trace_step: Callable[[Rows], tuple[Traced, Traced | None]],
         constants: Constants,
     ) -> None:
-        self._run_chunk, self._half_step_for, self._constants = run_chunk, half_step_for, constants
+        self._run_chunk, self._trace_step, self._constants = run_chunk, trace_step, constants
         self._helper, self._compiled = ThreadPoolExecutor(1), dict[Shapes, Compiled]()
 
     def __call__(self, run: Run, chunk: Chunk) -> tuple[Run, None]:
@@ -50,7 +50,7 @@ class TwoThreads:
     def _both_halves(self, run: Run, batch: Rows) -> tuple[Sums, Sums]:
         is_new = (shapes := Shapes(batch)) not in self._compiled
         if is_new:
-            self._compiled[shapes] = compiled(_half_step, self._half_step_for(batch))
+            self._compiled[shapes] = compiled(_half_step, self._trace_step(batch)[1])
         function = functools.partial(self._compiled[shapes], run, self._constants.frozen_params)
         has_64_bits, device = jax.enable_x64.value, jax.default_device.value
 

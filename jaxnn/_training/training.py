@@ -1,8 +1,9 @@
 """`Training`: the host-side state of one run."""
 
-import dataclasses
 from collections.abc import Iterator
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices
@@ -19,13 +20,13 @@ from jaxnn._training.setup import Setup
 from jaxnn._training.validation import Validation
 
 
-@dataclasses.dataclass(init=False, eq=False, repr=False)
 class Training:
-    """A `Run`, the loop that advances it, the chunks that are still to come, and its history."""
+    """A `Run` with the loop that advances it, the source of its chunks, and its history.
 
-    run: Run  # On the device, and without its frozen params.
-    chunks: Iterator[Chunk]
-    history: History
+    Attributes:
+        run: On the device, and without its frozen params.
+        judge: With patience, a hash of what decides on the best params.
+    """
 
     def __init__(
         self, setup: Setup, source: ArrayChunks | LoaderChunks, validation: Validation
@@ -37,30 +38,48 @@ class Training:
         start = progress.to_go_on_from(
             setup.start.progress, *source.start(), self.judge, setup.options
         )
-        self.run = setup.first_run(self.loop.sum_shapes, start)
+        self.run: Run = setup.first_run(self.loop.sum_shapes, start)
         self.history, self.pace = History(), Pace()
-        self.chunks = self._chunks()
+        self._before_chunk: Run | None = None
 
-    def _chunks(self) -> Iterator[Chunk]:
-        """They start from the run as it is when the first is asked for, after any checkpoint."""
+    def chunks(self) -> Iterator[Chunk]:
+        """All the chunks from where the run stands now to the end of training."""
         if isinstance(self.source, LoaderChunks):
-            chunks = self.source.chunks(counts_of(self.run))
-        else:
-            # A report gets a chunk of its own if the host must first validate, or time the steps.
-            needs_host = self.setup.plan.two_threads or self.setup.schedule.times_steps
-            inline = self.validation.is_on_device and not needs_host
-            room = self.loop.config.most_reports
-            chunks = self.source.chunks(self.run, self.pace, room, inline=inline)
-        yield from chunks
+            return self.source.chunks(counts_of(self.run))
+        # A report gets a chunk of its own if the host must first validate, or time the steps.
+        needs_host = self.setup.plan.two_threads or self.setup.schedule.times_steps
+        inline = self.validation.is_on_device and not needs_host
+        # The seeds are copies, since the run's own arrays may be donated.
+        seeds = self.run.shuffle_key, self.run.first_epoch
+        seeds = jax.tree.map(jnp.copy, seeds) if self.setup.is_large else seeds
+        room = self.loop.config.most_reports
+        return self.source.chunks(counts_of(self.run), seeds, self.pace, room, inline=inline)
+
+    def start(self, chunk: Chunk) -> None:
+        """Hands the chunk to the device. Only if it has reports does this wait for the result."""
+        self._before_chunk = self.run
+        self.run, metrics = self.loop.run_chunk(self.run, chunk)
+        if chunk.amount.reports:
+            assert metrics is not None
+            self.wait()
+            self._add_to_history(chunk, metrics)
+
+    def wait(self) -> None:
+        """Waits for the last chunk. If it failed, as a callback may, the run goes back to before."""
+        before, self._before_chunk = self._before_chunk, None
+        try:
+            self.run.steps.block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            self.run = before or self.run
+            raise
 
     def has_stopped(self) -> bool:
-        """It waits until the device has finished the last chunk."""
         return bool(devices.to_host(self.run.stopped).all())
 
     def has_diverged(self) -> bool:
         return bool(devices.to_host(self.run.diverged).all())
 
-    def add_to_history(self, chunk: Chunk, metrics: Results) -> None:
+    def _add_to_history(self, chunk: Chunk, metrics: Results) -> None:
         """Takes the metrics of the chunk's reports, as far as they came before the run stopped."""
         count = int(devices.to_host(self.run.reports).max()) - self.history.length
         segments, axis = list(chunk.amount.reports[:count]), self.run.reports.ndim

@@ -75,7 +75,7 @@ def test_the_pure_functions_take_sharded_rows(mesh, classes):
             jaxnn.f1_score(probs, y, average="macro", weights=w),
             jaxnn.confusion_matrix(probs, y),
             jaxnn.calibration_error(probs, y),
-            jaxnn.roc_auc(probs[:, 0], y == y[0]),
+            jaxnn.roc_auc(probs[:, 0], y % 2 == 0),
             jaxnn.balanced_weights(y, classes),
             jaxnn.mean_loss(lambda z, t: jnp.square(z - t).sum(-1), x, 2 * x, weights=w),
             jaxnn.batch_norm(*jaxnn.init_batch_norm(3), x, training=True, mask=w),

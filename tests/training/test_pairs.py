@@ -15,10 +15,8 @@ import jaxnn
 from jaxnn import Activation, Composite, Dense, Frozen, Layer, Remat, Sequential
 from jaxnn._backend import tuning
 from jaxnn._training import streams
-from jaxnn._training.shuffle import shuffled
-from tests.support import KEY, close, random_params, sequences
+from tests.support import KEY, close, random_params, sequences, shuffle
 
-shuffle = jax.jit(shuffled, static_argnums=2)
 ROWS, BATCH, EPOCHS = 14, 4, 3
 FACTORS = {
     "entry": ["fit", "fit_batches", "sweep"],

@@ -7,8 +7,7 @@ import optax
 import pytest
 
 import jaxnn
-from jaxnn._training.shuffle import shuffled
-from tests.support import KEY, busy_model, close, problem, same_bits
+from tests.support import KEY, busy_model, close, problem, same_bits, shuffle
 
 SGD, ADAMW = optax.sgd(1.0), optax.adamw(0.1)
 
@@ -72,17 +71,17 @@ def test_apply_if_finite_skips_a_traced_bad_label():
 
 @pytest.mark.parametrize("rows", [1, 2, 97, 4096])
 def test_the_shuffle_is_a_permutation(rows):
-    assert sorted(shuffled(KEY, jnp.arange(rows), rows).tolist()) == list(range(rows))
+    assert sorted(shuffle(KEY, jnp.arange(rows), rows).tolist()) == list(range(rows))
 
 
 def test_the_shuffle_is_uniform():
     from scipy.stats import chisquare
 
     keys = jax.random.split(KEY, 24_000)
-    orders = jax.vmap(lambda key: shuffled(key, jnp.arange(5), 5))(keys)
+    orders = jax.vmap(lambda key: shuffle(key, jnp.arange(5), 5))(keys)
     counts = np.unique(orders, axis=0, return_counts=True)[1]
     assert len(counts) == 120 and chisquare(counts).pvalue > 1e-3
-    pairs = np.asarray(jax.vmap(lambda key: shuffled(key, jnp.arange(2), 1000))(keys))
+    pairs = np.asarray(jax.vmap(lambda key: shuffle(key, jnp.arange(2), 1000))(keys))
     assert chisquare(np.bincount(np.diff(pairs)[:, 0] % 1000)[1:]).pvalue > 1e-3
 
 

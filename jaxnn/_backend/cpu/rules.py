@@ -9,6 +9,11 @@ DenseLayout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
 
 # The elements of the widest array in a training tile, and of all arrays in a step of a sweep.
 GRADIENT_ELEMENTS, GROUP_ELEMENTS = 2**18, 2**23
+# When more kernels than this are ready at once, XLA wakes another thread. That takes 10
+# microseconds, which is a third of a tiny network's step.
+KERNELS_ON_ONE_THREAD = 8
+# With up to so many params, copying a checked update into place beats computing it again.
+COPIED_PARAMS = 2**12
 # Attention keeps scores up to the first size, and otherwise works in blocks of the second.
 KEPT_SCORES, BLOCK_SCORES = 2**22, 2**20
 # A dense layer with so few inputs is quicker as a fused sum than as a matmul.
