@@ -65,7 +65,7 @@ class Training:
             self._add_to_history(chunk, metrics)
 
     def wait(self) -> None:
-        """Waits for the last chunk. If it failed, as a callback may, the run goes back to before."""
+        """Waits for the last chunk. If it failed, as a callback may, its steps are undone."""
         before, self._before_chunk = self._before_chunk, None
         try:
             self.run.steps.block_until_ready()

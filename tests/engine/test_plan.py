@@ -25,7 +25,7 @@ def planned(model, *data, **options):
     return jaxnn.plan(model, jax.eval_shape(model.init, KEY), *data, **options)
 
 
-def test_a_plan_gives_each_choice_with_its_reason_and_compiles_nothing(compiles):
+def test_a_plan_gives_each_choice_with_its_reason_and_compiles_nothing(compiles, on_cpu):
     x = outline(10**8, 64)
     proven, mixing = planned(Gain(64), x), planned(Formula(lambda x: x / x.max()), x)
     assert "at a time" in proven.choices["tiles"][0] and "proven" in proven.choices["tiles"][1]
@@ -48,7 +48,7 @@ def test_flops_count_loops_and_gradients_but_no_recomputation():
     )
 
 
-def test_the_compiled_step_has_its_state_donated_and_a_large_head_in_tiles():
+def test_the_compiled_step_has_its_state_donated_and_a_large_head_in_tiles(on_cpu):
     model = Sequential([Gain(16), Dense(16, 32_000)])
     data = outline(32, 128, 16), outline(32, 128, dtype="i4")
     tiled = planned(model, *data, optimizer=SGD)
@@ -78,7 +78,10 @@ def test_a_result_has_the_plan_of_its_call_and_can_be_pickled():
 @pytest.mark.devices
 @pytest.mark.slow
 def test_sharded_outlines_give_the_memory_of_one_device():
-    model, mesh = jaxnn.mlp([256, 256, 256]), jax.make_mesh((4,), ("rows",))
+    model, mesh = (
+        jaxnn.mlp([256, 256, 256]),
+        jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu")),
+    )
     params, data = jax.eval_shape(model.init, KEY), (outline(6, 256), outline(6, dtype="i4"))
     sharded = jax.tree.map(lambda a, s: a.update(sharding=s), params, jaxnn.shardings(model, mesh))
     whole, split = (

@@ -18,7 +18,7 @@ TRAINING_MASK = np.arange(50) % 3 == 0
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
+def small_tiles(monkeypatch, on_cpu):
     monkeypatch.setattr(cpu_rules, "tile_rows", lambda *_, **__: 8)
 
 

@@ -16,6 +16,7 @@ RELEASED = json.loads((FIXTURES / "results_v1.json").read_text())
 RELEASED |= json.loads((FIXTURES / "results_v2.json").read_text())
 RELEASED |= json.loads((FIXTURES / "results_layers_v2.json").read_text())
 RELEASED |= json.loads((FIXTURES / "results_parts_v2.json").read_text())
+RELEASED |= json.loads((FIXTURES / "results_steps_v2.json").read_text())
 RUNS = {
     "fit": (recipes.train, "fit"),
     "sweep": (recipes.train, "sweep"),
@@ -142,3 +143,91 @@ def test_a_checkpoint_of_a_stream_with_hooks_ends_as_released(tmp_path):
         run = recipes.train_with_hooks(4, checkpoint=path, on_report=lambda i, _: epochs.append(i))
     assert epochs == [2, 3]
     as_released("hooks_stream", (run.params, run.train_state.params, run.history))
+
+
+def test_strided_layers_open_and_compute_as_released():
+    saved = jaxnn.load(FIXTURES / "strided_model_v2.safetensors")
+    as_released("strided_model", saved.model.apply(saved.params, recipes.TILES))
+
+
+def copied(name, folder):
+    if (FIXTURES / name).is_dir():
+        return jaxnn.CheckpointFolder(shutil.copytree(FIXTURES / name, folder / name))
+    return shutil.copy(FIXTURES / f"{name}.safetensors", folder)
+
+
+def ends_as_released(name, run):
+    found = jax.tree.leaves((run.params, run.train_state.params, run.state, run.history))
+    # Reports without validation have NaN.
+    close(found, [np.array(leaf) for leaf in RELEASED[name]], atol=1e-4, equal_nan=True)
+
+
+def resuming(name):
+    """The fixtures of format 3 were written under a version number that no release has."""
+    words = "with another .*jaxnn" if name.endswith("v3") else "by an earlier jaxnn"
+    return pytest.warns(UserWarning, match=words)
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.parametrize(("name", "first"), [("stopped", 5), ("ended", 3), ("folder", 5)])
+@pytest.mark.breadth
+def test_a_run_by_steps_resumes_between_validations(tmp_path, name, first, version):
+    path, heard = copied(f"steps_{name}_{version}", tmp_path), []
+    state = jaxnn.load_train_state(path, recipes.MODEL, recipes.ADAM)
+    assert state.step == (7 if name == "ended" else 10)
+    with resuming(version):
+        run = recipes.train_by_steps(13, checkpoint=path, on_report=lambda i, _: heard.append(i))
+    assert heard == list(range(first, 7))
+    ends_as_released("steps", run)
+    more = recipes.train_by_steps(13 - int(state.step), start=state)
+    close(more.train_state.params, run.train_state.params, atol=1e-5)
+    ends_as_released("steps", recipes.train_by_steps(13, checkpoint=path))  # Now of today's format.
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.slow
+def test_a_loader_resumes_from_its_stored_state(tmp_path, version):
+    path, loader = copied(f"loader_{version}", tmp_path), recipes.StatefulLoader()
+    state = jaxnn.load_train_state(path, recipes.MODEL, recipes.ADAM)
+    with resuming(version):
+        run = recipes.train_on_loader(loader, 13, checkpoint=path)
+    assert loader.drawn == 1 + 13 - 6  # The first batch is compared.
+    ends_as_released("loader", run)
+    more = recipes.train_on_loader(recipes.StatefulLoader(), 7, start=state)
+    close(more.params, run.params, atol=1e-5)
+
+
+def saved_train_state(name):
+    params = recipes.fixed_params(recipes.MODEL)
+    like = jaxnn.init_train_state(recipes.MODEL, params, recipes.ADAM, key=recipes.KEY)
+    return jaxnn.load(FIXTURES / f"{name}.safetensors", like=like).params
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.slow
+def test_a_saved_train_state_goes_on_as_released(version):
+    run = recipes.train_by_steps(6, start=saved_train_state(f"steps_state_{version}"))
+    ends_as_released("steps_continued", run)
+    loader = recipes.StatefulLoader()
+    run = recipes.train_on_loader(loader, 7, start=saved_train_state(f"loader_state_{version}"))
+    assert loader.drawn == 1 + 7
+    close(run.params, recipes.train_on_loader(recipes.StatefulLoader(), 13).params, atol=1e-5)
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.slow
+def test_a_sweep_of_models_and_folds_with_rbg_keys_resumes(tmp_path, version):
+    if jax.default_backend() != "cpu":
+        pytest.skip("rbg keys give other numbers on each back end")
+    with resuming(version):
+        resumed = recipes.sweep_models(4, checkpoint=copied(f"model_sweep_{version}", tmp_path))
+    for run in (resumed, recipes.sweep_models(4)):
+        as_released("model_sweep", (run.params, run.history))
+
+
+def test_a_checkpoint_of_format_2_still_belongs_to_its_own_run(tmp_path):
+    path = copied("steps_stopped_v2", tmp_path)
+    with pytest.raises(ValueError, match="different min_delta"):
+        recipes.train_by_steps(13, checkpoint=path, min_delta=0.5)
+    with pytest.raises(ValueError, match="different set of starting params"):
+        recipes.train_by_steps(13, checkpoint=path, start=recipes.MODEL.init(recipes.KEY))

@@ -49,6 +49,27 @@ def test_it_resumes_keeps_the_latest_and_leaves_another_runs_alone(tmp_path):
     assert os.listdir(tmp_path / "theirs") == ["100"]
 
 
+@pytest.mark.parametrize("damage", ["bit", "zeros", "digit"])
+@pytest.mark.breadth
+def test_a_damaged_folder_is_refused(tmp_path, damage):
+    folder = CheckpointFolder(tmp_path)
+    fit(MODEL, PARAMS, X, Y, steps=2, checkpoint=folder, **OPTIONS)
+    path = tmp_path / "2" / "tensors" / "runs-0-learner-train_state-params-0-weight" / "0.0"
+    path = tmp_path / "2" / "jaxnn" / "metadata" if damage == "digit" else path
+    content = bytearray(path.read_bytes())
+    if damage == "bit":
+        content[5] ^= 1
+    elif damage == "zeros":
+        content[8:16] = bytes(8)
+    else:
+        content = content.replace(b'"patience": 50', b'"patience": 51')
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        fit(MODEL, PARAMS, X, Y, steps=4, checkpoint=folder, **OPTIONS)
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        jaxnn.load_train_state(folder, MODEL, ADAM)
+
+
 @pytest.mark.slow
 def test_a_sweep_resumes(tmp_path):
     options = {"key": KEY, "repeats": 3, "checkpoint": CheckpointFolder(tmp_path), "folds": 2}

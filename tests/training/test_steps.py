@@ -1,6 +1,7 @@
 """Training by steps: the history, its bits against epochs, and going on in any way."""
 
 import dataclasses
+import gc
 import os
 import signal
 
@@ -230,3 +231,59 @@ def test_a_train_state_from_steps_is_saved_whole(tmp_path):
     jaxnn.save(tmp_path / "state", None, state)
     like = dataclasses.replace(state, progress=None)
     same_bits(jaxnn.load(tmp_path / "state", like=like).params, state)
+
+
+@pytest.mark.parametrize("pads", [True, False])
+def test_going_on_with_another_batch_size_takes_each_row_once(pads):
+    def counting(params, ids):
+        return params["seen"][ids]
+
+    def loss(seen, _):
+        return -seen
+
+    counting.traits = loss.traits = jaxnn.Traits() if pads else None
+    ids, options = np.arange(50), {"key": KEY, "optimizer": optax.sgd(1.0), "loss": loss}
+    first = fit(counting, {"seen": np.zeros(50)}, ids, steps=2, batch_size=8, **options)
+    rest = fit(counting, first.train_state, ids, epochs=1, batch_size=12, **options)
+    # Each row has gained 1 over the size of its batch.
+    close(np.sort(1 / rest.params["seen"]), np.repeat([8, 10, 12], [16, 10, 24]))
+    more = fit(counting, first.train_state, ids, epochs=2, batch_size=12, **options)
+    gained = more.params["seen"] - rest.params["seen"]
+    close(np.sort(1 / gained), np.repeat([2, 12], [2, 48]), rtol=1e-4)
+
+
+def test_a_checkpoint_does_not_load_into_parts_of_other_names(tmp_path):
+    def model(*names):
+        return jaxnn.Sequential(dict.fromkeys(names, jaxnn.Dense(3, 3)))
+
+    old, path = model("encode", "decode"), tmp_path / "run"
+    fit(old, old.init(KEY), X, Y % 3, steps=1, checkpoint=path, **COMMON)
+    with pytest.raises(ValueError, match="its params has other names"):
+        jaxnn.load_train_state(path, model("first", "second"), ADAM)
+
+
+def test_a_callback_that_raises_leaves_a_finite_result():
+    def refuse(step):
+        if step == 4:
+            raise ArithmeticError("step 4")
+        return np.float32(0)
+
+    def after_step(params, step):
+        zero = jax.pure_callback(refuse, np.float32(0), step)
+        return jax.tree.map(lambda leaf: leaf + zero, params)
+
+    with pytest.raises(Exception, match="step 4") as caught:
+        train("function", steps=9, after_step=after_step)
+    close(caught.value.result.params, train("function", steps=3).params, atol=1e-6)
+
+
+def test_a_finished_call_holds_no_array_but_those_of_its_result():
+    train("arrays", steps=3)
+    gc.collect()
+    before = len(jax.live_arrays())
+    gc.disable()  # A reference cycle would keep a large model on the device.
+    try:
+        train("arrays", steps=3)
+        assert len(jax.live_arrays()) == before
+    finally:
+        gc.enable()
