@@ -15,7 +15,7 @@ from scipy.special import log_softmax
 
 import jaxnn
 from jaxnn._engine.planner import Planner
-from jaxnn._training.loop import Loop
+from jaxnn._training.compiled_loop import CompiledLoop
 from jaxnn._training.shuffle import permutation, shuffled
 
 ROOT = Path(__file__).parents[1]
@@ -102,13 +102,13 @@ def output_of(process):
 
 def chunks_run(monkeypatch):
     """A list that gains the run and the chunk of each call of the training loop."""
-    run_chunk, calls = Loop.run_chunk, []
+    run_chunk, calls = CompiledLoop.__call__, []
 
     def spy(self, run, chunk):
         calls.append((run, chunk))
         return run_chunk(self, run, chunk)
 
-    monkeypatch.setattr(Loop, "run_chunk", spy)
+    monkeypatch.setattr(CompiledLoop, "__call__", spy)
     return calls
 
 

@@ -14,8 +14,8 @@ def repeat(
     start: Leaf,
     stop: Leaf,
     state: PyTree,
-    *,
     until: Callable[[PyTree], Array],
+    *,
     unroll: int = 1,
 ) -> PyTree:
     """`jax.lax.fori_loop`, which may end as soon as `until(state)`.

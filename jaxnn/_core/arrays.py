@@ -164,7 +164,7 @@ def in_types_of(tree: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, other)
 
 
-def in_form_of(new: PyTree, old: PyTree) -> PyTree:
+def cast_like(new: PyTree, old: PyTree) -> PyTree:
     """The leaves of `new`, with the dtypes and in the containers of `old`, which may be tuples."""
 
     def cast(a: Leaf, b: Leaf) -> Leaf:

@@ -48,6 +48,11 @@ class Task:
         return means.kind_of(self.loss) is None
 
     @property
+    def takes_ragged_rows(self) -> bool:
+        """Whether the arrays may differ in length, as the nodes and the edges of a graph do."""
+        return structure.promises(self.body).mixes_rows
+
+    @property
     def loss_is_rowwise(self) -> bool:
         """Whether the loss says so. Any other may compare rows, and gets no padding rows."""
         return self.loss_traits is not None and self.loss_traits.rowwise is True

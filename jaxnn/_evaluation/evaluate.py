@@ -23,7 +23,6 @@ from jaxnn._evaluation import totals
 from jaxnn._evaluation.sending import on_mesh, pieces_for
 from jaxnn._evaluation.totals import Total
 from jaxnn._model.function import Model
-from jaxnn._model.structure import promises
 
 
 @entry_point
@@ -72,7 +71,7 @@ def evaluate(
     0.5
     """
     task = make_task(model, loss, metrics)
-    rows = refuse_empty(as_rows(x, y, weights, ragged=promises(task.body).mixes_rows))
+    rows = refuse_empty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
     rows, exponent = with_scaled_weights(rows)
     batch_size = checks.optional_count("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))

@@ -81,7 +81,7 @@ def evaluate_batches(
 
 def checked_batches(batches: Iterable[Unchecked], task: Task) -> Iterator[Rows]:
     for number, batch in enumerate(batches):
-        yield as_batch(f"batch {number}", batch, ragged=promises(task.body).mixes_rows)
+        yield as_batch(f"batch {number}", batch, ragged=task.takes_ragged_rows)
 
 
 class BatchScorer:

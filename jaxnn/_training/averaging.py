@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._backend.compiling import compiled
-from jaxnn._core.arrays import in_form_of, select, widen
+from jaxnn._core.arrays import cast_like, select, widen
 from jaxnn._core.types import Array, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine.forward import Forward
@@ -59,4 +59,4 @@ def _statistics_after(
 ) -> State:
     """Averaged params have other activations than those that train, so they get a pass too."""
     forward = Forward(objective.task.body, objective.plan, batch, training=True)
-    return in_form_of(forward(variables, batch, batch_norm_warmup=warmup).state, variables.state)
+    return cast_like(forward(variables, batch, batch_norm_warmup=warmup).state, variables.state)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
-from jaxnn._core.types import Array, Leaf
+from jaxnn._core.types import Array, Leaf, PyTree
 from jaxnn._data.rows import Rows
 from jaxnn._engine.task import MetricSums
 from jaxnn._training.gradients import Halves
@@ -86,6 +86,10 @@ class Chunk:
     weight_exponent: Leaf = None  # The validation weights were divided by 2 to this power.
     halves: Halves = None  # For one step, the gradients that two threads have computed.
     amount: Amount = dataclasses.field(default_factory=Amount)
+
+    @property
+    def validation_inputs(self) -> tuple[PyTree, Leaf]:
+        return self.held_out or self.validation_sums, self.weight_exponent
 
     def batch(self, step: Leaf, mesh: Mesh | None = None, *, is_short: bool = False) -> Rows:
         assert self.data is not None

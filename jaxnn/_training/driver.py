@@ -1,4 +1,9 @@
-"""The host's training loop: it hands chunks to the device, calls hooks and writes checkpoints."""
+"""The host's training loop: it hands chunks to the device, calls hooks and writes checkpoints.
+
+A `Training` is the host's state of one run. `training.run` is the pytree on the device, and
+`training.loop(run, chunk)` is `loop.run_chunk`, compiled. `fit` has one training. `sweep` has one
+for each model and fold, and those take turns from report to report.
+"""
 
 import contextlib
 import math
@@ -6,15 +11,17 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
+
+import jax
 
 from jaxnn._backend import devices, tuning
 from jaxnn._core.types import Unchecked
 from jaxnn._training import progress_bar
 from jaxnn._training.checkpoint import Checkpoint
-from jaxnn._training.chunk import Amount
+from jaxnn._training.chunk import Amount, Chunk
 from jaxnn._training.options import Options, StopTraining
-from jaxnn._training.run import counts_of
+from jaxnn._training.run import Run, counts_of
 from jaxnn._training.training import Training
 
 Result = TypeVar("Result", covariant=True)
@@ -31,10 +38,7 @@ class Outcome(Protocol[Result]):
 
 
 def train(trainings: Sequence[Training], options: Options, outcome: Outcome[Result]) -> Result:
-    """Trains to the end, and returns the result. An error has the result so far as `.result`.
-
-    `fit` has one `Training`. Where there are several, they take turns from report to report.
-    """
+    """Trains to the end, and returns the result. An error has the result so far as `.result`."""
     with contextlib.ExitStack() as stack:
         checkpoint = None
         if options.checkpoint is not None:
@@ -56,6 +60,13 @@ def train(trainings: Sequence[Training], options: Options, outcome: Outcome[Resu
     return outcome.result()
 
 
+class _Running(NamedTuple):
+    """A chunk that the device may not have finished yet."""
+
+    amount: Amount  # Its steps, rows and reports.
+    run_before: Run
+
+
 class _HostLoop:
     def __init__(
         self,
@@ -69,33 +80,29 @@ class _HostLoop:
         self.checkpoint, self.bar, self.mesh = checkpoint, bar, trainings[0].setup.placement.mesh
         self.schedule = trainings[0].setup.schedule
         self.chunks = {training: training.chunks() for training in trainings}
-        # A run that is read whole from a checkpoint makes its last report again, unannounced.
+        # A finished run that is read from a checkpoint makes its irregular last report again: see
+        # `_save_before`. The hooks have heard of that report already.
         reports, _, steps = counts_of(trainings[0].run)
         is_finished = steps == options.steps and reports == self.schedule.regular_reports
         self.calls_hooks = self.schedule.has_hooks and not is_finished
-        self.unfinished: Amount | None = None  # Of a chunk that the device may still be running.
-        self.began = time.monotonic()  # When the work on that chunk began.
+        self.running: _Running | None = None
+        self.began = time.monotonic()  # When the work on the running chunk began.
         self.seconds, self.rows = 0.0, 0  # Of the steps since the last report.
         self.shown: dict[str, str] = {}  # In the progress bar, the latest value of each metric.
 
     def run(self) -> None:
-        going = [training for training in self.trainings if self._goes_on(training)]
-        announced = min((training.history.length for training in going), default=0)
-        while going:
-            training = min(going, key=lambda training: training.history.length)
+        unfinished = [training for training in self.trainings if self._goes_on(training)]
+        announced = self._reports_of_all(unfinished)
+        while unfinished:
+            training = min(unfinished, key=lambda training: training.history.length)
             self._train_until_a_report(training)
             if not self._goes_on(training):
-                going.remove(training)
-            furthest = max(training.history.length for training in self.trainings)
-            reports = min((training.history.length for training in going), default=furthest)
-            if reports > announced:  # All the runs have made this many.
-                announced = reports
-                self._announce(reports - 1)
-                if self.schedule.is_checkpoint_due(reports):
+                unfinished.remove(training)
+            if (count := self._reports_of_all(unfinished)) > announced:
+                announced = count
+                self._announce(count - 1)
+                if self.schedule.is_checkpoint_due(count):
                     self.save()
-
-    def _goes_on(self, training: Training) -> bool:
-        return training.history.length < self.schedule.reports and not training.has_stopped()
 
     def _train_until_a_report(self, training: Training) -> None:
         """Runs chunks until one has made reports, or the run has stopped."""
@@ -105,35 +112,56 @@ class _HostLoop:
             self._wait_for_the_device(training)
             if training.has_stopped():
                 return
-            if chunk.amount.reports and training.history.length == self.schedule.regular_reports:
-                # A longer run would not report here. So that the checkpoint can go on as that
-                # longer run, it is written before this last report, and not again.
-                self.save(wait=True)
-                self.checkpoint = None
-            elif self.checkpoint is not None and self.checkpoint.is_time_to_write():
-                self.save()
+            self._save_before(chunk, training)
             if chunk.validates:
                 chunk = training.validation.attach(chunk, training.run)
             with _ctrl_c_delayed():
-                training.start(chunk)
-            self.unfinished = chunk.amount
-            if chunk.amount.reports or not self.options.prefetch:
+                self.running = _Running(chunk.amount, run_before=training.run)
+                training.run, metrics = training.loop(training.run, chunk)
+                if chunk.amount.reports:
+                    self._wait_for_the_device(training)
+                    training.add_to_history(chunk, metrics)
+                    return
+            if not self.options.prefetch:
                 self._wait_for_the_device(training)
-            if chunk.amount.reports:
-                return
 
     def _wait_for_the_device(self, training: Training) -> None:
         """Waits for the chunk that is running, and fits the size of later ones to its speed."""
-        amount, self.unfinished = self.unfinished, None
-        if amount is None or not amount.steps:
+        if self.running is None:
             return
-        training.wait()
-        # Clocks differ, and every process must make the same chunks. The first one's decides.
-        seconds = devices.gather(time.monotonic() - self.began, self.mesh)[0]
-        training.pace.steps = tuning.steps_in_a_call(amount.steps, seconds)
-        self.seconds, self.rows = self.seconds + seconds, self.rows + amount.rows
-        self.bar.update(amount.steps)
+        (amount, run_before), self.running = self.running, None
+        try:
+            training.run.steps.block_until_ready()
+        except jax.errors.JaxRuntimeError:  # A callback of the user's has raised, say.
+            training.run = run_before
+            raise
+        if amount.steps:
+            # Clocks differ, and every process must make the same chunks. The first one's decides.
+            seconds = devices.gather(time.monotonic() - self.began, self.mesh)[0]
+            training.pace.steps = tuning.steps_in_a_call(amount.steps, seconds)
+            self.seconds, self.rows = self.seconds + seconds, self.rows + amount.rows
+            self.bar.update(amount.steps)
         self.began = time.monotonic()
+
+    def _goes_on(self, training: Training) -> bool:
+        return training.history.length < self.schedule.reports and not training.has_stopped()
+
+    def _reports_of_all(self, unfinished: Sequence[Training]) -> int:
+        """How many reports every training has made, leaving out those that have stopped early."""
+        most = max(training.history.length for training in self.trainings)
+        return min((training.history.length for training in unfinished), default=most)
+
+    def _save_before(self, chunk: Chunk, training: Training) -> None:
+        """Writes the checkpoint if it is time, or if the chunk is an irregular last report.
+
+        With `steps=250` and `report_every=100`, the report at step 250 is irregular, since a longer
+        run would not make it. The checkpoint leaves it out, so that it can go on as that run.
+        """
+        if chunk.amount.reports and training.history.length == self.schedule.regular_reports:
+            self.save(wait=True)
+            self.checkpoint = None  # No later write may add that report.
+        elif self.checkpoint is not None and self.checkpoint.is_time_to_write():
+            self.save()
 
     def save(self, *, wait: bool = False) -> None:
         if self.checkpoint is not None:

@@ -1,7 +1,10 @@
 """`fit` and `fit_batches`. Each checks its arguments, says where the chunks come from, and trains.
 
-A chunk is a stretch of steps and reports that the device runs in one call. `driver.train` hands the
-chunks over, `loop.run_chunk` runs one, and `step.take_step` is a single step.
+A chunk is a stretch of training steps that the device runs in one call. From here, a call goes to:
+
+1. `driver.py`, the loop on the host, which hands the chunks over and calls the user's hooks;
+2. `loop.py`, the compiled loop over the steps of one chunk;
+3. `step.py`, one step: `jax.value_and_grad`, and then the optimizer.
 """
 
 from jaxnn._backend import devices
@@ -9,7 +12,6 @@ from jaxnn._core.errors import entry_point
 from jaxnn._core.types import Inputs, Optimizer, Params, Unchecked, Weights
 from jaxnn._data.rows import as_rows, refuse_empty, with_scaled_weights
 from jaxnn._model.function import Model
-from jaxnn._model.structure import promises
 from jaxnn._training import datasets, divergence, driver, optimizers, validation
 from jaxnn._training.array_chunks import ArrayChunks
 from jaxnn._training.batch_source import Batches
@@ -56,14 +58,16 @@ def fit(
     >>> result.history["loss"].shape
     (20,)
     """
-    chosen = optimizers.checked(optimizer)
-    start = Start.of(model, params, Options.of(fit, options))
-    rows = refuse_empty(as_rows(x, y, weights, ragged=promises(start.task.body).mixes_rows))
-    setup = Setup(start, lambda: chosen, with_scaled_weights(rows)[0])
+    make_optimizer = optimizers.constant(optimizer)
+    start = Start.of(model, params, Options.of(fit, options))  # Checks the model and the params.
+    train = refuse_empty(as_rows(x, y, weights, ragged=start.task.takes_ragged_rows))
+    train, _ = with_scaled_weights(train)
+    setup = Setup(start, make_optimizer, train)
     with devices.using(setup.target.mesh):
-        setup.prepare()
+        setup.prepare()  # Checks the data against the model, and plans how a step runs.
         held_out = validation.for_arrays(setup, setup.options.validation)
-        return _train(Training(setup, ArrayChunks(setup, datasets.training_data(setup)), held_out))
+        source = ArrayChunks(setup, datasets.training_data(setup))
+        return _train(Training(setup, source, held_out))
 
 
 @takes_options
@@ -78,16 +82,18 @@ def fit_batches(
 ) -> FitResult:
     """`fit` for batches that arrive one by one.
 
-    Where the model and the loss have traits that allow it and there is no `augment`, short batches
-    get padding rows, so few shapes are compiled. A weight is measured against the mean nonzero
-    weight so far. A loader that has `get_state` and `set_state`, or `state_dict` and
-    `load_state_dict`, resumes from its stored state. From any other, the batches so far are drawn
-    again and passed over: of a function, only those of the current epoch. A checkpoint compares the
-    first batch.
+    If the model and the loss declare `Traits` and there is no `augment`, short batches get padding
+    rows, so few shapes are compiled. A row's weight counts relative to the mean nonzero weight so
+    far.
+
+    With a checkpoint, a loader that has `get_state` and `set_state`, or `state_dict` and
+    `load_state_dict`, resumes from its stored state. From any other loader, the batches so far are
+    drawn again and passed over. A function of the epoch is asked only for the current epoch. The
+    checkpoint is refused if the first batch is not the one that its run began with.
 
     Args:
         model: As in `fit`.
-        params: As in `fit`. After a `TrainState`, the epochs that `batches` is asked for go on.
+        params: As in `fit`. After a `TrainState`, the numbers of the epochs go on from it.
         batches: Gives `(x, y)` or `(x, y, weights)`. It is something that can be iterated again,
             such as a data loader, or `batches(epoch) -> iterable`. An iterator needs
             `steps`, `steps_per_epoch` or `epochs=1`. A loader's or its sampler's `set_epoch` is
@@ -102,10 +108,11 @@ def fit_batches(
     >>> int(result.train_state.step)
     6
     """
-    chosen = optimizers.checked(optimizer)
+    make_optimizer = optimizers.constant(optimizer)
     start = Start.of(model, params, Options.of(fit_batches, options))
     loader = Loader(batches, start)
-    setup = Setup(start, lambda: chosen, with_scaled_weights(loader.first)[0], is_loader=True)
+    first_batch, _ = with_scaled_weights(loader.first)
+    setup = Setup(start, make_optimizer, first_batch, is_loader=True)
     with devices.using(setup.target.mesh):
         with devices.failing_together(start.mesh):
             setup.prepare()

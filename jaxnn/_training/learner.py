@@ -82,7 +82,7 @@ def first_learner(
         weights_seen = sums.start_total(jnp.zeros(weights_seen_shape))
         if progress.get("weights_seen", weights_seen)[0].shape == weights_seen_shape:
             weights_seen = tuple(progress.get("weights_seen", weights_seen))
-    skips = progress.get("skips", 0) if optimizers.skips_uncounted(now.opt_state) else None
+    skips = progress.get("skips", 0) if optimizers.multi_steps_may_skip(now.opt_state) else None
     return strongly_typed(Learner(now, hyperparams, average, average_state, weights_seen, skips))
 
 

@@ -21,7 +21,6 @@ from jaxnn._data import shares
 from jaxnn._data.rows import Rows, as_batch, is_one_batch
 from jaxnn._evaluation.evaluate_batches import checked_batches
 from jaxnn._files.formats import LoaderRecord, LoaderState
-from jaxnn._model.structure import promises
 from jaxnn._training import progress as progress_of
 from jaxnn._training.batch_source import (
     Batches,
@@ -58,7 +57,7 @@ class Loader:
 
     def __init__(self, batches: Batches, start: Start) -> None:
         self.task, self.options, self.mesh = start.task, start.options, start.mesh
-        self.source = BatchSource(batches, self.options, ragged=promises(self.task.body).mixes_rows)
+        self.source = BatchSource(batches, self.options, ragged=self.task.takes_ragged_rows)
         earlier = (
             progress_of.number_in(start.progress, name) or 0 for name in ("epoch", "batches")
         )

@@ -27,10 +27,11 @@ def check(optimizer: Unchecked) -> None:
         raise TypeError(f"optimizer must be one such as optax.adam(1e-3), but got {optimizer!r}.")
 
 
-def checked(optimizer: Unchecked) -> Optimizer:
+def constant(optimizer: Unchecked) -> Callable[[], Optimizer]:
+    """The user's optimizer, or the default, as one that is made from no hyperparams."""
     optimizer = DEFAULT if optimizer is None else optimizer
     check(optimizer)
-    return optimizer
+    return lambda: optimizer
 
 
 def _float32_at_least(tree: PyTree) -> PyTree:
@@ -106,22 +107,22 @@ def _skip_flags(opt_state: PyTree) -> list[Array]:
     return [s["should_skip"] for s in states if isinstance(s, dict) and "should_skip" in s]
 
 
-def skips_uncounted(opt_state: PyTree) -> bool:
-    """Whether the optimizer may skip steps of which its state keeps no count."""
+def multi_steps_may_skip(opt_state: PyTree) -> bool:
+    """Whether an `optax.MultiSteps` may skip steps. Its state keeps no count of them."""
     return bool(_skip_flags(opt_state))
 
 
 def may_skip(opt_state: PyTree) -> bool:
-    return skipped(opt_state) is not None or skips_uncounted(opt_state)
+    return skipped(opt_state) is not None or multi_steps_may_skip(opt_state)
 
 
-def did_skip_uncounted(opt_state: PyTree) -> Flag:
+def did_multi_steps_skip(opt_state: PyTree) -> Flag:
     return functools.reduce(operator.or_, _skip_flags(opt_state), np.False_)
 
 
 def did_skip(old: PyTree, new: PyTree) -> Flag:
     before, after = skipped(old), skipped(new)
-    return did_skip_uncounted(new) | (before is not None and before != after)
+    return did_multi_steps_skip(new) | (before is not None and before != after)
 
 
 def accumulates(opt_state: PyTree) -> bool:

@@ -1,4 +1,13 @@
-"""One training step, as a pure function: `value_and_grad`, and then the optimizer."""
+"""One training step, as a pure function: `value_and_grad`, and then the optimizer.
+
+A `Learner` is all that a step changes: the `TrainState`, and beside it any average of the params.
+A step can end in three ways:
+
+- It is refused, because the loss or the new params are not finite. Nothing changes.
+- It is accepted but does not train: the batch's weights are all 0, or an optimizer such as
+  `optax.apply_if_finite` skips it.
+- It trains. Even so, under `optax.MultiSteps` the params move only every few steps.
+"""
 
 import dataclasses
 import functools
@@ -15,7 +24,7 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices, guard
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import padded, sums
-from jaxnn._core.arrays import in_form_of, select, widen
+from jaxnn._core.arrays import cast_like, select, widen
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._data.rows import Rows
 from jaxnn._training import averaging, gradients, optimizers, rounding, streams
@@ -40,7 +49,8 @@ class StepConfig:
     row_mesh: Mesh | None  # The devices that a batch is sharded over.
     is_large: bool  # Whether the params are too large to hold twice.
 
-    _has_user_code = True  # An optimizer may read a global, as a loss or a hook may.
+    # For `caching.memoize`: an optimizer may read a global, so each `fit` traces the step again.
+    _has_user_code = True
 
     def __hash__(self) -> int:
         return hash(self.objective.task)  # A hook need not be hashable.
@@ -69,7 +79,7 @@ def take_step(
         constants: The mean weight of the data, and the decay of the average.
         batch: The rows to train on.
         is_running: False if the run has stopped. The step then changes nothing.
-        halves: The gradients of both halves of the batch, if two threads have computed them.
+        halves: The gradients of both halves of the batch, if `threads.py` has computed them.
 
     Returns:
         The new learner, each metric's weighted sum and weight, and whether the step was accepted.
@@ -77,7 +87,7 @@ def take_step(
     objective, old = config.objective, learner.train_state
     batch, key = batch_and_key(config, old, batch)
     scale = WeightScale(constants.mean_weight, learner.weights_seen)
-    # With a built-in model and loss, `compiled` keeps this trace, so a second `fit` starts quickly.
+    # A built-in model and loss read no globals, so `compiled` keeps this part of the trace.
     gradient = compiled(value_and_grad, objective)(_model_part(old), batch, key, scale, halves)
 
     new, is_accepted, updates = _update_if_finite(
@@ -95,8 +105,8 @@ def take_step(
     if learner.weights_seen is not None:
         seen = sums.add_to_total(learner.weights_seen, losses["loss"].weight_and_count)
         learner = learner._replace(weights_seen=seen)
-    if learner.skips is not None:
-        was_skipped = is_accepted & optimizers.did_skip_uncounted(new.opt_state)
+    if learner.skips is not None:  # `optax.MultiSteps` keeps no count of the steps that it skips.
+        was_skipped = is_accepted & optimizers.did_multi_steps_skip(new.opt_state)
         learner = learner._replace(skips=learner.skips + was_skipped)
     return learner, metric_sums, is_accepted
 
@@ -114,26 +124,27 @@ def _update_if_finite(
     before = learner.train_state
     frozen = () if config.after_step else before.frozen  # `after_step` may change any param.
 
+    # The guard wants the params that it must check apart from the rest of the state.
     def split(now: TrainState) -> guard.State:
         return trainable(now.params, frozen), dataclasses.replace(now, params=None)
 
-    def joined(state: guard.State) -> TrainState:
-        return dataclasses.replace(state[1], params=rejoined(state[0], before.params, frozen))
+    def joined(parts: guard.State) -> TrainState:
+        return dataclasses.replace(parts[1], params=rejoined(parts[0], before.params, frozen))
 
-    def update(state: guard.State, gradient: Gradient) -> guard.Proposal:
-        old, optimizer = joined(state), config.make_optimizer(**learner.hyperparams)
+    def update(parts: guard.State, gradient: Gradient) -> guard.Proposal:
+        old, optimizer = joined(parts), config.make_optimizer(**learner.hyperparams)
         loss = BatchLoss(config.objective, old, batch, key, scale)
         new, updates = apply_gradient(optimizer, old, gradient, loss)
         new = _after_step(config.after_step, old, new)
-        # An optimizer such as `optax.apply_if_finite` may deal with a bad batch by skipping it.
-        is_handled = jnp.isfinite(gradient.losses["loss"].total).all() | _was_skipped(old, new)
-        return guard.Proposal(split(new), is_running & is_handled, aux=updates)
+        is_harmless = _has_finite_loss(gradient) | _was_skipped(old, new)
+        return guard.Proposal(split(new), is_running & is_harmless, aux=updates)
 
+    # It takes `update` as a function, since on some devices running that twice is the cheapest.
     cpu = bool(config.objective.plan.target.cpu)
-    state, is_accepted, updates = guard.update_if_finite(
+    parts, is_accepted, updates = guard.update_if_finite(
         update, split(before), gradient, is_large=config.is_large, cpu=cpu
     )
-    return joined(state), is_accepted, updates
+    return joined(parts), is_accepted, updates
 
 
 def batch_and_key(config: StepConfig, now: TrainState, batch: Rows) -> tuple[Rows, Array]:
@@ -169,36 +180,44 @@ def apply_gradient(
     optimizer: Optimizer, old: TrainState, gradient: Gradient, loss: BatchLoss
 ) -> tuple[TrainState, Params]:
     """The next state, and the optimizer's updates. Only a line search evaluates `loss` again."""
-    old_params, value_at = (
-        trainable(old.params, old.frozen),
-        functools.partial(gradients.value_at, loss),
-    )
+    old_params = trainable(old.params, old.frozen)
+    # Params of 16 bits train as float32 numbers: the params plus what rounding has dropped.
     params = rounding.in_float32(old_params, old.rounding)
+    value_fn = functools.partial(gradients.value_at, loss)
     updates, opt_state = optimizers.update(
-        optimizer, gradient.grads, old.opt_state, params, gradient.value, value_at
+        optimizer, gradient.grads, old.opt_state, params, gradient.value, value_fn
     )
     params = optax.apply_updates(params, jax.tree.map(widen, updates))
-    params, dropped = rounding.rounded(params, old_params)
+    params, remainders = rounding.rounded(params, old_params)
+    if old.rounding is None:  # A state that was made by hand, or whose params were cast, has none.
+        old = dataclasses.replace(old, rounding=jax.tree.map(jnp.zeros_like, remainders))
 
-    loss_sums, state = gradient.losses["loss"], old.state
+    statistics = old.state
     if gradient.state is not None:  # If the optimizer skips this step, the statistics skip it too.
-        is_taken = jnp.isfinite(loss_sums.total).all()
-        is_taken &= ~optimizers.did_skip(old.opt_state, opt_state)
-        state = select(is_taken, in_form_of(gradient.state, old.state), old.state)
-    params = rejoined(params, old.params, old.frozen)
-    old = dataclasses.replace(old, rounding=old.rounding or jax.tree.map(jnp.zeros_like, dropped))
+        is_usable = _has_finite_loss(gradient) & ~optimizers.did_skip(old.opt_state, opt_state)
+        statistics = select(is_usable, cast_like(gradient.state, old.state), old.state)
     new = dataclasses.replace(
-        old, params=params, state=state, opt_state=opt_state, step=old.step + 1, rounding=dropped
+        old,
+        params=rejoined(params, old.params, old.frozen),
+        state=statistics,
+        opt_state=opt_state,
+        step=old.step + 1,
+        rounding=remainders,
     )
-    new = in_form_of(new, old)
+    new = cast_like(new, old)  # A loop's carry must keep its dtypes.
     if loss.batch.weights is not None or padded.has_padding((loss.batch.x, loss.batch.y)):
-        new = select(loss_sums.count.any(), new, old)  # If every weight is 0, nothing changes.
+        has_weight = gradient.losses["loss"].count.any()
+        new = select(has_weight, new, old)
     return new, updates
 
 
 def _model_part(now: TrainState) -> TrainState:
     """Without the optimizer's state, so that the gradient's trace serves every optimizer."""
     return dataclasses.replace(now, opt_state=None, rounding=None)
+
+
+def _has_finite_loss(gradient: Gradient) -> Array:
+    return jnp.isfinite(gradient.losses["loss"].total).all()
 
 
 def _was_skipped(old: TrainState, new: TrainState) -> Array:
@@ -219,7 +238,7 @@ def _after_step(hook: AfterStep | None, old: TrainState, new: TrainState) -> Tra
     if before != after:
         raise ValueError(f"after_step must give params of shapes {before}, but gave {after}.")
     has_moved = _was_trained(old, new) & optimizers.did_update(new.opt_state)
-    params = select(has_moved, in_form_of(params, new.params), new.params)
+    params = select(has_moved, cast_like(params, new.params), new.params)
     return dataclasses.replace(new, params=params)
 
 

@@ -17,7 +17,6 @@ from jaxnn._engine.target import Target
 from jaxnn._engine.task import Task, make_task
 from jaxnn._losses import penalties
 from jaxnn._model.function import Model
-from jaxnn._model.structure import promises
 from jaxnn._training import optimizers, planning
 from jaxnn._training.frozen import refuse_hidden_frozen
 from jaxnn._training.objective import Objective
@@ -56,7 +55,7 @@ def train_step(
     optimizers.check(optimizer)
     with caching.scope(like_jit=True):
         task = make_task(model, loss, ())
-        batch = refuse_empty(as_rows(x, y, weights, ragged=promises(task.body).mixes_rows))
+        batch = refuse_empty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
         batch, _ = with_scaled_weights(batch)
         variables = Variables(train_state.params, train_state.state, train_state.key)
         trace = trace_model(task.body, variables, batch, training=True)

@@ -12,9 +12,9 @@ from jaxnn._files.formats import LoaderRecord
 from jaxnn._training import progress
 from jaxnn._training.array_chunks import ArrayChunks
 from jaxnn._training.chunk import Chunk, Pace
+from jaxnn._training.compiled_loop import CompiledLoop
 from jaxnn._training.history import History
 from jaxnn._training.loader_chunks import LoaderChunks
-from jaxnn._training.loop import Loop
 from jaxnn._training.run import Run, counts_of
 from jaxnn._training.setup import Setup
 from jaxnn._training.validation import Validation
@@ -33,14 +33,13 @@ class Training:
     ) -> None:
         self.setup, self.source, self.validation = setup, source, validation
         self.loader = source if isinstance(source, LoaderChunks) else None
-        self.loop = Loop(setup, source.first_batch, validation)
+        self.loop = CompiledLoop(setup, source.first_batch, validation)
         self.judge = setup.judge(self.loop.config.monitor.name, validation.rows)
         start = progress.to_go_on_from(
             setup.start.progress, *source.start(), self.judge, setup.options
         )
         self.run: Run = setup.first_run(self.loop.sum_shapes, start)
         self.history, self.pace = History(), Pace()
-        self._before_chunk: Run | None = None
 
     def chunks(self) -> Iterator[Chunk]:
         """All the chunks from where the run stands now to the end of training."""
@@ -55,32 +54,16 @@ class Training:
         room = self.loop.config.most_reports
         return self.source.chunks(counts_of(self.run), seeds, self.pace, room, inline=inline)
 
-    def start(self, chunk: Chunk) -> None:
-        """Hands the chunk to the device. Only if it has reports does this wait for the result."""
-        self._before_chunk = self.run
-        self.run, metrics = self.loop.run_chunk(self.run, chunk)
-        if chunk.amount.reports:
-            assert metrics is not None
-            self.wait()
-            self._add_to_history(chunk, metrics)
-
-    def wait(self) -> None:
-        """Waits for the last chunk. If it failed, as a callback may, its steps are undone."""
-        before, self._before_chunk = self._before_chunk, None
-        try:
-            self.run.steps.block_until_ready()
-        except jax.errors.JaxRuntimeError:
-            self.run = before or self.run
-            raise
-
     def has_stopped(self) -> bool:
+        """It waits until the device has finished the last chunk."""
         return bool(devices.to_host(self.run.stopped).all())
 
     def has_diverged(self) -> bool:
         return bool(devices.to_host(self.run.diverged).all())
 
-    def _add_to_history(self, chunk: Chunk, metrics: Results) -> None:
+    def add_to_history(self, chunk: Chunk, metrics: Results | None) -> None:
         """Takes the metrics of the chunk's reports, as far as they came before the run stopped."""
+        assert metrics is not None
         count = int(devices.to_host(self.run.reports).max()) - self.history.length
         segments, axis = list(chunk.amount.reports[:count]), self.run.reports.ndim
         on_host = {name: devices.to_host(values) for name, values in metrics.items()}

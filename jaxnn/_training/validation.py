@@ -83,7 +83,7 @@ class ArrayValidation(Validation):
                 "validation must be (x, y) or (x, y, weights). Join its batches into one, or use "
                 "fit_batches, which takes a list of them."
             )
-        task, ragged = setup.task, promises(setup.task.body).mixes_rows
+        task, ragged = setup.task, setup.task.takes_ragged_rows
         rows, exponent = with_scaled_weights(
             refuse_empty(as_batch("validation", given, ragged=ragged))
         )
