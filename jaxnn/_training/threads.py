@@ -6,6 +6,7 @@ cores busy, but only as two calls: within one compiled function, XLA runs them i
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,9 @@ from jaxnn._data.rows import Rows
 from jaxnn._training.chunk import Chunk, Dataset
 from jaxnn._training.gradients import Sums
 from jaxnn._training.run import Constants, Run, with_frozen
+
+# The jitted functions that have run, in this training call or an earlier one.
+_HAVE_RUN = weakref.WeakSet[Compiled]()
 
 
 class TwoThreads:
@@ -48,8 +52,7 @@ class TwoThreads:
         return run, None
 
     def _both_halves(self, run: Run, batch: Rows) -> tuple[Sums, Sums]:
-        is_new = (shapes := Shapes(batch)) not in self._compiled
-        if is_new:
+        if (shapes := Shapes(batch)) not in self._compiled:
             self._compiled[shapes] = compiled(_half_step, self._trace_step(batch)[1])
         function = functools.partial(self._compiled[shapes], run, self._constants.frozen_params)
         has_64_bits, device = jax.enable_x64.value, jax.default_device.value
@@ -58,7 +61,8 @@ class TwoThreads:
             with jax.enable_x64(has_64_bits), jax.default_device(device):  # They are per thread.
                 return jax.block_until_ready(function(batch, np.int32(half)))
 
-        if is_new:  # Two threads would each compile it.
+        if function.func not in _HAVE_RUN:  # Two threads would each compile it.
+            _HAVE_RUN.add(function.func)
             return compute(0), compute(1)
         jax.block_until_ready((run.steps, batch))  # Calls that wait for an input would queue up.
         second = self._helper.submit(compute, 1)
