@@ -42,4 +42,8 @@ def _weighted_sum(tensor: Array) -> Array:
     # Each step can be undone. The shift keeps two flipped sign bits from cancelling.
     words = tensor.astype(jnp.uint32)
     words = (words ^ (words >> 16)) * (2 * index + 1)
-    return (words ^ (words >> 15)).sum(dtype=jnp.uint32)
+    words ^= words >> 15
+    # For a plain sum, XLA on CPU first writes `words` to memory, which takes four times as long.
+    halves, zeros, axes = (words & 0xFFFF, words >> 16), (np.uint32(0),) * 2, range(words.ndim)
+    low, high = jax.lax.reduce(halves, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), tuple(axes))
+    return low + (high << 16)

@@ -56,6 +56,10 @@ class Checkpoint:
         with devices.failing_together(self.mesh):
             if unwritable and any(map(self._has_steps_left, self.trainings)):
                 raise unwritable  # A finished run only needs to be read.
+        for training, identifier in zip(self.trainings, self.identifiers, strict=True):
+            if self._has_steps_left(training):
+                # This traces the user's code, before a hook can change a global that it reads.
+                identifier.record(_whole_run(training))
         for notice in filter(None, notices):
             checks.warn(f"{os.fspath(path)} {notice}")
 

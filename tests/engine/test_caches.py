@@ -80,6 +80,24 @@ def test_a_global_that_a_hook_changes_does_not_reach_a_later_call():
     close(fit_scale(still, **options).history["val_loss"], np.ones(2))
 
 
+@pytest.mark.slow
+def test_a_checkpoint_describes_the_code_as_it_was_before_any_hook(tmp_path):
+    now, sgd = types.SimpleNamespace(factor=1.0), optax.sgd(0.1)
+
+    def loss(z, y):
+        return now.factor * jaxnn.squared_error(z, y)
+
+    def hook(*_):
+        now.factor = 100.0
+
+    options = {"loss": loss, "checkpoint": tmp_path / "run"}
+    fit_scale(sgd, on_report=hook, **options)
+    with pytest.raises(ValueError, match="another run"):
+        fit_scale(sgd, epochs=2, **options)
+    now.factor = 1.0
+    close(fit_scale(sgd, epochs=2, **options).params["w"], 0.8**2)
+
+
 def test_a_global_that_only_the_last_batch_reads():
     now = types.SimpleNamespace()
 
