@@ -40,13 +40,15 @@ def compiled(function: Callable[..., PyTree], *fixed: Any, donate: bool = False)
         if (shapes := caching.Shapes(arrays)) not in by_shape:
             traced = trace(functools.partial(function, *fixed), *arrays)
             is_inline = is_traced(traced.constants)
-            by_shape[shapes] = traced if is_inline else cached_jit(_call, traced, donate=donate)
+            by_shape[shapes] = (
+                traced if is_inline else cached_jit(call_traced, traced, donate=donate)
+            )
         return by_shape[shapes](*arrays)
 
     return call
 
 
-def _call(traced: Traced, *arrays: PyTree) -> PyTree:
+def call_traced(traced: Traced, *arrays: PyTree) -> PyTree:
     return traced(*arrays)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 from jaxnn._backend import devices
-from jaxnn._backend.compiling import compiled
+from jaxnn._backend.compiling import call_traced, compiled
 from jaxnn._core import traces
 from jaxnn._core.arrays import is_narrow, key_bits, narrow, structs, widen
 from jaxnn._core.formulas import plain
@@ -39,6 +39,7 @@ from jaxnn._training.frozen import trainable
 from jaxnn._training.learner import Learner
 from jaxnn._training.objective import BatchLoss, WeightScale
 from jaxnn._training.run import Run
+from jaxnn._training.setup import Setup
 from jaxnn._training.shuffle import coin
 from jaxnn._training.step import StepConfig, batch_and_key, take_step
 from jaxnn._training.training import Training
@@ -167,7 +168,7 @@ class Identifier:
         """On the run's first rows, at its present params."""
         learner = self.setup.placement.first_run(run.learner)
         return float(
-            devices.to_host(compiled(_call, self._traced_objective)(learner, self.example))
+            devices.to_host(compiled(call_traced, self._traced_objective)(learner, self.example))
         )
 
     @functools.cached_property
@@ -197,13 +198,9 @@ class Identifier:
             now = setup.first_learner.outputs.train_state
             sizes = functools.partial(_update_sizes, setup, trainable(now.params, now.frozen))
             with jax.default_matmul_precision("highest"):
-                function = compiled(_call, trace(sizes, structs(hyperparams)))
+                function = compiled(call_traced, trace(sizes, structs(hyperparams)))
             self._update_sizes = devices.to_host(function(hyperparams)).tolist()
         return list(self._update_sizes)
-
-
-def _call(traced: Traced, *arguments: PyTree) -> PyTree:
-    return traced(*arguments)
 
 
 def _environment() -> dict[str, Json]:
@@ -303,7 +300,7 @@ def _agree(ours: Json, theirs: Json, tolerance: float) -> bool:
     return np.allclose(ours, theirs, rtol=tolerance, atol=least, equal_nan=True)
 
 
-def _update_sizes(setup: Unchecked, like: Params, hyperparams: dict[str, Array]) -> Array:
+def _update_sizes(setup: Setup, like: Params, hyperparams: dict[str, Array]) -> Array:
     optimizer = setup.make_optimizer(**hyperparams)
 
     def at_count(count: Array) -> Array:
