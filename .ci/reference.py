@@ -9,7 +9,7 @@ import griffe
 
 class Reference(griffe.Extension):
     def on_class_instance(self, *, cls: griffe.Class, **_: object) -> None:
-        if cls.path.startswith("jaxnn._layers.") and cls.bases:
+        if cls.path.startswith("jaxnn.layers.") and cls.bases:
             name = griffe.ExprName("dataclasses.dataclass")
             cls.decorators.append(griffe.Decorator(name, lineno=None, endlineno=None))
 

@@ -1,8 +1,16 @@
-"""Neural networks as pure JAX functions over plain parameter pytrees."""
+"""Neural networks as pure JAX functions over plain parameter pytrees.
 
-from jaxnn import datasets, hub, parts, plot, tabular, testing
-from jaxnn._core.formulas import plain
+Every name in `jaxnn.activations`, `jaxnn.layers`, `jaxnn.losses` and `jaxnn.metrics` is also
+available here, beside the functions that train, evaluate and save a model.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from jaxnn import activations, datasets, layers, losses, metrics, parts, plot, testing, typing
 from jaxnn._core.padded import Padded, each_step, pad
+from jaxnn._core.plain_mode import plain
+from jaxnn._core.version import __version__ as __version__
 from jaxnn._data.scaling import fit_scaler, standardize
 from jaxnn._data.splits import split
 from jaxnn._engine.plan import Plan
@@ -15,8 +23,19 @@ from jaxnn._files.portable import portable
 from jaxnn._generation.advance import advance
 from jaxnn._generation.generate import generate
 from jaxnn._generation.log_probs import LogProbs, log_probs
-from jaxnn._layers.activations import (
-    Activation,
+from jaxnn._model.sharding import shardings
+from jaxnn._training.apply_training import apply_training, apply_with_extras
+from jaxnn._training.fit import fit, fit_batches
+from jaxnn._training.grids import ModelGrid
+from jaxnn._training.load_train_state import load_train_state
+from jaxnn._training.options import StopTraining
+from jaxnn._training.plan import plan
+from jaxnn._training.results import FitResult
+from jaxnn._training.state import TrainState, init_train_state
+from jaxnn._training.sweep import sweep
+from jaxnn._training.sweep_result import SweepResult
+from jaxnn._training.train_step import train_step
+from jaxnn.activations import (
     elu,
     gelu,
     leaky_relu,
@@ -28,44 +47,81 @@ from jaxnn._layers.activations import (
     softplus,
     tanh,
 )
-from jaxnn._layers.attention import Attention, attention
-from jaxnn._layers.batch_norm import BatchNorm, batch_norm, init_batch_norm
-from jaxnn._layers.composite import Composite
-from jaxnn._layers.containers import Parallel, Sequential, mlp
-from jaxnn._layers.convolution import Conv, ConvTranspose, conv, conv_transpose
-from jaxnn._layers.dense import Dense, dense, init_dense
-from jaxnn._layers.dropout import Dropout, DropPath, dropout
-from jaxnn._layers.embedding import Embedding, PositionEmbedding, embedding, position_embedding
-from jaxnn._layers.experts import Experts
-from jaxnn._layers.norms import (
+from jaxnn.layers import (
+    GRU,
+    LSTM,
+    Activation,
+    Attention,
+    AvgPool,
+    BatchNorm,
+    Composite,
+    Context,
+    Conv,
+    ConvTranspose,
+    Dense,
+    Dropout,
+    DropPath,
+    Embedding,
+    Ensemble,
+    Experts,
+    Flatten,
+    Frozen,
+    GlobalPool,
     GroupNorm,
+    Layer,
     LayerNorm,
+    LowPrecision,
+    MaxPool,
+    Parallel,
+    PartRunner,
+    PositionEmbedding,
+    Remat,
+    Repeat,
+    Reshape,
+    Residual,
+    Resize,
     RMSNorm,
+    Sequential,
+    SpectralNorm,
+    Traits,
+    WeightNorm,
+    attention,
+    avg_pool,
+    batch_norm,
+    conv,
+    conv_transpose,
+    dense,
+    dropout,
+    embedding,
+    global_pool,
     group_norm,
+    gru,
+    init_batch_norm,
+    init_dense,
     init_layer_norm,
     layer_norm,
+    lstm,
+    max_pool,
+    mlp,
+    position_embedding,
     rms_norm,
+    transformer,
 )
-from jaxnn._layers.pooling import AvgPool, GlobalPool, MaxPool, avg_pool, global_pool, max_pool
-from jaxnn._layers.recurrent import GRU, LSTM, gru, lstm
-from jaxnn._layers.resize import Resize
-from jaxnn._layers.shapes import Flatten, Reshape
-from jaxnn._layers.stacked import Ensemble, Repeat
-from jaxnn._layers.transformer import transformer
-from jaxnn._layers.weight_norms import SpectralNorm, WeightNorm
-from jaxnn._layers.wrappers import Frozen, LowPrecision, Remat, Residual
-from jaxnn._losses.functions import (
+from jaxnn.losses import (
     absolute_error,
+    balanced_weights,
     binary_cross_entropy,
     categorical_cross_entropy,
     huber_loss,
+    l1_penalty,
+    l2_penalty,
+    mean_loss,
     sigmoid_cross_entropy,
     softmax_cross_entropy,
     squared_error,
 )
-from jaxnn._losses.means import balanced_weights, mean_loss
-from jaxnn._losses.penalties import l1_penalty, l2_penalty
-from jaxnn._metrics.functions import (
+from jaxnn.metrics import (
+    Metric,
     accuracy,
     balanced_accuracy,
     binary_accuracy,
@@ -76,29 +132,11 @@ from jaxnn._metrics.functions import (
     loss_and_accuracy,
     precision,
     recall,
+    roc_auc,
     top_k_accuracy,
 )
-from jaxnn._metrics.names import Metric
-from jaxnn._metrics.ranking import roc_auc
-from jaxnn._model.context import Context
-from jaxnn._model.layer import Layer
-from jaxnn._model.sharding import shardings
-from jaxnn._model.traits import Traits
-from jaxnn._planning import plan
-from jaxnn._training.apply_training import apply_training, apply_with_extras
-from jaxnn._training.fit import fit, fit_batches
-from jaxnn._training.grids import ModelGrid
-from jaxnn._training.load_train_state import load_train_state
-from jaxnn._training.options import StopTraining
-from jaxnn._training.results import FitResult
-from jaxnn._training.state import TrainState, init_train_state
-from jaxnn._training.sweep import sweep
-from jaxnn._training.sweep_result import SweepResult
-from jaxnn._training.train_step import train_step
 from jaxnn.parts._inspection import layer_outputs
 from jaxnn.parts._summary import summary
-from jaxnn.tabular._reader.features import Table
-from jaxnn.tabular._reader.read import read_table
 
 __all__ = [
     "GRU",
@@ -132,6 +170,7 @@ __all__ = [
     "ModelGrid",
     "Padded",
     "Parallel",
+    "PartRunner",
     "Plan",
     "PositionEmbedding",
     "RMSNorm",
@@ -151,6 +190,7 @@ __all__ = [
     "WeightNorm",
     "absolute_error",
     "accuracy",
+    "activations",
     "advance",
     "apply_training",
     "apply_with_extras",
@@ -194,15 +234,18 @@ __all__ = [
     "l2_penalty",
     "layer_norm",
     "layer_outputs",
+    "layers",
     "leaky_relu",
     "load",
     "load_train_state",
     "log_probs",
     "log_softmax",
     "loss_and_accuracy",
+    "losses",
     "lstm",
     "max_pool",
     "mean_loss",
+    "metrics",
     "mlp",
     "pad",
     "parts",
@@ -237,12 +280,26 @@ __all__ = [
     "top_k_accuracy",
     "train_step",
     "transformer",
+    "typing",
 ]
 
+# The applications are a quarter of the package, so they are imported on first use. A type checker
+# must not see `__getattr__`, or it would accept every misspelt name.
+if _typing.TYPE_CHECKING:
+    from jaxnn import hub, tabular
+    from jaxnn import sklearn as sklearn  # It needs an extra, so `import *` leaves it out.
+    from jaxnn.tabular._reader.features import Table
+    from jaxnn.tabular._reader.read import read_table
+else:
 
-def __getattr__(name: str) -> object:
-    if name != "sklearn":  # It is not in `__all__`, since it needs an extra.
+    def __getattr__(name: str) -> object:
+        if name in ("hub", "sklearn", "tabular"):
+            return _importlib.import_module(f"jaxnn.{name}")
+        if name == "Table":
+            return _importlib.import_module("jaxnn.tabular._reader.features").Table
+        if name == "read_table":
+            return _importlib.import_module("jaxnn.tabular._reader.read").read_table
         raise AttributeError(f"module 'jaxnn' has no attribute {name!r}")
-    import importlib
 
-    return importlib.import_module("jaxnn.sklearn")
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.arrays import as_data
+from jaxnn._core.arrays import as_numpy_or_jax
 from jaxnn._core.types import ArrayLike, Params, State, Unchecked
 from jaxnn._evaluation.predict import predict
-from jaxnn._metrics.functions import calibration_error
 from jaxnn._model.function import Model, as_layer
 from jaxnn._training.results import FitResult
 from jaxnn._training.sweep_result import SweepResult, mean_and_margin
+from jaxnn.metrics._functions import calibration_error
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,7 +57,7 @@ def decision_boundary(
 
     A model with one output is taken as binary, with its boundary at logit 0.
     """
-    points, labels = np.asarray(as_data("x", x), float), np.asarray(as_data("y", y))
+    points, labels = np.asarray(as_numpy_or_jax("x", x), float), np.asarray(as_numpy_or_jax("y", y))
     if points.ndim != 2 or points.shape[1] != 2:
         raise ValueError(f"a decision boundary needs x of shape (rows, 2), but got {points.shape}.")
     labels = labels.argmax(axis=1) if labels.ndim == 2 and labels.shape[1] > 1 else labels.ravel()
@@ -66,7 +66,7 @@ def decision_boundary(
     margin = np.where(high > low, 0.08 * (high - low), 1)
     edges = np.linspace(low - margin, high + margin, _GRID + 1)
     grid = np.meshgrid(*((edges[:-1] + edges[1:]) / 2).T)
-    body = as_layer(model)._split_ending()[0]
+    body = as_layer(model)._split_final_activation()[0]
     scores = np.asarray(
         predict(body, params, np.stack(grid, -1).reshape(-1, 2), state=state), float
     )
@@ -136,7 +136,7 @@ def confusion_matrix(
     matrix: ArrayLike, *, classes: Sequence[str] | None = None, ax: "Axes | None" = None
 ) -> "Axes":
     """Draws the result of `jaxnn.confusion_matrix`, with the true classes as rows."""
-    cells = np.asarray(as_data("matrix", matrix))
+    cells = np.asarray(as_numpy_or_jax("matrix", matrix))
     if cells.ndim != 2 or len(cells) != cells.shape[1] or not (cells >= 0).all():
         raise ValueError(f"matrix must be square with no negative or NaN entry, but got {cells}.")
     ax, names = _axes(ax), _names(classes, len(cells))

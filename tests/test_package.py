@@ -13,29 +13,36 @@ import pytest
 
 import jaxnn
 from jaxnn._cli.arguments import parser
-from jaxnn._layers.activations import ACTIVATIONS
+from jaxnn.layers._activation import ACTIVATIONS
 from tests.support import ROOT, output_of, start_python
 
 ROWS = [
     "_core",
     "_backend",
     "_model",
-    "_layers",
-    "_losses _metrics datasets",
+    "activations",
+    "layers",
+    "losses metrics datasets typing",
     "parts _data _files",
     "_engine",
     "_evaluation",
     "_training _generation",
-    "_planning tabular sklearn plot testing hub",
+    "plot testing",
     "__init__",
+    "tabular sklearn hub",
     "_cli __main__",
 ]
 ROW = {name: number for number, names in enumerate(ROWS) for name in names.split()}
 
 
+TOPICS = ("activations", "layers", "losses", "metrics")
+
+
 def imports(path):
     """Each dotted name that a file takes from jaxnn, without the leading `jaxnn`."""
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    tree = ast.parse(path.read_text("utf-8"))
+    # What the package's root imports for type checkers, it loads on first use.
+    for node in tree.body if path == ROOT / "jaxnn/__init__.py" else ast.walk(tree):
         names = []
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
@@ -84,8 +91,15 @@ def test_no_file_imports_itself_by_way_of_others():
 
 
 def test_all_lists_every_public_name():
-    public = {name for name in vars(jaxnn) if not name.startswith("_")}
+    public = {name for name in dir(jaxnn) if not name.startswith("_")}
     assert sorted(public - {"sklearn"}) == sorted(jaxnn.__all__)
+
+
+@pytest.mark.parametrize("topic", TOPICS)
+def test_each_name_of_a_topic_is_also_at_the_top_level(topic):
+    package = getattr(jaxnn, topic)
+    assert package.__all__ and set(package.__all__) <= set(jaxnn.__all__)
+    assert all(getattr(jaxnn, name) is getattr(package, name) for name in package.__all__)
 
 
 def test_importing_changes_nothing_and_starts_nothing():
@@ -93,6 +107,7 @@ def test_importing_changes_nothing_and_starts_nothing():
 import sys, jax
 before = dict(jax.config.values)
 optional = {"matplotlib", "sklearn", "pyarrow", "huggingface_hub", "tokenizers", "jinja2", "PIL"}
+optional |= {"jaxnn.hub", "jaxnn.tabular"}
 import jaxnn
 assert before.items() <= jax.config.values.items()
 jax.config.update("jax_num_cpu_devices", 3)  # Refused once a back end has started.
@@ -105,6 +120,8 @@ def public_objects():
     """Every public function, class and method that jaxnn defines, by name."""
     for name in [*jaxnn.__all__, "sklearn"]:
         value = getattr(jaxnn, name)
+        if name in (*TOPICS, "typing", "PartRunner"):
+            continue
         if inspect.ismodule(value):
             yield from ((f"{name}.{inner}", getattr(value, inner)) for inner in value.__all__)
             if name == "hub":
@@ -202,5 +219,5 @@ def test_every_released_signature_still_works():
 
 def test_the_reference_has_every_public_name_once():
     listed = re.findall(r"(?m)^::: jaxnn\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"))
-    own = [name for name in jaxnn.__all__ if name not in ACTIVATIONS]
+    own = [name for name in jaxnn.__all__ if name not in (*ACTIVATIONS, *TOPICS)]
     assert sorted(listed) == sorted([*own, "sklearn"])

@@ -9,30 +9,32 @@ import jax.numpy as jnp
 
 from jaxnn._backend import tuning
 from jaxnn._backend.gpu import attention as cudnn
-from jaxnn._backend.tuning import Kernels
-from jaxnn._core.arrays import widen
-from jaxnn._core.formulas import is_plain
-from jaxnn._core.types import Array, Leaf
-from jaxnn._core.visibility import Visible
+from jaxnn._backend.tuning import KernelOptions
+from jaxnn._core.arrays import upcast
+from jaxnn._core.attention_mask import AttentionMask
+from jaxnn._core.plain_mode import in_plain_mode
+from jaxnn._core.types import AnyArray, Array
 
 # Of queries, keys and values, and of the positions of the first query and the first key.
-Attend = Callable[[Array, Array, Array, Leaf, Leaf], Array]
+AttendFunction = Callable[[Array, Array, Array, AnyArray, AnyArray], Array]
 
 
-def fused_or(
+def fused_attention_or(
     otherwise: Callable[[], Array],
     q: Array,
     k: Array,
     v: Array,
-    visible: Visible,
-    kernels: Kernels,
+    visible: AttentionMask,
+    kernels: KernelOptions,
 ) -> Array:
     """cuDNN's attention where the device and the arrays allow it, and else `otherwise()`.
 
     The arrays have shape `(batch, time, heads, features)`, and the result
     `(batch, time, heads * features)`.
     """
-    may_fuse = not (kernels.cpu or kernels.has_cudnn is False or is_plain(q) or is_plain(k))
+    may_fuse = not (
+        kernels.cpu or kernels.has_cudnn is False or in_plain_mode(q) or in_plain_mode(k)
+    )
     if not may_fuse or not cudnn.fits(q, k, v, visible):
         return otherwise()
 
@@ -46,13 +48,13 @@ def fused_or(
     return jax.lax.platform_dependent(cuda=fused, default=otherwise)
 
 
-def merged(y: Array) -> Array:
+def merge_heads(y: Array) -> Array:
     """`(batch, time, heads * features)`, from an array whose last axes are time and features."""
     return jax.lax.collapse(jnp.moveaxis(y, -2, 1), 2)
 
 
-def over_heads(
-    attend: Attend,
+def attend_in_blocks(
+    attend: AttendFunction,
     q: Array,
     k: Array,
     v: Array,
@@ -64,7 +66,7 @@ def over_heads(
 ) -> Array:
     """`attend` over all steps, for arrays whose last two axes are time and features."""
     # Each block draws its own dropout, so with that even the plain formula goes in blocks.
-    if (is_plain(q) and not drops) or (q.shape[-2] == 1 and not causal):
+    if (in_plain_mode(q) and not drops) or (q.shape[-2] == 1 and not causal):
         return attend(q, k, v, 0, 0)
     blocks = functools.partial(
         in_blocks, attend, q, k, v, causal=causal, window=window, drops=drops
@@ -72,14 +74,14 @@ def over_heads(
     return tuning.for_platform(lambda cpu: blocks(cpu=cpu), cpu)
 
 
-def grouped(q: Array, shared: int) -> Array:
+def group_queries(q: Array, shared: int) -> Array:
     """The queries as `(batch, kv heads, group, time, features)`, for so many heads of keys."""
     batch, time, heads, width = q.shape
     return jnp.moveaxis(q.reshape(batch, time, shared, heads // shared, width), 1, -2)
 
 
 def in_blocks(
-    attend: Attend,
+    attend: AttendFunction,
     q: Array,
     k: Array,
     v: Array,
@@ -106,9 +108,9 @@ def in_blocks(
         ) // most or 1
     dtypes = k.dtype, v.dtype
     if most is not None:  # The gradient of the keys and values is then a sum over many blocks.
-        k, v = widen(k), widen(v)
+        k, v = upcast(k), upcast(v)
 
-    def block(reach: int, queries: Array, start: Leaf) -> Array:
+    def block(reach: int, queries: Array, start: AnyArray) -> Array:
         first = jnp.clip(start + queries.shape[-2] - reach, 0, count - reach) if window else 0
         keys, values = (
             jax.lax.dynamic_slice_in_dim(a, first, reach, -2) if window else a[..., :reach, :]

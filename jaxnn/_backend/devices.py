@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxnn._core.arrays import is_key, is_readable, is_traced
-from jaxnn._core.types import Leaf, PyTree, Unchecked
+from jaxnn._core.arrays import is_concrete, is_key, is_traced
+from jaxnn._core.types import AnyArray, PyTree, Unchecked
 
-AXIS = "jaxnn_share"
-SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+BATCH_AXIS = "jaxnn_share"
+SPLIT, WHOLE = PartitionSpec(BATCH_AXIS), PartitionSpec()
 
 
-def working_mesh(mesh: Mesh | None, data: Leaf) -> Mesh | None:
-    """The mesh to compute on: the same devices, with Auto axes, of which `AXIS` is the first.
+def working_mesh(mesh: Mesh | None, data: AnyArray) -> Mesh | None:
+    """The mesh to compute on: the same devices, with Auto axes, of which `BATCH_AXIS` is the first.
 
     Without `mesh`, data that is already spread over a mesh stays there.
     """
@@ -34,14 +34,14 @@ def working_mesh(mesh: Mesh | None, data: Leaf) -> Mesh | None:
         return mesh and working_mesh(mesh, None)
     if not isinstance(mesh, Mesh) or not mesh.axis_names:
         raise TypeError(f"mesh must be a jax.sharding.Mesh with an axis, but got {mesh!r}.")
-    return Mesh(mesh.devices, (AXIS, *mesh.axis_names[1:]))
+    return Mesh(mesh.devices, (BATCH_AXIS, *mesh.axis_names[1:]))
 
 
 def with_auto_axes(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names)
 
 
-def target(arrays: PyTree) -> Unchecked:
+def device_of(arrays: PyTree) -> Unchecked:
     """The device, or one of those, that a call on `arrays` runs on. None: they are traced."""
     found = None
     for leaf in jax.tree.leaves(arrays):  # Every call passes here, so it takes one pass.
@@ -75,11 +75,11 @@ def memory_bytes(device: Unchecked) -> int | None:
 
 def free_bytes(mesh: Mesh | None, arrays: PyTree) -> int | None:
     """Of the device that a call runs on. None: it does not say, as a CPU does not."""
-    stats = (mesh.local_devices[0] if mesh else target(arrays)).memory_stats() or {}
+    stats = (mesh.local_devices[0] if mesh else device_of(arrays)).memory_stats() or {}
     return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
 
 
-def may_be_spread(tree: PyTree) -> bool:
+def may_be_sharded(tree: PyTree) -> bool:
     """Of a traced array, only the mesh is known."""
     return any(
         jax.typeof(leaf).sharding.mesh.size > 1
@@ -90,17 +90,17 @@ def may_be_spread(tree: PyTree) -> bool:
     )
 
 
-def is_split_by_type(array: jax.Array) -> bool:
+def has_explicit_sharding(array: jax.Array) -> bool:
     """Whether it lies along an explicit mesh axis, where JAX refuses some reshapes and scatters."""
     return any(jax.typeof(array).sharding.spec)
 
 
-def shares(mesh: Mesh | None) -> int:
-    return 1 if mesh is None else mesh.shape[AXIS]
+def num_shards(mesh: Mesh | None) -> int:
+    return 1 if mesh is None else mesh.shape[BATCH_AXIS]
 
 
-def round_up(count: int, mesh: Mesh | None) -> int:
-    return count + -count % shares(mesh)
+def round_up_to_shards(count: int, mesh: Mesh | None) -> int:
+    return count + -count % num_shards(mesh)
 
 
 def spans_processes(mesh: Mesh | None) -> bool:
@@ -111,11 +111,11 @@ def is_first_process(mesh: Mesh | None) -> bool:
     return not spans_processes(mesh) or jax.process_index() == 0
 
 
-def processes(mesh: Mesh | None) -> int:
+def num_processes(mesh: Mesh | None) -> int:
     return jax.process_count() if spans_processes(mesh) else 1
 
 
-def local_shares(mesh: Unchecked) -> int:
+def num_local_shards(mesh: Unchecked) -> int:
     """How many shares of the rows each process holds alone. 0: some share is on several."""
     owners = [{device.process_index for device in np.ravel(share)} for share in mesh.devices]
     counts = collections.Counter(min(owner) for owner in owners)
@@ -131,7 +131,7 @@ def is_cpu(where: Mesh | jax.Array) -> bool:
 
 
 @contextlib.contextmanager
-def using(mesh: Mesh | None) -> Iterator[None]:
+def use_mesh(mesh: Mesh | None) -> Iterator[None]:
     """Sets aside any mesh of the caller's, whose axes would clash with the working mesh's."""
     if mesh is None or jax.sharding.get_abstract_mesh().empty:
         yield
@@ -150,13 +150,13 @@ def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> PyTre
     return jax.tree.map(lambda leaf: put(leaf, NamedSharding(mesh, spec)), tree)
 
 
-def put(leaf: Leaf, sharding: jax.sharding.Sharding) -> Leaf:
+def put(leaf: AnyArray, sharding: jax.sharding.Sharding) -> AnyArray:
     if is_key(leaf) and not is_traced(leaf):
         data = put(jax.random.key_data(leaf), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     if sharding.is_fully_addressable or is_traced(leaf):
         return jax.device_put(leaf, sharding)
-    if is_readable(leaf):
+    if is_concrete(leaf):
         host = np.asarray(leaf)
         return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
     if not leaf.sharding.is_equivalent_to(sharding, leaf.ndim):
@@ -165,7 +165,7 @@ def put(leaf: Leaf, sharding: jax.sharding.Sharding) -> Leaf:
     return jax.make_array_from_single_device_arrays(leaf.shape, sharding, shards)
 
 
-def place_shares(tree: PyTree, mesh: Unchecked) -> PyTree:
+def from_local_shards(tree: PyTree, mesh: Unchecked) -> PyTree:
     """The whole rows, of which each process gives only its own share."""
     sharding = NamedSharding(mesh, SPLIT)
     return jax.tree.map(
@@ -173,14 +173,14 @@ def place_shares(tree: PyTree, mesh: Unchecked) -> PyTree:
     )
 
 
-def to_host(leaf: Leaf) -> np.ndarray:
+def to_host(leaf: AnyArray) -> np.ndarray:
     """The whole of an array, even one that spans processes. Every process must ask."""
-    if is_readable(leaf) or leaf.is_fully_replicated:
+    if is_concrete(leaf) or leaf.is_fully_replicated:
         return np.asarray(leaf)
     return np.asarray(_multihost().process_allgather(leaf, tiled=True))
 
 
-def off_device(leaf: Leaf) -> Leaf:
+def to_host_if_on_device(leaf: AnyArray) -> AnyArray:
     """`to_host` for an array on a device. Any other stays as it is, so a file is not read."""
     return to_host(leaf) if isinstance(leaf, jax.Array) else leaf
 
@@ -188,7 +188,7 @@ def off_device(leaf: Leaf) -> Leaf:
 def to_local(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Turns results on a mesh into ordinary arrays, which mix with any others."""
 
-    def fetch(leaf: Leaf) -> Leaf:
+    def fetch(leaf: AnyArray) -> AnyArray:
         if is_key(leaf):
             data = fetch(jax.random.key_data(leaf))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
@@ -197,7 +197,7 @@ def to_local(tree: PyTree, mesh: Mesh | None) -> PyTree:
     return tree if mesh is None else jax.tree.map(fetch, tree)
 
 
-def gather(value: PyTree, mesh: Mesh | None) -> list[PyTree]:
+def gather_from_processes(value: PyTree, mesh: Mesh | None) -> list[PyTree]:
     """A small host value from each process, bit for bit."""
     if not spans_processes(mesh):
         return [value]
@@ -207,7 +207,7 @@ def gather(value: PyTree, mesh: Mesh | None) -> list[PyTree]:
     return [pickle.loads(each.tobytes()) for each in exchange(np.pad(raw, (0, size - len(raw))))]
 
 
-def split_rows(tree: PyTree, mesh: Mesh | None) -> PyTree:
+def shard_rows(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Has each device compute on its share of the rows, which need not divide evenly."""
     if mesh is None:
         return tree
@@ -216,14 +216,14 @@ def split_rows(tree: PyTree, mesh: Mesh | None) -> PyTree:
 
 
 @contextlib.contextmanager
-def failing_together(mesh: Mesh | None) -> Iterator[None]:
+def raise_in_all_processes(mesh: Mesh | None) -> Iterator[None]:
     """Turns an error in one process into an error in all, where the others would wait forever."""
     try:
         yield
     except Exception:
-        gather(True, mesh)
+        gather_from_processes(True, mesh)
         raise
-    if any(failed := gather(False, mesh)):
+    if any(failed := gather_from_processes(False, mesh)):
         raise RuntimeError(f"process {failed.index(True)} failed. Its error has the cause.")
 
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxnn._core.types import Array, Leaf, PyTree
+from jaxnn._core.types import AnyArray, Array, PyTree
 
 
-def repeat(
+def fori_loop_until(
     body: Callable[[Array, PyTree], PyTree],
-    start: Leaf,
-    stop: Leaf,
+    start: AnyArray,
+    stop: AnyArray,
     state: PyTree,
     until: Callable[[PyTree], Array],
     *,

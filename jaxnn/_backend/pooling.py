@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend.batching import mapped_axis_first
 from jaxnn._backend.cpu.convolution import framed, taps
-from jaxnn._core.formulas import is_plain
+from jaxnn._backend.vmap_rules import mapped_axis_first
+from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, PyTree
-from jaxnn._core.windows import Axis
+from jaxnn._core.windows import WindowAxis
 
 
 def _reduce(
-    combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[Axis]
+    combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[WindowAxis]
 ) -> Array:
     x = framed(x, axes, fill)
     for along, axis in reversed(list(enumerate(axes, 1))):
@@ -27,7 +27,7 @@ def _reduce(
 
 
 def _plain(
-    combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[Axis]
+    combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[WindowAxis]
 ) -> Array:
     """With no padding or slices, which converters to ONNX cannot take with a symbolic batch."""
     for along, axis in reversed(list(enumerate(axes, 1))):
@@ -46,12 +46,12 @@ def _plain(
     return x
 
 
-def totals(x: Array, axes: Sequence[Axis]) -> Array:
-    return _plain(jnp.add, 0, x, axes) if is_plain() else _reduce(jnp.add, 0, x, axes)
+def window_sums(x: Array, axes: Sequence[WindowAxis]) -> Array:
+    return _plain(jnp.add, 0, x, axes) if in_plain_mode() else _reduce(jnp.add, 0, x, axes)
 
 
-def maxima(x: Array, axes: Sequence[Axis]) -> Array:
-    return _plain(_larger, -np.inf, x, axes) if is_plain() else largest(x, axes)
+def window_maxima(x: Array, axes: Sequence[WindowAxis]) -> Array:
+    return _plain(_larger, -np.inf, x, axes) if in_plain_mode() else largest(x, axes)
 
 
 def _larger(a: Array, b: Array) -> Array:
@@ -77,7 +77,7 @@ _first_largest = functools.partial(_reduce, _maximum, -np.inf)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def largest(x: Array, axes: Sequence[Axis]) -> Array:
+def largest(x: Array, axes: Sequence[WindowAxis]) -> Array:
     """Of equal entries, the first has the derivative."""
     if any(axis.stride != axis.span for axis in axes):
         return mapped_axis_first(_first_largest(x, axes))
@@ -89,5 +89,5 @@ def largest(x: Array, axes: Sequence[Axis]) -> Array:
 
 
 @largest.defjvp
-def _largest_jvp(axes: Sequence[Axis], primals: PyTree, tangents: PyTree) -> PyTree:
+def _largest_jvp(axes: Sequence[WindowAxis], primals: PyTree, tangents: PyTree) -> PyTree:
     return jax.jvp(lambda x: mapped_axis_first(_first_largest(x, axes)), primals, tangents)

@@ -6,33 +6,33 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend.batching import mapped_axis_first
+from jaxnn._backend.vmap_rules import mapped_axis_first
 from jaxnn._core.types import Array, Params, PyTree
 
-Carry = tuple[Array, ...]  # Its first entry is the output.
+CellState = tuple[Array, ...]  # Its first entry is the output.
 
 
 class Cell(Protocol):
     def sums(self, params: Params, hidden: Array, x: Array) -> PyTree:
         """All that involves the params, for matrices with any number of rows."""
 
-    def step(self, carry: Carry, sums: PyTree, real: Array | None) -> Carry: ...
+    def step(self, carry: CellState, sums: PyTree, real: Array | None) -> CellState: ...
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def unroll(
-    cell: Cell, reverse: bool, params: Params, start: Carry, x: Array, real: Array | None
-) -> tuple[Carry, Array]:
+def scan_cell(
+    cell: Cell, reverse: bool, params: Params, start: CellState, x: Array, real: Array | None
+) -> tuple[CellState, Array]:
     """The last carry and every step's output. Time is the first axis of `x` and `real`."""
 
-    def step(carry: Carry, inputs: PyTree) -> PyTree:
+    def step(carry: CellState, inputs: PyTree) -> PyTree:
         new = cell.step(carry, cell.sums(params, carry[0], inputs[0]), inputs[1])
         return new, new[0]
 
     return mapped_axis_first(jax.lax.scan(step, start, (x, real), reverse=reverse))
 
 
-@unroll.defjvp
+@scan_cell.defjvp
 def _unroll_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree) -> PyTree:
     """The usual derivative, but the params' is one product over all steps, outside the loop.
 
@@ -40,7 +40,7 @@ def _unroll_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree) ->
     """
     (params, start, x, real), (d_params, d_start, d_x, _) = primals, tangents
 
-    def step(carry: Carry, inputs: PyTree) -> PyTree:
+    def step(carry: CellState, inputs: PyTree) -> PyTree:
         sums = cell.sums(params, carry[0], inputs[0])
         return cell.step(carry, sums, inputs[1]), (carry, sums)
 
@@ -50,7 +50,7 @@ def _unroll_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree) ->
         return jax.tree.map(lambda a: a.reshape(*x.shape[:2], a.shape[-1]), flat)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # Gates are cheaper to redo than to keep.
-    def d_step(d_carry: Carry, inputs: PyTree) -> PyTree:
+    def d_step(d_carry: CellState, inputs: PyTree) -> PyTree:
         carry, sums, d_sums, (x_now, is_real) = inputs
         fed_back = jax.jvp(lambda h: cell.sums(params, h, x_now), carry[:1], d_carry[:1])[1]
         changes = d_carry, jax.tree.map(jnp.add, d_sums, fed_back)

@@ -11,7 +11,7 @@ import jax
 
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._backend.gpu import rules as gpu_rules
-from jaxnn._core.formulas import is_plain
+from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, PyTree
 
 # XLA reduces a short last axis slowly, so up to this many classes are separate columns.
@@ -40,12 +40,12 @@ JOINED_ELEMENTS = 2**13
 SHARDED_ELEMENTS = 2**10
 
 
-class Kernels(NamedTuple):
+class KernelOptions(NamedTuple):
     """What a plan tells the layers. Outside of any plan, they take the defaults."""
 
     cpu: bool | None = None  # Whether the target is one. None: lowering will tell.
     has_cudnn: bool | None = None  # The same.
-    keep: gpu_rules.Keep = "all"  # What an accelerator has the memory for.
+    keep: gpu_rules.RematPolicy = "all"  # What an accelerator has the memory for.
 
 
 def rules(cpu: bool) -> ModuleType:
@@ -71,12 +71,12 @@ def shuffled_steps(rows: int, batch_size: int, runs: int) -> int:
     return 1024 if batch_size == rows else max(1, min(1024, most // batch_size))
 
 
-def reports_in_a_call(elements: int) -> int:
+def reports_per_call(elements: int) -> int:
     """For how many reports one call has room, if each has so many numbers."""
     return max(1, min(1024, 2**18 // elements))
 
 
-def steps_in_a_call(steps: int, seconds: float) -> int:
+def steps_per_call(steps: int, seconds: float) -> int:
     """The most steps in the next call, after so many steps took so long."""
     return max(1, min(64 * steps, int(steps * CALL_SECONDS / (seconds + 1e-9))))
 
@@ -107,7 +107,7 @@ def head_steps(steps: int, logits_a_step: int, *, cpu: bool) -> int:
     return gpu_rules.even_divisor(steps, max(1, (2**23 if cpu else 2**28) // logits_a_step))
 
 
-def even_tile(rows: int, most: int, *, cpu: bool) -> int:
+def even_tile_size(rows: int, most: int, *, cpu: bool) -> int:
     """The one size of the fewest tiles of at most `most` rows that cover `rows`."""
     if rows <= min(most, cpu_rules.FEW_ROWS):
         return rows
@@ -117,7 +117,7 @@ def even_tile(rows: int, most: int, *, cpu: bool) -> int:
     return -(-rows // (tiles * unit)) * unit
 
 
-def group_runs(elements: int, *, cpu: bool) -> int:
+def runs_per_group(elements: int, *, cpu: bool) -> int:
     """How many runs of a sweep step together, where one run's step holds `elements` in all."""
     return max(1, rules(cpu).GROUP_ELEMENTS // elements)
 
@@ -168,12 +168,12 @@ def for_platform(function: Callable[[bool], PyTree], cpu: bool | None) -> PyTree
     return jax.lax.platform_dependent(cpu=lambda: function(True), default=lambda: function(False))
 
 
-def unfused(array: Array) -> Array:
+def prevent_fusion(array: Array) -> Array:
     """Has an accelerator write a small array to memory, where its compiler would fuse it.
 
     It would draw a random mask again in each kernel that reads it. And with a norm's means fused,
     it searches for tilings so long that BERT takes minutes to compile.
     """
-    if is_plain(array):
+    if in_plain_mode(array):
         return array
     return for_platform(lambda cpu: array if cpu else jax.lax.optimization_barrier(array), None)

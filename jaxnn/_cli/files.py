@@ -11,7 +11,7 @@ from typing import TextIO
 
 import jaxnn
 from jaxnn._core.types import Json
-from jaxnn._files.disk import replacing
+from jaxnn._files.disk import atomic_write
 
 _TABLE_OPTIONS = inspect.signature(jaxnn.read_table).parameters
 
@@ -68,7 +68,7 @@ def writing(path: str | None) -> Iterator[TextIO]:
         yield sys.stdout
         return
     is_pipe = os.path.exists(path) and not os.path.isfile(path)
-    with open(path, "wb") if is_pipe else replacing(path) as file:
+    with open(path, "wb") if is_pipe else atomic_write(path) as file:
         text = io.TextIOWrapper(file, "utf-8", newline="")
         yield text
         text.detach()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxnn._core.types import Array, ArrayLike, Data, Leaf, PyTree
+from jaxnn._core.types import AnyArray, Array, ArrayLike, NumpyOrJaxArray, PyTree
 
 _NUMBERS = (jnp.floating, jnp.integer, jnp.bool_)
 
@@ -18,32 +18,32 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_readable(value: object) -> bool:
+def is_concrete(value: object) -> bool:
     """Whether this process can look at all of `value` now."""
     if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
         return False
     return getattr(value, "is_fully_addressable", True)
 
 
-def is_key(leaf: Leaf) -> bool:
+def is_key(leaf: AnyArray) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def key_bits(leaf: Leaf) -> Leaf:
+def key_bits(leaf: AnyArray) -> AnyArray:
     """A random key as the integers that it holds, and any other array as it is."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
-def is_float(value: Leaf) -> bool:
+def is_float(value: AnyArray) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.floating))
 
 
-def is_narrow(value: Leaf) -> bool:
+def is_low_precision(value: AnyArray) -> bool:
     """Whether `value` holds floats of under 32 bits."""
     return hasattr(value, "dtype") and is_float(value) and value.dtype.itemsize < 4
 
 
-def refuse_masked(name: str, value: object) -> None:
+def reject_masked_array(name: str, value: object) -> None:
     first = value[0] if isinstance(value, list | tuple) and value else value
     if isinstance(first, np.ma.MaskedArray):
         raise TypeError(
@@ -52,14 +52,14 @@ def refuse_masked(name: str, value: object) -> None:
         )
 
 
-def as_data(name: str, value: ArrayLike) -> Data:
+def as_numpy_or_jax(name: str, value: ArrayLike) -> NumpyOrJaxArray:
     """Views `value` as an array. Host data stays on the host, in its own precision."""
     if isinstance(value, jax.Array):
-        data: Data = value
+        data: NumpyOrJaxArray = value
     elif isinstance(value, list | tuple) and value and is_traced(value[0]):
         data = jnp.asarray(value)
     else:
-        refuse_masked(name, value)
+        reject_masked_array(name, value)
         try:
             data = np.asarray(value)
         except jax.errors.TracerArrayConversionError:
@@ -76,7 +76,7 @@ def as_data(name: str, value: ArrayLike) -> Data:
     return data
 
 
-def narrow(data: Data) -> Data:
+def to_jax_dtype(data: NumpyOrJaxArray) -> NumpyOrJaxArray:
     """Gives host data the dtype that JAX will use.
 
     JAX wraps an int64 that does not fit 32 bits, so that 2**32 + 1 becomes the label 1. Such
@@ -96,38 +96,38 @@ def narrow(data: Data) -> Data:
 
 
 def as_array(name: str, value: ArrayLike) -> Array:
-    return jnp.asarray(narrow(as_data(name, value)))
+    return jnp.asarray(to_jax_dtype(as_numpy_or_jax(name, value)))
 
 
-def common_float(*arrays: Leaf) -> np.dtype:
+def common_float_dtype(*arrays: AnyArray) -> np.dtype:
     """The float type that `arrays` promote to, even under strict dtype promotion."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*(array.dtype for array in arrays), float)
 
 
-def wide_float(*arrays: Leaf) -> np.dtype:
+def accumulation_dtype(*arrays: AnyArray) -> np.dtype:
     """The type to compute losses and sums in: float32 at least."""
-    dtype = common_float(*arrays)
+    dtype = common_float_dtype(*arrays)
     return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
 
 
-def widen(array: Data) -> Array:
+def upcast(array: NumpyOrJaxArray) -> Array:
     if isinstance(array, jax.Array) and array.dtype == np.float32 and not array.weak_type:
         return array  # Most arrays are so, and converting one takes long in a trace.
-    return jnp.asarray(array).astype(wide_float(array))
+    return jnp.asarray(array).astype(accumulation_dtype(array))
 
 
-def widened(tree: PyTree) -> PyTree:
+def upcast_tree(tree: PyTree) -> PyTree:
     """`tree` with float32 in the place of any narrower floats."""
-    return jax.tree.map(lambda leaf: widen(leaf) if is_narrow(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: upcast(leaf) if is_low_precision(leaf) else leaf, tree)
 
 
-def pad_dims(array: Leaf, ndim: int) -> Leaf:
+def append_axes(array: AnyArray, ndim: int) -> AnyArray:
     """Appends axes of length 1, so that `array` broadcasts against the leading axes."""
     return array.reshape(array.shape + (1,) * (ndim - array.ndim))
 
 
-def poison(value: Array, bad: Array) -> Array:
+def nan_where(value: Array, bad: Array) -> Array:
     """Makes `value` NaN where `bad`."""
     # The product makes the gradient NaN too. The sum keeps XLA from losing the NaN when `value` is
     # a converted boolean. Ending in a select keeps a loss in one fused loop on CPU, apart from the
@@ -136,10 +136,10 @@ def poison(value: Array, bad: Array) -> Array:
     return jnp.where(bad, (value + nan) * nan, value)
 
 
-def structs(tree: PyTree) -> PyTree:
+def abstract_like(tree: PyTree) -> PyTree:
     """The shapes and dtypes that `tree` will have under `jit`."""
 
-    def struct(leaf: Leaf) -> jax.ShapeDtypeStruct:
+    def struct(leaf: AnyArray) -> jax.ShapeDtypeStruct:
         dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
         if isinstance(dtype, np.dtype):
             dtype = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
@@ -148,26 +148,26 @@ def structs(tree: PyTree) -> PyTree:
     return jax.tree.map(struct, tree)
 
 
-def resized(tree: PyTree, rows: int) -> PyTree:
+def abstract_with_rows(tree: PyTree, rows: int) -> PyTree:
     """The shapes and dtypes of `tree`, with another number of rows."""
-    return jax.tree.map(lambda a: a.update(shape=(rows, *a.shape[1:])), structs(tree))
+    return jax.tree.map(lambda a: a.update(shape=(rows, *a.shape[1:])), abstract_like(tree))
 
 
 def cast_floats(tree: PyTree, dtype: jax.typing.DTypeLike) -> PyTree:
-    def cast(leaf: Leaf) -> Leaf:
+    def cast(leaf: AnyArray) -> AnyArray:
         return leaf.astype(dtype) if hasattr(leaf, "dtype") and is_float(leaf) else leaf
 
     return jax.tree.map(cast, tree)
 
 
-def in_types_of(tree: PyTree, other: PyTree) -> PyTree:
+def match_dtypes(tree: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, other)
 
 
 def cast_like(new: PyTree, old: PyTree) -> PyTree:
     """The leaves of `new`, with the dtypes and in the containers of `old`, which may be tuples."""
 
-    def cast(a: Leaf, b: Leaf) -> Leaf:
+    def cast(a: AnyArray, b: AnyArray) -> AnyArray:
         is_alike = isinstance(a, jax.Array) and jax.typeof(a) == jax.typeof(b)
         return a if is_alike or is_key(b) else jnp.asarray(a).astype(jnp.asarray(b).dtype)
 
@@ -184,21 +184,21 @@ def total_bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def spread_sum(a: Array, b: Array) -> Array:
+def broadcast_add(a: Array, b: Array) -> Array:
     """`a + b`, where `b` is broadcast. Its gradient is then a sum, which is made in float32."""
-    return (widen(a) + jnp.broadcast_to(widen(b), a.shape)).astype(common_float(a, b))
+    return (upcast(a) + jnp.broadcast_to(upcast(b), a.shape)).astype(common_float_dtype(a, b))
 
 
-def select(condition: Array, new: PyTree, old: PyTree) -> PyTree:
+def tree_where(condition: Array, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
 
 
-def is_untouched(new: PyTree, old: PyTree) -> bool:
+def has_same_leaves(new: PyTree, old: PyTree) -> bool:
     """Whether `new` holds the very arrays of `old`."""
     return list(map(id, jax.tree.leaves(new))) == list(map(id, jax.tree.leaves(old)))
 
 
-def unpinned(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+def call_with_auto_axes(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """Calls `function`, leaving Explicit axes to the compiler. Each device gets the whole result.
 
     JAX refuses to slice, sort or scatter along rows that are split over an Explicit axis.

@@ -13,8 +13,8 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxnn._core.arrays import structs
-from jaxnn._core.formulas import PLAIN
+from jaxnn._core.arrays import abstract_like
+from jaxnn._core.plain_mode import PLAIN_MODE
 from jaxnn._core.tracing import is_jit_disabled
 from jaxnn._core.types import PyTree
 
@@ -79,11 +79,11 @@ class Shapes:
 
     def __init__(self, tree: PyTree) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
-        arrays = [leaf if hasattr(leaf, "dtype") else structs(leaf) for leaf in leaves]
+        arrays = [leaf if hasattr(leaf, "dtype") else abstract_like(leaf) for leaf in leaves]
         has_64_bits = jax.enable_x64.value
         in_jit = {} if has_64_bits else _IN_32_BITS
         self._leaves = tuple([(a.shape, in_jit.get(dtype := a.dtype, dtype)) for a in arrays])
-        self._key = self._structure, self._leaves, has_64_bits, PLAIN.value
+        self._key = self._structure, self._leaves, has_64_bits, PLAIN_MODE.value
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -93,7 +93,7 @@ class Shapes:
 
     def abstract(self) -> PyTree:
         """The pytree, with a `ShapeDtypeStruct` for each array."""
-        leaves = structs([jax.ShapeDtypeStruct(*leaf) for leaf in self._leaves])
+        leaves = abstract_like([jax.ShapeDtypeStruct(*leaf) for leaf in self._leaves])
         return jax.tree.unflatten(self._structure, leaves)
 
 

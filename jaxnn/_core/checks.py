@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core.arrays import is_traced, poison, widen
-from jaxnn._core.types import Array, Leaf, Scalar, Shape, Unchecked
+from jaxnn._core.arrays import is_traced, nan_where, upcast
+from jaxnn._core.types import AnyArray, Array, Scalar, Shape, Unchecked
 
-_RANGES: dict[str, Callable[[Leaf], Leaf]] = {
+_RANGES: dict[str, Callable[[AnyArray], AnyArray]] = {
     "from 0 to 1": lambda v: (v >= 0) & (v <= 1),
     "at least 0 and below 1": lambda v: (v >= 0) & (v < 1),
     "above 0 and below 1": lambda v: (v > 0) & (v < 1),
@@ -37,7 +37,7 @@ def number(name: str, value: Unchecked, allowed: str) -> Scalar:
     if np.ndim(value) != 0 or isinstance(value, str | bool | None):
         raise TypeError(f"{name} must be one number, {allowed}, but got {value!r}.")
     if is_traced(value):
-        return poison(widen(value), ~_RANGES[allowed](value))
+        return nan_where(upcast(value), ~_RANGES[allowed](value))
     if not _RANGES[allowed](float(value)):
         raise ValueError(f"{name} must be {allowed}, but got {value}.")
     return float(value)
@@ -88,7 +88,7 @@ def optional_key(key: Unchecked) -> Array | None:
     return None if key is None else random_key(key)
 
 
-def arrays_in(
+def dict_keys(
     name: str, tree: Unchecked, required: list[str], optional: Collection[str] = ()
 ) -> None:
     if not isinstance(tree, Mapping) or set(tree) - set(optional) != set(required):
@@ -109,7 +109,7 @@ def shape(name: str, actual: Shape, expected: Shape) -> None:
         raise ValueError(f"{name} must have shape {expected}, but has shape {actual}.")
 
 
-def width(actual: Shape, features: int) -> None:
+def feature_count(actual: Shape, features: int) -> None:
     if actual[-1:] != (features,):
         first = len(actual) > 2 and actual[1] == features
         raise ValueError(
@@ -118,7 +118,7 @@ def width(actual: Shape, features: int) -> None:
         )
 
 
-def prefix(name: str, actual: Shape, rows: Shape) -> None:
+def leading_shape(name: str, actual: Shape, rows: Shape) -> None:
     """Weights and masks have one entry for each row, or for each group of rows."""
     if actual != rows[: len(actual)] or (rows and not actual):
         raise ValueError(

@@ -19,23 +19,23 @@ Result = TypeVar("Result")
 _LIBRARIES = {"jaxnn", "jax", "jaxlib", "numpy", "optax", "chex", "contextlib", "functools"}
 
 
-class UnknownSteps(ValueError):
+class UnknownPaddingError(ValueError):
     """It cannot be told which steps of some array are padding."""
 
 
-class BadLength(ValueError):
+class SequenceLengthError(ValueError):
     """A sequence is too long or too short for a layer."""
 
 
-class NotCausal(ValueError):
+class NotCausalError(ValueError):
     """A layer cannot take a sequence piece by piece."""
 
 
-class NotAnArray(TypeError):
+class PaddedAsArrayError(TypeError):
     """Code has treated a `Padded` as an array, which would count its padding."""
 
     @classmethod
-    def at(cls, frames: Iterable[tuple[FrameType, int]], problem: str) -> "NotAnArray":
+    def at(cls, frames: Iterable[tuple[FrameType, int]], problem: str) -> "PaddedAsArrayError":
         """Names the first of the user's lines among `frames`, which begin with the innermost."""
         place = ""
         for frame, line in frames:
@@ -52,7 +52,7 @@ class NotAnArray(TypeError):
         )
 
     @classmethod
-    def here(cls, problem: str) -> "NotAnArray":
+    def here(cls, problem: str) -> "PaddedAsArrayError":
         return cls.at(traceback.walk_stack(inspect.currentframe()), problem)
 
 
@@ -61,26 +61,28 @@ def _is_users(frame: FrameType) -> bool:
 
 
 @contextlib.contextmanager
-def explaining_padded() -> Iterator[None]:
+def explain_padded_errors() -> Iterator[None]:
     """JAX refuses a `Padded` in the place of an array. This adds the line and what to do."""
     try:
         yield
     except (TypeError, ValueError) as error:
         names_the_type = "padded.Padded" in str(error) or "Padded(values=" in str(error)
-        if isinstance(error, NotAnArray) or not names_the_type:
+        if isinstance(error, PaddedAsArrayError) or not names_the_type:
             raise
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-        explained = NotAnArray.at(frames, "this takes an array, but got a Padded.")
+        explained = PaddedAsArrayError.at(frames, "this takes an array, but got a Padded.")
         raise explained.with_traceback(error.__traceback__) from None
 
 
 @contextlib.contextmanager
-def naming(place: str) -> Iterator[None]:
+def error_prefix(place: str) -> Iterator[None]:
     """Puts `place` in front of the message of a `ValueError` or `TypeError`."""
     try:
         yield
     except (ValueError, TypeError) as error:
-        is_ours = isinstance(error, UnknownSteps | BadLength | NotCausal | NotAnArray)
+        is_ours = isinstance(
+            error, UnknownPaddingError | SequenceLengthError | NotCausalError | PaddedAsArrayError
+        )
         if is_ours or type(error) in (ValueError, TypeError):  # Others may have further arguments.
             error.args = (f"{place}{',' if place.startswith('in ') else ':'} {error}",)
         raise

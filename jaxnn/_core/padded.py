@@ -9,17 +9,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks, tables
-from jaxnn._core.arrays import as_data, is_float, is_readable, pad_dims, poison, structs, widened
-from jaxnn._core.errors import NotAnArray, UnknownSteps
-from jaxnn._core.types import Array, ArrayLike, Inputs, Leaf, PyTree, Shape, Unchecked
+from jaxnn._core import checks, text_tables
+from jaxnn._core.arrays import (
+    abstract_like,
+    append_axes,
+    as_numpy_or_jax,
+    is_concrete,
+    is_float,
+    nan_where,
+    upcast_tree,
+)
+from jaxnn._core.errors import PaddedAsArrayError, UnknownPaddingError
+from jaxnn._core.types import AnyArray, Array, ArrayLike, Inputs, PyTree, Shape, Unchecked
 
 
-class PaddedAttributeError(NotAnArray, AttributeError):
+class PaddedAttributeError(PaddedAsArrayError, AttributeError):
     pass
 
 
-class PaddedIndexError(NotAnArray, IndexError):
+class PaddedIndexError(PaddedAsArrayError, IndexError):
     pass
 
 
@@ -52,8 +60,8 @@ class Padded:
     [[True, True, True], [True, False, False]]
     """
 
-    values: Leaf
-    lengths: Leaf
+    values: AnyArray
+    lengths: AnyArray
 
     @property
     def shape(self) -> Shape:
@@ -69,11 +77,11 @@ class Padded:
         return (self.values if hasattr(self.values, "dtype") else np.asarray(self.values)).dtype
 
     @property
-    def real_steps(self) -> Leaf:
+    def real_steps(self) -> AnyArray:
         """Which steps exist, as booleans of shape `(batch, time)`."""
         time = self.shape[1]
         steps = (jnp if jax.export.is_symbolic_dim(time) else np).arange(time, dtype=np.int32)
-        lengths = as_data("lengths", self.lengths).astype(np.int32)
+        lengths = as_numpy_or_jax("lengths", self.lengths).astype(np.int32)
         return steps[None] < lengths[:, None]
 
     def map(self, function: Callable[[Array], Array]) -> "Padded":
@@ -92,16 +100,21 @@ class Padded:
         """
         last = jnp.asarray(self.lengths, jnp.int32)[:, None] - 1
         steps = (last - jnp.arange(self.shape[1], dtype=jnp.int32)[None]).clip(0)
-        values = jnp.take_along_axis(jnp.asarray(self.values), pad_dims(steps, self.ndim), axis=1)
-        return cleaned(Padded(values, self.lengths))
+        values = jnp.take_along_axis(
+            jnp.asarray(self.values), append_axes(steps, self.ndim), axis=1
+        )
+        return zero_padding(Padded(values, self.lengths))
 
-    def filled(self, value: Unchecked) -> Leaf:
+    def filled(self, value: Unchecked) -> AnyArray:
         """A plain array with `value` in the padding, such as `-inf` before a softmax.
 
         >>> pad([[1, 2], [3]]).filled(-1).tolist()
         [[1, 2], [3, -1]]
         """
-        values, real = as_data("values", self.values), pad_dims(self.real_steps, self.ndim)
+        values, real = (
+            as_numpy_or_jax("values", self.values),
+            append_axes(self.real_steps, self.ndim),
+        )
         is_on_device = any(isinstance(array, jax.Array) for array in (values, real, value))
         return (jnp if is_on_device else np).where(real, values, value)
 
@@ -109,7 +122,7 @@ class Padded:
         return self.map(lambda values: values.astype(dtype))
 
     def _repr_html_(self) -> str | None:
-        if not all(hasattr(a, "shape") and is_readable(a) for a in (self.values, self.lengths)):
+        if not all(hasattr(a, "shape") and is_concrete(a) for a in (self.values, self.lengths)):
             return None
         table = [["row", "length", "real steps"]]
         for i, length in enumerate(np.asarray(self.lengths[:10]).tolist()):
@@ -117,7 +130,7 @@ class Padded:
             text = np.array2string(steps, precision=3, threshold=12, edgeitems=2, separator=", ")
             table.append([str(i), str(length), text])
         table += [["...", "", ""]] * (len(self) > 10)
-        return tables.as_html(f"Padded {self.dtype}{list(self.shape)}", table, left=3)
+        return text_tables.as_html(f"Padded {self.dtype}{list(self.shape)}", table, left=3)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -156,7 +169,9 @@ class Padded:
 
     def __matmul__(self, matrix: ArrayLike) -> "Padded":
         if self.ndim < 3 or is_padded(matrix) or np.ndim(matrix) > 2:
-            raise NotAnArray.here("`@` on a Padded takes one matrix, for each step's features.")
+            raise PaddedAsArrayError.here(
+                "`@` on a Padded takes one matrix, for each step's features."
+            )
         return self.map(lambda values: values @ jnp.asarray(matrix))
 
     # The rest is what an array can do, and a Padded must not.
@@ -165,11 +180,11 @@ class Padded:
         raise TypeError("a Padded has many values, so it is neither true nor false.")
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise NotAnArray.here("this takes a plain array, but got a Padded.")
+        raise PaddedAsArrayError.here("this takes a plain array, but got a Padded.")
 
     def __getattr__(self, name: str) -> NoReturn:
         if name == "sharding":  # `jnp.zeros_like` asks for it, and would then drop the lengths.
-            raise NotAnArray.here("this takes a plain array, but got a Padded.")
+            raise PaddedAsArrayError.here("this takes a plain array, but got a Padded.")
         if name.startswith("_") or not (hasattr(np.ndarray, name) or name == "at"):
             raise AttributeError(f"a Padded has no attribute {name!r}")
         raise PaddedAttributeError.here(f"a Padded has no .{name}, which could count its padding.")
@@ -209,7 +224,7 @@ def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
     >>> each_step(jnp.maximum, a, b).values.tolist()
     [[3.0, 5.0], [2.0, 0.0]]
     """
-    sequences = list(filter(is_padded, entries(inputs)))
+    sequences = list(filter(is_padded, leaves(inputs)))
     if not sequences:
         return function(*inputs)
     first = sequences[0]
@@ -222,7 +237,9 @@ def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
                 f"a function of each step must keep the rows and steps {first.shape[:2]}, but gave "
                 f"shape {np.shape(result)}. To reduce over the steps, use global_pool."
             )
-        return cleaned(joined(lambda same: same[0], [Padded(result, s.lengths) for s in sequences]))
+        return zero_padding(
+            combine_branches(lambda same: same[0], [Padded(result, s.lengths) for s in sequences])
+        )
 
     return jax.tree.map(with_lengths, function(*map_padded(_harmless_values, inputs)))
 
@@ -231,7 +248,7 @@ def _harmless_values(sequence: Padded) -> Array:
     """Ones in the padding give no NaN in a logarithm or a division, and 0 is always an id."""
     values = jnp.asarray(sequence.values)
     filler = jnp.asarray(is_float(values), values.dtype)
-    return jnp.where(pad_dims(sequence.real_steps, values.ndim), values, filler)
+    return jnp.where(append_axes(sequence.real_steps, values.ndim), values, filler)
 
 
 def _require_same_steps(a: Padded, b: Padded) -> None:
@@ -240,7 +257,7 @@ def _require_same_steps(a: Padded, b: Padded) -> None:
             f"two Padded need the same rows and steps, but have shapes {a.shape} and {b.shape}. "
             "Pad both to one length."
         )
-    is_known = a.lengths is not b.lengths and is_readable(a.lengths) and is_readable(b.lengths)
+    is_known = a.lengths is not b.lengths and is_concrete(a.lengths) and is_concrete(b.lengths)
     if is_known and not np.array_equal(a.lengths, b.lengths):
         raise ValueError(f"two Padded need equal lengths, but got {a.lengths} and {b.lengths}.")
 
@@ -277,7 +294,9 @@ def pad(sequences: Iterable[ArrayLike], *, length: int | None = None) -> Padded:
     >>> padded.values.tolist(), padded.lengths.tolist()
     ([[7, 8, 9], [4, 0, 0]], [3, 1])
     """
-    arrays = [np.asarray(as_data(f"sequences[{i}]", steps)) for i, steps in enumerate(sequences)]
+    arrays = [
+        np.asarray(as_numpy_or_jax(f"sequences[{i}]", steps)) for i, steps in enumerate(sequences)
+    ]
     if not arrays or not all(array.ndim for array in arrays):
         raise ValueError("pad takes a list of one or more sequences, such as [[7, 8, 9], [4]].")
     lengths = np.array([len(array) for array in arrays], np.int32)
@@ -302,13 +321,13 @@ def is_padded(value: object) -> bool:
     return isinstance(value, Padded)
 
 
-def entries(tree: Inputs) -> list[Inputs]:
+def leaves(tree: Inputs) -> list[Inputs]:
     """The arrays and `Padded` values of a tree."""
     return jax.tree.leaves(tree, is_leaf=is_padded)
 
 
 def has_padding(tree: Inputs) -> bool:
-    return any(map(is_padded, entries(tree)))
+    return any(map(is_padded, leaves(tree)))
 
 
 def map_padded(function: Callable[[Padded], Inputs], tree: Inputs) -> Inputs:
@@ -320,61 +339,61 @@ def map_values(function: Callable[[Array], Array], tree: Inputs) -> Inputs:
 
     def one(entry: Inputs) -> Inputs:
         if is_padded(entry):
-            return cleaned(Padded(function(cleaned(entry).values), entry.lengths))
+            return zero_padding(Padded(function(zero_padding(entry).values), entry.lengths))
         return function(entry)
 
     return jax.tree.map(one, tree, is_leaf=is_padded)
 
 
-def plain(tree: Inputs) -> Inputs:
+def strip_lengths(tree: Inputs) -> Inputs:
     return map_padded(lambda padded: padded.values, tree)
 
 
-def only_real(values: Leaf, real_steps: Array | None) -> Array:
+def zero_padded_steps(values: AnyArray, real_steps: Array | None) -> Array:
     """`values` with zeros in the padding. No gradient passes there, not even a NaN."""
     if real_steps is None:
         return values
-    return jnp.where(pad_dims(real_steps, values.ndim), values, jnp.zeros((), values.dtype))
+    return jnp.where(append_axes(real_steps, values.ndim), values, jnp.zeros((), values.dtype))
 
 
-def marked_clean(sequence: Padded) -> Padded:
+def mark_zero_padded(sequence: Padded) -> Padded:
     """Notes that the padding needs no zeroing, so that passing it on adds nothing to a program."""
     vars(sequence)["_is_clean"] = True
     return sequence
 
 
-def is_clean(value: object) -> bool:
+def is_zero_padded(value: object) -> bool:
     return getattr(value, "_is_clean", False)
 
 
-def in_float32(tree: Inputs) -> Inputs:
+def upcast_inputs(tree: Inputs) -> Inputs:
     """`tree` with float32 in the place of any narrower floats. Zeros in the padding stay known."""
 
     def convert(entry: Inputs) -> Inputs:
-        return marked_clean(widened(entry)) if is_clean(entry) else widened(entry)
+        return mark_zero_padded(upcast_tree(entry)) if is_zero_padded(entry) else upcast_tree(entry)
 
     return jax.tree.map(convert, tree, is_leaf=is_padded)
 
 
-def cleaned(tree: Inputs) -> Inputs:
+def zero_padding(tree: Inputs) -> Inputs:
     """`tree` with zeros in the padding of each `Padded`."""
 
     def clean(sequence: Padded) -> Padded:
-        if is_clean(sequence):
+        if is_zero_padded(sequence):
             return sequence
-        values = only_real(as_data("values", sequence.values), sequence.real_steps)
-        return marked_clean(Padded(values, sequence.lengths))
+        values = zero_padded_steps(as_numpy_or_jax("values", sequence.values), sequence.real_steps)
+        return mark_zero_padded(Padded(values, sequence.lengths))
 
     return map_padded(clean, tree)
 
 
-def with_steps(tree: Inputs, real_steps: Leaf, lengths: Leaf = None) -> Inputs:
+def attach_lengths(tree: Inputs, real_steps: AnyArray, lengths: AnyArray = None) -> Inputs:
     """Makes a `Padded` of each array. A row whose padding is not at its end is NaN."""
     if real_steps is None:
         return tree
     for shape in map(np.shape, jax.tree.leaves(tree)):
         if shape[:2] != real_steps.shape:
-            raise UnknownSteps(
+            raise UnknownPaddingError(
                 f"the padded steps have shape {real_steps.shape}, which an array of shape {shape} "
                 "does not have. A layer that changes or removes the time axis must say how, in "
                 "output_steps, and name the layers within it in parts."
@@ -382,43 +401,49 @@ def with_steps(tree: Inputs, real_steps: Leaf, lengths: Leaf = None) -> Inputs:
     if lengths is None:
         real_steps = real_steps.astype(bool)
         lengths = real_steps.sum(axis=1, dtype=np.int32)
-        tree = poison_rows(tree, (real_steps[:, 1:] & ~real_steps[:, :-1]).any(axis=1))
+        tree = nan_rows(tree, (real_steps[:, 1:] & ~real_steps[:, :-1]).any(axis=1))
     return jax.tree.map(lambda array: Padded(array, lengths), tree)
 
 
-def poison_rows(tree: PyTree, bad: Array) -> PyTree:
+def nan_rows(tree: PyTree, bad: Array) -> PyTree:
     def one(array: Array) -> Array:
         has_rows = is_float(array) and array.shape[:1] == bad.shape
-        return poison(array, pad_dims(bad, array.ndim)) if has_rows else array
+        return nan_where(array, append_axes(bad, array.ndim)) if has_rows else array
 
     return jax.tree.map(one, tree)
 
 
-def poison_bad_lengths(outputs: Inputs, x: Inputs) -> Inputs:
+def nan_for_bad_lengths(outputs: Inputs, x: Inputs) -> Inputs:
     """Makes a row NaN if a length of it in `x` is negative, or beyond the steps there are."""
-    for sequence in filter(is_padded, entries(x)):
+    for sequence in filter(is_padded, leaves(x)):
         lengths = sequence.lengths.astype(jnp.int32)
-        outputs = poison_rows(outputs, (lengths < 0) | (lengths > sequence.shape[1]))
+        outputs = nan_rows(outputs, (lengths < 0) | (lengths > sequence.shape[1]))
     return outputs
 
 
-def joined(function: Callable[[list[Array]], Array], branches: Sequence[Inputs]) -> Inputs:
+def combine_branches(
+    function: Callable[[list[Array]], Array], branches: Sequence[Inputs]
+) -> Inputs:
     """`function` of several branches' outputs. A row whose lengths differ between them is NaN."""
     if not any(map(is_padded, branches)):
         return function(list(branches))
     shapes = [a.shape[:2] if is_padded(a) else "no time axis" for a in branches]
     if len(set(shapes)) > 1:
-        raise UnknownSteps(f"branches that are joined need the same steps, but have {shapes}.")
-    values, lengths = function(plain(list(branches))), branches[0].lengths
+        raise UnknownPaddingError(
+            f"branches that are joined need the same steps, but have {shapes}."
+        )
+    values, lengths = function(strip_lengths(list(branches))), branches[0].lengths
     for branch in branches:
         if branch.lengths is not lengths:
-            values = poison_rows(values, branch.lengths.astype(int) != lengths.astype(int))
+            values = nan_rows(values, branch.lengths.astype(int) != lengths.astype(int))
     return Padded(values, lengths)
 
 
-def with_length(entry: Inputs, length: Unchecked, axis: int = 1) -> Inputs:
+def abstract_with_length(entry: Inputs, length: Unchecked, axis: int = 1) -> Inputs:
     """The outline of an array or a `Padded`, with another size along `axis`."""
     if is_padded(entry):
-        return Padded(with_length(entry.values, length, axis), structs(entry.lengths))
-    outline = structs(entry)
+        return Padded(
+            abstract_with_length(entry.values, length, axis), abstract_like(entry.lengths)
+        )
+    outline = abstract_like(entry)
     return outline.update(shape=(*outline.shape[:axis], length, *outline.shape[axis + 1 :]))

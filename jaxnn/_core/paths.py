@@ -6,22 +6,22 @@ from collections.abc import Iterable, Sequence
 
 import jax
 
-from jaxnn._core.types import Leaf, PyTree
+from jaxnn._core.types import AnyArray, PyTree
 
 
-def joined(keys: Iterable[object]) -> str:
+def join(keys: Iterable[object]) -> str:
     return "/".join(map(str, keys))
 
 
-def of_leaves(tree: PyTree) -> list[str]:
-    return [name(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
+def leaf_paths(tree: PyTree) -> list[str]:
+    return [from_key_path(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
 
 
-def by_path(tree: PyTree) -> dict[str, Leaf]:
-    return {name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+def leaves_by_path(tree: PyTree) -> dict[str, AnyArray]:
+    return {from_key_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def name(keys: jax.tree_util.KeyPath) -> str:
+def from_key_path(keys: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")
 
 
@@ -34,12 +34,12 @@ def matches(pattern: str, path: str) -> bool:
     )
 
 
-def no_match(what: object, paths: Sequence[str]) -> ValueError:
+def no_match_error(what: object, paths: Sequence[str]) -> ValueError:
     """The error for a selector that matches none of these paths. It lists the nearest."""
     depth = str(what).count("/") + 1
 
     def likeness(path: str) -> float:
-        ending = joined(path.split("/")[-depth:])
+        ending = join(path.split("/")[-depth:])
         return difflib.SequenceMatcher(None, str(what), ending).ratio()
 
     nearest = sorted(dict.fromkeys(filter(None, paths)), key=likeness, reverse=True)[:5]

@@ -23,12 +23,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxnn._core import proof_rules, traces
+from jaxnn._core import jaxprs, proof_rules
 from jaxnn._core.arrays import key_bits
-from jaxnn._core.formulas import plain
+from jaxnn._core.jaxprs import AnyJaxpr, Equation
+from jaxnn._core.plain_mode import plain
 from jaxnn._core.proof_rules import Operand
-from jaxnn._core.traces import Equation, Program
-from jaxnn._core.types import Leaf, PyTree, Unchecked
+from jaxnn._core.types import AnyArray, PyTree, Unchecked
 
 # The name of a jitted call whose code has declared that it keeps its first axis apart.
 DECLARED = "jaxnn_declared"
@@ -57,24 +57,24 @@ class Status(enum.Enum):
 APART, MIXED, TOTAL, INDEX, START, LENGTH, FALSE, PICKS = Status
 
 
-def symbolic_steps(beside: PyTree = ()) -> Unchecked:
+def symbolic_length(beside: PyTree = ()) -> Unchecked:
     """The size to trace the steps with. It may join the symbolic sizes of the arrays `beside`."""
     sizes: Unchecked = (size for leaf in jax.tree.leaves(beside) for size in np.shape(leaf))
     scope = next((size.scope for size in sizes if jax.export.is_symbolic_dim(size)), None)
     return jax.export.symbolic_shape(_STEPS, scope=scope)[0]
 
 
-def step_axes(array: Leaf) -> list[int]:
+def time_axes(array: AnyArray) -> list[int]:
     shape = getattr(array, "shape", ())
     return [i for i, size in enumerate(shape) if not isinstance(size, int) and _STEPS in str(size)]
 
 
 class StepProof(NamedTuple):
-    program: Program
+    program: AnyJaxpr
     results: PyTree  # Their outline.
 
 
-def of_steps(
+def prove_stepwise(
     function: Callable[..., PyTree],
     arguments: Sequence[PyTree],
     *,
@@ -99,7 +99,9 @@ def of_steps(
     return StepProof(program, results) if all(status is wanted for status in found) else None
 
 
-def of_rows(trace: Callable[[int], Program], rows: int, piece: int, *, derivatives: bool) -> bool:
+def prove_rowwise(
+    trace: Callable[[int], AnyJaxpr], rows: int, piece: int, *, derivatives: bool
+) -> bool:
     """Whether code gives for `piece` rows what it gives for them among `rows`.
 
     Args:
@@ -131,16 +133,18 @@ class _Reader(NamedTuple):
     sizes: tuple[int, int] | None  # Of the axis in each. None: it is symbolic.
 
     def results(
-        self, a: Program, b: Program, given: Sequence[Status], *, derivatives: bool
+        self, a: AnyJaxpr, b: AnyJaxpr, given: Sequence[Status], *, derivatives: bool
     ) -> list[Status]:
         """The status of each result, from that of each argument."""
         constants = zip(getattr(a, "consts", ()), getattr(b, "consts", ()), strict=True)
-        a, b = traces.bare(a), traces.bare(b)
+        a, b = jaxprs.open_jaxpr(a), jaxprs.open_jaxpr(b)
         if len(a.eqns) != len(b.eqns) or len(a.invars) != len(b.invars):
             return [MIXED] * len(a.outvars)
         known: dict[Unchecked, tuple[Unchecked, Status]] = {}  # With its twin in `b`.
 
-        def note(ours: Sequence[Leaf], theirs: Sequence[Leaf], statuses: Sequence[Status]) -> None:
+        def note(
+            ours: Sequence[AnyArray], theirs: Sequence[AnyArray], statuses: Sequence[Status]
+        ) -> None:
             known.update(zip(ours, zip(theirs, statuses, strict=True), strict=True))
 
         def status(ours: Unchecked, theirs: Unchecked) -> Status:
@@ -158,11 +162,11 @@ class _Reader(NamedTuple):
             note(p.outvars, q.outvars, self._equation(p, q, inputs, derivatives))
         return list(map(status, a.outvars, b.outvars))
 
-    def _operands(self, ours: Sequence[Leaf], theirs: Sequence[Leaf]) -> list[Operand]:
-        def operand(a: Leaf, b: Leaf) -> Operand:
+    def _operands(self, ours: Sequence[AnyArray], theirs: Sequence[AnyArray]) -> list[Operand]:
+        def operand(a: AnyArray, b: AnyArray) -> Operand:
             shape, other = getattr(a, "shape", ()), getattr(b, "shape", ())
             if self.sizes is None:
-                return Operand(shape, other, step_axes(a))
+                return Operand(shape, other, time_axes(a))
             pairs = enumerate(zip(shape, other, strict=True))
             return Operand(shape, other, [i for i, (m, n) in pairs if m != n])
 
@@ -173,7 +177,7 @@ class _Reader(NamedTuple):
     ) -> list[Status]:
         inputs, outputs = self._operands(p.invars, q.invars), self._operands(p.outvars, q.outvars)
         name, is_all_apart = p.primitive.name, all(status is APART for status in given)
-        bodies = list(zip(traces.inner_programs(p), traces.inner_programs(q), strict=True))
+        bodies = list(zip(jaxprs.sub_jaxprs(p), jaxprs.sub_jaxprs(q), strict=True))
         if self.sizes and name == "jit" and p.params["name"] == DECLARED and is_all_apart:
             has_rows = any(operand.axes for operand in inputs)
             if all(self._has_whole_entries(o, 0) for o in inputs + outputs if o.axes):
@@ -192,17 +196,17 @@ class _Reader(NamedTuple):
             return [APART if is_apart else MIXED] * len(outputs)
         return [self._operation(p, q, given, inputs, outputs)] * len(outputs)
 
-    def _is_apart(self, a: Program, b: Program, derivatives: bool) -> bool:
-        given = [APART] * len(traces.bare(a).invars)
+    def _is_apart(self, a: AnyJaxpr, b: AnyJaxpr, derivatives: bool) -> bool:
+        given = [APART] * len(jaxprs.open_jaxpr(a).invars)
         return all(s is APART for s in self.results(a, b, given, derivatives=derivatives))
 
     def _rule_is_apart(self, p: Equation, q: Equation) -> bool:
-        if (rule := traces.derivative_rule(p)) is None:
+        if (rule := jaxprs.derivative_rule(p)) is None:
             return True
         if self.sizes and p.primitive.name == "custom_vjp_call":
             # Pieces are weighed differently from the whole, which only a linear rule cannot tell.
             _require_linear(rule, first=len(p.invars))
-        return self._is_apart(rule, rule if p is q else traces.derivative_rule(q), False)
+        return self._is_apart(rule, rule if p is q else jaxprs.derivative_rule(q), False)
 
     def _has_whole_entries(self, operand: Operand, axis: int) -> bool:
         """Whether `axis` is the one in question, or that one merged with later axes."""
@@ -273,7 +277,7 @@ def _of_special_operands(equation: Equation, given: list[Status]) -> Status:
     )
 
 
-def _are_same(a: Leaf, b: Leaf) -> bool:
+def _are_same(a: AnyArray, b: AnyArray) -> bool:
     """Whether two constants are equal, or hold a single value in any number of places."""
     if a is b:
         return True
@@ -285,11 +289,11 @@ def _are_same(a: Leaf, b: Leaf) -> bool:
     return bool(a.size and b.size and (a == a.flat[0]).all() and (b == a.flat[0]).all())
 
 
-def _require_linear(rule: Program, first: int) -> None:
+def _require_linear(rule: AnyJaxpr, first: int) -> None:
     """JAX raises if it cannot transpose a program in its arguments from `first` on."""
 
-    def transposed(*arguments: Leaf) -> PyTree:
-        def function(*changes: Leaf) -> PyTree:
+    def transposed(*arguments: AnyArray) -> PyTree:
+        def function(*changes: AnyArray) -> PyTree:
             return core.jaxpr_as_fun(rule)(*arguments[:first], *changes)
 
         changes = arguments[first:]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend import core
 
-from jaxnn._core import traces
-from jaxnn._core.traces import Equation
+from jaxnn._core import jaxprs
+from jaxnn._core.jaxprs import Equation
 from jaxnn._core.types import Shape
 
 _ELEMENTWISE = {
@@ -46,7 +46,7 @@ def differ_only_in_sizes(p: Equation, q: Equation) -> bool:
     """Whether one operation in two traces has the same options, apart from shapes and bodies."""
 
     def options(equation: Equation) -> dict[str, object]:
-        has_bodies = bool(traces.inner_programs(equation))
+        has_bodies = bool(jaxprs.sub_jaxprs(equation))
         return {
             name: value
             for name, value in equation.params.items()
@@ -54,7 +54,7 @@ def differ_only_in_sizes(p: Equation, q: Equation) -> bool:
             and not (has_bodies and ("jaxpr" in name or name == "branches"))
         }
 
-    return p is q or traces.same_options(options(p), options(q))
+    return p is q or jaxprs.same_options(options(p), options(q))
 
 
 def keeps_the_axis_apart(equation: Equation, inputs: list[Operand], outputs: list[Operand]) -> bool:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core.arrays import pad_dims, poison, wide_float, widen
-from jaxnn._core.types import Array, Leaf, PyTree, Shape
-from jaxnn._core.values import WEIGHT
+from jaxnn._core.arrays import accumulation_dtype, append_axes, nan_where, upcast
+from jaxnn._core.types import AnyArray, Array, PyTree, Shape
+from jaxnn._core.value_checks import WEIGHT
 
 
 def row_weights(weights: Array | None, rows: Shape) -> Array:
@@ -18,48 +18,50 @@ def row_weights(weights: Array | None, rows: Shape) -> Array:
     if weights is None:
         return jnp.ones(rows, bool)
     if weights.dtype != bool:
-        weights = widen(weights)
-        weights = poison(weights, WEIGHT.is_bad(weights))
-    return jnp.broadcast_to(pad_dims(jnp.asarray(weights), len(rows)), rows)
+        weights = upcast(weights)
+        weights = nan_where(weights, WEIGHT.is_bad(weights))
+    return jnp.broadcast_to(append_axes(jnp.asarray(weights), len(rows)), rows)
 
 
-def is_live(weights: Array) -> Array:
+def nonzero_mask(weights: Array) -> Array:
     return weights.astype(bool)
 
 
-def only(keep: Leaf, weights: Leaf) -> Leaf:
+def mask_weights(keep: AnyArray, weights: AnyArray) -> AnyArray:
     """`weights`, or 1 for None, but 0 where `keep` is false. Either may have the more axes."""
     if weights is None:
         return keep
     xp = np if isinstance(keep, np.ndarray) and isinstance(weights, np.ndarray) else jnp
     ndim = max(keep.ndim, weights.ndim)
-    return xp.where(pad_dims(keep, ndim), pad_dims(weights, ndim), xp.zeros((), weights.dtype))
+    return xp.where(
+        append_axes(keep, ndim), append_axes(weights, ndim), xp.zeros((), weights.dtype)
+    )
 
 
-def weighted(values: Array, weights: Array) -> Array:
+def apply_weights(values: Array, weights: Array) -> Array:
     """`values * weights`, but 0 in a dead row whatever it holds."""
-    dtype = wide_float(values, weights)
-    live = jnp.where(is_live(weights), values.astype(dtype), 0)
+    dtype = accumulation_dtype(values, weights)
+    live = jnp.where(nonzero_mask(weights), values.astype(dtype), 0)
     return live if weights.dtype == bool else live * weights.astype(dtype)
 
 
-def mean_parts(values: Array, weights: Array) -> Array:
+def weighted_sum_and_weight(values: Array, weights: Array) -> Array:
     """The weighted sum and the sum of weights, which add up over tiles."""
-    values = weighted(values, weights)
+    values = apply_weights(values, weights)
     return jnp.stack([values.sum(), weights.sum(dtype=values.dtype)])
 
 
-def ratio(part: Array, whole: Array, *, empty: float) -> Array:
+def safe_divide(part: Array, whole: Array, *, empty: float) -> Array:
     """`part / whole`, or `empty` (with zero gradient) where `whole` is 0."""
     # XLA would multiply by a known count's rounded inverse, which makes 41 / 41 less than 1.
     quotient = part / jax.lax.optimization_barrier(jnp.where(whole == 0, 1, whole))
     # A total that overflowed would otherwise give a plausible 0.
-    return poison(jnp.where(whole == 0, empty, quotient), jnp.isinf(whole))
+    return nan_where(jnp.where(whole == 0, empty, quotient), jnp.isinf(whole))
 
 
-def share(part: Array, whole: Array, *, empty: float) -> Array:
+def fraction(part: Array, whole: Array, *, empty: float) -> Array:
     """`ratio` for a metric, which is exactly 1 if all is right. A GPU's `a / a` may not be."""
-    quotient = ratio(part, whole, empty=empty)
+    quotient = safe_divide(part, whole, empty=empty)
     error = jax.lax.stop_gradient(jnp.where((part == whole) & (whole != 0), quotient - 1, 0))
     return quotient - error
 
@@ -88,60 +90,60 @@ def bin_sums(bins: Array, values: Array, size: int) -> Array:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Spread:
+class Moments:
     """A weighted sum of squares about the mean. Two add up with no cancellation (Chan et al.).
 
     The mean is `member + offset`, where `member` is one of the values.
     """
 
-    weight: Leaf
-    member: Leaf
-    offset: Leaf
-    squares: Leaf
+    weight: AnyArray
+    member: AnyArray
+    offset: AnyArray
+    squares: AnyArray
 
-    def __add__(self, other: "Spread") -> "Spread":
+    def __add__(self, other: "Moments") -> "Moments":
         xp = jnp if isinstance(self.member + other.member, jax.Array) else np
         weight = self.weight + other.weight
         share = other.weight / xp.where(weight == 0, 1, weight)
         member = xp.where(self.weight == 0, other.member, self.member)
         gap = (other.member - member) + (other.offset - self.offset)
         squares = self.squares + other.squares + gap * share * self.weight * gap
-        return Spread(weight, member, self.offset + gap * share, squares)
+        return Moments(weight, member, self.offset + gap * share, squares)
 
-    def __mul__(self, factor: float) -> "Spread":
+    def __mul__(self, factor: float) -> "Moments":
         """As if each weight were `factor` times as large."""
-        return Spread(self.weight * factor, self.member, self.offset, self.squares * factor)
+        return Moments(self.weight * factor, self.member, self.offset, self.squares * factor)
 
 
-def is_spread(value: object) -> bool:
-    return isinstance(value, Spread)
+def is_moments(value: object) -> bool:
+    return isinstance(value, Moments)
 
 
-def across_devices(tree: PyTree, axis: str) -> PyTree:
-    def total(share: Leaf) -> Leaf:
-        if not is_spread(share):
+def sum_across_devices(tree: PyTree, axis: str) -> PyTree:
+    def total(share: AnyArray) -> AnyArray:
+        if not is_moments(share):
             return jax.lax.psum(share, axis)
         every = jax.tree.leaves(jax.lax.all_gather(share, axis))
-        return functools.reduce(operator.add, map(Spread, *every))
+        return functools.reduce(operator.add, map(Moments, *every))
 
-    return jax.tree.map(total, tree, is_leaf=is_spread)
+    return jax.tree.map(total, tree, is_leaf=is_moments)
 
 
-def start_total(like: PyTree) -> tuple[PyTree, PyTree]:
+def kahan_init(like: PyTree) -> tuple[PyTree, PyTree]:
     """A running total of pytrees: the sum so far, and what rounding has dropped from it."""
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
     return zeros, zeros
 
 
-def add_to_total(total: tuple[PyTree, PyTree], term: PyTree) -> tuple[PyTree, PyTree]:
+def kahan_add(total: tuple[PyTree, PyTree], term: PyTree) -> tuple[PyTree, PyTree]:
     """One step of Kahan summation."""
 
-    def dropped(old: Leaf, added: Leaf, new: Leaf) -> Leaf:
-        if is_spread(new):
+    def dropped(old: AnyArray, added: AnyArray, new: AnyArray) -> AnyArray:
+        if is_moments(new):
             return jax.tree.map(jnp.zeros_like, new)
         return jax.lax.stop_gradient(jnp.where(jnp.isfinite(new), added - (new - old), 0))
 
-    each = functools.partial(jax.tree.map, is_leaf=is_spread)
+    each = functools.partial(jax.tree.map, is_leaf=is_moments)
     added = each(operator.add, term, total[1])
     new = each(operator.add, total[0], added)
     return new, each(dropped, total[0], added, new)

@@ -15,9 +15,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxnn._core import traces
-from jaxnn._core.arrays import is_key, key_bits, structs
-from jaxnn._core.types import Leaf, PyTree
+from jaxnn._core import jaxprs
+from jaxnn._core.arrays import abstract_like, is_key, key_bits
+from jaxnn._core.types import AnyArray, PyTree
 
 # These options of an equation do not change what it computes, and are new objects in each trace.
 # A derivative that is needed is already part of the jaxpr.
@@ -27,10 +27,10 @@ _IGNORED_OPTIONS = {"name", "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_tree
 class Computation:
     """A jaxpr without the arrays that it closed over. It is equal and hashed by what it does."""
 
-    def __init__(self, closed: traces.Program, inputs: PyTree, outputs: PyTree) -> None:
+    def __init__(self, closed: jaxprs.AnyJaxpr, inputs: PyTree, outputs: PyTree) -> None:
         self.jaxpr = core.ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
         self.inputs: PyTree = jax.tree.structure(inputs)
-        self.outputs = structs(outputs)
+        self.outputs = abstract_like(outputs)
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -48,7 +48,7 @@ class Traced:
     """A traced function. It can be called on arguments of the shapes that it was traced for."""
 
     computation: Computation
-    constants: Sequence[Leaf]  # The arrays that the function closed over.
+    constants: Sequence[AnyArray]  # The arrays that the function closed over.
     function: Callable[..., PyTree] | None = None  # It is only called under `jax.disable_jit`.
 
     @property
@@ -57,7 +57,7 @@ class Traced:
         return self.computation.outputs
 
     @property
-    def jaxpr(self) -> traces.Program:
+    def jaxpr(self) -> jaxprs.AnyJaxpr:
         return core.ClosedJaxpr(self.computation.jaxpr, self.constants)
 
     def __call__(self, *arguments: PyTree) -> PyTree:
@@ -92,12 +92,12 @@ def _make_jaxpr(function: Callable[..., PyTree], arguments: PyTree) -> PyTree:
 def _as_callback(function: Callable[..., PyTree], arguments: PyTree) -> Callable[..., PyTree]:
     """For code that needs real values, which `jax.disable_jit` allows. A real run gives shapes."""
 
-    def real(leaf: Leaf) -> Leaf:
+    def real(leaf: AnyArray) -> AnyArray:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf if is_key(leaf) else jax.numpy.asarray(leaf)
         return jax.random.key(0) if is_key(leaf) else jax.numpy.ones(leaf.shape, leaf.dtype)
 
-    outputs = structs(function(*jax.tree.map(real, arguments)))
+    outputs = abstract_like(function(*jax.tree.map(real, arguments)))
     return functools.partial(jax.pure_callback, function, outputs)
 
 
@@ -115,10 +115,10 @@ class _Structure:
 
 
 # JAX reuses the jaxpr of a jitted function, so most of a new trace has been seen before.
-_STRUCTURES = weakref.WeakKeyDictionary[traces.Program, _Structure]()
+_STRUCTURES = weakref.WeakKeyDictionary[jaxprs.AnyJaxpr, _Structure]()
 
 
-def _structure_of(jaxpr: traces.Program) -> _Structure:
+def _structure_of(jaxpr: jaxprs.AnyJaxpr) -> _Structure:
     if jaxpr in _STRUCTURES:
         return _STRUCTURES[jaxpr]
     numbers: dict[object, int] = {}
@@ -147,7 +147,7 @@ def _structure_of(jaxpr: traces.Program) -> _Structure:
 def _comparable(value: Any) -> Hashable:
     """An option or a constant as a key. A Python callback is equal only to itself."""
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        return _structure_of(traces.bare(value)), _comparable(getattr(value, "consts", ()))
+        return _structure_of(jaxprs.open_jaxpr(value)), _comparable(getattr(value, "consts", ()))
     if isinstance(value, dict):
         return tuple((name, _comparable(item)) for name, item in value.items())
     if type(value) in (tuple, list) or hasattr(value, "_fields"):

@@ -10,13 +10,13 @@ from jaxnn._backend import devices, tuning
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Leaf
+from jaxnn._core.types import AnyArray
 from jaxnn._data.rows import Rows
 
 _SMALLEST_BUCKET = 32
 
 
-def slots(start: Leaf, size: int, stop: Leaf) -> tuple[Leaf, Leaf]:
+def batch_positions(start: AnyArray, size: int, stop: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The positions in a batch of `size` from `start`, and which of them are real.
 
     This is how every batch is filled up: the last row before `stop` repeats, since a real row is
@@ -27,8 +27,8 @@ def slots(start: Leaf, size: int, stop: Leaf) -> tuple[Leaf, Leaf]:
     return xp.minimum(positions, stop - 1), positions < stop
 
 
-def filled(rows: Rows, size: int) -> Rows:
-    (index, real), was_real = slots(0, size, rows.size), rows.real
+def pad_rows(rows: Rows, size: int) -> Rows:
+    (index, real), was_real = batch_positions(0, size, rows.size), rows.real
     if size != rows.size:
         # On the host, because JAX would compile for each count, or refuse on an Explicit axis.
         rows = rows.map(lambda a: (a if is_traced(a) else devices.to_host(a))[index])
@@ -42,7 +42,7 @@ def piece_rows(rows: Rows) -> int:
 def piece_size(rows: Rows, mesh: Mesh | None) -> int:
     """The one size of the pieces in which rows cross to the device."""
     count = rows.size
-    return devices.round_up(
+    return devices.round_up_to_shards(
         -(-count // -(-count // piece_rows(rows))) if rows.on_host else count, mesh
     )
 
@@ -61,29 +61,29 @@ def pieces(
     """
     count = rows.size
     size = piece_size(rows, None) if size is None else size
-    size = size + -size % whole if whole else devices.round_up(size, mesh)
+    size = size + -size % whole if whole else devices.round_up_to_shards(size, mesh)
     for start in range(0, count, size):
         piece = rows if size >= count else rows.cut(start, start + size)
-        piece = filled(piece.ready(), size) if count % size and not whole else piece.ready()
+        piece = pad_rows(piece.ready(), size) if count % size and not whole else piece.ready()
         if mesh is not None:
             piece = devices.place(piece, mesh, devices.WHOLE if whole else devices.SPLIT)
         yield piece
 
 
-def bucket(count: int, usual: int | None = None) -> int:
+def padded_size(count: int, usual: int | None = None) -> int:
     """The size to fill up to: the usual one, or else a power of two."""
     return count if count == usual else max(_SMALLEST_BUCKET, 1 << (count - 1).bit_length())
 
 
-def filled_size(rows: int, usual: int, largest: int) -> int:
+def padded_batch_size(rows: int, usual: int, largest: int) -> int:
     """The rows to fill a batch up to. They never pass the largest batch so far, which fits."""
-    return min(bucket(rows, usual), largest)
+    return min(padded_size(rows, usual), largest)
 
 
-def lengthened(array: Leaf, time: int) -> Leaf:
+def pad_time_axis(array: AnyArray, time: int) -> AnyArray:
     """`array` with zeros after its steps, up to `time`."""
     if padded.is_padded(array):
-        return Padded(lengthened(array.values, time), array.lengths)
+        return Padded(pad_time_axis(array.values, time), array.lengths)
     if array.shape[1] >= time:
         return array
     gaps = [(0, 0), (0, time - array.shape[1])] + [(0, 0)] * (array.ndim - 2)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxnn._core.arrays import is_readable, narrow, resized, structs
-from jaxnn._core.errors import naming
-from jaxnn._core.inputs import as_inputs, named
-from jaxnn._core.types import Inputs, Leaf, Unchecked
-from jaxnn._core.weights import checked_weights, scaled
-from jaxnn._data.sliced import Sliced, as_source
+from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_concrete, to_jax_dtype
+from jaxnn._core.errors import error_prefix
+from jaxnn._core.inputs import as_inputs, named_arrays
+from jaxnn._core.sample_weights import checked_weights, rescale
+from jaxnn._core.types import AnyArray, Inputs, Unchecked
+from jaxnn._data.lazy_arrays import Sliced, as_source
 
 _HOST_ARRAYS = np.ndarray, np.generic, Sliced
 _GRAPH_HINT = " If they are the nodes and edges of graphs, give a layer Traits(rowwise=False)."
@@ -24,13 +24,13 @@ class Rows(NamedTuple):
 
     x: Inputs
     y: Inputs = None
-    weights: Leaf = None
-    real: Leaf = None  # False for the padding rows that fill up a batch. None: there are none.
+    weights: AnyArray = None
+    real: AnyArray = None  # False for the padding rows that fill up a batch. None: there are none.
     # For the terms of the loss that have their own. `weights` is then true for every row.
-    term_weights: dict[str, Leaf] | None = None
+    term_weights: dict[str, AnyArray] | None = None
 
     @property
-    def arrays(self) -> list[Leaf]:
+    def arrays(self) -> list[AnyArray]:
         return jax.tree.leaves(self)
 
     @property
@@ -50,7 +50,7 @@ class Rows(NamedTuple):
     def row_elements(self) -> int:
         return max(1, sum(math.prod(array.shape[1:]) for array in self.arrays))
 
-    def map(self, function: Callable[[Leaf], Leaf]) -> "Rows":
+    def map(self, function: Callable[[AnyArray], AnyArray]) -> "Rows":
         return jax.tree.map(function, self)
 
     def without_padding_rows(self) -> "Rows":
@@ -69,7 +69,11 @@ class Rows(NamedTuple):
     def abstract(self, size: int) -> "Rows":
         """The shapes and dtypes of a batch of at most `size` of the rows."""
         rows = self.without_padding_rows()
-        return structs(rows) if self.is_ragged else resized(rows, min(size, self.size))
+        return (
+            abstract_like(rows)
+            if self.is_ragged
+            else abstract_with_rows(rows, min(size, self.size))
+        )
 
     def cut(self, start: int, stop: int) -> "Rows":
         return self.map(lambda array: array[start:stop])
@@ -78,7 +82,9 @@ class Rows(NamedTuple):
         """The rows as `jit` can take them: read, and in its dtypes."""
         if not self.on_host:
             return self
-        return self.map(lambda array: narrow(array[:] if isinstance(array, Sliced) else array))
+        return self.map(
+            lambda array: to_jax_dtype(array[:] if isinstance(array, Sliced) else array)
+        )
 
 
 def as_rows(
@@ -96,7 +102,7 @@ def as_rows(
     shapes = [
         (name, entry.shape)
         for field, tree in zip(("x", "y", "weights"), rows, strict=False)
-        for name, entry in named(field, tree)
+        for name, entry in named_arrays(field, tree)
     ]
     first, size = shapes[0]
     for name, shape in shapes:
@@ -115,24 +121,24 @@ def _with_term_weights(x: Unchecked, y: Unchecked, weights: Unchecked, ragged: b
         return as_rows(x, y, weights.get("loss"), ragged=ragged)
     by_term = {}
     for name, given in weights.items():
-        with naming(f"weights[{name!r}]"):
+        with error_prefix(f"weights[{name!r}]"):
             rows = as_rows(x, y, np.zeros(()) if given is None else given, ragged=ragged)
             rows, exponent = with_scaled_weights(rows)
-            if is_readable(exponent) and exponent:
+            if is_concrete(exponent) and exponent:
                 raise ValueError("a term's largest weight must lie between 1e-15 and 1e15.")
         by_term[name] = rows.weights
     every_row = np.ones(rows.size, bool)
     return rows._replace(weights=every_row, term_weights=by_term)
 
 
-def with_scaled_weights(rows: Rows) -> tuple[Rows, Leaf]:
+def with_scaled_weights(rows: Rows) -> tuple[Rows, AnyArray]:
     """The rows with weights that float32 can sum, and the power of 2 that those were divided by.
 
     Each entry point does this once. A weighted mean does not change.
     """
     if rows.weights is None:
         return rows, 0
-    weights, exponent = scaled(rows.weights)
+    weights, exponent = rescale(rows.weights)
     return rows._replace(weights=weights), exponent
 
 
@@ -157,13 +163,13 @@ def is_one_batch(value: Unchecked) -> bool:
     return not (is_whole_array or isinstance(x[0], Mapping))
 
 
-def refuse_empty(rows: Rows) -> Rows:
+def require_nonempty(rows: Rows) -> Rows:
     if not rows.size:
         raise ValueError(f"the data set is empty: x has shape {np.shape(rows.arrays[0])}.")
     return rows
 
 
-def refuse_batches_of_ragged(batch_size: int | None) -> None:
+def reject_batch_size_for_ragged(batch_size: int | None) -> None:
     if batch_size is not None:
         raise ValueError(
             "the arrays differ in their numbers of rows, as nodes and edges do, so they cannot be "

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks, sums
-from jaxnn._core.arrays import as_data, is_float, is_traced, pad_dims, poison, widen
+from jaxnn._core.arrays import append_axes, as_numpy_or_jax, is_float, is_traced, nan_where, upcast
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded, is_padded
-from jaxnn._core.types import Inputs, Leaf
+from jaxnn._core.types import AnyArray, Inputs
 
 Scaler = dict[str, np.ndarray]
 # The share of a feature's scale that rounding may take under `jit`.
@@ -27,7 +27,7 @@ def fit_scaler(x: Inputs) -> Scaler:
         raise TypeError(
             "fit_scaler works on the host. Call it outside jit, and standardize inside."
         )
-    data = as_data("x", x) if not is_padded(x) else _real_steps_or_nan(as_inputs("x", x))
+    data = as_numpy_or_jax("x", x) if not is_padded(x) else _real_steps_or_nan(as_inputs("x", x))
     values = np.asarray(data, np.float64)
     if values.ndim < 2 or not len(values):
         raise ValueError(f"x must have shape (rows, ..., features), but has shape {values.shape}.")
@@ -54,7 +54,7 @@ def fit_scaler(x: Inputs) -> Scaler:
 def _real_steps_or_nan(x: Padded) -> np.ndarray:
     _require_features(x)
     values = np.asarray(x.values)
-    return np.where(pad_dims(np.asarray(x.real_steps), values.ndim), values, np.nan)
+    return np.where(append_axes(np.asarray(x.real_steps), values.ndim), values, np.nan)
 
 
 def _require_features(x: Padded) -> None:
@@ -65,7 +65,7 @@ def _require_features(x: Padded) -> None:
         )
 
 
-def standardize(scaler: Scaler, x: Inputs) -> Leaf:
+def standardize(scaler: Scaler, x: Inputs) -> AnyArray:
     """`(x - mean) / scale` along the last axis. A missing value becomes the mean, and so 0.
 
     A `Padded` gives a `Padded`. The scaler of `tabular.train` also has a `limit` to clip to, and
@@ -77,18 +77,18 @@ def standardize(scaler: Scaler, x: Inputs) -> Leaf:
     if is_padded(x):
         _require_features(x := as_inputs("x", x))
         values = standardize(scaler, x.values)
-        return Padded(sums.only(x.real_steps, values), x.lengths)
-    checks.arrays_in("scaler", scaler, ["mean", "scale"], optional=["limit", "missing"])
+        return Padded(sums.mask_weights(x.real_steps, values), x.lengths)
+    checks.dict_keys("scaler", scaler, ["mean", "scale"], optional=["limit", "missing"])
     limit, missing = scaler.get("limit", np.inf), scaler.get("missing", 0)
-    x = as_data("x", x)
-    checks.width(x.shape, len(scaler["mean"]))
+    x = as_numpy_or_jax("x", x)
+    checks.feature_count(x.shape, len(scaler["mean"]))
     if not is_traced((x, scaler)):
         values = np.asarray(x, np.float64)
         mean, scale = np.asarray(scaler["mean"]), np.asarray(scaler["scale"])
         result = np.clip((values - mean) / scale, -np.asarray(limit), np.asarray(limit))
         result = np.where(np.isnan(values), np.asarray(missing), result)
-        return result if isinstance(x, np.ndarray) else jnp.asarray(result, widen(x[:0]).dtype)
-    x = widen(x)
+        return result if isinstance(x, np.ndarray) else jnp.asarray(result, upcast(x[:0]).dtype)
+    x = upcast(x)
     blurred = jnp.finfo(x.dtype).eps * abs(scaler["mean"]) > _MOST_ROUNDING * scaler["scale"]
     if not is_traced(blurred) and blurred.any():
         raise ValueError(
@@ -100,4 +100,4 @@ def standardize(scaler: Scaler, x: Inputs) -> Leaf:
         for value in (scaler["mean"], scaler["scale"], limit, missing)
     )
     result = ((jnp.where(jnp.isnan(x), center, x) - center) / unit).clip(-most, most)
-    return poison(jnp.where(jnp.isnan(x), filler, result), jnp.broadcast_to(blurred, x.shape))
+    return nan_where(jnp.where(jnp.isnan(x), filler, result), jnp.broadcast_to(blurred, x.shape))

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.arrays import refuse_masked
-from jaxnn._core.inputs import as_inputs, named
-from jaxnn._core.padded import is_padded, plain
-from jaxnn._core.types import Array, Inputs, Leaf, Unchecked
-from jaxnn._data.sliced import as_source, subset
+from jaxnn._core.arrays import reject_masked_array
+from jaxnn._core.inputs import as_inputs, named_arrays
+from jaxnn._core.padded import is_padded, strip_lengths
+from jaxnn._core.types import AnyArray, Array, Inputs, Unchecked
+from jaxnn._data.lazy_arrays import as_source, subset
 
 # Whole numbers with more distinct values than this may be amounts, rather than classes.
 _SURELY_CLASSES = 20
@@ -43,7 +43,10 @@ def split(
     """
     fraction = float(checks.number("fraction", fraction, "above 0 and below 1"))
     x, y = as_inputs("x", x, as_source), None if y is None else as_inputs("y", y, _as_targets)
-    shapes = {name: a.shape for name, a in [*named("x", plain(x)), *named("y", plain(y))]}
+    shapes = {
+        name: a.shape
+        for name, a in [*named_arrays("x", strip_lengths(x)), *named_arrays("y", strip_lengths(y))]
+    }
     if len({shape[:1] for shape in shapes.values()}) > 1 or not all(shapes.values()):
         raise ValueError(f"x and y need the same rows, but have shapes {shapes}.")
     count = len(jax.tree.leaves(x)[0])
@@ -149,9 +152,9 @@ def _deal(
     return part_of[groups]
 
 
-def _as_targets(name: str, y: Unchecked) -> Leaf:
+def _as_targets(name: str, y: Unchecked) -> AnyArray:
     """Labels may be text here."""
-    refuse_masked(name, y)
+    reject_masked_array(name, y)
     is_numeric = getattr(getattr(y, "dtype", None), "kind", "O") in "fiubV"
     return as_source(name, y) if is_numeric else np.asarray(y)
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from jaxnn._backend.cpu import costs
 from jaxnn._core import padded, sums
-from jaxnn._core.arrays import is_readable, is_traced
+from jaxnn._core.arrays import is_concrete, is_traced
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Inputs, Leaf, PyTree
+from jaxnn._core.types import AnyArray, Inputs, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import cost
@@ -34,17 +34,17 @@ def worth_compiling(trace: ModelTrace, rows: Rows, tile_rows: TileRows) -> tuple
 
     In training, rows can only be sorted within a batch, which has the size of the trace.
     """
-    sequences = list(filter(padded.is_padded, padded.entries(rows.x)))
+    sequences = list(filter(padded.is_padded, padded.leaves(rows.x)))
     if not sequences or is_traced(rows):
         return ()
     if not all(
-        isinstance(s.lengths, np.ndarray | jax.Array) and is_readable(s.lengths) for s in sequences
+        isinstance(s.lengths, np.ndarray | jax.Array) and is_concrete(s.lengths) for s in sequences
     ):
         return ()
     times = {sequence.shape[1] for sequence in sequences}
     if rows.weights is not None and rows.weights.ndim > 1 and {rows.weights.shape[1]} != times:
         return ()
-    time, training, row = max(times), trace.training, cost.of(trace)
+    time, training, row = max(times), trace.training, cost.estimate(trace)
     lengths = np.max([np.asarray(s.lengths) for s in sequences], axis=0).clip(0, time)
     if not costs.has_much_padding(lengths, time):
         return ()
@@ -53,14 +53,14 @@ def worth_compiling(trace: ModelTrace, rows: Rows, tile_rows: TileRows) -> tuple
     shorter = costs.bucket_lengths(
         lengths,
         time,
-        costs.seconds(row.work, training=training) / time,
+        costs.run_seconds(row.work, training=training) / time,
         costs.compile_seconds(row.equations, training=training),
         training=training,
     )
     buckets = [Bucket(time, tile_rows(row, time))]
     for length in shorter:
         if short := _at_fewer_steps(trace, length):
-            buckets.append(Bucket(length, tile_rows(cost.of(short), length)))
+            buckets.append(Bucket(length, tile_rows(cost.estimate(short), length)))
     return tuple(buckets) if len(buckets) > 1 else ()
 
 
@@ -75,9 +75,11 @@ def _at_fewer_steps(trace: ModelTrace, time: int) -> ModelTrace | None:
     """None unless the model takes the shorter inputs, and its outputs then differ only in time."""
 
     def without_time(outputs: Inputs) -> PyTree:
-        return jax.tree.flatten(padded.map_padded(lambda s: padded.with_length(s, 1), outputs))
+        return jax.tree.flatten(
+            padded.map_padded(lambda s: padded.abstract_with_length(s, 1), outputs)
+        )
 
-    x = padded.map_padded(lambda s: padded.with_length(s, min(time, s.shape[1])), trace.x)
+    x = padded.map_padded(lambda s: padded.abstract_with_length(s, min(time, s.shape[1])), trace.x)
     try:
         short = trace.for_inputs(x)
     except (TypeError, ValueError):  # Some other array has all the steps, as a mask may.
@@ -86,7 +88,11 @@ def _at_fewer_steps(trace: ModelTrace, time: int) -> ModelTrace | None:
 
 
 def _first_steps(entry: Inputs, time: int) -> Inputs:
-    if entry is None or padded.plain(entry).ndim < 2 or padded.plain(entry).shape[1] <= time:
+    if (
+        entry is None
+        or padded.strip_lengths(entry).ndim < 2
+        or padded.strip_lengths(entry).shape[1] <= time
+    ):
         return entry
     if not padded.is_padded(entry):
         return entry[:, :time]
@@ -103,8 +109,8 @@ def shortened(x: Inputs, context: Context, time: int | None) -> tuple[Inputs, Co
 
 
 def for_loss(
-    task: Task, steps: tuple[int, ...], tile: Rows, scores: Inputs, weights: Leaf
-) -> tuple[Inputs, Inputs, Leaf]:
+    task: Task, steps: tuple[int, ...], tile: Rows, scores: Inputs, weights: AnyArray
+) -> tuple[Inputs, Inputs, AnyArray]:
     """The scores of a shortened tile, with targets and weights that fit them.
 
     `steps` are those of each `Padded` among the scores, before any bucket.
@@ -114,11 +120,11 @@ def for_loss(
     if task.has_user_loss or task.user_metrics:  # Nothing tells which of their targets have steps.
         times = iter(steps)
         whole = padded.map_padded(
-            lambda sequence: batches.lengthened(sequence, next(times)), scores
+            lambda sequence: batches.pad_time_axis(sequence, next(times)), scores
         )
         return whole, tile.y, weights
     time = scores.shape[1]
     if padded.is_padded(tile.y):  # A label for a step that the outputs lack stays a bad label.
-        is_cut_off = sums.is_live(sums.only(tile.y.real_steps, weights))[:, time:]
-        scores = padded.poison_rows(scores, is_cut_off.any(axis=tuple(range(1, is_cut_off.ndim))))
+        is_cut_off = sums.nonzero_mask(sums.mask_weights(tile.y.real_steps, weights))[:, time:]
+        scores = padded.nan_rows(scores, is_cut_off.any(axis=tuple(range(1, is_cut_off.ndim))))
     return scores, _first_steps(tile.y, time), _first_steps(weights, time)

@@ -10,18 +10,26 @@ import numpy as np
 import optax
 
 from jaxnn._backend import tuning
-from jaxnn._core import dead_rows, kinds, padded, sums, tracing
-from jaxnn._core.arrays import is_readable, narrow, pad_dims, resized, structs, total_size
+from jaxnn._core import input_specs, masked_rows, padded, sums, tracing
+from jaxnn._core.arrays import (
+    abstract_like,
+    abstract_with_rows,
+    append_axes,
+    is_concrete,
+    to_jax_dtype,
+    total_size,
+)
 from jaxnn._core.caching import memoize_by_shape
-from jaxnn._core.errors import naming
+from jaxnn._core.errors import error_prefix
 from jaxnn._core.types import Inputs
 from jaxnn._data.rows import Rows
 from jaxnn._engine import final_activation
 from jaxnn._engine.model_trace import ModelTrace, Variables
 from jaxnn._engine.task import Task
-from jaxnn._losses import means, user_losses
-from jaxnn._model import applying, extras
+from jaxnn._model import apply, extras
 from jaxnn._model.layer import Layer
+from jaxnn.losses import _means as means
+from jaxnn.losses import _user_losses as user_losses
 
 # A user's loss is never searched for a softmax, since a guess would refuse valid losses.
 _OPTAX_LOSSES_OF_LOGITS = (
@@ -47,7 +55,9 @@ def _check_shapes(task: Task, trace: ModelTrace, *, rows: Rows) -> None:
         _check_names(task, trace, rows)
     if task.user_metrics:
         arguments = scores, rows.y, rows.weights, rows.term_weights
-        two, three = (tracing.trace(task.metric_sums, *resized(arguments, n)) for n in (2, 3))
+        two, three = (
+            tracing.trace(task.metric_sums, *abstract_with_rows(arguments, n)) for n in (2, 3)
+        )
         for metric in task.user_metrics:
             if two.outputs[metric.name] != three.outputs[metric.name]:
                 raise ValueError(f"the statistics of {metric.name!r} must be summed over the rows.")
@@ -62,7 +72,11 @@ def _check_shapes(task: Task, trace: ModelTrace, *, rows: Rows) -> None:
 
 def _check_names(task: Task, trace: ModelTrace, rows: Rows) -> None:
     scores = trace.outputs
-    y = structs(rows.y) if rows.is_ragged else resized(rows.y, jax.tree.leaves(scores)[0].shape[0])
+    y = (
+        abstract_like(rows.y)
+        if rows.is_ragged
+        else abstract_with_rows(rows.y, jax.tree.leaves(scores)[0].shape[0])
+    )
     extras.check(trace.extras, jax.tree.leaves(scores)[0].shape[0])
     terms = tracing.trace(task.loss_terms, scores, y).outputs
     if rows.term_weights:
@@ -76,14 +90,16 @@ def _check_names(task: Task, trace: ModelTrace, rows: Rows) -> None:
 
 def _applied_twice(task: Task, trace: ModelTrace) -> str | None:
     """The softmax or sigmoid that both the model and the loss would apply."""
-    if kind := means.kind_of(task.loss):  # `make_task` has dealt with a named final activation.
+    if kind := means.input_spec_of(
+        task.loss
+    ):  # `make_task` has dealt with a named final activation.
         takes_logits = kind.outputs == "logits" and not task.final_activation
     else:
         function = task.loss.func if isinstance(task.loss, functools.partial) else task.loss
         takes_logits = any(function is known for known in _OPTAX_LOSSES_OF_LOGITS)
     if not takes_logits or isinstance(trace.outputs, dict):
         return None
-    last = task.final_activation or final_activation.hidden_in(trace)
+    last = task.final_activation or final_activation.find_in_trace(trace)
     return last if last in ("softmax", "sigmoid") else None
 
 
@@ -91,8 +107,8 @@ def check_inputs(model: Layer, variables: Variables, rows: Rows) -> None:
     """A step of weight 0 still exists, so only whole rows of weight 0 may hold anything."""
     live = None if rows.is_ragged else rows.weights
     if live is not None and live.ndim > 1:
-        live = dead_rows.any_step(live != 0)
-    applying.check_inputs(model, variables.params, variables.state, rows.x, live)
+        live = masked_rows.any_time_step(live != 0)
+    apply.check_inputs(model, variables.params, variables.state, rows.x, live)
 
 
 def check_values(task: Task, trace: ModelTrace, variables: Variables, rows: Rows) -> None:
@@ -103,7 +119,7 @@ def check_values(task: Task, trace: ModelTrace, variables: Variables, rows: Rows
         kind.check(scores, rows.y, rows.weights)
     has_two_lengths = task.has_user_loss and padded.is_padded(scores) and padded.is_padded(rows.y)
     if has_two_lengths and _loss_steps(task, scores=scores, y=rows.y):
-        kinds.refuse_labels_past_the_end(scores, rows.y, rows.weights)
+        input_specs.check_label_lengths(scores, rows.y, rows.weights)
 
 
 @memoize_by_shape
@@ -115,7 +131,7 @@ def _loss_steps(task: Task, *, scores: Inputs, y: Inputs) -> list[int] | None:
 
 def show_labels_to_user_loss(task: Task, trace: ModelTrace, rows: Rows) -> None:
     """Traces the user's loss with the labels in sight, so that a built-in one in it can raise."""
-    if not task.has_user_loss or rows.y is None or not all(map(is_readable, rows.arrays)):
+    if not task.has_user_loss or rows.y is None or not all(map(is_concrete, rows.arrays)):
         return
     outputs = trace.outputs_for(rows.x)
     if padded.has_padding(outputs) and not padded.has_padding(rows.y):
@@ -132,11 +148,13 @@ def show_labels_to_user_loss(task: Task, trace: ModelTrace, rows: Rows) -> None:
 
         def run(outputs: Inputs, y: Inputs = y) -> None:
             with jax.ensure_compile_time_eval():
-                user_losses.called(task.loss, outputs, y)
+                user_losses.call_checked(task.loss, outputs, y)
 
-        like = resized(padded.plain(outputs) if is_stepwise else outputs, piece.size)
+        like = abstract_with_rows(
+            padded.strip_lengths(outputs) if is_stepwise else outputs, piece.size
+        )
         if y is not None:
-            with naming(f"counting from row {start}"):
+            with error_prefix(f"counting from row {start}"):
                 jax.eval_shape(run, like)
 
 
@@ -144,14 +162,14 @@ def _live_labels(y: Inputs, live: np.ndarray, as_arrays: bool) -> Inputs:
     """`y` with a live label in the place of each other one. None: there is no live one."""
 
     def one(entry: Inputs) -> Inputs:
-        array, keep = padded.plain(entry), live
+        array, keep = padded.strip_lengths(entry), live
         if padded.is_padded(entry):
-            keep = sums.only(entry.real_steps, dead_rows.live_rows(array, live))
-        keep = dead_rows.live_rows(array, keep)
+            keep = sums.mask_weights(entry.real_steps, masked_rows.row_mask_for(array, live))
+        keep = masked_rows.row_mask_for(array, keep)
         if not keep.any():
             return None
-        array = np.where(pad_dims(keep, array.ndim), array, array[keep][0])
-        array = jax.device_put(narrow(array))
+        array = np.where(append_axes(keep, array.ndim), array, array[keep][0])
+        array = jax.device_put(to_jax_dtype(array))
         return (
             padded.Padded(array, entry.lengths)
             if padded.is_padded(entry) and not as_arrays
@@ -159,4 +177,4 @@ def _live_labels(y: Inputs, live: np.ndarray, as_arrays: bool) -> Inputs:
         )
 
     labels = jax.tree.map(one, y, is_leaf=padded.is_padded)
-    return labels if len(padded.entries(labels)) == len(padded.entries(y)) else None
+    return labels if len(padded.leaves(labels)) == len(padded.leaves(y)) else None

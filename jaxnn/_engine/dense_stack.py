@@ -9,13 +9,13 @@ from jaxnn._backend.cpu import dense
 from jaxnn._backend.cpu.rules import DenseLayout
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Inputs, Params
-from jaxnn._layers.activations import ELEMENTWISE, Activation
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense, dense_operands
-from jaxnn._layers.dropout import Dropout
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
+from jaxnn.layers._activation import ELEMENTWISE, Activation
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense, dense_operands
+from jaxnn.layers._dropout import Dropout
 
 
 def dense_widths(model: Layer, x: Inputs) -> list[int] | None:

@@ -4,15 +4,15 @@ import functools
 
 from jax.extend import core
 
-from jaxnn._core import traces
+from jaxnn._core import jaxprs
 from jaxnn._core.arrays import is_float
-from jaxnn._core.traces import Equation, Mark, Program
+from jaxnn._core.jaxprs import AnyJaxpr, Equation, Mark
 from jaxnn._core.tracing import Computation
 from jaxnn._engine.model_trace import ModelTrace
 
 _PROBABILITIES = ("softmax", "sigmoid")
 # These leave a probability one: selecting, clipping, and the steps of a mean.
-_KEEPING = traces.MOVES | {
+_KEEPING = jaxprs.MOVES | {
     *("select_n", "clamp", "max", "min", "concatenate", "stack", "gather", "add"),
     *("reduce_sum", "reduce_max", "reduce_min"),
 }
@@ -49,23 +49,23 @@ def _mark(name: str, marks: list[Mark], equation: Equation) -> Mark:
     )
     if len(set(inputs)) == 1 and inputs[0] in _PROBABILITIES and (scaled or name in _KEEPING):
         return inputs[0]
-    if name in traces.MOVES:
+    if name in jaxprs.MOVES:
         return inputs[0]
     return {"exp": "exp", "logistic": "sigmoid"}.get(name, "value")
 
 
-def hidden_in(trace: ModelTrace) -> str | None:
+def find_in_trace(trace: ModelTrace) -> str | None:
     """The softmax or sigmoid that gives a model's first output, if its own code ends in one."""
     return _of_computation(trace.traced.computation)
 
 
 @functools.lru_cache(maxsize=128)
 def _of_computation(computation: Computation) -> str | None:
-    return of_jaxpr(computation.jaxpr)
+    return find_in_jaxpr(computation.jaxpr)
 
 
-def of_jaxpr(jaxpr: Program) -> str | None:
+def find_in_jaxpr(jaxpr: AnyJaxpr) -> str | None:
     # Integers count for nothing, so that a mean over a sequence's length is still a mean.
-    marks = ["value" if is_float(v.aval) else None for v in traces.bare(jaxpr).invars]
-    found = traces.flow(jaxpr, marks, _mark)[0]
+    marks = ["value" if is_float(v.aval) else None for v in jaxprs.open_jaxpr(jaxpr).invars]
+    found = jaxprs.propagate(jaxpr, marks, _mark)[0]
     return found if found in _PROBABILITIES else None

@@ -7,16 +7,16 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxnn._core import padded
-from jaxnn._core.types import Array, Inputs, Outputs, State
+from jaxnn._core.types import Array, Inputs, OutputsAndState, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets, dense_stack, masking
 from jaxnn._engine.model_trace import Variables, run_with_cached_trace
 from jaxnn._engine.plan import Plan
 from jaxnn._model import extras
-from jaxnn._model.call import Call, Hook, Proceed, run_model
+from jaxnn._model.call import Hook, LayerCall, Proceed, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import parts_of, promises
+from jaxnn._model.structure import model_traits, parts_of
 
 
 class Pass(NamedTuple):
@@ -53,24 +53,24 @@ class Forward:
             key=key,
             training=self.training,
             # Where rows interact by design, a row that is not scored still takes part.
-            mask=None if promises(model).mixes_rows else batch.mask,
-            _live_rows=batch.checked_rows,
+            mask=None if model_traits(model).mixes_rows else batch.mask,
+            _unmasked_rows=batch.checked_rows,
             _kernels=plan.kernels,
             _hooks=(_GatherParams(tile.size), *hooks) if plan.gathers else hooks,
             _batch_norm_warmup=batch_norm_warmup,
         )
         x, context = buckets.shortened(batch.x, context, time)
 
-        def run(context: Context) -> Outputs:
+        def run(context: Context) -> OutputsAndState:
             if plan.dense_layout == "plain":
                 return run_model(model, params, state, x, context)
             return dense_stack.run(model, params, x, context, plan.dense_layout), state
 
-        result, added = extras.collected(run, context) if plan.collects else (run(context), None)
+        result, added = extras.collect(run, context) if plan.collects else (run(context), None)
         return Pass(result[0], batch.weights, result[1], added)
 
 
-def _cache_built_in_parts(call: Call, proceed: Proceed) -> Outputs:
+def _cache_built_in_parts(call: LayerCall, proceed: Proceed) -> OutputsAndState:
     """A hook with which tracing the user's model again costs only the user's own code."""
     if call.layer._has_user_code or call.method or not jax.tree.leaves(call.params):
         return proceed(call)
@@ -89,7 +89,7 @@ class _GatherParams:
 
     rows: int  # Of the batch.
 
-    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
         if parts_of(call.layer) or not jax.tree.leaves(call.params):
             return proceed(call)
         params = jax.tree.map(lambda array: _constrained(array, is_sharded=False), call.params)
@@ -102,7 +102,7 @@ class _GatherParams:
                 return entry
             if not padded.is_padded(entry):
                 return _constrained(entry, is_sharded=True)
-            return padded.marked_clean(padded.Padded(shard(entry.values), entry.lengths))
+            return padded.mark_zero_padded(padded.Padded(shard(entry.values), entry.lengths))
 
         return jax.tree.map(shard, tree, is_leaf=padded.is_padded)
 

@@ -11,17 +11,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._backend import devices
-from jaxnn._core import dead_rows, padded, sums, values
-from jaxnn._core.arrays import is_float, pad_dims
+from jaxnn._core import masked_rows, padded, sums, value_checks
+from jaxnn._core.arrays import append_axes, is_float
 from jaxnn._core.caching import memoize_by_shape
-from jaxnn._core.inputs import named
+from jaxnn._core.inputs import named_arrays
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Shape
 from jaxnn._data.rows import Rows
 from jaxnn._engine.model_trace import ModelTrace, is_proven_stepwise, keeps_rows_apart
 from jaxnn._engine.task import Task
-from jaxnn._losses import user_losses
-from jaxnn._model.structure import places, promises
+from jaxnn._model.structure import all_layers, model_traits
+from jaxnn.losses import _user_losses as user_losses
 
 
 class Masking(NamedTuple):
@@ -60,15 +60,15 @@ def _weighted_axes(trace: ModelTrace, shape: Shape) -> tuple[int, bool]:
     travel from the inputs to the outputs, or by proof.
     """
     model, x, outputs = trace.model, trace.x, trace.outputs
-    if len(shape) < 2 or promises(model).stepwise:
-        return max(1, len(shape)), promises(model).stepwise
+    if len(shape) < 2 or model_traits(model).stepwise:
+        return max(1, len(shape)), model_traits(model).stepwise
     if isinstance(x, dict):
         return 1, False
-    if all(place.layer._keeps_steps() for place in places(model)):
+    if all(place.layer._preserves_length() for place in all_layers(model)):
         return len(shape), False
     if padded.is_padded(x):
         return 2 if padded.is_padded(outputs) and trace.passed_through.lengths >= 0 else 1, False
-    is_stepwise = not promises(model).declared and is_proven_stepwise(trace)
+    is_stepwise = not model_traits(model).declared and is_proven_stepwise(trace)
     return 2 if is_stepwise else 1, is_stepwise
 
 
@@ -77,11 +77,13 @@ def stand_in_row(rows: Rows) -> Rows | None:
     if rows.weights is None:
         return None
     has_weight = _has_weight(rows.weights)
-    return padded.cleaned(rows.map(lambda array: dead_rows.first_live(array, has_weight)))
+    return padded.zero_padding(
+        rows.map(lambda array: masked_rows.first_unmasked_row(array, has_weight))
+    )
 
 
 def _has_weight(weights: Array) -> Array:
-    return dead_rows.any_step(sums.is_live(weights))
+    return masked_rows.any_time_step(sums.nonzero_mask(weights))
 
 
 def replace_masked_rows(tree: Inputs, weights: Array, stand_in: Inputs, *, whole: bool) -> Inputs:
@@ -90,8 +92,8 @@ def replace_masked_rows(tree: Inputs, weights: Array, stand_in: Inputs, *, whole
 
     def replaced(array: Array, other: Array) -> Array:
         if whole:
-            return dead_rows.replace_dead(array, has_weight, other)
-        return dead_rows.replace_unusable(array, has_weight, jnp.isfinite, other)
+            return masked_rows.replace_masked(array, has_weight, other)
+        return masked_rows.replace_invalid_entries(array, has_weight, jnp.isfinite, other)
 
     return jax.tree.map(replaced, tree, stand_in)
 
@@ -105,9 +107,9 @@ class MaskedBatch(NamedTuple):
 
 def masked(rows: Rows, stand_in: Rows | None, masking: Masking, *, training: bool) -> MaskedBatch:
     x, weights, checked_rows = rows.x, rows.weights, None
-    mask = None if weights is None else sums.is_live(weights)
+    mask = None if weights is None else sums.nonzero_mask(weights)
     if padded.is_padded(rows.y) and not padded.has_padding(x):
-        mask = sums.only(rows.y.real_steps, mask)
+        mask = sums.mask_weights(rows.y.real_steps, mask)
     if mask is not None:
         mask = mask.any(axis=tuple(range(masking.axes, mask.ndim)))
     if stand_in is not None:
@@ -117,26 +119,30 @@ def masked(rows: Rows, stand_in: Rows | None, masking: Masking, *, training: boo
     elif masking.axes == 1:
         mask = None
     if rows.real is not None:
-        weights = sums.only(rows.real, weights)
+        weights = sums.mask_weights(rows.real, weights)
         # At inference no row affects another, so the layers need not know of padding rows.
-        mask = sums.only(rows.real, mask) if training else mask
+        mask = sums.mask_weights(rows.real, mask) if training else mask
     return MaskedBatch(x, weights, mask, checked_rows)
 
 
 def _replace_masked_steps(x: Inputs, weights: Array, stand_in: Rows, masking: Masking) -> Inputs:
     """A NaN at a time step of weight 0 would reach the gradient of the params."""
     other_axes = tuple(range(masking.axes, weights.ndim))
-    kept_steps, donor_steps = (sums.is_live(w).any(other_axes) for w in (weights, stand_in.weights))
+    kept_steps, donor_steps = (
+        sums.nonzero_mask(w).any(other_axes) for w in (weights, stand_in.weights)
+    )
 
     def replaced(array: Inputs, donor: Inputs) -> Inputs:
         if padded.is_padded(array):
             return Padded(replaced(array.values, donor.values), array.lengths)
         # The last axis holds features, even where each output on it has a weight of its own.
-        steps = dead_rows.live_rows(array[..., 0] if array.ndim > 1 else array, kept_steps)
+        steps = masked_rows.row_mask_for(array[..., 0] if array.ndim > 1 else array, kept_steps)
         if steps.ndim < 2 or not is_float(array):
             return array
-        step = dead_rows.first_live(donor, dead_rows.live_rows(donor[..., 0], donor_steps))
-        kept = pad_dims(steps, array.ndim)
+        step = masked_rows.first_unmasked_row(
+            donor, masked_rows.row_mask_for(donor[..., 0], donor_steps)
+        )
+        kept = append_axes(steps, array.ndim)
         if not masking.replaces_steps:  # Other steps may read it, so a finite value stays.
             kept |= jnp.isfinite(array)
         return jnp.where(kept, array, step)
@@ -144,9 +150,9 @@ def _replace_masked_steps(x: Inputs, weights: Array, stand_in: Rows, masking: Ma
     return jax.tree.map(replaced, x, stand_in.x, is_leaf=padded.is_padded)
 
 
-def refuse_non_finite(trace: ModelTrace, rows: Rows, outputs: Inputs) -> None:
+def check_finite(trace: ModelTrace, rows: Rows, outputs: Inputs) -> None:
     """Raises for NaN or infinity in training data, except where it is masked and gets replaced."""
-    for name, entry in (*named("x", rows.x), *named("y", rows.y)):
+    for name, entry in (*named_arrays("x", rows.x), *named_arrays("y", rows.y)):
         if not is_float(entry):
             continue
         weights = rows.weights if entry.shape[0] == rows.size else None
@@ -158,5 +164,5 @@ def refuse_non_finite(trace: ModelTrace, rows: Rows, outputs: Inputs) -> None:
         has_steps = padded.is_padded(outputs) and entry.shape[:2] == outputs.shape[:2]
         if name == "y" and has_steps and not padded.is_padded(entry):
             entry = Padded(entry, outputs.lengths)  # It may hold anything in that padding.
-        rule = values.SCORE_BIAS if name.endswith("['bias']") else values.FINITE
-        values.refuse(name, entry, rule, weights)
+        rule = value_checks.ATTENTION_BIAS if name.endswith("['bias']") else value_checks.FINITE
+        value_checks.check_values(name, entry, rule, weights)

@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import padded, proof, traces, tracing
-from jaxnn._core.arrays import is_float, is_untouched, resized, structs
+from jaxnn._core import jaxprs, padded, proof, tracing
+from jaxnn._core.arrays import abstract_like, abstract_with_rows, has_same_leaves, is_float
 from jaxnn._core.caching import memoize, memoize_by_shape
-from jaxnn._core.formulas import plain
-from jaxnn._core.types import Array, Inputs, Outputs, Params, PyTree, Shape, State
+from jaxnn._core.plain_mode import plain
+from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PyTree, Shape, State
 from jaxnn._data.rows import Rows
 from jaxnn._model import extras
-from jaxnn._model.call import Call, Proceed, forward, run_model
+from jaxnn._model.call import LayerCall, Proceed, forward, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
-from jaxnn._model.structure import is_built_in, promises
+from jaxnn._model.structure import is_built_in, model_traits
 
 
 class Variables(NamedTuple):
@@ -41,14 +41,14 @@ class ModelTrace:
         self, model: Layer, training: bool, is_masked: bool, *, variables: Variables, x: Inputs
     ) -> None:
         self.model, self.training, self.is_masked = model, training, is_masked
-        self.variables, self.x = structs((variables, x))
+        self.variables, self.x = abstract_like((variables, x))
         self._has_user_code = model._has_user_code
         self.rows: int = jax.tree.leaves(self.x)[0].shape[0]
         parts = _DeclaredParts()
 
         def outputs(x: Inputs, variables: Variables) -> PyTree:
             state = checked_state(model, variables.params, variables.state)
-            is_masked = self.is_masked and not promises(model).mixes_rows
+            is_masked = self.is_masked and not model_traits(model).mixes_rows
             context = Context(
                 key=variables.key,
                 training=training,
@@ -56,8 +56,8 @@ class ModelTrace:
                 _hooks=() if is_built_in(model) else (parts,),
             )
             whole = functools.partial(run_model, model, variables.params, state, x)
-            (y, _), added = extras.collected(whole, context)
-            self.extras: extras.Extras = structs(added)
+            (y, _), added = extras.collect(whole, context)
+            self.extras: extras.Extras = abstract_like(added)
             self._extra_names = [*added.losses, *added.logs]
             return y, self._for_each_row(added)
 
@@ -80,14 +80,16 @@ class ModelTrace:
         losses, logs = self.extras.losses, self.extras.logs
         if not (losses or logs):
             return []
-        reached = traces.depends_on(self.jaxpr, range(len(jax.tree.leaves(self.x))))
+        reached = jaxprs.depends_on(self.jaxpr, range(len(jax.tree.leaves(self.x))))
         by_name = dict(zip(self._extra_names, reached[-len(self._extra_names) :], strict=True))
         without_rows = [name for name, loss in losses.items() if not loss.ndim] + list(logs)
-        return [name for name in without_rows if by_name[name] or promises(self.model).reads_mask]
+        return [
+            name for name in without_rows if by_name[name] or model_traits(self.model).reads_mask
+        ]
 
     def _refuse_outputs_without_rows(self) -> None:
-        sizes = {entry.shape[:1] for entry in padded.entries(self.outputs)}
-        if sizes == {(self.rows,)} or (promises(self.model).mixes_rows and () not in sizes):
+        sizes = {entry.shape[:1] for entry in padded.leaves(self.outputs)}
+        if sizes == {(self.rows,)} or (model_traits(self.model).mixes_rows and () not in sizes):
             return
         fix = (
             "Repeat a single number for each row, with jnp.full(len(x), number)."
@@ -107,7 +109,7 @@ class ModelTrace:
     def outputs_for(self, x: Inputs) -> Inputs:
         """The abstract outputs for more such rows, with any lengths that are those of `x`."""
         inputs, count = jax.tree.leaves(x), jax.tree.leaves(x)[0].shape[0]
-        outputs = self.outputs if count == self.rows else resized(self.outputs, count)
+        outputs = self.outputs if count == self.rows else abstract_with_rows(self.outputs, count)
         if not padded.has_padding(outputs):
             return outputs
 
@@ -123,7 +125,7 @@ class ModelTrace:
         """For each leaf of the outputs, the number of the leaf of `x` that it is, or else -1."""
         count, copying = len(jax.tree.leaves(self.x)), ("convert_element_type", "copy")
         marks = [str(i) if i < count else None for i in range(len(self.jaxpr.in_avals))]
-        sources = traces.flow(
+        sources = jaxprs.propagate(
             self.jaxpr, marks, lambda name, marks, _: marks[0] if name in copying else None
         )
         numbers = [-1 if source is None else int(source) for source in sources]
@@ -132,7 +134,7 @@ class ModelTrace:
 
 
 def _for_tracing(tree: PyTree) -> PyTree:
-    return tree if tracing.is_jit_disabled() else structs(tree)
+    return tree if tracing.is_jit_disabled() else abstract_like(tree)
 
 
 _trace_by_shape = memoize_by_shape(ModelTrace)
@@ -152,17 +154,17 @@ def keeps_rows_apart(whole: ModelTrace, tile: int, derivatives: bool) -> bool:
 
     In training, rows may still meet through the mask, as they do in batch norm.
     """
-    said = promises(whole.model)
+    said = model_traits(whole.model)
     if said.declared or said.mixes_rows:
         return not said.mixes_rows
 
-    def jaxpr_for(rows: int) -> traces.Program:
-        other = whole if rows == whole.rows else whole.for_inputs(resized(whole.x, rows))
+    def jaxpr_for(rows: int) -> jaxprs.AnyJaxpr:
+        other = whole if rows == whole.rows else whole.for_inputs(abstract_with_rows(whole.x, rows))
         if other.shapes_of_params != whole.shapes_of_params:
             raise ValueError("traits say nothing of a part whose params are made of the rows.")
         return other.jaxpr
 
-    return proof.of_rows(jaxpr_for, whole.rows, tile, derivatives=derivatives)
+    return proof.prove_rowwise(jaxpr_for, whole.rows, tile, derivatives=derivatives)
 
 
 @memoize
@@ -176,9 +178,9 @@ def is_proven_stepwise(whole: ModelTrace) -> bool:
         context = Context(key=variables.key, training=whole.training)
         return run_model(whole.model, variables.params, state, x, context)[0]
 
-    x = padded.with_length(whole.x, proof.symbolic_steps())
-    proven = proof.of_steps(outputs, (whole.variables, x))
-    return bool(proven and all(proof.step_axes(y) == [1] for y in jax.tree.leaves(proven.results)))
+    x = padded.abstract_with_length(whole.x, proof.symbolic_length())
+    proven = proof.prove_stepwise(outputs, (whole.variables, x))
+    return bool(proven and all(proof.time_axes(y) == [1] for y in jax.tree.leaves(proven.results)))
 
 
 class _DeclaredParts:
@@ -190,27 +192,29 @@ class _DeclaredParts:
     def __init__(self) -> None:
         self.shapes_of_params: list[Shape] = []
 
-    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
         # The one axis of a vector of floats may be taken for features, as a softmax takes it.
-        is_vector = any(np.ndim(a) == 1 and is_float(structs(a)) for a in jax.tree.leaves(call.x))
-        if is_vector or not promises(call.layer).ignores_masked_rows:
+        is_vector = any(
+            np.ndim(a) == 1 and is_float(abstract_like(a)) for a in jax.tree.leaves(call.x)
+        )
+        if is_vector or not model_traits(call.layer).ignores_masked_rows:
             return proceed(call)
         self.shapes_of_params += map(np.shape, jax.tree.leaves((call.params, call.state)))
         if not call.layer._has_user_code and is_built_in(call.layer):
-            context = call.context._without(_DeclaredParts)
+            context = call.context._without_hook(_DeclaredParts)
             return run_with_cached_trace(call._replace(context=context))
         return _unpacked(call, *_as_one_operation(lambda: _all_results(call, proceed))())
 
 
-def run_with_cached_trace(call: Call) -> Outputs:
+def run_with_cached_trace(call: LayerCall) -> OutputsAndState:
     """Runs a layer that has no user code, under `jax.jit`, which keeps its trace."""
-    context = call.context._without(extras.Collector)
+    context = call.context._without_hook(extras.Collector)
     return _unpacked(call, *_built_in(call.layer, call.params, call.state, call.x, context))
 
 
-def _unpacked(call: Call, y: Inputs, state: State, added: extras.Extras) -> Outputs:
+def _unpacked(call: LayerCall, y: Inputs, state: State, added: extras.Extras) -> OutputsAndState:
     extras.add(call.context, added)
-    return padded.map_padded(padded.marked_clean, y), call.state if state is None else state
+    return padded.map_padded(padded.mark_zero_padded, y), call.state if state is None else state
 
 
 def _as_one_operation(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -218,12 +222,12 @@ def _as_one_operation(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return jax.jit(function)
 
 
-def _all_results(call: Call, proceed: Proceed) -> PyTree:
+def _all_results(call: LayerCall, proceed: Proceed) -> PyTree:
     """The outputs, state and extras. The state is None if it stays, or it would look new."""
-    (y, state), added = extras.collected(lambda c: proceed(call._replace(context=c)), call.context)
-    return y, None if is_untouched(state, call.state) else state, added
+    (y, state), added = extras.collect(lambda c: proceed(call._replace(context=c)), call.context)
+    return y, None if has_same_leaves(state, call.state) else state, added
 
 
 @_as_one_operation
 def _built_in(layer: Layer, params: Params, state: State, x: Inputs, context: Context) -> PyTree:
-    return _all_results(Call(layer, params, state, padded.cleaned(x), context), forward)
+    return _all_results(LayerCall(layer, params, state, padded.zero_padding(x), context), forward)

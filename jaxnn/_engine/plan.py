@@ -9,9 +9,9 @@ import jax
 
 from jaxnn._backend import devices, repetition
 from jaxnn._backend.cpu.rules import DenseLayout
-from jaxnn._backend.tuning import Kernels
-from jaxnn._core import paths, tables
-from jaxnn._core.formulas import PLAIN, is_plain
+from jaxnn._backend.tuning import KernelOptions
+from jaxnn._core import paths, text_tables
+from jaxnn._core.plain_mode import PLAIN_MODE, in_plain_mode
 from jaxnn._core.types import PyTree
 from jaxnn._engine import cost
 from jaxnn._engine.heads import Head
@@ -40,14 +40,14 @@ class Plan:
     target: Target
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
     masking: Masking = dataclasses.field(default_factory=Masking)
-    kernels: Kernels = dataclasses.field(default_factory=Kernels)
+    kernels: KernelOptions = dataclasses.field(default_factory=KernelOptions)
     dense_layout: DenseLayout = "plain"
     head: Head | None = None
     two_threads: bool = False  # Whether two host threads each take half of a training batch.
     gathers: bool = False  # Whether each layer gathers its sharded params, and the rows stay put.
     output_steps: tuple[int, ...] = ()  # The length of each `Padded` output, before any bucket.
     collects: bool = False  # Whether the model has side outputs, and they are wanted.
-    is_plain: bool = dataclasses.field(default_factory=is_plain)
+    is_plain: bool = dataclasses.field(default_factory=in_plain_mode)
 
     @property
     def trace(self) -> ModelTrace:
@@ -81,7 +81,7 @@ class Plan:
         if (tiling.rows or rows) < rows:
             chosen["tiles"] = f"{tiling.rows} of {rows} rows at a time"
         if head:
-            name = paths.joined(head.path) or "the last layer"
+            name = paths.join(head.path) or "the last layer"
             chosen["head"] = f"{name}, {head.rows} rows at a time"
         reasons = self.background.reasons
         choices = {name: (what or "none", reasons[name]) for name, what in chosen.items()}
@@ -89,12 +89,12 @@ class Plan:
 
     def _blocks(self) -> tuple[str, str]:
         """How the `Repeat` with the most blocks runs."""
-        if not (repeats := cost.of(self.trace).repeats):
+        if not (repeats := cost.estimate(self.trace).repeats):
             return "none", "the model has no Repeat"
         (times, elements), rows = max(repeats), self.trace.rows
         elements = elements * min(self.tiling.rows or rows, rows) // rows
         training = self.trace.training and not self.is_plain
-        return repetition.way(times, elements, training=training, kernels=self.kernels)
+        return repetition.choose_loop(times, elements, training=training, kernels=self.kernels)
 
     @functools.cached_property
     def flops(self) -> int:
@@ -106,7 +106,7 @@ class Plan:
         """The training step, with its state donated, or the pass. It is made on first use."""
         if self.background is None or self.background.lower is None:
             raise ValueError("this plan was unpickled, so it has no program. Call jaxnn.plan.")
-        with PLAIN(self.is_plain), devices.using(self.target.mesh):
+        with PLAIN_MODE(self.is_plain), devices.use_mesh(self.target.mesh):
             return self.background.lower().compile()
 
     @property
@@ -123,7 +123,7 @@ class Plan:
 
     def _repr_html_(self) -> str:
         rows = [[name, *choice] for name, choice in self.choices.items()]
-        return tables.as_html("Plan", [["choice", "taken", "why"], *rows], left=3)
+        return text_tables.as_html("Plan", [["choice", "taken", "why"], *rows], left=3)
 
     def __getstate__(self) -> dict[str, object]:
         """A jaxpr or a device cannot be pickled, but a `FitResult` can."""

@@ -13,15 +13,15 @@ from jaxnn._backend.cpu import costs
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._backend.gpu.attention import has_cudnn
-from jaxnn._backend.tuning import Kernels
+from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core import padded
 from jaxnn._core.arrays import total_size
 from jaxnn._core.caching import memoize_by_shape
-from jaxnn._core.formulas import is_plain
+from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Inputs
-from jaxnn._data.rows import Rows, refuse_batches_of_ragged
+from jaxnn._data.rows import Rows, reject_batch_size_for_ragged
 from jaxnn._engine import buckets, cost, heads
-from jaxnn._engine.cost import Budget, Cost
+from jaxnn._engine.cost import Cost, MemoryBudget
 from jaxnn._engine.dense_stack import dense_widths
 from jaxnn._engine.masking import Masking
 from jaxnn._engine.model_trace import ModelTrace, keeps_rows_apart
@@ -29,8 +29,8 @@ from jaxnn._engine.plan import Background, Plan
 from jaxnn._engine.target import Target
 from jaxnn._engine.task import Task
 from jaxnn._engine.tiles import Bucket, Tiling
-from jaxnn._losses import user_losses
-from jaxnn._model.structure import places, promises, traits_of
+from jaxnn._model.structure import all_layers, model_traits, traits_of
+from jaxnn.losses import _user_losses as user_losses
 
 BATCH_STATISTICS = (
     "micro_batch_size cannot give the whole batch's gradient for a layer with batch statistics, "
@@ -47,7 +47,7 @@ def takes_padding_rows(trace: ModelTrace, task: Task | None) -> bool:
     """Whether all the code has declared that a row outside the mask changes nothing."""
     if task is not None and (not task.loss_is_rowwise or trace.extras_of_the_batch):
         return False
-    return promises(trace.model).ignores_masked_rows
+    return model_traits(trace.model).ignores_masked_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,13 +73,13 @@ class Planner:
         layout, why["layout"] = self._dense_layout(tiling)
         fuses_attention, why["attention"] = self._fuses_attention()
         gathers, why["devices"] = self._gathers()
-        sequences = filter(padded.is_padded, padded.entries(trace.outputs if by_length else ()))
+        sequences = filter(padded.is_padded, padded.leaves(trace.outputs if by_length else ()))
         return Plan(
             Background(trace, why),
             self.target,
             tiling,
             Masking.of(self.task, trace, self.rows),
-            Kernels(self.target.cpu, fuses_attention, self._kept_by_blocks(tiling, head)),
+            KernelOptions(self.target.cpu, fuses_attention, self._kept_by_blocks(tiling, head)),
             layout,
             head,
             two_threads,
@@ -90,33 +90,33 @@ class Planner:
 
     @property
     def _cost(self) -> Cost:
-        return cost.of(self.trace)
+        return cost.estimate(self.trace)
 
     @property
-    def _budget(self) -> Budget:
-        return Budget.of(self.trace, self.target)
+    def _budget(self) -> MemoryBudget:
+        return MemoryBudget.of(self.trace, self.target)
 
     def _scoring_tiles(self) -> tuple[Tiling, str]:
         rows, target, row = self.rows, self.target, self._cost
         is_declared = takes_padding_rows(self.trace, self.task)
         if rows.is_ragged:
-            refuse_batches_of_ragged(self.most_rows)
+            reject_batch_size_for_ragged(self.most_rows)
             return Tiling(), "the arrays differ in their numbers of rows"
         if self.most_rows and (row.samples or not is_declared):
             return Tiling(self.most_rows), "batch_size asks for them"
-        if is_plain() or row.samples:
-            return Tiling(), _PLAIN if is_plain() else _SAMPLES
+        if in_plain_mode() or row.samples:
+            return Tiling(), _PLAIN if in_plain_mode() else _SAMPLES
         if self.task is not None and self.trace.extras_of_the_batch:
             return Tiling(), self._rows_meet_in_extras()
-        cpu, shards = bool(target.cpu), devices.shares(target.mesh)
+        cpu, shards = bool(target.cpu), devices.num_shards(target.mesh)
         # Each device tiles its own shard of what the host sends, unless the params are sharded.
         shard = (self.piece_rows or rows.size) // (1 if target.layout else shards)
         most = _cached_rows(row) if cpu else self._budget.scored_rows()
         most = self.most_rows or most * (shards if target.layout else 1)
         widths = cpu and not self.most_rows and dense_widths(self.trace.model, rows.x)
-        if widths and cpu_rules.is_better_whole(widths, shard):
+        if widths and cpu_rules.is_faster_untiled(widths, shard):
             return Tiling(shard, exact=False), "a tile of such wide inputs costs more than it gains"
-        tiling = Tiling(tuning.even_tile(shard, most, cpu=cpu), exact=False)
+        tiling = Tiling(tuning.even_tile_size(shard, most, cpu=cpu), exact=False)
         if is_declared:
             return tiling, _DECLARED
         if min(most, shard) >= rows.size:
@@ -140,9 +140,9 @@ class Planner:
     def _why_not_split(self) -> str | None:
         """Why a training batch cannot be split unasked. That takes declared traits."""
         assert self.task is not None
-        if is_plain() or self.target.shards_rows:
-            return _PLAIN if is_plain() else _SHARDED
-        if not (promises(self.trace.model).rowwise and self.task.loss_is_rowwise):
+        if in_plain_mode() or self.target.shards_rows:
+            return _PLAIN if in_plain_mode() else _SHARDED
+        if not (model_traits(self.trace.model).rowwise and self.task.loss_is_rowwise):
             return _NO_TRAITS
         if jax.tree.leaves(self.trace.variables.state):
             return "the model has running statistics"
@@ -155,7 +155,7 @@ class Planner:
         size = batch = -(-self.rows.size // 2) if two_threads else self.rows.size
         if self.most_rows and self.most_rows < self.rows.size:
             self._refuse_unsafe_micro_batches(self.most_rows)
-            if row.samples or self.trace.extras_of_the_batch or not is_plain():
+            if row.samples or self.trace.extras_of_the_batch or not in_plain_mode():
                 size = min(size, self.most_rows)
         if why or (row.recurs and self.target.cpu):
             if size < batch:
@@ -178,9 +178,9 @@ class Planner:
         fitting = self._budget.trained_rows()
         return most if fitting >= most else gpu_rules.even_divisor(most, max(1, fitting))
 
-    def _kept_by_blocks(self, tiling: Tiling, head: heads.Head | None) -> gpu_rules.Keep:
+    def _kept_by_blocks(self, tiling: Tiling, head: heads.Head | None) -> gpu_rules.RematPolicy:
         """What an accelerator's `Repeat` keeps. Keeping all would keep sharded params whole."""
-        if is_plain() or self.target.cpu or not self.trace.training:
+        if in_plain_mode() or self.target.cpu or not self.trace.training:
             return "all"
         rows, head_rows = tiling.rows or self.rows.size, head.rows if head else None
         if not self.target.layout and self._budget.trained_rows("all", head_rows) >= rows:
@@ -189,7 +189,7 @@ class Planner:
 
     def _refuse_unsafe_micro_batches(self, size: int) -> None:
         if self.rows.is_ragged:
-            refuse_batches_of_ragged(size)
+            reject_batch_size_for_ragged(size)
         for name in self.trace.extras_of_the_batch:
             if name in self.trace.extras.losses:
                 raise ValueError(
@@ -197,7 +197,7 @@ class Planner:
                     "would change its gradient. Add one value for each row, or use a smaller "
                     "batch_size with optax.MultiSteps."
                 )
-        for place in places(self.trace.model):
+        for place in all_layers(self.trace.model):
             traits = traits_of(place.layer)
             if traits and traits.rowwise is None and not place.frozen:
                 raise ValueError(BATCH_STATISTICS)
@@ -223,7 +223,7 @@ class Planner:
         training = self.trace.training
         if not padded.has_padding(self.rows.x):
             return (), "the inputs have no padding"
-        if is_plain():
+        if in_plain_mode():
             return (), _PLAIN
         if self.rows.term_weights is not None:
             return (), "the terms have weights of their own"
@@ -249,8 +249,8 @@ class Planner:
     def _head(self, tiling: Tiling) -> tuple[heads.Head | None, str]:
         if not self.trace.training or self.task is None or tiling != Tiling():
             return None, "only a training batch that is taken whole has its head apart"
-        if is_plain() or self.target.shards_rows:
-            return None, _PLAIN if is_plain() else _SHARDED
+        if in_plain_mode() or self.target.shards_rows:
+            return None, _PLAIN if in_plain_mode() else _SHARDED
         if not self.task.loss_is_rowwise:
             return None, "the loss has not declared rowwise traits"
         if head := heads.find(self.trace, bool(self.target.cpu)):
@@ -258,7 +258,7 @@ class Planner:
         return None, "the model does not end in a rowwise layer with large outputs"
 
     def _dense_layout(self, tiling: Tiling) -> tuple[cpu_rules.DenseLayout, str]:
-        if is_plain():
+        if in_plain_mode():
             return "plain", _PLAIN
         if not (self.target.cpu and (widths := dense_widths(self.trace.model, self.rows.x))):
             return "plain", "others are only for a stack of dense layers on a CPU"
@@ -270,13 +270,13 @@ class Planner:
         if (layout := self.target.layout) is None:
             return False, "the mesh shards the rows" if self.target.mesh else "no mesh is given"
         shards = layout.mesh.devices.shape[0]
-        if is_plain() or layout.mesh.size > shards or self.rows.size % shards:
+        if in_plain_mode() or layout.mesh.size > shards or self.rows.size % shards:
             return False, "the params are sharded"
         return True, "the params are sharded, and each layer gathers its own"
 
     def _fuses_attention(self) -> tuple[bool | None, str]:
         device = self.target.device
-        if is_plain():
+        if in_plain_mode():
             return False, _PLAIN
         if self.target.cpu or (device and not has_cudnn(device)):
             return False, "cuDNN's needs an NVIDIA GPU from Ampere on"

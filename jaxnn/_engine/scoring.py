@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core import dead_rows, padded, sums
-from jaxnn._core.arrays import is_traced, resized, structs, unpinned
+from jaxnn._core import masked_rows, padded, sums
+from jaxnn._core.arrays import abstract_like, abstract_with_rows, call_with_auto_axes, is_traced
 from jaxnn._core.caching import memoize_by_shape
-from jaxnn._core.types import Inputs, Leaf, PyTree, Results
+from jaxnn._core.types import AnyArray, Inputs, MetricValues, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets, cost, data_checks
@@ -19,30 +19,32 @@ from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import Planner
 from jaxnn._engine.target import Target
-from jaxnn._engine.task import MetricSums, Task, side_sums
+from jaxnn._engine.task import MetricSums, Task, side_output_sums
 from jaxnn._engine.tiles import key_for, over_tiles
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
 
 
-def metrics(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Results:
+def metrics(task: Task, plan: Plan, variables: Variables, rows: Rows) -> MetricValues:
     return task.metrics(metric_sums(task, plan, variables, rows))
 
 
 def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> MetricSums:
     def of_shard(variables: Variables, rows: Rows) -> MetricSums:
         if rows.weights is not None:
-            params = dead_rows.gradient_only_if(sums.is_live(rows.weights).any(), variables.params)
+            params = masked_rows.mask_gradient(
+                sums.nonzero_mask(rows.weights).any(), variables.params
+            )
             variables = variables._replace(params=params)
         forward = _forward_on_tiles(task.body, plan, variables, rows)
 
-        def of_tile(tile: Rows, number: Leaf, time: int | None) -> tuple[MetricSums, None]:
+        def of_tile(tile: Rows, number: AnyArray, time: int | None) -> tuple[MetricSums, None]:
             (scores, weights, _, added), y = forward(tile, number, time), tile.y
             if time is not None:
                 steps = plan.output_steps
                 scores, y, weights = buckets.for_loss(task, steps, tile, scores, weights)
             totals = task.metric_sums(scores, y, weights, tile.term_weights)
-            totals["loss"] |= side_sums(added, weights, tile.size)
+            totals["loss"] |= side_output_sums(added, weights, tile.size)
             return totals, None
 
         return over_tiles(of_tile, rows, plan.tiling, compensated=True)[0]
@@ -54,8 +56,8 @@ def outputs(model: Layer, plan: Plan, variables: Variables, rows: Rows) -> Input
     def of_shard(variables: Variables, rows: Rows) -> Inputs:
         forward = _forward_on_tiles(model, plan, variables, rows)
 
-        def of_tile(tile: Rows, number: Leaf, time: int | None) -> tuple[None, Inputs]:
-            return None, padded.plain(forward(tile, number, time).outputs)
+        def of_tile(tile: Rows, number: AnyArray, time: int | None) -> tuple[None, Inputs]:
+            return None, padded.strip_lengths(forward(tile, number, time).outputs)
 
         return over_tiles(of_tile, rows, plan.tiling)[1]
 
@@ -64,11 +66,11 @@ def outputs(model: Layer, plan: Plan, variables: Variables, rows: Rows) -> Input
 
 def _forward_on_tiles(
     model: Layer, plan: Plan, variables: Variables, rows: Rows
-) -> Callable[[Rows, Leaf, int | None], Pass]:
+) -> Callable[[Rows, AnyArray, int | None], Pass]:
     forward = Forward(model, plan, rows, training=False)
 
-    def on_tile(tile: Rows, number: Leaf, time: int | None) -> Pass:
-        tile = devices.split_rows(tile, plan.target.mesh if plan.is_sharded_by_compiler else None)
+    def on_tile(tile: Rows, number: AnyArray, time: int | None) -> Pass:
+        tile = devices.shard_rows(tile, plan.target.mesh if plan.is_sharded_by_compiler else None)
         return forward(variables._replace(key=key_for(variables.key, number)), tile, time=time)
 
     return on_tile
@@ -86,11 +88,11 @@ def _on_each_device(
     """Runs `function` on each device's shard of the rows, and sums or joins the results."""
     variables = variables._replace(state=checked_state(model, variables.params, variables.state))
     if plan.target.mesh is None or plan.is_sharded_by_compiler:
-        return unpinned(function, variables, rows)
+        return call_with_auto_axes(function, variables, rows)
 
     def on_device(variables: Variables, rows: Rows) -> PyTree:
         result = function(variables, rows)
-        return sums.across_devices(result, devices.AXIS) if summed else result
+        return sums.sum_across_devices(result, devices.BATCH_AXIS) if summed else result
 
     result_spec = devices.WHOLE if summed else devices.SPLIT
     specs: PyTree = {"in_specs": (devices.WHOLE, devices.SPLIT), "out_specs": result_spec}
@@ -98,7 +100,7 @@ def _on_each_device(
     return sharded(variables, rows)
 
 
-def for_piece(variables: Variables, number: Leaf) -> Variables:
+def with_piece_key(variables: Variables, number: AnyArray) -> Variables:
     """With the key of the host's piece `number`, which differs from those of the first's tiles."""
     return variables._replace(key=key_for(variables.key, -number))
 
@@ -139,7 +141,7 @@ def _checked_plan(
     if task is not None:
         data_checks.check_shapes(task, trace, rows)
     plan = Planner(trace, task, rows, target, batch_size, piece_rows, lengths_from).plan()
-    return plan._lowered_by(functools.partial(_lowered, model, task, plan, structs(rows)))
+    return plan._lowered_by(functools.partial(_lowered, model, task, plan, abstract_like(rows)))
 
 
 _checked_plan_by_shape = memoize_by_shape(_checked_plan)
@@ -148,24 +150,24 @@ _checked_plan_by_shape = memoize_by_shape(_checked_plan)
 def _lowered(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stages.Lowered:
     """The pass over all the rows, as if they were on the device."""
     rows, target = rows.without_padding_rows(), plan.target
-    size = devices.round_up(rows.size, target.mesh)
+    size = devices.round_up_to_shards(rows.size, target.mesh)
     if size != rows.size and not plan.is_sharded_by_compiler:
-        rows = resized(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
+        rows = abstract_with_rows(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
     rows = target.abstract(rows, devices.WHOLE if plan.is_sharded_by_compiler else devices.SPLIT)
     run = functools.partial(metrics, task) if task else functools.partial(outputs, model)
     return jax.jit(functools.partial(run, plan)).lower(target.abstract(plan.trace.variables), rows)
 
 
-def refuse_if_too_large(plan: Plan) -> None:
+def check_fits_in_memory(plan: Plan) -> None:
     """Raises if the plan takes all rows at once, and they cannot fit in memory."""
     if plan.tiling.rows is not None or plan.target.device is None:
         return
-    memory, row = devices.memory_bytes(plan.target.device), cost.of(plan.trace)
+    memory, row = devices.memory_bytes(plan.target.device), cost.estimate(plan.trace)
     # XLA may never hold the widest array, so the estimate only tells when to ask the compiler.
     if not memory or 16 * plan.trace.rows * row.total <= memory:
         return
     # The compiler does not count what one of its libraries allocates for a matmul.
-    needed = row.largest_undeclared_bytes // devices.shares(plan.target.mesh)
+    needed = row.largest_undeclared_bytes // devices.num_shards(plan.target.mesh)
     if needed > memory or (needed := plan.memory) > memory:
         raise ValueError(
             f"all {plan.trace.rows:,} rows go through the model at once, since "

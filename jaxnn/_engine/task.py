@@ -8,22 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import dead_rows, kinds, padded, sums
+from jaxnn._core import input_specs, masked_rows, padded, sums
 from jaxnn._core.caching import memoize
-from jaxnn._core.types import Array, Inputs, Leaf, Loss, PyTree, Results
-from jaxnn._layers.activations import activate
-from jaxnn._losses import means, term_factors
-from jaxnn._losses.functions import sigmoid_cross_entropy, softmax_cross_entropy
-from jaxnn._losses.means import LossSums
-from jaxnn._metrics import user_metrics
-from jaxnn._metrics.names import Metric, for_labels, kind_taken_by, named
+from jaxnn._core.types import AnyArray, Array, Inputs, Loss, MetricValues, PyTree
 from jaxnn._model import structure
 from jaxnn._model.extras import Extras
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits, function_traits
+from jaxnn.layers._activation import apply_final_activation
+from jaxnn.losses import _means as means
+from jaxnn.losses import _term_factors as term_factors
+from jaxnn.losses._functions import sigmoid_cross_entropy, softmax_cross_entropy
+from jaxnn.losses._means import LossSums
+from jaxnn.metrics import _user_metrics as user_metrics
+from jaxnn.metrics._names import Metric, input_spec_of, metric_by_name, multilabel_variant
 
-Metrics = Iterable[str | Metric] | str | Metric | None
+MetricsOption = Iterable[str | Metric] | str | Metric | None
 MetricSums = dict[str, PyTree]  # Each metric's statistics, and under "loss" each term's sums.
 
 
@@ -45,12 +46,12 @@ class Task:
 
     @functools.cached_property
     def has_user_loss(self) -> bool:
-        return means.kind_of(self.loss) is None
+        return means.input_spec_of(self.loss) is None
 
     @property
     def takes_ragged_rows(self) -> bool:
         """Whether the arrays may differ in length, as the nodes and the edges of a graph do."""
-        return structure.promises(self.body).mixes_rows
+        return structure.model_traits(self.body).mixes_rows
 
     @property
     def loss_is_rowwise(self) -> bool:
@@ -64,16 +65,20 @@ class Task:
         return is_users or self.body._has_user_code
 
     @functools.cached_property
-    def kinds(self) -> tuple[kinds.Kind, ...]:
+    def kinds(self) -> tuple[input_specs.InputSpec, ...]:
         """What the built-in loss and metrics take."""
-        every = [means.kind_of(self.loss), *(kind_taken_by(m) for m in self.named_metrics)]
+        every = [means.input_spec_of(self.loss), *(input_spec_of(m) for m in self.named_metrics)]
         return tuple(dict.fromkeys(filter(None, every)))
 
     def _loss_inputs(self, scores: Inputs) -> Inputs:
-        return scores if self.loss_reads_scores else activate(self.final_activation, scores)
+        return (
+            scores
+            if self.loss_reads_scores
+            else apply_final_activation(self.final_activation, scores)
+        )
 
     def loss_sums(
-        self, scores: Inputs, y: Inputs, weights: Leaf, by_term: dict[str, Array] | None = None
+        self, scores: Inputs, y: Inputs, weights: AnyArray, by_term: dict[str, Array] | None = None
     ) -> dict[str, LossSums]:
         """`by_term` has the weights of the terms that have their own."""
         arguments = self.loss, self._loss_inputs(scores), y, weights
@@ -90,17 +95,19 @@ class Task:
 
     def loss_terms(self, scores: Inputs, y: Inputs) -> dict[str, Inputs]:
         """What the loss gives, unweighted. A term with a value for each step is a `Padded`."""
-        return means.terms(self.loss, self._loss_inputs(scores), y)
+        return means.unweighted_terms(self.loss, self._loss_inputs(scores), y)
 
     def metric_sums(
-        self, scores: Inputs, y: Inputs, weights: Leaf, by_term: dict[str, Array] | None = None
+        self, scores: Inputs, y: Inputs, weights: AnyArray, by_term: dict[str, Array] | None = None
     ) -> MetricSums:
         """All that is summed over the rows."""
         totals: MetricSums = {"loss": self.loss_sums(scores, y, weights, by_term)}
-        outputs = activate(self.final_activation, scores)
+        outputs = apply_final_activation(self.final_activation, scores)
         for metric in self.named_metrics:
-            read = outputs if kind_taken_by(metric) == kinds.REGRESSION else scores
-            totals[metric.name] = metric.statistics(*kinds.by_step(read, y, weights))
+            read = outputs if input_spec_of(metric) == input_specs.REGRESSION else scores
+            totals[metric.name] = metric.statistics(
+                *input_specs.padding_to_weights(read, y, weights)
+            )
         if self.user_metrics:
             totals |= self._user_statistics(scores, y, weights, totals["loss"]["loss"].weight.dtype)
         return totals
@@ -111,13 +118,13 @@ class Task:
         terms = self.loss_terms(scores, y)
         term, outputs = (
             terms["loss" if "loss" in terms else min(terms)],
-            activate(self.final_activation, scores),
+            apply_final_activation(self.final_activation, scores),
         )
         floats = sums.row_weights(means.term_weights(term, weights), term.shape).astype(dtype)
         each = padded.Padded(floats, term.lengths) if padded.is_padded(term) else floats
         return {m.name: user_metrics.statistics(m, outputs, y, each) for m in self.user_metrics}
 
-    def metrics(self, totals: MetricSums) -> Results:
+    def metrics(self, totals: MetricSums) -> MetricValues:
         terms = {name: means.mean_of(name, term) for name, term in totals["loss"].items()}
         metrics = self.named_metrics + self.user_metrics
         return terms | {metric.name: metric.finalize(totals[metric.name]) for metric in metrics}
@@ -127,7 +134,7 @@ class Task:
         return ["loss", *(name for name in names if name not in self.names), *self.names[1:]]
 
 
-def side_sums(added: Extras | None, weights: Array | None, rows: int) -> dict[str, LossSums]:
+def side_output_sums(added: Extras | None, weights: Array | None, rows: int) -> dict[str, LossSums]:
     """A model's side outputs as sums, which add up over tiles and batches as those of a loss do.
 
     A loss for each row has the row's weight. Anything else counts once for each unmasked row.
@@ -135,26 +142,26 @@ def side_sums(added: Extras | None, weights: Array | None, rows: int) -> dict[st
     if not added:
         return {}
     if weights is not None and weights.ndim > 1:  # Weights of time steps only mask rows here.
-        weights = dead_rows.any_step(sums.is_live(weights))
-    count = rows if weights is None else sums.is_live(weights).sum()
+        weights = masked_rows.any_time_step(sums.nonzero_mask(weights))
+    count = rows if weights is None else sums.nonzero_mask(weights).sum()
 
     def of_the_batch(value: Array) -> LossSums:
         counts = jnp.full(value.shape, count, value.dtype)
-        return LossSums(jnp.stack([sums.weighted(value, counts), counts, counts], axis=-1))
+        return LossSums(jnp.stack([sums.apply_weights(value, counts), counts, counts], axis=-1))
 
     losses = {
-        name: means.summed(value, weights) if value.ndim else of_the_batch(value)
+        name: means.sums_of_term(value, weights) if value.ndim else of_the_batch(value)
         for name, value in added.losses.items()
     }
     return losses | {name: of_the_batch(value) for name, value in added.logs.items()}
 
 
-def make_task(model: Model, loss: Loss | None, metrics: Metrics) -> Task:
+def make_task(model: Model, loss: Loss | None, metrics: MetricsOption) -> Task:
     if metrics is not None:
         metrics = (metrics,) if isinstance(metrics, str | Metric) else tuple(metrics)
         if not all(isinstance(metric, str | Metric) for metric in metrics):
             raise TypeError(f"metrics must hold names or jaxnn.Metric objects, but got {metrics}.")
-    loss = None if loss is None else means.by_value(loss)
+    loss = None if loss is None else means.comparable_loss(loss)
     traits = function_traits(loss or softmax_cross_entropy)
     return _task(as_layer(model), loss, traits, metrics)
 
@@ -163,14 +170,14 @@ def make_task(model: Model, loss: Loss | None, metrics: Metrics) -> Task:
 def _task(
     model: Layer, loss: Loss | None, traits: Traits | None, metrics: tuple[str | Metric, ...] | None
 ) -> Task:
-    body, ending = model._split_ending()
-    outermost = (place.layer for place in structure.places(model) if not place.path)
+    body, ending = model._split_final_activation()
+    outermost = (place.layer for place in structure.all_layers(model) if not place.path)
     own = None if ending else next(filter(None, (each._default_loss() for each in outermost)), None)
     chosen = (
         loss or own or (sigmoid_cross_entropy if ending == "sigmoid" else softmax_cross_entropy)
     )
-    kind = means.kind_of(chosen)
-    harmless = ending == "log_softmax" and kind == kinds.CLASS_LOGITS
+    kind = means.input_spec_of(chosen)
+    harmless = ending == "log_softmax" and kind == input_specs.CLASS_LOGITS
     if loss and kind and ending and kind.outputs == "logits" and not harmless:
         raise ValueError(
             f"this loss takes logits, but the model ends in {ending}, which would be applied "
@@ -185,12 +192,13 @@ def _task(
     logits = bool(ending) or not kind or kind.outputs != "probabilities"
     binary = ending == "sigmoid" or (not ending and kind is not None and kind.targets == "binary")
     built_in = tuple(
-        (for_labels(name, logits=logits) if binary else None) or named(name, logits=logits)
+        (multilabel_variant(name, logits=logits) if binary else None)
+        or metric_by_name(name, logits=logits)
         for name in metrics
         if isinstance(name, str)
     )
     for metric in built_in:
-        takes = kind_taken_by(metric).targets
+        takes = input_spec_of(metric).targets
         if binary and takes == "classes":
             raise ValueError(f"{metric.name} needs class outputs. Use binary_accuracy or macro_f1.")
         if not binary and takes == "binary" and (ending or kind):

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._core import padded, sums
-from jaxnn._core.types import Array, Leaf, PyTree
+from jaxnn._core.types import AnyArray, Array, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 
 # Of a tile, its number, and the steps that it needs (None: all). It gives what is summed over
 # the tiles, and what has an entry for each row.
-OfTile = Callable[[Rows, Leaf, int | None], tuple[PyTree, PyTree]]
+OfTile = Callable[[Rows, AnyArray, int | None], tuple[PyTree, PyTree]]
 _TILE_STREAM = 2**30 + 8
 
 
@@ -54,12 +54,12 @@ def over_tiles(
         (total, joined), (terms, outputs) = results, of_tile(tile.rows, tile.number, time)
         joined = jax.tree.map(functools.partial(_put, tile.place), joined, outputs)
         if compensated:
-            return sums.add_to_total(total, terms), joined
+            return sums.kahan_add(total, terms), joined
         return (jax.tree.map(jnp.add, total[0], terms), None), joined
 
     def nothing_yet(first: _Tile, time: int | None = None) -> PyTree:
         terms, outputs = of_tile.eval_shape(first.rows, first.number, time)
-        zeros, lost = sums.start_total(terms)
+        zeros, lost = sums.kahan_init(terms)
         joined = jax.tree.map(lambda a: jnp.zeros((rows.size, *a.shape[1:]), a.dtype), outputs)
         return (zeros, lost if compensated else None), joined
 
@@ -82,7 +82,7 @@ def _in_order(
         taken = rows.map(lambda array: jax.lax.dynamic_slice_in_dim(array, first, size))
         if overlaps:
             is_new = first + jnp.arange(size, dtype=jnp.int32) >= number * size
-            taken = taken._replace(real=sums.only(is_new, taken.real))
+            taken = taken._replace(real=sums.mask_weights(is_new, taken.real))
         return _Tile(taken, number, first)
 
     numbers = jnp.arange(count + overlaps, dtype=jnp.int32)
@@ -101,22 +101,22 @@ def _by_length(
     buckets: tuple[Bucket, ...],
 ) -> PyTree:
     """Takes the rows from the longest to the shortest, each tile in the last bucket it fits."""
-    sequences = filter(padded.is_padded, padded.entries(rows.x))
+    sequences = filter(padded.is_padded, padded.leaves(rows.x))
     lengths = functools.reduce(jnp.maximum, (s.lengths.astype(jnp.int32) for s in sequences))
     order = jnp.argsort(-lengths).astype(jnp.int32)
 
     def tile(first: Array, bucket: Bucket) -> _Tile:
-        positions, is_real = batches.slots(first, min(bucket.rows, rows.size), rows.size)
+        positions, is_real = batches.batch_positions(first, min(bucket.rows, rows.size), rows.size)
         numbers = order[positions]
         taken = rows.map(lambda array: array.at[numbers].get(mode="promise_in_bounds"))
-        taken = taken._replace(real=sums.only(is_real, taken.real))
+        taken = taken._replace(real=sums.mask_weights(is_real, taken.real))
         return _Tile(taken, jnp.int32(0), jnp.where(is_real, numbers, rows.size))
 
     def turn(bucket: Bucket, loop: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
         first, results = loop
         return first + bucket.rows, add(results, tile(first, bucket), bucket.time)
 
-    def is_before(stop: Leaf, loop: tuple[Array, PyTree]) -> Array:
+    def is_before(stop: AnyArray, loop: tuple[Array, PyTree]) -> Array:
         return loop[0] < stop
 
     loop = jnp.int32(0), start(tile(jnp.int32(0), buckets[0]), buckets[0].time)
@@ -134,7 +134,7 @@ def _put(place: Array, whole: Array, part: Array) -> Array:
     return whole.at[place, *map(slice, part.shape[1:])].set(part, mode="drop")
 
 
-def key_for(key: Leaf, number: Leaf) -> Leaf:
+def key_for(key: AnyArray, number: AnyArray) -> AnyArray:
     """The key of a tile, host piece or device. The first has the caller's own, as `apply` would."""
     if key is None or (isinstance(number, int) and not number):
         return key

@@ -12,16 +12,16 @@ from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import Array, Inputs, Loss, Params, Results, State, Weights
+from jaxnn._core.types import Array, Inputs, Loss, MetricValues, Params, SampleWeights, State
 from jaxnn._data import batches
-from jaxnn._data.rows import as_rows, refuse_empty, with_scaled_weights
+from jaxnn._data.rows import as_rows, require_nonempty, with_scaled_weights
 from jaxnn._engine import data_checks, scoring
 from jaxnn._engine.model_trace import Variables
 from jaxnn._engine.target import Target
-from jaxnn._engine.task import Metrics, Task, make_task
-from jaxnn._evaluation import totals
+from jaxnn._engine.task import MetricsOption, Task, make_task
+from jaxnn._evaluation import host_sums
+from jaxnn._evaluation.host_sums import HostSums
 from jaxnn._evaluation.sending import on_mesh, pieces_for
-from jaxnn._evaluation.totals import Total
 from jaxnn._model.function import Model
 
 
@@ -33,13 +33,13 @@ def evaluate(
     y: Inputs = None,
     *,
     state: State = None,
-    weights: Weights = None,
+    weights: SampleWeights = None,
     loss: Loss | None = None,
-    metrics: Metrics = None,
+    metrics: MetricsOption = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
     key: Array | None = None,
-) -> Results:
+) -> MetricValues:
     """Scores a model on a data set, in one pass whose working memory does not grow with the rows.
 
     Args:
@@ -71,7 +71,7 @@ def evaluate(
     0.5
     """
     task = make_task(model, loss, metrics)
-    rows = refuse_empty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
+    rows = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
     rows, exponent = with_scaled_weights(rows)
     batch_size = checks.optional_count("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))
@@ -80,23 +80,23 @@ def evaluate(
     # are checked only then. Other metrics may read labels that the loss does not.
     checks_first = on_host or metrics is not None or padded.has_padding(rows.x)
 
-    def results_on(target: Target) -> Results:
+    def results_on(target: Target) -> MetricValues:
         plan = scoring.choose_plan(task.body, task, target, variables, rows, batch_size)
-        scoring.refuse_if_too_large(plan)
+        scoring.check_fits_in_memory(plan)
         if checks_first:
             data_checks.check_values(task, plan.trace, variables, rows)
         if target.mesh is None and (not on_host or rows.size <= batches.piece_rows(rows)):
             results = compiled(scoring.metrics, task, plan)(variables, rows.ready())
         else:
-            with devices.using(target.mesh):
+            with devices.use_mesh(target.mesh):
                 sums_of = compiled(scoring.metric_sums, task, plan)
                 placed = on_mesh(variables, target)
                 parts = (
-                    Total(sums_of(scoring.for_piece(placed, number), piece))
+                    HostSums(sums_of(scoring.with_piece_key(placed, number), piece))
                     for number, piece in enumerate(pieces_for(plan, rows))
                 )
-                total = functools.reduce(totals.add, parts, None)
-                results = compiled(Task.metrics, task)(totals.for_device(total))
+                total = functools.reduce(host_sums.add, parts, None)
+                results = compiled(Task.metrics, task)(host_sums.for_device(total))
         if _may_be_nan(results["loss"]):
             if not checks_first:
                 data_checks.check_values(task, plan.trace, variables, rows)
@@ -105,7 +105,7 @@ def evaluate(
         return results
 
     results = Target.of(rows.arrays[0], params, mesh).run(results_on)
-    return totals.as_reported(task, results, exponent)
+    return host_sums.as_reported(task, results, exponent)
 
 
 def _may_be_nan(loss: Array) -> bool:

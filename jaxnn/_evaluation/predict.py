@@ -15,7 +15,7 @@ from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._engine.target import Target
 from jaxnn._evaluation.sending import on_mesh, pieces_for
 from jaxnn._model.function import Model, as_layer
-from jaxnn._model.structure import promises
+from jaxnn._model.structure import model_traits
 
 
 @entry_point
@@ -47,24 +47,24 @@ def predict(
     """
     layer, removed = as_layer(model), None
     if checks.flag("logits", logits):
-        layer, removed = layer._split_ending()
-    rows = as_rows(x, ragged=promises(layer).mixes_rows)
+        layer, removed = layer._split_final_activation()
+    rows = as_rows(x, ragged=model_traits(layer).mixes_rows)
     batch_size = checks.optional_count("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))
     if logits and not removed:
         _refuse_hidden_activation(trace_model(layer, variables, rows))
     if not rows.size and not rows.is_ragged:
-        outputs = padded.plain(trace_model(layer, variables, rows).outputs)
+        outputs = padded.strip_lengths(trace_model(layer, variables, rows).outputs)
         return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outputs)
 
     def outputs_on(target: Target) -> Inputs:
         plan = scoring.choose_plan(layer, None, target, variables, rows, batch_size)
-        scoring.refuse_if_too_large(plan)
+        scoring.check_fits_in_memory(plan)
         data_checks.check_inputs(layer, variables, rows)
         outputs_of, placed = compiled(scoring.outputs, layer, plan), on_mesh(variables, target)
         parts, left = [], rows.size
         for number, piece in enumerate(pieces_for(plan, rows)):
-            part = outputs_of(scoring.for_piece(placed, number), Rows(piece.x))
+            part = outputs_of(scoring.with_piece_key(placed, number), Rows(piece.x))
             part = devices.to_local(part, target.mesh)
             part = Rows(part).cut(0, left).x if left < piece.size else part
             left -= piece.size
@@ -73,12 +73,12 @@ def predict(
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: jnp.concatenate(a), *parts)
 
     target = Target.of(rows.arrays[0], params, mesh)
-    with devices.using(target.mesh):
+    with devices.use_mesh(target.mesh):
         return target.run(outputs_on)
 
 
 def _refuse_hidden_activation(trace: ModelTrace) -> None:
-    if hidden := final_activation.hidden_in(trace):
+    if hidden := final_activation.find_in_trace(trace):
         raise ValueError(
             f"logits=True cannot take the {hidden} off this model. Have it return logits, or "
             f"end a Sequential with Activation({hidden!r})."

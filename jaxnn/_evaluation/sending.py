@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxnn._backend import layouts
+from jaxnn._backend import param_sharding
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine.model_trace import Variables
@@ -11,7 +11,7 @@ from jaxnn._engine.target import Target
 
 
 def on_mesh(variables: Variables, target: Target) -> Variables:
-    return layouts.place(variables, target.layout, target.mesh)
+    return param_sharding.place(variables, target.layout, target.mesh)
 
 
 def pieces_for(plan: Plan, rows: Rows) -> Iterator[Rows]:

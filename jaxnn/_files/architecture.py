@@ -1,85 +1,94 @@
 """A model's layers as JSON data, and back. No code that a file names is ever imported."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
 
+from jaxnn import layers
 from jaxnn._core.types import Json, Unchecked
-from jaxnn._layers import (
-    activations,
-    attention,
-    batch_norm,
-    containers,
-    convolution,
-    dense,
-    dropout,
-    edits,
-    embedding,
-    experts,
-    norms,
-    pooling,
-    recurrent,
-    resize,
-    shapes,
-    stacked,
-    transformer,
-    weight_norms,
-    wrappers,
-)
-from jaxnn._model.description import BUILT_IN_CLASSES
-from jaxnn._model.fields import stored_fields
+from jaxnn._model.fields import dataclass_fields, fields
 from jaxnn._model.layer import Layer
+from jaxnn._model.static_dataclass import BUILT_IN_CLASSES
+from jaxnn.layers._edits import Edited, FrozenArrays, LoRA
+from jaxnn.layers._experts import ExpertBank
+from jaxnn.layers._transformer import Tied
 
 MAX_NESTING = 32
 # The names that files have. A user's class is stored apart, so it may share one.
 BUILT_IN: dict[str, type[Layer]] = {
-    "Activation": activations.Activation,
-    "Attention": attention.Attention,
-    "AvgPool": pooling.AvgPool,
-    "BatchNorm": batch_norm.BatchNorm,
-    "Conv": convolution.Conv,
-    "ConvTranspose": convolution.ConvTranspose,
-    "Dense": dense.Dense,
-    "Dropout": dropout.Dropout,
-    "DropPath": dropout.DropPath,
-    "Edited": edits.Edited,
-    "Embedding": embedding.Embedding,
-    "Ensemble": stacked.Ensemble,
-    "ExpertBank": experts.ExpertBank,
-    "Experts": experts.Experts,
-    "Flatten": shapes.Flatten,
-    "Frozen": wrappers.Frozen,
-    "FrozenArrays": edits.FrozenArrays,
-    "GRU": recurrent.GRU,
-    "GlobalPool": pooling.GlobalPool,
-    "GroupNorm": norms.GroupNorm,
-    "LSTM": recurrent.LSTM,
-    "LayerNorm": norms.LayerNorm,
-    "LoRA": edits.LoRA,
-    "LowPrecision": wrappers.LowPrecision,
-    "MaxPool": pooling.MaxPool,
-    "Parallel": containers.Parallel,
-    "PositionEmbedding": embedding.PositionEmbedding,
-    "RMSNorm": norms.RMSNorm,
-    "Remat": wrappers.Remat,
-    "Repeat": stacked.Repeat,
-    "Reshape": shapes.Reshape,
-    "Residual": wrappers.Residual,
-    "Resize": resize.Resize,
-    "Sequential": containers.Sequential,
-    "SpectralNorm": weight_norms.SpectralNorm,
-    "Tied": transformer.Tied,
-    "WeightNorm": weight_norms.WeightNorm,
+    "Activation": layers.Activation,
+    "Attention": layers.Attention,
+    "AvgPool": layers.AvgPool,
+    "BatchNorm": layers.BatchNorm,
+    "Conv": layers.Conv,
+    "ConvTranspose": layers.ConvTranspose,
+    "Dense": layers.Dense,
+    "Dropout": layers.Dropout,
+    "DropPath": layers.DropPath,
+    "Edited": Edited,
+    "Embedding": layers.Embedding,
+    "Ensemble": layers.Ensemble,
+    "ExpertBank": ExpertBank,
+    "Experts": layers.Experts,
+    "Flatten": layers.Flatten,
+    "Frozen": layers.Frozen,
+    "FrozenArrays": FrozenArrays,
+    "GRU": layers.GRU,
+    "GlobalPool": layers.GlobalPool,
+    "GroupNorm": layers.GroupNorm,
+    "LSTM": layers.LSTM,
+    "LayerNorm": layers.LayerNorm,
+    "LoRA": LoRA,
+    "LowPrecision": layers.LowPrecision,
+    "MaxPool": layers.MaxPool,
+    "Parallel": layers.Parallel,
+    "PositionEmbedding": layers.PositionEmbedding,
+    "RMSNorm": layers.RMSNorm,
+    "Remat": layers.Remat,
+    "Repeat": layers.Repeat,
+    "Reshape": layers.Reshape,
+    "Residual": layers.Residual,
+    "Resize": layers.Resize,
+    "Sequential": layers.Sequential,
+    "SpectralNorm": layers.SpectralNorm,
+    "Tied": Tied,
+    "WeightNorm": layers.WeightNorm,
 }
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}
+# `hub` and `tabular` register their layers when they are imported, so a file that names one of
+# those layers imports its package. The keys are the part of a layer's name before any dot.
+_LAZY_PACKAGES = {
+    "hub": "jaxnn.hub",
+    "Blend": "jaxnn.tabular",
+    "TableColumns": "jaxnn.tabular",
+    "TableFeatures": "jaxnn.tabular",
+}
+# Fields that a layer gained after a release. They are stored only if they differ from their
+# defaults, so that a model is still described as it was in the checkpoints of that release.
+_OMITTED_IF_DEFAULT = {
+    "Attention": {"qk_norm_eps", "output_bias", "weight_init", "max_length", "key_bias", "qk_norm"},
+    "ConvTranspose": {"output_padding"},
+    "Embedding": {"weight_init"},
+    "GRU": {"weight_init"},
+    "LSTM": {"weight_init"},
+    "LayerNorm": {"use_bias"},
+    "PositionEmbedding": {"weight_init"},
+    "RMSNorm": {"adds_one"},
+    "Remat": {"keep"},
+    "Sequential": {"_names", "_numbered"},
+    "hub.Block": {"cross", "has_attention_norm"},
+    "hub.Classifier": {"problem", "pad_id"},
+    "hub.Gated": {"dropout"},
+}
 _SCALARS = (bool, int, float, str, type(None))
 Classes = dict[str, type[Layer]]
 _Class = TypeVar("_Class", bound=type[Layer])
 
 
-def known_as(name: str) -> Callable[[_Class], _Class]:
+def register_built_in(name: str) -> Callable[[_Class], _Class]:
     """Enters a layer of `hub` or `tabular` as built in, so its files need no `custom_layers`."""
 
     def entered(kind: _Class) -> _Class:
@@ -88,6 +97,18 @@ def known_as(name: str) -> Callable[[_Class], _Class]:
         return kind
 
     return entered
+
+
+def stored_fields(layer: Layer) -> dict[str, object]:
+    """Returns the fields that describe `layer` in a model file or a checkpoint."""
+    names = (_NAMES.get(base, "") for base in type(layer).__mro__)
+    optional = {field for name in names for field in _OMITTED_IF_DEFAULT.get(name, ())}
+    defaults = {field.name: field.default for field in dataclass_fields(layer)}
+    return {
+        name: value
+        for name, value in fields(layer).items()
+        if name not in optional or value != defaults[name]
+    }
 
 
 def enter(custom: Classes, kind: type[Layer]) -> None:
@@ -125,6 +146,8 @@ def build(node: Json, custom: Classes, depth: int = 0) -> Unchecked:
     if not isinstance(node, dict):
         return node
     name, known = (node["custom"], custom) if "custom" in node else (node["layer"], BUILT_IN)
+    if known is BUILT_IN and (package := _LAZY_PACKAGES.get(str(name).partition(".")[0])):
+        importlib.import_module(package)
     if name not in known:
         advice = "Pass its class in custom_layers." if "custom" in node else "Upgrade jaxnn."
         raise ValueError(f"it has the unknown layer {name!r}. {advice}")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core.types import Array, Json, Leaf
+from jaxnn._core.types import AnyArray, Array, Json
 
 
 def of_record(record: Json) -> str:
@@ -17,13 +17,13 @@ def of_record(record: Json) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def of_tensors(tensors: Mapping[str, Leaf]) -> dict[str, int]:
+def of_tensors(tensors: Mapping[str, AnyArray]) -> dict[str, int]:
     """Each is computed where the tensor lies, and does not depend on how that is sharded."""
     sums = {name: _weighted_sum(_sendable(tensor)) for name, tensor in tensors.items()}
     return {name: int(devices.to_host(total)) for name, total in sums.items()}
 
 
-def _sendable(tensor: Leaf) -> Leaf:
+def _sendable(tensor: AnyArray) -> AnyArray:
     """JAX would round a host array of 64 bits, so such an array goes as its 32-bit words."""
     if isinstance(tensor, jax.Array) or tensor.dtype.itemsize <= 4:
         return tensor

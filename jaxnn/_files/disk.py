@@ -12,11 +12,11 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from jaxnn._core.types import Path
+from jaxnn._core.types import FilePath
 
 
 @contextlib.contextmanager
-def _named(path: Path) -> Iterator[None]:
+def _named(path: FilePath) -> Iterator[None]:
     """An error names the user's path, not a draft's."""
     try:
         yield
@@ -25,14 +25,14 @@ def _named(path: Path) -> Iterator[None]:
         raise
 
 
-def refuse_special(path: Path) -> None:
+def refuse_special(path: FilePath) -> None:
     if os.path.isdir(path):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{os.fspath(path)} is a pipe or a device. Name a regular file.")
 
 
-def _beside(path: Path, ending: str) -> str:
+def _beside(path: FilePath, ending: str) -> str:
     folder, name = os.path.split(os.path.realpath(path))
     return os.path.join(
         folder, f".jaxnn-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}{ending}"
@@ -40,7 +40,7 @@ def _beside(path: Path, ending: str) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
     """A file that replaces `path` in one step, so that a failed write leaves the old one whole."""
     refuse_special(path)
     target, draft = os.path.realpath(path), _beside(path, f"-{secrets.token_hex(4)}.tmp")
@@ -65,7 +65,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def replacing_files(folder: Path, outdated: Iterable[str]) -> Iterator[pathlib.Path]:
+def atomic_write_folder(folder: FilePath, outdated: Iterable[str]) -> Iterator[pathlib.Path]:
     """A draft folder, whose files then replace those in `folder`: all of them, or none.
 
     The files that match a pattern in `outdated` go too.
@@ -100,7 +100,7 @@ def replacing_files(folder: Path, outdated: Iterable[str]) -> Iterator[pathlib.P
 
 
 @contextlib.contextmanager
-def claiming(path: Path) -> Iterator[None]:
+def claiming(path: FilePath) -> Iterator[None]:
     """Holds the right to write `path`. The system takes it back from a process that dies."""
     import filelock  # Slow to import.
 

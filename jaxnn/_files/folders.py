@@ -19,9 +19,9 @@ from jax.sharding import Mesh
 
 from jaxnn._backend import devices
 from jaxnn._core import checks
-from jaxnn._core.types import Json, Leaf, Path, Unchecked
+from jaxnn._core.types import AnyArray, FilePath, Json, Unchecked
 from jaxnn._files import checksums, disk, formats, migrations, storage
-from jaxnn._files.formats import Shardings, Stored
+from jaxnn._files.formats import Shardings, StoredCheckpoint
 from jaxnn._files.stores import FileStore, Store
 
 _RECORD, _TENSORS = "jaxnn", "tensors"  # The items of a checkpoint, each a folder.
@@ -38,7 +38,7 @@ class CheckpointFolder:
         keep: How many of the latest checkpoints stay in it.
     """
 
-    path: Path
+    path: FilePath
     _: dataclasses.KW_ONLY
     keep: int = 2
 
@@ -48,7 +48,7 @@ class CheckpointFolder:
             raise ValueError(f"{self.path} is a URL. Name a folder on a mounted file system.")
 
 
-def store_for(checkpoint: Path | CheckpointFolder, mesh: Mesh | None) -> Store:
+def store_for(checkpoint: FilePath | CheckpointFolder, mesh: Mesh | None) -> Store:
     if isinstance(checkpoint, CheckpointFolder):
         return FolderStore(checkpoint, mesh)
     return FileStore(checkpoint, mesh)
@@ -116,8 +116,8 @@ class FolderStore:
             raise ValueError(f"jaxnn did not write its folder {steps[-1]}. It was left alone.")
         return steps
 
-    def latest(self) -> Stored | None:
-        with storage.explaining(self.path, "checkpoint"):
+    def latest(self) -> StoredCheckpoint | None:
+        with storage.explain_file_errors(self.path, "checkpoint"):
             if not (steps := self._steps()):
                 return None
             folder = self.path / str(steps[-1])
@@ -133,11 +133,11 @@ class FolderStore:
                 for name, (shape, dtype) in record["tensors"].items()
             }
             read = functools.partial(self._read, folder, shapes, sums)
-            return Stored(migrations.upgraded(record)["runs"], shapes, read)
+            return StoredCheckpoint(migrations.upgraded(record)["runs"], shapes, read)
 
     def _read(
         self, folder: pathlib.Path, shapes: Json, sums: Json, shardings: Shardings
-    ) -> dict[str, Leaf]:
+    ) -> dict[str, AnyArray]:
         from etils import epath  # Orbax brings it.
 
         ocp = self.ocp
@@ -163,7 +163,7 @@ class FolderStore:
                 "move it away."
             ) from error
 
-        def empty(name: str) -> Leaf:
+        def empty(name: str) -> AnyArray:
             array, where = np.zeros(shapes[name].shape, shapes[name].dtype), shardings[name]
             return devices.put(array, where) if where else array
 
@@ -193,7 +193,9 @@ class FolderStore:
         }
         return ocp.CheckpointManager(self.path, options=options, item_handlers=handlers)
 
-    def write(self, record: formats.CheckpointRecord, tensors: dict[str, Leaf], step: int) -> None:
+    def write(
+        self, record: formats.CheckpointRecord, tensors: dict[str, AnyArray], step: int
+    ) -> None:
         shapes = {name: [list(a.shape), a.dtype.name] for name, a in tensors.items()}
         whole: Json = {"format_version": formats.VERSION, "tensors": shapes, **record}
         whole = json.loads(json.dumps(whole | {"tensor_checksums": checksums.of_tensors(tensors)}))
@@ -206,7 +208,7 @@ class FolderStore:
             number = step if latest is None else max(step, latest + 1)
             self._manager.save(number, args=args.Composite(**items), force=True)
 
-    def _writable(self, array: Leaf) -> Leaf:
+    def _writable(self, array: AnyArray) -> AnyArray:
         """Among several processes, Orbax takes no array that lies on one's own devices alone."""
         is_local = isinstance(array, jax.Array) and array.is_fully_addressable
         return np.array(array) if is_local and jax.process_count() > 1 else array

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 import jax
 from jax.sharding import Sharding
 
-from jaxnn._core.types import Json, Leaf
+from jaxnn._core.types import AnyArray, Json
 
 VERSION = 3
 Kind: TypeAlias = Literal["model", "checkpoint"]
@@ -133,16 +133,16 @@ Shardings = Mapping[str, Sharding | None]  # By a tensor's name. None is the hos
 class StoredRun(NamedTuple):
     record: RunRecord
     shapes: dict[str, jax.ShapeDtypeStruct]  # Of every tensor.
-    read: Callable[[Shardings], dict[str, Leaf]]  # It gives those tensors, placed so.
+    read: Callable[[Shardings], dict[str, AnyArray]]  # It gives those tensors, placed so.
     notice: str | None = None  # What the user should know before going on from it.
 
 
-class Stored(NamedTuple):
+class StoredCheckpoint(NamedTuple):
     """An open checkpoint."""
 
     records: list[RunRecord]
     shapes: dict[str, jax.ShapeDtypeStruct]
-    read: Callable[[Shardings], dict[str, Leaf]]
+    read: Callable[[Shardings], dict[str, AnyArray]]
 
     def run(self, number: int) -> StoredRun:
         return self.within(run_prefix(number), self.records[number])
@@ -150,7 +150,7 @@ class Stored(NamedTuple):
     def within(self, prefix: str, record: RunRecord) -> StoredRun:
         """The tensors whose names begin so, by the rest of their names."""
 
-        def read(shardings: Shardings) -> dict[str, Leaf]:
+        def read(shardings: Shardings) -> dict[str, AnyArray]:
             found = self.read({prefix + name: where for name, where in shardings.items()})
             return {name.removeprefix(prefix): tensor for name, tensor in found.items()}
 

@@ -11,8 +11,15 @@ import jax
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core.types import Json, Leaf
-from jaxnn._files.formats import Identity, LoaderRecord, RunRecord, Shardings, Stored, StoredRun
+from jaxnn._core.types import AnyArray, Json
+from jaxnn._files.formats import (
+    Identity,
+    LoaderRecord,
+    RunRecord,
+    Shardings,
+    StoredCheckpoint,
+    StoredRun,
+)
 
 # Each part of a run, with its path in format 3.
 _PARTS = {
@@ -114,7 +121,10 @@ def _run_record(job: Json) -> Json:
 
 
 def open_run(
-    file: Stored, number: int, expected: Mapping[str, Leaf], exact: dict[str, Json] | None
+    file: StoredCheckpoint,
+    number: int,
+    expected: Mapping[str, AnyArray],
+    exact: dict[str, Json] | None,
 ) -> StoredRun:
     """One run of a checkpoint of any format.
 
@@ -148,7 +158,7 @@ def open_run(
 
 
 def _tensors(
-    old: StoredRun, expected: Mapping[str, Leaf]
+    old: StoredRun, expected: Mapping[str, AnyArray]
 ) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     """By their new names: each stored tensor's old name, and the tensors that are made here."""
     job: Json = old.record["job"]  # type: ignore[typeddict-item]
@@ -196,8 +206,8 @@ def _threefry(bits: np.ndarray) -> np.ndarray:
 
 def _reader(
     old: StoredRun, renamed: dict[str, str], made: dict[str, np.ndarray]
-) -> Callable[[Shardings], dict[str, Leaf]]:
-    def read(shardings: Shardings) -> dict[str, Leaf]:
+) -> Callable[[Shardings], dict[str, AnyArray]]:
+    def read(shardings: Shardings) -> dict[str, AnyArray]:
         found = old.read({renamed[name]: to for name, to in shardings.items() if name in renamed})
         tensors = {name: found[renamed[name]] for name in shardings if name in renamed}
         for name in shardings.keys() & made.keys():

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxnn._backend import devices
-from jaxnn._core.types import Json, Leaf, Params, Path, PyTree, State, Unchecked
+from jaxnn._core.types import AnyArray, FilePath, Json, Params, PyTree, State, Unchecked
 from jaxnn._files import architecture, formats, storage, trees
 from jaxnn._model import sharding
 from jaxnn._model.layer import Layer, require_layer
@@ -30,7 +30,7 @@ class SavedModel:
 
 
 def save(
-    path: Path,
+    path: FilePath,
     model: Layer | None,
     params: Params,
     *,
@@ -59,7 +59,7 @@ def save(
     """
     if model is not None:
         require_layer("model", model)
-    tensors: dict[str, Leaf] = {}
+    tensors: dict[str, AnyArray] = {}
     record = formats.ModelRecord(
         model=architecture.describe(model, {}),
         params=trees.flatten(params, "params", tensors, any_node=model is None),
@@ -74,7 +74,7 @@ def save(
 
 
 def load(
-    path: Path,
+    path: FilePath,
     *,
     custom_layers: Iterable[type[Layer]] = (),
     like: PyTree = None,
@@ -121,7 +121,7 @@ def load(
             raise ValueError(f"the tensor {min(unused)!r} belongs to no layer.")
         targets = {} if mesh is None else _shardings(model, params, record["params"], mesh, rules)
 
-        def placed(name: str, array: Leaf) -> Leaf:
+        def placed(name: str, array: AnyArray) -> AnyArray:
             if name.startswith("scaler"):
                 return array
             if mesh is None:
@@ -147,7 +147,7 @@ def _shardings(
     )
 
 
-def _to_device(array: Leaf) -> Leaf:
+def _to_device(array: AnyArray) -> AnyArray:
     is_host = isinstance(array, np.ndarray)
     return (
         jax.device_put(array, may_alias=True)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._core import padded
-from jaxnn._core.formulas import plain
 from jaxnn._core.inputs import as_inputs
+from jaxnn._core.plain_mode import plain
 from jaxnn._core.types import Inputs, Params, State
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
@@ -34,6 +34,6 @@ def portable(model: Layer, params: Params, *, state: State = None) -> Callable[[
     def function(x: Inputs) -> Inputs:
         x = jax.tree.map(jnp.asarray, as_inputs("x", x))
         with plain():
-            return padded.plain(run_model(model, params, state, x, Context())[0])
+            return padded.strip_lengths(run_model(model, params, state, x, Context())[0])
 
     return function

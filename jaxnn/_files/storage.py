@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from jaxnn._backend import devices
 from jaxnn._core.arrays import is_key, key_bits
-from jaxnn._core.types import Json, Leaf, Path, Shape
+from jaxnn._core.types import AnyArray, FilePath, Json, Shape
 from jaxnn._files import disk, formats, migrations
 from jaxnn._files.tensor_files import TensorFile
 
@@ -30,7 +30,7 @@ def _checksum(record: Json, tensors: Iterable[tuple[str, np.ndarray]]) -> str:
     return sha.hexdigest()
 
 
-def _packed(leaf: Leaf) -> tuple[np.ndarray, formats.Packing]:
+def _packed(leaf: AnyArray) -> tuple[np.ndarray, formats.Packing]:
     array = devices.to_host(key_bits(leaf))
     # safetensors silently scrambles an array that is not C-contiguous.
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
@@ -42,7 +42,9 @@ def _packed(leaf: Leaf) -> tuple[np.ndarray, formats.Packing]:
     return array[..., None].view(np.uint8), {"dtype": array.dtype.name}
 
 
-def write(path: Path, kind: formats.Kind, record: Json, tensors: Mapping[str, Leaf]) -> None:
+def write(
+    path: FilePath, kind: formats.Kind, record: Json, tensors: Mapping[str, AnyArray]
+) -> None:
     pairs = {name: _packed(tensor) for name, tensor in tensors.items()}
     arrays = {name: array for name, (array, _) in pairs.items()}
     packed = {name: packing for name, (_, packing) in pairs.items() if packing}
@@ -57,7 +59,7 @@ def write(path: Path, kind: formats.Kind, record: Json, tensors: Mapping[str, Le
             "has room for 100. Keep large data in arrays, or in a file of its own."
         )
     content = safetensors.numpy.save(arrays, {"jaxnn": text})
-    with disk.replacing(path) as file:
+    with disk.atomic_write(path) as file:
         file.write(content)
 
 
@@ -90,7 +92,9 @@ class Reader:
         shape = self._file.shape(name)
         return shape[:-1] if name in self.record["packed"] else shape
 
-    def tensors(self, convert: Callable[[str, Leaf], Leaf] = lambda _, a: a) -> dict[str, Leaf]:
+    def tensors(
+        self, convert: Callable[[str, AnyArray], AnyArray] = lambda _, a: a
+    ) -> dict[str, AnyArray]:
         """Each tensor is converted as soon as it is read, so that no second copy of all is held."""
         tensors = {}
 
@@ -105,21 +109,21 @@ class Reader:
         return tensors
 
 
-def _unpacked(array: np.ndarray, packing: formats.Packing) -> Leaf:
+def _unpacked(array: np.ndarray, packing: formats.Packing) -> AnyArray:
     if "key" in packing:
         return jax.random.wrap_key_data(jnp.asarray(array), impl=packing["key"])
     return array.view(jnp.dtype(packing["dtype"]))[..., 0] if packing else array
 
 
 @contextlib.contextmanager
-def read(path: Path, kind: formats.Kind) -> Iterator[Reader]:
+def read(path: FilePath, kind: formats.Kind) -> Iterator[Reader]:
     disk.refuse_special(path)
-    with explaining(path, kind), contextlib.closing(TensorFile(path)) as file:
+    with explain_file_errors(path, kind), contextlib.closing(TensorFile(path)) as file:
         yield Reader(file, kind)
 
 
 @contextlib.contextmanager
-def explaining(path: Path, kind: formats.Kind) -> Iterator[None]:
+def explain_file_errors(path: FilePath, kind: formats.Kind) -> Iterator[None]:
     """Whatever is wrong with a file's content becomes a ValueError that names the file."""
     problem = f"cannot use {os.fspath(path)} as a jaxnn {kind}"
     try:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from jaxnn._core.types import Path, Shape
+from jaxnn._core.types import FilePath, Shape
 
 _DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
@@ -23,7 +23,7 @@ _DTYPES = {
 _ALIGNMENT = 64  # On CPU, JAX uses memory that is so aligned without copying it.
 
 
-def aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """`np.empty`, which `jax.device_put` need not copy."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -34,7 +34,7 @@ def aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
 class TensorFile:
     """An open file. It raises `safetensors.SafetensorError` if the file is damaged."""
 
-    def __init__(self, path: Path, most_header_bytes: int | None = None) -> None:
+    def __init__(self, path: FilePath, most_header_bytes: int | None = None) -> None:
         # One handle serves to the end, so a file that is replaced meanwhile is still read whole.
         self._file = open(path, "rb")  # noqa: SIM115
         try:
@@ -71,7 +71,7 @@ class TensorFile:
         shape, dtype, skipped = self.shape(name), self.dtype(name), 0
         if rows is not None:
             shape, skipped = (len(rows), *shape[1:]), rows.start * math.prod(shape[1:])
-        array, start = aligned(shape, dtype), self._entries[name]["data_offsets"][0]
+        array, start = aligned_empty(shape, dtype), self._entries[name]["data_offsets"][0]
         self._file.seek(self._start + start + skipped * dtype.itemsize)
         if self._file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
             raise ValueError(f"it is truncated, within the tensor {name!r}.")

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxnn._core.arrays import refuse_masked, structs
-from jaxnn._core.types import Leaf, PyTree
+from jaxnn._core.arrays import abstract_like, reject_masked_array
+from jaxnn._core.types import AnyArray, PyTree
 from jaxnn._files.formats import TreeRecord
 
 _SCALARS = (bool, int, float, complex)
@@ -35,7 +35,7 @@ def last_key(name: str) -> str:
 
 
 def flatten(
-    tree: PyTree, name: str, tensors: dict[str, Leaf], *, any_node: bool = False
+    tree: PyTree, name: str, tensors: dict[str, AnyArray], *, any_node: bool = False
 ) -> TreeRecord:
     """With `any_node`, a node of another type is stored as a dict, and a function is left out."""
     if type(tree) in (list, tuple):
@@ -58,12 +58,12 @@ def flatten(
             f"{name} is a {type(tree).__name__}. Only arrays of numbers, lists, tuples and dicts "
             "with string keys can be saved with a model, and any pytree of arrays with model=None."
         )
-    refuse_masked(name, tree)
+    reject_masked_array(name, tree)
     tensors[name] = tree
     return name
 
 
-def unflatten(node: TreeRecord, leaf: Callable[[str], Leaf]) -> PyTree:
+def unflatten(node: TreeRecord, leaf: Callable[[str], AnyArray]) -> PyTree:
     if node is None or isinstance(node, str):
         return node and leaf(node)
     ((kind, items),) = node.items()
@@ -72,7 +72,9 @@ def unflatten(node: TreeRecord, leaf: Callable[[str], Leaf]) -> PyTree:
     return {"list": list, "tuple": tuple}[kind](unflatten(item, leaf) for item in items)
 
 
-def shaped_like(like: PyTree, name: str, tensors: dict[str, Leaf], record: TreeRecord) -> PyTree:
+def shaped_like(
+    like: PyTree, name: str, tensors: dict[str, AnyArray], record: TreeRecord
+) -> PyTree:
     """The tensors in the structure of `like`. Each is taken out of `tensors`.
 
     A dataclass's field that is marked "as stored" gets what the file has there, or None.
@@ -96,7 +98,9 @@ def _entry(record: TreeRecord, key: str) -> TreeRecord:
     return by_key.get(key)
 
 
-def _shaped_like(like: PyTree, name: str, tensors: dict[str, Leaf], record: TreeRecord) -> PyTree:
+def _shaped_like(
+    like: PyTree, name: str, tensors: dict[str, AnyArray], record: TreeRecord
+) -> PyTree:
     if like is not None and not jax.tree_util.all_leaves([like]):
         pairs, structure = _children(like)
         return jax.tree.unflatten(
@@ -111,9 +115,9 @@ def _shaped_like(like: PyTree, name: str, tensors: dict[str, Leaf], record: Tree
     if name not in tensors:
         raise ValueError(f"like has the leaf {name}, which the file lacks.")
     stored = tensors.pop(name)
-    if structs(stored) != structs(like):
+    if abstract_like(stored) != abstract_like(like):
         raise ValueError(
             f"{name} has shape {stored.shape} and dtype {stored.dtype} in the file, but "
-            f"{structs(like).shape} and {structs(like).dtype} in like."
+            f"{abstract_like(like).shape} and {abstract_like(like).dtype} in like."
         )
     return np.asarray(stored).item() if type(like) in _SCALARS else stored

@@ -10,22 +10,28 @@ from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._backend.cpu import staging
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import is_traced, narrow, structs, total_size, unpinned
-from jaxnn._core.errors import BadLength, entry_point
-from jaxnn._core.formulas import is_plain
+from jaxnn._core.arrays import (
+    abstract_like,
+    call_with_auto_axes,
+    is_traced,
+    to_jax_dtype,
+    total_size,
+)
+from jaxnn._core.errors import SequenceLengthError, entry_point
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
+from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, Inputs, Params, PyTree, State, Unchecked
 from jaxnn._data import batches
-from jaxnn._model import applying
-from jaxnn._model.advancing import Carrying, advance_part
+from jaxnn._model import apply
+from jaxnn._model.advancing import CarryHook, advance_part
+from jaxnn._model.capturing import CaptureHook
 from jaxnn._model.carries import POSITION
 from jaxnn._model.context import Context
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
-from jaxnn._model.structure import is_built_in, places
-from jaxnn._model.watching import Watching
+from jaxnn._model.structure import all_layers, is_built_in
 
 
 @entry_point
@@ -75,9 +81,9 @@ def advance(
     True
     """
     layer, x = as_layer(model), as_inputs("x", x)
-    applying.refuse_bad_values(layer, x)
-    x, key = jax.tree.map(narrow, x), checks.optional_key(key)
-    for array in jax.tree.leaves(padded.plain(x)):
+    apply.check_input_values(layer, x)
+    x, key = jax.tree.map(to_jax_dtype, x), checks.optional_key(key)
+    for array in jax.tree.leaves(padded.strip_lengths(x)):
         if array.ndim < 2 and not isinstance(x, dict):
             raise ValueError(f"x must have shape (batch, time, ...), but has shape {array.shape}.")
     options = checks.optional_count("room", room), checks.flag("training", training)
@@ -102,19 +108,19 @@ def advance_model(
 ) -> tuple[Inputs, PyTree]:
     """If `is_checked`, the caller compares the outputs with a full pass, and needs no proof."""
     context = dataclasses.replace(
-        context, _hooks=(*context._hooks, Carrying(is_checked=is_checked))
+        context, _hooks=(*context._hooks, CarryHook(is_checked=is_checked))
     )
     y, carry = advance_part(model, params, state, carry, x, context)
-    return padded.plain(padded.poison_bad_lengths(y, x)), carry
+    return padded.strip_lengths(padded.nan_for_bad_lengths(y, x)), carry
 
 
 def staging_device(params: Params, arrays: PyTree) -> Unchecked:
     """The CPU device on which to run a model in stages, or None if one program is better."""
-    if is_plain() or not cpu_rules.decodes_in_stages(total_size(params)):
+    if in_plain_mode() or not cpu_rules.decodes_in_stages(total_size(params)):
         return None
-    device = devices.target((arrays, jnp.zeros(())))  # Under jit, even a constant is traced.
+    device = devices.device_of((arrays, jnp.zeros(())))  # Under jit, even a constant is traced.
     is_one_cpu = device is not None and device.platform == "cpu"
-    return device if is_one_cpu and not devices.may_be_spread(arrays) else None
+    return device if is_one_cpu and not devices.may_be_sharded(arrays) else None
 
 
 def _in_stages(
@@ -132,9 +138,9 @@ def _in_stages(
     is_rounded = time > 1 and is_built_in(model) and jnp.issubdtype(x.dtype, jnp.integer)
     if is_rounded:
         x = x if padded.is_padded(x) else Padded(x, np.full(len(x), time, np.int32))
-        x = batches.lengthened(x, tuning.prompt_length(time, len(x), total_size(params)))
+        x = batches.pad_time_axis(x, tuning.prompt_length(time, len(x), total_size(params)))
     # As fixed arrays, since the caller's own must stay as they are.
-    run = staging.Runner((model, options), (params, state, carry, x, key), device)
+    run = staging.StagedRunner((model, options), (params, state, carry, x, key), device)
     y, carry, has_nan = run(_of_fixed, ())
     if is_rounded:  # On the host, since a device would compile a slice for each new length.
         y = jax.tree.map(lambda array: jax.device_put(np.asarray(array)[:, :time]), y)
@@ -160,7 +166,7 @@ def _advanced(
         context = Context(key=key, room=options[0], training=options[1])
         return advance_model(model, params, state, carry, x, context)
 
-    y, carry = unpinned(run, params, checked_state(model, params, state), carry, x, key)
+    y, carry = call_with_auto_axes(run, params, checked_state(model, params, state), carry, x, key)
     if not any(_is_position(path) for path, _ in jax.tree.leaves_with_path(carry)):
         return y, carry, None
     return y, carry, jnp.any(jnp.array([jnp.isnan(array).any() for array in jax.tree.leaves(y)]))
@@ -171,11 +177,11 @@ _compiled = jax.jit(_advanced, static_argnums=1)
 
 def refuse_past_the_limit(model: Layer, carry: PyTree, more: np.ndarray) -> None:
     """For so many more steps of each row. A limit that only decoding has shows in no full pass."""
-    limits = (place.layer._most_decoded_steps() for place in places(model))
+    limits = (place.layer._max_decoding_length() for place in all_layers(model))
     counts = (a for path, a in jax.tree.leaves_with_path(carry) if _is_position(path))
     longest = (more + np.asarray(next(counts, 0))).max()
     if longest > (limit := min(filter(None, limits), default=longest)):
-        raise BadLength(
+        raise SequenceLengthError(
             f"a sequence of {longest} steps is longer than the model's limit of {limit}."
         )
 
@@ -201,14 +207,14 @@ def refuse_what_passes_the_room(
             x,
             is_leaf=padded.is_padded,
         )
-        context = Context(key=key, room=room, _hooks=(Watching(),))
+        context = Context(key=key, room=room, _hooks=(CaptureHook(),))
         return advance_model(
             model, params, checked_state(model, params, state), seen_carry, seen_x, context
         )
 
     try:
-        jax.eval_shape(forward, *structs((params, state, (carry, x))), jax.random.key(0))
-    except BadLength:
+        jax.eval_shape(forward, *abstract_like((params, state, (carry, x))), jax.random.key(0))
+    except SequenceLengthError:
         raise
     except (ValueError, TypeError):  # The NaN has another cause.
         pass

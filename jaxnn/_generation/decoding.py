@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend.compiling import compiled
-from jaxnn._backend.tuning import Kernels
+from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import is_traced, unpinned, widen
-from jaxnn._core.errors import explaining_padded
+from jaxnn._core.arrays import call_with_auto_axes, is_traced, upcast
+from jaxnn._core.errors import explain_padded_errors
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, State
+from jaxnn._core.types import AnyArray, Array, Inputs, Params, PyTree, State
 from jaxnn._data import batches
 from jaxnn._generation.advance import advance_model
 from jaxnn._generation.sampling import Sampler
@@ -41,14 +41,14 @@ class Decoder:
         return self.body._has_user_code or self.process is not None
 
     def context(self) -> Context:
-        return Context(room=self.room, _kernels=Kernels(self.cpu))
+        return Context(room=self.room, _kernels=KernelOptions(self.cpu))
 
 
 class Request(NamedTuple):
     params: Params
     state: State
     prompts: Inputs  # A `Padded`.
-    steps: Leaf
+    steps: AnyArray
     given: dict[str, Inputs] | None
     sampler: Sampler
     stop: Array
@@ -61,7 +61,7 @@ class Request(NamedTuple):
 
 class Text(NamedTuple):
     tokens: Padded  # An id of -1 marks logits that were not finite, and ends its row.
-    done: Leaf
+    done: AnyArray
 
     @property
     def last(self) -> Padded:
@@ -71,10 +71,10 @@ class Text(NamedTuple):
 
 
 def first_text(prompts: Padded, room: int) -> Text:
-    return Text(batches.lengthened(prompts, room + 1), np.zeros(len(prompts), bool))
+    return Text(batches.pad_time_axis(prompts, room + 1), np.zeros(len(prompts), bool))
 
 
-def refuse_broken(ids: Leaf) -> None:
+def refuse_broken(ids: AnyArray) -> None:
     if not is_traced(ids) and (broken := np.argwhere(np.asarray(ids) < 0)).size:
         raise FloatingPointError(
             f"the logits for step {broken[0, 1]} of row {broken[0, 0]} are not finite. Look for an "
@@ -87,12 +87,12 @@ def with_next_token(
     decoder: Decoder, text: Text, logits: Array, request: Request, step: Array
 ) -> Text:
     so_far = Padded(jnp.asarray(text.tokens.values).clip(0), text.tokens.lengths)
-    logits = request.sampler.penalized(widen(logits), so_far)
+    logits = request.sampler.penalized(upcast(logits), so_far)
     if decoder.process is not None:
-        with explaining_padded():
+        with explain_padded_errors():
             processed = decoder.process(so_far, logits)
         checks.shape("what process gives", np.shape(processed), logits.shape)
-        logits = widen(processed)
+        logits = upcast(processed)
     new, lengths = request.sampler.pick(logits, step), text.tokens.lengths
     values = text.tokens.values.at[jnp.arange(len(new)), lengths].set(jnp.where(text.done, 0, new))
     tokens = Padded(values, lengths + (~text.done).astype(jnp.int32))
@@ -124,7 +124,9 @@ def next_logits(
         carry,
         request.inputs(text.last, decoder.takes_padded),
     )
-    context = decoder.context()._with(NoRestarts()) if request.carry is None else decoder.context()
+    context = (
+        decoder.context()._with_hook(NoRestarts()) if request.carry is None else decoder.context()
+    )
     outputs, carry = advance_model(decoder.body, *arguments, context, is_checked=decoder.is_checked)
     return _as_logits(decoder, outputs[:, 0]), carry
 
@@ -138,7 +140,9 @@ def _full_pass(decoder: Decoder, request: Request, ids: Padded, steps: Array) ->
         request.inputs(ids, decoder.takes_padded),
         decoder.context(),
     )
-    outputs = jnp.take_along_axis(padded.plain(outputs), steps[..., None], axis=1, mode="clip")
+    outputs = jnp.take_along_axis(
+        padded.strip_lengths(outputs), steps[..., None], axis=1, mode="clip"
+    )
     return _as_logits(decoder, outputs)
 
 
@@ -176,7 +180,7 @@ def _without_last(tokens: Padded, most: Array) -> Padded:
 
 def with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
     """The tokens, and by what share a step's logits differ from the full pass's, if checked."""
-    return unpinned(functools.partial(_with_carry, decoder), request)
+    return call_with_auto_axes(functools.partial(_with_carry, decoder), request)
 
 
 def _with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
@@ -193,12 +197,12 @@ def _gap(decoder: Decoder, request: Request, tokens: Padded, logits: Array) -> A
     new_steps = jnp.arange(logits.shape[1], dtype=jnp.int32)
     steps = request.prompts.lengths[:, None] - 1 + new_steps[None]
     expected = _full_pass(decoder, request, _without_last(tokens, tokens.lengths - 1), steps)
-    gaps = _relative_gaps(widen(logits), widen(expected))
+    gaps = _relative_gaps(upcast(logits), upcast(expected))
     return jnp.where(steps < tokens.lengths[:, None] - 1, gaps, 0).max()
 
 
 def gap_to_full_pass(decoder: Decoder, request: Request, tokens: Padded, logits: Array) -> Array:
-    return unpinned(functools.partial(_gap, decoder), request, tokens, logits)
+    return call_with_auto_axes(functools.partial(_gap, decoder), request, tokens, logits)
 
 
 def _relative_gaps(logits: Array, expected: Array) -> Array:
@@ -219,7 +223,7 @@ def recomputed(decoder: Decoder, request: Request) -> Padded:
         unchecked = dataclasses.replace(decoder, is_checked=False)
         return _extend(unchecked, request, None, logits_after)[0].tokens
 
-    return unpinned(run, request)
+    return call_with_auto_axes(run, request)
 
 
 def recomputed_at_each_length(decoder: Decoder, request: Request) -> Padded:

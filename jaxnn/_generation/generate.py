@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.compiling import compiled
-from jaxnn._core import checks, padded, values
-from jaxnn._core.arrays import is_narrow, is_traced, total_size
-from jaxnn._core.errors import NotCausal, entry_point, naming
+from jaxnn._core import checks, padded, value_checks
+from jaxnn._core.arrays import is_low_precision, is_traced, total_size
+from jaxnn._core.errors import NotCausalError, entry_point, error_prefix
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Array, Inputs, Params, PyTree, Scalar, State
 from jaxnn._data import batches
-from jaxnn._data.rows import Rows, as_rows, refuse_empty
+from jaxnn._data.rows import Rows, as_rows, require_nonempty
 from jaxnn._engine import final_activation
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._engine.target import Target
@@ -30,21 +30,23 @@ from jaxnn._generation.decoding import Decoder, Request
 from jaxnn._generation.host_loop import OnToken
 from jaxnn._generation.sampling import make_sampler
 from jaxnn._generation.stops import as_stops
-from jaxnn._layers.wrappers import LowPrecision
-from jaxnn._model.applying import check_inputs, refuse_bad_lengths
+from jaxnn._model.apply import check_input_lengths, check_inputs
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import (
-    has_own_advance,
+    all_layers,
     is_built_in,
+    overrides_advance,
     parts_of,
-    places,
-    runs_users_code,
+    runs_user_code,
     traits_of,
 )
+from jaxnn.layers._wrappers import LowPrecision
 
-_SOME = values.Rule(lambda v: v < 1, "but a prompt needs a token. Begin it with a start id.")
+_SOME = value_checks.ValueRule(
+    lambda v: v < 1, "but a prompt needs a token. Begin it with a start id."
+)
 
 
 @entry_point
@@ -119,7 +121,7 @@ def generate(
     steps = checks.count("steps", steps, least=0)
     sampler = make_sampler(key, temperature, top_k, top_p, min_p, repetition_penalty)
     checks.optional_function("process", process)
-    body, ending = as_layer(model)._split_ending()
+    body, ending = as_layer(model)._split_final_activation()
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
         raise TypeError('given must be a dict of further inputs, without the key "ids".')
     has_padding = padded.is_padded(prompts)
@@ -137,13 +139,13 @@ def generate(
     may_round = not (is_checked or is_traced((variables, prompts, given, sampler, carry)))
     if may_round and takes_padded and given is None and steps:
         length = tuning.prompt_length(time - 1, len(prompts), size) + 1  # The last goes in alone.
-        longer = Rows(batches.lengthened(prompts, length))
+        longer = Rows(batches.pad_time_axis(prompts, length))
         rows, prompts = (longer, longer.x) if _takes(body, variables, longer) else (rows, prompts)
     seen = rows if takes_padded else _with_plain_ids(rows)
     check_inputs(body, params, variables.state, seen.x)
     traced, x = trace_model(body, variables, seen), rows.ready().x
     vocabulary = _vocabulary(traced, prompts)
-    if (hidden := final_activation.hidden_in(traced)) == "sigmoid" or ending == "sigmoid":
+    if (hidden := final_activation.find_in_trace(traced)) == "sigmoid" or ending == "sigmoid":
         raise ValueError(
             "generate needs logits over the vocabulary, but the model ends in a sigmoid."
         )
@@ -162,24 +164,24 @@ def generate(
         stops,
         carry,
     )
-    with naming(f"with {steps} more steps"):
+    with error_prefix(f"with {steps} more steps"):
         longest = jax.ShapeDtypeStruct((len(ids), time + steps - 1), np.int32)
         x = request.inputs(Padded(longest, prompts.lengths + steps - 1), takes_padded)
-        refuse_bad_lengths(body, params, variables.state, x)
+        check_input_lengths(body, params, variables.state, x)
         if not is_traced((prompts.lengths, carry)):
             refuse_past_the_limit(body, carry, np.asarray(prompts.lengths) + steps - 1)
     if on_token is not None and is_traced((request, jnp.zeros(()))):
         raise TypeError("on_token runs on the host. Call generate outside jit and vmap.")
     room = max(time + steps - 1, ids.values.shape[1] - 1)
     room = tuning.cache_length(room, len(ids), size) if may_round else room
-    cpu = Target.on(devices.target((request, jnp.zeros(())))).cpu  # Under jit, even 0 is traced.
+    cpu = Target.on(devices.device_of((request, jnp.zeros(())))).cpu  # Under jit, even 0 is traced.
     decoder = Decoder(body, room, hidden == "softmax", is_checked, takes_padded, cpu, process)
     try:
         text = _decode(decoder, request, on_token)
         decoding.refuse_broken(text.values)
     except FloatingPointError:
         if carry is not None:  # A text that passes the carry's room gives NaN.
-            with naming(f"with {steps} more steps"):
+            with error_prefix(f"with {steps} more steps"):
                 refuse_what_passes_the_room(body, None, params, variables.state, carry, x)
         raise
     if room + 1 == time + steps:
@@ -216,21 +218,21 @@ def _takes(body: Layer, variables: Variables, rows: Rows) -> bool:
 def _as_prompts(prompts: Inputs) -> Padded:
     if isinstance(prompts, list | tuple):
         prompts = pad(prompts)
-    x = refuse_empty(as_rows(prompts)).x
-    array = padded.plain(x)
+    x = require_nonempty(as_rows(prompts)).x
+    array = padded.strip_lengths(x)
     if isinstance(x, dict) or array.ndim != 2 or not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(
             "prompts must be integer ids of shape (batch, time), such as [[3, 1, 4]], but got "
             f"{jax.tree.map(lambda a: f'{a.dtype}{list(a.shape)}', array)}."
         )
     x = x if padded.is_padded(x) else Padded(x, np.full(len(x), x.shape[1], np.int32))
-    values.refuse("prompts.lengths", x.lengths, _SOME)
-    values.refuse("prompts", x, values.id_rule(array, 2**31 - 1))
+    value_checks.check_values("prompts.lengths", x.lengths, _SOME)
+    value_checks.check_values("prompts", x, value_checks.id_rule(array, 2**31 - 1))
     return x
 
 
 def _vocabulary(traced: ModelTrace, ids: Padded) -> int:
-    shape = jax.tree.map(np.shape, padded.plain(traced.outputs))
+    shape = jax.tree.map(np.shape, padded.strip_lengths(traced.outputs))
     if isinstance(shape, dict) or shape[:-1] != ids.values.shape:
         raise ValueError(
             f"generate needs logits of shape (batch, time, vocabulary), but for ids of shape "
@@ -244,19 +246,19 @@ def _needs_check(model: Layer) -> bool:
 
     def is_known(layer: Layer) -> bool:
         traits = traits_of(layer)
-        refuses_by_itself = not runs_users_code(layer) and not parts_of(layer)  # It is not causal.
+        refuses_by_itself = not runs_user_code(layer) and not parts_of(layer)  # It is not causal.
         return traits is not None and (
-            traits.stepwise or has_own_advance(layer) or refuses_by_itself
+            traits.stepwise or overrides_advance(layer) or refuses_by_itself
         )
 
-    return not all(is_known(place.layer) for place in places(model))
+    return not all(is_known(place.layer) for place in all_layers(model))
 
 
 def _decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> Padded:
     if on_token is None:
         return _sure_text(decoder, request)
     if not decoder.is_checked:
-        with contextlib.suppress(NotCausal):
+        with contextlib.suppress(NotCausalError):
             return host_loop.decode(decoder, request, on_token)[0]
     text = _sure_text(decoder, request)
     first = devices.to_host(request.prompts.lengths)
@@ -278,9 +280,13 @@ def _sure_text(decoder: Decoder, request: Request) -> Padded:
         with precision if decoder.is_checked else contextlib.nullcontext():
             text, gap = _with_carry(decoder, request)
     except (TypeError, ValueError, IndexError) as error:
-        if request.carry is not None or not (decoder.is_checked or isinstance(error, NotCausal)):
+        if request.carry is not None or not (
+            decoder.is_checked or isinstance(error, NotCausalError)
+        ):
             raise
-        reason = str(error) if isinstance(error, NotCausal) else f"a single step fails ({error})."
+        reason = (
+            str(error) if isinstance(error, NotCausalError) else f"a single step fails ({error})."
+        )
     else:
         if not decoder.is_checked:
             return text
@@ -298,7 +304,7 @@ def _sure_text(decoder: Decoder, request: Request) -> Padded:
 def _recomputed(decoder: Decoder, request: Request) -> Padded:
     """With a `Padded`, one program serves every length."""
     variables = Variables(request.params, request.state)
-    longest = padded.with_length(request.prompts, decoder.room)
+    longest = padded.abstract_with_length(request.prompts, decoder.room)
     if decoder.takes_padded or _takes(decoder.body, variables, Rows(request.inputs(longest))):
         decoder = dataclasses.replace(decoder, takes_padded=True)
         return compiled(decoding.recomputed, decoder)(request)
@@ -306,5 +312,5 @@ def _recomputed(decoder: Decoder, request: Request) -> Padded:
 
 
 def _tolerance(model: Layer, params: Params) -> float:
-    is_coarse = any(isinstance(place.layer, LowPrecision) for place in places(model))
-    return 5e-2 if is_coarse or any(map(is_narrow, jax.tree.leaves(params))) else 2e-4
+    is_coarse = any(isinstance(place.layer, LowPrecision) for place in all_layers(model))
+    return 5e-2 if is_coarse or any(map(is_low_precision, jax.tree.leaves(params))) else 2e-4

@@ -10,7 +10,7 @@ from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._backend.cpu import staging
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import unpinned
+from jaxnn._core.arrays import call_with_auto_axes
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, PyTree, Unchecked
 from jaxnn._generation import decoding
@@ -26,7 +26,7 @@ def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tupl
     run = _runner(request._replace(prompts=None, steps=None), decoder)
     prompts = jax.tree.map(lambda array: np.array(devices.to_host(array)), request.prompts)
     text = decoding.first_text(prompts, decoder.room)
-    if isinstance(run, staging.Runner):  # The step is traced as the prefill compiles.
+    if isinstance(run, staging.StagedRunner):  # The step is traced as the prefill compiles.
         run.prepare(_step, (text, run.prepare(_prefill, prompts), np.int32(0)))
     progress, kept = (text, run(_prefill, prompts), np.int32(0)), []
     for step in range(int(request.steps)):
@@ -68,7 +68,7 @@ def report_afterwards(on_token: OnToken, text: Padded, first: np.ndarray, steps:
     for positions in (first + step for step in range(steps)):
         ends = report(on_token, Padded(text.values, lengths), positions)
         lengths = np.where(ends, positions + 1, lengths)
-    return padded.cleaned(Padded(text.values, jnp.asarray(lengths, jnp.int32)))
+    return padded.zero_padding(Padded(text.values, jnp.asarray(lengths, jnp.int32)))
 
 
 def _prefill(decoder: Decoder, request: Request, prompts: Padded) -> PyTree:
@@ -85,7 +85,7 @@ def _step(decoder: Decoder, request: Request, progress: Progress) -> tuple[Progr
 def _runner(request: Request, decoder: Decoder) -> Callable[..., PyTree]:
     """A function that calls `_prefill` or `_step`, compiled, on the arrays that change."""
     if device := staging_device(request.params, request):
-        return staging.Runner(decoder, request, device)
+        return staging.StagedRunner(decoder, request, device)
     request = devices.place(request, None)
     whole = {f: compiled(_whole, f, decoder, donate=f is _step) for f in (_prefill, _step)}
     return lambda function, moving: whole[function](moving, request)
@@ -94,4 +94,4 @@ def _runner(request: Request, decoder: Decoder) -> Callable[..., PyTree]:
 def _whole(
     function: Callable[..., PyTree], decoder: Decoder, moving: PyTree, request: Request
 ) -> PyTree:
-    return unpinned(lambda *arguments: function(decoder, *arguments), request, moving)
+    return call_with_auto_axes(lambda *arguments: function(decoder, *arguments), request, moving)

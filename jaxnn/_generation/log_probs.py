@@ -12,25 +12,25 @@ from jaxnn._backend import tuning
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.errors import entry_point
-from jaxnn._core.formulas import is_plain
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, State
+from jaxnn._core.plain_mode import in_plain_mode
+from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, PyTree, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import final_activation, heads
 from jaxnn._engine.tiles import Tiling, over_tiles
 from jaxnn._evaluation.predict import predict
-from jaxnn._files.architecture import known_as
-from jaxnn._layers.wrappers import Wrapper, if_changed
-from jaxnn._losses.functions import softmax_cross_entropy
+from jaxnn._files.architecture import register_built_in
 from jaxnn._model import extras
-from jaxnn._model.call import Call
+from jaxnn._model.call import LayerCall
+from jaxnn._model.capturing import is_capturing
 from jaxnn._model.context import Context, takes_padded
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import promises
+from jaxnn._model.structure import model_traits
 from jaxnn._model.traits import Traits
-from jaxnn._model.watching import is_watched
+from jaxnn.layers._wrappers import Wrapper, state_if_changed
+from jaxnn.losses._functions import softmax_cross_entropy
 
 
 @entry_point
@@ -66,7 +66,7 @@ def log_probs(model: Model, params: Params, ids: Inputs, *, state: State = None)
     return jax.tree.map(with_lengths, scores, x["ids"] if _has_ids(x) else x)
 
 
-@known_as("LogProbs")
+@register_built_in("LogProbs")
 class LogProbs(Wrapper, _built_in=True):
     """`log_probs` as a layer, for `fit` and losses of your own. It has the params of `layer`.
 
@@ -81,11 +81,11 @@ class LogProbs(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits()
 
-    def _split_ending(self) -> tuple[Layer, str | None]:
+    def _split_final_activation(self) -> tuple[Layer, str | None]:
         return self, None
 
     @takes_padded
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         if not isinstance(x, Mapping) or _has_ids(x):
             return self._scored(params, state, x, context)
         scores = {}
@@ -93,13 +93,13 @@ class LogProbs(Wrapper, _built_in=True):
             scores[name], state = self.forward(params, state, x[name], context.child(i))
         return scores, state
 
-    def _scored(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def _scored(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         text = x["ids"] if _has_ids(x) else x
         if text.ndim != 2 or (isinstance(text.shape[1], int) and text.shape[1] < 2):
             raise ValueError(
                 f"ids need the shape (rows, time), with 2 steps, but have {text.shape}."
             )
-        ids, labels = padded.plain(text)[:, :-1], padded.plain(text)[:, 1:]
+        ids, labels = padded.strip_lengths(text)[:, :-1], padded.strip_lengths(text)[:, 1:]
         before = Padded(ids, _one_shorter(text.lengths)) if padded.is_padded(text) else ids
         inputs = x | {"ids": before} if _has_ids(x) else before
         head, hidden, state = self._up_to_the_head(params, state, inputs, context)
@@ -126,20 +126,27 @@ class LogProbs(Wrapper, _built_in=True):
             and mask.shape[1] != (x["ids"] if _has_ids(x) else x).shape[1]
         ):
             mask = mask.any(axis=1)
-        context, calls = dataclasses.replace(context, mask=mask, real_steps=None), list[Call]()
+        context, calls = dataclasses.replace(context, mask=mask, real_steps=None), list[LayerCall]()
 
         def run(params: Params) -> PyTree:
-            recorder = heads.Recorder()
-            (y, new_state), added = extras.set_aside(
-                lambda inner: inner.run(None, self.layer, params, state, x), context._with(recorder)
+            recorder = heads.HeadRecorder()
+            (y, new_state), added = extras.collect_if_wanted(
+                lambda inner: inner.run(None, self.layer, params, state, x),
+                context._with_hook(recorder),
             )
             if isinstance(y, Mapping):
                 raise TypeError(f"log_probs needs logits, but the model gives the dict {list(y)}.")
             calls[:] = recorder.calls
-            arguments = [(call.params, padded.plain(call.x)) for call in calls]
-            return padded.plain(y), recorder.outputs, arguments, if_changed(new_state, state), added
+            arguments = [(call.params, padded.strip_lengths(call.x)) for call in calls]
+            return (
+                padded.strip_lengths(y),
+                recorder.outputs,
+                arguments,
+                state_if_changed(new_state, state),
+                added,
+            )
 
-        if is_watched(context):  # What is captured cannot leave a trace of its own.
+        if is_capturing(context):  # What is captured cannot leave a trace of its own.
             program, (logits, _, arguments, new_state, added) = None, run(params)
         else:
             program, outline = jax.make_jaxpr(run, return_shape=True)(params)
@@ -149,12 +156,16 @@ class LogProbs(Wrapper, _built_in=True):
             logits, _, arguments, new_state, added = results
         extras.add(context, added)
         state = state if new_state is None else new_state
-        if self.layer._split_ending()[1] in ("softmax", "sigmoid") or (
-            program and final_activation.of_jaxpr(program)
+        if self.layer._split_final_activation()[1] in ("softmax", "sigmoid") or (
+            program and final_activation.find_in_jaxpr(program)
         ):
             raise ValueError("log_probs needs logits, but the model ends in a softmax or sigmoid.")
         number = heads.which_is_first(program, len(calls)) if program else None
-        if number is None or is_plain(logits) or not promises(calls[number].layer).stepwise:
+        if (
+            number is None
+            or in_plain_mode(logits)
+            or not model_traits(calls[number].layer).stepwise
+        ):
             return None, logits, state
         call, (head_params, hidden) = calls[number], arguments[number]
         inner = dataclasses.replace(context, _hooks=call.context._hooks, _path=call.context._path)
@@ -169,12 +180,12 @@ def _has_ids(x: Inputs) -> bool:
     return isinstance(x, Mapping) and "ids" in x
 
 
-def _one_shorter(lengths: Leaf) -> Leaf:
+def _one_shorter(lengths: AnyArray) -> AnyArray:
     return lengths - (lengths > 0).astype(lengths.dtype)
 
 
 class _Head(NamedTuple):
-    call: Call
+    call: LayerCall
     vocabulary: int
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._core import checks
-from jaxnn._core.arrays import is_traced, widen
+from jaxnn._core.arrays import is_traced, upcast
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Scalar, Unchecked
 
@@ -35,7 +35,7 @@ class Sampler:
 
     def pick(self, logits: Array, step: Array) -> Array:
         """An id for each row, or -1 where the logits are NaN or allow none."""
-        logits = widen(logits)
+        logits = upcast(logits)
         top = logits.max(axis=-1, keepdims=True)
         if self.key is None:
             ids = logits.argmax(axis=-1)

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import values
-from jaxnn._core.arrays import as_data, is_traced
+from jaxnn._core import value_checks
+from jaxnn._core.arrays import as_numpy_or_jax, is_traced
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Unchecked
 
@@ -16,11 +16,11 @@ def as_stops(stop: Unchecked, vocabulary: int) -> Array:
     if stop is None:
         return jnp.zeros((0, 1), jnp.int32)
     is_one = not isinstance(stop, list | tuple) and not np.ndim(stop)
-    every = [as_data("stop", each).ravel() for each in ([stop] if is_one else stop)]
+    every = [as_numpy_or_jax("stop", each).ravel() for each in ([stop] if is_one else stop)]
     for ids in every:
         if not ids.size:
             raise ValueError("stop holds an empty sequence.")
-        values.refuse("stop", ids, values.id_rule(ids, vocabulary))
+        value_checks.check_values("stop", ids, value_checks.id_rule(ids, vocabulary))
     xp, longest = jnp if is_traced(every) else np, max(map(len, every), default=1)
     rows = [
         xp.pad(ids.astype(np.int32), (longest - len(ids), 0), constant_values=_ANY) for ids in every

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import padded
-from jaxnn._core.errors import NotCausal
-from jaxnn._core.types import Array, Inputs, Leaf, Name, Params, PyTree
+from jaxnn._core.errors import NotCausalError
+from jaxnn._core.types import AnyArray, Array, Inputs, Params, PartName, PyTree
 
 # A layer that reads its position gains this key in its carry. Any carry that is no dict moves
 # under the second.
@@ -34,10 +34,10 @@ def with_position(carry: PyTree, key: str, position: Array) -> PyTree:
     return {_REST: carry, key: position}
 
 
-class Position:
+class PositionCounter:
     """Each row's count of earlier steps. It is kept only for a layer that reads it."""
 
-    def __init__(self, earlier: Leaf, x: Inputs) -> None:
+    def __init__(self, earlier: AnyArray, x: Inputs) -> None:
         self._earlier, self._x, self.is_read = earlier, x, False
 
     @staticmethod
@@ -54,7 +54,7 @@ class Position:
 
     def after(self, y: Inputs) -> Array:
         """The count after this piece. Of a dict of inputs, the outputs tell which has the steps."""
-        entries = padded.entries(y if isinstance(self._x, dict) else self._x)
+        entries = padded.leaves(y if isinstance(self._x, dict) else self._x)
         sequence = max(entries, key=lambda entry: (padded.is_padded(entry), np.ndim(entry)))
         steps = sequence.lengths if padded.is_padded(sequence) else sequence.shape[1]
         return jnp.asarray(self.read()) + jnp.asarray(steps, jnp.int32)
@@ -68,11 +68,11 @@ class PartCarries:
         runs_of: How often a call runs each part. It is asked only where a list leaves doubt.
     """
 
-    def __init__(self, carry: PyTree, runs_of: Callable[[Name], int]) -> None:
+    def __init__(self, carry: PyTree, runs_of: Callable[[PartName], int]) -> None:
         self._carry, self._runs_of = carry, runs_of
-        self.new: dict[Name, list[PyTree]] = defaultdict(list)
+        self.new: dict[PartName, list[PyTree]] = defaultdict(list)
 
-    def take(self, name: Name) -> PyTree:
+    def take(self, name: PartName) -> PyTree:
         carry = self._carry
         if name is not None and carry is not None:
             fits = (
@@ -94,7 +94,7 @@ class PartCarries:
             return carry[len(self.new[name])]
         return carry
 
-    def gathered(self, names: list[Name], params: Params) -> PyTree:
+    def gathered(self, names: list[PartName], params: Params) -> PyTree:
         """In the form of the params, or None if nothing is carried."""
         by_name = {
             name: (runs[0] if len(runs) == 1 else runs) if jax.tree.leaves(runs) else None
@@ -107,7 +107,9 @@ class PartCarries:
         if not carrying or carrying == [None]:
             return by_name.get(None)
         if None in carrying:
-            raise NotCausal("a part with no name carries something beside named ones. Name it.")
+            raise NotCausalError(
+                "a part with no name carries something beside named ones. Name it."
+            )
         if isinstance(params, list | tuple):
             return [by_name.get(i) for i in range(len(params))]
         return {name: by_name.get(name) for name in [*names, *carrying] if name is not None}

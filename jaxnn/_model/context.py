@@ -10,26 +10,26 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend.tuning import Kernels
+from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core import padded
 from jaxnn._core.types import (
     AnyLayer,
     Array,
     ArrayLike,
     Inputs,
-    Name,
-    Outputs,
+    OutputsAndState,
     Params,
+    PartName,
     State,
     Unchecked,
 )
 from jaxnn._model import extras
 from jaxnn._model.call import Hook, mask_over_steps, run_part
-from jaxnn._model.carries import Position
-from jaxnn._model.structure import Path
+from jaxnn._model.carries import PositionCounter
+from jaxnn._model.structure import LayerPath
 
 Kind = TypeVar("Kind")
-Method = TypeVar("Method", bound=Callable[..., Outputs])
+Method = TypeVar("Method", bound=Callable[..., OutputsAndState])
 
 
 class _Entry(NamedTuple):
@@ -44,7 +44,7 @@ class _Entry(NamedTuple):
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["key", "mask", "real_steps", "_live_rows", "index", "_batch_norm_warmup"],
+    data_fields=["key", "mask", "real_steps", "_unmasked_rows", "index", "_batch_norm_warmup"],
     meta_fields=["training", "room", "_path", "_hooks", "_kernels"],
     drop_fields=["_entry", "_position"],
 )
@@ -71,12 +71,16 @@ class Context:
     # The least share that this batch gets in running statistics. It is large early in a run.
     _batch_norm_warmup: Array | None = dataclasses.field(default=None, repr=False)
     # The rows of weight above 0, if the others were not replaced and may hold bad ids.
-    _live_rows: Array | None = dataclasses.field(default=None, repr=False)
-    _path: Path = dataclasses.field(default=(), repr=False)
+    _unmasked_rows: Array | None = dataclasses.field(default=None, repr=False)
+    _path: LayerPath = dataclasses.field(default=(), repr=False)
     _hooks: tuple[Hook, ...] = dataclasses.field(default=(), repr=False)  # The first is outermost.
-    _kernels: Kernels = dataclasses.field(default=Kernels(), repr=False)  # What the plan allows.
+    _kernels: KernelOptions = dataclasses.field(
+        default=KernelOptions(), repr=False
+    )  # What the plan allows.
     _entry: _Entry | None = dataclasses.field(default=None, repr=False)
-    _position: Position | None = dataclasses.field(default=None, repr=False)  # Only in `advance`.
+    _position: PositionCounter | None = dataclasses.field(
+        default=None, repr=False
+    )  # Only in `advance`.
 
     @property
     def position(self) -> Array:
@@ -85,7 +89,7 @@ class Context:
             return self._position.read()
         if self._entry is None:
             raise ValueError("this context has no position. Read it before passing the context on.")
-        return jnp.zeros(Position.rows_of(self._entry.x), jnp.int32)
+        return jnp.zeros(PositionCounter.rows_of(self._entry.x), jnp.int32)
 
     def add_loss(self, name: str, value: ArrayLike) -> None:
         """Adds a scalar, or one value for each row, to the objective of training.
@@ -105,7 +109,9 @@ class Context:
             return self
         return dataclasses.replace(self, key=jax.random.fold_in(self.key, i))
 
-    def run(self, name: Name, part: AnyLayer, params: Params, state: State, x: Inputs) -> Outputs:
+    def run(
+        self, name: PartName, part: AnyLayer, params: Params, state: State, x: Inputs
+    ) -> OutputsAndState:
         """Runs a part of a container, with its padding, precision, key and path.
 
         Args:
@@ -136,13 +142,13 @@ class Context:
         def with_steps(array: Inputs) -> Inputs:
             if padded.is_padded(array):
                 return array
-            return padded.with_steps(array, self.real_steps, entry.x.lengths if entry else None)
+            return padded.attach_lengths(array, self.real_steps, entry.x.lengths if entry else None)
 
-        return padded.cleaned(jax.tree.map(with_steps, x, is_leaf=padded.is_padded))
+        return padded.zero_padding(jax.tree.map(with_steps, x, is_leaf=padded.is_padded))
 
     def unpadded(self, y: Inputs) -> Inputs:
         """The reverse of `padded`, for the outputs of `forward`."""
-        return padded.plain(y) if self._is_bare() else y
+        return padded.strip_lengths(y) if self._is_bare() else y
 
     def _is_bare(self) -> bool:
         """Whether `real_steps` are those of a plain array, and do not travel with the data."""
@@ -167,15 +173,17 @@ class Context:
         entry = self._entry
         return entry.outer_mask if entry and entry.mask is self.mask else self.mask
 
-    def _hook(self, kind: type[Kind]) -> Kind | None:
+    def _find_hook(self, kind: type[Kind]) -> Kind | None:
         return next((hook for hook in self._hooks if isinstance(hook, kind)), None)
 
-    def _with(self, hook: Hook) -> "Context":
+    def _with_hook(self, hook: Hook) -> "Context":
         """With `hook` in the place of the one of its type, or else before all others."""
         hooks = tuple(hook if type(old) is type(hook) else old for old in self._hooks)
-        return dataclasses.replace(self, _hooks=hooks if self._hook(type(hook)) else (hook, *hooks))
+        return dataclasses.replace(
+            self, _hooks=hooks if self._find_hook(type(hook)) else (hook, *hooks)
+        )
 
-    def _without(self, kind: type) -> "Context":
+    def _without_hook(self, kind: type) -> "Context":
         hooks = tuple(hook for hook in self._hooks if not isinstance(hook, kind))
         return dataclasses.replace(self, _hooks=hooks)
 
@@ -184,7 +192,7 @@ def takes_padded(method: Method) -> Method:
     """For a container's method, which a layer may call with its own array and `real_steps`."""
 
     @functools.wraps(method)
-    def joined(layer: AnyLayer, *arguments: Unchecked, **named: Unchecked) -> Outputs:
+    def joined(layer: AnyLayer, *arguments: Unchecked, **named: Unchecked) -> OutputsAndState:
         if named:
             arguments = inspect.signature(method).bind(layer, *arguments, **named).args[1:]
         *arrays, x, context = arguments
@@ -193,7 +201,7 @@ def takes_padded(method: Method) -> Method:
         x = context.padded(x)
         outer = dataclasses.replace(context, mask=context._mask_without_padding(), real_steps=None)
         y, rest = method(layer, *arrays, x, outer._entered(x, x))
-        return padded.plain(padded.cleaned(y)), rest
+        return padded.strip_lengths(padded.zero_padding(y)), rest
 
     result: Unchecked = joined
     return result

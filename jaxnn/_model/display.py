@@ -3,15 +3,15 @@
 import html
 from collections.abc import Iterator
 
-from jaxnn._core.tables import printable
-from jaxnn._core.types import AnyLayer, Name
+from jaxnn._core.text_tables import printable
+from jaxnn._core.types import AnyLayer, PartName
 from jaxnn._model.fields import fields, short_repr
 from jaxnn._model.structure import holds_layers, parts_of, unedited
 
 _OPEN_LEVELS = 4  # In a notebook, deeper ones are opened by a click.
 
 
-def _label(name: Name, layer: AnyLayer) -> str:
+def _label(name: PartName, layer: AnyLayer) -> str:
     """The layer's name among its container's parts, and its options without those parts."""
     layer = unedited(layer)
     text = repr(layer)
@@ -23,7 +23,7 @@ def _label(name: Name, layer: AnyLayer) -> str:
 
 
 def as_text(model: AnyLayer) -> str:
-    def lines(name: Name, layer: AnyLayer, depth: int) -> Iterator[str]:
+    def lines(name: PartName, layer: AnyLayer, depth: int) -> Iterator[str]:
         yield "  " * depth + _label(name, layer)
         for key, part in parts_of(layer).items():
             yield from lines(key, part, depth + 1)
@@ -32,7 +32,7 @@ def as_text(model: AnyLayer) -> str:
 
 
 def as_html(model: AnyLayer) -> str:
-    def node(name: Name, layer: AnyLayer, depth: int) -> str:
+    def node(name: PartName, layer: AnyLayer, depth: int) -> str:
         label = html.escape(_label(name, layer))
         if not (parts := parts_of(layer)):
             return f"<div style='margin-left:1.1em'>{label}</div>"

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from jaxnn._core.arrays import widen
+from jaxnn._core.arrays import upcast
 from jaxnn._core.padded import is_padded
-from jaxnn._core.types import AnyContext, Array, Outputs, PyTree, Unchecked
-from jaxnn._model.call import Call, Proceed
+from jaxnn._core.types import AnyContext, Array, OutputsAndState, PyTree, Unchecked
+from jaxnn._model.call import LayerCall, Proceed
 
 
 @functools.partial(
@@ -48,7 +48,7 @@ class Collector:
         self._losses, self._logs = dict[str, Array](), dict[str, list[Array]]()
         self._lost: tuple[str, ...] = ()
 
-    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
         return proceed(call)
 
     def add(self, new: Extras) -> None:
@@ -71,26 +71,26 @@ class Collector:
         return Extras(dict(self._losses), logs, self._lost)
 
 
-def collected(function: Callable[[AnyContext], PyTree], context: AnyContext) -> PyTree:
+def collect(function: Callable[[AnyContext], PyTree], context: AnyContext) -> PyTree:
     """`function(context)`, and the `Extras` that it added."""
     collector = Collector()
-    return function(context._with(collector)), collector.extras()
+    return function(context._with_hook(collector)), collector.extras()
 
 
-def set_aside(function: Callable[[AnyContext], PyTree], context: AnyContext) -> PyTree:
+def collect_if_wanted(function: Callable[[AnyContext], PyTree], context: AnyContext) -> PyTree:
     """`collected`, for a container. The extras are None if nobody wants any, or there are none."""
-    if context._hook(Collector) is None:
+    if context._find_hook(Collector) is None:
         return function(context), None
-    result, extras = collected(function, context)
+    result, extras = collect(function, context)
     return result, extras or None
 
 
 def add(context: AnyContext, extras: Extras | None) -> None:
-    if extras and (collector := context._hook(Collector)):
+    if extras and (collector := context._find_hook(Collector)):
         collector.add(extras)
 
 
-def over_copies(stacked: Extras | None, reduce: Callable[..., Array]) -> Extras | None:
+def reduce_over_copies(stacked: Extras | None, reduce: Callable[..., Array]) -> Extras | None:
     """For extras with a leading axis of blocks or members. The logs keep that axis."""
     if stacked is None:
         return None
@@ -116,7 +116,7 @@ def _as_floats(name: str, value: Unchecked) -> Array:
         )
     if is_padded(value):
         raise TypeError(f"{name!r} is a Padded. Reduce its steps first, as global_pool does.")
-    return widen(jnp.asarray(value))
+    return upcast(jnp.asarray(value))
 
 
 def _wrong_shape(name: str, shape: tuple[int, ...]) -> ValueError:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
@@ -16,27 +17,17 @@ def fields(layer: Unchecked) -> dict[str, Unchecked]:
     return {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
 
 
-def added(default: Unchecked, *, kw_only: bool = True) -> Unchecked:
-    """A field that a layer gained after a release. Files omit it while it has its default."""
-    return dataclasses.field(default=default, kw_only=kw_only, metadata={"added": True})
+def dataclass_fields(instance: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(instance)
 
 
-def stored_fields(layer: Unchecked) -> dict[str, Unchecked]:
-    """The fields that stand for a layer in a model file."""
-    return {
-        field.name: value
-        for field in dataclasses.fields(layer)
-        if (value := getattr(layer, field.name)) != field.default or not field.metadata.get("added")
-    }
-
-
-def store(layer: object, **values: object) -> None:
+def set_fields(layer: object, **values: object) -> None:
     """Replaces fields by their checked, canonical form during construction."""
     vars(layer).update(values)
 
 
-def store_counts(layer: object, *names: str) -> None:
-    store(layer, **{name: checks.count(name, getattr(layer, name)) for name in names})
+def check_count_fields(layer: object, *names: str) -> None:
+    set_fields(layer, **{name: checks.count(name, getattr(layer, name)) for name in names})
 
 
 def typed(value: object) -> object:

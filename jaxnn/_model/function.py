@@ -2,28 +2,28 @@
 
 from collections.abc import Callable
 
-from jaxnn._core.types import Array, Inputs, Outputs, Params, State
+from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import NoInit
+from jaxnn._model.structure import NoInitError
 from jaxnn._model.traits import Traits, function_traits
 
 Model = Layer | Callable[[Params, Inputs], Inputs]
 
 
-class Function(Layer):
+class FunctionModel(Layer):
     """A pure function `(params, x) -> outputs`. With no context, it gets a `Padded` whole."""
 
     function: Callable[[Params, Inputs], Inputs]
     _is_container = True
 
     def init(self, key: Array) -> Params:
-        raise NoInit("a model that is a plain function cannot initialize itself. Pass params.")
+        raise NoInitError("a model that is a plain function cannot initialize itself. Pass params.")
 
     def traits(self) -> Traits | None:
         return function_traits(self.function)
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         return self.function(params, x), state
 
 
@@ -34,4 +34,4 @@ def as_layer(model: Model) -> Layer:
         return getattr(model, "__self__")  # noqa: B009
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a Layer or a function of (params, x), but got {model!r}.")
-    return Function(model)
+    return FunctionModel(model)

@@ -2,28 +2,28 @@
 
 from typing import ClassVar, final
 
-from jaxnn._core import values
-from jaxnn._core.errors import UnknownSteps, entry_point
+from jaxnn._core import value_checks
+from jaxnn._core.errors import UnknownPaddingError, entry_point
 from jaxnn._core.types import (
+    AnyArray,
     Array,
     Inputs,
-    Leaf,
     Loss,
-    Name,
-    Outputs,
+    OutputsAndState,
     Params,
+    PartName,
     PyTree,
     State,
     Unchecked,
 )
-from jaxnn._model import advancing, applying, display
+from jaxnn._model import advancing, apply, display
 from jaxnn._model.context import Context
-from jaxnn._model.description import Description
-from jaxnn._model.structure import has_own_forward, parts_of, traits_of
+from jaxnn._model.static_dataclass import StaticDataclass
+from jaxnn._model.structure import has_user_forward, parts_of, traits_of
 from jaxnn._model.traits import Traits
 
 
-class Layer(Description, _built_in=True):
+class Layer(StaticDataclass, _built_in=True):
     """The base of every model. A subclass declares its options as fields and overrides `forward`.
 
     Subclassing makes a frozen dataclass that is a static pytree, equal and hashed by value. So a
@@ -46,7 +46,7 @@ class Layer(Description, _built_in=True):
         """Makes fresh running statistics."""
         return {}
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         """Returns the outputs and the new state. This is the one method that a layer must have.
 
         A container gets a `Padded` as it is, and returns one while the time axis lasts. A layer
@@ -61,13 +61,13 @@ class Layer(Description, _built_in=True):
         They are the same by default. None says that the time axis is gone.
         """
         if any(part.output_steps(real_steps) is not real_steps for part in parts_of(self).values()):
-            raise UnknownSteps(
+            raise UnknownPaddingError(
                 f"the steps after {self!r} are only known once it has run. Name it in parts, and "
                 "run it with context.run."
             )
         return real_steps
 
-    def parts(self) -> dict[Name, "Layer"]:
+    def parts(self) -> dict[PartName, "Layer"]:
         """The layers within, by their key in the params. The key None means the same params.
 
         `forward` runs them with `context.run`.
@@ -93,7 +93,7 @@ class Layer(Description, _built_in=True):
         mean a start too. `context.position` counts each row's earlier steps, and `context.room` is
         the most there will be. Steps outside `context.real_steps` must leave the carry alone.
         """
-        return advancing.through_forward(self, params, state, carry, x, context)
+        return advancing.advance_with_forward(self, params, state, carry, x, context)
 
     @final
     @entry_point
@@ -111,7 +111,7 @@ class Layer(Description, _built_in=True):
         Returns:
             Plain arrays, which are zero at padded steps.
         """
-        return applying.apply(self, params, x, state, key)
+        return apply.apply(self, params, x, state, key)
 
     def __str__(self) -> str:
         return display.as_text(self)
@@ -123,22 +123,24 @@ class Layer(Description, _built_in=True):
 
     _is_container: ClassVar[bool] = False  # Whether it gets a `Padded` even if it has no parts.
 
-    _splits_copies: ClassVar[bool] = False  # Whether a mesh may split the axis that it stacks.
+    _shards_stacked_axis: ClassVar[bool] = (
+        False  # Whether a mesh may split the axis that it stacks.
+    )
 
     def _default_loss(self) -> Loss | None:
         """For outputs that are no logits of one class among many, and come from no activation."""
         return None
 
-    def _keeps_steps(self) -> bool:
+    def _preserves_length(self) -> bool:
         """Whether its own code is known to give one step of outputs for each step of inputs."""
         traits = traits_of(self)
         return traits is not None and traits.stepwise
 
-    def _split_ending(self) -> tuple["Layer", str | None]:
+    def _split_final_activation(self) -> tuple["Layer", str | None]:
         """The model up to its logits, with the same params, and the activation after them."""
         return self, None
 
-    def _input_rule(self, x: Leaf) -> values.Rule | None:
+    def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
         """What the values of an array must obey if they go straight to this layer, as ids must."""
         return None
 
@@ -146,7 +148,7 @@ class Layer(Description, _built_in=True):
         """Whether the layer raises `BadLength` for sequences of some lengths."""
         return False
 
-    def _most_decoded_steps(self) -> int | None:
+    def _max_decoding_length(self) -> int | None:
         """A limit on the length that only `advance` and `generate` keep."""
         return None
 
@@ -156,15 +158,15 @@ class Layer(Description, _built_in=True):
         """The layer whose code runs, where this one only holds other parts for it."""
         return self
 
-    def _frozen_arrays(self) -> tuple[str, ...]:
+    def _frozen_param_paths(self) -> tuple[str, ...]:
         """The paths of single params within that training leaves alone."""
         return ()
 
     def __init_subclass__(cls, **options: Unchecked) -> None:
         super().__init_subclass__(**options)
-        if has_own_forward(cls):
+        if has_user_forward(cls):
             # What a built-in layer says of its own forward need not hold for the user's.
-            for name in ("_split_ending", "_input_rule", "_keeps_steps"):
+            for name in ("_split_final_activation", "_input_rule", "_preserves_length"):
                 setattr(cls, name, vars(cls).get(name, vars(Layer)[name]))
 
 

@@ -4,25 +4,25 @@ import jax
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.arrays import structs
-from jaxnn._core.errors import naming
-from jaxnn._core.paths import by_path
-from jaxnn._core.types import AnyLayer, Name, Params, PyTree, Shape, State
+from jaxnn._core.arrays import abstract_like
+from jaxnn._core.errors import error_prefix
+from jaxnn._core.paths import leaves_by_path
+from jaxnn._core.types import AnyLayer, Params, PartName, PyTree, Shape, State
 from jaxnn._model.structure import (
-    NoInit,
-    Path,
+    LayerPath,
+    NoInitError,
     abstract_params,
     abstract_state,
+    all_layers,
     part_label,
     parts_of,
-    places,
     settings_of,
 )
 
 
 def checked_state(model: AnyLayer, params: Params, state: State) -> State:
     """Checks the params and state against the model, and stands in for an omitted empty state."""
-    places(model)  # It raises for malformed parts.
+    all_layers(model)  # It raises for malformed parts.
     if state is None:
         if jax.tree.leaves(abstract_state(model)):
             raise ValueError(
@@ -32,7 +32,7 @@ def checked_state(model: AnyLayer, params: Params, state: State) -> State:
         state = model.init_state()
     try:
         _check("params", model, params, abstract_params(model))
-    except NoInit:
+    except NoInitError:
         if jax.tree.leaves(state):
             raise ValueError(
                 "a model that is a plain function takes no state. Subclass Layer."
@@ -42,10 +42,12 @@ def checked_state(model: AnyLayer, params: Params, state: State) -> State:
 
 
 def _shapes_by_path(tree: PyTree) -> dict[str, Shape]:
-    return {path: np.shape(leaf) for path, leaf in by_path(tree).items()}
+    return {path: np.shape(leaf) for path, leaf in leaves_by_path(tree).items()}
 
 
-def _check(what: str, layer: AnyLayer, tree: PyTree, expected: PyTree, path: Path = ()) -> None:
+def _check(
+    what: str, layer: AnyLayer, tree: PyTree, expected: PyTree, path: LayerPath = ()
+) -> None:
     if _shapes_by_path(tree) == _shapes_by_path(expected):
         return
     _check_parts(what, layer, tree, expected, path)
@@ -55,7 +57,9 @@ def _check(what: str, layer: AnyLayer, tree: PyTree, expected: PyTree, path: Pat
     )
 
 
-def _check_parts(what: str, layer: AnyLayer, tree: PyTree, expected: PyTree, path: Path) -> None:
+def _check_parts(
+    what: str, layer: AnyLayer, tree: PyTree, expected: PyTree, path: LayerPath
+) -> None:
     """Raises the more exact error of the part that does not fit, if there is one."""
     if axes := settings_of(layer).stacked:
         copies = jax.tree.leaves(expected)[0].shape[:axes] if jax.tree.leaves(expected) else ()
@@ -66,25 +70,25 @@ def _check_parts(what: str, layer: AnyLayer, tree: PyTree, expected: PyTree, pat
                     f"{copies[0]}, but one array has shape {shape}."
                 )
         tree, expected = jax.tree.map(
-            lambda leaf: leaf.update(shape=leaf.shape[axes:]), structs((tree, expected))
+            lambda leaf: leaf.update(shape=leaf.shape[axes:]), abstract_like((tree, expected))
         )
     for name, part in parts_of(layer).items():
         if name is None:
             _check(what, part, tree, expected, path)
         elif _has_entry(expected, name):
             require_entries(what, layer, tree, expected)
-            with naming(part_label((*path, name))):
+            with error_prefix(part_label((*path, name))):
                 _check(what, part, tree[name], expected[name], (*path, name))
 
 
-def _has_entry(tree: PyTree, name: Name) -> bool:
+def _has_entry(tree: PyTree, name: PartName) -> bool:
     return name in (tree if isinstance(tree, dict) else range(len(tree or ())))
 
 
 def require_entries(what: str, container: AnyLayer, tree: PyTree, expected: PyTree) -> None:
     """Raises unless `tree` has the keys of the dict `expected`, or the length of that list."""
     if isinstance(expected, dict):
-        return checks.arrays_in(what, tree, list(expected))
+        return checks.dict_keys(what, tree, list(expected))
     is_list = isinstance(tree, list | tuple)
     if not is_list or len(tree) != len(expected):
         raise ValueError(

@@ -10,7 +10,7 @@ from jaxnn._backend import tuning
 from jaxnn._core import paths
 from jaxnn._core.types import PyTree, Shape
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.structure import Place, abstract_params, owners, places
+from jaxnn._model.structure import NestedLayer, abstract_params, all_layers, leaf_owners
 
 Rules = Mapping[str, PartitionSpec] | None
 
@@ -46,30 +46,30 @@ def _leading_axes(model: Layer | None, tree: PyTree) -> list[tuple[int, bool]]:
     """For each leaf, how many axes are never split, and whether the next is one of experts."""
     if model is None:
         return [(0, False)] * len(jax.tree.leaves(tree))
-    banks = [place for place in places(model) if place.layer._splits_copies]
+    banks = [place for place in all_layers(model) if place.layer._shards_stacked_axis]
 
-    def of(place: Place) -> tuple[int, bool]:
+    def of(place: NestedLayer) -> tuple[int, bool]:
         around = (bank for bank in banks if place.path[: len(bank.path)] == bank.path)
         return next(((bank.stacked, True) for bank in around), (place.stacked, False))
 
-    return list(map(of, owners(model, tree)))
+    return list(map(of, leaf_owners(model, tree)))
 
 
 def _matches(pattern: str, path: str) -> bool:
     keys = path.split("/")
-    return any(paths.matches(pattern, paths.joined(keys[:n])) for n in range(len(keys), 0, -1))
+    return any(paths.matches(pattern, paths.join(keys[:n])) for n in range(len(keys), 0, -1))
 
 
 def for_tree(tree: PyTree, model: Layer | None, mesh: Mesh, rules: Rules) -> PyTree:
     """For a model's params, or with no model for any tree."""
     if not isinstance(mesh, Mesh) or not mesh.axis_names:
         raise TypeError(f"mesh must be a jax.sharding.Mesh with an axis, but got {mesh!r}.")
-    names, rules = paths.of_leaves(tree), dict(rules or {})
+    names, rules = paths.leaf_paths(tree), dict(rules or {})
     for pattern, spec in rules.items():
         if not isinstance(spec, PartitionSpec):
             raise TypeError(f"rules[{pattern!r}] must be a PartitionSpec, but got {spec!r}.")
         if not any(_matches(pattern, name) for name in names):
-            raise paths.no_match(pattern, names)
+            raise paths.no_match_error(pattern, names)
 
     def sharding(name: str, shape: Shape, axes: tuple[int, bool]) -> NamedSharding:
         leading, has_experts = axes

@@ -8,15 +8,15 @@ import jax
 
 from jaxnn._core import paths
 from jaxnn._core.caching import Shapes, memoize
-from jaxnn._core.types import AnyLayer, Name, Params, PyTree, Unchecked
-from jaxnn._model.description import BUILT_IN_CLASSES, Description
+from jaxnn._core.types import AnyLayer, Params, PartName, PyTree, Unchecked
 from jaxnn._model.fields import fields
+from jaxnn._model.static_dataclass import BUILT_IN_CLASSES, StaticDataclass
 from jaxnn._model.traits import Traits
 
-Path = tuple[str | int, ...]  # The keys that lead to a layer in the params and the state.
+LayerPath = tuple[str | int, ...]  # The keys that lead to a layer in the params and the state.
 
 
-class NoInit(TypeError):
+class NoInitError(TypeError):
     """The model cannot make its own params, so their shapes are unknown."""
 
 
@@ -43,15 +43,15 @@ def abstract_state(layer: AnyLayer) -> PyTree:
 
 
 @memoize
-def parts_of(layer: AnyLayer) -> dict[Name, AnyLayer]:
+def parts_of(layer: AnyLayer) -> dict[PartName, AnyLayer]:
     parts = layer.parts()
-    if not isinstance(parts, Mapping) or not all(isinstance(name, Name) for name in parts):
+    if not isinstance(parts, Mapping) or not all(isinstance(name, PartName) for name in parts):
         raise TypeError(
             f"{type(layer).__name__}.parts must return a dict of layers by their keys in the "
             f"params, but gave {parts!r}."
         )
     for name, part in parts.items():
-        if not isinstance(part, Description):
+        if not isinstance(part, StaticDataclass):
             raise TypeError(
                 f"the part {name!r} must be a Layer, such as Dense(2, 3) or Activation('relu'), "
                 f"but got {part!r}."
@@ -79,11 +79,11 @@ def _defining_class(cls: type, *methods: str) -> type:
     return next(base for base in cls.__mro__ if any(name in vars(base) for name in methods))
 
 
-def has_own_forward(cls: type) -> bool:
+def has_user_forward(cls: type) -> bool:
     return _defining_class(cls, "forward") not in BUILT_IN_CLASSES
 
 
-def runs_users_code(layer: AnyLayer) -> bool:
+def runs_user_code(layer: AnyLayer) -> bool:
     """Whether the layer's own maths, as opposed to that of its parts, is the user's."""
     return _defining_class(type(unedited(layer)), "forward", "call") not in BUILT_IN_CLASSES
 
@@ -111,10 +111,10 @@ def _changed_since(layer: AnyLayer, method: str) -> bool:
 
 
 @memoize
-def has_own_advance(layer: AnyLayer) -> bool:
+def overrides_advance(layer: AnyLayer) -> bool:
     """Whether the layer overrides `advance`, and has not changed its maths since."""
     layer = unedited(layer)
-    is_overridden = Description not in _defining_class(type(layer), "advance").__bases__
+    is_overridden = StaticDataclass not in _defining_class(type(layer), "advance").__bases__
     return is_overridden and not _changed_since(layer, "advance")
 
 
@@ -128,35 +128,35 @@ def settings_of(layer: AnyLayer) -> Traits:
     return _stated_traits(unedited(layer)) or Traits()
 
 
-class Place(NamedTuple):
+class NestedLayer(NamedTuple):
     """A layer, and what the containers around it make of its arrays."""
 
     layer: AnyLayer
-    path: Path
+    path: LayerPath
     stacked: int  # How many leading axes they have added.
     frozen: bool
 
 
-def _walk(layer: AnyLayer, path: Path, stacked: int, frozen: bool) -> Iterator[Place]:
+def _walk(layer: AnyLayer, path: LayerPath, stacked: int, frozen: bool) -> Iterator[NestedLayer]:
     _require_keys_of_params(layer)
     settings, parts = settings_of(layer), parts_of(layer)
     inside = stacked + settings.stacked, frozen or settings.frozen
     # A container's settings are about its parts, and not about arrays of its own beside them.
-    yield Place(layer, path, *((stacked, frozen) if parts else inside))
+    yield NestedLayer(layer, path, *((stacked, frozen) if parts else inside))
     for name, part in parts.items():
         yield from _walk(part, path if name is None else (*path, name), *inside)
 
 
 @memoize
-def places(model: AnyLayer) -> tuple[Place, ...]:
+def all_layers(model: AnyLayer) -> tuple[NestedLayer, ...]:
     """The model and every layer within, each before its own parts."""
     named = _frozen_by_name(model)
 
-    def is_all_named(place: Place) -> bool:
+    def is_all_named(place: NestedLayer) -> bool:
         if not named or parts_of(place.layer):
             return False
-        arrays = paths.of_leaves(abstract_params(place.layer))
-        return bool(arrays) and all(paths.joined([*place.path, array]) in named for array in arrays)
+        arrays = paths.leaf_paths(abstract_params(place.layer))
+        return bool(arrays) and all(paths.join([*place.path, array]) in named for array in arrays)
 
     every = _walk(model, (), 0, False)
     return tuple(place._replace(frozen=place.frozen or is_all_named(place)) for place in every)
@@ -166,11 +166,11 @@ def places(model: AnyLayer) -> tuple[Place, ...]:
 def _frozen_by_name(model: AnyLayer) -> frozenset[str]:
     every = _walk(model, (), 0, False)
     return frozenset(
-        paths.joined([*p.path, array]) for p in every for array in p.layer._frozen_arrays()
+        paths.join([*p.path, array]) for p in every for array in p.layer._frozen_param_paths()
     )
 
 
-class Promises(NamedTuple):
+class ModelTraits(NamedTuple):
     """The traits of all of a model's layers together."""
 
     declared: bool  # Every layer has traits.
@@ -186,11 +186,11 @@ class Promises(NamedTuple):
 
 
 @memoize
-def promises(model: AnyLayer) -> Promises:
-    every = [traits_of(place.layer) for place in places(model)]
+def model_traits(model: AnyLayer) -> ModelTraits:
+    every = [traits_of(place.layer) for place in all_layers(model)]
     stated = [traits for traits in every if traits is not None]
     declared = len(stated) == len(every)
-    return Promises(
+    return ModelTraits(
         declared,
         rowwise=declared and all(traits.rowwise for traits in stated),
         stepwise=declared and all(traits.stepwise for traits in stated),
@@ -202,14 +202,14 @@ def promises(model: AnyLayer) -> Promises:
 @memoize
 def is_built_in(model: AnyLayer) -> bool:
     """Whether none of the user's code runs in the model."""
-    return all(type(unedited(place.layer)) in BUILT_IN_CLASSES for place in places(model))
+    return all(type(unedited(place.layer)) in BUILT_IN_CLASSES for place in all_layers(model))
 
 
-def owners(model: AnyLayer, params: Params) -> list[Place]:
+def leaf_owners(model: AnyLayer, params: Params) -> list[NestedLayer]:
     """For each leaf of the params, the innermost place that holds it."""
-    by_path = {place.path: place for place in places(model)}
+    by_path = {place.path: place for place in all_layers(model)}
 
-    def owner(keys: Sequence[object]) -> Place:
+    def owner(keys: Sequence[object]) -> NestedLayer:
         path: Unchecked = tuple(getattr(key, "idx", getattr(key, "key", None)) for key in keys)
         return next(by_path[path[:n]] for n in range(len(path), -1, -1) if path[:n] in by_path)
 
@@ -219,27 +219,29 @@ def owners(model: AnyLayer, params: Params) -> list[Place]:
 def frozen_leaves(model: AnyLayer, params: Params) -> tuple[int, ...]:
     """The positions, among the leaves of the params, of those that training leaves alone."""
     named = _frozen_by_name(model)
-    if not named and not any(place.frozen for place in places(model)):
+    if not named and not any(place.frozen for place in all_layers(model)):
         return ()
-    pairs = zip(paths.of_leaves(params), owners(model, params), strict=True)
+    pairs = zip(paths.leaf_paths(params), leaf_owners(model, params), strict=True)
     return tuple(i for i, (path, place) in enumerate(pairs) if place.frozen or path in named)
 
 
 def holds_layers(value: object) -> bool:
     """Whether a field's value is a layer, or a tuple with one in it."""
-    return any(map(holds_layers, value)) if type(value) is tuple else isinstance(value, Description)
+    return (
+        any(map(holds_layers, value))
+        if type(value) is tuple
+        else isinstance(value, StaticDataclass)
+    )
 
 
-def title(layer: AnyLayer) -> str:
+def short_name(layer: AnyLayer) -> str:
     """A layer's `repr`, without the layers that are its fields."""
     layer = unedited(layer)
     nested = parts_of(layer) and holds_layers(tuple(fields(layer).values()))
     return type(layer).__name__ if nested else repr(layer)
 
 
-def part_label(path: Path) -> str:
+def part_label(path: LayerPath) -> str:
     return (
-        f"layer {paths.joined(path)}"
-        if isinstance(path[-1], int)
-        else f"part {paths.joined(path)!r}"
+        f"layer {paths.join(path)}" if isinstance(path[-1], int) else f"part {paths.join(path)!r}"
     )

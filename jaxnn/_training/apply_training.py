@@ -4,9 +4,9 @@ import jax
 
 from jaxnn._core import checks
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import Array, Inputs, Outputs, Params, State
+from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
 from jaxnn._model import extras
-from jaxnn._model.applying import accepted, compiled
+from jaxnn._model.apply import checked_inputs, jitted_forward
 from jaxnn._model.extras import Extras
 from jaxnn._model.function import Model, as_layer
 
@@ -14,7 +14,7 @@ from jaxnn._model.function import Model, as_layer
 @entry_point
 def apply_training(
     model: Model, params: Params, x: Inputs, *, key: Array | None = None, state: State = None
-) -> Outputs:
+) -> OutputsAndState:
     """Runs a model as training does, for a loop of your own. Like `jax.jit`, it keeps its trace.
 
     Dropout is on, and batch norm uses the batch's statistics.
@@ -80,5 +80,7 @@ def _applied(
     model: Model, params: Params, x: Inputs, key: Array | None, state: State, training: bool
 ) -> tuple[Inputs, State, Extras]:
     layer = as_layer(model)
-    x = accepted(layer, params, state, x)
-    return compiled(layer, params, state, x, checks.optional_key(key), training, collects=True)
+    x = checked_inputs(layer, params, state, x)
+    return jitted_forward(
+        layer, params, state, x, checks.optional_key(key), training, collects=True
+    )

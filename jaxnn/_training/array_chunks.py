@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.compiling import compiled
-from jaxnn._core.arrays import narrow, resized, structs
+from jaxnn._core.arrays import abstract_like, abstract_with_rows, to_jax_dtype
 from jaxnn._core.types import Array
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
@@ -61,11 +61,11 @@ class ArrayChunks:
     def __init__(self, setup: Setup, on_device: Dataset | None) -> None:
         self.setup, self.options, self.on_device = setup, setup.options, on_device
         rows, size, mesh = setup.train.size, setup.batch_size, setup.placement.row_mesh
-        padded_size = devices.round_up(size, mesh) if setup.pads_batches else size
+        padded_size = devices.round_up_to_shards(size, mesh) if setup.pads_batches else size
         self.batching = Batching(rows, size, padded_size, self.options.drop_last)
         self.block_steps = tuning.shuffled_steps(rows, size, setup.placement.runs)
         if on_device is None:
-            self.on_host = setup.train.map(devices.off_device)
+            self.on_host = setup.train.map(devices.to_host_if_on_device)
             fitting = batches.piece_rows(setup.train) // (size * setup.placement.runs)
             self.block_steps = max(1, min(self.block_steps, fitting))
 
@@ -81,8 +81,8 @@ class ArrayChunks:
     def first_batch(self) -> Rows:
         """The shapes and dtypes of a batch of the full size."""
         if self._is_full_batch:
-            return structs(jax.eval_shape(Dataset.whole, self.on_device))
-        batch = resized(self.setup.train, self.batching.padded_size)
+            return abstract_like(jax.eval_shape(Dataset.whole, self.on_device))
+        batch = abstract_with_rows(self.setup.train, self.batching.padded_size)
         real = jax.ShapeDtypeStruct((batch.size,), np.bool_)
         return batch._replace(real=real) if self._has_padding_rows(0) else batch
 
@@ -157,9 +157,11 @@ class ArrayChunks:
     def _gathered(self, index: np.ndarray) -> tuple[Dataset, Array]:
         """These rows of the host's as a stack of batches, and each step's number in that stack."""
         placement, size = self.setup.placement, index.shape[-1]
-        stack = self.on_host.map(lambda array: narrow(array[index.reshape(-1, size)]))
-        is_even = placement.row_mesh is not None and not size % devices.shares(placement.row_mesh)
-        spec = PartitionSpec(None, devices.AXIS) if is_even else devices.WHOLE
+        stack = self.on_host.map(lambda array: to_jax_dtype(array[index.reshape(-1, size)]))
+        is_even = placement.row_mesh is not None and not size % devices.num_shards(
+            placement.row_mesh
+        )
+        spec = PartitionSpec(None, devices.BATCH_AXIS) if is_even else devices.WHOLE
         numbers = np.arange(index.size // size, dtype=np.int32).reshape(index.shape[:-1])
         return Dataset(devices.place(stack, placement.mesh, spec)), placement.place(numbers)
 
@@ -219,7 +221,7 @@ def _row_numbers(placement: Placement, batching: Batching, seeds: Seeds, positio
         epochs = first_epoch + epoch[0] + jnp.arange(count, dtype=jnp.int32)
         orders = jax.lax.map(lambda epoch: permutation(jax.random.fold_in(key, epoch)), epochs)
         stop = row + jnp.minimum(batching.size, batching.rows - row)
-        places = jax.vmap(batches.slots, (0, None, 0))(row, batching.padded_size, stop)[0]
+        places = jax.vmap(batches.batch_positions, (0, None, 0))(row, batching.padded_size, stop)[0]
         return shuffled(orders[epoch - epoch[0]], places, batching.rows)
 
     return placement.each_run(of_run, seeds, positions[:-1])

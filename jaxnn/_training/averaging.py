@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._backend.compiling import compiled
-from jaxnn._core.arrays import cast_like, select, widen
+from jaxnn._core.arrays import cast_like, tree_where, upcast
 from jaxnn._core.types import Array, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine.forward import Forward
@@ -32,12 +32,14 @@ def updated(
         now = learner.train_state
         has_moved = was_trained & optimizers.did_update(now.opt_state)
         average = _with_latest(learner.average, now, constants)
-        learner = learner._replace(average=select(has_moved, average, learner.average))
+        learner = learner._replace(average=tree_where(has_moved, average, learner.average))
     if learner.average_state is not None:
         variables = learner.variables._replace(key=key)
         warmup = objectives.batch_norm_warmup(objective, old, batch)
         state = compiled(_statistics_after, objective)(variables, batch, warmup)
-        learner = learner._replace(average_state=select(was_trained, state, learner.average_state))
+        learner = learner._replace(
+            average_state=tree_where(was_trained, state, learner.average_state)
+        )
     return learner
 
 
@@ -47,7 +49,7 @@ def _with_latest(average: Average, now: TrainState, constants: Constants) -> Ave
     share = constants.ema_rate / -jnp.expm1(steps.astype(float) * constants.log_ema_decay)
     latest = optimizers.evaluation_params(now.opt_state, trainable(now.params, now.frozen))
     params = jax.tree.map(
-        lambda mean, new: mean + share.astype(mean.dtype) * (widen(new) - mean),
+        lambda mean, new: mean + share.astype(mean.dtype) * (upcast(new) - mean),
         average.params,
         latest,
     )

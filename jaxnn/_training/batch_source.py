@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core import padded
-from jaxnn._core.arrays import narrow
-from jaxnn._core.errors import naming
-from jaxnn._core.types import Json, Leaf, Unchecked
+from jaxnn._core.arrays import to_jax_dtype
+from jaxnn._core.errors import error_prefix
+from jaxnn._core.types import AnyArray, Json, Unchecked
 from jaxnn._data.rows import Rows, as_batch, with_scaled_weights
 from jaxnn._training import loader_state
 from jaxnn._training.options import Options
@@ -44,7 +44,7 @@ def _set_epoch(loader: Unchecked, epoch: int) -> None:
             set_epoch(epoch)
 
 
-def _copied(array: Leaf) -> Leaf:
+def _copied(array: AnyArray) -> AnyArray:
     """A loader may fill the same buffer again, and an array on a device may still be reading it."""
     if not isinstance(array, jax.Array):
         return np.array(array)
@@ -56,12 +56,14 @@ def _copied(array: Leaf) -> Leaf:
 def row_hashes(rows: Rows) -> list[str]:
     """One for each row, of its values as JAX will see them, and without any padding."""
     rows, _ = with_scaled_weights(rows)
-    entries = padded.entries(jax.tree.map(lambda a: narrow(devices.to_host(a)), rows.as_given()))
+    entries = padded.leaves(
+        jax.tree.map(lambda a: to_jax_dtype(devices.to_host(a)), rows.as_given())
+    )
 
     def of_row(i: Unchecked) -> str:
         sha = hashlib.sha256()
         for entry in entries:
-            values = padded.plain(entry)[i]
+            values = padded.strip_lengths(entry)[i]
             if padded.is_padded(entry) and not rows.is_ragged:
                 values = values[: int(entry.lengths[i])]
             sha.update(repr(values.shape).encode() + np.asarray(values, "<f8").tobytes())
@@ -143,7 +145,7 @@ class BatchSource:
         batches, accessors = self._opened(number, state)
         held_back = None  # With drop_last, a short batch waits until it proves not to be the last.
         for i, batch in enumerate(batches):
-            with naming(f"batch {i}"):
+            with error_prefix(f"batch {i}"):
                 rows = as_batch("a batch", batch, ragged=self.ragged)
             if not rows.size:
                 continue

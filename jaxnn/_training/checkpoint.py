@@ -9,10 +9,10 @@ import jax
 
 from jaxnn._backend import devices
 from jaxnn._core import checks
-from jaxnn._core.types import Leaf, Path
+from jaxnn._core.types import AnyArray, FilePath
 from jaxnn._files import formats, migrations, storage
 from jaxnn._files.folders import CheckpointFolder, store_for
-from jaxnn._files.formats import RunRecord, Stored, StoredRun
+from jaxnn._files.formats import RunRecord, StoredCheckpoint, StoredRun
 from jaxnn._training import identity, optimizers, run_tensors
 from jaxnn._training.identity import Identifier
 from jaxnn._training.options import Options
@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_WRITES = 30
 
 class Checkpoint:
     def __init__(
-        self, place: Path | CheckpointFolder, trainings: Sequence[Training], options: Options
+        self, place: FilePath | CheckpointFolder, trainings: Sequence[Training], options: Options
     ) -> None:
         self.trainings, self.options = trainings, options
         self.mesh = trainings[0].setup.placement.mesh
@@ -34,7 +34,7 @@ class Checkpoint:
     def open(self, stack: contextlib.ExitStack) -> None:
         """Claims the checkpoint until `stack` closes, and moves each run to where it has them."""
         path, unwritable, notices = self.store.path, None, set[str | None]()
-        with devices.failing_together(self.mesh):
+        with devices.raise_in_all_processes(self.mesh):
             try:
                 if devices.is_first_process(self.mesh):
                     self.store.claim(stack)
@@ -42,8 +42,11 @@ class Checkpoint:
                 unwritable = error
             stored = self.store.latest()
         stack.callback(self._finish_quietly)
-        with storage.explaining(path, "checkpoint"):
-            if len(set(devices.gather(stored and repr(stored.records), self.mesh))) > 1:
+        with storage.explain_file_errors(path, "checkpoint"):
+            if (
+                len(set(devices.gather_from_processes(stored and repr(stored.records), self.mesh)))
+                > 1
+            ):
                 raise ValueError("the processes must all see the same file there.")
             if stored and len(stored.records) != len(self.trainings):
                 raise identity.another("number of models or folds")
@@ -53,7 +56,7 @@ class Checkpoint:
                 else:
                     notices.add(self._resume(training, stored, number))
         self._written, self._due = self._counts(), time.monotonic() + _SECONDS_BETWEEN_WRITES
-        with devices.failing_together(self.mesh):
+        with devices.raise_in_all_processes(self.mesh):
             if unwritable and any(map(self._has_steps_left, self.trainings)):
                 raise unwritable  # A finished run only needs to be read.
         for training, identifier in zip(self.trainings, self.identifiers, strict=True):
@@ -76,7 +79,7 @@ class Checkpoint:
         is_at_the_end = reports == self.options.reports or steps == self.options.steps
         return not (is_at_the_end or training.has_stopped())
 
-    def _resume(self, training: Training, file: Stored, number: int) -> str | None:
+    def _resume(self, training: Training, file: StoredCheckpoint, number: int) -> str | None:
         """Returns a notice if the user's code could not be compared exactly."""
         setup, record, fresh = training.setup, file.records[number], _whole_run(training)
         if training.loader and record["loader"]:
@@ -116,7 +119,7 @@ class Checkpoint:
         if self.options.checkpoint_every:
             return False
         is_time = time.monotonic() >= self._due and not self.store.is_writing()
-        return bool(devices.gather(is_time, self.mesh)[0])
+        return bool(devices.gather_from_processes(is_time, self.mesh)[0])
 
     def write(self, *, wait: bool = False) -> None:
         """Every process calls this. Nothing is written if the checkpoint has come as far.
@@ -125,7 +128,7 @@ class Checkpoint:
         """
         began, counts = time.monotonic(), self._counts()
         if counts > self._written and not all(t.has_diverged() for t in self.trainings):
-            records, tensors = [], dict[str, Leaf]()
+            records, tensors = [], dict[str, AnyArray]()
             for number, training in enumerate(self.trainings):
                 run = _whole_run(training)
                 history = {f"history/{n}": a for n, a in training.history.since(0).items()}

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
-from jaxnn._core.types import Array, Leaf, PyTree
+from jaxnn._core.types import AnyArray, Array, PyTree
 from jaxnn._data.rows import Rows
 from jaxnn._engine.task import MetricSums
 from jaxnn._training.gradients import Halves
@@ -44,11 +44,13 @@ class Segments(NamedTuple):
     serves every schedule.
     """
 
-    first: Leaf  # The step at which the first segment starts.
-    count: Leaf
-    bounds: Leaf = None  # Segment j has the steps from bounds[j] to bounds[j + 1]. None: one each.
-    ends_short: Leaf = None  # Whether its last batch is the short one at the end of an epoch.
-    reports: Leaf = None  # Which kind of report follows it. None with `bounds`: none does.
+    first: AnyArray  # The step at which the first segment starts.
+    count: AnyArray
+    bounds: AnyArray = (
+        None  # Segment j has the steps from bounds[j] to bounds[j + 1]. None: one each.
+    )
+    ends_short: AnyArray = None  # Whether its last batch is the short one at the end of an epoch.
+    reports: AnyArray = None  # Which kind of report follows it. None with `bounds`: none does.
 
 
 class Amount(NamedTuple):
@@ -72,31 +74,31 @@ class Amount(NamedTuple):
 class Chunk:
     """Some training steps and reports. Without `segments`, it is one step, or else one report."""
 
-    positions: Leaf  # (steps + 1, 3): the `Position` before each step, and after the last.
+    positions: AnyArray  # (steps + 1, 3): the `Position` before each step, and after the last.
     data: Dataset | None = None
     # For each step, the numbers of its rows in `data`, or the number of its batch if `data` is a
     # stack of batches. None: each step takes all of `data`.
     index: Array | None = None
-    batch_sizes: Leaf = None  # For each step, the rows that are no padding. None: all.
+    batch_sizes: AnyArray = None  # For each step, the rows that are no padding. None: all.
     short_batch: int = 0  # The rows of an epoch's last batch, if that is not padded to full size.
     segments: Segments | None = None
     validates: bool = False  # Whether a report here may need one of the next two.
     held_out: Dataset | None = None  # The validation data, if it fits on the device.
     validation_sums: MetricSums | None = None  # Otherwise, what the host has added up for it.
-    weight_exponent: Leaf = None  # The validation weights were divided by 2 to this power.
+    weight_exponent: AnyArray = None  # The validation weights were divided by 2 to this power.
     halves: Halves = None  # For one step, the gradients that two threads have computed.
     amount: Amount = dataclasses.field(default_factory=Amount)
 
     @property
-    def validation_inputs(self) -> tuple[PyTree, Leaf]:
+    def validation_inputs(self) -> tuple[PyTree, AnyArray]:
         return self.held_out or self.validation_sums, self.weight_exponent
 
-    def batch(self, step: Leaf, mesh: Mesh | None = None, *, is_short: bool = False) -> Rows:
+    def batch(self, step: AnyArray, mesh: Mesh | None = None, *, is_short: bool = False) -> Rows:
         assert self.data is not None
         if self.index is None:
             return self.data.whole()
         index = self.index[step]
-        batch = self.data.take(devices.split_rows(index, mesh if index.ndim else None))
+        batch = self.data.take(devices.shard_rows(index, mesh if index.ndim else None))
         if self.batch_sizes is not None:
             return batch._replace(real=jnp.arange(batch.size) < self.batch_sizes[step])
         return batch.cut(0, self.short_batch) if is_short else batch

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 
 from jaxnn._backend import tuning
 from jaxnn._backend.compiling import compiled
-from jaxnn._core.arrays import structs, total_size
+from jaxnn._core.arrays import abstract_like, total_size
 from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.tracing import Traced, trace
-from jaxnn._core.types import PyTree, Results
+from jaxnn._core.types import MetricValues, PyTree
 from jaxnn._data.rows import Rows
 from jaxnn._training import reports, threads
 from jaxnn._training.chunk import Chunk, Dataset
@@ -29,7 +29,7 @@ from jaxnn._training.step import StepConfig, gradient_of_half, take_step
 from jaxnn._training.validation import Validation
 
 _REPORTED_BY_STEPS = "step", "seconds", "rows_per_second", "flops_per_second"
-RunChunk = Callable[[Run, Chunk], tuple[Run, Results | None]]
+RunChunk = Callable[[Run, Chunk], tuple[Run, MetricValues | None]]
 
 
 class CompiledLoop:
@@ -61,11 +61,11 @@ class CompiledLoop:
             reports.choose_monitor(setup.task, options, scalars | validation.metric_shapes),
             tuple(self.metric_shapes.items()),
             validates_every_report=options.reports_per_validation == 1,
-            most_reports=tuning.reports_in_a_call(size * setup.placement.runs),
+            most_reports=tuning.reports_per_call(size * setup.placement.runs),
             unroll=setup.unroll,
         )
 
-    def __call__(self, run: Run, chunk: Chunk) -> tuple[Run, Results | None]:
+    def __call__(self, run: Run, chunk: Chunk) -> tuple[Run, MetricValues | None]:
         return self._compiled_for(chunk=chunk)(run, chunk)
 
     @memoize_by_shape
@@ -99,7 +99,7 @@ def _run_chunk_as_placed(
     run: Run,
     chunk: Chunk,
     constants: Constants,
-) -> tuple[Run, Results | None]:
+) -> tuple[Run, MetricValues | None]:
     """`run_chunk` for the run as the host holds it: on its devices, without its frozen params.
 
     For `fit`, `placement.each_run` is a plain call. For `sweep` it is a `vmap`, so the arrays that
@@ -132,7 +132,7 @@ def _trace_step(
         half = jax.ShapeDtypeStruct((), jnp.int32)
         half_step = trace(functools.partial(gradient_of_half, config), learner, batch, half)
         halves = half_step.outputs, half_step.outputs
-    arguments = *structs((learner, constants, batch)), jax.ShapeDtypeStruct((), bool), halves
+    arguments = *abstract_like((learner, constants, batch)), jax.ShapeDtypeStruct((), bool), halves
     return trace(functools.partial(take_step, config), *arguments), half_step
 
 

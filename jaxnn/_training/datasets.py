@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 
 from jaxnn._backend import devices, tuning
-from jaxnn._core.arrays import structs, total_bytes
+from jaxnn._core.arrays import abstract_like, total_bytes
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._training.chunk import Dataset
@@ -15,8 +15,10 @@ from jaxnn._training.setup import Setup
 
 def fits_on_device(rows: Rows, placement: Placement) -> bool:
     most = tuning.resident_bytes(devices.free_bytes(placement.mesh, rows.arrays))
-    on_host = structs([array for array in rows.arrays if not isinstance(array, jax.Array)])
-    return rows.is_ragged or total_bytes(on_host) <= min(devices.gather(most, placement.mesh))
+    on_host = abstract_like([array for array in rows.arrays if not isinstance(array, jax.Array)])
+    return rows.is_ragged or total_bytes(on_host) <= min(
+        devices.gather_from_processes(most, placement.mesh)
+    )
 
 
 def pieces(rows: Rows, placement: Placement, size: int | None, whole: int) -> Iterator[Rows]:
@@ -39,5 +41,5 @@ def training_data(setup: Setup) -> Dataset | None:
             if fits_on_device(rows, placement)
             else None
         )
-    is_even = setup.pads_batches or not rows.size % devices.shares(placement.row_mesh)
+    is_even = setup.pads_batches or not rows.size % devices.num_shards(placement.row_mesh)
     return on_device(rows, placement, is_sharded=is_even and not rows.is_ragged)

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jaxnn._backend import devices
 from jaxnn._core import padded, paths
 from jaxnn._core.arrays import is_float
-from jaxnn._core.formulas import plain
-from jaxnn._core.types import Array, Outputs, Params, PyTree
+from jaxnn._core.plain_mode import plain
+from jaxnn._core.types import Array, OutputsAndState, Params, PyTree
 from jaxnn._data.rows import Rows
 from jaxnn._engine.plan import Plan
-from jaxnn._model.call import Call, Proceed
-from jaxnn._model.structure import part_label, title
+from jaxnn._model.call import LayerCall, Proceed
+from jaxnn._model.structure import part_label, short_name
 from jaxnn._training.frozen import trainable
 from jaxnn._training.objective import BatchLoss, WeightScale
 from jaxnn._training.run import counts_of, with_frozen
@@ -66,7 +66,7 @@ def _cause(training: Training) -> str | None:
                 return f"{min(watcher.culprits)[1]} gives NaN or infinity from finite inputs"
             term = bad[-1] if bad[-1] != "loss" else bad[0]
             return f"{term!r} is not finite, though every layer's outputs are"
-        if bad := [path for path, is_bad in paths.by_path(grads).items() if is_bad]:
+        if bad := [path for path, is_bad in paths.leaves_by_path(grads).items() if is_bad]:
             return f"the loss is finite, but not its gradient by {', '.join(bad[-3:])}"
         watcher.culprits.clear()  # Such as a -inf that masks a class.
         deadline = deadline or time.monotonic() + _SEARCH_SECONDS
@@ -94,7 +94,11 @@ def _examined(config: StepConfig, watcher: "_Watcher", now: TrainState, batch: R
 
 
 def _is_bad(tree: PyTree) -> Array:
-    floats = [a for a in jax.tree.leaves(padded.plain(tree)) if hasattr(a, "dtype") and is_float(a)]
+    floats = [
+        a
+        for a in jax.tree.leaves(padded.strip_lengths(tree))
+        if hasattr(a, "dtype") and is_float(a)
+    ]
     return jnp.any(jnp.array([~jnp.isfinite(array).all() for array in floats] or [False]))
 
 
@@ -105,10 +109,10 @@ class _Watcher:
     culprits: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     order: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
-    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
         y, state = proceed(call)
         path = call.context._path
-        name = f"{part_label(path)}, {title(call.layer)}," if path else title(call.layer)
+        name = f"{part_label(path)}, {short_name(call.layer)}," if path else short_name(call.layer)
         culprit = next(self.order), name  # A part returns before its container.
 
         def note(is_culprit: Array) -> None:

@@ -137,8 +137,8 @@ class _HostLoop:
             raise
         if amount.steps:
             # Clocks differ, and every process must make the same chunks. The first one's decides.
-            seconds = devices.gather(time.monotonic() - self.began, self.mesh)[0]
-            training.pace.steps = tuning.steps_in_a_call(amount.steps, seconds)
+            seconds = devices.gather_from_processes(time.monotonic() - self.began, self.mesh)[0]
+            training.pace.steps = tuning.steps_per_call(amount.steps, seconds)
             self.seconds, self.rows = self.seconds + seconds, self.rows + amount.rows
             self.bar.update(amount.steps)
         self.began = time.monotonic()
@@ -193,16 +193,16 @@ class _HostLoop:
     def _call_hooks(self, report: int, metrics: dict[str, Unchecked]) -> None:
         on_report, on_epoch, stops = self.options.on_report, self.options.on_epoch, False
         # Every process must help to make the result, if one of them asks for it.
-        is_wanted = any(devices.gather(on_epoch is not None, self.mesh))
+        is_wanted = any(devices.gather_from_processes(on_epoch is not None, self.mesh))
         result = self.outcome.result(copy=True) if is_wanted else None
-        with devices.failing_together(self.mesh):
+        with devices.raise_in_all_processes(self.mesh):
             for hook, arguments in ((on_report, (report, metrics)), (on_epoch, (result,))):
                 try:
                     if hook is not None:
                         hook(*arguments)
                 except StopTraining:
                     stops = True
-        if any(devices.gather(stops, self.mesh)):
+        if any(devices.gather_from_processes(stops, self.mesh)):
             raise StopTraining
 
 

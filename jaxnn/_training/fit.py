@@ -9,8 +9,8 @@ A chunk is a stretch of training steps that the device runs in one call. From he
 
 from jaxnn._backend import devices
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import Inputs, Optimizer, Params, Unchecked, Weights
-from jaxnn._data.rows import as_rows, refuse_empty, with_scaled_weights
+from jaxnn._core.types import Inputs, Optimizer, Params, SampleWeights, Unchecked
+from jaxnn._data.rows import as_rows, require_nonempty, with_scaled_weights
 from jaxnn._model.function import Model
 from jaxnn._training import datasets, divergence, driver, optimizers, validation
 from jaxnn._training.array_chunks import ArrayChunks
@@ -33,7 +33,7 @@ def fit(
     y: Inputs = None,
     *,
     optimizer: Optimizer | None = None,
-    weights: Weights = None,
+    weights: SampleWeights = None,
     **options: Unchecked,
 ) -> FitResult:
     """Trains a model, many steps to a compiled call. The caller's arrays are never changed.
@@ -60,10 +60,10 @@ def fit(
     """
     make_optimizer = optimizers.constant(optimizer)
     start = Start.of(model, params, Options.of(fit, options))  # Checks the model and the params.
-    train = refuse_empty(as_rows(x, y, weights, ragged=start.task.takes_ragged_rows))
+    train = require_nonempty(as_rows(x, y, weights, ragged=start.task.takes_ragged_rows))
     train, _ = with_scaled_weights(train)
     setup = Setup(start, make_optimizer, train)
-    with devices.using(setup.target.mesh):
+    with devices.use_mesh(setup.target.mesh):
         setup.prepare()  # Checks the data against the model, and plans how a step runs.
         held_out = validation.for_arrays(setup, setup.options.validation)
         source = ArrayChunks(setup, datasets.training_data(setup))
@@ -113,8 +113,8 @@ def fit_batches(
     loader = Loader(batches, start)
     first_batch, _ = with_scaled_weights(loader.first)
     setup = Setup(start, make_optimizer, first_batch, is_loader=True)
-    with devices.using(setup.target.mesh):
-        with devices.failing_together(start.mesh):
+    with devices.use_mesh(setup.target.mesh):
+        with devices.raise_in_all_processes(start.mesh):
             setup.prepare()
         if loader.has_validation_batches:
             held_out: validation.Validation = validation.LoaderValidation(

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._core import padded, sums
-from jaxnn._core.arrays import in_types_of, widen
-from jaxnn._core.types import Array, Leaf, Params, PyTree, State
+from jaxnn._core.arrays import match_dtypes, upcast
+from jaxnn._core.types import AnyArray, Array, Params, PyTree, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import heads
@@ -38,7 +38,7 @@ def by_the_plan(loss: BatchLoss, params: Params, halves: Halves) -> ValueAndGrad
 def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> Sums:
     divisors = _divisors_ahead(loss, params)
 
-    def of_tile(tile: Rows, number: Leaf, time: int | None) -> tuple[Sums, None]:
+    def of_tile(tile: Rows, number: AnyArray, time: int | None) -> tuple[Sums, None]:
         def losses_of(params: Params) -> Losses:
             losses, state = loss.of_rows(params, tile, key_for(loss.key, number), time)
             if state is not None:
@@ -57,31 +57,31 @@ def _with_head_in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
     divisors = _divisors_ahead(loss, params)
 
     def up_to_the_head(params: Params) -> PyTree:
-        recorder = heads.Recorder()
+        recorder = heads.HeadRecorder()
         _, weights, state, added = loss.scores(params, batch, loss.key, hooks=(recorder,))
         calls.append(call := recorder.call_of(head))
-        hidden = padded.poison_bad_lengths(call.x, batch.x)
+        hidden = padded.nan_for_bad_lengths(call.x, batch.x)
         rows = Rows(hidden, batch.y, weights, term_weights=batch.term_weights)
         more = None if divisors is None else loss.mean(added, divisors)
-        return ((call.params, padded.plain(hidden)), more), (rows, state, added)
+        return ((call.params, padded.strip_lengths(hidden)), more), (rows, state, added)
 
-    def of_tile(tile: Rows, _number: Leaf, _time: int | None) -> PyTree:
+    def of_tile(tile: Rows, _number: AnyArray, _time: int | None) -> PyTree:
         def losses_of(arguments: tuple[Params, Array]) -> Losses:
             x = padded.map_values(lambda _: arguments[1], tile.x)
             scores = heads.run_again(calls[0], arguments[0], x)
             return loss.task.loss_sums(scores, tile.y, tile.weights, tile.term_weights)
 
-        at = results[0], padded.plain(tile.x)
+        at = results[0], padded.strip_lengths(tile.x)
         (by_params, by_x), losses = _gradient_of_sum(loss, divisors, losses_of, at)
         return (by_params, losses), by_x
 
-    calls: list[heads.Call] = []
+    calls: list[heads.LayerCall] = []
     (results, more), pull_back, (hidden, state, added) = jax.vjp(
         up_to_the_head, params, has_aux=True
     )
     (by_params, losses), by_x = over_tiles(of_tile, hidden, Tiling(head.rows))
     losses |= added
-    by_results = in_types_of(_divided((by_params, by_x), loss, losses), results)
+    by_results = match_dtypes(_divided((by_params, by_x), loss, losses), results)
     (grads,) = pull_back((by_results, jax.tree.map(jnp.ones_like, more)))
     return (loss.mean(losses), (losses, state)), grads
 
@@ -93,17 +93,17 @@ def of_half(objective: Objective, now: TrainState, batch: Rows, key: Array, half
         BatchLoss(objective, now, batch, key, WeightScale()),
     )
     size = -(-batch.size // 2)
-    positions, is_real = batches.slots(half * size, size, batch.size)
+    positions, is_real = batches.batch_positions(half * size, size, batch.size)
     rows = batch.map(lambda array: array.at[positions].get(mode="promise_in_bounds"))
     if batch.size % 2:
-        rows = rows._replace(real=sums.only(is_real, rows.real))
+        rows = rows._replace(real=sums.mask_weights(is_real, rows.real))
     return _sums_over_tiles(loss, params, rows)
 
 
 def value_at(loss: BatchLoss, params: Params) -> Array:
     """The objective at other params, for an optimizer's line search, which may differentiate it."""
 
-    def of_tile(tile: Rows, number: Leaf, _time: int | None) -> tuple[Losses, None]:
+    def of_tile(tile: Rows, number: AnyArray, _time: int | None) -> tuple[Losses, None]:
         def losses_of(tile: Rows, key: Array) -> Losses:
             return loss.of_rows(params, tile, key)[0]
 
@@ -148,17 +148,17 @@ def _gradient_of_sum(
 def _of_sums(loss: BatchLoss, params: Params, summed: Sums) -> ValueAndGrad:
     grads, losses = summed
     _divisors_ahead(loss, params)  # With halves, nothing else shows it the added losses.
-    return (loss.mean(losses), (losses, None)), in_types_of(_divided(grads, loss, losses), params)
+    return (loss.mean(losses), (losses, None)), match_dtypes(_divided(grads, loss, losses), params)
 
 
 def _divided(tree: PyTree, loss: BatchLoss, losses: Losses) -> PyTree:
     if not loss.is_one_mean:
         return tree
     divisor = loss.divisors(losses)["loss"]
-    return _times(tree, sums.ratio(jnp.ones_like(divisor), divisor, empty=0.0))
+    return _times(tree, sums.safe_divide(jnp.ones_like(divisor), divisor, empty=0.0))
 
 
 def _times(tree: PyTree, factor: Array) -> PyTree:
     """A tile with no weight has a factor of 0, and may hold anything."""
-    wide = jax.tree.map(widen, tree)
+    wide = jax.tree.map(upcast, tree)
     return jax.tree.map(lambda a: jnp.where(factor == 0, 0, a * factor.astype(a.dtype)), wide)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.types import Unchecked
-from jaxnn._model.fields import store
+from jaxnn._model.fields import set_fields
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._training import optimizers
@@ -33,7 +33,7 @@ class ModelGrid:
     def __post_init__(self) -> None:
         if not callable(self.make_model) or not isinstance(self.grid, Mapping):
             raise TypeError("a ModelGrid takes a function that makes a model, and a dict of lists.")
-        store(self, grid=_axes(self.grid))
+        set_fields(self, grid=_axes(self.grid))
         _bind(self.make_model, self.grid, "make_model")
 
 

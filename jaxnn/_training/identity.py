@@ -16,24 +16,23 @@ import optax
 
 from jaxnn._backend import devices
 from jaxnn._backend.compiling import call_traced, compiled
-from jaxnn._core import traces
-from jaxnn._core.arrays import is_narrow, key_bits, narrow, structs, widen
-from jaxnn._core.formulas import plain
+from jaxnn._core import jaxprs
+from jaxnn._core.arrays import abstract_like, is_low_precision, key_bits, to_jax_dtype, upcast
+from jaxnn._core.plain_mode import plain
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import Array, Json, Params, PyTree, Shape, Unchecked
 from jaxnn._core.version import __version__
-from jaxnn._data import shares
+from jaxnn._data import process_shards
 from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows
 from jaxnn._engine import scoring
 from jaxnn._engine.model_trace import trace_model
 from jaxnn._engine.planner import Planner
 from jaxnn._engine.target import Target
+from jaxnn._files.architecture import stored_fields
 from jaxnn._files.formats import Identity
-from jaxnn._layers.wrappers import LowPrecision
-from jaxnn._model.fields import stored_fields
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import places, promises
+from jaxnn._model.structure import all_layers, model_traits
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import trainable
 from jaxnn._training.learner import Learner
@@ -43,6 +42,7 @@ from jaxnn._training.setup import Setup
 from jaxnn._training.shuffle import coin
 from jaxnn._training.step import StepConfig, batch_and_key, take_step
 from jaxnn._training.training import Training
+from jaxnn.layers._wrappers import LowPrecision
 
 _EXAMPLE_ROWS = 16
 _UPDATE_COUNTS = (0, *(4**power for power in range(12)))
@@ -78,7 +78,7 @@ class Identifier:
         self.exact = _exact_fields(training, first_run)
         self.start = _summary(first_run.learner.train_state)
         self.example = _example(training)
-        leaves, structure = jax.tree.flatten(structs(self.example))
+        leaves, structure = jax.tree.flatten(abstract_like(self.example))
         if example_shapes and training.loader and len(example_shapes) == len(leaves):
             leaves = [a.update(shape=tuple(s)) for a, s in zip(leaves, example_shapes, strict=True)]
         self.traced_example = jax.tree.unflatten(structure, leaves)
@@ -116,8 +116,10 @@ class Identifier:
             raise another("optimizer")
         if stored["example_digest"] == data_digest(self.example):
             # Where 16-bit results are rounded depends on the versions.
-            is_coarse = any(isinstance(p.layer, LowPrecision) for p in places(self.setup.task.body))
-            is_coarse |= any(map(is_narrow, jax.tree.leaves(self.setup.variables.params)))
+            is_coarse = any(
+                isinstance(p.layer, LowPrecision) for p in all_layers(self.setup.task.body)
+            )
+            is_coarse |= any(map(is_low_precision, jax.tree.leaves(self.setup.variables.params)))
             if not _agree(self._objective(run), stored["objective"], 3e-2 if is_coarse else 3e-4):
                 raise another("loss, penalty, model's function, augment or after_step")
         changed = ", ".join(name for name in now if before.get(name) != now[name])
@@ -159,10 +161,10 @@ class Identifier:
             variables = learner.variables._replace(key=learner.train_state.key)
             return results, scoring.metrics(task, config.objective.plan, variables, rows[1])
 
-        constants = structs(setup.constants._replace(frozen_params=None))
+        constants = abstract_like(setup.constants._replace(frozen_params=None))
         arguments = setup.first_learner.outputs, constants, self.traced_example, held_out
         with plain(), jax.default_matmul_precision("highest"):
-            return traces.digest(trace(step_and_validate, *arguments).jaxpr)
+            return jaxprs.digest(trace(step_and_validate, *arguments).jaxpr)
 
     def _objective(self, run: Run) -> float:
         """On the run's first rows, at its present params."""
@@ -198,7 +200,7 @@ class Identifier:
             now = setup.first_learner.outputs.train_state
             sizes = functools.partial(_update_sizes, setup, trainable(now.params, now.frozen))
             with jax.default_matmul_precision("highest"):
-                function = compiled(call_traced, trace(sizes, structs(hyperparams)))
+                function = compiled(call_traced, trace(sizes, abstract_like(hyperparams)))
             self._update_sizes = devices.to_host(function(hyperparams)).tolist()
         return list(self._update_sizes)
 
@@ -208,7 +210,7 @@ def _environment() -> dict[str, Json]:
         "JAX": jax.__version__,
         "optax": optax.__version__,
         "jaxnn": __version__,
-        "back end": devices.target(()).platform,
+        "back end": devices.device_of(()).platform,
         "x64": jnp.result_type(float).itemsize > 4,
     }
 
@@ -249,18 +251,18 @@ def _example(training: Training) -> Rows:
     """The run's first rows of nonzero weight. Code with no traits gets a batch of full size."""
     setup, rows = training.setup, training.setup.train
     if setup.options.per_process:
-        rows = shares.joined(rows, setup.placement.mesh) or rows
+        rows = process_shards.concatenate_shards(rows, setup.placement.mesh) or rows
     size = rows.size if setup.is_loader else setup.batch_size
     size = min(size, setup.options.micro_batch_size or size)
-    if promises(setup.task.body).ignores_masked_rows and setup.task.loss_is_rowwise:
+    if model_traits(setup.task.body).ignores_masked_rows and setup.task.loss_is_rowwise:
         size = min(size, _EXAMPLE_ROWS)
     if rows.is_ragged or size == rows.size:
-        return rows.map(devices.off_device).ready()
+        return rows.map(devices.to_host_if_on_device).ready()
     chosen = np.arange(size)
     if rows.weights is not None:
         has_weight = devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1)
         chosen = np.sort(np.argsort(~has_weight, kind="stable")[:size])
-    return rows.map(lambda array: narrow(devices.off_device(array)[chosen]))
+    return rows.map(lambda array: to_jax_dtype(devices.to_host_if_on_device(array)[chosen]))
 
 
 def _signs(shape: Shape, pattern: int) -> Array:
@@ -282,7 +284,7 @@ def _summary(variables: PyTree) -> list[float]:
 @jax.jit
 def _signed_sums(tree: PyTree) -> Array:
     def of_array(leaf: Array) -> Array:
-        array = widen(key_bits(leaf)).astype(jnp.float32)
+        array = upcast(key_bits(leaf)).astype(jnp.float32)
         signed = ((array * _signs(array.shape, pattern)).sum() for pattern in range(4))
         return jnp.stack([jnp.sqrt(jnp.square(array).sum()), *signed])
 
@@ -316,7 +318,9 @@ def _update_sizes(setup: Setup, like: Params, hyperparams: dict[str, Array]) -> 
         def update(last: tuple[Params, PyTree]) -> tuple[Params, PyTree]:
             return optimizers.update(optimizer, grads, last[1], params, value_fn(params), value_fn)
 
-        first = update((None, jax.tree.map_with_path(moved, optimizers.start(optimizer, params))))
+        first = update(
+            (None, jax.tree.map_with_path(moved, optimizers.init_opt_state(optimizer, params)))
+        )
         updates = first[0]
         if optimizers.accumulates(first[1]):  # Most of its updates are zero.
             updates, _ = jax.lax.while_loop(lambda u: ~optimizers.did_update(u[1]), update, first)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._core import checks, paths, sums
-from jaxnn._core.arrays import in_types_of, is_key, widen
+from jaxnn._core.arrays import is_key, match_dtypes, upcast
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, Shape, State
 from jaxnn._engine.model_trace import Variables
 from jaxnn._model.layer import Layer
 from jaxnn._training import optimizers, streams
-from jaxnn._training.frozen import rejoined, trainable
+from jaxnn._training.frozen import merge_frozen, trainable
 from jaxnn._training.state import TrainState, init_train_state, refuse_other_frozen
 
 RunningSum = tuple[Array, Array]  # The sum so far, and what rounding has dropped from it.
@@ -48,9 +48,9 @@ class Learner(NamedTuple):
         if self.average is None:
             params = optimizers.evaluation_params(now.opt_state, params)
         else:
-            params = in_types_of(self.average.params, params)
+            params = match_dtypes(self.average.params, params)
         state = now.state if self.average_state is None else self.average_state
-        return Variables(rejoined(params, now.params, now.frozen), state)
+        return Variables(merge_frozen(params, now.params, now.frozen), state)
 
     @property
     def skipped_steps(self) -> Array:
@@ -74,12 +74,12 @@ def first_learner(
     average = average_state = weights_seen = None
     if keeps_average:
         params = optimizers.evaluation_params(now.opt_state, trainable(now.params, now.frozen))
-        params = _continued(progress, "average", jax.tree.map(widen, params))
+        params = _continued(progress, "average", jax.tree.map(upcast, params))
         average = Average(params, progress.get("average_steps", jnp.int32(0)))
     if (keeps_average or optimizers.averages(now.opt_state)) and jax.tree.leaves(now.state):
         average_state = _continued(progress, "state", now.state)
     if weights_seen_shape is not None:
-        weights_seen = sums.start_total(jnp.zeros(weights_seen_shape))
+        weights_seen = sums.kahan_init(jnp.zeros(weights_seen_shape))
         if progress.get("weights_seen", weights_seen)[0].shape == weights_seen_shape:
             weights_seen = tuple(progress.get("weights_seen", weights_seen))
     skips = progress.get("skips", 0) if optimizers.multi_steps_may_skip(now.opt_state) else None
@@ -125,10 +125,10 @@ def _continued(progress: dict[str, PyTree], name: str, fresh: PyTree) -> PyTree:
     """What an earlier run left under `name`, in the form of `fresh`."""
     if name not in progress:
         return fresh
-    kept = [progress[name].get(path) for path in paths.of_leaves(fresh)]
+    kept = [progress[name].get(path) for path in paths.leaf_paths(fresh)]
     if [getattr(a, "shape", None) for a in kept] != [a.shape for a in jax.tree.leaves(fresh)]:
         raise ValueError(
             "this TrainState's progress has an average of other params. To start the average "
             "afresh, use dataclasses.replace(train_state, progress=None)."
         )
-    return in_types_of(jax.tree.unflatten(jax.tree.structure(fresh), kept), fresh)
+    return match_dtypes(jax.tree.unflatten(jax.tree.structure(fresh), kept), fresh)

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxnn._backend.layouts import Layout
+from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core import paths
-from jaxnn._core.arrays import is_key, structs
+from jaxnn._core.arrays import abstract_like, is_key
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import Leaf, Optimizer, Params, Path, PyTree, Unchecked
+from jaxnn._core.types import AnyArray, FilePath, Optimizer, Params, PyTree, Unchecked
 from jaxnn._files import migrations, storage, trees
 from jaxnn._files.folders import CheckpointFolder, store_for
-from jaxnn._files.formats import Stored, StoredRun
+from jaxnn._files.formats import StoredCheckpoint, StoredRun
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.sharding import Rules, shardings
 from jaxnn._model.structure import abstract_params
@@ -29,7 +29,7 @@ from jaxnn._training.state import TrainState
 
 @entry_point
 def load_train_state(
-    path: Path | CheckpointFolder,
+    path: FilePath | CheckpointFolder,
     model: Layer,
     optimizer: Optimizer,
     *,
@@ -67,12 +67,14 @@ def load_train_state(
             abstract_params(model),
             shardings(model, mesh, rules),
         )
-        layout = Layout.of(placed) or Layout(mesh, ())
-    with storage.explaining(store.path, "checkpoint"):
+        layout = ParamSharding.of(placed) or ParamSharding(mesh, ())
+    with storage.explain_file_errors(store.path, "checkpoint"):
         return _read(stored, model, optimizer, layout)
 
 
-def _read(file: Stored, model: Layer, optimizer: Optimizer, layout: Layout | None) -> TrainState:
+def _read(
+    file: StoredCheckpoint, model: Layer, optimizer: Optimizer, layout: ParamSharding | None
+) -> TrainState:
     record = file.records[0]
     like = _abstract_run(model, optimizer, record["key_impl"])
     reader = _Reader(migrations.open_run(file, 0, run_tensors.by_name(like), None), layout)
@@ -111,7 +113,7 @@ def _abstract_run(model: Layer, optimizer: Optimizer, key_impl: str) -> Run:
 @dataclasses.dataclass
 class _Reader:
     stored: StoredRun
-    layout: Layout | None
+    layout: ParamSharding | None
 
     def fields(self, prefix: str, like: PyTree, names: Sequence[str]) -> dict[str, PyTree]:
         """These fields of `like`. An optional one that the checkpoint lacks is None."""
@@ -146,19 +148,19 @@ class _Reader:
     def opt_state(self, optimizer: Optimizer, now: TrainState) -> PyTree:
         """The stored state in the form of `now.opt_state`, which is abstract."""
         record, like = self.stored.record, now.opt_state
-        old: list[Leaf] = [self.stored.shapes[name] for name in record["opt_state"]]
+        old: list[AnyArray] = [self.stored.shapes[name] for name in record["opt_state"]]
         sources = optimizers.sources(old, like)
         if sources is None or record["optimizer"] not in (None, optimizers.kind(like)):
             raise optimizers.another_kind()
         # Each tensor is read under the path that it will have, from which its sharding follows.
-        new = paths.by_path(like)
+        new = paths.leaves_by_path(like)
         taken = {path: i for path, i in zip(new, sources, strict=True) if i is not None}
         names = [record["opt_state"][taken[path]] for path in sorted(taken)]
         found: PyTree = self._tensors(names, {path: new[path] for path in taken})
         for path, i in taken.items():
             old[i] = found[path]
         opt_state = optimizers.carried_over(old, like, now.step)
-        return optimizers.with_settings(opt_state, _hyperparams(optimizer, structs(now)))
+        return optimizers.with_settings(opt_state, _hyperparams(optimizer, abstract_like(now)))
 
 
 def _hyperparams(optimizer: Optimizer, like: TrainState) -> PyTree:
@@ -166,7 +168,7 @@ def _hyperparams(optimizer: Optimizer, like: TrainState) -> PyTree:
     free: Params = trainable(like.params, like.frozen)
 
     def numbers() -> PyTree:
-        fresh = optimizers.start(optimizer, jax.tree.map(jnp.zeros_like, free))
+        fresh = optimizers.init_opt_state(optimizer, jax.tree.map(jnp.zeros_like, free))
         return jax.tree.map(lambda leaf: leaf if not leaf.shape else jnp.zeros(()), fresh)
 
     return jax.jit(numbers)()

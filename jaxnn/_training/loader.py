@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core.types import Unchecked
-from jaxnn._data import shares
+from jaxnn._data import process_shards
 from jaxnn._data.rows import Rows, as_batch, is_one_batch
 from jaxnn._evaluation.evaluate_batches import checked_batches
 from jaxnn._files.formats import LoaderRecord, LoaderState
@@ -76,7 +76,7 @@ class Loader:
 
     def _begin(self, position: Position, state: PassState | None = None) -> None:
         self._at = position[:2]  # The epoch and the step at which `_coming` begins.
-        self._coming = shares.in_step(self.source.epoch(*self._at, state), self.mesh)
+        self._coming = process_shards.synchronized(self.source.epoch(*self._at, state), self.mesh)
 
     def rest_of_epoch(self, position: Position) -> Iterator[Rows]:
         if is_function(self.source.batches) and not (position.step and self._at == position[:2]):
@@ -148,7 +148,7 @@ class Loader:
     def _restore(self, state: LoaderState, position: Position) -> bool:
         """False if the number of processes has changed. The batches are then drawn again."""
         each = state["states"]
-        if len(each) != (devices.processes(self.mesh) if self.options.per_process else 1):
+        if len(each) != (devices.num_processes(self.mesh) if self.options.per_process else 1):
             return False
         mine = each[jax.process_index() if len(each) > 1 else 0]
         self._begin(position, PassState(state["loader_pass"], mine))
@@ -160,7 +160,7 @@ class Loader:
         return self.source.state and Bookkeeping(position, self.source.state, self.largest)
 
     def state_of_all_processes(self, mine: Bookkeeping | None) -> LoaderState | None:
-        every = devices.gather(mine, self.mesh)
+        every = devices.gather_from_processes(mine, self.mesh)
         if not all(every):
             return None
         position, state, largest = every[0]
@@ -175,7 +175,7 @@ class Loader:
     @functools.cached_property
     def first_hashes(self) -> list[str]:
         """Of the first batch's rows. They do not depend on how processes share that batch."""
-        every = devices.gather(row_hashes(self.first), self.mesh)
+        every = devices.gather_from_processes(row_hashes(self.first), self.mesh)
         return sorted(set(itertools.chain(*every)))[:_MOST_HASHES]
 
     @property
@@ -193,7 +193,7 @@ class Loader:
                 break
         source.begin_after(source.first_epoch, source.first_batch)
         self._begin(Position())
-        return not set.intersection(*devices.gather(missing, self.mesh))
+        return not set.intersection(*devices.gather_from_processes(missing, self.mesh))
 
     @property
     def has_validation_batches(self) -> bool:
@@ -201,11 +201,16 @@ class Loader:
 
     def _checked_validation(self, validation: Unchecked) -> Unchecked:
         if is_one_batch(validation) and self.options.per_process:
-            with devices.failing_together(self.mesh):
+            with devices.raise_in_all_processes(self.mesh):
                 rows = as_batch("validation", validation, ragged=self.source.ragged)
             # Each process may pass the whole of it, or its own rows.
-            if len(set(devices.gather(pickle.dumps(rows.map(np.array)), self.mesh))) > 1:
-                return tuple((shares.joined(rows, self.mesh) or rows).as_given())
+            if (
+                len(set(devices.gather_from_processes(pickle.dumps(rows.map(np.array)), self.mesh)))
+                > 1
+            ):
+                return tuple(
+                    (process_shards.concatenate_shards(rows, self.mesh) or rows).as_given()
+                )
         elif isinstance(validation, Iterator) and self.options.reports > 1:
             raise ValueError(
                 "validation is an iterator, but it is read more than once. Pass a list."
@@ -220,5 +225,5 @@ class Loader:
             given = given(self.source.first_epoch + self.validation_epoch)
         batches = checked_batches(given, self.task)
         if self.options.per_process and devices.spans_processes(self.mesh):
-            return shares.of_all_processes(batches, self.mesh)
-        return shares.in_step(batches, self.mesh)
+            return process_shards.gather_batches(batches, self.mesh)
+        return process_shards.synchronized(batches, self.mesh)

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jaxnn._backend import loops
 from jaxnn._core import sums
 from jaxnn._core.tracing import Traced
-from jaxnn._core.types import Array, Leaf, Results, Shape
+from jaxnn._core.types import AnyArray, Array, MetricValues, Shape
 from jaxnn._training.chunk import NO_REPORT, REPORT, REPORT_WITHOUT_VALIDATION, Chunk, Segments
 from jaxnn._training.placement import Placement
 from jaxnn._training.reports import Monitor, make_report
@@ -46,7 +46,7 @@ class Loop(NamedTuple):
     constants: Constants  # Such as the patience.
 
 
-def run_chunk(loop: Loop, run: Run, chunk: Chunk) -> tuple[Run, Results | None]:
+def run_chunk(loop: Loop, run: Run, chunk: Chunk) -> tuple[Run, MetricValues | None]:
     """Takes the chunk's steps and makes its reports.
 
     Returns:
@@ -70,19 +70,21 @@ def run_chunk(loop: Loop, run: Run, chunk: Chunk) -> tuple[Run, Results | None]:
 
 def _run_segments(
     loop: Loop, run: Run, chunk: Chunk, segments: Segments
-) -> tuple[Run, Results | None]:
+) -> tuple[Run, MetricValues | None]:
     train_on = functools.partial(_train_on, loop, chunk)
     report = functools.partial(_report, loop, chunk)
-    report_of_kind: dict[int, Callable[[Run], tuple[Run, Results]]]
+    report_of_kind: dict[int, Callable[[Run], tuple[Run, MetricValues]]]
     report_of_kind = {NO_REPORT: lambda run: (run, _nan_metrics(loop)), REPORT: report}
     if not loop.config.validates_every_report:
         report_of_kind[REPORT_WITHOUT_VALIDATION] = functools.partial(report, validates=False)
 
-    def run_segment(j: Array, run: Run) -> tuple[Run, Results | None]:
+    def run_segment(j: Array, run: Run) -> tuple[Run, MetricValues | None]:
         start, stop = segments.bounds[j], segments.bounds[j + 1]
         if chunk.short_batch:  # That batch has a shape of its own, so it is taken apart.
             stop -= segments.ends_short[j]
-        run = loops.repeat(train_on, start, stop, run, _has_stopped, unroll=loop.config.unroll)
+        run = loops.fori_loop_until(
+            train_on, start, stop, run, _has_stopped, unroll=loop.config.unroll
+        )
         if chunk.short_batch:
             take_short = functools.partial(train_on, stop, is_short=True)
             run = jax.lax.cond(segments.ends_short[j], take_short, lambda run: run, run)
@@ -90,25 +92,25 @@ def _run_segments(
             return run, None
         return jax.lax.switch(segments.reports[j], list(report_of_kind.values()), run)
 
-    def run_full_batch_epoch(j: Array, run: Run) -> tuple[Run, Results | None]:
+    def run_full_batch_epoch(j: Array, run: Run) -> tuple[Run, MetricValues | None]:
         """The same for one step and a report, without the tests at which a GPU would wait."""
         return report(train_on(segments.first + j, run))
 
     is_full_batch = segments.bounds is None  # Then each segment is an epoch of one step.
 
-    def turn(j: Array, carry: tuple[Run, Results | None]) -> tuple[Run, Results | None]:
+    def turn(j: Array, carry: tuple[Run, MetricValues | None]) -> tuple[Run, MetricValues | None]:
         run, metrics = (run_full_batch_epoch if is_full_batch else run_segment)(j, carry[0])
         return run, jax.tree.map(lambda column, value: column.at[j].set(value), carry[1], metrics)
 
     has_reports = is_full_batch or segments.reports is not None
     history = _nan_metrics(loop, loop.config.most_reports) if has_reports else None
     unroll = loop.config.unroll if is_full_batch else 1
-    return loops.repeat(
+    return loops.fori_loop_until(
         turn, 0, segments.count, (run, history), lambda carry: carry[0].stopped, unroll=unroll
     )
 
 
-def _train_on(loop: Loop, chunk: Chunk, i: Leaf, run: Run, *, is_short: bool = False) -> Run:
+def _train_on(loop: Loop, chunk: Chunk, i: AnyArray, run: Run, *, is_short: bool = False) -> Run:
     """Takes the chunk's step `i`. A step that is refused for not being finite stops the run."""
     take_step, placement = loop.short_step if is_short else loop.step, loop.config.placement
     assert take_step is not None
@@ -118,14 +120,16 @@ def _train_on(loop: Loop, chunk: Chunk, i: Leaf, run: Run, *, is_short: bool = F
     )
     return run._replace(
         learner=placement.constrain(learner),  # Sharded params stay sharded.
-        sums={name: sums.add_to_total(run.sums[name], step_sums[name]) for name in run.sums},
+        sums={name: sums.kahan_add(run.sums[name], step_sums[name]) for name in run.sums},
         steps=run.steps + is_accepted.astype(jnp.int32),
         stopped=~is_accepted,
         diverged=run.diverged | (~run.stopped & ~is_accepted),
     )
 
 
-def _report(loop: Loop, chunk: Chunk, run: Run, *, validates: bool = True) -> tuple[Run, Results]:
+def _report(
+    loop: Loop, chunk: Chunk, run: Run, *, validates: bool = True
+) -> tuple[Run, MetricValues]:
     validation = None
     if validates and loop.validate is not None:
         validation = loop.validate(run.validation_variables, *chunk.validation_inputs)
@@ -137,6 +141,6 @@ def _has_stopped(run: Run) -> Array:
     return run.stopped
 
 
-def _nan_metrics(loop: Loop, *leading: int) -> Results:
+def _nan_metrics(loop: Loop, *leading: int) -> MetricValues:
     shapes = loop.config.metric_shapes
     return {name: jnp.full((*leading, *shape), jnp.nan, float) for name, shape in shapes}

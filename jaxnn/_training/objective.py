@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks, sums
-from jaxnn._core.arrays import in_types_of, is_untouched, widen
+from jaxnn._core.arrays import has_same_leaves, match_dtypes, upcast
 from jaxnn._core.types import Array, Inputs, Params, Penalty, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets
 from jaxnn._engine.forward import Forward
 from jaxnn._engine.model_trace import Variables
 from jaxnn._engine.plan import Plan
-from jaxnn._engine.task import Task, side_sums
-from jaxnn._losses import penalties
-from jaxnn._losses.means import LossSums
+from jaxnn._engine.task import Task, side_output_sums
 from jaxnn._model.call import Hook
-from jaxnn._training.frozen import rejoined, trainable
+from jaxnn._training.frozen import merge_frozen, trainable
 from jaxnn._training.state import TrainState
+from jaxnn.losses import _penalties as penalties
+from jaxnn.losses._means import LossSums
 
 Losses = dict[str, LossSums]  # For each term of the loss, and each side output.
 
@@ -55,7 +55,7 @@ class WeightScale(NamedTuple):
         dtype = losses.stacked.dtype
         if self.seen is not None:
             seen = self.seen[0].astype(dtype) + losses.weight_and_count
-            return losses.count * sums.ratio(seen[..., 0], seen[..., 1], empty=0.0)
+            return losses.count * sums.safe_divide(seen[..., 0], seen[..., 1], empty=0.0)
         return losses.weight if self.mean is None else losses.count * self.mean.astype(dtype)
 
 
@@ -111,8 +111,8 @@ class BatchLoss:
             batch_norm_warmup=self._warmup,
         )
         self._added = {name: bool(a.ndim) for name, a in added.losses.items()} if added else {}
-        state = None if is_untouched(state, old) else state
-        return scores, weights, state, side_sums(added, weights, rows.size)
+        state = None if has_same_leaves(state, old) else state
+        return scores, weights, state, side_output_sums(added, weights, rows.size)
 
     def of_rows(
         self, params: Params, rows: Rows, key: Array, time: int | None = None
@@ -136,21 +136,21 @@ class BatchLoss:
             divisors[name] = losses[name].weight
             if has_rows and not self.batch.term_weights and np.ndim(self.batch.weights) == 1:
                 # A row's weight means the same here as in the loss.
-                divisors[name] *= sums.ratio(divisors["loss"], whole.weight, empty=1.0)
+                divisors[name] *= sums.safe_divide(divisors["loss"], whole.weight, empty=1.0)
         return jax.lax.stop_gradient(divisors)
 
     def mean(self, losses: Losses, divisors: dict[str, Array] | None = None) -> Array:
         """The objective. With the whole batch's `divisors`, the share of these sums in it."""
         divisors = self.divisors(losses) if divisors is None else divisors
         means = [
-            sums.ratio(losses[name].total, divisor, empty=0.0).sum()
+            sums.safe_divide(losses[name].total, divisor, empty=0.0).sum()
             for name, divisor in divisors.items()
             if name in losses
         ]
         return functools.reduce(jnp.add, means) if means else jnp.zeros(())
 
     def penalty(self, params: Params) -> Array:
-        extra = widen(
+        extra = upcast(
             jnp.asarray(self._penalty(self._with_frozen(params)) if self._penalty else 0.0)
         )
         checks.shape("the penalty", extra.shape, ())
@@ -158,6 +158,6 @@ class BatchLoss:
 
     def _with_frozen(self, params: Params) -> Params:
         now = self.now
-        return rejoined(
-            in_types_of(params, trainable(now.params, now.frozen)), now.params, now.frozen
+        return merge_frozen(
+            match_dtypes(params, trainable(now.params, now.frozen)), now.params, now.frozen
         )

@@ -14,8 +14,8 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxnn._core.arrays import in_types_of, is_key, key_bits, select, total_size, widen
-from jaxnn._core.types import Array, Leaf, Optimizer, Params, PyTree, Unchecked
+from jaxnn._core.arrays import is_key, key_bits, match_dtypes, total_size, tree_where, upcast
+from jaxnn._core.types import AnyArray, Array, Optimizer, Params, PyTree, Unchecked
 
 Flag: TypeAlias = Any  # A boolean array. It is NumPy's if the kind of optimizer decides it.
 DEFAULT_RATE = 1e-3
@@ -36,7 +36,7 @@ def constant(optimizer: Unchecked) -> Callable[[], Optimizer]:
 
 def _float32_at_least(tree: PyTree) -> PyTree:
     # In bfloat16 Adam's second moment never decays, and in float16 its epsilon is 0.
-    return jax.tree.map(widen, tree)
+    return jax.tree.map(upcast, tree)
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def _noted() -> Iterator[None]:
         raise
 
 
-def start(optimizer: Optimizer, trainable: Params) -> PyTree:
+def init_opt_state(optimizer: Optimizer, trainable: Params) -> PyTree:
     with _noted():
         opt_state = optimizer.init(_float32_at_least(trainable))
     if _states(opt_state, "DifferentiallyPrivateAggregateState"):
@@ -152,11 +152,11 @@ def evaluation_params(opt_state: PyTree, trainable: Params) -> Params:
     """Some optimizers train at another point than the one that they mean."""
     meant = trainable
     for part in _states(opt_state, "SAMState"):
-        meant = select(part.steps_since_sync == 0, meant, _matching(part.cache, meant))
+        meant = tree_where(part.steps_since_sync == 0, meant, _matching(part.cache, meant))
     for part in _states(opt_state, "ScheduleFreeState"):
         part = part._replace(z=_matching(part.z, meant))
         meant = optax.contrib.schedule_free_eval_params(part, _float32_at_least(meant))
-    return in_types_of(meant, trainable)
+    return match_dtypes(meant, trainable)
 
 
 def _matching(part: PyTree, params: Params) -> Params:
@@ -206,13 +206,13 @@ def _is_schedule(node: PyTree) -> bool:
     return isinstance(node, optax.ScaleByScheduleState)
 
 
-def sources(old: Sequence[Leaf], new: PyTree) -> list[int | None] | None:
+def sources(old: Sequence[AnyArray], new: PyTree) -> list[int | None] | None:
     """For each leaf of the state `new`, which of the leaves `old` it takes. None: they do not fit.
 
     Either may have schedules that the other lacks. The count of a new one has no source.
     """
 
-    def is_count(leaf: Leaf) -> bool:
+    def is_count(leaf: AnyArray) -> bool:
         return jnp.issubdtype(leaf.dtype, jnp.integer) and not leaf.shape
 
     left, found = list(range(len(old))), list[int | None]()
@@ -228,7 +228,7 @@ def sources(old: Sequence[Leaf], new: PyTree) -> list[int | None] | None:
     return found if all(is_count(old[i]) for i in left) else None
 
 
-def carried_over(old: Sequence[Leaf], fresh: PyTree, steps: Array) -> PyTree:
+def carried_over(old: Sequence[AnyArray], fresh: PyTree, steps: Array) -> PyTree:
     """An earlier state's leaves in the form of `fresh`. A new schedule goes on from `steps`."""
     if (chosen := sources(old, fresh)) is None:
         raise another_kind()
@@ -247,5 +247,5 @@ def another_kind() -> ValueError:
     )
 
 
-def _bits_shape(leaf: Leaf) -> tuple[int, ...]:
+def _bits_shape(leaf: AnyArray) -> tuple[int, ...]:
     return jax.eval_shape(key_bits, leaf).shape if is_key(leaf) else leaf.shape

@@ -9,10 +9,10 @@ from typing import TypeVar
 from jax.sharding import Mesh
 
 from jaxnn._core import checks
-from jaxnn._core.types import Array, Inputs, Loss, Params, Path, Penalty, State, Unchecked
-from jaxnn._engine.task import Metrics
+from jaxnn._core.types import Array, FilePath, Inputs, Loss, Params, Penalty, State, Unchecked
+from jaxnn._engine.task import MetricsOption
 from jaxnn._files.folders import CheckpointFolder
-from jaxnn._model.fields import store
+from jaxnn._model.fields import set_fields
 from jaxnn._training.state import TrainState
 
 Augment = Callable[[Array, Inputs, Inputs], tuple[Inputs, Inputs]]
@@ -94,12 +94,12 @@ class Options:
     state: State = None
     loss: Loss | None = None
     penalty: Penalty | None = None
-    metrics: Metrics = None
+    metrics: MetricsOption = None
     validation: Unchecked = None
     patience: int | None = None
     monitor: str | None = None
     min_delta: float = 0.0
-    checkpoint: Path | CheckpointFolder | None = None
+    checkpoint: FilePath | CheckpointFolder | None = None
     checkpoint_every: int | None = None
     mesh: Mesh | None = None
     progress: bool | None = None
@@ -124,8 +124,10 @@ class Options:
         return cls(**options)
 
     def __post_init__(self) -> None:
-        store(self, key=checks.random_key(self.key))
-        store(self, min_delta=checks.number("min_delta", self.min_delta, "finite and at least 0"))
+        set_fields(self, key=checks.random_key(self.key))
+        set_fields(
+            self, min_delta=checks.number("min_delta", self.min_delta, "finite and at least 0")
+        )
         for name in (
             "epochs",
             "steps",
@@ -137,17 +139,17 @@ class Options:
             "checkpoint_every",
             "micro_batch_size",
         ):
-            store(self, **{name: checks.optional_count(name, getattr(self, name))})
+            set_fields(self, **{name: checks.optional_count(name, getattr(self, name))})
         for name in ("prefetch", "per_process", "drop_last"):
-            store(self, **{name: checks.flag(name, getattr(self, name))})
+            set_fields(self, **{name: checks.flag(name, getattr(self, name))})
         for name in ("on_report", "on_epoch", "track", "after_step", "augment"):
             checks.optional_function(name, getattr(self, name))
         if self.ema is not None:
-            store(self, ema=checks.number("ema", self.ema, "at least 0 and below 1"))
+            set_fields(self, ema=checks.number("ema", self.ema, "at least 0 and below 1"))
         if self.progress is not None:
-            store(self, progress=checks.flag("progress", self.progress))
+            set_fields(self, progress=checks.flag("progress", self.progress))
         if isinstance(self.metrics, Iterator):  # Each model of a grid reads them.
-            store(self, metrics=tuple(self.metrics))
+            set_fields(self, metrics=tuple(self.metrics))
         if self.checkpoint_every and not self.checkpoint:
             raise ValueError("checkpoint_every needs checkpoint, the path of the file to write.")
         if self.steps:
@@ -156,7 +158,7 @@ class Options:
             raise ValueError("report_every and validate_every count steps, so they need steps=.")
 
     def _check_intervals(self) -> None:
-        store(self, report_every=self.report_every or 100)
+        set_fields(self, report_every=self.report_every or 100)
         if self.validate_every and self.validation is None:
             raise ValueError("validate_every needs validation=(x, y).")
         for name in ("validate_every", "checkpoint_every"):
@@ -164,7 +166,7 @@ class Options:
                 raise ValueError(
                     f"{name}={every} must be a multiple of report_every={self.report_every}."
                 )
-        store(self, validate_every=self.validate_every or self.report_every)
+        set_fields(self, validate_every=self.validate_every or self.report_every)
 
     @property
     def reports(self) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from jax.sharding import Mesh
 
-from jaxnn._backend import devices, layouts
-from jaxnn._backend.layouts import Layout
+from jaxnn._backend import devices, param_sharding
+from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core.types import PyTree
 
 
@@ -15,7 +15,7 @@ class Placement:
     """That of a single run. `sweep` has a subclass for arrays with a leading axis of runs."""
 
     mesh: Mesh | None
-    layout: Layout | None  # How the params are sharded, if they are.
+    layout: ParamSharding | None  # How the params are sharded, if they are.
     runs: int = 1
 
     @property
@@ -39,7 +39,7 @@ class Placement:
         return tree
 
     def place(self, tree: PyTree) -> PyTree:
-        return layouts.place(tree, self.layout, self.mesh)
+        return param_sharding.place(tree, self.layout, self.mesh)
 
     def constrain(self, tree: PyTree) -> PyTree:
         """Within `jit`, shards all that has the shapes of sharded params as they are sharded."""

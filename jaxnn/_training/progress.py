@@ -37,12 +37,12 @@ def of_run(
     if loader is not None:
         numbers |= _of_loader(loader, int(epoch), int(step))
     if learner.average is not None:
-        progress["average"] = paths.by_path(learner.average.params)
+        progress["average"] = paths.leaves_by_path(learner.average.params)
         progress["average_steps"] = learner.average.steps
     if learner.average_state is not None:
-        progress["state"] = paths.by_path(learner.average_state)
+        progress["state"] = paths.leaves_by_path(learner.average_state)
     if run.best is not None and judge is not None:
-        progress |= {"best": paths.by_path(run.best), "best_loss": run.best_value}
+        progress |= {"best": paths.leaves_by_path(run.best), "best_loss": run.best_value}
         waited = devices.to_host(run.reports) - 1 - devices.to_host(run.best_report)
         numbers["waited"] = np.maximum(0, waited) // reports_per_validation
         numbers["judge"] = np.full_like(epoch, judge)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._core import checks
-from jaxnn._core.arrays import select
-from jaxnn._core.types import Results, Shape
+from jaxnn._core.arrays import tree_where
+from jaxnn._core.types import MetricValues, Shape
 from jaxnn._engine.task import Task
-from jaxnn._losses.means import LossSums, mean_of
 from jaxnn._training import optimizers
 from jaxnn._training.options import Options
 from jaxnn._training.run import Constants, Run
+from jaxnn.losses._means import LossSums, mean_of
 
 
 class Monitor(NamedTuple):
@@ -47,8 +47,8 @@ def choose_monitor(task: Task, options: Options, shapes: Mapping[str, Shape]) ->
 
 
 def make_report(
-    monitor: Monitor, run: Run, constants: Constants, validation: Results | None
-) -> tuple[Run, Results]:
+    monitor: Monitor, run: Run, constants: Constants, validation: MetricValues | None
+) -> tuple[Run, MetricValues]:
     """The run after the report, and the report's metrics. Those of a stopped run are NaN."""
     metrics = {name: mean_of(name, LossSums(total)) for name, (total, _) in run.sums.items()}
     metrics |= {f"val_{name}": value.astype(float) for name, value in (validation or {}).items()}
@@ -69,7 +69,7 @@ def make_report(
     run = run._replace(
         reports=run.reports + is_valid.astype(jnp.int32),
         sums=jax.tree.map(jnp.zeros_like, run.sums),
-        best=run.best and select(is_best, run.learner.variables, run.best),
+        best=run.best and tree_where(is_best, run.learner.variables, run.best),
         best_value=jnp.where(is_best, value, run.best_value),
         best_report=best_report,
         stopped=~is_valid | is_out_of_patience,

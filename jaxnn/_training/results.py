@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core import tables
+from jaxnn._core import text_tables
 from jaxnn._core.types import Params, State, Unchecked
 from jaxnn._engine.plan import Plan
 from jaxnn._training import progress
@@ -45,7 +45,7 @@ class FitResult:
     skipped: int = 0
     plan: Plan | None = None
 
-    def _table(self) -> tuple[str, tables.Table]:
+    def _table(self) -> tuple[str, text_tables.Table]:
         def column(title: str, report: int) -> list[str]:
             steps = self.history.get("step")
             at = f"epoch {report}" if steps is None else f"step {steps[report]}"
@@ -65,10 +65,10 @@ class FitResult:
 
     def __repr__(self) -> str:
         title, table = self._table()
-        return f"{title}\n{tables.as_text(table)}"
+        return f"{title}\n{text_tables.as_text(table)}"
 
     def _repr_html_(self) -> str:
-        return tables.as_html(*self._table())
+        return text_tables.as_html(*self._table())
 
 
 @dataclasses.dataclass

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core import paths, sums
-from jaxnn._core.arrays import in_types_of
+from jaxnn._core.arrays import match_dtypes
 from jaxnn._core.types import Array, Params, PyTree, Shape
 from jaxnn._engine.model_trace import Variables
 from jaxnn._training import streams
@@ -73,8 +73,10 @@ def new_run(
     zero, no = jnp.int32(0), jnp.bool_(False)
     best = learner.variables if keeps_best else None
     if earlier := progress.get("best"):  # It may lack the frozen params.
-        found = jax.tree.map_with_path(lambda keys, a: earlier.get(paths.name(keys), a), best)
-        best = in_types_of(found, best)
+        found = jax.tree.map_with_path(
+            lambda keys, a: earlier.get(paths.from_key_path(keys), a), best
+        )
+        best = match_dtypes(found, best)
     run = Run(
         learner,
         shuffle_key=jax.random.fold_in(key, streams.SHUFFLE),
@@ -83,7 +85,7 @@ def new_run(
         position=jnp.stack([zero, jnp.int32(progress["epoch_step"]), jnp.int32(progress["row"])]),
         steps=zero,
         reports=zero,
-        sums={name: sums.start_total(jnp.zeros(shape)) for name, shape in sum_shapes.items()},
+        sums={name: sums.kahan_init(jnp.zeros(shape)) for name, shape in sum_shapes.items()},
         best=best,
         best_value=jnp.asarray(progress.get("best_loss", jnp.inf), float),
         best_report=jnp.int32(progress.get("best_report", 0)),

@@ -8,14 +8,14 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxnn._core.arrays import is_key, key_bits
-from jaxnn._core.types import Leaf, PyTree
+from jaxnn._core.types import AnyArray, PyTree
 from jaxnn._files import trees
 from jaxnn._files.formats import StoredRun
 
 OPT_STATE = "learner/train_state/opt_state"
 
 
-def by_name(tree: PyTree, prefix: str = "") -> dict[str, Leaf]:
+def by_name(tree: PyTree, prefix: str = "") -> dict[str, AnyArray]:
     """In the order of the leaves. Random keys become their bits."""
     return {
         trees.tensor_name(prefix, keys): _bits(leaf)
@@ -23,7 +23,7 @@ def by_name(tree: PyTree, prefix: str = "") -> dict[str, Leaf]:
     }
 
 
-def _bits(leaf: Leaf) -> Leaf:
+def _bits(leaf: AnyArray) -> AnyArray:
     is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
     return jax.eval_shape(key_bits, leaf) if is_abstract and is_key(leaf) else key_bits(leaf)
 
@@ -48,7 +48,7 @@ def read(
         return None
     tensors = stored.read({name: sharding_of(i) for i, name in enumerate(names)})
 
-    def converted(name: str, leaf: Leaf) -> Leaf:
+    def converted(name: str, leaf: AnyArray) -> AnyArray:
         tensor, dtype = tensors.pop(name), _bits(leaf).dtype
         array = jnp.asarray(np.array(tensor, dtype)) if isinstance(tensor, np.ndarray) else tensor
         if is_key(leaf):

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
-from jaxnn._core.types import Leaf
+from jaxnn._core.types import AnyArray
 from jaxnn._training.options import Options
 
 
@@ -26,18 +26,22 @@ class Schedule:
         self._options, self.reports = options, options.reports
         is_irregular = (options.steps or 0) % (options.validate_every or 1) > 0
         self.regular_reports = self.reports - is_irregular
-        self.has_hooks = any(devices.gather(bool(options.on_report or options.on_epoch), mesh))
-        self.times_steps = any(devices.gather(bool(options.steps and options.on_report), mesh))
+        self.has_hooks = any(
+            devices.gather_from_processes(bool(options.on_report or options.on_epoch), mesh)
+        )
+        self.times_steps = any(
+            devices.gather_from_processes(bool(options.steps and options.on_report), mesh)
+        )
         self._per_checkpoint = (options.checkpoint_every or 0) // (options.report_every or 1)
 
-    def reports_due(self, epochs: Leaf, steps: Leaf) -> Leaf:
+    def reports_due(self, epochs: AnyArray, steps: AnyArray) -> AnyArray:
         """How many reports a run has made once it has completed so many epochs and steps."""
         total, every = self._options.steps, self._options.report_every
         if total is None:
             return epochs
         return np.where(steps >= total, self.reports, steps // every)
 
-    def is_validated(self, report: Leaf) -> Leaf:
+    def is_validated(self, report: AnyArray) -> AnyArray:
         is_due = (report + 1) % self._options.reports_per_validation == 0
         return is_due | (report + 1 == self.reports)
 

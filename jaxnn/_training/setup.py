@@ -8,26 +8,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import devices, layouts, tuning
+from jaxnn._backend import devices, param_sharding, tuning
 from jaxnn._backend.compiling import compiled
-from jaxnn._core import padded, traces
-from jaxnn._core.arrays import is_traced, narrow, pad_dims, resized, structs, total_bytes
+from jaxnn._core import jaxprs, padded
+from jaxnn._core.arrays import (
+    abstract_like,
+    abstract_with_rows,
+    append_axes,
+    is_traced,
+    to_jax_dtype,
+    total_bytes,
+)
 from jaxnn._core.caching import memoize_by_shape
-from jaxnn._core.errors import naming
+from jaxnn._core.errors import error_prefix
 from jaxnn._core.tracing import Traced, trace
-from jaxnn._core.types import Array, Inputs, Leaf, Params, PyTree, Shape, State
+from jaxnn._core.types import AnyArray, Array, Inputs, Params, PyTree, Shape, State
 from jaxnn._data.digests import data_digest
-from jaxnn._data.rows import Rows, refuse_batches_of_ragged
+from jaxnn._data.rows import Rows, reject_batch_size_for_ragged
 from jaxnn._engine import data_checks, masking
 from jaxnn._engine.model_trace import ModelTrace, Variables, keeps_rows_apart, trace_model
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import Planner, takes_padding_rows
 from jaxnn._engine.target import Target
-from jaxnn._losses import penalties
 from jaxnn._model.structure import frozen_leaves
-from jaxnn._training import optimizers, planning
+from jaxnn._training import compile_step, optimizers
 from jaxnn._training.augmentation import Augmentation
-from jaxnn._training.frozen import refuse_hidden_frozen
+from jaxnn._training.frozen import check_no_hidden_frozen
 from jaxnn._training.learner import MakeOptimizer, first_learner
 from jaxnn._training.objective import Objective
 from jaxnn._training.placement import Placement
@@ -36,6 +42,7 @@ from jaxnn._training.run import Constants, Run, new_run, without_frozen
 from jaxnn._training.schedule import Schedule
 from jaxnn._training.start import Start
 from jaxnn._training.step import StepConfig
+from jaxnn.losses import _penalties as penalties
 
 
 class Setup:
@@ -57,21 +64,21 @@ class Setup:
     ) -> None:
         self.start, self.task, self.options = start, start.task, start.options
         self.make_optimizer, self.train, self.is_loader = make_optimizer, train, is_loader
-        self.variables = structs(Variables(start.params, start.state, self.options.key))
+        self.variables = abstract_like(Variables(start.params, start.state, self.options.key))
         self.batch_size = self._checked_batch_size()
         mesh = start.mesh or devices.working_mesh(None, train.arrays[0])
-        device = mesh.devices.flat[0] if mesh else devices.target((train.x, start.params))
+        device = mesh.devices.flat[0] if mesh else devices.device_of((train.x, start.params))
         self.target = Target.on(device, mesh, start.layout)
         self.schedule = Schedule(self.options, mesh)
 
     def prepare(self) -> None:
         """Checks the data, traces the user's code for its shapes, and chooses the plan."""
         task, batch = self.task, self.as_trained_on(self.train).abstract(self.batch_size)
-        with naming("in batch 0" if self.is_loader else "in the training data"):
+        with error_prefix("in batch 0" if self.is_loader else "in the training data"):
             self.trace = self._trace_model(batch)
             data_checks.check_shapes(task, self.trace, batch)
             self.loss_terms = trace(task.loss_terms, self.trace.outputs, batch.y)
-        refuse_hidden_frozen(self.trace)
+        check_no_hidden_frozen(self.trace)
         added = self.trace.extras
         self.loss_names = {"loss", *self.loss_terms.outputs, *added.losses, *added.logs}
         by_term = batch.term_weights
@@ -88,7 +95,7 @@ class Setup:
         self.placement = self._placement()
         constants = devices.place(self._constants(), None)
         self.frozen_params = constants.frozen_params  # As the user has them.
-        self.constants = layouts.place(constants, self.target.layout, self.target.mesh)
+        self.constants = param_sharding.place(constants, self.target.layout, self.target.mesh)
 
     def _checked_batch_size(self) -> int:
         rows, size = self.train.size, self.options.batch_size
@@ -97,7 +104,7 @@ class Setup:
                 "fit and sweep compile their own loop. Under jit or vmap, use train_step."
             )
         if self.train.is_ragged:
-            refuse_batches_of_ragged(size)
+            reject_batch_size_for_ragged(size)
         if rows >= 2**31 - 2**24:
             raise ValueError(f"training takes fewer than 2**31 - 2**24 rows, but got {rows}.")
         if self.options.drop_last and rows < (size or 0):
@@ -113,9 +120,9 @@ class Setup:
         terms = (len(self.term_factors),) if self.term_factors else ()
         fixed = self.task.body, self.make_optimizer, self.options.ema is not None
         function = functools.partial(first_learner, *fixed, (*terms, 2) if self.is_loader else None)
-        return trace(function, *structs(self._learner_arguments()))
+        return trace(function, *abstract_like(self._learner_arguments()))
 
-    def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, Leaf]]:
+    def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, AnyArray]]:
         return self.start.for_learner, self.start.state, self.options.key, {}
 
     def as_trained_on(self, rows: Rows) -> Rows:
@@ -123,13 +130,13 @@ class Setup:
         if self.options.augment is None:
             return rows
         batch = rows.abstract(self.options.batch_size or rows.size)
-        with naming("in the training data"):
+        with error_prefix("in the training data"):
             new = self._augmented(batch=batch)
 
         def whole(arrays: Inputs, before: Inputs, after: Inputs) -> Inputs:
             if jax.tree.flatten(after) == jax.tree.flatten(before):
                 return arrays
-            return after if rows.is_ragged else resized(after, rows.size)
+            return after if rows.is_ragged else abstract_with_rows(after, rows.size)
 
         return rows._replace(x=whole(rows.x, batch.x, new.x), y=whole(rows.y, batch.y, new.y))
 
@@ -139,7 +146,7 @@ class Setup:
         return trace(Augmentation(self.options.augment), batch, self.variables.key).outputs
 
     def check_training_data(self) -> None:
-        with naming("in batch 0" if self.is_loader else "in the training data"):
+        with error_prefix("in batch 0" if self.is_loader else "in the training data"):
             self.check_rows(self.train)
 
     def check_rows(self, rows: Rows, *, is_validated_too: bool = False) -> None:
@@ -149,7 +156,7 @@ class Setup:
         data_checks.check_shapes(self.task, traced, trained_on)
         data_checks.check_values(self.task, traced, self.variables, trained_on)
         if is_validated_too or not self.may_skip_batches:
-            masking.refuse_non_finite(traced, rows, traced.outputs_for(trained_on.x))
+            masking.check_finite(traced, rows, traced.outputs_for(trained_on.x))
         data_checks.show_labels_to_user_loss(self.task, traced, trained_on)
 
     @functools.cached_property
@@ -193,12 +200,12 @@ class Setup:
 
     def _plan_for(self, batch: Rows, epoch: Rows | None) -> Plan:
         plan = self._planner(batch, epoch).plan()
-        plan = planning.with_step(self.objective(plan), self.make_optimizer(), batch)
-        planning.refuse_if_too_large(plan)
+        plan = compile_step.with_step(self.objective(plan), self.make_optimizer(), batch)
+        compile_step.refuse_if_too_large(plan)
         return plan
 
     def objective(self, plan: Plan) -> Objective:
-        processes = devices.processes(self.target.mesh) if self.options.per_process else 1
+        processes = devices.num_processes(self.target.mesh) if self.options.per_process else 1
         penalty = penalties.for_model(self.options.penalty, self.task.body)
         plan = plan._lowered_by(None)  # The compile cache must not keep the optimizer alive.
         return Objective(self.task, penalty, plan, usual_rows=self.batch_size * processes)
@@ -228,7 +235,7 @@ class Setup:
             return None
         train = None if self.is_loader else self.train
         data = validation if f"{monitor}".startswith("val_") else train
-        basis = monitor, data_digest(data), traces.digest(self.loss_terms.jaxpr)
+        basis = monitor, data_digest(data), jaxprs.digest(self.loss_terms.jaxpr)
         return zlib.crc32(repr(basis).encode()) >> 1
 
     def first_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
@@ -253,25 +260,25 @@ class Setup:
             log_ema_decay=number(math.log(decay) if decay else -math.inf),
         )
 
-    def _mean_weight(self) -> Leaf:
+    def _mean_weight(self) -> AnyArray:
         by_term, weights = self.train.term_weights, self.train.weights
         if not (by_term and self.term_factors):
             return self._mean_over("loss", weights)
         return np.array([self._mean_over(n, by_term.get(n, weights)) for n in self.term_factors])
 
-    def _mean_over(self, name: str, weights: Leaf) -> Leaf:
+    def _mean_over(self, name: str, weights: AnyArray) -> AnyArray:
         """Over a term's nonzero weights. A sequence's weight counts once for each time step."""
         weights, train = devices.to_host(weights).astype(np.float64), self.train
         entries = (weights > 0).astype(np.float64)
         if padded.is_padded(term := self.loss_terms.outputs[name]):
             outputs = self.trace.outputs_for(self.as_trained_on(train).x)
-            for sequence in filter(padded.is_padded, padded.entries((outputs, train.y))):
+            for sequence in filter(padded.is_padded, padded.leaves((outputs, train.y))):
                 is_known = not isinstance(sequence.lengths, jax.ShapeDtypeStruct)
                 if is_known and sequence.shape[1] == term.shape[1]:
                     real = np.arange(term.shape[1]) < devices.to_host(sequence.lengths)[:, None]
                     counts = real if weights.ndim > 1 else real.sum(axis=1)
-                    entries = (entries > 0) * pad_dims(counts, entries.ndim)
-        return narrow(np.asarray((weights * entries).sum() / max(1, entries.sum())))
+                    entries = (entries > 0) * append_axes(counts, entries.ndim)
+        return to_jax_dtype(np.asarray((weights * entries).sum() / max(1, entries.sum())))
 
 
 def _first_run(

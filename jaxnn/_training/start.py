@@ -6,7 +6,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
-from jaxnn._backend.layouts import Layout
+from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core.types import Params, State
 from jaxnn._engine.task import Task, make_task
 from jaxnn._model.function import Model
@@ -23,7 +23,7 @@ class Start:
     given: Params  # Params, or a `TrainState` to go on from.
     params: Params
     state: State
-    layout: Layout | None  # How the params are sharded, if they are.
+    layout: ParamSharding | None  # How the params are sharded, if they are.
 
     @classmethod
     def of(cls, model: Model, given: Params, options: Options) -> "Start":
@@ -37,7 +37,7 @@ class Start:
             warn_of_shared_weights(task.body, given)
             given = params = as_arrays("params", given)
             state = as_arrays("state", first_state(task.body, options.state))
-        return cls(task, options, given, params, state, Layout.of(params, options.mesh))
+        return cls(task, options, given, params, state, ParamSharding.of(params, options.mesh))
 
     @property
     def mesh(self) -> Mesh | None:

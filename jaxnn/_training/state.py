@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks, paths
-from jaxnn._core.arrays import as_array, is_key, is_readable
+from jaxnn._core.arrays import as_array, is_concrete, is_key
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
-from jaxnn._model.structure import abstract_state, frozen_leaves, places, title
+from jaxnn._model.structure import abstract_state, all_layers, frozen_leaves, short_name
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import require_floats, trainable
 from jaxnn._training.rounding import nothing_dropped
@@ -65,7 +65,11 @@ def init_train_state(
     frozen = frozen_leaves(layer, params)
     free = trainable(params, frozen)
     require_floats(free)
-    arrays = as_arrays("state", state), optimizers.start(optimizer, free), checks.random_key(key)
+    arrays = (
+        as_arrays("state", state),
+        optimizers.init_opt_state(optimizer, free),
+        checks.random_key(key),
+    )
     step = jnp.zeros((), jnp.int32)
     return TrainState(params, *arrays, step, frozen=frozen, rounding=nothing_dropped(free))
 
@@ -74,10 +78,10 @@ def first_state(model: Layer, state: State) -> State:
     """The statistics to start from. Training never mends those of a frozen layer."""
     if state is not None:
         return state
-    for place in places(model):
+    for place in all_layers(model):
         if place.frozen and jax.tree.leaves(abstract_state(place.layer)):
             raise ValueError(
-                f"the frozen {title(place.layer)} has running statistics, which training leaves "
+                f"the frozen {short_name(place.layer)} has running statistics, which training leaves "
                 "as they are, so it needs state=. Pass the state that goes with its params, or "
                 "model.init_state() if it is untrained."
             )
@@ -96,11 +100,11 @@ def warn_of_shared_weights(model: Layer, params: Params) -> None:
     """One array at two leaves looks like tied weights, but each leaf gets its own update."""
     frozen, first_use = frozen_leaves(model, params), dict[object, str]()
     for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
-        if i in frozen or np.ndim(leaf) < 2 or not is_readable(leaf):
+        if i in frozen or np.ndim(leaf) < 2 or not is_concrete(leaf):
             continue
         # A NumPy view, such as a transpose, has another identity but the same memory.
         memory = (leaf.ctypes.data, leaf.size) if isinstance(leaf, np.ndarray) else id(leaf)
-        name = paths.name(path)
+        name = paths.from_key_path(path)
         if first_use.setdefault(memory, name) != name and leaf.size and leaf.min() != leaf.max():
             return checks.warn(
                 f"{first_use[memory]} and {name} are one array, but training will move them apart. "

@@ -21,15 +21,15 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from jaxnn._backend import devices, guard
+from jaxnn._backend import devices, finite_update
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import padded, sums
-from jaxnn._core.arrays import cast_like, select, widen
+from jaxnn._core.arrays import cast_like, tree_where, upcast
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._data.rows import Rows
 from jaxnn._training import averaging, gradients, optimizers, rounding, streams
 from jaxnn._training.augmentation import Augmentation
-from jaxnn._training.frozen import rejoined, trainable
+from jaxnn._training.frozen import merge_frozen, trainable
 from jaxnn._training.learner import Learner, MakeOptimizer
 from jaxnn._training.objective import BatchLoss, Losses, Objective, WeightScale
 from jaxnn._training.options import AfterStep, Track
@@ -97,13 +97,13 @@ def take_step(
     losses = jax.tree.map(lambda a: jnp.where(was_trained, a.astype(float), 0), gradient.losses)
     metric_sums = OrderedDict((name, term.total_and_weight) for name, term in losses.items())
     if config.track is not None:
-        tracked = config.track(old, jax.tree.map(widen, gradient.grads), updates)
+        tracked = config.track(old, jax.tree.map(upcast, gradient.grads), updates)
         metric_sums.update(_tracked_sums(tracked, was_trained, taken=metric_sums))
 
     learner = learner._replace(train_state=new)
     learner = averaging.updated(learner, objective, constants, old, batch, key, was_trained)
     if learner.weights_seen is not None:
-        seen = sums.add_to_total(learner.weights_seen, losses["loss"].weight_and_count)
+        seen = sums.kahan_add(learner.weights_seen, losses["loss"].weight_and_count)
         learner = learner._replace(weights_seen=seen)
     if learner.skips is not None:  # `optax.MultiSteps` keeps no count of the steps that it skips.
         was_skipped = is_accepted & optimizers.did_multi_steps_skip(new.opt_state)
@@ -125,23 +125,25 @@ def _update_if_finite(
     frozen = () if config.after_step else before.frozen  # `after_step` may change any param.
 
     # The guard wants the params that it must check apart from the rest of the state.
-    def split(now: TrainState) -> guard.State:
+    def split(now: TrainState) -> finite_update.ParamsAndOptState:
         return trainable(now.params, frozen), dataclasses.replace(now, params=None)
 
-    def joined(parts: guard.State) -> TrainState:
-        return dataclasses.replace(parts[1], params=rejoined(parts[0], before.params, frozen))
+    def joined(parts: finite_update.ParamsAndOptState) -> TrainState:
+        return dataclasses.replace(parts[1], params=merge_frozen(parts[0], before.params, frozen))
 
-    def update(parts: guard.State, gradient: Gradient) -> guard.Proposal:
+    def update(
+        parts: finite_update.ParamsAndOptState, gradient: Gradient
+    ) -> finite_update.Proposal:
         old, optimizer = joined(parts), config.make_optimizer(**learner.hyperparams)
         loss = BatchLoss(config.objective, old, batch, key, scale)
         new, updates = apply_gradient(optimizer, old, gradient, loss)
         new = _after_step(config.after_step, old, new)
         is_harmless = _has_finite_loss(gradient) | _was_skipped(old, new)
-        return guard.Proposal(split(new), is_running & is_harmless, aux=updates)
+        return finite_update.Proposal(split(new), is_running & is_harmless, aux=updates)
 
     # It takes `update` as a function, since on some devices running that twice is the cheapest.
     cpu = bool(config.objective.plan.target.cpu)
-    parts, is_accepted, updates = guard.update_if_finite(
+    parts, is_accepted, updates = finite_update.update_if_finite(
         update, split(before), gradient, is_large=config.is_large, cpu=cpu
     )
     return joined(parts), is_accepted, updates
@@ -149,7 +151,7 @@ def _update_if_finite(
 
 def batch_and_key(config: StepConfig, now: TrainState, batch: Rows) -> tuple[Rows, Array]:
     """The batch as the model gets it, and this step's random key."""
-    key, batch = jax.random.fold_in(now.key, now.step), devices.split_rows(batch, config.row_mesh)
+    key, batch = jax.random.fold_in(now.key, now.step), devices.shard_rows(batch, config.row_mesh)
     if config.augment is not None:
         batch = config.augment(batch, jax.random.fold_in(key, streams.AUGMENT))
     return batch, key
@@ -172,7 +174,7 @@ def value_and_grad(
     if objective.penalty is not None:
         penalty, penalty_grads = jax.value_and_grad(loss.penalty)(params)
         value = value + penalty.astype(value.dtype)
-        grads = jax.tree.map(lambda a, b: widen(a) + widen(b), grads, penalty_grads)
+        grads = jax.tree.map(lambda a, b: upcast(a) + upcast(b), grads, penalty_grads)
     return Gradient(value, grads, losses, state)
 
 
@@ -187,7 +189,7 @@ def apply_gradient(
     updates, opt_state = optimizers.update(
         optimizer, gradient.grads, old.opt_state, params, gradient.value, value_fn
     )
-    params = optax.apply_updates(params, jax.tree.map(widen, updates))
+    params = optax.apply_updates(params, jax.tree.map(upcast, updates))
     params, remainders = rounding.rounded(params, old_params)
     if old.rounding is None:  # A state that was made by hand, or whose params were cast, has none.
         old = dataclasses.replace(old, rounding=jax.tree.map(jnp.zeros_like, remainders))
@@ -195,10 +197,10 @@ def apply_gradient(
     statistics = old.state
     if gradient.state is not None:  # If the optimizer skips this step, the statistics skip it too.
         is_usable = _has_finite_loss(gradient) & ~optimizers.did_skip(old.opt_state, opt_state)
-        statistics = select(is_usable, cast_like(gradient.state, old.state), old.state)
+        statistics = tree_where(is_usable, cast_like(gradient.state, old.state), old.state)
     new = dataclasses.replace(
         old,
-        params=rejoined(params, old.params, old.frozen),
+        params=merge_frozen(params, old.params, old.frozen),
         state=statistics,
         opt_state=opt_state,
         step=old.step + 1,
@@ -207,7 +209,7 @@ def apply_gradient(
     new = cast_like(new, old)  # A loop's carry must keep its dtypes.
     if loss.batch.weights is not None or padded.has_padding((loss.batch.x, loss.batch.y)):
         has_weight = gradient.losses["loss"].count.any()
-        new = select(has_weight, new, old)
+        new = tree_where(has_weight, new, old)
     return new, updates
 
 
@@ -238,7 +240,7 @@ def _after_step(hook: AfterStep | None, old: TrainState, new: TrainState) -> Tra
     if before != after:
         raise ValueError(f"after_step must give params of shapes {before}, but gave {after}.")
     has_moved = _was_trained(old, new) & optimizers.did_update(new.opt_state)
-    params = select(has_moved, cast_like(params, new.params), new.params)
+    params = tree_where(has_moved, cast_like(params, new.params), new.params)
     return dataclasses.replace(new, params=params)
 
 

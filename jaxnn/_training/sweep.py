@@ -9,11 +9,11 @@ import optax
 from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import ArrayLike, Inputs, Optimizer, Params, Unchecked, Weights
-from jaxnn._data.rows import as_rows, refuse_empty
+from jaxnn._core.types import ArrayLike, Inputs, Optimizer, Params, SampleWeights, Unchecked
+from jaxnn._data.rows import as_rows, require_nonempty
 from jaxnn._model.function import Model
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import promises
+from jaxnn._model.structure import model_traits
 from jaxnn._training import driver, grids
 from jaxnn._training.grids import ModelGrid
 from jaxnn._training.options import Options, takes_options
@@ -35,7 +35,7 @@ def sweep(
     make_optimizer: Callable[..., Optimizer] = optax.adam,
     grid: Mapping[str, Iterable[float]] | None = None,
     params: Params = None,
-    weights: Weights = None,
+    weights: SampleWeights = None,
     folds: int | ArrayLike | None = None,
     groups: ArrayLike | None = None,
     **options: Unchecked,
@@ -74,8 +74,8 @@ def sweep(
     if both := models[0][0].keys() & rates[0].keys():
         raise ValueError(f"{min(both)!r} names a setting of both the model and the optimizer.")
     repeats, layers = checks.count("repeats", repeats), [layer for _, layer in models]
-    ragged = all(promises(layer).mixes_rows for layer in layers)
-    rows = refuse_empty(as_rows(x, y, weights, ragged=ragged))
+    ragged = all(model_traits(layer).mixes_rows for layer in layers)
+    rows = require_nonempty(as_rows(x, y, weights, ragged=ragged))
     fold_of_row = assign_folds(checked, rows, folds, groups)
     if fold_of_row is not None:
         checked = dataclasses.replace(checked, validation=fold_of_row)
@@ -99,7 +99,7 @@ def sweep(
         runs_per_setting=repeats * data.folds,
         as_lists=isinstance(model, ModelGrid),
     )
-    with devices.using(trainings[0].setup.target.mesh):
+    with devices.use_mesh(trainings[0].setup.target.mesh):
         return driver.train(trainings, checked, outcome)
 
 
@@ -139,7 +139,7 @@ def _trainings(
             fold=fold,
             all_rows=data.rows if number == 0 else None,
         )
-        with devices.using(setup.target.mesh):
+        with devices.use_mesh(setup.target.mesh):
             setup.prepare()
             training = Training(setup, data.chunks(setup), data.validation(setup))
         yield training

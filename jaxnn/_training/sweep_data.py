@@ -9,8 +9,8 @@ from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._core.types import Unchecked
 from jaxnn._data import splits
-from jaxnn._data.rows import Rows, refuse_batches_of_ragged, with_scaled_weights
-from jaxnn._data.sliced import subset, view
+from jaxnn._data.lazy_arrays import subset, view
+from jaxnn._data.rows import Rows, reject_batch_size_for_ragged, with_scaled_weights
 from jaxnn._training import datasets, streams
 from jaxnn._training.array_chunks import ArrayChunks
 from jaxnn._training.chunk import Dataset
@@ -53,7 +53,10 @@ class SweepData:
 
     def _view(self, chosen: np.ndarray) -> Rows:
         """Those rows, with no copy of the large arrays."""
-        rows, numbers = self.rows.map(devices.off_device), np.flatnonzero(chosen).astype(np.int32)
+        rows, numbers = (
+            self.rows.map(devices.to_host_if_on_device),
+            np.flatnonzero(chosen).astype(np.int32),
+        )
         x, y = jax.tree.map(lambda array: view(array, numbers), (rows.x, rows.y))
         weights = jax.tree.map(lambda a: subset(a, numbers), (rows.weights, rows.term_weights))
         return Rows(x, y, weights[0], term_weights=weights[1])
@@ -89,7 +92,7 @@ def assign_folds(
     if options.validation is not None:
         raise ValueError("with folds, each run is validated on its own fold. Leave out validation.")
     if rows.is_ragged:
-        refuse_batches_of_ragged(1)
+        reject_batch_size_for_ragged(1)
     live = np.ones(rows.size, bool)
     if rows.weights is not None:
         live = np.asarray(devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1))

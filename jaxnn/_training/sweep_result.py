@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core import checks, tables
+from jaxnn._core import checks, text_tables
 from jaxnn._core.arrays import is_key, key_bits
-from jaxnn._core.types import Leaf, Params, PyTree, State, Unchecked
-from jaxnn._layers.containers import Parallel
-from jaxnn._layers.stacked import Ensemble
-from jaxnn._model.function import Function, Model
+from jaxnn._core.types import AnyArray, Params, PyTree, State, Unchecked
+from jaxnn._model.function import FunctionModel, Model
 from jaxnn._model.layer import Layer
 from jaxnn._training.results import FitResult, arrays_for_user, fetched_run
 from jaxnn._training.run import Run
 from jaxnn._training.training import Training
+from jaxnn.layers._containers import Parallel
+from jaxnn.layers._stacked import Ensemble
 
 
 def mean_and_margin(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -85,12 +85,12 @@ class SweepResult:
 
     def __repr__(self) -> str:
         table = self._table()
-        return tables.as_text(table, left=len(table[0]))
+        return text_tables.as_text(table, left=len(table[0]))
 
     def _repr_html_(self) -> str:
-        return tables.as_html("SweepResult", self._table())
+        return text_tables.as_html("SweepResult", self._table())
 
-    def _table(self) -> tables.Table:
+    def _table(self) -> text_tables.Table:
         epoch = self.best_epoch if self._keeps_best else self.epochs_run - 1
         names = [
             name for name, metrics in self.history.items() if metrics.ndim == 2 and metrics.size
@@ -119,7 +119,7 @@ class SweepResult:
         result = FitResult(
             params, state, history, best if best >= 0 else None, count, train_state, skipped
         )
-        return model.function if isinstance(model, Function) else model, result
+        return model.function if isinstance(model, FunctionModel) else model, result
 
     def ensemble(self, runs: Iterable[int] | None = None) -> tuple[Layer, Params, State]:
         """`(model, params, state)` for the mean of the runs' outputs.
@@ -161,7 +161,7 @@ def stacked(trees: Sequence[PyTree]) -> PyTree:
 def picked(trees: Sequence[PyTree], runs: np.ndarray) -> PyTree:
     """Those of the runs of all the trees. On the host, nothing is compiled."""
 
-    def pick(*leaves: Leaf) -> Leaf:
+    def pick(*leaves: AnyArray) -> AnyArray:
         like, arrays = leaves[0], list(map(key_bits, leaves))
         rows = np.concatenate(list(map(devices.to_host, arrays)))[runs]
         is_sharded = any(getattr(getattr(arrays[0], "sharding", None), "spec", ())[1:])
@@ -205,7 +205,7 @@ class SweepOutcome:
             together = picked(trees, self.order) if len(trainings) > 1 else trees[0]
             params, state, train_state = trainings[0].setup.placement.on_users_mesh(together)
 
-        def joined(part: Callable[[Run], Leaf]) -> np.ndarray:
+        def joined(part: Callable[[Run], AnyArray]) -> np.ndarray:
             return np.concatenate([np.asarray(part(run)) for run in runs])[self.order]
 
         return SweepResult(

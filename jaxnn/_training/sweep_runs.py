@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxnn._backend import devices, layouts, tuning
+from jaxnn._backend import devices, param_sharding, tuning
 from jaxnn._backend.compiling import compiled
-from jaxnn._backend.layouts import Layout
-from jaxnn._core.arrays import key_bits, structs, total_size
-from jaxnn._core.errors import naming
+from jaxnn._backend.param_sharding import ParamSharding
+from jaxnn._core.arrays import abstract_like, key_bits, total_size
+from jaxnn._core.errors import error_prefix
 from jaxnn._core.tracing import Traced, trace
-from jaxnn._core.types import Array, Leaf, Params, PyTree, Shape, State
+from jaxnn._core.types import AnyArray, Array, Params, PyTree, Shape, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import cost
@@ -72,13 +72,13 @@ class ManyRuns(Placement):
 
     @property
     def _padded_runs(self) -> int:
-        unit = self.group * (devices.shares(self.mesh) if self._shards_runs else 1)
+        unit = self.group * (devices.num_shards(self.mesh) if self._shards_runs else 1)
         return self.runs + -self.runs % unit
 
     def place(self, tree: PyTree) -> PyTree:
         """Copies of the last run pad the runs, so that they divide into groups and devices."""
         if _count(tree) != self._padded_runs:
-            index, _ = batches.slots(0, self._padded_runs, self.runs)
+            index, _ = batches.batch_positions(0, self._padded_runs, self.runs)
             tree = jax.tree.map(lambda leaf: leaf[index], tree)
         if self._shards_runs:
             return devices.place(tree, self.mesh, devices.SPLIT)
@@ -100,7 +100,7 @@ def _count(tree: PyTree) -> int:
     return len(jax.tree.leaves(tree)[0])
 
 
-def _first(leaf: Leaf) -> Leaf:
+def _first(leaf: AnyArray) -> AnyArray:
     is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
     return leaf.update(shape=leaf.shape[1:]) if is_abstract else leaf[0]
 
@@ -125,8 +125,8 @@ def start_of_runs(model: Layer, given: Params, options: Options) -> Start:
     start = Start.of(model, given, options)
     if not has_run_axis(given):
         return start
-    params, state = jax.tree.map(_first, structs((start.params, start.state)))
-    layout = Layout.of(start.params, options.mesh, stacked=1)
+    params, state = jax.tree.map(_first, abstract_like((start.params, start.state)))
+    layout = ParamSharding.of(start.params, options.mesh, stacked=1)
     return dataclasses.replace(start, params=params, state=state, layout=layout)
 
 
@@ -164,14 +164,16 @@ class SweepSetup(Setup):
 
     def check_training_data(self) -> None:
         if self.all_rows is not None:  # On all the rows, so that an error has the user's numbers.
-            with naming("in the training data"):
+            with error_prefix("in the training data"):
                 self.check_rows(self.all_rows, is_validated_too=self.fold is not None)
 
-    def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, Leaf]]:
+    def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, AnyArray]]:
         """The shapes and dtypes of one run's."""
-        given = structs(self.start.params if self.start.given is None else self.start.for_learner)
+        given = abstract_like(
+            self.start.params if self.start.given is None else self.start.for_learner
+        )
         given = jax.tree.map(_first, given) if has_run_axis(self.start.given) else given
-        hyperparams = jax.tree.map(_first, structs(self.hyperparams))
+        hyperparams = jax.tree.map(_first, abstract_like(self.hyperparams))
         return given, self.start.state, self.options.key, hyperparams
 
     def _trace_first_learner(self) -> Traced:
@@ -182,7 +184,7 @@ class SweepSetup(Setup):
             now = learner.train_state
             return learner._replace(train_state=dataclasses.replace(now, key=_threefry(now.key)))
 
-        return trace(with_threefry_key, *structs(self._learner_arguments()))
+        return trace(with_threefry_key, *abstract_like(self._learner_arguments()))
 
     def _plan_for(self, batch: Rows, epoch: Rows | None) -> Plan:
         return dataclasses.replace(self._planner(batch, epoch), may_use_threads=False).plan()
@@ -191,9 +193,9 @@ class SweepSetup(Setup):
         """Groups of even size, each of which fits a device's cache or memory."""
         target, runs = self.target, len(self.repeats)
         rows = min(self.batch_size, self.options.micro_batch_size or self.batch_size)
-        elements = rows * cost.of(self.trace).total + total_size(self.variables.params)
-        on_a_device = -(-runs // devices.shares(None if target.layout else target.mesh))
-        groups = -(-on_a_device // tuning.group_runs(elements, cpu=bool(target.cpu)))
+        elements = rows * cost.estimate(self.trace).total + total_size(self.variables.params)
+        on_a_device = -(-runs // devices.num_shards(None if target.layout else target.mesh))
+        groups = -(-on_a_device // tuning.runs_per_group(elements, cpu=bool(target.cpu)))
         return ManyRuns(target.mesh, target.layout, runs, group=-(-on_a_device // groups))
 
     def first_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
@@ -209,7 +211,7 @@ class SweepSetup(Setup):
             None if self.fold is None else np.int32(self.fold),
         )
         if target.layout:
-            arguments = layouts.place(arguments, target.layout, target.mesh)
+            arguments = param_sharding.place(arguments, target.layout, target.mesh)
         else:
             arguments = devices.to_local(arguments, target.mesh)
         model = self.task.body if start.given is None else None

@@ -3,24 +3,24 @@
 import dataclasses
 import functools
 
-from jaxnn._backend import devices, layouts
+from jaxnn._backend import devices, param_sharding
 from jaxnn._backend.compiling import cached_jit
-from jaxnn._backend.layouts import Layout
+from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core import caching
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import Inputs, Loss, Optimizer, Penalty, Results, Weights
-from jaxnn._data.rows import Rows, as_rows, refuse_empty, with_scaled_weights
+from jaxnn._core.types import Inputs, Loss, MetricValues, Optimizer, Penalty, SampleWeights
+from jaxnn._data.rows import Rows, as_rows, require_nonempty, with_scaled_weights
 from jaxnn._engine import data_checks
 from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.planner import Planner
 from jaxnn._engine.target import Target
 from jaxnn._engine.task import Task, make_task
-from jaxnn._losses import penalties
 from jaxnn._model.function import Model
-from jaxnn._training import optimizers, planning
-from jaxnn._training.frozen import refuse_hidden_frozen
+from jaxnn._training import compile_step, optimizers
+from jaxnn._training.frozen import check_no_hidden_frozen
 from jaxnn._training.objective import Objective
 from jaxnn._training.state import TrainState, refuse_other_frozen
+from jaxnn.losses import _penalties as penalties
 
 
 @entry_point
@@ -31,10 +31,10 @@ def train_step(
     x: Inputs,
     y: Inputs = None,
     *,
-    weights: Weights = None,
+    weights: SampleWeights = None,
     loss: Loss | None = None,
     penalty: Penalty | None = None,
-) -> tuple[TrainState, Results]:
+) -> tuple[TrainState, MetricValues]:
     """Takes one optimizer step on a batch. It is pure and compiled, and keeps its trace.
 
     `x`, `y`, `weights` and `loss` are as in `evaluate`. `penalty(params)` is added to the batch's
@@ -55,16 +55,16 @@ def train_step(
     optimizers.check(optimizer)
     with caching.scope(like_jit=True):
         task = make_task(model, loss, ())
-        batch = refuse_empty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
+        batch = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
         batch, _ = with_scaled_weights(batch)
         variables = Variables(train_state.params, train_state.state, train_state.key)
         trace = trace_model(task.body, variables, batch, training=True)
         data_checks.check_shapes(task, trace, batch)
         data_checks.check_values(task, trace, variables, batch)
         penalty = penalties.for_model(penalty, task.body)
-    layout = Layout.of(train_state.params)
-    target = Target.on(devices.target((batch.x, train_state.step)), layout=layout)
-    target = target._replace(shards_rows=layout is not None or devices.may_be_spread(batch.x))
+    layout = ParamSharding.of(train_state.params)
+    target = Target.on(devices.device_of((batch.x, train_state.step)), layout=layout)
+    target = target._replace(shards_rows=layout is not None or devices.may_be_sharded(batch.x))
     step = cached_jit(_step, task, penalty, optimizer, target)
     # The progress is only passed through, and a compiled call would copy its average.
     new, losses = step(dataclasses.replace(train_state, progress=None), batch.ready())
@@ -78,24 +78,24 @@ def _step(
     target: Target,
     old: TrainState,
     batch: Rows,
-) -> tuple[TrainState, Results]:
+) -> tuple[TrainState, MetricValues]:
     refuse_other_frozen(task.body, old)
     trace = trace_model(task.body, Variables(old.params, old.state, old.key), batch, training=True)
-    refuse_hidden_frozen(trace)
+    check_no_hidden_frozen(trace)
     layout = target.layout
 
-    def step_on(old: TrainState, batch: Rows, target: Target) -> tuple[TrainState, Results]:
+    def step_on(old: TrainState, batch: Rows, target: Target) -> tuple[TrainState, MetricValues]:
         objective = Objective(task, penalty, Planner(trace, task, batch, target).plan())
         if target.device and not target.shards_rows:
-            plan = planning.with_step(objective, optimizer, batch.abstract(batch.size))
-            planning.refuse_if_too_large(plan)
-        return planning.bare_step(objective, optimizer, old, batch)
+            plan = compile_step.with_step(objective, optimizer, batch.abstract(batch.size))
+            compile_step.refuse_if_too_large(plan)
+        return compile_step.bare_step(objective, optimizer, old, batch)
 
-    def step(old: TrainState, batch: Rows) -> tuple[TrainState, Results]:
-        batch = devices.split_rows(batch, devices.with_auto_axes(layout.mesh) if layout else None)
+    def step(old: TrainState, batch: Rows) -> tuple[TrainState, MetricValues]:
+        batch = devices.shard_rows(batch, devices.with_auto_axes(layout.mesh) if layout else None)
         return target.run(functools.partial(step_on, old, batch))
 
-    new, losses = layouts.keeping_types(step, old, batch)
-    if layout and not layouts.is_explicit(layout.mesh):
+    new, losses = param_sharding.call_keeping_sharding(step, old, batch)
+    if layout and not param_sharding.is_explicit(layout.mesh):
         new = layout.constrain(new, layout.mesh)
     return new, losses

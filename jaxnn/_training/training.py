@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core.types import Results
+from jaxnn._core.types import MetricValues
 from jaxnn._files.formats import LoaderRecord
 from jaxnn._training import progress
 from jaxnn._training.array_chunks import ArrayChunks
@@ -61,7 +61,7 @@ class Training:
     def has_diverged(self) -> bool:
         return bool(devices.to_host(self.run.diverged).all())
 
-    def add_to_history(self, chunk: Chunk, metrics: Results | None) -> None:
+    def add_to_history(self, chunk: Chunk, metrics: MetricValues | None) -> None:
         """Takes the metrics of the chunk's reports, as far as they came before the run stopped."""
         assert metrics is not None
         count = int(devices.to_host(self.run.reports).max()) - self.history.length

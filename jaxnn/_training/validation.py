@@ -14,22 +14,22 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import padded
-from jaxnn._core.arrays import structs
+from jaxnn._core.arrays import abstract_like
 from jaxnn._core.caching import memoize_by_shape
-from jaxnn._core.errors import naming
+from jaxnn._core.errors import error_prefix
 from jaxnn._core.tracing import Traced, trace
-from jaxnn._core.types import Array, Leaf, Params, PyTree, Results, Shape, Unchecked
-from jaxnn._data.rows import Rows, as_batch, refuse_empty, with_scaled_weights
+from jaxnn._core.types import AnyArray, Array, MetricValues, Params, PyTree, Shape, Unchecked
+from jaxnn._data.rows import Rows, as_batch, require_nonempty, with_scaled_weights
 from jaxnn._engine import cost, data_checks, masking, scoring
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import takes_padding_rows
 from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricSums, Task
-from jaxnn._evaluation import totals
+from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.evaluate_batches import BatchScorer
-from jaxnn._evaluation.totals import Total
-from jaxnn._model.structure import promises
+from jaxnn._evaluation.host_sums import HostSums
+from jaxnn._model.structure import model_traits
 from jaxnn._training import datasets
 from jaxnn._training.chunk import Chunk, Dataset
 from jaxnn._training.options import Options
@@ -51,13 +51,13 @@ class Validation:
         """The chunk, with what its reports need in order to validate `run`."""
         return chunk
 
-    def trace(self, inputs: Dataset | MetricSums, weight_exponent: Leaf) -> Traced:
+    def trace(self, inputs: Dataset | MetricSums, weight_exponent: AnyArray) -> Traced:
         """The function from the variables, and from what `attach` gives, to the metrics."""
         function = compiled(_metrics_of_sums, self.setup.task)
         return trace(function, self.setup.variables, inputs, weight_exponent)
 
-    def _with_sums(self, chunk: Chunk, total: Total) -> Chunk:
-        sums = self.setup.placement.place(totals.for_device(total))
+    def _with_sums(self, chunk: Chunk, total: HostSums) -> Chunk:
+        sums = self.setup.placement.place(host_sums.for_device(total))
         exponent = np.int32(total.exponent)
         return dataclasses.replace(chunk, validation_sums=sums, weight_exponent=exponent)
 
@@ -65,7 +65,7 @@ class Validation:
 class ArrayValidation(Validation):
     """For validation data that is given as arrays. Its weights were divided by `2**exponent`."""
 
-    def __init__(self, setup: Setup, rows: Rows, exponent: Leaf) -> None:
+    def __init__(self, setup: Setup, rows: Rows, exponent: AnyArray) -> None:
         super().__init__(setup)
         self.rows: Rows = rows
         self.exponent = int(exponent)
@@ -85,7 +85,7 @@ class ArrayValidation(Validation):
             )
         task, ragged = setup.task, setup.task.takes_ragged_rows
         rows, exponent = with_scaled_weights(
-            refuse_empty(as_batch("validation", given, ragged=ragged))
+            require_nonempty(as_batch("validation", given, ragged=ragged))
         )
         if rows.weights is not None and not devices.to_host(rows.weights).any():
             raise ValueError(
@@ -95,7 +95,7 @@ class ArrayValidation(Validation):
             traced = trace_model(task.body, setup.variables, rows)
             data_checks.check_shapes(task, traced, rows)
             data_checks.check_values(task, traced, setup.variables, rows)
-            masking.refuse_non_finite(traced, rows, traced.outputs_for(rows.x))
+            masking.check_finite(traced, rows, traced.outputs_for(rows.x))
             data_checks.show_labels_to_user_loss(task, traced, rows)
         return cls(setup, rows, exponent)
 
@@ -119,15 +119,15 @@ class ArrayValidation(Validation):
         )
         for number, piece in enumerate(datasets.pieces(self.rows, setup.placement, None, whole)):
             sums = self._sums_of_piece(run, setup.constants.frozen_params, piece, np.int32(number))
-            total = totals.add(total, Total(sums, self.exponent))
+            total = host_sums.add(total, HostSums(sums, self.exponent))
         assert total is not None
         return self._with_sums(chunk, total)
 
-    def trace(self, inputs: Dataset | MetricSums, weight_exponent: Leaf) -> Traced:
+    def trace(self, inputs: Dataset | MetricSums, weight_exponent: AnyArray) -> Traced:
         if not isinstance(inputs, Dataset):
             return super().trace(inputs, weight_exponent)
         function = compiled(_metrics_of_rows, self.setup.task, self.plan)
-        held_out = Dataset(structs(jax.eval_shape(Dataset.whole, inputs)))
+        held_out = Dataset(abstract_like(jax.eval_shape(Dataset.whole, inputs)))
         return trace(function, self.setup.variables, held_out, weight_exponent)
 
 
@@ -168,9 +168,9 @@ def _choose_plan(setup: Setup, rows: Rows) -> Plan:
     task, size, mesh = setup.task, setup.options.batch_size, setup.placement.row_mesh
     traced = trace_model(task.body, setup.variables, rows)
     compares_rows = not task.loss_is_rowwise or traced.extras_of_the_batch
-    if setup.is_loader and compares_rows and not promises(task.body).mixes_rows:
+    if setup.is_loader and compares_rows and not model_traits(task.body).mixes_rows:
         size = setup.batch_size
-    if takes_padding_rows(traced, task) and not cost.of(traced).samples:
+    if takes_padding_rows(traced, task) and not cost.estimate(traced).samples:
         size = setup.validation_tile
     size = None if rows.is_ragged else size
     target, may_sort = (
@@ -180,7 +180,7 @@ def _choose_plan(setup: Setup, rows: Rows) -> Plan:
     plan = scoring.choose_plan(
         task.body, task, target, setup.variables, rows, size, may_sort=may_sort and not mesh
     )
-    scoring.refuse_if_too_large(plan)
+    scoring.check_fits_in_memory(plan)
     return plan
 
 
@@ -188,7 +188,7 @@ def _choose_plan(setup: Setup, rows: Rows) -> Plan:
 def _metric_shapes(task: Task, traced: ModelTrace, *, rows: Rows) -> dict[str, Shape]:
     """The shape of each metric of a validation on such rows, by its name in the history."""
 
-    def metrics(*arguments: PyTree) -> Results:
+    def metrics(*arguments: PyTree) -> MetricValues:
         return task.metrics(task.metric_sums(*arguments))
 
     weights = (rows.weights, rows.term_weights) if rows.term_weights else (None,)
@@ -200,12 +200,14 @@ def _metric_shapes(task: Task, traced: ModelTrace, *, rows: Rows) -> dict[str, S
 
 def _metrics_of_rows(
     task: Task, plan: Plan, variables: Variables, held_out: Dataset, exponent: Array
-) -> Results:
-    return totals.as_reported(task, scoring.metrics(task, plan, variables, held_out.rows), exponent)
+) -> MetricValues:
+    return host_sums.as_reported(
+        task, scoring.metrics(task, plan, variables, held_out.rows), exponent
+    )
 
 
-def _metrics_of_sums(task: Task, _: Variables, sums: MetricSums, exponent: Array) -> Results:
-    return totals.as_reported(task, task.metrics(sums), exponent)
+def _metrics_of_sums(task: Task, _: Variables, sums: MetricSums, exponent: Array) -> MetricValues:
+    return host_sums.as_reported(task, task.metrics(sums), exponent)
 
 
 def _sums_of_each_run(
@@ -218,7 +220,7 @@ def _sums_of_each_run(
     number: Array,
 ) -> MetricSums:
     def of_run(run: Run, piece: Rows, number: Array) -> MetricSums:
-        variables = scoring.for_piece(run.validation_variables, number)
+        variables = scoring.with_piece_key(run.validation_variables, number)
         return scoring.metric_sums(task, plan, variables, piece)
 
     return placement.each_run(of_run, with_frozen(run, frozen_params), piece, number)
@@ -228,7 +230,7 @@ def _sums_of_each_run(
 def _in_validation(options: Options) -> Iterator[None]:
     """Says that an error is about the validation data."""
     try:
-        with naming("in validation"):
+        with error_prefix("in validation"):
             yield
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         if options.augment is None:

@@ -11,13 +11,11 @@ import numpy as np
 
 from jaxnn import parts
 from jaxnn._core import paths
-from jaxnn._core.errors import naming
-from jaxnn._core.paths import by_path
-from jaxnn._core.types import Json, Path, Unchecked
+from jaxnn._core.errors import error_prefix
+from jaxnn._core.paths import leaves_by_path
+from jaxnn._core.types import FilePath, Json, Unchecked
 from jaxnn._files import disk
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.edits import FrozenArrays, LoRA
-from jaxnn._model.structure import frozen_leaves, places
+from jaxnn._model.structure import all_layers, frozen_leaves
 from jaxnn.hub import _config
 from jaxnn.hub._base_check import refuse_another_base
 from jaxnn.hub._checkpoint import INDEX, WEIGHTS, Checkpoint
@@ -26,7 +24,9 @@ from jaxnn.hub._loading import ADAPTER
 from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub._saving import as_json, described, tensors_of, write_tensors
 from jaxnn.hub._source import Source
-from jaxnn.parts._rebuilding import filled
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._edits import FrozenArrays, LoRA
+from jaxnn.parts._rebuilding import fill_in
 
 _CONFIG, _WEIGHTS, _ROOT = ADAPTER, "adapter_model.safetensors", "base_model.model."
 # The keys that are built, or leave the maths of a trained adapter alone. Any other must be unset.
@@ -89,7 +89,7 @@ def _refuse_tied(pretrained: Pretrained, whole: list[Site]) -> None:
             )
 
 
-def load_adapter(pretrained: Pretrained, source: Path) -> Pretrained:
+def load_adapter(pretrained: Pretrained, source: FilePath) -> Pretrained:
     """Adds a LoRA adapter that PEFT or `save_adapter` wrote, as `parts.add_lora` would.
 
     The adapter and its `modules_to_save` can be trained further, and all else is frozen.
@@ -102,10 +102,10 @@ def load_adapter(pretrained: Pretrained, source: Path) -> Pretrained:
         ValueError: The adapter uses what is not built, such as DoRA, or does not fit the model.
     """
     described(pretrained)
-    if any(isinstance(place.layer, LoRA) for place in places(pretrained.model)):
+    if any(isinstance(place.layer, LoRA) for place in all_layers(pretrained.model)):
         raise ValueError("the model has an adapter already. Use parts.merge_lora first.")
     files = Source(source)
-    with naming(files.name), Checkpoint(files) as tensors:
+    with error_prefix(files.name), Checkpoint(files) as tensors:
         config = _checked(files.config(_CONFIG))
         tensors.add_file(_WEIGHTS)
         names = [name.removeprefix(_ROOT) for name in tensors.unused]
@@ -129,7 +129,7 @@ def load_adapter(pretrained: Pretrained, source: Path) -> Pretrained:
                 f"the model has no place for {', '.join(unused[:5]) or 'this adapter'}. LoRA is "
                 "built for dense layers, and a classifier needs hub.load(..., classes=, key=)."
             )
-        arrays = by_path({"params": pretrained.params, "state": pretrained.state})
+        arrays = leaves_by_path({"params": pretrained.params, "state": pretrained.state})
         loaded = {path: np.array(arrays[path]) for path, _ in held | whole}
         for site in (held | whole).values():
             tensors.fill(loaded[site.path], site)
@@ -174,8 +174,8 @@ def _adapted(
     by_part = defaultdict[str, dict[tuple[int, ...], _Update]](dict)
     for (path, index), update in updates.items():
         by_part[path.removesuffix("/weight")][index] = update
-    arrays, options = by_path({"params": pretrained.params, "state": pretrained.state}), {}
-    layer_paths = {paths.joined(["params", *p.path]): p.path for p in places(pretrained.model)}
+    arrays, options = leaves_by_path({"params": pretrained.params, "state": pretrained.state}), {}
+    layer_paths = {paths.join(["params", *p.path]): p.path for p in all_layers(pretrained.model)}
     for path, by_block in by_part.items():
         *copies, inputs, outputs = arrays[f"{path}/weight"].shape
         rank, scale = max(len(u.b) for u in by_block.values()), next(iter(by_block.values())).scale
@@ -195,11 +195,11 @@ def _adapted(
         path: jax.device_put(array, getattr(arrays.get(path), "sharding", None))
         for path, array in loaded.items()
     }
-    trees = filled(trees, by_path(trees) | new)
+    trees = fill_in(trees, leaves_by_path(trees) | new)
     return dataclasses.replace(pretrained, model=dataclasses.replace(model, arrays=frozen), **trees)
 
 
-def save_adapter(folder: Path, pretrained: Pretrained) -> None:
+def save_adapter(folder: FilePath, pretrained: Pretrained) -> None:
     """Writes a model's LoRA so that PEFT opens it. If that fails, the folder stays as it was.
 
     Layers that are trained whole, and a fresh classifier, are written as `modules_to_save`.
@@ -243,7 +243,7 @@ def save_adapter(folder: Path, pretrained: Pretrained) -> None:
         "modules_to_save": sorted(set(map(_outer_module, whole))) or None,
         "fan_in_fan_out": any(site.module in updates and site.axes == (0, 1) for site in every),
     }
-    with disk.replacing_files(folder, ()) as draft:
+    with disk.atomic_write_folder(folder, ()) as draft:
         (draft / _CONFIG).write_bytes(as_json(config))
         write_tensors(draft / _WEIGHTS, tensors)
 
@@ -280,7 +280,10 @@ def _task(pretrained: Pretrained, every: list[Site], adapted: set[str]) -> dict[
 
 def _updates_by_module(pretrained: Pretrained, every: list[Site]) -> dict[str, _Update]:
     """Where parts share a module, as GPT-2's query, key and value do, their ranks add up."""
-    arrays, shares = by_path({"params": pretrained.params}), defaultdict[str, list[_Update]](list)
+    arrays, shares = (
+        leaves_by_path({"params": pretrained.params}),
+        defaultdict[str, list[_Update]](list),
+    )
     for site in sorted(filter(_is_dense_weight, every), key=lambda site: site.share):
         layer: Unchecked = site.layer
         update = _Update(np.zeros((site.shape[0], 0)), np.zeros((0, site.shape[1])), 0)
@@ -314,7 +317,7 @@ def _whole_modules(
     pretrained: Pretrained, every: list[Site], adapted: set[str], *, with_head: bool
 ) -> list[Site]:
     """`with_head` says that PEFT will look for the classifier, trained or not."""
-    params = paths.of_leaves({"params": pretrained.params})
+    params = paths.leaf_paths({"params": pretrained.params})
     frozen = {params[i] for i in frozen_leaves(pretrained.model, pretrained.params)}
     changed = (set(params) - frozen) | pretrained._origin.fresh
     wanted = (s for s in every if s.path in changed or (with_head and _is_in_classifier(s)))

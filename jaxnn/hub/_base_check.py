@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jaxnn._core.paths import by_path
+from jaxnn._core.paths import leaves_by_path
 from jaxnn.hub import _sentences
 from jaxnn.hub._checkpoint import Checkpoint
 from jaxnn.hub._family import prefix_among, sites
@@ -18,7 +18,7 @@ def refuse_another_base(pretrained: Pretrained, held: Collection[object]) -> Non
     mend = "Write the whole model with hub.save. For a further adapter, load that as its base."
     if origin.weights_at is None:
         raise ValueError(f"the model was drawn afresh, so an adapter has no base to name. {mend}")
-    arrays = by_path({"params": pretrained.params, "state": pretrained.state})
+    arrays = leaves_by_path({"params": pretrained.params, "state": pretrained.state})
     with Checkpoint(origin.weights_at) as tensors:
         for folder in ["", *_sentences.weight_folders(origin.files)]:
             tensors.add_model(folder)

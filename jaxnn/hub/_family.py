@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxnn._core import paths
 from jaxnn._core.types import Array, Json, Shape
-from jaxnn._layers.convolution import Conv
-from jaxnn._layers.dense import Dense
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import abstract_params, abstract_state, owners
+from jaxnn._model.structure import abstract_params, abstract_state, leaf_owners
+from jaxnn.layers._convolution import Conv
+from jaxnn.layers._dense import Dense
 
 Config = Mapping[str, Json]
 Initializer = Callable[..., Array]
@@ -140,13 +140,13 @@ def outlines(model: Layer) -> dict[str, Json]:
 def sites(model: Layer, names: Names, prefix: str) -> Iterator[Site]:
     """For every array of the model but LoRA's."""
     for kind, outline in outlines(model).items():
-        every = paths.of_leaves(outline), jax.tree.leaves(outline), owners(model, outline)
+        every = paths.leaf_paths(outline), jax.tree.leaves(outline), leaf_owners(model, outline)
         for path, leaf, place in zip(*every, strict=True):
             *keys, array = (key for key in path.split("/") if not key.isdigit())
             if array.startswith("lora_"):
                 continue
-            exact = names.get(paths.joined([*keys, array]))
-            if not (entry := exact or names.get(paths.joined(keys))):
+            exact = names.get(paths.join([*keys, array]))
+            if not (entry := exact or names.get(paths.join(keys))):
                 raise ValueError(f"the family names no tensor for {path}.")
             stored = Stored(entry) if isinstance(entry, str) else entry
             shape, numbers = leaf.shape[place.stacked :], [k for k in place.path if type(k) is int]

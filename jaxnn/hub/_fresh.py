@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxnn._core import checks, paths
-from jaxnn._core.arrays import widen
-from jaxnn._core.errors import naming
-from jaxnn._core.types import Array, Json, Params, Path, Unchecked
+from jaxnn._core.arrays import upcast
+from jaxnn._core.errors import error_prefix
+from jaxnn._core.types import Array, FilePath, Json, Params, Unchecked
 from jaxnn._model.layer import Layer
 from jaxnn._model.sharding import shardings
-from jaxnn._model.structure import abstract_params, owners
+from jaxnn._model.structure import abstract_params, leaf_owners
 from jaxnn.hub import _config, _text
 from jaxnn.hub._family import Config, Family
 from jaxnn.hub._loading import assembled, config_for, head_and_files
@@ -25,7 +25,7 @@ from jaxnn.hub._source import Source
 
 
 def init(
-    config: Mapping[str, Json] | Path,
+    config: Mapping[str, Json] | FilePath,
     *,
     key: Array,
     head: str | None = None,
@@ -47,7 +47,7 @@ def init(
     """
     key, classes = checks.random_key(key), checks.optional_count("classes", classes)
     source = None if isinstance(config, Mapping) else Source(config)
-    with naming(name := source.name if source else "the model"):
+    with error_prefix(name := source.name if source else "the model"):
         given = source.config() if source else json.loads(json.dumps(dict(config)))  # type: ignore[arg-type]
         family = _config.family_of(given, family)
         if head in _config.CLASSIFIERS and head != _config.own_head(given, family):
@@ -70,11 +70,11 @@ def init(
 
 def _drawn(model: Layer, family: Family, config: Config, key: Array) -> Params:
     usual = model.init(key)  # The compiler leaves out those that are not used.
-    stacked = dict(zip(paths.of_leaves(usual), owners(model, usual), strict=True))
+    stacked = dict(zip(paths.leaf_paths(usual), leaf_owners(model, usual), strict=True))
 
     def one(keys: jax.tree_util.KeyPath, leaf: Array) -> Array:
-        path = paths.name(keys)
-        bare = paths.joined(part for part in path.split("/") if not part.isdigit())
+        path = paths.from_key_path(keys)
+        bare = paths.join(part for part in path.split("/") if not part.isdigit())
         initializer = family.draw(config, bare) if family.draw else None
         deviation = config.get("initializer_range")
         if initializer is None and deviation and leaf.ndim - stacked[path].stacked > 1:
@@ -111,7 +111,7 @@ def add_tokens(pretrained: Pretrained, tokens: Sequence[Unchecked], *, key: Arra
         if old.shape == like.shape:
             return old
         (axis,) = (i for i, size in enumerate(old.shape) if size != like.shape[i])
-        mean, spread = (f(widen(old), axis, keepdims=True) for f in (jnp.mean, jnp.std))
+        mean, spread = (f(upcast(old), axis, keepdims=True) for f in (jnp.mean, jnp.std))
         shape = [
             n - m if i == axis else n
             for i, (n, m) in enumerate(zip(like.shape, old.shape, strict=True))

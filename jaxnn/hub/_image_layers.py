@@ -3,17 +3,17 @@
 import jax
 import jax.numpy as jnp
 
-from jaxnn._core.arrays import common_float, spread_sum, widen
-from jaxnn._core.types import Array, Name, Outputs, Params, State
+from jaxnn._core.arrays import broadcast_add, common_float_dtype, upcast
+from jaxnn._core.types import Array, OutputsAndState, Params, PartName, State
 from jaxnn._files import architecture
-from jaxnn._layers.composite import Composite, Run
-from jaxnn._layers.convolution import Conv
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
+from jaxnn.layers._composite import Composite, PartRunner
+from jaxnn.layers._convolution import Conv
 
 
-@architecture.known_as("hub.PatchEmbedding")
+@architecture.register_built_in("hub.PatchEmbedding")
 class PatchEmbedding(Composite):
     """From images to a class token and a step for each patch, with their positions added.
 
@@ -26,7 +26,7 @@ class PatchEmbedding(Composite):
     size: tuple[int, int]
     resizes: bool
 
-    def parts(self) -> dict[Name, Layer]:
+    def parts(self) -> dict[PartName, Layer]:
         return {
             "patches": Conv(
                 self.channels, self.width, self.patch, stride=self.patch, padding="valid"
@@ -45,7 +45,7 @@ class PatchEmbedding(Composite):
     def traits(self) -> Traits:
         return Traits()
 
-    def call(self, run: Run, x: Array) -> Array:
+    def call(self, run: PartRunner, x: Array) -> Array:
         patches, positions = run("patches", x), run.params["positions"]
         rows, *grid, _ = patches.shape
         placed = positions[:, 1:].reshape(1, *self._grid, self.width)
@@ -56,18 +56,18 @@ class PatchEmbedding(Composite):
                 )
             method = jax.image.ResizeMethod.CUBIC_PYTORCH
             placed = jax.image.resize(
-                widen(placed), (1, *grid, self.width), method, antialias=False
+                upcast(placed), (1, *grid, self.width), method, antialias=False
             )
-        patches = spread_sum(patches, placed.astype(patches.dtype)).reshape(
+        patches = broadcast_add(patches, placed.astype(patches.dtype)).reshape(
             rows, grid[0] * grid[1], self.width
         )
         token = jnp.broadcast_to(
-            widen(run.params["token"] + positions[:, :1]), (rows, 1, self.width)
+            upcast(run.params["token"] + positions[:, :1]), (rows, 1, self.width)
         )
         return jnp.concatenate([token.astype(patches.dtype), patches], axis=1)
 
 
-@architecture.known_as("hub.Scale")
+@architecture.register_built_in("hub.Scale")
 class Scale(Layer):
     """A learned factor for each feature."""
 
@@ -79,27 +79,27 @@ class Scale(Layer):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def forward(self, params: Params, state: State, x: Array, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Array, context: Context) -> OutputsAndState:
         # In float32, since the gradient of the broadcast is a sum.
-        y = widen(x) * jnp.broadcast_to(widen(params["scale"]), x.shape)
-        return y.astype(common_float(x, params["scale"])), state
+        y = upcast(x) * jnp.broadcast_to(upcast(params["scale"]), x.shape)
+        return y.astype(common_float_dtype(x, params["scale"])), state
 
 
-@architecture.known_as("hub.TokenAndMean")
+@architecture.register_built_in("hub.TokenAndMean")
 class TokenAndMean(Layer):
     """The class token beside the mean of the patches."""
 
     def traits(self) -> Traits:
         return Traits()
 
-    def forward(self, params: Params, state: State, x: Array, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Array, context: Context) -> OutputsAndState:
         return jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1), state
 
     def output_steps(self, real_steps: Array) -> None:
         return None
 
 
-@architecture.known_as("hub.Shortcut")
+@architecture.register_built_in("hub.Shortcut")
 class Shortcut(Composite):
     """A ResNet's block: the activation of `main(x) + shortcut(x)`."""
 
@@ -107,12 +107,12 @@ class Shortcut(Composite):
     shortcut: Layer | None
     activation: Layer
 
-    def parts(self) -> dict[Name, Layer]:
-        shortcut: dict[Name, Layer] = {"shortcut": self.shortcut} if self.shortcut else {}
+    def parts(self) -> dict[PartName, Layer]:
+        shortcut: dict[PartName, Layer] = {"shortcut": self.shortcut} if self.shortcut else {}
         return {"main": self.main, **shortcut, "activation": self.activation}
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def call(self, run: Run, x: Array) -> Array:
+    def call(self, run: PartRunner, x: Array) -> Array:
         return run("activation", run("main", x) + (run("shortcut", x) if self.shortcut else x))

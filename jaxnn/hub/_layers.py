@@ -3,29 +3,38 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks, values
-from jaxnn._core.arrays import widen
-from jaxnn._core.padded import Padded, each_step, plain
-from jaxnn._core.types import Array, Inputs, Json, Leaf, Name, Outputs, Params, State
+from jaxnn._core import checks, value_checks
+from jaxnn._core.arrays import upcast
+from jaxnn._core.padded import Padded, each_step, strip_lengths
+from jaxnn._core.types import (
+    AnyArray,
+    Array,
+    Inputs,
+    Json,
+    OutputsAndState,
+    Params,
+    PartName,
+    State,
+)
 from jaxnn._files import architecture
-from jaxnn._layers.activations import Activation
-from jaxnn._layers.composite import Composite, Run
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.embedding import Embedding, PositionEmbedding, TableLogits
-from jaxnn._layers.sequences import within_limit
-from jaxnn._layers.stacked import Repeat
-from jaxnn._model.advancing import Carrying
+from jaxnn._model.advancing import CarryHook
 from jaxnn._model.context import Context, takes_padded
-from jaxnn._model.fields import added
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
+from jaxnn.layers._activation import Activation
+from jaxnn.layers._composite import Composite, PartRunner
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._dropout import Dropout
+from jaxnn.layers._embedding import Embedding, PositionEmbedding, TableLogits
+from jaxnn.layers._sequences import check_max_length
+from jaxnn.layers._stacked import Repeat
 
 _EXACT_GELU = Activation("gelu", options={"approximate": False})
 _ACTIVATIONS = {
@@ -59,7 +68,7 @@ def stack(blocks: Sequence[Layer]) -> Layer:
     return Repeat(blocks[0], len(blocks)) if is_uniform else Sequential(blocks)
 
 
-@architecture.known_as("hub.Gated")
+@architecture.register_built_in("hub.Gated")
 class Gated(Composite):
     """A feed-forward network with a gate (Shazeer, 2020)."""
 
@@ -67,12 +76,13 @@ class Gated(Composite):
     inner: int
     activation: Layer
     use_bias: bool
-    dropout: float = added(0.0)
+    _: KW_ONLY
+    dropout: float = 0.0
 
-    def parts(self) -> dict[Name, Layer]:
+    def parts(self) -> dict[PartName, Layer]:
         up = Dense(self.width, self.inner, use_bias=self.use_bias)
         down = Dense(self.inner, self.width, use_bias=self.use_bias)
-        parts: dict[Name, Layer] = {
+        parts: dict[PartName, Layer] = {
             "gate": up,
             "activation": self.activation,
             "up": up,
@@ -83,12 +93,12 @@ class Gated(Composite):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def call(self, run: Run, x: Inputs) -> Inputs:
+    def call(self, run: PartRunner, x: Inputs) -> Inputs:
         h = run("activation", run("gate", x)) * run("up", x)
         return run("down", run("dropout", h) if self.dropout else h)
 
 
-@architecture.known_as("hub.Block")
+@architecture.register_built_in("hub.Block")
 class Block(Composite):
     """Attention and then a feed-forward network, each added to its input.
 
@@ -107,11 +117,12 @@ class Block(Composite):
     attention_dropout: float | None = None  # Of that half's outputs, if it is not `dropout`.
     scale: Layer | None = None
     drop_path: float = 0.0
-    cross: Layer | None = added(None)
-    has_attention_norm: bool = added(True)
+    _: KW_ONLY
+    cross: Layer | None = None
+    has_attention_norm: bool = True
 
-    def parts(self) -> dict[Name, Layer]:
-        parts: dict[Name, Layer] = {}
+    def parts(self) -> dict[PartName, Layer]:
+        parts: dict[PartName, Layer] = {}
         first = self.dropout if self.attention_dropout is None else self.attention_dropout
         for name, layer, rate in [
             ("attention", self.attention, first),
@@ -125,7 +136,7 @@ class Block(Composite):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def call(self, run: Run, x: Inputs) -> Inputs:
+    def call(self, run: PartRunner, x: Inputs) -> Inputs:
         others = dict(x) if isinstance(x, Mapping) else {}
         x = others.pop("steps", x)
         for name in ("attention", "cross", "mlp") if self.cross else ("attention", "mlp"):
@@ -142,7 +153,7 @@ class Block(Composite):
         return others | {"steps": x} if others else x
 
 
-@architecture.known_as("hub.Stack")
+@architecture.register_built_in("hub.Stack")
 class Stack(Composite):
     """Layers `before`, `blocks` and layers `after`, of steps or of `{"steps", "memory"}`.
 
@@ -159,7 +170,7 @@ class Stack(Composite):
     reach: int = 128
     causal: bool = False
 
-    def parts(self) -> dict[Name, Layer]:
+    def parts(self) -> dict[PartName, Layer]:
         return {"before": self.before, "blocks": self.blocks, "after": self.after}
 
     def init(self, key: Array) -> Params:
@@ -169,14 +180,14 @@ class Stack(Composite):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def _input_rule(self, x: Leaf) -> values.Rule | None:
+    def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
         return self.before._input_rule(x)
 
-    def call(self, run: Run, x: Inputs) -> Inputs:
+    def call(self, run: PartRunner, x: Inputs) -> Inputs:
         inputs = dict(x) if isinstance(x, Mapping) and "steps" in x else {"steps": x}
         steps = inputs["steps"] = run("before", inputs["steps"])
         if self.buckets:
-            bias = widen(run.params["distances"])[self._bucket_of_each_distance()].T
+            bias = upcast(run.params["distances"])[self._bucket_of_each_distance()].T
             inputs["distance_bias"] = jnp.broadcast_to(bias, (steps.shape[0], *bias.shape))
         y = run("blocks", inputs)["steps"] if len(inputs) > 1 else run("blocks", steps)
         return run("after", y)
@@ -193,7 +204,7 @@ class Stack(Composite):
         return np.where(far < exact, far, wide) + (0 if self.causal else count * (ahead > 0))
 
 
-@architecture.known_as("hub.EncoderDecoder")
+@architecture.register_built_in("hub.EncoderDecoder")
 class EncoderDecoder(Composite):
     """From `{"source": ..., "ids": ...}` to the decoder's steps, which see the encoder's."""
 
@@ -202,13 +213,13 @@ class EncoderDecoder(Composite):
     decoder: Layer
     source_has_words: bool
 
-    def parts(self) -> dict[Name, Layer]:
+    def parts(self) -> dict[PartName, Layer]:
         return {"words": self.words, "encoder": self.encoder, "decoder": self.decoder}
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def call(self, run: Run, x: Inputs) -> Inputs:
+    def call(self, run: PartRunner, x: Inputs) -> Inputs:
         if not isinstance(x, Mapping) or set(x) != {"source", "ids"}:
             raise ValueError(
                 'an encoder-decoder takes {"source": ..., "ids": ...}. To decode, use '
@@ -219,7 +230,7 @@ class EncoderDecoder(Composite):
         return run("decoder", {"steps": run("words", x["ids"]), "memory": memory})
 
 
-@architecture.known_as("hub.Times")
+@architecture.register_built_in("hub.Times")
 class Times(Layer):
     """A fixed factor."""
 
@@ -228,11 +239,11 @@ class Times(Layer):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def forward(self, params: Params, state: State, x: Array, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Array, context: Context) -> OutputsAndState:
         return x * self.factor, state
 
 
-@architecture.known_as("hub.TiedLogits")
+@architecture.register_built_in("hub.TiedLogits")
 class TiedLogits(Composite):
     """Named layers in turn, of which the first has a table of words. That then gives the logits."""
 
@@ -240,7 +251,7 @@ class TiedLogits(Composite):
     layers: tuple[Layer, ...]
     use_bias: bool = False
 
-    def parts(self) -> dict[Name, Layer]:
+    def parts(self) -> dict[PartName, Layer]:
         return dict(zip(self.names, self.layers, strict=True))
 
     def _table(self, params: Params) -> Array:
@@ -254,22 +265,22 @@ class TiedLogits(Composite):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def _input_rule(self, x: Leaf) -> values.Rule | None:
+    def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
         return self.layers[0]._input_rule(x)
 
-    def call(self, run: Run, x: Inputs) -> Inputs:
+    def call(self, run: PartRunner, x: Inputs) -> Inputs:
         for name in self.names:
             x = run(name, x)
         return x
 
     @takes_padded
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         h, state = super().forward(params, state, x, context)
         table, bias = self._table(params), {"bias": params["bias"]} if self.use_bias else {}
         # As a layer, the head gets its precision, and training can take it in tiles.
         head, inner = (
             TableLogits(len(table), table.shape[1], self.use_bias),
-            context._without(Carrying),
+            context._without_hook(CarryHook),
         )
         return inner.run(None, head, {"weight": table} | bias, {}, h)[0], state
 
@@ -280,7 +291,7 @@ def language_model(body: dict[str, Layer], head: Dense, *, tied: bool) -> Layer:
     return Sequential(body | {"head": head})
 
 
-@architecture.known_as("hub.TokenEmbedding")
+@architecture.register_built_in("hub.TokenEmbedding")
 class TokenEmbedding(Composite):
     """BERT's sum of a word, its position and its type. It takes ids, or `{"ids", "types"}`.
 
@@ -293,9 +304,9 @@ class TokenEmbedding(Composite):
     width: int
     padding_id: int | None = None
 
-    def parts(self) -> dict[Name, Layer]:
+    def parts(self) -> dict[PartName, Layer]:
         kind = PositionEmbedding if self.padding_id is None else Embedding
-        parts: dict[Name, Layer] = {
+        parts: dict[PartName, Layer] = {
             "words": Embedding(self.vocabulary, self.width),
             "positions": kind(self.positions, self.width),
         }
@@ -307,24 +318,24 @@ class TokenEmbedding(Composite):
     def _limits_length(self) -> bool:
         return True
 
-    def _input_rule(self, x: Leaf) -> values.Rule | None:
-        return values.id_rule(x, self.vocabulary)
+    def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
+        return value_checks.id_rule(x, self.vocabulary)
 
-    def call(self, run: Run, x: Inputs) -> Inputs:
+    def call(self, run: PartRunner, x: Inputs) -> Inputs:
         given = x if isinstance(x, Mapping) else {"ids": x}
-        checks.arrays_in("x", given, ["ids"], optional=["types"])
+        checks.dict_keys("x", given, ["ids"], optional=["types"])
         ids, types = given["ids"], given.get("types")
         if types is not None and not self.types:
             raise ValueError("this model has no types. Give it the ids alone.")
         if isinstance(ids, Padded) and types is not None:
-            types = Padded(plain(types), ids.lengths)
+            types = Padded(strip_lengths(types), ids.lengths)
         y = run("words", ids)
         if self.types:
             y += run("types", each_step(jnp.zeros_like, ids) if types is None else types)
         if self.padding_id is None:
             return run("positions", y)
         # The padding comes last, so it changes no count at a real step.
-        counts, limit = plain(ids) != self.padding_id, self.positions - self.padding_id - 1
+        counts, limit = strip_lengths(ids) != self.padding_id, self.positions - self.padding_id - 1
         positions = counts.cumsum(axis=1) * counts + self.padding_id
         y += run(
             "positions", Padded(positions, ids.lengths) if isinstance(ids, Padded) else positions
@@ -332,16 +343,16 @@ class TokenEmbedding(Composite):
         if ids.shape[1] <= limit:
             return y
         ends = ids.lengths if isinstance(ids, Padded) else ids.shape[1]
-        return within_limit(y, ends, limit, f"is longer than the model's limit of {limit}.")
+        return check_max_length(y, ends, limit, f"is longer than the model's limit of {limit}.")
 
 
-@architecture.known_as("hub.UnitLength")
+@architecture.register_built_in("hub.UnitLength")
 class UnitLength(Layer):
     """Divides each vector by its length."""
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, float32=True)
 
-    def forward(self, params: Params, state: State, x: Array, context: Context) -> Outputs:
-        squares = jnp.square(widen(x)).sum(axis=-1, keepdims=True)
+    def forward(self, params: Params, state: State, x: Array, context: Context) -> OutputsAndState:
+        squares = jnp.square(upcast(x)).sum(axis=-1, keepdims=True)
         return (x * jax.lax.rsqrt(jnp.maximum(squares, 1e-24))).astype(x.dtype), state

@@ -12,10 +12,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxnn._backend import devices
 from jaxnn._core import checks
-from jaxnn._core.errors import naming
-from jaxnn._core.paths import by_path
-from jaxnn._core.types import Array, Json, Leaf, Path, PyTree, Unchecked
-from jaxnn._files.tensor_files import aligned
+from jaxnn._core.errors import error_prefix
+from jaxnn._core.paths import leaves_by_path
+from jaxnn._core.types import AnyArray, Array, FilePath, Json, PyTree, Unchecked
+from jaxnn._files.tensor_files import aligned_empty
 from jaxnn._model.layer import Layer
 from jaxnn._model.sharding import Rules, shardings
 from jaxnn.hub import _chat, _config, _generating, _images, _limits, _sentences, _tokenizer
@@ -23,14 +23,14 @@ from jaxnn.hub._checkpoint import Checkpoint
 from jaxnn.hub._family import Config, Family, Site, outlines, prefix_among, sites
 from jaxnn.hub._pretrained import Origin, Pretrained
 from jaxnn.hub._source import NotBuilt, Source
-from jaxnn.parts._rebuilding import filled, fresh_params
+from jaxnn.parts._rebuilding import fill_in, fresh_params
 
 ADAPTER = "adapter_config.json"
 _LEFTOVERS = "*position_ids", "*.num_batches_tracked", "*.inv_freq", "*.mask_token"
 
 
 def load(
-    source: Path,
+    source: FilePath,
     *,
     head: str | None = None,
     classes: int | None = None,
@@ -69,7 +69,7 @@ def load(
     allowed = ["float32", "bfloat16", "float16", *["float64"] * jax.config.read("jax_enable_x64")]
     checks.choice("dtype", dtype if isinstance(dtype, str) else jnp.dtype(dtype).name, allowed)
     files_at, classes = Source(source, revision), checks.optional_count("classes", classes)
-    with naming(files_at.name), Checkpoint(files_at) as tensors:
+    with error_prefix(files_at.name), Checkpoint(files_at) as tensors:
         config = files_at.config()
         if files_at.find(ADAPTER, is_rare=True):
             raise ValueError(
@@ -226,22 +226,24 @@ def _read(
     outline, by_array = outlines(model), defaultdict[str, list[Site]](list)
     for site in stored:
         by_array[site.path].append(site)
-    targets: PyTree = {} if mesh is None else by_path({"params": shardings(model, mesh, rules)})
+    targets: PyTree = (
+        {} if mesh is None else leaves_by_path({"params": shardings(model, mesh, rules)})
+    )
 
-    def read(path: str, shape: tuple[int, ...]) -> Leaf:
+    def read(path: str, shape: tuple[int, ...]) -> AnyArray:
         array_dtype = dtype if path.startswith("params/") else np.dtype(np.float32)
         if path not in by_array:
             return fresh[path.removeprefix("params/")].astype(array_dtype)
-        array = aligned(shape, array_dtype)
+        array = aligned_empty(shape, array_dtype)
         for site in by_array[path]:
             tensors.fill(array, site)
         return array
 
-    def placed(path: str, array: Leaf) -> Array:
+    def placed(path: str, array: AnyArray) -> Array:
         if mesh is None:
             return jax.device_put(array, may_alias=True)
         sharding = targets.get(path, NamedSharding(mesh, PartitionSpec()))
         return devices.put(np.asarray(array), sharding).block_until_ready()
 
-    leaves = by_path(outline).items()
-    return filled(outline, {path: placed(path, read(path, leaf.shape)) for path, leaf in leaves})
+    leaves = leaves_by_path(outline).items()
+    return fill_in(outline, {path: placed(path, read(path, leaf.shape)) for path, leaf in leaves})

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.errors import naming
+from jaxnn._core.errors import error_prefix
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Inputs, Json, Params, State, Unchecked
 from jaxnn._model.layer import Layer
@@ -188,7 +188,7 @@ class Pretrained:
         tags = [token.content for token in self._tokenizer().get_added_tokens_decoder().values()]
         weights = []
         for i, (messages, row) in enumerate(zip(every, rows, strict=True)):
-            with naming(f"conversation {i}"):
+            with error_prefix(f"conversation {i}"):
                 spans = list(_chat.assistant_spans(render, messages, tags))
                 if not spans:
                     raise ValueError("it has no turn of the assistant's.")
@@ -236,7 +236,7 @@ class Pretrained:
 
     def _tokenizer(self) -> Unchecked:
         if self.tokenizer is None:
-            with naming(self._origin.source):
+            with error_prefix(self._origin.source):
                 self._origin.tokenizer(self.config)  # It raises if a setting was refused.
             raise ValueError(
                 f"{self._origin.source} has no tokenizer.json, vocab.txt, or vocab.json with "

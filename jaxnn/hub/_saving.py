@@ -15,19 +15,14 @@ import safetensors.numpy
 
 from jaxnn import parts
 from jaxnn._core import paths
-from jaxnn._core.arrays import common_float
-from jaxnn._core.paths import by_path
-from jaxnn._core.types import Json, Leaf, Path, PyTree, Unchecked
+from jaxnn._core.arrays import common_float_dtype
+from jaxnn._core.paths import leaves_by_path
+from jaxnn._core.types import AnyArray, FilePath, Json, PyTree, Unchecked
 from jaxnn._files import disk
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.edits import FrozenArrays, LoRA
-from jaxnn._layers.stacked import Repeat
-from jaxnn._layers.wrappers import Frozen, LowPrecision, Remat
 from jaxnn._model.fields import fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
-from jaxnn._model.structure import holds_layers, parts_of, places, unedited
+from jaxnn._model.structure import all_layers, holds_layers, parts_of, unedited
 from jaxnn.hub import _chat, _config, _generating, _images, _sentences, _tokenizer
 from jaxnn.hub._checkpoint import INDEX, WEIGHTS
 from jaxnn.hub._family import Site, sites, written_prefix
@@ -35,6 +30,11 @@ from jaxnn.hub._heads import Answers, Classifier
 from jaxnn.hub._loading import ADAPTER
 from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub._source import NotBuilt, parsed
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._edits import FrozenArrays, LoRA
+from jaxnn.layers._stacked import Repeat
+from jaxnn.layers._wrappers import Frozen, LowPrecision, Remat
 
 _EARLIER_WEIGHTS = INDEX, "model-*-of-*.safetensors"
 # If an earlier model has left one of these in the folder, it would be read with the new one.
@@ -49,7 +49,7 @@ _NOT_OF_INFERENCE = {
 }
 
 
-def save(folder: Path, pretrained: Pretrained) -> None:
+def save(folder: FilePath, pretrained: Pretrained) -> None:
     """Writes a checkpoint that the library which made the original opens, and `load` too.
 
     LoRA is merged into the weights that are written. If writing fails, the folder stays as it was.
@@ -65,7 +65,7 @@ def save(folder: Path, pretrained: Pretrained) -> None:
     """
     config, origin = described(pretrained), pretrained._origin
     model, params = pretrained.model, pretrained.params
-    if any(isinstance(place.layer, LoRA) for place in places(model)):
+    if any(isinstance(place.layer, LoRA) for place in all_layers(model)):
         model, params = parts.merge_lora(model, params)
     prefix = written_prefix(origin.family, origin.head)
     arrays = {"params": params, "state": pretrained.state}
@@ -73,7 +73,7 @@ def save(folder: Path, pretrained: Pretrained) -> None:
     for copy, original in (origin.family.ties or {}).items():
         if copy in tensors:  # Untied. transformers still has a place for the original.
             tensors.setdefault(original.format(base=prefix), tensors[copy])
-    dtype = common_float(*jax.tree.leaves(params))  # The others load all in one type.
+    dtype = common_float_dtype(*jax.tree.leaves(params))  # The others load all in one type.
     tensors |= {name: array.astype(dtype) for name, array in origin.pooler.items()}
     if not _config.is_timm(config):
         config = {key: value for key, value in config.items() if key != "torch_dtype"}
@@ -88,7 +88,7 @@ def save(folder: Path, pretrained: Pretrained) -> None:
                 f"{os.fspath(folder)} has a {name}, which this model lacks, and which would be "
                 "read with it. Choose another folder, or take that file away."
             )
-    with disk.replacing_files(folder, _EARLIER_WEIGHTS) as draft:
+    with disk.atomic_write_folder(folder, _EARLIER_WEIGHTS) as draft:
         for name, content in files.items():
             (draft / name).parent.mkdir(exist_ok=True, parents=True)
             (draft / name).write_bytes(content)
@@ -153,7 +153,7 @@ def write_tensors(path: pathlib.Path, tensors: dict[str, np.ndarray]) -> None:
 
 
 def tensors_of(every: Iterable[Site], arrays: PyTree) -> dict[str, np.ndarray]:
-    on_host: dict[str, Leaf] = by_path(arrays)
+    on_host: dict[str, AnyArray] = leaves_by_path(arrays)
     shares = defaultdict[str, list[Site]](list)
     for site in sorted(every, key=lambda site: site.share):
         on_host[site.path] = np.asarray(on_host[site.path])
@@ -193,7 +193,9 @@ def described(pretrained: Pretrained) -> dict[str, Json]:
         raise TypeError(f"pretrained must come from hub.load, but got {type(pretrained).__name__}.")
     origin, model, labels = pretrained._origin, pretrained.model, pretrained.labels
     checked_state(model, pretrained.params, pretrained.state)
-    heads = [p.layer for p in places(model) if p.path == ("head",) and isinstance(p.layer, Dense)]
+    heads = [
+        p.layer for p in all_layers(model) if p.path == ("head",) and isinstance(p.layer, Dense)
+    ]
     if labels is not None and heads and len(labels) != (count := heads[0].out_features):
         if tuple(labels) != _config.labels_of(pretrained.config):
             raise ValueError(f"there are {len(labels)} labels for a head of {count} classes.")
@@ -204,7 +206,7 @@ def described(pretrained: Pretrained) -> dict[str, Json]:
     for path in reversed([*expected, *found]):
         if found.get(path) != expected.get(path):
             raise ValueError(
-                f"the part {paths.joined(path)!r} is not what the config describes, so other "
+                f"the part {paths.join(path)!r} is not what the config describes, so other "
                 "libraries would compute something else. Use jaxnn.save for such a model."
             )
     return config

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 
 from jaxnn._core.types import Unchecked
-from jaxnn._layers.activations import Activation
-from jaxnn._layers.containers import Parallel, Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.pooling import GlobalPool
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
 from jaxnn.hub._family import Config, Names
 from jaxnn.hub._layers import UnitLength
 from jaxnn.hub._source import Source, library, parsed, refuse_unknown
+from jaxnn.layers._activation import Activation
+from jaxnn.layers._containers import Parallel, Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._pooling import GlobalPool
 
 MODULES = "modules.json"
 _TEXT = "sentence_bert_config.json"

@@ -6,7 +6,7 @@ import os
 import pathlib
 from collections.abc import Collection, Iterable
 
-from jaxnn._core.types import Json, Path, Unchecked
+from jaxnn._core.types import FilePath, Json, Unchecked
 from jaxnn.hub._limits import MOST_CONFIG_BYTES, MOST_FILE_BYTES
 
 
@@ -36,7 +36,7 @@ def parsed(name: str, content: bytes, kind: type = dict) -> Json:
 class Source:
     """It fetches one file at a time, and all from the same commit."""
 
-    def __init__(self, source: Path, revision: str | None = None) -> None:
+    def __init__(self, source: FilePath, revision: str | None = None) -> None:
         self.name, self._revision = os.fspath(source), revision
         self._is_folder = os.path.isdir(source)
         self._location = os.path.abspath(source) if self._is_folder else self.name

@@ -17,35 +17,35 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._core import checks, padded, paths
-from jaxnn._core.arrays import widen
+from jaxnn._core.arrays import upcast
 from jaxnn._core.errors import entry_point
-from jaxnn._core.paths import by_path
+from jaxnn._core.paths import leaves_by_path
 from jaxnn._core.types import Array, Inputs, Params, PyTree, State, Unchecked
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.dropout import DropPath
-from jaxnn._layers.edits import FrozenArrays, LoRA
-from jaxnn._layers.stacked import Repeat
-from jaxnn._model.applying import accepted
+from jaxnn._model.apply import checked_inputs
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
 from jaxnn._model.fields import fields
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import (
-    Path,
+    LayerPath,
     abstract_params,
     abstract_state,
+    all_layers,
     frozen_leaves,
     is_built_in,
-    owners,
-    places,
+    leaf_owners,
 )
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._dropout import DropPath
+from jaxnn.layers._edits import FrozenArrays, LoRA
+from jaxnn.layers._stacked import Repeat
 from jaxnn.parts import _rebuilding as rebuilding
 from jaxnn.parts import _selection as selection
-from jaxnn.parts._rebuilding import filled, rebuilt
+from jaxnn.parts._capture import Patch, Watcher
+from jaxnn.parts._rebuilding import fill_in, rebuild
 from jaxnn.parts._selection import Where
-from jaxnn.parts._watching import Patch, Watcher
 
 __all__ = [
     "add_lora",
@@ -71,7 +71,7 @@ def find(model: Layer, where: Where) -> dict[str, Layer]:
     """
     found: dict[str, Layer] = {}
     for place in selection.layers(model, where):
-        found.setdefault(paths.joined(place.path), place.layer)
+        found.setdefault(paths.join(place.path), place.layer)
     return found
 
 
@@ -100,37 +100,37 @@ def replace(
     chosen = {(place.path, place.layer) for place in selection.layers(model, where)}
     state = checked_state(model, params, state)
 
-    def change(path: Path, old: Layer, layer: Layer) -> Layer:
+    def change(path: LayerPath, old: Layer, layer: Layer) -> Layer:
         if (path, old) in chosen:
-            require_layer(f"what make gives for {paths.joined(path)!r}", layer := make(layer))
+            require_layer(f"what make gives for {paths.join(path)!r}", layer := make(layer))
         return layer
 
-    new, new_params = _with_params(rebuilt(model, change), params, key)
-    fresh_state = by_path(new.init_state())
+    new, new_params = _with_params(rebuild(model, change), params, key)
+    fresh_state = leaves_by_path(new.init_state())
     fresh_state = {
         path: fresh_state[path] for path in rebuilding.missing(abstract_state(new), state)
     }
-    return new, new_params, filled(abstract_state(new), by_path(state) | fresh_state)
+    return new, new_params, fill_in(abstract_state(new), leaves_by_path(state) | fresh_state)
 
 
 def _with_params(model: Layer, old: Params, key: Array | None) -> tuple[Layer, Params]:
     fresh = rebuilding.fresh_params(model, rebuilding.missing(abstract_params(model), old), key)
-    params = filled(abstract_params(model), by_path(old) | fresh)
-    kept = by_path(params).keys() - fresh.keys()
+    params = fill_in(abstract_params(model), leaves_by_path(old) | fresh)
+    kept = leaves_by_path(params).keys() - fresh.keys()
     return _with_frozen_paths(model, lambda path: [path] if path in kept else []), params
 
 
 def _with_frozen_paths(model: Layer, new_paths: Callable[[str], list[str]]) -> Layer:
     """After an edit, each frozen array's path from the model's root becomes `new_paths(path)`."""
 
-    def change(path: Path, _: Layer, layer: Layer) -> Layer:
+    def change(path: LayerPath, _: Layer, layer: Layer) -> Layer:
         if not isinstance(layer, FrozenArrays):
             return layer
-        prefix = paths.joined([*path, ""])
+        prefix = paths.join([*path, ""])
         moved = (new for old in layer.arrays for new in new_paths(prefix + old))
         return dataclasses.replace(layer, arrays=tuple(new.removeprefix(prefix) for new in moved))
 
-    return rebuilt(model, change)
+    return rebuild(model, change)
 
 
 def freeze(model: Layer, where: Where = "*", *, keep: Where = ()) -> Layer:
@@ -155,7 +155,7 @@ def mask(model: Layer, where: Where) -> PyTree:
     """
     chosen = selection.arrays(model, where)
     return jax.tree.map_with_path(
-        lambda keys, _: paths.name(keys) in chosen, abstract_params(model)
+        lambda keys, _: paths.from_key_path(keys) in chosen, abstract_params(model)
     )
 
 
@@ -167,7 +167,7 @@ def matrices(model: Layer) -> PyTree:
     """
     require_layer("model", model)
     leaves, structure = jax.tree.flatten(outline := abstract_params(model))
-    pairs = zip(leaves, owners(model, outline), strict=True)
+    pairs = zip(leaves, leaf_owners(model, outline), strict=True)
     return jax.tree.unflatten(structure, [leaf.ndim - place.stacked >= 2 for leaf, place in pairs])
 
 
@@ -198,7 +198,7 @@ def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer,
     """
     require_layer("model", model)
     state = checked_state(model, params, state)
-    while repeat := next((p for p in places(model) if type(p.layer) is Repeat), None):
+    while repeat := next((p for p in all_layers(model) if type(p.layer) is Repeat), None):
         model, params, state = _unrolled(
             model, params, state, repeat.path, repeat.layer, repeat.stacked
         )
@@ -206,13 +206,13 @@ def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer,
 
 
 def _unrolled(
-    model: Layer, params: Params, state: State, at: Path, repeat: Unchecked, axis: int
+    model: Layer, params: Params, state: State, at: LayerPath, repeat: Unchecked, axis: int
 ) -> tuple[Layer, Params, State]:
-    within = (place.layer for place in places(repeat.layer))
+    within = (place.layer for place in all_layers(repeat.layer))
     numbered = not is_built_in(repeat.layer) or any(type(layer) is DropPath for layer in within)
     blocks, prefix = (
         Sequential([repeat.layer] * repeat.times, _numbered=numbered),
-        paths.joined([*at, ""]),
+        paths.join([*at, ""]),
     )
 
     def new_paths(path: str) -> list[str]:
@@ -222,23 +222,23 @@ def _unrolled(
 
     def unstacked(tree: PyTree, outline: PyTree) -> PyTree:
         arrays: dict[str, Array] = {}
-        for path, array in by_path(tree).items():
+        for path, array in leaves_by_path(tree).items():
             copies = (
                 jnp.unstack(jnp.asarray(array), axis=axis) if path.startswith(prefix) else [array]
             )
             arrays.update(zip(new_paths(path), copies, strict=True))
-        return filled(outline, arrays)
+        return fill_in(outline, arrays)
 
-    def change(path: Path, old: Layer, layer: Layer) -> Layer:
+    def change(path: LayerPath, old: Layer, layer: Layer) -> Layer:
         if (path, old) == (at, repeat):
             return blocks
         if isinstance(layer, FrozenArrays) and layer != old:  # It is around the Repeat.
-            around = paths.joined([*path, ""])
+            around = paths.join([*path, ""])
             moved = (new for array in layer.arrays for new in new_paths(around + array))
             return dataclasses.replace(layer, arrays=tuple(p.removeprefix(around) for p in moved))
         return layer
 
-    new = rebuilt(model, change)
+    new = rebuild(model, change)
     return new, unstacked(params, abstract_params(new)), unstacked(state, abstract_state(new))
 
 
@@ -280,12 +280,12 @@ def capture(
     (5, 4)
     """
     require_layer("model", model)
-    watcher, x = Watcher(model, where, patch or {}), accepted(model, params, state, x)
+    watcher, x = Watcher(model, where, patch or {}), checked_inputs(model, params, state, x)
     params, state, x = jax.tree.map(jnp.asarray, (params, checked_state(model, params, state), x))
     context = Context(
         key=checks.optional_key(key), training=checks.flag("training", training), _hooks=(watcher,)
     )
-    return padded.plain(run_model(model, params, state, x, context)[0]), watcher.captured()
+    return padded.strip_lengths(run_model(model, params, state, x, context)[0]), watcher.captured()
 
 
 def add_lora(
@@ -320,9 +320,9 @@ def add_lora(
     (64, 2)
     """
     checked_state(model, params, model.init_state())
-    targets = set[Path]()
+    targets = set[LayerPath]()
     for place in selection.layers(model, where):
-        within = {(*place.path, *p.path) for p in places(place.layer) if type(p.layer) is Dense}
+        within = {(*place.path, *p.path) for p in all_layers(place.layer) if type(p.layer) is Dense}
         targets |= within
     if not targets:
         raise ValueError(f"{where!r} selects no plain Dense layer, and only those can get LoRA.")
@@ -331,16 +331,16 @@ def add_lora(
 
 
 def with_lora(
-    model: Layer, params: Params, options: Mapping[Path, Unchecked], key: Array, keep: Where
+    model: Layer, params: Params, options: Mapping[LayerPath, Unchecked], key: Array, keep: Where
 ) -> tuple[Layer, Params]:
     """`options` has the rank and alpha for each path."""
 
-    def change(path: Path, _: Layer, layer: Layer) -> Layer:
+    def change(path: LayerPath, _: Layer, layer: Layer) -> Layer:
         is_target = path in options and type(layer) is Dense
         return LoRA(**fields(layer), **options[path]) if is_target else layer
 
-    adapted, params = _with_params(rebuilt(model, change), params, key)
-    every, trained = paths.of_leaves(params), selection.arrays(adapted, ["lora_a", "lora_b"])
+    adapted, params = _with_params(rebuild(model, change), params, key)
+    every, trained = paths.leaf_paths(params), selection.arrays(adapted, ["lora_a", "lora_b"])
     if held := [every[i] for i in frozen_leaves(adapted, params) if every[i] in trained]:
         raise ValueError(f"{held[0]} would never train, since it lies in a Frozen. Take that off.")
     frozen = set(every) - trained - selection.arrays(adapted, keep)
@@ -354,15 +354,13 @@ def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
         The model as it was before `add_lora`, and params with which it gives the adapted outputs.
     """
     checked_state(model, params, model.init_state())
-    arrays = by_path(params)
+    arrays = leaves_by_path(params)
     for place in selection.layers(model, LoRA):
         lora: Unchecked = place.layer
-        weight, a, b = (
-            paths.joined([*place.path, name]) for name in ("weight", "lora_a", "lora_b")
-        )
-        update = jnp.matmul(widen(arrays[a]), widen(arrays[b]), precision="highest")
-        arrays[weight] = widen(arrays[weight]) + lora.alpha / lora.rank * update
-    return without_lora(model, filled(abstract_params(model), arrays))
+        weight, a, b = (paths.join([*place.path, name]) for name in ("weight", "lora_a", "lora_b"))
+        update = jnp.matmul(upcast(arrays[a]), upcast(arrays[b]), precision="highest")
+        arrays[weight] = upcast(arrays[weight]) + lora.alpha / lora.rank * update
+    return without_lora(model, fill_in(abstract_params(model), arrays))
 
 
 def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
@@ -375,10 +373,10 @@ def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
     checked_state(model, params, model.init_state())
     selection.layers(model, LoRA)  # It raises if there is none.
 
-    def change(_path: Path, _old: Layer, layer: Layer) -> Layer:
+    def change(_path: LayerPath, _old: Layer, layer: Layer) -> Layer:
         if isinstance(layer, FrozenArrays) and layer.for_lora:
             return layer.layer
         return layer.without_lora() if isinstance(layer, LoRA) else layer
 
-    plain = rebuilt(model, change)
-    return plain, filled(abstract_params(plain), by_path(params))
+    plain = rebuild(model, change)
+    return plain, fill_in(abstract_params(plain), leaves_by_path(params))

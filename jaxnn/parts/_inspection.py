@@ -4,13 +4,13 @@ import jax
 
 from jaxnn._core import checks, padded
 from jaxnn._core.types import Array, Inputs, Params, State
-from jaxnn._layers.containers import Sequential
-from jaxnn._model.applying import accepted
+from jaxnn._model.apply import checked_inputs
 from jaxnn._model.call import run_part
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import parts_of
+from jaxnn.layers._containers import Sequential
 
 
 def layer_outputs(
@@ -28,7 +28,7 @@ def layer_outputs(
     require_layer("model", model)
     if not isinstance(model, Sequential) or type(model).forward is not Sequential.forward:
         return [model.apply(params, x, state=state, key=key)]
-    x = accepted(model, params, state, x)
+    x = checked_inputs(model, params, state, x)
     return _layer_outputs(model, params, state, x, checks.optional_key(key))
 
 
@@ -41,5 +41,5 @@ def _layer_outputs(
     outputs = []
     for i, (name, layer) in enumerate(parts_of(model).items()):
         x = run_part(name, layer, params[name], state[name], x, Context(key=key).child(i))[0]
-        outputs.append(padded.plain(x))
+        outputs.append(padded.strip_lengths(x))
     return outputs

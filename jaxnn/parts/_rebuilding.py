@@ -7,28 +7,28 @@ import jax
 import numpy as np
 
 from jaxnn._core import checks, paths
-from jaxnn._core.paths import by_path
-from jaxnn._core.types import Array, Name, PyTree, Unchecked
-from jaxnn._layers.edits import Edited
+from jaxnn._core.paths import leaves_by_path
+from jaxnn._core.types import Array, PartName, PyTree, Unchecked
 from jaxnn._model.fields import fields
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import Path, parts_of, unedited
+from jaxnn._model.structure import LayerPath, parts_of, unedited
+from jaxnn.layers._edits import Edited
 
 # Of a layer's path, the layer as it was, and the layer with its parts already changed.
-Change = Callable[[Path, Layer, Layer], Layer]
+Change = Callable[[LayerPath, Layer, Layer], Layer]
 
 
-def rebuilt(layer: Layer, change: Change, path: Path = ()) -> Layer:
+def rebuild(layer: Layer, change: Change, path: LayerPath = ()) -> Layer:
     """Applies `change` to every layer, from the innermost outward."""
     new = layer
     for name, part in parts_of(layer).items():
-        new_part = rebuilt(part, change, path if name is None else (*path, name))
+        new_part = rebuild(part, change, path if name is None else (*path, name))
         if new_part != part:
             new = _with_part(new, name, new_part)
     return change(path, layer, new)
 
 
-def _with_part(container: Layer, name: Name, part: Layer) -> Layer:
+def _with_part(container: Layer, name: PartName, part: Layer) -> Layer:
     """If a field holds the part, that field changes. Otherwise an `Edited` holds the new one."""
     wanted = parts_of(container) | {name: part}
     if not isinstance(container, Edited):
@@ -54,8 +54,10 @@ def _with_one_swapped(value: Unchecked, old: Layer, new: Layer) -> Iterator[Unch
 
 def missing(outline: PyTree, old: PyTree) -> list[str]:
     """The paths in `outline` at which `old` has no array of that shape."""
-    shapes = {path: np.shape(leaf) for path, leaf in by_path(old).items()}
-    return [path for path, leaf in by_path(outline).items() if shapes.get(path) != leaf.shape]
+    shapes = {path: np.shape(leaf) for path, leaf in leaves_by_path(old).items()}
+    return [
+        path for path, leaf in leaves_by_path(outline).items() if shapes.get(path) != leaf.shape
+    ]
 
 
 def fresh_params(model: Layer, wanted: list[str], key: Array | None) -> dict[str, Array]:
@@ -66,11 +68,11 @@ def fresh_params(model: Layer, wanted: list[str], key: Array | None) -> dict[str
         raise ValueError(f"the new layers need fresh params, such as {wanted[0]}. Pass key=.")
 
     def chosen(key: Array) -> dict[str, Array]:
-        params = by_path(model.init(key))
+        params = leaves_by_path(model.init(key))
         return {path: params[path] for path in wanted}
 
     return dict(jax.jit(chosen)(checks.random_key(key)))
 
 
-def filled(outline: PyTree, arrays: dict[str, Array]) -> PyTree:
-    return jax.tree.map_with_path(lambda keys, _: arrays[paths.name(keys)], outline)
+def fill_in(outline: PyTree, arrays: dict[str, Array]) -> PyTree:
+    return jax.tree.map_with_path(lambda keys, _: arrays[paths.from_key_path(keys)], outline)

@@ -7,20 +7,20 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxnn._core import padded, paths, tables, traces
-from jaxnn._core.arrays import structs, total_size
+from jaxnn._core import jaxprs, padded, paths, text_tables
+from jaxnn._core.arrays import abstract_like, total_size
 from jaxnn._core.errors import entry_point
-from jaxnn._core.formulas import plain
 from jaxnn._core.inputs import as_inputs
-from jaxnn._core.types import Array, Inputs, Outputs, Params, State
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.stacked import Stacked
-from jaxnn._model.call import Call, Proceed, run_model
+from jaxnn._core.plain_mode import plain
+from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
+from jaxnn._model.call import LayerCall, Proceed, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.structure import Path, abstract_params, abstract_state, parts_of, title
+from jaxnn._model.structure import LayerPath, abstract_params, abstract_state, parts_of, short_name
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._stacked import Stacked
 
-Spot = tuple[Path, Layer]
+Spot = tuple[LayerPath, Layer]
 
 
 @entry_point
@@ -46,19 +46,19 @@ def summary(model: Layer, x: Inputs = None) -> str:
         table[0] += ["Output", "FLOPs"]
         for row, (_, spot, _) in zip(table[1:], lines, strict=True):
             row += [seen.shapes.get(spot, "not run"), f"{seen.flops_at(spot):,}"]
-    return tables.as_text(table)
+    return text_tables.as_text(table)
 
 
 def _parameters(layer: Layer) -> int:
     return total_size(abstract_params(layer))
 
 
-def _lines(layer: Layer, path: Path, copies: int) -> Iterator[tuple[str, Spot, int]]:
+def _lines(layer: Layer, path: LayerPath, copies: int) -> Iterator[tuple[str, Spot, int]]:
     """Each layer's title and parameters. Within a `Repeat` or `Ensemble` all copies count."""
     times = layer._count() if isinstance(layer, Stacked) else 1
     if path or not isinstance(layer, Sequential):
-        text = title(layer) + (f" ({times} copies)" if isinstance(layer, Stacked) else "")
-        yield f"{paths.joined(path)}  {text}".lstrip(), (path, layer), copies * _parameters(layer)
+        text = short_name(layer) + (f" ({times} copies)" if isinstance(layer, Stacked) else "")
+        yield f"{paths.join(path)}  {text}".lstrip(), (path, layer), copies * _parameters(layer)
     for key, child in parts_of(layer).items():
         yield from _lines(child, path if key is None else (*path, key), copies * times)
 
@@ -77,23 +77,26 @@ class _Pass:
         def run(params: Params, state: State, x: Inputs, key: Array) -> Inputs:
             return run_model(model, params, state, x, Context(key=key, _hooks=(self,)))[0]
 
-        x, key = structs(x if is_outline else as_inputs("x", x)), jax.eval_shape(jax.random.key, 0)
+        x, key = (
+            abstract_like(x if is_outline else as_inputs("x", x)),
+            jax.eval_shape(jax.random.key, 0),
+        )
         with plain(), jax.disable_jit(False):
             self._count(jax.make_jaxpr(run)(abstract_params(model), abstract_state(model), x, key))
 
-    def __call__(self, call: Call, proceed: Proceed) -> Outputs:
+    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
         spot = call.context._path, call.layer
         with jax.named_scope(f"jaxnn_spot_{self._numbers.setdefault(spot, len(self._numbers))}"):
             y, state = proceed(call)
-        self.shapes[spot] = str(jax.tree.map(np.shape, padded.plain(y)))
+        self.shapes[spot] = str(jax.tree.map(np.shape, padded.strip_lengths(y)))
         return y, state
 
-    def _count(self, program: traces.Program, times: int = 1, around: str = "") -> None:
-        for equation in traces.bare(program).eqns:
+    def _count(self, program: jaxprs.AnyJaxpr, times: int = 1, around: str = "") -> None:
+        for equation in jaxprs.open_jaxpr(program).eqns:
             scopes = f"{around}/{equation.source_info.name_stack}"
             for number in set(re.findall(r"jaxnn_spot_(\d+)", scopes)):
-                self._flops[int(number)] += times * traces.flops(equation)
-            for body in traces.inner_programs(equation):
+                self._flops[int(number)] += times * jaxprs.flops(equation)
+            for body in jaxprs.sub_jaxprs(equation):
                 self._count(body, times * equation.params.get("length", 1), scopes)
 
     def flops_at(self, spot: Spot) -> int:

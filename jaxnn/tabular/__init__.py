@@ -10,9 +10,9 @@ from jaxnn._core.types import Array, ArrayLike, Json
 from jaxnn._data.scaling import standardize
 from jaxnn._evaluation.predict import predict as predict_arrays
 from jaxnn._files.models import SavedModel
-from jaxnn._layers.activations import Activation
-from jaxnn._layers.containers import Sequential
 from jaxnn._model.layer import Layer
+from jaxnn.layers._activation import Activation
+from jaxnn.layers._containers import Sequential
 from jaxnn.tabular._layers import Blend
 from jaxnn.tabular._reader.features import Coded, Table, coded, in_pieces, kind_of
 from jaxnn.tabular._recipe import figures, intervals, ranges, training
@@ -20,7 +20,14 @@ from jaxnn.tabular._recipe.families import Choices
 from jaxnn.tabular._recipe.rows import Labelled, labelled
 from jaxnn.tabular._recipe.suspects import warn_of_suspects
 
-__all__ = ["evaluate", "importance", "inspect", "interval", "predict", "train"]
+__all__ = [
+    "evaluate",
+    "importance",
+    "inspect",
+    "interval",
+    "predict",
+    "train",
+]
 
 _IMPORTANCE_ROWS = 4096
 
@@ -236,7 +243,7 @@ def _labelled(saved: SavedModel, table: Table) -> Labelled:
     classes, rows = _classes(saved, table), labelled(table)
     if table.classes != classes:
         raise ValueError("the table has other classes. Read it with schema=saved.schema.")
-    if classes and saved.model._split_ending()[1] == "sigmoid":
+    if classes and saved.model._split_final_activation()[1] == "sigmoid":
         raise ValueError("the model ends in a sigmoid. Score it with jaxnn.evaluate.")
     if not classes:
         ranges.refuse_marks(rows.features.of_rows(np.arange(0)), rows.y)
@@ -273,7 +280,7 @@ def _outputs(saved: SavedModel, x: Table | Coded) -> Iterator[tuple[slice, np.nd
         if (broken := ~np.isfinite(outputs.max(axis=1))).any():
             row = rows.start + broken.argmax() + 1
             raise ValueError(f"data row {row} gives no finite output. Check its values.")
-        if classes and model._split_ending()[1] == "sigmoid":
+        if classes and model._split_final_activation()[1] == "sigmoid":
             yield rows, -np.logaddexp(0, -outputs)
         else:
             yield rows, figures.logs(outputs) if classes else outputs

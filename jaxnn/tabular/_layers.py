@@ -7,20 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.types import Array, Inputs, Outputs, Params, PyTree, State, Unchecked
+from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PyTree, State, Unchecked
 from jaxnn._files import architecture
-from jaxnn._layers.containers import Listed
-from jaxnn._layers.norms import as_floats
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
 from jaxnn._model.traits import Traits
+from jaxnn.layers._containers import ListContainer
+from jaxnn.layers._norms import as_floats
 
 # What the scaler makes of a missing number, and the limit to which it clips the others.
 MISSING, LIMIT = -64.0, 32.0
 
 
-@architecture.known_as("TableColumns")
+@architecture.register_built_in("TableColumns")
 class TableColumns(Layer):
     """Of `width` features: those in `kept`, then a code for each range of categories in `coded`.
 
@@ -41,7 +41,7 @@ class TableColumns(Layer):
     def traits(self) -> Traits:
         return Traits()
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         checks.shape("the features", x.shape, (x.shape[0], self.width))
         return self.pick(as_floats(x)), state
 
@@ -52,7 +52,7 @@ def _wave(turns: Array) -> Array:
     return zigzag * (1.5 - 0.5 * zigzag**2)
 
 
-@architecture.known_as("TableFeatures")
+@architecture.register_built_in("TableFeatures")
 class TableFeatures(Layer):
     """Spreads out `numbers` scaled numbers, `flags` 0/1 features and the codes of `categories`.
 
@@ -97,7 +97,7 @@ class TableFeatures(Layer):
     def traits(self) -> Traits:
         return Traits()
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         raw, flags, codes = jnp.split(x[:, None], np.cumsum([self.numbers, self.flags]), axis=-1)
         gains = jnp.split(1 + params["gain"][None, None], [self.numbers], axis=-1)
         missing = raw < -LIMIT
@@ -113,8 +113,8 @@ class TableFeatures(Layer):
         return jnp.concatenate([jax.lax.collapse(part, 1) for part in parts], axis=1), state
 
 
-@architecture.known_as("Blend")
-class Blend(Listed):
+@architecture.register_built_in("Blend")
+class Blend(ListContainer):
     """The mean of the members of some `Ensemble`s, with a tuple of `weights` for each.
 
     With `logits`, the members give logits, and so does this: those of the mean probability.
@@ -126,7 +126,7 @@ class Blend(Listed):
     def traits(self) -> Traits:
         return Traits()
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         outputs = []
         for i, ensemble in enumerate(self.layers):
             run = functools.partial(context.run, i, parts_of(ensemble)[None], x=x)

@@ -4,7 +4,7 @@ import jax
 
 from jaxnn._core.types import Inputs
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.structure import title
+from jaxnn._model.structure import short_name
 from jaxnn.testing import _programs as programs
 from jaxnn.testing import _traits as traits
 from jaxnn.testing import _values as values
@@ -57,9 +57,9 @@ def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
         ]
         for number, law in laws:
             if breach := next(law(subject), None):
-                raise BrokenLaw(f"{title(layer)} breaks law {number}: {breach}")
+                raise BrokenLaw(f"{short_name(layer)} breaks law {number}: {breach}")
         if breach := next(traits.claims_hold(subject), None):
-            raise BrokenLaw(f"{title(layer)} breaks its traits: {breach}")
+            raise BrokenLaw(f"{short_name(layer)} breaks its traits: {breach}")
 
 
 def _says_causal(layer: Layer) -> bool:

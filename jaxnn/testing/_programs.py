@@ -5,29 +5,29 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxnn._core import padded, traces
+from jaxnn._core import jaxprs, padded
 from jaxnn._core.arrays import cast_floats, is_float
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Inputs, Outputs, Params, PyTree, State
+from jaxnn._core.types import Inputs, OutputsAndState, Params, PyTree, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine.model_trace import Variables, trace_model
-from jaxnn._layers.wrappers import LowPrecision
-from jaxnn._model.call import Call, Hook, Proceed, run_model
+from jaxnn._model.call import Hook, LayerCall, Proceed, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import runs_users_code, settings_of
-from jaxnn._training.frozen import refuse_hidden_frozen
+from jaxnn._model.structure import runs_user_code, settings_of
+from jaxnn._training.frozen import check_no_hidden_frozen
+from jaxnn.layers._wrappers import LowPrecision
 from jaxnn.testing._subject import Subject
 
 
 def _marks_seen(
     subject: Subject,
     layer: Layer,
-    rule: traces.Rule,
+    rule: jaxprs.Rule,
     *,
     mark_inputs: bool,
     hooks: tuple[Hook, ...] = (),
-) -> set[traces.Mark]:
+) -> set[jaxprs.Mark]:
     """Every mark that `rule` gives in a training pass. Integer inputs may start as "id"."""
     context, seen = Context(key=subject.key, training=True, _hooks=hooks), set()
 
@@ -37,31 +37,31 @@ def _marks_seen(
         )
         return run_model(layer, params, subject.state, x, context)
 
-    def recorded(name: str, marks: list[traces.Mark], equation: traces.Equation) -> traces.Mark:
+    def recorded(name: str, marks: list[jaxprs.Mark], equation: jaxprs.Equation) -> jaxprs.Mark:
         seen.add(mark := rule(name, marks, equation))
         return mark
 
-    values = padded.plain(subject.x)
+    values = padded.strip_lengths(subject.x)
     program = jax.make_jaxpr(forward)(values, subject.params)
     start = [
         "id" if mark_inputs and a.dtype.kind in "iu" else None for a in jax.tree.leaves(values)
     ]
-    traces.flow(program, [*start, *[None] * len(jax.tree.leaves(subject.params))], recorded)
+    jaxprs.propagate(program, [*start, *[None] * len(jax.tree.leaves(subject.params))], recorded)
     return seen
 
 
-def _ids(name: str, marks: list[traces.Mark], equation: traces.Equation) -> traces.Mark:
-    if name in ("gather", "dynamic_slice") and (index := traces.first(marks[1:])):
+def _ids(name: str, marks: list[jaxprs.Mark], equation: jaxprs.Equation) -> jaxprs.Mark:
+    if name in ("gather", "dynamic_slice") and (index := jaxprs.first_mark(marks[1:])):
         return "rounded lookup" if index == "rounded" else "lookup" if index == "id" else None
     if name == "iota":
         return "range"
-    given = traces.first([mark for mark in marks if mark in ("id", "rounded")])
+    given = jaxprs.first_mark([mark for mark in marks if mark in ("id", "rounded")])
     if name == "eq" and given and "range" in marks:  # One-hot rows.
         return "lookup"
     if not given or equation.outvars[0].aval.dtype == bool:
-        return "range" if "range" in marks and name in traces.MOVES else None
+        return "range" if "range" in marks and name in jaxprs.MOVES else None
     if is_float(equation.outvars[0].aval):
-        return "rounded" if name in traces.MOVES else None
+        return "rounded" if name in jaxprs.MOVES else None
     return None if name == "rem" else given  # A hash takes any id.
 
 
@@ -81,8 +81,8 @@ def bad_ids_are_loud(subject: Subject) -> Iterator[str]:
             yield f"the id {bad} gives plausible outputs. Use Embedding, which gives NaN."
 
 
-def _precision(name: str, marks: list[traces.Mark], equation: traces.Equation) -> traces.Mark:
-    result, given = equation.outvars[0].aval, traces.first(marks)
+def _precision(name: str, marks: list[jaxprs.Mark], equation: jaxprs.Equation) -> jaxprs.Mark:
+    result, given = equation.outvars[0].aval, jaxprs.first_mark(marks)
     is_narrow = is_float(result) and result.dtype.itemsize < 4
     squares = name in ("square", "integer_pow") or (
         name == "mul" and equation.invars[0] is equation.invars[1]
@@ -94,17 +94,17 @@ def _precision(name: str, marks: list[traces.Mark], equation: traces.Equation) -
     steps = {("reduce_sum", "exp"): "a softmax", ("reduce_sum", "square"): "spread"}
     if name in ("sqrt", "rsqrt") and "spread" in marks:
         return "a norm"
-    carries = name in traces.MOVES or name in ("add", "mul", "div")
+    carries = name in jaxprs.MOVES or name in ("add", "mul", "div")
     return steps.get((name, given or ""), given if carries else None)
 
 
-def _in_16_bits(call: Call, proceed: Proceed) -> Outputs:
+def _in_16_bits(call: LayerCall, proceed: Proceed) -> OutputsAndState:
     """The engine gives the user's code float32, but other code that calls it need not."""
 
-    def forward(params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def forward(params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         return call.layer.forward(params, state, cast_floats(x, "bfloat16"), context)
 
-    is_exposed = runs_users_code(call.layer) and not settings_of(call.layer).float32
+    is_exposed = runs_user_code(call.layer) and not settings_of(call.layer).float32
     return proceed(call._replace(method=forward) if is_exposed else call)
 
 
@@ -130,6 +130,8 @@ def weights_are_found(subject: Subject) -> Iterator[str]:
         )
     try:
         variables = Variables(subject.params, subject.state, subject.key)
-        refuse_hidden_frozen(trace_model(subject.layer, variables, Rows(subject.x), training=True))
+        check_no_hidden_frozen(
+            trace_model(subject.layer, variables, Rows(subject.x), training=True)
+        )
     except ValueError as error:
         yield str(error)

@@ -6,26 +6,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import dead_rows, padded, traces
-from jaxnn._core.arrays import is_float, pad_dims, widen
-from jaxnn._core.errors import NotAnArray, UnknownSteps
+from jaxnn._core import jaxprs, masked_rows, padded
+from jaxnn._core.arrays import append_axes, is_float, upcast
+from jaxnn._core.errors import PaddedAsArrayError, UnknownPaddingError
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Inputs, Leaf, Outputs, Params, PyTree, State
+from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, PyTree, State
 from jaxnn._data.rows import Rows, as_rows
-from jaxnn._layers.wrappers import LowPrecision
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import Path, parts_of, places, promises, traits_of
+from jaxnn._model.structure import LayerPath, all_layers, model_traits, parts_of, traits_of
 from jaxnn._model.traits import Traits
-from jaxnn.parts._rebuilding import rebuilt
+from jaxnn.layers._wrappers import LowPrecision
+from jaxnn.parts._rebuilding import rebuild
 
 
 class BrokenLaw(AssertionError, ValueError):
     pass
 
 
-def take(tree: PyTree, index: Leaf) -> PyTree:
+def take(tree: PyTree, index: AnyArray) -> PyTree:
     return jax.tree.map(lambda array: array[index], tree)
 
 
@@ -43,14 +43,14 @@ class _AsIfDeclared(Layer):
     def traits(self) -> Traits:
         return Traits(rowwise=None)  # The least that traits can promise.
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> Outputs:
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         return self.layer.forward(params, state, x, context)
 
     def output_steps(self, real_steps: Array) -> Array | None:
         return self.layer.output_steps(real_steps)
 
 
-def _with_traits(_path: Path, _old: Layer, layer: Layer) -> Layer:
+def _with_traits(_path: LayerPath, _old: Layer, layer: Layer) -> Layer:
     is_bare = traits_of(layer) is None and not (layer._is_container or parts_of(layer))
     return _AsIfDeclared(layer) if is_bare else layer
 
@@ -58,7 +58,9 @@ def _with_traits(_path: Path, _old: Layer, layer: Layer) -> Layer:
 class Subject:
     def __init__(self, layer: Layer, x: Inputs) -> None:
         self.layer, self.key, self.rng = layer, jax.random.key(0), np.random.default_rng(0)
-        rows = padded.cleaned(as_rows(x, ragged=promises(layer).mixes_rows).ready()).map(np.asarray)
+        rows = padded.zero_padding(as_rows(x, ragged=model_traits(layer).mixes_rows).ready()).map(
+            np.asarray
+        )
         if rows.size < 2:
             raise ValueError(f"check_layer needs at least 2 rows, but x has {rows.size}.")
         self.x, self.size = rows.x, rows.size
@@ -67,17 +69,19 @@ class Subject:
         self.params = jax.tree.map(
             lambda a: np.asarray(a) + self.noise(a) / 8 if is_float(a) else a, self.fresh
         )
-        self.is_coarse = any(isinstance(place.layer, LowPrecision) for place in places(layer))
+        self.is_coarse = any(isinstance(place.layer, LowPrecision) for place in all_layers(layer))
         refusal = self._refusal_of_padding()
-        if isinstance(refusal, NotAnArray):  # What would it do with the array that traits bring?
-            self.layer = layer = rebuilt(layer, _with_traits)
+        if isinstance(
+            refusal, PaddedAsArrayError
+        ):  # What would it do with the array that traits bring?
+            self.layer = layer = rebuild(layer, _with_traits)
             refusal = self._refusal_of_padding()
-        self.lost_steps = isinstance(refusal, UnknownSteps | NotAnArray) and refusal
+        self.lost_steps = isinstance(refusal, UnknownPaddingError | PaddedAsArrayError) and refusal
         if refusal:  # To refuse padding keeps the law, and the other laws can be tried without it.
-            self.x = padded.plain(self.x)
+            self.x = padded.strip_lengths(self.x)
         program = jax.make_jaxpr(functools.partial(run_model, layer))
         self.samples, self.drops = (
-            traces.draws(
+            jaxprs.uses_randomness(
                 program(self.params, self.state, self.x, Context(key=self.key, training=training))
             )
             for training in (False, True)
@@ -93,7 +97,7 @@ class Subject:
             return error
         return None
 
-    def noise(self, like: Leaf) -> np.ndarray:
+    def noise(self, like: AnyArray) -> np.ndarray:
         return np.asarray(self.rng.normal(size=like.shape)).astype(like.dtype)
 
     def other(self, tree: Inputs) -> Inputs:
@@ -115,13 +119,15 @@ class Subject:
     def with_other_rows(self, chosen: np.ndarray) -> Inputs:
         """The inputs, with other values in the `chosen` rows."""
         others = take(self.other(self.x), np.zeros(self.size, int))
-        return jax.tree.map(lambda a, b: np.where(pad_dims(chosen, a.ndim), b, a), self.x, others)
+        return jax.tree.map(
+            lambda a, b: np.where(append_axes(chosen, a.ndim), b, a), self.x, others
+        )
 
     def infer(self, x: Inputs) -> Inputs:
         return self.measure(x, np.ones(Rows(x).size, bool))[0]
 
     def measure(
-        self, x: Inputs, counted: Leaf, *, training: bool = False
+        self, x: Inputs, counted: AnyArray, *, training: bool = False
     ) -> tuple[Inputs, State, Params]:
         """The outputs, the new state, and a gradient that the `counted` rows give."""
         context = Context(key=self.key, training=training, mask=counted if training else None)
@@ -154,11 +160,12 @@ def _measure(
 ) -> PyTree:
     def total(params: Params) -> tuple[Array, PyTree]:
         y, new = run_model(layer, params, state, x, context)
-        floats = (widen(a) for a in jax.tree.leaves(padded.plain(y)))
+        floats = (upcast(a) for a in jax.tree.leaves(padded.strip_lengths(y)))
         # A mask's -inf has no sine, and the rows of a graph's outputs need not be its inputs'.
         floats = (jnp.sin(jnp.where(a == -jnp.inf, 0, a)) for a in floats)
         terms = (
-            jnp.where(pad_dims(dead_rows.live_rows(a, counted), a.ndim), a, 0).sum() for a in floats
+            jnp.where(append_axes(masked_rows.row_mask_for(a, counted), a.ndim), a, 0).sum()
+            for a in floats
         )
         return jnp.asarray(sum(terms)), (y, new)
 

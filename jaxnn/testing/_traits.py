@@ -6,23 +6,23 @@ import jax
 import numpy as np
 
 from jaxnn._core import padded
-from jaxnn._core.arrays import is_untouched, pad_dims
+from jaxnn._core.arrays import append_axes, has_same_leaves
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Inputs
 from jaxnn._model.context import Context
 from jaxnn._model.structure import (
     abstract_params,
+    all_layers,
     frozen_leaves,
+    model_traits,
     parts_of,
-    places,
-    promises,
     settings_of,
 )
 from jaxnn.testing._subject import Subject, take
 
 
 def claims_hold(subject: Subject) -> Iterator[str]:
-    said = promises(subject.layer)
+    said = model_traits(subject.layer)
     yield from _stacked_axes_are_there(subject)
     yield from _frozen_parts_stay(subject)
     if said.rowwise:
@@ -32,7 +32,7 @@ def claims_hold(subject: Subject) -> Iterator[str]:
 
 
 def _stacked_axes_are_there(subject: Subject) -> Iterator[str]:
-    for layer in (place.layer for place in places(subject.layer)):
+    for layer in (place.layer for place in all_layers(subject.layer)):
         axes = settings_of(layer).stacked
         for name, part in parts_of(layer).items():
             outer = abstract_params(layer) if name is None else abstract_params(layer)[name]
@@ -52,8 +52,10 @@ def _frozen_parts_stay(subject: Subject) -> Iterator[str]:
     layer = subject.layer
     if frozen_leaves(layer, subject.params) and settings_of(layer).frozen:
         context = Context(key=subject.key, training=True)
-        state = layer.forward(subject.params, subject.state, padded.plain(subject.x), context)[1]
-        if not is_untouched(state, subject.state) and subject.differ(state, subject.state):
+        state = layer.forward(
+            subject.params, subject.state, padded.strip_lengths(subject.x), context
+        )[1]
+        if not has_same_leaves(state, subject.state) and subject.differ(state, subject.state):
             yield "frozen=True, but its statistics change. Run its parts with training=False."
 
 
@@ -75,7 +77,7 @@ def _steps_are_alone(subject: Subject) -> Iterator[str]:
     x = subject.x
     if isinstance(x, dict) or (not padded.is_padded(x) and x.ndim < 3):
         return  # It has no steps.
-    array, expected = padded.plain(x), padded.plain(subject.infer(x))
+    array, expected = padded.strip_lengths(x), padded.strip_lengths(subject.infer(x))
     if any(y.shape[:2] != array.shape[:2] for y in jax.tree.leaves(expected)):
         yield "stepwise=True, but its outputs do not have the steps of its inputs."
         return
@@ -84,11 +86,13 @@ def _steps_are_alone(subject: Subject) -> Iterator[str]:
         return Padded(values, (x.lengths - start).clip(0)) if padded.is_padded(x) else values
 
     for kept in (np.arange(array.shape[1]) % 2 == parity for parity in (0, 1)):
-        other = padded.plain(subject.other(x))
-        y = subject.infer(like_x(np.where(pad_dims(kept[None], array.ndim), array, other)))
-        if subject.differ(*(take(a, (slice(None), kept)) for a in (padded.plain(y), expected))):
+        other = padded.strip_lengths(subject.other(x))
+        y = subject.infer(like_x(np.where(append_axes(kept[None], array.ndim), array, other)))
+        if subject.differ(
+            *(take(a, (slice(None), kept)) for a in (padded.strip_lengths(y), expected))
+        ):
             yield "stepwise=True, but a step's outputs depend on other steps."
     if array.shape[1] > 1 and not subject.samples:
-        later = padded.plain(subject.infer(like_x(array[:, 1:], start=1)))
+        later = padded.strip_lengths(subject.infer(like_x(array[:, 1:], start=1)))
         if subject.differ(later, take(expected, (slice(None), slice(1, None)))):
             yield "stepwise=True, but a step's outputs depend on its position."

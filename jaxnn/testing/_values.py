@@ -8,31 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import padded
-from jaxnn._core.arrays import cast_floats, is_float, pad_dims, widen
-from jaxnn._core.errors import NotCausal
+from jaxnn._core.arrays import append_axes, cast_floats, is_float, upcast
+from jaxnn._core.errors import NotCausalError
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Params
-from jaxnn._data.batches import lengthened
+from jaxnn._data.batches import pad_time_axis
 from jaxnn._generation.advance import advance_model
 from jaxnn._model.call import mask_over_steps, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.structure import (
+    all_layers,
     frozen_leaves,
-    has_own_advance,
     is_built_in,
+    model_traits,
+    overrides_advance,
     parts_of,
-    places,
-    promises,
     traits_of,
 )
-from jaxnn._training.frozen import rejoined, trainable
+from jaxnn._training.frozen import merge_frozen, trainable
 from jaxnn.testing._subject import Subject, take
 
 _MEND = "Use context.real_steps."
 
 
 def rows_stay_apart(subject: Subject) -> Iterator[str]:
-    if promises(subject.layer).mixes_rows:
+    if model_traits(subject.layer).mixes_rows:
         return
     x, live = subject.x, np.arange(subject.size) < subject.size - 1
     changed = subject.with_other_rows(~live)
@@ -85,10 +85,10 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
     if not padded.has_padding(x):
         return
     longer = padded.map_padded(
-        lambda sequence: lengthened(sequence, sequence.values.shape[1] + 3), x
+        lambda sequence: pad_time_axis(sequence, sequence.values.shape[1] + 3), x
     )
     shortest = np.min(
-        [sequence.lengths for sequence in padded.entries(x) if padded.is_padded(sequence)], axis=0
+        [sequence.lengths for sequence in padded.leaves(x) if padded.is_padded(sequence)], axis=0
     )
     if shortest.any() and not subject.samples:
         row = int(np.where(shortest > 0, shortest, np.inf).argmin())
@@ -102,17 +102,17 @@ def padding_never_shows(subject: Subject) -> Iterator[str]:
     gets_the_array = traits_of(subject.layer) is not None and not parts_of(subject.layer)
     if gets_the_array and padded.is_padded(x) and is_float(x) and not subject.samples:
         steps, expected = longer.real_steps, subject.infer(longer)
-        spoiled = np.where(pad_dims(steps, x.values.ndim), longer.values, np.nan).astype(
+        spoiled = np.where(append_axes(steps, x.values.ndim), longer.values, np.nan).astype(
             x.values.dtype
         )
         context = Context(key=subject.key, mask=mask_over_steps(None, steps), real_steps=steps)
         y = jax.jit(subject.layer.forward)(subject.params, subject.state, spoiled, context)[0]
         y = jax.tree.map(
-            lambda a, b: padded.only_real(a, b.real_steps) if padded.is_padded(b) else a,
-            padded.plain(y),
+            lambda a, b: padded.zero_padded_steps(a, b.real_steps) if padded.is_padded(b) else a,
+            padded.strip_lengths(y),
             expected,
         )
-        if subject.differ(y, padded.plain(expected)):
+        if subject.differ(y, padded.strip_lengths(expected)):
             yield f"a NaN in the padding reaches real outputs. Select with jnp.where. {_MEND}"
 
 
@@ -136,11 +136,13 @@ def is_causal(subject: Subject) -> Iterator[str]:
     x, other = subject.x, subject.other(subject.x)
     if isinstance(x, dict):
         return
-    expected, time = padded.plain(subject.infer(x)), padded.plain(x).shape[1]
+    expected, time = padded.strip_lengths(subject.infer(x)), padded.strip_lengths(x).shape[1]
     for cut in range(1, time, max(1, time // 8)):
-        early = pad_dims(np.arange(time)[None] < cut, padded.plain(x).ndim)
-        mixed = np.where(early, padded.plain(x), padded.plain(other))
-        y = padded.plain(subject.infer(Padded(mixed, x.lengths) if padded.is_padded(x) else mixed))
+        early = append_axes(np.arange(time)[None] < cut, padded.strip_lengths(x).ndim)
+        mixed = np.where(early, padded.strip_lengths(x), padded.strip_lengths(other))
+        y = padded.strip_lengths(
+            subject.infer(Padded(mixed, x.lengths) if padded.is_padded(x) else mixed)
+        )
         steps = cut * jax.tree.leaves(y)[0].shape[1] // time
         if subject.differ(
             *(take(outputs, (slice(None), slice(steps))) for outputs in (y, expected))
@@ -150,15 +152,15 @@ def is_causal(subject: Subject) -> Iterator[str]:
 
 def pieces_equal_the_whole(subject: Subject) -> Iterator[str]:
     """For a layer with an `advance` of its own, which `generate` trusts if it has traits."""
-    layers = [place.layer for place in places(subject.layer)]
-    has_own = any(has_own_advance(layer) and not is_built_in(layer) for layer in layers)
+    layers = [place.layer for place in all_layers(subject.layer)]
+    has_own = any(overrides_advance(layer) and not is_built_in(layer) for layer in layers)
     if not has_own or subject.samples:
         return
-    expected = padded.plain(subject.infer(subject.x))
+    expected = padded.strip_lengths(subject.infer(subject.x))
     time = jax.tree.leaves(expected)[0].shape[1]
 
     def piece(entry: Inputs, start: int, stop: int) -> Inputs:
-        values = padded.plain(entry)[:, start:stop]
+        values = padded.strip_lengths(entry)[:, start:stop]
         if not padded.is_padded(entry):
             return values
         return Padded(values, (entry.lengths - start).clip(0, stop - start))
@@ -176,7 +178,7 @@ def pieces_equal_the_whole(subject: Subject) -> Iterator[str]:
         return
     try:
         found = jax.jit(in_pieces)(subject.params, subject.x)
-    except NotCausal:  # To refuse pieces keeps the law.
+    except NotCausalError:  # To refuse pieces keeps the law.
         return
     if subject.differ(found, expected):
         yield "advance gives other outputs than forward."
@@ -193,13 +195,14 @@ def derivatives_agree(subject: Subject) -> Iterator[str]:
         """A number that depends on every output, on a line through the params and inputs."""
         moved = [leaf + t * directions[i] if i in moving else leaf for i, leaf in enumerate(leaves)]
         free, x = jax.tree.unflatten(structure, moved)
-        params = rejoined(free, cast_floats(subject.params, t.dtype), frozen)
-        y = padded.plain(
+        params = merge_frozen(free, cast_floats(subject.params, t.dtype), frozen)
+        y = padded.strip_lengths(
             run_model(layer, params, cast_floats(subject.state, t.dtype), x, context)[0]
         )
         return jnp.asarray(
             sum(
-                jnp.sin(jnp.where(a == -jnp.inf, 0, widen(a)) + 1).sum() for a in jax.tree.leaves(y)
+                jnp.sin(jnp.where(a == -jnp.inf, 0, upcast(a)) + 1).sum()
+                for a in jax.tree.leaves(y)
             ),
             t.dtype,
         )

@@ -21,10 +21,10 @@ SGD = optax.sgd(0.1)
 def test_the_target_is_the_default_device_unless_an_array_is_committed():
     first, second, third = jax.devices("cpu")[:3]
     with jax.default_device(second):
-        assert devices.target(jnp.ones(1)) == second
-        assert devices.target([np.ones(1), jax.device_put(1, third)]) == third
+        assert devices.device_of(jnp.ones(1)) == second
+        assert devices.device_of([np.ones(1), jax.device_put(1, third)]) == third
     with jax.default_device("cpu"):
-        assert devices.target(()) == first
+        assert devices.device_of(()) == first
 
 
 @pytest.mark.slow
@@ -50,9 +50,9 @@ def test_data_stays_on_the_host_by_the_devices_free_memory(monkeypatch, free, sh
 
 
 def test_a_share_is_exactly_one_where_division_is_not(monkeypatch):
-    monkeypatch.setattr(sums, "ratio", lambda part, whole, empty: part * (1 / whole))
-    assert sums.ratio(jnp.float32(41), jnp.float32(41), 0) != 1
-    assert sums.share(jnp.float32(41), jnp.float32(41), empty=0) == 1
+    monkeypatch.setattr(sums, "safe_divide", lambda part, whole, empty: part * (1 / whole))
+    assert sums.safe_divide(jnp.float32(41), jnp.float32(41), 0) != 1
+    assert sums.fraction(jnp.float32(41), jnp.float32(41), empty=0) == 1
 
 
 def test_attention_draws_the_same_dropout_in_large_blocks(monkeypatch, rng):

@@ -19,14 +19,14 @@ from jaxnn._backend import devices, tuning
 from jaxnn._backend.gpu import attention as cudnn
 from jaxnn._backend.gpu import kernels
 from jaxnn._backend.gpu import rules as gpu_rules
-from jaxnn._backend.tuning import Kernels
-from jaxnn._core.visibility import Visible
+from jaxnn._backend.tuning import KernelOptions
+from jaxnn._core.attention_mask import AttentionMask
 from jaxnn._engine import planner
 from jaxnn._engine.target import Target
 from tests.support import KEY, close, random_params
 
 SGD, RNG = optax.sgd(0.1), np.random.default_rng(0)
-FUSING = jaxnn.Context(_kernels=Kernels(cpu=False, has_cudnn=True), room=12)
+FUSING = jaxnn.Context(_kernels=KernelOptions(cpu=False, has_cudnn=True), room=12)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -165,7 +165,7 @@ def test_a_mask_hides_a_key_that_is_not_finite(heads, monkeypatch):
 
 def test_queries_and_keys_of_two_types_are_not_fused():
     q, k = jnp.ones((1, 2, 1, 8), jnp.float16), jnp.ones((1, 2, 1, 8), jnp.bfloat16)
-    assert cudnn.fits(k, k, k, Visible()) and not cudnn.fits(q, k, k, Visible())
+    assert cudnn.fits(k, k, k, AttentionMask()) and not cudnn.fits(q, k, k, AttentionMask())
 
 
 @pytest.mark.slow

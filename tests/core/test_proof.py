@@ -17,14 +17,14 @@ def rows_are_proven(function, *shapes, derivatives=True):
         arrays = (jax.ShapeDtypeStruct((rows, *shape[1:]), dtype) for shape, dtype in shapes)
         return jax.make_jaxpr(function)(*arrays)
 
-    return proof.of_rows(trace, shapes[0][0][0], 3, derivatives=derivatives)
+    return proof.prove_rowwise(trace, shapes[0][0][0], 3, derivatives=derivatives)
 
 
 def steps_are_proven(function, *shapes):
-    steps = proof.symbolic_steps()
+    steps = proof.symbolic_length()
     arrays = [jax.ShapeDtypeStruct((shape[0], steps, *shape[2:]), dtype) for shape, dtype in shapes]
-    proven = proof.of_steps(function, arrays)
-    return proven is not None and proof.step_axes(proven.results) == [1]
+    proven = proof.prove_stepwise(function, arrays)
+    return proven is not None and proof.time_axes(proven.results) == [1]
 
 
 def with_backward(rule):

@@ -190,7 +190,7 @@ def test_working_memory_does_not_grow_with_the_rows(on_cpu):
 def test_tiles_cover_the_rows_within_the_limit(monkeypatch, rng, cores):
     monkeypatch.setattr(cpu_rules.os, "cpu_count", lambda: cores)
     for rows, most in np.exp(rng.uniform(0, 16, (500, 2))).astype(int).tolist():
-        size = tuning.even_tile(rows, most, cpu=True)
+        size = tuning.even_tile_size(rows, most, cpu=True)
         assert min(most, rows) / 2 - 1 <= size <= min(most, rows)
         if rows <= min(most, cpu_rules.FEW_ROWS):
             assert size == rows

@@ -33,11 +33,11 @@ def in_stages(monkeypatch):
     """Turns staging on, and gives a list that gains an entry for each staged call."""
     if jax.default_backend() != "cpu":
         pytest.skip("only a CPU decodes in stages")
-    calls, original = [], staging.Runner.__call__
+    calls, original = [], staging.StagedRunner.__call__
     monkeypatch.setattr(cpu_rules, "decodes_in_stages", lambda _: True)
     monkeypatch.setattr(cpu_rules, "is_read_in_halves", lambda inputs, _: inputs % 2 == 0)
     monkeypatch.setattr(
-        staging.Runner, "__call__", lambda *arguments: calls.append(1) or original(*arguments)
+        staging.StagedRunner, "__call__", lambda *arguments: calls.append(1) or original(*arguments)
     )
     return calls
 

@@ -18,7 +18,7 @@ from experiments.gpu.by_hand import data, on
 from experiments.gpu.estimate import estimate
 from jaxnn import Attention, LowPrecision, Padded
 from jaxnn._generation import decoding
-from jaxnn._training.planning import refuse_if_too_large
+from jaxnn._training.compile_step import refuse_if_too_large
 
 ONE = h100.mesh()
 SMALL_LLAMA = work.llama(1024, 3584, 5, 8, num_key_value_heads=2, vocab_size=32_000)

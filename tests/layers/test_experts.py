@@ -70,7 +70,7 @@ def test_value_and_gradient_in_float64(monkeypatch, options, lengths, one_expert
         results = by_token(layer, params, values[x.real_steps])
         return jnp.sin(results[0]).sum() + results[1], results
 
-    with jax.enable_x64(), jaxnn._core.formulas.PLAIN(route == "plain"):
+    with jax.enable_x64(), jaxnn._core.plain_mode.PLAIN(route == "plain"):
         found, expected = (
             jax.grad(f, (0, 1), has_aux=True)(params, np.float64(x.values)) for f in (ours, theirs)
         )

@@ -9,7 +9,7 @@ import pytest
 import jaxnn
 from jaxnn import Activation, Dense, Repeat, Residual, Sequential
 from jaxnn._backend.cpu import rules as cpu_rules
-from jaxnn._backend.tuning import Kernels
+from jaxnn._backend.tuning import KernelOptions
 from tests.support import KEY, close, random_params, sequences
 from tests.user_layers import Formula, Gain, wired
 
@@ -40,7 +40,7 @@ def recomputing(monkeypatch):
 
 
 def repeated(block, params, state, x):
-    context = jaxnn.Context(key=KEY, training=True, _kernels=Kernels(cpu=True))
+    context = jaxnn.Context(key=KEY, training=True, _kernels=KernelOptions(cpu=True))
     return context.run(None, Repeat(block, TIMES), params, state, x)
 
 

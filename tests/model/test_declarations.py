@@ -10,7 +10,6 @@ import pytest
 
 import jaxnn
 from jaxnn import BatchNorm, Dense, Dropout, Layer, Repeat, Residual, Sequential, Traits
-from jaxnn._model.fields import added
 from tests.support import KEY, close, problem, random_params, same_bits, sequences
 from tests.user_layers import Formula, Gain, MyBatchNorm, MyDense, MyRepeat, MyResidual, wired
 
@@ -222,19 +221,16 @@ def test_a_subclass_of_frozen_stays_frozen():
     same_bits(jaxnn.train_step(model, SGD, start, X, Y)[0].params, start.params)
 
 
-def test_a_field_that_a_layer_gains_leaves_its_files_and_checkpoints_alone(tmp_path):
+def test_a_field_that_a_layer_has_gained_since_it_was_saved_gets_its_default(tmp_path):
     def version(**fields):
         annotations = {"features": int, **dict.fromkeys(fields, float)}
         return type("Gain", (Gain,), {"__annotations__": annotations, **fields})
 
-    old, new = version(), version(bias=added(0.0))
-    jaxnn.save(tmp_path / "new", new(3), params := random_params(new(3)))
-    assert jaxnn.load(tmp_path / "new", custom_layers=[old]).model == old(3)
+    old, new = version(), version(bias=0.0)
+    jaxnn.save(tmp_path / "old", old(3), params := random_params(old(3)))
+    assert jaxnn.load(tmp_path / "old", custom_layers=[new]).model == new(3, bias=0.0)
     jaxnn.save(tmp_path / "set", new(3, bias=1.0), params)
     assert jaxnn.load(tmp_path / "set", custom_layers=[new]).model.bias == 1
-    options = {"key": KEY, "checkpoint": tmp_path / "run", "loss": jaxnn.squared_error}
-    jaxnn.fit(old(3), params, X, 0 * X, epochs=1, **options)
-    assert jaxnn.fit(new(3), params, X, 0 * X, epochs=2, **options).epochs_run == 2
 
 
 def test_a_renamed_field_is_named(tmp_path):

@@ -122,7 +122,7 @@ def test_a_misleading_column_gets_a_warning(column, message):
 def test_members_that_must_step_in_groups_end_the_same(monkeypatch):
     table = jaxnn.read_table(frame())
     together = tabular.predict(linear(table, epochs=2), table)
-    monkeypatch.setattr("jaxnn._backend.tuning.group_runs", lambda elements, cpu: 2)
+    monkeypatch.setattr("jaxnn._backend.tuning.runs_per_group", lambda elements, cpu: 2)
     close(tabular.predict(linear(table, epochs=2), table), together, atol=1e-5)
 
 

@@ -94,7 +94,7 @@ def test_a_deep_network_steps_in_smaller_groups(monkeypatch):
         asked.append(elements)
         raise NotImplementedError
 
-    monkeypatch.setattr(tuning, "group_runs", group_runs)
+    monkeypatch.setattr(tuning, "runs_per_group", group_runs)
     block = Residual(Dense(3, 3))
     for body in (Sequential([Dense(3, 3)] * 40), Repeat(block, 40), Sequential([block] * 40)):
         with pytest.raises(NotImplementedError):

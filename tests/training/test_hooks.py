@@ -226,10 +226,10 @@ def test_frozen_parts_train_with_several_optimizers_of_which_one_is_schedule_fre
 def test_a_loader_that_reuses_a_device_buffer_or_needs_its_thread(prefetch):
     import sqlite3
 
-    from jaxnn._files.tensor_files import aligned
+    from jaxnn._files.tensor_files import aligned_empty
 
     def batches(epoch):
-        buffer = aligned((10, 3), X.dtype)  # So that the device's array is this very memory.
+        buffer = aligned_empty((10, 3), X.dtype)  # So that the device's array is this very memory.
         for (i,) in database.execute("select 0 union select 1 union select 2"):
             buffer[:] = X[i::5]
             yield jax.device_put(buffer, may_alias=True), Y[i::5]

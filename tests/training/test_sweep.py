@@ -64,7 +64,7 @@ def test_groups_and_streaming_change_nothing(monkeypatch, streamed):
     model, _, x, y = problem(model=busy_model())
     run = partial(sweep, model, x, y, epochs=2, repeats=5, batch_size=16, validation=(x, y))
     whole = run()
-    monkeypatch.setattr(tuning, "group_runs", lambda *_, **__: 2)
+    monkeypatch.setattr(tuning, "runs_per_group", lambda *_, **__: 2)
     monkeypatch.setattr(tuning, "RESIDENT_BYTES", 0 if streamed else 2**20)
     calls = chunks_run(monkeypatch)
     parts = run()

@@ -14,15 +14,15 @@ import numpy as np
 
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._core.types import Array
-from jaxnn._core.windows import Axis
+from jaxnn._core.windows import WindowAxis
 
 
-def framed(x: Array, windows: Sequence[Axis], fill: float = 0) -> Array:
+def framed(x: Array, windows: Sequence[WindowAxis], fill: float = 0) -> Array:
     gaps = [(0, 0, 0), *((axis.before, axis.after, 0) for axis in windows), (0, 0, 0)]
     return jax.lax.pad(x, np.asarray(fill, x.dtype), gaps) if np.any(gaps) else x
 
 
-def taps(x: Array, window: Axis, along: int) -> list[Array]:
+def taps(x: Array, window: WindowAxis, along: int) -> list[Array]:
     """For each place in the window, the entries of the `framed` x that fall there."""
     count = (x.shape[along] - window.span) // window.stride + 1
     if window.stride == window.span > 1:  # The gradient is then a stack, not a sum of paddings.
@@ -33,7 +33,7 @@ def taps(x: Array, window: Axis, along: int) -> list[Array]:
     return [jax.lax.slice_in_dim(x, i, i + length, window.stride, along) for i in starts]
 
 
-def _patches(x: Array, windows: Sequence[Axis]) -> Array:
+def _patches(x: Array, windows: Sequence[WindowAxis]) -> Array:
     """Each window's entries side by side on the last axis, in the order of a weight's."""
     x = framed(x, windows)
     for along, window in reversed(list(enumerate(windows, 1))):
@@ -47,7 +47,7 @@ def _patches(x: Array, windows: Sequence[Axis]) -> Array:
     return x
 
 
-def product(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
+def product(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
     *kernel, each, out = weight.shape
     groups, size = x.shape[-1] // each, math.prod(kernel)
     if groups > 1 and each == 1 and size <= cpu_rules.FEW_TAPS:  # Depthwise: shifted sums.
@@ -72,7 +72,7 @@ def product(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
     return y.reshape(*patches.shape[:-1], out)
 
 
-def _in_pairs(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
+def _in_pairs(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
     """Two lines of outputs from four products in place of six (Winograd, 1980), for 3 taps."""
     first, lines = windows[0], windows[0].count(x.shape[1])
     x = framed(x, [first._replace(after=first.after + lines % 2), *windows[1:]])
@@ -102,7 +102,7 @@ def by_rows(function: Callable[[Array], Array], x: Array, elements: int) -> Arra
     return jnp.concatenate([y, function(x[len(y) :])]) if len(y) < len(x) else y
 
 
-def by_patches(x: Array, weight: Array, windows: Sequence[Axis]) -> Array:
-    counts = map(Axis.count, windows, x.shape[1:])
+def by_patches(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
+    counts = map(WindowAxis.count, windows, x.shape[1:])
     elements = math.prod(counts) * math.prod(weight.shape[:-2]) * x.shape[-1]
     return by_rows(functools.partial(product, weight=weight, windows=windows), x, elements)

@@ -9,12 +9,12 @@ import os
 import numpy as np
 
 # Work is counted in floating-point operations of a product. Writing an element costs this many.
-WORK_AN_ELEMENT = 10
+FLOPS_PER_ELEMENT = 10
 _WORK_A_SECOND = 1.2e11
 _MOST_BUCKETS, _LATER_CALLS = 6, 30
 
 
-def seconds(work: float, *, training: bool) -> float:
+def run_seconds(work: float, *, training: bool) -> float:
     return (4 if training else 1) * work / _WORK_A_SECOND
 
 
@@ -82,5 +82,5 @@ def bucket_rows(batch: int, time: int, total: int, params: int, *, recurs: bool)
 
 def is_worth_threads(rows: int, work_a_row: int) -> bool:
     """Whether a training step is long beside the host's part in sharing it between two threads."""
-    is_long = seconds(rows * work_a_row, training=True) >= 1.5e-3
+    is_long = run_seconds(rows * work_a_row, training=True) >= 1.5e-3
     return is_long and rows >= 4 and (os.cpu_count() or 1) > 1

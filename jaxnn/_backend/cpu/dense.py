@@ -8,22 +8,26 @@ import jax.numpy as jnp
 
 from jaxnn._backend import devices
 from jaxnn._backend.cpu import rules as cpu_rules
-from jaxnn._core.formulas import is_plain
+from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array
 
 
-def product(x: Array, weight: Array) -> Array:
+def matmul(x: Array, weight: Array) -> Array:
     """`x @ weight` with the leading axes as one, which spares the gradient a transposed copy."""
-    if x.ndim <= 2 or is_plain(x) or devices.is_split_by_type(x):
+    if x.ndim <= 2 or in_plain_mode(x) or devices.has_explicit_sharding(x):
         return x @ weight
     return (jax.lax.collapse(x, 0, -1) @ weight).reshape(*x.shape[:-1], weight.shape[1])
 
 
-def product_with_rows(x: Array, table: Array) -> Array:
+def matmul_transposed(x: Array, table: Array) -> Array:
     """`x @ table.T`. For a few vectors, XLA's CPU kernel is twice as fast with the table first."""
     count = math.prod(x.shape[:-1])
-    if is_plain(x) or devices.is_split_by_type(x) or not 0 < count <= cpu_rules.FEW_VECTORS:
-        return product(x, table.T)
+    if (
+        in_plain_mode(x)
+        or devices.has_explicit_sharding(x)
+        or not 0 < count <= cpu_rules.FEW_VECTORS
+    ):
+        return matmul(x, table.T)
     keep = jax.lax.optimization_barrier  # Or XLA would swap the sides back.
     y = keep(table @ keep(x.reshape(count, -1).T))
     return y.T.reshape(*x.shape[:-1], len(table))

@@ -106,7 +106,7 @@ def is_read_in_folds(rows: int, inputs: int, outputs: int) -> bool:
     return rows <= 4 and inputs % FOLDS == 0 and inputs * outputs >= 2**14
 
 
-def is_better_whole(widths: Sequence[int], rows: int) -> bool:
+def is_faster_untiled(widths: Sequence[int], rows: int) -> bool:
     """A tile of the inputs is a copy, which for wide ones costs more than narrow layers gain."""
     inner = max(widths[1:], default=0)
     return widths[0] >= 4 * inner >= 256 and rows * inner <= 2**23

@@ -18,17 +18,17 @@ from jax.extend import core
 from jaxnn._backend.compiling import CACHE_SIZE, Compiled
 from jaxnn._backend.cpu import dense
 from jaxnn._backend.cpu import rules as cpu_rules
-from jaxnn._core import traces
-from jaxnn._core.arrays import is_narrow
+from jaxnn._core import jaxprs
+from jaxnn._core.arrays import is_low_precision
 from jaxnn._core.caching import Shapes, has_user_code
-from jaxnn._core.traces import Equation
+from jaxnn._core.jaxprs import Equation
 from jaxnn._core.tracing import Computation, Traced, trace
-from jaxnn._core.types import Array, Leaf, PyTree, Unchecked
+from jaxnn._core.types import AnyArray, Array, PyTree, Unchecked
 
 Variable = Unchecked  # Of a traced program.
 
 
-def shared(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def trace_once(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`function`, traced once for all its calls."""
 
     def jaxnn_shared(*arguments: PyTree) -> PyTree:
@@ -45,14 +45,14 @@ class _Stage(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    program: traces.Program
+    program: jaxprs.AnyJaxpr
     outputs: PyTree  # The shapes and dtypes of the results.
     views: list[Equation]  # They pick entries of stacked arrays among the fixed inputs.
     stages: list[_Stage]
     copied: frozenset[int]  # The results that would otherwise share memory with another array.
 
 
-class Runner:
+class StagedRunner:
     """Calls functions of `(options, fixed, moving)` in stages, on the CPU device given.
 
     `options` and `fixed` are the same for every call. `moving` is used up, since stages write into
@@ -61,7 +61,7 @@ class Runner:
 
     def __init__(self, options: Hashable, fixed: PyTree, device: Unchecked) -> None:
         self.options, self.fixed, self.device = options, jax.device_put(fixed, device), device
-        self._prepared: dict[Hashable, tuple[_Plan, dict[Variable, Leaf]]] = {}
+        self._prepared: dict[Hashable, tuple[_Plan, dict[Variable, AnyArray]]] = {}
 
     def prepare(self, function: Callable[..., PyTree], moving: PyTree) -> PyTree:
         """Starts to compile a call on other threads, and gives the shapes of its results."""
@@ -69,7 +69,7 @@ class Runner:
 
     def _plan_and_constants(
         self, function: Callable[..., PyTree], moving: PyTree
-    ) -> tuple[_Plan, dict[Variable, Leaf]]:
+    ) -> tuple[_Plan, dict[Variable, AnyArray]]:
         if (key := (function, Shapes(moving))) not in self._prepared:
             is_users = has_user_code([self.options])
             tracer = _trace.__wrapped__ if is_users else _trace
@@ -90,15 +90,17 @@ class Runner:
                 del known[variable]
         results = [
             self._placed(np.array(array)) if i in plan.copied else array
-            for i, array in enumerate(traces.read(known, program.outvars))
+            for i, array in enumerate(jaxprs.read_operands(known, program.outvars))
         ]
         return jax.tree.unflatten(jax.tree.structure(plan.outputs), results)
 
-    def _placed(self, array: Leaf) -> Array:
+    def _placed(self, array: AnyArray) -> Array:
         is_there = isinstance(array, jax.Array) and array.committed
         return array if is_there else jax.device_put(array, self.device)
 
-    def _constants_of(self, plan: _Plan, closed_over: Sequence[Leaf]) -> dict[Variable, Leaf]:
+    def _constants_of(
+        self, plan: _Plan, closed_over: Sequence[AnyArray]
+    ) -> dict[Variable, AnyArray]:
         program = plan.program
         known = dict(zip(program.constvars, map(self._placed, closed_over), strict=True))
         known.update(zip(program.invars, jax.tree.leaves(self.fixed), strict=False))
@@ -183,7 +185,7 @@ def _stage(equations: list[Equation], read_later: set[Variable], compiler: _Comp
 
     def stage(*arrays: Array) -> list[Array]:
         known = dict(zip(inputs, arrays, strict=True))
-        return traces.read(_computed(equations, known, set(map(id, arrays))), outputs)
+        return jaxprs.read_operands(_computed(equations, known, set(map(id, arrays))), outputs)
 
     key: Hashable = id(equations[0])
     if is_shared and len(inputs) == len(equations[0].invars):
@@ -197,20 +199,20 @@ def _computed(
 ) -> dict[Variable, Array]:
     """`known` with the equations' results. `in_memory` has the ids of the stage's own inputs."""
     for equation in equations:
-        operands = traces.read(known, equation.invars)
+        operands = jaxprs.read_operands(known, equation.invars)
         if _is_shared(equation):
             inner = equation.params["jaxpr"]
-            program = traces.bare(inner)
+            program = jaxprs.open_jaxpr(inner)
             names, values = [*program.constvars, *program.invars], [*inner.consts, *operands]
             within = _computed(program.eqns, dict(zip(names, values, strict=True)), in_memory)
-            results: Sequence[Array] = traces.read(within, program.outvars)
+            results: Sequence[Array] = jaxprs.read_operands(within, program.outvars)
         # To halve a computed weight, such as a transposed one, XLA would have to copy it.
         elif _is_vector_product(equation) and id(operands[1]) in in_memory:
             results = [dense.in_halves(*operands)]
         elif (side := _narrow_weight(equation)) is not None:
             results = [_in_folds(equation, operands, side)]
         else:
-            results = traces.apply(equation, operands)
+            results = jaxprs.eval_equation(equation, operands)
         known.update(zip(equation.outvars, results, strict=True))
     return known
 
@@ -239,7 +241,9 @@ def _narrow_weight(equation: Equation) -> int | None:
         return None
     inputs = sides[side].shape[axes[side][0]]
     rows, outputs = (sides[i].size // max(1, inputs) for i in (1 - side, side))
-    is_worth_it = is_narrow(sides[side]) and cpu_rules.is_read_in_folds(rows, inputs, outputs)
+    is_worth_it = is_low_precision(sides[side]) and cpu_rules.is_read_in_folds(
+        rows, inputs, outputs
+    )
     return side if is_worth_it else None
 
 
@@ -250,7 +254,7 @@ def _in_folds(equation: Equation, operands: Sequence[Array], side: int) -> Array
     return (y if side else y.T).astype(equation.outvars[0].aval.dtype)
 
 
-def _needed(program: traces.Program) -> list[Equation]:
+def _needed(program: jaxprs.AnyJaxpr) -> list[Equation]:
     """The equations on which a result depends, and those that print or call back."""
     wanted, needed = set(_variables(program.outvars)), []
     for equation in reversed(program.eqns):

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, PartitionSpec
 
 from jaxnn._backend.gpu import kernels
-from jaxnn._core.arrays import pad_dims, widen
+from jaxnn._core.arrays import append_axes, upcast
+from jaxnn._core.attention_mask import AttentionMask
 from jaxnn._core.types import Array, Unchecked
-from jaxnn._core.visibility import Visible
 
 IMPLEMENTATION: Unchecked = "cudnn"
 
@@ -42,7 +42,7 @@ def _is_installed() -> bool:
     return True
 
 
-def fits(q: Array, k: Array, v: Array, visible: Visible) -> bool:
+def fits(q: Array, k: Array, v: Array, visible: AttentionMask) -> bool:
     """For arrays of shape `(batch, time, heads, features)`."""
     has_kernel = q.dtype == k.dtype == v.dtype and q.dtype.itemsize == 2 and q.size and k.size
     has_kernel = has_kernel and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
@@ -51,7 +51,7 @@ def fits(q: Array, k: Array, v: Array, visible: Visible) -> bool:
     return bool(has_kernel and q.shape[1] > 1 and not (visible.window and may_pass_the_end))
 
 
-def fused(q: Array, k: Array, v: Array, visible: Visible) -> Array:
+def fused(q: Array, k: Array, v: Array, visible: AttentionMask) -> Array:
     """`softmax(q @ k.T) @ v`, in the shape of `q`.
 
     Where the lengths leave a row no key, it has any finite values, which the caller must not use.
@@ -65,18 +65,18 @@ def fused(q: Array, k: Array, v: Array, visible: Visible) -> Array:
     is_finite = jnp.isfinite(k).all(axis=(2, 3))
     sees_any = seen.any(axis=-1, keepdims=True)
     is_spoiled = (seen & ~is_finite[:, None, None]).any(axis=-1, keepdims=True)
-    k = jnp.where(pad_dims(is_finite, 4), k, 0)
+    k = jnp.where(append_axes(is_finite, 4), k, 0)
     y = _by_kernel(q, k, v, visible._replace(mask=visible.mask | ~sees_any))
     # Multiply, not select: the gradient must be NaN too.
     return y * jnp.where(is_spoiled, jnp.nan, sees_any.astype(y.dtype)).swapaxes(1, 2)
 
 
-def _by_kernel(q: Array, k: Array, v: Array, visible: Visible) -> Array:
+def _by_kernel(q: Array, k: Array, v: Array, visible: AttentionMask) -> Array:
     rows, time, count = *q.shape[:2], k.shape[1]
     causal, window, lengths, mask = visible
     if lengths is not None:
         # cuDNN does not write the gradient of the padding, and needs a key in each row.
-        is_real = pad_dims(jnp.arange(count)[None] < jnp.asarray(lengths)[:, None], 4)
+        is_real = append_axes(jnp.arange(count)[None] < jnp.asarray(lengths)[:, None], 4)
         k, v = jnp.where(is_real, k, 0), jnp.where(is_real, v, 0)
         lengths = jnp.clip(lengths, 1, count).astype(jnp.int32)
     elif count % 2 and not (causal and time <= count):
@@ -105,7 +105,7 @@ class _Call:
         return self._attend(IMPLEMENTATION, *inputs)
 
     def plain(self, *inputs: Array) -> Array:
-        return self._attend("xla", *map(widen, inputs[:3]), *inputs[3:]).astype(inputs[0].dtype)
+        return self._attend("xla", *map(upcast, inputs[:3]), *inputs[3:]).astype(inputs[0].dtype)
 
     def mapped(self) -> "_Call":
         return dataclasses.replace(self, is_mapped=True)

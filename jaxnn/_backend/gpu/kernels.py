@@ -16,8 +16,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxnn._core.arrays import is_float
-from jaxnn._core.traces import Program
-from jaxnn._core.types import Array, Leaf, PyTree
+from jaxnn._core.jaxprs import AnyJaxpr
+from jaxnn._core.types import AnyArray, Array, PyTree
 
 NAME = "jaxnn_kernel"
 
@@ -100,16 +100,16 @@ class _Stage:
 
 
 @functools.lru_cache(maxsize=256)
-def _traced(stage: _Stage, *operands: Leaf) -> Program:
+def _traced(stage: _Stage, *operands: AnyArray) -> AnyJaxpr:
     return jax.make_jaxpr(stage.results)(*operands)
 
 
-def _results(*operands: Array, stage: _Stage, program: Program) -> Sequence[Array]:
+def _results(*operands: Array, stage: _Stage, program: AnyJaxpr) -> Sequence[Array]:
     return core.jaxpr_as_fun(program)(*operands)
 
 
 def _jvp(
-    operands: Sequence[Array], changes: Sequence[Leaf], *, stage: _Stage, **_: Program
+    operands: Sequence[Array], changes: Sequence[AnyArray], *, stage: _Stage, **_: AnyJaxpr
 ) -> PyTree:
     moving = [i for i, operand in enumerate(operands) if is_float(operand)]
     changes = [ad.instantiate_zeros(changes[i]) for i in moving]
@@ -128,7 +128,7 @@ def _jvp(
 
 
 def _transposed(
-    cotangents: Sequence[Leaf], *operands: Leaf, stage: _Stage, **_: Program
+    cotangents: Sequence[AnyArray], *operands: AnyArray, stage: _Stage, **_: AnyJaxpr
 ) -> list[Array | None]:
     """`tangent` and `backward` are linear in their last operands, and each other's transpose."""
     count, other = (stage.floats, "backward") if stage.name == "tangent" else (1, "tangent")
@@ -139,7 +139,7 @@ def _transposed(
 
 
 def _batched(
-    operands: Sequence[Array], axes: Sequence[int | None], *, stage: _Stage, **_: Program
+    operands: Sequence[Array], axes: Sequence[int | None], *, stage: _Stage, **_: AnyJaxpr
 ) -> PyTree:
     pairs = list(zip(operands, axes, strict=True))
     size = next(operand.shape[axis] for operand, axis in pairs if axis is not None)

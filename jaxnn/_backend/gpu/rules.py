@@ -5,7 +5,9 @@ A name that `cpu/rules.py` has too means the same here.
 
 from typing import Literal
 
-Keep = Literal["all", "products", "inputs"]  # What a `Repeat` keeps of its blocks for the gradient.
+RematPolicy = Literal[
+    "all", "products", "inputs"
+]  # What a `Repeat` keeps of its blocks for the gradient.
 
 GROUP_ELEMENTS = 2**28
 KEPT_SCORES, BLOCK_SCORES = 2**27, 2**26
@@ -19,7 +21,7 @@ def spare_bytes(memory: int | None, taken: int) -> int:
     return int(_USABLE * (memory or UNKNOWN_MEMORY)) - taken
 
 
-def kept_bytes(products: int, keep: Keep) -> int:
+def residual_bytes(products: int, keep: RematPolicy) -> int:
     """About what a gradient keeps, where the results of all products take so many bytes.
 
     With all kept, a transformer compiled for an H100 holds about twice as much, so this errs high.
@@ -27,7 +29,7 @@ def kept_bytes(products: int, keep: Keep) -> int:
     return 3 * products if keep == "all" else products
 
 
-def scored_rows(spare: int, widest: int) -> int:
+def scoring_rows(spare: int, widest: int) -> int:
     """How many rows to score at once, if one has `widest` bytes in its largest array.
 
     A tile costs a copy of its inputs, so there are none while a few such arrays fit.

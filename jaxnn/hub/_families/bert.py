@@ -3,14 +3,6 @@
 import functools
 
 from jaxnn._core.types import Json
-from jaxnn._layers.activations import Activation
-from jaxnn._layers.attention import Attention
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.norms import LayerNorm
-from jaxnn._layers.pooling import GlobalPool
-from jaxnn._layers.stacked import Repeat
 from jaxnn._model.layer import Layer
 from jaxnn.hub._families import drawing
 from jaxnn.hub._family import Config, Family, Names
@@ -22,6 +14,14 @@ from jaxnn.hub._layers import (
     feed_forward,
     language_model,
 )
+from jaxnn.layers._activation import Activation
+from jaxnn.layers._attention import Attention
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._dropout import Dropout
+from jaxnn.layers._norms import LayerNorm
+from jaxnn.layers._pooling import GlobalPool
+from jaxnn.layers._stacked import Repeat
 
 # DistilBERT's names for BERT's keys.
 _DISTILLED = {

@@ -1,13 +1,13 @@
 """The heads that causal language models share."""
 
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.pooling import GlobalPool
 from jaxnn._model.layer import Layer
 from jaxnn.hub._family import Config
 from jaxnn.hub._heads import Classifier
 from jaxnn.hub._layers import classifier, language_model
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._dropout import Dropout
+from jaxnn.layers._pooling import GlobalPool
 
 
 def with_head(body: dict[str, Layer], width: int, config: Config, head: str) -> Layer:

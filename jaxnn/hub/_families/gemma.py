@@ -1,13 +1,13 @@
 """Gemma 3's text model (Gemma Team, 2025). Most of its blocks have a window."""
 
-from jaxnn._layers.attention import Attention
-from jaxnn._layers.embedding import Embedding
-from jaxnn._layers.norms import RMSNorm
 from jaxnn._model.layer import Layer
 from jaxnn.hub._families import drawing, llama, rotary
 from jaxnn.hub._families.decoder_heads import with_head
 from jaxnn.hub._family import Config, Family, Names
 from jaxnn.hub._layers import Block, Gated, Times, activation, stack
+from jaxnn.layers._attention import Attention
+from jaxnn.layers._embedding import Embedding
+from jaxnn.layers._norms import RMSNorm
 
 
 def _attention(config: Config, block: int) -> Layer:

@@ -4,14 +4,14 @@ import functools
 
 import jax
 
-from jaxnn._layers.attention import Attention
-from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.embedding import Embedding, PositionEmbedding
-from jaxnn._layers.norms import LayerNorm
 from jaxnn._model.layer import Layer
 from jaxnn.hub._families.decoder_heads import with_head
 from jaxnn.hub._family import Config, Family, Initializer, Names, Stored
 from jaxnn.hub._layers import Block, activation, feed_forward, stack
+from jaxnn.layers._attention import Attention
+from jaxnn.layers._dropout import Dropout
+from jaxnn.layers._embedding import Embedding, PositionEmbedding
+from jaxnn.layers._norms import LayerNorm
 
 _HEADS = {"next_token": "lm_head", "classes": "score", "token_classes": "classifier"}
 

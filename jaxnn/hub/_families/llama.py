@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 
 from jaxnn._core.types import Json
-from jaxnn._layers.attention import Attention
-from jaxnn._layers.embedding import Embedding
-from jaxnn._layers.norms import RMSNorm
 from jaxnn._model.layer import Layer
 from jaxnn.hub._families import drawing, rotary
 from jaxnn.hub._families.decoder_heads import with_head
 from jaxnn.hub._family import Config, Family, Names
 from jaxnn.hub._layers import Block, Gated, activation, stack
+from jaxnn.layers._attention import Attention
+from jaxnn.layers._embedding import Embedding
+from jaxnn.layers._norms import RMSNorm
 
 # From the config and a block's number to further options of its attention.
 Options = Callable[[Config, int], dict[str, Json]]

@@ -3,10 +3,10 @@
 import dataclasses
 
 from jaxnn._core.types import Json
-from jaxnn._layers.experts import Experts
 from jaxnn._model.layer import Layer
 from jaxnn.hub._families import llama
 from jaxnn.hub._family import Config, Names
+from jaxnn.layers._experts import Experts
 
 
 def _experts(config: Config, inner: int, count: int, *, normalize: bool) -> Layer:

@@ -2,17 +2,17 @@
 
 import jax
 
-from jaxnn._layers.attention import Attention
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.embedding import Embedding
-from jaxnn._layers.norms import LayerNorm
-from jaxnn._layers.pooling import GlobalPool
 from jaxnn._model.layer import Layer
 from jaxnn.hub._families import rotary
 from jaxnn.hub._family import Config, Family, Initializer, Names, Stored
 from jaxnn.hub._layers import Block, Gated, activation, classifier, language_model, stack
+from jaxnn.layers._attention import Attention
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._dropout import Dropout
+from jaxnn.layers._embedding import Embedding
+from jaxnn.layers._norms import LayerNorm
+from jaxnn.layers._pooling import GlobalPool
 
 
 def _block(config: Config, number: int, norm: Layer) -> Layer:

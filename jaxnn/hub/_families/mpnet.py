@@ -2,15 +2,15 @@
 
 import dataclasses
 
-from jaxnn._layers.attention import Attention
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.norms import LayerNorm
-from jaxnn._layers.stacked import Repeat
 from jaxnn._model.layer import Layer
 from jaxnn.hub._families import bert
 from jaxnn.hub._family import Config, Names
 from jaxnn.hub._layers import Block, Stack, TokenEmbedding, activation, feed_forward
+from jaxnn.layers._attention import Attention
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dropout import Dropout
+from jaxnn.layers._norms import LayerNorm
+from jaxnn.layers._stacked import Repeat
 
 
 def build(config: Config, head: str) -> Layer:

@@ -5,15 +5,15 @@ from collections.abc import Callable
 import jax
 
 from jaxnn._core.types import Array, Json, Shape
-from jaxnn._layers.batch_norm import BatchNorm
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.convolution import Conv
-from jaxnn._layers.pooling import GlobalPool, MaxPool
-from jaxnn._layers.stacked import Repeat
 from jaxnn._model.layer import Layer
 from jaxnn.hub._family import Config, Family, Initializer, Names, Stored
 from jaxnn.hub._image_layers import Shortcut
 from jaxnn.hub._layers import activation, classifier
+from jaxnn.layers._batch_norm import BatchNorm
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._convolution import Conv
+from jaxnn.layers._pooling import GlobalPool, MaxPool
+from jaxnn.layers._stacked import Repeat
 
 _DEFAULTS: dict[str, Json] = {
     **{"num_channels": 3, "embedding_size": 64, "hidden_act": "relu", "layer_type": "bottleneck"},

@@ -5,14 +5,6 @@ import functools
 import jax
 
 from jaxnn._core.types import Json
-from jaxnn._layers.attention import Attention
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.embedding import Embedding
-from jaxnn._layers.norms import RMSNorm
-from jaxnn._layers.pooling import GlobalPool
-from jaxnn._layers.stacked import Repeat
 from jaxnn._model.layer import Layer
 from jaxnn.hub._family import Config, Family, Initializer, Names
 from jaxnn.hub._layers import (
@@ -25,6 +17,14 @@ from jaxnn.hub._layers import (
     feed_forward,
     language_model,
 )
+from jaxnn.layers._attention import Attention
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._dropout import Dropout
+from jaxnn.layers._embedding import Embedding
+from jaxnn.layers._norms import RMSNorm
+from jaxnn.layers._pooling import GlobalPool
+from jaxnn.layers._stacked import Repeat
 
 
 def _is_gated(config: Config) -> bool:

@@ -3,17 +3,17 @@
 import jax
 
 from jaxnn._core.types import Json
-from jaxnn._layers.activations import Activation
-from jaxnn._layers.attention import Attention
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.norms import LayerNorm
-from jaxnn._layers.pooling import GlobalPool
-from jaxnn._layers.stacked import Repeat
 from jaxnn._model.layer import Layer
 from jaxnn.hub._family import Config, Family, Initializer, Names, Stored
 from jaxnn.hub._image_layers import PatchEmbedding, Scale, TokenAndMean
 from jaxnn.hub._layers import Block, Gated, activation, classifier, feed_forward
+from jaxnn.layers._activation import Activation
+from jaxnn.layers._attention import Attention
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dropout import Dropout
+from jaxnn.layers._norms import LayerNorm
+from jaxnn.layers._pooling import GlobalPool
+from jaxnn.layers._stacked import Repeat
 
 
 def _body(config: Config, mlp: Layer, *, resizes: bool, **options: Json) -> dict[str, Layer]:

@@ -6,19 +6,19 @@ import jax
 import numpy as np
 
 from jaxnn._core.types import Array, Shape
-from jaxnn._layers.activations import Activation
-from jaxnn._layers.attention import Attention
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.convolution import Conv
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.dropout import Dropout
-from jaxnn._layers.embedding import Embedding, PositionEmbedding
-from jaxnn._layers.norms import LayerNorm
-from jaxnn._layers.stacked import Repeat
 from jaxnn._model.layer import Layer
 from jaxnn.hub._families import drawing
 from jaxnn.hub._family import Config, Family, Initializer, Names
 from jaxnn.hub._layers import Block, EncoderDecoder, Stack, activation, feed_forward, language_model
+from jaxnn.layers._activation import Activation
+from jaxnn.layers._attention import Attention
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._convolution import Conv
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._dropout import Dropout
+from jaxnn.layers._embedding import Embedding, PositionEmbedding
+from jaxnn.layers._norms import LayerNorm
+from jaxnn.layers._stacked import Repeat
 
 
 def _stack(config: Config, side: str, before: dict[str, Layer], positions: int) -> Layer:

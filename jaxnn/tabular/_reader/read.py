@@ -92,7 +92,7 @@ def read_table(
     ignore, categorical, keep = map(roles.as_keys, (ignore, categorical, keep))
     expected = [label, *ignore, *categorical, *keep]
     if schema is not None:
-        checks.arrays_in(
+        checks.dict_keys(
             "schema", schema, ["columns", "label", "header", "width"], ["delimiter", "decimal"]
         )
         expected += [entry["name"] for entry in [*schema["columns"], schema["label"]] if entry]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxnn._core.types import Json, Unchecked
-from jaxnn._metrics.ranking import roc_auc
+from jaxnn.metrics._ranking import roc_auc
 
 _BINS = 15
 

@@ -17,15 +17,15 @@ import optax
 
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._evaluation.predict import predict
-from jaxnn._layers.activations import Activation
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._losses.functions import softmax_cross_entropy, squared_error
 from jaxnn._model.structure import abstract_params
 from jaxnn._training.options import StopTraining
 from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.sweep import sweep
 from jaxnn._training.sweep_result import SweepResult
+from jaxnn.layers._activation import Activation
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.losses._functions import softmax_cross_entropy, squared_error
 from jaxnn.tabular._layers import TableFeatures
 from jaxnn.tabular._recipe.encoding import Encoding
 from jaxnn.tabular._recipe.figures import logs

@@ -13,11 +13,11 @@ from jaxnn._core import checks
 from jaxnn._core.types import Array, Json, Params, State
 from jaxnn._data.scaling import fit_scaler, standardize
 from jaxnn._files.models import SavedModel
-from jaxnn._layers.activations import Activation
-from jaxnn._layers.containers import Sequential
-from jaxnn._layers.dense import Dense
-from jaxnn._layers.stacked import Ensemble
 from jaxnn._training.progress_bar import bar as progress_bar
+from jaxnn.layers._activation import Activation
+from jaxnn.layers._containers import Sequential
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._stacked import Ensemble
 from jaxnn.tabular._layers import Blend
 from jaxnn.tabular._reader.features import Table
 from jaxnn.tabular._recipe import folds, intervals, ranges, selection

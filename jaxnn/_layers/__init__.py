@@ -1,1 +1,0 @@
-"""Layers: pure functions, and the immutable descriptions that call them."""

@@ -1,1 +1,0 @@
-"""Losses, their weighted mean, and penalties."""

@@ -1,1 +1,0 @@
-"""Metrics: their definitions as sums, and the functions that compute one at a time."""

@@ -1,0 +1,100 @@
+"""`plan`: what a call would do, without doing it."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxnn._backend import tuning
+from jaxnn._core import checks
+from jaxnn._core.arrays import abstract_like, total_bytes
+from jaxnn._core.errors import entry_point
+from jaxnn._core.types import AnyArray, Inputs, Loss, Optimizer, Params, State
+from jaxnn._data.rows import Rows, as_rows, reject_batch_size_for_ragged, require_nonempty
+from jaxnn._engine import data_checks, scoring
+from jaxnn._engine.model_trace import Variables, trace_model
+from jaxnn._engine.plan import Plan
+from jaxnn._engine.planner import Planner
+from jaxnn._engine.target import Target
+from jaxnn._engine.task import make_task
+from jaxnn._model.function import Model, as_layer
+from jaxnn._model.structure import abstract_state, frozen_leaves, model_traits
+from jaxnn._training import compile_step, optimizers
+from jaxnn._training.frozen import require_floats, trainable
+from jaxnn._training.objective import Objective
+
+
+@entry_point
+def plan(
+    model: Model,
+    params: Params,
+    x: Inputs,
+    y: Inputs = None,
+    *,
+    optimizer: Optimizer | None = None,
+    state: State = None,
+    loss: Loss | None = None,
+    batch_size: int | None = None,
+    micro_batch_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> Plan:
+    """What `fit` would do, given an optimizer. Otherwise `evaluate`, given `y`, or else `predict`.
+
+    The arguments are those of these functions. Any array may be a `jax.ShapeDtypeStruct`, with a
+    sharding or without. Nothing is allocated or run, so `mesh` may be made of devices that can
+    only be compiled for. Buckets follow from real lengths, so abstract lengths get none.
+
+    >>> from jaxnn import mlp
+    >>> model, x = mlp([2, 64, 3]), jax.ShapeDtypeStruct((1000, 2), np.float32)
+    >>> plan(model, jax.eval_shape(model.init, jax.random.key(0)), x).flops
+    640000
+    """
+    batch_size = checks.optional_count("batch_size", batch_size)
+    micro_batch_size = checks.optional_count("micro_batch_size", micro_batch_size)
+    if micro_batch_size and optimizer is None:
+        raise ValueError("micro_batch_size is for training. Pass optimizer=, or use batch_size.")
+    is_scored = any(option is not None for option in (y, loss, optimizer))
+    task = make_task(model, loss, None) if is_scored else None
+    layer = task.body if task else as_layer(model)
+    rows = _as_rows(x, y, ragged=model_traits(layer).mixes_rows)
+    target, key = Target.of(rows.arrays[0], params, mesh), jax.eval_shape(jax.random.key, 0)
+    variables = abstract_like(
+        Variables(params, abstract_state(layer) if state is None else state, key)
+    )
+    if task is None or optimizer is None:
+        return scoring.choose_plan(layer, task, target, variables, rows, batch_size)
+
+    optimizers.check(optimizer)
+    if rows.is_ragged:
+        reject_batch_size_for_ragged(batch_size)
+    batch = rows.abstract(batch_size or rows.size)
+    trace = trace_model(layer, variables, batch, training=True)
+    data_checks.check_shapes(task, trace, batch)
+    require_floats(trained := trainable(variables.params, frozen_leaves(layer, params)))
+    opt_state = jax.eval_shape(
+        lambda trained: optimizers.init_opt_state(optimizer, trained), trained
+    )
+    is_small = not tuning.is_updated_in_place(total_bytes((trained, opt_state)))
+    planner = Planner(
+        trace, task, batch, target, micro_batch_size, lengths_from=rows, may_use_threads=is_small
+    )
+    return compile_step.with_step(Objective(task, None, planner.plan()), optimizer, batch)
+
+
+def _as_rows(x: Inputs, y: Inputs, *, ragged: bool) -> Rows:
+    """`as_rows`, which also takes abstract arrays. A view of one zero is checked in their place."""
+
+    def stand_in(leaf: AnyArray) -> AnyArray:
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf
+        return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
+
+    def restored(checked: AnyArray, given: AnyArray) -> AnyArray:
+        return given if isinstance(given, jax.ShapeDtypeStruct) else checked
+
+    def is_abstract(tree: Inputs) -> bool:
+        return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(tree))
+
+    given = [jax.tree.map(stand_in, tree) if is_abstract(tree) else tree for tree in (x, y)]
+    rows = require_nonempty(as_rows(*given, ragged=ragged))
+    pairs = zip((rows.x, rows.y), (x, y), strict=True)
+    return Rows(*(jax.tree.map(restored, a, b) if is_abstract(b) else a for a, b in pairs))

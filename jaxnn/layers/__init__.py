@@ -1,0 +1,93 @@
+"""Layers, as pure functions of `(params, x)` and as classes that can be combined into models."""
+
+from jaxnn._model.context import Context
+from jaxnn._model.layer import Layer
+from jaxnn._model.traits import Traits
+from jaxnn.layers._activation import Activation
+from jaxnn.layers._attention import Attention, attention
+from jaxnn.layers._batch_norm import BatchNorm, batch_norm, init_batch_norm
+from jaxnn.layers._composite import Composite, PartRunner
+from jaxnn.layers._containers import Parallel, Sequential, mlp
+from jaxnn.layers._convolution import Conv, ConvTranspose, conv, conv_transpose
+from jaxnn.layers._dense import Dense, dense, init_dense
+from jaxnn.layers._dropout import Dropout, DropPath, dropout
+from jaxnn.layers._embedding import Embedding, PositionEmbedding, embedding, position_embedding
+from jaxnn.layers._experts import Experts
+from jaxnn.layers._norms import (
+    GroupNorm,
+    LayerNorm,
+    RMSNorm,
+    group_norm,
+    init_layer_norm,
+    layer_norm,
+    rms_norm,
+)
+from jaxnn.layers._pooling import AvgPool, GlobalPool, MaxPool, avg_pool, global_pool, max_pool
+from jaxnn.layers._recurrent import GRU, LSTM, gru, lstm
+from jaxnn.layers._resize import Resize
+from jaxnn.layers._shapes import Flatten, Reshape
+from jaxnn.layers._stacked import Ensemble, Repeat
+from jaxnn.layers._transformer import transformer
+from jaxnn.layers._weight_norms import SpectralNorm, WeightNorm
+from jaxnn.layers._wrappers import Frozen, LowPrecision, Remat, Residual
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "Activation",
+    "Attention",
+    "AvgPool",
+    "BatchNorm",
+    "Composite",
+    "Context",
+    "Conv",
+    "ConvTranspose",
+    "Dense",
+    "DropPath",
+    "Dropout",
+    "Embedding",
+    "Ensemble",
+    "Experts",
+    "Flatten",
+    "Frozen",
+    "GlobalPool",
+    "GroupNorm",
+    "Layer",
+    "LayerNorm",
+    "LowPrecision",
+    "MaxPool",
+    "Parallel",
+    "PartRunner",
+    "PositionEmbedding",
+    "RMSNorm",
+    "Remat",
+    "Repeat",
+    "Reshape",
+    "Residual",
+    "Resize",
+    "Sequential",
+    "SpectralNorm",
+    "Traits",
+    "WeightNorm",
+    "attention",
+    "avg_pool",
+    "batch_norm",
+    "conv",
+    "conv_transpose",
+    "dense",
+    "dropout",
+    "embedding",
+    "global_pool",
+    "group_norm",
+    "gru",
+    "init_batch_norm",
+    "init_dense",
+    "init_layer_norm",
+    "layer_norm",
+    "lstm",
+    "max_pool",
+    "mlp",
+    "position_embedding",
+    "rms_norm",
+    "transformer",
+]
