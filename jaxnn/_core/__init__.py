@@ -1,1 +1,1 @@
-"""Types, arrays, checks and sums, on which all the rest is built."""
+"""Basic utilities for the rest of jaxnn: types, checks, `Padded`, sums and jaxpr analysis."""

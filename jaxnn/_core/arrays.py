@@ -1,4 +1,8 @@
-"""Turns what users pass into arrays without changing what it means."""
+"""Helpers that inspect, convert and cast arrays and pytrees of arrays.
+
+The conversions never change a value silently. An argument called `name` is the name that error
+messages use for the value.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,42 +12,47 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxnn._core.types import AnyArray, Array, ArrayLike, NumpyOrJaxArray, PyTree
+from jaxnn._core.types import AnyArray, Array, DataLike, HasShapeAndDtype, NumpyOrJaxArray, PyTree
 
-_NUMBERS = (jnp.floating, jnp.integer, jnp.bool_)
+_REAL_DTYPES = (jnp.floating, jnp.integer, jnp.bool_)
 
 
 def is_traced(tree: PyTree) -> bool:
-    """Whether a transformation such as `jit` hides any value in `tree`."""
+    """Returns whether any leaf of `tree` is a tracer, as under `jit` or `grad`."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def is_concrete(value: object) -> bool:
-    """Whether this process can look at all of `value` now."""
+    """Returns whether this process can read all of `value`.
+
+    It cannot read a tracer, a `ShapeDtypeStruct`, or an array with shards in other processes.
+    """
     if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
         return False
     return getattr(value, "is_fully_addressable", True)
 
 
-def is_key(leaf: AnyArray) -> bool:
+def is_key(leaf: object) -> bool:
+    """Returns whether `leaf` is a typed random key, as `jax.random.key` makes."""
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def key_bits(leaf: AnyArray) -> AnyArray:
-    """A random key as the integers that it holds, and any other array as it is."""
+    """Returns the integers inside a random key. Any other array is returned unchanged."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
-def is_float(value: AnyArray) -> bool:
+def is_float(value: HasShapeAndDtype) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.floating))
 
 
 def is_low_precision(value: AnyArray) -> bool:
-    """Whether `value` holds floats of under 32 bits."""
+    """Returns whether `value` holds floats of fewer than 32 bits, such as bfloat16."""
     return hasattr(value, "dtype") and is_float(value) and value.dtype.itemsize < 4
 
 
 def reject_masked_array(name: str, value: object) -> None:
+    """Raises for a NumPy masked array, or a list of them, since converting drops the mask."""
     first = value[0] if isinstance(value, list | tuple) and value else value
     if isinstance(first, np.ma.MaskedArray):
         raise TypeError(
@@ -52,8 +61,8 @@ def reject_masked_array(name: str, value: object) -> None:
         )
 
 
-def as_numpy_or_jax(name: str, value: ArrayLike) -> NumpyOrJaxArray:
-    """Views `value` as an array. Host data stays on the host, in its own precision."""
+def as_numpy_or_jax(name: str, value: DataLike) -> NumpyOrJaxArray:
+    """Converts `value` to an array of real numbers. Host data stays in NumPy, in its own dtype."""
     if isinstance(value, jax.Array):
         data: NumpyOrJaxArray = value
     elif isinstance(value, list | tuple) and value and is_traced(value[0]):
@@ -65,22 +74,25 @@ def as_numpy_or_jax(name: str, value: ArrayLike) -> NumpyOrJaxArray:
         except jax.errors.TracerArrayConversionError:
             data = jnp.asarray(value)
         except (TypeError, RuntimeError) as error:
-            if not hasattr(value, "detach"):
+            if not hasattr(value, "detach"):  # The advice below is for PyTorch tensors.
                 raise
             raise TypeError(
                 f"NumPy cannot read the tensor {name} ({error}). Pass {name}.detach().cpu(), and "
                 "for bfloat16 add .float()."
             ) from error
-    if data.dtype.kind not in "fiub" and not any(jnp.issubdtype(data.dtype, t) for t in _NUMBERS):
+    # NumPy's `kind` is the quick test, but it does not know JAX's extra dtypes, such as bfloat16.
+    if data.dtype.kind not in "fiub" and not any(
+        jnp.issubdtype(data.dtype, real) for real in _REAL_DTYPES
+    ):
         raise TypeError(f"{name} must hold real numbers, but its dtype is {data.dtype}.")
     return data
 
 
 def to_jax_dtype(data: NumpyOrJaxArray) -> NumpyOrJaxArray:
-    """Gives host data the dtype that JAX will use.
+    """Casts a NumPy array to the dtype that JAX will use for it. A JAX array is left unchanged.
 
-    JAX wraps an int64 that does not fit 32 bits, so that 2**32 + 1 becomes the label 1. Such
-    integers become floats instead, which keep their size.
+    JAX wraps an int64 that does not fit 32 bits, so that 2**32 + 1 becomes the label 1. An array
+    with such an integer is cast to float32 instead, which preserves the magnitude.
     """
     if not isinstance(data, np.ndarray):
         return data
@@ -95,65 +107,70 @@ def to_jax_dtype(data: NumpyOrJaxArray) -> NumpyOrJaxArray:
         return data.astype(dtype)
 
 
-def as_array(name: str, value: ArrayLike) -> Array:
+def as_array(name: str, value: DataLike) -> Array:
+    """Converts `value` to a JAX array of real numbers, without wrapping large integers."""
     return jnp.asarray(to_jax_dtype(as_numpy_or_jax(name, value)))
 
 
-def common_float_dtype(*arrays: AnyArray) -> np.dtype:
-    """The float type that `arrays` promote to, even under strict dtype promotion."""
+def common_float_dtype(*arrays: HasShapeAndDtype) -> np.dtype:
+    """Returns the float dtype that `arrays` promote to, even under strict dtype promotion."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*(array.dtype for array in arrays), float)
 
 
-def accumulation_dtype(*arrays: AnyArray) -> np.dtype:
-    """The type to compute losses and sums in: float32 at least."""
+def accumulation_dtype(*arrays: HasShapeAndDtype) -> np.dtype:
+    """Returns the dtype for losses and sums of `arrays`, which is at least float32."""
     dtype = common_float_dtype(*arrays)
     return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
 
 
 def upcast(array: NumpyOrJaxArray) -> Array:
+    """Converts `array` to floats of at least 32 bits."""
     if isinstance(array, jax.Array) and array.dtype == np.float32 and not array.weak_type:
-        return array  # Most arrays are so, and converting one takes long in a trace.
+        return array  # This is the usual case, and even a no-op conversion is slow to trace.
     return jnp.asarray(array).astype(accumulation_dtype(array))
 
 
 def upcast_tree(tree: PyTree) -> PyTree:
-    """`tree` with float32 in the place of any narrower floats."""
+    """Casts every float leaf of fewer than 32 bits to float32."""
     return jax.tree.map(lambda leaf: upcast(leaf) if is_low_precision(leaf) else leaf, tree)
 
 
 def append_axes(array: AnyArray, ndim: int) -> AnyArray:
-    """Appends axes of length 1, so that `array` broadcasts against the leading axes."""
+    """Appends axes of size 1 up to `ndim` axes, so that `array` broadcasts along leading axes."""
     return array.reshape(array.shape + (1,) * (ndim - array.ndim))
 
 
 def nan_where(value: Array, bad: Array) -> Array:
-    """Makes `value` NaN where `bad`."""
-    # The product makes the gradient NaN too. The sum keeps XLA from losing the NaN when `value` is
-    # a converted boolean. Ending in a select keeps a loss in one fused loop on CPU, apart from the
-    # sum over rows, which nearly doubles the speed of `evaluate` on 2-64-3.
+    """Makes both `value` and its gradient NaN where `bad` is true."""
+    # Multiplying by NaN makes the gradient NaN too. Adding NaN keeps XLA from losing the NaN when
+    # `value` is a converted boolean. Ending in a `where` keeps a loss in one fused loop on CPU,
+    # separate from the sum over rows. That nearly doubles the speed of `evaluate` for an MLP with
+    # layer sizes 2, 64 and 3.
     nan = jnp.where(bad, jnp.nan, 0.0).astype(value.dtype)
     return jnp.where(bad, (value + nan) * nan, value)
 
 
 def abstract_like(tree: PyTree) -> PyTree:
-    """The shapes and dtypes that `tree` will have under `jit`."""
+    """Replaces each leaf by a `ShapeDtypeStruct` with the shape and dtype that `jit` would see."""
 
-    def struct(leaf: AnyArray) -> jax.ShapeDtypeStruct:
+    def to_abstract(leaf: AnyArray) -> jax.ShapeDtypeStruct:
         dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
         if isinstance(dtype, np.dtype):
             dtype = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
         return jax.ShapeDtypeStruct(np.shape(leaf), dtype)
 
-    return jax.tree.map(struct, tree)
+    return jax.tree.map(to_abstract, tree)
 
 
 def abstract_with_rows(tree: PyTree, rows: int) -> PyTree:
-    """The shapes and dtypes of `tree`, with another number of rows."""
+    """Returns `abstract_like(tree)` with the size of each first axis changed to `rows`."""
     return jax.tree.map(lambda a: a.update(shape=(rows, *a.shape[1:])), abstract_like(tree))
 
 
 def cast_floats(tree: PyTree, dtype: jax.typing.DTypeLike) -> PyTree:
+    """Casts the float arrays of `tree` to `dtype`, and leaves the other leaves unchanged."""
+
     def cast(leaf: AnyArray) -> AnyArray:
         return leaf.astype(dtype) if hasattr(leaf, "dtype") and is_float(leaf) else leaf
 
@@ -161,22 +178,28 @@ def cast_floats(tree: PyTree, dtype: jax.typing.DTypeLike) -> PyTree:
 
 
 def match_dtypes(tree: PyTree, other: PyTree) -> PyTree:
+    """Casts each leaf of `tree` to the dtype of the corresponding leaf of `other`."""
     return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, other)
 
 
 def cast_like(new: PyTree, old: PyTree) -> PyTree:
-    """The leaves of `new`, with the dtypes and in the containers of `old`, which may be tuples."""
+    """Returns the leaves of `new` with both the dtypes and the tree structure of `old`.
 
-    def cast(a: AnyArray, b: AnyArray) -> AnyArray:
-        is_alike = isinstance(a, jax.Array) and jax.typeof(a) == jax.typeof(b)
-        return a if is_alike or is_key(b) else jnp.asarray(a).astype(jnp.asarray(b).dtype)
+    The containers may differ: `old` may have a tuple where `new` has a list.
+    """
+
+    def cast(leaf: AnyArray, like: AnyArray) -> AnyArray:
+        has_same_type = isinstance(leaf, jax.Array) and jax.typeof(leaf) == jax.typeof(like)
+        if has_same_type or is_key(like):
+            return leaf
+        return jnp.asarray(leaf).astype(jnp.asarray(like).dtype)
 
     leaves = jax.tree.leaves(new)
     return jax.tree.map(cast, jax.tree.unflatten(jax.tree.structure(old), leaves), old)
 
 
 def total_size(tree: PyTree) -> int:
-    """The number of elements in all the arrays."""
+    """Returns the number of elements in all the arrays of `tree`."""
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
@@ -185,26 +208,35 @@ def total_bytes(tree: PyTree) -> int:
 
 
 def broadcast_add(a: Array, b: Array) -> Array:
-    """`a + b`, where `b` is broadcast. Its gradient is then a sum, which is made in float32."""
+    """Computes `a + b` in at least float32, where `b` is broadcast to the shape of `a`.
+
+    The gradient of `b` is a sum over the broadcast axes, and a bfloat16 sum of ones stops at 256.
+    """
     return (upcast(a) + jnp.broadcast_to(upcast(b), a.shape)).astype(common_float_dtype(a, b))
 
 
 def tree_where(condition: Array, new: PyTree, old: PyTree) -> PyTree:
+    """Selects the leaves of `new` if `condition` is true, and the leaves of `old` otherwise."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
 
 
 def has_same_leaves(new: PyTree, old: PyTree) -> bool:
-    """Whether `new` holds the very arrays of `old`."""
+    """Returns whether the two trees hold the same array objects, compared by identity."""
     return list(map(id, jax.tree.leaves(new))) == list(map(id, jax.tree.leaves(old)))
 
 
 def call_with_auto_axes(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    """Calls `function`, leaving Explicit axes to the compiler. Each device gets the whole result.
+    """Calls `function`, letting the compiler choose shardings, and replicates the result.
 
-    JAX refuses to slice, sort or scatter along rows that are split over an Explicit axis.
+    JAX raises when code slices, sorts or scatters along an array axis that is sharded over a mesh
+    axis of type `Explicit`. This call treats such mesh axes as `Auto`. If no argument is sharded
+    in that way, `function` is called directly.
     """
     for leaf in jax.tree.leaves(arguments):
-        if isinstance(leaf, jax.core.Tracer) and any((split := jax.typeof(leaf).sharding).spec):
-            whole = NamedSharding(split.mesh, PartitionSpec())
-            return jax.sharding.auto_axes(function, out_sharding=whole)(*arguments)
+        if not isinstance(leaf, jax.core.Tracer):
+            continue
+        sharding = jax.typeof(leaf).sharding
+        if any(sharding.spec):
+            replicated = NamedSharding(sharding.mesh, PartitionSpec())
+            return jax.sharding.auto_axes(function, out_sharding=replicated)(*arguments)
     return function(*arguments)

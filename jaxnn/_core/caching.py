@@ -1,8 +1,8 @@
-"""Remembers what jaxnn has worked out about a model, for as long as that is sure to stay true.
+"""Memoizes analyses of a model, such as its traces, for only as long as they stay valid.
 
-jaxnn's own layers and losses are values, so a fact about one holds for good. The user's code may
-read a global that changes between calls. A fact about it is kept in a scope, which ends when the
-call of `evaluate`, `fit` or another entry point returns.
+jaxnn's own layers and losses are immutable, so results about them are cached permanently. The
+user's code may read a global variable that changes between calls. Results about user code are
+therefore cached in a `scope`, which ends when `evaluate`, `fit` or another public function returns.
 """
 
 import contextvars
@@ -19,51 +19,57 @@ from jaxnn._core.tracing import is_jit_disabled
 from jaxnn._core.types import PyTree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Scope = dict[Callable[..., Any], Callable[..., Any]]  # Each memoized function's LRU cache.
+# Maps each memoized function to its `functools.lru_cache` wrapper.
+Caches = dict[Callable[..., Any], Callable[..., Any]]
 
-_IN_32_BITS = {np.dtype(f"{kind}8"): np.dtype(f"{kind}4") for kind in "fiu"}
-_PERMANENT: Scope = {}
-_LIKE_JIT: Scope = {}
-_CURRENT = contextvars.ContextVar[Scope | None]("jaxnn_scope", default=None)
+_DTYPE_64_TO_32 = {np.dtype(f"{kind}8"): np.dtype(f"{kind}4") for kind in "fiu"}
+_PERMANENT_CACHES: Caches = {}
+_LIKE_JIT_CACHES: Caches = {}  # Shared by every `scope(like_jit=True)`.
+_SCOPE_CACHES = contextvars.ContextVar[Caches | None]("jaxnn_scope", default=None)
 
 
 def has_user_code(values: Iterable[object]) -> bool:
-    """Whether one of the values, such as a layer or a task, says that it runs the user's code."""
-    for value in values:  # noqa: SIM110 (Every call passes here, and `any` takes twice as long.)
+    """Returns whether any value, such as a layer, declares that it runs code of the user's."""
+    for value in values:  # noqa: SIM110 (Every memoized call runs this, and `any` is twice as slow.)
         if getattr(value, "_has_user_code", False):
             return True
     return False
 
 
 class scope:
-    """Within `with scope():`, the user's code is looked at afresh.
+    """A context manager that starts empty caches for user code, and drops them on exit.
 
     Args:
-        like_jit: Reuses what earlier such blocks found. This is for functions that are called in
-            a loop, and keep their trace as `jax.jit` does.
+        like_jit: Whether to use caches that persist between all scopes with this option instead.
+            This is for functions that users call in a loop, such as `train_step`. Like `jax.jit`,
+            they reuse their trace and do not notice a changed global variable.
     """
 
     def __init__(self, *, like_jit: bool = False) -> None:
-        self._caches = _LIKE_JIT if like_jit else {}
+        self._caches = _LIKE_JIT_CACHES if like_jit else {}
 
     def __enter__(self) -> None:
-        self._token = _CURRENT.set(self._caches)
+        self._token = _SCOPE_CACHES.set(self._caches)
 
     def __exit__(self, *_: object) -> None:
-        _CURRENT.reset(self._token)
+        _SCOPE_CACHES.reset(self._token)
 
 
 def clear() -> None:
-    _PERMANENT.clear()
-    _LIKE_JIT.clear()
+    """Empties the caches that outlive a scope."""
+    _PERMANENT_CACHES.clear()
+    _LIKE_JIT_CACHES.clear()
 
 
 def memoize(function: Function, size: int = 1024) -> Function:
-    """An LRU cache by positional arguments. Results for the user's code end with the scope."""
+    """Wraps a function of hashable positional arguments in an LRU cache of `size` results.
+
+    If an argument contains user code, the result is kept only until the current `scope` ends.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Hashable) -> Any:
-        caches = _CURRENT.get() if has_user_code(arguments) else _PERMANENT
+        caches = _SCOPE_CACHES.get() if has_user_code(arguments) else _PERMANENT_CACHES
         if caches is None:
             with scope():
                 return call(*arguments)
@@ -75,14 +81,17 @@ def memoize(function: Function, size: int = 1024) -> Function:
 
 
 class Shapes:
-    """The shapes and dtypes of a pytree, as a cache key. It keeps none of the arrays alive."""
+    """A cache key made of a pytree's structure, shapes and dtypes. It holds none of the arrays.
+
+    The key includes two settings that change a trace: `jax.enable_x64` and `jaxnn.plain`.
+    """
 
     def __init__(self, tree: PyTree) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
         arrays = [leaf if hasattr(leaf, "dtype") else abstract_like(leaf) for leaf in leaves]
         has_64_bits = jax.enable_x64.value
-        in_jit = {} if has_64_bits else _IN_32_BITS
-        self._leaves = tuple([(a.shape, in_jit.get(dtype := a.dtype, dtype)) for a in arrays])
+        jit_dtypes = {} if has_64_bits else _DTYPE_64_TO_32
+        self._leaves = tuple([(a.shape, jit_dtypes.get(dtype := a.dtype, dtype)) for a in arrays])
         self._key = self._structure, self._leaves, has_64_bits, PLAIN_MODE.value
 
     def __hash__(self) -> int:
@@ -92,22 +101,26 @@ class Shapes:
         return isinstance(other, Shapes) and self._key == other._key
 
     def abstract(self) -> PyTree:
-        """The pytree, with a `ShapeDtypeStruct` for each array."""
+        """Rebuilds the pytree with a `ShapeDtypeStruct` in place of each array."""
         leaves = abstract_like([jax.ShapeDtypeStruct(*leaf) for leaf in self._leaves])
         return jax.tree.unflatten(self._structure, leaves)
 
 
 def memoize_by_shape(function: Function) -> Function:
-    """`memoize` for `function(*values, **trees)`. It gets the keyword pytrees as abstract ones."""
+    """Memoizes a function that needs only the shapes and dtypes of its keyword arguments.
 
-    def with_abstract_trees(shapes: Shapes, *values: Hashable) -> Any:
+    Positional arguments must be hashable, as for `memoize`. Keyword arguments are pytrees of
+    arrays, and `function` receives them with a `ShapeDtypeStruct` in place of each array.
+    """
+
+    def call_with_abstract_trees(shapes: Shapes, *values: Hashable) -> Any:
         return function(*values, **shapes.abstract())
 
-    cached = memoize(with_abstract_trees, size=128)
+    cached = memoize(call_with_abstract_trees, size=128)
 
     @functools.wraps(function, updated=())
     def call(*values: Hashable, **trees: PyTree) -> Any:
-        if is_jit_disabled():  # The user's code may then need real values.
+        if is_jit_disabled():  # User code may then need concrete values.
             return function(*values, **trees)
         return cached(Shapes(trees), *values)
 

@@ -1,18 +1,25 @@
-"""Checks of options and shapes. They need no values, so they raise under `jit` too."""
+"""Validates options and array shapes, with error messages that say how to fix the call.
+
+Each function is named after what it accepts, so that a call reads `checks.count("epochs", epochs)`.
+The argument `name` is the name that the error message uses. These checks do not read the contents
+of data arrays, so they raise under `jit` too.
+"""
 
 import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core.arrays import is_traced, nan_where, upcast
-from jaxnn._core.types import AnyArray, Array, Scalar, Shape, Unchecked
+from jaxnn._core.types import Array, Scalar, Shape
 
-_RANGES: dict[str, Callable[[AnyArray], AnyArray]] = {
+# Each key is the wording for error messages. Each test works on floats and on traced scalars.
+_RANGES: dict[str, Callable[[Any], Any]] = {
     "from 0 to 1": lambda v: (v >= 0) & (v <= 1),
     "at least 0 and below 1": lambda v: (v >= 0) & (v < 1),
     "above 0 and below 1": lambda v: (v > 0) & (v < 1),
@@ -25,15 +32,19 @@ _RANGES: dict[str, Callable[[AnyArray], AnyArray]] = {
 
 
 def warn(message: str) -> None:
-    """Warns at the user's own line, however deep the call."""
+    """Issues a warning that points at the user's line, however deep inside jaxnn the call is."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("jaxnn."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 
 
-def number(name: str, value: Unchecked, allowed: str) -> Scalar:
-    """Checks a scalar option against a named range. A traced one becomes NaN outside it."""
+def number(name: str, value: Any, allowed: str) -> Scalar:
+    """Returns a scalar option as a float, or raises if it is outside the range `allowed`.
+
+    `allowed` is a key of `_RANGES`. A traced value cannot raise, so it is returned as an array
+    that is NaN if the value is outside the range.
+    """
     if np.ndim(value) != 0 or isinstance(value, str | bool | None):
         raise TypeError(f"{name} must be one number, {allowed}, but got {value!r}.")
     if is_traced(value):
@@ -43,7 +54,8 @@ def number(name: str, value: Unchecked, allowed: str) -> Scalar:
     return float(value)
 
 
-def count(name: str, value: Unchecked, *, least: int = 1) -> int:
+def count(name: str, value: object, *, least: int = 1) -> int:
+    """Returns `value` as an int, or raises if it is not an integer or is below the minimum."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0 and not is_traced(value):
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -54,29 +66,33 @@ def count(name: str, value: Unchecked, *, least: int = 1) -> int:
     return int(value)
 
 
-def optional_count(name: str, value: Unchecked) -> int | None:
+def optional_count(name: str, value: object) -> int | None:
+    """Returns `value` if it is None or a positive integer, and raises otherwise."""
     return None if value is None else count(name, value)
 
 
-def flag(name: str, value: Unchecked) -> bool:
+def flag(name: str, value: object) -> bool:
+    """Returns `value` if it is True or False, and raises otherwise."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False (static under jit), but got {value!r}.")
     return bool(value)
 
 
-def optional_function(name: str, value: Unchecked) -> None:
+def optional_function(name: str, value: object) -> None:
+    """Raises unless `value` is callable or None."""
     if not (value is None or callable(value)):
         raise TypeError(f"{name} must be a function, but got {value!r}.")
 
 
-def choice(name: str, value: Unchecked, allowed: Collection[str | None]) -> None:
+def choice(name: str, value: object, allowed: Collection[str | None]) -> None:
+    """Raises unless `value` is in `allowed`."""
     if not isinstance(value, str | None) or value not in allowed:
         names = ", ".join(map(repr, allowed))
         raise ValueError(f"{name} must be one of {names}, but got {value!r}.")
 
 
-def random_key(key: Unchecked) -> Array:
-    """Returns one typed key, from a typed key or a `PRNGKey`."""
+def random_key(key: object) -> Array:
+    """Returns a typed random key. Accepts one `jax.random.key` or one `jax.random.PRNGKey`."""
     if isinstance(key, jax.Array | np.ndarray):
         typed = jax.random.wrap_key_data(jnp.asarray(key)) if key.dtype == np.uint32 else key
         if jnp.issubdtype(typed.dtype, jax.dtypes.prng_key) and typed.ndim == 0:
@@ -84,72 +100,53 @@ def random_key(key: Unchecked) -> Array:
     raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), but got {key!r}.")
 
 
-def optional_key(key: Unchecked) -> Array | None:
+def optional_key(key: object) -> Array | None:
+    """Returns a typed random key, or None if `key` is None."""
     return None if key is None else random_key(key)
 
 
-def dict_keys(
-    name: str, tree: Unchecked, required: list[str], optional: Collection[str] = ()
-) -> None:
+def dict_keys(name: str, tree: object, required: list[str], optional: Collection[str] = ()) -> None:
+    """Raises unless `tree` is a dict with all `required` keys. It may add `optional` keys."""
     if not isinstance(tree, Mapping) or set(tree) - set(optional) != set(required):
         actual = f"keys {list(tree)}" if isinstance(tree, Mapping) else f"a {type(tree).__name__}"
         raise ValueError(f"{name} must be a dict with keys {required}, but got {actual}.")
 
 
-def divides(name: str, part: int, whole_name: str, whole: int, mend: str = "") -> None:
-    if not part or whole % part:
-        options = [size for size in range(1, min(whole, 64) + 1) if whole % size == 0]
-        raise ValueError(
-            f"{name}={part} must divide {whole_name}={whole}. Use one of {options}. {mend}".strip()
-        )
+def divides(name: str, divisor: int, total_name: str, total: int, hint: str = "") -> None:
+    """Raises unless `divisor` divides `total`. The message lists valid divisors, then `hint`."""
+    if not divisor or total % divisor:
+        options = [size for size in range(1, min(total, 64) + 1) if total % size == 0]
+        problem = f"{name}={divisor} must divide {total_name}={total}."
+        raise ValueError(f"{problem} Use one of {options}. {hint}".strip())
 
 
 def shape(name: str, actual: Shape, expected: Shape) -> None:
+    """Raises unless the two shapes are equal."""
     if actual != expected:
         raise ValueError(f"{name} must have shape {expected}, but has shape {actual}.")
 
 
 def feature_count(actual: Shape, features: int) -> None:
+    """Raises unless the last axis of the shape `actual` has size `features`."""
     if actual[-1:] != (features,):
-        first = len(actual) > 2 and actual[1] == features
+        looks_channels_first = len(actual) > 2 and actual[1] == features
+        hint = (
+            " If the channels come first, use moveaxis(x, 1, -1)." if looks_channels_first else ""
+        )
         raise ValueError(
             f"expected inputs with {features} features on the last axis, but got shape {actual}."
-            + (" If the channels come first, use moveaxis(x, 1, -1)." if first else "")
+            + hint
         )
 
 
-def leading_shape(name: str, actual: Shape, rows: Shape) -> None:
-    """Weights and masks have one entry for each row, or for each group of rows."""
-    if actual != rows[: len(actual)] or (rows and not actual):
+def leading_shape(name: str, actual: Shape, loss_shape: Shape) -> None:
+    """Raises unless the shape `actual` of weights or a mask is a prefix of `loss_shape`.
+
+    For example, losses of shape `(batch, time)` take weights of shape `(batch,)` or
+    `(batch, time)`. A scalar weight is only accepted for a scalar loss.
+    """
+    if actual != loss_shape[: len(actual)] or (loss_shape and not actual):
         raise ValueError(
-            f"{name} must have shape {rows} or a leading part of it, but has shape {actual}. "
+            f"{name} must have shape {loss_shape} or a leading part of it, but has shape {actual}. "
             "Give one value for each row. For class weights, pass class_weights[labels]."
         )
-
-
-def class_labels(outputs: Shape, labels: Shape) -> Shape:
-    """Checks labels against class scores, and returns the shape of the rows."""
-    if not outputs or outputs[-1] < 2:
-        raise ValueError(
-            f"the outputs need at least 2 classes on the last axis, but have shape {outputs}. "
-            "For one output, use sigmoid_cross_entropy and binary_accuracy, or a regression loss."
-        )
-    if labels not in (outputs[:-1], outputs):
-        hint = " Drop their last axis: labels[..., 0]." if labels == (*outputs[:-1], 1) else ""
-        raise ValueError(
-            f"outputs of shape {outputs} need labels of shape {outputs[:-1]} (classes) or "
-            f"{outputs} (distributions), but the labels have shape {labels}.{hint}"
-        )
-    return outputs[:-1]
-
-
-def elementwise_targets(outputs: Shape, targets: Shape) -> Shape:
-    """Checks targets against outputs, and returns the shape of the rows."""
-    if outputs != targets:
-        raise ValueError(
-            f"the targets must have the outputs' shape {outputs}, but have shape {targets}. "
-            "They are never broadcast: reshape one of them, for example with targets[:, None]."
-        )
-    if outputs[1:][-1:] == (0,):
-        raise ValueError(f"the outputs have shape {outputs}, so a row has nothing to average.")
-    return outputs[:-1] if len(outputs) > 1 else outputs

@@ -1,4 +1,4 @@
-"""The errors that the engine tells apart, and how an error says where it arose."""
+"""jaxnn's exception types, and helpers that make an error point at its cause in the user's code."""
 
 import contextlib
 import functools
@@ -15,84 +15,94 @@ from jaxnn._core import caching
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-# Code that runs between the user's own lines.
+# A stack frame in one of these packages is library code. Any other frame is the user's code.
 _LIBRARIES = {"jaxnn", "jax", "jaxlib", "numpy", "optax", "chex", "contextlib", "functools"}
 
 
 class UnknownPaddingError(ValueError):
-    """It cannot be told which steps of some array are padding."""
+    """Raised when jaxnn cannot tell which time steps of an array are padding."""
 
 
 class SequenceLengthError(ValueError):
-    """A sequence is too long or too short for a layer."""
+    """Raised when a sequence is too long or too short for a layer."""
 
 
 class NotCausalError(ValueError):
-    """A layer cannot take a sequence piece by piece."""
+    """Raised when a layer cannot process a sequence incrementally, a few time steps per call."""
 
 
 class PaddedAsArrayError(TypeError):
-    """Code has treated a `Padded` as an array, which would count its padding."""
+    """Raised when code uses a `Padded` batch of sequences as an array, padding included."""
 
     @classmethod
-    def at(cls, frames: Iterable[tuple[FrameType, int]], problem: str) -> "PaddedAsArrayError":
-        """Names the first of the user's lines among `frames`, which begin with the innermost."""
-        place = ""
+    def from_frames(
+        cls, frames: Iterable[tuple[FrameType, int]], problem: str
+    ) -> "PaddedAsArrayError":
+        """Makes an error that quotes the user's innermost line, then `problem`, then the fixes.
+
+        `frames` holds pairs of a frame and a line number, starting with the innermost frame.
+        """
+        location = ""
         for frame, line in frames:
-            if _is_users(frame):
+            if _is_user_frame(frame):
                 file = frame.f_code.co_filename
-                place = f"{file}, line {line}: `{linecache.getline(file, line).strip()}`: "
+                location = f"{file}, line {line}: `{linecache.getline(file, line).strip()}`: "
                 break
         return cls(
-            f"{place}{problem} Pool the steps with jaxnn.global_pool(h, kind), apply a function of "
-            "each step with h.map(function) or jaxnn.each_step(function, *inputs), and turn "
-            "sequences around with h.reversed(). h.filled(value) is an array with that value in "
-            "the padding. A layer with no parts gets arrays if it declares traits, and a loss if "
-            "it declares Traits(stepwise=True)."
+            f"{location}{problem} For a Padded h, reduce over time with "
+            "jaxnn.global_pool(h, kind), apply a function to each time step with h.map(function) "
+            "or jaxnn.each_step(function, *inputs), and reverse the sequences with h.reversed(). "
+            "h.filled(value) returns an array with that value in the padding. A layer without "
+            "sublayers receives arrays if it declares traits, and a loss receives arrays if it "
+            "declares Traits(stepwise=True)."
         )
 
     @classmethod
     def here(cls, problem: str) -> "PaddedAsArrayError":
-        return cls.at(traceback.walk_stack(inspect.currentframe()), problem)
+        """Makes an error that quotes the user's innermost line in the current call stack."""
+        return cls.from_frames(traceback.walk_stack(inspect.currentframe()), problem)
 
 
-def _is_users(frame: FrameType) -> bool:
+def _is_user_frame(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
 @contextlib.contextmanager
 def explain_padded_errors() -> Iterator[None]:
-    """JAX refuses a `Padded` in the place of an array. This adds the line and what to do."""
+    """Turns JAX's error for a `Padded` argument into one that shows the user's line and the fix."""
     try:
         yield
     except (TypeError, ValueError) as error:
-        names_the_type = "padded.Padded" in str(error) or "Padded(values=" in str(error)
-        if isinstance(error, PaddedAsArrayError) or not names_the_type:
+        mentions_padded = "padded.Padded" in str(error) or "Padded(values=" in str(error)
+        if isinstance(error, PaddedAsArrayError) or not mentions_padded:
             raise
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-        explained = PaddedAsArrayError.at(frames, "this takes an array, but got a Padded.")
+        explained = PaddedAsArrayError.from_frames(frames, "this takes an array, but got a Padded.")
         raise explained.with_traceback(error.__traceback__) from None
 
 
 @contextlib.contextmanager
-def error_prefix(place: str) -> Iterator[None]:
-    """Puts `place` in front of the message of a `ValueError` or `TypeError`."""
+def error_prefix(location: str) -> Iterator[None]:
+    """Prepends `location`, such as "batch 3", to a `ValueError` or `TypeError` from the block."""
     try:
         yield
     except (ValueError, TypeError) as error:
-        is_ours = isinstance(
+        is_jaxnn_error = isinstance(
             error, UnknownPaddingError | SequenceLengthError | NotCausalError | PaddedAsArrayError
         )
-        if is_ours or type(error) in (ValueError, TypeError):  # Others may have further arguments.
-            error.args = (f"{place}{',' if place.startswith('in ') else ':'} {error}",)
+        # Other subclasses are left unchanged, since their `args` may hold more than a message.
+        if is_jaxnn_error or type(error) in (ValueError, TypeError):
+            separator = "," if location.startswith("in ") else ":"
+            error.args = (f"{location}{separator} {error}",)
         raise
 
 
 def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Marks a public function that runs the user's code.
+    """Decorates a public function that runs the user's code, such as `fit`.
 
-    Each call looks at that code afresh. The traceback of an error in it shows only its own lines.
-    `JAX_TRACEBACK_FILTERING=off` keeps every frame, as it does for JAX's own.
+    Each call traces the user's code again, in case a global variable has changed. If the user's
+    code raises, the traceback shows only the user's frames. `JAX_TRACEBACK_FILTERING=off` keeps
+    every frame, as it does for JAX's own frames.
     """
 
     @functools.wraps(function)
@@ -102,16 +112,17 @@ def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
                 return function(*arguments, **options)
         except Exception as error:
             if jax.config.values["jax_traceback_filtering"] != "off":
-                error.__traceback__ = _users_frames(error.__traceback__) or error.__traceback__
+                error.__traceback__ = _keep_user_frames(error.__traceback__) or error.__traceback__
             raise
 
     return call
 
 
-def _users_frames(whole: TracebackType | None) -> TracebackType | None:
-    if whole is None:
+def _keep_user_frames(head: TracebackType | None) -> TracebackType | None:
+    """Copies a traceback without the library frames. Returns None if no frame remains."""
+    if head is None:
         return None
-    rest = _users_frames(whole.tb_next)
-    if not _is_users(whole.tb_frame):
+    rest = _keep_user_frames(head.tb_next)
+    if not _is_user_frame(head.tb_frame):
         return rest
-    return TracebackType(rest, whole.tb_frame, whole.tb_lasti, whole.tb_lineno)
+    return TracebackType(rest, head.tb_frame, head.tb_lasti, head.tb_lineno)

@@ -1,4 +1,9 @@
-"""What each loss and metric takes. Every label is checked here."""
+"""Validates and converts the outputs, targets and weights of the built-in losses and metrics.
+
+Each loss or metric has an `InputSpec` that says what it takes, such as logits and class labels.
+The outputs or the targets may be a `Padded`, which is a batch of sequences with their lengths. The
+padding is then turned into weights of 0, so that the formulas only handle arrays.
+"""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -11,67 +16,82 @@ from jaxnn._core.arrays import append_axes, is_concrete, to_jax_dtype
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded, is_padded, strip_lengths, zero_padding
 from jaxnn._core.sample_weights import check_and_rescale
-from jaxnn._core.types import AnyArray, Array, Inputs, Shape, Unchecked
+from jaxnn._core.types import AnyArray, Array, Inputs, NumpyOrJaxArray, Shape
 
 
 class InputSpec(NamedTuple):
+    """The kinds of outputs and targets that a loss or a metric takes.
+
+    Targets of the kind "classes" are class indices, or distributions over the classes. "binary"
+    targets lie in [0, 1]. "values" are any real numbers.
+    """
+
     outputs: Literal["logits", "probabilities", "values"]
     targets: Literal["classes", "binary", "values"]
 
     def rows(self, outputs: Shape, targets: Shape) -> Shape:
-        check = checks.class_labels if self.targets == "classes" else checks.elementwise_targets
-        return check(outputs, targets)
+        """Checks that the two shapes match, and returns the shape of the unreduced losses."""
+        if self.targets == "classes":
+            return _check_class_shapes(outputs, targets)
+        return _check_elementwise_shapes(outputs, targets)
 
-    def check(self, outputs: Inputs, targets: Inputs, weights: AnyArray) -> None:
-        """Raises for shapes that do not fit, and for the first bad label that can be read."""
+    def check(self, outputs: Inputs, targets: Inputs, weights: NumpyOrJaxArray | None) -> None:
+        """Raises if the shapes do not match, or if a concrete (not traced) label is invalid."""
         if targets is None or isinstance(outputs, dict) or isinstance(targets, dict):
             raise TypeError(
                 "a built-in loss or metric takes one array of outputs, with labels in y. For "
                 "dicts or y=None, pass a loss of your own."
             )
-        shapes = [outputs.shape, targets.shape]
-        if _has_no_features(outputs, targets):
-            shapes = [(*shape, 1) for shape in shapes]
-        rows = self.rows(*shapes)
+        output_shape, target_shape = outputs.shape, targets.shape
+        if _lacks_feature_axis(outputs, targets):
+            output_shape, target_shape = (*output_shape, 1), (*target_shape, 1)
+        loss_shape = self.rows(output_shape, target_shape)
         if weights is not None:
-            checks.leading_shape("weights", weights.shape, rows)
+            checks.leading_shape("weights", weights.shape, loss_shape)
         check_label_lengths(outputs, targets, weights)
         if is_padded(outputs) and not is_padded(targets):
             targets = Padded(targets, outputs.lengths)
         if self.targets == "binary":
             value_checks.check_values("targets", targets, value_checks.TARGET, weights)
-        elif self.targets == "classes" and len(shapes[1]) < len(shapes[0]):
-            value_checks.check_values(
-                "labels", targets, value_checks.class_rule(shapes[0][-1]), weights
-            )
+        elif self.targets == "classes" and len(target_shape) < len(output_shape):
+            index_rule = value_checks.class_rule(output_shape[-1])
+            value_checks.check_values("labels", targets, index_rule, weights)
         elif self.targets == "classes":
             value_checks.check_values("labels", targets, value_checks.TARGET, weights)
             value_checks.check_values(
-                "labels", targets, value_checks.SUMS_TO_ONE, weights, summed=True
+                "labels", targets, value_checks.SUMS_TO_ONE, weights, sum_last_axis=True
             )
 
     def accept(
-        self, outputs: Unchecked, targets: Unchecked, weights: Unchecked = None
+        self, outputs: object, targets: object, weights: object = None
     ) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """Checks all that can be checked, and returns the arguments ready for `jit`."""
-        outputs, targets = as_inputs("outputs", outputs), as_inputs("targets", targets)
-        weights = check_and_rescale(weights)[0]
-        self.check(outputs, targets, weights)
-        outputs, targets, weights = padding_to_weights(outputs, targets, weights)
+        """Validates the user's arguments, and returns them as arrays that `jit` can take.
+
+        The returned weights are 0 in any padding. They are None if there are neither weights nor
+        padding.
+        """
+        converted = as_inputs("outputs", outputs), as_inputs("targets", targets)
+        rescaled, _ = check_and_rescale(weights)
+        self.check(*converted, rescaled)
+        output_array, target_array, weight_array = padding_to_weights(*converted, rescaled)
         if self.outputs == "probabilities":
-            value_checks.check_values("probs", outputs, value_checks.PROBABILITY, weights)
-        return to_jax_dtype(outputs), to_jax_dtype(targets), to_jax_dtype(weights)
+            value_checks.check_values("probs", output_array, value_checks.PROBABILITY, weight_array)
+        return to_jax_dtype(output_array), to_jax_dtype(target_array), to_jax_dtype(weight_array)
 
     def each_row(
-        self, formula: Callable[[AnyArray, AnyArray], Array], outputs: Unchecked, targets: Unchecked
+        self, formula: Callable[[AnyArray, AnyArray], Array], outputs: Inputs, targets: Inputs
     ) -> Inputs:
-        """A loss's checked `formula`. If either argument is a `Padded`, so is the result."""
+        """Validates the arguments, and returns the unreduced losses `formula(outputs, targets)`.
+
+        If either argument is a `Padded`, the result is a `Padded` with zeros in its padding.
+        """
         arrays = self.accept(outputs, targets)
         if not (is_padded(outputs) or is_padded(targets)):
             return formula(*arrays[:2])
-        *pair, real = map(jnp.asarray, arrays)
-        losses = formula(*masked_rows.mask_gradient(real, pair))
-        return zero_padding(Padded(losses, (targets if is_padded(targets) else outputs).lengths))
+        output_array, target_array, real_steps = map(jnp.asarray, arrays)
+        losses = formula(*masked_rows.mask_gradient(real_steps, [output_array, target_array]))
+        lengths = targets.lengths if is_padded(targets) else outputs.lengths
+        return zero_padding(Padded(losses, lengths))
 
 
 CLASS_LOGITS = InputSpec("logits", "classes")
@@ -81,21 +101,53 @@ BINARY_PROBABILITIES = InputSpec("probabilities", "binary")
 REGRESSION = InputSpec("values", "values")
 
 
-def _has_no_features(outputs: Inputs, targets: Inputs) -> bool:
-    """Whether the last axis, which a loss would reduce, is the time of padded sequences."""
+def _check_class_shapes(outputs: Shape, labels: Shape) -> Shape:
+    """Checks the shapes of class scores and labels. Returns the shape without the class axis."""
+    if not outputs or outputs[-1] < 2:
+        raise ValueError(
+            f"the outputs need at least 2 classes on the last axis, but have shape {outputs}. "
+            "For one output, use sigmoid_cross_entropy and binary_accuracy, or a regression loss."
+        )
+    if labels not in (outputs[:-1], outputs):
+        hint = " Drop their last axis: labels[..., 0]." if labels == (*outputs[:-1], 1) else ""
+        raise ValueError(
+            f"outputs of shape {outputs} need labels of shape {outputs[:-1]} (classes) or "
+            f"{outputs} (distributions), but the labels have shape {labels}.{hint}"
+        )
+    return outputs[:-1]
+
+
+def _check_elementwise_shapes(outputs: Shape, targets: Shape) -> Shape:
+    """Checks that the shapes are equal. Returns the shape without the feature axis, if any."""
+    if outputs != targets:
+        raise ValueError(
+            f"the targets must have the outputs' shape {outputs}, but have shape {targets}. "
+            "They are never broadcast: reshape one of them, for example with targets[:, None]."
+        )
+    if len(outputs) > 1 and outputs[-1] == 0:
+        raise ValueError(f"the outputs have shape {outputs}, so a row has nothing to average.")
+    return outputs[:-1] if len(outputs) > 1 else outputs
+
+
+def _lacks_feature_axis(outputs: Inputs, targets: Inputs) -> bool:
+    """Returns whether these are sequences of shape `(batch, time)`.
+
+    A loss reduces the last axis. Such sequences need an extra axis, or the loss would reduce time.
+    """
     return (is_padded(outputs) or is_padded(targets)) and strip_lengths(outputs).ndim == 2
 
 
-def check_label_lengths(outputs: Inputs, targets: Inputs, weights: AnyArray) -> None:
-    """Labels may end before their sequence does, but not after it."""
+def check_label_lengths(outputs: Inputs, targets: Inputs, weights: NumpyOrJaxArray | None) -> None:
+    """Raises if a sequence has a label with nonzero weight beyond the end of its outputs."""
     if not (is_padded(outputs) and is_padded(targets)):
         return
     if not all(map(is_concrete, (outputs.lengths, targets.lengths, weights))):
         return
-    missing = np.asarray(targets.real_steps) & ~np.asarray(outputs.real_steps)
-    counted = sums.mask_weights(missing, None if weights is None else np.asarray(weights) != 0)
-    if counted.any():
-        row = np.argwhere(counted)[0, 0]
+    lacks_output = np.asarray(targets.real_steps) & ~np.asarray(outputs.real_steps)
+    has_weight = None if weights is None else np.asarray(weights) != 0
+    is_invalid = sums.mask_weights(lacks_output, has_weight)
+    if is_invalid.any():
+        row = np.argwhere(is_invalid)[0, 0]
         raise ValueError(
             f"row {row} has labels for {targets.lengths[row]} steps, but outputs for only "
             f"{outputs.lengths[row]}. Give y the lengths of the outputs."
@@ -103,16 +155,20 @@ def check_label_lengths(outputs: Inputs, targets: Inputs, weights: AnyArray) -> 
 
 
 def padding_to_weights(
-    outputs: Inputs, targets: Inputs, weights: AnyArray
+    outputs: Inputs, targets: Inputs, weights: NumpyOrJaxArray | None
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """Plain outputs and targets, with weights that are 0 in the padding of either."""
+    """Returns the outputs and targets as arrays, with weights that are 0 in the padding.
+
+    If both are a `Padded`, the lengths of the targets decide what is padding.
+    """
     if is_padded(targets):
         weights = sums.mask_weights(targets.real_steps, weights)
-        if is_padded(outputs):  # A label for a step that the outputs lack is a bad label.
+        if is_padded(outputs):
+            # Traced code cannot raise for a label beyond the end of the outputs, so it gives NaN.
             missing = append_axes(targets.real_steps & ~outputs.real_steps, outputs.values.ndim)
             outputs = Padded(jnp.where(missing, jnp.nan, outputs.values), targets.lengths)
     elif is_padded(outputs):
         weights = sums.mask_weights(outputs.real_steps, weights)
-    if _has_no_features(outputs, targets):
+    if _lacks_feature_axis(outputs, targets):
         return strip_lengths(outputs)[..., None], strip_lengths(targets)[..., None], weights
     return strip_lengths(outputs), strip_lengths(targets), weights

@@ -1,6 +1,11 @@
-"""Keeps rows of weight 0 out of values and gradients, whatever those rows hold.
+"""Keeps masked rows from affecting results or gradients, even if those rows hold NaN.
 
-Such a row is called dead, and any other live. A dead row's stand-in is a copy of a live row.
+A row is one example of a batch, and a masked row has weight 0. Multiplying by the weight is not
+enough, because `0 * nan` is NaN. These functions instead replace a masked row by a copy of an
+unmasked row, which is valid input for any model, or block the masked row's gradient.
+
+The argument `keep` is a boolean array that is false for masked rows. Its shape is `(batch,)`, or
+`(batch, time)` to mask single time steps.
 """
 
 from collections.abc import Callable
@@ -10,59 +15,69 @@ import jax.numpy as jnp
 
 from jaxnn._core.arrays import append_axes, call_with_auto_axes
 from jaxnn._core.padded import has_padding
-from jaxnn._core.types import AnyArray, Array, PyTree
+from jaxnn._core.types import AnyArray, Array, HasShapeAndDtype, PyTree
 
 
-def mask_gradient(live: Array, tree: PyTree) -> PyTree:
-    """Leaves the values alone, and drops even a NaN gradient where `live` is false."""
+def mask_gradient(keep: Array, tree: PyTree) -> PyTree:
+    """Returns the same values, with a gradient of 0 (never NaN) where `keep` is false."""
 
-    def gate(leaf: Array) -> Array:
+    def mask_leaf(leaf: Array) -> Array:
         if not isinstance(leaf, jax.core.Tracer) or not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        passes = append_axes(row_mask_for(leaf, live), leaf.ndim)
-        return jnp.where(passes, leaf, jax.lax.stop_gradient(leaf))
+        has_gradient = append_axes(row_mask_for(leaf, keep), leaf.ndim)
+        return jnp.where(has_gradient, leaf, jax.lax.stop_gradient(leaf))
 
-    return jax.tree.map(gate, tree)
+    return jax.tree.map(mask_leaf, tree)
 
 
 @jax.jit
-def first_unmasked_row(array: Array, live: Array) -> Array:
-    """The first live row of `array`, with the rank of `array`."""
-    return call_with_auto_axes(_first_live, array, live) if live.size else array
+def first_unmasked_row(array: Array, keep: Array) -> Array:
+    """Returns the first row of `array` where `keep` is true, with the axes of `keep` at size 1."""
+    return call_with_auto_axes(_take_first_unmasked, array, keep) if keep.size else array
 
 
-def _first_live(array: Array, live: Array) -> Array:
-    index = jnp.unravel_index(live.argmax(), live.shape) if live.ndim else ()
-    return jax.lax.stop_gradient(jnp.asarray(array)[index])[(None,) * live.ndim]
+def _take_first_unmasked(array: Array, keep: Array) -> Array:
+    index = jnp.unravel_index(keep.argmax(), keep.shape) if keep.ndim else ()
+    return jax.lax.stop_gradient(jnp.asarray(array)[index])[(None,) * keep.ndim]
 
 
-def row_mask_for(array: AnyArray, live: AnyArray) -> AnyArray:
-    """Coarsens a mask over steps to one over sequences, if `array` has no such steps."""
-    while live.shape != array.shape[: live.ndim]:
-        live = live.any(axis=-1)
-    return live
+def row_mask_for(array: HasShapeAndDtype, keep: AnyArray) -> AnyArray:
+    """Reduces the last axes of `keep` with `any`, until it matches the leading axes of `array`.
+
+    For example, a mask over time steps becomes a mask over rows if `array` has no time axis.
+    """
+    while keep.shape != array.shape[: keep.ndim]:
+        keep = keep.any(axis=-1)
+    return keep
 
 
-def any_time_step(live: Array) -> Array:
-    """Which rows have a live step."""
-    return live.any(axis=tuple(range(1, live.ndim)))
+def any_time_step(keep: Array) -> Array:
+    """Returns, for each row, whether any of its time steps is unmasked."""
+    return keep.any(axis=tuple(range(1, keep.ndim)))
 
 
-def replace_masked(array: Array, live: Array, stand_in: Array | None = None) -> Array:
-    """Puts a live row in each dead row's place."""
-    live = row_mask_for(array, live)
-    stand_in = first_unmasked_row(array, live) if stand_in is None else stand_in
-    return jnp.where(append_axes(live, array.ndim), array, stand_in)
+def replace_masked(array: Array, keep: Array, placeholder: Array | None = None) -> Array:
+    """Replaces each masked row by `placeholder`, which defaults to the first unmasked row."""
+    keep = row_mask_for(array, keep)
+    placeholder = first_unmasked_row(array, keep) if placeholder is None else placeholder
+    return jnp.where(append_axes(keep, array.ndim), array, placeholder)
 
 
-def replace_masked_in_tree(tree: PyTree, live: Array) -> PyTree:
-    """`replace_masked` for each array. The steps of a `Padded` stay with their lengths."""
-    live = any_time_step(live) if has_padding(tree) else live
-    return jax.tree.map(lambda array: replace_masked(array, live), tree)
+def replace_masked_in_tree(tree: PyTree, keep: Array) -> PyTree:
+    """Applies `replace_masked` to each array of `tree`.
+
+    If `tree` holds a `Padded` batch of sequences, only entire rows are replaced, so that the
+    values of each sequence still match its length.
+    """
+    keep = any_time_step(keep) if has_padding(tree) else keep
+    return jax.tree.map(lambda array: replace_masked(array, keep), tree)
 
 
 def replace_invalid_entries(
-    array: Array, live: Array, is_usable: Callable[[Array], Array], stand_in: Array | None = None
+    array: Array, keep: Array, is_valid: Callable[[Array], Array], placeholder: Array | None = None
 ) -> Array:
-    """`replace_masked` for single entries, where code may read a dead row's other entries."""
-    return jnp.where(is_usable(array), array, replace_masked(array, live, stand_in))
+    """Replaces only the elements of masked rows that fail `is_valid`, such as NaN elements.
+
+    This is for code that may need the valid elements of a masked row.
+    """
+    return jnp.where(is_valid(array), array, replace_masked(array, keep, placeholder))

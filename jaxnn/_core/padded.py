@@ -1,9 +1,20 @@
-"""Sequences of several lengths in one array, and how their lengths follow them."""
+"""Defines `Padded`, a batch of sequences of different lengths, and the functions that work on it.
+
+A `Padded` keeps the lengths together with the values, so that no layer, loss or metric can mistake
+padding for data. A row is one sequence of the batch, and its real steps are the time steps that are
+not padding.
+
+The public API comes first: `Padded`, `pad` and `each_step`. Their private helpers follow, and then
+the functions with which the rest of jaxnn handles pytrees that contain a `Padded`.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -20,24 +31,42 @@ from jaxnn._core.arrays import (
     upcast_tree,
 )
 from jaxnn._core.errors import PaddedAsArrayError, UnknownPaddingError
-from jaxnn._core.types import AnyArray, Array, ArrayLike, Inputs, PyTree, Shape, Unchecked
+from jaxnn._core.types import (
+    AnyArray,
+    Array,
+    ArrayLike,
+    DataLike,
+    EitherArray,
+    HasShapeAndDtype,
+    Inputs,
+    NumpyOrJaxArray,
+    PyTree,
+    Shape,
+)
+
+Result = TypeVar("Result")
+# What may stand between two commas in `h[...]`.
+AxisIndex: TypeAlias = SupportsIndex | slice | ArrayLike | EllipsisType | None
 
 
 class PaddedAttributeError(PaddedAsArrayError, AttributeError):
-    pass
+    """Raised for an array attribute that a `Padded` does not have, such as `h.mean`."""
 
 
 class PaddedIndexError(PaddedAsArrayError, IndexError):
-    pass
+    """Raised for an index that would separate the values from their lengths, such as `h[:, 0]`."""
 
 
-def _operator(
-    operation: Callable[[Array, Array], Array], *, swapped: bool = False
-) -> Callable[["Padded", Unchecked], "Padded"]:
-    def method(self: "Padded", other: Unchecked) -> "Padded":
-        if other is None:
+def _make_operator(
+    operation: Callable[[Array, Array], Array], *, reflected: bool = False
+) -> Callable[[Padded, ArrayLike | Padded], Padded]:
+    """Makes a method such as `__add__`, or `__radd__` if `reflected` is true."""
+
+    def method(self: Padded, other: ArrayLike | Padded) -> Padded:
+        if other is None:  # Python then makes `h == None` false.
             return NotImplemented
-        return _arithmetic(operation, *((other, self) if swapped else (self, other)))
+        operands = (other, self) if reflected else (self, other)
+        return _apply_operator(operation, *operands)
 
     return method
 
@@ -45,55 +74,74 @@ def _operator(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Padded:
-    """Sequences that are padded at the end. It is a pytree, and goes wherever an `x` or `y` goes.
+    """A batch of sequences that are padded at the end, together with their lengths.
 
-    What the padding holds never matters, since a `Padded` only does what cannot count it.
-    Arithmetic and comparisons work with numbers, arrays and a `Padded` of the same lengths. So do
-    `h @ matrix` and `astype`. An index picks rows, as `h[:8]` does, or features, as `h[..., 0]`
-    does. Whatever would mix the steps, such as `h.mean(1)`, raises.
+    A `Padded` is a pytree, and can be passed wherever jaxnn takes inputs `x` or targets `y`. The
+    contents of the padding never affect a result, because a `Padded` `h` supports only operations
+    that treat each time step separately:
+
+    - Arithmetic and comparisons with numbers, arrays, or a `Padded` of the same lengths.
+    - `h @ matrix`, `h.astype(dtype)` and `h.map(function)`.
+    - Indexing rows, as in `h[:8]`, or features, as in `h[..., 0]`.
+
+    An operation that would combine time steps, such as `h.mean(1)`, raises. Use `global_pool` or
+    `filled` instead.
 
     Args:
-        values: Shape `(batch, time, ...)`.
-        lengths: Integers from 0 to `time`, of shape `(batch,)`.
+        values: A NumPy or JAX array of shape `(batch, time, ...)`.
+        lengths: The length of each sequence: integers from 0 to `time`, of shape `(batch,)`.
 
     >>> Padded(np.array([[7, 8, 9], [4, 0, 0]]), np.array([3, 1])).real_steps.tolist()
     [[True, True, True], [True, False, False]]
     """
 
-    values: AnyArray
-    lengths: AnyArray
+    values: EitherArray
+    lengths: EitherArray
+
+    if TYPE_CHECKING:  # The constructor accepts more types than the fields declare.
+
+        def __init__(
+            self, values: DataLike | HasShapeAndDtype, lengths: DataLike | HasShapeAndDtype
+        ) -> None: ...
 
     @property
     def shape(self) -> Shape:
-        """That of `values`, as `ndim` and `dtype` are."""
+        """The shape of `values`: `(batch, time, ...)`."""
         return tuple(np.shape(self.values))
 
     @property
     def ndim(self) -> int:
+        """The number of axes of `values`."""
         return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of `values`."""
         return (self.values if hasattr(self.values, "dtype") else np.asarray(self.values)).dtype
 
     @property
-    def real_steps(self) -> AnyArray:
-        """Which steps exist, as booleans of shape `(batch, time)`."""
+    def real_steps(self) -> EitherArray:
+        """Booleans of shape `(batch, time)` that are true for data and false for padding."""
         time = self.shape[1]
-        steps = (jnp if jax.export.is_symbolic_dim(time) else np).arange(time, dtype=np.int32)
+        xp = jnp if jax.export.is_symbolic_dim(time) else np
+        steps = xp.arange(time, dtype=np.int32)
         lengths = as_numpy_or_jax("lengths", self.lengths).astype(np.int32)
         return steps[None] < lengths[:, None]
 
-    def map(self, function: Callable[[Array], Array]) -> "Padded":
-        """`function` of the values. It must compute each step alone, and keep the first two axes.
+    def map(self, function: Callable[[Array], jax.typing.ArrayLike]) -> Padded:
+        """Applies `function` to the values, and returns a `Padded` with the same lengths.
+
+        Args:
+            function: Maps an array of shape `(batch, time, ...)` to an array with the same first
+                two axes. It must compute each time step independently, which is not checked.
 
         >>> pad([[1.0, 4.0], [9.0]]).map(jnp.sqrt).values.tolist()
         [[1.0, 2.0], [3.0, 0.0]]
         """
         return each_step(function, self)
 
-    def reversed(self) -> "Padded":
-        """Each sequence backwards, still padded at its end.
+    def reversed(self) -> Padded:
+        """Reverses each sequence in time. The padding stays at the end.
 
         >>> pad([[1, 2, 3], [4, 5]]).reversed().values.tolist()
         [[3, 2, 1], [5, 4, 0]]
@@ -105,23 +153,30 @@ class Padded:
         )
         return zero_padding(Padded(values, self.lengths))
 
-    def filled(self, value: Unchecked) -> AnyArray:
-        """A plain array with `value` in the padding, such as `-inf` before a softmax.
+    def filled(self, value: jax.typing.ArrayLike) -> EitherArray:
+        """Returns the values as an ordinary array, with `value` in the padding.
+
+        Args:
+            value: The number for the padding, such as 0 before a sum or `-inf` before a softmax.
+
+        Returns:
+            An array of shape `(batch, time, ...)`. It is a JAX array if the values, the lengths or
+            `value` are JAX arrays, and a NumPy array otherwise.
 
         >>> pad([[1, 2], [3]]).filled(-1).tolist()
         [[1, 2], [3, -1]]
         """
-        values, real = (
-            as_numpy_or_jax("values", self.values),
-            append_axes(self.real_steps, self.ndim),
-        )
-        is_on_device = any(isinstance(array, jax.Array) for array in (values, real, value))
-        return (jnp if is_on_device else np).where(real, values, value)
+        values = as_numpy_or_jax("values", self.values)
+        is_real = append_axes(self.real_steps, self.ndim)
+        is_on_device = any(isinstance(array, jax.Array) for array in (values, is_real, value))
+        return (jnp if is_on_device else np).where(is_real, values, value)
 
-    def astype(self, dtype: jax.typing.DTypeLike) -> "Padded":
+    def astype(self, dtype: jax.typing.DTypeLike) -> Padded:
+        """Returns the same sequences with the values cast to `dtype`."""
         return self.map(lambda values: values.astype(dtype))
 
     def _repr_html_(self) -> str | None:
+        """Shows the first 10 sequences in a notebook. Returns None if they are not concrete."""
         if not all(hasattr(a, "shape") and is_concrete(a) for a in (self.values, self.lengths)):
             return None
         table = [["row", "length", "real steps"]]
@@ -129,76 +184,90 @@ class Padded:
             steps = np.asarray(self.values[i, :length])
             text = np.array2string(steps, precision=3, threshold=12, edgeitems=2, separator=", ")
             table.append([str(i), str(length), text])
-        table += [["...", "", ""]] * (len(self) > 10)
+        if len(self) > 10:
+            table.append(["...", "", ""])
         return text_tables.as_html(f"Padded {self.dtype}{list(self.shape)}", table, left=3)
 
     def __len__(self) -> int:
+        """Returns the number of sequences."""
         return len(self.lengths)
 
-    def __getitem__(self, index: Unchecked) -> "Padded":
+    def __getitem__(self, index: AxisIndex | tuple[AxisIndex, ...]) -> Padded:
+        """Selects rows, as in `h[:8]`, or features, as in `h[..., 0]`."""
         if not isinstance(index, tuple):
             return Padded(self.values[index], self.lengths[index])
-        if not _picks_features(index, self.ndim):
+        if not _indexes_only_features(index, self.ndim):
             raise PaddedIndexError.here(
-                "a Padded takes an index of rows alone, or of features alone."
+                "a Padded can be indexed only by rows, as in h[:8], or only by features, as in "
+                "h[..., 0]."
             )
         return Padded(self.values[index], self.lengths)
 
-    __add__, __radd__ = _operator(operator.add), _operator(operator.add, swapped=True)
-    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, swapped=True)
-    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, swapped=True)
-    __truediv__, __rtruediv__ = _operator(jnp.divide), _operator(jnp.divide, swapped=True)
-    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, swapped=True)
-    __and__ = __rand__ = _operator(operator.and_)
-    __or__ = __ror__ = _operator(operator.or_)
-    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
-    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
-    # Without these, `ids == 0` would be a single False.
-    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)  # type: ignore[assignment]
-    __hash__ = object.__hash__
-    __array_ufunc__ = None  # So that `array + padded` comes here too.
+    __add__ = _make_operator(operator.add)
+    __radd__ = _make_operator(operator.add, reflected=True)
+    __sub__ = _make_operator(operator.sub)
+    __rsub__ = _make_operator(operator.sub, reflected=True)
+    __mul__ = _make_operator(operator.mul)
+    __rmul__ = _make_operator(operator.mul, reflected=True)
+    __truediv__ = _make_operator(jnp.divide)
+    __rtruediv__ = _make_operator(jnp.divide, reflected=True)
+    __pow__ = _make_operator(operator.pow)
+    __rpow__ = _make_operator(operator.pow, reflected=True)
+    __and__ = __rand__ = _make_operator(operator.and_)
+    __or__ = __ror__ = _make_operator(operator.or_)
+    __lt__, __le__ = _make_operator(operator.lt), _make_operator(operator.le)
+    __gt__, __ge__ = _make_operator(operator.gt), _make_operator(operator.ge)
 
-    def __neg__(self) -> "Padded":
+    # Without elementwise equality, `ids == 0` would be a single False. Type checkers assume that
+    # an assigned `__eq__` returns a bool, so they are given explicit signatures.
+    if TYPE_CHECKING:
+
+        def __eq__(self, other: object) -> Padded: ...  # type: ignore[override]
+        def __ne__(self, other: object) -> Padded: ...  # type: ignore[override]
+
+    else:
+        __eq__, __ne__ = _make_operator(operator.eq), _make_operator(operator.ne)
+
+    __hash__ = object.__hash__
+    __array_ufunc__ = None  # Makes NumPy leave `array + padded` to `Padded.__radd__`.
+
+    def __neg__(self) -> Padded:
         return self.map(operator.neg)
 
-    def __abs__(self) -> "Padded":
+    def __abs__(self) -> Padded:
         return self.map(operator.abs)
 
-    def __invert__(self) -> "Padded":
+    def __invert__(self) -> Padded:
         return self.map(operator.invert)
 
-    def __matmul__(self, matrix: ArrayLike) -> "Padded":
+    def __matmul__(self, matrix: ArrayLike) -> Padded:
+        """Multiplies the features of each time step by a matrix or a vector."""
         if self.ndim < 3 or is_padded(matrix) or np.ndim(matrix) > 2:
             raise PaddedAsArrayError.here(
-                "`@` on a Padded takes one matrix, for each step's features."
+                "`@` needs a Padded with a feature axis on the left, and one matrix on the right."
             )
         return self.map(lambda values: values @ jnp.asarray(matrix))
 
-    # The rest is what an array can do, and a Padded must not.
+    # The remaining methods only raise helpful errors for code that uses a `Padded` as an array.
+    # Type checkers must not see them, or they would accept `h.mean(1)` and `np.asarray(h)`.
+    if not TYPE_CHECKING:
 
-    def __bool__(self) -> NoReturn:
-        raise TypeError("a Padded has many values, so it is neither true nor false.")
+        def __bool__(self) -> NoReturn:
+            raise TypeError("a Padded has many values, so it is neither true nor false.")
 
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise PaddedAsArrayError.here("this takes a plain array, but got a Padded.")
+        def __array__(self, *_: object, **__: object) -> NoReturn:
+            raise PaddedAsArrayError.here("this takes an array, but got a Padded.")
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if name == "sharding":  # `jnp.zeros_like` asks for it, and would then drop the lengths.
-            raise PaddedAsArrayError.here("this takes a plain array, but got a Padded.")
-        if name.startswith("_") or not (hasattr(np.ndarray, name) or name == "at"):
-            raise AttributeError(f"a Padded has no attribute {name!r}")
-        raise PaddedAttributeError.here(f"a Padded has no .{name}, which could count its padding.")
-
-
-def _picks_features(index: tuple[Unchecked, ...], ndim: int) -> bool:
-    """Whether an index leaves the rows and the steps as they are."""
-    if sum(not isinstance(part, slice | None) and part is not ... for part in index) > 1 and any(
-        np.ndim(part) for part in index
-    ):
-        return False  # NumPy may move the axes of such an index to the front.
-    if index and index[0] is ...:
-        return sum(part is not None for part in index[1:]) <= ndim - 2
-    return len(index) > 1 and all(isinstance(p, slice) and p == slice(None) for p in index[:2])
+        def __getattr__(self, name: str) -> NoReturn:
+            # `jnp.zeros_like` reads `sharding`. After an `AttributeError` it would carry on, and
+            # return an array without the lengths.
+            if name == "sharding":
+                raise PaddedAsArrayError.here("this takes an array, but got a Padded.")
+            if name.startswith("_") or not (hasattr(np.ndarray, name) or name == "at"):
+                raise AttributeError(f"a Padded has no attribute {name!r}")
+            raise PaddedAttributeError.here(
+                f"a Padded has no .{name}, because the result could include the padding."
+            )
 
 
 jax.export.register_pytree_node_serialization(
@@ -209,86 +278,20 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
-    """`function(*inputs)`, for a function that computes each step of a sequence alone.
-
-    With plain arrays it is just that call. If some inputs are a `Padded`, all of the same lengths,
-    the function gets their values, and its results are a `Padded` too. So code that is written
-    with it works with padding and without.
-
-    Raises:
-        ValueError: The lengths differ, or a result lacks the rows and steps. With traced lengths
-            that differ, the row is NaN.
-
-    >>> a, b = pad([[1.0, 5.0], [2.0]]), pad([[3.0, 4.0], [1.0]])
-    >>> each_step(jnp.maximum, a, b).values.tolist()
-    [[3.0, 5.0], [2.0, 0.0]]
-    """
-    sequences = list(filter(is_padded, leaves(inputs)))
-    if not sequences:
-        return function(*inputs)
-    first = sequences[0]
-    for other in sequences[1:]:
-        _require_same_steps(first, other)
-
-    def with_lengths(result: Array) -> Padded:
-        if np.shape(result)[:2] != first.shape[:2]:
-            raise ValueError(
-                f"a function of each step must keep the rows and steps {first.shape[:2]}, but gave "
-                f"shape {np.shape(result)}. To reduce over the steps, use global_pool."
-            )
-        return zero_padding(
-            combine_branches(lambda same: same[0], [Padded(result, s.lengths) for s in sequences])
-        )
-
-    return jax.tree.map(with_lengths, function(*map_padded(_harmless_values, inputs)))
-
-
-def _harmless_values(sequence: Padded) -> Array:
-    """Ones in the padding give no NaN in a logarithm or a division, and 0 is always an id."""
-    values = jnp.asarray(sequence.values)
-    filler = jnp.asarray(is_float(values), values.dtype)
-    return jnp.where(append_axes(sequence.real_steps, values.ndim), values, filler)
-
-
-def _require_same_steps(a: Padded, b: Padded) -> None:
-    if a.shape[:2] != b.shape[:2]:
-        raise ValueError(
-            f"two Padded need the same rows and steps, but have shapes {a.shape} and {b.shape}. "
-            "Pad both to one length."
-        )
-    is_known = a.lengths is not b.lengths and is_concrete(a.lengths) and is_concrete(b.lengths)
-    if is_known and not np.array_equal(a.lengths, b.lengths):
-        raise ValueError(f"two Padded need equal lengths, but got {a.lengths} and {b.lengths}.")
-
-
-def _arithmetic(operation: Callable[[Array, Array], Array], *operands: Unchecked) -> Padded:
-    sequences, shapes = list(filter(is_padded, operands)), list(map(np.shape, operands))
-    shape = jnp.broadcast_shapes(*shapes)
-    if any((s.ndim, s.shape[:2]) != (len(shape), shape[:2]) for s in sequences):
-        raise ValueError(
-            f"arithmetic on a Padded must keep its rows and steps, but the shapes are {shapes}. "
-            "Pad both to one length, and give them as many axes."
-        )
-
-    def with_steps(operand: Unchecked) -> Unchecked:
-        """An array may hold anything at the padded steps too."""
-        if is_padded(operand) or not np.ndim(operand):
-            return operand
-        return Padded(jnp.broadcast_to(jnp.asarray(operand), shape), sequences[0].lengths)
-
-    return each_step(operation, *map(with_steps, operands))
-
-
-def pad(sequences: Iterable[ArrayLike], *, length: int | None = None) -> Padded:
-    """Stacks sequences of different lengths, with zeros after each.
+def pad(sequences: Iterable[DataLike], *, length: SupportsIndex | None = None) -> Padded:
+    """Stacks sequences of different lengths into a `Padded`, with zeros after each sequence.
 
     Args:
-        sequences: Arrays or lists of shape `(time, ...)`, which differ only in `time`.
-        length: The length to pad to. None is the longest sequence's.
+        sequences: Arrays or lists of shape `(time, ...)`, which may differ only in `time`.
+        length: The length to pad to. The default is the length of the longest sequence.
+
+    Returns:
+        A `Padded` that holds NumPy arrays: `values` of shape `(batch, length, ...)`, and `lengths`
+        of shape `(batch,)`.
 
     Raises:
-        ValueError: A sequence is longer than `length`, or its steps have another shape.
+        ValueError: If a sequence is longer than `length`, or if the sequences differ in an axis
+            other than time.
 
     >>> padded = pad([[7, 8, 9], [4]])
     >>> padded.values.tolist(), padded.lengths.tolist()
@@ -300,21 +303,131 @@ def pad(sequences: Iterable[ArrayLike], *, length: int | None = None) -> Padded:
     if not arrays or not all(array.ndim for array in arrays):
         raise ValueError("pad takes a list of one or more sequences, such as [[7, 8, 9], [4]].")
     lengths = np.array([len(array) for array in arrays], np.int32)
-    length = max(1, lengths.max()) if length is None else checks.count("length", length)
-    if lengths.max() > length:
+    time = max(1, lengths.max()) if length is None else checks.count("length", length)
+    if lengths.max() > time:
         raise ValueError(
-            f"sequences[{lengths.argmax()}] has {lengths.max()} steps, but length is {length}. "
-            "pad never cuts a sequence: cut it yourself, or raise length."
+            f"sequences[{lengths.argmax()}] has {lengths.max()} steps, but length is {time}. "
+            "pad never cuts a sequence: truncate it yourself, or increase length."
         )
-    # An empty list has no shape or dtype to speak of.
-    filled = {i: array for i, array in enumerate(arrays) if len(array)} or {0: arrays[0]}
-    step = next(iter(filled.values())).shape[1:]
-    dtype = np.result_type(*{array.dtype for array in filled.values()})
-    values = np.zeros((len(arrays), length, *step), dtype)
-    for i, array in filled.items():
-        checks.shape(f"each step of sequences[{i}]", array.shape[1:], step)
+    # Empty sequences are skipped, since `[]` has neither the dtype nor the features of the others.
+    nonempty = {i: array for i, array in enumerate(arrays) if len(array)} or {0: arrays[0]}
+    step_shape = next(iter(nonempty.values())).shape[1:]
+    dtype = np.result_type(*{array.dtype for array in nonempty.values()})
+    values = np.zeros((len(arrays), time, *step_shape), dtype)
+    for i, array in nonempty.items():
+        checks.shape(f"each step of sequences[{i}]", array.shape[1:], step_shape)
         values[i, : len(array)] = array
     return Padded(values, lengths)
+
+
+@overload
+def each_step(function: Callable[..., Result], *inputs: jax.typing.ArrayLike) -> Result: ...
+@overload
+def each_step(function: Callable[..., Array], first: Padded, /, *inputs: Inputs) -> Padded: ...
+@overload
+def each_step(
+    function: Callable[..., Array], first: ArrayLike, second: Padded, /, *inputs: Inputs
+) -> Padded: ...
+@overload
+def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs: ...
+def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
+    """Applies a function that treats each time step independently to arrays or to `Padded` inputs.
+
+    Code that is written with `each_step` works both with and without padding.
+
+    Args:
+        function: Takes one argument per input, with the values in place of each `Padded`. It must
+            compute each time step independently, which is not checked.
+        *inputs: Arrays, `Padded` values that all have the same lengths, or pytrees of those.
+
+    Returns:
+        `function(*inputs)`. If any input is a `Padded`, each array in the result becomes a `Padded`
+        with the same lengths, and with zeros in its padding.
+
+    Raises:
+        ValueError: If the lengths differ, or if a result does not keep the axes `(batch, time)`.
+            Traced lengths cannot be compared, so a row whose lengths differ becomes NaN instead.
+
+    >>> a, b = pad([[1.0, 5.0], [2.0]]), pad([[3.0, 4.0], [1.0]])
+    >>> each_step(jnp.maximum, a, b).values.tolist()
+    [[3.0, 5.0], [2.0, 0.0]]
+    """
+    sequences = list(filter(is_padded, leaves(inputs)))
+    if not sequences:
+        return function(*inputs)
+    first = sequences[0]
+    for other in sequences[1:]:
+        _check_same_lengths(first, other)
+
+    def to_padded(result: Array) -> Padded:
+        if np.shape(result)[:2] != first.shape[:2]:
+            raise ValueError(
+                f"a function of each time step must keep the rows and steps {first.shape[:2]}, but "
+                f"returned shape {np.shape(result)}. To reduce over time, use global_pool."
+            )
+        # Combining one copy per input makes a row NaN if its traced lengths differ between inputs.
+        copies = [Padded(result, sequence.lengths) for sequence in sequences]
+        return zero_padding(combine_branches(operator.itemgetter(0), copies))
+
+    return jax.tree.map(to_padded, function(*map_padded(_fill_with_safe_values, inputs)))
+
+
+# Private helpers of the public API.
+
+
+def _indexes_only_features(index: tuple[Any, ...], ndim: int) -> bool:
+    """Returns whether `index` leaves the batch and time axes of an array of rank `ndim` intact."""
+    ints_and_arrays = [i for i in index if not isinstance(i, slice | None) and i is not ...]
+    if len(ints_and_arrays) > 1 and any(np.ndim(i) for i in index):
+        return False  # NumPy's advanced indexing may move the indexed axes to the front.
+    if index and index[0] is ...:
+        indexed_axes = sum(i is not None for i in index[1:])
+        return indexed_axes <= ndim - 2
+    return len(index) > 1 and all(isinstance(i, slice) and i == slice(None) for i in index[:2])
+
+
+def _fill_with_safe_values(sequence: Padded) -> Array:
+    """Returns the values with 1.0 in the padding for floats, and 0 for other dtypes.
+
+    1.0 gives no NaN in a logarithm or a division, and 0 is always a valid index.
+    """
+    values = jnp.asarray(sequence.values)
+    fill_value = jnp.asarray(is_float(values), values.dtype)
+    return jnp.where(append_axes(sequence.real_steps, values.ndim), values, fill_value)
+
+
+def _check_same_lengths(a: Padded, b: Padded) -> None:
+    """Raises if the axes `(batch, time)` differ, or if the lengths are concrete and differ."""
+    if a.shape[:2] != b.shape[:2]:
+        raise ValueError(
+            f"two Padded need the same rows and steps, but have shapes {a.shape} and {b.shape}. "
+            "Pad both to the same length."
+        )
+    must_compare = a.lengths is not b.lengths and is_concrete(a.lengths) and is_concrete(b.lengths)
+    if must_compare and not np.array_equal(a.lengths, b.lengths):
+        raise ValueError(f"two Padded need equal lengths, but got {a.lengths} and {b.lengths}.")
+
+
+def _apply_operator(operation: Callable[[Array, Array], Array], *operands: Inputs) -> Padded:
+    """Applies an elementwise operator to two operands, of which at least one is a `Padded`."""
+    sequences, shapes = list(filter(is_padded, operands)), list(map(np.shape, operands))
+    shape = jnp.broadcast_shapes(*shapes)
+    if any((s.ndim, s.shape[:2]) != (len(shape), shape[:2]) for s in sequences):
+        raise ValueError(
+            f"arithmetic on a Padded must keep its rows and steps, but the shapes are {shapes}. "
+            "Pad both operands to the same length, and give them the same number of axes."
+        )
+
+    def to_padded(operand: Inputs) -> Inputs:
+        """Gives an array the lengths too, since it may also hold NaN at the padded time steps."""
+        if is_padded(operand) or not np.ndim(operand):
+            return operand
+        return Padded(jnp.broadcast_to(jnp.asarray(operand), shape), sequences[0].lengths)
+
+    return each_step(operation, *map(to_padded, operands))
+
+
+# Pytrees that may contain a `Padded`.
 
 
 def is_padded(value: object) -> bool:
@@ -322,99 +435,134 @@ def is_padded(value: object) -> bool:
 
 
 def leaves(tree: Inputs) -> list[Inputs]:
-    """The arrays and `Padded` values of a tree."""
+    """Returns the leaves of `tree`, counting each `Padded` as one leaf."""
     return jax.tree.leaves(tree, is_leaf=is_padded)
 
 
 def has_padding(tree: Inputs) -> bool:
+    """Returns whether `tree` contains a `Padded`."""
     return any(map(is_padded, leaves(tree)))
 
 
 def map_padded(function: Callable[[Padded], Inputs], tree: Inputs) -> Inputs:
+    """Applies `function` to each `Padded` in `tree`, and leaves the arrays unchanged."""
     return jax.tree.map(lambda a: function(a) if is_padded(a) else a, tree, is_leaf=is_padded)
 
 
 def map_values(function: Callable[[Array], Array], tree: Inputs) -> Inputs:
-    """`function` of every array or `Padded`, for a function that is safe on the padding's zeros."""
+    """Applies `function` to each array, and to the values of each `Padded`, in `tree`.
 
-    def one(entry: Inputs) -> Inputs:
-        if is_padded(entry):
-            return zero_padding(Padded(function(zero_padding(entry).values), entry.lengths))
-        return function(entry)
+    The function sees zeros in the padding, so it must be safe for zeros, which `log` is not.
+    """
 
-    return jax.tree.map(one, tree, is_leaf=is_padded)
+    def apply(leaf: Inputs) -> Inputs:
+        if is_padded(leaf):
+            return zero_padding(Padded(function(zero_padding(leaf).values), leaf.lengths))
+        return function(leaf)
+
+    return jax.tree.map(apply, tree, is_leaf=is_padded)
 
 
 def strip_lengths(tree: Inputs) -> Inputs:
+    """Replaces each `Padded` in `tree` by its values."""
     return map_padded(lambda padded: padded.values, tree)
 
 
-def zero_padded_steps(values: AnyArray, real_steps: Array | None) -> Array:
-    """`values` with zeros in the padding. No gradient passes there, not even a NaN."""
-    if real_steps is None:
-        return values
-    return jnp.where(append_axes(real_steps, values.ndim), values, jnp.zeros((), values.dtype))
-
-
-def mark_zero_padded(sequence: Padded) -> Padded:
-    """Notes that the padding needs no zeroing, so that passing it on adds nothing to a program."""
-    vars(sequence)["_is_clean"] = True
-    return sequence
-
-
-def is_zero_padded(value: object) -> bool:
-    return getattr(value, "_is_clean", False)
-
-
-def upcast_inputs(tree: Inputs) -> Inputs:
-    """`tree` with float32 in the place of any narrower floats. Zeros in the padding stay known."""
-
-    def convert(entry: Inputs) -> Inputs:
-        return mark_zero_padded(upcast_tree(entry)) if is_zero_padded(entry) else upcast_tree(entry)
-
-    return jax.tree.map(convert, tree, is_leaf=is_padded)
-
-
-def zero_padding(tree: Inputs) -> Inputs:
-    """`tree` with zeros in the padding of each `Padded`."""
-
-    def clean(sequence: Padded) -> Padded:
-        if is_zero_padded(sequence):
-            return sequence
-        values = zero_padded_steps(as_numpy_or_jax("values", sequence.values), sequence.real_steps)
-        return mark_zero_padded(Padded(values, sequence.lengths))
-
-    return map_padded(clean, tree)
-
-
 def attach_lengths(tree: Inputs, real_steps: AnyArray, lengths: AnyArray = None) -> Inputs:
-    """Makes a `Padded` of each array. A row whose padding is not at its end is NaN."""
+    """Turns each array in `tree` into a `Padded`.
+
+    Args:
+        tree: Arrays of shape `(batch, time, ...)`.
+        real_steps: Booleans of shape `(batch, time)` that are false in the padding. If None, there
+            is no padding, and `tree` is returned unchanged.
+        lengths: The lengths, if they are known. Otherwise they are counted in `real_steps`, and a
+            row whose padding is not at the end becomes NaN.
+    """
     if real_steps is None:
         return tree
     for shape in map(np.shape, jax.tree.leaves(tree)):
         if shape[:2] != real_steps.shape:
             raise UnknownPaddingError(
-                f"the padded steps have shape {real_steps.shape}, which an array of shape {shape} "
-                "does not have. A layer that changes or removes the time axis must say how, in "
-                "output_steps, and name the layers within it in parts."
+                f"the padding mask has shape {real_steps.shape}, which does not match an array of "
+                f"shape {shape}. A layer that changes or removes the time axis must say how, in "
+                "output_steps, and list its sublayers in parts."
             )
     if lengths is None:
         real_steps = real_steps.astype(bool)
         lengths = real_steps.sum(axis=1, dtype=np.int32)
-        tree = nan_rows(tree, (real_steps[:, 1:] & ~real_steps[:, :-1]).any(axis=1))
+        has_data_after_padding = (real_steps[:, 1:] & ~real_steps[:, :-1]).any(axis=1)
+        tree = nan_rows(tree, has_data_after_padding)
     return jax.tree.map(lambda array: Padded(array, lengths), tree)
 
 
-def nan_rows(tree: PyTree, bad: Array) -> PyTree:
-    def one(array: Array) -> Array:
-        has_rows = is_float(array) and array.shape[:1] == bad.shape
-        return nan_where(array, append_axes(bad, array.ndim)) if has_rows else array
+def abstract_with_length(x: Inputs, length: int, axis: int = 1) -> Inputs:
+    """Returns the shape and dtype of an array or a `Padded`, with size `length` along `axis`."""
+    if is_padded(x):
+        return Padded(abstract_with_length(x.values, length, axis), abstract_like(x.lengths))
+    abstract = abstract_like(x)
+    return abstract.update(shape=(*abstract.shape[:axis], length, *abstract.shape[axis + 1 :]))
 
-    return jax.tree.map(one, tree)
+
+# Zeroing the padding.
+
+
+def zero_padded_steps(values: NumpyOrJaxArray, real_steps: NumpyOrJaxArray | None) -> Array:
+    """Sets `values` to 0 where `real_steps` is false. The gradient there is 0, and never NaN."""
+    if real_steps is None:
+        return cast(Array, values)
+    return jnp.where(append_axes(real_steps, values.ndim), values, jnp.zeros((), values.dtype))
+
+
+def zero_padding(tree: Inputs) -> Inputs:
+    """Sets the padding of each `Padded` in `tree` to 0."""
+
+    def set_to_zero(sequence: Padded) -> Padded:
+        if is_zero_padded(sequence):
+            return sequence
+        values = zero_padded_steps(as_numpy_or_jax("values", sequence.values), sequence.real_steps)
+        return mark_zero_padded(Padded(values, sequence.lengths))
+
+    return map_padded(set_to_zero, tree)
+
+
+def mark_zero_padded(sequence: Padded) -> Padded:
+    """Records on `sequence` that its padding is 0, so that `zero_padding` can skip the work.
+
+    The flag is not part of the pytree, so `jax.tree.map` and `jit` drop it.
+    """
+    vars(sequence)["_is_zero_padded"] = True
+    return sequence
+
+
+def is_zero_padded(value: object) -> bool:
+    """Returns whether `value` has been flagged by `mark_zero_padded`."""
+    return getattr(value, "_is_zero_padded", False)
+
+
+def upcast_inputs(tree: Inputs) -> Inputs:
+    """Casts 16-bit floats to float32, and preserves the flag that `mark_zero_padded` sets."""
+
+    def upcast_leaf(leaf: Inputs) -> Inputs:
+        return mark_zero_padded(upcast_tree(leaf)) if is_zero_padded(leaf) else upcast_tree(leaf)
+
+    return jax.tree.map(upcast_leaf, tree, is_leaf=is_padded)
+
+
+# Invalid lengths. Compiled code cannot raise, so it makes the affected rows NaN.
+
+
+def nan_rows(tree: PyTree, bad: Array) -> PyTree:
+    """Makes the rows where `bad` is true NaN, in each float array that has the batch axis."""
+
+    def apply(array: Array) -> Array:
+        has_float_rows = is_float(array) and array.shape[:1] == bad.shape
+        return nan_where(array, append_axes(bad, array.ndim)) if has_float_rows else array
+
+    return jax.tree.map(apply, tree)
 
 
 def nan_for_bad_lengths(outputs: Inputs, x: Inputs) -> Inputs:
-    """Makes a row NaN if a length of it in `x` is negative, or beyond the steps there are."""
+    """Makes a row of `outputs` NaN if its length in `x` is negative or exceeds the time axis."""
     for sequence in filter(is_padded, leaves(x)):
         lengths = sequence.lengths.astype(jnp.int32)
         outputs = nan_rows(outputs, (lengths < 0) | (lengths > sequence.shape[1]))
@@ -424,7 +572,11 @@ def nan_for_bad_lengths(outputs: Inputs, x: Inputs) -> Inputs:
 def combine_branches(
     function: Callable[[list[Array]], Array], branches: Sequence[Inputs]
 ) -> Inputs:
-    """`function` of several branches' outputs. A row whose lengths differ between them is NaN."""
+    """Merges the outputs of parallel layers with `function`, such as a sum or a concatenation.
+
+    The outputs must all be arrays, or all be a `Padded`. A row whose length differs between the
+    branches becomes NaN.
+    """
     if not any(map(is_padded, branches)):
         return function(list(branches))
     shapes = [a.shape[:2] if is_padded(a) else "no time axis" for a in branches]
@@ -437,13 +589,3 @@ def combine_branches(
         if branch.lengths is not lengths:
             values = nan_rows(values, branch.lengths.astype(int) != lengths.astype(int))
     return Padded(values, lengths)
-
-
-def abstract_with_length(entry: Inputs, length: Unchecked, axis: int = 1) -> Inputs:
-    """The outline of an array or a `Padded`, with another size along `axis`."""
-    if is_padded(entry):
-        return Padded(
-            abstract_with_length(entry.values, length, axis), abstract_like(entry.lengths)
-        )
-    outline = abstract_like(entry)
-    return outline.update(shape=(*outline.shape[:axis], length, *outline.shape[axis + 1 :]))

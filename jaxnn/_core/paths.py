@@ -1,4 +1,4 @@
-"""Paths such as `blocks/attention/query`, and the patterns that select them."""
+"""Names layers and params by paths such as `blocks/attention/query`, and matches path patterns."""
 
 import difflib
 import fnmatch
@@ -10,10 +10,12 @@ from jaxnn._core.types import AnyArray, PyTree
 
 
 def join(keys: Iterable[object]) -> str:
+    """Joins dict keys and list indices into a path."""
     return "/".join(map(str, keys))
 
 
 def leaf_paths(tree: PyTree) -> list[str]:
+    """Returns the path of each leaf, in the order of `jax.tree.leaves`."""
     return [from_key_path(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
 
 
@@ -22,25 +24,38 @@ def leaves_by_path(tree: PyTree) -> dict[str, AnyArray]:
 
 
 def from_key_path(keys: jax.tree_util.KeyPath) -> str:
+    """Converts a JAX key path to a string such as `blocks/0/weight`."""
     return jax.tree_util.keystr(keys, simple=True, separator="/")
 
 
 def matches(pattern: str, path: str) -> bool:
-    """A pattern matches the end of a path, whole keys at a time. `*` stays within one key."""
-    wanted, keys = pattern.split("/"), path.split("/")
-    return len(wanted) <= len(keys) and all(
-        fnmatch.fnmatchcase(key, one.replace("[", "[[]").replace("?", "[?]"))
-        for key, one in zip(keys[-len(wanted) :], wanted, strict=True)
+    """Returns whether `pattern` matches the last keys of `path`.
+
+    The only wildcard is `*`, which matches any characters within one key.
+
+    >>> matches("attention/q*", "blocks/attention/query"), matches("blocks", "blocks/attention")
+    (True, False)
+    """
+    key_patterns, keys = pattern.split("/"), path.split("/")
+    if len(key_patterns) > len(keys):
+        return False
+    return all(
+        # The replacements escape the other wildcards of `fnmatch`.
+        fnmatch.fnmatchcase(key, key_pattern.replace("[", "[[]").replace("?", "[?]"))
+        for key, key_pattern in zip(keys[-len(key_patterns) :], key_patterns, strict=True)
     )
 
 
-def no_match_error(what: object, paths: Sequence[str]) -> ValueError:
-    """The error for a selector that matches none of these paths. It lists the nearest."""
-    depth = str(what).count("/") + 1
+def no_match_error(selector: object, paths: Sequence[str]) -> ValueError:
+    """Makes the error for a pattern or layer class that matches no path, with similar paths."""
+    depth = str(selector).count("/") + 1
 
-    def likeness(path: str) -> float:
-        ending = join(path.split("/")[-depth:])
-        return difflib.SequenceMatcher(None, str(what), ending).ratio()
+    def similarity(path: str) -> float:
+        suffix = join(path.split("/")[-depth:])
+        return difflib.SequenceMatcher(None, str(selector), suffix).ratio()
 
-    nearest = sorted(dict.fromkeys(filter(None, paths)), key=likeness, reverse=True)[:5]
-    return ValueError(f"{what!r} matches nothing in the model. The nearest paths are {nearest}.")
+    unique_paths = dict.fromkeys(filter(None, paths))
+    nearest = sorted(unique_paths, key=similarity, reverse=True)[:5]
+    return ValueError(
+        f"{selector!r} matches nothing in the model. The nearest paths are {nearest}."
+    )

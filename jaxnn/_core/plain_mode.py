@@ -1,21 +1,25 @@
-"""`plain`: the switch that turns all tuning off."""
+"""Defines `plain`, a context manager that turns off jaxnn's performance optimizations."""
+
+from __future__ import annotations
 
 import contextlib
 
 import jax
 
-from jaxnn._core.types import AnyArray
-
-PLAIN_MODE = jax.make_user_context(False)  # `jit` keeps its traces apart by this value.
+# True inside `with plain():`. The value is part of `jit`'s cache key, so changing it retraces.
+PLAIN_MODE = jax.make_user_context(False)
 
 
 def plain() -> contextlib.AbstractContextManager[None]:
-    """Within `with plain():`, every layer runs its plain formula on the whole batch.
+    """Returns a context in which every layer runs its reference formula on the full batch.
 
-    There are no tiles, buckets, threads or fused kernels. Results agree with those outside to
-    rounding, so this is the reference to compare with. Your own `batch_size` or
-    `micro_batch_size` is kept where it is part of the result: for code whose rows may interact,
-    or that draws random numbers. Under `jax.disable_jit()`, layers then run eagerly.
+    Inside the context, jaxnn does not slice a batch into tiles, group sequences by length, use
+    extra threads or call fused kernels. Results agree with the optimized results up to rounding,
+    so use this context to rule out an optimization as the cause of a problem. Together with
+    `jax.disable_jit()`, it makes layers run eagerly.
+
+    A `batch_size` or `micro_batch_size` that you pass still applies where it affects the result:
+    for code in which the rows of a batch may interact, or which uses random numbers.
 
     >>> from jaxnn import Dense, predict
     >>> with plain():
@@ -25,6 +29,10 @@ def plain() -> contextlib.AbstractContextManager[None]:
     return PLAIN_MODE(True)
 
 
-def in_plain_mode(array: AnyArray = None) -> bool:
-    """Whether to use a layer's plain formula. No rule on sizes can decide on a symbolic one."""
+def in_plain_mode(array: object = None) -> bool:
+    """Returns whether a layer must use its reference formula instead of an optimized path.
+
+    That is the case inside `with plain():`, and also if `array` has a symbolic shape, as under
+    `jax.export`. Optimized paths are chosen by comparing sizes, which needs concrete sizes.
+    """
     return PLAIN_MODE.value or any(map(jax.export.is_symbolic_dim, getattr(array, "shape", ())))

@@ -1,77 +1,97 @@
-"""The one proof: that traced code keeps an axis apart, be it the rows or the steps.
+"""Proves from its jaxpr that a function is independent across rows, or across time steps.
 
-Code keeps an axis apart if each entry of its results along that axis depends on the same entry of
-its arguments alone. Only then may the axis be cut into pieces, or hold padding.
+A function is independent along an axis if slice `i` of its outputs depends only on slice `i` of its
+inputs. Only then can jaxnn run the user's code on a few rows (examples) of a batch at a time, or on
+sequences with padding, and still get the same result. For example:
 
-The proof reads programs, and runs no values. First it must see the axis in every array:
+>>> def is_rowwise(function):
+...     def trace(rows):
+...         return jax.make_jaxpr(function)(jnp.zeros((rows, 3)))
+...     return prove_rowwise(trace, 8, 4, derivatives=False)
+>>> is_rowwise(lambda x: x - x.max(axis=1, keepdims=True))
+True
+>>> is_rowwise(lambda x: x - x.max(axis=0, keepdims=True))  # Each row depends on the others.
+False
 
-- Steps are traced with a symbolic size, so what is proven holds for every length.
-- Rows are traced twice, as a whole and as the piece that would be cut, since `len(x)` refuses a
-  symbolic size. An axis whose size differs is the one in question. In all else the two programs
-  must be the same, so no constant that was made from the size slips through.
+The proof runs no data. It first finds the axis in question, the tracked axis, in every array:
 
-Then each operation is judged by itself, and a result is `MIXED` unless a rule here says otherwise.
-So the proof fails closed. What it cannot prove may still be right, and traits can say so.
+- For time steps, the function is traced with a symbolic length, so the proof holds for any length.
+- For rows, `len(x)` would raise on a symbolic size, so the function is traced at two batch sizes:
+  8 and 4 above. An axis whose size differs between the traces is the tracked axis. Everything else
+  must be identical, which catches a constant that was computed from the batch size.
+
+The proof then gives each variable a `Status`, one equation at a time. In the second example, the
+input of `max` has the tracked axis and its output does not, so that output is `MIXED`, and so is
+everything computed from it. Any equation that no rule covers is `MIXED` too. The proof can thus
+reject independent code, which users can still declare with `Traits`, but it never guesses.
 """
 
 import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
 from jaxnn._core import jaxprs, proof_rules
-from jaxnn._core.arrays import key_bits
-from jaxnn._core.jaxprs import AnyJaxpr, Equation
+from jaxnn._core.jaxprs import AnyJaxpr, Equation, Variable
 from jaxnn._core.plain_mode import plain
 from jaxnn._core.proof_rules import Operand
-from jaxnn._core.types import AnyArray, PyTree, Unchecked
+from jaxnn._core.types import PyTree
 
-# The name of a jitted call whose code has declared that it keeps its first axis apart.
+# The name that jaxnn gives to a `jit` call around a layer that declares its rows independent.
+# The proof for rows trusts such a call, and does not look inside.
 DECLARED = "jaxnn_declared"
-_STEPS = "jaxnn_steps"
+_LENGTH_SYMBOL = "jaxnn_steps"
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
-_LOOPS_AND_BRANCHES = {"scan", "while", "cond"}
-_REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "copy"}
+_CONTROL_FLOW = {"scan", "while", "cond"}
+_RESHAPES_AND_CASTS = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "copy"}
 
 
 class Status(enum.Enum):
-    """What the proof knows of an array."""
+    """What the proof knows about one variable of a jaxpr."""
 
-    APART = "each entry along the axis is computed alone"
-    MIXED = "nothing"
-    TOTAL = "it is a sum of such entries along the axis"
-    # These three differ between a piece and the whole. Only two things made of them do not:
-    # `START + INDEX`, which is a step's number, and `INDEX < LENGTH`, which says if it is real.
-    INDEX = "it counts along the axis"
-    START = "it is the number of steps before this piece"
-    LENGTH = "it is the number of real steps"
-    # These two are the way from `INDEX` to the usual `x[jnp.arange(len(x)), labels]`.
-    FALSE = "it is `INDEX < 0`, with which JAX looks for negative indices"
-    PICKS = "it holds indices, of which the first is `INDEX`"
-
-
-APART, MIXED, TOTAL, INDEX, START, LENGTH, FALSE, PICKS = Status
+    APART = "each slice along the tracked axis is independent of the other slices"
+    MIXED = "nothing is known, so the slices may depend on each other"
+    TOTAL = "a sum of independent slices over the tracked axis"
+    # The next three change when a sequence is processed in segments. Only two combinations of them
+    # do not: `START + INDEX` is a time step's position in the entire sequence, and
+    # `INDEX < LENGTH` says whether the time step is data or padding.
+    INDEX = "an arange along the tracked axis"
+    START = "the number of time steps before this segment"
+    LENGTH = "the number of time steps in this segment that are not padding"
+    # The last two are intermediate values of the common idiom `x[jnp.arange(len(x)), labels]`.
+    INDEX_IS_NEGATIVE = "INDEX < 0, which JAX computes to wrap negative indices; always false"
+    GATHER_INDICES = "index vectors for a gather, whose first component is INDEX"
 
 
-def symbolic_length(beside: PyTree = ()) -> Unchecked:
-    """The size to trace the steps with. It may join the symbolic sizes of the arrays `beside`."""
-    sizes: Unchecked = (size for leaf in jax.tree.leaves(beside) for size in np.shape(leaf))
+APART, MIXED, TOTAL, INDEX, START, LENGTH, INDEX_IS_NEGATIVE, GATHER_INDICES = Status
+
+
+def symbolic_length(arrays: PyTree = ()) -> Any:
+    """Returns the symbolic size that marks the time axis for `prove_stepwise`.
+
+    If `arrays` have symbolic sizes of their own, as under `jax.export`, the result is in the same
+    symbolic scope, because JAX cannot combine sizes from different scopes.
+    """
+    sizes: Any = (size for leaf in jax.tree.leaves(arrays) for size in np.shape(leaf))
     scope = next((size.scope for size in sizes if jax.export.is_symbolic_dim(size)), None)
-    return jax.export.symbolic_shape(_STEPS, scope=scope)[0]
+    return jax.export.symbolic_shape(_LENGTH_SYMBOL, scope=scope)[0]
 
 
-def time_axes(array: AnyArray) -> list[int]:
-    shape = getattr(array, "shape", ())
-    return [i for i, size in enumerate(shape) if not isinstance(size, int) and _STEPS in str(size)]
+def time_axes(array: object) -> list[int]:
+    """Returns the axes of `array` whose size depends on `symbolic_length()`."""
+    sizes = enumerate(getattr(array, "shape", ()))
+    return [i for i, size in sizes if not isinstance(size, int) and _LENGTH_SYMBOL in str(size)]
 
 
 class StepProof(NamedTuple):
-    program: AnyJaxpr
-    results: PyTree  # Their outline.
+    """The trace of a function that `prove_stepwise` accepted."""
+
+    program: AnyJaxpr  # The function's jaxpr.
+    results: PyTree  # The shapes and dtypes of the function's outputs.
 
 
 def prove_stepwise(
@@ -81,222 +101,239 @@ def prove_stepwise(
     known: Sequence[PyTree] | None = None,
     wanted: Status = APART,
 ) -> StepProof | None:
-    """The trace of a function that is proven to keep the steps apart, and otherwise None.
+    """Tries to prove that `function` and its derivatives are independent across time steps.
 
     Args:
-        function: The code.
-        arguments: Outlines, in which the steps have the size `symbolic_steps()`.
-        known: The status of each of their arrays. None: all are `APART`.
-        wanted: What each result must be.
+        function: The function to trace.
+        arguments: Its abstract arguments, whose time axes have the size `symbolic_length()`.
+        known: The status of each array in `arguments`. By default, all are independent.
+        wanted: The status that every output must have.
+
+    Returns:
+        The trace if the proof succeeds, and None otherwise.
     """
-    statuses = jax.tree.leaves(known) or [APART] * len(jax.tree.leaves(arguments))
+    input_statuses = jax.tree.leaves(known) or [APART] * len(jax.tree.leaves(arguments))
     try:
         with plain(), jax.disable_jit(False):
-            program, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-            found = _Reader(None).results(program, program, statuses, derivatives=True)
-    except Exception:  # The code takes only some sizes, so nothing is proven.
+            jaxpr, outputs = jax.make_jaxpr(function, return_shape=True)(*arguments)
+            statuses = _Prover(None).infer_outputs(jaxpr, jaxpr, input_statuses, derivatives=True)
+    except Exception:  # Code that needs particular sizes raises here, and so is not proven.
         return None
-    return StepProof(program, results) if all(status is wanted for status in found) else None
+    return StepProof(jaxpr, outputs) if all(status is wanted for status in statuses) else None
 
 
 def prove_rowwise(
-    trace: Callable[[int], AnyJaxpr], rows: int, piece: int, *, derivatives: bool
+    trace: Callable[[int], AnyJaxpr], rows: int, tile_rows: int, *, derivatives: bool
 ) -> bool:
-    """Whether code gives for `piece` rows what it gives for them among `rows`.
+    """Returns whether a function is proven to give the same results on slices of a batch.
 
     Args:
-        trace: The code's program for so many rows. Each result must have them on its first axis.
-        rows: The size of the whole.
-        piece: The size of a piece.
-        derivatives: Whether custom derivatives must keep the rows apart too.
+        trace: Returns the function's jaxpr for a given batch size. The proof only succeeds if the
+            first axis of every output is the batch axis.
+        rows: The size of the full batch.
+        tile_rows: The size of the slices (tiles) that the batch would be cut into.
+        derivatives: Whether custom derivative rules must be independent across rows too.
     """
-    # JAX leaves out some operations on an axis of size 1, so that size is not compared.
-    rows = max(rows, 2)
-    piece = max(piece, 2) + (max(piece, 2) == rows)
+    # The two sizes must differ. Neither may be 1, where JAX omits some operations from the jaxpr.
+    rows, tile_rows = max(rows, 2), max(tile_rows, 2)
+    if tile_rows == rows:
+        tile_rows += 1
     try:
         with plain(), jax.disable_jit(False):
-            a, b = trace(rows), trace(piece)
-            given = [APART] * len(a.in_avals)
-            found = _Reader((rows, piece)).results(a, b, given, derivatives=derivatives)
-    except Exception:  # The code takes only some sizes, so nothing is proven.
+            full, tile = trace(rows), trace(tile_rows)
+            input_statuses = [APART] * len(full.in_avals)
+            prover = _Prover((rows, tile_rows))
+            statuses = prover.infer_outputs(full, tile, input_statuses, derivatives=derivatives)
+    except Exception:  # Code that needs particular sizes raises here, and so is not proven.
         return False
-    has_rows = all(
-        (p.shape[:1], q.shape[:1]) == ((rows,), (piece,)) and p.shape[1:] == q.shape[1:]
-        for p, q in zip(a.out_avals, b.out_avals, strict=True)
+    has_batch_axis_first = all(
+        (a.shape[:1], b.shape[:1]) == ((rows,), (tile_rows,)) and a.shape[1:] == b.shape[1:]
+        for a, b in zip(full.out_avals, tile.out_avals, strict=True)
     )
-    return has_rows and all(status is APART for status in found)
+    return has_batch_axis_first and all(status is APART for status in statuses)
 
 
-class _Reader(NamedTuple):
-    """Reads two traces side by side. For the steps, they are one and the same."""
+class _Prover(NamedTuple):
+    """Walks two traces of one function side by side, and infers the status of each variable.
 
-    sizes: tuple[int, int] | None  # Of the axis in each. None: it is symbolic.
+    In every method, `a` is a jaxpr, equation or variable of the first trace, and `b` is its
+    counterpart in the second trace. The proof for time steps passes the same trace twice.
+    """
 
-    def results(
-        self, a: AnyJaxpr, b: AnyJaxpr, given: Sequence[Status], *, derivatives: bool
+    # The size of the tracked axis in each trace, or None if that size is symbolic.
+    sizes: tuple[int, int] | None
+
+    def infer_outputs(
+        self, a: AnyJaxpr, b: AnyJaxpr, input_statuses: Sequence[Status], *, derivatives: bool
     ) -> list[Status]:
-        """The status of each result, from that of each argument."""
+        """Returns the status of each output of a jaxpr."""
         constants = zip(getattr(a, "consts", ()), getattr(b, "consts", ()), strict=True)
         a, b = jaxprs.open_jaxpr(a), jaxprs.open_jaxpr(b)
         if len(a.eqns) != len(b.eqns) or len(a.invars) != len(b.invars):
             return [MIXED] * len(a.outvars)
-        known: dict[Unchecked, tuple[Unchecked, Status]] = {}  # With its twin in `b`.
+        # Maps each variable of `a` to its counterpart in `b` and its status.
+        known: dict[Variable, tuple[Variable, Status]] = {}
 
-        def note(
-            ours: Sequence[AnyArray], theirs: Sequence[AnyArray], statuses: Sequence[Status]
+        def record(
+            vars_a: Sequence[Variable], vars_b: Sequence[Variable], statuses: Sequence[Status]
         ) -> None:
-            known.update(zip(ours, zip(theirs, statuses, strict=True), strict=True))
+            known.update(zip(vars_a, zip(vars_b, statuses, strict=True), strict=True))
 
-        def status(ours: Unchecked, theirs: Unchecked) -> Status:
-            if isinstance(ours, core.Literal):
-                is_same = isinstance(theirs, core.Literal) and _are_same(ours.val, theirs.val)
-                return APART if is_same else MIXED
-            return known[ours][1] if known[ours][0] is theirs else MIXED
+        def get_status(var_a: Variable, var_b: Variable) -> Status:
+            if isinstance(var_a, core.Literal):
+                if not isinstance(var_b, core.Literal):
+                    return MIXED
+                return _constant_status(var_a.val, var_b.val)
+            counterpart, status = known[var_a]
+            return status if counterpart is var_b else MIXED
 
-        note(a.constvars, b.constvars, [APART if _are_same(*c) else MIXED for c in constants])
-        note(a.invars, b.invars, given)
-        for p, q in zip(a.eqns, b.eqns, strict=True):
-            if p.primitive is not q.primitive or len(p.invars) != len(q.invars):
+        record(a.constvars, b.constvars, [_constant_status(*pair) for pair in constants])
+        record(a.invars, b.invars, input_statuses)
+        for eqn_a, eqn_b in zip(a.eqns, b.eqns, strict=True):
+            if eqn_a.primitive is not eqn_b.primitive or len(eqn_a.invars) != len(eqn_b.invars):
                 return [MIXED] * len(a.outvars)
-            inputs = list(map(status, p.invars, q.invars))
-            note(p.outvars, q.outvars, self._equation(p, q, inputs, derivatives))
-        return list(map(status, a.outvars, b.outvars))
+            inputs = list(map(get_status, eqn_a.invars, eqn_b.invars))
+            outputs = self._infer_equation(eqn_a, eqn_b, inputs, derivatives)
+            record(eqn_a.outvars, eqn_b.outvars, outputs)
+        return list(map(get_status, a.outvars, b.outvars))
 
-    def _operands(self, ours: Sequence[AnyArray], theirs: Sequence[AnyArray]) -> list[Operand]:
-        def operand(a: AnyArray, b: AnyArray) -> Operand:
-            shape, other = getattr(a, "shape", ()), getattr(b, "shape", ())
-            if self.sizes is None:
-                return Operand(shape, other, time_axes(a))
-            pairs = enumerate(zip(shape, other, strict=True))
-            return Operand(shape, other, [i for i, (m, n) in pairs if m != n])
-
-        return [operand(u.aval, v.aval) for u, v in zip(ours, theirs, strict=True)]
-
-    def _equation(
-        self, p: Equation, q: Equation, given: list[Status], derivatives: bool
-    ) -> list[Status]:
-        inputs, outputs = self._operands(p.invars, q.invars), self._operands(p.outvars, q.outvars)
-        name, is_all_apart = p.primitive.name, all(status is APART for status in given)
-        bodies = list(zip(jaxprs.sub_jaxprs(p), jaxprs.sub_jaxprs(q), strict=True))
-        if self.sizes and name == "jit" and p.params["name"] == DECLARED and is_all_apart:
-            has_rows = any(operand.axes for operand in inputs)
-            if all(self._has_whole_entries(o, 0) for o in inputs + outputs if o.axes):
-                # What has no rows, as a new statistic has not, may be made of them all.
-                return [APART if operand.axes or not has_rows else MIXED for operand in outputs]
-        if name in _CALLS:
-            if derivatives and not self._rule_is_apart(p, q):
-                return [MIXED] * len(outputs)
-            return self.results(*bodies[0], given, derivatives=derivatives)
-        if name in _LOOPS_AND_BRANCHES:
-            is_apart = is_all_apart and proof_rules.differ_only_in_sizes(p, q)
-            is_apart = is_apart and isinstance(
-                p.params.get("length", 0), int
-            )  # Not along the axis.
-            is_apart = is_apart and all(self._is_apart(*pair, derivatives) for pair in bodies)
-            return [APART if is_apart else MIXED] * len(outputs)
-        return [self._operation(p, q, given, inputs, outputs)] * len(outputs)
-
-    def _is_apart(self, a: AnyJaxpr, b: AnyJaxpr, derivatives: bool) -> bool:
-        given = [APART] * len(jaxprs.open_jaxpr(a).invars)
-        return all(s is APART for s in self.results(a, b, given, derivatives=derivatives))
-
-    def _rule_is_apart(self, p: Equation, q: Equation) -> bool:
-        if (rule := jaxprs.derivative_rule(p)) is None:
-            return True
-        if self.sizes and p.primitive.name == "custom_vjp_call":
-            # Pieces are weighed differently from the whole, which only a linear rule cannot tell.
-            _require_linear(rule, first=len(p.invars))
-        return self._is_apart(rule, rule if p is q else jaxprs.derivative_rule(q), False)
-
-    def _has_whole_entries(self, operand: Operand, axis: int) -> bool:
-        """Whether `axis` is the one in question, or that one merged with later axes."""
-        if operand.axes != [axis]:
-            return False
-        size: Unchecked = operand.shape[axis]
+    def _make_operand(self, a: Variable, b: Variable) -> Operand:
+        """Finds the tracked axis in a variable."""
+        shape, other_shape = getattr(a.aval, "shape", ()), getattr(b.aval, "shape", ())
         if self.sizes is None:
-            return size % jax.export.symbolic_shape(_STEPS, scope=size.scope)[0] == 0
-        whole, piece = self.sizes
-        return size % whole == 0 and size // whole * piece == operand.other_shape[axis]
+            return Operand(shape, other_shape, time_axes(a.aval))
+        size_pairs = enumerate(zip(shape, other_shape, strict=True))
+        return Operand(shape, other_shape, [i for i, (m, n) in size_pairs if m != n])
 
-    def _operation(
+    def _infer_equation(
+        self, a: Equation, b: Equation, statuses: list[Status], derivatives: bool
+    ) -> list[Status]:
+        """Returns the status of each output of an equation, given the `statuses` of its inputs."""
+        inputs = [self._make_operand(*pair) for pair in zip(a.invars, b.invars, strict=True)]
+        outputs = [self._make_operand(*pair) for pair in zip(a.outvars, b.outvars, strict=True)]
+        name = a.primitive.name
+        inputs_are_independent = all(status is APART for status in statuses)
+        bodies = list(zip(jaxprs.sub_jaxprs(a), jaxprs.sub_jaxprs(b), strict=True))
+        if self.sizes and name == "jit" and a.params["name"] == DECLARED and inputs_are_independent:
+            takes_rows = any(operand.tracked for operand in inputs)
+            if all(self._is_tracked_axis(o, 0) for o in inputs + outputs if o.tracked):
+                # An output without a batch axis, such as a running mean, may depend on all rows.
+                return [APART if o.tracked or not takes_rows else MIXED for o in outputs]
+        if name in _CALLS:
+            if derivatives and not self._is_derivative_independent(a, b):
+                return [MIXED] * len(outputs)
+            return self.infer_outputs(*bodies[0], statuses, derivatives=derivatives)
+        if name in _CONTROL_FLOW:
+            is_independent = (
+                inputs_are_independent
+                and proof_rules.differ_only_in_sizes(a, b)
+                and isinstance(a.params.get("length", 0), int)  # Symbolic for a scan over time.
+                and all(self._is_independent(*pair, derivatives) for pair in bodies)
+            )
+            return [APART if is_independent else MIXED] * len(outputs)
+        return [self._infer_primitive(a, b, statuses, inputs, outputs)] * len(outputs)
+
+    def _is_independent(self, a: AnyJaxpr, b: AnyJaxpr, derivatives: bool) -> bool:
+        """Returns whether a jaxpr maps independent inputs to independent outputs."""
+        inputs = [APART] * len(jaxprs.open_jaxpr(a).invars)
+        outputs = self.infer_outputs(a, b, inputs, derivatives=derivatives)
+        return all(status is APART for status in outputs)
+
+    def _is_derivative_independent(self, a: Equation, b: Equation) -> bool:
+        """Returns whether an equation's custom derivative rule, if it has one, is independent."""
+        rule_a = jaxprs.trace_custom_derivative(a)
+        if rule_a is None:
+            return True
+        if self.sizes and a.primitive.name == "custom_vjp_call":
+            # The cotangents of a slice are scaled differently from those of the full batch. That is
+            # harmless for a linear backward rule, but not for a rule that clips, for example.
+            proof_rules.check_linear(rule_a, first_tangent=len(a.invars))
+        rule_b = rule_a if a is b else jaxprs.trace_custom_derivative(b)
+        return self._is_independent(rule_a, rule_b, derivatives=False)
+
+    def _is_tracked_axis(self, operand: Operand, axis: int) -> bool:
+        """Returns whether only `axis` is tracked, and its size is a multiple of the tracked size.
+
+        A multiple arises when a reshape merges the tracked axis with later axes.
+        """
+        if operand.tracked != [axis]:
+            return False
+        size: Any = operand.shape[axis]
+        if self.sizes is None:
+            return size % jax.export.symbolic_shape(_LENGTH_SYMBOL, scope=size.scope)[0] == 0
+        size_a, size_b = self.sizes
+        return size % size_a == 0 and size // size_a * size_b == operand.other_shape[axis]
+
+    def _infer_primitive(
         self,
-        p: Equation,
-        q: Equation,
-        given: list[Status],
+        a: Equation,
+        b: Equation,
+        statuses: list[Status],
         inputs: list[Operand],
         outputs: list[Operand],
     ) -> Status:
-        name, special = p.primitive.name, [status for status in given if status is not APART]
-        if name == "select_n" and given[:2] == [FALSE, INDEX]:
+        """Returns the status of the outputs of an equation that is not a call, loop or branch."""
+        name = a.primitive.name
+        inputs_are_independent = all(status is APART for status in statuses)
+        if name == "select_n" and statuses[:2] == [INDEX_IS_NEGATIVE, INDEX]:
             return INDEX
-        if name == "gather" and given == [APART, PICKS]:
-            return APART if proof_rules.picks_own_entries(p, inputs, outputs) else MIXED
-        if MIXED in given or not proof_rules.differ_only_in_sizes(p, q):
+        if name == "gather" and statuses == [APART, GATHER_INDICES]:
+            return APART if proof_rules.gathers_from_own_slice(a, inputs, outputs) else MIXED
+        if MIXED in statuses or not proof_rules.differ_only_in_sizes(a, b):
             return MIXED
-        if name == "iota" and outputs[0].axes == [p.params["dimension"]]:
+        if name == "iota" and outputs[0].tracked == [a.params["dimension"]]:
             return INDEX
-        if not special and proof_rules.sums_along_the_axis(p, inputs, outputs):
+        if inputs_are_independent and proof_rules.sums_over_tracked_axis(a, inputs, outputs):
             return TOTAL
-        if name == "reshape" and (inputs[0].axes or outputs[0].axes):
-            is_safe = p.params["dimensions"] is None and self._keeps_the_order(*inputs, *outputs)
+        if name == "reshape" and (inputs[0].tracked or outputs[0].tracked):
+            is_safe = a.params["dimensions"] is None and self._is_safe_reshape(*inputs, *outputs)
         else:
-            is_safe = proof_rules.keeps_the_axis_apart(p, inputs, outputs)
-        if not is_safe or not special:
-            return APART if is_safe else MIXED
-        sizes = {o.shape[o.axes[0]] for o in inputs + outputs if o.axes}
-        return _of_special_operands(p, given) if len(sizes) < 2 else MIXED
+            is_safe = proof_rules.preserves_independence(a, inputs, outputs)
+        if not is_safe:
+            return MIXED
+        if inputs_are_independent:
+            return APART
+        tracked_sizes = {o.shape[o.tracked[0]] for o in inputs + outputs if o.tracked}
+        return _combine_statuses(a, statuses) if len(tracked_sizes) < 2 else MIXED
 
-    def _keeps_the_order(self, before: Operand, after: Operand) -> bool:
-        """Whether a reshape leaves the same axes in front, and so each entry's values together."""
-        if not all(o.axes and self._has_whole_entries(o, o.axes[0]) for o in (before, after)):
+    def _is_safe_reshape(self, before: Operand, after: Operand) -> bool:
+        """Returns whether a reshape keeps the elements of each slice together.
+
+        It does if the axes in front of the tracked axis have the same total size before and after.
+        """
+        if not all(o.tracked and self._is_tracked_axis(o, o.tracked[0]) for o in (before, after)):
             return False
-        return math.prod(before.shape[: before.axes[0]]) == math.prod(after.shape[: after.axes[0]])
+        leading_size = math.prod(before.shape[: before.tracked[0]])
+        return leading_size == math.prod(after.shape[: after.tracked[0]])
 
 
-def _of_special_operands(equation: Equation, given: list[Status]) -> Status:
-    """For an operation that keeps the axis apart, but of whose operands not all are `APART`."""
-    name, special = equation.primitive.name, [status for status in given if status is not APART]
-    if TOTAL in given:
-        is_linear = proof_rules.is_linear(name, [status is TOTAL for status in given])
-        return TOTAL if set(special) == {TOTAL} and (is_linear or name in _REARRANGING) else MIXED
-    if special == [PICKS]:
+def _constant_status(a: object, b: object) -> Status:
+    """Returns `MIXED` for a constant that differs between the traces, such as `1 / len(x)`."""
+    return APART if proof_rules.are_same_constant(a, b) else MIXED
+
+
+def _combine_statuses(equation: Equation, statuses: list[Status]) -> Status:
+    """Returns the output status of an equation with a sum, an index or a length among its inputs.
+
+    The caller has checked that the equation does not mix slices, and that no input is `MIXED`.
+    """
+    name = equation.primitive.name
+    special = [status for status in statuses if status is not APART]
+    if TOTAL in statuses:
+        is_linear = proof_rules.is_linear(name, [status is TOTAL for status in statuses])
+        stays_a_sum = set(special) == {TOTAL} and (is_linear or name in _RESHAPES_AND_CASTS)
+        return TOTAL if stays_a_sum else MIXED
+    if special == [GATHER_INDICES]:
         return MIXED
-    if len(special) == 1 and (name in _REARRANGING or proof_rules.changes_nothing(equation)):
+    if len(special) == 1 and (name in _RESHAPES_AND_CASTS or proof_rules.is_identity(equation)):
         return special[0]
-    if name == "add" and set(given) == {INDEX, START}:
+    if name == "add" and set(statuses) == {INDEX, START}:
         return APART
-    if (name, given) in (("lt", [INDEX, LENGTH]), ("gt", [LENGTH, INDEX])):
+    if (name, statuses) in (("lt", [INDEX, LENGTH]), ("gt", [LENGTH, INDEX])):
         return APART
-    if (name, given) == ("lt", [INDEX, APART]) and getattr(equation.invars[1], "val", 1) == 0:
-        return FALSE
+    if (name, statuses) == ("lt", [INDEX, APART]) and getattr(equation.invars[1], "val", 1) == 0:
+        return INDEX_IS_NEGATIVE
     is_last_axis = equation.params.get("dimension") == equation.outvars[0].aval.ndim - 1
-    return (
-        PICKS
-        if name == "concatenate" and is_last_axis and special == given[:1] == [INDEX]
-        else MIXED
-    )
-
-
-def _are_same(a: AnyArray, b: AnyArray) -> bool:
-    """Whether two constants are equal, or hold a single value in any number of places."""
-    if a is b:
-        return True
-    if isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
-        return False
-    a, b = np.asarray(key_bits(a)), np.asarray(key_bits(b))
-    if a.shape == b.shape:
-        return a.tobytes() == b.tobytes()
-    return bool(a.size and b.size and (a == a.flat[0]).all() and (b == a.flat[0]).all())
-
-
-def _require_linear(rule: AnyJaxpr, first: int) -> None:
-    """JAX raises if it cannot transpose a program in its arguments from `first` on."""
-
-    def transposed(*arguments: AnyArray) -> PyTree:
-        def function(*changes: AnyArray) -> PyTree:
-            return core.jaxpr_as_fun(rule)(*arguments[:first], *changes)
-
-        changes = arguments[first:]
-        return jax.linear_transpose(function, *changes)(function(*changes))
-
-    jax.eval_shape(transposed, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in rule.in_avals))
+    if name == "concatenate" and is_last_axis and special == [INDEX] and statuses[0] is INDEX:
+        return GATHER_INDICES
+    return MIXED

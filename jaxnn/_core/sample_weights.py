@@ -1,4 +1,10 @@
-"""Brings weights of any finite scale into the range in which float32 can sum them."""
+"""Validates sample weights, and rescales extreme weights so that float32 can sum them.
+
+Weights such as 1e300 or 1e-300 overflow or underflow in float32. Dividing all weights by a power
+of two fixes that without any rounding, and does not change a weighted mean.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +14,20 @@ from jaxnn._core import value_checks
 from jaxnn._core.arrays import as_numpy_or_jax, is_float, nan_where, upcast
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import is_padded
-from jaxnn._core.types import AnyArray, Array, NumpyOrJaxArray, Unchecked
+from jaxnn._core.types import AnyArray, Array, NumpyOrJaxArray
 
-# Within 2**50 of 1, sums neither overflow nor vanish. Such weights are left as they are.
-_ORDINARY = 50
-_SMALLEST = 2.0**-120
+# If the largest weight is between 2**-50 and 2**50, sums are safe, and nothing is rescaled.
+_MAX_SAFE_EXPONENT = 50
+# Smaller positive weights are raised to this value. In float32 they could otherwise become 0,
+# and a weight of 0 would mask the row.
+_MIN_POSITIVE_WEIGHT = 2.0**-120
 
 
-def checked_weights(weights: Unchecked) -> AnyArray:
-    """The weights as an array. A negative or non-finite one raises."""
+def as_weights(weights: Any) -> NumpyOrJaxArray | None:
+    """Converts the user's weights to an array, and raises if any is negative or not finite.
+
+    The weights may be a `Padded` batch of sequences, whose padding then gets weight 0.
+    """
     if weights is None:
         return None
     if is_padded(weights):
@@ -28,42 +39,48 @@ def checked_weights(weights: Unchecked) -> AnyArray:
     return data
 
 
-def check_and_rescale(weights: Unchecked) -> tuple[AnyArray, AnyArray]:
-    return rescale(checked_weights(weights))
+def check_and_rescale(weights: object) -> tuple[AnyArray, int | Array]:
+    """Validates the user's weights, and returns the result of `rescale` for them."""
+    return rescale(as_weights(weights))
 
 
-def rescale(data: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """The weights divided by `2**exponent`, and that exponent. Dividing so rounds nothing."""
-    if data is None or not is_float(data) or not data.size:
-        return data, 0
-    if isinstance(data, jax.Array):
-        return _rescaled(data)
-    exponent = int(np.frexp(np.float64(data.max()))[1])
-    exponent *= abs(exponent) > _ORDINARY
-    return divide_by_power_of_two(data, exponent), exponent
+def rescale(weights: NumpyOrJaxArray | None) -> tuple[AnyArray, int | Array]:
+    """Returns `weights / 2**exponent` and `exponent`, which is 0 unless the weights are extreme."""
+    if weights is None or not is_float(weights) or not weights.size:
+        return weights, 0
+    if isinstance(weights, jax.Array):
+        return _rescale_on_device(weights)
+    exponent = int(np.frexp(np.float64(weights.max()))[1])
+    if abs(exponent) <= _MAX_SAFE_EXPONENT:
+        exponent = 0
+    return divide_by_power_of_two(weights, exponent), exponent
 
 
 def divide_by_power_of_two(weights: np.ndarray, exponent: int) -> np.ndarray:
-    """`weights / 2**exponent`, in which a live weight stays live in float32."""
-    live = weights > 0
-    if not exponent and float(weights.min(where=live, initial=1)) >= _SMALLEST:
+    """Returns `weights / 2**exponent`, keeping positive weights large enough for float32."""
+    is_positive = weights > 0
+    if not exponent and float(weights.min(where=is_positive, initial=1)) >= _MIN_POSITIVE_WEIGHT:
         return weights
-    return np.maximum(np.ldexp(weights.astype(np.float64), -exponent), _SMALLEST * live)
+    scaled = np.ldexp(weights.astype(np.float64), -exponent)
+    return np.maximum(scaled, np.where(is_positive, _MIN_POSITIVE_WEIGHT, 0.0))
 
 
 @jax.jit
-def _rescaled(weights: Array) -> tuple[Array, Array]:
+def _rescale_on_device(weights: Array) -> tuple[Array, Array]:
     weights = upcast(weights)
     exponent = jnp.frexp(jax.lax.stop_gradient(weights).max())[1]
-    exponent = jnp.where(abs(exponent) > _ORDINARY, exponent, 0)
-    half = exponent // 2  # The whole power may be out of range itself.
+    exponent = jnp.where(abs(exponent) > _MAX_SAFE_EXPONENT, exponent, 0)
+    # `2**-exponent` may itself be out of range, so it is applied as two factors. The barrier keeps
+    # XLA from multiplying the factors together.
+    half = exponent // 2
     first, second = (jnp.ldexp(jnp.ones((), weights.dtype), -e) for e in (half, exponent - half))
     scaled = jax.lax.optimization_barrier(weights * first) * second
-    return jnp.where((weights > 0) & (scaled < _SMALLEST), _SMALLEST, scaled), exponent
+    is_too_small = (weights > 0) & (scaled < _MIN_POSITIVE_WEIGHT)
+    return jnp.where(is_too_small, _MIN_POSITIVE_WEIGHT, scaled), exponent
 
 
-def undo_rescaling(sums: NumpyOrJaxArray, exponent: AnyArray) -> NumpyOrJaxArray:
-    """Sums of rescaled weights at their own scale, or NaN where their type cannot hold that."""
+def undo_rescaling(sums: NumpyOrJaxArray, exponent: int | NumpyOrJaxArray) -> NumpyOrJaxArray:
+    """Multiplies sums of rescaled weights by `2**exponent`. Overflow or underflow gives NaN."""
     if not is_float(sums) or (isinstance(exponent, int) and not exponent):
         return sums
     restored = jnp.ldexp(sums, jnp.broadcast_to(exponent, sums.shape))

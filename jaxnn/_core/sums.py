@@ -1,4 +1,8 @@
-"""Weighted sums that stay exact however many rows they cover, and that skip rows of weight 0."""
+"""Weighted sums that stay accurate over many rows, and ignore rows of weight 0.
+
+A row is one example of a batch. Losses and metrics are computed as sums over rows, so that the
+results of several batches or devices can be added up before the final division.
+"""
 
 import dataclasses
 import functools
@@ -9,26 +13,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core.arrays import accumulation_dtype, append_axes, nan_where, upcast
-from jaxnn._core.types import AnyArray, Array, PyTree, Shape
+from jaxnn._core.types import AnyArray, Array, NumpyOrJaxArray, PyTree, Shape
 from jaxnn._core.value_checks import WEIGHT
 
 
-def row_weights(weights: Array | None, rows: Shape) -> Array:
-    """One weight for each row: booleans if the rows are only counted, else floats, NaN if bad."""
+def row_weights(weights: Array | None, shape: Shape) -> Array:
+    """Broadcasts `weights` to `shape`, the shape of the unreduced losses.
+
+    None gives booleans that are all true, and boolean weights stay boolean. Other weights become
+    floats, with NaN in place of a negative or infinite weight.
+    """
     if weights is None:
-        return jnp.ones(rows, bool)
+        return jnp.ones(shape, bool)
     if weights.dtype != bool:
         weights = upcast(weights)
         weights = nan_where(weights, WEIGHT.is_bad(weights))
-    return jnp.broadcast_to(append_axes(jnp.asarray(weights), len(rows)), rows)
+    return jnp.broadcast_to(append_axes(jnp.asarray(weights), len(shape)), shape)
 
 
 def nonzero_mask(weights: Array) -> Array:
     return weights.astype(bool)
 
 
-def mask_weights(keep: AnyArray, weights: AnyArray) -> AnyArray:
-    """`weights`, or 1 for None, but 0 where `keep` is false. Either may have the more axes."""
+def mask_weights(keep: NumpyOrJaxArray, weights: NumpyOrJaxArray | None) -> AnyArray:
+    """Sets `weights` to 0 where `keep` is false. If `weights` is None, returns `keep` itself.
+
+    The two arrays are aligned on their leading axes, and either may have more axes than the other.
+    """
     if weights is None:
         return keep
     xp = np if isinstance(keep, np.ndarray) and isinstance(weights, np.ndarray) else jnp
@@ -39,80 +50,93 @@ def mask_weights(keep: AnyArray, weights: AnyArray) -> AnyArray:
 
 
 def apply_weights(values: Array, weights: Array) -> Array:
-    """`values * weights`, but 0 in a dead row whatever it holds."""
+    """Computes `values * weights`, but gives 0 where the weight is 0, even for a NaN value."""
     dtype = accumulation_dtype(values, weights)
-    live = jnp.where(nonzero_mask(weights), values.astype(dtype), 0)
-    return live if weights.dtype == bool else live * weights.astype(dtype)
+    masked = jnp.where(nonzero_mask(weights), values.astype(dtype), 0)
+    return masked if weights.dtype == bool else masked * weights.astype(dtype)
 
 
 def weighted_sum_and_weight(values: Array, weights: Array) -> Array:
-    """The weighted sum and the sum of weights, which add up over tiles."""
+    """Returns `[sum(values * weights), sum(weights)]`, the two sums that a weighted mean needs."""
     values = apply_weights(values, weights)
     return jnp.stack([values.sum(), weights.sum(dtype=values.dtype)])
 
 
-def safe_divide(part: Array, whole: Array, *, empty: float) -> Array:
-    """`part / whole`, or `empty` (with zero gradient) where `whole` is 0."""
-    # XLA would multiply by a known count's rounded inverse, which makes 41 / 41 less than 1.
-    quotient = part / jax.lax.optimization_barrier(jnp.where(whole == 0, 1, whole))
-    # A total that overflowed would otherwise give a plausible 0.
-    return nan_where(jnp.where(whole == 0, empty, quotient), jnp.isinf(whole))
+def safe_divide(numerator: Array, denominator: Array, *, empty: float) -> Array:
+    """Divides, but returns `empty` with a gradient of 0 where the denominator is 0."""
+    # Without the barrier, XLA multiplies by the rounded inverse of a constant denominator, which
+    # makes 41 / 41 less than 1.
+    quotient = numerator / jax.lax.optimization_barrier(jnp.where(denominator == 0, 1, denominator))
+    # A denominator that overflowed gives NaN, since it would otherwise give a plausible 0.
+    return nan_where(jnp.where(denominator == 0, empty, quotient), jnp.isinf(denominator))
 
 
-def fraction(part: Array, whole: Array, *, empty: float) -> Array:
-    """`ratio` for a metric, which is exactly 1 if all is right. A GPU's `a / a` may not be."""
-    quotient = safe_divide(part, whole, empty=empty)
-    error = jax.lax.stop_gradient(jnp.where((part == whole) & (whole != 0), quotient - 1, 0))
+def fraction(count: Array, total: Array, *, empty: float) -> Array:
+    """Computes `safe_divide(count, total)`, but returns exactly 1 where the two are equal.
+
+    On a GPU, `a / a` may differ from 1, and a perfect accuracy should be exactly 1.
+    """
+    quotient = safe_divide(count, total, empty=empty)
+    error = jax.lax.stop_gradient(jnp.where((count == total) & (total != 0), quotient - 1, 0))
     return quotient - error
 
 
 def bin_sums(bins: Array, values: Array, size: int) -> Array:
-    """Adds each value to its bin. Booleans are counted, in int32."""
+    """Sums `values` by bin, like `np.bincount(bins, values, size)`. Booleans sum to int32."""
     bins, values = bins.ravel(), values.ravel()
     if values.dtype == bool:
         return jnp.zeros(size, jnp.int32).at[bins].add(values.astype(jnp.int32), mode="drop")
-    # A scatter adds one by one, and a long chain of float additions drifts. So each short block of
-    # rows has its own bins. With many bins the blocks are long, and a second pass adds up what
-    # each value leaves over from its bin's rough mean.
-    block = max(128, size)
-    blocks = jnp.arange(bins.size, dtype=jnp.int32) // block
+    # A scatter adds values one by one, and a long chain of float additions accumulates rounding
+    # errors. So each short block of values gets its own bins, which are summed at the end.
+    block_size = max(128, size)
+    block_index = jnp.arange(bins.size, dtype=jnp.int32) // block_size
 
-    def scatter(terms: Array) -> Array:
-        table = jnp.zeros((-(-bins.size // block), size), terms.dtype)
-        return table.at[blocks, bins].add(terms, mode="drop").sum(axis=0)
+    def sum_by_bin(terms: Array) -> Array:
+        num_blocks = -(-bins.size // block_size)  # Rounded up.
+        table = jnp.zeros((num_blocks, size), terms.dtype)
+        return table.at[block_index, bins].add(terms, mode="drop").sum(axis=0)
 
     if size <= 128:
-        return scatter(values)
+        return sum_by_bin(values)
+    # With many bins the blocks are long, so the first pass only estimates each bin's mean. A second
+    # pass sums the small differences between the values and that estimate.
     counts = bin_sums(bins, values != 0, size).astype(values.dtype)
-    means = scatter(values) / jnp.maximum(counts, 1)
-    return counts * means + scatter(jnp.where(values != 0, values - means[bins], 0))
+    means = sum_by_bin(values) / jnp.maximum(counts, 1)
+    return counts * means + sum_by_bin(jnp.where(values != 0, values - means[bins], 0))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    """A weighted sum of squares about the mean. Two add up with no cancellation (Chan et al.).
+    """The statistics of a weighted variance, in a form that can be merged across batches.
 
-    The mean is `member + offset`, where `member` is one of the values.
+    `a + b` merges two batches without catastrophic cancellation, by the formula of Chan et al.
+
+    Attributes:
+        weight: The sum of the weights.
+        reference: Any one of the values. The mean is stored as `reference + offset`, which stays
+            precise when the mean is large compared with the standard deviation.
+        offset: The weighted mean minus `reference`.
+        squares: The weighted sum of squared differences from the mean.
     """
 
     weight: AnyArray
-    member: AnyArray
+    reference: AnyArray
     offset: AnyArray
     squares: AnyArray
 
     def __add__(self, other: "Moments") -> "Moments":
-        xp = jnp if isinstance(self.member + other.member, jax.Array) else np
+        xp = jnp if isinstance(self.reference + other.reference, jax.Array) else np
         weight = self.weight + other.weight
-        share = other.weight / xp.where(weight == 0, 1, weight)
-        member = xp.where(self.weight == 0, other.member, self.member)
-        gap = (other.member - member) + (other.offset - self.offset)
-        squares = self.squares + other.squares + gap * share * self.weight * gap
-        return Moments(weight, member, self.offset + gap * share, squares)
+        other_fraction = other.weight / xp.where(weight == 0, 1, weight)
+        reference = xp.where(self.weight == 0, other.reference, self.reference)
+        mean_gap = (other.reference - reference) + (other.offset - self.offset)
+        squares = self.squares + other.squares + mean_gap * other_fraction * self.weight * mean_gap
+        return Moments(weight, reference, self.offset + mean_gap * other_fraction, squares)
 
     def __mul__(self, factor: float) -> "Moments":
-        """As if each weight were `factor` times as large."""
-        return Moments(self.weight * factor, self.member, self.offset, self.squares * factor)
+        """Returns the statistics for the same values with every weight multiplied by `factor`."""
+        return Moments(self.weight * factor, self.reference, self.offset, self.squares * factor)
 
 
 def is_moments(value: object) -> bool:
@@ -120,30 +144,37 @@ def is_moments(value: object) -> bool:
 
 
 def sum_across_devices(tree: PyTree, axis: str) -> PyTree:
-    def total(share: AnyArray) -> AnyArray:
-        if not is_moments(share):
-            return jax.lax.psum(share, axis)
-        every = jax.tree.leaves(jax.lax.all_gather(share, axis))
-        return functools.reduce(operator.add, map(Moments, *every))
+    """Sums each array, and merges each `Moments`, over the mesh axis `axis` of a `shard_map`."""
 
-    return jax.tree.map(total, tree, is_leaf=is_moments)
+    def sum_leaf(local: Array | Moments) -> Array | Moments:
+        if not is_moments(local):
+            return jax.lax.psum(local, axis)
+        stacked_fields = jax.tree.leaves(jax.lax.all_gather(local, axis))
+        return functools.reduce(operator.add, map(Moments, *stacked_fields))
+
+    return jax.tree.map(sum_leaf, tree, is_leaf=is_moments)
 
 
 def kahan_init(like: PyTree) -> tuple[PyTree, PyTree]:
-    """A running total of pytrees: the sum so far, and what rounding has dropped from it."""
+    """Starts a Kahan sum of pytrees with the shapes and dtypes of `like`.
+
+    Returns:
+        The running sum and the rounding error that the sum has lost so far. Both are zero.
+    """
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
     return zeros, zeros
 
 
 def kahan_add(total: tuple[PyTree, PyTree], term: PyTree) -> tuple[PyTree, PyTree]:
-    """One step of Kahan summation."""
+    """Adds `term` to a Kahan sum, and returns the new running sum and rounding error."""
 
-    def dropped(old: AnyArray, added: AnyArray, new: AnyArray) -> AnyArray:
+    def rounding_error(old: AnyArray, added: AnyArray, new: AnyArray) -> AnyArray:
         if is_moments(new):
             return jax.tree.map(jnp.zeros_like, new)
         return jax.lax.stop_gradient(jnp.where(jnp.isfinite(new), added - (new - old), 0))
 
-    each = functools.partial(jax.tree.map, is_leaf=is_moments)
-    added = each(operator.add, term, total[1])
-    new = each(operator.add, total[0], added)
-    return new, each(dropped, total[0], added, new)
+    tree_map = functools.partial(jax.tree.map, is_leaf=is_moments)
+    old_sum, old_error = total
+    corrected_term = tree_map(operator.add, term, old_error)
+    new_sum = tree_map(operator.add, old_sum, corrected_term)
+    return new_sum, tree_map(rounding_error, old_sum, corrected_term, new_sum)

@@ -1,7 +1,8 @@
-"""Turns the user's Python code into a jaxpr, which then runs in its place.
+"""Traces the user's Python function to a jaxpr, which jaxnn then runs instead of the function.
 
-Two traces that compute the same are equal, whichever Python functions they came from. So the jaxpr
-can be the key of a compile cache, and that cache cannot go stale.
+`jax.jit` caches by the identity of a function, so it recompiles for each new lambda, and it misses
+a changed global variable. Here two traces are equal if they have the same equations, whichever
+Python functions they came from. A compile cache that is keyed by the trace cannot go stale.
 """
 
 import dataclasses
@@ -19,13 +20,19 @@ from jaxnn._core import jaxprs
 from jaxnn._core.arrays import abstract_like, is_key, key_bits
 from jaxnn._core.types import AnyArray, PyTree
 
-# These options of an equation do not change what it computes, and are new objects in each trace.
-# A derivative that is needed is already part of the jaxpr.
-_IGNORED_OPTIONS = {"name", "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
+# These params of an equation are new objects in each trace, and do not change its outputs. Ignoring
+# the derivative rules is safe, since any derivative that is needed is already part of the jaxpr.
+_IGNORED_PARAMS = {"name", "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
 
 
 class Computation:
-    """A jaxpr without the arrays that it closed over. It is equal and hashed by what it does."""
+    """A hashable jaxpr, without the arrays that it closed over, for use as a cache key.
+
+    Attributes:
+        jaxpr: The equations.
+        inputs: The tree structure of the arguments.
+        outputs: The results, as a pytree of `ShapeDtypeStruct`s.
+    """
 
     def __init__(self, closed: jaxprs.AnyJaxpr, inputs: PyTree, outputs: PyTree) -> None:
         self.jaxpr = core.ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
@@ -34,7 +41,7 @@ class Computation:
 
     @functools.cached_property
     def _key(self) -> Hashable:
-        return _structure_of(self.jaxpr), self.inputs, jax.tree.structure(self.outputs)
+        return _get_jaxpr_key(self.jaxpr), self.inputs, jax.tree.structure(self.outputs)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -45,11 +52,17 @@ class Computation:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Traced:
-    """A traced function. It can be called on arguments of the shapes that it was traced for."""
+    """A traced function, which can be called on arguments of the shapes that it was traced for.
+
+    Attributes:
+        computation: The jaxpr.
+        constants: The arrays that the function closed over.
+        function: The original Python function, which is only called under `jax.disable_jit`.
+    """
 
     computation: Computation
-    constants: Sequence[AnyArray]  # The arrays that the function closed over.
-    function: Callable[..., PyTree] | None = None  # It is only called under `jax.disable_jit`.
+    constants: Sequence[AnyArray]
+    function: Callable[..., PyTree] | None = None
 
     @property
     def outputs(self) -> PyTree:
@@ -58,6 +71,7 @@ class Traced:
 
     @property
     def jaxpr(self) -> jaxprs.AnyJaxpr:
+        """The jaxpr together with its constants, as a `ClosedJaxpr`."""
         return core.ClosedJaxpr(self.computation.jaxpr, self.constants)
 
     def __call__(self, *arguments: PyTree) -> PyTree:
@@ -73,90 +87,95 @@ def is_jit_disabled() -> bool:
 
 
 def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Traced:
-    """Runs `function` once on abstract values. Arguments may be arrays or `ShapeDtypeStruct`s."""
+    """Traces `function` for `arguments`, which are pytrees of arrays or `ShapeDtypeStruct`s."""
     try:
         closed, outputs = _make_jaxpr(function, arguments)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         if not is_jit_disabled():
             raise
-        closed, outputs = _make_jaxpr(_as_callback(function, arguments), arguments)
+        closed, outputs = _make_jaxpr(_wrap_in_callback(function, arguments), arguments)
     return Traced(Computation(closed, arguments, outputs), closed.consts, function)
 
 
 def _make_jaxpr(function: Callable[..., PyTree], arguments: PyTree) -> PyTree:
     with jax.disable_jit(False):
-        # JAX keeps its trace of a function that it has seen, so it gets a new function.
+        # JAX would reuse its old trace of `function`. A new lambda forces a new trace.
         return jax.make_jaxpr(lambda *trees: function(*trees), return_shape=True)(*arguments)
 
 
-def _as_callback(function: Callable[..., PyTree], arguments: PyTree) -> Callable[..., PyTree]:
-    """For code that needs real values, which `jax.disable_jit` allows. A real run gives shapes."""
+def _wrap_in_callback(function: Callable[..., PyTree], arguments: PyTree) -> Callable[..., PyTree]:
+    """Wraps a function that cannot be traced in a `jax.pure_callback`, which can.
 
-    def real(leaf: AnyArray) -> AnyArray:
+    Under `jax.disable_jit`, user code may need concrete values, as `if x > 0:` does. The function
+    is run once on concrete arrays to find the shapes of its outputs.
+    """
+
+    def make_concrete(leaf: AnyArray) -> AnyArray:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf if is_key(leaf) else jax.numpy.asarray(leaf)
         return jax.random.key(0) if is_key(leaf) else jax.numpy.ones(leaf.shape, leaf.dtype)
 
-    outputs = abstract_like(function(*jax.tree.map(real, arguments)))
+    outputs = abstract_like(function(*jax.tree.map(make_concrete, arguments)))
     return functools.partial(jax.pure_callback, function, outputs)
 
 
-class _Structure:
-    """A nested tuple whose hash is computed once."""
+class _JaxprKey:
+    """A nested tuple that describes a jaxpr. Its hash is computed only once."""
 
-    def __init__(self, parts: Hashable) -> None:
-        self.parts, self.hash = parts, hash(parts)
+    def __init__(self, description: Hashable) -> None:
+        self.description, self.hash = description, hash(description)
 
     def __hash__(self) -> int:
         return self.hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Structure) and self.parts == other.parts
+        return isinstance(other, _JaxprKey) and self.description == other.description
 
 
-# JAX reuses the jaxpr of a jitted function, so most of a new trace has been seen before.
-_STRUCTURES = weakref.WeakKeyDictionary[jaxprs.AnyJaxpr, _Structure]()
+# JAX reuses the jaxpr of a jitted function, so most inner jaxprs of a new trace are already here.
+_KEY_CACHE = weakref.WeakKeyDictionary[jaxprs.AnyJaxpr, _JaxprKey]()
 
 
-def _structure_of(jaxpr: jaxprs.AnyJaxpr) -> _Structure:
-    if jaxpr in _STRUCTURES:
-        return _STRUCTURES[jaxpr]
+def _get_jaxpr_key(jaxpr: jaxprs.AnyJaxpr) -> _JaxprKey:
+    """Returns a key that is equal for jaxprs that differ only in their variable objects."""
+    if jaxpr in _KEY_CACHE:
+        return _KEY_CACHE[jaxpr]
     numbers: dict[object, int] = {}
 
-    def define(variables: Sequence[Any]) -> None:
+    def assign_numbers(variables: Sequence[jaxprs.Variable]) -> None:
         for variable in variables:
             numbers[variable] = len(numbers)
 
-    def read(variables: Sequence[Any]) -> Hashable:
+    def describe(variables: Sequence[jaxprs.Variable]) -> Hashable:
         return tuple(
-            (v.aval, _comparable(np.asarray(v.val))) if isinstance(v, core.Literal) else numbers[v]
+            (v.aval, _to_hashable(np.asarray(v.val))) if isinstance(v, core.Literal) else numbers[v]
             for v in variables
         )
 
     inputs, equations = [*jaxpr.constvars, *jaxpr.invars], []
-    define(inputs)
+    assign_numbers(inputs)
     for equation in jaxpr.eqns:
-        options = {k: v for k, v in equation.params.items() if k not in _IGNORED_OPTIONS}
-        operands = read(equation.invars)
-        equations.append((equation.primitive, operands, _comparable(options), equation.ctx))
-        define(equation.outvars)
-    parts = tuple(v.aval for v in inputs), tuple(equations), read(jaxpr.outvars)
-    return _STRUCTURES.setdefault(jaxpr, _Structure(parts))
+        params = {k: v for k, v in equation.params.items() if k not in _IGNORED_PARAMS}
+        operands = describe(equation.invars)
+        equations.append((equation.primitive, operands, _to_hashable(params), equation.ctx))
+        assign_numbers(equation.outvars)
+    description = tuple(v.aval for v in inputs), tuple(equations), describe(jaxpr.outvars)
+    return _KEY_CACHE.setdefault(jaxpr, _JaxprKey(description))
 
 
-def _comparable(value: Any) -> Hashable:
-    """An option or a constant as a key. A Python callback is equal only to itself."""
+def _to_hashable(value: Any) -> Hashable:
+    """Converts an equation's param or a constant to a key. Python callbacks compare by identity."""
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        return _structure_of(jaxprs.open_jaxpr(value)), _comparable(getattr(value, "consts", ()))
+        return _get_jaxpr_key(jaxprs.open_jaxpr(value)), _to_hashable(getattr(value, "consts", ()))
     if isinstance(value, dict):
-        return tuple((name, _comparable(item)) for name, item in value.items())
+        return tuple((name, _to_hashable(item)) for name, item in value.items())
     if type(value) in (tuple, list) or hasattr(value, "_fields"):
-        return tuple(map(_comparable, value))
+        return tuple(map(_to_hashable, value))
     if hasattr(value, "__array__") and not isinstance(value, jax.core.Tracer):
         array = np.asarray(key_bits(value))
         return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
     try:
         hash(value)
-    except TypeError:  # It cannot be compared, so it equals nothing.
+    except TypeError:  # The value cannot be compared, so its key must equal no other key.
         return object()
     return value

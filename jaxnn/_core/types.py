@@ -1,44 +1,100 @@
-"""Type names shared by the whole package."""
+"""Type aliases and protocols that the whole package uses.
+
+Several aliases equal `Any`, because Python's types cannot describe a pytree. Their names tell the
+reader what a value holds.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
 
-Array: TypeAlias = jax.Array
-ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
-# An array on the host or on a device, which has been neither copied nor converted.
-NumpyOrJaxArray: TypeAlias = jax.Array | np.ndarray
-Shape: TypeAlias = tuple[int, ...]
-Scalar: TypeAlias = float | jax.Array
-FilePath: TypeAlias = str | PathLike[str]
+# Arrays.
 
-# What Python's types cannot spell out has a name that says what is meant.
+
+class SupportsArray(Protocol):
+    """An object that `np.asarray` can convert, such as a pandas DataFrame or a PyTorch tensor."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+class HasShapeAndDtype(Protocol):
+    """An array of any library, or a description of an array such as a `jax.ShapeDtypeStruct`."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+
+Array: TypeAlias = jax.Array
+# A JAX array, a NumPy array, a number, or nested lists of numbers.
+ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
+# A data set as users may pass it: an `ArrayLike`, or an array or table of another library.
+DataLike: TypeAlias = ArrayLike | SupportsArray
+# An array that was left where the user had it: on the host (NumPy) or on a device (JAX).
+NumpyOrJaxArray: TypeAlias = jax.Array | np.ndarray
+# Any object with a shape and a dtype, or None where the docstring allows it. This alias is for
+# internal code that treats NumPy arrays, JAX arrays and `ShapeDtypeStruct`s alike.
+AnyArray: TypeAlias = Any
+
+if TYPE_CHECKING:
+
+    class EitherArray(jax.Array, Any):
+        """A public result that is a NumPy array for NumPy inputs, and a JAX array otherwise.
+
+        With the union of the two types, a type checker would reject correct code such as
+        `result.at[0]`. This class gives editors the methods of a JAX array, and its base `Any`
+        lets the result be used as a NumPy array too.
+        """
+
+else:
+    EitherArray = NumpyOrJaxArray
+
+Shape: TypeAlias = tuple[int, ...]
+# A Python number, or a JAX array with no axes, which may be traced.
+Scalar: TypeAlias = float | jax.Array
+
+# Models.
+
+# Nested dicts, lists, tuples or other containers that JAX can flatten.
 PyTree: TypeAlias = Any
-AnyArray: TypeAlias = Any  # Whatever has a shape and a dtype: an array of any kind, or its outline.
+# A pytree of a model's trainable arrays.
 Params: TypeAlias = Any
-ParamDict: TypeAlias = Mapping[str, Any]  # The params or state of one built-in layer, by name.
+# A pytree of the arrays that a model updates without gradients, such as batch norm's statistics.
 State: TypeAlias = Any
-Inputs: TypeAlias = Any  # An array, a `Padded`, or a dict of them. Targets and outputs are too.
-# A `Layer` and a `Context`, in the files that those two classes are built on.
+# The params or the state of one built-in layer, such as `{"weight": ..., "bias": ...}`.
+ParamDict: TypeAlias = Mapping[str, Any]
+# A model's inputs, outputs or targets: an array, a `Padded` batch of sequences, or a dict of them.
+Inputs: TypeAlias = Any
+# What a layer's `forward` returns: the outputs and the new state.
+OutputsAndState: TypeAlias = tuple[Inputs, State]
+# The key or index of a part (a sublayer) in its container's params. None means that the part
+# uses the container's params directly, with no extra level of nesting.
+PartName: TypeAlias = str | int | None
+# A `Layer` and a `Context`, for the modules that cannot import those classes without a cycle.
 AnyLayer: TypeAlias = Any
 AnyContext: TypeAlias = Any
-Json: TypeAlias = Any
-Unchecked: TypeAlias = Any  # An argument as the user gave it.
+# An argument that has not been validated yet.
+Unchecked: TypeAlias = Any
 
-OutputsAndState: TypeAlias = tuple[Inputs, State]
-PartName: TypeAlias = (
-    str | int | None
-)  # A part's key in its container's params. None: the same params.
+# Training.
+
+# `loss(outputs, targets)` returns one loss per row (example), or a dict of named loss terms.
 Loss: TypeAlias = Callable[[Inputs, Inputs], Inputs]
+# `penalty(params)` returns a scalar that is added to the loss, such as an L2 penalty.
 Penalty: TypeAlias = Callable[[Params], Array]
+# The value of each metric by name, such as `{"loss": ..., "accuracy": ...}`.
 MetricValues: TypeAlias = dict[str, Array]
+# One weight per row or per time step. A dict gives each named loss term its own weights.
+SampleWeights: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | None
 
 
 class Optimizer(Protocol):
-    """What jaxnn needs of an optax optimizer."""
+    """An optimizer with the `init` and `update` functions of an `optax.GradientTransformation`."""
 
     @property
     def init(self) -> Callable[..., PyTree]: ...
@@ -47,6 +103,8 @@ class Optimizer(Protocol):
     def update(self) -> Callable[..., tuple[PyTree, PyTree]]: ...
 
 
-SampleWeights: TypeAlias = (
-    ArrayLike | Mapping[str, ArrayLike] | None
-)  # A dict has those of each term.
+# Files.
+
+FilePath: TypeAlias = str | PathLike[str]
+# A value that `json.dumps` can write: nested dicts and lists of strings, numbers, bools and None.
+Json: TypeAlias = Any

@@ -1,7 +1,8 @@
-"""Which labels, weights and probabilities are bad.
+"""Detects invalid values in data, such as a label that is out of range or a negative weight.
 
-Each rule is written once, for NumPy and JAX alike. `refuse` applies it to values that can be read
-and raises. Compiled code applies the same rule and gives NaN.
+Each `ValueRule` is written once, and works on both NumPy and JAX arrays. `check_values` applies a
+rule to concrete values and raises. Compiled code cannot raise, so it applies the same rule and
+makes the result NaN.
 """
 
 import math
@@ -14,25 +15,37 @@ import numpy as np
 
 from jaxnn._core.arrays import as_numpy_or_jax, is_concrete, is_float, nan_where, to_jax_dtype
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyArray, Array, ArrayLike, Inputs
+from jaxnn._core.types import AnyArray, Array, ArrayLike, HasShapeAndDtype, Inputs, NumpyOrJaxArray
 
-# Wide enough for bfloat16 and for [0.33, 0.33, 0.33]; an empty or multi-hot row is far outside.
+# How far the sum of a distribution may be from 1. This allows for bfloat16 and for
+# [0.33, 0.33, 0.33], while a row of zeros or a multi-hot row is far outside.
 _SUM_TOLERANCE = 0.02
-_ELEMENTS_AT_ONCE = 2**20
-FLOAT32_INTEGER_LIMIT = 2**24  # From here on, float32 merges neighbouring integers.
+_MAX_ELEMENTS_PER_SLICE = 2**20  # Bounds the memory that checking a large data set takes.
+FLOAT32_INTEGER_LIMIT = 2**24  # Above this value, float32 cannot represent every integer.
 
 
 class ValueRule(NamedTuple):
+    """A condition on the elements of an array, with the error message for a violation.
+
+    Attributes:
+        is_bad: Maps an array to booleans that are true for the invalid elements.
+        reason: The end of an error message that starts like "labels[17] is 3, ".
+        special_reasons: Pairs of a value and the reason to give for it. They are for values that
+            have a meaning in other libraries, such as the label -100 in PyTorch.
+    """
+
     is_bad: Callable[[AnyArray], AnyArray]
     reason: str
-    special_reasons: tuple[tuple[float, str], ...] = ()  # For values with a meaning elsewhere.
+    special_reasons: tuple[tuple[float, str], ...] = ()
 
 
+# A model's predicted probability. Unlike `TARGET`, this rule lets NaN pass.
 PROBABILITY = ValueRule(
     lambda v: (v < 0) | (v > 1),
     "but probabilities lie in [0, 1]. If these are logits, apply softmax or sigmoid first, "
     "or use the loss that takes logits.",
 )
+# A binary target, or one element of a target distribution.
 TARGET = ValueRule(
     lambda v: ~((v >= 0) & (v <= 1)),
     "but it must lie in [0, 1]. If your targets are -1 and 1, use (targets + 1) / 2.",
@@ -41,37 +54,42 @@ ZERO_OR_ONE = ValueRule(lambda v: (v != 0) & (v != 1), "but it must be 0 or 1.")
 WEIGHT = ValueRule(
     lambda v: ~((v >= 0) & (v < np.inf)), "but weights must be finite and at least 0."
 )
+# Training data, after the cast to JAX's dtype, in which a large float64 may overflow.
 FINITE = ValueRule(
     lambda v: ~np.isfinite(to_jax_dtype(v)),
-    "but training needs numbers that are finite in its float type. Mend the row, give it "
+    "but training needs numbers that are finite in its float dtype. Fix the row, give it "
     "weight 0, or fill missing values with standardize.",
 )
 ATTENTION_BIAS = ValueRule(lambda v: ~(v < np.inf), "but attention's bias must be finite or -inf.")
+# The sum of a target distribution over the classes.
 SUMS_TO_ONE = ValueRule(
     lambda total: ~(abs(total - 1) <= _SUM_TOLERANCE),
     "but labels of the outputs' shape are distributions, which sum to 1. For several labels "
     "in one row, use sigmoid_cross_entropy. To leave a row out, give it weight 0.",
 )
-
-
+# An integer feature, which a layer will convert to float32.
 EXACT_IN_FLOAT32 = ValueRule(
     lambda v: v.astype(np.float32).astype(v.dtype) != v,
-    "which float32 would merge with the integers beside it. Use standardize first, or convert the "
+    "which float32 would merge with neighbouring integers. Use standardize first, or convert the "
     "features to floats yourself.",
 )
-# An integer beyond 32 bits turns its whole array into floats on the way to the device.
+# An integer that does not fit int32 makes `to_jax_dtype` cast its array to float32. This rule
+# rejects such an integer if the cast would round it.
 FITS_32_BITS = ValueRule(
     lambda v: (v.astype(np.int32) != v) & EXACT_IN_FLOAT32.is_bad(v), EXACT_IN_FLOAT32.reason
 )
 
 
 def length_rule(time: int) -> ValueRule:
+    """Makes the rule for the lengths of sequences that are padded to `time` steps."""
     return ValueRule(
         lambda v: (v < 0) | (v > time), f"but the values have room for 0 to {time} steps."
     )
 
 
 def class_rule(classes: int) -> ValueRule:
+    """Makes the rule for class labels, which are whole numbers from 0 to `classes - 1`."""
+
     def is_bad(labels: AnyArray) -> AnyArray:
         outside = ~((labels >= 0) & (labels < classes))
         return outside | (labels != labels.round()) if is_float(labels) else outside
@@ -84,7 +102,8 @@ def class_rule(classes: int) -> ValueRule:
     )
 
 
-def id_rule(ids: AnyArray, count: int) -> ValueRule:
+def id_rule(ids: HasShapeAndDtype, count: int) -> ValueRule:
+    """Makes the rule for ids into an embedding table of `count` rows. Raises for a bad dtype."""
     if ids.dtype == bool or (is_float(ids) and ids.dtype.itemsize < 4):
         raise TypeError(f"ids must be integers, but their dtype is {ids.dtype}.")
     return ValueRule(
@@ -94,63 +113,79 @@ def id_rule(ids: AnyArray, count: int) -> ValueRule:
 
 
 def check_values(
-    name: str, values: Inputs, rule: ValueRule, weights: AnyArray = None, *, summed: bool = False
+    name: str,
+    values: Inputs,
+    rule: ValueRule,
+    weights: NumpyOrJaxArray | None = None,
+    *,
+    sum_last_axis: bool = False,
 ) -> None:
-    """Raises at the first live entry that breaks `rule`, looking at a bounded piece at a time."""
+    """Raises a `ValueError` for the first element that breaks `rule`. Traced values are skipped.
+
+    Args:
+        name: The name of `values` in the error message.
+        values: An array, or a `Padded` batch of sequences, whose padding is not checked.
+        rule: The condition to check.
+        weights: Weights for the leading axes of `values`. Elements of weight 0 are not checked.
+        sum_last_axis: Whether to check the sums over the last axis, instead of the elements.
+    """
     values, lengths = (values.values, values.lengths) if type(values) is Padded else (values, None)
     if not all(map(is_concrete, (values, weights, lengths))):
         return
-    row_ndim = values.ndim - summed
+    checked_ndim = values.ndim - 1 if sum_last_axis else values.ndim
     data = np.asarray(values) if isinstance(values, jax.Array) else values
-    data = data if row_ndim else data[None]
+    data = data if checked_ndim else data[None]
     host_weights = None if weights is None else np.atleast_1d(np.asarray(weights))
-    step = max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(data.shape[1:])))
-    for start in range(0, len(data), step):
-        rows = slice(start, start + step)
-        piece = data[rows]
+    rows_per_slice = max(1, _MAX_ELEMENTS_PER_SLICE // max(1, math.prod(data.shape[1:])))
+    for start in range(0, len(data), rows_per_slice):
+        rows = slice(start, start + rows_per_slice)
+        block = data[rows]
         with np.errstate(invalid="ignore"):
-            if summed:
-                piece = piece.sum(-1, dtype=np.float64)
-            elif piece.dtype.itemsize < 4 and is_float(piece):
-                piece = piece.astype(np.float32)
-            elif piece.dtype.itemsize < 4 and piece.dtype.kind in "iu":
-                piece = piece.astype(np.int32)  # NumPy 2.0 can crash on a byte compared with 256.
-            bad = rule.is_bad(piece)
+            if sum_last_axis:
+                block = block.sum(-1, dtype=np.float64)
+            elif block.dtype.itemsize < 4 and is_float(block):
+                block = block.astype(np.float32)
+            elif block.dtype.itemsize < 4 and block.dtype.kind in "iu":
+                block = block.astype(np.int32)  # NumPy 2.0 can crash on a byte compared with 256.
+            bad = rule.is_bad(block)
         if host_weights is not None:
-            bad &= _aligned(host_weights[rows] != 0, bad)
+            bad &= _align_mask(host_weights[rows] != 0, bad)
         if lengths is not None:
-            bad &= _aligned(np.arange(data.shape[1]) < np.asarray(lengths)[rows, None], bad)
+            bad &= _align_mask(np.arange(data.shape[1]) < np.asarray(lengths)[rows, None], bad)
         if bad.any():
-            first, *rest = np.unravel_index(bad.argmax(), bad.shape)
-            place = f"[{', '.join(map(str, [start + first, *rest]))}]" if row_ndim else ""
-            verb = "sums to" if summed else "is"
-            value = piece[first, *rest]
+            row, *rest = np.unravel_index(bad.argmax(), bad.shape)
+            index = f"[{', '.join(map(str, [start + row, *rest]))}]" if checked_ndim else ""
+            verb = "sums to" if sum_last_axis else "is"
+            value = block[row, *rest]
             reason = dict(rule.special_reasons).get(float(value), rule.reason)
-            raise ValueError(f"{name}{place} {verb} {value!s}, {reason}")
+            raise ValueError(f"{name}{index} {verb} {value!s}, {reason}")
 
 
-def _aligned(live: np.ndarray, bad: np.ndarray) -> np.ndarray:
-    if live.shape != bad.shape[: live.ndim]:
-        live = np.asarray(live.reshape(len(live), -1).any(axis=1))
-    return live.reshape(live.shape + (1,) * (bad.ndim - live.ndim))
+def _align_mask(mask: np.ndarray, array: np.ndarray) -> np.ndarray:
+    """Makes `mask` broadcast against `array`, reducing it to one value per row if necessary."""
+    if mask.shape != array.shape[: mask.ndim]:
+        mask = np.asarray(mask.reshape(len(mask), -1).any(axis=1))
+    return mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim))
 
 
-def may_round_in_float32(x: AnyArray) -> bool:
-    """Whether `x` has a type of integer that the widest float at hand cannot hold."""
-    wide = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize >= 4
-    return wide and jnp.result_type(float).itemsize < 8
+def may_round_in_float32(x: HasShapeAndDtype) -> bool:
+    """Returns whether `x` holds integers of 32 bits or more while JAX's float64 is disabled."""
+    has_large_integers = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize >= 4
+    return has_large_integers and jnp.result_type(float).itemsize < 8
 
 
-def may_overflow_int32(x: AnyArray) -> bool:
+def may_overflow_int32(x: HasShapeAndDtype) -> bool:
+    """Returns whether `x` holds 64-bit integers while JAX's 64-bit dtypes are disabled."""
     return may_round_in_float32(x) and x.dtype.itemsize > 4
 
 
-def feature_rule(x: AnyArray) -> ValueRule | None:
+def feature_rule(x: HasShapeAndDtype) -> ValueRule | None:
+    """Returns the rule for inputs that a layer converts to floats, or None if `x` needs none."""
     return EXACT_IN_FLOAT32 if may_round_in_float32(x) else None
 
 
 def as_features(x: ArrayLike) -> Array:
-    """A layer's inputs. Integers that float32 would merge raise, if they can be seen."""
+    """Converts a layer's inputs to JAX. Raises for concrete integers that float32 would round."""
     data = as_numpy_or_jax("x", x)
     if may_round_in_float32(data):
         check_values("x", data, EXACT_IN_FLOAT32)
@@ -158,17 +193,18 @@ def as_features(x: ArrayLike) -> Array:
 
 
 def as_float(x: Array, dtype: np.dtype) -> Array:
-    """Converts `features`. Integers that float32 would merge become NaN."""
-    merges = not is_float(x) and x.dtype.itemsize >= 4 >= dtype.itemsize
-    return nan_where(x.astype(dtype), EXACT_IN_FLOAT32.is_bad(x)) if merges else x.astype(dtype)
+    """Casts a layer's inputs to the float `dtype`. Integers that float32 would round become NaN."""
+    may_round = not is_float(x) and x.dtype.itemsize >= 4 and dtype.itemsize <= 4
+    return nan_where(x.astype(dtype), EXACT_IN_FLOAT32.is_bad(x)) if may_round else x.astype(dtype)
 
 
 def class_indices(labels: Array, classes: int) -> tuple[Array, Array]:
-    """Returns int32 labels, and which of them are bad."""
-    if labels.dtype.itemsize < 4:  # The number of classes may not fit the labels' own type.
+    """Returns the labels as int32, and booleans that are true for the invalid labels."""
+    if labels.dtype.itemsize < 4:  # The number of classes may not fit the labels' own dtype.
         labels = labels.astype(jnp.float32 if is_float(labels) else jnp.int32)
     return labels.astype(jnp.int32), class_rule(classes).is_bad(labels)
 
 
-def bad_distributions(labels: AnyArray) -> AnyArray:
+def bad_distributions(labels: NumpyOrJaxArray) -> AnyArray:
+    """Returns booleans that are true where the last axis is not a probability distribution."""
     return TARGET.is_bad(labels).any(axis=-1) | SUMS_TO_ONE.is_bad(labels.sum(axis=-1))

@@ -1,3 +1,3 @@
-"""The version number. Checkpoints record it, so it must rise with each release."""
+"""The version of jaxnn. Checkpoints record the version, so every release must increase it."""
 
 __version__ = "0.2.0"

@@ -1,18 +1,33 @@
-"""Where the windows of a convolution or a pool lie, along the axes between batch and features."""
+"""Computes the sliding windows of convolution and pooling: their padding and their output sizes.
+
+Inputs have shape `(batch, *spatial, features)`, and each spatial axis has one `WindowAxis`. For
+sequences, the first spatial axis is time. The last functions compute how a window changes the
+length of each sequence in a padded batch.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.types import AnyArray, Shape, Unchecked
+from jaxnn._core.types import AnyArray, NumpyOrJaxArray, Shape
 
-Sizes: TypeAlias = int | Sequence[int]  # One for every axis, or one for each.
-Padding: TypeAlias = str | Sizes
+Sizes: TypeAlias = int | Sequence[int]  # One size for all spatial axes, or one size per axis.
+Padding: TypeAlias = str | Sizes  # "same", "valid", "causal", or the amount on each side.
 
 
 class WindowAxis(NamedTuple):
+    """The geometry of a sliding window along one spatial axis.
+
+    Attributes:
+        taps: The kernel size, which is the number of inputs that one window reads.
+        stride: The distance between consecutive windows.
+        dilation: The distance between the inputs that one window reads.
+        before: The amount of padding at the start of the axis.
+        after: The amount of padding at the end of the axis.
+    """
+
     taps: int
     stride: int
     dilation: int
@@ -21,37 +36,41 @@ class WindowAxis(NamedTuple):
 
     @property
     def span(self) -> int:
+        """The number of positions that one window covers, including the gaps of a dilation."""
         return (self.taps - 1) * self.dilation + 1
 
     def count(self, size: AnyArray) -> AnyArray:
-        """How many windows fit `size` entries, or each of an array of lengths."""
+        """Returns the output size for an input `size`, which is an int or an array of lengths."""
         return zero_if_empty((size + self.before + self.after - self.span) // self.stride + 1, size)
 
     @property
     def keeps_size(self) -> bool:
+        """Whether the output size always equals the input size."""
         return self.stride == 1 and self.before + self.after == self.span - 1
 
     @property
     def shortest(self) -> int:
-        """The fewest entries that give a window."""
+        """The smallest input size that gives any output."""
         return max(1, self.span - self.before - self.after)
 
 
-def zero_if_empty(count: AnyArray, size: AnyArray) -> AnyArray:
-    """`count`, but 0 where that is negative or `size` is 0."""
-    if isinstance(size, int):
-        return max(count, 0) if size else 0
-    return count.clip(0) * (size > 0).astype(count.dtype)
+def zero_if_empty(output_size: AnyArray, input_size: AnyArray) -> AnyArray:
+    """Returns `output_size` (an int or array), but 0 where it is negative or the input is empty."""
+    if isinstance(input_size, int):
+        return max(output_size, 0) if input_size else 0
+    return output_size.clip(0) * (input_size > 0).astype(output_size.dtype)
 
 
-def per_axis_sizes(name: str, value: Unchecked, rank: int, *, least: int = 1) -> Shape:
-    each = tuple(value) if isinstance(value, Sequence) else (value,) * rank
-    if len(each) != rank:
+def per_axis_sizes(name: str, value: object, rank: int, *, least: int = 1) -> Shape:
+    """Validates an option such as `stride`, and returns one int for each of `rank` spatial axes."""
+    sizes = tuple(value) if isinstance(value, Sequence) else (value,) * rank
+    if len(sizes) != rank:
         raise ValueError(f"{name} must be one number or {rank} of them, but got {value!r}.")
-    return tuple(checks.count(name, size, least=least) for size in each)
+    return tuple(checks.count(name, size, least=least) for size in sizes)
 
 
-def extent(name: str, value: Unchecked) -> Shape:
+def extent(name: str, value: object) -> Shape:
+    """Validates the shape of a kernel or pooling window, and returns it as 1 to 3 ints."""
     if not isinstance(value, Sequence) or isinstance(value, str):
         raise TypeError(
             f"{name} must be a tuple with a size for each axis, such as (3,) for sequences or "
@@ -62,9 +81,9 @@ def extent(name: str, value: Unchecked) -> Shape:
     return per_axis_sizes(name, value, len(value))
 
 
-def canonical(value: Unchecked) -> Unchecked:
-    """A checked option as a layer stores it."""
-    if isinstance(value, str | None):
+def canonical(value: Any) -> str | int | Shape | None:
+    """Converts a validated option to the hashable form that a layer stores, with Python ints."""
+    if value is None or isinstance(value, str):
         return value
     return tuple(map(int, value)) if isinstance(value, Sequence) else int(value)
 
@@ -72,48 +91,62 @@ def canonical(value: Unchecked) -> Unchecked:
 def window_axes(
     kernel: Shape, stride: Sizes, padding: Padding, dilation: Sizes = 1
 ) -> tuple[WindowAxis, ...]:
-    """The padding depends on no input size, so neither does a result on how far it was padded."""
+    """Validates the options of a convolution or pooling, and returns one `WindowAxis` per axis.
+
+    The amount of padding never depends on the input size. The outputs for a sequence are therefore
+    the same, whatever length its batch was padded to.
+    """
     rank = len(kernel)
-    strides, dilations = (
-        per_axis_sizes("stride", stride, rank),
-        per_axis_sizes("dilation", dilation, rank),
-    )
-    reaches = [(taps - 1) * gap for taps, gap in zip(kernel, dilations, strict=True)]
+    strides = per_axis_sizes("stride", stride, rank)
+    dilations = per_axis_sizes("dilation", dilation, rank)
+    # The total padding that keeps the size of each axis at stride 1.
+    totals = [(size - 1) * spacing for size, spacing in zip(kernel, dilations, strict=True)]
     if isinstance(padding, str):
         checks.choice("padding", padding, ["same", "valid", "causal"])
-        pads = [(0, 0) if padding == "valid" else (r // 2, r - r // 2) for r in reaches]
-        pads[0] = (reaches[0], 0) if padding == "causal" else pads[0]
+        pads = [(0, 0) if padding == "valid" else (n // 2, n - n // 2) for n in totals]
+        pads[0] = (totals[0], 0) if padding == "causal" else pads[0]
     else:
         pads = [(size, size) for size in per_axis_sizes("padding", padding, rank, least=0)]
     return tuple(map(WindowAxis, kernel, strides, dilations, *zip(*pads, strict=True)))
 
 
 def check_window_fits(name: str, windows: Sequence[WindowAxis], shape: Shape) -> None:
+    """Raises if inputs of this `shape` are too small to give any output along some axis."""
     if not all(axis.count(size) for axis, size in zip(windows, shape[1:], strict=False)):
         raise ValueError(
-            f"the {name} spans {tuple(axis.span for axis in windows)}, which is more than the "
-            f'{shape[1:-1]} of inputs of shape {shape} with its padding. Use padding="same" or a '
-            f"smaller {name}. If the channels come first, use moveaxis(x, 1, -1)."
+            f"the {name} spans {tuple(axis.span for axis in windows)}, but inputs of shape {shape} "
+            f"have spatial size {shape[1:-1]}, which is too small even with padding. "
+            f'Use padding="same" or a smaller {name}. '
+            "If the channels come first, use moveaxis(x, 1, -1)."
         )
 
 
-def output_lengths(lengths: AnyArray, time: WindowAxis) -> AnyArray:
-    """A sequence that is too short for one window gets a single step, which holds NaN."""
+def output_lengths(lengths: NumpyOrJaxArray, time: WindowAxis) -> AnyArray:
+    """Returns the length of each sequence after the window `time` is applied.
+
+    A sequence that is too short for one window gets length 1. The layer puts NaN in that time
+    step, so that the problem is noticed even in compiled code, which cannot raise.
+    """
     return time.count(lengths) + is_too_short(lengths, time).astype(lengths.dtype)
 
 
-def is_too_short(lengths: AnyArray, time: WindowAxis) -> AnyArray:
+def is_too_short(lengths: NumpyOrJaxArray, time: WindowAxis) -> AnyArray:
+    """Returns, for each sequence, whether it is not empty but too short for one window."""
     return (lengths > 0) & (time.count(lengths) == 0)
 
 
 def output_steps(real_steps: AnyArray, time: WindowAxis) -> AnyArray:
+    """Returns the outputs' padding mask after the window `time` is applied.
+
+    `real_steps` is the inputs' mask: booleans of shape `(batch, time)`, false in the padding.
+    """
     if time.keeps_size:
         return real_steps
     lengths = output_lengths(real_steps.sum(axis=1, dtype=np.int32), time)
     return np.arange(time.count(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]
 
 
-def steps_for_lengths(real_steps: AnyArray, count: Callable[[AnyArray], AnyArray]) -> AnyArray:
-    """The real steps, where `count` gives the new length for each old one."""
-    lengths = count(real_steps.sum(axis=1, dtype=np.int32))
-    return np.arange(count(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]
+def steps_for_lengths(real_steps: AnyArray, new_length: Callable[[AnyArray], AnyArray]) -> AnyArray:
+    """Computes the mask of `output_steps` for a layer that changes lengths by `new_length`."""
+    lengths = new_length(real_steps.sum(axis=1, dtype=np.int32))
+    return np.arange(new_length(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]
