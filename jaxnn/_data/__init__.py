@@ -1,1 +1,1 @@
-"""Data sets: their checks, their batches, splits and scaling."""
+"""Validates data sets, cuts them into batches, splits them, and standardizes their features."""

@@ -1,4 +1,9 @@
-"""Cuts rows into pieces, and fills them up so that few shapes are compiled."""
+"""Cuts a data set into pieces for the device, and pads batches so that few shapes are compiled.
+
+A row is one example. A piece is a slice of a data set's rows that is sent to the device at once.
+JAX compiles a function again for each new shape, so a short batch or piece is extended with padding
+rows, which `Rows.real` marks as false.
+"""
 
 from collections.abc import Iterator
 
@@ -10,17 +15,17 @@ from jaxnn._backend import devices, tuning
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyArray
+from jaxnn._core.types import AnyArray, Array, Inputs
 from jaxnn._data.rows import Rows
 
-_SMALLEST_BUCKET = 32
+_MIN_PADDED_SIZE = 32
 
 
-def batch_positions(start: AnyArray, size: int, stop: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """The positions in a batch of `size` from `start`, and which of them are real.
+def batch_positions(start: int | Array, size: int, stop: int | Array) -> tuple[AnyArray, AnyArray]:
+    """Returns `size` row indices from `start`, and booleans that are false for padding rows.
 
-    This is how every batch is filled up: the last row before `stop` repeats, since a real row is
-    safe input for any layer.
+    Indices from `stop` on are padding. They repeat the row `stop - 1`, because a real row is valid
+    input for any layer, which a row of zeros may not be.
     """
     xp = jnp if is_traced((start, stop)) else np
     positions = start + xp.arange(size, dtype=np.int32)
@@ -28,40 +33,51 @@ def batch_positions(start: AnyArray, size: int, stop: AnyArray) -> tuple[AnyArra
 
 
 def pad_rows(rows: Rows, size: int) -> Rows:
-    (index, real), was_real = batch_positions(0, size, rows.size), rows.real
+    """Appends padding rows up to a total of `size` rows."""
+    index, is_real = batch_positions(0, size, rows.size)
+    was_real = rows.real
     if size != rows.size:
-        # On the host, because JAX would compile for each count, or refuse on an Explicit axis.
+        # Index on the host. JAX would compile for each number of rows, and it raises for rows that
+        # are sharded over an `Explicit` mesh axis.
         rows = rows.map(lambda a: (a if is_traced(a) else devices.to_host(a))[index])
-    return rows._replace(real=real if was_real is None else was_real[index] & real)
+    return rows._replace(real=is_real if was_real is None else was_real[index] & is_real)
 
 
 def piece_rows(rows: Rows) -> int:
+    """Returns the maximum number of rows to send to the device at once."""
     return max(1, tuning.PIECE_ELEMENTS // rows.row_elements)
 
 
 def piece_size(rows: Rows, mesh: Mesh | None) -> int:
-    """The one size of the pieces in which rows cross to the device."""
-    count = rows.size
-    return devices.round_up_to_shards(
-        -(-count // -(-count // piece_rows(rows))) if rows.on_host else count, mesh
-    )
+    """Returns the number of rows per piece that cuts the data into the fewest equal pieces."""
+    size = rows.size
+    if rows.on_host:
+        num_pieces = _ceil_divide(size, piece_rows(rows))
+        size = _ceil_divide(size, num_pieces)
+    return devices.round_up_to_shards(size, mesh)
+
+
+def _ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def pieces(
     rows: Rows, mesh: Mesh | None, size: int | None = None, *, whole: int = 0
 ) -> Iterator[Rows]:
-    """The rows in pieces that are ready for the device. Data that is there already is one piece.
+    """Yields the data set in pieces that a jitted function can take.
 
     Args:
-        rows: The data.
-        mesh: Where to place the pieces.
-        size: The rows in each. None is as many as may cross to the device at once.
-        whole: If 0, every piece is filled up to one size, and split over the mesh. Otherwise there
-            is no filler, and only the last piece is no multiple of this.
+        rows: The data set.
+        mesh: The devices to place the pieces on, or None to leave the transfer to `jit`.
+        size: The number of rows per piece. By default, host data is cut into pieces that are small
+            enough to send at once, and data that is already on the device is a single piece.
+        whole: If 0, all pieces are padded to the same size and sharded over `mesh`. Otherwise,
+            every piece but the last has a multiple of this many rows, no piece is padded, and each
+            device gets all of each piece.
     """
     count = rows.size
     size = piece_size(rows, None) if size is None else size
-    size = size + -size % whole if whole else devices.round_up_to_shards(size, mesh)
+    size = _ceil_divide(size, whole) * whole if whole else devices.round_up_to_shards(size, mesh)
     for start in range(0, count, size):
         piece = rows if size >= count else rows.cut(start, start + size)
         piece = pad_rows(piece.ready(), size) if count % size and not whole else piece.ready()
@@ -70,21 +86,21 @@ def pieces(
         yield piece
 
 
-def padded_size(count: int, usual: int | None = None) -> int:
-    """The size to fill up to: the usual one, or else a power of two."""
-    return count if count == usual else max(_SMALLEST_BUCKET, 1 << (count - 1).bit_length())
+def padded_size(size: int, usual: int | None = None) -> int:
+    """Rounds `size` up to a power of two, unless it is the `usual` size, which needs no padding."""
+    return size if size == usual else max(_MIN_PADDED_SIZE, 1 << (size - 1).bit_length())
 
 
 def padded_batch_size(rows: int, usual: int, largest: int) -> int:
-    """The rows to fill a batch up to. They never pass the largest batch so far, which fits."""
+    """Returns `padded_size`, capped at the `largest` batch so far, which is known to fit memory."""
     return min(padded_size(rows, usual), largest)
 
 
-def pad_time_axis(array: AnyArray, time: int) -> AnyArray:
-    """`array` with zeros after its steps, up to `time`."""
+def pad_time_axis(array: Inputs, time: int) -> Inputs:
+    """Appends zeros along axis 1 of an array or a `Padded`, up to `time` steps."""
     if padded.is_padded(array):
         return Padded(pad_time_axis(array.values, time), array.lengths)
     if array.shape[1] >= time:
         return array
-    gaps = [(0, 0), (0, time - array.shape[1])] + [(0, 0)] * (array.ndim - 2)
-    return jnp.pad(array, gaps) if is_traced(array) else np.pad(devices.to_host(array), gaps)
+    widths = [(0, 0), (0, time - array.shape[1])] + [(0, 0)] * (array.ndim - 2)
+    return jnp.pad(array, widths) if is_traced(array) else np.pad(devices.to_host(array), widths)

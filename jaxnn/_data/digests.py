@@ -1,4 +1,4 @@
-"""A hash of a data set."""
+"""Hashes a data set, so that training can tell whether a checkpoint was made with the same data."""
 
 import hashlib
 
@@ -13,18 +13,22 @@ from jaxnn._data.rows import Rows
 
 
 def data_digest(rows: Rows | None) -> str:
-    """A hash of the values as JAX will see them, whatever container or dtype they came in."""
+    """Returns a SHA-256 hash of the shapes and values of a data set's inputs, targets and weights.
+
+    Values are hashed after the cast to JAX's dtypes, and always as float64. The same numbers thus
+    give the same hash, whether they came in a list, a NumPy array or a JAX array.
+    """
     sha = hashlib.sha256()
     for tree in rows.as_given() if rows else ():
         if isinstance(tree, dict):
             sha.update(repr(sorted(name for name, _ in named_arrays("", tree))).encode())
         for array in jax.tree.leaves(tree) or [None]:
             sha.update(repr(None if array is None else array.shape).encode())
-            if array is not None:
-                host = devices.to_host_if_on_device(array)
-                step = batches.piece_rows(Rows(array))
-                for start in range(0, len(host), step):
-                    sha.update(
-                        np.ascontiguousarray(to_jax_dtype(host[start : start + step]), "<f8").data
-                    )
+            if array is None:
+                continue
+            host_array = devices.to_host_if_on_device(array)
+            rows_per_slice = batches.piece_rows(Rows(array))  # Bounds the memory for the copies.
+            for start in range(0, len(host_array), rows_per_slice):
+                values = to_jax_dtype(host_array[start : start + rows_per_slice])
+                sha.update(np.ascontiguousarray(values, "<f8").data)
     return sha.hexdigest()

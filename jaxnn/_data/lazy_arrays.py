@@ -1,22 +1,28 @@
-"""Arrays that stay in their file until a piece is needed, such as h5py's and zarr's."""
+"""Reads arrays that live in a file, such as h5py and zarr arrays, only a few rows at a time."""
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxnn._backend import tuning
 from jaxnn._core.arrays import as_numpy_or_jax
-from jaxnn._core.types import AnyArray, Shape, Unchecked
+from jaxnn._core.types import AnyArray, Shape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sliced:
-    """Rows of a source that has only `shape`, `dtype` and slicing. Indexing reads them."""
+class LazyArray:
+    """A selection of another array's rows, which are read only when this object is indexed.
 
-    source: Unchecked
-    chosen: np.ndarray | None = None  # The source's row for each row. None: all, in order.
+    Attributes:
+        source: The underlying array. It only needs `shape`, `dtype` and `source[start:stop]`.
+        indices: The selected rows of `source`, or None for all rows in their order.
+    """
+
+    source: AnyArray
+    indices: np.ndarray | None = None
 
     @property
     def shape(self) -> Shape:
@@ -31,54 +37,71 @@ class Sliced:
         return len(self.shape)
 
     def __len__(self) -> int:
-        return int(self.source.shape[0]) if self.chosen is None else len(self.chosen)
+        return int(self.source.shape[0]) if self.indices is None else len(self.indices)
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        if self.chosen is not None:
-            rows = self.chosen[rows]
+        """Reads the rows at a slice or at an array of indices, with few reads of the source."""
+        if self.indices is not None:
+            rows = self.indices[rows]
         if isinstance(self.source, np.ndarray):
             return self.source[rows]
         wanted = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         order = np.argsort(wanted, axis=None)
-        ascending, row = wanted.ravel()[order], max(1, math.prod(self.shape[1:]))
+        ascending = wanted.ravel()[order]
         result = np.empty((len(order), *self.shape[1:]), self.dtype)
-        # One read takes in rows that lie close together, up to a bounded span.
-        near = max(tuning.SKIPPED_ELEMENTS // row, (getattr(self.source, "chunks", None) or [1])[0])
-        span = max(1, tuning.PIECE_ELEMENTS // row)
-        starts = np.flatnonzero((np.diff(ascending) > near) | (np.diff(ascending // span) > 0)) + 1
-        for slots, close in zip(np.split(order, starts), np.split(ascending, starts), strict=True):
-            if len(close):
-                read = self.source[int(close[0]) : int(close[-1]) + 1]
-                result[slots] = as_numpy_or_jax("the data", read)[close - close[0]]
+        splits = self._find_read_boundaries(ascending)
+        for slots, group in zip(np.split(order, splits), np.split(ascending, splits), strict=True):
+            if len(group):
+                block = self.source[int(group[0]) : int(group[-1]) + 1]
+                result[slots] = as_numpy_or_jax("the data", block)[group - group[0]]
         return result.reshape(wanted.shape + self.shape[1:])
 
+    def _find_read_boundaries(self, ascending: np.ndarray) -> np.ndarray:
+        """Returns the positions in the sorted row indices `ascending` where a new read starts.
 
-def as_source(name: str, value: Unchecked) -> AnyArray:
-    """`as_numpy_or_jax`, but an array that is not in memory stays where it is."""
-    if isinstance(value, jax.Array | np.ndarray):
+        Nearby rows share one read, since reading through a small gap is cheaper than a new read.
+        No read spans more than `tuning.PIECE_ELEMENTS` elements, unless one row is larger.
+        """
+        row_elements = max(1, math.prod(self.shape[1:]))
+        rows_per_file_chunk = (getattr(self.source, "chunks", None) or [1])[0]
+        max_gap = max(tuning.SKIPPED_ELEMENTS // row_elements, rows_per_file_chunk)
+        max_rows = max(1, tuning.PIECE_ELEMENTS // row_elements)
+        starts_new_read = (np.diff(ascending) > max_gap) | (np.diff(ascending // max_rows) > 0)
+        return np.flatnonzero(starts_new_read) + 1
+
+
+def as_array_or_lazy(name: str, value: Any) -> AnyArray:
+    """Converts `value` to a NumPy or JAX array, or to a `LazyArray` if it is not in memory.
+
+    `name` is the name of `value` in error messages.
+    """
+    if isinstance(value, jax.Array | np.ndarray) or not _is_lazy(value):
         return as_numpy_or_jax(name, value)
-    in_memory = ("__array_interface__", "__dlpack__", "to_numpy")
-    lazy = isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "__getitem__")
-    if not lazy or any(hasattr(type(value), method) for method in in_memory) or not value.shape:
-        return as_numpy_or_jax(name, value)
-    as_numpy_or_jax(name, np.zeros(0, value.dtype))
-    return value if isinstance(value, Sliced) else Sliced(value)
+    as_numpy_or_jax(name, np.zeros(0, value.dtype))  # Raises if the dtype is not a real number.
+    return value if isinstance(value, LazyArray) else LazyArray(value)
+
+
+def _is_lazy(value: Any) -> bool:
+    """Returns whether `value` looks like an array, but offers no direct access to its memory."""
+    has_dtype = isinstance(getattr(value, "dtype", None), np.dtype)
+    if not (has_dtype and hasattr(value, "__getitem__")):
+        return False
+    memory_accessors = ("__array_interface__", "__dlpack__", "to_numpy")
+    return not any(hasattr(type(value), name) for name in memory_accessors) and bool(value.shape)
 
 
 def view(array: AnyArray, rows: np.ndarray) -> AnyArray:
-    """`array[rows]`, with no copy unless the array is as small as a column."""
-    return (
-        Sliced(array, rows)
-        if isinstance(array, np.ndarray) and array.ndim > 1
-        else subset(array, rows)
-    )
+    """Selects rows like `subset`, but also avoids copying a NumPy array of two or more axes."""
+    if isinstance(array, np.ndarray) and array.ndim > 1:
+        return LazyArray(array, rows)
+    return subset(array, rows)
 
 
 def subset(array: AnyArray, rows: np.ndarray) -> AnyArray:
-    """`array[rows]`, which is not read yet if `array` is not."""
-    if not isinstance(array, Sliced):
+    """Returns `array[rows]`. For a `LazyArray`, the result is lazy too, and nothing is read."""
+    if not isinstance(array, LazyArray):
         return array[rows]
-    return Sliced(array.source, rows if array.chosen is None else array.chosen[rows])
+    return LazyArray(array.source, rows if array.indices is None else array.indices[rows])

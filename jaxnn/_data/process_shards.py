@@ -1,4 +1,8 @@
-"""Batches of which each process reads its own share. No process is ever left waiting."""
+"""Coordinates batches in a multi-process run, where each process loads its own shard of the data.
+
+The processes must make the same sequence of collective calls. If one process raised or ran out of
+batches while the others carried on, the others would hang. These functions prevent that.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,47 +16,57 @@ from jaxnn._data.rows import Rows, as_rows
 
 
 def synchronized(batches: Iterator[Rows], mesh: Mesh | None) -> Iterator[Rows]:
-    """The same batches. An error, early end or other shape in one process is an error in all."""
+    """Yields this process's batches, and checks before each batch that all processes agree.
+
+    Every process raises if any process raises, ends early, or has a batch of another shape.
+    """
     if not devices.spans_processes(mesh):
         yield from batches
         return
     while True:
         with devices.raise_in_all_processes(mesh):
             batch = next(batches, None)
-        outlines = devices.gather_from_processes(_outline(batch), mesh)
-        if len(set(outlines)) > 1:
-            each = ", ".join(f"process {i} has {text}" for i, text in enumerate(outlines))
+        shapes = devices.gather_from_processes(_describe_shapes(batch), mesh)
+        if len(set(shapes)) > 1:
+            details = ", ".join(f"process {i} has {text}" for i, text in enumerate(shapes))
             raise ValueError(
-                f"every process must give a batch of the same shape at each step, but {each}. "
-                "Tiling the shares to one number of equal batches, and pad them to one length."
+                f"every process must give a batch of the same shape at each step, but {details}. "
+                "Give every process the same number of equally large batches, and pad sequences "
+                "to the same length."
             )
         if batch is None:
             return
         yield batch
 
 
-def _outline(batch: Rows | None) -> str:
+def _describe_shapes(batch: Rows | None) -> str:
     if batch is None:
         return "no more batches"
     return str(tuple(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", batch.ready().as_given())))
 
 
-def concatenate_shards(share: Rows | None, mesh: Mesh | None) -> Rows | None:
-    """The shares of all processes, end to end and on the host. None: no process has one."""
-    mine = share and share.without_padding_rows().map(np.asarray).as_given()
-    every: list[PyTree] = [
-        one for one in devices.gather_from_processes(mine, mesh) if one is not None
+def concatenate_shards(shard: Rows | None, mesh: Mesh | None) -> Rows | None:
+    """Concatenates the rows of all processes on the host. Returns None if no process has rows."""
+    local = None if shard is None else shard.without_padding_rows().map(np.asarray).as_given()
+    shards: list[PyTree] = [
+        arrays for arrays in devices.gather_from_processes(local, mesh) if arrays is not None
     ]
-    return as_rows(*jax.tree.map(lambda *arrays: np.concatenate(arrays), *every)) if every else None
+    if not shards:
+        return None
+    return as_rows(*jax.tree.map(lambda *arrays: np.concatenate(arrays), *shards))
 
 
 def gather_batches(batches: Iterable[Rows], mesh: Mesh | None) -> Iterator[Rows]:
-    """Every process's batches, in each process and in one order. The shares may be uneven."""
-    mine = iter(batches)
+    """Yields the batches of all processes, in the same order in every process.
+
+    The processes may have different numbers of batches, and batches of different sizes.
+    """
+    local_batches = iter(batches)
     while True:
         with devices.raise_in_all_processes(mesh):
-            batch = next(mine, None)
-            batch = batch and batch.map(np.asarray)
-        if not (every := list(filter(None, devices.gather_from_processes(batch, mesh)))):
+            batch = next(local_batches, None)
+            batch = None if batch is None else batch.map(np.asarray)
+        gathered = list(filter(None, devices.gather_from_processes(batch, mesh)))
+        if not gathered:
             return
-        yield from every
+        yield from gathered

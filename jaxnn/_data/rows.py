@@ -1,4 +1,8 @@
-"""Data is checked and converted here, once, into `Rows`. All later code trusts them."""
+"""Validates the user's inputs, targets and weights, and bundles them as `Rows`.
+
+A row is one example: one index along the first axis of every array. Each public function converts
+its data once, with `as_rows`, and the code after that assumes that a `Rows` is valid.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,131 +14,160 @@ import numpy as np
 from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_concrete, to_jax_dtype
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.inputs import as_inputs, named_arrays
-from jaxnn._core.sample_weights import checked_weights, rescale
-from jaxnn._core.types import AnyArray, Inputs, Unchecked
-from jaxnn._data.lazy_arrays import Sliced, as_source
+from jaxnn._core.sample_weights import as_weights, rescale
+from jaxnn._core.types import AnyArray, Inputs, PyTree
+from jaxnn._data.lazy_arrays import LazyArray, as_array_or_lazy
 
-_HOST_ARRAYS = np.ndarray, np.generic, Sliced
+_HOST_ARRAYS = np.ndarray, np.generic, LazyArray
 _GRAPH_HINT = " If they are the nodes and edges of graphs, give a layer Traits(rowwise=False)."
 _DICT_HINT = ' For a dict, yield a pair such as (batch["image"], batch["label"]).'
 
 
 class Rows(NamedTuple):
-    """Arrays with the same first axis, unless they are ragged."""
+    """A data set or a batch. All arrays have the same number of rows, unless `is_ragged` is true.
+
+    Attributes:
+        x: The inputs: an array, a `Padded` batch of sequences, or a dict of those.
+        y: The targets, in the same forms, or None.
+        weights: The sample weights, or None.
+        real: Booleans that are false for padding rows, which only extend a batch to a fixed size.
+            None means that there are no padding rows.
+        term_weights: For a loss with several named terms, the sample weights of each term that has
+            its own. If this field is set, `weights` is true for every row.
+    """
 
     x: Inputs
     y: Inputs = None
     weights: AnyArray = None
-    real: AnyArray = None  # False for the padding rows that fill up a batch. None: there are none.
-    # For the terms of the loss that have their own. `weights` is then true for every row.
+    real: AnyArray = None
     term_weights: dict[str, AnyArray] | None = None
 
     @property
     def arrays(self) -> list[AnyArray]:
+        """The arrays of all fields, as a flat list."""
         return jax.tree.leaves(self)
 
     @property
     def size(self) -> int:
+        """The number of rows. For ragged data, the weights decide, then `y`, and then `x`."""
         return int(jax.tree.leaves((self.weights, self.y, self.x))[0].shape[0])
 
     @property
     def is_ragged(self) -> bool:
-        """Whether the arrays differ in length, as a graph's nodes and edges do. They stay whole."""
+        """Whether the arrays differ in their first axis, as the nodes and edges of a graph do.
+
+        Ragged data is never cut into batches.
+        """
         return len({array.shape[0] for array in self.arrays}) > 1
 
     @property
     def on_host(self) -> bool:
+        """Whether any array is in host memory or in a file, rather than on a device."""
         return any(isinstance(array, _HOST_ARRAYS) for array in jax.tree.leaves(self))
 
     @property
     def row_elements(self) -> int:
+        """The number of elements per row, summed over all arrays."""
         return max(1, sum(math.prod(array.shape[1:]) for array in self.arrays))
 
     def map(self, function: Callable[[AnyArray], AnyArray]) -> "Rows":
+        """Applies `function` to every array."""
         return jax.tree.map(function, self)
 
     def without_padding_rows(self) -> "Rows":
-        """The same arrays, without the mask that marks padding rows."""
+        """Drops the mask `real`. The arrays themselves keep all their rows."""
         return self._replace(real=None)
 
-    def as_given(self) -> tuple[Inputs, Inputs, Unchecked]:
-        """What `as_rows` makes these rows of."""
+    def as_given(self) -> tuple[Inputs, Inputs, PyTree]:
+        """Returns `(x, y, weights)` in the form that `as_rows` takes."""
         return self.x, self.y, self.term_weights or self.weights
 
     def live_in_all_terms(self) -> np.ndarray:
-        """The rows in which no term's weight is 0, so that none of their targets may be NaN."""
-        each = (np.asarray(w).reshape(self.size, -1) for w in (self.term_weights or {}).values())
-        return np.all([weights.all(axis=1) for weights in each], axis=0)
+        """Returns, for each row, whether all of its weights in `term_weights` are nonzero.
+
+        Every loss term counts such a row, so none of the row's targets may be NaN.
+        """
+        by_term = (np.asarray(w).reshape(self.size, -1) for w in (self.term_weights or {}).values())
+        return np.all([weights.all(axis=1) for weights in by_term], axis=0)
 
     def abstract(self, size: int) -> "Rows":
-        """The shapes and dtypes of a batch of at most `size` of the rows."""
+        """Returns the shapes and dtypes of a batch of at most `size` of these rows."""
         rows = self.without_padding_rows()
-        return (
-            abstract_like(rows)
-            if self.is_ragged
-            else abstract_with_rows(rows, min(size, self.size))
-        )
+        if self.is_ragged:
+            return abstract_like(rows)
+        return abstract_with_rows(rows, min(size, self.size))
 
     def cut(self, start: int, stop: int) -> "Rows":
+        """Returns the rows `start:stop`."""
         return self.map(lambda array: array[start:stop])
 
     def ready(self) -> "Rows":
-        """The rows as `jit` can take them: read, and in its dtypes."""
+        """Prepares the rows for `jit`: reads arrays from their files, and casts to JAX's dtypes."""
         if not self.on_host:
             return self
         return self.map(
-            lambda array: to_jax_dtype(array[:] if isinstance(array, Sliced) else array)
+            lambda array: to_jax_dtype(array[:] if isinstance(array, LazyArray) else array)
         )
 
 
-def as_rows(
-    x: Unchecked, y: Unchecked = None, weights: Unchecked = None, *, ragged: bool = False
-) -> Rows:
-    """`ragged` allows arrays of different lengths."""
+def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool = False) -> Rows:
+    """Validates and converts the user's data. Host data stays on the host.
+
+    Args:
+        x: The inputs.
+        y: The targets, or None.
+        weights: Sample weights, a dict of sample weights per loss term, or None.
+        ragged: Whether the arrays may have different numbers of rows.
+    """
     if isinstance(weights, Mapping):
-        return _with_term_weights(x, y, weights, ragged)
-    weights = checked_weights(weights)
+        return _as_rows_with_term_weights(x, y, weights, ragged)
+    weights = as_weights(weights)
     rows = Rows(
-        as_inputs("x", x, as_source),
-        None if y is None else as_inputs("y", y, as_source),
+        as_inputs("x", x, as_array_or_lazy),
+        None if y is None else as_inputs("y", y, as_array_or_lazy),
         weights,
     )
     shapes = [
-        (name, entry.shape)
+        (name, array.shape)
         for field, tree in zip(("x", "y", "weights"), rows, strict=False)
-        for name, entry in named_arrays(field, tree)
+        for name, array in named_arrays(field, tree)
     ]
-    first, size = shapes[0]
+    first_name, first_shape = shapes[0]
     for name, shape in shapes:
-        if not shape or (shape[:1] != size[:1] and not ragged):
+        if not shape or (shape[:1] != first_shape[:1] and not ragged):
+            other = "" if name == first_name else f" and {name} {shape}"
+            hint = _GRAPH_HINT if shape and isinstance(rows.x, dict) else ""
             raise ValueError(
-                f"x, y and weights need one entry for each row on their first axis, but {first} "
-                f"has shape {size}"
-                + ("." if name == first else f" and {name} {shape}.")
-                + (_GRAPH_HINT if shape and isinstance(rows.x, dict) else "")
+                "x, y and weights need one entry for each row on their first axis, but "
+                f"{first_name} has shape {first_shape}{other}.{hint}"
             )
     return rows
 
 
-def _with_term_weights(x: Unchecked, y: Unchecked, weights: Unchecked, ragged: bool) -> Rows:
-    if set(weights) <= {"loss"}:
+def _as_rows_with_term_weights(
+    x: object, y: object, weights: Mapping[str, object], ragged: bool
+) -> Rows:
+    if set(weights) <= {"loss"}:  # The term "loss" is the main loss, so these are ordinary weights.
         return as_rows(x, y, weights.get("loss"), ragged=ragged)
     by_term = {}
-    for name, given in weights.items():
+    for name, term in weights.items():
         with error_prefix(f"weights[{name!r}]"):
-            rows = as_rows(x, y, np.zeros(()) if given is None else given, ragged=ragged)
+            # None is not allowed in the dict. A scalar in its place makes `as_rows` raise.
+            rows = as_rows(x, y, np.zeros(()) if term is None else term, ragged=ragged)
             rows, exponent = with_scaled_weights(rows)
             if is_concrete(exponent) and exponent:
                 raise ValueError("a term's largest weight must lie between 1e-15 and 1e15.")
         by_term[name] = rows.weights
-    every_row = np.ones(rows.size, bool)
-    return rows._replace(weights=every_row, term_weights=by_term)
+    return rows._replace(weights=np.ones(rows.size, bool), term_weights=by_term)
 
 
 def with_scaled_weights(rows: Rows) -> tuple[Rows, AnyArray]:
-    """The rows with weights that float32 can sum, and the power of 2 that those were divided by.
+    """Divides extreme weights by `2**exponent`, so that float32 can sum them.
 
-    Each entry point does this once. A weighted mean does not change.
+    This does not change a weighted mean. Each public function does it once.
+
+    Returns:
+        The rows with the new weights, and `exponent`, which is 0 for ordinary weights.
     """
     if rows.weights is None:
         return rows, 0
@@ -142,7 +175,8 @@ def with_scaled_weights(rows: Rows) -> tuple[Rows, AnyArray]:
     return rows._replace(weights=weights), exponent
 
 
-def as_batch(name: str, arrays: Unchecked, *, ragged: bool = False) -> Rows:
+def as_batch(name: str, arrays: object, *, ragged: bool = False) -> Rows:
+    """Converts a tuple `(x, y)` or `(x, y, weights)`, which error messages call `name`."""
     if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
         raise TypeError(
             f"{name} must be (x, y) or (x, y, weights). Without targets, y is None."
@@ -151,28 +185,31 @@ def as_batch(name: str, arrays: Unchecked, *, ragged: bool = False) -> Rows:
     return as_rows(*arrays, ragged=ragged)
 
 
-def is_one_batch(value: Unchecked) -> bool:
-    """Tells `(x, y)` from a short list of such pairs."""
+def is_one_batch(value: object) -> bool:
+    """Returns whether `value` is one batch `(x, y)` or `(x, y, weights)`, not a list of batches."""
     if not isinstance(value, tuple | list) or len(value) not in (2, 3):
         return False
-    x = value[0]
-    if not isinstance(x, tuple | list) or len(x) not in (2, 3):
+    first = value[0]
+    if not isinstance(first, tuple | list) or len(first) not in (2, 3):
         return True
-    # A list of two or three rows is an x. A pair of whole arrays is a batch.
-    is_whole_array = hasattr(x[0], "shape") and np.ndim(x[0]) > 0
-    return not (is_whole_array or isinstance(x[0], Mapping))
+    # `first` has two or three items, so it is either a very short `x` or the first of several
+    # batches. It is taken for a batch if it starts with an array or a dict.
+    starts_with_array = hasattr(first[0], "shape") and np.ndim(first[0]) > 0
+    return not (starts_with_array or isinstance(first[0], Mapping))
 
 
 def require_nonempty(rows: Rows) -> Rows:
+    """Returns `rows`, or raises if there are no rows."""
     if not rows.size:
         raise ValueError(f"the data set is empty: x has shape {np.shape(rows.arrays[0])}.")
     return rows
 
 
 def reject_batch_size_for_ragged(batch_size: int | None) -> None:
+    """Raises unless `batch_size` is None. Call it for data whose `is_ragged` is true."""
     if batch_size is not None:
         raise ValueError(
-            "the arrays differ in their numbers of rows, as nodes and edges do, so they cannot be "
-            "cut into batches or folds. Pass them whole, or make the batches yourself for "
-            "fit_batches or evaluate_batches."
+            "the arrays differ in their numbers of rows, as a graph's nodes and edges do, so they "
+            "cannot be cut into batches or folds. Pass them as one full batch, or make the batches "
+            "yourself for fit_batches or evaluate_batches."
         )

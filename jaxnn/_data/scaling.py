@@ -1,4 +1,13 @@
-"""Standardizes features. Host data stays on the host, in float64."""
+"""Standardizes features to mean 0 and standard deviation 1.
+
+Outside `jit`, the arithmetic is done by NumPy in float64. That preserves features such as
+timestamps, whose variation is tiny compared with their mean.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, overload
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,58 +15,72 @@ import numpy as np
 from jaxnn._core import checks, sums
 from jaxnn._core.arrays import append_axes, as_numpy_or_jax, is_float, is_traced, nan_where, upcast
 from jaxnn._core.inputs import as_inputs
-from jaxnn._core.padded import Padded, is_padded
-from jaxnn._core.types import AnyArray, Inputs
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import AnyArray, Array, DataLike, NumpyOrJaxArray
 
-Scaler = dict[str, np.ndarray]
-# The share of a feature's scale that rounding may take under `jit`.
-_MOST_ROUNDING = 0.02
+# The arrays "mean" and "scale", each with one value per feature.
+Scaler: TypeAlias = dict[str, np.ndarray]
+# The largest rounding error that is accepted under `jit`, as a fraction of the feature's scale.
+_MAX_ROUNDING_ERROR = 0.02
 
 
-def fit_scaler(x: Inputs) -> Scaler:
-    """Each feature's `mean` and `scale` (standard deviation) in the training rows, skipping NaN.
+def fit_scaler(x: DataLike | Padded) -> Scaler:
+    """Computes the mean and standard deviation of each feature, for use with `standardize`.
 
-    A feature that is constant but for rounding gets scale 1, and one with no values also mean 0.
-    Of a `Padded`, only the real steps count.
+    NaN values and the padding of a `Padded` are ignored. A feature that is constant, up to
+    rounding, gets scale 1. A feature that is always NaN gets mean 0 and scale 1.
+
+    Args:
+        x: The training inputs, of shape `(rows, ..., features)`.
+
+    Returns:
+        A dict with `"mean"` and `"scale"` (the standard deviation), which are float64 NumPy arrays
+        of shape `(features,)`.
+
+    Raises:
+        TypeError: If it is called under `jit`.
+        ValueError: If a value is infinite.
 
     >>> fit_scaler([[1.0], [5.0]])
     {'mean': array([3.]), 'scale': array([2.])}
     """
     if is_traced(x):
         raise TypeError(
-            "fit_scaler works on the host. Call it outside jit, and standardize inside."
+            "fit_scaler runs in NumPy, so it cannot be traced. Call it outside jit, and call "
+            "standardize inside."
         )
-    data = as_numpy_or_jax("x", x) if not is_padded(x) else _real_steps_or_nan(as_inputs("x", x))
+    data = _padding_to_nan(as_inputs("x", x)) if isinstance(x, Padded) else as_numpy_or_jax("x", x)
     values = np.asarray(data, np.float64)
     if values.ndim < 2 or not len(values):
         raise ValueError(f"x must have shape (rows, ..., features), but has shape {values.shape}.")
     if np.isinf(values).any():
-        place = np.argwhere(np.isinf(values))[0].tolist()
-        raise ValueError(f"x{place} is infinite. Mend it, or make it NaN to count as missing.")
+        index = np.argwhere(np.isinf(values))[0].tolist()
+        raise ValueError(f"x{index} is infinite. Fix the value, or set it to NaN if it is missing.")
     values = values.reshape(-1, values.shape[-1])
     present = ~np.isnan(values)
     count = np.maximum(present.sum(axis=0), 1)
-    # From a member of the column, so that a constant one has a spread of exactly 0.
+    # Subtracting each column's first value gives a constant column a deviation of exactly 0.
     offset = np.nan_to_num(values[present.argmax(axis=0), np.arange(values.shape[1])])
     shifted = np.where(present, values - offset, 0)
-    unit = abs(shifted).max(axis=0)
-    unit[unit == 0] = 1
-    shifted /= unit  # Squares neither overflow nor vanish.
+    # Dividing by the largest magnitude keeps the squares from overflowing or underflowing.
+    magnitude = abs(shifted).max(axis=0)
+    magnitude[magnitude == 0] = 1
+    shifted /= magnitude
     mean = shifted.sum(axis=0) / count
-    spread = np.sqrt(np.square(shifted - mean).sum(axis=0, where=present) / count)
-    mean, spread = offset + mean * unit, spread * unit
-    single = is_float(data) and data.dtype.itemsize == 4
-    rounding = np.finfo(np.float32).eps if single else 8 * np.finfo(np.float64).eps
-    return {"mean": mean, "scale": np.where(spread > rounding * abs(mean), spread, 1.0)}
+    std = np.sqrt(np.square(shifted - mean).sum(axis=0, where=present) / count)
+    mean, std = offset + mean * magnitude, std * magnitude
+    is_float32 = is_float(data) and data.dtype.itemsize == 4
+    tolerance = np.finfo(np.float32).eps if is_float32 else 8 * np.finfo(np.float64).eps
+    return {"mean": mean, "scale": np.where(std > tolerance * abs(mean), std, 1.0)}
 
 
-def _real_steps_or_nan(x: Padded) -> np.ndarray:
-    _require_features(x)
+def _padding_to_nan(x: Padded) -> np.ndarray:
+    _check_has_feature_axis(x)
     values = np.asarray(x.values)
     return np.where(append_axes(np.asarray(x.real_steps), values.ndim), values, np.nan)
 
 
-def _require_features(x: Padded) -> None:
+def _check_has_feature_axis(x: Padded) -> None:
     if x.values.ndim < 3:
         raise ValueError(
             f"a Padded needs a feature axis here, but its values have shape {x.values.shape}. "
@@ -65,39 +88,75 @@ def _require_features(x: Padded) -> None:
         )
 
 
-def standardize(scaler: Scaler, x: Inputs) -> AnyArray:
-    """`(x - mean) / scale` along the last axis. A missing value becomes the mean, and so 0.
+@overload
+def standardize(scaler: Mapping[str, NumpyOrJaxArray], x: Array) -> Array: ...
+@overload
+def standardize(
+    scaler: Mapping[str, NumpyOrJaxArray], x: np.ndarray | Sequence[Any]
+) -> np.ndarray: ...
+@overload
+def standardize(scaler: Mapping[str, NumpyOrJaxArray], x: DataLike) -> AnyArray: ...
+@overload
+def standardize(scaler: Mapping[str, NumpyOrJaxArray], x: Padded) -> Padded: ...
+def standardize(
+    scaler: Mapping[str, NumpyOrJaxArray], x: DataLike | Padded
+) -> NumpyOrJaxArray | Padded:
+    """Computes `(x - mean) / scale` for each feature, and replaces NaN by 0.
 
-    A `Padded` gives a `Padded`. The scaler of `tabular.train` also has a `limit` to clip to, and
-    the value for `missing` ones.
+    A NaN counts as a missing value, and 0 is the standardized mean.
+
+    Args:
+        scaler: The result of `fit_scaler`. A scaler from `tabular.train` has two more keys: results
+            are clipped to plus or minus `"limit"`, and NaN becomes `"missing"` instead of 0.
+        x: An array or a `Padded`, of shape `(..., features)`.
+
+    Returns:
+        The standardized features, with the shape of `x`. Host data gives a float64 NumPy array, a
+        JAX array gives a JAX array, and a `Padded` gives a `Padded`.
+
+    Raises:
+        ValueError: Under `jit`, if a feature's mean is so large that rounding would hide its
+            variation. If the scaler is traced too, that feature becomes NaN instead.
 
     >>> standardize(fit_scaler([[1.0], [3.0]]), [[5.0], [float("nan")]]).tolist()
     [[3.0], [0.0]]
     """
-    if is_padded(x):
-        _require_features(x := as_inputs("x", x))
-        values = standardize(scaler, x.values)
-        return Padded(sums.mask_weights(x.real_steps, values), x.lengths)
+    if isinstance(x, Padded):
+        sequences: Padded = as_inputs("x", x)
+        _check_has_feature_axis(sequences)
+        scaled = standardize(scaler, sequences.values)
+        return Padded(sums.mask_weights(sequences.real_steps, scaled), sequences.lengths)
     checks.dict_keys("scaler", scaler, ["mean", "scale"], optional=["limit", "missing"])
-    limit, missing = scaler.get("limit", np.inf), scaler.get("missing", 0)
     x = as_numpy_or_jax("x", x)
     checks.feature_count(x.shape, len(scaler["mean"]))
-    if not is_traced((x, scaler)):
-        values = np.asarray(x, np.float64)
-        mean, scale = np.asarray(scaler["mean"]), np.asarray(scaler["scale"])
-        result = np.clip((values - mean) / scale, -np.asarray(limit), np.asarray(limit))
-        result = np.where(np.isnan(values), np.asarray(missing), result)
-        return result if isinstance(x, np.ndarray) else jnp.asarray(result, upcast(x[:0]).dtype)
+    if is_traced((x, scaler)):
+        return _standardize_traced(scaler, x)
+    limit, missing = scaler.get("limit", np.inf), scaler.get("missing", 0)
+    values = np.asarray(x, np.float64)
+    mean, scale = np.asarray(scaler["mean"]), np.asarray(scaler["scale"])
+    result = np.clip((values - mean) / scale, -np.asarray(limit), np.asarray(limit))
+    result = np.where(np.isnan(values), np.asarray(missing), result)
+    return result if isinstance(x, np.ndarray) else jnp.asarray(result, upcast(x[:0]).dtype)
+
+
+def _standardize_traced(scaler: Mapping[str, NumpyOrJaxArray], x: NumpyOrJaxArray) -> Array:
+    """Standardizes with JAX operations, which usually have only float32 precision."""
     x = upcast(x)
-    blurred = jnp.finfo(x.dtype).eps * abs(scaler["mean"]) > _MOST_ROUNDING * scaler["scale"]
-    if not is_traced(blurred) and blurred.any():
+    rounding_error = jnp.finfo(x.dtype).eps * abs(scaler["mean"])
+    is_imprecise = rounding_error > _MAX_ROUNDING_ERROR * scaler["scale"]
+    if not is_traced(is_imprecise) and is_imprecise.any():
         raise ValueError(
-            f"under jit the features are {x.dtype}, in which rounding hides the spread of feature "
-            f"{blurred.argmax()} about its large mean. Call standardize outside jit, on NumPy data."
+            f"under jit the features are {x.dtype}, and the mean of feature "
+            f"{is_imprecise.argmax()} is so large that rounding hides its variation. Call "
+            "standardize outside jit, on NumPy data."
         )
-    center, unit, most, filler = (
-        jnp.broadcast_to(jnp.asarray(value, x.dtype), x.shape)
-        for value in (scaler["mean"], scaler["scale"], limit, missing)
-    )
-    result = ((jnp.where(jnp.isnan(x), center, x) - center) / unit).clip(-most, most)
-    return nan_where(jnp.where(jnp.isnan(x), filler, result), jnp.broadcast_to(blurred, x.shape))
+
+    def broadcast(value: NumpyOrJaxArray | float) -> Array:
+        return jnp.broadcast_to(jnp.asarray(value, x.dtype), x.shape)
+
+    mean, scale = broadcast(scaler["mean"]), broadcast(scaler["scale"])
+    limit, missing = broadcast(scaler.get("limit", np.inf)), broadcast(scaler.get("missing", 0))
+    # NaN is replaced before the arithmetic too, so that it cannot reach a gradient.
+    result = ((jnp.where(jnp.isnan(x), mean, x) - mean) / scale).clip(-limit, limit)
+    result = jnp.where(jnp.isnan(x), missing, result)
+    return nan_where(result, jnp.broadcast_to(is_imprecise, x.shape))
