@@ -1,4 +1,6 @@
-"""Padded sequences, dicts and arrays in files, through each entry point."""
+"""Tests padded sequences, dicts and file-backed arrays as inputs to the public functions."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -7,19 +9,17 @@ import optax
 import pytest
 
 import jaxnn
-from jaxnn import Activation, BatchNorm, Padded
+from jaxnn import Activation, BatchNorm, Dense, Padded
 from jaxnn._backend import tuning
 from tests.support import KEY, close, numpy_figures, numpy_logits, problem, same_bits, sequences
 
 SGD = optax.sgd(0.1)
 
 
-def test_pad_and_its_refusals():
+def test_pad_fills_with_zeros_and_mismatched_lengths_raise():
     padded = jaxnn.pad([[1, 2], [], [3]], length=3)
-    assert (
-        padded.values.tolist() == [[1, 2, 0], [0, 0, 0], [3, 0, 0]]
-        and padded.values.dtype.kind == "i"
-    )
+    assert padded.values.tolist() == [[1, 2, 0], [0, 0, 0], [3, 0, 0]]
+    assert padded.values.dtype.kind == "i"
     with pytest.raises(ValueError, match="never cuts"):
         jaxnn.pad([[1, 2]], length=1)
     too_long, model = Padded(np.ones((2, 3, 1), "f4"), np.array([3, 4])), Activation("relu")
@@ -31,36 +31,36 @@ def test_pad_and_its_refusals():
 
 
 @pytest.mark.parametrize("padded_labels", [False, True])
-@pytest.mark.parametrize("own_loss", [False, True])
+@pytest.mark.parametrize("custom_loss", [False, True])
 @pytest.mark.slow
-def test_every_route_scores_the_real_steps_alone(rng, padded_labels, own_loss):
+def test_evaluation_prediction_and_training_ignore_the_padding(rng, padded_labels, custom_loss):
     model, params, _, _ = problem()
     x, weights = sequences(), np.array([1.0, 3, 1, 2])
     real = x.real_steps
     labels = np.where(real, rng.integers(4, size=real.shape), -7)
     logits = numpy_logits(params, x.values)
-    right = numpy_figures(logits[real], labels[real], weights.repeat(x.lengths))
+    expected = numpy_figures(logits[real], labels[real], weights.repeat(x.lengths))
     y = Padded(labels, x.lengths) if padded_labels else labels
-    loss = (lambda z, t: jaxnn.softmax_cross_entropy(z, t)) if own_loss else None
+    loss = (lambda z, t: jaxnn.softmax_cross_entropy(z, t)) if custom_loss else None
     scoring = {"loss": loss, "metrics": ["accuracy", "perplexity"]}
-    right["perplexity"] = np.exp(right["loss"])
-    close(jaxnn.evaluate(model, params, x, y, weights=weights, batch_size=3, **scoring), right)
+    expected["perplexity"] = np.exp(expected["loss"])
+    close(jaxnn.evaluate(model, params, x, y, weights=weights, batch_size=3, **scoring), expected)
     stream = [(x[:1], y[:1], weights[:1]), (x[1:], y[1:], weights[1:])]
-    close(jaxnn.evaluate_batches(model, params, stream, **scoring), right)
+    close(jaxnn.evaluate_batches(model, params, stream, **scoring), expected)
     close(jaxnn.predict(model, params, x), np.nan_to_num(logits), atol=1e-6)
     start = jaxnn.init_train_state(model, params, SGD, key=KEY)
-    flat = jaxnn.train_step(
+    unpadded = jaxnn.train_step(
         model, SGD, start, x.values[real], labels[real], weights=weights.repeat(x.lengths)
     )
-    stepped, figures = jaxnn.train_step(model, SGD, start, x, y, weights=weights, loss=loss)
+    stepped, metrics = jaxnn.train_step(model, SGD, start, x, y, weights=weights, loss=loss)
     run = jaxnn.fit(
         model, params, x, y, key=KEY, epochs=1, weights=weights, loss=loss, optimizer=SGD
     )
-    close([stepped.params, run.params], [flat[0].params] * 2, atol=1e-6)
-    close([figures["loss"], run.history["loss"][0]], [right["loss"]] * 2)
+    close([stepped.params, run.params], [unpadded[0].params] * 2, atol=1e-6)
+    close([metrics["loss"], run.history["loss"][0]], [expected["loss"]] * 2)
 
 
-def test_a_bad_label_at_a_real_step_raises():
+def test_a_bad_label_outside_the_padding_raises():
     model, params, _, _ = problem()
     with pytest.raises(ValueError, match=r"labels\[0, 0\] is 9"):
         jaxnn.evaluate(model, params, sequences(), np.full((4, 6), 9))
@@ -72,28 +72,43 @@ def test_batch_statistics_leave_out_the_padding():
     close(run.state, {"mean": np.nanmean(x.values, (0, 1)), "var": np.nanvar(x.values, (0, 1))})
 
 
-def two_heads(params, x):
+@pytest.mark.parametrize("start", [2**24, 2**31])
+def test_integer_features_that_float32_would_round_raise_or_give_nan(start):
+    x = np.array([[start], [start + 1]])
+    model, params = Dense(1, 1, use_bias=False), {"weight": np.ones((1, 1))}
+    for function in (model.apply, jaxnn.dense, partial(jaxnn.predict, model)):
+        with pytest.raises(ValueError, match=r"x\[1, 0\] is .* merge"):
+            function(params, x)
+    assert np.isnan(jax.jit(model.apply)(params, np.int32([[2**24 + 1]])))
+
+
+def dict_model(params, x):
     return {"sum": params * x["a"] + x["b"]["c"], "first": x["a"]}
 
 
-def terms(outputs, y):
+def named_losses(outputs, y):
     gap, size = jnp.square(outputs["sum"] - y["goal"]), abs(outputs["first"])
     return {"size": size, "loss": gap + size, "gap": gap}
 
 
 @pytest.mark.slow
-def test_dicts_and_named_terms(rng):
+def test_dict_inputs_and_named_loss_terms_work_everywhere(rng):
     a, c, goal = rng.normal(size=(3, 11)).astype("f4")
     x, y = {"a": a, "b": {"c": c}}, {"goal": goal}
     gap, size = np.square(2 * a + c - goal).mean(), abs(a).mean()
-    right = {"loss": gap + size, "gap": gap, "size": size}
-    close(jaxnn.evaluate(two_heads, 2.0, x, y, loss=terms, batch_size=4), right)
-    close(jaxnn.predict(two_heads, 2.0, x, batch_size=4), {"sum": 2 * a + c, "first": a})
-    options = {"loss": terms, "optimizer": optax.sgd(0.0), "validation": (x, y), "batch_size": 4}
+    expected = {"loss": gap + size, "gap": gap, "size": size}
+    close(jaxnn.evaluate(dict_model, 2.0, x, y, loss=named_losses, batch_size=4), expected)
+    close(jaxnn.predict(dict_model, 2.0, x, batch_size=4), {"sum": 2 * a + c, "first": a})
+    options = {
+        "loss": named_losses,
+        "optimizer": optax.sgd(0.0),
+        "validation": (x, y),
+        "batch_size": 4,
+    }
     history = jaxnn.fit(
-        two_heads, 2.0, x, y, key=KEY, epochs=1, monitor="val_gap", **options
+        dict_model, 2.0, x, y, key=KEY, epochs=1, monitor="val_gap", **options
     ).history
-    close(history, right | {f"val_{name}": value for name, value in right.items()})
+    close(history, expected | {f"val_{name}": value for name, value in expected.items()})
     (x_kept, y_kept), (x_held, _) = jaxnn.split(KEY, x, y)
     assert sorted([*x_kept["a"], *x_held["a"]]) == sorted(a)
     assert set(zip(x_kept["b"]["c"], y_kept["goal"], strict=True)) < set(zip(c, goal, strict=True))
@@ -102,10 +117,10 @@ def test_dicts_and_named_terms(rng):
         (None, "loss of your own"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
-            jaxnn.evaluate(two_heads, 2.0, x, y, loss=loss)
+            jaxnn.evaluate(dict_model, 2.0, x, y, loss=loss)
 
 
-def test_no_targets():
+def test_fit_and_split_accept_none_as_targets():
     def loss(outputs, targets):
         assert targets is None
         return jnp.square(outputs - 1)
@@ -118,7 +133,9 @@ def test_no_targets():
     assert len(x) == 3 and y is None
 
 
-class OnlySlices:
+class SliceOnlyArray:
+    """A mock of a file-backed array. It supports only slicing, and records each read's size."""
+
     def __init__(self, array):
         self.array, self.shape, self.dtype, self.reads = array, array.shape, array.dtype, []
 
@@ -128,13 +145,13 @@ class OnlySlices:
         return self.array[rows]
 
 
-@pytest.mark.parametrize("resident", [0, 2**20])
+@pytest.mark.parametrize("resident_bytes", [0, 2**20])
 @pytest.mark.slow
-def test_an_array_that_only_slices_is_read_in_pieces(monkeypatch, resident, tmp_path):
+def test_a_file_backed_array_is_read_a_few_rows_at_a_time(monkeypatch, resident_bytes):
     model, params, x, y = problem()
     monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 48)
-    monkeypatch.setattr(tuning, "RESIDENT_BYTES", resident)
-    lazy, logits = (OnlySlices(x), OnlySlices(y)), numpy_logits(params, x)
+    monkeypatch.setattr(tuning, "RESIDENT_BYTES", resident_bytes)
+    lazy, logits = (SliceOnlyArray(x), SliceOnlyArray(y)), numpy_logits(params, x)
     close(jaxnn.evaluate(model, params, *lazy), numpy_figures(logits, y))
     close(jaxnn.predict(model, params, lazy[0]), logits, atol=1e-6)
     runs = []
