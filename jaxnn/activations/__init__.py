@@ -1,4 +1,4 @@
-"""Activation functions: those of `jax.nn`, extended to padded sequences."""
+"""The activation functions of `jax.nn`, extended to batches of padded sequences (`Padded`)."""
 
 from jaxnn.activations._functions import (
     elu,

@@ -1,39 +1,226 @@
-"""JAX's own activations, for arrays and for a `Padded`."""
+"""The activation functions of `jax.nn`, extended to batches of padded sequences.
 
-import inspect
-from collections.abc import Callable
+For an array, each function returns exactly what its namesake in `jax.nn` returns. Each also
+accepts a `Padded`, which holds sequences padded to one length together with their true lengths.
+The result is then a `Padded` with the same lengths and with zeros in its padding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxnn._core import padded
 from jaxnn._core.arrays import append_axes
-from jaxnn._core.types import Inputs, Unchecked
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Array
+
+Axis: TypeAlias = int | Sequence[int] | None
 
 
-def _for_padded_too(name: str) -> Callable[..., Inputs]:
-    """The function of that name in `jax.nn`. On a `Padded`, only the real steps take part."""
-    function = getattr(jax.nn, name)
+@overload
+def relu(x: ArrayLike) -> Array: ...
+@overload
+def relu(x: Padded) -> Padded: ...
+def relu(x: ArrayLike | Padded) -> Array | Padded:
+    """Computes the rectified linear unit, `max(x, 0)`, elementwise.
 
-    def activation(x: Inputs, *arguments: Unchecked, **options: Unchecked) -> Inputs:
-        if not padded.is_padded(x):
-            return function(x, *arguments, **options)
-        if name.endswith("softmax"):  # It may be taken over the steps.
-            given = inspect.signature(function).bind(x, *arguments, **options).arguments
-            real, where = (
-                append_axes(x.real_steps, x.ndim),
-                padded.strip_lengths(given.get("where")),
-            )
-            where = jnp.broadcast_to(real if where is None else real & where, x.shape)
-            arguments, options = (), {"axis": given.get("axis", -1), "where": where}
-        return padded.map_values(lambda array: function(array, *arguments, **options), x)
+    The gradient at 0 is 0.
 
-    activation.__name__ = activation.__qualname__ = name
-    activation.__doc__ = f"`jax.nn.{name}`, for an array or a `Padded`."
-    vars(activation)["__signature__"] = inspect.signature(function)
-    return activation
+    >>> relu(jnp.array([-1.0, 0.0, 2.0])).tolist()
+    [0.0, 0.0, 2.0]
+    """
+    return _apply_elementwise(jax.nn.relu, x)
 
 
-relu, leaky_relu, elu, gelu = map(_for_padded_too, ["relu", "leaky_relu", "elu", "gelu"])
-silu, tanh, sigmoid, softplus = map(_for_padded_too, ["silu", "tanh", "sigmoid", "softplus"])
-softmax, log_softmax = map(_for_padded_too, ["softmax", "log_softmax"])
+@overload
+def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array: ...
+@overload
+def leaky_relu(x: Padded, negative_slope: ArrayLike = 0.01) -> Padded: ...
+def leaky_relu(x: ArrayLike | Padded, negative_slope: ArrayLike = 0.01) -> Array | Padded:
+    """Computes the leaky ReLU, `x if x >= 0 else negative_slope * x`, elementwise.
+
+    Args:
+        x: An array or a `Padded` of any shape.
+        negative_slope: The slope for negative inputs.
+
+    >>> leaky_relu(jnp.array([-2.0, 2.0]), negative_slope=0.5).tolist()
+    [-1.0, 2.0]
+    """
+    if _is_default(negative_slope, 0.01):
+        return _apply_elementwise(jax.nn.leaky_relu, x)
+    return _apply_elementwise(jax.nn.leaky_relu, x, negative_slope)
+
+
+@overload
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array: ...
+@overload
+def elu(x: Padded, alpha: ArrayLike = 1.0) -> Padded: ...
+def elu(x: ArrayLike | Padded, alpha: ArrayLike = 1.0) -> Array | Padded:
+    """Computes the exponential linear unit, `x if x > 0 else alpha * (exp(x) - 1)`, elementwise.
+
+    Args:
+        x: An array or a `Padded` of any shape.
+        alpha: The output tends to `-alpha` for very negative inputs.
+
+    >>> print(f"{elu(-1.0):.4f} {elu(2.0):.4f}")
+    -0.6321 2.0000
+    """
+    if _is_default(alpha, 1.0):
+        return _apply_elementwise(jax.nn.elu, x)
+    return _apply_elementwise(jax.nn.elu, x, alpha)
+
+
+@overload
+def gelu(x: ArrayLike, approximate: bool = True) -> Array: ...
+@overload
+def gelu(x: Padded, approximate: bool = True) -> Padded: ...
+def gelu(x: ArrayLike | Padded, approximate: bool = True) -> Array | Padded:
+    """Computes the Gaussian error linear unit, `x * normal_cdf(x)`, elementwise.
+
+    Args:
+        x: An array or a `Padded` of any shape.
+        approximate: Whether to use the tanh approximation,
+            `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`. PyTorch's default is the
+            exact form, which is `approximate=False`.
+
+    >>> print(f"{gelu(1.0):.4f} {gelu(1.0, approximate=False):.4f}")
+    0.8412 0.8413
+    """
+    return _apply_elementwise(jax.nn.gelu, x, approximate)
+
+
+@overload
+def silu(x: ArrayLike) -> Array: ...
+@overload
+def silu(x: Padded) -> Padded: ...
+def silu(x: ArrayLike | Padded) -> Array | Padded:
+    """Computes the sigmoid linear unit (swish), `x * sigmoid(x)`, elementwise.
+
+    >>> print(f"{silu(1.0):.4f}")
+    0.7311
+    """
+    return _apply_elementwise(jax.nn.silu, x)
+
+
+@overload
+def tanh(x: ArrayLike, /) -> Array: ...
+@overload
+def tanh(x: Padded, /) -> Padded: ...
+def tanh(x: ArrayLike | Padded, /) -> Array | Padded:
+    """Computes the hyperbolic tangent, `(exp(x) - exp(-x)) / (exp(x) + exp(-x))`, elementwise.
+
+    >>> print(f"{tanh(1.0):.4f}")
+    0.7616
+    """
+    return _apply_elementwise(jax.nn.tanh, x)
+
+
+@overload
+def sigmoid(x: ArrayLike) -> Array: ...
+@overload
+def sigmoid(x: Padded) -> Padded: ...
+def sigmoid(x: ArrayLike | Padded) -> Array | Padded:
+    """Computes the logistic sigmoid, `1 / (1 + exp(-x))`, elementwise.
+
+    >>> print(f"{sigmoid(0.0):.4f} {sigmoid(2.0):.4f}")
+    0.5000 0.8808
+    """
+    return _apply_elementwise(jax.nn.sigmoid, x)
+
+
+@overload
+def softplus(x: ArrayLike) -> Array: ...
+@overload
+def softplus(x: Padded) -> Padded: ...
+def softplus(x: ArrayLike | Padded) -> Array | Padded:
+    """Computes `log(1 + exp(x))`, a smooth version of ReLU, elementwise.
+
+    >>> print(f"{softplus(0.0):.4f}")
+    0.6931
+    """
+    return _apply_elementwise(jax.nn.softplus, x)
+
+
+@overload
+def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array: ...
+@overload
+def softmax(x: Padded, axis: Axis = -1, where: ArrayLike | Padded | None = None) -> Padded: ...
+def softmax(
+    x: ArrayLike | Padded, axis: Axis = -1, where: ArrayLike | Padded | None = None
+) -> Array | Padded:
+    """Computes `exp(x) / sum(exp(x))` along an axis, which turns logits into probabilities.
+
+    Args:
+        x: Logits, as an array or a `Padded`. Padding is left out of the sum, so `axis` may be the
+            time axis.
+        axis: The axis or axes over which the outputs sum to 1.
+        where: A boolean mask of the elements to include. The other outputs are 0.
+
+    >>> softmax(jnp.array([3.0, 3.0])).tolist()
+    [0.5, 0.5]
+    >>> from jaxnn import pad
+    >>> sequences = pad([jnp.array([3.0, 3.0]), jnp.array([5.0])])
+    >>> softmax(sequences, axis=1).values.tolist()
+    [[0.5, 0.5], [1.0, 0.0]]
+    """
+    return _apply_along_axis(jax.nn.softmax, x, axis, where)
+
+
+@overload
+def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array: ...
+@overload
+def log_softmax(x: Padded, axis: Axis = -1, where: ArrayLike | Padded | None = None) -> Padded: ...
+def log_softmax(
+    x: ArrayLike | Padded, axis: Axis = -1, where: ArrayLike | Padded | None = None
+) -> Array | Padded:
+    """Computes `x - log(sum(exp(x)))` along an axis, which turns logits into log-probabilities.
+
+    Args:
+        x: Logits, as an array or a `Padded`. Padding is left out of the sum, so `axis` may be the
+            time axis.
+        axis: The axis or axes over which the probabilities sum to 1.
+        where: A boolean mask of the elements to include. The other outputs are `-inf`.
+
+    >>> print(f"{log_softmax(jnp.array([3.0, 3.0]))[0]:.4f}")
+    -0.6931
+    """
+    return _apply_along_axis(jax.nn.log_softmax, x, axis, where)
+
+
+def _apply_elementwise(
+    function: Callable[..., Array], x: ArrayLike | Padded, *options: ArrayLike
+) -> Array | Padded:
+    """Calls `function(x, *options)` on an array, or on the values of a `Padded`."""
+    if isinstance(x, Padded):
+        return padded.map_values(lambda values: function(values, *options), x)
+    return function(x, *options)
+
+
+def _apply_along_axis(
+    function: Callable[..., Array],
+    x: ArrayLike | Padded,
+    axis: Axis,
+    where: ArrayLike | Padded | None,
+) -> Array | Padded:
+    """Calls `jax.nn.softmax` or `log_softmax`, with the padding of a `Padded` masked out."""
+    if not isinstance(x, Padded):
+        return function(x, axis=axis, where=where)
+    mask = append_axes(x.real_steps, x.ndim)  # True at the time steps that are not padding.
+    if where is not None:
+        mask = mask & padded.strip_lengths(where)
+    mask = jnp.broadcast_to(mask, x.shape)
+    return padded.map_values(lambda values: function(values, axis=axis, where=mask), x)
+
+
+def _is_default(option: ArrayLike, default: float) -> bool:
+    """Returns whether an option equals its default in `jax.nn`, so that it need not be passed.
+
+    Those functions are jitted. A default that is left out is compiled in as a constant, whereas a
+    number that is passed becomes a traced argument.
+    """
+    return type(option) is float and option == default
