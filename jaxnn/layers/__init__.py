@@ -8,7 +8,8 @@ from jaxnn.layers._attention import Attention, attention
 from jaxnn.layers._batch_norm import BatchNorm, batch_norm, init_batch_norm
 from jaxnn.layers._composite import Composite, PartRunner
 from jaxnn.layers._containers import Parallel, Sequential, mlp
-from jaxnn.layers._convolution import Conv, ConvTranspose, conv, conv_transpose
+from jaxnn.layers._conv_transpose import ConvTranspose, conv_transpose
+from jaxnn.layers._convolution import Conv, conv
 from jaxnn.layers._dense import Dense, dense, init_dense
 from jaxnn.layers._dropout import Dropout, DropPath, dropout
 from jaxnn.layers._embedding import Embedding, PositionEmbedding, embedding, position_embedding

@@ -1,10 +1,17 @@
-"""JAX's own activations, for arrays and for a `Padded`."""
+"""The `Activation` layer, which applies an activation function chosen by name.
+
+This file also has helpers for a model's final activation: a softmax, log-softmax or sigmoid at its
+very end. Training and evaluation split that activation off and compute the loss from the logits,
+which is more precise than computing it from probabilities.
+"""
+
+from __future__ import annotations
 
 import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
-from typing import Literal
+from typing import Any, Literal, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +19,7 @@ import numpy as np
 
 from jaxnn._core import checks, value_checks
 from jaxnn._core.arrays import accumulation_dtype, common_float_dtype, upcast
-from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, State, Unchecked
+from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, State
 from jaxnn._model.context import Context, require_features
 from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer
@@ -31,7 +38,7 @@ from jaxnn.activations import (
 )
 from jaxnn.layers._dropout import IDENTITY
 
-ActivationName = Literal[
+ActivationName: TypeAlias = Literal[
     "elu",
     "gelu",
     "leaky_relu",
@@ -59,36 +66,35 @@ ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "softmax": softmax,
     "log_softmax": log_softmax,
 }
+# The activations that are split off when they are a model's last layer.
 FINAL_ACTIVATIONS = ("softmax", "log_softmax", "sigmoid")
-PROBABILITY_ACTIVATIONS = ("softmax", "sigmoid")  # A mean of their outputs is a probability too.
+# The activations that output probabilities, so that an ensemble's mean is a probability too.
+PROBABILITY_ACTIVATIONS = ("softmax", "sigmoid")
 
 
 class Activation(Layer, _built_in=True):
-    """One of JAX's activations, by name. `options` are its keyword arguments.
+    """A layer that applies one of the activation functions of `jax.nn`. It has no params.
 
     Args:
-        name: Such as `"relu"`, `"gelu"` (the tanh form), `"silu"`, `"sigmoid"` or `"softmax"`.
-        options: Such as `{"approximate": False}` for the exact GELU.
+        name: The function's name, such as `"relu"`, `"gelu"` (the tanh approximation), `"silu"`,
+            `"sigmoid"` or `"softmax"`.
+        options: The function's keyword arguments, such as `{"approximate": False}` for the exact
+            GELU.
 
     Raises:
-        ValueError: The name is unknown. The message lists the known ones.
+        ValueError: The name or an option is unknown. The message lists the valid choices.
 
     >>> Activation("leaky_relu", options={"negative_slope": 0.5}).apply({}, [-2.0, 2.0]).tolist()
     [-1.0, 2.0]
     """
 
-    name: str
+    name: ActivationName
     _: KW_ONLY
-    options: Mapping[str, Unchecked] | tuple[tuple[str, Unchecked], ...] | None = None
+    options: Mapping[str, Any] | tuple[tuple[str, Any], ...] | None = None
 
     def __post_init__(self) -> None:
         checks.choice("an activation's name", self.name, ACTIVATIONS)
-        options = dict(self.options or {})
-        known = list(inspect.signature(ACTIVATIONS[self.name]).parameters)[1:]
-        if unknown := sorted(options.keys() - set(known)):
-            raise ValueError(f"{self.name} has no option {unknown[0]!r}. Its options are {known}.")
-        pairs = ((name, tuple(v) if isinstance(v, list) else v) for name, v in options.items())
-        set_fields(self, options=tuple(sorted(pairs)) or None)
+        set_fields(self, options=_freeze_options(self.name, dict(self.options or {})))
 
     def __repr__(self) -> str:
         options = f", options={dict(self.options)}" if self.options else ""
@@ -96,8 +102,11 @@ class Activation(Layer, _built_in=True):
 
     def traits(self) -> Traits | None:
         axis = dict(self.options or {}).get("axis", -1)
-        if axis is None or any(each < 1 and each != -1 for each in np.ravel(axis)):
-            return None  # It may act across the rows.
+        # Axis 0 is the batch axis, and so is -2 or -3 for inputs of that rank.
+        may_include_batch_axis = axis is None or any(a < 1 and a != -1 for a in np.ravel(axis))
+        if may_include_batch_axis:
+            return None  # The examples of a batch may interact, so the layer declares nothing.
+        # `stepwise` declares that time steps are independent, and `float32` opts out of 16 bits.
         return Traits(stepwise=axis == -1, float32=self.name in FINAL_ACTIVATIONS)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
@@ -105,17 +114,21 @@ class Activation(Layer, _built_in=True):
         function, dtype = ACTIVATIONS[self.name], common_float_dtype(x)
         if self.name in ELEMENTWISE:
             return function(value_checks.as_float(x, dtype), **options), state
-        require_features(x, context)
-        if context.real_steps is not None and options.get("axis", -1) != -1:
-            raise ValueError("on padded sequences it can only act on the last axis.")
-        return function(value_checks.as_float(x, accumulation_dtype(x)), **options).astype(
-            dtype
-        ), state
+
+        # Softmax and log-softmax sum over an axis. The sum must skip padding and use float32.
+        require_features(x, context)  # Raises if the last axis is the time of padded sequences.
+        is_padded = context.real_steps is not None
+        if is_padded and options.get("axis", -1) != -1:
+            raise ValueError("on padded sequences this layer can only act on the last axis.")
+        y = function(value_checks.as_float(x, accumulation_dtype(x)), **options)
+        return y.astype(dtype), state
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
+        """Returns the check that rejects integer inputs too large for float32 to hold exactly."""
         return value_checks.feature_rule(x)
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
+        """Returns the layer that outputs logits, and the name of the activation that follows."""
         if self.name not in FINAL_ACTIVATIONS:
             return self, None
         if self.options not in (None, (("axis", -1),)):
@@ -123,21 +136,44 @@ class Activation(Layer, _built_in=True):
         return IDENTITY, self.name
 
 
-def apply_final_activation(ending: str | None, logits: Inputs) -> Inputs:
-    """The outputs of a model that was split into its logits and `ending`."""
-    if ending is None:
+def apply_final_activation(name: str | None, logits: Inputs) -> Inputs:
+    """Turns logits into a model's outputs, given the name of its final activation or None."""
+    if name is None:
         return logits
-    return Context().run(None, Activation(ending), {}, {}, logits)[0]
+    layer = Activation(cast(ActivationName, name))
+    outputs, _ = Context().run(None, layer, {}, {}, logits)
+    return outputs
 
 
-def logits_of_mean(ending: str, members: Array) -> Array:
-    """The logits of the mean over the first axis of `ending(members)`."""
+def logits_of_mean(activation: str, member_logits: Array) -> Array:
+    """Returns the logits of an ensemble's mean probabilities, computed in log space.
 
-    def log_total(logs: Array) -> Array:
-        masked = (logs == -jnp.inf).all(axis=0)  # Its gradient would be NaN.
-        return jnp.where(masked, -jnp.inf, jax.nn.logsumexp(jnp.where(masked[None], 0, logs), 0))
+    Args:
+        activation: `"softmax"` or `"sigmoid"`, which turns the logits into probabilities.
+        member_logits: Shape `(members, ...)`, with the logits of each member of the ensemble.
+    """
+    logits = upcast(member_logits)
+    if activation == "softmax":
+        return _logsumexp_over_members(log_softmax(logits)) - math.log(len(logits))
+    log_positive = _logsumexp_over_members(jax.nn.log_sigmoid(logits))
+    log_negative = _logsumexp_over_members(jax.nn.log_sigmoid(-logits))
+    return log_positive - log_negative
 
-    members = upcast(members)
-    if ending == "softmax":
-        return log_total(log_softmax(members)) - math.log(len(members))
-    return log_total(jax.nn.log_sigmoid(members)) - log_total(jax.nn.log_sigmoid(-members))
+
+def _logsumexp_over_members(log_probs: Array) -> Array:
+    # Where every member has -inf, the gradient of a plain logsumexp would be NaN.
+    is_masked = (log_probs == -jnp.inf).all(axis=0)
+    safe_log_probs = jnp.where(is_masked[None], 0, log_probs)
+    return jnp.where(is_masked, -jnp.inf, jax.nn.logsumexp(safe_log_probs, 0))
+
+
+def _freeze_options(name: str, options: dict[str, Any]) -> tuple[tuple[str, Any], ...] | None:
+    """Checks an activation's keyword arguments, and returns them as sorted, hashable pairs."""
+    valid = list(inspect.signature(ACTIVATIONS[name]).parameters)[1:]  # All but `x`.
+    if unknown := sorted(options.keys() - set(valid)):
+        raise ValueError(f"{name} has no option {unknown[0]!r}. Its options are {valid}.")
+    pairs = [
+        (option, tuple(value) if isinstance(value, list) else value)
+        for option, value in options.items()
+    ]
+    return tuple(sorted(pairs)) or None

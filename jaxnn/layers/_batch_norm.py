@@ -1,69 +1,135 @@
-"""Batch normalization, and its running statistics."""
+"""Batch normalization and its running statistics.
+
+Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
+A row is one example of a batch. Padding and masked rows are left out of the batch's statistics.
+"""
+
+from __future__ import annotations
 
 from dataclasses import KW_ONLY
+from typing import overload
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks, masked_rows, padded
 from jaxnn._core.arrays import accumulation_dtype, append_axes, as_array, common_float_dtype
-from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, Scalar, State
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import (
+    Array,
+    ArrayLike,
+    Inputs,
+    OutputsAndState,
+    ParamDict,
+    Params,
+    Scalar,
+    State,
+)
 from jaxnn._model.call import mask_over_steps
 from jaxnn._model.context import Context, require_features
 from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
-from jaxnn.layers._norms import Norm, as_floats, init_layer_norm, moments, normalize, vectors_in
+from jaxnn.layers._norm_helpers import (
+    Norm,
+    as_floats,
+    compute_moments,
+    get_feature_vectors,
+    normalize,
+)
+from jaxnn.layers._norms import init_layer_norm
 from jaxnn.layers._sequences import pack
 
-_HUGE = 1e18
+# A masked element of this magnitude or more is not normalized, since float32 could overflow.
+_MAX_MASKED_MAGNITUDE = 1e18
 
 
-def init_batch_norm(features: int) -> tuple[Params, State]:
-    """Makes the parameters (`scale`, `bias`) and the state (`mean`, `var`) of `batch_norm`."""
+def init_batch_norm(features: int | np.integer) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Creates the params and the state of `batch_norm`.
+
+    Returns:
+        The params (a `scale` of ones and a `bias` of zeros) and the state (a `mean` of zeros and a
+        `var` of ones). Each array has shape `(features,)`.
+
+    >>> params, state = init_batch_norm(2)
+    >>> list(params), list(state)
+    (['scale', 'bias'], ['mean', 'var'])
+    """
     return init_layer_norm(features), {"mean": jnp.zeros(features), "var": jnp.ones(features)}
 
 
+@overload
 def batch_norm(
-    params: Params,
-    state: State,
-    x: Inputs,
+    params: ParamDict,
+    state: ParamDict,
+    x: ArrayLike,
     *,
     training: bool,
     mask: ArrayLike | None = None,
     momentum: Scalar = 0.9,
     eps: Scalar = 1e-5,
-) -> OutputsAndState:
+) -> tuple[Array, dict[str, Array]]: ...
+@overload
+def batch_norm(
+    params: ParamDict,
+    state: ParamDict,
+    x: Padded,
+    *,
+    training: bool,
+    mask: ArrayLike | None = None,
+    momentum: Scalar = 0.9,
+    eps: Scalar = 1e-5,
+) -> tuple[Padded, dict[str, Array]]: ...
+def batch_norm(
+    params: ParamDict,
+    state: ParamDict,
+    x: ArrayLike | Padded,
+    *,
+    training: bool,
+    mask: ArrayLike | None = None,
+    momentum: Scalar = 0.9,
+    eps: Scalar = 1e-5,
+) -> tuple[Array | Padded, dict[str, Array]]:
     """Normalizes each feature over the batch (Ioffe and Szegedy, 2015).
+
+    The formula is `(x - mean) / sqrt(variance + eps) * scale + bias`. The mean and the biased
+    variance are taken over every axis but the last.
 
     Args:
         params: `scale` and `bias`, each of shape `(features,)`.
-        state: The running `mean` and (biased) `var`, each of shape `(features,)`.
-        x: An array or a `Padded` of shape `(..., features)`. Only real steps count.
-        training: True uses the batch's statistics and updates the state. False uses the state.
-        mask: What counts in the statistics, with a leading part of the shape `(...)`. A row with
-            nothing that counts gives `bias`. The other steps of a row are normalized too.
-        momentum: The share of the running statistics that is kept.
+        state: The running `mean` and `var`, each of shape `(features,)`.
+        x: An array or a `Padded` of shape `(batch, ..., features)`. Padding is left out of the
+            statistics.
+        training: If True, uses the batch's statistics and updates the state. If False, uses the
+            running statistics in the state.
+        mask: Which positions to include in the statistics, with shape `(batch,)`, `(batch, time)`
+            or any other prefix of `x.shape[:-1]`. A fully masked example outputs `bias`. In a
+            partly masked example, the masked positions are normalized like the others.
+        momentum: The weight of the old statistics in the update, which is
+            `momentum * old + (1 - momentum) * new`.
         eps: Added to the variance.
 
     Returns:
-        The outputs and the new state. With under two live entries the state is unchanged.
+        The outputs, with the shape of `x`, and the new state. The state is unchanged if fewer than
+        two positions are unmasked.
 
     >>> y, state = batch_norm(*init_batch_norm(1), [[0.0], [4.0]], training=True, momentum=0.5)
     >>> y.round().tolist(), state["mean"].tolist()
     ([[-1.0], [1.0]], [1.0])
     """
-    if padded.is_padded(x):
+    if isinstance(x, Padded):
         require_features(x)
         mask = mask_over_steps(None if mask is None else as_array("mask", mask), x.real_steps)
-    values = padded.zero_padding(x).values if padded.is_padded(x) else x
-    y, state = _batch_norm(
-        params, state, values, training, mask, momentum, eps, reads_dead_rows=False
+        values, lengths = padded.zero_padding(x).values, x.lengths
+    else:
+        values, lengths = x, None
+    y, new_state = _batch_norm(
+        params, state, values, training, mask, momentum, eps, normalize_masked_rows=False
     )
-    return pack(y, x.lengths if padded.is_padded(x) else None), state
+    return pack(y, lengths), new_state
 
 
 def _batch_norm(
-    params: Params,
+    params: ParamDict,
     state: State,
     x: ArrayLike,
     training: bool,
@@ -71,76 +137,52 @@ def _batch_norm(
     momentum: Scalar,
     eps: Scalar,
     *,
-    reads_dead_rows: bool,
+    normalize_masked_rows: bool,
 ) -> tuple[Array, State]:
+    """Computes `batch_norm` of a plain array.
+
+    With `normalize_masked_rows`, a fully masked row is normalized instead of set to `bias`.
+    """
     x = as_floats(x)
-    scale, bias = vectors_in("params", params, ["scale", "bias"], x)
-    running = vectors_in("state", state, ["mean", "var"], x)
+    scale, bias = get_feature_vectors("params", params, ["scale", "bias"], x)
+    running_mean, running_var = get_feature_vectors("state", state, ["mean", "var"], x)
     momentum = checks.number("momentum", momentum, "from 0 to 1")
-    live = None if mask is None else as_array("mask", mask).astype(bool)
-    checks.leading_shape("mask", x.shape[:-1] if live is None else live.shape, x.shape[:-1])
-    wide = x.astype(accumulation_dtype(x, *running))
+    mask = _check_mask(mask, x)
+    output_dtype = common_float_dtype(x, scale, bias)
+    x = x.astype(accumulation_dtype(x, running_mean, running_var))
+
     if checks.flag("training", training):
-        if x.ndim < 2:
-            raise ValueError(f"batch norm trains on a batch of rows, but got shape {x.shape}.")
-        centered, mean, variance, count = _batch_moments(wide, live, reads_dead_rows)
+        centered, mean, variance, count = _compute_batch_moments(x, mask, normalize_masked_rows)
         state = {
-            name: _blend(old, new, momentum, count > 1)
-            for name, old, new in zip(["mean", "var"], running, [mean, variance], strict=True)
+            "mean": _update_moving_average(running_mean, mean, momentum, only_if=count > 1),
+            "var": _update_moving_average(running_var, variance, momentum, only_if=count > 1),
         }
     else:
-        mean, variance = (statistic.astype(wide.dtype) for statistic in running)
-        centered = wide - jnp.broadcast_to(mean, x.shape)
-    y = normalize(centered, variance, scale, bias, eps)
-    return y.astype(common_float_dtype(x, scale, bias)), state
-
-
-def _batch_moments(x: Array, live: Array | None, reads_dead_rows: bool) -> tuple[Array, ...]:
-    """The centered entries, and the live ones' mean, variance and number. None: all are live."""
-    is_read = None
-    if live is not None:
-        has_other_entries = reads_dead_rows or live.ndim > 1
-        is_read = live = jnp.broadcast_to(append_axes(live, x.ndim - 1), x.shape[:-1])
-        if has_other_entries:
-            # An entry that counts for nothing may still be read by a later layer, as a prompt's
-            # step or a graph's unlabelled node is. It is normalized too, unless it would overflow.
-            in_read_row = reads_dead_rows | append_axes(masked_rows.any_time_step(live), x.ndim)
-            is_read = in_read_row & (live[..., None] | (abs(x) < _HUGE))
-    count = jnp.maximum(x[..., 0].size if live is None else live.sum(), 1).astype(x.dtype)
-
-    def mean(array: Array) -> Array:
-        return (
-            padded.zero_padded_steps(array, live).sum(tuple(range(x.ndim - 1)), keepdims=True)
-            / count
-        )
-
-    centered, center, variance = moments(padded.zero_padded_steps(x, is_read), mean)
-    return padded.zero_padded_steps(centered, is_read), center.ravel(), variance.ravel(), count
-
-
-def _blend(old: Array, new: Array, momentum: Scalar, update: Array) -> Array:
-    kept, added = (jnp.asarray(share, new.dtype) for share in (momentum, 1 - momentum))
-    return jnp.where(update, (kept * old.astype(new.dtype) + added * new).astype(old.dtype), old)
+        mean, variance = running_mean.astype(x.dtype), running_var.astype(x.dtype)
+        centered = x - jnp.broadcast_to(mean, x.shape)
+    return normalize(centered, variance, scale, bias, eps).astype(output_dtype), state
 
 
 class BatchNorm(Norm, _built_in=True):
-    """Normalizes each feature of `(batch, ..., features)` over the batch's live, real entries.
+    """Batch normalization of inputs of shape `(batch, ..., features)`.
 
-    Its params are `scale` and `bias`. Its state is the running `mean` and (biased) `var`, which
-    training updates and inference uses.
+    In training, each feature is normalized with the mean and variance of the batch, leaving out
+    padding and examples of weight 0. The params are `scale` and `bias`. The state is the running
+    `mean` and (biased) `var`, which training updates and inference uses.
 
     Args:
-        features: The width of the inputs.
-        momentum: The share of the running statistics that each step keeps. Early in a run, `fit`
-            and `train_step` keep less, so that the statistics do not lean on their start: after
-            `t` steps, at most `t / (t + 9)`. With 1 they never change.
+        features: The number of input features.
+        momentum: The weight of the old running statistics in each update. With 1 they never
+            change. Otherwise `fit` and `train_step` cap the momentum at `t / (t + 9)` after `t`
+            training steps, so that the statistics soon forget their initial values.
         eps: Added to the variance.
 
     Raises:
-        ValueError: Inference was given no `state=`.
+        ValueError: The layer is run for inference without `state=`.
 
     >>> layer = BatchNorm(2, eps=0)
-    >>> layer.apply(layer.init(None), [[1.0, 5.0]], state=layer.init_state()).tolist()
+    >>> params, state = layer.init(jax.random.key(0)), layer.init_state()
+    >>> layer.apply(params, [[1.0, 5.0]], state=state).tolist()
     [[1.0, 5.0]]
     """
 
@@ -160,15 +202,74 @@ class BatchNorm(Norm, _built_in=True):
         return init_batch_norm(self.features)[1]
 
     def traits(self) -> Traits:
+        # `rowwise=None` declares that rows interact, but only those selected by `context.mask`.
+        # `float32` keeps the layer out of mixed precision.
         return Traits(rowwise=None, stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        require_features(x, context)
+        require_features(x, context)  # Raises if the last axis is the time of padded sequences.
         mask = context.mask if context.training else None
         if mask is not None and np.shape(mask)[:1] == x.shape[:1]:
+            # If an earlier layer removed the time axis, reduce the mask to one value per row.
             mask = masked_rows.row_mask_for(x[..., 0], as_array("mask", mask).astype(bool))
         momentum: Scalar = self.momentum
-        if context._batch_norm_warmup is not None and self.momentum < 1:
-            momentum = jnp.minimum(momentum, 1 - context._batch_norm_warmup)
-        options = context.training, mask, momentum, self.eps
-        return _batch_norm(params, state, x, *options, reads_dead_rows=mask is not None)
+        min_batch_weight = context._batch_norm_warmup  # Close to 1 early in training.
+        if min_batch_weight is not None and self.momentum < 1:
+            momentum = jnp.minimum(momentum, 1 - min_batch_weight)
+        return _batch_norm(
+            params,
+            state,
+            x,
+            context.training,
+            mask,
+            momentum,
+            self.eps,
+            normalize_masked_rows=mask is not None,
+        )
+
+
+def _check_mask(mask: ArrayLike | None, x: Array) -> Array | None:
+    """Returns the mask as booleans. Raises unless its shape is a prefix of `x.shape[:-1]`."""
+    if mask is None:
+        return None
+    mask = as_array("mask", mask).astype(bool)
+    checks.leading_shape("mask", mask.shape, x.shape[:-1])
+    return mask
+
+
+def _compute_batch_moments(
+    x: Array, mask: Array | None, normalize_masked_rows: bool
+) -> tuple[Array, Array, Array, Array]:
+    """Returns `x - mean`, and the mean, variance and number of the unmasked positions."""
+    if x.ndim < 2:
+        raise ValueError(
+            f"in training, batch norm needs inputs of shape (batch, ..., features), but got shape "
+            f"{x.shape}."
+        )
+    is_normalized = None  # Which elements get a real output. The others are centered to 0.
+    if mask is not None:
+        normalize_some_masked = normalize_masked_rows or mask.ndim > 1
+        mask = jnp.broadcast_to(append_axes(mask, x.ndim - 1), x.shape[:-1])
+        is_normalized = mask
+        if normalize_some_masked:
+            # A later layer may still read a masked position, such as a token of a prompt or an
+            # unlabelled node of a graph. So it is normalized too, unless it could overflow.
+            row_has_unmasked = append_axes(masked_rows.any_time_step(mask), x.ndim)
+            is_normalized_row = normalize_masked_rows | row_has_unmasked
+            is_normalized = is_normalized_row & (mask[..., None] | (abs(x) < _MAX_MASKED_MAGNITUDE))
+    count = jnp.maximum(x[..., 0].size if mask is None else mask.sum(), 1).astype(x.dtype)
+
+    def masked_mean(array: Array) -> Array:
+        array = padded.zero_padded_steps(array, mask)
+        return array.sum(tuple(range(x.ndim - 1)), keepdims=True) / count
+
+    x = padded.zero_padded_steps(x, is_normalized)
+    centered, mean, variance = compute_moments(x, masked_mean)
+    return padded.zero_padded_steps(centered, is_normalized), mean.ravel(), variance.ravel(), count
+
+
+def _update_moving_average(old: Array, new: Array, momentum: Scalar, *, only_if: Array) -> Array:
+    """Returns `momentum * old + (1 - momentum) * new`, or `old` if `only_if` is False."""
+    old_weight, new_weight = (jnp.asarray(w, new.dtype) for w in (momentum, 1 - momentum))
+    updated = old_weight * old.astype(new.dtype) + new_weight * new
+    return jnp.where(only_if, updated.astype(old.dtype), old)

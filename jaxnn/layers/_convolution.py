@@ -1,124 +1,112 @@
-"""Convolution and its transpose, in one to three dimensions, with the channels last."""
+"""Convolution in one to three dimensions, with the channels last.
 
-import functools
+Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
+The first spatial axis is then time. A `WindowAxis` describes how the kernel slides along one
+spatial axis: its size, stride and dilation, and the zeros added `before` and `after` the input.
+"""
+
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
+from typing import overload
 
 import numpy as np
 
 from jaxnn._backend import convolution
 from jaxnn._core import checks, windows
-from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, PyTree, Shape, State
-from jaxnn._core.windows import Padding, Sizes, WindowAxis
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import (
+    Array,
+    ArrayLike,
+    Inputs,
+    OutputsAndState,
+    ParamDict,
+    Params,
+    PyTree,
+    Shape,
+    State,
+)
+from jaxnn._core.windows import Sizes, WindowAxis
 from jaxnn._model.advancing import not_causal_error
 from jaxnn._model.context import Context
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers import _initializers as initializers
-from jaxnn.layers._dense import dense_operands, weight_and_bias, with_bias
+from jaxnn.layers._dense import dense_operands, init_weight_and_bias, with_bias
 from jaxnn.layers._initializers import WeightInit
-from jaxnn.layers._sequences import SequenceLayer, after_earlier_steps, pack, pack_windows, unpack
+from jaxnn.layers._sequences import (
+    Lengths,
+    Padding,
+    SequenceLayer,
+    attach_window_lengths,
+    pack,
+    prepend_history,
+    unpack,
+)
 
 
+@overload
 def conv(
-    params: Params,
-    x: Inputs,
+    params: ParamDict,
+    x: ArrayLike,
     *,
     stride: Sizes = 1,
     padding: Padding = "same",
     dilation: Sizes = 1,
     groups: int = 1,
-) -> Inputs:
-    """Slides a kernel over `x`, unflipped. The options are those of `Conv`.
+) -> Array: ...
+@overload
+def conv(
+    params: ParamDict,
+    x: Padded,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "same",
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Padded: ...
+def conv(
+    params: ParamDict,
+    x: ArrayLike | Padded,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "same",
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Array | Padded:
+    """Convolves `x` with a kernel and adds a bias. As in PyTorch, the kernel is not flipped.
+
+    In one dimension, `y[t]` is `bias` plus the sum over `k` of
+    `x[t * stride + k * dilation] @ weight[k]`, where `x` includes the zeros that `padding` adds.
 
     Args:
-        params: `weight` of shape `(*kernel, in // groups, out)` and, optionally, `bias`.
-        x: An array or a `Padded` of shape `(batch, *sizes, in)`.
+        params: `weight` of shape `(*kernel, in // groups, out)` and, optionally, `bias` of shape
+            `(out,)`.
+        x: An array or a `Padded` of shape `(batch, *spatial, in)`.
+        stride: The distance between windows: one number, or one per spatial axis.
+        padding: `"same"`, `"valid"`, `"causal"`, or a number of zeros for both sides. `Conv`
+            describes each choice.
+        dilation: The distance between the kernel's elements.
+        groups: The number of groups of channels that are convolved separately.
 
     Returns:
-        The same kind, of shape `(batch, *new sizes, out)`.
+        Outputs of shape `(batch, *new_spatial, out)`, as a `Padded` if `x` is a `Padded`.
 
     >>> conv({"weight": np.ones((2, 1, 1))}, [[[1.0], [2.0]]], padding="causal").tolist()
     [[[1.0], [3.0]]]
     """
-    x, lengths, weight, bias = _operands(params, x, checks.count("groups", groups))
+    x, lengths, weight, bias = check_conv_arguments(params, x, checks.count("groups", groups))
     axes = windows.window_axes(weight.shape[:-2], stride, padding, dilation)
     windows.check_window_fits("kernel", axes, x.shape)
+
     y = with_bias(convolution.convolve(x, weight, axes), bias)
-    return pack_windows(y, lengths, axes[0])
+    return attach_window_lengths(y, lengths, time=axes[0])
 
 
-def conv_transpose(
-    params: Params,
-    x: Inputs,
-    *,
-    stride: Sizes = 1,
-    padding: Padding = "same",
-    output_padding: Sizes = 0,
-) -> Inputs:
-    """The adjoint of `conv`: each entry of `x` adds a copy of the kernel to the outputs.
+class ConvolutionBase(SequenceLayer, _built_in=True):
+    """Base class of `Conv` and `ConvTranspose`, with the fields and params that they share."""
 
-    Args:
-        params: `weight` of shape `(*kernel, in, out)` and, optionally, `bias`.
-        x: An array or a `Padded` of shape `(batch, *sizes, in)`.
-        stride: As in `ConvTranspose`.
-        padding: As in `ConvTranspose`.
-        output_padding: As in `ConvTranspose`.
-
-    >>> conv_transpose({"weight": np.ones((2, 1, 1))}, [[[1.0], [2.0]]], stride=2).ravel().tolist()
-    [1.0, 1.0, 2.0, 2.0]
-    """
-    x, lengths, weight, bias = _operands(params, x, 1)
-    axes = _transposed_axes(weight.shape[:-2], stride, padding)
-    extras = _output_padding(output_padding, axes, padding)
-    sizes = tuple(map(functools.partial(_spread, padding), axes, extras, x.shape[1:]))
-    if not all(sizes):
-        raise ValueError(f"padding={padding!r} leaves nothing of inputs of shape {x.shape}.")
-    y = with_bias(convolution.convolve_transposed(x, weight.swapaxes(-1, -2), axes, sizes), bias)
-    return pack(y, None if lengths is None else _spread(padding, axes[0], extras[0], lengths))
-
-
-def _operands(
-    params: Params, x: Inputs, groups: int
-) -> tuple[Array, AnyArray, Array, Array | None]:
-    checks.dict_keys("params", params, ["weight"], optional=["bias"])
-    shape = np.shape(params["weight"])
-    if not 3 <= len(shape) <= 5 or shape[-1] % groups:
-        raise ValueError(
-            f"weight must have shape (*kernel, in // groups, out), with 1 to 3 sizes in the kernel "
-            f"and out a multiple of groups={groups}, but has shape {shape}."
-        )
-    x, lengths = unpack(x, len(shape) - 2)
-    checks.feature_count(x.shape, shape[-2] * groups)
-    x, weight, bias = dense_operands(params, x)
-    return x, lengths, weight, bias
-
-
-def _transposed_axes(kernel: Shape, stride: Sizes, padding: Padding) -> tuple[WindowAxis, ...]:
-    if padding == "causal":
-        raise ValueError('the adjoint of a "causal" convolution reads later steps. Use "same".')
-    return windows.window_axes(kernel, stride, padding)
-
-
-def _output_padding(option: Sizes, axes: Sequence[WindowAxis], padding: Padding) -> Shape:
-    extras = windows.per_axis_sizes("output_padding", option, len(axes), least=0)
-    if any(extras) and padding == "same":
-        raise ValueError('output_padding needs padding="valid" or a number: "same" fixes the size.')
-    if any(extra >= axis.stride for extra, axis in zip(extras, axes, strict=True)):
-        raise ValueError(f"output_padding must be below the stride, but got {option}.")
-    return extras
-
-
-def _spread(padding: Padding, axis: WindowAxis, extra: int, size: AnyArray) -> AnyArray:
-    """The size after a transposed convolution."""
-    if padding == "same":
-        return size * axis.stride
-    return windows.zero_if_empty(
-        (size - 1) * axis.stride + axis.span - 2 * axis.before + extra, size
-    )
-
-
-class _Convolution(SequenceLayer, _built_in=True):
     in_features: int
     out_features: int
     kernel: Sequence[int]
@@ -132,7 +120,7 @@ class _Convolution(SequenceLayer, _built_in=True):
         set_fields(self, weight_init=initializers.checked(self.weight_init))
         check_count_fields(self, "in_features", "out_features")
         set_fields(self, kernel=windows.extent("kernel", self.kernel))
-        self._time()
+        self._window_axes()  # Raises if the stride, padding or dilation is invalid.
         set_fields(
             self,
             stride=windows.canonical(self.stride),
@@ -140,37 +128,46 @@ class _Convolution(SequenceLayer, _built_in=True):
             use_bias=checks.flag("use_bias", self.use_bias),
         )
 
-    def _time(self) -> WindowAxis:
-        return _transposed_axes(tuple(self.kernel), self.stride, self.padding)[0]
+    def init(self, key: Array) -> Params:
+        return init_weight_and_bias(key, self._weight_shape(), self.weight_init, self.use_bias)
+
+    def _window_axes(self) -> tuple[WindowAxis, ...]:
+        """Returns how the kernel slides along each spatial axis. The first axis is time."""
+        raise NotImplementedError
 
     def _weight_shape(self) -> Shape:
-        return *self.kernel, self.in_features, self.out_features
-
-    def init(self, key: Array) -> Params:
-        return weight_and_bias(key, self._weight_shape(), self.weight_init, self.use_bias)
+        raise NotImplementedError
 
 
-class Conv(_Convolution, _built_in=True):
-    """A convolution from `(batch, *sizes, in_features)` to `(batch, *new sizes, out_features)`.
+class Conv(ConvolutionBase, _built_in=True):
+    """A convolution layer for sequences, images or volumes, with the channels last.
 
-    Its params are `weight` of shape `(*kernel, in_features // groups, out_features)`, and `bias`.
+    It maps `(batch, *spatial, in_features)` to `(batch, *new_spatial, out_features)`. Its params
+    are `weight` of shape `(*kernel, in_features // groups, out_features)` and `bias` of shape
+    `(out_features,)`.
 
     Args:
-        in_features: The channels of the inputs, which come last.
-        out_features: The channels of the outputs.
-        kernel: 1 to 3 sizes, such as `(3,)` for sequences and `(3, 3)` for images.
-        stride: The distance between windows: one number, or one for each axis.
-        padding: `"same"` gives `ceil(size / stride)`, with `(span - 1) // 2` zeros before and the
-            rest after. `"causal"` puts them all before on the first axis. `"valid"` adds none, and
-            a number adds that many on both sides.
-        dilation: The distance between a kernel's entries.
-        groups: How many parts of the channels are convolved apart. `in_features` is depthwise.
-        use_bias: Whether to add a bias.
-        weight_init: As in `init_dense`.
+        in_features: The number of input channels.
+        out_features: The number of output channels.
+        kernel: The kernel's size along 1 to 3 spatial axes, such as `(3,)` for sequences and
+            `(3, 3)` for images.
+        stride: The distance between windows: one number, or one per spatial axis.
+        padding: The zeros added around the inputs. `"same"` gives outputs of size
+            `ceil(size / stride)`. It adds `(kernel - 1) * dilation` zeros, half before and half
+            after, with any odd one after. `"causal"` is like `"same"`, but puts all zeros of the
+            first spatial axis before the inputs. `"valid"` adds no zeros. A number adds that many
+            zeros on both sides.
+        dilation: The distance between the kernel's elements.
+        groups: The number of groups of channels that are convolved separately.
+            `groups=in_features` gives a depthwise convolution.
+        use_bias: Whether to add a bias, which starts at zero.
+        weight_init: The weight's initializer: a name or a `(name, scale)` pair. `init_dense` lists
+            the names.
 
     Raises:
-        ValueError: The inputs have another rank or other channels, or a sequence or an image is
-            smaller than the kernel after its padding. With traced lengths, that row gives NaN.
+        ValueError: The inputs have the wrong rank or number of channels, or a sequence or an image
+            is smaller than the kernel even with `padding`. If a `Padded` has traced lengths, a
+            sequence that is too short gives NaN instead.
 
     >>> layer = Conv(3, 16, (3, 3), stride=2)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 8, 3))).shape
@@ -188,90 +185,63 @@ class Conv(_Convolution, _built_in=True):
         checks.divides("groups", self.groups, "in_features", self.in_features)
         checks.divides("groups", self.groups, "out_features", self.out_features)
 
-    def _time(self) -> WindowAxis:
-        return windows.window_axes(tuple(self.kernel), self.stride, self.padding, self.dilation)[0]
-
-    def _weight_shape(self) -> Shape:
-        return *self.kernel, self.in_features // self.groups, self.out_features
-
-    def output_steps(self, real_steps: Array) -> Array | None:
-        return windows.output_steps(real_steps, self._time())
-
     def traits(self) -> Traits:
-        return Traits()
+        return Traits()  # The default traits declare that examples are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        options: PyTree = {"dilation": self.dilation, "groups": self.groups}
-        y = conv(params, context.padded(x), stride=self.stride, padding=self.padding, **options)
-        return context.unpadded(y), state
-
-    def advance(
-        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
-    ) -> tuple[Inputs, PyTree]:
-        time, *others = windows.window_axes(
-            tuple(self.kernel), self.stride, self.padding, self.dilation
-        )
-        if time.after or not time.keeps_size:
-            raise not_causal_error(self)
-        new, lengths, weight, bias = _operands(params, context.padded(x), self.groups)
-        both, latest = after_earlier_steps(new, lengths, carry and carry["inputs"], time.before)
-        y = with_bias(convolution.convolve(both, weight, (time._replace(before=0), *others)), bias)
-        return context.unpadded(pack(y, lengths)), {"inputs": latest} if time.before else None
-
-    def _limits_length(self) -> bool:
-        return self._time().shortest > 1
-
-
-class ConvTranspose(_Convolution, _built_in=True):
-    """The adjoint of `Conv`, which enlarges by `stride`. The kernel is unflipped, as in PyTorch.
-
-    Its params are `weight` of shape `(*kernel, in_features, out_features)`, and `bias`.
-
-    Args:
-        in_features: The channels of the inputs, which come last.
-        out_features: The channels of the outputs.
-        kernel: 1 to 3 sizes.
-        stride: The distance between the kernel's copies: one number, or one for each axis.
-        padding: `"same"` gives `size * stride`, and `"valid"` `(size - 1) * stride + kernel`. A
-            number cuts that many entries from both ends of the latter.
-        output_padding: Entries added at the end of each axis, fewer than the stride. It picks among
-            the sizes that a strided `Conv` maps to one.
-        use_bias: Whether to add a bias.
-        weight_init: As in `init_dense`.
-
-    Raises:
-        ValueError: The inputs have another rank or width, or the padding is `"causal"`.
-
-    >>> layer = ConvTranspose(16, 3, (4, 4), stride=2)
-    >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 7, 16))).shape
-    (5, 14, 14, 3)
-    """
-
-    _: KW_ONLY
-    output_padding: Sizes = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._extras()
-        set_fields(self, output_padding=windows.canonical(self.output_padding))
-
-    def _extras(self) -> Shape:
-        axes = _transposed_axes(tuple(self.kernel), self.stride, self.padding)
-        return _output_padding(self.output_padding, axes, self.padding)
-
-    def output_steps(self, real_steps: Array) -> Array | None:
-        spread = functools.partial(_spread, self.padding, self._time(), self._extras()[0])
-        return windows.steps_for_lengths(real_steps, spread)
-
-    def traits(self) -> Traits:
-        return Traits()
-
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        y = conv_transpose(
+        # `x` arrives as a plain array. The context attaches any lengths, and removes them again.
+        y = conv(
             params,
             context.padded(x),
             stride=self.stride,
             padding=self.padding,
-            output_padding=self.output_padding,
+            dilation=self.dilation,
+            groups=self.groups,
         )
         return context.unpadded(y), state
+
+    def output_steps(self, real_steps: Array) -> Array | None:
+        # Maps the `(batch, time)` mask of non-padding time steps from the inputs to the outputs.
+        return windows.output_steps(real_steps, self._window_axes()[0])
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        # Continues a sequence with the new time steps `x`, as generation does. `carry` holds the
+        # previous call's last inputs, which take the place of the zeros before the sequence.
+        time, *other_axes = self._window_axes()
+        if time.after or not time.keeps_size:
+            raise not_causal_error(self)
+        x, lengths, weight, bias = check_conv_arguments(params, context.padded(x), self.groups)
+        history = None if carry is None else carry["inputs"]
+        x, new_history = prepend_history(x, lengths, history, time.before)
+        y = with_bias(convolution.convolve(x, weight, (time._replace(before=0), *other_axes)), bias)
+        new_carry = {"inputs": new_history} if time.before else None
+        return context.unpadded(pack(y, lengths)), new_carry
+
+    def _window_axes(self) -> tuple[WindowAxis, ...]:
+        return windows.window_axes(tuple(self.kernel), self.stride, self.padding, self.dilation)
+
+    def _weight_shape(self) -> Shape:
+        return *self.kernel, self.in_features // self.groups, self.out_features
+
+    def _limits_length(self) -> bool:
+        """Returns whether a non-empty sequence can be too short for the kernel."""
+        return self._window_axes()[0].shortest > 1
+
+
+def check_conv_arguments(
+    params: ParamDict, x: ArrayLike | Padded, groups: int
+) -> tuple[Array, Lengths, Array, Array | None]:
+    """Checks shapes, and returns `(x, lengths, weight, bias)` with the floats in a common dtype."""
+    checks.dict_keys("params", params, ["weight"], optional=["bias"])
+    shape = np.shape(params["weight"])
+    if not 3 <= len(shape) <= 5 or shape[-1] % groups:
+        raise ValueError(
+            f"weight must have shape (*kernel, in // groups, out), with 1 to 3 sizes in the kernel "
+            f"and out a multiple of groups={groups}, but has shape {shape}."
+        )
+    x, lengths = unpack(x, spatial_ndim=len(shape) - 2)
+    checks.feature_count(x.shape, shape[-2] * groups)
+    x, weight, bias = dense_operands(params, x)
+    return x, lengths, weight, bias

@@ -1,87 +1,86 @@
-"""The dense layer."""
+"""The dense (fully connected) layer, `x @ weight + bias`, as a pair of functions and as a class.
+
+Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
+"""
+
+from __future__ import annotations
 
 import functools
 from dataclasses import KW_ONLY
+from typing import overload
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxnn._backend.cpu import fast_init
 from jaxnn._backend.cpu.dense import matmul
-from jaxnn._core import checks, padded, value_checks
+from jaxnn._core import checks, value_checks
 from jaxnn._core.arrays import as_array, broadcast_add, common_float_dtype
-from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, Shape, State
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import (
+    AnyArray,
+    Array,
+    ArrayLike,
+    Inputs,
+    OutputsAndState,
+    ParamDict,
+    Params,
+    Shape,
+    State,
+)
 from jaxnn._model.context import Context, require_features
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 from jaxnn.layers import _initializers as initializers
-from jaxnn.layers._initializers import WeightInit, draw
-from jaxnn.layers._sequences import over_features
+from jaxnn.layers._initializers import WeightInit
+from jaxnn.layers._sequences import apply_per_time_step
 
 
 def init_dense(
     key: Array,
-    in_features: int,
-    out_features: int,
+    in_features: int | np.integer,
+    out_features: int | np.integer,
     *,
     weight_init: WeightInit = "he_normal",
     use_bias: bool = True,
     dtype: DTypeLike | None = None,
-) -> Params:
-    """Makes the parameters of `dense`.
+) -> dict[str, Array]:
+    """Creates the params of `dense`.
 
     Args:
         key: A random key.
-        in_features: The width of the inputs.
-        out_features: The width of the outputs.
-        weight_init: `he_normal`, `he_uniform`, `glorot_normal`, `glorot_uniform`, `lecun_normal`,
-            `small_uniform` (uniform on [0, 0.01)), `small_normal` (0.01 times standard normal),
-            `orthogonal` or `zeros`. A pair such as `("orthogonal", 0.01)` multiplies by its number.
-            Only in a pair there are also `normal`, `truncated_normal`, which is a standard normal
-            within -2 and 2, and `uniform`, from -1 to 1.
+        in_features: The number of input features.
+        out_features: The number of output features.
+        weight_init: The weight's initializer, by name: `"he_normal"`, `"he_uniform"`,
+            `"glorot_normal"`, `"glorot_uniform"`, `"lecun_normal"`, `"small_uniform"` (uniform on
+            [0, 0.01)), `"small_normal"` (0.01 times a standard normal), `"orthogonal"` or
+            `"zeros"`. A pair `(name, scale)`, such as `("orthogonal", 0.01)`, multiplies the
+            weight by `scale`. Three more names are valid only in such a pair: `"normal"`,
+            `"truncated_normal"` (a standard normal restricted to [-2, 2]) and `"uniform"` (on
+            [-1, 1)).
         use_bias: Whether to include a bias, which starts at zero.
-        dtype: A float type. None is JAX's default.
+        dtype: The floating-point dtype of the params. None uses JAX's default.
 
     Returns:
-        `weight` of shape `(in, out)` and, optionally, `bias` of shape `(out,)`.
+        A dict with `weight` of shape `(in, out)` and, if `use_bias`, `bias` of shape `(out,)`.
 
     >>> init_dense(jax.random.key(0), 2, 3)["weight"].shape
     (2, 3)
     """
     shape = checks.count("in_features", in_features), checks.count("out_features", out_features)
     weight_init = initializers.checked(weight_init)
-    dtype = jnp.result_type(float) if dtype is None else dtype
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"dtype must be a float type, but got {dtype!r}.")
-    return weight_and_bias(key, shape, weight_init, checks.flag("use_bias", use_bias), dtype)
+    dtype = _check_float_dtype(dtype)
+    use_bias = checks.flag("use_bias", use_bias)
+    return init_weight_and_bias(key, shape, weight_init, use_bias, dtype)
 
 
-def weight_and_bias(
-    key: Array, shape: Shape, weight_init: WeightInit, use_bias: bool, dtype: DTypeLike = float
-) -> Params:
-    weight = draw(weight_init, checks.random_key(key), shape, dtype)
-    return {"weight": weight} | (
-        {"bias": fast_init.zeros_on_same_device(weight, shape[-1])} if use_bias else {}
-    )
-
-
-def with_bias(y: Array, bias: Array | None) -> Array:
-    if bias is None:
-        return y
-    checks.shape("bias", bias.shape, y.shape[-1:])
-    return broadcast_add(y, bias)
-
-
-def dense_operands(params: Params, x: Array) -> tuple[Array, Array, Array | None]:
-    """The inputs, weight and bias in one float type."""
-    arrays = {name: as_array(name, value) for name, value in params.items()}
-    dtype = common_float_dtype(x, *arrays.values())
-    arrays = {name: array.astype(dtype) for name, array in arrays.items()}
-    return value_checks.as_float(x, dtype), arrays["weight"], arrays.get("bias")
-
-
-def dense(params: Params, x: Inputs) -> Inputs:
+@overload
+def dense(params: ParamDict, x: ArrayLike) -> Array: ...
+@overload
+def dense(params: ParamDict, x: Padded) -> Padded: ...
+def dense(params: ParamDict, x: ArrayLike | Padded) -> Array | Padded:
     """Applies `x @ weight + bias` along the last axis.
 
     Args:
@@ -89,34 +88,32 @@ def dense(params: Params, x: Inputs) -> Inputs:
         x: An array or a `Padded` of shape `(..., in)`.
 
     Returns:
-        Outputs of shape `(..., out)`.
+        Outputs of shape `(..., out)`, as a `Padded` if `x` is a `Padded`.
 
     >>> dense({"weight": [[1.0], [2.0]], "bias": [0.5]}, [[3.0, 4.0]]).tolist()
     [[11.5]]
     """
-    if padded.is_padded(x):
-        return over_features(functools.partial(dense, params), x)
-    checks.dict_keys("params", params, ["weight"], optional=["bias"])
-    x, weight, bias = dense_operands(params, value_checks.as_features(x))
-    if weight.ndim != 2:
-        raise ValueError(f"weight must have shape (in, out), but has shape {weight.shape}.")
-    checks.feature_count(x.shape, weight.shape[0])
+    if isinstance(x, Padded):
+        return apply_per_time_step(functools.partial(dense, params), x)
+    x, weight, bias = _check_arguments(params, x)
     return with_bias(matmul(x, weight), bias)
 
 
 class Dense(Layer, _built_in=True):
-    """`x @ weight + bias`, from `(..., in_features)` to `(..., out_features)`.
+    """A fully connected layer, `x @ weight + bias`.
 
-    Its params are `weight` of shape `(in_features, out_features)`, and `bias`.
+    It maps `(..., in_features)` to `(..., out_features)`. Its params are `weight` of shape
+    `(in_features, out_features)` and `bias` of shape `(out_features,)`.
 
     Args:
-        in_features: The width of the inputs.
-        out_features: The width of the outputs.
-        weight_init: As in `init_dense`.
+        in_features: The number of input features.
+        out_features: The number of output features.
+        weight_init: The weight's initializer: a name or a `(name, scale)` pair. `init_dense` lists
+            the names.
         use_bias: Whether to add a bias, which starts at zero.
 
     Raises:
-        ValueError: The inputs have another width.
+        ValueError: The last axis of the inputs does not have size `in_features`.
 
     >>> layer = Dense(2, 3)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 2))).shape
@@ -130,6 +127,7 @@ class Dense(Layer, _built_in=True):
     use_bias: bool = True
 
     def __post_init__(self) -> None:
+        # A layer is a frozen dataclass, so the checked values are stored with `set_fields`.
         set_fields(self, weight_init=initializers.checked(self.weight_init))
         check_count_fields(self, "in_features", "out_features")
         set_fields(self, use_bias=checks.flag("use_bias", self.use_bias))
@@ -139,11 +137,57 @@ class Dense(Layer, _built_in=True):
         return init_dense(key, *sizes, weight_init=self.weight_init, use_bias=self.use_bias)
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)
+        return Traits(stepwise=True)  # Examples and time steps are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        require_features(x, context)
+        require_features(x, context)  # Raises if the last axis is the time of padded sequences.
         return dense(params, x), state
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
+        """Returns the check that rejects integer inputs too large for float32 to hold exactly."""
         return value_checks.feature_rule(x)
+
+
+def init_weight_and_bias(
+    key: Array, shape: Shape, weight_init: WeightInit, use_bias: bool, dtype: DTypeLike = float
+) -> dict[str, Array]:
+    """Creates a random `weight` of this shape and, if `use_bias`, a zero `bias` for its outputs."""
+    weight = initializers.draw(weight_init, checks.random_key(key), shape, dtype)
+    if not use_bias:
+        return {"weight": weight}
+    return {"weight": weight, "bias": fast_init.zeros_on_same_device(weight, shape[-1])}
+
+
+def with_bias(y: Array, bias: Array | None) -> Array:
+    """Returns `y + bias`, or `y` if there is no bias. The bias's gradient is summed in float32."""
+    if bias is None:
+        return y
+    checks.shape("bias", bias.shape, y.shape[-1:])
+    return broadcast_add(y, bias)
+
+
+def dense_operands(params: ParamDict, x: Array) -> tuple[Array, Array, Array | None]:
+    """Returns `(x, weight, bias)`, promoted to a common floating-point dtype."""
+    arrays = {name: as_array(name, value) for name, value in params.items()}
+    dtype = common_float_dtype(x, *arrays.values())
+    arrays = {name: array.astype(dtype) for name, array in arrays.items()}
+    return value_checks.as_float(x, dtype), arrays["weight"], arrays.get("bias")
+
+
+def _check_arguments(params: ParamDict, x: ArrayLike) -> tuple[Array, Array, Array | None]:
+    """Checks the arguments of `dense`, and returns `(x, weight, bias)` in a common dtype."""
+    checks.dict_keys("params", params, ["weight"], optional=["bias"])
+    x, weight, bias = dense_operands(params, value_checks.as_features(x))
+    if weight.ndim != 2:
+        raise ValueError(f"weight must have shape (in, out), but has shape {weight.shape}.")
+    checks.feature_count(x.shape, weight.shape[0])
+    return x, weight, bias
+
+
+def _check_float_dtype(dtype: DTypeLike | None) -> DTypeLike:
+    """Returns `dtype`, or JAX's default float for None. Raises if it is not floating-point."""
+    if dtype is None:
+        return jnp.result_type(float)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be a float type, but got {dtype!r}.")
+    return dtype

@@ -1,6 +1,9 @@
-"""Dropout, of single entries and of whole rows."""
+"""Dropout of single elements (`Dropout`), and of entire examples in a batch (`DropPath`)."""
+
+from __future__ import annotations
 
 from dataclasses import KW_ONLY
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -8,35 +11,50 @@ import jax.numpy as jnp
 from jaxnn._backend import tuning
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import accumulation_dtype, append_axes, as_array, common_float_dtype, upcast
-from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, Scalar, State
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, Scalar, State
 from jaxnn._model.context import Context
 from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 
 
-def dropout(key: Array, x: Inputs, rate: Scalar) -> Inputs:
-    """Zeroes a share `rate` of the entries and scales up the rest (Srivastava et al., 2014).
+@overload
+def dropout(key: Array, x: ArrayLike, rate: Scalar) -> Array: ...
+@overload
+def dropout(key: Array, x: Padded, rate: Scalar) -> Padded: ...
+def dropout(key: Array, x: ArrayLike | Padded, rate: Scalar) -> Array | Padded:
+    """Zeroes each element with probability `rate` (Srivastava et al., 2014).
+
+    The other elements are divided by `1 - rate`, so that the expected value stays the same.
 
     Args:
         key: A random key.
-        x: An array of any shape, or a `Padded`.
-        rate: The share dropped, at least 0 and below 1.
+        x: An array of any shape, or a `Padded` (a batch of padded sequences with their lengths).
+        rate: The probability of dropping an element, at least 0 and below 1.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
     >>> sorted(set(dropout(jax.random.key(0), np.ones(50), 0.5).tolist()))
     [0.0, 2.0]
     """
-    if padded.is_padded(x):
-        return padded.map_values(lambda array: dropout(key, array, rate), x)
+    if isinstance(x, Padded):
+        return padded.map_values(lambda values: dropout(key, values, rate), x)
     rate = checks.number("rate", rate, "at least 0 and below 1")
     x = as_array("x", x)
-    kept = tuning.prevent_fusion(jax.random.bernoulli(checks.random_key(key), 1 - rate, x.shape))
-    y = jnp.where(kept, upcast(x), 0) / jnp.asarray(1 - rate, accumulation_dtype(x))
+
+    keep = jax.random.bernoulli(checks.random_key(key), 1 - rate, x.shape)
+    keep = tuning.prevent_fusion(keep)  # Or a GPU samples it again in each kernel that reads it.
+    y = jnp.where(keep, upcast(x), 0) / jnp.asarray(1 - rate, accumulation_dtype(x))
     return y.astype(common_float_dtype(x))
 
 
 class Dropout(Layer, _built_in=True):
-    """`dropout` in training, and nothing otherwise. `rate` is the share dropped.
+    """A layer that applies `dropout` in training, and returns its inputs unchanged in inference.
+
+    Args:
+        rate: The probability of dropping an element.
 
     Raises:
         ValueError: `rate` is below 0, or is 1 or more.
@@ -51,7 +69,7 @@ class Dropout(Layer, _built_in=True):
         set_fields(self, rate=checks.number("rate", self.rate, "at least 0 and below 1"))
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)
+        return Traits(stepwise=True)  # Examples and time steps are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         if not context.training or self.rate == 0:
@@ -64,13 +82,15 @@ class Dropout(Layer, _built_in=True):
 
 
 class DropPath(Layer, _built_in=True):
-    """In training, zeroes a share `rate` of the rows and scales up the rest (Huang et al., 2016).
+    """Stochastic depth: a layer that zeroes entire examples in training (Huang et al., 2016).
 
-    Put it last in the layer of a `Residual`.
+    The other examples are divided by `1 - rate`. Put this layer at the end of the branch inside a
+    `Residual`, so that a dropped example skips that branch.
 
     Args:
-        rate: At least 0 and below 1.
-        grows_over: With `N`, block `i` of a `Repeat` has the rate `rate * i / (N - 1)`.
+        rate: The probability of dropping an example, at least 0 and below 1.
+        grows_over: The number of blocks, `N`, over which the rate grows linearly from 0. Block `i`
+            of the enclosing `Repeat` then uses `rate * i / (N - 1)`. None uses `rate` everywhere.
 
     >>> DropPath(0.5).apply({}, [[1.0, 2.0]]).tolist()
     [[1.0, 2.0]]
@@ -91,14 +111,19 @@ class DropPath(Layer, _built_in=True):
         if not context.training or self.rate == 0:
             return x, state
         if context.key is None:
-            raise ValueError("DropPath needs a key in training.")
+            raise ValueError(
+                "DropPath needs a key in training. Use Context(key=key, training=True)."
+            )
         x = as_array("x", x)
         rate = jnp.asarray(self.rate, accumulation_dtype(x))
         if self.grows_over is not None:
-            depth = jnp.minimum(context.index, self.grows_over - 1).astype(rate.dtype)
-            rate *= depth / max(1, self.grows_over - 1)
-        kept = append_axes(jax.random.bernoulli(context.key, 1 - rate, x.shape[:1]), x.ndim)
-        return (jnp.where(kept, upcast(x), 0) / (1 - rate)).astype(common_float_dtype(x)), state
+            block_index = jnp.minimum(context.index, self.grows_over - 1).astype(rate.dtype)
+            rate *= block_index / max(1, self.grows_over - 1)
+
+        keep = append_axes(jax.random.bernoulli(context.key, 1 - rate, x.shape[:1]), x.ndim)
+        y = jnp.where(keep, upcast(x), 0) / (1 - rate)
+        return y.astype(common_float_dtype(x)), state
 
 
+# A layer that returns its inputs unchanged.
 IDENTITY = Dropout(0.0)

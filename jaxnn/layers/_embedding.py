@@ -1,6 +1,16 @@
-"""Rows of a table, picked by id or by position."""
+"""Embedding tables, indexed by token id or by position in the sequence.
+
+Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
+
+In the classes, `traits` declares properties that the library may rely on. By default, examples are
+computed independently. `stepwise` means that time steps are too, and `float32` that mixed
+precision leaves the layer alone.
+"""
+
+from __future__ import annotations
 
 from dataclasses import KW_ONLY
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +30,19 @@ from jaxnn._core.arrays import (
     upcast,
 )
 from jaxnn._core.inputs import as_inputs
-from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, PyTree, State
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import (
+    AnyArray,
+    Array,
+    ArrayLike,
+    Inputs,
+    NumpyOrJaxArray,
+    OutputsAndState,
+    ParamDict,
+    Params,
+    PyTree,
+    State,
+)
 from jaxnn._model.context import Context
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.layer import Layer
@@ -31,112 +53,46 @@ from jaxnn.layers._initializers import WeightInit
 from jaxnn.layers._sequences import SequenceLayer, check_max_length, lengths_or_all, pack, unpack
 
 
-def embedding(params: Params, ids: Inputs) -> Inputs:
-    """The row of `params["weight"]`, of shape `(count, features)`, for each id.
+@overload
+def embedding(params: ParamDict, ids: ArrayLike) -> Array: ...
+@overload
+def embedding(params: ParamDict, ids: Padded) -> Padded: ...
+def embedding(params: ParamDict, ids: ArrayLike | Padded) -> Array | Padded:
+    """Looks up a vector for each id: `weight[ids]`.
 
     Args:
-        params: `weight`.
-        ids: An array or a `Padded` of integers from 0 to `count - 1`, of any shape.
+        params: `weight`, the table, of shape `(count, features)`.
+        ids: An array or a `Padded` of any shape, with integers from 0 to `count - 1`.
+
+    Returns:
+        Vectors of shape `(*ids.shape, features)`, as a `Padded` if `ids` is a `Padded`.
 
     Raises:
-        ValueError: An id is out of range. A traced one gives NaN, in the gradient too.
+        ValueError: An id is out of range. Under `jit`, such an id gives NaN instead, in both the
+            output and the gradient.
 
     >>> embedding({"weight": np.array([[1.0], [2.0]])}, [1, 0, 1]).tolist()
     [[2.0], [1.0], [2.0]]
     """
-    table, ids = _table(params), as_inputs("ids", ids)
-    value_checks.check_values(
-        "ids", ids, value_checks.id_rule(padded.strip_lengths(ids), len(table))
-    )
-
-    take = _rows_of if is_low_precision(table) else _rows_of.fun
-
-    def look_up(ids: AnyArray) -> Array:
-        ids = jnp.asarray(ids)
-        index, bad = value_checks.class_indices(ids, len(table))
-        bad |= ids >= value_checks.FLOAT32_INTEGER_LIMIT if is_float(ids) else False
-        return nan_where(take(table, index), bad[..., None])
-
-    return padded.map_values(look_up, padded.zero_padding(jax.tree.map(to_jax_dtype, ids)))
-
-
-def position_embedding(params: Params, x: Inputs) -> Inputs:
-    """Adds row `t` of `params["weight"]`, of shape `(max_length, features)`, to step `t`.
-
-    Args:
-        params: `weight`.
-        x: An array or a `Padded` of shape `(batch, time, features)`.
-
-    Raises:
-        ValueError: A sequence is longer than `max_length`. With traced lengths it gives NaN.
-
-    >>> position_embedding({"weight": np.array([[1.0], [2.0]])}, np.zeros((1, 2, 1))).tolist()
-    [[[1.0], [2.0]]]
-    """
-    return _add_positions(params, x, None)
-
-
-def _add_positions(params: Params, x: Inputs, starts: Array | None) -> Inputs:
-    table, (x, lengths) = _table(params), unpack(x, 1)
-    checks.feature_count(x.shape, table.shape[1])
-    steps, ends = np.arange(x.shape[1], dtype=np.int32)[None], lengths
-    if starts is not None:
-        steps, ends = steps + starts[:, None], lengths_or_all(x, lengths) + starts
-    y = broadcast_add(
-        x.astype(common_float_dtype(x, table)), jnp.take(table, steps, axis=0, mode="clip")
-    )
-    if starts is not None or x.shape[1] > len(table):
-        advice = "Use fewer steps, a larger max_length, or rotary attention, which has no limit."
-        message = f"has positions past max_length={len(table)}. {advice}"
-        y = check_max_length(y, x.shape[1] if ends is None else ends, len(table), message)
-    return pack(y, lengths)
-
-
-@jax.custom_jvp
-def _rows_of(table: Array, index: Array) -> Array:
-    return jnp.take(table, index, axis=0, mode="clip")
-
-
-@_rows_of.defjvp
-def _rows_of_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
-    """The gradient adds up the uses of each row, and must do so in float32."""
-    table, index = primals
-    change = jnp.take(upcast(tangents[0]), index, axis=0, mode="clip")
-    return _rows_of(table, index), change.astype(table.dtype)
-
-
-def _table(params: Params) -> Array:
-    checks.dict_keys("params", params, ["weight"])
-    table = as_array("weight", params["weight"])
-    if table.ndim != 2:
-        raise ValueError(f"weight must have shape (rows, features), but has shape {table.shape}.")
-    return table.astype(common_float_dtype(table))
-
-
-def _random_table(
-    key: Array, rows: int, features: int, weight_init: WeightInit | None = None
-) -> Params:
-    """By default each row has a length of about 1, so the table can serve as an output layer."""
-    if weight_init is not None:
-        shape = rows, features
-        return {"weight": initializers.draw(weight_init, checks.random_key(key), shape, float)}
-    initializer = jax.nn.initializers.normal(features**-0.5)
-    return {"weight": initializer(checks.random_key(key), (rows, features), float)}
+    table = _get_table(params)
+    ids = _check_ids(ids, count=len(table))
+    return padded.map_values(lambda values: _look_up(table, values), ids)
 
 
 class Embedding(Layer, _built_in=True):
-    """Turns ids of shape `(batch, ...)` into vectors of shape `(batch, ..., features)`.
+    """A layer that turns ids of shape `(batch, ...)` into vectors, `(batch, ..., features)`.
 
-    Its params are `weight` of shape `(count, features)`.
+    Its only param is the table `weight`, of shape `(count, features)`.
 
     Args:
-        count: How many ids there are. They run from 0 to `count - 1`.
-        features: The width of the vectors.
-        weight_init: As in `init_dense`. None is normal, with a deviation of `1 / sqrt(features)`.
+        count: The number of ids, such as the vocabulary size. Ids run from 0 to `count - 1`.
+        features: The size of each vector.
+        weight_init: The table's initializer: a name or a `(name, scale)` pair. `init_dense` lists
+            the names. None samples from a normal with standard deviation `1 / sqrt(features)`.
 
     Raises:
-        ValueError: An id is out of range, where the model's `x` comes straight here. Elsewhere,
-            and under `jit`, such an id gives NaN.
+        ValueError: An id is out of range, and the model's inputs go directly to this layer. Deeper
+            in a model, and under `jit`, such an id gives NaN instead.
 
     >>> layer = Embedding(100, 8)
     >>> layer.apply(layer.init(jax.random.key(0)), [[3, 1, 4]]).shape
@@ -150,28 +106,34 @@ class Embedding(Layer, _built_in=True):
 
     def __post_init__(self) -> None:
         check_count_fields(self, "count", "features")
-        set_fields(self, weight_init=initializers.optional(self.weight_init))
+        set_fields(self, weight_init=initializers.check_optional_weight_init(self.weight_init))
 
     def init(self, key: Array) -> Params:
-        return _random_table(key, self.count, self.features, self.weight_init)
+        return _init_table(key, self.count, self.features, self.weight_init)
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        # Padding and examples of weight 0 may hold any id, and must not give NaN. Id 0 is safe.
         ids = padded.zero_padded_steps(x, context.real_steps)
-        if context._unmasked_rows is not None and np.shape(ids)[:1] == context._unmasked_rows.shape:
-            # A row of weight 0 may hold any id, and must not give NaN.
-            is_bad = value_checks.class_indices(jnp.asarray(ids), self.count)[1]
-            ids = jnp.where(is_bad & ~append_axes(context._unmasked_rows, is_bad.ndim), 0, ids)
+        has_weight = context._unmasked_rows
+        if has_weight is not None and np.shape(ids)[:1] == has_weight.shape:
+            _, is_invalid = value_checks.class_indices(jnp.asarray(ids), self.count)
+            ids = jnp.where(is_invalid & ~append_axes(has_weight, is_invalid.ndim), 0, ids)
         return embedding(params, ids), state
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
+        """Returns the check that rejects out-of-range ids before the model is compiled."""
         return value_checks.id_rule(x, self.count)
 
 
 class TableLogits(Layer, _built_in=True):
-    """Scores each step against every row of an `Embedding`'s table: a head with tied weights."""
+    """An output layer tied to an `Embedding`, which computes `x @ weight.T + bias`.
+
+    `weight` has the embedding table's shape, `(count, features)`, so that the two layers can share
+    it. The outputs have one logit for each of the `count` ids.
+    """
 
     count: int
     features: int
@@ -179,7 +141,7 @@ class TableLogits(Layer, _built_in=True):
 
     def init(self, key: Array) -> Params:
         bias = {"bias": jnp.zeros(self.count)} if self.use_bias else {}
-        return _random_table(key, self.count, self.features) | bias
+        return _init_table(key, self.count, self.features) | bias
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
@@ -189,18 +151,69 @@ class TableLogits(Layer, _built_in=True):
         return with_bias(matmul_transposed(x, table), bias), state
 
 
-class PositionEmbedding(SequenceLayer, _built_in=True):
-    """Adds a learned vector for each position to inputs of shape `(batch, time, features)`.
-
-    Its params are `weight` of shape `(max_length, features)`.
+@overload
+def position_embedding(params: ParamDict, x: ArrayLike) -> Array: ...
+@overload
+def position_embedding(params: ParamDict, x: Padded) -> Padded: ...
+def position_embedding(params: ParamDict, x: ArrayLike | Padded) -> Array | Padded:
+    """Adds a learned vector to each time step: `x[:, t] + weight[t]`.
 
     Args:
-        max_length: The most real steps that a sequence may have. Padding may go beyond it.
-        features: The width of the inputs.
-        weight_init: As in `Embedding`.
+        params: `weight`, the table, of shape `(max_length, features)`.
+        x: An array or a `Padded` of shape `(batch, time, features)`.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
     Raises:
-        ValueError: A sequence is longer. Where its length is traced, it gives NaN.
+        ValueError: A sequence is longer than `max_length`. If a `Padded` has traced lengths, that
+            sequence gives NaN instead.
+
+    >>> position_embedding({"weight": np.array([[1.0], [2.0]])}, np.zeros((1, 2, 1))).tolist()
+    [[[1.0], [2.0]]]
+    """
+    return _add_positions(params, x, starts=None)
+
+
+def _add_positions(
+    params: ParamDict, x: ArrayLike | Padded, starts: Array | None
+) -> Array | Padded:
+    """Computes `position_embedding`, with sequence `i` starting at position `starts[i]`, or 0."""
+    table = _get_table(params)
+    x, lengths = unpack(x, spatial_ndim=1)
+    checks.feature_count(x.shape, table.shape[1])
+    time, max_length = x.shape[1], len(table)
+    positions: NumpyOrJaxArray = np.arange(time, dtype=np.int32)[None]
+    ends = time if lengths is None else lengths
+    if starts is not None:
+        positions = positions + starts[:, None]
+        ends = lengths_or_all(x, lengths) + starts
+
+    x = x.astype(common_float_dtype(x, table))
+    y = broadcast_add(x, jnp.take(table, positions, axis=0, mode="clip"))
+    if starts is not None or time > max_length:
+        message = (
+            f"has positions past max_length={max_length}. Use fewer steps, a larger max_length, or "
+            "rotary attention, which has no limit."
+        )
+        y = check_max_length(y, ends, max_length, message)
+    return pack(y, lengths)
+
+
+class PositionEmbedding(SequenceLayer, _built_in=True):
+    """A layer that adds a learned vector for each position to `(batch, time, features)` inputs.
+
+    Its only param is the table `weight`, of shape `(max_length, features)`.
+
+    Args:
+        max_length: The maximum length of a sequence. Padding may extend beyond it.
+        features: The number of input features.
+        weight_init: The table's initializer: a name or a `(name, scale)` pair. `init_dense` lists
+            the names. None samples from a normal with standard deviation `1 / sqrt(features)`.
+
+    Raises:
+        ValueError: A sequence is longer than `max_length`. If its length is traced, it gives NaN
+            instead.
 
     >>> layer = PositionEmbedding(16, 8)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 3, 8))).shape
@@ -214,21 +227,86 @@ class PositionEmbedding(SequenceLayer, _built_in=True):
 
     def __post_init__(self) -> None:
         check_count_fields(self, "max_length", "features")
-        set_fields(self, weight_init=initializers.optional(self.weight_init))
+        set_fields(self, weight_init=initializers.check_optional_weight_init(self.weight_init))
 
     def init(self, key: Array) -> Params:
-        return _random_table(key, self.max_length, self.features, self.weight_init)
+        return _init_table(key, self.max_length, self.features, self.weight_init)
 
     def traits(self) -> Traits:
         return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        # `x` arrives as a plain array. The context attaches any lengths, and removes them again.
         return context.unpadded(position_embedding(params, context.padded(x))), state
 
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        return context.unpadded(_add_positions(params, context.padded(x), context.position)), None
+        # Continues a sequence with the new time steps `x`, as generation does. The context counts
+        # the earlier time steps, so this layer carries nothing between calls.
+        y = _add_positions(params, context.padded(x), starts=context.position)
+        return context.unpadded(y), None
 
     def _limits_length(self) -> bool:
+        """Returns True, since the layer rejects sequences longer than `max_length`."""
         return True
+
+
+def _init_table(
+    key: Array, count: int, features: int, weight_init: WeightInit | None = None
+) -> dict[str, Array]:
+    """Creates the params of an embedding table of shape `(count, features)`."""
+    key, shape = checks.random_key(key), (count, features)
+    if weight_init is not None:
+        return {"weight": initializers.draw(weight_init, key, shape, float)}
+    # Each vector gets a norm of about 1, so that the table can also serve as an output layer.
+    return {"weight": jax.nn.initializers.normal(features**-0.5)(key, shape, float)}
+
+
+def _get_table(params: ParamDict) -> Array:
+    """Returns `params["weight"]` as floats, after checking that it is the only param and is 2-D."""
+    checks.dict_keys("params", params, ["weight"])
+    table = as_array("weight", params["weight"])
+    if table.ndim != 2:
+        raise ValueError(f"weight must have shape (rows, features), but has shape {table.shape}.")
+    return table.astype(common_float_dtype(table))
+
+
+def _check_ids(ids: ArrayLike | Padded, count: int) -> Array | Padded:
+    """Raises if a concrete id is out of range. Returns the ids, with 0 in any padding."""
+    arrays = as_inputs("ids", ids)
+    rule = value_checks.id_rule(padded.strip_lengths(arrays), count)
+    value_checks.check_values("ids", arrays, rule)
+    return padded.zero_padding(jax.tree.map(to_jax_dtype, arrays))
+
+
+def _look_up(table: Array, ids: NumpyOrJaxArray) -> Array:
+    """Returns `table[ids]`, with NaN for each invalid id."""
+    ids = jnp.asarray(ids)
+    index, is_invalid = value_checks.class_indices(ids, len(table))
+    # Large ids that are stored as floats may have been rounded to a neighbouring id.
+    may_be_rounded = ids >= value_checks.FLOAT32_INTEGER_LIMIT if is_float(ids) else False
+    is_invalid |= may_be_rounded
+    if is_low_precision(table):
+        vectors = _take_with_float32_gradient(table, index)
+    else:
+        vectors = jnp.take(table, index, axis=0, mode="clip")
+    return nan_where(vectors, is_invalid[..., None])
+
+
+@jax.custom_jvp
+def _take_with_float32_gradient(table: Array, index: Array) -> Array:
+    """Returns `table[index]` for a 16-bit table.
+
+    The gradient of each vector is a sum over all uses of its id, which 16 bits would round badly.
+    """
+    return jnp.take(table, index, axis=0, mode="clip")
+
+
+@_take_with_float32_gradient.defjvp
+def _take_with_float32_gradient_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    table, index = primals
+    tangent = jnp.take(upcast(tangents[0]), index, axis=0, mode="clip")
+    return _take_with_float32_gradient(table, index), tangent.astype(table.dtype)

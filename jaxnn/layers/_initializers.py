@@ -1,7 +1,14 @@
-"""Weight initializers by name. Models store the name, because equal initializers differ by `==`."""
+"""Weight initializers, looked up by name.
+
+Layers store an initializer's name rather than the function. Layers are compared by value, and two
+identical initializer functions are not equal: `he_normal() != he_normal()`.
+"""
+
+from __future__ import annotations
 
 import functools
 import math
+from typing import Literal, TypeAlias, cast
 
 import jax
 from jax.nn import initializers
@@ -9,7 +16,22 @@ from jax.typing import DTypeLike
 
 from jaxnn._backend.cpu import fast_init
 from jaxnn._core import checks
-from jaxnn._core.types import Array, Shape, Unchecked
+from jaxnn._core.types import Array, Shape
+
+InitializerName: TypeAlias = Literal[
+    "he_normal",
+    "he_uniform",
+    "glorot_normal",
+    "glorot_uniform",
+    "lecun_normal",
+    "small_uniform",
+    "small_normal",
+    "zeros",
+    "orthogonal",
+]
+DistributionName: TypeAlias = Literal["normal", "truncated_normal", "uniform"]
+# A name, or a pair `(name, scale)` in which the scale multiplies the weights.
+WeightInit: TypeAlias = InitializerName | tuple[InitializerName | DistributionName, float]
 
 INITIALIZERS: dict[str, initializers.Initializer] = {
     "he_normal": initializers.he_normal(),
@@ -22,42 +44,53 @@ INITIALIZERS: dict[str, initializers.Initializer] = {
     "zeros": initializers.zeros,
     "orthogonal": initializers.orthogonal(),
 }
-# These have no size of their own, so they need a scale.
-_UNSCALED: dict[str, initializers.Initializer] = {
+# Distributions of unit scale, which does not suit weights, so the user must give a scale.
+_DISTRIBUTIONS: dict[str, initializers.Initializer] = {
     "normal": initializers.normal(1.0),
     "truncated_normal": initializers.truncated_normal(1.0),
     "uniform": functools.partial(jax.random.uniform, minval=-1.0, maxval=1.0),
 }
-WeightInit = str | tuple[str, float]
-# The variances of the truncated normals among them, from the inputs and outputs of a unit.
-_VARIANCES = {
-    "he_normal": lambda inputs, outputs: 2 / inputs,
-    "lecun_normal": lambda inputs, outputs: 1 / inputs,
-    "glorot_normal": lambda inputs, outputs: 2 / (inputs + outputs),
+# The variance of each initializer that samples from a truncated normal.
+_TRUNCATED_NORMAL_VARIANCES = {
+    "he_normal": lambda fan_in, fan_out: 2 / fan_in,
+    "lecun_normal": lambda fan_in, fan_out: 1 / fan_in,
+    "glorot_normal": lambda fan_in, fan_out: 2 / (fan_in + fan_out),
 }
 
 
-def checked(weight_init: Unchecked) -> WeightInit:
-    """The option as a layer stores it."""
+def draw(weight_init: WeightInit, key: Array, shape: Shape, dtype: DTypeLike) -> Array:
+    """Samples initial weights of shape `(*kernel, in, out)`. A dense layer has no kernel axes."""
+    if not isinstance(weight_init, str):
+        name, scale = weight_init
+        initializer = (_DISTRIBUTIONS | INITIALIZERS)[name]
+        return scale * initializer(key, shape, dtype)
+    if weight_init in _TRUNCATED_NORMAL_VARIANCES:
+        kernel_size = math.prod(shape[:-2])
+        fan_in, fan_out = kernel_size * shape[-2], kernel_size * shape[-1]
+        variance = _TRUNCATED_NORMAL_VARIANCES[weight_init](fan_in, fan_out)
+        # This gives the same numbers as JAX's initializer without compiling for each new shape.
+        # It returns None in the cases that it does not cover.
+        weights = fast_init.scaled_normal(key, shape, dtype, variance)
+        if weights is not None:
+            return weights
+    return INITIALIZERS[weight_init](key, shape, dtype)
+
+
+def checked(weight_init: object) -> WeightInit:
+    """Checks a `weight_init` argument, and returns it as a string or a `(name, float)` tuple."""
     if isinstance(weight_init, tuple | list) and len(weight_init) == 2:
-        checks.choice("the name in weight_init", weight_init[0], [*_UNSCALED, *INITIALIZERS])
-        scale = checks.number("the scale in weight_init", weight_init[1], "finite and at least 0")
-        return weight_init[0], float(scale)
-    if isinstance(weight_init, str) and weight_init in _UNSCALED:
-        raise ValueError(f"weight_init={weight_init!r} needs a scale: ({weight_init!r}, 0.02).")
+        name, scale = weight_init
+        checks.choice("the name in weight_init", name, [*_DISTRIBUTIONS, *INITIALIZERS])
+        scale = checks.number("the scale in weight_init", scale, "finite and at least 0")
+        return name, float(scale)
+    if isinstance(weight_init, str) and weight_init in _DISTRIBUTIONS:
+        raise ValueError(
+            f"weight_init={weight_init!r} needs a scale. Pass a pair, such as "
+            f"({weight_init!r}, 0.02)."
+        )
     checks.choice("weight_init", weight_init, INITIALIZERS)
-    return str(weight_init)
+    return cast(InitializerName, str(weight_init))
 
 
-def optional(weight_init: Unchecked) -> WeightInit | None:
+def check_optional_weight_init(weight_init: object) -> WeightInit | None:
     return None if weight_init is None else checked(weight_init)
-
-
-def draw(name: WeightInit, key: Array, shape: Shape, dtype: DTypeLike) -> Array:
-    if not isinstance(name, str):
-        return name[1] * (_UNSCALED | INITIALIZERS)[name[0]](key, shape, dtype)
-    if name in _VARIANCES:
-        variance = _VARIANCES[name](*(math.prod(shape[:-2]) * size for size in shape[-2:]))
-        if (drawn := fast_init.scaled_normal(key, shape, dtype, variance)) is not None:
-            return drawn
-    return INITIALIZERS[name](key, shape, dtype)

@@ -1,181 +1,107 @@
-"""Normalizations within a row. They compute in float32 at least."""
+"""Layer norm, RMS norm and group norm, which normalize each example independently of the batch.
+
+All three compute in float32 or wider, and then round to the dtype of their inputs and params.
+Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
+
+In the classes, `traits` declares properties that the library may rely on. `stepwise` means that
+time steps are computed independently, and `float32` that mixed precision leaves the layer alone.
+"""
+
+from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._backend import tuning
-from jaxnn._core import checks, padded, value_checks
-from jaxnn._core.arrays import (
-    accumulation_dtype,
-    append_axes,
-    as_array,
-    common_float_dtype,
-    nan_where,
-    upcast,
-)
+from jaxnn._core import checks, padded
+from jaxnn._core.arrays import append_axes, common_float_dtype, upcast
+from jaxnn._core.padded import Padded
 from jaxnn._core.types import (
-    AnyArray,
     Array,
     ArrayLike,
     Inputs,
     OutputsAndState,
+    ParamDict,
     Params,
     Scalar,
     State,
-    Unchecked,
 )
 from jaxnn._model.context import Context, require_features
 from jaxnn._model.fields import check_count_fields, set_fields
-from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
-from jaxnn.layers._sequences import over_features, pack, steps_of, unpack
+from jaxnn.layers._norm_helpers import (
+    Norm,
+    as_floats,
+    compute_moments,
+    get_feature_vectors,
+    normalize,
+)
+from jaxnn.layers._sequences import apply_per_time_step, pack, steps_of, unpack
 
 
-def init_layer_norm(features: int) -> Params:
-    """Makes the parameters of `layer_norm`: a `scale` of ones and a `bias` of zeros."""
+def init_layer_norm(features: int | np.integer) -> dict[str, Array]:
+    """Creates the params of `layer_norm` or `group_norm`.
+
+    Returns:
+        A dict with a `scale` of ones and a `bias` of zeros, each of shape `(features,)`.
+
+    >>> init_layer_norm(2)["scale"].tolist()
+    [1.0, 1.0]
+    """
     features = checks.count("features", features)
     return {"scale": jnp.ones(features), "bias": jnp.zeros(features)}
 
 
-def layer_norm(params: Params, x: Inputs, *, eps: Scalar = 1e-5) -> Inputs:
-    """Normalizes each row over its features (Ba et al., 2016).
+@overload
+def layer_norm(params: ParamDict, x: ArrayLike, *, eps: Scalar = 1e-5) -> Array: ...
+@overload
+def layer_norm(params: ParamDict, x: Padded, *, eps: Scalar = 1e-5) -> Padded: ...
+def layer_norm(params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-5) -> Array | Padded:
+    """Computes `(x - mean) / sqrt(variance + eps) * scale + bias` (Ba et al., 2016).
+
+    The mean and the biased variance are taken over the last axis.
 
     Args:
         params: `scale` and `bias`, each of shape `(features,)`.
         x: An array or a `Padded` of shape `(..., features)`.
-        eps: Added to the (biased) variance.
+        eps: Added to the variance.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
     >>> layer_norm(init_layer_norm(2), [[0.0, 4.0]]).round().tolist()
     [[-1.0, 1.0]]
     """
-    if padded.is_padded(x):
-        return over_features(functools.partial(layer_norm, params, eps=eps), x)
+    if isinstance(x, Padded):
+        return apply_per_time_step(functools.partial(layer_norm, params, eps=eps), x)
     x = as_floats(x)
-    scale, bias = vectors_in("params", params, ["scale", "bias"], x)
-    centered, _, variance = moments(
-        upcast(x), lambda a: tuning.prevent_fusion(a.mean(axis=-1, keepdims=True))
-    )
-    return normalize(centered, variance, scale, bias, eps).astype(
-        common_float_dtype(x, scale, bias)
-    )
+    scale, bias = get_feature_vectors("params", params, ["scale", "bias"], x)
 
-
-def rms_norm(params: Params, x: Inputs, *, eps: Scalar = 1e-6) -> Inputs:
-    """Divides each row by the root mean square of its features (Zhang and Sennrich, 2019).
-
-    Args:
-        params: `scale`, of shape `(features,)`.
-        x: An array or a `Padded` of shape `(..., features)`.
-        eps: Added to the mean square.
-
-    >>> rms_norm({"scale": np.ones(2)}, [[3.0, -3.0]], eps=0).round(3).tolist()
-    [[1.0, -1.0]]
-    """
-    if padded.is_padded(x):
-        return over_features(functools.partial(rms_norm, params, eps=eps), x)
-    x = as_floats(x)
-    (scale,) = vectors_in("params", params, ["scale"], x)
-    square = jnp.square(upcast(x)).mean(axis=-1, keepdims=True)
-    return normalize(upcast(x), square, scale, None, eps).astype(common_float_dtype(x, scale))
-
-
-def group_norm(params: Params, x: Inputs, groups: int, *, eps: Scalar = 1e-5) -> Inputs:
-    """Normalizes each group of adjacent channels over a row's positions (Wu and He, 2018).
-
-    Args:
-        params: `scale` and `bias`, each of shape `(features,)`.
-        x: An array or a `Padded` of shape `(batch, ..., features)`. Only real steps count.
-        groups: How many groups there are.
-        eps: Added to the (biased) variance.
-
-    >>> group_norm(init_layer_norm(1), [[[1.0], [5.0]]], 1, eps=0).tolist()
-    [[[-1.0], [1.0]]]
-    """
-    x, lengths = unpack(x, None, least=2)
-    scale, bias = vectors_in("params", params, ["scale", "bias"], x)
-    checks.divides("groups", checks.count("groups", groups), "features", len(scale))
-    time, each, real = math.prod(x.shape[1:-1][:1]), math.prod(x.shape[2:-1]), steps_of(x, lengths)
-    wide = upcast(x).reshape(x.shape[0], time, each, groups, len(scale) // groups)
-    steps = time if real is None else append_axes(jnp.maximum(real.sum(axis=1), 1), 5)
-    count = jnp.asarray(steps, wide.dtype) * (each * wide.shape[-1])
-
-    def mean(array: Array) -> Array:
-        return padded.zero_padded_steps(array, real).sum(axis=(1, 2, 4), keepdims=True) / count
-
-    shifted = wide - jax.lax.stop_gradient(wide[:, :1, :1, :, :1])
-    centered = padded.zero_padded_steps(shifted - mean(shifted), real)
-    gain, shift = scale.reshape(groups, -1), bias.reshape(groups, -1)
-    y = normalize(centered, mean(jnp.square(centered)), gain, shift, eps)
-    return pack(y.reshape(x.shape).astype(common_float_dtype(x, scale, bias)), lengths)
-
-
-def as_floats(x: ArrayLike) -> Array:
-    x = value_checks.as_features(x)
-    return value_checks.as_float(x, common_float_dtype(x))
-
-
-def vectors_in(what: str, tree: Params, names: list[str], x: Array) -> list[Array]:
-    checks.dict_keys(what, tree, names)
-    vectors = [as_array(name, tree[name]) for name in names]
-    checks.feature_count(x.shape, vectors[0].size)
-    for name, vector in zip(names, vectors, strict=True):
-        checks.shape(name, vector.shape, x.shape[-1:])
-    return [vector.astype(common_float_dtype(vector)) for vector in vectors]
-
-
-def moments(x: Array, mean: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
-    """`x` less its mean, that mean, and the variance, by corrected two-pass sums (Chan et al.).
-
-    A large common offset costs no precision. The sums hold for any rough mean, so that needs no
-    derivative, which spares the gradient a pass.
-    """
-    rough = jax.lax.stop_gradient(mean(x))
-    rest = mean(x - rough)
-    variance = mean(jnp.square(x - rough)) - jnp.square(rest)
-    return x - rough - rest, rough + rest, jnp.where(variance < 0, 0, variance)
-
-
-def normalize(
-    centered: Array, variance: Array, scale: Array, bias: Array | None, eps: Scalar
-) -> Array:
-    eps = jnp.asarray(checks.number("eps", eps, "finite and at least 0"), variance.dtype)
-    # A variance that overflowed would otherwise give plausible zeros.
-    inverse = nan_where(jax.lax.rsqrt(variance + eps), jnp.isinf(variance))
-    dtype = accumulation_dtype(centered, *jax.tree.leaves((scale, bias)))
-
-    def spread(array: Array) -> Array:
-        return jnp.broadcast_to(array.astype(dtype), centered.shape)
-
-    y = centered.astype(dtype) * spread(inverse) * spread(scale)
-    return y if bias is None else y + spread(bias)
-
-
-class Norm(Layer, _built_in=True):
-    """What the normalizations share: the fields `features` and `eps`, and numeric inputs."""
-
-    def __post_init__(self: Unchecked) -> None:
-        check_count_fields(self, "features")
-        set_fields(self, eps=checks.number("eps", self.eps, "finite and at least 0"))
-
-    def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
-        return value_checks.feature_rule(x)
+    centered, _, variance = compute_moments(upcast(x), _mean_over_features)
+    y = normalize(centered, variance, scale, bias, eps)
+    return y.astype(common_float_dtype(x, scale, bias))
 
 
 class LayerNorm(Norm, _built_in=True):
-    """Gives each step of `(..., features)` mean 0 and variance 1, then a `scale` and a `bias`.
+    """Layer normalization over the last axis of inputs of shape `(..., features)`.
+
+    Each feature vector is normalized to mean 0 and variance 1, multiplied by the param `scale`, and
+    shifted by the param `bias`.
 
     Args:
-        features: The width of the inputs, and of both params.
+        features: The number of input features, and the size of both params.
         eps: Added to the variance.
-        use_bias: Whether it has the `bias`.
+        use_bias: Whether to add a bias.
 
     Raises:
-        ValueError: The inputs have another width.
+        ValueError: The last axis of the inputs does not have size `features`.
 
     >>> LayerNorm(2, eps=0).apply(init_layer_norm(2), [[1.0, 5.0]]).tolist()
     [[-1.0, 1.0]]
@@ -191,30 +117,62 @@ class LayerNorm(Norm, _built_in=True):
         set_fields(self, use_bias=checks.flag("use_bias", self.use_bias))
 
     def init(self, key: Array) -> Params:
-        return (
-            init_layer_norm(self.features) if self.use_bias else {"scale": jnp.ones(self.features)}
-        )
+        if self.use_bias:
+            return init_layer_norm(self.features)
+        return {"scale": jnp.ones(self.features)}
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        require_features(x, context)
+        require_features(x, context)  # Raises if the last axis is the time of padded sequences.
         if not self.use_bias:
             params = params | {"bias": jnp.zeros_like(params["scale"])}
         return layer_norm(params, x, eps=self.eps), state
 
 
-class RMSNorm(Norm, _built_in=True):
-    """Divides each step of `(..., features)` by its root mean square, and multiplies by `scale`.
+@overload
+def rms_norm(params: ParamDict, x: ArrayLike, *, eps: Scalar = 1e-6) -> Array: ...
+@overload
+def rms_norm(params: ParamDict, x: Padded, *, eps: Scalar = 1e-6) -> Padded: ...
+def rms_norm(params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-6) -> Array | Padded:
+    """Computes `x / sqrt(mean(x**2) + eps) * scale` (Zhang and Sennrich, 2019).
+
+    The mean is taken over the last axis.
 
     Args:
-        features: The width of the inputs, and of the param `scale`.
-        eps: Added to the mean square, which is computed in float32 at least.
-        adds_one: Whether the factor is `1 + scale`, with a `scale` that starts at zero.
+        params: `scale`, of shape `(features,)`.
+        x: An array or a `Padded` of shape `(..., features)`.
+        eps: Added to the mean square.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
+
+    >>> rms_norm({"scale": np.ones(2)}, [[3.0, -3.0]], eps=0).round(3).tolist()
+    [[1.0, -1.0]]
+    """
+    if isinstance(x, Padded):
+        return apply_per_time_step(functools.partial(rms_norm, params, eps=eps), x)
+    x = as_floats(x)
+    (scale,) = get_feature_vectors("params", params, ["scale"], x)
+
+    mean_square = jnp.square(upcast(x)).mean(axis=-1, keepdims=True)
+    y = normalize(upcast(x), mean_square, scale, bias=None, eps=eps)
+    return y.astype(common_float_dtype(x, scale))
+
+
+class RMSNorm(Norm, _built_in=True):
+    """RMS normalization over the last axis of inputs of shape `(..., features)`.
+
+    Each feature vector is divided by its root mean square and multiplied by the param `scale`.
+
+    Args:
+        features: The number of input features, and the size of `scale`.
+        eps: Added to the mean square, which is computed in float32 or wider.
+        adds_one: Whether to multiply by `1 + scale` instead. `scale` then starts at zero.
 
     Raises:
-        ValueError: The inputs have another width.
+        ValueError: The last axis of the inputs does not have size `features`.
 
     >>> RMSNorm(2, eps=0).apply({"scale": np.ones(2)}, [[4.0, -4.0]]).tolist()
     [[1.0, -1.0]]
@@ -243,18 +201,61 @@ class RMSNorm(Norm, _built_in=True):
         return y.astype(common_float_dtype(x, params["scale"])), state
 
 
-class GroupNorm(Norm, _built_in=True):
-    """Normalizes groups of channels of `(batch, ..., features)`, each over all of a row's steps.
+@overload
+def group_norm(params: ParamDict, x: ArrayLike, groups: int, *, eps: Scalar = 1e-5) -> Array: ...
+@overload
+def group_norm(params: ParamDict, x: Padded, groups: int, *, eps: Scalar = 1e-5) -> Padded: ...
+def group_norm(
+    params: ParamDict, x: ArrayLike | Padded, groups: int, *, eps: Scalar = 1e-5
+) -> Array | Padded:
+    """Normalizes each group of adjacent channels within each example (Wu and He, 2018).
 
-    It keeps no statistics, so it suits small batches. It is not causal.
+    The formula is `(x - mean) / sqrt(variance + eps) * scale + bias`. The mean and the biased
+    variance are taken over a group's channels and over all time steps or pixels of the example.
 
     Args:
-        features: The channels of the inputs, and the width of the params `scale` and `bias`.
-        groups: How many groups of adjacent channels there are. It must divide `features`.
+        params: `scale` and `bias`, each of shape `(features,)`.
+        x: An array or a `Padded` of shape `(batch, ..., features)`. Padding is left out of the
+            mean and the variance.
+        groups: The number of groups, which must divide `features`.
+        eps: Added to the variance.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
+
+    >>> group_norm(init_layer_norm(1), [[[1.0], [5.0]]], 1, eps=0).tolist()
+    [[[-1.0], [1.0]]]
+    """
+    x, lengths = unpack(x, None, min_ndim=2)
+    scale, bias = get_feature_vectors("params", params, ["scale", "bias"], x)
+    checks.divides("groups", checks.count("groups", groups), "features", len(scale))
+    real_steps = steps_of(x, lengths)  # False in the padding, or None if there is no padding.
+    grouped = _split_into_groups(upcast(x), groups)
+    group_mean = _make_group_mean(grouped, real_steps)
+
+    # Subtracting each group's first element keeps a large common offset from costing precision.
+    shifted = grouped - jax.lax.stop_gradient(grouped[:, :1, :1, :, :1])
+    centered = padded.zero_padded_steps(shifted - group_mean(shifted), real_steps)
+    scale, bias = scale.reshape(groups, -1), bias.reshape(groups, -1)
+    variance = group_mean(jnp.square(centered))
+    y = normalize(centered, variance, scale, bias, eps)
+    return pack(y.reshape(x.shape).astype(common_float_dtype(x, scale, bias)), lengths)
+
+
+class GroupNorm(Norm, _built_in=True):
+    """Group normalization of inputs of shape `(batch, ..., features)`.
+
+    Each group of channels is normalized over all time steps or pixels of one example, so the layer
+    is not causal. It keeps no running statistics, so it suits small batches.
+
+    Args:
+        features: The number of input channels, and the size of the params `scale` and `bias`.
+        groups: The number of groups of adjacent channels, which must divide `features`.
         eps: Added to the variance.
 
     Raises:
-        ValueError: `groups` does not divide `features`, or the inputs have another width.
+        ValueError: `groups` does not divide `features`, or the last axis of the inputs does not
+            have size `features`.
 
     >>> layer = GroupNorm(8, 2)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 7, 8))).shape
@@ -277,9 +278,48 @@ class GroupNorm(Norm, _built_in=True):
     def traits(self) -> Traits:
         return Traits(float32=True)
 
-    def _preserves_length(self) -> bool:
-        return True
-
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        # `x` arrives as a plain array. The context attaches any lengths, and removes them again.
         y = group_norm(params, context.padded(x), self.groups, eps=self.eps)
         return context.unpadded(y), state
+
+    def _preserves_length(self) -> bool:
+        """Returns True, since there is one output time step for each input time step."""
+        return True
+
+
+def _mean_over_features(x: Array) -> Array:
+    # If this mean is fused with the operations around it, a GPU takes minutes to compile BERT.
+    return tuning.prevent_fusion(x.mean(axis=-1, keepdims=True))
+
+
+def _split_into_groups(x: Array, groups: int) -> Array:
+    """Reshapes `(batch, ..., features)` to `(batch, time, positions, groups, channels per group)`.
+
+    `time` is axis 1, which may be padded, and `positions` merges any further spatial axes. Each
+    has size 1 if `x` has no such axis.
+    """
+    time = x.shape[1] if x.ndim > 2 else 1
+    positions = math.prod(x.shape[2:-1])
+    return x.reshape(x.shape[0], time, positions, groups, x.shape[-1] // groups)
+
+
+def _make_group_mean(grouped: Array, real_steps: Array | None) -> Callable[[Array], Array]:
+    """Returns a function that averages each group of an array like `grouped`, skipping padding.
+
+    Args:
+        grouped: The result of `_split_into_groups`.
+        real_steps: A `(batch, time)` mask that is False in the padding, or None if there is none.
+    """
+    _, time, positions, _, channels = grouped.shape
+    if real_steps is None:
+        num_steps = time
+    else:
+        num_steps = append_axes(jnp.maximum(real_steps.sum(axis=1), 1), grouped.ndim)
+    count = jnp.asarray(num_steps, grouped.dtype) * (positions * channels)
+
+    def group_mean(array: Array) -> Array:
+        array = padded.zero_padded_steps(array, real_steps)
+        return array.sum(axis=(1, 2, 4), keepdims=True) / count
+
+    return group_mean

@@ -1,7 +1,15 @@
-"""What the layers that mix the steps of a sequence share."""
+"""Helpers for layers that combine the time steps of a sequence, or the pixels of an image.
+
+Such a layer accepts an array, or a `Padded`: sequences padded to one length, together with their
+true lengths. The layer splits its input into an array and lengths, computes on the array, and
+attaches the new lengths to the result. For a plain array the lengths are None throughout.
+"""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,107 +20,157 @@ from jaxnn._core.arrays import common_float_dtype, is_concrete
 from jaxnn._core.errors import SequenceLengthError
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyArray, Array, Inputs
-from jaxnn._core.windows import WindowAxis
+from jaxnn._core.types import AnyArray, Array, ArrayLike, NumpyOrJaxArray
+from jaxnn._core.windows import Sizes, WindowAxis
 from jaxnn._model.context import require_features
 from jaxnn._model.layer import Layer
 
+# Each sequence's length, of shape `(batch,)`. None means that there is no padding.
+Lengths: TypeAlias = NumpyOrJaxArray | None
+# The `padding` option of a convolution or a pooling layer.
+Padding: TypeAlias = Literal["same", "valid", "causal"] | Sizes
 
-def unpack(x: Inputs, axes: int | None, *, least: int = 3) -> tuple[Array, AnyArray]:
-    """Floats with zeros in any padding, and their lengths or None.
+_AXIS_NAMES = {1: "time", 2: "height, width", 3: "depth, height, width", None: "..."}
+
+
+class SequenceLayer(Layer, _built_in=True):
+    """Base class of the layers that combine the time steps or pixels of each example."""
+
+    def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
+        """Returns the check that rejects integer inputs too large for float32 to hold exactly."""
+        return value_checks.feature_rule(x)
+
+    def _preserves_length(self) -> bool:
+        """Returns whether there is one output time step for each input time step."""
+        # `output_steps` maps the mask of non-padding time steps from the inputs to the outputs. A
+        # layer that keeps all lengths returns the very same mask object.
+        mask: AnyArray = np.ones((1, 1), bool)
+        return self.output_steps(mask) is mask
+
+
+def unpack(
+    x: ArrayLike | Padded, spatial_ndim: int | None, *, min_ndim: int = 3
+) -> tuple[Array, Lengths]:
+    """Splits inputs into a floating-point array, with zeros in any padding, and their lengths.
 
     Args:
-        x: An array or a `Padded`.
-        axes: How many it must have between the batch and the features. None is any number.
-        least: The lowest rank, if `axes` is None.
+        x: An array or a `Padded` of shape `(batch, ..., features)`.
+        spatial_ndim: The required number of axes between the batch and the features: 1 for
+            sequences, 2 for images and 3 for volumes. None allows any number.
+        min_ndim: The minimum rank of `x`. A `Padded` always needs at least 3.
     """
     if isinstance(x, dict):
         raise TypeError(f"expected an array or a Padded, but got a dict with keys {list(x)}.")
-    lengths = x.lengths if padded.is_padded(x) else None
-    is_clean = padded.is_zero_padded(x)
-    x = as_inputs("x", x)
-    array = value_checks.as_features(padded.strip_lengths(x))
-    least = max(least, 3) if padded.is_padded(x) else least
-    if array.ndim < least or (axes and array.ndim != axes + 2):
-        names = {1: "time", 2: "height, width", 3: "depth, height, width", None: "..."}[axes]
-        mend = " For one feature, use x[..., None]. For a single row, use x[None]."
-        raise ValueError(
-            f"expected inputs of shape (batch, {names}, features), but got shape {array.shape}."
-            + (mend if array.ndim < max(least, (axes or 0) + 2) else "")
-        )
+    converted = as_inputs("x", x)
+    array = value_checks.as_features(padded.strip_lengths(converted))
+    _check_rank(array, spatial_ndim, max(min_ndim, 3) if isinstance(x, Padded) else min_ndim)
     array = value_checks.as_float(array, common_float_dtype(array))
-    if not padded.is_padded(x):
+    if not isinstance(x, Padded):
         return array, None
-    # The very same lengths spare every later layer a comparison.
-    lengths = lengths if getattr(lengths, "dtype", None) == x.lengths.dtype else x.lengths
-    return array if is_clean else padded.zero_padded_steps(array, x.real_steps), lengths
+    if not padded.is_zero_padded(x):
+        array = padded.zero_padded_steps(array, converted.real_steps)
+    # Return the original lengths object if it needed no conversion. Later layers can then tell by
+    # identity that two sets of lengths are equal, without comparing their values.
+    has_right_dtype = getattr(x.lengths, "dtype", None) == converted.lengths.dtype
+    return array, x.lengths if has_right_dtype else converted.lengths
 
 
-def pack(y: Array, lengths: AnyArray) -> Inputs:
+def pack(y: Array, lengths: Lengths) -> Array | Padded:
+    """Returns `y` as a `Padded` with zeros in its padding, or unchanged if `lengths` is None."""
     return y if lengths is None else padded.zero_padding(Padded(y, lengths))
 
 
-def over_features(function: Callable[[Array], Array], x: Padded) -> Padded:
-    """For a function that mixes the entries of the last axis."""
+def attach_window_lengths(y: Array, input_lengths: Lengths, time: WindowAxis) -> Array | Padded:
+    """Attaches the output lengths to the result of a convolution or a pooling operation.
+
+    `time` describes the sliding window along the time axis. A sequence that is too short for one
+    window raises an error, or gives NaN if the lengths are traced.
+    """
+    if input_lengths is None or time.keeps_size:
+        return pack(y, input_lengths)
+    if time.shortest > 1:  # Otherwise any non-empty sequence is long enough.
+        too_short = windows.is_too_short(input_lengths, time)
+        if is_concrete(too_short) and too_short.any():
+            index = too_short.argmax()
+            raise SequenceLengthError(
+                f"sequence {index} has {input_lengths[index]} steps at this layer, but a window "
+                f'spans {time.span}. Use padding="same", or a smaller kernel or window.'
+            )
+        y = padded.nan_rows(y, too_short)
+    return pack(y, windows.output_lengths(input_lengths, time))
+
+
+def apply_per_time_step(function: Callable[[Array], Array], x: Padded) -> Padded:
+    """Applies a function of the last axis to a `Padded`. Raises if the last axis is time."""
     require_features(x)
     return padded.map_values(function, x)
 
 
-def steps_of(x: Array, lengths: AnyArray) -> Array | None:
+def steps_of(x: Array, lengths: Lengths) -> Array | None:
+    """Returns a `(batch, time)` mask that is False in the padding, or None if `lengths` is None."""
     return None if lengths is None else Padded(x, lengths).real_steps
 
 
-def lengths_or_all(x: Array, lengths: AnyArray) -> AnyArray:
+def lengths_or_all(x: Array, lengths: Lengths) -> NumpyOrJaxArray:
+    """Returns `lengths`, or the full length `x.shape[1]` for every sequence if it is None."""
     if lengths is not None:
         return lengths
-    return (jnp if jax.export.is_symbolic_dim(x.shape[0]) else np).full(
-        x.shape[0], x.shape[1], np.int32
-    )
+    batch, time = x.shape[:2]
+    if jax.export.is_symbolic_dim(batch):  # NumPy cannot make an array of symbolic size.
+        return jnp.full(batch, time, np.int32)
+    return np.full(batch, time, np.int32)
 
 
-def pack_windows(y: Array, lengths: AnyArray, time: WindowAxis) -> Inputs:
-    """`pack` for the outputs of a convolution or a pool, from the lengths of its inputs."""
-    if lengths is None or time.keeps_size:
-        return pack(y, lengths)
-    if time.shortest > 1:
-        too_short = windows.is_too_short(lengths, time)
-        if is_concrete(too_short) and too_short.any():
-            raise SequenceLengthError(
-                f"sequence {too_short.argmax()} has {lengths[too_short.argmax()]} steps here, but "
-                f'a window spans {time.span}. Use padding="same", or a smaller kernel or window.'
-            )
-        y = padded.nan_rows(y, too_short)
-    return pack(y, windows.output_lengths(lengths, time))
-
-
-def after_earlier_steps(
-    x: Array, lengths: AnyArray, earlier: Array | None, count: int
+def prepend_history(
+    x: Array, lengths: Lengths, history: Array | None, history_length: int
 ) -> tuple[Array, Array]:
-    """`x` after the `count` steps before it, and the last `count` for the next call."""
-    if earlier is None:
-        earlier = jnp.zeros_like(x, shape=(x.shape[0], count, *x.shape[2:]))
-    both = jnp.concatenate([earlier.astype(x.dtype), x], axis=1)
+    """Prepends the previous call's last time steps to `x`, for streaming through a causal window.
+
+    Args:
+        x: The new time steps, of shape `(batch, time, ...)`.
+        lengths: The number of new time steps in each sequence, or None if `x` has no padding.
+        history: The time steps just before `x`, of shape `(batch, history_length, ...)`. None
+            means that the sequences start here, and is treated as zeros.
+        history_length: The number of earlier time steps that the window reads.
+
+    Returns:
+        `history` and `x` concatenated along time, and the history for the next call.
+    """
+    if history is None:
+        history = jnp.zeros_like(x, shape=(x.shape[0], history_length, *x.shape[2:]))
+    extended = jnp.concatenate([history.astype(x.dtype), x], axis=1)
     if lengths is None:
-        return both, both[:, x.shape[1] :]
-    latest = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=count)
-    return both, jax.vmap(latest)(both, jnp.asarray(lengths))
+        return extended, extended[:, x.shape[1] :]
+    slice_history = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=history_length)
+    return extended, jax.vmap(slice_history)(extended, jnp.asarray(lengths))
 
 
-def check_max_length(y: Array, ends: AnyArray, limit: int, message: str) -> Array:
-    """Raises if a sequence ends past `limit`. Where that is traced, its row is NaN."""
-    if not is_concrete(ends):
-        return padded.nan_rows(y, ends > limit)
-    if (longest := np.asarray(ends).max(initial=0)) > limit:
+def check_max_length(
+    y: Array, lengths: NumpyOrJaxArray | int, max_length: int, message: str
+) -> Array:
+    """Returns `y` after checking that no sequence is longer than `max_length`.
+
+    If `lengths` is traced, the outputs of a sequence that is too long become NaN. Otherwise this
+    raises, and `message` completes the sentence "a sequence of N steps ...".
+    """
+    if not is_concrete(lengths):
+        too_long: AnyArray = lengths > max_length
+        return padded.nan_rows(y, too_long)
+    longest = np.asarray(lengths).max(initial=0)
+    if longest > max_length:
         raise SequenceLengthError(f"a sequence of {longest} steps {message}")
     return y
 
 
-class SequenceLayer(Layer, _built_in=True):
-    """What the layers that mix a row's steps share: inputs that are numbers."""
-
-    def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
-        return value_checks.feature_rule(x)
-
-    def _preserves_length(self) -> bool:
-        steps: AnyArray = np.ones((1, 1), bool)
-        return self.output_steps(steps) is steps
+def _check_rank(array: Array, spatial_ndim: int | None, min_ndim: int) -> None:
+    """Raises unless `array` has `min_ndim` or more axes, and `spatial_ndim` spatial axes if set."""
+    expected_ndim = spatial_ndim + 2 if spatial_ndim else array.ndim
+    if array.ndim >= min_ndim and array.ndim == expected_ndim:
+        return
+    message = (
+        f"expected inputs of shape (batch, {_AXIS_NAMES[spatial_ndim]}, features), but got shape "
+        f"{array.shape}."
+    )
+    if array.ndim < max(min_ndim, expected_ndim):
+        message += " For one feature, use x[..., None]. For a single row, use x[None]."
+    raise ValueError(message)

@@ -1,4 +1,6 @@
-"""Layers that only rearrange each row."""
+"""`Flatten` and `Reshape`, which change the shape of each example and keep the batch axis."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -12,24 +14,34 @@ from jaxnn._model.traits import Traits
 
 
 class Flatten(Layer, _built_in=True):
-    """Joins every axis but the first, which holds the rows. It refuses padded sequences.
+    """A layer that merges all axes after the batch axis into one.
+
+    Raises:
+        ValueError: The inputs are padded sequences, or have fewer than two axes.
 
     >>> Flatten().apply({}, np.zeros((5, 2, 3))).shape
     (5, 6)
     """
 
     def traits(self) -> Traits:
-        return Traits()
+        return Traits()  # The default traits declare that examples are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         if x.ndim < 2:
-            raise ValueError(f"expected inputs of shape (rows, ...), but got shape {x.shape}.")
-        _refuse_padding(context)
+            raise ValueError(f"expected inputs of shape (batch, ...), but got shape {x.shape}.")
+        _check_not_padded(context)
         return x.reshape(x.shape[0], math.prod(x.shape[1:])), state
 
 
 class Reshape(Layer, _built_in=True):
-    """Gives each row the shape `shape`, in which one size may be -1. It refuses padded sequences.
+    """A layer that reshapes each example, from `(batch, ...)` to `(batch, *shape)`.
+
+    Args:
+        shape: The new shape of one example, without the batch axis. One size may be -1, and is
+            then inferred.
+
+    Raises:
+        ValueError: The inputs are padded sequences, or their size does not match `shape`.
 
     >>> Reshape((2, -1)).apply({}, np.zeros((5, 6))).shape
     (5, 2, 3)
@@ -49,19 +61,21 @@ class Reshape(Layer, _built_in=True):
         return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        _refuse_padding(context)
-        size = math.prod(x.shape[1:])
-        shape = [size // -math.prod(self.shape) if each == -1 else each for each in self.shape]
-        if not x.ndim or math.prod(shape) != size:
+        _check_not_padded(context)
+        example_size = math.prod(x.shape[1:])
+        known_size = math.prod(size for size in self.shape if size != -1)
+        shape = [example_size // known_size if size == -1 else size for size in self.shape]
+        if x.ndim == 0 or math.prod(shape) != example_size:
             raise ValueError(
-                f"a row of shape {x.shape[1:]} cannot take the shape {self.shape}, which leaves "
-                "out the axis of rows."
+                f"an example of shape {x.shape[1:]} cannot take the shape {self.shape}. Give the "
+                "shape of one example, without the batch axis."
             )
         return x.reshape(x.shape[0], *shape), state
 
 
-def _refuse_padding(context: Context) -> None:
-    if context.real_steps is not None:
+def _check_not_padded(context: Context) -> None:
+    if context.real_steps is not None:  # This mask of time steps is set only for padded inputs.
         raise ValueError(
-            "it would mix padding with real steps. Remove the time axis first, with GlobalPool."
+            "reshaping padded sequences would mix padding with real steps. Remove the time axis "
+            "first, with GlobalPool."
         )

@@ -1,3 +1,5 @@
+"""The dense, dropout and normalization functions, and the weight initializers."""
+
 from functools import partial
 
 import jax
@@ -10,7 +12,7 @@ import jaxnn
 from tests.support import KEY, close
 
 
-def normalized(x, axis):
+def numpy_normalize(x, axis):
     x = np.float64(x)
     return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1e-5)
 
@@ -21,7 +23,7 @@ def test_dense_acts_on_the_last_axis(rng):
     close(jax.vmap(partial(jaxnn.dense, params))(x), x @ params["weight"] + [1, 2], atol=1e-6)
 
 
-def test_dense_does_not_wrap_narrow_integers():
+def test_dense_does_not_overflow_8_bit_integers():
     assert jaxnn.dense({"weight": np.uint8([[2]])}, np.uint8([[200]])) == 400
 
 
@@ -33,7 +35,7 @@ def test_dense_does_not_wrap_narrow_integers():
         ({"weight": np.ones((3, 2)), "biases": np.ones(2)}, "biases"),
     ],
 )
-def test_dense_refuses_params_that_do_not_fit(params, message):
+def test_dense_rejects_params_with_wrong_shapes_or_keys(params, message):
     with pytest.raises(ValueError, match=message):
         jaxnn.dense(params, np.ones((4, 3)))
 
@@ -50,7 +52,7 @@ def test_dense_refuses_params_that_do_not_fit(params, message):
         ("small_normal", 0, 1e-4),
     ],
 )
-def test_initializers_have_their_moments(name, mean, variance):
+def test_initializers_have_the_expected_mean_and_variance(name, mean, variance):
     params = jax.device_get(jaxnn.init_dense(KEY, 200, 100, weight_init=name))
     close(params["weight"].var(), variance, rtol=0.05)
     close(params["weight"].mean(), mean, atol=0.03 * variance**0.5)
@@ -61,7 +63,7 @@ def test_the_default_dtype_follows_x64(x64):
     assert jaxnn.init_dense(KEY, 2, 3)["weight"].dtype == np.float64
 
 
-def test_dropout_drops_its_share_and_scales_the_rest():
+def test_dropout_drops_the_given_fraction_and_scales_the_rest():
     y = np.asarray(jaxnn.dropout(KEY, np.full(20_000, 3.0), 0.25))
     assert set(y) == {0, 4}
     close((y == 0).mean(), 0.25, atol=0.01)
@@ -72,13 +74,13 @@ def test_a_traced_bad_dropout_rate_gives_nan():
 
 
 @pytest.mark.parametrize("offset", [0, 1e4, -3e6])
-def test_norms_lose_nothing_to_an_offset(rng, offset):
+def test_norms_stay_precise_with_a_large_offset(rng, offset):
     x = np.float32(offset + 4 * rng.normal(size=(6, 5)))
     params, state = {"scale": np.full(5, 2.0), "bias": np.ones(5)}, jaxnn.init_batch_norm(5)[1]
-    close(jaxnn.layer_norm(params, x), 2 * normalized(x, 1) + 1, atol=1e-5)
-    y, new = jaxnn.batch_norm(params, state, x, training=True, momentum=0.75)
-    close(y, 2 * normalized(x, 0) + 1, atol=1e-5)
-    close(new, {"mean": np.float64(x).mean(0) / 4, "var": 0.75 + np.float64(x).var(0) / 4})
+    close(jaxnn.layer_norm(params, x), 2 * numpy_normalize(x, 1) + 1, atol=1e-5)
+    y, new_state = jaxnn.batch_norm(params, state, x, training=True, momentum=0.75)
+    close(y, 2 * numpy_normalize(x, 0) + 1, atol=1e-5)
+    close(new_state, {"mean": np.float64(x).mean(0) / 4, "var": 0.75 + np.float64(x).var(0) / 4})
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
@@ -90,18 +92,18 @@ def test_norms_sum_in_float32(dtype):
     close(y, np.tile([-1, 1], 500))
 
 
-def test_batch_norm_infers_from_its_state():
+def test_batch_norm_uses_its_running_statistics_in_inference():
     state = {"mean": [1.0], "var": [4.0]}
-    y, new = jaxnn.batch_norm(jaxnn.init_layer_norm(1), state, [[5.0]], training=False, eps=0)
-    assert y == 2 and new is state
+    y, new_state = jaxnn.batch_norm(jaxnn.init_layer_norm(1), state, [[5.0]], training=False, eps=0)
+    assert y == 2 and new_state is state
 
 
 def test_batch_norm_ignores_masked_rows(rng):
     (params, state), x = jaxnn.init_batch_norm(2), rng.normal(size=(5, 2))
     x[0] = np.nan
     norm = partial(jaxnn.batch_norm, state=state, x=x, training=True)
-    y, new = norm(params, mask=[0, 1, 1, 1, 1])
-    close((y[1:], new["mean"]), (normalized(x[1:], 0), 0.1 * x[1:].mean(0)), atol=1e-6)
+    y, new_state = norm(params, mask=[0, 1, 1, 1, 1])
+    close((y[1:], new_state["mean"]), (numpy_normalize(x[1:], 0), 0.1 * x[1:].mean(0)), atol=1e-6)
     assert np.isfinite(
         jax.grad(lambda p: norm(p, mask=np.arange(5))[0].sum())(params)["scale"]
     ).all()
@@ -109,7 +111,7 @@ def test_batch_norm_ignores_masked_rows(rng):
 
 
 @pytest.mark.slow
-def test_layers_have_right_first_and_second_derivatives(x64, rng):
+def test_layers_have_correct_first_and_second_derivatives(x64, rng):
     (norm, state), x = jaxnn.init_batch_norm(3), jnp.asarray(rng.normal(size=(4, 3)))
 
     @jax.jit
@@ -124,7 +126,7 @@ def test_layers_have_right_first_and_second_derivatives(x64, rng):
 @pytest.mark.parametrize("name", ["he_normal", "lecun_normal", "glorot_normal"])
 @pytest.mark.breadth
 @pytest.mark.slow
-def test_first_weights_have_the_bits_of_jaxs_initializer(name):
+def test_initial_weights_are_exactly_those_of_the_jax_initializer(name):
     key = jax.random.key(3)
     for layer in (
         jaxnn.Dense(131, 127, weight_init=name),
@@ -136,7 +138,7 @@ def test_first_weights_have_the_bits_of_jaxs_initializer(name):
         )
 
 
-def test_a_new_small_shape_compiles_no_initializer(compiles):
+def test_initializing_a_new_small_shape_compiles_nothing(compiles):
     key = jax.random.key(3)
     jaxnn.mlp([2, 3]).init(key)
     compiles.clear()

@@ -1,4 +1,4 @@
-"""Convolutions and pools, against loops over every window in float64."""
+"""Convolution and pooling, compared with float64 loops over every window."""
 
 import itertools
 
@@ -12,36 +12,42 @@ from jaxnn._backend.cpu import rules as cpu_rules
 from tests.support import KEY, close, random_params, sequences
 
 
-def windows(sizes, kernel, stride, padding, dilation=1):
-    """For each output position, the pairs of kernel and input positions that fall inside."""
-    each = []
-    for axis, (size, taps) in enumerate(zip(sizes, kernel, strict=True)):
-        span = (taps - 1) * dilation + 1
+def list_windows(sizes, kernel, stride, padding, dilation=1):
+    """Returns the output shape, and the window of each output position.
+
+    A window is a list of `(kernel position, input position)` pairs, without those in the padding.
+    """
+    windows_per_axis = []
+    for axis, (size, kernel_size) in enumerate(zip(sizes, kernel, strict=True)):
+        span = (kernel_size - 1) * dilation + 1
         kind = "same" if padding == "causal" and axis else padding
         before = {"same": (span - 1) // 2, "valid": 0, "causal": span - 1}.get(kind, kind)
-        total = span - 1 if kind in ("same", "causal") else 2 * before
-        starts = range(-before, size + total - before - span + 1, stride)
-        pairs = [[(k, start + k * dilation) for k in range(taps)] for start in starts]
-        each.append([[(k, i) for k, i in own if 0 <= i < size] for own in pairs])
-    shape = tuple(map(len, each))
-    found = {
-        at: [
-            tuple(zip(*own, strict=True))
-            for own in itertools.product(*map(list.__getitem__, each, at))
+        total_padding = span - 1 if kind in ("same", "causal") else 2 * before
+        axis_windows = []
+        for start in range(-before, size + total_padding - before - span + 1, stride):
+            pairs = [(k, start + k * dilation) for k in range(kernel_size)]
+            axis_windows.append([(k, i) for k, i in pairs if 0 <= i < size])
+        windows_per_axis.append(axis_windows)
+    shape = tuple(map(len, windows_per_axis))
+    windows = {}
+    for position in np.ndindex(shape):
+        pairs_per_axis = [windows_per_axis[axis][i] for axis, i in enumerate(position)]
+        windows[position] = [
+            tuple(zip(*pairs, strict=True)) for pairs in itertools.product(*pairs_per_axis)
         ]
-        for at in np.ndindex(shape)
-    }
-    return shape, found
+    return shape, windows
 
 
 def numpy_conv(layer, params, x):
-    shape, found = windows(x.shape[1:-1], layer.kernel, layer.stride, layer.padding, layer.dilation)
+    shape, windows = list_windows(
+        x.shape[1:-1], layer.kernel, layer.stride, layer.padding, layer.dilation
+    )
     y = np.zeros((len(x), *shape, layer.out_features)) + params["bias"]
-    for at, pairs in found.items():
+    for position, pairs in windows.items():
         for k, i in pairs:
             weights = np.split(params["weight"][k], layer.groups, axis=-1)
             inputs = np.split(np.float64(x[:, *i]), layer.groups, axis=-1)
-            y[:, *at] += np.concatenate(list(map(np.matmul, inputs, weights)), axis=-1)
+            y[:, *position] += np.concatenate(list(map(np.matmul, inputs, weights)), axis=-1)
     return y
 
 
@@ -66,15 +72,17 @@ CONVS = [
 def test_conv_and_its_gradient(monkeypatch, rng, sizes, kernel, options, cpu):
     monkeypatch.setattr(tuning, "for_platform", lambda function, _: function(cpu))
     monkeypatch.setattr(cpu_rules, "patch_rows", lambda rows, _: min(rows, 2))
-    layer = jaxnn.Conv(4 if cpu else 8, 8, kernel, **options)  # No kept program serves both.
+    layer = jaxnn.Conv(4 if cpu else 8, 8, kernel, **options)  # Avoids sharing compiled code.
     params, x = random_params(layer), rng.normal(size=(5, *sizes, layer.in_features)).astype("f4")
     expected = numpy_conv(layer, params, x)
     close(layer.apply(params, x), expected, atol=2e-5)
-    probe, (dp, dx) = rng.normal(size=expected.shape), (random_params(layer, 2), x[::-1])
-    grads = jax.jit(jax.grad(lambda *own: (layer.apply(*own) * probe).sum(), (0, 1)))(params, x)
-    change = numpy_conv(layer, dp, x) + numpy_conv(layer, params | {"bias": 0}, dx)
-    found = sum(map(np.vdot, jax.tree.leaves(grads), jax.tree.leaves((dp, dx))))
-    close(found, np.vdot(change, probe), rtol=1e-4, atol=1e-3)
+    # The gradient, dotted with a direction, must equal the derivative along that direction.
+    cotangent, dp, dx = rng.normal(size=expected.shape), random_params(layer, 2), x[::-1]
+    grad = jax.grad(lambda params, x: (layer.apply(params, x) * cotangent).sum(), (0, 1))
+    grads = jax.jit(grad)(params, x)
+    tangent = numpy_conv(layer, dp, x) + numpy_conv(layer, params | {"bias": 0}, dx)
+    actual = sum(map(np.vdot, jax.tree.leaves(grads), jax.tree.leaves((dp, dx))))
+    close(actual, np.vdot(tangent, cotangent), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -89,12 +97,12 @@ def test_conv_and_its_gradient(monkeypatch, rng, sizes, kernel, options, cpu):
 def test_conv_transpose_is_the_adjoint(rng, kernel, stride, padding, sizes):
     conv = jaxnn.Conv(2, 3, kernel, stride=stride, padding=padding)
     params, x = random_params(conv) | {"bias": 0}, rng.normal(size=(2, *sizes, 2))
-    image = numpy_conv(conv, params, x)
-    y = rng.normal(size=image.shape)
-    back = jaxnn.ConvTranspose(3, 2, kernel, stride=stride, padding=padding, use_bias=False)
-    found = back.apply({"weight": params["weight"].swapaxes(-1, -2)}, y)
-    assert found.shape == x.shape
-    close(np.vdot(found, x), np.vdot(image, y), atol=1e-5)
+    conv_outputs = numpy_conv(conv, params, x)
+    y = rng.normal(size=conv_outputs.shape)
+    transposed = jaxnn.ConvTranspose(3, 2, kernel, stride=stride, padding=padding, use_bias=False)
+    actual = transposed.apply({"weight": params["weight"].swapaxes(-1, -2)}, y)
+    assert actual.shape == x.shape
+    close(np.vdot(actual, x), np.vdot(conv_outputs, y), atol=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "reduce"), [(jaxnn.MaxPool, np.max), (jaxnn.AvgPool, np.mean)])
@@ -102,23 +110,23 @@ def test_conv_transpose_is_the_adjoint(rng, kernel, stride, padding, sizes):
     ("window", "stride", "padding"),
     [((2, 2), None, "valid"), ((3, 3), 2, "same"), ((3,), 1, "causal"), ((3, 2), 2, 1)],
 )
-def test_a_pool_never_counts_its_padding(rng, kind, reduce, window, stride, padding):
+def test_pooling_ignores_its_padding(rng, kind, reduce, window, stride, padding):
     x = -1 - rng.random((2, *(5, 6)[: len(window)], 3), np.float32)
-    shape, found = windows(x.shape[1:-1], window, stride or window[0], padding)
+    shape, windows = list_windows(x.shape[1:-1], window, stride or window[0], padding)
     expected = np.zeros((2, *shape, 3))
-    for at, pairs in found.items():
-        expected[:, *at] = reduce([x[:, *i] for _, i in pairs], axis=0)
+    for position, pairs in windows.items():
+        expected[:, *position] = reduce([x[:, *i] for _, i in pairs], axis=0)
     close(kind(window, stride=stride, padding=padding).apply({}, x), expected)
 
 
-def test_of_equal_entries_the_first_gets_the_whole_gradient():
+def test_max_pool_gives_the_entire_gradient_to_the_first_of_tied_elements():
     grad = jax.grad(lambda x: jaxnn.max_pool(x, (2, 2)).sum())(np.zeros((1, 2, 3, 1)))
     assert grad[0, ..., 0].tolist() == [[1, 0, 0], [0, 0, 0]]
 
 
-@pytest.mark.parametrize("place", range(4))
-def test_a_pool_keeps_a_nan(place):
-    x = np.where(np.arange(4) == place, np.nan, 1).reshape(1, 2, 2, 1)
+@pytest.mark.parametrize("index", range(4))
+def test_max_pool_propagates_nan(index):
+    x = np.where(np.arange(4) == index, np.nan, 1).reshape(1, 2, 2, 1)
     assert np.isnan(jaxnn.max_pool(x, (2, 2))).all()
 
 
@@ -131,7 +139,7 @@ def test_a_pool_keeps_a_nan(place):
         ("last", lambda a, _: a[-1]),
     ],
 )
-def test_a_global_pool_takes_the_real_steps(kind, reduce):
+def test_global_pool_ignores_the_padding(kind, reduce):
     x = sequences()
     expected = [
         reduce(a[:n], 0) if n else np.zeros(3) for a, n in zip(x.values, x.lengths, strict=True)
@@ -150,7 +158,7 @@ def test_a_global_pool_takes_the_real_steps(kind, reduce):
         (jaxnn.Attention(4, 2), (2, 3, 5), "4"),
     ],
 )
-def test_a_wrong_shape_is_refused_with_the_layers_place(layer, shape, message):
+def test_a_wrong_shape_raises_and_the_error_names_the_layer(layer, shape, message):
     model = jaxnn.Sequential([jaxnn.Dropout(0.1), layer])
     with pytest.raises(ValueError, match=f"layer 1, {type(layer).__name__}") as caught:
         model.apply(model.init(KEY), np.ones(shape))
@@ -170,6 +178,6 @@ def test_a_wrong_shape_is_refused_with_the_layers_place(layer, shape, message):
         (lambda: jaxnn.MaxPool((2,), padding=2), "whole window"),
     ],
 )
-def test_options_that_cannot_work_are_refused(make, message):
+def test_invalid_options_are_rejected(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
