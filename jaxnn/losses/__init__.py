@@ -1,4 +1,4 @@
-"""Loss functions, which return one value per row, with their weighted mean and weight penalties."""
+"""Loss functions with one value per example, their weighted mean, and L1 and L2 penalties."""
 
 from jaxnn.losses._functions import (
     absolute_error,

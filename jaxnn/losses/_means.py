@@ -1,4 +1,14 @@
-"""The one reduction from row losses to a figure, and the weights that go into it."""
+"""Reduces per-example losses to a weighted mean, and computes class-balancing weights.
+
+A loss returns one value per row (example) or per time step, or a dict of such values, called
+terms, with the training objective under `"loss"`. Each term is reduced to sums rather than to a
+mean, so that results from several slices of the data can be added before dividing.
+
+Padding and masked rows (rows of weight 0) affect neither the mean nor its gradient. Padding is
+marked by `Padded`, which holds sequences padded to one length together with their true lengths.
+"""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Hashable
@@ -21,34 +31,121 @@ from jaxnn._core.arrays import (
 from jaxnn._core.errors import entry_point
 from jaxnn._core.input_specs import InputSpec, padding_to_weights
 from jaxnn._core.inputs import as_inputs
+from jaxnn._core.padded import Padded
 from jaxnn._core.sample_weights import check_and_rescale
-from jaxnn._core.types import AnyArray, Array, ArrayLike, Inputs, Loss
+from jaxnn._core.types import Array, ArrayLike, Inputs, Loss
 from jaxnn._model.traits import function_traits
 from jaxnn.losses import _term_factors as term_factors
 from jaxnn.losses import _user_losses as user_losses
-from jaxnn.losses._functions import KINDS
+from jaxnn.losses._functions import INPUT_SPECS
+
+
+@entry_point
+def mean_loss(
+    loss: Loss, outputs: Inputs, targets: Inputs, *, weights: ArrayLike | Padded | None = None
+) -> Array:
+    """Computes `sum(weights * loss(outputs, targets)) / sum(weights)`.
+
+    A row (example) of weight 0 affects neither the value nor the gradient, even if it holds NaN.
+    If every weight is 0, the mean is 0.
+
+    Args:
+        loss: A function that returns one value per row, or a dict of such values with the one to
+            average under `"loss"`. Bind its options with `functools.partial`.
+        outputs: The loss's first argument: an array, a `Padded`, or a dict of them.
+        targets: The loss's second argument. If `outputs` or `targets` is a `Padded`, the padding
+            gets weight 0.
+        weights: Shape `(batch,)` for one weight per row, or `(batch, time)` or a `Padded` for one
+            weight per time step. In general, any prefix of the loss's shape.
+
+    Returns:
+        The mean, as a scalar array.
+
+    >>> from jaxnn import squared_error
+    >>> float(mean_loss(squared_error, [1.0, 3.0, float("nan")], [0, 0, 0], weights=[3, 1, 0]))
+    3.0
+    """
+    loss = comparable_loss(loss)
+    if spec := input_spec_of(loss):
+        return cached_jit(_compute_mean, loss)(*spec.accept(outputs, targets, weights))
+
+    outputs = as_inputs("outputs", outputs)
+    scaled_weights, _ = check_and_rescale(weights)
+    targets = None if targets is None else as_inputs("targets", targets)
+    all_masked = (
+        scaled_weights is not None
+        and is_concrete(scaled_weights)
+        and not np.asarray(scaled_weights).any()
+    )
+    arguments = jax.tree.map(
+        lambda array: jnp.asarray(to_jax_dtype(array)), (outputs, targets, scaled_weights)
+    )
+    # A user's loss runs without `jit`, so that any checks inside it see concrete values. If every
+    # row is masked there are no valid values to show those checks, so the loss is traced instead.
+    if all_masked:
+        return cached_jit(_compute_mean, loss)(*arguments)
+    return _compute_mean(loss, *arguments)
+
+
+def _compute_mean(loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None) -> Array:
+    return loss_sums(loss, outputs, targets, weights)["loss"].mean
+
+
+def balanced_weights(labels: ArrayLike, num_classes: int | np.integer) -> Array:
+    """Returns sample weights that give every class the same total weight, and that average 1.
+
+    As in scikit-learn's `compute_sample_weight`, classes that have no examples are not counted.
+
+    Args:
+        labels: Class indices from 0 to `num_classes - 1`, of any shape.
+        num_classes: The number of classes.
+
+    Returns:
+        Weights with the shape of `labels`.
+
+    >>> balanced_weights([0, 0, 0, 0, 1], 2).tolist()
+    [0.625, 0.625, 0.625, 0.625, 2.5]
+    """
+    num_classes = checks.count("num_classes", num_classes)
+    labels = as_numpy_or_jax("labels", labels)
+    value_checks.check_values("labels", labels, value_checks.class_rule(num_classes))
+    return _balanced_weights(to_jax_dtype(labels), num_classes)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _balanced_weights(labels: Array, num_classes: int) -> Array:
+    def compute_weights(labels: Array, is_invalid: Array) -> Array:
+        counts = upcast(sums.bin_sums(labels, ~is_invalid, num_classes))
+        num_present = (counts > 0).sum(dtype=counts.dtype)
+        return nan_where(labels.size / (num_present * counts[labels]), is_invalid.any())
+
+    # Auto axes let the indexing above work on labels that are sharded over devices.
+    return call_with_auto_axes(compute_weights, *value_checks.class_indices(labels, num_classes))
 
 
 class LossSums(NamedTuple):
-    """Three sums over a term of the loss, which add up over tiles. They travel as one array.
+    """The three sums that the weighted mean of one loss term is computed from.
 
-    Where terms have weights of their own, the sums of `"loss"` have a leading axis of those terms.
+    They are stored in one array, `stacked = [total, weight, count]`, which can be added across
+    batches. If the terms have separate sample weights, the array for `"loss"` has shape
+    `(terms, 3)`, with the sums of each term that contributes to the objective.
     """
 
     stacked: Array
 
     @property
     def total(self) -> Array:
-        """Of the weighted losses."""
+        """The sum of the weighted losses."""
         return self.stacked[..., 0]
 
     @property
     def weight(self) -> Array:
+        """The sum of the weights."""
         return self.stacked[..., 1]
 
     @property
     def count(self) -> Array:  # type: ignore[override]
-        """Of the live entries."""
+        """The number of rows or time steps with nonzero weight."""
         return self.stacked[..., 2]
 
     @property
@@ -61,23 +158,125 @@ class LossSums(NamedTuple):
 
     @property
     def mean(self) -> Array:
+        """`total / weight`, or 0 if the weight is 0."""
         return sums.safe_divide(self.total, self.weight, empty=0.0)
 
 
-class _WithOptions(functools.partial):
-    """A `functools.partial` that is equal by value, so that an equal one compiles nothing."""
+def loss_sums(
+    loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None
+) -> dict[str, LossSums]:
+    """Returns the sums of each term of the loss. Raises if there is no term named `"loss"`."""
+    sums_by_name = _sum_all_terms(loss, outputs, targets, weights)
+    require_objective(sums_by_name)
+    return sums_by_name
 
-    def _value(self) -> Hashable:
-        return self.func, tuple(sorted(self.keywords.items())), function_traits(self)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _WithOptions) and self._value() == other._value()
+def sums_by_term(
+    loss: Loss, outputs: Inputs, targets: Inputs, weights: Array, weights_by_term: dict[str, Array]
+) -> dict[str, LossSums]:
+    """Returns the sums of each term of the loss, when some terms have their own sample weights.
 
-    def __hash__(self) -> int:
-        return hash(self._value())
+    A term in `weights_by_term` uses those weights, but still leaves out the rows where `weights`
+    is 0. Every other term uses `weights`.
+    """
+    factors = term_factors.factors(loss, outputs, targets, weights_by_term)
+    sums_by_name = _sum_all_terms(loss, outputs, targets, weights)
+    # The loss is called again for each such term, with the targets that this term masks replaced
+    # by valid ones. The compiler drops the other terms of that call, since they are unused.
+    for name, own_weights in weights_by_term.items():
+        own_weights = sums.mask_weights(weights, own_weights)
+        terms = user_losses.compute_terms(
+            loss,
+            padded.zero_padding(outputs),
+            padded.zero_padding(targets),
+            sums.nonzero_mask(own_weights),
+        )
+        sums_by_name[name] = sums_of_term(terms[name], own_weights)
+    # Scale the `total` of each term by the term's factor in the objective.
+    scaled = [sums_by_name[name].stacked.at[0].multiply(factor) for name, factor in factors.items()]
+    return sums_by_name | {"loss": LossSums(jnp.stack(scaled))}
+
+
+def _sum_all_terms(
+    loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None
+) -> dict[str, LossSums]:
+    """Calls the loss, with padding and masked rows made harmless, and sums each of its terms."""
+    is_built_in = input_spec_of(loss) is not None
+    targets = padded.zero_padding(targets)
+    if is_built_in:
+        outputs, targets, weights = padding_to_weights(outputs, targets, weights)
+    mask = None if weights is None else jnp.asarray(sums.nonzero_mask(weights))
+    if mask is not None and not isinstance(outputs, dict):
+        checks.leading_shape("weights", mask.shape, outputs.shape if mask.ndim else ())
+
+    if is_built_in:
+        # A built-in loss treats rows independently, so only a NaN gradient could leak from a
+        # masked row.
+        if mask is not None:
+            outputs, targets = masked_rows.mask_gradient(mask, (outputs, targets))
+        terms = user_losses.call_checked(loss, outputs, targets)
+    else:
+        terms = user_losses.compute_terms(loss, padded.zero_padding(outputs), targets, mask)
+    return {name: sums_of_term(term, weights) for name, term in terms.items()}
+
+
+def sums_of_term(term: Array | Padded, weights: Array | None) -> LossSums:
+    """Reduces one term's per-row or per-time-step values to their `LossSums`."""
+    weights = sums.row_weights(term_weights(term, weights), term.shape)
+    total_and_weight = sums.weighted_sum_and_weight(padded.strip_lengths(term), weights)
+    if weights.dtype == bool:
+        count = total_and_weight[1]
+    else:
+        count = sums.nonzero_mask(weights).sum(dtype=total_and_weight.dtype)
+    return LossSums(jnp.append(total_and_weight, count))
+
+
+def term_weights(term: Array | Padded, weights: Array | None) -> Array | None:
+    """Checks `weights` against a term's shape, and returns them with 0 in the term's padding."""
+    if weights is not None:
+        checks.leading_shape("weights", weights.shape, term.shape)
+    return sums.mask_weights(term.real_steps, weights) if isinstance(term, Padded) else weights
+
+
+def mean_of(name: str, term_sums: LossSums) -> Array:
+    """Returns the mean to report for a loss term, or for a value that a layer logged.
+
+    The sums of `"loss"` may hold several separately weighted terms, whose means are added.
+    """
+    return term_sums.mean.sum() if name == "loss" else term_sums.mean
+
+
+def unweighted_terms(loss: Loss, outputs: Inputs, targets: Inputs) -> user_losses.Terms:
+    """Returns the terms of any loss. For padded arguments, a per-time-step term is a `Padded`."""
+    if input_spec_of(loss):
+        return user_losses.call_checked(loss, outputs, targets)
+    return user_losses.compute_terms(loss, outputs, targets)
+
+
+def require_objective(term_names: Collection[str]) -> None:
+    """Raises unless one of a loss's terms is named `"loss"`."""
+    if "loss" not in term_names:
+        raise ValueError(
+            'a loss that returns a dict needs its objective under "loss", but its keys are '
+            f"{list(term_names)}."
+        )
+
+
+def input_spec_of(loss: Loss) -> InputSpec | None:
+    """Returns the kinds of outputs and targets that a built-in loss expects.
+
+    The loss may be wrapped in `functools.partial`. Returns None for a user's own loss.
+    """
+    function = loss.func if isinstance(loss, functools.partial) else loss
+    # This compares by identity, since a user's callable may be unhashable.
+    return next((spec for built_in, spec in INPUT_SPECS.items() if built_in is function), None)
 
 
 def comparable_loss(loss: Loss) -> Loss:
+    """Checks that `loss` is callable, and makes a `functools.partial` compare by value if it can.
+
+    Two identical partials are not equal, so each new one would otherwise be compiled again.
+    """
     if not callable(loss):
         raise TypeError(
             f"loss must be a function of (outputs, targets), such as jaxnn.squared_error, "
@@ -87,155 +286,19 @@ def comparable_loss(loss: Loss) -> Loss:
         return loss
     if not all(isinstance(value, float | int | None) for value in loss.keywords.values()):
         return loss
-    equal = _WithOptions(loss.func, **loss.keywords)
-    vars(equal)["traits"] = function_traits(loss)
-    return equal
+    comparable = _ComparablePartial(loss.func, **loss.keywords)
+    vars(comparable)["traits"] = function_traits(loss)  # Keep what the loss declares about itself.
+    return comparable
 
 
-def input_spec_of(loss: Loss) -> InputSpec | None:
-    """What a built-in loss takes, with or without options. None for the user's own."""
-    function = loss.func if isinstance(loss, functools.partial) else loss
-    return next((kind for known, kind in KINDS.items() if known is function), None)
+class _ComparablePartial(functools.partial):
+    """A `functools.partial` that is compared and hashed by its function, keywords and traits."""
 
+    def _key(self) -> Hashable:
+        return self.func, tuple(sorted(self.keywords.items())), function_traits(self)
 
-def unweighted_terms(loss: Loss, outputs: Inputs, targets: Inputs) -> user_losses.Terms:
-    """The unweighted terms of any loss. One that has a value for each step is a `Padded`."""
-    run = user_losses.call_checked if input_spec_of(loss) else user_losses.terms
-    return run(loss, outputs, targets)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ComparablePartial) and self._key() == other._key()
 
-
-def term_weights(term: Inputs, weights: Array | None) -> AnyArray:
-    """The weights of a term, which are 0 in its padding."""
-    if weights is not None:
-        checks.leading_shape("weights", weights.shape, term.shape)
-    return sums.mask_weights(term.real_steps, weights) if padded.is_padded(term) else weights
-
-
-def loss_sums(
-    loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None
-) -> dict[str, LossSums]:
-    """The sums of each term of the loss."""
-    by_name = _each_term(loss, outputs, targets, weights)
-    require_objective(by_name)
-    return by_name
-
-
-def require_objective(names: Collection[str]) -> None:
-    if "loss" not in names:
-        raise ValueError(
-            f'a loss that gives a dict needs its objective under "loss", but gave {list(names)}.'
-        )
-
-
-def _each_term(
-    loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None
-) -> dict[str, LossSums]:
-    targets = padded.zero_padding(targets)
-    if input_spec_of(loss):
-        outputs, targets, weights = padding_to_weights(outputs, targets, weights)
-    live = None if weights is None else jnp.asarray(sums.nonzero_mask(weights))
-    if live is not None and not isinstance(outputs, dict):
-        checks.leading_shape("weights", live.shape, outputs.shape if live.ndim else ())
-    if not input_spec_of(loss):
-        by_name = user_losses.terms(loss, padded.zero_padding(outputs), targets, live)
-    elif live is None:
-        by_name = user_losses.call_checked(loss, outputs, targets)
-    else:
-        by_name = user_losses.call_checked(
-            loss, *masked_rows.mask_gradient(live, (outputs, targets))
-        )
-    return {name: sums_of_term(term, weights) for name, term in by_name.items()}
-
-
-def sums_by_term(
-    loss: Loss, outputs: Inputs, targets: Inputs, weights: Array, by_term: dict[str, Array]
-) -> dict[str, LossSums]:
-    """`loss_sums` where terms have weights of their own. `weights` serve the others."""
-    parts = term_factors.factors(loss, outputs, targets, by_term)
-    # Each term gets a call of its own, in which its dead targets are replaced. The compiler keeps
-    # only that term of it.
-    found = _each_term(loss, outputs, targets, weights)
-    for name, own in by_term.items():
-        live = sums.mask_weights(weights, own)
-        term = user_losses.terms(
-            loss,
-            padded.zero_padding(outputs),
-            padded.zero_padding(targets),
-            sums.nonzero_mask(live),
-        )
-        found[name] = sums_of_term(term[name], live)
-    scaled = [found[name].stacked.at[0].multiply(factor) for name, factor in parts.items()]
-    return found | {"loss": LossSums(jnp.stack(scaled))}
-
-
-def mean_of(name: str, term: LossSums) -> Array:
-    """The figure of a term, a side output or the whole loss."""
-    return term.mean.sum() if name == "loss" else term.mean
-
-
-def sums_of_term(term: Inputs, weights: Array | None) -> LossSums:
-    each = sums.row_weights(term_weights(term, weights), term.shape)
-    totals = sums.weighted_sum_and_weight(padded.strip_lengths(term), each)
-    count = totals[1] if each.dtype == bool else sums.nonzero_mask(each).sum(dtype=totals.dtype)
-    return LossSums(jnp.append(totals, count))
-
-
-def _mean(loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None) -> Array:
-    return loss_sums(loss, outputs, targets, weights)["loss"].mean
-
-
-@entry_point
-def mean_loss(
-    loss: Loss, outputs: Inputs, targets: Inputs, *, weights: ArrayLike | None = None
-) -> Array:
-    """`sum(weights * loss(outputs, targets)) / sum(weights)`.
-
-    A row of weight 0 affects neither the value nor the gradient, whatever it holds. With no live
-    row the mean is 0.
-
-    Args:
-        loss: A function that gives one value for each row. Bind options with `functools.partial`.
-            Of a dict of terms, the one named `"loss"` counts.
-        outputs: The loss's first argument.
-        targets: The loss's second argument. If either is a `Padded`, its padding has weight 0.
-        weights: A leading part of the loss's shape: `(batch,)` weighs sequences, and
-            `(batch, time)` or a `Padded` their steps.
-
-    >>> from jaxnn import squared_error
-    >>> float(mean_loss(squared_error, [1.0, 3.0, float("nan")], [0, 0, 0], weights=[3, 1, 0]))
-    3.0
-    """
-    loss = comparable_loss(loss)
-    if kind := input_spec_of(loss):
-        return cached_jit(_mean, loss)(*kind.accept(outputs, targets, weights))
-    outputs, checked = as_inputs("outputs", outputs), check_and_rescale(weights)[0]
-    targets = None if targets is None else as_inputs("targets", targets)
-    # The user's function runs as it is, so that its own checks see values. With no live row there
-    # is nothing valid to show them.
-    nothing_live = checked is not None and is_concrete(checked) and not np.asarray(checked).any()
-    mean = cached_jit(_mean, loss) if nothing_live else functools.partial(_mean, loss)
-    return mean(*jax.tree.map(lambda a: jnp.asarray(to_jax_dtype(a)), (outputs, targets, checked)))
-
-
-def balanced_weights(labels: ArrayLike, num_classes: int) -> Array:
-    """Row weights that give each class the same total, and that average 1.
-
-    As in scikit-learn's `compute_sample_weight`, a class with no rows is not counted.
-
-    >>> balanced_weights([0, 0, 0, 0, 1], 2).tolist()
-    [0.625, 0.625, 0.625, 0.625, 2.5]
-    """
-    classes = checks.count("num_classes", num_classes)
-    labels = as_numpy_or_jax("labels", labels)
-    value_checks.check_values("labels", labels, value_checks.class_rule(classes))
-    return _balanced_weights(to_jax_dtype(labels), classes)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _balanced_weights(labels: Array, classes: int) -> Array:
-    def weights(labels: Array, bad: Array) -> Array:
-        counts = upcast(sums.bin_sums(labels, ~bad, classes))
-        present = (counts > 0).sum(dtype=counts.dtype)
-        return nan_where(labels.size / (present * counts[labels]), bad.any())
-
-    return call_with_auto_axes(weights, *value_checks.class_indices(labels, classes))
+    def __hash__(self) -> int:
+        return hash(self._key())

@@ -1,4 +1,11 @@
-"""Penalties on the weights, for the `penalty` option."""
+"""L1 and L2 penalties on a model's weights, for the `penalty` option of `fit` and `train_step`.
+
+They apply to params with two or more axes, and so skip biases and norm scales. `Repeat` and
+`Ensemble` stack several copies of a layer's params along a leading axis, which makes a bias look
+like a matrix. A penalty therefore needs the model, to tell which axes come from stacking.
+"""
+
+from __future__ import annotations
 
 import contextvars
 import dataclasses
@@ -12,10 +19,65 @@ from jaxnn._core.types import Array, Params, Penalty
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import all_layers, leaf_owners
 
+# The model and params being trained. It is set only while training calls a user's own penalty.
+_MODEL_IN_TRAINING = contextvars.ContextVar[tuple[Layer, Params] | None](
+    "jaxnn_model_in_training", default=None
+)
+
+
+def l1_penalty(strength: float, model: Layer | None = None) -> Penalty:
+    """Returns a function of the params that computes `strength * sum(abs(w))`.
+
+    The sum covers the params with two or more axes, so it skips biases and norm scales.
+
+    Args:
+        strength: The penalty's coefficient, at least 0.
+        model: The model that the params belong to. It tells the penalty to ignore the axes that a
+            `Repeat` or an `Ensemble` adds. `fit` and `train_step` supply it, so pass it only in a
+            training loop of your own.
+
+    >>> float(l1_penalty(0.5)({"weight": jnp.full((2, 1), -3.0)}))
+    3.0
+    """
+    return _NormPenalty(strength, squared=False, model=model)
+
+
+def l2_penalty(strength: float, model: Layer | None = None) -> Penalty:
+    """Returns a function of the params that computes `strength * sum(w ** 2)`.
+
+    The sum covers the params with two or more axes, so it skips biases and norm scales.
+
+    Args:
+        strength: The penalty's coefficient, at least 0.
+        model: The model that the params belong to. It tells the penalty to ignore the axes that a
+            `Repeat` or an `Ensemble` adds. `fit` and `train_step` supply it, so pass it only in a
+            training loop of your own.
+
+    >>> float(l2_penalty(0.5)({"weight": jnp.full((2, 1), 3.0), "bias": jnp.ones(1)}))
+    9.0
+    """
+    return _NormPenalty(strength, squared=True, model=model)
+
+
+def for_model(penalty: Penalty | None, model: Layer) -> Penalty | None:
+    """Checks the `penalty` option, and returns a version of it that knows the model."""
+    if penalty is not None and not callable(penalty):
+        raise TypeError(f"penalty must be a function, such as l2_penalty(1e-4), not {penalty!r}.")
+    if isinstance(penalty, _NormPenalty):
+        return dataclasses.replace(penalty, model=model) if penalty.model is None else penalty
+    if penalty and any(sublayer.stacked for sublayer in all_layers(model)):
+        return _UserPenaltyWithModel(penalty, model)
+    return penalty
+
+
+def is_built_in(penalty: Penalty | None) -> bool:
+    """Returns whether `penalty` is None, or was made by `l1_penalty` or `l2_penalty`."""
+    return isinstance(penalty, _NormPenalty | None)
+
 
 @dataclasses.dataclass(frozen=True)
-class _Norm:
-    """Equal by value, so that an equal penalty compiles nothing again."""
+class _NormPenalty:
+    """The L1 or L2 penalty. It is compared by value, so an equal penalty reuses compiled code."""
 
     strength: float
     squared: bool
@@ -26,85 +88,54 @@ class _Norm:
         object.__setattr__(self, "strength", float(strength))
 
     def __call__(self, params: Params, model: Layer | None = None) -> Array:
-        pairs = zip(
-            jax.tree.leaves(params), _stacked_axes(model or self.model, params), strict=True
-        )
-        matrices = [upcast(leaf) for leaf, stacked in pairs if jnp.ndim(leaf) - stacked >= 2]
-        # w * sign(w), unlike abs(w), has no gradient at 0.
-        terms = ((w * (w if self.squared else jnp.sign(w))).sum() for w in matrices)
-        return self.strength * jnp.asarray(sum(terms))
+        stacked_axes = _count_stacked_axes(model or self.model, params)
+        matrices = [
+            upcast(leaf)
+            for leaf, num_stacked in zip(jax.tree.leaves(params), stacked_axes, strict=True)
+            if jnp.ndim(leaf) - num_stacked >= 2
+        ]
+        return self.strength * jnp.asarray(sum(map(self._sum_over_matrix, matrices)))
+
+    def _sum_over_matrix(self, w: Array) -> Array:
+        if self.squared:
+            return (w * w).sum()
+        return (w * jnp.sign(w)).sum()  # Unlike `abs(w)`, this has a gradient of 0 at 0.
 
 
 @dataclasses.dataclass(frozen=True)
-class _InTraining:
-    """The user's own penalty, within which a built-in one can find the model."""
+class _UserPenaltyWithModel:
+    """A wrapper for a user's penalty, so that an L1 or L2 penalty inside it can find the model."""
 
     penalty: Penalty
     model: Layer
 
     def __call__(self, params: Params) -> Array:
-        token = _TRAINED.set((self.model, params))
+        token = _MODEL_IN_TRAINING.set((self.model, params))
         try:
             return self.penalty(params)
         finally:
-            _TRAINED.reset(token)
+            _MODEL_IN_TRAINING.reset(token)
 
 
-_TRAINED = contextvars.ContextVar[tuple[Layer, Params] | None]("jaxnn_trained", default=None)
-
-
-def _stacked_axes(model: Layer | None, params: Params) -> list[int]:
-    """For each leaf, how many leading axes a `Repeat` or an `Ensemble` has added."""
+def _count_stacked_axes(model: Layer | None, params: Params) -> list[int]:
+    """Returns, for each leaf of `params`, how many leading axes `Repeat` or `Ensemble` added."""
     leaves = jax.tree.leaves(params)
     if model is not None:
         require_layer("model", model)
-        return [place.stacked for place in leaf_owners(model, params)]
-    if (trained := _TRAINED.get()) is None:
+        return [owner.stacked for owner in leaf_owners(model, params)]
+    in_training = _MODEL_IN_TRAINING.get()
+    if in_training is None:
         return [0] * len(leaves)
-    axes = _stacked_axes(*trained)
-    if paths.leaf_paths(params) == paths.leaf_paths(trained[1]):
-        return axes
-    by_identity = dict(zip(map(id, jax.tree.leaves(trained[1])), axes, strict=True))
-    if any(id(leaf) not in by_identity for leaf in leaves):
+
+    trained_model, trained_params = in_training
+    counts = _count_stacked_axes(trained_model, trained_params)
+    if paths.leaf_paths(params) == paths.leaf_paths(trained_params):
+        return counts
+    # The user's penalty passed on a subset of the params, so find each array by its identity.
+    count_by_id = dict(zip(map(id, jax.tree.leaves(trained_params)), counts, strict=True))
+    if any(id(leaf) not in count_by_id for leaf in leaves):
         raise ValueError(
             "this penalty got arrays that are not the model's own params, so it cannot tell a "
-            "stack of biases from a matrix. Give it model=, the layer that they belong to."
+            "stack of biases from a matrix. Pass model=, the layer that the arrays belong to."
         )
-    return [by_identity[id(leaf)] for leaf in leaves]
-
-
-def l1_penalty(strength: float, model: Layer | None = None) -> Penalty:
-    """`strength * sum(abs(w))` over the same arrays as `l2_penalty`.
-
-    >>> float(l1_penalty(0.5)({"weight": jnp.full((2, 1), -3.0)}))
-    3.0
-    """
-    return _Norm(strength, False, model)
-
-
-def l2_penalty(strength: float, model: Layer | None = None) -> Penalty:
-    """`strength * sum(w ** 2)` over params with two or more axes, so no biases or norm scales.
-
-    Args:
-        strength: At least 0.
-        model: Tells which axes a `Repeat` or `Ensemble` has added, which do not count. Training
-            supplies it, so only a loop of your own needs it.
-
-    >>> float(l2_penalty(0.5)({"weight": jnp.full((2, 1), 3.0), "bias": jnp.ones(1)}))
-    9.0
-    """
-    return _Norm(strength, True, model)
-
-
-def for_model(penalty: Penalty | None, model: Layer) -> Penalty | None:
-    if not (penalty is None or callable(penalty)):
-        raise TypeError(f"penalty must be a function, such as l2_penalty(1e-4), not {penalty!r}.")
-    if isinstance(penalty, _Norm) and penalty.model is None:
-        return dataclasses.replace(penalty, model=model)
-    if penalty and not is_built_in(penalty) and any(place.stacked for place in all_layers(model)):
-        return _InTraining(penalty, model)
-    return penalty
-
-
-def is_built_in(penalty: Penalty | None) -> bool:
-    return isinstance(penalty, _Norm | None)
+    return [count_by_id[id(leaf)] for leaf in leaves]

@@ -1,7 +1,12 @@
-"""Which terms of a loss make up its objective, where each term has weights of its own."""
+"""Recovers the coefficients with which a loss adds up its named terms.
 
-import functools
-from collections.abc import Collection
+A loss may return a dict of per-example terms, such as `{"a": a, "b": b, "loss": a + 0.1 * b}`,
+where `"loss"` is the training objective. If the user gives `a` and `b` different sample weights,
+each term must be averaged with its own weights before the terms are added. That needs the factors
+1 and 0.1, which this file reads from the loss's jaxpr.
+"""
+
+from collections.abc import Collection, Iterator
 
 import jax
 import numpy as np
@@ -9,72 +14,111 @@ from jax.extend import core
 
 from jaxnn._core import jaxprs, padded
 from jaxnn._core.arrays import abstract_like
-from jaxnn._core.types import Inputs, Loss, Unchecked
+from jaxnn._core.types import Inputs, Loss
 from jaxnn.losses import _user_losses as user_losses
+
+_Operand = core.Var | core.Literal
 
 
 def factors(
-    loss: Loss, outputs: Inputs, targets: Inputs, weighed: Collection[str]
+    loss: Loss, outputs: Inputs, targets: Inputs, weighted_terms: Collection[str]
 ) -> dict[str, float]:
-    """The objective is the sum of these terms' weighted means, each times its factor.
+    """Returns a factor per term, such that the objective is `sum(factor * weighted mean of term)`.
 
-    Unless `"loss"` has weights itself, the factors are read from how the loss adds it up.
+    Args:
+        loss: The loss function.
+        outputs: The loss's first argument. Only its shapes and dtypes are used.
+        targets: The loss's second argument. Only its shapes and dtypes are used.
+        weighted_terms: The names of the terms that have their own sample weights.
     """
+    # A loss that treats time steps independently is called on plain arrays, without their lengths.
     if user_losses.steps_of_terms(loss, outputs, targets) is not None:
         outputs, targets = padded.strip_lengths((outputs, targets))
 
-    def terms(outputs: Inputs, targets: Inputs) -> user_losses.Terms:
+    def compute_terms(outputs: Inputs, targets: Inputs) -> user_losses.Terms:
         return padded.strip_lengths(user_losses.call_checked(loss, outputs, targets))
 
-    program, outline = jax.make_jaxpr(terms, return_shape=True)(*abstract_like((outputs, targets)))
-    if unknown := set(weighed) - set(outline):
+    trace = jax.make_jaxpr(compute_terms, return_shape=True)
+    closed_jaxpr, term_shapes = trace(*abstract_like((outputs, targets)))
+    if unknown := set(weighted_terms) - set(term_shapes):
         raise ValueError(
-            f"weights has the key {min(unknown)!r}, but the loss's terms are {list(outline)}."
+            f"weights has the key {min(unknown)!r}, but the loss's terms are {list(term_shapes)}."
         )
-    if "loss" in weighed:
+    if "loss" in weighted_terms:  # The objective has its own weights, so it is averaged directly.
         return {"loss": 1.0}
-    if "loss" not in outline:
-        return dict.fromkeys(outline, 1.0)
-    results = dict(zip(sorted(outline), jaxprs.open_jaxpr(program).outvars, strict=True))
-    whole, found = results.pop("loss"), dict[str, float]()
-    names = {id(variable): name for name, variable in results.items()}
-    sources = {id(e.outvars[0]): e for e in jaxprs.open_jaxpr(program).eqns if e.outvars}
-    _unfold(whole, 1.0, names, sources, found)
-    return dict(sorted(found.items()))
+    if "loss" not in term_shapes:  # The objective is the plain sum of the terms.
+        return dict.fromkeys(term_shapes, 1.0)
+
+    jaxpr = jaxprs.open_jaxpr(closed_jaxpr)
+    # JAX flattens a dict in the order of its sorted keys.
+    outvars = dict(zip(sorted(term_shapes), jaxpr.outvars, strict=True))
+    objective = outvars.pop("loss")
+    term_names = {id(variable): name for name, variable in outvars.items()}
+    producers = {id(equation.outvars[0]): equation for equation in jaxpr.eqns if equation.outvars}
+    factor_by_term: dict[str, float] = {}
+    for name, factor in _expand_sum(objective, 1.0, term_names, producers):
+        factor_by_term[name] = factor_by_term.get(name, 0.0) + factor
+    return dict(sorted(factor_by_term.items()))
 
 
-def _unfold(
-    variable: Unchecked,
+def _expand_sum(
+    variable: _Operand,
     factor: float,
-    names: dict[int, str],
-    sources: dict[int, jaxprs.Equation],
-    found: dict[str, float],
-) -> None:
-    """Adds to `found` the terms that `factor * variable` is a sum of."""
-    if name := names.get(id(variable)):
-        found[name] = found.get(name, 0.0) + factor
+    term_names: dict[int, str],
+    producers: dict[int, jaxprs.Equation],
+) -> Iterator[tuple[str, float]]:
+    """Yields `(term name, factor)` pairs that add up to `factor * variable`.
+
+    Args:
+        variable: A variable or a literal of the jaxpr.
+        factor: The number that `variable` is multiplied by in the objective.
+        term_names: The name of each term, keyed by the `id` of its variable.
+        producers: The equation that computes each variable, keyed by the variable's `id`.
+
+    Raises:
+        ValueError: `variable` is not a linear combination of the terms.
+    """
+    if name := term_names.get(id(variable)):
+        yield name, factor
         return
-    unfold = functools.partial(_unfold, names=names, sources=sources, found=found)
-    equation = sources.get(id(variable))
-    operation, operands = (equation.primitive.name, equation.invars) if equation else ("", [])
-    numbers = [_number(operand) for operand in [variable, *operands]]
-    if operation in ("add", "sub"):
-        unfold(operands[0], factor)
-        unfold(operands[1], factor if operation == "add" else -factor)
-    elif operation in ("neg", "convert_element_type"):
-        unfold(operands[0], -factor if operation == "neg" else factor)
-    elif operation == "mul" and numbers[1] is not None:
-        unfold(operands[1], factor * numbers[1])
-    elif operation in ("mul", "div") and numbers[2] is not None:
-        unfold(operands[0], factor * numbers[2] if operation == "mul" else factor / numbers[2])
-    elif numbers[0] != 0:
+    if _as_scalar(variable) == 0:  # Python's `sum` starts from a literal 0.
+        return
+    equation = producers.get(id(variable))
+    summands = _split_linear_equation(equation, factor) if equation else None
+    if summands is None:
         raise ValueError(
             'with weights for each term, "loss" must be a sum of the other terms, each times a '
-            "number, such as a + 0.1 * b. Write it so, leave it out to get their plain sum, or "
-            'give "loss" weights of its own.'
+            'number, such as a + 0.1 * b. Write it in that form, omit "loss" to get the plain sum '
+            'of the terms, or give "loss" weights of its own.'
         )
+    for operand, operand_factor in summands:
+        yield from _expand_sum(operand, operand_factor, term_names, producers)
 
 
-def _number(operand: Unchecked) -> float | None:
-    is_number = isinstance(operand, core.Literal) and not np.ndim(operand.val)
-    return float(operand.val) if is_number else None
+def _split_linear_equation(
+    equation: jaxprs.Equation, factor: float
+) -> list[tuple[_Operand, float]] | None:
+    """Rewrites `factor * result` as `(operand, factor)` summands. Returns None if not linear."""
+    match equation.primitive.name, equation.invars:
+        case "add", [a, b]:
+            return [(a, factor), (b, factor)]
+        case "sub", [a, b]:
+            return [(a, factor), (b, -factor)]
+        case "neg", [a]:
+            return [(a, -factor)]
+        case "convert_element_type", [a]:
+            return [(a, factor)]
+        case "mul", [a, b] if (scalar := _as_scalar(a)) is not None:
+            return [(b, factor * scalar)]
+        case "mul", [a, b] if (scalar := _as_scalar(b)) is not None:
+            return [(a, factor * scalar)]
+        case "div", [a, b] if (scalar := _as_scalar(b)) is not None:
+            return [(a, factor / scalar)]
+    return None
+
+
+def _as_scalar(operand: _Operand) -> float | None:
+    """Returns the value of a scalar literal, or None for any other operand."""
+    if isinstance(operand, core.Literal) and np.ndim(operand.val) == 0:
+        return float(operand.val)
+    return None

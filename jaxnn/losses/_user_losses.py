@@ -1,12 +1,21 @@
-"""Runs a loss that the user wrote, so that neither padding nor rows of weight 0 can reach it.
+"""Runs a user's loss function so that padding and masked rows cannot affect its results.
 
-A loss that computes each step alone, by its traits or by proof, gets plain arrays. Any other gets
-each `Padded` as it is. Either way a term with a value for each step comes back as a `Padded`.
+A row is one example of a batch, and a masked row has weight 0. Padding is marked by `Padded`,
+which holds sequences padded to one length together with their true lengths. Both may contain
+anything, including NaN, and multiplying by a weight of 0 afterwards would not remove a NaN. So
+they are replaced by valid data before the loss is called.
+
+What can be replaced depends on whether the loss is rowwise (independent across rows) and stepwise
+(independent across time steps). A loss may declare this in its `traits` attribute. Otherwise the
+`proof` module tries to prove it from the loss's jaxpr. A stepwise loss is called with plain arrays,
+and any other loss gets each `Padded` unchanged. In both cases, a result with one value per time
+step is returned as a `Padded`.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,214 +32,279 @@ from jaxnn._core.arrays import (
 )
 from jaxnn._core.errors import explain_padded_errors
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyArray, Array, Inputs, Loss, PyTree, Shape
+from jaxnn._core.types import Array, Inputs, Loss, PyTree, Shape
 from jaxnn._model.traits import function_traits
 
-Terms = dict[str, Inputs]  # By name. Each is an array or a `Padded`.
-# For each term of a stepwise loss: the entries, among outputs and targets, whose steps it has.
-Steps = dict[str, list[int]]
-_MOST_READINGS = 4  # For each number of plain arrays that are taken to have steps.
+# The named results of a loss, each an array or a `Padded`. A lone result is named "loss".
+Terms: TypeAlias = dict[str, Inputs]
+# A leaf of `(outputs, targets)`. A `Padded` counts as one leaf.
+Leaf: TypeAlias = Array | Padded
+# For each term of a stepwise loss, the indices of the leaves that its time axis comes from. The
+# list is empty for a term with no time axis.
+TimeSources: TypeAlias = dict[str, list[int]]
+
+# `guess_time_axes` yields at most this many guesses of each size, since each guess costs a trace.
+_MAX_GUESSES_PER_SIZE = 4
 
 
 def call_checked(loss: Loss, outputs: Inputs, targets: Inputs) -> Terms:
-    """What the loss gives for exactly these arguments, once that is checked."""
+    """Calls the loss on exactly these arguments, and checks that it returns per-row values."""
     with explain_padded_errors():
         result = loss(outputs, targets)
-    by_name = dict(result) if isinstance(result, Mapping) else {"loss": result}
-    if not by_name or not all(isinstance(name, str) for name in by_name):
-        raise ValueError(f"a loss that gives a dict needs terms by name, but gave {list(by_name)}.")
-    output_shapes = [np.shape(entry) for entry in padded.leaves(outputs)]
-    for shape in map(np.shape, by_name.values()):
-        if not any(
-            shape == full[: len(shape)] and (shape or len(full) < 2) for full in output_shapes
-        ):
+    terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if not terms or not all(isinstance(name, str) for name in terms):
+        raise ValueError(
+            "a loss that returns a dict needs at least one term, and strings as keys, but the keys "
+            f"are {list(terms)}."
+        )
+    output_shapes = [np.shape(leaf) for leaf in padded.leaves(outputs)]
+    for shape in map(np.shape, terms.values()):
+        if not any(_is_per_row_shape(shape, output_shape) for output_shape in output_shapes):
             raise ValueError(
                 "a loss must give one value for each row, but for outputs of shape "
                 f"{', '.join(map(str, output_shapes))} it gave shape {shape}. Leave the mean over "
                 "rows to jaxnn, and do not broadcast the targets."
             )
-    return {name: jax.tree.map(jnp.asarray, term) for name, term in by_name.items()}
+    return {name: jax.tree.map(jnp.asarray, term) for name, term in terms.items()}
 
 
-def terms(loss: Loss, outputs: Inputs, targets: Inputs, live: Array | None = None) -> Terms:
-    """The loss's terms, in which no entry that is padding or not `live` causes a NaN."""
-    steps = steps_of_terms(loss, outputs, targets)
-    if steps is None:
-        return call_checked(loss, *_without_dead(loss, outputs, targets, live))
-    entries, structure = jax.tree.flatten((outputs, targets), is_leaf=padded.is_padded)
-    arrays, outputs_count = padded.strip_lengths(entries), len(padded.leaves(outputs))
-    for sources in steps.values():
+def _is_per_row_shape(term_shape: Shape, output_shape: Shape) -> bool:
+    """Returns whether a term's shape is a prefix of the outputs' shape that keeps the batch."""
+    if term_shape == ():
+        return len(output_shape) < 2  # A scalar is valid only for a single, unbatched example.
+    return term_shape == output_shape[: len(term_shape)]
+
+
+def compute_terms(loss: Loss, outputs: Inputs, targets: Inputs, mask: Array | None = None) -> Terms:
+    """Returns the loss's terms, computed so that padding and masked data cannot cause a NaN.
+
+    `mask` is True at the rows or time steps with nonzero weight. None masks nothing.
+    """
+    time_sources = steps_of_terms(loss, outputs, targets)
+    if time_sources is None:
+        return call_checked(loss, *_replace_masked_data(loss, outputs, targets, mask))
+
+    # The loss is stepwise, so it gets plain arrays. Fill their padding with a copy of a valid time
+    # step. Plain targets need this too, since they may hold anything where the outputs are padded.
+    leaves, treedef = jax.tree.flatten((outputs, targets), is_leaf=padded.is_padded)
+    arrays, num_output_leaves = padded.strip_lengths(leaves), len(padded.leaves(outputs))
+    for sources in time_sources.values():
         for i in sources:
-            # A real step stands in for the padding, which plain targets may fill with anything.
-            owner = entries[i] if padded.is_padded(entries[i]) else _sequences(entries, sources)[-1]
-            arrays[i] = masked_rows.replace_masked(arrays[i], _live_steps(owner, live))
-    outputs, targets = jax.tree.unflatten(structure, arrays)
-    values = call_checked(loss, *_without_dead(loss, outputs, targets, live))
+            is_padded = isinstance(leaves[i], Padded)
+            sequence = leaves[i] if is_padded else _select_padded(leaves, sources)[-1]
+            arrays[i] = masked_rows.replace_masked(arrays[i], _mask_time_steps(sequence, mask))
+    outputs, targets = jax.tree.unflatten(treedef, arrays)
+    terms = call_checked(loss, *_replace_masked_data(loss, outputs, targets, mask))
 
-    def with_lengths(term: Array, sources: list[int]) -> Inputs:
-        of_outputs = _sequences(entries, [i for i in sources if i < outputs_count])
-        of_targets = _sequences(entries, [i for i in sources if i >= outputs_count])
-        return _with_lengths(term, of_outputs, of_targets)
-
-    return {name: with_lengths(term, steps[name]) for name, term in values.items()}
-
-
-def _sequences(entries: list[Inputs], chosen: list[int]) -> list[Padded]:
-    return [entries[i] for i in chosen if padded.is_padded(entries[i])]
+    for name, term in terms.items():
+        sources = time_sources[name]
+        padded_outputs = _select_padded(leaves, [i for i in sources if i < num_output_leaves])
+        padded_targets = _select_padded(leaves, [i for i in sources if i >= num_output_leaves])
+        terms[name] = _attach_lengths(term, padded_outputs, padded_targets)
+    return terms
 
 
-def _live_steps(sequence: Padded, live: Array | None) -> Array:
-    if live is not None:
-        live = masked_rows.row_mask_for(sequence.real_steps, live)
-    return jnp.asarray(sums.mask_weights(sequence.real_steps, live))
+def _select_padded(leaves: list[Leaf], indices: list[int]) -> list[Padded]:
+    """Returns the `Padded` leaves among those at `indices`."""
+    selected = [leaves[i] for i in indices]
+    return [leaf for leaf in selected if isinstance(leaf, Padded)]
 
 
-def _with_lengths(term: Array, of_outputs: list[Padded], of_targets: list[Padded]) -> Inputs:
-    """Labels may end before their sequence does. Any other difference in length gives NaN."""
-    if not (of_outputs or of_targets):
+def _mask_time_steps(sequence: Padded, mask: Array | None) -> Array:
+    """Returns a mask that is True at the time steps that are neither padding nor masked."""
+    if mask is not None:
+        mask = masked_rows.row_mask_for(sequence.real_steps, mask)
+    return jnp.asarray(sums.mask_weights(sequence.real_steps, mask))
+
+
+def _attach_lengths(
+    term: Array, padded_outputs: list[Padded], padded_targets: list[Padded]
+) -> Array | Padded:
+    """Gives a term the lengths of the padded targets, or else outputs, that it was computed from.
+
+    Targets may be shorter than their outputs. Any other difference in length gives NaN.
+    """
+    if not (padded_outputs or padded_targets):
         return term
     term = upcast(term)
-    for first, *others in filter(None, (of_outputs, of_targets)):
-        for other in others:
-            term = padded.nan_rows(term, other.lengths != first.lengths)
-    if of_outputs and of_targets:
-        term = nan_where(term, append_axes(~of_outputs[0].real_steps, term.ndim))
-    return Padded(term, (of_targets or of_outputs)[0].lengths)
+    for sequences in (padded_outputs, padded_targets):
+        for other in sequences[1:]:
+            term = padded.nan_rows(term, other.lengths != sequences[0].lengths)
+    if padded_outputs and padded_targets:
+        term = nan_where(term, append_axes(~padded_outputs[0].real_steps, term.ndim))
+    return Padded(term, (padded_targets or padded_outputs)[0].lengths)
 
 
-def steps_of_terms(loss: Loss, outputs: Inputs, targets: Inputs) -> Steps | None:
-    """None unless there is padding, and the loss is declared or proven to be stepwise."""
-    entries = padded.leaves((outputs, targets))
-    if not padded.has_padding(entries):
+def _replace_masked_data(
+    loss: Loss, outputs: Inputs, targets: Inputs, mask: Array | None
+) -> tuple[Inputs, Inputs]:
+    """Returns the loss's arguments, changed so that no masked row or time step can cause a NaN.
+
+    Along the axes where the loss is independent, masked data is overwritten with a copy of
+    unmasked data. Along other axes, the loss at an unmasked position may read a masked position,
+    so only invalid values such as NaN are replaced.
+    """
+    if mask is None:
+        return outputs, targets
+    num_independent = axes_kept_apart(loss, mask.shape, outputs, targets)
+    if num_independent > 0 or mask.ndim == 0:
+        leading_mask = mask.any(axis=tuple(range(num_independent, mask.ndim)))
+        outputs = masked_rows.replace_masked_in_tree(outputs, leading_mask)
+        targets = masked_rows.replace_masked_in_tree(targets, leading_mask)
+        outputs, targets = masked_rows.mask_gradient(leading_mask, (outputs, targets))
+
+    def replace_invalid(tree: Inputs, is_valid: Callable[[Array], Array]) -> Inputs:
+        return jax.tree.map(lambda a: masked_rows.replace_invalid_entries(a, mask, is_valid), tree)
+
+    if num_independent < mask.ndim:
+        outputs = replace_invalid(outputs, _is_valid_output)
+        targets = replace_invalid(targets, _is_valid_target)
+    return padded.zero_padding((outputs, targets))
+
+
+def _is_valid_output(output: Array) -> Array:
+    # NaN and +inf are invalid. A logit of -inf is valid, since it masks out a class.
+    return output < jnp.inf if is_float(output) else jnp.ones_like(output, bool)
+
+
+def _is_valid_target(target: Array) -> Array:
+    return jnp.isfinite(target) if is_float(target) else target >= 0
+
+
+def steps_of_terms(loss: Loss, outputs: Inputs, targets: Inputs) -> TimeSources | None:
+    """Returns which leaves of the arguments each term of a stepwise loss gets its time axis from.
+
+    Returns None if no argument is padded, or the loss is neither proven nor declared stepwise.
+    """
+    leaves = padded.leaves((outputs, targets))
+    if not padded.has_padding(leaves):
         return None
-    for chosen, arguments in with_symbolic_steps((outputs, targets)):
-        proven = proof.prove_stepwise(functools.partial(call_checked, loss), arguments)
-        axes = [proof.time_axes(term) for term in jax.tree.leaves(proven and proven.results)]
-        if proven and all(each in ([], [1]) for each in axes):
-            reached = [jaxprs.depends_on(proven.program, [i]) for i in chosen]
-            sources = (
-                [i for i, terms in zip(chosen, reached, strict=True) if terms[n]]
-                if has_steps
-                else []
-                for n, has_steps in enumerate(axes)
-            )
-            steps = dict(zip(sorted(proven.results), sources, strict=True))
-            return {name: _with_a_sequence(entries, each) for name, each in steps.items()}
-    traits = function_traits(loss)
-    if traits is None or not traits.stepwise:
-        return None
-    shapes = jax.eval_shape(
-        functools.partial(call_checked, loss),
-        *abstract_like(padded.strip_lengths((outputs, targets))),
-    )
+    time_sources = _prove_time_sources(loss, outputs, targets)
+    if time_sources is None:
+        traits = function_traits(loss)
+        if traits is None or not traits.stepwise:
+            return None
+        time_sources = _match_time_sources_by_shape(loss, outputs, targets)
+    # Plain arrays carry no lengths, so a term is padded only if a `Padded` is among its sources.
     return {
-        name: _with_a_sequence(entries, _entries_with(entries, {term.shape[:2]}))
-        for name, term in shapes.items()
+        name: sources if _select_padded(leaves, sources) else []
+        for name, sources in time_sources.items()
     }
 
 
-def _entries_with(entries: list[Inputs], steps: set[Shape]) -> list[int]:
-    return [i for i, entry in enumerate(entries) if entry.ndim > 1 and entry.shape[:2] in steps]
+def _prove_time_sources(loss: Loss, outputs: Inputs, targets: Inputs) -> TimeSources | None:
+    """Reads the time sources from the loss's jaxpr. Returns None if it is not proven stepwise."""
+    for leaves_with_time, arguments in guess_time_axes((outputs, targets)):
+        proven = proof.prove_stepwise(functools.partial(call_checked, loss), arguments)
+        if proven is None:
+            continue
+        names = sorted(proven.results)  # The order of the jaxpr's results.
+        time_axes = [proof.time_axes(term) for term in jax.tree.leaves(proven.results)]
+        if not all(axes in ([], [1]) for axes in time_axes):
+            continue  # A term has its time axis somewhere other than axis 1.
+        # `reaches[i][n]` is whether term number `n` depends on leaf number `i`.
+        reaches = {i: jaxprs.depends_on(proven.program, [i]) for i in leaves_with_time}
+        time_sources: TimeSources = {}
+        for n, (name, axes) in enumerate(zip(names, time_axes, strict=True)):
+            time_sources[name] = [i for i in leaves_with_time if axes and reaches[i][n]]
+        return time_sources
+    return None
 
 
-def _with_a_sequence(entries: list[Inputs], sources: list[int]) -> list[int]:
-    """Plain arrays have no padding of their own, so a `Padded` must be among a term's sources."""
-    return sources if _sequences(entries, sources) else []
+def _match_time_sources_by_shape(loss: Loss, outputs: Inputs, targets: Inputs) -> TimeSources:
+    """Takes the sources of each term to be the leaves that share its `(batch, time)` shape."""
+    leaves = padded.leaves((outputs, targets))
+    arguments = abstract_like(padded.strip_lengths((outputs, targets)))
+    terms = jax.eval_shape(functools.partial(call_checked, loss), *arguments)
+    return {name: _find_leaves_by_shape(leaves, {term.shape[:2]}) for name, term in terms.items()}
 
 
-def with_symbolic_steps(arguments: PyTree) -> Iterator[tuple[list[int], PyTree]]:
-    """Plain outlines to prove a function of these arguments on, and the entries that have steps.
+def _find_leaves_by_shape(leaves: list[Leaf], batch_and_time: set[Shape]) -> list[int]:
+    """Returns the indices of the leaves whose first two sizes are a pair in `batch_and_time`."""
+    return [
+        i for i, leaf in enumerate(leaves) if leaf.ndim > 1 and leaf.shape[:2] in batch_and_time
+    ]
 
-    A plain array beside a `Padded` may have an entry for each step, or just as many by chance. Only
-    the true reading can be traced, since a symbolic size equals no other.
+
+def guess_time_axes(arguments: PyTree) -> Iterator[tuple[list[int], PyTree]]:
+    """Yields guesses at which leaves of `arguments` have a time axis, largest guess first.
+
+    Every `Padded` has a time axis. A plain array with the same first two sizes may have one too,
+    or may match by coincidence. Tracing tells the two cases apart: each guess gives its time axes
+    a symbolic size, which equals no other size, so a wrong guess fails to trace.
+
+    Yields:
+        The indices of the leaves that are guessed to have a time axis, and `arguments` as plain
+        `ShapeDtypeStruct`s in which axis 1 of those leaves has the symbolic size.
     """
-    entries, structure = jax.tree.flatten(abstract_like(arguments), is_leaf=padded.is_padded)
-    sequences = [i for i, entry in enumerate(entries) if padded.is_padded(entry)]
-    fitting = _entries_with(entries, {entries[i].shape[:2] for i in sequences})
-    steps, others = proof.symbolic_length(arguments), [i for i in fitting if i not in sequences]
-    for count in range(len(others), -1, -1):
-        for some in itertools.islice(itertools.combinations(others, count), _MOST_READINGS):
-            chosen = sorted([*sequences, *some])
+    leaves, treedef = jax.tree.flatten(abstract_like(arguments), is_leaf=padded.is_padded)
+    certain = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Padded)]
+    same_shape = _find_leaves_by_shape(leaves, {leaves[i].shape[:2] for i in certain})
+    candidates = [i for i in same_shape if i not in certain]
+    time = proof.symbolic_length(arguments)
+    for size in range(len(candidates), -1, -1):
+        guesses = itertools.combinations(candidates, size)
+        for guess in itertools.islice(guesses, _MAX_GUESSES_PER_SIZE):
+            leaves_with_time = sorted([*certain, *guess])
             arrays = [
-                padded.abstract_with_length(array, steps) if i in chosen else array
-                for i, array in enumerate(padded.strip_lengths(entries))
+                padded.abstract_with_length(array, time) if i in leaves_with_time else array
+                for i, array in enumerate(padded.strip_lengths(leaves))
             ]
-            yield chosen, jax.tree.unflatten(structure, arrays)
+            yield leaves_with_time, jax.tree.unflatten(treedef, arrays)
 
 
 def keeps_rows_apart(
-    loss: Loss, outputs: Inputs, targets: Inputs, piece: int, *, derivatives: bool = True
+    loss: Loss, outputs: Inputs, targets: Inputs, slice_rows: int, *, derivatives: bool = True
 ) -> bool:
-    """Whether the loss is declared or proven to give `piece` rows what it gives them among all."""
+    """Returns whether the loss is declared or proven to be independent across rows.
+
+    The proof shows that a slice of `slice_rows` rows gets the same losses alone as it does in the
+    full batch. With `derivatives`, any custom derivative rules must be independent across rows too.
+    """
     if traits := function_traits(loss):
         return traits.rowwise is True
-    sizes = {leaf.shape[:1] for leaf in jax.tree.leaves((outputs, targets))}
+    batch_sizes = {leaf.shape[:1] for leaf in jax.tree.leaves((outputs, targets))}
     is_stepwise = steps_of_terms(loss, outputs, targets) is not None
     arguments = padded.strip_lengths((outputs, targets)) if is_stepwise else (outputs, targets)
 
     def trace(rows: int) -> jaxprs.AnyJaxpr:
-        return jax.make_jaxpr(functools.partial(call_checked, loss))(
-            *abstract_with_rows(arguments, rows)
-        )
+        make_jaxpr = jax.make_jaxpr(functools.partial(call_checked, loss))
+        return make_jaxpr(*abstract_with_rows(arguments, rows))
 
     rows = jax.tree.leaves(outputs)[0].shape[0]
-    return len(sizes) == 1 and proof.prove_rowwise(trace, rows, piece, derivatives=derivatives)
+    if len(batch_sizes) != 1:
+        return False
+    return proof.prove_rowwise(trace, rows, slice_rows, derivatives=derivatives)
 
 
 def axes_kept_apart(loss: Loss, shape: Shape, outputs: Inputs, targets: Inputs) -> int:
-    """Along how many of the leading axes of `shape` the loss treats each entry alone."""
+    """Returns the number of leading axes of `shape` along which the loss is independent.
+
+    `shape` is the shape of the weights, such as `(batch, time)`. The result is 0 if rows may
+    interact, 1 if only rows are independent, 2 if time steps are too, and so on.
+    """
     if not shape or not keeps_rows_apart(loss, outputs, targets, 2):
         return 0
     traits, arguments = function_traits(loss), abstract_like((outputs, targets))
     if padded.has_padding(arguments):
         return 2 if len(shape) > 1 and steps_of_terms(loss, outputs, targets) else 1
 
-    def keeps_apart(axis: int) -> bool:
-        def symbolic(leaf: AnyArray) -> AnyArray:
+    def is_independent_along(axis: int) -> bool:
+        """Runs the proof for time steps, with `axis` in the role of time."""
+        size = proof.symbolic_length(arguments)
+
+        def make_axis_symbolic(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             has_axis = leaf.shape[: axis + 1] == shape[: axis + 1]
-            return padded.abstract_with_length(leaf, steps, axis) if has_axis else leaf
+            return padded.abstract_with_length(leaf, size, axis) if has_axis else leaf
 
-        steps = proof.symbolic_length(arguments)
         proven = proof.prove_stepwise(
-            functools.partial(call_checked, loss), jax.tree.map(symbolic, arguments)
+            functools.partial(call_checked, loss), jax.tree.map(make_axis_symbolic, arguments)
         )
-        return bool(proven and all(proof.time_axes(t) == [axis] for t in proven.results.values()))
+        if proven is None:
+            return False
+        return all(proof.time_axes(term) == [axis] for term in proven.results.values())
 
-    apart = 2 if traits and traits.stepwise else 1
-    while apart < len(shape) and keeps_apart(apart):
-        apart += 1
-    return min(apart, len(shape))
-
-
-def _without_dead(
-    loss: Loss, outputs: Inputs, targets: Inputs, live: Array | None
-) -> tuple[Inputs, Inputs]:
-    """The loss's arguments, in which no entry of weight 0 can cause a NaN.
-
-    Where the loss keeps entries apart, a live one stands in for each dead one. Elsewhere a live
-    entry's loss may read a dead one, so only what is unusable is replaced.
-    """
-    if live is None:
-        return outputs, targets
-    apart = axes_kept_apart(loss, live.shape, outputs, targets)
-    if apart or not live.ndim:
-        coarse = live.any(axis=tuple(range(apart, live.ndim)))
-        outputs, targets = (
-            masked_rows.replace_masked_in_tree(side, coarse) for side in (outputs, targets)
-        )
-        outputs, targets = masked_rows.mask_gradient(coarse, (outputs, targets))
-
-    def usable(tree: Inputs, is_usable: Callable[[Array], Array]) -> Inputs:
-        return jax.tree.map(lambda a: masked_rows.replace_invalid_entries(a, live, is_usable), tree)
-
-    if apart < live.ndim:
-        outputs, targets = usable(outputs, _is_output), usable(targets, _is_target)
-    return padded.zero_padding((outputs, targets))
-
-
-def _is_output(output: Array) -> Array:
-    return output < jnp.inf if is_float(output) else jnp.ones_like(output, bool)  # -inf is a mask.
-
-
-def _is_target(target: Array) -> Array:
-    return jnp.isfinite(target) if is_float(target) else target >= 0
+    num_axes = 2 if traits and traits.stepwise else 1
+    while num_axes < len(shape) and is_independent_along(num_axes):
+        num_axes += 1
+    return min(num_axes, len(shape))

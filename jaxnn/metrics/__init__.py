@@ -1,4 +1,4 @@
-"""Metrics for classifiers. Each takes outputs, labels and optional sample weights."""
+"""Classification metrics, such as accuracy, F1 and ROC AUC, and `Metric` for your own."""
 
 from jaxnn.metrics._functions import (
     accuracy,

@@ -1,6 +1,16 @@
-"""Each metric as statistics that add up over rows, and a final step from their total."""
+"""The formulas of the built-in metrics, in a form that can be accumulated over batches.
+
+Each metric is a pair of functions. A `*_sums` function reduces one batch of outputs, targets and
+sample weights to metric sums, which can be added across batches and devices. A `finalize_*`
+function turns the total of those sums into the metric's value. `_names.py` pairs them up.
+
+A row is one example, or one time step of a sequence. `scores` are logits or probabilities. A row
+is invalid if its label is out of range or its scores contain NaN. Compiled code cannot raise, so an
+invalid row with nonzero weight makes the metric NaN.
+"""
 
 import functools
+from typing import TypeAlias
 
 import jax.numpy as jnp
 
@@ -15,8 +25,9 @@ from jaxnn._core.arrays import (
     upcast,
 )
 from jaxnn._core.input_specs import InputSpec
-from jaxnn._core.types import AnyArray, Array, Scalar
+from jaxnn._core.types import Array, Scalar
 from jaxnn._core.value_checks import TARGET
+from jaxnn.losses._formulas import has_invalid_probability
 from jaxnn.losses._functions import (
     absolute_error,
     categorical_cross_entropy,
@@ -25,197 +36,259 @@ from jaxnn.losses._functions import (
 )
 from jaxnn.losses._means import loss_sums
 
-
-def _row_weights(kind: InputSpec, outputs: Array, targets: Array, weights: Array | None) -> Array:
-    rows = kind.rows(outputs.shape, targets.shape)
-    if weights is not None:
-        checks.leading_shape("weights", weights.shape, rows)
-    return sums.row_weights(weights, rows)
+# Each class's true positives, false negatives and false positives, and then a scalar that is
+# positive if any row is invalid.
+ClassSums: TypeAlias = tuple[Array, Array, Array, Array]
 
 
-def _read_classes(scores: Array, labels: Array, weights: Array | None) -> tuple[Array, ...]:
-    """Each row's true class, whether the row is bad, and its weight."""
-    weights = _row_weights(input_specs.CLASS_LOGITS, scores, labels, weights)
-    if labels.ndim < scores.ndim:
-        true, bad = value_checks.class_indices(labels, scores.shape[-1])
-    else:
-        true, bad = (
-            class_axis.argmax(upcast(labels)),
-            value_checks.bad_distributions(upcast(labels)),
-        )
-    return true, bad | class_axis.has_nan(scores), weights
-
-
-def _mean_parts(terms: Array, bad: Array, weights: Array) -> Array:
-    return sums.weighted_sum_and_weight(nan_where(upcast(terms), bad), weights)
-
-
-def mean(total: Array) -> Array:
+def finalize_mean(total: Array) -> Array:
+    """Divides `total[0]`, a weighted sum, by `total[1]`, the sum of weights. 0 / 0 gives NaN."""
     return sums.fraction(total[0], total[1], empty=jnp.nan)
 
 
-def hits(scores: Array, labels: Array, weights: Array | None) -> Array:
-    true, bad, weights = _read_classes(scores, labels, weights)
-    return _mean_parts(class_axis.argmax(scores) == true, bad, weights)
+def accuracy_sums(scores: Array, labels: Array, weights: Array | None) -> Array:
+    true_class, is_invalid, weights = _read_labels(scores, labels, weights)
+    return _sum_for_mean(class_axis.argmax(scores) == true_class, is_invalid, weights)
 
 
-def top_k_hits(scores: Array, labels: Array, weights: Array | None, *, k: AnyArray) -> Array:
-    true, bad, weights = _read_classes(scores, labels, weights)
-    count = scores.shape[-1]
-    if not is_traced(k) and k > count:
-        raise ValueError(f"k is {k}, but the outputs have only {count} classes.")
+def top_k_accuracy_sums(
+    scores: Array, labels: Array, weights: Array | None, *, k: int | Array
+) -> Array:
+    true_class, is_invalid, weights = _read_labels(scores, labels, weights)
+    num_classes = scores.shape[-1]
+    if not is_traced(k) and k > num_classes:
+        raise ValueError(f"k is {k}, but the outputs have only {num_classes} classes.")
 
-    def ahead(score: Array, index: Array, true_score: Array, true: Array) -> Array:
-        return ((score > true_score) | ((score == true_score) & (index < true))).astype(jnp.int32)
+    def outranks_label(score: Array, index: Array, true_score: Array, true_class: Array) -> Array:
+        is_ahead = (score > true_score) | ((score == true_score) & (index < true_class))
+        return is_ahead.astype(jnp.int32)
 
-    rank = class_axis.sum_over_classes(ahead, scores, class_axis.score_at_label(scores, true), true)
-    return _mean_parts(rank < k, bad | (k < 1) | (k > count) | (k % 1 != 0), weights)
+    true_score = class_axis.score_at_label(scores, true_class)
+    rank = class_axis.sum_over_classes(outranks_label, scores, true_score, true_class)
+    is_in_top_k = rank < k
+    is_invalid = is_invalid | (k < 1) | (k > num_classes) | (k % 1 != 0)  # For a traced `k`.
+    return _sum_for_mean(is_in_top_k, is_invalid, weights)
 
 
-def binary_hits(
+def binary_accuracy_sums(
     scores: Array, targets: Array, weights: Array | None, *, threshold: Scalar
 ) -> Array:
-    weights = _row_weights(input_specs.BINARY_LOGITS, scores, targets, weights)
+    weights = _broadcast_weights(input_specs.BINARY_LOGITS, scores, targets, weights)
     scores, targets = upcast(scores), upcast(targets)
-    right = (scores > jnp.asarray(threshold, scores.dtype)) == (targets > 0.5)
-    bad = TARGET.is_bad(targets) | jnp.isnan(scores) | jnp.isnan(threshold)
-    return _mean_parts(right, bad, jnp.broadcast_to(append_axes(weights, right.ndim), right.shape))
+    is_correct = (scores > jnp.asarray(threshold, scores.dtype)) == (targets > 0.5)
+    is_invalid = TARGET.is_bad(targets) | jnp.isnan(scores) | jnp.isnan(threshold)
+    weights = jnp.broadcast_to(append_axes(weights, is_correct.ndim), is_correct.shape)
+    return _sum_for_mean(is_correct, is_invalid, weights)
 
 
-def _bad_rows(bad: Array, weights: Array) -> Array:
-    return ((bad | jnp.isnan(weights)) & sums.nonzero_mask(weights)).any().astype(jnp.int32)
+def confusion_matrix_sums(
+    scores: Array, labels: Array, weights: Array | None
+) -> tuple[Array, Array]:
+    """Returns the weighted confusion matrix, and 1 if any row is invalid or else 0."""
+    true_class, is_invalid, weights = _read_labels(scores, labels, weights)
+    num_classes = scores.shape[-1]
+    if num_classes**2 >= 2**31:
+        raise ValueError(f"a confusion matrix of {num_classes} classes is too large. Use f1_score.")
+    flat_index = jnp.where(is_invalid, 0, true_class) * num_classes + class_axis.argmax(scores)
+    matrix = sums.bin_sums(flat_index, weights, num_classes**2).reshape(num_classes, num_classes)
+    return matrix, _flag_invalid_rows(is_invalid, weights)
 
 
-def confusion(scores: Array, labels: Array, weights: Array | None) -> tuple[Array, Array]:
-    true, bad, weights = _read_classes(scores, labels, weights)
-    count = scores.shape[-1]
-    if count**2 >= 2**31:
-        raise ValueError(f"a confusion matrix of {count} classes is too large. Use f1_score.")
-    cells = jnp.where(bad, 0, true) * count + class_axis.argmax(scores)
-    matrix = sums.bin_sums(cells, weights, count**2).reshape(count, count)
-    return matrix, _bad_rows(bad, weights)
+def finalize_confusion_matrix(total: tuple[Array, Array]) -> Array:
+    """Returns the matrix, or fills it with NaN (-1 for integers) if any row was invalid."""
+    matrix, num_invalid = total
+    return jnp.where(num_invalid > 0, -1 if matrix.dtype.kind == "i" else jnp.nan, matrix)
 
 
-def matrix(total: tuple[Array, Array]) -> Array:
-    cells, bad = total
-    return jnp.where(bad > 0, -1 if cells.dtype.kind == "i" else jnp.nan, cells)
-
-
-def class_counts(scores: Array, labels: Array, weights: Array | None) -> tuple[Array, ...]:
-    """For each class, the weight of its hits, misses and false alarms. It needs no K x K table."""
-    true, bad, weights = _read_classes(scores, labels, weights)
-    count, predicted = scores.shape[-1], class_axis.argmax(scores)
-    slots = 2 * jnp.where(bad, 0, true) + (predicted != true).astype(jnp.int32)
-    outcomes = sums.bin_sums(slots, weights, 2 * count)
-    alarms = sums.bin_sums(jnp.where(predicted == true, count, predicted), weights, count + 1)
-    return outcomes[::2], outcomes[1::2], alarms[:count], _bad_rows(bad, weights)
-
-
-def label_counts(
-    scores: Array, targets: Array, weights: Array | None, *, threshold: float
-) -> tuple[Array, ...]:
-    """`class_counts` where each output is a label of its own, and a row may have several."""
-    weights = _row_weights(input_specs.BINARY_LOGITS, scores, targets, weights)
-    scores, targets = (upcast(array).reshape(weights.size, -1) for array in (scores, targets))
-    found, true, weights = scores > threshold, targets > 0.5, weights.reshape(-1, 1)
-    outcomes = found & true, ~found & true, found & ~true
-    counts = (jnp.where(outcome, weights, jnp.zeros_like(weights)).sum(0) for outcome in outcomes)
-    return *counts, _bad_rows(TARGET.is_bad(targets) | jnp.isnan(scores), weights)
-
-
-def class_score(total: tuple[Array, ...], *, score: str, average: str | None) -> Array:
-    right, missed, alarms = map(upcast, total[:3])
-    actual, predicted = right + missed, right + alarms
-    whole = {"precision": predicted, "recall": actual, "f1": (actual + predicted) / 2}[score]
-    scores = sums.fraction(right, whole, empty=0.0)
-    if average is not None:
-        shares = {"macro": actual + predicted > 0, "balanced": actual > 0, "weighted": actual}
-        shares["labels"] = jnp.ones_like(actual, bool)
-        scores = mean(sums.weighted_sum_and_weight(scores, shares[average]))
-    return nan_where(scores, (total[3] > 0) | (actual.sum() == 0))
-
-
-def _probabilities(scores: Array, *, logits: bool) -> tuple[Array, Array]:
-    """The probabilities that `scores` stand for, and which rows hold none."""
-    scores = upcast(scores)
-    if logits:
-        top = class_axis.max_score(scores)
-        total = class_axis.sum_over_classes(lambda z, _, top: jnp.exp(z - top), scores, top)
-        return jnp.exp(scores - top[..., None]) / total[..., None], jnp.isnan(total)
-    return scores, class_axis.sum_over_classes(
-        lambda p, _: TARGET.is_bad(p).astype(jnp.int32), scores
-    ) > 0
-
-
-def brier(scores: Array, labels: Array, weights: Array | None, *, logits: bool) -> Array:
-    true, bad, weights = _read_classes(scores, labels, weights)
-    probs, invalid = _probabilities(scores, logits=logits)
-    if labels.ndim < scores.ndim:
-        labels = class_axis.one_hot(true, probs)
-    dtype = accumulation_dtype(probs, labels)
-    gaps = jnp.where(
-        sums.nonzero_mask(weights)[..., None], probs.astype(dtype) - labels.astype(dtype), 0
+def multiclass_sums(scores: Array, labels: Array, weights: Array | None) -> ClassSums:
+    """Returns the sums for precision, recall and F1, without building a confusion matrix."""
+    true_class, is_invalid, weights = _read_labels(scores, labels, weights)
+    num_classes, predicted = scores.shape[-1], class_axis.argmax(scores)
+    # Bin `2 * c` collects the true positives of class `c`, and bin `2 * c + 1` its false negatives.
+    bins = 2 * jnp.where(is_invalid, 0, true_class) + (predicted != true_class).astype(jnp.int32)
+    outcomes = sums.bin_sums(bins, weights, 2 * num_classes)
+    # Correct predictions are not false positives, so they go to one extra bin that is dropped.
+    bins = jnp.where(predicted == true_class, num_classes, predicted)
+    false_positives = sums.bin_sums(bins, weights, num_classes + 1)
+    return (
+        outcomes[::2],
+        outcomes[1::2],
+        false_positives[:num_classes],
+        _flag_invalid_rows(is_invalid, weights),
     )
-    squares = class_axis.sum_over_classes(lambda gap, _: jnp.square(gap), gaps)
-    return _mean_parts(squares / 2 if scores.shape[-1] == 2 else squares, bad | invalid, weights)
 
 
-def calibration(
+def multilabel_sums(
+    scores: Array, targets: Array, weights: Array | None, *, threshold: float
+) -> ClassSums:
+    """Returns the sums for precision, recall and F1, when each output is its own binary label."""
+    weights = _broadcast_weights(input_specs.BINARY_LOGITS, scores, targets, weights)
+    scores, targets = (upcast(array).reshape(weights.size, -1) for array in (scores, targets))
+    predicted, actual, weights = scores > threshold, targets > 0.5, weights.reshape(-1, 1)
+    outcomes = predicted & actual, ~predicted & actual, predicted & ~actual
+    true_positives, false_negatives, false_positives = (
+        jnp.where(outcome, weights, jnp.zeros_like(weights)).sum(0) for outcome in outcomes
+    )
+    any_invalid = _flag_invalid_rows(TARGET.is_bad(targets) | jnp.isnan(scores), weights)
+    return true_positives, false_negatives, false_positives, any_invalid
+
+
+def finalize_class_score(total: ClassSums, *, score: str, average: str | None) -> Array:
+    """Computes precision, recall or F1 for each class, and optionally averages over the classes.
+
+    Args:
+        total: The total of `multiclass_sums` or `multilabel_sums`.
+        score: `"precision"`, `"recall"` or `"f1"`.
+        average: None returns one value per class. `"macro"` averages the classes that occur in the
+            labels or the predictions, `"balanced"` those that occur in the labels, and `"all"`
+            every class. `"weighted"` weights each class by its frequency in the labels.
+    """
+    true_positives, false_negatives, false_positives = map(upcast, total[:3])
+    num_invalid = total[3]
+    actual, predicted = true_positives + false_negatives, true_positives + false_positives
+    denominators = {"precision": predicted, "recall": actual, "f1": (actual + predicted) / 2}
+    values = sums.fraction(true_positives, denominators[score], empty=0.0)
+    if average is not None:
+        class_weights = {
+            "macro": actual + predicted > 0,
+            "balanced": actual > 0,
+            "weighted": actual,
+            "all": jnp.ones_like(actual, bool),
+        }
+        values = finalize_mean(sums.weighted_sum_and_weight(values, class_weights[average]))
+    return nan_where(values, (num_invalid > 0) | (actual.sum() == 0))
+
+
+def brier_score_sums(scores: Array, labels: Array, weights: Array | None, *, logits: bool) -> Array:
+    true_class, is_invalid, weights = _read_labels(scores, labels, weights)
+    probs, has_invalid_probs = _to_probabilities(scores, logits=logits)
+    if labels.ndim < scores.ndim:
+        labels = class_axis.one_hot(true_class, probs)
+    dtype = accumulation_dtype(probs, labels)
+    has_weight = sums.nonzero_mask(weights)[..., None]
+    errors = jnp.where(has_weight, probs.astype(dtype) - labels.astype(dtype), 0)
+    squared_errors = class_axis.sum_over_classes(lambda error, _: jnp.square(error), errors)
+    if scores.shape[-1] == 2:
+        squared_errors /= 2  # This gives the usual binary score, as in scikit-learn.
+    return _sum_for_mean(squared_errors, is_invalid | has_invalid_probs, weights)
+
+
+def calibration_error_sums(
     scores: Array, labels: Array, weights: Array | None, *, logits: bool, bins: int
 ) -> tuple[Array, Array]:
-    true, bad, weights = _read_classes(scores, labels, weights)
-    probs, invalid = _probabilities(scores, logits=logits)
+    """Returns the sum of `is_correct - confidence` in each confidence bin, and the total weight."""
+    true_class, is_invalid, weights = _read_labels(scores, labels, weights)
+    probs, has_invalid_probs = _to_probabilities(scores, logits=logits)
     confidence = class_axis.max_score(probs)
-    gaps = nan_where(
-        (class_axis.argmax(scores) == true).astype(probs.dtype) - confidence, bad | invalid
-    )
-    # Rounding in the product can be one bin off, so the edges themselves settle it.
+    is_correct = (class_axis.argmax(scores) == true_class).astype(probs.dtype)
+    gaps = nan_where(is_correct - confidence, is_invalid | has_invalid_probs)
+    # Rounding in `confidence * bins` could pick the neighbouring bin. So find the nearest edge
+    # between bins, and compare the confidence with that edge itself.
     edges = as_array("edges", [i / bins for i in range(bins)]).astype(probs.dtype)
     nearest = jnp.clip(jnp.nan_to_num(confidence * bins + 0.5).astype(jnp.int32), 0, bins - 1)
-    index = jnp.maximum(nearest - (confidence <= edges[nearest]).astype(jnp.int32), 0)
+    bin_index = jnp.maximum(nearest - (confidence <= edges[nearest]).astype(jnp.int32), 0)
     gaps = sums.apply_weights(gaps, weights)
-    return sums.bin_sums(index, gaps, bins), weights.sum(dtype=gaps.dtype)
+    return sums.bin_sums(bin_index, gaps, bins), weights.sum(dtype=gaps.dtype)
 
 
-def calibration_gap(total: tuple[Array, Array]) -> Array:
-    return sums.safe_divide(abs(total[0]).sum(), total[1], empty=jnp.nan)
+def finalize_calibration_error(total: tuple[Array, Array]) -> Array:
+    gap_per_bin, total_weight = total
+    return sums.safe_divide(abs(gap_per_bin).sum(), total_weight, empty=jnp.nan)
 
 
-def surprises(scores: Array, labels: Array, weights: Array | None, *, logits: bool) -> Array:
+def perplexity_sums(scores: Array, labels: Array, weights: Array | None, *, logits: bool) -> Array:
+    """Returns the sums for the mean negative log-likelihood."""
     unclipped = functools.partial(categorical_cross_entropy, clip=None)
     loss = softmax_cross_entropy if logits else unclipped
     return loss_sums(loss, scores, labels, weights)["loss"].stacked
 
 
-def errors(outputs: Array, targets: Array, weights: Array | None, *, squared: bool) -> Array:
+def finalize_perplexity(total: Array) -> Array:
+    return jnp.exp(finalize_mean(total))
+
+
+def error_sums(outputs: Array, targets: Array, weights: Array | None, *, squared: bool) -> Array:
+    """Returns the sums for the mean squared error, or for the mean absolute error."""
     loss = squared_error if squared else absolute_error
     return loss_sums(loss, outputs, targets, weights)["loss"].stacked
 
 
-def explained(outputs: Array, targets: Array, weights: Array | None) -> tuple[Array, sums.Moments]:
-    """For each column, the squared errors and the spread of the targets."""
-    weights = _row_weights(input_specs.REGRESSION, outputs, targets, weights).ravel()
+def finalize_rmse(total: Array) -> Array:
+    return jnp.sqrt(finalize_mean(total))
+
+
+def r2_sums(outputs: Array, targets: Array, weights: Array | None) -> tuple[Array, sums.Moments]:
+    """Returns, for each output column, the sum of squared errors and the moments of the targets."""
+    weights = _broadcast_weights(input_specs.REGRESSION, outputs, targets, weights).ravel()
     dtype = accumulation_dtype(outputs, targets, weights)
     columns = targets.shape[-1] if targets.ndim > 1 else 1
     outputs, targets = (array.astype(dtype).reshape(-1, columns) for array in (outputs, targets))
 
-    def total(terms: Array) -> Array:
-        return sums.apply_weights(terms, weights[:, None]).sum(axis=0)
+    def sum_over_rows(values: Array) -> Array:
+        return sums.apply_weights(values, weights[:, None]).sum(axis=0)
 
-    weight = total(jnp.ones_like(targets))
-    member = jnp.where(
-        weight != 0, masked_rows.first_unmasked_row(targets, sums.nonzero_mask(weights))[0], 0
-    )
-    offset = sums.safe_divide(total(targets - member[None]), weight, empty=0.0)
-    squares = total(jnp.square(targets - member[None] - offset[None]))
-    return total(jnp.square(outputs - targets)), sums.Moments(weight, member, offset, squares)
+    # The targets' mean is kept as `pivot + offset`, where `pivot` is one of the targets, so that a
+    # large common offset costs no precision.
+    total_weight = sum_over_rows(jnp.ones_like(targets))
+    has_weight = total_weight != 0
+    first_row = masked_rows.first_unmasked_row(targets, sums.nonzero_mask(weights))[0]
+    pivot = jnp.where(has_weight, first_row, 0)
+    offset = sums.safe_divide(sum_over_rows(targets - pivot[None]), total_weight, empty=0.0)
+    squared_deviations = sum_over_rows(jnp.square(targets - pivot[None] - offset[None]))
+    squared_errors = sum_over_rows(jnp.square(outputs - targets))
+    return squared_errors, sums.Moments(total_weight, pivot, offset, squared_deviations)
 
 
-def r2(total: tuple[Array, sums.Moments]) -> Array:
-    """As in scikit-learn: the mean over columns, where a constant one scores 1 or 0."""
-    missed, spread = total
-    constant = nan_where((missed == 0).astype(missed.dtype), ~jnp.isfinite(missed))
-    scores = jnp.where(
-        spread.squares == 0, constant, 1 - sums.safe_divide(missed, spread.squares, empty=0)
-    )
-    return nan_where(scores.mean(), spread.weight[0] == 0)
+def finalize_r2(total: tuple[Array, sums.Moments]) -> Array:
+    """Returns the mean of the output columns' R² scores.
+
+    As in scikit-learn, a column of constant targets scores 1 if it is predicted exactly, else 0.
+    """
+    squared_errors, moments = total
+    is_exact = (squared_errors == 0).astype(squared_errors.dtype)
+    score_if_constant = nan_where(is_exact, ~jnp.isfinite(squared_errors))
+    is_constant = moments.squares == 0
+    score = 1 - sums.safe_divide(squared_errors, moments.squares, empty=0)
+    scores = jnp.where(is_constant, score_if_constant, score)
+    return nan_where(scores.mean(), moments.weight[0] == 0)
+
+
+def _read_labels(scores: Array, labels: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    """Returns each row's true class, whether the row is invalid, and the row's weight."""
+    weights = _broadcast_weights(input_specs.CLASS_LOGITS, scores, labels, weights)
+    if labels.ndim < scores.ndim:
+        true_class, is_invalid = value_checks.class_indices(labels, scores.shape[-1])
+    else:  # Each label is a distribution, and counts as its most likely class.
+        true_class = class_axis.argmax(upcast(labels))
+        is_invalid = value_checks.bad_distributions(upcast(labels))
+    return true_class, is_invalid | class_axis.has_nan(scores), weights
+
+
+def _broadcast_weights(
+    spec: InputSpec, outputs: Array, targets: Array, weights: Array | None
+) -> Array:
+    """Checks the shapes of a metric's arguments, and returns one weight per row."""
+    rows_shape = spec.rows(outputs.shape, targets.shape)
+    if weights is not None:
+        checks.leading_shape("weights", weights.shape, rows_shape)
+    return sums.row_weights(weights, rows_shape)
+
+
+def _sum_for_mean(values: Array, is_invalid: Array, weights: Array) -> Array:
+    """Returns `[weighted sum of values, sum of weights]`, for `finalize_mean`."""
+    return sums.weighted_sum_and_weight(nan_where(upcast(values), is_invalid), weights)
+
+
+def _flag_invalid_rows(is_invalid: Array, weights: Array) -> Array:
+    """Returns 1 if any row with nonzero weight is invalid or has a NaN weight, and otherwise 0."""
+    return ((is_invalid | jnp.isnan(weights)) & sums.nonzero_mask(weights)).any().astype(jnp.int32)
+
+
+def _to_probabilities(scores: Array, *, logits: bool) -> tuple[Array, Array]:
+    """Returns the probabilities for `scores`, and which rows do not give valid probabilities."""
+    scores = upcast(scores)
+    if not logits:
+        return scores, has_invalid_probability(scores)
+    top = class_axis.max_score(scores)
+    total = class_axis.sum_over_classes(lambda logit, _, top: jnp.exp(logit - top), scores, top)
+    return jnp.exp(scores - top[..., None]) / total[..., None], jnp.isnan(total)

@@ -1,197 +1,300 @@
-"""Metrics of outputs that are at hand. Each returns the figure of the whole data set.
+"""Classification metrics, computed from a model's outputs for an entire data set at once.
 
-Unless one says otherwise, `outputs` are logits or probabilities of shape `(..., classes)`, and
-`labels` are classes of shape `(...)` or distributions, which count as their likeliest class.
-`weights` have a leading part of the shape `(...)`. Ties go to the lowest class. A NaN in a live
-row, or having no live row, gives NaN. The outputs or the labels may be a `Padded`.
+These rules apply to every function here:
+
+- A label that is a distribution counts as its most likely class, except in the Brier score and
+  the cross-entropy.
+- Ties between outputs go to the lowest class index.
+- The result is NaN if an example with nonzero weight has a NaN output, or if all weights are 0.
+- The outputs or the labels may be a `Padded` (sequences padded to one length, together with their
+  true lengths). Each time step then counts as one example, and the padding is left out.
+
+Each function checks and converts its arguments with the `accept` method of an `InputSpec`, such as
+`CLASS_LOGITS`. The formulas are in `_definitions.py`.
 """
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.input_specs import BINARY_LOGITS, CLASS_LOGITS, CLASS_PROBABILITIES
 from jaxnn._core.sample_weights import check_and_rescale, undo_rescaling
-from jaxnn._core.types import Array, ArrayLike, Scalar
-from jaxnn.losses._functions import categorical_cross_entropy
+from jaxnn._core.types import Array, Scalar
+from jaxnn.losses._functions import ArrayOrPadded, categorical_cross_entropy
 from jaxnn.losses._means import mean_loss
-from jaxnn.metrics import _names as names
-from jaxnn.metrics._names import Metric, compute
+from jaxnn.metrics._names import Metric, compute_metric, get_calibration_metric, metric_by_name
+
+Average: TypeAlias = Literal["macro", "weighted"]
 
 
-def _named(name: str) -> Metric:
-    return names.metric_by_name(name, logits=False)
+def accuracy(
+    outputs: ArrayOrPadded, labels: ArrayOrPadded, *, weights: ArrayOrPadded | None = None
+) -> Array:
+    """Returns the fraction of examples whose largest output is at the label.
 
+    Ties go to the lowest class index. A distribution counts as its most likely class.
 
-def accuracy(outputs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
-    """The share of rows whose largest output is the label's.
+    Args:
+        outputs: Logits or probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> float(accuracy([[0.7, 0.3], [0.6, 0.4]], [0, 1]))
     0.5
     """
-    return compute(_named("accuracy"), *CLASS_LOGITS.accept(outputs, labels, weights))
+    arguments = CLASS_LOGITS.accept(outputs, labels, weights)
+    return compute_metric(_get_metric("accuracy"), *arguments)
 
 
-def loss_and_accuracy(probs: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
-    """The mean of `categorical_cross_entropy` and the `accuracy`, from one compiled call.
+def loss_and_accuracy(probs: ArrayOrPadded, labels: ArrayOrPadded) -> tuple[Array, Array]:
+    """Returns the mean `categorical_cross_entropy` and the `accuracy`, from one compiled call.
 
-    >>> [round(float(figure), 4) for figure in loss_and_accuracy([[0.7, 0.3]], [0])]
+    Args:
+        probs: Probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+
+    >>> [round(float(value), 4) for value in loss_and_accuracy([[0.7, 0.3]], [0])]
     [0.3567, 1.0]
     """
     return _loss_and_accuracy(*CLASS_PROBABILITIES.accept(probs, labels))
 
 
 @jax.jit
-def _loss_and_accuracy(probs: Array, labels: Array, real: Array | None) -> tuple[Array, Array]:
-    loss = mean_loss(categorical_cross_entropy, probs, labels, weights=real)
-    return loss, accuracy(probs, labels, weights=real)
+def _loss_and_accuracy(probs: Array, labels: Array, weights: Array | None) -> tuple[Array, Array]:
+    # `weights` masks out the padding of sequences, and is otherwise None.
+    loss = mean_loss(categorical_cross_entropy, probs, labels, weights=weights)
+    return loss, accuracy(probs, labels, weights=weights)
 
 
 def top_k_accuracy(
-    outputs: ArrayLike, labels: ArrayLike, k: int, *, weights: ArrayLike | None = None
+    outputs: ArrayOrPadded,
+    labels: ArrayOrPadded,
+    k: int | np.integer | Array,
+    *,
+    weights: ArrayOrPadded | None = None,
 ) -> Array:
-    """The share of rows whose label is among the `k` largest outputs.
+    """Returns the fraction of examples whose label is among the `k` largest outputs.
 
-    Ties go to the lowest class, as in `accuracy`. In scikit-learn they go to the highest.
+    Ties go to the lowest class index, as in `accuracy`. In scikit-learn they go to the highest.
 
-    The shapes are those of `accuracy`.
+    Args:
+        outputs: Logits or probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        k: The number of top classes that count as correct. It may be traced.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> top_k_accuracy([[3.0, 2.0, 1.0]] * 2, [1, 2], 2).tolist()
     0.5
     """
     arguments = CLASS_LOGITS.accept(outputs, labels, weights)
-    if is_traced(k):
-        return compute(_named("top_1_accuracy"), *arguments, k=k)
-    return compute(_named(f"top_{checks.count('k', k)}_accuracy"), *arguments)
+    if is_traced(k):  # A traced `k` cannot be part of a name, so it overrides the 1 in this name.
+        return compute_metric(_get_metric("top_1_accuracy"), *arguments, k=k)
+    return compute_metric(_get_metric(f"top_{checks.count('k', k)}_accuracy"), *arguments)
 
 
 def balanced_accuracy(
-    outputs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None
+    outputs: ArrayOrPadded, labels: ArrayOrPadded, *, weights: ArrayOrPadded | None = None
 ) -> Array:
-    """The mean recall. As in scikit-learn, a class absent from the labels is left out.
+    """Returns the mean of the per-class recalls.
 
-    The shapes are those of `accuracy`.
+    As in scikit-learn, classes that do not occur in the labels are left out of the mean.
+
+    Args:
+        outputs: Logits or probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> balanced_accuracy([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
     0.75
     """
-    return compute(_named("balanced_accuracy"), *CLASS_LOGITS.accept(outputs, labels, weights))
+    arguments = CLASS_LOGITS.accept(outputs, labels, weights)
+    return compute_metric(_get_metric("balanced_accuracy"), *arguments)
 
 
 def binary_accuracy(
-    scores: ArrayLike, targets: ArrayLike, *, threshold: Scalar, weights: ArrayLike | None = None
+    scores: ArrayOrPadded,
+    targets: ArrayOrPadded,
+    *,
+    threshold: Scalar,
+    weights: ArrayOrPadded | None = None,
 ) -> Array:
-    """The share of entries where `scores > threshold` agrees with `targets > 0.5`.
+    """Returns the fraction of elements where `scores > threshold` agrees with `targets > 0.5`.
 
     Args:
-        scores: Shape `(..., outputs)`, or `(rows,)`.
-        targets: Values in [0, 1], of the same shape.
+        scores: Logits or probabilities of shape `(..., outputs)` or `(batch,)`.
+        targets: Values in [0, 1], with the shape of `scores`.
         threshold: Usually 0 for logits and 0.5 for probabilities.
-        weights: One for each row.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> binary_accuracy([2.0, -1.0], [1, 1], threshold=0).tolist()
     0.5
     """
     threshold = checks.number("threshold", threshold, "finite")
     arguments = BINARY_LOGITS.accept(scores, targets, weights)
-    return compute(_named("binary_accuracy"), *arguments, threshold=threshold)
+    return compute_metric(_get_metric("binary_accuracy"), *arguments, threshold=threshold)
 
 
 def confusion_matrix(
-    outputs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None
+    outputs: ArrayOrPadded, labels: ArrayOrPadded, *, weights: ArrayOrPadded | None = None
 ) -> Array:
-    """Counts of shape `(classes, classes)`: a row is a true class, and a column a predicted one.
+    """Returns the matrix whose element `[i, j]` counts the examples of class `i` predicted as `j`.
 
-    The counts are int32, and -1 throughout after a NaN output or a traced bad label. With weights
-    that are not booleans they are floats, and NaN throughout instead.
+    Args:
+        outputs: Logits or probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    The shapes are those of `accuracy`.
+    Returns:
+        An array of shape `(classes, classes)`. It holds int32 counts if `weights` is None or
+        boolean, and otherwise sums of weights as floats. If an output is NaN, or a traced label is
+        invalid, every element is -1 for integers or NaN for floats.
 
     >>> confusion_matrix([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
     [[1, 0], [1, 1]]
     """
-    cells = compute(_named("confusion_matrix"), *CLASS_LOGITS.accept(outputs, labels, weights))
-    return jnp.asarray(undo_rescaling(cells, check_and_rescale(weights)[1]))
-
-
-def _by_class(score: str, average: str | None) -> Metric:
-    checks.choice("average", average, [None, "macro", "weighted"])
-    return _named(f"{average or 'class'}_{score}")
+    arguments = CLASS_LOGITS.accept(outputs, labels, weights)
+    matrix = compute_metric(_get_metric("confusion_matrix"), *arguments)
+    # `accept` divides very large or very small weights by a power of two, which is undone here.
+    _, exponent = check_and_rescale(weights)
+    return jnp.asarray(undo_rescaling(matrix, exponent))
 
 
 def precision(
-    outputs: ArrayLike, labels: ArrayLike, *, average: str | None, weights: ArrayLike | None = None
+    outputs: ArrayOrPadded,
+    labels: ArrayOrPadded,
+    *,
+    average: Average | None,
+    weights: ArrayOrPadded | None = None,
 ) -> Array:
-    """The share of each class's predictions that are right.
+    """Returns the fraction of each class's predictions that are correct.
 
-    As in scikit-learn, a class that is never predicted scores 0. `average` is as in `f1_score`.
+    As in scikit-learn, a class that is never predicted scores 0.
 
-    The shapes are those of `accuracy`.
+    Args:
+        outputs: Logits or probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        average: None returns one value per class. `"macro"` returns the mean over the classes that
+            occur in the labels or the predictions. `"weighted"` weights each class by its
+            frequency in the labels.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> precision([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1], average=None).tolist()
     [0.5, 1.0]
     """
-    return compute(_by_class("precision", average), *CLASS_LOGITS.accept(outputs, labels, weights))
+    metric = _get_class_metric("precision", average)
+    return compute_metric(metric, *CLASS_LOGITS.accept(outputs, labels, weights))
 
 
 def recall(
-    outputs: ArrayLike, labels: ArrayLike, *, average: str | None, weights: ArrayLike | None = None
+    outputs: ArrayOrPadded,
+    labels: ArrayOrPadded,
+    *,
+    average: Average | None,
+    weights: ArrayOrPadded | None = None,
 ) -> Array:
-    """The share of each class's rows that are found.
+    """Returns the fraction of each class's examples that are predicted correctly.
 
-    As in scikit-learn, a class absent from the labels scores 0. `average` is as in `f1_score`.
+    As in scikit-learn, a class that does not occur in the labels scores 0.
 
-    The shapes are those of `accuracy`.
+    Args:
+        outputs: Logits or probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        average: None returns one value per class. `"macro"` returns the mean over the classes that
+            occur in the labels or the predictions. `"weighted"` weights each class by its
+            frequency in the labels.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> recall([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1], average=None).tolist()
     [1.0, 0.5]
     """
-    return compute(_by_class("recall", average), *CLASS_LOGITS.accept(outputs, labels, weights))
+    metric = _get_class_metric("recall", average)
+    return compute_metric(metric, *CLASS_LOGITS.accept(outputs, labels, weights))
 
 
 def f1_score(
-    outputs: ArrayLike, labels: ArrayLike, *, average: str | None, weights: ArrayLike | None = None
+    outputs: ArrayOrPadded,
+    labels: ArrayOrPadded,
+    *,
+    average: Average | None,
+    weights: ArrayOrPadded | None = None,
 ) -> Array:
-    """The harmonic mean of each class's precision and recall.
+    """Returns the harmonic mean of each class's precision and recall.
 
-    `average=None` gives one figure for each class. As in scikit-learn, a class with no hit scores
-    0, `"macro"` averages the classes that occur in the labels or the predictions, and
-    `"weighted"` weighs each class by its share of the labels.
+    As in scikit-learn, a class with no correct prediction scores 0.
 
-    The shapes are those of `accuracy`.
+    Args:
+        outputs: Logits or probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        average: None returns one value per class. `"macro"` returns the mean over the classes that
+            occur in the labels or the predictions. `"weighted"` weights each class by its
+            frequency in the labels.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> f1_score(np.eye(2), [0, 1], average="macro").tolist()
     1.0
     """
-    return compute(_by_class("f1", average), *CLASS_LOGITS.accept(outputs, labels, weights))
+    metric = _get_class_metric("f1", average)
+    return compute_metric(metric, *CLASS_LOGITS.accept(outputs, labels, weights))
 
 
-def brier_score(probs: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
-    """The mean squared distance between the probabilities and the label's distribution.
+def brier_score(
+    probs: ArrayOrPadded, labels: ArrayOrPadded, *, weights: ArrayOrPadded | None = None
+) -> Array:
+    """Returns the mean squared distance between the probabilities and the one-hot or soft labels.
 
-    As in scikit-learn, it is halved for two classes, which gives the usual binary score.
+    As in scikit-learn, the score is halved for two classes, which gives the usual binary score.
 
-    The shapes are those of `accuracy`.
+    Args:
+        probs: Probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> brier_score([[0.5, 0.5]], [0]).tolist()
     0.25
     """
-    return compute(_named("brier_score"), *CLASS_PROBABILITIES.accept(probs, labels, weights))
+    arguments = CLASS_PROBABILITIES.accept(probs, labels, weights)
+    return compute_metric(_get_metric("brier_score"), *arguments)
 
 
 def calibration_error(
-    probs: ArrayLike, labels: ArrayLike, *, bins: int = 15, weights: ArrayLike | None = None
+    probs: ArrayOrPadded,
+    labels: ArrayOrPadded,
+    *,
+    bins: int = 15,
+    weights: ArrayOrPadded | None = None,
 ) -> Array:
-    """The expected gap between confidence and accuracy (Guo et al., 2017).
+    """Returns the expected calibration error (Guo et al., 2017).
 
-    A row's confidence is its largest probability. The bins have equal widths and, as in
-    scikit-learn's `calibration_curve`, hold their upper edge.
+    The examples are binned by confidence, which is their largest probability. The result is the
+    mean over bins of `abs(accuracy - mean confidence)`, with each bin weighted by its examples.
 
-    The shapes are those of `accuracy`.
+    Args:
+        probs: Probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        bins: The number of bins of equal width. As in scikit-learn's `calibration_curve`, each bin
+            includes its upper edge.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> calibration_error([[0.75, 0.25]], [0]).tolist()
     0.25
     """
-    metric = names.calibration(checks.count("bins", bins), logits=False)
-    return compute(metric, *CLASS_PROBABILITIES.accept(probs, labels, weights))
+    metric = get_calibration_metric(checks.count("bins", bins), logits=False)
+    return compute_metric(metric, *CLASS_PROBABILITIES.accept(probs, labels, weights))
+
+
+def _get_metric(name: str) -> Metric:
+    # The functions above either take probabilities, or only compare scores, which works for logits
+    # too. So none of them needs the variant of a metric that converts logits first.
+    return metric_by_name(name, logits=False)
+
+
+def _get_class_metric(score: str, average: Average | None) -> Metric:
+    """Returns the built-in metric with a name such as `"macro_f1"` or `"class_recall"`."""
+    checks.choice("average", average, [None, "macro", "weighted"])
+    return _get_metric(f"{average or 'class'}_{score}")

@@ -1,34 +1,66 @@
-"""`Metric`, and the built-in metrics by name."""
+"""The `Metric` class, and the lookup of built-in metrics by the names that `metrics=` accepts."""
+
+from __future__ import annotations
 
 import dataclasses
-import functools
 import re
 from collections.abc import Callable
+from functools import cache, partial
+from typing import Literal, TypeAlias
 
 import jax
-import jax.numpy as jnp
 
 from jaxnn._core import checks, input_specs
 from jaxnn._core.arrays import call_with_auto_axes
 from jaxnn._core.input_specs import InputSpec
-from jaxnn._core.types import AnyArray, Array, Inputs, PyTree
+from jaxnn._core.types import AnyArray, Array, Inputs, PyTree, Scalar
 from jaxnn.metrics import _definitions as definitions
-from jaxnn.metrics._definitions import mean
+from jaxnn.metrics._definitions import finalize_mean
+
+# The names of the built-in metrics. `top_<k>_accuracy` works for any other positive `k` too.
+MetricName: TypeAlias = Literal[
+    "accuracy",
+    "balanced_accuracy",
+    "binary_accuracy",
+    "top_5_accuracy",
+    "confusion_matrix",
+    "class_precision",
+    "macro_precision",
+    "weighted_precision",
+    "class_recall",
+    "macro_recall",
+    "weighted_recall",
+    "class_f1",
+    "macro_f1",
+    "weighted_f1",
+    "brier_score",
+    "calibration_error",
+    "perplexity",
+    "rmse",
+    "mae",
+    "r2",
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """A metric of your own, for `evaluate`, `evaluate_batches`, `fit` and `sweep`.
+    """A custom metric for `evaluate`, `evaluate_batches`, `fit` and `sweep`.
+
+    The data is processed in slices. `statistics` reduces one slice to sums, those sums are added
+    over all slices and devices, and `finalize` turns the total into the metric's value.
 
     Args:
-        name: The figure's key in the results.
-        statistics: `(outputs, targets, weights) -> pytree` of a fixed shape, which is summed over
-            tiles, batches and devices. `outputs` are those of `apply`. `weights` are floats of
-            the loss's shape. Weigh every term: tiles are filled up with rows of weight 0. A
-            `Padded` stays one, unless this is proven to be a weighted sum over the steps, or has
-            the attribute `traits = Traits(stepwise=True)`.
-        finalize: `total -> figure`.
-        higher_is_better: Which way the figure improves. `monitor` needs it to be set.
+        name: The metric's key in the results.
+        statistics: A function `(outputs, targets, weights) -> sums`, where `sums` is a pytree of
+            arrays whose shapes do not depend on the number of examples. `outputs` is what the
+            model's `apply` returns. `weights` holds floats with the shape of the loss, such as
+            `(batch,)`. Multiply every term by its weight, because a slice may be filled up with
+            extra examples of weight 0. Padded sequences arrive as a `Padded`. They arrive as plain
+            arrays instead if jaxnn can prove that the function is a weighted sum over time steps,
+            or if the function has the attribute `traits = Traits(stepwise=True)`.
+        finalize: A function from the total of the sums to the metric's value.
+        higher_is_better: Whether larger values are better. It must be set for the metric to be
+            used as the `monitor` of training.
 
     >>> mean_error = Metric(
     ...     "mean_error",
@@ -43,97 +75,128 @@ class Metric:
     higher_is_better: bool | None = None
 
     def __post_init__(self) -> None:
-        if not (
-            isinstance(self.name, str) and callable(self.statistics) and callable(self.finalize)
-        ):
+        has_functions = callable(self.statistics) and callable(self.finalize)
+        if not (isinstance(self.name, str) and has_functions):
             raise TypeError(f"a Metric takes a name and two functions, but got {self!r}.")
         if self.higher_is_better is not None:
             checks.flag("higher_is_better", self.higher_is_better)
 
 
-def _by_class(name: str, score: str, average: str | None) -> Metric:
-    finalize = functools.partial(definitions.class_score, score=score, average=average)
-    return Metric(name, definitions.class_counts, finalize, True)
+@partial(jax.jit, static_argnums=0)
+def compute_metric(
+    metric: Metric, outputs: Array, targets: Array, weights: Array | None, **options: Scalar
+) -> Array:
+    """Computes a metric on the full data at once. `options` are passed to its `statistics`."""
+    statistics = partial(metric.statistics, **options)
+    # Auto axes let the metric index and scatter along a batch axis that is sharded over devices.
+    return metric.finalize(call_with_auto_axes(statistics, outputs, targets, weights))
 
 
-def _catalogue(*, logits: bool) -> dict[str, Metric]:
-    partial = functools.partial
-    metrics = [
-        Metric("accuracy", definitions.hits, mean, True),
-        _by_class("balanced_accuracy", "recall", "balanced"),
-        Metric(
-            "binary_accuracy",
-            partial(definitions.binary_hits, threshold=0.0 if logits else 0.5),
-            mean,
-            True,
-        ),
-        Metric("confusion_matrix", definitions.confusion, definitions.matrix),
-        Metric("brier_score", partial(definitions.brier, logits=logits), mean, False),
-        calibration(15, logits=logits),
-        Metric(
-            "perplexity",
-            partial(definitions.surprises, logits=logits),
-            lambda t: jnp.exp(mean(t)),
-            False,
-        ),
-        Metric(
-            "rmse", partial(definitions.errors, squared=True), lambda t: jnp.sqrt(mean(t)), False
-        ),
-        Metric("mae", partial(definitions.errors, squared=False), mean, False),
-        Metric("r2", definitions.explained, definitions.r2, True),
-    ]
-    for score in ("precision", "recall", "f1"):
-        metrics.append(_by_class(f"class_{score}", score, None))
-        metrics += [_by_class(f"{how}_{score}", score, how) for how in ("macro", "weighted")]
-    return {metric.name: metric for metric in metrics}
+# The next three functions are cached so that equal arguments give the same `Metric` object, and
+# so reuse its compiled code. `logits` is whether the outputs are logits rather than probabilities.
 
 
-@functools.cache
-def calibration(bins: int, *, logits: bool) -> Metric:
-    statistics = functools.partial(definitions.calibration, logits=logits, bins=bins)
-    return Metric("calibration_error", statistics, definitions.calibration_gap, False)
-
-
-@functools.cache
-def metric_by_name(name: str, *, logits: bool) -> Metric:
-    """The built-in metric of that name, for outputs that are logits or else probabilities."""
-    if top := re.fullmatch(r"top_([1-9]\d*)_accuracy", name):
-        return Metric(name, functools.partial(definitions.top_k_hits, k=int(top[1])), mean, True)
+@cache
+def metric_by_name(name: MetricName | str, *, logits: bool) -> Metric:
+    """Returns the built-in metric with this name. Raises if there is none."""
+    if match := re.fullmatch(r"top_([1-9]\d*)_accuracy", name):
+        statistics = partial(definitions.top_k_accuracy_sums, k=int(match[1]))
+        return Metric(name, statistics, finalize_mean, higher_is_better=True)
     if name == "roc_auc":
         raise ValueError(
-            "roc_auc needs every score at once. Call jaxnn.roc_auc on predict's output."
+            "roc_auc needs every score at once, so it cannot be computed batch by batch. Call "
+            "jaxnn.roc_auc on the output of predict."
         )
-    catalogue = _catalogue(logits=logits)
-    checks.choice("a metric's name", name, [*catalogue, "top_5_accuracy"])
-    return catalogue[name]
+    metrics = _make_built_in_metrics(logits=logits)
+    checks.choice("a metric's name", name, [*metrics, "top_5_accuracy"])
+    return metrics[name]
 
 
-@functools.cache
+@cache
+def get_calibration_metric(bins: int, *, logits: bool) -> Metric:
+    """Returns the expected calibration error with this number of confidence bins."""
+    statistics = partial(definitions.calibration_error_sums, logits=logits, bins=bins)
+    finalize = definitions.finalize_calibration_error
+    return Metric("calibration_error", statistics, finalize, higher_is_better=False)
+
+
+@cache
 def multilabel_variant(name: str, *, logits: bool) -> Metric | None:
-    """The form of a metric such as `macro_f1` for binary targets. None: it has none."""
-    if not (parts := re.fullmatch(r"(class|macro|weighted)_(precision|recall|f1)", name)):
+    """Returns the version of a metric such as `macro_f1` for binary or multi-label targets.
+
+    Returns None for any metric other than precision, recall and F1.
+    """
+    match = re.fullmatch(r"(class|macro|weighted)_(precision|recall|f1)", name)
+    if match is None:
         return None
+    prefix, score = match.groups()
     # As in scikit-learn, the macro average is over all labels, even those that never occur.
-    average = {"class": None, "macro": "labels"}.get(parts[1], parts[1])
-    statistics = functools.partial(definitions.label_counts, threshold=0.0 if logits else 0.5)
-    return dataclasses.replace(_by_class(name, parts[2], average), statistics=statistics)
+    average = {"class": None, "macro": "all", "weighted": "weighted"}[prefix]
+    statistics = partial(definitions.multilabel_sums, threshold=0.0 if logits else 0.5)
+    return dataclasses.replace(_make_class_metric(name, score, average), statistics=statistics)
 
 
 def input_spec_of(metric: Metric) -> InputSpec:
-    """For a built-in metric."""
-    if getattr(metric.statistics, "func", None) in (
-        definitions.binary_hits,
-        definitions.label_counts,
-    ):
+    """Returns the kinds of outputs and targets that a built-in metric expects."""
+    function = getattr(metric.statistics, "func", None)  # The function inside a `partial`.
+    if function in (definitions.binary_accuracy_sums, definitions.multilabel_sums):
         return input_specs.BINARY_LOGITS
     if metric.name in ("rmse", "mae", "r2"):
         return input_specs.REGRESSION
     return input_specs.CLASS_LOGITS
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def compute(
-    metric: Metric, outputs: Array, targets: Array, weights: AnyArray, **options: AnyArray
-) -> Array:
-    statistics = functools.partial(metric.statistics, **options)
-    return metric.finalize(call_with_auto_axes(statistics, outputs, targets, weights))
+def _make_built_in_metrics(*, logits: bool) -> dict[str, Metric]:
+    """Returns every built-in metric except `top_<k>_accuracy`, by name."""
+    metrics = [
+        Metric("accuracy", definitions.accuracy_sums, finalize_mean, higher_is_better=True),
+        _make_class_metric("balanced_accuracy", "recall", average="balanced"),
+        Metric(
+            "binary_accuracy",
+            partial(definitions.binary_accuracy_sums, threshold=0.0 if logits else 0.5),
+            finalize_mean,
+            higher_is_better=True,
+        ),
+        Metric(
+            "confusion_matrix",
+            definitions.confusion_matrix_sums,
+            definitions.finalize_confusion_matrix,
+        ),
+        Metric(
+            "brier_score",
+            partial(definitions.brier_score_sums, logits=logits),
+            finalize_mean,
+            higher_is_better=False,
+        ),
+        get_calibration_metric(15, logits=logits),
+        Metric(
+            "perplexity",
+            partial(definitions.perplexity_sums, logits=logits),
+            definitions.finalize_perplexity,
+            higher_is_better=False,
+        ),
+        Metric(
+            "rmse",
+            partial(definitions.error_sums, squared=True),
+            definitions.finalize_rmse,
+            higher_is_better=False,
+        ),
+        Metric(
+            "mae",
+            partial(definitions.error_sums, squared=False),
+            finalize_mean,
+            higher_is_better=False,
+        ),
+        Metric("r2", definitions.r2_sums, definitions.finalize_r2, higher_is_better=True),
+    ]
+    for score in ("precision", "recall", "f1"):
+        metrics.append(_make_class_metric(f"class_{score}", score, average=None))
+        for average in ("macro", "weighted"):
+            metrics.append(_make_class_metric(f"{average}_{score}", score, average))
+    return {metric.name: metric for metric in metrics}
+
+
+def _make_class_metric(name: str, score: str, average: str | None) -> Metric:
+    """Returns a precision, recall or F1 metric. `finalize_class_score` describes the options."""
+    finalize = partial(definitions.finalize_class_score, score=score, average=average)
+    return Metric(name, definitions.multiclass_sums, finalize, higher_is_better=True)

@@ -1,4 +1,9 @@
-"""ROC AUC, which sorts all the scores and so is no sum over rows."""
+"""The area under the ROC curve.
+
+Unlike the other metrics, it sorts all scores at once, so it cannot be accumulated over batches.
+"""
+
+from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +20,23 @@ from jaxnn._core.arrays import (
     upcast,
 )
 from jaxnn._core.sample_weights import check_and_rescale
-from jaxnn._core.types import AnyArray, Array, ArrayLike
+from jaxnn._core.types import Array, ArrayLike, NumpyOrJaxArray
+
+# The largest fraction of (positive, negative) pairs that may tie at a score of exactly 0 or 1.
+_MAX_SATURATED_FRACTION = 1e-3
 
 
 def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
-    """The exact chance that a positive row outscores a negative one. Ties count half.
+    """Returns the exact area under the ROC curve of a binary classifier.
+
+    This is the probability that a random positive example scores higher than a random negative
+    example, with ties counting as one half.
 
     Args:
-        scores: Shape `(rows,)`, on any scale.
-        labels: 0 or 1, of the same shape. As in scikit-learn, one class alone gives NaN.
-        weights: One for each row.
+        scores: Shape `(batch,)`, on any scale.
+        labels: 0 or 1, with the shape of `scores`. As in scikit-learn, the result is NaN if only
+            one class occurs.
+        weights: Sample weights of shape `(batch,)`.
 
     Raises:
         ValueError: The scores look like probabilities that have saturated at 0 or 1.
@@ -38,49 +50,68 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None =
             f"roc_auc takes scores and labels of shape (rows,), but got {scores.shape} and "
             f"{labels.shape}. Pass the positive class's column, such as probs[:, 1]."
         )
-    checked = to_jax_dtype(check_and_rescale(weights)[0])
-    if checked is not None:
-        checks.leading_shape("weights", checked.shape, scores.shape)
-    value_checks.check_values("labels", labels, value_checks.ZERO_OR_ONE, checked)
-    if all(map(is_concrete, (scores, labels, checked))):
-        _refuse_saturated(np.asarray(scores), np.asarray(labels), checked)
-    missing = scores != scores
-    if isinstance(scores, np.ndarray) and scores.dtype.itemsize > 4:
-        # Rounding to 32 bits would make ties. Ranks keep the order.
-        scores = np.unique(scores, return_inverse=True)[1]
-    return _roc_auc(to_jax_dtype(scores), missing, to_jax_dtype(labels), checked)
-
-
-def _refuse_saturated(scores: np.ndarray, labels: np.ndarray, weights: AnyArray) -> None:
+    weights = to_jax_dtype(check_and_rescale(weights)[0])
     if weights is not None:
-        scores, labels = (array[np.asarray(weights) != 0] for array in (scores, labels))
-    if not is_float(scores) or ((scores < 0) | (scores > 1)).any():
-        return
-    pairs = (labels == 0).sum(dtype=float) * (labels == 1).sum(dtype=float)
-    ends = (labels[scores == end] for end in (0, 1))
-    tied = sum((at_end == 0).sum(dtype=float) * (at_end == 1).sum(dtype=float) for at_end in ends)
-    if tied > 1e-3 * pairs:
-        raise ValueError(
-            f"{tied / pairs:.1%} of the pairs tie at a score of exactly 0 or 1. If these are "
-            "probabilities, they have saturated and lost their order: rank predict(..., "
-            "logits=True) instead. If the ties are meant, as for decisions or the leaves of a "
-            "tree, pass integers or scores on another scale, such as scores + 1."
-        )
+        checks.leading_shape("weights", weights.shape, scores.shape)
+    value_checks.check_values("labels", labels, value_checks.ZERO_OR_ONE, weights)
+    if all(map(is_concrete, (scores, labels, weights))):
+        _check_not_saturated(np.asarray(scores), np.asarray(labels), weights)
+
+    is_nan = scores != scores  # Unlike `jnp.isnan`, this leaves a NumPy array on the host.
+    if isinstance(scores, np.ndarray) and scores.dtype.itemsize > 4:
+        # Rounding 64-bit scores to 32 bits would create ties. Their ranks keep the exact order.
+        scores = np.unique(scores, return_inverse=True)[1]
+    return _roc_auc(to_jax_dtype(scores), is_nan, to_jax_dtype(labels), weights)
 
 
 @jax.jit
 def _roc_auc(*arrays: Array | None) -> Array:
-    return call_with_auto_axes(_area, *arrays)
+    # Auto axes let the sort work on arrays that are sharded over devices.
+    return call_with_auto_axes(_compute_area, *arrays)
 
 
-def _area(scores: Array, missing: Array, labels: Array, weights: Array | None) -> Array:
+def _compute_area(scores: Array, is_nan: Array, labels: Array, weights: Array | None) -> Array:
+    """Averages, over the positive examples, the fraction of negatives that score lower."""
     weights, labels = sums.row_weights(weights, scores.shape), upcast(labels)
-    bad = ((missing | value_checks.ZERO_OR_ONE.is_bad(labels)) & sums.nonzero_mask(weights)).any()
+    is_invalid = is_nan | value_checks.ZERO_OR_ONE.is_bad(labels)
+    any_invalid = (is_invalid & sums.nonzero_mask(weights)).any()
+
     scores, labels, weights = jax.lax.sort((scores, labels, weights), num_keys=1)
-    negative, positive = (sums.apply_weights(labels == value, weights) for value in (0, 1))
-    below = jnp.cumulative_sum(negative, include_initial=True)
-    strictly, or_tied = (
-        below[jnp.searchsorted(scores, scores, side)] for side in ("left", "right")
+    negative_weights = sums.apply_weights(labels == 0, weights)
+    positive_weights = sums.apply_weights(labels == 1, weights)
+    cumulative_negatives = jnp.cumulative_sum(negative_weights, include_initial=True)
+    below = cumulative_negatives[jnp.searchsorted(scores, scores, "left")]
+    below_or_tied = cumulative_negatives[jnp.searchsorted(scores, scores, "right")]
+    # The mean of `below` and `below_or_tied` counts each tie as one half.
+    fraction_below = sums.fraction(
+        below + below_or_tied, 2 * cumulative_negatives[-1], empty=jnp.nan
     )
-    beaten = sums.fraction(strictly + or_tied, 2 * below[-1], empty=jnp.nan)
-    return nan_where(sums.fraction((positive * beaten).sum(), positive.sum(), empty=jnp.nan), bad)
+    area = sums.fraction(
+        (positive_weights * fraction_below).sum(), positive_weights.sum(), empty=jnp.nan
+    )
+    return nan_where(area, any_invalid)
+
+
+def _check_not_saturated(
+    scores: np.ndarray, labels: np.ndarray, weights: NumpyOrJaxArray | None
+) -> None:
+    """Raises if the scores look like probabilities that lost their order by rounding to 0 or 1."""
+    if weights is not None:
+        has_weight = np.asarray(weights) != 0
+        scores, labels = scores[has_weight], labels[has_weight]
+    if not is_float(scores) or ((scores < 0) | (scores > 1)).any():
+        return
+    all_pairs = _count_pairs(labels)
+    tied_pairs = _count_pairs(labels[scores == 0]) + _count_pairs(labels[scores == 1])
+    if tied_pairs > _MAX_SATURATED_FRACTION * all_pairs:
+        raise ValueError(
+            f"{tied_pairs / all_pairs:.1%} of the pairs tie at a score of exactly 0 or 1. If these "
+            "are probabilities, they have saturated and lost their order: pass the output of "
+            "predict(..., logits=True) instead. If the ties are intended, as for hard decisions or "
+            "the leaves of a tree, pass integers or scores on another scale, such as scores + 1."
+        )
+
+
+def _count_pairs(labels: np.ndarray) -> float:
+    """Returns the number of pairs of one negative and one positive label."""
+    return (labels == 0).sum(dtype=float) * (labels == 1).sum(dtype=float)

@@ -1,4 +1,4 @@
-"""The right values of the numerical contract in docs/numerics.md."""
+"""The edge cases listed in docs/numerics.md give the values that the page states."""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ INF, NAN = np.inf, np.nan
 pytestmark = pytest.mark.optimized
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
     ("logits", "label", "value", "gradient"),
     [
@@ -29,11 +29,15 @@ pytestmark = pytest.mark.optimized
     ],
 )
 @pytest.mark.breadth
-def test_hard_logits(wrap, logits, label, value, gradient):
-    found = wrap(jax.value_and_grad(softmax_cross_entropy))(np.float32(logits), np.array(label))
-    close(found[0], value)
+def test_extreme_logits_give_precise_losses_and_gradients(
+    transform, logits, label, value, gradient
+):
+    actual = transform(jax.value_and_grad(softmax_cross_entropy))(
+        np.float32(logits), np.array(label)
+    )
+    close(actual[0], value)
     if gradient:
-        close(found[1], np.array(gradient))
+        close(actual[1], np.array(gradient))
 
 
 def test_hessian_at_a_tie():
@@ -61,7 +65,7 @@ def test_label_out_of_range_raises_or_is_nan(label):
     assert all(np.isnan(part).all() for part in traced(logits, labels))
 
 
-def test_nan_row_of_weight_zero():
+def test_a_nan_row_of_weight_zero_is_ignored():
     value, gradient = jax.value_and_grad(
         lambda z: mean_loss(softmax_cross_entropy, z, [0, 1], weights=[1, 0])
     )(jnp.array([[0.5, -1, 2], [NAN, 0, 0]]))
@@ -69,7 +73,7 @@ def test_nan_row_of_weight_zero():
     close((value, gradient), (1.7413113, np.array([p - [1, 0, 0], [0, 0, 0]])))
 
 
-def test_a_model_ending_in_softmax_trains_from_its_logits():
+def test_a_model_with_a_final_softmax_trains_from_its_logits():
     model, sgd = jaxnn.mlp([1, 3], output="softmax"), optax.sgd(1.0)
     params = [{"weight": np.zeros((1, 3)), "bias": np.array([0.0, 25, 0])}, {}]
     start = jaxnn.init_train_state(model, params, sgd, key=KEY)
@@ -86,7 +90,7 @@ def test_sigmoid_loss_when_certain():
     close(jax.value_and_grad(sigmoid_cross_entropy)(30.0, 1), (9.357623e-14, -9.357623e-14))
 
 
-def test_sigmoid_loss_refuses_a_negative_target():
+def test_sigmoid_loss_rejects_a_negative_target():
     with pytest.raises(ValueError, match=r"targets\[0\] is -1"):
         sigmoid_cross_entropy([-4.0], [-1])
 
@@ -100,7 +104,7 @@ def test_bfloat16_probability_of_one():
     close(jaxnn.binary_cross_entropy(jnp.ones(1, jnp.bfloat16), [1]), 1e-7)
 
 
-def test_accuracy_of_nan_logits():
+def test_accuracy_of_nan_logits_is_nan():
     assert np.isnan(jaxnn.accuracy([[NAN, NAN, NAN]], [0]))
 
 
@@ -112,8 +116,8 @@ def test_top_2_of_tied_classes():
 def test_streamed_accuracy_past_2_to_the_24():
     big = np.tile(np.float32([1, 0]), (2**20, 1)), np.zeros(2**20, np.int32)
     batches = [big] * 16 + [(big[0][:1], [i % 2]) for i in range(200)]
-    found = jaxnn.evaluate_batches(lambda params, x: x, {}, batches)
-    close(found["accuracy"], 0.99999404, rtol=1e-7)
+    actual = jaxnn.evaluate_batches(lambda params, x: x, {}, batches)
+    close(actual["accuracy"], 0.99999404, rtol=1e-7)
 
 
 def test_roc_auc_outside_the_unit_interval():
@@ -125,6 +129,6 @@ def test_batch_norm_with_a_large_offset():
     close(jaxnn.batch_norm(*jaxnn.init_batch_norm(1), x, training=True)[0][0, 0], -1.0690434)
 
 
-def test_dropout_rate_above_one():
+def test_a_dropout_rate_above_one_raises():
     with pytest.raises(ValueError, match="rate must be"):
         jaxnn.dropout(KEY, [1.0], 1.5)
