@@ -1,4 +1,10 @@
-"""Layers, as pure functions of `(params, x)` and as classes that can be combined into models."""
+"""Neural network layers, as pure functions and as classes that combine into models.
+
+A function, such as `dense(params, x)`, applies one layer. A class, such as `Dense(2, 3)`, is an
+immutable description of a layer that holds no arrays: `init(key)` returns its params, and
+`apply(params, x)` runs it. Combine layers with `Sequential`, or write your own model by subclassing
+`Composite`. Every name here is also available directly from `jaxnn`.
+"""
 
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer

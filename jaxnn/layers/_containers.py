@@ -1,13 +1,22 @@
-"""Layers made of a list of layers."""
+"""Containers that run a list of layers in order (`Sequential`, `mlp`) or side by side (`Parallel`).
+
+Two private methods let the rest of the library look inside a container. `_split_final_activation`
+removes a final softmax or sigmoid, so that the loss can be computed stably from logits.
+`_input_rule` finds the check that input values must pass, such as the range of an embedding's ids.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._core import checks, padded, value_checks
 from jaxnn._core.arrays import common_float_dtype, upcast
@@ -20,7 +29,6 @@ from jaxnn._core.types import (
     PartName,
     PyTree,
     State,
-    Unchecked,
 )
 from jaxnn._model.call import run_part
 from jaxnn._model.context import Context, require_features, takes_padded
@@ -33,6 +41,7 @@ from jaxnn.layers._activation import (
     ACTIVATIONS,
     PROBABILITY_ACTIVATIONS,
     Activation,
+    ActivationName,
     logits_of_mean,
 )
 from jaxnn.layers._dense import Dense
@@ -40,43 +49,27 @@ from jaxnn.layers._dropout import Dropout
 from jaxnn.layers._initializers import WeightInit
 from jaxnn.layers._shapes import Flatten, Reshape
 
-# These leave the values as they are at inference, so their neighbours decide what the values mean.
-_PASSING_VALUES_ON = Dropout, Flatten, Reshape
+# These layers change no values at inference, so the search for a model's first or last
+# computation skips them.
+_PASS_THROUGH_LAYERS = Dropout, Flatten, Reshape
+
+if TYPE_CHECKING:
+
+    class _LayersField:
+        """Tells type checkers that a field accepts a sequence or a dict, and reads as a tuple."""
+
+        def __get__(self, instance: object, owner: type | None = None) -> tuple[Layer, ...]: ...
+        def __set__(
+            self, instance: object, value: Sequence[Layer] | Mapping[str, Layer]
+        ) -> None: ...
 
 
-class ListContainer(Layer, _built_in=True):
-    """A container whose params and state are lists with one entry for each layer."""
+class Sequential(Layer, _built_in=True):
+    """A container that applies its layers in order, each to the outputs of the previous one.
 
-    layers: Sequence[Layer]
-    _is_container = True
-
-    def __post_init__(self) -> None:
-        name = type(self).__name__
-        if isinstance(self.layers, Layer):
-            raise TypeError(f"{name} takes a list of layers: {name}([first, second]).")
-        set_fields(self, layers=tuple(self.layers))
-        for i, layer in enumerate(self.layers):
-            require_layer(f"layers[{i}]", layer)
-
-    def init(self, key: Array) -> Params:
-        key = checks.random_key(key)
-        return [layer.init(jax.random.fold_in(key, i)) for i, layer in enumerate(self.layers)]
-
-    def init_state(self) -> State:
-        return [layer.init_state() for layer in self.layers]
-
-    def parts(self) -> dict[PartName, Layer]:
-        return dict(enumerate(self.layers))
-
-    def _require_entries(self, params: Params, state: State) -> None:
-        require_entries("params", self, params, self.layers)
-        require_entries("state", self, state, self.layers)
-
-
-class Sequential(ListContainer, _built_in=True):
-    """Applies `layers` in turn. Its params and state are lists with one entry for each layer.
-
-    A dict names the layers, in the order given. The params and state are then dicts.
+    Args:
+        layers: A list of layers, or a dict of layers by name. The params and the state are then
+            lists or dicts too, with one entry per layer. The attribute `layers` is always a tuple.
 
     >>> Sequential([Dense(2, 3), Activation("relu")]).init(jax.random.key(0))[1]
     {}
@@ -84,43 +77,47 @@ class Sequential(ListContainer, _built_in=True):
     ['hidden', 'head']
     """
 
-    layers: Unchecked  # A sequence or a dict of layers, which is kept as a tuple.
+    if TYPE_CHECKING:
+        layers: _LayersField
+
+        # This stub hides the two private fields from editors.
+        def __init__(self, layers: Sequence[Layer] | Mapping[str, Layer]) -> None: ...
+
+    else:
+        layers: Sequence[Layer] | Mapping[str, Layer]
     _: KW_ONLY
-    _names: tuple[str, ...] | None = None
-    _numbered: bool = False  # Whether it was a `Repeat`, whose blocks read their numbers.
+    _names: tuple[str, ...] | None = None  # The keys, if `layers` was given as a dict.
+    # Whether each layer gets its position as `context.index`, as in an unrolled `Repeat`.
+    _numbered: bool = False
+
+    _is_container = True
 
     def __post_init__(self) -> None:
-        if isinstance(self.layers, Mapping):
-            set_fields(self, _names=tuple(self.layers), layers=tuple(self.layers.values()))
-        super().__post_init__()
+        layers: object = self.layers
+        if isinstance(layers, Mapping):
+            set_fields(self, _names=tuple(layers), layers=tuple(layers.values()))
+        set_fields(self, layers=_check_layers(self, self.layers))
         for name in self._names or ():
             if not isinstance(name, str) or not name or set(name) & set("/*@"):
                 raise ValueError(
-                    f"a layer's name must be text without /, * or @, but got {name!r}."
+                    "a layer's name must be a non-empty string without /, * or @, "
+                    f"but got {name!r}."
                 )
         if self._names is not None and len(self._names) != len(self.layers):
             raise ValueError(f"there are {len(self.layers)} layers for the names {self._names}.")
 
     def __repr__(self) -> str:
-        return f"Sequential({self._by_name(self.layers) if self._names else self.layers!r})"
-
-    def _by_name(self, entries: Sequence[PyTree]) -> PyTree:
-        return (
-            list(entries) if self._names is None else dict(zip(self._names, entries, strict=True))
-        )
+        layers = self._as_list_or_dict(self.layers) if self._names else self.layers
+        return f"Sequential({layers!r})"
 
     def init(self, key: Array) -> Params:
-        return self._by_name(super().init(key))
+        return self._as_list_or_dict(_init_layers(self.layers, key))
 
     def init_state(self) -> State:
-        return self._by_name(super().init_state())
+        return self._as_list_or_dict([layer.init_state() for layer in self.layers])
 
     def parts(self) -> dict[PartName, Layer]:
         return dict(zip(self._names or range(len(self.layers)), self.layers, strict=True))
-
-    def _require_entries(self, params: Params, state: State) -> None:
-        require_entries("params", self, params, self._by_name(self.layers))
-        require_entries("state", self, state, self._by_name(self.layers))
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
@@ -130,37 +127,105 @@ class Sequential(ListContainer, _built_in=True):
         self._require_entries(params, state)
         new_state = []
         for i, (name, layer) in enumerate(parts_of(self).items()):
-            # As `context.run`, but a layer's key follows its position and not its name.
-            inner = dataclasses.replace(context, index=i) if self._numbered else context
-            x, layer_state = run_part(name, layer, params[name], state[name], x, inner.child(i))
+            layer_context = dataclasses.replace(context, index=i) if self._numbered else context
+            # The random key depends on the layer's position. `context.run` would use its name.
+            layer_context = layer_context.child(i)
+            x, layer_state = run_part(name, layer, params[name], state[name], x, layer_context)
             new_state.append(layer_state)
-        return x, self._by_name(new_state)
+        return x, self._as_list_or_dict(new_state)
 
-    def _decisive(self) -> list[int]:
-        return [
-            i for i, layer in enumerate(self.layers) if not isinstance(layer, _PASSING_VALUES_ON)
-        ]
+    def _as_list_or_dict(self, entries: Sequence[PyTree]) -> PyTree:
+        """Returns one entry per layer: in a dict if the layers have names, or else in a list."""
+        if self._names is None:
+            return list(entries)
+        return dict(zip(self._names, entries, strict=True))
+
+    def _require_entries(self, params: Params, state: State) -> None:
+        """Raises unless `params` and `state` have one entry per layer."""
+        require_entries("params", self, params, self._as_list_or_dict(self.layers))
+        require_entries("state", self, state, self._as_list_or_dict(self.layers))
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
-        for i in self._decisive()[-1:]:
-            body, ending = self.layers[i]._split_final_activation()
-            if ending and i + 1 < len(self.layers):
-                raise ValueError(f"put the final {ending} last, after {self.layers[i + 1]!r}.")
-            if ending:
-                layers = [*self.layers[:i], body]
-                return Sequential(layers, _names=self._names, _numbered=self._numbered), ending
-        return self, None
+        indices = _indices_of_computing_layers(self.layers)
+        if not indices:
+            return self, None
+        last = indices[-1]
+        logits_layer, activation = self.layers[last]._split_final_activation()
+        if not activation:
+            return self, None
+        if last + 1 < len(self.layers):
+            raise ValueError(f"put the final {activation} last, after {self.layers[last + 1]!r}.")
+        layers = [*self.layers[:last], logits_layer]
+        return make_sequential(layers, names=self._names, numbered=self._numbered), activation
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
-        return next((self.layers[i]._input_rule(x) for i in self._decisive()), None)
+        indices = _indices_of_computing_layers(self.layers)
+        return self.layers[indices[0]]._input_rule(x) if indices else None
+
+
+def mlp(
+    sizes: Sequence[int | np.integer] | np.ndarray,
+    *,
+    activation: ActivationName = "relu",
+    output: ActivationName | None = None,
+    weight_init: WeightInit = "he_normal",
+    dropout: float = 0.0,
+) -> Sequential:
+    """Builds a multilayer perceptron: dense layers with activations between them.
+
+    Args:
+        sizes: The width of the inputs, of each hidden layer, and of the outputs.
+        activation: The activation after each hidden layer.
+        output: The activation after the last layer. With None, the model outputs logits.
+        weight_init: The initializer of the weights, named as in `init_dense`.
+        dropout: The dropout rate after each hidden activation.
+
+    >>> mlp([2, 64, 3]).layers
+    (Dense(2, 64), Activation('relu'), Dense(64, 3))
+    """
+    if len(sizes) < 2:
+        raise ValueError(f"sizes needs at least the input and output widths, but got {sizes}.")
+    checks.choice("output", output, [None, *ACTIVATIONS])
+    after_hidden: list[Layer] = [Activation(activation)]
+    if dropout:
+        after_hidden.append(Dropout(dropout))
+
+    layers: list[Layer] = []
+    widths: Iterable[Any] = sizes  # `Dense` checks each width, and converts it to an int.
+    for in_features, out_features in itertools.pairwise(widths):
+        if layers:
+            layers += after_hidden
+        layers.append(Dense(in_features, out_features, weight_init=weight_init))
+    if output:
+        layers.append(Activation(output))
+    return Sequential(layers)
+
+
+class ListContainer(Layer, _built_in=True):
+    """The base class of containers whose params and state are lists with one entry per layer."""
+
+    layers: Sequence[Layer]
+    _is_container = True
+
+    def __post_init__(self) -> None:
+        set_fields(self, layers=_check_layers(self, self.layers))
+
+    def init(self, key: Array) -> Params:
+        return _init_layers(self.layers, key)
+
+    def init_state(self) -> State:
+        return [layer.init_state() for layer in self.layers]
+
+    def parts(self) -> dict[PartName, Layer]:
+        return dict(enumerate(self.layers))
 
 
 class Parallel(ListContainer, _built_in=True):
-    """Gives the same input to each of `layers`, and merges their outputs.
+    """A container that gives the same input to each of its layers, and merges their outputs.
 
     Args:
-        layers: The branches. The params and state are lists with one entry for each.
-        merge: `"concat"` on the last axis, `"add"` or `"mean"`.
+        layers: The branches. The params and the state are lists with one entry per branch.
+        merge: `"concat"` (along the last axis), `"add"` or `"mean"`.
 
     Raises:
         ValueError: The branches' outputs have shapes that cannot be merged.
@@ -171,7 +236,7 @@ class Parallel(ListContainer, _built_in=True):
     """
 
     _: KW_ONLY
-    merge: str = "concat"
+    merge: Literal["concat", "add", "mean"] = "concat"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -183,86 +248,92 @@ class Parallel(ListContainer, _built_in=True):
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        self._require_entries(params, state)
+        require_entries("params", self, params, self.layers)
+        require_entries("state", self, state, self.layers)
         outputs, new_state = [], list(state)
         for i, layer in enumerate(parts_of(self).values()):
             y, new_state[i] = context.run(i, layer, params[i], state[i], x)
             outputs.append(y)
         if self.merge == "concat":
             for y in padded.leaves(outputs):
-                require_features(y)
-        return merged(self._merge, outputs), new_state
+                require_features(y)  # The last axis must not be the time axis.
+        return merge_outputs(self._merge_arrays, outputs), new_state
 
-    def _merge(self, branches: list[Array]) -> Array:
+    def _merge_arrays(self, branches: list[Array]) -> Array:
         shapes = [branch.shape for branch in branches]
-        if len({shape[:-1] if self.merge == "concat" else shape for shape in shapes}) > 1:
+        must_match = [shape[:-1] for shape in shapes] if self.merge == "concat" else shapes
+        if len(set(must_match)) > 1:
             raise ValueError(f"branches of shapes {shapes} cannot be merged by {self.merge!r}.")
-        branches = [branch.astype(common_float_dtype(*branches)) for branch in branches]
+        dtype = common_float_dtype(*branches)
+        branches = [branch.astype(dtype) for branch in branches]
         if self.merge == "concat":
             return jnp.concatenate(branches, axis=-1)
         total = functools.reduce(jnp.add, map(upcast, branches))
         return (total / len(branches) if self.merge == "mean" else total).astype(branches[0].dtype)
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
+        # The outputs are probabilities only if they are a mean of probabilities of one kind.
         if self.merge != "mean" and len(self.layers) > 1:
             return self, None
-        bodies, endings = zip(
-            *(layer._split_final_activation() for layer in self.layers), strict=True
-        )
-        if len(set(endings)) == 1 and endings[0] in PROBABILITY_ACTIVATIONS:
-            return _ParallelLogits(bodies, activation=endings[0]), endings[0]
+        splits = [layer._split_final_activation() for layer in self.layers]
+        logits_layers, activations = zip(*splits, strict=True)
+        if len(set(activations)) == 1 and activations[0] in PROBABILITY_ACTIVATIONS:
+            return _ParallelLogits(logits_layers, activation=activations[0]), activations[0]
         return self, None
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
-        return next(filter(None, (layer._input_rule(x) for layer in self.layers)), None)
+        rules = (layer._input_rule(x) for layer in self.layers)
+        return next((rule for rule in rules if rule), None)
 
 
 class _ParallelLogits(Parallel, _built_in=True):
-    """The logits of a mean of probabilities, which the loss reads in its place."""
+    """A `Parallel` whose branches output logits, and which outputs those of their mean probability.
+
+    To compute the loss, it replaces a `Parallel` that averages softmax or sigmoid outputs.
+    """
 
     _: KW_ONLY
-    merge: str = "mean"
-    activation: str = "softmax"  # The final one, which each branch has lost.
+    merge: Literal["concat", "add", "mean"] = "mean"
+    activation: str = "softmax"  # The final activation that was removed from each branch.
 
-    def _merge(self, branches: list[Array]) -> Array:
-        super()._merge(branches)
+    def _merge_arrays(self, branches: list[Array]) -> Array:
+        super()._merge_arrays(branches)  # Raises if the shapes differ.
         return logits_of_mean(self.activation, jnp.stack([upcast(branch) for branch in branches]))
 
 
-def merged(function: Callable[[list[Array]], Array], branches: Sequence[Inputs]) -> Inputs:
-    """`function` of the branches' outputs, or of each entry if they are dicts."""
-    return jax.tree.map(
-        lambda *entries: padded.zero_padding(padded.combine_branches(function, entries)),
-        *branches,
-        is_leaf=padded.is_padded,
-    )
+def merge_outputs(merge: Callable[[list[Array]], Array], outputs: Sequence[Inputs]) -> Inputs:
+    """Merges the outputs of several branches: key by key for dicts, and keeping any lengths."""
+
+    def merge_leaves(*leaves: Inputs) -> Inputs:
+        return padded.zero_padding(padded.combine_branches(merge, leaves))
+
+    return jax.tree.map(merge_leaves, *outputs, is_leaf=padded.is_padded)
 
 
-def mlp(
-    sizes: Sequence[int],
-    *,
-    activation: str = "relu",
-    output: str | None = None,
-    weight_init: WeightInit = "he_normal",
-    dropout: float = 0.0,
+def make_sequential(
+    layers: Sequence[Layer], *, names: tuple[str, ...] | None = None, numbered: bool = False
 ) -> Sequential:
-    """Describes a stack of dense layers.
+    """Builds a `Sequential` and sets its private fields, which the public signature leaves out."""
+    constructor: Callable[..., Sequential] = Sequential
+    return constructor(layers, _names=names, _numbered=numbered)
 
-    Args:
-        sizes: The width of the inputs, of each hidden layer, and of the outputs.
-        activation: The activation after each hidden layer.
-        output: The activation after the last layer. None leaves logits.
-        weight_init: As in `init_dense`.
-        dropout: The share dropped after each hidden activation.
 
-    >>> mlp([2, 64, 3]).layers
-    (Dense(2, 64), Activation('relu'), Dense(64, 3))
-    """
-    if len(sizes) < 2:
-        raise ValueError(f"sizes needs the input and output widths at least, but got {sizes}.")
-    checks.choice("output", output, [None, *ACTIVATIONS])
-    between = [Activation(activation), *([Dropout(dropout)] if dropout else [])]
-    layers: list[Layer] = []
-    for widths in itertools.pairwise(sizes):
-        layers += [*(between if layers else []), Dense(*widths, weight_init=weight_init)]
-    return Sequential(layers + ([Activation(output)] if output else []))
+def _check_layers(container: Layer, layers: Iterable[Layer]) -> tuple[Layer, ...]:
+    """Returns `layers` as a tuple. Raises unless it is a collection of `Layer` objects."""
+    if isinstance(layers, Layer):
+        name = type(container).__name__
+        raise TypeError(f"{name} takes a list of layers: {name}([first, second]).")
+    layers = tuple(layers)
+    for i, layer in enumerate(layers):
+        require_layer(f"layers[{i}]", layer)
+    return layers
+
+
+def _init_layers(layers: Sequence[Layer], key: Array) -> list[Params]:
+    key = checks.random_key(key)
+    return [layer.init(jax.random.fold_in(key, i)) for i, layer in enumerate(layers)]
+
+
+def _indices_of_computing_layers(layers: Sequence[Layer]) -> list[int]:
+    """Returns the indices of the layers that can change values at inference."""
+    return [i for i, layer in enumerate(layers) if not isinstance(layer, _PASS_THROUGH_LAYERS)]

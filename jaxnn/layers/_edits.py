@@ -1,8 +1,14 @@
-"""The layers that `jaxnn.parts` puts into a model. Model files name them."""
+"""The layers that `jaxnn.parts` inserts into a model to replace, freeze or adapt its sublayers.
+
+A part is a named sublayer, and a path is the sequence of keys that leads to it in the params. A
+hook is a callable, stored in the `Context`, that intercepts each layer call: it may change the
+call, and then runs it with `proceed`. Saved models refer to these layers by their class names.
+"""
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +27,6 @@ from jaxnn._core.types import (
     PartName,
     PyTree,
     State,
-    Unchecked,
 )
 from jaxnn._model.call import LayerCall, Proceed
 from jaxnn._model.context import Context, require_features, takes_padded
@@ -32,48 +37,25 @@ from jaxnn._model.traits import Traits
 from jaxnn.layers._dense import Dense, dense
 from jaxnn.layers._wrappers import FROZEN_TAG, Wrapper
 
-
-@dataclasses.dataclass(frozen=True)
-class _Replacing:
-    """A hook that runs other layers in the place of some parts of one container."""
-
-    replacements: tuple[tuple[PartName, Layer], ...]
-
-    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        layer = dict(self.replacements).get(call.name, call.layer)
-        return proceed(call._replace(layer=layer, context=call.context._without_hook(_Replacing)))
-
-
-@dataclasses.dataclass(frozen=True)
-class _KeepingStatistics:
-    """A hook under which the layers at these paths use and keep their running statistics."""
-
-    paths: frozenset[LayerPath]
-
-    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        has_statistics = jax.tree.leaves(call.state) and not parts_of(call.layer)
-        if has_statistics and call.context._path in self.paths:
-            call = call._replace(context=dataclasses.replace(call.context, training=False))
-        return proceed(call)
+# Folded into the random key of added params, to stay clear of the indices that `init` folds in.
+_ADDED_PARAMS_KEY_OFFSET = 2**30
 
 
 class Edited(Layer, _built_in=True):
-    """`layer`, with other layers in the place of some of its parts.
+    """A container with some of its parts replaced by other layers.
 
-    A container that computes its parts from its fields cannot be rebuilt with others. So this holds
-    them, and `context.run` looks them up. In all else it is `layer`, whose fields it shows too.
+    A container that computes its parts from its fields, as `Attention` does, cannot be rebuilt with
+    different parts. So this class holds the replacements, and swaps them in when the container runs
+    those parts. In all other respects it acts as `layer`, and it forwards attribute access to it.
     """
 
     layer: Layer
     replacements: tuple[tuple[PartName, Layer], ...]
 
-    def __getattr__(self, name: str) -> Unchecked:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "layer":
             raise AttributeError(name)
         return getattr(self.layer, name)
-
-    def _unedited(self) -> Layer:
-        return self.layer
 
     def parts(self) -> dict[PartName, Layer]:
         return parts_of(self.layer) | dict(self.replacements)
@@ -84,48 +66,70 @@ class Edited(Layer, _built_in=True):
     def init(self, key: Array) -> Params:
         params = self.layer.init(key)
         for i, (name, part) in enumerate(self.replacements):
-            part_key = jax.random.fold_in(key, 2**30 + i)
-            params = self._with_entry(
-                params, name, lambda n, p=part, k=part_key: p.init(jax.random.fold_in(k, n))
-            )
+            part_key = jax.random.fold_in(key, _ADDED_PARAMS_KEY_OFFSET + i)
+
+            def init_copy(index: Array, part: Layer = part, part_key: Array = part_key) -> Params:
+                return part.init(jax.random.fold_in(part_key, index))
+
+            params = self._replace_entry(params, name, init_copy)
         return params
 
     def init_state(self) -> State:
         state = self.layer.init_state()
         for name, part in self.replacements:
-            if name is None or name in (state if isinstance(state, dict) else range(len(state))):
-                state = self._with_entry(state, name, lambda _, part=part: part.init_state())
+            if _has_entry(state, name):
+
+                def init_copy(_index: Array, part: Layer = part) -> State:
+                    return part.init_state()
+
+                state = self._replace_entry(state, name, init_copy)
             elif jax.tree.leaves(part.init_state()):
                 raise ValueError(
-                    f"{self.layer!r} keeps no state for its part {name!r}, but {part!r} needs it."
+                    f"{self.layer!r} keeps no state for its part {name!r}, but the replacement "
+                    f"{part!r} needs state. Use a layer without running statistics."
                 )
         return state
 
-    def _with_entry(self, tree: PyTree, name: PartName, make: Unchecked) -> PyTree:
-        """`make(number)` gives one copy of the entry, which has any stacked axes of the old one."""
-        old = jax.tree.leaves(tree if name is None else tree[name])
-        copies = np.shape(old[0])[: settings_of(self.layer).stacked] if old else ()
-        stacked = functools.reduce(lambda function, _: jax.vmap(function), copies, make)
-        entry = stacked(jnp.arange(np.prod(copies, dtype=int)).reshape(copies))
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        context = context._with_hook(_ReplacePartsHook(self.replacements))
+        return self.layer.forward(params, state, x, context)
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        context = context._with_hook(_ReplacePartsHook(self.replacements))
+        return self.layer.advance(params, state, carry, x, context)
+
+    def _replace_entry(
+        self, tree: PyTree, name: PartName, init_copy: Callable[[Array], PyTree]
+    ) -> PyTree:
+        """Returns the params or state `tree` with new arrays for the part `name`.
+
+        If the container stacks copies of the part, as `Repeat` does, `init_copy(index)` is mapped
+        over the copies. The name None means that all of `tree` belongs to the part.
+        """
+        old_leaves = jax.tree.leaves(tree if name is None else tree[name])
+        stacked_shape: tuple[int, ...] = ()
+        if old_leaves:
+            stacked_shape = np.shape(old_leaves[0])[: settings_of(self.layer).stacked]
+        init_all = init_copy
+        for _ in stacked_shape:
+            init_all = jax.vmap(init_all)
+        entry = init_all(jnp.arange(np.prod(stacked_shape, dtype=int)).reshape(stacked_shape))
         if name is None:
             return entry
         if isinstance(name, str) or isinstance(tree, dict):
             return tree | {name: entry}
         return type(tree)([*tree[:name], entry, *tree[name + 1 :]])
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        return self.layer.forward(params, state, x, self._consulted(context))
+    # The library's private queries about a layer are forwarded to the original container.
 
-    def advance(
-        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
-    ) -> tuple[Inputs, PyTree]:
-        return self.layer.advance(params, state, carry, x, self._consulted(context))
-
-    def _consulted(self, context: Context) -> Context:
-        return context._with_hook(_Replacing(self.replacements))
+    def _unedited(self) -> Layer:
+        return self.layer
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
-        return self.layer._input_rule(x) if not isinstance(self.layer, Wrapper) else None
+        # A wrapper would return the input check of its only part, which has been replaced.
+        return None if isinstance(self.layer, Wrapper) else self.layer._input_rule(x)
 
     def _preserves_length(self) -> bool:
         return self.layer._preserves_length()
@@ -137,11 +141,35 @@ class Edited(Layer, _built_in=True):
         return self.layer._max_decoding_length()
 
 
-class FrozenArrays(Wrapper, _built_in=True):
-    """`layer`, of which training leaves the params at the paths `arrays` alone.
+def _has_entry(state: State, name: PartName) -> bool:
+    """Returns whether a container's `state`, a dict or a list, has a place for the part `name`."""
+    if name is None:
+        return True
+    return name in (state if isinstance(state, dict) else range(len(state)))
 
-    Unlike in `Frozen`, dropout stays on. A layer whose params are all among them uses and keeps its
-    running statistics. `for_lora` says that `merge_lora` takes this wrapper off again.
+
+@dataclasses.dataclass(frozen=True)
+class _ReplacePartsHook:
+    """A hook that runs replacement layers instead of some direct parts of one container."""
+
+    replacements: tuple[tuple[PartName, Layer], ...]
+
+    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
+        layer = dict(self.replacements).get(call.name, call.layer)
+        context = call.context._without_hook(_ReplacePartsHook)
+        return proceed(call._replace(layer=layer, context=context))
+
+
+class FrozenArrays(Wrapper, _built_in=True):
+    """A wrapper that excludes individual params of `layer` from training.
+
+    Unlike in `Frozen`, dropout stays on. A sublayer whose params are all frozen uses its running
+    statistics, and does not update them.
+
+    Args:
+        layer: Any layer.
+        arrays: The paths of the frozen params, such as `"0/weight"`.
+        for_lora: Whether `add_lora` added this wrapper, in which case `merge_lora` removes it.
     """
 
     arrays: tuple[str, ...]
@@ -156,28 +184,46 @@ class FrozenArrays(Wrapper, _built_in=True):
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        frozen = set(self.arrays)
+        frozen_arrays = set(self.arrays)
 
-        def held(keys: jax.tree_util.KeyPath, leaf: Array) -> Array:
-            if paths.from_key_path(keys) not in frozen:
+        def stop_gradient_if_frozen(key_path: jax.tree_util.KeyPath, leaf: Array) -> Array:
+            if paths.from_key_path(key_path) not in frozen_arrays:
                 return leaf
             return jax.lax.stop_gradient(checkpoint_name(leaf, FROZEN_TAG))
 
-        still = {(*context._path, *place.path) for place in all_layers(self) if place.frozen}
+        frozen_layers = {
+            (*context._path, *nested.path) for nested in all_layers(self) if nested.frozen
+        }
         if context.training and jax.tree.leaves(state):
-            outer = context._find_hook(_KeepingStatistics) or _KeepingStatistics(frozenset())
-            context = context._with_hook(_KeepingStatistics(outer.paths | still))
-        return context.run(None, self.layer, jax.tree.map_with_path(held, params), state, x)
+            outer_hook = context._find_hook(_FreezeStatisticsHook)
+            if outer_hook is not None:
+                frozen_layers |= outer_hook.paths
+            context = context._with_hook(_FreezeStatisticsHook(frozenset(frozen_layers)))
+        params = jax.tree.map_with_path(stop_gradient_if_frozen, params)
+        return context.run(None, self.layer, params, state, x)
 
     def _frozen_param_paths(self) -> tuple[str, ...]:
         return self.arrays
 
 
-class LoRA(Dense, _built_in=True):
-    """A `Dense` that adds `alpha / rank * x @ lora_a @ lora_b` (Hu et al., 2021).
+@dataclasses.dataclass(frozen=True)
+class _FreezeStatisticsHook:
+    """A hook that runs the layers at `paths` in inference mode, if they have running statistics."""
 
-    Beside a dense layer's params it has `lora_a` of shape `(in_features, rank)`, and `lora_b` of
-    shape `(rank, out_features)`, which starts at zero.
+    paths: frozenset[LayerPath]
+
+    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
+        has_own_statistics = jax.tree.leaves(call.state) and not parts_of(call.layer)
+        if has_own_statistics and call.context._path in self.paths:
+            call = call._replace(context=dataclasses.replace(call.context, training=False))
+        return proceed(call)
+
+
+class LoRA(Dense, _built_in=True):
+    """A `Dense` plus the low-rank update `alpha / rank * x @ lora_a @ lora_b` (Hu et al., 2021).
+
+    In addition to a dense layer's params, it has `lora_a` of shape `(in_features, rank)`, and
+    `lora_b` of shape `(rank, out_features)`, which is initialized to zero.
     """
 
     _: KW_ONLY
@@ -191,9 +237,10 @@ class LoRA(Dense, _built_in=True):
 
     def init(self, key: Array) -> Params:
         bound = self.in_features**-0.5
-        shape, a_key = (self.in_features, self.rank), jax.random.fold_in(key, 2**30)
+        a_key = jax.random.fold_in(key, _ADDED_PARAMS_KEY_OFFSET)
+        a_shape = self.in_features, self.rank
         return super().init(key) | {
-            "lora_a": jax.random.uniform(a_key, shape, minval=-bound, maxval=bound),
+            "lora_a": jax.random.uniform(a_key, a_shape, minval=-bound, maxval=bound),
             "lora_b": jnp.zeros((self.rank, self.out_features)),
         }
 
@@ -202,12 +249,13 @@ class LoRA(Dense, _built_in=True):
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         require_features(x, context)
-        y = dense({name: array for name, array in params.items() if name[:5] != "lora_"}, x)
-        x, a, b = (jnp.asarray(array) for array in (x, params["lora_a"], params["lora_b"]))
+        y = dense({name: p for name, p in params.items() if not name.startswith("lora_")}, x)
+        x, a, b = jnp.asarray(x), jnp.asarray(params["lora_a"]), jnp.asarray(params["lora_b"])
         dtype = common_float_dtype(y, a)
         low_rank = matmul(x.astype(dtype), a.astype(dtype)) * (self.alpha / self.rank)
         return (y.astype(dtype) + matmul(low_rank, b.astype(dtype))).astype(y.dtype), state
 
     def without_lora(self) -> Dense:
+        """Returns the `Dense` layer that this layer adapts."""
         sizes = self.in_features, self.out_features
         return Dense(*sizes, weight_init=self.weight_init, use_bias=self.use_bias)

@@ -1,11 +1,18 @@
-"""A mixture of experts (Shazeer et al., 2017), with the balance loss of Fedus et al. (2022)."""
+"""A sparse mixture of experts (Shazeer et al., 2017), with the balance loss of Fedus et al. (2022).
+
+Here a token is one feature vector of the input: a time step of a sequence, or a row of a 2-D batch.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
 
 from jaxnn._backend import expert_dispatch
 from jaxnn._core import checks, masked_rows, padded, proof, sums
@@ -19,26 +26,29 @@ from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import abstract_state, model_traits, parts_of
 from jaxnn._model.traits import Traits
 from jaxnn.layers._dense import Dense
-from jaxnn.layers._stacked import Stacked
+from jaxnn.layers._stacked import Stacked, take_copy
 
 
 class Experts(Layer, _built_in=True):
-    """Gives each step to its `top_k` best of `count` experts, and adds their gated outputs.
+    """A mixture of experts, which routes each token to the best `top_k` of `count` experts.
 
-    The gates are a softmax of the part `router`, a `Dense` with no bias. The part `experts` has
-    the params of `expert`, with a leading axis of `count`. No step is dropped, and padding is never
-    routed.
+    The output is the sum of the chosen experts' outputs, weighted by their gates. The gates are the
+    softmax of the sublayer `router`, a `Dense` without a bias. The sublayer `experts` has the
+    params of `expert`, with a leading axis of size `count`. No token is dropped, and padding is
+    never routed.
 
-    It logs `"expert_share"`, each expert's share of all choices. It adds the loss `"balance"`,
-    which is `balance * count * sum(share * mean gate)`, and is least where the shares are even.
+    The layer logs `"expert_share"`, the fraction of all assignments that go to each expert. It adds
+    the loss `"balance"`, which is `balance * count * sum(expert_share * mean_gate)`, and is
+    smallest when the experts are used equally.
 
     Args:
-        expert: A layer with no running statistics, which computes each step alone.
+        expert: The layer that each expert is a copy of. It must process each token independently,
+            and have no running statistics.
         features: The width of the inputs.
-        count: How many experts there are.
-        top_k: How many each step goes to.
-        normalize: Whether the chosen gates are made to sum to 1.
-        balance: The factor of the balance loss. 0 adds none.
+        count: The number of experts.
+        top_k: The number of experts that each token is routed to.
+        normalize: Whether to rescale the gates of the chosen experts to sum to 1.
+        balance: The weight of the balance loss. With 0, no loss is added.
 
     >>> from jaxnn import mlp
     >>> layer = Experts(mlp([8, 32, 8]), 8, 4)
@@ -60,13 +70,10 @@ class Experts(Layer, _built_in=True):
         set_fields(self, normalize=checks.flag("normalize", self.normalize))
         set_fields(self, balance=checks.number("balance", self.balance, "finite and at least 0"))
         if self.top_k > self.count:
-            raise ValueError(f"top_k={self.top_k} needs as many experts, but count={self.count}.")
-        said = model_traits(self.expert)
-        if (said.declared and not said.stepwise) or jax.tree.leaves(abstract_state(self.expert)):
             raise ValueError(
-                "an expert gets some steps of some rows, so it must compute each step alone and "
-                f"have no running statistics, unlike {self.expert!r}."
+                f"top_k={self.top_k} exceeds the number of experts, count={self.count}."
             )
+        _check_expert(self.expert)
 
     def parts(self) -> dict[PartName, Layer]:
         router = Dense(self.features, self.count, use_bias=False, weight_init="lecun_normal")
@@ -77,6 +84,7 @@ class Experts(Layer, _built_in=True):
         return {name: parts[name].init(key) for name, key in zip(parts, keys, strict=True)}
 
     def traits(self) -> Traits:
+        # `rowwise=None` declares that the balance loss is a statistic over the unmasked rows.
         return Traits(rowwise=None, stepwise=True)
 
     @takes_padded
@@ -85,100 +93,128 @@ class Experts(Layer, _built_in=True):
 
         def run(name: str, x: Inputs) -> Array:
             part = parts_of(self)[name]
-            return padded.strip_lengths(
-                context.run(name, part, params[name], part.init_state(), x)[0]
-            )
+            y, _ = context.run(name, part, params[name], part.init_state(), x)
+            return padded.strip_lengths(y)
 
         probabilities = jax.nn.softmax(upcast(run("router", x)))
         gates, chosen = jax.lax.top_k(probabilities, self.top_k)
         if self.normalize:
             gates /= gates.sum(axis=-1, keepdims=True)
-        self._report(probabilities, chosen, context)
+        self._add_balance_loss(probabilities, chosen, context)
 
-        if padded.is_padded(x):
+        if padded.is_padded(x):  # Padding gets the index `count`, which stands for no expert.
             chosen = jnp.where(append_axes(x.real_steps, chosen.ndim), chosen, self.count)
         outputs = run("experts", {"steps": padded.strip_lengths(x), "chosen": chosen})
-        terms = jnp.unstack(append_axes(gates, outputs.ndim) * upcast(outputs), axis=gates.ndim - 1)
-        y = functools.reduce(jnp.add, terms).astype(outputs.dtype)
+        gated = append_axes(gates, outputs.ndim) * upcast(outputs)
+        top_k_axis = gates.ndim - 1
+        y = functools.reduce(jnp.add, jnp.unstack(gated, axis=top_k_axis)).astype(outputs.dtype)
         return padded.Padded(y, x.lengths) if padded.is_padded(x) else y, state
-
-    def _report(self, probabilities: Array, chosen: Array, context: Context) -> None:
-        counted = jnp.ones(chosen.shape[:-1], bool)
-        if context.mask is not None:
-            counted = sums.mask_weights(
-                masked_rows.row_mask_for(counted, context.mask.astype(bool)), counted
-            )
-
-        def mean(values: Array) -> Array:
-            total = padded.zero_padded_steps(values, counted).sum(axis=tuple(range(counted.ndim)))
-            return total / jnp.maximum(counted.sum(), 1).astype(total.dtype)
-
-        share = mean(jax.nn.one_hot(chosen, self.count, dtype=probabilities.dtype).mean(axis=-2))
-        context.log("expert_share", share)
-        if self.balance:
-            unevenness = self.count * (share * mean(probabilities)).sum()
-            context.add_loss("balance", self.balance * unevenness)
 
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        inner = dataclasses.replace(context._without_hook(CarryHook), _position=None)
-        return self.forward(params, state, x, inner)[0], None
+        # Tokens are independent, so decoding is an ordinary forward pass with nothing to carry.
+        context = dataclasses.replace(context._without_hook(CarryHook), _position=None)
+        return self.forward(params, state, x, context)[0], None
+
+    def _add_balance_loss(self, probabilities: Array, chosen: Array, context: Context) -> None:
+        """Logs each expert's usage and adds the balance loss, ignoring padding and masked rows."""
+        is_counted = jnp.ones(chosen.shape[:-1], bool)
+        if context.mask is not None:
+            mask = masked_rows.row_mask_for(is_counted, context.mask.astype(bool))
+            is_counted = sums.mask_weights(mask, is_counted)
+
+        def mean_over_tokens(values: Array) -> Array:
+            token_axes = tuple(range(is_counted.ndim))
+            total = padded.zero_padded_steps(values, is_counted).sum(axis=token_axes)
+            return total / jnp.maximum(is_counted.sum(), 1).astype(total.dtype)
+
+        assignments = jax.nn.one_hot(chosen, self.count, dtype=probabilities.dtype)
+        usage = mean_over_tokens(assignments.mean(axis=-2))
+        context.log("expert_share", usage)
+        if self.balance:
+            imbalance = self.count * (usage * mean_over_tokens(probabilities)).sum()
+            context.add_loss("balance", self.balance * imbalance)
 
 
 class ExpertBank(Stacked, _built_in=True):
-    """Copies of `layer`. Of `{"steps": ..., "chosen": ...}`, it gives the chosen ones' outputs."""
+    """The experts of an `Experts` layer: `count` copies of `layer`, with stacked params.
+
+    Its input is a dict of the tokens, `"steps"`, with shape `(..., features)`, and the indices of
+    their experts, `"chosen"`, with shape `(..., top_k)`. Its output is the result of each chosen
+    expert, with shape `(..., top_k, out_features)`.
+    """
 
     count: int
-    _shards_stacked_axis = True
-
-    def _count(self) -> int:
-        return self.count
+    _shards_stacked_axis = True  # A device mesh may put different experts on different devices.
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, stacked=1)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        steps, chosen = x["steps"], x["chosen"]
-        inner = dataclasses.replace(context, mask=None, real_steps=None, _unmasked_rows=None)
+        tokens, chosen = x["steps"], x["chosen"]
+        unmasked = dataclasses.replace(context, mask=None, real_steps=None, _unmasked_rows=None)
 
-        def expert(
-            params: Params, steps: Array, number: Array | int, inner: Context = inner
+        def run_expert(
+            expert_params: Params, tokens: Array, index: Array | int, context: Context = unmasked
         ) -> Array:
-            return inner.child(number).run(
-                None, self.layer, params, self.layer.init_state(), steps
-            )[0]
+            context = context.child(index)
+            return context.run(None, self.layer, expert_params, self.layer.init_state(), tokens)[0]
 
-        # Each step becomes a row of its own, with as many axes as before.
-        tokens = steps.reshape(-1, *[1] * (steps.ndim - 2), steps.shape[-1])
+        def run_first_expert(params: Params, tokens: Array) -> Array:
+            bare_context = Context(key=context.key, training=context.training)
+            return run_expert(take_copy(params, 0), tokens, 0, bare_context)
+
+        # Each token becomes a row of the batch. Axes of size 1 keep the rank that experts expect.
+        token_rows = tokens.reshape(-1, *[1] * (tokens.ndim - 2), tokens.shape[-1])
         if not model_traits(self.layer).rowwise:
-            alone = Context(key=inner.key, training=inner.training)
-            _require_rows_apart(
-                lambda p, t: expert(self._copy((p, {}), 0)[0], t, 0, alone), params, tokens
-            )
-        if is_capturing(context):  # So that `capture` finds each expert's outputs for all steps.
-            every = [expert(self._copy((params, {}), i)[0], steps, i) for i in range(self.count)]
-            stacked = jnp.stack(every, axis=steps.ndim - 1)
+            _check_rows_are_independent(run_first_expert, params, token_rows)
+
+        if is_capturing(context):
+            # `jaxnn.parts.capture` reports every expert's outputs for all tokens, so run them all.
+            outputs = [run_expert(take_copy(params, i), tokens, i) for i in range(self.count)]
+            expert_axis = tokens.ndim - 1
+            stacked = jnp.stack(outputs, axis=expert_axis)
             index = append_axes(chosen, stacked.ndim)
-            return jnp.take_along_axis(stacked, index, axis=steps.ndim - 1, mode="clip"), state
-        flat = chosen.reshape(-1, chosen.shape[-1])
+            return jnp.take_along_axis(stacked, index, axis=expert_axis, mode="clip"), state
+
+        chosen_per_row = chosen.reshape(-1, chosen.shape[-1])
         y = expert_dispatch.dispatch_to_experts(
-            expert, params, tokens, flat, self.count, context._kernels.cpu
+            run_expert, params, token_rows, chosen_per_row, self.count, context._kernels.cpu
         )
-        return y.reshape(*chosen.shape, *y.shape[steps.ndim :]), state
+        return y.reshape(*chosen.shape, *y.shape[tokens.ndim :]), state
+
+    def _num_copies(self) -> int:
+        return self.count
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
-        return self, None
+        return self, None  # An expert's last activation is not the model's final activation.
 
 
-def _require_rows_apart(expert: PyTree, params: Params, tokens: Array) -> None:
-    def trace(rows: int) -> PyTree:
-        return jax.make_jaxpr(expert)(abstract_like(params), abstract_with_rows(tokens, rows))
+def _check_expert(expert: Layer) -> None:
+    """Raises if `expert` declares that it mixes time steps, or if it has running statistics."""
+    traits = model_traits(expert)
+    mixes_time_steps = traits.declared and not traits.stepwise
+    if mixes_time_steps or jax.tree.leaves(abstract_state(expert)):
+        raise ValueError(
+            "an expert gets an arbitrary subset of the tokens, so it must process each time step "
+            f"independently and have no running statistics, but got {expert!r}."
+        )
 
-    trace(2)  # Its own errors come first.
+
+def _check_rows_are_independent(
+    run_expert: Callable[[Params, Array], Array], params: Params, tokens: Array
+) -> None:
+    """Raises unless the expert's jaxpr proves that no row's outputs depend on another row."""
+
+    def trace(rows: int) -> ClosedJaxpr:
+        return jax.make_jaxpr(run_expert)(abstract_like(params), abstract_with_rows(tokens, rows))
+
+    trace(2)  # If the expert itself raises, show that error instead of a failed proof.
+    # The proof compares the jaxprs for two batch sizes, here 2 and 3.
     if not proof.prove_rowwise(trace, 2, 3, derivatives=True):
         raise ValueError(
-            "the expert is neither declared nor proven to compute each row alone, so its results "
-            "would depend on the other steps that it gets. If it does, give it "
-            "Traits(stepwise=True)."
+            "the expert is neither declared nor proven to process each row independently, so its "
+            "outputs could depend on which other tokens it gets. If the rows are independent, give "
+            "it Traits(stepwise=True)."
         )

@@ -1,6 +1,10 @@
-"""Rotary positions (Su et al., 2021). Feature `i` pairs with `i + half`, not with its neighbour."""
+"""Rotary position embeddings (RoPE, Su et al., 2021), which encode position by rotating features.
+
+With `n` frequencies, feature `i` is paired with feature `i + n`, not with its neighbour.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,38 +12,55 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.plain_mode import in_plain_mode
-from jaxnn._core.types import Array, Unchecked
+from jaxnn._core.types import Array
 
+# A base such as 10000, the frequencies themselves, or None for no rotation.
 Rotary = float | Sequence[float] | None
 
 
-def checked(rotary: Unchecked, features: int) -> Rotary:
-    """The option as a layer stores it, for heads of this many features."""
-    if rotary is None:
-        return None
-    if not np.ndim(rotary):
-        base = checks.number("rotary, a base such as 10000,", rotary, "finite and above 0")
-        if features % 2:
-            raise ValueError(f"rotary turns pairs of features, but a head has {features}.")
-        return float(base)
-    if not 0 < 2 * len(rotary) <= features:
-        raise ValueError(f"rotary takes 1 to {features // 2} frequencies, but got {len(rotary)}.")
-    return tuple(float(checks.number("a rotary frequency", speed, "finite")) for speed in rotary)
+def apply_rotary(x: Array, rotary: Rotary, start: Array | None) -> Array:
+    """Rotates each pair of features by its frequency times the position of its time step.
 
-
-def rotate(x: Array, rotary: Rotary, starts: Array | None) -> Array:
-    """Turns `x` of shape `(batch, time, heads, features)`, whose rows begin at `starts` or 0."""
+    Args:
+        x: Queries or keys of shape `(batch, time, heads, features)`.
+        rotary: The base or the frequencies. Features that have no frequency are not rotated.
+        start: The position of each sequence's first time step, of shape `(batch,)`, or None for 0.
+    """
     if rotary is None:
         return x
-    half = len(rotary) if isinstance(rotary, Sequence) else x.shape[-1] // 2
-    speeds = (
-        np.array(rotary) if isinstance(rotary, Sequence) else rotary ** -(np.arange(half) / half)
-    )
+    if isinstance(rotary, Sequence):
+        pairs = len(rotary)
+        frequencies = np.array(rotary)
+    else:
+        pairs = x.shape[-1] // 2
+        frequencies = rotary ** -(np.arange(pairs) / pairs)
     positions = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
-    positions = (positions if starts is None else positions + starts[:, None]).astype(x.dtype)
-    angles = positions[:, :, None, None] * speeds.astype(x.dtype).reshape(1, 1, 1, half)
+    if start is not None:
+        positions = positions + start[:, None]
+    positions = positions.astype(x.dtype)
+    angles = positions[:, :, None, None] * frequencies.astype(x.dtype).reshape(1, 1, 1, pairs)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    if not in_plain_mode():  # XLA would otherwise compute them again for every row and head.
+    if not in_plain_mode():  # Plain mode turns every optimization off.
+        # Without the barrier, XLA recomputes the sines and cosines for every sequence and head.
         cos, sin = jax.lax.optimization_barrier((cos, sin))
-    a, b, rest = jnp.split(x, [half, 2 * half], axis=-1)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1)
+    a, b, unrotated = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, unrotated], axis=-1)
+
+
+def check_rotary(rotary: Any, head_features: int) -> Rotary:
+    """Checks a layer's `rotary` option, and returns it as None, a float or a tuple of floats."""
+    if rotary is None:
+        return None
+    if np.ndim(rotary) == 0:
+        base = checks.number("rotary, a base such as 10000,", rotary, "finite and above 0")
+        if head_features % 2:
+            raise ValueError(
+                f"rotary rotates pairs of features, but a head has {head_features}. "
+                "Use an even number of features per head."
+            )
+        return float(base)
+    if not 0 < 2 * len(rotary) <= head_features:
+        raise ValueError(
+            f"rotary takes 1 to {head_features // 2} frequencies, but got {len(rotary)}."
+        )
+    return tuple(float(checks.number("a rotary frequency", value, "finite")) for value in rotary)

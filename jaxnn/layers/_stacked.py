@@ -1,7 +1,16 @@
-"""Copies of one layer, whose params and state have a leading axis."""
+"""Copies of one layer with stacked params, run in sequence (`Repeat`) or averaged (`Ensemble`).
+
+The copies run under `scan` or `vmap`, so the layer is traced only once. Losses and logs that the
+layer adds (its extras) cannot leave a JAX transformation as side effects. They are collected inside
+it, returned with the outputs, and added again outside.
+
+`advance` runs a layer on the next time steps of a sequence. Its carry is what the layer keeps
+between those calls, such as a key-value cache.
+"""
+
+from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -19,7 +28,7 @@ from jaxnn._core.arrays import (
     upcast,
 )
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, PyTree, State
+from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PyTree, State
 from jaxnn._model import extras
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.capturing import is_capturing
@@ -32,36 +41,43 @@ from jaxnn.layers._wrappers import Wrapper, state_if_changed
 
 
 class Stacked(Wrapper, _built_in=True):
-    def _count(self) -> int:
-        raise NotImplementedError
+    """The base class of wrappers that stack copies of `layer` along a new leading param axis."""
 
     def init(self, key: Array) -> Params:
-        fold = functools.partial(jax.random.fold_in, checks.random_key(key))
-        return jax.vmap(lambda i: self.layer.init(fold(i)))(jnp.arange(self._count()))
+        key = checks.random_key(key)
+        indices = jnp.arange(self._num_copies())
+        return jax.vmap(lambda i: self.layer.init(jax.random.fold_in(key, i)))(indices)
 
     def init_state(self) -> State:
-        return jax.vmap(self.layer.init_state, axis_size=self._count())()
+        return jax.vmap(self.layer.init_state, axis_size=self._num_copies())()
 
-    def _copy(self, tree: tuple[Params, State], i: int) -> tuple[Params, State]:
-        return jax.tree.map(lambda array: jax.lax.index_in_dim(array, i, keepdims=False), tree)
+    def _num_copies(self) -> int:
+        raise NotImplementedError
 
-    def _carries(self, carry: PyTree) -> Sequence[PyTree]:
+    def _split_carry(self, carry: PyTree) -> Sequence[PyTree]:
+        """Returns one carry per copy. On the first call of `advance`, each is None."""
+        copies = self._num_copies()
         if carry is None:
-            return [None] * self._count()
-        if not isinstance(carry, list | tuple) or len(carry) != self._count():
+            return [None] * copies
+        if not isinstance(carry, list | tuple) or len(carry) != copies:
             raise ValueError(
-                f"the carry of this {type(self).__name__} must be a list of {self._count()}, but "
+                f"the carry of this {type(self).__name__} must be a list of {copies} entries, but "
                 f"got {jax.tree.map(np.shape, carry)}."
             )
         return carry
 
 
 class Repeat(Stacked, _built_in=True):
-    """Applies `layer` `times` times in turn, each with params of its own. It is traced once.
+    """A stack of identical blocks, each with its own params, that are applied in order.
 
-    The params and state are those of `layer`, with a leading axis of `times`. The layer must keep
-    its input's shape. It finds its number in `context.index`. The losses that the blocks add are
-    summed, and their logs are stacked.
+    The block is traced once, however many there are. The params and the state are those of `layer`,
+    with a leading axis of size `times`. Losses that the blocks add are summed, and their logs are
+    stacked.
+
+    Args:
+        layer: The block. Its outputs must have the same shape as its inputs. It can read its
+            position in the stack from `context.index`.
+        times: The number of blocks.
 
     >>> from jaxnn import Dense
     >>> Repeat(Dense(2, 2), 24).init(jax.random.key(0))["weight"].shape
@@ -74,83 +90,91 @@ class Repeat(Stacked, _built_in=True):
         super().__post_init__()
         set_fields(self, times=checks.count("times", self.times))
 
-    def _count(self) -> int:
-        return self.times
-
-    def _split_final_activation(self) -> tuple[Layer, str | None]:
-        return self, None
-
     def traits(self) -> Traits:
         return Traits(stepwise=True, stacked=1)
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        y, new_state = self._scan(params, state, x, context)
+        y, new_state = self._scan_blocks(params, state, x, context)
         return y, state if new_state is None else new_state
 
     @takes_padded
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        def block(
-            arrays: tuple[Params, State], carry: PyTree, x: Inputs, key: Array | None, i: AnyArray
-        ) -> PyTree:
-            inner = dataclasses.replace(context, key=key, index=i[0])
-            return advance_part(self.layer, *arrays, carry, x, inner)
+        def advance_block(
+            variables: tuple[Params, State],
+            carry: PyTree,
+            x: Inputs,
+            key: Array | None,
+            index: np.ndarray,
+        ) -> tuple[Inputs, PyTree]:
+            block_context = dataclasses.replace(context, key=key, index=index[0])
+            return advance_part(self.layer, *variables, carry, x, block_context)
 
-        # A loop would copy each block's weights and carry for every step. So the blocks are written
-        # out, as calls of one function that is traced once.
-        call = block if is_capturing(context) else staging.trace_once(block)
-        carries = []
-        for i, old in enumerate(self._carries(carry)):
+        # A `scan` would copy each block's weights and carry at every time step. So the blocks are
+        # unrolled, as calls of one function that is traced once. `jaxnn.parts.capture` must see
+        # the call of every block, so it does without the shared trace.
+        call = advance_block if is_capturing(context) else staging.trace_once(advance_block)
+        new_carries = []
+        for i, block_carry in enumerate(self._split_carry(carry)):
             index = np.array([i], np.int32)  # A scalar would be compiled into each block.
-            x, new = call(self._copy((params, state), i), old, x, context.child(i).key, index)
-            carries.append(new)
-        return x, carries if jax.tree.leaves(carries) else None
+            variables = take_copy((params, state), i)
+            x, block_carry = call(variables, block_carry, x, context.child(i).key, index)
+            new_carries.append(block_carry)
+        return x, new_carries if jax.tree.leaves(new_carries) else None
 
-    def _scan(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        outlines: list[Inputs] = []  # Of a block's outputs, before they take the carry's type.
+    def _scan_blocks(
+        self, params: Params, state: State, x: Inputs, context: Context
+    ) -> OutputsAndState:
+        """Runs all blocks with `scan`. The returned state is None if no block changed it."""
+        # Tracing records the shapes and dtypes of a block's outputs here, before they are cast.
+        abstract_outputs: list[PyTree] = []
 
-        def block(x: Inputs, copy: tuple[Params, State, Array]) -> OutputsAndState:
-            block_params, block_state, i = copy
-            (y, new_state), added = extras.collect_if_wanted(
+        def run_block(x: Inputs, block: tuple[Params, State, Array]) -> tuple[Inputs, PyTree]:
+            block_params, block_state, i = block
+            (y, new_state), block_extras = extras.collect_if_wanted(
                 lambda inner: inner.run(None, self.layer, block_params, block_state, x),
                 dataclasses.replace(context.child(i), index=i),
             )
-            before, after = (jax.tree.map(np.shape, side) for side in (x, y))
-            if jax.tree.flatten(before) != jax.tree.flatten(after):
+            in_shape, out_shape = jax.tree.map(np.shape, x), jax.tree.map(np.shape, y)
+            if jax.tree.flatten(in_shape) != jax.tree.flatten(out_shape):
                 raise ValueError(
-                    f"a Repeat's layer must keep its input's shape {before}, but gave {after}."
+                    f"a Repeat's layer must keep its input's shape {in_shape}, "
+                    f"but gave {out_shape}."
                 )
-            outlines.append(abstract_like(y))
-            return match_dtypes(y, x), (state_if_changed(new_state, block_state), added)
+            abstract_outputs.append(abstract_like(y))
+            return match_dtypes(y, x), (state_if_changed(new_state, block_state), block_extras)
 
-        copies = params, state, jnp.arange(self.times)
-        y, (new_state, added) = repetition.scan(
-            block, x, copies, training=context.training, kernels=context._kernels
+        blocks = params, state, jnp.arange(self.times)
+        y, (new_state, stacked_extras) = repetition.scan(
+            run_block, x, blocks, training=context.training, kernels=context._kernels
         )
-        wider = jax.tree.map(_holding_both, x, outlines[0])
-        if not has_same_leaves(wider, x):  # The loop's carry must hold what the layer gives.
-            return self._scan(params, state, wider, context)
-        extras.add(context, extras.reduce_over_copies(added, jnp.sum))
-        return match_dtypes(y, outlines[0]), new_state
+        # `scan` keeps the dtype of `x` from block to block. If a block outputs a wider dtype, start
+        # again from promoted inputs, so that no precision is lost between blocks.
+        promoted_x = jax.tree.map(_promote_dtype, x, abstract_outputs[0])
+        if not has_same_leaves(promoted_x, x):
+            return self._scan_blocks(params, state, promoted_x, context)
+        extras.add(context, extras.reduce_over_copies(stacked_extras, jnp.sum))
+        return match_dtypes(y, abstract_outputs[0]), new_state
 
+    def _num_copies(self) -> int:
+        return self.times
 
-def _stack(trees: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
-
-
-def _holding_both(array: Array, other: AnyArray) -> Array:
-    dtype = array.dtype if array.dtype == other.dtype else common_float_dtype(array, other)
-    return array if dtype == array.dtype else value_checks.as_float(array, dtype)
+    def _split_final_activation(self) -> tuple[Layer, str | None]:
+        return self, None  # An activation cannot be removed from the last block only.
 
 
 class Ensemble(Stacked, _built_in=True):
-    """The mean of the outputs of `members` copies of `layer`.
+    """An ensemble of copies of one layer, each with its own params, whose outputs are averaged.
 
-    The params and state are those of `layer`, with a leading axis of `members`, as a sweep's are.
-    If `layer` ends in a softmax or sigmoid, the loss is that of the mean probability. The
-    losses that the members add are averaged, and their logs are stacked.
+    The params and the state are those of `layer`, with a leading axis of size `members`, which is
+    how `sweep` returns them. If `layer` ends in a softmax or sigmoid, the loss is computed on the
+    mean probability. Losses that the members add are averaged, and their logs are stacked.
+
+    Args:
+        layer: The model that each member is a copy of.
+        members: The number of copies.
 
     >>> from jaxnn import Dense
     >>> params = {"weight": np.array([[[1.0]], [[3.0]]])}
@@ -164,63 +188,92 @@ class Ensemble(Stacked, _built_in=True):
         super().__post_init__()
         set_fields(self, members=checks.count("members", self.members))
 
-    def _count(self) -> int:
-        return self.members
-
     def traits(self) -> Traits:
         return Traits(stepwise=True, stacked=1)
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        def member(params: Params, state: State, i: Array | int) -> PyTree:
-            (y, new_state), added = extras.collect_if_wanted(
+        def run_member(params: Params, state: State, i: Array | int) -> PyTree:
+            (y, new_state), member_extras = extras.collect_if_wanted(
                 lambda inner: inner.run(None, self.layer, params, state, x), context.child(i)
             )
-            return y, state_if_changed(new_state, state), added
+            return y, state_if_changed(new_state, state), member_extras
 
-        if not is_capturing(context):
-            y, new_state, added = jax.vmap(member)(params, state, jnp.arange(self.members))
+        if is_capturing(context):  # `jaxnn.parts.capture` cannot take values out of a `vmap`.
+            per_member = []
+            for i in range(self.members):
+                member_params, member_state = take_copy((params, state), i)
+                per_member.append(run_member(member_params, member_state, i))
+            results = _stack(per_member)
         else:
-            each = [member(*self._copy((params, state), i), i) for i in range(self.members)]
-            y, new_state, added = _stack(each)
-        extras.add(context, extras.reduce_over_copies(added, jnp.mean))
-        return self._mean(y), state if new_state is None else new_state
+            results = jax.vmap(run_member)(params, state, jnp.arange(self.members))
+        outputs, new_state, stacked_extras = results
+        extras.add(context, extras.reduce_over_copies(stacked_extras, jnp.mean))
+        return self._average_outputs(outputs), state if new_state is None else new_state
 
     @takes_padded
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        outputs, carries = [], []
-        for i, old in enumerate(self._carries(carry)):
-            copy = self._copy((params, state), i)
-            y, new = advance_part(self.layer, *copy, old, x, context.child(i))
+        outputs, new_carries = [], []
+        for i, member_carry in enumerate(self._split_carry(carry)):
+            member_params, member_state = take_copy((params, state), i)
+            y, member_carry = advance_part(
+                self.layer, member_params, member_state, member_carry, x, context.child(i)
+            )
             outputs.append(y)
-            carries.append(new)
-        y = self._mean(_stack(outputs))
-        return y, carries if jax.tree.leaves(carries) else None
+            new_carries.append(member_carry)
+        y = self._average_outputs(_stack(outputs))
+        return y, new_carries if jax.tree.leaves(new_carries) else None
 
-    def _mean(self, members: Inputs) -> Inputs:
-        def mean(y: Inputs) -> Inputs:
-            if padded.is_padded(y):
-                return Padded(self._merge(y.values), y.lengths[0])
-            return self._merge(y)
+    def _average_outputs(self, outputs: Inputs) -> Inputs:
+        """Averages each array or `Padded` in `outputs` over its leading axis of members."""
 
-        return padded.zero_padding(jax.tree.map(mean, members, is_leaf=padded.is_padded))
+        def average(y: Array | Padded) -> Array | Padded:
+            if isinstance(y, Padded):
+                return Padded(self._average_array(y.values), y.lengths[0])
+            return self._average_array(y)
 
-    def _merge(self, members: Array) -> Array:
+        return padded.zero_padding(jax.tree.map(average, outputs, is_leaf=padded.is_padded))
+
+    def _average_array(self, members: Array) -> Array:
         return upcast(members).mean(axis=0).astype(common_float_dtype(members))
 
+    def _num_copies(self) -> int:
+        return self.members
+
     def _split_final_activation(self) -> tuple[Layer, str | None]:
-        body, ending = self.layer._split_final_activation()
-        if ending in PROBABILITY_ACTIVATIONS:
-            return _EnsembleLogits(body, self.members, ending), ending
+        """Separates a final softmax or sigmoid, so that the loss can be computed from logits."""
+        logits_layer, activation = self.layer._split_final_activation()
+        if activation in PROBABILITY_ACTIVATIONS:
+            return _EnsembleLogits(logits_layer, self.members, activation), activation
         return self, None
 
 
 class _EnsembleLogits(Ensemble, _built_in=True):
-    """The logits of a mean of probabilities, which the loss reads in its place."""
+    """An `Ensemble` whose members output logits, and which outputs those of their mean probability.
 
-    head: str  # The ending. Checkpoints know the field by this name.
+    To compute the loss, it replaces an `Ensemble` that averages softmax or sigmoid outputs.
+    """
 
-    def _merge(self, members: Array) -> Array:
+    head: str  # The final activation that was removed. Checkpoints store it under this name.
+
+    def _average_array(self, members: Array) -> Array:
         return logits_of_mean(self.head, members)
+
+
+def take_copy(stacked: PyTree, index: int) -> PyTree:
+    """Returns one copy's params or state, by indexing the leading axis of every array."""
+    return jax.tree.map(lambda array: jax.lax.index_in_dim(array, index, keepdims=False), stacked)
+
+
+def _stack(trees: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
+
+
+def _promote_dtype(array: Array, other: jax.ShapeDtypeStruct) -> Array:
+    """Casts `array` to a dtype that also holds `other`. Returns `array` itself if its own does."""
+    if array.dtype == other.dtype:
+        return array
+    dtype = common_float_dtype(array, other)
+    return array if dtype == array.dtype else value_checks.as_float(array, dtype)

@@ -1,9 +1,12 @@
-"""A language model, made of the public layers."""
+"""`transformer`: a ready-made transformer language model, assembled from the public layers."""
+
+from __future__ import annotations
 
 import functools
 
 from jaxnn._core import checks
-from jaxnn._core.types import Inputs, OutputsAndState, Params, PyTree, State
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PyTree, State
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.context import Context, takes_padded
 from jaxnn._model.layer import Layer
@@ -21,33 +24,6 @@ from jaxnn.layers._stacked import Repeat
 from jaxnn.layers._wrappers import Residual, Wrapper
 
 
-class Tied(Wrapper, _built_in=True):
-    """A `Sequential` that starts with an `Embedding`, whose table then scores its outputs."""
-
-    def traits(self) -> Traits:
-        return Traits(stepwise=True)
-
-    @takes_padded
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        y, state = context.run(None, self.layer, params, state, x)
-        return self._logits(params, y, context), state
-
-    @takes_padded
-    def advance(
-        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
-    ) -> tuple[Inputs, PyTree]:
-        y, carry = advance_part(self.layer, params, state, carry, x, context)
-        return self._logits(params, y, context), carry
-
-    def _logits(self, params: Params, y: Inputs, context: Context) -> Inputs:
-        table = params[next(iter(parts_of(self.layer)))]["weight"]
-        head = Dense(*table.shape[::-1], use_bias=False)
-        return context.run(None, head, {"weight": table.T}, {}, y)[0]
-
-    def _split_final_activation(self) -> tuple[Layer, str | None]:
-        return self, None
-
-
 def transformer(
     vocabulary: int,
     width: int,
@@ -59,32 +35,80 @@ def transformer(
     tie_embeddings: bool = True,
     weight_init: WeightInit | None = None,
 ) -> Layer:
-    """Describes a transformer from ids of shape `(batch, time)` to `(batch, time, vocabulary)`.
+    """Builds a transformer that maps token ids to logits.
 
-    It gives logits. Each block has rotary attention and a GELU network of four times the width,
-    each after an `RMSNorm` and added to its input. Sequences may have any length.
+    Each block applies attention with rotary position embeddings, and then a GELU feed-forward
+    network of four times the width. Both have an `RMSNorm` before them and a residual connection
+    around them. Sequences may have any length.
 
     Args:
-        vocabulary: How many ids there are.
-        width: The features of each step.
-        depth: How many blocks there are. They are a `Repeat`.
-        heads: The heads of attention. `width // heads` must be even.
-        causal: Whether a step sees only those up to its own, as `generate` needs.
-        dropout: The share dropped from the embeddings, and from what each block adds.
-        tie_embeddings: Whether the embedding's table also gives the logits.
-        weight_init: As in `init_dense`, for all weights. None leaves each layer its own.
+        vocabulary: The number of distinct token ids.
+        width: The number of features per token.
+        depth: The number of blocks. They form a `Repeat`, so their params are stacked.
+        heads: The number of attention heads. `width // heads` must be even.
+        causal: Whether a token sees only itself and earlier tokens, as `generate` requires.
+        dropout: The dropout rate on the embeddings and on each residual branch.
+        tie_embeddings: Whether to compute the logits with the transposed embedding table.
+        weight_init: The initializer of all weights, named as in `init_dense`. With None, the
+            embedding uses its own default, and the other layers use `"glorot_uniform"`.
+
+    Returns:
+        A model from ids of shape `(batch, time)` to logits of shape `(batch, time, vocabulary)`.
 
     >>> model = transformer(100, 16, 2, 4)
     >>> model.apply(model.init(jax.random.key(0)), [[3, 1, 4]]).shape
     (1, 3, 100)
     """
-    embedding, drop = Embedding(vocabulary, width, weight_init=weight_init), Dropout(dropout)
-    norm, drawn = RMSNorm(width), weight_init or "glorot_uniform"
-    mix = Attention(width, heads, causal=causal, rotary=10_000, use_bias=False, weight_init=drawn)
-    linear = functools.partial(Dense, weight_init=drawn)
-    think = [linear(width, 4 * width), Activation("gelu"), linear(4 * width, width)]
-    block = Sequential([Residual(Sequential([norm, *layers, drop])) for layers in ([mix], think)])
+    embedding = Embedding(vocabulary, width, weight_init=weight_init)
+    drop = Dropout(dropout)
+    norm = RMSNorm(width)
+    dense_init = weight_init or "glorot_uniform"
+    dense = functools.partial(Dense, weight_init=dense_init)
+    attention = Attention(
+        width, heads, causal=causal, rotary=10_000, use_bias=False, weight_init=dense_init
+    )
+    feed_forward = [dense(width, 4 * width), Activation("gelu"), dense(4 * width, width)]
+    block = Sequential(
+        [
+            Residual(Sequential([norm, attention, drop])),
+            Residual(Sequential([norm, *feed_forward, drop])),
+        ]
+    )
     layers = [embedding, drop, Repeat(block, checks.count("depth", depth)), norm]
     if checks.flag("tie_embeddings", tie_embeddings):
         return Tied(Sequential(layers))
-    return Sequential([*layers, linear(width, vocabulary, use_bias=False)])
+    return Sequential([*layers, dense(width, vocabulary, use_bias=False)])
+
+
+class Tied(Wrapper, _built_in=True):
+    """A model with tied embeddings, whose logits are `layer(x) @ embedding_table.T`.
+
+    `layer` is a `Sequential` whose first layer is the `Embedding`.
+    """
+
+    def traits(self) -> Traits:
+        return Traits(stepwise=True)
+
+    @takes_padded
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        y, state = context.run(None, self.layer, params, state, x)
+        return self._compute_logits(params, y, context), state
+
+    @takes_padded
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        y, carry = advance_part(self.layer, params, state, carry, x, context)
+        return self._compute_logits(params, y, context), carry
+
+    def _compute_logits(
+        self, params: Params, y: Array | Padded, context: Context
+    ) -> Array | Padded:
+        embedding_name = next(iter(parts_of(self.layer)))
+        table = params[embedding_name]["weight"]
+        vocabulary, width = table.shape
+        head = Dense(width, vocabulary, use_bias=False)
+        return context.run(None, head, {"weight": table.T}, {}, y)[0]
+
+    def _split_final_activation(self) -> tuple[Layer, str | None]:
+        return self, None  # The outputs are logits, whatever `layer` ends with.

@@ -1,4 +1,6 @@
-"""Layers that run another with its `weight` normalized."""
+"""Weight normalization and spectral normalization, which rescale the `weight` of another layer."""
+
+from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,12 @@ from jaxnn._model.structure import abstract_params, abstract_state
 from jaxnn._model.traits import Traits
 from jaxnn.layers._wrappers import Wrapper
 
-_FIRST_ITERATIONS = 200
+_INITIAL_POWER_ITERATIONS = 200
 
 
-class _OfWeight(Wrapper, _built_in=True):
+class _WeightWrapper(Wrapper, _built_in=True):
+    """The base class of wrappers that run `layer` with a modified `weight`."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         params = abstract_params(self.layer)
@@ -31,16 +35,22 @@ class _OfWeight(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    def _run(self, params: Params, weight: Array, x: Inputs, context: Context) -> Inputs:
-        own = {name: params[name] for name in abstract_params(self.layer)}
-        own["weight"] = weight.astype(jnp.result_type(params["weight"]))
-        return context.run(None, self.layer, own, self.layer.init_state(), x)[0]
+    def _run_with_weight(
+        self, params: Params, weight: Array, x: Inputs, context: Context
+    ) -> Inputs:
+        layer_params = {name: params[name] for name in abstract_params(self.layer)}
+        layer_params["weight"] = weight.astype(jnp.result_type(params["weight"]))
+        return context.run(None, self.layer, layer_params, self.layer.init_state(), x)[0]
 
 
-class WeightNorm(_OfWeight, _built_in=True):
-    """Gives each output's weights a learned length (Salimans and Kingma, 2016).
+class WeightNorm(_WeightWrapper, _built_in=True):
+    """Weight normalization (Salimans and Kingma, 2016), which uses `scale * weight / norm(weight)`.
 
-    Its params are those of `layer`, and `scale`, which starts at the lengths that they have.
+    There is one norm and one learned `scale` per output feature. The params are those of `layer`
+    plus `scale`, which is initialized to the norms of the initial weight.
+
+    Args:
+        layer: A layer with a matrix or kernel `weight`, such as `Dense` or `Conv`.
 
     >>> from jaxnn import Dense
     >>> sorted(WeightNorm(Dense(2, 3)).init(jax.random.key(0)))
@@ -49,28 +59,26 @@ class WeightNorm(_OfWeight, _built_in=True):
 
     def init(self, key: Array) -> Params:
         params = self.layer.init(key)
-        return params | {"scale": _lengths(params["weight"]).ravel()}
+        return params | {"scale": _norm_per_output(params["weight"]).ravel()}
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         weight = upcast(params["weight"])
-        lengths = _lengths(weight)
-        factors = upcast(params["scale"]).reshape(lengths.shape) / lengths
-        return self._run(params, weight * factors, x, context), state
+        norms = _norm_per_output(weight)
+        factors = upcast(params["scale"]).reshape(norms.shape) / norms
+        return self._run_with_weight(params, weight * factors, x, context), state
 
 
-def _lengths(weight: Array) -> Array:
-    """A length of 0 counts as 1, so that such weights stay 0 and have a gradient."""
-    squares = jnp.square(weight).sum(axis=tuple(range(weight.ndim - 1)), keepdims=True)
-    return jnp.sqrt(jnp.where(squares == 0, 1, squares))
+class SpectralNorm(_WeightWrapper, _built_in=True):
+    """Spectral normalization (Miyato et al., 2018): divides a weight by its largest singular value.
 
+    The params are those of `layer`. The state holds estimates of the top singular vectors, `u` for
+    the outputs and `v` for the inputs, which each training pass refines by one power iteration.
+    They start as zeros, so the first training pass runs 200 iterations. Until then, inference
+    computes the singular value exactly.
 
-class SpectralNorm(_OfWeight, _built_in=True):
-    """Divides the weight of `layer` by its largest singular value (Miyato et al., 2018).
-
-    Its params are those of `layer`. Its state is the singular vectors `u` and `v`, for the outputs
-    and the inputs. Each training pass improves them by one power iteration. They start at zeros,
-    so the first pass takes 200. Before that, the singular value is computed exactly.
+    Args:
+        layer: A layer with a matrix or kernel `weight`, such as `Dense` or `Conv`.
 
     >>> from jaxnn import Dense
     >>> layer = SpectralNorm(Dense(1, 1, use_bias=False))
@@ -86,24 +94,39 @@ class SpectralNorm(_OfWeight, _built_in=True):
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         weight = upcast(params["weight"])
         matrix = weight.reshape(-1, weight.shape[-1])
-        fixed, u, v = jax.lax.stop_gradient(
-            (matrix, *(jnp.asarray(state[name], matrix.dtype) for name in "uv"))
-        )
+        u, v = jnp.asarray(state["u"], matrix.dtype), jnp.asarray(state["v"], matrix.dtype)
+        constant_matrix, u, v = jax.lax.stop_gradient((matrix, u, v))
 
-        def iterate(_: Array, vectors: tuple[Array, Array]) -> tuple[Array, Array]:
-            u = _unit(jnp.matmul(vectors[1], fixed, precision="highest"))
-            return u, _unit(jnp.matmul(fixed, u, precision="highest"))
+        def power_iteration(_: Array, vectors: tuple[Array, Array]) -> tuple[Array, Array]:
+            u = _normalize(jnp.matmul(vectors[1], constant_matrix, precision="highest"))
+            v = _normalize(jnp.matmul(constant_matrix, u, precision="highest"))
+            return u, v
 
-        is_new = ~v.any()
-        v = jnp.where(is_new, jnp.cos(jnp.arange(v.size, dtype=v.dtype) ** 1.5), v)
+        is_uninitialized = ~v.any()
+        # Power iteration needs an arbitrary nonzero start. This one requires no random key.
+        v = jnp.where(is_uninitialized, jnp.cos(jnp.arange(v.size, dtype=v.dtype) ** 1.5), v)
         if context.training:
-            u, v = jax.lax.fori_loop(0, jnp.where(is_new, _FIRST_ITERATIONS, 1), iterate, (u, v))
-        largest = (v[:, None] * matrix * u[None]).sum()
-        if not context.training:
-            largest = jax.lax.cond(is_new, lambda: jnp.linalg.norm(matrix, 2), lambda: largest)
-        y = self._run(params, weight / jnp.where(largest == 0, 1, largest), x, context)
-        return y, {"u": u, "v": v} if context.training else state
+            iterations = jnp.where(is_uninitialized, _INITIAL_POWER_ITERATIONS, 1)
+            u, v = jax.lax.fori_loop(0, iterations, power_iteration, (u, v))
+        estimate = (v[:, None] * matrix * u[None]).sum()
+        if context.training:
+            singular_value, state = estimate, {"u": u, "v": v}
+        else:
+            singular_value = jax.lax.cond(
+                is_uninitialized, lambda: jnp.linalg.norm(matrix, 2), lambda: estimate
+            )
+        weight = weight / jnp.where(singular_value == 0, 1, singular_value)
+        return self._run_with_weight(params, weight, x, context), state
 
 
-def _unit(vector: Array) -> Array:
+def _norm_per_output(weight: Array) -> Array:
+    """Returns the L2 norm over all axes but the last.
+
+    A norm of 0 is replaced by 1, so that all-zero weights stay zero and have a finite gradient.
+    """
+    squares = jnp.square(weight).sum(axis=tuple(range(weight.ndim - 1)), keepdims=True)
+    return jnp.sqrt(jnp.where(squares == 0, 1, squares))
+
+
+def _normalize(vector: Array) -> Array:
     return vector / jnp.maximum(jnp.linalg.norm(vector), 1e-12)

@@ -1,8 +1,16 @@
-"""Layers around one layer, whose params and state they keep as they are."""
+"""Wrappers that change how a layer runs: `Residual`, `Remat`, `LowPrecision` and `Frozen`.
+
+A wrapper has the same params and state as the layer inside it, so it can be added to a trained
+model or removed from one. Extras are the losses and logs that a layer adds beside its outputs. A
+wrapper that transforms its layer collects them inside the transformation, and adds them outside.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -31,13 +39,15 @@ from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.precision import PrecisionHook
 from jaxnn._model.traits import Traits
-from jaxnn.layers._containers import merged
+from jaxnn.layers._containers import merge_outputs
 
+# Marks frozen params in a jaxpr, so that training can detect a frozen layer that user code runs
+# without declaring it as a sublayer.
 FROZEN_TAG = "jaxnn_frozen"
 
 
 class Wrapper(Layer, _built_in=True):
-    """A container with one part, whose params and state are its own."""
+    """The base class of layers that hold one other layer, and share its params and state."""
 
     layer: Layer
 
@@ -51,23 +61,25 @@ class Wrapper(Layer, _built_in=True):
         return self.layer.init_state()
 
     def parts(self) -> dict[PartName, Layer]:
-        return {None: self.layer}
+        return {None: self.layer}  # The name None means that the params are not nested under a key.
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
-        body, ending = self.layer._split_final_activation()
-        return dataclasses.replace(self, layer=body) if ending else self, ending
+        """Separates a final softmax or sigmoid, so that the loss can be computed from logits."""
+        logits_layer, activation = self.layer._split_final_activation()
+        if not activation:
+            return self, None
+        return dataclasses.replace(self, layer=logits_layer), activation
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
+        """Returns the check that input values must pass, such as the range of embedding ids."""
         return self.layer._input_rule(x)
 
 
-def state_if_changed(new_state: State, state: State) -> State:
-    """None for a state that stays. Out of `scan`, `vmap` or `checkpoint` it would look new."""
-    return None if has_same_leaves(new_state, state) else new_state
-
-
 class Residual(Wrapper, _built_in=True):
-    """`x + layer(x)`. Its params and state are those of `layer`.
+    """A residual connection, which computes `x + layer(x)`.
+
+    Args:
+        layer: A layer that keeps the shape of its input. The wrapper has the same params and state.
 
     Raises:
         ValueError: `layer` changes the shape of its input.
@@ -83,45 +95,39 @@ class Residual(Wrapper, _built_in=True):
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         y, state = context.run(None, self.layer, params, state, x)
-        before, after = (jax.tree.map(np.shape, padded.strip_lengths(side)) for side in (x, y))
-        if before != after:
+        in_shape = jax.tree.map(np.shape, padded.strip_lengths(x))
+        out_shape = jax.tree.map(np.shape, padded.strip_lengths(y))
+        if in_shape != out_shape:
             raise ValueError(
-                f"a Residual's layer must keep its input's shape {before}, but gave {after}."
+                f"a Residual's layer must keep its input's shape {in_shape}, but gave {out_shape}."
             )
-        return merged(_sum, [x, y]), state
+        return merge_outputs(_add_pair, [x, y]), state
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
-        return self, None
-
-
-def _sum(pair: list[Array]) -> Array:
-    return jnp.add(*(array.astype(common_float_dtype(*pair)) for array in pair))
+        return self, None  # The last operation is the addition, whatever `layer` ends with.
 
 
 class Remat(Wrapper, _built_in=True):
-    """Computes `layer` again in the backward pass, so that training keeps less of it.
+    """Gradient checkpointing, which saves memory by recomputing a layer in the backward pass.
 
-    Its params and state are those of `layer`, and so are its values and gradients.
+    The params, state, outputs and gradients are the same as those of `layer`.
 
     Args:
         layer: Any layer.
-        keep: `"inputs"` keeps only the layer's input. `"products"` also keeps the results of its
-            matmuls, convolutions and fused attention, so that only cheap work is done again.
+        keep: What to store for the backward pass. `"inputs"` stores only the layer's input.
+            `"products"` also stores the results of matmuls, convolutions and fused attention, so
+            that only cheap operations are recomputed.
 
     >>> from jaxnn import Activation
     >>> Remat(Activation("relu")).apply({}, [[-1.0, 2.0]]).tolist()
     [[0.0, 2.0]]
     """
 
-    keep: str = "inputs"
+    keep: Literal["inputs", "products"] = "inputs"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.choice("keep", self.keep, ["inputs", "products"])
-
-    def _recomputed(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        policy = repetition.is_matmul if self.keep == "products" else None
-        return jax.checkpoint(function, policy=policy)
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
@@ -129,14 +135,16 @@ class Remat(Wrapper, _built_in=True):
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         def run(params: Params, x: Inputs) -> PyTree:
-            (y, new_state), added = extras.collect_if_wanted(
+            (y, new_state), layer_extras = extras.collect_if_wanted(
                 lambda inner: inner.run(None, self.layer, params, state, x), context
             )
-            return y, state_if_changed(new_state, state), added
+            return y, state_if_changed(new_state, state), layer_extras
 
-        keeps_all = is_capturing(context) or in_plain_mode()
-        y, new_state, added = (run if keeps_all else self._recomputed(run))(params, x)
-        extras.add(context, added)
+        # `jaxnn.parts.capture` cannot take values out of a checkpoint, and `jaxnn.plain` turns all
+        # optimizations off.
+        skip_checkpoint = is_capturing(context) or in_plain_mode()
+        y, new_state, layer_extras = (run if skip_checkpoint else self._checkpoint(run))(params, x)
+        extras.add(context, layer_extras)
         return y, state if new_state is None else new_state
 
     @takes_padded
@@ -146,21 +154,26 @@ class Remat(Wrapper, _built_in=True):
         def run(params: Params, carry: PyTree, x: Inputs) -> tuple[Inputs, PyTree]:
             return advance_part(self.layer, params, state, carry, x, context)
 
-        keeps_all = is_capturing(context) or not context.training
-        y, carry = (run if keeps_all else self._recomputed(run))(params, carry, x)
+        skip_checkpoint = is_capturing(context) or not context.training
+        y, carry = (run if skip_checkpoint else self._checkpoint(run))(params, carry, x)
         return y, carry
+
+    def _checkpoint(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        policy = repetition.is_matmul if self.keep == "products" else None
+        return jax.checkpoint(function, policy=policy)
 
 
 class LowPrecision(Wrapper, _built_in=True):
-    """Computes `layer` in a 16-bit float type, which is quicker on a GPU or TPU.
+    """Mixed precision, which runs a layer in a 16-bit float type for speed on a GPU or TPU.
 
-    The params, running statistics, normalizations, softmax and outputs stay in float32. So does
-    code of your own, while the built-in parts that it runs compute in 16 bits.
+    The params, running statistics, normalizations, softmax and outputs stay in float32. The code of
+    a custom layer also stays in float32, but the built-in layers that it runs compute in 16 bits.
 
     Args:
-        layer: Any layer. Its params and state are kept as they are.
-        dtype: `"bfloat16"` or `"float16"`. Small gradients would vanish in float16, so there the
-            backward pass is in float32, and only inference gains speed.
+        layer: Any layer. The wrapper has the same params and state.
+        dtype: `"bfloat16"` or `"float16"`, or the dtype of that name. Small gradients would
+            underflow in float16, so its backward pass runs in float32, and only inference is
+            faster.
 
     >>> from jaxnn import Dense
     >>> LowPrecision(Dense(1, 1, use_bias=False)).apply({"weight": np.ones((1, 1))}, [[257.0]])
@@ -168,7 +181,7 @@ class LowPrecision(Wrapper, _built_in=True):
     """
 
     _: KW_ONLY
-    dtype: str = "bfloat16"
+    dtype: Literal["bfloat16", "float16"] | np.dtype | type = "bfloat16"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -182,17 +195,20 @@ class LowPrecision(Wrapper, _built_in=True):
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         def run_in(dtype: str | None) -> PyTree:
-            (y, new_state), added = extras.collect_if_wanted(
+            (y, new_state), layer_extras = extras.collect_if_wanted(
                 lambda inner: inner.run(None, self.layer, params, state, x),
-                _in_precision(context, dtype),
+                _set_precision(context, dtype),
             )
-            return (padded.upcast_inputs(y), added), new_state
+            return (padded.upcast_inputs(y), layer_extras), new_state
 
-        (y, added), new_state = run_in(self.dtype)
+        results, new_state = run_in(str(self.dtype))
         may_be_differentiated = context.training or not (is_capturing(context) or in_plain_mode())
         if self.dtype == "float16" and may_be_differentiated:
-            y, added = jax.tree.map(_with_derivative_of, (y, added), run_in(None)[0])
-        extras.add(context, added)
+            # Take the values from the float16 pass, and the derivatives from a float32 pass.
+            float32_results, _ = run_in(None)
+            results = jax.tree.map(_use_derivative_of, results, float32_results)
+        y, layer_extras = results
+        extras.add(context, layer_extras)
         return y, new_state
 
     @takes_padded
@@ -200,45 +216,29 @@ class LowPrecision(Wrapper, _built_in=True):
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
         def run_in(dtype: str | None) -> tuple[Inputs, PyTree]:
-            inner = _in_precision(context, dtype)
+            inner = _set_precision(context, dtype)
             y, new_carry = advance_part(self.layer, params, state, carry, x, inner)
             return padded.upcast_inputs(y), new_carry
 
-        result = run_in(self.dtype)
+        y, new_carry = run_in(str(self.dtype))
         if self.dtype == "float16" and context.training:
-            result = jax.tree.map(_with_derivative_of, result, run_in(None))
-        return result[0], result[1]
-
-
-def _in_precision(context: Context, dtype: str | None) -> Context:
-    return (
-        context._with_hook(PrecisionHook(dtype)) if dtype else context._without_hook(PrecisionHook)
-    )
-
-
-@jax.custom_jvp
-def _value_of_first(value: Array, other: Array) -> Array:
-    """`value`, whose derivative is that of `other`."""
-    return value
-
-
-_value_of_first.defjvp(lambda pair, changes: (_value_of_first(*pair), changes[1]))
-
-
-def _with_derivative_of(narrow: AnyArray, wide: AnyArray) -> AnyArray:
-    if not is_float(narrow):
-        return narrow
-    return _value_of_first(jax.lax.stop_gradient(narrow), wide.astype(narrow.dtype))
+            y, new_carry = jax.tree.map(_use_derivative_of, (y, new_carry), run_in(None))
+        return y, new_carry
 
 
 class Frozen(Wrapper, _built_in=True):
-    """Runs `layer` as at inference, and keeps its params and statistics out of training.
+    """A wrapper that excludes a layer from training, and always runs it in inference mode.
 
-    No optimizer changes them or holds state for them, and they count in no clipping or decay.
-    Gradients still reach the layer's input. To train it later, use `layer` with the same params.
+    The layer's params and running statistics never change. The optimizer keeps no state for them,
+    and they take no part in gradient clipping or weight decay. Gradients still flow to the layer's
+    input. To train the layer later, use it without the wrapper, with the same params.
+
+    Args:
+        layer: Any layer.
 
     Raises:
-        ValueError: In training, if code of your own runs it, so that its params cannot be found.
+        ValueError: In training, if custom code runs the `Frozen` without listing it in `parts`, so
+            that training cannot tell which params are frozen.
 
     >>> from jaxnn import Dense, init_train_state
     >>> model, key = Frozen(Dense(2, 3)), jax.random.key(0)
@@ -251,8 +251,44 @@ class Frozen(Wrapper, _built_in=True):
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        # The tag lets training find a frozen layer that the user's code has hidden.
         params = jax.lax.stop_gradient(checkpoint_name(params, FROZEN_TAG))
         inference = dataclasses.replace(context, training=False)
         y, _ = inference.run(None, self.layer, params, state, x)
         return y, state
+
+
+def state_if_changed(new_state: State, state: State) -> State | None:
+    """Returns `new_state`, or None if it holds the very same arrays as `state`.
+
+    Callers detect an updated state by the identity of its arrays. An unchanged state that passed
+    through `scan`, `vmap` or `checkpoint` would come out as new arrays, and look updated.
+    """
+    return None if has_same_leaves(new_state, state) else new_state
+
+
+def _add_pair(pair: list[Array]) -> Array:
+    x, y = pair
+    dtype = common_float_dtype(x, y)
+    return jnp.add(x.astype(dtype), y.astype(dtype))
+
+
+def _set_precision(context: Context, dtype: str | None) -> Context:
+    """Returns a context in which layers compute in `dtype`, or in full precision for None."""
+    if dtype is None:
+        return context._without_hook(PrecisionHook)
+    return context._with_hook(PrecisionHook(dtype))
+
+
+def _use_derivative_of(value: Array, other: Array) -> Array:
+    """Returns `value`, with the derivative of `other`. Arrays of non-floats are left unchanged."""
+    if not is_float(value):
+        return value
+    return _swap_tangent(jax.lax.stop_gradient(value), other.astype(value.dtype))
+
+
+@jax.custom_jvp
+def _swap_tangent(value: Array, other: Array) -> Array:
+    return value
+
+
+_swap_tangent.defjvp(lambda primals, tangents: (_swap_tangent(*primals), tangents[1]))

@@ -1,0 +1,186 @@
+"""The code that LSTM and GRU share: param shapes, input checks and the loop over time.
+
+The carry is the tuple of arrays passed from one time step to the next: `(hidden, cell)` for an LSTM
+and `(hidden,)` for a GRU. A `Padded` is a batch of padded sequences with their lengths.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnn._backend import recurrence
+from jaxnn._backend.recurrence import CellState
+from jaxnn._core import checks, padded
+from jaxnn._core.arrays import accumulation_dtype, as_array, common_float_dtype, tree_where, upcast
+from jaxnn._core.padded import Padded
+from jaxnn._core.plain_mode import in_plain_mode
+from jaxnn._core.types import (
+    Array,
+    ArrayLike,
+    Inputs,
+    OutputsAndState,
+    ParamDict,
+    Params,
+    PyTree,
+    Shape,
+    State,
+)
+from jaxnn._model.advancing import not_causal_error
+from jaxnn._model.context import Context
+from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.traits import Traits
+from jaxnn.layers import _initializers as initializers
+from jaxnn.layers._dense import with_bias
+from jaxnn.layers._initializers import WeightInit
+from jaxnn.layers._sequences import SequenceLayer, pack, steps_of, unpack
+
+
+class RecurrentCell(NamedTuple):
+    """One kind of recurrent cell, in the form that `recurrence.scan_cell` loops over.
+
+    Attributes:
+        update: Returns the next carry, given the carry and the gates' pre-activations.
+        num_gates: The number of gates, whose weights are concatenated along the last axis.
+        carry_names: The name of each array in the carry. The first array is also the output.
+        bias_names: The keys of the biases in the params.
+    """
+
+    update: Callable[[CellState, PyTree], CellState]
+    num_gates: int
+    carry_names: tuple[str, ...]
+    bias_names: tuple[str, ...]
+
+    def param_shapes(self, in_features: int, features: int) -> dict[str, Shape]:
+        width = self.num_gates * features
+        weights = {"input_weight": (in_features, width), "hidden_weight": (features, width)}
+        return {**weights, **dict.fromkeys(self.bias_names, (width,))}
+
+    def sums(self, params: Params, hidden: Array, x: Array) -> Array | tuple[Array, Array]:
+        """Computes the gates' pre-activations. A GRU gets the input and hidden terms separately."""
+        matmul = functools.partial(jnp.matmul, preferred_element_type=hidden.dtype)
+        from_input = with_bias(matmul(x, params["input_weight"]), upcast(params["bias"]))
+        from_hidden = matmul(hidden.astype(x.dtype), params["hidden_weight"])
+        if "hidden_bias" not in self.bias_names:
+            return from_input + from_hidden
+        return from_input, with_bias(from_hidden, upcast(params["hidden_bias"]))
+
+    def step(self, carry: CellState, sums: PyTree, real: Array | None) -> CellState:
+        """Takes one time step. `real` is False for the sequences that have padding there."""
+        new_carry = self.update(carry, sums)
+        if real is None:
+            return new_carry
+        # Padding leaves the carry unchanged, so a reverse pass is still at zeros when it reaches
+        # the end of each sequence.
+        return tree_where(real[:, None], new_carry, carry)
+
+
+def run_recurrence(
+    cell: RecurrentCell,
+    params: ParamDict,
+    x: ArrayLike | Padded,
+    reverse: bool,
+    carry: CellState | None = None,
+) -> tuple[Array | Padded, CellState]:
+    """Runs `cell` over `x`, from `carry` or from zeros. Returns the outputs and the final carry."""
+    checks.dict_keys("params", params, ["input_weight", "hidden_weight", *cell.bias_names])
+    values, lengths = unpack(x, 1)
+    params = {name: as_array(name, value) for name, value in params.items()}
+    in_features, features = len(params["input_weight"]), len(params["hidden_weight"])
+    for name, shape in cell.param_shapes(in_features, features).items():
+        checks.shape(name, params[name].shape, shape)
+    checks.feature_count(values.shape, in_features)
+
+    batch = values.shape[0]
+    dtype = common_float_dtype(values, *params.values())
+    real_steps = steps_of(values, lengths)  # `(batch, time)` booleans, False at padding.
+    time_major = values.swapaxes(0, 1).astype(dtype)
+    params = jax.tree.map(lambda array: array.astype(dtype), params)
+    carry_dtype = accumulation_dtype(time_major)
+    if carry is None:
+        carry = (jnp.zeros((batch, features), carry_dtype),) * len(cell.carry_names)
+    carry = tuple(array.astype(carry_dtype) for array in carry)
+
+    # Plain mode turns optimizations off, so it runs the scan without its faster custom derivative.
+    scan = recurrence.scan_cell.fun if in_plain_mode() else recurrence.scan_cell
+    reverse = checks.flag("reverse", reverse)
+    real_time_major = None if real_steps is None else real_steps.T
+    carry, y = scan(cell, reverse, params, carry, time_major, real_time_major)
+    return pack(y.swapaxes(0, 1).astype(dtype), lengths), carry
+
+
+class RecurrentLayer(SequenceLayer, _built_in=True):
+    """The base class of `LSTM` and `GRU`, which differ only in their cell."""
+
+    in_features: int
+    features: int
+    _: KW_ONLY
+    reverse: bool = False
+    weight_init: WeightInit = "glorot_uniform"
+
+    def __post_init__(self) -> None:
+        check_count_fields(self, "in_features", "features")
+        set_fields(self, reverse=checks.flag("reverse", self.reverse))
+        set_fields(self, weight_init=initializers.checked(self.weight_init))
+
+    def init(self, key: Array) -> Params:
+        keys = jax.random.split(checks.random_key(key))
+        cell = self._get_cell()
+        shapes = cell.param_shapes(self.in_features, self.features)
+        biases = {name: jnp.zeros(shapes[name]) for name in cell.bias_names}
+        weights = {
+            name: initializers.draw(self.weight_init, weight_key, shapes[name], float)
+            for name, weight_key in zip(["input_weight", "hidden_weight"], keys, strict=True)
+        }
+        return weights | biases
+
+    def traits(self) -> Traits:
+        return Traits()
+
+    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        self._reject_hidden_state(state, x)
+        y, _ = run_recurrence(self._get_cell(), params, context.padded(x), self.reverse)
+        return context.unpadded(y), state
+
+    def advance(
+        self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    ) -> tuple[Inputs, PyTree]:
+        # `x` holds the next time steps of each sequence. Between calls, the carry is a dict.
+        if self.reverse:
+            raise not_causal_error(self)
+        cell = self._get_cell()
+        x = context.padded(x)
+        initial = None if carry is None else self._check_carry(carry, x)
+        y, final = run_recurrence(cell, params, x, reverse=False, carry=initial)
+        return context.unpadded(y), dict(zip(cell.carry_names, final, strict=True))
+
+    def _get_cell(self) -> RecurrentCell:
+        raise NotImplementedError
+
+    def _check_carry(self, carry: PyTree, x: Array | Padded) -> CellState:
+        """Checks the keys and shapes of a carry dict, and returns its arrays as a tuple."""
+        names = list(self._get_cell().carry_names)
+        checks.dict_keys("the carry", carry, names)
+        arrays = tuple(upcast(as_array(name, carry[name])) for name in names)
+        batch = padded.strip_lengths(x).shape[0]
+        for name, array in zip(names, arrays, strict=True):
+            checks.shape(f"carry[{name!r}]", array.shape, (batch, self.features))
+        return arrays
+
+    def _reject_hidden_state(self, state: State, x: Array | Padded) -> None:
+        """Raises if `state`, which is meant for running statistics, looks like a hidden state."""
+        batch_shape = np.shape(jax.tree.leaves(x)[0])[:1]
+        hidden_shape = *batch_shape, self.features
+        looks_hidden = any(np.shape(leaf)[-2:] == hidden_shape for leaf in jax.tree.leaves(state))
+        if looks_hidden and not jax.tree.leaves(self.init_state()):
+            raise ValueError(
+                f"{self!r} starts each sequence from zeros, and would ignore the hidden state "
+                "passed as `state`. That argument is for running statistics. "
+                "To carry a hidden state between calls, use jaxnn.advance."
+            )
