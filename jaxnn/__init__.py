@@ -135,7 +135,7 @@ from jaxnn.metrics import (
     roc_auc,
     top_k_accuracy,
 )
-from jaxnn.parts._inspection import layer_outputs
+from jaxnn.parts._layer_outputs import layer_outputs
 from jaxnn.parts._summary import summary
 
 __all__ = [

@@ -1,78 +1,127 @@
-"""Makes a model with other layers in some places, and the params that fit it."""
+"""Rebuilds an immutable model with some layers changed, and moves its params to the new model.
+
+A part is a named sublayer. A path is the keys that lead to a layer or an array in the params. A
+template is a model's params or state with a `jax.ShapeDtypeStruct` in the place of each array.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxnn._core import checks, paths
 from jaxnn._core.paths import leaves_by_path
-from jaxnn._core.types import Array, PartName, PyTree, Unchecked
+from jaxnn._core.types import Array, Params, PartName, PyTree
 from jaxnn._model.fields import fields
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import LayerPath, parts_of, unedited
-from jaxnn.layers._edits import Edited
+from jaxnn._model.structure import LayerPath, abstract_params, parts_of, unedited
+from jaxnn.layers._edits import Edited, FrozenArrays
+from jaxnn.parts._selection import path_prefix
 
-# Of a layer's path, the layer as it was, and the layer with its parts already changed.
-Change = Callable[[LayerPath, Layer, Layer], Layer]
+# `(path, original layer, layer with its parts already rebuilt) -> layer to use`.
+LayerTransform = Callable[[LayerPath, Layer, Layer], Layer]
 
 
-def rebuild(layer: Layer, change: Change, path: LayerPath = ()) -> Layer:
-    """Applies `change` to every layer, from the innermost outward."""
-    new = layer
+def rebuild(layer: Layer, transform: LayerTransform, path: LayerPath = ()) -> Layer:
+    """Applies `transform` to `layer` and to every layer inside it, innermost first."""
+    rebuilt = layer
     for name, part in parts_of(layer).items():
-        new_part = rebuild(part, change, path if name is None else (*path, name))
+        # A wrapper's only part has the name None, and shares the wrapper's path.
+        new_part = rebuild(part, transform, path if name is None else (*path, name))
         if new_part != part:
-            new = _with_part(new, name, new_part)
-    return change(path, layer, new)
+            rebuilt = _replace_part(rebuilt, name, new_part)
+    return transform(path, layer, rebuilt)
 
 
-def _with_part(container: Layer, name: PartName, part: Layer) -> Layer:
-    """If a field holds the part, that field changes. Otherwise an `Edited` holds the new one."""
-    wanted = parts_of(container) | {name: part}
+def _replace_part(container: Layer, name: PartName, part: Layer) -> Layer:
+    """Returns `container` with `part` as its part `name`.
+
+    If a field of the container holds the old part, that field is changed. Otherwise the container
+    is wrapped in an `Edited`, which swaps in the new part when the container runs.
+    """
+    wanted_parts = parts_of(container) | {name: part}
     if not isinstance(container, Edited):
+        # The old part may occur in several places, so try each until the parts come out right.
+        instance: Any = container
         for field, value in fields(container).items():
-            for new_value in _with_one_swapped(value, parts_of(container)[name], part):
-                kind: Unchecked = container
-                candidate = dataclasses.replace(kind, **{field: new_value})
-                if parts_of(candidate) == wanted:
+            for new_value in _single_replacements(value, parts_of(container)[name], part):
+                candidate = dataclasses.replace(instance, **{field: new_value})
+                if parts_of(candidate) == wanted_parts:
                     return candidate
     original = unedited(container)
-    changed = tuple((key, new) for key, new in wanted.items() if new != parts_of(original)[key])
+    original_parts = parts_of(original)
+    changed = tuple((key, new) for key, new in wanted_parts.items() if new != original_parts[key])
     return Edited(original, changed) if changed else original
 
 
-def _with_one_swapped(value: Unchecked, old: Layer, new: Layer) -> Iterator[Unchecked]:
+def _single_replacements(value: object, old: Layer, new: Layer) -> Iterator[object]:
+    """Yields copies of a field's `value`, each with one occurrence of `old` replaced by `new`."""
     if isinstance(value, Layer) and value == old:
         yield new
     elif type(value) is tuple:
         for i, item in enumerate(value):
-            for swapped in _with_one_swapped(item, old, new):
-                yield *value[:i], swapped, *value[i + 1 :]
+            for new_item in _single_replacements(item, old, new):
+                yield *value[:i], new_item, *value[i + 1 :]
 
 
-def missing(outline: PyTree, old: PyTree) -> list[str]:
-    """The paths in `outline` at which `old` has no array of that shape."""
-    shapes = {path: np.shape(leaf) for path, leaf in leaves_by_path(old).items()}
+def transfer_params(model: Layer, old_params: Params, key: Array | None) -> tuple[Layer, Params]:
+    """Makes params for an edited model, reusing each old array whose path and shape still fit.
+
+    Returns the model too, because the newly initialized arrays are removed from its frozen paths.
+    """
+    template = abstract_params(model)
+    new_arrays = fresh_params(model, missing_paths(template, old_params), key)
+    params = fill_in(template, leaves_by_path(old_params) | new_arrays)
+    reused = leaves_by_path(params).keys() - new_arrays.keys()
+
+    def unfreeze_new_arrays(path: LayerPath, _original: Layer, layer: Layer) -> Layer:
+        if not isinstance(layer, FrozenArrays):
+            return layer
+        return remap_frozen_paths(layer, path, lambda old: [old] if old in reused else [])
+
+    return rebuild(model, unfreeze_new_arrays), params
+
+
+def remap_frozen_paths(
+    layer: FrozenArrays, path: LayerPath, new_paths: Callable[[str], list[str]]
+) -> FrozenArrays:
+    """Replaces the path `old` of each array that `layer` freezes by all of `new_paths(old)`.
+
+    `new_paths` works on paths from the model's root, whereas `layer` stores them relative to its
+    own `path`.
+    """
+    prefix = path_prefix(path)
+    arrays = [new.removeprefix(prefix) for old in layer.arrays for new in new_paths(prefix + old)]
+    return dataclasses.replace(layer, arrays=tuple(arrays))
+
+
+def missing_paths(template: PyTree, tree: PyTree) -> list[str]:
+    """Returns the paths in `template` at which `tree` has no array of the same shape."""
+    shapes = {path: np.shape(leaf) for path, leaf in leaves_by_path(tree).items()}
     return [
-        path for path, leaf in leaves_by_path(outline).items() if shapes.get(path) != leaf.shape
+        path for path, leaf in leaves_by_path(template).items() if shapes.get(path) != leaf.shape
     ]
 
 
 def fresh_params(model: Layer, wanted: list[str], key: Array | None) -> dict[str, Array]:
-    """Some of what `model.init` gives. Under `jit`, the others are never drawn."""
+    """Initializes only the params at the paths `wanted`, to the values that `model.init` gives."""
     if not wanted:
         return {}
     if key is None:
         raise ValueError(f"the new layers need fresh params, such as {wanted[0]}. Pass key=.")
 
-    def chosen(key: Array) -> dict[str, Array]:
+    def init_wanted(key: Array) -> dict[str, Array]:
         params = leaves_by_path(model.init(key))
         return {path: params[path] for path in wanted}
 
-    return dict(jax.jit(chosen)(checks.random_key(key)))
+    # Under `jit`, the other params are dead code, so they are never computed.
+    return dict(jax.jit(init_wanted)(checks.random_key(key)))
 
 
-def fill_in(outline: PyTree, arrays: dict[str, Array]) -> PyTree:
-    return jax.tree.map_with_path(lambda keys, _: arrays[paths.from_key_path(keys)], outline)
+def fill_in(template: PyTree, arrays: dict[str, Array]) -> PyTree:
+    """Returns a pytree with the structure of `template`, taking each leaf from `arrays` by path."""
+    return jax.tree.map_with_path(
+        lambda key_path, _: arrays[paths.from_key_path(key_path)], template
+    )

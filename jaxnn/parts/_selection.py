@@ -1,38 +1,102 @@
-"""Which layers and arrays of a model a `where` selects."""
+"""Resolves a `where` argument to the sublayers or the param arrays of a model that it selects.
+
+A `where` is a selector or a list of selectors. A selector is a path pattern such as
+`"attention/*"`, a `Layer` class, or a function `(path, layer) -> bool`. A path is the keys that
+lead to a layer or an array in the params, joined by `/`.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from jaxnn._core import paths
-from jaxnn._core.types import Unchecked
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.structure import NestedLayer, abstract_params, all_layers, unedited
+from jaxnn._model.structure import LayerPath, NestedLayer, abstract_params, all_layers, unedited
 
 Selector: TypeAlias = str | type[Layer] | Callable[[str, Layer], bool]
 Where: TypeAlias = Selector | Sequence[Selector]
+# Identifies one layer of a model. A path is not enough, since a wrapper shares its layer's path.
+LayerId: TypeAlias = tuple[LayerPath, Layer]
 
 
-def selectors(where: Unchecked) -> list[Selector]:
-    every = list(where) if isinstance(where, list | tuple) else [where]
-    for selector in every:
-        is_class = isinstance(selector, type)
-        if not (
-            issubclass(selector, Layer)
-            if is_class
-            else isinstance(selector, str) or callable(selector)
-        ):
+def find(model: Layer, where: Where) -> dict[str, Layer]:
+    """Finds the sublayers of a model that `where` selects.
+
+    Args:
+        model: Any layer.
+        where: A path pattern, a `Layer` class, a function `(path, layer) -> bool`, or a list of
+            these.
+
+    Returns:
+        The selected layers by path, in the order in which the model lists them.
+
+    >>> from jaxnn import transformer
+    >>> list(find(transformer(10, 8, 2, 2), ["query", "value"]))
+    ['2/0/1/query', '2/0/1/value']
+    """
+    found: dict[str, Layer] = {}
+    for nested in select_layers(model, where):
+        found.setdefault(paths.join(nested.path), nested.layer)
+    return found
+
+
+def select_layers(model: Layer, where: Where) -> list[NestedLayer]:
+    """Returns the selected layers in the model's order. Raises if a selector matches nothing."""
+    require_layer("model", model)
+    selected = set[NestedLayer]()
+    for selector in as_selectors(where):
+        matches = _match_layers(model, selector)
+        if not matches:
+            raise _no_match_error(model, selector)
+        selected.update(matches)
+    return [nested for nested in all_layers(model) if nested in selected]
+
+
+def select_arrays(model: Layer, where: Where) -> set[str]:
+    """Returns the paths of the params that a pattern matches, or that a selected layer owns."""
+    require_layer("model", model)
+    array_paths = paths.leaf_paths(abstract_params(model))
+    selected = set[str]()
+    for selector in as_selectors(where):
+        prefixes = tuple(path_prefix(nested.path) for nested in _match_layers(model, selector))
+        matched_arrays = []
+        if isinstance(selector, str):
+            matched_arrays = [path for path in array_paths if _matches_array(selector, path)]
+        if not prefixes and not matched_arrays:
+            raise _no_match_error(model, selector, array_paths)
+        selected.update(matched_arrays)
+        selected.update(path for path in array_paths if path.startswith(prefixes))
+    return selected
+
+
+def as_selectors(where: object) -> list[Selector]:
+    """Checks a `where` argument, and returns it as a list of selectors."""
+    selectors: list[Any] = list(where) if isinstance(where, list | tuple) else [where]
+    for selector in selectors:
+        if isinstance(selector, type):
+            is_valid = issubclass(selector, Layer)
+        else:
+            is_valid = isinstance(selector, str) or callable(selector)
+        if not is_valid:
             raise TypeError(
                 "where must be a pattern, a Layer class, a function (path, layer) -> bool, or a "
                 f"list of those, but got {selector!r}."
             )
-    return every
+    return selectors
 
 
-def _matching(model: Layer, selector: Selector) -> list[NestedLayer]:
-    """At each path, the outermost layer that matches."""
+def path_prefix(path: LayerPath) -> str:
+    """Returns the prefix of every path inside a layer, such as `"a/b/"`, or `""` for the root."""
+    return paths.join([*path, ""])
+
+
+def _match_layers(model: Layer, selector: Selector) -> list[NestedLayer]:
+    """Returns the layers that match. Of several with the same path, it keeps the outermost."""
     by_path: dict[str, NestedLayer] = {}
-    for place in all_layers(model):
-        path, layer = paths.join(place.path), unedited(place.layer)
+    for nested in all_layers(model):
+        # A container with replaced sublayers still matches as its original class.
+        path, layer = paths.join(nested.path), unedited(nested.layer)
         if isinstance(selector, str):
             is_match = bool(path) and paths.matches(selector, path)
         elif isinstance(selector, type):
@@ -40,40 +104,19 @@ def _matching(model: Layer, selector: Selector) -> list[NestedLayer]:
         else:
             is_match = bool(selector(path, layer))
         if is_match:
-            by_path.setdefault(path, place)
+            by_path.setdefault(path, nested)
     return list(by_path.values())
 
 
-def no_match(model: Layer, selector: Selector, more_paths: Sequence[str] = ()) -> ValueError:
-    known = [*(paths.join(place.path) for place in all_layers(model)), *more_paths]
-    return paths.no_match_error(getattr(selector, "__name__", selector), known)
-
-
-def layers(model: Layer, where: Where) -> list[NestedLayer]:
-    """In the model's order. Each selector must match something."""
-    require_layer("model", model)
-    chosen = set[NestedLayer]()
-    for selector in selectors(where):
-        if not (matching := _matching(model, selector)):
-            raise no_match(model, selector)
-        chosen.update(matching)
-    return [place for place in all_layers(model) if place in chosen]
-
-
-def arrays(model: Layer, where: Where) -> set[str]:
-    """The paths of the params that are named themselves, or lie in a selected layer."""
-    require_layer("model", model)
-    every, chosen = paths.leaf_paths(abstract_params(model)), set[str]()
-    for selector in selectors(where):
-        prefixes = tuple(paths.join([*place.path, ""]) for place in _matching(model, selector))
-        named = [path for path in every if isinstance(selector, str) and _names(selector, path)]
-        if not prefixes and not named:
-            raise no_match(model, selector, every)
-        chosen.update(named, (path for path in every if path.startswith(prefixes)))
-    return chosen
-
-
-def _names(pattern: str, path: str) -> bool:
-    """Whether the pattern names the array, or a dict or list that holds it."""
+def _matches_array(pattern: str, path: str) -> bool:
+    """Returns whether `pattern` matches the array at `path`, or a dict or list that contains it."""
     keys = path.split("/")
     return any(paths.matches(pattern, paths.join(keys[:n])) for n in range(1, len(keys) + 1))
+
+
+def _no_match_error(
+    model: Layer, selector: Selector, array_paths: Sequence[str] = ()
+) -> ValueError:
+    layer_paths = [paths.join(nested.path) for nested in all_layers(model)]
+    name = getattr(selector, "__name__", selector)
+    return paths.no_match_error(name, [*layer_paths, *array_paths])

@@ -1,8 +1,11 @@
-"""`summary`: a model's layers with their sizes, output shapes and FLOPs."""
+"""`summary`: a table of a model's layers with their parameter counts, output shapes and FLOPs."""
+
+from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,16 +22,22 @@ from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import LayerPath, abstract_params, abstract_state, parts_of, short_name
 from jaxnn.layers._containers import Sequential
 from jaxnn.layers._stacked import Stacked
+from jaxnn.parts._selection import LayerId
 
-Spot = tuple[LayerPath, Layer]
+_SCOPE_PREFIX = "jaxnn_layer_"
 
 
 @entry_point
-def summary(model: Layer, x: Inputs = None) -> str:
-    """A printable table of the layers, their paths and their sizes. It allocates no parameters.
+def summary(model: Layer, x: Inputs | None = None) -> str:
+    """Returns a printable table of a model's layers, with their paths and parameter counts.
 
-    With inputs `x`, or their `jax.ShapeDtypeStruct`, it also has each layer's output shape and the
-    FLOPs of its products, in a pass over all of `x`. A container's include those of its parts.
+    It allocates no parameters, so it works for a model of any size.
+
+    Args:
+        model: Any layer.
+        x: Example inputs, or their `jax.ShapeDtypeStruct`. If given, the table also has each
+            layer's output shape, and the FLOPs of its matmuls and convolutions in one forward pass
+            over all of `x`. A container's FLOPs include those of its sublayers.
 
     >>> from jaxnn import mlp
     >>> print(summary(mlp([2, 64, 3]), np.ones((10, 2))))
@@ -39,65 +48,94 @@ def summary(model: Layer, x: Inputs = None) -> str:
     Total                         387   (10, 3)  6,400
     """
     require_layer("model", model)
-    lines = [*_lines(model, (), 1), ("Total", ((), model), _parameters(model))]
-    table = [["Layer", "Parameters"], *([text, f"{count:,}"] for text, _, count in lines)]
+    lines = list(_list_layers(model, path=(), outer_copies=1))
+    lines.append(_Line("Total", ((), model), _count_params(model)))
+    header = ["Layer", "Parameters"]
+    rows = [[line.title, f"{line.num_params:,}"] for line in lines]
     if x is not None:
-        seen = _Pass(model, x)
-        table[0] += ["Output", "FLOPs"]
-        for row, (_, spot, _) in zip(table[1:], lines, strict=True):
-            row += [seen.shapes.get(spot, "not run"), f"{seen.flops_at(spot):,}"]
-    return text_tables.as_text(table)
+        profile = _Profile(model, x)
+        header += ["Output", "FLOPs"]
+        for row, line in zip(rows, lines, strict=True):
+            row.append(profile.output_shapes.get(line.layer_id, "not run"))
+            row.append(f"{profile.get_flops(line.layer_id):,}")
+    return text_tables.as_text([header, *rows])
 
 
-def _parameters(layer: Layer) -> int:
+class _Line(NamedTuple):
+    """One line of the table."""
+
+    title: str
+    layer_id: LayerId
+    num_params: int
+
+
+def _list_layers(layer: Layer, path: LayerPath, outer_copies: int) -> Iterator[_Line]:
+    """Yields a line for `layer` and for every layer inside it.
+
+    `outer_copies` is how many copies of `layer` the `Repeat` and `Ensemble` layers around it hold.
+    The parameter counts include all copies.
+    """
+    title, copies = short_name(layer), 1
+    if isinstance(layer, Stacked):
+        copies = layer._num_copies()
+        title += f" ({copies} copies)"
+    is_root_sequential = not path and isinstance(layer, Sequential)
+    if not is_root_sequential:  # Its line would repeat the total.
+        title = f"{paths.join(path)}  {title}".lstrip()
+        yield _Line(title, (path, layer), outer_copies * _count_params(layer))
+    for name, sublayer in parts_of(layer).items():
+        sublayer_path = path if name is None else (*path, name)
+        yield from _list_layers(sublayer, sublayer_path, outer_copies * copies)
+
+
+def _count_params(layer: Layer) -> int:
     return total_size(abstract_params(layer))
 
 
-def _lines(layer: Layer, path: LayerPath, copies: int) -> Iterator[tuple[str, Spot, int]]:
-    """Each layer's title and parameters. Within a `Repeat` or `Ensemble` all copies count."""
-    times = layer._count() if isinstance(layer, Stacked) else 1
-    if path or not isinstance(layer, Sequential):
-        text = short_name(layer) + (f" ({times} copies)" if isinstance(layer, Stacked) else "")
-        yield f"{paths.join(path)}  {text}".lstrip(), (path, layer), copies * _parameters(layer)
-    for key, child in parts_of(layer).items():
-        yield from _lines(child, path if key is None else (*path, key), copies * times)
+class _Profile:
+    """The output shape and FLOPs of each layer, found by tracing the model without running it.
 
-
-class _Pass:
-    """Traces a model under itself as a hook, which marks each layer's operations in the trace."""
+    During the trace, this object is a hook that intercepts every layer call, and puts it in a
+    numbered `jax.named_scope`. Each equation of the jaxpr then counts for the layers in its scopes.
+    """
 
     def __init__(self, model: Layer, x: Inputs) -> None:
-        self.shapes, self._numbers, self._flops = (
-            dict[Spot, str](),
-            dict[Spot, int](),
-            Counter[int](),
-        )
-        is_outline = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
+        self.output_shapes: dict[LayerId, str] = {}
+        self._scope_numbers: dict[LayerId, int] = {}
+        self._flops_by_scope = Counter[int]()
 
         def run(params: Params, state: State, x: Inputs, key: Array) -> Inputs:
             return run_model(model, params, state, x, Context(key=key, _hooks=(self,)))[0]
 
-        x, key = (
-            abstract_like(x if is_outline else as_inputs("x", x)),
-            jax.eval_shape(jax.random.key, 0),
-        )
+        is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
+        x = abstract_like(x if is_abstract else as_inputs("x", x))
+        key = jax.eval_shape(jax.random.key, 0)
+        # `plain()` turns optimizations off, so the counts are those of each layer's formula.
         with plain(), jax.disable_jit(False):
-            self._count(jax.make_jaxpr(run)(abstract_params(model), abstract_state(model), x, key))
+            jaxpr = jax.make_jaxpr(run)(abstract_params(model), abstract_state(model), x, key)
+            self._count_flops(jaxpr)
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        spot = call.context._path, call.layer
-        with jax.named_scope(f"jaxnn_spot_{self._numbers.setdefault(spot, len(self._numbers))}"):
+        layer_id = call.context._path, call.layer
+        number = self._scope_numbers.setdefault(layer_id, len(self._scope_numbers))
+        with jax.named_scope(f"{_SCOPE_PREFIX}{number}"):
             y, state = proceed(call)
-        self.shapes[spot] = str(jax.tree.map(np.shape, padded.strip_lengths(y)))
+        self.output_shapes[layer_id] = str(jax.tree.map(np.shape, padded.strip_lengths(y)))
         return y, state
 
-    def _count(self, program: jaxprs.AnyJaxpr, times: int = 1, around: str = "") -> None:
-        for equation in jaxprs.open_jaxpr(program).eqns:
-            scopes = f"{around}/{equation.source_info.name_stack}"
-            for number in set(re.findall(r"jaxnn_spot_(\d+)", scopes)):
-                self._flops[int(number)] += times * jaxprs.flops(equation)
-            for body in jaxprs.sub_jaxprs(equation):
-                self._count(body, times * equation.params.get("length", 1), scopes)
+    def get_flops(self, layer_id: LayerId) -> int:
+        """Returns the FLOPs of a layer and its sublayers, or 0 if it never ran."""
+        if layer_id not in self._scope_numbers:
+            return 0
+        return self._flops_by_scope[self._scope_numbers[layer_id]]
 
-    def flops_at(self, spot: Spot) -> int:
-        return self._flops[self._numbers.get(spot, -1)]
+    def _count_flops(
+        self, jaxpr: jaxprs.AnyJaxpr, repeats: int = 1, outer_scopes: str = ""
+    ) -> None:
+        """Adds up the FLOPs in `jaxpr`, which runs `repeats` times if it is the body of a scan."""
+        for equation in jaxprs.open_jaxpr(jaxpr).eqns:
+            scopes = f"{outer_scopes}/{equation.source_info.name_stack}"
+            for number in set(re.findall(rf"{_SCOPE_PREFIX}(\d+)", scopes)):
+                self._flops_by_scope[int(number)] += repeats * jaxprs.flops(equation)
+            for body in jaxprs.sub_jaxprs(equation):
+                self._count_flops(body, repeats * equation.params.get("length", 1), scopes)

@@ -1,4 +1,6 @@
-"""`layer_outputs`: what each layer of a `Sequential` gives."""
+"""`layer_outputs`: runs a `Sequential` and returns the activations after each of its layers."""
+
+from __future__ import annotations
 
 import jax
 
@@ -16,9 +18,17 @@ from jaxnn.layers._containers import Sequential
 def layer_outputs(
     model: Layer, params: Params, x: Inputs, *, state: State = None, key: Array | None = None
 ) -> list[Inputs]:
-    """The output of each layer of a `Sequential`, in inference. Any other model is one layer.
+    """Returns the outputs of each layer of a `Sequential`, in inference mode.
 
-    The arguments are those of `Layer.apply`.
+    Args:
+        model: A `Sequential`. Any other model counts as a single layer.
+        params: The model's params.
+        x: The inputs: an array, a `Padded` batch of sequences, or a dict of them.
+        state: The running statistics, if the model has any.
+        key: A random key, for layers that sample at inference.
+
+    Returns:
+        A list with one entry per layer. The last entry is the model's outputs.
 
     >>> from jaxnn import mlp
     >>> model = mlp([2, 8, 3])
@@ -26,20 +36,21 @@ def layer_outputs(
     [(5, 8), (5, 8), (5, 3)]
     """
     require_layer("model", model)
+    # A subclass with its own `forward` may do more than run the layers in order.
     if not isinstance(model, Sequential) or type(model).forward is not Sequential.forward:
         return [model.apply(params, x, state=state, key=key)]
     x = checked_inputs(model, params, state, x)
-    return _layer_outputs(model, params, state, x, checks.optional_key(key))
+    return _run_layers(model, params, state, x, checks.optional_key(key))
 
 
 @jax.jit
-def _layer_outputs(
+def _run_layers(
     model: Sequential, params: Params, state: State, x: Inputs, key: Array | None
 ) -> list[Inputs]:
     state = checked_state(model, params, state)
     model._require_entries(params, state)
     outputs = []
     for i, (name, layer) in enumerate(parts_of(model).items()):
-        x = run_part(name, layer, params[name], state[name], x, Context(key=key).child(i))[0]
+        x, _ = run_part(name, layer, params[name], state[name], x, Context(key=key).child(i))
         outputs.append(padded.strip_lengths(x))
     return outputs

@@ -1,0 +1,177 @@
+"""Edits of a model: replacing sublayers, freezing params, and unrolling repeated blocks.
+
+Layers are immutable, so each function returns a new model. A path is the keys that lead to a layer
+or an array in the params, joined by `/`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxnn._core import paths
+from jaxnn._core.paths import leaves_by_path
+from jaxnn._core.types import Array, Params, PyTree, State
+from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.param_checks import checked_state
+from jaxnn._model.structure import (
+    LayerPath,
+    NestedLayer,
+    abstract_params,
+    abstract_state,
+    all_layers,
+    is_built_in,
+)
+from jaxnn.layers._containers import make_sequential
+from jaxnn.layers._dropout import DropPath
+from jaxnn.layers._edits import FrozenArrays
+from jaxnn.layers._stacked import Repeat
+from jaxnn.parts._rebuilding import (
+    fill_in,
+    missing_paths,
+    rebuild,
+    remap_frozen_paths,
+    transfer_params,
+)
+from jaxnn.parts._selection import Where, path_prefix, select_arrays, select_layers
+
+
+def replace(
+    model: Layer,
+    params: Params,
+    where: Where,
+    make: Callable[[Any], Layer],
+    *,
+    key: Array | None = None,
+    state: State = None,
+) -> tuple[Layer, Params, State]:
+    """Replaces each selected layer with `make(layer)`.
+
+    An array is kept if the new model has one with the same path and shape. All other arrays are
+    newly initialized, and are trainable even if the arrays that they replace were frozen.
+
+    Args:
+        model: Any layer.
+        params: The model's params.
+        where: The layers to replace: a path pattern, a `Layer` class, a function
+            `(path, layer) -> bool`, or a list of these.
+        make: Returns the new layer, given the old one.
+        key: A random key, required if any params must be initialized.
+        state: The running statistics, if the model has any.
+
+    Returns:
+        The new model, params and state.
+
+    >>> from jaxnn import Dense, mlp
+    >>> model, key = mlp([2, 8, 3]), jax.random.key(0)
+    >>> replace(model, model.init(key), "2", lambda old: Dense(8, 5), key=key)[0].layers[2]
+    Dense(8, 5)
+    """
+    selected = {(nested.path, nested.layer) for nested in select_layers(model, where)}
+    state = checked_state(model, params, state)
+
+    def replace_if_selected(path: LayerPath, original: Layer, layer: Layer) -> Layer:
+        if (path, original) not in selected:
+            return layer
+        replacement = make(layer)
+        require_layer(f"the result of make for {paths.join(path)!r}", replacement)
+        return replacement
+
+    new_model, new_params = transfer_params(rebuild(model, replace_if_selected), params, key)
+    initial_state = leaves_by_path(new_model.init_state())
+    template = abstract_state(new_model)
+    added_state = {path: initial_state[path] for path in missing_paths(template, state)}
+    return new_model, new_params, fill_in(template, leaves_by_path(state) | added_state)
+
+
+def freeze(model: Layer, where: Where = "*", *, keep: Where = ()) -> Layer:
+    """Returns a model in which the selected params are excluded from training.
+
+    The new model takes the same params. Dropout stays on everywhere. A layer whose params are all
+    frozen uses its running statistics, and does not update them.
+
+    Args:
+        model: Any layer.
+        where: What to freeze: a path pattern, a `Layer` class, a function `(path, layer) -> bool`,
+            or a list of these. A pattern may match an array, such as `"bias"`. Defaults to all.
+        keep: What stays trainable even if `where` selects it, in the same form.
+
+    >>> from jaxnn import mlp
+    >>> freeze(mlp([2, 8, 3]), keep=["2", "bias"]).arrays
+    ('0/weight',)
+    """
+    frozen = select_arrays(model, where) - select_arrays(model, keep)
+    return FrozenArrays(model, tuple(sorted(frozen)))
+
+
+def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer, Params, State]:
+    """Turns each `Repeat` into a `Sequential`, so that its blocks can be edited individually.
+
+    Args:
+        model: Any layer.
+        params: The model's params.
+        state: The running statistics, if the model has any.
+
+    Returns:
+        The new model, params and state. Each block's path ends in its index, as in `blocks/0`.
+
+    >>> from jaxnn import Dense, Repeat
+    >>> model = Repeat(Dense(2, 2), 3)
+    >>> len(unroll(model, model.init(jax.random.key(0)))[1])
+    3
+    """
+    require_layer("model", model)
+    state = checked_state(model, params, state)
+    while True:
+        repeats = [nested for nested in all_layers(model) if type(nested.layer) is Repeat]
+        if not repeats:
+            return model, params, state
+        model, params, state = _unroll_one(model, params, state, repeats[0])
+
+
+def _unroll_one(
+    model: Layer, params: Params, state: State, target: NestedLayer
+) -> tuple[Layer, Params, State]:
+    """Unrolls the one `Repeat` that `target` locates in `model`."""
+    repeat = target.layer
+    block_axis = target.stacked  # It follows the axes added by any `Ensemble` around the `Repeat`.
+    prefix = path_prefix(target.path)
+    numbered = _may_read_block_index(repeat.layer)
+    blocks = make_sequential([repeat.layer] * repeat.times, numbered=numbered)
+
+    def unrolled_paths(path: str) -> list[str]:
+        """Returns the new paths of an array: one per block if it is inside the `Repeat`."""
+        if not path.startswith(prefix):
+            return [path]
+        return [f"{prefix}{i}/{path.removeprefix(prefix)}" for i in range(repeat.times)]
+
+    def unstack(tree: PyTree, template: PyTree) -> PyTree:
+        arrays: dict[str, Array] = {}
+        for path, array in leaves_by_path(tree).items():
+            if path.startswith(prefix):
+                per_block = jnp.unstack(jnp.asarray(array), axis=block_axis)
+                arrays.update(zip(unrolled_paths(path), per_block, strict=True))
+            else:
+                arrays[path] = array
+        return fill_in(template, arrays)
+
+    def replace_repeat(path: LayerPath, original: Layer, layer: Layer) -> Layer:
+        if (path, original) == (target.path, repeat):
+            return blocks
+        # A `FrozenArrays` whose contents changed contains the `Repeat`, so its paths change too.
+        if isinstance(layer, FrozenArrays) and layer != original:
+            return remap_frozen_paths(layer, path, unrolled_paths)
+        return layer
+
+    new_model = rebuild(model, replace_repeat)
+    new_params = unstack(params, abstract_params(new_model))
+    return new_model, new_params, unstack(state, abstract_state(new_model))
+
+
+def _may_read_block_index(block: Layer) -> bool:
+    """Returns whether `block` may read `context.index`, as `DropPath` and custom layers can."""
+    if not is_built_in(block):
+        return True
+    return any(type(nested.layer) is DropPath for nested in all_layers(block))

@@ -1,0 +1,153 @@
+"""Low-rank adaptation (LoRA, Hu et al., 2021): adding, merging and removing low-rank updates.
+
+LoRA fine-tunes a model by freezing its weights, and training two small matrices per dense layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxnn._core import paths
+from jaxnn._core.arrays import upcast
+from jaxnn._core.paths import leaves_by_path
+from jaxnn._core.types import Array, Params
+from jaxnn._model.fields import fields
+from jaxnn._model.layer import Layer
+from jaxnn._model.param_checks import checked_state
+from jaxnn._model.structure import LayerPath, abstract_params, all_layers, frozen_leaves
+from jaxnn.layers._dense import Dense
+from jaxnn.layers._edits import FrozenArrays, LoRA
+from jaxnn.parts._rebuilding import fill_in, rebuild, transfer_params
+from jaxnn.parts._selection import Where, path_prefix, select_arrays, select_layers
+
+
+def add_lora(
+    model: Layer,
+    params: Params,
+    where: Where,
+    *,
+    key: Array,
+    rank: int,
+    alpha: float | None = None,
+    keep: Where = (),
+) -> tuple[Layer, Params]:
+    """Adds a low-rank update to each `Dense` in the selected layers, and freezes everything else.
+
+    Each adapted layer adds `alpha / rank * x @ lora_a @ lora_b` to its outputs. `lora_a` has shape
+    `(in, rank)`. `lora_b` has shape `(rank, out)` and starts at zero, so the outputs are unchanged
+    until training begins.
+
+    Args:
+        model: Any layer.
+        params: The model's params.
+        where: The layers to adapt: a path pattern, a `Layer` class, a function
+            `(path, layer) -> bool`, or a list of these.
+        key: A random key for initializing `lora_a`.
+        rank: The rank of the update.
+        alpha: Scales the update by `alpha / rank`. Defaults to `rank`.
+        keep: Other layers or arrays that stay trainable, such as a new output layer.
+
+    Returns:
+        The new model and params.
+
+    >>> from jaxnn import Dense
+    >>> model, key = Dense(64, 64), jax.random.key(0)
+    >>> add_lora(model, model.init(key), Dense, key=key, rank=2)[1]["lora_a"].shape
+    (64, 2)
+    """
+    _check_params(model, params)
+    dense_paths = set[LayerPath]()
+    for selected in select_layers(model, where):
+        for nested in all_layers(selected.layer):
+            if type(nested.layer) is Dense:
+                dense_paths.add((*selected.path, *nested.path))
+    if not dense_paths:
+        raise ValueError(f"{where!r} selects no plain Dense layer, and only those can get LoRA.")
+    options = {"rank": rank, "alpha": rank if alpha is None else alpha}
+    return with_lora(model, params, dict.fromkeys(dense_paths, options), key, keep)
+
+
+def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
+    """Adds each low-rank update to its layer's weight, and removes the adapters.
+
+    A 16-bit weight becomes float32, so that the update is not lost to rounding.
+
+    Args:
+        model: A model from `add_lora`.
+        params: The adapted model's params.
+
+    Returns:
+        The model as it was before `add_lora`, and params with which it gives the adapted outputs.
+    """
+    _check_params(model, params)
+    arrays = leaves_by_path(params)
+    for nested in select_layers(model, LoRA):
+        lora: Any = nested.layer
+        prefix = path_prefix(nested.path)
+        a, b = upcast(arrays[f"{prefix}lora_a"]), upcast(arrays[f"{prefix}lora_b"])
+        update = jnp.matmul(a, b, precision="highest")
+        weight = upcast(arrays[f"{prefix}weight"])
+        arrays[f"{prefix}weight"] = weight + lora.alpha / lora.rank * update
+    return without_lora(model, fill_in(abstract_params(model), arrays))
+
+
+def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
+    """Removes the adapters, and discards their low-rank updates.
+
+    Args:
+        model: A model from `add_lora`.
+        params: The adapted model's params.
+
+    Returns:
+        The model as it was before `add_lora`, and its arrays from `params`, which are not copied.
+
+    >>> from jaxnn import Dense
+    >>> model, key = Dense(4, 4), jax.random.key(0)
+    >>> without_lora(*add_lora(model, model.init(key), Dense, key=key, rank=2))[0]
+    Dense(4, 4)
+    """
+    _check_params(model, params)
+    select_layers(model, LoRA)  # Raises if the model has no adapter.
+
+    def remove_adapter(_path: LayerPath, _original: Layer, layer: Layer) -> Layer:
+        if isinstance(layer, FrozenArrays) and layer.for_lora:
+            return layer.layer
+        return layer.without_lora() if isinstance(layer, LoRA) else layer
+
+    base_model = rebuild(model, remove_adapter)
+    return base_model, fill_in(abstract_params(base_model), leaves_by_path(params))
+
+
+def with_lora(
+    model: Layer,
+    params: Params,
+    options: Mapping[LayerPath, Mapping[str, Any]],
+    key: Array,
+    keep: Where,
+) -> tuple[Layer, Params]:
+    """Implements `add_lora`, given the `"rank"` and `"alpha"` for the path of each `Dense`."""
+
+    def add_adapter(path: LayerPath, _original: Layer, layer: Layer) -> Layer:
+        if path in options and type(layer) is Dense:
+            return LoRA(**fields(layer), **options[path])
+        return layer
+
+    adapted, params = transfer_params(rebuild(model, add_adapter), params, key)
+    array_paths = paths.leaf_paths(params)
+    lora_paths = select_arrays(adapted, ["lora_a", "lora_b"])
+    for i in frozen_leaves(adapted, params):
+        if array_paths[i] in lora_paths:
+            raise ValueError(
+                f"{array_paths[i]} would never train, since it is inside a Frozen. "
+                "Remove that wrapper."
+            )
+    frozen = set(array_paths) - lora_paths - select_arrays(adapted, keep)
+    return FrozenArrays(adapted, tuple(sorted(frozen)), for_lora=True), params
+
+
+def _check_params(model: Layer, params: Params) -> None:
+    """Raises unless `params` have the structure and shapes that `model` expects."""
+    checked_state(model, params, model.init_state())
