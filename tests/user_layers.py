@@ -1,4 +1,7 @@
-"""Layers as a user would write them, with public imports only."""
+"""Custom layers for tests, written as a user would write them, with public imports only.
+
+Traits are the properties that a layer declares, such as processing each time step independently.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +11,9 @@ from jaxnn import Composite, Layer, Traits
 
 
 class Wired(Composite):
-    """Any parts, wired by any function."""
+    """A `Composite` whose `call` is the function `wiring(run, x)`."""
 
-    pieces: tuple
+    pieces: tuple  # Pairs of a name and a sublayer.
     wiring: object
 
     def parts(self):
@@ -21,10 +24,13 @@ class Wired(Composite):
 
 
 def wired(wiring, **parts):
+    """Builds a `Composite` from the function `wiring(run, x)` and its named sublayers."""
     return Wired(tuple(parts.items()), wiring)
 
 
 class Formula(Layer):
+    """A layer without params that applies `function`, and declares `claims` as its traits."""
+
     function: object
     claims: Traits | None = None
 
@@ -36,6 +42,8 @@ class Formula(Layer):
 
 
 class MyDense(Layer):
+    """A custom equivalent of `jaxnn.Dense`."""
+
     in_features: int
     out_features: int
 
@@ -50,6 +58,8 @@ class MyDense(Layer):
 
 
 class MyBatchNorm(Layer):
+    """A custom equivalent of `jaxnn.BatchNorm`."""
+
     features: int
 
     def init(self, key):
@@ -66,6 +76,8 @@ class MyBatchNorm(Layer):
 
 
 class MyResidual(Layer):
+    """A custom equivalent of `jaxnn.Residual`."""
+
     layer: Layer
 
     def init(self, key):
@@ -86,6 +98,8 @@ class MyResidual(Layer):
 
 
 class MyRepeat(Layer):
+    """A custom equivalent of `jaxnn.Repeat`."""
+
     layer: Layer
     times: int
 
@@ -114,7 +128,7 @@ class MyRepeat(Layer):
 
 
 class Gain(Layer):
-    """It has no traits."""
+    """A learned scale per feature. It declares no traits."""
 
     features: int
 
@@ -126,7 +140,10 @@ class Gain(Layer):
 
 
 class Neighbours(Layer):
-    """A graph convolution on a ring, with the nodes as rows. Its gate starts at zero."""
+    """A graph convolution on a ring whose nodes are the rows of the batch, so it mixes rows.
+
+    Its gate starts at zero, so the mixing does not show at initialization.
+    """
 
     claims: Traits | None = None
 

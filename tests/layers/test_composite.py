@@ -1,3 +1,5 @@
+"""Tests `Composite`, the base class of custom models, and the `run` argument of its `call`."""
+
 import traceback
 
 import jax
@@ -16,6 +18,8 @@ TRAINING = Context(key=KEY, training=True)
 
 
 class Halved(Layer):
+    """Keeps every second time step."""
+
     def traits(self):
         return jaxnn.Traits()
 
@@ -27,11 +31,13 @@ class Halved(Layer):
 
 
 class Wired(Composite):
+    """A composite with fixed parts, whose `call` is the function `wiring(run, x)`."""
+
     wiring: object
 
     def parts(self):
-        plain = {"a": Dense(3, 3), "drop": Dropout(0.5), "norm": BatchNorm(3)}
-        return plain | {"pool": MeanOverTime(), "half": Halved()}
+        built_in = {"a": Dense(3, 3), "drop": Dropout(0.5), "norm": BatchNorm(3)}
+        return built_in | {"pool": MeanOverTime(), "half": Halved()}
 
     def call(self, run, x):
         return self.wiring(run, x)
@@ -45,10 +51,11 @@ def forward(wiring, x=X, context=TRAINING):
 
 
 def dense(x):
+    """Computes the outputs of the part "a" directly."""
     return x @ PARAMS["a"]["weight"] + PARAMS["a"]["bias"]
 
 
-def test_a_second_call_shares_the_weights_threads_the_state_and_draws_afresh():
+def test_running_a_part_twice_shares_weights_updates_state_twice_and_uses_a_new_key():
     close(forward(lambda run, x: run("a", run("a", x)))[0], dense(dense(X)), atol=1e-5)
     state = forward(lambda run, x: run("norm", x) + run("norm", x))[1]
     close(state["norm"]["mean"], 0.19 * X.mean(axis=0))
@@ -56,7 +63,7 @@ def test_a_second_call_shares_the_weights_threads_the_state_and_draws_afresh():
     assert 0.3 < ((first == 0) != (second == 0)).mean() < 0.7
 
 
-def test_it_compiles_to_the_same_work_as_the_function_by_hand():
+def test_a_composite_compiles_to_the_same_flops_as_a_plain_function():
     def cost(function):
         return jax.jit(function).lower(PARAMS, X).compile().cost_analysis()["flops"]
 
@@ -66,7 +73,7 @@ def test_it_compiles_to_the_same_work_as_the_function_by_hand():
 
 
 @pytest.mark.slow
-def test_arrays_of_its_own_and_a_key_at_inference(tmp_path):
+def test_a_composite_can_add_its_own_params_and_sample_at_inference(tmp_path):
     class Noisy(Composite):
         def parts(self):
             return {"a": Dense(3, 3)}
@@ -78,25 +85,23 @@ def test_arrays_of_its_own_and_a_key_at_inference(tmp_path):
             return run("a", x) + run.params["scale"] * jax.random.normal(run.key(), x.shape)
 
     jaxnn.save(tmp_path / "model", Noisy(), {"a": PARAMS["a"], "scale": np.float32(2)})
-    model, params = (
-        (saved := jaxnn.load(tmp_path / "model", custom_layers=[Noisy])).model,
-        saved.params,
-    )
+    saved = jaxnn.load(tmp_path / "model", custom_layers=[Noisy])
+    model, params = saved.model, saved.params
     with pytest.raises(ValueError, match="Pass key="):
         model.apply(params, X)
     y = model.apply(params, X, key=KEY)
     assert 1.6 < np.std(y - dense(X)) < 2.4 and "a  Dense(3, 3)" in jaxnn.summary(model)
     close(jaxnn.predict(model, params, X, key=KEY), y, atol=1e-6)
-    tiled = jaxnn.predict(model, params, 0 * X, key=KEY, batch_size=8)
-    assert len(np.unique(tiled[:, 0])) == len(X)
+    batched = jaxnn.predict(model, params, 0 * X, key=KEY, batch_size=8)
+    assert len(np.unique(batched[:, 0])) == len(X)
     found = jaxnn.evaluate(model, params, 0 * X, X, loss=jaxnn.squared_error, key=KEY, batch_size=8)
-    close(found["loss"], np.square(tiled - X).mean())
+    close(found["loss"], np.square(batched - X).mean())
     options = {"loss": jaxnn.squared_error, "optimizer": optax.sgd(0.0), "validation": (X, X)}
     history = jaxnn.fit(model, params, X, X, key=KEY, epochs=2, **options).history
     assert len(set(history["val_loss"])) == 1 and len(set(history["loss"])) == 2
 
 
-def test_under_a_transformation_only_parts_without_effects_run():
+def test_only_parts_without_randomness_or_state_updates_run_under_a_transformation():
     slope = forward(lambda run, x: jax.vmap(jax.grad(lambda row: run("a", row)[0]))(x))[0]
     close(slope, np.tile(PARAMS["a"]["weight"][:, 0], (len(X), 1)))
     for name, message in [("drop", "repeat its randomness"), ("norm", "statistics would be lost")]:
@@ -121,35 +126,39 @@ WIRINGS = {
 
 
 @pytest.mark.parametrize("name", WIRINGS)
-@pytest.mark.parametrize("time", [3, 6])  # As many as the features, before or after halving.
+@pytest.mark.parametrize("time", [3, 6])  # Equal to the width, before or after halving.
 @pytest.mark.slow
-def test_padded_sequences_give_what_they_give_alone(name, time):
+def test_each_padded_sequence_gives_the_same_outputs_as_without_padding(name, time):
     model, x = Wired(WIRINGS[name]), sequences((3, 1), time=time)
     found = model.apply(PARAMS, x, state=STATE)
     for row, length in enumerate(x.lengths):
-        (alone,) = model.apply(PARAMS, x.values[row : row + 1, :length], state=STATE)
-        right = np.pad(alone, [(0, time - length), (0, 0)]) if alone.ndim == 2 else alone
-        close(found[row], right, atol=1e-6)
+        (unpadded,) = model.apply(PARAMS, x.values[row : row + 1, :length], state=STATE)
+        expected = (
+            np.pad(unpadded, [(0, time - length), (0, 0)]) if unpadded.ndim == 2 else unpadded
+        )
+        close(found[row], expected, atol=1e-6)
 
 
-def test_steps_that_the_users_code_has_changed_must_be_given():
-    def given(run, x):
+def test_code_that_slices_the_time_axis_must_supply_the_new_lengths():
+    def drop_first_step(run, x):
         return run("pool", run("a", Padded(x.values[:, 1:], jnp.maximum(run.lengths - 1, 0))))
 
     x = sequences()
     with pytest.raises(IndexError, match="global_pool"):
         Wired(lambda run, x: run("pool", x[:, 1:])).apply(PARAMS, x, state=STATE)
-    found = Wired(given).apply(PARAMS, x, state=STATE)
+    found = Wired(drop_first_step).apply(PARAMS, x, state=STATE)
     close(found[0], dense(x.values[0, 1:5]).mean(axis=0), atol=1e-6)
 
 
-def test_two_padded_inputs_of_one_length_keep_their_own_steps():
+def test_two_padded_inputs_of_the_same_shape_keep_their_own_lengths():
     def wiring(run, x):
-        return {name: run("pool", run("a", own).map(jnp.cos)) for name, own in x.items()}
+        return {name: run("pool", run("a", sequence).map(jnp.cos)) for name, sequence in x.items()}
 
     x = {"p": sequences((5, 2)), "q": sequences((1, 6))}
-    right = {name: np.nanmean(np.cos(dense(own.values)), axis=1) for name, own in x.items()}
-    close(Wired(wiring).apply(PARAMS, x, state=STATE), right, atol=1e-6)
+    expected = {
+        name: np.nanmean(np.cos(dense(sequence.values)), axis=1) for name, sequence in x.items()
+    }
+    close(Wired(wiring).apply(PARAMS, x, state=STATE), expected, atol=1e-6)
 
 
 def test_an_error_names_the_part():
@@ -194,7 +203,7 @@ def test_a_mistake_in_call_gives_a_short_traceback_with_its_line(name):
 
 
 @pytest.mark.slow
-def test_a_fit_with_validation_traces_call_four_times_and_runs_only_real_values():
+def test_fit_traces_call_at_most_four_times_and_runs_it_only_on_the_given_params():
     shapes, values = [], []
 
     def wiring(run, x):
@@ -202,8 +211,14 @@ def test_a_fit_with_validation_traces_call_four_times_and_runs_only_real_values(
         jax.debug.callback(values.append, run.params["a"]["weight"])
         return jnp.tanh(run("a", x))
 
-    data, still = (np.float64(X[:48]), np.arange(48) % 3), optax.sgd(0.0)
-    options = {"key": KEY, "epochs": 2, "batch_size": 16, "optimizer": still, "validation": data}
+    data, no_updates = (np.float64(X[:48]), np.arange(48) % 3), optax.sgd(0.0)
+    options = {
+        "key": KEY,
+        "epochs": 2,
+        "batch_size": 16,
+        "optimizer": no_updates,
+        "validation": data,
+    }
     jaxnn.fit(Wired(wiring), PARAMS, *data, **options)
     assert len(shapes) <= 4 and set(shapes) == {(16, 3), (48, 3)}
     assert values and all((value == PARAMS["a"]["weight"]).all() for value in values)

@@ -1,4 +1,6 @@
-"""`Experts` against a loop over tokens."""
+"""Tests `Experts`, the mixture-of-experts layer, against a Python loop over the tokens."""
+
+import contextlib
 
 import jax
 import jax.numpy as jnp
@@ -14,32 +16,30 @@ from tests.support import KEY, close, random_params, sequences
 EXPERT = jaxnn.mlp([3, 5, 3], activation="tanh")
 
 
-def by_token(layer, params, tokens):
-    """The outputs, the balance loss and the shares."""
-    outputs, counts, gates = [], np.zeros(layer.count), []
+def loop_over_tokens(layer, params, tokens):
+    """Returns the outputs, the balance loss, and each expert's fraction of the assignments."""
+    first, _, second = params["experts"]
+
+    def expert(i, token):
+        hidden = jnp.tanh(token @ first["weight"][i] + first["bias"][i])
+        return hidden @ second["weight"][i] + second["bias"][i]
+
+    outputs, counts, all_gates = [], np.zeros(layer.count), []
     for token in tokens:
-        gates.append(jax.nn.softmax(token @ params["router"]["weight"]))
-        chosen = np.argsort(-np.asarray(jax.lax.stop_gradient(gates[-1])), kind="stable")[
-            : layer.top_k
-        ]
+        gates = jax.nn.softmax(token @ params["router"]["weight"])
+        ranking = np.argsort(-np.asarray(jax.lax.stop_gradient(gates)), kind="stable")
+        chosen = ranking[: layer.top_k]
+        total = sum(gates[i] * expert(i, token) for i in chosen)
+        outputs.append(total / gates[chosen].sum() if layer.normalize else total)
         counts[chosen] += 1
-        first, _, second = params["experts"]
-        total = sum(
-            gates[-1][i]
-            * (
-                jnp.tanh(token @ first["weight"][i] + first["bias"][i]) @ second["weight"][i]
-                + second["bias"][i]
-            )
-            for i in chosen
-        )
-        outputs.append(total / gates[-1][chosen].sum() if layer.normalize else total)
-    share = counts / counts.sum()
-    balance = layer.balance * layer.count * (share * jnp.stack(gates).mean(axis=0)).sum()
-    return jnp.stack(outputs), balance, share
+        all_gates.append(gates)
+    usage = counts / counts.sum()
+    balance = layer.balance * layer.count * (usage * jnp.stack(all_gates).mean(axis=0)).sum()
+    return jnp.stack(outputs), balance, usage
 
 
 @pytest.mark.parametrize(
-    ("options", "lengths", "one_expert"),
+    ("options", "lengths", "favor_one_expert"),
     [
         ({}, (7, 2, 0, 5), False),
         ({"top_k": 1, "normalize": False}, (7, 7, 1, 6), True),
@@ -47,41 +47,44 @@ def by_token(layer, params, tokens):
         pytest.param({}, (7, 7, 7, 7), True, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("route", ["cpu", pytest.param("plain", marks=pytest.mark.slow), "gpu"])
+@pytest.mark.parametrize("code_path", ["cpu", pytest.param("plain", marks=pytest.mark.slow), "gpu"])
 @pytest.mark.slow
-def test_value_and_gradient_in_float64(monkeypatch, options, lengths, one_expert, route):
+def test_values_and_gradients_match_a_loop_over_tokens_in_float64(
+    monkeypatch, options, lengths, favor_one_expert, code_path
+):
     layer, x = Experts(EXPERT, 3, 4, balance=0.5, **options), sequences(lengths, 3, 7)
     params = jax.tree.map(np.float64, random_params(layer))
-    if one_expert:
+    if favor_one_expert:
         x = jaxnn.Padded(abs(x.values), x.lengths)
         params["router"]["weight"][:, 2] = 3
-    if route == "gpu":
+    if code_path == "gpu":  # Forces the code path that is tuned for a GPU.
         monkeypatch.setattr(
             "jaxnn._backend.tuning.for_platform", lambda function, _: function(False)
         )
         jax.clear_caches()
 
-    def ours(params, values):
+    def with_layer(params, values):
         y, _, extras = jaxnn.apply_with_extras(layer, params, jaxnn.Padded(values, x.lengths))
         results = y[x.real_steps], extras.losses["balance"], extras.logs["expert_share"]
         return jnp.sin(results[0]).sum() + results[1], results
 
-    def theirs(params, values):
-        results = by_token(layer, params, values[x.real_steps])
+    def with_loop(params, values):
+        results = loop_over_tokens(layer, params, values[x.real_steps])
         return jnp.sin(results[0]).sum() + results[1], results
 
-    with jax.enable_x64(), jaxnn._core.plain_mode.PLAIN(route == "plain"):
+    with jax.enable_x64(), jaxnn.plain() if code_path == "plain" else contextlib.nullcontext():
         found, expected = (
-            jax.grad(f, (0, 1), has_aux=True)(params, np.float64(x.values)) for f in (ours, theirs)
+            jax.grad(f, (0, 1), has_aux=True)(params, np.float64(x.values))
+            for f in (with_layer, with_loop)
         )
         close(found, expected, rtol=1e-9, atol=1e-11)
-        assert not one_expert or found[1][2][2] == 1 / layer.top_k
+        assert not favor_one_expert or found[1][2][2] == 1 / layer.top_k
     jax.clear_caches()
 
 
 def language_model():
-    mix = jaxnn.Attention(8, 2, causal=True, rotary=100)
-    block = Sequential([Residual(mix), Residual(Experts(jaxnn.mlp([8, 64, 8]), 8, 4))])
+    attention = jaxnn.Attention(8, 2, causal=True, rotary=100)
+    block = Sequential([Residual(attention), Residual(Experts(jaxnn.mlp([8, 64, 8]), 8, 4))])
     return Sequential([jaxnn.Embedding(11, 8), jaxnn.Repeat(block, 2), jaxnn.Dense(8, 11)])
 
 
@@ -98,7 +101,7 @@ def test_a_language_model_trains_and_generates():
     assert likeliest[1, :3].tolist() == text.values[1, 1:4].tolist()
 
 
-def test_the_work_is_that_of_the_chosen_experts():
+def test_only_the_chosen_experts_and_the_router_cost_flops():
     layer, x = Experts(EXPERT, 3, 16), jax.ShapeDtypeStruct((100, 3), np.float32)
     flops = jaxnn.plan(layer, random_params(layer), x).flops
     assert flops == 2 * jaxnn.plan(EXPERT, random_params(EXPERT), x).flops + 2 * 100 * 3 * 16
@@ -108,18 +111,14 @@ def test_the_work_is_that_of_the_chosen_experts():
 @pytest.mark.breadth
 @pytest.mark.parametrize("rules", [None, {"experts": PartitionSpec("all")}])
 @pytest.mark.slow
-def test_experts_are_split_over_a_mesh(rules):
+def test_experts_are_sharded_over_a_mesh(rules):
     model, ids = language_model(), np.random.default_rng(0).integers(11, size=(8, 5))
     params, mesh = random_params(model), jax.make_mesh((4,), ("all",), devices=jax.devices("cpu"))
-    split = jax.device_put(params, jaxnn.shardings(model, mesh, rules))
+    sharded = jax.device_put(params, jaxnn.shardings(model, mesh, rules))
     options = {"key": KEY, "epochs": 1, "optimizer": optax.sgd(0.1)}
-    found, expected = (jaxnn.fit(model, start, ids, ids, **options) for start in (split, params))
-    assert found.params[1][1]["experts"][0]["weight"].addressable_shards[0].data.shape == (
-        2,
-        1,
-        8,
-        64,
-    )
+    found, expected = (jaxnn.fit(model, start, ids, ids, **options) for start in (sharded, params))
+    expert_weight = found.params[1][1]["experts"][0]["weight"]
+    assert expert_weight.addressable_shards[0].data.shape == (2, 1, 8, 64)
     close((found.params, found.history), (expected.params, expected.history), rtol=1e-3, atol=1e-4)
 
 
@@ -140,18 +139,20 @@ def test_lora_and_capture_reach_the_experts(tmp_path, rng):
 
 
 class Custom(jaxnn.Layer):
+    """A layer that applies `function`, and declares nothing about it."""
+
     function: object
 
     def forward(self, params, state, x, context):
         return self.function(x), state
 
 
-def test_an_expert_must_keep_its_steps_apart():
+def test_an_expert_must_process_tokens_independently():
     x = np.ones((4, 2, 3), np.float32)
-    plain, mixing = (Experts(Custom(f), 3, 2) for f in (jnp.sin, lambda x: x / x.max()))
-    close(plain.apply(plain.init(KEY), x), np.sin(x))
+    elementwise, mixing = (Experts(Custom(f), 3, 2) for f in (jnp.sin, lambda x: x / x.max()))
+    close(elementwise.apply(elementwise.init(KEY), x), np.sin(x))
     with pytest.raises(ValueError, match="neither declared nor proven"):
         mixing.apply(mixing.init(KEY), x)
     for expert in (jaxnn.BatchNorm(3), jaxnn.GRU(3, 3)):
-        with pytest.raises(ValueError, match="each step alone"):
+        with pytest.raises(ValueError, match="each time step independently"):
             Experts(expert, 3, 2)

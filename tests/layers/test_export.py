@@ -1,3 +1,5 @@
+"""Tests that models can be serialized with `jax.export`, and then run on any batch size."""
+
 import jax
 import numpy as np
 import pytest
@@ -34,7 +36,7 @@ def test_a_model_round_trips_through_jax_export_with_a_symbolic_batch(model, x, 
 
     function = jaxnn.portable(model, params, state=state) if is_portable else apply
     (rows,) = jax.export.symbolic_shape("rows")
-    outline = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
-    saved = jax.export.export(jax.jit(function))(outline).serialize()
-    for some in (x, jax.tree.map(lambda a: a[:1], x)):
-        close(jax.export.deserialize(saved).call(some), apply(some), atol=1e-5)
+    abstract_x = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
+    saved = jax.export.export(jax.jit(function))(abstract_x).serialize()
+    for batch in (x, jax.tree.map(lambda a: a[:1], x)):
+        close(jax.export.deserialize(saved).call(batch), apply(batch), atol=1e-5)

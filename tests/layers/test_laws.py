@@ -1,4 +1,8 @@
-"""Every built-in layer keeps laws 13 to 20, alone and in random stacks."""
+"""Tests that every built-in layer obeys the rules for layers, by itself and in random stacks.
+
+The rules are numbers 13 to 20 in docs/numerics.md, such as "padding never changes a result".
+`jaxnn.testing.check_layer` verifies them.
+"""
 
 import jax
 import numpy as np
@@ -9,7 +13,8 @@ import jaxnn
 from jaxnn.testing import check_layer
 from tests.support import KEY, close, random_params, same_bits, sequences
 
-KEEPING_WIDTH = [
+# The random stacks are built from these layers, which all map 4 features to 4 features.
+STACKABLE_LAYERS = [
     jaxnn.Dense(4, 4),
     jaxnn.Activation("softmax"),
     jaxnn.Dropout(0.5),
@@ -28,8 +33,7 @@ KEEPING_WIDTH = [
     jaxnn.LSTM(4, 4),
     jaxnn.GRU(4, 4, reverse=True),
 ]
-# The random stacks are drawn from the list above.
-FURTHER = [
+OTHER_LAYERS = [
     jaxnn.Experts(jaxnn.mlp([4, 5, 4]), 4, 3),
     jaxnn.DropPath(0.5),
     jaxnn.Resize(2),
@@ -42,30 +46,32 @@ POOLS = [jaxnn.GlobalPool(kind) for kind in ("mean", "max", "first", "last")]
 IDS = jaxnn.pad([[1, 2, 3], [4], [0, 2]])
 
 
-@pytest.mark.parametrize("layer", KEEPING_WIDTH + FURTHER + POOLS, ids=repr)
+@pytest.mark.parametrize("layer", STACKABLE_LAYERS + OTHER_LAYERS + POOLS, ids=repr)
 @pytest.mark.breadth
-def test_a_layer_of_sequences(layer):
+def test_sequence_layers_pass_check_layer(layer):
     check_layer(layer, sequences((5, 2, 3), 4))
 
 
 @pytest.mark.slow
-def test_layers_of_ids():
+def test_token_id_layers_pass_check_layer():
     check_layer(jaxnn.Embedding(5, 4), IDS)
     check_layer(jaxnn.transformer(5, 4, 2, 2), IDS, causal=True)
 
 
 @pytest.mark.slow
-def test_layers_of_images(rng):
+def test_image_layers_pass_check_layer(rng):
     layers = [jaxnn.Conv(2, 2, (3, 3)), jaxnn.MaxPool(2), jaxnn.ConvTranspose(2, 2, (2, 2))]
     check_layer(jaxnn.Sequential([*layers, jaxnn.Flatten()]), rng.normal(size=(3, 4, 4, 2)))
 
 
 def random_stack(rng):
     def block():
-        layer = KEEPING_WIDTH[rng.integers(len(KEEPING_WIDTH))]
-        wrappers = [jaxnn.Remat, lambda own: own, lambda own: jaxnn.Ensemble(own, 2)]
-        if layer.output_steps(steps := np.ones((1, 6), bool)).shape == steps.shape:
-            wrappers += [jaxnn.Residual, lambda own: jaxnn.Repeat(own, 2)]
+        layer = STACKABLE_LAYERS[rng.integers(len(STACKABLE_LAYERS))]
+        wrappers = [jaxnn.Remat, lambda inner: inner, lambda inner: jaxnn.Ensemble(inner, 2)]
+        real_steps = np.ones((1, 6), bool)
+        keeps_length = layer.output_steps(real_steps).shape == real_steps.shape
+        if keeps_length:
+            wrappers += [jaxnn.Residual, lambda inner: jaxnn.Repeat(inner, 2)]
         return wrappers[rng.integers(len(wrappers))](layer)
 
     return jaxnn.Sequential([block(), block(), block(), POOLS[rng.integers(4)]])
@@ -78,32 +84,38 @@ def test_in_a_random_stack_padding_changes_no_value_or_gradient(seed):
     params, x = random_params(model), sequences((3, 6, 0), 4, 7, seed)
 
     @jax.jit
-    def first_row(x):
+    def first_row_gradient_and_outputs(x):
         def run(params):
             y = model.apply(params, x, state=model.init_state())[0]
             return y @ np.float32([1, -2, 3, 0.5]), y
 
         return jax.grad(run, has_aux=True)(params)
 
-    close(first_row(x), first_row(x.values[:1, :3]), rtol=1e-3, atol=2e-5)
+    close(
+        first_row_gradient_and_outputs(x),
+        first_row_gradient_and_outputs(x.values[:1, :3]),
+        rtol=1e-3,
+        atol=2e-5,
+    )
 
 
-EVERYTHING = jaxnn.Sequential(
-    [jaxnn.Embedding(5, 4), *KEEPING_WIDTH[5:-3], jaxnn.LSTM(4, 4), jaxnn.GRU(4, 4), POOLS[0]]
+MIXED_MODEL = jaxnn.Sequential(
+    [jaxnn.Embedding(5, 4), *STACKABLE_LAYERS[5:-3], jaxnn.LSTM(4, 4), jaxnn.GRU(4, 4), POOLS[0]]
 )
 
 
 @pytest.mark.parametrize(
     "model",
     [
-        EVERYTHING,
+        MIXED_MODEL,
         jaxnn.transformer(5, 4, 2, 2),
-        jaxnn.Sequential([jaxnn.Embedding(5, 4), *FURTHER[:5], FURTHER[-1]]),
+        jaxnn.Sequential([jaxnn.Embedding(5, 4), *OTHER_LAYERS[:5], OTHER_LAYERS[-1]]),
     ],
-    ids=["all", "lm", "further"],
+    ids=["all", "lm", "others"],
 )
-def test_they_save_and_load(tmp_path, model):
-    jaxnn.save(tmp_path / "model", model, params := random_params(model))
+def test_built_in_layers_save_and_load(tmp_path, model):
+    params = random_params(model)
+    jaxnn.save(tmp_path / "model", model, params)
     saved = jaxnn.load(tmp_path / "model")
     assert saved.model == model
     same_bits(saved.params, params)
@@ -111,16 +123,16 @@ def test_they_save_and_load(tmp_path, model):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.slow
-def test_they_lower_for_accelerators_with_xlas_own_convolution(platform):
+def test_a_training_step_lowers_for_accelerators_with_the_xla_convolution(platform):
     sgd = optax.sgd(0.1)
-    start = jaxnn.init_train_state(EVERYTHING, random_params(EVERYTHING), sgd, key=KEY)
-    step = jax.jit(lambda now, x, y: jaxnn.train_step(EVERYTHING, sgd, now, x, y))
+    start = jaxnn.init_train_state(MIXED_MODEL, random_params(MIXED_MODEL), sgd, key=KEY)
+    step = jax.jit(lambda state, x, y: jaxnn.train_step(MIXED_MODEL, sgd, state, x, y))
     exported = jax.export.export(step, platforms=[platform])(start, IDS, np.arange(3))
     assert "stablehlo.convolution" in exported.mlir_module()
 
 
 @pytest.mark.slow
-def test_a_sweep_and_a_mesh_train_them_as_train_step_does():
+def test_a_sweep_and_a_fit_on_a_mesh_give_the_same_params_as_train_step():
     layers = [jaxnn.Conv(4, 4, (3,), stride=2), jaxnn.Attention(4, 2), jaxnn.GRU(4, 4), POOLS[3]]
     model = jaxnn.Sequential([jaxnn.Embedding(5, 4), *layers])
     params, y, sgd = random_params(model), np.arange(3), optax.sgd(0.5)

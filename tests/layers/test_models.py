@@ -1,3 +1,5 @@
+"""Tests the basics of a model: its outputs, equality, error messages and random keys."""
+
 import pickle
 
 import jax
@@ -33,7 +35,7 @@ def test_mlp_and_its_layer_outputs_match_numpy():
     close((outputs[2], model.apply(params, x)), (logits, softmax(logits, axis=1)), atol=1e-6)
 
 
-def test_the_untrained_reference_network_is_at_chance_and_exact():
+def test_an_untrained_mlp_scores_at_chance_and_matches_numpy():
     model = jaxnn.mlp([2, 4, 4, 3], output="softmax", weight_init="small_uniform")
     for key in jax.random.split(KEY, 20):
         (x, y), params = jaxnn.datasets.spiral(key), model.init(key)
@@ -48,17 +50,17 @@ def test_ten_optax_steps_lower_the_loss():
     model, params, x, y = problem()
     optimizer, losses = optax.adam(0.05), []
     state = optimizer.init(params)
-    both = jax.jit(
+    loss_and_grads = jax.jit(
         jax.value_and_grad(lambda p: jaxnn.softmax_cross_entropy(model.apply(p, x), y).mean())
     )
     for _ in range(10):
-        loss, grads = both(params)
+        loss, grads = loss_and_grads(params)
         updates, state = optimizer.update(grads, state)
         params, losses = optax.apply_updates(params, updates), [*losses, loss]
     assert losses[-1] < 0.7 * losses[0]
 
 
-def test_an_equal_model_compiles_nothing(compiles):
+def test_an_equal_model_does_not_recompile(compiles):
     model, params, x, _ = problem()
     run = jax.jit(lambda model, params, x: model.apply(params, x))
     run(model, params, x), model.apply(params, x)
@@ -68,12 +70,12 @@ def test_an_equal_model_compiles_nothing(compiles):
     assert not compiles
 
 
-def test_layers_of_other_types_or_values_do_not_share_code():
+def test_layers_of_different_types_or_fields_do_not_share_compiled_code():
     assert [layer.apply({}, 3.0) for layer in (Scale(2.0), Shift(2.0), Scale(4.0))] == [6, 5, 12]
     assert Scale(1) != Scale(1.0)
 
 
-def test_what_would_break_equality_is_refused():
+def test_a_custom_init_or_a_mutable_field_raises():
     with pytest.raises(TypeError, match="must not define __init__"):
         type("Own", (Layer,), {"__init__": lambda self: None})
     for mutable in ([1], {"a": 1}, np.ones(2), ([1],)):
@@ -138,6 +140,6 @@ def test_summary_counts_without_allocating():
         lambda: jaxnn.mlp([3]),
     ],
 )
-def test_bad_descriptions_are_refused_at_once(make):
+def test_invalid_arguments_raise_when_the_layer_is_constructed(make):
     with pytest.raises((ValueError, TypeError), match=r"but got|no option"):
         make()

@@ -1,4 +1,4 @@
-"""A nesting of built-in layers and a user's, with statistics, copies and attention."""
+"""Small models and data for testing `jaxnn.parts`, which nest built-in and custom layers."""
 
 import numpy as np
 
@@ -6,6 +6,8 @@ import jaxnn
 
 
 class Block(jaxnn.Composite):
+    """A transformer block, written as a custom layer."""
+
     width: int
 
     def parts(self):
@@ -21,7 +23,7 @@ class Block(jaxnn.Composite):
         return x + run("down", jaxnn.tanh(run("up", x)))
 
 
-LANGUAGE = jaxnn.Sequential(
+LANGUAGE_MODEL = jaxnn.Sequential(
     {
         "embed": jaxnn.Embedding(7, 4),
         "blocks": jaxnn.Repeat(jaxnn.Remat(Block(4)), 2),

@@ -1,4 +1,4 @@
-"""What models, results, plans and padded sequences look like."""
+"""Tests the text and HTML forms of models, training results, plans and padded sequences."""
 
 import dataclasses
 
@@ -7,11 +7,13 @@ import numpy as np
 import jaxnn
 from tests.support import KEY, problem
 
-ODD = "<img src=x>\x1b"
+NEEDS_ESCAPING = "<img src=x>\x1b"
 
 
 def test_a_model_prints_as_a_tree():
-    block = jaxnn.Residual(jaxnn.Sequential({"up": jaxnn.Dense(2, 2), ODD: jaxnn.Dropout(0.5)}))
+    block = jaxnn.Residual(
+        jaxnn.Sequential({"up": jaxnn.Dense(2, 2), NEEDS_ESCAPING: jaxnn.Dropout(0.5)})
+    )
     assert str(jaxnn.Repeat(block, 3)).splitlines() == [
         "Repeat(times=3)",
         "  Residual",
@@ -22,9 +24,9 @@ def test_a_model_prints_as_a_tree():
     assert "&lt;img" in block._repr_html_() and "<img" not in block._repr_html_()
 
 
-def test_a_result_shows_its_last_and_best_figures():
+def test_a_fit_result_shows_its_last_and_best_metrics():
     model, params, x, y = problem()
-    options = {"validation": (x, (y + 1) % 4), "track": lambda *_: {ODD: 1.0}}
+    options = {"validation": (x, (y + 1) % 4), "track": lambda *_: {NEEDS_ESCAPING: 1.0}}
     run = jaxnn.fit(model, params, x, y, key=KEY, epochs=3, **options)
     line = next(line for line in str(run).splitlines() if line.startswith("val_loss"))
     assert line.split()[1:] == [f"{run.history['val_loss'][i]:.4g}" for i in (2, run.best_epoch)]

@@ -1,3 +1,5 @@
+"""Tests the functions of `jaxnn.parts` that find, replace, freeze, unroll and adapt sublayers."""
+
 import jax
 import numpy as np
 import optax
@@ -5,33 +7,33 @@ import pytest
 
 import jaxnn
 from jaxnn import parts
-from tests.parts.models import CLASSIFIER, IDS, LANGUAGE, Block, X, Y
+from tests.parts.models import CLASSIFIER, IDS, LANGUAGE_MODEL, Block, X, Y
 from tests.support import KEY, close, random_params, same_bits
 
-PARAMS = random_params(LANGUAGE)
+PARAMS = random_params(LANGUAGE_MODEL)
 ADAMW = optax.adamw(0.05, weight_decay=0.5)
 
 
 def by_path(tree):
-    name = lambda keys: jax.tree_util.keystr(keys, simple=True, separator="/")  # noqa: E731
-    return {name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+    return {
+        jax.tree_util.keystr(key_path, simple=True, separator="/"): leaf
+        for key_path, leaf in jax.tree.leaves_with_path(tree)
+    }
 
 
-def changed(before, after):
+def changed_paths(before, after):
     before, after = by_path(before), by_path(after)
     return {path for path in after if not np.array_equal(before[path], after[path])}
 
 
-def trained(model, params, x=IDS[:, :-1], y=IDS[:, 1:], **options):
+def train(model, params, x=IDS[:, :-1], y=IDS[:, 1:], **options):
     return jaxnn.fit(model, params, x, y, key=KEY, epochs=3, optimizer=ADAMW, **options)
 
 
-def test_a_named_sequential_keeps_its_order_and_the_draws_of_a_list():
+def test_a_named_sequential_has_the_same_order_and_random_numbers_as_a_list():
     layers = [jaxnn.Dense(3, 4), jaxnn.Dropout(0.5), jaxnn.Dense(4, 2)]
-    named, listed = (
-        jaxnn.Sequential(dict(zip("zya", layers, strict=True))),
-        jaxnn.Sequential(layers),
-    )
+    named = jaxnn.Sequential(dict(zip("zya", layers, strict=True)))
+    listed = jaxnn.Sequential(layers)
     params = named.init(KEY)
     assert named.layers == listed.layers and named != listed
     same_bits([params[name] for name in "zya"], listed.init(KEY))
@@ -51,38 +53,42 @@ def test_a_named_sequential_keeps_its_order_and_the_draws_of_a_list():
         (lambda path, layer: getattr(layer, "out_features", 0) > 4, ["blocks/up", "head"]),
     ],
 )
-def test_find(where, paths):
-    assert list(parts.find(LANGUAGE, where)) == paths
+def test_find_returns_the_matching_paths_in_model_order(where, paths):
+    assert list(parts.find(LANGUAGE_MODEL, where)) == paths
 
 
-def test_a_pattern_takes_the_outermost_layer_and_a_class_its_own():
-    assert isinstance(parts.find(LANGUAGE, "blocks")["blocks"], jaxnn.Repeat)
-    assert parts.find(LANGUAGE, Block) == {"blocks": Block(4)}
+def test_a_pattern_selects_the_outermost_layer_and_a_class_selects_its_instance():
+    assert isinstance(parts.find(LANGUAGE_MODEL, "blocks")["blocks"], jaxnn.Repeat)
+    assert parts.find(LANGUAGE_MODEL, Block) == {"blocks": Block(4)}
 
 
 @pytest.mark.parametrize("function", [parts.find, parts.freeze, parts.mask])
 @pytest.mark.parametrize("pattern", ["atention/query", "uery", ["head", "qeury"]])
-def test_a_pattern_that_matches_nothing_lists_the_nearest(function, pattern):
+def test_a_pattern_that_matches_nothing_raises_and_lists_similar_paths(function, pattern):
     with pytest.raises(ValueError, match="blocks/attention/query"):
-        function(LANGUAGE, pattern)
+        function(LANGUAGE_MODEL, pattern)
 
 
 @pytest.mark.slow
-def test_replace_keeps_what_fits_within_a_composite_in_a_repeat():
+def test_replace_inside_a_repeated_composite_keeps_params_of_unchanged_shape():
     wider = {"up": jaxnn.Dense(4, 9), "down": jaxnn.Dense(9, 4)}
-    model, params = LANGUAGE, PARAMS
+    model, params = LANGUAGE_MODEL, PARAMS
     make = lambda old: wider["up" if old.out_features == 6 else "down"]  # noqa: E731
     model, params, _ = parts.replace(model, params, ["up", "down"], make, key=KEY)
-    assert changed(PARAMS, params) == {"blocks/up/weight", "blocks/up/bias", "blocks/down/weight"}
+    assert changed_paths(PARAMS, params) == {
+        "blocks/up/weight",
+        "blocks/up/bias",
+        "blocks/down/weight",
+    }
     assert params["blocks"]["up"]["weight"].shape == (2, 4, 9)
     assert not np.array_equal(*params["blocks"]["up"]["weight"])
     assert jax.tree.map(np.shape, model.init(KEY)) == jax.tree.map(np.shape, params)
     assert model.apply(params, IDS).shape == (8, 5, 7)
     with pytest.raises(ValueError, match="key"):
-        parts.replace(LANGUAGE, PARAMS, "head", lambda _: jaxnn.Dense(4, 3))
+        parts.replace(LANGUAGE_MODEL, PARAMS, "head", lambda _: jaxnn.Dense(4, 3))
 
 
-def test_replace_keeps_the_statistics_that_fit():
+def test_replace_keeps_running_statistics_of_unchanged_shape():
     state = jax.tree.map(lambda a: a + 3, CLASSIFIER.init_state())
     head = jaxnn.Sequential([jaxnn.Dense(4, 5), jaxnn.BatchNorm(5)])
     params = random_params(CLASSIFIER)
@@ -91,66 +97,66 @@ def test_replace_keeps_the_statistics_that_fit():
 
 
 @pytest.mark.slow
-def test_frozen_arrays_keep_their_bits_under_adamw_and_the_rest_train_as_with_a_mask():
-    model = parts.freeze(LANGUAGE, keep=["head", "up/bias"])
-    run = trained(model, PARAMS)
-    assert changed(PARAMS, run.params) == {"head/weight", "head/bias", "blocks/up/bias"}
-    labels = jax.tree.map(str, parts.mask(LANGUAGE, ["head", "up/bias"]))
+def test_frozen_arrays_are_unchanged_by_adamw_and_the_rest_train_as_with_a_mask():
+    model = parts.freeze(LANGUAGE_MODEL, keep=["head", "up/bias"])
+    run = train(model, PARAMS)
+    assert changed_paths(PARAMS, run.params) == {"head/weight", "head/bias", "blocks/up/bias"}
+    labels = jax.tree.map(str, parts.mask(LANGUAGE_MODEL, ["head", "up/bias"]))
     masked = optax.multi_transform({"True": ADAMW, "False": optax.set_to_zero()}, labels)
     expected = jaxnn.fit(
-        LANGUAGE, PARAMS, IDS[:, :-1], IDS[:, 1:], key=KEY, epochs=3, optimizer=masked
+        LANGUAGE_MODEL, PARAMS, IDS[:, :-1], IDS[:, 1:], key=KEY, epochs=3, optimizer=masked
     )
     close(run.params, expected.params, atol=1e-5)
 
 
-def test_a_wholly_frozen_norm_keeps_its_statistics_and_dropout_stays_on():
+def test_a_fully_frozen_norm_keeps_its_statistics_and_dropout_stays_on():
     model, state = parts.freeze(CLASSIFIER, ["body", "head/0/scale"]), CLASSIFIER.init_state()
     params = random_params(CLASSIFIER)
     y, new = jaxnn.apply_training(model, params, X, key=KEY, state=state)
-    assert {path.split("/")[0] for path in changed(state, new)} == {"head"}
+    assert {path.split("/")[0] for path in changed_paths(state, new)} == {"head"}
     other, _ = jaxnn.apply_training(model, params, X, key=jax.random.key(1), state=state)
     assert not np.allclose(y, other)
 
 
 def test_matrices_leave_out_stacked_biases_and_scales():
-    model = jaxnn.Ensemble(LANGUAGE, 2)
+    model = jaxnn.Ensemble(LANGUAGE_MODEL, 2)
     chosen = by_path(parts.matrices(model))
     assert chosen == {path: path.endswith("weight") for path in by_path(PARAMS)}
 
 
 @pytest.mark.slow
 def test_unroll_gives_the_same_outputs_and_keeps_what_is_frozen():
-    model, params, _ = parts.unroll(parts.freeze(LANGUAGE, "up"), PARAMS)
+    model, params, _ = parts.unroll(parts.freeze(LANGUAGE_MODEL, "up"), PARAMS)
     assert list(parts.find(model, "up")) == ["blocks/0/up", "blocks/1/up"]
-    close(model.apply(params, IDS), LANGUAGE.apply(PARAMS, IDS), atol=1e-5)
+    close(model.apply(params, IDS), LANGUAGE_MODEL.apply(PARAMS, IDS), atol=1e-5)
     grads = jax.jit(jax.grad(lambda p: model.apply(p, IDS).sum()))(params)
-    still = {path for path, grad in by_path(grads).items() if not grad.any()}
-    assert still == {f"blocks/{i}/up/{name}" for i in "01" for name in ("weight", "bias")}
+    zero_gradient = {path for path, grad in by_path(grads).items() if not grad.any()}
+    assert zero_gradient == {f"blocks/{i}/up/{name}" for i in "01" for name in ("weight", "bias")}
 
 
-def adapted(**options):
-    return parts.add_lora(LANGUAGE, PARAMS, ["query", "down"], key=KEY, rank=2, **options)
+def add_lora_to_query_and_down(**options):
+    return parts.add_lora(LANGUAGE_MODEL, PARAMS, ["query", "down"], key=KEY, rank=2, **options)
 
 
 @pytest.mark.slow
 def test_fresh_lora_changes_nothing_and_a_merged_one_equals_its_formula():
-    model, params = adapted(alpha=6)
-    close(model.apply(params, IDS), LANGUAGE.apply(PARAMS, IDS), atol=1e-6)
+    model, params = add_lora_to_query_and_down(alpha=6)
+    close(model.apply(params, IDS), LANGUAGE_MODEL.apply(PARAMS, IDS), atol=1e-6)
     params = random_params(model)
-    plain, merged = parts.merge_lora(model, params)
-    assert plain == LANGUAGE
+    base_model, merged = parts.merge_lora(model, params)
+    assert base_model == LANGUAGE_MODEL
     down = params["blocks"]["down"]
     expected = down["weight"] + 3 * np.float64(down["lora_a"]) @ down["lora_b"]
     close(merged["blocks"]["down"]["weight"], expected, atol=1e-6)
-    close(model.apply(params, IDS), plain.apply(merged, IDS), atol=1e-4)
+    close(model.apply(params, IDS), base_model.apply(merged, IDS), atol=1e-4)
 
 
 @pytest.mark.slow
 def test_an_adapted_model_trains_sweeps_generates_saves_and_loads(tmp_path):
-    model, params = adapted(keep="head")
-    run = trained(model, params, checkpoint=tmp_path / "run")
+    model, params = add_lora_to_query_and_down(keep="head")
+    run = train(model, params, checkpoint=tmp_path / "run")
     names = [f"blocks/{part}/lora_{ab}" for part in ("attention/query", "down") for ab in "ab"]
-    assert changed(params, run.params) == {*names, "head/weight", "head/bias"}
+    assert changed_paths(params, run.params) == {*names, "head/weight", "head/bias"}
 
     jaxnn.save(tmp_path / "model", model, run.params)
     saved = jaxnn.load(tmp_path / "model", custom_layers=[Block])
@@ -174,19 +180,19 @@ def test_an_adapted_model_trains_sweeps_generates_saves_and_loads(tmp_path):
 def test_lora_trains_within_wrappers_and_a_tied_transformer(wrap):
     model = wrap(jaxnn.transformer(7, 4, 2, 2))
     model, params = parts.add_lora(model, model.init(KEY), jaxnn.Attention, key=KEY, rank=1)
-    moved = changed(params, trained(model, params).params)
-    assert len(moved) == 8 and all("lora_" in path for path in moved)
+    updated = changed_paths(params, train(model, params).params)
+    assert len(updated) == 8 and all("lora_" in path for path in updated)
 
 
-def test_lora_that_could_not_train_is_refused():
+def test_add_lora_raises_if_no_adapter_could_train():
     with pytest.raises(ValueError, match="no plain Dense"):
-        parts.add_lora(LANGUAGE, PARAMS, "norm", key=KEY, rank=1)
+        parts.add_lora(LANGUAGE_MODEL, PARAMS, "norm", key=KEY, rank=1)
     with pytest.raises(ValueError, match="Frozen"):
-        parts.add_lora(jaxnn.Frozen(LANGUAGE), PARAMS, "up", key=KEY, rank=1)
+        parts.add_lora(jaxnn.Frozen(LANGUAGE_MODEL), PARAMS, "up", key=KEY, rank=1)
 
 
 @pytest.mark.slow
-def test_a_new_head_on_a_frozen_body_trains_alone():
+def test_only_the_new_head_of_a_frozen_model_trains():
     model = parts.freeze(CLASSIFIER)
     model, params, state = parts.replace(
         model,
@@ -196,19 +202,23 @@ def test_a_new_head_on_a_frozen_body_trains_alone():
         key=KEY,
         state=model.init_state(),
     )
-    run = trained(model, params, X, Y, state=state)
-    assert changed(params, run.params) == {"head/1/weight", "head/1/bias"}
+    run = train(model, params, X, Y, state=state)
+    assert changed_paths(params, run.params) == {"head/1/weight", "head/1/bias"}
     same_bits(run.state, state)
 
 
 @pytest.mark.slow
-def test_muon_with_the_guides_recipe_orthogonalizes_each_stacked_matrix():
+def test_muon_with_the_matrices_mask_orthogonalizes_each_stacked_matrix():
     model = jaxnn.transformer(7, 4, 2, 2)
     axes = optax.contrib.MuonDimensionNumbers(-2, -1)
-    numbers = jax.tree.map(lambda is_matrix: axes if is_matrix else None, parts.matrices(model))
-    muon = optax.contrib.muon(1.0, ns_steps=12, muon_weight_dimension_numbers=lambda _: numbers)
+    dimension_numbers = jax.tree.map(
+        lambda is_matrix: axes if is_matrix else None, parts.matrices(model)
+    )
+    muon = optax.contrib.muon(
+        1.0, ns_steps=12, muon_weight_dimension_numbers=lambda _: dimension_numbers
+    )
     params = random_params(model)
     run = jaxnn.fit(model, params, IDS[:, :-1], IDS[:, 1:], key=KEY, epochs=1, optimizer=muon)
-    steps = by_path(jax.tree.map(np.subtract, run.params, params))
-    close(np.linalg.svdvals(steps["2/0/1/value/weight"]), np.ones((2, 4)), atol=0.35)
-    assert np.allclose(abs(steps["2/0/0/scale"]), abs(steps["2/0/0/scale"]).max(), rtol=0.05)
+    updates = by_path(jax.tree.map(np.subtract, run.params, params))
+    close(np.linalg.svdvals(updates["2/0/1/value/weight"]), np.ones((2, 4)), atol=0.35)
+    assert np.allclose(abs(updates["2/0/0/scale"]), abs(updates["2/0/0/scale"]).max(), rtol=0.05)

@@ -1,4 +1,8 @@
-"""A large `Repeat` keeps less for its gradient, which changes no number."""
+"""Tests that a large `Repeat` gives the same results when it recomputes values to save memory.
+
+On a CPU, a `Repeat` with large inputs recomputes the cheap operations of each block in the backward
+pass instead of storing their results. A fixture forces that behaviour for small inputs.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +17,20 @@ from jaxnn._backend.tuning import KernelOptions
 from tests.support import KEY, close, random_params, sequences
 from tests.user_layers import Formula, Gain, wired
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is only for a CPU")
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests a CPU optimization")
 
 TIMES, X = 5, jax.tree.map(jnp.asarray, sequences(features=4))
-GATED = Residual(Sequential([jaxnn.RMSNorm(4), Dense(4, 8), Activation("gelu"), Dense(8, 4)]))
+MLP_BLOCK = Residual(Sequential([jaxnn.RMSNorm(4), Dense(4, 8), Activation("gelu"), Dense(8, 4)]))
 
 
 @jax.custom_vjp
 def halved_gradient(x):
-    """Its rule is not its derivative, so a gradient that loses the rule is wrong."""
+    """A `tanh` with a deliberately wrong custom gradient, which shows if that rule gets lost."""
     return jnp.tanh(x)
 
 
 halved_gradient.defvjp(lambda x: (jnp.tanh(x), None), lambda _, cotangent: (cotangent / 2,))
-USERS_BLOCK = wired(
+CUSTOM_BLOCK = wired(
     lambda run, x: x + run("gain", run("squash", run("dense", x))),
     dense=Dense(4, 4),
     squash=Formula(halved_gradient),
@@ -35,16 +39,18 @@ USERS_BLOCK = wired(
 
 
 @pytest.fixture(autouse=True)
-def recomputing(monkeypatch):
+def always_recompute(monkeypatch):
     monkeypatch.setattr(cpu_rules, "recomputes_blocks", lambda *_: True)
 
 
-def repeated(block, params, state, x):
+def run_repeat(block, params, state, x):
+    """Runs the blocks as a `Repeat`, with the optimizations for a CPU."""
     context = jaxnn.Context(key=KEY, training=True, _kernels=KernelOptions(cpu=True))
     return context.run(None, Repeat(block, TIMES), params, state, x)
 
 
-def one_by_one(block, params, state, x):
+def run_loop(block, params, state, x):
+    """Runs the blocks in a Python loop, as the reference."""
     context, states = jaxnn.Context(key=KEY, training=True), []
     for i in range(TIMES):
         copy = jax.tree.map(lambda array, i=i: array[i], (params, state))
@@ -53,7 +59,7 @@ def one_by_one(block, params, state, x):
     return x, jax.tree.map(lambda *arrays: jnp.stack(arrays), *states)
 
 
-def objective(run, block):
+def make_objective(run, block):
     def total(params):
         y, state = run(block, params, Repeat(block, TIMES).init_state(), X)
         return jnp.sin(y.values).sum(), state
@@ -61,60 +67,62 @@ def objective(run, block):
     return total
 
 
-def kept_elements(block):
-    def pull_back(params):
-        return jax.vjp(objective(repeated, block), params, has_aux=True)[1]
+def count_stored_elements(block):
+    """Counts the array elements that the forward pass stores for the backward pass."""
 
-    kept = jax.eval_shape(pull_back, random_params(Repeat(block, TIMES)))
-    return sum(leaf.size for leaf in jax.tree.leaves(kept))
+    def pull_back(params):
+        return jax.vjp(make_objective(run_repeat, block), params, has_aux=True)[1]
+
+    stored = jax.eval_shape(pull_back, random_params(Repeat(block, TIMES)))
+    return sum(leaf.size for leaf in jax.tree.leaves(stored))
 
 
 @pytest.mark.parametrize(
     "block",
     [
-        GATED,
-        USERS_BLOCK,
+        MLP_BLOCK,
+        CUSTOM_BLOCK,
         pytest.param(Residual(jaxnn.Attention(4, 2, dropout=0.3)), marks=pytest.mark.slow),
         pytest.param(
             Sequential([jaxnn.Conv(4, 4, (3,)), jaxnn.BatchNorm(4), Activation("tanh")]),
             marks=pytest.mark.slow,
         ),
         pytest.param(Residual(jaxnn.GRU(4, 4)), marks=pytest.mark.slow),
-        pytest.param(jaxnn.Remat(GATED), marks=pytest.mark.slow),
+        pytest.param(jaxnn.Remat(MLP_BLOCK), marks=pytest.mark.slow),
     ],
-    ids=["dense", "a user's", "attention with dropout", "batch norm", "recurrent", "remat"],
+    ids=["dense", "custom", "attention with dropout", "batch norm", "recurrent", "remat"],
 )
 @pytest.mark.slow
-def test_the_gradient_and_the_state_are_those_of_the_blocks_one_by_one(block):
+def test_the_gradient_and_the_state_match_a_python_loop(block):
     params = random_params(Repeat(block, TIMES))
     found, expected = (
-        jax.jit(jax.value_and_grad(objective(run, block), has_aux=True))(params)
-        for run in (repeated, one_by_one)
+        jax.jit(jax.value_and_grad(make_objective(run, block), has_aux=True))(params)
+        for run in (run_repeat, run_loop)
     )
     close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow
 def test_second_derivatives_agree():
-    params = random_params(Repeat(GATED, TIMES))
+    params = random_params(Repeat(MLP_BLOCK, TIMES))
 
-    def along_the_params(run):
-        gradient = jax.grad(objective(run, GATED), has_aux=True)
+    def hessian_times_params(run):
+        gradient = jax.grad(make_objective(run, MLP_BLOCK), has_aux=True)
         return jax.jit(lambda params: jax.jvp(gradient, (params,), (params,))[1])(params)
 
-    close(along_the_params(repeated), along_the_params(one_by_one), rtol=1e-3, atol=1e-3)
+    close(hessian_times_params(run_repeat), hessian_times_params(run_loop), rtol=1e-3, atol=1e-3)
 
 
-def test_less_is_kept(monkeypatch):
-    lean = kept_elements(GATED)
+def test_recomputation_stores_less_for_the_backward_pass(monkeypatch):
+    with_recomputation = count_stored_elements(MLP_BLOCK)
     monkeypatch.setattr(cpu_rules, "recomputes_blocks", lambda *_: False)
-    assert lean < 0.6 * kept_elements(GATED)
+    assert with_recomputation < 0.6 * count_stored_elements(MLP_BLOCK)
 
 
 @pytest.mark.slow
-def test_a_large_batch_takes_the_step_that_is_worked_out_by_hand(monkeypatch):
-    monkeypatch.undo()  # The size alone decides.
-    model, optimizer = Repeat(USERS_BLOCK, TIMES), optax.sgd(0.1)
+def test_a_training_step_on_a_large_batch_matches_a_reference_gradient(monkeypatch):
+    monkeypatch.undo()  # Without the fixture, only the input size decides whether to recompute.
+    model, optimizer = Repeat(CUSTOM_BLOCK, TIMES), optax.sgd(0.1)
     x = np.random.default_rng(0).normal(size=(2**14, 4)).astype("f4")
     assert cpu_rules.recomputes_blocks(x.size, TIMES)
     assert not cpu_rules.recomputes_blocks(x[:64].size, TIMES)
@@ -123,7 +131,7 @@ def test_a_large_batch_takes_the_step_that_is_worked_out_by_hand(monkeypatch):
     def loss(outputs, targets):
         return jnp.square(outputs - targets).mean(axis=-1)
 
-    def by_hand(params):
+    def reference_loss(params):
         y = x
         for i in range(TIMES):
             block = jax.tree.map(lambda array, i=i: array[i], params)
@@ -131,7 +139,9 @@ def test_a_large_batch_takes_the_step_that_is_worked_out_by_hand(monkeypatch):
             y = y + squashed * block["gain"]["gain"][None]
         return loss(y, x).mean()
 
-    expected = jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.jit(jax.grad(by_hand))(params))
+    expected = jax.tree.map(
+        lambda p, g: p - 0.1 * g, params, jax.jit(jax.grad(reference_loss))(params)
+    )
     result = jaxnn.fit(model, params, x, x, key=KEY, epochs=1, optimizer=optimizer, loss=loss)
     close(result.params, expected, rtol=1e-4, atol=1e-5)
 
@@ -146,8 +156,7 @@ def test_a_callback_in_a_block_runs_once():
 
     block = Sequential([Dense(4, 4), Counted()])
     params, state = random_params(Repeat(block, TIMES)), Repeat(block, TIMES).init_state()
-    grads = jax.grad(lambda params: repeated(block, params, state, jnp.ones((2, 4)))[0].sum())(
-        params
-    )
+    x = jnp.ones((2, 4))
+    grads = jax.grad(lambda params: run_repeat(block, params, state, x)[0].sum())(params)
     jax.effects_barrier()
     assert len(calls) == TIMES and np.any(grads[0]["weight"])

@@ -1,4 +1,4 @@
-"""The built-in layers that are made of layers."""
+"""Tests the built-in containers and wrappers, such as `Parallel`, `Repeat` and `Frozen`."""
 
 import jax
 import numpy as np
@@ -49,27 +49,32 @@ WRAPPERS = {
 }
 
 
-def by_hand(model, params, x):
-    def member(i):
+def numpy_outputs(model, params, x):
+    """Computes, in NumPy, the outputs of any nesting of `WRAPPERS` around `BLOCK`."""
+
+    def copy_params(i):
         return jax.tree.map(lambda a: a[i], params)
 
     match model:
         case Repeat():
-            return by_hand(model.layer, member(1), by_hand(model.layer, member(0), x))
-        case Ensemble():
-            return np.mean([by_hand(model.layer, member(i), x) for i in range(2)], axis=0)
-        case Parallel():
-            return np.mean(
-                [by_hand(*own, x) for own in zip(model.layers, params, strict=True)], axis=0
+            return numpy_outputs(
+                model.layer, copy_params(1), numpy_outputs(model.layer, copy_params(0), x)
             )
+        case Ensemble():
+            return np.mean(
+                [numpy_outputs(model.layer, copy_params(i), x) for i in range(2)], axis=0
+            )
+        case Parallel():
+            branches = zip(model.layers, params, strict=True)
+            return np.mean([numpy_outputs(layer, p, x) for layer, p in branches], axis=0)
         case Sequential():
             return np.tanh(np.float64(x) @ params[0]["weight"] + params[0]["bias"])
-    return by_hand(model.layer, params, x) + (x if isinstance(model, Residual) else 0)
+    return numpy_outputs(model.layer, params, x) + (x if isinstance(model, Residual) else 0)
 
 
 @pytest.mark.parametrize("outer", WRAPPERS)
 @pytest.mark.breadth
-def test_they_nest_in_any_order_and_save(outer, tmp_path):
+def test_wrappers_nest_in_any_order_and_survive_saving(outer, tmp_path):
     models = [WRAPPERS[outer](inner(BLOCK)) for inner in WRAPPERS.values()]
     model, x = Parallel(models), sequences()
     params = random_params(model)
@@ -77,16 +82,17 @@ def test_they_nest_in_any_order_and_save(outer, tmp_path):
     saved = jaxnn.load(tmp_path / "model")
     assert saved.model == model and jaxnn.summary(model).count(outer) > len(models)
     (found,) = jaxnn.layer_outputs(Sequential([saved.model]), [saved.params], x)
-    for own, weights, y in zip(models, params, np.split(found, len(models), -1), strict=True):
-        right = np.nan_to_num(by_hand(own, weights, x.values))
-        close(y, right, atol=0.06 if "Low" in repr(own) else 1e-6)
+    outputs = np.split(found, len(models), -1)
+    for branch, branch_params, y in zip(models, params, outputs, strict=True):
+        expected = np.nan_to_num(numpy_outputs(branch, branch_params, x.values))
+        close(y, expected, atol=0.06 if "LowPrecision" in repr(branch) else 1e-6)
 
 
-def test_parallel_merges_and_reshape():
+def test_parallel_concatenates_or_adds_and_reshape_keeps_the_batch_axis():
     pair, x = [Activation("relu"), Activation("tanh")], np.float32([[1, -2]])
-    both = np.maximum(x, 0), np.tanh(x)
-    close(Parallel(pair).apply([{}, {}], x), np.hstack(both))
-    close(Parallel(pair, merge="add").apply([{}, {}], x), sum(both))
+    outputs = np.maximum(x, 0), np.tanh(x)
+    close(Parallel(pair).apply([{}, {}], x), np.hstack(outputs))
+    close(Parallel(pair, merge="add").apply([{}, {}], x), sum(outputs))
     assert Reshape((-1, 1)).apply({}, x).tolist() == [[[1], [-2]]]
 
 
@@ -102,36 +108,37 @@ def test_parallel_merges_and_reshape():
         (Activation("softmax", options={"axis": 1}), sequences(), "last axis"),
     ],
 )
-def test_what_cannot_work_is_refused(model, x, message):
+def test_incompatible_shapes_or_padding_raise(model, x, message):
     with pytest.raises(ValueError, match=message):
         model.apply(random_params(model), x)
 
 
 @pytest.mark.slow
-def test_each_copy_has_its_own_params_statistics_and_key():
+def test_each_block_of_a_repeat_has_its_own_params_statistics_and_key():
     model = Repeat(Sequential([Dense(3, 3), BatchNorm(3), Dropout(0.5)]), 2)
     params, context = model.init(KEY), Context(key=KEY, training=True)
     assert (params[0]["weight"][0] != params[0]["weight"][1]).all()
     y, state = jax.jit(model.forward)(params, model.init_state(), X, context)
     x = X
     for i in range(2):
-        own = jax.tree.map(lambda a, i=i: a[i], (params, model.init_state(), state))
-        x, kept = jax.jit(model.layer.forward)(*own[:2], x, context.child(i))
-        close(kept, own[2], atol=1e-6)
+        stacked = params, model.init_state(), state
+        block_params, old_state, new_state = jax.tree.map(lambda a, i=i: a[i], stacked)
+        x, block_state = jax.jit(model.layer.forward)(block_params, old_state, x, context.child(i))
+        close(block_state, new_state, atol=1e-6)
     close(y, x, atol=1e-5)
 
 
 def test_repeat_is_traced_once_and_remat_computes_twice():
-    def products(model):
+    def count_matmuls(model):
         gradient = jax.grad(lambda p: model.apply(p, X).sum())
         return str(jax.make_jaxpr(gradient)(random_params(model))).count("dot_general")
 
-    assert products(Repeat(BLOCK, 24)) == products(Repeat(BLOCK, 2))
-    assert products(Remat(BLOCK)) == products(BLOCK) + 1
+    assert count_matmuls(Repeat(BLOCK, 24)) == count_matmuls(Repeat(BLOCK, 2))
+    assert count_matmuls(Remat(BLOCK)) == count_matmuls(BLOCK) + 1
 
 
 @pytest.mark.slow
-def test_low_precision_multiplies_in_16_bits_and_keeps_the_rest_wide():
+def test_low_precision_runs_matmuls_in_16_bits_and_the_rest_in_float32():
     model = LowPrecision(Sequential([*busy_model().layers, Activation("softmax")]))
     params, state = random_params(model), model.init_state()
     text = str(jax.make_jaxpr(model.forward)(params, state, X, Context(key=KEY, training=True)))
@@ -145,12 +152,12 @@ def test_low_precision_multiplies_in_16_bits_and_keeps_the_rest_wide():
 
 
 @pytest.mark.parametrize("name", ["Remat", "Frozen", "LowPrecision", "Ensemble", "Parallel"])
-@pytest.mark.parametrize("head", ["softmax", "sigmoid"])
-def test_a_final_activation_within_still_gives_the_loss_from_logits(name, head):
-    model = WRAPPERS[name](Activation(head))
-    y = [0] if head == "softmax" else [[0, 1]]
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_the_loss_is_computed_from_logits_when_the_final_activation_is_wrapped(name, activation):
+    model = WRAPPERS[name](Activation(activation))
+    y = [0] if activation == "softmax" else [[0, 1]]
     found = jaxnn.evaluate(model, random_params(model), np.float32([[0, 200]]), y, metrics=())
-    close(found["loss"], 200 if head == "softmax" else np.log(2) / 2)
+    close(found["loss"], 200 if activation == "softmax" else np.log(2) / 2)
 
 
 def test_an_ensembles_loss_is_that_of_the_mean_probability():
@@ -164,7 +171,7 @@ def test_an_ensembles_loss_is_that_of_the_mean_probability():
 
 
 @pytest.mark.slow
-def test_under_frozen_nothing_moves_and_the_gradient_passes_through():
+def test_a_frozen_layer_is_unchanged_by_training_and_passes_gradients_through():
     model = Sequential([Dense(3, 3), Frozen(busy_model()), Dense(4, 4)])
     params, optimizer = random_params(model), optax.adamw(0.05, weight_decay=0.5)
     options = {"optimizer": optimizer, "penalty": jaxnn.l2_penalty(0.1), "ema": 0.5}
@@ -173,22 +180,20 @@ def test_under_frozen_nothing_moves_and_the_gradient_passes_through():
     same_bits((run.params[1], run.state), (params[1], state))
     assert (run.params[0]["bias"] != params[0]["bias"]).all()
     assert not jax.tree.leaves(run.train_state.opt_state[0].mu[1])
-    thawed = Sequential([Dense(3, 3), busy_model(), Dense(4, 4)])
+    unfrozen = Sequential([Dense(3, 3), busy_model(), Dense(4, 4)])
     with pytest.raises(ValueError, match="other frozen parts"):
-        jaxnn.fit(thawed, run.train_state, X, Y, key=KEY, epochs=1, optimizer=optimizer)
+        jaxnn.fit(unfrozen, run.train_state, X, Y, key=KEY, epochs=1, optimizer=optimizer)
     with pytest.raises(ValueError, match="other frozen parts"):
-        jaxnn.train_step(thawed, optimizer, run.train_state, X, Y)
+        jaxnn.train_step(unfrozen, optimizer, run.train_state, X, Y)
 
 
-def test_frozen_params_count_in_no_clipping():
-    model, optimizer = (
-        Sequential([Frozen(Dense(3, 8)), Dense(8, 4)]),
-        optax.clip_by_global_norm(0.01),
-    )
+def test_frozen_params_do_not_count_in_gradient_clipping():
+    model = Sequential([Frozen(Dense(3, 8)), Dense(8, 4)])
+    optimizer = optax.clip_by_global_norm(0.01)
     start = jaxnn.init_train_state(model, random_params(model), optimizer, key=KEY)
     after = jaxnn.train_step(model, optimizer, start, X, Y)[0]
-    moves = jax.tree.leaves(jax.tree.map(np.subtract, after.params, start.params))
-    close(np.sqrt(sum(np.square(move).sum() for move in moves)), 0.01, rtol=1e-3)
+    updates = jax.tree.leaves(jax.tree.map(np.subtract, after.params, start.params))
+    close(np.sqrt(sum(np.square(update).sum() for update in updates)), 0.01, rtol=1e-3)
 
 
 def test_a_frozen_layer_that_training_cannot_locate_raises():
@@ -197,13 +202,13 @@ def test_a_frozen_layer_that_training_cannot_locate_raises():
         jaxnn.fit(lambda p, x: frozen.apply(p, x), random_params(frozen), X, Y, key=KEY, epochs=1)
 
 
-def test_a_penalty_does_not_count_the_axes_of_copies():
+def test_l2_penalty_does_not_mistake_stacked_biases_for_matrices():
     model = Ensemble(Repeat(Dense(3, 3), 2), 2)
     params, sgd = random_params(model), optax.sgd(1.0)
-    right = 0.5 * np.square(params["weight"]).sum()
+    expected = 0.5 * np.square(params["weight"]).sum()
     close(
         [jaxnn.l2_penalty(0.5, model=model)(params), jaxnn.l2_penalty(0.5)(params, model)],
-        [right] * 2,
+        [expected] * 2,
     )
     start = jaxnn.init_train_state(model, params, sgd, key=KEY)
     options = {"loss": lambda outputs, _: 0 * outputs.sum(-1), "penalty": jaxnn.l2_penalty(0.5)}
