@@ -1,14 +1,21 @@
-"""Loads published models, and writes them back in the formats that they came in.
+"""Loads pretrained models from the Hugging Face hub, and saves them in their original formats.
 
-It needs the extra `hub`, and neither PyTorch nor transformers. No code from a repository is run.
+This package needs the optional dependencies in `pure-jaxnn[hub]`, but neither PyTorch nor
+transformers. It never runs code from a model's repository.
+
+To add an architecture, see `jaxnn.hub.family` and `jaxnn.hub.layers`.
 """
 
-from jaxnn.hub._adapters import load_adapter, save_adapter
-from jaxnn.hub._family import Family, Stored
-from jaxnn.hub._fresh import add_tokens, init
+from jaxnn.hub import family as family
+from jaxnn.hub import layers as layers
+from jaxnn.hub._adapter_loading import load_adapter
+from jaxnn.hub._adapter_saving import save_adapter
+from jaxnn.hub._add_tokens import add_tokens
+from jaxnn.hub._init import init
 from jaxnn.hub._loading import load
 from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub._saving import save
+from jaxnn.hub.family import Family, Stored
 
 __all__ = [
     "Family",

@@ -1,19 +1,26 @@
-"""From waves to the log-mel spectrograms that Whisper was trained on (Radford et al., 2022)."""
+"""Converts waveforms to the log-mel spectrograms that Whisper takes (Radford et al., 2022)."""
 
 import math
-from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.types import Unchecked
-from jaxnn.hub._images import PROCESSOR
-from jaxnn.hub._source import parsed, refuse_unknown
+from jaxnn._core.types import ArrayLike
+from jaxnn.hub._images import PROCESSOR_FILE
+from jaxnn.hub._source import AuxFiles, check_known_settings, parse_settings
 
-_BUILT = {"feature_size": 80, "sampling_rate": 16_000, "hop_length": 160, "n_fft": 400}
-_BUILT |= {"chunk_length": 30, "padding_value": 0}
-# They follow from the others.
-_HARMLESS = (
+# The supported keys of the checkpoint's preprocessor config, with their default values.
+_DEFAULT_SETTINGS = {
+    "feature_size": 80,  # The number of mel bands.
+    "sampling_rate": 16_000,
+    "hop_length": 160,
+    "n_fft": 400,
+    "chunk_length": 30,  # The duration of the model's input, in seconds.
+    "padding_value": 0,
+}
+# These follow from the settings above, or do not affect the spectrogram.
+_IGNORED_SETTINGS = (
     "feature_extractor_type",
     "processor_class",
     "mel_filters",
@@ -21,44 +28,69 @@ _HARMLESS = (
     "nb_max_frames",
     "return_attention_mask",
 )
+_MAX_CHANNELS = 8
+# Floats may overshoot the range from -1 to 1, but far larger ones must be unscaled integers.
+_MAX_AMPLITUDE = 16
 
 
-def prepare(waves: Unchecked, rate: int, files: Mapping[str, bytes]) -> np.ndarray:
-    given = parsed(PROCESSOR, files.get(PROCESSOR, b"{}"))
-    if given.get("feature_extractor_type") != "WhisperFeatureExtractor":
-        raise ValueError(f"the checkpoint has no {PROCESSOR} that says how to prepare sound.")
-    given = {key: v for key, v in given.items() if (key, v) != ("padding_side", "right")}
-    refuse_unknown(PROCESSOR, given, {*_BUILT, *_HARMLESS})
-    settings, rate = _BUILT | given, checks.count("rate", rate)
-    own_rate, size = settings["sampling_rate"], settings["n_fft"]
+def prepare(waves: Any, rate: object, files: AuxFiles) -> np.ndarray:
+    """Returns spectrograms of shape `(waves, frames, mel bands)`, padded to the model's duration.
+
+    Args:
+        waves: A sequence of waveforms, or a single mono waveform.
+        rate: The sample rate of the waveforms, in hertz.
+        files: The contents of the checkpoint's auxiliary files, such as its preprocessor config.
+    """
+    settings = parse_settings(files, PROCESSOR_FILE)
+    if settings.get("feature_extractor_type") != "WhisperFeatureExtractor":
+        raise ValueError(f"the checkpoint has no {PROCESSOR_FILE} that says how to prepare audio.")
+    if settings.get("padding_side") == "right":  # Any other side is rejected as unknown below.
+        del settings["padding_side"]
+    check_known_settings(PROCESSOR_FILE, settings, {*_DEFAULT_SETTINGS, *_IGNORED_SETTINGS})
+    settings, rate = _DEFAULT_SETTINGS | settings, checks.count("rate", rate)
     if not len(waves):
         raise ValueError("waves is empty.")
-    filters, spectrograms = _mel_filters(settings["feature_size"], size, own_rate), []
-    window = np.hanning(size + 1)[:-1]
-    for i, wave in enumerate(waves if np.ndim(waves[0]) else [waves]):
-        wave = _as_wave(f"wave {i}", wave)
-        if len(wave) > settings["chunk_length"] * rate:
+
+    model_rate, n_fft, seconds = (
+        settings["sampling_rate"],
+        settings["n_fft"],
+        settings["chunk_length"],
+    )
+    mel_filters = _make_mel_filters(settings["feature_size"], n_fft, model_rate)
+    window = np.hanning(n_fft + 1)[:-1]  # The periodic Hann window.
+    is_single_wave = np.ndim(waves[0]) == 0
+    spectrograms = []
+    for i, wave in enumerate([waves] if is_single_wave else waves):
+        wave = _as_mono_floats(f"wave {i}", wave)
+        if len(wave) > seconds * rate:
             raise ValueError(
                 f"wave {i} lasts {len(wave) / rate:.2f} seconds, but the model takes at most "
-                f"{settings['chunk_length']}. Tiling it into pieces, best at its pauses."
+                f"{seconds}. Cut it into shorter segments, preferably at pauses."
             )
-        wave = _resampled(wave, rate, own_rate)
-        gap = settings["chunk_length"] * own_rate - len(wave)
-        wave = np.pad(wave, (0, gap), constant_values=settings["padding_value"])
-        frames = np.lib.stride_tricks.sliding_window_view(np.pad(wave, size // 2, "reflect"), size)
+        wave = _resample(wave, rate, model_rate)
+        num_missing = seconds * model_rate - len(wave)
+        wave = np.pad(wave, (0, num_missing), constant_values=settings["padding_value"])
+        centered = np.pad(wave, n_fft // 2, "reflect")
+        frames = np.lib.stride_tricks.sliding_window_view(centered, n_fft)
         power = abs(np.fft.rfft(frames[:: settings["hop_length"]][:-1] * window)) ** 2
-        levels = np.log10((power @ filters).clip(1e-10))
-        spectrograms.append(np.float32((levels.clip(levels.max() - 8) + 4) / 4))
+        log_mel = np.log10((power @ mel_filters).clip(1e-10))
+        # Whisper keeps the top 80 dB, and rescales the values to lie roughly from -1 to 1.
+        spectrograms.append(np.float32((log_mel.clip(log_mel.max() - 8) + 4) / 4))
     return np.stack(spectrograms)
 
 
-def _as_wave(name: str, given: Unchecked) -> np.ndarray:
-    """One channel of floats from -1 to 1."""
-    wave = np.asarray(given)
-    if wave.dtype in (np.int16, np.int32):  # As a WAV file has them.
+def _as_mono_floats(name: str, samples: ArrayLike) -> np.ndarray:
+    """Validates a waveform, and returns the mean of its channels as floats from -1 to 1."""
+    wave = np.asarray(samples)
+    if wave.dtype in (np.int16, np.int32):  # The sample formats of WAV files.
         wave = wave / (np.iinfo(wave.dtype).max + 1)
-    has_shape = (wave.ndim == 1 and len(wave) > 8) or (wave.ndim == 2 and wave.shape[1] <= 8)
-    if not has_shape or wave.dtype.kind != "f" or not abs(wave).max(initial=0) <= 16:
+    # A very short vector is more likely the channels of one sample than an entire waveform.
+    is_mono = wave.ndim == 1 and len(wave) > _MAX_CHANNELS
+    has_valid_shape = is_mono or (wave.ndim == 2 and wave.shape[1] <= _MAX_CHANNELS)
+    is_valid = (
+        has_valid_shape and wave.dtype.kind == "f" and abs(wave).max(initial=0) <= _MAX_AMPLITUDE
+    )
+    if not is_valid:
         raise ValueError(
             f"{name} must have the shape (samples,) or (samples, channels), with floats from -1 to "
             f"1 or integers of 16 or 32 bits, but is {wave.dtype} of shape {wave.shape}. Put a "
@@ -67,21 +99,23 @@ def _as_wave(name: str, given: Unchecked) -> np.ndarray:
     return np.asarray(wave, np.float64).reshape(len(wave), -1).mean(axis=1)
 
 
-def _resampled(wave: np.ndarray, rate: int, wanted: int) -> np.ndarray:
+def _resample(wave: np.ndarray, rate: int, target_rate: int) -> np.ndarray:
     from scipy.signal import resample_poly  # Slow to import.
 
-    common = math.gcd(rate, wanted)
-    return np.asarray(resample_poly(wave, wanted // common, rate // common))
+    divisor = math.gcd(rate, target_rate)
+    return np.asarray(resample_poly(wave, target_rate // divisor, rate // divisor))
 
 
-def _mel_filters(count: int, size: int, rate: int) -> np.ndarray:
-    """Slaney's triangles of equal area, up to 8 kHz. His scale is linear up to 1 kHz, at 15."""
-    growth = math.log(6.4) / 27
-    mels = np.linspace(0, 15 + math.log(8) / growth, count + 2)
-    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * growth))
-    hertz = np.linspace(0, rate // 2, size // 2 + 1)[:, None]
-    rising, falling = (
-        (hertz - edges[:-2]) / np.diff(edges)[:-1],
-        (edges[2:] - hertz) / np.diff(edges)[1:],
-    )
+def _make_mel_filters(num_bands: int, n_fft: int, rate: int) -> np.ndarray:
+    """Returns triangular filters of equal area up to 8 kHz, of shape `(n_fft // 2 + 1, num_bands)`.
+
+    The filters are evenly spaced on Slaney's mel scale, which is linear up to 1 kHz (15 mels) and
+    logarithmic above that.
+    """
+    log_step = math.log(6.4) / 27
+    mels = np.linspace(0, 15 + math.log(8) / log_step, num_bands + 2)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))  # In hertz.
+    frequencies = np.linspace(0, rate // 2, n_fft // 2 + 1)[:, None]
+    rising = (frequencies - edges[:-2]) / np.diff(edges)[:-1]
+    falling = (edges[2:] - frequencies) / np.diff(edges)[1:]
     return np.minimum(rising, falling).clip(0) * 2 / (edges[2:] - edges[:-2])

@@ -1,176 +1,249 @@
-"""Chat templates, and where the assistant's turns lie in what they give."""
+"""Renders conversations with a checkpoint's chat template, and locates the assistant's turns.
+
+A chat template is Jinja code that turns a list of messages into one text. Training needs to know
+which tokens the assistant wrote, but a template does not report that. So this file renders variants
+of a conversation, and compares the texts.
+"""
+
+from __future__ import annotations
 
 import datetime
 import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from jaxnn._core.types import Json, Unchecked
+from jaxnn._core.types import Json
 from jaxnn.hub import _tokenizer
-from jaxnn.hub._family import Config
-from jaxnn.hub._source import Source, library
+from jaxnn.hub._source import AuxFiles, Source, import_optional
+from jaxnn.hub.family import Config
 
-TEMPLATE, FURTHER = "chat_template.jinja", "additional_chat_templates"
-_MARK = "JAXNN0MARK0FOR0A0TURN"
+if TYPE_CHECKING:
+    from jinja2 import Template
+    from tokenizers import Encoding
+
+TEMPLATE_FILE = "chat_template.jinja"
+_EXTRA_TEMPLATES_FOLDER = "additional_chat_templates"
+# Text that no real message contains, to put into a message and find again in the rendered text.
+_MARKER = "JAXNN0MARK0FOR0A0TURN"
+_REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
+
 Messages = list[dict[str, Json]]
-Render = Callable[[Messages, bool], str]  # With the flag, it is ready for the assistant's turn.
+
+
+class Renderer(Protocol):
+    """A function that applies the chat template to one conversation.
+
+    With `add_generation_prompt`, the text ends with the tokens that open the assistant's reply.
+    """
+
+    def __call__(self, messages: Messages, *, add_generation_prompt: bool) -> str: ...
 
 
 def read_files(source: Source) -> dict[str, bytes]:
-    files = source.contents(TEMPLATE)
-    return files and files | source.within(FURTHER, ["tool_use.jinja", "rag.jinja"])
+    """Returns the contents of the checkpoint's template files, by name."""
+    files = source.read_files(TEMPLATE_FILE)
+    if not files:
+        return {}
+    return files | source.read_subfolder(_EXTRA_TEMPLATES_FOLDER, ["tool_use.jinja", "rag.jinja"])
 
 
-def _plain(value: Unchecked) -> Json:
-    """As JSON data. Read from Parquet, lists are arrays."""
+def _as_json_types(value: object) -> Json:
+    """Converts nested data to dicts, lists and scalars. Data from Parquet has arrays for lists."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _as_json_types(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+        return _as_json_types(value.tolist())
+    return list(map(_as_json_types, value)) if isinstance(value, list | tuple) else value
 
 
-def as_conversations(conversations: Unchecked) -> list[Messages]:
-    """Without the keys that hold None, which a table adds to each message that lacks them."""
-    every = _plain(list(conversations))
-    every = [every] if every and isinstance(every[0], dict) else every
-    for messages in every or [[]]:
-        is_list = isinstance(messages, list) and bool(messages)
-        if not is_list or not all(isinstance(m, dict) and "role" in m for m in messages):
+def as_conversations(conversations: Iterable[object]) -> list[Messages]:
+    """Validates one or more conversations, and returns each as a list of message dicts."""
+    chats = _as_json_types(list(conversations))
+    if chats and isinstance(chats[0], dict):  # The user passed a single conversation.
+        chats = [chats]
+    for messages in chats or [[]]:  # No conversation at all raises the same error as an empty one.
+        is_nonempty_list = isinstance(messages, list) and bool(messages)
+        if not is_nonempty_list or not all(isinstance(m, dict) and "role" in m for m in messages):
             raise TypeError(
                 'a conversation is a list such as [{"role": "user", "content": "Hello"}], but got '
                 f"{messages!r}."
             )
-    return [list(map(_message, messages)) for messages in every]
+    return [list(map(_normalize_message, messages)) for messages in chats]
 
 
-def _message(given: dict[str, Json]) -> dict[str, Json]:
-    message = {key: value for key, value in given.items() if value is not None}
-    thoughts = [message[k] for k in ("reasoning_content", "reasoning", "thinking") if k in message]
-    if not thoughts:
+def _normalize_message(message: dict[str, Json]) -> dict[str, Json]:
+    """Drops keys whose value is None, and copies any reasoning to the keys that templates read."""
+    # Messages from a table all have the same keys, with None where a message lacks a value.
+    message = {key: value for key, value in message.items() if value is not None}
+    reasoning = [message[key] for key in _REASONING_KEYS if key in message]
+    if not reasoning:
         return message
-    return {"thinking": thoughts[0], **message, "reasoning_content": thoughts[0]}
+    return {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
 
 
-def renderer(config: Config, files: Mapping[str, bytes], tools: Unchecked) -> Render:
-    options, tools = _tokenizer.settings(config, files), _plain(tools)
+def _get_templates(settings: Config, files: AuxFiles) -> dict[str, str]:
+    """Returns the templates by name, from their own files or else from the tokenizer's settings."""
+    if TEMPLATE_FILE in files:
+        templates = {
+            os.path.basename(name).removesuffix(".jinja"): content.decode()
+            for name, content in files.items()
+            if name.startswith(_EXTRA_TEMPLATES_FOLDER)
+        }
+        return templates | {"default": files[TEMPLATE_FILE].decode()}
+    in_settings = settings.get("chat_template") or []
+    if isinstance(in_settings, str):
+        return {"default": in_settings}
+    if isinstance(in_settings, list):
+        return {entry["name"]: entry["template"] for entry in in_settings}
+    return in_settings
+
+
+def make_renderer(config: Config, files: AuxFiles, tools: object) -> Renderer:
+    """Returns a function that applies the checkpoint's chat template, with these tool schemas."""
+    settings, tools = _tokenizer.get_settings(config, files), _as_json_types(tools)
     if tools is not None and not (isinstance(tools, list) and all(type(t) is dict for t in tools)):
         raise TypeError(f"tools must be a list of JSON schemas, each a dict, but got {tools!r}.")
-    listed = options.get("chat_template") or []
-    by_name: Json = {"default": listed} if isinstance(listed, str) else listed
-    if isinstance(listed, list):
-        by_name = {each["name"]: each["template"] for each in listed}
-    if TEMPLATE in files:
-        named = {name: text.decode() for name, text in files.items() if name.startswith(FURTHER)}
-        by_name = {os.path.basename(name).removesuffix(".jinja"): t for name, t in named.items()}
-        by_name["default"] = files[TEMPLATE].decode()
-    if not (text := (tools is not None and by_name.get("tool_use")) or by_name.get("default")):
+    templates = _get_templates(settings, files)
+    tool_template = templates.get("tool_use") if tools is not None else None
+    template = tool_template or templates.get("default")
+    if not template:
         raise ValueError("the checkpoint has no chat template. Use encode.")
-    if tools and "tools" not in text:
-        raise ValueError("the checkpoint's chat template has no place for tools.")
+    if tools and "tools" not in template:
+        raise ValueError("the checkpoint's chat template does not support tools.")
 
-    def render(messages: Messages, is_prompt: bool) -> str:
+    def render(messages: Messages, *, add_generation_prompt: bool) -> str:
         try:
-            return str(
-                _sandboxed(text).render(
-                    _tokenizer.special_tokens(options),
-                    messages=messages,
-                    tools=tools,
-                    documents=None,
-                    add_generation_prompt=is_prompt,
-                )
+            text = _compile_template(template).render(
+                _tokenizer.get_special_tokens(settings),
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
             )
-        except (library("jinja2").TemplateError, TypeError) as error:
+        except (import_optional("jinja2").TemplateError, TypeError) as error:
             raise ValueError(f"the chat template failed: {error}") from error
+        return str(text)
 
     return render
 
 
-def left_open(render: Render, messages: Messages) -> str:
-    """The text up to the last word of the last message."""
-    if not isinstance(content := messages[-1].get("content"), str):
+def render_with_last_message_open(render: Renderer, messages: Messages) -> str:
+    """Returns the rendered text up to the end of the last message's content, with no end token."""
+    content = messages[-1].get("content")
+    if not isinstance(content, str):
         raise ValueError("continue_last needs a last message whose content is text.")
-    text = render([*messages[:-1], messages[-1] | {"content": f"{content}{_MARK} "}], False)
-    before, mark, after = text.rpartition(_MARK)
-    if not mark:
-        raise ValueError("the chat template leaves out the last message, so it cannot go on.")
-    return before if after.startswith(" ") else before.rstrip()  # The template trims, if not.
+    marked_message = messages[-1] | {"content": f"{content}{_MARKER} "}
+    text = render([*messages[:-1], marked_message], add_generation_prompt=False)
+    before, marker, after = text.rpartition(_MARKER)
+    if not marker:
+        raise ValueError("the chat template omits the last message, so it cannot be continued.")
+    # If the space after the marker is gone, the template strips each message's trailing whitespace.
+    return before if after.startswith(" ") else before.rstrip()
 
 
-def assistant_spans(render: Render, messages: Messages, tags: list[str]) -> Iterator[range]:
-    """The characters of each of the assistant's turns, with what closes it.
+def find_assistant_spans(
+    render: Renderer, messages: Messages, added_tokens: list[str]
+) -> Iterator[range]:
+    """Yields the character range of each assistant turn in the text, including its end tokens.
 
-    `tags` are the tokenizer's added tokens.
+    `added_tokens` are the texts of the tokenizer's added tokens, such as `<|im_end|>`.
     """
-    whole = render(messages, False)
-    for i in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
-        upto = render(messages[: i + 1], False)
-        marked = [*messages[:i], {"role": "assistant", "content": _MARK}, *messages[i + 1 :]]
-        prompt = render(messages[:i], True) if i else None
-        if (
-            prompt is not None
-            and upto.startswith(prompt)
-            and _grows(render, marked, i, upto, whole)
-        ):
-            span = range(len(prompt), len(upto))
-        else:
-            span = _by_a_mark(render, marked, i, whole, tags)
+    full_text = render(messages, add_generation_prompt=False)
+    for i, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        # The same conversation, with the marker as the only content of this turn.
+        marked = [*messages[:i], {"role": "assistant", "content": _MARKER}, *messages[i + 1 :]]
+        span = _find_span_by_prefixes(render, messages, marked, i, full_text)
+        if span is None:
+            span = _find_span_by_marker(render, marked, i, full_text, added_tokens)
         if not span:
             raise ValueError(
-                f"the chat template does not show where message {i}, the assistant's, lies in the "
-                "text, so it cannot be scored alone."
+                f"the assistant's message {i} cannot be located in the chat template's output, so "
+                "the loss cannot be restricted to it."
             )
         yield span
 
 
-def tokens_within(encoding: Unchecked, spans: list[range]) -> np.ndarray:
-    """A token counts if it ends within a span. So does one that joins its first word to a space."""
+def _find_span_by_prefixes(
+    render: Renderer, messages: Messages, marked: Messages, i: int, full_text: str
+) -> range | None:
+    """Locates turn `i` as the text that it appends to the prompt for that turn.
+
+    Returns None unless the template only ever appends to its text as messages are added.
+    """
+    through_turn = render(messages[: i + 1], add_generation_prompt=False)
+    prompt = render(messages[:i], add_generation_prompt=True) if i > 0 else None
+    if prompt is None or not through_turn.startswith(prompt):
+        return None
+    # A prompt may end with extra text that the real reply happens to start with. The marker cannot
+    # start with that text, so check again with the marker as the reply.
+    marked_through_turn = render(marked[: i + 1], add_generation_prompt=False)
+    if not marked_through_turn.startswith(prompt) or not full_text.startswith(through_turn):
+        return None
+    return range(len(prompt), len(through_turn))
+
+
+def _find_span_by_marker(
+    render: Renderer, marked: Messages, i: int, full_text: str, added_tokens: list[str]
+) -> range:
+    """Locates turn `i` by the text around the marker, or returns an empty range if that fails.
+
+    This handles templates that rewrite earlier turns, or that add text only to prompts. The text
+    before and after the marker must also come before and after the real turn.
+    """
+    before, marker, after = render(marked, add_generation_prompt=False).partition(_MARKER)
+    # The turn's end tokens are the text that follows it whether or not it is the last turn.
+    after_if_last = render(marked[: i + 1], add_generation_prompt=False).partition(_MARKER)[2]
+    turn_end = os.path.commonprefix([after, after_if_last])  # noqa: RUF071 (These are not paths.)
+    if turn_end != after_if_last:
+        # The common prefix may stop inside the next turn's first token. Cut it after the last
+        # complete added token or newline.
+        boundaries = [
+            turn_end.rindex(token) + len(token)
+            for token in [*added_tokens, "\n"]
+            if token in turn_end
+        ]
+        turn_end = turn_end[: max(boundaries, default=0)]
+    has_one_marker = marker and _MARKER not in after
+    if not (has_one_marker and full_text.startswith(before) and full_text.endswith(after)):
+        return range(0)
+    return range(len(before), len(full_text) - len(after) + len(turn_end))
+
+
+def get_token_mask(encoding: Encoding, spans: list[range]) -> np.ndarray:
+    """Returns, for each token, whether its last character lies in one of the character ranges.
+
+    Testing the end includes a token that joins the space before a turn to the turn's first word.
+    """
     starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-    # A tokenizer may leave spaces out of its offsets, so that a token of spaces has no extent.
+    # A tokenizer may trim spaces from its offsets, which leaves a token of only spaces empty. Such
+    # a token ends where the next one starts.
     ends = np.where(ends == starts, np.append(starts[1:], ends[-1:]), ends)
     return np.any([(ends > span.start) & (ends <= span.stop) for span in spans], axis=0)
 
 
-def _grows(render: Render, marked: Messages, i: int, upto: str, whole: str) -> bool:
-    """Whether later messages only add to the text, and the prompt ends before the turn's words."""
-    is_outside = render(marked[: i + 1], False).startswith(render(marked[:i], True))
-    return is_outside and whole.startswith(upto)
-
-
-def _by_a_mark(render: Render, marked: Messages, i: int, whole: str, tags: list[str]) -> range:
-    """For a template that changes earlier text, or adds some to prompts alone.
-
-    A mark stands in for the turn. What lies around the mark must lie around the turn too.
-    """
-    before, mark, after = render(marked, False).partition(_MARK)
-    last = render(marked[: i + 1], False).partition(_MARK)[2]  # What closes it at a text's end.
-    closing = os.path.commonprefix([after, last])  # noqa: RUF071 (These are texts.)
-    if closing != last:  # It must not end within the next turn's first tag.
-        ends = [closing.rindex(tag) + len(tag) for tag in [*tags, "\n"] if tag in closing]
-        closing = closing[: max(ends, default=0)]
-    if not mark or _MARK in after or not (whole.startswith(before) and whole.endswith(after)):
-        return range(0)
-    return range(len(before), len(whole) - len(after) + len(closing))
-
-
 @functools.lru_cache(maxsize=8)
-def _sandboxed(text: str) -> Unchecked:
-    """The template, with the helpers that transformers gives one."""
+def _compile_template(template: str) -> Template:
+    """Compiles a template in Jinja's sandbox, with the helpers that transformers provides."""
 
-    def refuse(message: str) -> None:
-        raise library("jinja2").TemplateError(message)
+    def raise_exception(message: str) -> None:
+        raise import_optional("jinja2").TemplateError(message)
 
-    environment = library("jinja2.sandbox").ImmutableSandboxedEnvironment(
+    environment = import_optional("jinja2.sandbox").ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.globals["raise_exception"] = refuse
+    environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
         value, ensure_ascii=ensure_ascii, **options
     )
-    # The tag `generation` only marks the assistant's words, so an empty scope can take its place.
-    return environment.from_string(re.sub(r"({%[-+]?\s*(?:end)?)generation\b", r"\1with", text))
+    # transformers has a custom tag, `{% generation %}`, that only marks the assistant's text.
+    # Replace it by Jinja's `{% with %}`, which renders its body unchanged.
+    template = re.sub(r"({%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
+    return environment.from_string(template)

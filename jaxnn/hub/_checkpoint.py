@@ -1,32 +1,41 @@
-"""A checkpoint's tensors, and reading them into a model's arrays without a second copy."""
+"""Reads a checkpoint's safetensors files into a model's arrays, without a second copy in memory."""
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 
 from jaxnn._core import checks
-from jaxnn._core.types import Shape, Unchecked
+from jaxnn._core.types import Json, Shape
 from jaxnn._files.tensor_files import TensorFile
-from jaxnn.hub._family import Site
-from jaxnn.hub._limits import MOST_HEADER_BYTES
-from jaxnn.hub._source import Source, parsed
+from jaxnn.hub._limits import MAX_HEADER_BYTES
+from jaxnn.hub._source import Source, parse_json
+from jaxnn.hub._tensor_mapping import TensorMapping
+from jaxnn.hub.family import Config, Family
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-_CHUNK = 2**18  # Elements read at once. A transposition of so many stays in the CPU's cache.
+WEIGHTS_FILE = "model.safetensors"
+SHARD_INDEX_FILE = "model.safetensors.index.json"
+_LEGACY_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_ELEMENTS_PER_READ = 2**18  # Few enough that transposing them stays within the CPU's cache.
 
 
-class Checkpoint:
-    """The tensors of any number of files, by name. `unused` has those not yet accounted for."""
+class CheckpointTensors:
+    """The tensors of a checkpoint by name, from any number of open safetensors files.
+
+    Attributes:
+        unused: The names of the tensors that have not yet been read or matched to a model array.
+            Loading checks it at the end, so that no tensor is silently ignored.
+    """
 
     def __init__(self, source: Source) -> None:
-        self._source, self._files = source, list[TensorFile]()
-        self._places: dict[str, tuple[TensorFile, str]] = {}
-        self.unused = set[str]()
+        self._source = source
+        self._files: list[TensorFile] = []
+        # For each tensor, its file and its name within that file.
+        self._locations: dict[str, tuple[TensorFile, str]] = {}
+        self.unused: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -36,98 +45,153 @@ class Checkpoint:
             file.close()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._locations
 
-    def add_model(self, folder: str = "") -> None:
-        """The single file, or else the shards of the index. The names gain `folder` in front."""
-        if self._source.find(folder + WEIGHTS):
-            return self.add_file(folder + WEIGHTS, folder)
-        if not (index := self._source.find(folder + INDEX)):
+    def open_weights(self, folder: str = "") -> None:
+        """Opens the weights in a subfolder, which are either one file or shards with an index.
+
+        `folder` is empty or ends in a slash, and is prepended to the names of these tensors.
+        """
+        if self._source.find(folder + WEIGHTS_FILE):
+            return self.open_file(folder + WEIGHTS_FILE, folder)
+        index_path = self._source.find(folder + SHARD_INDEX_FILE)
+        if not index_path:
             raise FileNotFoundError(
-                f"{self._source.name} has no {folder}{WEIGHTS} and no index of shards. Pickled "
-                "weights, such as pytorch_model.bin, can run code and are never opened: convert "
-                "them with save_pretrained in transformers."
+                f"{self._source.name} has no {folder}{WEIGHTS_FILE} and no index of shards. "
+                "Pickled weights, such as pytorch_model.bin, can run code and are never opened: "
+                "convert them with save_pretrained in transformers."
             )
-        shards = parsed(INDEX, index.read_bytes()).get("weight_map")
+        shards = parse_json(SHARD_INDEX_FILE, index_path.read_bytes()).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
-            raise ValueError(f"{INDEX} is damaged: it has no weight_map.")
+            raise ValueError(f"{SHARD_INDEX_FILE} is damaged: it has no weight_map.")
         for shard in sorted(set(shards.values())):
-            self.add_file(folder + shard, folder)
+            self.open_file(folder + shard, folder)
 
-    def add_file(self, name: str, folder: str = "") -> None:
+    def open_file(self, file_name: str, name_prefix: str = "") -> None:
+        """Opens one safetensors file, and prepends `name_prefix` to its tensors' names."""
         try:
-            self._files.append(file := TensorFile(self._source.require(name), MOST_HEADER_BYTES))
+            file = TensorFile(self._source.require(file_name), MAX_HEADER_BYTES)
         except safetensors.SafetensorError as error:
-            raise ValueError(f"{name} is damaged, or was not fully downloaded: {error}.") from error
-        for stored in file.names:
-            tensor = folder + stored
-            for old, new in _OLD_ENDINGS.items():
-                tensor = tensor.replace(old, new)
-            if tensor in self:
-                raise ValueError(f"the tensor {tensor} is stored twice, the second time in {name}.")
-            self._places[tensor] = file, stored
-            self.unused.add(tensor)
+            raise ValueError(
+                f"{file_name} is damaged, or was not fully downloaded: {error}."
+            ) from error
+        self._files.append(file)
+        for name_in_file in file.names:
+            name = name_prefix + name_in_file
+            for old, new in _LEGACY_NAMES.items():
+                name = name.replace(old, new)
+            if name in self:
+                raise ValueError(
+                    f"the tensor {name} is stored twice, the second time in {file_name}."
+                )
+            self._locations[name] = file, name_in_file
+            self.unused.add(name)
 
-    def alias(self, name: str, existing: str) -> None:
-        self._places[name] = self._places[existing]
+    def add_alias(self, name: str, existing_name: str) -> None:
+        self._locations[name] = self._locations[existing_name]
 
     def shape(self, name: str) -> Shape:
-        file, stored = self._places[name]
-        return file.shape(stored)
+        file, name_in_file = self._locations[name]
+        return file.shape(name_in_file)
 
     def read(self, name: str) -> np.ndarray:
-        file, stored = self._places[name]
+        """Reads an entire tensor, and marks it as used."""
+        file, name_in_file = self._locations[name]
         self.unused.discard(name)
-        return file.read(stored)
+        return file.read(name_in_file)
 
-    def _chunks(self, name: str, rows: range) -> Iterator[np.ndarray]:
-        file, stored = self._places[name]
-        step = max(1, _CHUNK // max(1, math.prod(self.shape(name)[1:])))
-        return (file.read(stored, rows[i : i + step]) for i in range(0, len(rows), step))
+    def _read_in_slices(self, name: str, rows: range) -> Iterator[np.ndarray]:
+        """Reads the `rows` along a tensor's first axis, a few at a time."""
+        file, name_in_file = self._locations[name]
+        step = max(1, _ELEMENTS_PER_READ // max(1, math.prod(self.shape(name)[1:])))
+        return (file.read(name_in_file, rows[i : i + step]) for i in range(0, len(rows), step))
 
     def are_equal(self, first: str, second: str) -> bool:
+        """Returns whether the two named tensors have the same shape and values."""
         if self.shape(first) != self.shape(second):
             return False
-        both = (self._chunks(name, range(self.shape(name)[0])) for name in (first, second))
-        return all(map(np.array_equal, *both))
+        rows = range(self.shape(first)[0])
+        slices = self._read_in_slices(first, rows), self._read_in_slices(second, rows)
+        return all(map(np.array_equal, *slices))
 
-    def check(self, sites: Iterable[Site]) -> None:
-        """Raises unless each site's tensor is there and fits. It counts those as used."""
-        for site in sites:
-            if site.tensor not in self:
-                raise ValueError(f"it lacks the tensor {site.tensor}, for {site.path}.")
-            if not site.stored.read and self.shape(site.tensor) != site.tensor_shape:
+    def check_and_mark_used(self, mappings: Iterable[TensorMapping]) -> None:
+        """Raises unless each mapping's tensor exists, has the right shape and is floating point."""
+        for mapping in mappings:
+            name = mapping.tensor
+            if name not in self:
+                raise ValueError(f"the checkpoint lacks the tensor {name}, for {mapping.path}.")
+            # With a custom `read` function, the shape can only be checked after the conversion.
+            if not mapping.stored.read and self.shape(name) != mapping.tensor_shape:
                 raise ValueError(
-                    f"the tensor {site.tensor} has shape {self.shape(site.tensor)}, but the model "
-                    f"needs {site.tensor_shape}."
+                    f"the tensor {name} has shape {self.shape(name)}, but the model needs "
+                    f"{mapping.tensor_shape}."
                 )
-            file, stored = self._places[site.tensor]
-            if not jnp.issubdtype(dtype := file.dtype(stored), jnp.floating):
-                raise ValueError(f"the tensor {site.tensor} is {dtype}: quantization is not built.")
-            self.unused.discard(site.tensor)
+            file, name_in_file = self._locations[name]
+            dtype = file.dtype(name_in_file)
+            if not jnp.issubdtype(dtype, jnp.floating):
+                raise ValueError(
+                    f"the tensor {name} is {dtype}, but jaxnn does not support quantization."
+                )
+            self.unused.discard(name)
 
-    def fill(self, array: np.ndarray, site: Site) -> None:
-        """Reads the site's tensor into its place in `array`, a few rows at a time."""
-        whole_block: Unchecked = *site.block, ...
-        if site.stored.read:
-            tensor, (number, shares) = self.read(site.tensor), site.share
-            values = site.stored.read(np.split(tensor, shares)[number] if shares > 1 else tensor)
-            checks.shape(f"what read gives for {site.tensor}", np.shape(values), site.shape)
-            array[whole_block] = values
+    def read_into(self, array: np.ndarray, mapping: TensorMapping) -> None:
+        """Reads the mapping's tensor into its block of `array`, converting the layout and dtype."""
+        name = mapping.tensor
+        block_index: Any = *mapping.block, ...  # The ellipsis gives a view even of a scalar.
+        if mapping.stored.read:
+            tensor = self.read(name)
+            if mapping.num_fused > 1:
+                tensor = np.split(tensor, mapping.num_fused)[mapping.fused_index]
+            values = mapping.stored.read(tensor)
+            checks.shape(f"the result of read= for {name}", np.shape(values), mapping.shape)
+            array[block_index] = values
             return
-        target = array[whole_block].transpose(site.axes)
+
+        target = array[block_index].transpose(mapping.axes)  # A view in the checkpoint's layout.
         if not target.ndim:
-            target[...] = self.read(site.tensor)
+            target[...] = self.read(name)
             return
-        size, done = target.shape[site.output_axis], 0
-        its_outputs = range(site.share[0] * size, (site.share[0] + 1) * size)
-        for chunk in self._chunks(
-            site.tensor, range(len(target)) if site.output_axis else its_outputs
-        ):
-            values = chunk[..., its_outputs.start : its_outputs.stop] if site.output_axis else chunk
+        # If the tensor fuses several layers, this layer owns only one range of its outputs.
+        num_outputs = target.shape[mapping.output_axis]
+        start, stop = mapping.fused_index * num_outputs, (mapping.fused_index + 1) * num_outputs
+        has_outputs_first = mapping.output_axis == 0
+        rows = range(start, stop) if has_outputs_first else range(len(target))
+        offset = 0
+        for tensor_slice in self._read_in_slices(name, rows):
+            values = tensor_slice if has_outputs_first else tensor_slice[..., start:stop]
             try:
                 with np.errstate(over="raise"):
-                    target[done : done + len(values)] = values
+                    target[offset : offset + len(values)] = values
             except FloatingPointError:
-                raise ValueError(f"{site.tensor} is too large for {array.dtype}.") from None
-            done += len(values)
+                raise ValueError(f"{name} has values too large for {array.dtype}.") from None
+            offset += len(values)
+
+
+def resolve_tied_tensors(
+    tensors: CheckpointTensors, config: Config, family: Family, prefix: str
+) -> dict[str, Json]:
+    """Makes each tied tensor readable under both of its names, since a file may store either.
+
+    Tied tensors are those that `tie_word_embeddings` makes equal, such as the token embedding and
+    the output layer's weight. `prefix` replaces `{base}` in the names in `family.ties`.
+
+    Returns:
+        The keys to change in the config. If the checkpoint stores both tensors of a pair and they
+        differ, these keys untie the model. Otherwise there are none.
+    """
+    pairs = [[name.format(base=prefix) for name in pair] for pair in (family.ties or {}).items()]
+    stored_twice = [pair for pair in pairs if all(name in tensors for name in pair)]
+    is_tied = config.get("tie_word_embeddings")
+    for copy, original in pairs:
+        if copy in tensors and original not in tensors and is_tied:
+            tensors.add_alias(original, copy)
+        elif original in tensors and copy not in tensors and (is_tied or copy.endswith("bias")):
+            tensors.add_alias(copy, original)
+        tensors.unused -= {copy, original}
+    if not is_tied or all(tensors.are_equal(*pair) for pair in stored_twice):
+        return {}
+    changes: dict[str, Json] = {"tie_word_embeddings": False}
+    if config.get("model_type") == "t5":
+        # T5 scales its outputs whenever its config says "tied", even if the tensors differ.
+        changes["scale_decoder_outputs"] = config.get("scale_decoder_outputs", True)
+    return changes

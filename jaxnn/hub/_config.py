@@ -1,16 +1,22 @@
-"""What a `config.json` says of the family, the head and the labels."""
+"""Reads and updates the architecture, task and class labels in a checkpoint's `config.json`.
+
+A `Family` describes one architecture, such as Llama. A head is the task that a model's last layers
+are for, such as `"classes"`. Configs come in two formats: that of transformers, and that of timm.
+"""
+
+from typing import cast
 
 from jaxnn._core import checks
 from jaxnn._core.types import Json
 from jaxnn.hub import _limits
 from jaxnn.hub._families import FAMILIES
-from jaxnn.hub._family import Config, Family
+from jaxnn.hub.family import Config, Family, Head
 
-CLASSIFIERS = ("classes", "token_classes")
-# Keys that change the maths of any family, with the value that leaves it alone.
-_FIXED: Config = {
+CLASSIFIER_HEADS = ("classes", "token_classes")
+# Keys that would change the outputs of any family, each with its only supported value.
+_FIXED_VALUES: Config = {
     "quantization_config": None,
-    "auto_map": None,  # The repository has code of its own.
+    "auto_map": None,  # This key points to custom code in the model's repository.
     "pruned_heads": {},
     "per_layer_config": {},
     "add_cross_attention": False,
@@ -21,104 +27,143 @@ def is_timm(config: Config) -> bool:
     return "architecture" in config and config.get("model_type") in (None, "timm_wrapper")
 
 
-def family_of(config: Config, given: Family | None) -> Family:
-    if given is not None and not isinstance(given, Family):
-        raise TypeError(f"family must be a hub.Family, but got {given!r}.")
-    kind = "timm" if is_timm(config) else config.get("model_type")
-    if (family := given or FAMILIES.get(str(kind))) is None:
+def get_family(config: Config, custom_family: Family | None) -> Family:
+    """Returns the user's family or the built-in one, and checks that it supports the config."""
+    if custom_family is not None and not isinstance(custom_family, Family):
+        raise TypeError(f"family must be a hub.Family, but got {custom_family!r}.")
+    model_type = "timm" if is_timm(config) else config.get("model_type")
+    family = custom_family or FAMILIES.get(str(model_type))
+    if family is None:
         raise ValueError(
-            f"its model_type is {kind!r}, and the known families are {', '.join(FAMILIES)}. For "
-            "another, pass a hub.Family as family=."
+            f"the config's model_type is {model_type!r}, but the known families are "
+            f"{', '.join(FAMILIES)}. For another, pass a hub.Family as family=."
         )
-    fixed = {**_FIXED, **(family.fixed or {})}
-    if given:
-        del fixed["auto_map"]  # The user's family stands in for that code.
-    for key, value in fixed.items():
+    fixed_values = {**_FIXED_VALUES, **(family.fixed or {})}
+    if custom_family:
+        del fixed_values["auto_map"]  # The user's family replaces the repository's custom code.
+    for key, value in fixed_values.items():
         if config.get(key) not in (None, value):
-            raise ValueError(f"its config has {key}={config[key]!r}, which jaxnn does not build.")
+            raise ValueError(f"the config has {key}={config[key]!r}, which jaxnn does not support.")
     _limits.check_sizes(config, family.defaults or {})
     return family
 
 
-def own_head(config: Config, family: Family) -> str | None:
-    """What the checkpoint was made for, or None if the family has no such head."""
+def get_checkpoint_head(config: Config, family: Family) -> str | None:
+    """Returns the head that the checkpoint was saved with, or None if the family lacks it."""
     if is_timm(config):
         return "classes" if config.get("num_classes", 1000) else "features"
-    named = config.get("architectures")
-    return family.architectures.get(named[0]) if named else "features"
+    class_names = config.get("architectures")
+    return family.architectures.get(class_names[0]) if class_names else "features"
 
 
-def chosen_head(config: Config, family: Family, head: str | None, is_fresh: bool) -> str:
-    """`is_fresh` says that a number of classes was given."""
-    made_for = own_head(config, family)
-    checks.choice(
-        "head", head, [None, *dict.fromkeys([*family.architectures.values(), "embedding"])]
-    )
-    if is_fresh and head is None:
+def choose_head(config: Config, family: Family, head: str | None, is_new_classifier: bool) -> Head:
+    """Returns the head to build, and raises if the checkpoint cannot provide it.
+
+    Args:
+        config: The checkpoint's config.
+        family: The checkpoint's architecture.
+        head: The head that the user asked for, or None for the checkpoint's own.
+        is_new_classifier: Whether the user passed `classes=` to get a new classifier.
+    """
+    checkpoint_head = get_checkpoint_head(config, family)
+    unique_heads = dict.fromkeys([*family.architectures.values(), "embedding"])
+    checks.choice("head", head, [None, *unique_heads])
+    if is_new_classifier and head is None:
         head = "classes"
-    if head == "classes" and made_for == "token_classes":
-        head = made_for
-    if (head := head or made_for) is None:
+    if head == "classes" and checkpoint_head == "token_classes":
+        head = checkpoint_head
+    head = head or checkpoint_head
+    if head is None:
         raise ValueError(
-            f"the head of {config['architectures'][0]} is not built. For the body, pass "
-            "head='features'."
+            f"jaxnn does not support the head of {config['architectures'][0]}. To load the model "
+            "without its head, pass head='features'."
         )
     if head not in (*family.architectures.values(), "features", "embedding"):
-        raise ValueError(f"its family has no head {head!r}.")
-    if is_fresh and head not in CLASSIFIERS:
-        raise ValueError(f"classes= makes a classifier, which does not go with head={head!r}.")
-    if head in CLASSIFIERS and head != made_for and not is_fresh:
-        raise ValueError("it has no such classifier. For a fresh one, pass classes= and key=.")
-    return head
+        raise ValueError(f"this model family has no head {head!r}.")
+    if is_new_classifier and head not in CLASSIFIER_HEADS:
+        raise ValueError(f"classes= makes a classifier, so it cannot be used with head={head!r}.")
+    if head in CLASSIFIER_HEADS and head != checkpoint_head and not is_new_classifier:
+        raise ValueError(
+            "the checkpoint has no such classifier. To make a new one, pass classes= and key=."
+        )
+    return cast(Head, head)
 
 
-def numbered_labels(count: int) -> tuple[str, ...]:
+def make_default_labels(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{i}" for i in range(count))
 
 
-def labels_of(config: Config) -> tuple[str, ...]:
+def get_labels(config: Config) -> tuple[str, ...]:
+    """Returns the name of each class, with names such as `LABEL_0` where the config has none."""
     if is_timm(config):
         names, count = config.get("label_names"), config.get("num_classes", 1000)
-        if isinstance(names, dict):  # By number, and it may leave some out.
+        if isinstance(names, dict):  # The keys are class indices, and some may be missing.
             return tuple(names.get(str(i), f"LABEL_{i}") for i in range(count))
-        return tuple(names or numbered_labels(count))
-    if not (by_id := config.get("id2label")):
-        return numbered_labels(config.get("num_labels", 2))
-    if set(by_id) != set(map(str, range(len(by_id)))):
-        raise ValueError(f"its id2label must have the ids 0 to {len(by_id) - 1}.")
-    return tuple(by_id[str(i)] for i in range(len(by_id)))
+        return tuple(names or make_default_labels(count))
+    id2label = config.get("id2label")
+    if not id2label:
+        return make_default_labels(config.get("num_labels", 2))
+    if set(id2label) != set(map(str, range(len(id2label)))):
+        raise ValueError(f"the config's id2label must have the ids 0 to {len(id2label) - 1}.")
+    return tuple(id2label[str(i)] for i in range(len(id2label)))
 
 
-def with_head(
-    config: Config, family: Family, head: str, labels: tuple[str, ...] | None
+def replace_head(
+    config: Config, family: Family, head: Head, labels: tuple[str, ...] | None
 ) -> dict[str, Json]:
-    """The config of the same body with this head."""
+    """Returns a copy of the config for the same model with this head and these labels."""
     if is_timm(config):
-        new = {key: value for key, value in config.items() if not key.startswith("label_")}
-        is_named = labels and labels != numbered_labels(len(labels))
-        names = {"label_names": list(labels or ())} if is_named else {}
-        count = {"num_classes": len(labels or ())}
-        if "num_classes" in (config.get("model_args") or {}):
-            new["model_args"] = config["model_args"] | count
-        return new | count | names
-    body = "features" if head == "embedding" else head
-    named = [name for name, its_head in family.architectures.items() if its_head == body]
-    is_kept = body == "features" and set(config.get("architectures") or [""]) <= set(named)
-    new = {**config, "architectures": config["architectures"] if is_kept else named[:1]}
+        return _replace_timm_labels(config, labels or ())
+    saved_head = "features" if head == "embedding" else head  # transformers has no pooling class.
+    class_names = [name for name, task in family.architectures.items() if task == saved_head]
+    # Several classes may give features, as T5Model and T5EncoderModel do. Keep the config's choice.
+    old_names = config.get("architectures")
+    keeps_names = saved_head == "features" and old_names and set(old_names) <= set(class_names)
+    new_config = {**config, "architectures": old_names if keeps_names else class_names[:1]}
     if labels is None:
-        return new
-    if len(labels) != len(labels_of(config)):
-        new.pop("problem_type", None)  # It chose the loss for the old classifier.
-    new.pop("num_labels", None)
-    by_id = {str(i): label for i, label in enumerate(labels)}
-    return new | {"id2label": by_id, "label2id": {label: i for i, label in enumerate(labels)}}
+        return new_config
+    if len(labels) != len(get_labels(config)):
+        new_config.pop("problem_type", None)  # This key chose the loss of the old classifier.
+    new_config.pop("num_labels", None)
+    return new_config | {
+        "id2label": {str(i): label for i, label in enumerate(labels)},
+        "label2id": {label: i for i, label in enumerate(labels)},
+    }
 
 
-def completed(config: Config, family: Family) -> Config:
-    """What a family's functions get: with its defaults, and the number of labels."""
-    return _Completed({**(family.defaults or {}), **config, "num_labels": len(labels_of(config))})
+def _replace_timm_labels(config: Config, labels: tuple[str, ...]) -> dict[str, Json]:
+    new_config = {key: value for key, value in config.items() if not key.startswith("label_")}
+    new_config["num_classes"] = len(labels)
+    if "num_classes" in (config.get("model_args") or {}):
+        new_config["model_args"] = config["model_args"] | {"num_classes": len(labels)}
+    if labels and labels != make_default_labels(len(labels)):
+        new_config["label_names"] = list(labels)
+    return new_config
 
 
-class _Completed(dict[str, Json]):
+def replace_head_and_get_labels(
+    config: Config, family: Family, head: Head, classes: int | None
+) -> tuple[dict[str, Json], tuple[str, ...] | None]:
+    """Returns the config with this head, and the labels if the head is a classifier.
+
+    `classes` is the size of a new classifier, or None to keep the checkpoint's labels.
+    """
+    labels = None
+    if head in CLASSIFIER_HEADS:
+        labels = make_default_labels(classes) if classes else get_labels(config)
+    if classes:  # `problem_type` chose the loss of the old classifier.
+        config = {key: value for key, value in config.items() if key != "problem_type"}
+    return replace_head(config, family, head, labels), labels
+
+
+def fill_defaults(config: Config, family: Family) -> Config:
+    """Returns the config as a family's functions get it: with its defaults and `num_labels`."""
+    num_labels = len(get_labels(config))
+    return _FullConfig({**(family.defaults or {}), **config, "num_labels": num_labels})
+
+
+class _FullConfig(dict[str, Json]):
+    """A config that raises a readable `ValueError` for a missing key, in place of a `KeyError`."""
+
     def __missing__(self, key: str) -> Json:
-        raise ValueError(f"its config lacks {key}.")
+        raise ValueError(f"the config lacks the key {key}.")

@@ -1,9 +1,16 @@
-"""`load`: builds the model that a config describes, and accounts for every tensor."""
+"""`hub.load`, which builds the model that a checkpoint's config describes and reads its weights.
 
-import contextlib
+A `Family` describes the architecture, and a head is the task that the last layers are for. Each
+array of the model is linked to a tensor by a `TensorMapping`. Loading raises if an array has no
+tensor or if a tensor goes unused, since either would silently give wrong outputs.
+"""
+
+from __future__ import annotations
+
 import dataclasses
 import fnmatch
 from collections import defaultdict
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,236 +21,227 @@ from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.paths import leaves_by_path
-from jaxnn._core.types import AnyArray, Array, FilePath, Json, PyTree, Unchecked
+from jaxnn._core.types import Array, FilePath, NumpyOrJaxArray, PyTree, Shape
 from jaxnn._files.tensor_files import aligned_empty
 from jaxnn._model.layer import Layer
 from jaxnn._model.sharding import Rules, shardings
-from jaxnn.hub import _chat, _config, _generating, _images, _limits, _sentences, _tokenizer
-from jaxnn.hub._checkpoint import Checkpoint
-from jaxnn.hub._family import Config, Family, Site, outlines, prefix_among, sites
-from jaxnn.hub._pretrained import Origin, Pretrained
-from jaxnn.hub._source import NotBuilt, Source
+from jaxnn.hub import _config, _limits, _peft, _sentence_transformers
+from jaxnn.hub._checkpoint import CheckpointTensors, resolve_tied_tensors
+from jaxnn.hub._origin import Origin, choose_head_and_read_files
+from jaxnn.hub._pretrained import Pretrained, make_pretrained
+from jaxnn.hub._source import Source
+from jaxnn.hub._tensor_mapping import (
+    TensorMapping,
+    detect_prefix,
+    get_abstract_variables,
+    map_tensors,
+)
+from jaxnn.hub.family import Family, Head
 from jaxnn.parts._rebuilding import fill_in, fresh_params
 
-ADAPTER = "adapter_config.json"
-_LEFTOVERS = "*position_ids", "*.num_batches_tracked", "*.inv_freq", "*.mask_token"
+# Tensors that any checkpoint may hold although the model has no use for them.
+_IGNORED_TENSORS = "*position_ids", "*.num_batches_tracked", "*.inv_freq", "*.mask_token"
 
 
 def load(
     source: FilePath,
     *,
-    head: str | None = None,
-    classes: int | None = None,
+    head: Head | None = None,
+    classes: int | np.integer | None = None,
     key: Array | None = None,
-    dtype: Unchecked = "float32",
+    dtype: Literal["float32", "bfloat16", "float16", "float64"] | np.dtype | type = "float32",
     mesh: Mesh | None = None,
     rules: Rules = None,
     revision: str | None = None,
     family: Family | None = None,
 ) -> Pretrained:
-    """Loads a published model. Every tensor is used, or is a known and harmless leftover.
+    """Loads a pretrained model, with its params and its tokenizer or image preprocessing.
+
+    Every tensor in the checkpoint must be used by the model, or be known to be safe to ignore.
 
     Args:
-        source: A name on the Hugging Face hub, or a folder.
-        head: None is what the checkpoint was made for. `"features"` gives every step or pixel,
-            `"embedding"` pools those, and `"classes"` classifies. `"token_classes"` does so for
-            each token.
-        classes: Makes a fresh classifier with so many classes.
-        key: For the fresh classifier, or with `head="answers"` for a fresh head of that kind.
-        dtype: Of the params: `"float32"`, `"bfloat16"` or `"float16"`.
-        mesh: Splits the params over these devices as they are read.
-        rules: For `mesh`, as in `shardings`.
+        source: A name on the Hugging Face hub, or a local folder.
+        head: The task that the model's last layers are for. None selects the task that the
+            checkpoint was saved with. `"features"` gives a vector for each token or pixel, and
+            `"embedding"` pools those into one vector per input. `"classes"` gives class logits for
+            each input, and `"token_classes"` for each token. `"answers"` gives the logits of an
+            answer's start and end. `"next_token"` and `"masked_token"` give vocabulary logits.
+        classes: The number of classes of a new, randomly initialized classifier. It needs `key`.
+        key: The random key for the new classifier, or for a new head with `head="answers"`.
+        dtype: The dtype of the params: `"float32"`, `"bfloat16"` or `"float16"`. If JAX has 64-bit
+            types enabled, `"float64"` is allowed too.
+        mesh: The devices over which the params are sharded as they are read.
+        rules: With `mesh`, a `PartitionSpec` for each pattern of param paths, as in `shardings`.
         revision: A branch, tag or commit on the hub.
-        family: For an architecture that jaxnn does not know.
+        family: The description of an architecture that is not built into jaxnn.
+
+    Returns:
+        The model and its params, with methods that turn text, images or audio into its inputs.
 
     Raises:
-        ValueError: The family is unknown, the config asks for what is not built, a file is
+        ValueError: The architecture is unknown, the config has an unsupported setting, a file is
             damaged, or a tensor is missing, unexpected or of the wrong shape.
         FileNotFoundError: The config, a shard or the safetensors weights are missing.
     """
-    has_fresh_head = checks.optional_key(key) is not None
-    if (classes is not None) != has_fresh_head and not (has_fresh_head and head == "answers"):
-        raise ValueError("a fresh classifier needs both classes= and key=.")
+    has_new_head = checks.optional_key(key) is not None
+    if (classes is not None) != has_new_head and not (has_new_head and head == "answers"):
+        raise ValueError("a new classifier needs both classes= and key=.")
     if rules is not None and mesh is None:
-        raise ValueError("rules say how to split the params over a mesh, so they need mesh=.")
-    allowed = ["float32", "bfloat16", "float16", *["float64"] * jax.config.read("jax_enable_x64")]
-    checks.choice("dtype", dtype if isinstance(dtype, str) else jnp.dtype(dtype).name, allowed)
-    files_at, classes = Source(source, revision), checks.optional_count("classes", classes)
-    with error_prefix(files_at.name), Checkpoint(files_at) as tensors:
-        config = files_at.config()
-        if files_at.find(ADAPTER, is_rare=True):
+        raise ValueError("rules say how to shard the params over a mesh, so they need mesh=.")
+    allowed_dtypes = ["float32", "bfloat16", "float16"]
+    if jax.config.read("jax_enable_x64"):
+        allowed_dtypes.append("float64")
+    dtype_name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    checks.choice("dtype", dtype_name, allowed_dtypes)
+    location = Source(source, revision)
+    num_classes = checks.optional_count("classes", classes)
+
+    with error_prefix(location.name), CheckpointTensors(location) as tensors:
+        # Read the config and the tokenizer's or preprocessor's files, and open the weights.
+        config = location.read_config()
+        if location.find(_peft.CONFIG_FILE, is_rare=True):
             raise ValueError(
-                f"it has an {ADAPTER} beside its weights, which may or may not include that "
-                "adapter. Give each a folder of its own, and use hub.load_adapter for the adapter."
+                f"the checkpoint has an {_peft.CONFIG_FILE} beside its weights, which may or may "
+                "not include that adapter. Put the model and the adapter in separate folders, and "
+                "use hub.load_adapter for the adapter."
             )
-        family = _config.family_of(config, family)
-        head, files = head_and_files(files_at, config, family, head, classes is not None)
-        for folder in ["", *_sentences.weight_folders(files)]:
-            tensors.add_model(folder)
-        sizes = (size for name in tensors.unused for size in tensors.shape(name))
-        _limits.check_against(config, len(tensors.unused), max(sizes, default=0))
-        prefix = prefix_among(family, list(tensors.unused))
-        config, labels = config_for(config, family, head, classes)
-        config |= resolve_ties(tensors, _config.completed(config, family), family, prefix)
-
-        origin = Origin(files_at.name, family, head, files, {}, frozenset(), files_at.again())
-        model = origin.build(config)
-        every = list(sites(model, origin.names(config), prefix))
-        fresh = _fresh_paths(every, tensors, family, prefix) if has_fresh_head else frozenset[str]()
-        stored = [site for site in every if site.path not in fresh]
-        if head == "answers" and not all(
-            site.tensor in tensors for site in stored if "/head/" in site.path
-        ):
-            raise ValueError("it has no head for answers. For a fresh one, pass key=.")
-        tensors.check(stored)
-        tensors.unused -= {site.tensor for site in every}  # Such as the old classifier's.
-        pooler = {
-            name.removeprefix(prefix): tensors.read(name)
-            for name in sorted(tensors.unused)
-            if head in ("features", "embedding") and name.startswith(f"{prefix}pooler.dense.")
-        }
-        _refuse_unused(tensors, every, family, prefix)
-
-        new = fresh_params(model, [path.removeprefix("params/") for path in sorted(fresh)], key)
-        arrays = _read(tensors, model, stored, new, jnp.dtype(dtype), mesh, rules)
-        origin = dataclasses.replace(origin, pooler=pooler, fresh=fresh)
-        return assembled(origin, config, labels, model, arrays)
-
-
-def assembled(
-    origin: Origin, config: Json, labels: tuple[str, ...] | None, model: Layer, arrays: PyTree
-) -> Pretrained:
-    stop = _generating.stop_ids(_config.completed(config, origin.family), origin.files)
-    tokenizer = None
-    with contextlib.suppress(NotBuilt):  # The model is of use without it. `encode` will say why.
-        tokenizer = origin.tokenizer(config)
-    return Pretrained(
-        model, arrays["params"], arrays["state"], config, labels, stop, tokenizer, origin
-    )
-
-
-def config_for(
-    config: Config, family: Family, head: str, classes: int | None
-) -> tuple[dict[str, Json], tuple[str, ...] | None]:
-    """The config with this head, and its labels. With `classes`, it is a fresh classifier."""
-    labels = None
-    if head in _config.CLASSIFIERS:
-        labels = _config.numbered_labels(classes) if classes else _config.labels_of(config)
-    if classes:  # That chose the loss for the old one.
-        config = {key: value for key, value in config.items() if key != "problem_type"}
-    return _config.with_head(config, family, head, labels), labels
-
-
-def head_and_files(
-    source: Source, config: Config, family: Family, head: str | None, is_fresh: bool
-) -> tuple[str, dict[str, bytes]]:
-    if family.image_processor or _config.is_timm(config):
-        head = _config.chosen_head(config, family, head, is_fresh)
-        return head, {} if _config.is_timm(config) else source.contents(_images.PROCESSOR)
-    made_for, modules = _config.own_head(config, family), dict[str, bytes]()
-    may_embed = head == "embedding" or (
-        head is None and (made_for != "next_token" or source.find(_sentences.MODULES, is_rare=True))
-    )
-    if not is_fresh and (may_embed or head == made_for == "classes"):
-        modules = _sentences.read_files(source)
-    embeds = _sentences.makes_embeddings(modules) and head != "classes"
-    head = _config.chosen_head(config, family, "embedding" if embeds else head, is_fresh)
-    if not embeds and (head != "classes" or _sentences.makes_embeddings(modules)):
-        modules = {}  # They describe another head than this.
-    _sentences.check(modules)
-    files = modules | _tokenizer.read_files(source) | _chat.read_files(source)
-    hears = "num_mel_bins" in (family.defaults or {})
-    return head, files | source.contents(_generating.FILE, *[_images.PROCESSOR] * hears)
-
-
-def resolve_ties(tensors: Checkpoint, config: Config, family: Family, prefix: str) -> Config:
-    """A tied tensor may be stored under either name. If both are, and differ, they are not tied."""
-    pairs = [[name.format(base=prefix) for name in pair] for pair in (family.ties or {}).items()]
-    both = [pair for pair in pairs if all(name in tensors for name in pair)]
-    is_tied = config.get("tie_word_embeddings")
-    for copy, original in pairs:
-        if copy in tensors and original not in tensors and is_tied:
-            tensors.alias(original, copy)
-        elif original in tensors and copy not in tensors and (is_tied or copy.endswith("bias")):
-            tensors.alias(copy, original)
-        tensors.unused -= {copy, original}
-    if is_tied and not all(tensors.are_equal(*pair) for pair in both):
-        # T5 scales its outputs if its config says that they are tied, whether they are or not.
-        scales = {"scale_decoder_outputs": config.get("scale_decoder_outputs", True)}
-        return {"tie_word_embeddings": False} | (scales if config.get("model_type") == "t5" else {})
-    return {}
-
-
-def _is_in(name: str, module: str, prefix: str) -> bool:
-    return name.startswith(module.format(base=prefix) + ".")
-
-
-def _fresh_paths(
-    every: list[Site], tensors: Checkpoint, family: Family, prefix: str
-) -> frozenset[str]:
-    """The classifier's last layer, and any other of its layers that the checkpoint lacks."""
-    present = {site.module for site in every if site.tensor in tensors}
-    return frozenset(
-        site.path
-        for site in every
-        if site.path.startswith("params/head/")
-        or (
-            site.module not in present
-            and any(_is_in(site.tensor, module, prefix) for module in family.head_modules)
+        family = _config.get_family(config, family)
+        head, files = choose_head_and_read_files(
+            location, config, family, head, is_new_classifier=num_classes is not None
         )
+        for folder in ["", *_sentence_transformers.get_weight_folders(files)]:
+            tensors.open_weights(folder)
+        axis_sizes = (size for name in tensors.unused for size in tensors.shape(name))
+        _limits.check_sizes_against_tensors(config, len(tensors.unused), max(axis_sizes, default=0))
+        prefix = detect_prefix(family, list(tensors.unused))
+        config, labels = _config.replace_head_and_get_labels(config, family, head, num_classes)
+        full_config = _config.fill_defaults(config, family)
+        config |= resolve_tied_tensors(tensors, full_config, family, prefix)
+
+        # Build the model, and match its arrays with the tensors before reading any of them.
+        origin = Origin(location.name, family, head, files, weights_source=location.resolve())
+        model = origin.build_model(config)
+        mappings = list(map_tensors(model, origin.get_names(config), prefix))
+        new_paths: frozenset[str] = frozenset()
+        if has_new_head:
+            new_paths = _get_new_head_paths(mappings, tensors, family, prefix)
+        to_read = [mapping for mapping in mappings if mapping.path not in new_paths]
+        if head == "answers" and any(
+            "/head/" in mapping.path and mapping.tensor not in tensors for mapping in to_read
+        ):
+            raise ValueError("the checkpoint has no head for answers. To make one, pass key=.")
+        tensors.check_and_mark_used(to_read)
+        # The tensors of a classifier that is being replaced count as used too.
+        tensors.unused -= {mapping.tensor for mapping in mappings}
+        pooler = _read_unused_pooler(tensors, prefix) if head in ("features", "embedding") else {}
+        _check_no_unused_tensors(tensors, mappings, family, prefix)
+
+        new_params = fresh_params(
+            model, [path.removeprefix("params/") for path in sorted(new_paths)], key
+        )
+        variables = _read_variables(
+            tensors, model, to_read, new_params, jnp.dtype(dtype), mesh, rules
+        )
+        origin = dataclasses.replace(origin, pooler_tensors=pooler, new_param_paths=new_paths)
+        return make_pretrained(origin, config, labels, model, **variables)
+
+
+def _is_in_module(tensor_name: str, module: str, prefix: str) -> bool:
+    """Returns whether a tensor belongs to `module`, in whose name `{base}` stands for `prefix`."""
+    return tensor_name.startswith(module.format(base=prefix) + ".")
+
+
+def _get_new_head_paths(
+    mappings: list[TensorMapping], tensors: CheckpointTensors, family: Family, prefix: str
+) -> frozenset[str]:
+    """Returns the paths of the arrays that a new head initializes at random.
+
+    These are the arrays of the last layer, and of any other head layer that the checkpoint lacks.
+    """
+    stored_modules = {mapping.module for mapping in mappings if mapping.tensor in tensors}
+
+    def is_missing_head_layer(mapping: TensorMapping) -> bool:
+        return mapping.module not in stored_modules and any(
+            _is_in_module(mapping.tensor, module, prefix) for module in family.head_modules
+        )
+
+    return frozenset(
+        mapping.path
+        for mapping in mappings
+        if mapping.path.startswith("params/head/") or is_missing_head_layer(mapping)
     )
 
 
-def _refuse_unused(tensors: Checkpoint, used: list[Site], family: Family, prefix: str) -> None:
-    other_heads = [
+def _read_unused_pooler(tensors: CheckpointTensors, prefix: str) -> dict[str, np.ndarray]:
+    """Reads the tensors of a BERT-style pooler, which `hub.save` writes back for transformers."""
+    return {
+        name.removeprefix(prefix): tensors.read(name)
+        for name in sorted(tensors.unused)
+        if name.startswith(f"{prefix}pooler.dense.")
+    }
+
+
+def _check_no_unused_tensors(
+    tensors: CheckpointTensors, mappings: list[TensorMapping], family: Family, prefix: str
+) -> None:
+    """Raises if a tensor is unused, unless it is safe to ignore or belongs to a different head."""
+    unused_head_modules = [
         module
         for module in family.head_modules
-        if not any(_is_in(site.tensor, module, prefix) for site in used)
+        if not any(_is_in_module(mapping.tensor, module, prefix) for mapping in mappings)
     ]
+    ignored_patterns = (*_IGNORED_TENSORS, *family.leftovers)
     unused = sorted(
         name
         for name in tensors.unused
-        if not any(fnmatch.fnmatchcase(name, each) for each in (*_LEFTOVERS, *family.leftovers))
-        and not any(_is_in(name, module, prefix) for module in other_heads)
+        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in ignored_patterns)
+        and not any(_is_in_module(name, module, prefix) for module in unused_head_modules)
     )
     if unused:
         raise ValueError(
-            f"the model that its config describes has no place for {len(unused)} of its tensors: "
-            f"{', '.join(unused[:5])}."
+            f"the model that the config describes does not use {len(unused)} of the checkpoint's "
+            f"tensors: {', '.join(unused[:5])}."
         )
 
 
-def _read(
-    tensors: Checkpoint,
+def _read_variables(
+    tensors: CheckpointTensors,
     model: Layer,
-    stored: list[Site],
-    fresh: dict[str, Array],
+    mappings: list[TensorMapping],
+    new_params: dict[str, Array],
     dtype: np.dtype,
     mesh: Mesh | None,
     rules: Rules,
-) -> PyTree:
-    """The params and the state. Only one array at a time is on the host."""
-    outline, by_array = outlines(model), defaultdict[str, list[Site]](list)
-    for site in stored:
-        by_array[site.path].append(site)
-    targets: PyTree = (
-        {} if mesh is None else leaves_by_path({"params": shardings(model, mesh, rules)})
-    )
+) -> dict[str, PyTree]:
+    """Returns `{"params": ..., "state": ...}` on the devices, holding one host array at a time.
 
-    def read(path: str, shape: tuple[int, ...]) -> AnyArray:
+    Arrays that have a mapping are read from the checkpoint, and the rest come from `new_params`.
+    """
+    abstract_variables = get_abstract_variables(model)
+    mappings_by_path: dict[str, list[TensorMapping]] = defaultdict(list)
+    for mapping in mappings:
+        mappings_by_path[mapping.path].append(mapping)
+    sharding_by_path: dict[str, PyTree] = {}
+    if mesh is not None:
+        sharding_by_path = leaves_by_path({"params": shardings(model, mesh, rules)})
+
+    def read_array(path: str, shape: Shape) -> NumpyOrJaxArray:
         array_dtype = dtype if path.startswith("params/") else np.dtype(np.float32)
-        if path not in by_array:
-            return fresh[path.removeprefix("params/")].astype(array_dtype)
+        if path not in mappings_by_path:
+            return new_params[path.removeprefix("params/")].astype(array_dtype)
         array = aligned_empty(shape, array_dtype)
-        for site in by_array[path]:
-            tensors.fill(array, site)
+        for mapping in mappings_by_path[path]:
+            tensors.read_into(array, mapping)
         return array
 
-    def placed(path: str, array: AnyArray) -> Array:
+    def put_on_devices(path: str, array: NumpyOrJaxArray) -> Array:
         if mesh is None:
             return jax.device_put(array, may_alias=True)
-        sharding = targets.get(path, NamedSharding(mesh, PartitionSpec()))
+        sharding = sharding_by_path.get(path, NamedSharding(mesh, PartitionSpec()))
         return devices.put(np.asarray(array), sharding).block_until_ready()
 
-    leaves = leaves_by_path(outline).items()
-    return fill_in(outline, {path: placed(path, read(path, leaf.shape)) for path, leaf in leaves})
+    arrays = {
+        path: put_on_devices(path, read_array(path, leaf.shape))
+        for path, leaf in leaves_by_path(abstract_variables).items()
+    }
+    return fill_in(abstract_variables, arrays)

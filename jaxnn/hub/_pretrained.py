@@ -1,8 +1,15 @@
-"""`Pretrained`: a published model with its params, and the way from raw data to its inputs."""
+"""`Pretrained`, which holds a loaded model and turns text, images and audio into its inputs.
 
+Token ids are returned as a `Padded`, which holds a batch of padded sequences with their lengths.
+"""
+
+from __future__ import annotations
+
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import jax
 import numpy as np
@@ -10,251 +17,291 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.padded import Padded, pad
-from jaxnn._core.types import Inputs, Json, Params, State, Unchecked
+from jaxnn._core.types import ArrayLike, FilePath, Json, Params, State
 from jaxnn._model.layer import Layer
 from jaxnn.hub import (
     _audio,
     _chat,
     _config,
-    _generating,
-    _heads,
+    _generation_config,
     _images,
-    _sentences,
+    _sentence_transformers,
     _text,
     _tokenizer,
 )
-from jaxnn.hub._families import FAMILIES
-from jaxnn.hub._family import Config, Family, Names
-from jaxnn.hub._source import Source
+from jaxnn.hub._origin import Origin
+from jaxnn.hub._source import UnsupportedSettingError
+from jaxnn.hub.family import Config
 
-Conversations = Sequence[Sequence[Mapping[str, Json]]]
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from tokenizers import Encoding, Tokenizer
 
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Origin:
-    """What is needed to write a model back as it came."""
-
-    source: str
-    family: Family
-    head: str
-    files: dict[str, bytes]  # The small ones, such as the tokenizer's.
-    pooler: dict[str, np.ndarray]  # Unused here, but a part of the body for transformers.
-    fresh: frozenset[str]  # The paths of the params that are not the checkpoint's.
-    weights_at: Source | None = None  # None: they were drawn afresh.
-
-    def build(self, config: Config) -> Layer:
-        complete = _config.completed(config, self.family)
-        if self.head == "embedding" and _sentences.MODULES in self.files:
-            return _sentences.build(self.family.build(complete, "features"), self.files)
-        model = self.family.build(complete, self.head)
-        return _heads.for_head(model, self.head, config.get("problem_type"))
-
-    def tokenizer(self, config: Config) -> Unchecked:
-        """None if there are no files for one. It raises if they ask for what is not built."""
-        is_own = self.family not in FAMILIES.values()
-        if (tokenizer := _tokenizer.build(config, self.files, is_own_family=is_own)) is not None:
-            _sentences.set_the_case(tokenizer, self.files)
-        return tokenizer
-
-    def usual_length(self, config: Config) -> int | None:
-        """The tokenizer's, which may be below what the model takes."""
-        options = _tokenizer.settings(config, self.files)
-        return int(options.get("model_max_length") or options.get("max_len") or 0) or None
-
-    def names(self, config: Config) -> Names:
-        of_family = self.family.names(_config.completed(config, self.family), self.head)
-        return {**of_family, **_sentences.names(self.files)}
-
-    def max_length(self, config: Config) -> int | None:
-        complete, of_family = _config.completed(config, self.family), self.family.max_length
-        limits = [
-            of_family(complete) if of_family else None,
-            _sentences.max_length(self.files, self.usual_length(config)),
-        ]
-        return min(filter(None, limits), default=None)
+Message: TypeAlias = Mapping[str, Any]
+# Several conversations, or a single one. In a table that is read from Parquet, lists are arrays.
+Conversations: TypeAlias = Iterable[Sequence[Message] | np.ndarray] | Sequence[Message]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pretrained:
-    """What `hub.load` gives. For new params, use `dataclasses.replace`.
+    """A pretrained model with its params and preprocessing, as `hub.load` and `hub.init` return it.
+
+    It is immutable. Use `dataclasses.replace` to get a copy with new params.
 
     Attributes:
-        model: An ordinary layer.
-        params: Its parameters.
-        state: Its running statistics.
-        config: The checkpoint's `config.json`, with the head that was asked for.
-        labels: The names of a classifier's classes, and otherwise None.
-        stop: The ids that end a text, for `generate`.
-        tokenizer: A `tokenizers.Tokenizer`, or None if the checkpoint has none that is built.
+        model: The model, which is an ordinary jaxnn layer.
+        params: The model's parameters.
+        state: The model's running statistics, such as those of batch norm.
+        config: The checkpoint's `config.json`, updated for the head (task) that was requested.
+        labels: The names of a classifier's classes, or None for other models.
+        stop: The token ids that end a text, for the `stop` argument of `generate`.
+        tokenizer: The tokenizer, or None if the checkpoint has none that jaxnn supports.
     """
 
     model: Layer
     params: Params
     state: State
-    config: dict[str, Json]
-    labels: tuple[str, ...] | None
-    stop: tuple[int, ...] | None
-    tokenizer: Unchecked
-    _origin: Origin
+    config: dict[str, Any]
+    labels: Sequence[str] | None
+    stop: Sequence[int] | None
+    tokenizer: Tokenizer | None
+    _origin: Origin  # The architecture, the head, and the checkpoint's files other than weights.
 
     def __repr__(self) -> str:
-        return f"Pretrained({self._origin.source!r}, head={self._origin.head!r})"
+        return f"Pretrained({self._origin.source_name!r}, head={self._origin.head!r})"
 
     @property
     def start(self) -> tuple[int, ...] | None:
-        """The ids that an encoder-decoder's text begins with, and otherwise None.
+        """The token ids that an encoder-decoder's output begins with, or None for other models.
 
-        Whisper's second id is the language, which is English unless the checkpoint says otherwise.
-        From `start[:1]`, the options in `generation` find the language from the sound.
+        Whisper's second id is the language, which is English unless the checkpoint sets another.
+        To detect the language from the audio, generate from `start[:1]` with `**generation`.
         """
-        return _generating.start_ids(self._complete, self._origin.files)
+        return _generation_config.get_start_ids(self._full_config, self._origin.files)
 
     @property
-    def generation(self) -> dict[str, Json]:
-        """The checkpoint's own options for `generate`, with `stop`. Sampling needs a `key` too.
+    def generation(self) -> dict[str, Any]:
+        """The checkpoint's keyword arguments for `generate`, including `stop`.
+
+        If they turn on sampling, also pass a `key` to `generate`.
 
         Raises:
-            ValueError: It asks for what is not built, such as a beam search.
+            ValueError: The checkpoint has an unsupported setting, such as beam search.
         """
         stop = {} if self.stop is None else {"stop": self.stop}
-        return _generating.options(self._complete, self._origin.files) | stop
+        return _generation_config.get_options(self._full_config, self._origin.files) | stop
 
     @property
-    def _complete(self) -> Config:
-        return _config.completed(self.config, self._origin.family)
+    def _full_config(self) -> Config:
+        """The config, with the architecture's defaults for the keys that it omits."""
+        return _config.fill_defaults(self.config, self._origin.family)
+
+    @overload
+    def encode(
+        self, texts: Iterable[str], pairs: None = None, *, truncate: bool = False
+    ) -> Padded: ...
+
+    @overload
+    def encode(
+        self, texts: Iterable[str], pairs: Iterable[str] | None, *, truncate: bool = False
+    ) -> Padded | dict[str, Padded]: ...
 
     def encode(
-        self, texts: Sequence[str], pairs: Sequence[str] | None = None, *, truncate: bool = False
-    ) -> Inputs:
-        """The model's inputs for these texts, with its special tokens.
+        self, texts: Iterable[str], pairs: Iterable[str] | None = None, *, truncate: bool = False
+    ) -> Padded | dict[str, Padded]:
+        """Tokenizes texts into the model's inputs, and adds the model's special tokens.
 
         Args:
-            texts: A list of texts.
-            pairs: A second text for each, such as the passage for a question.
-            truncate: Whether to cut what is longer than the model or its tokenizer is meant for.
-                Otherwise a text that the model cannot take raises.
+            texts: The texts.
+            pairs: A second text for each of `texts`, such as the passage for a question.
+            truncate: Whether to cut each text to the length limit of the model or its tokenizer.
+                Otherwise a text that is too long for the model raises.
 
         Returns:
-            The ids as a `Padded`. For pairs, a model that tells the two texts apart takes
-            `{"ids": ..., "types": ...}`.
+            The token ids, as a `Padded` of shape `(texts, time)`. With `pairs`, a model that has
+            token types gets `{"ids": ..., "types": ...}`, where `types` tells the two texts apart.
         """
-        origin, tokenizer = self._origin, self._tokenizer()
-        texts = _sentences.with_prompt(_text.as_texts("texts", texts), origin.files)
-        limit = origin.max_length(self.config)
-        usual = None if _sentences.MODULES in origin.files else origin.usual_length(self.config)
-        most = checks.flag("truncate", truncate) and min(filter(None, (limit, usual)), default=0)
-        side = functools.partial(_tokenizer.truncation_side, self.config, origin.files)
-        ids, types = _text.encode(tokenizer, texts, pairs, limit, (most, side) if most else None)
-        kinds = self._complete.get("type_vocab_size")
-        if pairs is None or not kinds:
+        origin, tokenizer = self._origin, self._require_tokenizer()
+        texts = _text.as_text_list("texts", texts)
+        texts = _sentence_transformers.prepend_prompt(texts, origin.files)
+        max_length = origin.get_max_length(self.config)
+        # For sentence-transformers, `max_length` already accounts for the tokenizer's limit.
+        tokenizer_max_length = None
+        if _sentence_transformers.MODULES_FILE not in origin.files:
+            tokenizer_max_length = origin.get_tokenizer_max_length(self.config)
+        truncate_to = None
+        if checks.flag("truncate", truncate):
+            truncate_to = min(filter(None, (max_length, tokenizer_max_length)), default=None)
+        get_side = functools.partial(_tokenizer.get_truncation_side, self.config, origin.files)
+        ids, types = _text.encode(tokenizer, texts, pairs, max_length, truncate_to, get_side)
+
+        num_types = self._full_config.get("type_vocab_size")
+        if pairs is None or not num_types:
             return ids
-        return {"ids": ids, "types": Padded(types.values * (kinds > 1), types.lengths)}
+        # A model with a single token type takes zeros, whatever the tokenizer gives.
+        type_ids = types.values if num_types > 1 else np.zeros_like(types.values)
+        return {"ids": ids, "types": Padded(type_ids, types.lengths)}
 
     def chat(
         self,
         conversations: Conversations,
         *,
-        tools: Sequence[Mapping[str, Json]] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         continue_last: bool = False,
     ) -> Padded:
-        """The ids of each conversation in the model's own template, ready for its reply.
+        """Formats conversations with the model's chat template, as prompts for `generate`.
 
         Args:
-            conversations: Each is a list of `{"role": ..., "content": ...}`. One that ends with the
-                assistant's turn is left closed.
+            conversations: Each is a list of `{"role": ..., "content": ...}` messages. The tokens
+                that open the assistant's reply are appended, unless the assistant spoke last.
             tools: The JSON schemas of the functions that the assistant may call.
-            continue_last: Leaves the last message open, for the model to go on with it.
+            continue_last: Whether to leave the last message open, so that the model continues it.
+
+        Returns:
+            The token ids, as a `Padded` of shape `(conversations, time)`.
         """
-        render = _chat.renderer(self.config, self._origin.files, tools)
-        texts = [
-            _chat.left_open(render, messages)
-            if checks.flag("continue_last", continue_last)
-            else render(messages, messages[-1]["role"] != "assistant")
-            for messages in _chat.as_conversations(conversations)
-        ]
-        return pad([np.array(row.ids, np.int32) for row in self._encoded_chats(texts)])
+        render = _chat.make_renderer(self.config, self._origin.files, tools)
+        texts = []
+        for messages in _chat.as_conversations(conversations):
+            if checks.flag("continue_last", continue_last):
+                texts.append(_chat.render_with_last_message_open(render, messages))
+            else:
+                needs_reply = messages[-1]["role"] != "assistant"
+                texts.append(render(messages, add_generation_prompt=needs_reply))
+        return pad([np.array(encoding.ids, np.int32) for encoding in self._encode_chats(texts)])
 
     def examples(
-        self, conversations: Conversations, *, tools: Sequence[Mapping[str, Json]] | None = None
+        self, conversations: Conversations, *, tools: Sequence[Mapping[str, Any]] | None = None
     ) -> tuple[Padded, Padded, np.ndarray]:
-        """`(x, y, weights)` for `fit`, in which only the assistant's turns and their ends count.
+        """Turns conversations into data for `fit` that trains only on the assistant's turns.
+
+        Args:
+            conversations: Each is a list of `{"role": ..., "content": ...}` messages.
+            tools: The JSON schemas of the functions that the assistant may call.
+
+        Returns:
+            `(x, y, weights)`, each of shape `(conversations, time)`. `x` is the token ids, and `y`
+            is the token that follows each. `weights` is True where `y` belongs to an assistant's
+            turn, including the tokens that end the turn.
 
         Raises:
-            ValueError: A conversation has no such turn, or the template does not show where it is.
+            ValueError: A conversation has no assistant turn, or the turn cannot be located in the
+                template's output.
         """
-        render = _chat.renderer(self.config, self._origin.files, tools)
-        every = _chat.as_conversations(conversations)
-        rows = self._encoded_chats([render(messages, False) for messages in every])
-        tags = [token.content for token in self._tokenizer().get_added_tokens_decoder().values()]
+        render = _chat.make_renderer(self.config, self._origin.files, tools)
+        chats = _chat.as_conversations(conversations)
+        texts = [render(messages, add_generation_prompt=False) for messages in chats]
+        encodings = self._encode_chats(texts)
+        added_tokens = self._require_tokenizer().get_added_tokens_decoder().values()
+        added_texts = [token.content for token in added_tokens]
         weights = []
-        for i, (messages, row) in enumerate(zip(every, rows, strict=True)):
+        for i, (messages, encoding) in enumerate(zip(chats, encodings, strict=True)):
             with error_prefix(f"conversation {i}"):
-                spans = list(_chat.assistant_spans(render, messages, tags))
+                spans = list(_chat.find_assistant_spans(render, messages, added_texts))
                 if not spans:
-                    raise ValueError("it has no turn of the assistant's.")
-            weights.append(_chat.tokens_within(row, spans)[1:])
-        ids = [np.array(row.ids, np.int32) for row in rows]
+                    raise ValueError("there is no assistant turn to train on.")
+            weights.append(_chat.get_token_mask(encoding, spans)[1:])
+        ids = [np.array(encoding.ids, np.int32) for encoding in encodings]
         return pad([row[:-1] for row in ids]), pad([row[1:] for row in ids]), pad(weights).values
 
-    def _encoded_chats(self, texts: list[str]) -> list[Unchecked]:
-        rows = list(self._tokenizer().encode_batch(texts, add_special_tokens=False))
-        _text.refuse_long(rows, self._origin.max_length(self.config))
-        return rows
+    def _encode_chats(self, texts: list[str]) -> list[Encoding]:
+        """Tokenizes the chat template's outputs, which already contain their special tokens."""
+        encodings = list(self._require_tokenizer().encode_batch(texts, add_special_tokens=False))
+        _text.check_lengths(encodings, self._origin.get_max_length(self.config))
+        return encodings
 
-    def decode(self, ids: Inputs) -> list[str]:
-        """The text of each row of a `Padded`, an array or a list, without special tokens.
+    def decode(self, ids: Padded | Mapping[str, Padded] | ArrayLike) -> list[str]:
+        """Converts token ids to text, and leaves out special tokens.
 
-        The marks -1 and -100 are skipped. Any other id that the tokenizer lacks raises.
+        Args:
+            ids: A `Padded` or an array of shape `(texts, time)`, a list of id sequences, or a dict
+                from `encode`. The placeholder ids -1 and -100 are skipped. Any other id that is
+                not in the vocabulary raises.
+
+        Returns:
+            One text for each sequence.
         """
-        options = _tokenizer.settings(self.config, self._origin.files)
-        cleans_up = bool(options.get("clean_up_tokenization_spaces"))
-        return _text.decode(self._tokenizer(), ids, cleans_up=cleans_up)
+        settings = _tokenizer.get_settings(self.config, self._origin.files)
+        clean_up_spaces = bool(settings.get("clean_up_tokenization_spaces"))
+        return _text.decode(self._require_tokenizer(), ids, clean_up_spaces=clean_up_spaces)
 
-    def prepare_audio(self, waves: Sequence[Unchecked], rate: int) -> np.ndarray:
-        """What the encoder of a speech model takes, of shape `(waves, frames, features)`.
+    def prepare_audio(
+        self, waves: Sequence[ArrayLike] | np.ndarray | jax.Array, rate: int | np.integer
+    ) -> np.ndarray:
+        """Converts waveforms to the log-mel spectrograms that a speech model's encoder takes.
 
         Args:
             waves: Arrays of shape `(samples,)` or `(samples, channels)`, with floats from -1 to 1
-                or a WAV file's integers. One that is longer than the model takes raises.
-            rate: Their samples a second. They are resampled to the model's.
+                or a WAV file's integers. A waveform that is too long for the model raises.
+            rate: The sample rate in hertz. The waveforms are resampled to the model's rate.
+
+        Returns:
+            An array of shape `(waves, frames, features)`.
         """
         return _audio.prepare(waves, rate, self._origin.files)
 
-    def prepare(self, images: Sequence[Unchecked]) -> np.ndarray:
+    def prepare(
+        self, images: Iterable[FilePath | Image | ArrayLike] | FilePath | Image
+    ) -> np.ndarray:
         """Resizes, crops and normalizes images as the checkpoint expects.
 
         Args:
             images: Paths, Pillow images, or arrays of integers from 0 to 255 with the channels
-                last. Their sizes may differ. An image is turned as its EXIF data says, and what is
-                transparent becomes white.
+                last. Their sizes may differ. Each image is rotated according to its EXIF data, and
+                transparent pixels become white.
 
         Returns:
             An array of shape `(images, height, width, channels)`.
         """
-        origin = self._origin
-        return _images.prepare(images, _images.recipe(self.config, origin.family, origin.files))
+        transform = _images.get_transform(self.config, self._origin.family, self._origin.files)
+        return _images.prepare(images, transform)
 
-    def _tokenizer(self) -> Unchecked:
+    def _require_tokenizer(self) -> Tokenizer:
+        """Returns the tokenizer, or raises an error that says why there is none."""
         if self.tokenizer is None:
-            with error_prefix(self._origin.source):
-                self._origin.tokenizer(self.config)  # It raises if a setting was refused.
+            with error_prefix(self._origin.source_name):
+                self._origin.build_tokenizer(self.config)  # Raises for an unsupported setting.
             raise ValueError(
-                f"{self._origin.source} has no tokenizer.json, vocab.txt, or vocab.json with "
+                f"{self._origin.source_name} has no tokenizer.json, vocab.txt, or vocab.json with "
                 "merges.txt. Give it a tokenizers.Tokenizer with dataclasses.replace."
             )
         return self.tokenizer
 
 
+def make_pretrained(
+    origin: Origin,
+    config: dict[str, Json],
+    labels: tuple[str, ...] | None,
+    model: Layer,
+    params: Params,
+    state: State,
+) -> Pretrained:
+    """Returns a `Pretrained` with the tokenizer and stop ids that the checkpoint's files define."""
+    full_config = _config.fill_defaults(config, origin.family)
+    stop = _generation_config.get_stop_ids(full_config, origin.files)
+    tokenizer = None
+    # The model is useful without a tokenizer, so defer this error until `encode` needs one.
+    with contextlib.suppress(UnsupportedSettingError):
+        tokenizer = origin.build_tokenizer(config)
+    return Pretrained(model, params, state, config, labels, stop, tokenizer, origin)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Rest:
-    """All of a `Pretrained` but its arrays."""
+class _StaticFields:
+    """The fields of a `Pretrained` that hold no arrays, in a wrapper that is hashed by identity."""
 
-    fields: dict[str, Unchecked]
+    fields: dict[str, Any]
 
 
-# So that `hub.init` works under `jax.eval_shape`.
-jax.tree_util.register_pytree_node(
-    Pretrained,
-    lambda p: ((p.params, p.state), _Rest(vars(p) | {"params": None, "state": None})),
-    lambda rest, arrays: Pretrained(**rest.fields | {"params": arrays[0], "state": arrays[1]}),
-)
+def _flatten(pretrained: Pretrained) -> tuple[tuple[Params, State], _StaticFields]:
+    static = _StaticFields(vars(pretrained) | {"params": None, "state": None})
+    return (pretrained.params, pretrained.state), static
+
+
+def _unflatten(static: _StaticFields, children: tuple[Params, State]) -> Pretrained:
+    params, state = children
+    return Pretrained(**static.fields | {"params": params, "state": state})
+
+
+# `Pretrained` is a pytree, so that `hub.init` works under `jax.eval_shape`.
+jax.tree_util.register_pytree_node(Pretrained, _flatten, _unflatten)

@@ -1,20 +1,26 @@
-"""The files of a checkpoint, in a folder or on the Hugging Face hub."""
+"""Finds and reads the files of a checkpoint, in a local folder or on the Hugging Face hub."""
 
 import importlib
 import json
 import os
 import pathlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from types import ModuleType
 
-from jaxnn._core.types import FilePath, Json, Unchecked
-from jaxnn.hub._limits import MOST_CONFIG_BYTES, MOST_FILE_BYTES
+from jaxnn._core.types import FilePath, Json
+from jaxnn.hub._limits import MAX_CONFIG_BYTES, MAX_FILE_BYTES
+
+# The contents, by file name, of a checkpoint's auxiliary files: those other than the weights and
+# the model's config.json, such as the tokenizer's files.
+AuxFiles = Mapping[str, bytes]
 
 
-class NotBuilt(ValueError):
-    """A small file has a setting that jaxnn does not build."""
+class UnsupportedSettingError(ValueError):
+    """An error for a setting that jaxnn does not support, in a file such as the tokenizer's."""
 
 
-def library(name: str) -> Unchecked:
+def import_optional(name: str) -> ModuleType:
+    """Imports an optional dependency of `jaxnn.hub`, or raises an error that says how to get it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -23,18 +29,40 @@ def library(name: str) -> Unchecked:
         ) from error
 
 
-def parsed(name: str, content: bytes, kind: type = dict) -> Json:
+def parse_json(name: str, content: bytes, expected_type: type = dict) -> Json:
+    """Parses the content of the file `name`, and raises if it is not JSON of the expected type."""
     try:
         value = json.loads(content)
     except ValueError as error:
         raise ValueError(f"{name} is damaged: {error}.") from error
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} is damaged: it holds no {kind.__name__}.")
+    if not isinstance(value, expected_type):
+        raise ValueError(f"{name} is damaged: it does not hold a {expected_type.__name__}.")
     return value
 
 
+def parse_settings(files: AuxFiles, name: str) -> dict[str, Json]:
+    """Returns the JSON object in the file `name`, or an empty dict if there is no such file."""
+    return parse_json(name, files.get(name, b"{}"))
+
+
+def check_known_settings(name: str, settings: Mapping[str, Json], known: Collection[str]) -> None:
+    """Raises if the file `name` sets an unknown key, since ignoring it could change the results.
+
+    `known` lists the keys that jaxnn implements or can safely ignore. Any other key is only
+    allowed if its value is falsy or its name starts with an underscore.
+    """
+    for key, value in settings.items():
+        if value and key not in known and not key.startswith("_"):
+            raise UnsupportedSettingError(
+                f"the checkpoint's {name} has {key}={value!r:.80}, which jaxnn does not support."
+            )
+
+
 class Source:
-    """It fetches one file at a time, and all from the same commit."""
+    """The location of a checkpoint: a local folder, or a repository on the Hugging Face hub.
+
+    Files on the hub are downloaded one at a time as they are needed, all from the same commit.
+    """
 
     def __init__(self, source: FilePath, revision: str | None = None) -> None:
         self.name, self._revision = os.fspath(source), revision
@@ -44,72 +72,72 @@ class Source:
             raise ValueError(f"revision is for a name on the hub, but {self.name} is a folder.")
         is_path = not isinstance(source, str) or source[:1] in "./~" or source.count("/") > 1
         if not self._is_folder and (is_path or os.path.exists(source)):
-            raise FileNotFoundError(f"{self.name} is no folder, and no name on the hub.")
+            raise FileNotFoundError(f"{self.name} is neither a folder nor a name on the hub.")
 
-    def again(self) -> "Source":
-        """The same folder or commit, wherever the working folder is now."""
+    def resolve(self) -> "Source":
+        """Returns a source for the same folder or commit that ignores the working directory."""
         return Source(self._location, self._revision)
 
     def find(self, name: str, *, is_rare: bool = False) -> pathlib.Path | None:
-        """Where the file is on this machine, or None if the checkpoint has none.
+        """Returns the local path of a file, or None if the checkpoint has no such file.
 
-        Offline, only a file that `is_rare` is taken for absent if the cache does not know.
+        In offline mode, the download cache may have no record of whether the file exists. That
+        raises, unless `is_rare` says that few checkpoints have it. Then the file counts as absent.
         """
-        inner = pathlib.PureWindowsPath(name)  # It knows both kinds of slash.
-        if inner.anchor or ".." in inner.parts:
-            raise ValueError(f"it names the file {name!r}, which lies outside its folder.")
+        relative_path = pathlib.PureWindowsPath(name)  # This class splits at both kinds of slash.
+        if relative_path.anchor or ".." in relative_path.parts:
+            raise ValueError(
+                f"the checkpoint names the file {name!r}, which lies outside its folder."
+            )
         if not self._is_folder:
             return self._download(name, is_rare)
         path = pathlib.Path(self.name, name)
         return path if path.is_file() else None
 
     def require(self, name: str) -> pathlib.Path:
+        """Returns the local path of a file, and raises if the checkpoint has no such file."""
         if (path := self.find(name)) is None:
             raise FileNotFoundError(f"{self.name} has no file {name}.")
         return path
 
-    def contents(self, *names: str, is_rare: bool = False) -> dict[str, bytes]:
-        """Of those that exist."""
+    def read_files(self, *names: str, is_rare: bool = False) -> dict[str, bytes]:
+        """Returns the contents of those named files that exist, and raises if one is too large."""
         found = {name: path for name in names if (path := self.find(name, is_rare=is_rare))}
         for name, path in found.items():
-            most = MOST_CONFIG_BYTES if name.endswith("config.json") else MOST_FILE_BYTES
-            if (size := path.stat().st_size) > most:
-                raise ValueError(f"{name} has {size:,} bytes, and the limit is {most:,}.")
+            max_bytes = MAX_CONFIG_BYTES if name.endswith("config.json") else MAX_FILE_BYTES
+            if (size := path.stat().st_size) > max_bytes:
+                raise ValueError(f"{name} has {size:,} bytes, and the limit is {max_bytes:,}.")
         return {name: path.read_bytes() for name, path in found.items()}
 
-    def config(self, name: str = "config.json") -> Json:
+    def read_config(self, name: str = "config.json") -> dict[str, Json]:
         self.require(name)
-        return parsed(name, self.contents(name)[name])
+        return parse_json(name, self.read_files(name)[name])
 
-    def within(self, folder: str, usual: Iterable[str]) -> dict[str, bytes]:
-        """The files in a folder. The hub is only asked for the `usual` names."""
-        inner = pathlib.Path(self.name, folder)
-        names = [path.name for path in inner.glob("*")] if self._is_folder else usual
-        return self.contents(*(f"{folder}/{name}" for name in names), is_rare=True)
+    def read_subfolder(self, folder: str, names_on_hub: Iterable[str]) -> dict[str, bytes]:
+        """Reads all files in a subfolder. On the hub, only `names_on_hub` are tried."""
+        names = names_on_hub
+        if self._is_folder:
+            names = [path.name for path in pathlib.Path(self.name, folder).glob("*")]
+        return self.read_files(*(f"{folder}/{name}" for name in names), is_rare=True)
 
     def _download(self, name: str, is_rare: bool) -> pathlib.Path | None:
-        hub = library("huggingface_hub")
-        errors = library("huggingface_hub.errors")
+        hub = import_optional("huggingface_hub")
+        errors = import_optional("huggingface_hub.errors")
         try:
             path = pathlib.Path(hub.hf_hub_download(self.name, name, revision=self._revision))
         except errors.LocalEntryNotFoundError as error:
-            # If the network fails, a file that changes the model must not pass for absent.
+            # After a network failure, a file that changes the model must not be treated as absent.
+            # The cache returns None if it has no record, and a marker if the file is known absent.
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
             cached = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
             if status == 404 or cached is not None or (is_rare and hub.constants.HF_HUB_OFFLINE):
                 return None
             raise FileNotFoundError(
-                f"the hub cannot be reached, and the cache does not tell if {self.name} has a file "
-                f"{name}. Load it once online, or pass a folder that holds all its files."
+                f"the hub cannot be reached, and the cache does not record whether {self.name} has "
+                f"a file {name}. Load it once online, or pass a folder that holds all its files."
             ) from error
         except errors.EntryNotFoundError:
             return None
-        self._revision = path.parents[name.count("/")].name  # The cache's folder for the commit.
+        # The cache names the checkpoint's folder after the commit. Pin later downloads to it.
+        self._revision = path.parents[name.count("/")].name
         return path
-
-
-def refuse_unknown(name: str, settings: Json, known: Collection[str]) -> None:
-    """The rule for every small file: a key is built or known to be harmless, or else unset."""
-    for key, value in settings.items():
-        if value and key not in known and not key.startswith("_"):
-            raise NotBuilt(f"its {name} has {key}={value!r:.80}, which jaxnn does not build.")

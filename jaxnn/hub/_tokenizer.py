@@ -1,256 +1,336 @@
-"""Builds the tokenizer that transformers would from a checkpoint's files.
+"""Builds the same tokenizer from a checkpoint's files as transformers would.
 
-transformers takes only the vocabulary and the added ends from `tokenizer.json`. How a text is
-cleaned and split follows from the tokenizer's class and its settings.
+Loading `tokenizer.json` is not enough. transformers takes only the vocabulary and the
+post-processor (which adds the start and end tokens) from that file. How a text is normalized and
+split follows from the tokenizer's class, such as `BertTokenizer`, and from `tokenizer_config.json`.
+
+In this file, `class_name` is the name of that class without its suffix, such as `"Bert"`.
 """
 
+from __future__ import annotations
+
 import json
-from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from jaxnn._core.types import Json, Unchecked
-from jaxnn.hub._family import Config
-from jaxnn.hub._source import NotBuilt, Source, library, parsed, refuse_unknown
+from jaxnn._core.types import Json
+from jaxnn.hub._source import (
+    AuxFiles,
+    Source,
+    UnsupportedSettingError,
+    check_known_settings,
+    import_optional,
+    parse_settings,
+)
+from jaxnn.hub.family import Config
 
-TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
-SPECIAL, ADDED = "special_tokens_map.json", "added_tokens.json"
-AS_IT_IS = "PreTrainedTokenizerFast"  # The class that takes all of `tokenizer.json`.
-_VOCABULARIES = "vocab.txt", "vocab.json", "merges.txt"
-_PIECES = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"  # Only passed on.
-Files = Mapping[str, bytes]
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
-_BERT = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
-_ENDS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
-_ROBERTA = _ENDS | {"sep": "</s>", "cls": "<s>", "pad": "<pad>", "mask": "<mask>"}
-# The classes that are built, with the special tokens that each has unless its files say otherwise.
-_CLASSES: dict[str, dict[str, str]] = {
-    **dict.fromkeys(("Bert", "DistilBert"), _BERT),
-    **dict.fromkeys(("Roberta", "XLMRoberta"), _ROBERTA),
-    **dict.fromkeys(("GPT2", "Whisper"), dict.fromkeys(_ENDS, "<|endoftext|>")),
-    "MPNet": _ROBERTA | {"unk": "[UNK]"},
+TOKENIZER_FILE = "tokenizer.json"
+SETTINGS_FILE = "tokenizer_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+ADDED_TOKENS_FILE = "added_tokens.json"
+_VOCABULARY_FILES = "vocab.txt", "vocab.json", "merges.txt"
+# jaxnn cannot build a tokenizer from these. It reads them only so that `hub.save` can copy them.
+_SENTENCEPIECE_FILES = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"
+
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # This class uses `tokenizer.json` unchanged.
+
+_BERT_TOKENS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
+_LLAMA_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+_ROBERTA_TOKENS = _LLAMA_TOKENS | {"sep": "</s>", "cls": "<s>", "pad": "<pad>", "mask": "<mask>"}
+_GPT2_TOKENS = dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>")
+# The supported classes, each with the special tokens that it has unless the files override them.
+_DEFAULT_SPECIAL_TOKENS: dict[str, dict[str, str]] = {
+    "Bert": _BERT_TOKENS,
+    "DistilBert": _BERT_TOKENS,
+    "Roberta": _ROBERTA_TOKENS,
+    "XLMRoberta": _ROBERTA_TOKENS,
+    "GPT2": _GPT2_TOKENS,
+    "Whisper": _GPT2_TOKENS,
+    "MPNet": _ROBERTA_TOKENS | {"unk": "[UNK]"},
     "Qwen2": dict.fromkeys(("unk", "eos", "pad"), "<|endoftext|>"),
-    "Llama": _ENDS,
+    "Llama": _LLAMA_TOKENS,
     "T5": {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
     "Gemma": {name: f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")},
     "PreTrained": {},
 }
-_OF_A_FAMILY = {
-    **{"bert": "Bert", "distilbert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"},
-    **{"gpt2": "GPT2", "whisper": "Whisper", "mpnet": "MPNet", "t5": "T5", "gemma3_text": "Gemma"},
-    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2"),
+# The class for each `model_type`, if the files name no class.
+_DEFAULT_CLASSES = {
+    "bert": "Bert",
+    "distilbert": "Bert",
+    "roberta": "Roberta",
+    "xlm-roberta": "XLMRoberta",
+    "gpt2": "GPT2",
+    "whisper": "Whisper",
+    "mpnet": "MPNet",
+    "t5": "T5",
+    "gemma3_text": "Gemma",
+    "qwen3": "Qwen2",
+    "qwen3_moe": "Qwen2",
 }
-# For these, the class that the files name does not count.
-_ALWAYS = {"qwen2": "Qwen2"} | dict.fromkeys(("modernbert", "mistral", "mixtral"), "PreTrained")
-_BUILT = {
-    *("tokenizer_class", "added_tokens_decoder", "additional_special_tokens", "chat_template"),
-    *("extra_special_tokens", "model_specific_special_tokens", "split_special_tokens", "legacy"),
-    *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "add_prefix_space", "max_len"),
-    *("add_bos_token", "add_eos_token", "model_max_length", "truncation_side", "extra_ids"),
-    *("clean_up_tokenization_spaces", "language", "task", "predict_timestamps"),
+# For these values of `model_type`, transformers ignores the class that the files name.
+_FORCED_CLASSES = {
+    "qwen2": "Qwen2",
+    "modernbert": "PreTrained",
+    "mistral": "PreTrained",
+    "mixtral": "PreTrained",
 }
-# Of padding, of the place the files came from, or no longer read by transformers.
-_HARMLESS = {
-    *("padding_side", "pad_to_multiple_of", "pad_token_type_id", "padding", "max_length", "stride"),
-    *("truncation", "truncation_strategy", "model_input_names", "return_attention_mask", "errors"),
-    *(
-        "return_token_type_ids",
-        "name_or_path",
-        "processor_class",
-        "backend",
-        "is_local",
-        "use_fast",
-    ),
-    *("local_files_only", "from_slow", "vocab_size", "vocab_file", "merges_file", "tokenizer_file"),
-    *("special_tokens_map_file", "full_tokenizer_file", "tokenizer_type", "trim_offsets"),
-    *("do_basic_tokenize", "never_split", "sp_model_kwargs", "spaces_between_special_tokens"),
-    *("use_default_system_prompt", "keep_accents", "device_map", "trust_remote_code", "cache_dir"),
-}
-_QWEN_WORDS = (
+_SUPPORTED_SETTINGS = {
+    "tokenizer_class", "added_tokens_decoder", "additional_special_tokens", "chat_template",
+    "extra_special_tokens", "model_specific_special_tokens", "split_special_tokens", "legacy",
+    "do_lower_case", "strip_accents", "tokenize_chinese_chars", "add_prefix_space", "max_len",
+    "add_bos_token", "add_eos_token", "model_max_length", "truncation_side", "extra_ids",
+    "clean_up_tokenization_spaces", "language", "task", "predict_timestamps",
+}  # fmt: skip
+# These concern padding or where the files came from, or transformers no longer reads them.
+_IGNORED_SETTINGS = {
+    "padding_side", "pad_to_multiple_of", "pad_token_type_id", "padding", "max_length", "stride",
+    "truncation", "truncation_strategy", "model_input_names", "return_attention_mask", "errors",
+    "return_token_type_ids", "name_or_path", "processor_class", "backend", "is_local", "use_fast",
+    "local_files_only", "from_slow", "vocab_size", "vocab_file", "merges_file", "tokenizer_file",
+    "special_tokens_map_file", "full_tokenizer_file", "tokenizer_type", "trim_offsets",
+    "do_basic_tokenize", "never_split", "sp_model_kwargs", "spaces_between_special_tokens",
+    "use_default_system_prompt", "keep_accents", "device_map", "trust_remote_code", "cache_dir",
+}  # fmt: skip
+_QWEN_SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
 def read_files(source: Source) -> dict[str, bytes]:
-    files = source.contents(TOKENIZER) or source.contents(*_VOCABULARIES, is_rare=True)
-    files = files or source.contents(*_PIECES, is_rare=True)
-    return files | source.contents(SETTINGS, SPECIAL) | source.contents(ADDED, is_rare=True)
-
-
-def _settings(files: Files) -> dict[str, Json]:
-    own, special = (parsed(name, files.get(name, b"{}")) for name in (SETTINGS, SPECIAL))
-    return special | own if "added_tokens_decoder" in own else own | special
-
-
-def _kind(config: Config, options: Config) -> str:
-    family = str(config.get("model_type"))
-    named = options.get("tokenizer_class") or config.get("tokenizer_class") or ""
-    named = named.replace("TokenizersBackend", AS_IT_IS).removesuffix("Fast")
+    """Returns the contents of the checkpoint's tokenizer files, by name."""
+    vocabulary_files = (
+        source.read_files(TOKENIZER_FILE)
+        or source.read_files(*_VOCABULARY_FILES, is_rare=True)
+        or source.read_files(*_SENTENCEPIECE_FILES, is_rare=True)
+    )
     return (
-        _ALWAYS.get(family)
-        or named.removesuffix("Tokenizer")
-        or _OF_A_FAMILY.get(family, "PreTrained")
+        vocabulary_files
+        | source.read_files(SETTINGS_FILE, SPECIAL_TOKENS_FILE)
+        | source.read_files(ADDED_TOKENS_FILE, is_rare=True)
     )
 
 
-def settings(config: Config, files: Files) -> dict[str, Json]:
-    """With its class's special tokens, and each of those as plain text."""
-    options = _settings(files)
-    usual = {f"{k}_token": text for k, text in _CLASSES.get(_kind(config, options), {}).items()}
-    named = options.get("extra_special_tokens") or options.get("model_specific_special_tokens")
+def _merge_settings_files(files: AuxFiles) -> dict[str, Json]:
+    """Merges the two files of settings. The special tokens' file wins only in the older format."""
+    settings = parse_settings(files, SETTINGS_FILE)
+    special_tokens = parse_settings(files, SPECIAL_TOKENS_FILE)
+    is_newer_format = "added_tokens_decoder" in settings
+    return special_tokens | settings if is_newer_format else settings | special_tokens
+
+
+def _get_class_name(config: Config, settings: Config) -> str:
+    model_type = str(config.get("model_type"))
+    declared = settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
+    declared = declared.replace("TokenizersBackend", GENERIC_CLASS)
+    return (
+        _FORCED_CLASSES.get(model_type)
+        or declared.removesuffix("Fast").removesuffix("Tokenizer")
+        or _DEFAULT_CLASSES.get(model_type, "PreTrained")
+    )
+
+
+def get_settings(config: Config, files: AuxFiles) -> dict[str, Json]:
+    """Returns the tokenizer's settings, with its class's default special tokens filled in.
+
+    A file may describe a special token by a dict. Here each is reduced to its text.
+    """
+    file_settings = _merge_settings_files(files)
+    default_tokens = _DEFAULT_SPECIAL_TOKENS.get(_get_class_name(config, file_settings), {})
+    settings = {f"{role}_token": text for role, text in default_tokens.items()}
+    extra_tokens = file_settings.get("extra_special_tokens") or file_settings.get(
+        "model_specific_special_tokens"
+    )
+    if isinstance(extra_tokens, dict):
+        settings |= extra_tokens
     return {
         key: value.get("content") if key.endswith("_token") and isinstance(value, dict) else value
-        for key, value in (usual | (named if isinstance(named, dict) else {}) | options).items()
+        for key, value in (settings | file_settings).items()
     }
 
 
-def special_tokens(options: Config) -> dict[str, str]:
+def get_special_tokens(settings: Config) -> dict[str, str]:
+    """Returns the text of each named special token, as in `{"eos_token": "</s>"}`."""
     return {
-        key: text for key, text in options.items() if key.endswith("_token") and type(text) is str
+        key: text for key, text in settings.items() if key.endswith("_token") and type(text) is str
     }
 
 
-def build(config: Config, files: Files, *, is_own_family: bool) -> Unchecked:
-    """None if there are no files to build one from. A family of the user's may have any class."""
-    if not files.keys() & {TOKENIZER, "vocab.txt", "merges.txt"}:
+def build(config: Config, files: AuxFiles, *, is_custom_family: bool) -> Tokenizer | None:
+    """Returns the tokenizer, or None if the checkpoint has no files to build one from.
+
+    An unknown class or setting raises, unless `is_custom_family` says that the user supplied the
+    model's architecture.
+    """
+    if not files.keys() & {TOKENIZER_FILE, "vocab.txt", "merges.txt"}:
         return None
-    options = settings(config, files)
-    kind = _kind(config, options)
-    if not is_own_family:
-        refuse_unknown(SETTINGS, options, {*_BUILT, *_HARMLESS, *special_tokens(options)})
-        if kind not in _CLASSES:
-            raise NotBuilt(f"its tokenizer_class is {kind}Tokenizer, which jaxnn does not build.")
+    settings = get_settings(config, files)
+    class_name = _get_class_name(config, settings)
+    if not is_custom_family:
+        known = {*_SUPPORTED_SETTINGS, *_IGNORED_SETTINGS, *get_special_tokens(settings)}
+        check_known_settings(SETTINGS_FILE, settings, known)
+        if class_name not in _DEFAULT_SPECIAL_TOKENS:
+            raise UnsupportedSettingError(
+                f"the checkpoint's tokenizer_class is {class_name}Tokenizer, which jaxnn does not "
+                "support."
+            )
     try:
-        if TOKENIZER in files:
-            tokenizer = library("tokenizers").Tokenizer.from_buffer(files[TOKENIZER])
+        if TOKENIZER_FILE in files:
+            tokenizer = import_optional("tokenizers").Tokenizer.from_buffer(files[TOKENIZER_FILE])
         else:
-            tokenizer = _from_vocabulary(files)
-    except Exception as error:  # The library raises no narrower class.
-        raise ValueError(f"its tokenizer's files are damaged: {error}") from error
-    _set_the_splitting(tokenizer, kind, options)
-    _add_tokens(tokenizer, files, kind, options)
-    if TOKENIZER not in files:
-        _set_the_ends(tokenizer, kind, options)
-    tokenizer.encode_special_tokens = bool(options.get("split_special_tokens"))
+            tokenizer = _build_from_vocabulary(files)
+    except Exception as error:  # The tokenizers library raises a plain `Exception`.
+        raise ValueError(f"the tokenizer's files are damaged: {error}") from error
+    _set_normalizer_and_pre_tokenizer(tokenizer, class_name, settings)
+    _add_tokens(tokenizer, files, class_name, settings)
+    if TOKENIZER_FILE not in files:
+        _set_post_processor(tokenizer, class_name, settings)
+    tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
 
 
-def truncation_side(config: Config, files: Files) -> str:
-    if side := settings(config, files).get("truncation_side"):
+def get_truncation_side(config: Config, files: AuxFiles) -> str:
+    """Returns `"left"` or `"right"`: the end from which a text that is too long loses tokens."""
+    if side := get_settings(config, files).get("truncation_side"):
         return str(side)
-    of_file = parsed(TOKENIZER, files.get(TOKENIZER, b"{}")).get("truncation") or {}
-    return str(of_file.get("direction", "right")).lower()
+    truncation = parse_settings(files, TOKENIZER_FILE).get("truncation") or {}
+    return str(truncation.get("direction", "right")).lower()
 
 
-def _from_vocabulary(files: Files) -> Unchecked:
-    """Older checkpoints have only a list of word pieces, or byte pairs with their merges."""
-    tokenizers = library("tokenizers")
+def _build_from_vocabulary(files: AuxFiles) -> Tokenizer:
+    """Builds a WordPiece or byte-pair tokenizer from the files of an older checkpoint."""
+    tokenizers = import_optional("tokenizers")
     if "vocab.txt" in files:
-        words = files["vocab.txt"].decode().removesuffix("\n").split("\n")
-        numbers = {word.rstrip("\r"): i for i, word in enumerate(words)}
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(numbers, unk_token="[UNK]"))
+        lines = files["vocab.txt"].decode().removesuffix("\n").split("\n")
+        token_ids = {line.rstrip("\r"): i for i, line in enumerate(lines)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(token_ids, unk_token="[UNK]"))
         tokenizer.normalizer = tokenizers.normalizers.BertNormalizer()
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
         tokenizer.decoder = tokenizers.decoders.WordPiece()
         return tokenizer
     lines = files["merges.txt"].decode().splitlines()
     merges = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
-    made = tokenizers.ByteLevelBPETokenizer(json.loads(files["vocab.json"]), merges)
-    return tokenizers.Tokenizer.from_str(made.to_str())
+    byte_pair_tokenizer = tokenizers.ByteLevelBPETokenizer(json.loads(files["vocab.json"]), merges)
+    return tokenizers.Tokenizer.from_str(byte_pair_tokenizer.to_str())
 
 
-def _set_the_splitting(tokenizer: Unchecked, kind: str, options: Config) -> None:
-    tokenizers, spaced = library("tokenizers"), options.get("add_prefix_space")
-    cut, normalizers, decoders = (
-        tokenizers.pre_tokenizers,
-        tokenizers.normalizers,
-        tokenizers.decoders,
-    )
-    if kind in ("Bert", "DistilBert", "MPNet"):
+def _set_normalizer_and_pre_tokenizer(
+    tokenizer: Tokenizer, class_name: str, settings: Config
+) -> None:
+    """Replaces the steps that the class in transformers would replace, and any matching decoder."""
+    tokenizers = import_optional("tokenizers")
+    normalizers, pre_tokenizers = tokenizers.normalizers, tokenizers.pre_tokenizers
+    decoders = tokenizers.decoders
+    add_prefix_space = settings.get("add_prefix_space")  # None selects the class's default.
+
+    if class_name in ("Bert", "DistilBert", "MPNet"):
         tokenizer.normalizer = normalizers.BertNormalizer(
-            handle_chinese_chars=options.get("tokenize_chinese_chars", True),
-            strip_accents=options.get("strip_accents"),
-            lowercase=options.get("do_lower_case", True),
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+            strip_accents=settings.get("strip_accents"),
+            lowercase=settings.get("do_lower_case", True),
         )
-    elif kind in ("GPT2", "Roberta", "Whisper"):
-        tokenizer.normalizer, tokenizer.pre_tokenizer = None, cut.ByteLevel(bool(spaced))
-    elif kind == "Qwen2":
-        words = cut.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
-        tokenizer.normalizer = normalizers.NFC()
-        tokenizer.pre_tokenizer = cut.Sequence(
-            [words, cut.ByteLevel(bool(spaced), use_regex=False)]
-        )
-    elif kind == "Llama" and "ByteLevel" not in f"{tokenizer.pre_tokenizer}{tokenizer.decoder}":
-        scheme = "never" if spaced is False else "always" if options.get("legacy") else "first"
+    elif class_name in ("GPT2", "Roberta", "Whisper"):
         tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = cut.Metaspace(prepend_scheme=scheme, split=False)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence(
-            steps + [decoders.Strip(" ", 1)] * (spaced is not False)
-        )
-    elif kind in ("T5", "XLMRoberta"):
-        scheme = "never" if spaced is False and kind != "T5" else "always"
-        is_list = isinstance(tokenizer.normalizer, normalizers.Sequence)
-        steps = list(tokenizer.normalizer) if is_list else [tokenizer.normalizer]
-        tokenizer.normalizer = next(
-            (s for s in steps if isinstance(s, normalizers.Precompiled)), None
-        )
-        tokenizer.pre_tokenizer = cut.Sequence(
-            [cut.WhitespaceSplit(), cut.Metaspace(prepend_scheme=scheme)]
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(add_prefix_space))
+    elif class_name == "Qwen2":
+        split = pre_tokenizers.Split(tokenizers.Regex(_QWEN_SPLIT_PATTERN), "isolated")
+        byte_level = pre_tokenizers.ByteLevel(bool(add_prefix_space), use_regex=False)
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, byte_level])
+    elif class_name == "Llama" and not _is_byte_level(tokenizer):
+        decoder_steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        if add_prefix_space is False:
+            scheme = "never"
+        else:
+            scheme = "always" if settings.get("legacy") else "first"
+            decoder_steps.append(decoders.Strip(" ", 1))
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        tokenizer.decoder = decoders.Sequence(decoder_steps)
+    elif class_name in ("T5", "XLMRoberta"):
+        scheme = "never" if add_prefix_space is False and class_name != "T5" else "always"
+        # Of the file's normalizers, keep only SentencePiece's precompiled character map.
+        old: Any = tokenizer.normalizer
+        steps = list(old) if isinstance(old, normalizers.Sequence) else [old]
+        precompiled = (step for step in steps if isinstance(step, normalizers.Precompiled))
+        tokenizer.normalizer = next(precompiled, None)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
         )
         tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
 
 
-def _add_tokens(tokenizer: Unchecked, files: Files, kind: str, options: Config) -> None:
-    """Those that the settings list, with their ids, and then any special one that is missing."""
-    added_token, special = library("tokenizers").AddedToken, special_tokens(options).values()
-    if (listed := options.get("added_tokens_decoder")) is None:
-        numbers = parsed(ADDED, files.get(ADDED, b"{}"))
-        listed = {
-            i: {"content": text}
-            for text, i in numbers.items()
+def _is_byte_level(tokenizer: Tokenizer) -> bool:
+    return "ByteLevel" in f"{tokenizer.pre_tokenizer}{tokenizer.decoder}"
+
+
+def _add_tokens(tokenizer: Tokenizer, files: AuxFiles, class_name: str, settings: Config) -> None:
+    """Adds the tokens that the settings list, in order of id, and then missing special tokens."""
+    added_token_class = import_optional("tokenizers").AddedToken
+    special_texts = get_special_tokens(settings).values()
+    token_specs = settings.get("added_tokens_decoder")  # The arguments of each token, by its id.
+    if token_specs is None:
+        token_specs = {
+            token_id: {"content": text}
+            for text, token_id in parse_settings(files, ADDED_TOKENS_FILE).items()
             if tokenizer.token_to_id(text) is None
         }
-    have = {token.content: repr(token) for token in tokenizer.get_added_tokens_decoder().values()}
-    tokens = [added_token(**listed[number]) for number in sorted(listed, key=int)]
-    for token in tokens:
-        token.special |= token.content in special
-    tokenizer.add_tokens([token for token in tokens if have.get(token.content) != repr(token)])
-    further = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
-    further = [
-        each["content"] if isinstance(each, dict) else each
-        for each in further
-        if isinstance(further, list)
-    ]
-    unlisted = have.keys() - {*(token.content for token in tokens), *special, *further}
-    if "added_tokens_decoder" in options and unlisted and kind != "PreTrained":
-        raise NotBuilt(
-            f"its {SETTINGS} has an added_tokens_decoder without {min(unlisted)!r}, which its "
-            f"{TOKENIZER} adds. transformers would leave that out. Make the two files agree."
+    listed = [added_token_class(**token_specs[i]) for i in sorted(token_specs, key=int)]
+    for token in listed:
+        token.special |= token.content in special_texts
+    # A token's `repr` includes its flags, so a token whose flags differ is added again.
+    existing = {t.content: repr(t) for t in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_tokens([token for token in listed if existing.get(token.content) != repr(token)])
+
+    # As a dict, these tokens have names and are already among `special_texts`.
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    extra_texts = []
+    if isinstance(extra, list):
+        extra_texts = [token["content"] if isinstance(token, dict) else token for token in extra]
+    listed_texts = {*(token.content for token in listed), *special_texts, *extra_texts}
+    unlisted = existing.keys() - listed_texts
+    if "added_tokens_decoder" in settings and unlisted and class_name != "PreTrained":
+        raise UnsupportedSettingError(
+            f"the checkpoint's {SETTINGS_FILE} has an added_tokens_decoder without "
+            f"{min(unlisted)!r}, which its {TOKENIZER_FILE} adds. transformers would leave that "
+            "token out. Make the two files agree."
         )
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    added_texts = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_special_tokens(
-        [text for text in (*special, *further) if text and text not in known]
+        [text for text in (*special_texts, *extra_texts) if text and text not in added_texts]
     )
 
 
-def _set_the_ends(tokenizer: Unchecked, kind: str, options: Config) -> None:
-    """Without `tokenizer.json`, the class says which tokens go around a text."""
-    processors = library("tokenizers").processors
+def _set_post_processor(tokenizer: Tokenizer, class_name: str, settings: Config) -> None:
+    """Sets the special tokens that go around each text, if there is no `tokenizer.json`."""
+    processors = import_optional("tokenizers").processors
 
-    def ends(*names: str) -> list[tuple[str, int]]:
-        return [(options[name], tokenizer.token_to_id(options[name])) for name in names]
+    def get_texts_and_ids(*names: str) -> list[tuple[str, int | None]]:
+        return [(settings[name], tokenizer.token_to_id(settings[name])) for name in names]
 
-    if kind in ("Bert", "DistilBert"):
-        tokenizer.post_processor = processors.BertProcessing(*ends("sep_token", "cls_token"))
-    elif kind in ("Roberta", "MPNet"):
-        tokenizer.post_processor = processors.RobertaProcessing(*ends("sep_token", "cls_token"))
-    elif wanted := [
-        n for n in ("bos_token", "eos_token") if options.get(f"add_{n}") and options.get(n)
-    ]:
-        first, last = ([options[n]] if n in wanted else [] for n in ("bos_token", "eos_token"))
-        one, other = [*first, "$A", *last], [f"{part}:1" for part in (*first, "$B", *last)]
+    if class_name in ("Bert", "DistilBert"):
+        sep, cls = get_texts_and_ids("sep_token", "cls_token")
+        tokenizer.post_processor = processors.BertProcessing(sep, cls)
+        return
+    if class_name in ("Roberta", "MPNet"):
+        sep, cls = get_texts_and_ids("sep_token", "cls_token")
+        tokenizer.post_processor = processors.RobertaProcessing(sep, cls)
+        return
+    enabled = [
+        name
+        for name in ("bos_token", "eos_token")
+        if settings.get(f"add_{name}") and settings.get(name)
+    ]
+    if enabled:
+        bos = [settings["bos_token"]] if "bos_token" in enabled else []
+        eos = [settings["eos_token"]] if "eos_token" in enabled else []
+        # In a template, `$A` and `$B` are the two texts of a pair, and `:1` sets the token type.
+        first_text = [*bos, "$A", *eos]
+        second_text = [f"{item}:1" for item in (*bos, "$B", *eos)]
         tokenizer.post_processor = processors.TemplateProcessing(
-            one, one + other, list(set(ends(*wanted)))
+            first_text, first_text + second_text, list(set(get_texts_and_ids(*enabled)))
         )

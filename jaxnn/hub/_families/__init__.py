@@ -1,12 +1,16 @@
-"""One file for each family, or for a few that differ in little."""
+"""The built-in model architectures, with one file for each family or group of similar families.
+
+A `Family` builds a jaxnn model from a checkpoint's config, and names the checkpoint's tensors. The
+files here use only jaxnn's public API, so each is also an example for a user's own family.
+"""
 
 from jaxnn.hub._families import (
     bert,
     gemma,
     gpt2,
     llama,
-    mixtures,
     modernbert,
+    moe,
     mpnet,
     resnet,
     t5,
@@ -14,15 +18,15 @@ from jaxnn.hub._families import (
     whisper,
 )
 
-# By a config's `model_type`.
+# The keys are the values of `model_type` in a checkpoint's config.json.
 FAMILIES = {
     "gpt2": gpt2.GPT2,
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
-    "mixtral": mixtures.MIXTRAL,
-    "qwen3_moe": mixtures.QWEN3_MOE,
+    "mixtral": moe.MIXTRAL,
+    "qwen3_moe": moe.QWEN3_MOE,
     "gemma3_text": gemma.GEMMA3,
     "t5": t5.T5,
     "whisper": whisper.WHISPER,
@@ -34,6 +38,6 @@ FAMILIES = {
     "distilbert": bert.DISTILBERT,
     "vit": vit.VIT,
     "dinov2": vit.DINOV2,
-    "resnet": resnet.MICROSOFT,
-    "timm": resnet.TIMM,
+    "resnet": resnet.RESNET,
+    "timm": resnet.TIMM_RESNET,
 }

@@ -1,111 +1,145 @@
-"""BERT (Devlin et al., 2019), and RoBERTa, XLM-RoBERTa and DistilBERT, which have its blocks."""
+"""BERT (Devlin et al., 2019), and its variants RoBERTa, XLM-RoBERTa and DistilBERT.
+
+Each `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
+names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
+is the task that the last layers are for, and `body` holds the layers before those.
+"""
 
 import functools
+from typing import Any, Literal
 
-from jaxnn._core.types import Json
-from jaxnn._model.layer import Layer
-from jaxnn.hub._families import drawing
-from jaxnn.hub._family import Config, Family, Names
-from jaxnn.hub._layers import (
+from jaxnn import (
+    Activation,
+    Attention,
+    Dense,
+    Dropout,
+    GlobalPool,
+    Layer,
+    LayerNorm,
+    Repeat,
+    Sequential,
+)
+from jaxnn.hub._families import initializers
+from jaxnn.hub.family import Config, Family, Head, Names
+from jaxnn.hub.layers import (
     Block,
     TokenEmbedding,
-    activation,
-    classifier,
-    feed_forward,
-    language_model,
+    get_activation,
+    make_feed_forward,
+    make_head_dense,
+    make_language_model,
 )
-from jaxnn.layers._activation import Activation
-from jaxnn.layers._attention import Attention
-from jaxnn.layers._containers import Sequential
-from jaxnn.layers._dense import Dense
-from jaxnn.layers._dropout import Dropout
-from jaxnn.layers._norms import LayerNorm
-from jaxnn.layers._pooling import GlobalPool
-from jaxnn.layers._stacked import Repeat
 
-# DistilBERT's names for BERT's keys.
-_DISTILLED = {
-    **{"hidden_size": "dim", "intermediate_size": "hidden_dim", "hidden_act": "activation"},
-    **{"num_hidden_layers": "n_layers", "num_attention_heads": "n_heads"},
-    **{"hidden_dropout_prob": "dropout", "attention_probs_dropout_prob": "attention_dropout"},
+Variant = Literal["bert", "roberta", "distilbert"]
+
+# Maps BERT's config keys to DistilBERT's keys for the same settings.
+_DISTILBERT_KEYS = {
+    "hidden_size": "dim",
+    "intermediate_size": "hidden_dim",
+    "hidden_act": "activation",
+    "num_hidden_layers": "n_layers",
+    "num_attention_heads": "n_heads",
+    "hidden_dropout_prob": "dropout",
+    "attention_probs_dropout_prob": "attention_dropout",
 }
 
 
-def build(kind: str, config: Config, head: str) -> Layer:
-    if kind == "distilbert":
-        activation(config, "activation")  # An error then names the key as the file has it.
-        rate = config["seq_classif_dropout" if head == "classes" else "dropout"]
-        implied = {"layer_norm_eps": 1e-12, "type_vocab_size": 0, "classifier_dropout": rate}
-        config = {**config, **{key: config[name] for key, name in _DISTILLED.items()}, **implied}
-    width, rate = config["hidden_size"], config["hidden_dropout_prob"]
+def _convert_distilbert_config(config: Config, head: Head) -> Config:
+    """Returns a DistilBERT config with BERT's keys added."""
+    get_activation(config, "activation")  # Check here, so that an error names DistilBERT's key.
+    return {
+        **config,
+        **{bert_key: config[key] for bert_key, key in _DISTILBERT_KEYS.items()},
+        "layer_norm_eps": 1e-12,
+        "type_vocab_size": 0,
+        "classifier_dropout": config["seq_classif_dropout" if head == "classes" else "dropout"],
+    }
+
+
+def build_model(variant: Variant, config: Config, head: Head) -> Layer:
+    if variant == "distilbert":
+        config = _convert_distilbert_config(config, head)
+    width, dropout_rate = config["hidden_size"], config["hidden_dropout_prob"]
     norm = LayerNorm(width, eps=config["layer_norm_eps"])
     block = Block(
         Attention(
             width, config["num_attention_heads"], dropout=config["attention_probs_dropout_prob"]
         ),
-        feed_forward(width, config["intermediate_size"], activation(config, "hidden_act")),
+        make_feed_forward(width, config["intermediate_size"], get_activation(config, "hidden_act")),
         norm,
         norm_first=False,
-        dropout=rate,
-        attention_dropout=0.0 if kind == "distilbert" else None,
+        dropout=dropout_rate,
+        attention_dropout=0.0 if variant == "distilbert" else None,
     )
-    sizes = config["vocab_size"], config["max_position_embeddings"], config["type_vocab_size"]
     body = {
         "embed": TokenEmbedding(
-            *sizes, width, config["pad_token_id"] if kind == "roberta" else None
+            vocabulary=config["vocab_size"],
+            positions=config["max_position_embeddings"],
+            types=config["type_vocab_size"],
+            width=width,
+            padding_id=config["pad_token_id"] if variant == "roberta" else None,
         ),
         "norm": norm,
-        "dropout": Dropout(rate),
+        "dropout": Dropout(dropout_rate),
         "blocks": Repeat(block, config["num_hidden_layers"]),
     }
-    return with_head(kind, body, config, head)
+    return add_head(variant, body, config, head)
 
 
-def with_head(kind: str, body: dict[str, Layer], config: Config, head: str) -> Layer:
-    width, rate = config["hidden_size"], config["hidden_dropout_prob"]
-    norm = LayerNorm(width, eps=config["layer_norm_eps"])
+def add_head(variant: Variant, body: dict[str, Layer], config: Config, head: Head) -> Layer:
+    """Returns the model made of the layers in `body`, followed by the layers for `head`."""
+    layers, width = dict(body), config["hidden_size"]
     if head == "masked_token":
-        function = (
-            activation({"act": "gelu"}, "act")
-            if kind == "roberta"
-            else activation(config, "hidden_act")
-        )
-        body |= {"transform": Dense(width, width), "activation": function, "head_norm": norm}
+        layers["transform"] = Dense(width, width)
+        if variant == "roberta":  # RoBERTa's head ignores the config's activation.
+            layers["activation"] = Activation("gelu", options={"approximate": False})
+        else:
+            layers["activation"] = get_activation(config, "hidden_act")
+        layers["head_norm"] = LayerNorm(width, eps=config["layer_norm_eps"])
         logits = Dense(width, config["vocab_size"])
-        return language_model(body, logits, tied=config["tie_word_embeddings"])
-    own_rate = config.get("classifier_dropout")
-    dropout = Dropout(rate if own_rate is None else own_rate)
+        return make_language_model(layers, logits, tied=config["tie_word_embeddings"])
+
+    dropout_rate = config.get("classifier_dropout")
+    dropout = Dropout(config["hidden_dropout_prob"] if dropout_rate is None else dropout_rate)
     if head == "embedding":
-        body["pool"] = GlobalPool("mean")
+        layers["pool"] = GlobalPool("mean")
     elif head == "classes":
-        body["pool"] = GlobalPool("first")
-        body |= {"pool_dropout": dropout} if kind == "roberta" else {}
-        body["pooler"] = classifier(width, width)
-        body["activation"] = Activation("relu" if kind == "distilbert" else "tanh")
+        layers["pool"] = GlobalPool("first")
+        if variant == "roberta":
+            layers["pool_dropout"] = dropout
+        layers["pooler"] = make_head_dense(width, width)
+        layers["activation"] = Activation("relu" if variant == "distilbert" else "tanh")
     if head in ("classes", "token_classes"):
-        body |= {"head_dropout": dropout, "head": classifier(width, config["num_labels"])}
+        layers["head_dropout"] = dropout
+        layers["head"] = make_head_dense(width, config["num_labels"])
     elif head == "answers":
-        body["head"] = classifier(width, 2)
-    return Sequential(body)
+        layers["head"] = make_head_dense(width, 2)  # The logits of the answer's start and end.
+    return Sequential(layers)
 
 
-_BLOCK = {
-    **{f"attention/{name}": f"attention.self.{name}" for name in ("query", "key", "value")},
+_BERT_BLOCK_NAMES = {
+    "attention/query": "attention.self.query",
+    "attention/key": "attention.self.key",
+    "attention/value": "attention.self.value",
     "attention/output": "attention.output.dense",
     "attention_norm": "attention.output.LayerNorm",
     "mlp/up": "intermediate.dense",
     "mlp/down": "output.dense",
     "mlp_norm": "output.LayerNorm",
 }
-_DISTILLED_BLOCK = {
-    **{f"attention/{name}": f"attention.{name[0]}_lin" for name in ("query", "key", "value")},
+_DISTILBERT_BLOCK_NAMES = {
+    "attention/query": "attention.q_lin",
+    "attention/key": "attention.k_lin",
+    "attention/value": "attention.v_lin",
     "attention/output": "attention.out_lin",
     "attention_norm": "sa_layer_norm",
     "mlp/up": "ffn.lin1",
     "mlp/down": "ffn.lin2",
     "mlp_norm": "output_layer_norm",
 }
-_HEADS = {
+# The names of the layers after the body. The keys "masked_token" and "classes" are not paths: they
+# give the name of the last layer for that head.
+_HEAD_NAMES = {
     "bert": {
         "transform": "cls.predictions.transform.dense",
         "head_norm": "cls.predictions.transform.LayerNorm",
@@ -131,65 +165,91 @@ _HEADS = {
 }
 
 
-def names(kind: str, config: Config, head: str) -> Names:
-    stem, block = ("transformer", _DISTILLED_BLOCK) if kind == "distilbert" else ("encoder", _BLOCK)
+def get_names(variant: Variant, config: Config, head: Head) -> Names:
+    if variant == "distilbert":
+        block_prefix, block_names = "{base}transformer.layer.{}.", _DISTILBERT_BLOCK_NAMES
+    else:
+        block_prefix, block_names = "{base}encoder.layer.{}.", _BERT_BLOCK_NAMES
     return {
         "embed/words": "{base}embeddings.word_embeddings",
         "embed/positions": "{base}embeddings.position_embeddings",
         "embed/types": "{base}embeddings.token_type_embeddings",
         "norm": "{base}embeddings.LayerNorm",
-        **{f"blocks/{path}": "{base}" + stem + ".layer.{}." + name for path, name in block.items()},
-        **_HEADS[kind],
-        "head": _HEADS[kind].get(head, "qa_outputs" if head == "answers" else "classifier"),
+        **{f"blocks/{path}": block_prefix + name for path, name in block_names.items()},
+        **_HEAD_NAMES[variant],
+        "head": _HEAD_NAMES[variant].get(head, "qa_outputs" if head == "answers" else "classifier"),
     }
 
 
-def family(name: str, kind: str, **defaults: Json) -> Family:
-    modules = _HEADS[kind]
-    ties = {f"{modules['masked_token']}.weight": "{base}embeddings.word_embeddings.weight"}
-    ties |= {} if kind == "distilbert" else {f"{modules['masked_token']}.bias": modules["bias"]}
+def _get_max_length(variant: Variant, config: Config) -> int:
+    # RoBERTa's positions start after the id of the padding token.
+    first_position = config["pad_token_id"] + 1 if variant == "roberta" else 0
+    return config["max_position_embeddings"] - first_position
+
+
+def make_family(class_prefix: str, variant: Variant, **defaults: Any) -> Family:
+    """Returns the family whose classes in transformers start with `class_prefix`, as in "Bert"."""
+    head_names = _HEAD_NAMES[variant]
+    logits_module = head_names["masked_token"]
+    ties = {f"{logits_module}.weight": "{base}embeddings.word_embeddings.weight"}
+    if variant != "distilbert":
+        ties[f"{logits_module}.bias"] = head_names["bias"]
     return Family(
-        functools.partial(build, kind),
-        functools.partial(names, kind),
-        {
-            f"{name}Model": "features",
-            f"{name}ForMaskedLM": "masked_token",
-            f"{name}ForPreTraining": "masked_token",
-            f"{name}ForSequenceClassification": "classes",
-            f"{name}ForTokenClassification": "token_classes",
-            f"{name}ForQuestionAnswering": "answers",
+        build=functools.partial(build_model, variant),
+        names=functools.partial(get_names, variant),
+        architectures={
+            f"{class_prefix}Model": "features",
+            f"{class_prefix}ForMaskedLM": "masked_token",
+            f"{class_prefix}ForPreTraining": "masked_token",
+            f"{class_prefix}ForSequenceClassification": "classes",
+            f"{class_prefix}ForTokenClassification": "token_classes",
+            f"{class_prefix}ForQuestionAnswering": "answers",
         },
-        prefix=f"{kind}.",
-        defaults={"vocab_size": 30522, "max_position_embeddings": 512, "tie_word_embeddings": True}
-        | {"initializer_range": 0.02, "pad_token_id": 0}
-        | defaults,
+        prefix=f"{variant}.",
+        defaults={
+            "vocab_size": 30522,
+            "max_position_embeddings": 512,
+            "tie_word_embeddings": True,
+            "initializer_range": 0.02,
+            "pad_token_id": 0,
+            **defaults,
+        },
         fixed={"is_decoder": False, "is_causal": False, "position_embedding_type": "absolute"},
         head_modules=(
-            *("{base}pooler", "cls.predictions", "cls.seq_relationship", "lm_head", "qa_outputs"),
-            *("classifier", "pre_classifier"),
-            *("vocab_transform", "vocab_layer_norm", "vocab_projector"),
+            "{base}pooler",
+            "cls.predictions",
+            "cls.seq_relationship",
+            "lm_head",
+            "qa_outputs",
+            "classifier",
+            "pre_classifier",
+            "vocab_transform",
+            "vocab_layer_norm",
+            "vocab_projector",
         ),
         ties=ties,
-        draw=drawing.words,
-        max_length=lambda config: (
-            config["max_position_embeddings"]
-            - (config["pad_token_id"] + 1 if kind == "roberta" else 0)
-        ),
+        draw=initializers.get_embedding_initializer,
+        max_length=functools.partial(_get_max_length, variant),
     )
 
 
-BASE = {
-    **{"hidden_size": 768, "intermediate_size": 3072, "hidden_act": "gelu"},
-    **{"num_hidden_layers": 12, "num_attention_heads": 12},
-    **{"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1},
-    **{"type_vocab_size": 2, "layer_norm_eps": 1e-12},
+BERT_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "hidden_act": "gelu",
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "hidden_dropout_prob": 0.1,
+    "attention_probs_dropout_prob": 0.1,
+    "type_vocab_size": 2,
+    "layer_norm_eps": 1e-12,
 }
-BERT = family("Bert", "bert", **BASE)
-ROBERTA = family("Roberta", "roberta", **BASE, pad_token_id=1, vocab_size=50265)
-XLM_ROBERTA = family("XLMRoberta", "roberta", **BASE, pad_token_id=1)
-DISTILBERT = family(
-    "DistilBert",
-    "distilbert",
-    **{name: BASE[key] for key, name in _DISTILLED.items()} | {"n_layers": 6},
-    seq_classif_dropout=0.2,
-)
+_DISTILBERT_DEFAULTS = {
+    **{key: BERT_DEFAULTS[bert_key] for bert_key, key in _DISTILBERT_KEYS.items()},
+    "n_layers": 6,
+    "seq_classif_dropout": 0.2,
+}
+BERT = make_family("Bert", "bert", **BERT_DEFAULTS)
+ROBERTA = make_family("Roberta", "roberta", **BERT_DEFAULTS, pad_token_id=1, vocab_size=50265)
+XLM_ROBERTA = make_family("XLMRoberta", "roberta", **BERT_DEFAULTS, pad_token_id=1)
+DISTILBERT = make_family("DistilBert", "distilbert", **_DISTILBERT_DEFAULTS)

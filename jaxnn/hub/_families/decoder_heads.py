@@ -1,30 +1,35 @@
-"""The heads that causal language models share."""
+"""Adds the task-specific last layers (the head) to a causal language model, such as Llama."""
 
-from jaxnn._model.layer import Layer
-from jaxnn.hub._family import Config
-from jaxnn.hub._heads import Classifier
-from jaxnn.hub._layers import classifier, language_model
-from jaxnn.layers._containers import Sequential
-from jaxnn.layers._dense import Dense
-from jaxnn.layers._dropout import Dropout
-from jaxnn.layers._pooling import GlobalPool
+from jaxnn import Dense, Dropout, GlobalPool, Layer, Sequential
+from jaxnn.hub.family import Config, Head
+from jaxnn.hub.layers import Classifier, make_head_dense, make_language_model
 
 
-def with_head(body: dict[str, Layer], width: int, config: Config, head: str) -> Layer:
+def add_decoder_head(body: dict[str, Layer], width: int, config: Config, head: Head) -> Layer:
+    """Returns the model made of the layers in `body`, followed by the layers for `head`.
+
+    Args:
+        body: The layers, by name, from token ids to features of shape `(batch, time, width)`.
+        width: The number of features.
+        config: The checkpoint's config.
+        head: The task. `"features"` adds no layers.
+    """
     if head == "next_token":
         logits = Dense(width, config["vocab_size"], use_bias=False)
-        return language_model(body, logits, tied=config["tie_word_embeddings"])
+        return make_language_model(body, logits, tied=config["tie_word_embeddings"])
+
+    layers = dict(body)
     if head in ("embedding", "classes"):
-        body["pool"] = GlobalPool("last")  # Only the last step has seen the whole text.
+        layers["pool"] = GlobalPool("last")  # Only the last token has attended to the entire text.
     if head == "classes":
-        body["head"] = classifier(width, config["num_labels"], use_bias=False)
+        layers["head"] = make_head_dense(width, config["num_labels"], use_bias=False)
         if (pad_id := config.get("pad_token_id")) is not None:
-            return Classifier(body, pad_id=pad_id)
+            return Classifier(layers, pad_id=pad_id)
     elif head == "token_classes":
         rates = config.get("classifier_dropout"), config.get("hidden_dropout"), 0.1
-        body["head_dropout"] = Dropout(next(rate for rate in rates if rate is not None))
+        layers["head_dropout"] = Dropout(next(rate for rate in rates if rate is not None))
         use_bias = config.get("token_classification_bias", True)
-        body["head"] = classifier(width, config["num_labels"], use_bias=use_bias)
+        layers["head"] = make_head_dense(width, config["num_labels"], use_bias=use_bias)
     elif head == "answers":
-        body["head"] = classifier(width, 2)
-    return Sequential(body)
+        layers["head"] = make_head_dense(width, 2)  # The logits of the answer's start and end.
+    return Sequential(layers)

@@ -1,65 +1,74 @@
-"""MPNet (Song et al., 2020): RoBERTa with a bias for the distance between two tokens."""
+"""MPNet (Song et al., 2020), which is RoBERTa with a relative position bias in its attention.
+
+The `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
+names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
+is the task that the last layers are for.
+"""
 
 import dataclasses
 
-from jaxnn._model.layer import Layer
+from jaxnn import Attention, Dropout, Layer, LayerNorm, Repeat, Sequential
 from jaxnn.hub._families import bert
-from jaxnn.hub._family import Config, Names
-from jaxnn.hub._layers import Block, Stack, TokenEmbedding, activation, feed_forward
-from jaxnn.layers._attention import Attention
-from jaxnn.layers._containers import Sequential
-from jaxnn.layers._dropout import Dropout
-from jaxnn.layers._norms import LayerNorm
-from jaxnn.layers._stacked import Repeat
+from jaxnn.hub.family import Config, Head, Names
+from jaxnn.hub.layers import Block, Stack, TokenEmbedding, get_activation, make_feed_forward
 
 
-def build(config: Config, head: str) -> Layer:
-    width, heads = config["hidden_size"], config["num_attention_heads"]
-    norm, rate = LayerNorm(width, eps=config["layer_norm_eps"]), config["hidden_dropout_prob"]
+def build_model(config: Config, head: Head) -> Layer:
+    width, num_heads = config["hidden_size"], config["num_attention_heads"]
+    dropout_rate = config["hidden_dropout_prob"]
+    norm = LayerNorm(width, eps=config["layer_norm_eps"])
     block = Block(
-        Attention(width, heads, dropout=config["attention_probs_dropout_prob"]),
-        feed_forward(width, config["intermediate_size"], activation(config, "hidden_act")),
+        Attention(width, num_heads, dropout=config["attention_probs_dropout_prob"]),
+        make_feed_forward(width, config["intermediate_size"], get_activation(config, "hidden_act")),
         norm,
         norm_first=False,
-        dropout=rate,
+        dropout=dropout_rate,
     )
-    blocks = Repeat(block, config["num_hidden_layers"])
     body = {
         "embed": TokenEmbedding(
-            config["vocab_size"], config["max_position_embeddings"], 0, width, 1
+            vocabulary=config["vocab_size"],
+            positions=config["max_position_embeddings"],
+            types=0,
+            width=width,
+            padding_id=1,
         ),
         "norm": norm,
-        "encoder": Stack(Dropout(rate), blocks, Sequential([]), buckets=32, heads=heads),
+        "encoder": Stack(
+            before=Dropout(dropout_rate),
+            blocks=Repeat(block, config["num_hidden_layers"]),
+            after=Sequential([]),
+            buckets=32,  # Of relative positions, each with a learned bias.
+            heads=num_heads,
+        ),
     }
-    return bert.with_head("roberta", body, config, head)
+    return bert.add_head("roberta", body, config, head)
 
 
-def names(config: Config, head: str) -> Names:
-    block = {
-        **{f"attention/{n}": f"attention.attn.{n[0]}" for n in ("query", "key", "value", "output")},
+def get_names(config: Config, head: Head) -> Names:
+    block_prefix = "{base}encoder.layer.{}."
+    block_names = {
+        "attention/query": "attention.attn.q",
+        "attention/key": "attention.attn.k",
+        "attention/value": "attention.attn.v",
+        "attention/output": "attention.attn.o",
         "attention_norm": "attention.LayerNorm",
         "mlp/up": "intermediate.dense",
         "mlp/down": "output.dense",
         "mlp_norm": "output.LayerNorm",
     }
     return {
-        **bert.names("roberta", config, head),
-        **{
-            f"encoder/blocks/{path}": "{base}encoder.layer.{}." + name
-            for path, name in block.items()
-        },
+        **bert.get_names("roberta", config, head),
+        **{f"encoder/blocks/{path}": block_prefix + name for path, name in block_names.items()},
         "encoder/distances": "{base}encoder.relative_attention_bias.weight",
     }
 
 
-_like_roberta = bert.family(
-    "MPNet", "roberta", **bert.BASE | {"type_vocab_size": 0}, pad_token_id=1, vocab_size=30527
-)
+_DEFAULTS = bert.BERT_DEFAULTS | {"type_vocab_size": 0, "pad_token_id": 1, "vocab_size": 30527}
 MPNET = dataclasses.replace(
-    _like_roberta,
-    build=build,
-    names=names,
+    bert.make_family("MPNet", "roberta", **_DEFAULTS),
+    build=build_model,
+    names=get_names,
     prefix="mpnet.",
     fixed={"relative_attention_num_buckets": 32},
-    max_length=lambda config: config["max_position_embeddings"] - 2,
+    max_length=lambda config: config["max_position_embeddings"] - 2,  # Positions start at 2.
 )

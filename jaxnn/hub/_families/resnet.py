@@ -1,172 +1,200 @@
-"""ResNet (He et al., 2016), as Microsoft publishes it for transformers, and as timm does."""
+"""ResNet (He et al., 2016), in the checkpoint formats of transformers and of timm.
+
+Each `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
+names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
+is the task that the last layers are for.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
-from jaxnn._core.types import Array, Json, Shape
-from jaxnn._model.layer import Layer
-from jaxnn.hub._family import Config, Family, Initializer, Names, Stored
-from jaxnn.hub._image_layers import Shortcut
-from jaxnn.hub._layers import activation, classifier
-from jaxnn.layers._batch_norm import BatchNorm
-from jaxnn.layers._containers import Sequential
-from jaxnn.layers._convolution import Conv
-from jaxnn.layers._pooling import GlobalPool, MaxPool
-from jaxnn.layers._stacked import Repeat
+from jaxnn import Activation, BatchNorm, Conv, GlobalPool, Layer, MaxPool, Repeat, Sequential
+from jaxnn.hub.family import Config, Family, Head, Initializer, Names, Stored
+from jaxnn.hub.layers import Shortcut, get_activation, make_head_dense
 
-_DEFAULTS: dict[str, Json] = {
-    **{"num_channels": 3, "embedding_size": 64, "hidden_act": "relu", "layer_type": "bottleneck"},
-    **{"hidden_sizes": [256, 512, 1024, 2048], "depths": [3, 4, 6, 3]},
-    **{"downsample_in_first_stage": False, "downsample_in_bottleneck": False},
+# The config of ResNet-50 in transformers.
+_DEFAULTS: dict[str, Any] = {
+    "num_channels": 3,
+    "embedding_size": 64,
+    "hidden_act": "relu",
+    "layer_type": "bottleneck",
+    "hidden_sizes": [256, 512, 1024, 2048],
+    "depths": [3, 4, 6, 3],
+    "downsample_in_first_stage": False,
+    "downsample_in_bottleneck": False,
 }
-_BASIC: dict[str, Json] = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
-# Strides cannot be read from timm's tensors, so only these exact architectures are known.
-_TIMM: dict[str, dict[str, Json]] = {
-    "resnet18": _BASIC | {"depths": [2, 2, 2, 2]},
-    "resnet34": _BASIC,
+_BASIC_BLOCK_CONFIG: dict[str, Any] = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
+# How each timm architecture differs from `_DEFAULTS`. A timm config gives only a name, and the
+# strides cannot be inferred from the tensors, so only these exact architectures are supported.
+_TIMM_CONFIGS: dict[str, dict[str, Any]] = {
+    "resnet18": _BASIC_BLOCK_CONFIG | {"depths": [2, 2, 2, 2]},
+    "resnet34": _BASIC_BLOCK_CONFIG,
     "resnet50": {},
     "resnet101": {"depths": [3, 4, 23, 3]},
     "resnet152": {"depths": [3, 8, 36, 3]},
 }
 
 
-def _unit(
-    inputs: int, outputs: int, size: int, stride: int, number: object = ""
+def _make_conv_and_norm(
+    in_channels: int, out_channels: int, size: int, stride: int, name_suffix: str = ""
 ) -> dict[str, Layer]:
-    conv = Conv(inputs, outputs, (size, size), stride=stride, padding=size // 2, use_bias=False)
-    return {f"conv{number}": conv, f"norm{number}": BatchNorm(outputs)}
+    """Returns a convolution with a square kernel of `size`, and its batch norm, by name."""
+    conv = Conv(
+        in_channels, out_channels, (size, size), stride=stride, padding=size // 2, use_bias=False
+    )
+    return {f"conv{name_suffix}": conv, f"norm{name_suffix}": BatchNorm(out_channels)}
 
 
-def _block(config: Config, inputs: int, outputs: int, stride: int) -> Layer:
+def _make_block(config: Config, in_channels: int, out_channels: int, stride: int) -> Layer:
+    """Returns a basic or a bottleneck residual block."""
+    # Each convolution is `(in_channels, out_channels, kernel size, stride)`.
     if config["layer_type"] == "basic":
-        units = [(inputs, outputs, 3, stride), (outputs, outputs, 3, 1)]
+        convs = [(in_channels, out_channels, 3, stride), (out_channels, out_channels, 3, 1)]
     else:
-        inner = outputs // 4
+        inner_channels = out_channels // 4
         strides = (stride, 1) if config["downsample_in_bottleneck"] else (1, stride)
-        units = [
-            (inputs, inner, 1, strides[0]),
-            (inner, inner, 3, strides[1]),
-            (inner, outputs, 1, 1),
+        convs = [
+            (in_channels, inner_channels, 1, strides[0]),
+            (inner_channels, inner_channels, 3, strides[1]),
+            (inner_channels, out_channels, 1, 1),
         ]
     main: dict[str, Layer] = {}
-    for number, unit in enumerate(units, 1):
-        # Within a block it is ReLU, whatever the config says.
-        main |= {f"relu{number - 1}": activation(_DEFAULTS, "hidden_act")} if main else {}
-        main |= _unit(*unit, number)
-    shortcut = (
-        Sequential(_unit(inputs, outputs, 1, stride)) if (inputs, 1) != (outputs, stride) else None
-    )
-    return Shortcut(Sequential(main), shortcut, activation(config, "hidden_act"))
+    for i, conv in enumerate(convs):
+        if i > 0:  # Between convolutions, transformers uses ReLU regardless of `hidden_act`.
+            main[f"relu{i}"] = Activation("relu")
+        main |= _make_conv_and_norm(*conv, name_suffix=str(i + 1))
+    shortcut = None
+    if in_channels != out_channels or stride != 1:
+        shortcut = Sequential(_make_conv_and_norm(in_channels, out_channels, 1, stride))
+    return Shortcut(Sequential(main), shortcut, get_activation(config, "hidden_act"))
 
 
-def build(config: Config, head: str) -> Layer:
+def build_model(config: Config, head: Head) -> Layer:
     if config["layer_type"] not in ("basic", "bottleneck"):
-        raise ValueError(f"its config has layer_type={config['layer_type']!r}, which is not built.")
-    width = config["embedding_size"]
-    ending = {
-        "activation": activation(config, "hidden_act"),
+        raise ValueError(
+            f"the config has layer_type={config['layer_type']!r}, which jaxnn does not support."
+        )
+    channels = config["embedding_size"]
+    stem = {
+        **_make_conv_and_norm(config["num_channels"], channels, size=7, stride=2),
+        "activation": get_activation(config, "hidden_act"),
         "pool": MaxPool((3, 3), stride=2, padding=1),
     }
-    body: dict[str, Layer] = {
-        "stem": Sequential(_unit(config["num_channels"], width, 7, 2) | ending)
-    }
-    for i, (outputs, depth) in enumerate(
-        zip(config["hidden_sizes"], config["depths"], strict=True)
-    ):
-        stage = {
-            "first": _block(
-                config, width, outputs, 2 if i or config["downsample_in_first_stage"] else 1
-            )
-        }
+    layers: dict[str, Layer] = {"stem": Sequential(stem)}
+    stage_sizes = zip(config["hidden_sizes"], config["depths"], strict=True)
+    for i, (out_channels, depth) in enumerate(stage_sizes):
+        # A stage's first block changes the shape. The others are equal, so they form a `Repeat`.
+        stride = 2 if i > 0 or config["downsample_in_first_stage"] else 1
+        stage = {"first": _make_block(config, channels, out_channels, stride)}
         if depth > 1:
-            stage["blocks"] = Repeat(_block(config, outputs, outputs, 1), depth - 1)
-        body[f"stage{i + 1}"], width = Sequential(stage), outputs
+            stage["blocks"] = Repeat(_make_block(config, out_channels, out_channels, 1), depth - 1)
+        layers[f"stage{i + 1}"] = Sequential(stage)
+        channels = out_channels
     if head != "features":
-        body["pool"] = GlobalPool("mean")
+        layers["pool"] = GlobalPool("mean")
     if head == "classes":
-        body["head"] = classifier(width, config["num_labels"])
-    return Sequential(body)
+        layers["head"] = make_head_dense(channels, config["num_labels"])
+    return Sequential(layers)
 
 
-def _stages(count: int, stage_name: Callable[[int], str], block: dict[str, str]) -> Names:
+def _get_stage_names(
+    num_stages: int, get_stage_module: Callable[[int], str], block_names: dict[str, str]
+) -> Names:
+    """Repeats the names within one block for the first block and the other blocks of each stage."""
     names: dict[str, str | Stored] = {}
-    for i in range(count):
-        for path, name in block.items():
-            names[f"stage{i + 1}/first/{path}"] = f"{stage_name(i)}.0.{name}"
-            names[f"stage{i + 1}/blocks/{path}"] = Stored(stage_name(i) + ".{}." + name, first=1)
+    for i in range(num_stages):
+        stage_module = get_stage_module(i)
+        for path, name in block_names.items():
+            names[f"stage{i + 1}/first/{path}"] = f"{stage_module}.0.{name}"
+            names[f"stage{i + 1}/blocks/{path}"] = Stored(stage_module + ".{}." + name, first=1)
     return names
 
 
-def microsoft_names(config: Config, head: str) -> Names:
-    kinds = {"conv": "convolution", "norm": "normalization"}
-    block = {f"shortcut/{kind}": f"shortcut.{name}" for kind, name in kinds.items()}
-    block |= {
-        f"main/{k}{i + 1}": f"layer.{i}.{name}" for k, name in kinds.items() for i in range(3)
+def get_names(config: Config, head: Head) -> Names:
+    block_names = {
+        "shortcut/conv": "shortcut.convolution",
+        "shortcut/norm": "shortcut.normalization",
     }
+    for i in range(3):
+        block_names[f"main/conv{i + 1}"] = f"layer.{i}.convolution"
+        block_names[f"main/norm{i + 1}"] = f"layer.{i}.normalization"
+    stage_names = _get_stage_names(
+        len(config["depths"]), lambda i: "{base}" + f"encoder.stages.{i}.layers", block_names
+    )
     return {
-        **{f"stem/{kind}": "{base}embedder.embedder." + name for kind, name in kinds.items()},
-        **_stages(len(config["depths"]), lambda i: "{base}" + f"encoder.stages.{i}.layers", block),
+        "stem/conv": "{base}embedder.embedder.convolution",
+        "stem/norm": "{base}embedder.embedder.normalization",
+        **stage_names,
         "head": "classifier.1",
     }
 
 
-def build_timm(config: Config, head: str) -> Layer:
-    if config["architecture"] not in _TIMM:
+def build_timm_model(config: Config, head: Head) -> Layer:
+    if config["architecture"] not in _TIMM_CONFIGS:
         raise ValueError(
-            f"its architecture is {config['architecture']!r}, and the known ones of timm are "
-            f"{', '.join(_TIMM)}. For another, pass a hub.Family as family=."
+            f"the config has the architecture {config['architecture']!r}, but the supported timm "
+            f"architectures are {', '.join(_TIMM_CONFIGS)}. For another, pass a hub.Family as "
+            "family=."
         )
-    arguments = config.get("model_args") or {}
-    built = {"num_classes", "in_chans", *["global_pool"] * (arguments.get("global_pool") == "avg")}
-    if unknown := arguments.keys() - built:
-        raise ValueError(f"its model_args has {min(unknown)}, which jaxnn does not build.")
-    sizes = {"num_labels": config["num_labels"], "num_channels": arguments.get("in_chans", 3)}
-    return build(_DEFAULTS | _TIMM[config["architecture"]] | sizes, head)
+    model_args = config.get("model_args") or {}
+    supported_args = {"num_classes", "in_chans"}
+    if model_args.get("global_pool") == "avg":
+        supported_args.add("global_pool")
+    if unsupported := model_args.keys() - supported_args:
+        raise ValueError(
+            f"the config's model_args has {min(unsupported)}, which jaxnn does not support."
+        )
+    sizes = {"num_labels": config["num_labels"], "num_channels": model_args.get("in_chans", 3)}
+    return build_model(_DEFAULTS | _TIMM_CONFIGS[config["architecture"]] | sizes, head)
 
 
-def timm_names(config: Config, head: str) -> Names:
-    block = {"shortcut/conv": "downsample.0", "shortcut/norm": "downsample.1"}
-    for i in "123":
-        block |= {f"main/conv{i}": f"conv{i}", f"main/norm{i}": f"bn{i}"}
-    stem = {"stem/conv": "conv1", "stem/norm": "bn1"}
-    return {**stem, **_stages(4, lambda i: f"layer{i + 1}", block), "head": "fc"}
+def get_timm_names(config: Config, head: Head) -> Names:
+    block_names = {"shortcut/conv": "downsample.0", "shortcut/norm": "downsample.1"}
+    for i in (1, 2, 3):
+        block_names[f"main/conv{i}"] = f"conv{i}"
+        block_names[f"main/norm{i}"] = f"bn{i}"
+    stage_names = _get_stage_names(4, lambda i: f"layer{i + 1}", block_names)
+    return {"stem/conv": "conv1", "stem/norm": "bn1", **stage_names, "head": "fc"}
 
 
-def draw(config: Config, path: str) -> Initializer | None:
-    """He's normal by the outputs, and PyTorch's uniform weights for the head."""
+def get_initializer(config: Config, path: str) -> Initializer | None:
+    """Returns He normal for a convolution, PyTorch's default for the classifier, or else None."""
     if path == "head/weight":
         return jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-    return _he_by_outputs if path.endswith("weight") else None
+    return _he_normal_fan_out if path.endswith("weight") else None
 
 
-def _he_by_outputs(key: Array, shape: Shape) -> Array:
-    height, width, _, outputs = shape[-4:]
-    return jax.random.normal(key, shape) * (2 / (height * width * outputs)) ** 0.5
+def _he_normal_fan_out(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    height, width, _, out_channels = shape[-4:]
+    return jax.random.normal(key, shape) * (2 / (height * width * out_channels)) ** 0.5
 
 
-def draw_as_timm(config: Config, path: str) -> Initializer | None:
-    """Each block starts as its shortcut, since its last norm has a scale of zero."""
-    last = 2 if config["architecture"] in ("resnet18", "resnet34") else 3
-    is_last = path.endswith(f"main/norm{last}/scale")
-    return jax.nn.initializers.zeros if is_last else draw(config, path)
+def get_timm_initializer(config: Config, path: str) -> Initializer | None:
+    """Also zeroes the scale of each block's last norm, so that the block starts as its shortcut."""
+    last_norm = "norm2" if config["architecture"] in ("resnet18", "resnet34") else "norm3"
+    if path.endswith(f"main/{last_norm}/scale"):
+        return jax.nn.initializers.zeros
+    return get_initializer(config, path)
 
 
-MICROSOFT = Family(
-    build,
-    microsoft_names,
-    {"ResNetModel": "features", "ResNetForImageClassification": "classes"},
+RESNET = Family(
+    build=build_model,
+    names=get_names,
+    architectures={"ResNetModel": "features", "ResNetForImageClassification": "classes"},
     prefix="resnet.",
     defaults=_DEFAULTS,
     head_modules=("classifier",),
     image_processor="ConvNext",
-    draw=draw,
+    draw=get_initializer,
 )
-TIMM = Family(
-    build_timm,
-    timm_names,
-    {"body": "features", "classifier": "classes"},  # timm names no classes.
+TIMM_RESNET = Family(
+    build=build_timm_model,
+    names=get_timm_names,
+    # A timm config names no Python class, so these keys are placeholders for listing the heads.
+    architectures={"body": "features", "classifier": "classes"},
     fixed={"global_pool": "avg"},
     head_modules=("fc",),
-    draw=draw_as_timm,
+    draw=get_timm_initializer,
 )
