@@ -1,4 +1,4 @@
-"""A tiny Llama, written with NumPy alone, and its outputs by the formulas."""
+"""A tiny Llama checkpoint that is written without jaxnn, and its logits in float64 NumPy."""
 
 import json
 
@@ -17,20 +17,23 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }} {{ m.content }} {{ eos_token }} {% endfor %}"
     "{% if add_generation_prompt %}assistant{% endif %}"
 )
-_BLOCK = {
+_BLOCK_SHAPES = {
     **{f"self_attn.{name}_proj": (4, 4) for name in "qkvo"},
     **{"mlp.gate_proj": (6, 4), "mlp.up_proj": (6, 4), "mlp.down_proj": (4, 6)},
     **{"input_layernorm": (4,), "post_attention_layernorm": (4,)},
 }
 _SHAPES = {"model.embed_tokens": (8, 4), "model.norm": (4,), "lm_head": (8, 4)}
-_SHAPES |= {f"model.layers.{i}.{name}": shape for i in range(2) for name, shape in _BLOCK.items()}
-_random = np.random.default_rng(0)
+_SHAPES |= {
+    f"model.layers.{i}.{name}": shape for i in range(2) for name, shape in _BLOCK_SHAPES.items()
+}
+_rng = np.random.default_rng(0)
 TENSORS = {
-    f"{name}.weight": _random.normal(0, 0.7, shape).astype("f4") for name, shape in _SHAPES.items()
+    f"{name}.weight": _rng.normal(0, 0.7, shape).astype("f4") for name, shape in _SHAPES.items()
 }
 
 
-def write(folder, tensors=TENSORS, template=TEMPLATE, **config):
+def write_checkpoint(folder, tensors=TENSORS, template=TEMPLATE, **config):
+    """Writes the weights, config and tokenizer to `folder`. `config` overrides keys of `CONFIG`."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
     save_file(tensors, folder / "model.safetensors")
@@ -38,7 +41,7 @@ def write(folder, tensors=TENSORS, template=TEMPLATE, **config):
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.add_special_tokens(WORDS[:2])
-    tokenizer.enable_truncation(3)  # A file's own settings must not count.
+    tokenizer.enable_truncation(3)  # Loading must ignore this truncation and padding.
     tokenizer.enable_padding(length=12)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"chat_template": template, "eos_token": {"content": "</s>"}}
@@ -46,20 +49,23 @@ def write(folder, tensors=TENSORS, template=TEMPLATE, **config):
     return folder
 
 
-def logits(ids):
+def reference_logits(ids):
+    """Computes the logits of one sequence of token ids from `TENSORS`."""
+
     def weight(name):
         return np.float64(TENSORS[f"{name}.weight"]).T
 
     def norm(x, name):
         return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + 1e-6) * weight(name)
 
-    x, steps = weight("model.embed_tokens").T[ids], np.arange(len(ids))
-    turns = np.exp(1j * steps[:, None] * [1, 0.01])
+    x, positions = weight("model.embed_tokens").T[ids], np.arange(len(ids))
+    # Rotary position embeddings, as a complex factor for each pair of features.
+    rotations = np.exp(1j * positions[:, None] * [1, 0.01])
     for block in ("model.layers.0", "model.layers.1"):
         h = norm(x, f"{block}.input_layernorm")
         q, k, v = (h @ weight(f"{block}.self_attn.{name}_proj") for name in "qkv")
-        q, k = ((a[:, :2] + 1j * a[:, 2:]) * turns for a in (q, k))
-        scores = np.where(steps[:, None] >= steps, (q @ k.conj().T).real / 2, -np.inf)
+        q, k = ((a[:, :2] + 1j * a[:, 2:]) * rotations for a in (q, k))
+        scores = np.where(positions[:, None] >= positions, (q @ k.conj().T).real / 2, -np.inf)
         x = x + softmax(scores, axis=-1) @ v @ weight(f"{block}.self_attn.o_proj")
         h = norm(x, f"{block}.post_attention_layernorm")
         gate, up = (h @ weight(f"{block}.mlp.{name}_proj") for name in ("gate", "up"))
