@@ -1,4 +1,4 @@
-"""`generate` and `log_probs` against transformers, for each option and each family."""
+"""Compares `generate` and `log_probs` with transformers, for each option and each model family."""
 
 import dataclasses
 import warnings
@@ -14,23 +14,31 @@ import jaxnn
 from jaxnn import hub, parts
 from tests.generation.test_generate import as_lists
 from tests.generation.test_host_loop import in_stages  # noqa: F401
-from tests.peers.published import IDS, agree, inputs_for, make, ours, outputs_of
+from tests.peers.published import (
+    IDS,
+    assert_close,
+    get_inputs,
+    make_torch_model,
+    run_jaxnn,
+    run_torch,
+)
 from tests.support import KEY
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PROMPTS = [[5, 3, 1, 22, 7], [8, 9]]
-NEW_FAMILIES = [
+FAMILIES_AND_TASKS = [
     *((family, "ForCausalLM") for family in ("Gemma3Text", "Mixtral", "Qwen3Moe")),
     *((family, "ForConditionalGeneration") for family in ("T5", "Whisper")),
 ]
 
 
-def pair(folder, family="Llama", task="ForCausalLM", **generation):
-    theirs = make(family, task)
-    if theirs.can_generate():
-        theirs.generation_config.update(eos_token_id=None, **generation)
-    theirs.save_pretrained(folder)
-    return dataclasses.replace(hub.load(folder), stop=None), theirs
+def make_both_models(folder, family="Llama", task="ForCausalLM", **generation):
+    """Returns the same tiny model in jaxnn and in transformers, with no stop token."""
+    reference = make_torch_model(family, task)
+    if reference.can_generate():
+        reference.generation_config.update(eos_token_id=None, **generation)
+    reference.save_pretrained(folder)
+    return dataclasses.replace(hub.load(folder), stop=None), reference
 
 
 @pytest.mark.parametrize(
@@ -38,10 +46,12 @@ def pair(folder, family="Llama", task="ForCausalLM", **generation):
     [{}, {"repetition_penalty": 1.7}, {"suppress_tokens": list(range(0, 23, 2))}],
     ids=str,
 )
-def test_greedy_tokens_under_the_checkpoints_options(options, tmp_path):
-    loaded, theirs = pair(tmp_path, **options)
+def test_greedy_tokens_match_with_the_checkpoints_options(options, tmp_path):
+    loaded, reference = make_both_models(tmp_path, **options)
     text = jaxnn.generate(loaded.model, loaded.params, PROMPTS, steps=9, **loaded.generation)
-    expected = [theirs.generate(torch.tensor([p]), max_new_tokens=9)[0].tolist() for p in PROMPTS]
+    expected = [
+        reference.generate(torch.tensor([p]), max_new_tokens=9)[0].tolist() for p in PROMPTS
+    ]
     assert as_lists(text) == expected
 
 
@@ -54,45 +64,52 @@ def test_greedy_tokens_under_the_checkpoints_options(options, tmp_path):
     ],
     ids=str,
 )
-def test_sampling_keeps_the_same_tokens_in_play_with_the_same_odds(options, tmp_path):
-    loaded, theirs = pair(tmp_path, do_sample=True, **options)
-    shown = {"output_scores": True, "return_dict_in_generate": True, "max_new_tokens": 1}
-    odds = theirs.generate(torch.tensor(PROMPTS[:1]), **shown).scores[0][0].softmax(-1).numpy()
+def test_sampling_allows_the_same_tokens_with_the_same_probabilities(options, tmp_path):
+    loaded, reference = make_both_models(tmp_path, do_sample=True, **options)
+    output_options = {"output_scores": True, "return_dict_in_generate": True, "max_new_tokens": 1}
+    probabilities = (
+        reference.generate(torch.tensor(PROMPTS[:1]), **output_options)
+        .scores[0][0]
+        .softmax(-1)
+        .numpy()
+    )
     prompts = np.tile(PROMPTS[0], (4000, 1))
     text = jaxnn.generate(
         loaded.model, loaded.params, prompts, steps=1, key=KEY, **loaded.generation
     )
-    shares = np.bincount(text.values[:, -1], minlength=23) / 4000
-    assert 1 < (odds > 0).sum() < 23 and ((shares > 0) == (odds > 0)).all()
-    assert abs(shares - odds).max() < 0.03
+    frequencies = np.bincount(text.values[:, -1], minlength=23) / 4000
+    assert 1 < (probabilities > 0).sum() < 23 and ((frequencies > 0) == (probabilities > 0)).all()
+    assert abs(frequencies - probabilities).max() < 0.03
 
 
 @pytest.mark.parametrize("is_staged", [False, True])
-@pytest.mark.parametrize(("family", "task"), NEW_FAMILIES)
+@pytest.mark.parametrize(("family", "task"), FAMILIES_AND_TASKS)
 def test_each_family_decodes_with_a_cache(family, task, is_staged, tmp_path, request):
     if is_staged:
         request.getfixturevalue("in_stages")
-    (loaded, theirs), x = pair(tmp_path, family, task), inputs_for(family)
+    (loaded, reference), x = make_both_models(tmp_path, family, task), get_inputs(family)
     given, logits = {"source": x["source"]} if isinstance(x, dict) else None, []
 
-    def forced(ids, scores):  # A tiny model repeats one token, which would test little.
+    # A tiny model repeats one token, which would test little. So record its logits and force `IDS`.
+    def force_ids(ids, scores):
         jax.debug.callback(logits.append, scores)
-        wanted = jax.numpy.asarray(IDS.values)[np.arange(2), ids.lengths]
-        return jax.nn.one_hot(wanted, 23)
+        next_ids = jax.numpy.asarray(IDS.values)[np.arange(2), ids.lengths]
+        return jax.nn.one_hot(next_ids, 23)
 
-    with warnings.catch_warnings(action="error"):  # It warns if it must do without a cache.
+    with warnings.catch_warnings(action="error"):  # `generate` warns if it cannot use a cache.
         text = jaxnn.generate(
-            loaded.model, loaded.params, IDS.values[:, :2], steps=6, given=given, process=forced
+            loaded.model, loaded.params, IDS.values[:, :2], steps=6, given=given, process=force_ids
         )
     assert (text.values == IDS.values).all()
-    agree(np.stack(logits, axis=1)[0], outputs_of(theirs, x)[0, 1:7])
+    assert_close(np.stack(logits, axis=1)[0], run_torch(reference, x)[0, 1:7])
 
 
 @pytest.mark.parametrize(
-    ("family", "task"), [*NEW_FAMILIES, ("ModernBert", "ForMaskedLM"), ("MPNet", "ForMaskedLM")]
+    ("family", "task"),
+    [*FAMILIES_AND_TASKS, ("ModernBert", "ForMaskedLM"), ("MPNet", "ForMaskedLM")],
 )
-def test_each_family_trains_with_lora_and_goes_through_each_kind_of_file(family, task, tmp_path):
-    (loaded, theirs), x = pair(tmp_path / "base", family, task), inputs_for(family)
+def test_each_family_trains_with_lora_and_reloads_from_every_format(family, task, tmp_path):
+    (loaded, reference), x = make_both_models(tmp_path / "base", family, task), get_inputs(family)
     model, params = parts.add_lora(loaded.model, loaded.params, ["query", "value"], key=KEY, rank=2)
     run = jaxnn.fit(model, params, x, IDS, key=KEY, epochs=10, optimizer=optax.adam(0.02))
     tuned = dataclasses.replace(loaded, model=model, params=run.params)
@@ -101,18 +118,22 @@ def test_each_family_trains_with_lora_and_goes_through_each_kind_of_file(family,
     hub.save(tmp_path / "merged", tuned)
     hub.save_adapter(tmp_path / "adapter", tuned)
     jaxnn.save(tmp_path / "file", model, run.params)
-    expected = ours(tuned, x)
-    agree(expected, outputs_of(type(theirs).from_pretrained(tmp_path / "merged"), x), 3e-5)
-    agree(
-        expected, outputs_of(peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter"), x), 3e-5
+    expected = run_jaxnn(tuned, x)
+    assert_close(expected, run_torch(type(reference).from_pretrained(tmp_path / "merged"), x), 3e-5)
+    assert_close(
+        expected,
+        run_torch(peft.PeftModel.from_pretrained(reference, tmp_path / "adapter"), x),
+        3e-5,
     )
-    agree(expected, np.asarray(ours(jaxnn.load(tmp_path / "file"), x)))
+    assert_close(expected, np.asarray(run_jaxnn(jaxnn.load(tmp_path / "file"), x)))
 
 
 @pytest.mark.parametrize("family", ["Llama", "T5"])
-def test_log_probs(family, tmp_path):
+def test_log_probs_match(family, tmp_path):
     task = "ForCausalLM" if family == "Llama" else "ForConditionalGeneration"
-    (loaded, theirs), x = pair(tmp_path, family, task), inputs_for(family)
-    every = torch.tensor(outputs_of(theirs, x)).log_softmax(-1)[:, :-1].numpy()
-    expected = np.take_along_axis(every, IDS.values[:, 1:, None], -1)[..., 0]
-    agree(jaxnn.log_probs(loaded.model, loaded.params, x).values, expected * IDS.real_steps[:, 1:])
+    (loaded, reference), x = make_both_models(tmp_path, family, task), get_inputs(family)
+    all_log_probs = torch.tensor(run_torch(reference, x)).log_softmax(-1)[:, :-1].numpy()
+    expected = np.take_along_axis(all_log_probs, IDS.values[:, 1:, None], -1)[..., 0]
+    assert_close(
+        jaxnn.log_probs(loaded.model, loaded.params, x).values, expected * IDS.real_steps[:, 1:]
+    )

@@ -1,4 +1,4 @@
-"""Each family, head and option against the library that defines it, in both directions."""
+"""Compares each family, head and option with its original library, when loading and when saving."""
 
 import dataclasses
 import json
@@ -16,7 +16,15 @@ from sentence_transformers.sentence_transformer import modules
 
 import jaxnn
 from jaxnn import hub
-from tests.peers.published import IDS, agree, inputs_for, make, ours, outputs_of, perturbed
+from tests.peers.published import (
+    IDS,
+    assert_close,
+    get_inputs,
+    make_torch_model,
+    perturb,
+    run_jaxnn,
+    run_torch,
+)
 from tests.support import KEY
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -26,20 +34,19 @@ TEXT_HEADS = [
     "ForTokenClassification",
     "ForQuestionAnswering",
 ]
-DECODERS, ENCODERS = (
-    ["Llama", "Mistral", "Qwen2", "Qwen3", "Mixtral", "Qwen3Moe"],
-    ["Bert", "Roberta", "XLMRoberta", "DistilBert", "MPNet", "ModernBert"],
-)
-LONG = {"factor": 4.0, "original_max_position_embeddings": 5, "rope_theta": 30.0}
-ROPES = [
+DECODERS = ["Llama", "Mistral", "Qwen2", "Qwen3", "Mixtral", "Qwen3Moe"]
+ENCODERS = ["Bert", "Roberta", "XLMRoberta", "DistilBert", "MPNet", "ModernBert"]
+ROPE_SCALING = {"factor": 4.0, "original_max_position_embeddings": 5, "rope_theta": 30.0}
+ROPE_SETTINGS = [
     {"rope_type": "default", "rope_theta": 30.0},
     {"rope_type": "linear", "factor": 3.0},
-    {"rope_type": "llama3", "low_freq_factor": 0.1, "high_freq_factor": 0.6, **LONG},
-    {"rope_type": "yarn", **LONG},
-    {"rope_type": "yarn", "beta_fast": 0.5, "beta_slow": 0.05, "truncate": False, **LONG}
+    {"rope_type": "llama3", "low_freq_factor": 0.1, "high_freq_factor": 0.6, **ROPE_SCALING},
+    {"rope_type": "yarn", **ROPE_SCALING},
+    {"rope_type": "yarn", "beta_fast": 0.5, "beta_slow": 0.05, "truncate": False, **ROPE_SCALING}
     | {"mscale": 2.0, "mscale_all_dim": 1.0},
 ]
 SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+# Each case is `(family, task, config options)`. A family and a task form a class name.
 CASES = [
     *((family, task, {}) for family in ["GPT2", *DECODERS, *ENCODERS] for task in TEXT_HEADS),
     *((f, t, {}) for f in ("ViT", "Dinov2", "ResNet") for t in ("Model", "ForImageClassification")),
@@ -55,7 +62,7 @@ CASES = [
     ),
     ("GPT2", "Model", {"n_inner": 5, "activation_function": "relu", "scale_attn_weights": False}),
     ("GPT2", "Model", {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.1}),
-    *(("Llama", "Model", {"rope_parameters": rope}) for rope in ROPES),
+    *(("Llama", "Model", {"rope_parameters": rope}) for rope in ROPE_SETTINGS),
     (
         "Llama",
         "Model",
@@ -126,13 +133,15 @@ CASES = [
 ]
 
 
-def moved(pretrained):
+def scale_params(pretrained):
+    """Changes every param, so that a save must write new values to pass."""
     return dataclasses.replace(
         pretrained, params=jax.tree.map(lambda a: np.asarray(a) * 1.1, pretrained.params)
     )
 
 
-def reopened(kind, folder):
+def load_in_transformers(kind, folder):
+    """Loads a folder with the class `kind`, and asserts that its tensors fit that class."""
     model, report = kind.from_pretrained(folder, output_loading_info=True)
     assert not report["unexpected_keys"] and not report["mismatched_keys"]
     assert all("mask_token" in name for name in report["missing_keys"])
@@ -140,28 +149,30 @@ def reopened(kind, folder):
 
 
 @pytest.mark.parametrize(("family", "task", "options"), CASES, ids=str)
-def test_both_directions(family, task, options, tmp_path):
-    theirs, x = make(family, task, **options), inputs_for(family, task)
-    theirs.save_pretrained(tmp_path / "theirs", max_shard_size="8KB" if options else "1GB")
+def test_outputs_match_after_loading_and_after_saving(family, task, options, tmp_path):
+    reference, x = make_torch_model(family, task, **options), get_inputs(family, task)
+    reference.save_pretrained(tmp_path / "theirs", max_shard_size="8KB" if options else "1GB")
     loaded = hub.load(tmp_path / "theirs")
-    agree(ours(loaded, x), outputs_of(theirs, x))
-    hub.save(tmp_path / "ours", loaded := moved(loaded))
-    agree(ours(loaded, x), outputs_of(reopened(type(theirs), tmp_path / "ours"), x))
+    assert_close(run_jaxnn(loaded, x), run_torch(reference, x))
+    hub.save(tmp_path / "ours", loaded := scale_params(loaded))
+    assert_close(
+        run_jaxnn(loaded, x), run_torch(load_in_transformers(type(reference), tmp_path / "ours"), x)
+    )
 
 
-def test_pairs_and_a_checkpoint_for_pretraining(tmp_path):
-    (theirs := make("Bert", "ForPreTraining")).save_pretrained(tmp_path)
+def test_token_types_with_a_pretraining_checkpoint(tmp_path):
+    (reference := make_torch_model("Bert", "ForPreTraining")).save_pretrained(tmp_path)
     x = {"ids": IDS, "types": jaxnn.Padded(IDS.values % 2, IDS.lengths)}
-    agree(ours(hub.load(tmp_path), x), outputs_of(theirs, x))
+    assert_close(run_jaxnn(hub.load(tmp_path), x), run_torch(reference, x))
 
 
-def test_a_config_of_version_4_and_tables_that_differ_although_tied(tmp_path):
-    theirs = make(
+def test_a_transformers_4_config_whose_tied_tensors_differ(tmp_path):
+    reference = make_torch_model(
         "Llama",
         "ForCausalLM",
         rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 9.0},
     )
-    theirs.save_pretrained(tmp_path)
+    reference.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     del config["rope_parameters"], config["head_dim"]
     config |= {
@@ -170,16 +181,18 @@ def test_a_config_of_version_4_and_tables_that_differ_although_tied(tmp_path):
         "tie_word_embeddings": True,
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    agree(ours(hub.load(tmp_path), IDS), outputs_of(theirs, IDS))
+    assert_close(run_jaxnn(hub.load(tmp_path), IDS), run_torch(reference, IDS))
 
 
-def test_a_causal_model_without_its_prefix_generates_the_same_tokens(tmp_path):
-    (theirs := make("GPT2", "LMHeadModel")).save_pretrained(tmp_path)
+def test_a_checkpoint_without_a_name_prefix_generates_the_same_tokens(tmp_path):
+    (reference := make_torch_model("GPT2", "LMHeadModel")).save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
-    bare = {name.removeprefix("transformer."): array for name, array in tensors.items()}
-    save_file(bare | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, tmp_path / "model.safetensors")
+    unprefixed = {name.removeprefix("transformer."): array for name, array in tensors.items()}
+    save_file(
+        unprefixed | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, tmp_path / "model.safetensors"
+    )
     loaded, prompt = hub.load(tmp_path), [[5, 3, 1]]
-    expected = theirs.generate(torch.tensor(prompt), max_new_tokens=6, do_sample=False)
+    expected = reference.generate(torch.tensor(prompt), max_new_tokens=6, do_sample=False)
     assert (
         jaxnn.generate(loaded.model, loaded.params, prompt, steps=6).values.tolist()
         == expected.tolist()
@@ -196,35 +209,38 @@ def test_a_causal_model_without_its_prefix_generates_the_same_tokens(tmp_path):
         ("Bert", "ForTokenClassification"),
     ],
 )
-def test_a_fresh_classifier_goes_back_with_its_labels(family, task, tmp_path):
-    make(family, task).save_pretrained(tmp_path)
+def test_transformers_loads_a_new_classifier_with_its_labels(family, task, tmp_path):
+    make_torch_model(family, task).save_pretrained(tmp_path)
     loaded = dataclasses.replace(hub.load(tmp_path, classes=4, key=KEY), labels=list("abcd"))
     hub.save(tmp_path, loaded)
     config = transformers.AutoConfig.from_pretrained(tmp_path)
-    theirs = reopened(getattr(transformers, config.architectures[0]), tmp_path)
+    reference = load_in_transformers(getattr(transformers, config.architectures[0]), tmp_path)
     assert config.id2label == dict(enumerate("abcd"))
-    agree(ours(loaded, inputs_for(family)), outputs_of(theirs, inputs_for(family)))
+    assert_close(run_jaxnn(loaded, get_inputs(family)), run_torch(reference, get_inputs(family)))
 
 
-def picture(width, height):
+def make_random_image(width, height):
     return Image.fromarray(
         np.random.default_rng(0).integers(256, size=(height, width, 3), dtype="u1")
     )
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
-def test_timm(name, tmp_path):
-    theirs = perturbed(timm.create_model(name, num_classes=3))
-    timm.models._hub.save_for_hf(theirs, tmp_path / "theirs", safe_serialization=True)
-    loaded, images = hub.load(tmp_path / "theirs"), [picture(301, 240), picture(90, 131)]
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
+def test_timm_resnets_match_after_loading_and_after_saving(name, tmp_path):
+    reference = perturb(timm.create_model(name, num_classes=3))
+    timm.models._hub.save_for_hf(reference, tmp_path / "theirs", safe_serialization=True)
+    loaded, images = (
+        hub.load(tmp_path / "theirs"),
+        [make_random_image(301, 240), make_random_image(90, 131)],
+    )
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(reference))
     x = torch.stack([transform(image) for image in images])
-    agree(loaded.prepare(images), x.movedim(1, -1).numpy())
+    assert_close(loaded.prepare(images), x.movedim(1, -1).numpy())
     x = x[..., :40, :40]
-    agree(ours(loaded, x.movedim(1, -1).numpy()), theirs(x).detach().numpy())
+    assert_close(run_jaxnn(loaded, x.movedim(1, -1).numpy()), reference(x).detach().numpy())
     hub.save(tmp_path / "ours", loaded := hub.load(tmp_path / "theirs", classes=5, key=KEY))
-    theirs = timm.create_model(f"local-dir:{tmp_path / 'ours'}", pretrained=True).eval()
-    agree(ours(loaded, x.movedim(1, -1).numpy()), theirs(x).detach().numpy())
+    reference = timm.create_model(f"local-dir:{tmp_path / 'ours'}", pretrained=True).eval()
+    assert_close(run_jaxnn(loaded, x.movedim(1, -1).numpy()), reference(x).detach().numpy())
 
 
 @pytest.mark.parametrize(
@@ -236,19 +252,18 @@ def test_timm(name, tmp_path):
         ("ConvNext", {}),
     ],
 )
-def test_prepare(kind, options, tmp_path):
-    make("ViT", "Model").save_pretrained(tmp_path)
-    (processor := getattr(transformers, f"{kind}ImageProcessorPil")(**options)).save_pretrained(
-        tmp_path
-    )
-    images = [picture(41, 30), picture(9, 23)]
+def test_prepare_matches_the_image_processor(kind, options, tmp_path):
+    make_torch_model("ViT", "Model").save_pretrained(tmp_path)
+    processor = getattr(transformers, f"{kind}ImageProcessorPil")(**options)
+    processor.save_pretrained(tmp_path)
+    images = [make_random_image(41, 30), make_random_image(9, 23)]
     expected = processor(images, return_tensors="np")["pixel_values"]
-    agree(hub.load(tmp_path).prepare(images), np.moveaxis(expected, 1, -1))
+    assert_close(hub.load(tmp_path).prepare(images), np.moveaxis(expected, 1, -1))
 
 
 @pytest.mark.parametrize("modes", ["mean", "cls", "lasttoken", ("max", "mean")])
-def test_sentence_transformers(modes, tmp_path):
-    make("Bert", "Model").save_pretrained(tmp_path / "bert")
+def test_sentence_embeddings_match_after_loading_and_after_saving(modes, tmp_path):
+    make_torch_model("Bert", "Model").save_pretrained(tmp_path / "bert")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(
         tmp_path / "bert"
@@ -256,10 +271,13 @@ def test_sentence_transformers(modes, tmp_path):
     pool = modules.Pooling(16, pooling_mode=modes)
     dense = modules.Dense(16 * (1 if isinstance(modes, str) else 2), 5)
     body = modules.Transformer(str(tmp_path / "bert"), max_seq_length=6)
-    theirs = SentenceTransformer(modules=[body, pool, dense, modules.Normalize()], device="cpu")
-    theirs.save(str(tmp_path / "theirs"), create_model_card=False)
+    reference = SentenceTransformer(modules=[body, pool, dense, modules.Normalize()], device="cpu")
+    reference.save(str(tmp_path / "theirs"), create_model_card=False)
     loaded, texts = hub.load(tmp_path / "theirs"), ["a b", "C d e f a b", "f"]
     x = loaded.encode(texts, truncate=True)
-    agree(ours(loaded, x), theirs.encode(texts))
-    hub.save(tmp_path / "ours", loaded := moved(loaded))
-    agree(ours(loaded, x), SentenceTransformer(str(tmp_path / "ours"), device="cpu").encode(texts))
+    assert_close(run_jaxnn(loaded, x), reference.encode(texts))
+    hub.save(tmp_path / "ours", loaded := scale_params(loaded))
+    assert_close(
+        run_jaxnn(loaded, x),
+        SentenceTransformer(str(tmp_path / "ours"), device="cpu").encode(texts),
+    )

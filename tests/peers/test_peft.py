@@ -1,3 +1,5 @@
+"""Tests that jaxnn and PEFT can read each other's LoRA adapters."""
+
 import dataclasses
 
 import jax
@@ -6,14 +8,22 @@ import peft
 import pytest
 
 from jaxnn import hub, parts
-from tests.peers.published import agree, inputs_for, make, ours, outputs_of, perturbed
+from tests.peers.published import (
+    assert_close,
+    get_inputs,
+    make_torch_model,
+    perturb,
+    run_jaxnn,
+    run_torch,
+)
 from tests.support import KEY
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def adapt(family, task, folder, **options):
-    (base := make(family, task)).save_pretrained(folder / "base")
+def write_peft_adapter(family, task, folder, **options):
+    """Saves a base model and a random adapter under `folder`, and returns the PEFT model."""
+    (base := make_torch_model(family, task)).save_pretrained(folder / "base")
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=5, **options))
     for array in model.parameters():
         if array.requires_grad:
@@ -22,7 +32,7 @@ def adapt(family, task, folder, **options):
     return model
 
 
-def opened_by_peft(kind, folder, adapter, **options):
+def load_in_peft(kind, folder, adapter, **options):
     return peft.PeftModel.from_pretrained(kind.from_pretrained(folder, **options), adapter).eval()
 
 
@@ -54,13 +64,13 @@ def opened_by_peft(kind, folder, adapter, **options):
     ],
     ids=str,
 )
-def test_an_adapter_of_pefts_is_read_and_written_back(family, task, options, tmp_path):
-    theirs, x = adapt(family, task, tmp_path, **options), inputs_for(family)
+def test_a_peft_adapter_loads_and_saves_back(family, task, options, tmp_path):
+    reference, x = write_peft_adapter(family, task, tmp_path, **options), get_inputs(family)
     loaded = hub.load_adapter(hub.load(tmp_path / "base"), tmp_path / "adapter")
-    agree(ours(loaded, x), outputs_of(theirs, x))
+    assert_close(run_jaxnn(loaded, x), run_torch(reference, x))
     hub.save_adapter(tmp_path / "ours", loaded)
-    again = opened_by_peft(type(theirs.base_model.model), tmp_path / "base", tmp_path / "ours")
-    agree(ours(loaded, x), outputs_of(again, x))
+    reloaded = load_in_peft(type(reference.base_model.model), tmp_path / "base", tmp_path / "ours")
+    assert_close(run_jaxnn(loaded, x), run_torch(reloaded, x))
 
 
 @pytest.mark.parametrize(
@@ -72,27 +82,34 @@ def test_an_adapter_of_pefts_is_read_and_written_back(family, task, options, tmp
         ("ViT", "ForImageClassification", "attention"),
     ],
 )
-def test_peft_opens_an_adapter_made_here_and_transformers_the_merged_model(
+def test_peft_loads_a_jaxnn_adapter_and_transformers_loads_the_merged_model(
     family, task, where, tmp_path
 ):
-    (base := perturbed(make(family, task))).save_pretrained(tmp_path / "base")
-    loaded, x = hub.load(tmp_path / "base"), inputs_for(family)
+    (base := perturb(make_torch_model(family, task))).save_pretrained(tmp_path / "base")
+    loaded, x = hub.load(tmp_path / "base"), get_inputs(family)
     keep = "head" if "Classification" in task else ()
     model, params = parts.add_lora(
         loaded.model, loaded.params, where, key=KEY, rank=2, alpha=3, keep=keep
     )
-    trained, rng = parts.mask(model, ["lora_b", *[keep] * bool(keep)]), np.random.default_rng(0)
+    trained, rng = (
+        parts.mask(model, ["lora_b", keep] if keep else ["lora_b"]),
+        np.random.default_rng(0),
+    )
     params = jax.tree.map(
-        lambda a, on: a + np.float32(on * rng.normal(0, 0.2, a.shape)), params, trained
+        lambda a, is_trained: a + np.float32(is_trained * rng.normal(0, 0.2, a.shape)),
+        params,
+        trained,
     )
     loaded = dataclasses.replace(loaded, model=model, params=params)
     hub.save_adapter(tmp_path / "adapter", loaded)
-    agree(
-        ours(loaded, x),
-        outputs_of(opened_by_peft(type(base), tmp_path / "base", tmp_path / "adapter"), x),
+    assert_close(
+        run_jaxnn(loaded, x),
+        run_torch(load_in_peft(type(base), tmp_path / "base", tmp_path / "adapter"), x),
     )
     hub.save(tmp_path / "merged", loaded)
-    agree(ours(loaded, x), outputs_of(type(base).from_pretrained(tmp_path / "merged"), x))
+    assert_close(
+        run_jaxnn(loaded, x), run_torch(type(base).from_pretrained(tmp_path / "merged"), x)
+    )
 
 
 @pytest.mark.parametrize(
@@ -106,7 +123,7 @@ def test_peft_opens_an_adapter_made_here_and_transformers_the_merged_model(
         ({"trainable_token_indices": [1]}, "trainable_token_indices"),
     ],
 )
-def test_what_is_not_built_is_refused_by_name(options, message, tmp_path):
-    adapt("Llama", "ForCausalLM", tmp_path, **options)
+def test_the_error_names_an_unsupported_feature(options, message, tmp_path):
+    write_peft_adapter("Llama", "ForCausalLM", tmp_path, **options)
     with pytest.raises(ValueError, match=message):
         hub.load_adapter(hub.load(tmp_path / "base"), tmp_path / "adapter")

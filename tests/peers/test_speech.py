@@ -1,4 +1,4 @@
-"""The speech experiment's recognizer against PyTorch's, which gets each utterance alone."""
+"""Compares the speech experiment's CTC loss with PyTorch, which runs each utterance unpadded."""
 
 import jax
 import numpy as np
@@ -15,27 +15,27 @@ MODEL = Recognizer()
 FRAMES, LABELS = utterances(5, np.random.default_rng(0))
 
 
-def torch_loss(p, frames, labels):
-    conv, weights = p["halve"], {}
+def torch_loss(params, frames, labels):
+    conv, weights = params["halve"], {}
     h = functional.conv1d(
         torch.tensor(frames).T, conv["weight"].permute(2, 1, 0), conv["bias"], 2, 1
     )
-    for side, own in [("", p["forwards"]), ("_reverse", p["backwards"])]:
+    for suffix, lstm_params in [("", params["forwards"]), ("_reverse", params["backwards"])]:
         weights |= {
-            f"weight_ih_l0{side}": own["input_weight"].T,
-            f"weight_hh_l0{side}": own["hidden_weight"].T,
-            f"bias_ih_l0{side}": own["bias"],
-            f"bias_hh_l0{side}": 0 * own["bias"],
+            f"weight_ih_l0{suffix}": lstm_params["input_weight"].T,
+            f"weight_hh_l0{suffix}": lstm_params["hidden_weight"].T,
+            f"bias_ih_l0{suffix}": lstm_params["bias"],
+            f"bias_hh_l0{suffix}": 0 * lstm_params["bias"],
         }
     lstm = torch.nn.LSTM(32, 32, bidirectional=True)
     h = torch.func.functional_call(lstm, weights, h.relu().T)[0]
-    scores = (h @ p["head"]["weight"] + p["head"]["bias"]).log_softmax(-1)
+    scores = (h @ params["head"]["weight"] + params["head"]["bias"]).log_softmax(-1)
     return functional.ctc_loss(
         scores, torch.tensor(labels), [len(h)], [len(labels)], reduction="sum"
     )
 
 
-# The last pair makes the labels as long as the halved frames.
+# Each case is the padded lengths. In the last, the labels are as long as the downsampled frames.
 @pytest.mark.parametrize(("frames", "labels"), [(None, None), (61, 9), (60, 30)])
 def test_loss_and_gradient_at_any_padding(frames, labels):
     params = MODEL.init(KEY)
