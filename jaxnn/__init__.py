@@ -288,15 +288,15 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from jaxnn import hub, tabular
     from jaxnn import sklearn as sklearn  # It needs an extra, so `import *` leaves it out.
-    from jaxnn.tabular._reader.features import Table
     from jaxnn.tabular._reader.read import read_table
+    from jaxnn.tabular._reader.table import Table
 else:
 
     def __getattr__(name: str) -> object:
         if name in ("hub", "sklearn", "tabular"):
             return _importlib.import_module(f"jaxnn.{name}")
         if name == "Table":
-            return _importlib.import_module("jaxnn.tabular._reader.features").Table
+            return _importlib.import_module("jaxnn.tabular._reader.table").Table
         if name == "read_table":
             return _importlib.import_module("jaxnn.tabular._reader.read").read_table
         raise AttributeError(f"module 'jaxnn' has no attribute {name!r}")

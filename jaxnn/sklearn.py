@@ -1,4 +1,4 @@
-"""scikit-learn estimators over `tabular`. They need the `sklearn` extra."""
+"""scikit-learn estimators that wrap `jaxnn.tabular`. They need the `sklearn` extra."""
 
 from jaxnn.tabular._estimators import Classifier, Regressor
 

@@ -1,14 +1,20 @@
-"""The estimators of `jaxnn.sklearn`. Nothing else imports this, since it needs an extra."""
+"""Wraps `tabular.train` and `tabular.predict` as scikit-learn estimators.
+
+Only `jaxnn.sklearn` imports this module, because scikit-learn is an optional dependency.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
 import datetime
 import re
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import jax
 import numpy as np
+import numpy.typing as npt
 
 try:
     from sklearn import base, utils
@@ -17,61 +23,77 @@ except ImportError as error:
     raise ImportError("this needs scikit-learn. Install jaxnn with its sklearn extra.") from error
 
 from jaxnn import tabular
-from jaxnn._core.types import Json, Unchecked
-from jaxnn.tabular._reader.features import Coded, Table, coded, feature_names
-from jaxnn.tabular._reader.read import read_table
-from jaxnn.tabular._recipe import training
-from jaxnn.tabular._recipe.families import Choices
-from jaxnn.tabular._recipe.rows import labelled
+from jaxnn._core.types import Json
+from jaxnn._files.models import SavedModel
+from jaxnn.tabular._reader.features import CompactFeatures, get_feature_names
+from jaxnn.tabular._reader.read import DataFrame, read_table
+from jaxnn.tabular._reader.table import Table, get_compact_features
+from jaxnn.tabular._recipe.families import TrainOptions
+from jaxnn.tabular._recipe.rows import RowValues, prepare_rows
+from jaxnn.tabular._recipe.training import screen_rows, train_ensemble
+
+if TYPE_CHECKING:
+    import pyarrow
+
+Features: TypeAlias = npt.ArrayLike | Sequence[Sequence[object]] | DataFrame
 
 
-def _has_text(given: Unchecked, schema: Json) -> bool:
-    if getattr(getattr(given, "dtype", None), "kind", "O") not in "OU":
+def _has_text_or_dates(schema: Json) -> bool:
+    return any(entry["categories"] or "date" in entry for entry in schema["columns"])
+
+
+def _needs_parsing(x: object, schema: Json) -> bool:
+    """Returns whether `x` is a matrix of objects or strings that `read_table` has to parse."""
+    if getattr(getattr(x, "dtype", None), "kind", "O") not in "OU":
         return False
-    if np.asarray(given).ndim != 2:
+    if np.asarray(x).ndim != 2:
         return False
-    if schema and any(entry["categories"] or "date" in entry for entry in schema["columns"]):
+    if schema and _has_text_or_dates(schema):
         return True
     try:
-        np.asarray(given, float)
+        np.asarray(x, float)
     except (ValueError, TypeError):
-        return any(isinstance(cell, str | datetime.date) for cell in np.asarray(given, object).flat)
+        return any(isinstance(cell, str | datetime.date) for cell in np.asarray(x, object).flat)
     return False
 
 
-def _as_arrow(cells: np.ndarray) -> Unchecked:
-    import pyarrow
+def _objects_to_arrow(cells: np.ndarray) -> pyarrow.Table:
+    import pyarrow as pa
 
-    def as_column(values: np.ndarray) -> Unchecked:
+    def convert_column(values: np.ndarray) -> pyarrow.Array:
         try:
-            return pyarrow.array(values, from_pandas=True)
-        except pyarrow.ArrowException:  # Numbers and text together.
-            return pyarrow.array([None if value is None else str(value) for value in values])
+            return pa.array(values, from_pandas=True)
+        except pa.ArrowException:  # The column mixes numbers and text.
+            return pa.array([None if value is None else str(value) for value in values])
 
-    return pyarrow.table({f"x{i}": as_column(values) for i, values in enumerate(cells.T)})
+    return pa.table({f"x{i}": convert_column(values) for i, values in enumerate(cells.T)})
 
 
 @contextlib.contextmanager
-def _own_advice() -> Iterator[None]:
-    """An estimator has none of the reader's options, so its advice must be another."""
+def _reword_errors() -> Iterator[None]:
+    """Rewrites errors that suggest options of `read_table`, which an estimator does not have."""
     try:
         yield
     except ValueError as error:
-        option = r"[Nn]ame (it|the column) in the option (categorical or )?ignore"
-        message = re.sub(option, "drop the column from X", str(error))
+        ignore_advice = r"[Nn]ame (it|the column) in the option (categorical or )?ignore"
+        message = re.sub(ignore_advice, "drop the column from X", str(error))
         message = message.replace("list it in the option missing", "replace it with NaN")
         if re.search(r"(the|that) option (?!random_folds|learning_rate|hidden)", message):
-            message += " Those options are read_table's: use it with tabular.train, or mend X."
+            message += " Those options belong to read_table: use it with tabular.train, or fix X."
         if message == str(error):
             raise
         raise ValueError(message) from error
 
 
 class _Estimator(base.BaseEstimator):
+    """The options, input handling and training that `Classifier` and `Regressor` share."""
+
+    model_: SavedModel
+
     def __init__(
         self,
         *,
-        random_state: Unchecked = 0,
+        random_state: int | np.integer | np.random.RandomState | None = 0,
         seconds: float | None = None,
         hidden: Sequence[int] | None = None,
         epochs: int | None = None,
@@ -79,64 +101,80 @@ class _Estimator(base.BaseEstimator):
         batch_size: int | None = None,
         random_folds: bool = False,
     ) -> None:
-        self.random_state, self.seconds, self.hidden = random_state, seconds, hidden
-        self.epochs, self.learning_rate, self.batch_size = epochs, learning_rate, batch_size
+        self.random_state = random_state
+        self.seconds = seconds
+        self.hidden = hidden
+        self.epochs = epochs
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
         self.random_folds = random_folds
 
-    def __sklearn_tags__(self) -> Unchecked:
+    def __sklearn_tags__(self) -> utils.Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan, tags.non_deterministic = True, self.seconds is not None
+        tags.input_tags.allow_nan = True
+        tags.non_deterministic = self.seconds is not None
         return tags
 
-    def _table(self, given: Unchecked, schema: Json = None) -> Table:
-        """A data frame or an array of objects may hold text and dates."""
-        is_new = schema is None
-        if hasattr(given, "columns"):
-            validation.validate_data(self, given, reset=is_new, skip_check_array=True)
-            if hasattr(given, "iloc") and not hasattr(self, "feature_names_in_"):
-                given = given.set_axis([f"x{i}" for i in range(given.shape[1])], axis=1)
-            return read_table(given, label=None, schema=schema)
-        if _has_text(given, schema):
+    def _to_table(self, x: Any, schema: Json = None) -> Table:
+        """Converts features to a `Table` without labels. `schema` is None during `fit`."""
+        is_fit = schema is None
+        if hasattr(x, "columns"):  # A data frame.
+            validation.validate_data(self, x, reset=is_fit, skip_check_array=True)
+            if hasattr(x, "iloc") and not hasattr(self, "feature_names_in_"):
+                x = x.set_axis([f"x{i}" for i in range(x.shape[1])], axis=1)
+            return read_table(x, label=None, schema=schema)
+        if _needs_parsing(x, schema):
             cells = validation.validate_data(
-                self, given, reset=is_new, dtype=object, ensure_all_finite=False
+                self, x, reset=is_fit, dtype=object, ensure_all_finite=False
             )
-            return read_table(_as_arrow(cells), label=None, schema=schema)
+            return read_table(_objects_to_arrow(cells), label=None, schema=schema)
         x = validation.validate_data(
             self,
-            given,
-            reset=is_new,
+            x,
+            reset=is_fit,
             dtype=np.float64,
             ensure_all_finite="allow-nan",
-            ensure_min_samples=5 if is_new else 1,
+            ensure_min_samples=5 if is_fit else 1,
         )
         columns = [{"name": f"x{i}", "position": i, "categories": None} for i in range(x.shape[1])]
         schema = schema or {"label": None, "columns": columns, "header": True, "width": x.shape[1]}
-        names = feature_names(schema)
-        if any(entry["categories"] or "date" in entry for entry in schema["columns"]):
+        if _has_text_or_dates(schema):
             raise ValueError("the estimator was fitted on text or dates, so pass a data frame.")
-        return Table(x, None, None, names, schema, int(np.isnan(x).sum()))
+        return Table(x, None, None, get_feature_names(schema), schema, int(np.isnan(x).sum()))
 
-    @_own_advice()
-    def _fit(self, x: Unchecked, y: np.ndarray, classes: Json, *for_rows: Unchecked) -> Self:
-        """`for_rows` are the weights, the groups and the times."""
-        choices = Choices(*(getattr(self, field.name) for field in dataclasses.fields(Choices)))
-        table = self._table(x)
+    @_reword_errors()
+    def _fit(
+        self,
+        x: Features,
+        y: np.ndarray,
+        classes: list[str] | None,
+        weights: RowValues | None,
+        groups: RowValues | None,
+        times: RowValues | None,
+    ) -> Self:
+        options = TrainOptions(
+            self.seconds, self.hidden, self.epochs, self.learning_rate, self.batch_size
+        )
+        table = self._to_table(x)
         utils.check_consistent_length(range(len(table)), y)
-        label = {"name": "target", "position": table.schema["width"], "classes": classes}
-        schema = table.schema | {"label": label, "width": label["position"] + 1}
-        features: Unchecked = Coded(coded(table).values, schema)
+        # Add the labels to the table, as a last column.
+        width = table.schema["width"]
+        label = {"name": "target", "position": width, "classes": classes}
+        schema = table.schema | {"label": label, "width": width + 1}
+        # `Table` accepts compact features for `x`, and one-hot encodes them only on access.
+        features = cast(np.ndarray, CompactFeatures(get_compact_features(table).values, schema))
         table = dataclasses.replace(table, x=features, y=y, classes=classes, schema=schema)
         key = jax.random.key(utils.check_random_state(self.random_state).randint(2**31 - 1))
-        rows = training.examined(labelled(table, *for_rows), self.random_folds)
-        self.model_ = training.train(table, rows, key, choices, False)
+        rows = screen_rows(prepare_rows(table, weights, groups, times), self.random_folds)
+        self.model_ = train_ensemble(table, rows, key, options, progress=False)
         return self
 
-    @_own_advice()
-    def _predict(self, x: Unchecked) -> np.ndarray:
+    @_reword_errors()
+    def _predict(self, x: Features) -> np.ndarray:
         validation.check_is_fitted(self, "model_")
-        return tabular.predict(self.model_, self._table(x, self.model_.schema))
+        return tabular.predict(self.model_, self._to_table(x, self.model_.schema))
 
-    def _labels(self, y: Unchecked, dtype: Unchecked) -> np.ndarray:
+    def _check_labels(self, y: object, dtype: type | None) -> np.ndarray:
         if y is None:
             raise ValueError("fit requires y to be passed, but the target y is None.")
         y = utils.check_array(y, dtype=dtype, ensure_2d=False, input_name="y")
@@ -144,58 +182,84 @@ class _Estimator(base.BaseEstimator):
 
 
 class Classifier(base.ClassifierMixin, _Estimator):
-    """`tabular.train` for classes, with its options. `random_state` gives the key.
+    """A scikit-learn classifier that trains with `tabular.train`.
 
-    `X` is an array or a data frame, which may hold numbers, text, dates and missing cells.
-    After `fit`, `model_` is the `SavedModel`.
+    `X` is an array or a data frame of shape `(rows, columns)`. It may hold numbers, text, dates and
+    missing cells.
+
+    Args:
+        random_state: The seed from which the JAX random key is made.
+        seconds: A time limit for training.
+        hidden: The widths of the hidden layers of every network. `[]` trains only linear models.
+        epochs: The maximum number of epochs for each network.
+        learning_rate: The peak of every network's learning rate schedule.
+        batch_size: None chooses by the number of rows.
+        random_folds: Whether to skip the search for groups and drift in the rows.
+
+    Attributes:
+        classes_: The class labels, after `fit`.
+        model_: The `SavedModel`, after `fit`.
 
     >>> x, y = [[1], [2], [3], [7], [8], [9]], ["cat"] * 3 + ["dog"] * 3
     >>> Classifier(hidden=[]).fit(x, y).predict([[0], [10]]).tolist()
     ['cat', 'dog']
     """
 
+    classes_: np.ndarray
+
     def fit(
         self,
-        X: Unchecked,
-        y: Unchecked,
-        sample_weight: Unchecked = None,
+        X: Features,
+        y: RowValues,
+        sample_weight: RowValues | None = None,
         *,
-        groups: Unchecked = None,
-        times: Unchecked = None,
+        groups: RowValues | None = None,
+        times: RowValues | None = None,
     ) -> Self:
-        """Trains on `X` and its labels. `groups` and `times` are those of `tabular.train`."""
-        y = self._labels(y, None)
-        multiclass.check_classification_targets(y)
-        self.classes_, y = np.unique(y, return_inverse=True)
-        return self._fit(X, y, list(map(str, self.classes_)), sample_weight, groups, times)
+        """Trains on the features `X` and the class labels `y`.
 
-    def predict_proba(self, X: Unchecked) -> np.ndarray:
-        """Each row's probability of each of `classes_`."""
+        `groups` and `times` give each row's group or date, and determine the cross-validation folds
+        as in `tabular.train`.
+        """
+        labels = self._check_labels(y, None)
+        multiclass.check_classification_targets(labels)
+        self.classes_, indices = np.unique(labels, return_inverse=True)
+        return self._fit(X, indices, list(map(str, self.classes_)), sample_weight, groups, times)
+
+    def predict_proba(self, X: Features) -> np.ndarray:
+        """Returns probabilities of shape `(rows, classes)`, in the order of `classes_`."""
         return self._predict(X)
 
-    def predict(self, X: Unchecked) -> np.ndarray:
-        """Each row's most probable class."""
-        best = self._predict(X).argmax(axis=1)
-        return self.classes_[best]
+    def predict(self, X: Features) -> np.ndarray:
+        """Returns the most probable class of each row."""
+        indices = self._predict(X).argmax(axis=1)
+        return self.classes_[indices]
 
 
 class Regressor(base.RegressorMixin, _Estimator):
-    """`tabular.train` for numbers. It takes what `Classifier` takes."""
+    """A scikit-learn regressor that trains with `tabular.train`.
+
+    It has the same options as `Classifier`. `X` is an array or a data frame, which may hold
+    numbers, text, dates and missing cells. After `fit`, `model_` is the `SavedModel`.
+    """
 
     def fit(
         self,
-        X: Unchecked,
-        y: Unchecked,
-        sample_weight: Unchecked = None,
+        X: Features,
+        y: RowValues,
+        sample_weight: RowValues | None = None,
         *,
-        groups: Unchecked = None,
-        times: Unchecked = None,
+        groups: RowValues | None = None,
+        times: RowValues | None = None,
     ) -> Self:
-        """Trains on `X` and its targets. `groups` and `times` are those of `tabular.train`."""
-        return self._fit(
-            X, self._labels(y, np.float64)[:, None], None, sample_weight, groups, times
-        )
+        """Trains on the features `X` and the targets `y`, of shape `(rows,)`.
 
-    def predict(self, X: Unchecked) -> np.ndarray:
-        """Each row's number."""
+        `groups` and `times` give each row's group or date, and determine the cross-validation folds
+        as in `tabular.train`.
+        """
+        targets = self._check_labels(y, np.float64)[:, None]
+        return self._fit(X, targets, None, sample_weight, groups, times)
+
+    def predict(self, X: Features) -> np.ndarray:
+        """Returns predictions of shape `(rows,)`."""
         return self._predict(X)

@@ -1,64 +1,96 @@
-"""The layers of a model for tables. `tabular.train` builds them, and model files name them."""
+"""The layers of a tabular model, written with the public API only, as a user's layers would be.
+
+`tabular.train` builds `Sequential([TableColumns, Blend, ...])`. The `Blend` averages many small
+networks, each of which starts with `TableFeatures`. The inputs are a table's standardized features.
+
+Returning `Traits()` from `traits` declares that a layer computes each row independently.
+"""
 
 import functools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks
-from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PyTree, State, Unchecked
-from jaxnn._files import architecture
-from jaxnn._model.context import Context
-from jaxnn._model.layer import Layer
-from jaxnn._model.structure import parts_of
-from jaxnn._model.traits import Traits
-from jaxnn.layers._containers import ListContainer
-from jaxnn.layers._norms import as_floats
+from jaxnn import Context, Layer, Traits
+from jaxnn.typing import OutputsAndState, Params, State
 
-# What the scaler makes of a missing number, and the limit to which it clips the others.
-MISSING, LIMIT = -64.0, 32.0
+# The scaler clips standardized numbers to [-CLIP_LIMIT, CLIP_LIMIT], and replaces a missing number
+# by MISSING_VALUE, which lies outside that range.
+CLIP_LIMIT = 32.0
+MISSING_VALUE = -64.0
+
+_ArrayT = TypeVar("_ArrayT", jax.Array, np.ndarray)
 
 
-@architecture.register_built_in("TableColumns")
 class TableColumns(Layer):
-    """Of `width` features: those in `kept`, then a code for each range of categories in `coded`.
+    """A layer that selects the useful features, and compresses wide one-hot ranges to codes.
 
-    Code 0 is for a missing or unseen category.
+    Args:
+        width: The number of input features.
+        kept: The indices of the features to pass through, in output order.
+        coded: The `(start, stop)` of each one-hot range. A range becomes one output, after the kept
+            features: the category's number from 1, or 0 for a missing or unseen category.
     """
 
     width: int
     kept: tuple[int, ...]
     coded: tuple[tuple[int, int], ...]
 
-    def pick(self, x: Unchecked, xp: Unchecked = jnp) -> Unchecked:
-        parts = [x[:, np.array(self.kept, int)]]
+    def select(self, x: _ArrayT, xp: ModuleType = jnp) -> _ArrayT:
+        """Computes the outputs with the array module `xp`, which is `jax.numpy` or `numpy`."""
+        columns = [x[:, np.array(self.kept, int)]]
         for start, stop in self.coded:
-            numbers = np.arange(1, stop - start + 1, dtype=x.dtype)[None]
-            parts.append((x[:, start:stop] * numbers).sum(axis=1, keepdims=True))
-        return xp.concatenate(parts, axis=1)
+            codes = np.arange(1, stop - start + 1, dtype=x.dtype)[None]
+            columns.append((x[:, start:stop] * codes).sum(axis=1, keepdims=True))
+        return xp.concatenate(columns, axis=1)
 
     def traits(self) -> Traits:
         return Traits()
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        checks.shape("the features", x.shape, (x.shape[0], self.width))
-        return self.pick(as_floats(x)), state
+    def forward(
+        self, params: Params, state: State, x: jax.Array, context: Context
+    ) -> OutputsAndState:
+        expected = (x.shape[0], self.width)
+        if x.shape != expected:
+            raise ValueError(f"the features must have shape {expected}, but have shape {x.shape}.")
+        return self.select(_as_float(jnp.asarray(x))), state
 
 
-def _wave(turns: Array) -> Array:
-    """Nearly `cos(2 * pi * turns)`, in a tenth of the time."""
-    zigzag = 4 * abs(turns - jnp.floor(turns) - 0.5) - 1
-    return zigzag * (1.5 - 0.5 * zigzag**2)
+def _as_float(x: jax.Array) -> jax.Array:
+    """Converts to floats. An integer that float32 would round, such as 2**24 + 1, becomes NaN."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    floats = x.astype(float)
+    if x.dtype.itemsize < 4 or floats.dtype.itemsize > 4:
+        return floats
+    return jnp.where(floats.astype(x.dtype) != x, jnp.nan, floats)
 
 
-@architecture.register_built_in("TableFeatures")
+def _fast_cosine(turns: jax.Array) -> jax.Array:
+    """Approximates `cos(2 * pi * turns)` in a tenth of the time."""
+    triangle = 4 * abs(turns - jnp.floor(turns) - 0.5) - 1
+    return triangle * (1.5 - 0.5 * triangle**2)
+
+
 class TableFeatures(Layer):
-    """Spreads out `numbers` scaled numbers, `flags` 0/1 features and the codes of `categories`.
+    """A layer that embeds the outputs of `TableColumns`: numbers, then flags, then category codes.
 
-    A number gives itself, softly clipped, whether it is missing, its place in each of `bins`
-    quantile bins, and `waves` periodic features (Gorishniy et al., 2022). Each column has a
-    learned gain, which fades one that does not help (Holzmüller et al., 2024).
+    Each number gives a softly clipped copy of itself, a flag for being missing, a piecewise linear
+    encoding and periodic features (Gorishniy et al., 2022). Each number and flag has a learned
+    gain, which can suppress a column that does not help (Holzmüller et al., 2024).
+
+    Args:
+        numbers: The number of numeric inputs.
+        flags: The number of 0/1 inputs.
+        categories: For each input that is a category code, the number of categories.
+        embedding: The size of a category's embedding.
+        bins: The number of quantile bins in a number's piecewise linear encoding. The state holds
+            each bin's center under "edge", and the reciprocal of its width under "slope".
+        waves: The number of periodic features per number.
     """
 
     numbers: int
@@ -69,70 +101,91 @@ class TableFeatures(Layer):
     waves: int
 
     @property
-    def width(self) -> int:
-        each = 2 + self.bins + self.waves
-        return self.numbers * each + self.flags + len(self.categories) * self.embedding
+    def out_features(self) -> int:
+        per_number = 2 + self.bins + self.waves
+        return self.numbers * per_number + self.flags + len(self.categories) * self.embedding
 
-    def outlines(self) -> tuple[PyTree, PyTree]:
-        """The shapes of the params and of the state."""
-        params = {
-            "gain": (self.numbers + self.flags,),
-            "frequency": (self.waves, self.numbers),
-            "phase": (self.waves, self.numbers),
-            "table": (sum(self.categories) + len(self.categories), self.embedding),
+    def init(self, key: jax.Array) -> Params:
+        frequency, phase = jax.random.uniform(key, (2, self.waves, self.numbers))
+        # All columns share one embedding table, in which each has an extra row for its code 0.
+        num_embeddings = sum(self.categories) + len(self.categories)
+        return {
+            "gain": jnp.zeros(self.numbers + self.flags),
+            "frequency": frequency,
+            "phase": phase,
+            "table": jnp.zeros((num_embeddings, self.embedding)),
         }
-        state = dict.fromkeys(["edge", "slope"], (self.bins, self.numbers))
-        outline = functools.partial(jax.ShapeDtypeStruct, dtype=np.float32)
-        return {k: outline(v) for k, v in params.items()}, {k: outline(v) for k, v in state.items()}
-
-    def init(self, key: Array) -> Params:
-        shapes = self.outlines()[0]
-        drawn = jax.random.uniform(key, (2, self.waves, self.numbers))
-        zeros = {name: jnp.zeros(leaf.shape) for name, leaf in shapes.items()}
-        return zeros | {"frequency": drawn[0], "phase": drawn[1]}
 
     def init_state(self) -> State:
-        return {name: jnp.zeros(leaf.shape) for name, leaf in self.outlines()[1].items()}
+        return {name: jnp.zeros((self.bins, self.numbers)) for name in ("edge", "slope")}
 
     def traits(self) -> Traits:
         return Traits()
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        raw, flags, codes = jnp.split(x[:, None], np.cumsum([self.numbers, self.flags]), axis=-1)
-        gains = jnp.split(1 + params["gain"][None, None], [self.numbers], axis=-1)
-        missing = raw < -LIMIT
-        raw = jnp.where(missing, 0, raw)
-        clipped = raw * jax.lax.rsqrt(1 + (raw / 3) ** 2)
-        steps = ((raw - state["edge"][None]) * state["slope"][None]).clip(-0.5, 0.5)
-        waves = _wave(clipped * params["frequency"][None] + params["phase"][None])
-        numbers = jnp.concatenate([clipped, missing.astype(x.dtype), steps, 0.5 * waves], axis=1)
-        parts = [numbers * gains[0], flags * gains[1]]
+    def forward(
+        self, params: Params, state: State, x: jax.Array, context: Context
+    ) -> OutputsAndState:
+        # The arrays have shape (batch, outputs per column, columns) until they are flattened.
+        values, flags, codes = jnp.split(x[:, None], np.cumsum([self.numbers, self.flags]), axis=-1)
+        number_gain, flag_gain = jnp.split(1 + params["gain"][None, None], [self.numbers], axis=-1)
+        is_missing = values < -CLIP_LIMIT
+        values = jnp.where(is_missing, 0, values)
+        clipped = values * jax.lax.rsqrt(1 + (values / 3) ** 2)
+        binned = ((values - state["edge"][None]) * state["slope"][None]).clip(-0.5, 0.5)
+        waves = _fast_cosine(clipped * params["frequency"][None] + params["phase"][None])
+        numbers = jnp.concatenate(
+            [clipped, is_missing.astype(x.dtype), binned, 0.5 * waves], axis=1
+        )
+        outputs = [numbers * number_gain, flags * flag_gain]
         if self.categories:
-            starts = np.cumsum([0, *(count + 1 for count in self.categories)], dtype=np.int32)
-            parts.append(params["table"][codes[:, 0].astype(jnp.int32) + starts[None, :-1]])
-        return jnp.concatenate([jax.lax.collapse(part, 1) for part in parts], axis=1), state
+            offsets = np.cumsum([0, *(count + 1 for count in self.categories)], dtype=np.int32)
+            outputs.append(params["table"][codes[:, 0].astype(jnp.int32) + offsets[None, :-1]])
+        return jnp.concatenate([jax.lax.collapse(output, 1) for output in outputs], axis=1), state
 
 
-@architecture.register_built_in("Blend")
-class Blend(ListContainer):
-    """The mean of the members of some `Ensemble`s, with a tuple of `weights` for each.
+class Blend(Layer):
+    """A weighted mean over the members of several `Ensemble` layers.
 
-    With `logits`, the members give logits, and so does this: those of the mean probability.
+    The params and state are lists with one element per ensemble.
+
+    Args:
+        layers: The ensembles, one per architecture.
+        weights: For each ensemble, the weight of each member. All weights together sum to 1.
+        logits: Whether the members return logits. If so, their probabilities are averaged, and the
+            output is the logarithm of that mean.
     """
 
+    layers: Sequence[Layer]
     weights: tuple[tuple[float, ...], ...]
     logits: bool
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers))  # A layer must be hashable.
+
+    def parts(self) -> dict[str | int | None, Layer]:
+        return dict(enumerate(self.layers))
+
+    def init(self, key: jax.Array) -> Params:
+        return [layer.init(jax.random.fold_in(key, i)) for i, layer in enumerate(self.layers)]
+
+    def init_state(self) -> State:
+        return [layer.init_state() for layer in self.layers]
+
     def traits(self) -> Traits:
         return Traits()
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+    def forward(
+        self, params: Params, state: State, x: jax.Array, context: Context
+    ) -> OutputsAndState:
         outputs = []
         for i, ensemble in enumerate(self.layers):
-            run = functools.partial(context.run, i, parts_of(ensemble)[None], x=x)
-            outputs.append(jax.vmap(run)(params[i], state[i])[0])
-        members = jnp.concatenate(outputs)
-        weights = np.concatenate(self.weights).astype(members.dtype)[:, None, None]
+            # An `Ensemble` would average its members equally, so run its one sublayer directly.
+            (member,) = ensemble.parts().values()
+            run_member = functools.partial(context.run, i, member, x=x)
+            member_outputs, _ = jax.vmap(run_member)(params[i], state[i])
+            outputs.append(member_outputs)
+        stacked = jnp.concatenate(outputs)  # (members, batch, outputs)
+        weights = np.concatenate(self.weights).astype(stacked.dtype)[:, None, None]
         if self.logits:
-            return jax.nn.logsumexp(jax.nn.log_softmax(members) + np.log(weights), axis=0), state
-        return (members * weights).sum(axis=0), state
+            return jax.nn.logsumexp(jax.nn.log_softmax(stacked) + np.log(weights), axis=0), state
+        return (stacked * weights).sum(axis=0), state

@@ -1,202 +1,286 @@
-"""Once all cells are in: checks the columns, describes them, and builds the table."""
+"""Validates the columns once all rows have been read, and builds the `Table` and its schema.
+
+The schema is a JSON description of the table, with one entry per column. If the user passed the
+schema of an earlier table, the columns are checked against it. Otherwise a new schema is made.
+
+Text and date columns hold an integer code per row. Each gets a lookup table of shape
+`(features, codes + 1)` that converts the codes to features. Its last column is NaN, which
+`MISSING_CODE` (-1) selects.
+"""
+
+from typing import cast
 
 import numpy as np
 
-from jaxnn._core.types import Json, Unchecked
+from jaxnn._core.types import Json
 from jaxnn.tabular._reader import dates
-from jaxnn.tabular._reader.body import Body
-from jaxnn.tabular._reader.cells import quoted
-from jaxnn.tabular._reader.columns import MISSING_CODE, Column
-from jaxnn.tabular._reader.features import Coded, Table, feature_names
-from jaxnn.tabular._reader.numbers import either
+from jaxnn.tabular._reader.cells import quote_cell
+from jaxnn.tabular._reader.collector import RowCollector
+from jaxnn.tabular._reader.columns import MISSING_CODE, ColumnReader
+from jaxnn.tabular._reader.features import CompactFeatures, get_feature_names
+from jaxnn.tabular._reader.numbers import describe_ambiguity
 from jaxnn.tabular._reader.problems import Problems
-from jaxnn.tabular._reader.totals import rows_of_totals
-from jaxnn.tabular._reader.vocabulary import matched, vocabulary
+from jaxnn.tabular._reader.table import Table
+from jaxnn.tabular._reader.totals import find_total_rows
+from jaxnn.tabular._reader.vocabulary import build_vocabulary, match_vocabulary
+
+_RowSelection = slice | np.ndarray  # A boolean mask, or `slice(None)` to avoid a copy.
 
 
-def assemble(
-    body: Body, schema: Json, *, drop_unlabelled: bool, day_first: bool | None
+def build_table(
+    collector: RowCollector, schema: Json, *, drop_unlabelled: bool, day_first: bool | None
 ) -> Table | None:
-    """None: `body.problems` has the reasons."""
-    if not sum(map(len, body.lines)):
+    """Returns the table, or None if it has no rows or `collector.problems` has errors."""
+    if not sum(map(len, collector.lines)):
         return None
-    lines = np.concatenate([np.asarray(block, np.int32) for block in body.lines])
-    problems = body.problems
-    answer = next((column for column in body.columns if column.is_label), None)
+    lines = np.concatenate([np.asarray(block, np.int32) for block in collector.lines])
+    columns, problems = collector.columns, collector.problems
+    label = next((column for column in columns if column.is_label), None)
+    features = [column for column in columns if not (column.is_label or column.is_kept)]
     # An unnamed, empty column is a spreadsheet's margin.
-    features = [column for column in body.columns if not (column.is_label or column.is_kept)]
     features = [c for c in features if c.name != "" or c.kind is not None] or features
-    is_data = ~rows_of_totals(body.columns, lines, problems, may_go=not body.keeps_blanks)
+
+    is_data = ~find_total_rows(columns, lines, problems, may_drop=not collector.keep_blank_rows)
     if schema is None:
-        _look_for_second_header([*filter(None, [answer]), *features], lines, problems)
-    if answer:
-        is_data &= _labelled(answer, lines, is_data & (not drop_unlabelled), problems)
-    kept: Unchecked = slice(None) if is_data.all() else is_data
-    order, lookups = _Order(features, day_first), {}
-    for column in [*features, *filter(None, [answer])]:
-        given, column.entry = column.entry, column.entry or _entry(column)
+        _check_second_header([label, *features] if label else features, lines, problems)
+    if label:
+        is_data &= _check_labels(label, lines, is_data & (not drop_unlabelled), problems)
+    rows: _RowSelection = slice(None) if is_data.all() else is_data
+
+    date_converter = _DateConverter(features, day_first)
+    lookups = {}
+    for column in [*features, label] if label else features:
+        is_new = not column.entry
+        if is_new:
+            column.entry = _make_entry(column)
         if column.kind == "text":
-            lookups[column] = _categories(column, kept, problems, is_new=not given)
+            lookups[column] = _make_category_lookup(column, rows, problems, is_new=is_new)
         elif column.kind == "date":
-            lookups[column] = order.features(column, problems)
+            lookups[column] = date_converter.make_lookup(column, problems)
         else:
-            _check_numbers(column, body, is_new=not given)
+            _check_numbers(column, collector, is_new=is_new)
     if problems.message():
-        if problems.count_at(lines[0]) > 1 and not problems.last_advice:
-            problems.last_advice = "the first row may hold units. If it does, remove it."
+        if problems.count_at(lines[0]) > 1 and not problems.final_note:
+            problems.final_note = "the first row may hold units. If it does, remove it."
         return None
+
     if schema is None:
-        written = {"delimiter": body.numbers.delimiter, "decimal": body.numbers.known_mark}
-        schema = {
-            "label": answer and answer.entry,
-            "columns": [column.entry for column in features],
-            "header": body.head.names is not None,
-            "width": body.head.width,
-        } | {name: value for name, value in written.items() if value}
-    y = answer.whole()[kept] if answer else None
-    if answer and y is not None:
-        y = lookups[answer][0, y].astype(np.int32) if answer in lookups else y[:, None]
-    values = _values(features, lookups, len(lines))[kept]
-    x: Unchecked = Coded(values, schema)
-    missing = sum(np.count_nonzero(np.isnan(values[:, span.coded.start])) for span in x.spans)
-    classes = schema["label"] and schema["label"]["classes"]
-    copied = {
-        column.name or f"column {column.position}": np.array([*column.codes, ""], object)[
-            column.whole()[kept]
-        ].tolist()
-        for column in body.columns
-        if column.is_kept
-    }
-    aside = filter(None, (column.whole() for column in body.ignored))
-    ignored = tuple(column._replace(values=column.values[kept]) for column in aside)
-    examples = {column.position: column.examples for column in body.columns if not column.is_kept}
+        schema = _make_schema(collector, features, label)
+    y = None
+    if label:
+        labels = label.to_array()[rows]
+        y = lookups[label][0, labels].astype(np.int32) if label in lookups else labels[:, None]
+    x = CompactFeatures(_stack_features(features, lookups, len(lines))[rows], schema)
+    missing_cells = sum(np.count_nonzero(np.isnan(x.values[:, s.compact.start])) for s in x.spans)
+    ignored = filter(None, (reader.finish() for reader in collector.ignored))
     return Table(
-        x, y, classes, feature_names(schema), schema, int(missing), copied, ignored, examples
+        x=cast(np.ndarray, x),  # `Table` expands it to an array on first access.
+        y=y,
+        classes=schema["label"] and schema["label"]["classes"],
+        feature_names=get_feature_names(schema),
+        schema=schema,
+        missing_cells=int(missing_cells),
+        kept={c.name or f"column {c.position}": _get_cells(c, rows) for c in columns if c.is_kept},
+        _ignored=tuple(column._replace(values=column.values[rows]) for column in ignored),
+        _examples={column.position: column.examples for column in columns if not column.is_kept},
     )
 
 
-def _entry(column: Column) -> Json:
-    entry = {"name": column.name, "position": column.position}
+def _make_entry(column: ColumnReader) -> Json:
+    """Returns a column's schema entry. Its categories or date features are filled in later."""
+    entry: Json = {"name": column.name, "position": column.position}
+    entry["classes" if column.is_label else "categories"] = None
     optional = {"unit": column.unit, "missing": column.missing}
-    values = {"classes" if column.is_label else "categories": None}
-    return entry | values | {name: value for name, value in optional.items() if value is not None}
+    return entry | {name: value for name, value in optional.items() if value is not None}
 
 
-def _labelled(
-    answer: Column, lines: np.ndarray, must: np.ndarray, problems: Problems
+def _make_schema(
+    collector: RowCollector, features: list[ColumnReader], label: ColumnReader | None
+) -> Json:
+    schema = {
+        "label": label and label.entry,
+        "columns": [column.entry for column in features],
+        "header": collector.layout.names is not None,
+        "width": collector.layout.width,
+    }
+    optional = {"delimiter": collector.parser.delimiter, "decimal": collector.parser.known_mark}
+    return schema | {name: value for name, value in optional.items() if value}
+
+
+def _get_cells(column: ColumnReader, rows: _RowSelection) -> list[str]:
+    """Returns the text of a text column's cells, with "" for a missing cell."""
+    return np.array([*column.codes, ""], object)[column.to_array()[rows]].tolist()
+
+
+def _check_labels(
+    label: ColumnReader, lines: np.ndarray, needs_label: np.ndarray, problems: Problems
 ) -> np.ndarray:
-    values = answer.whole()
-    gaps = values == MISSING_CODE if answer.kind == "text" else np.isnan(values)
-    for line in lines[gaps & (must | gaps.all())].tolist():
-        problem = "the label is missing. Fill it in, set the option drop_unlabelled, or set the "
-        problem += "option label to the right column."
-        problem += " For a footer, set the option skip_footer." * bool(line == lines[-1])
-        problem += " If the row holds units, remove it." * bool(line == lines[0])
-        problems.add(line, answer.title, problem, "label")
-    return np.asarray(~gaps)
-
-
-def _check_numbers(column: Column, body: Body, *, is_new: bool) -> None:
-    if column.doubt and not body.numbers.point_is_proved and body.numbers.shown != {"."}:
-        body.problems.add(column.doubt[0], column.title, either(column.doubt[1]))
-    if column.unit and column.bare:
-        (line, cell), others = column.bare, "other cells" if is_new else "the schema's numbers"
+    """Returns which rows have a label, and records a problem for each row that needs one."""
+    values = label.to_array()
+    is_missing = values == MISSING_CODE if label.kind == "text" else np.isnan(values)
+    for line in lines[is_missing & (needs_label | is_missing.all())].tolist():
         problem = (
-            f"{quoted(cell)} has no {column.unit}, but {others} do, so it could be on another "
+            "the label is missing. Fill it in, set the option drop_unlabelled, or set the "
+            "option label to the right column."
+        )
+        if line == lines[-1]:
+            problem += " For a footer, set the option skip_footer."
+        if line == lines[0]:
+            problem += " If the row holds units, remove it."
+        problems.add(line, label.title, problem, "label")
+    return np.asarray(~is_missing)
+
+
+def _check_numbers(column: ColumnReader, collector: RowCollector, *, is_new: bool) -> None:
+    """Records a problem if a number is still ambiguous, or if only some numbers have a unit."""
+    parser, problems = collector.parser, collector.problems
+    point_is_decimal = parser.saw_decimal_point or parser.marks_from_commas == {"."}
+    if column.first_ambiguous and not point_is_decimal:
+        line, cell = column.first_ambiguous
+        problems.add(line, column.title, describe_ambiguity(cell))
+    if column.unit and column.first_unitless:
+        line, cell = column.first_unitless
+        others = "other cells" if is_new else "the schema's numbers"
+        problem = (
+            f"{quote_cell(cell)} has no {column.unit}, but {others} do, so it could be on another "
             "scale. Write all the numbers in one way."
         )
-        body.problems.add(line, column.title, problem)
+        problems.add(line, column.title, problem)
 
 
-def _look_for_second_header(columns: list[Column], lines: np.ndarray, problems: Problems) -> None:
-    """A first row with no number or date, whose words never come again where all others do."""
-    lone = []
+def _check_second_header(
+    columns: list[ColumnReader], lines: np.ndarray, problems: Problems
+) -> None:
+    """Records a problem if the first data row looks like a second header.
+
+    Such a row has no number or date, and its words never recur in columns whose other values do.
+    """
+    suspects = []
     for column in columns:
-        first = column.whole()[0]
+        first = column.to_array()[0]
         if np.isnan(first) or (column.kind in ("text", "date") and first == MISSING_CODE):
             continue
-        if column.kind != "text" or np.count_nonzero(column.whole() == first) > 1:
+        if column.kind != "text" or np.count_nonzero(column.to_array() == first) > 1:
             return
-        if 5 * len(column.codes) <= len(lines) and column.is_guessed:
-            lone.append(column)
-    if len(lone) > 1 or any(column.is_label and len(columns) > 1 for column in lone):
+        if 5 * len(column.codes) <= len(lines) and column.is_inferred:
+            suspects.append(column)
+    if len(suspects) > 1 or any(column.is_label and len(columns) > 1 for column in suspects):
+        first_cell = next(iter(suspects[-1].codes))
         problem = (
-            f"{quoted(next(iter(lone[-1].codes)))} is in no other row, so this one looks like a "
+            f"{quote_cell(first_cell)} is in no other row, so this one looks like a "
             "second header. Remove it, or if it is data, name the column in the option categorical."
         )
-        problems.add(lines[0], lone[-1].title, problem)
+        problems.add(lines[0], suspects[-1].title, problem)
 
 
-def _categories(column: Column, kept: Unchecked, problems: Problems, *, is_new: bool) -> np.ndarray:
-    """Each code's index among the entry's values. The last is for `MISSING_CODE`."""
-    field, codes = "classes" if column.is_label else "categories", column.whole()[kept]
+def _make_category_lookup(
+    column: ColumnReader, rows: _RowSelection, problems: Problems, *, is_new: bool
+) -> np.ndarray:
+    """Returns the lookup table from a text column's codes to indices of categories or classes.
+
+    If the column's schema entry `is_new`, this also stores the categories in it.
+    """
+    key = "classes" if column.is_label else "categories"
     if is_new:
-        column.entry[field] = vocabulary(column, codes, problems)
-    index = matched(column, column.entry[field])
-    unseen = [] if is_new else [cell for cell, i in index.items() if i < 0]
-    for cell in unseen if column.is_label else ():
-        problem = (
-            f"the class {quoted(cell)} is not among the schema's, which start with "
-            f"{', '.join(map(quoted, column.entry[field][:10]))}. Mend the label, or train with it."
-        )
-        problems.add(column.first_lines[cell], column.title, problem, "class")
-    if unseen and not column.is_label and not problems.message():
-        some = ", ".join(map(quoted, unseen[:5])) + (", ..." if len(unseen) > 5 else "")
-        problem = f"unseen categories become all zeros: {some}"
+        column.entry[key] = build_vocabulary(column, column.to_array()[rows], problems)
+    index_of = match_vocabulary(column, column.entry[key])
+    unseen = [] if is_new else [cell for cell, index in index_of.items() if index < 0]
+    if column.is_label:
+        for cell in unseen:
+            listed = ", ".join(map(quote_cell, column.entry[key][:10]))
+            problem = (
+                f"the class {quote_cell(cell)} is not among the schema's, which start with "
+                f"{listed}. Fix the label, or train with it."
+            )
+            problems.add(column.first_lines[cell], column.title, problem, "class")
+    elif unseen and not problems.message():
+        listed = ", ".join(map(quote_cell, unseen[:5])) + (", ..." if len(unseen) > 5 else "")
+        problem = f"unseen categories become all zeros: {listed}"
         problems.warn(column.first_lines[unseen[0]], column.title, problem)
-    return np.array([[*index.values(), np.nan]])
+    return np.array([[*index_of.values(), np.nan]])
 
 
-class _Order:
-    """Whether the day comes first: by the option, the column, the others, or else the schema."""
+class _DateConverter:
+    """A converter of date columns to features, which decides whether the day is written first."""
 
-    def __init__(self, columns: list[Column], given: bool | None) -> None:
-        self.given = given
-        self.moments = {c: list(map(dates.fields, c.codes)) for c in columns if c.kind == "date"}
-        self.shown = {
-            column: [m.order for m in moments if m and m.order is not None][:1]
-            for column, moments in self.moments.items()
+    def __init__(self, columns: list[ColumnReader], day_first: bool | None) -> None:
+        self._day_first_option = day_first
+        self._timestamps = {c: list(map(dates.parse, c.codes)) for c in columns if c.kind == "date"}
+        # For each column, the order that its first unambiguous date implies, or None.
+        self._implied_day_first = {
+            column: next((t.day_first for t in timestamps if t and t.day_first is not None), None)
+            for column, timestamps in self._timestamps.items()
         }
 
-    def features(self, column: Column, problems: Problems) -> np.ndarray:
-        anywhere = {order for orders in self.shown.values() for order in orders}
-        clues = [self.given, *self.shown[column], *(anywhere if len(anywhere) == 1 else ())]
-        first = next((clue for clue in clues if clue is not None), column.entry.get("day_first"))
-        found = [moment or dates.Moment(0, 0, None, 0) for moment in self.moments[column]]
-        parts = column.entry.setdefault("date", dates.parts_for(found))
-        has_turned = self.given is None and column.entry.get("day_first") not in (None, first)
-        for cell, moment in zip(column.codes, self.moments[column], strict=True):
+    def _decide_day_first(self, column: ColumnReader) -> bool | None:
+        """Consults the option, the column's dates, the other columns and the schema, in order."""
+        if self._day_first_option is not None:
+            return self._day_first_option
+        if self._implied_day_first[column] is not None:
+            return self._implied_day_first[column]
+        orders_in_table = set(self._implied_day_first.values()) - {None}
+        if len(orders_in_table) == 1:
+            return orders_in_table.pop()
+        return column.entry.get("day_first")
+
+    def make_lookup(self, column: ColumnReader, problems: Problems) -> np.ndarray:
+        """Checks a date column, completes its schema entry, and returns its lookup table."""
+        day_first = self._decide_day_first(column)
+        placeholder = dates.Timestamp(0, 0, None, 0)  # For invalid cells, which are reported below.
+        timestamps = [timestamp or placeholder for timestamp in self._timestamps[column]]
+        names = column.entry.setdefault("date", dates.choose_features(timestamps))
+        self._check_cells(column, day_first, problems)
+        if day_first is not None:
+            column.entry.setdefault("day_first", day_first)
+        features = dates.compute_features(timestamps, day_first, names)
+        return np.pad(features, [(0, 0), (0, 1)], constant_values=np.nan)
+
+    def _check_cells(
+        self, column: ColumnReader, day_first: bool | None, problems: Problems
+    ) -> None:
+        expects_date = column.entry["date"][0] == "days"  # As opposed to only a time of day.
+        schema_agrees = column.entry.get("day_first") in (None, day_first)
+        contradicts_schema = self._day_first_option is None and not schema_agrees
+        for cell, timestamp in zip(column.codes, self._timestamps[column], strict=True):
             line = column.first_lines[cell]
-            if moment is None or moment.has_date != (parts[0] == "days"):
-                problems.add(line, column.title, column.stray(cell), "stray")
-            elif dates.may_be_a_century_late(cell, moment):
+            if timestamp is None or timestamp.has_date != expects_date:
+                problems.add(line, column.title, column.describe_invalid_cell(cell), "invalid")
+            elif dates.may_be_a_century_late(cell, timestamp):
                 problem = "would be far in the future. Write the years with four digits."
-                problems.add(line, column.title, f"{quoted(cell)} {problem}", "century")
-            elif moment.day_first != moment.month_first and (
-                first is None or (has_turned and moment.order is None)
+                problems.add(line, column.title, f"{quote_cell(cell)} {problem}", "century")
+            elif timestamp.days_if_day_first != timestamp.days_if_month_first and (
+                day_first is None or (contradicts_schema and timestamp.day_first is None)
             ):
-                why = ", since the schema has the other order than this file" * has_turned
-                problem = f"could have the day or the month first{why}. Set the option day_first."
-                problems.add(line, column.title, f"{quoted(cell)} {problem}")
+                problem = "could have the day or the month first"
+                if contradicts_schema:
+                    problem += ", since the schema has the other order than this file"
+                problem += ". Set the option day_first."
+                problems.add(line, column.title, f"{quote_cell(cell)} {problem}")
                 break
-            elif moment.order not in (None, first):
-                problem = f"is no date with the {'day' if first else 'month'} first."
-                problem += " Mend it, or see the option day_first."
-                problems.add(line, column.title, f"{quoted(cell)} {problem}", "order")
-        if first is not None:
-            column.entry.setdefault("day_first", first)
-        return np.pad(dates.features(found, first, parts), [(0, 0), (0, 1)], constant_values=np.nan)
+            elif timestamp.day_first not in (None, day_first):
+                problem = f"is not a valid date with the {'day' if day_first else 'month'} first."
+                problem += " Fix it, or see the option day_first."
+                problems.add(line, column.title, f"{quote_cell(cell)} {problem}", "order")
 
 
-def _values(columns: list[Column], lookups: dict[Column, np.ndarray], rows: int) -> np.ndarray:
+def _stack_features(
+    columns: list[ColumnReader], lookups: dict[ColumnReader, np.ndarray], num_rows: int
+) -> np.ndarray:
+    """Returns the matrix of all columns' features, with one category index per text column.
+
+    This empties the columns: each block is freed as soon as it is copied, to limit peak memory.
+    """
     for column in lookups:
-        column.whole()
+        column.convert_missing_blocks()
     width = sum(len(lookups[column]) if column in lookups else 1 for column in columns)
-    values, start = np.empty((rows, width)), 0
-    while columns[0].blocks:  # Each block is let go as it is copied.
-        blocks = {column: column.blocks.pop(0) for column in columns}
-        parts = [
-            lookups[c][:, block] if c in lookups else block[None] for c, block in blocks.items()
-        ]
-        values[start : (start := start + parts[0].shape[1])] = np.concatenate(parts).T
+    values = np.empty((num_rows, width))
+    start = 0
+    while columns[0].blocks:
+        features = []
+        for column in columns:
+            block = column.blocks.pop(0)
+            features.append(lookups[column][:, block] if column in lookups else block[None])
+        stop = start + features[0].shape[1]
+        values[start:stop] = np.concatenate(features).T
+        start = stop
     return values

@@ -1,4 +1,8 @@
-"""Collects one column's cells, block by block: as numbers, or as codes of its distinct values."""
+"""Parses and accumulates the cells of one table column, a block of rows at a time.
+
+A numeric column stores floats. A text or date column stores integer codes, which number its
+distinct cells in order of first appearance.
+"""
 
 import collections
 import contextlib
@@ -11,207 +15,273 @@ import numpy as np
 
 from jaxnn._core.types import Json
 from jaxnn.tabular._reader import cells, dates
-from jaxnn.tabular._reader.cells import quoted
-from jaxnn.tabular._reader.features import Kind
-from jaxnn.tabular._reader.numbers import Numbers
+from jaxnn.tabular._reader.cells import quote_cell
+from jaxnn.tabular._reader.features import ColumnKind
+from jaxnn.tabular._reader.numbers import NumberParser
 from jaxnn.tabular._reader.problems import Problems
 
 MAX_CLASSES = 50_000
 MAX_CATEGORIES = 10_000
 MISSING_CODE = -1
-_MOST_RANGES = 8  # So few cells such as `20-29` are more likely categories than values.
-Lines = Sequence[int] | np.ndarray
+# Up to this many distinct number-like cells, such as `20-29`, are taken to be categories.
+_MAX_NUMBER_LIKE_CATEGORIES = 8
+
+LineNumbers = Sequence[int] | np.ndarray  # The line in the file of each row of a block.
 
 
-class Cells(NamedTuple):
-    """A block of a column: its stripped cells are `distinct[indices]`."""
+class CellBlock(NamedTuple):
+    """A block of one column's stripped cells, in which row `i` has `distinct[indices[i]]`.
+
+    `distinct` is in order of first appearance.
+    """
 
     distinct: list[str]
     indices: np.ndarray
 
     @classmethod
-    def of(cls, raw: Sequence[str]) -> "Cells":
-        numbered = {cell: i for i, cell in enumerate(dict.fromkeys(raw))}
-        indices = np.fromiter(map(numbered.__getitem__, raw), np.int32, len(raw))
-        return cls(list(map(str.strip, numbered)), indices)
+    def from_cells(cls, raw_cells: Sequence[str]) -> "CellBlock":
+        index_of = {cell: i for i, cell in enumerate(dict.fromkeys(raw_cells))}
+        indices = np.fromiter(map(index_of.__getitem__, raw_cells), np.int32, len(raw_cells))
+        return cls(list(map(str.strip, index_of)), indices)
 
-    def first_lines(self, lines: Lines) -> list[int]:
-        """`distinct` is in the order of first appearance."""
+    def first_lines(self, lines: LineNumbers) -> list[int]:
+        """Returns the line on which each distinct cell first appears."""
         rows = np.searchsorted(np.maximum.accumulate(self.indices), np.arange(len(self.distinct)))
         return list(np.asarray(lines)[rows].tolist())
 
 
-class Column:
-    """A column that is read, with its `entry` in a schema. Without a `kind`, its cells decide."""
+class ColumnReader:
+    """The state of one column while a table is being read.
 
-    def __init__(self, position: int, name: str | None, kind: Kind | None, entry: Json) -> None:
-        self.position, self.name, self.kind, self.entry = position, name, kind, entry
-        self.title = f"column {position}" + (f" ({quoted(name)})" if name else "")
-        self.is_label, self.is_kept, self.is_guessed = False, False, kind is None
+    Attributes:
+        position: The column's index in the file.
+        name: The column's name in the header, or None if there is no header.
+        kind: "number", "text" or "date". None until `infer_kind` has seen a value.
+        entry: The column's description in the schema of an earlier table, or None without one.
+        title: How error messages refer to the column.
+        is_label: Whether this is the label column.
+        is_kept: Whether the `keep` option asked for the unparsed cells.
+        is_inferred: False if the user, a schema or a data frame declared the column's kind.
+        missing: The cells that mean missing, or None for the default list.
+        unit: The unit of the column's numbers, such as "kg".
+        blocks: The floats or codes of each block of rows.
+        codes: The code of each distinct cell of a text or date column.
+        first_lines: The line on which each distinct cell first appears.
+        examples: A few cells, for `tabular.inspect`.
+        first_ambiguous: The line and text of the first number whose point may separate thousands.
+        first_unitless: The line and text of the first nonzero number that has no unit.
+    """
+
+    def __init__(
+        self, position: int, name: str | None, kind: ColumnKind | None, entry: Json
+    ) -> None:
+        self.position = position
+        self.name = name
+        self.kind = kind
+        self.entry = entry
+        self.title = f"column {position}" + (f" ({quote_cell(name)})" if name else "")
+        self.is_label = False
+        self.is_kept = False
+        self.is_inferred = kind is None
         self.missing: list[str] | None = (entry or {}).get("missing")
         self.unit: str | None = (entry or {}).get("unit")
         self.blocks: list[np.ndarray] = []
         self.codes: dict[str, int] = {}
         self.first_lines: dict[str, int] = {}
         self.examples: list[str] = []
-        self.doubt: tuple[int, str] | None = None  # A number whose point may group thousands.
-        self.bare: tuple[int, str] | None = None  # A number other than 0 that has no unit.
+        self.first_ambiguous: tuple[int, str] | None = None
+        self.first_unitless: tuple[int, str] | None = None
 
     def is_missing(self, cell: str) -> bool:
         if self.missing is not None:
             return not cell or cell in self.missing
-        return cell.lower() in (cells.MISSING if self.kind == "text" else cells.NO_NUMBER)
+        defaults = cells.MISSING_VALUES if self.kind == "text" else cells.MISSING_IN_NUMERIC
+        return cell.lower() in defaults
 
-    def decide(self, block: Cells) -> None:
-        """A column is text if words outnumber numbers, both by cells and by distinct values."""
+    def infer_kind(self, block: CellBlock) -> None:
+        """Sets `kind` from the block's first 1,000 non-missing cells, unless it is already set."""
         if self.kind is not None:
             return
-        present = np.array([not self.is_missing(cell) for cell in block.distinct])
-        sample = block.indices[present[block.indices]][:1000].tolist()
+        is_present = np.array([not self.is_missing(cell) for cell in block.distinct])
+        sample = block.indices[is_present[block.indices]][:1000].tolist()
         counts = collections.Counter(block.distinct[i] for i in sample)
         if not counts:
             return
         numbers = {cell for cell in counts if cells.looks_numeric(cell)}
         words = counts.keys() - numbers
-        amounts = {cell: amount[1] for cell in words if (amount := cells.amount(cell))}
-        units = set(map(cells.same_unit, amounts.values()))
+        unit_by_cell = {cell: amount[1] for cell in words if (amount := cells.parse_amount(cell))}
 
-        def share(chosen: set[str]) -> float:
-            return sum(counts[cell] for cell in chosen) / len(sample)
+        def fraction(subset: set[str]) -> float:
+            return sum(counts[cell] for cell in subset) / len(sample)
 
-        if share({cell for cell in words if dates.fields(cell)}) >= 0.9:
+        if fraction({cell for cell in words if dates.parse(cell)}) >= 0.9:
             self.kind = "date"
-        elif share({*amounts, *numbers}) >= 0.9 and (
-            all(map(cells.is_measure, amounts.values()))
-            or (
-                len(units) == 1
-                and len(amounts) > 2
-                and all(len(unit) > 1 or " " in cell for cell, unit in amounts.items())
-            )
-        ):
+        elif fraction({*unit_by_cell, *numbers}) >= 0.9 and _are_real_units(unit_by_cell):
             self.kind = "number"
         else:
-            self.kind = "text" if share(words) > 0.5 and len(words) >= len(numbers) else "number"
+            # The column is text if words outnumber numbers, both in cells and in distinct values.
+            is_text = fraction(words) > 0.5 and len(words) >= len(numbers)
+            self.kind = "text" if is_text else "number"
 
-    def add(self, block: Cells, lines: Lines, numbers: Numbers, problems: Problems) -> None:
+    def add_cells(
+        self, block: CellBlock, lines: LineNumbers, parser: NumberParser, problems: Problems
+    ) -> None:
+        """Parses and appends a block of cells, and records any invalid ones in `problems`."""
         if not self.examples:
             self.examples = [cell for cell in block.distinct[:20] if not self.is_missing(cell)][:3]
         if self.kind in ("text", "date"):
             pairs = zip(block.distinct, block.first_lines(lines), strict=True)
-            codes = [self._code(cell, line, problems) for cell, line in pairs]
+            codes = [self._encode(cell, line, problems) for cell, line in pairs]
             self.blocks.append(np.array(codes, np.int32)[block.indices])
             return
-        if not self.doubt and (cell := numbers.doubt(block.distinct)):
-            row = next(i for i, written in enumerate(block.distinct) if cell in written)
-            self.doubt = block.first_lines(lines)[row], cell
-        if (values := _plain_numbers(block.distinct, numbers)) is not None:
-            return self.add_values(values[block.indices], lines, numbers)
+        if not self.first_ambiguous and (number := parser.find_ambiguous(block.distinct)):
+            index = next(i for i, cell in enumerate(block.distinct) if number in cell)
+            self.first_ambiguous = block.first_lines(lines)[index], number
+        values = _try_fast_parse(block.distinct, parser)
+        if values is not None:
+            self.add_floats(values[block.indices], lines, parser)
+            return
         pairs = zip(block.distinct, block.first_lines(lines), strict=True)
-        values = np.array([self._number(cell, line, numbers, problems) for cell, line in pairs])
-        self.blocks.append(self._without_markers(values, numbers)[block.indices])
+        values = np.array([self._parse(cell, line, parser, problems) for cell, line in pairs])
+        self.blocks.append(self._mask_missing(values, parser)[block.indices])
 
-    def add_values(self, values: np.ndarray, lines: Lines, numbers: Numbers) -> None:
-        """Adds numbers that have no unit."""
-        values = self._without_markers(values, numbers)
+    def add_floats(self, values: np.ndarray, lines: LineNumbers, parser: NumberParser) -> None:
+        """Appends a block of numbers that are already parsed and have no unit."""
+        values = self._mask_missing(values, parser)
         if not self.examples:
             self.examples = [f"{value:g}" for value in values[~np.isnan(values)][:3]]
-        if not self.bare and (found := abs(values) > 0).any():
-            self.bare = int(lines[int(found.argmax())]), f"{values[found.argmax()]:g}"
+        if not self.first_unitless and (is_nonzero := abs(values) > 0).any():
+            row = int(is_nonzero.argmax())
+            self.first_unitless = int(lines[row]), f"{values[row]:g}"
         self.blocks.append(values)
 
-    def _without_markers(self, values: np.ndarray, numbers: Numbers) -> np.ndarray:
-        """A marker such as -999 is missing however it is spelled."""
-        found = (cells.readings(cell) for cell in self.missing or ())
-        markers = [
-            by_mark.get(numbers.mark, next(iter(by_mark.values()))) for by_mark in found if by_mark
-        ]
-        return np.where(np.isin(values, markers), np.nan, values) if markers else values
+    def _mask_missing(self, values: np.ndarray, parser: NumberParser) -> np.ndarray:
+        """Replaces the numbers in `missing` by NaN. Comparing values lets -999 match `-999.0`."""
+        sentinels = []
+        for cell in self.missing or ():
+            if value_by_mark := cells.parse_number(cell):
+                sentinels.append(value_by_mark.get(parser.mark, next(iter(value_by_mark.values()))))
+        return np.where(np.isin(values, sentinels), np.nan, values) if sentinels else values
 
-    def _number(self, cell: str, line: int, numbers: Numbers, problems: Problems) -> float:
+    def _parse(self, cell: str, line: int, parser: NumberParser, problems: Problems) -> float:
+        """Parses a number and checks its unit. An invalid cell records a problem and gives 0."""
         if self.is_missing(cell):
             return math.nan
-        text, unit = cells.amount(cell) or (cell, None)
+        text, unit = cells.parse_amount(cell) or (cell, None)
         try:
-            value = numbers.read(text)
+            value = parser.parse(text)
         except ValueError as error:
-            problems.add(line, self.title, str(error), "unclear")
+            problems.add(line, self.title, str(error), "ambiguous")
             return 0.0
-        if value is None or (unit and not self.unit and self.bare and not cells.is_measure(unit)):
-            problems.add(line, self.title, self.stray(cell), "stray")
+        # After plain numbers, a cell such as `2B` is a typo or a code rather than an amount.
+        is_typo = unit and not self.unit and self.first_unitless and not cells.is_known_unit(unit)
+        if value is None or is_typo:
+            problems.add(line, self.title, self.describe_invalid_cell(cell), "invalid")
             return 0.0
         if unit is None:
-            self.bare = self.bare or ((line, cell) if value else None)
+            if value and not self.first_unitless:
+                self.first_unitless = line, cell
         elif not self.unit and not self.entry:
             self.unit = unit
             self.first_lines[unit] = line
-        elif not self.unit or cells.same_unit(unit) != cells.same_unit(self.unit):
+        elif not self.unit or cells.normalize_unit(unit) != cells.normalize_unit(self.unit):
             others = "the schema's numbers" if self.entry else "earlier numbers"
             problem = (
-                f"{quoted(cell)} is in {quoted(unit)}, but {others} have "
-                f"{quoted(self.unit) if self.unit else 'no unit'}. Convert them to one unit"
+                f"{quote_cell(cell)} is in {quote_cell(unit)}, but {others} have "
+                f"{quote_cell(self.unit) if self.unit else 'no unit'}. Convert them to one unit"
             )
-            problems.add(line, self.title, problem + self._or_as_text(), "unit")
+            problems.add(line, self.title, problem + self._closing_advice(), "unit")
         return value
 
-    def stray(self, cell: str) -> str:
-        what = "a date" if self.kind == "date" else "a plain number"
-        return (
-            f"{quoted(cell)} is not {what}, but the column holds such. Mend or empty the cell, "
-            f"list it in the option missing{self._or_as_text()}"
-            + (" For a row of totals, set the option skip_footer." if cells.is_total(cell) else "")
+    def describe_invalid_cell(self, cell: str) -> str:
+        """Returns the error message for a cell that does not fit a column of numbers or dates."""
+        expected = "a date" if self.kind == "date" else "a plain number"
+        message = (
+            f"{quote_cell(cell)} is not {expected}, unlike the rest of the column. Fix or empty "
+            f"the cell, list it in the option missing{self._closing_advice()}"
         )
+        if cells.is_total_label(cell):
+            message += " For a row of totals, set the option skip_footer."
+        return message
 
-    def _or_as_text(self) -> str:
+    def _closing_advice(self) -> str:
+        """Ends a list of fixes. With a schema, the user can no longer change the column's kind."""
         return "." if self.entry else ", or name the column in the option categorical or ignore."
 
-    def _code(self, cell: str, line: int, problems: Problems) -> int:
+    def _encode(self, cell: str, line: int, problems: Problems) -> int:
+        """Returns the code of a cell, and assigns the next free code to a new cell."""
         if self.is_missing(cell):
             return MISSING_CODE
-        limit = math.inf if self.is_kept else MAX_CLASSES if self.is_label else MAX_CATEGORIES
-        if cell not in self.codes and self.kind == "text" and len(self.codes) >= limit:
+        limit = MAX_CLASSES if self.is_label else MAX_CATEGORIES
+        has_limit = self.kind == "text" and not self.is_kept
+        if has_limit and len(self.codes) >= limit and cell not in self.codes:
             raise ValueError(
-                f"{problems.word} {line}, {self.title}: "
-                + self.too_varied(f"more distinct values than the limit of {limit:,}")
+                f"{problems.line_noun} {line}, {self.title}: "
+                + self.describe_too_many_values(f"more distinct values than the limit of {limit:,}")
             )
         self.first_lines.setdefault(cell, line)
         return self.codes.setdefault(cell, len(self.codes))
 
-    def too_varied(self, what: str) -> str:
+    def describe_too_many_values(self, how_many: str) -> str:
+        """Returns the error message for a text column that has too many distinct values."""
         advice = "If it is an id or free text, name it in the option ignore."
         if self.is_label:
             advice = "Set the option label to the right column, or the option target to number."
-        elif unreadable := self.unreadable_values():
-            advice = f"{unreadable[1][0].upper()}{unreadable[1][1:]} {advice}"
-        return f"the column has {what}. {advice}"
+        elif unsupported := self.find_unsupported_format():
+            _, problem = unsupported
+            advice = f"{problem[0].upper()}{problem[1:]} {advice}"
+        return f"the column has {how_many}. {advice}"
 
-    def unreadable_values(self) -> tuple[int, str] | None:
-        """The line and the problem, if a column of text looks like amounts or dates."""
-        some = list(itertools.islice(self.codes, 1000))
-        alike = list(filter(cells.resembles_value, some))
-        if not self.is_guessed or len(alike) < max(_MOST_RANGES + 1, len(some) / 2):
+    def find_unsupported_format(self) -> tuple[int, str] | None:
+        """Returns a line and an error message if this text column looks like amounts or dates."""
+        sample = list(itertools.islice(self.codes, 1000))
+        number_like = list(filter(cells.resembles_amount_or_date, sample))
+        min_count = max(_MAX_NUMBER_LIKE_CATEGORIES + 1, len(sample) / 2)
+        if not self.is_inferred or len(number_like) < min_count:
             return None
-        odd = (c for c in some if not (cells.readings(c) or cells.amount(c) or dates.fields(c)))
-        cell = next(odd, alike[0])
-        return self.first_lines[cell], (
-            f"it looks like amounts or dates, but {quoted(cell)} does not fit one known form. "
-            "Write plain numbers or dates such as 2021-03-14, list a "
+        unparsable = (
+            cell
+            for cell in sample
+            if not (cells.parse_number(cell) or cells.parse_amount(cell) or dates.parse(cell))
+        )
+        example = next(unparsable, number_like[0])
+        return self.first_lines[example], (
+            f"it looks like amounts or dates, but {quote_cell(example)} does not fit one known "
+            "form. Write plain numbers or dates such as 2021-03-14, list a "
             "placeholder in the option missing, or name the column in the option categorical."
         )
 
-    def whole(self) -> np.ndarray:
-        """All the numbers or codes. Blocks above a column's first value hold NaN."""
+    def convert_missing_blocks(self) -> None:
+        """Converts to codes the all-NaN blocks that were stored before `kind` was known."""
         if self.kind in ("text", "date"):
             self.blocks = [
                 np.full(len(block), MISSING_CODE, np.int32) if block.dtype.kind == "f" else block
                 for block in self.blocks
             ]
+
+    def to_array(self) -> np.ndarray:
+        """Returns the floats or codes of all rows."""
+        self.convert_missing_blocks()
         return np.concatenate(self.blocks)
 
 
-def _plain_numbers(distinct: list[str], numbers: Numbers) -> np.ndarray | None:
-    joined = "".join(distinct)
-    # float() takes more than a table should hold, such as 1_000 and inf.
-    if joined.isascii() and "_" not in joined and ("." not in joined or numbers.points_are_plain):
+def _are_real_units(unit_by_cell: dict[str, str]) -> bool:
+    """Returns whether the suffixes of cells are units, as opposed to parts of codes like `2B`."""
+    if all(map(cells.is_known_unit, unit_by_cell.values())):
+        return True
+    # An unknown unit must be the only one, recur, and not be a single attached letter.
+    return (
+        len(set(map(cells.normalize_unit, unit_by_cell.values()))) == 1
+        and len(unit_by_cell) > 2
+        and all(len(unit) > 1 or " " in cell for cell, unit in unit_by_cell.items())
+    )
+
+
+def _try_fast_parse(distinct: list[str], parser: NumberParser) -> np.ndarray | None:
+    """Parses the cells with `float`, or returns None unless all are plain finite numbers."""
+    text = "".join(distinct)
+    # `float` accepts more than a table should, such as 1_000 and inf.
+    if text.isascii() and "_" not in text and ("." not in text or parser.points_are_decimal):
         with contextlib.suppress(ValueError):
             values = np.array(list(map(float, distinct)))
             return values if np.isfinite(values).all() else None

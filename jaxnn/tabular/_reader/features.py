@@ -1,151 +1,103 @@
-"""`Table`, and the features that each column of its schema gives."""
+"""Maps the columns of a table to the columns of its feature matrix.
 
-import dataclasses
-from collections.abc import Iterator
+A table's schema is a JSON dict whose `"columns"` list has one entry per feature column. An entry
+has a `"name"`, a `"position"` in the file and `"categories"` (None unless the column is text). The
+entry of a date column also lists the names of its features under `"date"`.
+
+Features have two layouts. In the one-hot layout, which is that of `Table.x`, a text column has one
+0/1 feature per category. In the compact layout it has a single feature, the category's index.
+"""
+
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxnn._core.types import Json, Unchecked
+from jaxnn._core.types import Json
 
-Kind = Literal["number", "text", "date"]
+ColumnKind = Literal["number", "text", "date"]
 MAX_ONE_HOT_CELLS = 2**30
 
 
-def kind_of(entry: Json) -> Kind:
-    return "text" if entry["categories"] is not None else "date" if "date" in entry else "number"
+def get_kind(entry: Json) -> ColumnKind:
+    """Returns the kind of the feature column that a schema entry describes."""
+    if entry["categories"] is not None:
+        return "text"
+    return "date" if "date" in entry else "number"
 
 
-class Span(NamedTuple):
-    """Where a column's features lie: in `x`, and with a single code in place of its categories."""
+class ColumnSpan(NamedTuple):
+    """The location of one table column's features in each of the two layouts."""
 
     entry: Json
     name: str
-    wide: slice
-    coded: slice
+    one_hot: slice
+    compact: slice
 
 
-def spans(schema: Json) -> list[Span]:
-    found, wide, coded = [], slice(0, 0), slice(0, 0)
+def get_spans(schema: Json) -> list[ColumnSpan]:
+    """Returns the span of each feature column of a schema."""
+    spans = []
+    one_hot = compact = slice(0, 0)
     for entry in schema["columns"]:
-        count = len(entry.get("date", [None]))
-        width = count if entry["categories"] is None else len(entry["categories"])
-        wide, coded = slice(wide.stop, wide.stop + width), slice(coded.stop, coded.stop + count)
-        found.append(Span(entry, entry["name"] or f"column {entry['position']}", wide, coded))
-    return found
+        compact_width = len(entry["date"]) if "date" in entry else 1
+        one_hot_width = compact_width if entry["categories"] is None else len(entry["categories"])
+        one_hot = slice(one_hot.stop, one_hot.stop + one_hot_width)
+        compact = slice(compact.stop, compact.stop + compact_width)
+        name = entry["name"] or f"column {entry['position']}"
+        spans.append(ColumnSpan(entry, name, one_hot, compact))
+    return spans
 
 
-def feature_names(schema: Json) -> list[str]:
+def get_feature_names(schema: Json) -> list[str]:
+    """Returns a name for each feature of the one-hot layout."""
     names: list[str] = []
-    for entry, name, _, _ in spans(schema):
+    for entry, name, _, _ in get_spans(schema):
         if entry["categories"] is not None:
-            names += [f"{name}={value}" for value in entry["categories"]]
+            names += [f"{name}={category}" for category in entry["categories"]]
+        elif "date" in entry:
+            names += [f"{name} ({feature})" for feature in entry["date"]]
         else:
-            names += [f"{name} ({part})" for part in entry["date"]] if "date" in entry else [name]
+            names.append(name)
     return names
 
 
-class Coded:
-    """Features with each category as its number, which is NaN if missing and -1 if unseen."""
+class CompactFeatures:
+    """A feature matrix that is stored in the compact layout, and one-hot encoded when sliced.
+
+    Attributes:
+        values: The compact matrix. A category's index is NaN if the cell is missing, and -1 if
+            the schema does not have the category.
+        shape: The shape of the one-hot matrix.
+    """
 
     def __init__(self, values: np.ndarray, schema: Json) -> None:
-        self.values, self.schema, self.spans = values, schema, spans(schema)
-        self.shape = len(values), self.spans[-1].wide.stop
+        self.values = values
+        self.schema = schema
+        self.spans = get_spans(schema)
+        self.shape = len(values), self.spans[-1].one_hot.stop
 
-    def of_rows(self, rows: np.ndarray) -> "Coded":
-        return Coded(self.values[rows], self.schema)
+    def take(self, rows: np.ndarray) -> "CompactFeatures":
+        """Returns the given rows, still in the compact layout."""
+        return CompactFeatures(self.values[rows], self.schema)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        """Those rows of `x`."""
+        """Returns the given rows in the one-hot layout."""
         values = self.values[rows]
         if all(span.entry["categories"] is None for span in self.spans):
             return values
-        if (cells := len(values) * (self.shape[1] - values.shape[1])) > MAX_ONE_HOT_CELLS:
+        extra_cells = len(values) * (self.shape[1] - values.shape[1])
+        if extra_cells > MAX_ONE_HOT_CELLS:
             raise ValueError(
-                f"the 0/1 features of the categories would take {cells:,} cells, and the limit is "
-                f"{MAX_ONE_HOT_CELLS:,}. Use tabular.train, or name text columns in ignore."
+                f"the 0/1 features of the categories would take {extra_cells:,} cells, and the "
+                f"limit is {MAX_ONE_HOT_CELLS:,}. Use tabular.train, or name text columns in "
+                "ignore."
             )
         x = np.empty((len(values), self.shape[1]))
-        for entry, _, wide, coded in self.spans:
-            part = values[:, coded]
+        for entry, _, one_hot, compact in self.spans:
+            column = values[:, compact]
             if entry["categories"] is None:
-                x[:, wide] = part
+                x[:, one_hot] = column
             else:
-                x[:, wide] = part == np.arange(len(entry["categories"]))
-                x[np.isnan(part[:, 0]), wide] = np.nan
+                x[:, one_hot] = column == np.arange(len(entry["categories"]))
+                x[np.isnan(column[:, 0]), one_hot] = np.nan
         return x
-
-
-class Ignored(NamedTuple):
-    """A column that is no feature: its days if it holds dates, or else a number for each value."""
-
-    name: str
-    values: np.ndarray
-    is_date: bool
-
-
-class _Expanded:
-    """A field that may be given a `Coded`, which becomes an array when it is first read."""
-
-    def __set__(self, table: object, value: object) -> None:
-        vars(table)["x"] = value
-
-    def __get__(self, table: object, owner: object = None) -> np.ndarray:
-        if table is None:
-            raise AttributeError("x has no default")
-        if isinstance(stored := vars(table)["x"], Coded):
-            stored = vars(table)["x"] = stored[:]
-        return stored
-
-
-_EXPANDED: Unchecked = _Expanded()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Table:
-    """What `read_table` returns.
-
-    Args:
-        x: Float64 features of shape `(rows, features)`, NaN where missing. A text column's 0/1
-            features take up memory only once `x` is read, which `tabular` never does.
-        y: Int32 indices into `classes`, float64 targets of shape `(rows, 1)`, or None.
-        classes: The classes' names, in numeric order if all are numbers. None for other targets.
-        feature_names: One for each column of `x`. A category's is `column=category`.
-        schema: Plain JSON data that makes another file read in the same way.
-        missing_cells: How many of the file's feature cells are missing.
-        kept: The cells of each column that `keep` named.
-    """
-
-    x: np.ndarray = _EXPANDED
-    y: np.ndarray | None  # type: ignore[misc]
-    classes: list[str] | None  # type: ignore[misc]
-    feature_names: list[str]  # type: ignore[misc]
-    schema: Json = dataclasses.field(repr=False)  # type: ignore[misc]
-    missing_cells: int  # type: ignore[misc]
-    kept: dict[str, list[str]] = dataclasses.field(default_factory=dict, repr=False)
-    _ignored: tuple[Ignored, ...] = dataclasses.field(default=(), repr=False)
-    # A few cells as they were written, by the position of their column.
-    _examples: dict[int, list[str]] = dataclasses.field(default_factory=dict, repr=False)
-
-    def __len__(self) -> int:
-        return int(vars(self)["x"].shape[0])
-
-
-def in_pieces(x: Table | Coded, outputs: int = 1) -> Iterator[np.ndarray]:
-    """The rows of `x`, so that a piece and its `outputs` a row take a few megabytes."""
-    stored = vars(x)["x"] if isinstance(x, Table) else x
-    rows, features = stored.shape
-    size = 1 << (2**21 // max(1, features, outputs) or 1).bit_length() - 1
-    return (stored[start : start + size] for start in range(0, rows, size))
-
-
-def coded(table: Table) -> Coded:
-    if isinstance(stored := vars(table)["x"], Coded):
-        return stored
-    columns = []
-    for entry, _, wide, _ in spans(table.schema):
-        part = np.asarray(stored[:, wide], float)
-        if entry["categories"] is not None:
-            part = ((part * np.arange(1, part.shape[1] + 1)).sum(axis=1) - 1)[:, None]
-        columns.append(part)
-    return Coded(np.hstack(columns), table.schema)

@@ -1,45 +1,57 @@
-"""Tables whose cells have types: data frames, Arrow tables, and Parquet and Feather files."""
+"""Reads tables whose columns have types: data frames, Arrow tables, Parquet and Feather files.
+
+Each is first converted to an Arrow table. Numeric columns are used as they are. Other columns are
+converted to text, and then parsed exactly like the cells of a CSV file.
+"""
+
+from __future__ import annotations
 
 from io import BufferedReader
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxnn._core.types import Unchecked
-from jaxnn.tabular._reader.body import Body, as_cells
-from jaxnn.tabular._reader.columns import Cells
+from jaxnn.tabular._reader.collector import RowCollector, arrow_to_block
+from jaxnn.tabular._reader.columns import CellBlock
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
 
 
-def as_arrow(frame: Unchecked) -> tuple[Unchecked, Unchecked]:
-    """The columns, and a data frame's index."""
+def frame_to_arrow(frame: Any) -> tuple[pyarrow.Table, pyarrow.Table]:
+    """Returns a data frame's columns, and its pandas index if any, as two Arrow tables."""
     import pyarrow as pa
 
-    def array(series: Unchecked) -> Unchecked:
+    def convert_series(series: pandas.Series) -> pyarrow.Array:
         categories = getattr(series.dtype, "categories", None)
         if str(getattr(categories, "dtype", "")).startswith("interval"):
             series = series.cat.rename_categories(str)
         try:
             return pa.array(series, from_pandas=True)
-        except (pa.ArrowException, OverflowError):  # Numbers and text together.
+        except (pa.ArrowException, OverflowError):  # The column mixes numbers and text.
             return pa.array(series.astype(object).map(str, na_action="ignore"), from_pandas=True)
 
-    def table(part: Unchecked) -> Unchecked:
-        return pa.table([array(series) for _, series in part.items()], list(map(str, part.columns)))
+    def convert_frame(frame: pandas.DataFrame) -> pyarrow.Table:
+        arrays = [convert_series(series) for _, series in frame.items()]
+        return pa.table(arrays, list(map(str, frame.columns)))
 
-    if hasattr(frame, "iloc") and frame.ndim == 2:
-        counts = hasattr(frame.index, "step")  # Such an index tells nothing.
-        return table(frame), table(frame[[]] if counts else frame[[]].reset_index())
-    if not hasattr(frame, "__arrow_c_stream__") or hasattr(frame, "iloc"):
+    is_pandas = hasattr(frame, "iloc")
+    if is_pandas and frame.ndim == 2:
+        is_range_index = hasattr(frame.index, "step")  # Such an index holds no information.
+        index = frame[[]] if is_range_index else frame[[]].reset_index()
+        return convert_frame(frame), convert_frame(index)
+    if is_pandas or not hasattr(frame, "__arrow_c_stream__"):
         raise TypeError(f"expected a path, a DataFrame or an Arrow table, but got {type(frame)}.")
     return _split_off_index(pa.table(frame))
 
 
-def is_typed(file: BufferedReader) -> bool:
-    """Whether it is a Parquet or a Feather file."""
+def is_parquet_or_feather(file: BufferedReader) -> bool:
     return file.peek(7).startswith((b"PAR1\x15", b"ARROW1\0"))
 
 
-def from_file(file: Unchecked) -> tuple[Unchecked, Unchecked]:
-    """What `as_arrow` gives, for an open file or the name of a folder of Parquet files."""
+def file_to_arrow(file: BufferedReader | str) -> tuple[pyarrow.Table, pyarrow.Table]:
+    """Returns the columns and the pandas index of an open file, or of a folder of Parquet files."""
     import pyarrow.ipc
     import pyarrow.parquet
 
@@ -47,71 +59,76 @@ def from_file(file: Unchecked) -> tuple[Unchecked, Unchecked]:
         return _split_off_index(pyarrow.parquet.read_table(file))
     try:
         return _split_off_index(pyarrow.ipc.open_file(file).read_all())
-    except TypeError as error:  # pandas writes such a file, and then cannot read it either.
+    except TypeError as error:  # pandas can write such a file, but cannot read it back either.
         raise ValueError(
             "Arrow cannot read a column's type. If it came from pandas.cut, save it as text."
         ) from error
 
 
-def _split_off_index(table: Unchecked) -> tuple[Unchecked, Unchecked]:
-    """The columns, and the data frame's index that pandas stores among them."""
-    stored = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    index = [name for name in table.column_names if name in stored]
-    return table.drop_columns(index), table.select(index)
+def _split_off_index(table: pyarrow.Table) -> tuple[pyarrow.Table, pyarrow.Table]:
+    """Separates the data columns from the columns in which pandas stored its index."""
+    index_columns = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    names = [name for name in table.column_names if name in index_columns]
+    return table.drop_columns(names), table.select(names)
 
 
-def add_arrow(body: Body, table: Unchecked, first: int) -> None:
+def add_arrow_rows(collector: RowCollector, table: pyarrow.Table, first_row: int) -> None:
+    """Adds all rows of `table` to the collector. Messages number them from `first_row`."""
     import pyarrow as pa
 
-    rows, texts, kinds = range(first, first + len(table)), {}, pa.types
-    for column in body.columns:
+    row_numbers = range(first_row, first_row + len(table))
+    text_blocks = {}
+    for column in collector.columns:
         array = table.column(column.position).combine_chunks()
-        if kinds.is_dictionary(array.type):
-            array, column.kind, column.is_guessed = _decoded(array), column.kind or "text", False
-        if kinds.is_duration(array.type):
+        if pa.types.is_dictionary(array.type):  # A categorical column.
+            array = _decode_dictionary(array)
+            column.kind = column.kind or "text"
+            column.is_inferred = False
+        if pa.types.is_duration(array.type):
             seconds = array.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
             array = pa.array(seconds, from_pandas=True)
-        tests = kinds.is_integer, kinds.is_floating, kinds.is_decimal
-        if any(test(array.type) for test in tests) and column.kind in ("number", None):
+        numeric_tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+        if any(test(array.type) for test in numeric_tests) and column.kind in ("number", None):
             values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-            if not np.isinf(values).any():
+            if not np.isinf(values).any():  # Otherwise, parsing the text reports the row.
                 column.kind = "number"
-                column.add_values(values, rows, body.numbers)
+                column.add_floats(values, row_numbers, collector.parser)
                 continue
-        if not _is_text_or_number(array.type):
+        if not _can_cast_to_text(array.type):
             raise ValueError(f"{column.title} holds {array.type}. Name it in the option ignore.")
-        if kinds.is_boolean(array.type):
+        if pa.types.is_boolean(array.type):
             array = pa.array(["False", "True"]).take(array.cast(pa.int8()))
-        texts[column] = _as_text(array)
-    for aside in body.ignored:
-        array = table.column(aside.position).combine_chunks()
-        array = _decoded(array) if kinds.is_dictionary(array.type) else array
-        if _is_text_or_number(array.type):
-            aside.add(_as_text(array))
-    body.add_cells(texts, rows)
+        text_blocks[column] = _to_text_block(array)
+    for ignored in collector.ignored:
+        array = table.column(ignored.position).combine_chunks()
+        if pa.types.is_dictionary(array.type):
+            array = _decode_dictionary(array)
+        if _can_cast_to_text(array.type):
+            ignored.add_cells(_to_text_block(array))
+    collector.add_blocks(text_blocks, row_numbers)
 
 
-def _as_text(array: Unchecked) -> Cells:
+def _to_text_block(array: pyarrow.Array) -> CellBlock:
     import pyarrow as pa
 
-    return as_cells(array.cast(pa.string()).fill_null("").dictionary_encode())
+    return arrow_to_block(array.cast(pa.string()).fill_null(""))
 
 
-def _decoded(array: Unchecked) -> Unchecked:
-    """A column of categories as its values. Arrow cannot pick from every type of those."""
+def _decode_dictionary(array: pyarrow.DictionaryArray) -> pyarrow.Array:
+    """Returns the value of each row of a dictionary-encoded array."""
     import pyarrow as pa
 
     values = array.dictionary
+    # Arrow's `take` does not support every type, so some are converted to strings first.
     if "view" in str(values.type) and "string" in str(values.type):
         values = values.cast(pa.string())
     elif isinstance(values.type, pa.BaseExtensionType) or pa.types.is_nested(values.type):
-        values = pa.array(map(str, values.to_pandas()), pa.string())  # Such as pandas' intervals.
+        values = pa.array(map(str, values.to_pandas()), pa.string())  # Such as pandas intervals.
     return values.take(array.indices)
 
 
-def _is_text_or_number(kind: Unchecked) -> bool:
+def _can_cast_to_text(dtype: pyarrow.DataType) -> bool:
     import pyarrow as pa
 
-    return not (
-        pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or "binary" in str(kind)
-    )
+    is_structured = pa.types.is_nested(dtype) or isinstance(dtype, pa.BaseExtensionType)
+    return not is_structured and "binary" not in str(dtype)

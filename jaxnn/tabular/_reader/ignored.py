@@ -1,46 +1,58 @@
-"""Keeps just enough of an ignored column to tell whether rows cluster by it or drift along it."""
+"""Reduces a column that the user ignores to one number per row.
+
+An ignored column, such as a patient id or a date, is not a feature. But training checks whether the
+rows cluster by it or drift along it, because random cross-validation folds would then mislead.
+"""
 
 import zlib
 
 import numpy as np
 
 from jaxnn.tabular._reader import cells, dates
-from jaxnn.tabular._reader.columns import Cells
-from jaxnn.tabular._reader.features import Ignored
+from jaxnn.tabular._reader.columns import CellBlock
+from jaxnn.tabular._reader.table import IgnoredColumn
 
 
-def _number(cell: str) -> float:
-    if cell.lower() in cells.MISSING:
+def _year_or_hash(cell: str) -> float:
+    """Returns the value of a four-digit cell, NaN for a missing cell, and otherwise a hash."""
+    if cell.lower() in cells.MISSING_VALUES:
         return np.nan
     return int(cell) if len(cell) == 4 and cell.isdecimal() else zlib.crc32(cell.encode())
 
 
-class IgnoredColumn:
-    """A number for each cell: its date or year, or else a hash of its text. None is refused."""
+class IgnoredColumnReader:
+    """A reader that stores each cell as a date, a year or a hash, and never rejects a cell."""
 
     def __init__(self, position: int, name: str | None) -> None:
-        self.position, self.name = position, name or f"column {position}"
-        self._is_date: bool | None = None
-        # Each has a row with the month first, and one with the day first.
+        self.position = position
+        self.name = name or f"column {position}"
+        self._is_date: bool | None = None  # None until a non-missing cell has been seen.
+        # Each block has shape (2, rows): the dates read month first, and read day first.
         self._blocks: list[np.ndarray] = []
 
-    def add(self, block: Cells) -> None:
-        filled = [cell for cell in block.distinct[:50] if cell.lower() not in cells.MISSING]
-        if self._is_date is None and filled:
-            self._is_date = 2 * sum(dates.fields(cell) is not None for cell in filled) > len(filled)
+    def add_cells(self, block: CellBlock) -> None:
+        sample = [cell for cell in block.distinct[:50] if cell.lower() not in cells.MISSING_VALUES]
+        if self._is_date is None and sample:
+            self._is_date = 2 * sum(dates.parse(cell) is not None for cell in sample) > len(sample)
         if self._is_date:
-            moments = [
-                dates.fields(cell) or dates.Moment(None, None, 0, 0) for cell in block.distinct
-            ]
+            invalid = dates.Timestamp(None, None, 0, 0)
+            timestamps = [dates.parse(cell) or invalid for cell in block.distinct]
             values = np.vstack(
-                [dates.features(moments, first, ["days"]) for first in (False, True)]
+                [
+                    dates.compute_features(timestamps, day_first, ["days"])
+                    for day_first in (False, True)
+                ]
             )
         else:
-            values = np.array([list(map(_number, block.distinct))] * 2, float)
+            values = np.array([list(map(_year_or_hash, block.distinct))] * 2, float)
         self._blocks.append(values[:, block.indices])
 
-    def whole(self) -> Ignored | None:
+    def finish(self) -> IgnoredColumn | None:
+        """Returns the column, or None if no cells were added.
+
+        Dates are read in the order, month first or day first, that makes more of them valid.
+        """
         if not self._blocks:
             return None
-        best = min(np.hstack(self._blocks), key=lambda values: np.isnan(values).sum())
-        return Ignored(self.name, best.copy(), bool(self._is_date))
+        values = min(np.hstack(self._blocks), key=lambda values: np.isnan(values).sum())
+        return IgnoredColumn(self.name, values.copy(), bool(self._is_date))

@@ -1,95 +1,135 @@
-"""Reads one file's numbers, and learns from the clear ones what `1,234` and `1.234` mean in it."""
+"""Parses the numbers of one file, and infers whether its decimal mark is a point or a comma.
+
+`1,234` and `1.234` each have two possible values. Unambiguous cells such as `0,5` or `2,000.5` show
+which convention the file uses.
+"""
 
 import math
 from collections.abc import Iterable
 
 from jaxnn._core.types import Json
-from jaxnn.tabular._reader.cells import EITHER, amount, quoted, readings
+from jaxnn.tabular._reader.cells import AMBIGUOUS_NUMBER, parse_amount, parse_number, quote_cell
 
 
-class Numbers:
-    """`schema` is that of an earlier file, whose mark holds for one that is written like it."""
+class NumberParser:
+    """A parser of numeric cells that accumulates evidence about the file's decimal mark.
+
+    Args:
+        mark: The `decimal` option of `read_table`.
+        delimiter: The file's delimiter, or None if it is not a text file.
+        schema: The description of an earlier table, such as the training data. Its decimal mark is
+            the default if the two files have the same delimiter.
+
+    Attributes:
+        fixed_mark: The mark from the option or the schema, which overrides the evidence.
+        marks_from_commas: The marks that cells with a comma imply: "," for `0,5`, and "." for
+            `2,000.5`.
+        saw_decimal_point: Whether a cell without a comma, such as `0.5`, implied a decimal point.
+        saw_thousands_point: Whether a cell such as `2.000,5` had a point as thousands separator.
+        assumed_decimal_point: Whether earlier blocks of rows were parsed with decimal points.
+    """
 
     def __init__(self, mark: str | None, delimiter: str | None = None, schema: Json = None) -> None:
-        self.given, self.delimiter = mark, delimiter
-        self.earlier = (schema or {}).get("decimal")
-        self._is_alike = (schema or {}).get("delimiter") == delimiter
-        self.shown: set[str] = set()  # The decimal marks that cells with a comma have proved.
-        self.points_group = self.points_were_read = self.point_is_proved = False
+        self.fixed_mark = mark
+        self.delimiter = delimiter
+        self._schema_mark = (schema or {}).get("decimal")
+        self._has_schema_delimiter = (schema or {}).get("delimiter") == delimiter
+        self.marks_from_commas: set[str] = set()
+        self.saw_decimal_point = False
+        self.saw_thousands_point = False
+        self.assumed_decimal_point = False
 
     @property
     def mark(self) -> str:
-        return self.given or ("," if self.shown == {","} else ".")
+        """The decimal mark to parse with, which is "." unless there is evidence for ","."""
+        return self.fixed_mark or ("," if self.marks_from_commas == {","} else ".")
 
     @property
     def known_mark(self) -> str | None:
-        return self.mark if self.given or self.shown or self.point_is_proved else None
+        """The decimal mark, or None if there is no evidence for either."""
+        is_known = self.fixed_mark or self.marks_from_commas or self.saw_decimal_point
+        return self.mark if is_known else None
 
     @property
-    def points_are_plain(self) -> bool:
-        """Whether every point can be taken for a decimal point."""
-        return self.given == "." or (self.given is None and "," not in self.shown)
+    def points_are_decimal(self) -> bool:
+        """Whether every point can be parsed as a decimal point."""
+        if self.fixed_mark is None:
+            return "," not in self.marks_from_commas
+        return self.fixed_mark == "."
 
     @property
-    def points_may_group(self) -> bool:
-        """Whether nothing tells yet that `1.250` is not 1250."""
-        return not self.known_mark and (self.delimiter != "," or self.earlier == ",")
+    def points_are_ambiguous(self) -> bool:
+        """Whether `1.250` could still mean 1250."""
+        return not self.known_mark and (self.delimiter != "," or self._schema_mark == ",")
 
-    def learn(self, cells: Iterable[str]) -> None:
+    def observe(self, cells: Iterable[str]) -> None:
+        """Updates the evidence about the decimal mark from cells of a numeric column."""
         for cell in cells:
-            if "," in cell or ("." in cell and not self.point_is_proved):
-                number, unit = amount(cell) or (cell, "")
-                found = readings(number)
+            if "," in cell or ("." in cell and not self.saw_decimal_point):
+                number, unit = parse_amount(cell) or (cell, "")
+                value_by_mark = parse_number(number)
                 if "," not in number:
-                    self.point_is_proved = list(found) == ["."] and "." in number
-                elif len(found) == 1:
-                    self.shown.update(found)
-                    self.points_group |= "," in found and "." in number
-                elif found and unit in ("$", "£") and cell.index(unit) < cell.index(","):
-                    self.shown.add(".")
+                    self.saw_decimal_point = list(value_by_mark) == ["."] and "." in number
+                elif len(value_by_mark) == 1:
+                    self.marks_from_commas.update(value_by_mark)
+                    self.saw_thousands_point |= "," in value_by_mark and "." in number
+                elif value_by_mark and unit in ("$", "£") and cell.index(unit) < cell.index(","):
+                    self.marks_from_commas.add(".")  # `$1,234` is over a thousand dollars.
 
-    def settle(self) -> None:
-        """Takes the earlier file's mark, unless the cells so far speak against it."""
-        proved = self.shown | ({"."} if self.point_is_proved else set())
-        if self._is_alike and not proved:
-            self.given = self.given or self.earlier
+    def fall_back_to_schema(self) -> None:
+        """Adopts the schema's decimal mark if the cells so far give no evidence."""
+        if self._has_schema_delimiter and not (self.marks_from_commas or self.saw_decimal_point):
+            self.fixed_mark = self.fixed_mark or self._schema_mark
 
-    def doubt(self, cells: list[str]) -> str | None:
-        """A cell such as `1.250` beside `990`, if its column leaves its meaning open."""
-        if not self.points_may_group:
+    def find_ambiguous(self, cells: list[str]) -> str | None:
+        """Returns the first number in a column whose point may separate thousands, or None.
+
+        An example is `1.250` in a column that also has the integer `990`.
+        """
+        if not self.points_are_ambiguous:
             return None
-        numbers = [(amount(cell) or [cell.strip("()")])[0] for cell in cells]
-        beside = self.earlier == "," or any(number.lstrip("-+").isdecimal() for number in numbers)
-        return next(
-            (number for number in numbers if beside and "." in number and EITHER.fullmatch(number)),
-            None,
-        )
-
-    def read(self, cell: str) -> float | None:
-        """The value of a stripped cell. None: it is no number. An unclear one raises."""
-        found = readings(cell)
-        if self.given:
-            found = {mark: value for mark, value in found.items() if mark == self.given}
-        elif "," in cell and self.points_were_read and "," in found and self.shown != {"."}:
-            raise ValueError(_unclear(cell, "has a comma, but earlier numbers have points"))
-        if not found:
+        numbers = [(parse_amount(cell) or [cell.strip("()")])[0] for cell in cells]
+        has_integers = any(number.lstrip("-+").isdecimal() for number in numbers)
+        if self._schema_mark != "," and not has_integers:
             return None
-        if len(set(found.values())) > 1:
-            if "," in cell:
-                clear = len(self.shown) == 1
-            else:
-                clear = "," not in self.shown or (self.points_group and self.mark == ",")
-            if not clear:
-                raise ValueError(either(cell))
-        value = found.get(self.mark, next(iter(found.values())))
+        return next((n for n in numbers if "." in n and AMBIGUOUS_NUMBER.fullmatch(n)), None)
+
+    def parse(self, cell: str) -> float | None:
+        """Returns the value of a stripped cell, or None if it is not a number.
+
+        Raises:
+            ValueError: The number is ambiguous, or overflows a float.
+        """
+        value_by_mark = parse_number(cell)
+        if self.fixed_mark:
+            value_by_mark = {m: value for m, value in value_by_mark.items() if m == self.fixed_mark}
+        elif (
+            "," in cell
+            and "," in value_by_mark
+            and self.assumed_decimal_point
+            and self.marks_from_commas != {"."}
+        ):
+            raise ValueError(_ask_for_mark(cell, "has a comma, but earlier numbers have points"))
+        if not value_by_mark:
+            return None
+        if len(set(value_by_mark.values())) > 1 and not self._can_resolve(cell):
+            raise ValueError(describe_ambiguity(cell))
+        value = value_by_mark.get(self.mark, next(iter(value_by_mark.values())))
         if math.isinf(value):
-            raise ValueError(f"{quoted(cell)} is too large for a float. Mend or empty the cell.")
+            raise ValueError(f"{quote_cell(cell)} is too large for a float. Fix or empty the cell.")
         return value
 
+    def _can_resolve(self, cell: str) -> bool:
+        """Returns whether the evidence decides between the two values of an ambiguous cell."""
+        if "," in cell:
+            return len(self.marks_from_commas) == 1
+        return "," not in self.marks_from_commas or (self.saw_thousands_point and self.mark == ",")
 
-def either(cell: str) -> str:
-    return _unclear(cell, "could be {:g} or {:g}".format(*readings(cell).values()))
+
+def describe_ambiguity(cell: str) -> str:
+    """Returns the error message for a number that has two possible values."""
+    return _ask_for_mark(cell, "could be {:g} or {:g}".format(*parse_number(cell).values()))
 
 
-def _unclear(cell: str, why: str) -> str:
-    return f"{quoted(cell)} {why}. Set the option decimal to '.' or ','."
+def _ask_for_mark(cell: str, reason: str) -> str:
+    return f"{quote_cell(cell)} {reason}. Set the option decimal to '.' or ','."

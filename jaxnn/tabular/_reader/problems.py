@@ -1,37 +1,54 @@
-"""Gathers all that is wrong with a table, for one message."""
+"""Collects the problems found while reading a table, so that one error can list all of them."""
 
 import collections
 
 from jaxnn._core import checks
 
-_MOST_ALIKE, _MOST = 5, 40
+_MAX_SHOWN_PER_KIND = 5
+_MAX_SHOWN = 40
 
 
 class Problems:
-    """`word` is what a position is called: a file has lines, and a data frame has rows."""
+    """The problems found so far, each with its line number and column.
 
-    def __init__(self, word: str = "line") -> None:
-        self.word, self.last_advice = word, ""
-        self._found: list[tuple[int, str]] = []
+    Attributes:
+        line_noun: What messages call a line: "line" for a file, and "row" for a data frame.
+        final_note: Advice to append to the error message, if there is an error.
+    """
+
+    def __init__(self) -> None:
+        self.line_noun = "line"
+        self.final_note = ""
+        self._messages: list[tuple[int, str]] = []
         self._counts = collections.Counter[tuple[str, str]]()
 
-    def add(self, line: int, title: str, problem: str, kind: str = "") -> None:
-        """Of one `kind` in one column, only the first few are spelled out."""
-        self._counts[title, kind] += 1
-        if self._counts[title, kind] <= _MOST_ALIKE:
-            self._found.append((line, f"{self.word} {line}, {title}: {problem}"))
+    def add(self, line: int, column_title: str, problem: str, kind: str = "") -> None:
+        """Records a problem. After the first few of a `kind` in a column, it is only counted."""
+        self._counts[column_title, kind] += 1
+        if self._counts[column_title, kind] <= _MAX_SHOWN_PER_KIND:
+            self._messages.append((line, f"{self.line_noun} {line}, {column_title}: {problem}"))
 
     def count_at(self, line: int) -> int:
-        return sum(found == line for found, _ in self._found)
+        """Returns the number of recorded messages about this line."""
+        return sum(number == line for number, _ in self._messages)
 
-    def warn(self, line: int, title: str, problem: str) -> None:
-        checks.warn(f"{self.word} {line}, {title}: {problem}")
+    def warn(self, line: int, column_title: str, problem: str) -> None:
+        """Issues a warning at once, in the format of the errors, and records nothing."""
+        checks.warn(f"{self.line_noun} {line}, {column_title}: {problem}")
 
-    def message(self, last: str | None = None) -> str:
-        """With `last`, the problem that ended the reading. Empty if there is none at all."""
-        shown = [text for _, text in sorted(self._found)[:_MOST]]
-        more = self._counts.total() - len(shown)
-        shown += [*([f"{more:,} more are like these."] if more else []), *filter(None, [last])]
-        if shown and self.last_advice:
-            shown[-1] += f" Note that {self.last_advice}"
-        return "\n".join([*(["it has these problems:"] if len(shown) > 1 else []), *shown])
+    def message(self, fatal_error: str | None = None) -> str:
+        """Returns the text of the error, or "" if there is no problem.
+
+        `fatal_error` describes a problem that stopped the reading, and is listed last.
+        """
+        shown = [text for _, text in sorted(self._messages)[:_MAX_SHOWN]]
+        num_hidden = self._counts.total() - len(shown)
+        if num_hidden:
+            shown.append(f"{num_hidden:,} more are like these.")
+        if fatal_error:
+            shown.append(fatal_error)
+        if shown and self.final_note:
+            shown[-1] += f" Note that {self.final_note}"
+        if len(shown) > 1:
+            shown.insert(0, "the table has these problems:")
+        return "\n".join(shown)

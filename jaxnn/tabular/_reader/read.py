@@ -1,43 +1,68 @@
-"""`read_table`: its options, and the choice of reader."""
+"""Implements `read_table`: validates its options, and picks the reader for the input's format."""
+
+from __future__ import annotations
 
 import contextlib
 import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from jaxnn._core import checks
-from jaxnn._core.types import Json, Unchecked
 from jaxnn.tabular._reader import dates, frames, roles, workbooks
-from jaxnn.tabular._reader.assembly import assemble
-from jaxnn.tabular._reader.body import Body
-from jaxnn.tabular._reader.features import Table
-from jaxnn.tabular._reader.head import Head, read_head
-from jaxnn.tabular._reader.ignored import IgnoredColumn
-from jaxnn.tabular._reader.numbers import Numbers
+from jaxnn.tabular._reader.assembly import build_table
+from jaxnn.tabular._reader.collector import RowCollector
+from jaxnn.tabular._reader.delimiter import detect_dialect
+from jaxnn.tabular._reader.ignored import IgnoredColumnReader
+from jaxnn.tabular._reader.layout import Layout, detect_layout
+from jaxnn.tabular._reader.numbers import NumberParser
 from jaxnn.tabular._reader.problems import Problems
-from jaxnn.tabular._reader.roles import ColumnKey
-from jaxnn.tabular._reader.separator import find_dialect
-from jaxnn.tabular._reader.source import Source, opened
+from jaxnn.tabular._reader.roles import ColumnKey, MissingCells
+from jaxnn.tabular._reader.source import Record, TextSource, open_text
+from jaxnn.tabular._reader.table import Table
 
-_HEAD_CHARACTERS = 2**18
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-Begin = Callable[[Head, str | None], Body]  # Of the head, and of the delimiter if there is one.
+if TYPE_CHECKING:
+    import pyarrow
+
+_FIRST_BLOCK_CHARACTERS = 2**18  # The delimiter and the header are inferred from this much text.
+_WORKBOOK_MAGIC_BYTES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # A zip archive, and an .xls file.
+
+_FindLayout = Callable[[list[Record]], Layout]
+_MakeCollector = Callable[[Layout, str | None], RowCollector]  # The string is the delimiter.
+
+
+class ArrowTable(Protocol):
+    """A table that exports Arrow data, such as a pyarrow table or a polars DataFrame."""
+
+    @property
+    def __arrow_c_stream__(self) -> Callable[..., object]: ...
+
+
+class PandasFrame(Protocol):
+    """A pandas DataFrame, described without importing pandas."""
+
+    @property
+    def iloc(self) -> object: ...
+
+
+DataFrame: TypeAlias = PandasFrame | ArrowTable
+TableSource: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes] | DataFrame
 
 
 def read_table(
-    path: Unchecked,
+    path: TableSource,
     *,
     label: ColumnKey | None = -1,
-    target: str = "class",
+    target: Literal["class", "number"] = "class",
     ignore: Iterable[ColumnKey] = (),
     header: bool | None = None,
     delimiter: str | None = None,
     encoding: str = "utf-8-sig",
-    schema: Json = None,
+    schema: Mapping[str, Any] | None = None,
     categorical: Iterable[ColumnKey] = (),
-    decimal: str | None = None,
-    missing: Iterable[str] | Mapping[ColumnKey, Iterable[str]] | None = None,
+    decimal: Literal[".", ","] | None = None,
+    missing: MissingCells | None = None,
     skip_rows: int = 0,
     skip_footer: int = 0,
     drop_unlabelled: bool = False,
@@ -45,33 +70,42 @@ def read_table(
     sheet: str | int | None = None,
     keep: Iterable[ColumnKey] = (),
 ) -> Table:
-    """Reads a table's numbers, amounts, dates and text as features, with a label for each row.
+    """Reads a file or a data frame into numeric features and labels.
+
+    Numbers, amounts such as `74 hp`, dates and text all become features. Columns are specified by
+    name, or by position from 0.
 
     Args:
-        path: A delimited text file, gzipped or not, a Parquet file or folder, a Feather file, or a
-            workbook, which needs the `excel` extra. It may also be a DataFrame or an Arrow table.
-        label: The label column's name or position from 0. None reads no labels.
-        target: `"class"`, or `"number"` for regression.
+        path: A delimited text file, which may be gzipped, a Parquet file or folder, a Feather file,
+            or a workbook, which needs the `excel` extra. It may also be a DataFrame or an Arrow
+            table.
+        label: The label column, by default the last. None reads no labels.
+        target: `"class"` for classification, or `"number"` for regression.
         ignore: Columns to leave out, such as ids.
-        header: Whether the first row holds names. None looks at the rows.
-        delimiter: One character, where `" "` is any run of white space. None looks at the rows.
-        encoding: The text's encoding. The default also reads UTF-16.
-        schema: Another table's `schema`. It fixes the features, their order, categories and units,
-            the label column (which may be absent) and the classes. It also tells how that table's
-            numbers, dates and missing cells were written.
-        categorical: Columns to read as text, whatever they hold.
-        decimal: `"."` or `","`, for a file in which `1,234` or `1.234` could be either number.
-        missing: The cells that mean missing, in place of the usual ones: a list, or a dict of
-            lists by column. An empty cell always does.
-        skip_rows: How many lines to leave out at the top.
-        skip_footer: How many lines to leave out at the end, not counting empty ones.
-        drop_unlabelled: Whether to leave out the rows whose label is missing.
-        day_first: Whether `01/02/2021` is in February. None looks at the other dates.
-        sheet: A workbook's sheet, by name or position. None is the first visible one with cells.
-        keep: Columns whose cells to put in `kept` as they are written, such as ids.
+        header: Whether the first row holds the column names. None infers this from the rows.
+        delimiter: One character, where `" "` means any run of white space. None infers it.
+        encoding: The text encoding. The default also detects UTF-16.
+        schema: The `schema` of another `Table`, such as the training data. It determines the
+            features with their order, categories and units, the label column (which may be absent)
+            and the classes. It also records how that table wrote numbers, dates and missing cells.
+        categorical: Columns to read as categories, even if they hold numbers or dates.
+        decimal: The decimal mark, for a file in which `1,234` or `1.234` is ambiguous.
+        missing: The cells that mean missing, in place of the defaults such as `NA`: a list, or a
+            dict of lists by column. An empty cell is always missing.
+        skip_rows: The number of lines to skip at the top.
+        skip_footer: The number of lines to skip at the end, not counting empty lines.
+        drop_unlabelled: Whether to drop the rows whose label is missing.
+        day_first: Whether `01/02/2021` is in February. None infers this from the other dates.
+        sheet: A workbook's sheet, by name or position. None reads the first visible sheet that is
+            not empty.
+        keep: Columns whose unparsed cells to return in `Table.kept`, such as ids.
+
+    Returns:
+        A `Table`, with features `x` of shape `(rows, features)` and labels `y`.
 
     Raises:
-        ValueError: It lists every problem that was found, each with its line, column and way out.
+        ValueError: The table is malformed or ambiguous. The message lists every problem that was
+            found, each with its line, its column and a fix.
 
     >>> import pyarrow
     >>> table = read_table(pyarrow.table({"power": ["74 hp", "90 hp"], "sold": ["yes", "no"]}))
@@ -83,116 +117,139 @@ def read_table(
     header = None if header is None else checks.flag("header", header)
     day_first = None if day_first is None else checks.flag("day_first", day_first)
     drop_unlabelled = checks.flag("drop_unlabelled", drop_unlabelled)
-    skips = (
-        checks.count("skip_rows", skip_rows, least=0),
-        checks.count("skip_footer", skip_footer, least=0),
-    )
+    skip_rows = checks.count("skip_rows", skip_rows, least=0)
+    skip_footer = checks.count("skip_footer", skip_footer, least=0)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, but got {delimiter!r}.")
-    ignore, categorical, keep = map(roles.as_keys, (ignore, categorical, keep))
-    expected = [label, *ignore, *categorical, *keep]
+    ignore_keys, categorical_keys, keep_keys = map(roles.as_list, (ignore, categorical, keep))
+    expected = [label, *ignore_keys, *categorical_keys, *keep_keys]
     if schema is not None:
         checks.dict_keys(
             "schema", schema, ["columns", "label", "header", "width"], ["delimiter", "decimal"]
         )
         expected += [entry["name"] for entry in [*schema["columns"], schema["label"]] if entry]
-    known = {key.lower() for key in expected if isinstance(key, str)}
-    find_head, problems = functools.partial(read_head, header=header, known=known), Problems()
+    expected_names = {key.lower() for key in expected if isinstance(key, str)}
+    find_layout = functools.partial(detect_layout, header=header, expected_names=expected_names)
+    problems = Problems()
 
-    def begin(head: Head, delimiter: str | None) -> Body:
+    def make_collector(layout: Layout, delimiter: str | None) -> RowCollector:
         if schema is None:
-            features, answer = roles.from_options(head, label, target, ignore, categorical)
-        else:
-            features, answer = roles.from_schema(
-                head, copy.deepcopy(schema), label is not None, ignore
+            features, label_reader = roles.assign_from_options(
+                layout, label, target, ignore_keys, categorical_keys
             )
-        roles.set_missing(head, columns := [*features, *filter(None, [answer])], missing)
-        columns += roles.kept(head, keep)
-        numbers = Numbers(decimal, delimiter, schema)
-        return Body(
-            head,
+        else:
+            features, label_reader = roles.assign_from_schema(
+                layout, copy.deepcopy(schema), label is not None, ignore_keys
+            )
+        columns = [*features, label_reader] if label_reader else features
+        roles.set_missing(layout, columns, missing)
+        columns += roles.make_kept_readers(layout, keep_keys)
+        is_for_training = label_reader is not None and not schema
+        return RowCollector(
+            layout,
             columns,
-            numbers,
+            NumberParser(decimal, delimiter, schema),
             problems,
-            keeps_blanks=bool(schema) and not answer,
-            ignored=roles.ignored(head, ignore) if answer and not schema else [],
-            needed_cells=roles.needed_cells(head, columns, ignore, schema),
+            keep_blank_rows=bool(schema) and not label_reader,
+            ignored=roles.make_ignored_readers(layout, ignore_keys) if is_for_training else [],
+            min_cells=roles.count_required_cells(layout, columns, ignore_keys, schema),
         )
 
-    is_file = isinstance(path, str | bytes | os.PathLike)
-    name = f"{os.fsdecode(path)}: " if is_file else ""
+    filename = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else None
+    prefix = "" if filename is None else f"{filename}: "
     try:
-        with (
-            open(path, "rb")
-            if is_file and not os.path.isdir(path)
-            else contextlib.nullcontext() as file
-        ):
-            start = file.peek(4)[:4] if file else b""
-            if sheet is not None and start not in _WORKBOOKS:
-                raise ValueError("the option sheet is for a workbook, and this is none.")
-            if not file or frames.is_typed(file):
-                problems.word = "row"
-                stored = file or (is_file and os.fsdecode(path))
-                arrow = frames.from_file(stored) if stored else frames.as_arrow(path)
-                body = _from_arrow(*arrow, skips, begin)
-            elif start in _WORKBOOKS:
-                page = workbooks.read_sheet(file, sheet)
-                problems.last_advice = page.advice
-                body = _from_workbook(page, skips, find_head, begin)
+        with contextlib.ExitStack() as stack:
+            file = None
+            if filename is not None and not os.path.isdir(filename):
+                file = stack.enter_context(open(filename, "rb"))
+            is_workbook = file is not None and file.peek(4)[:4] in _WORKBOOK_MAGIC_BYTES
+            if sheet is not None and not is_workbook:
+                raise ValueError("the option sheet is for workbooks, but this is not a workbook.")
+            if file is None or frames.is_parquet_or_feather(file):
+                problems.line_noun = "row"
+                if file_or_folder := file or filename:
+                    data, index = frames.file_to_arrow(file_or_folder)
+                else:
+                    data, index = frames.frame_to_arrow(path)
+                collector = _read_arrow(data, index, skip_rows, skip_footer, make_collector)
+            elif is_workbook:
+                worksheet = workbooks.read_sheet(file, sheet)
+                problems.final_note = worksheet.advice
+                collector = _read_worksheet(
+                    worksheet, skip_rows, skip_footer, find_layout, make_collector
+                )
             else:
-                with opened(file, encoding) as source:
-                    source.skip(*skips)
-                    body = _from_text(source, delimiter, find_head, begin)
-        table = assemble(body, schema, drop_unlabelled=drop_unlabelled, day_first=day_first)
+                with open_text(file, encoding) as source:
+                    source.skip(skip_rows, skip_footer)
+                    collector = _read_text(source, delimiter, find_layout, make_collector)
+        table = build_table(collector, schema, drop_unlabelled=drop_unlabelled, day_first=day_first)
     except ValueError as error:
-        raise ValueError(name + problems.message(str(error))) from error
+        raise ValueError(prefix + problems.message(str(error))) from error
     if table is None:
-        raise ValueError(name + (problems.message() or problems.message("the table has no rows.")))
+        message = problems.message() or problems.message("the table has no rows.")
+        raise ValueError(prefix + message)
     return table
 
 
-def _from_text(
-    source: Source, delimiter: str | None, find_head: Callable[..., Head], begin: Begin
-) -> Body:
-    first, text = source.block(_HEAD_CHARACTERS)
-    while text.count("\n") < 30 and (more := source.block(_HEAD_CHARACTERS)[1]):
+def _read_text(
+    source: TextSource,
+    delimiter: str | None,
+    find_layout: _FindLayout,
+    make_collector: _MakeCollector,
+) -> RowCollector:
+    first_line, text = source.read_block(_FIRST_BLOCK_CHARACTERS)
+    while text.count("\n") < 30 and (more := source.read_block(_FIRST_BLOCK_CHARACTERS)[1]):
         text += more
     if not text.strip():
         raise ValueError("the file has no rows.")
-    dialect = find_dialect(text, delimiter)
-    body = begin(find_head(source.records(first, text, dialect)), dialect.delimiter)
-    body.add_records(body.head.body)
-    body.read(source, dialect)
-    return body
+    dialect = detect_dialect(text, delimiter)
+    layout = find_layout(source.split_records(first_line, text, dialect))
+    collector = make_collector(layout, dialect.delimiter)
+    collector.add_records(layout.data_records)
+    collector.read_remaining(source, dialect)
+    return collector
 
 
-def _from_workbook(
-    sheet: workbooks.Sheet, skips: tuple[int, int], find_head: Callable[..., Head], begin: Begin
-) -> Body:
-    records = sheet.records
-    filled = [0, *(record.line for record in records if record.is_filled)]
-    last = filled[max(0, len(filled) - 1 - skips[1])]
-    body = begin(find_head([record for record in records if skips[0] < record.line <= last]), None)
-    body.numbers.point_is_proved = True  # Its numbers have been written with points.
-    lines = {record.line for record in body.head.body}
-    columns = {column.position: column for column in body.columns if column.missing is None}
-    for line, position, problem in sheet.holes:
-        if line in lines and position in columns:
-            mend = "Mend that, or set the option missing to read it as missing."
-            body.problems.add(line, columns[position].title, f"{problem}. {mend}", "hole")
-    body.add_records(body.head.body)
-    return body
+def _read_worksheet(
+    sheet: workbooks.Sheet,
+    skip_rows: int,
+    skip_footer: int,
+    find_layout: _FindLayout,
+    make_collector: _MakeCollector,
+) -> RowCollector:
+    non_blank_lines = [0, *(record.line for record in sheet.records if record.has_content)]
+    last_line = non_blank_lines[max(0, len(non_blank_lines) - 1 - skip_footer)]
+    layout = find_layout([r for r in sheet.records if skip_rows < r.line <= last_line])
+    collector = make_collector(layout, None)
+    collector.parser.saw_decimal_point = True  # `read_sheet` formats numbers with a point.
+    data_lines = {record.line for record in layout.data_records}
+    # Setting the option `missing` for a column accepts its merged and error cells as missing.
+    strict_columns = {c.position: c for c in collector.columns if c.missing is None}
+    for line, position, reason in sheet.bad_cells:
+        if line in data_lines and position in strict_columns:
+            problem = f"{reason}. Fix that, or set the option missing to read it as missing."
+            collector.problems.add(line, strict_columns[position].title, problem, "bad cell")
+    collector.add_records(layout.data_records)
+    return collector
 
 
-def _from_arrow(table: Unchecked, index: Unchecked, skips: tuple[int, int], begin: Begin) -> Body:
+def _read_arrow(
+    table: pyarrow.Table,
+    index: pyarrow.Table,
+    skip_rows: int,
+    skip_footer: int,
+    make_collector: _MakeCollector,
+) -> RowCollector:
+    """Reads an Arrow table. The columns of its pandas `index` are treated as ignored columns."""
     names = [name.strip() for name in table.column_names]
-    if (rows := len(table) - sum(skips)) <= 0:
+    num_rows = len(table) - skip_rows - skip_footer
+    if num_rows <= 0:
         raise ValueError("the table has no rows.")
-    # pandas gives the row names of a CSV file this name.
-    has_row_names = names[0] in ("", "Unnamed: 0") and not dates.fields(str(table[0][0]))
-    body = begin(Head(names, len(names), [], has_row_names), None)
+    # `pandas.read_csv` calls an unnamed column of row names "Unnamed: 0".
+    has_row_names = names[0] in ("", "Unnamed: 0") and not dates.parse(str(table[0][0]))
+    collector = make_collector(Layout(names, len(names), [], has_row_names), None)
     for name, array in zip(index.column_names, index.columns, strict=True):
-        body.ignored.append(IgnoredColumn(table.num_columns, name))
+        collector.ignored.append(IgnoredColumnReader(table.num_columns, name))
         table = table.append_column(name, array)
-    frames.add_arrow(body, table.slice(skips[0], rows), skips[0])
-    return body
+    frames.add_arrow_rows(collector, table.slice(skip_rows, num_rows), skip_rows)
+    return collector

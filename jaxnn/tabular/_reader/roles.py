@@ -1,154 +1,210 @@
-"""Decides which columns are features and which is the label, from options or from a schema."""
+"""Decides which columns of a table are features and which is the label, and makes their readers.
+
+The roles come from the options of `read_table`, or from a schema: the stored description of an
+earlier table, which has one entry per feature column and one for the label.
+"""
 
 import collections
 import numbers
 import unicodedata
 from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from jaxnn._core.types import Json
-from jaxnn.tabular._reader.cells import quoted
-from jaxnn.tabular._reader.columns import Column, Kind
-from jaxnn.tabular._reader.features import kind_of
-from jaxnn.tabular._reader.head import Head
-from jaxnn.tabular._reader.ignored import IgnoredColumn
+from jaxnn.tabular._reader.cells import quote_cell
+from jaxnn.tabular._reader.columns import ColumnReader
+from jaxnn.tabular._reader.features import ColumnKind, get_kind
+from jaxnn.tabular._reader.ignored import IgnoredColumnReader
+from jaxnn.tabular._reader.layout import Layout
 
-ColumnKey = int | str
-Roles = tuple[list[Column], Column | None]
-
-
-def as_keys(keys: Iterable[ColumnKey] | ColumnKey) -> list[ColumnKey]:
-    return list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+ColumnKey: TypeAlias = str | int | np.integer  # A column's name, or its position from 0.
+# The cells that mean missing: for all columns, or by `ColumnKey`.
+MissingCells: TypeAlias = Iterable[str | float] | Mapping[Any, Iterable[str | float]]
+FeaturesAndLabel: TypeAlias = tuple[list[ColumnReader], ColumnReader | None]
 
 
-def _matches(head: Head, name: str) -> list[int]:
-    names = head.names or []
-    exact = [i for i, written in enumerate(names) if written == name]
-    return exact or [i for i, written in enumerate(names) if _folded(written) == _folded(name)]
+def as_list(values: object) -> list[Any]:
+    """Converts an iterable to a list, and wraps a string or other single value in a list."""
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        return list(values)
+    return [values]
 
 
-def _folded(name: str) -> str:
+def _match_name(layout: Layout, name: str) -> list[int]:
+    """Returns the positions of the columns with this name, ignoring case if none is exact."""
+    names = layout.names or []
+    exact = [i for i, other in enumerate(names) if other == name]
+    return exact or [i for i, other in enumerate(names) if _fold_case(other) == _fold_case(name)]
+
+
+def _fold_case(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().strip("'").casefold()
 
 
-def _find(head: Head, key: ColumnKey) -> int:
+def _find_position(layout: Layout, key: object) -> int:
+    """Returns the position of the column that `key` names. Raises unless there is exactly one."""
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
-        if not -head.width <= key < head.width:
-            raise ValueError(f"there is no column {key}: the table has {head.width}, from 0.")
-        return int(key) % head.width
+        if not -layout.width <= int(key) < layout.width:
+            raise ValueError(
+                f"there is no column {key}: the table has {layout.width} columns, numbered from 0."
+            )
+        return int(key) % layout.width
     if not isinstance(key, str):
         raise TypeError(f"a column is given by its name or its position, but got {key!r}.")
-    if head.names is None:
+    if layout.names is None:
         raise ValueError(
-            f"there is no column {quoted(key)}: the file has no header. Give a position."
+            f"there is no column {quote_cell(key)}: the file has no header. Give a position."
         )
-    found = _matches(head, key)
-    if not found:
-        some = ", ".join(map(quoted, head.names[:20])) + (", ..." if head.width > 20 else "")
-        raise ValueError(f"there is no column {quoted(key)}. The columns are {some}.")
-    if len(found) > 1:
-        raise ValueError(f"columns {found} are all named {quoted(key)}. Rename one of them.")
-    return found[0]
-
-
-def _column(head: Head, position: int, kind: Kind | None, entry: Json = None) -> Column:
-    return Column(position, head.names[position] if head.names else None, kind, entry)
-
-
-def set_missing(head: Head, columns: list[Column], missing: Json) -> None:
-    """`missing` is a list of cells for every column, or a dict of such lists by column."""
-    by_position = isinstance(missing, Mapping) and {_find(head, k): v for k, v in missing.items()}
-    for column in columns:
-        markers = (
-            (by_position or {}).get(column.position) if isinstance(missing, Mapping) else missing
+    positions = _match_name(layout, key)
+    if not positions:
+        listed = ", ".join(map(quote_cell, layout.names[:20]))
+        listed += ", ..." if layout.width > 20 else ""
+        raise ValueError(f"there is no column {quote_cell(key)}. The columns are {listed}.")
+    if len(positions) > 1:
+        raise ValueError(
+            f"columns {positions} are all named {quote_cell(key)}. Rename one of them."
         )
-        if markers is not None:
-            column.missing = [str(cell).strip() for cell in as_keys(markers)]
+    return positions[0]
 
 
-def kept(head: Head, keys: list[ColumnKey]) -> list[Column]:
-    columns = [_column(head, _find(head, key), "text") for key in keys]
+def _make_reader(
+    layout: Layout, position: int, kind: ColumnKind | None, entry: Json = None
+) -> ColumnReader:
+    return ColumnReader(position, layout.names[position] if layout.names else None, kind, entry)
+
+
+def set_missing(layout: Layout, columns: list[ColumnReader], missing: MissingCells | None) -> None:
+    """Applies the `missing` option of `read_table` to the column readers."""
+    by_position: dict[int, object]
+    if isinstance(missing, Mapping):
+        by_position = {_find_position(layout, key): cells for key, cells in missing.items()}
+    else:
+        by_position = {column.position: missing for column in columns}
     for column in columns:
-        column.is_kept, column.missing = True, []
+        cells = by_position.get(column.position)
+        if cells is not None:
+            column.missing = [str(cell).strip() for cell in as_list(cells)]
+
+
+def make_kept_readers(layout: Layout, keep: list[ColumnKey]) -> list[ColumnReader]:
+    """Returns readers that preserve the text of the columns in the `keep` option."""
+    columns = [_make_reader(layout, _find_position(layout, key), "text") for key in keep]
+    for column in columns:
+        column.is_kept = True
+        column.missing = []
     return columns
 
 
-def needed_cells(head: Head, used: list[Column], ignore: list[ColumnKey], schema: Json) -> int:
-    """How many cells a row must have. The last columns may be left off if they are ignored."""
-    spare = {_find(head, key) for key in ignore}
-    if schema and schema["header"] and schema["label"] and head.names:
-        spare |= set(range(head.width)) - set(_matches(head, schema["label"]["name"] or ""))
-    needed = (set(range(head.width)) - spare) | {column.position for column in used}
-    return max(needed) + 1
+def make_ignored_readers(layout: Layout, ignore: list[ColumnKey]) -> list[IgnoredColumnReader]:
+    positions = sorted({_find_position(layout, key) for key in ignore})
+    return [IgnoredColumnReader(i, layout.names[i] if layout.names else None) for i in positions]
 
 
-def ignored(head: Head, keys: list[ColumnKey]) -> list[IgnoredColumn]:
-    positions = sorted({_find(head, key) for key in keys})
-    return [IgnoredColumn(i, head.names[i] if head.names else None) for i in positions]
+def count_required_cells(
+    layout: Layout, columns: list[ColumnReader], ignore: list[ColumnKey], schema: Json
+) -> int:
+    """Returns the number of cells that a row must have. Trailing unused columns may be omitted."""
+    all_positions = set(range(layout.width))
+    optional = {_find_position(layout, key) for key in ignore}
+    if schema and schema["header"] and schema["label"] and layout.names:
+        optional |= all_positions - set(_match_name(layout, schema["label"]["name"] or ""))
+    required = (all_positions - optional) | {column.position for column in columns}
+    return max(required) + 1
 
 
-def from_options(
-    head: Head, label: ColumnKey | None, target: str, ignore: list[ColumnKey], text: list[ColumnKey]
-) -> Roles:
-    left_out, as_text = ({_find(head, key) for key in keys} for keys in (ignore, text))
-    where = None if label is None else _find(head, label)
-    if where in left_out:
-        raise ValueError(f"column {where} is both the label and ignored. Set the option label.")
-    left_out |= {0} if head.has_row_names else set()
-    positions = [i for i in range(head.width) if i != where and i not in left_out]
-    features = [_column(head, i, "text" if i in as_text else None) for i in positions]
+def assign_from_options(
+    layout: Layout,
+    label: ColumnKey | None,
+    target: str,
+    ignore: list[ColumnKey],
+    categorical: list[ColumnKey],
+) -> FeaturesAndLabel:
+    """Returns the readers of the features and the label, given these options of `read_table`."""
+    excluded = {_find_position(layout, key) for key in ignore}
+    text_positions = {_find_position(layout, key) for key in categorical}
+    label_position = None if label is None else _find_position(layout, label)
+    if label_position in excluded:
+        raise ValueError(
+            f"column {label_position} is both the label and ignored. Set the option label."
+        )
+    if layout.has_row_names:
+        excluded.add(0)
+    positions = [i for i in range(layout.width) if i != label_position and i not in excluded]
+    features = [_make_reader(layout, i, "text" if i in text_positions else None) for i in positions]
     if not features:
         raise ValueError(
-            f"no column is left for the features: the table has {head.width}. If it should have "
+            f"no column is left for the features: the table has {layout.width}. If it should have "
             "more, set the option delimiter."
         )
-    answer = (
-        None if where is None else _column(head, where, "text" if target == "class" else "number")
-    )
-    if answer:
-        answer.is_label, answer.is_guessed = True, where not in as_text
-    used = collections.Counter(column.name for column in [*features, answer] if column)
-    if repeated := [name for name, count in used.items() if name and count > 1]:
-        _find(head, repeated[0])
-    return features, answer
+    label_reader = None
+    if label_position is not None:
+        kind: ColumnKind = "text" if target == "class" else "number"
+        label_reader = _make_reader(layout, label_position, kind)
+        label_reader.is_label = True
+        label_reader.is_inferred = label_position not in text_positions
+    name_counts = collections.Counter(c.name for c in [*features, label_reader] if c)
+    if duplicates := [name for name, count in name_counts.items() if name and count > 1]:
+        _find_position(layout, duplicates[0])  # Raises the error for a duplicate name.
+    return features, label_reader
 
 
-def from_schema(head: Head, schema: Json, wants_label: bool, ignore: list[ColumnKey]) -> Roles:
-    entries, label = schema["columns"], schema["label"]
-    left_out = {_find(head, key) for key in ignore}
-    if head.names is not None and schema["header"]:
-        positions = [_find(head, entry["name"] or entry["position"]) for entry in entries]
-        present = label and wants_label and _matches(head, label["name"])
-        where = _find(head, label["name"]) if present else None
+def assign_from_schema(
+    layout: Layout, schema: Json, read_label: bool, ignore: list[ColumnKey]
+) -> FeaturesAndLabel:
+    """Returns the readers of the schema's features, and of its label if the table has it.
+
+    Columns are matched by name if both tables have a header, and otherwise by position.
+    """
+    entries, label_entry = schema["columns"], schema["label"]
+    excluded = {_find_position(layout, key) for key in ignore}
+    label_position = None
+    if layout.names is not None and schema["header"]:
+        positions = [_find_position(layout, e["name"] or e["position"]) for e in entries]
+        if label_entry and read_label and _match_name(layout, label_entry["name"]):
+            label_position = _find_position(layout, label_entry["name"])
         if len(set(positions)) < len(positions):
             raise ValueError("two of the schema's columns differ only in case, and one is missing.")
     else:
-        left = [i for i in range(head.width) if i not in left_out and (i or not head.has_row_names)]
-        places = _by_position(schema, left, told=bool(left_out))
-        positions = [places[entry["position"]] for entry in entries]
-        where = places.get(label["position"]) if label and wants_label else None
-    kinds = map(kind_of, entries)
+        first = 1 if layout.has_row_names else 0
+        available = [i for i in range(first, layout.width) if i not in excluded]
+        new_position = _match_positions(schema, available, has_ignore_option=bool(excluded))
+        positions = [new_position[entry["position"]] for entry in entries]
+        if label_entry and read_label:
+            label_position = new_position.get(label_entry["position"])
     features = [
-        _column(head, *arguments) for arguments in zip(positions, kinds, entries, strict=True)
+        _make_reader(layout, position, get_kind(entry), entry)
+        for position, entry in zip(positions, entries, strict=True)
     ]
-    if where is None:
+    if label_position is None:
         return features, None
-    answer = _column(head, where, "number" if label["classes"] is None else "text", label)
-    answer.is_label = True
-    return features, answer
+    kind: ColumnKind = "number" if label_entry["classes"] is None else "text"
+    label_reader = _make_reader(layout, label_position, kind, label_entry)
+    label_reader.is_label = True
+    return features, label_reader
 
 
-def _by_position(schema: Json, kept: list[int], *, told: bool) -> dict[int, int]:
-    """Where each column of the schema's file now stands, if its label or ignored ones are gone."""
+def _match_positions(
+    schema: Json, available: list[int], *, has_ignore_option: bool
+) -> dict[int, int]:
+    """Maps column positions in the schema's table to the `available` positions in the new table.
+
+    The new table may lack the label, the columns that the first table ignored, or both. The number
+    of columns must identify which of these cases applies.
+    """
     features = {entry["position"] for entry in schema["columns"]}
     label = {schema["label"]["position"]} if schema["label"] else set()
-    whole = set(range(schema["width"]))
-    layouts = [features | label, features, *([] if told else [whole, whole - label])]
-    fitting = {tuple(sorted(layout)) for layout in layouts if len(layout) == len(kept)}
-    if len(fitting) != 1:
+    cases = [features | label, features]
+    if not has_ignore_option:
+        all_columns = set(range(schema["width"]))
+        cases += [all_columns, all_columns - label]
+    matches = {tuple(sorted(case)) for case in cases if len(case) == len(available)}
+    if len(matches) != 1:
         raise ValueError(
-            f"without a header in both files, columns match by position, and {len(kept)} columns "
-            f"{'could match in two ways' if fitting else 'do not match'}: the schema has "
+            f"without a header in both files, columns match by position, and {len(available)} "
+            f"columns {'could match in two ways' if matches else 'do not match'}: the schema has "
             f"{len(features)} features in {schema['width']} columns. Name any column that is "
             "neither a feature nor the label in the option ignore, or keep the first file's layout."
         )
-    return dict(zip(fitting.pop(), kept, strict=True))
+    return dict(zip(matches.pop(), available, strict=True))

@@ -1,4 +1,7 @@
-"""From a file to blocks of whole lines, and from those to records with line numbers."""
+"""Reads a text file in blocks of complete lines, and splits them into rows of cells.
+
+Every row keeps its line number, so that an error message can point to it.
+"""
 
 import contextlib
 import csv
@@ -8,122 +11,150 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TextIO
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
-from jaxnn._core.types import Unchecked
+if TYPE_CHECKING:
+    from _csv import Reader
 
-MAX_LINE = 2**23
-WHITE_SPACE = " "  # As a separator, any run of spaces and tabs.
+MAX_LINE_LENGTH = 2**23
+WHITE_SPACE = " "  # This delimiter stands for any run of spaces and tabs.
 
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_BLANK = ' \t\n,;|"'
+# A NUL, or a byte that did not decode and that "surrogateescape" turned into a surrogate.
+_INVALID_CHARACTER = re.compile("[\0\udc80-\udcff]")
+_BLANK_LINE_CHARACTERS = ' \t\n,;|"'
 
 
 class Record(NamedTuple):
+    """One row of a file: the number of its first line, from 1, and its unparsed cells."""
+
     line: int
     cells: list[str]
 
     @property
-    def is_filled(self) -> bool:
+    def has_content(self) -> bool:
         return any(map(str.strip, self.cells))
 
 
 class Dialect(NamedTuple):
+    """The delimiter and the quote character of a text file."""
+
     delimiter: str
     quote: str = '"'
 
-    def prepared(self, line: str) -> str:
+    def normalize(self, line: str) -> str:
+        """Replaces tabs by spaces and strips the line, if the delimiter is white space."""
         return line.replace("\t", " ").strip() if self.delimiter == WHITE_SPACE else line
 
-    def reader(self, lines: Iterable[str]) -> Unchecked:
+    def make_reader(self, lines: Iterable[str]) -> "Reader":
         delimiter, quote = self
         return csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
 
 
-class Source:
-    """An open file, read once from start to end."""
+class TextSource:
+    """An open text file, which is read once from start to end."""
 
     def __init__(self, file: TextIO, encoding: str) -> None:
-        self._file, self._encoding = file, encoding
-        self.line = 1  # Of the next block's start.
+        self._file = file
+        self._encoding = encoding
+        self.next_line = 1  # The number of the first line that has not been read.
 
-    def skip(self, rows: int, footer: int) -> None:
-        """Leaves out the first lines, and the last that hold anything."""
-        for _ in range(rows):
-            if not self.block(0)[1]:
+    def skip(self, skip_rows: int, skip_footer: int) -> None:
+        """Drops the first `skip_rows` lines, and the last `skip_footer` non-blank lines."""
+        for _ in range(skip_rows):
+            if not self.read_block(0)[1]:
                 break
-        if footer:
+        if skip_footer:
             lines = self._file.readlines()
-            while lines and footer:
-                footer -= bool(lines.pop().strip(_BLANK))
+            while lines and skip_footer:
+                if lines.pop().strip(_BLANK_LINE_CHARACTERS):
+                    skip_footer -= 1
             self._file = io.StringIO("".join(lines))
 
-    def block(self, size: int) -> tuple[int, str]:
-        """The next lines, of about `size` characters in all, and the number of the first."""
-        first, text = self.line, self._file.read(size)
-        end = self._file.readline(MAX_LINE)
-        text += end
-        if len(end) == MAX_LINE:
-            line = first + text.count("\n")
-            raise ValueError(f"line {line} is longer than the limit of {MAX_LINE:,} characters.")
-        if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
-            if "\0\0\0\0" in text and "\1" in text:  # No encoding of text has both.
-                raise ValueError(
-                    "this is no text, and no workbook, Parquet or Feather file. Save the table as "
-                    "CSV, or pass a DataFrame."
-                )
-            before = text[: bad.start()].split("\n")
+    def read_block(self, size: int) -> tuple[int, str]:
+        """Reads `size` characters and the rest of that line, so a size of 0 reads one line.
+
+        Returns:
+            The number of the block's first line, and the text, which is "" at the end of the file.
+        """
+        first_line = self.next_line
+        text = self._file.read(size)
+        rest_of_line = self._file.readline(MAX_LINE_LENGTH)
+        text += rest_of_line
+        if len(rest_of_line) == MAX_LINE_LENGTH:
+            line = first_line + text.count("\n")
             raise ValueError(
-                f"line {first + len(before) - 1}, column {len(before[-1]) + 1} of the text: "
-                + ("it has a NUL byte. Remove it." if bad[0] == "\0" else _not_in(self._encoding))
+                f"line {line} is longer than the limit of {MAX_LINE_LENGTH:,} characters."
             )
+        if "\0" in text or not text.isascii():
+            self._check_characters(first_line, text)
         if text and not text.endswith("\n"):
             text += "\n"
-        self.line += text.count("\n")
-        return first, text.removeprefix("\ufeff") if first == 1 else text
+        self.next_line += text.count("\n")
+        return first_line, text.removeprefix("\ufeff") if first_line == 1 else text
 
-    def records(self, first: int, text: str, dialect: Dialect) -> list[Record]:
-        """Splits a block. It reads on while a quote is open."""
-        lines, start = text.split("\n")[:-1], 0
-        found, width = list[Record](), 0
+    def _check_characters(self, first_line: int, text: str) -> None:
+        """Raises if the text has a NUL, or a byte that is invalid in the encoding."""
+        invalid = _INVALID_CHARACTER.search(text)
+        if not invalid:
+            return
+        if "\0\0\0\0" in text and "\1" in text:  # No text encoding produces both.
+            raise ValueError(
+                "the file is binary, and is not a workbook, Parquet or Feather file. Save the "
+                "table as CSV, or pass a DataFrame."
+            )
+        lines_before = text[: invalid.start()].split("\n")
+        line, column = first_line + len(lines_before) - 1, len(lines_before[-1]) + 1
+        is_nul = invalid[0] == "\0"
+        problem = "it has a NUL byte. Remove it." if is_nul else _encoding_message(self._encoding)
+        raise ValueError(f"line {line}, column {column} of the text: {problem}")
 
-        def feed() -> Iterator[str]:
-            yield from (dialect.prepared(line) + "\n" for line in lines)
-            while more := self.block(0)[1]:
-                lines.append(more[:-1])
-                yield more
-            raise _unclosed(first + start, lines[start], dialect)
+    def split_records(self, first_line: int, text: str, dialect: Dialect) -> list[Record]:
+        """Splits a block into records, and reads further lines if it ends inside a quoted cell."""
+        lines = text.split("\n")[:-1]
+        start = 0  # The index in `lines` at which the current record starts.
+        records: list[Record] = []
+        previous_width = 0
 
-        reader = dialect.reader(feed())
+        def iter_lines() -> Iterator[str]:
+            yield from (dialect.normalize(line) + "\n" for line in lines)
+            while extra_line := self.read_block(0)[1]:
+                lines.append(extra_line[:-1])
+                yield extra_line
+            raise _unclosed_quote_error(first_line + start, lines[start], dialect)
+
+        reader = dialect.make_reader(iter_lines())
         while (start := reader.line_num) < len(lines):
+            line = first_line + start
             try:
                 cells = next(reader)
             except csv.Error as error:
                 if reader.line_num > start + 1:
-                    raise _unclosed(first + start, lines[start], dialect) from error
+                    raise _unclosed_quote_error(line, lines[start], dialect) from error
                 raise ValueError(
-                    f"line {first + start} has a cell longer than the limit of "
+                    f"line {line} has a cell longer than the limit of "
                     f"{csv.field_size_limit():,} characters. Shorten it, or check the delimiter."
                 ) from error
             if reader.line_num > start + 1:
-                # A later quote closed this one. Inside is a line break, or rows that it swallowed.
-                counts = (line.count(dialect.delimiter) for line in lines[start : start + 2])
-                if min(counts) >= (width or len(cells)) - 1:
-                    raise _unclosed(first + start, lines[start], dialect)
-            found.append(Record(first + start, cells))
-            width = len(cells) if found[-1].is_filled else width
-        return found
+                # The record spans several lines. Either a cell has a line break, or a stray quote
+                # has swallowed rows, in which case each line has a full row's delimiters.
+                counts = (text.count(dialect.delimiter) for text in lines[start : start + 2])
+                if min(counts) >= (previous_width or len(cells)) - 1:
+                    raise _unclosed_quote_error(line, lines[start], dialect)
+            records.append(Record(line, cells))
+            if records[-1].has_content:
+                previous_width = len(cells)
+        return records
 
 
-def _unclosed(line: int, text: str, dialect: Dialect) -> ValueError:
-    column = len(next(dialect.reader([text[:100_000]]))) - 1
+def _unclosed_quote_error(line: int, text: str, dialect: Dialect) -> ValueError:
+    column = len(next(dialect.make_reader([text[:100_000]]))) - 1
     return ValueError(
         f"line {line}, column {column}: a quote is opened and not closed in this row. "
         "Close it or remove it."
     )
 
 
-def _not_in(encoding: str) -> str:
+def _encoding_message(encoding: str) -> str:
     return (
         f"this is not {encoding} text. Save the file as UTF-8 CSV, or set the option encoding, "
         "for example to cp1252."
@@ -131,16 +162,16 @@ def _not_in(encoding: str) -> str:
 
 
 @contextlib.contextmanager
-def opened(raw: io.BufferedReader, encoding: str) -> Iterator[Source]:
-    """The text of a file that is gzipped or not."""
+def open_text(raw: io.BufferedReader, encoding: str) -> Iterator[TextSource]:
+    """Decodes a binary file as text, and decompresses it first if it is gzipped."""
     stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
     try:
-        if encoding == "utf-8-sig":  # The default stands for any UTF.
+        if encoding == "utf-8-sig":  # The default encoding stands for any of UTF-8, 16 and 32.
             encoding = json.detect_encoding(stream.peek(4))
-        # Bytes that do not decode are kept, so that the message can say where they are.
+        # Bytes that do not decode are kept, so that the error message can locate them.
         with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as file:
-            yield Source(file, encoding)
+            yield TextSource(file, encoding)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"the gzip data is cut off or damaged ({error}).") from error
     except UnicodeError as error:
-        raise ValueError(_not_in(encoding)) from error
+        raise ValueError(_encoding_message(encoding)) from error

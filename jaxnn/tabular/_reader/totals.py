@@ -1,45 +1,77 @@
-"""Finds rows that sum up the others."""
+"""Finds summary rows, such as totals and averages, which must not be read as data."""
 
 import numpy as np
 
 from jaxnn.tabular._reader import cells
-from jaxnn.tabular._reader.columns import Column
+from jaxnn.tabular._reader.columns import ColumnReader
 from jaxnn.tabular._reader.problems import Problems
 
-_MEND = "Remove it, or set the option skip_footer if it is at the end."
+_ADVICE = "Remove it, or set the option skip_footer if it is at the end."
 
 
-def _sums_up(column: Column, row: int, start: int = 0, *, as_mean: bool = False) -> bool:
-    above = (values := column.whole())[start:row][~np.isnan(values[start:row])]
-    figure = above.sum() / (max(1, len(above)) if as_mean else 1)
-    return bool(np.count_nonzero(above) > 1 and abs(values[row] - figure) < 1e-4 * abs(figure))
-
-
-def rows_of_totals(
-    columns: list[Column], lines: np.ndarray, problems: Problems, *, may_go: bool
+def find_total_rows(
+    columns: list[ColumnReader], lines: np.ndarray, problems: Problems, *, may_drop: bool
 ) -> np.ndarray:
-    """Marks the rows that say so and do add up. Others that look like it are problems."""
-    numeric, last = [c for c in columns if c.kind == "number"], len(lines) - 1
-    for column in (c for c in columns if c.kind == "text"):
-        entry = column.entry or {}
-        new = column.codes.keys() - {*(entry.get("categories") or entry.get("classes") or ())}
-        is_named = np.isin(column.whole(), [column.codes[c] for c in filter(cells.is_total, new)])
-        if not 0 < 3 * len(rows := np.flatnonzero(is_named)) <= len(lines):
+    """Returns a boolean mask of the rows to drop because they are totals.
+
+    A row is dropped, with a warning, only if it has a caption such as "Total" and its numbers add
+    up. Other rows that look like summaries are recorded in `problems`.
+
+    Args:
+        columns: The table's columns, with all rows read.
+        lines: The line number of each row.
+        problems: Collects the errors.
+        may_drop: If False, a verified row of totals is an error too.
+    """
+    numeric = [column for column in columns if column.kind == "number"]
+    last_row = len(lines) - 1
+    for column in columns:
+        if column.kind != "text":
             continue
-        pairs = list(zip(rows.tolist(), [0, *(rows[:-1] + 1)], strict=True))
-        sums = [sum(_sums_up(c, *pair) for pair in pairs) for c in numeric] or [0]
-        if max(sums) == len(rows) and 2 * np.count_nonzero(sums) > len(sums) and may_go:
+        entry = column.entry or {}  # The column's description in an earlier table's schema.
+        known = set(entry.get("categories") or entry.get("classes") or ())
+        captions = filter(cells.is_total_label, column.codes.keys() - known)
+        has_caption = np.isin(column.to_array(), [column.codes[cell] for cell in captions])
+        rows = np.flatnonzero(has_caption)
+        if not 0 < 3 * len(rows) <= len(lines):
+            continue
+        # Each captioned row may be the subtotal of the rows since the previous captioned row.
+        sections = list(zip([0, *(rows[:-1] + 1)], rows.tolist(), strict=True))
+        # For each numeric column, the number of captioned rows that add up.
+        num_sums = [
+            sum(_is_summary(other, row, start) for start, row in sections) for other in numeric
+        ] or [0]
+        most_columns_add_up = 2 * np.count_nonzero(num_sums) > len(num_sums)
+        if max(num_sums) == len(rows) and most_columns_add_up and may_drop:
             problems.warn(lines[rows[0]], column.title, "rows of totals like this are left out.")
-            return is_named
-        is_footer = rows[0] >= max(last - 1, 5) and (column.is_guessed or entry)
-        if is_footer or 2 * max(sums) >= len(rows):
-            mend = f"{_MEND} If it is data, name the column in the option categorical."
-            problems.add(lines[rows[0]], column.title, f"the row looks like a summary. {mend}")
-    # By chance a short column of small or signed numbers adds up too, but is then not far ahead.
-    sizes = (abs(c.whole()) for c in numeric if last > 5 and _sums_up(c, last))
-    is_sum = any(size[last] > 2.5 * np.nanmax(size[:last]) for size in sizes)
-    is_mean = len(numeric) > 1 and all(_sums_up(c, last, as_mean=True) for c in columns)
-    if (is_sum or (is_mean and last > 5)) and not problems.count_at(lines[last]):
-        problem = f"the row holds the sum or the mean of the others. {_MEND} Or move it, if data."
-        problems.add(lines[last], numeric[0].title, problem)
+            return has_caption
+        is_footer = rows[0] >= max(last_row - 1, 5) and (column.is_inferred or entry)
+        if is_footer or 2 * max(num_sums) >= len(rows):
+            advice = f"{_ADVICE} If it is data, name the column in the option categorical."
+            problems.add(lines[rows[0]], column.title, f"the row looks like a summary. {advice}")
+    _check_last_row(columns, lines, problems)
     return np.zeros(len(lines), bool)
+
+
+def _check_last_row(columns: list[ColumnReader], lines: np.ndarray, problems: Problems) -> None:
+    """Records a problem if the last row has no caption, but is the sum or mean of the others."""
+    numeric = [column for column in columns if column.kind == "number"]
+    last = len(lines) - 1
+    # A short column of small or signed numbers can add up by chance, so the last value must also
+    # be much larger than the others.
+    magnitudes = (abs(c.to_array()) for c in numeric if last > 5 and _is_summary(c, last))
+    is_sum = any(values[last] > 2.5 * np.nanmax(values[:last]) for values in magnitudes)
+    is_mean = len(numeric) > 1 and all(_is_summary(c, last, as_mean=True) for c in columns)
+    if (is_sum or (is_mean and last > 5)) and not problems.count_at(lines[last]):
+        problem = (
+            f"the row holds the sum or the mean of the others. {_ADVICE} If it is data, move it up."
+        )
+        problems.add(lines[last], numeric[0].title, problem)
+
+
+def _is_summary(column: ColumnReader, row: int, start: int = 0, *, as_mean: bool = False) -> bool:
+    """Returns whether the value in `row` is the sum, or the mean, of the rows `start:row`."""
+    values = column.to_array()
+    above = values[start:row][~np.isnan(values[start:row])]
+    expected = above.sum() / (max(1, len(above)) if as_mean else 1)
+    return bool(np.count_nonzero(above) > 1 and abs(values[row] - expected) < 1e-4 * abs(expected))

@@ -1,4 +1,9 @@
-"""A workbook's sheet as rows of text, and the cells in it that only seem to be empty."""
+"""Reads one sheet of an Excel or OpenDocument workbook as rows of text.
+
+The calamine library reads the values, but returns an empty cell for a merged cell, an error such as
+`#DIV/0!` or a formula that was never computed. Treating those as missing would hide a mistake, so
+this module finds them in the workbook's XML.
+"""
 
 import functools
 import re
@@ -8,20 +13,24 @@ from typing import BinaryIO, NamedTuple
 from xml.etree import ElementTree
 
 from jaxnn._core import checks
-from jaxnn.tabular._reader.cells import quoted
+from jaxnn.tabular._reader.cells import quote_cell
 from jaxnn.tabular._reader.source import Record
 
-Hole = tuple[int, int, str]  # The line, the position and the problem of a cell that seems empty.
-_MERGED, _NO_VALUE = "the cell is merged with another", "the cell's formula has no stored value"
+BadCell = tuple[int, int, str]  # The line, the column, and the reason why the cell has no value.
+_MERGED = "the cell is merged with another"
+_NO_VALUE = "the cell's formula has no stored value"
 
 
 class Sheet(NamedTuple):
+    """The rows of a sheet, and the cells in it that only appear to be empty."""
+
     records: list[Record]
-    holes: list[Hole]
-    advice: str  # For an error, if another sheet may be the one that was meant.
+    bad_cells: list[BadCell]
+    advice: str  # A note for error messages, if the user may have meant another sheet.
 
 
 def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
+    """Reads the sheet with this name or position, or by default the first visible non-empty one."""
     try:
         import python_calamine
     except ImportError as error:
@@ -31,86 +40,98 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
     except python_calamine.CalamineError as error:
         raise ValueError("this is a zip archive or a damaged workbook. Save it as CSV.") from error
     names, advice = book.sheet_names, ""
-    sheet_named = functools.partial(book.get_sheet_by_name, load_merged_cells=False)
-    listed = ", ".join(map(quoted, names))
+    get_sheet = functools.partial(book.get_sheet_by_name, load_merged_cells=False)
+    listed = ", ".join(map(quote_cell, names))
     if sheet is None:
         visible = python_calamine.SheetVisibleEnum.Visible
-        shown = [each.name for each in book.sheets_metadata if each.visible == visible]
-        filled = [name for name in shown if sheet_named(name).height] or names[:1]
-        if len(filled) > 1:
-            advice = f"of the sheets {listed}, {quoted(filled[0])} is read. Set the option sheet."
+        visible_names = [info.name for info in book.sheets_metadata if info.visible == visible]
+        candidates = [name for name in visible_names if get_sheet(name).height] or names[:1]
+        sheet = candidates[0]
+        if len(candidates) > 1:
+            advice = f"of the sheets {listed}, {quote_cell(sheet)} is read. Set the option sheet."
             checks.warn(advice)
-        sheet = filled[0]
     elif str(sheet) not in names and sheet not in range(len(names)):
         raise ValueError(f"there is no sheet {sheet!r}. The sheets are {listed}.")
     name = str(sheet) if str(sheet) in names else names[int(sheet)]
-    found = sheet_named(name)
-    top, left = found.start or (0, 0)
-    records = [Record(i, list(map(_text, row))) for i, row in enumerate(found.to_python(), top + 1)]
-    inner = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-    # The library that reads the values does not tell why a cell has none.
-    if "xl/workbook.xml" in inner or "content.xml" in inner:
-        holes = (_in_ods if "content.xml" in inner else _in_xlsx)(zipfile.ZipFile(file), name)
-        return Sheet(records, [(line, i - left, why) for line, i, why in holes], advice)
-    why = "this kind of workbook does not tell an empty cell from a merged one or an error"
-    empty = [
-        (line, i, why) for line, row in records if any(row) for i, c in enumerate(row) if not c
+
+    worksheet = get_sheet(name)
+    top, left = worksheet.start or (0, 0)
+    records = [
+        Record(line, list(map(_format_cell, row)))
+        for line, row in enumerate(worksheet.to_python(), top + 1)
     ]
-    return Sheet(records, empty, advice)
+    zipped_files = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+    if "xl/workbook.xml" in zipped_files or "content.xml" in zipped_files:
+        find = _find_bad_ods_cells if "content.xml" in zipped_files else _find_bad_xlsx_cells
+        bad_cells = find(zipfile.ZipFile(file), name)
+        return Sheet(records, [(line, i - left, reason) for line, i, reason in bad_cells], advice)
+    # The binary formats .xls and .xlsb have no XML, so every empty cell is suspect.
+    reason = "this kind of workbook does not tell an empty cell from a merged one or an error"
+    empty_cells = [
+        (line, i, reason)
+        for line, row in records
+        if any(row)
+        for i, cell in enumerate(row)
+        if not cell
+    ]
+    return Sheet(records, empty_cells, advice)
 
 
-def _text(cell: object) -> str:
+def _format_cell(cell: object) -> str:
     if not isinstance(cell, float):
         return str(cell)
     return f"{cell:.0f}" if cell.is_integer() and abs(cell) < 2**53 else f"{cell!r}"
 
 
-def _in_xlsx(book: zipfile.ZipFile, name: str) -> Iterator[Hole]:
-    nodes = _elements(book, "xl/workbook.xml")
-    sheet = next(node for node in nodes if node.get("name") == name and node.tag.endswith("sheet"))
-    link = next(value for key, value in sheet.items() if key.endswith("}id"))
-    links = _elements(book, "xl/_rels/workbook.xml.rels")
-    target = next(node.attrib["Target"] for node in links if node.get("Id") == link)
-    for element in _elements(book, target[1:] if target.startswith("/") else f"xl/{target}"):
-        tag, place = element.tag.split("}")[-1], element.get("r")
+def _find_bad_xlsx_cells(book: zipfile.ZipFile, sheet_name: str) -> Iterator[BadCell]:
+    nodes = _iter_xml(book, "xl/workbook.xml")
+    sheet = next(n for n in nodes if n.get("name") == sheet_name and n.tag.endswith("sheet"))
+    link_id = next(value for key, value in sheet.items() if key.endswith("}id"))
+    links = _iter_xml(book, "xl/_rels/workbook.xml.rels")
+    path = next(node.attrib["Target"] for node in links if node.get("Id") == link_id)
+    for element in _iter_xml(book, path[1:] if path.startswith("/") else f"xl/{path}"):
+        tag, reference = element.tag.split("}")[-1], element.get("r")
         if tag == "row":
-            element.clear()
+            element.clear()  # Frees the memory of its cells.
         elif tag == "mergeCell":
-            yield *_place(element.attrib["ref"].split(":")[-1]), _MERGED
-        elif tag == "c" and place:
-            value, kind = element.findtext("{*}v"), element.get("t", "")
-            if kind == "e" and value != "#N/A":
-                yield *_place(place), f"the cell has the error {quoted(value or '')}"
-            elif element.find("{*}f") is not None and not value and "str" not in kind.lower():
-                yield *_place(place), _NO_VALUE
+            yield *_parse_reference(element.attrib["ref"].split(":")[-1]), _MERGED
+        elif tag == "c" and reference:  # A cell, with its value in <v> and its formula in <f>.
+            value, cell_type = element.findtext("{*}v"), element.get("t", "")
+            if cell_type == "e" and value != "#N/A":
+                reason = f"the cell has the error {quote_cell(value or '')}"
+                yield *_parse_reference(reference), reason
+            elif element.find("{*}f") is not None and not value and "str" not in cell_type.lower():
+                yield *_parse_reference(reference), _NO_VALUE
 
 
-def _in_ods(book: zipfile.ZipFile, name: str) -> Iterator[Hole]:
-    def said(node: ElementTree.Element) -> dict[str, str]:
+def _find_bad_ods_cells(book: zipfile.ZipFile, sheet_name: str) -> Iterator[BadCell]:
+    def get_attributes(node: ElementTree.Element) -> dict[str, str]:
+        """Returns a node's attributes, without their XML namespaces."""
         return {key.split("}")[-1]: value for key, value in node.items()}
 
-    tables = (node for node in _elements(book, "content.xml") if node.tag.endswith("}table"))
+    sheets = (node for node in _iter_xml(book, "content.xml") if node.tag.endswith("}table"))
+    sheet = next(node for node in sheets if get_attributes(node)["name"] == sheet_name)
     line = 1
-    for row in next(t for t in tables if said(t)["name"] == name).iterfind(".//{*}table-row"):
+    for row in sheet.iterfind(".//{*}table-row"):
         position = 0
         for cell in row:
-            facts, text = said(cell), "".join(cell.itertext()).strip()
+            attributes, text = get_attributes(cell), "".join(cell.itertext()).strip()
             if cell.tag.endswith("covered-table-cell") and not text:
                 yield line, position, _MERGED
-            elif "formula" in facts and text.startswith(("#", "Err:")) and text != "#N/A":
-                yield line, position, f"the cell has the error {quoted(text)}"
-            elif "formula" in facts and not (text or len(cell) or "value-type" in facts):
+            elif "formula" in attributes and text.startswith(("#", "Err:")) and text != "#N/A":
+                yield line, position, f"the cell has the error {quote_cell(text)}"
+            elif "formula" in attributes and not (text or len(cell) or "value-type" in attributes):
                 yield line, position, _NO_VALUE
-            position += int(facts.get("number-columns-repeated", 1))
-        line += int(said(row).get("number-rows-repeated", 1))
+            position += int(attributes.get("number-columns-repeated", 1))
+        line += int(get_attributes(row).get("number-rows-repeated", 1))
 
 
-def _elements(book: zipfile.ZipFile, name: str) -> Iterator[ElementTree.Element]:
-    with book.open(name) as part:
-        yield from (element for _, element in ElementTree.iterparse(part))
+def _iter_xml(book: zipfile.ZipFile, path: str) -> Iterator[ElementTree.Element]:
+    with book.open(path) as file:
+        yield from (element for _, element in ElementTree.iterparse(file))
 
 
-def _place(reference: str) -> tuple[int, int]:
-    """The line from 1 and the column from 0 of a reference such as `AB12`."""
+def _parse_reference(reference: str) -> tuple[int, int]:
+    """Converts a cell reference such as `AB12` to its line, from 1, and its column, from 0."""
     letters, line = re.findall(r"[A-Z]+|\d+", reference)
     return int(line), sum(26**i * (ord(c) - ord("A") + 1) for i, c in enumerate(letters[::-1])) - 1

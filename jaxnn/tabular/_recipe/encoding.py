@@ -1,4 +1,11 @@
-"""From a table's features to what the networks train on."""
+"""Fits the preprocessing that turns a table's features into the inputs of the networks.
+
+The preprocessing is a scaler followed by a `TableColumns` layer. Its output has three sections:
+scaled numbers, 0/1 flags, and a category code for each text column that needs an embedding.
+
+A scaler is a dict of arrays with one value per one-hot feature. `standardize` computes
+`(x - mean) / scale`, clips that to `[-limit, limit]`, and replaces NaN by `missing`.
+"""
 
 from typing import NamedTuple
 
@@ -6,129 +13,160 @@ import numpy as np
 
 from jaxnn._core.types import State
 from jaxnn._data.scaling import Scaler, standardize
-from jaxnn.tabular._layers import LIMIT, MISSING, TableColumns, TableFeatures
-from jaxnn.tabular._reader.dates import CYCLES
-from jaxnn.tabular._reader.features import Coded, in_pieces
+from jaxnn.tabular._layers import CLIP_LIMIT, MISSING_VALUE, TableColumns, TableFeatures
+from jaxnn.tabular._reader.dates import PERIOD_DAYS
+from jaxnn.tabular._reader.features import CompactFeatures
+from jaxnn.tabular._reader.table import iter_pieces
 
-_MOST_FLAGS = 48  # A column with more categories gets an embedding.
-_EMBEDDING = 8
-_SAMPLE = 50_000
+_MAX_ONE_HOT_CATEGORIES = 48  # A column with more categories gets an embedding.
+_EMBEDDING_SIZE = 8
+_MAX_QUANTILE_ROWS = 50_000
 
 
 class Encoding(NamedTuple):
+    """A fitted preprocessing, and its result on the training table.
+
+    Attributes:
+        scaler: The argument of `standardize`.
+        columns: The layer that selects among the standardized features.
+        num_numbers: How many of that layer's outputs are scaled numbers.
+        x: The preprocessed table, in float32.
+        train_mask: The rows that the scaler was fitted on, or None for all rows.
+    """
+
     scaler: Scaler
     columns: TableColumns
-    numbers: int
-    x: np.ndarray  # After both, in float32.
-    known: np.ndarray | None = None  # The rows by which it is scaled, if those are not all.
+    num_numbers: int
+    x: np.ndarray
+    train_mask: np.ndarray | None = None
 
-    def layer(self, bins: int, waves: int) -> TableFeatures:
-        """The networks' first layer."""
-        sizes = tuple(stop - start for start, stop in self.columns.coded)
-        flags = len(self.columns.kept) - self.numbers
-        return TableFeatures(self.numbers, flags, sizes, _EMBEDDING, bins, waves)
+    def make_input_layer(self, bins: int, waves: int) -> TableFeatures:
+        """Returns a network's first layer, with this many bins and periodic features per number."""
+        categories = tuple(stop - start for start, stop in self.columns.coded)
+        num_flags = len(self.columns.kept) - self.num_numbers
+        return TableFeatures(self.num_numbers, num_flags, categories, _EMBEDDING_SIZE, bins, waves)
 
-    def bins(self, bins: int) -> State:
-        """Its state, with the bins at the quantiles of the rows that are known."""
-        x = self.x if self.known is None else self.x[self.known]
-        state = {name: np.zeros((bins, self.numbers), np.float32) for name in ("edge", "slope")}
-        for i, column in enumerate(x[:: 1 + len(x) // _SAMPLE, : self.numbers].T):
-            column = column[column != MISSING]
-            edges, shares = np.unique(column), np.linspace(0, 1, bins + 1)
-            if len(edges) > bins + 1:  # A value that fills several bins leaves them to the others.
-                column = np.concatenate([edges] * -(-len(column) // len(edges) // 4) + [column])
-                edges = np.unique(np.quantile(column, shares, method="nearest"))
-            count = max(0, len(edges) - 1)
-            state["edge"][:count, i] = edges[:-1] / 2 + edges[1:] / 2
-            state["slope"][:count, i] = 1 / np.maximum(np.diff(edges), 1e-6)
+    def fit_bins(self, bins: int) -> State:
+        """Returns the state of the input layer, with bins at the quantiles of the training rows."""
+        x = self.x if self.train_mask is None else self.x[self.train_mask]
+        state = {name: np.zeros((bins, self.num_numbers), np.float32) for name in ("edge", "slope")}
+        sample = x[:: 1 + len(x) // _MAX_QUANTILE_ROWS, : self.num_numbers]
+        for i, column in enumerate(sample.T):
+            column = column[column != MISSING_VALUE]
+            edges = np.unique(column)
+            if len(edges) > bins + 1:
+                # Mix in extra copies of every distinct value, so that a very frequent value does
+                # not use up most of the quantiles.
+                copies = -(-len(column) // len(edges) // 4)
+                column = np.concatenate([edges] * copies + [column])
+                quantiles = np.quantile(column, np.linspace(0, 1, bins + 1), method="nearest")
+                edges = np.unique(quantiles)
+            used_bins = max(0, len(edges) - 1)
+            state["edge"][:used_bins, i] = edges[:-1] / 2 + edges[1:] / 2
+            state["slope"][:used_bins, i] = 1 / np.maximum(np.diff(edges), 1e-6)
         return state
 
 
 def _center_and_scale(values: np.ndarray) -> tuple[float, float]:
-    """The median, and the spread between the quartiles or, if that is slight, half the range."""
-    low, first, median, third, high = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])
-    inner = np.ptp(np.quantile(values, [0.01, 0.99]))
-    return median, max(third - first, inner / 16) if third > first else (inner or high - low) / 2
+    """Returns the median and the interquartile range, with fallbacks if that range is tiny."""
+    low, first_quartile, median, third_quartile, high = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])
+    inner_range = np.ptp(np.quantile(values, [0.01, 0.99]))
+    if third_quartile > first_quartile:
+        return median, max(third_quartile - first_quartile, inner_range / 16)
+    return median, (inner_range or high - low) / 2
 
 
-def encode(table: Coded) -> Encoding:
-    """A feature that never varies is left out, so that it counts in no later file either."""
-    width = table.shape[1]
+def fit_encoding(features: CompactFeatures) -> Encoding:
+    """Fits the preprocessing. Constant features are dropped, so they cannot affect new data."""
+    width = features.shape[1]
     scaler = {"mean": np.zeros(width), "scale": np.ones(width), "missing": np.zeros(width)}
-    scaler["limit"] = np.full(width, LIMIT)
-    numbers, flags, coded = list[int](), list[int](), []
-    for entry, name, wide, narrow in table.spans:
-        values = table.values[:, narrow]
+    scaler["limit"] = np.full(width, CLIP_LIMIT)
+    numbers: list[int] = []  # These three hold indices of one-hot features.
+    flags: list[int] = []
+    embedded: list[tuple[int, int]] = []
+    for entry, name, one_hot, compact in features.spans:
+        values = features.values[:, compact]
         if np.isinf(values).any():
             raise ValueError(f"{name!r} has an infinite value. Make it NaN to count as missing.")
         if entry["categories"] is None:
-            for i, column in enumerate(values.T, wide.start):
+            for i, column in enumerate(values.T, one_hot.start):
                 present = column[~np.isnan(column)]
                 if not len(present):
                     continue
+                has_missing = len(present) < len(column)
                 low, high = present.min(), present.max()
                 if high - low <= 8 * np.finfo(float).eps * abs(high):
-                    if len(present) < len(column):
-                        scaler["mean"][i], scaler["missing"][i] = low, MISSING
+                    if has_missing:  # The value is constant, but being missing may be informative.
+                        scaler["mean"][i], scaler["missing"][i] = low, MISSING_VALUE
                         numbers.append(i)
-                elif ((present == low) | (present == high)).all() and len(present) == len(column):
+                elif ((present == low) | (present == high)).all() and not has_missing:
                     scaler["mean"][i], scaler["scale"][i] = low, high - low
                     scaler["missing"][i] = (present == high).mean()
                     flags.append(i)
                 else:
                     scaler["mean"][i], scaler["scale"][i] = _center_and_scale(present)
-                    scaler["missing"][i] = MISSING if len(present) < len(column) else 0
+                    scaler["missing"][i] = MISSING_VALUE if has_missing else 0
                     numbers.append(i)
-        elif wide.stop - wide.start > _MOST_FLAGS and not np.isnan(values).all():
-            coded.append((wide.start, wide.stop))
+        elif one_hot.stop - one_hot.start > _MAX_ONE_HOT_CATEGORIES and not np.isnan(values).all():
+            embedded.append((one_hot.start, one_hot.stop))
         else:
             seen, counts = np.unique(values[values >= 0], return_counts=True)
-            flags += (wide.start + seen[counts < len(values)].astype(int)).tolist()
-    if not numbers and not flags and not coded:  # The model can still learn the labels' mean.
-        scaler["limit"][0], flags = 0, [0]
-    columns = TableColumns(width, (*numbers, *flags), tuple(coded))
-    return Encoding(scaler, columns, len(numbers), _applied(scaler, columns, table))
+            flags += (one_hot.start + seen[counts < len(values)].astype(int)).tolist()
+    if not numbers and not flags and not embedded:
+        # Give the model one input that is always 0, so that it can still learn the mean label.
+        scaler["limit"][0] = 0
+        flags = [0]
+    columns = TableColumns(width, (*numbers, *flags), tuple(embedded))
+    return Encoding(scaler, columns, len(numbers), _preprocess(scaler, columns, features))
 
 
-def _applied(scaler: Scaler, columns: TableColumns, table: Coded) -> np.ndarray:
-    pieces = (standardize(scaler, piece).astype(np.float32) for piece in in_pieces(table))
-    return np.concatenate([columns.pick(piece, np) for piece in pieces])
+def _preprocess(scaler: Scaler, columns: TableColumns, features: CompactFeatures) -> np.ndarray:
+    pieces = (standardize(scaler, piece).astype(np.float32) for piece in iter_pieces(features))
+    return np.concatenate([columns.select(piece, np) for piece in pieces])
 
 
-def trends(table: Coded, times: np.ndarray | None) -> list[int]:
-    """The columns of numbers that only rise or only fall with time, as the date itself does."""
+def find_trends(features: CompactFeatures, times: np.ndarray | None) -> list[int]:
+    """Returns the indices in `features.values` of the columns that are monotonic in time."""
     if times is None:
         return []
-    order, found = np.argsort(times, kind="stable"), []
-    for place in (span.coded.start for span in table.spans if span.entry["categories"] is None):
-        column = table.values[order, place]
-        steps = np.diff(column[~np.isnan(column)])
-        if np.count_nonzero(steps) > 1 and ((steps >= 0).all() or (steps <= 0).all()):
-            found.append(place)
-    return found
+    order = np.argsort(times, kind="stable")
+    trends = []
+    for span in features.spans:
+        if span.entry["categories"] is None:
+            column = features.values[order, span.compact.start]
+            diffs = np.diff(column[~np.isnan(column)])
+            if np.count_nonzero(diffs) > 1 and ((diffs >= 0).all() or (diffs <= 0).all()):
+                trends.append(span.compact.start)
+    return trends
 
 
-def by_the_past(whole: Encoding, table: Coded, known: np.ndarray, trending: list[int]) -> Encoding:
-    """The same columns, scaled by the `known` rows alone.
+def refit_on_past(
+    encoding: Encoding, features: CompactFeatures, train_mask: np.ndarray, trends: list[int]
+) -> Encoding:
+    """Refits the scaling of the numbers on the rows in `train_mask`, for a time-ordered fold.
 
-    A trend is held at its latest value, since a drift need not go on. A cycle counts once it has
-    come round twice: until then it is just another way to tell the date.
+    The columns in `trends` are clipped to their training range, because a trend need not continue.
+    A periodic feature, such as the time of year, is zeroed until the training rows span two
+    periods. Before that, it would only be another way to encode the date.
     """
-    scaler = {name: np.array(array) for name, array in whole.scaler.items()}
-    numbers = whole.columns.kept[: whole.numbers]
-    for entry, _, wide, narrow in table.spans:
-        columns = table.values[known, narrow].T
-        days = np.fmax.reduce(columns[0]) - np.fmin.reduce(columns[0])
-        for offset, part in enumerate(entry.get("date", [""])):
-            i, present = wide.start + offset, columns[offset][~np.isnan(columns[offset])]
+    scaler = {name: np.array(array) for name, array in encoding.scaler.items()}
+    numbers = encoding.columns.kept[: encoding.num_numbers]
+    for entry, _, one_hot, compact in features.spans:
+        columns = features.values[train_mask, compact].T
+        days_spanned = np.fmax.reduce(columns[0]) - np.fmin.reduce(columns[0])  # If it is a date.
+        # A date has several features, with names such as "days" and "year sin". Others have one.
+        for offset, name in enumerate(entry.get("date", [""])):
+            i = one_hot.start + offset
             if i not in numbers:
                 continue
-            cycle = CYCLES.get(part.partition(" ")[0], 0) * (narrow.start in trending)
-            if not len(present) or not np.ptp(present) or days < 2 * cycle:
+            present = columns[offset][~np.isnan(columns[offset])]
+            period = PERIOD_DAYS.get(name.partition(" ")[0], 0) if compact.start in trends else 0
+            if not len(present) or not np.ptp(present) or days_spanned < 2 * period:
                 scaler["limit"][i] = 0
-            elif narrow.start + offset in trending:
+            elif compact.start + offset in trends:  # Maps the training range to [-2, 2].
                 scaler["mean"][i] = present.min() / 2 + present.max() / 2
                 scaler["scale"][i], scaler["limit"][i] = np.ptp(present) / 4, 2
             else:
                 scaler["mean"][i], scaler["scale"][i] = _center_and_scale(present)
-    return whole._replace(scaler=scaler, x=_applied(scaler, whole.columns, table), known=known)
+    x = _preprocess(scaler, encoding.columns, features)
+    return encoding._replace(scaler=scaler, x=x, train_mask=train_mask)

@@ -1,27 +1,86 @@
-"""The recipe's settings, and how they are cut down to fit a table's size."""
+"""Chooses the models to train on a table, and scales their training down to a compute budget.
+
+A family is one architecture with several hyperparameter settings, which are trained together.
+Compute is measured in units of one row passing through one weight.
+"""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jaxnn._core import checks
-from jaxnn.tabular._recipe.folds import RUNS
-from jaxnn.tabular._recipe.members import MANY_CLASSES, Family, Problem
+from jaxnn.tabular._recipe.data import TrainingData
+from jaxnn.tabular._recipe.folds import NUM_FOLDS
 
-_LINEAR = Family((), 0, 0, 0.02, 0, (48,), ((0.01, 0.0), (0.3, 0.0), (1.5, 0.0)))
-_SMOOTH = Family((128, 64), 0, 4, 0.01, 0, (96,), ((0.2, 0.3), (1.5, 0.05)))
-_SHARP = Family((128, 64), 16, 8, 0.01, 0, (96,), ((0.15, 2.0), (0.8, 0.5)))
-_FEW_ROWS = 400  # Too few to fill the bins of `_SHARP`.
-# Work is counted in rows times weights. A family may take this much, or this many epochs.
-_WORK, _FEWEST_EPOCHS = 2.2e11, 12
-_WORK_A_SECOND = 4e9  # Of a slow core. It only plans for `seconds`, which the clock enforces.
-_MOST_WEIGHTS = 10**8
+
+class Setting(NamedTuple):
+    """The hyperparameters that vary within a family."""
+
+    weight_decay: float
+    frequency_scale: float  # The standard deviation of the periodic features' initial frequencies.
+
+
+class Family(NamedTuple):
+    """An architecture, its training schedule, and the settings to try.
+
+    Attributes:
+        hidden: The widths of the hidden layers.
+        bins: The number of quantile bins per numeric feature.
+        waves: The number of periodic features per numeric feature.
+        learning_rate: The peak learning rate.
+        cycle_epochs: The number of epochs in each cycle of the learning rate.
+        settings: One network is trained per setting and fold.
+        batch_size: 0 until `choose_families` sets it.
+    """
+
+    hidden: tuple[int, ...]
+    bins: int
+    waves: int
+    learning_rate: float
+    cycle_epochs: tuple[int, ...]
+    settings: tuple[Setting, ...]
+    batch_size: int = 0
+
+
+# In these templates, `cycle_epochs` holds the maximum total number of epochs.
+_LINEAR = Family(
+    hidden=(),
+    bins=0,
+    waves=0,
+    learning_rate=0.02,
+    cycle_epochs=(48,),
+    settings=(Setting(0.01, 0.0), Setting(0.3, 0.0), Setting(1.5, 0.0)),
+)
+_SMOOTH_MLP = Family(
+    hidden=(128, 64),
+    bins=0,
+    waves=4,
+    learning_rate=0.01,
+    cycle_epochs=(96,),
+    settings=(Setting(0.2, 0.3), Setting(1.5, 0.05)),
+)
+_BINNED_MLP = Family(
+    hidden=(128, 64),
+    bins=16,
+    waves=8,
+    learning_rate=0.01,
+    cycle_epochs=(96,),
+    settings=(Setting(0.15, 2.0), Setting(0.8, 0.5)),
+)
+_SMALL_TABLE_ROWS = 400  # This many rows are too few to fill the bins of `_BINNED_MLP`.
+MANY_CLASSES = 500  # With more classes, the logits cost more than the rest of a network.
+_COMPUTE_PER_FAMILY = 2.2e11  # A family may exceed this budget in order to reach `_MIN_EPOCHS`.
+_MIN_EPOCHS = 12
+# The speed of a slow core. It is only an estimate for planning: the clock enforces `seconds`.
+_COMPUTE_PER_SECOND = 4e9
+_MAX_WEIGHTS = 10**8
 
 
 @dataclasses.dataclass(frozen=True)
-class Choices:
-    """The user's options. None leaves one to the recipe."""
+class TrainOptions:
+    """The user's options for `tabular.train`. None selects the default."""
 
     seconds: float | None
     hidden: Sequence[int] | None
@@ -37,53 +96,72 @@ class Choices:
             checks.optional_count(f"the option {name}", getattr(self, name))
         if isinstance(self.hidden, int):
             raise TypeError(f"hidden must be a list of widths, such as [{self.hidden}].")
-        for width in () if self.hidden is None else self.hidden:
-            checks.count("a width in the option hidden", width)
+        if self.hidden is not None:
+            for width in self.hidden:
+                checks.count("a width in the option hidden", width)
 
 
-def plan(problem: Problem, choices: Choices) -> list[Family]:
-    networks = [_SMOOTH] if len(problem.y) <= _FEW_ROWS else [_SMOOTH, _SHARP]
-    families = [_LINEAR, *networks]
-    if problem.classes > MANY_CLASSES:  # Their logits cost more than the rest of any member.
-        families = networks = [_SMOOTH]
-    if choices.hidden is not None:
-        hidden = tuple(map(int, choices.hidden))
-        families = [family._replace(hidden=hidden) for family in networks] if hidden else [_LINEAR]
-    sized = sorted(families, key=lambda family: _weights(problem, family))
-    if (most := _weights(problem, sized[-1])) > _MOST_WEIGHTS:
+def choose_families(data: TrainingData, options: TrainOptions) -> list[Family]:
+    """Returns the families to train, from the smallest network to the largest."""
+    mlps = [_SMOOTH_MLP] if len(data.y) <= _SMALL_TABLE_ROWS else [_SMOOTH_MLP, _BINNED_MLP]
+    families = [_LINEAR, *mlps]
+    if data.num_classes > MANY_CLASSES:
+        families = mlps = [_SMOOTH_MLP]
+    if options.hidden is not None:
+        hidden = tuple(map(int, options.hidden))
+        families = [family._replace(hidden=hidden) for family in mlps] if hidden else [_LINEAR]
+    families = sorted(families, key=lambda family: _count_weights(data, family))
+    num_weights = _count_weights(data, families[-1])
+    if num_weights > _MAX_WEIGHTS:
         raise ValueError(
-            f"a network would have {most:,} weights, and the limit is {_MOST_WEIGHTS:,}. Give "
-            "smaller widths in the option hidden."
+            f"a network would have {num_weights:,} weights, and the limit is {_MAX_WEIGHTS:,}. "
+            "Give smaller widths in the option hidden."
         )
-    fitted = (_fitted(problem, family, choices, needed=family is sized[0]) for family in sized)
-    return [family for family in fitted if family]
+    scaled = (_fit_to_budget(data, f, options, is_required=f is families[0]) for f in families)
+    return [family for family in scaled if family]
 
 
-def _weights(problem: Problem, family: Family) -> int:
-    first = problem.encoding.layer(family.bins, family.waves)
-    sizes = [first.width, *family.hidden, problem.classes or 1]
+def _count_weights(data: TrainingData, family: Family) -> int:
+    input_layer = data.encoding.make_input_layer(family.bins, family.waves)
+    sizes = [input_layer.out_features, *family.hidden, data.num_classes or 1]
     return sum(a * b for a, b in itertools.pairwise(sizes))
 
 
-def _fitted(problem: Problem, family: Family, choices: Choices, *, needed: bool) -> Family | None:
-    rows, weights = problem.rows_of_a_run, _weights(problem, family)
-    batch = min(rows, choices.batch_size or min(max(2 ** (rows // 48).bit_length(), 32), 1024))
-    # A step costs as much as 64 more rows, a row as 4,000 more weights, and a logit as 100.
-    epoch = RUNS * rows * (1 + 64 / batch) * (weights + 4000 + 100 * problem.classes)
-    if not needed and epoch > _WORK_A_SECOND * (choices.seconds or math.inf) / 2:
+def _fit_to_budget(
+    data: TrainingData, family: Family, options: TrainOptions, *, is_required: bool
+) -> Family | None:
+    """Sets a family's batch size, and reduces its epochs and then its settings to fit the budget.
+
+    Returns None if the family is optional, and one epoch would take over half of the time limit.
+    """
+    rows, num_weights = data.rows_per_epoch, _count_weights(data, family)
+    default_batch_size = min(max(2 ** (rows // 48).bit_length(), 32), 1024)
+    batch_size = min(rows, options.batch_size or default_batch_size)
+    # The overhead of a training step equals 64 rows, and that of a row equals 4,000 weights. A
+    # logit costs as much as 100 weights.
+    row_cost = num_weights + 4000 + 100 * data.num_classes
+    epoch_cost = NUM_FOLDS * rows * (1 + 64 / batch_size) * row_cost
+    if not is_required and epoch_cost > _COMPUTE_PER_SECOND * (options.seconds or math.inf) / 2:
         return None
-    most = min(int(2 * _WORK / (epoch * _FEWEST_EPOCHS)), 2**22 // weights)
-    members = family.members[: max(1, most)]
-    epochs = min(family.cycles[0], max(int(_WORK / (epoch * len(members))), _FEWEST_EPOCHS))
+    affordable_settings = int(2 * _COMPUTE_PER_FAMILY / (epoch_cost * _MIN_EPOCHS))
+    settings = family.settings[: max(1, min(affordable_settings, 2**22 // num_weights))]
+    affordable_epochs = int(_COMPUTE_PER_FAMILY / (epoch_cost * len(settings)))
+    epochs = min(family.cycle_epochs[0], max(affordable_epochs, _MIN_EPOCHS))
+    epochs = min(epochs, options.epochs or epochs)
     return family._replace(
-        members=members,
-        batch=batch,
-        rate=choices.learning_rate or family.rate,
-        cycles=_cycles(min(epochs, choices.epochs or epochs), math.ceil(rows / batch)),
+        settings=settings,
+        batch_size=batch_size,
+        learning_rate=options.learning_rate or family.learning_rate,
+        cycle_epochs=_split_into_cycles(epochs, math.ceil(rows / batch_size)),
     )
 
 
-def _cycles(epochs: int, steps: int) -> tuple[int, ...]:
-    """Each is about twice as long as all before it, and the first has 30 steps at least."""
+def _split_into_cycles(epochs: int, steps_per_epoch: int) -> tuple[int, ...]:
+    """Splits the epochs into cycles, each about twice as long as all earlier cycles together.
+
+    If there are several cycles, the first has at least 30 training steps.
+    """
     earlier = epochs // 3
-    return (*_cycles(earlier, steps), epochs - earlier) if earlier * steps >= 30 else (epochs,)
+    if earlier * steps_per_epoch < 30:
+        return (epochs,)
+    return (*_split_into_cycles(earlier, steps_per_epoch), epochs - earlier)

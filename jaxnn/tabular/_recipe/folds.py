@@ -1,88 +1,117 @@
-"""Which rows each of the five runs of a network trains on, and which it is scored on."""
+"""Splits a table's rows into five cross-validation folds: at random, by group or in time order.
 
-from typing import NamedTuple
+Each fold trains its own copy of a network, and scores it on the rows that the fold holds out.
+"""
+
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from jaxnn._core.types import Array, Json
 from jaxnn._data import splits
 
-RUNS = 5
-# In time order, run `i` trains up to share `i` of the rows, and is scored up to the next. The last
-# run trains on all of them, and is the one that is saved.
-_CUTS = 0.4, 0.55, 0.7, 0.85
-UNSCORED = -1
+NUM_FOLDS = 5
+# In time order, fold `i` trains on the earliest `_TIME_CUTS[i]` of the rows, and is scored on the
+# rows up to the next cut. The last fold trains on all rows, is not scored, and becomes the model.
+_TIME_CUTS = 0.4, 0.55, 0.7, 0.85
+NOT_SCORED = -1
 
 
 class Folds(NamedTuple):
-    kind: str  # "random", "groups", "times" or "groups and times".
-    of_row: np.ndarray | None = None  # The run that scores each row. None: `sweep` deals them.
-    # Booleans for each run and row. None: all that it does not score.
-    trains_on: np.ndarray | None = None
+    """A cross-validation split.
+
+    Attributes:
+        kind: What determines the split.
+        fold_of_row: The fold that holds out each row, or `NOT_SCORED`. It is None for random folds,
+            which `jaxnn.sweep` assigns during training.
+        train_masks: For time-ordered folds, booleans of shape `(folds, rows)` that mark the
+            training rows. None means that each fold trains on all rows that it does not hold out.
+    """
+
+    kind: Literal["random", "groups", "times", "groups and times"]
+    fold_of_row: np.ndarray | None = None
+    train_masks: np.ndarray | None = None
 
     @property
-    def in_time(self) -> bool:
-        return self.trains_on is not None
+    def is_time_ordered(self) -> bool:
+        return self.train_masks is not None
 
     @property
-    def saved_runs(self) -> slice:
-        return slice(RUNS - 1 if self.in_time else 0, RUNS)
+    def saved_folds(self) -> slice:
+        """The folds whose networks make up the final model."""
+        return slice(NUM_FOLDS - 1 if self.is_time_ordered else 0, NUM_FOLDS)
 
     @property
-    def reported_runs(self) -> range:
-        """In time order, the first only serves to choose the members that score the second."""
-        return range(1, RUNS - 1) if self.in_time else range(RUNS)
+    def reported_folds(self) -> range:
+        """The folds whose held-out rows count in the reported metrics.
 
-    def chooses_for(self, run: int, of_row: np.ndarray) -> np.ndarray:
-        """The rows on which the members are chosen that score this run's rows."""
-        return (of_row != UNSCORED) & (of_row < run if self.in_time else of_row != run)
+        In time order, the first fold only serves to select the ensemble for the later folds.
+        """
+        return range(1, NUM_FOLDS - 1) if self.is_time_ordered else range(NUM_FOLDS)
 
-    def described(self, scored_rows: int) -> Json:
-        return {"kind": self.kind, "count": len(self.reported_runs), "scored_rows": scored_rows}
+    def selection_mask(self, fold: int, fold_of_row: np.ndarray) -> np.ndarray:
+        """Returns the rows that may be used to select the ensemble that is scored on `fold`."""
+        is_allowed = fold_of_row < fold if self.is_time_ordered else fold_of_row != fold
+        return (fold_of_row != NOT_SCORED) & is_allowed
+
+    def describe(self, scored_rows: int) -> Json:
+        """Returns the description of the split for the model's metadata."""
+        return {"kind": self.kind, "count": len(self.reported_folds), "scored_rows": scored_rows}
 
 
-def make(key: Array, y: np.ndarray, groups: np.ndarray | None, times: np.ndarray | None) -> Folds:
+def make_folds(
+    key: Array, y: np.ndarray, groups: np.ndarray | None, times: np.ndarray | None
+) -> Folds:
+    """Returns folds that follow `times` and never split `groups`, where those are given."""
     if times is not None:
-        return _in_time(key, times, groups)
+        return _make_time_ordered_folds(key, times, groups)
     if groups is None:
         return Folds("random")
-    return Folds("groups", splits.fold_of_group(key, y, np.ones(len(y), bool), RUNS, groups))
+    return Folds("groups", splits.fold_of_group(key, y, np.ones(len(y), bool), NUM_FOLDS, groups))
 
 
-def _in_time(key: Array, times: np.ndarray, groups: np.ndarray | None) -> Folds:
+def _make_time_ordered_folds(key: Array, times: np.ndarray, groups: np.ndarray | None) -> Folds:
     distinct, rank, counts = np.unique(times, return_inverse=True, return_counts=True)
-    if len(distinct) < RUNS:
+    if len(distinct) < NUM_FOLDS:
         raise ValueError(
-            f"folds in time need {RUNS} different times, but there are {len(distinct)}."
+            f"folds in time need {NUM_FOLDS} different times, but there are {len(distinct)}."
         )
-    # Rows of equal time stay together, and no stretch is empty.
-    numbers = np.arange(1, RUNS)
-    starts = np.searchsorted(counts.cumsum() - counts, np.multiply(_CUTS, len(times))) - numbers
-    starts = np.maximum.accumulate(starts).clip(0, len(distinct) - RUNS) + numbers
-    stretch = np.asarray(np.searchsorted(starts, rank, side="right")) - 1
-    of_row, trains_on = stretch.copy(), stretch < np.arange(RUNS)[:, None]
+    # Cut between distinct times, so that rows of equal time stay together. The offsets make the
+    # cuts strictly increasing, so that no period is empty.
+    offsets = np.arange(1, NUM_FOLDS)
+    cuts = np.searchsorted(counts.cumsum() - counts, np.multiply(_TIME_CUTS, len(times))) - offsets
+    cuts = np.maximum.accumulate(cuts).clip(0, len(distinct) - NUM_FOLDS) + offsets
+    period = np.asarray(np.searchsorted(cuts, rank, side="right")) - 1  # The first is NOT_SCORED.
+    fold_of_row = period.copy()
+    train_masks = period < np.arange(NUM_FOLDS)[:, None]
     if groups is None:
-        return Folds("times", of_row, trains_on)
-    order = splits.permutation(key, groups.max() + 1)
-    for run in range(RUNS - 1):  # Half of a stretch's groups are scored, and hidden from its run.
-        present = order[np.isin(order, groups[stretch == run])]
-        is_hidden = np.isin(groups, present[::2])
-        of_row[(stretch == run) & ~is_hidden] = UNSCORED
-        trains_on[run] &= ~is_hidden
-    if not trains_on.any(axis=1).all():
+        return Folds("times", fold_of_row, train_masks)
+
+    # A fold is scored on half of the groups in its period, and trains on no row of those groups.
+    shuffled_groups = splits.permutation(key, groups.max() + 1)
+    for fold in range(NUM_FOLDS - 1):
+        present = shuffled_groups[np.isin(shuffled_groups, groups[period == fold])]
+        is_held_out = np.isin(groups, present[::2])
+        fold_of_row[(period == fold) & ~is_held_out] = NOT_SCORED
+        train_masks[fold] &= ~is_held_out
+    if not train_masks.any(axis=1).all():
         raise ValueError(
-            "there are too few groups to score new ones on later rows. Give groups or times alone, "
-            "with the option random_folds if the other was found."
+            "there are too few groups to score new groups on later rows. Give only groups or only "
+            "times, and set the option random_folds if the other was detected automatically."
         )
-    return Folds("groups and times", of_row, trains_on)
+    return Folds("groups and times", fold_of_row, train_masks)
 
 
-def evened(folds: Folds, rows: int) -> tuple[Folds, int]:
-    """Adds rows of weight 0, so that all runs share one compiled loop, and counts them."""
-    if folds.of_row is None:
-        return folds, -rows % (8 * RUNS)
-    if folds.in_time:
+def pad_folds(folds: Folds, num_rows: int) -> tuple[Folds, int]:
+    """Assigns padding rows to the folds, so that all have one size and share a compiled loop.
+
+    Returns:
+        The extended folds, and the number of rows of weight 0 that the caller must append.
+    """
+    if folds.fold_of_row is None:
+        return folds, -num_rows % (8 * NUM_FOLDS)
+    if folds.is_time_ordered:
         return folds, 0
-    sizes = np.bincount(folds.of_row, minlength=RUNS)
-    added = np.repeat(np.arange(RUNS), sizes.max() - sizes)
-    return folds._replace(of_row=np.concatenate([folds.of_row, added])), len(added)
+    sizes = np.bincount(folds.fold_of_row, minlength=NUM_FOLDS)
+    padding = np.repeat(np.arange(NUM_FOLDS), sizes.max() - sizes)
+    return folds._replace(fold_of_row=np.concatenate([folds.fold_of_row, padding])), len(padding)

@@ -1,4 +1,8 @@
-"""Chooses the ensemble on out-of-fold predictions, and scores that choice on rows it never saw."""
+"""Selects an ensemble from trained candidates, and scores that selection without bias.
+
+A candidate is a set of networks, one per cross-validation fold. Its `out_of_fold` array holds each
+row's held-out probability of the true class, or for regression the row's residual.
+"""
 
 import functools
 import math
@@ -6,51 +10,67 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxnn._core.types import Json
-from jaxnn.tabular._recipe import figures
-from jaxnn.tabular._recipe.members import Candidate, Problem, fold_pieces
+from jaxnn._data.scaling import Scaler
+from jaxnn.tabular._recipe.candidates import Candidate
+from jaxnn.tabular._recipe.data import TrainingData, iter_held_out_rows
+from jaxnn.tabular._recipe.metrics import RowScores, log_softmax
 
-_PICKS = 12
-
-
-def loss(fit: np.ndarray, problem: Problem, weights: np.ndarray) -> float:
-    each = -np.log(np.maximum(fit, 1e-300)) if problem.classes else fit**2
-    return float(np.average(each, weights=weights))
+_NUM_PICKS = 12
 
 
-def shares(
-    found: Sequence[Candidate], problem: Problem, weights: np.ndarray | None = None
+def out_of_fold_loss(out_of_fold: np.ndarray, data: TrainingData, weights: np.ndarray) -> float:
+    """Returns the weighted log-loss or mean squared error."""
+    losses = -np.log(np.maximum(out_of_fold, 1e-300)) if data.num_classes else out_of_fold**2
+    return float(np.average(losses, weights=weights))
+
+
+def select_ensemble(
+    candidates: Sequence[Candidate], data: TrainingData, row_weights: np.ndarray
 ) -> np.ndarray:
-    """Adds, again and again, the candidate that helps most (Caruana et al., 2004)."""
-    weights = problem.scored_weights if weights is None else weights
-    counts, total = np.zeros(len(found)), np.zeros(len(problem.y))
-    for picks in range(1, _PICKS + 1):
-        best = int(
-            np.argmin(
-                [loss((total + candidate.fit) / picks, problem, weights) for candidate in found]
-            )
-        )
+    """Returns the weight of each candidate in the ensemble. The weights sum to 1.
+
+    This is greedy selection with replacement (Caruana et al., 2004): it repeatedly adds the
+    candidate that lowers the ensemble's loss the most.
+    """
+    counts, total = np.zeros(len(candidates)), np.zeros(len(data.y))
+    for size in range(1, _NUM_PICKS + 1):
+        losses = [
+            out_of_fold_loss((total + candidate.out_of_fold) / size, data, row_weights)
+            for candidate in candidates
+        ]
+        best = int(np.argmin(losses))
         counts[best] += 1
-        total += found[best].fit
-    return counts / _PICKS
+        total += candidates[best].out_of_fold
+    return counts / _NUM_PICKS
 
 
-def out_of_fold(found: Sequence[Candidate], problem: Problem, units: Json) -> figures.Scored:
-    """Each fold is scored by networks that did not train on it, chosen on the other folds."""
-    fold_of_row, scored = found[0].fold_of_row, figures.Scored(len(problem.y), problem.classes)
-    chosen = {
-        run: shares(found, problem, problem.weights * problem.folds.chooses_for(run, fold_of_row))
-        for run in problem.folds.reported_runs
+def score_out_of_fold(
+    candidates: Sequence[Candidate], data: TrainingData, label_scaler: Scaler | None
+) -> RowScores:
+    """Scores each fold's held-out rows with an ensemble that was selected on other folds' rows.
+
+    `label_scaler` converts residuals back to the label's units, and is None for classification.
+    """
+    fold_of_row = candidates[0].fold_of_row
+    weights_by_fold = {
+        fold: select_ensemble(
+            candidates, data, data.weights * data.folds.selection_mask(fold, fold_of_row)
+        )
+        for fold in data.folds.reported_folds
     }
-    for fold, rows in fold_pieces(problem, fold_of_row):
-        if fold not in chosen:
+    scores = RowScores(len(data.y), data.num_classes)
+    for fold, rows in iter_held_out_rows(fold_of_row, data.num_classes):
+        if fold not in weights_by_fold:
             continue
-        members = np.flatnonzero(chosen[fold]).tolist()
-        outputs = ((float(chosen[fold][i]), found[i].outputs(problem, rows, fold)) for i in members)
-        if units is None:
-            terms = (figures.logs(output) + math.log(share) for share, output in outputs)
-            scored.add(rows, functools.reduce(np.logaddexp, terms), problem.y[rows])
+        weighted_outputs = (
+            (float(weight), candidate.predict(data, rows, fold))
+            for weight, candidate in zip(weights_by_fold[fold], candidates, strict=True)
+            if weight
+        )
+        if label_scaler is None:
+            terms = (log_softmax(logits) + math.log(weight) for weight, logits in weighted_outputs)
+            scores.set_log_probs(rows, functools.reduce(np.logaddexp, terms), data.y[rows])
         else:
-            mean = sum(share * output for share, output in outputs)
-            scored.add(rows, (mean - problem.y[rows]) * units["scale"], None)
-    return scored
+            mean = sum(weight * outputs for weight, outputs in weighted_outputs)
+            scores.set_residuals(rows, (mean - data.y[rows]) * label_scaler["scale"])
+    return scores

@@ -1,3 +1,5 @@
+"""How `read_table` turns columns into features and labels, with and without a schema."""
+
 import json
 
 import numpy as np
@@ -29,7 +31,7 @@ def test_accents_are_one_class_however_they_are_composed(read):
 
 
 @pytest.mark.parametrize("spelling", ["Cat", "cat.", "\uff43at"])
-def test_two_spellings_are_two_values_only_if_you_say_so(read, spelling):
+def test_variant_spellings_raise_unless_the_column_is_declared_categorical(read, spelling):
     with pytest.raises(ValueError, match=r"line 4, column 1 .*one value or two"):
         read(text := f"x,y\n1,cat\n2,dog\n3,{spelling}\n")
     assert len(read(text, categorical=["y"]).classes) == 3
@@ -56,7 +58,7 @@ def test_without_a_header_a_schema_matches_by_position(read):
         read("b,7,8,9\n", schema=schema)
 
 
-def test_other_cells_or_the_option_settle_a_thousands_separator(read):
+def test_other_cells_or_the_decimal_option_resolve_a_thousands_separator(read):
     assert read('x,y\n"1,234",a\n"2,000.5",b\n').x.tolist() == [[1234], [2000.5]]
     assert read("x;y\n1,234;a\n0,5;b\n").x.tolist() == [[1.234], [0.5]]
     assert read("x;y\n1,234;a\n5;b\n", decimal=".").x.tolist() == [[1234], [5]]

@@ -1,4 +1,4 @@
-"""One table, saved in the ways that people and programs save it."""
+"""`read_table` gives the same result however a table's text file is formatted."""
 
 import csv
 import gzip
@@ -13,28 +13,28 @@ BODY = "\n".join(ROWS) + "\n"
 CLEAN = "length,width,kind\n" + BODY
 
 
-def each_line(text, change):
+def map_lines(text, change):
     return "".join(change(i, line) + "\n" for i, line in enumerate(text.splitlines()))
 
 
-FORMS = {
+FORMATS = {
     "clean": lambda t: t,
     "semicolons": lambda t: t.replace(",", ";"),
     "tabs": lambda t: t.replace(",", "\t"),
     "pipes": lambda t: t.replace(",", "|"),
-    "runs of spaces": lambda t: each_line(t, lambda i, s: " " + s.replace(",", " " * (1 + i % 3))),
+    "runs of spaces": lambda t: map_lines(t, lambda i, s: " " + s.replace(",", " " * (1 + i % 3))),
     "doubled tabs": lambda t: t.replace(",", "\t").replace("\t10", "\t\t10"),
     "decimal commas": lambda t: t.replace(",", ";").replace(".", ","),
     "decimal commas and tabs": lambda t: t.replace(",", "\t").replace(".", ","),
     "decimal commas and spaces": lambda t: t.replace(",", " ").replace(".", ","),
-    "quoted decimal commas": lambda t: FORMS["quoted"](t).replace(".", ","),
+    "quoted decimal commas": lambda t: FORMATS["quoted"](t).replace(".", ","),
     "bom": lambda t: "\ufeff" + t,
     "crlf": lambda t: t.replace("\n", "\r\n"),
     "cr": lambda t: t.replace("\n", "\r"),
     "no final line end": str.rstrip,
-    "quoted": lambda t: each_line(t, lambda i, s: '"' + s.replace(",", '","') + '"'),
+    "quoted": lambda t: map_lines(t, lambda i, s: '"' + s.replace(",", '","') + '"'),
     "padded": lambda t: t.replace(",", " , "),
-    "padded quotes": lambda t: FORMS["quoted"](t).replace(",", ", "),
+    "padded quotes": lambda t: FORMATS["quoted"](t).replace(",", ", "),
     "blank rows": lambda t: "\n" + t.replace("\n", "\n\n", 2) + ",,\n  \n",
     "trailing separators": lambda t: t.replace("\n", ",,\n"),
     "title": lambda t: "Pets of 2024\n\n" + t,
@@ -47,22 +47,22 @@ FORMS = {
 }
 
 
-def assert_is_the_table(table):
+def assert_has_expected_data(table):
     assert (table.x.dtype, table.y.dtype) == (np.float64, np.int32)
     assert (table.x.tolist(), table.y.tolist(), table.classes) == (X, [0, 1] * 3, ["cat", "dog"])
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_with_and_without_a_header(read, form):
-    assert_is_the_table(read(form(BODY)))
-    assert_is_the_table(table := read(form(CLEAN)))
+@pytest.mark.parametrize("reformat", FORMATS.values(), ids=FORMATS)
+def test_every_format_is_read_with_and_without_a_header(read, reformat):
+    assert_has_expected_data(read(reformat(BODY)))
+    assert_has_expected_data(table := read(reformat(CLEAN)))
     assert table.feature_names == ["length", "width"]
 
 
 @pytest.mark.parametrize(("corner", "name"), [('"",', '"{}"'), ("", '"r{}"'), (",", "{}.0")])
-def test_row_names_are_no_feature(read, corner, name):
-    text = each_line(CLEAN, lambda i, s: (f"{name.format(i)}," if i else corner) + s)
-    assert_is_the_table(read(text))
+def test_row_names_are_not_a_feature(read, corner, name):
+    text = map_lines(CLEAN, lambda i, s: (f"{name.format(i)}," if i else corner) + s)
+    assert_has_expected_data(read(text))
 
 
 def test_another_encoding_needs_to_be_named(read):
@@ -74,8 +74,8 @@ def test_another_encoding_needs_to_be_named(read):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_tables_survive_the_csv_writer_in_many_blocks(read, monkeypatch, seed):
-    monkeypatch.setattr("jaxnn.tabular._reader.read._HEAD_CHARACTERS", 500)
-    monkeypatch.setattr("jaxnn.tabular._reader.body._BLOCK_CHARACTERS", 300)
+    monkeypatch.setattr("jaxnn.tabular._reader.read._FIRST_BLOCK_CHARACTERS", 500)
+    monkeypatch.setattr("jaxnn.tabular._reader.collector._BLOCK_CHARACTERS", 300)
     rng, delimiter = np.random.default_rng(seed), ",;\t"[seed % 3]
     x = rng.normal(size=(200, 3)) * 10.0 ** rng.integers(-8, 8, (200, 3))
     x[rng.random(x.shape) < 0.02] = np.nan

@@ -1,4 +1,4 @@
-"""Made-up files, each shaped like a real one that is easy to misread."""
+"""Tests of `read_table` on synthetic files that imitate real ones that are easy to misread."""
 
 import decimal
 import zipfile
@@ -12,23 +12,29 @@ import pytest
 import jaxnn
 from tests.support import ROOT
 
-CASES = ROOT / "tests" / "fixtures" / "tables"
-same = np.testing.assert_array_equal
+FIXTURES = ROOT / "tests" / "fixtures" / "tables"
+assert_equal = np.testing.assert_array_equal
 
 
-def case(name, **options):
-    return jaxnn.read_table(next(CASES.glob(f"{name}.*")), **options)
+def read_fixture(name, **options):
+    """Reads the file of this name, with any extension, from tests/fixtures/tables."""
+    return jaxnn.read_table(next(FIXTURES.glob(f"{name}.*")), **options)
 
 
 def test_a_schema_remembers_how_its_table_was_written():
-    schema = case("comma-train").schema
-    same(case("comma-new", schema=schema).x, [[3100, 31], [2250, 40]])
-    same(case("empty-row-new", schema=schema).x, [[2.5, 31], [np.nan, np.nan], [4.5, 40]])
-    same(case("booleans-new", schema=case("booleans-train").schema).x, [[0, 1, 2.5], [1, 0, 3.5]])
+    schema = read_fixture("comma-train").schema
+    assert_equal(read_fixture("comma-new", schema=schema).x, [[3100, 31], [2250, 40]])
+    assert_equal(
+        read_fixture("empty-row-new", schema=schema).x, [[2.5, 31], [np.nan, np.nan], [4.5, 40]]
+    )
+    assert_equal(
+        read_fixture("booleans-new", schema=read_fixture("booleans-train").schema).x,
+        [[0, 1, 2.5], [1, 0, 3.5]],
+    )
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "message", "way_out", "shape"),
+    ("name", "options", "message", "fix", "shape"),
     [
         ("thousands", {}, "line 2.*option decimal", {"decimal": ","}, (24, 2)),
         ("dates-ambiguous", {}, "line 2.*option day_first", {"day_first": True}, None),
@@ -37,58 +43,58 @@ def test_a_schema_remembers_how_its_table_was_written():
         ("unlabelled", {}, "option drop_unlabelled", {"drop_unlabelled": True}, (22, 2)),
     ],
 )
-def test_a_doubt_is_refused_with_a_way_out_that_works(name, options, message, way_out, shape):
+def test_ambiguity_raises_and_the_suggested_option_resolves_it(name, options, message, fix, shape):
     with pytest.raises(ValueError, match=message):
-        case(name, **options)
-    found = case(name, **options, **way_out).x.shape
-    assert found == shape or (shape is None and found[0] == 24)
+        read_fixture(name, **options)
+    actual = read_fixture(name, **options, **fix).x.shape
+    assert actual == shape or (shape is None and actual[0] == 24)
 
 
-def test_one_message_has_every_problem():
+def test_one_error_lists_every_problem():
     with pytest.raises(ValueError, match=r"\nline 5,.*\nline 10,.*\nline 17,"):
-        case("three-problems")
+        read_fixture("three-problems")
 
 
-def test_a_date_is_the_same_numbers_however_it_is_spelled():
-    first, *others = (case(f"dates-{name}") for name in ("repeated", "day-first", "words"))
+def test_a_date_gives_the_same_features_in_every_format():
+    first, *others = (read_fixture(f"dates-{name}") for name in ("repeated", "day-first", "words"))
     for other in others:
-        same(other.x, first.x)
+        assert_equal(other.x, first.x)
     assert first.x[1, 0] - first.x[0, 0] == 17 and first.schema["columns"][0]["categories"] is None
-    timed = case("dates-unique")
+    timed = read_fixture("dates-unique")
     assert timed.x.shape[1] > first.x.shape[1]
     np.testing.assert_allclose(timed.x[1, 0] - timed.x[0, 0], 17 + 1 / 24)
 
 
 def test_amounts_are_numbers_and_keep_their_unit(read):
-    same(case("units").x[:2, 0], [74, 88.5])
-    same(case("currency").x[:2, 0], [700, 1250.5])
-    same(case("percent").x[0], [2.9, 2])
+    assert_equal(read_fixture("units").x[:2, 0], [74, 88.5])
+    assert_equal(read_fixture("currency").x[:2, 0], [700, 1250.5])
+    assert_equal(read_fixture("percent").x[0], [2.9, 2])
     with pytest.raises(ValueError, match=r"'kW'.*'bhp'"):
-        read("power,age\n55 kW,3\n", schema=case("units").schema)
+        read("power,age\n55 kW,3\n", schema=read_fixture("units").schema)
 
 
 def test_the_option_missing_replaces_the_usual_cells_and_is_remembered():
-    table = case("region-na", missing={"region": [""]})
+    table = read_fixture("region-na", missing={"region": [""]})
     assert (table.schema["columns"][0]["categories"], table.missing_cells) == (
         ["APAC", "EU", "NA"],
         6,
     )
-    schema = case("sentinel", missing={"depth": ["-999"]}).schema
-    same(case("sentinel", schema=schema).x[:2, 0], [12.5, np.nan])
+    schema = read_fixture("sentinel", missing={"depth": ["-999"]}).schema
+    assert_equal(read_fixture("sentinel", schema=schema).x[:2, 0], [12.5, np.nan])
 
 
-def test_text_stays_as_it_is_written():
-    codes = case("codes").classes
+def test_categories_keep_their_spelling():
+    codes = read_fixture("codes").classes
     assert len(codes) == 6 and {"4.1", "4.10", "annex"} < set(codes)
-    jobs = case("single-quotes").schema["columns"][0]["categories"]
+    jobs = read_fixture("single-quotes").schema["columns"][0]["categories"]
     assert jobs == ["clerk", "retired, early", "self employed"]
 
 
-def test_a_repeated_header_and_a_spreadsheets_unicode_text():
+def test_a_repeated_header_is_dropped_and_excel_unicode_text_is_read():
     with pytest.warns(UserWarning, match="repeats the header"):
-        table = case("header-again")
+        table = read_fixture("header-again")
     assert (len(table), table.classes) == (24, ["no", "yes"])
-    same(case("unicode-text").x[0], [2.9, 20])
+    assert_equal(read_fixture("unicode-text").x[0], [2.9, 20])
 
 
 def test_a_callers_decimal_context_has_no_effect(read):
@@ -100,7 +106,7 @@ def test_kept_cells_are_as_written_and_follow_their_rows(read):
     text = "id,x,y\n007,1,a\nNA,2,\n1e3,3,b\n,4,a\n"
     table = read(text, ignore=["id"], keep=["id", "x"], drop_unlabelled=True)
     assert table.kept == {"id": ["007", "1e3", ""], "x": ["1", "3", "4"]}
-    same(table.x, [[1], [3], [4]])
+    assert_equal(table.x, [[1], [3], [4]])
 
 
 FRAME = pd.DataFrame(
@@ -116,7 +122,7 @@ FRAME = pd.DataFrame(
 
 
 @pytest.mark.parametrize("form", ["frame", "arrow", "parquet", "xlsx"])
-def test_every_container_gives_the_table_of_the_csv_file(tmp_path, form):
+def test_every_input_format_gives_the_same_table_as_csv(tmp_path, form):
     FRAME.to_csv(tmp_path / "t.csv", index=False)
     FRAME.to_parquet(tmp_path / "t.parquet")
     FRAME.to_excel(tmp_path / "t.xlsx", index=False)
@@ -124,8 +130,8 @@ def test_every_container_gives_the_table_of_the_csv_file(tmp_path, form):
     source, expected = given.get(form, tmp_path / f"t.{form}"), jaxnn.read_table(tmp_path / "t.csv")
     for table in (jaxnn.read_table(source), jaxnn.read_table(source, schema=expected.schema)):
         assert (table.feature_names, table.classes) == (expected.feature_names, expected.classes)
-        same(table.x, expected.x)
-        same(table.y, expected.y)
+        assert_equal(table.x, expected.x)
+        assert_equal(table.y, expected.y)
 
 
 @pytest.mark.parametrize(
@@ -142,22 +148,22 @@ def test_every_container_gives_the_table_of_the_csv_file(tmp_path, form):
         ("month-year", None, "line 2.*amounts or dates.*'Jan-10'"),
     ],
 )
-def test_what_could_be_misread_is_loud(name, trained_on, message):
-    schema = trained_on and case(trained_on).schema
+def test_cells_that_could_be_misread_raise(name, trained_on, message):
+    schema = trained_on and read_fixture(trained_on).schema
     with pytest.raises(ValueError, match=message):
-        case(name, schema=schema)
+        read_fixture(name, schema=schema)
 
 
-def test_brackets_short_rows_local_hours_and_the_ways_out():
-    same(case("brackets").x[:2, 0], [-2.75, 1.2])
-    table = case("short-rows", label="kind", ignore=["remark"])
-    assert len(table) == len(case("short-rows", schema=table.schema)) == 40
-    table = case("local-time")
+def test_bracketed_negatives_short_rows_local_times_and_declared_cells_are_read():
+    assert_equal(read_fixture("brackets").x[:2, 0], [-2.75, 1.2])
+    table = read_fixture("short-rows", label="kind", ignore=["remark"])
+    assert len(table) == len(read_fixture("short-rows", schema=table.schema)) == 40
+    table = read_fixture("local-time")
     hour = table.x[:, [table.feature_names.index(f"at (day {f})") for f in ("sin", "cos")]]
     np.testing.assert_allclose(np.arctan2(*hour.T) / np.pi * 12, 9)
-    assert "date" in case("zero-dates", missing=["0000-00-00"]).schema["columns"][0]
+    assert "date" in read_fixture("zero-dates", missing=["0000-00-00"]).schema["columns"][0]
     assert {"401.1", "401.10", "072", "72"} <= set(
-        case("code-labels", categorical=["code"]).classes
+        read_fixture("code-labels", categorical=["code"]).classes
     )
 
 
@@ -174,18 +180,20 @@ def test_typed_tables_with_an_index_categories_or_bytes(tmp_path):
     viewed = pa.DictionaryArray.from_arrays(
         pa.array([0, 1, None], "uint32"), pa.array("uv", pa.string_view())
     )
-    same(jaxnn.read_table(pa.table({"x": viewed}), label=None).x, [[1, 0], [0, 1], [np.nan] * 2])
+    assert_equal(
+        jaxnn.read_table(pa.table({"x": viewed}), label=None).x, [[1, 0], [0, 1], [np.nan] * 2]
+    )
     with pytest.raises(ValueError, match=r"'blob'.*option ignore"):
         jaxnn.read_table(pa.table({"blob": pa.array([b"\xff"], pa.large_binary()), "y": [1]}))
     frame[["y"]].assign(x=1.5).to_stata(tmp_path / "rows.dta")
-    with pytest.raises(ValueError, match="no text"):
+    with pytest.raises(ValueError, match="the file is binary"):
         jaxnn.read_table(tmp_path / "rows.dta")
 
 
 @pytest.mark.parametrize(
     ("cell", "message"), [("#DIV/0!", "error '#DIV/0!'"), ("=A2*2", "formula"), (None, "merged")]
 )
-def test_a_cell_that_only_seems_empty_is_loud(cell, message, tmp_path):
+def test_merged_and_error_cells_in_xlsx_raise(cell, message, tmp_path):
     book = openpyxl.Workbook()
     for row in [["a", "b", "y"], [1, 2, "u"], [3, cell, "v"], [5, 6, "u"]]:
         book.active.append(row)
@@ -194,7 +202,7 @@ def test_a_cell_that_only_seems_empty_is_loud(cell, message, tmp_path):
     book.save(tmp_path / "rows.xlsx")
     with pytest.raises(ValueError, match=f"line 3, column 1.*{message}"):
         jaxnn.read_table(tmp_path / "rows.xlsx")
-    same(jaxnn.read_table(tmp_path / "rows.xlsx", missing=["NA"]).x[1], [3, np.nan])
+    assert_equal(jaxnn.read_table(tmp_path / "rows.xlsx", missing=["NA"]).x[1], [3, np.nan])
     book.create_sheet("note", 0).append(["Read me first"])
     book.save(tmp_path / "rows.xlsx")
     with (
@@ -204,7 +212,7 @@ def test_a_cell_that_only_seems_empty_is_loud(cell, message, tmp_path):
         jaxnn.read_table(tmp_path / "rows.xlsx")
 
 
-def test_a_hidden_first_sheet_is_passed_over(tmp_path):
+def test_a_hidden_first_sheet_is_skipped(tmp_path):
     with pd.ExcelWriter(tmp_path / "rows.xlsx") as writer:
         FRAME[:2].to_excel(writer, sheet_name="old", index=False)
         FRAME.to_excel(writer, sheet_name="new", index=False)
@@ -221,7 +229,7 @@ def test_a_hidden_first_sheet_is_passed_over(tmp_path):
         ('<table:table-cell table:formula="of:=1/0"><p>#DIV/0!</p></table:table-cell>', "DIV/0"),
     ],
 )
-def test_such_cells_in_an_open_document(cell, message, tmp_path):
+def test_merged_and_error_cells_in_ods_raise(cell, message, tmp_path):
     def cells(*texts):
         kind = 'office:value-type="string"'
         return "".join(
@@ -237,7 +245,7 @@ def test_such_cells_in_an_open_document(cell, message, tmp_path):
         table = f'<table:table table:name="s">{body}</table:table>'
         book.writestr("content.xml", f"<office:document {names}>{table}</office:document>")
     if message is None:
-        return same(jaxnn.read_table(path).x[1], [3, np.nan])
+        return assert_equal(jaxnn.read_table(path).x[1], [3, np.nan])
     with pytest.raises(ValueError, match=f"line 3, column 1.*{message}"):
         jaxnn.read_table(path)
 
@@ -267,18 +275,18 @@ def test_totals_that_add_up_are_left_out_unless_predictions_would_shift(read):
         ("x,y\n" + "".join(f"1,{i % 30}.5\n" for i in range(99)), {"target": "class"}, "amounts"),
     ],
 )
-def test_the_cause_is_named(read, text, options, message):
+def test_the_error_names_the_cause(read, text, options, message):
     with pytest.raises(ValueError, match=message):
         read(text, **{"target": "number"} | options)
 
 
-def test_what_only_looks_odd_is_read(read, tmp_path):
+def test_unusual_but_valid_tables_are_read(read, tmp_path):
     assert read("PAR1,y\n1,a\n2,b\n").feature_names == ["PAR1"]
     bands = "age,y\n" + "".join(f"{i % 12 * 5}-{i % 12 * 5 + 4},{i % 2}\n" for i in range(48))
     assert read(bands).x.shape == (48, 12)
     (folder := tmp_path / "parts").mkdir()
     for i in (0, 2):
         FRAME[i : i + 2].to_parquet(folder / f"{i}.parquet")
-    same(jaxnn.read_table(folder).x, jaxnn.read_table(FRAME).x)
+    assert_equal(jaxnn.read_table(folder).x, jaxnn.read_table(FRAME).x)
     with pytest.raises(ValueError, match="Parquet"):
         jaxnn.read_table(tmp_path)

@@ -1,4 +1,4 @@
-"""Rules 29 and 33: figures and intervals that hold for new groups and later rows."""
+"""Metrics and intervals hold for new groups and later rows (docs/numerics.md, rules 29 and 33)."""
 
 import dataclasses
 import json
@@ -14,20 +14,22 @@ import jaxnn
 from jaxnn import tabular
 from jaxnn._cli import main
 from jaxnn.sklearn import Classifier, Regressor
-from jaxnn.tabular._recipe import folds, training
-from jaxnn.tabular._recipe.rows import labelled
+from jaxnn.tabular._recipe.data import make_training_data
+from jaxnn.tabular._recipe.folds import make_folds
+from jaxnn.tabular._recipe.rows import prepare_rows
 from tests.support import KEY, close
 
 
-def subjects(seed=0):
-    """Each has 8 similar rows and a label by chance, so nothing can be learned for a new one."""
+def make_subjects(seed=0):
+    """Returns 8 similar rows per subject. Labels are random, so new subjects are unpredictable."""
     rng, subject = np.random.default_rng(seed), np.arange(60).repeat(8)
     x = rng.normal(size=(60, 6))[subject] + 0.1 * rng.normal(size=(480, 6))
     frame = pd.DataFrame(x, columns=list("abcdef")).assign(who=[f"s{i}" for i in subject])
     return frame.assign(label=rng.choice(["yes", "no"], 60)[subject])
 
 
-def hours(drift):
+def make_hourly_series(drift):
+    """Returns an hourly series with a daily cycle, plus a random walk of step size `drift`."""
     rng, when = np.random.default_rng(0), pd.date_range("2021-01-01", periods=1000, freq="h")
     level = np.sin(when.hour / 24 * 2 * np.pi) + drift * rng.normal(size=1000).cumsum()
     return pd.DataFrame(
@@ -35,8 +37,8 @@ def hours(drift):
     )
 
 
-def noisy(rows, seed):
-    """Counts, of which only those with a large `b` are hard to predict."""
+def make_uneven_noise(rows, seed):
+    """Returns non-negative targets whose noise is ten times as large where `b` is above 0.5."""
     rng = np.random.default_rng(seed)
     a, b = rng.random((2, rows))
     y = np.maximum(0, 8 * a - 1 + np.where(b > 0.5, 1.5, 0.15) * rng.normal(size=rows))
@@ -45,31 +47,32 @@ def noisy(rows, seed):
 
 @pytest.mark.parametrize("has_groups", [False, True])
 @pytest.mark.parametrize("seed", range(5))
-def test_no_run_trains_on_a_later_row_or_on_a_group_that_it_scores(seed, has_groups):
+def test_no_fold_trains_on_later_rows_or_on_groups_that_it_scores(seed, has_groups):
     rng = np.random.default_rng(seed)
     times = rng.permutation(np.append(rng.integers(2 + 9 * seed, size=90) ** 2, -np.arange(1, 5)))
     groups = rng.integers(30, size=94) if has_groups else None
-    made = folds.make(KEY, np.zeros(94), groups, times)
-    for run, trains_on in enumerate(made.trains_on[:-1]):
-        scored = made.of_row == run
-        assert times[trains_on].max() < times[scored].min()
-        assert times[made.chooses_for(run, made.of_row)].max(initial=-9) < times[scored].min()
-        assert not has_groups or not set(groups[trains_on]) & set(groups[scored])
-    assert made.trains_on[made.saved_runs].all()
+    folds = make_folds(KEY, np.zeros(94), groups, times)
+    for fold, train_mask in enumerate(folds.train_masks[:-1]):
+        scored = folds.fold_of_row == fold
+        used_for_selection = folds.selection_mask(fold, folds.fold_of_row)
+        assert times[train_mask].max() < times[scored].min()
+        assert times[used_for_selection].max(initial=-9) < times[scored].min()
+        assert not has_groups or not set(groups[train_mask]) & set(groups[scored])
+    assert folds.train_masks[folds.saved_folds].all()
 
 
 @pytest.mark.parametrize("ignore", [["who"], []])
-def test_clusters_are_noticed_by_the_evidence(ignore):
+def test_groups_are_detected_from_the_data_and_not_from_names(ignore):
     with pytest.warns(UserWarning) as caught:
-        tabular.inspect(jaxnn.read_table(subjects(), ignore=ignore))
-    assert any("cluster by the column 'who'" in str(own.message) for own in caught)
-    shuffled = subjects().assign(who=lambda own: own.who.sample(frac=1, random_state=0).values)
+        tabular.inspect(jaxnn.read_table(make_subjects(), ignore=ignore))
+    assert any("cluster by the column 'who'" in str(warning.message) for warning in caught)
+    shuffled = make_subjects().assign(who=lambda df: df.who.sample(frac=1, random_state=0).values)
     with pytest.warns(UserWarning, match="near copies"):
         tabular.inspect(jaxnn.read_table(shuffled, ignore=ignore))
-    tabular.inspect(jaxnn.read_table(subjects(), ignore=["who"]), random_folds=True)
+    tabular.inspect(jaxnn.read_table(make_subjects(), ignore=["who"]), random_folds=True)
 
 
-def test_a_dose_is_no_group_but_a_subjects_number_is():
+def test_integer_subject_ids_are_groups_but_doses_are_not():
     random, level = np.random.default_rng(0), np.arange(360) % 12
     columns = {"level": level, "other": random.normal(size=360)}
     by_size = pd.DataFrame(columns | {"y": level + 2 * random.normal(size=360)})
@@ -80,15 +83,15 @@ def test_a_dose_is_no_group_but_a_subjects_number_is():
 
 
 @pytest.mark.parametrize("ignore", [["when"], []])
-def test_drift_is_noticed_and_a_daily_cycle_is_none(ignore):
+def test_drift_is_detected_but_a_daily_cycle_is_not_drift(ignore):
     with pytest.warns(UserWarning, match="drifts along the column 'when'.*option random_folds"):
-        tabular.inspect(jaxnn.read_table(hours(0.1), target="number", ignore=ignore))
-    tabular.inspect(jaxnn.read_table(hours(0), target="number", ignore=ignore))
+        tabular.inspect(jaxnn.read_table(make_hourly_series(0.1), target="number", ignore=ignore))
+    tabular.inspect(jaxnn.read_table(make_hourly_series(0), target="number", ignore=ignore))
 
 
 @pytest.mark.slow
-def test_groups_give_the_figure_of_new_subjects_and_are_no_feature():
-    frame = subjects()
+def test_with_groups_metrics_are_for_new_subjects_and_the_group_column_is_unused():
+    frame = make_subjects()
     saved = tabular.train(
         jaxnn.read_table(frame), key=KEY, groups=frame.who, hidden=[16], epochs=20
     )
@@ -106,9 +109,11 @@ def test_groups_give_the_figure_of_new_subjects_and_are_no_feature():
 
 
 @pytest.mark.slow
-def test_times_score_later_rows_and_the_saved_model_knows_the_latest():
-    frame = hours(0).assign(is_new=np.arange(1000) >= 850).sample(frac=1, random_state=0)
-    frame["y"] += 10 * frame.is_new  # No scored run has trained on such a row.
+def test_with_times_later_rows_are_scored_and_the_final_model_trains_on_all_rows():
+    frame = (
+        make_hourly_series(0).assign(is_new=np.arange(1000) >= 850).sample(frac=1, random_state=0)
+    )
+    frame["y"] += 10 * frame.is_new  # No scored fold has trained on such a row.
     table = jaxnn.read_table(frame, label="y", target="number")
     saved = tabular.train(table, key=KEY, times=frame.when.astype(str), hidden=[])
     assert saved.metadata["folds"] == {"kind": "times", "count": 3, "scored_rows": 450, "found": []}
@@ -117,10 +122,12 @@ def test_times_score_later_rows_and_the_saved_model_knows_the_latest():
 
 
 @pytest.mark.slow
-def test_intervals_cover_are_narrow_where_errors_are_small_and_survive_a_file(tmp_path):
-    saved = tabular.train(jaxnn.read_table(noisy(1000, 0), target="number"), key=KEY, hidden=[])
+def test_intervals_have_their_coverage_and_adapt_to_the_noise_after_save_and_load(tmp_path):
+    saved = tabular.train(
+        jaxnn.read_table(make_uneven_noise(1000, 0), target="number"), key=KEY, hidden=[]
+    )
     jaxnn.save(tmp_path / "model", **vars(saved))
-    saved, new = jaxnn.load(tmp_path / "model"), noisy(4000, 1)
+    saved, new = jaxnn.load(tmp_path / "model"), make_uneven_noise(4000, 1)
     table = jaxnn.read_table(new, schema=saved.schema)
     for coverage in (0.5, 0.9):
         low, high = tabular.interval(saved, table, coverage=coverage).T
@@ -129,13 +136,13 @@ def test_intervals_cover_are_narrow_where_errors_are_small_and_survive_a_file(tm
 
     predicted = tabular.predict(saved, table)
     assert predicted.min() == 0 == low.min()
-    ordinary = jaxnn.predict(
+    from_arrays = jaxnn.predict(
         saved.model, saved.params, jaxnn.standardize(saved.scaler, table.x), state=saved.state
     )
-    close(ordinary[:, 0], predicted, atol=1e-5)
-    figures = tabular.evaluate(saved, table)
-    close(figures["mean_absolute_error"], abs(predicted - new.y).mean())
-    close(figures["baseline"]["mean_absolute_error"], abs(new.y - new.y.median()).mean())
+    close(from_arrays[:, 0], predicted, atol=1e-5)
+    metrics = tabular.evaluate(saved, table)
+    close(metrics["mean_absolute_error"], abs(predicted - new.y).mean())
+    close(metrics["baseline"]["mean_absolute_error"], abs(new.y - new.y.median()).mean())
     with pytest.raises(ValueError, match=r"at most 0\.999"):
         tabular.interval(saved, table, coverage=0.9999)
     with pytest.raises(ValueError, match="no intervals"):
@@ -153,13 +160,15 @@ def test_intervals_cover_are_narrow_where_errors_are_small_and_survive_a_file(tm
         ({"times": [1, 2]}, "each of the 480 rows"),
     ],
 )
-def test_bad_groups_and_times_are_refused(options, message):
+def test_bad_groups_and_times_raise(options, message):
     with pytest.raises(ValueError, match=message):
-        tabular.train(jaxnn.read_table(subjects().drop(columns="who")), key=KEY, **options)
+        tabular.train(jaxnn.read_table(make_subjects().drop(columns="who")), key=KEY, **options)
 
 
-def test_inspect_shows_each_column_and_the_flag_for_a_warning(tmp_path, capsys):
-    frame = subjects().assign(cost=lambda own: [f"${i % 7}.50" if i else "" for i in range(480)])
+def test_inspect_shows_each_column_and_names_the_flag_in_a_warning(tmp_path, capsys):
+    frame = make_subjects().assign(
+        cost=lambda df: [f"${i % 7}.50" if i else "" for i in range(480)]
+    )
     frame.to_csv(path := tmp_path / "rows.csv", index=False)
     flags = ["inspect", str(path), "--label", "label", "--ignore", "who"]
     assert main(flags) == 0
@@ -173,21 +182,21 @@ def test_inspect_shows_each_column_and_the_flag_for_a_warning(tmp_path, capsys):
 @pytest.mark.slow
 def test_the_commands_take_groups_times_and_intervals(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    frame = hours(0.1).assign(shop=np.arange(1000) % 20)
+    frame = make_hourly_series(0.1).assign(shop=np.arange(1000) % 20)
     frame.to_csv("rows.csv", index=False, date_format="%d/%m/%Y %H:%M")
     flags = "train rows.csv --label y --target number --out m --hidden --time when --group shop"
     assert main([*flags.split(), "--json", "--plot", "p.png", "--seconds", "0.01"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["folds"]["kind"] == "groups and times" and report["out_of_time"]
-    assert [own["name"] for own in jaxnn.load("m").schema["columns"]] == ["when", "x"]
+    assert [entry["name"] for entry in jaxnn.load("m").schema["columns"]] == ["when", "x"]
     assert main(["predict", "m", "rows.csv", "--interval", "0.8", "--out", "p.csv"]) == 0
-    found = pd.read_csv("p.csv")
-    assert ((found.lower < found.prediction) & (found.prediction < found.upper)).all()
+    rows = pd.read_csv("p.csv")
+    assert ((rows.lower < rows.prediction) & (rows.prediction < rows.upper)).all()
 
 
 @pytest.mark.slow
 def test_the_estimators_take_groups_and_arrays_of_objects():
-    frame = subjects()
+    frame = make_subjects()
     x, scale = frame.drop(columns="label"), (StandardScaler(), ["a"])
     model = make_pipeline(
         make_column_transformer(scale, remainder="passthrough"), Classifier(hidden=[])
@@ -201,8 +210,8 @@ def test_the_estimators_take_groups_and_arrays_of_objects():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["groups", "copies"])
-def test_unasked_the_figure_is_that_of_new_subjects(kind, tmp_path, capsys):
-    frame = subjects().drop(columns=["who"] * (kind == "copies"))
+def test_detected_groups_give_the_metrics_of_new_subjects(kind, tmp_path, capsys):
+    frame = make_subjects().drop(columns=["who"] if kind == "copies" else [])
     frame.to_csv(path := tmp_path / "rows.csv", index=False)
     flags = ["train", str(path), "--out", f"{path}.model", "--force", "--json", "--hidden", "32"]
     assert main(flags) == 0
@@ -217,7 +226,7 @@ def test_unasked_the_figure_is_that_of_new_subjects(kind, tmp_path, capsys):
     assert model.model_.metadata["folds"]["kind"] == "groups"
 
 
-def test_independent_rows_are_no_copies_in_few_dimensions_or_on_a_grid():
+def test_independent_rows_on_a_curve_or_a_grid_are_not_near_duplicates():
     rng = np.random.default_rng(0)
     turns, grid = rng.uniform(0, 9, 600), rng.integers(4, size=(2, 600))
     for a, b in ((turns * np.cos(turns), turns * np.sin(turns)), grid):
@@ -225,33 +234,34 @@ def test_independent_rows_are_no_copies_in_few_dimensions_or_on_a_grid():
 
 
 @pytest.mark.parametrize("form", ["index", "file", "year", "ignored year"])
-def test_time_is_found_in_an_unnamed_index_and_in_a_year(form, tmp_path):
-    source = hours(0.1).set_index("when").rename_axis(None)
+def test_drift_is_detected_in_an_unnamed_index_and_in_a_year_column(form, tmp_path):
+    source = make_hourly_series(0.1).set_index("when").rename_axis(None)
     if form == "file":
         source.to_csv(source := tmp_path / "rows.csv")
     elif "year" in form:
         source = source.reset_index(drop=True).assign(year=2010 + np.arange(1000) // 125)
         source["y"] += source.year - 2010
-    table = jaxnn.read_table(source, label="y", target="number", ignore=["year"] * (" " in form))
+    ignore = ["year"] if form == "ignored year" else []
+    table = jaxnn.read_table(source, label="y", target="number", ignore=ignore)
     with pytest.warns(UserWarning, match="drifts along"):
         tabular.inspect(table)
 
 
-def test_each_fold_in_time_is_scaled_by_its_own_past():
-    def first_run(frame):
-        rows = labelled(jaxnn.read_table(frame, target="number"), times=frame.when)
-        problem = training._problem(rows, jaxnn.fit_scaler(rows.y), 0, KEY)
-        encoding = problem.views[0].encoding
-        return encoding.x[:400], encoding.bins(4), problem.labels_for(0)[:400]
+def test_a_time_ordered_fold_is_scaled_by_its_training_rows_only():
+    def get_first_fold(frame):
+        rows = prepare_rows(jaxnn.read_table(frame, target="number"), times=frame.when)
+        data = make_training_data(rows, jaxnn.fit_scaler(rows.y), 0, KEY)
+        encoding = data.scalings[0].encoding
+        return encoding.x[:400], encoding.fit_bins(4), data.get_targets(0)[:400]
 
-    changed = hours(0.1)
+    changed = make_hourly_series(0.1)
     changed.loc[600:, ["x", "y"]] *= 50
-    close(first_run(changed), first_run(hours(0.1)), atol=1e-4)
+    close(get_first_fold(changed), get_first_fold(make_hourly_series(0.1)), atol=1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["walk", "trend"])
-def test_later_rows_are_predicted_no_worse_than_by_a_constant_and_are_covered(kind):
+def test_later_rows_get_reasonable_predictions_and_intervals(kind):
     rng, days = np.random.default_rng(3), pd.date_range("2021-01-01", periods=720)
     x, level = rng.normal(size=720), rng.normal(size=720).cumsum()
     y = x + (level if kind == "walk" else np.arange(720) / 40 + rng.normal(size=720))

@@ -1,3 +1,5 @@
+"""The errors that `read_table` raises for malformed or ambiguous files."""
+
 import gzip
 
 import pytest
@@ -7,7 +9,9 @@ import jaxnn
 GOOD = "a,b,label\n" + "".join(f"{i}.5,{i % 7},{i % 2}\n" for i in range(99))
 
 
-@pytest.mark.parametrize("far", [False, True], ids=["in the first block", "in a later block"])
+@pytest.mark.parametrize(
+    "in_later_block", [False, True], ids=["in the first block", "in a later block"]
+)
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -29,9 +33,11 @@ GOOD = "a,b,label\n" + "".join(f"{i}.5,{i % 7},{i % 2}\n" for i in range(99))
     ],
 )
 @pytest.mark.parametrize("rest", ["", "7,8,1\n" * 3], ids=["last", "inner"])
-def test_a_bad_row_is_named(read, monkeypatch, far, row, message, rest):
-    if far:
-        monkeypatch.setattr("jaxnn.tabular._reader.read._HEAD_CHARACTERS", 300)
+def test_the_error_gives_the_line_and_column_of_a_bad_row(
+    read, monkeypatch, in_later_block, row, message, rest
+):
+    if in_later_block:
+        monkeypatch.setattr("jaxnn.tabular._reader.read._FIRST_BLOCK_CHARACTERS", 300)
     with pytest.raises(ValueError, match=f"line 101, {message}"):
         read(f"{GOOD}{row}\n{rest}")
 
@@ -58,17 +64,17 @@ def test_a_bad_row_is_named(read, monkeypatch, far, row, message, rest):
     ],
     ids=lambda value: value[:25] if isinstance(value, str) else "",
 )
-def test_a_bad_file_gets_its_cause(read, content, options, message):
+def test_the_error_gives_the_cause_of_a_bad_file(read, content, options, message):
     with pytest.raises(ValueError, match=message):
         read(content, **options)
 
 
-def test_the_ways_out_work(read):
+def test_the_options_that_errors_suggest_work(read):
     assert len(read(GOOD.replace("a,b,label", "0,1,2"), header=True).x) == 99
     assert read(GOOD + "1,2,more\n", categorical=["label"]).classes == ["0", "1", "more"]
 
 
-def test_a_path_is_no_pattern(tmp_path):
+def test_a_path_is_not_a_glob_pattern(tmp_path):
     (tmp_path / "data.csv").write_text(GOOD)
     with pytest.raises(FileNotFoundError):
         jaxnn.read_table(tmp_path / "*.csv")
