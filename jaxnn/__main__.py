@@ -1,3 +1,5 @@
+"""Runs the `jaxnn` command line tool as `python -m jaxnn`."""
+
 import sys
 
 from jaxnn._cli import main

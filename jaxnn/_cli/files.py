@@ -1,4 +1,4 @@
-"""The files that commands read and write."""
+"""Reads the commands' input tables, and opens their output files safely."""
 
 import contextlib
 import inspect
@@ -7,51 +7,60 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO
+
+import numpy as np
 
 import jaxnn
-from jaxnn._core.types import Json
 from jaxnn._files.disk import atomic_write
 
-_TABLE_OPTIONS = inspect.signature(jaxnn.read_table).parameters
+_READ_TABLE_OPTIONS = inspect.signature(jaxnn.read_table).parameters
 
 
-def read(options: Namespace, **fixed: Json) -> jaxnn.Table:
-    given = {name: value for name, value in vars(options).items() if name in _TABLE_OPTIONS}
-    return jaxnn.read_table(options.file, **given | fixed)
+def read_table(args: Namespace, **overrides: Any) -> jaxnn.Table:
+    """Reads `args.file`, passing each flag to the `jaxnn.read_table` option of the same name."""
+    options = {name: value for name, value in vars(args).items() if name in _READ_TABLE_OPTIONS}
+    return jaxnn.read_table(args.file, **options | overrides)
 
 
-def read_for_training(options: Namespace) -> tuple[jaxnn.Table, dict[str, Json]]:
-    """The table, and the `groups`, `times` and `random_folds` of the flags."""
-    named = {"groups": options.group, "times": options.time}
-    named = {name: column for name, column in named.items() if column is not None}
-    ignore = options.ignore + ([options.group] if "groups" in named else [])
-    table = read(options, ignore=ignore, keep=list(named.values()))
-    if len(table.kept) < len(named):
+def read_for_training(args: Namespace) -> tuple[jaxnn.Table, dict[str, Any]]:
+    """Returns the table, and the `groups`, `times` and `random_folds` for `tabular.train`."""
+    flags = {"groups": args.group, "times": args.time}
+    columns = {option: column for option, column in flags.items() if column is not None}
+    ignore = args.ignore if args.group is None else [*args.ignore, args.group]
+    table = read_table(args, ignore=ignore, keep=list(columns.values()))
+    if len(table.kept) < len(columns):
         raise ValueError("--group and --time name the same column. Give one of them.")
-    columns: dict[str, Json] = dict(zip(named, table.kept.values(), strict=True))
-    if "times" in named:  # Its dates or numbers are read as the flags say that the file's are.
-        import pyarrow
-
-        alone = pyarrow.table({(name := list(table.kept)[-1]): columns["times"]})
-        time_entry: Json = next(
-            (entry for entry in table.schema["columns"] if entry["name"] == name), {}
-        )
-        written = {
-            "day_first": time_entry.get("day_first", options.day_first),
-            "missing": time_entry.get("missing"),
-        }
-        times = jaxnn.read_table(alone, label=None, decimal=table.schema.get("decimal"), **written)
-        if times.schema["columns"][0]["categories"] is not None:
-            raise ValueError(f"--time needs a column of dates or numbers, but {name!r} holds text.")
-        columns["times"] = times.x[:, 0]
-    return table, columns | {"random_folds": options.random_folds}
+    fold_options: dict[str, Any] = dict(zip(columns, table.kept.values(), strict=True))
+    if args.time is not None:
+        fold_options["times"] = _parse_times(table, list(table.kept)[-1], args.day_first)
+    return table, fold_options | {"random_folds": args.random_folds}
 
 
-def check_writable(path: str, force: bool, *others: str) -> None:
-    """Refuses before the work is done, and never lets an output replace one of `others`."""
+def _parse_times(table: jaxnn.Table, name: str, day_first: bool | None) -> np.ndarray:
+    """Parses the text of the time column with the same conventions as the rest of the table."""
+    import pyarrow
+
+    entry: dict[str, Any] = next((e for e in table.schema["columns"] if e["name"] == name), {})
+    times = jaxnn.read_table(
+        pyarrow.table({name: table.kept[name]}),
+        label=None,
+        decimal=table.schema.get("decimal"),
+        day_first=entry.get("day_first", day_first),
+        missing=entry.get("missing"),
+    )
+    if times.schema["columns"][0]["categories"] is not None:
+        raise ValueError(f"--time needs a column of dates or numbers, but {name!r} holds text.")
+    return times.x[:, 0]
+
+
+def check_writable(path: str, force: bool, *other_paths: str) -> None:
+    """Raises if `path` cannot be written, exists without `force`, or is one of `other_paths`.
+
+    Commands call this first, so that they fail before doing any slow work.
+    """
     target = os.path.realpath(path)
-    if target in map(os.path.realpath, others):
+    if target in map(os.path.realpath, other_paths):
         raise ValueError(f"{path} is given twice. Choose another name for the output.")
     if os.path.isdir(target) or not os.access(os.path.dirname(target), os.W_OK):
         raise ValueError(
@@ -62,8 +71,8 @@ def check_writable(path: str, force: bool, *others: str) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: str | None) -> Iterator[TextIO]:
-    """Standard output, a pipe, or a file that takes its place only once it is whole."""
+def open_output(path: str | None) -> Iterator[TextIO]:
+    """Opens standard output if `path` is None, or else a pipe or an atomically replaced file."""
     if not path:
         yield sys.stdout
         return

@@ -1,71 +1,76 @@
-"""`jaxnn inspect`, and the account of a table that `jaxnn train` begins with."""
+"""Implements `jaxnn inspect`, and the description of a table that `jaxnn train` prints first.
+
+Both describe the entries of the table's schema, which are dicts that record how a column was read.
+"""
 
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 import jaxnn
 from jaxnn._cli import files, output
 from jaxnn._core.types import Json
 
-_MOST_LISTED = 100
+_MAX_LISTED_COLUMNS = 100
 
 
-def run(options: Namespace) -> None:
+def run(args: Namespace) -> None:
     """Show how each column of a table is read, and every warning. It trains nothing."""
-    said, show = list[str](), warnings.showwarning
+    messages: list[str] = []
+    show_warning = warnings.showwarning
 
-    def keep_and_show(message: Json, *others: Json, **named: Json) -> None:
-        said.append(output.with_flags(str(message)))
-        show(message, *others, **named)
+    def record_and_show(message: Warning | str, *rest: Any, **kwargs: Any) -> None:
+        messages.append(output.options_to_flags(str(message)))
+        show_warning(message, *rest, **kwargs)
 
-    warnings.showwarning = keep_and_show
-    table, given = files.read_for_training(options)
-    columns = jaxnn.tabular.inspect(table, **given)
-    if options.json:
-        return output.print_json({"rows": len(table), "columns": columns, "warnings": said})
-    print(_size(table))
+    warnings.showwarning = record_and_show  # `main` restores it.
+    table, fold_options = files.read_for_training(args)
+    columns = jaxnn.tabular.inspect(table, **fold_options)
+    if args.json:
+        output.print_json({"rows": len(table), "columns": columns, "warnings": messages})
+        return
+    print(_describe_size(table))
     for column in columns:
-        examples = ", ".join(repr(cell[:30]) for cell in column["examples"])
-        title = f"{column['name']}{' (the label)' * column['is_label']}"
-        print(output.printable(f"  {title}: {_reading(column['entry'])}"))
-        print(
-            output.printable(
-                f"      such as {examples or 'nothing'}; {column['missing']:,} missing"
-            )
-        )
-    print(f"{len(said)} warning{'s' * (len(said) != 1)}.")
+        title = f"{column['name']} (the label)" if column["is_label"] else column["name"]
+        examples = ", ".join(repr(cell[:30]) for cell in column["examples"]) or "nothing"
+        print(output.escape(f"  {title}: {_describe_type(column['entry'])}"))
+        print(output.escape(f"      such as {examples}; {column['missing']:,} missing"))
+    print(f"{output.pluralize(len(messages), 'warning')}.")
 
 
-def name_of(entry: Json) -> str | int:
+def describe_table(table: jaxnn.Table) -> Iterator[str]:
+    """Yields lines of text with the table's size, its label and the type of each column."""
+    columns, label = table.schema["columns"], table.schema["label"]
+    yield _describe_size(table)
+    yield output.escape(f"The label is column {get_name(label)!r}, {_describe_type(label)}")
+    for entry in columns[:_MAX_LISTED_COLUMNS]:
+        yield output.escape(f"  {get_name(entry)}: {_describe_type(entry)}")
+    if len(columns) > _MAX_LISTED_COLUMNS:
+        yield f"  and {len(columns) - _MAX_LISTED_COLUMNS:,} more columns"
+
+
+def get_name(entry: Json) -> str | int:
+    """Returns a column's name, or its position if it has no name."""
     return entry["name"] or entry["position"]
 
 
-def _size(table: jaxnn.Table) -> str:
+def _describe_size(table: jaxnn.Table) -> str:
     width, missing = len(table.feature_names), table.missing_cells
     return f"Read {len(table):,} rows and {width:,} features, with {missing:,} missing cells."
 
 
-def _some(kind: str, values: list[str], most: int) -> str:
-    return f"{len(values):,} {kind}: {', '.join(values[:most])}{', ...' * (len(values) > most)}"
-
-
-def _reading(entry: Json) -> str:
+def _describe_type(entry: Json) -> str:
     if "date" in entry:
         order = {True: ", day first", False: ", month first", None: ""}[entry.get("day_first")]
         return f"a date or time{order}, as {', '.join(entry['date'])}"
     if entry.get("classes"):
-        return _some("classes", entry["classes"], 20)
+        return _list_values("classes", entry["classes"], max_listed=20)
     if entry.get("categories") is not None:
-        return _some("categories", entry["categories"], 5)
+        return _list_values("categories", entry["categories"], max_listed=5)
     return f"a number in {entry['unit']}" if "unit" in entry else "a number"
 
 
-def what_was_read(table: jaxnn.Table) -> Iterator[str]:
-    columns, label = table.schema["columns"], table.schema["label"]
-    yield _size(table)
-    yield output.printable(f"The label is column {name_of(label)!r}, {_reading(label)}")
-    for entry in columns[:_MOST_LISTED]:
-        yield output.printable(f"  {name_of(entry)}: {_reading(entry)}")
-    if len(columns) > _MOST_LISTED:
-        yield f"  and {len(columns) - _MOST_LISTED:,} more columns"
+def _list_values(noun: str, values: list[str], max_listed: int) -> str:
+    ellipsis = ", ..." if len(values) > max_listed else ""
+    return f"{len(values):,} {noun}: {', '.join(values[:max_listed])}{ellipsis}"

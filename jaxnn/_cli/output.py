@@ -1,4 +1,4 @@
-"""Prints results so that users' text stays text."""
+"""Formats the commands' output, and escapes text from the user's files before it is printed."""
 
 import json
 import math
@@ -10,55 +10,62 @@ from typing import TextIO
 from jaxnn._core.types import Json
 
 
-def printable(text: str) -> str:
-    """Spells out line breaks and the escape codes that a terminal would obey."""
+def escape(text: str) -> str:
+    """Escapes line breaks and other control characters, which a terminal would interpret."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def with_flags(message: str) -> str:
-    """Speaks of flags, where the library speaks of Python's arguments."""
+def escape_formula(text: str) -> str:
+    """Prefixes an apostrophe to a CSV cell that a spreadsheet would run as a formula."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
+
+
+def options_to_flags(message: str) -> str:
+    """Rewrites a library message for the shell: "the option skip_rows" becomes "--skip-rows"."""
     message = message.replace("the option header", "--header or --no-header")
     message = message.replace("the option day_first", "--day-first or --no-day-first")
     message = re.sub(r"the option (group|time)s\b", r"--\1", message)
     message = re.sub(
         r"the option (\w+) or (ignore|skip_footer)", r"the option \1 or the option \2", message
     )
-    return re.sub(r"the option (\w+)", lambda name: f"--{name[1].replace('_', '-')}", message)
+    return re.sub(r"the option (\w+)", lambda match: f"--{match[1].replace('_', '-')}", message)
 
 
-def spreadsheet_text(text: str) -> str:
-    """Puts an apostrophe before what a spreadsheet would run as a formula."""
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
+def pluralize(count: int, noun: str) -> str:
+    """Returns a phrase such as "1 epoch" or "3 epochs"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [
-        [f"{v:.4f}" if isinstance(v, float) else printable(str(v)) for v in row] for row in rows
-    ]
+    """Prints aligned columns: the first to the left, and the others to the right."""
+    cells = [[f"{v:.4f}" if isinstance(v, float) else escape(str(v)) for v in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for first, *rest in cells:
         print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ")
 
 
-def print_json(report: Json) -> None:
-    def valid(value: Json) -> Json:
+def print_json(data: Json) -> None:
+    """Prints `data` on one line, with null for NaN and infinity, which JSON does not allow."""
+
+    def replace_non_finite(value: Json) -> Json:
         if isinstance(value, dict):
-            return {name: valid(item) for name, item in value.items()}
+            return {name: replace_non_finite(item) for name, item in value.items()}
         if isinstance(value, list):
-            return [valid(item) for item in value]
+            return [replace_non_finite(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    print(json.dumps(valid(report)))
+    print(json.dumps(replace_non_finite(data)))
 
 
-def discard(file: TextIO) -> None:
+def redirect_to_devnull(file: TextIO) -> None:
+    """Discards all further output to a broken pipe, so that later writes do not raise."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 
-def say_early(text: str, file: TextIO) -> None:
-    """Prints while there is work left, which a reader that has gone away must not end."""
+def print_status(text: str, file: TextIO) -> None:
+    """Prints at once, and ignores a broken pipe, which must not abort the work that remains."""
     try:
         print(text, file=file, flush=True)
     except BrokenPipeError:
-        discard(file)
+        redirect_to_devnull(file)

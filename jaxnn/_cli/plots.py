@@ -1,6 +1,9 @@
-"""The picture that `jaxnn train --plot` saves."""
+"""Draws the diagnostic plots that `jaxnn train --plot` saves, side by side in one image."""
+
+from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -9,8 +12,14 @@ import jaxnn
 from jaxnn._cli import output, report
 from jaxnn._core.types import Json
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MAX_IMPORTANCE_BARS = 15
+
 
 def check_format(path: str) -> None:
+    """Raises unless matplotlib is installed and supports the file's extension."""
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:
@@ -20,50 +29,63 @@ def check_format(path: str) -> None:
 
 
 def save(
-    path: str, saved: jaxnn.SavedModel, table: jaxnn.Table, figures: Json, key: jax.Array
+    path: str, saved: jaxnn.SavedModel, table: jaxnn.Table, metrics: Json, key: jax.Array
 ) -> None:
+    """Saves the plots of a model and its training table. `metrics` is from `report.make_report`."""
     from matplotlib.figure import Figure
 
     classes = table.classes or []
-    is_small = 0 < len(classes) <= report.MOST_SHOWN
-    is_flat = is_small and len(table.feature_names) == 2
-    panels = 3 + is_small + is_flat
-    figure = Figure(figsize=(4.6 * panels, 4.2), layout="constrained")
-    axes = (figure.add_subplot(1, panels, i + 1) for i in range(panels))
+    show_confusions = 0 < len(classes) <= report.MAX_SHOWN_CLASSES
+    show_boundary = show_confusions and len(table.feature_names) == 2
+    num_panels = 3 + sum([show_confusions, show_boundary])
+    figure = Figure(figsize=(4.6 * num_panels, 4.2), layout="constrained")
+    axes = (figure.add_subplot(1, num_panels, i + 1) for i in range(num_panels))
 
-    ax = next(axes)
-    ax.plot(saved.metadata["history"]["loss"], ".--", label="training")
-    ax.plot(saved.metadata["history"]["val_loss"], ".-", label="out of fold")
-    ax.set(xlabel="Epoch", ylabel="Loss", title="Training of the weightiest member")
-    ax.legend()
-
-    ax, rises = next(axes), list(jaxnn.tabular.importance(saved, table, key=key).items())[:15][::-1]
-    ax.barh(range(len(rises)), [rise for _, rise in rises])
-    names = [output.printable(name)[:30] for name, _ in rises]
-    ax.set_yticks(range(len(rises)), names, parse_math=False)
-    ax.set(xlabel="Rise in training loss when shuffled", title="Importance")
-
+    _plot_history(next(axes), saved.metadata["history"])
+    _plot_importance(next(axes), jaxnn.tabular.importance(saved, table, key=key))
     if classes:
-        ax, bins = next(axes), np.array(saved.metadata["out_of_fold"]["reliability"])
-        ax.plot([0, 1], [0, 1], ":", color="gray")
-        ax.plot(bins[:, 1], bins[:, 2], color="C0", linewidth=1)
-        ax.scatter(bins[:, 1], bins[:, 2], s=10 + 200 * bins[:, 0], color="C0")
-        ax.set(xlabel="Confidence", ylabel="Accuracy", title="Reliability, out of fold")
+        _plot_reliability(next(axes), saved.metadata["out_of_fold"]["reliability"])
     else:
-        ax = next(axes)
-        predicted, low, median, high = np.array(saved.metadata["predicted_against_true"]).T
-        ax.plot(predicted, predicted, ":", color="gray")
-        ax.vlines(predicted, low, high, alpha=0.4, label="90% of the rows")
-        ax.scatter(predicted, median, s=12, label="median")
-        ax.set(xlabel="Predicted", ylabel="True", title="Predicted against true, out of fold")
-        ax.legend()
-    if is_small:
-        jaxnn.plot.confusion_matrix(figures["confusion_matrix"], classes=classes, ax=next(axes))
-    if is_flat and table.y is not None:
+        _plot_predicted_against_true(next(axes), saved.metadata["predicted_against_true"])
+    if show_confusions:
+        jaxnn.plot.confusion_matrix(metrics["confusion_matrix"], classes=classes, ax=next(axes))
+    if show_boundary and table.y is not None:
         ax, x = next(axes), jaxnn.standardize(saved.scaler, table.x)
-        x[np.isnan(table.x)] = np.nan
+        x[np.isnan(table.x)] = np.nan  # The scaler has replaced these by a placeholder.
         jaxnn.plot.decision_boundary(
             saved.model, saved.params, x, table.y, state=saved.state, classes=classes, ax=ax
         )
         ax.set_title("Decision boundary (standardized features)")
     figure.savefig(path, dpi=110)
+
+
+def _plot_history(ax: Axes, history: dict[str, list[float]]) -> None:
+    ax.plot(history["loss"], ".--", label="training")
+    ax.plot(history["val_loss"], ".-", label="out of fold")
+    ax.set(xlabel="Epoch", ylabel="Loss", title="Training of the top-weighted member")
+    ax.legend()
+
+
+def _plot_importance(ax: Axes, importance: dict[str, float]) -> None:
+    bars = list(importance.items())[:_MAX_IMPORTANCE_BARS][::-1]
+    ax.barh(range(len(bars)), [increase for _, increase in bars])
+    names = [output.escape(name)[:30] for name, _ in bars]
+    ax.set_yticks(range(len(bars)), names, parse_math=False)
+    ax.set(xlabel="Rise in training loss when shuffled", title="Importance")
+
+
+def _plot_reliability(ax: Axes, bins: list[list[float]]) -> None:
+    fraction_of_rows, confidence, accuracy = np.array(bins).T
+    ax.plot([0, 1], [0, 1], ":", color="gray")
+    ax.plot(confidence, accuracy, color="C0", linewidth=1)
+    ax.scatter(confidence, accuracy, s=10 + 200 * fraction_of_rows, color="C0")
+    ax.set(xlabel="Confidence", ylabel="Accuracy", title="Reliability, out of fold")
+
+
+def _plot_predicted_against_true(ax: Axes, bins: list[list[float]]) -> None:
+    predicted, low, median, high = np.array(bins).T
+    ax.plot(predicted, predicted, ":", color="gray")
+    ax.vlines(predicted, low, high, alpha=0.4, label="90% of the rows")
+    ax.scatter(predicted, median, s=12, label="median")
+    ax.set(xlabel="Predicted", ylabel="True", title="Predicted against true, out of fold")
+    ax.legend()

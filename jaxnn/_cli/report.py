@@ -1,52 +1,64 @@
-"""The figures that `train` and `evaluate` print."""
+"""Builds and prints the report of metrics for `jaxnn train` and `jaxnn evaluate`."""
 
 import numpy as np
 
 from jaxnn._cli import output
 from jaxnn._core.types import Json
 
-MOST_SHOWN, _MOST_IN_JSON = 40, 2000  # Classes.
+MAX_SHOWN_CLASSES = 40
+_MAX_CONFUSION_MATRIX_CLASSES = 2000
 
 
-def of(figures: Json, classes: list[str] | None) -> Json:
-    """Those of `tabular.evaluate`, with the confusions spelled out by class."""
-    found = {
-        name: value for name, value in figures.items() if name not in ("confusions", "reliability")
+def make_report(metrics: Json, classes: list[str] | None) -> Json:
+    """Converts the result of `tabular.evaluate` to the report that `--json` prints.
+
+    For classification, the sparse confusion counts become a dense confusion matrix, and the
+    precision, recall and F1 score of each class.
+    """
+    report = {
+        name: value for name, value in metrics.items() if name not in ("confusions", "reliability")
     }
     if classes is None:
-        return found
-    count, matrix = len(classes), None
-    true, predicted, rows = np.array(figures["confusions"]).T
-    if count <= _MOST_IN_JSON:
-        matrix = np.bincount(true * count + predicted, rows, count**2).astype(int)
-        matrix = matrix.reshape(count, count).tolist()
-    hits = np.bincount(true, rows * (true == predicted), count)
-    present, guessed = (
-        np.bincount(labels, rows, count).astype(int) for labels in (true, predicted)
-    )
-    wholes = {"precision": guessed, "recall": present, "f1": (present + guessed) / 2}
-    columns = {name: hits / np.maximum(whole, 0.5) for name, whole in wholes.items()} | {
-        "rows": present
+        return report
+    size = len(classes)
+    true, predicted, counts = np.array(metrics["confusions"]).T
+    matrix = None
+    if size <= _MAX_CONFUSION_MATRIX_CLASSES:
+        flat_matrix = np.bincount(true * size + predicted, counts, size**2).astype(int)
+        matrix = flat_matrix.reshape(size, size).tolist()
+    num_correct = np.bincount(true, counts * (true == predicted), size)
+    num_true = np.bincount(true, counts, size).astype(int)
+    num_predicted = np.bincount(predicted, counts, size).astype(int)
+    # A nonzero denominator is at least 0.5, so the maximum only turns 0 / 0 into 0.
+    columns = {
+        "precision": num_correct / np.maximum(num_predicted, 0.5),
+        "recall": num_correct / np.maximum(num_true, 0.5),
+        "f1": num_correct / np.maximum((num_true + num_predicted) / 2, 0.5),
+        "rows": num_true,
     }
     per_class = {
         name: {title: values[i].item() for title, values in columns.items()}
         for i, name in enumerate(classes)
     }
-    return found | {"confusion_matrix": matrix, "classes": classes, "per_class": per_class}
+    return report | {"confusion_matrix": matrix, "classes": classes, "per_class": per_class}
 
 
-def show(report: Json) -> None:
-    for name, plain in report["baseline"].items():
+def print_report(report: Json) -> None:
+    """Prints the result of `make_report` as text."""
+    for name, baseline in report["baseline"].items():
         title = "ROC AUC" if name == "roc_auc" else name.replace("_", " ")
-        print(f"{title}: {report[name]:.6g} (a constant guess: {plain:.6g})")
+        print(f"{title}: {report[name]:.6g} (a constant guess: {baseline:.6g})")
     if "per_class" not in report:
         return
+    header = ["class", "precision", "recall", "f1", "rows"]
     rows = [[name, *scores.values()] for name, scores in report["per_class"].items()]
-    if many := len(rows) > MOST_SHOWN:
-        rows = sorted(rows, key=lambda row: -row[-1])[:MOST_SHOWN]
-    print(f"\nThe {MOST_SHOWN} largest of {len(report['classes']):,} classes:" if many else "")
-    output.print_table([["class", "precision", "recall", "f1", "rows"], *rows])
-    if not many:
-        print("\nConfusion matrix (true class by row, predicted by column):")
-        counts = zip(report["classes"], report["confusion_matrix"], strict=True)
-        output.print_table([["", *report["classes"]], *([name, *row] for name, row in counts)])
+    if len(rows) > MAX_SHOWN_CLASSES:
+        largest = sorted(rows, key=lambda row: -row[-1])[:MAX_SHOWN_CLASSES]
+        print(f"\nThe {MAX_SHOWN_CLASSES} largest of {len(report['classes']):,} classes:")
+        output.print_table([header, *largest])
+        return
+    print()
+    output.print_table([header, *rows])
+    print("\nConfusion matrix (true class by row, predicted by column):")
+    matrix_rows = zip(report["classes"], report["confusion_matrix"], strict=True)
+    output.print_table([["", *report["classes"]], *([name, *row] for name, row in matrix_rows)])

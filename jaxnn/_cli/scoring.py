@@ -1,4 +1,4 @@
-"""`jaxnn evaluate` and `jaxnn predict`."""
+"""Implements `jaxnn evaluate` and `jaxnn predict`, which apply a saved model to a table."""
 
 import csv
 from argparse import Namespace
@@ -9,48 +9,57 @@ import jaxnn
 from jaxnn._cli import files, output, report
 
 
-def _load(options: Namespace, **fixed: None) -> tuple[jaxnn.SavedModel, jaxnn.Table]:
-    saved = jaxnn.load(options.model)
+def _load_model_and_table(
+    args: Namespace, **overrides: object
+) -> tuple[jaxnn.SavedModel, jaxnn.Table]:
+    """Loads the model, and reads the table with the model's schema and any further options."""
+    saved = jaxnn.load(args.model)
     if not (saved.schema and saved.schema["label"]):
-        raise ValueError(f"{options.model} has no schema with a label. Save it with schema=.")
-    return saved, files.read(options, schema=saved.schema, **fixed)
+        raise ValueError(f"{args.model} has no schema with a label. Save it with schema=.")
+    return saved, files.read_table(args, schema=saved.schema, **overrides)
 
 
-def evaluate(options: Namespace) -> None:
+def evaluate(args: Namespace) -> None:
     """Score a trained model on a labelled table."""
-    saved, table = _load(options)
+    saved, table = _load_model_and_table(args)
     if table.y is None:
         label = table.schema["label"]
         raise ValueError(
-            f"{options.file} lacks the label column {label['name'] or label['position']!r}. "
+            f"{args.file} lacks the label column {label['name'] or label['position']!r}. "
             "For rows without labels, use jaxnn predict."
         )
-    figures = report.of(jaxnn.tabular.evaluate(saved, table), table.classes)
-    if options.json:
-        return output.print_json({"rows": len(table)} | figures)
+    metrics = report.make_report(jaxnn.tabular.evaluate(saved, table), table.classes)
+    if args.json:
+        output.print_json({"rows": len(table)} | metrics)
+        return
     print(f"rows: {len(table):,}")
-    report.show(figures)
+    report.print_report(metrics)
 
 
-def predict(options: Namespace) -> None:
+def predict(args: Namespace) -> None:
     """Write a CSV with a prediction for each row of a table."""
-    if options.out:
-        files.check_writable(options.out, options.force, options.model, options.file)
-    saved, table = _load(options, label=None)
-    values = jaxnn.tabular.predict(saved, table)
-    if options.interval is not None:
-        bounds = jaxnn.tabular.interval(saved, table, coverage=options.interval)
-        values = np.column_stack([values, bounds])
-    with files.writing(options.out) as file:
+    if args.out:
+        files.check_writable(args.out, args.force, args.model, args.file)
+    saved, table = _load_model_and_table(args, label=None)
+    predictions = jaxnn.tabular.predict(saved, table)
+    if args.interval is not None:
+        bounds = jaxnn.tabular.interval(saved, table, coverage=args.interval)
+        predictions = np.column_stack([predictions, bounds])
+    with files.open_output(args.out) as file:
 
-        def text(cell: str) -> str:
-            cell = output.spreadsheet_text(cell)
-            return output.printable(cell) if file.isatty() else cell
+        def escape(cell: str) -> str:
+            cell = output.escape_formula(cell)
+            return output.escape(cell) if file.isatty() else cell
 
-        names, writer = list(map(text, table.classes or ())), csv.writer(file, lineterminator="\n")
-        titles = ["class", *(f"p({name})" for name in names)] if names else ["prediction"]
-        titles += [] if options.interval is None else ["lower", "upper"]
-        writer.writerow([*map(text, table.kept), *titles])
-        for row, *kept in zip(values, *table.kept.values(), strict=True):
-            cells = [names[row.argmax()], *row.astype(np.float32)] if names else np.atleast_1d(row)
-            writer.writerow([*map(text, kept), *map(str, cells)])
+        classes = list(map(escape, table.classes or ()))
+        header = ["class", *(f"p({name})" for name in classes)] if classes else ["prediction"]
+        if args.interval is not None:
+            header += ["lower", "upper"]
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow([*map(escape, table.kept), *header])
+        for row, *kept_cells in zip(predictions, *table.kept.values(), strict=True):
+            if classes:
+                cells = [classes[row.argmax()], *row.astype(np.float32)]
+            else:
+                cells = list(np.atleast_1d(row))
+            writer.writerow([*map(escape, kept_cells), *map(str, cells)])

@@ -1,4 +1,4 @@
-"""`jaxnn train`."""
+"""Implements `jaxnn train`, which calls `tabular.train`, saves the model and prints a report."""
 
 import dataclasses
 import sys
@@ -7,60 +7,74 @@ from argparse import Namespace
 import jax
 
 import jaxnn
-from jaxnn._cli import figure, files, inspect, output, report
+from jaxnn._cli import files, inspect, output, plots, report
 from jaxnn._core.types import Json
 
 
-def run(options: Namespace) -> None:
-    """Train an ensemble on a labelled table, save it, and report its out-of-fold figures."""
-    files.check_writable(options.out, options.force, options.file)
-    if options.plot:
-        files.check_writable(options.plot, options.force, options.file, options.out)
-        figure.check_format(options.plot)
-    (table, columns), key = files.read_for_training(options), jax.random.key(options.seed)
-    output.say_early(
-        "\n".join(inspect.what_was_read(table)), sys.stderr if options.json else sys.stdout
-    )
-    chosen = "seconds", "hidden", "epochs", "learning_rate", "batch_size"
+def run(args: Namespace) -> None:
+    """Train an ensemble on a labelled table, save it, and report its out-of-fold metrics."""
+    files.check_writable(args.out, args.force, args.file)
+    if args.plot:
+        files.check_writable(args.plot, args.force, args.file, args.out)
+        plots.check_format(args.plot)
+    table, fold_options = files.read_for_training(args)
+    key = jax.random.key(args.seed)
+    description = "\n".join(inspect.describe_table(table))
+    output.print_status(description, sys.stderr if args.json else sys.stdout)
     saved = jaxnn.tabular.train(
-        table, key=key, **columns, **{name: vars(options)[name] for name in chosen}
+        table,
+        key=key,
+        seconds=args.seconds,
+        hidden=args.hidden,
+        epochs=args.epochs,
+        learning_rate=args.learning_rate,
+        batch_size=args.batch_size,
+        **fold_options,
     )
-    saved = dataclasses.replace(saved, metadata=saved.metadata | {"seed": options.seed})
-    jaxnn.save(options.out, **vars(saved))
-    figures = report.of(saved.metadata["out_of_fold"], table.classes)
-    if options.plot:
-        figure.save(options.plot, saved, table, figures, key)
-    told = "training_rows", "held_out_rows", "epochs", "out_of_time", "folds"
-    facts = {name: saved.metadata[name] for name in told}
-    named = {"group": options.group, "time": options.time}
-    for finding in facts["folds"]["found"]:
-        named["time" if finding["kind"] == "drift" else "group"] = finding["column"]
-    facts["folds"] = facts["folds"] | named
-    if options.json:
-        size = {"rows": len(table), "features": len(table.feature_names)}
-        read = {
-            "label": inspect.name_of(table.schema["label"]),
+    saved = dataclasses.replace(saved, metadata=saved.metadata | {"seed": args.seed})
+    jaxnn.save(args.out, **vars(saved))
+    metadata = saved.metadata
+    metrics = report.make_report(metadata["out_of_fold"], table.classes)
+    if args.plot:
+        plots.save(args.plot, saved, table, metrics, key)
+
+    # Name the columns that determined the folds, whether they were given or detected.
+    folds = metadata["folds"] | {"group": args.group, "time": args.time}
+    for finding in folds["found"]:
+        folds["time" if finding["kind"] == "drift" else "group"] = finding["column"]
+    if args.json:
+        summary = {
+            "rows": len(table),
+            "features": len(table.feature_names),
+            "label": inspect.get_name(table.schema["label"]),
             "missing_cells": table.missing_cells,
+            "training_rows": metadata["training_rows"],
+            "held_out_rows": metadata["held_out_rows"],
+            "epochs": metadata["epochs"],
+            "out_of_time": metadata["out_of_time"],
+            "folds": folds,
         }
-        return output.print_json(size | read | facts | figures)
-    print(f"\n{_how_trained(saved.metadata, options.seconds)}")
-    for finding in facts["folds"]["found"]:
-        print(output.printable(finding["text"]))
-    print(f"\n{output.printable(_which_rows(facts['folds']))}")
-    report.show(figures)
-    print(f"\nSaved {output.printable(options.out)}")
+        output.print_json(summary | metrics)
+        return
+    print(f"\n{_describe_training(metadata, args.seconds)}")
+    for finding in folds["found"]:
+        print(output.escape(finding["text"]))
+    print(f"\n{output.escape(_describe_folds(folds))}")
+    report.print_report(metrics)
+    print(f"\nSaved {output.escape(args.out)}")
 
 
-def _how_trained(metadata: Json, seconds: float | None) -> str:
-    count, epochs = len(metadata["members"]), metadata["epochs"]
-    text = f"Blended {count} model{'s' * (count > 1)}, "
-    text += f"trained for up to {epochs} epoch{'s' * (epochs > 1)}."
+def _describe_training(metadata: Json, seconds: float | None) -> str:
+    models = output.pluralize(len(metadata["members"]), "model")
+    epochs = output.pluralize(metadata["epochs"], "epoch")
+    text = f"Blended {models}, trained for up to {epochs}."
     if metadata["out_of_time"]:
         text += f" The limit of --seconds {seconds:g} ended training early, so more time may help."
     return text
 
 
-def _which_rows(folds: Json) -> str:
+def _describe_folds(folds: Json) -> str:
+    """Returns the heading of the report, which says on which rows the metrics were measured."""
     rows = f"{folds['scored_rows']:,} rows"
     group = "near copies" if folds["group"] is None else f"group of {folds['group']!r}"
     if folds["time"] is not None:

@@ -1,4 +1,4 @@
-"""The commands' cache of compiled programs."""
+"""The compilation cache that the `jaxnn` command keeps on disk."""
 
 import os
 import sys
@@ -9,12 +9,12 @@ import pytest
 from jaxnn._cli import cache
 from tests.support import output_of, start_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it moves the folder by XDG")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it relies on XDG_CACHE_HOME")
 
 
 @pytest.fixture
 def settings(tmp_path, monkeypatch):
-    """What `turn_on` asks of JAX, for a user who has set up no cache."""
+    """Returns a fake `jax.config` that has no cache set, and records the updates made to it."""
 
     class Config(dict):
         update = dict.__setitem__
@@ -29,8 +29,8 @@ def settings(tmp_path, monkeypatch):
         yield cache.jax.config
 
 
-def test_the_folder_is_private_and_limited(settings, tmp_path):
-    cache.turn_on()
+def test_the_cache_folder_is_private_and_has_a_size_limit(settings, tmp_path):
+    cache.enable()
     folder = tmp_path / "jaxnn" / "compiled"
     assert settings["jax_compilation_cache_dir"] == str(folder)
     assert folder.stat().st_mode & 0o777 == 0o700
@@ -38,13 +38,15 @@ def test_the_folder_is_private_and_limited(settings, tmp_path):
     assert all(name in jax.config.values for name in settings)
 
 
-@pytest.mark.parametrize("case", ["open to others", "another's", "a file", "off", "the user's own"])
-def test_it_stays_off(case, settings, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "case", ["world-writable", "other owner", "a file", "off", "already configured"]
+)
+def test_the_cache_is_not_enabled(case, settings, tmp_path, monkeypatch):
     folder = tmp_path / "jaxnn" / "compiled"
-    if case == "open to others":
+    if case == "world-writable":
         folder.mkdir(parents=True)
         folder.chmod(0o777)
-    elif case == "another's":
+    elif case == "other owner":
         monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
     elif case == "a file":
         folder.parent.touch()
@@ -52,24 +54,24 @@ def test_it_stays_off(case, settings, tmp_path, monkeypatch):
         monkeypatch.setenv("JAXNN_NO_CACHE", "1")
     else:
         settings.values["jax_compilation_cache_dir"] = "elsewhere"
-    cache.turn_on()
+    cache.enable()
     assert not settings
 
 
 @pytest.mark.slow
-def test_a_second_run_adds_nothing_and_a_damaged_cache_is_no_error(tmp_path):
+def test_a_second_run_reuses_the_cache_and_a_damaged_cache_is_harmless(tmp_path):
     def baseline(*flags):
         variables = {"XDG_CACHE_HOME": str(tmp_path), "JAXNN_NO_CACHE": ""}
         return output_of(start_python("-m", "jaxnn", "baseline", *flags, **variables))
 
-    def programs():
+    def list_cache_files():
         return sorted(tmp_path.rglob("*-cache"))
 
     expected = baseline("--no-cache")
     assert not any(tmp_path.iterdir())
     assert baseline() == expected
-    first = programs()
-    assert first and baseline() == expected and programs() == first
+    first = list_cache_files()
+    assert first and baseline() == expected and list_cache_files() == first
     for path in first:
         path.write_bytes(b"damaged")
     assert baseline() == expected

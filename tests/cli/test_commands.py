@@ -1,3 +1,5 @@
+"""End-to-end tests of the `jaxnn` command line tool."""
+
 import csv
 import io
 import json
@@ -17,18 +19,23 @@ TRAIN = "train data.csv --out model --hidden"  # A linear model.
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
-    """Runs a command beside `data.csv`, whose three classes are easy to tell apart."""
+    """Returns a function that runs a command in a folder with `data.csv`, which has three classes.
+
+    The function checks the exit status. It returns standard output, or standard error on failure.
+    """
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
     rows = [[1000 + i % 3 + rng.normal(0, 0.1), rng.normal(), CLASSES[i % 3]] for i in range(90)]
     with open("data.csv", "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([["signal", "noise", "kind"], *rows])
 
-    def run(line, status=0, both=False):
+    def run(line, status=0, with_stderr=False):
         assert main(line.split()) == status
         out, err = capsys.readouterr()
         assert "\x1b" not in err and (status == 0 or err.count("\n") == 1)
-        return out + err if both else err if status else out
+        if with_stderr:
+            return out + err
+        return err if status else out
 
     return run
 
@@ -40,7 +47,7 @@ def test_baseline_as_a_module():
     close(float(lines[-2].removeprefix("loss:")), 1.0986, atol=1e-4)
 
 
-def test_baseline_on_a_classic_file(run):
+def test_baseline_on_a_numeric_file_without_a_header(run):
     Path("classic.csv").write_text("0.1,0.2,0\n0.3,-0.4,1\n0.5,0.6,1\n")
     report = json.loads(run("baseline classic.csv --json --float64 --hidden 5 --seed 3"))
     assert report["sizes"] == [2, 5, 2]
@@ -61,9 +68,9 @@ def test_train_evaluate_and_predict(run):
     text = run("evaluate model data.csv")
     assert "accuracy: 1" in text and "\x1b" not in text
     Path("new.csv").write_text("id;Noise;Signal\n007;0;1002\n@me;NA;1000\n")
-    head, *rows = csv.reader(io.StringIO(run("predict model new.csv --keep id")))
+    header, *rows = csv.reader(io.StringIO(run("predict model new.csv --keep id")))
     assert [row[:2] for row in rows] == [["007", "é, c"], ["'@me", "'=1+1"]]
-    assert not any(name.startswith("=") for name in head)
+    assert not any(name.startswith("=") for name in header)
     close(np.float64([row[2:] for row in rows]).sum(axis=1), 1)
     assert "lacks the label column" in run("evaluate model new.csv", 1)
 
@@ -83,7 +90,7 @@ def test_train_saves_its_plots(run):
     assert Path("plots.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_nothing_is_overwritten_unasked(run):
+def test_nothing_is_overwritten_without_force(run):
     Path("model").write_text("precious")
     assert "--force" in run("train data.csv --out model", 1)
     assert "given twice" in run("train data.csv --out data.csv --force", 1)
@@ -109,13 +116,12 @@ def test_an_error_is_one_line(run, line, message):
     assert message in run(line, 1)
 
 
-def test_train_says_how_it_read_each_column_and_speaks_of_flags(run):
+def test_train_describes_each_column_and_errors_name_flags(run):
     rows = (f"{i % 5} kg,{i % 9 + 1}/2/2021,{'ab'[i % 7 % 2]},{'xy'[i % 2]}" for i in range(30))
-    Path("own.csv").write_text("\n".join(["mass,day,shop,sold", *rows, "3 kg,1/2/2021,a,"]))
-    assert main(["train", "own.csv", "--out", "model"]) == 1
-    text = run(
-        "train own.csv --out model --day-first --drop-unlabelled --hidden --epochs 1", 0, True
-    )
+    Path("custom.csv").write_text("\n".join(["mass,day,shop,sold", *rows, "3 kg,1/2/2021,a,"]))
+    assert main(["train", "custom.csv", "--out", "model"]) == 1
+    command = "train custom.csv --out model --day-first --drop-unlabelled --hidden --epochs 1"
+    text = run(command, with_stderr=True)
     for part in (
         "mass: a number in kg",
         "day: a date or time, day first",
@@ -126,7 +132,7 @@ def test_train_says_how_it_read_each_column_and_speaks_of_flags(run):
         assert part in text
 
 
-def test_the_model_is_saved_though_nobody_reads_the_report(run, monkeypatch):
+def test_the_model_is_saved_even_if_stdout_is_a_broken_pipe(run, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "w") as pipe, monkeypatch.context() as patch:
@@ -141,9 +147,9 @@ def test_many_classes_get_a_short_report(run):
     columns = [{"name": "x", "position": 0, "categories": None}]
     schema = {"label": label, "columns": columns, "header": True, "width": 2}
     jaxnn.save("model", model, random_params(model), schema=schema)
-    Path("own.csv").write_text("x,y\n1,c7\n2,c9\n")
-    assert len(run("evaluate model own.csv")) < 5000
-    assert json.loads(run("evaluate model own.csv --json"))["confusion_matrix"] is None
+    Path("custom.csv").write_text("x,y\n1,c7\n2,c9\n")
+    assert len(run("evaluate model custom.csv")) < 5000
+    assert json.loads(run("evaluate model custom.csv --json"))["confusion_matrix"] is None
 
 
 def test_predict_never_damages_a_file(run, monkeypatch):
@@ -152,18 +158,18 @@ def test_predict_never_damages_a_file(run, monkeypatch):
     before = Path("data.csv").read_bytes()
     run("predict model data.csv --out twin.csv --force")
     assert Path("data.csv").read_bytes() == before
-    whole = Path("twin.csv").read_text("utf-8")
-    assert whole.count("\n") == 91
+    complete = Path("twin.csv").read_text("utf-8")
+    assert complete.count("\n") == 91
 
     def full_disk(*_):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "fsync", full_disk)
     run("predict model data.csv --out twin.csv --force --keep noise", 1)
-    assert Path("twin.csv").read_text("utf-8") == whole
+    assert Path("twin.csv").read_text("utf-8") == complete
 
 
-def test_prices_as_classes_are_loud(run):
+def test_prices_as_classes_raise_and_suggest_regression(run):
     rows = (f"{i % 7},{(i % 30) ** 2 + 0.99}" for i in range(90))
-    Path("own.csv").write_text("\n".join(["rooms,price", *rows]))
-    assert "Set --target to number" in run("baseline own.csv", 1, True)
+    Path("custom.csv").write_text("\n".join(["rooms,price", *rows]))
+    assert "Set --target to number" in run("baseline custom.csv", 1, with_stderr=True)
