@@ -183,7 +183,6 @@ class ColumnReader:
                 self.first_unitless = line, cell
         elif not self.unit and not self.entry:
             self.unit = unit
-            self.first_lines[unit] = line
         elif not self.unit or cells.normalize_unit(unit) != cells.normalize_unit(self.unit):
             others = "the schema's numbers" if self.entry else "earlier numbers"
             problem = (
