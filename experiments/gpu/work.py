@@ -123,19 +123,23 @@ def scoring(mesh: Mesh, widths: list[int], rows: int = 1_000_000) -> Work:
 def token(mesh: Mesh, config: dict[str, Any], rows: int = 1, room: int = 2048) -> tuple[Any, int]:
     """One turn of `generate`'s loop, and the bytes of the bfloat16 weights and the cache."""
     model = published("llama", "next_token", **config)
-    decoder = decoding.Decoder(model, room, False, False, True, cpu=False)
+    decode_config = decoding.DecodeConfig(
+        model, room, outputs_probabilities=False, verify=False, takes_padded=True, cpu=False
+    )
     params = jax.tree.map(lambda leaf: leaf.update(dtype=jnp.bfloat16), outline(model))
     prompts = jaxnn.Padded(jnp.zeros((rows, 2), jnp.int32), jnp.full(rows, 2))
     sampler, no_stop = make_sampler(None, 1.0, None, None), jnp.zeros((0, 1), jnp.int32)
-    request = decoding.Request(params, model.init_state(), prompts, None, None, sampler, no_stop)
-    carry = jax.eval_shape(functools.partial(decoding.carry_before_the_last, decoder), request)
+    inputs = decoding.DecodeInputs(
+        params, model.init_state(), prompts, None, None, sampler, no_stop
+    )
+    carry = jax.eval_shape(functools.partial(decoding.prefill, decode_config), inputs)
 
-    def turn(progress: Any, request: Any) -> Any:
+    def turn(progress: Any, inputs: Any) -> Any:
         text, carry, step = progress
-        logits, carry = decoding.next_logits(decoder, request, text, carry)
-        return decoding.with_next_token(decoder, text, logits, request, step), carry, step + 1
+        logits, carry = decoding.next_logits(decode_config, inputs, text, carry)
+        return decoding.append_token(decode_config, text, logits, inputs, step), carry, step + 1
 
-    progress = decoding.first_text(prompts, room), carry, jnp.int32(0)
-    arguments = on(mesh, jax.eval_shape(lambda tree: tree, (progress, request)))
+    progress = decoding.init_text(prompts, room), carry, jnp.int32(0)
+    arguments = on(mesh, jax.eval_shape(lambda tree: tree, (progress, inputs)))
     held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((params, carry)))
     return jax.jit(turn, donate_argnums=0).lower(*arguments).compile(), held

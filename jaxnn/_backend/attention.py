@@ -1,4 +1,8 @@
-"""Attention in blocks of queries, so that its memory grows linearly with the length."""
+"""Runs attention without holding the full matrix of scores, so memory is linear in the length.
+
+On a suitable GPU this is cuDNN's fused kernel. Elsewhere the queries are processed in blocks. The
+formula itself belongs to the attention layer, which passes it in as a function.
+"""
 
 import functools
 import math
@@ -13,44 +17,55 @@ from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core.arrays import upcast
 from jaxnn._core.attention_mask import AttentionMask
 from jaxnn._core.plain_mode import in_plain_mode
-from jaxnn._core.types import AnyArray, Array
+from jaxnn._core.types import Array
 
-# Of queries, keys and values, and of the positions of the first query and the first key.
-AttendFunction = Callable[[Array, Array, Array, AnyArray, AnyArray], Array]
+# `attend(q, k, v, first_query, first_key)` computes attention for a slice of the queries and a
+# slice of the keys. The last two arguments are the time steps at which those slices start.
+AttendFunction = Callable[[Array, Array, Array, int | Array, int | Array], Array]
 
 
 def fused_attention_or(
-    otherwise: Callable[[], Array],
+    fallback: Callable[[], Array],
     q: Array,
     k: Array,
     v: Array,
-    visible: AttentionMask,
+    mask: AttentionMask,
     kernels: KernelOptions,
 ) -> Array:
-    """cuDNN's attention where the device and the arrays allow it, and else `otherwise()`.
+    """Returns cuDNN's attention if the device and the arrays support it, or else `fallback()`.
 
-    The arrays have shape `(batch, time, heads, features)`, and the result
+    `q`, `k` and `v` have shape `(batch, time, heads, features)`. The result has shape
     `(batch, time, heads * features)`.
     """
-    may_fuse = not (
-        kernels.cpu or kernels.has_cudnn is False or in_plain_mode(q) or in_plain_mode(k)
-    )
-    if not may_fuse or not cudnn.fits(q, k, v, visible):
-        return otherwise()
+    if kernels.cpu or kernels.has_cudnn is False or in_plain_mode(q) or in_plain_mode(k):
+        return fallback()
+    if not cudnn.is_supported(q, k, v, mask):
+        return fallback()
 
     def fused() -> Array:
-        return jax.lax.collapse(cudnn.fused(q, k, v, visible), 2)
+        return jax.lax.collapse(cudnn.fused_attention(q, k, v, mask), 2)
 
     if kernels.has_cudnn:
         return fused()
-    if not cudnn.serves_every_gpu():
-        return otherwise()
-    return jax.lax.platform_dependent(cuda=fused, default=otherwise)
+    # The device is not known until the code is lowered.
+    if not cudnn.all_gpus_have_cudnn():
+        return fallback()
+    return jax.lax.platform_dependent(cuda=fused, default=fallback)
 
 
 def merge_heads(y: Array) -> Array:
-    """`(batch, time, heads * features)`, from an array whose last axes are time and features."""
+    """Reshapes `(batch, *heads, time, features)` to `(batch, time, heads * features)`."""
     return jax.lax.collapse(jnp.moveaxis(y, -2, 1), 2)
+
+
+def group_queries(q: Array, kv_heads: int) -> Array:
+    """Groups the query heads that use the same key and value head.
+
+    `q` has shape `(batch, time, heads, features)`. The result has shape
+    `(batch, kv_heads, heads // kv_heads, time, features)`.
+    """
+    batch, time, heads, features = q.shape
+    return jnp.moveaxis(q.reshape(batch, time, kv_heads, heads // kv_heads, features), 1, -2)
 
 
 def attend_in_blocks(
@@ -64,23 +79,32 @@ def attend_in_blocks(
     drops: bool,
     cpu: bool | None,
 ) -> Array:
-    """`attend` over all steps, for arrays whose last two axes are time and features."""
-    # Each block draws its own dropout, so with that even the plain formula goes in blocks.
+    """Applies `attend` to one block of queries at a time, and concatenates the results.
+
+    Keys that no query of a block can see are skipped. Large scores are recomputed in the backward
+    pass instead of being saved.
+
+    Args:
+        attend: Computes attention for one block.
+        q: Queries of shape `(..., time, features)`.
+        k: Keys of shape `(..., time, features)`.
+        v: Values of shape `(..., time, features)`.
+        causal: Whether a query sees only the keys up to its own time step.
+        window: If given, a query sees only this many of the most recent keys.
+        drops: Whether `attend` applies dropout.
+        cpu: Whether the code is for a CPU, or None to decide that when it is lowered.
+    """
+    # Each block samples its own dropout mask, so with dropout even plain mode (`jaxnn.plain()`,
+    # which turns fast paths off) needs the blocks to get the same random numbers.
     if (in_plain_mode(q) and not drops) or (q.shape[-2] == 1 and not causal):
         return attend(q, k, v, 0, 0)
-    blocks = functools.partial(
-        in_blocks, attend, q, k, v, causal=causal, window=window, drops=drops
+    run = functools.partial(
+        _attend_in_blocks, attend, q, k, v, causal=causal, window=window, has_dropout=drops
     )
-    return tuning.for_platform(lambda cpu: blocks(cpu=cpu), cpu)
+    return tuning.for_platform(lambda cpu: run(cpu=cpu), cpu)
 
 
-def group_queries(q: Array, shared: int) -> Array:
-    """The queries as `(batch, kv heads, group, time, features)`, for so many heads of keys."""
-    batch, time, heads, width = q.shape
-    return jnp.moveaxis(q.reshape(batch, time, shared, heads // shared, width), 1, -2)
-
-
-def in_blocks(
+def _attend_in_blocks(
     attend: AttendFunction,
     q: Array,
     k: Array,
@@ -88,52 +112,65 @@ def in_blocks(
     *,
     causal: bool,
     window: int | None,
-    drops: bool,
+    has_dropout: bool,
     cpu: bool,
 ) -> Array:
-    """`attend`, for arrays whose last two axes are time and features.
+    """Implements `attend_in_blocks` for a known platform.
 
-    Keys that no query of a block can see are left out. Large scores are not kept for the gradient.
+    The queries are split at two levels. A Python loop goes over segments, so that each segment can
+    use a different number of keys. Within a segment, `lax.map` goes over blocks of equal size.
     """
-    time, count, lanes = q.shape[-2], k.shape[-2], math.prod(q.shape[:-2])
-    length, most = tuning.attention_blocks(
-        lanes, time, count, causal=causal, cpu=cpu or drops, drops=drops
+    num_queries, num_keys = q.shape[-2], k.shape[-2]
+    sizes = math.prod(q.shape[:-2]), num_queries, num_keys
+    # The blocks determine the dropout masks, so with dropout every platform uses the CPU's blocks.
+    segment_size, max_block_size = tuning.attention_blocks(
+        *sizes, causal=causal, cpu=cpu or has_dropout, has_dropout=has_dropout
     )
-    # Each block draws its own dropout, so the blocks are the same on every back end. An accelerator
-    # then takes as many at once as would make one of its own.
-    at_once = None
-    if drops and most and not cpu:
-        at_once = (
-            tuning.attention_blocks(lanes, time, count, causal=causal, cpu=False)[1] or time
-        ) // most or 1
-    dtypes = k.dtype, v.dtype
-    if most is not None:  # The gradient of the keys and values is then a sum over many blocks.
+    blocks_at_once = None
+    if has_dropout and max_block_size and not cpu:
+        # To stay busy, an accelerator runs enough of them together to reach its usual block size.
+        _, usual_block_size = tuning.attention_blocks(*sizes, causal=causal, cpu=False)
+        blocks_at_once = max(1, (usual_block_size or num_queries) // max_block_size)
+    key_dtype, value_dtype = k.dtype, v.dtype
+    if max_block_size is not None:
+        # The gradients of the keys and values are sums over many blocks, which need float32.
         k, v = upcast(k), upcast(v)
 
-    def block(reach: int, queries: Array, start: AnyArray) -> Array:
-        first = jnp.clip(start + queries.shape[-2] - reach, 0, count - reach) if window else 0
-        keys, values = (
-            jax.lax.dynamic_slice_in_dim(a, first, reach, -2) if window else a[..., :reach, :]
-            for a in (k, v)
-        )
-        return attend(queries, keys.astype(dtypes[0]), values.astype(dtypes[1]), start, first)
+    def attend_block(visible_keys: int, queries: Array, first_query: int | Array) -> Array:
+        first_key: int | Array = 0
+        if window:
+            end = first_query + queries.shape[-2]
+            first_key = jnp.clip(end - visible_keys, 0, num_keys - visible_keys)
+            keys = jax.lax.dynamic_slice_in_dim(k, first_key, visible_keys, -2)
+            values = jax.lax.dynamic_slice_in_dim(v, first_key, visible_keys, -2)
+        else:
+            keys, values = k[..., :visible_keys, :], v[..., :visible_keys, :]
+        keys, values = keys.astype(key_dtype), values.astype(value_dtype)
+        return attend(queries, keys, values, first_query, first_key)
 
-    def part(start: int) -> Array:
-        queries = q[..., start : start + length, :]
-        steps = queries.shape[-2]
-        size = min(most or steps, steps)
-        reach = min(count, start + steps, size + (window or count) - 1) if causal else count
-        if most is None:
-            return block(reach, queries, start)
-        gaps = [*[(0, 0)] * (q.ndim - 2), (0, -steps % size), (0, 0)]
-        stacked = jnp.pad(queries, gaps).reshape(*q.shape[:-2], -1, size, q.shape[-1])
-        reach = min(count, reach + -steps % size)
-        each = jax.checkpoint(lambda inputs: block(reach, *inputs), prevent_cse=steps <= size)
+    def attend_segment(start: int) -> Array:
+        queries = q[..., start : start + segment_size, :]
+        length = queries.shape[-2]
+        block_size = min(max_block_size or length, length)
+        visible_keys = num_keys
+        if causal:
+            visible_keys = min(num_keys, start + length, block_size + (window or num_keys) - 1)
+        if max_block_size is None:
+            return attend_block(visible_keys, queries, start)
+
+        padding = -length % block_size
+        queries = jnp.pad(queries, [*[(0, 0)] * (q.ndim - 2), (0, padding), (0, 0)])
+        blocks = queries.reshape(*q.shape[:-2], -1, block_size, q.shape[-1])
+        num_blocks = blocks.shape[-3]
+        visible_keys = min(num_keys, visible_keys + padding)
         y = jax.lax.map(
-            each,
-            (jnp.moveaxis(stacked, -3, 0), jnp.arange(start, start + steps, size)),
-            batch_size=at_once and min(at_once, stacked.shape[-3]),
+            jax.checkpoint(
+                lambda inputs: attend_block(visible_keys, *inputs), prevent_cse=num_blocks == 1
+            ),
+            (jnp.moveaxis(blocks, -3, 0), jnp.arange(start, start + length, block_size)),
+            batch_size=None if blocks_at_once is None else min(blocks_at_once, num_blocks),
         )
-        return jnp.moveaxis(y, 0, -3).reshape(*q.shape[:-2], -1, v.shape[-1])[..., :steps, :]
+        return jnp.moveaxis(y, 0, -3).reshape(*q.shape[:-2], -1, v.shape[-1])[..., :length, :]
 
-    return jnp.concatenate([part(start) for start in range(0, time, length)], axis=-2)
+    segments = [attend_segment(start) for start in range(0, num_queries, segment_size)]
+    return jnp.concatenate(segments, axis=-2)

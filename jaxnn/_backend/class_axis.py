@@ -1,7 +1,8 @@
-"""Reductions over the class axis, which is the last.
+"""Fast reductions over the class axis of `scores`, an array of shape `(..., classes)`.
 
-With few classes each one works column by column, which XLA fuses into a single vectorized loop.
-Losses and metrics are written on top, so that they have one formula for any number of classes.
+XLA reduces a short last axis slowly. So with few classes, these functions work column by column,
+which XLA fuses into a single vectorized loop. Losses and metrics are built on them, and so need
+only one formula for any number of classes. A "row" is the scores of one example.
 """
 
 import functools
@@ -17,118 +18,152 @@ from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array
 
 
-def _few(scores: Array) -> bool:
-    return scores.shape[-1] <= tuning.FEW_CLASSES
+def _has_few_classes(scores: Array) -> bool:
+    return scores.shape[-1] <= tuning.MAX_CLASSES_BY_COLUMN
 
 
-def _short(scores: Array) -> bool:
-    return scores.shape[-1] <= cpu_rules.SHORT_ROWS
+def _is_vectorized_across_rows(scores: Array) -> bool:
+    """Returns whether rows are so short that XLA's CPU code puts several rows in one vector."""
+    return scores.shape[-1] <= cpu_rules.MAX_CLASSES_VECTORIZED_ACROSS_ROWS
 
 
 def _columns(scores: Array) -> list[Array]:
     return [jax.lax.index_in_dim(scores, k, -1, keepdims=False) for k in range(scores.shape[-1])]
 
 
-def _indices(scores: Array) -> Array:
+def _class_indices(scores: Array) -> Array:
     return jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
 
 
 def map_row_blocks(
     function: Callable[[Array, Array], Array], scores: Array, labels: Array
 ) -> Array:
-    """`function`, which keeps rows apart. On CPU, rows that threads cannot share go separately."""
-    rows = scores.shape[0] if scores.ndim == 2 and _short(scores) else 0
-    spare = isinstance(rows, int) and rows % cpu_rules.shared_rows(rows)
-    if not spare or in_plain_mode() or devices.may_be_sharded(scores):
+    """Returns `function(scores, labels)`, for a function that is independent across rows.
+
+    On CPU, XLA vectorizes the loop over rows only if they divide evenly among its threads. So the
+    leftover rows get a separate call.
+    """
+    leftover = 0
+    # The number of rows is no `int` if it is symbolic, as under `jax.export`.
+    if scores.ndim == 2 and _is_vectorized_across_rows(scores) and isinstance(scores.shape[0], int):
+        leftover = len(scores) % cpu_rules.row_multiple(len(scores))
+    if not leftover or in_plain_mode() or devices.may_be_sharded(scores):
         return function(scores, labels)
 
-    def on(cpu: bool) -> Array:
+    def run(cpu: bool) -> Array:
         if not cpu:
             return function(scores, labels)
-        parts = (jnp.split(array, [rows - spare]) for array in (scores, labels))
-        return jnp.concatenate(list(map(function, *parts)))
+        score_blocks = jnp.split(scores, [len(scores) - leftover])
+        label_blocks = jnp.split(labels, [len(scores) - leftover])
+        return jnp.concatenate(list(map(function, score_blocks, label_blocks)))
 
-    return tuning.for_platform(on, None)
+    return tuning.for_platform(run, None)
 
 
 def one_hot(labels: Array, scores: Array) -> Array:
-    """True at each row's label, with the shape of `scores`."""
-    return _indices(scores) == labels[..., None]
+    """Returns booleans with the shape of `scores` that are True at each row's label."""
+    return _class_indices(scores) == labels[..., None]
 
 
 def sum_over_classes(term: Callable[..., Array], scores: Array, *per_row: Array) -> Array:
-    """Sums the elementwise `term(score, class index, *per_row)` over the classes."""
-    if _few(scores):
+    """Sums the elementwise function `term(score, class_index, *per_row)` over the classes.
+
+    Each array in `per_row` has one value per row.
+    """
+    if _has_few_classes(scores):
         terms = (term(column, k, *per_row) for k, column in enumerate(_columns(scores)))
         return functools.reduce(jnp.add, terms)
-    return term(scores, _indices(scores), *(row[..., None] for row in per_row)).sum(axis=-1)
+    return term(scores, _class_indices(scores), *(a[..., None] for a in per_row)).sum(axis=-1)
 
 
 def other_class_terms(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
-    """The label's distance below the top score, and the other classes' terms with their sum.
+    """Computes the terms of a softmax's denominator for all classes other than the label.
 
-    A term is `exp(score - top)`, and 0 at the label.
+    Returns:
+        Three arrays, where `top` is each row's largest score:
+
+        - `top - score_at_label(scores, labels)`, with one value per row.
+        - The terms `exp(scores - top)` with 0 at the label, in the shape of `scores`.
+        - The sum of each row's terms.
     """
-    if _few(scores):
-        return _rivals_by_column(scores, labels)
+    if _has_few_classes(scores):
+        return _other_class_terms_by_column(scores, labels)
 
-    def on(cpu: bool, *, may_write: bool) -> tuple[Array, Array, Array]:
-        if not cpu:
-            return gpu_softmax.rivals(scores, one_hot(labels, scores))
+    def with_reductions(*, use_scatter: bool) -> tuple[Array, Array, Array]:
         top = max_score(scores)
-        whole = jnp.exp(scores - top[..., None])
-        # On CPU, writing one entry in each long row beats testing every entry.
-        written = jnp.vectorize(lambda row, k: row.at[k].set(0), signature="(n),()->(n)")
-        terms = (
-            written(whole, labels) if may_write else jnp.where(one_hot(labels, scores), 0, whole)
-        )
-        if may_write and scores.shape[-1] <= cpu_rules.SHORT_SUMS:
-            others = terms @ jnp.ones(terms.shape[-1], terms.dtype)
+        all_terms = jnp.exp(scores - top[..., None])
+        if use_scatter:
+            zero_at = jnp.vectorize(lambda row, k: row.at[k].set(0), signature="(n),()->(n)")
+            terms = zero_at(all_terms, labels)
         else:
-            others = terms.sum(axis=-1)
-        return top - score_at_label(scores, labels), terms, others
+            terms = jnp.where(one_hot(labels, scores), 0, all_terms)
+        if use_scatter and scores.shape[-1] <= cpu_rules.MAX_CLASSES_SUMMED_BY_MATMUL:
+            total = terms @ jnp.ones(terms.shape[-1], terms.dtype)
+        else:
+            total = terms.sum(axis=-1)
+        return top - score_at_label(scores, labels), terms, total
+
+    def run(cpu: bool) -> tuple[Array, Array, Array]:
+        if not cpu:
+            return gpu_softmax.other_class_terms(scores, one_hot(labels, scores))
+        # On CPU, writing one element of each long row is faster than testing every element.
+        return with_reductions(use_scatter=not _is_vectorized_across_rows(scores))
 
     if in_plain_mode(scores) or devices.has_explicit_sharding(scores):
-        return on(True, may_write=False)
-    return tuning.for_platform(functools.partial(on, may_write=not _short(scores)), None)
+        return with_reductions(use_scatter=False)
+    return tuning.for_platform(run, None)
 
 
-def _rivals_by_column(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
-    top, very_few = max_score(scores), scores.shape[-1] <= tuning.VERY_FEW_CLASSES
-    whole = jnp.exp(scores - top[..., None])
-    masked = jnp.where(one_hot(labels, scores), 0, whole)
-    terms = [jnp.exp(z - top) for z in _columns(scores)] if very_few else _columns(whole)
-    columns = [jnp.where(labels == k, 0, column) for k, column in enumerate(terms)]
-    if very_few:
-        masked = jnp.moveaxis(jnp.stack(columns), 0, -1)
-    return top - score_at_label(scores, labels), masked, functools.reduce(jnp.add, columns)
+def _other_class_terms_by_column(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
+    top = max_score(scores)
+    all_terms = jnp.exp(scores - top[..., None])
+    terms = jnp.where(one_hot(labels, scores), 0, all_terms)
+    exp_by_column = scores.shape[-1] <= tuning.MAX_CLASSES_EXP_BY_COLUMN
+    if exp_by_column:
+        columns = [jnp.exp(column - top) for column in _columns(scores)]
+    else:
+        columns = _columns(all_terms)
+    columns = [jnp.where(labels == k, 0, column) for k, column in enumerate(columns)]
+    if exp_by_column:
+        terms = jnp.moveaxis(jnp.stack(columns), 0, -1)
+    return top - score_at_label(scores, labels), terms, functools.reduce(jnp.add, columns)
 
 
 def dot_over_classes(others: Array, at_label: Array, labels: Array, values: Array) -> Array:
-    """Each row's dot product of `values` with `others`, with `at_label` in its label's place."""
+    """Returns the dot product of each row of `values` with a vector that is given in two parts.
 
-    def on(cpu: bool) -> Array:
-        if cpu:  # Its gradient writes one entry in each row, which an accelerator would not fuse.
+    `others` has the vector's elements for all classes, with 0 at the label. `at_label` has the
+    element for the label, one per row.
+    """
+
+    def run(cpu: bool) -> Array:
+        if cpu:  # The gradient of this form is a scatter, which an accelerator would not fuse.
             return (others * values).sum(axis=-1) + at_label * score_at_label(values, labels)
         factors = jnp.where(one_hot(labels, values), at_label[..., None], others)
         return (factors * values).sum(axis=-1)
 
-    return on(False) if _few(values) or in_plain_mode(values) else tuning.for_platform(on, None)
+    if _has_few_classes(values) or in_plain_mode(values):
+        return run(cpu=False)
+    return tuning.for_platform(run, None)
 
 
 def max_score(scores: Array) -> Array:
-    return functools.reduce(jnp.maximum, _columns(scores)) if _few(scores) else scores.max(axis=-1)
+    """Returns each row's largest score."""
+    if _has_few_classes(scores):
+        return functools.reduce(jnp.maximum, _columns(scores))
+    return scores.max(axis=-1)
 
 
 def has_nan(scores: Array) -> Array:
-    if _few(scores):
+    """Returns, for each row, whether any of its scores is NaN."""
+    if _has_few_classes(scores):
         return functools.reduce(jnp.logical_or, map(jnp.isnan, _columns(scores)))
     return jnp.isnan(scores).any(axis=-1)
 
 
 def score_at_label(scores: Array, labels: Array) -> Array:
-    """Each row's score for its label. A label out of range gives some other class's."""
-    if not _few(scores):
+    """Returns each row's score for its label. A label out of range gets another class's score."""
+    if not _has_few_classes(scores):
         return jnp.take_along_axis(scores, labels[..., None], axis=-1, mode="clip")[..., 0]
     picked, *rest = _columns(scores)
     for k, column in enumerate(rest, 1):
@@ -137,8 +172,8 @@ def score_at_label(scores: Array, labels: Array) -> Array:
 
 
 def argmax(scores: Array) -> Array:
-    """The class with the largest score. Ties go to the lowest index."""
-    if not _few(scores):
+    """Returns each row's class with the largest score. Ties go to the lowest index."""
+    if not _has_few_classes(scores):
         return scores.argmax(axis=-1).astype(jnp.int32)
     top, *rest = _columns(scores)
     best = jnp.zeros_like(top, jnp.int32)

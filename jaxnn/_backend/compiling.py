@@ -1,6 +1,11 @@
-"""The compile cache: a bounded number of jitted functions, each found by what it computes.
+"""The compile cache: a bounded number of jitted functions, each keyed by what it computes.
 
-`jax.jit` alone would keep every compiled function for good, and a training loop takes about 9 MB.
+`jax.jit` alone has two problems. It keeps every compiled function forever, and a training loop
+takes about 9 MB. It also reuses an old trace after a global that the user's code reads has changed.
+So here the user's code is traced again on each use, and the resulting jaxpr is the cache key.
+
+Two classes from `_core/tracing.py` appear below. A `Computation` is a jaxpr that is hashed and
+compared by content. A `Traced` is a callable made of a `Computation` and the arrays it closed over.
 """
 
 import functools
@@ -14,60 +19,69 @@ from jaxnn._core.arrays import is_traced
 from jaxnn._core.tracing import Computation, Traced, is_jit_disabled, trace
 from jaxnn._core.types import PyTree
 
-Compiled: TypeAlias = Any  # A jitted function.
+Compiled: TypeAlias = Any  # A jitted function, or a `functools.partial` of one.
 CACHE_SIZE = 64
 
 
-def compiled(function: Callable[..., PyTree], *fixed: Any, donate: bool = False) -> Compiled:
-    """`function(*fixed, *arrays)`, jitted, as a function of the arrays.
+def compiled(function: Callable[..., PyTree], *static: Any, donate: bool = False) -> Compiled:
+    """Returns a jitted function of `*arrays` that computes `function(*static, *arrays)`.
 
-    If a fixed argument has user code, that code is traced again for the function that is returned,
-    once for each shape. The trace is what runs, so it has the present value of every global.
+    If a static argument contains user code, such as a custom layer, the returned function traces
+    that code again, once for each set of input shapes. The new trace is what runs, so it sees the
+    current value of every global.
 
     Args:
         function: One of jaxnn's own functions.
-        *fixed: Hashable values, such as a model or a plan, and `Traced` functions.
+        *static: Hashable values, such as a model, and `Traced` functions.
         donate: Whether the result may reuse the memory of the first array argument.
     """
-    if not caching.has_user_code(fixed):
-        return cached_jit(function, *fixed, donate=donate)
+    if not caching.has_user_code(static):
+        return cached_jit(function, *static, donate=donate)
     by_shape: dict[caching.Shapes, Compiled] = {}
 
     def call(*arrays: PyTree) -> PyTree:
-        # A cached jaxpr has the derivative rules of an earlier call, so none is used under `grad`.
+        # A cached jaxpr holds the custom derivative rules of an earlier call, which may be stale.
+        # So the cache is bypassed under transformations such as `grad`.
         if is_traced(arrays) or is_jit_disabled():
-            return function(*fixed, *arrays)
-        if (shapes := caching.Shapes(arrays)) not in by_shape:
-            traced = trace(functools.partial(function, *fixed), *arrays)
-            is_inline = is_traced(traced.constants)
-            by_shape[shapes] = (
-                traced if is_inline else cached_jit(call_traced, traced, donate=donate)
-            )
+            return function(*static, *arrays)
+        shapes = caching.Shapes(arrays)
+        if shapes not in by_shape:
+            traced = trace(functools.partial(function, *static), *arrays)
+            if is_traced(traced.constants):  # The user's code closed over a tracer.
+                by_shape[shapes] = traced
+            else:
+                by_shape[shapes] = cached_jit(call_traced, traced, donate=donate)
         return by_shape[shapes](*arrays)
 
     return call
 
 
 def call_traced(traced: Traced, *arrays: PyTree) -> PyTree:
+    """Calls `traced`. Pass this to `compiled` to jit a function that is already traced."""
     return traced(*arrays)
 
 
-def cached_jit(function: Callable[..., PyTree], *fixed: Any, donate: bool = False) -> Compiled:
-    """`compiled` that keeps its trace of user code too, as `jax.jit` does."""
+def cached_jit(function: Callable[..., PyTree], *static: Any, donate: bool = False) -> Compiled:
+    """Works like `compiled`, but reuses earlier traces of user code, as `jax.jit` does."""
     if is_jit_disabled():
-        return functools.partial(function, *fixed)
-    key = tuple([value.computation if type(value) is Traced else value for value in fixed])
-    constants = [value.constants for value in fixed if type(value) is Traced]
-    return functools.partial(_jitted(function, key, donate), constants)
+        return functools.partial(function, *static)
+    # The arrays that a `Traced` closed over become arguments, so new values compile nothing.
+    key = tuple([value.computation if type(value) is Traced else value for value in static])
+    constants = [value.constants for value in static if type(value) is Traced]
+    return functools.partial(_make_jitted(function, key, donate), constants)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _jitted(function: Callable[..., PyTree], key: tuple[Hashable, ...], donate: bool) -> Compiled:
+def _make_jitted(
+    function: Callable[..., PyTree], key: tuple[Hashable, ...], donate: bool
+) -> Compiled:
+    """Jits `function`. The new first argument has the constants of each `Computation` in `key`."""
+
     def call(constants: list[PyTree], *arrays: PyTree) -> PyTree:
-        each = iter(constants)
-        fixed = [Traced(v, next(each)) if isinstance(v, Computation) else v for v in key]
+        remaining = iter(constants)
+        static = [Traced(v, next(remaining)) if isinstance(v, Computation) else v for v in key]
         with caching.scope():
-            return function(*fixed, *arrays)
+            return function(*static, *arrays)
 
     call.__name__ = function.__name__
     return jax.jit(call, donate_argnums=1 if donate else ())

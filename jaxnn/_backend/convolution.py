@@ -1,4 +1,10 @@
-"""Convolution: XLA's own on an accelerator, and on CPU patches times a matrix for derivatives."""
+"""Chooses the fastest implementation of a convolution for the platform.
+
+An accelerator uses XLA's convolution. On CPU the gradient of that is slow, so derivatives use
+im2col instead: the input's patches times the weight as a matrix.
+
+Throughout, `windows` has the kernel size, stride, dilation and padding of each spatial axis.
+"""
 
 import functools
 import math
@@ -9,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import devices, tuning
-from jaxnn._backend.cpu.convolution import by_patches, by_rows, product
+from jaxnn._backend.cpu import convolution as cpu_convolution
 from jaxnn._backend.vmap_rules import mapped_axis_first
 from jaxnn._core.arrays import upcast
 from jaxnn._core.plain_mode import in_plain_mode
@@ -17,91 +23,103 @@ from jaxnn._core.types import Array, PyTree
 from jaxnn._core.windows import WindowAxis
 
 
-def _xla(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
-    letters = "XYZ"[: len(windows)]
+def convolve(x: Array, weight: Array, windows: tuple[WindowAxis, ...]) -> Array:
+    """Convolves `x` with `weight`.
+
+    `x` has shape `(batch, *spatial, in)`, and `weight` has shape `(*kernel, in // groups, out)`.
+    """
+    if in_plain_mode(x):
+        return _xla_conv(x, weight, windows)
+    return _convolve(x, weight, windows)
+
+
+def convolve_transposed(
+    y: Array, weight: Array, windows: tuple[WindowAxis, ...], sizes: tuple[int, ...]
+) -> Array:
+    """Applies the linear transpose of `convolve` to `y`. The result has the spatial `sizes`."""
+    if not in_plain_mode(y):
+        return _convolve_transposed(y, weight, windows, sizes)
+    abstract_x = jax.ShapeDtypeStruct((y.shape[0], *sizes, weight.shape[-2]), y.dtype)
+    return jax.linear_transpose(lambda x: _xla_conv(x, weight, windows), abstract_x)(y)[0]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _convolve(x: Array, weight: Array, windows: tuple[WindowAxis, ...]) -> Array:
+    def run(cpu: bool) -> Array:
+        if cpu:  # A CPU gains nothing from 16 bits, and would sum the weight's gradient in 16 bits.
+            return _cpu_conv(upcast(x), upcast(weight), windows).astype(x.dtype)
+        if _is_patch_embedding(x, weight, windows):
+            return _patch_embedding(x, weight, windows)
+        return _xla_conv(x, weight, windows)
+
+    return tuning.for_platform(run, None)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _convolve_transposed(
+    y: Array, weight: Array, windows: tuple[WindowAxis, ...], sizes: tuple[int, ...]
+) -> Array:
+    def apply_transpose(conv: Callable[..., Array], weight: Array, y: Array) -> Array:
+        x = jnp.zeros_like(y, shape=(len(y), *sizes, weight.shape[-2]))
+        _, vjp = jax.vjp(lambda x: conv(x, weight, windows), x)
+        return vjp(y)[0]
+
+    patch_elements = math.prod(y.shape[1:-1]) * math.prod(weight.shape[:-1])
+    on_cpu = functools.partial(apply_transpose, cpu_convolution.conv_by_matmul, upcast(weight))
+
+    def run(cpu: bool) -> Array:
+        if cpu:
+            return cpu_convolution.map_tiles(on_cpu, upcast(y), patch_elements).astype(y.dtype)
+        return apply_transpose(_xla_conv, weight, y)
+
+    return tuning.for_platform(run, None)
+
+
+def _xla_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
+    spatial = "XYZ"[: len(windows)]
     return jax.lax.conv_general_dilated(
         x,
         weight,
         [axis.stride for axis in windows],
         [(axis.before, axis.after) for axis in windows],
         rhs_dilation=[axis.dilation for axis in windows],
-        dimension_numbers=(f"N{letters}C", f"{letters}IO", f"N{letters}C"),
+        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=x.shape[-1] // weight.shape[-2],
     )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _on_cpu(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
-    """XLA's own is the quickest forward pass, for the plain kind that it has a kernel for."""
-    has_kernel = x.dtype == np.float32 and x.shape[-1] == weight.shape[-2]
-    return mapped_axis_first((_xla if has_kernel else by_patches)(x, weight, windows))
+def _cpu_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
+    """Convolves on CPU. Derivatives always use im2col."""
+    # For the forward pass alone, XLA is fastest where it has a kernel: float32 without groups.
+    xla_has_kernel = x.dtype == np.float32 and x.shape[-1] == weight.shape[-2]
+    conv = _xla_conv if xla_has_kernel else cpu_convolution.tiled_conv
+    return mapped_axis_first(conv(x, weight, windows))
 
 
-@_on_cpu.defjvp
-def _on_cpu_jvp(windows: Sequence[WindowAxis], primals: PyTree, tangents: PyTree) -> PyTree:
-    tuned = functools.partial(by_patches, windows=windows)
-    return jax.jvp(lambda *operands: mapped_axis_first(tuned(*operands)), primals, tangents)
+@_cpu_conv.defjvp
+def _cpu_conv_jvp(windows: Sequence[WindowAxis], primals: PyTree, tangents: PyTree) -> PyTree:
+    def conv(x: Array, weight: Array) -> Array:
+        return mapped_axis_first(cpu_convolution.tiled_conv(x, weight, windows))
+
+    return jax.jvp(conv, primals, tangents)
 
 
-def _is_tiling(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> bool:
-    """Whether the windows lie side by side and cover `x`, as a vision transformer's patches do."""
-    sides = zip(windows, weight.shape, x.shape[1:], strict=False)
-    covers = all(
-        a.stride == a.span == size > 1 and not (a.before or a.after or length % size)
-        for a, size, length in sides
-    )
-    return covers and x.shape[-1] == weight.shape[-2] and not devices.has_explicit_sharding(x)
+def _is_patch_embedding(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> bool:
+    """Returns whether the windows cover `x` exactly once, as a vision transformer's patches do."""
+    for axis, kernel_size, size in zip(windows, weight.shape, x.shape[1:], strict=False):
+        are_adjacent = axis.stride == axis.span == kernel_size > 1
+        if not are_adjacent or axis.before or axis.after or size % kernel_size:
+            return False
+    return x.shape[-1] == weight.shape[-2] and not devices.has_explicit_sharding(x)
 
 
-def _of_tiles(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
-    """One matmul. As a convolution, the weight's gradient would be a slow, dilated one."""
-    pairs = [(length // a.span, a.span) for a, length in zip(windows, x.shape[1:], strict=False)]
-    split = x.reshape(x.shape[0], *np.ravel(pairs).tolist(), x.shape[-1])
-    within = [*range(2, split.ndim - 1, 2), split.ndim - 1]
-    return jnp.tensordot(split, weight, (within, list(range(weight.ndim - 1))))
-
-
-def convolve(x: Array, weight: Array, windows: tuple[WindowAxis, ...]) -> Array:
-    """For `x` of shape `(batch, *sizes, in)` and `weight` of `(*kernel, in // groups, out)`."""
-    return (_xla if in_plain_mode(x) else _convolve)(x, weight, windows)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _convolve(x: Array, weight: Array, windows: tuple[WindowAxis, ...]) -> Array:
-    def on(cpu: bool) -> Array:
-        if not cpu:
-            return (_of_tiles if _is_tiling(x, weight, windows) else _xla)(x, weight, windows)
-        # A CPU gains nothing from 16 bits, and would sum the weight's gradient in them.
-        return _on_cpu(upcast(x), upcast(weight), windows).astype(x.dtype)
-
-    return tuning.for_platform(on, None)
-
-
-def convolve_transposed(
-    y: Array, weight: Array, windows: tuple[WindowAxis, ...], sizes: tuple[int, ...]
-) -> Array:
-    """The transpose of `convolve` for inputs of these `sizes`, applied to `y`."""
-    if not in_plain_mode(y):
-        return _adjoint(y, weight, windows, sizes)
-    like = jax.ShapeDtypeStruct((y.shape[0], *sizes, weight.shape[-2]), y.dtype)
-    return jax.linear_transpose(lambda x: _xla(x, weight, windows), like)(y)[0]
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _adjoint(
-    y: Array, weight: Array, windows: tuple[WindowAxis, ...], sizes: tuple[int, ...]
-) -> Array:
-    def transposed(function: Callable[..., Array], weight: Array, y: Array) -> Array:
-        x = jnp.zeros_like(y, shape=(len(y), *sizes, weight.shape[-2]))
-        return jax.vjp(lambda x: function(x, weight, windows), x)[1](y)[0]
-
-    elements = math.prod(y.shape[1:-1]) * math.prod(weight.shape[:-1])
-    tuned = functools.partial(transposed, product, upcast(weight))
-    return tuning.for_platform(
-        lambda cpu: (
-            by_rows(tuned, upcast(y), elements).astype(y.dtype)
-            if cpu
-            else transposed(_xla, weight, y)
-        ),
-        None,
-    )
+def _patch_embedding(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
+    """Convolves with one matmul. XLA would compute the weight's gradient by a slow dilated conv."""
+    # Each spatial axis is split in two: which patch, and the position within the patch.
+    split_sizes = []
+    for axis, size in zip(windows, x.shape[1:], strict=False):
+        split_sizes += [size // axis.span, axis.span]
+    patches = x.reshape(x.shape[0], *split_sizes, x.shape[-1])
+    contracted_axes = [*range(2, patches.ndim - 1, 2), patches.ndim - 1]
+    return jnp.tensordot(patches, weight, (contracted_axes, list(range(weight.ndim - 1))))

@@ -1,4 +1,8 @@
-"""Places arrays on a mesh and brings results back, in one process or several."""
+"""Places arrays on a device mesh and fetches results back, in one process or several.
+
+jaxnn shards the rows (examples) of a batch over the first axis of the user's mesh. Wherever a
+function takes `mesh`, None means a single device.
+"""
 
 import collections
 import contextlib
@@ -7,6 +11,7 @@ import os
 import pickle
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,92 +19,115 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxnn._core.arrays import is_concrete, is_key, is_traced
-from jaxnn._core.types import AnyArray, PyTree, Unchecked
+from jaxnn._core.types import AnyArray, PyTree
 
-BATCH_AXIS = "jaxnn_share"
-SPLIT, WHOLE = PartitionSpec(BATCH_AXIS), PartitionSpec()
+Device: TypeAlias = Any  # A `jax.Device`, which type checkers do not accept as a type.
+
+BATCH_AXIS = "jaxnn_share"  # The name that `working_mesh` gives to the first axis of a mesh.
+SPLIT = PartitionSpec(BATCH_AXIS)  # The rows are sharded over the devices.
+WHOLE = PartitionSpec()  # The array is replicated on every device.
 
 
-def working_mesh(mesh: Mesh | None, data: AnyArray) -> Mesh | None:
-    """The mesh to compute on: the same devices, with Auto axes, of which `BATCH_AXIS` is the first.
+def working_mesh(mesh: Mesh | None, data: object) -> Mesh | None:
+    """Returns the mesh that jaxnn computes on, or None for a single device.
 
-    Without `mesh`, data that is already spread over a mesh stays there.
+    The result has the devices of `mesh`, but its first axis is named `BATCH_AXIS` and all its axes
+    are Auto, because JAX cannot index along an Explicit axis. If `mesh` is None and the array
+    `data` is already on a mesh, that mesh is used.
     """
     if mesh is None:
         if isinstance(data, jax.core.Tracer):
             return None
-        if not isinstance(getattr(data, "sharding", None), NamedSharding):
-            return None
-        mesh = data.sharding.mesh if isinstance(data.sharding.mesh, Mesh) else None
-        return mesh and working_mesh(mesh, None)
+        sharding = getattr(data, "sharding", None)
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+            return working_mesh(sharding.mesh, None)
+        return None
     if not isinstance(mesh, Mesh) or not mesh.axis_names:
         raise TypeError(f"mesh must be a jax.sharding.Mesh with an axis, but got {mesh!r}.")
     return Mesh(mesh.devices, (BATCH_AXIS, *mesh.axis_names[1:]))
 
 
 def with_auto_axes(mesh: Mesh) -> Mesh:
+    """Returns a copy of `mesh` in which every axis has the type Auto."""
     return Mesh(mesh.devices, mesh.axis_names)
 
 
-def device_of(arrays: PyTree) -> Unchecked:
-    """The device, or one of those, that a call on `arrays` runs on. None: they are traced."""
-    found = None
-    for leaf in jax.tree.leaves(arrays):  # Every call passes here, so it takes one pass.
+def device_of(arrays: PyTree) -> Device:
+    """Returns a device on which a computation on `arrays` would run, or None if any is a tracer."""
+    device = None
+    for leaf in jax.tree.leaves(arrays):  # This runs on every call of a model, so it is one pass.
         if isinstance(leaf, jax.core.Tracer):
             return None
-        is_placed = type(leaf) is jax.ShapeDtypeStruct and _has_devices(leaf.sharding)
-        if found is None and (is_placed or getattr(leaf, "committed", False)):
-            found = next(iter(leaf.sharding.device_set))
-    return found or _default_device(jax.default_device.value)
+        is_placed = type(leaf) is jax.ShapeDtypeStruct and _has_concrete_devices(leaf.sharding)
+        if device is None and (is_placed or getattr(leaf, "committed", False)):
+            device = next(iter(leaf.sharding.device_set))
+    return device or _default_device(jax.default_device.value)
 
 
 @functools.cache
-def _default_device(setting: Unchecked) -> Unchecked:
+def _default_device(setting: Device | str | None) -> Device:
+    """Resolves the value of `jax.default_device`: a device, the name of a platform, or None."""
     return jax.local_devices(backend=setting)[0] if isinstance(setting, str | None) else setting
 
 
-def _has_devices(sharding: Unchecked) -> bool:
+def _has_concrete_devices(sharding: object) -> bool:
     return sharding is not None and not isinstance(getattr(sharding, "mesh", None), AbstractMesh)
 
 
-def memory_bytes(device: Unchecked) -> int | None:
-    """All the memory of a device. None: it does not say."""
+def memory_bytes(device: Device) -> int | None:
+    """Returns the total memory of a device, or None if the device does not report it."""
     if device.platform == "cpu":
-        has_pages = hasattr(os, "sysconf")
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if has_pages else None
+        if not hasattr(os, "sysconf"):
+            return None
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     try:
         return (device.memory_stats() or {}).get("bytes_limit")
-    except jax.errors.JaxRuntimeError:  # It is another process's, or can only be compiled for.
+    except jax.errors.JaxRuntimeError:  # The device is in another process, or is compile-only.
         return getattr(device, "device_memory_bytes_limit", None)
 
 
 def free_bytes(mesh: Mesh | None, arrays: PyTree) -> int | None:
-    """Of the device that a call runs on. None: it does not say, as a CPU does not."""
-    stats = (mesh.local_devices[0] if mesh else device_of(arrays)).memory_stats() or {}
+    """Returns the free memory of a device of `mesh`, or without a mesh, of the device of `arrays`.
+
+    Returns None if the device does not report its memory, which is the case for a CPU.
+    """
+    device = mesh.local_devices[0] if mesh else device_of(arrays)
+    stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
 
 
 def may_be_sharded(tree: PyTree) -> bool:
-    """Of a traced array, only the mesh is known."""
-    return any(
-        jax.typeof(leaf).sharding.mesh.size > 1
-        if isinstance(leaf, jax.core.Tracer)
-        else leaf.sharding.num_devices > 1
-        for leaf in jax.tree.leaves(tree)
-        if isinstance(leaf, jax.Array)
-    )
+    """Returns whether any array in `tree` may be on several devices.
+
+    For a tracer only the mesh is known, so any mesh of several devices counts.
+    """
+    for leaf in jax.tree.leaves(tree):
+        if not isinstance(leaf, jax.Array):
+            continue
+        if isinstance(leaf, jax.core.Tracer):
+            num_devices = jax.typeof(leaf).sharding.mesh.size
+        else:
+            num_devices = leaf.sharding.num_devices
+        if num_devices > 1:
+            return True
+    return False
 
 
 def has_explicit_sharding(array: jax.Array) -> bool:
-    """Whether it lies along an explicit mesh axis, where JAX refuses some reshapes and scatters."""
+    """Returns whether `array` is sharded over an Explicit mesh axis.
+
+    JAX rejects some reshapes and scatters of such an array.
+    """
     return any(jax.typeof(array).sharding.spec)
 
 
 def num_shards(mesh: Mesh | None) -> int:
+    """Returns the number of shards into which a batch is split on a `working_mesh`."""
     return 1 if mesh is None else mesh.shape[BATCH_AXIS]
 
 
 def round_up_to_shards(count: int, mesh: Mesh | None) -> int:
+    """Rounds `count` up to a multiple of `num_shards(mesh)`."""
     return count + -count % num_shards(mesh)
 
 
@@ -108,6 +136,7 @@ def spans_processes(mesh: Mesh | None) -> bool:
 
 
 def is_first_process(mesh: Mesh | None) -> bool:
+    """Returns True in process 0, and in any process if `mesh` does not span processes."""
     return not spans_processes(mesh) or jax.process_index() == 0
 
 
@@ -115,27 +144,38 @@ def num_processes(mesh: Mesh | None) -> int:
     return jax.process_count() if spans_processes(mesh) else 1
 
 
-def num_local_shards(mesh: Unchecked) -> int:
-    """How many shares of the rows each process holds alone. 0: some share is on several."""
-    owners = [{device.process_index for device in np.ravel(share)} for share in mesh.devices]
-    counts = collections.Counter(min(owner) for owner in owners)
-    is_even = all(len(owner) == 1 for owner in owners) and len(set(counts.values())) == 1
+def num_local_shards(mesh: Mesh | None) -> int:
+    """Returns the number of shards of a batch that each process of `mesh` holds.
+
+    Returns 0 if a shard is on the devices of several processes, or if the processes hold different
+    numbers of shards.
+    """
+    assert mesh is not None
+    owners = [{device.process_index for device in np.ravel(shard)} for shard in mesh.devices]
+    counts = collections.Counter(min(processes) for processes in owners)
+    is_even = all(len(processes) == 1 for processes in owners) and len(set(counts.values())) == 1
     return min(counts.values()) if is_even else 0
 
 
-def is_cpu(where: Mesh | jax.Array) -> bool:
-    device: Unchecked = (
-        where.devices.flat[0] if isinstance(where, Mesh) else min(where.devices(), key=id)
-    )
+def is_cpu(mesh_or_array: Mesh | jax.Array) -> bool:
+    """Returns whether the devices of a mesh or an array are CPUs."""
+    device: Device
+    if isinstance(mesh_or_array, Mesh):
+        device = mesh_or_array.devices.flat[0]
+    else:
+        device = min(mesh_or_array.devices(), key=id)
     return bool(device.platform == "cpu")
 
 
 @contextlib.contextmanager
 def use_mesh(mesh: Mesh | None) -> Iterator[None]:
-    """Sets aside any mesh of the caller's, whose axes would clash with the working mesh's."""
+    """Allows computing on `mesh` by unsetting any mesh that the user set with `jax.set_mesh`.
+
+    The axes of the user's mesh would clash with those of a `working_mesh`.
+    """
     if mesh is None or jax.sharding.get_abstract_mesh().empty:
         yield
-    elif not is_traced(jnp.zeros(())):
+    elif not is_traced(jnp.zeros(())):  # Under `jit`, even a constant is a tracer.
         with jax.set_mesh(None):
             yield
     else:
@@ -144,13 +184,17 @@ def use_mesh(mesh: Mesh | None) -> Iterator[None]:
 
 
 def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> PyTree:
-    """Puts arrays on the mesh. Every process holds the same values, and sends only its share."""
+    """Puts the arrays of `tree` on the mesh, or without a mesh, host arrays on the default device.
+
+    Every process must pass the same values. Each transfers only the shards of its own devices.
+    """
     if mesh is None:
         return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
     return jax.tree.map(lambda leaf: put(leaf, NamedSharding(mesh, spec)), tree)
 
 
-def put(leaf: AnyArray, sharding: jax.sharding.Sharding) -> AnyArray:
+def put(leaf: AnyArray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Works like `jax.device_put`, also for random keys and shardings that span processes."""
     if is_key(leaf) and not is_traced(leaf):
         data = put(jax.random.key_data(leaf), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
@@ -161,12 +205,14 @@ def put(leaf: AnyArray, sharding: jax.sharding.Sharding) -> AnyArray:
         return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
     if not leaf.sharding.is_equivalent_to(sharding, leaf.ndim):
         return jax.device_put(leaf, sharding)
-    shards = [shard.data for shard in leaf.addressable_shards]  # Only the mesh's names change.
+    # Every shard is already on the right device. Only the names of the mesh axes change.
+    shards = [shard.data for shard in leaf.addressable_shards]
     return jax.make_array_from_single_device_arrays(leaf.shape, sharding, shards)
 
 
-def from_local_shards(tree: PyTree, mesh: Unchecked) -> PyTree:
-    """The whole rows, of which each process gives only its own share."""
+def from_local_shards(tree: PyTree, mesh: Mesh | None) -> PyTree:
+    """Builds a global batch on `mesh`, for which each process passes only its own rows."""
+    assert mesh is not None
     sharding = NamedSharding(mesh, SPLIT)
     return jax.tree.map(
         lambda a: jax.make_array_from_process_local_data(sharding, np.asarray(a)), tree
@@ -174,21 +220,21 @@ def from_local_shards(tree: PyTree, mesh: Unchecked) -> PyTree:
 
 
 def to_host(leaf: AnyArray) -> np.ndarray:
-    """The whole of an array, even one that spans processes. Every process must ask."""
+    """Returns an entire array as NumPy. If it spans processes, every process must call this."""
     if is_concrete(leaf) or leaf.is_fully_replicated:
         return np.asarray(leaf)
-    return np.asarray(_multihost().process_allgather(leaf, tiled=True))
+    return np.asarray(_multihost_utils().process_allgather(leaf, tiled=True))
 
 
 def to_host_if_on_device(leaf: AnyArray) -> AnyArray:
-    """`to_host` for an array on a device. Any other stays as it is, so a file is not read."""
+    """Applies `to_host` to a JAX array only, so that an array backed by a file is not read."""
     return to_host(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 def to_local(tree: PyTree, mesh: Mesh | None) -> PyTree:
-    """Turns results on a mesh into ordinary arrays, which mix with any others."""
+    """Copies arrays from a mesh to the default device, where they can be mixed with any others."""
 
-    def fetch(leaf: AnyArray) -> AnyArray:
+    def fetch(leaf: jax.Array) -> jax.Array:
         if is_key(leaf):
             data = fetch(jax.random.key_data(leaf))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
@@ -198,36 +244,43 @@ def to_local(tree: PyTree, mesh: Mesh | None) -> PyTree:
 
 
 def gather_from_processes(value: PyTree, mesh: Mesh | None) -> list[PyTree]:
-    """A small host value from each process, bit for bit."""
+    """Returns an exact copy of every process's `value`, a small object that can be pickled."""
     if not spans_processes(mesh):
         return [value]
-    raw, exchange = np.frombuffer(pickle.dumps(value), np.uint8), _multihost().process_allgather
-    # Each size compiles a program, so it is a power of two.
-    size = max(256, 1 << int(exchange(np.int32(len(raw))).max()).bit_length())
-    return [pickle.loads(each.tobytes()) for each in exchange(np.pad(raw, (0, size - len(raw))))]
+    allgather = _multihost_utils().process_allgather
+    pickled = np.frombuffer(pickle.dumps(value), np.uint8)
+    max_length = int(allgather(np.int32(len(pickled))).max())
+    # Each new buffer size needs a compilation, so the size is rounded up to a power of two.
+    buffer_size = max(256, 1 << max_length.bit_length())
+    buffers = allgather(np.pad(pickled, (0, buffer_size - len(pickled))))
+    return [pickle.loads(buffer.tobytes()) for buffer in buffers]
 
 
 def shard_rows(tree: PyTree, mesh: Mesh | None) -> PyTree:
-    """Has each device compute on its share of the rows, which need not divide evenly."""
+    """Constrains traced arrays to be sharded by rows. The rows need not divide evenly."""
     if mesh is None:
         return tree
-    rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names[0]))
-    return jax.lax.with_sharding_constraint(tree, rows)
+    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names[0]))
+    return jax.lax.with_sharding_constraint(tree, sharding)
 
 
 @contextlib.contextmanager
 def raise_in_all_processes(mesh: Mesh | None) -> Iterator[None]:
-    """Turns an error in one process into an error in all, where the others would wait forever."""
+    """Raises in every process if the block raises in any, so that the others do not hang."""
     try:
         yield
     except Exception:
         gather_from_processes(True, mesh)
         raise
-    if any(failed := gather_from_processes(False, mesh)):
-        raise RuntimeError(f"process {failed.index(True)} failed. Its error has the cause.")
+    has_failed = gather_from_processes(False, mesh)
+    if any(has_failed):
+        raise RuntimeError(
+            f"process {has_failed.index(True)} failed. See that process's error for the cause."
+        )
 
 
-def _multihost() -> ModuleType:
+def _multihost_utils() -> ModuleType:
+    """Imports JAX's multi-process helpers on first use, as most programs never need them."""
     from jax.experimental import multihost_utils
 
     return multihost_utils

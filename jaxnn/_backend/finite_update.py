@@ -1,8 +1,8 @@
-"""Applies an update only if the new params are finite, at a small cost in time and none in memory.
+"""Applies an optimizer update only if the new params are finite, without using extra memory.
 
-The plain way is to compute the whole new state, and then select it or the old one. That holds both
-in memory, and on a CPU adds a third to the step of a small network. So where the update is cheap,
-it is computed twice: first only as far as the check needs, and then to be written in place.
+The obvious method computes the entire new state, and then selects the new or the old one. That
+holds both in memory, and on a CPU adds a third to the training step of a small network. So a cheap
+update is computed twice instead: first only as far as the check needs, and then in place.
 """
 
 import functools
@@ -21,16 +21,18 @@ from jaxnn._core.arrays import accumulation_dtype, total_size, tree_where, upcas
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import Array, Params, PyTree
 
-ParamsAndOptState = tuple[
-    Params, PyTree
-]  # The params to check, and all else that the update changes.
-_NOT_TO_REPEAT = ("while", "scan", "callback", "print")  # Parts of the names of primitives.
+# The params, which are checked, and everything else that the update changes, which is not.
+ParamsAndOptState = tuple[Params, PyTree]
+# An update is not computed twice if the name of any of its primitives contains one of these.
+_NOT_RECOMPUTED = ("while", "scan", "callback", "print")
 
 
 class Proposal(NamedTuple):
+    """The result of an update, which `update_if_finite` may still reject."""
+
     new: ParamsAndOptState
-    is_allowed: Array  # A further condition.
-    aux: PyTree  # Anything else that the caller needs.
+    is_allowed: Array  # If False, the update is rejected even though the params are finite.
+    aux: PyTree  # Returned to the caller in either case.
 
 
 def update_if_finite(
@@ -41,68 +43,84 @@ def update_if_finite(
     is_large: bool,
     cpu: bool,
 ) -> tuple[ParamsAndOptState, Array, PyTree]:
-    """The state that `update(old, inputs)` proposes or else `old`, which of them it is, and `aux`.
+    """Applies `update(old, inputs)` if its new params are finite, and otherwise keeps `old`.
 
     Args:
-        update: It is traced once, however often it runs.
-        old: The state before.
-        inputs: Further arrays for `update`.
-        is_large: Whether there is no room for a second copy even of the params.
-        cpu: Whether the code is for a CPU. A GPU's `cond` waits for the host.
+        update: Computes the new state. It is traced once, even if it is computed twice.
+        old: The state before the update.
+        inputs: Further arrays for `update`, such as the gradients.
+        is_large: Whether the model is too large to hold a second copy even of its params.
+        cpu: Whether the code is for a CPU. A GPU avoids `lax.cond`, which waits for the host.
+
+    Returns:
+        The resulting state, whether the update was accepted, and the proposal's `aux`.
     """
-    # Only the update is traced anew for each run. What is built around it is cached.
-    return compiled(_guarded, trace(update, old, inputs), is_large, cpu)(old, inputs)
+    # Only `update` is traced again on each call. The check that is built around it is cached.
+    return compiled(_checked_update, trace(update, old, inputs), is_large, cpu)(old, inputs)
 
 
-def _guarded(
+def _checked_update(
     update: Traced, is_large: bool, cpu: bool, old: ParamsAndOptState, inputs: PyTree
 ) -> tuple[ParamsAndOptState, Array, PyTree]:
     new, is_allowed, aux = update(old, inputs)
-    is_accepted = is_allowed & _all_finite(new[0], by_matmul=cpu and not is_large)
-    is_worth_repeating = is_large or (cpu and total_size(old[0]) > cpu_rules.COPIED_PARAMS)
-    if not (is_worth_repeating and _may_repeat(update.computation.jaxpr)):
-        return (_copied_if if cpu else tree_where)(is_accepted, new, old), is_accepted, aux
+    new_params, old_params = new[0], old[0]
+    is_accepted = is_allowed & _all_finite(new_params, by_matmul=cpu and not is_large)
+    recomputing_pays = is_large or (cpu and total_size(old_params) > cpu_rules.MAX_COPIED_PARAMS)
+    if not (recomputing_pays and _can_recompute(update.computation.jaxpr)):
+        select = _select_on_cpu if cpu else tree_where
+        return select(is_accepted, new, old), is_accepted, aux
     if not cpu:  # The barrier keeps the compiler from merging the two computations.
         is_accepted, old, inputs = jax.lax.optimization_barrier((is_accepted, old, inputs))
         return tree_where(is_accepted, update(old, inputs).new, old), is_accepted, aux
 
-    def accepted(old: ParamsAndOptState, inputs: PyTree) -> ParamsAndOptState:
-        params, rest = update(old, inputs).new
-        return params if is_large else new[0], rest  # Copying the params is quicker than dividing.
+    def recompute(old: ParamsAndOptState, inputs: PyTree) -> ParamsAndOptState:
+        params, opt_state = update(old, inputs).new
+        # If memory allows, copying the checked params beats redoing the optimizer's divisions.
+        return (params if is_large else new_params), opt_state
 
-    return jax.lax.cond(is_accepted, accepted, lambda old, _: old, old, inputs), is_accepted, aux
-
-
-def _copied_if(is_new: Array, new: PyTree, old: PyTree) -> PyTree:
-    """`select` for a CPU, in groups of so few arrays that XLA stays on one thread."""
-    (news, structure), olds, chosen = jax.tree.flatten(new), jax.tree.leaves(old), []
-    for i in range(0, len(news), size := cpu_rules.KERNELS_ON_ONE_THREAD):
-        group = news[i : i + size], olds[i : i + size]
-        chosen += jax.lax.cond(is_new, lambda new, _: new, lambda _, old: old, *group)
-    return jax.tree.unflatten(structure, chosen)
+    return jax.lax.cond(is_accepted, recompute, lambda old, _: old, old, inputs), is_accepted, aux
 
 
-def _may_repeat(jaxpr: jaxprs.AnyJaxpr) -> bool:
-    """Whether it has no matmul, line search or call of Python."""
+def _select_on_cpu(use_new: Array, new: PyTree, old: PyTree) -> PyTree:
+    """Returns `new` or `old`, copying so few arrays at a time that XLA stays on one thread."""
+    new_leaves, treedef = jax.tree.flatten(new)
+    old_leaves = jax.tree.leaves(old)
+    group_size = cpu_rules.MAX_KERNELS_ON_ONE_THREAD
+    selected = []
+    for i in range(0, len(new_leaves), group_size):
+        groups = new_leaves[i : i + group_size], old_leaves[i : i + group_size]
+        selected += jax.lax.cond(use_new, lambda new, _: new, lambda _, old: old, *groups)
+    return jax.tree.unflatten(treedef, selected)
+
+
+def _can_recompute(jaxpr: jaxprs.AnyJaxpr) -> bool:
+    """Returns whether `jaxpr` has no matmul, no loop (as in a line search) and no callback."""
     return not any(
         jaxprs.contraction_size(equation)
-        or any(word in equation.primitive.name for word in _NOT_TO_REPEAT)
+        or any(word in equation.primitive.name for word in _NOT_RECOMPUTED)
         for equation, _ in jaxprs.equations(jaxpr)
     )
 
 
 def _all_finite(params: Params, *, by_matmul: bool) -> Array:
-    """On a CPU, a matmul finds a NaN sooner than a reduction, but needs its operand whole."""
+    """Returns whether every element of `params` is finite.
 
-    def summed(array: Array) -> Array:
-        # The factor keeps the sum from overflowing.
-        return array @ jnp.full(array.shape[-1], 2.0**-32, array.dtype) if by_matmul else array
+    With `by_matmul`, each array's last axis is first summed by a matmul. On a CPU that finds a NaN
+    faster than a reduction does, but the entire array has to be written to memory.
+    """
+
+    def maybe_sum(array: Array) -> Array:
+        if not by_matmul:
+            return array
+        return array @ jnp.full(array.shape[-1], 2.0**-32, array.dtype)  # So it cannot overflow.
 
     arrays = [upcast(leaf) for leaf in jax.tree.leaves(params)]
-    arrays = [summed(a) if a.size > tuning.JOINED_ELEMENTS else a for a in arrays]
-    flags = [jnp.isfinite(a).all() for a in arrays if a.size > tuning.JOINED_ELEMENTS]
-    # Small arrays are joined, so that they need one reduction between them.
-    if small := [a.ravel() for a in arrays if a.size <= tuning.JOINED_ELEMENTS]:
-        joined = jnp.concatenate(small, dtype=accumulation_dtype(*small))
-        flags.append(jnp.isfinite(summed(joined)).all())
+    max_small = tuning.MAX_CONCATENATED_ELEMENTS
+    arrays = [maybe_sum(a) if a.size > max_small else a for a in arrays]
+    flags = [jnp.isfinite(a).all() for a in arrays if a.size > max_small]
+    # The small arrays are concatenated, so that one reduction covers them all.
+    small = [a.ravel() for a in arrays if a.size <= max_small]
+    if small:
+        concatenated = jnp.concatenate(small, dtype=accumulation_dtype(*small))
+        flags.append(jnp.isfinite(maybe_sum(concatenated)).all())
     return functools.reduce(operator.and_, flags, jnp.bool_(True))

@@ -1,4 +1,4 @@
-"""A compiled loop that can end early, and that stays fast on a GPU and under `vmap`."""
+"""A `fori_loop` that can end early, and that stays fast on a GPU and under `vmap`."""
 
 import functools
 from collections.abc import Callable
@@ -6,49 +6,57 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxnn._core.types import AnyArray, Array, PyTree
+from jaxnn._core.types import Array, PyTree
+
+_IndexAndState = tuple[Array, PyTree]
 
 
 def fori_loop_until(
     body: Callable[[Array, PyTree], PyTree],
-    start: AnyArray,
-    stop: AnyArray,
+    start: jax.typing.ArrayLike,
+    stop: jax.typing.ArrayLike,
     state: PyTree,
     until: Callable[[PyTree], Array],
     *,
     unroll: int = 1,
 ) -> PyTree:
-    """`jax.lax.fori_loop`, which may end as soon as `until(state)`.
+    """Works like `jax.lax.fori_loop`, but may end early once `until(state)` is True.
 
-    It may also go on a little, so from then on `body` must leave the state as it is. A GPU waits
-    for the host each time that it tests the condition, so it tests only every `unroll` turns.
+    A GPU waits for the host each time that it tests a loop condition, so `until` is tested only
+    every `unroll` iterations. Under `vmap`, the loop ends when `until` is True for the entire
+    mapped axis. So `body` can still be called after `until(state)` is True, and must then return
+    the state unchanged.
     """
 
-    def goes_on(turns: int, loop: tuple[Array, PyTree]) -> Array:
-        return (loop[0] + turns <= stop) & ~_for_all(until(loop[1]))
+    def should_continue(iterations: int, loop: _IndexAndState) -> Array:
+        i, state = loop
+        return (i + iterations <= stop) & ~_all_under_vmap(until(state))
 
-    def take(turns: int, loop: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
-        if turns == 1:
-            return loop[0] + 1, body(*loop)
-        return jax.lax.scan(lambda loop, _: (take(1, loop), None), loop, length=turns)[0]
+    def run(iterations: int, loop: _IndexAndState) -> _IndexAndState:
+        if iterations == 1:
+            i, state = loop
+            return i + 1, body(i, state)
+        return jax.lax.scan(lambda loop, _: (run(1, loop), None), loop, length=iterations)[0]
 
     loop = jnp.asarray(start, jnp.int32), state
-    for turns in dict.fromkeys((unroll, 1)):
-        condition, turn = functools.partial(goes_on, turns), functools.partial(take, turns)
-        loop = jax.lax.while_loop(condition, turn, loop)
+    # Groups of `unroll` iterations run first, and then the remaining ones run singly.
+    for iterations in [1] if unroll == 1 else [unroll, 1]:
+        condition = functools.partial(should_continue, iterations)
+        loop = jax.lax.while_loop(condition, functools.partial(run, iterations), loop)
     return loop[1]
 
 
 @jax.custom_batching.custom_vmap
-def _for_all(flag: Array) -> Array:
-    """`flag`. Under `vmap`, whether it holds for the whole mapped axis.
+def _all_under_vmap(flag: Array) -> Array:
+    """Returns `flag`, or under `vmap`, whether `flag` is True along the entire mapped axis.
 
-    With a mapped condition, JAX would map the loop's counter too. Each turn would then gather its
-    own batch for each entry of the axis, and select between two copies of the whole state.
+    If a loop's condition were mapped, JAX would map the loop's counter too. Each iteration would
+    then gather a separate batch for each index of the axis, and select between two copies of the
+    entire state.
     """
     return flag
 
 
-@_for_all.def_vmap
-def _over_the_mapped_axis(_size: int, _is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _for_all(flags.all()), False
+@_all_under_vmap.def_vmap
+def _all_under_vmap_rule(_size: int, _is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _all_under_vmap(flags.all()), False

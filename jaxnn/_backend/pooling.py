@@ -1,6 +1,8 @@
-"""Reductions over windows.
+"""Sums and maxima over sliding windows, for the pooling layers.
 
-`lax.reduce_window` has a slow gradient on CPU, and fails under some transformations.
+These are built from slices, because `lax.reduce_window` has a slow gradient on CPU and fails under
+some transformations. Throughout, `x` has shape `(batch, *spatial, features)`, and `windows` has
+the window size, stride and padding of each spatial axis.
 """
 
 import functools
@@ -10,84 +12,101 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend.cpu.convolution import framed, taps
+from jaxnn._backend.cpu.convolution import pad_spatial, window_slices
 from jaxnn._backend.vmap_rules import mapped_axis_first
 from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, PyTree
 from jaxnn._core.windows import WindowAxis
 
 
-def _reduce(
-    combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[WindowAxis]
+def window_sums(x: Array, windows: Sequence[WindowAxis]) -> Array:
+    """Returns the sum of each window."""
+    if in_plain_mode():
+        return _reduce_by_gathers(jnp.add, 0, x, windows)
+    return _reduce_by_slices(jnp.add, 0, x, windows)
+
+
+def window_maxima(x: Array, windows: Sequence[WindowAxis]) -> Array:
+    """Returns the maximum of each window. In a tie, the first element gets all the gradient."""
+    if in_plain_mode():
+        return _reduce_by_gathers(_maximum_by_select, -np.inf, x, windows)
+    return _max_pool(x, windows)
+
+
+def _reduce_by_slices(
+    combine: Callable[[Array, Array], Array], fill: float, x: Array, windows: Sequence[WindowAxis]
 ) -> Array:
-    x = framed(x, axes, fill)
-    for along, axis in reversed(list(enumerate(axes, 1))):
-        x = functools.reduce(combine, taps(x, axis, along))
+    """Reduces each window with `combine`, one axis at a time. The padding has the value `fill`."""
+    x = pad_spatial(x, windows, fill)
+    for axis, window in reversed(list(enumerate(windows, 1))):
+        x = functools.reduce(combine, window_slices(x, window, axis))
     return x
 
 
-def _plain(
-    combine: Callable[[Array, Array], Array], fill: float, x: Array, axes: Sequence[WindowAxis]
+def _reduce_by_gathers(
+    combine: Callable[[Array, Array], Array], fill: float, x: Array, windows: Sequence[WindowAxis]
 ) -> Array:
-    """With no padding or slices, which converters to ONNX cannot take with a symbolic batch."""
-    for along, axis in reversed(list(enumerate(axes, 1))):
-        size = x.shape[along]
-        starts = np.arange(-axis.before, size + axis.after - axis.span + 1, axis.stride)
-        places = []
-        for steps in starts + np.arange(axis.span)[:, None]:
-            exists = np.expand_dims(
-                (steps >= 0) & (steps < size), [i for i in range(x.ndim) if i != along]
-            )
-            taken = jnp.take(x, steps.clip(0, size - 1), axis=along)
-            places.append(
-                taken if exists.all() else jnp.where(exists, taken, np.asarray(fill, x.dtype))
-            )
-        x = functools.reduce(combine, places)
+    """Computes the same as `_reduce_by_slices`, but without `pad` or `slice` operations.
+
+    Converters to ONNX cannot handle those operations when the batch size is symbolic.
+    """
+    for axis, window in reversed(list(enumerate(windows, 1))):
+        size = x.shape[axis]
+        starts = np.arange(-window.before, size + window.after - window.span + 1, window.stride)
+        other_axes = [i for i in range(x.ndim) if i != axis]
+        operands = []
+        for offset in range(window.span):
+            indices = starts + offset
+            in_bounds = np.expand_dims((indices >= 0) & (indices < size), other_axes)
+            values = jnp.take(x, indices.clip(0, size - 1), axis=axis)
+            if not in_bounds.all():
+                values = jnp.where(in_bounds, values, np.asarray(fill, x.dtype))
+            operands.append(values)
+        x = functools.reduce(combine, operands)
     return x
 
 
-def window_sums(x: Array, axes: Sequence[WindowAxis]) -> Array:
-    return _plain(jnp.add, 0, x, axes) if in_plain_mode() else _reduce(jnp.add, 0, x, axes)
-
-
-def window_maxima(x: Array, axes: Sequence[WindowAxis]) -> Array:
-    return _plain(_larger, -np.inf, x, axes) if in_plain_mode() else largest(x, axes)
-
-
-def _larger(a: Array, b: Array) -> Array:
-    """Of equal entries, the first has the derivative."""
+def _maximum_by_select(a: Array, b: Array) -> Array:
+    """Works like `jnp.maximum`, except that in a tie `a` gets all the gradient."""
     return jnp.where((b > a) | jnp.isnan(b), b, a)
 
 
 @jax.custom_jvp
 def _maximum(a: Array, b: Array) -> Array:
-    """`_larger`, with a test so cheap that XLA repeats it for the gradient.
+    """Computes the same as `_maximum_by_select`, with a faster gradient.
 
-    It would otherwise keep a mask of bytes, whose loops are not vectorized for few channels.
+    The comparison in the derivative is so cheap that XLA recomputes it in the backward pass. XLA
+    would otherwise save a mask of bytes, whose loops are not vectorized when channels are few.
     """
     return jnp.maximum(a, b)
 
 
 @_maximum.defjvp
 def _maximum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
-    return _maximum(*primals), jnp.where(primals[1] > primals[0], tangents[1], tangents[0])
+    (a, b), (a_dot, b_dot) = primals, tangents
+    return _maximum(a, b), jnp.where(b > a, b_dot, a_dot)
 
 
-_first_largest = functools.partial(_reduce, _maximum, -np.inf)
+def _max_pool_by_slices(x: Array, windows: Sequence[WindowAxis]) -> Array:
+    return mapped_axis_first(_reduce_by_slices(_maximum, -np.inf, x, windows))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def largest(x: Array, axes: Sequence[WindowAxis]) -> Array:
-    """Of equal entries, the first has the derivative."""
-    if any(axis.stride != axis.span for axis in axes):
-        return mapped_axis_first(_first_largest(x, axes))
-    x = framed(x, axes, -np.inf)  # Windows side by side are a reshape, and twice as quick.
-    pairs = [(size // axis.span, axis.span) for size, axis in zip(x.shape[1:], axes, strict=False)]
-    whole = x[:, *(slice(count * span) for count, span in pairs)]
-    split = whole.reshape(x.shape[0], *np.ravel(pairs).tolist(), x.shape[-1])
+def _max_pool(x: Array, windows: Sequence[WindowAxis]) -> Array:
+    if any(window.stride != window.span for window in windows):
+        return _max_pool_by_slices(x, windows)
+    # Adjacent windows need only a reshape, which is twice as fast. Each spatial axis is split in
+    # two: which window, and the position within the window.
+    x = pad_spatial(x, windows, -np.inf)
+    covered, split_sizes = [], []
+    for size, window in zip(x.shape[1:], windows, strict=False):
+        num_windows = size // window.span
+        covered.append(slice(num_windows * window.span))
+        split_sizes += [num_windows, window.span]
+    split = x[:, *covered].reshape(x.shape[0], *split_sizes, x.shape[-1])
     return mapped_axis_first(split.max(axis=range(2, split.ndim - 1, 2)))
 
 
-@largest.defjvp
-def _largest_jvp(axes: Sequence[WindowAxis], primals: PyTree, tangents: PyTree) -> PyTree:
-    return jax.jvp(lambda x: mapped_axis_first(_first_largest(x, axes)), primals, tangents)
+@_max_pool.defjvp
+def _max_pool_jvp(windows: Sequence[WindowAxis], primals: PyTree, tangents: PyTree) -> PyTree:
+    return jax.jvp(lambda x: _max_pool_by_slices(x, windows), primals, tangents)

@@ -1,4 +1,4 @@
-"""A recurrent layer's loop over time."""
+"""Scans a recurrent cell, such as an LSTM's, over time, with a fast gradient for the params."""
 
 import functools
 from typing import Protocol
@@ -9,56 +9,85 @@ import jax.numpy as jnp
 from jaxnn._backend.vmap_rules import mapped_axis_first
 from jaxnn._core.types import Array, Params, PyTree
 
-CellState = tuple[Array, ...]  # Its first entry is the output.
+# `(hidden,)` for a GRU, or `(hidden, cell)` for an LSTM. `hidden` is also the time step's output.
+CellState = tuple[Array, ...]
 
 
 class Cell(Protocol):
-    def sums(self, params: Params, hidden: Array, x: Array) -> PyTree:
-        """All that involves the params, for matrices with any number of rows."""
+    """One time step of a recurrent layer, split into its matmuls and its elementwise gates."""
 
-    def step(self, carry: CellState, sums: PyTree, real: Array | None) -> CellState: ...
+    def sums(self, params: Params, hidden: Array, x: Array, /) -> PyTree:
+        """Returns the gates' pre-activations, for `hidden` and `x` of shape `(rows, features)`.
+
+        This is the only use of the params. It must work for any number of rows.
+        """
+
+    def step(self, state: CellState, preactivations: PyTree, mask: Array | None, /) -> CellState:
+        """Returns the next state. Rows for which `mask` is False keep their state."""
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def scan_cell(
-    cell: Cell, reverse: bool, params: Params, start: CellState, x: Array, real: Array | None
+    cell: Cell, reverse: bool, params: Params, initial: CellState, x: Array, mask: Array | None
 ) -> tuple[CellState, Array]:
-    """The last carry and every step's output. Time is the first axis of `x` and `real`."""
+    """Runs `cell` over a sequence, and returns the final state and the output of each time step.
 
-    def step(carry: CellState, inputs: PyTree) -> PyTree:
-        new = cell.step(carry, cell.sums(params, carry[0], inputs[0]), inputs[1])
-        return new, new[0]
+    `x` has shape `(time, batch, features)`. `mask` has shape `(time, batch)`, and is False at
+    padded time steps.
+    """
 
-    return mapped_axis_first(jax.lax.scan(step, start, (x, real), reverse=reverse))
+    def step(state: CellState, inputs: PyTree) -> PyTree:
+        x_t, mask_t = inputs
+        new_state = cell.step(state, cell.sums(params, state[0], x_t), mask_t)
+        return new_state, new_state[0]
+
+    return mapped_axis_first(jax.lax.scan(step, initial, (x, mask), reverse=reverse))
 
 
 @scan_cell.defjvp
-def _unroll_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree) -> PyTree:
-    """The usual derivative, but the params' is one product over all steps, outside the loop.
+def _scan_cell_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree) -> PyTree:
+    """Computes the usual JVP, but with the params' term as one matmul over all time steps.
 
-    The forward products stay inside, where their results are still in cache when they are used.
+    The matmuls of the forward pass stay inside the loop, where their results are still in cache
+    when they are used. A name that starts with `d_` is a tangent, and `preacts` are the
+    pre-activations from `cell.sums`.
     """
-    (params, start, x, real), (d_params, d_start, d_x, _) = primals, tangents
+    params, initial, x, mask = primals
+    d_params, d_initial, d_x, _ = tangents
 
-    def step(carry: CellState, inputs: PyTree) -> PyTree:
-        sums = cell.sums(params, carry[0], inputs[0])
-        return cell.step(carry, sums, inputs[1]), (carry, sums)
+    def step(state: CellState, inputs: PyTree) -> PyTree:
+        x_t, mask_t = inputs
+        preacts = cell.sums(params, state[0], x_t)
+        return cell.step(state, preacts, mask_t), (state, preacts)
 
-    def all_sums(params: Params, x: Array) -> PyTree:
-        matrices = (jax.lax.collapse(array, 0, 2) for array in (carries[0], x))
-        flat = cell.sums(params, *matrices)
+    # `states` has the state before each time step, so the outputs are shifted by one step from it.
+    final, (states, preacts) = jax.lax.scan(step, initial, (x, mask), reverse=reverse)
+    hiddens, final_hidden = states[0], final[0][None]
+    if reverse:
+        y = jnp.concatenate([final_hidden, hiddens])[:-1]
+    else:
+        y = jnp.concatenate([hiddens, final_hidden])[1:]
+
+    def preacts_of_all_steps(params: Params, x: Array) -> PyTree:
+        flat = cell.sums(params, jax.lax.collapse(hiddens, 0, 2), jax.lax.collapse(x, 0, 2))
         return jax.tree.map(lambda a: a.reshape(*x.shape[:2], a.shape[-1]), flat)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # Gates are cheaper to redo than to keep.
-    def d_step(d_carry: CellState, inputs: PyTree) -> PyTree:
-        carry, sums, d_sums, (x_now, is_real) = inputs
-        fed_back = jax.jvp(lambda h: cell.sums(params, h, x_now), carry[:1], d_carry[:1])[1]
-        changes = d_carry, jax.tree.map(jnp.add, d_sums, fed_back)
-        new = jax.jvp(functools.partial(cell.step, real=is_real), (carry, sums), changes)[1]
-        return new, new[0]
+    # This is the tangent due to the params and `x`. The loop adds that due to the hidden state.
+    _, d_preacts = jax.jvp(preacts_of_all_steps, (params, x), (d_params, d_x))
 
-    last, (carries, sums) = jax.lax.scan(step, start, (x, real), reverse=reverse)
-    ends = [carries[0], last[0][None]]
-    y = jnp.concatenate(ends[::-1])[:-1] if reverse else jnp.concatenate(ends)[1:]
-    inputs = carries, sums, jax.jvp(all_sums, (params, x), (d_params, d_x))[1], (x, real)
-    return mapped_axis_first(((last, y), jax.lax.scan(d_step, d_start, inputs, reverse=reverse)))
+    # The gates are cheaper to recompute in the backward pass than to save.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def tangent_step(d_state: CellState, inputs: PyTree) -> PyTree:
+        state, preacts, d_preacts, (x_t, mask_t) = inputs
+        _, d_from_hidden = jax.jvp(lambda h: cell.sums(params, h, x_t), state[:1], d_state[:1])
+        d_preacts = jax.tree.map(jnp.add, d_preacts, d_from_hidden)
+        _, d_new_state = jax.jvp(
+            lambda state, preacts: cell.step(state, preacts, mask_t),
+            (state, preacts),
+            (d_state, d_preacts),
+        )
+        return d_new_state, d_new_state[0]
+
+    inputs = states, preacts, d_preacts, (x, mask)
+    d_final, d_y = jax.lax.scan(tangent_step, d_initial, inputs, reverse=reverse)
+    return mapped_axis_first(((final, y), (d_final, d_y)))

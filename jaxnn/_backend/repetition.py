@@ -1,30 +1,37 @@
-"""How the blocks of a `Repeat` run: written out or in a loop, and what their gradient keeps.
+"""Runs the identical blocks of a `jaxnn.Repeat` layer, such as a transformer's, in the best way.
 
-JAX would keep nearly every intermediate array of every block. A CPU takes longer to write those to
-memory than to work the cheap ones out again, and an accelerator may lack the memory.
+There are two choices: whether to unroll the loop over the blocks, and which activations to save for
+the backward pass. By default JAX saves nearly every intermediate array of every block. A CPU takes
+longer to write those to memory than to recompute the cheap ones, and an accelerator may not have
+the memory for them.
 """
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax.extend import core
 
 from jaxnn._backend import tuning
 from jaxnn._backend.cpu import rules as cpu_rules
-from jaxnn._backend.gpu import kernels as fused
+from jaxnn._backend.gpu import kernels as gpu_kernels
 from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core import jaxprs
 from jaxnn._core.arrays import total_size
 from jaxnn._core.plain_mode import in_plain_mode
-from jaxnn._core.types import PyTree, Unchecked
+from jaxnn._core.types import PyTree
 
-Block = Callable[..., PyTree]
-Way = Literal["written out", "a loop", "a loop that keeps products", "a loop that keeps inputs"]
-SCOPE = "jaxnn_blocks"  # By this name a plan finds the loop in a trace.
+Block = Callable[..., PyTree]  # The body of a `lax.scan`.
+# Users see these strings when they print a `jaxnn.Plan`.
+LoopKind = Literal[
+    "unrolled", "a loop", "a loop that saves matmul outputs", "a loop that saves block inputs"
+]
+# The `jax.named_scope` by which the cost model (`_engine/cost.py`) finds the loop in a jaxpr.
+SCOPE = "jaxnn_blocks"
 
-_CHEAP = jaxprs.MOVES | {
+# The primitives that a CPU recomputes. `MOVES` are reshapes, slices, casts and the like.
+_CHEAP_PRIMITIVES = jaxprs.MOVES | {
     *("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "select_n", "abs", "sign"),
     *("square", "integer_pow", "sqrt", "rsqrt", "exp", "logistic", "tanh", "erf", "erfc"),
     *("split", "concatenate", "pad", "iota"),
@@ -32,72 +39,92 @@ _CHEAP = jaxprs.MOVES | {
 
 
 def choose_loop(
-    times: int, elements: int, *, training: bool, kernels: KernelOptions
-) -> tuple[Way, str]:
-    """For blocks whose input has so many elements. With the reason."""
+    num_blocks: int, input_elements: int, *, training: bool, kernels: KernelOptions
+) -> tuple[LoopKind, str]:
+    """Returns how to run blocks whose input has `input_elements` elements, and the reason."""
     if training and kernels.keep != "all":
-        chosen: Unchecked = f"a loop that keeps {kernels.keep}"
-        return chosen, "the gradient works out the rest again, to save memory"
-    if times <= tuning.FEW_BLOCKS:
-        return "written out", f"a loop gains nothing for up to {tuning.FEW_BLOCKS} blocks"
-    if training and kernels.cpu and cpu_rules.recomputes_blocks(elements, times):
-        return "a loop that keeps products", "the rest is quicker worked out again than stored"
-    if training and not kernels.cpu and gpu_rules.writes_blocks_out(elements, times):
-        return "written out", "a loop would copy all that the gradient keeps"
-    return "a loop", "it compiles one block for all"
+        reason = "the backward pass recomputes everything else, to save memory"
+        if kernels.keep == "products":
+            return "a loop that saves matmul outputs", reason
+        return "a loop that saves block inputs", reason
+    if num_blocks <= tuning.MAX_ALWAYS_UNROLLED_BLOCKS:
+        limit = tuning.MAX_ALWAYS_UNROLLED_BLOCKS
+        return "unrolled", f"a loop gains nothing for up to {limit} blocks"
+    if training and kernels.cpu and cpu_rules.recomputes_blocks(input_elements, num_blocks):
+        return "a loop that saves matmul outputs", "the rest is faster to recompute than to store"
+    if training and not kernels.cpu and gpu_rules.should_unroll_blocks(input_elements, num_blocks):
+        return "unrolled", "a loop would copy every activation that the backward pass needs"
+    return "a loop", "the block is compiled only once"
 
 
 def scan(
-    block: Block, x: PyTree, copies: PyTree, *, training: bool, kernels: KernelOptions
+    block: Block, x: PyTree, stacked: PyTree, *, training: bool, kernels: KernelOptions
 ) -> PyTree:
-    """`jax.lax.scan` of `block`, in the way that suits the device."""
-    times, leaves = len(jax.tree.leaves(copies)[0]), jax.tree.leaves(x)
-    if in_plain_mode() or any(map(in_plain_mode, leaves)):
+    """Computes `jax.lax.scan(block, x, stacked)` in the way that `choose_loop` picks."""
+    num_blocks = len(jax.tree.leaves(stacked)[0])
+    inputs = jax.tree.leaves(x)
+    if in_plain_mode() or any(map(in_plain_mode, inputs)):
+        unroll = num_blocks <= tuning.MAX_ALWAYS_UNROLLED_BLOCKS
         with jax.named_scope(SCOPE):
-            return jax.lax.scan(block, x, copies, unroll=times <= tuning.FEW_BLOCKS)
+            return jax.lax.scan(block, x, stacked, unroll=unroll)
 
-    def way_on(cpu: bool) -> Way:
-        return choose_loop(
-            times, total_size(leaves), training=training, kernels=kernels._replace(cpu=cpu)
-        )[0]
+    def choose(cpu: bool) -> LoopKind:
+        options = kernels._replace(cpu=cpu)
+        return choose_loop(num_blocks, total_size(inputs), training=training, kernels=options)[0]
 
     def run(cpu: bool) -> PyTree:
-        chosen, body = way_on(cpu), block
-        if chosen == "a loop that keeps products":
-            body = _keeping(block, _is_costly if cpu else is_matmul, even_if_it_recurs=not cpu)
-        elif chosen == "a loop that keeps inputs":
-            body = _keeping(block, None, even_if_it_recurs=True)
-        return jax.lax.scan(body, x, copies, unroll=chosen == "written out")
+        kind, body = choose(cpu), block
+        if kind == "a loop that saves matmul outputs":
+            policy = _is_expensive if cpu else is_matmul
+            body = _checkpoint(block, policy, even_if_recurrent=not cpu)
+        elif kind == "a loop that saves block inputs":
+            body = _checkpoint(block, None, even_if_recurrent=True)
+        return jax.lax.scan(body, x, stacked, unroll=kind == "unrolled")
 
-    is_the_same = kernels.cpu is None and way_on(True) == way_on(False)
-    return tuning.for_platform(run, False if is_the_same else kernels.cpu)
+    # If the platform is unknown but makes no difference, one trace serves for all platforms.
+    is_same_everywhere = kernels.cpu is None and choose(cpu=True) == choose(cpu=False)
+    return tuning.for_platform(run, False if is_same_everywhere else kernels.cpu)
 
 
-def _keeping(block: Block, policy: Unchecked, *, even_if_it_recurs: bool) -> Block:
+def _checkpoint(
+    block: Block, policy: Callable[..., bool] | None, *, even_if_recurrent: bool
+) -> Block:
+    """Wraps `block` in `jax.checkpoint`, unless recomputing the block would do harm.
+
+    A block with side effects is never wrapped, because a print must happen only once. A block with
+    a recurrent layer is wrapped only if `even_if_recurrent`, because running all its time steps
+    again costs more time than it saves.
+    """
+
     def run(*arguments: PyTree) -> PyTree:
-        program, outline = jax.make_jaxpr(block, return_shape=True)(*arguments)
-        compute = core.jaxpr_as_fun(program)
-        # A recurrence would have to take all its steps again, which costs more time than it saves.
-        recurs = any(_carries_state(equation) for equation, _ in jaxprs.equations(program))
-        if (even_if_it_recurs or not recurs) and not program.effects:  # A print must happen once.
+        jaxpr, output_shapes = jax.make_jaxpr(block, return_shape=True)(*arguments)
+        compute = core.jaxpr_as_fun(jaxpr)
+        is_recurrent = any(_is_scan_with_carry(equation) for equation, _ in jaxprs.equations(jaxpr))
+        if (even_if_recurrent or not is_recurrent) and not jaxpr.effects:
             compute = jax.checkpoint(compute, prevent_cse=False, policy=policy)
-        results = compute(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(outline), results)
+        outputs = compute(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(output_shapes), outputs)
 
     return run
 
 
-def _carries_state(equation: jaxprs.Equation) -> bool:
-    """Whether it is a loop with a result that is not stacked, as a recurrent layer's state."""
+def _is_scan_with_carry(equation: jaxprs.Equation) -> bool:
+    """Returns True for a scan such as a recurrent layer's, and False for one from `lax.map`."""
     return equation.primitive.name == "scan" and jaxprs.num_carry(equation) > 0
 
 
-def _is_costly(primitive: Unchecked, *_: object, **__: object) -> bool:
-    return primitive.name not in _CHEAP
+def _is_expensive(primitive: core.Primitive, *_: object, **__: object) -> bool:
+    """A `jax.checkpoint` policy that saves all outputs except those of `_CHEAP_PRIMITIVES`."""
+    return primitive.name not in _CHEAP_PRIMITIVES
 
 
-def is_matmul(primitive: Unchecked, *_: object, **options: Unchecked) -> bool:
-    """A policy for `jax.checkpoint`. It leaves out attention's scores, which grow quadratically."""
+def is_matmul(primitive: core.Primitive, *_: object, **params: Any) -> bool:
+    """A `jax.checkpoint` policy that saves the outputs of matmuls, convs and fused attention.
+
+    Matmuls with batch dimensions are not saved: attention's scores are among them, and grow
+    quadratically with the sequence length.
+    """
     if primitive.name != "dot_general":
-        return primitive.name in ("conv_general_dilated", fused.NAME)
-    return not options["dimension_numbers"][1][0]
+        return primitive.name in ("conv_general_dilated", gpu_kernels.PRIMITIVE_NAME)
+    _, (batch_dimensions, _) = params["dimension_numbers"]
+    return not batch_dimensions

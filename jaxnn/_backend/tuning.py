@@ -1,6 +1,8 @@
-"""The rules on sizes that all devices share. None changes a result beyond rounding.
+"""Size thresholds and heuristics for speed and memory that apply to every kind of device.
 
-`cpu/rules.py` and `gpu/rules.py` have the numbers and the rules that differ.
+None of them changes a result beyond rounding. `cpu/rules.py` and `gpu/rules.py` have those that
+differ by platform. A "row" is one example of a batch, and a "tile" is a slice of a batch's rows
+that compiled code processes at once, to save memory or to stay in cache.
 """
 
 from collections.abc import Callable
@@ -14,165 +16,188 @@ from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, PyTree
 
-# XLA reduces a short last axis slowly, so up to this many classes are separate columns.
-FEW_CLASSES = 12
-# Up to here the softmax terms are computed by column too: scoring 2-64-3 gains a third. With more,
-# the gradient loses, because XLA finds the row's maximum again for each column.
-VERY_FEW_CLASSES = 4
-# A Repeat of so few is written out, since a loop copies all that it keeps for the gradient.
-FEW_BLOCKS = 4
-# Host data crosses to the device in pieces of about this many elements.
+# XLA reduces a short last axis slowly, so up to this many classes are handled as separate columns.
+MAX_CLASSES_BY_COLUMN = 12
+# Up to this many classes, the softmax's `exp` is computed by column too, which makes evaluating an
+# MLP of widths 2-64-3 a third faster. With more classes the gradient gets slower, because XLA
+# recomputes the row's maximum for each column.
+MAX_CLASSES_EXP_BY_COLUMN = 4
+# A `Repeat` layer of up to this many blocks is unrolled, because a loop copies every activation
+# that it saves for the backward pass.
+MAX_ALWAYS_UNROLLED_BLOCKS = 4
+# A data set on the host is sent to the device in pieces of about this many elements.
 PIECE_ELEMENTS = 2**23
-# Reading through this many elements of a file costs about as much as a read of its own.
+# Reading through this many unwanted elements of a file costs about as much as starting a new read.
 SKIPPED_ELEMENTS = 2**14
-# On CPU, training copies a host data set to the device whole, unless it is larger than this.
+# On CPU, training copies an entire data set to the device, unless it is larger than this.
 RESIDENT_BYTES = 2**29
 # Training shuffles 1 to 16 times this many rows at a time, so memory does not grow with the data.
 SHUFFLE_ROWS = 2**16
-# One compiled training call aims to last this long, which bounds the wait after Ctrl-C.
+# One call of the compiled training loop aims to last this long, which bounds the wait after Ctrl-C.
 CALL_SECONDS = 0.2
 # Params and optimizer state above this size are donated to the training loop. Smaller ones are
-# copied by each call, so that an earlier result stays valid for free.
+# copied by each call, so that an earlier result stays valid at almost no cost.
 IN_PLACE_BYTES = 2**26
-# Arrays up to this size are joined to be searched for NaN, which compiles one reduction for all.
-JOINED_ELEMENTS = 2**13
-# By default, an array with fewer elements is not worth splitting over devices.
+# Arrays up to this size are concatenated before the check for NaN, to compile only one reduction.
+MAX_CONCATENATED_ELEMENTS = 2**13
+# By default, a param with fewer elements than this is replicated instead of sharded.
 SHARDED_ELEMENTS = 2**10
 
 
 class KernelOptions(NamedTuple):
-    """What a plan tells the layers. Outside of any plan, they take the defaults."""
+    """Facts about the target device, which layers use to choose an implementation.
 
-    cpu: bool | None = None  # Whether the target is one. None: lowering will tell.
-    has_cudnn: bool | None = None  # The same.
-    keep: gpu_rules.RematPolicy = "all"  # What an accelerator has the memory for.
+    Entry points such as `fit` and `predict` fill these in. A direct call of a layer has the
+    defaults, where None means that the answer is unknown until the code is lowered.
+    """
+
+    cpu: bool | None = None  # Whether the target is a CPU.
+    has_cudnn: bool | None = None  # Whether the target can run cuDNN's fused attention.
+    keep: gpu_rules.RematPolicy = "all"  # Which activations an accelerator has the memory to save.
 
 
-def rules(cpu: bool) -> ModuleType:
+def _platform_rules(cpu: bool) -> ModuleType:
     return cpu_rules if cpu else gpu_rules
 
 
-def resident_bytes(free: int | None) -> int:
-    """How much host data training keeps on a device that has `free` bytes, if it says."""
-    return RESIDENT_BYTES if free is None else free // 4
+def resident_bytes(free_bytes: int | None) -> int:
+    """Returns the size of the largest data set that training copies to the device in full.
+
+    `free_bytes` is the device's free memory, or None if the device does not report it.
+    """
+    return RESIDENT_BYTES if free_bytes is None else free_bytes // 4
 
 
-def is_updated_in_place(carried_bytes: int) -> bool:
-    return carried_bytes > IN_PLACE_BYTES
+def is_updated_in_place(state_bytes: int) -> bool:
+    """Returns whether a training state of this size is donated to the compiled loop."""
+    return state_bytes > IN_PLACE_BYTES
 
 
 def steps_between_waits(*, cpu: bool, is_large: bool) -> int:
-    return int(rules(cpu).steps_between_waits(is_large=is_large))
+    """Returns how many training steps the compiled loop runs between tests of its condition."""
+    return int(_platform_rules(cpu).steps_between_waits(is_large=is_large))
 
 
-def shuffled_steps(rows: int, batch_size: int, runs: int) -> int:
-    """For how many steps the rows are shuffled at once. A short run wastes little of that."""
-    most = min(max(rows, SHUFFLE_ROWS), 16 * SHUFFLE_ROWS // runs)
-    return 1024 if batch_size == rows else max(1, min(1024, most // batch_size))
+def shuffled_steps(rows: int, batch_size: int, num_runs: int) -> int:
+    """Returns the number of training steps whose shuffled row indices are generated at once.
+
+    The number is capped, so that a short training run generates few indices that it never uses.
+    `num_runs` is the number of models that train side by side, as in `jaxnn.sweep`.
+    """
+    max_rows = min(max(rows, SHUFFLE_ROWS), 16 * SHUFFLE_ROWS // num_runs)
+    return 1024 if batch_size == rows else max(1, min(1024, max_rows // batch_size))
 
 
-def reports_per_call(elements: int) -> int:
-    """For how many reports one call has room, if each has so many numbers."""
-    return max(1, min(1024, 2**18 // elements))
+def reports_per_call(elements_per_report: int) -> int:
+    """Returns how many reports (sets of metrics) one call of the training loop can record."""
+    return max(1, min(1024, 2**18 // elements_per_report))
 
 
-def steps_per_call(steps: int, seconds: float) -> int:
-    """The most steps in the next call, after so many steps took so long."""
-    return max(1, min(64 * steps, int(steps * CALL_SECONDS / (seconds + 1e-9))))
+def steps_per_call(last_steps: int, last_seconds: float) -> int:
+    """Returns the maximum training steps for the loop's next call, given the last call's timing."""
+    return max(1, min(64 * last_steps, int(last_steps * CALL_SECONDS / (last_seconds + 1e-9))))
 
 
 def gradient_rows(
-    rows: int, widest: int, total: int, params: int, *, positions: int, convolves: bool
+    rows: int, widest: int, total: int, num_params: int, *, positions: int, convolves: bool
 ) -> int:
-    """How many of a batch's rows go through the model and back at once, on a CPU.
+    """Returns the tile size for the forward and backward pass of a batch on a CPU.
 
-    A row has `widest` elements in one layer, and `total` in all. Tiles keep activations in cache,
-    and a large vocabulary's logits small. Each adds its own gradient to all the `params`, so it
-    must hold at least as many elements. Where a row is many `positions`, twice the rows gain more
-    in the products than they lose in the cache. A convolution's patches need the cache instead.
+    Tiles keep the activations in cache, and the logits of a large vocabulary small. But each tile
+    adds a gradient to all the params, so its activations should be at least as large as the params.
+
+    Args:
+        rows: The batch size.
+        widest: The elements per row in the largest activation.
+        total: The elements per row in all activations.
+        num_params: The number of elements in the params.
+        positions: The time steps or pixels per row. With more than one, the tile is doubled, which
+            gains more in the matmuls than it loses in cache misses.
+        convolves: Whether the largest matmul is a convolution. If so, the tile is halved, to leave
+            room in the cache for the convolution's patches.
     """
-    factor = 0.5 if convolves else 2 if positions > 1 else 1
-    most = max(int(cpu_rules.GRADIENT_ELEMENTS // widest * factor), params // total, 1)
-    tiles = round(rows / most)
-    return rows if tiles < 2 else gpu_rules.even_divisor(rows, -(-rows // tiles))
+    if convolves:
+        factor = 0.5
+    elif positions > 1:
+        factor = 2
+    else:
+        factor = 1
+    rows_in_cache = int(cpu_rules.GRADIENT_TILE_ELEMENTS // widest * factor)
+    num_tiles = round(rows / max(rows_in_cache, num_params // total, 1))
+    return rows if num_tiles < 2 else gpu_rules.even_divisor(rows, -(-rows // num_tiles))
 
 
-def is_large_head(elements: int) -> bool:
-    """Whether a batch's outputs are so many that tiling the last layer alone is worth a loop."""
-    return elements >= 2**22
+def is_large_head(output_elements: int) -> bool:
+    """Returns whether a batch's outputs are so large that tiling just the last layer pays off."""
+    return output_elements >= 2**22
 
 
-def head_steps(steps: int, logits_a_step: int, *, cpu: bool) -> int:
-    """How many steps of all rows get their logits at once, where those are never held whole."""
-    return gpu_rules.even_divisor(steps, max(1, (2**23 if cpu else 2**28) // logits_a_step))
+def head_steps(time_steps: int, logits_per_step: int, *, cpu: bool) -> int:
+    """Returns for how many time steps at once `log_probs` computes the logits of all rows."""
+    max_logits = 2**23 if cpu else 2**28
+    return gpu_rules.even_divisor(time_steps, max(1, max_logits // logits_per_step))
 
 
-def even_tile_size(rows: int, most: int, *, cpu: bool) -> int:
-    """The one size of the fewest tiles of at most `most` rows that cover `rows`."""
-    if rows <= min(most, cpu_rules.FEW_ROWS):
+def even_tile_size(rows: int, max_size: int, *, cpu: bool) -> int:
+    """Returns a tile size of at most `max_size` that covers `rows` with the fewest equal tiles."""
+    if rows <= min(max_size, cpu_rules.FEW_ROWS):
         return rows
-    most = min(most, rows)
-    unit = rules(cpu).shared_rows(most)
-    tiles = -(-rows // (most - most % unit))
-    return -(-rows // (tiles * unit)) * unit
+    max_size = min(max_size, rows)
+    multiple = _platform_rules(cpu).row_multiple(max_size)
+    num_tiles = -(-rows // (max_size - max_size % multiple))
+    return -(-rows // (num_tiles * multiple)) * multiple
 
 
-def runs_per_group(elements: int, *, cpu: bool) -> int:
-    """How many runs of a sweep step together, where one run's step holds `elements` in all."""
-    return max(1, rules(cpu).GROUP_ELEMENTS // elements)
+def runs_per_group(elements_per_run: int, *, cpu: bool) -> int:
+    """Returns how many training runs of a `jaxnn.sweep` take their steps together under `vmap`.
+
+    `elements_per_run` counts all the arrays in one training step of one run.
+    """
+    return max(1, _platform_rules(cpu).SWEEP_GROUP_ELEMENTS // elements_per_run)
 
 
 def attention_blocks(
-    lanes: int, queries: int, keys: int, *, causal: bool, cpu: bool, drops: bool = False
+    batch_heads: int,
+    num_queries: int,
+    num_keys: int,
+    *,
+    causal: bool,
+    cpu: bool,
+    has_dropout: bool = False,
 ) -> tuple[int, int | None]:
-    """The queries in a part with its own range of keys, and in a block that is computed twice.
+    """Returns `(segment_size, block_size)`, the two levels at which attention splits its queries.
 
-    `lanes` is the rows times the heads. A block of None: the scores are small enough to keep.
+    A segment of causal attention skips the keys that come after it. Each segment is split into
+    blocks, whose scores are recomputed in the backward pass. `block_size` is None if the scores
+    are small enough to save. `batch_heads` is the batch size times the number of heads.
     """
-    parts = rules(cpu).causal_parts(queries) if causal else 1
-    if lanes * queries * keys <= rules(cpu).KEPT_SCORES:
-        return max(1, -(-queries // parts)), None
-    # Each block reads all the keys, so it has 128 queries while its scores stay modest. With
-    # dropout, the blocks also decide what a seed draws.
-    least = 32 if drops else max(32, min(128, 2**19 // keys, 2**25 // (lanes * keys)))
-    block = 1 << max(least, rules(cpu).BLOCK_SCORES // (lanes * keys)).bit_length() - 1
-    return -(-queries // (parts * block)) * block, block
-
-
-def rounded_length(steps: int) -> int:
-    """The next of 16, 24, 32, 48, 64, 96 and so on, so that few lengths are compiled."""
-    unit = max(8, 1 << max(0, (steps - 1).bit_length() - 2))
-    return max(16, steps + -steps % unit)
-
-
-def prompt_length(steps: int, rows: int, params: int) -> int:
-    """What to pad prompts to.
-
-    A large model takes a second to compile for a new length. So its lengths are multiples of as
-    many steps as it computes in about a tenth of a second, up to 64.
-    """
-    unit = min(64, 2**33 // (rows * params)) if cpu_rules.decodes_in_stages(params) else 1
-    unit = 1 << max(0, unit - 1).bit_length()
-    return rounded_length(steps + -steps % unit)
-
-
-def cache_length(steps: int, rows: int, params: int) -> int:
-    """The room to decode in. A large model reads 256 cached steps far sooner than its params."""
-    return rounded_length(max(steps, 256 // rows) if cpu_rules.decodes_in_stages(params) else steps)
+    rules = _platform_rules(cpu)
+    num_segments = rules.num_causal_segments(num_queries) if causal else 1
+    scores_per_query = batch_heads * num_keys
+    if scores_per_query * num_queries <= rules.MAX_SAVED_SCORES:
+        return max(1, -(-num_queries // num_segments)), None
+    # Each block reads all the keys, so it gets 128 queries as long as its scores stay modest. That
+    # rule is skipped with dropout, where the block size determines the masks that a seed gives.
+    min_size = 32
+    if not has_dropout:
+        min_size = max(32, min(128, 2**19 // num_keys, 2**25 // scores_per_query))
+    block_size = max(min_size, rules.SCORES_PER_BLOCK // scores_per_query)
+    block_size = 1 << (block_size.bit_length() - 1)  # Round down to a power of two.
+    return -(-num_queries // (num_segments * block_size)) * block_size, block_size
 
 
 def for_platform(function: Callable[[bool], PyTree], cpu: bool | None) -> PyTree:
-    """Calls `function(cpu)`. For None, the platform that the code is compiled for decides."""
+    """Returns `function(cpu)`. If `cpu` is None, traces both cases and lets lowering pick one."""
     if cpu is not None:
         return function(cpu)
     return jax.lax.platform_dependent(cpu=lambda: function(True), default=lambda: function(False))
 
 
 def prevent_fusion(array: Array) -> Array:
-    """Has an accelerator write a small array to memory, where its compiler would fuse it.
+    """Makes an accelerator write a small array to memory, instead of fusing it into its consumers.
 
-    It would draw a random mask again in each kernel that reads it. And with a norm's means fused,
-    it searches for tilings so long that BERT takes minutes to compile.
+    A fused dropout mask would be generated again in each kernel that reads it. And if the means of
+    a layer norm are fused, the compiler searches so many tilings that BERT takes minutes to build.
     """
     if in_plain_mode(array):
         return array

@@ -1,4 +1,4 @@
-"""Keeps a `custom_jvp` right under `vmap`."""
+"""Works around wrong gradients of a `jax.custom_jvp` function under `vmap`."""
 
 import jax
 
@@ -7,11 +7,12 @@ from jaxnn._core.types import PyTree
 
 
 def mapped_axis_first(tree: PyTree) -> PyTree:
-    """The same arrays. Under `vmap`, each then has the mapped axis first.
+    """Returns the same values, but makes `vmap` store each array with its mapped axis first.
 
-    JAX takes it for granted that a function and its derivative rule put that axis in one place. If
-    they differ, `grad` of `vmap` is wrong, in silence where two sizes are equal. So both end with
-    this. It works because JAX batches a reshape by moving the mapped axis to the front.
+    JAX assumes that a `custom_jvp` function and its JVP rule put the mapped axis in the same
+    position. If they do not, `grad` of `vmap` is wrong, and there is no error if the two axes
+    happen to have the same size. So pass the results of both through this function. It works
+    because JAX batches a reshape by moving the mapped axis to the front.
     """
     if in_plain_mode():
         return tree

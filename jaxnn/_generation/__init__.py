@@ -1,1 +1,1 @@
-"""Runs a model piece by piece, and continues prompts with a language model."""
+"""Entry points for causal sequence models: `advance`, `generate` and `log_probs`."""

@@ -1,14 +1,20 @@
-"""`advance`: a model on further steps of a sequence."""
+"""Runs a causal model on a sequence one segment at a time, as in streaming or decoding.
+
+Between segments, the layers keep what they need in a "carry": a pytree that holds, for example, a
+recurrent layer's hidden state or an attention layer's key-value cache.
+"""
+
+from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
+from typing import overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._backend import devices, tuning
-from jaxnn._backend.cpu import rules as cpu_rules
-from jaxnn._backend.cpu import staging
+from jaxnn._backend.devices import Device
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import (
     abstract_like,
@@ -20,9 +26,9 @@ from jaxnn._core.arrays import (
 from jaxnn._core.errors import SequenceLengthError, entry_point
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
-from jaxnn._core.plain_mode import in_plain_mode
-from jaxnn._core.types import Array, Inputs, Params, PyTree, State, Unchecked
+from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, State
 from jaxnn._data import batches
+from jaxnn._generation import sizes, staging
 from jaxnn._model import apply
 from jaxnn._model.advancing import CarryHook, advance_part
 from jaxnn._model.capturing import CaptureHook
@@ -34,6 +40,34 @@ from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import all_layers, is_built_in
 
 
+@overload
+def advance(
+    model: Model,
+    params: Params,
+    x: Mapping[str, Inputs],
+    carry: PyTree = None,
+    *,
+    room: int | np.integer | None = None,
+    state: State = None,
+    key: Array | None = None,
+    training: bool = False,
+) -> tuple[Inputs, PyTree]: ...
+
+
+@overload
+def advance(
+    model: Model,
+    params: Params,
+    x: ArrayLike | Padded,
+    carry: PyTree = None,
+    *,
+    room: int | np.integer | None = None,
+    state: State = None,
+    key: Array | None = None,
+    training: bool = False,
+) -> tuple[Array, PyTree]: ...
+
+
 @entry_point
 def advance(
     model: Model,
@@ -41,36 +75,43 @@ def advance(
     x: Inputs,
     carry: PyTree = None,
     *,
-    room: int | None = None,
+    room: int | np.integer | None = None,
     state: State = None,
     key: Array | None = None,
     training: bool = False,
 ) -> tuple[Inputs, PyTree]:
-    """Runs a causal model on further steps of its sequences. The pieces give what the whole gives.
+    """Runs a causal model on the next time steps of a batch of sequences.
 
-    A carry is a pytree with the rows on each leaf's first axis. So `jax.tree.map` reorders one or
-    stops its gradient, and zeroing a row restarts it. A container's carry mirrors its params, with
-    None for a part that carries nothing, and a list for a `Repeat`, an `Ensemble` or a part that
-    runs twice. You may make one: an `LSTM`'s is `{"hidden", "cell"}`, and a `GRU`'s `{"hidden"}`.
+    Feeding a sequence in segments gives the same outputs as feeding it all at once. Between calls,
+    the model's memory of earlier time steps, such as a key-value cache, is kept in a carry.
+
+    The carry is a pytree whose arrays all have the batch as their first axis. So you can use
+    `jax.tree.map` to reorder its sequences or to stop its gradient, and zeroing a row restarts that
+    sequence. A container's carry has the structure of its params, with None for a sublayer that
+    carries nothing, and a list for a `Repeat`, an `Ensemble` or a sublayer that runs twice. You can
+    also build one by hand: an `LSTM`'s is a dict with the keys `"hidden"` and `"cell"`, and a
+    `GRU`'s has only `"hidden"`.
 
     Args:
         model: A `Layer`.
         params: The model's parameters.
-        x: Any number of further steps: an array, a `Padded`, or a dict of them.
-        carry: What the call before gave. None starts.
-        room: The most steps that a sequence will have in all. Attention without a window needs it
-            at the start.
+        x: The next time steps, with shape `(batch, time, ...)`: an array, a `Padded`, or a dict
+            of them.
+        carry: The carry that the previous call returned, or None to start new sequences.
+        room: The maximum total length of a sequence, which sizes the key-value cache. Attention
+            without a sliding window needs it in the first call.
         state: The running statistics, if the model has any.
-        key: For dropout, and for layers that sample.
-        training: Whether dropout is on. It raises if statistics would change.
+        key: A random key, for dropout and for layers that sample.
+        training: Whether dropout is on. It is an error if a layer would update its statistics.
 
     Returns:
-        The outputs for the new steps, as `apply` gives them, and the next carry.
+        The outputs for the new time steps, and the next carry. As with `model.apply`, the outputs
+        are plain arrays even if `x` is a `Padded`, with zeros at padded time steps.
 
     Raises:
-        ValueError: A layer is not causal, or is yours and is neither declared nor proven to be
-            stepwise and has no `advance`. Or a sequence has passed `room` or a `max_length`, in
-            which case its row gives NaN under `jit`.
+        ValueError: If a layer is not causal. If a custom layer has no `advance` method, and is
+            neither declared nor proven to be independent across time steps. Or if a sequence gets
+            longer than `room` or a layer's `max_length`; under `jit`, that row gives NaN instead.
 
     >>> from jaxnn import GRU
     >>> layer, x = GRU(3, 8), np.ones((5, 4, 3))
@@ -86,13 +127,16 @@ def advance(
     for array in jax.tree.leaves(padded.strip_lengths(x)):
         if array.ndim < 2 and not isinstance(x, dict):
             raise ValueError(f"x must have shape (batch, time, ...), but has shape {array.shape}.")
-    options = checks.optional_count("room", room), checks.flag("training", training)
-    if device := not training and staging_device(params, (params, state, carry, x, key)):
-        y, new_carry, has_nan = _in_stages(layer, options, params, state, carry, x, key, device)
+    room, training = checks.optional_count("room", room), checks.flag("training", training)
+
+    arrays = params, state, carry, x, key
+    device = None if training else staging.find_staging_device(params, arrays)
+    if device is None:
+        y, new_carry, has_nan = _jitted_advance(layer, room, training, *arrays)
     else:
-        y, new_carry, has_nan = _compiled(layer, options, params, state, carry, x, key)
-    if not is_traced(has_nan) and has_nan is not None and has_nan:
-        refuse_what_passes_the_room(layer, options[0], params, state, carry, x)
+        y, new_carry, has_nan = _advance_in_stages(layer, room, device, *arrays)
+    if has_nan is not None and not is_traced(has_nan) and has_nan:
+        raise_if_too_long(layer, room, params, state, carry, x)
     return y, new_carry
 
 
@@ -104,66 +148,38 @@ def advance_model(
     x: Inputs,
     context: Context,
     *,
-    is_checked: bool = False,
+    is_verified: bool = False,
 ) -> tuple[Inputs, PyTree]:
-    """If `is_checked`, the caller compares the outputs with a full pass, and needs no proof."""
-    context = dataclasses.replace(
-        context, _hooks=(*context._hooks, CarryHook(is_checked=is_checked))
-    )
+    """Returns the outputs and the next carry, like `advance` but without checks or compilation.
+
+    A custom layer without an `advance` method must normally be proven independent across time
+    steps. `is_verified` skips that proof, for a caller that compares the outputs with a pass over
+    the entire sequence.
+    """
+    hooks = (*context._hooks, CarryHook(is_checked=is_verified))
+    context = dataclasses.replace(context, _hooks=hooks)
     y, carry = advance_part(model, params, state, carry, x, context)
     return padded.strip_lengths(padded.nan_for_bad_lengths(y, x)), carry
 
 
-def staging_device(params: Params, arrays: PyTree) -> Unchecked:
-    """The CPU device on which to run a model in stages, or None if one program is better."""
-    if in_plain_mode() or not cpu_rules.decodes_in_stages(total_size(params)):
-        return None
-    device = devices.device_of((arrays, jnp.zeros(())))  # Under jit, even a constant is traced.
-    is_one_cpu = device is not None and device.platform == "cpu"
-    return device if is_one_cpu and not devices.may_be_sharded(arrays) else None
-
-
-def _in_stages(
+def _advance(
     model: Layer,
-    options: tuple[int | None, bool],
-    params: Params,
-    state: State,
-    carry: PyTree,
-    x: Inputs,
-    key: Array | None,
-    device: Unchecked,
-) -> tuple[Inputs, PyTree, Array | None]:
-    """`_compiled` for a large model on CPU. Lengths are rounded up where that cannot show."""
-    time = 0 if isinstance(x, dict) else x.shape[1]
-    is_rounded = time > 1 and is_built_in(model) and jnp.issubdtype(x.dtype, jnp.integer)
-    if is_rounded:
-        x = x if padded.is_padded(x) else Padded(x, np.full(len(x), time, np.int32))
-        x = batches.pad_time_axis(x, tuning.prompt_length(time, len(x), total_size(params)))
-    # As fixed arrays, since the caller's own must stay as they are.
-    run = staging.StagedRunner((model, options), (params, state, carry, x, key), device)
-    y, carry, has_nan = run(_of_fixed, ())
-    if is_rounded:  # On the host, since a device would compile a slice for each new length.
-        y = jax.tree.map(lambda array: jax.device_put(np.asarray(array)[:, :time]), y)
-    return y, carry, has_nan
-
-
-def _of_fixed(static: PyTree, fixed: PyTree, _moving: PyTree) -> PyTree:
-    return _advanced(*static, *fixed)
-
-
-def _advanced(
-    model: Layer,
-    options: tuple[int | None, bool],
+    room: int | None,
+    training: bool,
     params: Params,
     state: State,
     carry: PyTree,
     x: Inputs,
     key: Array | None,
 ) -> tuple[Inputs, PyTree, Array | None]:
-    """The last result says if a model that counts steps gave NaN, as one past its limit does."""
+    """Returns the outputs, the next carry, and whether any output is NaN.
+
+    Compiled code cannot raise, so a sequence that is too long gives NaN. The NaN flag is None for a
+    model that does not track positions, since such a model has no limit on the length.
+    """
 
     def run(params: Params, state: State, carry: PyTree, x: Inputs, key: Array | None) -> PyTree:
-        context = Context(key=key, room=options[0], training=options[1])
+        context = Context(key=key, room=room, training=training)
         return advance_model(model, params, state, carry, x, context)
 
     y, carry = call_with_auto_axes(run, params, checked_state(model, params, state), carry, x, key)
@@ -172,48 +188,92 @@ def _advanced(
     return y, carry, jnp.any(jnp.array([jnp.isnan(array).any() for array in jax.tree.leaves(y)]))
 
 
-_compiled = jax.jit(_advanced, static_argnums=1)
+# The model needs no entry in `static_argnums`, because a `Layer` is a pytree without leaves.
+_jitted_advance = jax.jit(_advance, static_argnums=(1, 2))
 
 
-def refuse_past_the_limit(model: Layer, carry: PyTree, more: np.ndarray) -> None:
-    """For so many more steps of each row. A limit that only decoding has shows in no full pass."""
+def _advance_in_stages(
+    model: Layer,
+    room: int | None,
+    device: Device,
+    params: Params,
+    state: State,
+    carry: PyTree,
+    x: Inputs,
+    key: Array | None,
+) -> tuple[Inputs, PyTree, Array | None]:
+    """Computes `_advance` for a large model on CPU, as a series of separately compiled stages."""
+    time = 0 if isinstance(x, dict) else x.shape[1]
+    # Token ids are padded to one of a few lengths, so that a new length rarely compiles. Only
+    # built-in layers are sure to give the same result with padding.
+    should_pad = time > 1 and is_built_in(model) and jnp.issubdtype(x.dtype, jnp.integer)
+    if should_pad:
+        x = x if padded.is_padded(x) else Padded(x, np.full(len(x), time, np.int32))
+        x = batches.pad_time_axis(x, sizes.prompt_length(time, len(x), total_size(params)))
+    # The runner donates its state. The caller's arrays must stay valid, so they are constants.
+    runner = staging.StagedRunner((model, room), (params, state, carry, x, key), device)
+    y, carry, has_nan = runner(_advance_for_runner, ())
+    if should_pad:  # The host slices, because a device would compile a slice for each new length.
+        y = jax.tree.map(lambda array: jax.device_put(np.asarray(array)[:, :time]), y)
+    return y, carry, has_nan
+
+
+def _advance_for_runner(config: tuple[Layer, int | None], arrays: PyTree, _: PyTree) -> PyTree:
+    """Calls `_advance` without training, in the signature that a `StagedRunner` expects."""
+    model, room = config
+    return _advance(model, room, False, *arrays)
+
+
+def _is_position(path: jax.tree_util.KeyPath) -> bool:
+    """Returns whether `path` leads to a carry's count of the time steps that each row has had."""
+    return bool(path) and str(getattr(path[-1], "key", "")).startswith(POSITION)
+
+
+def check_decoding_limit(model: Layer, carry: PyTree, new_steps: np.ndarray) -> None:
+    """Raises if `new_steps[i]` more time steps take row `i` past a layer's limit for decoding.
+
+    Some layers have a maximum length only when they decode, so tracing a pass over the entire
+    sequence does not reveal it.
+    """
     limits = (place.layer._max_decoding_length() for place in all_layers(model))
-    counts = (a for path, a in jax.tree.leaves_with_path(carry) if _is_position(path))
-    longest = (more + np.asarray(next(counts, 0))).max()
-    if longest > (limit := min(filter(None, limits), default=longest)):
+    positions = (a for path, a in jax.tree.leaves_with_path(carry) if _is_position(path))
+    longest = (new_steps + np.asarray(next(positions, 0))).max()
+    limit = min(filter(None, limits), default=longest)
+    if longest > limit:
         raise SequenceLengthError(
             f"a sequence of {longest} steps is longer than the model's limit of {limit}."
         )
 
 
-def _is_position(path: jax.tree_util.KeyPath) -> bool:
-    return bool(path) and str(getattr(path[-1], "key", "")).startswith(POSITION)
-
-
-def refuse_what_passes_the_room(
+def raise_if_too_long(
     model: Layer, room: int | None, params: Params, state: State, carry: PyTree, x: Inputs
 ) -> None:
-    """Traces the model with the positions and lengths in sight, so that a layer can raise."""
+    """Raises if advancing by `x` exceeds `room` or a layer's `max_length`.
 
-    def forward(params: Params, state: State, traced: PyTree, key: Array) -> PyTree:
-        seen_carry = jax.tree.map_with_path(
-            lambda path, a, real: np.asarray(real) if _is_position(path) else a, traced[0], carry
-        )
-        seen_x = jax.tree.map(
-            lambda a, real: (
-                Padded(a.values, np.asarray(real.lengths)) if padded.is_padded(a) else a
-            ),
-            traced[1],
-            x,
-            is_leaf=padded.is_padded,
-        )
+    This finds the cause of NaN outputs. It traces the model again with the positions and lengths as
+    concrete values, so that the layer whose limit is exceeded can raise its own error.
+    """
+
+    def concrete_position(path: jax.tree_util.KeyPath, tracer: Array, value: Array) -> PyTree:
+        return np.asarray(value) if _is_position(path) else tracer
+
+    def concrete_lengths(traced: Inputs, value: Inputs) -> Inputs:
+        if not padded.is_padded(traced):
+            return traced
+        return Padded(traced.values, np.asarray(value.lengths))
+
+    def run(
+        params: Params, state: State, traced_carry: PyTree, traced_x: Inputs, key: Array
+    ) -> PyTree:
+        traced_carry = jax.tree.map_with_path(concrete_position, traced_carry, carry)
+        traced_x = jax.tree.map(concrete_lengths, traced_x, x, is_leaf=padded.is_padded)
+        # This hook keeps containers from using `scan` or `jit`, which would hide the values again.
         context = Context(key=key, room=room, _hooks=(CaptureHook(),))
-        return advance_model(
-            model, params, checked_state(model, params, state), seen_carry, seen_x, context
-        )
+        state = checked_state(model, params, state)
+        return advance_model(model, params, state, traced_carry, traced_x, context)
 
     try:
-        jax.eval_shape(forward, *abstract_like((params, state, (carry, x))), jax.random.key(0))
+        jax.eval_shape(run, *abstract_like((params, state, carry, x)), jax.random.key(0))
     except SequenceLengthError:
         raise
     except (ValueError, TypeError):  # The NaN has another cause.

@@ -1,4 +1,12 @@
-"""The compiled loops that add one token at a time: with a carry, or from the whole prefix."""
+"""The decoding step of `generate`, and the compiled loops that repeat it.
+
+There are two ways to get the logits for the next token. The fast way feeds the model one token and
+a "carry", the pytree that holds its key-value caches and recurrent states. The slow way is a "full
+pass", which runs the model on the entire text so far. `fallback.py` chooses between them.
+
+Token ids are held in a `Padded`: an array `values` of shape `(batch, time)`, and the `lengths` of
+its rows.
+"""
 
 import dataclasses
 import functools
@@ -15,7 +23,7 @@ from jaxnn._core import checks, padded
 from jaxnn._core.arrays import call_with_auto_axes, is_traced, upcast
 from jaxnn._core.errors import explain_padded_errors
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyArray, Array, Inputs, Params, PyTree, State
+from jaxnn._core.types import Array, Inputs, NumpyOrJaxArray, Params, PyTree, State
 from jaxnn._data import batches
 from jaxnn._generation.advance import advance_model
 from jaxnn._generation.sampling import Sampler
@@ -27,214 +35,268 @@ from jaxnn._model.layer import Layer
 
 
 @dataclasses.dataclass(frozen=True)
-class Decoder:
-    body: Layer
-    room: int  # The most steps that the model gets in all. The text has one more.
-    gives_probabilities: bool
-    is_checked: bool  # Whether the user's code may make a step differ from the full pass.
-    takes_padded: bool  # Otherwise all prompts have one length, and the model gets plain ids.
-    cpu: bool | None
-    process: Callable[[Padded, Array], Array] | None = None
+class DecodeConfig:
+    """The static arguments of decoding. Changing any of them compiles the loop again."""
+
+    model: Layer
+    # The maximum number of tokens that the model reads. The text can have one token more, because
+    # the last token is never fed back.
+    room: int
+    outputs_probabilities: bool  # Whether the model ends in a softmax.
+    verify: bool  # Whether to compare the logits from the carry with those of a full pass.
+    takes_padded: bool  # If False, all prompts have one length, and the model gets a plain array.
+    cpu: bool | None  # Whether the code is for a CPU. It is None if only lowering will tell.
+    process: Callable[[Padded, Array], Array] | None = None  # The user's logits processor.
 
     @property
     def _has_user_code(self) -> bool:
-        return self.body._has_user_code or self.process is not None
+        """Tells the compile cache to trace again, since user code may read changed globals."""
+        return self.model._has_user_code or self.process is not None
 
-    def context(self) -> Context:
+    def make_context(self) -> Context:
         return Context(room=self.room, _kernels=KernelOptions(self.cpu))
 
 
-class Request(NamedTuple):
+class DecodeInputs(NamedTuple):
+    """The array arguments of decoding. Changing their values compiles nothing."""
+
     params: Params
     state: State
-    prompts: Inputs  # A `Padded`.
-    steps: AnyArray
-    given: dict[str, Inputs] | None
+    prompts: Padded
+    steps: Array | np.int32  # The maximum number of new tokens.
+    given: dict[str, Inputs] | None  # The model's other inputs, such as the source to translate.
     sampler: Sampler
-    stop: Array
-    carry: PyTree = None  # Of the text before the prompts.
+    stops: Array  # The stop sequences, from `stops.make_stops`.
+    carry: PyTree = None  # The carry for any text that comes before the prompts.
 
-    def inputs(self, ids: Padded, takes_padded: bool = True) -> Inputs:
+    def model_inputs(self, ids: Padded, takes_padded: bool = True) -> Inputs:
+        """Returns the `x` to call the model with: `ids`, together with any `given` inputs."""
         x = ids if takes_padded else ids.values
         return x if self.given is None else self.given | {"ids": x}
 
 
 class Text(NamedTuple):
-    tokens: Padded  # An id of -1 marks logits that were not finite, and ends its row.
-    done: AnyArray
+    """The prompts with the tokens generated so far."""
 
-    @property
-    def last(self) -> Padded:
-        """Each row's latest token, as the next step's input."""
+    tokens: Padded  # An id of -1 marks logits that were not finite, and ends its row.
+    done: NumpyOrJaxArray  # Whether each row has ended.
+
+    def last_tokens(self) -> Padded:
+        """Returns each row's latest token, with shape `(batch, 1)`."""
         ids = jnp.take_along_axis(self.tokens.values, self.tokens.lengths[:, None] - 1, axis=1)
         return Padded(ids.clip(0), jnp.ones_like(self.tokens.lengths))
 
 
-def first_text(prompts: Padded, room: int) -> Text:
+def init_text(prompts: Padded, room: int) -> Text:
     return Text(batches.pad_time_axis(prompts, room + 1), np.zeros(len(prompts), bool))
 
 
-def refuse_broken(ids: AnyArray) -> None:
-    if not is_traced(ids) and (broken := np.argwhere(np.asarray(ids) < 0)).size:
+def check_logits_were_finite(ids: NumpyOrJaxArray) -> None:
+    """Raises if any id is -1, which marks logits that were not finite. Does nothing under `jit`."""
+    if is_traced(ids):
+        return
+    marked = np.argwhere(np.asarray(ids) < 0)
+    if marked.size:
+        row, step = marked[0]
         raise FloatingPointError(
-            f"the logits for step {broken[0, 1]} of row {broken[0, 0]} are not finite. Look for an "
-            "id out of range, a position past max_length, params that are not finite, or a "
-            "process that allows no token."
+            f"the logits for step {step} of row {row} are not finite. Look for an id out of range, "
+            "a position past max_length, params that are not finite, or a process function that "
+            "allows no token."
         )
 
 
-def with_next_token(
-    decoder: Decoder, text: Text, logits: Array, request: Request, step: Array
-) -> Text:
-    so_far = Padded(jnp.asarray(text.tokens.values).clip(0), text.tokens.lengths)
-    logits = request.sampler.penalized(upcast(logits), so_far)
-    if decoder.process is not None:
-        with explain_padded_errors():
-            processed = decoder.process(so_far, logits)
-        checks.shape("what process gives", np.shape(processed), logits.shape)
-        logits = upcast(processed)
-    new, lengths = request.sampler.pick(logits, step), text.tokens.lengths
-    values = text.tokens.values.at[jnp.arange(len(new)), lengths].set(jnp.where(text.done, 0, new))
-    tokens = Padded(values, lengths + (~text.done).astype(jnp.int32))
-    return Text(tokens, text.done | (new < 0) | has_stopped(tokens, step + 1, request.stop))
+def prefill(config: DecodeConfig, inputs: DecodeInputs) -> PyTree:
+    """Returns the carry after all tokens of the prompts except the last.
 
-
-def _as_logits(decoder: Decoder, outputs: Array) -> Array:
-    return jnp.log(outputs) if decoder.gives_probabilities else outputs
-
-
-def carry_before_the_last(decoder: Decoder, request: Request) -> PyTree:
-    """Of the prompts without their last tokens. No outputs are used, so no logits are computed."""
-    if request.prompts.shape[1] == 1:
-        return request.carry
-    prompts = Padded(request.prompts.values[:, :-1], request.prompts.lengths - 1)
-    x = request.inputs(prompts, decoder.takes_padded)
-    arguments = request.params, request.state, request.carry, x
-    return advance_model(
-        decoder.body, *arguments, decoder.context(), is_checked=decoder.is_checked
-    )[1]
+    The first decoding step feeds the last token. So no outputs are needed here, and the compiler
+    skips the logits.
+    """
+    if inputs.prompts.shape[1] == 1:
+        return inputs.carry
+    prompts = Padded(inputs.prompts.values[:, :-1], inputs.prompts.lengths - 1)
+    x = inputs.model_inputs(prompts, config.takes_padded)
+    context = config.make_context()
+    _, carry = advance_model(
+        config.model,
+        inputs.params,
+        inputs.state,
+        inputs.carry,
+        x,
+        context,
+        is_verified=config.verify,
+    )
+    return carry
 
 
 def next_logits(
-    decoder: Decoder, request: Request, text: Text, carry: PyTree
+    config: DecodeConfig, inputs: DecodeInputs, text: Text, carry: PyTree
 ) -> tuple[Array, PyTree]:
-    arguments = (
-        request.params,
-        request.state,
-        carry,
-        request.inputs(text.last, decoder.takes_padded),
+    """Feeds each row's last token, and returns `(batch, vocabulary)` logits and the new carry."""
+    x = inputs.model_inputs(text.last_tokens(), config.takes_padded)
+    context = config.make_context()
+    if inputs.carry is None:
+        # A user can restart a row by zeroing it in the carry. This carry is not the user's, so the
+        # layers can skip the handling of restarts, which copies it.
+        context = context._with_hook(NoRestarts())
+    outputs, carry = advance_model(
+        config.model, inputs.params, inputs.state, carry, x, context, is_verified=config.verify
     )
-    context = (
-        decoder.context()._with_hook(NoRestarts()) if request.carry is None else decoder.context()
-    )
-    outputs, carry = advance_model(decoder.body, *arguments, context, is_checked=decoder.is_checked)
-    return _as_logits(decoder, outputs[:, 0]), carry
+    return _to_logits(config, outputs[:, 0]), carry
 
 
-def _full_pass(decoder: Decoder, request: Request, ids: Padded, steps: Array) -> Array:
-    """The logits at these steps of each row."""
-    outputs, _ = run_model(
-        decoder.body,
-        request.params,
-        request.state,
-        request.inputs(ids, decoder.takes_padded),
-        decoder.context(),
-    )
-    outputs = jnp.take_along_axis(
-        padded.strip_lengths(outputs), steps[..., None], axis=1, mode="clip"
-    )
-    return _as_logits(decoder, outputs)
+def append_token(
+    config: DecodeConfig, text: Text, logits: Array, inputs: DecodeInputs, step: Array
+) -> Text:
+    """Samples a token from `logits`, and appends it to each row of `text` that has not ended."""
+    so_far = Padded(jnp.asarray(text.tokens.values).clip(0), text.tokens.lengths)
+    logits = inputs.sampler.penalize_repeats(upcast(logits), so_far)
+    if config.process is not None:
+        with explain_padded_errors():
+            processed = config.process(so_far, logits)
+        checks.shape("the result of process", np.shape(processed), logits.shape)
+        logits = upcast(processed)
+    ids, lengths = inputs.sampler.sample(logits, step), text.tokens.lengths
+    values = text.tokens.values.at[jnp.arange(len(ids)), lengths].set(jnp.where(text.done, 0, ids))
+    tokens = Padded(values, lengths + (~text.done).astype(jnp.int32))
+    return Text(tokens, text.done | (ids < 0) | has_stopped(tokens, step + 1, inputs.stops))
 
 
-def _extend(
-    decoder: Decoder,
-    request: Request,
-    carry: PyTree,
-    logits_after: Callable[[Text, PyTree], tuple[Array, PyTree]],
-) -> tuple[Text, Array | None]:
-    """The finished text and, if the decoder is checked, the logits behind each new token."""
+def decode_with_carry(config: DecodeConfig, inputs: DecodeInputs) -> tuple[Padded, Array]:
+    """Generates all tokens in one loop, feeding the model one token at a time.
 
-    def step(loop: PyTree) -> PyTree:
-        text, carry, kept, i = loop
-        logits, carry = logits_after(text, carry)
-        kept = None if kept is None else kept.at[:, i].set(logits)
-        return with_next_token(decoder, text, logits, request, i), carry, kept, i + 1
+    Returns:
+        The prompts with their new tokens, and the result of `error_against_full_pass`. That error
+        is 0 if `config.verify` is False.
+    """
 
-    text, kept = first_text(request.prompts, decoder.room), None
-    time = request.prompts.values.shape[1]
-    if decoder.is_checked:
-        like = jax.eval_shape(logits_after, text, carry)[0]
-        kept = jnp.zeros((len(like), decoder.room + 1 - time, like.shape[-1]), like.dtype)
-    loop = jax.tree.map(jnp.asarray, text), carry, kept, jnp.int32(0)
-    if time == 1:  # This step makes the carry that the loop needs.
-        loop = step(loop)
-    text, _, kept, _ = jax.lax.while_loop(
-        lambda loop: (loop[3] < request.steps) & ~loop[0].done.all(), step, loop
-    )
-    return text, kept
+    def run(inputs: DecodeInputs) -> tuple[Padded, Array]:
+        carry = prefill(config, inputs)
+        get_logits = functools.partial(next_logits, config, inputs)
+        text, all_logits = _decode_loop(config, inputs, carry, get_logits)
+        if all_logits is None:
+            return text.tokens, jnp.zeros(())
+        return text.tokens, _error_against_full_pass(config, inputs, text.tokens, all_logits)
+
+    return call_with_auto_axes(run, inputs)
 
 
-def _without_last(tokens: Padded, most: Array) -> Padded:
-    return Padded(tokens.values[:, :-1].clip(0), jnp.minimum(tokens.lengths, most))
+def decode_with_full_passes(config: DecodeConfig, inputs: DecodeInputs) -> Padded:
+    """Generates all tokens in one loop, running the model on the entire text for each token."""
+
+    def run(inputs: DecodeInputs) -> Padded:
+        def get_logits(text: Text, _carry: None) -> tuple[Array, None]:
+            ids = _drop_last_column(text.tokens, inputs.prompts.lengths + inputs.steps - 1)
+            return _full_pass(config, inputs, ids, ids.lengths[:, None] - 1)[:, 0], None
+
+        text, _ = _decode_loop(dataclasses.replace(config, verify=False), inputs, None, get_logits)
+        return text.tokens
+
+    return call_with_auto_axes(run, inputs)
 
 
-def with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
-    """The tokens, and by what share a step's logits differ from the full pass's, if checked."""
-    return call_with_auto_axes(functools.partial(_with_carry, decoder), request)
+def decode_with_unpadded_full_passes(config: DecodeConfig, inputs: DecodeInputs) -> Padded:
+    """Works like `decode_with_full_passes`, for a model that does not accept a `Padded`.
 
-
-def _with_carry(decoder: Decoder, request: Request) -> tuple[Padded, Array]:
-    carry = carry_before_the_last(decoder, request)
-    text, logits = _extend(
-        decoder, request, carry, functools.partial(next_logits, decoder, request)
-    )
-    if logits is None:
-        return text.tokens, jnp.zeros(())
-    return text.tokens, _gap(decoder, request, text.tokens, logits)
-
-
-def _gap(decoder: Decoder, request: Request, tokens: Padded, logits: Array) -> Array:
-    new_steps = jnp.arange(logits.shape[1], dtype=jnp.int32)
-    steps = request.prompts.lengths[:, None] - 1 + new_steps[None]
-    expected = _full_pass(decoder, request, _without_last(tokens, tokens.lengths - 1), steps)
-    gaps = _relative_gaps(upcast(logits), upcast(expected))
-    return jnp.where(steps < tokens.lengths[:, None] - 1, gaps, 0).max()
-
-
-def gap_to_full_pass(decoder: Decoder, request: Request, tokens: Padded, logits: Array) -> Array:
-    return call_with_auto_axes(functools.partial(_gap, decoder), request, tokens, logits)
-
-
-def _relative_gaps(logits: Array, expected: Array) -> Array:
-    """Each entry is judged by its own size and the typical one, which a huge mask cannot widen."""
-    sizes = abs(expected)
-    is_ordinary = sizes < 1e4
-    typical = jnp.where(is_ordinary, sizes, 0).sum(-1) / jnp.maximum(is_ordinary.sum(-1), 1)
-    gaps = abs(logits - expected) / (sizes + typical[..., None] + 1e-30)
-    return jnp.where(logits == expected, 0, jnp.nan_to_num(gaps, nan=1.0)).max(axis=-1)
-
-
-def recomputed(decoder: Decoder, request: Request) -> Padded:
-    def run(request: Request) -> Padded:
-        def logits_after(text: Text, _: None) -> tuple[Array, None]:
-            ids = _without_last(text.tokens, request.prompts.lengths + request.steps - 1)
-            return _full_pass(decoder, request, ids, ids.lengths[:, None] - 1)[:, 0], None
-
-        unchecked = dataclasses.replace(decoder, is_checked=False)
-        return _extend(unchecked, request, None, logits_after)[0].tokens
-
-    return call_with_auto_axes(run, request)
-
-
-def recomputed_at_each_length(decoder: Decoder, request: Request) -> Padded:
-    """`recomputed` for a model that takes no `Padded`. Each longer prefix is a new program."""
-    text, time = first_text(request.prompts, decoder.room), request.prompts.shape[1]
-    for step in range(int(request.steps)):
-        text = compiled(_one_more, decoder, time + step)(request, text, np.int32(step))
+    The input is longer for each token, so each token needs its own compilation.
+    """
+    text, prompt_length = init_text(inputs.prompts, config.room), inputs.prompts.shape[1]
+    for step in range(int(inputs.steps)):
+        take_step = compiled(_unpadded_step, config, prompt_length + step)
+        text = take_step(inputs, text, np.int32(step))
     return text.tokens
 
 
-def _one_more(decoder: Decoder, time: int, request: Request, text: Text, step: Array) -> Text:
-    ids = Padded(text.tokens.values[:, :time].clip(0), jnp.full(len(text.done), time))
-    logits = _full_pass(decoder, request, ids, ids.lengths[:, None] - 1)[:, 0]
-    return with_next_token(decoder, text, logits, request, step)
+def _unpadded_step(
+    config: DecodeConfig, length: int, inputs: DecodeInputs, text: Text, step: Array
+) -> Text:
+    ids = Padded(text.tokens.values[:, :length].clip(0), jnp.full(len(text.done), length))
+    logits = _full_pass(config, inputs, ids, ids.lengths[:, None] - 1)[:, 0]
+    return append_token(config, text, logits, inputs, step)
+
+
+def _decode_loop(
+    config: DecodeConfig,
+    inputs: DecodeInputs,
+    carry: PyTree,
+    get_logits: Callable[[Text, PyTree], tuple[Array, PyTree]],
+) -> tuple[Text, Array | None]:
+    """Appends tokens until every row has ended, or `inputs.steps` tokens have been added.
+
+    Returns:
+        The text and, if `config.verify`, the logits of each step as `(batch, steps, vocabulary)`.
+    """
+
+    def take_step(loop: PyTree) -> PyTree:
+        text, carry, all_logits, step = loop
+        logits, carry = get_logits(text, carry)
+        if all_logits is not None:
+            all_logits = all_logits.at[:, step].set(logits)
+        return append_token(config, text, logits, inputs, step), carry, all_logits, step + 1
+
+    def should_continue(loop: PyTree) -> Array:
+        text, _, _, step = loop
+        return (step < inputs.steps) & ~text.done.all()
+
+    text, all_logits = init_text(inputs.prompts, config.room), None
+    prompt_length = inputs.prompts.values.shape[1]
+    if config.verify:
+        logits, _ = jax.eval_shape(get_logits, text, carry)
+        max_steps = config.room + 1 - prompt_length
+        all_logits = jnp.zeros((len(logits), max_steps, logits.shape[-1]), logits.dtype)
+    loop = jax.tree.map(jnp.asarray, text), carry, all_logits, jnp.int32(0)
+    if prompt_length == 1:  # Nothing was prefilled, so a first step has to create the carry.
+        loop = take_step(loop)
+    text, _, all_logits, _ = jax.lax.while_loop(should_continue, take_step, loop)
+    return text, all_logits
+
+
+def error_against_full_pass(
+    config: DecodeConfig, inputs: DecodeInputs, tokens: Padded, logits: Array
+) -> Array:
+    """Returns the largest relative difference between `logits` and those of a full pass.
+
+    `tokens` is the finished text, and `logits` of shape `(batch, steps, vocabulary)` are those from
+    which its new tokens were sampled.
+    """
+    run = functools.partial(_error_against_full_pass, config)
+    return call_with_auto_axes(run, inputs, tokens, logits)
+
+
+def _error_against_full_pass(
+    config: DecodeConfig, inputs: DecodeInputs, tokens: Padded, logits: Array
+) -> Array:
+    steps = jnp.arange(logits.shape[1], dtype=jnp.int32)
+    positions = inputs.prompts.lengths[:, None] - 1 + steps[None]
+    expected = _full_pass(config, inputs, _drop_last_column(tokens, tokens.lengths - 1), positions)
+    errors = _max_relative_error(upcast(logits), upcast(expected))
+    return jnp.where(positions < tokens.lengths[:, None] - 1, errors, 0).max()
+
+
+def _max_relative_error(logits: Array, expected: Array) -> Array:
+    """Returns the largest error along the last axis, relative to a logit's size plus the mean size.
+
+    The mean leaves out huge logits, such as -1e9 for a banned token, which would hide every error.
+    """
+    sizes = abs(expected)
+    is_ordinary = sizes < 1e4
+    mean_size = jnp.where(is_ordinary, sizes, 0).sum(-1) / jnp.maximum(is_ordinary.sum(-1), 1)
+    errors = abs(logits - expected) / (sizes + mean_size[..., None] + 1e-30)
+    return jnp.where(logits == expected, 0, jnp.nan_to_num(errors, nan=1.0)).max(axis=-1)
+
+
+def _full_pass(config: DecodeConfig, inputs: DecodeInputs, ids: Padded, positions: Array) -> Array:
+    """Runs the model on all of `ids`, and returns the logits at each row's `positions`."""
+    x = inputs.model_inputs(ids, config.takes_padded)
+    outputs, _ = run_model(config.model, inputs.params, inputs.state, x, config.make_context())
+    outputs = padded.strip_lengths(outputs)
+    outputs = jnp.take_along_axis(outputs, positions[..., None], axis=1, mode="clip")
+    return _to_logits(config, outputs)
+
+
+def _drop_last_column(tokens: Padded, max_lengths: Array) -> Padded:
+    """Cuts the text to the `room` columns that the model reads, and replaces any id -1 by 0."""
+    return Padded(tokens.values[:, :-1].clip(0), jnp.minimum(tokens.lengths, max_lengths))
+
+
+def _to_logits(config: DecodeConfig, outputs: Array) -> Array:
+    return jnp.log(outputs) if config.outputs_probabilities else outputs

@@ -1,6 +1,12 @@
-"""Decoding in which the host takes each step: for a large model on CPU, and for `on_token`."""
+"""A decoding loop in Python, which makes one compiled call for each token.
+
+`generate` normally compiles the entire loop (see `decoding.py`). It uses this loop instead in two
+cases: to call the user's `on_token` after each token, and to run a large model on CPU as a series
+of separately compiled stages (see `staging.py`).
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,90 +14,119 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
-from jaxnn._backend.cpu import staging
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import call_with_auto_axes
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, PyTree, Unchecked
-from jaxnn._generation import decoding
-from jaxnn._generation.advance import staging_device
-from jaxnn._generation.decoding import Decoder, Request, Text
+from jaxnn._core.types import Array, PyTree
+from jaxnn._generation import decoding, staging
+from jaxnn._generation.decoding import DecodeConfig, DecodeInputs, Text
 
 OnToken = Callable[[np.ndarray], object]
-Progress = tuple[Text, PyTree, Array]  # With the carry, and the number of the next step.
+# The text so far, the carry (the model's caches and recurrent states), and the next step's index.
+_LoopState = tuple[Text, PyTree, Array]
 
 
-def decode(decoder: Decoder, request: Request, on_token: OnToken | None) -> tuple[Padded, Array]:
-    """What `decoding.with_carry` gives."""
-    run = _runner(request._replace(prompts=None, steps=None), decoder)
-    prompts = jax.tree.map(lambda array: np.array(devices.to_host(array)), request.prompts)
-    text = decoding.first_text(prompts, decoder.room)
-    if isinstance(run, staging.StagedRunner):  # The step is traced as the prefill compiles.
-        run.prepare(_step, (text, run.prepare(_prefill, prompts), np.int32(0)))
-    progress, kept = (text, run(_prefill, prompts), np.int32(0)), []
-    for step in range(int(request.steps)):
-        progress, logits = run(_step, progress)
-        kept.append(logits)
-        # Copies, since the next step writes into this memory.
-        text = jax.tree.map(lambda array: np.array(devices.to_host(array)), progress[0])
-        if on_token and (ends := report(on_token, text.tokens, prompts.lengths + step)).any():
-            text = text._replace(done=text.done | ends)
-            progress = progress[0]._replace(done=text.done.copy()), *progress[1:]
+def decode(
+    config: DecodeConfig, inputs: DecodeInputs, on_token: OnToken | None
+) -> tuple[Padded, Array]:
+    """Generates the tokens, and calls `on_token` after each step.
+
+    Returns:
+        The prompts with their new tokens, and the largest relative difference between the logits
+        and those of a pass over the entire text. That is 0 if `config.verify` is False.
+    """
+    # The prompts are left out so that a new prompt length does not compile the step again.
+    omitted: Any = None
+    run = _make_runner(config, inputs._replace(prompts=omitted, steps=omitted))
+    prompts = _copy_to_host(inputs.prompts)
+    text = decoding.init_text(prompts, config.room)
+    if isinstance(run, staging.StagedRunner):  # Trace the step while the prefill is compiling.
+        carry_shapes = run.prepare(_prefill, prompts)
+        run.prepare(_step, (text, carry_shapes, np.int32(0)))
+
+    loop, all_logits = (text, run(_prefill, prompts), np.int32(0)), []
+    for step in range(int(inputs.steps)):
+        loop, logits = run(_step, loop)
+        all_logits.append(logits)
+        text = _copy_to_host(loop[0])  # It must be a copy, as the next step reuses the memory.
+        if on_token:
+            should_end = _call_on_token(on_token, text.tokens, prompts.lengths + step)
+            if should_end.any():
+                text = text._replace(done=text.done | should_end)
+                loop = loop[0]._replace(done=text.done.copy()), *loop[1:]
         if text.done.all():
             break
+
     tokens = jax.device_put(text.tokens)
-    if not decoder.is_checked:
+    if not config.verify:
         return tokens, jnp.zeros(())
-    gap = compiled(decoding.gap_to_full_pass, decoder)
-    return tokens, gap(request, tokens, jnp.stack(kept, axis=1))
+    get_error = compiled(decoding.error_against_full_pass, config)
+    return tokens, get_error(inputs, tokens, jnp.stack(all_logits, axis=1))
 
 
-def report(on_token: OnToken, tokens: Padded, positions: np.ndarray) -> np.ndarray:
-    """Hands over each row's id at its position, and -1 for a row that had ended before.
+def replay_on_token(
+    on_token: OnToken, tokens: Padded, prompt_lengths: np.ndarray, steps: int
+) -> Padded:
+    """Calls `on_token` for each step of a finished text, and cuts the rows that it ends."""
+    lengths = devices.to_host(tokens.lengths)
+    for step in range(steps):
+        positions = prompt_lengths + step
+        should_end = _call_on_token(on_token, Padded(tokens.values, lengths), positions)
+        lengths = np.where(should_end, positions + 1, lengths)
+    return padded.zero_padding(Padded(tokens.values, jnp.asarray(lengths, jnp.int32)))
 
-    Returns the rows that `on_token` ends. Whatever else it gives is ignored.
+
+def _call_on_token(on_token: OnToken, tokens: Padded, positions: np.ndarray) -> np.ndarray:
+    """Calls `on_token` with each row's id at `positions`, or -1 for a row that ended earlier.
+
+    Returns a boolean for each row, which is True if `on_token` asks to end it. Any result of
+    `on_token` other than booleans is ignored.
     """
     values, lengths = jax.tree.map(devices.to_host, (tokens.values, tokens.lengths))
-    ids, is_new = values[np.arange(len(values)), positions], positions < lengths
-    decoding.refuse_broken(np.where(np.arange(values.shape[1]) <= positions[:, None], values, 0))
-    answer: Unchecked = on_token(np.where(is_new, ids, -1)) if is_new.any() else None
-    flags = jax.tree.leaves(answer)
-    if not flags or not all(np.asarray(flag).dtype == bool for flag in flags):
-        return np.zeros_like(is_new)
-    checks.shape("the booleans that on_token gives", np.shape(answer) or ids.shape, ids.shape)
-    return is_new & np.asarray(answer)
+    ids, is_active = values[np.arange(len(values)), positions], positions < lengths
+    is_reached = np.arange(values.shape[1]) <= positions[:, None]
+    decoding.check_logits_were_finite(np.where(is_reached, values, 0))
+    result: Any = on_token(np.where(is_active, ids, -1)) if is_active.any() else None
+    leaves = jax.tree.leaves(result)
+    if not leaves or not all(np.asarray(leaf).dtype == bool for leaf in leaves):
+        return np.zeros_like(is_active)
+    checks.shape("the booleans that on_token returns", np.shape(result) or ids.shape, ids.shape)
+    return is_active & np.asarray(result)
 
 
-def report_afterwards(on_token: OnToken, text: Padded, first: np.ndarray, steps: int) -> Padded:
-    """For a text that is finished, and whose prompts have the lengths `first`."""
-    lengths = devices.to_host(text.lengths)
-    for positions in (first + step for step in range(steps)):
-        ends = report(on_token, Padded(text.values, lengths), positions)
-        lengths = np.where(ends, positions + 1, lengths)
-    return padded.zero_padding(Padded(text.values, jnp.asarray(lengths, jnp.int32)))
+def _copy_to_host(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: np.array(devices.to_host(array)), tree)
 
 
-def _prefill(decoder: Decoder, request: Request, prompts: Padded) -> PyTree:
-    return decoding.carry_before_the_last(decoder, request._replace(prompts=prompts))
+def _prefill(config: DecodeConfig, inputs: DecodeInputs, prompts: Padded) -> PyTree:
+    return decoding.prefill(config, inputs._replace(prompts=prompts))
 
 
-def _step(decoder: Decoder, request: Request, progress: Progress) -> tuple[Progress, Array | None]:
-    text, carry, step = progress
-    logits, carry = decoding.next_logits(decoder, request, text, carry)
-    text = decoding.with_next_token(decoder, text, logits, request, step)
-    return (text, carry, step + 1), logits if decoder.is_checked else None
+def _step(
+    config: DecodeConfig, inputs: DecodeInputs, loop: _LoopState
+) -> tuple[_LoopState, Array | None]:
+    """Appends one token. Also returns the logits, if they are to be verified."""
+    text, carry, step = loop
+    logits, carry = decoding.next_logits(config, inputs, text, carry)
+    text = decoding.append_token(config, text, logits, inputs, step)
+    return (text, carry, step + 1), logits if config.verify else None
 
 
-def _runner(request: Request, decoder: Decoder) -> Callable[..., PyTree]:
-    """A function that calls `_prefill` or `_step`, compiled, on the arrays that change."""
-    if device := staging_device(request.params, request):
-        return staging.StagedRunner(decoder, request, device)
-    request = devices.place(request, None)
-    whole = {f: compiled(_whole, f, decoder, donate=f is _step) for f in (_prefill, _step)}
-    return lambda function, moving: whole[function](moving, request)
+def _make_runner(config: DecodeConfig, inputs: DecodeInputs) -> Callable[..., PyTree]:
+    """Returns `run`, where `run(f, state)` is a compiled call of `f(config, inputs, state)`.
+
+    `f` is `_prefill` or `_step`.
+    """
+    device = staging.find_staging_device(inputs.params, inputs)
+    if device is not None:
+        return staging.StagedRunner(config, inputs, device)
+    inputs = devices.place(inputs, None)
+    jitted = {f: compiled(_call, f, config, donate=f is _step) for f in (_prefill, _step)}
+    return lambda f, state: jitted[f](state, inputs)
 
 
-def _whole(
-    function: Callable[..., PyTree], decoder: Decoder, moving: PyTree, request: Request
+def _call(
+    function: Callable[..., PyTree], config: DecodeConfig, state: PyTree, inputs: DecodeInputs
 ) -> PyTree:
-    return call_with_auto_axes(lambda *arguments: function(decoder, *arguments), request, moving)
+    """Calls `function(config, inputs, state)`. `state` is the first array so it can be donated."""
+    return call_with_auto_axes(lambda *arguments: function(config, *arguments), inputs, state)

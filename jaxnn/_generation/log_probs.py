@@ -1,9 +1,16 @@
-"""`log_probs` and `LogProbs`: how likely a language model finds each token of a text."""
+"""Computes the log-probability that a language model gives to each token of a text.
+
+The logits of all tokens, of shape `(batch, time, vocabulary)`, are often too large for memory. So
+this finds the model's head (the last layer, which computes the logits) and runs it again on a few
+time steps at a time. Nothing then uses the model's full logits, and the compiler removes them.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import jax
 from jax.extend.core import jaxpr_as_fun
@@ -15,7 +22,16 @@ from jaxnn._core.errors import entry_point
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.plain_mode import in_plain_mode
-from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, PyTree, State
+from jaxnn._core.types import (
+    Array,
+    ArrayLike,
+    Inputs,
+    NumpyOrJaxArray,
+    OutputsAndState,
+    Params,
+    PyTree,
+    State,
+)
 from jaxnn._data.rows import Rows
 from jaxnn._engine import final_activation, heads
 from jaxnn._engine.tiles import Tiling, over_tiles
@@ -33,21 +49,39 @@ from jaxnn.layers._wrappers import Wrapper, state_if_changed
 from jaxnn.losses._functions import softmax_cross_entropy
 
 
+@overload
+def log_probs(model: Model, params: Params, ids: ArrayLike, *, state: State = None) -> Array: ...
+
+
+@overload
+def log_probs(
+    model: Model, params: Params, ids: Mapping[str, Inputs], *, state: State = None
+) -> Inputs: ...
+
+
+@overload
+def log_probs(model: Model, params: Params, ids: Padded, *, state: State = None) -> Padded: ...
+
+
 @entry_point
 def log_probs(model: Model, params: Params, ids: Inputs, *, state: State = None) -> Inputs:
-    """Each token's log-probability given those before it. It is differentiable.
+    """Returns the log-probability of each token, given the tokens before it.
 
-    If the model ends in a layer that gives its logits, those are never held whole, in the backward
-    pass either.
+    The result is differentiable. If the logits come straight from the model's last layer, they are
+    computed a few time steps at a time. Neither the forward nor the backward pass then holds them
+    all in memory.
 
     Args:
-        model: From ids of shape `(rows, time)` to logits of shape `(rows, time, vocabulary)`.
+        model: Maps ids of shape `(batch, time)` to logits of shape `(batch, time, vocabulary)`.
         params: The model's parameters.
-        ids: An array or a `Padded`. For a model that takes a dict, that dict with its `"ids"`.
+        ids: Token ids of shape `(batch, time)`, as an array or a `Padded`. If the model takes a
+            dict, pass that dict with the ids under the key `"ids"`. A dict without that key is
+            treated as several texts, and gives a dict of results.
         state: The running statistics, if the model has any.
 
     Returns:
-        Shape `(rows, time - 1)`, since the first token has none. A `Padded` gives a `Padded`.
+        Log-probabilities of shape `(batch, time - 1)`, since the first token is not predicted.
+        The result is a `Padded` if the ids are.
 
     >>> from jaxnn import pad, transformer
     >>> model = transformer(10, 8, 1, 2)
@@ -60,17 +94,22 @@ def log_probs(model: Model, params: Params, ids: Inputs, *, state: State = None)
     else:
         scores = predict(layer, params, x, state=state)
 
-    def with_lengths(array: Array, text: Inputs) -> Inputs:
-        return Padded(array, _one_shorter(text.lengths)) if padded.is_padded(text) else array
+    def attach_lengths(array: Array, tokens: Inputs) -> Array | Padded:
+        return Padded(array, _decrement(tokens.lengths)) if padded.is_padded(tokens) else array
 
-    return jax.tree.map(with_lengths, scores, x["ids"] if _has_ids(x) else x)
+    return jax.tree.map(attach_lengths, scores, _get_ids(x))
 
 
 @register_built_in("LogProbs")
 class LogProbs(Wrapper, _built_in=True):
-    """`log_probs` as a layer, for `fit` and losses of your own. It has the params of `layer`.
+    """A layer that outputs a language model's `log_probs`, for training with a custom loss.
 
-    For a dict with no `"ids"`, such as `{"chosen": ..., "rejected": ...}`, it scores each entry.
+    It maps ids of shape `(batch, time)` to log-probabilities of shape `(batch, time - 1)`. Given a
+    dict of texts without the key `"ids"`, such as `{"chosen": ..., "rejected": ...}`, it returns a
+    dict with the result for each text.
+
+    Args:
+        layer: The language model, which returns logits. `LogProbs` uses its params unchanged.
 
     >>> from jaxnn import transformer
     >>> model = LogProbs(transformer(10, 8, 1, 2))
@@ -86,118 +125,147 @@ class LogProbs(Wrapper, _built_in=True):
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        if not isinstance(x, Mapping) or _has_ids(x):
-            return self._scored(params, state, x, context)
+        if not isinstance(x, Mapping) or _is_dict_with_ids(x):
+            return self._score_text(params, state, x, context)
         scores = {}
         for i, name in enumerate(sorted(x)):
             scores[name], state = self.forward(params, state, x[name], context.child(i))
         return scores, state
 
-    def _scored(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        text = x["ids"] if _has_ids(x) else x
-        if text.ndim != 2 or (isinstance(text.shape[1], int) and text.shape[1] < 2):
+    def _score_text(
+        self, params: Params, state: State, x: Inputs, context: Context
+    ) -> OutputsAndState:
+        """Returns the log-probabilities for one batch of ids, and the model's new state."""
+        tokens = _get_ids(x)
+        # The length is no `int` if it is symbolic, as under `jax.export`.
+        if tokens.ndim != 2 or (isinstance(tokens.shape[1], int) and tokens.shape[1] < 2):
             raise ValueError(
-                f"ids need the shape (rows, time), with 2 steps, but have {text.shape}."
+                "ids must have shape (batch, time) with at least 2 steps, but have shape "
+                f"{tokens.shape}."
             )
-        ids, labels = padded.strip_lengths(text)[:, :-1], padded.strip_lengths(text)[:, 1:]
-        before = Padded(ids, _one_shorter(text.lengths)) if padded.is_padded(text) else ids
-        inputs = x | {"ids": before} if _has_ids(x) else before
-        head, hidden, state = self._up_to_the_head(params, state, inputs, context)
-        if hidden.shape[:-1] != labels.shape:
+        ids, labels = padded.strip_lengths(tokens)[:, :-1], padded.strip_lengths(tokens)[:, 1:]
+        if padded.is_padded(tokens):
+            ids = Padded(ids, _decrement(tokens.lengths))
+        model_inputs = x | {"ids": ids} if _is_dict_with_ids(x) else ids
+        head, features, state = self._run_until_head(params, state, model_inputs, context)
+        if features.shape[:-1] != labels.shape:
             raise ValueError(
-                f"log_probs needs logits of shape (rows, time, vocabulary), but for ids of shape "
-                f"{labels.shape} the model gives {hidden.shape[:-1]} before its last axis."
+                f"log_probs needs logits of shape (batch, time, vocabulary), but for ids of shape "
+                f"{labels.shape} the model gives {features.shape[:-1]} before its last axis."
             )
         if head is None:
-            scores = -softmax_cross_entropy(hidden, labels)
+            scores = -softmax_cross_entropy(features, labels)
         else:
-            in_tiles = functools.partial(_in_tiles, head, hidden, labels)
-            scores = tuning.for_platform(in_tiles, context._kernels.cpu)
-        return Padded(scores, before.lengths) if padded.is_padded(text) else scores, state
+            run_head = functools.partial(_log_probs_from_head, head, features, labels)
+            scores = tuning.for_platform(run_head, context._kernels.cpu)
+        return Padded(scores, ids.lengths) if padded.is_padded(tokens) else scores, state
 
-    def _up_to_the_head(
+    def _run_until_head(
         self, params: Params, state: State, x: Inputs, context: Context
-    ) -> tuple["_Head | None", Array, State]:
-        """The model's head and its inputs. Without one, None and the logits."""
+    ) -> tuple[_Head | None, Array, State]:
+        """Runs the model, and returns its head, the head's input, and the model's new state.
+
+        If the model has no head that can run on a few time steps at a time, returns None and the
+        logits in place of the first two.
+        """
+        # The model sees one time step fewer than this layer, so a mask per time step may not fit.
         mask = context._mask_without_padding()
-        if (
-            mask is not None
-            and mask.ndim > 1
-            and mask.shape[1] != (x["ids"] if _has_ids(x) else x).shape[1]
-        ):
+        if mask is not None and mask.ndim > 1 and mask.shape[1] != _get_ids(x).shape[1]:
             mask = mask.any(axis=1)
-        context, calls = dataclasses.replace(context, mask=mask, real_steps=None), list[LayerCall]()
+        context = dataclasses.replace(context, mask=mask, real_steps=None)
+        candidates: list[LayerCall] = []  # The calls of sublayers that could be the head.
 
         def run(params: Params) -> PyTree:
             recorder = heads.HeadRecorder()
-            (y, new_state), added = extras.collect_if_wanted(
+            # Side outputs, such as auxiliary losses, have to leave this function as results.
+            (y, new_state), side_outputs = extras.collect_if_wanted(
                 lambda inner: inner.run(None, self.layer, params, state, x),
                 context._with_hook(recorder),
             )
             if isinstance(y, Mapping):
-                raise TypeError(f"log_probs needs logits, but the model gives the dict {list(y)}.")
-            calls[:] = recorder.calls
-            arguments = [(call.params, padded.strip_lengths(call.x)) for call in calls]
+                raise TypeError(
+                    f"log_probs needs logits, but the model returns a dict with keys {list(y)}."
+                )
+            candidates[:] = recorder.calls
+            arguments = [(call.params, padded.strip_lengths(call.x)) for call in candidates]
+            # `heads.which_is_first` needs the logits first, and the candidates' outputs next.
             return (
                 padded.strip_lengths(y),
                 recorder.outputs,
                 arguments,
                 state_if_changed(new_state, state),
-                added,
+                side_outputs,
             )
 
-        if is_capturing(context):  # What is captured cannot leave a trace of its own.
-            program, (logits, _, arguments, new_state, added) = None, run(params)
+        if is_capturing(context):  # Activations for `parts.capture` cannot leave an inner trace.
+            jaxpr, results = None, run(params)
         else:
-            program, outline = jax.make_jaxpr(run, return_shape=True)(params)
-            results = jax.tree.unflatten(
-                jax.tree.structure(outline), jaxpr_as_fun(program)(*jax.tree.leaves(params))
-            )
-            logits, _, arguments, new_state, added = results
-        extras.add(context, added)
+            jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(params)
+            leaves = jaxpr_as_fun(jaxpr)(*jax.tree.leaves(params))
+            results = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+        logits, _, arguments, new_state, side_outputs = results
+        extras.add(context, side_outputs)
         state = state if new_state is None else new_state
-        if self.layer._split_final_activation()[1] in ("softmax", "sigmoid") or (
-            program and final_activation.find_in_jaxpr(program)
+
+        _, activation = self.layer._split_final_activation()
+        if activation in ("softmax", "sigmoid") or (
+            jaxpr and final_activation.find_in_jaxpr(jaxpr)
         ):
-            raise ValueError("log_probs needs logits, but the model ends in a softmax or sigmoid.")
-        number = heads.which_is_first(program, len(calls)) if program else None
-        if (
-            number is None
-            or in_plain_mode(logits)
-            or not model_traits(calls[number].layer).stepwise
-        ):
+            raise ValueError(
+                "log_probs needs logits, but the model ends in a softmax or sigmoid. Remove it."
+            )
+        # The head is the candidate whose output is the model's output.
+        index = heads.which_is_first(jaxpr, len(candidates)) if jaxpr else None
+        if index is None or in_plain_mode(logits):
             return None, logits, state
-        call, (head_params, hidden) = calls[number], arguments[number]
-        inner = dataclasses.replace(context, _hooks=call.context._hooks, _path=call.context._path)
-        return (
-            _Head(call._replace(params=head_params, context=inner), logits.shape[-1]),
-            hidden,
-            state,
+        call = candidates[index]
+        if not model_traits(call.layer).stepwise:  # The layer may mix time steps.
+            return None, logits, state
+        # The recorded call holds tracers of the inner trace, so its arrays are replaced.
+        head_params, features = arguments[index]
+        head_context = dataclasses.replace(
+            context, _hooks=call.context._hooks, _path=call.context._path
         )
-
-
-def _has_ids(x: Inputs) -> bool:
-    return isinstance(x, Mapping) and "ids" in x
-
-
-def _one_shorter(lengths: AnyArray) -> AnyArray:
-    return lengths - (lengths > 0).astype(lengths.dtype)
+        head = _Head(call._replace(params=head_params, context=head_context), logits.shape[-1])
+        return head, features, state
 
 
 class _Head(NamedTuple):
+    """The call of the model's last layer, which can be repeated on other inputs."""
+
     call: LayerCall
-    vocabulary: int
+    vocabulary_size: int
 
 
-def _in_tiles(head: _Head, hidden: Array, labels: Array, cpu: bool) -> Array:
-    """Some steps of all rows at a time, so that rows which lie on other devices stay there."""
-    rows, steps = labels.shape
+def _log_probs_from_head(head: _Head, features: Array, labels: Array, cpu: bool) -> Array:
+    """Runs the head on a few time steps at a time, and returns the log-probabilities of `labels`.
+
+    The loop goes over time and not over the batch, so a sharded batch stays on its devices.
+    """
+    batch_size, time = labels.shape
 
     @jax.checkpoint
-    def scores(params: Params, tile: Rows) -> Array:
+    def score(params: Params, tile: Rows) -> Array:
         logits = heads.run_again(head.call, params, tile.x.swapaxes(0, 1))
         return -softmax_cross_entropy(logits, tile.y.T).T
 
-    cut = Tiling(tuning.head_steps(steps, rows * head.vocabulary, cpu=cpu))
-    by_step = Rows(hidden.swapaxes(0, 1), labels.T)
-    return over_tiles(lambda tile, *_: (None, scores(head.call.params, tile)), by_step, cut)[1].T
+    # `over_tiles` loops over slices ("tiles") of the first axis, so time is moved to that axis.
+    tiling = Tiling(tuning.head_steps(time, batch_size * head.vocabulary_size, cpu=cpu))
+    time_major = Rows(features.swapaxes(0, 1), labels.T)
+    _, scores = over_tiles(
+        lambda tile, *_: (None, score(head.call.params, tile)), time_major, tiling
+    )
+    return scores.T
+
+
+def _is_dict_with_ids(x: object) -> bool:
+    return isinstance(x, Mapping) and "ids" in x
+
+
+def _get_ids(x: Inputs) -> Inputs:
+    return x["ids"] if _is_dict_with_ids(x) else x
+
+
+def _decrement(lengths: NumpyOrJaxArray) -> NumpyOrJaxArray:
+    """Subtracts 1 from each length, except that 0 stays 0."""
+    return lengths - (lengths > 0).astype(lengths.dtype)

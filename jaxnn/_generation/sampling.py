@@ -1,4 +1,4 @@
-"""Picks the next token from logits."""
+"""Picks the next token from logits: greedily, or by sampling with top-k, top-p and min-p."""
 
 import dataclasses
 
@@ -8,13 +8,16 @@ import jax.numpy as jnp
 from jaxnn._core import checks
 from jaxnn._core.arrays import is_traced, upcast
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, Scalar, Unchecked
+from jaxnn._core.types import Array, Scalar
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Another key, or another value of any option but `top_k`, compiles nothing."""
+    """The sampling options of `generate`. Without a key, it picks the most likely token.
+
+    This is a pytree in which only `top_k` is static, so changing any other value compiles nothing.
+    """
 
     key: Array | None
     temperature: Scalar
@@ -23,73 +26,79 @@ class Sampler:
     min_p: Scalar | None = None
     repetition_penalty: Scalar | None = None
 
-    def penalized(self, logits: Array, text: Padded) -> Array:
-        """Each id that a row has so far becomes less likely (Keskar et al., 2019)."""
+    def penalize_repeats(self, logits: Array, tokens: Padded) -> Array:
+        """Lowers the logits of the ids that are already in each row (Keskar et al., 2019)."""
         if self.repetition_penalty is None:
             return logits
-        ids = jnp.where(text.real_steps, text.values, logits.shape[-1])
+        # Padding gets an id that is out of range, which the scatter then drops.
+        ids = jnp.where(tokens.real_steps, tokens.values, logits.shape[-1])
         rows = jnp.arange(len(ids))[:, None]
         is_seen = jnp.zeros(logits.shape, bool).at[rows, ids].set(True, mode="drop")
         factor = jnp.asarray(self.repetition_penalty, logits.dtype)
         return jnp.where(is_seen, jnp.where(logits < 0, logits * factor, logits / factor), logits)
 
-    def pick(self, logits: Array, step: Array) -> Array:
-        """An id for each row, or -1 where the logits are NaN or allow none."""
+    def sample(self, logits: Array, step: Array) -> Array:
+        """Returns an id for each row of `logits`, or -1 if the row has a NaN or no finite maximum.
+
+        `step` is the index of the new token, which is folded into the random key.
+        """
         logits = upcast(logits)
         top = logits.max(axis=-1, keepdims=True)
         if self.key is None:
             ids = logits.argmax(axis=-1)
         else:
             logits = (logits - top) / jnp.asarray(self.temperature, logits.dtype)
-            ids = self._draw(jax.random.fold_in(self.key, step), logits)
-        sound = jnp.isfinite(top[:, 0]) & ~jnp.isnan(logits).any(axis=-1)
-        return jnp.where(sound, ids.astype(jnp.int32), -1)
+            ids = self._filter_and_sample(jax.random.fold_in(self.key, step), logits)
+        is_valid = jnp.isfinite(top[:, 0]) & ~jnp.isnan(logits).any(axis=-1)
+        return jnp.where(is_valid, ids.astype(jnp.int32), -1)
 
-    def _draw(self, key: Array, logits: Array) -> Array:
-        """The largest logit is 0. `top_p` counts among the `top_k`, and `min_p` comes last."""
+    def _filter_and_sample(self, key: Array, logits: Array) -> Array:
+        """Applies `top_k`, `top_p` and `min_p` in that order, and samples from what is left."""
         if self.top_k is None and self.top_p is None:
-            return jax.random.categorical(key, self._above_min_p(logits))
-        best, ids = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
+            return jax.random.categorical(key, self._apply_min_p(logits))
+        vocabulary_size = logits.shape[-1]
+        top_logits, ids = jax.lax.top_k(logits, min(self.top_k or vocabulary_size, vocabulary_size))
         if self.top_p is not None:
-            probs = jax.nn.softmax(best)
-            before = probs.cumsum(axis=-1) - probs
-            kept = (before < self.top_p) | (before <= 0) | (self.top_p >= 1)
-            best = jnp.where(kept, best, -jnp.inf)
-        drawn = jax.random.categorical(key, self._above_min_p(best))
-        return jnp.take_along_axis(ids, drawn[:, None], axis=1)[:, 0]
+            probs = jax.nn.softmax(top_logits)
+            mass_before = probs.cumsum(axis=-1) - probs
+            keep = (mass_before < self.top_p) | (mass_before <= 0) | (self.top_p >= 1)
+            top_logits = jnp.where(keep, top_logits, -jnp.inf)
+        ranks = jax.random.categorical(key, self._apply_min_p(top_logits))
+        return jnp.take_along_axis(ids, ranks[:, None], axis=1)[:, 0]
 
-    def _above_min_p(self, logits: Array) -> Array:
+    def _apply_min_p(self, logits: Array) -> Array:
+        """Masks tokens below `min_p` times the top probability. Each row's maximum must be 0."""
         if self.min_p is None:
             return logits
         return jnp.where(jnp.exp(logits) < self.min_p, -jnp.inf, logits)
 
 
 def make_sampler(
-    key: Unchecked,
-    temperature: Unchecked,
-    top_k: Unchecked,
-    top_p: Unchecked,
-    min_p: Unchecked = None,
-    repetition_penalty: Unchecked = None,
+    key: object,
+    temperature: object,
+    top_k: object,
+    top_p: object,
+    min_p: object = None,
+    repetition_penalty: object = None,
 ) -> Sampler:
-    is_plain = not is_traced(temperature) and temperature == 1
-    is_plain = is_plain and all(option is None for option in (top_k, top_p, min_p))
+    """Validates the sampling options that the user gave to `generate`."""
+    has_default_temperature = not is_traced(temperature) and temperature == 1
+    has_filter = any(option is not None for option in (top_k, top_p, min_p))
+    penalty = None
     if repetition_penalty is not None:
-        repetition_penalty = checks.number(
-            "repetition_penalty", repetition_penalty, "finite and above 0"
-        )
-    if key is None and not is_plain:
+        penalty = checks.number("repetition_penalty", repetition_penalty, "finite and above 0")
+    if key is None and (has_filter or not has_default_temperature):
         raise ValueError(
             "temperature, top_k, top_p and min_p are for sampling, which needs key=. For the most "
             "likely token, leave them out."
         )
     return Sampler(
-        checks.optional_key(key),
-        checks.number(
+        key=checks.optional_key(key),
+        temperature=checks.number(
             "temperature (for greedy text, leave out key)", temperature, "finite and above 0"
         ),
-        None if top_p is None else checks.number("top_p", top_p, "above 0 and at most 1"),
-        checks.optional_count("top_k", top_k),
-        None if min_p is None else checks.number("min_p", min_p, "from 0 to 1"),
-        repetition_penalty,
+        top_p=None if top_p is None else checks.number("top_p", top_p, "above 0 and at most 1"),
+        top_k=checks.optional_count("top_k", top_k),
+        min_p=None if min_p is None else checks.number("min_p", min_p, "from 0 to 1"),
+        repetition_penalty=penalty,
     )

@@ -1,1 +1,1 @@
-"""What makes up for how XLA compiles and runs on a CPU."""
+"""Fast paths and size thresholds that work around the slow spots of XLA's CPU back end."""

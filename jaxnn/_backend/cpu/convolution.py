@@ -1,10 +1,12 @@
-"""A convolution as patches times a matrix.
+"""Computes a convolution on CPU as a matmul of the input's patches with the weight (im2col).
 
-On CPU the gradient of `lax.conv` inside a loop, such as `fit`'s, is several times slower than this.
+Inside a compiled loop, such as the training loop, the gradient of `lax.conv` on CPU is several
+times slower than this. Throughout, `x` has shape `(batch, *spatial, in)` and `weight` has shape
+`(*kernel, in // groups, out)`. `windows` describes each spatial axis: `taps` is the kernel size,
+`span` is the kernel's extent after dilation, and `before` and `after` are the padding.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -17,92 +19,125 @@ from jaxnn._core.types import Array
 from jaxnn._core.windows import WindowAxis
 
 
-def framed(x: Array, windows: Sequence[WindowAxis], fill: float = 0) -> Array:
-    gaps = [(0, 0, 0), *((axis.before, axis.after, 0) for axis in windows), (0, 0, 0)]
-    return jax.lax.pad(x, np.asarray(fill, x.dtype), gaps) if np.any(gaps) else x
+def tiled_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
+    """Computes `conv_by_matmul` a few examples at a time, so that the patches stay in cache."""
+    output_sizes = map(WindowAxis.count, windows, x.shape[1:])
+    patch_elements = math.prod(output_sizes) * math.prod(weight.shape[:-2]) * x.shape[-1]
+    conv = functools.partial(conv_by_matmul, weight=weight, windows=windows)
+    return map_tiles(conv, x, patch_elements)
 
 
-def taps(x: Array, window: WindowAxis, along: int) -> list[Array]:
-    """For each place in the window, the entries of the `framed` x that fall there."""
-    count = (x.shape[along] - window.span) // window.stride + 1
-    if window.stride == window.span > 1:  # The gradient is then a stack, not a sum of paddings.
-        whole = jax.lax.slice_in_dim(x, 0, count * window.span, axis=along)
-        whole = whole.reshape(*x.shape[:along], count, window.span, *x.shape[along + 1 :])
-        return list(jnp.unstack(whole, axis=along + 1))[:: window.dilation]
-    starts, length = range(0, window.span, window.dilation), (count - 1) * window.stride + 1
-    return [jax.lax.slice_in_dim(x, i, i + length, window.stride, along) for i in starts]
+def map_tiles(function: Callable[[Array], Array], x: Array, patch_elements: int) -> Array:
+    """Computes `function(x)` in tiles, which are slices of the batch whose patches fit in cache.
+
+    `patch_elements` is the size of one example's patches. They are recomputed in the backward pass.
+    """
+    tile_size = cpu_rules.patch_rows(len(x), patch_elements)
+    if tile_size >= len(x):
+        return function(x)
+    num_tiles = len(x) // tile_size
+    tiles = x[: num_tiles * tile_size].reshape(num_tiles, tile_size, *x.shape[1:])
+    y = jax.lax.map(jax.checkpoint(function), tiles)
+    y = y.reshape(num_tiles * tile_size, *y.shape[2:])
+    return jnp.concatenate([y, function(x[len(y) :])]) if len(y) < len(x) else y
 
 
-def _patches(x: Array, windows: Sequence[WindowAxis]) -> Array:
-    """Each window's entries side by side on the last axis, in the order of a weight's."""
-    x = framed(x, windows)
-    for along, window in reversed(list(enumerate(windows, 1))):
-        if window.taps <= cpu_rules.FEW_TAPS:
-            x = jnp.concatenate(taps(x, window, along), axis=-1)
+def conv_by_matmul(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
+    """Convolves the entire batch at once, without using `lax.conv`."""
+    *kernel_shape, in_per_group, out_features = weight.shape
+    groups, kernel_size = x.shape[-1] // in_per_group, math.prod(kernel_shape)
+    if groups > 1 and in_per_group == 1 and kernel_size <= cpu_rules.MAX_SLICED_KERNEL_SIZE:
+        return _depthwise_conv(x, weight, windows)
+    patch_size, first = kernel_size * in_per_group, windows[0]
+    fits_winograd = (
+        len(kernel_shape) > 1 and first.taps == first.span == 3 and first.stride == groups == 1
+    )
+    if fits_winograd and cpu_rules.should_use_winograd(first.count(x.shape[1]), patch_size):
+        return _winograd_conv(x, weight, windows)
+    patches = _extract_patches(x, windows)
+    num_patches = math.prod(patches.shape[:-1])
+    if groups == 1:
+        y = patches.reshape(num_patches, patch_size) @ weight.reshape(patch_size, out_features)
+    else:
+        y = jnp.einsum(
+            "rkgi,kigo->rgo",
+            patches.reshape(num_patches, kernel_size, groups, in_per_group),
+            weight.reshape(kernel_size, in_per_group, groups, -1),
+        )
+    return y.reshape(*patches.shape[:-1], out_features)
+
+
+def _depthwise_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
+    """Computes a depthwise convolution as a weighted sum of shifted copies of `x`."""
+    out_features = weight.shape[-1]
+    shifted = [pad_spatial(jnp.repeat(x, out_features // x.shape[-1], axis=-1), windows)]
+    for axis, window in enumerate(windows, 1):
+        shifted = [view for array in shifted for view in window_slices(array, window, axis)]
+    factors = weight.reshape(len(shifted), *(1,) * (x.ndim - 1), out_features)
+    return functools.reduce(jnp.add, map(jnp.multiply, shifted, factors))
+
+
+def _winograd_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
+    """Convolves with Winograd's F(2, 3) algorithm along the first spatial axis (Winograd, 1980).
+
+    The kernel must have size 3 on that axis. Two lines of outputs then take four matmuls, not six.
+    """
+    first = windows[0]
+    output_height = first.count(x.shape[1])
+    x = pad_spatial(x, [first._replace(after=first.after + output_height % 2), *windows[1:]])
+    x = x.reshape(len(x), -1, 2, *x.shape[2:])
+    # Each pair of output lines depends on four consecutive input lines.
+    x0, x1, x2, x3 = x[:, :-1, 0], x[:, :-1, 1], x[:, 1:, 0], x[:, 1:, 1]
+    w0, w1, w2 = weight
+    other_windows = [window._replace(before=0, after=0) for window in windows[1:]]
+    transformed = [
+        (x0 - x2, w0),
+        (x1 + x2, (w0 + w1 + w2) / 2),
+        (x2 - x1, (w0 - w1 + w2) / 2),
+        (x1 - x3, w2),
+    ]
+
+    def conv_other_axes(lines: Array, kernel: Array) -> Array:
+        patches = _extract_patches(jax.lax.collapse(lines, 0, 2), other_windows)
+        y = jax.lax.collapse(patches, 0, -1) @ jax.lax.collapse(kernel, 0, -1)
+        return y.reshape(*lines.shape[:2], *patches.shape[1:-1], -1)
+
+    m0, m1, m2, m3 = (conv_other_axes(lines, kernel) for lines, kernel in transformed)
+    line_pairs = jnp.stack([m0 + m1 + m2, m1 - m2 - m3], axis=2)
+    return jax.lax.collapse(line_pairs, 1, 3)[:, :output_height]
+
+
+def _extract_patches(x: Array, windows: Sequence[WindowAxis]) -> Array:
+    """Flattens each window of `x` onto the last axis, in the order of the weight's elements."""
+    x = pad_spatial(x, windows)
+    for axis, window in reversed(list(enumerate(windows, 1))):
+        if window.taps <= cpu_rules.MAX_SLICED_KERNEL_SIZE:
+            x = jnp.concatenate(window_slices(x, window, axis), axis=-1)
         else:
-            starts = np.arange(0, x.shape[along] - window.span + 1, window.stride)
-            index = starts[:, None] + np.arange(0, window.span, window.dilation)
-            x = jnp.moveaxis(jnp.take(x, index, along, mode="clip"), along + 1, -2)
+            starts = np.arange(0, x.shape[axis] - window.span + 1, window.stride)
+            indices = starts[:, None] + np.arange(0, window.span, window.dilation)
+            x = jnp.moveaxis(jnp.take(x, indices, axis, mode="clip"), axis + 1, -2)
             x = x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
     return x
 
 
-def product(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
-    *kernel, each, out = weight.shape
-    groups, size = x.shape[-1] // each, math.prod(kernel)
-    if groups > 1 and each == 1 and size <= cpu_rules.FEW_TAPS:  # Depthwise: shifted sums.
-        shifts = [framed(jnp.repeat(x, out // groups, axis=-1), windows)]
-        for along, window in enumerate(windows, 1):
-            shifts = list(itertools.chain(*(taps(shift, window, along) for shift in shifts)))
-        factors = weight.reshape(size, *(1,) * (x.ndim - 1), out)
-        return functools.reduce(jnp.add, map(jnp.multiply, shifts, factors))
-    first = windows[0]
-    has_three_lines = (
-        len(kernel) > 1 and first.taps == first.span == 3 and first.stride == groups == 1
-    )
-    if has_three_lines and cpu_rules.gains_from_pairs(first.count(x.shape[1]), size * each):
-        return _in_pairs(x, weight, windows)
-    patches = _patches(x, windows)
-    rows = math.prod(patches.shape[:-1])
-    if groups == 1:
-        y = patches.reshape(rows, size * each) @ weight.reshape(size * each, out)
-    else:
-        pair = patches.reshape(rows, size, groups, each), weight.reshape(size, each, groups, -1)
-        y = jnp.einsum("rkgi,kigo->rgo", *pair)
-    return y.reshape(*patches.shape[:-1], out)
+def pad_spatial(x: Array, windows: Sequence[WindowAxis], fill: float = 0) -> Array:
+    """Adds the padding that `windows` specifies to the spatial axes of `x`."""
+    padding = [(0, 0, 0), *((window.before, window.after, 0) for window in windows), (0, 0, 0)]
+    return jax.lax.pad(x, np.asarray(fill, x.dtype), padding) if np.any(padding) else x
 
 
-def _in_pairs(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
-    """Two lines of outputs from four products in place of six (Winograd, 1980), for 3 taps."""
-    first, lines = windows[0], windows[0].count(x.shape[1])
-    x = framed(x, [first._replace(after=first.after + lines % 2), *windows[1:]])
-    x = x.reshape(len(x), -1, 2, *x.shape[2:])
-    a, b, c, d = x[:, :-1, 0], x[:, :-1, 1], x[:, 1:, 0], x[:, 1:, 1]
-    others = [axis._replace(before=0, after=0) for axis in windows[1:]]
-    u, v, w = weight
-    pairs = [(a - c, u), (b + c, (u + v + w) / 2), (c - b, (u - v + w) / 2), (b - d, w)]
+def window_slices(x: Array, window: WindowAxis, axis: int) -> list[Array]:
+    """Returns slices of `x` along `axis`, of which slice `i` has element `i` of every window.
 
-    def part(values: Array, factors: Array) -> Array:
-        patches = _patches(jax.lax.collapse(values, 0, 2), others)
-        y = jax.lax.collapse(patches, 0, -1) @ jax.lax.collapse(factors, 0, -1)
-        return y.reshape(*values.shape[:2], *patches.shape[1:-1], -1)
-
-    p, q, r, s = (part(*pair) for pair in pairs)
-    return jax.lax.collapse(jnp.stack([p + q + r, q - r - s], axis=2), 1, 3)[:, :lines]
-
-
-def by_rows(function: Callable[[Array], Array], x: Array, elements: int) -> Array:
-    """`function(x)`, in tiles whose patches stay in cache and are not kept for the gradient."""
-    size = cpu_rules.patch_rows(len(x), elements)
-    if size >= len(x):
-        return function(x)
-    count = len(x) // size
-    y = jax.lax.map(jax.checkpoint(function), x[: count * size].reshape(count, size, *x.shape[1:]))
-    y = y.reshape(count * size, *y.shape[2:])
-    return jnp.concatenate([y, function(x[len(y) :])]) if len(y) < len(x) else y
-
-
-def by_patches(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
-    counts = map(WindowAxis.count, windows, x.shape[1:])
-    elements = math.prod(counts) * math.prod(weight.shape[:-2]) * x.shape[-1]
-    return by_rows(functools.partial(product, weight=weight, windows=windows), x, elements)
+    `x` must already be padded.
+    """
+    num_windows = (x.shape[axis] - window.span) // window.stride + 1
+    if window.stride == window.span > 1:
+        # Adjacent windows are a reshape, whose gradient is a stack instead of a sum of pads.
+        covered = jax.lax.slice_in_dim(x, 0, num_windows * window.span, axis=axis)
+        split = covered.reshape(*x.shape[:axis], num_windows, window.span, *x.shape[axis + 1 :])
+        return list(jnp.unstack(split, axis=axis + 1))[:: window.dilation]
+    length = (num_windows - 1) * window.stride + 1
+    offsets = range(0, window.span, window.dilation)
+    return [jax.lax.slice_in_dim(x, i, i + length, window.stride, axis) for i in offsets]

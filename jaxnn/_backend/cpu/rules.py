@@ -1,133 +1,148 @@
-"""The sizes that suit a CPU. The figures come from two x86 cores with JAX 0.10."""
+"""Size thresholds and heuristics for speed on a CPU, measured on two x86 cores with JAX 0.10.
+
+A "row" is one example of a batch, and a "tile" is a slice of a batch's rows that compiled code
+processes at once, to stay in cache. "A 2-64-3 MLP" has 2 inputs, 64 hidden units and 3 outputs.
+"""
 
 import math
 import os
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+# How an MLP is computed. "plain" is `x @ weight`, and the others are functions in `dense.py`:
+# "feature_major" transposes the activations, and "unrolled" turns tiny matmuls into sums.
 DenseLayout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
 
-# The elements of the widest array in a training tile, and of all arrays in a step of a sweep.
-GRADIENT_ELEMENTS, GROUP_ELEMENTS = 2**18, 2**23
+# In training, the largest activation of a tile should have about this many elements.
+GRADIENT_TILE_ELEMENTS = 2**18
+# The runs of a `jaxnn.sweep` that take a step together should have this many elements in total.
+SWEEP_GROUP_ELEMENTS = 2**23
 # When more kernels than this are ready at once, XLA wakes another thread. That takes 10
-# microseconds, which is a third of a tiny network's step.
-KERNELS_ON_ONE_THREAD = 8
-# With up to so many params, copying a checked update into place beats computing it again.
-COPIED_PARAMS = 2**12
-# Attention keeps scores up to the first size, and otherwise works in blocks of the second.
-KEPT_SCORES, BLOCK_SCORES = 2**22, 2**20
-# A dense layer with so few inputs is quicker as a fused sum than as a matmul.
-FEW_INPUTS = 4
-# So few rows are not cut only to give the threads equal shares: the loop would cost more.
+# microseconds, which is a third of a tiny network's training step.
+MAX_KERNELS_ON_ONE_THREAD = 8
+# After an update of up to this many params is checked for NaN, copying it beats recomputing it.
+MAX_COPIED_PARAMS = 2**12
+# Attention saves up to this many scores for the backward pass. With more, it works in blocks.
+MAX_SAVED_SCORES = 2**22
+SCORES_PER_BLOCK = 2**20
+# A dense layer with up to this many inputs is faster as a fused elementwise sum than as a matmul.
+MAX_UNROLLED_INPUTS = 4
+# Up to this many rows are not tiled just to reach a `row_multiple`, as the loop would cost more.
 FEW_ROWS = 2**13
-# XLA vectorizes rows of up to so many classes across the rows, so `shared_rows` applies to them.
-SHORT_ROWS = 40
-# Rows of up to so many entries are summed sooner by a product with ones.
-SHORT_SUMS = 64
-# So few vectors are not worth rearranging a large table of words for.
-FEW_VECTORS = 8
-# How many terms of a product with a weight of 16 bits are added as it is read.
-FOLDS = 8
-# A window with more entries than this along an axis is gathered, which compiles sooner than slices.
-FEW_TAPS = 32
+# With up to this many classes, XLA vectorizes across the rows, so `row_multiple` applies.
+MAX_CLASSES_VECTORIZED_ACROSS_ROWS = 40
+# With up to this many classes, a matmul with a vector of ones sums a row faster than a reduction.
+MAX_CLASSES_SUMMED_BY_MATMUL = 64
+# For up to this many vectors, rearranging a large embedding table for a matmul does not pay.
+MAX_VECTORS_FOR_TABLE_FIRST = 8
+# A convolution with a larger kernel gathers its patches, which compiles faster than many slices.
+MAX_SLICED_KERNEL_SIZE = 32
 
 
-def tile_rows(width: int, *, positions: int, convolves: bool) -> int:
-    """How many rows to score at once, where the widest activation has `width` elements a row.
+def tile_rows(widest: int, *, positions: int, convolves: bool) -> int:
+    """Returns the tile size for inference.
 
-    A tile's activations stay in cache up to about 4 MB, which makes 2-64-3 five times as fast as
-    one untiled pass. Much smaller tiles are not shared between threads, unless each row is many
-    `positions` of an image or a sequence. XLA fuses convolutions and tiles them itself, which
-    takes up to 1.6 times as long on a few rows.
+    A tile's activations stay in cache up to about 4 MB, which makes a 2-64-3 MLP five times as fast
+    as one pass over all rows.
+
+    Args:
+        widest: The elements per row in the largest activation.
+        positions: The time steps or pixels per row. XLA does not split a small tile over threads,
+            so a tile needs many rows unless each row has many positions.
+        convolves: Whether the largest matmul is a convolution. XLA fuses and tiles those itself,
+            and takes up to 1.6 times as long if it gets only a few rows at a time.
     """
     if convolves:
-        return max(2**22 // width, 1)
+        return max(2**22 // widest, 1)
     if positions > 1:
-        return max(2**18 // width, min(512 // positions, 2**24 // width), 1)
-    return min(max(2**20 // width, min(512, 2**24 // width), 1), 2**17)
+        return max(2**18 // widest, min(512 // positions, 2**24 // widest), 1)
+    return min(max(2**20 // widest, min(512, 2**24 // widest), 1), 2**17)
 
 
-def causal_parts(queries: int) -> int:
-    """In how many parts causal attention goes, each of which leaves out the keys after it."""
-    return min(4, max(1, queries // 64))
+def num_causal_segments(num_queries: int) -> int:
+    """Returns into how many segments causal attention splits its queries, to skip later keys."""
+    return min(4, max(1, num_queries // 64))
 
 
 def steps_between_waits(*, is_large: bool) -> int:
+    """Returns 1: unlike a GPU, a CPU can test a loop's condition after every step for free."""
     return 1
 
 
-def recomputes_blocks(elements: int, times: int) -> bool:
-    """Whether `times` blocks of so many inputs keep more for their gradient than a cache holds.
+def recomputes_blocks(input_elements: int, num_blocks: int) -> bool:
+    """Returns whether the blocks of a `Repeat` layer should recompute their cheap activations.
 
-    Keeping less then makes a transformer of 8 blocks train 1.4 times as fast.
+    That pays once the saved activations outgrow the cache, and makes a transformer of 8 blocks
+    train 1.4 times as fast. `input_elements` is the size of one block's input.
     """
-    return times * elements >= 2**18
+    return num_blocks * input_elements >= 2**18
 
 
-def shared_rows(rows: int) -> int:
-    """What about so many rows should be a multiple of, on CPU.
+def row_multiple(rows: int) -> int:
+    """Returns a number that a batch size near `rows` should be a multiple of.
 
-    XLA does not vectorize a loop that its threads cannot share equally: an odd number of rows takes
-    five times as long on two cores. Up to 1,024 rows run on one thread.
+    XLA does not vectorize a loop that it cannot divide evenly among its threads: on two cores, an
+    odd number of rows takes five times as long.
     """
-    unit = 1
-    for threads in range(2, (os.cpu_count() or 1) + 1) if rows > 1024 else ():
-        if math.lcm(unit, threads) <= rows // 16:
-            unit = math.lcm(unit, threads)
-    return unit
+    if rows <= 1024:  # XLA runs these on one thread.
+        return 1
+    multiple = 1
+    for threads in range(2, (os.cpu_count() or 1) + 1):
+        if math.lcm(multiple, threads) <= rows // 16:
+            multiple = math.lcm(multiple, threads)
+    return multiple
 
 
-def patch_rows(rows: int, elements: int) -> int:
-    """How many rows a convolution takes at once on CPU, where a row's patches have `elements`."""
-    most = max(1, 2**20 // max(1, elements))
-    return rows if rows <= 2 * most else -(-rows // -(-rows // most))
+def patch_rows(rows: int, patch_elements: int) -> int:
+    """Returns the tile size for a convolution whose patches have `patch_elements` per row."""
+    max_rows = max(1, 2**20 // max(1, patch_elements))
+    if rows <= 2 * max_rows:
+        return rows
+    num_tiles = -(-rows // max_rows)
+    return -(-rows // num_tiles)
 
 
-def gains_from_pairs(lines: int, terms: int) -> bool:
-    """Whether a convolution's outputs have so many terms that fewer products outweigh more sums.
+def should_use_winograd(output_height: int, patch_size: int) -> bool:
+    """Returns whether a convolution is large enough that fewer matmuls outweigh more additions.
 
     A small CNN then trains 1.1 to 1.2 times as fast.
     """
-    return terms >= 128 and lines >= 6
-
-
-def decodes_in_stages(params: int) -> bool:
-    """Whether a CPU takes so long to read the params that calls from the host cost nothing."""
-    return params >= 2**22
-
-
-def is_read_in_halves(inputs: int, outputs: int) -> bool:
-    """Whether decoding reads a weight with two cores, which gains a tenth."""
-    return inputs % 2 == 0 and inputs * outputs >= 2**16 and (os.cpu_count() or 1) > 1
-
-
-def is_read_in_folds(rows: int, inputs: int, outputs: int) -> bool:
-    """Whether so few rows meet a weight of 16 bits that converting it would take longest."""
-    return rows <= 4 and inputs % FOLDS == 0 and inputs * outputs >= 2**14
+    return patch_size >= 128 and output_height >= 6
 
 
 def is_faster_untiled(widths: Sequence[int], rows: int) -> bool:
-    """A tile of the inputs is a copy, which for wide ones costs more than narrow layers gain."""
-    inner = max(widths[1:], default=0)
-    return widths[0] >= 4 * inner >= 256 and rows * inner <= 2**23
+    """Returns whether an MLP with these layer widths, input first, is faster without tiles.
+
+    Tiling copies the inputs. If they are much wider than the layers, that costs more than it gains.
+    """
+    widest_layer = max(widths[1:], default=0)
+    return widths[0] >= 4 * widest_layer >= 256 and rows * widest_layer <= 2**23
 
 
 def scoring_layout(widths: Sequence[int], rows: int) -> DenseLayout:
-    """Feature-major doubles the speed of 2-4-4-3, and is level at width 32, or 64 with few rows.
+    """Returns the fastest layout for inference with an MLP of these layer widths, input first.
 
-    With few rows the inputs may be twice as wide, since only the first product reads them.
-    Unrolled gains 30% on 2-64-3 with many rows, and takes twice as long with 300.
+    Feature-major doubles the speed of a 2-4-4-3 MLP. It breaks even at a width of 32, or with few
+    rows at 64. With few rows the input may be twice as wide, since only the first matmul reads it.
+    Unrolled gains 30% on a 2-64-3 MLP with many rows, but takes twice as long with 300 rows.
     """
     if rows <= 4096:
         return "feature_major" if max(widths[0] // 2, *widths[1:], 0) <= 64 else "plain"
     return "feature_major" if max(widths) <= 32 else "unrolled"
 
 
-def folds_bias(inputs: int, outputs: int) -> bool:
-    """A row of ones is cheaper than summing far more outputs: 2-64-3 trains 1.7 times as fast."""
-    return outputs >= 8 * inputs
-
-
 def training_layout(widths: Sequence[int], rows: int) -> DenseLayout:
-    """Feature-major pays where the rows outnumber the features, most of all under `vmap`."""
+    """Returns the fastest layout for training an MLP of these layer widths, input first.
+
+    Feature-major pays where the rows outnumber the features, most of all under `vmap`.
+    """
     return "feature_major" if max(widths) <= min(64, rows // 2) else "plain"
+
+
+def should_put_bias_in_matmul(in_features: int, out_features: int) -> bool:
+    """Returns whether to treat the bias as the weights of one more input, which is always 1.
+
+    If the outputs far outnumber the inputs, that is cheaper than summing the bias's gradient
+    separately: a 2-64-3 MLP trains 1.7 times as fast.
+    """
+    return out_features >= 8 * in_features

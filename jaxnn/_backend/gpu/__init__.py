@@ -1,1 +1,1 @@
-"""The rules and kernels of a GPU. A TPU shares the rules."""
+"""Fused kernels and size thresholds for GPUs. TPUs use the same thresholds."""

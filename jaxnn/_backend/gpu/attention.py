@@ -1,118 +1,134 @@
-"""cuDNN's fused attention, and when it can be used."""
+"""Calls cuDNN's fused attention, and works around its limits on masks, lengths and sharding.
+
+Throughout, `q`, `k` and `v` have shape `(batch, time, heads, features)`. An `AttentionMask` says
+which keys a query may see: by causality, a sliding window, the keys' lengths, or a boolean array.
+"""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, PartitionSpec
 
+from jaxnn._backend.devices import Device
 from jaxnn._backend.gpu import kernels
 from jaxnn._core.arrays import append_axes, upcast
 from jaxnn._core.attention_mask import AttentionMask
-from jaxnn._core.types import Array, Unchecked
+from jaxnn._core.types import Array
 
-IMPLEMENTATION: Unchecked = "cudnn"
+# Tests on CPU set this to "xla", to check the arguments that cuDNN would get.
+IMPLEMENTATION: Literal["cudnn", "xla"] = "cudnn"
 
 
-def has_cudnn(device: Unchecked) -> bool:
+def has_cudnn(device: Device) -> bool:
+    """Returns whether `device` can run cuDNN's attention, which needs Ampere or a later GPU."""
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    return is_cuda and float(device.compute_capability) >= 8 and _is_installed()
+    return is_cuda and float(device.compute_capability) >= 8 and _is_cudnn_installed()
 
 
 @functools.cache
-def serves_every_gpu() -> bool:
-    """For code whose device only lowering will tell: whether any CUDA device here would do."""
-    if not _is_installed():
+def all_gpus_have_cudnn() -> bool:
+    """Returns whether cuDNN's attention works on whichever local CUDA device the code runs on."""
+    if not _is_cudnn_installed():
         return False
     try:
         return all(map(has_cudnn, jax.local_devices(backend="cuda")))
-    except RuntimeError:  # There are none, so the code can only be compiled.
+    except RuntimeError:  # There is no CUDA device, so code for one can only be compiled, not run.
         return True
 
 
 @functools.cache
-def _is_installed() -> bool:
+def _is_cudnn_installed() -> bool:
     x = jax.ShapeDtypeStruct((1, 2, 1, 8), jnp.bfloat16)
+    kernel = _AttentionKernel(causal=False, window=None, has_lengths=False, has_mask=False)
     try:
-        jax.eval_shape(_Call(False, None, False, False).fast, x, x, x)
+        jax.eval_shape(kernel.fused, x, x, x)
     except RuntimeError:
         return False
     return True
 
 
-def fits(q: Array, k: Array, v: Array, visible: AttentionMask) -> bool:
-    """For arrays of shape `(batch, time, heads, features)`."""
-    has_kernel = q.dtype == k.dtype == v.dtype and q.dtype.itemsize == 2 and q.size and k.size
-    has_kernel = has_kernel and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
-    # A window that lies past the keys' end is empty, for which cuDNN promises nothing.
-    may_pass_the_end = visible.lengths is not None or q.shape[1] > k.shape[1]
-    return bool(has_kernel and q.shape[1] > 1 and not (visible.window and may_pass_the_end))
+def is_supported(q: Array, k: Array, v: Array, visible: AttentionMask) -> bool:
+    """Returns whether `fused_attention` can handle these shapes, dtypes and kinds of masking."""
+    is_16_bit = q.dtype == k.dtype == v.dtype and q.dtype.itemsize == 2
+    head_size_fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
+    if not (is_16_bit and head_size_fits and q.size and k.size and q.shape[1] > 1):
+        return False
+    # A sliding window that lies past the last key is empty, and cuDNN's result is then undefined.
+    may_pass_last_key = visible.lengths is not None or q.shape[1] > k.shape[1]
+    return not (visible.window and may_pass_last_key)
 
 
-def fused(q: Array, k: Array, v: Array, visible: AttentionMask) -> Array:
-    """`softmax(q @ k.T) @ v`, in the shape of `q`.
+def fused_attention(q: Array, k: Array, v: Array, visible: AttentionMask) -> Array:
+    """Computes `softmax(q @ k.T) @ v` over the visible keys. The result has the shape of `q`.
 
-    Where the lengths leave a row no key, it has any finite values, which the caller must not use.
+    A sequence whose keys have length 0 gets arbitrary finite values, which the caller must ignore.
     """
     if visible.mask is None:
-        return _by_kernel(q, k, v, visible)
-    # cuDNN adds a large negative number to the masked scores. That does not hide a key that is not
-    # finite, and a query that sees nothing in some head would get the mean of all values there.
-    seen = visible.as_mask(jnp.arange(q.shape[1])[None], jnp.arange(k.shape[1])[None])
-    assert seen is not None
+        return _pad_and_call(q, k, v, visible)
+    # cuDNN masks a score by adding a large negative number, which fails in two cases. A masked key
+    # that is not finite still gives NaN. And a query that sees no key in some head gets the mean of
+    # all the values. So such keys are zeroed here, and the outputs are corrected afterwards.
+    sees_key = visible.as_mask(jnp.arange(q.shape[1])[None], jnp.arange(k.shape[1])[None])
+    assert sees_key is not None
     is_finite = jnp.isfinite(k).all(axis=(2, 3))
-    sees_any = seen.any(axis=-1, keepdims=True)
-    is_spoiled = (seen & ~is_finite[:, None, None]).any(axis=-1, keepdims=True)
+    sees_any = sees_key.any(axis=-1, keepdims=True)
+    sees_nonfinite = (sees_key & ~is_finite[:, None, None]).any(axis=-1, keepdims=True)
     k = jnp.where(append_axes(is_finite, 4), k, 0)
-    y = _by_kernel(q, k, v, visible._replace(mask=visible.mask | ~sees_any))
-    # Multiply, not select: the gradient must be NaN too.
-    return y * jnp.where(is_spoiled, jnp.nan, sees_any.astype(y.dtype)).swapaxes(1, 2)
+    y = _pad_and_call(q, k, v, visible._replace(mask=visible.mask | ~sees_any))
+    # This multiplies instead of selecting, so that a NaN output has a NaN gradient too.
+    return y * jnp.where(sees_nonfinite, jnp.nan, sees_any.astype(y.dtype)).swapaxes(1, 2)
 
 
-def _by_kernel(q: Array, k: Array, v: Array, visible: AttentionMask) -> Array:
-    rows, time, count = *q.shape[:2], k.shape[1]
+def _pad_and_call(q: Array, k: Array, v: Array, visible: AttentionMask) -> Array:
+    """Calls cuDNN with the time axes padded to even lengths, which its backward pass requires."""
+    batch, num_queries, num_keys = *q.shape[:2], k.shape[1]
     causal, window, lengths, mask = visible
     if lengths is not None:
-        # cuDNN does not write the gradient of the padding, and needs a key in each row.
-        is_real = append_axes(jnp.arange(count)[None] < jnp.asarray(lengths)[:, None], 4)
+        # cuDNN leaves the gradient of padded keys unwritten, and needs one key in every sequence.
+        is_real = append_axes(jnp.arange(num_keys)[None] < jnp.asarray(lengths)[:, None], 4)
         k, v = jnp.where(is_real, k, 0), jnp.where(is_real, v, 0)
-        lengths = jnp.clip(lengths, 1, count).astype(jnp.int32)
-    elif count % 2 and not (causal and time <= count):
-        lengths = jnp.full(rows, count, jnp.int32)
-    # Its gradient takes only even lengths.
+        lengths = jnp.clip(lengths, 1, num_keys).astype(jnp.int32)
+    elif num_keys % 2 and not (causal and num_queries <= num_keys):
+        lengths = jnp.full(batch, num_keys, jnp.int32)  # This hides the key that is added below.
     q, k, v = (jnp.pad(a, [(0, 0), (0, a.shape[1] % 2), (0, 0), (0, 0)]) for a in (q, k, v))
     if mask is not None:
-        mask = jnp.broadcast_to(mask, (rows, mask.shape[1], time, count))
-        mask = jnp.pad(mask, [(0, 0), (0, 0), (0, time % 2), (0, count % 2)], mode="edge")
-    kernel = _Call(causal, window, lengths is not None, mask is not None)
-    others = (array for array in (lengths, mask) if array is not None)
-    return _on_each_device(kernel, q, k, v, *others)[:, :time]
+        mask = jnp.broadcast_to(mask, (batch, mask.shape[1], num_queries, num_keys))
+        mask = jnp.pad(mask, [(0, 0), (0, 0), (0, num_queries % 2), (0, num_keys % 2)], mode="edge")
+    kernel = _AttentionKernel(causal, window, lengths is not None, mask is not None)
+    extras = (array for array in (lengths, mask) if array is not None)
+    return _call_on_each_device(kernel, q, k, v, *extras)[:, :num_queries]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
-    """A `kernels.Kernel` of the queries, keys and values, and then any lengths and mask."""
+class _AttentionKernel:
+    """A `kernels.Kernel` whose inputs are `q, k, v`, then the lengths and the mask if present."""
 
     causal: bool
     window: int | None
     has_lengths: bool
     has_mask: bool
-    is_mapped: bool = False
+    is_under_vmap: bool = False
 
-    def fast(self, *inputs: Array) -> Array:
+    def fused(self, *inputs: Array) -> Array:
         return self._attend(IMPLEMENTATION, *inputs)
 
-    def plain(self, *inputs: Array) -> Array:
-        return self._attend("xla", *map(upcast, inputs[:3]), *inputs[3:]).astype(inputs[0].dtype)
+    def reference(self, *inputs: Array) -> Array:
+        q, k, v, *extras = inputs
+        return self._attend("xla", upcast(q), upcast(k), upcast(v), *extras).astype(q.dtype)
 
-    def mapped(self) -> "_Call":
-        return dataclasses.replace(self, is_mapped=True)
+    def for_vmap(self) -> "_AttentionKernel":
+        return dataclasses.replace(self, is_under_vmap=True)
 
-    def _attend(self, kind: Unchecked, q: Array, k: Array, v: Array, *others: Array) -> Array:
-        mask = others[-1] if self.has_mask else None
-        if mask is not None and self.is_mapped:  # JAX's rule for `vmap` needs one for each head.
+    def _attend(
+        self, implementation: Literal["cudnn", "xla"], q: Array, k: Array, v: Array, *extras: Array
+    ) -> Array:
+        mask = extras[-1] if self.has_mask else None
+        if mask is not None and self.is_under_vmap:  # JAX's `vmap` rule needs a mask for each head.
             mask = jnp.broadcast_to(mask, (len(q), q.shape[2], *mask.shape[2:]))
         return jax.nn.dot_product_attention(
             q,
@@ -121,42 +137,51 @@ class _Call:
             mask=mask,
             scale=1.0,
             is_causal=self.causal,
-            key_value_seq_lengths=others[0] if self.has_lengths else None,
+            key_value_seq_lengths=extras[0] if self.has_lengths else None,
             local_window_size=(self.window - 1, 0) if self.window else None,
-            implementation=kind,
+            implementation=implementation,
         )
 
 
-def _on_each_device(kernel: _Call, *inputs: Array) -> Array:
-    """cuDNN takes only equal shares of whole rows and heads, so the compiler must not choose.
+def _call_on_each_device(kernel: _AttentionKernel, *inputs: Array) -> Array:
+    """Calls `kernel`, under `shard_map` if the inputs are on a mesh.
 
-    The rows are split over a mesh's first axis, and the heads over its others, where they divide.
+    cuDNN supports only even sharding of the batch and the heads, so the compiler must not choose
+    the sharding. The batch is sharded over the mesh's first axis and the heads over its other axes.
+    Either one is replicated if it does not divide evenly.
     """
-    call, (q, k, *_) = functools.partial(kernels.call, kernel), inputs
-    mesh = next((m for a in inputs if not (m := jax.typeof(a).sharding.mesh).empty), None)
-    kinds = dict(zip(mesh.axis_names, mesh.axis_types, strict=True)) if mesh else {}
-    free = [name for name, kind in kinds.items() if kind != AxisType.Manual]
-    if mesh is None or not free or mesh.size == 1:
+    call = functools.partial(kernels.call, kernel)
+    q, k, *_ = inputs
+    meshes = (jax.typeof(array).sharding.mesh for array in inputs)
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None or mesh.size == 1:
+        return call(*inputs)
+    axis_types = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
+    # A Manual axis is already handled by a `shard_map` of the user's.
+    free_axes = [name for name, axis_type in axis_types.items() if axis_type != AxisType.Manual]
+    if not free_axes:
         return call(*inputs)
 
-    def if_it_divides(size: int, names: list[str]) -> tuple[str, ...] | None:
-        return tuple(names) if names and size % math.prod(map(mesh.shape.get, names)) == 0 else None
+    def axes_if_divisible(size: int, axes: list[str]) -> tuple[str, ...] | None:
+        num_shards = math.prod(mesh.shape[axis] for axis in axes)
+        return tuple(axes) if axes and size % num_shards == 0 else None
 
-    rows = if_it_divides(len(q), free[:1])
-    heads = None if kernel.has_mask else if_it_divides(k.shape[2], free[1:])
-    specs = [PartitionSpec(rows, None, heads)] * 3 + [PartitionSpec(rows)] * (len(inputs) - 3)
-    shares: Unchecked = jax.shard_map(
+    batch_axes = axes_if_divisible(len(q), free_axes[:1])
+    head_axes = None if kernel.has_mask else axes_if_divisible(k.shape[2], free_axes[1:])
+    qkv_spec = PartitionSpec(batch_axes, None, head_axes)
+    specs = [qkv_spec] * 3 + [PartitionSpec(batch_axes)] * (len(inputs) - 3)
+    sharded_call: Callable[..., Array] = jax.shard_map(
         call,
         mesh=mesh,
         in_specs=tuple(specs),
-        out_specs=specs[0],
-        axis_names=set(free),
+        out_specs=qkv_spec,
+        axis_names=set(free_axes),
         check_vma=False,
     )
-    if AxisType.Explicit not in kinds.values():
-        return shares(*inputs)
-    moved = (
-        jax.sharding.reshard(a, jax.NamedSharding(mesh, s))
-        for a, s in zip(inputs, specs, strict=True)
+    if AxisType.Explicit not in axis_types.values():
+        return sharded_call(*inputs)
+    resharded = (
+        jax.sharding.reshard(array, jax.NamedSharding(mesh, spec))
+        for array, spec in zip(inputs, specs, strict=True)
     )
-    return jax.sharding.reshard(shares(*moved), jax.typeof(q).sharding)
+    return jax.sharding.reshard(sharded_call(*resharded), jax.typeof(q).sharding)

@@ -1,14 +1,15 @@
-"""Gives a fused kernel all the derivatives of its plain formula.
+"""Makes a fused GPU kernel work under every JAX transformation.
 
-cuDNN's attention has one derivative, in reverse mode. Here it is wrapped in a primitive of its own,
-whose derivative is a linear operation. Transposed, as `grad` does, that is the kernel's backward
-pass. Anything else, such as forward mode or a second derivative, takes the plain formula.
+cuDNN's attention supports only one reverse-mode derivative. Here a kernel is wrapped in a new
+primitive whose JVP is a linear operation. When `grad` transposes that operation, it becomes the
+kernel's fused backward pass. Every other derivative, such as forward mode or a second derivative,
+is computed from a reference implementation in ordinary JAX.
 """
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,144 +17,174 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxnn._core.arrays import is_float
-from jaxnn._core.jaxprs import AnyJaxpr
-from jaxnn._core.types import AnyArray, Array, PyTree
+from jaxnn._core.types import Array, PyTree
 
-NAME = "jaxnn_kernel"
+PRIMITIVE_NAME = "jaxnn_kernel"
+
+_Mode = Literal["value", "forward", "tangent", "backward"]
 
 
 class Kernel(Protocol):
-    """Two ways to one array. The float inputs come first. It must be hashable."""
+    """A hashable pair of implementations of one function. Its float inputs must come first."""
 
-    def fast(self, *inputs: Array) -> Array: ...
+    def fused(self, *inputs: Array) -> Array:
+        """Runs the fast implementation, which only needs to support `jax.vjp` and `jax.vmap`."""
 
-    def plain(self, *inputs: Array) -> Array: ...
+    def reference(self, *inputs: Array) -> Array:
+        """Computes the same result with ordinary JAX operations."""
 
-    def mapped(self) -> "Kernel":
-        """The kernel to use under `vmap`."""
+    def for_vmap(self) -> "Kernel":
+        """Returns the kernel to use under `vmap`."""
 
 
 def call(kernel: Kernel, *inputs: Array) -> Array:
-    floats = sum(map(is_float, inputs))
-    return _Stage(kernel, "value", len(inputs), floats).bind("value", *inputs)[0]
+    """Returns `kernel.fused(*inputs)`, in a form that can be differentiated in any way."""
+    num_floats = sum(map(is_float, inputs))
+    return _Operation(kernel, "value", len(inputs), num_floats).bind("value", *inputs)[0]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stage:
-    """One of four operations. What `forward` saves is the output, and then the kernel's own.
+class _Operation:
+    """The static parameters of the primitive, which does one of four things, chosen by `mode`.
 
-    | `name`   | Operands                              | Results               |
-    | value    | inputs                                | output                |
-    | forward  | inputs                                | saved                 |
-    | tangent  | inputs, saved, the floats' changes    | the output's change   |
-    | backward | inputs, saved, the output's cotangent | the floats' gradients |
+    | `mode`   | Operands                                  | Results                        |
+    |----------|-------------------------------------------|--------------------------------|
+    | value    | inputs                                    | output                         |
+    | forward  | inputs                                    | residuals                      |
+    | tangent  | inputs, residuals, float inputs' tangents | output's tangent               |
+    | backward | inputs, residuals, output's cotangent     | float inputs' cotangents       |
+
+    The residuals are the output, followed by the other arrays that the fused backward pass needs.
     """
 
     kernel: Kernel
-    name: str
-    inputs: int
-    floats: int
-    maps: int = 0  # How many leading axes `vmap` has added to every operand.
+    mode: _Mode
+    num_inputs: int
+    num_floats: int  # The first `num_floats` inputs are floats.
+    num_mapped_axes: int = 0  # How many leading axes `vmap` has added to every operand.
 
-    def bind(self, name: str, *operands: Array) -> Sequence[Array]:
-        """JAX must find the program among the options, to see that cuDNN needs the devices."""
-        stage = dataclasses.replace(self, name=name)
-        program = _traced(stage, *map(jax.typeof, operands))
-        return _primitive.bind(*operands, stage=stage, program=program)
+    def bind(self, mode: _Mode, *operands: Array) -> Sequence[Array]:
+        """Applies the primitive to `operands`, with the same kernel but in the given `mode`."""
+        operation = dataclasses.replace(self, mode=mode)
+        # JAX looks for jaxprs among a primitive's params. It must find this one, to learn that
+        # lowering cuDNN's call requires the devices.
+        body = _trace(operation, *map(jax.typeof, operands))
+        return _primitive.bind(*operands, operation=operation, body=body)
 
-    def results(self, *operands: Array, is_plain: bool = False) -> Sequence[Array]:
-        function = self._plain if is_plain or self.name == "tangent" else self._fast
-        for _ in range(self.maps):
+    def compute(self, *operands: Array, use_reference: bool = False) -> Sequence[Array]:
+        """Computes the results in the table above. There is no fused form of the tangent."""
+        if use_reference or self.mode == "tangent":
+            function = self._compute_reference
+        else:
+            function = self._compute_fused
+        for _ in range(self.num_mapped_axes):
             function = jax.vmap(function)
         return function(*operands)
 
-    def _plain(self, *operands: Array) -> Sequence[Array]:
-        """It never reads what was saved, and of `forward`'s results it gives only the output."""
-        floats, others = operands[: self.floats], operands[self.floats : self.inputs]
+    def _compute_reference(self, *operands: Array) -> Sequence[Array]:
+        """Ignores any residuals among the operands. Mode "forward" returns only the output."""
+        floats, others = operands[: self.num_floats], operands[self.num_floats : self.num_inputs]
 
-        def formula(*floats: Array) -> Array:
-            return self.kernel.plain(*floats, *others)
+        def reference(*floats: Array) -> Array:
+            return self.kernel.reference(*floats, *others)
 
-        if self.name == "tangent":
-            return [jax.jvp(formula, floats, operands[-self.floats :])[1]]
-        if self.name == "backward":
-            return list(jax.vjp(formula, *floats)[1](operands[-1]))
-        return [formula(*floats)]
+        if self.mode == "tangent":
+            return [jax.jvp(reference, floats, operands[-self.num_floats :])[1]]
+        if self.mode == "backward":
+            _, vjp = jax.vjp(reference, *floats)
+            return list(vjp(operands[-1]))
+        return [reference(*floats)]
 
-    def _fast(self, *operands: Array) -> Sequence[Array]:
-        inputs, others = operands[: self.inputs], operands[self.floats : self.inputs]
-        if self.name == "value":
-            return [self.kernel.fast(*inputs)]
-        output, pull_back = jax.vjp(
-            lambda *floats: self.kernel.fast(*floats, *others), *inputs[: self.floats]
-        )
-        leaves, structure = jax.tree.flatten(pull_back)
-        known = set(map(id, inputs))
-        made = {id(a): a for a in (output, *leaves) if jnp.size(a) and id(a) not in known}
-        if self.name == "forward":
-            return [output, *(a for a in made.values() if a is not output)]
-        # The saved arrays take the place of those just traced, so the compiler leaves those out.
-        order = dict.fromkeys([id(output), *made])
-        saved = dict(zip(order, operands[self.inputs : -1], strict=True))
-        pull_back = jax.tree.unflatten(structure, [saved.get(id(leaf), leaf) for leaf in leaves])
-        return list(pull_back(operands[-1]))
+    def _compute_fused(self, *operands: Array) -> Sequence[Array]:
+        inputs = operands[: self.num_inputs]
+        if self.mode == "value":
+            return [self.kernel.fused(*inputs)]
+        floats, others = inputs[: self.num_floats], inputs[self.num_floats :]
+        output, vjp = jax.vjp(lambda *floats: self.kernel.fused(*floats, *others), *floats)
+        # `vjp` is a pytree, whose leaves are the arrays that the backward pass reads.
+        leaves, treedef = jax.tree.flatten(vjp)
+        input_ids = set(map(id, inputs))
+        residuals = {id(a): a for a in (output, *leaves) if jnp.size(a) and id(a) not in input_ids}
+        if self.mode == "forward":
+            return [output, *(a for a in residuals.values() if a is not output)]
+        # The residuals among the operands replace those that were just traced. The forward pass
+        # above is then dead code, which the compiler removes.
+        residual_ids = dict.fromkeys([id(output), *residuals])
+        saved = dict(zip(residual_ids, operands[self.num_inputs : -1], strict=True))
+        vjp = jax.tree.unflatten(treedef, [saved.get(id(leaf), leaf) for leaf in leaves])
+        return list(vjp(operands[-1]))
 
 
 @functools.lru_cache(maxsize=256)
-def _traced(stage: _Stage, *operands: AnyArray) -> AnyJaxpr:
-    return jax.make_jaxpr(stage.results)(*operands)
+def _trace(operation: _Operation, *abstract_operands: object) -> core.ClosedJaxpr:
+    return jax.make_jaxpr(operation.compute)(*abstract_operands)
 
 
-def _results(*operands: Array, stage: _Stage, program: AnyJaxpr) -> Sequence[Array]:
-    return core.jaxpr_as_fun(program)(*operands)
+def _impl(*operands: Array, operation: _Operation, body: core.ClosedJaxpr) -> Sequence[Array]:
+    return core.jaxpr_as_fun(body)(*operands)
 
 
-def _jvp(
-    operands: Sequence[Array], changes: Sequence[AnyArray], *, stage: _Stage, **_: AnyJaxpr
+def _jvp_rule(
+    operands: Sequence[Array], tangents: Sequence[Any], *, operation: _Operation, **_: object
 ) -> PyTree:
-    moving = [i for i, operand in enumerate(operands) if is_float(operand)]
-    changes = [ad.instantiate_zeros(changes[i]) for i in moving]
-    if stage.name == "value":
-        saved = stage.bind("forward", *operands)
-        return saved[:1], stage.bind("tangent", *operands, *saved, *changes)
+    float_indices = [i for i, operand in enumerate(operands) if is_float(operand)]
+    tangents = [ad.instantiate_zeros(tangents[i]) for i in float_indices]
+    if operation.mode == "value":
+        residuals = operation.bind("forward", *operands)
+        return residuals[:1], operation.bind("tangent", *operands, *residuals, *tangents)
 
-    def formula(*moved: Array) -> Sequence[Array]:
-        given = dict(enumerate(operands)) | dict(zip(moving, moved, strict=True))
-        return stage.results(*given.values(), is_plain=True)
+    # Any other mode is already part of a derivative, so this is a higher derivative.
+    def reference(*floats: Array) -> Sequence[Array]:
+        all_operands = list(operands)
+        for i, value in zip(float_indices, floats, strict=True):
+            all_operands[i] = value
+        return operation.compute(*all_operands, use_reference=True)
 
-    results = stage.bind(stage.name, *operands)
-    changes = jax.jvp(formula, [operands[i] for i in moving], changes)[1]
-    unread = (ad.Zero(jax.typeof(a).to_tangent_aval()) for a in results[len(changes) :])
-    return results, [*changes, *unread]
+    results = operation.bind(operation.mode, *operands)
+    result_tangents = jax.jvp(reference, [operands[i] for i in float_indices], tangents)[1]
+    # The reference never reads the residuals that follow the output, so their tangents can be zero.
+    zeros = (ad.Zero(jax.typeof(a).to_tangent_aval()) for a in results[len(result_tangents) :])
+    return results, [*result_tangents, *zeros]
 
 
-def _transposed(
-    cotangents: Sequence[AnyArray], *operands: AnyArray, stage: _Stage, **_: AnyJaxpr
+def _transpose_rule(
+    cotangents: Sequence[Any], *operands: Any, operation: _Operation, **_: object
 ) -> list[Array | None]:
-    """`tangent` and `backward` are linear in their last operands, and each other's transpose."""
-    count, other = (stage.floats, "backward") if stage.name == "tangent" else (1, "tangent")
-    fixed, linear = operands[:-count], operands[-count:]
-    results = stage.bind(other, *fixed, *map(ad.instantiate_zeros, cotangents))
-    wanted = map(ad.is_undefined_primal, linear)
-    return [None] * len(fixed) + [a if w else None for a, w in zip(results, wanted, strict=True)]
+    """Turns the mode "tangent" into "backward", or the reverse.
+
+    Both are linear in their last operands, and each is the transpose of the other.
+    """
+    is_tangent = operation.mode == "tangent"
+    num_linear = operation.num_floats if is_tangent else 1
+    nonlinear, linear = operands[:-num_linear], operands[-num_linear:]
+    results = operation.bind(
+        "backward" if is_tangent else "tangent", *nonlinear, *map(ad.instantiate_zeros, cotangents)
+    )
+    linear_cotangents = [
+        result if ad.is_undefined_primal(operand) else None
+        for result, operand in zip(results, linear, strict=True)
+    ]
+    return [None] * len(nonlinear) + linear_cotangents
 
 
-def _batched(
-    operands: Sequence[Array], axes: Sequence[int | None], *, stage: _Stage, **_: AnyJaxpr
+def _batching_rule(
+    operands: Sequence[Array], axes: Sequence[int | None], *, operation: _Operation, **_: object
 ) -> PyTree:
     pairs = list(zip(operands, axes, strict=True))
     size = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
     operands = [batching.bdim_at_front(operand, axis, size) for operand, axis in pairs]
-    mapped = dataclasses.replace(stage, kernel=stage.kernel.mapped(), maps=stage.maps + 1)
-    results = mapped.bind(stage.name, *operands)
+    mapped = dataclasses.replace(
+        operation, kernel=operation.kernel.for_vmap(), num_mapped_axes=operation.num_mapped_axes + 1
+    )
+    results = mapped.bind(operation.mode, *operands)
     return results, [0] * len(results)
 
 
-_primitive = core.Primitive(NAME)
+_primitive = core.Primitive(PRIMITIVE_NAME)
 _primitive.multiple_results = True
-_primitive.def_impl(_results)
-_primitive.def_abstract_eval(lambda *_, stage, program: program.out_avals)
-mlir.register_lowering(_primitive, mlir.lower_fun(_results, multiple_results=True))
-ad.primitive_jvps[_primitive] = _jvp
-ad.primitive_transposes[_primitive] = _transposed
-batching.primitive_batchers[_primitive] = _batched
+_primitive.def_impl(_impl)
+_primitive.def_abstract_eval(lambda *_, operation, body: body.out_avals)
+mlir.register_lowering(_primitive, mlir.lower_fun(_impl, multiple_results=True))
+ad.primitive_jvps[_primitive] = _jvp_rule
+ad.primitive_transposes[_primitive] = _transpose_rule
+batching.primitive_batchers[_primitive] = _batching_rule

@@ -1,77 +1,93 @@
-"""The sizes that suit an accelerator. It is quickest on a whole batch, so only memory cuts one.
+"""Size thresholds and heuristics for speed and memory on an accelerator (a GPU or a TPU).
 
-A name that `cpu/rules.py` has too means the same here.
+A "row" is one example of a batch, and a "tile" is a slice of a batch's rows that compiled code
+processes at once. An accelerator is fastest on the full batch, so it uses tiles only to save
+memory. `tuning.py` picks between this module and `cpu/rules.py` for the names that both define.
 """
 
 from typing import Literal
 
-RematPolicy = Literal[
-    "all", "products", "inputs"
-]  # What a `Repeat` keeps of its blocks for the gradient.
+# Which activations the blocks of a `Repeat` layer save for the backward pass: all of them, the
+# outputs of matmuls ("products", as in `jaxnn.Remat`), or only each block's input.
+RematPolicy = Literal["all", "products", "inputs"]
 
-GROUP_ELEMENTS = 2**28
-KEPT_SCORES, BLOCK_SCORES = 2**27, 2**26
-# What a plan may count on. The rest is for the compiler's workspace, and for errors of estimate.
-_USABLE = 0.85
-# For a device that does not say, as one that only lowering will tell: as much as the largest have.
-UNKNOWN_MEMORY = 2**37
+# The runs of a `jaxnn.sweep` that take a step together should have this many elements in total.
+SWEEP_GROUP_ELEMENTS = 2**28
+# Attention saves up to this many scores for the backward pass. With more, it works in blocks.
+MAX_SAVED_SCORES = 2**27
+SCORES_PER_BLOCK = 2**26
+# The rest of the memory is left for the compiler's workspace, and for errors in our estimates.
+_USABLE_MEMORY_FRACTION = 0.85
+# Assumed if a device does not report its memory, or is unknown until the code is lowered. It is
+# about as much as the largest devices have.
+_DEFAULT_MEMORY_BYTES = 2**37
 
 
-def spare_bytes(memory: int | None, taken: int) -> int:
-    return int(_USABLE * (memory or UNKNOWN_MEMORY)) - taken
+def spare_bytes(memory_bytes: int | None, used_bytes: int) -> int:
+    """Returns the memory that is left for activations on a device with `memory_bytes` in total."""
+    return int(_USABLE_MEMORY_FRACTION * (memory_bytes or _DEFAULT_MEMORY_BYTES)) - used_bytes
 
 
-def residual_bytes(products: int, keep: RematPolicy) -> int:
-    """About what a gradient keeps, where the results of all products take so many bytes.
+def residual_bytes(matmul_output_bytes: int, keep: RematPolicy) -> int:
+    """Estimates the bytes saved for the backward pass, from the size of all matmul outputs.
 
-    With all kept, a transformer compiled for an H100 holds about twice as much, so this errs high.
+    With `keep="all"`, a transformer compiled for an H100 saves about twice its matmul outputs, so
+    the factor of 3 errs on the high side.
     """
-    return 3 * products if keep == "all" else products
+    return 3 * matmul_output_bytes if keep == "all" else matmul_output_bytes
 
 
-def scoring_rows(spare: int, widest: int) -> int:
-    """How many rows to score at once, if one has `widest` bytes in its largest array.
+def scoring_rows(available_bytes: int, widest_bytes: int) -> int:
+    """Returns the tile size for inference, if the largest activation has `widest_bytes` per row.
 
-    A tile costs a copy of its inputs, so there are none while a few such arrays fit.
+    Tiling costs a copy of the inputs, so a batch is not tiled as long as a few such arrays fit.
     """
-    return max(1, spare // (8 * widest))
+    return max(1, available_bytes // (8 * widest_bytes))
 
 
-def head_rows(rows: int, widest: int, params: int) -> int:
-    """How many rows go through a head and its loss at once, if each has `widest` outputs.
+def head_rows(rows: int, outputs_per_row: int, num_params: int) -> int:
+    """Returns the tile size for the head (the last layer) and the loss in training.
 
-    Each tile adds its own gradient to all the head's params. That is little beside outputs of 12
-    times their size, and a tile of 2**27 outputs keeps the device busy.
+    Each tile adds a gradient to all the head's params. That cost is small if the tile's outputs are
+    12 times as large as the params. A tile of 2**27 outputs is enough to keep the device busy.
     """
-    most = max(1, min(max(2**27, 12 * params), 2**30) // widest)
-    return rows if rows < 2 * most else even_divisor(rows, most)
+    outputs_per_tile = min(max(2**27, 12 * num_params), 2**30)
+    max_rows = max(1, outputs_per_tile // outputs_per_row)
+    return rows if rows < 2 * max_rows else even_divisor(rows, max_rows)
 
 
-def even_divisor(rows: int, most: int) -> int:
-    """`most`, or a little less if that divides the rows, so that one program serves all tiles."""
-    return next((size for size in range(most, most // 2, -1) if not rows % size), most)
+def even_divisor(rows: int, max_size: int) -> int:
+    """Returns the largest divisor of `rows` in `(max_size / 2, max_size]`, or else `max_size`.
 
-
-def writes_blocks_out(elements: int, times: int) -> bool:
-    """For the gradient of `times` blocks, whose input has so many elements.
-
-    A loop copies all that it keeps, there and back, which takes GPT-2's step 1.4 times as long.
-    Written out, blocks take a second or more each to compile. That pays unless they are tiny.
+    With a divisor as the tile size, no shorter last tile needs to be compiled.
     """
-    return elements >= 2**18 and times <= 64
+    return next((size for size in range(max_size, max_size // 2, -1) if not rows % size), max_size)
 
 
-def causal_parts(queries: int) -> int:
+def should_unroll_blocks(input_elements: int, num_blocks: int) -> bool:
+    """Returns whether training should unroll the loop over the blocks of a `Repeat` layer.
+
+    A loop copies each saved activation twice, in the forward and the backward pass, which makes
+    GPT-2's training step take 1.4 times as long. Unrolled blocks take a second or more each to
+    compile, which pays unless their input is tiny.
+    """
+    return input_elements >= 2**18 and num_blocks <= 64
+
+
+def num_causal_segments(num_queries: int) -> int:
+    """Returns 1: only a CPU splits the queries of causal attention to skip later keys."""
     return 1
 
 
-def shared_rows(rows: int) -> int:
+def row_multiple(rows: int) -> int:
+    """Returns 1: only on a CPU does a batch size need to divide evenly among threads."""
     return 1
 
 
 def steps_between_waits(*, is_large: bool) -> int:
-    """A GPU waits for the host on each turn of a loop whose length is not fixed.
+    """Returns how many training steps the compiled loop runs between tests of its condition.
 
-    That matters only beside short steps, which are worth compiling twice.
+    A GPU waits for the host at each test. Grouping steps means compiling the step twice, which pays
+    only if the steps are short, so a large model does not group them.
     """
     return 1 if is_large else 16

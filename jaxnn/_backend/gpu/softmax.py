@@ -1,6 +1,6 @@
-"""A softmax's sums in one pass over the logits (Milakov and Gimelshein, 2018).
+"""Computes a softmax's maximum and sum in one pass over the logits (Milakov and Gimelshein, 2018).
 
-A large vocabulary's logits lie in no cache, so each further pass would read them from memory.
+The logits of a large vocabulary fit in no cache, so each extra pass would read them from memory.
 """
 
 import jax
@@ -9,23 +9,36 @@ import numpy as np
 
 from jaxnn._core.types import Array
 
-# Of some classes: the top rival's score, the sum of `exp(score - top)`, and the label's score.
-_Sums = tuple[Array, Array, Array]
+# A partial result over some of the classes. Among those other than the label, it has the largest
+# score and the sum of `exp(score - largest)`. The third value is the label's score, or 0.
+_Partial = tuple[Array, Array, Array]
 
 
-def rivals(scores: Array, is_label: Array) -> tuple[Array, Array, Array]:
-    """As `classes.rivals`."""
-    each = jnp.where(is_label, -jnp.inf, scores), (~is_label).astype(scores.dtype)
-    nothing = tuple(np.array(value, scores.dtype) for value in (-np.inf, 0, 0))
-    best, total, own = jax.lax.reduce(
-        (*each, jnp.where(is_label, scores, 0)), nothing, _joined, [scores.ndim - 1]
+def other_class_terms(scores: Array, is_label: Array) -> tuple[Array, Array, Array]:
+    """Computes the terms of a softmax's denominator for all classes other than the label.
+
+    `scores` and the one-hot booleans `is_label` have shape `(..., classes)`.
+
+    Returns:
+        With `top` as the largest score: `top` minus the label's score, the terms
+        `exp(scores - top)` with 0 at the label, and the sum of those terms.
+    """
+    per_class = (
+        jnp.where(is_label, -jnp.inf, scores),
+        (~is_label).astype(scores.dtype),
+        jnp.where(is_label, scores, 0),
     )
-    top = jnp.maximum(best, own)
+    identity = tuple(np.array(value, scores.dtype) for value in (-np.inf, 0, 0))
+    max_other, total, label_score = jax.lax.reduce(per_class, identity, _merge, [scores.ndim - 1])
+    top = jnp.maximum(max_other, label_score)
     terms = jnp.where(is_label, 0, jnp.exp(scores - top[..., None]))
-    return top - own, terms, total * jnp.exp(best - top)
+    return top - label_score, terms, total * jnp.exp(max_other - top)
 
 
-def _joined(a: _Sums, b: _Sums) -> _Sums:
-    factor = jnp.exp(jnp.where(a[0] == b[0], 0, -abs(a[0] - b[0])))  # Both may be -inf.
-    total = jnp.where(a[0] >= b[0], a[1] + b[1] * factor, a[1] * factor + b[1])
-    return jnp.maximum(a[0], b[0]), total, a[2] + b[2]
+def _merge(a: _Partial, b: _Partial) -> _Partial:
+    """Merges two partial results, rescaling the sum that has the smaller maximum."""
+    (max_a, sum_a, label_a), (max_b, sum_b, label_b) = a, b
+    # Both maxima may be -inf, whose difference is NaN.
+    scale = jnp.exp(jnp.where(max_a == max_b, 0, -abs(max_a - max_b)))
+    total = jnp.where(max_a >= max_b, sum_a + sum_b * scale, sum_a * scale + sum_b)
+    return jnp.maximum(max_a, max_b), total, label_a + label_b
