@@ -1,4 +1,4 @@
-"""Meshes of four CPU devices, and lowering for accelerators."""
+"""Tests the entry points on meshes of four CPU devices, and their lowering for accelerators."""
 
 import re
 from functools import partial
@@ -16,7 +16,7 @@ from tests.support import KEY, busy_model, close, numpy_figures, numpy_logits, p
 
 SGD = optax.sgd(0.1, momentum=0.5)
 if len(jax.devices("cpu")) < 4:
-    pytest.skip("it needs several devices", allow_module_level=True)
+    pytest.skip("these tests need four CPU devices", allow_module_level=True)
 CPUS = np.array(jax.devices("cpu"))
 MESHES = {
     "auto": Mesh(CPUS, ("rows",)),
@@ -29,7 +29,7 @@ each_mesh = pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
 @each_mesh
 @pytest.mark.parametrize("rows", [3, 50])
 @pytest.mark.breadth
-def test_scoring_on_a_mesh_matches_numpy(rng, mesh, rows):
+def test_evaluate_and_predict_on_a_mesh_match_numpy(rng, mesh, rows):
     model, params, x, y = problem(rows=rows)
     logits, w = numpy_logits(params, x), rng.random(rows) * (np.arange(rows) > rows / 2)
     close(jaxnn.evaluate(model, params, x, y, mesh=mesh, batch_size=5), numpy_figures(logits, y))
@@ -41,21 +41,21 @@ def test_scoring_on_a_mesh_matches_numpy(rng, mesh, rows):
 
 @each_mesh
 @pytest.mark.slow
-def test_sharded_inputs_a_current_mesh_and_jit(mesh):
+def test_sharded_inputs_work_under_set_mesh_and_jit(mesh):
     model, params, x, y = problem(rows=48)
     logits = numpy_logits(params, x)
-    right = numpy_figures(logits, y)
+    expected = numpy_figures(logits, y)
     run = jaxnn.fit(model, params, x, y, key=KEY, epochs=2, batch_size=20, optimizer=SGD)
     host = x, y
     x, y = jax.device_put(host, NamedSharding(mesh, PartitionSpec(mesh.axis_names[0])))
-    close(jaxnn.evaluate(model, params, x, y), right)
-    close(jax.jit(partial(jaxnn.evaluate, mesh=mesh))(model, params, *host), right)
+    close(jaxnn.evaluate(model, params, x, y), expected)
+    close(jax.jit(partial(jaxnn.evaluate, mesh=mesh))(model, params, *host), expected)
     with jax.set_mesh(mesh):
-        close(jaxnn.evaluate(model, params, x, y, mesh=mesh), right)
-        close(jaxnn.evaluate(model, params, *host), right)
+        close(jaxnn.evaluate(model, params, x, y, mesh=mesh), expected)
+        close(jaxnn.evaluate(model, params, *host), expected)
         close(jaxnn.predict(model, params, x, mesh=mesh), logits, atol=1e-6)
-        close(jax.jit(partial(jaxnn.evaluate, mesh=mesh))(model, params, x, y), right)
-        close(jax.jit(partial(jaxnn.evaluate, batch_size=10))(model, params, x, y), right)
+        close(jax.jit(partial(jaxnn.evaluate, mesh=mesh))(model, params, x, y), expected)
+        close(jax.jit(partial(jaxnn.evaluate, batch_size=10))(model, params, x, y), expected)
         options = {"key": KEY, "epochs": 2, "batch_size": 20, "optimizer": SGD, "mesh": mesh}
         close(jaxnn.fit(model, params, x, y, **options).params, run.params, atol=1e-6)
 
@@ -66,7 +66,7 @@ def test_sharded_inputs_a_current_mesh_and_jit(mesh):
 def test_the_pure_functions_take_sharded_rows(mesh, classes):
     model, params, x, y = problem((3, 8, classes), rows=48)
 
-    def everything(x, y, w):
+    def call_all(x, y, w):
         start = jaxnn.init_train_state(model, params, SGD, key=KEY)
         probs = jaxnn.softmax(model.apply(params, x))
         return (
@@ -85,10 +85,10 @@ def test_the_pure_functions_take_sharded_rows(mesh, classes):
         )
 
     data = x, y, np.arange(48.0)
-    right = everything(*data)
+    expected = call_all(*data)
     with jax.set_mesh(mesh):
         close(
-            everything(*jax.device_put(data, PartitionSpec(mesh.axis_names[0]))), right, atol=1e-6
+            call_all(*jax.device_put(data, PartitionSpec(mesh.axis_names[0]))), expected, atol=1e-6
         )
 
 
@@ -118,35 +118,40 @@ def test_sweep_on_a_mesh_equals_one_device(mesh):
     close((many.params, many.history), (one.params, one.history), atol=1e-5)
 
 
-def hidden_shapes(monkeypatch, work):
-    """The shapes with an axis of 37, the hidden width, in the code that each device runs."""
-    jitted, texts = compiling._jitted, []
+def hidden_axis_sizes(monkeypatch, run):
+    """Calls `run`, and returns the axis sizes of the hidden activations on each device.
+
+    Those are the arrays in the compiled code that have an axis of 37, the hidden width.
+    """
+    make_jitted, hlo_texts = compiling._make_jitted, []
 
     def spy(function, *key):
         def call(*arrays):
             if function.__name__ in ("outputs", "metric_sums", "_run_chunk_as_placed"):
-                texts.append(jitted(function, *key).lower(*arrays).compile().as_text())
-            return jitted(function, *key)(*arrays)
+                hlo_texts.append(make_jitted(function, *key).lower(*arrays).compile().as_text())
+            return make_jitted(function, *key)(*arrays)
 
-        return call if not isinstance(jnp.zeros(()), jax.core.Tracer) else jitted(function, *key)
+        return (
+            call if not isinstance(jnp.zeros(()), jax.core.Tracer) else make_jitted(function, *key)
+        )
 
-    monkeypatch.setattr(compiling, "_jitted", spy)
-    work()
+    monkeypatch.setattr(compiling, "_make_jitted", spy)
+    run()
     monkeypatch.undo()
-    shapes = [tuple(map(int, s.split(","))) for s in re.findall(r"f32\[([\d,]+)\]", texts[0])]
+    shapes = [tuple(map(int, s.split(","))) for s in re.findall(r"f32\[([\d,]+)\]", hlo_texts[0])]
     return {size for shape in shapes if 37 in shape for size in shape}
 
 
 @pytest.mark.slow
-def test_each_device_computes_only_its_share(monkeypatch):
+def test_each_device_computes_only_its_shard(monkeypatch):
     model, params, x, y = problem((3, 37, 4), rows=800)
-    mesh, sizes = MESHES["explicit"], partial(hidden_shapes, monkeypatch)
+    mesh, sizes = MESHES["explicit"], partial(hidden_axis_sizes, monkeypatch)
     fit = partial(jaxnn.fit, model, params, x, y, key=KEY, epochs=1, mesh=mesh)
     assert max(sizes(lambda: jaxnn.predict(model, params, x, mesh=mesh))) == 200
     evaluate = partial(jaxnn.evaluate, model, params, x, y, mesh=mesh)
     assert max(sizes(evaluate)) == 200
-    for batch, share in [(None, 200), (400, 100)]:
-        assert max(sizes(partial(fit, batch_size=batch))) == share
+    for batch, rows_per_device in [(None, 200), (400, 100)]:
+        assert max(sizes(partial(fit, batch_size=batch))) == rows_per_device
     sweep = partial(jaxnn.sweep, model, x, y, key=KEY, epochs=1, repeats=28, mesh=mesh)
     found = sizes(sweep)
     assert 7 in found and 28 not in found

@@ -1,4 +1,4 @@
-"""Two real processes on loopback. Each runs this file as a script."""
+"""Tests multi-process JAX with two real processes on localhost. Each runs this file as a script."""
 
 import json
 import socket
@@ -27,14 +27,21 @@ def train(epochs, **options):
     return jaxnn.fit(model, params, x, y, key=KEY, epochs=epochs, **options)
 
 
-def results(mesh, share, checkpoint):
+def run_entry_points(mesh, own_batches, checkpoint):
+    """Returns the result of each entry point, as JSON data.
+
+    `own_batches(cut)` returns the slice of the batches that this process evaluates, where `cut` is
+    the index at which the batches are split between the two processes.
+    """
     model, params, x, y = problem()
     batches = [(x[i : i + 7], y[i : i + 7]) for i in range(0, 50, 7)]
-    names = {"metrics": ["accuracy", "confusion_matrix"], "mesh": mesh}
+    options = {"metrics": ["accuracy", "confusion_matrix"], "mesh": mesh}
     found = {
-        "evaluate": jaxnn.evaluate(model, params, x, y, **names),
-        "uneven": jaxnn.evaluate_batches(model, params, batches[share(1)], **names),
-        "one is empty": jaxnn.evaluate_batches(model, params, batches[share(0)], **names),
+        "evaluate": jaxnn.evaluate(model, params, x, y, **options),
+        "uneven": jaxnn.evaluate_batches(model, params, batches[own_batches(1)], **options),
+        "one process has no batches": jaxnn.evaluate_batches(
+            model, params, batches[own_batches(0)], **options
+        ),
         "predict": jaxnn.predict(model, params, x, mesh=mesh),
         "fit": train(2, mesh=mesh, checkpoint=checkpoint).history,
         "sweep": jaxnn.sweep(model, x, y, key=KEY, epochs=2, repeats=3, mesh=mesh).history,
@@ -51,9 +58,9 @@ def test_two_processes_agree_with_one_and_their_checkpoint_resumes(tmp_path):
     workers = [start_python(__file__, address, i, path, JAX_PLATFORMS="cpu") for i in range(2)]
     try:
         with jax.default_device(jax.devices("cpu")[0]):
-            alone = results(None, lambda cut: slice(None), None)
+            single_process = run_entry_points(None, lambda cut: slice(None), None)
         for worker in workers:
-            close(json.loads(output_of(worker).splitlines()[-1]), alone, atol=1e-5)
+            close(json.loads(output_of(worker).splitlines()[-1]), single_process, atol=1e-5)
     finally:
         for worker in workers:
             worker.kill()
@@ -65,9 +72,11 @@ def test_two_processes_agree_with_one_and_their_checkpoint_resumes(tmp_path):
 
 
 if __name__ == "__main__":
-    everywhere, me = jax.make_mesh((4,), ("rows",)), jax.process_index()
-    figures = results(everywhere, lambda cut: slice(cut, None) if me else slice(cut), sys.argv[3])
+    mesh, process = jax.make_mesh((4,), ("rows",)), jax.process_index()
+    results = run_entry_points(
+        mesh, lambda cut: slice(cut, None) if process else slice(cut), sys.argv[3]
+    )
     model, params, x, y = problem()
-    with pytest.raises(ValueError if me else RuntimeError, match=r"labels|process 1 failed"):
-        jaxnn.evaluate_batches(model, params, [(x, y + me)], mesh=everywhere)
-    print(json.dumps(figures))
+    with pytest.raises(ValueError if process else RuntimeError, match=r"labels|process 1 failed"):
+        jaxnn.evaluate_batches(model, params, [(x, y + process)], mesh=mesh)
+    print(json.dumps(results))

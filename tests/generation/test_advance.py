@@ -1,4 +1,4 @@
-"""Rule 28: `advance` over any split of a sequence equals the full pass."""
+"""Tests that `advance` over any split of a sequence equals one pass over the entire sequence."""
 
 import itertools
 
@@ -20,8 +20,8 @@ class Alibi(jaxnn.Attention):
         return scores - 0.3 * (queries[:, None, :, None] - keys[:, None, None, :])
 
 
-class Numbered(jaxnn.Composite):
-    """Reads its position, and runs one part twice."""
+class UsesPosition(jaxnn.Composite):
+    """A layer that reads its position in the sequence, and runs one sublayer twice."""
 
     def parts(self):
         return {"cell": jaxnn.GRU(4, 4)}
@@ -48,7 +48,7 @@ class CarriedSum(RunningSum):
 LAYERS = [
     jaxnn.LSTM(4, 4),
     jaxnn.Attention(4, 2, causal=True, rotary=20, qk_norm_eps=1e-3),
-    Numbered(),
+    UsesPosition(),
     jaxnn.Conv(4, 4, (3,), padding="causal", dilation=2),
     Alibi(4, 2, kv_heads=1, causal=True, window=3),
     jaxnn.AvgPool((3,), stride=1, padding="causal"),
@@ -57,7 +57,7 @@ LAYERS = [
     jaxnn.MaxPool((2,), stride=1, padding="causal"),
     jaxnn.Sequential([jaxnn.LayerNorm(4), jaxnn.Activation("tanh")]),
 ]
-WRAPS = [
+WRAPPERS = [
     lambda layer: layer,
     jaxnn.Residual,
     jaxnn.Remat,
@@ -67,15 +67,15 @@ WRAPS = [
 ]
 
 
-def in_pieces(model, params, values, cuts):
-    """`cuts[row]` are the steps at which that row's pieces begin and end."""
+def advance_in_segments(model, params, values, cuts):
+    """Runs `advance` on one segment at a time. `cuts[row]` has that row's segment bounds."""
     y, carry, rows = jnp.zeros_like(values), None, np.arange(len(values))[:, None]
     for starts, ends in itertools.pairwise(cuts.T):
         steps = starts[:, None] + np.arange(max(1, (ends - starts).max()))
-        piece = values[rows, steps.clip(max=TIME - 1)]
+        segment = values[rows, steps.clip(max=TIME - 1)]
         if (cuts != cuts[0]).any():
-            piece = jaxnn.Padded(piece, ends - starts)
-        outputs, carry = jaxnn.advance(model, params, piece, carry, room=TIME)
+            segment = jaxnn.Padded(segment, ends - starts)
+        outputs, carry = jaxnn.advance(model, params, segment, carry, room=TIME)
         assert all(len(leaf) == len(values) for leaf in jax.tree.leaves(carry))
         y = y.at[rows, steps].add(outputs, mode="drop")
     return y
@@ -83,25 +83,31 @@ def in_pieces(model, params, values, cuts):
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.breadth
-def test_pieces_equal_the_whole_in_value_and_gradient(seed):
+def test_segments_match_the_entire_sequence_in_value_and_gradient(seed):
     rng = np.random.default_rng(seed)
     layers = [LAYERS[seed // 2], LAYERS[rng.integers(len(LAYERS))]]
-    model = jaxnn.Sequential([WRAPS[rng.integers(len(WRAPS))](layer) for layer in layers])
-    params, (values, probe) = random_params(model), rng.normal(size=(2, 3, TIME, 4)).astype("f4")
-    if is_padded := seed % 2:
+    model = jaxnn.Sequential([WRAPPERS[rng.integers(len(WRAPPERS))](layer) for layer in layers])
+    params, (values, cotangent) = (
+        random_params(model),
+        rng.normal(size=(2, 3, TIME, 4)).astype("f4"),
+    )
+    is_padded = seed % 2 == 1
+    if is_padded:
         cuts = np.sort(np.pad(rng.integers(TIME + 1, size=(3, 3)), [(0, 0), (1, 0)]))
     else:
         cuts = np.tile([0, *np.sort(rng.choice(range(1, TIME), 2, replace=False)), TIME], (3, 1))
 
-    def whole(params, values):
+    def full_pass(params, values):
         return model.apply(params, jaxnn.Padded(values, cuts[:, -1]) if is_padded else values)
 
-    def results(function):
-        y, pull = jax.vjp(function, params, values)
-        return y, pull(probe)
+    def value_and_gradient(function):
+        y, vjp = jax.vjp(function, params, values)
+        return y, vjp(cotangent)
 
-    found = jax.jit(lambda: results(lambda p, v: in_pieces(model, p, v, cuts)))()
-    close(found, jax.jit(lambda: results(whole))(), rtol=2e-4, atol=2e-4)
+    found = jax.jit(
+        lambda: value_and_gradient(lambda p, v: advance_in_segments(model, p, v, cuts))
+    )()
+    close(found, jax.jit(lambda: value_and_gradient(full_pass))(), rtol=2e-4, atol=2e-4)
 
 
 @pytest.mark.slow
@@ -115,12 +121,12 @@ def test_rows_of_a_carry_are_reordered_and_restarted_by_tree_map(rng):
     close(y[1], model.apply(params, x[:, 3:])[0], atol=1e-4)
 
 
-def test_a_carry_made_by_hand_starts_a_recurrent_layer(rng):
+def test_a_handmade_carry_starts_a_recurrent_layer(rng):
     model = jaxnn.Sequential({"norm": jaxnn.RMSNorm(4), "cell": jaxnn.GRU(4, 4)})
     params, x = random_params(model), rng.normal(size=(2, 6, 4))
-    whole = model.apply(params, x)
-    carry = {"norm": None, "cell": {"hidden": whole[:, 2]}}
-    close(jaxnn.advance(model, params, x[:, 3:], carry)[0], whole[:, 3:], atol=1e-6)
+    full_pass = model.apply(params, x)
+    carry = {"norm": None, "cell": {"hidden": full_pass[:, 2]}}
+    close(jaxnn.advance(model, params, x[:, 3:], carry)[0], full_pass[:, 3:], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -136,14 +142,14 @@ def test_a_carry_made_by_hand_starts_a_recurrent_layer(rng):
         (jaxnn.BatchNorm(4), {"training": True}, "statistics"),
     ],
 )
-def test_what_cannot_go_in_pieces_is_refused(layer, options, message):
+def test_a_layer_that_cannot_run_in_segments_raises(layer, options, message):
     params, x, carry = random_params(layer), np.ones((2, 3, 4)), None
     with pytest.raises(ValueError, match=message):
         for _ in range(2):
             _, carry = jaxnn.advance(layer, params, x, carry, state=layer.init_state(), **options)
 
 
-def test_code_that_mixes_steps_is_refused_under_jit_too():
+def test_a_layer_that_mixes_time_steps_raises_under_jit_too():
     with pytest.raises(ValueError, match="advance of its own"):
         jax.jit(lambda x: jaxnn.advance(RunningSum(), {}, x))(np.ones((2, 3, 2)))
 
@@ -153,7 +159,7 @@ def test_training_turns_dropout_on():
     assert set(np.unique(y)) == {0, 2}
 
 
-def test_a_users_advance_decodes_one_step_at_a_time():
+def test_a_custom_advance_method_decodes_one_step_at_a_time():
     lengths = []
 
     class Spy(CarriedSum):
@@ -200,7 +206,7 @@ def test_an_encoder_decoder_generates_the_text_of_full_passes():
     assert len({tuple(row) for row in text.values.tolist()}) > 1
 
 
-def test_a_banned_id_does_not_hide_positions_that_a_step_gets_wrong():
+def test_a_huge_negative_logit_does_not_hide_wrong_positions_from_verification():
     class OwnPositions(jaxnn.Composite):
         def parts(self):
             return {"embed": jaxnn.Embedding(5, 5)}
@@ -216,11 +222,11 @@ def test_a_banned_id_does_not_hide_positions_that_a_step_gets_wrong():
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_prompts_get_no_logits_before_their_last_step():
+def test_no_logits_are_computed_for_a_prompt_before_its_last_token():
     model = jaxnn.transformer(50_000, 8, 1, 2)
     decode = jax.jit(lambda p, ids: jaxnn.generate(model, p, ids, steps=2))
-    program = decode.lower(jax.eval_shape(model.init, KEY), np.zeros((4, 512), "i4")).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 4 * 512 * 50_000 * 4 / 10
+    executable = decode.lower(jax.eval_shape(model.init, KEY), np.zeros((4, 512), "i4")).compile()
+    assert executable.memory_analysis().temp_size_in_bytes < 4 * 512 * 50_000 * 4 / 10
 
 
 @pytest.mark.slow
@@ -242,7 +248,7 @@ def test_the_guides_beam_search_finds_what_exhaustive_search_does():
 
 
 class Echo(jaxnn.Layer):
-    """Adds the input of 7 steps ago, which no short sample shows."""
+    """Adds the input from 7 time steps ago, which a trial on a short sequence would not reveal."""
 
     def forward(self, params, state, x, context):
         return x.at[:, 7:].add(x[:, :-7]), state
@@ -250,24 +256,24 @@ class Echo(jaxnn.Layer):
 
 UNPROVEN = {
     "echo": Echo(),
-    "if long": Formula(lambda x: x if x.shape[1] < 100 else x.cumsum(axis=1)),
-    "own numbers": Formula(lambda x: x + jnp.arange(x.shape[1])[None, :, None]),
-    "position alone": wired(lambda run, x: x + run.position[:, None, None]),
-    "length": wired(lambda run, x: x / x.shape[1]),
-    "before a part": wired(lambda run, x: run("a", x[:, ::-1]), a=jaxnn.Dense(4, 4)),
-    "after a part": wired(lambda run, x: run("a", x).cumsum(axis=1), a=jaxnn.Dense(4, 4)),
-    "once on a piece": wired(lambda run, x: run.once("a", x), a=jaxnn.Dense(4, 4)),
+    "mixes only long sequences": Formula(lambda x: x if x.shape[1] < 100 else x.cumsum(axis=1)),
+    "counts positions from zero": Formula(lambda x: x + jnp.arange(x.shape[1])[None, :, None]),
+    "adds only the first position": wired(lambda run, x: x + run.position[:, None, None]),
+    "uses the length": wired(lambda run, x: x / x.shape[1]),
+    "mixes before a sublayer": wired(lambda run, x: run("a", x[:, ::-1]), a=jaxnn.Dense(4, 4)),
+    "mixes after a sublayer": wired(lambda run, x: run("a", x).cumsum(axis=1), a=jaxnn.Dense(4, 4)),
+    "run.once on a segment": wired(lambda run, x: run.once("a", x), a=jaxnn.Dense(4, 4)),
 }
 
 
 @pytest.mark.parametrize("name", UNPROVEN)
-def test_code_that_is_not_proven_stepwise_is_refused_at_any_length(name):
+def test_code_not_proven_independent_across_time_steps_raises_at_any_length(name):
     model = UNPROVEN[name]
     with pytest.raises(ValueError, match=r"Traits\(stepwise=True\)"):
         jaxnn.advance(model, random_params(model), np.ones((2, 3, 4)))
 
 
-def test_a_single_number_is_carried_through_a_repeat_in_a_dict(rng):
+def test_a_scalar_in_a_dict_passes_through_a_repeat(rng):
     block = wired(
         lambda run, x: {"aux": x["aux"] + 1, "h": run("mix", x["h"])},
         mix=jaxnn.Attention(4, 2, causal=True),
@@ -284,7 +290,7 @@ def test_a_single_number_is_carried_through_a_repeat_in_a_dict(rng):
 
 
 @pytest.mark.parametrize("ids", [np.ones((2, 6), int), jaxnn.pad([[1] * 6, [2]])])
-def test_a_first_piece_that_is_longer_than_the_room_is_refused(ids):
+def test_a_first_segment_longer_than_room_raises(ids):
     model = jaxnn.transformer(3, 4, 2, 2)
     with pytest.raises(ValueError, match="room=5"):
         jaxnn.advance(model, random_params(model), ids, room=5)

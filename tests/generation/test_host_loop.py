@@ -1,4 +1,8 @@
-"""Decoding in stages, as for a large model on CPU, and `on_token`."""
+"""Tests the decoding loop that runs in Python, which has two uses.
+
+One is the `on_token` callback. The other is staging: on CPU, a large model runs as a series of
+separately compiled stages, so that its repeated block is compiled only once.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +10,7 @@ import numpy as np
 import pytest
 
 import jaxnn
-from jaxnn._backend.cpu import dense, staging
-from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._generation import matvec, sizes, staging
 from tests.generation.test_generate import (
     MODELS,
     PROMPTS,
@@ -23,37 +26,38 @@ DEEP = jaxnn.transformer(9, 8, 6, 2)
 ALL_MODELS = {
     "deep": DEEP,
     **MODELS,
-    "unchecked code": language_model(jaxnn.Repeat(jaxnn.Sequential([Gain(8), jaxnn.GRU(8, 8)]), 2)),
+    "custom layer": language_model(jaxnn.Repeat(jaxnn.Sequential([Gain(8), jaxnn.GRU(8, 8)]), 2)),
     "nested": language_model(jaxnn.Repeat(jaxnn.Repeat(jaxnn.Residual(jaxnn.GRU(8, 8)), 2), 2)),
 }
 
 
 @pytest.fixture
 def in_stages(monkeypatch):
-    """Turns staging on, and gives a list that gains an entry for each staged call."""
+    """Turns staging on for any model size, and returns a list that grows with each staged call."""
     if jax.default_backend() != "cpu":
         pytest.skip("only a CPU decodes in stages")
     calls, original = [], staging.StagedRunner.__call__
-    monkeypatch.setattr(cpu_rules, "decodes_in_stages", lambda _: True)
-    monkeypatch.setattr(cpu_rules, "is_read_in_halves", lambda inputs, _: inputs % 2 == 0)
+    monkeypatch.setattr(sizes, "decodes_in_stages", lambda _: True)
+    monkeypatch.setattr(matvec, "should_use_two_cores", lambda inputs, _: inputs % 2 == 0)
     monkeypatch.setattr(
         staging.StagedRunner, "__call__", lambda *arguments: calls.append(1) or original(*arguments)
     )
     return calls
 
 
-def lively_params(model):
+def large_params(model):
+    """Returns params that are large enough for the generated text to vary."""
     return jax.tree.map(lambda a: jnp.asarray(2 * a), random_params(model))
 
 
 @pytest.mark.parametrize("model", ALL_MODELS.values(), ids=ALL_MODELS)
 @pytest.mark.breadth
 @pytest.mark.slow
-def test_stages_give_the_text_of_full_passes_and_leave_the_params(model, in_stages):
-    params = lively_params(model)
+def test_stages_give_the_text_of_full_passes_and_leave_the_params_unchanged(model, in_stages):
+    params = large_params(model)
     text = jaxnn.generate(model, params, PROMPTS, steps=6)
     assert len(in_stages) == 7
-    same_bits(params, lively_params(model))
+    same_bits(params, large_params(model))
     assert as_lists(text) == by_full_passes(model, params, 6)
 
 
@@ -66,33 +70,33 @@ def test_a_seed_gives_the_same_tokens_in_stages_and_under_jit(prompts, in_stages
     assert in_stages
     in_stages.clear()
     ids = jaxnn.pad(prompts)
-    whole = jax.jit(lambda key: jaxnn.generate(DEEP, params, ids, key=key, **options))(KEY)
+    jitted = jax.jit(lambda key: jaxnn.generate(DEEP, params, ids, key=key, **options))(KEY)
     assert not in_stages
-    same_bits(staged, whole)
+    same_bits(staged, jitted)
 
 
 @pytest.mark.slow
-def test_neither_more_blocks_nor_other_lengths_compile_more(in_stages, compiles):
-    def programs(model, prompts, steps):
+def test_more_blocks_and_new_lengths_need_no_more_compilations(in_stages, compiles):
+    def count_compiles(model, prompts, steps):
         params = random_params(model)
         compiles.clear()
         jaxnn.generate(model, params, prompts, steps=steps)
         return len(compiles)
 
-    shallow = programs(jaxnn.transformer(11, 8, 3, 2), [[1, 2, 3]], 4)
-    assert 0 < programs(jaxnn.transformer(11, 8, 12, 2), [[1, 2, 3]], 4) <= shallow
-    assert programs(jaxnn.transformer(11, 8, 12, 2), [[1, 2, 3, 4, 5]], 7) == 0
+    shallow = count_compiles(jaxnn.transformer(11, 8, 3, 2), [[1, 2, 3]], 4)
+    assert 0 < count_compiles(jaxnn.transformer(11, 8, 12, 2), [[1, 2, 3]], 4) <= shallow
+    assert count_compiles(jaxnn.transformer(11, 8, 12, 2), [[1, 2, 3, 4, 5]], 7) == 0
 
 
 @pytest.mark.slow
-def test_given_inputs_in_stages(in_stages):
+def test_given_inputs_work_in_stages(in_stages):
     model = wired(
         lambda run, x: run("head", run("mix", run("embed", x["ids"])) + x["topic"][:, None]),
         embed=jaxnn.Embedding(9, 8),
         mix=jaxnn.Repeat(jaxnn.GRU(8, 8), 2),
         head=jaxnn.Dense(8, 9),
     )
-    params, topic = lively_params(model), jax.random.normal(KEY, (3, 8))
+    params, topic = large_params(model), jax.random.normal(KEY, (3, 8))
     text = jaxnn.generate(model, params, PROMPTS, steps=3, given={"topic": topic})
     assert in_stages
     likeliest = np.asarray(model.apply(params, {"ids": text, "topic": topic})).argmax(-1)
@@ -101,18 +105,18 @@ def test_given_inputs_in_stages(in_stages):
 
 
 def new_tokens(text, steps):
-    """What `on_token` should see."""
+    """Returns the ids that `on_token` should get at each step, with -1 for rows that have ended."""
     rows = [row[len(prompt) :] for row, prompt in zip(as_lists(text), PROMPTS, strict=True)]
     table = np.array([row + [-1] * (steps - len(row)) for row in rows]).T
     return table[(table >= 0).any(axis=1)].tolist()
 
 
-@pytest.mark.parametrize("name", ["recurrent", "unchecked code"])
+@pytest.mark.parametrize("name", ["recurrent", "custom layer"])
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.breadth
 @pytest.mark.slow
 def test_on_token_sees_each_step_and_changes_nothing(name, staged, monkeypatch):
-    monkeypatch.setattr(cpu_rules, "decodes_in_stages", lambda _: staged)
+    monkeypatch.setattr(sizes, "decodes_in_stages", lambda _: staged)
     model, seen = ALL_MODELS[name], []
     params, options = random_params(model), {"steps": 6, "key": KEY}
     options["stop"] = as_lists(jaxnn.generate(model, params, PROMPTS, **options))[0][5]
@@ -123,16 +127,16 @@ def test_on_token_sees_each_step_and_changes_nothing(name, staged, monkeypatch):
 
 
 @pytest.mark.slow
-def test_on_token_sees_only_the_right_tokens_of_a_model_that_cannot_step():
+def test_on_token_sees_only_the_final_tokens_if_the_text_is_recomputed():
     model, seen = language_model(RunningSum()), []
     params = random_params(model)
-    with pytest.warns(UserWarning, match="own code"):
+    with pytest.warns(UserWarning, match="a custom layer"):
         text = jaxnn.generate(model, params, PROMPTS, steps=4, on_token=seen.append)
     assert as_lists(text) == by_full_passes(model, params, 4)
     assert np.array(seen).tolist() == new_tokens(text, 4)
 
 
-def test_on_token_can_interrupt_and_is_refused_under_jit():
+def test_on_token_can_interrupt_and_raises_under_jit():
     model, params = jaxnn.Embedding(4, 4), {"weight": np.eye(4, dtype="f4")}
 
     def interrupt(ids):
@@ -142,15 +146,17 @@ def test_on_token_can_interrupt_and_is_refused_under_jit():
         jaxnn.generate(model, params, [[1]], steps=3, on_token=interrupt)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda p: jaxnn.generate(model, p, [[1]], steps=3, on_token=print))(params)
-    with pytest.raises(FloatingPointError):  # And not the KeyboardInterrupt.
+    with pytest.raises(FloatingPointError):  # This is raised before `interrupt` is called.
         jaxnn.generate(
             model, {"weight": np.full((4, 4), np.nan)}, [[1]], steps=3, on_token=interrupt
         )
 
 
-def test_one_row_reads_its_weights_in_halves_and_gives_the_same_text(in_stages, monkeypatch):
-    model, shapes, original = jaxnn.transformer(11, 8, 2, 2), [], dense.in_halves
-    monkeypatch.setattr(dense, "in_halves", lambda x, w: shapes.append(w.shape) or original(x, w))
+def test_a_single_prompt_uses_two_cores_and_gives_the_same_text(in_stages, monkeypatch):
+    model, shapes, original = jaxnn.transformer(11, 8, 2, 2), [], matvec.matvec_on_two_cores
+    monkeypatch.setattr(
+        matvec, "matvec_on_two_cores", lambda x, w: shapes.append(w.shape) or original(x, w)
+    )
     params = random_params(model)
     text = jaxnn.generate(model, params, [[3, 1, 4]], steps=5)
     assert (8, 8) in shapes

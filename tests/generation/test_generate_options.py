@@ -1,4 +1,4 @@
-"""Stops of several tokens, `process`, `carry`, and rows that `on_token` ends."""
+"""Tests the options of `generate` that steer the text: `stop`, `process`, `on_token`, `carry`."""
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,8 @@ MODEL = jaxnn.transformer(9, 8, 2, 2)
 PARAMS, PROMPTS = random_params(MODEL), [[3, 1, 4], [7]]
 
 
-def counting(ids, logits):
-    """Allows only the id after each row's last."""
+def count_up(ids, logits):
+    """Masks every logit except that of each row's last id plus one."""
     last = jnp.take_along_axis(ids.values, ids.lengths[:, None] - 1, axis=1)
     return jnp.where(jnp.arange(9)[None] == (last + 1) % 9, logits, -jnp.inf)
 
@@ -25,48 +25,50 @@ def generate(prompts=PROMPTS, **options):
 
 
 @pytest.mark.slow
-def test_a_stop_of_several_ids_ends_a_row_only_once_all_of_them_are_new():
-    def new(*stop):
-        rows = generate(process=counting, stop=list(stop))
+def test_a_stop_of_several_ids_ends_a_row_only_if_all_of_them_were_generated():
+    def new_tokens(*stop):
+        rows = generate(process=count_up, stop=list(stop))
         return [row[len(prompt) :] for row, prompt in zip(rows, PROMPTS, strict=True)]
 
-    assert new([6, 7]) == [[5, 6, 7], [8, 0, 1, 2, 3]]
-    assert new([6, 8]) == new([4, 5]) == [[5, 6, 7, 8, 0], [8, 0, 1, 2, 3]]
-    assert new([0, 1, 2], 6) == [[5, 6], [8, 0, 1, 2]]
+    assert new_tokens([6, 7]) == [[5, 6, 7], [8, 0, 1, 2, 3]]
+    assert new_tokens([6, 8]) == new_tokens([4, 5]) == [[5, 6, 7, 8, 0], [8, 0, 1, 2, 3]]
+    assert new_tokens([0, 1, 2], 6) == [[5, 6], [8, 0, 1, 2]]
 
 
 @pytest.mark.slow
-def test_a_changed_process_takes_effect_and_one_that_allows_nothing_raises():
+def test_process_sees_a_changed_closure_and_raises_if_it_allows_no_token():
     wanted = [2]
 
-    def only(ids, logits):
+    def allow_wanted(ids, logits):
         return jnp.where(jnp.arange(9)[None] == wanted[0], logits, -jnp.inf)
 
-    assert generate(process=only)[1] == [7, 2, 2, 2, 2, 2]
+    assert generate(process=allow_wanted)[1] == [7, 2, 2, 2, 2, 2]
     wanted[0] = 99
     with pytest.raises(FloatingPointError, match="allows no token"):
-        generate(process=only)
+        generate(process=allow_wanted)
 
 
 def test_on_token_ends_the_rows_that_it_marks():
-    rows = generate(process=counting, on_token=lambda ids: ids == 6)
+    rows = generate(process=count_up, on_token=lambda ids: ids == 6)
     assert rows == [[3, 1, 4, 5, 6], [7, 8, 0, 1, 2, 3]]
     with pytest.raises(ValueError, match="booleans"):
-        generate(process=counting, on_token=lambda ids: [True])
+        generate(process=count_up, on_token=lambda ids: [True])
 
 
 @pytest.mark.parametrize("is_staged", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.slow
-def test_a_carry_stands_for_the_text_before_and_stays_valid(is_staged, request):
+def test_a_carry_replaces_the_earlier_text_and_is_not_modified(is_staged, request):
     if is_staged:
         request.getfixturevalue("in_stages")
     before = [[5, 2], [8, 8, 6]]
     logits, carry = jaxnn.advance(MODEL, PARAMS, jaxnn.pad(before), room=12)
     close(logits, MODEL.apply(PARAMS, jaxnn.pad(before)), atol=1e-5)
-    kept = jax.tree.map(np.array, carry)
-    whole = generate([a + b for a, b in zip(before, PROMPTS, strict=True)])
-    assert generate(carry=carry) == [row[len(a) :] for row, a in zip(whole, before, strict=True)]
-    same_bits(carry, kept)
+    original = jax.tree.map(np.array, carry)
+    full_texts = generate([a + b for a, b in zip(before, PROMPTS, strict=True)])
+    assert generate(carry=carry) == [
+        row[len(a) :] for row, a in zip(full_texts, before, strict=True)
+    ]
+    same_bits(carry, original)
     with pytest.raises(ValueError, match="room"):
         jaxnn.generate(MODEL, PARAMS, PROMPTS, steps=12, carry=carry)
     with pytest.raises(ValueError, match="a row for each"):
@@ -81,9 +83,9 @@ def test_a_carry_stands_for_the_text_before_and_stays_valid(is_staged, request):
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"stop": [[1, 9]]}, "stop"),
         ({"prompts": [[9]]}, "9"),
-        ({"process": lambda ids, logits: logits[:, :3]}, "what process gives"),
+        ({"process": lambda ids, logits: logits[:, :3]}, "the result of process"),
     ],
 )
-def test_bad_options_are_named(options, message):
+def test_the_error_for_a_bad_option_names_it(options, message):
     with pytest.raises(ValueError, match=message):
         generate(**options)

@@ -1,4 +1,7 @@
-"""Two real processes train a sharded transformer from their own shares. Each runs this file."""
+"""Tests `per_process=True`, where each process loads only its own shard of every batch.
+
+Two real processes train a sharded transformer. Each runs this file as a script.
+"""
 
 import json
 import signal
@@ -24,11 +27,13 @@ MODEL, OPTIMIZER = jaxnn.transformer(64, 32, 1, 2, dropout=0.1), optax.sgd(0.1, 
 PARAMS = jax.tree.map(lambda leaf: leaf / 4, random_params(MODEL))
 
 
-def stream(share):
+def make_loader(process):
+    """Returns a loader of one process's half of each batch, or for None, of the full batches."""
+
     def batches(epoch):
-        for rows in (8, 8, 6):  # The last does not divide over the devices.
+        for rows in (8, 8, 6):  # The last batch does not divide evenly over the devices.
             ids = np.random.default_rng([epoch, rows]).integers(64, size=(rows, 5))
-            ids = ids if share is None else np.split(ids, 2)[share]
+            ids = ids if process is None else np.split(ids, 2)[process]
             yield ids[:, :-1], ids[:, 1:]
 
     return batches
@@ -39,11 +44,12 @@ def train(params, batches, **options):
     return jaxnn.fit_batches(MODEL, params, batches, **options)
 
 
-def figures(run):
-    sizes = jax.jit(lambda params: [abs(leaf).sum() for leaf in jax.tree.leaves(params)])(
+def summarize(run):
+    """Returns the history and the L1 norm of each param, as JSON data."""
+    norms = jax.jit(lambda params: [abs(leaf).sum() for leaf in jax.tree.leaves(params)])(
         run.params
     )
-    return jax.tree.map(lambda a: np.asarray(a).tolist(), [run.history, sizes])
+    return jax.tree.map(lambda a: np.asarray(a).tolist(), [run.history, norms])
 
 
 def launch(path, mode):
@@ -54,7 +60,7 @@ def launch(path, mode):
 
 
 @pytest.mark.slow
-def test_they_are_killed_resume_and_end_as_one_process_does(tmp_path):
+def test_killed_processes_resume_and_match_a_single_process(tmp_path):
     workers = launch(tmp_path / "run", "wait")
     try:
         while (line := workers[0].stdout.readline()) != "under way\n":
@@ -64,20 +70,22 @@ def test_they_are_killed_resume_and_end_as_one_process_does(tmp_path):
             worker.communicate()
         workers = launch(tmp_path / "run", "finish")
         with jax.default_device(jax.devices("cpu")[0]):
-            alone = figures(train(PARAMS, stream(None), validation=stream(None)))
+            single_process = summarize(
+                train(PARAMS, make_loader(None), validation=make_loader(None))
+            )
         for worker in workers:
             epochs, *result = json.loads(output_of(worker).splitlines()[-1])
             assert epochs == [2, 3]
-            close(result, alone, rtol=1e-4)
+            close(result, single_process, rtol=1e-4)
     finally:
         for worker in workers:
             worker.kill()
 
 
 if __name__ == "__main__":
-    me, mesh, epochs = jax.process_index(), jax.make_mesh((4,), ("rows",)), []
-    layout = jaxnn.shardings(MODEL, mesh)
-    sharded = jax.jit(lambda: PARAMS, out_shardings=layout)()
+    process, mesh, epochs = jax.process_index(), jax.make_mesh((4,), ("rows",)), []
+    shardings = jaxnn.shardings(MODEL, mesh)
+    sharded = jax.jit(lambda: PARAMS, out_shardings=shardings)()
 
     def on_report(epoch, _):
         epochs.append(epoch)
@@ -86,14 +94,19 @@ if __name__ == "__main__":
             time.sleep(120)
 
     options = {"checkpoint": sys.argv[3], "checkpoint_every": 1, "on_report": on_report}
-    run = train(sharded, stream(me), validation=stream(me), per_process=True, **options)
+    run = train(
+        sharded, make_loader(process), validation=make_loader(process), per_process=True, **options
+    )
     assert run.params[0]["weight"].addressable_shards[0].data.size == 64 * 32 // 4
-    whole = list(stream(me)(0))
+    own_batches = list(make_loader(process)(0))
     for batches, message in [
-        (whole[: 3 - me], "process 1 has no more batches"),
-        ([whole[0], whole[2 * me]], "the same shape at each step"),
-        ([whole[0], (whole[0][0], whole[0][1] + 64 * me)], "labels|process 1 failed"),
+        (own_batches[: 3 - process], "process 1 has no more batches"),
+        ([own_batches[0], own_batches[2 * process]], "the same shape at each step"),
+        (
+            [own_batches[0], (own_batches[0][0], own_batches[0][1] + 64 * process)],
+            "labels|process 1 failed",
+        ),
     ]:
         with pytest.raises((ValueError, RuntimeError), match=message):
             train(sharded, batches, per_process=True)
-    print(json.dumps([epochs, *figures(run)]))
+    print(json.dumps([epochs, *summarize(run)]))
