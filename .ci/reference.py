@@ -1,4 +1,8 @@
-"""Tells mkdocstrings what it cannot see: layers are dataclasses, and `>>>` starts an example."""
+"""A griffe extension that gives the API reference what static analysis of the source misses.
+
+Layers are dataclasses without a decorator, the training functions get their options at import
+time, and docstring examples have no `Examples:` heading.
+"""
 
 import importlib
 import inspect
@@ -8,19 +12,22 @@ import griffe
 
 
 class Reference(griffe.Extension):
+    """The hooks that griffe calls for each class and function that mkdocstrings documents."""
+
     def on_class_instance(self, *, cls: griffe.Class, **_: object) -> None:
+        """Marks each layer as a dataclass, so that its fields are shown as its signature."""
         if cls.path.startswith("jaxnn.layers.") and cls.bases:
             name = griffe.ExprName("dataclasses.dataclass")
             cls.decorators.append(griffe.Decorator(name, lineno=None, endlineno=None))
 
     def on_function_instance(self, *, func: griffe.Function, **_: object) -> None:
-        """The options of training are declared once, and join each signature at import."""
-        if any(str(decorator.value) == "takes_options" for decorator in func.decorators):
+        """Uses the run-time signature and docstring of a function that has `takes_options`."""
+        if any(str(decorator.value).startswith("takes_options(") for decorator in func.decorators):
             function = getattr(importlib.import_module("jaxnn"), func.name)
             func.docstring.value = inspect.getdoc(function)
             _mark_examples(func)
             func.parameters = griffe.Parameters(
-                *map(_parameter, inspect.signature(function).parameters.values())
+                *map(_to_griffe_parameter, inspect.signature(function).parameters.values())
             )
 
     def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
@@ -28,12 +35,13 @@ class Reference(griffe.Extension):
 
 
 def _mark_examples(obj: griffe.Object) -> None:
+    """Puts the `>>>` example at the end of a docstring under an `Examples:` heading."""
     if obj.docstring and "\n>>>" in obj.docstring.value:
         text, example = obj.docstring.value.split("\n>>>", 1)
         obj.docstring.value = f"{text}\nExamples:\n{textwrap.indent('>>>' + example, '    ')}"
 
 
-def _parameter(parameter: inspect.Parameter) -> griffe.Parameter:
+def _to_griffe_parameter(parameter: inspect.Parameter) -> griffe.Parameter:
     default = getattr(parameter.default, "__name__", repr(parameter.default))
     return griffe.Parameter(
         parameter.name,

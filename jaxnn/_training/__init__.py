@@ -1,1 +1,4 @@
-"""Training. To read it, follow `fit.py`, `driver.py`, `loop.py` and `step.py`, in that order."""
+"""Training: `fit`, `fit_batches`, `sweep` and `train_step`.
+
+Start reading at `fit.py`, and continue with `driver.py`, `loop.py` and `step.py`.
+"""

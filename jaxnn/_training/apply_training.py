@@ -1,4 +1,6 @@
-"""`apply_training` and `apply_with_extras`: a model as training runs it."""
+"""Runs a model in training mode, for users who write their own training loop."""
+
+from __future__ import annotations
 
 import jax
 
@@ -15,22 +17,23 @@ from jaxnn._model.function import Model, as_layer
 def apply_training(
     model: Model, params: Params, x: Inputs, *, key: Array | None = None, state: State = None
 ) -> OutputsAndState:
-    """Runs a model as training does, for a loop of your own. Like `jax.jit`, it keeps its trace.
+    """Runs a model in training mode, and returns its outputs and its new state.
 
-    Dropout is on, and batch norm uses the batch's statistics.
+    Dropout is on, and batch norm uses the statistics of the batch. As with `jax.jit`, the model is
+    traced once per input shape, so later changes to a global variable have no effect.
 
     Args:
-        model: A `Layer`.
+        model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
-        x: An array, a `Padded`, or a dict of them.
-        key: For dropout, and for layers that sample. Use a fresh one for each step.
+        x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a dict of them.
+        key: The random key for dropout and other random layers. Use a new key for each step.
         state: The running statistics, if the model has any.
 
     Returns:
-        The outputs, as `apply` gives them, and the new state.
+        The outputs, in the same form as those of `model.apply`, and the new running statistics.
 
     Raises:
-        ValueError: A layer adds a loss, which needs `apply_with_extras`.
+        ValueError: If a layer adds an auxiliary loss. Use `apply_with_extras` for such a model.
 
     >>> from jaxnn import BatchNorm
     >>> norm = BatchNorm(1, momentum=0.5)
@@ -38,8 +41,9 @@ def apply_training(
     >>> y.round().tolist(), state["mean"].tolist()
     ([[-1.0], [1.0]], [1.0])
     """
-    y, state, added = _applied(model, params, x, key, state, training=True)
-    if dropped := [*added.losses, *added._lost]:
+    y, state, added = _apply_and_collect(model, params, x, key, state, training=True)
+    dropped = [*added.losses, *added._lost]  # `_lost` names extras that could not be collected.
+    if dropped:
         raise ValueError(
             f"a layer adds {dropped[0]!r}, which apply_training would drop. Use apply_with_extras, "
             "and add the mean of each of extras.losses to your objective."
@@ -57,11 +61,19 @@ def apply_with_extras(
     state: State = None,
     training: bool = True,
 ) -> tuple[Inputs, State, Extras]:
-    """`apply_training` with the losses and logs that layers add, or `apply` if not `training`.
+    """Runs a model, and also returns the auxiliary losses and logs that its layers add.
+
+    Args:
+        model: A `Layer`, or a pure function `(params, x) -> outputs`.
+        params: The model's parameters.
+        x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a dict of them.
+        key: The random key for dropout and other random layers. Use a new key for each step.
+        state: The running statistics, if the model has any.
+        training: True runs the model like `apply_training`, and False like `model.apply`.
 
     Returns:
-        The outputs, the new state, and an object with the dicts `.losses` and `.logs`. A loss is
-        a scalar or has one value for each row, as it was added.
+        The outputs, the new state, and an object with the dicts `.losses` and `.logs`. Each loss
+        keeps the shape with which it was added: `()` or `(batch,)`.
 
     >>> from jaxnn import Layer
     >>> class Small(Layer):
@@ -71,12 +83,14 @@ def apply_with_extras(
     >>> apply_with_extras(Small(), {}, [[1.0, -2.0]])[2].losses["size"].tolist()
     [3.0]
     """
-    y, new_state, added = _applied(model, params, x, key, state, checks.flag("training", training))
+    y, new_state, added = _apply_and_collect(
+        model, params, x, key, state, checks.flag("training", training)
+    )
     extras.check(added, len(jax.tree.leaves(y)[0]))
     return y, new_state if training else state, added
 
 
-def _applied(
+def _apply_and_collect(
     model: Model, params: Params, x: Inputs, key: Array | None, state: State, training: bool
 ) -> tuple[Inputs, State, Extras]:
     layer = as_layer(model)

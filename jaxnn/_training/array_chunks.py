@@ -1,4 +1,8 @@
-"""The chunks for a data set that is given as arrays: shuffled epochs, with reports between them."""
+"""Cuts a data set of arrays into shuffled batches, and groups the batches into chunks.
+
+A chunk is a series of training steps that the device runs in one compiled call. A report is one
+item of the training history, usually made at the end of an epoch. A row is one example.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -16,168 +20,214 @@ from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._training import chunk as chunks
 from jaxnn._training import progress
-from jaxnn._training.chunk import Amount, Chunk, Dataset, Pace, Segments, report_chunk
-from jaxnn._training.placement import Placement
-from jaxnn._training.run import Counts, Position
+from jaxnn._training.chunk import (
+    Chunk,
+    ChunkSize,
+    DeviceData,
+    Intervals,
+    StepLimit,
+    make_report_chunk,
+)
+from jaxnn._training.placement import DevicePlacement
+from jaxnn._training.run import Counters, DataPosition
 from jaxnn._training.setup import Setup
-from jaxnn._training.shuffle import permutation, shuffled
+from jaxnn._training.shuffle import apply_permutations, sample_permutation
 
-Seeds = tuple[Array, Array]  # A run's shuffle key, and the number of its first epoch.
+ShuffleSeed = tuple[Array, Array]  # A run's shuffle key and the number of its first epoch.
 
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
-    """How an epoch is cut into batches."""
+    """The sizes that determine how an epoch is cut into batches."""
 
-    rows: int
-    size: int
-    padded_size: int  # With the padding rows that make equal shards for the devices.
+    num_rows: int  # In the data set.
+    size: int  # The batch size.
+    padded_size: int  # The batch size after padding to a multiple of the number of devices.
     drop_last: bool
 
-    def steps_from(self, row: int) -> int:
-        """The batches from this row to the end of the epoch."""
-        left = max(0, self.rows - row)
+    def steps_left(self, row: int) -> int:
+        """Returns the number of batches from position `row` to the end of the epoch."""
+        left = max(0, self.num_rows - row)
         return left // self.size if self.drop_last else -(-left // self.size)
 
-    def last_size(self, row: int) -> int:
-        """The rows of the last of those batches, or 0 if it is a full one."""
-        return 0 if self.drop_last else (self.rows - row) % self.size
+    def short_size(self, row: int) -> int:
+        """Returns the size of the epoch's last batch when starting at `row`, or 0 if it is full."""
+        return 0 if self.drop_last else (self.num_rows - row) % self.size
 
-    def positions(self, start: Position, steps: int) -> np.ndarray:
-        """The position before each of so many steps, and after the last."""
+    def positions(self, start: DataPosition, steps: int) -> np.ndarray:
+        """Returns the `DataPosition` before each step and after the last: `(steps + 1, 3)`."""
         taken = np.arange(steps + 1)
-        epochs, step = np.divmod(taken - self.steps_from(start.row), self.steps_from(0))
-        first = [0 * taken + start.epoch, start.step + taken, start.row + taken * self.size]
-        later = [start.epoch + 1 + epochs, step, step * self.size]
-        return np.where(epochs < 0, first, later).T.astype(np.int32)
+        # `epochs` is negative for the steps that finish the epoch of `start`.
+        epochs, step = np.divmod(taken - self.steps_left(start.row), self.steps_left(0))
+        start_epoch = np.full_like(taken, start.epoch)
+        in_first_epoch = [start_epoch, start.step + taken, start.row + taken * self.size]
+        in_later_epochs = [start.epoch + 1 + epochs, step, step * self.size]
+        return np.where(epochs < 0, in_first_epoch, in_later_epochs).T.astype(np.int32)
 
 
 class ArrayChunks:
-    """Fills chunks from `setup.train`. `on_device` is that data, unless it stays on the host.
+    """The source of chunks for `fit` and `sweep`.
 
-    Rows are shuffled for a block of many steps at once, and each chunk takes a part of the block.
+    The shuffled row indices are computed for a block of many training steps at once. Each chunk
+    then covers a slice of that block.
+
+    Args:
+        setup: The fixed configuration of the run, which includes the training data.
+        device_data: The training data on the device, or None if it is too large and stays on the
+            host. Each block's batches are then gathered on the host and sent to the device.
     """
 
-    def __init__(self, setup: Setup, on_device: Dataset | None) -> None:
-        self.setup, self.options, self.on_device = setup, setup.options, on_device
-        rows, size, mesh = setup.train.size, setup.batch_size, setup.placement.row_mesh
+    def __init__(self, setup: Setup, device_data: DeviceData | None) -> None:
+        self.setup, self.options, self.device_data = setup, setup.options, device_data
+        rows, size, mesh = setup.train_data.size, setup.batch_size, setup.placement.row_mesh
         padded_size = devices.round_up_to_shards(size, mesh) if setup.pads_batches else size
         self.batching = Batching(rows, size, padded_size, self.options.drop_last)
-        self.block_steps = tuning.shuffled_steps(rows, size, setup.placement.runs)
-        if on_device is None:
-            self.on_host = setup.train.map(devices.to_host_if_on_device)
-            fitting = batches.piece_rows(setup.train) // (size * setup.placement.runs)
-            self.block_steps = max(1, min(self.block_steps, fitting))
+        self.block_steps = tuning.shuffled_steps(rows, size, setup.placement.num_runs)
+        if device_data is None:
+            self.host_data = setup.train_data.map(devices.to_host_if_on_device)
+            max_rows = batches.piece_rows(setup.train_data)  # To send to the device at once.
+            max_steps = max_rows // (size * setup.placement.num_runs)
+            self.block_steps = max(1, min(self.block_steps, max_steps))
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.batching.steps_from(0)
+        return self.batching.steps_left(0)
 
     @property
     def _is_full_batch(self) -> bool:
-        return self.batching.size == self.batching.rows
+        return self.batching.size == self.batching.num_rows
 
     @property
     def first_batch(self) -> Rows:
-        """The shapes and dtypes of a batch of the full size."""
+        """The shapes and dtypes of a batch that is not short."""
         if self._is_full_batch:
-            return abstract_like(jax.eval_shape(Dataset.whole, self.on_device))
-        batch = abstract_with_rows(self.setup.train, self.batching.padded_size)
+            return abstract_like(jax.eval_shape(DeviceData.all_rows, self.device_data))
+        batch = abstract_with_rows(self.setup.train_data, self.batching.padded_size)
         real = jax.ShapeDtypeStruct((batch.size,), np.bool_)
         return batch._replace(real=real) if self._has_padding_rows(0) else batch
 
     def _has_padding_rows(self, first_row: int) -> bool:
         batching = self.batching
-        is_uneven = batching.last_size(first_row) or batching.padded_size != batching.size
+        is_uneven = batching.short_size(first_row) or batching.padded_size != batching.size
         return self.setup.pads_batches and bool(is_uneven)
 
-    def start(self) -> tuple[np.ndarray, Position]:
-        """The epochs of earlier calls, and the place in the next one at which they stopped."""
-        start, size = self.setup.start, self.batching.size
-        epochs = -(-start.steps // self.steps_per_epoch)
-        epochs = devices.to_host(start.progress.get("epoch", epochs))
-        step = progress.number_in(start.progress, "epoch_step") or 0
-        row = progress.number_in(start.progress, "row") or step * size
+    def start_position(self) -> tuple[np.ndarray, DataPosition]:
+        """Returns how many epochs earlier calls completed, and where in the next they stopped."""
+        args, size = self.setup.args, self.batching.size
+        epochs = -(-args.previous_steps // self.steps_per_epoch)
+        epochs = devices.to_host(args.progress.get("epoch", epochs))
+        step = progress.get_int(args.progress, "epoch_step") or 0
+        row = progress.get_int(args.progress, "row") or step * size
         if self._is_full_batch:
-            return epochs, Position()
-        if not self.batching.steps_from(row):
-            return epochs + 1, Position()
-        return epochs, Position(0, -(-row // size), row)
+            return epochs, DataPosition()
+        if not self.batching.steps_left(row):
+            return epochs + 1, DataPosition()
+        return epochs, DataPosition(0, -(-row // size), row)
 
     def chunks(
-        self, counts: Counts, seeds: Seeds, pace: Pace, most_reports: int, *, inline: bool
+        self,
+        counters: Counters,
+        seed: ShuffleSeed,
+        step_limit: StepLimit,
+        max_reports: int,
+        *,
+        reports_inline: bool,
     ) -> Iterator[Chunk]:
-        """All the chunks from these counts to the end of training.
+        """Yields every chunk from the run's current position to the end of training.
 
         Args:
-            counts: How far the run has come.
-            seeds: Its `shuffle_key` and `first_epoch`.
-            pace: Limits the steps in each chunk.
-            most_reports: The most segments in a chunk.
-            inline: Whether a report may follow steps in one chunk. Otherwise it gets its own.
+            counters: How far the run has come.
+            seed: Determines the order of the rows in each epoch.
+            step_limit: The maximum number of steps in a chunk. The caller updates it between
+                chunks.
+            max_reports: The maximum number of intervals, and so of reports, in a chunk.
+            reports_inline: Whether one chunk may hold both steps and reports. If False, each report
+                gets a separate chunk.
         """
-        schedule, (reports, position, steps) = self.setup.schedule, counts
-        while reports < schedule.reports:
-            block, length = self._block(position, seeds, steps)
+        schedule, (reports_done, position, steps) = self.setup.schedule, counters
+        while reports_done < schedule.num_reports:
+            block, length = self._make_block(position, seed, steps)
+            # `due[i]` is the number of reports that must exist before the block's step i.
             due = schedule.reports_due(
                 block.positions[:, 0], steps + np.arange(len(block.positions))
             )
-            first = 0
-            while reports < schedule.reports and (first < length or reports < due[first]):
-                if reports < due[first] and not inline:
-                    at = Position(*block.positions[first])
-                    chunk = report_chunk(at, validates=schedule.is_validated(reports))
+            first = 0  # The block's first step that no chunk has covered yet.
+            while reports_done < schedule.num_reports:
+                is_report_due = reports_done < due[first]
+                if first >= length and not is_report_due:
+                    break
+                if is_report_due and not reports_inline:
+                    validates = schedule.is_validated(reports_done)
+                    report_position = DataPosition(*block.positions[first])
+                    chunk = make_report_chunk(report_position, validates=validates)
                 else:
-                    goal = schedule.next_return_to_host(reports) if inline else reports + 1
-                    stop = min(length, first + pace.steps, int(np.searchsorted(due, goal)))
-                    stop = first if reports < due[first] else stop
-                    chunk = self._part(block, due, first, stop, reports, most_reports, inline)
+                    report_limit = reports_done + 1
+                    if reports_inline:
+                        report_limit = schedule.next_return_to_host(reports_done)
+                    step_at_report_limit = int(np.searchsorted(due, report_limit))
+                    stop = min(length, first + step_limit.steps, step_at_report_limit)
+                    stop = first if is_report_due else stop
+                    chunk = self._slice_block(
+                        block, due, first, stop, reports_done, max_reports, reports_inline
+                    )
                 yield chunk
-                first, reports = first + chunk.amount.steps, reports + len(chunk.amount.reports)
-            position, steps = Position(*block.positions[first].tolist()), steps + first
+                first += chunk.size.steps
+                reports_done += len(chunk.size.reports)
+            position, steps = DataPosition(*block.positions[first].tolist()), steps + first
 
-    def _block(self, start: Position, seeds: Seeds, steps: int) -> tuple[Chunk, int]:
-        """A chunk with the data of many steps but no schedule yet, and how many it has."""
+    def _make_block(self, start: DataPosition, seed: ShuffleSeed, steps: int) -> tuple[Chunk, int]:
+        """Returns a chunk with data but no `intervals` yet, and its number of steps."""
         batching, placement, length = self.batching, self.setup.placement, self.block_steps
         positions = batching.positions(start, length)
-        if self._is_full_batch:  # The order within the only batch means nothing.
-            return Chunk(positions, self.on_device), length
-        if batching.last_size(start.row) != batching.last_size(0):  # The batch size has changed.
-            length = min(length, batching.steps_from(start.row))
-        data, index = self.on_device, compiled(_row_numbers, placement, batching)(seeds, positions)
+        if self._is_full_batch:  # The order of the rows within a single batch is irrelevant.
+            return Chunk(positions, self.device_data), length
+        # If the run resumed mid-epoch with a new batch size, this epoch's short batch has a
+        # different size from later ones. A chunk supports only one such size.
+        if batching.short_size(start.row) != batching.short_size(0):
+            length = min(length, batching.steps_left(start.row))
+        data = self.device_data
+        index = compiled(_shuffled_indices, placement, batching)(seed, positions)
         if data is None:
-            data, index = self._gathered(devices.to_host(index))
+            data, index = self._gather_on_host(devices.to_host(index))
         if self._has_padding_rows(start.row):
             return Chunk(positions, data, index, self._batch_sizes(positions)), length
-        return Chunk(positions, data, index, short_batch=batching.last_size(start.row)), length
+        return Chunk(
+            positions, data, index, short_batch_size=batching.short_size(start.row)
+        ), length
 
     def _batch_sizes(self, positions: np.ndarray) -> np.ndarray:
-        return np.minimum(self.batching.size, self.batching.rows - positions[:-1, 2])
+        """Returns the number of rows in each step's batch, not counting padding rows."""
+        return np.minimum(self.batching.size, self.batching.num_rows - positions[:-1, 2])
 
-    def _gathered(self, index: np.ndarray) -> tuple[Dataset, Array]:
-        """These rows of the host's as a stack of batches, and each step's number in that stack."""
+    def _gather_on_host(self, index: np.ndarray) -> tuple[DeviceData, Array]:
+        """Gathers the rows at `index` on the host, and sends them to the device.
+
+        Returns:
+            A stack of batches, and for each step the index of its batch in the stack.
+        """
         placement, size = self.setup.placement, index.shape[-1]
-        stack = self.on_host.map(lambda array: to_jax_dtype(array[index.reshape(-1, size)]))
-        is_even = placement.row_mesh is not None and not size % devices.num_shards(
-            placement.row_mesh
-        )
-        spec = PartitionSpec(None, devices.BATCH_AXIS) if is_even else devices.WHOLE
-        numbers = np.arange(index.size // size, dtype=np.int32).reshape(index.shape[:-1])
-        return Dataset(devices.place(stack, placement.mesh, spec)), placement.place(numbers)
+        stack = self.host_data.map(lambda array: to_jax_dtype(array[index.reshape(-1, size)]))
+        mesh = placement.row_mesh
+        divides_evenly = mesh is not None and not size % devices.num_shards(mesh)
+        spec = PartitionSpec(None, devices.BATCH_AXIS) if divides_evenly else devices.WHOLE
+        batch_index = np.arange(index.size // size, dtype=np.int32).reshape(index.shape[:-1])
+        return DeviceData(devices.place(stack, placement.mesh, spec)), placement.place(batch_index)
 
-    def _part(
+    def _slice_block(
         self,
         block: Chunk,
         due: np.ndarray,
         first: int,
         stop: int,
-        reports: int,
-        room: int,
-        inline: bool,
+        reports_done: int,
+        max_intervals: int,
+        reports_inline: bool,
     ) -> Chunk:
-        """The block's steps from `first` to `stop`, or to where `room` segments end.
+        """Returns the chunk for the block's steps `first` to `stop`, split into intervals.
 
-        `due` counts the reports that are due at each position, and `reports` those made so far.
+        An interval ends at a report, at an epoch's short batch, or at `stop`. The chunk ends early
+        if it would have more than `max_intervals`. `due` counts the reports that are due at each
+        position of the block, and `reports_done` counts the reports made so far.
         """
         schedule, sizes = self.setup.schedule, self._batch_sizes(block.positions)
         if first == stop:  # Only a report is left to make.
@@ -185,43 +235,53 @@ class ArrayChunks:
         else:
             ends = np.arange(first + 1, stop + 1)
             has_report = (
-                inline & (due[ends] > due[ends - 1]) & (due[ends] <= schedule.regular_reports)
+                reports_inline
+                & (due[ends] > due[ends - 1])
+                & (due[ends] <= schedule.num_regular_reports)
             )
-            is_short = sizes[ends - 1] == block.short_batch
-            chosen = np.flatnonzero(has_report | is_short | (ends == stop))[:room]
+            is_short = sizes[ends - 1] == block.short_batch_size
+            chosen = np.flatnonzero(has_report | is_short | (ends == stop))[:max_intervals]
             ends, has_report, is_short = ends[chosen], has_report[chosen], is_short[chosen]
-        segments = Segments(np.int32(first), np.int32(len(ends)))
-        # A GPU waits for the host to test each bound, so it gets none if each step is an epoch.
-        each_step_reports = self._is_full_batch and self.options.epochs and inline and first < stop
+        intervals = Intervals(np.int32(first), np.int32(len(ends)))
+        # A GPU waits for the host each time it tests a loop bound. If every step is a full epoch
+        # with a report, the bounds are implied, so they are left out.
+        each_step_reports = (
+            self._is_full_batch and self.options.epochs and reports_inline and first < stop
+        )
         if not (each_step_reports and self.setup.unroll > 1):
-            is_validated = schedule.is_validated(reports + has_report.cumsum() - 1)
+            is_validated = schedule.is_validated(reports_done + has_report.cumsum() - 1)
             kinds = np.where(is_validated, chunks.REPORT, chunks.REPORT_WITHOUT_VALIDATION)
-            segments = segments._replace(
-                bounds=_padded([first, *ends.tolist()], room + 1),
-                ends_short=_padded(is_short, room) if block.short_batch else None,
-                reports=_padded(kinds * has_report, room) if inline else None,
+            intervals = intervals._replace(
+                bounds=_zero_pad([first, *ends.tolist()], max_intervals + 1),
+                ends_short=_zero_pad(is_short, max_intervals) if block.short_batch_size else None,
+                reports=_zero_pad(kinds * has_report, max_intervals) if reports_inline else None,
             )
-        stop, with_report = int(ends[-1]), tuple(np.flatnonzero(has_report).tolist())
-        amount = Amount(stop - first, int(sizes[first:stop].sum()), with_report)
-        return dataclasses.replace(block, segments=segments, validates=inline, amount=amount)
+        stop, report_intervals = int(ends[-1]), tuple(np.flatnonzero(has_report).tolist())
+        size = ChunkSize(stop - first, int(sizes[first:stop].sum()), report_intervals)
+        return dataclasses.replace(block, intervals=intervals, validates=reports_inline, size=size)
 
 
-def _padded(values: np.ndarray | list[int], length: int) -> np.ndarray:
+def _zero_pad(values: np.ndarray | list[int], length: int) -> np.ndarray:
     array = np.zeros(length, np.int32)
     array[: len(values)] = values
     return array
 
 
-def _row_numbers(placement: Placement, batching: Batching, seeds: Seeds, positions: Array) -> Array:
-    """The shuffled rows of each step. A batch that is too small repeats its last row."""
+def _shuffled_indices(
+    placement: DevicePlacement, batching: Batching, seed: ShuffleSeed, positions: Array
+) -> Array:
+    """Returns each step's shuffled row indices. A short batch repeats its last row."""
 
-    def of_run(seeds: Seeds, positions: Array) -> Array:
-        (key, first_epoch), (epoch, _, row) = seeds, positions.T
-        count = -(-len(positions) // batching.steps_from(0)) + 1
-        epochs = first_epoch + epoch[0] + jnp.arange(count, dtype=jnp.int32)
-        orders = jax.lax.map(lambda epoch: permutation(jax.random.fold_in(key, epoch)), epochs)
-        stop = row + jnp.minimum(batching.size, batching.rows - row)
-        places = jax.vmap(batches.batch_positions, (0, None, 0))(row, batching.padded_size, stop)[0]
-        return shuffled(orders[epoch - epoch[0]], places, batching.rows)
+    def for_one_run(seed: ShuffleSeed, positions: Array) -> Array:
+        (key, first_epoch), (epoch, _, row) = seed, positions.T
+        num_epochs = -(-len(positions) // batching.steps_left(0)) + 1
+        epochs = first_epoch + epoch[0] + jnp.arange(num_epochs, dtype=jnp.int32)
+        permutations = jax.lax.map(
+            lambda epoch: sample_permutation(jax.random.fold_in(key, epoch)), epochs
+        )
+        stop = row + jnp.minimum(batching.size, batching.num_rows - row)
+        get_offsets = jax.vmap(batches.batch_positions, (0, None, 0))
+        offsets, _ = get_offsets(row, batching.padded_size, stop)
+        return apply_permutations(permutations[epoch - epoch[0]], offsets, batching.num_rows)
 
-    return placement.each_run(of_run, seeds, positions[:-1])
+    return placement.map_runs(for_one_run, seed, positions[:-1])

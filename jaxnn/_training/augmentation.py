@@ -1,4 +1,4 @@
-"""Calls the user's `augment` on a batch, and checks what it gives."""
+"""Applies the user's `augment` function to a training batch, and checks its result."""
 
 import dataclasses
 
@@ -12,18 +12,28 @@ from jaxnn._training.options import Augment
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
+    """A wrapper of `augment(key, x, y) -> (x, y)` that hides padding and masked rows from it.
+
+    A masked row is an example of weight 0, which may hold any values, including NaN.
+    """
+
     function: Augment
-    keeps_masked_rows: bool = False  # Whether the model may read rows of weight 0 on purpose.
+    keeps_masked_rows: bool = False  # Whether the model may read masked rows on purpose.
 
     def __call__(self, batch: Rows, key: Array) -> Rows:
         x, y = padded.zero_padding((batch.x, batch.y))
-        if stand_in := masking.stand_in_row(batch):  # It may mix rows, and a masked one may be NaN.
-            whole, others = not self.keeps_masked_rows, (stand_in.x, stand_in.y)
-            x, y = masking.replace_masked_rows((x, y), batch.weights, others, whole=whole)
+        # `augment` may mix rows, as mixup does, which would spread a NaN from a masked row.
+        if placeholder := masking.stand_in_row(batch):
+            x, y = masking.replace_masked_rows(
+                (x, y),
+                batch.weights,
+                (placeholder.x, placeholder.y),
+                whole=not self.keeps_masked_rows,
+            )
         result = self.function(key, x, y)
         if not (isinstance(result, tuple) and len(result) == 2):
-            raise TypeError(f"augment must return (x, y), but gave a {type(result).__name__}.")
+            raise TypeError(f"augment must return (x, y), but returned a {type(result).__name__}.")
         with error_prefix("after augment"):
-            new = as_rows(*result, ragged=batch.is_ragged)
-            checks.shape("the rows", (new.size,), (batch.size,))
-        return batch._replace(x=new.x, y=new.y)
+            augmented = as_rows(*result, ragged=batch.is_ragged)
+            checks.shape("the rows", (augmented.size,), (batch.size,))
+        return batch._replace(x=augmented.x, y=augmented.y)

@@ -1,4 +1,8 @@
-"""Keeps the moving average of the params, and running statistics that fit averaged params."""
+"""Updates the exponential moving average (EMA) of the params after each training step.
+
+Averaged params produce different activations from the params being trained. A model with batch norm
+therefore gets a second set of running statistics, computed with the averaged params.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,53 +16,61 @@ from jaxnn._engine.model_trace import Variables
 from jaxnn._training import objective as objectives
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import trainable
-from jaxnn._training.learner import Average, Learner
+from jaxnn._training.learner import LearnerState, ParamAverage
 from jaxnn._training.objective import Objective
-from jaxnn._training.run import Constants
+from jaxnn._training.run import LoopConstants
 from jaxnn._training.state import TrainState
 
 
-def updated(
-    learner: Learner,
+def update_averages(
+    learner: LearnerState,
     objective: Objective,
-    constants: Constants,
+    constants: LoopConstants,
     old: TrainState,
     batch: Rows,
     key: Array,
     was_trained: Array,
-) -> Learner:
-    """`learner` after a step from `old` on this batch, with both brought up to date."""
+) -> LearnerState:
+    """Returns `learner` with its averaged params and their running statistics updated.
+
+    `learner` already holds the new `TrainState`, and `old` is the one from before the step. Nothing
+    changes if `was_trained` is false, which means that the step was rejected or skipped.
+    """
     if learner.average is not None:
-        now = learner.train_state
-        has_moved = was_trained & optimizers.did_update(now.opt_state)
-        average = _with_latest(learner.average, now, constants)
+        train_state = learner.train_state
+        has_moved = was_trained & optimizers.did_update(train_state.opt_state)
+        average = _update_ema(learner.average, train_state, constants)
         learner = learner._replace(average=tree_where(has_moved, average, learner.average))
     if learner.average_state is not None:
         variables = learner.variables._replace(key=key)
         warmup = objectives.batch_norm_warmup(objective, old, batch)
-        state = compiled(_statistics_after, objective)(variables, batch, warmup)
+        state = compiled(_update_statistics, objective)(variables, batch, warmup)
         learner = learner._replace(
             average_state=tree_where(was_trained, state, learner.average_state)
         )
     return learner
 
 
-def _with_latest(average: Average, now: TrainState, constants: Constants) -> Average:
-    """The exponential average over the updates so far, whose weights sum to 1."""
+def _update_ema(
+    average: ParamAverage, train_state: TrainState, constants: LoopConstants
+) -> ParamAverage:
+    """Adds the latest params to the average, debiased so that the weights sum to 1."""
     steps = average.steps + 1
-    share = constants.ema_rate / -jnp.expm1(steps.astype(float) * constants.log_ema_decay)
-    latest = optimizers.evaluation_params(now.opt_state, trainable(now.params, now.frozen))
+    step_size = constants.ema_rate / -jnp.expm1(steps.astype(float) * constants.log_ema_decay)
+    latest = optimizers.evaluation_params(
+        train_state.opt_state, trainable(train_state.params, train_state.frozen)
+    )
     params = jax.tree.map(
-        lambda mean, new: mean + share.astype(mean.dtype) * (upcast(new) - mean),
+        lambda mean, new: mean + step_size.astype(mean.dtype) * (upcast(new) - mean),
         average.params,
         latest,
     )
-    return Average(params, steps)
+    return ParamAverage(params, steps)
 
 
-def _statistics_after(
+def _update_statistics(
     objective: Objective, variables: Variables, batch: Rows, warmup: Array | None
 ) -> State:
-    """Averaged params have other activations than those that train, so they get a pass too."""
+    """Returns the running statistics after a forward pass with the averaged params."""
     forward = Forward(objective.task.body, objective.plan, batch, training=True)
     return cast_like(forward(variables, batch, batch_norm_warmup=warmup).state, variables.state)

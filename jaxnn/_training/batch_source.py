@@ -1,10 +1,15 @@
-"""Draws the user's batches for `fit_batches`, pass by pass and epoch by epoch."""
+"""Reads the user's batches for `fit_batches`, and groups them into epochs.
+
+A pass is one complete iteration over the user's loader. By default an epoch is one pass. With
+`steps_per_epoch`, an epoch is a fixed number of batches, and may span several passes.
+"""
 
 import contextlib
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from types import EllipsisType
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -13,39 +18,52 @@ from jaxnn._backend import devices
 from jaxnn._core import padded
 from jaxnn._core.arrays import to_jax_dtype
 from jaxnn._core.errors import error_prefix
-from jaxnn._core.types import AnyArray, Json, Unchecked
+from jaxnn._core.types import AnyArray, Json
 from jaxnn._data.rows import Rows, as_batch, with_scaled_weights
 from jaxnn._training import loader_state
 from jaxnn._training.options import Options
 
-Batches = Iterable[Unchecked] | Callable[[int], Iterable[Unchecked]]
+
+class _Indexable(Protocol):
+    """An object that Python can iterate over by calling `__getitem__` with 0, 1, 2 and so on."""
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
-def is_function(batches: Unchecked) -> bool:
+# An iterable of `(x, y)` or `(x, y, weights)`, or a function from the epoch number to an iterable.
+Batches = Iterable[Any] | _Indexable | Callable[[int], Iterable[Any]]
+
+
+def is_epoch_function(batches: object) -> bool:
+    """Returns whether `batches` is a function from the epoch number to an iterable of batches."""
     return callable(batches) and not isinstance(batches, Iterable)
 
 
-def require_batches(name: str, value: Unchecked) -> None:
+def check_batches(name: str, value: object) -> None:
+    """Raises if `value` is neither an iterable of batches nor a function that returns one."""
     is_iterable = isinstance(value, Iterable) or hasattr(value, "__getitem__")
     if hasattr(value, "shape") or type(value) is dict or not (is_iterable or callable(value)):
         raise TypeError(
             f"{name} must be an iterable of (x, y) or (x, y, weights), or a function of the epoch "
-            f"that gives one, but got a {type(value).__name__}."
+            f"that returns one, but got a {type(value).__name__}."
         )
 
 
-def _set_epoch(loader: Unchecked, epoch: int) -> None:
-    """PyTorch's distributed samplers repeat one order unless they are told the epoch."""
+def _set_epoch(loader: object, epoch: int) -> None:
+    """Calls `set_epoch` on the loader, its data set and its samplers, wherever it exists.
+
+    Without that call, PyTorch's distributed samplers repeat the same order in every epoch.
+    """
     batch_sampler = getattr(loader, "batch_sampler", None)
     samplers = (getattr(owner, "sampler", None) for owner in (loader, batch_sampler))
-    holders = loader, getattr(loader, "dataset", None), batch_sampler, *samplers
-    for holder in {id(holder): holder for holder in holders}.values():
-        if callable(set_epoch := getattr(holder, "set_epoch", None)):
+    candidates = loader, getattr(loader, "dataset", None), batch_sampler, *samplers
+    for candidate in {id(candidate): candidate for candidate in candidates}.values():
+        if callable(set_epoch := getattr(candidate, "set_epoch", None)):
             set_epoch(epoch)
 
 
-def _copied(array: AnyArray) -> AnyArray:
-    """A loader may fill the same buffer again, and an array on a device may still be reading it."""
+def _copy_from_loader(array: AnyArray) -> AnyArray:
+    """Copies an array, since a loader may refill its buffer while the device still reads it."""
     if not isinstance(array, jax.Array):
         return np.array(array)
     if not devices.is_cpu(array):
@@ -53,132 +71,147 @@ def _copied(array: AnyArray) -> AnyArray:
     return np.array(array) if len(array.devices()) == 1 else array.copy().block_until_ready()
 
 
-def row_hashes(rows: Rows) -> list[str]:
-    """One for each row, of its values as JAX will see them, and without any padding."""
+def hash_rows(rows: Rows) -> list[str]:
+    """Returns a hash of each row (example), in JAX's dtypes and without sequence padding."""
     rows, _ = with_scaled_weights(rows)
-    entries = padded.leaves(
+    fields = padded.leaves(
         jax.tree.map(lambda a: to_jax_dtype(devices.to_host(a)), rows.as_given())
     )
 
-    def of_row(i: Unchecked) -> str:
+    def hash_row(i: int | EllipsisType) -> str:
         sha = hashlib.sha256()
-        for entry in entries:
-            values = padded.strip_lengths(entry)[i]
-            if padded.is_padded(entry) and not rows.is_ragged:
-                values = values[: int(entry.lengths[i])]
+        for field in fields:
+            values = padded.strip_lengths(field)[i]
+            if padded.is_padded(field) and not rows.is_ragged:
+                values = values[: int(field.lengths[i])]
             sha.update(repr(values.shape).encode() + np.asarray(values, "<f8").tobytes())
         return sha.hexdigest()[:12]
 
-    return list(map(of_row, [...] if rows.is_ragged else range(rows.size)))
+    if rows.is_ragged:  # Arrays of different lengths, such as a graph's, are hashed as one row.
+        return [hash_row(...)]
+    return [hash_row(i) for i in range(rows.size)]
 
 
 class PassState(NamedTuple):
-    """The state of a loader that can store it, within one of its passes."""
+    """A saved position of a loader that supports `get_state` or `state_dict`."""
 
-    loader_pass: int
-    data: Json
+    loader_pass: int  # The number of the pass during which the state was saved.
+    data: Json  # The loader's own state, encoded as JSON data.
 
 
 class BatchSource:
-    """Gives each epoch's batches as `Rows`. Epochs must be asked for in order.
+    """A reader that yields each epoch's batches as checked `Rows`. Epochs must be read in order.
 
     Attributes:
-        state: Where the loader stood after the batch that was given last, if it can tell.
+        state: The loader's position after the latest batch, or None if it cannot save its state.
+        first_epoch: The number of epochs that earlier training calls have read.
+        first_batch: The number of batches that they have read. Used only with `steps_per_epoch`.
     """
 
     def __init__(self, batches: Batches, options: Options, *, ragged: bool) -> None:
-        require_batches("batches", batches)
-        self.batches, self.options, self.ragged, self.first_size = batches, options, ragged, 0
+        check_batches("batches", batches)
+        self.batches, self.options, self.ragged, self.first_batch_size = batches, options, ragged, 0
         self.is_iterator = isinstance(batches, Iterator)
-        if self.is_iterator and (options.epochs or 1) > 1 and not self.steps:
+        if self.is_iterator and (options.epochs or 1) > 1 and not self.steps_per_epoch:
             raise ValueError(
                 "batches is an iterator, which the first epoch would use up. Pass steps_per_epoch, "
                 "something that can be iterated again, or a function of the epoch."
             )
         self.state: PassState | None = None
-        self.begin_after(0, 0)
+        self.start_after(0, 0)
 
-    def begin_after(self, epochs: int, batches: int) -> None:
-        """Goes on from a run that took so many epochs, and so many batches by `steps_per_epoch`."""
+    def start_after(self, epochs: int, batches: int) -> None:
+        """Continues after earlier calls that read `epochs` epochs and `batches` batches."""
         self.first_epoch, self.first_batch = epochs, batches
-        passed_over = 0 if self.is_iterator else batches
-        self._endless: Iterator[Rows] = itertools.islice(
-            self._again_and_again(None), passed_over, None
+        num_skipped = 0 if self.is_iterator else batches
+        self._continuous_batches: Iterator[Rows] = itertools.islice(
+            self._repeat_passes(None), num_skipped, None
         )
 
     @property
-    def steps(self) -> int | None:
+    def steps_per_epoch(self) -> int | None:
         return self.options.steps_per_epoch
 
     @property
-    def is_endless(self) -> bool:
-        """Whether an epoch goes on where the one before it stopped."""
-        return bool(self.steps) and not is_function(self.batches)
+    def is_continuous(self) -> bool:
+        """Whether each epoch continues where the last stopped, rather than starting a new pass."""
+        return bool(self.steps_per_epoch) and not is_epoch_function(self.batches)
 
-    def epoch(self, number: int, step: int = 0, state: PassState | None = None) -> Iterator[Rows]:
-        """Its batches from `step` on, where the loader stood at `state`."""
-        if self.is_endless and state:
-            self._endless = self._again_and_again(state)
-        one_pass = self.one_pass(self.first_epoch + number, state)
-        source, count = self._endless if self.is_endless else one_pass, step
-        for batch in itertools.islice(source, self.steps and max(0, self.steps - step)):
+    def read_epoch(
+        self, number: int, step: int = 0, state: PassState | None = None
+    ) -> Iterator[Rows]:
+        """Yields an epoch's batches from `step` on. `state` is the loader's state at that step."""
+        if self.is_continuous and state:
+            self._continuous_batches = self._repeat_passes(state)
+        new_pass = self.read_pass(self.first_epoch + number, state)
+        source, count = self._continuous_batches if self.is_continuous else new_pass, step
+        steps_left = max(0, self.steps_per_epoch - step) if self.steps_per_epoch else None
+        for batch in itertools.islice(source, steps_left):
             count += 1
             yield batch
-        if count < (self.steps or 1) and not state:
+        if count < (self.steps_per_epoch or 1) and not state:
             raise ValueError(
                 f"the batches ran out in epoch {number}, after {count}"
-                + (f" of its {self.steps} steps." if self.steps else " steps.")
-                + " Pass more of them, or something that can be iterated again."
+                + (f" of its {self.steps_per_epoch} steps." if self.steps_per_epoch else " steps.")
+                + " Pass more batches, or something that can be iterated again."
             )
 
-    def _again_and_again(self, state: PassState | None) -> Iterator[Rows]:
+    def _repeat_passes(self, state: PassState | None) -> Iterator[Rows]:
+        """Yields the batches of one pass after another, until a pass is empty."""
         if state:
-            yield from self.one_pass(state.loader_pass, state)
+            yield from self.read_pass(state.loader_pass, state)
         for number in itertools.count(state.loader_pass + 1 if state else 0):
-            batches = self.one_pass(number)
+            batches = self.read_pass(number)
             if (first := next(batches, None)) is None:
                 return
             yield first
             yield from batches
 
-    def one_pass(self, number: int, state: PassState | None = None) -> Iterator[Rows]:
-        batches, accessors = self._opened(number, state)
-        held_back = None  # With drop_last, a short batch waits until it proves not to be the last.
+    def read_pass(self, number: int, state: PassState | None = None) -> Iterator[Rows]:
+        """Yields the non-empty batches of pass `number`, starting from `state` if it is given."""
+        batches, accessors = self._start_pass(number, state)
+        # With drop_last, a short batch is yielded only once another batch has followed it.
+        pending_short_batch = None
         for i, batch in enumerate(batches):
             with error_prefix(f"batch {i}"):
                 rows = as_batch("a batch", batch, ragged=self.ragged)
             if not rows.size:
                 continue
-            rows, after = rows.map(_copied), None
-            with contextlib.suppress(TypeError):  # Without a state, the batches are drawn again.
-                after = accessors and PassState(number, loader_state.encoded(accessors.get()))
-            if held_back is not None:
-                yield held_back
-            self.first_size, held_back = self.first_size or rows.size, None
-            self.state = after
-            if self.options.drop_last and rows.size < self.first_size:
-                held_back = rows
+            rows, new_state = rows.map(_copy_from_loader), None
+            # If the state cannot be encoded, a resumed run reads and skips batches instead.
+            with contextlib.suppress(TypeError):
+                if accessors:
+                    new_state = PassState(number, loader_state.encode(accessors.get()))
+            if pending_short_batch is not None:
+                yield pending_short_batch
+            self.first_batch_size, pending_short_batch = self.first_batch_size or rows.size, None
+            self.state = new_state
+            if self.options.drop_last and rows.size < self.first_batch_size:
+                pending_short_batch = rows
             else:
                 yield rows
 
-    def _opened(
+    def _start_pass(
         self, number: int, state: PassState | None
-    ) -> tuple[Iterator[Unchecked], loader_state.Accessors | None]:
-        """The position is the loader's own, or else that of its iterator."""
-        loader: Unchecked = self.batches
-        loader = loader(number) if is_function(loader) else loader
+    ) -> tuple[Iterator[Any], loader_state.Accessors | None]:
+        """Returns an iterator for pass `number`, and the methods that save and restore its state.
+
+        The methods belong to the loader if it has them, and otherwise to its iterator.
+        """
+        loader: Any = self.batches
+        loader = loader(number) if is_epoch_function(loader) else loader
         if loader is self.batches:
             _set_epoch(loader, number)
-        if (own := loader_state.accessors(loader)) and state:
-            own.set(loader_state.decoded(state.data))
+        if (loader_accessors := loader_state.find_accessors(loader)) and state:
+            loader_accessors.set(loader_state.decode(state.data))
         batches = iter(loader)
-        accessors = own or loader_state.accessors(batches)
-        if state and not own:
+        accessors = loader_accessors or loader_state.find_accessors(batches)
+        if state and not loader_accessors:
             if accessors is None:
                 raise ValueError(
-                    "the earlier run's loader kept its own position, and this one cannot take it. "
-                    "Pass the same kind. To go on with other data, pass "
+                    "the earlier run's loader saved its position, but this loader cannot restore "
+                    "it. Pass the same kind of loader. To continue with other data, pass "
                     "dataclasses.replace(train_state, progress=None) as the params."
                 )
-            accessors.set(loader_state.decoded(state.data))
+            accessors.set(loader_state.decode(state.data))
         return batches, accessors

@@ -1,4 +1,8 @@
-"""Writes a training call to a checkpoint, and reads it back if it is the same call."""
+"""Saves training runs to a checkpoint, and resumes them if the checkpoint matches the call.
+
+A checkpoint holds each `Run` (the pytree of everything that training changes), its history, and an
+identity record that tells whether a later call has the same model, data and options.
+"""
 
 import contextlib
 import os
@@ -6,170 +10,194 @@ import time
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core import checks
-from jaxnn._core.types import AnyArray, FilePath
+from jaxnn._core.types import Array, FilePath
 from jaxnn._files import formats, migrations, storage
 from jaxnn._files.folders import CheckpointFolder, store_for
 from jaxnn._files.formats import RunRecord, StoredCheckpoint, StoredRun
 from jaxnn._training import identity, optimizers, run_tensors
-from jaxnn._training.identity import Identifier
+from jaxnn._training.identity import IdentityChecker
 from jaxnn._training.options import Options
-from jaxnn._training.run import Counts, Run, counts_of, with_frozen, without_frozen
-from jaxnn._training.training import Training
+from jaxnn._training.run import Counters, Run, get_counters, with_frozen, without_frozen
+from jaxnn._training.trainer import Trainer
 
 _SECONDS_BETWEEN_WRITES = 30
 
 
 class Checkpoint:
+    """The checkpoint of one `fit`, `fit_batches` or `sweep` call.
+
+    There is one `Trainer` for `fit`, and one per model and fold for `sweep`.
+    """
+
     def __init__(
-        self, place: FilePath | CheckpointFolder, trainings: Sequence[Training], options: Options
+        self, location: FilePath | CheckpointFolder, trainers: Sequence[Trainer], options: Options
     ) -> None:
-        self.trainings, self.options = trainings, options
-        self.mesh = trainings[0].setup.placement.mesh
-        self.store = store_for(place, self.mesh)
-        self.identifiers: list[Identifier] = []
+        self.trainers, self.options = trainers, options
+        self.mesh = trainers[0].setup.placement.mesh
+        self.store = store_for(location, self.mesh)
+        self.checkers: list[IdentityChecker] = []
 
     def open(self, stack: contextlib.ExitStack) -> None:
-        """Claims the checkpoint until `stack` closes, and moves each run to where it has them."""
-        path, unwritable, notices = self.store.path, None, set[str | None]()
+        """Locks the checkpoint until `stack` closes, and restores the runs if it already exists."""
+        path, claim_error, notices = self.store.path, None, set[str | None]()
         with devices.raise_in_all_processes(self.mesh):
             try:
                 if devices.is_first_process(self.mesh):
                     self.store.claim(stack)
             except OSError as error:
-                unwritable = error
+                claim_error = error
             stored = self.store.latest()
-        stack.callback(self._finish_quietly)
+        stack.callback(self._wait_ignoring_errors)
         with storage.explain_file_errors(path, "checkpoint"):
-            if (
-                len(set(devices.gather_from_processes(stored and repr(stored.records), self.mesh)))
-                > 1
-            ):
-                raise ValueError("the processes must all see the same file there.")
-            if stored and len(stored.records) != len(self.trainings):
-                raise identity.another("number of models or folds")
-            for number, training in enumerate(self.trainings):
+            records = devices.gather_from_processes(stored and repr(stored.records), self.mesh)
+            if len(set(records)) > 1:
+                raise ValueError("all processes must see the same file at this path.")
+            if stored and len(stored.records) != len(self.trainers):
+                raise identity.mismatch_error("number of models or folds")
+            for number, trainer in enumerate(self.trainers):
                 if stored is None:
-                    self.identifiers.append(Identifier(training, _whole_run(training)))
+                    self.checkers.append(IdentityChecker(trainer, _get_complete_run(trainer)))
                 else:
-                    notices.add(self._resume(training, stored, number))
-        self._written, self._due = self._counts(), time.monotonic() + _SECONDS_BETWEEN_WRITES
+                    notices.add(self._resume(trainer, stored, number))
+        self._written_counters = self._get_counters()
+        self._next_write_time = time.monotonic() + _SECONDS_BETWEEN_WRITES
         with devices.raise_in_all_processes(self.mesh):
-            if unwritable and any(map(self._has_steps_left, self.trainings)):
-                raise unwritable  # A finished run only needs to be read.
-        for training, identifier in zip(self.trainings, self.identifiers, strict=True):
-            if self._has_steps_left(training):
-                # This traces the user's code, before a hook can change a global that it reads.
-                identifier.record(_whole_run(training))
+            if claim_error and any(map(self._has_steps_left, self.trainers)):
+                raise claim_error  # A finished run is only read, so it needs no write access.
+        for trainer, checker in zip(self.trainers, self.checkers, strict=True):
+            if self._has_steps_left(trainer):
+                # Traces the user's code before a callback can change a global that the code reads.
+                checker.make_record(_get_complete_run(trainer))
         for notice in filter(None, notices):
             checks.warn(f"{os.fspath(path)} {notice}")
 
-    def _finish_quietly(self) -> None:
-        """No write may outlast the claim. If one fails now, another error is on its way."""
+    def _wait_ignoring_errors(self) -> None:
+        """Waits for a pending write, which must end before the lock is released.
+
+        A write can only be pending here if another error is propagating, and that error is shown.
+        """
         with contextlib.suppress(OSError):
             self.store.wait()
 
-    def _counts(self) -> list[Counts]:
-        return [counts_of(training.run) for training in self.trainings]
+    def _get_counters(self) -> list[Counters]:
+        return [get_counters(trainer.run) for trainer in self.trainers]
 
-    def _has_steps_left(self, training: Training) -> bool:
-        reports, _, steps = counts_of(training.run)
-        is_at_the_end = reports == self.options.reports or steps == self.options.steps
-        return not (is_at_the_end or training.has_stopped())
+    def _has_steps_left(self, trainer: Trainer) -> bool:
+        reports, _, steps = get_counters(trainer.run)
+        is_at_the_end = reports == self.options.num_reports or steps == self.options.steps
+        return not (is_at_the_end or trainer.has_stopped())
 
-    def _resume(self, training: Training, file: StoredCheckpoint, number: int) -> str | None:
-        """Returns a notice if the user's code could not be compared exactly."""
-        setup, record, fresh = training.setup, file.records[number], _whole_run(training)
-        if training.loader and record["loader"]:
-            training.loader.loader.begin_as(record["loader"])
-        identifier = Identifier(training, fresh, record["identity"]["example_shapes"])
-        stored = migrations.open_run(file, number, run_tensors.by_name(fresh), identifier.exact)
-        identifier.compare_exactly(stored.record["identity"])
-        if (run := _read_run(stored, fresh)) is None:
-            raise identity.another("optimizer")
-        del fresh
-        notice = identifier.compare_code(stored.record["identity"], run)
-        counts = counts_of(run)
-        self._refuse_if_past_the_end(counts)
-        identifier.compare_start(stored.record["identity"], run)
-        if training.loader and record["loader"]:
-            training.loader.resume(record["loader"], counts.steps)
+    def _resume(self, trainer: Trainer, file: StoredCheckpoint, number: int) -> str | None:
+        """Restores run `number` of the checkpoint into `trainer`, or raises if they differ.
+
+        Returns:
+            The text of a warning if the user's code could not be compared exactly, or else None.
+        """
+        setup, record, initial_run = trainer.setup, file.records[number], _get_complete_run(trainer)
+        if trainer.loader_chunks and record["loader"]:
+            trainer.loader_chunks.loader.restore_start(record["loader"])
+        checker = IdentityChecker(trainer, initial_run, record["identity"]["example_shapes"])
+        stored = migrations.open_run(
+            file, number, run_tensors.flatten_with_names(initial_run), checker.exact
+        )
+        checker.compare_exactly(stored.record["identity"])
+        if (run := _read_run(stored, initial_run)) is None:
+            raise identity.mismatch_error("optimizer")
+        del initial_run
+        notice = checker.compare_code(stored.record["identity"], run)
+        counters = get_counters(run)
+        self._check_not_past_the_end(counters)
+        checker.compare_start(stored.record["identity"], run)
+        if trainer.loader_chunks and record["loader"]:
+            trainer.loader_chunks.resume(record["loader"], counters.steps)
         names = run_tensors.names_within(list(stored.shapes), "history")
         history = stored.read(dict.fromkeys(names))
-        training.history.extend({n.removeprefix("history/"): a for n, a in history.items()})
-        training.run = setup.placement.place(without_frozen(run, setup.frozen_params))
-        self.identifiers.append(identifier)
+        trainer.history.extend({n.removeprefix("history/"): a for n, a in history.items()})
+        trainer.run = setup.placement.place(without_frozen(run, setup.frozen_params))
+        self.checkers.append(checker)
         return stored.notice or notice
 
-    def _refuse_if_past_the_end(self, counts: Counts) -> None:
+    def _check_not_past_the_end(self, counters: Counters) -> None:
         steps, epochs = self.options.steps, self.options.epochs
-        if steps and counts.steps > steps:
+        if steps and counters.steps > steps:
             raise ValueError(
-                f"it is already past {steps=}, with {counts.steps} done. Ask for more."
+                f"it is already past {steps=}, with {counters.steps} done. Increase steps."
             )
-        if epochs and counts.position[:2] > (epochs, 0):
+        if epochs and counters.position[:2] > (epochs, 0):
             raise ValueError(
-                f"it is already past {epochs=}, with {counts.reports} done. Ask for more."
+                f"it is already past {epochs=}, with {counters.reports} done. Increase epochs."
             )
 
     def is_time_to_write(self) -> bool:
-        """By the clock, unless the user has given `checkpoint_every`. Every process must ask."""
+        """Returns whether a timed write is due, which is never so with `checkpoint_every`.
+
+        In multi-process training, every process must call this.
+        """
         if self.options.checkpoint_every:
             return False
-        is_time = time.monotonic() >= self._due and not self.store.is_writing()
+        is_time = time.monotonic() >= self._next_write_time and not self.store.is_writing()
         return bool(devices.gather_from_processes(is_time, self.mesh)[0])
 
     def write(self, *, wait: bool = False) -> None:
-        """Every process calls this. Nothing is written if the checkpoint has come as far.
+        """Writes the checkpoint, unless the runs have not advanced since the last write.
 
-        A run that has diverged keeps its earlier checkpoint, from which another rate may succeed.
+        A diverged run keeps its earlier checkpoint, so that it can be retried with another learning
+        rate. In multi-process training, every process must call this.
         """
-        began, counts = time.monotonic(), self._counts()
-        if counts > self._written and not all(t.has_diverged() for t in self.trainings):
-            records, tensors = [], dict[str, AnyArray]()
-            for number, training in enumerate(self.trainings):
-                run = _whole_run(training)
-                history = {f"history/{n}": a for n, a in training.history.since(0).items()}
-                own = run_tensors.by_name(run) | history
-                tensors |= {formats.run_prefix(number) + name: a for name, a in own.items()}
-                records.append(_record(training, run, self.identifiers[number]))
-            step = int(devices.to_host(self.trainings[0].run.learner.train_state.step).max())
+        start_time, counters = time.monotonic(), self._get_counters()
+        if counters > self._written_counters and not all(t.has_diverged() for t in self.trainers):
+            records, tensors = [], dict[str, Array | np.ndarray]()
+            for number, trainer in enumerate(self.trainers):
+                run = _get_complete_run(trainer)
+                history = {f"history/{n}": a for n, a in trainer.history.since(0).items()}
+                run_arrays = run_tensors.flatten_with_names(run) | history
+                tensors |= {formats.run_prefix(number) + name: a for name, a in run_arrays.items()}
+                records.append(_make_record(trainer, run, self.checkers[number]))
+            step = int(devices.to_host(self.trainers[0].run.learner.train_state.step).max())
             self.store.write(formats.CheckpointRecord(runs=records), tensors, step)
-            self._written = counts
+            self._written_counters = counters
         if wait:
             self.store.wait()
-        # Slow writes become rarer, so that training waits for them a twentieth of its time.
-        slowness = max(1.0, (time.monotonic() - began) / 1.5)
-        self._due = time.monotonic() + _SECONDS_BETWEEN_WRITES * slowness
+        # Slow writes become rarer, so that they take at most about 5% of the training time.
+        slowness = max(1.0, (time.monotonic() - start_time) / 1.5)
+        self._next_write_time = time.monotonic() + _SECONDS_BETWEEN_WRITES * slowness
 
 
-def _whole_run(training: Training) -> Run:
-    setup = training.setup
-    return with_frozen(setup.placement.real_runs(training.run), setup.constants.frozen_params)
+def _get_complete_run(trainer: Trainer) -> Run:
+    """Returns the run with its frozen params, and without the runs that pad a sweep."""
+    setup = trainer.setup
+    return with_frozen(
+        setup.placement.drop_padding_runs(trainer.run), setup.constants.frozen_params
+    )
 
 
-def _record(training: Training, run: Run, identifier: Identifier) -> RunRecord:
-    now = run.learner.train_state
+def _make_record(trainer: Trainer, run: Run, checker: IdentityChecker) -> RunRecord:
+    """Returns the JSON metadata that is stored beside a run's tensors."""
+    train_state = run.learner.train_state
     return RunRecord(
-        identity=identifier.record(run),
-        optimizer=optimizers.kind(now.opt_state),
-        opt_state=list(run_tensors.by_name(now.opt_state, run_tensors.OPT_STATE)),
-        key_impl=str(jax.random.key_impl(now.key)),
-        judge=training.judge,
-        loader=training.loader_record(),
+        identity=checker.make_record(run),
+        optimizer=optimizers.state_type_names(train_state.opt_state),
+        opt_state=list(
+            run_tensors.flatten_with_names(train_state.opt_state, run_tensors.OPT_STATE)
+        ),
+        key_impl=str(jax.random.key_impl(train_state.key)),
+        judge=trainer.monitor_hash,
+        loader=trainer.loader_record(),
     )
 
 
 def _read_run(stored: StoredRun, like: Run) -> Run | None:
-    """The stored run, on the devices of `like`. None: it has other tensors."""
-    arrays, theirs = run_tensors.by_name(like), stored.record["opt_state"]
-    # The optimizer's tensors are taken in order, which outlasts a renaming in optax.
-    ours = run_tensors.names_within(list(arrays), run_tensors.OPT_STATE)
-    renamed = dict(zip(ours, theirs, strict=False))
+    """Reads a stored run onto the devices of `like`. Returns None if their tensors differ."""
+    arrays, stored_opt_names = run_tensors.flatten_with_names(like), stored.record["opt_state"]
+    # The optimizer's tensors are matched by order, which still works if optax renames a field.
+    opt_names = run_tensors.names_within(list(arrays), run_tensors.OPT_STATE)
+    renamed = dict(zip(opt_names, stored_opt_names, strict=False))
     names = [renamed.get(name, name) for name in arrays]
     if set(names) != {name for name in stored.shapes if not name.startswith("history/")}:
         return None
     shardings = [array.sharding if array.committed else None for array in arrays.values()]
-    return run_tensors.read(stored, names, like, shardings.__getitem__)
+    return run_tensors.read_tree(stored, names, like, shardings.__getitem__)

@@ -1,7 +1,9 @@
-"""`Chunk`: the work that the host hands to the device in one call.
+"""Defines `Chunk`, the training steps and reports that the device runs in one compiled call.
 
-The host decides which rows each step takes and where each report falls. Epochs and steps, arrays
-and loaders differ only in how a generator fills the chunks.
+A report is one item of the training history: the mean metrics since the previous report, plus the
+validation metrics. The host decides which rows (examples) each step trains on and when to report.
+So training by epochs or by steps, on arrays or on a loader, differs only in how the chunks are
+filled.
 """
 
 import dataclasses
@@ -17,99 +19,138 @@ from jaxnn._backend import devices
 from jaxnn._core.types import AnyArray, Array, PyTree
 from jaxnn._data.rows import Rows
 from jaxnn._engine.task import MetricSums
-from jaxnn._training.gradients import Halves
-from jaxnn._training.run import Position
+from jaxnn._training.gradients import HalfBatchSums
+from jaxnn._training.run import DataPosition
 
+# What can follow an interval of training steps. These are the values in `Intervals.reports`.
 NO_REPORT, REPORT, REPORT_WITHOUT_VALIDATION = range(3)
 
 
-class Dataset(NamedTuple):
-    """Rows on the device. With `numbers`, only those of them, so that folds can share one copy."""
+class DeviceData(NamedTuple):
+    """A data set on the device, or a subset of its rows."""
 
     rows: Rows
-    numbers: Array | None = None
+    # The rows in the subset, or None for all. The folds of a sweep share one copy of `rows`.
+    indices: Array | None = None
 
     def take(self, index: Array) -> Rows:
-        index = index if self.numbers is None else self.numbers[index]
+        """Returns the subset's rows at `index`, which must be in bounds."""
+        index = index if self.indices is None else self.indices[index]
         return self.rows.map(lambda array: array.at[index].get(mode="promise_in_bounds"))
 
-    def whole(self) -> Rows:
-        return self.rows if self.numbers is None else Dataset(self.rows).take(self.numbers)
+    def all_rows(self) -> Rows:
+        """Returns every row of the subset."""
+        return self.rows if self.indices is None else DeviceData(self.rows).take(self.indices)
 
 
-class Segments(NamedTuple):
-    """The schedule of a chunk. A segment is a stretch of steps that may end in a report.
+class Intervals(NamedTuple):
+    """A chunk's schedule: intervals of consecutive steps, each of which may end in a report.
 
-    The arrays have a fixed length, of which `count` entries are used, so that one compiled function
-    serves every schedule.
+    The arrays are padded to a fixed length, so that one compiled function serves every schedule.
+    They are NumPy arrays on the host, and tracers inside the compiled function.
+
+    Attributes:
+        first: The step at which the first interval starts.
+        count: The number of intervals in use.
+        bounds: Interval `j` covers the steps from `bounds[j]` up to `bounds[j + 1]`. None means
+            that each interval is a single step followed by a report.
+        ends_short: For each interval, whether it ends with an epoch's smaller last batch.
+        reports: For each interval, the kind of report that follows it. If this is None while
+            `bounds` is set, the chunk has no reports.
     """
 
-    first: AnyArray  # The step at which the first segment starts.
+    first: AnyArray
     count: AnyArray
-    bounds: AnyArray = (
-        None  # Segment j has the steps from bounds[j] to bounds[j + 1]. None: one each.
-    )
-    ends_short: AnyArray = None  # Whether its last batch is the short one at the end of an epoch.
-    reports: AnyArray = None  # Which kind of report follows it. None with `bounds`: none does.
+    bounds: AnyArray = None
+    ends_short: AnyArray = None
+    reports: AnyArray = None
 
 
-class Amount(NamedTuple):
-    """How much a chunk holds. Only the host reads this."""
+class ChunkSize(NamedTuple):
+    """The number of steps, rows and reports in a chunk. Only the host reads this."""
 
     steps: int = 0
     rows: int = 0
-    reports: tuple[int, ...] = ()  # The segments that end in one.
+    reports: tuple[int, ...] = ()  # The indices of the intervals that end in a report.
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=[
-        *("positions", "data", "index", "batch_sizes", "segments"),
-        *("held_out", "validation_sums", "weight_exponent", "halves"),
+        "positions",
+        "data",
+        "index",
+        "batch_sizes",
+        "intervals",
+        "validation_data",
+        "validation_sums",
+        "weight_exponent",
+        "halves",
     ],
-    meta_fields=["short_batch", "validates"],
-    drop_fields=["amount"],
+    meta_fields=["short_batch_size", "validates"],
+    drop_fields=["size"],
 )
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """Some training steps and reports. Without `segments`, it is one step, or else one report."""
+    """The training steps and reports of one compiled call.
 
-    positions: AnyArray  # (steps + 1, 3): the `Position` before each step, and after the last.
-    data: Dataset | None = None
-    # For each step, the numbers of its rows in `data`, or the number of its batch if `data` is a
-    # stack of batches. None: each step takes all of `data`.
+    A chunk without `intervals` is a single step if it has `data`, and otherwise a single report.
+
+    Attributes:
+        positions: The `DataPosition` before each step and after the last, of shape
+            `(steps + 1, 3)`.
+        data: The training data.
+        index: For each step, the indices of its rows in `data`, or the index of its batch if `data`
+            is a stack of batches. None means that each step uses all of `data`.
+        batch_sizes: For each step, the number of rows that are not padding. None means no padding.
+        short_batch_size: The size of an epoch's last batch if it is smaller and unpadded, else 0.
+        intervals: Which steps to take, and after which of them to report.
+        validates: Whether a report may need `validation_data` or `validation_sums`.
+        validation_data: The validation data, if it fits on the device.
+        validation_sums: Otherwise, the metric sums that the host has accumulated over that data.
+        weight_exponent: The validation weights were divided by `2**weight_exponent`.
+        halves: For a single step, the gradients of the two halves of its batch, if two host threads
+            have already computed them.
+        size: The number of steps, rows and reports. It is not passed to the compiled function.
+    """
+
+    positions: AnyArray
+    data: DeviceData | None = None
     index: Array | None = None
-    batch_sizes: AnyArray = None  # For each step, the rows that are no padding. None: all.
-    short_batch: int = 0  # The rows of an epoch's last batch, if that is not padded to full size.
-    segments: Segments | None = None
-    validates: bool = False  # Whether a report here may need one of the next two.
-    held_out: Dataset | None = None  # The validation data, if it fits on the device.
-    validation_sums: MetricSums | None = None  # Otherwise, what the host has added up for it.
-    weight_exponent: AnyArray = None  # The validation weights were divided by 2 to this power.
-    halves: Halves = None  # For one step, the gradients that two threads have computed.
-    amount: Amount = dataclasses.field(default_factory=Amount)
+    batch_sizes: np.ndarray | None = None
+    short_batch_size: int = 0
+    intervals: Intervals | None = None
+    validates: bool = False
+    validation_data: DeviceData | None = None
+    validation_sums: MetricSums | None = None
+    weight_exponent: np.int32 | None = None
+    halves: HalfBatchSums = None
+    size: ChunkSize = dataclasses.field(default_factory=ChunkSize)
 
     @property
-    def validation_inputs(self) -> tuple[PyTree, AnyArray]:
-        return self.held_out or self.validation_sums, self.weight_exponent
+    def validation_inputs(self) -> tuple[PyTree, np.int32 | None]:
+        """The arguments of the traced validation function, apart from the model's variables."""
+        return self.validation_data or self.validation_sums, self.weight_exponent
 
-    def batch(self, step: AnyArray, mesh: Mesh | None = None, *, is_short: bool = False) -> Rows:
+    def batch(self, step: int | Array, mesh: Mesh | None = None, *, is_short: bool = False) -> Rows:
+        """Returns the batch for one of the chunk's steps, sharded over `mesh`."""
         assert self.data is not None
         if self.index is None:
-            return self.data.whole()
+            return self.data.all_rows()
         index = self.index[step]
         batch = self.data.take(devices.shard_rows(index, mesh if index.ndim else None))
         if self.batch_sizes is not None:
             return batch._replace(real=jnp.arange(batch.size) < self.batch_sizes[step])
-        return batch.cut(0, self.short_batch) if is_short else batch
+        return batch.cut(0, self.short_batch_size) if is_short else batch
 
 
-def report_chunk(position: Position, *, validates: bool) -> Chunk:
-    return Chunk(np.array([position], np.int32), validates=validates, amount=Amount(reports=(0,)))
+def make_report_chunk(position: DataPosition, *, validates: bool) -> Chunk:
+    """Returns a chunk with one report and no training steps."""
+    return Chunk(np.array([position], np.int32), validates=validates, size=ChunkSize(reports=(0,)))
 
 
 @dataclasses.dataclass
-class Pace:
-    """The most steps in the next chunk. The driver adjusts it to how long a step takes."""
+class StepLimit:
+    """The maximum number of steps in the next chunk. `driver.py` adapts it to the step time."""
 
     steps: int = 1

@@ -1,4 +1,8 @@
-"""Says why a run diverged. If its last finite params already give NaN, no learning rate helps."""
+"""Builds the error message for a training run that produced NaN or infinity.
+
+The usual advice is to lower the learning rate. That cannot help if the last finite params already
+give NaN, so this module reruns the model with those params to find the layer or loss at fault.
+"""
 
 import contextlib
 import dataclasses
@@ -21,24 +25,26 @@ from jaxnn._model.call import LayerCall, Proceed
 from jaxnn._model.structure import part_label, short_name
 from jaxnn._training.frozen import trainable
 from jaxnn._training.objective import BatchLoss, WeightScale
-from jaxnn._training.run import counts_of, with_frozen
+from jaxnn._training.run import get_counters, with_frozen
 from jaxnn._training.setup import Setup
 from jaxnn._training.state import TrainState
-from jaxnn._training.step import StepConfig, batch_and_key
-from jaxnn._training.training import Training
+from jaxnn._training.step import StepConfig, prepare_batch_and_key
+from jaxnn._training.trainer import Trainer
 
-_SEARCH_SECONDS = 10  # For a batch that gives NaN, after the first.
+_SEARCH_SECONDS = 10  # How long to search for a batch that gives NaN, after the first batch.
 
 
-def explanation(training: Training) -> str:
-    options, (reports, _, steps) = training.setup.options, counts_of(training.run)
+def explain_divergence(trainer: Trainer) -> str:
+    """Returns a message that says when the run diverged, why if that is known, and what to do."""
+    options, (reports, _, steps) = trainer.setup.options, get_counters(trainer.run)
     where = f"in epoch {reports} (counting from 0)"
     if every := options.report_every:
-        first = int(devices.to_host(training.run.first_step)) + reports * every
+        first = int(devices.to_host(trainer.run.first_step)) + reports * every
         where = f"within steps {first + 1} to {first + every}"
     cause = None
-    with contextlib.suppress(Exception):  # The divergence is the error to show.
-        cause = None if devices.spans_processes(training.setup.target.mesh) else _cause(training)
+    # A failure of the search must not hide the divergence itself.
+    with contextlib.suppress(Exception):
+        cause = None if devices.spans_processes(trainer.setup.target.mesh) else _find_cause(trainer)
     advice = "Lower the learning rate, standardize the features or clip the gradients."
     if cause and not steps:
         advice = f"Before any update, {cause}. Look there for a log, a root or a division."
@@ -50,62 +56,69 @@ def explanation(training: Training) -> str:
     )
 
 
-def _cause(training: Training) -> str | None:
-    setup, watcher = training.setup, _Watcher()
-    now = with_frozen(training.run, setup.constants.frozen_params).learner.train_state
-    old = setup.plan
-    plan = Plan(old.background, old.target, masking=old.masking, collects=old.collects)
-    config = dataclasses.replace(setup.step_config(setup.train), objective=setup.objective(plan))
-    examine, deadline = jax.jit(functools.partial(_examined, config, watcher)), None
-    for batch in _batches(setup):
+def _find_cause(trainer: Trainer) -> str | None:
+    """Returns a phrase that names the source of the NaN, or None if no batch reproduces it."""
+    setup, recorder = trainer.setup, _NonFiniteRecorder()
+    train_state = with_frozen(trainer.run, setup.constants.frozen_params).learner.train_state
+    # A `Plan` holds the execution choices. This one leaves out every optimization.
+    tuned = setup.plan
+    plan = Plan(tuned.background, tuned.target, masking=tuned.masking, collects=tuned.collects)
+    config = dataclasses.replace(
+        setup.make_step_config(setup.train_data), objective=setup.make_objective(plan)
+    )
+    find_non_finite, deadline = jax.jit(functools.partial(_flag_non_finite, config, recorder)), None
+    for batch in _iter_batches(setup):
         with plain():
-            losses, grads = jax.device_get(examine(now, batch))
+            losses, grads = jax.device_get(find_non_finite(train_state, batch))
         jax.effects_barrier()
-        if bad := [name for name, is_bad in losses.items() if is_bad]:
-            if watcher.culprits:
-                return f"{min(watcher.culprits)[1]} gives NaN or infinity from finite inputs"
-            term = bad[-1] if bad[-1] != "loss" else bad[0]
+        if non_finite := [name for name, flag in losses.items() if flag]:
+            if recorder.culprits:
+                return f"{min(recorder.culprits)[1]} gives NaN or infinity from finite inputs"
+            term = non_finite[-1] if non_finite[-1] != "loss" else non_finite[0]
             return f"{term!r} is not finite, though every layer's outputs are"
-        if bad := [path for path, is_bad in paths.leaves_by_path(grads).items() if is_bad]:
-            return f"the loss is finite, but not its gradient by {', '.join(bad[-3:])}"
-        watcher.culprits.clear()  # Such as a -inf that masks a class.
+        if non_finite := [path for path, flag in paths.leaves_by_path(grads).items() if flag]:
+            names = ", ".join(non_finite[-3:])
+            return f"the loss is finite, but not its gradient with respect to {names}"
+        recorder.culprits.clear()  # They were harmless, such as a -inf that masks a class.
         deadline = deadline or time.monotonic() + _SEARCH_SECONDS
         if time.monotonic() > deadline:
             break
     return None
 
 
-def _batches(setup: Setup) -> Iterator[Rows]:
-    """Of a loader, only the first is at hand."""
-    rows, size = setup.train, setup.options.micro_batch_size or setup.batch_size
+def _iter_batches(setup: Setup) -> Iterator[Rows]:
+    """Yields the training data in batches. For a loader, only the first batch is available."""
+    rows, size = setup.train_data, setup.options.micro_batch_size or setup.batch_size
     for start in range(0, rows.size, size):
         first = max(0, min(start, rows.size - size))
         yield (rows if size >= rows.size else rows.cut(first, first + size)).ready()
 
 
-def _examined(config: StepConfig, watcher: "_Watcher", now: TrainState, batch: Rows) -> PyTree:
-    """Which losses, and which params' gradients, are not finite."""
-    batch, key = batch_and_key(config, now, batch)
-    loss = BatchLoss(config.objective, now, batch, key, WeightScale())
-    params: Params = trainable(now.params, now.frozen)
-    loss.scores(params, batch, key, hooks=(watcher,))
+def _flag_non_finite(
+    config: StepConfig, recorder: "_NonFiniteRecorder", train_state: TrainState, batch: Rows
+) -> PyTree:
+    """Returns a flag for each loss term and each gradient, which is true if it is not finite."""
+    batch, key = prepare_batch_and_key(config, train_state, batch)
+    loss = BatchLoss(config.objective, train_state, batch, key, WeightScale())
+    params: Params = trainable(train_state.params, train_state.frozen)
+    loss.scores(params, batch, key, hooks=(recorder,))
     grads, (losses, _) = jax.grad(loss, has_aux=True)(params)
-    return {name: _is_bad(term) for name, term in losses.items()}, jax.tree.map(_is_bad, grads)
+    return {name: _has_non_finite(term) for name, term in losses.items()}, jax.tree.map(
+        _has_non_finite, grads
+    )
 
 
-def _is_bad(tree: PyTree) -> Array:
-    floats = [
-        a
-        for a in jax.tree.leaves(padded.strip_lengths(tree))
-        if hasattr(a, "dtype") and is_float(a)
-    ]
+def _has_non_finite(tree: PyTree) -> Array:
+    leaves = jax.tree.leaves(padded.strip_lengths(tree))
+    floats = [leaf for leaf in leaves if hasattr(leaf, "dtype") and is_float(leaf)]
     return jnp.any(jnp.array([~jnp.isfinite(array).all() for array in floats] or [False]))
 
 
 @dataclasses.dataclass(eq=False)
-class _Watcher:
-    """A hook that notes each layer that gives non-finite outputs from finite inputs."""
+class _NonFiniteRecorder:
+    """A hook around every layer call that records which layers turn finite inputs non-finite."""
 
+    # Pairs of the order in which a layer returned and the layer's name.
     culprits: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     order: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
@@ -113,10 +126,11 @@ class _Watcher:
         y, state = proceed(call)
         path = call.context._path
         name = f"{part_label(path)}, {short_name(call.layer)}," if path else short_name(call.layer)
-        culprit = next(self.order), name  # A part returns before its container.
+        culprit = next(self.order), name  # A sublayer returns before its container.
 
-        def note(is_culprit: Array) -> None:
-            self.culprits += [culprit] * bool(is_culprit)
+        def record(is_culprit: Array) -> None:
+            if is_culprit:
+                self.culprits.append(culprit)
 
-        jax.debug.callback(note, _is_bad(y) & ~_is_bad(call.x))
+        jax.debug.callback(record, _has_non_finite(y) & ~_has_non_finite(call.x))
         return y, state

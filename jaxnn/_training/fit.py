@@ -1,30 +1,36 @@
-"""`fit` and `fit_batches`. Each checks its arguments, says where the chunks come from, and trains.
+"""The training entry points `fit` and `fit_batches`.
 
-A chunk is a stretch of training steps that the device runs in one call. From here, a call goes to:
+Each checks its arguments, and sets up a source of chunks. A chunk is a series of training steps
+that the device runs in one compiled call. From here, a call continues in:
 
-1. `driver.py`, the loop on the host, which hands the chunks over and calls the user's hooks;
+1. `driver.py`, the loop on the host, which launches the chunks and calls the user's callbacks;
 2. `loop.py`, the compiled loop over the steps of one chunk;
-3. `step.py`, one step: `jax.value_and_grad`, and then the optimizer.
+3. `step.py`, one training step: `jax.value_and_grad`, and then the optimizer.
 """
+
+from __future__ import annotations
+
+from typing import Unpack
 
 from jaxnn._backend import devices
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import Inputs, Optimizer, Params, SampleWeights, Unchecked
+from jaxnn._core.types import Inputs, Optimizer, Params, SampleWeights
 from jaxnn._data.rows import as_rows, require_nonempty, with_scaled_weights
 from jaxnn._model.function import Model
-from jaxnn._training import datasets, divergence, driver, optimizers, validation
+from jaxnn._training import device_data, divergence, driver, optimizers, validation
+from jaxnn._training.arguments import check_args
 from jaxnn._training.array_chunks import ArrayChunks
 from jaxnn._training.batch_source import Batches
+from jaxnn._training.keywords import FitBatchesOptions, FitOptions, parse_options, takes_options
 from jaxnn._training.loader import Loader
 from jaxnn._training.loader_chunks import LoaderChunks
-from jaxnn._training.options import Options, takes_options
-from jaxnn._training.results import FitOutcome, FitResult
+from jaxnn._training.result_builders import FitResultBuilder
+from jaxnn._training.results import FitResult
 from jaxnn._training.setup import Setup
-from jaxnn._training.start import Start
-from jaxnn._training.training import Training
+from jaxnn._training.trainer import Trainer
 
 
-@takes_options
+@takes_options(FitOptions)
 @entry_point
 def fit(
     model: Model,
@@ -34,23 +40,29 @@ def fit(
     *,
     optimizer: Optimizer | None = None,
     weights: SampleWeights = None,
-    **options: Unchecked,
+    **options: Unpack[FitOptions],
 ) -> FitResult:
-    """Trains a model, many steps to a compiled call. The caller's arrays are never changed.
+    """Trains a model on a data set of arrays. The arrays passed in are never modified.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
-        params: The parameters to start from, or a `TrainState` to go on from.
-        x: As in `evaluate`. Large host data is fed in pieces.
-        y: As in `evaluate`.
-        optimizer: Any of optax's. It gets `value`, `grad` and `value_fn` if it takes them. None is
-            `optax.adam(1e-3)`.
-        weights: As in `evaluate`. A weight means the same at every batch size.
-        **options: Those of `Options`.
+        params: The initial parameters, or the `train_state` of an earlier result to continue from.
+        x: Inputs of shape `(rows, ...)`, with one row per example: an array, a `Padded`, or a dict
+            of them. Host data that is too large for the device is sent to it in pieces.
+        y: Labels or targets of shape `(rows, ...)`. None is for a custom loss that needs none.
+        optimizer: An optax optimizer. It receives `value`, `grad` and `value_fn` if it accepts
+            them. The default is `optax.adam(1e-3)`.
+        weights: Sample weights of shape `(rows,)`, or `(rows, time)` for one weight per token, as
+            in `evaluate`. The effect of a weight does not depend on the batch size.
+        **options: See `Options`. `takes_options` replaces this line with their descriptions.
+
+    Returns:
+        The trained params, the history of the metrics, and a `train_state` to continue from.
 
     Raises:
-        FloatingPointError: The loss or an update was not finite. This error, a `KeyboardInterrupt`
-            and any other that ends training have `.result`: the run up to its last finite step.
+        FloatingPointError: If the loss or an update is not finite. This error, a
+            `KeyboardInterrupt` and any other exception that ends training have an attribute
+            `.result`, which holds the run up to its last finite step.
 
     >>> from jaxnn import datasets, mlp
     >>> key, model = jax.random.key(0), mlp([2, 16, 3])
@@ -58,19 +70,19 @@ def fit(
     >>> result.history["loss"].shape
     (20,)
     """
-    make_optimizer = optimizers.constant(optimizer)
-    start = Start.of(model, params, Options.of(fit, options))  # Checks the model and the params.
-    train = require_nonempty(as_rows(x, y, weights, ragged=start.task.takes_ragged_rows))
-    train, _ = with_scaled_weights(train)
-    setup = Setup(start, make_optimizer, train)
+    make_optimizer = optimizers.as_factory(optimizer)
+    args = check_args(model, params, parse_options("fit", FitOptions, options))
+    train_data = require_nonempty(as_rows(x, y, weights, ragged=args.task.takes_ragged_rows))
+    train_data, _ = with_scaled_weights(train_data)
+    setup = Setup(args, make_optimizer, train_data)
     with devices.use_mesh(setup.target.mesh):
         setup.prepare()  # Checks the data against the model, and plans how a step runs.
-        held_out = validation.for_arrays(setup, setup.options.validation)
-        source = ArrayChunks(setup, datasets.training_data(setup))
-        return _train(Training(setup, source, held_out))
+        validator = validation.make_array_validation(setup, setup.options.validation)
+        source = ArrayChunks(setup, device_data.place_training_data(setup))
+        return _train(Trainer(setup, source, validator))
 
 
-@takes_options
+@takes_options(FitBatchesOptions)
 @entry_point
 def fit_batches(
     model: Model,
@@ -78,28 +90,33 @@ def fit_batches(
     batches: Batches,
     *,
     optimizer: Optimizer | None = None,
-    **options: Unchecked,
+    **options: Unpack[FitBatchesOptions],
 ) -> FitResult:
-    """`fit` for batches that arrive one by one.
+    """Trains a model like `fit`, on batches that arrive one at a time, as from a data loader.
 
-    If the model and the loss declare `Traits` and there is no `augment`, short batches get padding
-    rows, so few shapes are compiled. A row's weight counts relative to the mean nonzero weight so
-    far.
+    If the model and the loss declare `Traits` and there is no `augment`, short batches are padded
+    with extra rows (examples), so that few shapes are compiled. Each sample weight is divided by
+    the mean of the nonzero weights seen so far.
 
-    With a checkpoint, a loader that has `get_state` and `set_state`, or `state_dict` and
-    `load_state_dict`, resumes from its stored state. From any other loader, the batches so far are
-    drawn again and passed over. A function of the epoch is asked only for the current epoch. The
-    checkpoint is refused if the first batch is not the one that its run began with.
+    When resuming from a checkpoint, a loader that has `get_state` and `set_state`, or `state_dict`
+    and `load_state_dict`, is restored to its saved state. With any other loader, the batches that
+    were already trained on are read again and skipped. A function of the epoch is called only for
+    the current epoch. The checkpoint is rejected if the first batch differs from that of the saved
+    run.
 
     Args:
-        model: As in `fit`.
-        params: As in `fit`. After a `TrainState`, the numbers of the epochs go on from it.
-        batches: Gives `(x, y)` or `(x, y, weights)`. It is something that can be iterated again,
-            such as a data loader, or `batches(epoch) -> iterable`. An iterator needs
-            `steps`, `steps_per_epoch` or `epochs=1`. A loader's or its sampler's `set_epoch` is
-            called.
-        optimizer: As in `fit`.
-        **options: Those of `Options`.
+        model: A `Layer`, or a pure function `(params, x) -> outputs`.
+        params: The initial parameters, or the `train_state` of an earlier result to continue from.
+            Epoch numbers then continue from that state.
+        batches: An iterable of `(x, y)` or `(x, y, weights)` that can be iterated repeatedly, such
+            as a data loader, or a function `batches(epoch) -> iterable`. A one-shot iterator needs
+            `steps`, `steps_per_epoch` or `epochs=1`. If the loader or its sampler has a `set_epoch`
+            method, it is called.
+        optimizer: An optax optimizer. The default is `optax.adam(1e-3)`.
+        **options: See `Options`. `takes_options` replaces this line with their descriptions.
+
+    Returns:
+        The trained params, the history of the metrics, and a `train_state` to continue from.
 
     >>> from jaxnn import Dense, squared_error
     >>> key, model = jax.random.key(0), Dense(1, 1)
@@ -108,27 +125,27 @@ def fit_batches(
     >>> int(result.train_state.step)
     6
     """
-    make_optimizer = optimizers.constant(optimizer)
-    start = Start.of(model, params, Options.of(fit_batches, options))
-    loader = Loader(batches, start)
-    first_batch, _ = with_scaled_weights(loader.first)
-    setup = Setup(start, make_optimizer, first_batch, is_loader=True)
+    make_optimizer = optimizers.as_factory(optimizer)
+    args = check_args(model, params, parse_options("fit_batches", FitBatchesOptions, options))
+    loader = Loader(batches, args)
+    first_batch, _ = with_scaled_weights(loader.first_batch)
+    setup = Setup(args, make_optimizer, first_batch, uses_loader=True)
     with devices.use_mesh(setup.target.mesh):
-        with devices.raise_in_all_processes(start.mesh):
+        with devices.raise_in_all_processes(args.mesh):
             setup.prepare()
+        validator: validation.Validation
         if loader.has_validation_batches:
-            held_out: validation.Validation = validation.LoaderValidation(
-                setup, loader.validation_batches
-            )
+            validator = validation.LoaderValidation(setup, loader.validation_batches)
         else:
-            held_out = validation.for_arrays(setup, loader.validation)
-        return _train(Training(setup, LoaderChunks(setup, loader), held_out))
+            validator = validation.make_array_validation(setup, loader.validation)
+        return _train(Trainer(setup, LoaderChunks(setup, loader), validator))
 
 
-def _train(training: Training) -> FitResult:
-    result = driver.train([training], training.setup.options, FitOutcome(training))
-    if training.has_diverged():
-        error = FloatingPointError(divergence.explanation(training))
+def _train(trainer: Trainer) -> FitResult:
+    """Runs the training loop, and raises `FloatingPointError` if the run diverged."""
+    result = driver.train([trainer], trainer.setup.options, FitResultBuilder(trainer))
+    if trainer.has_diverged():
+        error = FloatingPointError(divergence.explain_divergence(trainer))
         vars(error)["result"] = result
         raise error
     return result

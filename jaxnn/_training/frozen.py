@@ -1,4 +1,7 @@
-"""Parts the params that train from the frozen ones, which are given by their positions."""
+"""Separates the trainable params from the frozen params, which belong to `Frozen` layers.
+
+Frozen params are identified by their indices in `jax.tree.leaves(params)`.
+"""
 
 import jax
 
@@ -11,7 +14,7 @@ from jaxnn.layers._wrappers import FROZEN_TAG
 
 
 def trainable(params: Params, frozen: tuple[int, ...]) -> Params:
-    """The params with None at the frozen leaves."""
+    """Returns `params` with None in place of each frozen leaf."""
     leaves, structure = jax.tree.flatten(params)
     return jax.tree.unflatten(
         structure, [None if i in frozen else leaf for i, leaf in enumerate(leaves)]
@@ -19,7 +22,7 @@ def trainable(params: Params, frozen: tuple[int, ...]) -> Params:
 
 
 def merge_frozen(trained: Params, params: Params, frozen: tuple[int, ...]) -> Params:
-    """The leaves of `trained`, and the frozen ones of `params`."""
+    """Returns `trained` with its None leaves filled in from the frozen leaves of `params`."""
     (leaves, structure), new = jax.tree.flatten(params), iter(jax.tree.leaves(trained))
     return jax.tree.unflatten(
         structure, [leaf if i in frozen else next(new) for i, leaf in enumerate(leaves)]
@@ -27,24 +30,34 @@ def merge_frozen(trained: Params, params: Params, frozen: tuple[int, ...]) -> Pa
 
 
 def require_floats(trainable_params: Params) -> None:
+    """Raises unless every trainable param has a floating-point dtype."""
     if not all(map(is_float, jax.tree.leaves(trainable_params))):
         raise TypeError("params must all be floats to be trained. Keep integers in the state.")
 
 
 def check_no_hidden_frozen(trace: ModelTrace) -> None:
-    """Raises if params that the optimizer would change go into a `Frozen`."""
+    """Raises if a `Frozen` layer receives params that the optimizer would update.
+
+    That happens if a custom layer calls a `Frozen` that it does not list among its sublayers. The
+    check marks the trainable inputs of the model's jaxpr, and follows the marks through operations
+    that only move data.
+    """
     if not trace.model._has_user_code:
         return
 
-    def rule(name: str, marks: list[jaxprs.Mark], equation: jaxprs.Equation) -> jaxprs.Mark:
+    def propagate_mark(
+        name: str, marks: list[jaxprs.Mark], equation: jaxprs.Equation
+    ) -> jaxprs.Mark:
         if name == "name" and equation.params["name"] == FROZEN_TAG and any(marks):
             raise ValueError(
-                "the model runs a Frozen layer from code of its own, so training cannot tell "
-                "which params to leave alone. Make the Frozen a part of a Composite or Sequential."
+                "the model calls a Frozen layer from custom code, so training cannot tell which "
+                "params are frozen. Make the Frozen a part of a Composite or Sequential."
             )
         return marks[0] if marks and name in jaxprs.MOVES else None
 
-    first, params = len(jax.tree.leaves(trace.x)), trace.variables.params
+    num_inputs, params = len(jax.tree.leaves(trace.x)), trace.variables.params
     trained = set(range(len(jax.tree.leaves(params)))) - set(frozen_leaves(trace.model, params))
-    marks = ["trained" if i - first in trained else None for i in range(len(trace.jaxpr.in_avals))]
-    jaxprs.propagate(trace.jaxpr, marks, rule)
+    marks = [
+        "trained" if i - num_inputs in trained else None for i in range(len(trace.jaxpr.in_avals))
+    ]
+    jaxprs.propagate(trace.jaxpr, marks, propagate_mark)

@@ -1,7 +1,12 @@
-"""Quicker or smaller ways to the result of `jax.value_and_grad(loss, has_aux=True)(params)`.
+"""Computes `jax.value_and_grad(loss, has_aux=True)(params)` in less time or memory.
 
-Tiles keep activations in cache and the logits of a large vocabulary small. Tiles of short
-sequences leave out their padding. Two halves of a batch keep two cores busy.
+The plan (the execution choices for a call) picks among three methods with the same result:
+
+- Tiles: the gradient is summed over slices of the batch's rows. That keeps activations in cache,
+  and lets a tile of short sequences drop its padding.
+- A tiled head: only the last layer and the loss run in tiles, so that the logits of a large
+  vocabulary never exist all at once.
+- Halves: two host threads each compute the gradient of half the batch, to keep two cores busy.
 """
 
 import operator
@@ -12,86 +17,95 @@ import jax.numpy as jnp
 
 from jaxnn._core import padded, sums
 from jaxnn._core.arrays import match_dtypes, upcast
-from jaxnn._core.types import AnyArray, Array, Params, PyTree, State
+from jaxnn._core.types import Array, Params, PyTree, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import heads
 from jaxnn._engine.planner import BATCH_STATISTICS
 from jaxnn._engine.tiles import Tiling, key_for, over_tiles
 from jaxnn._training.frozen import trainable
-from jaxnn._training.objective import BatchLoss, Losses, Objective, WeightScale
+from jaxnn._training.objective import BatchLoss, LossSumsByName, Objective, WeightScale
 from jaxnn._training.state import TrainState
 
-ValueAndGrad = tuple[tuple[Array, tuple[Losses, State]], Params]
-Sums = tuple[Params, Losses]  # The gradient of some rows' weighted sum of losses, and that sum.
-Halves = tuple[Sums, Sums] | None
+ValueAndGrad = tuple[tuple[Array, tuple[LossSumsByName, State]], Params]
+# For some rows: the gradient of the weighted sum of their losses, and the sums themselves.
+GradientSums = tuple[Params, LossSumsByName]
+HalfBatchSums = tuple[GradientSums, GradientSums] | None
 
 
-def by_the_plan(loss: BatchLoss, params: Params, halves: Halves) -> ValueAndGrad:
+def planned_value_and_grad(loss: BatchLoss, params: Params, halves: HalfBatchSums) -> ValueAndGrad:
+    """Returns the value and gradient of `loss`, by the method that its plan has chosen."""
     if halves is not None:
-        return _of_sums(loss, params, jax.tree.map(operator.add, *halves))
+        return _value_and_grad_from_sums(loss, params, jax.tree.map(operator.add, *halves))
     if loss.plan.head:
-        return _with_head_in_tiles(loss, params)
-    return _of_sums(loss, params, _sums_over_tiles(loss, params, loss.batch))
+        return _value_and_grad_with_tiled_head(loss, params)
+    return _value_and_grad_from_sums(loss, params, _sums_over_tiles(loss, params, loss.batch))
 
 
-def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> Sums:
-    divisors = _divisors_ahead(loss, params)
+def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> GradientSums:
+    """Adds up the gradients and the loss sums of `rows`, one tile at a time."""
+    divisors = _precompute_divisors(loss, params)
 
-    def of_tile(tile: Rows, number: AnyArray, time: int | None) -> tuple[Sums, None]:
-        def losses_of(params: Params) -> Losses:
-            losses, state = loss.of_rows(params, tile, key_for(loss.key, number), time)
+    def for_tile(
+        tile: Rows, tile_index: int | Array, length: int | None
+    ) -> tuple[GradientSums, None]:
+        def losses_fn(params: Params) -> LossSumsByName:
+            losses, state = loss.loss_sums(params, tile, key_for(loss.key, tile_index), length)
             if state is not None:
                 raise ValueError(BATCH_STATISTICS)
             return losses
 
-        return _gradient_of_sum(loss, divisors, losses_of, params), None
+        return _gradient_of_sum(loss, divisors, losses_fn, params), None
 
-    return over_tiles(of_tile, rows, loss.plan.tiling)[0]
+    return over_tiles(for_tile, rows, loss.plan.tiling)[0]
 
 
-def _with_head_in_tiles(loss: BatchLoss, params: Params) -> ValueAndGrad:
-    """The body goes whole. Only the head and the loss go in tiles, there and back."""
+def _value_and_grad_with_tiled_head(loss: BatchLoss, params: Params) -> ValueAndGrad:
+    """Runs the body on the full batch, and the head and loss in tiles, forward and backward."""
     batch, head = loss.batch, loss.plan.head
     assert head is not None
-    divisors = _divisors_ahead(loss, params)
+    divisors = _precompute_divisors(loss, params)
 
-    def up_to_the_head(params: Params) -> PyTree:
+    def run_body(params: Params) -> PyTree:
+        """Returns the head's params and inputs, and the auxiliary losses that layers have added."""
         recorder = heads.HeadRecorder()
         _, weights, state, added = loss.scores(params, batch, loss.key, hooks=(recorder,))
-        calls.append(call := recorder.call_of(head))
+        call = recorder.call_of(head)
+        calls.append(call)
         hidden = padded.nan_for_bad_lengths(call.x, batch.x)
         rows = Rows(hidden, batch.y, weights, term_weights=batch.term_weights)
-        more = None if divisors is None else loss.mean(added, divisors)
-        return ((call.params, padded.strip_lengths(hidden)), more), (rows, state, added)
+        auxiliary_loss = None if divisors is None else loss.mean(added, divisors)
+        return ((call.params, padded.strip_lengths(hidden)), auxiliary_loss), (rows, state, added)
 
-    def of_tile(tile: Rows, _number: AnyArray, _time: int | None) -> PyTree:
-        def losses_of(arguments: tuple[Params, Array]) -> Losses:
+    def for_tile(tile: Rows, _tile_index: int | Array, _length: int | None) -> PyTree:
+        def losses_fn(arguments: tuple[Params, Array]) -> LossSumsByName:
             x = padded.map_values(lambda _: arguments[1], tile.x)
             scores = heads.run_again(calls[0], arguments[0], x)
             return loss.task.loss_sums(scores, tile.y, tile.weights, tile.term_weights)
 
-        at = results[0], padded.strip_lengths(tile.x)
-        (by_params, by_x), losses = _gradient_of_sum(loss, divisors, losses_of, at)
-        return (by_params, losses), by_x
+        primals = head_inputs[0], padded.strip_lengths(tile.x)
+        (param_grads, input_grads), losses = _gradient_of_sum(loss, divisors, losses_fn, primals)
+        return (param_grads, losses), input_grads
 
-    calls: list[heads.LayerCall] = []
-    (results, more), pull_back, (hidden, state, added) = jax.vjp(
-        up_to_the_head, params, has_aux=True
+    calls: list[heads.LayerCall] = []  # Receives the call of the head, for `for_tile` to repeat.
+    (head_inputs, auxiliary_loss), body_vjp, (hidden, state, added) = jax.vjp(
+        run_body, params, has_aux=True
     )
-    (by_params, losses), by_x = over_tiles(of_tile, hidden, Tiling(head.rows))
+    (param_grads, losses), input_grads = over_tiles(for_tile, hidden, Tiling(head.rows))
     losses |= added
-    by_results = match_dtypes(_divided((by_params, by_x), loss, losses), results)
-    (grads,) = pull_back((by_results, jax.tree.map(jnp.ones_like, more)))
+    cotangents = match_dtypes(
+        _divide_by_weight((param_grads, input_grads), loss, losses), head_inputs
+    )
+    (grads,) = body_vjp((cotangents, jax.tree.map(jnp.ones_like, auxiliary_loss)))
     return (loss.mean(losses), (losses, state)), grads
 
 
-def of_half(objective: Objective, now: TrainState, batch: Rows, key: Array, half: Array) -> Sums:
-    """For the first or the second half of a batch's rows, which must not affect each other."""
-    params, loss = (
-        trainable(now.params, now.frozen),
-        BatchLoss(objective, now, batch, key, WeightScale()),
-    )
+def half_batch_sums(
+    objective: Objective, train_state: TrainState, batch: Rows, key: Array, half: Array
+) -> GradientSums:
+    """Returns the gradient and loss sums of half 0 or half 1 of a batch of independent rows."""
+    params = trainable(train_state.params, train_state.frozen)
+    loss = BatchLoss(objective, train_state, batch, key, WeightScale())
     size = -(-batch.size // 2)
     positions, is_real = batches.batch_positions(half * size, size, batch.size)
     rows = batch.map(lambda array: array.at[positions].get(mode="promise_in_bounds"))
@@ -100,65 +114,81 @@ def of_half(objective: Objective, now: TrainState, batch: Rows, key: Array, half
     return _sums_over_tiles(loss, params, rows)
 
 
-def value_at(loss: BatchLoss, params: Params) -> Array:
-    """The objective at other params, for an optimizer's line search, which may differentiate it."""
+def loss_value(loss: BatchLoss, params: Params) -> Array:
+    """Returns the objective at `params`, for a line search, which may also differentiate it."""
 
-    def of_tile(tile: Rows, number: AnyArray, _time: int | None) -> tuple[Losses, None]:
-        def losses_of(tile: Rows, key: Array) -> Losses:
-            return loss.of_rows(params, tile, key)[0]
+    def for_tile(
+        tile: Rows, tile_index: int | Array, _length: int | None
+    ) -> tuple[LossSumsByName, None]:
+        def losses_fn(tile: Rows, key: Array) -> LossSumsByName:
+            return loss.loss_sums(params, tile, key)[0]
 
-        is_whole = tile.size == loss.batch.size
-        return (losses_of if is_whole else jax.checkpoint(losses_of))(
-            tile, key_for(loss.key, number)
-        ), None
+        is_full_batch = tile.size == loss.batch.size
+        compute = losses_fn if is_full_batch else jax.checkpoint(losses_fn)
+        return compute(tile, key_for(loss.key, tile_index)), None
 
-    value = loss.mean(over_tiles(of_tile, loss.batch, Tiling(loss.plan.tiling.rows))[0])
+    value = loss.mean(over_tiles(for_tile, loss.batch, Tiling(loss.plan.tiling.rows))[0])
     return value + loss.penalty(params).astype(value.dtype)
 
 
-def _divisors_ahead(loss: BatchLoss, params: Params) -> dict[str, Array] | None:
-    """One mean can be divided after the last tile. Several need their divisors before the first.
+def _precompute_divisors(loss: BatchLoss, params: Params) -> dict[str, Array] | None:
+    """Returns the denominator of each mean in the objective, or None if there is only one mean.
 
-    Those follow from the weights and lengths alone, so the compiler leaves out the rest of this.
+    A single mean can be divided after the last tile, but several need their denominators before the
+    first. These depend only on weights and lengths, so the compiler removes the forward pass here.
     """
-    return None if loss.is_one_mean else loss.divisors(loss(params)[1][0])
+    return None if loss.is_single_mean else loss.divisors(loss(params)[1][0])
 
 
 def _gradient_of_sum(
     loss: BatchLoss,
     divisors: dict[str, Array] | None,
-    losses_of: Callable[[PyTree], Losses],
-    at: PyTree,
-) -> tuple[PyTree, Losses]:
-    """The gradient of a tile's weighted sum, or given `divisors` of its share in the objective."""
+    losses_fn: Callable[[PyTree], LossSumsByName],
+    primals: PyTree,
+) -> tuple[PyTree, LossSumsByName]:
+    """Returns the gradient for one tile, and the tile's loss sums.
 
-    def mean(at: PyTree) -> tuple[Array, Losses]:
-        losses = losses_of(at)
-        own = {"loss": jax.lax.stop_gradient(losses["loss"].weight)}  # A mean stays in range.
-        return loss.mean(losses, divisors or own), losses
+    Without `divisors`, it is the gradient of the tile's weighted sum of losses. With them, it is
+    the gradient of the tile's contribution to the objective.
+    """
 
-    grads, losses = jax.grad(mean, has_aux=True)(at)
+    def mean(primals: PyTree) -> tuple[Array, LossSumsByName]:
+        losses = losses_fn(primals)
+        # Differentiating a mean and scaling afterwards keeps the values in range.
+        tile_divisors = {"loss": jax.lax.stop_gradient(losses["loss"].weight)}
+        return loss.mean(losses, divisors or tile_divisors), losses
+
+    grads, losses = jax.grad(mean, has_aux=True)(primals)
     if divisors is None:
-        return _times(grads, losses["loss"].weight), losses
-    return _times(
-        grads, jnp.any(jnp.array([losses[n].weight.any() for n in divisors if n in losses]))
-    ), losses
+        return _scale(grads, losses["loss"].weight), losses
+    has_weight = [losses[name].weight.any() for name in divisors if name in losses]
+    return _scale(grads, jnp.any(jnp.array(has_weight))), losses
 
 
-def _of_sums(loss: BatchLoss, params: Params, summed: Sums) -> ValueAndGrad:
+def _value_and_grad_from_sums(
+    loss: BatchLoss, params: Params, summed: GradientSums
+) -> ValueAndGrad:
+    """Turns sums over the full batch into the mean loss and its gradient."""
     grads, losses = summed
-    _divisors_ahead(loss, params)  # With halves, nothing else shows it the added losses.
-    return (loss.mean(losses), (losses, None)), match_dtypes(_divided(grads, loss, losses), params)
+    # Called for its side effect: `loss` learns of auxiliary losses by running the model, which has
+    # not happened yet if the sums come from two threads.
+    _precompute_divisors(loss, params)
+    return (loss.mean(losses), (losses, None)), match_dtypes(
+        _divide_by_weight(grads, loss, losses), params
+    )
 
 
-def _divided(tree: PyTree, loss: BatchLoss, losses: Losses) -> PyTree:
-    if not loss.is_one_mean:
+def _divide_by_weight(tree: PyTree, loss: BatchLoss, losses: LossSumsByName) -> PyTree:
+    """Divides gradients by the batch's weight, unless each tile has already been divided."""
+    if not loss.is_single_mean:
         return tree
     divisor = loss.divisors(losses)["loss"]
-    return _times(tree, sums.safe_divide(jnp.ones_like(divisor), divisor, empty=0.0))
+    return _scale(tree, sums.safe_divide(jnp.ones_like(divisor), divisor, empty=0.0))
 
 
-def _times(tree: PyTree, factor: Array) -> PyTree:
-    """A tile with no weight has a factor of 0, and may hold anything."""
-    wide = jax.tree.map(upcast, tree)
-    return jax.tree.map(lambda a: jnp.where(factor == 0, 0, a * factor.astype(a.dtype)), wide)
+def _scale(tree: PyTree, factor: Array) -> PyTree:
+    """Multiplies each leaf by `factor`. A factor of 0 gives 0, even if the leaf holds NaN."""
+    upcast_leaves = jax.tree.map(upcast, tree)
+    return jax.tree.map(
+        lambda a: jnp.where(factor == 0, 0, a * factor.astype(a.dtype)), upcast_leaves
+    )

@@ -1,14 +1,19 @@
-"""The settings that a sweep tries."""
+"""Expands the grids of a sweep into lists of settings.
+
+A grid maps each hyperparameter name to the values to try. A setting is one combination of values.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, SupportsFloat
 
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.types import Unchecked
 from jaxnn._model.fields import set_fields
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
@@ -17,10 +22,12 @@ from jaxnn._training import optimizers
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelGrid:
-    """Several architectures, in the place of `sweep`'s model. They are its slowest axis.
+    """A grid of architectures, to pass to `sweep` in place of a model.
+
+    The model varies slowest in the order of the sweep's runs.
 
     Args:
-        make_model: Takes one setting by name, and returns a `Layer`.
+        make_model: Takes one value per name in `grid` as keyword arguments, and returns a `Layer`.
         grid: The values to try for each name. They may be of any type.
 
     >>> from jaxnn import mlp
@@ -28,18 +35,17 @@ class ModelGrid:
     """
 
     make_model: Callable[..., Layer]
-    grid: Mapping[str, Iterable[Unchecked]]
+    grid: Mapping[str, Iterable[Any]]
 
     def __post_init__(self) -> None:
         if not callable(self.make_model) or not isinstance(self.grid, Mapping):
             raise TypeError("a ModelGrid takes a function that makes a model, and a dict of lists.")
-        set_fields(self, grid=_axes(self.grid))
-        _bind(self.make_model, self.grid, "make_model")
+        set_fields(self, grid=_check_grid(self.grid))
+        _check_names(self.make_model, self.grid, "make_model")
 
 
-def _axes(
-    grid: Mapping[str, Iterable[Unchecked]], kind: str = "values"
-) -> dict[str, list[Unchecked]]:
+def _check_grid(grid: Mapping[str, Iterable[Any]], kind: str = "values") -> dict[str, list[Any]]:
+    """Returns the grid with each value as a non-empty list. `kind` is used in the error message."""
     axes = {}
     for name, values in grid.items():
         axes[name] = list(values) if np.iterable(values) and not isinstance(values, str) else []
@@ -48,44 +54,59 @@ def _axes(
     return axes
 
 
-def _bind(function: Callable[..., object], axes: Mapping[str, object], name: str) -> None:
+def _check_names(function: Callable[..., object], axes: Mapping[str, object], name: str) -> None:
+    """Raises unless `function` accepts the grid's names as keyword arguments."""
     try:
         inspect.signature(function).bind(**axes)
     except TypeError as error:
         raise TypeError(f"the grid's names do not fit {name}: {error}.") from error
 
 
-def _product(axes: Mapping[str, Iterable[Unchecked]]) -> list[dict[str, Unchecked]]:
+def _all_combinations(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def model_settings(model: Model | ModelGrid) -> list[tuple[dict[str, Unchecked], Layer]]:
+def model_settings(model: Model | ModelGrid) -> list[tuple[dict[str, Any], Layer]]:
+    """Returns each setting with its model. A single model has one empty setting."""
     if not isinstance(model, ModelGrid):
         return [({}, as_layer(model))]
-    return [(setting, as_layer(model.make_model(**setting))) for setting in _product(model.grid)]
+    return [
+        (setting, as_layer(model.make_model(**setting)))
+        for setting in _all_combinations(model.grid)
+    ]
 
 
 def optimizer_settings(
-    make_optimizer: Unchecked, grid: Mapping[str, Iterable[float]]
+    make_optimizer: object, grid: Mapping[str, Iterable[SupportsFloat]]
 ) -> list[dict[str, float]]:
+    """Returns each setting of `grid`, with a default learning rate if one is required."""
     if not callable(make_optimizer):
         raise TypeError("make_optimizer must be a function such as optax.adam, not an optimizer.")
     axes = {
         name: [checks.number(f"each of grid[{name!r}]", value, "finite") for value in values]
-        for name, values in _axes(grid, "numbers").items()
+        for name, values in _check_grid(grid, "numbers").items()
     }
     rate = inspect.signature(make_optimizer).parameters.get("learning_rate")
     if rate is not None and rate.default is rate.empty:
-        axes.setdefault("learning_rate", [optimizers.DEFAULT_RATE])
-    _bind(make_optimizer, axes, "make_optimizer")
-    return _product(axes)
+        axes.setdefault("learning_rate", [optimizers.DEFAULT_LEARNING_RATE])
+    _check_names(make_optimizer, axes, "make_optimizer")
+    return _all_combinations(axes)
 
 
-def table(settings: Sequence[dict[str, Unchecked]], times: int) -> dict[str, np.ndarray]:
-    """Each name's value in each run, where a setting has `times` runs in a row."""
+def settings_per_run(
+    settings: Sequence[dict[str, Any]], runs_per_setting: int
+) -> dict[str, np.ndarray]:
+    """Returns each name's value in each run, where every setting covers consecutive runs."""
     columns = {}
     for name in settings[0]:
         values = [setting[name] for setting in settings]
-        plain = {type(value) for value in values} in ({int}, {float}, {int, float}, {str}, {bool})
-        columns[name] = (np.array(values) if plain else np.fromiter(values, object)).repeat(times)
+        is_scalar_column = {type(value) for value in values} in (
+            {int},
+            {float},
+            {int, float},
+            {str},
+            {bool},
+        )
+        column = np.array(values) if is_scalar_column else np.fromiter(values, object)
+        columns[name] = column.repeat(runs_per_setting)
     return columns

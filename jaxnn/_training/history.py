@@ -1,19 +1,27 @@
-"""The metrics of a run's reports so far, on the host."""
+"""Stores the history of a training run on the host: each metric's value at each report."""
 
 import numpy as np
 
-Metrics = dict[str, np.ndarray]  # The first axis of each array is that of the reports.
+Metrics = dict[str, np.ndarray]  # Each array has shape `(reports, ...)`.
 
 
 class History:
+    """A growable table of metrics, with one value per report. Usually each epoch makes one report.
+
+    Attributes:
+        length: The number of reports so far.
+    """
+
     def __init__(self) -> None:
         self.length, self._arrays = 0, Metrics()
 
     def extend(self, new: Metrics) -> None:
+        """Appends any number of reports."""
         end = self.length + len(new.get("loss", ()))
         for name, values in new.items():
             array = self._arrays.get(name, values[:0])
-            if len(array) < end:  # Doubling keeps the time for many short chunks linear.
+            # Doubling the capacity keeps the total time of many small appends linear.
+            if len(array) < end:
                 array = np.concatenate(
                     [array, np.empty((2 * end, *values.shape[1:]), values.dtype)]
                 )
@@ -22,5 +30,5 @@ class History:
         self.length = end
 
     def since(self, first: int) -> Metrics:
-        """A copy of the reports from number `first` on. It is empty before the first report."""
+        """Returns a copy of the reports from index `first` on, or {} before the first report."""
         return {name: array[first : self.length].copy() for name, array in self._arrays.items()}

@@ -1,4 +1,4 @@
-"""`Learner`: all that a training step changes. That is the `TrainState`, and a little more."""
+"""Defines `LearnerState`: the public `TrainState`, plus what else a training step updates."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,121 +14,138 @@ from jaxnn._engine.model_trace import Variables
 from jaxnn._model.layer import Layer
 from jaxnn._training import optimizers, streams
 from jaxnn._training.frozen import merge_frozen, trainable
-from jaxnn._training.state import TrainState, init_train_state, refuse_other_frozen
+from jaxnn._training.state import TrainState, check_same_frozen_params, init_train_state
 
-RunningSum = tuple[Array, Array]  # The sum so far, and what rounding has dropped from it.
-MakeOptimizer = Callable[..., Optimizer]  # It takes the hyperparams by name.
-# The entries of `TrainState.progress` that `first_learner` reads.
-FROM_PROGRESS = ("average", "average_steps", "state", "weights_seen", "skips")
+# A Kahan sum: the total, and its accumulated rounding error.
+RunningSum = tuple[Array, Array]
+MakeOptimizer = Callable[..., Optimizer]  # Takes hyperparameters as keyword arguments.
+# The keys of `TrainState.progress` that `init_learner` reads.
+PROGRESS_KEYS = ("average", "average_steps", "state", "weights_seen", "skips")
 
 
-class Average(NamedTuple):
+class ParamAverage(NamedTuple):
     """The exponential moving average of the params."""
 
     params: Params  # Debiased, and with None at the frozen leaves.
-    steps: Array
+    steps: Array  # The number of updates that have been averaged.
 
 
-class Learner(NamedTuple):
-    """The names of these fields are part of the checkpoint format."""
+class LearnerState(NamedTuple):
+    """Everything that one training step updates.
+
+    The field names are part of the checkpoint format.
+    """
 
     train_state: TrainState
-    hyperparams: dict[str, Array]  # The arguments from which the optimizer is made.
-    average: Average | None
-    # Running statistics for averaged params, whose activations differ from those that train.
+    hyperparams: dict[str, Array]  # The arguments of `make_optimizer` in a sweep.
+    average: ParamAverage | None
+    # The running statistics for the averaged params, whose activations differ from those of the
+    # params being trained. None if nothing is averaged.
     average_state: State
-    weights_seen: RunningSum | None  # For a loader: the sum and the count of its nonzero weights.
-    skips: Array | None  # The skipped steps of which the optimizer keeps no count itself.
+    # For a loader, the sum and count of the nonzero sample weights so far.
+    weights_seen: RunningSum | None
+    # The number of steps skipped by `optax.MultiSteps`, which does not count them itself.
+    skips: Array | None
 
     @property
     def variables(self) -> Variables:
-        """The params and state that validation scores, and that the result has."""
-        now = self.train_state
-        params = trainable(now.params, now.frozen)
+        """The params and state to validate and return. They are averaged if there is an average."""
+        train_state = self.train_state
+        params = trainable(train_state.params, train_state.frozen)
         if self.average is None:
-            params = optimizers.evaluation_params(now.opt_state, params)
+            params = optimizers.evaluation_params(train_state.opt_state, params)
         else:
             params = match_dtypes(self.average.params, params)
-        state = now.state if self.average_state is None else self.average_state
-        return Variables(merge_frozen(params, now.params, now.frozen), state)
+        state = train_state.state if self.average_state is None else self.average_state
+        return Variables(merge_frozen(params, train_state.params, train_state.frozen), state)
 
     @property
     def skipped_steps(self) -> Array:
-        counts = optimizers.skipped(self.train_state.opt_state), self.skips
+        """The number of steps that the optimizer has skipped."""
+        counts = optimizers.count_non_finite_skips(self.train_state.opt_state), self.skips
         return sum((n for n in counts if n is not None), jnp.zeros_like(self.train_state.step))
 
 
-def first_learner(
+def init_learner(
     model: Layer,
     make_optimizer: MakeOptimizer,
     keeps_average: bool,
     weights_seen_shape: Shape | None,
-    start: Params,
+    initial: Params,
     state: State,
     key: Array,
     hyperparams: dict[str, Array],
-) -> Learner:
-    """The learner before the first step. `start` is params, or a `TrainState` to go on from."""
-    now = _first_train_state(model, make_optimizer, start, state, key, hyperparams)
-    progress = start.progress or {} if isinstance(start, TrainState) else {}
+) -> LearnerState:
+    """Returns the state before the first step. `initial` is params, or a `TrainState` to resume."""
+    train_state = _init_or_resume_train_state(
+        model, make_optimizer, initial, state, key, hyperparams
+    )
+    progress = (initial.progress or {}) if isinstance(initial, TrainState) else {}
     average = average_state = weights_seen = None
     if keeps_average:
-        params = optimizers.evaluation_params(now.opt_state, trainable(now.params, now.frozen))
-        params = _continued(progress, "average", jax.tree.map(upcast, params))
-        average = Average(params, progress.get("average_steps", jnp.int32(0)))
-    if (keeps_average or optimizers.averages(now.opt_state)) and jax.tree.leaves(now.state):
-        average_state = _continued(progress, "state", now.state)
+        params = optimizers.evaluation_params(
+            train_state.opt_state, trainable(train_state.params, train_state.frozen)
+        )
+        params = _restore_from_progress(progress, "average", jax.tree.map(upcast, params))
+        average = ParamAverage(params, progress.get("average_steps", jnp.int32(0)))
+    has_averaged_params = keeps_average or optimizers.is_schedule_free(train_state.opt_state)
+    if has_averaged_params and jax.tree.leaves(train_state.state):
+        average_state = _restore_from_progress(progress, "state", train_state.state)
     if weights_seen_shape is not None:
         weights_seen = sums.kahan_init(jnp.zeros(weights_seen_shape))
         if progress.get("weights_seen", weights_seen)[0].shape == weights_seen_shape:
             weights_seen = tuple(progress.get("weights_seen", weights_seen))
-    skips = progress.get("skips", 0) if optimizers.multi_steps_may_skip(now.opt_state) else None
-    return strongly_typed(Learner(now, hyperparams, average, average_state, weights_seen, skips))
+    counts_skips = optimizers.multi_steps_may_skip(train_state.opt_state)
+    skips = progress.get("skips", 0) if counts_skips else None
+    return remove_weak_types(
+        LearnerState(train_state, hyperparams, average, average_state, weights_seen, skips)
+    )
 
 
-def strongly_typed(tree: PyTree) -> PyTree:
-    """A weak type would change after one step, and compile the loop again."""
+def remove_weak_types(tree: PyTree) -> PyTree:
+    """Removes JAX's weak types, which would change after one step and cause a recompilation."""
     return jax.tree.map(
         lambda a: a if is_key(a) else jnp.asarray(a).astype(jnp.result_type(a)), tree
     )
 
 
-def _first_train_state(
+def _init_or_resume_train_state(
     model: Layer,
     make_optimizer: MakeOptimizer,
-    start: Params,
+    initial: Params,
     state: State,
     key: Array,
     hyperparams: dict[str, Array],
 ) -> TrainState:
     optimizer, key = make_optimizer(**hyperparams), jax.random.fold_in(key, streams.STEP)
-    if not isinstance(start, TrainState):
-        return init_train_state(model, start, optimizer, key=key, state=state)
-    fresh = init_train_state(model, start.params, optimizer, key=key, state=start.state)
-    refuse_other_frozen(model, start)
-    if optimizers.kind(start.opt_state) != optimizers.kind(fresh.opt_state):
-        raise optimizers.another_kind()
-    earlier = jax.tree.leaves(start.opt_state)
-    opt_state = optimizers.carried_over(earlier, fresh.opt_state, start.step)
+    if not isinstance(initial, TrainState):
+        return init_train_state(model, initial, optimizer, key=key, state=state)
+    fresh = init_train_state(model, initial.params, optimizer, key=key, state=initial.state)
+    check_same_frozen_params(model, initial)
+    expected_types = optimizers.state_type_names(fresh.opt_state)
+    if optimizers.state_type_names(initial.opt_state) != expected_types:
+        raise optimizers.wrong_optimizer_error()
+    old_leaves = jax.tree.leaves(initial.opt_state)
+    opt_state = optimizers.transfer_state(old_leaves, fresh.opt_state, initial.step)
     if hyperparams:
-        opt_state = optimizers.with_settings(opt_state, fresh.opt_state)
+        opt_state = optimizers.copy_hyperparams(opt_state, fresh.opt_state)
     rounding = fresh.rounding and {
-        path: (start.rounding or {}).get(path, zeros) for path, zeros in fresh.rounding.items()
+        path: (initial.rounding or {}).get(path, zeros) for path, zeros in fresh.rounding.items()
     }
-    key = checks.random_key(start.key)
+    key = checks.random_key(initial.key)
     return dataclasses.replace(
-        start, opt_state=opt_state, key=key, progress=None, rounding=rounding
+        initial, opt_state=opt_state, key=key, progress=None, rounding=rounding
     )
 
 
-def _continued(progress: dict[str, PyTree], name: str, fresh: PyTree) -> PyTree:
-    """What an earlier run left under `name`, in the form of `fresh`."""
+def _restore_from_progress(progress: dict[str, PyTree], name: str, fresh: PyTree) -> PyTree:
+    """Returns `progress[name]` with the structure and dtypes of `fresh`, or else `fresh`."""
     if name not in progress:
         return fresh
-    kept = [progress[name].get(path) for path in paths.leaf_paths(fresh)]
-    if [getattr(a, "shape", None) for a in kept] != [a.shape for a in jax.tree.leaves(fresh)]:
+    stored = [progress[name].get(path) for path in paths.leaf_paths(fresh)]
+    if [getattr(a, "shape", None) for a in stored] != [a.shape for a in jax.tree.leaves(fresh)]:
         raise ValueError(
-            "this TrainState's progress has an average of other params. To start the average "
-            "afresh, use dataclasses.replace(train_state, progress=None)."
+            "this TrainState's progress has an average of other params. To restart the "
+            "average, use dataclasses.replace(train_state, progress=None)."
         )
-    return match_dtypes(jax.tree.unflatten(jax.tree.structure(fresh), kept), fresh)
+    return match_dtypes(jax.tree.unflatten(jax.tree.structure(fresh), stored), fresh)

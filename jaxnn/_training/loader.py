@@ -1,7 +1,7 @@
-"""Keeps a loader in step with a run, so that a resumed run gets the batches of an unbroken one.
+"""Tracks a data loader's position, so that a resumed run sees the batches it would have seen.
 
-A loader that can store its state is put back into that state. From any other, the batches so far
-are drawn again and passed over.
+A loader that can save its state is restored to that state. With any other loader, the batches that
+were already trained on are read again and skipped.
 """
 
 import collections
@@ -10,218 +10,242 @@ import hashlib
 import itertools
 import pickle
 from collections.abc import Iterable, Iterator, Sized
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core.types import Unchecked
 from jaxnn._data import process_shards
 from jaxnn._data.rows import Rows, as_batch, is_one_batch
 from jaxnn._evaluation.evaluate_batches import checked_batches
 from jaxnn._files.formats import LoaderRecord, LoaderState
-from jaxnn._training import progress as progress_of
+from jaxnn._training.arguments import CheckedArgs
 from jaxnn._training.batch_source import (
     Batches,
     BatchSource,
     PassState,
-    is_function,
-    require_batches,
-    row_hashes,
+    check_batches,
+    hash_rows,
+    is_epoch_function,
 )
-from jaxnn._training.progress import Progress
-from jaxnn._training.run import Position
-from jaxnn._training.start import Start
+from jaxnn._training.progress import Progress, get_int, get_loader_state
+from jaxnn._training.run import DataPosition
 
-_MOST_HASHES = 4096  # Of the first batch's rows, in a checkpoint.
+_MAX_HASHES = 4096  # The maximum number of row hashes to store in a checkpoint.
 
 
-class Bookkeeping(NamedTuple):
-    """This process's part of a `LoaderState`."""
+class LoaderSnapshot(NamedTuple):
+    """One process's loader state after a batch. `Loader.gather_state` combines these."""
 
-    position: Position
+    position: DataPosition
     state: PassState
-    largest: int
+    max_batch_size: int
 
 
 class Loader:
-    """The user's training and validation batches. Making one reads the first training batch.
+    """The user's training and validation batches. The constructor reads the first training batch.
 
     Attributes:
-        first: That batch.
-        largest: The most rows in a batch so far. No batch is padded to more.
-        validation: What the user gave. If each process gave its own rows, they are joined.
-        validation_epoch: The epoch to ask a function for, at the next validation.
+        first_batch: The first training batch.
+        max_batch_size: The size of the largest batch so far. No batch is padded beyond it.
+        validation: The user's `validation` option. If each process passed different rows
+            (examples), they are concatenated.
+        validation_epoch: If `validation` is a function of the epoch, the epoch to request next.
     """
 
-    def __init__(self, batches: Batches, start: Start) -> None:
-        self.task, self.options, self.mesh = start.task, start.options, start.mesh
+    def __init__(self, batches: Batches, args: CheckedArgs) -> None:
+        self.task, self.options, self.mesh = args.task, args.options, args.mesh
         self.source = BatchSource(batches, self.options, ragged=self.task.takes_ragged_rows)
-        earlier = (
-            progress_of.number_in(start.progress, name) or 0 for name in ("epoch", "batches")
-        )
-        self.source.begin_after(*earlier)
-        self.largest, self.validation_epoch = 0, 0
-        self._steps = 0  # How many of this run's steps lie before `_coming`, while it is resumed.
-        self._coming: Iterator[Rows]
+        previous_counts = (get_int(args.progress, name) or 0 for name in ("epoch", "batches"))
+        self.source.start_after(*previous_counts)
+        self.max_batch_size, self.validation_epoch = 0, 0
+        # While skipping to a resumed position, the number of steps before `_remaining`.
+        self._steps = 0
+        self._remaining: Iterator[Rows]  # The unread batches of the current epoch.
         self._read_first()
-        self.validation = self._checked_validation(self.options.validation)
+        self.validation = self._check_validation(self.options.validation)
 
     def _read_first(self) -> None:
-        self._begin(Position())
-        self.first = next(self._coming)
-        self._coming = itertools.chain([self.first], self._coming)
-        vars(self).pop("first_hashes", None)
+        self._start_reading(DataPosition())
+        self.first_batch = next(self._remaining)
+        self._remaining = itertools.chain([self.first_batch], self._remaining)
+        vars(self).pop("first_hashes", None)  # Clears the cached property.
 
-    def _begin(self, position: Position, state: PassState | None = None) -> None:
-        self._at = position[:2]  # The epoch and the step at which `_coming` begins.
-        self._coming = process_shards.synchronized(self.source.epoch(*self._at, state), self.mesh)
+    def _start_reading(self, position: DataPosition, state: PassState | None = None) -> None:
+        self._epoch_and_step = position[:2]  # Where `_remaining` begins.
+        self._remaining = process_shards.synchronized(
+            self.source.read_epoch(*self._epoch_and_step, state), self.mesh
+        )
 
-    def rest_of_epoch(self, position: Position) -> Iterator[Rows]:
-        if is_function(self.source.batches) and not (position.step and self._at == position[:2]):
-            # A resumed run does not read the earlier epochs, and must pad batches the same way.
-            self.largest = self.first.size
+    def rest_of_epoch(self, position: DataPosition) -> Iterator[Rows]:
+        """Yields the batches from `position` to the end of its epoch."""
+        continues_epoch = position.step and self._epoch_and_step == position[:2]
+        if is_epoch_function(self.source.batches) and not continues_epoch:
+            # A resumed run does not read the earlier epochs but must pad batches in the same way,
+            # so the maximum is reset for each epoch.
+            self.max_batch_size = self.first_batch.size
         self._skip_to(position)
-        yield from self._coming
-        self._begin(Position(position.epoch + 1))
+        yield from self._remaining
+        self._start_reading(DataPosition(position.epoch + 1))
 
-    def _skip_to(self, position: Position) -> None:
-        """Draws what the earlier process drew, so that a random loader is in the same state."""
-        if is_function(self.source.batches) and self._at[0] < position.epoch:
-            self._begin(Position(position.epoch))
-        while (epoch := self._at[0]) < position.epoch:
-            self._pass_over(self._coming)
+    def _skip_to(self, position: DataPosition) -> None:
+        """Discards the batches before `position`, which also replays a loader's random state."""
+        if is_epoch_function(self.source.batches) and self._epoch_and_step[0] < position.epoch:
+            self._start_reading(DataPosition(position.epoch))
+        while (epoch := self._epoch_and_step[0]) < position.epoch:
+            self._skip(self._remaining)
             if not self.options.steps:
-                self._pass_over_validation()
-            self._begin(Position(epoch + 1))
-        self._pass_over(itertools.islice(self._coming, max(0, position.step - self._at[1])))
-        self._at = position[:2]
+                self._skip_validation()
+            self._start_reading(DataPosition(epoch + 1))
+        self._skip(
+            itertools.islice(self._remaining, max(0, position.step - self._epoch_and_step[1]))
+        )
+        self._epoch_and_step = position[:2]
 
-    def _pass_over(self, batches: Iterable[Rows]) -> None:
+    def _skip(self, batches: Iterable[Rows]) -> None:
+        """Discards `batches`, and the validation batches that were read between them."""
         for rows in batches:
-            self.largest, self._steps = max(self.largest, rows.size), self._steps + 1
+            self.max_batch_size, self._steps = max(self.max_batch_size, rows.size), self._steps + 1
             every = self.options.validate_every
             if every and self._steps > 0 and not self._steps % every:
-                self._pass_over_validation()
+                self._skip_validation()
 
-    def _pass_over_validation(self) -> None:
-        """It may share its generator of random numbers with the training batches."""
+    def _skip_validation(self) -> None:
+        """Discards one validation pass, which may share a random generator with training."""
         if self.has_validation_batches:
-            self.validation_epoch = self._at[0]
+            self.validation_epoch = self._epoch_and_step[0]
             collections.deque(self.validation_batches(), maxlen=0)
 
-    def go_on_from(self, progress: Progress) -> int:
+    def continue_from(self, progress: Progress) -> int:
         """Moves to where a `TrainState` stopped, and returns the step within that epoch.
 
-        An iterator is taken where it stands, unless it is the earlier run's from its start.
+        An iterator continues from its current position, unless it starts with the same batch as the
+        earlier run and has a saved state.
         """
-        state, source = progress_of.loader_state_in(progress), self.source
-        step = 0 if source.is_iterator else progress_of.number_in(progress, "epoch_step") or 0
-        if state and (
-            state["origin"] == self._origin if source.is_iterator else step or source.is_endless
-        ):
-            self._restore(state, Position(0, step))
-        if step and not self.options.steps:  # The first epoch must not be an empty rest.
-            self._skip_to(Position(0, step))
-            if (following := next(self._coming, None)) is None:
+        state, source = get_loader_state(progress), self.source
+        step = 0 if source.is_iterator else get_int(progress, "epoch_step") or 0
+        if state:
+            if source.is_iterator:
+                should_restore = state["origin"] == self._first_batch_hash
+            else:
+                should_restore = bool(step) or source.is_continuous
+            if should_restore:
+                self._restore(state, DataPosition(0, step))
+        # If no batch is left in this epoch, start at the next, so that no epoch is empty.
+        if step and not self.options.steps:
+            self._skip_to(DataPosition(0, step))
+            if (next_batch := next(self._remaining, None)) is None:
                 source.first_epoch += 1
-                source.first_batch += source.steps or 0 if source.is_endless else 0
-                self._begin(Position())
+                if source.is_continuous:
+                    source.first_batch += source.steps_per_epoch or 0
+                self._start_reading(DataPosition())
                 return 0
-            self._coming = itertools.chain([following], self._coming)
-        self._steps = self._at[1] - step
+            self._remaining = itertools.chain([next_batch], self._remaining)
+        self._steps = self._epoch_and_step[1] - step
         return step
 
-    def begin_as(self, record: LoaderRecord) -> None:
-        """Takes a checkpoint's word for the calls before its run, which `params` may contradict."""
-        source, earlier = self.source, (record["first_epoch"], record["first_batch"])
-        if earlier != (source.first_epoch, source.first_batch):
-            source.begin_after(*earlier)
+    def restore_start(self, record: LoaderRecord) -> None:
+        """Starts where the checkpointed run started, whatever the given `TrainState` says."""
+        source, previous_counts = self.source, (record["first_epoch"], record["first_batch"])
+        if previous_counts != (source.first_epoch, source.first_batch):
+            source.start_after(*previous_counts)
             if not source.is_iterator:
                 self._read_first()
 
     def resume(self, state: LoaderState | None, steps: int) -> None:
-        if state and self._restore(state, Position(*state["at"])):
+        """Restores the loader state, if any, that a checkpoint saved after `steps` steps."""
+        if state and self._restore(state, DataPosition(*state["at"])):
             self._steps = steps
 
-    def _restore(self, state: LoaderState, position: Position) -> bool:
-        """False if the number of processes has changed. The batches are then drawn again."""
-        each = state["states"]
-        if len(each) != (devices.num_processes(self.mesh) if self.options.per_process else 1):
+    def _restore(self, state: LoaderState, position: DataPosition) -> bool:
+        """Restores a saved state, or returns False if the number of processes has changed.
+
+        In that case the batches are read again and skipped.
+        """
+        per_process = state["states"]
+        num_loaders = devices.num_processes(self.mesh) if self.options.per_process else 1
+        if len(per_process) != num_loaders:
             return False
-        mine = each[jax.process_index() if len(each) > 1 else 0]
-        self._begin(position, PassState(state["loader_pass"], mine))
-        self.largest = state["largest"]
+        local = per_process[jax.process_index() if len(per_process) > 1 else 0]
+        self._start_reading(position, PassState(state["loader_pass"], local))
+        self.max_batch_size = state["largest"]
         return True
 
-    def bookkeeping(self, position: Position) -> Bookkeeping | None:
-        """After the latest batch, which led to `position`. None: the loader gives no state."""
-        return self.source.state and Bookkeeping(position, self.source.state, self.largest)
-
-    def state_of_all_processes(self, mine: Bookkeeping | None) -> LoaderState | None:
-        every = devices.gather_from_processes(mine, self.mesh)
-        if not all(every):
+    def snapshot(self, position: DataPosition) -> LoaderSnapshot | None:
+        """Returns the state after the latest batch, or None if the loader cannot save its state."""
+        if self.source.state is None:
             return None
-        position, state, largest = every[0]
+        return LoaderSnapshot(position, self.source.state, self.max_batch_size)
+
+    def gather_state(self, local: LoaderSnapshot | None) -> LoaderState | None:
+        """Combines the snapshots of all processes. Returns None if any process has none."""
+        snapshots = devices.gather_from_processes(local, self.mesh)
+        if not all(snapshots):
+            return None
+        position, state, max_batch_size = snapshots[0]
+        stored = snapshots if self.options.per_process else snapshots[:1]
         return LoaderState(
             at=list(position[:2]),
             loader_pass=state.loader_pass,
-            states=[one.state.data for one in (every if self.options.per_process else every[:1])],
-            largest=largest,
-            origin=self._origin,
+            states=[snapshot.state.data for snapshot in stored],
+            largest=max_batch_size,
+            origin=self._first_batch_hash,
         )
 
     @functools.cached_property
     def first_hashes(self) -> list[str]:
-        """Of the first batch's rows. They do not depend on how processes share that batch."""
-        every = devices.gather_from_processes(row_hashes(self.first), self.mesh)
-        return sorted(set(itertools.chain(*every)))[:_MOST_HASHES]
+        """The hashes of the first batch's rows, however that batch is divided among processes."""
+        per_process = devices.gather_from_processes(hash_rows(self.first_batch), self.mesh)
+        return sorted(set(itertools.chain(*per_process)))[:_MAX_HASHES]
 
     @property
-    def _origin(self) -> str:
+    def _first_batch_hash(self) -> str:
         return hashlib.sha256("".join(self.first_hashes).encode()).hexdigest()[:16]
 
-    def gives_rows(self, hashes: list[str]) -> bool:
-        """Whether the first batch has these rows. A loader that shuffles may give them later."""
+    def yields_rows(self, hashes: list[str]) -> bool:
+        """Returns whether the loader yields the rows with these hashes.
+
+        They must form the first batch, unless the loader has a length. Such a loader may shuffle,
+        so an entire pass is searched.
+        """
         source = self.source
         if hashes == self.first_hashes or not isinstance(source.batches, Sized):
             return hashes == self.first_hashes
         missing = set(hashes)
-        for rows in source.one_pass(source.first_epoch):
-            if not (missing := missing.difference(row_hashes(rows))):
+        for rows in source.read_pass(source.first_epoch):
+            if not (missing := missing.difference(hash_rows(rows))):
                 break
-        source.begin_after(source.first_epoch, source.first_batch)
-        self._begin(Position())
+        source.start_after(source.first_epoch, source.first_batch)
+        self._start_reading(DataPosition())
         return not set.intersection(*devices.gather_from_processes(missing, self.mesh))
 
     @property
     def has_validation_batches(self) -> bool:
+        """Whether the validation data is a source of batches rather than a single `(x, y)`."""
         return self.validation is not None and not is_one_batch(self.validation)
 
-    def _checked_validation(self, validation: Unchecked) -> Unchecked:
+    def _check_validation(self, validation: Any) -> Any:
         if is_one_batch(validation) and self.options.per_process:
             with devices.raise_in_all_processes(self.mesh):
                 rows = as_batch("validation", validation, ragged=self.source.ragged)
-            # Each process may pass the whole of it, or its own rows.
-            if (
-                len(set(devices.gather_from_processes(pickle.dumps(rows.map(np.array)), self.mesh)))
-                > 1
-            ):
-                return tuple(
-                    (process_shards.concatenate_shards(rows, self.mesh) or rows).as_given()
-                )
-        elif isinstance(validation, Iterator) and self.options.reports > 1:
+            # Each process may pass either all the validation data or only its own rows.
+            contents = devices.gather_from_processes(pickle.dumps(rows.map(np.array)), self.mesh)
+            if len(set(contents)) > 1:
+                all_rows = process_shards.concatenate_shards(rows, self.mesh) or rows
+                return tuple(all_rows.as_given())
+        elif isinstance(validation, Iterator) and self.options.num_reports > 1:
             raise ValueError(
                 "validation is an iterator, but it is read more than once. Pass a list."
             )
         elif validation is not None and not is_one_batch(validation):
-            require_batches("validation", validation)
+            check_batches("validation", validation)
         return validation
 
     def validation_batches(self) -> Iterator[Rows]:
+        """Returns an iterator over one pass of checked validation batches."""
         given = self.validation
-        if is_function(given):
+        if is_epoch_function(given):
             given = given(self.source.first_epoch + self.validation_epoch)
         batches = checked_batches(given, self.task)
         if self.options.per_process and devices.spans_processes(self.mesh):

@@ -1,58 +1,65 @@
-"""The state of a loader that can store and restore it, as JSON data."""
+"""Gets and sets the state of a resumable data loader, and converts that state to and from JSON."""
 
 import base64
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxnn._core.types import Json, Unchecked
+from jaxnn._core.types import Json
 
 
 class Accessors(NamedTuple):
-    get: Callable[[], Unchecked]
-    set: Callable[[Unchecked], object]
+    """A loader's bound methods for saving and restoring its state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
 
 
-def accessors(holder: object) -> Accessors | None:
-    """Grain's iterators have the first pair, and PyTorch's and Hugging Face's loaders the other."""
+def find_accessors(loader: object) -> Accessors | None:
+    """Returns the methods that save and restore the state of `loader`, or None if it has none.
+
+    Grain's iterators have `get_state` and `set_state`. PyTorch's and Hugging Face's loaders have
+    `state_dict` and `load_state_dict`.
+    """
     for names in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
-        methods: Unchecked = [getattr(holder, name, None) for name in names]
+        methods: Any = [getattr(loader, name, None) for name in names]
         if all(map(callable, methods)):
             return Accessors(*methods)
     return None
 
 
-def encoded(state: Unchecked) -> Json:
-    """Raises `TypeError` for an object that only pickle could store."""
+def encode(state: Any) -> Json:
+    """Converts a state to JSON data. Raises `TypeError` for an object that would need pickle."""
     if type(state) in (type(None), bool, int, float, str):
         return state
     if type(state) is dict:
-        return {"dict": [[encoded(key), encoded(value)] for key, value in state.items()]}
+        return {"dict": [[encode(key), encode(value)] for key, value in state.items()]}
     if type(state) in (list, tuple):
-        return {type(state).__name__: list(map(encoded, state))}
+        return {type(state).__name__: list(map(encode, state))}
     if type(state) is bytes:
         return {"bytes": base64.b64encode(state).decode()}
     if isinstance(state, np.ndarray | np.generic) and state.dtype.kind in "biuf":
         kind = "array" if isinstance(state, np.ndarray) else "scalar"
-        return {kind: [state.dtype.str, list(state.shape), encoded(state.tobytes())]}
+        return {kind: [state.dtype.str, list(state.shape), encode(state.tobytes())]}
     if type(state) is getattr(sys.modules.get("torch"), "Tensor", None):
-        return {"tensor": encoded(state.numpy())}
+        return {"tensor": encode(state.numpy())}
     raise TypeError(f"a {type(state).__name__} cannot be stored.")
 
 
-def decoded(data: Json) -> Unchecked:
+def decode(data: Json) -> Any:
+    """Reverses `encode`."""
     if not isinstance(data, dict):
         return data
     ((kind, content),) = data.items()
     if kind == "dict":
-        return {decoded(key): decoded(value) for key, value in content}
+        return {decode(key): decode(value) for key, value in content}
     if kind == "bytes":
         return base64.b64decode(content)
     if kind in ("array", "scalar"):
-        array = np.frombuffer(decoded(content[2]), content[0]).reshape(content[1]).copy()
+        array = np.frombuffer(decode(content[2]), content[0]).reshape(content[1]).copy()
         return array if kind == "array" else array[()]
-    if kind == "tensor":  # The loader that takes it has imported PyTorch.
-        return sys.modules["torch"].from_numpy(decoded(content))
-    return {"list": list, "tuple": tuple}[kind](map(decoded, content))
+    if kind == "tensor":  # A loader whose state holds tensors has already imported PyTorch.
+        return sys.modules["torch"].from_numpy(decode(content))
+    return {"list": list, "tuple": tuple}[kind](map(decode, content))

@@ -1,13 +1,13 @@
-"""The training loop on the device. `run_chunk` is the one function that gets compiled.
+"""The device side of the training loop. `run_chunk` is the only function that gets compiled.
 
-- A `Run` is the loop's carry: the params, the optimizer's state, and the counters and sums.
-- A `Chunk` is the work of one call: data, the rows of each step, and a schedule from the host.
-- A report is one entry of the history. It has the mean metrics of the steps since the last report
-  and the validation metrics, and it may stop the run early. Usually each epoch ends in one.
-- A segment is a stretch of steps that may end in a report. A schedule is a list of segments.
+- A `Run` is the loop state: the params, the optimizer state, and the counters and metric sums.
+- A `Chunk` is the work of one call: the data, each step's batch, and a schedule from the host.
+- A report is one item of the history. It has the mean metrics of the steps since the last report
+  and the validation metrics, and it may stop the run early. Usually each epoch ends in a report.
+- An interval is a series of steps that may end in a report. A schedule is a list of intervals.
 
-The schedule is an argument and not a shape. So one compiled function serves any number of steps,
-and where one chunk ends and the next begins has no effect on the result.
+The schedule is passed as arrays of a fixed shape. So one compiled function serves any number of
+steps, and the boundaries between chunks have no effect on the result.
 """
 
 import functools
@@ -20,98 +20,115 @@ import jax.numpy as jnp
 from jaxnn._backend import loops
 from jaxnn._core import sums
 from jaxnn._core.tracing import Traced
-from jaxnn._core.types import AnyArray, Array, MetricValues, Shape
-from jaxnn._training.chunk import NO_REPORT, REPORT, REPORT_WITHOUT_VALIDATION, Chunk, Segments
-from jaxnn._training.placement import Placement
+from jaxnn._core.types import Array, MetricValues, Shape
+from jaxnn._training.chunk import NO_REPORT, REPORT, REPORT_WITHOUT_VALIDATION, Chunk, Intervals
+from jaxnn._training.placement import DevicePlacement
 from jaxnn._training.reports import Monitor, make_report
-from jaxnn._training.run import Constants, Run
+from jaxnn._training.run import LoopConstants, Run
 
 
 class LoopConfig(NamedTuple):
-    placement: Placement  # The devices, and how the params are sharded over them.
+    """The static, hashable configuration of the compiled loop."""
+
+    placement: DevicePlacement  # The devices, and how the params are sharded over them.
     monitor: Monitor  # The metric that decides on early stopping.
-    metric_shapes: tuple[tuple[str, Shape], ...]  # Of each metric in the history.
+    # The name and shape of each metric in the history.
+    metric_shapes: tuple[tuple[str, Shape], ...]
     validates_every_report: bool
-    most_reports: int  # In one chunk.
-    unroll: int  # The steps that the device takes between two tests of whether to go on.
+    max_reports: int  # The maximum number of reports in one chunk.
+    unroll: int  # The number of steps between two checks of the loop condition.
 
 
-class Loop(NamedTuple):
-    """What the loop is made of. The user's code is in it as jaxprs, not as Python functions."""
+class TracedLoop(NamedTuple):
+    """The inputs of the compiled loop, in which the user's code is already traced to jaxprs."""
 
     config: LoopConfig
     step: Traced | None  # `step.take_step`, traced for the chunk's batches.
-    short_step: Traced | None  # The same for the smaller last batch of an epoch, if there is one.
-    validate: Traced | None  # Gives the validation metrics, if there are any.
-    constants: Constants  # Such as the patience.
+    # `take_step` for an epoch's smaller last batch, if there is one.
+    short_step: Traced | None
+    validate: Traced | None  # Computes the validation metrics, if there are any.
+    constants: LoopConstants  # Numeric options, such as the patience.
 
 
-def run_chunk(loop: Loop, run: Run, chunk: Chunk) -> tuple[Run, MetricValues | None]:
-    """Takes the chunk's steps and makes its reports.
+def run_chunk(loop: TracedLoop, run: Run, chunk: Chunk) -> tuple[Run, MetricValues | None]:
+    """Takes the chunk's training steps and makes its reports.
 
     Returns:
-        The new run, and the metrics with a leading axis of segments. They are NaN for a segment
-        without a report, and None if the chunk cannot have any report.
+        The new run, and metrics of shape `(intervals, ...)`. They are NaN for an interval without a
+        report, and None if the chunk cannot have any report.
     """
     before, history = run, None
-    if chunk.segments is not None:  # Many steps on a data set of arrays.
-        run, history = _run_segments(loop, run, chunk, chunk.segments)
+    if chunk.intervals is not None:  # Many steps on a data set of arrays.
+        run, history = _run_intervals(loop, run, chunk, chunk.intervals)
     elif chunk.data is not None:  # One batch from a loader.
-        run = _train_on(loop, chunk, 0, run)
+        run = _train_step(loop, chunk, 0, run)
     else:  # One report, for which the host has prepared the validation.
         run, metrics = _report(loop, chunk, run)
         history = {name: value[None] for name, value in metrics.items()}
 
-    # The host has listed the place in the data after each step. The run may have stopped early.
-    first_step = chunk.segments.first if chunk.segments else 0
+    # The run may have stopped early, so look up the data position after the steps actually taken.
+    first_step = chunk.intervals.first if chunk.intervals else 0
     position = chunk.positions[first_step + run.steps - before.steps]
     return run._replace(position=jnp.where(before.stopped, before.position, position)), history
 
 
-def _run_segments(
-    loop: Loop, run: Run, chunk: Chunk, segments: Segments
+def _run_intervals(
+    loop: TracedLoop, run: Run, chunk: Chunk, intervals: Intervals
 ) -> tuple[Run, MetricValues | None]:
-    train_on = functools.partial(_train_on, loop, chunk)
+    """Loops over the chunk's intervals, until they end or the run stops."""
+    train_step = functools.partial(_train_step, loop, chunk)
     report = functools.partial(_report, loop, chunk)
-    report_of_kind: dict[int, Callable[[Run], tuple[Run, MetricValues]]]
-    report_of_kind = {NO_REPORT: lambda run: (run, _nan_metrics(loop)), REPORT: report}
+    report_branches: dict[int, Callable[[Run], tuple[Run, MetricValues]]]
+    report_branches = {NO_REPORT: lambda run: (run, _nan_metrics(loop)), REPORT: report}
     if not loop.config.validates_every_report:
-        report_of_kind[REPORT_WITHOUT_VALIDATION] = functools.partial(report, validates=False)
+        report_branches[REPORT_WITHOUT_VALIDATION] = functools.partial(report, validates=False)
 
-    def run_segment(j: Array, run: Run) -> tuple[Run, MetricValues | None]:
-        start, stop = segments.bounds[j], segments.bounds[j + 1]
-        if chunk.short_batch:  # That batch has a shape of its own, so it is taken apart.
-            stop -= segments.ends_short[j]
+    def run_interval(j: Array, run: Run) -> tuple[Run, MetricValues | None]:
+        start, stop = intervals.bounds[j], intervals.bounds[j + 1]
+        # The short batch has a different shape, so it runs after the inner loop.
+        if chunk.short_batch_size:
+            stop -= intervals.ends_short[j]
         run = loops.fori_loop_until(
-            train_on, start, stop, run, _has_stopped, unroll=loop.config.unroll
+            train_step, start, stop, run, _has_stopped, unroll=loop.config.unroll
         )
-        if chunk.short_batch:
-            take_short = functools.partial(train_on, stop, is_short=True)
-            run = jax.lax.cond(segments.ends_short[j], take_short, lambda run: run, run)
-        if segments.reports is None:  # The host will send the reports as chunks of their own.
+        if chunk.short_batch_size:
+            short_step = functools.partial(train_step, stop, is_short=True)
+            run = jax.lax.cond(intervals.ends_short[j], short_step, lambda run: run, run)
+        if intervals.reports is None:  # The host will send the reports as chunks of their own.
             return run, None
-        return jax.lax.switch(segments.reports[j], list(report_of_kind.values()), run)
+        return jax.lax.switch(intervals.reports[j], list(report_branches.values()), run)
 
     def run_full_batch_epoch(j: Array, run: Run) -> tuple[Run, MetricValues | None]:
-        """The same for one step and a report, without the tests at which a GPU would wait."""
-        return report(train_on(segments.first + j, run))
+        """Takes one step and reports, without the conditions that would make a GPU wait."""
+        return report(train_step(intervals.first + j, run))
 
-    is_full_batch = segments.bounds is None  # Then each segment is an epoch of one step.
+    # Each interval is then an epoch of a single step.
+    is_full_batch = intervals.bounds is None
 
-    def turn(j: Array, carry: tuple[Run, MetricValues | None]) -> tuple[Run, MetricValues | None]:
-        run, metrics = (run_full_batch_epoch if is_full_batch else run_segment)(j, carry[0])
-        return run, jax.tree.map(lambda column, value: column.at[j].set(value), carry[1], metrics)
+    def body(
+        j: Array, loop_state: tuple[Run, MetricValues | None]
+    ) -> tuple[Run, MetricValues | None]:
+        run, history = loop_state
+        run, metrics = run_full_batch_epoch(j, run) if is_full_batch else run_interval(j, run)
+        return run, jax.tree.map(lambda column, value: column.at[j].set(value), history, metrics)
 
-    has_reports = is_full_batch or segments.reports is not None
-    history = _nan_metrics(loop, loop.config.most_reports) if has_reports else None
+    has_reports = is_full_batch or intervals.reports is not None
+    history = _nan_metrics(loop, loop.config.max_reports) if has_reports else None
     unroll = loop.config.unroll if is_full_batch else 1
     return loops.fori_loop_until(
-        turn, 0, segments.count, (run, history), lambda carry: carry[0].stopped, unroll=unroll
+        body,
+        0,
+        intervals.count,
+        (run, history),
+        lambda loop_state: loop_state[0].stopped,
+        unroll=unroll,
     )
 
 
-def _train_on(loop: Loop, chunk: Chunk, i: AnyArray, run: Run, *, is_short: bool = False) -> Run:
-    """Takes the chunk's step `i`. A step that is refused for not being finite stops the run."""
+def _train_step(
+    loop: TracedLoop, chunk: Chunk, i: int | Array, run: Run, *, is_short: bool = False
+) -> Run:
+    """Takes the chunk's step `i`. A step that is rejected as non-finite stops the run."""
     take_step, placement = loop.short_step if is_short else loop.step, loop.config.placement
     assert take_step is not None
     batch = chunk.batch(i, placement.row_mesh, is_short=is_short)
@@ -128,8 +145,9 @@ def _train_on(loop: Loop, chunk: Chunk, i: AnyArray, run: Run, *, is_short: bool
 
 
 def _report(
-    loop: Loop, chunk: Chunk, run: Run, *, validates: bool = True
+    loop: TracedLoop, chunk: Chunk, run: Run, *, validates: bool = True
 ) -> tuple[Run, MetricValues]:
+    """Validates and makes a report. Metrics that were not computed are NaN."""
     validation = None
     if validates and loop.validate is not None:
         validation = loop.validate(run.validation_variables, *chunk.validation_inputs)
@@ -141,6 +159,7 @@ def _has_stopped(run: Run) -> Array:
     return run.stopped
 
 
-def _nan_metrics(loop: Loop, *leading: int) -> MetricValues:
+def _nan_metrics(loop: TracedLoop, *leading: int) -> MetricValues:
+    """Returns NaN for every metric of the history, with extra leading axes of these sizes."""
     shapes = loop.config.metric_shapes
     return {name: jnp.full((*leading, *shape), jnp.nan, float) for name, shape in shapes}

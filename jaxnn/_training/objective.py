@@ -1,4 +1,9 @@
-"""What a training step descends: the weighted mean of a batch's losses, and all that is added."""
+"""The function that training minimizes: a batch's weighted mean loss, plus any extra terms.
+
+The extra terms are the user's penalty on the params, and the auxiliary losses that layers add with
+`context.add_loss`. Losses are kept as weighted sums until the end, so that a batch can be processed
+in tiles (slices of its rows) and the sums added up.
+"""
 
 import dataclasses
 import functools
@@ -23,35 +28,42 @@ from jaxnn._training.state import TrainState
 from jaxnn.losses import _penalties as penalties
 from jaxnn.losses._means import LossSums
 
-Losses = dict[str, LossSums]  # For each term of the loss, and each side output.
+# The sums of each loss term, and of each loss or log that a layer adds.
+LossSumsByName = dict[str, LossSums]
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """What is fixed in a gradient. Equal ones share compiled code."""
+    """The static, hashable definition of what is differentiated. Equal objectives share a trace."""
 
-    task: Task
+    task: Task  # The model, the loss and the metrics.
     penalty: Penalty | None
-    plan: Plan
-    usual_rows: int | None = None  # Of a full batch. None: every batch is one.
+    plan: Plan  # The execution choices, such as the tile size.
+    # The usual batch size. None treats every batch as having the usual size.
+    full_batch_size: int | None = None
 
     @property
     def _has_user_code(self) -> bool:
         return self.task._has_user_code or not penalties.is_built_in(self.penalty)
 
     @property
-    def takes_batch_whole(self) -> bool:
+    def is_untiled(self) -> bool:
+        """Whether the model and the loss process the full batch at once."""
         return self.plan.tiling.rows is None and not (self.plan.tiling.buckets or self.plan.head)
 
 
 class WeightScale(NamedTuple):
-    """The mean nonzero weight of the data. With it, a weight means the same in every batch."""
+    """The mean nonzero sample weight of the data, by which every batch's weights are divided.
 
-    mean: Array | None = None  # Of a whole data set.
-    seen: tuple[Array, Array] | None = None  # For a loader, a running sum of weights and counts.
+    Dividing by the batch's own total instead would make a weight's effect depend on its batch.
+    """
+
+    mean: Array | None = None  # For arrays, the mean over the entire data set.
+    # For a loader, a running sum and count of the weights.
+    seen: tuple[Array, Array] | None = None
 
     def divisor(self, losses: LossSums) -> Array:
-        """What a batch's weighted sum of losses is divided by. By default, its own weight."""
+        """Returns the denominator for a batch's loss sum. The default is the batch's weight."""
         dtype = losses.stacked.dtype
         if self.seen is not None:
             seen = self.seen[0].astype(dtype) + losses.weight_and_count
@@ -59,38 +71,45 @@ class WeightScale(NamedTuple):
         return losses.weight if self.mean is None else losses.count * self.mean.astype(dtype)
 
 
-def batch_norm_warmup(objective: Objective, now: TrainState, batch: Rows) -> Array | None:
-    """A batch's least share in running statistics.
+def batch_norm_warmup(objective: Objective, train_state: TrainState, batch: Rows) -> Array | None:
+    """Returns the minimum weight of this batch in batch norm's running statistics.
 
-    With a fixed momentum they would lean on their start for many steps. So the first batch
-    replaces them, and from then on they cover about the last tenth of the run.
+    With a fixed momentum, the statistics would stay close to their initial values for many steps.
+    With this minimum the first batch replaces them, and afterwards they cover about the last tenth
+    of the run. Returns None if the model has no running statistics.
     """
-    if not jax.tree.leaves(now.state):
+    if not jax.tree.leaves(train_state.state):
         return None
-    real = batch.size if batch.real is None else batch.real.sum()
-    fullness = jnp.minimum(1.0, real / (objective.usual_rows or batch.size))
-    return 9 * fullness / (now.step.astype(float) + 9 * fullness)
+    num_real_rows = batch.size if batch.real is None else batch.real.sum()
+    fullness = jnp.minimum(1.0, num_real_rows / (objective.full_batch_size or batch.size))
+    return 9 * fullness / (train_state.step.astype(float) + 9 * fullness)
 
 
 class BatchLoss:
-    """The objective on one batch, as a function of the params that are not frozen.
+    """The objective on one batch, as a function of the trainable params.
 
-    It is a sum of means: that of the loss, or those of its terms if they have weights of their
-    own, and that of each loss that a layer adds.
+    The objective is a sum of means. One is the mean of the loss, or one per term if the terms have
+    separate weights. The others are the means of the auxiliary losses.
     """
 
     def __init__(
-        self, objective: Objective, now: TrainState, batch: Rows, key: Array, scale: WeightScale
+        self,
+        objective: Objective,
+        train_state: TrainState,
+        batch: Rows,
+        key: Array,
+        scale: WeightScale,
     ) -> None:
-        self.task, self.plan, self.now = objective.task, objective.plan, now
+        self.task, self.plan, self.train_state = objective.task, objective.plan, train_state
         self.batch, self.key, self._scale, self._penalty = batch, key, scale, objective.penalty
         self._forward = Forward(self.task.body, self.plan, batch, training=True)
-        self._warmup = batch_norm_warmup(objective, now, batch)
-        self._added: dict[str, bool] = {}  # For each added loss, whether it has a value a row.
+        self._warmup = batch_norm_warmup(objective, train_state, batch)
+        # For each auxiliary loss, whether it has one value per row. `scores` fills this in.
+        self._auxiliary_losses: dict[str, bool] = {}
 
-    def __call__(self, params: Params) -> tuple[Array, tuple[Losses, State]]:
-        """The objective, with its sums and the new statistics."""
-        losses, state = self.of_rows(params, self.batch, self.key)
+    def __call__(self, params: Params) -> tuple[Array, tuple[LossSumsByName, State]]:
+        """Returns the objective without the penalty, the loss sums and the new statistics."""
+        losses, state = self.loss_sums(params, self.batch, self.key)
         return self.mean(losses), (losses, state)
 
     def scores(
@@ -100,9 +119,14 @@ class BatchLoss:
         key: Array,
         time: int | None = None,
         hooks: tuple[Hook, ...] = (),
-    ) -> tuple[Inputs, Array | None, State, Losses]:
-        """The scores, their weights, the new statistics or None, and the side outputs' sums."""
-        old, params = self.now.state, self._with_frozen(params)
+    ) -> tuple[Inputs, Array | None, State, LossSumsByName]:
+        """Runs the model on `rows`, with sequences cut to `time` time steps if that is given.
+
+        Returns:
+            The outputs that the loss takes, their weights, the new running statistics (None if they
+            are unchanged), and the sums of the losses and logs that layers add.
+        """
+        old, params = self.train_state.state, self._with_frozen(params)
         scores, weights, state, added = self._forward(
             Variables(params, old, key),
             rows,
@@ -110,13 +134,16 @@ class BatchLoss:
             hooks=hooks,
             batch_norm_warmup=self._warmup,
         )
-        self._added = {name: bool(a.ndim) for name, a in added.losses.items()} if added else {}
+        self._auxiliary_losses = (
+            {name: bool(a.ndim) for name, a in added.losses.items()} if added else {}
+        )
         state = None if has_same_leaves(state, old) else state
         return scores, weights, state, side_output_sums(added, weights, rows.size)
 
-    def of_rows(
+    def loss_sums(
         self, params: Params, rows: Rows, key: Array, time: int | None = None
-    ) -> tuple[Losses, State]:
+    ) -> tuple[LossSumsByName, State]:
+        """Returns the loss sums for `rows`, and the new running statistics or None."""
         (scores, weights, state, added), y = self.scores(params, rows, key, time), rows.y
         if time is not None:
             scores, y, weights = buckets.for_loss(
@@ -125,22 +152,23 @@ class BatchLoss:
         return self.task.loss_sums(scores, y, weights, rows.term_weights) | added, state
 
     @property
-    def is_one_mean(self) -> bool:
+    def is_single_mean(self) -> bool:
+        """Whether the objective has neither auxiliary losses nor separately weighted terms."""
         return not (self.plan.collects or self.batch.term_weights)
 
-    def divisors(self, losses: Losses) -> dict[str, Array]:
-        """For the sums of the whole batch, what each one in the objective is divided by."""
-        whole = losses["loss"]
-        divisors = {"loss": self._scale.divisor(whole)}
-        for name, has_rows in self._added.items():
+    def divisors(self, losses: LossSumsByName) -> dict[str, Array]:
+        """Returns the denominator of each mean in the objective, given the full batch's sums."""
+        main_loss = losses["loss"]
+        divisors = {"loss": self._scale.divisor(main_loss)}
+        for name, is_per_row in self._auxiliary_losses.items():
             divisors[name] = losses[name].weight
-            if has_rows and not self.batch.term_weights and np.ndim(self.batch.weights) == 1:
-                # A row's weight means the same here as in the loss.
-                divisors[name] *= sums.safe_divide(divisors["loss"], whole.weight, empty=1.0)
+            if is_per_row and not self.batch.term_weights and np.ndim(self.batch.weights) == 1:
+                # Gives a row's weight the same effect here as in the main loss.
+                divisors[name] *= sums.safe_divide(divisors["loss"], main_loss.weight, empty=1.0)
         return jax.lax.stop_gradient(divisors)
 
-    def mean(self, losses: Losses, divisors: dict[str, Array] | None = None) -> Array:
-        """The objective. With the whole batch's `divisors`, the share of these sums in it."""
+    def mean(self, losses: LossSumsByName, divisors: dict[str, Array] | None = None) -> Array:
+        """Returns the objective, or a tile's contribution given the full batch's `divisors`."""
         divisors = self.divisors(losses) if divisors is None else divisors
         means = [
             sums.safe_divide(losses[name].total, divisor, empty=0.0).sum()
@@ -150,14 +178,14 @@ class BatchLoss:
         return functools.reduce(jnp.add, means) if means else jnp.zeros(())
 
     def penalty(self, params: Params) -> Array:
-        extra = upcast(
+        """Returns the user's penalty on the params, or 0 if there is none."""
+        value = upcast(
             jnp.asarray(self._penalty(self._with_frozen(params)) if self._penalty else 0.0)
         )
-        checks.shape("the penalty", extra.shape, ())
-        return extra
+        checks.shape("the penalty", value.shape, ())
+        return value
 
     def _with_frozen(self, params: Params) -> Params:
-        now = self.now
-        return merge_frozen(
-            match_dtypes(params, trainable(now.params, now.frozen)), now.params, now.frozen
-        )
+        """Returns the trainable `params` in their stored dtypes, merged with the frozen params."""
+        stored, frozen = self.train_state.params, self.train_state.frozen
+        return merge_frozen(match_dtypes(params, trainable(stored, frozen)), stored, frozen)

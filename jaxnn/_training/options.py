@@ -1,101 +1,119 @@
-"""The options that `fit`, `fit_batches` and `sweep` share. Each is declared here, once."""
+"""Documents and validates the options that `fit`, `fit_batches` and `sweep` share.
+
+`keywords.py` declares which entry point takes which option, and the types that users may pass.
+"""
+
+from __future__ import annotations
 
 import dataclasses
-import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any
 
 from jax.sharding import Mesh
 
 from jaxnn._core import checks
-from jaxnn._core.types import Array, FilePath, Inputs, Loss, Params, Penalty, State, Unchecked
+from jaxnn._core.types import Array, ArrayLike, FilePath, Inputs, Loss, Params, Penalty, State
 from jaxnn._engine.task import MetricsOption
 from jaxnn._files.folders import CheckpointFolder
 from jaxnn._model.fields import set_fields
 from jaxnn._training.state import TrainState
 
 Augment = Callable[[Array, Inputs, Inputs], tuple[Inputs, Inputs]]
-Track = Callable[[TrainState, Params, Params], Mapping[str, Array]]
+Track = Callable[[TrainState, Params, Params], Mapping[str, ArrayLike]]
 AfterStep = Callable[[Params, Array], Params]
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class StopTraining(Exception):
-    """Raise it in `on_report` or `on_epoch` to end training. The call returns the run so far."""
+    """An exception to raise in `on_report` or `on_epoch` to end training early.
 
-
-def _only_in(*entry_points: str, default: Unchecked) -> Unchecked:
-    return dataclasses.field(default=default, metadata={"entry points": entry_points})
+    The training call catches it, and returns the result so far.
+    """
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """The checked options of a training call.
+    """The validated options of a training call.
+
+    `keywords.takes_options` copies these descriptions into the docstrings of the entry points.
 
     Args:
-        key: Decides the shuffles and the dropout.
-        epochs: The most passes over the data. The history has a report for each.
-        steps: In the place of `epochs`, the most batches. The data starts again as needed. The
-            history has a report every `report_every` steps and at the end, with its `"step"`.
-        report_every: With `steps`, the steps between reports. None is 100.
-        validate_every: With `steps`, a multiple of `report_every`. None is each report. The last
-            report is always validated, and a `val_` metric that was not taken is NaN.
-        batch_size: None is the full batch. Each epoch reshuffles and keeps the partial batch.
-        steps_per_epoch: None makes an epoch one pass. Otherwise an epoch goes on where the last
-            one stopped, and a source that ends starts again. A function is called for each epoch.
-        prefetch: Whether to read the next batch while the device trains on this one. False reads
-            strictly between steps. Either way the loader runs on the caller's thread.
-        per_process: Whether each process gives only its own share of every batch. The shares of
-            a batch must have one shape.
-        state: The running statistics to start from. None is `model.init_state()`.
-        loss: As in `evaluate`.
-        penalty: `penalty(params)` is added to the objective, and left out of the reported loss.
-        metrics: As in `evaluate`, computed on `validation`.
-        validation: `(x, y)` or `(x, y, weights)`, scored for each report, without `augment`.
-            `fit_batches` also takes batches, which are read whole each time.
-        patience: Stop after this many validations without improvement, and keep the best params.
-        monitor: The key of the history that decides `best_epoch` and `patience`. None is
-            `val_loss`. Losses fall, and a metric knows its direction.
-        min_delta: By how much the metric must beat the best one to count as an improvement.
-        checkpoint: A file or a `CheckpointFolder` to write, and to continue from if it exists.
-            One from another run is refused and left alone.
-        checkpoint_every: The epochs between writes, or the steps, as a multiple of
-            `report_every`. None is about twice a minute, or rarer if a write takes long.
-        mesh: Devices to split each batch over, along the first axis. `sweep` splits its runs
-            instead, unless the params are sharded. None is the mesh of sharded params, if any.
-        progress: Whether to show a bar. None shows one on a terminal or in a notebook.
-        on_report: `on_report(number, metrics)` is called on the host for each report, numbered
-            from 0. With `steps`, the metrics also have the report's `"seconds"` of training,
-            `"rows_per_second"` and `"flops_per_second"`. It may raise `StopTraining`.
-        on_epoch: `on_epoch(result)` is called next, with the run so far. Its arrays stay valid.
-            It may raise `StopTraining`.
+        key: The random key for shuffling and dropout.
+        epochs: The maximum number of passes over the data. Each epoch adds one report, which is one
+            value of every metric, to the history.
+        steps: The maximum number of training steps, as an alternative to `epochs`. The data repeats
+            as needed. The history gets a report every `report_every` steps and at the end, and has
+            a `"step"` key.
+        report_every: With `steps`, the number of steps between reports. The default is 100.
+        validate_every: With `steps`, the number of steps between validations, which must be a
+            multiple of `report_every`. By default every report is validated, and the last one
+            always is. The `val_` metrics of the other reports are NaN.
+        batch_size: The number of rows (examples) per step. None trains on the full data set at
+            once. Each epoch is reshuffled, and includes the smaller last batch.
+        steps_per_epoch: The number of batches per epoch. Each epoch continues where the last one
+            stopped, and the loader restarts when it ends. A function of the epoch is still called
+            for each epoch. None makes an epoch one pass over the loader.
+        prefetch: Whether to read the next batch while the device trains on the current one. If
+            False, batches are read strictly between steps. The loader always runs on the calling
+            thread.
+        per_process: Whether each process yields only its own shard of every batch. All shards of a
+            batch must have the same shape.
+        state: The initial running statistics. The default is `model.init_state()`.
+        loss: A function `loss(outputs, y)` with one value per row, as in `evaluate`. The default is
+            cross-entropy.
+        penalty: A function of the params that is added to the objective, but not to the reported
+            loss.
+        metrics: Metric names or `Metric` objects, as in `evaluate`. They are computed on
+            `validation`.
+        validation: `(x, y)` or `(x, y, weights)`, evaluated for each report, without `augment`.
+            `fit_batches` also accepts a source of batches, and reads all of them each time.
+        patience: Stops training after this many validations without improvement, and returns the
+            best params.
+        monitor: The key of the history that determines `best_epoch` and early stopping. The default
+            is `"val_loss"`. Lower is better for a loss, and each metric declares its own direction.
+        min_delta: The margin by which the monitored metric must beat its best value to count as an
+            improvement.
+        checkpoint: A file or a `CheckpointFolder` to write to, and to resume from if it exists. A
+            checkpoint from a different run raises an error and is not modified.
+        checkpoint_every: The number of epochs between writes. With `steps`, it is a number of steps
+            and a multiple of `report_every`. The default is about twice a minute, or less often if
+            writing is slow.
+        mesh: The devices to shard each batch over, along the first axis. `sweep` shards its runs
+            instead, unless the params are sharded. The default is the mesh of the params, if they
+            are sharded.
+        progress: Whether to show a progress bar. By default it is shown in a terminal or notebook.
+        on_report: `on_report(index, metrics)` is called on the host for each report, counting from
+            0. With `steps`, the metrics also include the `"seconds"` of training since the last
+            report, `"rows_per_second"` and `"flops_per_second"`. It may raise `StopTraining`.
+        on_epoch: `on_epoch(result)` is called after `on_report`, with the result so far. The arrays
+            of that result stay valid as training continues. It may raise `StopTraining`.
         track: `track(train_state, grads, updates) -> {name: scalar}` runs on the device in each
-            step, and the report's means join the history. It gets the state before the update, and
-            None at the frozen leaves of the other two.
+            step, and its means over each report are added to the history. `train_state` is from
+            before the update. `grads` and `updates` have None at frozen leaves.
         after_step: `after_step(params, step) -> params` runs on the device after each update and
-            before the average, and may change frozen leaves too. `step` counts the updates so far.
+            before `ema` is applied. It may also change frozen params. `step` is the number of
+            updates so far.
         augment: `augment(key, x, y) -> (x, y)` runs on the device for each training batch.
-        ema: A decay for each update. Validation and the result then have the debiased average of
-            the params, with running statistics that are kept for that average.
-        micro_batch_size: Sums the same gradient over pieces of at most this many rows.
-        drop_last: Whether to leave out each epoch's last batch if it is smaller than the first.
+        ema: The decay per update of an exponential moving average of the params. Validation and the
+            result then use the debiased average, with running statistics computed for that average.
+        micro_batch_size: Accumulates each batch's gradient over slices of at most this many rows,
+            to save memory. The gradient stays the same.
+        drop_last: Whether to drop each epoch's last batch if it is smaller than the first.
     """
 
     key: Array
     epochs: int | None = None
-    steps: int | None = _only_in("fit", "fit_batches", default=None)
-    report_every: int | None = _only_in("fit", "fit_batches", default=None)
-    validate_every: int | None = _only_in("fit", "fit_batches", default=None)
-    batch_size: int | None = _only_in("fit", "sweep", default=None)
-    steps_per_epoch: int | None = _only_in("fit_batches", default=None)
-    prefetch: bool = _only_in("fit_batches", default=True)
-    per_process: bool = _only_in("fit_batches", default=False)
+    steps: int | None = None
+    report_every: int | None = None
+    validate_every: int | None = None
+    batch_size: int | None = None
+    steps_per_epoch: int | None = None
+    prefetch: bool = True
+    per_process: bool = False
     state: State = None
     loss: Loss | None = None
     penalty: Penalty | None = None
     metrics: MetricsOption = None
-    validation: Unchecked = None
+    validation: Any = None  # Checked in `validation.py`. With folds, the fold of each row.
     patience: int | None = None
     monitor: str | None = None
     min_delta: float = 0.0
@@ -103,25 +121,14 @@ class Options:
     checkpoint_every: int | None = None
     mesh: Mesh | None = None
     progress: bool | None = None
-    on_report: Callable[[int, dict[str, Unchecked]], object] | None = None
-    on_epoch: Callable[[Unchecked], object] | None = None
+    on_report: Callable[[int, dict[str, Any]], object] | None = None
+    on_epoch: Callable[[Any], object] | None = None
     track: Track | None = None
     after_step: AfterStep | None = None
     augment: Augment | None = None
     ema: float | None = None
     micro_batch_size: int | None = None
     drop_last: bool = False
-
-    @classmethod
-    def of(cls, entry_point: Callable[..., object], options: Mapping[str, Unchecked]) -> "Options":
-        try:
-            inspect.Signature(_parameters(entry_point.__name__)).bind(**options)
-        except TypeError as error:
-            raise TypeError(f"{entry_point.__name__}() {error}") from None
-        if (options.get("epochs") is None) == (options.get("steps") is None):
-            wanted = "epochs=" if entry_point.__name__ == "sweep" else "either epochs= or steps="
-            raise TypeError(f"{entry_point.__name__}() needs {wanted}.")
-        return cls(**options)
 
     def __post_init__(self) -> None:
         set_fields(self, key=checks.random_key(self.key))
@@ -148,7 +155,7 @@ class Options:
             set_fields(self, ema=checks.number("ema", self.ema, "at least 0 and below 1"))
         if self.progress is not None:
             set_fields(self, progress=checks.flag("progress", self.progress))
-        if isinstance(self.metrics, Iterator):  # Each model of a grid reads them.
+        if isinstance(self.metrics, Iterator):  # A sweep reads the metrics once per model.
             set_fields(self, metrics=tuple(self.metrics))
         if self.checkpoint_every and not self.checkpoint:
             raise ValueError("checkpoint_every needs checkpoint, the path of the file to write.")
@@ -158,6 +165,7 @@ class Options:
             raise ValueError("report_every and validate_every count steps, so they need steps=.")
 
     def _check_intervals(self) -> None:
+        """Fills in the defaults of the `*_every` options, and checks that they line up."""
         set_fields(self, report_every=self.report_every or 100)
         if self.validate_every and self.validation is None:
             raise ValueError("validate_every needs validation=(x, y).")
@@ -169,34 +177,10 @@ class Options:
         set_fields(self, validate_every=self.validate_every or self.report_every)
 
     @property
-    def reports(self) -> int:
-        """The length of the history, if the run goes to its end."""
+    def num_reports(self) -> int:
+        """The length of the history if training does not stop early."""
         return -(-(self.steps or self.epochs or 0) // (self.report_every or 1))
 
     @property
     def reports_per_validation(self) -> int:
         return (self.validate_every or 1) // (self.report_every or 1)
-
-
-def _parameters(entry_point: str) -> list[inspect.Parameter]:
-    """The options that this entry point takes."""
-    declared = inspect.signature(Options).parameters
-    return [
-        declared[field.name]
-        for field in dataclasses.fields(Options)
-        if entry_point in field.metadata.get("entry points", [entry_point])
-    ]
-
-
-def takes_options(function: Function) -> Function:
-    """Shows the options in the signature and the docstring of a function that has `**options`."""
-    signature, options = inspect.signature(function), _parameters(function.__name__)
-    named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    vars(function)["__signature__"] = signature.replace(parameters=[*named, *options])
-    entries = re.findall(r"(?m)^    (\w+): (.*(?:\n        .*)*)", inspect.getdoc(Options) or "")
-    names = {option.name for option in options}
-    text = "\n".join(f"    {name}: {entry}" for name, entry in entries if name in names)
-    function.__doc__ = re.sub(
-        r"    \*\*options: .*", lambda _: text, inspect.getdoc(function) or ""
-    )
-    return function

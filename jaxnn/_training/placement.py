@@ -1,4 +1,8 @@
-"""Where the arrays of a `Run` lie, and how a function is applied to it."""
+"""Places the arrays of a training run on devices, with one interface for `fit` and `sweep`.
+
+A sweep trains many runs at once, so its arrays have a leading axis of runs. The methods that handle
+that axis do nothing here, and `sweep_runs.SweepPlacement` overrides them.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,44 +15,46 @@ from jaxnn._core.types import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
-    """That of a single run. `sweep` has a subclass for arrays with a leading axis of runs."""
+class DevicePlacement:
+    """The devices that hold a single run's arrays, and how the params are sharded over them."""
 
     mesh: Mesh | None
     layout: ParamSharding | None  # How the params are sharded, if they are.
-    runs: int = 1
+    num_runs: int = 1
 
     @property
     def row_mesh(self) -> Mesh | None:
-        """The devices that each batch is sharded over."""
+        """The mesh that the rows (examples) of each batch are sharded over."""
         return self.mesh
 
-    def each_run(self, function: Callable[..., PyTree], own: PyTree, *shared: PyTree) -> PyTree:
-        """Within `jit`, calls `function(own, *shared)`, where `own` belongs to one run."""
-        return function(own, *shared)
+    def map_runs(self, function: Callable[..., PyTree], per_run: PyTree, *shared: PyTree) -> PyTree:
+        """Calls `function(per_run, *shared)` for each run. Use it inside `jit`."""
+        return function(per_run, *shared)
 
-    def vectorized(self, function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
-        """`each_run` for a tree that `fetch` has given."""
+    def vectorize(self, function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+        """Returns `function` mapped over the runs, for use on a tree that `fetch` returned."""
         return function
 
-    def first_run(self, tree: PyTree) -> PyTree:
+    def take_first_run(self, tree: PyTree) -> PyTree:
+        """Returns the arrays of the first run, without an axis of runs."""
         return tree
 
-    def real_runs(self, tree: PyTree) -> PyTree:
-        """Without any runs that `place` has added as padding."""
+    def drop_padding_runs(self, tree: PyTree) -> PyTree:
+        """Removes any runs that `place` added as padding."""
         return tree
 
     def place(self, tree: PyTree) -> PyTree:
+        """Puts `tree` on the devices, sharding the arrays that correspond to sharded params."""
         return param_sharding.place(tree, self.layout, self.mesh)
 
     def constrain(self, tree: PyTree) -> PyTree:
-        """Within `jit`, shards all that has the shapes of sharded params as they are sharded."""
+        """Constrains the arrays that correspond to sharded params to their sharding, in `jit`."""
         return self.layout.constrain(tree, self.mesh) if self.layout and self.mesh else tree
 
     def fetch(self, tree: PyTree) -> PyTree:
-        """The reverse of `place`. Arrays become ordinary ones, unless the params are sharded."""
-        return self.real_runs(tree if self.layout else devices.to_local(tree, self.mesh))
+        """Reverses `place`. The arrays leave the mesh, unless the params are sharded."""
+        return self.drop_padding_runs(tree if self.layout else devices.to_local(tree, self.mesh))
 
-    def on_users_mesh(self, tree: PyTree) -> PyTree:
-        """Sharded results go back to the user's own mesh, which moves no data."""
+    def to_user_mesh(self, tree: PyTree) -> PyTree:
+        """Returns sharded arrays on the user's own `Mesh` object. No data is moved."""
         return self.layout.place(tree, self.layout.mesh) if self.layout else tree

@@ -1,4 +1,6 @@
-"""`plan`: what a call would do, without doing it."""
+"""Shows how `fit`, `evaluate` or `predict` would run a model, without running it."""
+
+from __future__ import annotations
 
 import jax
 import numpy as np
@@ -33,15 +35,31 @@ def plan(
     optimizer: Optimizer | None = None,
     state: State = None,
     loss: Loss | None = None,
-    batch_size: int | None = None,
-    micro_batch_size: int | None = None,
+    batch_size: int | np.integer | None = None,
+    micro_batch_size: int | np.integer | None = None,
     mesh: Mesh | None = None,
 ) -> Plan:
-    """What `fit` would do, given an optimizer. Otherwise `evaluate`, given `y`, or else `predict`.
+    """Returns the execution choices and the cost of a call, without running it.
 
-    The arguments are those of these functions. Any array may be a `jax.ShapeDtypeStruct`, with a
-    sharding or without. Nothing is allocated or run, so `mesh` may be made of devices that can
-    only be compiled for. Buckets follow from real lengths, so abstract lengths get none.
+    With `optimizer`, this plans `fit`. Otherwise it plans `evaluate` if `y` or `loss` is given, and
+    `predict` if not. Any array may be a `jax.ShapeDtypeStruct`, with or without a sharding.
+    Sequences are grouped into buckets of similar length only if their lengths are concrete.
+
+    Args:
+        model: A `Layer`, or a pure function `(params, x) -> outputs`.
+        params: The model's parameters.
+        x: Inputs of shape `(rows, ...)`, with one row per example.
+        y: Labels or targets of shape `(rows, ...)`.
+        optimizer: The optax optimizer, to plan a training step.
+        state: The running statistics. The default has the shapes of `model.init_state()`.
+        loss: A function `loss(outputs, y)` with one value per row. The default is cross-entropy.
+        batch_size: The number of rows per training step, or the most to evaluate at once.
+        micro_batch_size: The maximum number of rows whose gradient is computed at once.
+        mesh: The devices to shard the rows over. Nothing is allocated, so these may be devices that
+            can only be compiled for.
+
+    Returns:
+        A `Plan`. Print it to see the choices, or read its `flops` and `memory`.
 
     >>> from jaxnn import mlp
     >>> model, x = mlp([2, 64, 3]), jax.ShapeDtypeStruct((1000, 2), np.float32)
@@ -52,8 +70,8 @@ def plan(
     micro_batch_size = checks.optional_count("micro_batch_size", micro_batch_size)
     if micro_batch_size and optimizer is None:
         raise ValueError("micro_batch_size is for training. Pass optimizer=, or use batch_size.")
-    is_scored = any(option is not None for option in (y, loss, optimizer))
-    task = make_task(model, loss, None) if is_scored else None
+    has_loss = any(option is not None for option in (y, loss, optimizer))
+    task = make_task(model, loss, None) if has_loss else None
     layer = task.body if task else as_layer(model)
     rows = _as_rows(x, y, ragged=model_traits(layer).mixes_rows)
     target, key = Target.of(rows.arrays[0], params, mesh), jax.eval_shape(jax.random.key, 0)
@@ -63,13 +81,14 @@ def plan(
     if task is None or optimizer is None:
         return scoring.choose_plan(layer, task, target, variables, rows, batch_size)
 
-    optimizers.check(optimizer)
+    optimizers.check_optimizer(optimizer)
     if rows.is_ragged:
         reject_batch_size_for_ragged(batch_size)
     batch = rows.abstract(batch_size or rows.size)
     trace = trace_model(layer, variables, batch, training=True)
     data_checks.check_shapes(task, trace, batch)
-    require_floats(trained := trainable(variables.params, frozen_leaves(layer, params)))
+    trained = trainable(variables.params, frozen_leaves(layer, params))
+    require_floats(trained)
     opt_state = jax.eval_shape(
         lambda trained: optimizers.init_opt_state(optimizer, trained), trained
     )
@@ -77,24 +96,27 @@ def plan(
     planner = Planner(
         trace, task, batch, target, micro_batch_size, lengths_from=rows, may_use_threads=is_small
     )
-    return compile_step.with_step(Objective(task, None, planner.plan()), optimizer, batch)
+    return compile_step.make_plan_with_step(Objective(task, None, planner.plan()), optimizer, batch)
 
 
 def _as_rows(x: Inputs, y: Inputs, *, ragged: bool) -> Rows:
-    """`as_rows`, which also takes abstract arrays. A view of one zero is checked in their place."""
+    """Checks and converts data like `as_rows`, but also accepts abstract arrays.
 
-    def stand_in(leaf: AnyArray) -> AnyArray:
+    Each abstract array is checked through a placeholder of the same shape that takes no memory.
+    """
+
+    def to_placeholder(leaf: AnyArray) -> AnyArray:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf
         return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
 
-    def restored(checked: AnyArray, given: AnyArray) -> AnyArray:
+    def restore_abstract(checked: AnyArray, given: AnyArray) -> AnyArray:
         return given if isinstance(given, jax.ShapeDtypeStruct) else checked
 
     def is_abstract(tree: Inputs) -> bool:
         return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(tree))
 
-    given = [jax.tree.map(stand_in, tree) if is_abstract(tree) else tree for tree in (x, y)]
+    given = [jax.tree.map(to_placeholder, tree) if is_abstract(tree) else tree for tree in (x, y)]
     rows = require_nonempty(as_rows(*given, ragged=ragged))
     pairs = zip((rows.x, rows.y), (x, y), strict=True)
-    return Rows(*(jax.tree.map(restored, a, b) if is_abstract(b) else a for a, b in pairs))
+    return Rows(*(jax.tree.map(restore_abstract, a, b) if is_abstract(b) else a for a, b in pairs))

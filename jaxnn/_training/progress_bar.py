@@ -1,13 +1,11 @@
-"""The progress bar."""
+"""Creates a tqdm progress bar, or a silent placeholder if no bar is to be shown."""
 
 import sys
-from typing import Self
-
-from jaxnn._core.types import Unchecked
+from typing import Any, Self
 
 
-class _Hidden:
-    """Stands in for tqdm, which takes a tenth of a second to import."""
+class _HiddenBar:
+    """A placeholder that avoids importing tqdm, which takes a tenth of a second."""
 
     disable = True
 
@@ -21,12 +19,15 @@ class _Hidden:
         pass
 
 
-def bar(shown: bool | None, **options: Unchecked) -> Unchecked:
-    """None shows it on a terminal or in a notebook."""
+def bar(shown: bool | None, **options: Any) -> Any:
+    """Returns `tqdm(**options)` if `shown`, and otherwise a hidden bar.
+
+    If `shown` is None, the bar is shown only in a terminal or a notebook.
+    """
     if shown is None:
         shown = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     if not shown:
-        return _Hidden()
+        return _HiddenBar()
     from tqdm.auto import tqdm
 
     return tqdm(**options)

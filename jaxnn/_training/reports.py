@@ -1,4 +1,7 @@
-"""A report adds the mean metrics since the last one to the history, and decides whether to stop."""
+"""Makes a report on the device: computes metrics for the history, and applies early stopping.
+
+A report is one item of the history. It covers the training steps since the previous report.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,20 +15,20 @@ from jaxnn._core.types import MetricValues, Shape
 from jaxnn._engine.task import Task
 from jaxnn._training import optimizers
 from jaxnn._training.options import Options
-from jaxnn._training.run import Constants, Run
+from jaxnn._training.run import LoopConstants, Run
 from jaxnn.losses._means import LossSums, mean_of
 
 
 class Monitor(NamedTuple):
-    """What decides which report is the best."""
+    """The metric that determines which report is the best."""
 
-    name: str | None  # Of a metric in the history. None: the last report is the best.
-    sign: int  # -1 if higher is better.
-    waits_for_validation: bool  # Whether a report without validation is left unjudged.
+    name: str | None  # A key of the history. If None, the last report counts as the best.
+    sign: int  # 1 if lower is better, and -1 if higher is better.
+    needs_validation: bool  # Whether only reports with validation can become the best.
 
 
 def choose_monitor(task: Task, options: Options, shapes: Mapping[str, Shape]) -> Monitor:
-    """`shapes` has the metrics that may be monitored, by their names in the history."""
+    """Checks the `monitor` option against `shapes`, the metrics that can be monitored."""
     name, is_validated = options.monitor, options.validation is not None
     wants_metrics = options.metrics is not None and len(task.names) > 1
     wants_best = name is None and (options.patience or options.min_delta)
@@ -47,25 +50,32 @@ def choose_monitor(task: Task, options: Options, shapes: Mapping[str, Shape]) ->
 
 
 def make_report(
-    monitor: Monitor, run: Run, constants: Constants, validation: MetricValues | None
+    monitor: Monitor, run: Run, constants: LoopConstants, validation: MetricValues | None
 ) -> tuple[Run, MetricValues]:
-    """The run after the report, and the report's metrics. Those of a stopped run are NaN."""
+    """Returns the run after a report, and the report's metrics, which are NaN if it is invalid.
+
+    A report is invalid if the run has already stopped, a loss is not finite, or the monitored
+    metric is NaN. An invalid report stops the run.
+    """
     metrics = {name: mean_of(name, LossSums(total)) for name, (total, _) in run.sums.items()}
     metrics |= {f"val_{name}": value.astype(float) for name, value in (validation or {}).items()}
-    is_judged = validation is not None or not monitor.waits_for_validation
-    value = monitor.sign * metrics[monitor.name if is_judged and monitor.name else "loss"]
+    is_compared = validation is not None or not monitor.needs_validation
+    value = monitor.sign * metrics[monitor.name if is_compared and monitor.name else "loss"]
 
     is_valid = ~run.stopped & ~jnp.isnan(value)
     is_valid &= jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics.get("val_loss", 0.0))
-    if optimizers.may_skip(run.learner.train_state.opt_state):  # It must not have skipped all.
+    # A report is also invalid if the optimizer skipped every step in it.
+    if optimizers.may_skip(run.learner.train_state.opt_state):
         is_valid &= (run.learner.skipped_steps == 0) | LossSums(run.sums["loss"][0]).weight.any()
 
     is_first = (run.reports == 0) & (run.best_report == 0)
     has_improved = is_first | (value < run.best_value - constants.min_delta)
-    is_best = is_valid & is_judged & (has_improved | (monitor.name is None))
+    is_best = is_valid & is_compared & (has_improved | (monitor.name is None))
     best_report = jnp.where(is_best, run.reports, run.best_report)
-    waited = run.reports - best_report
-    is_out_of_patience = run.best is not None and is_judged and waited >= constants.patience
+    reports_since_best = run.reports - best_report
+    is_out_of_patience = (
+        run.best is not None and is_compared and reports_since_best >= constants.patience
+    )
     run = run._replace(
         reports=run.reports + is_valid.astype(jnp.int32),
         sums=jax.tree.map(jnp.zeros_like, run.sums),

@@ -1,7 +1,7 @@
-"""Trains params of under 32 bits as a float32 copy, since they would round small updates away.
+"""Trains 16-bit params with float32 precision, so that small updates are not rounded away.
 
-The copy is held as the params themselves, and what rounding has dropped from them. So it stays
-right if other code replaces the params.
+The float32 value is stored as the 16-bit param plus a float32 remainder, rather than as a separate
+master copy. So it stays correct if other code replaces the params.
 """
 
 import jax
@@ -9,40 +9,47 @@ import jax.numpy as jnp
 
 from jaxnn._core import paths
 from jaxnn._core.arrays import is_low_precision, upcast
-from jaxnn._core.types import AnyArray, Array, Params
+from jaxnn._core.types import Array, Params
 
-Dropped = dict[str, Array] | None  # By the path of each such param. None: there is none.
+# Keyed by the path of each 16-bit param. None if there are no such params.
+Remainders = dict[str, Array] | None
 
 
-def nothing_dropped(params: Params) -> Dropped:
-    narrow = {
+def init_remainders(params: Params) -> Remainders:
+    """Returns a zero remainder for each 16-bit param."""
+    low_precision = {
         path: leaf for path, leaf in paths.leaves_by_path(params).items() if is_low_precision(leaf)
     }
-    return {path: jnp.zeros_like(leaf, jnp.float32) for path, leaf in narrow.items()} or None
+    return {path: jnp.zeros_like(leaf, jnp.float32) for path, leaf in low_precision.items()} or None
 
 
-def in_float32(params: Params, dropped: Dropped) -> Params:
-    def exact(keys: jax.tree_util.KeyPath, leaf: Array) -> Array:
-        rest = (dropped or {}).get(paths.from_key_path(keys))
-        return upcast(leaf) if rest is None else upcast(leaf) + rest
+def add_remainders(params: Params, remainders: Remainders) -> Params:
+    """Returns the params in at least float32, with their remainders added back."""
 
-    return jax.tree.map_with_path(exact, params)
+    def add_remainder(keys: jax.tree_util.KeyPath, leaf: Array) -> Array:
+        remainder = (remainders or {}).get(paths.from_key_path(keys))
+        return upcast(leaf) if remainder is None else upcast(leaf) + remainder
+
+    return jax.tree.map_with_path(add_remainder, params)
 
 
-def rounded(exact: Params, like: Params) -> tuple[Params, Dropped]:
-    """`exact` in the types of `like`, and what that drops."""
-    dropped = {}
+def split_remainders(exact: Params, like: Params) -> tuple[Params, Remainders]:
+    """Rounds `exact` to the dtypes of `like`, and returns the result and the remainders."""
+    remainders = {}
 
-    def one(keys: jax.tree_util.KeyPath, leaf: Array, other: AnyArray) -> Array:
-        if not is_low_precision(other):
+    def round_leaf(keys: jax.tree_util.KeyPath, leaf: Array, target: Array) -> Array:
+        if not is_low_precision(target):
             return leaf
-        # XLA may leave out a conversion there and back, but never `reduce_precision`.
-        info = jnp.finfo(other.dtype)
-        kept = jax.lax.reduce_precision(leaf, info.nexp, info.nmant)
-        if info.nexp < 8:  # That flushes subnormal numbers to 0, and float16 has much use for them.
+        # XLA may remove a cast to 16 bits and back, but it never removes `reduce_precision`.
+        info = jnp.finfo(target.dtype)
+        rounded_leaf = jax.lax.reduce_precision(leaf, info.nexp, info.nmant)
+        # `reduce_precision` flushes subnormal numbers to 0, but float16 often needs them.
+        if info.nexp < 8:
             unit = float(info.smallest_subnormal)
-            kept = jnp.where(abs(leaf) < float(info.tiny), jnp.round(leaf / unit) * unit, kept)
-        dropped[paths.from_key_path(keys)] = leaf - kept
-        return kept.astype(other.dtype)
+            rounded_leaf = jnp.where(
+                abs(leaf) < float(info.tiny), jnp.round(leaf / unit) * unit, rounded_leaf
+            )
+        remainders[paths.from_key_path(keys)] = leaf - rounded_leaf
+        return rounded_leaf.astype(target.dtype)
 
-    return jax.tree.map_with_path(one, exact, like), dropped or None
+    return jax.tree.map_with_path(round_leaf, exact, like), remainders or None

@@ -1,4 +1,7 @@
-"""`Run`: one pytree with everything that changes in training. A checkpoint stores it."""
+"""Defines `Run`, the single pytree that holds everything that changes during training.
+
+A report, which several fields mention, is one item of the history. Usually each epoch makes one.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,66 +18,78 @@ from jaxnn._core.types import Array, Params, PyTree, Shape
 from jaxnn._engine.model_trace import Variables
 from jaxnn._training import streams
 from jaxnn._training.frozen import trainable
-from jaxnn._training.learner import Learner, RunningSum, strongly_typed
+from jaxnn._training.learner import LearnerState, RunningSum, remove_weak_types
 
 
-class Position(NamedTuple):
-    """A place in the data."""
+class DataPosition(NamedTuple):
+    """A position in the training data."""
 
-    epoch: int = 0  # The completed epochs of this run.
-    step: int = 0  # The batches taken from the next epoch.
-    row: int = 0  # The rows in those batches.
+    epoch: int = 0  # The number of epochs that this call has completed.
+    step: int = 0  # The number of batches read in the current epoch.
+    row: int = 0  # The number of rows (examples) in those batches.
 
 
 class Run(NamedTuple):
-    """The names of these fields are part of the checkpoint format."""
+    """The state of the compiled training loop, which is also what a checkpoint stores.
 
-    learner: Learner
+    The field names are part of the checkpoint format.
+    """
+
+    learner: LearnerState  # What each step updates: params, optimizer state and averages.
     shuffle_key: Array
-    first_epoch: Array  # The epochs and the steps of the earlier calls that this run goes on from.
-    first_step: Array
-    position: Array  # The three numbers of a `Position`.
-    steps: Array  # The batches taken, including any that the optimizer skipped.
+    first_epoch: Array  # The number of epochs in the earlier calls that this run continues.
+    first_step: Array  # The number of steps in those calls.
+    position: Array  # A `DataPosition`, as an array of shape `(3,)`.
+    # The number of steps in this call, including any that the optimizer skipped.
+    steps: Array
     reports: Array  # The length of the history.
-    sums: dict[str, RunningSum]  # Since the last report, each metric's weighted sum and weight.
-    best: Variables | None  # Kept only with `patience`.
-    best_value: Array  # Of the monitored metric. It is negated if higher is better.
-    best_report: Array  # Below 0 if it lies in an earlier call.
-    stopped: Array  # Once this is true, nothing changes any more.
-    diverged: Array  # Whether it stopped because something was not finite.
+    # Each metric's weighted sum and total weight since the last report.
+    sums: dict[str, RunningSum]
+    best: Variables | None  # The best params and state so far. None without `patience`.
+    best_value: Array  # The best value of the monitored metric, negated if higher is better.
+    best_report: Array  # The index of the best report. Negative if it was in an earlier call.
+    stopped: Array  # Once this is true, further steps change nothing.
+    diverged: Array  # Whether the run stopped because a value was not finite.
 
     def map_params(self, function: Callable[[Params], Params]) -> "Run":
-        now = self.learner.train_state
-        now = dataclasses.replace(now, params=function(now.params))
+        """Returns the run with `function` applied to the current params and the best params."""
+        train_state = self.learner.train_state
+        train_state = dataclasses.replace(train_state, params=function(train_state.params))
         best = self.best and self.best._replace(params=function(self.best.params))
-        return self._replace(learner=self.learner._replace(train_state=now), best=best)
+        return self._replace(learner=self.learner._replace(train_state=train_state), best=best)
 
     @property
     def validation_variables(self) -> Variables:
+        """The params, state and random key with which to evaluate the validation data."""
         key = jax.random.fold_in(self.shuffle_key, streams.VALIDATION)
         return self.learner.variables._replace(key=key)
 
 
-class Constants(NamedTuple):
-    """What the loop reads and never changes. They are arguments, so new values compile nothing."""
+class LoopConstants(NamedTuple):
+    """Values that the loop only reads. They are traced, so changing one causes no recompilation."""
 
-    frozen_params: Params  # With None at the other leaves. None: the `Run` has all the params.
-    mean_weight: Array | None  # Of the nonzero weights in the whole data set.
-    patience: Array | np.int32  # In reports.
+    # The frozen params, with None at the other leaves. None if the `Run` holds all the params.
+    frozen_params: Params
+    mean_weight: Array | None  # The mean nonzero sample weight of the data set.
+    patience: Array | np.int32  # Measured in reports.
     min_delta: Array
     ema_rate: Array  # 1 minus the decay.
     log_ema_decay: Array
 
 
-def new_run(
-    learner: Learner, key: Array, sum_shapes: dict[str, Shape], keeps_best: bool, progress: PyTree
+def init_run(
+    learner: LearnerState,
+    key: Array,
+    sum_shapes: dict[str, Shape],
+    keeps_best: bool,
+    progress: PyTree,
 ) -> Run:
-    """The run before its first step. `progress` is what `progress.to_go_on_from` gives."""
-    zero, no = jnp.int32(0), jnp.bool_(False)
+    """Returns the run before its first step. `progress` is from `progress.get_initial_values`."""
+    zero, false = jnp.int32(0), jnp.bool_(False)
     best = learner.variables if keeps_best else None
-    if earlier := progress.get("best"):  # It may lack the frozen params.
+    if previous_best := progress.get("best"):  # It may lack the frozen params.
         found = jax.tree.map_with_path(
-            lambda keys, a: earlier.get(paths.from_key_path(keys), a), best
+            lambda keys, a: previous_best.get(paths.from_key_path(keys), a), best
         )
         best = match_dtypes(found, best)
     run = Run(
@@ -89,42 +104,47 @@ def new_run(
         best=best,
         best_value=jnp.asarray(progress.get("best_loss", jnp.inf), float),
         best_report=jnp.int32(progress.get("best_report", 0)),
-        stopped=no,
-        diverged=no,
+        stopped=false,
+        diverged=false,
     )
-    return strongly_typed(run)
+    return remove_weak_types(run)
 
 
 def with_frozen(run: Run, frozen_params: Params) -> Run:
-    """Frozen params travel beside the run, since a jitted call copies all that it returns."""
+    """Returns the run with the frozen params put back in.
+
+    They are normally kept outside the run, because a jitted call copies every array that it
+    returns.
+    """
     if frozen_params is None:
         return run
 
-    def merged(params: Params) -> Params:
+    def merge(params: Params) -> Params:
         return jax.tree.map(
             lambda a, b: b if a is None else a, params, frozen_params, is_leaf=lambda a: a is None
         )
 
-    return run.map_params(merged)
+    return run.map_params(merge)
 
 
 def without_frozen(run: Run, frozen_params: Params) -> Run:
+    """Reverses `with_frozen`, leaving None in place of each frozen param."""
     if frozen_params is None:
         return run
     return run.map_params(lambda params: trainable(params, run.learner.train_state.frozen))
 
 
-class Counts(NamedTuple):
-    """How far a run has come, on the host."""
+class Counters(NamedTuple):
+    """How far a run has come, as Python integers on the host."""
 
     reports: int
-    position: Position
+    position: DataPosition
     steps: int
 
 
-def counts_of(run: Run) -> Counts:
-    """Where the arrays have a leading axis of runs, the counts of the run that is furthest."""
+def get_counters(run: Run) -> Counters:
+    """Returns the counters of a run. For a sweep, returns those of the run that is furthest."""
     reports, positions, steps = map(devices.to_host, (run.reports, run.position, run.steps))
-    each = np.column_stack([reports.ravel(), positions.reshape(-1, 3), steps.ravel()])
-    furthest = max(each.tolist())
-    return Counts(furthest[0], Position(*furthest[1:4]), furthest[4])
+    per_run = np.column_stack([reports.ravel(), positions.reshape(-1, 3), steps.ravel()])
+    furthest = max(per_run.tolist())
+    return Counters(furthest[0], DataPosition(*furthest[1:4]), furthest[4])

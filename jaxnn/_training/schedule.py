@@ -1,6 +1,7 @@
-"""When a run reports, validates, and returns to the host. Only the host knows of this.
+"""Decides when a run reports, validates, writes a checkpoint and returns control to the host.
 
-`epochs=` and `steps=` differ only here: in whether reports fall after epochs or after steps.
+A report is one item of the history. Training with `epochs=` and with `steps=` differs only here, in
+whether a report follows each epoch or every `report_every` steps.
 """
 
 import numpy as np
@@ -12,43 +13,47 @@ from jaxnn._training.options import Options
 
 
 class Schedule:
-    """Reports are numbered from 0.
+    """The timing of a run's reports, which are numbered from 0. Only the host uses it.
 
     Attributes:
-        reports: How many there are if the run goes to its end.
-        regular_reports: Those that a longer run would have too. A run by steps always ends with a
-            validated report, which may be irregular.
-        has_hooks: Whether `on_report` or `on_epoch` is given in any process.
-        times_steps: Whether `on_report` gets the seconds that the steps took.
+        num_reports: The number of reports if training does not stop early.
+        num_regular_reports: The number of those that a longer run would also make. A run with
+            `steps=` always ends with a validated report, even where none would otherwise be due.
+        has_callbacks: Whether any process has an `on_report` or `on_epoch` callback.
+        measures_speed: Whether `on_report` receives the time that the steps took.
     """
 
     def __init__(self, options: Options, mesh: Mesh | None) -> None:
-        self._options, self.reports = options, options.reports
+        self._options, self.num_reports = options, options.num_reports
         is_irregular = (options.steps or 0) % (options.validate_every or 1) > 0
-        self.regular_reports = self.reports - is_irregular
-        self.has_hooks = any(
+        self.num_regular_reports = self.num_reports - 1 if is_irregular else self.num_reports
+        self.has_callbacks = any(
             devices.gather_from_processes(bool(options.on_report or options.on_epoch), mesh)
         )
-        self.times_steps = any(
+        self.measures_speed = any(
             devices.gather_from_processes(bool(options.steps and options.on_report), mesh)
         )
-        self._per_checkpoint = (options.checkpoint_every or 0) // (options.report_every or 1)
+        self._reports_per_checkpoint = (options.checkpoint_every or 0) // (
+            options.report_every or 1
+        )
 
     def reports_due(self, epochs: AnyArray, steps: AnyArray) -> AnyArray:
-        """How many reports a run has made once it has completed so many epochs and steps."""
+        """Returns how many reports are due after this many epochs and steps, elementwise."""
         total, every = self._options.steps, self._options.report_every
         if total is None:
             return epochs
-        return np.where(steps >= total, self.reports, steps // every)
+        return np.where(steps >= total, self.num_reports, steps // every)
 
     def is_validated(self, report: AnyArray) -> AnyArray:
+        """Returns whether the report with this index includes validation, elementwise."""
         is_due = (report + 1) % self._options.reports_per_validation == 0
-        return is_due | (report + 1 == self.reports)
+        return is_due | (report + 1 == self.num_reports)
 
-    def is_checkpoint_due(self, reports: int) -> bool:
-        return bool(self._per_checkpoint) and reports % self._per_checkpoint == 0
+    def is_checkpoint_due(self, reports_done: int) -> bool:
+        every = self._reports_per_checkpoint
+        return bool(every) and reports_done % every == 0
 
-    def next_return_to_host(self, reports: int) -> int:
-        """After so many reports, the next count at which a hook or a checkpoint is due."""
-        every = 1 if self.has_hooks else self._per_checkpoint or self.reports
-        return min(self.reports, (reports // every + 1) * every)
+    def next_return_to_host(self, reports_done: int) -> int:
+        """Returns the next report count at which a callback or a checkpoint is due."""
+        every = 1 if self.has_callbacks else self._reports_per_checkpoint or self.num_reports
+        return min(self.num_reports, (reports_done // every + 1) * every)

@@ -1,4 +1,8 @@
-"""Checks a training call's model, data and options against each other, and plans the step."""
+"""Checks a training call's model, data and options against each other, and plans the step.
+
+A plan is the set of execution choices for a call, such as how many rows (examples) to process at
+once. A `Run` is the pytree that training changes. Everything else lives in the `Setup`.
+"""
 
 import functools
 import math
@@ -32,78 +36,100 @@ from jaxnn._engine.planner import Planner, takes_padding_rows
 from jaxnn._engine.target import Target
 from jaxnn._model.structure import frozen_leaves
 from jaxnn._training import compile_step, optimizers
+from jaxnn._training.arguments import CheckedArgs
 from jaxnn._training.augmentation import Augmentation
 from jaxnn._training.frozen import check_no_hidden_frozen
-from jaxnn._training.learner import MakeOptimizer, first_learner
+from jaxnn._training.learner import MakeOptimizer, init_learner
 from jaxnn._training.objective import Objective
-from jaxnn._training.placement import Placement
+from jaxnn._training.placement import DevicePlacement
 from jaxnn._training.progress import Progress
-from jaxnn._training.run import Constants, Run, new_run, without_frozen
+from jaxnn._training.run import LoopConstants, Run, init_run, without_frozen
 from jaxnn._training.schedule import Schedule
-from jaxnn._training.start import Start
 from jaxnn._training.step import StepConfig
 from jaxnn.losses import _penalties as penalties
 
 
 class Setup:
-    """All that stays fixed while a model trains.
+    """Everything that stays fixed while a model trains: the data, the plan and the devices.
+
+    Call `prepare` before use. It sets the attributes below.
 
     Args:
-        start: The model, the options and the first params.
-        make_optimizer: Makes the optimizer from the run's hyperparams, if it has any.
-        train: The training data, or a loader's first batch.
-        is_loader: Whether `train` is only a first batch.
+        args: The checked model, options and initial params.
+        make_optimizer: Builds the optimizer from the run's hyperparameters, if it has any.
+        train_data: The training data, or a loader's first batch.
+        uses_loader: Whether `train_data` is only a loader's first batch.
+
+    Attributes:
+        trace: The model, traced for one training batch.
+        loss_terms: The loss, traced for the model's outputs.
+        loss_names: The names of the loss, its terms, and the losses and logs that layers add.
+        term_factors: If the loss terms have separate weights, each term's factor in the total loss.
+        pads_batches: Whether short batches may be padded with extra rows to the usual size.
+        learner_init: `learner.init_learner`, traced. Its `outputs` are an abstract `LearnerState`.
+        may_skip_batches: Whether the optimizer can skip a batch, so that the data may hold NaN.
+        plan: The execution choices for a training step.
+        placement: The devices, and how the params are sharded over them.
+        frozen_params: The frozen params on their original devices, to return in the result.
+        constants: The values that the compiled loop only reads, placed on its devices.
     """
 
-    _has_user_code = True  # So what it memoizes lasts only for this call of `fit`.
-    may_sort_rows = True  # Whether the plan may sort padded sequences into buckets of length.
-    validation_tile: int | None = None  # The most rows to validate at once. None is tuned.
+    # Makes `memoize_by_shape` drop its cached results when this call of `fit` returns.
+    _has_user_code = True
+    # Whether the plan may group sequences into buckets of similar length.
+    may_use_buckets = True
+    # The maximum number of rows to validate at once. None chooses automatically.
+    validation_tile_size: int | None = None
 
     def __init__(
-        self, start: Start, make_optimizer: MakeOptimizer, train: Rows, *, is_loader: bool = False
+        self,
+        args: CheckedArgs,
+        make_optimizer: MakeOptimizer,
+        train_data: Rows,
+        *,
+        uses_loader: bool = False,
     ) -> None:
-        self.start, self.task, self.options = start, start.task, start.options
-        self.make_optimizer, self.train, self.is_loader = make_optimizer, train, is_loader
-        self.variables = abstract_like(Variables(start.params, start.state, self.options.key))
-        self.batch_size = self._checked_batch_size()
-        mesh = start.mesh or devices.working_mesh(None, train.arrays[0])
-        device = mesh.devices.flat[0] if mesh else devices.device_of((train.x, start.params))
-        self.target = Target.on(device, mesh, start.layout)
+        self.args, self.task, self.options = args, args.task, args.options
+        self.make_optimizer = make_optimizer
+        self.train_data, self.uses_loader = train_data, uses_loader
+        self.variables = abstract_like(Variables(args.params, args.state, self.options.key))
+        self.batch_size = self._check_batch_size()
+        mesh = args.mesh or devices.working_mesh(None, train_data.arrays[0])
+        device = mesh.devices.flat[0] if mesh else devices.device_of((train_data.x, args.params))
+        self.target = Target.on(device, mesh, args.layout)
         self.schedule = Schedule(self.options, mesh)
 
     def prepare(self) -> None:
         """Checks the data, traces the user's code for its shapes, and chooses the plan."""
-        task, batch = self.task, self.as_trained_on(self.train).abstract(self.batch_size)
-        with error_prefix("in batch 0" if self.is_loader else "in the training data"):
+        task, batch = self.task, self.after_augment(self.train_data).abstract(self.batch_size)
+        with error_prefix("in batch 0" if self.uses_loader else "in the training data"):
             self.trace = self._trace_model(batch)
             data_checks.check_shapes(task, self.trace, batch)
             self.loss_terms = trace(task.loss_terms, self.trace.outputs, batch.y)
         check_no_hidden_frozen(self.trace)
         added = self.trace.extras
         self.loss_names = {"loss", *self.loss_terms.outputs, *added.losses, *added.logs}
-        by_term = batch.term_weights
-        self.term_factors = by_term and task.factors(self.trace.outputs, batch.y, by_term)
+        term_weights = batch.term_weights
+        self.term_factors = term_weights and task.factors(self.trace.outputs, batch.y, term_weights)
         self.pads_batches = takes_padding_rows(self.trace, task) and self.options.augment is None
-        self.first_learner = self._trace_first_learner()
-        self.may_skip_batches = optimizers.may_skip(
-            self.first_learner.outputs.train_state.opt_state
-        )
+        self.learner_init = self._trace_learner_init()
+        self.may_skip_batches = optimizers.may_skip(self.learner_init.outputs.train_state.opt_state)
         self.check_training_data()
-        self.plan = self._plan_for(
-            batch, None if self.is_loader else self.as_trained_on(self.train)
+        self.plan = self._choose_plan(
+            batch, None if self.uses_loader else self.after_augment(self.train_data)
         )
-        self.placement = self._placement()
-        constants = devices.place(self._constants(), None)
-        self.frozen_params = constants.frozen_params  # As the user has them.
+        self.placement = self._make_placement()
+        constants = devices.place(self._make_constants(), None)
+        self.frozen_params = constants.frozen_params
         self.constants = param_sharding.place(constants, self.target.layout, self.target.mesh)
 
-    def _checked_batch_size(self) -> int:
-        rows, size = self.train.size, self.options.batch_size
-        if is_traced(self.train):
+    def _check_batch_size(self) -> int:
+        rows, size = self.train_data.size, self.options.batch_size
+        if is_traced(self.train_data):
             raise TypeError(
                 "fit and sweep compile their own loop. Under jit or vmap, use train_step."
             )
-        if self.train.is_ragged:
+        if self.train_data.is_ragged:
             reject_batch_size_for_ragged(size)
         if rows >= 2**31 - 2**24:
             raise ValueError(f"training takes fewer than 2**31 - 2**24 rows, but got {rows}.")
@@ -116,42 +142,50 @@ class Setup:
     def _trace_model(self, batch: Rows) -> ModelTrace:
         return trace_model(self.task.body, self.variables, batch, training=True)
 
-    def _trace_first_learner(self) -> Traced:
+    def _trace_learner_init(self) -> Traced:
         terms = (len(self.term_factors),) if self.term_factors else ()
-        fixed = self.task.body, self.make_optimizer, self.options.ema is not None
-        function = functools.partial(first_learner, *fixed, (*terms, 2) if self.is_loader else None)
+        # For a loader, each loss term keeps a running sum and count of its sample weights.
+        weights_seen_shape = (*terms, 2) if self.uses_loader else None
+        static_args = self.task.body, self.make_optimizer, self.options.ema is not None
+        function = functools.partial(init_learner, *static_args, weights_seen_shape)
         return trace(function, *abstract_like(self._learner_arguments()))
 
     def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, AnyArray]]:
-        return self.start.for_learner, self.start.state, self.options.key, {}
+        """Returns the array arguments of `init_learner`."""
+        return self.args.learner_input, self.args.state, self.options.key, {}
 
-    def as_trained_on(self, rows: Rows) -> Rows:
-        """The rows that the model will get. An array that `augment` reshapes is only abstract."""
+    def after_augment(self, rows: Rows) -> Rows:
+        """Returns `rows` with the shapes and dtypes that the model receives after `augment`.
+
+        If `augment` changes the shape or dtype of `x` or `y`, that field becomes abstract.
+        """
         if self.options.augment is None:
             return rows
         batch = rows.abstract(self.options.batch_size or rows.size)
         with error_prefix("in the training data"):
-            new = self._augmented(batch=batch)
+            new = self._trace_augment(batch=batch)
 
-        def whole(arrays: Inputs, before: Inputs, after: Inputs) -> Inputs:
+        def with_new_shapes(arrays: Inputs, before: Inputs, after: Inputs) -> Inputs:
             if jax.tree.flatten(after) == jax.tree.flatten(before):
                 return arrays
             return after if rows.is_ragged else abstract_with_rows(after, rows.size)
 
-        return rows._replace(x=whole(rows.x, batch.x, new.x), y=whole(rows.y, batch.y, new.y))
+        return rows._replace(
+            x=with_new_shapes(rows.x, batch.x, new.x), y=with_new_shapes(rows.y, batch.y, new.y)
+        )
 
     @memoize_by_shape
-    def _augmented(self, *, batch: Rows) -> Rows:
+    def _trace_augment(self, *, batch: Rows) -> Rows:
         assert self.options.augment is not None
         return trace(Augmentation(self.options.augment), batch, self.variables.key).outputs
 
     def check_training_data(self) -> None:
-        with error_prefix("in batch 0" if self.is_loader else "in the training data"):
-            self.check_rows(self.train)
+        with error_prefix("in batch 0" if self.uses_loader else "in the training data"):
+            self.check_rows(self.train_data)
 
     def check_rows(self, rows: Rows, *, is_validated_too: bool = False) -> None:
-        """Refuses training data that would spoil training."""
-        trained_on = self.as_trained_on(rows)
+        """Raises if the data has wrong shapes, invalid labels or non-finite values."""
+        trained_on = self.after_augment(rows)
         traced = self._trace_model(trained_on.abstract(self.options.batch_size or rows.size))
         data_checks.check_shapes(self.task, traced, trained_on)
         data_checks.check_values(self.task, traced, self.variables, trained_on)
@@ -160,67 +194,76 @@ class Setup:
         data_checks.show_labels_to_user_loss(self.task, traced, trained_on)
 
     @functools.cached_property
-    def frozen_beside(self) -> tuple[int, ...]:
-        """The leaves of the params that stay out of the `Run`. `after_step` may change any."""
+    def frozen_outside_run(self) -> tuple[int, ...]:
+        """The indices of the params kept outside the `Run`. `after_step` needs them all inside."""
         params = self.variables.params
         return () if self.options.after_step else frozen_leaves(self.task.body, params)
 
     @functools.cached_property
     def run_bytes(self) -> int:
-        """Of one run's params and optimizer state."""
-        now = self.first_learner.outputs.train_state
-        leaves = enumerate(jax.tree.leaves(now.params))
-        return total_bytes(([a for i, a in leaves if i not in self.frozen_beside], now.opt_state))
+        """The size in bytes of one run's params and optimizer state."""
+        train_state = self.learner_init.outputs.train_state
+        leaves = enumerate(jax.tree.leaves(train_state.params))
+        return total_bytes(
+            ([a for i, a in leaves if i not in self.frozen_outside_run], train_state.opt_state)
+        )
 
     @functools.cached_property
     def is_large(self) -> bool:
-        """Whether the run is updated in place, because a copy would cost too much."""
-        return tuning.is_updated_in_place(self.run_bytes * self.placement.runs)
+        """Whether the run is too large to copy, so that its buffers are donated to each call."""
+        return tuning.is_updated_in_place(self.run_bytes * self.placement.num_runs)
 
     @property
     def unroll(self) -> int:
-        """The steps that the device takes between two tests of whether to go on."""
+        """The number of steps that the device takes between two checks of the loop condition."""
         return tuning.steps_between_waits(cpu=bool(self.target.cpu), is_large=self.is_large)
 
-    def _placement(self) -> Placement:
-        return Placement(self.target.mesh, self.target.layout)
+    def _make_placement(self) -> DevicePlacement:
+        return DevicePlacement(self.target.mesh, self.target.layout)
 
-    def _planner(self, batch: Rows, epoch: Rows | None) -> Planner:
+    def _make_planner(self, batch: Rows, epoch_data: Rows | None) -> Planner:
+        """Returns a planner for `batch`. The sequence lengths in `epoch_data` set the buckets."""
         return Planner(
             self._trace_model(batch),
             self.task,
             batch,
             self.target,
             most_rows=self.options.micro_batch_size,
-            # One epoch's work chooses the buckets, so a run resumed for more epochs is the same.
-            lengths_from=epoch if self.may_sort_rows else None,
-            # The gradients of two halves would add two copies to a large model's memory.
+            # One epoch determines the buckets, so resuming with more epochs keeps them.
+            lengths_from=epoch_data if self.may_use_buckets else None,
+            # Two threads each hold a gradient, which takes too much memory for a large model.
             may_use_threads=not tuning.is_updated_in_place(self.run_bytes),
         )
 
-    def _plan_for(self, batch: Rows, epoch: Rows | None) -> Plan:
-        plan = self._planner(batch, epoch).plan()
-        plan = compile_step.with_step(self.objective(plan), self.make_optimizer(), batch)
+    def _choose_plan(self, batch: Rows, epoch_data: Rows | None) -> Plan:
+        plan = self._make_planner(batch, epoch_data).plan()
+        plan = compile_step.make_plan_with_step(
+            self.make_objective(plan), self.make_optimizer(), batch
+        )
         compile_step.refuse_if_too_large(plan)
         return plan
 
-    def objective(self, plan: Plan) -> Objective:
+    def make_objective(self, plan: Plan) -> Objective:
         processes = devices.num_processes(self.target.mesh) if self.options.per_process else 1
         penalty = penalties.for_model(self.options.penalty, self.task.body)
         plan = plan._lowered_by(None)  # The compile cache must not keep the optimizer alive.
-        return Objective(self.task, penalty, plan, usual_rows=self.batch_size * processes)
+        return Objective(self.task, penalty, plan, full_batch_size=self.batch_size * processes)
 
-    def step_config(self, batch: Rows) -> StepConfig:
-        """A loader's batch may have a shape that calls for another plan than the first one's."""
+    def make_step_config(self, batch: Rows) -> StepConfig:
+        """Returns the static configuration of a training step on `batch`.
+
+        A loader's batches vary in shape, so each shape gets its own plan.
+        """
         options, plan, augment = self.options, self.plan, None
-        if self.is_loader:
-            plan = self._planner(self.as_trained_on(batch).abstract(batch.size), None).plan()
+        if self.uses_loader:
+            plan = self._make_planner(self.after_augment(batch).abstract(batch.size), None).plan()
         if options.augment is not None:
-            has_weights = self.train.weights is not None
+            has_weights = self.train_data.weights is not None
+            # A model whose rows affect each other may read rows of weight 0 on purpose.
             reads_masked_rows = has_weights and not keeps_rows_apart(self.trace, 2, False)
             augment = Augmentation(options.augment, reads_masked_rows)
         return StepConfig(
-            self.objective(plan),
+            self.make_objective(plan),
             self.make_optimizer,
             augment,
             options.track,
@@ -229,61 +272,72 @@ class Setup:
             self.is_large,
         )
 
-    def judge(self, monitor: str | None, validation: Rows | None) -> int | None:
-        """With patience, a hash of the metric, data and loss that decide on the best params."""
+    def hash_monitor(self, monitor: str | None, validation: Rows | None) -> int | None:
+        """Returns a hash of the metric, data and loss that select the best params.
+
+        A later call keeps this call's best params only if the hashes match. Returns None without
+        `patience`.
+        """
         if self.options.patience is None:
             return None
-        train = None if self.is_loader else self.train
-        data = validation if f"{monitor}".startswith("val_") else train
-        basis = monitor, data_digest(data), jaxprs.digest(self.loss_terms.jaxpr)
-        return zlib.crc32(repr(basis).encode()) >> 1
+        train_data = None if self.uses_loader else self.train_data
+        data = validation if f"{monitor}".startswith("val_") else train_data
+        ingredients = monitor, data_digest(data), jaxprs.digest(self.loss_terms.jaxpr)
+        return zlib.crc32(repr(ingredients).encode()) >> 1
 
-    def first_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
-        fixed = self.placement, tuple(sum_shapes.items()), self.options.patience is not None
+    def init_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
+        """Returns the run before its first step, placed on the devices."""
+        static_args = self.placement, tuple(sum_shapes.items()), self.options.patience is not None
         arguments = self.placement.place((self._learner_arguments(), progress, self.frozen_params))
-        return self.placement.place(compiled(_first_run, self.first_learner, *fixed)(*arguments))
+        return self.placement.place(
+            compiled(_init_run, self.learner_init, *static_args)(*arguments)
+        )
 
-    def _constants(self) -> Constants:
-        options, frozen = self.options, self.frozen_beside
-        leaves, structure = jax.tree.flatten(self.start.params)
+    def _make_constants(self) -> LoopConstants:
+        options, frozen = self.options, self.frozen_outside_run
+        leaves, structure = jax.tree.flatten(self.args.params)
         only_frozen = [leaf if i in frozen else None for i, leaf in enumerate(leaves)]
-        weights = jax.tree.leaves((self.train.weights, self.train.term_weights))
-        needs_mean = self.batch_size < self.train.size and any(w.dtype != bool for w in weights)
+        weights = jax.tree.leaves((self.train_data.weights, self.train_data.term_weights))
+        is_minibatch = self.batch_size < self.train_data.size
+        needs_mean = is_minibatch and any(w.dtype != bool for w in weights)
         patience = (options.patience or 0) * options.reports_per_validation
-        decay, number = options.ema or 0.0, jnp.result_type(float).type
-        return Constants(
+        decay, to_float = options.ema or 0.0, jnp.result_type(float).type
+        return LoopConstants(
             frozen_params=jax.tree.unflatten(structure, only_frozen) if frozen else None,
             mean_weight=self._mean_weight() if needs_mean else None,
             patience=np.int32(min(patience, 2**31 - 1)),
-            min_delta=number(options.min_delta),
-            ema_rate=number(1 - decay),
-            log_ema_decay=number(math.log(decay) if decay else -math.inf),
+            min_delta=to_float(options.min_delta),
+            ema_rate=to_float(1 - decay),
+            log_ema_decay=to_float(math.log(decay) if decay else -math.inf),
         )
 
     def _mean_weight(self) -> AnyArray:
-        by_term, weights = self.train.term_weights, self.train.weights
-        if not (by_term and self.term_factors):
-            return self._mean_over("loss", weights)
-        return np.array([self._mean_over(n, by_term.get(n, weights)) for n in self.term_factors])
+        """Returns the mean nonzero sample weight, or one mean per separately weighted loss term."""
+        term_weights, weights = self.train_data.term_weights, self.train_data.weights
+        if not (term_weights and self.term_factors):
+            return self._mean_term_weight("loss", weights)
+        return np.array(
+            [self._mean_term_weight(n, term_weights.get(n, weights)) for n in self.term_factors]
+        )
 
-    def _mean_over(self, name: str, weights: AnyArray) -> AnyArray:
-        """Over a term's nonzero weights. A sequence's weight counts once for each time step."""
-        weights, train = devices.to_host(weights).astype(np.float64), self.train
-        entries = (weights > 0).astype(np.float64)
+    def _mean_term_weight(self, name: str, weights: AnyArray) -> AnyArray:
+        """Returns a term's mean nonzero weight. A sequence's weight counts once per time step."""
+        weights, train_data = devices.to_host(weights).astype(np.float64), self.train_data
+        counts = (weights > 0).astype(np.float64)
         if padded.is_padded(term := self.loss_terms.outputs[name]):
-            outputs = self.trace.outputs_for(self.as_trained_on(train).x)
-            for sequence in filter(padded.is_padded, padded.leaves((outputs, train.y))):
+            outputs = self.trace.outputs_for(self.after_augment(train_data).x)
+            for sequence in filter(padded.is_padded, padded.leaves((outputs, train_data.y))):
                 is_known = not isinstance(sequence.lengths, jax.ShapeDtypeStruct)
                 if is_known and sequence.shape[1] == term.shape[1]:
-                    real = np.arange(term.shape[1]) < devices.to_host(sequence.lengths)[:, None]
-                    counts = real if weights.ndim > 1 else real.sum(axis=1)
-                    entries = (entries > 0) * append_axes(counts, entries.ndim)
-        return to_jax_dtype(np.asarray((weights * entries).sum() / max(1, entries.sum())))
+                    is_real = np.arange(term.shape[1]) < devices.to_host(sequence.lengths)[:, None]
+                    time_steps = is_real if weights.ndim > 1 else is_real.sum(axis=1)
+                    counts = (counts > 0) * append_axes(time_steps, counts.ndim)
+        return to_jax_dtype(np.asarray((weights * counts).sum() / max(1, counts.sum())))
 
 
-def _first_run(
-    learner_from: Traced,
-    placement: Placement,
+def _init_run(
+    learner_init: Traced,
+    placement: DevicePlacement,
     sum_shapes: tuple[tuple[str, Shape], ...],
     keeps_best: bool,
     arguments: PyTree,
@@ -291,5 +345,5 @@ def _first_run(
     frozen_params: Params,
 ) -> Run:
     _, _, key, _ = arguments
-    run = new_run(learner_from(*arguments), key, dict(sum_shapes), keeps_best, progress)
+    run = init_run(learner_init(*arguments), key, dict(sum_shapes), keeps_best, progress)
     return placement.constrain(without_frozen(run, frozen_params))

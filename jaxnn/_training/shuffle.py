@@ -1,4 +1,4 @@
-"""A random permutation that can be read at any position, with no sort and no table.
+"""A random permutation that can be evaluated at any position, without sorting or a lookup table.
 
 `jax.random.permutation` sorts, which on CPU costs more than an epoch of a small network, and needs
 memory for every row. This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012).
@@ -9,32 +9,41 @@ import jax.numpy as jnp
 
 from jaxnn._core.types import Array
 
-# Each round halves the chance that a row stays put, or that two rows keep their distance.
+# Each round halves the chance that an index stays in place, or that two keep their distance.
 _ROUNDS = 24
 
 
-def coin(values: Array) -> Array:
-    """One well-mixed bit of each uint32."""
+def hash_to_bit(values: Array) -> Array:
+    """Hashes each uint32 to a pseudorandom boolean."""
     values *= jnp.uint32(0x9E3779B1)
     values = (values ^ (values >> 15)) * jnp.uint32(0x85EBCA6B)
     values = (values ^ (values >> 13)) * jnp.uint32(0xC2B2AE35)
     return values >= jnp.uint32(2**31)
 
 
-def permutation(key: Array) -> Array:
-    """A random permutation of any length, as two numbers for each round."""
+def sample_permutation(key: Array) -> Array:
+    """Samples the parameters of a permutation of any length: a pivot and a salt per round."""
     return jax.random.bits(key, (_ROUNDS, 2), jnp.uint32)
 
 
-def shuffled(permutations: Array, positions: Array, rows: int) -> Array:
-    """For each of a stack of permutations of `range(rows)`, its rows at a vector of positions."""
-    size = jnp.uint32(rows)
+def apply_permutations(permutations: Array, positions: Array, num_rows: int) -> Array:
+    """Evaluates permutations of `range(num_rows)` at the given positions.
+
+    Args:
+        permutations: A stack of `n` results of `sample_permutation`.
+        positions: The positions to look up in each permutation, of shape `(n, batch)`.
+        num_rows: The length of the permutations.
+
+    Returns:
+        Row indices of shape `(n, batch)`.
+    """
+    size = jnp.uint32(num_rows)
 
     def one_round(index: Array, numbers: tuple[Array, Array]) -> tuple[Array, None]:
-        # Rows pair up around a pivot, and both members of a pair toss the same coin.
+        # Indices pair up around a pivot. Both get the same random bit, which decides on a swap.
         pivot, salt = (array[:, None] for array in numbers)
         partner = jnp.where(index <= pivot, pivot, pivot + size) - index
-        return jnp.where(coin(jnp.maximum(index, partner) ^ salt), partner, index), None
+        return jnp.where(hash_to_bit(jnp.maximum(index, partner) ^ salt), partner, index), None
 
     pivots, salts = permutations.T
     index, _ = jax.lax.scan(one_round, positions.astype(jnp.uint32), (pivots % size, salts))

@@ -1,4 +1,6 @@
-"""What a run carries from step to step."""
+"""Defines the public `TrainState`, and checks the params and state that training starts from."""
+
+from __future__ import annotations
 
 import dataclasses
 
@@ -15,25 +17,25 @@ from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import abstract_state, all_layers, frozen_leaves, short_name
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import require_floats, trainable
-from jaxnn._training.rounding import nothing_dropped
+from jaxnn._training.rounding import init_remainders
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainState:
-    """All that a run carries from step to step. It is a pytree.
+    """A pytree of everything that training passes from one step to the next.
 
     Args:
         params: The model's parameters.
         state: The model's running statistics.
-        opt_state: The optimizer's state, in float32 at least.
-        key: The run's random key. Each step folds in `step`.
-        step: How many steps have been taken.
-        frozen: The positions, among the leaves of `params`, of those in a `Frozen`.
-        progress: What `fit` leaves here so that a later call is the unbroken run: the place in
-            the data, the best params and any average. `train_step` passes it through.
-        rounding: For trained params of under 32 bits, what rounding has dropped from them. With it,
-            they train as a float32 copy would.
+        opt_state: The optimizer's state, in at least float32.
+        key: The run's random key. Each step folds `step` into it.
+        step: The number of steps taken so far, as an int32 scalar.
+        frozen: The indices, in `jax.tree.leaves(params)`, of the params of `Frozen` layers.
+        progress: What `fit` saves so that a later call continues exactly: the position in the data,
+            the best params and any moving average. `train_step` leaves it unchanged.
+        rounding: The float32 rounding remainder of each trainable 16-bit param, by path. With it,
+            those params train as a float32 copy would.
     """
 
     params: Params
@@ -42,13 +44,16 @@ class TrainState:
     key: Array
     step: Array
     frozen: tuple[int, ...] = dataclasses.field(default=(), kw_only=True, metadata={"static": True})
-    # `load(like=)` takes these fields from the file, whatever `like` has there.
+    # "as stored" makes `load(like=...)` read these fields from the file, whatever `like` holds.
     progress: PyTree = dataclasses.field(default=None, kw_only=True, metadata={"as stored": True})
-    rounding: PyTree = dataclasses.field(default=None, kw_only=True, metadata={"as stored": True})
+    rounding: dict[str, Array] | None = dataclasses.field(
+        default=None, kw_only=True, metadata={"as stored": True}
+    )
 
 
 def as_arrays(name: str, tree: PyTree) -> PyTree:
-    # A Python scalar's weak type would change after one step, and compile the loop again.
+    """Converts every leaf to a JAX array. `name` is used in error messages."""
+    # A Python scalar's weak type would change after one step, and cause a recompilation.
     arrays = jax.tree.map(lambda leaf: leaf if is_key(leaf) else as_array(name, leaf), tree)
     return jax.tree.map(lambda a: a.astype(a.dtype) if jax.typeof(a).weak_type else a, arrays)
 
@@ -56,48 +61,66 @@ def as_arrays(name: str, tree: PyTree) -> PyTree:
 def init_train_state(
     model: Model, params: Params, optimizer: Optimizer, *, key: Array, state: State = None
 ) -> TrainState:
-    """The `TrainState` before the first step. `state=None` starts from `model.init_state()`."""
+    """Returns the `TrainState` before the first step, for use with `train_step`.
+
+    Args:
+        model: A `Layer`, or a pure function `(params, x) -> outputs`.
+        params: The initial parameters.
+        optimizer: An optax optimizer.
+        key: The random key for dropout and other random layers.
+        state: The initial running statistics. The default is `model.init_state()`.
+    """
     layer = as_layer(model)
-    optimizers.check(optimizer)
-    warn_of_shared_weights(layer, params)
+    optimizers.check_optimizer(optimizer)
+    warn_about_shared_weights(layer, params)
     params = as_arrays("params", params)
-    state = checked_state(layer, params, first_state(layer, state))
+    state = checked_state(layer, params, get_initial_state(layer, state))
     frozen = frozen_leaves(layer, params)
-    free = trainable(params, frozen)
-    require_floats(free)
-    arrays = (
-        as_arrays("state", state),
-        optimizers.init_opt_state(optimizer, free),
-        checks.random_key(key),
-    )
+    trainable_params = trainable(params, frozen)
+    require_floats(trainable_params)
+    state = as_arrays("state", state)
+    opt_state = optimizers.init_opt_state(optimizer, trainable_params)
+    key = checks.random_key(key)
     step = jnp.zeros((), jnp.int32)
-    return TrainState(params, *arrays, step, frozen=frozen, rounding=nothing_dropped(free))
+    return TrainState(
+        params,
+        state,
+        opt_state,
+        key,
+        step,
+        frozen=frozen,
+        rounding=init_remainders(trainable_params),
+    )
 
 
-def first_state(model: Layer, state: State) -> State:
-    """The statistics to start from. Training never mends those of a frozen layer."""
+def get_initial_state(model: Layer, state: State) -> State:
+    """Returns `state`, or the model's default if it is None.
+
+    A frozen layer's statistics are never updated, so the default would stay wrong, and this raises.
+    """
     if state is not None:
         return state
-    for place in all_layers(model):
-        if place.frozen and jax.tree.leaves(abstract_state(place.layer)):
+    for node in all_layers(model):
+        if node.frozen and jax.tree.leaves(abstract_state(node.layer)):
             raise ValueError(
-                f"the frozen {short_name(place.layer)} has running statistics, which training leaves "
-                "as they are, so it needs state=. Pass the state that goes with its params, or "
-                "model.init_state() if it is untrained."
+                f"the frozen {short_name(node.layer)} has running statistics, which training "
+                "does not update, so it needs state=. Pass the state that goes with its params, "
+                "or model.init_state() if it is untrained."
             )
     return model.init_state()
 
 
-def refuse_other_frozen(model: Layer, train_state: TrainState) -> None:
+def check_same_frozen_params(model: Layer, train_state: TrainState) -> None:
+    """Raises if `train_state` was created for a model with different frozen params."""
     if train_state.frozen != frozen_leaves(model, train_state.params):
         raise ValueError(
             "this TrainState has other frozen parts than the model, so its optimizer state does "
-            "not fit. Start afresh from its .params and .state."
+            "not fit. Start a new run from its .params and .state."
         )
 
 
-def warn_of_shared_weights(model: Layer, params: Params) -> None:
-    """One array at two leaves looks like tied weights, but each leaf gets its own update."""
+def warn_about_shared_weights(model: Layer, params: Params) -> None:
+    """Warns if two leaves are one array. They look tied, but each gets its own update."""
     frozen, first_use = frozen_leaves(model, params), dict[object, str]()
     for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
         if i in frozen or np.ndim(leaf) < 2 or not is_concrete(leaf):

@@ -1,6 +1,7 @@
-"""The streams of random numbers that training draws from the user's key.
+"""Constants that are folded into the user's key, to derive an independent key for each purpose.
 
-Each is folded into the key. They lie far above the small numbers that `Sequential.init` folds in.
+They are far above the small layer indices that `Sequential.init` folds in, so that the same key can
+be used for initialization and training.
 """
 
 STEP, SHUFFLE, INIT, REPEAT, AUGMENT, VALIDATION, FOLD = range(2**30, 2**30 + 7)

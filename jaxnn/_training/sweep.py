@@ -1,7 +1,14 @@
-"""`sweep`: repeats of a grid of settings, as vectorized training runs."""
+"""Defines `sweep`, which trains a grid of settings as vectorized training runs.
+
+The runs that share a model and a cross-validation fold train together under `vmap`, and share one
+`Trainer` (the host-side state of the training loop).
+"""
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import SupportsFloat, Unpack
 
 import numpy as np
 import optax
@@ -9,58 +16,65 @@ import optax
 from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import ArrayLike, Inputs, Optimizer, Params, SampleWeights, Unchecked
+from jaxnn._core.types import ArrayLike, Inputs, Optimizer, Params, SampleWeights
 from jaxnn._data.rows import as_rows, require_nonempty
 from jaxnn._model.function import Model
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import model_traits
 from jaxnn._training import driver, grids
 from jaxnn._training.grids import ModelGrid
-from jaxnn._training.options import Options, takes_options
+from jaxnn._training.keywords import SweepOptions, parse_options, takes_options
+from jaxnn._training.options import Options
+from jaxnn._training.result_builders import SweepResultBuilder
 from jaxnn._training.state import TrainState
 from jaxnn._training.sweep_data import SweepData, assign_folds
-from jaxnn._training.sweep_result import SweepOutcome, SweepResult, picked, stacked
-from jaxnn._training.sweep_runs import SweepSetup, has_run_axis, start_of_runs
-from jaxnn._training.training import Training
+from jaxnn._training.sweep_result import SweepResult, select_runs, stack_trees
+from jaxnn._training.sweep_runs import SweepSetup, check_sweep_args, has_run_axis
+from jaxnn._training.trainer import Trainer
 
 
-@takes_options
+@takes_options(SweepOptions)
 @entry_point
 def sweep(
     model: Model | ModelGrid,
     x: Inputs,
     y: Inputs = None,
     *,
-    repeats: int = 1,
+    repeats: int | np.integer = 1,
     make_optimizer: Callable[..., Optimizer] = optax.adam,
-    grid: Mapping[str, Iterable[float]] | None = None,
+    grid: Mapping[str, Iterable[SupportsFloat]] | None = None,
     params: Params = None,
     weights: SampleWeights = None,
     folds: int | ArrayLike | None = None,
     groups: ArrayLike | None = None,
-    **options: Unchecked,
+    **options: Unpack[SweepOptions],
 ) -> SweepResult:
-    """Trains every setting of `grid`, `repeats` times over.
+    """Trains every setting of a hyperparameter grid, `repeats` times each.
 
-    The runs are the product of the models, the grid's values, the repeats and the folds, which are
-    the fastest. A repeat has the same initialization, shuffles and dropout under every setting.
-    Each run stops, or fails, by itself. `on_report` gets one value for each run in each metric.
+    There is one run for each combination of model, grid values, repeat and fold, in that order, so
+    the fold varies fastest. A given repeat has the same initialization, shuffling and dropout under
+    every setting. Each run stops early or fails independently of the others. In `on_report`, each
+    metric has one value per run.
 
     Args:
-        model: As in `fit`, or a `ModelGrid`.
-        x: As in `fit`.
-        y: As in `fit`.
-        repeats: The runs for each setting and fold.
-        make_optimizer: Takes one setting by name, as traced floats. If it requires a
-            `learning_rate` that the grid lacks, that is 1e-3.
-        grid: Values to try for each name, such as `{"learning_rate": [0.01, 0.1]}`.
+        model: A `Layer`, a pure function `(params, x) -> outputs`, or a `ModelGrid`.
+        x: Inputs of shape `(rows, ...)`, with one row per example, as in `fit`.
+        y: Labels or targets of shape `(rows, ...)`, as in `fit`.
+        repeats: The number of runs for each setting and fold.
+        make_optimizer: Takes one value per name in `grid` as keyword arguments, which are traced
+            floats, and returns an optax optimizer. If it requires a `learning_rate` that the grid
+            lacks, it gets 1e-3.
+        grid: The values to try for each name, such as `{"learning_rate": [0.01, 0.1]}`.
         params: The parameters or `TrainState` that every run starts from, or the `train_state` of
-            an earlier sweep with as many runs. None initializes each repeat.
-        weights: As in `fit`.
-        folds: Splits the rows into this many stratified parts, or gives each row's part, from 0.
-            Each run is validated on one, and trains on the others.
-        groups: With a number of folds, a value for each row. No group is then in two folds.
-        **options: Those of `Options`.
+            an earlier sweep with the same number of runs. None initializes each repeat separately.
+        weights: Sample weights of shape `(rows,)` or `(rows, time)`, as in `fit`.
+        folds: The number of stratified cross-validation folds, or an array of shape `(rows,)` with
+            each row's fold, counting from 0. Each run validates on one fold and trains on the rest.
+        groups: With a number of folds, a group label for each row. Each group stays in one fold.
+        **options: See `Options`. `takes_options` replaces this line with their descriptions.
+
+    Returns:
+        The params and history of every run, and each run's setting.
 
     >>> from jaxnn import datasets, mlp
     >>> key, rates = jax.random.key(0), {"learning_rate": [0.01, 0.1]}
@@ -68,78 +82,94 @@ def sweep(
     >>> result.history["val_accuracy"].shape
     (6, 4)
     """
-    checked = Options.of(sweep, options)
+    checked_options = parse_options("sweep", SweepOptions, options)
     models = grids.model_settings(model)
-    rates = grids.optimizer_settings(make_optimizer, grid or {})
-    if both := models[0][0].keys() & rates[0].keys():
-        raise ValueError(f"{min(both)!r} names a setting of both the model and the optimizer.")
+    optimizer_settings = grids.optimizer_settings(make_optimizer, grid or {})
+    first_model_setting, _ = models[0]
+    if shared_names := first_model_setting.keys() & optimizer_settings[0].keys():
+        raise ValueError(
+            f"{min(shared_names)!r} names a setting of both the model and the optimizer."
+        )
     repeats, layers = checks.count("repeats", repeats), [layer for _, layer in models]
     ragged = all(model_traits(layer).mixes_rows for layer in layers)
     rows = require_nonempty(as_rows(x, y, weights, ragged=ragged))
-    fold_of_row = assign_folds(checked, rows, folds, groups)
+    fold_of_row = assign_folds(checked_options, rows, folds, groups)
     if fold_of_row is not None:
-        checked = dataclasses.replace(checked, validation=fold_of_row)
+        checked_options = dataclasses.replace(checked_options, validation=fold_of_row)
     data = SweepData(rows, fold_of_row)
     # The runs of one model on one fold train together, under `vmap`.
-    numbers = np.arange(len(layers) * len(rates) * repeats * data.folds)
-    by_model_and_fold = numbers.reshape(len(layers), -1, data.folds).swapaxes(1, 2)
-    runs = _Runs(params, make_optimizer, grids.table(rates, repeats), repeats, numbers.size)
-    trainings = [
-        training
+    run_indices = np.arange(len(layers) * len(optimizer_settings) * repeats * data.num_folds)
+    by_model_and_fold = run_indices.reshape(len(layers), -1, data.num_folds).swapaxes(1, 2)
+    inputs = _SweepInputs(
+        params,
+        make_optimizer,
+        grids.settings_per_run(optimizer_settings, repeats),
+        repeats,
+        run_indices.size,
+    )
+    trainers = [
+        trainer
         for layer, by_fold in zip(layers, by_model_and_fold, strict=True)
-        for training in _trainings(layer, by_fold, runs, data, checked)
+        for trainer in _make_trainers(layer, by_fold, inputs, data, checked_options)
     ]
-    settings = [first | second for first, _ in models for second in rates]
-    outcome = SweepOutcome(
-        trainings,
+    settings = [
+        model_setting | optimizer_setting
+        for model_setting, _ in models
+        for optimizer_setting in optimizer_settings
+    ]
+    builder = SweepResultBuilder(
+        trainers,
         order=np.argsort(by_model_and_fold, axis=None),
-        settings=grids.table(settings, repeats * data.folds),
-        models=[layer for layer in layers for _ in range(numbers.size // len(layers))],
+        settings=grids.settings_per_run(settings, repeats * data.num_folds),
+        models=[layer for layer in layers for _ in range(run_indices.size // len(layers))],
         fold_of_row=fold_of_row,
-        runs_per_setting=repeats * data.folds,
+        runs_per_setting=repeats * data.num_folds,
         as_lists=isinstance(model, ModelGrid),
     )
-    with devices.use_mesh(trainings[0].setup.target.mesh):
-        return driver.train(trainings, checked, outcome)
+    with devices.use_mesh(trainers[0].setup.target.mesh):
+        return driver.train(trainers, checked_options, builder)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Runs:
-    """What the runs of each model and fold start from."""
+class _SweepInputs:
+    """The arguments of `sweep` from which the runs of each model and fold are initialized."""
 
     params: Params
     make_optimizer: Callable[..., Optimizer]
-    hyperparams: dict[str, np.ndarray]  # The optimizer's, for each of those runs.
+    # The optimizer's arguments, with one value per run of a single model and fold.
+    hyperparams: dict[str, np.ndarray]
     repeats: int
-    count: int  # In the whole sweep.
+    count: int  # The number of runs in the entire sweep.
 
-    def given_for(self, numbers: np.ndarray) -> Params:
-        """The params as they were given, or these runs' part of an earlier sweep's state."""
+    def get_initial(self, run_indices: np.ndarray) -> Params:
+        """Returns the user's `params`, or the slice of an earlier sweep's state for these runs."""
         params = self.params
         is_list = isinstance(params, list) and bool(params) and isinstance(params[0], TrainState)
         if not (is_list or has_run_axis(params)):
             return params
         if (count := len(params if is_list else params.step)) != self.count:
             raise ValueError(f"the train_state has {count} runs, but this sweep has {self.count}.")
-        return stacked([params[i] for i in numbers]) if is_list else picked([params], numbers)
+        if is_list:
+            return stack_trees([params[i] for i in run_indices])
+        return select_runs([params], run_indices)
 
 
-def _trainings(
-    model: Layer, by_fold: np.ndarray, runs: _Runs, data: SweepData, options: Options
-) -> Iterator[Training]:
-    """One for each fold. `by_fold` has the numbers of each one's runs among all."""
-    for number, run_numbers in enumerate(by_fold):
-        fold = None if data.fold_of_row is None else number
+def _make_trainers(
+    model: Layer, by_fold: np.ndarray, inputs: _SweepInputs, data: SweepData, options: Options
+) -> Iterator[Trainer]:
+    """Yields one trainer per fold. `by_fold[i]` has the indices of fold i's runs in the sweep."""
+    for fold_index, run_indices in enumerate(by_fold):
+        fold = None if data.fold_of_row is None else fold_index
         setup = SweepSetup(
-            start_of_runs(model, runs.given_for(run_numbers), options),
-            runs.make_optimizer,
+            check_sweep_args(model, inputs.get_initial(run_indices), options),
+            inputs.make_optimizer,
             data.training_rows(fold),
-            runs.hyperparams,
-            repeats=np.arange(len(run_numbers), dtype=np.int32) % runs.repeats,
+            inputs.hyperparams,
+            repeats=np.arange(len(run_indices), dtype=np.int32) % inputs.repeats,
             fold=fold,
-            all_rows=data.rows if number == 0 else None,
+            all_rows=data.rows if fold_index == 0 else None,
         )
         with devices.use_mesh(setup.target.mesh):
             setup.prepare()
-            training = Training(setup, data.chunks(setup), data.validation(setup))
-        yield training
+            trainer = Trainer(setup, data.make_chunks(setup), data.make_validation(setup))
+        yield trainer

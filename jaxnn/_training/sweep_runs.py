@@ -1,4 +1,8 @@
-"""What makes a sweep of the ordinary loop: its arrays get a leading axis of runs, under `vmap`."""
+"""Adapts the ordinary training loop to a sweep, by adding a leading axis of runs under `vmap`.
+
+Each class here overrides its counterpart for a single run. A `Run` is the pytree that training
+changes, and a repeat is one of several runs with the same setting but different random keys.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,21 +27,22 @@ from jaxnn._engine.task import make_task
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import abstract_params
 from jaxnn._training import streams
-from jaxnn._training.learner import Learner, MakeOptimizer
+from jaxnn._training.arguments import CheckedArgs, check_args
+from jaxnn._training.learner import LearnerState, MakeOptimizer
 from jaxnn._training.options import Options
-from jaxnn._training.placement import Placement
+from jaxnn._training.placement import DevicePlacement
 from jaxnn._training.progress import Progress
-from jaxnn._training.run import Run, new_run
+from jaxnn._training.run import Run, init_run
 from jaxnn._training.setup import Setup
-from jaxnn._training.start import Start
-from jaxnn._training.state import TrainState, as_arrays, first_state
+from jaxnn._training.state import TrainState, as_arrays
 
 
 @dataclasses.dataclass(frozen=True)
-class ManyRuns(Placement):
-    """A mesh shards the runs, unless the params are sharded."""
+class SweepPlacement(DevicePlacement):
+    """The placement of a sweep's arrays. A mesh shards the runs, unless it shards the params."""
 
-    group: int = 1  # How many runs step together. A device takes its groups in turn.
+    # The number of runs under one `vmap`. Each device runs its groups one after another.
+    group_size: int = 1
 
     @property
     def _shards_runs(self) -> bool:
@@ -47,211 +52,228 @@ class ManyRuns(Placement):
     def row_mesh(self) -> Mesh | None:
         return None if self._shards_runs else self.mesh
 
-    def each_run(self, function: Callable[..., PyTree], own: PyTree, *shared: PyTree) -> PyTree:
-        def in_groups(own: PyTree, shared: tuple[PyTree, ...]) -> PyTree:
-            count, together = _count(own), jax.vmap(lambda run: function(run, *shared))
-            if count == self.group:
-                return together(own)
-            # The batch_size of lax.map fails on an empty array.
-            shape = count // self.group, self.group
+    def map_runs(self, function: Callable[..., PyTree], per_run: PyTree, *shared: PyTree) -> PyTree:
+        def in_groups(per_run: PyTree, shared: tuple[PyTree, ...]) -> PyTree:
+            count, vmapped = _count_runs(per_run), jax.vmap(lambda run: function(run, *shared))
+            if count == self.group_size:
+                return vmapped(per_run)
+            # Reshapes by hand, since `lax.map(batch_size=...)` fails on an empty array.
+            shape = count // self.group_size, self.group_size
             results = jax.lax.map(
-                together, jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), own)
+                vmapped, jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), per_run)
             )
             return jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), results)
 
         if not self._shards_runs:
-            return in_groups(own, shared)
+            return in_groups(per_run, shared)
         specs: PyTree = {"in_specs": (devices.SPLIT, devices.WHOLE), "out_specs": devices.SPLIT}
-        return jax.shard_map(in_groups, mesh=self.mesh, check_vma=False, **specs)(own, shared)
+        return jax.shard_map(in_groups, mesh=self.mesh, check_vma=False, **specs)(per_run, shared)
 
-    def vectorized(self, function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+    def vectorize(self, function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
         return jax.vmap(function)
 
-    def first_run(self, tree: PyTree) -> PyTree:
-        return jax.tree.map(_first, tree)
+    def take_first_run(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(_take_first, tree)
 
     @property
-    def _padded_runs(self) -> int:
-        unit = self.group * (devices.num_shards(self.mesh) if self._shards_runs else 1)
-        return self.runs + -self.runs % unit
+    def _num_padded_runs(self) -> int:
+        unit = self.group_size * (devices.num_shards(self.mesh) if self._shards_runs else 1)
+        return self.num_runs + -self.num_runs % unit
 
     def place(self, tree: PyTree) -> PyTree:
-        """Copies of the last run pad the runs, so that they divide into groups and devices."""
-        if _count(tree) != self._padded_runs:
-            index, _ = batches.batch_positions(0, self._padded_runs, self.runs)
+        """Pads with copies of the last run to fill all groups and devices, and places `tree`."""
+        if _count_runs(tree) != self._num_padded_runs:
+            index, _ = batches.batch_positions(0, self._num_padded_runs, self.num_runs)
             tree = jax.tree.map(lambda leaf: leaf[index], tree)
         if self._shards_runs:
             return devices.place(tree, self.mesh, devices.SPLIT)
         return super().place(tree)
 
-    def real_runs(self, tree: PyTree) -> PyTree:
+    def drop_padding_runs(self, tree: PyTree) -> PyTree:
         is_on_host = isinstance(jax.tree.leaves(tree)[0], np.ndarray)
         if self._shards_runs and not is_on_host:
             tree = devices.to_local(tree, self.mesh)
-        if self.runs == self._padded_runs:
+        if self.num_runs == self._num_padded_runs:
             return tree
-        return jax.tree.map(lambda leaf: leaf[: self.runs], tree)
+        return jax.tree.map(lambda leaf: leaf[: self.num_runs], tree)
 
     def fetch(self, tree: PyTree) -> PyTree:
-        return self.real_runs(tree)
+        return self.drop_padding_runs(tree)
 
 
-def _count(tree: PyTree) -> int:
+def _count_runs(tree: PyTree) -> int:
     return len(jax.tree.leaves(tree)[0])
 
 
-def _first(leaf: AnyArray) -> AnyArray:
+def _take_first(leaf: AnyArray) -> AnyArray:
+    """Returns the first item along the leading axis of a concrete or abstract array."""
     is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
     return leaf.update(shape=leaf.shape[1:]) if is_abstract else leaf[0]
 
 
-def has_run_axis(given: Params) -> bool:
-    return isinstance(given, TrainState) and np.ndim(given.step) > 0
+def has_run_axis(initial: Params) -> bool:
+    """Returns whether `initial` is the stacked `TrainState` of an earlier sweep."""
+    return isinstance(initial, TrainState) and np.ndim(initial.step) > 0
 
 
-def start_of_runs(model: Layer, given: Params, options: Options) -> Start:
-    """`given` may be None, for fresh params, or an earlier sweep's `TrainState`.
+def check_sweep_args(model: Layer, initial: Params, options: Options) -> CheckedArgs:
+    """Checks a sweep's arguments like `check_args`.
 
-    The `params` and `state` of the result are those of one run, and may be abstract.
+    `initial` may also be None, to initialize each repeat, or an earlier sweep's `TrainState`. The
+    `params` and `state` of the result have no axis of runs, and may be abstract.
     """
-    if given is None:
+    if initial is None:
         task = make_task(model, options.loss, options.metrics)
-        state = (
-            task.body.init_state() if options.state is None else first_state(model, options.state)
-        )
-        return Start(
+        state = task.body.init_state() if options.state is None else options.state
+        return CheckedArgs(
             task, options, None, abstract_params(task.body), as_arrays("state", state), None
         )
-    start = Start.of(model, given, options)
-    if not has_run_axis(given):
-        return start
-    params, state = jax.tree.map(_first, abstract_like((start.params, start.state)))
-    layout = ParamSharding.of(start.params, options.mesh, stacked=1)
-    return dataclasses.replace(start, params=params, state=state, layout=layout)
+    args = check_args(model, initial, options)
+    if not has_run_axis(initial):
+        return args
+    params, state = jax.tree.map(_take_first, abstract_like((args.params, args.state)))
+    layout = ParamSharding.of(args.params, options.mesh, stacked=1)
+    return dataclasses.replace(args, params=params, state=state, layout=layout)
 
 
 class SweepSetup(Setup):
-    """The runs of a sweep that share a model and a fold.
+    """The fixed configuration of the runs of a sweep that share a model and a fold.
 
     Args:
-        start: From `start_of_runs`.
-        make_optimizer: The user's.
-        train: The rows that these runs train on.
-        hyperparams: The arguments of `make_optimizer`, with one value for each run.
-        repeats: Each run's number among the repeats of its setting.
-        fold: The number of the fold, if there are folds.
-        all_rows: The data of the whole sweep, if this setup is to check it.
+        args: The result of `check_sweep_args`.
+        make_optimizer: The user's function from hyperparameters to an optimizer.
+        train_data: The rows (examples) that these runs train on.
+        hyperparams: The arguments of `make_optimizer`, with one value per run.
+        repeats: Each run's index among the repeats of its setting.
+        fold: The index of the fold, or None without cross-validation.
+        all_rows: The data of the entire sweep if this setup should check it, or else None.
     """
 
-    may_sort_rows = False
-    frozen_beside = ()  # Each run may have frozen params of its own.
+    may_use_buckets = False
+    frozen_outside_run = ()  # Each run may have frozen params of its own.
 
     def __init__(
         self,
-        start: Start,
+        args: CheckedArgs,
         make_optimizer: MakeOptimizer,
-        train: Rows,
+        train_data: Rows,
         hyperparams: dict[str, np.ndarray],
         repeats: np.ndarray,
         fold: int | None,
         all_rows: Rows | None,
     ) -> None:
-        super().__init__(start, make_optimizer, train)
+        super().__init__(args, make_optimizer, train_data)
         self.hyperparams = {name: np.asarray(values, float) for name, values in hyperparams.items()}
         self.repeats, self.fold, self.all_rows = repeats, fold, all_rows
-        self.variables = self.variables._replace(key=jax.eval_shape(_threefry, self.options.key))
-        self.validation_tile = max(self.batch_size, 256)  # It must fit for a whole group of runs.
+        self.variables = self.variables._replace(key=jax.eval_shape(_to_threefry, self.options.key))
+        # Limited, because a group of runs validates at once and must fit in memory.
+        self.validation_tile_size = max(self.batch_size, 256)
 
     def check_training_data(self) -> None:
-        if self.all_rows is not None:  # On all the rows, so that an error has the user's numbers.
+        # Checking all the rows makes the row indices in an error match the user's data.
+        if self.all_rows is not None:
             with error_prefix("in the training data"):
                 self.check_rows(self.all_rows, is_validated_too=self.fold is not None)
 
     def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, AnyArray]]:
-        """The shapes and dtypes of one run's."""
-        given = abstract_like(
-            self.start.params if self.start.given is None else self.start.for_learner
+        """Returns the abstract arguments of `init_learner` for a single run."""
+        initial = abstract_like(
+            self.args.params if self.args.initial is None else self.args.learner_input
         )
-        given = jax.tree.map(_first, given) if has_run_axis(self.start.given) else given
-        hyperparams = jax.tree.map(_first, abstract_like(self.hyperparams))
-        return given, self.start.state, self.options.key, hyperparams
+        initial = jax.tree.map(_take_first, initial) if has_run_axis(self.args.initial) else initial
+        hyperparams = jax.tree.map(_take_first, abstract_like(self.hyperparams))
+        return initial, self.args.state, self.options.key, hyperparams
 
-    def _trace_first_learner(self) -> Traced:
-        learner_from = super()._trace_first_learner()
+    def _trace_learner_init(self) -> Traced:
+        learner_init = super()._trace_learner_init()
 
-        def with_threefry_key(*arguments: PyTree) -> Learner:
-            learner = learner_from(*arguments)
-            now = learner.train_state
-            return learner._replace(train_state=dataclasses.replace(now, key=_threefry(now.key)))
+        def with_threefry_key(*arguments: PyTree) -> LearnerState:
+            learner = learner_init(*arguments)
+            train_state = learner.train_state
+            return learner._replace(
+                train_state=dataclasses.replace(train_state, key=_to_threefry(train_state.key))
+            )
 
         return trace(with_threefry_key, *abstract_like(self._learner_arguments()))
 
-    def _plan_for(self, batch: Rows, epoch: Rows | None) -> Plan:
-        return dataclasses.replace(self._planner(batch, epoch), may_use_threads=False).plan()
+    def _choose_plan(self, batch: Rows, epoch_data: Rows | None) -> Plan:
+        planner = self._make_planner(batch, epoch_data)
+        return dataclasses.replace(planner, may_use_threads=False).plan()
 
-    def _placement(self) -> Placement:
-        """Groups of even size, each of which fits a device's cache or memory."""
+    def _make_placement(self) -> DevicePlacement:
+        """Splits the runs into equal groups, each of which fits a device's cache or memory."""
         target, runs = self.target, len(self.repeats)
         rows = min(self.batch_size, self.options.micro_batch_size or self.batch_size)
         elements = rows * cost.estimate(self.trace).total + total_size(self.variables.params)
-        on_a_device = -(-runs // devices.num_shards(None if target.layout else target.mesh))
-        groups = -(-on_a_device // tuning.runs_per_group(elements, cpu=bool(target.cpu)))
-        return ManyRuns(target.mesh, target.layout, runs, group=-(-on_a_device // groups))
-
-    def first_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
-        start, target = self.start, self.target
-        own = [self.repeats, self.hyperparams, None]
-        shared = [start.for_learner, progress, None if has_run_axis(start.given) else start.state]
-        if has_run_axis(start.given):
-            own[2], shared[:2] = tuple(shared[:2]), [None, None]
-        arguments = (
-            own,
-            shared,
-            self.options.key,
-            None if self.fold is None else np.int32(self.fold),
+        runs_per_device = -(-runs // devices.num_shards(None if target.layout else target.mesh))
+        num_groups = -(-runs_per_device // tuning.runs_per_group(elements, cpu=bool(target.cpu)))
+        return SweepPlacement(
+            target.mesh, target.layout, runs, group_size=-(-runs_per_device // num_groups)
         )
+
+    def init_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
+        args, target = self.args, self.target
+        shared: list[PyTree]
+        if has_run_axis(args.initial):  # Each run continues from its own earlier state.
+            per_run = [self.repeats, self.hyperparams, (args.learner_input, progress)]
+            shared = [None, None, None]
+        else:
+            per_run = [self.repeats, self.hyperparams, None]
+            shared = [args.learner_input, progress, args.state]
+        fold = None if self.fold is None else np.int32(self.fold)
+        arguments = per_run, shared, self.options.key, fold
         if target.layout:
             arguments = param_sharding.place(arguments, target.layout, target.mesh)
         else:
             arguments = devices.to_local(arguments, target.mesh)
-        model = self.task.body if start.given is None else None
-        fixed = model, self.placement, tuple(sum_shapes.items()), self.options.patience is not None
-        return self.placement.place(compiled(_first_runs, self.first_learner, *fixed)(*arguments))
+        model = self.task.body if args.initial is None else None
+        keeps_best = self.options.patience is not None
+        static_args = model, self.placement, tuple(sum_shapes.items()), keeps_best
+        return self.placement.place(
+            compiled(_init_runs, self.learner_init, *static_args)(*arguments)
+        )
 
 
-def _first_runs(
-    learner_from: Traced,
+def _init_runs(
+    learner_init: Traced,
     model: Layer | None,
-    placement: Placement,
+    placement: DevicePlacement,
     sum_shapes: tuple[tuple[str, Shape], ...],
     keeps_best: bool,
-    own: PyTree,
+    per_run: PyTree,
     shared: PyTree,
     key: Array,
     fold: Array | None,
 ) -> Run:
-    """With a `model`, each repeat gets fresh params."""
+    """Returns the stacked runs before their first step.
 
-    def one_run(own: PyTree) -> Run:
-        repeat, hyperparams, earlier = own
-        given, progress = earlier or shared[:2]
-        seed = jax.random.fold_in(jax.random.fold_in(key, streams.REPEAT), repeat)
-        seed = seed if fold is None else jax.random.fold_in(seed, fold)
+    If `model` is given, each repeat gets freshly initialized params. `per_run` holds each run's
+    repeat index, hyperparameters and, when continuing a sweep, its earlier state and progress.
+    `shared` holds the initial params, progress and running statistics that are otherwise used.
+    """
+
+    def init_one_run(per_run: PyTree) -> Run:
+        repeat, hyperparams, resumed = per_run
+        initial, progress = resumed or shared[:2]
+        run_key = jax.random.fold_in(jax.random.fold_in(key, streams.REPEAT), repeat)
+        run_key = run_key if fold is None else jax.random.fold_in(run_key, fold)
         if model is not None:
-            given = model.init(jax.random.fold_in(seed, streams.INIT))
-        state = given.state if earlier else shared[2]
-        learner = learner_from(given, state, seed, hyperparams)
-        run = new_run(learner, seed, dict(sum_shapes), keeps_best, progress)
-        return run._replace(shuffle_key=_threefry(run.shuffle_key))
+            initial = model.init(jax.random.fold_in(run_key, streams.INIT))
+        state = initial.state if resumed else shared[2]
+        learner = learner_init(initial, state, run_key, hyperparams)
+        run = init_run(learner, run_key, dict(sum_shapes), keeps_best, progress)
+        return run._replace(shuffle_key=_to_threefry(run.shuffle_key))
 
-    own = jax.tree.map(jnp.asarray, own)
-    # Under `vmap`, rbg keys would draw every run's numbers from the first run's key.
+    per_run = jax.tree.map(jnp.asarray, per_run)
+    # Under `vmap`, rbg keys would generate every run's random numbers from the first run's key.
     is_threefry = key_bits(key).size == 2
-    return placement.constrain(jax.vmap(one_run)(own) if is_threefry else jax.lax.map(one_run, own))
+    return placement.constrain(
+        jax.vmap(init_one_run)(per_run) if is_threefry else jax.lax.map(init_one_run, per_run)
+    )
 
 
-def _threefry(key: Array) -> Array:
-    """A key that is safe under `vmap`, as an rbg key is not."""
+def _to_threefry(key: Array) -> Array:
+    """Converts a key to the threefry implementation, which unlike rbg is safe under `vmap`."""
     bits = key_bits(key)
     if bits.size == 2:
         return key

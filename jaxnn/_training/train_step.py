@@ -1,4 +1,6 @@
-"""`train_step`: one checked and compiled step, for a loop of the user's."""
+"""Defines `train_step`, a single compiled training step for users who write their own loop."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -19,7 +21,7 @@ from jaxnn._model.function import Model
 from jaxnn._training import compile_step, optimizers
 from jaxnn._training.frozen import check_no_hidden_frozen
 from jaxnn._training.objective import Objective
-from jaxnn._training.state import TrainState, refuse_other_frozen
+from jaxnn._training.state import TrainState, check_same_frozen_params
 from jaxnn.losses import _penalties as penalties
 
 
@@ -35,15 +37,27 @@ def train_step(
     loss: Loss | None = None,
     penalty: Penalty | None = None,
 ) -> tuple[TrainState, MetricValues]:
-    """Takes one optimizer step on a batch. It is pure and compiled, and keeps its trace.
+    """Takes one optimizer step on a batch.
 
-    `x`, `y`, `weights` and `loss` are as in `evaluate`. `penalty(params)` is added to the batch's
-    weighted mean loss. Under `jit`, make `optimizer`, `loss` and `penalty` static. A batch whose
-    weights are all 0 changes nothing. Sharded params stay sharded.
+    The function is pure and compiled. As with `jax.jit`, the model is traced once per input shape.
+    Under your own `jit`, make `optimizer`, `loss` and `penalty` static. Sharded params stay
+    sharded.
+
+    Args:
+        model: A `Layer`, or a pure function `(params, x) -> outputs`.
+        optimizer: An optax optimizer.
+        train_state: The state from `init_train_state`, or from the previous step.
+        x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a dict of them.
+        y: Labels or targets of shape `(batch, ...)`. None is for a custom loss that needs none.
+        weights: Sample weights of shape `(batch,)`, or `(batch, time)` for one weight per token. A
+            batch whose weights are all 0 changes nothing.
+        loss: A function `loss(outputs, y)` with one value per example, as in `evaluate`. The
+            default is cross-entropy.
+        penalty: A function of the params that is added to the batch's weighted mean loss.
 
     Returns:
-        The next state, and `"loss"` with its other terms and the model's side outputs. They are
-        from before the step, and leave out the penalty.
+        The next state, and a dict with `"loss"`, the loss's other terms, and the losses and logs
+        that layers add. These values are from before the update, and exclude the penalty.
 
     >>> from jaxnn import Dense, init_train_state, squared_error
     >>> model, sgd = Dense(1, 1, use_bias=False), optax.sgd(0.25)
@@ -52,7 +66,7 @@ def train_step(
     >>> float(losses["loss"]), after.params["weight"].tolist()
     (4.0, [[1.0]])
     """
-    optimizers.check(optimizer)
+    optimizers.check_optimizer(optimizer)
     with caching.scope(like_jit=True):
         task = make_task(model, loss, ())
         batch = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
@@ -66,7 +80,7 @@ def train_step(
     target = Target.on(devices.device_of((batch.x, train_state.step)), layout=layout)
     target = target._replace(shards_rows=layout is not None or devices.may_be_sharded(batch.x))
     step = cached_jit(_step, task, penalty, optimizer, target)
-    # The progress is only passed through, and a compiled call would copy its average.
+    # `progress` does not change, and a compiled call would copy the averaged params in it.
     new, losses = step(dataclasses.replace(train_state, progress=None), batch.ready())
     return dataclasses.replace(new, progress=train_state.progress), losses
 
@@ -79,7 +93,8 @@ def _step(
     old: TrainState,
     batch: Rows,
 ) -> tuple[TrainState, MetricValues]:
-    refuse_other_frozen(task.body, old)
+    """The body of `train_step` under `jit`. `target` describes the devices that it runs on."""
+    check_same_frozen_params(task.body, old)
     trace = trace_model(task.body, Variables(old.params, old.state, old.key), batch, training=True)
     check_no_hidden_frozen(trace)
     layout = target.layout
@@ -87,9 +102,11 @@ def _step(
     def step_on(old: TrainState, batch: Rows, target: Target) -> tuple[TrainState, MetricValues]:
         objective = Objective(task, penalty, Planner(trace, task, batch, target).plan())
         if target.device and not target.shards_rows:
-            plan = compile_step.with_step(objective, optimizer, batch.abstract(batch.size))
+            plan = compile_step.make_plan_with_step(
+                objective, optimizer, batch.abstract(batch.size)
+            )
             compile_step.refuse_if_too_large(plan)
-        return compile_step.bare_step(objective, optimizer, old, batch)
+        return compile_step.basic_step(objective, optimizer, old, batch)
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, MetricValues]:
         batch = devices.shard_rows(batch, devices.with_auto_axes(layout.mesh) if layout else None)
