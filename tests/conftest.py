@@ -1,3 +1,5 @@
+"""Fixtures that all tests share."""
+
 import jax
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ import pytest
 from jaxnn._core import caching
 
 
-def _forgetting_plans(method):
+def _with_cleared_caches(method):
     def wrapper(*arguments, **options):
         caching.clear()
         return method(*arguments, **options)
@@ -13,9 +15,10 @@ def _forgetting_plans(method):
     return wrapper
 
 
-# Plans are kept by shape, so one that was made under other tuning rules must not be used.
-pytest.MonkeyPatch.setattr = _forgetting_plans(pytest.MonkeyPatch.setattr)
-pytest.MonkeyPatch.undo = _forgetting_plans(pytest.MonkeyPatch.undo)
+# Execution plans are cached by shape. Tests patch the tuning rules that plans depend on, so every
+# patch and every undo must clear that cache.
+pytest.MonkeyPatch.setattr = _with_cleared_caches(pytest.MonkeyPatch.setattr)
+pytest.MonkeyPatch.undo = _with_cleared_caches(pytest.MonkeyPatch.undo)
 
 
 @pytest.fixture
@@ -31,14 +34,14 @@ def x64():
 
 @pytest.fixture
 def on_cpu():
-    """For tests of a CPU's tile sizes. An accelerator cuts far larger tiles, or none."""
+    """Runs on the CPU, for tests of its tile sizes. An accelerator uses larger tiles, or none."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
 
 @pytest.fixture
 def compiles():
-    """A list that gains an entry for each compilation."""
+    """A list that grows by one item for each XLA compilation."""
     seen = []
 
     def listen(event, duration, **_):
@@ -55,5 +58,5 @@ def compiles():
 
 @pytest.fixture
 def plain_momentum(monkeypatch):
-    """Batch norm does not hurry in its first steps, like `batch_norm` and the runs in fixtures."""
+    """Disables batch norm's warm-up, to match `batch_norm` and the runs in tests/fixtures."""
     monkeypatch.setattr("jaxnn._training.objective.batch_norm_warmup", lambda *_: None)

@@ -1,4 +1,4 @@
-"""Independent answers in float64 NumPy, and small problems to try them on."""
+"""Shared test helpers: assertions, small models and data sets, and float64 NumPy references."""
 
 import contextlib
 import os
@@ -16,14 +16,14 @@ from scipy.special import log_softmax
 import jaxnn
 from jaxnn._engine.planner import Planner
 from jaxnn._training.compiled_loop import CompiledLoop
-from jaxnn._training.shuffle import permutation, shuffled
+from jaxnn._training.shuffle import apply_permutations, sample_permutation
 
 ROOT = Path(__file__).parents[1]
 KEY = jax.random.key(0)
 
 
 def close(found, expected, rtol=1e-5, atol=0.0, equal_nan=False):
-    """NaN equals nothing, unless the test is about NaN and says so."""
+    """Asserts that two pytrees are close. NaN matches nothing, unless `equal_nan` is set."""
 
     def check(a, b):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
@@ -34,19 +34,23 @@ def close(found, expected, rtol=1e-5, atol=0.0, equal_nan=False):
     jax.tree.map(check, found, expected)
 
 
-def plain(tree):
-    """The leaves as NumPy arrays, random keys included."""
+def _to_numpy_leaves(tree):
+    """Returns the leaves as NumPy arrays. Random keys become their raw data."""
     is_key = lambda a: isinstance(a, jax.Array) and a.dtype.name.startswith("key")  # noqa: E731
     return [np.asarray(jax.random.key_data(a) if is_key(a) else a) for a in jax.tree.leaves(tree)]
 
 
 def same_bits(found, expected):
-    for a, b in zip(plain(found), plain(expected), strict=True):
+    """Asserts that two pytrees have exactly the same dtypes, shapes and bytes."""
+    for a, b in zip(_to_numpy_leaves(found), _to_numpy_leaves(expected), strict=True):
         assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
 def problem(sizes=(3, 8, 4), rows=50, model=None, **options):
-    """A model, params with non-zero biases, and host data."""
+    """Returns `(model, params, x, y)` for a small classification task, as NumPy arrays.
+
+    The biases are nonzero. Without `model`, the model is `jaxnn.mlp(sizes, **options)`.
+    """
     rng = np.random.default_rng(1)
     model = model or jaxnn.mlp(sizes, **options)
     shapes = jax.eval_shape(model.init, KEY)
@@ -56,14 +60,15 @@ def problem(sizes=(3, 8, 4), rows=50, model=None, **options):
 
 
 def busy_model():
-    """3 features to 4 classes, with randomness and running statistics."""
-    first = jaxnn.Dense(3, 8, use_bias=False)  # Batch norm would leave a bias only rounding noise.
+    """Returns a model from 3 features to 4 classes, with dropout and batch norm."""
+    # No bias, since batch norm cancels it and its gradient would be only rounding noise.
+    first = jaxnn.Dense(3, 8, use_bias=False)
     middle = [jaxnn.BatchNorm(8), jaxnn.Activation("tanh"), jaxnn.Dropout(0.25)]
     return jaxnn.Sequential([first, *middle, jaxnn.Dense(8, 4)])
 
 
 def numpy_logits(params, x):
-    """Dense layers with ReLU between them."""
+    """Computes the outputs of an MLP with ReLU activations, in float64."""
     x = np.asarray(x, np.float64)
     for i, layer in enumerate(filter(None, params)):
         x = (np.maximum(x, 0) if i else x) @ np.float64(layer["weight"]) + np.asarray(layer["bias"])
@@ -71,6 +76,7 @@ def numpy_logits(params, x):
 
 
 def numpy_figures(logits, y, weights=None):
+    """Computes the weighted cross-entropy loss and accuracy in NumPy."""
     losses = -np.take_along_axis(log_softmax(logits, axis=-1), np.asarray(y)[..., None], -1)[..., 0]
     return {
         "loss": np.average(losses, weights=weights),
@@ -79,6 +85,7 @@ def numpy_figures(logits, y, weights=None):
 
 
 def start_python(*arguments, cwd=ROOT, **variables):
+    """Starts Python with this test's XLA flags, and with extra environment `variables`."""
     import_paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(import_paths),
@@ -92,6 +99,7 @@ def start_python(*arguments, cwd=ROOT, **variables):
 
 
 def output_of(process):
+    """Waits for a process, asserts that it succeeded, and returns its standard output."""
     try:
         out, err = process.communicate(timeout=300)
     finally:
@@ -101,7 +109,7 @@ def output_of(process):
 
 
 def chunks_run(monkeypatch):
-    """A list that gains the run and the chunk of each call of the training loop."""
+    """Returns a list that records `(run, chunk)` for each call of the compiled training loop."""
     run_chunk, calls = CompiledLoop.__call__, []
 
     def spy(self, run, chunk):
@@ -114,25 +122,25 @@ def chunks_run(monkeypatch):
 
 @partial(jax.jit, static_argnums=2)
 def shuffle(key, positions, rows):
-    """The rows at these positions in the order that training draws from `key`."""
-    return shuffled(permutation(key)[None], positions[None], rows)[0]
+    """Returns the row indices at `positions` in training's permutation for `key`."""
+    return apply_permutations(sample_permutation(key)[None], positions[None], rows)[0]
 
 
 def random_params(model, seed=1):
-    """NumPy params with non-zero biases. Drawing them compiles nothing."""
+    """Returns random NumPy params with nonzero biases, without compiling anything."""
     rng, shapes = np.random.default_rng(seed), jax.eval_shape(model.init, KEY)
     return jax.tree.map(lambda a: rng.normal(0, 0.5, a.shape).astype("f4"), shapes)
 
 
 def sequences(lengths=(5, 2, 0, 3), features=3, time=6, seed=2):
-    """A `Padded` with NaN in its padding."""
+    """Returns a random `Padded` batch with NaN in its padding."""
     values = np.random.default_rng(seed).normal(size=(len(lengths), time, features)).astype("f4")
     values[np.arange(time) >= np.array(lengths)[:, None]] = np.nan
     return jaxnn.Padded(values, np.array(lengths))
 
 
 class MeanOverTime(jaxnn.Layer):
-    """A lawful layer of a user's, which removes the time axis."""
+    """A custom layer that averages over the time axis, and correctly ignores padding."""
 
     def forward(self, params, state, x, context):
         steps = jnp.ones(x.shape[:2], bool) if context.real_steps is None else context.real_steps
@@ -148,13 +156,13 @@ class MeanOverTime(jaxnn.Layer):
 
 @contextlib.contextmanager
 def with_plans(change):
-    """Every call follows the plan `change(plan, planner)`. It gives a list of those plans."""
-    choose, taken = Planner.plan, []
+    """Replaces each execution plan by `change(plan, planner)`, and yields a list of the results."""
+    original, plans = Planner.plan, []
 
     def changed(planner):
-        taken.append(change(choose(planner), planner))
-        return taken[-1]
+        plans.append(change(original(planner), planner))
+        return plans[-1]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "plan", changed)
-        yield taken
+        yield plans

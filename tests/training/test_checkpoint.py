@@ -1,4 +1,4 @@
-"""Checkpoints. The runs that are killed execute this file as a script."""
+"""Tests checkpoint files. The runs that get killed execute this file as a script."""
 
 import os
 import signal
@@ -19,14 +19,15 @@ ADAM = optax.adam(0.01)
 
 
 def train(kind="fit", **changes):
+    """Runs `jaxnn.fit` or `jaxnn.sweep`, as `kind` says, with `changes` to the usual options."""
     model, params, x, y = problem(model=busy_model())
     options = {"model": model, "x": x, "y": y, "key": KEY, "epochs": 6, "batch_size": 16}
     options |= {"validation": (x[:20], y[:20]), "patience": 150}
-    own = {"params": params, "optimizer": ADAM} if kind == "fit" else {"repeats": 3}
-    return getattr(jaxnn, kind)(**options | own | changes)
+    specific = {"params": params, "optimizer": ADAM} if kind == "fit" else {"repeats": 3}
+    return getattr(jaxnn, kind)(**options | specific | changes)
 
 
-def outcome(run):
+def result_fields(run):
     return run.params, run.state, run.history, run.train_state, run.best_epoch, run.epochs_run
 
 
@@ -35,10 +36,10 @@ def outcome(run):
 def test_more_epochs_continue_a_finished_run(tmp_path, kind):
     path, epochs = tmp_path / "run", []
     first = train(kind, epochs=2, checkpoint=path)
-    same_bits(outcome(train(kind, epochs=2, checkpoint=path)), outcome(first))
+    same_bits(result_fields(train(kind, epochs=2, checkpoint=path)), result_fields(first))
     resumed = train(kind, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
     assert epochs == [2, 3, 4, 5]
-    same_bits(outcome(resumed), outcome(train(kind)))
+    same_bits(result_fields(resumed), result_fields(train(kind)))
 
 
 @pytest.mark.slow
@@ -55,28 +56,28 @@ def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(tmp_path, monkeypatch)
         patch.setattr(tuning, "CALL_SECONDS", 0)
         patch.setattr("jaxnn._files.storage.write", write_and_stop)
         train(checkpoint=tmp_path / "run")
-    same_bits(outcome(train(checkpoint=tmp_path / "run")), outcome(train()))
+    same_bits(result_fields(train(checkpoint=tmp_path / "run")), result_fields(train()))
 
 
 @pytest.mark.optimized
 @pytest.mark.parametrize(
-    ("kind", "how"), [("fit", "SIGKILL"), ("sweep", "SIGKILL"), ("fit", "SIGINT")]
+    ("kind", "signal_name"), [("fit", "SIGKILL"), ("sweep", "SIGKILL"), ("fit", "SIGINT")]
 )
 @pytest.mark.slow
-def test_a_killed_run_ends_with_the_same_bits(tmp_path, kind, how):
+def test_a_killed_run_resumes_to_exactly_the_same_result(tmp_path, kind, signal_name):
     path = tmp_path / "run"
     with start_python(__file__, kind, path) as process:
         try:
             assert process.stdout.readline() == "under way\n", process.stderr.read()
             time.sleep(0.05)
-            process.send_signal(getattr(signal, how))
-            assert process.wait(60) == -getattr(signal, how)
+            process.send_signal(getattr(signal, signal_name))
+            assert process.wait(60) == -getattr(signal, signal_name)
         finally:
             process.kill()
     epochs = []
     resumed = train(kind, epochs=400, checkpoint=path, on_report=lambda e, _: epochs.append(e))
     assert epochs[0] >= 3
-    same_bits(outcome(resumed), outcome(train(kind, epochs=400)))
+    same_bits(result_fields(resumed), result_fields(train(kind, epochs=400)))
 
 
 @pytest.mark.slow
@@ -95,6 +96,7 @@ def test_a_failed_write_leaves_the_old_checkpoint(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
+    """The path of a checkpoint whose run has finished."""
     path = tmp_path_factory.mktemp("finished") / "run"
     train(checkpoint=path)
     return path
@@ -119,18 +121,18 @@ def finished(tmp_path_factory):
         ({"epochs": 5}, "already past"),
     ],
 )
-def test_another_runs_checkpoint_is_refused_and_left_alone(finished, changes, message):
+def test_a_checkpoint_of_another_run_is_rejected_and_not_modified(finished, changes, message):
     before = finished.read_bytes()
     with pytest.raises(ValueError, match=message):
         train(checkpoint=finished, **changes)
     assert finished.read_bytes() == before
 
 
-def test_a_rebuilt_optimizer_is_the_same_run(finished):
+def test_an_equal_rebuilt_optimizer_can_resume(finished):
     assert train(checkpoint=finished, optimizer=optax.adam(0.01)).epochs_run == 6
 
 
-def test_a_foreign_file_or_a_missing_folder_is_refused(tmp_path):
+def test_an_unrelated_file_or_a_missing_folder_raises(tmp_path):
     (tmp_path / "notes").write_text("my notes")
     with pytest.raises(ValueError, match="no safetensors file"):
         train(checkpoint=tmp_path / "notes")
@@ -139,7 +141,7 @@ def test_a_foreign_file_or_a_missing_folder_is_refused(tmp_path):
         train(checkpoint=tmp_path / "missing" / "run")
 
 
-def _announce(epoch, _):
+def _print_when_under_way(epoch, _):
     if epoch == 3:
         print("under way", flush=True)
     if epoch == 100:  # However late the signal comes, the run is unfinished.
@@ -149,4 +151,10 @@ def _announce(epoch, _):
 if __name__ == "__main__":
     jax.config.update("jax_default_matmul_precision", "highest")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
-    train(sys.argv[1], epochs=400, checkpoint=sys.argv[2], checkpoint_every=1, on_report=_announce)
+    train(
+        sys.argv[1],
+        epochs=400,
+        checkpoint=sys.argv[2],
+        checkpoint_every=1,
+        on_report=_print_when_under_way,
+    )

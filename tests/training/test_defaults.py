@@ -1,4 +1,4 @@
-"""Defaults that must give the right result, or raise."""
+"""Tests that training with default options either gives the correct result or raises."""
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,19 @@ MODEL, PARAMS, X, Y = problem()
 @pytest.mark.parametrize("batch_size", [None, 32])
 @pytest.mark.parametrize("rate", [0.05, 0.01])
 @pytest.mark.parametrize("first", [[Dense(4, 4)], []])
-def test_statistics_do_not_lean_on_their_start(first, rate, batch_size):
+def test_running_statistics_quickly_forget_their_initial_values(first, rate, batch_size):
     y = np.arange(130) % 2
     x = np.random.default_rng(0).normal(5, 0.3, (130, 4)) + y[:, None] * [1.0, -1.0, 1.0, 0.0]
     model = Sequential([*first, BatchNorm(4), Dense(4, 2)])
     options = {"batch_size": batch_size, "epochs": 2 if batch_size else 10}
     run = fit(model, model.init(KEY), x, y, key=KEY, optimizer=optax.adam(rate), **options)
-    true = jaxnn.accuracy(jaxnn.apply_training(model, run.params, x, state=run.state)[0], y)
-    assert jaxnn.evaluate(model, run.params, x, y, state=run.state)["accuracy"] > true - 0.05
+    training_accuracy = jaxnn.accuracy(
+        jaxnn.apply_training(model, run.params, x, state=run.state)[0], y
+    )
+    assert (
+        jaxnn.evaluate(model, run.params, x, y, state=run.state)["accuracy"]
+        > training_accuracy - 0.05
+    )
 
 
 def test_a_frozen_batch_norm_needs_its_state():
@@ -40,15 +45,15 @@ def test_a_frozen_batch_norm_needs_its_state():
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.slow
 def test_16_bit_params_train_as_a_float32_copy(tmp_path, dtype):
-    narrow = jax.tree.map(lambda a: jnp.asarray(a, dtype), PARAMS)
+    params_16_bit = jax.tree.map(lambda a: jnp.asarray(a, dtype), PARAMS)
     options = {"key": KEY, "optimizer": optax.adam(1e-4)}
-    wide = fit(MODEL, jax.tree.map(np.float32, narrow), X, Y, epochs=1000, **options)
-    fit(MODEL, narrow, X, Y, epochs=500, checkpoint=tmp_path / "run", **options)
-    run = fit(MODEL, narrow, X, Y, epochs=1000, checkpoint=tmp_path / "run", **options)
-    assert wide.history["loss"][-1] < 0.8 * wide.history["loss"][0]
-    close(run.history["loss"][-1], wide.history["loss"][-1], rtol=5e-3)
+    float32_run = fit(MODEL, jax.tree.map(np.float32, params_16_bit), X, Y, epochs=1000, **options)
+    fit(MODEL, params_16_bit, X, Y, epochs=500, checkpoint=tmp_path / "run", **options)
+    run = fit(MODEL, params_16_bit, X, Y, epochs=1000, checkpoint=tmp_path / "run", **options)
+    assert float32_run.history["loss"][-1] < 0.8 * float32_run.history["loss"][0]
+    close(run.history["loss"][-1], float32_run.history["loss"][-1], rtol=5e-3)
     assert run.params[0]["weight"].dtype == dtype
-    same_bits(run.train_state, fit(MODEL, narrow, X, Y, epochs=1000, **options).train_state)
+    same_bits(run.train_state, fit(MODEL, params_16_bit, X, Y, epochs=1000, **options).train_state)
 
 
 @pytest.mark.slow
@@ -68,24 +73,25 @@ def test_a_checkpoint_compares_the_first_batch_and_each_param(tmp_path):
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize("entry", [fit, jaxnn.sweep])
-def test_the_best_epoch_outlasts_a_train_state(entry):
+@pytest.mark.parametrize("entry_point", [fit, jaxnn.sweep])
+def test_the_best_epoch_is_kept_when_continuing_from_a_train_state(entry_point):
     def train(start, epochs, labels=(Y + 1) % 4):
         options = {"key": KEY, "epochs": epochs, "patience": 8, "validation": (X, labels)}
-        if entry is fit:
+        if entry_point is fit:
             return fit(MODEL, start, X, Y, optimizer=optax.adam(0.1), **options)
         return jaxnn.sweep(MODEL, X, Y, params=start, grid={"learning_rate": [0.1]}, **options)
 
-    first, whole = train(PARAMS, 5), train(PARAMS, 10)
+    first, reference = train(PARAMS, 5), train(PARAMS, 10)
     second = train(first.train_state, 5)
-    assert whole.best_epoch < 5 and (second.best_epoch is None or second.best_epoch < 0)
-    assert first.epochs_run + second.epochs_run == whole.epochs_run
-    same_bits(second.params, whole.params)
-    assert train(first.train_state, 5, Y).best_epoch >= 0  # Other data judges afresh.
+    assert reference.best_epoch < 5 and (second.best_epoch is None or second.best_epoch < 0)
+    assert first.epochs_run + second.epochs_run == reference.epochs_run
+    same_bits(second.params, reference.params)
+    # With other validation data, the earlier best epoch no longer counts.
+    assert train(first.train_state, 5, Y).best_epoch >= 0
 
 
 @pytest.mark.slow
-def test_a_penalty_within_a_function_leaves_stacked_biases_alone():
+def test_a_wrapped_penalty_still_excludes_stacked_biases():
     model = Sequential([jaxnn.Repeat(Dense(3, 3), 2), Dense(3, 4)])
     params, l2 = random_params(model), jaxnn.l2_penalty(0.1)
 
@@ -113,7 +119,7 @@ def test_multi_steps_skips_what_is_not_finite():
 
 
 @pytest.mark.slow
-def test_a_flattened_schedule_free_optimizer():
+def test_flattening_a_schedule_free_optimizer_changes_nothing():
     inner = optax.contrib.schedule_free_sgd(0.1)
     runs = [
         fit(MODEL, PARAMS, X, Y, key=KEY, epochs=3, optimizer=o)
@@ -122,7 +128,7 @@ def test_a_flattened_schedule_free_optimizer():
     close(runs[1].params, runs[0].params, atol=1e-6)
 
 
-def test_scales_beside_frozen_parts_follow_the_errors_recipe():
+def test_the_error_for_scaling_frozen_params_suggests_a_fix_that_works():
     model = Sequential([Frozen(Dense(3, 8)), Activation("relu"), Dense(8, 4)])
     scales = jax.tree.map(lambda _: 0.5, PARAMS)
 
@@ -136,7 +142,7 @@ def test_scales_beside_frozen_parts_follow_the_errors_recipe():
     close(found, fit(model, PARAMS, X, Y, key=KEY, epochs=1, optimizer=optax.sgd(0.1)).params)
 
 
-class Each(jaxnn.Layer):
+class Elementwise(jaxnn.Layer):
     function: object
 
     def forward(self, params, state, x, context):
@@ -144,23 +150,26 @@ class Each(jaxnn.Layer):
 
 
 @pytest.mark.parametrize(
-    ("function", "words"),
+    ("function", "message"),
     [
-        (jnp.log, r"Before any update, layer 1/1, Each.*gives NaN"),
-        (lambda x: jnp.sqrt(x - jax.lax.stop_gradient(x)), "not its gradient by .*0/weight"),
+        (jnp.log, r"Before any update, layer 1/1, Elementwise.*gives NaN"),
+        (
+            lambda x: jnp.sqrt(x - jax.lax.stop_gradient(x)),
+            "not its gradient with respect to .*0/weight",
+        ),
     ],
 )
 @pytest.mark.slow
-def test_nan_at_the_start_names_its_cause(function, words):
-    block = jaxnn.Repeat(Sequential([Dense(4, 4), Each(function)]), 2)
+def test_nan_at_the_start_names_its_cause(function, message):
+    block = jaxnn.Repeat(Sequential([Dense(4, 4), Elementwise(function)]), 2)
     model = Sequential([Dense(3, 4), block])
-    with pytest.raises(FloatingPointError, match=words) as caught:
+    with pytest.raises(FloatingPointError, match=message) as caught:
         fit(model, random_params(model), X, Y, key=KEY, epochs=2, batch_size=10)
     assert "learning rate" not in str(caught.value)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_scores_of_several_labels_a_row_are_scikit_learns(weighted):
+def test_multilabel_metrics_match_scikit_learn(weighted):
     rng = np.random.default_rng(0)
     logits, targets = rng.normal(size=(40, 4)), rng.random((40, 4)) < 0.4
     logits[:, 3], targets[:, 3] = -1, False

@@ -1,3 +1,5 @@
+"""Tests the basic behavior of `fit`."""
+
 from functools import partial
 
 import jax
@@ -19,7 +21,7 @@ from tests.support import (
     same_bits,
 )
 
-ADAM, FROZEN = optax.adam(0.05), optax.sgd(0.0)
+ADAM, NO_UPDATE = optax.adam(0.05), optax.sgd(0.0)
 fit = partial(jaxnn.fit, key=KEY, optimizer=ADAM)
 
 
@@ -40,14 +42,14 @@ def test_full_batch_training_equals_a_loop_written_by_hand():
 
 
 class Recorder(jaxnn.Layer):
-    """Keeps, in its state, the step at which it last saw each row and how often it has."""
+    """A layer whose state records when it last saw each row, and how often."""
 
     def init_state(self):
         return {"steps": jnp.zeros(()), "when": jnp.zeros(50), "count": jnp.zeros(50)}
 
     def forward(self, params, state, x, context):
-        live = 1.0 if context.mask is None else context.mask.astype(float)
-        seen = jnp.zeros(50).at[x[:, 0].astype(int)].add(live)
+        is_real = 1.0 if context.mask is None else context.mask.astype(float)
+        seen = jnp.zeros(50).at[x[:, 0].astype(int)].add(is_real)
         when = jnp.where(seen > 0, state["steps"] % 4, state["when"])
         return x, {"steps": state["steps"] + 1, "when": when, "count": state["count"] + seen}
 
@@ -63,32 +65,32 @@ def test_each_epoch_reshuffles_and_sees_each_row_once():
 
 
 @pytest.mark.slow
-def test_the_epoch_loss_is_the_weighted_mean_of_the_live_rows(rng):
+def test_the_epoch_loss_is_the_weighted_mean_over_rows_with_nonzero_weight(rng):
     model, params, x, y = problem()
     w = rng.random(50) * (np.arange(50) < 6)
-    right = numpy_figures(numpy_logits(params, x), y, w)
+    expected = numpy_figures(numpy_logits(params, x), y, w)
     x[6:], y[6:] = np.nan, -1
-    options = {"weights": w, "validation": (x, y, w), "batch_size": 4, "optimizer": FROZEN}
+    options = {"weights": w, "validation": (x, y, w), "batch_size": 4, "optimizer": NO_UPDATE}
     history = fit(model, params, x, y, epochs=2, **options).history
-    close(history, {"loss": right["loss"]} | {f"val_{k}": v for k, v in right.items()})
+    close(history, {"loss": expected["loss"]} | {f"val_{k}": v for k, v in expected.items()})
 
 
 @pytest.mark.slow
 def test_early_stopping_keeps_the_best_epoch():
     model, params, x, y = problem(model=busy_model())
-    held_out, reports = (x[25:], np.r_[y[25:40], y[:10]]), []
-    options = {"validation": held_out, "patience": 5, "on_report": lambda *a: reports.append(a)}
+    validation, reports = (x[25:], np.r_[y[25:40], y[:10]]), []
+    options = {"validation": validation, "patience": 5, "on_report": lambda *a: reports.append(a)}
     run = fit(model, params, x[:25], y[:25], epochs=500, **options)
     losses = run.history["val_loss"]
     assert run.best_epoch == losses.argmin() > 0
     assert run.epochs_run == len(losses) == run.train_state.step == run.best_epoch + 6
-    close(jaxnn.evaluate(model, run.params, *held_out, state=run.state)["loss"], losses.min())
-    assert [(epoch, figures["val_loss"]) for epoch, figures in reports] == list(enumerate(losses))
+    close(jaxnn.evaluate(model, run.params, *validation, state=run.state)["loss"], losses.min())
+    assert [(epoch, metrics["val_loss"]) for epoch, metrics in reports] == list(enumerate(losses))
 
 
 def test_an_equal_loss_is_no_improvement():
     model, params, x, y = problem()
-    run = fit(model, params, x, y, epochs=9, optimizer=FROZEN, validation=(x, y), patience=2)
+    run = fit(model, params, x, y, epochs=9, optimizer=NO_UPDATE, validation=(x, y), patience=2)
     assert (run.best_epoch, run.epochs_run) == (0, 3)
 
 
@@ -107,15 +109,15 @@ def test_a_second_fit_compiles_nothing_and_leaves_its_arguments(compiles):
 
 
 @pytest.mark.slow
-def test_streamed_data_trains_like_resident_data(monkeypatch):
+def test_data_on_the_host_trains_like_data_on_the_device(monkeypatch):
     model, params, x, y = problem(model=busy_model())
     train = partial(fit, model, params, x, y, epochs=3, batch_size=8, validation=(x, y))
     resident = train()
     monkeypatch.setattr(tuning, "RESIDENT_BYTES", 100)
     monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 100)
-    blocks = chunks_run(monkeypatch)
+    calls = chunks_run(monkeypatch)
     streamed = train()
-    sent = [chunk.data.rows.x.size for _, chunk in blocks if chunk.data]
+    sent = [chunk.data.rows.x.size for _, chunk in calls if chunk.data]
     assert len(sent) >= 3 * 3 and max(sent) <= 100
     close((streamed.params, streamed.history), (resident.params, resident.history), atol=1e-5)
 
@@ -140,11 +142,11 @@ def test_regression_on_a_plain_function():
     close(run.params["slope"], 3, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("spoiled", "value"), [(0, np.nan), (0, np.inf), (0, 1e300), (1, 4)])
-def test_bad_data_is_refused_with_its_row(spoiled, value):
+@pytest.mark.parametrize(("index", "value"), [(0, np.nan), (0, np.inf), (0, 1e300), (1, 4)])
+def test_invalid_data_raises_and_names_the_row(index, value):
     model, params, x, y = problem()
     bad = [np.float64(x), y.copy()]
-    bad[spoiled][17] = value
+    bad[index][17] = value
     with pytest.raises(ValueError, match=r"training data, \w+\[17"):
         fit(model, params, *bad, epochs=1)
     with pytest.raises(ValueError, match=r"validation, \w+\[17"):
@@ -154,7 +156,7 @@ def test_bad_data_is_refused_with_its_row(spoiled, value):
 @pytest.mark.parametrize(
     "options", [{"patience": 3}, {"metrics": ["accuracy"]}, {"checkpoint_every": 1}, {"epochs": 0}]
 )
-def test_options_that_cannot_take_effect_are_refused(options):
+def test_options_that_cannot_take_effect_raise(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         fit(*problem(), **{"epochs": 1} | options)
 

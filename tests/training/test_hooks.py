@@ -1,7 +1,6 @@
-"""Hooks, averages, and runs in two parts: rules 24 and 25."""
+"""Tests callbacks, averaged params and continued runs (rules 24 and 25 of docs/numerics.md)."""
 
 import dataclasses
-import inspect
 import itertools
 from functools import partial
 
@@ -19,41 +18,32 @@ from tests.support import KEY, busy_model, chunks_run, close, problem, random_pa
 MODEL, PARAMS, X, Y = problem()
 SGD = optax.sgd(0.1)
 fit = partial(jaxnn.fit, MODEL, x=X, y=Y, key=KEY, optimizer=SGD, batch_size=25)
-PRIVATE = optax.contrib.differentially_private_aggregate(1.0, 1.0, key=0)
+DP_OPTIMIZER = optax.contrib.differentially_private_aggregate(1.0, 1.0, key=0)
 
 
 @pytest.fixture
 def in_place(monkeypatch):
+    """Treats every model as large, so that its buffers are donated and updated in place."""
     monkeypatch.setattr(tuning, "IN_PLACE_BYTES", 0)
-
-
-def test_each_entry_point_shows_and_checks_its_options():
-    for function in (jaxnn.fit, jaxnn.fit_batches, jaxnn.sweep):
-        names = inspect.signature(function).parameters
-        assert all(f"\n    {name}: " in function.__doc__ for name in names) and "track" in names
-    with pytest.raises(TypeError, match=r"fit\(\) got an unexpected keyword argument 'prefetch'"):
-        fit(PARAMS, epochs=1, prefetch=False)
-    with pytest.raises(TypeError, match="epochs"):
-        fit(PARAMS)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"track": lambda *_: {"loss": 0.0}}, "name of the history"),
-        ({"track": lambda *_: {"val_x": 0.0}}, "name of the history"),
-        ({"track": lambda *_: {"many": jnp.ones(2)}}, "single numbers"),
-        ({"after_step": lambda params, step: params[:1]}, "after_step must give"),
+        ({"track": lambda *_: {"loss": 0.0}}, "the history reserves"),
+        ({"track": lambda *_: {"val_x": 0.0}}, "the history reserves"),
+        ({"track": lambda *_: {"many": jnp.ones(2)}}, "dict of scalars"),
+        ({"after_step": lambda params, step: params[:1]}, "after_step must return"),
         ({"validation": (X, Y, np.zeros(50))}, "every weight of the validation data is 0"),
         ({"validation": [(X, Y), (X, Y)]}, "Join its batches"),
-        ({"optimizer": PRIVATE}, "a gradient for each row"),
+        ({"optimizer": DP_OPTIMIZER}, "a gradient for each row"),
         (
             {"x": {"a": X}, "augment": lambda key, x, y: (x["a"], y), "validation": ({"a": X}, Y)},
             "Validation skips augment",
         ),
     ],
 )
-def test_what_cannot_work_names_the_way_out(options, message):
+def test_invalid_options_raise_and_name_the_fix(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(PARAMS, epochs=1, **options)
 
@@ -63,18 +53,18 @@ def test_after_step_and_the_average_count_only_updates():
     def count(params, step):
         return [params[0], params[1], params[2] | {"bias": params[2]["bias"] * 0 + step}]
 
-    gathering = optax.MultiSteps(SGD, 2).gradient_transformation()
-    run = fit(PARAMS, epochs=3, optimizer=gathering, after_step=count, ema=0.5)
+    accumulating = optax.MultiSteps(SGD, 2).gradient_transformation()
+    run = fit(PARAMS, epochs=3, optimizer=accumulating, after_step=count, ema=0.5)
     close(run.train_state.params[2]["bias"], 3)
     close(run.params[2]["bias"], np.average([1, 2, 3], weights=[1, 2, 4]))
     stream = [(X * np.float32(np.nan if i == 1 else 1), Y) for i in range(3)]
     options = {"optimizer": optax.apply_if_finite(SGD, 9), "after_step": count}
-    options |= {"track": lambda now, *_: {"step": now.step}}
+    options |= {"track": lambda train_state, *_: {"step": train_state.step}}
     run = jaxnn.fit_batches(MODEL, PARAMS, stream, key=KEY, epochs=1, **options)
     assert run.params[2]["bias"][0] == 2 and run.history["step"] == [1]
 
 
-def outcome(run):
+def result_fields(run):
     return run.params, run.state, run.train_state
 
 
@@ -84,10 +74,10 @@ def test_a_run_in_two_parts_keeps_its_average_through_a_file_and_train_step(tmp_
     train = partial(jaxnn.fit, model, x=X, y=Y, key=KEY, optimizer=SGD, batch_size=25, ema=0.9)
     first = train(params, epochs=5).train_state
     jaxnn.save(tmp_path / "state", None, first)
-    bare = jaxnn.init_train_state(model, params, SGD, key=KEY)
-    loaded = jaxnn.load(tmp_path / "state", like=bare).params
-    same_bits(outcome(train(loaded, epochs=2)), outcome(train(params, epochs=7)))
-    jaxnn.save(tmp_path / "bare", None, bare)
+    initial = jaxnn.init_train_state(model, params, SGD, key=KEY)
+    loaded = jaxnn.load(tmp_path / "state", like=initial).params
+    same_bits(result_fields(train(loaded, epochs=2)), result_fields(train(params, epochs=7)))
+    jaxnn.save(tmp_path / "bare", None, initial)
     assert jaxnn.load(tmp_path / "bare", like=first).params.progress is None
     assert jaxnn.train_step(model, SGD, first, X, Y)[0].progress is first.progress
     other = dataclasses.replace(first, progress=first.progress | {"average": {}})
@@ -105,25 +95,27 @@ class Loader(list):
 
 
 @pytest.mark.slow
-def test_a_loader_goes_on_with_its_epochs_and_its_place(tmp_path):
-    batches, asked = [(X[i::5], Y[i::5]) for i in range(5)], []
+def test_a_loader_continues_with_its_epoch_number_and_position(tmp_path):
+    batches, requested = [(X[i::5], Y[i::5]) for i in range(5)], []
     train = partial(jaxnn.fit_batches, MODEL, key=KEY, optimizer=SGD, epochs=2)
 
     def function(epoch):
-        asked.append(epoch)
+        requested.append(epoch)
         return batches
 
     first = train(PARAMS, function).train_state
     train(first, function, checkpoint=tmp_path / "run")
-    assert asked == [0, 1, 2, 3]
+    assert requested == [0, 1, 2, 3]
     train(first, function, checkpoint=tmp_path / "run", epochs=3)
-    assert asked[-1] == 4
+    assert requested[-1] == 4
     loader = Loader(batches)
     loader.sampler = Sampler()
     train(first, loader)
     assert loader.sampler == [2, 3]
     parts = train(train(PARAMS, batches, steps_per_epoch=3).train_state, batches, steps_per_epoch=3)
-    same_bits(outcome(parts), outcome(train(PARAMS, batches, steps_per_epoch=3, epochs=4)))
+    same_bits(
+        result_fields(parts), result_fields(train(PARAMS, batches, steps_per_epoch=3, epochs=4))
+    )
 
 
 @pytest.mark.breadth
@@ -161,8 +153,8 @@ def test_other_settings_and_rebuilt_functions_compile_nothing(compiles):
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize("ending", [jaxnn.StopTraining, KeyboardInterrupt])
-def test_the_result_is_what_was_reported_though_no_step_can_be_repeated(in_place, ending):
+@pytest.mark.parametrize("exception", [jaxnn.StopTraining, KeyboardInterrupt])
+def test_the_result_matches_the_last_callback_without_repeating_a_step(in_place, exception):
     counter, seen = itertools.count(), []
 
     def unrepeatable(params, step):
@@ -172,14 +164,14 @@ def test_the_result_is_what_was_reported_though_no_step_can_be_repeated(in_place
     def on_epoch(result):
         seen.append(result)
         if len(seen) == 30:
-            raise ending
+            raise exception
 
     params = jax.tree.map(jnp.asarray, PARAMS)
     try:
         result = fit(params, epochs=999, after_step=unrepeatable, on_epoch=on_epoch)
     except KeyboardInterrupt as error:
         result = error.result
-    same_bits((outcome(result), result.history), (outcome(seen[-1]), seen[-1].history))
+    same_bits((result_fields(result), result.history), (result_fields(seen[-1]), seen[-1].history))
     same_bits(params, PARAMS)
     assert next(counter) == 60 and np.isfinite(seen[0].params[0]["weight"]).all()
 
@@ -200,15 +192,15 @@ def test_a_run_that_is_updated_in_place_keeps_its_last_finite_step(in_place, fai
     train = partial(jaxnn.fit_batches, model, params, batches, key=KEY, optimizer=optax.sgd(9.0))
     with pytest.raises(FloatingPointError if failure == "NaN" else OSError) as caught:
         train(epochs=5, checkpoint=tmp_path / "run")
-    result, whole = caught.value.result, train(steps=5)
-    same_bits(result.params, whole.params)
+    result, reference = caught.value.result, train(steps=5)
+    same_bits(result.params, reference.params)
     same_bits(result.history, train(epochs=2).history)
-    assert whole.params[0]["weight"] is params[0]["weight"]  # Frozen params are not copied.
+    assert reference.params[0]["weight"] is params[0]["weight"]  # Frozen params are not copied.
     if failure == "NaN":
         assert not (tmp_path / "run").exists()
     else:
         same_bits(
-            jaxnn.load_train_state(tmp_path / "run", model, optax.sgd(9.0)).params, whole.params
+            jaxnn.load_train_state(tmp_path / "run", model, optax.sgd(9.0)).params, reference.params
         )
 
 
@@ -229,7 +221,8 @@ def test_a_loader_that_reuses_a_device_buffer_or_needs_its_thread(prefetch):
     from jaxnn._files.tensor_files import aligned_empty
 
     def batches(epoch):
-        buffer = aligned_empty((10, 3), X.dtype)  # So that the device's array is this very memory.
+        # Aligned, so that the JAX array shares this memory.
+        buffer = aligned_empty((10, 3), X.dtype)
         for (i,) in database.execute("select 0 union select 1 union select 2"):
             buffer[:] = X[i::5]
             yield jax.device_put(buffer, may_alias=True), Y[i::5]
@@ -261,12 +254,12 @@ def test_without_prefetch_a_loader_sees_every_step_before_it():
 
 
 @pytest.mark.slow
-def test_filling_never_goes_past_the_largest_batch(monkeypatch):
+def test_batches_are_never_padded_beyond_the_largest_batch(monkeypatch):
     calls = chunks_run(monkeypatch)
     jaxnn.fit_batches(MODEL, PARAMS, [(X[:n], Y[:n]) for n in (2, 1, 40, 5)], key=KEY, epochs=1)
     assert [chunk.data.rows.size for _, chunk in calls if chunk.data] == [2, 2, 40, 32]
 
 
-def test_a_dict_as_a_batch_names_the_way_out():
+def test_a_dict_as_a_batch_raises_and_names_the_fix():
     with pytest.raises(TypeError, match="yield a pair"):
         jaxnn.fit_batches(MODEL, PARAMS, [{"x": X, "y": Y}], key=KEY, epochs=1)

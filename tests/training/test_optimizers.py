@@ -1,3 +1,5 @@
+"""Tests training with optax optimizers that need special handling."""
+
 import gc
 import weakref
 from functools import partial
@@ -20,7 +22,7 @@ def objective(params):
     return optax.softmax_cross_entropy_with_integer_labels(MODEL.apply(params, X), Y).mean()
 
 
-def by_hand(optimizer, steps, extras):
+def manual_loop(optimizer, steps, extras):
     @jax.jit
     def step(params, state):
         value, grad = jax.value_and_grad(objective)(params)
@@ -28,10 +30,10 @@ def by_hand(optimizer, steps, extras):
         updates, state = optimizer.update(grad, state, params, **{k: given[k] for k in extras})
         return optax.apply_updates(params, updates), state
 
-    now = PARAMS, jax.tree.map(jnp.asarray, optimizer.init(PARAMS))
+    params_and_state = PARAMS, jax.tree.map(jnp.asarray, optimizer.init(PARAMS))
     for _ in range(steps):
-        now = step(*now)
-    return now
+        params_and_state = step(*params_and_state)
+    return params_and_state
 
 
 PLATEAU = optax.chain(optax.sgd(0.5), optax.contrib.reduce_on_plateau(patience=1, rtol=0.5))
@@ -47,19 +49,19 @@ PLATEAU = optax.chain(optax.sgd(0.5), optax.contrib.reduce_on_plateau(patience=1
 )
 @pytest.mark.slow
 def test_optimizers_get_their_extra_arguments(optimizer, extras, options):
-    right = by_hand(optimizer, 4, extras)[0]
-    close(fit(epochs=4, optimizer=optimizer, **options).params, right, atol=1e-4)
-    assert objective(right) < objective(PARAMS)
+    expected = manual_loop(optimizer, 4, extras)[0]
+    close(fit(epochs=4, optimizer=optimizer, **options).params, expected, atol=1e-4)
+    assert objective(expected) < objective(PARAMS)
 
 
 @pytest.mark.slow
-def test_the_result_is_the_point_that_the_optimizer_means():
-    free = optax.contrib.schedule_free_sgd(0.5)
-    right = optax.contrib.schedule_free_eval_params(*by_hand(free, 5, [])[::-1])
-    run = fit(epochs=5, optimizer=free, validation=(X, Y))
-    close((run.params, run.history["val_loss"][-1]), (right, objective(right)), atol=1e-5)
+def test_the_result_has_the_optimizers_evaluation_params():
+    schedule_free = optax.contrib.schedule_free_sgd(0.5)
+    expected = optax.contrib.schedule_free_eval_params(*manual_loop(schedule_free, 5, [])[::-1])
+    run = fit(epochs=5, optimizer=schedule_free, validation=(X, Y))
+    close((run.params, run.history["val_loss"][-1]), (expected, objective(expected)), atol=1e-5)
     sam = optax.chain(optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.5)))
-    close(fit(epochs=3, optimizer=sam).params, by_hand(sam, 2, [])[0], atol=1e-6)
+    close(fit(epochs=3, optimizer=sam).params, manual_loop(sam, 2, [])[0], atol=1e-6)
 
 
 @pytest.mark.slow
@@ -75,7 +77,8 @@ def test_apply_if_finite_skips_a_batch_and_counts_it():
     x[7] = np.inf
     run = jaxnn.fit(MODEL, PARAMS, x, Y, key=KEY, epochs=3, batch_size=10, optimizer=optimizer)
     assert run.skipped == 3 and (np.diff(run.history["loss"]) < 0).all()
-    with pytest.raises(FloatingPointError):  # Nothing but skipped batches is no loss of 0.
+    # If every batch is skipped, the loss must not be reported as 0.
+    with pytest.raises(FloatingPointError):
         jaxnn.fit(MODEL, PARAMS, x, Y, key=KEY, epochs=1, optimizer=optimizer)
 
 
@@ -88,8 +91,8 @@ def test_an_optimizers_own_error_comes_through():
 
 
 @pytest.mark.slow
-def test_rebuilt_optimizers_are_not_kept_for_good():
-    # The model has params, or all these optimizers would compute the same and share one program.
+def test_the_compile_cache_eventually_releases_old_optimizers():
+    # Without params, all these optimizers would have the same jaxpr and share one cache entry.
     watched, model = [], Dense(X.shape[1], X.shape[1])
     for i in range(14):
         optimizer = optax.sgd(0.1 + i / 100)
@@ -108,7 +111,7 @@ def test_rebuilt_optimizers_are_not_kept_for_good():
     assert watched[0]() is None
 
 
-def test_micro_batches_refuse_batch_statistics():
+def test_micro_batches_with_batch_norm_raise():
     model = busy_model()
     with pytest.raises(ValueError, match=r"micro_batch_size cannot.*BatchNorm"):
         jaxnn.fit(model, random_params(model), X, Y, key=KEY, epochs=1, micro_batch_size=10)

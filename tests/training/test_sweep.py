@@ -1,3 +1,5 @@
+"""Tests that the runs of a `sweep` are independent, and match separate calls of `fit`."""
+
 from functools import partial
 
 import jax
@@ -25,8 +27,8 @@ def test_each_run_equals_its_own_fit_and_stops_by_itself():
         optimizer = optax.sgd(*map(float, setting))
         one = jaxnn.fit(model, params, x[:25], y[:25], key=KEY, optimizer=optimizer, **options)
         assert (runs.best_epoch[i], runs.epochs_run[i]) == (one.best_epoch, one.epochs_run)
-        own = jax.tree.map(lambda a, i=i: a[i], (runs.params, runs.train_state.params))
-        close(own, (one.params, one.train_state.params), atol=1e-4)
+        run_params = jax.tree.map(lambda a, i=i: a[i], (runs.params, runs.train_state.params))
+        close(run_params, (one.params, one.train_state.params), atol=1e-4)
         close(runs.history["val_loss"][i, : one.epochs_run], one.history["val_loss"], atol=1e-4)
         assert np.isnan(runs.history["loss"][i, one.epochs_run :]).all()
 
@@ -46,13 +48,13 @@ def test_a_repeat_has_the_same_randomness_under_every_setting():
 def test_a_diverged_run_harms_no_other(capsys):
     model, _, x, y = problem()
     run = partial(sweep, model, x, y, epochs=5, repeats=3)
-    mixed, sound = (run(grid={"learning_rate": [0.1, rate]}) for rate in (1e30, 0.2))
+    mixed, healthy = (run(grid={"learning_rate": [0.1, rate]}) for rate in (1e30, 0.2))
     assert mixed.failed.tolist() == [False] * 3 + [True] * 3
-    same_bits(mixed.history["loss"][:3], sound.history["loss"][:3])
+    same_bits(mixed.history["loss"][:3], healthy.history["loss"][:3])
     assert np.isnan(mixed.history["loss"][3:, -1]).all()
     mixed.summary()
     _, good, bad = (line.split() for line in capsys.readouterr().out.splitlines())
-    last = np.float64(sound.history["loss"][:3, -1])
+    last = np.float64(healthy.history["loss"][:3, -1])
     close(float(good[3]), last.mean(), rtol=1e-3)
     close(float(good[5]), stats.t.ppf(0.975, 2) * stats.sem(last), rtol=0.05)
     assert bad[1:] == ["3", "3", "nan"]
@@ -60,16 +62,16 @@ def test_a_diverged_run_harms_no_other(capsys):
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.slow
-def test_groups_and_streaming_change_nothing(monkeypatch, streamed):
+def test_smaller_vmap_groups_and_host_data_change_nothing(monkeypatch, streamed):
     model, _, x, y = problem(model=busy_model())
     run = partial(sweep, model, x, y, epochs=2, repeats=5, batch_size=16, validation=(x, y))
-    whole = run()
+    reference = run()
     monkeypatch.setattr(tuning, "runs_per_group", lambda *_, **__: 2)
     monkeypatch.setattr(tuning, "RESIDENT_BYTES", 0 if streamed else 2**20)
     calls = chunks_run(monkeypatch)
-    parts = run()
+    in_groups = run()
     assert {runs.stopped.size for runs, *_ in calls} == {6}  # Three groups of two.
-    close((parts.params, parts.history), (whole.params, whole.history), atol=1e-5)
+    close((in_groups.params, in_groups.history), (reference.params, reference.history), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_groups_and_streaming_change_nothing(monkeypatch, streamed):
         ({"make_optimizer": optax.adam(0.1)}, "not an optimizer"),
     ],
 )
-def test_a_bad_grid_is_refused(options, message):
+def test_an_invalid_grid_raises(options, message):
     model, _, x, y = problem()
     with pytest.raises((ValueError, TypeError), match=message):
         sweep(model, x, y, epochs=1, **options)

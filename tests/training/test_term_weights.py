@@ -1,4 +1,4 @@
-"""Weights for each term of a loss, where a target of weight 0 may be NaN."""
+"""Tests separate sample weights for each term of a loss. A target of weight 0 may be NaN."""
 
 import jax
 import jax.numpy as jnp
@@ -29,18 +29,18 @@ def terms(outputs, y):
 
 
 def with_total(outputs, y):
-    each = terms(outputs, y)
-    return each | {"loss": each["kind"] + 0.25 * each["size"]}
+    losses = terms(outputs, y)
+    return losses | {"loss": losses["kind"] + 0.25 * losses["size"]}
 
 
 def means(params):
-    each = terms(MODEL.apply(params, X), CLEAN)
-    return {name: jnp.average(each[name], weights=np.float32(WEIGHTS[name])) for name in each}
+    losses = terms(MODEL.apply(params, X), CLEAN)
+    return {name: jnp.average(losses[name], weights=np.float32(WEIGHTS[name])) for name in losses}
 
 
 @pytest.mark.parametrize(("loss", "factor"), [(terms, 1.0), (with_total, 0.25)])
 @pytest.mark.slow
-def test_figures_are_each_terms_own_mean(loss, factor):
+def test_each_term_is_reported_as_its_own_weighted_mean(loss, factor):
     expected = means(PARAMS)
     expected["loss"] = expected["kind"] + factor * expected["size"]
     close(jaxnn.evaluate(MODEL, PARAMS, X, Y, loss=loss, weights=WEIGHTS), expected)
@@ -48,24 +48,24 @@ def test_figures_are_each_terms_own_mean(loss, factor):
     close(jaxnn.evaluate_batches(MODEL, PARAMS, pieces, loss=loss), expected)
 
 
-@pytest.mark.parametrize("way", ["fit", "micro", "loader", "step", "sweep"])
+@pytest.mark.parametrize("method", ["fit", "micro", "loader", "step", "sweep"])
 @pytest.mark.slow
-def test_the_gradient_is_that_of_the_means(way):
+def test_the_gradient_is_that_of_the_means(method):
     grads = jax.grad(lambda p: means(p)["kind"] + 0.25 * means(p)["size"])(PARAMS)
     options = {"key": KEY, "epochs": 1, "loss": with_total, "validation": (X, Y, WEIGHTS)}
-    if way == "step":
+    if method == "step":
         start = jaxnn.init_train_state(MODEL, PARAMS, SGD, key=KEY)
         run, _ = jaxnn.train_step(MODEL, SGD, start, X, Y, loss=with_total, weights=WEIGHTS)
-    elif way == "loader":
+    elif method == "loader":
         run = jaxnn.fit_batches(MODEL, PARAMS, [(X, Y, WEIGHTS)], optimizer=SGD, **options)
-    elif way == "sweep":
+    elif method == "sweep":
         options |= {"params": PARAMS, "weights": WEIGHTS, "make_optimizer": lambda: SGD}
         run = jaxnn.sweep(MODEL, X, Y, **options).run(0)[1]
     else:
-        options |= {"weights": WEIGHTS, "micro_batch_size": 16 if way == "micro" else None}
+        options |= {"weights": WEIGHTS, "micro_batch_size": 16 if method == "micro" else None}
         run = jaxnn.fit(MODEL, PARAMS, X, Y, optimizer=SGD, **options)
     close(run.params, jax.tree.map(jnp.subtract, PARAMS, grads), atol=1e-5)
-    if way != "step":
+    if method != "step":
         close(run.history["size"], means(PARAMS)["size"][None])
         close(run.history["val_size"], means(run.params)["size"][None], rtol=1e-4)
 
@@ -78,10 +78,10 @@ def test_batches_resume_from_a_checkpoint(tmp_path):
     close(resumed.history, jaxnn.fit(MODEL, PARAMS, X, Y, epochs=2, **options).history)
 
 
-def test_what_cannot_be_weighed_raises():
+def test_a_total_that_is_not_a_sum_or_an_unknown_term_raises():
     def product(outputs, y):
-        each = terms(outputs, y)
-        return each | {"loss": each["kind"] * each["size"]}
+        losses = terms(outputs, y)
+        return losses | {"loss": losses["kind"] * losses["size"]}
 
     with pytest.raises(ValueError, match="must be a sum of the other terms"):
         jaxnn.evaluate(MODEL, PARAMS, X, Y, loss=product, weights=WEIGHTS)

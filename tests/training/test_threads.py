@@ -1,4 +1,4 @@
-"""Two host threads that each take half of a batch give the step of one."""
+"""Tests that splitting each batch between two host threads gives the same result as one thread."""
 
 import jax
 import numpy as np
@@ -20,8 +20,8 @@ LSTM = jaxnn.Sequential([jaxnn.LSTM(3, 4), *HEAD])
 
 
 @pytest.fixture
-def shared_steps(monkeypatch):
-    """Makes threads pay on tiny data, and gives a list that gains an entry for each such step."""
+def two_thread_steps(monkeypatch):
+    """Forces two threads even on tiny data. Returns a list that grows with each such step."""
     calls, original = [], TwoThreads._both_halves
     monkeypatch.setattr(costs, "is_worth_threads", lambda *_: True)
     monkeypatch.setattr(TwoThreads, "_both_halves", lambda *a: calls.append(1) or original(*a))
@@ -53,42 +53,42 @@ terms.traits = jaxnn.Traits()
         {"model": jaxnn.Sequential([jaxnn.Frozen(jaxnn.GRU(3, 4)), *HEAD])},
         {"optimizer": optax.lbfgs(), "batch_size": None},
     ],
-    ids=["weights", "padded", "whole", "terms", "augment", "frozen", "line search"],
+    ids=["weights", "padded", "full batch", "terms", "augment", "frozen", "line search"],
 )
 @pytest.mark.breadth
 @pytest.mark.slow
-def test_the_run_is_that_of_one_thread(options, shared_steps, monkeypatch):
-    shared = train(**options)
-    assert len(shared_steps) >= 2
+def test_two_threads_match_one_thread(options, two_thread_steps, monkeypatch):
+    two_threads = train(**options)
+    assert len(two_thread_steps) >= 2
     monkeypatch.setattr(costs, "is_worth_threads", lambda *_: False)
-    close(shared, train(**options), rtol=1e-4, atol=1e-5)
+    close(two_threads, train(**options), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.slow
-def test_float64_reaches_the_second_thread(shared_steps, x64, monkeypatch):
-    def train_wide():
+def test_float64_reaches_the_second_thread(two_thread_steps, x64, monkeypatch):
+    def train_in_float64():
         params = jax.tree.map(np.float64, random_params(CNN))
         return jaxnn.fit(CNN, params, np.float64(X), Y, key=KEY, epochs=2, batch_size=8).params
 
-    shared = train_wide()
-    assert shared_steps
+    two_threads = train_in_float64()
+    assert two_thread_steps
     monkeypatch.setattr(costs, "is_worth_threads", lambda *_: False)
-    close(shared, train_wide(), rtol=1e-11)
+    close(two_threads, train_in_float64(), rtol=1e-11)
 
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_a_resumed_run_has_the_same_bits(shared_steps, tmp_path):
+def test_a_resumed_run_is_exactly_the_same(two_thread_steps, tmp_path):
     train(epochs=1, checkpoint=tmp_path / "run")
     same_bits(train(epochs=3, checkpoint=tmp_path / "run"), train(epochs=3))
-    assert shared_steps
+    assert two_thread_steps
 
 
 @pytest.mark.slow
 @pytest.mark.optimized
 @pytest.mark.parametrize("sizes", [(8, 4), (6, 8, 3)])
-def test_a_loader_resumed_at_a_smaller_batch_has_the_same_bits(
-    sizes, shared_steps, monkeypatch, tmp_path
+def test_a_loader_resumed_at_a_smaller_batch_is_exactly_the_same(
+    sizes, two_thread_steps, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(costs, "is_worth_threads", lambda rows, _: rows > 4)
     batches = [(X[size : 2 * size], Y[size : 2 * size]) for size in sizes]
@@ -102,11 +102,11 @@ def test_a_loader_resumed_at_a_smaller_batch_has_the_same_bits(
 
     stream(1, checkpoint=tmp_path / "run")
     same_bits(stream(3, checkpoint=tmp_path / "run"), stream(3))
-    assert shared_steps
+    assert two_thread_steps
 
 
 @pytest.mark.parametrize("layer", [jaxnn.BatchNorm(4), jaxnn.Dropout(0.5)])
 @pytest.mark.slow
-def test_rows_that_share_statistics_or_draws_stay_together(layer, shared_steps):
+def test_batch_norm_and_dropout_use_one_thread(layer, two_thread_steps):
     train(jaxnn.Sequential([jaxnn.Conv(3, 4, (3,)), layer, *HEAD]), epochs=1)
-    assert not shared_steps
+    assert not two_thread_steps

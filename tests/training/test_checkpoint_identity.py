@@ -1,4 +1,4 @@
-"""A checkpoint belongs to one run, and to one process at a time."""
+"""Tests that a checkpoint can only be resumed by the same run, and by one process at a time."""
 
 import os
 
@@ -15,7 +15,7 @@ from tests.support import KEY, problem, random_params
 _, _, X, Y = problem()
 
 
-class Noisy(Layer):
+class TrainingOnly(Layer):
     function: object
 
     def forward(self, params, state, x, context):
@@ -23,7 +23,11 @@ class Noisy(Layer):
 
 
 def train(path, scale=1.0, classes=(1, 1, 1, 1), rate=0.1, drop=5000, flip=1, **options):
-    model, table = Sequential([Dense(3, 4), Noisy(lambda x: scale * x)]), jnp.array(classes, float)
+    """Trains with a checkpoint. Each argument changes the run in one small way."""
+    model, table = (
+        Sequential([Dense(3, 4), TrainingOnly(lambda x: scale * x)]),
+        jnp.array(classes, float),
+    )
     return jaxnn.fit(
         model,
         jax.tree.map(lambda a: flip * a, random_params(model)),
@@ -59,7 +63,7 @@ def path(tmp_path_factory):
     ],
 )
 @pytest.mark.breadth
-def test_a_change_to_the_users_code_or_the_start_is_refused(path, change, message):
+def test_a_change_to_the_users_code_or_the_initial_params_raises(path, change, message):
     with pytest.raises(ValueError, match=f"different .*{message}"):
         train(path, **change)
 
@@ -81,7 +85,7 @@ def test_rebuilt_functions_are_the_same_and_after_an_upgrade_their_results_are_c
             train(path, **change)
 
 
-def plain(path, **options):
+def train_dense(path, **options):
     return jaxnn.fit(
         Dense(3, 4),
         **{"params": random_params(Dense(3, 4))} | options,
@@ -93,36 +97,38 @@ def plain(path, **options):
 
 
 @pytest.mark.slow
-def test_a_second_live_run_is_refused(tmp_path):
+def test_a_concurrent_run_on_the_same_checkpoint_raises(tmp_path):
     def second(*_):
         with pytest.raises(RuntimeError, match="still alive"):
-            plain(tmp_path / "run", epochs=1)
+            train_dense(tmp_path / "run", epochs=1)
 
-    plain(tmp_path / "run", epochs=1, on_report=second)
-    assert plain(tmp_path / "run", epochs=2).epochs_run == 2 and os.listdir(tmp_path) == ["run"]
+    train_dense(tmp_path / "run", epochs=1, on_report=second)
+    assert train_dense(tmp_path / "run", epochs=2).epochs_run == 2 and os.listdir(tmp_path) == [
+        "run"
+    ]
 
 
 @pytest.mark.slow
-def test_a_folder_that_cannot_be_written_is_refused_before_the_first_step(tmp_path, monkeypatch):
-    plain(tmp_path / "done", epochs=1)
+def test_an_unwritable_folder_raises_before_the_first_step(tmp_path, monkeypatch):
+    train_dense(tmp_path / "done", epochs=1)
 
-    def read_only(lock):  # Permissions do not bind the superuser.
+    def read_only(lock):  # Real file permissions would not stop the superuser.
         raise PermissionError(13, "Permission denied", lock.lock_file)
 
     monkeypatch.setattr("filelock.FileLock.acquire", read_only)
     with pytest.raises(PermissionError, match="run"):
-        plain(tmp_path / "run", epochs=1, on_report=lambda *_: pytest.fail("it took a step"))
-    assert plain(tmp_path / "done", epochs=1).epochs_run == 1
+        train_dense(tmp_path / "run", epochs=1, on_report=lambda *_: pytest.fail("it took a step"))
+    assert train_dense(tmp_path / "done", epochs=1).epochs_run == 1
 
 
 @pytest.mark.devices
-def test_a_flipped_bit_is_refused_and_the_placement_is_kept(tmp_path):
+def test_resuming_keeps_the_device_and_a_flipped_bit_raises(tmp_path):
     path, device = tmp_path / "run", jax.devices("cpu")[2]
     params = jax.device_put(random_params(Dense(3, 4)), device)
-    plain(path, epochs=1, params=params)
-    assert plain(path, epochs=2, params=params).params["bias"].devices() == {device}
+    train_dense(path, epochs=1, params=params)
+    assert train_dense(path, epochs=2, params=params).params["bias"].devices() == {device}
     content = bytearray(path.read_bytes())
     content[-30] ^= 1
     path.write_bytes(content)
     with pytest.raises(ValueError, match="checksum"):
-        plain(path, epochs=3, params=params)
+        train_dense(path, epochs=3, params=params)

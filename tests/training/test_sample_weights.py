@@ -1,4 +1,4 @@
-"""Rules 10 to 12, on the faults that showed them and on random problems."""
+"""Tests sample weights in training (rules 10 to 12 of docs/numerics.md)."""
 
 from functools import partial
 
@@ -14,8 +14,8 @@ import jaxnn
 from jaxnn import Activation, BatchNorm, Context, Dense, Layer, LayerNorm, Residual, Sequential
 from tests.support import KEY, close, numpy_figures, numpy_logits, problem, random_params
 
-SGD, STILL = optax.sgd(0.1), optax.sgd(0.0)
-# It leaves the params alone, and adds up the gradients in its state.
+SGD, NO_UPDATE = optax.sgd(0.1), optax.sgd(0.0)
+# An optimizer that does not change the params, and sums the gradients in its state.
 SUMMING = optax.chain(optax.trace(1.0), optax.scale(0.0))
 fit = partial(jaxnn.fit, key=KEY)
 
@@ -32,32 +32,34 @@ def test_balanced_weights_balance_at_every_batch_size(batch_size):
 
 @pytest.mark.parametrize("scale", [1e-50, 1e36, 1e300])
 @pytest.mark.slow
-def test_the_scale_of_the_weights_means_nothing(rng, scale):
+def test_scaling_all_weights_changes_nothing(rng, scale):
     model, params, x, y = problem()
     w = rng.random(50)
-    plain, scaled = (
+    unscaled, scaled = (
         fit(
             model,
             params,
             x,
             y,
             epochs=2,
-            weights=own,
-            validation=(x, y, own),
+            weights=weights,
+            validation=(x, y, weights),
             batch_size=16,
             optimizer=SGD,
         )
-        for own in (w, scale * w)
+        for weights in (w, scale * w)
     )
-    close((scaled.params, scaled.history), (plain.params, plain.history), atol=1e-6)
-    right = numpy_figures(numpy_logits(params, x), y, w)
+    close((scaled.params, scaled.history), (unscaled.params, unscaled.history), atol=1e-6)
+    expected = numpy_figures(numpy_logits(params, x), y, w)
     stream = [(x[:20], y[:20], scale * w[:20]), (x[20:], y[20:], scale * w[20:])]
-    close(jaxnn.evaluate_batches(model, params, stream), right)
-    close(jaxnn.evaluate(model, params, x, y, weights=scale * w), right)
-    close(jaxnn.accuracy(numpy_logits(params, x), y, weights=scale * w), right["accuracy"])
+    close(jaxnn.evaluate_batches(model, params, stream), expected)
+    close(jaxnn.evaluate(model, params, x, y, weights=scale * w), expected)
+    close(jaxnn.accuracy(numpy_logits(params, x), y, weights=scale * w), expected["accuracy"])
 
 
 class ReadsMask(Layer):
+    """A layer that adds the sum over the unmasked time steps to every time step."""
+
     def forward(self, params, state, x, context):
         if context.mask is None or context.mask.ndim < 2:
             return x, state
@@ -78,11 +80,11 @@ def random_problem(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.slow
-def test_rule_10_an_epochs_gradients_add_up_to_the_whole_data_sets(seed):
+def test_an_epochs_gradients_add_up_to_the_full_batch_gradient(seed):
     rng, model, params, x, y, batch = random_problem(seed)
     w = rng.lognormal(size=y.shape[: rng.integers(1, y.ndim + 1)])
 
-    def whole(params):
+    def full_batch_loss(params):
         logits = model.forward(params, model.init_state(), x, Context(mask=w > 0))[0]
         each = np.broadcast_to(w.reshape(w.shape + (1,) * (y.ndim - w.ndim)), y.shape)
         return jnp.average(optax.softmax_cross_entropy_with_integer_labels(logits, y), weights=each)
@@ -90,17 +92,17 @@ def test_rule_10_an_epochs_gradients_add_up_to_the_whole_data_sets(seed):
     scaled = w * 10.0 ** rng.integers(-40, 40)
     run = fit(model, params, x, y, epochs=1, batch_size=batch, weights=scaled, optimizer=SUMMING)
     total = jax.tree.map(lambda a: a * batch / len(x), run.train_state.opt_state[0].trace)
-    close(total, jax.jit(jax.grad(whole))(params), atol=1e-5)
+    close(total, jax.jit(jax.grad(full_batch_loss))(params), atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(4, 8))
 @pytest.mark.slow
-def test_rules_11_and_12_every_route_gives_one_loss(seed):
+def test_training_and_evaluation_give_the_same_weighted_loss(seed):
     rng, model, params, x, y, batch = random_problem(seed)
     model, params = Sequential([ReadsMask(), model]), [{}, params]
     x, y, w = x[1:], y[1:], rng.random(y[1:].shape) * (rng.random(y[1:].shape) > 0.3)
     logits = jax.jit(model.forward)(params, model.init_state(), x, Context(mask=w > 0))[0]
-    right = numpy_figures(np.float64(logits), y, w)["loss"]
+    expected = numpy_figures(np.float64(logits), y, w)["loss"]
     history = fit(
         model,
         params,
@@ -110,36 +112,38 @@ def test_rules_11_and_12_every_route_gives_one_loss(seed):
         batch_size=batch,
         weights=w,
         validation=(x, y, w),
-        optimizer=STILL,
+        optimizer=NO_UPDATE,
     ).history
     tiled = jaxnn.evaluate(model, params, x, y, weights=w, batch_size=int(rng.integers(1, 5)))
     stream = jaxnn.evaluate_batches(model, params, [(x[:2], y[:2], w[:2]), (x[2:], y[2:], w[2:])])
-    close([history["loss"][0], history["val_loss"][0], tiled["loss"], stream["loss"]], [right] * 4)
+    close(
+        [history["loss"][0], history["val_loss"][0], tiled["loss"], stream["loss"]], [expected] * 4
+    )
 
 
 @pytest.mark.parametrize(("rows", "batch", "devices"), [(11, 4, 1), (10, 7, 4), (5, 9, 4)])
 @pytest.mark.breadth
-def test_rule_12_a_users_loss_sees_exact_batches(rows, batch, devices):
-    def company(outputs, _):
-        twins = (outputs[:, None] == outputs[None]).sum(axis=1) - 1
-        return {"loss": 1.0 * twins, "size": jnp.full(len(outputs), 1.0 * len(outputs))}
+def test_a_custom_loss_sees_unpadded_batches(rows, batch, devices):
+    def describe_batch(outputs, _):
+        duplicates = (outputs[:, None] == outputs[None]).sum(axis=1) - 1
+        return {"loss": 1.0 * duplicates, "size": jnp.full(len(outputs), 1.0 * len(outputs))}
 
     x, mesh = np.arange(1.0 * rows), Mesh(np.array(jax.devices("cpu")[:devices]), ("rows",))
     sizes = np.diff([*range(0, rows, batch), rows])
-    right, options = (
+    expected, options = (
         {"loss": 0, "size": np.square(sizes).sum() / rows},
-        {"loss": company, "mesh": mesh},
+        {"loss": describe_batch, "mesh": mesh},
     )
-    close(jaxnn.evaluate(Sequential([]), [], x, batch_size=batch, **options), right)
+    close(jaxnn.evaluate(Sequential([]), [], x, batch_size=batch, **options), expected)
     stream = [(x[i : i + batch], None) for i in range(0, rows, batch)]
-    close(jaxnn.evaluate_batches(Sequential([]), [], stream, **options), right)
+    close(jaxnn.evaluate_batches(Sequential([]), [], stream, **options), expected)
     history = fit(
         Sequential([]), [], x, epochs=1, batch_size=batch, validation=(x, None), **options
     ).history
-    close(history, right | {f"val_{name}": value for name, value in right.items()})
+    close(history, expected | {f"val_{name}": value for name, value in expected.items()})
 
 
-def test_a_step_of_weight_0_still_exists_after_batch_norm(rng):
+def test_a_time_step_of_weight_0_still_feeds_later_steps_after_batch_norm(rng):
     x = rng.normal(size=(64, 4, 1)).astype("f4")
     y, w = (x[:, :2].sum(axis=1) > 0) * np.ones((1, 4), int), np.tile([0, 0, 0, 1], (64, 1))
     x[:, 2] = np.nan

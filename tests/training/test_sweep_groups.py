@@ -1,4 +1,4 @@
-"""Groups and given folds, and what a large sweep shares."""
+"""Tests grouped splits, explicit folds, and the data and code that a sweep's runs share."""
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ def test_no_group_is_on_both_sides_of_a_split(seed):
     assert 45 <= len(held_out) <= 75 and abs(y_held.mean() - y.mean()) < 0.15
 
 
-def test_two_groups_give_one_on_each_side_and_bad_groups_are_refused():
+def test_two_groups_give_one_on_each_side_and_invalid_groups_raise():
     (kept, _), (held_out, _) = jaxnn.split(KEY, np.arange(10), None, groups=[0] * 5 + [1] * 5)
     assert len(kept) == len(held_out) == 5
     for groups, message in [
@@ -46,8 +46,8 @@ def test_each_run_is_scored_on_its_own_fold_of_one_shared_copy(options, monkeypa
     assert np.bincount(runs.fold_of_row).tolist() == [20] * 3
     for fold in range(3):
         rows, result = runs.fold_of_row == fold, runs.run(fold)[1]
-        right = numpy_figures(numpy_logits(result.params, X[rows]), Y[rows])
-        close(result.history["val_loss"][0], right["loss"])
+        expected = numpy_figures(numpy_logits(result.params, X[rows]), Y[rows])
+        close(result.history["val_loss"][0], expected["loss"])
     assert (
         len({id(data.rows.x) for _, chunk in calls for data in (chunk.data, chunk.held_out)}) == 1
     )
@@ -62,7 +62,7 @@ def test_each_run_is_scored_on_its_own_fold_of_one_shared_copy(options, monkeypa
         ({"folds": [0, 1]}, "each of the 60 rows"),
     ],
 )
-def test_folds_that_cannot_work_are_refused(options, message):
+def test_impossible_folds_raise(options, message):
     with pytest.raises(ValueError, match=message):
         jaxnn.sweep(MODEL, X, Y, key=KEY, epochs=1, **options)
 

@@ -1,4 +1,4 @@
-"""Sweeps over folds and models, and what their results give."""
+"""Tests sweeps over folds and models, and the methods of `SweepResult`."""
 
 from functools import partial
 
@@ -30,7 +30,7 @@ def result():
 def test_the_order_of_the_runs_and_the_summary(result, capsys):
     assert result.settings["width"].tolist() == [4] * 8 + [8] * 8
     assert result.failed.tolist() == ([False] * 4 + [True] * 4) * 2
-    assert [own[0]["weight"].shape[1] for own in result.params] == [4] * 8 + [8] * 8
+    assert [params[0]["weight"].shape[1] for params in result.params] == [4] * 8 + [8] * 8
     line = result.summary().splitlines()[3].split()
     assert line[:4] == ["width=8,", "learning_rate=0.5", "4", "0"]
     close(float(line[4]), result.history["loss"][8:12, -1].mean(), rtol=1e-3)
@@ -40,16 +40,16 @@ def test_each_run_trains_on_the_other_folds_and_is_validated_on_its_own(result):
     counts = [np.bincount(Y[result.fold_of_row == fold], minlength=4) for fold in range(2)]
     assert abs(counts[0] - counts[1]).max() <= 1
     for i in (0, 11):
-        (model, run), own = result.run(i), result.fold_of_row == i % 2
+        (model, run), in_fold = result.run(i), result.fold_of_row == i % 2
         assert model == WIDTHS.make_model(result.settings["width"][i])
         close(
             run.history["val_loss"][-1],
-            numpy_figures(numpy_logits(run.params, X[own]), Y[own])["loss"],
+            numpy_figures(numpy_logits(run.params, X[in_fold]), Y[in_fold])["loss"],
         )
     shorter = sweep(WIDTHS, **OPTIONS | {"epochs": 3}).run(11)[1]
     close(
         run.history["loss"][-1],
-        numpy_figures(numpy_logits(shorter.params, X[~own]), Y[~own])["loss"],
+        numpy_figures(numpy_logits(shorter.params, X[~in_fold]), Y[~in_fold])["loss"],
     )
 
 
@@ -57,17 +57,17 @@ def test_each_run_trains_on_the_other_folds_and_is_validated_on_its_own(result):
 def test_an_ensemble_is_the_mean_of_the_runs_that_did_not_fail(result, runs, kind):
     model, params, state = result.ensemble(runs)
     chosen = [i for i in runs or range(16) if not result.failed[i]]
-    right = np.mean([softmax(numpy_logits(result.params[i], X), axis=1) for i in chosen], axis=0)
+    expected = np.mean([softmax(numpy_logits(result.params[i], X), axis=1) for i in chosen], axis=0)
     assert type(model) is kind
-    close(jaxnn.evaluate(model, params, X, Y, state=state), numpy_figures(np.log(right), Y))
+    close(jaxnn.evaluate(model, params, X, Y, state=state), numpy_figures(np.log(expected), Y))
     with pytest.raises(ValueError, match="not failed"):
         result.ensemble([4])
 
 
 @pytest.mark.slow
-def test_all_models_and_folds_stop_resume_and_go_on_together(result, tmp_path):
-    def stop(epoch, figures):
-        same_bits(figures["loss"], result.history["loss"][:, epoch])
+def test_all_models_and_folds_stop_and_resume_together(result, tmp_path):
+    def stop(epoch, metrics):
+        same_bits(metrics["loss"], result.history["loss"][:, epoch])
         if epoch == 1:
             raise jaxnn.StopTraining
 
@@ -78,7 +78,7 @@ def test_all_models_and_folds_stop_resume_and_go_on_together(result, tmp_path):
 
 
 @pytest.mark.slow
-def test_rbg_keys_pair_the_repeats():
+def test_rbg_keys_give_a_repeat_the_same_randomness_under_every_setting():
     options = {"repeats": 2, "batch_size": 16, "grid": {"learning_rate": [0.1, 0.1]}}
     losses = sweep(busy_model(), key=jax.random.key(0, impl="rbg"), epochs=2, **options).history[
         "loss"
@@ -87,7 +87,7 @@ def test_rbg_keys_pair_the_repeats():
     assert (losses[0] != losses[1]).all()
 
 
-def test_a_deep_network_steps_in_smaller_groups(monkeypatch):
+def test_the_number_of_runs_under_one_vmap_accounts_for_depth(monkeypatch):
     asked = []
 
     def group_runs(elements, cpu):
@@ -106,10 +106,10 @@ def test_a_deep_network_steps_in_smaller_groups(monkeypatch):
     ("options", "message"),
     [
         ({"folds": 1}, "at least 2"),
-        ({"folds": 51}, "live rows"),
+        ({"folds": 51}, "rows with nonzero weight"),
         ({"folds": 2, "validation": (X, Y)}, "own fold"),
     ],
 )
-def test_bad_folds_are_refused(options, message):
+def test_invalid_folds_raise(options, message):
     with pytest.raises(ValueError, match=message):
         sweep(WIDTHS, epochs=1, **options)
