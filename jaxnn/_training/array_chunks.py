@@ -1,7 +1,8 @@
 """Cuts a data set of arrays into shuffled batches, and groups the batches into chunks.
 
 A chunk is a series of training steps that the device runs in one compiled call. A report is one
-item of the training history, usually made at the end of an epoch. A row is one example.
+item of the training history, usually made at the end of an epoch. Within a chunk, an interval is a
+series of steps that may end in a report. A row is one example.
 """
 
 import dataclasses
@@ -40,7 +41,7 @@ ShuffleSeed = tuple[Array, Array]  # A run's shuffle key and the number of its f
 class Batching:
     """The sizes that determine how an epoch is cut into batches."""
 
-    num_rows: int  # In the data set.
+    num_rows: int  # The size of the data set.
     size: int  # The batch size.
     padded_size: int  # The batch size after padding to a multiple of the number of devices.
     drop_last: bool

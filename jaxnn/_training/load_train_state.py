@@ -126,7 +126,7 @@ def _abstract_run(model: Layer, optimizer: Optimizer, key_impl: str) -> Run:
 
 @dataclasses.dataclass
 class _TensorReader:
-    """A reader of one stored run's tensors, which shards them by `layout` if that is given."""
+    """A reader of one stored run's tensors. With `layout`, it shards them like the params."""
 
     stored: StoredRun
     layout: ParamSharding | None

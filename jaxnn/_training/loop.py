@@ -61,7 +61,7 @@ def run_chunk(loop: TracedLoop, run: Run, chunk: Chunk) -> tuple[Run, MetricValu
     if chunk.intervals is not None:  # Many steps on a data set of arrays.
         run, history = _run_intervals(loop, run, chunk, chunk.intervals)
     elif chunk.data is not None:  # One batch from a loader.
-        run = _train_step(loop, chunk, 0, run)
+        run = _run_step(loop, chunk, 0, run)
     else:  # One report, for which the host has prepared the validation.
         run, metrics = _report(loop, chunk, run)
         history = {name: value[None] for name, value in metrics.items()}
@@ -76,7 +76,7 @@ def _run_intervals(
     loop: TracedLoop, run: Run, chunk: Chunk, intervals: Intervals
 ) -> tuple[Run, MetricValues | None]:
     """Loops over the chunk's intervals, until they end or the run stops."""
-    train_step = functools.partial(_train_step, loop, chunk)
+    run_step = functools.partial(_run_step, loop, chunk)
     report = functools.partial(_report, loop, chunk)
     report_branches: dict[int, Callable[[Run], tuple[Run, MetricValues]]]
     report_branches = {NO_REPORT: lambda run: (run, _nan_metrics(loop)), REPORT: report}
@@ -89,10 +89,10 @@ def _run_intervals(
         if chunk.short_batch_size:
             stop -= intervals.ends_short[j]
         run = loops.fori_loop_until(
-            train_step, start, stop, run, _has_stopped, unroll=loop.config.unroll
+            run_step, start, stop, run, _has_stopped, unroll=loop.config.unroll
         )
         if chunk.short_batch_size:
-            short_step = functools.partial(train_step, stop, is_short=True)
+            short_step = functools.partial(run_step, stop, is_short=True)
             run = jax.lax.cond(intervals.ends_short[j], short_step, lambda run: run, run)
         if intervals.reports is None:  # The host will send the reports as chunks of their own.
             return run, None
@@ -100,15 +100,13 @@ def _run_intervals(
 
     def run_full_batch_epoch(j: Array, run: Run) -> tuple[Run, MetricValues | None]:
         """Takes one step and reports, without the conditions that would make a GPU wait."""
-        return report(train_step(intervals.first + j, run))
+        return report(run_step(intervals.first + j, run))
 
-    # Each interval is then an epoch of a single step.
+    # Without bounds, each interval is an epoch of a single step.
     is_full_batch = intervals.bounds is None
 
-    def body(
-        j: Array, loop_state: tuple[Run, MetricValues | None]
-    ) -> tuple[Run, MetricValues | None]:
-        run, history = loop_state
+    def body(j: Array, state: tuple[Run, MetricValues | None]) -> tuple[Run, MetricValues | None]:
+        run, history = state
         run, metrics = run_full_batch_epoch(j, run) if is_full_batch else run_interval(j, run)
         return run, jax.tree.map(lambda column, value: column.at[j].set(value), history, metrics)
 
@@ -120,12 +118,12 @@ def _run_intervals(
         0,
         intervals.count,
         (run, history),
-        lambda loop_state: loop_state[0].stopped,
+        lambda state: state[0].stopped,
         unroll=unroll,
     )
 
 
-def _train_step(
+def _run_step(
     loop: TracedLoop, chunk: Chunk, i: int | Array, run: Run, *, is_short: bool = False
 ) -> Run:
     """Takes the chunk's step `i`. A step that is rejected as non-finite stops the run."""

@@ -183,9 +183,10 @@ def evaluation_params(opt_state: PyTree, params: Params) -> Params:
 
 def _fill_like_params(substate: PyTree, params: Params) -> Params:
     """Returns an optimizer's copy of the params, with masked leaves filled in from `params`."""
-    # `optax.flatten` keeps one vector.
+    # `optax.flatten` stores the params as a single vector.
     if getattr(substate, "shape", None) == (total_size(params),):
-        substate = ravel_pytree(_upcast_to_float32(params))[1](substate)
+        _, unravel = ravel_pytree(_upcast_to_float32(params))
+        substate = unravel(substate)
     elif isinstance(substate, jax.Array) and not isinstance(params, jax.Array):
         raise ValueError(
             "this optimizer keeps a flat copy of only some params, so the params to evaluate "

@@ -1,8 +1,18 @@
 """Writes and reads `TrainState.progress`, which lets a later call continue a run exactly.
 
-It is a dict with the position in the data, the best params and any moving average, all taken from
-the `Run` (the pytree that training changes). Users save it in model files, so its keys are part of
-the file format.
+It is a dict of arrays taken from the `Run` (the pytree that training changes). Users save it in
+model files, so its keys are part of the file format. Each key is present only if it is needed:
+
+- `epoch`, `epoch_step`, `row`: the position in the data.
+- `average`, `average_steps`, `state`: the moving average of the params, its number of updates, and
+  its running statistics.
+- `best`, `best_loss`, `waited`: the best params and state, their value of the monitored metric, and
+  the number of validations since then.
+- `judge`: a hash of the metric and data that selected the best params.
+- `batches`, `loader_state`: the number of batches read from a data loader, and its saved state.
+- `weights_seen`, `weight_exponent`: a loader's running sum and count of sample weights, and the
+  power of 2 by which they are divided.
+- `skips`: the number of steps that `optax.MultiSteps` has skipped.
 """
 
 import json

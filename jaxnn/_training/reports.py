@@ -68,6 +68,7 @@ def make_report(
     if optimizers.may_skip(run.learner.train_state.opt_state):
         is_valid &= (run.learner.skipped_steps == 0) | LossSums(run.sums["loss"][0]).weight.any()
 
+    # `best_report` starts below 0 if an earlier call already has a best value to beat.
     is_first = (run.reports == 0) & (run.best_report == 0)
     has_improved = is_first | (value < run.best_value - constants.min_delta)
     is_best = is_valid & is_compared & (has_improved | (monitor.name is None))

@@ -102,7 +102,8 @@ class ArrayValidation(Validation):
                 chunk, validation_data=self.device_rows, weight_exponent=exponent
             )
         tiling, setup, total = self.plan.tiling, self.setup, None
-        if tiling.exact:  # The model needs batches of exactly this size, so pieces hold whole ones.
+        # The model needs batches of an exact size, so a piece must not split a batch.
+        if tiling.exact:
             multiple_of = tiling.rows or self.rows.size
         else:
             multiple_of = int(self.plan.is_sharded_by_compiler)
