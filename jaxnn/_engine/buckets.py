@@ -1,8 +1,9 @@
-"""Spares padded sequences the work on their padding, by sorting rows into buckets of length.
+"""Avoids computing on the padding of sequences, by grouping rows of similar length into buckets.
 
-The host picks a few lengths from the data. `tiles.py` sorts the rows, and takes them from the
-longest to the shortest in tiles, each cut to the least of those lengths that holds it. This is
-only for models whose traits promise that padding never shows, so no result changes.
+A row is one example of a batch. The host picks a few bucket lengths from the data. `tiles.py` then
+sorts the rows from longest to shortest and processes them in tiles (slices of the batch), each
+truncated to the shortest bucket length that holds its rows. Buckets are used only for models whose
+layers declare that padding has no effect on them, so the results do not change.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jaxnn._backend.cpu import costs
 from jaxnn._core import padded, sums
 from jaxnn._core.arrays import is_concrete, is_traced
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyArray, Inputs, PyTree
+from jaxnn._core.types import Array, Inputs, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import cost
@@ -26,13 +27,14 @@ from jaxnn._engine.task import Task
 from jaxnn._engine.tiles import Bucket
 from jaxnn._model.context import Context
 
-TileRows = Callable[[Cost, int], int]  # Of a row's cost at a length, and that length.
+# Maps (the cost per row at some sequence length, that length) to the number of rows per tile.
+TileSizeFn = Callable[[Cost, int], int]
 
 
-def worth_compiling(trace: ModelTrace, rows: Rows, tile_rows: TileRows) -> tuple[Bucket, ...]:
-    """Buckets that save more time than they take to compile.
+def choose_buckets(trace: ModelTrace, rows: Rows, tile_size_fn: TileSizeFn) -> tuple[Bucket, ...]:
+    """Returns the buckets that save more time than they take to compile, longest first.
 
-    In training, rows can only be sorted within a batch, which has the size of the trace.
+    In training, rows can be sorted only within a batch, whose size is `trace.rows`.
     """
     sequences = list(filter(padded.is_padded, padded.leaves(rows.x)))
     if not sequences or is_traced(rows):
@@ -41,90 +43,109 @@ def worth_compiling(trace: ModelTrace, rows: Rows, tile_rows: TileRows) -> tuple
         isinstance(s.lengths, np.ndarray | jax.Array) and is_concrete(s.lengths) for s in sequences
     ):
         return ()
-    times = {sequence.shape[1] for sequence in sequences}
-    if rows.weights is not None and rows.weights.ndim > 1 and {rows.weights.shape[1]} != times:
+    padded_lengths = {sequence.shape[1] for sequence in sequences}
+    weights = rows.weights
+    if weights is not None and weights.ndim > 1 and {weights.shape[1]} != padded_lengths:
         return ()
-    time, training, row = max(times), trace.training, cost.estimate(trace)
-    lengths = np.max([np.asarray(s.lengths) for s in sequences], axis=0).clip(0, time)
-    if not costs.has_much_padding(lengths, time):
+    max_length, training, row_cost = max(padded_lengths), trace.training, cost.estimate(trace)
+    lengths = np.max([np.asarray(s.lengths) for s in sequences], axis=0).clip(0, max_length)
+    if not costs.has_much_padding(lengths, max_length):
         return ()
     if training:
-        lengths = _as_tiled(lengths, trace.rows, tile_rows(row, time))
-    shorter = costs.bucket_lengths(
+        lengths = _simulate_tile_lengths(lengths, trace.rows, tile_size_fn(row_cost, max_length))
+    shorter_lengths = costs.bucket_lengths(
         lengths,
-        time,
-        costs.run_seconds(row.work, training=training) / time,
-        costs.compile_seconds(row.equations, training=training),
+        max_length,
+        costs.run_seconds(row_cost.operations, training=training) / max_length,
+        costs.compile_seconds(row_cost.num_equations, training=training),
         training=training,
     )
-    buckets = [Bucket(time, tile_rows(row, time))]
-    for length in shorter:
-        if short := _at_fewer_steps(trace, length):
-            buckets.append(Bucket(length, tile_rows(cost.estimate(short), length)))
+    buckets = [Bucket(max_length, tile_size_fn(row_cost, max_length))]
+    for length in shorter_lengths:
+        if short_trace := _trace_at_length(trace, length):
+            buckets.append(Bucket(length, tile_size_fn(cost.estimate(short_trace), length)))
     return tuple(buckets) if len(buckets) > 1 else ()
 
 
-def _as_tiled(lengths: np.ndarray, batch: int, tile: int) -> np.ndarray:
-    """For shuffled batches, the length of the longest row in each row's tile."""
-    shuffled = np.random.default_rng(0).permutation(lengths)[: len(lengths) // batch * batch]
-    ordered = -np.sort(-shuffled.reshape(-1, batch), axis=1)
-    return ordered[:, np.arange(batch) // tile * tile].ravel()
+def _simulate_tile_lengths(lengths: np.ndarray, batch_size: int, tile_size: int) -> np.ndarray:
+    """Returns, for each row, the length of the longest row in the same tile.
+
+    This imitates one training epoch: shuffle, split into batches, sort each batch, and tile it.
+    """
+    num_used = len(lengths) // batch_size * batch_size
+    shuffled = np.random.default_rng(0).permutation(lengths)[:num_used]
+    descending = -np.sort(-shuffled.reshape(-1, batch_size), axis=1)
+    tile_starts = np.arange(batch_size) // tile_size * tile_size
+    return descending[:, tile_starts].ravel()
 
 
-def _at_fewer_steps(trace: ModelTrace, time: int) -> ModelTrace | None:
-    """None unless the model takes the shorter inputs, and its outputs then differ only in time."""
+def _trace_at_length(trace: ModelTrace, length: int) -> ModelTrace | None:
+    """Traces the model again on sequences that are truncated to `length` time steps.
 
-    def without_time(outputs: Inputs) -> PyTree:
+    Returns None if the model rejects the shorter inputs, or if its outputs then change in anything
+    but their number of time steps.
+    """
+
+    def shapes_ignoring_length(outputs: Inputs) -> PyTree:
         return jax.tree.flatten(
             padded.map_padded(lambda s: padded.abstract_with_length(s, 1), outputs)
         )
 
-    x = padded.map_padded(lambda s: padded.abstract_with_length(s, min(time, s.shape[1])), trace.x)
+    x = padded.map_padded(
+        lambda s: padded.abstract_with_length(s, min(length, s.shape[1])), trace.x
+    )
     try:
-        short = trace.for_inputs(x)
-    except (TypeError, ValueError):  # Some other array has all the steps, as a mask may.
+        short_trace = trace.retrace(x)
+    except (TypeError, ValueError):  # Another array, such as a mask, still has the full length.
         return None
-    return short if without_time(short.outputs) == without_time(trace.outputs) else None
+    if shapes_ignoring_length(short_trace.outputs) != shapes_ignoring_length(trace.outputs):
+        return None
+    return short_trace
 
 
-def _first_steps(entry: Inputs, time: int) -> Inputs:
-    if (
-        entry is None
-        or padded.strip_lengths(entry).ndim < 2
-        or padded.strip_lengths(entry).shape[1] <= time
-    ):
-        return entry
-    if not padded.is_padded(entry):
-        return entry[:, :time]
-    # Only the stand-in for a row of weight 0 can be longer.
-    return Padded(entry.values[:, :time], jnp.minimum(entry.lengths.astype(jnp.int32), time))
+def _truncate(value: Inputs, length: int) -> Inputs:
+    """Returns the first `length` time steps of an array or a `Padded`, and None for None."""
+    if value is None:
+        return None
+    array = padded.strip_lengths(value)
+    if array.ndim < 2 or array.shape[1] <= length:
+        return value
+    if not padded.is_padded(value):
+        return value[:, :length]
+    # Only the placeholder that replaces a row of weight 0 can be longer than its bucket.
+    return Padded(value.values[:, :length], jnp.minimum(value.lengths.astype(jnp.int32), length))
 
 
-def shortened(x: Inputs, context: Context, time: int | None) -> tuple[Inputs, Context]:
-    """A model's inputs and context, without the steps from `time` on. None keeps them all."""
-    if time is None:
+def truncate_inputs(x: Inputs, context: Context, length: int | None) -> tuple[Inputs, Context]:
+    """Truncates a model's inputs and mask to `length` time steps, unless `length` is None."""
+    if length is None:
         return x, context
-    x = padded.map_padded(lambda sequence: _first_steps(sequence, time), x)
-    return x, dataclasses.replace(context, mask=_first_steps(context.mask, time))
+    x = padded.map_padded(lambda sequence: _truncate(sequence, length), x)
+    return x, dataclasses.replace(context, mask=_truncate(context.mask, length))
 
 
 def for_loss(
-    task: Task, steps: tuple[int, ...], tile: Rows, scores: Inputs, weights: AnyArray
-) -> tuple[Inputs, Inputs, AnyArray]:
-    """The scores of a shortened tile, with targets and weights that fit them.
+    task: Task, full_lengths: tuple[int, ...], tile: Rows, scores: Inputs, weights: Array | None
+) -> tuple[Inputs, Inputs, Array | None]:
+    """Returns `(scores, targets, weights)` of a truncated tile, with matching time axes.
 
-    `steps` are those of each `Padded` among the scores, before any bucket.
+    `scores` are the model's outputs for the tile. `full_lengths` has the size that the time axis
+    of each `Padded` in `scores` would have without truncation.
     """
     if not padded.has_padding(scores):
         return scores, tile.y, weights
-    if task.has_user_loss or task.user_metrics:  # Nothing tells which of their targets have steps.
-        times = iter(steps)
-        whole = padded.map_padded(
-            lambda sequence: batches.pad_time_axis(sequence, next(times)), scores
+    if task.has_user_loss or task.user_metrics:
+        # It is unknown which targets of the user's code have a time axis, so none are truncated.
+        # The scores are padded back to their full length instead.
+        lengths = iter(full_lengths)
+        full_scores = padded.map_padded(
+            lambda sequence: batches.pad_time_axis(sequence, next(lengths)), scores
         )
-        return whole, tile.y, weights
-    time = scores.shape[1]
-    if padded.is_padded(tile.y):  # A label for a step that the outputs lack stays a bad label.
-        is_cut_off = sums.nonzero_mask(sums.mask_weights(tile.y.real_steps, weights))[:, time:]
+        return full_scores, tile.y, weights
+    length = scores.shape[1]
+    if padded.is_padded(tile.y):
+        # A label past the end of the outputs is invalid. Truncation must not hide it, so its row
+        # becomes NaN.
+        is_cut_off = sums.nonzero_mask(sums.mask_weights(tile.y.real_steps, weights))[:, length:]
         scores = padded.nan_rows(scores, is_cut_off.any(axis=tuple(range(1, is_cut_off.ndim))))
-    return scores, _first_steps(tile.y, time), _first_steps(weights, time)
+    return scores, _truncate(tile.y, length), _truncate(weights, length)

@@ -1,4 +1,7 @@
-"""What a model costs, as its jaxpr shows: the memory and the work of a row, and the FLOPs."""
+"""Estimates a model's memory use and FLOPs from its jaxpr.
+
+The planner uses these estimates to decide how many rows (examples of a batch) to process at once.
+"""
 
 import dataclasses
 import functools
@@ -16,7 +19,7 @@ from jaxnn._core.arrays import is_float, total_bytes, upcast
 from jaxnn._core.jaxprs import AnyJaxpr, Equation, Mark
 from jaxnn._core.plain_mode import plain
 from jaxnn._core.tracing import Computation
-from jaxnn._core.types import AnyArray, Array
+from jaxnn._core.types import Array
 from jaxnn._engine.dense_stack import dense_widths
 from jaxnn._engine.model_trace import ModelTrace
 from jaxnn._engine.target import Target
@@ -25,129 +28,164 @@ from jaxnn._model.structure import frozen_leaves
 
 @dataclasses.dataclass
 class Cost:
-    """Sizes are those of one row. A convolution counts as a matmul."""
+    """The cost of a forward pass, per row unless noted. A convolution counts as a matmul.
 
-    widest: int  # The elements in the largest array.
-    total: int  # The elements in the inputs and in the results of all matmuls.
-    samples: bool  # Whether the model draws random numbers.
-    positions: int = 1  # How many vectors a row gives the largest matmul: its steps or pixels.
-    convolves: bool = False  # Whether that matmul is a convolution.
-    recurs: bool = False  # Whether a loop takes the time steps one after the other.
-    work: int = 0  # Floating-point operations, with some for each element that is written.
-    equations: int = 0  # The length of the jaxpr.
-    # The bytes that a gradient keeps, but for attention's scores, which are fused or go in blocks.
-    kept_bytes: int = 0  # In the results of all matmuls.
-    kept_in_blocks: int = 0  # In those that lie within a `Repeat`.
-    widest_kept: int = 1  # In the largest.
-    # For all the rows, the largest result of a matmul in code that has no traits.
+    Residuals are the matmul results that the backward pass needs. They exclude attention scores,
+    which are fused or computed in blocks.
+
+    Attributes:
+        max_elements: Number of elements in the largest array.
+        total: Number of elements in the inputs and in all matmul results together.
+        samples: Whether the model uses random numbers.
+        positions: Number of vectors (time steps or pixels) that enter the largest matmul.
+        is_convolution: Whether the largest matmul is a convolution.
+        is_recurrent: Whether a loop processes the time steps one after another.
+        operations: Floating-point operations, plus a fixed charge for each element written.
+        num_equations: Number of equations in the jaxpr, which does not depend on the rows.
+        residual_bytes: Size of all residuals.
+        repeat_residual_bytes: Size of the residuals inside `Repeat` layers.
+        max_residual_bytes: Size of the largest residual.
+        largest_undeclared_bytes: Size, for the full batch, of the largest matmul result in code
+            that declares no `Traits`.
+        repeats: For each `Repeat` layer, its number of blocks and the number of elements in a
+            block's input for the full batch.
+    """
+
+    max_elements: int
+    total: int
+    samples: bool
+    positions: int = 1
+    is_convolution: bool = False
+    is_recurrent: bool = False
+    operations: int = 0
+    num_equations: int = 0
+    residual_bytes: int = 0
+    repeat_residual_bytes: int = 0
+    max_residual_bytes: int = 1
     largest_undeclared_bytes: int = 0
-    repeats: tuple[tuple[int, int], ...] = ()  # Each `Repeat`'s blocks, and their input's elements.
+    repeats: tuple[tuple[int, int], ...] = ()
 
 
 def estimate(trace: ModelTrace) -> Cost:
-    cost = _of_jaxpr(trace.traced.computation, len(jax.tree.leaves(trace.x)), max(1, trace.rows))
+    """Estimates the cost of the traced model's forward pass."""
+    num_inputs = len(jax.tree.leaves(trace.x))
+    cost = _estimate_from_jaxpr(trace.traced.computation, num_inputs, max(1, trace.rows))
     if widths := dense_widths(trace.model, trace.x):
-        return dataclasses.replace(cost, widest=max(widths), total=sum(widths))
+        return dataclasses.replace(cost, max_elements=max(widths), total=sum(widths))
     return cost
 
 
 @functools.lru_cache(maxsize=128)
-def _of_jaxpr(computation: Computation, inputs: int, rows: int) -> Cost:
-    """The first `inputs` arguments of the jaxpr have the rows."""
-    jaxpr, on_rows = computation.jaxpr, _equations_on_rows(computation.jaxpr, inputs)
-    sizes = [math.prod(variable.aval.shape[1:]) for variable in jaxpr.invars[:inputs]]
-    cost = Cost(max(1, *sizes), sum(sizes), jaxprs.uses_randomness(jaxpr))
-    matmuls = [(0, 1, False)]
+def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: int) -> Cost:
+    """Estimates the cost of a jaxpr whose first `num_inputs` arguments are the batch."""
+    jaxpr = computation.jaxpr
+    input_dependent_ids = _find_input_dependent_equations(jaxpr, num_inputs)
+    input_sizes = [math.prod(variable.aval.shape[1:]) for variable in jaxpr.invars[:num_inputs]]
+    cost = Cost(max(1, *input_sizes), sum(input_sizes), jaxprs.uses_randomness(jaxpr))
+    matmuls = [(0, 1, False)]  # (elements in the result, positions, is a convolution)
 
-    def add(equation: Equation, times: int, in_block: bool) -> None:
-        name, terms = equation.primitive.name, jaxprs.contraction_size(equation)
-        for array in (variable.aval for variable in equation.outvars):
-            size = array.size // rows
-            cost.widest = max(cost.widest, size)
-            if name not in jaxprs.MOVES:
-                cost.work += times * size * (2 * terms + costs.FLOPS_PER_ELEMENT)
-            if terms:
-                cost.total += times * array.size // rows
-                positions = math.prod(array.shape[:-1]) // rows
-                matmuls.append((times * size, positions, name.startswith("conv")))
+    def add_equation(equation: Equation, num_runs: int, in_repeat: bool) -> None:
+        name, contraction_size = equation.primitive.name, jaxprs.contraction_size(equation)
+        for result in (variable.aval for variable in equation.outvars):
+            size = result.size // num_rows
+            cost.max_elements = max(cost.max_elements, size)
+            if name not in jaxprs.MOVES:  # Reshapes and the like compute nothing.
+                per_element = 2 * contraction_size + costs.FLOPS_PER_ELEMENT
+                cost.operations += num_runs * size * per_element
+            if contraction_size:
+                cost.total += num_runs * result.size // num_rows
+                positions = math.prod(result.shape[:-1]) // num_rows
+                matmuls.append((num_runs * size, positions, name.startswith("conv")))
         if repetition.is_matmul(equation.primitive, **equation.params):
-            kept = -(-total_bytes(equation.outvars[0].aval) // rows)
-            cost.kept_bytes += times * kept
-            cost.kept_in_blocks += times * kept * in_block
-            cost.widest_kept = max(cost.widest_kept, kept)
+            num_bytes = -(-total_bytes(equation.outvars[0].aval) // num_rows)  # Rounded up.
+            cost.residual_bytes += num_runs * num_bytes
+            if in_repeat:
+                cost.repeat_residual_bytes += num_runs * num_bytes
+            cost.max_residual_bytes = max(cost.max_residual_bytes, num_bytes)
 
-    def walk(jaxpr: AnyJaxpr, times: int, in_block: bool, is_declared: bool) -> None:
+    def walk(jaxpr: AnyJaxpr, num_runs: int, in_repeat: bool, is_declared: bool) -> None:
+        """Adds a jaxpr that runs `num_runs` times. `is_declared` is true in layers with traits."""
         for equation in jaxprs.open_jaxpr(jaxpr).eqns:
-            is_repeat, length = _is_repeat(equation), equation.params.get("length", 1)
+            is_repeat, scan_length = _is_repeat(equation), equation.params.get("length", 1)
             if not jaxprs.is_call(equation):
-                cost.equations += 1
-                cost.recurs |= _is_recurrence(equation, rows)
-                if id(equation) in on_rows:
-                    add(equation, times, in_block)
+                cost.num_equations += 1
+                cost.is_recurrent |= _is_recurrence(equation, num_rows)
+                if id(equation) in input_dependent_ids:
+                    add_equation(equation, num_runs, in_repeat)
             if is_repeat:
-                carried = equation.outvars[: jaxprs.num_carry(equation)]
-                cost.repeats += ((length, sum(variable.aval.size for variable in carried)),)
+                carry = equation.outvars[: jaxprs.num_carry(equation)]
+                cost.repeats += ((scan_length, sum(variable.aval.size for variable in carry)),)
             if jaxprs.contraction_size(equation) and not is_declared:
                 size = total_bytes(equation.outvars[0].aval)
                 cost.largest_undeclared_bytes = max(cost.largest_undeclared_bytes, size)
             has_traits = equation.params.get("name") == proof.DECLARED
             for inner in jaxprs.sub_jaxprs(equation):
-                walk(inner, times * length, in_block or is_repeat, is_declared or has_traits)
+                walk(
+                    inner, num_runs * scan_length, in_repeat or is_repeat, is_declared or has_traits
+                )
 
-    walk(jaxpr, 1, False, False)
-    _, positions, cost.convolves = max(matmuls)
-    cost.positions, cost.total = max(1, positions), max(cost.widest, cost.total)
+    walk(jaxpr, num_runs=1, in_repeat=False, is_declared=False)
+    _, positions, cost.is_convolution = max(matmuls)
+    cost.positions, cost.total = max(1, positions), max(cost.max_elements, cost.total)
     return cost
 
 
-def _equations_on_rows(jaxpr: AnyJaxpr, inputs: int) -> set[int]:
-    """The ids of the equations that work on the rows, and not on the params alone."""
-    reached = set[int]()
+def _find_input_dependent_equations(jaxpr: AnyJaxpr, num_inputs: int) -> set[int]:
+    """Returns the `id` of each equation that depends on the batch, and not only on the params."""
+    ids = set[int]()
 
     def rule(_name: str, marks: list[Mark], equation: Equation) -> Mark:
         if any(marks):
-            reached.add(id(equation))
+            ids.add(id(equation))
         return jaxprs.first_mark(marks)
 
-    jaxprs.propagate(jaxpr, ["x" if i < inputs else None for i in range(len(jaxpr.invars))], rule)
-    return reached
+    # `propagate` passes a label (a "mark") from the arguments to every value computed from them.
+    input_marks = ["x" if i < num_inputs else None for i in range(len(jaxpr.invars))]
+    jaxprs.propagate(jaxpr, input_marks, rule)
+    return ids
 
 
 def _is_repeat(equation: Equation) -> bool:
+    """Returns whether the equation is the scan over the blocks of a `Repeat` layer."""
     is_scan = equation.primitive.name == "scan"
     return is_scan and str(equation.source_info.name_stack).endswith(repetition.SCOPE)
 
 
-def _is_recurrence(equation: Equation, rows: int) -> bool:
-    """Whether it is a loop over time steps, each with a matmul of one vector for each row."""
+def _is_recurrence(equation: Equation, num_rows: int) -> bool:
+    """Returns whether the equation scans over time steps, with a matmul of one vector per row."""
     if equation.primitive.name != "scan":
         return False
     body = equation.params["jaxpr"]
-    reads_steps = any(
-        outer.aval.ndim > inner.aval.ndim and inner.aval.shape[:1] == (rows,)
+    scans_over_time = any(
+        outer.aval.ndim > inner.aval.ndim and inner.aval.shape[:1] == (num_rows,)
         for outer, inner in zip(equation.invars, jaxprs.open_jaxpr(body).invars, strict=True)
     )
-    results = (e.outvars[0].aval for e, _ in jaxprs.equations(body) if jaxprs.contraction_size(e))
-    return reads_steps and any(result.shape[:-1] == (rows,) for result in results)
+    matmul_results = (
+        inner.outvars[0].aval
+        for inner, _ in jaxprs.equations(body)
+        if jaxprs.contraction_size(inner)
+    )
+    return scans_over_time and any(result.shape[:-1] == (num_rows,) for result in matmul_results)
 
 
-def flops(trace: ModelTrace) -> int:
-    """Of the matmuls in a pass, and in training also in its gradient by the trained params."""
-    jaxpr = _with_gradient(trace) if trace.training else trace.jaxpr
-    return sum(times * jaxprs.flops(equation) for equation, times in jaxprs.equations(jaxpr))
+def count_flops(trace: ModelTrace) -> int:
+    """Counts the matmul FLOPs of the forward pass, plus those of the backward pass in training."""
+    jaxpr = _make_gradient_jaxpr(trace) if trace.training else trace.jaxpr
+    return sum(num_runs * jaxprs.flops(equation) for equation, num_runs in jaxprs.equations(jaxpr))
 
 
-def _with_gradient(trace: ModelTrace) -> AnyJaxpr:
-    first, params = len(jax.tree.leaves(trace.x)), trace.variables.params
+def _make_gradient_jaxpr(trace: ModelTrace) -> AnyJaxpr:
+    """Returns the jaxpr of the summed outputs' gradient with respect to the trainable params."""
+    num_inputs, params = len(jax.tree.leaves(trace.x)), trace.variables.params
     frozen = frozen_leaves(trace.model, params)
-    trained = tuple(first + i for i in range(len(jax.tree.leaves(params))) if i not in frozen)
+    argnums = tuple(num_inputs + i for i in range(len(jax.tree.leaves(params))) if i not in frozen)
 
-    def total(*arrays: AnyArray) -> Array:
+    def sum_outputs(*arrays: Array) -> Array:
         outputs = core.jaxpr_as_fun(trace.jaxpr)(*arrays)
         return sum((upcast(y).sum() for y in outputs if is_float(y)), jax.numpy.zeros(()))
 
     with plain():
-        function = jax.grad(total, trained) if trained else total
+        function = jax.grad(sum_outputs, argnums) if argnums else sum_outputs
         return jax.make_jaxpr(function)(*jax.tree.leaves((trace.x, trace.variables)))
 
 
@@ -155,33 +193,41 @@ class MemoryBudget(NamedTuple):
     """An estimate of how many rows fit in an accelerator's memory."""
 
     trace: ModelTrace
-    spare: int  # One device's bytes beside the params, their gradient and two moments.
-    shards: int  # How many devices the rows are sharded over.
+    free_bytes: int  # Per device, after the params, their gradient and two optimizer moments.
+    num_shards: int  # Number of devices that the rows are sharded over.
 
     @classmethod
     def of(cls, trace: ModelTrace, target: Target) -> "MemoryBudget":
+        """Returns the budget for running the traced model on the target's devices."""
         params = trace.variables.params
         frozen, leaves = frozen_leaves(trace.model, params), jax.tree.leaves(params)
-        trained = [leaf for i, leaf in enumerate(leaves) if trace.training and i not in frozen]
-        taken = total_bytes(params) + 3 * total_bytes(trained)
+        trainable = [leaf for i, leaf in enumerate(leaves) if trace.training and i not in frozen]
+        used_bytes = total_bytes(params) + 3 * total_bytes(trainable)
         mesh = target.mesh or (target.layout.mesh if target.layout else None)
-        taken //= mesh.size if mesh and target.layout else 1
+        if mesh and target.layout:  # The params are sharded.
+            used_bytes //= mesh.size
         memory = target.device and devices.memory_bytes(target.device)
-        shards = mesh.devices.shape[0] if mesh else 1
-        return cls(trace, gpu_rules.spare_bytes(memory, taken), shards)
+        num_shards = mesh.devices.shape[0] if mesh else 1
+        return cls(trace, gpu_rules.spare_bytes(memory, used_bytes), num_shards)
 
-    def scored_rows(self) -> int:
-        """On one device, with no gradient."""
-        return gpu_rules.scoring_rows(self.spare, estimate(self.trace).widest_kept)
+    def max_inference_rows(self) -> int:
+        """Returns how many rows fit on one device when no gradient is computed."""
+        return gpu_rules.scoring_rows(self.free_bytes, estimate(self.trace).max_residual_bytes)
 
     def trained_rows(
-        self, keep: gpu_rules.RematPolicy = "all", head_rows: int | None = None
+        self, remat_policy: gpu_rules.RematPolicy = "all", head_rows: int | None = None
     ) -> int:
-        """On all the devices. With `head_rows`, the last layer takes so many rows at a time."""
-        row, rows = estimate(self.trace), self.trace.rows
-        outside = max(1, row.kept_bytes) - row.kept_in_blocks
+        """Returns how many rows of a training batch fit on all the devices together.
+
+        Args:
+            remat_policy: Which values the blocks of a `Repeat` save for the backward pass.
+            head_rows: If given, the last layer processes only this many rows at a time.
+        """
+        row_cost, num_rows = estimate(self.trace), self.trace.rows
+        outside_repeats = max(1, row_cost.residual_bytes) - row_cost.repeat_residual_bytes
         if head_rows is not None:
-            outside -= min(outside, row.widest_kept) * (rows - head_rows) // rows
-        needed = gpu_rules.residual_bytes(outside, "all")
-        needed += gpu_rules.residual_bytes(row.kept_in_blocks, keep)
-        return self.shards * max(0, self.spare) // max(1, needed)
+            head_bytes = min(outside_repeats, row_cost.max_residual_bytes)
+            outside_repeats -= head_bytes * (num_rows - head_rows) // num_rows
+        bytes_per_row = gpu_rules.residual_bytes(outside_repeats, "all")
+        bytes_per_row += gpu_rules.residual_bytes(row_cost.repeat_residual_bytes, remat_policy)
+        return self.num_shards * max(0, self.free_bytes) // max(1, bytes_per_row)

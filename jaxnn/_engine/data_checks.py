@@ -1,6 +1,8 @@
-"""Checks that data, model and loss fit each other, before anything is computed.
+"""Checks that the data, the model and the loss fit together, and raises a clear error if not.
 
-Each takes the model's trace for these rows, or for a batch of them.
+The checks take a `Task` (a model with its loss and metrics), the data as `Rows`, and a
+`ModelTrace` of the model on that data or on one batch of it. "Scores" are the model's outputs
+before any final activation.
 """
 
 import functools
@@ -31,8 +33,9 @@ from jaxnn._model.layer import Layer
 from jaxnn.losses import _means as means
 from jaxnn.losses import _user_losses as user_losses
 
-# A user's loss is never searched for a softmax, since a guess would refuse valid losses.
-_OPTAX_LOSSES_OF_LOGITS = (
+# Losses that are known to take logits. Other losses are never searched for a softmax, because a
+# wrong guess would reject a valid loss.
+_OPTAX_LOGIT_LOSSES = (
     optax.losses.softmax_cross_entropy,
     optax.losses.softmax_cross_entropy_with_integer_labels,
     optax.losses.safe_softmax_cross_entropy,
@@ -43,25 +46,27 @@ _OPTAX_LOSSES_OF_LOGITS = (
 
 
 def check_shapes(task: Task, trace: ModelTrace, rows: Rows) -> None:
+    """Runs every check that needs only the shapes and dtypes of the data."""
     _check_shapes(task, trace, rows=rows.without_padding_rows())
 
 
 @memoize_by_shape
 def _check_shapes(task: Task, trace: ModelTrace, *, rows: Rows) -> None:
     scores = trace.outputs_for(rows.x)
-    for kind in task.kinds:
-        kind.check(scores, rows.y, rows.weights)
+    for spec in task.expected_inputs:
+        spec.check(scores, rows.y, rows.weights)
     if trace.extras or task.has_user_loss or rows.term_weights:
-        _check_names(task, trace, rows)
+        _check_loss_terms(task, trace, rows)
     if task.user_metrics:
+        # Statistics that are summed over the rows have the same shape for any number of rows.
         arguments = scores, rows.y, rows.weights, rows.term_weights
-        two, three = (
+        two_rows, three_rows = (
             tracing.trace(task.metric_sums, *abstract_with_rows(arguments, n)) for n in (2, 3)
         )
         for metric in task.user_metrics:
-            if two.outputs[metric.name] != three.outputs[metric.name]:
+            if two_rows.outputs[metric.name] != three_rows.outputs[metric.name]:
                 raise ValueError(f"the statistics of {metric.name!r} must be summed over the rows.")
-    if name := _applied_twice(task, trace):
+    if name := _find_double_activation(task, trace):
         raise ValueError(
             f"the model ends in a {name}, but the loss takes logits, so the {name} would be "
             "applied twice. Have the model return logits, end a Sequential with "
@@ -70,111 +75,129 @@ def _check_shapes(task: Task, trace: ModelTrace, *, rows: Rows) -> None:
         )
 
 
-def _check_names(task: Task, trace: ModelTrace, rows: Rows) -> None:
+def _check_loss_terms(task: Task, trace: ModelTrace, rows: Rows) -> None:
+    """Checks the loss's named terms and the model's side outputs (added losses and logs)."""
     scores = trace.outputs
-    y = (
-        abstract_like(rows.y)
-        if rows.is_ragged
-        else abstract_with_rows(rows.y, jax.tree.leaves(scores)[0].shape[0])
-    )
-    extras.check(trace.extras, jax.tree.leaves(scores)[0].shape[0])
+    num_rows = jax.tree.leaves(scores)[0].shape[0]
+    y = abstract_like(rows.y) if rows.is_ragged else abstract_with_rows(rows.y, num_rows)
+    extras.check(trace.extras, num_rows)
     terms = tracing.trace(task.loss_terms, scores, y).outputs
     if rows.term_weights:
-        task.factors(scores, y, rows.term_weights)
+        task.factors(scores, y, rows.term_weights)  # Raises if the weights do not fit the terms.
     else:
         means.require_objective(terms)
     for name in (*trace.extras.losses, *trace.extras.logs):
         if name in terms or name in task.names:
-            raise ValueError(f"the side output {name!r} has a term's or metric's name. Rename it.")
+            raise ValueError(
+                f"the side output {name!r} has the same name as a loss term or a metric. Rename it."
+            )
 
 
-def _applied_twice(task: Task, trace: ModelTrace) -> str | None:
-    """The softmax or sigmoid that both the model and the loss would apply."""
-    if kind := means.input_spec_of(
-        task.loss
-    ):  # `make_task` has dealt with a named final activation.
-        takes_logits = kind.outputs == "logits" and not task.final_activation
+def _find_double_activation(task: Task, trace: ModelTrace) -> str | None:
+    """Returns "softmax" or "sigmoid" if both the model and the loss apply it, and else None."""
+    if spec := means.input_spec_of(task.loss):
+        # For a built-in loss, `make_task` has already checked a final `Activation` layer.
+        takes_logits = spec.outputs == "logits" and not task.final_activation
     else:
         function = task.loss.func if isinstance(task.loss, functools.partial) else task.loss
-        takes_logits = any(function is known for known in _OPTAX_LOSSES_OF_LOGITS)
+        takes_logits = any(function is known for known in _OPTAX_LOGIT_LOSSES)
     if not takes_logits or isinstance(trace.outputs, dict):
         return None
-    last = task.final_activation or final_activation.find_in_trace(trace)
-    return last if last in ("softmax", "sigmoid") else None
+    activation = task.final_activation or final_activation.find_in_trace(trace)
+    return activation if activation in ("softmax", "sigmoid") else None
 
 
 def check_inputs(model: Layer, variables: Variables, rows: Rows) -> None:
-    """A step of weight 0 still exists, so only whole rows of weight 0 may hold anything."""
-    live = None if rows.is_ragged else rows.weights
-    if live is not None and live.ndim > 1:
-        live = masked_rows.any_time_step(live != 0)
-    apply.check_inputs(model, variables.params, variables.state, rows.x, live)
+    """Raises for invalid input values, such as token ids that are out of range.
+
+    Rows whose weights are all 0 are not checked. A single time step of weight 0 is checked, because
+    the model still reads it.
+    """
+    row_mask = None if rows.is_ragged else rows.weights
+    if row_mask is not None and row_mask.ndim > 1:
+        row_mask = masked_rows.any_time_step(row_mask != 0)
+    apply.check_inputs(model, variables.params, variables.state, rows.x, row_mask)
 
 
 def check_values(task: Task, trace: ModelTrace, variables: Variables, rows: Rows) -> None:
-    """Raises for the first bad input or label that can be read, naming its row."""
+    """Raises for the first invalid input or label, naming its row. Tracers are not checked."""
     check_inputs(task.body, variables, rows)
     scores = trace.outputs_for(rows.x)
-    for kind in task.kinds:
-        kind.check(scores, rows.y, rows.weights)
-    has_two_lengths = task.has_user_loss and padded.is_padded(scores) and padded.is_padded(rows.y)
-    if has_two_lengths and _loss_steps(task, scores=scores, y=rows.y):
+    for spec in task.expected_inputs:
+        spec.check(scores, rows.y, rows.weights)
+    both_padded = padded.is_padded(scores) and padded.is_padded(rows.y)
+    if (
+        task.has_user_loss
+        and both_padded
+        and _find_loss_time_sources(task, scores=scores, y=rows.y)
+    ):
         input_specs.check_label_lengths(scores, rows.y, rows.weights)
 
 
 @memoize_by_shape
-def _loss_steps(task: Task, *, scores: Inputs, y: Inputs) -> list[int] | None:
-    """None unless the user's loss gets plain arrays in the place of a `Padded`."""
-    steps = user_losses.steps_of_terms(task.loss, scores, y)
-    return None if steps is None else steps.get("loss", [])
+def _find_loss_time_sources(task: Task, *, scores: Inputs, y: Inputs) -> list[int] | None:
+    """Returns the indices of the leaves of `(scores, y)` that give the user's loss its time axis.
+
+    The list is empty if the loss's values have no time axis. Returns None unless the loss is
+    independent across time steps, and so is called with a plain array in place of each `Padded`.
+    """
+    steps_by_term = user_losses.steps_of_terms(task.loss, scores, y)
+    return None if steps_by_term is None else steps_by_term.get("loss", [])
 
 
 def show_labels_to_user_loss(task: Task, trace: ModelTrace, rows: Rows) -> None:
-    """Traces the user's loss with the labels in sight, so that a built-in one in it can raise."""
+    """Traces the user's loss with concrete labels, so that invalid labels raise an error.
+
+    A built-in loss that is called inside the user's loss usually sees only tracers, and can then
+    report an invalid label only as NaN. With concrete labels it raises and names the row.
+    """
     if not task.has_user_loss or rows.y is None or not all(map(is_concrete, rows.arrays)):
         return
     outputs = trace.outputs_for(rows.x)
     if padded.has_padding(outputs) and not padded.has_padding(rows.y):
-        return  # Which labels are padding is not known yet.
+        return  # It is not yet known which labels are padding.
     if Rows(outputs, rows.y, rows.weights).is_ragged:
         return
-    is_stepwise = _loss_steps(task, scores=outputs, y=rows.y) is not None
-    step = max(1, tuning.PIECE_ELEMENTS * rows.size // max(1, total_size(outputs)))
-    for start in range(0, rows.size, step):
-        piece = rows._replace(x=None).cut(start, start + step).map(np.asarray)
-        live = np.ones(piece.size, bool) if piece.weights is None else piece.weights != 0
-        live = piece.live_in_all_terms() if piece.term_weights else live
-        y = _live_labels(piece.y, live, is_stepwise)
+    takes_arrays = _find_loss_time_sources(task, scores=outputs, y=rows.y) is not None
+    piece_size = max(1, tuning.PIECE_ELEMENTS * rows.size // max(1, total_size(outputs)))
+    for start in range(0, rows.size, piece_size):
+        piece = rows._replace(x=None).cut(start, start + piece_size).map(np.asarray)
+        has_weight = np.ones(piece.size, bool) if piece.weights is None else piece.weights != 0
+        if piece.term_weights:
+            has_weight = piece.live_in_all_terms()
+        y = _replace_masked_labels(piece.y, has_weight, takes_arrays)
 
-        def run(outputs: Inputs, y: Inputs = y) -> None:
+        def call_loss(outputs: Inputs, y: Inputs = y) -> None:
             with jax.ensure_compile_time_eval():
                 user_losses.call_checked(task.loss, outputs, y)
 
-        like = abstract_with_rows(
-            padded.strip_lengths(outputs) if is_stepwise else outputs, piece.size
+        abstract_outputs = abstract_with_rows(
+            padded.strip_lengths(outputs) if takes_arrays else outputs, piece.size
         )
         if y is not None:
             with error_prefix(f"counting from row {start}"):
-                jax.eval_shape(run, like)
+                jax.eval_shape(call_loss, abstract_outputs)
 
 
-def _live_labels(y: Inputs, live: np.ndarray, as_arrays: bool) -> Inputs:
-    """`y` with a live label in the place of each other one. None: there is no live one."""
+def _replace_masked_labels(y: Inputs, has_weight: np.ndarray, as_arrays: bool) -> Inputs:
+    """Replaces each label that is padding or has weight 0 by the first label with nonzero weight.
 
-    def one(entry: Inputs) -> Inputs:
-        array, keep = padded.strip_lengths(entry), live
-        if padded.is_padded(entry):
-            keep = sums.mask_weights(entry.real_steps, masked_rows.row_mask_for(array, live))
+    Returns None if some array in `y` has no label with nonzero weight. With `as_arrays`, each
+    `Padded` is returned as a plain array.
+    """
+
+    def replace(labels: Inputs) -> Inputs:
+        array, keep = padded.strip_lengths(labels), has_weight
+        if padded.is_padded(labels):
+            keep = sums.mask_weights(labels.real_steps, masked_rows.row_mask_for(array, has_weight))
         keep = masked_rows.row_mask_for(array, keep)
         if not keep.any():
             return None
         array = np.where(append_axes(keep, array.ndim), array, array[keep][0])
         array = jax.device_put(to_jax_dtype(array))
-        return (
-            padded.Padded(array, entry.lengths)
-            if padded.is_padded(entry) and not as_arrays
-            else array
-        )
+        if padded.is_padded(labels) and not as_arrays:
+            return padded.Padded(array, labels.lengths)
+        return array
 
-    labels = jax.tree.map(one, y, is_leaf=padded.is_padded)
-    return labels if len(padded.leaves(labels)) == len(padded.leaves(y)) else None
+    replaced = jax.tree.map(replace, y, is_leaf=padded.is_padded)
+    return replaced if len(padded.leaves(replaced)) == len(padded.leaves(y)) else None

@@ -1,4 +1,9 @@
-"""Finds a softmax or sigmoid at the end of a model's own code, which a loss might apply again."""
+"""Detects from a jaxpr that a model ends in a softmax or a sigmoid.
+
+A loss that takes logits would silently apply such an activation a second time. To detect it, each
+value in the jaxpr gets a "mark": a string that says what the value is known to be, such as "exp"
+or "softmax". `jaxprs.propagate` computes the marks from the inputs to the outputs.
+"""
 
 import functools
 
@@ -10,62 +15,71 @@ from jaxnn._core.jaxprs import AnyJaxpr, Equation, Mark
 from jaxnn._core.tracing import Computation
 from jaxnn._engine.model_trace import ModelTrace
 
-_PROBABILITIES = ("softmax", "sigmoid")
-# These leave a probability one: selecting, clipping, and the steps of a mean.
-_KEEPING = jaxprs.MOVES | {
+_PROBABILITY_MARKS = ("softmax", "sigmoid")
+# Primitives whose result still counts as a probability: reshaping, selecting, clipping, and the
+# sums that make up a mean.
+_PROBABILITY_PRESERVING = jaxprs.MOVES | {
     *("select_n", "clamp", "max", "min", "concatenate", "stack", "gather", "add"),
     *("reduce_sum", "reduce_max", "reduce_min"),
 }
-_FORMULAS = {
+# Maps (primitive, *marks of its operands) to the mark of its result. "value" marks any other float.
+_PATTERNS = {
     ("exp", "log_softmax"): "softmax",
-    ("reduce_sum", "exp"): "total",
-    ("div", "exp", "total"): "softmax",
-    ("add", "exp"): "one_plus",
-    ("div", "one_plus"): "sigmoid",
-    ("log", "total"): "log_total",
-    ("abs", "total"): "total",
-    ("add", "log_total", "value"): "log_total",
-    ("sub", "value", "log_total"): "log_softmax",
+    ("reduce_sum", "exp"): "sum_exp",
+    ("div", "exp", "sum_exp"): "softmax",
+    ("add", "exp"): "one_plus_exp",
+    ("div", "one_plus_exp"): "sigmoid",
+    ("log", "sum_exp"): "logsumexp",
+    ("abs", "sum_exp"): "sum_exp",
+    ("add", "logsumexp", "value"): "logsumexp",
+    ("sub", "value", "logsumexp"): "log_softmax",
 }
 
 
-def _enlarges(equation: Equation) -> bool:
-    """Whether a product or a quotient has a constant that can take a probability out of [0, 1]."""
+def _may_leave_unit_interval(equation: Equation) -> bool:
+    """Returns whether a `mul` or `div` has a constant that can move a value out of [0, 1]."""
     constants = (v.val for v in equation.invars if isinstance(v, core.Literal))
-    is_product = equation.primitive.name == "mul"
-    return any(not 0 <= c <= 1 if is_product else not c >= 1 for c in constants)
+    if equation.primitive.name == "mul":
+        return not all(0 <= constant <= 1 for constant in constants)
+    return not all(constant >= 1 for constant in constants)
 
 
-def _mark(name: str, marks: list[Mark], equation: Equation) -> Mark:
-    marks = {"select_n": marks[1:], "gather": marks[:1]}.get(name, marks)  # Without what picks.
-    inputs = [mark for mark in marks if mark]
-    if not inputs:
+def _mark_result(primitive: str, marks: list[Mark], equation: Equation) -> Mark:
+    """Returns the mark of an equation's result, given the marks of its operands."""
+    if primitive == "select_n":
+        marks = marks[1:]  # Ignore the predicate.
+    elif primitive == "gather":
+        marks = marks[:1]  # Ignore the indices.
+    operands = [mark for mark in marks if mark]
+    if not operands:
         return None
-    if known := _FORMULAS.get((name, *inputs)):
-        return known
-    # A share of a probability is one too, as in a mean or a mixture. A multiple is a capped logit.
-    scaled = (name == "mul" or (name == "div" and marks[0] and not marks[1])) and not _enlarges(
-        equation
-    )
-    if len(set(inputs)) == 1 and inputs[0] in _PROBABILITIES and (scaled or name in _KEEPING):
-        return inputs[0]
-    if name in jaxprs.MOVES:
-        return inputs[0]
-    return {"exp": "exp", "logistic": "sigmoid"}.get(name, "value")
+    if matched := _PATTERNS.get((primitive, *operands)):
+        return matched
+    # A fraction of a probability, as in a mean or a mixture, is still a probability. A multiple,
+    # such as `30 * sigmoid(x)`, is a capped logit.
+    is_scaling = primitive == "mul" or (primitive == "div" and marks[0] and not marks[1])
+    is_fraction = is_scaling and not _may_leave_unit_interval(equation)
+    all_probabilities = len(set(operands)) == 1 and operands[0] in _PROBABILITY_MARKS
+    if all_probabilities and (is_fraction or primitive in _PROBABILITY_PRESERVING):
+        return operands[0]
+    if primitive in jaxprs.MOVES:
+        return operands[0]
+    return {"exp": "exp", "logistic": "sigmoid"}.get(primitive, "value")
 
 
 def find_in_trace(trace: ModelTrace) -> str | None:
-    """The softmax or sigmoid that gives a model's first output, if its own code ends in one."""
-    return _of_computation(trace.traced.computation)
+    """Returns "softmax" or "sigmoid" if one produces the model's first output, and else None."""
+    return _find_in_computation(trace.traced.computation)
 
 
 @functools.lru_cache(maxsize=128)
-def _of_computation(computation: Computation) -> str | None:
+def _find_in_computation(computation: Computation) -> str | None:
     return find_in_jaxpr(computation.jaxpr)
 
 
 def find_in_jaxpr(jaxpr: AnyJaxpr) -> str | None:
-    # Integers count for nothing, so that a mean over a sequence's length is still a mean.
+    """Returns "softmax" or "sigmoid" if one produces the jaxpr's first output, and else None."""
+    # Integer inputs get no mark, so that dividing by a sequence's length still counts as a mean.
     marks = ["value" if is_float(v.aval) else None for v in jaxprs.open_jaxpr(jaxpr).invars]
-    found = jaxprs.propagate(jaxpr, marks, _mark)[0]
-    return found if found in _PROBABILITIES else None
+    output_mark = jaxprs.propagate(jaxpr, marks, _mark_result)[0]
+    return output_mark if output_mark in _PROBABILITY_MARKS else None

@@ -1,4 +1,8 @@
-"""Runs a model on one tile of rows, as a plan says. Training and scoring both come through here."""
+"""The forward pass on one tile (a slice of a batch's rows), shared by training and evaluation.
+
+It applies the choices in a `Plan`: it replaces rows of weight 0, truncates padded sequences, and
+installs hooks, which are functions that wrap the call of every layer.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -19,21 +23,21 @@ from jaxnn._model.layer import Layer
 from jaxnn._model.structure import model_traits, parts_of
 
 
-class Pass(NamedTuple):
-    """What a model gave for some rows."""
+class ForwardResult(NamedTuple):
+    """The result of a forward pass on one tile."""
 
     outputs: Inputs
-    weights: Array | None  # For the loss.
+    weights: Array | None  # Sample weights for the loss, which are 0 in padding rows.
     state: State
-    extras: extras.Extras | None
+    extras: extras.Extras | None  # Losses and logs that layers added, if the plan collects them.
 
 
 class Forward:
-    """The forward pass for the tiles of `rows`."""
+    """A callable that runs the model on any tile of the batch `rows`."""
 
     def __init__(self, model: Layer, plan: Plan, rows: Rows, *, training: bool) -> None:
         self.model, self.plan, self.training = model, plan, training
-        self.stand_in = masking.stand_in_row(rows)
+        self.placeholder = masking.stand_in_row(rows)  # It replaces the rows of weight 0.
 
     def __call__(
         self,
@@ -43,73 +47,81 @@ class Forward:
         time: int | None = None,
         hooks: tuple[Hook, ...] = (),
         batch_norm_warmup: Array | None = None,
-    ) -> Pass:
-        """With `time`, the model gets only so many time steps of a `Padded`."""
-        model, plan, (params, state, key) = self.model, self.plan, variables
-        batch = masking.masked(tile, self.stand_in, plan.masking, training=self.training)
-        # The caller's hooks must see every layer, so with them no earlier trace is used.
-        hooks = hooks or (_cache_built_in_parts,) * model._has_user_code
+    ) -> ForwardResult:
+        """Runs the model. If `time` is given, each `Padded` input is truncated to that length."""
+        model, plan = self.model, self.plan
+        params, state, key = variables
+        batch = masking.mask_batch(tile, self.placeholder, plan.masking, training=self.training)
+        # The caller's hooks must see every layer run, so cached traces cannot be used with them.
+        if not hooks and model._has_user_code:
+            hooks = (_cache_built_in_layers,)
         context = Context(
             key=key,
             training=self.training,
-            # Where rows interact by design, a row that is not scored still takes part.
+            # If rows interact by design, as in a graph, a row of weight 0 still takes part.
             mask=None if model_traits(model).mixes_rows else batch.mask,
-            _unmasked_rows=batch.checked_rows,
+            _unmasked_rows=batch.unmasked_rows,
             _kernels=plan.kernels,
             _hooks=(_GatherParams(tile.size), *hooks) if plan.gathers else hooks,
             _batch_norm_warmup=batch_norm_warmup,
         )
-        x, context = buckets.shortened(batch.x, context, time)
+        x, context = buckets.truncate_inputs(batch.x, context, time)
 
         def run(context: Context) -> OutputsAndState:
             if plan.dense_layout == "plain":
                 return run_model(model, params, state, x, context)
             return dense_stack.run(model, params, x, context, plan.dense_layout), state
 
-        result, added = extras.collect(run, context) if plan.collects else (run(context), None)
-        return Pass(result[0], batch.weights, result[1], added)
+        if plan.collects:
+            (outputs, new_state), side_outputs = extras.collect(run, context)
+        else:
+            (outputs, new_state), side_outputs = run(context), None
+        return ForwardResult(outputs, batch.weights, new_state, side_outputs)
 
 
-def _cache_built_in_parts(call: LayerCall, proceed: Proceed) -> OutputsAndState:
-    """A hook with which tracing the user's model again costs only the user's own code."""
+def _cache_built_in_layers(call: LayerCall, proceed: Proceed) -> OutputsAndState:
+    """Hook that reuses the traces of built-in layers, so only the user's code is traced again."""
     if call.layer._has_user_code or call.method or not jax.tree.leaves(call.params):
         return proceed(call)
-    hooks = tuple(hook for hook in call.context._hooks if hook is not _cache_built_in_parts)
+    hooks = tuple(hook for hook in call.context._hooks if hook is not _cache_built_in_layers)
     context = dataclasses.replace(call.context, _hooks=hooks)
     return run_with_cached_trace(call._replace(context=context))
 
 
 @dataclasses.dataclass(frozen=True)
 class _GatherParams:
-    """A hook with which each layer gathers its sharded params just before it runs.
+    """Hook that all-gathers each layer's sharded params just before the layer runs.
 
-    Left alone, the compiler would often move the activations, which are far larger. The hook runs
-    within that of `LowPrecision`, so the params travel in 16 bits.
+    Without it, the compiler often moves the activations between devices instead, and those are far
+    larger. This hook runs inside the hook of `LowPrecision`, so params are gathered in 16 bits.
     """
 
-    rows: int  # Of the batch.
+    batch_size: int
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
         if parts_of(call.layer) or not jax.tree.leaves(call.params):
             return proceed(call)
-        params = jax.tree.map(lambda array: _constrained(array, is_sharded=False), call.params)
-        y, state = proceed(call._replace(params=params, x=self._sharded_by_row(call.x)))
-        return self._sharded_by_row(y), state
+        params = jax.tree.map(lambda array: _constrain(array, shard_rows=False), call.params)
+        y, state = proceed(call._replace(params=params, x=self._shard_rows(call.x)))
+        return self._shard_rows(y), state
 
-    def _sharded_by_row(self, tree: Inputs) -> Inputs:
-        def shard(entry: Inputs) -> Inputs:
-            if getattr(entry, "shape", ())[:1] != (self.rows,):
-                return entry
-            if not padded.is_padded(entry):
-                return _constrained(entry, is_sharded=True)
-            return padded.mark_zero_padded(padded.Padded(shard(entry.values), entry.lengths))
+    def _shard_rows(self, tree: Inputs) -> Inputs:
+        """Shards each array in `tree` along its first axis, if that is the batch axis."""
+
+        def shard(value: Inputs) -> Inputs:
+            if getattr(value, "shape", ())[:1] != (self.batch_size,):
+                return value
+            if not padded.is_padded(value):
+                return _constrain(value, shard_rows=True)
+            return padded.mark_zero_padded(padded.Padded(shard(value.values), value.lengths))
 
         return jax.tree.map(shard, tree, is_leaf=padded.is_padded)
 
 
-def _constrained(array: Array, *, is_sharded: bool) -> Array:
+def _constrain(array: Array, *, shard_rows: bool) -> Array:
+    """Constrains `array` to be sharded along its first axis if `shard_rows`, else replicated."""
     mesh = jax.typeof(array).sharding.mesh
     if mesh.empty or not mesh.are_all_axes_auto:
         return array
-    axes = [mesh.axis_names[0] if is_sharded else None][: array.ndim]
+    axes = [mesh.axis_names[0] if shard_rows else None][: array.ndim]
     return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*axes)))

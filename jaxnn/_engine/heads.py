@@ -1,8 +1,9 @@
-"""A model's head: a last layer with large outputs, such as the logits of a vocabulary.
+"""Finds a model's head: a last layer whose outputs are large, such as logits over a vocabulary.
 
-If the head computes each row alone, it can go in tiles with the loss, whatever lies before it. The
-model runs as usual while a hook keeps the head's arguments. Nothing then reads the head's whole
-outputs, so the compiler leaves them out.
+If the head is independent across rows (the examples of a batch), then the head and the loss can run
+on a tile of a few rows at a time, whatever the earlier layers do. The model runs as usual while a
+hook, which wraps every layer call, records the head's arguments. The head is then run again on each
+tile. Nothing reads its outputs for the full batch, so the compiler never computes them.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._core import jaxprs, padded
 from jaxnn._core.arrays import abstract_like, is_float, total_size
 from jaxnn._core.caching import memoize
-from jaxnn._core.types import Array, Inputs, OutputsAndState, Params
+from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import cost
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
@@ -28,106 +29,127 @@ from jaxnn._model.structure import LayerPath, model_traits
 
 
 class Head(NamedTuple):
-    path: LayerPath
+    """Identifies the layer call that is a model's head, and gives its tile size."""
+
+    path: LayerPath  # Where the layer is in the model.
     layer: Layer
-    number: int  # Of its call, among the calls of this layer at this path.
-    rows: int  # In a tile.
+    call_index: int  # Which call is the head, if this layer is called several times at this path.
+    rows: int  # Number of rows per tile.
 
 
 class HeadRecorder:
-    """A hook that keeps the calls of one pass that could be its head, with their outputs."""
+    """Hook that records each layer call that could be the head, along with its outputs."""
 
     def __init__(self) -> None:
-        self.level = get_opaque_trace_state()
+        self.trace_state = get_opaque_trace_state()
         self.calls: list[LayerCall] = []
         self.outputs: list[Array] = []
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
         y, state = proceed(call)
-        x, array = padded.strip_lengths(call.x), padded.strip_lengths(y)
+        inputs, outputs = padded.strip_lengths(call.x), padded.strip_lengths(y)
         if (
-            isinstance(x, jax.Array)
-            and isinstance(array, jax.Array)
-            and is_float(x)
-            and x.shape[:1] == array.shape[:1]
-            and array.size > x.size
+            isinstance(inputs, jax.Array)
+            and isinstance(outputs, jax.Array)
+            and is_float(inputs)
+            and inputs.shape[:1] == outputs.shape[:1]
+            and outputs.size > inputs.size
             and model_traits(call.layer).rowwise
             and not jax.tree.leaves(call.state)
-            and get_opaque_trace_state() == self.level
+            # Tracers from inside a nested transformation, such as a scan, must not escape it.
+            and get_opaque_trace_state() == self.trace_state
         ):
             self.calls.append(call)
-            self.outputs.append(array)
+            self.outputs.append(outputs)
         return y, state
 
-    def calls_like(self, path: object, layer: object) -> list[LayerCall]:
+    def find_calls(self, path: object, layer: object) -> list[LayerCall]:
+        """Returns the recorded calls of `layer` at `path`, in order."""
         return [call for call in self.calls if (call.context._path, call.layer) == (path, layer)]
 
     def call_of(self, head: Head) -> LayerCall:
-        return self.calls_like(head.path, head.layer)[head.number]
+        """Returns the recorded call that `head` identifies."""
+        return self.find_calls(head.path, head.layer)[head.call_index]
 
 
 def run_again(call: LayerCall, params: Params, x: Inputs) -> Inputs:
-    """The outputs of a recorded call, for other params and some of its rows."""
+    """Repeats a recorded call with the given params, on a tile `x` of its inputs."""
     context = call.context._without_hook(HeadRecorder)._without_hook(Collector)
     context = dataclasses.replace(context, mask=None, _unmasked_rows=None)
     return padded.upcast_inputs(forward(call._replace(params=params, x=x, context=context))[0])
 
 
 @memoize
-def find(trace: ModelTrace, cpu: bool) -> Head | None:
-    """The model's head, if it has one that is worth tiling."""
+def find_head(trace: ModelTrace, on_cpu: bool) -> Head | None:
+    """Returns the model's head, or None if it has none that is worth tiling."""
     scores = trace.outputs
     if isinstance(scores, dict) or not tuning.is_large_head(padded.strip_lengths(scores).size):
         return None
-    if (last := _last_call(trace)) is None or padded.is_padded(scores) != padded.is_padded(last.x):
+    call = _find_output_call(trace)
+    if call is None or padded.is_padded(scores) != padded.is_padded(call.x):
         return None
-    alone = trace.variables._replace(params=last.params, state=last.state)
-    row = cost.estimate(trace_model(last.head.layer, alone, Rows(last.x), training=True))
-    params = total_size(last.params)
-    if cpu:
-        sizes = trace.rows, row.widest, row.total, params
-        size = tuning.gradient_rows(*sizes, positions=row.positions, convolves=row.convolves)
+    variables = trace.variables._replace(params=call.params, state=call.state)
+    row_cost = cost.estimate(trace_model(call.head.layer, variables, Rows(call.x), training=True))
+    num_params = total_size(call.params)
+    if on_cpu:
+        tile_size = tuning.gradient_rows(
+            trace.rows,
+            row_cost.max_elements,
+            row_cost.total,
+            num_params,
+            positions=row_cost.positions,
+            convolves=row_cost.is_convolution,
+        )
     else:
-        size = gpu_rules.head_rows(trace.rows, row.widest, params)
-    return last.head._replace(rows=size) if size < trace.rows and not row.samples else None
+        tile_size = gpu_rules.head_rows(trace.rows, row_cost.max_elements, num_params)
+    if tile_size >= trace.rows or row_cost.samples:
+        return None
+    return call.head._replace(rows=tile_size)
 
 
-class _LastCall(NamedTuple):
+class _Candidate(NamedTuple):
+    """A layer call that could be the head, with its arguments as abstract values."""
+
     head: Head
-    params: Params  # This and the rest are abstract.
-    state: Params
+    params: Params
+    state: State
     x: Inputs
 
 
-def _last_call(trace: ModelTrace) -> _LastCall | None:
-    """The innermost recorded call whose outputs are the model's, but for their type."""
-    candidates: list[_LastCall] = []
+def _find_output_call(trace: ModelTrace) -> _Candidate | None:
+    """Returns the innermost recorded call that produces the model's outputs, ignoring casts."""
+    candidates: list[_Candidate] = []
 
-    def outputs(variables: Variables, x: Inputs) -> list[Array]:
+    def run_and_record(variables: Variables, x: Inputs) -> list[Array]:
         recorder = HeadRecorder()
         context = Context(key=variables.key, training=True, _hooks=(recorder,))
-        y, _ = run_layer(
-            LayerCall(
-                trace.model, variables.params, variables.state, padded.zero_padding(x), context
-            )
-        )
+        x = padded.zero_padding(x)
+        y, _ = run_layer(LayerCall(trace.model, variables.params, variables.state, x, context))
         for call in recorder.calls:
-            alike = recorder.calls_like(call.context._path, call.layer)
-            head = Head(call.context._path, call.layer, list(map(id, alike)).index(id(call)), 0)
-            candidates.append(_LastCall(head, *abstract_like((call.params, call.state, call.x))))
+            same_layer_calls = recorder.find_calls(call.context._path, call.layer)
+            call_index = list(map(id, same_layer_calls)).index(id(call))
+            head = Head(call.context._path, call.layer, call_index, rows=0)
+            candidates.append(_Candidate(head, *abstract_like((call.params, call.state, call.x))))
         return [padded.strip_lengths(y), *recorder.outputs]
 
-    program = jax.make_jaxpr(outputs)(trace.variables, trace.x)
-    number = which_is_first(program, len(candidates))
-    return None if number is None else candidates[number]
+    jaxpr = jax.make_jaxpr(run_and_record)(trace.variables, trace.x)
+    index = which_is_first(jaxpr, len(candidates))
+    return None if index is None else candidates[index]
 
 
-def which_is_first(program: jaxprs.AnyJaxpr, count: int) -> int | None:
-    """Of the `count` results after a program's first, the one that it is, but for its type."""
-    program = jaxprs.open_jaxpr(program)
-    last, *results = program.outvars[: 1 + count]
-    sources = [last]
-    for equation in reversed(program.eqns):
+def which_is_first(jaxpr: jaxprs.AnyJaxpr, num_candidates: int) -> int | None:
+    """Returns the index of the candidate that is the model's output, ignoring dtype casts.
+
+    The jaxpr must return the model's output followed by `num_candidates` candidate outputs.
+    Returns None if no candidate matches.
+    """
+    jaxpr = jaxprs.open_jaxpr(jaxpr)
+    output, *candidates = jaxpr.outvars[: 1 + num_candidates]
+    sources = [output]  # The output, then each variable that it was cast from.
+    for equation in reversed(jaxpr.eqns):
         if equation.primitive.name == "convert_element_type" and equation.outvars[0] is sources[-1]:
             sources.append(equation.invars[0])
-    return next((i for i, result in enumerate(results) if any(result is s for s in sources)), None)
+    for index, candidate in enumerate(candidates):
+        if any(candidate is source for source in sources):
+            return index
+    return None

@@ -1,8 +1,9 @@
-"""Keeps masked rows and time steps, those of weight 0, out of every value and gradient.
+"""Keeps masked rows and time steps, which have weight 0, out of every result and gradient.
 
-A masked row may hold anything, NaN included, and 0 times NaN is NaN. So before the model runs, a
-copy of a row with nonzero weight, the stand-in, takes its place. Where the user's code might read
-a masked row on purpose, only its non-finite entries are replaced.
+A masked row (one example of a batch) may hold anything, including NaN, and 0 times NaN is NaN. So
+before the model runs, each masked row is replaced by a placeholder: a copy of the first row with
+nonzero weight. If the user's code might read a masked row on purpose, only the row's non-finite
+entries are replaced.
 """
 
 from typing import NamedTuple
@@ -25,55 +26,73 @@ from jaxnn.losses import _user_losses as user_losses
 
 
 class Masking(NamedTuple):
-    """Which inputs a weight of 0 speaks of, and whether they may be replaced."""
+    """Which inputs a weight of 0 refers to, and whether those inputs may be replaced entirely.
 
-    axes: int = 1  # How many of the weights' leading axes are axes of the inputs too.
-    replaces_rows: bool = False  # Whether no other row can read a masked row.
-    replaces_steps: bool = False  # The same for time steps.
+    Attributes:
+        num_axes: How many leading axes of the weights are also axes of the inputs: 1 for only the
+            batch axis, 2 for batch and time, and so on.
+        replaces_rows: Whether masked rows are replaced entirely, since no other row reads them.
+        replaces_steps: Whether masked time steps are replaced entirely, for the same reason.
+    """
 
-    @classmethod
-    def of(cls, task: Task | None, trace: ModelTrace, rows: Rows) -> "Masking":
-        """It is the same in every plan, under `plain()` too."""
-        shape = () if rows.weights is None else rows.weights.shape
-        if padded.is_padded(rows.y) and not padded.has_padding(rows.x):
-            shape = max(shape, rows.y.shape[:2], key=len)
-        axes, is_stepwise = _weighted_axes(trace, shape)
-        if rows.weights is None or task is None:
-            return cls(axes)
-        apart = rows.weights.ndim
-        if task.has_user_loss:
-            apart = _loss_axes_apart(task, rows.weights.shape, scores=trace.outputs, y=rows.y)
-        replaces_rows = apart > 0 and keeps_rows_apart(trace, 2, False)
-        return cls(axes, replaces_rows, replaces_steps=is_stepwise and apart >= axes)
+    num_axes: int = 1
+    replaces_rows: bool = False
+    replaces_steps: bool = False
+
+
+def choose_masking(task: Task | None, trace: ModelTrace, rows: Rows) -> Masking:
+    """Returns the masking for a call. No other choice of the plan affects it, nor `plain()`."""
+    mask_shape = () if rows.weights is None else rows.weights.shape
+    if padded.is_padded(rows.y) and not padded.has_padding(rows.x):
+        mask_shape = max(mask_shape, rows.y.shape[:2], key=len)
+    num_axes, is_stepwise = _count_shared_axes(trace, mask_shape)
+    if rows.weights is None or task is None:
+        return Masking(num_axes)
+    num_loss_axes = rows.weights.ndim
+    if task.has_user_loss:
+        num_loss_axes = _count_independent_loss_axes(
+            task, rows.weights.shape, scores=trace.outputs, y=rows.y
+        )
+    replaces_rows = num_loss_axes > 0 and keeps_rows_apart(trace, 2, False)
+    replaces_steps = is_stepwise and num_loss_axes >= num_axes
+    return Masking(num_axes, replaces_rows, replaces_steps)
 
 
 @memoize_by_shape
-def _loss_axes_apart(task: Task, weights: Shape, *, scores: Inputs, y: Inputs) -> int:
-    return user_losses.axes_kept_apart(task.loss, weights, scores, y)
+def _count_independent_loss_axes(
+    task: Task, weights_shape: Shape, *, scores: Inputs, y: Inputs
+) -> int:
+    """Counts the leading axes of the weights across which the user's loss is independent."""
+    return user_losses.axes_kept_apart(task.loss, weights_shape, scores, y)
 
 
-def _weighted_axes(trace: ModelTrace, shape: Shape) -> tuple[int, bool]:
-    """How many axes of the weights the inputs have too, and whether each step is computed alone.
+def _count_shared_axes(trace: ModelTrace, weights_shape: Shape) -> tuple[int, bool]:
+    """Counts the leading axes of the weights that are also axes of the inputs.
 
-    Weights belong to the outputs. A forecast may be as long as its history, so equal sizes prove
-    nothing. The inputs have the outputs' time steps only if the layers say so, if the very lengths
-    travel from the inputs to the outputs, or by proof.
+    Weights belong to the outputs. A forecast may be exactly as long as its input history, so equal
+    sizes do not show that two axes are the same. Inputs and outputs share a time axis only if the
+    layers declare it, if the outputs carry the inputs' own `lengths` array, or if analysis of the
+    jaxpr proves it.
+
+    Returns:
+        The count, and whether the model is independent across time steps.
     """
     model, x, outputs = trace.model, trace.x, trace.outputs
-    if len(shape) < 2 or model_traits(model).stepwise:
-        return max(1, len(shape)), model_traits(model).stepwise
+    if len(weights_shape) < 2 or model_traits(model).stepwise:
+        return max(1, len(weights_shape)), model_traits(model).stepwise
     if isinstance(x, dict):
         return 1, False
-    if all(place.layer._preserves_length() for place in all_layers(model)):
-        return len(shape), False
+    if all(node.layer._preserves_length() for node in all_layers(model)):
+        return len(weights_shape), False
     if padded.is_padded(x):
-        return 2 if padded.is_padded(outputs) and trace.passed_through.lengths >= 0 else 1, False
+        keeps_lengths = padded.is_padded(outputs) and trace.output_sources.lengths >= 0
+        return (2 if keeps_lengths else 1), False
     is_stepwise = not model_traits(model).declared and is_proven_stepwise(trace)
-    return 2 if is_stepwise else 1, is_stepwise
+    return (2 if is_stepwise else 1), is_stepwise
 
 
 def stand_in_row(rows: Rows) -> Rows | None:
-    """The first row with nonzero weight. None: there are no weights."""
+    """Returns the placeholder (the first row with nonzero weight), or None without weights."""
     if rows.weights is None:
         return None
     has_weight = _has_weight(rows.weights)
@@ -83,86 +102,106 @@ def stand_in_row(rows: Rows) -> Rows | None:
 
 
 def _has_weight(weights: Array) -> Array:
+    """Returns a boolean per row that is true if any of the row's weights is nonzero."""
     return masked_rows.any_time_step(sums.nonzero_mask(weights))
 
 
-def replace_masked_rows(tree: Inputs, weights: Array, stand_in: Inputs, *, whole: bool) -> Inputs:
-    """Replaces `whole` masked rows, or else only their entries that are not finite."""
+def replace_masked_rows(
+    tree: Inputs, weights: Array, placeholder: Inputs, *, whole: bool
+) -> Inputs:
+    """Replaces masked rows: entirely if `whole` is true, and else only their non-finite entries."""
     has_weight = _has_weight(weights)
 
-    def replaced(array: Array, other: Array) -> Array:
+    def replace(array: Array, replacement: Array) -> Array:
         if whole:
-            return masked_rows.replace_masked(array, has_weight, other)
-        return masked_rows.replace_invalid_entries(array, has_weight, jnp.isfinite, other)
+            return masked_rows.replace_masked(array, has_weight, replacement)
+        return masked_rows.replace_invalid_entries(array, has_weight, jnp.isfinite, replacement)
 
-    return jax.tree.map(replaced, tree, stand_in)
+    return jax.tree.map(replace, tree, placeholder)
 
 
 class MaskedBatch(NamedTuple):
-    x: Inputs  # For the model.
-    weights: Array | None  # For the loss. They are 0 in padding rows too.
-    mask: Array | None  # What counts in statistics across rows, such as batch norm's.
-    checked_rows: Array | None  # The rows with nonzero weight, if the others may hold bad ids.
+    """A batch that is ready for the model and the loss.
+
+    Attributes:
+        x: The model's inputs, with masked rows and time steps replaced.
+        weights: The loss's weights. They are also 0 in padding rows, which only fill up a batch.
+        mask: The rows or time steps that count in batch statistics, such as those of batch norm.
+        unmasked_rows: Which rows have nonzero weight. It is given only if masked rows were not
+            replaced entirely, and so may still hold invalid token ids.
+    """
+
+    x: Inputs
+    weights: Array | None
+    mask: Array | None
+    unmasked_rows: Array | None
 
 
-def masked(rows: Rows, stand_in: Rows | None, masking: Masking, *, training: bool) -> MaskedBatch:
-    x, weights, checked_rows = rows.x, rows.weights, None
+def mask_batch(
+    rows: Rows, placeholder: Rows | None, masking: Masking, *, training: bool
+) -> MaskedBatch:
+    """Replaces the masked inputs of a batch, and computes its weights and masks."""
+    x, weights, unmasked_rows = rows.x, rows.weights, None
     mask = None if weights is None else sums.nonzero_mask(weights)
     if padded.is_padded(rows.y) and not padded.has_padding(x):
         mask = sums.mask_weights(rows.y.real_steps, mask)
     if mask is not None:
-        mask = mask.any(axis=tuple(range(masking.axes, mask.ndim)))
-    if stand_in is not None:
-        x = replace_masked_rows(x, weights, stand_in.x, whole=masking.replaces_rows)
-        x = _replace_masked_steps(x, weights, stand_in, masking)
-        checked_rows = None if masking.replaces_rows else _has_weight(weights)
-    elif masking.axes == 1:
+        mask = mask.any(axis=tuple(range(masking.num_axes, mask.ndim)))
+    if placeholder is not None:
+        x = replace_masked_rows(x, weights, placeholder.x, whole=masking.replaces_rows)
+        x = _replace_masked_steps(x, weights, placeholder, masking)
+        unmasked_rows = None if masking.replaces_rows else _has_weight(weights)
+    elif masking.num_axes == 1:
         mask = None
-    if rows.real is not None:
+    if rows.real is not None:  # `rows.real` is false for padding rows.
         weights = sums.mask_weights(rows.real, weights)
-        # At inference no row affects another, so the layers need not know of padding rows.
+        # At inference no row affects another, so the layers need no mask for padding rows.
         mask = sums.mask_weights(rows.real, mask) if training else mask
-    return MaskedBatch(x, weights, mask, checked_rows)
+    return MaskedBatch(x, weights, mask, unmasked_rows)
 
 
-def _replace_masked_steps(x: Inputs, weights: Array, stand_in: Rows, masking: Masking) -> Inputs:
-    """A NaN at a time step of weight 0 would reach the gradient of the params."""
-    other_axes = tuple(range(masking.axes, weights.ndim))
-    kept_steps, donor_steps = (
-        sums.nonzero_mask(w).any(other_axes) for w in (weights, stand_in.weights)
+def _replace_masked_steps(x: Inputs, weights: Array, placeholder: Rows, masking: Masking) -> Inputs:
+    """Replaces time steps of weight 0, where a NaN would otherwise reach the params' gradient."""
+    output_only_axes = tuple(range(masking.num_axes, weights.ndim))
+    unmasked_steps, unmasked_placeholder_steps = (
+        sums.nonzero_mask(w).any(output_only_axes) for w in (weights, placeholder.weights)
     )
 
-    def replaced(array: Inputs, donor: Inputs) -> Inputs:
+    def replace(array: Inputs, source: Inputs) -> Inputs:
         if padded.is_padded(array):
-            return Padded(replaced(array.values, donor.values), array.lengths)
-        # The last axis holds features, even where each output on it has a weight of its own.
-        steps = masked_rows.row_mask_for(array[..., 0] if array.ndim > 1 else array, kept_steps)
-        if steps.ndim < 2 or not is_float(array):
+            return Padded(replace(array.values, source.values), array.lengths)
+        # The last axis holds features, even if each output along it has its own weight.
+        without_features = array[..., 0] if array.ndim > 1 else array
+        step_mask = masked_rows.row_mask_for(without_features, unmasked_steps)
+        if step_mask.ndim < 2 or not is_float(array):
             return array
-        step = masked_rows.first_unmasked_row(
-            donor, masked_rows.row_mask_for(donor[..., 0], donor_steps)
+        replacement = masked_rows.first_unmasked_row(
+            source, masked_rows.row_mask_for(source[..., 0], unmasked_placeholder_steps)
         )
-        kept = append_axes(steps, array.ndim)
-        if not masking.replaces_steps:  # Other steps may read it, so a finite value stays.
-            kept |= jnp.isfinite(array)
-        return jnp.where(kept, array, step)
+        keep = append_axes(step_mask, array.ndim)
+        if not masking.replaces_steps:  # Other time steps may read this one, so keep finite values.
+            keep |= jnp.isfinite(array)
+        return jnp.where(keep, array, replacement)
 
-    return jax.tree.map(replaced, x, stand_in.x, is_leaf=padded.is_padded)
+    return jax.tree.map(replace, x, placeholder.x, is_leaf=padded.is_padded)
 
 
 def check_finite(trace: ModelTrace, rows: Rows, outputs: Inputs) -> None:
-    """Raises for NaN or infinity in training data, except where it is masked and gets replaced."""
-    for name, entry in (*named_arrays("x", rows.x), *named_arrays("y", rows.y)):
-        if not is_float(entry):
+    """Raises for NaN or infinity in training data, except in masked entries, which are replaced."""
+    for name, value in (*named_arrays("x", rows.x), *named_arrays("y", rows.y)):
+        if not is_float(value):
             continue
-        weights = rows.weights if entry.shape[0] == rows.size else None
+        weights = rows.weights if value.shape[0] == rows.size else None
         if rows.term_weights and name.startswith("y") and weights is not None:
-            weights = rows.live_in_all_terms()  # Only the loss knows which term reads what.
+            # Only the loss knows which term reads which target, so check only the rows that have
+            # nonzero weight in every term.
+            weights = rows.live_in_all_terms()
         if weights is not None and name.startswith("x") and weights.ndim > 1:
-            other_axes = range(_weighted_axes(trace, weights.shape)[0], weights.ndim)
-            weights = (devices.to_host(weights) != 0).any(axis=tuple(other_axes))
-        has_steps = padded.is_padded(outputs) and entry.shape[:2] == outputs.shape[:2]
-        if name == "y" and has_steps and not padded.is_padded(entry):
-            entry = Padded(entry, outputs.lengths)  # It may hold anything in that padding.
+            output_only_axes = range(_count_shared_axes(trace, weights.shape)[0], weights.ndim)
+            weights = (devices.to_host(weights) != 0).any(axis=tuple(output_only_axes))
+        has_output_steps = padded.is_padded(outputs) and value.shape[:2] == outputs.shape[:2]
+        if name == "y" and has_output_steps and not padded.is_padded(value):
+            # Targets may hold anything where the outputs are padding.
+            value = Padded(value, outputs.lengths)
         rule = value_checks.ATTENTION_BIAS if name.endswith("['bias']") else value_checks.FINITE
-        value_checks.check_values(name, entry, rule, weights)
+        value_checks.check_values(name, value, rule, weights)

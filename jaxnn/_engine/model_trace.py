@@ -1,7 +1,9 @@
-"""One trace of a whole model, from which the planner learns all that it knows before a run.
+"""Traces a model to a jaxpr, which the planner analyzes before anything runs.
 
-The trace is of the plain formulas, at the real shapes. It gives the shapes of the outputs, the
-cost of a row, and the proof that rows stay apart. It is only read, and never run.
+The trace uses the real input shapes and the layers' untuned formulas, as under `plain()`. It gives
+the output shapes and the cost per row (one example of the batch). It is also used to prove that the
+model is independent across rows where its layers do not declare so in their `Traits`. The jaxpr is
+only inspected, and is never executed.
 """
 
 import functools
@@ -27,7 +29,7 @@ from jaxnn._model.structure import is_built_in, model_traits
 
 
 class Variables(NamedTuple):
-    """All that a model needs besides its inputs."""
+    """Everything that a model needs besides its inputs."""
 
     params: Params
     state: State
@@ -35,105 +37,132 @@ class Variables(NamedTuple):
 
 
 class ModelTrace:
-    """Making one runs the user's code, and raises if the params, state or inputs do not fit."""
+    """A model's jaxpr for given input shapes, with the facts that follow from it.
+
+    The constructor runs the user's code, and raises if the params, state or inputs do not fit.
+
+    Attributes:
+        is_masked: Whether the model was traced with a mask, as it is when rows have weights.
+        variables: The params, state and key, as abstract values.
+        x: The inputs, as abstract values.
+        rows: The number of rows in `x`.
+        jaxpr: Takes the leaves of `x` and then those of `variables`. Returns the leaves of the
+            outputs and then the side outputs.
+        outputs: The outputs, as abstract values.
+        extras: The side outputs (losses and logs that layers add), as abstract values.
+        declared_param_shapes: The shapes of the params and state that were passed to the layers
+            whose traits the proof relies on.
+    """
 
     def __init__(
         self, model: Layer, training: bool, is_masked: bool, *, variables: Variables, x: Inputs
     ) -> None:
         self.model, self.training, self.is_masked = model, training, is_masked
         self.variables, self.x = abstract_like((variables, x))
-        self._has_user_code = model._has_user_code
+        self._has_user_code = model._has_user_code  # Read by `memoize`.
         self.rows: int = jax.tree.leaves(self.x)[0].shape[0]
-        parts = _DeclaredParts()
+        wrap_declared = _WrapDeclaredLayers()
 
-        def outputs(x: Inputs, variables: Variables) -> PyTree:
+        def run(x: Inputs, variables: Variables) -> PyTree:
             state = checked_state(model, variables.params, variables.state)
-            is_masked = self.is_masked and not model_traits(model).mixes_rows
+            has_mask = self.is_masked and not model_traits(model).mixes_rows
             context = Context(
                 key=variables.key,
                 training=training,
-                mask=jnp.ones(self.rows, bool) if is_masked else None,
-                _hooks=() if is_built_in(model) else (parts,),
+                mask=jnp.ones(self.rows, bool) if has_mask else None,
+                _hooks=() if is_built_in(model) else (wrap_declared,),
             )
-            whole = functools.partial(run_model, model, variables.params, state, x)
-            (y, _), added = extras.collect(whole, context)
-            self.extras: extras.Extras = abstract_like(added)
-            self._extra_names = [*added.losses, *added.logs]
-            return y, self._for_each_row(added)
+            run_with_context = functools.partial(run_model, model, variables.params, state, x)
+            (y, _), side_outputs = extras.collect(run_with_context, context)
+            self.extras: extras.Extras = abstract_like(side_outputs)
+            self._side_output_names = [*side_outputs.losses, *side_outputs.logs]
+            return y, self._broadcast_to_rows(side_outputs)
 
         with plain():
-            self.traced = tracing.trace(outputs, *_for_tracing((x, variables)))
-        # The jaxpr takes the leaves of `x` and then those of `variables`. It gives those of the
-        # outputs, and then the side outputs.
+            self.traced = tracing.trace(run, *_abstract_unless_jit_disabled((x, variables)))
         self.jaxpr, self.outputs = self.traced.jaxpr, self.traced.outputs[0]
-        self.shapes_of_params = parts.shapes_of_params
-        self._refuse_outputs_without_rows()
+        self.declared_param_shapes = wrap_declared.param_shapes
+        self._check_outputs_have_rows()
 
-    def _for_each_row(self, added: extras.Extras) -> list[Array]:
-        """The proof can only speak of results that have the rows."""
-        losses = [a if a.ndim else jnp.full(self.rows, a) for a in added.losses.values()]
-        return losses + [jnp.broadcast_to(a, (self.rows, *a.shape)) for a in added.logs.values()]
+    def _broadcast_to_rows(self, side_outputs: extras.Extras) -> list[Array]:
+        """Gives each side output a batch axis, which the proof of row independence requires."""
+        losses = [a if a.ndim else jnp.full(self.rows, a) for a in side_outputs.losses.values()]
+        logs = [jnp.broadcast_to(a, (self.rows, *a.shape)) for a in side_outputs.logs.values()]
+        return losses + logs
 
     @functools.cached_property
     def extras_of_the_batch(self) -> list[str]:
-        """The side outputs in which the rows may meet, whatever the traits say."""
+        """Names of the side outputs that may combine several rows, whatever the traits declare."""
         losses, logs = self.extras.losses, self.extras.logs
         if not (losses or logs):
             return []
-        reached = jaxprs.depends_on(self.jaxpr, range(len(jax.tree.leaves(self.x))))
-        by_name = dict(zip(self._extra_names, reached[-len(self._extra_names) :], strict=True))
-        without_rows = [name for name, loss in losses.items() if not loss.ndim] + list(logs)
+        names = self._side_output_names
+        result_reads_x = jaxprs.depends_on(self.jaxpr, range(len(jax.tree.leaves(self.x))))
+        reads_x = dict(zip(names, result_reads_x[-len(names) :], strict=True))
+        not_per_row = [name for name, loss in losses.items() if not loss.ndim] + list(logs)
         return [
-            name for name in without_rows if by_name[name] or model_traits(self.model).reads_mask
+            name for name in not_per_row if reads_x[name] or model_traits(self.model).reads_mask
         ]
 
-    def _refuse_outputs_without_rows(self) -> None:
-        sizes = {entry.shape[:1] for entry in padded.leaves(self.outputs)}
-        if sizes == {(self.rows,)} or (model_traits(self.model).mixes_rows and () not in sizes):
+    def _check_outputs_have_rows(self) -> None:
+        """Raises unless every output has a batch axis."""
+        sizes = {output.shape[:1] for output in padded.leaves(self.outputs)}
+        has_scalar = () in sizes
+        if sizes == {(self.rows,)} or (model_traits(self.model).mixes_rows and not has_scalar):
             return
         fix = (
-            "Repeat a single number for each row, with jnp.full(len(x), number)."
-            if () in sizes
+            "Repeat a scalar for each row, with jnp.full(len(x), number)."
+            if has_scalar
             else "If its rows interact by design, as the nodes of a graph do, give a layer "
             "Traits(rowwise=False)."
         )
         raise ValueError(
-            f"the model must return an array or a dict of them, with a row for each of the "
+            f"the model must return an array or a dict of arrays, with a row for each of the "
             f"{self.rows} rows of x, but gave {jax.tree.map(np.shape, self.outputs)}. {fix}"
         )
 
-    def for_inputs(self, x: Inputs) -> "ModelTrace":
+    def retrace(self, x: Inputs) -> "ModelTrace":
+        """Returns the trace of the same model for inputs of other shapes."""
         rows = Rows(x, weights=True if self.is_masked else None)
         return trace_model(self.model, self.variables, rows, training=self.training)
 
     def outputs_for(self, x: Inputs) -> Inputs:
-        """The abstract outputs for more such rows, with any lengths that are those of `x`."""
-        inputs, count = jax.tree.leaves(x), jax.tree.leaves(x)[0].shape[0]
-        outputs = self.outputs if count == self.rows else abstract_with_rows(self.outputs, count)
+        """Returns the abstract outputs for `x`, which may have any number of rows.
+
+        A `Padded` output whose lengths are passed through from the inputs gets the actual lengths
+        in `x`.
+        """
+        inputs = jax.tree.leaves(x)
+        num_rows = inputs[0].shape[0]
+        outputs = self.outputs
+        if num_rows != self.rows:
+            outputs = abstract_with_rows(outputs, num_rows)
         if not padded.has_padding(outputs):
             return outputs
 
-        def with_lengths(entry: Inputs, sources: Inputs) -> Inputs:
-            if not padded.is_padded(entry) or sources.lengths < 0:
-                return entry
-            return padded.Padded(entry.values, inputs[sources.lengths])
+        def attach_lengths(output: Inputs, sources: Inputs) -> Inputs:
+            if not padded.is_padded(output) or sources.lengths < 0:
+                return output
+            return padded.Padded(output.values, inputs[sources.lengths])
 
-        return jax.tree.map(with_lengths, outputs, self.passed_through, is_leaf=padded.is_padded)
+        return jax.tree.map(attach_lengths, outputs, self.output_sources, is_leaf=padded.is_padded)
 
     @functools.cached_property
-    def passed_through(self) -> Inputs:
-        """For each leaf of the outputs, the number of the leaf of `x` that it is, or else -1."""
-        count, copying = len(jax.tree.leaves(self.x)), ("convert_element_type", "copy")
-        marks = [str(i) if i < count else None for i in range(len(self.jaxpr.in_avals))]
+    def output_sources(self) -> PyTree:
+        """For each output leaf, the index of the leaf of `x` that it copies, or -1 if none."""
+        num_inputs, copy_primitives = len(jax.tree.leaves(self.x)), ("convert_element_type", "copy")
+        # Label each input with its index, and let only copies and casts pass a label on.
+        marks = [str(i) if i < num_inputs else None for i in range(len(self.jaxpr.in_avals))]
         sources = jaxprs.propagate(
-            self.jaxpr, marks, lambda name, marks, _: marks[0] if name in copying else None
+            self.jaxpr, marks, lambda name, marks, _: marks[0] if name in copy_primitives else None
         )
-        numbers = [-1 if source is None else int(source) for source in sources]
+        indices = [-1 if source is None else int(source) for source in sources]
         leaves, structure = jax.tree.flatten(self.outputs)
-        return jax.tree.unflatten(structure, numbers[: len(leaves)])
+        return jax.tree.unflatten(structure, indices[: len(leaves)])
 
 
-def _for_tracing(tree: PyTree) -> PyTree:
+def _abstract_unless_jit_disabled(tree: PyTree) -> PyTree:
+    """Returns abstract values, except under `jax.disable_jit`, where code may need real ones."""
     return tree if tracing.is_jit_disabled() else abstract_like(tree)
 
 
@@ -143,91 +172,113 @@ _trace_by_shape = memoize_by_shape(ModelTrace)
 def trace_model(
     model: Layer, variables: Variables, rows: Rows, *, training: bool = False
 ) -> ModelTrace:
-    """The trace for these shapes. A model with user code is traced once in each call."""
+    """Returns the model's trace for these shapes, from a cache if possible.
+
+    A model that contains user code is traced again in each call of `fit`, `evaluate` and the like.
+    """
     is_masked = rows.weights is not None
     return _trace_by_shape(model, training, is_masked, variables=variables, x=rows.x)
 
 
 @memoize
-def keeps_rows_apart(whole: ModelTrace, tile: int, derivatives: bool) -> bool:
-    """Whether the model is declared or proven to give `tile` rows what it gives them among all.
+def keeps_rows_apart(trace: ModelTrace, tile_size: int, derivatives: bool) -> bool:
+    """Returns whether the model is declared or proven to be independent across rows.
 
-    In training, rows may still meet through the mask, as they do in batch norm.
+    If so, running it on `tile_size` rows at a time gives the same outputs as on the full batch.
+    With `derivatives`, the proof covers custom derivative rules too. In training, rows may still
+    interact through statistics that respect the mask, as in batch norm.
     """
-    said = model_traits(whole.model)
-    if said.declared or said.mixes_rows:
-        return not said.mixes_rows
+    traits = model_traits(trace.model)
+    if traits.declared or traits.mixes_rows:
+        return not traits.mixes_rows
 
-    def jaxpr_for(rows: int) -> jaxprs.AnyJaxpr:
-        other = whole if rows == whole.rows else whole.for_inputs(abstract_with_rows(whole.x, rows))
-        if other.shapes_of_params != whole.shapes_of_params:
-            raise ValueError("traits say nothing of a part whose params are made of the rows.")
-        return other.jaxpr
+    def make_jaxpr(num_rows: int) -> jaxprs.AnyJaxpr:
+        resized = trace
+        if num_rows != trace.rows:
+            resized = trace.retrace(abstract_with_rows(trace.x, num_rows))
+        if resized.declared_param_shapes != trace.declared_param_shapes:
+            raise ValueError("a layer's traits do not apply if its params depend on the batch.")
+        return resized.jaxpr
 
-    return proof.prove_rowwise(jaxpr_for, whole.rows, tile, derivatives=derivatives)
+    return proof.prove_rowwise(make_jaxpr, trace.rows, tile_size, derivatives=derivatives)
 
 
 @memoize
-def is_proven_stepwise(whole: ModelTrace) -> bool:
-    """Whether a model of one plain array computes each entry of its second axis alone."""
-    if not isinstance(whole.x, jax.ShapeDtypeStruct) or whole.x.ndim < 2:
+def is_proven_stepwise(trace: ModelTrace) -> bool:
+    """Returns whether a model of one plain array is provably independent across time (axis 1)."""
+    if not isinstance(trace.x, jax.ShapeDtypeStruct) or trace.x.ndim < 2:
         return False
 
-    def outputs(variables: Variables, x: Inputs) -> Inputs:
-        state = checked_state(whole.model, variables.params, variables.state)
-        context = Context(key=variables.key, training=whole.training)
-        return run_model(whole.model, variables.params, state, x, context)[0]
+    def run(variables: Variables, x: Inputs) -> Inputs:
+        state = checked_state(trace.model, variables.params, variables.state)
+        context = Context(key=variables.key, training=trace.training)
+        return run_model(trace.model, variables.params, state, x, context)[0]
 
-    x = padded.abstract_with_length(whole.x, proof.symbolic_length())
-    proven = proof.prove_stepwise(outputs, (whole.variables, x))
+    x = padded.abstract_with_length(trace.x, proof.symbolic_length())
+    proven = proof.prove_stepwise(run, (trace.variables, x))
     return bool(proven and all(proof.time_axes(y) == [1] for y in jax.tree.leaves(proven.results)))
 
 
-class _DeclaredParts:
-    """A hook that makes one operation of each part with traits, which the proof then believes.
+class _WrapDeclaredLayers:
+    """Hook (a wrapper around every layer call) that runs each layer with traits in a named `jit`.
 
-    JAX keeps the trace of a built-in one, so tracing the user's code again costs only that code.
+    The proof trusts the declared traits of such a call, and does not look inside it. JAX also
+    caches the trace of a built-in layer, so tracing a model again costs only the user's own code.
     """
 
     def __init__(self) -> None:
-        self.shapes_of_params: list[Shape] = []
+        self.param_shapes: list[Shape] = []
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        # The one axis of a vector of floats may be taken for features, as a softmax takes it.
-        is_vector = any(
+        # A layer such as softmax treats the only axis of a float vector as features, not as rows.
+        has_float_vector = any(
             np.ndim(a) == 1 and is_float(abstract_like(a)) for a in jax.tree.leaves(call.x)
         )
-        if is_vector or not model_traits(call.layer).ignores_masked_rows:
+        if has_float_vector or not model_traits(call.layer).ignores_masked_rows:
             return proceed(call)
-        self.shapes_of_params += map(np.shape, jax.tree.leaves((call.params, call.state)))
+        self.param_shapes += map(np.shape, jax.tree.leaves((call.params, call.state)))
         if not call.layer._has_user_code and is_built_in(call.layer):
-            context = call.context._without_hook(_DeclaredParts)
+            context = call.context._without_hook(_WrapDeclaredLayers)
             return run_with_cached_trace(call._replace(context=context))
-        return _unpacked(call, *_as_one_operation(lambda: _all_results(call, proceed))())
+        run = _jit_as_declared(lambda: _run_and_pack(call, proceed))
+        return _unpack_results(call, *run())
 
 
 def run_with_cached_trace(call: LayerCall) -> OutputsAndState:
-    """Runs a layer that has no user code, under `jax.jit`, which keeps its trace."""
+    """Runs a layer that contains no user code under `jax.jit`, which caches its trace."""
     context = call.context._without_hook(extras.Collector)
-    return _unpacked(call, *_built_in(call.layer, call.params, call.state, call.x, context))
+    results = _run_built_in(call.layer, call.params, call.state, call.x, context)
+    return _unpack_results(call, *results)
 
 
-def _unpacked(call: LayerCall, y: Inputs, state: State, added: extras.Extras) -> OutputsAndState:
-    extras.add(call.context, added)
-    return padded.map_padded(padded.mark_zero_padded, y), call.state if state is None else state
-
-
-def _as_one_operation(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def _jit_as_declared(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Applies `jax.jit`, under the name by which the proof recognizes a layer with traits."""
     function.__name__ = proof.DECLARED
     return jax.jit(function)
 
 
-def _all_results(call: LayerCall, proceed: Proceed) -> PyTree:
-    """The outputs, state and extras. The state is None if it stays, or it would look new."""
-    (y, state), added = extras.collect(lambda c: proceed(call._replace(context=c)), call.context)
-    return y, None if has_same_leaves(state, call.state) else state, added
+def _run_and_pack(call: LayerCall, proceed: Proceed) -> tuple[Inputs, State, extras.Extras]:
+    """Runs a layer, and returns `(outputs, state, side outputs)` to be passed out of a `jit`.
+
+    Unchanged state is returned as None, because it would come out of `jit` as new arrays and so
+    look as if it had been updated.
+    """
+    (y, state), side_outputs = extras.collect(
+        lambda context: proceed(call._replace(context=context)), call.context
+    )
+    return y, None if has_same_leaves(state, call.state) else state, side_outputs
 
 
-@_as_one_operation
-def _built_in(layer: Layer, params: Params, state: State, x: Inputs, context: Context) -> PyTree:
-    return _all_results(LayerCall(layer, params, state, padded.zero_padding(x), context), forward)
+def _unpack_results(
+    call: LayerCall, y: Inputs, state: State, side_outputs: extras.Extras
+) -> OutputsAndState:
+    """Undoes `_run_and_pack`: forwards the side outputs, and returns `(outputs, state)`."""
+    extras.add(call.context, side_outputs)
+    return padded.map_padded(padded.mark_zero_padded, y), call.state if state is None else state
+
+
+@_jit_as_declared
+def _run_built_in(
+    layer: Layer, params: Params, state: State, x: Inputs, context: Context
+) -> PyTree:
+    return _run_and_pack(LayerCall(layer, params, state, padded.zero_padding(x), context), forward)

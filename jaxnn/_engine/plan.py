@@ -1,9 +1,15 @@
-"""`Plan`: how the rows of a call go through a model. Compiled code only follows it."""
+"""Defines `Plan`, the record of the execution choices for one call of `fit` or `evaluate`.
+
+`planner.py` makes the choices, and compiled code only follows them. A row is one example of a
+batch, and a tile is a slice of a batch's rows that is processed at once.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,7 +18,6 @@ from jaxnn._backend.cpu.rules import DenseLayout
 from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core import paths, text_tables
 from jaxnn._core.plain_mode import PLAIN_MODE, in_plain_mode
-from jaxnn._core.types import PyTree
 from jaxnn._engine import cost
 from jaxnn._engine.heads import Head
 from jaxnn._engine.masking import Masking
@@ -21,59 +26,75 @@ from jaxnn._engine.target import Target
 from jaxnn._engine.tiles import Tiling
 
 
-class Background(NamedTuple):
-    """What explains a plan, but has no effect on the code that is compiled for it."""
+class PlanInfo(NamedTuple):
+    """Information that explains a plan, but does not affect the code that is compiled for it."""
 
     trace: ModelTrace
-    reasons: dict[str, str]  # By the names in `Plan.choices`.
-    lower: Callable[[], jax.stages.Lowered] | None = None
+    reasons: dict[str, str]  # Why each choice was made, under the keys of `Plan.choices`.
+    lower: Callable[[], jax.stages.Lowered] | None = None  # Lowers the planned computation.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """How a call goes through a model, and what that costs. `print(plan)` shows the choices.
+    """The execution choices for running a model on some data, and the cost of that run.
 
-    `jaxnn.plan` makes one, and `fit` leaves one in its result.
+    `jaxnn.plan` returns a plan without running the model, and `FitResult.plan` is the plan that
+    `fit` used. `print(plan)` shows each choice with its reason.
+
+    >>> from jaxnn import mlp, plan
+    >>> model = mlp([4, 8, 3])
+    >>> plan(model, model.init(jax.random.key(0)), np.zeros((10, 4))).flops
+    1120
     """
 
-    background: Background = dataclasses.field(compare=False)
-    target: Target
+    background: PlanInfo = dataclasses.field(compare=False)
+    target: Target  # The device or mesh.
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
-    masking: Masking = dataclasses.field(default_factory=Masking)
+    masking: Masking = dataclasses.field(default_factory=Masking)  # For rows of weight 0.
     kernels: KernelOptions = dataclasses.field(default_factory=KernelOptions)
-    dense_layout: DenseLayout = "plain"
-    head: Head | None = None
+    dense_layout: DenseLayout = "plain"  # How a stack of dense layers is computed on CPU.
+    head: Head | None = None  # The last layer, if it is tiled separately from the other layers.
     two_threads: bool = False  # Whether two host threads each take half of a training batch.
-    gathers: bool = False  # Whether each layer gathers its sharded params, and the rows stay put.
-    output_steps: tuple[int, ...] = ()  # The length of each `Padded` output, before any bucket.
-    collects: bool = False  # Whether the model has side outputs, and they are wanted.
-    is_plain: bool = dataclasses.field(default_factory=in_plain_mode)
+    gathers: bool = False  # Whether each layer all-gathers its sharded params before it runs.
+    # The size of the time axis of each `Padded` output, before sequences are truncated.
+    output_steps: tuple[int, ...] = ()
+    collects: bool = False  # Whether to collect the losses and logs that layers add.
+    is_plain: bool = dataclasses.field(default_factory=in_plain_mode)  # Made under `plain()`.
 
     @property
     def trace(self) -> ModelTrace:
+        """The trace of the model that this plan is based on."""
         return self.background.trace
 
     @property
     def is_sharded_by_compiler(self) -> bool:
-        """Whether the compiler shards each tile. Otherwise each device tiles its own rows."""
+        """Whether the compiler shards each tile. If not, each device tiles its own shard."""
         return self.tiling.exact or self.target.layout is not None
 
-    def _lowered_by(self, lower: Callable[[], jax.stages.Lowered] | None) -> "Plan":
+    def _lowered_by(self, lower: Callable[[], jax.stages.Lowered] | None) -> Plan:
+        """Returns a copy of the plan whose `compiled` property calls `lower`."""
         return dataclasses.replace(self, background=self.background._replace(lower=lower))
 
     @functools.cached_property
     def choices(self) -> dict[str, tuple[str, str]]:
-        """What was chosen, and why.
+        """Maps the name of each choice to `(what was chosen, why)`.
 
-        The keys are `"tiles"`, `"buckets"`, `"layout"`, `"head"`, `"attention"`, `"threads"`,
-        `"devices"` and `"blocks"`.
+        - `"tiles"`: how many rows are processed at a time.
+        - `"buckets"`: how padded sequences are grouped by length, to skip their padding.
+        - `"layout"`: how a stack of dense layers is computed on CPU.
+        - `"head"`: whether the last layer and the loss process fewer rows at a time than the rest.
+        - `"attention"`: whether attention may use cuDNN's fused kernel.
+        - `"threads"`: how many host threads share a training batch.
+        - `"devices"`: which devices are used, and what is sharded over them.
+        - `"blocks"`: whether the blocks of a `Repeat` layer are unrolled or run in a loop.
         """
         tiling, head, target, rows = self.tiling, self.head, self.target, self.trace.rows
+        buckets = (f"{b.length} time steps in tiles of {b.rows} rows" for b in tiling.buckets)
         chosen = {
             "tiles": f"none, {rows} rows at once",
-            "buckets": ", ".join(f"{b.time} steps by {b.rows} rows" for b in tiling.buckets),
+            "buckets": ", ".join(buckets),
             "layout": self.dense_layout,
-            "head": "with the rest",
+            "head": "not tiled separately",
             "attention": "plain" if self.kernels.has_cudnn is False else "fused",
             "threads": "two" if self.two_threads else "one",
             "devices": f"{target.mesh.size if target.mesh else 1} {target.device.platform}",
@@ -85,47 +106,62 @@ class Plan:
             chosen["head"] = f"{name}, {head.rows} rows at a time"
         reasons = self.background.reasons
         choices = {name: (what or "none", reasons[name]) for name, what in chosen.items()}
-        return choices | {"blocks": self._blocks()}
+        return choices | {"blocks": self._describe_blocks()}
 
-    def _blocks(self) -> tuple[str, str]:
-        """How the `Repeat` with the most blocks runs."""
-        if not (repeats := cost.estimate(self.trace).repeats):
-            return "none", "the model has no Repeat"
-        (times, elements), rows = max(repeats), self.trace.rows
-        elements = elements * min(self.tiling.rows or rows, rows) // rows
+    def _describe_blocks(self) -> tuple[str, str]:
+        """Returns how the `Repeat` layer with the most blocks is run, and why."""
+        repeats = cost.estimate(self.trace).repeats
+        if not repeats:
+            return "none", "the model has no Repeat layer"
+        num_blocks, batch_elements = max(repeats)
+        rows = self.trace.rows
+        tile_elements = batch_elements * min(self.tiling.rows or rows, rows) // rows
         training = self.trace.training and not self.is_plain
-        return repetition.choose_loop(times, elements, training=training, kernels=self.kernels)
+        return repetition.choose_loop(
+            num_blocks, tile_elements, training=training, kernels=self.kernels
+        )
 
     @functools.cached_property
     def flops(self) -> int:
-        """Of the matmuls in one step or pass. Loops are counted, and recomputation is not."""
-        return cost.flops(self.trace)
+        """The matmul FLOPs of one training step, or of one inference pass.
+
+        Every iteration of a loop is counted. Values that are recomputed to save memory are not.
+        """
+        return cost.count_flops(self.trace)
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
-        """The training step, with its state donated, or the pass. It is made on first use."""
+        """The compiled training step (with its state donated), or the compiled inference pass.
+
+        It is compiled on first access.
+        """
         if self.background is None or self.background.lower is None:
-            raise ValueError("this plan was unpickled, so it has no program. Call jaxnn.plan.")
+            raise ValueError(
+                "this plan was unpickled, so it cannot be compiled. Call jaxnn.plan for a new one."
+            )
         with PLAIN_MODE(self.is_plain), devices.use_mesh(self.target.mesh):
             return self.background.lower().compile()
 
     @property
     def memory(self) -> int:
-        """The peak bytes on each device, as the compiler plans them for `compiled`."""
-        sizes: PyTree = self.compiled.memory_analysis()
+        """The peak memory per device in bytes, as the compiler reports it for `compiled`."""
+        sizes: Any = self.compiled.memory_analysis()
         arrays = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
         return int(arrays - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes)
 
     def __repr__(self) -> str:
-        left = max(map(len, self.choices))
-        lines = (f"{name:<{left}}  {what}: {why}" for name, (what, why) in self.choices.items())
+        width = max(map(len, self.choices))
+        lines = (f"{name:<{width}}  {what}: {why}" for name, (what, why) in self.choices.items())
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         rows = [[name, *choice] for name, choice in self.choices.items()]
-        return text_tables.as_html("Plan", [["choice", "taken", "why"], *rows], left=3)
+        return text_tables.as_html("Plan", [["choice", "value", "reason"], *rows], left=3)
 
     def __getstate__(self) -> dict[str, object]:
-        """A jaxpr or a device cannot be pickled, but a `FitResult` can."""
+        """Keeps only `choices` and `flops`, so that a `FitResult` can be pickled.
+
+        The fields hold jaxprs and devices, which cannot be pickled, so they become None.
+        """
         fields = dict.fromkeys(field.name for field in dataclasses.fields(self))
         return fields | {"choices": self.choices, "flops": self.flops}

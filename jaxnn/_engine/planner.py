@@ -1,7 +1,10 @@
-"""Chooses the `Plan` of a call. Every choice is made here, and comes with its reason.
+"""Makes every execution choice for a call, and records each one with its reason in a `Plan`.
 
-A choice depends on shapes, traits, the proof and the target device. It never depends on a value
-that the user's code gave for some sample, so every plan gives the result of `plain()`.
+The main choice is whether to split a batch's rows (examples) into tiles: slices that are processed
+one after another, to save memory or stay in cache. That is safe only if the model and the loss are
+independent across rows. Either they declare this in their `Traits`, or analysis of their jaxpr
+proves it. No choice depends on running the user's code on sample data, so every plan gives the
+same result as `plain()`, which turns all the optimizations off.
 """
 
 import dataclasses
@@ -23,9 +26,9 @@ from jaxnn._data.rows import Rows, reject_batch_size_for_ragged
 from jaxnn._engine import buckets, cost, heads
 from jaxnn._engine.cost import Cost, MemoryBudget
 from jaxnn._engine.dense_stack import dense_widths
-from jaxnn._engine.masking import Masking
+from jaxnn._engine.masking import choose_masking
 from jaxnn._engine.model_trace import ModelTrace, keeps_rows_apart
-from jaxnn._engine.plan import Background, Plan
+from jaxnn._engine.plan import Plan, PlanInfo
 from jaxnn._engine.target import Target
 from jaxnn._engine.task import Task
 from jaxnn._engine.tiles import Bucket, Tiling
@@ -33,18 +36,22 @@ from jaxnn._model.structure import all_layers, model_traits, traits_of
 from jaxnn.losses import _user_losses as user_losses
 
 BATCH_STATISTICS = (
-    "micro_batch_size cannot give the whole batch's gradient for a layer with batch statistics, "
+    "micro_batch_size cannot give the full batch's gradient for a layer with batch statistics, "
     "such as BatchNorm. Use LayerNorm or GroupNorm, or freeze the layer."
 )
-_PLAIN = "plain() asks for the plain formulas"
-_SHARDED = "the batch is sharded over devices"
-_NO_TRAITS = "some layer or the loss has not declared rowwise traits"
-_SAMPLES = "the model draws random numbers, and other tiles would draw others"
-_DECLARED = "traits declare that rows stay apart, and a tile fits the cache or memory"
+# Reasons that several choices share. `print(plan)` shows them.
+_REASON_PLAIN = "plain() turns optimizations off"
+_REASON_SHARDED = "the batch is sharded over devices"
+_REASON_NO_TRAITS = "a layer or the loss does not declare Traits(rowwise=True)"
+_REASON_RANDOM = "the model uses random numbers, which splitting the batch would change"
+_REASON_DECLARED = "rows are declared to be independent, and this many fit in cache or memory"
 
 
 def takes_padding_rows(trace: ModelTrace, task: Task | None) -> bool:
-    """Whether all the code has declared that a row outside the mask changes nothing."""
+    """Returns whether a batch may be filled up with padding rows.
+
+    That requires the model and the loss to declare that masked rows have no effect.
+    """
     if task is not None and (not task.loss_is_rowwise or trace.extras_of_the_batch):
         return False
     return model_traits(trace.model).ignores_masked_rows
@@ -52,134 +59,183 @@ def takes_padding_rows(trace: ModelTrace, task: Task | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Planner:
+    """The facts about one call that its plan depends on. `plan()` makes the choices.
+
+    Most `_choose_*` methods return a pair of the choice and the reason to show to the user.
+
+    Attributes:
+        trace: The model, traced on `rows`.
+        task: The loss and metrics, or None if only the model's outputs are needed.
+        rows: All the data to evaluate, or one training batch.
+        target: The device or mesh to run on.
+        most_rows: The user's limit on the rows per tile: `batch_size` at inference, and
+            `micro_batch_size` in training.
+        piece_rows: At inference, how many rows the host sends to the devices at once.
+        lengths_from: The data whose sequence lengths determine the buckets (groups of rows of
+            similar length). None disables buckets.
+        may_use_threads: Whether a training batch may be split between two host threads.
+    """
+
     trace: ModelTrace
-    task: Task | None  # None: only the outputs are wanted.
-    rows: Rows  # All that are scored, or one training batch.
+    task: Task | None
+    rows: Rows
     target: Target
-    most_rows: int | None = None  # The user's `batch_size`, or in training `micro_batch_size`.
-    piece_rows: int | None = None  # In scoring, how many rows the host sends at once.
-    lengths_from: Rows | None = None  # The rows whose lengths choose the buckets, if any may.
+    most_rows: int | None = None
+    piece_rows: int | None = None
+    lengths_from: Rows | None = None
     may_use_threads: bool = False
 
     def plan(self) -> Plan:
-        trace, why = self.trace, dict[str, str]()
-        two_threads, why["threads"] = self._threads()
-        tiling, why["tiles"] = (
-            self._training_tiles(two_threads) if trace.training else self._scoring_tiles()
-        )
-        by_length, why["buckets"] = self._buckets(tiling)
-        tiling = tiling._replace(buckets=by_length)
-        head, why["head"] = self._head(tiling)
-        layout, why["layout"] = self._dense_layout(tiling)
-        fuses_attention, why["attention"] = self._fuses_attention()
-        gathers, why["devices"] = self._gathers()
-        sequences = filter(padded.is_padded, padded.leaves(trace.outputs if by_length else ()))
+        """Makes all the choices, and returns them as a `Plan`."""
+        trace, reasons = self.trace, dict[str, str]()
+        two_threads, reasons["threads"] = self._choose_two_threads()
+        if trace.training:
+            tiling, reasons["tiles"] = self._choose_training_tiles(two_threads)
+        else:
+            tiling, reasons["tiles"] = self._choose_inference_tiles()
+        length_buckets, reasons["buckets"] = self._choose_buckets(tiling)
+        tiling = tiling._replace(buckets=length_buckets)
+        head, reasons["head"] = self._choose_head(tiling)
+        dense_layout, reasons["layout"] = self._choose_dense_layout(tiling)
+        fuses_attention, reasons["attention"] = self._choose_fused_attention()
+        gathers_params, reasons["devices"] = self._choose_gather_params()
+        sequences = filter(padded.is_padded, padded.leaves(trace.outputs if length_buckets else ()))
         return Plan(
-            Background(trace, why),
+            PlanInfo(trace, reasons),
             self.target,
             tiling,
-            Masking.of(self.task, trace, self.rows),
-            KernelOptions(self.target.cpu, fuses_attention, self._kept_by_blocks(tiling, head)),
-            layout,
+            choose_masking(self.task, trace, self.rows),
+            KernelOptions(
+                self.target.cpu, fuses_attention, self._choose_remat_policy(tiling, head)
+            ),
+            dense_layout,
             head,
             two_threads,
-            gathers,
+            gathers_params,
             output_steps=tuple(sequence.shape[1] for sequence in sequences),
             collects=self.task is not None and bool(trace.extras),
         )
 
     @property
-    def _cost(self) -> Cost:
+    def _row_cost(self) -> Cost:
         return cost.estimate(self.trace)
 
     @property
     def _budget(self) -> MemoryBudget:
         return MemoryBudget.of(self.trace, self.target)
 
-    def _scoring_tiles(self) -> tuple[Tiling, str]:
-        rows, target, row = self.rows, self.target, self._cost
+    def _choose_inference_tiles(self) -> tuple[Tiling, str]:
+        rows, target, row_cost = self.rows, self.target, self._row_cost
         is_declared = takes_padding_rows(self.trace, self.task)
         if rows.is_ragged:
             reject_batch_size_for_ragged(self.most_rows)
-            return Tiling(), "the arrays differ in their numbers of rows"
-        if self.most_rows and (row.samples or not is_declared):
-            return Tiling(self.most_rows), "batch_size asks for them"
-        if in_plain_mode() or row.samples:
-            return Tiling(), _PLAIN if in_plain_mode() else _SAMPLES
+            return Tiling(), "the arrays have different numbers of rows"
+        if self.most_rows and (row_cost.samples or not is_declared):
+            return Tiling(self.most_rows), "batch_size sets the size"
+        if in_plain_mode() or row_cost.samples:
+            return Tiling(), _REASON_PLAIN if in_plain_mode() else _REASON_RANDOM
         if self.task is not None and self.trace.extras_of_the_batch:
-            return Tiling(), self._rows_meet_in_extras()
-        cpu, shards = bool(target.cpu), devices.num_shards(target.mesh)
-        # Each device tiles its own shard of what the host sends, unless the params are sharded.
-        shard = (self.piece_rows or rows.size) // (1 if target.layout else shards)
-        most = _cached_rows(row) if cpu else self._budget.scored_rows()
-        most = self.most_rows or most * (shards if target.layout else 1)
-        widths = cpu and not self.most_rows and dense_widths(self.trace.model, rows.x)
-        if widths and cpu_rules.is_faster_untiled(widths, shard):
-            return Tiling(shard, exact=False), "a tile of such wide inputs costs more than it gains"
-        tiling = Tiling(tuning.even_tile_size(shard, most, cpu=cpu), exact=False)
+            return Tiling(), self._side_output_reason()
+        on_cpu, num_shards = bool(target.cpu), devices.num_shards(target.mesh)
+        # Each device tiles its own shard of the rows that the host sends. If the params are sharded
+        # (`target.layout`), each tile spans all the devices instead.
+        shard_size = (self.piece_rows or rows.size) // (1 if target.layout else num_shards)
+        max_rows = _max_rows_in_cache(row_cost) if on_cpu else self._budget.max_inference_rows()
+        max_rows = self.most_rows or max_rows * (num_shards if target.layout else 1)
+        if on_cpu and not self.most_rows:
+            widths = dense_widths(self.trace.model, rows.x)
+            if widths and cpu_rules.is_faster_untiled(widths, shard_size):
+                return Tiling(shard_size, exact=False), "tiling is slower for inputs this wide"
+        tiling = Tiling(tuning.even_tile_size(shard_size, max_rows, cpu=on_cpu), exact=False)
         if is_declared:
-            return tiling, _DECLARED
-        if min(most, shard) >= rows.size:
-            return Tiling(), "they fit one tile"
-        if culprit := self._may_mix_rows(tiling.rows or 0, derivatives=target.device is None):
-            return Tiling(), f"the {culprit} is neither declared nor proven to keep rows apart"
-        return tiling, "rows are proven to stay apart, and a tile fits the cache or memory"
+            return tiling, _REASON_DECLARED
+        if min(max_rows, shard_size) >= rows.size:
+            return Tiling(), "all the rows fit in one tile"
+        if culprit := self._find_row_mixing(tiling.rows or 0, derivatives=target.device is None):
+            reason = f"the {culprit} is neither declared nor proven to be independent across rows"
+            return Tiling(), reason
+        return tiling, "rows are proven to be independent, and this many fit in cache or memory"
 
-    def _rows_meet_in_extras(self) -> str:
-        return f"the rows meet in the side output {self.trace.extras_of_the_batch[0]!r}"
+    def _side_output_reason(self) -> str:
+        """Names a loss or log, added by a layer, that prevents splitting the batch."""
+        return f"the side output {self.trace.extras_of_the_batch[0]!r} depends on the full batch"
 
-    def _may_mix_rows(self, tile: int, *, derivatives: bool) -> str | None:
-        """Which of the model and the loss may give other results for tiles of this size."""
-        if not keeps_rows_apart(self.trace, tile, derivatives):
+    def _find_row_mixing(self, tile_size: int, *, derivatives: bool) -> str | None:
+        """Returns "model" or "loss" if tiles of this size might change its results, else None."""
+        if not keeps_rows_apart(self.trace, tile_size, derivatives):
             return "model"
-        arrays = {"scores": self.trace.outputs, "y": self.rows.y}
-        if self.task and not _loss_keeps_rows_apart(self.task, tile, derivatives, **arrays):
+        if self.task and not _is_loss_row_independent(
+            self.task, tile_size, derivatives, scores=self.trace.outputs, y=self.rows.y
+        ):
             return "loss"
         return None
 
-    def _why_not_split(self) -> str | None:
-        """Why a training batch cannot be split unasked. That takes declared traits."""
+    def _reason_not_to_split(self) -> str | None:
+        """Returns why a training batch cannot be split automatically, or None if it can.
+
+        Automatic splitting requires declared traits. A proof is not enough.
+        """
         assert self.task is not None
         if in_plain_mode() or self.target.shards_rows:
-            return _PLAIN if in_plain_mode() else _SHARDED
+            return _REASON_PLAIN if in_plain_mode() else _REASON_SHARDED
         if not (model_traits(self.trace.model).rowwise and self.task.loss_is_rowwise):
-            return _NO_TRAITS
+            return _REASON_NO_TRAITS
         if jax.tree.leaves(self.trace.variables.state):
             return "the model has running statistics"
         if self.trace.extras_of_the_batch:
-            return self._rows_meet_in_extras()
-        return _SAMPLES if self._cost.samples else None
+            return self._side_output_reason()
+        return _REASON_RANDOM if self._row_cost.samples else None
 
-    def _training_tiles(self, two_threads: bool) -> tuple[Tiling, str]:
-        row, why = self._cost, self._why_not_split()
-        size = batch = -(-self.rows.size // 2) if two_threads else self.rows.size
+    def _choose_training_tiles(self, two_threads: bool) -> tuple[Tiling, str]:
+        row_cost, reason = self._row_cost, self._reason_not_to_split()
+        rows_per_thread = (self.rows.size + 1) // 2 if two_threads else self.rows.size
+        tile_size = rows_per_thread
         if self.most_rows and self.most_rows < self.rows.size:
-            self._refuse_unsafe_micro_batches(self.most_rows)
-            if row.samples or self.trace.extras_of_the_batch or not in_plain_mode():
-                size = min(size, self.most_rows)
-        if why or (row.recurs and self.target.cpu):
-            if size < batch:
-                return Tiling(size), "micro_batch_size asks for them"
-            return Tiling(), why or "a recurrent loop takes nearly as long for few rows as for many"
-        size = self._gradient_rows(row, size) if self.target.cpu else self._rows_in_memory(size)
-        if size >= batch:
-            return Tiling(), "smaller tiles would gain nothing"
-        return Tiling(size), _DECLARED
+            self._check_micro_batches(self.most_rows)
+            # `plain()` ignores micro_batch_size, unless that would change the results.
+            if row_cost.samples or self.trace.extras_of_the_batch or not in_plain_mode():
+                tile_size = min(tile_size, self.most_rows)
+        if reason or (row_cost.is_recurrent and self.target.cpu):
+            if tile_size < rows_per_thread:
+                return Tiling(tile_size), "micro_batch_size sets the size"
+            return Tiling(), reason or "a recurrent layer is hardly faster on fewer rows"
+        if self.target.cpu:
+            tile_size = self._cpu_training_tile_size(row_cost, tile_size)
+        else:
+            tile_size = self._accelerator_training_tile_size(tile_size)
+        if tile_size >= rows_per_thread:
+            return Tiling(), "splitting the batch would gain nothing"
+        return Tiling(tile_size), _REASON_DECLARED
 
-    def _gradient_rows(self, row: Cost, most: int) -> int:
-        sizes = row.widest, row.total, total_size(self.trace.variables.params)
-        return tuning.gradient_rows(most, *sizes, positions=row.positions, convolves=row.convolves)
+    def _cpu_training_tile_size(self, row_cost: Cost, max_rows: int) -> int:
+        return tuning.gradient_rows(
+            max_rows,
+            row_cost.max_elements,
+            row_cost.total,
+            total_size(self.trace.variables.params),
+            positions=row_cost.positions,
+            convolves=row_cost.is_convolution,
+        )
 
-    def _rows_in_memory(self, most: int) -> int:
-        """An accelerator takes a batch whole if it fits, at least with its head in tiles."""
-        head = self._head(Tiling())[0]
-        if most == self.rows.size <= self._budget.trained_rows("all", head.rows if head else None):
-            return most
-        fitting = self._budget.trained_rows()
-        return most if fitting >= most else gpu_rules.even_divisor(most, max(1, fitting))
+    def _accelerator_training_tile_size(self, max_rows: int) -> int:
+        """Returns a size that fits in memory. It prefers to tile only the last layer, if at all."""
+        head = self._choose_head(Tiling())[0]
+        head_rows = head.rows if head else None
+        if max_rows == self.rows.size <= self._budget.trained_rows("all", head_rows):
+            return max_rows
+        rows_that_fit = self._budget.trained_rows()
+        if rows_that_fit >= max_rows:
+            return max_rows
+        return gpu_rules.even_divisor(max_rows, max(1, rows_that_fit))
 
-    def _kept_by_blocks(self, tiling: Tiling, head: heads.Head | None) -> gpu_rules.RematPolicy:
-        """What an accelerator's `Repeat` keeps. Keeping all would keep sharded params whole."""
+    def _choose_remat_policy(
+        self, tiling: Tiling, head: heads.Head | None
+    ) -> gpu_rules.RematPolicy:
+        """Chooses what the blocks of a `Repeat` save for the backward pass on an accelerator.
+
+        The options are "all" values, matmul results ("products"), or only each block's "inputs".
+        With sharded params, "all" is not used, because it would save the gathered params too.
+        """
         if in_plain_mode() or self.target.cpu or not self.trace.training:
             return "all"
         rows, head_rows = tiling.rows or self.rows.size, head.rows if head else None
@@ -187,7 +243,8 @@ class Planner:
             return "all"
         return "products" if self._budget.trained_rows("products", head_rows) >= rows else "inputs"
 
-    def _refuse_unsafe_micro_batches(self, size: int) -> None:
+    def _check_micro_batches(self, size: int) -> None:
+        """Raises if micro-batches of `size` rows might not give the full batch's gradient."""
         if self.rows.is_ragged:
             reject_batch_size_for_ragged(size)
         for name in self.trace.extras_of_the_batch:
@@ -197,100 +254,116 @@ class Planner:
                     "would change its gradient. Add one value for each row, or use a smaller "
                     "batch_size with optax.MultiSteps."
                 )
-        for place in all_layers(self.trace.model):
-            traits = traits_of(place.layer)
-            if traits and traits.rowwise is None and not place.frozen:
+        for node in all_layers(self.trace.model):
+            traits = traits_of(node.layer)
+            if traits and traits.rowwise is None and not node.frozen:
                 raise ValueError(BATCH_STATISTICS)
-        for tile in {size, self.rows.size % size or size}:
-            if culprit := self._may_mix_rows(tile, derivatives=True):
+        last_size = self.rows.size % size or size
+        for tile_size in {size, last_size}:
+            if culprit := self._find_row_mixing(tile_size, derivatives=True):
                 raise ValueError(
-                    f"the {culprit} is neither declared nor proven to compute each row alone, so "
-                    "micro_batch_size might change the gradient. If it does, give it Traits(). If "
-                    "its rows interact, save memory with a smaller batch_size or with Remat."
+                    f"the {culprit} is neither declared nor proven to be independent across rows, "
+                    "so micro_batch_size might change the gradient. If it is independent, declare "
+                    "that with Traits(). If its rows interact, save memory with a smaller "
+                    "batch_size or with Remat."
                 )
 
-    def _threads(self) -> tuple[bool, str]:
+    def _choose_two_threads(self) -> tuple[bool, str]:
         if not (self.may_use_threads and self.target.cpu) or self.target.mesh:
-            return False, "two are only for training one small model on a CPU"
-        if why := self._why_not_split():
-            return False, why
-        row = self._cost
-        if (row.recurs or row.positions > 1) and costs.is_worth_threads(self.rows.size, row.work):
-            return True, "XLA shares the work on images and sequences badly between cores"
-        return False, "XLA shares this work between cores well enough"
+            return False, "two threads are used only to train a single small model on a CPU"
+        if reason := self._reason_not_to_split():
+            return False, reason
+        row_cost = self._row_cost
+        is_image_or_sequence = row_cost.is_recurrent or row_cost.positions > 1
+        if is_image_or_sequence and costs.is_worth_threads(self.rows.size, row_cost.operations):
+            return True, "XLA makes poor use of several cores for images and sequences"
+        return False, "XLA already makes good use of the cores for this model"
 
-    def _buckets(self, tiling: Tiling) -> tuple[tuple[Bucket, ...], str]:
+    def _choose_buckets(self, tiling: Tiling) -> tuple[tuple[Bucket, ...], str]:
         training = self.trace.training
         if not padded.has_padding(self.rows.x):
             return (), "the inputs have no padding"
         if in_plain_mode():
-            return (), _PLAIN
+            return (), _REASON_PLAIN
         if self.rows.term_weights is not None:
-            return (), "the terms have weights of their own"
+            return (), "the terms of the loss have separate weights"
         if self.lengths_from is None or not self.target.cpu or self.target.layout:
-            return (), "they are only for one run on a CPU, with all the lengths in sight"
-        if training and (why := self._why_not_split()):
-            return (), why
+            return (), "buckets need a single run on a CPU, and all lengths known in advance"
+        if training and (reason := self._reason_not_to_split()):
+            return (), reason
         if not training and (tiling.exact or not takes_padding_rows(self.trace, self.task)):
-            return (), _SAMPLES if self._cost.samples else _NO_TRAITS
-        most = min(self.most_rows or self.rows.size, self.rows.size)
-        params = total_size(self.trace.variables.params)
+            return (), _REASON_RANDOM if self._row_cost.samples else _REASON_NO_TRAITS
+        max_rows = min(self.most_rows or self.rows.size, self.rows.size)
+        num_params = total_size(self.trace.variables.params)
 
-        def tile_rows(row: Cost, time: int) -> int:
+        def tile_size_fn(row_cost: Cost, length: int) -> int:
             if not training:
-                return min(most, _cached_rows(row))
-            rows = costs.bucket_rows(most, time, row.total, params, recurs=row.recurs)
-            return min(rows, self._gradient_rows(row, most))
+                return min(max_rows, _max_rows_in_cache(row_cost))
+            rows = costs.bucket_rows(
+                max_rows, length, row_cost.total, num_params, recurs=row_cost.is_recurrent
+            )
+            return min(rows, self._cpu_training_tile_size(row_cost, max_rows))
 
-        if chosen := buckets.worth_compiling(self.trace, self.lengths_from, tile_rows):
-            return chosen, "leaving out the padding saves more time than compiling them takes"
-        return (), "compiling them would take longer than the padding does, as far as is known"
+        if chosen := buckets.choose_buckets(self.trace, self.lengths_from, tile_size_fn):
+            return chosen, "skipping the padding saves more time than compiling the buckets takes"
+        return (), "compiling buckets is not expected to pay off"
 
-    def _head(self, tiling: Tiling) -> tuple[heads.Head | None, str]:
+    def _choose_head(self, tiling: Tiling) -> tuple[heads.Head | None, str]:
+        """Chooses whether to tile the head (the last layer) separately from the other layers."""
         if not self.trace.training or self.task is None or tiling != Tiling():
-            return None, "only a training batch that is taken whole has its head apart"
+            return None, "this applies only in training, when the batch itself is not tiled"
         if in_plain_mode() or self.target.shards_rows:
-            return None, _PLAIN if in_plain_mode() else _SHARDED
+            return None, _REASON_PLAIN if in_plain_mode() else _REASON_SHARDED
         if not self.task.loss_is_rowwise:
-            return None, "the loss has not declared rowwise traits"
-        if head := heads.find(self.trace, bool(self.target.cpu)):
-            return head, "its outputs are too large to hold whole"
-        return None, "the model does not end in a rowwise layer with large outputs"
+            return None, "the loss does not declare Traits(rowwise=True)"
+        if head := heads.find_head(self.trace, bool(self.target.cpu)):
+            return head, "its outputs for the full batch would take too much memory"
+        return None, "the model does not end in a row-independent layer with large outputs"
 
-    def _dense_layout(self, tiling: Tiling) -> tuple[cpu_rules.DenseLayout, str]:
+    def _choose_dense_layout(self, tiling: Tiling) -> tuple[cpu_rules.DenseLayout, str]:
         if in_plain_mode():
-            return "plain", _PLAIN
-        if not (self.target.cpu and (widths := dense_widths(self.trace.model, self.rows.x))):
-            return "plain", "others are only for a stack of dense layers on a CPU"
+            return "plain", _REASON_PLAIN
+        widths = dense_widths(self.trace.model, self.rows.x) if self.target.cpu else None
+        if not widths:
+            return "plain", "other layouts apply only to a stack of dense layers on a CPU"
         rule = cpu_rules.training_layout if self.trace.training else cpu_rules.scoring_layout
         rows = min(tiling.rows or self.rows.size, self.rows.size)
-        return rule(widths, rows), f"it is the quickest for these widths and {rows} rows"
+        return rule(widths, rows), f"it is the fastest for these layer widths and {rows} rows"
 
-    def _gathers(self) -> tuple[bool, str]:
-        if (layout := self.target.layout) is None:
-            return False, "the mesh shards the rows" if self.target.mesh else "no mesh is given"
-        shards = layout.mesh.devices.shape[0]
-        if in_plain_mode() or layout.mesh.size > shards or self.rows.size % shards:
+    def _choose_gather_params(self) -> tuple[bool, str]:
+        """Chooses whether each layer all-gathers its sharded params before it runs."""
+        param_sharding = self.target.layout
+        if param_sharding is None:
+            return False, _REASON_SHARDED if self.target.mesh else "no mesh was given"
+        mesh = param_sharding.mesh
+        num_shards = mesh.devices.shape[0]
+        if in_plain_mode() or mesh.size > num_shards or self.rows.size % num_shards:
             return False, "the params are sharded"
-        return True, "the params are sharded, and each layer gathers its own"
+        return True, "the params are sharded, and each layer gathers its own before it runs"
 
-    def _fuses_attention(self) -> tuple[bool | None, str]:
+    def _choose_fused_attention(self) -> tuple[bool | None, str]:
+        """Chooses whether attention may use cuDNN. None means that the device is not yet known."""
         device = self.target.device
         if in_plain_mode():
-            return False, _PLAIN
+            return False, _REASON_PLAIN
         if self.target.cpu or (device and not has_cudnn(device)):
-            return False, "cuDNN's needs an NVIDIA GPU from Ampere on"
-        why = "cuDNN takes 16 bits and heads of up to 128, with no dropout, bias or adjust_scores"
-        return True if device else None, why
+            return False, "fused attention (cuDNN) needs an NVIDIA Ampere GPU or newer"
+        reason = (
+            "cuDNN is used for 16-bit attention with a head size of at most 128, and with no "
+            "dropout, bias or adjust_scores"
+        )
+        return (True if device else None), reason
 
 
-def _cached_rows(row: Cost) -> int:
-    """How many rows a CPU scores at once, so that their activations stay in its cache."""
-    return cpu_rules.tile_rows(row.widest, positions=row.positions, convolves=row.convolves)
+def _max_rows_in_cache(row_cost: Cost) -> int:
+    """Returns how many rows a CPU can run at inference with their activations in its cache."""
+    return cpu_rules.tile_rows(
+        row_cost.max_elements, positions=row_cost.positions, convolves=row_cost.is_convolution
+    )
 
 
 @memoize_by_shape
-def _loss_keeps_rows_apart(
-    task: Task, tile: int, derivatives: bool, *, scores: Inputs, y: Inputs
+def _is_loss_row_independent(
+    task: Task, tile_size: int, derivatives: bool, *, scores: Inputs, y: Inputs
 ) -> bool:
-    return user_losses.keeps_rows_apart(task.loss, scores, y, tile, derivatives=derivatives)
+    return user_losses.keeps_rows_apart(task.loss, scores, y, tile_size, derivatives=derivatives)

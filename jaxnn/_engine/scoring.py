@@ -1,7 +1,13 @@
-"""Scores rows, or gives their outputs, by following a plan. These functions get compiled."""
+"""Inference: plans a pass over a data set, and computes its metrics or the model's outputs.
+
+`choose_plan` runs on the host and returns a `Plan`, which holds the execution choices. `metrics`,
+`metric_sums` and `outputs` follow that plan, and are compiled by their callers. They loop over
+tiles, which are slices of the rows (examples) that are small enough for the cache or for memory.
+"""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +16,11 @@ from jaxnn._backend import devices
 from jaxnn._core import masked_rows, padded, sums
 from jaxnn._core.arrays import abstract_like, abstract_with_rows, call_with_auto_axes, is_traced
 from jaxnn._core.caching import memoize_by_shape
-from jaxnn._core.types import AnyArray, Inputs, MetricValues, PyTree
+from jaxnn._core.types import Array, Inputs, MetricValues, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets, cost, data_checks
-from jaxnn._engine.forward import Forward, Pass
+from jaxnn._engine.forward import Forward, ForwardResult
 from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import Planner
@@ -26,83 +32,97 @@ from jaxnn._model.param_checks import checked_state
 
 
 def metrics(task: Task, plan: Plan, variables: Variables, rows: Rows) -> MetricValues:
+    """Computes the mean loss and the metrics over `rows`."""
     return task.metrics(metric_sums(task, plan, variables, rows))
 
 
 def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> MetricSums:
-    def of_shard(variables: Variables, rows: Rows) -> MetricSums:
+    """Computes the sums behind the loss and the metrics, which can be added across batches."""
+
+    def sum_shard(variables: Variables, rows: Rows) -> MetricSums:
         if rows.weights is not None:
+            # If every weight is 0, no valid row can replace the masked ones, so stop the gradient.
             params = masked_rows.mask_gradient(
                 sums.nonzero_mask(rows.weights).any(), variables.params
             )
             variables = variables._replace(params=params)
-        forward = _forward_on_tiles(task.body, plan, variables, rows)
+        forward = _make_tile_forward(task.body, plan, variables, rows)
 
-        def of_tile(tile: Rows, number: AnyArray, time: int | None) -> tuple[MetricSums, None]:
-            (scores, weights, _, added), y = forward(tile, number, time), tile.y
-            if time is not None:
-                steps = plan.output_steps
-                scores, y, weights = buckets.for_loss(task, steps, tile, scores, weights)
+        def sum_tile(tile: Rows, index: int | Array, length: int | None) -> tuple[MetricSums, None]:
+            scores, weights, _, side_outputs = forward(tile, index, length)
+            y = tile.y
+            if length is not None:
+                full_lengths = plan.output_steps
+                scores, y, weights = buckets.for_loss(task, full_lengths, tile, scores, weights)
             totals = task.metric_sums(scores, y, weights, tile.term_weights)
-            totals["loss"] |= side_output_sums(added, weights, tile.size)
+            totals["loss"] |= side_output_sums(side_outputs, weights, tile.size)
             return totals, None
 
-        return over_tiles(of_tile, rows, plan.tiling, compensated=True)[0]
+        return over_tiles(sum_tile, rows, plan.tiling, compensated=True)[0]
 
-    return _on_each_device(of_shard, task.body, plan, variables, rows, summed=True)
+    return _run_on_shards(sum_shard, task.body, plan, variables, rows, sum_results=True)
 
 
 def outputs(model: Layer, plan: Plan, variables: Variables, rows: Rows) -> Inputs:
-    def of_shard(variables: Variables, rows: Rows) -> Inputs:
-        forward = _forward_on_tiles(model, plan, variables, rows)
+    """Computes the model's outputs for `rows`, with a plain array in place of each `Padded`."""
 
-        def of_tile(tile: Rows, number: AnyArray, time: int | None) -> tuple[None, Inputs]:
-            return None, padded.strip_lengths(forward(tile, number, time).outputs)
+    def run_shard(variables: Variables, rows: Rows) -> Inputs:
+        forward = _make_tile_forward(model, plan, variables, rows)
 
-        return over_tiles(of_tile, rows, plan.tiling)[1]
+        def run_tile(tile: Rows, index: int | Array, length: int | None) -> tuple[None, Inputs]:
+            return None, padded.strip_lengths(forward(tile, index, length).outputs)
 
-    return _on_each_device(of_shard, model, plan, variables, rows, summed=False)
+        return over_tiles(run_tile, rows, plan.tiling)[1]
+
+    return _run_on_shards(run_shard, model, plan, variables, rows, sum_results=False)
 
 
-def _forward_on_tiles(
+def _make_tile_forward(
     model: Layer, plan: Plan, variables: Variables, rows: Rows
-) -> Callable[[Rows, AnyArray, int | None], Pass]:
+) -> Callable[[Rows, int | Array, int | None], ForwardResult]:
+    """Returns the forward pass as a function of (tile, tile index, truncated length or None)."""
     forward = Forward(model, plan, rows, training=False)
 
-    def on_tile(tile: Rows, number: AnyArray, time: int | None) -> Pass:
+    def forward_tile(tile: Rows, index: int | Array, length: int | None) -> ForwardResult:
         tile = devices.shard_rows(tile, plan.target.mesh if plan.is_sharded_by_compiler else None)
-        return forward(variables._replace(key=key_for(variables.key, number)), tile, time=time)
+        return forward(variables._replace(key=key_for(variables.key, index)), tile, time=length)
 
-    return on_tile
+    return forward_tile
 
 
-def _on_each_device(
+def _run_on_shards(
     function: Callable[[Variables, Rows], PyTree],
     model: Layer,
     plan: Plan,
     variables: Variables,
     rows: Rows,
     *,
-    summed: bool,
+    sum_results: bool,
 ) -> PyTree:
-    """Runs `function` on each device's shard of the rows, and sums or joins the results."""
+    """Runs `function` on each device's shard of the rows, and sums or concatenates the results."""
     variables = variables._replace(state=checked_state(model, variables.params, variables.state))
     if plan.target.mesh is None or plan.is_sharded_by_compiler:
         return call_with_auto_axes(function, variables, rows)
 
-    def on_device(variables: Variables, rows: Rows) -> PyTree:
+    def run_shard(variables: Variables, rows: Rows) -> PyTree:
         result = function(variables, rows)
-        return sums.sum_across_devices(result, devices.BATCH_AXIS) if summed else result
+        return sums.sum_across_devices(result, devices.BATCH_AXIS) if sum_results else result
 
-    result_spec = devices.WHOLE if summed else devices.SPLIT
-    specs: PyTree = {"in_specs": (devices.WHOLE, devices.SPLIT), "out_specs": result_spec}
-    sharded = jax.shard_map(on_device, mesh=plan.target.mesh, check_vma=False, **specs)
+    specs: dict[str, Any] = {
+        "in_specs": (devices.WHOLE, devices.SPLIT),
+        "out_specs": devices.WHOLE if sum_results else devices.SPLIT,
+    }
+    sharded = jax.shard_map(run_shard, mesh=plan.target.mesh, check_vma=False, **specs)
     return sharded(variables, rows)
 
 
-def with_piece_key(variables: Variables, number: AnyArray) -> Variables:
-    """With the key of the host's piece `number`, which differs from those of the first's tiles."""
-    return variables._replace(key=key_for(variables.key, -number))
+def with_piece_key(variables: Variables, index: int | Array) -> Variables:
+    """Returns `variables` with the random key for one piece of a data set.
+
+    A piece is a slice that the host sends to the device at once. Its index is negated, so that the
+    keys of later pieces differ from those of the first piece's tiles.
+    """
+    return variables._replace(key=key_for(variables.key, -index))
 
 
 def choose_plan(
@@ -115,18 +135,18 @@ def choose_plan(
     *,
     may_sort: bool = True,
 ) -> Plan:
-    """Checks that the shapes fit each other, and plans the pass.
+    """Checks that the shapes fit together, and returns the plan for an inference pass.
 
-    With `may_sort`, the lengths of padded sequences may call for buckets. Any other plan depends
-    only on shapes, so it is made once.
+    With `may_sort`, padded sequences may be sorted into buckets of similar length, so the plan
+    depends on their lengths. Any other plan depends only on shapes, and is cached.
     """
-    fixed = model, task, target, batch_size, batches.piece_size(rows, target.mesh)
+    static_args = model, task, target, batch_size, batches.piece_size(rows, target.mesh)
     if may_sort and padded.has_padding(rows.x) and not is_traced(variables):
-        return _checked_plan(*fixed, variables=variables, rows=rows, lengths_from=rows)
-    return _checked_plan_by_shape(*fixed, variables=variables, rows=rows)
+        return _check_and_plan(*static_args, variables=variables, rows=rows, lengths_from=rows)
+    return _cached_check_and_plan(*static_args, variables=variables, rows=rows)
 
 
-def _checked_plan(
+def _check_and_plan(
     model: Layer,
     task: Task | None,
     target: Target,
@@ -141,17 +161,18 @@ def _checked_plan(
     if task is not None:
         data_checks.check_shapes(task, trace, rows)
     plan = Planner(trace, task, rows, target, batch_size, piece_rows, lengths_from).plan()
-    return plan._lowered_by(functools.partial(_lowered, model, task, plan, abstract_like(rows)))
+    return plan._lowered_by(functools.partial(_lower, model, task, plan, abstract_like(rows)))
 
 
-_checked_plan_by_shape = memoize_by_shape(_checked_plan)
+_cached_check_and_plan = memoize_by_shape(_check_and_plan)
 
 
-def _lowered(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stages.Lowered:
-    """The pass over all the rows, as if they were on the device."""
+def _lower(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stages.Lowered:
+    """Lowers the inference pass as if all the rows were on the device at once."""
     rows, target = rows.without_padding_rows(), plan.target
     size = devices.round_up_to_shards(rows.size, target.mesh)
     if size != rows.size and not plan.is_sharded_by_compiler:
+        # Add padding rows, and the mask that marks them, so that the shards have equal sizes.
         rows = abstract_with_rows(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
     rows = target.abstract(rows, devices.WHOLE if plan.is_sharded_by_compiler else devices.SPLIT)
     run = functools.partial(metrics, task) if task else functools.partial(outputs, model)
@@ -159,20 +180,23 @@ def _lowered(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.sta
 
 
 def check_fits_in_memory(plan: Plan) -> None:
-    """Raises if the plan takes all rows at once, and they cannot fit in memory."""
+    """Raises if the plan processes all the rows at once, and they cannot fit in memory."""
     if plan.tiling.rows is not None or plan.target.device is None:
         return
-    memory, row = devices.memory_bytes(plan.target.device), cost.estimate(plan.trace)
-    # XLA may never hold the widest array, so the estimate only tells when to ask the compiler.
-    if not memory or 16 * plan.trace.rows * row.total <= memory:
+    memory, row_cost = devices.memory_bytes(plan.target.device), cost.estimate(plan.trace)
+    # XLA may never materialize the largest array. So this rough estimate only decides whether to
+    # compile the pass and get an exact number.
+    if not memory or 16 * plan.trace.rows * row_cost.total <= memory:
         return
-    # The compiler does not count what one of its libraries allocates for a matmul.
-    needed = row.largest_undeclared_bytes // devices.num_shards(plan.target.mesh)
-    if needed > memory or (needed := plan.memory) > memory:
+    # The compiler's number leaves out what its libraries allocate for a matmul, so check that too.
+    needed = row_cost.largest_undeclared_bytes // devices.num_shards(plan.target.mesh)
+    if needed <= memory:
+        needed = plan.memory
+    if needed > memory:
         raise ValueError(
             f"all {plan.trace.rows:,} rows go through the model at once, since "
             f"{plan.background.reasons['tiles']}. That needs {needed / 2**30:,.1f} GiB, but the "
-            f"device has {memory / 2**30:,.1f}. If your layers and loss compute each row alone, "
-            "declare that with Traits(). Otherwise pass batch_size, and the code gets batches of "
-            "that size."
+            f"device has {memory / 2**30:,.1f}. If your layers and loss are independent across "
+            "rows, declare that with Traits(). Otherwise pass batch_size, to run your code on "
+            "batches of that size."
         )

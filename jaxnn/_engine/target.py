@@ -1,7 +1,7 @@
-"""The device or mesh that a call runs on."""
+"""Describes where a call runs: on one device or on a mesh, with or without sharded params."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -9,46 +9,65 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core.arrays import abstract_like
-from jaxnn._core.types import AnyArray, Params, PyTree, Unchecked
+from jaxnn._core.types import Params, PyTree
 
 
 class Target(NamedTuple):
-    device: Unchecked  # With a mesh, its first device. None: the call is being traced.
-    cpu: bool | None  # None: it is only known once the call is lowered.
+    """The device or mesh that a call runs on.
+
+    Attributes:
+        device: The `jax.Device`, or the first one of the mesh. It is None while the call is being
+            traced, as under `jax.jit`.
+        cpu: Whether the device is a CPU. It is None if that is known only when the call is lowered.
+        mesh: The mesh, if there is one.
+        layout: How the params are sharded, or None if they are not.
+        shards_rows: Whether a batch may be sharded over several devices.
+    """
+
+    device: Any  # JAX gives type checkers no usable type for a device.
+    cpu: bool | None
     mesh: Mesh | None = None
-    layout: ParamSharding | None = None  # How the params are sharded, if they are.
-    shards_rows: bool = False  # Whether the rows of a batch may lie on several devices.
+    layout: ParamSharding | None = None
+    shards_rows: bool = False
 
     @classmethod
-    def of(cls, x: AnyArray, params: Params, mesh: Mesh | None = None) -> "Target":
-        """Where these inputs and params are, unless the user has named a mesh."""
+    def of(cls, x: object, params: Params, mesh: Mesh | None = None) -> "Target":
+        """Returns the target for `mesh` if it is given, and else the one that holds the arrays."""
         layout = ParamSharding.of(params, mesh)
         mesh = devices.working_mesh(layout.mesh if layout else mesh, x)
         if mesh is not None:
             return cls.on(mesh.devices.flat[0], mesh, layout)
-        is_placed = isinstance(x, jax.core.Tracer) or getattr(x, "committed", False)
-        return cls.on(devices.device_of(x if is_placed else (x, params)))
+        x_decides = isinstance(x, jax.core.Tracer) or getattr(x, "committed", False)
+        return cls.on(devices.device_of(x if x_decides else (x, params)))
 
     @classmethod
     def on(
-        cls, device: Unchecked, mesh: Mesh | None = None, layout: ParamSharding | None = None
+        cls, device: Any, mesh: Mesh | None = None, layout: ParamSharding | None = None
     ) -> "Target":
+        """Returns the target for a given device, or for a mesh and its first device."""
         cpu = None if device is None else bool(device.platform == "cpu")
         return cls(device, cpu, mesh, layout, shards_rows=mesh is not None and mesh.size > 1)
 
     def run(self, function: Callable[["Target"], PyTree]) -> PyTree:
-        """Calls `function(target)`. If the platform is not known yet, it is traced for each."""
+        """Returns `function(target)`.
+
+        If the platform is not yet known, `function` is traced both for a CPU and for an
+        accelerator, and lowering picks the right branch.
+        """
         if self.cpu is not None:
             return function(self)
         return tuning.for_platform(lambda cpu: function(self._replace(cpu=cpu)), None)
 
     def abstract(self, tree: PyTree, spec: PartitionSpec | None = None) -> PyTree:
-        """`ShapeDtypeStruct`s on this target. They are sharded by `spec`, or else as params are."""
+        """Returns `tree` as `ShapeDtypeStruct`s that are placed on this target.
+
+        On a mesh they are sharded by `spec`, or like the params if `spec` is None.
+        """
         tree = abstract_like(tree)
         if self.mesh and self.layout and spec is None:
             shardings = self.layout.shardings(tree, self.mesh)
-            return jax.tree.map(lambda leaf, where: leaf.update(sharding=where), tree, shardings)
-        where: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(self.device)
+            return jax.tree.map(lambda leaf, s: leaf.update(sharding=s), tree, shardings)
+        sharding: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(self.device)
         if self.mesh:
-            where = NamedSharding(self.mesh, devices.WHOLE if spec is None else spec)
-        return jax.tree.map(lambda leaf: leaf.update(sharding=where), tree)
+            sharding = NamedSharding(self.mesh, devices.WHOLE if spec is None else spec)
+        return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), tree)

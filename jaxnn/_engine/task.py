@@ -1,8 +1,14 @@
-"""What to measure: a model with the loss and metrics that fit how it ends."""
+"""Combines a model with its loss and metrics, and picks defaults that suit its final activation.
+
+A final softmax or sigmoid is split off the model, so that the loss can work from logits. The
+outputs of the remaining model are called scores. Losses and metrics are computed as sums over rows
+(examples), which can be added across batches and are turned into means only at the end.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +16,8 @@ import numpy as np
 
 from jaxnn._core import input_specs, masked_rows, padded, sums
 from jaxnn._core.caching import memoize
-from jaxnn._core.types import AnyArray, Array, Inputs, Loss, MetricValues, PyTree
+from jaxnn._core.input_specs import InputSpec
+from jaxnn._core.types import Array, Inputs, Loss, MetricValues, PyTree
 from jaxnn._model import structure
 from jaxnn._model.extras import Extras
 from jaxnn._model.function import Model, as_layer
@@ -24,18 +31,35 @@ from jaxnn.losses._means import LossSums
 from jaxnn.metrics import _user_metrics as user_metrics
 from jaxnn.metrics._names import Metric, input_spec_of, metric_by_name, multilabel_variant
 
+# What the `metrics` argument of `evaluate` and `fit` accepts.
 MetricsOption = Iterable[str | Metric] | str | Metric | None
-MetricSums = dict[str, PyTree]  # Each metric's statistics, and under "loss" each term's sums.
+# Each metric's summed statistics by name. The key "loss" holds a dict of each loss term's sums.
+MetricSums = dict[str, PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A model with its loss and metrics. Equal tasks share compiled code."""
+    """A model with its loss and metrics. Equal tasks share compiled code.
 
-    body: Layer  # The model without its final activation. Its outputs are the scores.
+    A loss may return a dict of named terms. Where a method takes `term_weights`, they are the
+    sample weights of the terms that have their own.
+
+    Attributes:
+        body: The model without its final activation. Its outputs are the scores.
+        final_activation: The name of the activation that was split off, if any.
+        loss: The loss function.
+        loss_reads_scores: Whether the loss takes the scores, rather than the model's outputs after
+            the final activation.
+        named_metrics: The built-in metrics, which were requested by name.
+        user_metrics: The metrics that were passed as `Metric` objects.
+        names: "loss", followed by the names of all the metrics in the requested order.
+        loss_traits: The properties that the loss declares, if any.
+    """
+
+    body: Layer
     final_activation: str | None
     loss: Loss
-    loss_reads_scores: bool  # As opposed to the outputs after the final activation.
+    loss_reads_scores: bool
     named_metrics: tuple[Metric, ...]
     user_metrics: tuple[Metric, ...]
     names: tuple[str, ...]
@@ -46,169 +70,226 @@ class Task:
 
     @functools.cached_property
     def has_user_loss(self) -> bool:
+        """Whether the loss is the user's own function, rather than a built-in one."""
         return means.input_spec_of(self.loss) is None
 
     @property
     def takes_ragged_rows(self) -> bool:
-        """Whether the arrays may differ in length, as the nodes and the edges of a graph do."""
+        """Whether the arrays may have different numbers of rows, like a graph's nodes and edges."""
         return structure.model_traits(self.body).mixes_rows
 
     @property
     def loss_is_rowwise(self) -> bool:
-        """Whether the loss says so. Any other may compare rows, and gets no padding rows."""
+        """Whether the loss declares that it is independent across rows.
+
+        Any other loss may compare rows with each other, so its batches never get padding rows.
+        """
         return self.loss_traits is not None and self.loss_traits.rowwise is True
 
     @functools.cached_property
     def _has_user_code(self) -> bool:
-        has_array_options = type(self.loss) is functools.partial  # Others are compared by value.
-        is_users = self.has_user_loss or has_array_options or bool(self.user_metrics)
-        return is_users or self.body._has_user_code
+        """Whether the task may behave differently in a later call, so `memoize` must forget it."""
+        # `make_task` turns a partial into an object that compares by value, unless it holds arrays.
+        has_array_options = type(self.loss) is functools.partial
+        is_custom = self.has_user_loss or has_array_options or bool(self.user_metrics)
+        return is_custom or self.body._has_user_code
 
     @functools.cached_property
-    def kinds(self) -> tuple[input_specs.InputSpec, ...]:
-        """What the built-in loss and metrics take."""
-        every = [means.input_spec_of(self.loss), *(input_spec_of(m) for m in self.named_metrics)]
-        return tuple(dict.fromkeys(filter(None, every)))
+    def expected_inputs(self) -> tuple[InputSpec, ...]:
+        """The distinct kinds of outputs and targets that the built-in loss and metrics expect."""
+        specs = [means.input_spec_of(self.loss), *(input_spec_of(m) for m in self.named_metrics)]
+        return tuple(dict.fromkeys(filter(None, specs)))
 
-    def _loss_inputs(self, scores: Inputs) -> Inputs:
-        return (
-            scores
-            if self.loss_reads_scores
-            else apply_final_activation(self.final_activation, scores)
-        )
+    def _to_loss_inputs(self, scores: Inputs) -> Inputs:
+        if self.loss_reads_scores:
+            return scores
+        return apply_final_activation(self.final_activation, scores)
 
     def loss_sums(
-        self, scores: Inputs, y: Inputs, weights: AnyArray, by_term: dict[str, Array] | None = None
+        self,
+        scores: Inputs,
+        y: Inputs,
+        weights: Array | None,
+        term_weights: dict[str, Array] | None = None,
     ) -> dict[str, LossSums]:
-        """`by_term` has the weights of the terms that have their own."""
-        arguments = self.loss, self._loss_inputs(scores), y, weights
-        terms = means.sums_by_term(*arguments, by_term) if by_term else means.loss_sums(*arguments)
-        if taken := [name for name in terms if name in self.names[1:] or name.startswith("val_")]:
-            raise ValueError(f"the loss's term {taken[0]!r} has a metric's name. Rename it.")
+        """Returns the weighted sums of each loss term over the rows."""
+        outputs = self._to_loss_inputs(scores)
+        if term_weights:  # `weights` is then never None.
+            terms = means.sums_by_term(self.loss, outputs, y, cast(Array, weights), term_weights)
+        else:
+            terms = means.loss_sums(self.loss, outputs, y, weights)
+        for name in terms:
+            if name in self.names[1:] or name.startswith("val_"):
+                raise ValueError(f"the loss's term {name!r} has a metric's name. Rename it.")
         return terms
 
-    def factors(self, scores: Inputs, y: Inputs, weighed: Collection[str]) -> dict[str, float]:
-        """The terms that make up the objective, if the `weighed` ones have their own weights."""
+    def factors(
+        self, scores: Inputs, y: Inputs, weighted_terms: Collection[str]
+    ) -> dict[str, float]:
+        """Returns each term's coefficient in the total loss, for use with `term_weights`."""
         return term_factors.factors(
-            self.loss, jax.eval_shape(self._loss_inputs, scores), y, weighed
+            self.loss, jax.eval_shape(self._to_loss_inputs, scores), y, weighted_terms
         )
 
     def loss_terms(self, scores: Inputs, y: Inputs) -> dict[str, Inputs]:
-        """What the loss gives, unweighted. A term with a value for each step is a `Padded`."""
-        return means.unweighted_terms(self.loss, self._loss_inputs(scores), y)
+        """Returns the unweighted loss terms. A term with a value per time step is a `Padded`."""
+        return means.unweighted_terms(self.loss, self._to_loss_inputs(scores), y)
 
     def metric_sums(
-        self, scores: Inputs, y: Inputs, weights: AnyArray, by_term: dict[str, Array] | None = None
+        self,
+        scores: Inputs,
+        y: Inputs,
+        weights: Array | None,
+        term_weights: dict[str, Array] | None = None,
     ) -> MetricSums:
-        """All that is summed over the rows."""
-        totals: MetricSums = {"loss": self.loss_sums(scores, y, weights, by_term)}
+        """Returns the sums over the rows for the loss and for every metric."""
+        totals: MetricSums = {"loss": self.loss_sums(scores, y, weights, term_weights)}
         outputs = apply_final_activation(self.final_activation, scores)
         for metric in self.named_metrics:
-            read = outputs if input_spec_of(metric) == input_specs.REGRESSION else scores
+            predictions = outputs if input_spec_of(metric) == input_specs.REGRESSION else scores
             totals[metric.name] = metric.statistics(
-                *input_specs.padding_to_weights(read, y, weights)
+                *input_specs.padding_to_weights(predictions, y, weights)
             )
         if self.user_metrics:
-            totals |= self._user_statistics(scores, y, weights, totals["loss"]["loss"].weight.dtype)
+            dtype = totals["loss"]["loss"].weight.dtype
+            totals |= self._user_metric_sums(scores, y, weights, dtype)
         return totals
 
-    def _user_statistics(
+    def _user_metric_sums(
         self, scores: Inputs, y: Inputs, weights: Array | None, dtype: np.dtype
     ) -> MetricSums:
+        """Computes the user's metrics, passing them float weights in the shape of the loss."""
         terms = self.loss_terms(scores, y)
-        term, outputs = (
-            terms["loss" if "loss" in terms else min(terms)],
-            apply_final_activation(self.final_activation, scores),
-        )
+        term = terms["loss" if "loss" in terms else min(terms)]
+        outputs = apply_final_activation(self.final_activation, scores)
         floats = sums.row_weights(means.term_weights(term, weights), term.shape).astype(dtype)
-        each = padded.Padded(floats, term.lengths) if padded.is_padded(term) else floats
-        return {m.name: user_metrics.statistics(m, outputs, y, each) for m in self.user_metrics}
+        metric_weights = padded.Padded(floats, term.lengths) if padded.is_padded(term) else floats
+        return {
+            metric.name: user_metrics.statistics(metric, outputs, y, metric_weights)
+            for metric in self.user_metrics
+        }
 
     def metrics(self, totals: MetricSums) -> MetricValues:
+        """Turns the sums from `metric_sums` into the final loss and metric values."""
         terms = {name: means.mean_of(name, term) for name, term in totals["loss"].items()}
         metrics = self.named_metrics + self.user_metrics
         return terms | {metric.name: metric.finalize(totals[metric.name]) for metric in metrics}
 
     def in_order(self, names: Iterable[str]) -> list[str]:
-        """The loss, its other terms, and then the metrics as they were asked for."""
+        """Orders result names: "loss", the other loss terms, then the metrics as requested."""
         return ["loss", *(name for name in names if name not in self.names), *self.names[1:]]
 
 
-def side_output_sums(added: Extras | None, weights: Array | None, rows: int) -> dict[str, LossSums]:
-    """A model's side outputs as sums, which add up over tiles and batches as those of a loss do.
+def side_output_sums(
+    side_outputs: Extras | None, weights: Array | None, num_rows: int
+) -> dict[str, LossSums]:
+    """Converts the losses and logs that layers added into sums that can be added across batches.
 
-    A loss for each row has the row's weight. Anything else counts once for each unmasked row.
+    A loss with one value per row is weighted like that row. Any other side output describes the
+    batch, and counts once for each row with nonzero weight.
     """
-    if not added:
+    if not side_outputs:
         return {}
-    if weights is not None and weights.ndim > 1:  # Weights of time steps only mask rows here.
+    if weights is not None and weights.ndim > 1:  # Weights per time step only serve as a row mask.
         weights = masked_rows.any_time_step(sums.nonzero_mask(weights))
-    count = rows if weights is None else sums.nonzero_mask(weights).sum()
+    count = num_rows if weights is None else sums.nonzero_mask(weights).sum()
 
-    def of_the_batch(value: Array) -> LossSums:
+    def sum_batch_value(value: Array) -> LossSums:
         counts = jnp.full(value.shape, count, value.dtype)
         return LossSums(jnp.stack([sums.apply_weights(value, counts), counts, counts], axis=-1))
 
     losses = {
-        name: means.sums_of_term(value, weights) if value.ndim else of_the_batch(value)
-        for name, value in added.losses.items()
+        name: means.sums_of_term(value, weights) if value.ndim else sum_batch_value(value)
+        for name, value in side_outputs.losses.items()
     }
-    return losses | {name: of_the_batch(value) for name, value in added.logs.items()}
+    return losses | {name: sum_batch_value(value) for name, value in side_outputs.logs.items()}
 
 
 def make_task(model: Model, loss: Loss | None, metrics: MetricsOption) -> Task:
+    """Validates the user's model, loss and metrics, and fills in the defaults for None."""
     if metrics is not None:
         metrics = (metrics,) if isinstance(metrics, str | Metric) else tuple(metrics)
         if not all(isinstance(metric, str | Metric) for metric in metrics):
             raise TypeError(f"metrics must hold names or jaxnn.Metric objects, but got {metrics}.")
     loss = None if loss is None else means.comparable_loss(loss)
-    traits = function_traits(loss or softmax_cross_entropy)
-    return _task(as_layer(model), loss, traits, metrics)
+    loss_traits = function_traits(loss or softmax_cross_entropy)
+    return _make_cached_task(as_layer(model), loss, loss_traits, metrics)
 
 
 @memoize
-def _task(
-    model: Layer, loss: Loss | None, traits: Traits | None, metrics: tuple[str | Metric, ...] | None
+def _make_cached_task(
+    model: Layer,
+    given_loss: Loss | None,
+    loss_traits: Traits | None,
+    metrics: tuple[str | Metric, ...] | None,
 ) -> Task:
-    body, ending = model._split_final_activation()
-    outermost = (place.layer for place in structure.all_layers(model) if not place.path)
-    own = None if ending else next(filter(None, (each._default_loss() for each in outermost)), None)
-    chosen = (
-        loss or own or (sigmoid_cross_entropy if ending == "sigmoid" else softmax_cross_entropy)
-    )
-    kind = means.input_spec_of(chosen)
-    harmless = ending == "log_softmax" and kind == input_specs.CLASS_LOGITS
-    if loss and kind and ending and kind.outputs == "logits" and not harmless:
+    body, activation = model._split_final_activation()
+    default_loss = _choose_default_loss(model, activation)
+    loss = given_loss or default_loss
+    loss_spec = means.input_spec_of(loss)
+    # Applying log_softmax before a softmax does not change the result.
+    is_harmless = activation == "log_softmax" and loss_spec == input_specs.CLASS_LOGITS
+    takes_logits = loss_spec and loss_spec.outputs == "logits"
+    if given_loss and activation and takes_logits and not is_harmless:
         raise ValueError(
-            f"this loss takes logits, but the model ends in {ending}, which would be applied "
+            f"this loss takes logits, but the model ends in {activation}, which would be applied "
             "twice. Leave loss=None, which works from the logits, or remove the final activation."
         )
     if metrics is None:
         defaults = {"classes": ("accuracy",), "binary": ("binary_accuracy",)}
-        metrics = defaults.get(kind.targets, ()) if kind else ()
+        metrics = defaults.get(loss_spec.targets, ()) if loss_spec else ()
     names = ("loss", *(metric if isinstance(metric, str) else metric.name for metric in metrics))
     if len(set(names)) < len(names):
         raise ValueError(f"each metric needs its own name, other than 'loss', but got {names[1:]}.")
-    logits = bool(ending) or not kind or kind.outputs != "probabilities"
-    binary = ending == "sigmoid" or (not ending and kind is not None and kind.targets == "binary")
-    built_in = tuple(
-        (multilabel_variant(name, logits=logits) if binary else None)
-        or metric_by_name(name, logits=logits)
-        for name in metrics
-        if isinstance(name, str)
+    return Task(
+        body=body,
+        final_activation=activation,
+        loss=loss,
+        loss_reads_scores=given_loss is None,
+        named_metrics=_make_named_metrics(
+            [metric for metric in metrics if isinstance(metric, str)], activation, loss_spec
+        ),
+        user_metrics=tuple(metric for metric in metrics if isinstance(metric, Metric)),
+        names=names,
+        loss_traits=loss_traits,
     )
-    for metric in built_in:
-        takes = input_spec_of(metric).targets
-        if binary and takes == "classes":
+
+
+def _choose_default_loss(model: Layer, activation: str | None) -> Loss:
+    """Returns the loss for `loss=None`: the model's own if it has one, or else a cross-entropy."""
+    if activation:
+        return sigmoid_cross_entropy if activation == "sigmoid" else softmax_cross_entropy
+    for node in structure.all_layers(model):
+        # The model has an empty path, and so do the layers inside wrappers around the model.
+        if not node.path and (loss := node.layer._default_loss()):
+            return loss
+    return softmax_cross_entropy
+
+
+def _make_named_metrics(
+    names: list[str], activation: str | None, loss_spec: InputSpec | None
+) -> tuple[Metric, ...]:
+    """Looks up built-in metrics, and raises if one does not suit the model's outputs."""
+    has_logits = bool(activation) or not loss_spec or loss_spec.outputs != "probabilities"
+    if activation:
+        is_binary = activation == "sigmoid"
+    else:
+        is_binary = loss_spec is not None and loss_spec.targets == "binary"
+    metrics = []
+    for name in names:
+        multilabel = multilabel_variant(name, logits=has_logits) if is_binary else None
+        metrics.append(multilabel or metric_by_name(name, logits=has_logits))
+    for metric in metrics:
+        targets = input_spec_of(metric).targets
+        if is_binary and targets == "classes":
             raise ValueError(f"{metric.name} needs class outputs. Use binary_accuracy or macro_f1.")
-        if not binary and takes == "binary" and (ending or kind):
+        if not is_binary and targets == "binary" and (activation or loss_spec):
             raise ValueError(
                 "binary_accuracy needs a final sigmoid or a binary loss. Use accuracy."
             )
-        if takes == "values" and not ending and kind and kind.outputs == "logits":
+        if targets == "values" and not activation and loss_spec and loss_spec.outputs == "logits":
             raise ValueError(
                 f"{metric.name} would compare logits with targets. For regression, pass a loss "
                 "such as squared_error."
             )
-    of_user = tuple(metric for metric in metrics if isinstance(metric, Metric))
-    return Task(body, ending, chosen, loss is None, built_in, of_user, names, traits)
+    return tuple(metrics)

@@ -1,1 +1,1 @@
-"""`evaluate`, `evaluate_batches` and `predict`."""
+"""The public functions for inference: `evaluate`, `evaluate_batches` and `predict`."""

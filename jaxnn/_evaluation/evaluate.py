@@ -1,4 +1,6 @@
-"""`evaluate`, for a data set that is given as arrays."""
+"""Defines `evaluate`, which computes a model's loss and metrics on a data set of arrays."""
+
+from __future__ import annotations
 
 import functools
 import math
@@ -12,7 +14,7 @@ from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import Array, Inputs, Loss, MetricValues, Params, SampleWeights, State
+from jaxnn._core.types import Array, Inputs, Loss, Params, SampleWeights, State
 from jaxnn._data import batches
 from jaxnn._data.rows import as_rows, require_nonempty, with_scaled_weights
 from jaxnn._engine import data_checks, scoring
@@ -21,7 +23,7 @@ from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricsOption, Task, make_task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.host_sums import HostSums
-from jaxnn._evaluation.sending import on_mesh, pieces_for
+from jaxnn._evaluation.transfer import iter_pieces, place_variables
 from jaxnn._model.function import Model
 
 
@@ -36,34 +38,44 @@ def evaluate(
     weights: SampleWeights = None,
     loss: Loss | None = None,
     metrics: MetricsOption = None,
-    batch_size: int | None = None,
+    batch_size: int | np.integer | None = None,
     mesh: Mesh | None = None,
     key: Array | None = None,
-) -> MetricValues:
-    """Scores a model on a data set, in one pass whose working memory does not grow with the rows.
+) -> dict[str, Array]:
+    """Computes a model's mean loss and metrics on a data set.
+
+    The rows (examples) are processed a few at a time, so working memory does not grow with the
+    size of the data set.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
-        x: An array, a `Padded` or a dict of them, with the rows on the first axis. Host data and
-            h5py or zarr arrays are fed in pieces.
-        y: Labels or targets, of the same kinds. None is for a loss of your own that needs none.
+        x: Inputs of shape `(rows, ...)`: an array, a `Padded`, or a dict of them. NumPy, h5py and
+            zarr arrays are sent to the device one slice at a time.
+        y: Labels or targets of shape `(rows, ...)`, of the same types as `x`. Pass None if your own
+            loss needs no targets.
         state: The running statistics, if the model has any.
-        weights: A leading part of the loss's shape. A row of weight 0 is gone. For a loss of named
-            terms, a dict gives terms weights of their own, and `"loss"` adds up their means.
-        loss: A function of `apply`'s outputs and `y`, with one value for each row. None is the
-            cross-entropy of the logits: sigmoid after a final sigmoid, and softmax otherwise. It
-            may give a dict of terms, with the objective under `"loss"`.
-        metrics: Names, or `Metric` objects. None is `accuracy` or `binary_accuracy` to match a
-            built-in cross-entropy, and no metric for any other loss.
-        batch_size: The most rows to compute at once. A model or loss with no traits gets
-            batches of exactly this size, and then the rest. None is tuned for the device. Code
-            that is not proven to keep rows apart, or that samples, then gets all rows at once.
-        mesh: Devices to split the rows over, along the first axis.
-        key: For layers that sample at inference. Each batch draws from a key of its own.
+        weights: Sample weights of shape `(rows,)`, or `(rows, time)` for one per time step. Any
+            leading axes of the loss's shape are allowed. A row of weight 0 is ignored. If the loss
+            returns named terms, a dict gives each term its own weights, and the result `"loss"`
+            then adds up the terms' weighted means.
+        loss: A function `(outputs, y) -> losses` that returns one value per row, where `outputs`
+            is what `model.apply` returns. It may also return a dict of terms, with the total under
+            `"loss"`. The default is the cross-entropy, computed from logits: the sigmoid
+            cross-entropy if the model ends in a sigmoid, and the softmax cross-entropy otherwise.
+        metrics: Metric names or `Metric` objects. The default is `"accuracy"` or
+            `"binary_accuracy"` for a built-in cross-entropy, and no metric for any other loss.
+        batch_size: The maximum number of rows to compute at once. A model or loss that declares no
+            `Traits` gets batches of exactly this size, and then the remainder. The default is
+            tuned for the device. It passes all the rows at once to code that uses random numbers,
+            or that is neither declared nor proven to be independent across rows.
+        mesh: A device mesh. The rows are sharded over its first axis.
+        key: A random key, for layers that sample at inference. Each batch gets a different key
+            derived from it.
 
     Returns:
-        `"loss"`, its other terms, the model's side outputs and each metric, by name.
+        A dict of arrays by name: `"loss"`, the loss's other terms, the losses and logs that layers
+        add, and each metric.
 
     >>> from jaxnn import Dense
     >>> params = {"weight": np.eye(2), "bias": np.zeros(2)}
@@ -72,41 +84,43 @@ def evaluate(
     """
     task = make_task(model, loss, metrics)
     rows = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
-    rows, exponent = with_scaled_weights(rows)
-    batch_size = checks.optional_count("batch_size", batch_size)
+    rows, weight_exponent = with_scaled_weights(rows)
+    max_rows = checks.optional_count("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))
     on_host = rows.on_host
-    # Labels on the device are not copied back to be checked. A bad one makes the loss NaN, so they
-    # are checked only then. Other metrics may read labels that the loss does not.
-    checks_first = on_host or metrics is not None or padded.has_padding(rows.x)
+    # Checking labels that are on the device would mean copying them back. An invalid label makes
+    # the loss NaN, so they are checked only after a NaN. That is not enough if `metrics` is given,
+    # because a metric may read labels that the loss does not.
+    check_first = on_host or metrics is not None or padded.has_padding(rows.x)
 
-    def results_on(target: Target) -> MetricValues:
-        plan = scoring.choose_plan(task.body, task, target, variables, rows, batch_size)
+    def evaluate_on(target: Target) -> dict[str, Array]:
+        plan = scoring.choose_plan(task.body, task, target, variables, rows, max_rows)
         scoring.check_fits_in_memory(plan)
-        if checks_first:
+        if check_first:
             data_checks.check_values(task, plan.trace, variables, rows)
         if target.mesh is None and (not on_host or rows.size <= batches.piece_rows(rows)):
             results = compiled(scoring.metrics, task, plan)(variables, rows.ready())
-        else:
+        else:  # Send the data in pieces, and add up their sums on the host.
             with devices.use_mesh(target.mesh):
-                sums_of = compiled(scoring.metric_sums, task, plan)
-                placed = on_mesh(variables, target)
-                parts = (
-                    HostSums(sums_of(scoring.with_piece_key(placed, number), piece))
-                    for number, piece in enumerate(pieces_for(plan, rows))
+                sum_piece = compiled(scoring.metric_sums, task, plan)
+                placed = place_variables(variables, target)
+                piece_sums = (
+                    HostSums(sum_piece(scoring.with_piece_key(placed, index), piece))
+                    for index, piece in enumerate(iter_pieces(plan, rows))
                 )
-                total = functools.reduce(host_sums.add, parts, None)
+                total = functools.reduce(host_sums.add, piece_sums, None)
                 results = compiled(Task.metrics, task)(host_sums.for_device(total))
         if _may_be_nan(results["loss"]):
-            if not checks_first:
+            if not check_first:
                 data_checks.check_values(task, plan.trace, variables, rows)
             if not is_traced(results["loss"]):
                 data_checks.show_labels_to_user_loss(task, plan.trace, rows)
         return results
 
-    results = Target.of(rows.arrays[0], params, mesh).run(results_on)
-    return host_sums.as_reported(task, results, exponent)
+    results = Target.of(rows.arrays[0], params, mesh).run(evaluate_on)
+    return host_sums.as_reported(task, results, weight_exponent)
 
 
 def _may_be_nan(loss: Array) -> bool:
+    """Returns whether the loss is NaN, or is a tracer whose value is unknown."""
     return isinstance(loss, jax.core.Tracer) or math.isnan(np.asarray(loss))

@@ -1,7 +1,13 @@
-"""`evaluate_batches`, for a data set that arrives batch by batch."""
+"""Defines `evaluate_batches`, which computes a model's loss and metrics from a data loader.
+
+Every new batch shape costs a compilation. So where it cannot change the results, batches are padded
+to a few common sizes, both in their number of rows (examples) and in their sequence length.
+"""
+
+from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -12,7 +18,7 @@ from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_traced
 from jaxnn._core.errors import entry_point, error_prefix
-from jaxnn._core.types import Array, Inputs, Loss, MetricValues, Params, State, Unchecked
+from jaxnn._core.types import Array, Inputs, Loss, Params, State
 from jaxnn._data import batches as batching
 from jaxnn._data import process_shards
 from jaxnn._data.rows import Rows, as_batch, with_scaled_weights
@@ -23,33 +29,49 @@ from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricsOption, MetricSums, Task, make_task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.host_sums import HostSums
-from jaxnn._evaluation.sending import on_mesh, pieces_for
-from jaxnn._model import structure
+from jaxnn._evaluation.transfer import iter_pieces, place_variables
 from jaxnn._model.function import Model
-from jaxnn._model.structure import model_traits
+from jaxnn._model.structure import is_built_in, model_traits
+
+# Offsets the index from which each process derives its random keys, so that no two share a key.
+_KEY_INDICES_PER_PROCESS = 2**24
 
 
 @entry_point
 def evaluate_batches(
     model: Model,
     params: Params,
-    batches: Iterable[Unchecked],
+    batches: Iterable[Sequence[Inputs]],
     *,
     state: State = None,
     loss: Loss | None = None,
     metrics: MetricsOption = None,
-    batch_size: int | None = None,
+    batch_size: int | np.integer | None = None,
     mesh: Mesh | None = None,
     key: Array | None = None,
-) -> MetricValues:
-    """`evaluate` for any iterable of `(x, y)` or `(x, y, weights)`, such as a data loader.
+) -> dict[str, Array]:
+    """Computes a model's mean loss and metrics over an iterable of batches, such as a data loader.
 
-    The results are those of the whole data set, however uneven the batches. Where the model and
-    the loss have traits that allow it, the rows and the steps of a `Padded` are filled up, so
-    few shapes are compiled. Other code gets each batch as it is.
+    The results equal those of `evaluate` on the concatenated data, however uneven the batches are.
+    If the `Traits` of the model and the loss allow it, batches are padded with extra rows and time
+    steps, so that few shapes are compiled. Otherwise each batch is passed on unchanged.
 
-    On a mesh that spans processes, each process passes its own share of the batches, which may be
-    empty, and all get the same results.
+    Args:
+        model: A `Layer`, or a pure function `(params, x) -> outputs`.
+        params: The model's parameters.
+        batches: Yields `(x, y)` or `(x, y, weights)`, each of shape `(rows, ...)`. On a mesh that
+            spans several processes, each process passes its own shard of the batches, which may be
+            empty, and every process gets the same results.
+        state: The running statistics, if the model has any.
+        loss: A function `(outputs, y) -> losses`. The default is a cross-entropy, as in `evaluate`.
+        metrics: Metric names or `Metric` objects. The default suits the loss, as in `evaluate`.
+        batch_size: The maximum number of a batch's rows to compute at once, as in `evaluate`.
+        mesh: A device mesh. Each batch is sharded over its first axis.
+        key: A random key, for layers that sample at inference.
+
+    Returns:
+        A dict of arrays by name: `"loss"`, the loss's other terms, the losses and logs that layers
+        add, and each metric.
 
     >>> from jaxnn import Sequential
     >>> stream = [([[3.0, 1.0]], [0]), ([[2.0, 0.0]] * 3, [1] * 3)]
@@ -58,121 +80,133 @@ def evaluate_batches(
     """
     task = make_task(model, loss, metrics)
     variables = Variables(params, state, checks.optional_key(key))
-    batch_size = checks.optional_count("batch_size", batch_size)
-    everywhere = Target.of(None, params, mesh)
-    target, rows = everywhere, checked_batches(batches, task)
-    # Each process works alone on its own devices, so that uneven shares cannot wait on each other.
-    # Sharded params need all the processes for every batch.
-    alone = everywhere.mesh if everywhere.layout is None else None
-    if devices.spans_processes(alone) and alone:
-        target = Target.on(alone.local_devices[0], alone.local_mesh)
-        variables = scoring.with_piece_key(variables, 2**24 * jax.process_index())
-    elif devices.spans_processes(everywhere.mesh):
-        rows = process_shards.gather_batches(rows, everywhere.mesh)
+    max_rows = checks.optional_count("batch_size", batch_size)
+    global_target = Target.of(None, params, mesh)
+    target, batch_rows = global_target, checked_batches(batches, task)
+    # With replicated params, each process works on its local devices only. A process with more
+    # batches than the others then never waits for them. Sharded params (`layout`) need every
+    # process for every batch.
+    replicated_mesh = global_target.mesh if global_target.layout is None else None
+    if devices.spans_processes(replicated_mesh) and replicated_mesh:
+        target = Target.on(replicated_mesh.local_devices[0], replicated_mesh.local_mesh)
+        key_index = _KEY_INDICES_PER_PROCESS * jax.process_index()
+        variables = scoring.with_piece_key(variables, key_index)
+    elif devices.spans_processes(global_target.mesh):
+        batch_rows = process_shards.gather_batches(batch_rows, global_target.mesh)
     with devices.use_mesh(target.mesh):
-        with devices.raise_in_all_processes(alone):
-            total = BatchScorer(task, target, batch_size).total(on_mesh(variables, target), rows)
-        total = functools.reduce(host_sums.add, devices.gather_from_processes(total, alone))
+        with devices.raise_in_all_processes(replicated_mesh):
+            scorer = BatchScorer(task, target, max_rows)
+            local_total = scorer.total(place_variables(variables, target), batch_rows)
+        process_totals = devices.gather_from_processes(local_total, replicated_mesh)
+        total = functools.reduce(host_sums.add, process_totals)
         if total is None:
             raise ValueError("the data set is empty: the batches hold no rows, or are used up.")
         results = compiled(Task.metrics, task)(host_sums.for_device(total))
         return host_sums.as_reported(task, results, total.exponent)
 
 
-def checked_batches(batches: Iterable[Unchecked], task: Task) -> Iterator[Rows]:
-    for number, batch in enumerate(batches):
-        yield as_batch(f"batch {number}", batch, ragged=task.takes_ragged_rows)
+def checked_batches(batches: Iterable[object], task: Task) -> Iterator[Rows]:
+    """Validates each of the user's batches, and yields it as `Rows`."""
+    for index, batch in enumerate(batches):
+        yield as_batch(f"batch {index}", batch, ragged=task.takes_ragged_rows)
 
 
 class BatchScorer:
-    """Adds up the metric sums of batches. User code is traced once for each shape of batch."""
+    """Adds up the sums behind the loss and metrics over batches.
+
+    It traces the user's code once for each batch shape.
+    """
 
     def __init__(self, task: Task, target: Target, batch_size: int | None = None) -> None:
         self.task, self.target, self.batch_size = task, target, batch_size
-        self._compiled = functools.cache(functools.partial(compiled, scoring.metric_sums, task))
+        self._compile = functools.cache(functools.partial(compiled, scoring.metric_sums, task))
 
     def total(self, variables: Variables, batches: Iterable[Rows]) -> HostSums | None:
-        task, total, first, pieces = self.task, None, None, 0
-        for number, rows in enumerate(batches):
+        """Returns the sums over all the batches, or None if they hold no rows."""
+        task, total, first_batch, num_pieces = self.task, None, None, 0
+        for index, rows in enumerate(batches):
             if not rows.size:
                 continue
-            # The host cannot line up scales that it cannot see, so traced weights keep their own.
+            # The host needs concrete exponents to add up rescaled sums, so traced weights are not
+            # rescaled.
             rows, exponent = (rows, 0) if is_traced(rows.weights) else with_scaled_weights(rows)
-            with error_prefix(f"batch {number}"):
-                first = first or rows
-                if takes_padding_rows(trace_model(task.body, variables, first), task):
-                    rows = _with_padding_rows(
-                        with_common_length(task, variables, rows, first), first
-                    )
-                of_batch = functools.partial(self._sums_by_piece, variables, rows, pieces)
-                for sums in self.target.run(of_batch):
-                    total, pieces = host_sums.add(total, HostSums(sums, int(exponent))), pieces + 1
+            with error_prefix(f"batch {index}"):
+                first_batch = first_batch or rows
+                if takes_padding_rows(trace_model(task.body, variables, first_batch), task):
+                    rows = with_common_length(task, variables, rows, first_batch)
+                    rows = _add_padding_rows(rows, first_batch)
+                sum_pieces = functools.partial(self._sum_pieces, variables, rows, num_pieces)
+                for sums in self.target.run(sum_pieces):
+                    total = host_sums.add(total, HostSums(sums, int(exponent)))
+                    num_pieces += 1
         return total
 
-    def _sums_by_piece(
-        self, variables: Variables, rows: Rows, first_number: int, target: Target
+    def _sum_pieces(
+        self, variables: Variables, rows: Rows, first_piece_index: int, target: Target
     ) -> list[MetricSums]:
+        """Returns the sums for each piece of a batch: each slice sent to the device at once."""
         task, size = self.task, self.batch_size
         plan = scoring.choose_plan(task.body, task, target, variables, rows, size, may_sort=False)
         data_checks.check_values(task, plan.trace, variables, rows)
         scoring.check_fits_in_memory(plan)
-        parts = [
-            self._compiled(plan)(scoring.with_piece_key(variables, number), piece)
-            for number, piece in enumerate(pieces_for(plan, rows), first_number)
+        piece_sums = [
+            self._compile(plan)(scoring.with_piece_key(variables, index), piece)
+            for index, piece in enumerate(iter_pieces(plan, rows), first_piece_index)
         ]
-        losses = [part["loss"]["loss"].stacked for part in parts]
+        losses = [sums["loss"]["loss"].stacked for sums in piece_sums]
         if not is_traced(losses) and np.isnan(np.asarray(losses)).any():
-            data_checks.show_labels_to_user_loss(task, plan.trace, rows)
-        return parts
+            data_checks.show_labels_to_user_loss(task, plan.trace, rows)  # Raises for a bad label.
+        return piece_sums
 
 
-def _with_padding_rows(rows: Rows, first: Rows) -> Rows:
-    """Up to the first batch's size or a power of 2, so that few shapes are compiled."""
-    size = batching.padded_size(rows.size, first.size)
+def _add_padding_rows(rows: Rows, first_batch: Rows) -> Rows:
+    """Fills a batch up to the first batch's size or a power of 2, unless it is very large."""
+    size = batching.padded_size(rows.size, first_batch.size)
     return batching.pad_rows(rows.ready(), size) if size <= batching.piece_rows(rows) else rows
 
 
-def with_common_length(task: Task, variables: Variables, rows: Rows, first: Rows) -> Rows:
-    """Pads sequences further, if that cannot show: to the first batch's length or a power of 2."""
+def with_common_length(task: Task, variables: Variables, rows: Rows, first_batch: Rows) -> Rows:
+    """Pads a batch's sequences to the first batch's length or to a power of 2.
+
+    Returns the batch unchanged if more padding could affect the results.
+    """
     is_safe = model_traits(task.body).ignores_masked_rows and not task.has_user_loss
     if not is_safe or not padded.has_padding(rows.x):
         return rows
 
-    def longer(entry: Inputs, usual: Inputs) -> Inputs:
-        if not (padded.is_padded(entry) and padded.is_padded(usual)):
-            return entry
-        time = batching.padded_size(entry.values.shape[1], usual.values.shape[1])
-        return batching.pad_time_axis(entry, time)
+    def pad_input(value: Inputs, first_value: Inputs) -> Inputs:
+        if not (padded.is_padded(value) and padded.is_padded(first_value)):
+            return value
+        length = batching.padded_size(value.values.shape[1], first_value.values.shape[1])
+        return batching.pad_time_axis(value, length)
 
-    def outputs_for(x: Inputs) -> Inputs:
-        """Traced with as many rows as the first batch, whose trace is at hand."""
-        like_the_first = rows._replace(x=abstract_with_rows(x, first.size))
-        return trace_model(task.body, variables, like_the_first).outputs_for(abstract_like(x))
+    def eval_output_shapes(x: Inputs) -> Inputs:
+        # Trace with the first batch's number of rows, since that trace is likely to be cached.
+        resized = rows._replace(x=abstract_with_rows(x, first_batch.size))
+        return trace_model(task.body, variables, resized).outputs_for(abstract_like(x))
 
-    x = jax.tree.map(longer, rows.x, first.x, is_leaf=padded.is_padded)
+    x = jax.tree.map(pad_input, rows.x, first_batch.x, is_leaf=padded.is_padded)
     try:
-        after = outputs_for(x)
-    except (TypeError, ValueError):  # It takes no longer ones, or a plain array has their steps.
+        new_outputs = eval_output_shapes(x)
+    except (TypeError, ValueError):
+        # The model has a maximum length, or a plain input array shares the sequences' time axis.
         return rows
-    if (
-        padded.is_padded(x)
-        and padded.is_padded(after)
-        and after.values.shape[1] == x.values.shape[1]
-    ):
-        before = padded.abstract_with_length(after, rows.x.values.shape[1])  # This spares a trace.
-    elif structure.is_built_in(task.body) and padded.is_padded(x) and not padded.is_padded(after):
-        before = after
+    # The first two cases infer the output shapes of the original batch without another trace.
+    has_padded_outputs = padded.is_padded(new_outputs)
+    if padded.is_padded(x) and has_padded_outputs and new_outputs.shape[1] == x.shape[1]:
+        old_outputs = padded.abstract_with_length(new_outputs, rows.x.values.shape[1])
+    elif is_built_in(task.body) and padded.is_padded(x) and not has_padded_outputs:
+        old_outputs = new_outputs
     else:
-        before = outputs_for(rows.x)
-    if not padded.is_padded(after):
-        return rows._replace(x=x) if before == after else rows
-    for kind in task.kinds:  # Targets of another length must not come to fit.
-        kind.check(before, *abstract_like((rows.y, rows.weights)))
+        old_outputs = eval_output_shapes(rows.x)
+    if not has_padded_outputs:
+        return rows._replace(x=x) if old_outputs == new_outputs else rows
+    # Check the targets before padding them, which would hide a wrong length.
+    for spec in task.expected_inputs:
+        spec.check(old_outputs, *abstract_like((rows.y, rows.weights)))
 
-    def as_long_as_outputs(array: Inputs) -> Inputs:
-        has_steps = array is not None and padded.strip_lengths(array).ndim > 1
-        return batching.pad_time_axis(array, after.values.shape[1]) if has_steps else array
+    def pad_like_outputs(array: Inputs) -> Inputs:
+        has_time_axis = array is not None and padded.strip_lengths(array).ndim > 1
+        return batching.pad_time_axis(array, new_outputs.shape[1]) if has_time_axis else array
 
-    return rows._replace(
-        x=x, y=as_long_as_outputs(rows.y), weights=as_long_as_outputs(rows.weights)
-    )
+    return rows._replace(x=x, y=pad_like_outputs(rows.y), weights=pad_like_outputs(rows.weights))

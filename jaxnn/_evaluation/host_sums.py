@@ -1,4 +1,9 @@
-"""Adds up metric sums from piece to piece on the host, where 64 bits are always to be had."""
+"""Adds up the sums behind the loss and metrics across batches, on the host.
+
+NumPy can accumulate in 64 bits even when `jax_enable_x64` is off. Very large or small sample
+weights are divided by a power of 2 before they reach the device, so that float32 can sum them. That
+power may differ between batches, so each sum carries its exponent.
+"""
 
 from typing import NamedTuple
 
@@ -10,64 +15,78 @@ from jaxnn._backend import devices
 from jaxnn._core.arrays import is_float, is_traced, to_jax_dtype
 from jaxnn._core.sample_weights import undo_rescaling
 from jaxnn._core.sums import is_moments
-from jaxnn._core.types import AnyArray, MetricValues
+from jaxnn._core.types import Array, MetricValues, NumpyOrJaxArray, PyTree
 from jaxnn._engine.task import MetricSums, Task
 
 
 class HostSums(NamedTuple):
-    """Sums over rows whose weights were divided by `2**exponent`."""
+    """Loss and metric sums over examples whose weights were divided by `2**exponent`."""
 
     sums: MetricSums
-    exponent: AnyArray = 0
+    exponent: int = 0
 
 
-def add(total: HostSums | None, part: HostSums | None) -> HostSums | None:
-    """`total + part`, where None is the empty total."""
-    if part is None:
+def add(total: HostSums | None, addend: HostSums | None) -> HostSums | None:
+    """Returns `total + addend` in 64 bits, where None stands for an empty sum."""
+    if addend is None:
         return total
-    part = HostSums(jax.tree.map(_wide, part.sums), part.exponent)
+    addend = HostSums(jax.tree.map(_to_host_64bit, addend.sums), addend.exponent)
     if total is None:
-        return part
+        return addend
     exponent = total.exponent
-    if exponent != part.exponent:  # The larger weights set the scale, if there are any.
-        with_weight = [side for side in (total, part) if side.sums["loss"]["loss"].weight.any()]
-        exponent = max(side.exponent for side in with_weight or (total, part))
-    sums = jax.tree.map(_add, _at(total, exponent), _at(part, exponent), is_leaf=is_moments)
+    if exponent != addend.exponent:
+        # Use the larger scale, but ignore a side whose weights are all 0.
+        with_weight = [side for side in (total, addend) if side.sums["loss"]["loss"].weight.any()]
+        exponent = max(side.exponent for side in with_weight or (total, addend))
+    sums = jax.tree.map(
+        _add_leaves, _rescale(total, exponent), _rescale(addend, exponent), is_leaf=is_moments
+    )
     return HostSums(sums, exponent)
 
 
 def for_device(total: HostSums | None) -> MetricSums:
+    """Casts the 64-bit sums to dtypes that JAX accepts."""
     assert total is not None
     return jax.tree.map(
         lambda leaf: to_jax_dtype(leaf if is_traced(leaf) else np.asarray(leaf)), total.sums
     )
 
 
-def as_reported(task: Task, results: MetricValues, exponent: AnyArray) -> MetricValues:
-    """The metrics in the order that was asked for, with counts at the user's scale of weights."""
+def as_reported(task: Task, results: MetricValues, exponent: int | Array) -> MetricValues:
+    """Puts the results in the requested order, and undoes the scaling of the weights.
+
+    Only the confusion matrix depends on that scaling, because the other results are ratios.
+    """
     results = {name: results[name] for name in task.in_order(results)}
     if any(metric.name == "confusion_matrix" for metric in task.named_metrics):
-        cells = undo_rescaling(results["confusion_matrix"], exponent)
-        results["confusion_matrix"] = jnp.asarray(cells)
+        counts = undo_rescaling(results["confusion_matrix"], exponent)
+        results["confusion_matrix"] = jnp.asarray(counts)
     return results
 
 
-def _at(total: HostSums, exponent: int) -> MetricSums:
+def _rescale(total: HostSums, exponent: int) -> MetricSums:
+    """Returns the sums as if the weights had been divided by `2**exponent`."""
     if total.exponent == exponent:
         return total.sums
-    factor = 2.0 ** np.clip(total.exponent - exponent, -100, 100)  # A bad row must stay counted.
+    # Clipping keeps the count of invalid examples from underflowing to 0.
+    factor = 2.0 ** np.clip(total.exponent - exponent, -100, 100)
     return jax.tree.map(lambda leaf: leaf * factor, total.sums, is_leaf=is_moments)
 
 
-def _wide(leaf: AnyArray) -> AnyArray:
+def _to_host_64bit(leaf: NumpyOrJaxArray) -> NumpyOrJaxArray:
+    """Copies an array to the host as float64 or int64. A tracer is returned unchanged."""
     if is_traced(leaf):
         return leaf
     return devices.to_host(leaf).astype(np.float64 if is_float(leaf) else np.int64)
 
 
-def _add(total: AnyArray, part: AnyArray) -> AnyArray:
-    before, after = (np.shape(jax.tree.leaves(side)[0]) for side in (total, part))
+def _add_leaves(total: PyTree, addend: PyTree) -> PyTree:
+    """Adds two arrays, or two accumulators of mean and variance, which define their own `+`."""
+    before, after = (np.shape(jax.tree.leaves(side)[0]) for side in (total, addend))
     if before != after:
-        raise ValueError(f"statistics must keep one shape, but it went from {before} to {after}.")
+        raise ValueError(
+            "a metric's statistics must keep one shape in all batches, but the shape went from "
+            f"{before} to {after}."
+        )
     with np.errstate(invalid="ignore"):
-        return total + part
+        return total + addend

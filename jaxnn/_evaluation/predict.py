@@ -1,21 +1,57 @@
-"""`predict`: a model's outputs for a data set of any size."""
+"""Defines `predict`, which computes a model's outputs for a data set of any size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
 from jaxnn._core.errors import entry_point
-from jaxnn._core.types import Array, Inputs, Params, State
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Array, ArrayLike, Inputs, Params, State
 from jaxnn._data.rows import Rows, as_rows
 from jaxnn._engine import data_checks, final_activation, scoring
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._engine.target import Target
-from jaxnn._evaluation.sending import on_mesh, pieces_for
+from jaxnn._evaluation.transfer import iter_pieces, place_variables
 from jaxnn._model.function import Model, as_layer
+from jaxnn._model.layer import Layer
 from jaxnn._model.structure import model_traits
+
+
+@overload
+def predict(
+    model: Layer | Callable[[Params, Inputs], ArrayLike | Padded],
+    params: Params,
+    x: Inputs,
+    *,
+    state: State = None,
+    batch_size: int | np.integer | None = None,
+    mesh: Mesh | None = None,
+    key: Array | None = None,
+    logits: bool = False,
+) -> Array: ...
+
+
+@overload
+def predict(
+    model: Callable[[Params, Inputs], Mapping[str, Inputs]],
+    params: Params,
+    x: Inputs,
+    *,
+    state: State = None,
+    batch_size: int | np.integer | None = None,
+    mesh: Mesh | None = None,
+    key: Array | None = None,
+    logits: bool = False,
+) -> dict[str, Array]: ...
 
 
 @entry_point
@@ -25,61 +61,74 @@ def predict(
     x: Inputs,
     *,
     state: State = None,
-    batch_size: int | None = None,
+    batch_size: int | np.integer | None = None,
     mesh: Mesh | None = None,
     key: Array | None = None,
     logits: bool = False,
-) -> Inputs:
-    """Runs a model on a data set of any size, a few rows at a time.
-
-    The other arguments are those of `evaluate`.
+) -> Array | dict[str, Array]:
+    """Runs a model on a data set of any size, a few rows (examples) at a time.
 
     Args:
-        logits: Whether to give the values before a final softmax or sigmoid. They keep the order
-            of rows whose probabilities round to 0 or 1.
+        model: A `Layer`, or a pure function `(params, x) -> outputs`.
+        params: The model's parameters.
+        x: Inputs of shape `(rows, ...)`: an array, a `Padded`, or a dict of them. NumPy, h5py and
+            zarr arrays are sent to the device one slice at a time.
+        state: The running statistics, if the model has any.
+        batch_size: The maximum number of rows to compute at once. The default is tuned for the
+            device, as in `evaluate`.
+        mesh: A device mesh. The rows are sharded over its first axis.
+        key: A random key, for layers that sample at inference.
+        logits: Whether to return the values before a final softmax or sigmoid. Logits can still
+            rank rows whose probabilities round to 0 or 1.
 
     Returns:
-        An array or a dict of them, with zeros at padded steps.
+        The outputs, of shape `(rows, ...)`, or a dict of such arrays if the model returns a dict.
+        A `Padded` output is returned as a plain array with zeros in its padding.
 
     >>> from jaxnn import Activation
     >>> predict(Activation("sigmoid"), {}, [[20.0], [23.0]], logits=True).tolist()
     [[20.0], [23.0]]
     """
-    layer, removed = as_layer(model), None
+    layer, removed_activation = as_layer(model), None
     if checks.flag("logits", logits):
-        layer, removed = layer._split_final_activation()
+        layer, removed_activation = layer._split_final_activation()
     rows = as_rows(x, ragged=model_traits(layer).mixes_rows)
-    batch_size = checks.optional_count("batch_size", batch_size)
+    max_rows = checks.optional_count("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))
-    if logits and not removed:
-        _refuse_hidden_activation(trace_model(layer, variables, rows))
+    if logits and not removed_activation:
+        _check_outputs_are_logits(trace_model(layer, variables, rows))
     if not rows.size and not rows.is_ragged:
-        outputs = padded.strip_lengths(trace_model(layer, variables, rows).outputs)
-        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outputs)
+        empty_outputs = padded.strip_lengths(trace_model(layer, variables, rows).outputs)
+        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), empty_outputs)
 
-    def outputs_on(target: Target) -> Inputs:
-        plan = scoring.choose_plan(layer, None, target, variables, rows, batch_size)
+    def predict_on(target: Target) -> Inputs:
+        plan = scoring.choose_plan(layer, None, target, variables, rows, max_rows)
         scoring.check_fits_in_memory(plan)
         data_checks.check_inputs(layer, variables, rows)
-        outputs_of, placed = compiled(scoring.outputs, layer, plan), on_mesh(variables, target)
-        parts, left = [], rows.size
-        for number, piece in enumerate(pieces_for(plan, rows)):
-            part = outputs_of(scoring.with_piece_key(placed, number), Rows(piece.x))
-            part = devices.to_local(part, target.mesh)
-            part = Rows(part).cut(0, left).x if left < piece.size else part
-            left -= piece.size
-            # Waiting keeps the pieces that are still to come off the device.
-            parts.append(jax.block_until_ready(part))
-        return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: jnp.concatenate(a), *parts)
+        run_piece = compiled(scoring.outputs, layer, plan)
+        placed = place_variables(variables, target)
+        piece_outputs, rows_left = [], rows.size
+        for index, piece in enumerate(iter_pieces(plan, rows)):
+            outputs = run_piece(scoring.with_piece_key(placed, index), Rows(piece.x))
+            outputs = devices.to_local(outputs, target.mesh)
+            if rows_left < piece.size:  # Drop the padding rows that fill up the last piece.
+                outputs = Rows(outputs).cut(0, rows_left).x
+            rows_left -= piece.size
+            # Without blocking, async dispatch would put every piece on the device at once.
+            piece_outputs.append(jax.block_until_ready(outputs))
+        if len(piece_outputs) == 1:
+            return piece_outputs[0]
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *piece_outputs)
 
     target = Target.of(rows.arrays[0], params, mesh)
     with devices.use_mesh(target.mesh):
-        return target.run(outputs_on)
+        return target.run(predict_on)
 
 
-def _refuse_hidden_activation(trace: ModelTrace) -> None:
-    if hidden := final_activation.find_in_trace(trace):
+def _check_outputs_are_logits(trace: ModelTrace) -> None:
+    """Raises if the model's own code ends in a softmax or sigmoid, which cannot be removed."""
+    if activation := final_activation.find_in_trace(trace):
         raise ValueError(
-            f"logits=True cannot take the {hidden} off this model. Have it return logits, or "
-            f"end a Sequential with Activation({hidden!r})."
+            f"logits=True cannot remove the final {activation} from this model. Have the model "
+            f"return logits, or end a Sequential with Activation({activation!r})."
         )

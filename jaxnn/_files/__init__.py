@@ -1,1 +1,1 @@
-"""Model files and checkpoints on disk."""
+"""Reads and writes model files and training checkpoints."""

@@ -1,14 +1,18 @@
-"""A model's layers as JSON data, and back. No code that a file names is ever imported."""
+"""Converts a model's architecture (its layers and their fields) to JSON data and back.
+
+Loading looks up each class by name in a fixed table, or among the classes that the user passes. It
+never imports a module that the file names, so a file cannot run arbitrary code.
+"""
 
 import dataclasses
 import importlib
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxnn import layers
-from jaxnn._core.types import Json, Unchecked
+from jaxnn._core.types import Json
 from jaxnn._model.fields import dataclass_fields, fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.static_dataclass import BUILT_IN_CLASSES
@@ -17,7 +21,8 @@ from jaxnn.layers._experts import ExpertBank
 from jaxnn.layers._transformer import Tied
 
 MAX_NESTING = 32
-# The names that files have. A user's class is stored apart, so it may share one.
+# Built-in layers, by the name that files use for them. A user's class is stored under a different
+# JSON key, so it may have the same name as a built-in one.
 BUILT_IN: dict[str, type[Layer]] = {
     "Activation": layers.Activation,
     "Attention": layers.Attention,
@@ -57,9 +62,9 @@ BUILT_IN: dict[str, type[Layer]] = {
     "Tied": Tied,
     "WeightNorm": layers.WeightNorm,
 }
-_NAMES = {kind: name for name, kind in BUILT_IN.items()}
-# `hub` and `tabular` register their layers when they are imported, so a file that names one of
-# those layers imports its package. The keys are the part of a layer's name before any dot.
+_BUILT_IN_NAMES = {cls: name for name, cls in BUILT_IN.items()}
+# `hub` and `tabular` register their layers when they are imported, so loading one of those layers
+# must first import its package. The keys are the part of a layer's name before any dot.
 _LAZY_PACKAGES = {
     "hub": "jaxnn.hub",
     "Blend": "jaxnn.tabular",
@@ -67,7 +72,7 @@ _LAZY_PACKAGES = {
     "TableFeatures": "jaxnn.tabular",
 }
 # Fields that a layer gained after a release. They are stored only if they differ from their
-# defaults, so that a model is still described as it was in the checkpoints of that release.
+# defaults, so that a model's description still matches the checkpoints of that release.
 _OMITTED_IF_DEFAULT = {
     "Attention": {"qk_norm_eps", "output_bias", "weight_init", "max_length", "key_bias", "qk_norm"},
     "ConvTranspose": {"output_padding"},
@@ -83,25 +88,25 @@ _OMITTED_IF_DEFAULT = {
     "hub.Classifier": {"problem", "pad_id"},
     "hub.Gated": {"dropout"},
 }
-_SCALARS = (bool, int, float, str, type(None))
-Classes = dict[str, type[Layer]]
-_Class = TypeVar("_Class", bound=type[Layer])
+_SCALAR_TYPES = (bool, int, float, str, type(None))
+LayerClasses = dict[str, type[Layer]]  # By class name.
+_LayerClass = TypeVar("_LayerClass", bound=type[Layer])
 
 
-def register_built_in(name: str) -> Callable[[_Class], _Class]:
-    """Enters a layer of `hub` or `tabular` as built in, so its files need no `custom_layers`."""
+def register_built_in(name: str) -> Callable[[_LayerClass], _LayerClass]:
+    """Returns a decorator that registers a layer class, to load without `custom_layers`."""
 
-    def entered(kind: _Class) -> _Class:
-        BUILT_IN[name], _NAMES[kind] = kind, name
-        BUILT_IN_CLASSES.add(kind)
-        return kind
+    def register(cls: _LayerClass) -> _LayerClass:
+        BUILT_IN[name], _BUILT_IN_NAMES[cls] = cls, name
+        BUILT_IN_CLASSES.add(cls)
+        return cls
 
-    return entered
+    return register
 
 
 def stored_fields(layer: Layer) -> dict[str, object]:
     """Returns the fields that describe `layer` in a model file or a checkpoint."""
-    names = (_NAMES.get(base, "") for base in type(layer).__mro__)
+    names = (_BUILT_IN_NAMES.get(base, "") for base in type(layer).__mro__)
     optional = {field for name in names for field in _OMITTED_IF_DEFAULT.get(name, ())}
     defaults = {field.name: field.default for field in dataclass_fields(layer)}
     return {
@@ -111,56 +116,72 @@ def stored_fields(layer: Layer) -> dict[str, object]:
     }
 
 
-def enter(custom: Classes, kind: type[Layer]) -> None:
-    if custom.setdefault(kind.__name__, kind) is not kind:
-        raise ValueError(f"two different layer classes are named {kind.__name__}. Rename one.")
+def add_custom_class(custom_classes: LayerClasses, cls: type[Layer]) -> None:
+    """Adds a user's layer class to `custom_classes`, and raises if another has the same name."""
+    if custom_classes.setdefault(cls.__name__, cls) is not cls:
+        raise ValueError(f"two different layer classes are named {cls.__name__}. Rename one.")
 
 
-def _deeper(depth: int) -> int:
+def _increase_depth(depth: int) -> int:
     if depth >= MAX_NESTING:
         raise ValueError(f"layers are nested deeper than the limit of {MAX_NESTING}.")
     return depth + 1
 
 
-def describe(value: Unchecked, custom: Classes, depth: int = 0) -> Json:
+def to_json(value: object, custom_classes: LayerClasses, depth: int = 0) -> Json:
+    """Converts a layer, or one of its fields, to JSON data.
+
+    Each class that is not built in is added to `custom_classes`, to detect clashing names.
+    """
     if isinstance(value, Layer):
-        stored = stored_fields(value).items()
-        fields = {name: describe(item, custom, _deeper(depth)) for name, item in stored}
-        if type(value) in _NAMES:
-            return {"layer": _NAMES[type(value)], "fields": fields}
-        enter(custom, type(value))
-        return {"custom": type(value).__name__, "fields": fields}
+        json_fields = {
+            name: to_json(item, custom_classes, _increase_depth(depth))
+            for name, item in stored_fields(value).items()
+        }
+        if type(value) in _BUILT_IN_NAMES:
+            return {"layer": _BUILT_IN_NAMES[type(value)], "fields": json_fields}
+        add_custom_class(custom_classes, type(value))
+        return {"custom": type(value).__name__, "fields": json_fields}
     if type(value) is tuple:
-        return [describe(item, custom, depth) for item in value]
+        return [to_json(item, custom_classes, depth) for item in value]
     value = value.item() if isinstance(value, np.generic) else value
-    if type(value) not in _SCALARS:
+    if type(value) not in _SCALAR_TYPES:
         raise TypeError(
             f"a layer's field {value!r} cannot be saved. Store a name, and look it up in forward."
         )
     return value
 
 
-def build(node: Json, custom: Classes, depth: int = 0) -> Unchecked:
+def from_json(node: Json, custom_classes: LayerClasses, depth: int = 0) -> Any:
+    """Rebuilds a layer, or one of its fields, from the output of `to_json`.
+
+    In error messages, "it" is the file, whose path the caller puts in front.
+    """
     if isinstance(node, list):
-        return tuple(build(item, custom, depth) for item in node)
+        return tuple(from_json(item, custom_classes, depth) for item in node)
     if not isinstance(node, dict):
         return node
-    name, known = (node["custom"], custom) if "custom" in node else (node["layer"], BUILT_IN)
-    if known is BUILT_IN and (package := _LAZY_PACKAGES.get(str(name).partition(".")[0])):
+    is_custom = "custom" in node
+    name, classes = (node["custom"], custom_classes) if is_custom else (node["layer"], BUILT_IN)
+    if not is_custom and (package := _LAZY_PACKAGES.get(str(name).partition(".")[0])):
         importlib.import_module(package)
-    if name not in known:
-        advice = "Pass its class in custom_layers." if "custom" in node else "Upgrade jaxnn."
+    if name not in classes:
+        advice = "Pass its class in custom_layers." if is_custom else "Upgrade jaxnn."
         raise ValueError(f"it has the unknown layer {name!r}. {advice}")
-    stored = {field: build(item, custom, _deeper(depth)) for field, item in node["fields"].items()}
-    kind: Unchecked = known[name]
-    derived = {field.name for field in dataclasses.fields(kind) if not field.init}
+    stored = {
+        field: from_json(item, custom_classes, _increase_depth(depth))
+        for field, item in node["fields"].items()
+    }
+    cls: Any = classes[name]
+    derived = {field.name for field in dataclasses.fields(cls) if not field.init}
     arguments = {field: item for field, item in stored.items() if field not in derived}
-    _require_same_fields(kind, arguments)
-    return kind(**arguments)
+    _check_fields_match(cls, arguments)
+    return cls(**arguments)
 
 
-def _require_same_fields(kind: Unchecked, stored: dict[str, Unchecked]) -> None:
-    declared = {field.name: field for field in dataclasses.fields(kind) if field.init}
+def _check_fields_match(cls: type, stored: dict[str, object]) -> None:
+    """Raises if the file has a field that the class lacks, or lacks one that the class requires."""
+    declared = {field.name: field for field in dataclasses.fields(cls) if field.init}
     problems = [f"the class has no field {name!r}" for name in stored if name not in declared]
     problems += [
         f"the file has no value for the field {name!r}"
@@ -170,7 +191,7 @@ def _require_same_fields(kind: Unchecked, stored: dict[str, Unchecked]) -> None:
     if problems:
         advice = (
             "It may come from a newer jaxnn, so upgrade."
-            if kind in _NAMES
+            if cls in _BUILT_IN_NAMES
             else "If the class has changed since, load the file with its earlier fields."
         )
-        raise ValueError(f"its {kind.__name__} does not fit: {', and '.join(problems)}. {advice}")
+        raise ValueError(f"its {cls.__name__} does not fit: {', and '.join(problems)}. {advice}")

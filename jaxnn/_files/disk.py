@@ -1,4 +1,4 @@
-"""Writes files so that nothing is lost, and keeps two runs from sharing one."""
+"""Atomic writes, which never damage existing files, and locks that keep two runs off one path."""
 
 import contextlib
 import errno
@@ -16,8 +16,8 @@ from jaxnn._core.types import FilePath
 
 
 @contextlib.contextmanager
-def _named(path: FilePath) -> Iterator[None]:
-    """An error names the user's path, not a draft's."""
+def _report_errors_for(path: FilePath) -> Iterator[None]:
+    """Makes any `OSError` name the user's `path`, rather than a temporary file."""
     try:
         yield
     except OSError as error:
@@ -25,34 +25,39 @@ def _named(path: FilePath) -> Iterator[None]:
         raise
 
 
-def refuse_special(path: FilePath) -> None:
+def check_regular_file(path: FilePath) -> None:
+    """Raises if `path` is a directory, a pipe or a device. It need not exist."""
     if os.path.isdir(path):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{os.fspath(path)} is a pipe or a device. Name a regular file.")
 
 
-def _beside(path: FilePath, ending: str) -> str:
+def _make_sibling_path(path: FilePath, suffix: str) -> str:
+    """Returns the path of a hidden file next to `path`. Hashing the name keeps it short."""
     folder, name = os.path.split(os.path.realpath(path))
-    return os.path.join(
-        folder, f".jaxnn-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}{ending}"
-    )
+    name_hash = hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
+    return os.path.join(folder, f".jaxnn-{name_hash}{suffix}")
 
 
 @contextlib.contextmanager
 def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
-    """A file that replaces `path` in one step, so that a failed write leaves the old one whole."""
-    refuse_special(path)
-    target, draft = os.path.realpath(path), _beside(path, f"-{secrets.token_hex(4)}.tmp")
+    """Yields a temporary file that atomically replaces `path` when the block ends.
+
+    If the write fails, any existing file at `path` stays intact.
+    """
+    check_regular_file(path)
+    target = os.path.realpath(path)
+    temporary = _make_sibling_path(path, f"-{secrets.token_hex(4)}.tmp")
     try:
-        with _named(path):
-            with open(draft, "xb") as file:
+        with _report_errors_for(path):
+            with open(temporary, "xb") as file:
                 if os.path.exists(target):
-                    os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
+                    os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(draft, target)
+            os.replace(temporary, target)
         with contextlib.suppress(OSError):  # Not every system can sync a folder.
             folder = os.open(os.path.dirname(target), os.O_RDONLY)
             try:
@@ -61,18 +66,20 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
                 os.close(folder)
     finally:
         with contextlib.suppress(OSError):
-            os.remove(draft)
+            os.remove(temporary)
 
 
 @contextlib.contextmanager
-def atomic_write_folder(folder: FilePath, outdated: Iterable[str]) -> Iterator[pathlib.Path]:
-    """A draft folder, whose files then replace those in `folder`: all of them, or none.
+def atomic_write_folder(folder: FilePath, stale_patterns: Iterable[str]) -> Iterator[pathlib.Path]:
+    """Yields a temporary folder whose files are moved into `folder` when the block ends.
 
-    The files that match a pattern in `outdated` go too.
+    Existing files are replaced, and those that match a glob in `stale_patterns` are deleted. If
+    anything fails, every change is rolled back.
     """
     folder = pathlib.Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    work = pathlib.Path(tempfile.mkdtemp(prefix=".jaxnn-", dir=folder))
+    scratch = pathlib.Path(tempfile.mkdtemp(prefix=".jaxnn-", dir=folder))
+    staging, backup = scratch / "new", scratch / "old"
     moves: list[tuple[pathlib.Path, pathlib.Path]] = []
 
     def move(source: pathlib.Path, target: pathlib.Path) -> None:
@@ -81,34 +88,39 @@ def atomic_write_folder(folder: FilePath, outdated: Iterable[str]) -> Iterator[p
         moves.append((source, target))
 
     try:
-        (draft := work / "new").mkdir()
-        yield draft
-        new = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
-        stale = [path.relative_to(folder) for each in outdated for path in folder.glob(each)]
+        staging.mkdir()
+        yield staging
+        new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+        stale = [
+            path.relative_to(folder) for pattern in stale_patterns for path in folder.glob(pattern)
+        ]
         for name in {*new, *stale}:
-            refuse_special(folder / name)
+            check_regular_file(folder / name)
             if os.path.lexists(folder / name):
-                move(folder / name, work / "old" / name)
+                move(folder / name, backup / name)
         for name in new:
-            move(draft / name, folder / name)
+            move(staging / name, folder / name)
     except BaseException:
         for source, target in reversed(moves):
-            os.rename(target, source)  # If even this fails, the old files stay in `work`.
-        shutil.rmtree(work)
+            os.rename(target, source)  # If the rollback fails too, the old files stay in `backup`.
+        shutil.rmtree(scratch)
         raise
-    shutil.rmtree(work)
+    shutil.rmtree(scratch)
 
 
 @contextlib.contextmanager
-def claiming(path: FilePath) -> Iterator[None]:
-    """Holds the right to write `path`. The system takes it back from a process that dies."""
-    import filelock  # Slow to import.
+def write_lock(path: FilePath) -> Iterator[None]:
+    """Holds an exclusive lock on writing `path`, and raises if another run has it.
 
-    refuse_special(path)
-    lock = filelock.FileLock(_beside(path, ".lock"), blocking=False)
-    with _named(path):
+    The operating system releases the lock if the process dies.
+    """
+    import filelock  # Imported here because it is slow to import.
+
+    check_regular_file(path)
+    lock = filelock.FileLock(_make_sibling_path(path, ".lock"), blocking=False)
+    with _report_errors_for(path):
         with contextlib.suppress(FileNotFoundError):
-            os.stat(path)  # It fails for a name that is too long.
+            os.stat(path)  # Raises early if the file name is too long.
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -119,7 +131,7 @@ def claiming(path: FilePath) -> Iterator[None]:
     try:
         yield
     finally:
-        # Removed while it is held, so that no other run can have taken it.
+        # Remove the lock file before releasing it, while no other run can have acquired it.
         with contextlib.suppress(OSError):
             os.remove(lock.lock_file)
         lock.release()

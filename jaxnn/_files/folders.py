@@ -1,4 +1,10 @@
-"""`CheckpointFolder`: checkpoints that Orbax writes in the background, shard by shard."""
+"""Defines `CheckpointFolder`, for checkpoints that Orbax writes in the background, shard by shard.
+
+Each checkpoint is a subfolder that is named after its training step. It holds the tensors, and a
+JSON "record" that describes the run and lists the tensors' shapes and checksums.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -10,7 +16,8 @@ import logging
 import os
 import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,23 +26,25 @@ from jax.sharding import Mesh
 
 from jaxnn._backend import devices
 from jaxnn._core import checks
-from jaxnn._core.types import AnyArray, FilePath, Json, Unchecked
+from jaxnn._core.types import FilePath, Json, NumpyOrJaxArray
 from jaxnn._files import checksums, disk, formats, migrations, storage
 from jaxnn._files.formats import Shardings, StoredCheckpoint
 from jaxnn._files.stores import FileStore, Store
 
-_RECORD, _TENSORS = "jaxnn", "tensors"  # The items of a checkpoint, each a folder.
+# The two subfolders of a checkpoint, which Orbax calls items.
+_RECORD_ITEM, _TENSORS_ITEM = "jaxnn", "tensors"
 
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointFolder:
-    """For `checkpoint=`: Orbax writes it in the background, and each process its own shards.
+    """A folder of checkpoints that Orbax writes in the background. Pass it as `checkpoint=`.
 
-    It needs the extra `orbax`. A run may resume on another number of devices.
+    Each process writes its own shards, and a run may resume on a different number of devices. This
+    requires jaxnn's `orbax` extra.
 
     Args:
-        path: A folder that all processes see. It is made if it does not exist.
-        keep: How many of the latest checkpoints stay in it.
+        path: A folder that every process can access. It is created if it does not exist.
+        keep: How many of the most recent checkpoints to keep.
     """
 
     path: FilePath
@@ -49,189 +58,219 @@ class CheckpointFolder:
 
 
 def store_for(checkpoint: FilePath | CheckpointFolder, mesh: Mesh | None) -> Store:
+    """Returns the object that reads and writes checkpoints for the user's `checkpoint=`."""
     if isinstance(checkpoint, CheckpointFolder):
         return FolderStore(checkpoint, mesh)
     return FileStore(checkpoint, mesh)
 
 
-def _orbax() -> Unchecked:
+def _import_orbax() -> Any:
     try:
         import orbax.checkpoint
     except ImportError as error:
         raise ImportError(
             'a CheckpointFolder needs Orbax. Install jaxnn with the extra "orbax".'
         ) from error
-    logging.getLogger("absl").addFilter(_is_news)
+    logging.getLogger("absl").addFilter(_should_log)
     return orbax.checkpoint
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """At each write Orbax warns that it has no files to merge, of a kind that is not used here."""
+def _should_log(record: logging.LogRecord) -> bool:
+    """Drops Orbax's warning at every write about OCDBT, a storage format not used here."""
     return "Skipping merge of OCDBT" not in str(record.msg)
 
 
-def _key(name: str) -> str:
-    """Orbax makes a folder of each key. A name may be any text, of any length."""
-    key = re.sub(r"[^a-z0-9_/]", lambda odd: f"%{ord(odd[0]):x}%", name).replace("/", "-")
+def _to_orbax_key(name: str) -> str:
+    """Escapes a tensor name, which may be any text, since Orbax uses each key as a folder name."""
+    key = re.sub(r"[^a-z0-9_/]", lambda match: f"%{ord(match[0]):x}%", name).replace("/", "-")
     return key if len(key) <= 255 else hashlib.sha256(key.encode()).hexdigest()
 
 
-def _damaged(folder: pathlib.Path, what: str) -> ValueError:
+def _make_checksum_error(folder: pathlib.Path, what: str) -> ValueError:
     return ValueError(
-        f"{folder} is damaged: {what} does not match its checksum. To go on from the checkpoint "
-        "before it, move it away."
+        f"{folder} is damaged: {what} does not match its checksum. To resume from the previous "
+        "checkpoint, move it away."
     )
 
 
 class FolderStore:
-    """Each checkpoint is a folder named by its step, which Orbax renames once it is whole."""
+    """The `Store` (checkpoint reader and writer) for a `CheckpointFolder`.
+
+    Orbax writes each checkpoint under a temporary name, and renames it once it is complete.
+    """
 
     def __init__(self, folder: CheckpointFolder, mesh: Mesh | None) -> None:
         self.path, self.keep, self.mesh = pathlib.Path(folder.path).absolute(), folder.keep, mesh
-        self.ocp = _orbax()
+        self.ocp = _import_orbax()
 
     def claim(self, stack: contextlib.ExitStack) -> None:
+        """Locks the folder against other runs until `stack` closes."""
         self.path.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(disk.claiming(self.path / _RECORD))
+        stack.enter_context(disk.write_lock(self.path / _RECORD_ITEM))
 
     @functools.cached_property
-    def _processes(self) -> Unchecked:
-        """A run on one process's own devices must not wait for the others."""
+    def _multiprocessing_options(self) -> Any:
+        """Tells Orbax which processes take part, so that a local run does not wait for others."""
         if devices.spans_processes(self.mesh) or jax.process_count() == 1:
             return self.ocp.options.MultiprocessingOptions()
-        me = jax.process_index()
-        return self.ocp.options.MultiprocessingOptions(me, {me}, f"jaxnn{me}")
+        process = jax.process_index()
+        return self.ocp.options.MultiprocessingOptions(process, {process}, f"jaxnn{process}")
 
-    def _handler(self) -> Unchecked:
-        # Weights hardly compress, and with plain files no write is gathered in memory first.
+    def _make_tensor_handler(self) -> Any:
+        # Weights hardly compress. Plain files, unlike OCDBT, are not buffered in memory first.
         return self.ocp.PyTreeCheckpointHandler(
-            use_ocdbt=False, use_compression=False, multiprocessing_options=self._processes
+            use_ocdbt=False,
+            use_compression=False,
+            multiprocessing_options=self._multiprocessing_options,
         )
 
-    def _steps(self) -> list[int]:
+    def _list_steps(self) -> list[int]:
+        """Returns the training steps that have a checkpoint, in ascending order."""
         names = os.listdir(self.path) if self.path.exists() else []
         steps = sorted(int(name) for name in names if name.isascii() and name.isdigit())
-        # Only the latest tells, since a kill may have come while an older one was being deleted.
-        if steps and not (self.path / str(steps[-1]) / _RECORD).is_dir():
+        # Check only the latest, since a run may have been killed while deleting an older one.
+        if steps and not (self.path / str(steps[-1]) / _RECORD_ITEM).is_dir():
             raise ValueError(f"jaxnn did not write its folder {steps[-1]}. It was left alone.")
         return steps
 
     def latest(self) -> StoredCheckpoint | None:
+        """Opens the most recent checkpoint, or returns None if there is none."""
         with storage.explain_file_errors(self.path, "checkpoint"):
-            if not (steps := self._steps()):
+            if not (steps := self._list_steps()):
                 return None
             folder = self.path / str(steps[-1])
-            record = json.loads((folder / _RECORD / "metadata").read_text())
+            record = json.loads((folder / _RECORD_ITEM / "metadata").read_text())
             storage.check_version(record["format_version"])
-            sums = None
+            expected_checksums = None
             if migrations.has_checksum(record, in_folder=True):
-                if record["checksum"] != checksums.of_record(record):
-                    raise _damaged(folder, "its record")
-                sums = record["tensor_checksums"]
+                if record["checksum"] != checksums.record_checksum(record):
+                    raise _make_checksum_error(folder, "its record")
+                expected_checksums = record["tensor_checksums"]
             shapes = {
                 name: jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype))
                 for name, (shape, dtype) in record["tensors"].items()
             }
-            read = functools.partial(self._read, folder, shapes, sums)
-            return StoredCheckpoint(migrations.upgraded(record)["runs"], shapes, read)
+            read = functools.partial(self._read, folder, shapes, expected_checksums)
+            return StoredCheckpoint(migrations.upgrade_record(record)["runs"], shapes, read)
 
     def _read(
-        self, folder: pathlib.Path, shapes: Json, sums: Json, shardings: Shardings
-    ) -> dict[str, AnyArray]:
-        from etils import epath  # Orbax brings it.
+        self,
+        folder: pathlib.Path,
+        shapes: Mapping[str, jax.ShapeDtypeStruct],
+        expected_checksums: Mapping[str, int] | None,
+        shardings: Shardings,
+    ) -> dict[str, NumpyOrJaxArray]:
+        """Reads the tensors that `shardings` names, and verifies their checksums."""
+        from etils import epath  # A dependency of Orbax.
 
         ocp = self.ocp
-        ways = {
-            _key(name): ocp.ArrayRestoreArgs(sharding=where, global_shape=shapes[name].shape)
-            if where
-            else ocp.RestoreArgs(restore_type=np.ndarray)
-            for name, where in shardings.items()
-            if shapes[name].size
-        }
-        arguments = ocp.args.PyTreeRestore(
-            dict.fromkeys(ways, 0), restore_args=ways, partial_restore=True
-        )
-        try:
-            found = (
-                self._handler().restore(epath.Path(folder / _TENSORS), args=arguments)
-                if ways
-                else {}
+        restore_args = {}
+        for name, sharding in shardings.items():
+            if not shapes[name].size:
+                continue  # Empty tensors are not stored.
+            restore_args[_to_orbax_key(name)] = (
+                ocp.ArrayRestoreArgs(sharding=sharding, global_shape=shapes[name].shape)
+                if sharding
+                else ocp.RestoreArgs(restore_type=np.ndarray)
             )
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
+        args = ocp.args.PyTreeRestore(
+            dict.fromkeys(restore_args, 0), restore_args=restore_args, partial_restore=True
+        )
+        restored = {}
+        try:
+            if restore_args:
+                handler = self._make_tensor_handler()
+                restored = handler.restore(epath.Path(folder / _TENSORS_ITEM), args=args)
+        except Exception as error:  # Orbax and TensorStore raise many exception types.
             raise ValueError(
-                f"{folder} cannot be read ({error!s:.300}). To go on from the one before it, "
-                "move it away."
+                f"{folder} cannot be read ({error!s:.300}). To resume from the previous "
+                "checkpoint, move it away."
             ) from error
 
-        def empty(name: str) -> AnyArray:
-            array, where = np.zeros(shapes[name].shape, shapes[name].dtype), shardings[name]
-            return devices.put(array, where) if where else array
+        def get_tensor(name: str) -> NumpyOrJaxArray:
+            if _to_orbax_key(name) in restore_args:
+                return restored[_to_orbax_key(name)]
+            empty, sharding = np.zeros(shapes[name].shape, shapes[name].dtype), shardings[name]
+            return devices.put(empty, sharding) if sharding else empty
 
-        tensors = {
-            name: found[_key(name)] if _key(name) in ways else empty(name) for name in shardings
-        }
-        if sums is not None:
-            for name, checksum in checksums.of_tensors(tensors).items():
-                if checksum != sums[name]:
-                    raise _damaged(folder, f"the tensor {name!r}")
+        tensors = {name: get_tensor(name) for name in shardings}
+        if expected_checksums is not None:
+            for name, checksum in checksums.tensor_checksums(tensors).items():
+                if checksum != expected_checksums[name]:
+                    raise _make_checksum_error(folder, f"the tensor {name!r}")
         return tensors
 
     @functools.cached_property
-    def _manager(self) -> Unchecked:
-        """It is made for the first write, so a folder that is refused stays as it is."""
-        ocp = self.ocp
+    def _manager(self) -> Any:
+        """Orbax's manager. It is created at the first write, so a rejected folder is untouched."""
+        ocp, multiprocessing_options = self.ocp, self._multiprocessing_options
         options = ocp.CheckpointManagerOptions(
             max_to_keep=self.keep,
             create=False,
             cleanup_tmp_directories=True,
             save_root_metadata=False,
-            multiprocessing_options=self._processes,
+            multiprocessing_options=multiprocessing_options,
         )
         handlers = {
-            _RECORD: ocp.JsonCheckpointHandler(multiprocessing_options=self._processes),
-            _TENSORS: self._handler(),
+            _RECORD_ITEM: ocp.JsonCheckpointHandler(
+                multiprocessing_options=multiprocessing_options
+            ),
+            _TENSORS_ITEM: self._make_tensor_handler(),
         }
         return ocp.CheckpointManager(self.path, options=options, item_handlers=handlers)
 
     def write(
-        self, record: formats.CheckpointRecord, tensors: dict[str, AnyArray], step: int
+        self, record: formats.CheckpointRecord, tensors: Mapping[str, NumpyOrJaxArray], step: int
     ) -> None:
+        """Starts writing a checkpoint in the background."""
         shapes = {name: [list(a.shape), a.dtype.name] for name, a in tensors.items()}
-        whole: Json = {"format_version": formats.VERSION, "tensors": shapes, **record}
-        whole = json.loads(json.dumps(whole | {"tensor_checksums": checksums.of_tensors(tensors)}))
-        whole["checksum"] = checksums.of_record(whole)
-        arrays = {_key(name): self._writable(a) for name, a in tensors.items() if a.size}
+        full_record: Json = {"format_version": formats.VERSION, "tensors": shapes, **record}
+        full_record["tensor_checksums"] = checksums.tensor_checksums(tensors)
+        full_record = json.loads(json.dumps(full_record))  # Hash it as it will be read back.
+        full_record["checksum"] = checksums.record_checksum(full_record)
+        arrays = {
+            _to_orbax_key(name): _to_writable(array)
+            for name, array in tensors.items()
+            if array.size
+        }
         args = self.ocp.args
-        items = {_RECORD: args.JsonSave(whole), _TENSORS: args.PyTreeSave(arrays)}
-        with self._writing():
+        items = {_RECORD_ITEM: args.JsonSave(full_record), _TENSORS_ITEM: args.PyTreeSave(arrays)}
+        with self._explain_write_errors():
             latest = self._manager.latest_step()
-            number = step if latest is None else max(step, latest + 1)
-            self._manager.save(number, args=args.Composite(**items), force=True)
-
-    def _writable(self, array: AnyArray) -> AnyArray:
-        """Among several processes, Orbax takes no array that lies on one's own devices alone."""
-        is_local = isinstance(array, jax.Array) and array.is_fully_addressable
-        return np.array(array) if is_local and jax.process_count() > 1 else array
+            folder_number = step if latest is None else max(step, latest + 1)
+            self._manager.save(folder_number, args=args.Composite(**items), force=True)
 
     def is_writing(self) -> bool:
+        """Returns whether a background write is still in progress."""
         return "_manager" in vars(self) and bool(self._manager.is_saving_in_progress())
 
     def wait(self) -> None:
+        """Blocks until the last write has finished, and raises if it failed."""
         if "_manager" in vars(self):
-            with self._writing():
+            with self._explain_write_errors():
                 self._manager.wait_until_finished()
                 self._manager.check_for_errors()
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _explain_write_errors(self) -> Iterator[None]:
+        """Turns any failure into an `OSError`, and discards the manager that failed."""
         try:
             yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             vars(self).pop("_manager", None)
-            is_full = os.strerror(errno.ENOSPC) in str(error)
+            is_disk_full = os.strerror(errno.ENOSPC) in str(error)
             raise OSError(
-                errno.ENOSPC if is_full else errno.EIO,
+                errno.ENOSPC if is_disk_full else errno.EIO,
                 f"the checkpoint could not be written, and the earlier ones are whole "
-                f"({os.strerror(errno.ENOSPC) if is_full else error!s:.500})",
+                f"({os.strerror(errno.ENOSPC) if is_disk_full else error!s:.500})",
                 os.fspath(self.path),
             ) from error
+
+
+def _to_writable(array: NumpyOrJaxArray) -> NumpyOrJaxArray:
+    """Copies a process-local JAX array to the host if there are several processes.
+
+    Orbax rejects such an array in a multi-process program.
+    """
+    is_local = isinstance(array, jax.Array) and array.is_fully_addressable
+    return np.array(array) if is_local and jax.process_count() > 1 else array

@@ -1,72 +1,87 @@
-"""What jaxnn's files hold. These names are the format, and `migrations.py` reads earlier ones."""
+"""The schema of jaxnn's model files and checkpoints.
+
+A file holds named tensors and one JSON object, called the record. The `TypedDict`s below describe
+that record. Their keys are the file format, so they cannot be renamed without a new `VERSION`.
+`migrations.py` reads the earlier versions.
+"""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
 import jax
 from jax.sharding import Sharding
 
-from jaxnn._core.types import AnyArray, Json
+from jaxnn._core.types import Json, NumpyOrJaxArray
 
 VERSION = 3
-Kind: TypeAlias = Literal["model", "checkpoint"]
+FileKind: TypeAlias = Literal["model", "checkpoint"]
 
 
 class Packing(TypedDict):
-    """How to read a tensor whose type safetensors lacks."""
+    """How a tensor is encoded if safetensors does not support its dtype."""
 
-    dtype: NotRequired[str]  # It is stored as bytes, along an extra last axis.
-    key: NotRequired[str]  # It holds the bits of random keys of this implementation.
+    dtype: NotRequired[str]  # The real dtype. The tensor is stored as bytes on an extra last axis.
+    key: NotRequired[str]  # The PRNG implementation. The tensor holds the data of random keys.
 
 
-class Envelope(TypedDict):
-    """What the record of every file has. The record is JSON, in the metadata's key `jaxnn`."""
+class CommonFields(TypedDict):
+    """The fields in every file's record, which is stored under the metadata key `jaxnn`."""
 
     format_version: int
-    kind: Kind
-    packed: dict[str, Packing]  # By the tensor's name.
+    kind: FileKind
+    packed: dict[str, Packing]  # By tensor name.
     checksum: str | None  # SHA-256 of the rest of the record and of every tensor.
 
 
 class LayerRecord(TypedDict):
-    """The name is under `layer` for a built-in class, and under `custom` for a user's."""
+    """One layer. Its class name is under `layer` if it is built in, and else under `custom`."""
 
     layer: NotRequired[str]
     custom: NotRequired[str]
-    fields: dict[str, Json]  # Scalars, lists and layers.
+    fields: dict[str, Json]  # Scalars, lists and nested layers.
 
 
-# None, a tensor's name, or one of {"dict": {...}}, {"list": [...]} and {"tuple": [...]}.
+# A pytree as JSON: None, a tensor's name, {"dict": {...}}, {"list": [...]} or {"tuple": [...]}.
 TreeRecord: TypeAlias = Json
 
 
-class CellsRecord(TypedDict):
+class BaseColumnRecord(TypedDict):
+    """The fields that a table's feature columns and its label column have in common."""
+
     name: str
-    position: int
+    position: int  # The column's index in the table.
     unit: NotRequired[str]  # Such as "kg" or "%".
-    missing: NotRequired[list[str]]  # The cells that mean missing, in place of the usual ones.
+    missing: NotRequired[list[str]]  # The strings that mean "missing", replacing the defaults.
 
 
-class ColumnRecord(CellsRecord):
-    categories: list[str] | None  # None: it holds numbers or dates.
-    date: NotRequired[list[str]]  # The names of the features that a date gives.
-    day_first: NotRequired[bool]
+class ColumnRecord(BaseColumnRecord):
+    """A feature column of a table."""
+
+    categories: list[str] | None  # None if the column holds numbers or dates.
+    date: NotRequired[list[str]]  # The names of the features that are derived from a date.
+    day_first: NotRequired[bool]  # Whether dates give the day before the month.
 
 
-class LabelRecord(CellsRecord):
-    classes: list[Json] | None  # None: it holds numbers.
+class LabelRecord(BaseColumnRecord):
+    """The label column of a table."""
+
+    classes: list[Json] | None  # None if the label is a number to predict.
 
 
 class TableSchema(TypedDict):
+    """How `read_table` parsed a table, so that new data can be parsed in the same way."""
+
     label: LabelRecord | None
     columns: list[ColumnRecord]
-    header: bool
-    width: int
+    header: bool  # Whether the first line has the column names.
+    width: int  # The number of columns in the table.
     delimiter: NotRequired[str]
-    decimal: NotRequired[str]  # The decimal mark, if the file showed it.
+    decimal: NotRequired[str]  # The decimal mark, if it could be inferred from the file.
 
 
 class ModelRecord(TypedDict):
+    """The record of a model file, with one field for each argument of `save`."""
+
     model: LayerRecord | None
     params: TreeRecord
     state: TreeRecord
@@ -76,83 +91,113 @@ class ModelRecord(TypedDict):
 
 
 class Identity(TypedDict):
-    """What tells one run from another."""
+    """Fingerprints of a training run, which keep a different run from resuming its checkpoint.
 
-    exact: dict[str, Json]  # The data and the options. The keys are the words of a refusal.
-    start: list[float] | None  # For each starting array, its norm and four signed sums.
-    first_batch: list[str] | None  # For a loader, hashes of that batch's rows.
-    environment: dict[str, Json]  # The versions and the back end. The digest holds only for those.
-    digest: str  # Of the traced training step and validation.
-    example_shapes: list[list[int]]  # Of the batch that was traced.
-    example_digest: str  # Of the run's first rows.
-    objective: float  # On those rows, at the stored params.
-    updates: list[float]  # What the optimizer makes of a fixed gradient, at a few step counts.
+    Attributes:
+        exact: The options and data hashes that must match exactly. An error message quotes the key
+            of the entry that differs.
+        start: For each initial array, its norm and four sums with different patterns of signs.
+        first_batch: With a data loader, hashes of the rows of its first batch.
+        environment: The library versions and the back end. `digest` is compared only if these
+            match. Otherwise `objective` and `updates` are compared instead.
+        digest: A hash of the jaxpr of one training step and of validation.
+        example_shapes: The shapes of the batch with which that jaxpr was traced.
+        example_digest: A hash of the first few training examples.
+        objective: The training objective on those examples, at the stored params.
+        updates: The optimizer's updates for a fixed gradient, at a few step counts.
+    """
+
+    exact: dict[str, Json]
+    start: list[float] | None
+    first_batch: list[str] | None
+    environment: dict[str, Json]
+    digest: str
+    example_shapes: list[list[int]]
+    example_digest: str
+    objective: float
+    updates: list[float]
 
 
 class LoaderState(TypedDict):
-    """The state of a loader that can store it, after some batch."""
+    """The saved position of a data loader that supports saving and restoring its state."""
 
-    at: list[int]  # The epoch, and the batches that the loader had given in it.
-    loader_pass: int
-    states: list[Json]  # One for each process, or one for all.
-    largest: int  # The most rows in a batch so far.
-    origin: str  # A hash of the first batch that the loader gave.
+    at: list[int]  # [epoch, number of batches that the loader had yielded in that epoch]
+    loader_pass: int  # The index of the current pass over the loader.
+    states: list[Json]  # The loader's own state: one per process, or a single one for all.
+    largest: int  # The size of the largest batch so far.
+    origin: str  # A hash of the first batch that the loader yielded.
 
 
 class LoaderRecord(TypedDict):
-    first_epoch: int  # The epochs and the batches that the loader gave to earlier calls.
-    first_batch: int
+    """What `fit_batches` needs in order to resume reading from a data loader."""
+
+    first_epoch: int  # The number of epochs that earlier calls consumed.
+    first_batch: int  # The number of batches that earlier calls consumed.
     steps_per_epoch: int | None
-    weight_exponent: int | None  # The weights are divided by 2 to this power.
+    weight_exponent: int | None  # Sample weights are divided by 2 to this power.
     state: LoaderState | None
 
 
 class RunRecord(TypedDict):
-    """A whole `fit`, or the runs of a sweep that share a model and a fold."""
+    """One call of `fit`, or the runs of a sweep that share a model and a cross-validation fold."""
 
     identity: Identity
-    optimizer: list[str] | None  # The names of the parts of its state.
-    opt_state: list[str]  # The names of that state's tensors, in order.
-    key_impl: str
-    judge: int | None  # With patience, a hash of what decides the best params.
+    optimizer: list[str] | None  # The names of the components of the optimizer's state.
+    opt_state: list[str]  # The names of that state's tensors, in leaf order.
+    key_impl: str  # The PRNG implementation.
+    judge: int | None  # With early stopping, a hash of the criterion that picks the best params.
     loader: LoaderRecord | None
 
 
 class CheckpointRecord(TypedDict):
+    """The record of a checkpoint."""
+
     runs: list[RunRecord]
 
 
-def run_prefix(number: int) -> str:
-    """After it, a tensor's name is `history/NAME`, or its path in the `Run` of `_training`."""
-    return f"runs/{number}/"
+def run_prefix(index: int) -> str:
+    """Returns the prefix of the tensor names of one run in a checkpoint.
+
+    The rest of a name is `history/NAME`, or the tensor's path in the pytree of training state.
+    """
+    return f"runs/{index}/"
 
 
-Shardings = Mapping[str, Sharding | None]  # By a tensor's name. None is the host.
+# Where to place each tensor, by name. None means a NumPy array on the host.
+Shardings = Mapping[str, Sharding | None]
+# Reads the tensors that the `Shardings` name, each as a JAX or NumPy array as they specify.
+ReadFn = Callable[[Shardings], dict[str, Any]]
 
 
 class StoredRun(NamedTuple):
+    """One run of an open checkpoint, whose tensors are read on demand."""
+
     record: RunRecord
-    shapes: dict[str, jax.ShapeDtypeStruct]  # Of every tensor.
-    read: Callable[[Shardings], dict[str, AnyArray]]  # It gives those tensors, placed so.
-    notice: str | None = None  # What the user should know before going on from it.
+    shapes: dict[str, jax.ShapeDtypeStruct]  # By tensor name.
+    read: ReadFn
+    notice: str | None = None  # A warning to show before training resumes from this run.
 
 
 class StoredCheckpoint(NamedTuple):
-    """An open checkpoint."""
+    """An open checkpoint, whose tensors are read on demand."""
 
     records: list[RunRecord]
-    shapes: dict[str, jax.ShapeDtypeStruct]
-    read: Callable[[Shardings], dict[str, AnyArray]]
+    shapes: dict[str, jax.ShapeDtypeStruct]  # By tensor name.
+    read: ReadFn
 
-    def run(self, number: int) -> StoredRun:
-        return self.within(run_prefix(number), self.records[number])
+    def get_run(self, index: int) -> StoredRun:
+        return self.select_prefix(run_prefix(index), self.records[index])
 
-    def within(self, prefix: str, record: RunRecord) -> StoredRun:
-        """The tensors whose names begin so, by the rest of their names."""
+    def select_prefix(self, prefix: str, record: RunRecord) -> StoredRun:
+        """Returns a run made of the tensors whose names start with `prefix`, which is removed."""
 
-        def read(shardings: Shardings) -> dict[str, AnyArray]:
-            found = self.read({prefix + name: where for name, where in shardings.items()})
-            return {name.removeprefix(prefix): tensor for name, tensor in found.items()}
+        def read(shardings: Shardings) -> dict[str, NumpyOrJaxArray]:
+            tensors = self.read({prefix + name: sharding for name, sharding in shardings.items()})
+            return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
-        shapes = {n.removeprefix(prefix): a for n, a in self.shapes.items() if n.startswith(prefix)}
+        shapes = {
+            name.removeprefix(prefix): shape
+            for name, shape in self.shapes.items()
+            if name.startswith(prefix)
+        }
         return StoredRun(record, shapes, read)

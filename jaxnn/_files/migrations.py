@@ -1,28 +1,36 @@
-"""Turns files of formats 1 and 2 into format 3. No other file knows that those formats exist.
+"""Reads files of formats 1 and 2 as if they had format 3. No other module knows the old formats.
 
-In format 2, a checkpoint has `jobs` in the place of `runs`, and counts its position in batches.
-Its tensors are `PART/I` for leaf I of each part of a run, with `jobN/` in front from the second run
-on. A folder has no checksums. Format 1 has one job at the top of its record, and no checksum.
+A file holds named tensors and a JSON record, which `formats.py` describes. Format 2 differs from
+format 3 in these ways:
+
+- A checkpoint's record has a list "jobs" in place of "runs", and counts its position in batches.
+- Tensors are named `GROUP/I`, for leaf number I of a group such as "params" or "opt_state". From
+  the second run on, the name starts with `jobN/`.
+- A `CheckpointFolder` has no checksums.
+
+Format 1 differs further: its single job is at the top level of the record, and no file has a
+checksum.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._core.types import AnyArray, Json
+from jaxnn._core.types import Json, NumpyOrJaxArray
 from jaxnn._files.formats import (
     Identity,
     LoaderRecord,
+    ReadFn,
     RunRecord,
     Shardings,
     StoredCheckpoint,
     StoredRun,
 )
 
-# Each part of a run, with its path in format 3.
-_PARTS = {
+# Maps each group of tensors in format 2 to its path in format 3.
+_GROUP_PATHS = {
     **{name: f"learner/train_state/{name}" for name in ("params", "state", "key", "step")},
     **{name: f"learner/{name}" for name in ("average", "weights_seen", "skips")},
     **{name: name for name in ("shuffle_key", "best", "stopped", "first_epoch")},
@@ -36,26 +44,29 @@ _PARTS = {
     "epoch_loss": "sums/loss",
     "epoch_terms": "sums",
 }
-_LATER_PARTS = ("first_epoch", "rounding", "skips")  # Where a file lacks them, they are zero.
-# The exact fields that a file has only where they differ from these.
+# Groups that the oldest files lack. They are then filled with zeros.
+_OPTIONAL_GROUPS = ("first_epoch", "rounding", "skips")
+# Old files leave these options out of `Identity.exact` if they have their default values.
 _OPTION_DEFAULTS = {
     **dict.fromkeys(("monitor", "ema", "micro_batch_size", "steps_per_epoch")),
     **dict.fromkeys(("report_every", "validate_every")),
     **dict.fromkeys(("drop_last", "use of augment", "use of after_step"), False),
     "min_delta": 0.0,
 }
-_NOTICE = (
+# The warning on resuming from an old checkpoint. It follows the checkpoint's path.
+_OLD_FORMAT_NOTICE = (
     "was written by an earlier jaxnn, so only its data, options and architecture were compared. A "
     "change in your own layers, the loss or the optimizer goes unnoticed."
 )
 
 
 def has_checksum(record: Json, *, in_folder: bool = False) -> bool:
+    """Returns whether the record's format has checksums: from 2 on for files, and 3 for folders."""
     return bool(record["format_version"] > (2 if in_folder else 1))
 
 
-def upgraded(record: Json) -> Json:
-    """The record of any file or folder, as one of format 3."""
+def upgrade_record(record: Json) -> Json:
+    """Converts the record of a model file or a checkpoint of any format to format 3."""
     if record["format_version"] == 1:
         record = record | {"packed": {}}
         if record["kind"] == "checkpoint":
@@ -63,37 +74,37 @@ def upgraded(record: Json) -> Json:
     if record["format_version"] > 2:
         return record
     if record.get("kind") == "model":
-        return record | {"params": _with_renamed_loader_state(record["params"])}
-    return record | {"runs": list(map(_run_record, record["jobs"]))}
+        return record | {"params": _rename_loader_state(record["params"])}
+    return record | {"runs": list(map(_job_to_run_record, record["jobs"]))}
 
 
-def _with_renamed_loader_state(tree: Json, is_progress: bool = False) -> Json:
-    """A saved `TrainState` had its loader's state under `progress["bookmark"]`."""
+def _rename_loader_state(tree: Json, is_progress: bool = False) -> Json:
+    """Renames `progress["bookmark"]` to `progress["loader_state"]` in a saved `TrainState`.
+
+    `tree` is a `formats.TreeRecord`, and `is_progress` is true if it is that `progress` dict.
+    """
     if not isinstance(tree, dict):
         return tree
-    ((kind, items),) = tree.items()
-    if kind != "dict":
-        return {kind: list(map(_with_renamed_loader_state, items))}
-    names = {"bookmark": "loader_state"} if is_progress else {}
-    is_train_state = {"opt_state", "step", "progress"} <= items.keys()
-    return {
-        kind: {
-            names.get(key, key): _with_renamed_loader_state(
-                item, is_train_state and key == "progress"
-            )
-            for key, item in items.items()
-        }
-    }
+    ((node_type, children),) = tree.items()
+    if node_type != "dict":
+        return {node_type: list(map(_rename_loader_state, children))}
+    is_train_state = {"opt_state", "step", "progress"} <= children.keys()
+    renamed = {}
+    for key, child in children.items():
+        new_key = "loader_state" if is_progress and key == "bookmark" else key
+        renamed[new_key] = _rename_loader_state(child, is_train_state and key == "progress")
+    return {"dict": renamed}
 
 
-def _run_record(job: Json) -> Json:
-    old = job["identity"]
-    exact = _OPTION_DEFAULTS | old["exact"]
+def _job_to_run_record(job: Json) -> Json:
+    """Converts one entry of "jobs" to a `RunRecord`, keeping the original under the key "job"."""
+    old_identity = job["identity"]
+    exact = _OPTION_DEFAULTS | old_identity["exact"]
     exact["set of tracked metrics"] = exact.pop("set of tracked figures", [])
     identity = Identity(
         exact=exact,
-        start=old.get("start_signed"),
-        first_batch=old.get("first_batch"),
+        start=old_identity.get("start_signed"),
+        first_batch=old_identity.get("first_batch"),
         environment={},
         digest="",
         example_shapes=[],
@@ -115,119 +126,147 @@ def _run_record(job: Json) -> Json:
         opt_state=[],
         key_impl=job.get("key_impl", "rbg" if np.shape(exact["key"])[-1] == 4 else "threefry2x32"),
         judge=job.get("judge"),
-        loader=None if exact["batch_size"] else loader,
+        loader=None if exact["batch_size"] else loader,  # Only runs on arrays have a batch size.
     )
     return record | {"job": job}
 
 
 def open_run(
-    file: StoredCheckpoint,
-    number: int,
-    expected: Mapping[str, AnyArray],
+    checkpoint: StoredCheckpoint,
+    index: int,
+    expected: Mapping[str, NumpyOrJaxArray | jax.ShapeDtypeStruct],
     exact: dict[str, Json] | None,
 ) -> StoredRun:
-    """One run of a checkpoint of any format.
+    """Opens one run of a checkpoint of any format, with the tensor names of format 3.
 
     Args:
-        file: The checkpoint.
-        number: Of the run.
-        expected: The tensors that the caller expects, in the order of the run's leaves. Earlier
-            formats have only numbers, so they take their names from these.
-        exact: The caller's exact fields, if it is going to compare them.
+        checkpoint: The open checkpoint.
+        index: Which of its runs to open.
+        expected: The tensors that the caller expects, by name and in the order of the run's leaves.
+            Older formats only number their tensors, so the names are taken from here.
+        exact: The caller's `Identity.exact`, if it will be compared with the stored one.
     """
-    record: Json = file.records[number]
+    record: Json = checkpoint.records[index]
     if "job" not in record:
-        return file.run(number)
-    old = file.within(f"job{number}/" if number else "", record)
-    renamed, made = _tensors(old, expected)
-    opt_state = _numbered(old, "opt_state")
-    names = [f"learner/train_state/{name}" for name in opt_state]
-    renamed |= dict(zip(names, opt_state, strict=True))
-    stored = record["identity"]["exact"]
-    if np.shape(stored["key"])[1:] == (4,):  # A sweep's rbg keys became threefry keys in each step.
-        stored = stored | {"key": _threefry(np.array(stored["key"], np.uint32)).tolist()}
+        return checkpoint.get_run(index)
+    old = checkpoint.select_prefix(f"job{index}/" if index else "", record)
+    old_names, computed = _convert_tensors(old, expected)
+    old_opt_names = _list_group(old, "opt_state")
+    new_opt_names = [f"learner/train_state/{name}" for name in old_opt_names]
+    old_names |= dict(zip(new_opt_names, old_opt_names, strict=True))
+    stored_exact = record["identity"]["exact"]
+    if np.shape(stored_exact["key"])[1:] == (4,):
+        # In format 2, a sweep stores rbg keys (4 words each), and converts them to threefry in each
+        # training step. Format 3 stores the converted keys.
+        key_data = np.array(stored_exact["key"], np.uint32)
+        stored_exact = stored_exact | {"key": _rbg_to_threefry(key_data).tolist()}
         for name in ("shuffle_key", "learner/train_state/key"):
-            if name in renamed:
-                made[name] = _threefry(_on_host(old, renamed.pop(name)))
-    if exact is not None and stored["model"] == _as_described_before(exact["model"]):
-        stored = stored | {"model": exact["model"]}
-    record = record | {"identity": record["identity"] | {"exact": stored}, "opt_state": names}
-    shapes = {name: old.shapes[source] for name, source in renamed.items()}
-    shapes |= {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in made.items()}
-    return StoredRun(record, shapes, _reader(old, renamed, made), _NOTICE)
+            if name in old_names:
+                computed[name] = _rbg_to_threefry(_read_to_host(old, old_names.pop(name)))
+    if exact is not None and stored_exact["model"] == _to_format_2_description(exact["model"]):
+        stored_exact = stored_exact | {"model": exact["model"]}
+    identity = record["identity"] | {"exact": stored_exact}
+    record = record | {"identity": identity, "opt_state": new_opt_names}
+    shapes = {name: old.shapes[old_name] for name, old_name in old_names.items()}
+    shapes |= {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in computed.items()}
+    return StoredRun(record, shapes, _make_read_fn(old, old_names, computed), _OLD_FORMAT_NOTICE)
 
 
-def _tensors(
-    old: StoredRun, expected: Mapping[str, AnyArray]
+def _convert_tensors(
+    old: StoredRun, expected: Mapping[str, NumpyOrJaxArray | jax.ShapeDtypeStruct]
 ) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-    """By their new names: each stored tensor's old name, and the tensors that are made here."""
-    job: Json = old.record["job"]  # type: ignore[typeddict-item]
-    renamed = {name: name for name in old.shapes if name.startswith("history/")}
-    if "steps" in job:  # It follows from the options.
-        renamed.pop("history/step", None)
-    made, left = dict[str, np.ndarray](), list(expected)
-    for part, path in _PARTS.items():
-        names = [name for name in left if f"{name}/".startswith(f"{path}/")]
-        left, sources = [name for name in left if name not in set(names)], _numbered(old, part)
-        if part == "evaluation_state" and not sources:  # It starts from the statistics that train.
-            made |= {
-                n: _on_host(old, s) for n, s in zip(names, _numbered(old, "state"), strict=False)
-            }
-        elif part in _LATER_PARTS and not sources:
-            made |= {name: np.zeros(expected[name].shape, expected[name].dtype) for name in names}
+    """Matches the tensors of an old run, other than the optimizer's, to their format 3 names.
+
+    Returns:
+        Two dicts by new name: the old name of each tensor that is stored, and the value of each
+        tensor that the old format lacks.
+    """
+    record: Json = old.record
+    job = record["job"]
+    old_names = {name: name for name in old.shapes if name.startswith("history/")}
+    if "steps" in job:  # Format 3 derives this part of the history from the options.
+        old_names.pop("history/step", None)
+    computed, unmatched = dict[str, np.ndarray](), list(expected)
+    for group, path in _GROUP_PATHS.items():
+        names = [name for name in unmatched if f"{name}/".startswith(f"{path}/")]
+        unmatched = [name for name in unmatched if name not in set(names)]
+        sources = _list_group(old, group)
+        if group == "evaluation_state" and not sources:
+            # The running statistics of the averaged params start as those of the trained params.
+            for name, source in zip(names, _list_group(old, "state"), strict=False):
+                computed[name] = _read_to_host(old, source)
+        elif group in _OPTIONAL_GROUPS and not sources:
+            for name in names:
+                computed[name] = np.zeros(expected[name].shape, expected[name].dtype)
         elif len(names) == len(sources):
-            renamed |= dict(zip(names, sources, strict=True))
-        else:  # The caller finds that these do not fit.
-            renamed |= {f"{path}/unexpected {i}": source for i, source in enumerate(sources)}
+            old_names |= dict(zip(names, sources, strict=True))
+        else:  # These names make the caller report that the checkpoint does not fit.
+            old_names |= {f"{path}/unexpected {i}": source for i, source in enumerate(sources)}
 
     epoch, step = int(job["epoch"]), int(job["step"])
     if min(epoch, step, job.get("steps", 0)) < 0:
         raise ValueError("its record is damaged.")
-    reports, stopped = (_on_host(old, f"{part}/0") for part in ("epochs_run", "stopped"))
+    epochs_run, stopped = (_read_to_host(old, f"{group}/0") for group in ("epochs_run", "stopped"))
+    # A position is (epoch, batches into that epoch, examples into that epoch).
     position = np.array([epoch, step, step * job["identity"]["exact"]["batch_size"]], np.int32)
-    if reports.ndim:  # A sweep's runs stop at the end of an epoch, each by itself.
-        position = np.where(stopped[:, None], np.outer(reports, [1, 0, 0]), position)
+    if epochs_run.ndim:  # In a sweep, each run that stopped early did so at the end of an epoch.
+        position = np.where(stopped[:, None], np.outer(epochs_run, [1, 0, 0]), position)
     counts = {"steps": job.get("steps", 0), "first_step": job.get("earlier_steps", 0)}
-    made |= {name: np.full(reports.shape, count, np.int32) for name, count in counts.items()}
-    return renamed, made | {"position": position.astype(np.int32)}
+    computed |= {name: np.full(epochs_run.shape, count, np.int32) for name, count in counts.items()}
+    return old_names, computed | {"position": position.astype(np.int32)}
 
 
-def _numbered(old: StoredRun, part: str) -> list[str]:
-    return [f"{part}/{i}" for i in range(sum(name.startswith(f"{part}/") for name in old.shapes))]
+def _list_group(old: StoredRun, group: str) -> list[str]:
+    """Returns the names of a group's tensors in order: `group/0`, `group/1`, and so on."""
+    count = sum(name.startswith(f"{group}/") for name in old.shapes)
+    return [f"{group}/{i}" for i in range(count)]
 
 
-def _on_host(old: StoredRun, name: str) -> np.ndarray:
+def _read_to_host(old: StoredRun, name: str) -> np.ndarray:
     return np.array(old.read({name: None})[name])
 
 
-def _threefry(bits: np.ndarray) -> np.ndarray:
-    return bits[..., :2] + np.uint32(2) * bits[..., 2:]
+def _rbg_to_threefry(key_data: np.ndarray) -> np.ndarray:
+    """Folds the four words of each rbg key into the two words of a threefry key."""
+    return key_data[..., :2] + np.uint32(2) * key_data[..., 2:]
 
 
-def _reader(
-    old: StoredRun, renamed: dict[str, str], made: dict[str, np.ndarray]
-) -> Callable[[Shardings], dict[str, AnyArray]]:
-    def read(shardings: Shardings) -> dict[str, AnyArray]:
-        found = old.read({renamed[name]: to for name, to in shardings.items() if name in renamed})
-        tensors = {name: found[renamed[name]] for name in shardings if name in renamed}
-        for name in shardings.keys() & made.keys():
-            where = shardings[name]
-            tensors[name] = devices.put(made[name], where) if where else made[name]
+def _make_read_fn(
+    old: StoredRun, old_names: dict[str, str], computed: dict[str, np.ndarray]
+) -> ReadFn:
+    """Returns a function that reads the tensors of an old run by their new names."""
+
+    def read(shardings: Shardings) -> dict[str, NumpyOrJaxArray]:
+        stored_names = [name for name in shardings if name in old_names]
+        stored = old.read({old_names[name]: shardings[name] for name in stored_names})
+        tensors = {name: stored[old_names[name]] for name in stored_names}
+        for name in shardings.keys() & computed.keys():
+            sharding = shardings[name]
+            tensors[name] = devices.put(computed[name], sharding) if sharding else computed[name]
         return tensors
 
     return read
 
 
-def _as_described_before(value: Json) -> Json:
-    """A model's description as format 2 has it. That left out some of what `hub.load` builds."""
+def _to_format_2_description(value: Json) -> Json:
+    """Rewrites a model's description as format 2 would have stored it, so the two can be compared.
+
+    A layer is described as `[class name, fields]`. Format 2 lacked some of the classes and fields
+    that `hub.load` builds.
+    """
     if not isinstance(value, list):
         return value
     if len(value) != 2 or not isinstance(value[1], dict):
-        return list(map(_as_described_before, value))
+        return list(map(_to_format_2_description, value))
     name, fields = value
     if name == "_ParallelLogits":
         fields = {"head" if key == "activation" else key: item for key, item in fields.items()}
-    later = ["max_length"] if "kv_heads" in fields else []  # That of `Attention`.
+    newer_fields = ["max_length"] if "kv_heads" in fields else []  # Only `Attention` has kv_heads.
     if name in ("Answers", "Classifier") and "layers" in fields:
-        name, later = "Sequential", ["problem", "pad_id"]
-    return [name, {k: _as_described_before(item) for k, item in fields.items() if k not in later}]
+        name, newer_fields = "Sequential", ["problem", "pad_id"]
+    old_fields = {
+        key: _to_format_2_description(item)
+        for key, item in fields.items()
+        if key not in newer_fields
+    }
+    return [name, old_fields]

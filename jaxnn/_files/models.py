@@ -1,15 +1,22 @@
-"""Saves a model with its architecture, and loads it without running any code from the file."""
+"""Saves a model with its architecture, and loads it without running any code from the file.
+
+A model file is a safetensors file. Its metadata holds a JSON record of the layers and of the
+structure of each pytree, with a tensor's name in place of each array.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxnn._backend import devices
-from jaxnn._core.types import AnyArray, FilePath, Json, Params, PyTree, State, Unchecked
+from jaxnn._core.types import FilePath, Json, NumpyOrJaxArray, Params, PyTree, State
 from jaxnn._files import architecture, formats, storage, trees
 from jaxnn._model import sharding
 from jaxnn._model.layer import Layer, require_layer
@@ -19,13 +26,25 @@ from jaxnn._model.sharding import Rules
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SavedModel:
-    """What `load` returns: the arguments that `save` was given."""
+    """The contents of a model file, as returned by `load`.
 
-    model: Unchecked  # A `Layer`, or None for a bare pytree.
+    Each attribute is the argument of that name to `save`, or None if none was passed.
+
+    Attributes:
+        model: The architecture.
+        params: The model's parameters.
+        state: The running statistics.
+        schema: The `Table.schema` of the training data, to pass to `read_table` for new data.
+        scaler: The feature means and scales from `fit_scaler`, to pass to `standardize`.
+        metadata: The user's own JSON data.
+    """
+
+    # `| Any` stands for `| None`, without making type checkers demand a None check at every use.
+    model: Layer | Any
     params: Params
     state: State
-    schema: Json
-    scaler: PyTree
+    schema: dict[str, Any] | Any
+    scaler: dict[str, np.ndarray] | Any
     metadata: Json
 
 
@@ -35,21 +54,21 @@ def save(
     params: Params,
     *,
     state: State = None,
-    schema: Json = None,
+    schema: Mapping[str, Json] | None = None,
     scaler: PyTree = None,
     metadata: Json = None,
 ) -> None:
-    """Writes one safetensors file, which replaces any file at `path` in a single step.
+    """Saves a model and its params to one safetensors file, atomically replacing any old file.
 
     Args:
         path: Where to write.
-        model: The architecture. A custom layer's fields must be numbers, strings, None, layers,
-            or tuples of them. None stores `params` alone.
-        params: Dicts, lists and tuples of arrays. With no model, any pytree of arrays.
+        model: The architecture, or None to save only `params`. The fields of a custom layer must
+            be numbers, strings, None, layers, or tuples of those.
+        params: Nested dicts, lists and tuples of arrays. If `model` is None, any pytree of arrays.
         state: The running statistics, if the model has any.
-        schema: A `Table.schema`.
-        scaler: From `fit_scaler`.
-        metadata: Any JSON data. Arrays and tuples come back as lists.
+        schema: The `Table.schema` of the training data, if it came from `read_table`.
+        scaler: The result of `fit_scaler`, if the inputs were standardized.
+        metadata: Any JSON data. Arrays and tuples in it are loaded back as lists.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -59,17 +78,17 @@ def save(
     """
     if model is not None:
         require_layer("model", model)
-    tensors: dict[str, AnyArray] = {}
+    tensors: dict[str, NumpyOrJaxArray] = {}
     record = formats.ModelRecord(
-        model=architecture.describe(model, {}),
-        params=trees.flatten(params, "params", tensors, any_node=model is None),
+        model=architecture.to_json(model, {}),
+        params=trees.flatten(params, "params", tensors, allow_any_node=model is None),
         state=trees.flatten(state, "state", tensors),
         scaler=trees.flatten(scaler, "scaler", tensors),
-        schema=_plain("schema", schema),
-        metadata=_plain("metadata", metadata),
+        schema=_to_json_data("schema", schema),
+        metadata=_to_json_data("metadata", metadata),
     )
     if model is not None:
-        checked_state(model, params, state)
+        checked_state(model, params, state)  # Raises if the params or state do not fit the model.
     storage.write(path, "model", record, tensors)
 
 
@@ -81,85 +100,95 @@ def load(
     mesh: Mesh | None = None,
     rules: Rules = None,
 ) -> SavedModel:
-    """Reads a file that `save` wrote.
-
-    The scaler comes back as NumPy arrays. So do float64 params, unless `jax.enable_x64` is on.
+    """Loads a file that `save` wrote.
 
     Args:
-        path: The file.
-        custom_layers: The classes of your own layers in it.
-        like: A pytree whose structure the params get, such as an Equinox module. Its leaves must
-            have the stored shapes and dtypes. Functions among them are kept.
-        mesh: Reads the params straight into `shardings(model, mesh, rules)`.
-        rules: As in `shardings`.
+        path: The file to read.
+        custom_layers: The classes of any layers of your own that the model contains.
+        like: A pytree, such as an Equinox module, whose structure the loaded params should have.
+            Its arrays must have the stored shapes and dtypes. Leaves that are functions are kept.
+        mesh: A device mesh. The params are read directly into `shardings(model, mesh, rules)`.
+        rules: Maps parameter paths to `PartitionSpec`s, as in `shardings`. Requires `mesh`.
+
+    Returns:
+        The model, its params, and whatever else was saved. Arrays are JAX arrays, except for the
+        scaler, and for float64 params while `jax.enable_x64` is off. Those are NumPy arrays.
 
     Raises:
-        ValueError: The file is damaged, foreign or newer, or does not fit `like`.
+        ValueError: If the file is damaged, was not written by jaxnn, has a newer format, or does
+            not match `like`.
     """
-    custom = architecture.Classes()
-    for kind in custom_layers:
-        if not (isinstance(kind, type) and issubclass(kind, Layer)):
-            raise TypeError(f"custom_layers must hold subclasses of Layer, but got {kind!r}.")
-        architecture.enter(custom, kind)
+    custom_classes = architecture.LayerClasses()
+    for cls in custom_layers:
+        if not (isinstance(cls, type) and issubclass(cls, Layer)):
+            raise TypeError(f"custom_layers must hold subclasses of Layer, but got {cls!r}.")
+        architecture.add_custom_class(custom_classes, cls)
     if rules is not None and mesh is None:
         raise ValueError("rules say how to split the params over a mesh, so they need mesh=.")
     with storage.read(path, "model") as file:
         record: formats.ModelRecord = file.record
-        model, unused = architecture.build(record["model"], custom), set(file.names)
-        nodes = record["params"], record["state"], record["scaler"]
+        model = architecture.from_json(record["model"], custom_classes)
+        tree_records = record["params"], record["state"], record["scaler"]
+        unused_names = set(file.names)
 
-        def outline(name: str) -> jax.ShapeDtypeStruct:
+        # Check the shapes against the model before reading any tensor.
+        def get_abstract_tensor(name: str) -> jax.ShapeDtypeStruct:
             shape = file.shape(name)
-            unused.remove(name)
+            unused_names.remove(name)
             return jax.ShapeDtypeStruct(shape, np.float32)
 
-        params, state, _ = (trees.unflatten(node, outline) for node in nodes)
+        params, state, _ = (trees.unflatten(tree, get_abstract_tensor) for tree in tree_records)
         if model is not None:
             require_layer("the model", model)
             checked_state(model, params, state)
-        if unused:
-            raise ValueError(f"the tensor {min(unused)!r} belongs to no layer.")
-        targets = {} if mesh is None else _shardings(model, params, record["params"], mesh, rules)
+        if unused_names:
+            raise ValueError(f"the tensor {min(unused_names)!r} belongs to no layer.")
+        shardings = {}
+        if mesh is not None:
+            shardings = _get_param_shardings(model, params, record["params"], mesh, rules)
 
-        def placed(name: str, array: AnyArray) -> AnyArray:
+        def place_tensor(name: str, array: NumpyOrJaxArray) -> NumpyOrJaxArray:
             if name.startswith("scaler"):
                 return array
             if mesh is None:
                 return _to_device(array)
-            return devices.put(array, targets.get(name, NamedSharding(mesh, PartitionSpec())))
+            return devices.put(array, shardings.get(name, NamedSharding(mesh, PartitionSpec())))
 
-        tensors = file.tensors(placed)
-        params, state, scaler = (trees.unflatten(node, tensors.__getitem__) for node in nodes)
+        tensors = file.read_tensors(place_tensor)
+        params, state, scaler = (trees.unflatten(t, tensors.__getitem__) for t in tree_records)
         if like is not None:
-            params = trees.shaped_like(like, "params", tensors, record["params"])
-            if left := [name for name in tensors if name.startswith("params")]:
-                raise ValueError(f"it has the leaf {min(left)}, which like lacks.")
+            params = trees.unflatten_like(like, "params", tensors, record["params"])
+            if leftover := [name for name in tensors if name.startswith("params")]:
+                raise ValueError(f"it has the leaf {min(leftover)}, which like lacks.")
         return SavedModel(model, params, state, record["schema"], scaler, record["metadata"])
 
 
-def _shardings(
-    model: Layer | None, outline: Params, record: Json, mesh: Mesh, rules: Rules
+def _get_param_shardings(
+    model: Layer | None,
+    abstract_params: Params,
+    params_record: formats.TreeRecord,
+    mesh: Mesh,
+    rules: Rules,
 ) -> dict[str, NamedSharding]:
-    """By the name of each tensor of the params."""
-    names = jax.tree.leaves(trees.unflatten(record, str))
-    return dict(
-        zip(names, jax.tree.leaves(sharding.for_tree(outline, model, mesh, rules)), strict=True)
-    )
+    """Returns the sharding of each array of the params, by tensor name."""
+    names = jax.tree.leaves(trees.unflatten(params_record, str))
+    shardings = jax.tree.leaves(sharding.for_tree(abstract_params, model, mesh, rules))
+    return dict(zip(names, shardings, strict=True))
 
 
-def _to_device(array: AnyArray) -> AnyArray:
-    is_host = isinstance(array, np.ndarray)
-    return (
-        jax.device_put(array, may_alias=True)
-        if is_host and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-        else array
-    )
+def _to_device(array: NumpyOrJaxArray) -> NumpyOrJaxArray:
+    """Moves a NumPy array to the default device, unless JAX would reduce its precision."""
+    if isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return jax.device_put(array, may_alias=True)
+    return array
 
 
-def _plain(name: str, value: Json) -> Json:
-    def listed(item: Json) -> Json:
+def _to_json_data(name: str, value: object) -> Json:
+    """Returns the argument `name` as it would be read back from JSON, with lists for arrays."""
+
+    def array_to_list(item: object) -> Json:
         if not isinstance(item, jax.Array | np.ndarray | np.generic):
             raise TypeError(f"{name} must be JSON data, but holds a {type(item).__name__}.")
         return item.tolist()
 
-    return json.loads(json.dumps(value, default=listed))
+    return json.loads(json.dumps(value, default=array_to_list))

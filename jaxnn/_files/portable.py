@@ -1,4 +1,6 @@
-"""`portable`: a trained model as a function that can leave Python."""
+"""Defines `portable`, which turns a trained model into a function that can be exported."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 
@@ -8,18 +10,27 @@ import jax.numpy as jnp
 from jaxnn._core import padded
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.plain_mode import plain
-from jaxnn._core.types import Inputs, Params, State
+from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.param_checks import checked_state
 
 
-def portable(model: Layer, params: Params, *, state: State = None) -> Callable[[Inputs], Inputs]:
-    """`model.apply` as a function of `x` alone, made of the layers' plain formulas.
+def portable(model: Layer, params: Params, *, state: State = None) -> Callable[[Inputs], Array]:
+    """Returns `model.apply` as a function of `x` alone, for export to other runtimes.
 
-    It has none of the tuning that depends on the platform or the batch's size, so `jax.export`
-    takes it with a symbolic batch, and converters to ONNX can read it.
+    The function uses none of the optimizations that depend on the platform or the batch size. So
+    `jax.export` accepts it with a symbolic batch size, and ONNX converters can read it.
+
+    Args:
+        model: The model.
+        params: The model's parameters, which become constants of the function.
+        state: The running statistics, if the model has any.
+
+    Returns:
+        A function from inputs of shape `(batch, ...)` to the model's outputs at inference: an
+        array, or a dict of arrays if the model returns a dict.
 
     >>> from jaxnn import mlp
     >>> model = mlp([2, 8, 3])
@@ -31,7 +42,7 @@ def portable(model: Layer, params: Params, *, state: State = None) -> Callable[[
     require_layer("model", model)
     params, state = jax.tree.map(jnp.asarray, (params, checked_state(model, params, state)))
 
-    def function(x: Inputs) -> Inputs:
+    def function(x: Inputs) -> Array:
         x = jax.tree.map(jnp.asarray, as_inputs("x", x))
         with plain():
             return padded.strip_lengths(run_model(model, params, state, x, Context())[0])

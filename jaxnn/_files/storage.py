@@ -1,4 +1,8 @@
-"""One safetensors file with a JSON record: the container of model files and checkpoints."""
+"""Reads and writes the safetensors container that model files and checkpoints share.
+
+A file holds named tensors, and a JSON object (the "record") in its metadata. A checksum covers
+both. In the error messages here, "it" is the file: `explain_file_errors` puts its path in front.
+"""
 
 import contextlib
 import hashlib
@@ -14,15 +18,15 @@ import safetensors.numpy
 
 from jaxnn._backend import devices
 from jaxnn._core.arrays import is_key, key_bits
-from jaxnn._core.types import AnyArray, FilePath, Json, Shape
+from jaxnn._core.types import FilePath, Json, NumpyOrJaxArray, Shape
 from jaxnn._files import disk, formats, migrations
 from jaxnn._files.tensor_files import TensorFile
 
-_MOST_HEADER_BYTES = 10**8  # safetensors reads no more.
+_MAX_HEADER_BYTES = 10**8  # safetensors cannot read a larger header.
 
 
-def _checksum(record: Json, tensors: Iterable[tuple[str, np.ndarray]]) -> str:
-    """The tensors must come in the order of their names."""
+def _compute_checksum(record: Json, tensors: Iterable[tuple[str, np.ndarray]]) -> str:
+    """Returns the SHA-256 of the record and the tensors, which must be sorted by name."""
     sha = hashlib.sha256(json.dumps(record | {"checksum": None}, sort_keys=True).encode())
     for name, tensor in tensors:
         sha.update(repr((name, tensor.dtype.name, tensor.shape)).encode())
@@ -30,40 +34,53 @@ def _checksum(record: Json, tensors: Iterable[tuple[str, np.ndarray]]) -> str:
     return sha.hexdigest()
 
 
-def _packed(leaf: AnyArray) -> tuple[np.ndarray, formats.Packing]:
+def _pack(leaf: NumpyOrJaxArray) -> tuple[np.ndarray, formats.Packing]:
+    """Returns an array that safetensors can store, and what `_unpack` needs to restore `leaf`."""
     array = devices.to_host(key_bits(leaf))
     # safetensors silently scrambles an array that is not C-contiguous.
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     if is_key(leaf):
         return array, {"key": str(jax.random.key_impl(leaf))}
-    is_plain = issubclass(array.dtype.type, np.integer | np.floating | np.bool_)
-    if (is_plain and array.itemsize <= 8) or array.dtype == jnp.bfloat16:
+    is_standard = issubclass(array.dtype.type, np.integer | np.floating | np.bool_)
+    if (is_standard and array.itemsize <= 8) or array.dtype == jnp.bfloat16:
         return array, {}
     return array[..., None].view(np.uint8), {"dtype": array.dtype.name}
 
 
+def _unpack(array: np.ndarray, packing: formats.Packing) -> NumpyOrJaxArray:
+    """Undoes `_pack`."""
+    if "key" in packing:
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=packing["key"])
+    return array.view(jnp.dtype(packing["dtype"]))[..., 0] if packing else array
+
+
 def write(
-    path: FilePath, kind: formats.Kind, record: Json, tensors: Mapping[str, AnyArray]
+    path: FilePath, kind: formats.FileKind, record: Json, tensors: Mapping[str, NumpyOrJaxArray]
 ) -> None:
-    pairs = {name: _packed(tensor) for name, tensor in tensors.items()}
-    arrays = {name: array for name, (array, _) in pairs.items()}
-    packed = {name: packing for name, (_, packing) in pairs.items() if packing}
-    envelope = formats.Envelope(
-        format_version=formats.VERSION, kind=kind, packed=packed, checksum=None
+    """Writes the record and the tensors to `path` atomically, adding a version and a checksum."""
+    packed = {name: _pack(tensor) for name, tensor in tensors.items()}
+    arrays = {name: array for name, (array, _) in packed.items()}
+    packings = {name: packing for name, (_, packing) in packed.items() if packing}
+    common = formats.CommonFields(
+        format_version=formats.VERSION, kind=kind, packed=packings, checksum=None
     )
-    record = json.loads(json.dumps(envelope | record))
-    text = json.dumps(record | {"checksum": _checksum(record, sorted(arrays.items()))})
-    if (size := len(json.dumps([text, *arrays])) + 128 * len(arrays)) > _MOST_HEADER_BYTES:
+    record = json.loads(json.dumps(common | record))  # Hash it as it will be read back.
+    text = json.dumps(record | {"checksum": _compute_checksum(record, sorted(arrays.items()))})
+    # Allow 128 bytes for each tensor's dtype, shape and offsets.
+    header_bytes = len(json.dumps([text, *arrays])) + 128 * len(arrays)
+    if header_bytes > _MAX_HEADER_BYTES:
         raise ValueError(
-            f"the metadata and the arrays' names take {size // 10**6} MB, and a safetensors file "
-            "has room for 100. Keep large data in arrays, or in a file of its own."
+            f"the metadata and the arrays' names take {header_bytes // 10**6} MB, but a "
+            "safetensors file has room for 100 MB. Keep large data in arrays, or in a separate "
+            "file."
         )
     content = safetensors.numpy.save(arrays, {"jaxnn": text})
     with disk.atomic_write(path) as file:
         file.write(content)
 
 
-def check_version(version: Json) -> None:
+def check_version(version: object) -> None:
+    """Raises unless this release can read files of that format version."""
     if version not in range(1, formats.VERSION + 1):
         raise ValueError(
             f"it has format version {version!r}, and this jaxnn reads up to version "
@@ -72,59 +89,66 @@ def check_version(version: Json) -> None:
 
 
 class Reader:
-    """An open file. Its record and shapes can be checked before any tensor is read."""
+    """An open file, whose record and shapes can be checked before any tensor is read.
 
-    def __init__(self, file: TensorFile, kind: formats.Kind) -> None:
+    Attributes:
+        record: The file's record, upgraded to the current format.
+        names: The names of the file's tensors.
+    """
+
+    def __init__(self, file: TensorFile, kind: formats.FileKind) -> None:
         text = file.metadata.get("jaxnn")
         if text is None:
             raise ValueError("it is a safetensors file, but jaxnn did not write it.")
-        self._file, self._written = file, json.loads(text)
-        check_version(self._written["format_version"])
-        if (found := self._written["kind"]) != kind:
+        self._file, self._raw_record = file, json.loads(text)
+        check_version(self._raw_record["format_version"])
+        if (stored_kind := self._raw_record["kind"]) != kind:
             raise ValueError(
-                f"it is a {found}. Use load for a model, and fit or load_train_state to resume."
+                f"it is a {stored_kind}. Use load for a model, and fit or load_train_state to "
+                "resume."
             )
-        self.record, self.names = migrations.upgraded(self._written), file.names
+        self.record, self.names = migrations.upgrade_record(self._raw_record), file.names
 
     def shape(self, name: str) -> Shape:
+        """Returns a tensor's shape, without the extra last axis that packing adds."""
         if name not in self.names:
             raise ValueError(f"the tensor {name!r} is missing.")
         shape = self._file.shape(name)
         return shape[:-1] if name in self.record["packed"] else shape
 
-    def tensors(
-        self, convert: Callable[[str, AnyArray], AnyArray] = lambda _, a: a
-    ) -> dict[str, AnyArray]:
-        """Each tensor is converted as soon as it is read, so that no second copy of all is held."""
+    def read_tensors(
+        self, convert: Callable[[str, NumpyOrJaxArray], NumpyOrJaxArray] = lambda _, array: array
+    ) -> dict[str, NumpyOrJaxArray]:
+        """Reads every tensor, and verifies the file's checksum.
+
+        `convert(name, tensor)` is applied to each tensor as soon as it is read, so that the model
+        is never held in memory twice.
+        """
         tensors = {}
 
-        def read() -> Iterator[tuple[str, np.ndarray]]:
+        def read_and_convert() -> Iterator[tuple[str, np.ndarray]]:
             for name in sorted(self.names):
-                yield name, (array := self._file.read(name))
-                tensors[name] = convert(name, _unpacked(array, self.record["packed"].get(name, {})))
+                array = self._file.read(name)
+                yield name, array  # The raw array is hashed first.
+                tensors[name] = convert(name, _unpack(array, self.record["packed"].get(name, {})))
 
-        checksum = _checksum(self._written, read())
-        if migrations.has_checksum(self._written) and self.record["checksum"] != checksum:
+        checksum = _compute_checksum(self._raw_record, read_and_convert())
+        if migrations.has_checksum(self._raw_record) and self.record["checksum"] != checksum:
             raise ValueError("it is damaged: its content does not match its checksum.")
         return tensors
 
 
-def _unpacked(array: np.ndarray, packing: formats.Packing) -> AnyArray:
-    if "key" in packing:
-        return jax.random.wrap_key_data(jnp.asarray(array), impl=packing["key"])
-    return array.view(jnp.dtype(packing["dtype"]))[..., 0] if packing else array
-
-
 @contextlib.contextmanager
-def read(path: FilePath, kind: formats.Kind) -> Iterator[Reader]:
-    disk.refuse_special(path)
+def read(path: FilePath, kind: formats.FileKind) -> Iterator[Reader]:
+    """Opens a file for reading. Errors in the `with` block are reported as problems of the file."""
+    disk.check_regular_file(path)
     with explain_file_errors(path, kind), contextlib.closing(TensorFile(path)) as file:
         yield Reader(file, kind)
 
 
 @contextlib.contextmanager
-def explain_file_errors(path: FilePath, kind: formats.Kind) -> Iterator[None]:
-    """Whatever is wrong with a file's content becomes a ValueError that names the file."""
+def explain_file_errors(path: FilePath, kind: formats.FileKind) -> Iterator[None]:
+    """Turns any error that a file's content causes into a `ValueError` that names the file."""
     problem = f"cannot use {os.fspath(path)} as a jaxnn {kind}"
     try:
         yield

@@ -1,7 +1,12 @@
-"""Where a checkpoint's record and tensors are kept. The default is a single file."""
+"""The interface for reading and writing checkpoints, and its default: a single file.
+
+A checkpoint consists of named tensors and a JSON record that describes the training run.
+`folders.py` has the other implementation, which uses Orbax.
+"""
 
 import contextlib
 import os
+from collections.abc import Mapping
 from typing import Protocol
 
 import jax
@@ -9,63 +14,71 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
-from jaxnn._core.types import AnyArray, FilePath
+from jaxnn._core.types import FilePath, NumpyOrJaxArray
 from jaxnn._files import disk, formats, storage
 from jaxnn._files.formats import Shardings, StoredCheckpoint
 
 
 class Store(Protocol):
+    """Reads and writes the checkpoints at one path."""
+
     @property
     def path(self) -> FilePath: ...
 
     def claim(self, stack: contextlib.ExitStack) -> None:
-        """Holds the right to write until `stack` closes. Only the first process calls this."""
+        """Locks the path against other runs until `stack` closes. Only one process calls this."""
 
-    def latest(self) -> StoredCheckpoint | None: ...
+    def latest(self) -> StoredCheckpoint | None:
+        """Opens the most recent checkpoint, or returns None if there is none."""
 
     def write(
-        self, record: formats.CheckpointRecord, tensors: dict[str, AnyArray], step: int
+        self, record: formats.CheckpointRecord, tensors: Mapping[str, NumpyOrJaxArray], step: int
     ) -> None:
-        """Every process calls this. The tensors may be updated in place once it returns."""
+        """Writes a checkpoint, possibly in the background. Every process must call this.
 
-    def is_writing(self) -> bool: ...
+        Once it returns, the caller may donate or overwrite the tensors.
+        """
+
+    def is_writing(self) -> bool:
+        """Returns whether a background write is still in progress."""
 
     def wait(self) -> None:
-        """Until the last write is whole. It raises if that failed."""
+        """Blocks until the last write has finished, and raises if it failed."""
 
 
 class FileStore:
-    """One safetensors file, which the first process writes."""
+    """A `Store` that keeps one safetensors file, which the first process writes synchronously."""
 
     def __init__(self, path: FilePath, mesh: Mesh | None) -> None:
         self.path, self.mesh = path, mesh
 
     def claim(self, stack: contextlib.ExitStack) -> None:
-        self._require_folder()
-        stack.enter_context(disk.claiming(self.path))
+        self._check_folder_exists()
+        stack.enter_context(disk.write_lock(self.path))
 
-    def _require_folder(self) -> None:
+    def _check_folder_exists(self) -> None:
         if not os.path.isdir(os.path.dirname(os.path.realpath(self.path))):
             raise FileNotFoundError(f"the folder of the checkpoint {self.path} does not exist.")
 
     def latest(self) -> StoredCheckpoint | None:
-        self._require_folder()
+        self._check_folder_exists()
         if not os.path.exists(self.path):
             return None
         with storage.read(self.path, "checkpoint") as file:
-            tensors = file.tensors()
+            tensors = file.read_tensors()
             shapes = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in tensors.items()}
 
-            def read(shardings: Shardings) -> dict[str, AnyArray]:
-                return {
-                    name: devices.put(np.array(tensors[name]), where) if where else tensors[name]
-                    for name, where in shardings.items()
-                }
+            def read(shardings: Shardings) -> dict[str, NumpyOrJaxArray]:
+                placed = {}
+                for name, sharding in shardings.items():
+                    tensor = tensors[name]
+                    placed[name] = devices.put(np.array(tensor), sharding) if sharding else tensor
+                return placed
 
             return StoredCheckpoint(file.record["runs"], shapes, read)
 
     def write(
-        self, record: formats.CheckpointRecord, tensors: dict[str, AnyArray], step: int
+        self, record: formats.CheckpointRecord, tensors: Mapping[str, NumpyOrJaxArray], step: int
     ) -> None:
         arrays = {name: devices.to_host(tensor) for name, tensor in tensors.items()}
         with devices.raise_in_all_processes(self.mesh):

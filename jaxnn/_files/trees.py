@@ -1,4 +1,8 @@
-"""Pytrees as JSON data, with a tensor's name in each array's place."""
+"""Splits a pytree into named tensors and a JSON record of its structure, and joins them again.
+
+A tensor's name is its path in the tree, such as `params/0/weight`. The record has that name in
+place of each array, as in `{"list": [{"dict": {"weight": "params/0/weight"}}]}`.
+"""
 
 import dataclasses
 import functools
@@ -8,52 +12,64 @@ import jax
 import numpy as np
 
 from jaxnn._core.arrays import abstract_like, reject_masked_array
-from jaxnn._core.types import AnyArray, PyTree
+from jaxnn._core.types import NumpyOrJaxArray, PyTree
 from jaxnn._files.formats import TreeRecord
 
-_SCALARS = (bool, int, float, complex)
+_SCALAR_TYPES = (bool, int, float, complex)
+_NON_NUMERIC_DTYPE_KINDS = "OUSMm"  # Objects, strings, bytes, dates and durations.
 
 
-def _children(tree: PyTree) -> tuple[list[tuple[str, PyTree]], PyTree]:
-    """A node's children with their keys as text, and its structure."""
-    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
-    return [(jax.tree_util.keystr(path, simple=True), child) for path, child in pairs], structure
+def _is_container(tree: PyTree) -> bool:
+    """Returns whether `tree` is a pytree node other than None, as opposed to a leaf."""
+    return tree is not None and not jax.tree_util.all_leaves([tree])
 
 
-def _within(name: str, key: str) -> str:
+def _flatten_one_level(tree: PyTree) -> tuple[list[tuple[str, PyTree]], PyTree]:
+    """Returns a node's direct children as `(key as a string, child)` pairs, and its treedef."""
+    pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    return [(jax.tree_util.keystr(path, simple=True), child) for path, child in pairs], treedef
+
+
+def _join(name: str, key: str) -> str:
+    """Appends a key to a tensor name, percent-encoding any `%` or `/` in the key."""
     return f"{name}/{key.replace('%', '%25').replace('/', '%2F')}"
 
 
 def tensor_name(prefix: str, path: jax.tree_util.KeyPath) -> str:
-    """The name of the leaf at this path, such as `params/0/weight`."""
+    """Returns the name of the leaf at `path`, such as `params/0/weight`."""
     keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
-    return functools.reduce(_within, keys, prefix).removeprefix("/")
+    return functools.reduce(_join, keys, prefix).removeprefix("/")
 
 
 def last_key(name: str) -> str:
+    """Returns the last key of a tensor name, decoded."""
     return name.rpartition("/")[2].replace("%2F", "/").replace("%25", "%")
 
 
 def flatten(
-    tree: PyTree, name: str, tensors: dict[str, AnyArray], *, any_node: bool = False
+    tree: PyTree, name: str, tensors: dict[str, NumpyOrJaxArray], *, allow_any_node: bool = False
 ) -> TreeRecord:
-    """With `any_node`, a node of another type is stored as a dict, and a function is left out."""
+    """Returns the record of `tree`, and adds its arrays to `tensors` under the prefix `name`.
+
+    By default the only containers are lists, tuples and dicts with string keys. With
+    `allow_any_node`, any other pytree node is stored as a dict, and a function is stored as None.
+    """
+
+    def flatten_child(child: PyTree, child_name: str) -> TreeRecord:
+        return flatten(child, child_name, tensors, allow_any_node=allow_any_node)
+
     if type(tree) in (list, tuple):
-        items = [
-            flatten(child, f"{name}/{i}", tensors, any_node=any_node)
-            for i, child in enumerate(tree)
-        ]
+        items = [flatten_child(child, f"{name}/{i}") for i, child in enumerate(tree)]
         return {type(tree).__name__: items}
     is_dict = type(tree) is dict and all(type(key) is str for key in tree)
-    if is_dict or (any_node and tree is not None and not jax.tree_util.all_leaves([tree])):
-        pairs = tree.items() if is_dict else _children(tree)[0]
-        return {
-            "dict": {k: flatten(v, _within(name, k), tensors, any_node=any_node) for k, v in pairs}
-        }
-    if tree is None or (any_node and callable(tree)):
+    if is_dict or (allow_any_node and _is_container(tree)):
+        pairs = tree.items() if is_dict else _flatten_one_level(tree)[0]
+        return {"dict": {key: flatten_child(child, _join(name, key)) for key, child in pairs}}
+    if tree is None or (allow_any_node and callable(tree)):
         return None
-    is_array = isinstance(tree, (jax.Array, np.ndarray, np.generic, *_SCALARS))
-    if not is_array or getattr(getattr(tree, "dtype", None), "kind", "f") in "OUSMm":
+    is_array = isinstance(tree, (jax.Array, np.ndarray, np.generic, *_SCALAR_TYPES))
+    dtype_kind = getattr(getattr(tree, "dtype", None), "kind", "f")
+    if not is_array or dtype_kind in _NON_NUMERIC_DTYPE_KINDS:
         raise TypeError(
             f"{name} is a {type(tree).__name__}. Only arrays of numbers, lists, tuples and dicts "
             "with string keys can be saved with a model, and any pytree of arrays with model=None."
@@ -63,53 +79,56 @@ def flatten(
     return name
 
 
-def unflatten(node: TreeRecord, leaf: Callable[[str], AnyArray]) -> PyTree:
-    if node is None or isinstance(node, str):
-        return node and leaf(node)
-    ((kind, items),) = node.items()
-    if kind == "dict":
-        return {key: unflatten(item, leaf) for key, item in items.items()}
-    return {"list": list, "tuple": tuple}[kind](unflatten(item, leaf) for item in items)
+def unflatten(record: TreeRecord, get_leaf: Callable[[str], object]) -> PyTree:
+    """Rebuilds a pytree from its record, calling `get_leaf` with the name of each tensor."""
+    if record is None or isinstance(record, str):
+        return record and get_leaf(record)
+    ((node_type, children),) = record.items()
+    if node_type == "dict":
+        return {key: unflatten(child, get_leaf) for key, child in children.items()}
+    container = {"list": list, "tuple": tuple}[node_type]
+    return container(unflatten(child, get_leaf) for child in children)
 
 
-def shaped_like(
-    like: PyTree, name: str, tensors: dict[str, AnyArray], record: TreeRecord
+def unflatten_like(
+    like: PyTree, name: str, tensors: dict[str, NumpyOrJaxArray], record: TreeRecord
 ) -> PyTree:
-    """The tensors in the structure of `like`. Each is taken out of `tensors`.
+    """Rebuilds a pytree in the structure of `like`, removing each tensor it uses from `tensors`.
 
-    A dataclass's field that is marked "as stored" gets what the file has there, or None.
+    A dataclass field with the metadata `{"as stored": True}` need not match `like`. It gets
+    whatever the file holds at that place, or None.
     """
     if dataclasses.is_dataclass(like) and not isinstance(like, type):
-        free = [field.name for field in dataclasses.fields(like) if field.metadata.get("as stored")]
-        if free:
-            stored = {key: unflatten(_entry(record, key), tensors.pop) for key in free}
-            rest = _shaped_like(
-                dataclasses.replace(like, **dict.fromkeys(free)), name, tensors, record
-            )
-            return dataclasses.replace(rest, **stored)
-    return _shaped_like(like, name, tensors, record)
+        as_stored = [f.name for f in dataclasses.fields(like) if f.metadata.get("as stored")]
+        if as_stored:
+            stored = {key: unflatten(_get_child(record, key), tensors.pop) for key in as_stored}
+            other_fields = dataclasses.replace(like, **dict.fromkeys(as_stored))
+            rebuilt = _unflatten_node_like(other_fields, name, tensors, record)
+            return dataclasses.replace(rebuilt, **stored)
+    return _unflatten_node_like(like, name, tensors, record)
 
 
-def _entry(record: TreeRecord, key: str) -> TreeRecord:
+def _get_child(record: TreeRecord, key: str) -> TreeRecord:
+    """Returns the record of the child with this key or index, or None if there is none."""
     if not isinstance(record, dict):
         return None
-    (items,) = record.values()
-    by_key = items if isinstance(items, dict) else {str(i): item for i, item in enumerate(items)}
-    return by_key.get(key)
+    (children,) = record.values()
+    if not isinstance(children, dict):
+        children = {str(i): child for i, child in enumerate(children)}
+    return children.get(key)
 
 
-def _shaped_like(
-    like: PyTree, name: str, tensors: dict[str, AnyArray], record: TreeRecord
+def _unflatten_node_like(
+    like: PyTree, name: str, tensors: dict[str, NumpyOrJaxArray], record: TreeRecord
 ) -> PyTree:
-    if like is not None and not jax.tree_util.all_leaves([like]):
-        pairs, structure = _children(like)
-        return jax.tree.unflatten(
-            structure,
-            [
-                shaped_like(child, _within(name, key), tensors, _entry(record, key))
-                for key, child in pairs
-            ],
-        )
+    """Rebuilds one container or leaf for `unflatten_like`, checking a leaf's shape and dtype."""
+    if _is_container(like):
+        pairs, treedef = _flatten_one_level(like)
+        children = [
+            unflatten_like(child, _join(name, key), tensors, _get_child(record, key))
+            for key, child in pairs
+        ]
+        return jax.tree.unflatten(treedef, children)
     if like is None or callable(like):
         return like
     if name not in tensors:
@@ -120,4 +139,4 @@ def _shaped_like(
             f"{name} has shape {stored.shape} and dtype {stored.dtype} in the file, but "
             f"{abstract_like(like).shape} and {abstract_like(like).dtype} in like."
         )
-    return np.asarray(stored).item() if type(like) in _SCALARS else stored
+    return np.asarray(stored).item() if type(like) in _SCALAR_TYPES else stored

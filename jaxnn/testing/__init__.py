@@ -1,34 +1,50 @@
-"""Tests a layer of your own against the laws that the built-in layers keep."""
+"""Tests that a custom layer follows the same rules as the built-in layers."""
+
+from __future__ import annotations
 
 import jax
 
 from jaxnn._core.types import Inputs
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import short_name
-from jaxnn.testing import _programs as programs
-from jaxnn.testing import _traits as traits
-from jaxnn.testing import _values as values
-from jaxnn.testing._subject import BrokenLaw, Subject
+from jaxnn.testing import _jaxpr_checks as jaxpr_checks
+from jaxnn.testing import _trait_checks as trait_checks
+from jaxnn.testing import _value_checks as value_checks
+from jaxnn.testing._harness import LayerCheckError, LayerHarness
 
 __all__ = ["check_layer"]
 
 
 def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
-    """Runs `layer` on `x` in many ways, and raises if it breaks one of the laws 13 to 20.
+    """Runs `layer` on `x` in many ways, and raises if it breaks one of the laws for layers.
 
-    It also verifies the traits that the layer claims. With `rowwise=False`, law 13 does not apply.
+    The laws are rules 13 to 20 of the manual's page on numerics. A row is one example of a batch.
 
-    A layer with no traits that cannot take a `Padded` is given the array, as it would be with them.
-    A pass is evidence, not proof: the laws are tried at one set of random params.
+    - 13: At inference, rows do not affect each other. In training, a row of weight 0 affects
+      nothing. A layer that declares `Traits(rowwise=False)` is exempt.
+    - 14: The padding of a sequence affects no output, gradient or statistic.
+    - 15: A sequence of length 0 gives zeros and finite gradients.
+    - 16: A causal layer ignores later time steps, and `advance` agrees with `forward`.
+    - 17: A token id that is out of range gives NaN, and ids are never cast to floats.
+    - 18: Norms, softmax, rotary angles and running statistics use at least float32.
+    - 19: `jit`, `vmap`, forward mode and second derivatives work.
+    - 20: Tied weights are a single array, and frozen params are visible to training.
+
+    The `Traits` that the layer declares are verified too. If a layer declares none and cannot take
+    a `Padded`, it is tested on the plain array, which is what it would receive with traits.
+
+    Passing is evidence rather than proof, since the checks use one set of random params.
 
     Args:
         layer: Any layer.
-        x: A small batch of at least two different rows. Pass a `Padded` to test the laws of
-            sequences, and integers to test those of ids.
-        causal: Whether a step must not depend on a later one. None reads `layer.causal`.
+        x: A small batch of shape `(batch, ...)`, with at least two different rows. Pass a `Padded`
+            to test the laws about sequences, and integers to test the law about ids.
+        causal: Whether to check that no time step depends on a later one. By default this is
+            checked if `layer.causal` is True or `layer.padding` is `"causal"`.
 
     Raises:
-        AssertionError: It names the law, and what broke it. It is a `ValueError` too.
+        AssertionError: If a check fails. The message names the law and how the layer broke it. The
+            exception is also a `ValueError`.
 
     >>> import numpy as np
     >>> class Centered(Layer):
@@ -41,26 +57,27 @@ def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
     Centered() breaks law 13: at inference, a row's outputs depend on the other rows.
     """
     require_layer("layer", layer)
-    causal = _says_causal(layer) if causal is None else causal
+    causal = _declares_causal(layer) if causal is None else causal
     with jax.default_matmul_precision("highest"):
-        subject = Subject(layer, x)
-        laws = [
-            (13, values.rows_stay_apart),
-            (14, values.padding_never_shows),
-            (15, values.empty_gives_zeros),
-            *([(16, values.is_causal)] if causal else []),
-            (16, values.pieces_equal_the_whole),
-            (17, programs.bad_ids_are_loud),
-            (18, programs.is_wide_enough),
-            (19, values.derivatives_agree),
-            (20, programs.weights_are_found),
+        harness = LayerHarness(layer, x)
+        # Each check is a generator that yields a message for every violation that it finds.
+        checks = [
+            (13, value_checks.check_rows_independent),
+            (14, value_checks.check_padding_has_no_effect),
+            (15, value_checks.check_empty_sequence),
+            *([(16, value_checks.check_causal)] if causal else []),
+            (16, value_checks.check_advance_matches_forward),
+            (17, jaxpr_checks.check_invalid_ids),
+            (18, jaxpr_checks.check_precision),
+            (19, value_checks.check_derivatives),
+            (20, jaxpr_checks.check_tied_and_frozen_params),
         ]
-        for number, law in laws:
-            if breach := next(law(subject), None):
-                raise BrokenLaw(f"{short_name(layer)} breaks law {number}: {breach}")
-        if breach := next(traits.claims_hold(subject), None):
-            raise BrokenLaw(f"{short_name(layer)} breaks its traits: {breach}")
+        for law, check in checks:
+            if violation := next(check(harness), None):
+                raise LayerCheckError(f"{short_name(layer)} breaks law {law}: {violation}")
+        if violation := next(trait_checks.check_traits(harness), None):
+            raise LayerCheckError(f"{short_name(layer)} breaks its traits: {violation}")
 
 
-def _says_causal(layer: Layer) -> bool:
+def _declares_causal(layer: Layer) -> bool:
     return getattr(layer, "causal", False) is True or getattr(layer, "padding", None) == "causal"

@@ -1,4 +1,4 @@
-"""Each call runs the user's code as it is now, and the compile cache stays bounded."""
+"""Caches never hide a change in the user's code or globals, and their size stays bounded."""
 
 import gc
 import types
@@ -24,38 +24,50 @@ def scale(params, x):
 
 
 def fit_scale(optimizer, **options):
-    """From w = 1, the gradient is 2."""
+    """Fits `scale` to zeros, starting at w = 1, where the gradient is 2."""
     options = {"key": KEY, "epochs": 1, "loss": jaxnn.squared_error} | options
     return jaxnn.fit(scale, {"w": 1.0}, ONES, 0 * ONES, optimizer=optimizer, **options)
 
 
 @pytest.mark.parametrize("model", [scale, Dense(1, 1, use_bias=False)])
 def test_an_optimizer_sees_a_changed_global(model):
-    now, params = types.SimpleNamespace(), {"w": 1.0} if model is scale else {"weight": ONES[:1]}
+    settings, params = (
+        types.SimpleNamespace(),
+        {"w": 1.0} if model is scale else {"weight": ONES[:1]},
+    )
     options = {"key": KEY, "epochs": 1, "loss": jaxnn.squared_error}
-    optimizer = optax.sgd(lambda step: now.rate)
-    for now.rate, right in [(0.1, 0.8), (0.4, 0.2)]:
+    optimizer = optax.sgd(lambda step: settings.rate)
+    for settings.rate, expected in [(0.1, 0.8), (0.4, 0.2)]:
         run = jaxnn.fit(model, params, ONES, 0 * ONES, optimizer=optimizer, **options)
-        close(jax.tree.leaves(run.params)[0], right)
+        close(jax.tree.leaves(run.params)[0], expected)
 
 
-def test_parts_are_asked_for_on_each_call():
-    now = types.SimpleNamespace()
+def test_sublayers_are_looked_up_on_each_call():
+    settings = types.SimpleNamespace()
 
-    class Changing(jaxnn.Composite):
+    class ChangingParts(jaxnn.Composite):
         def parts(self):
-            return {"dense": Dense(1, now.width), "activation": Activation(now.activation)}
+            return {
+                "dense": Dense(1, settings.width),
+                "activation": Activation(settings.activation),
+            }
 
         def call(self, run, x):
             return run("activation", run("dense", x))
 
-    model = jaxnn.Sequential([Changing()])
-    for now.activation, now.width, right in [("relu", 1, 0), ("tanh", 1, -1), ("tanh", 2, -1)]:
+    model = jaxnn.Sequential([ChangingParts()])
+    for settings.activation, settings.width, expected in [
+        ("relu", 1, 0),
+        ("tanh", 1, -1),
+        ("tanh", 2, -1),
+    ]:
         params = jax.tree.map(lambda a: -np.ones(a.shape, "f4"), model.init(KEY))
-        close(jaxnn.predict(model, params, ONES), np.full((5, now.width), right * np.tanh(2)))
+        close(
+            jaxnn.predict(model, params, ONES), np.full((5, settings.width), expected * np.tanh(2))
+        )
 
 
-def test_closures_that_differ_in_the_name_of_a_term_keep_their_own():
+def test_losses_that_differ_only_in_a_term_name_are_cached_separately():
     def loss_with(name):
         return lambda z, y: {"loss": (z - y)[:, 0] ** 2, name: z[:, 0]}
 
@@ -65,65 +77,65 @@ def test_closures_that_differ_in_the_name_of_a_term_keep_their_own():
 
 
 def test_a_global_that_a_hook_changes_does_not_reach_a_later_call():
-    now, still = types.SimpleNamespace(factor=1.0), optax.sgd(0.0)
+    settings, no_update = types.SimpleNamespace(factor=1.0), optax.sgd(0.0)
 
     def loss(z, y):
-        return now.factor * jaxnn.squared_error(z, y)
+        return settings.factor * jaxnn.squared_error(z, y)
 
     def hook(*_):
-        now.factor = 100.0
+        settings.factor = 100.0
 
     options = {"loss": loss, "validation": (ONES, 0 * ONES), "epochs": 2}
-    close(fit_scale(still, on_report=hook, **options).history["val_loss"], np.ones(2))
-    close(fit_scale(still, **options).history["val_loss"], np.full(2, 100.0))
-    now.factor = 1.0
-    close(fit_scale(still, **options).history["val_loss"], np.ones(2))
+    close(fit_scale(no_update, on_report=hook, **options).history["val_loss"], np.ones(2))
+    close(fit_scale(no_update, **options).history["val_loss"], np.full(2, 100.0))
+    settings.factor = 1.0
+    close(fit_scale(no_update, **options).history["val_loss"], np.ones(2))
 
 
 @pytest.mark.slow
 def test_a_checkpoint_describes_the_code_as_it_was_before_any_hook(tmp_path):
-    now, sgd = types.SimpleNamespace(factor=1.0), optax.sgd(0.1)
+    settings, sgd = types.SimpleNamespace(factor=1.0), optax.sgd(0.1)
 
     def loss(z, y):
-        return now.factor * jaxnn.squared_error(z, y)
+        return settings.factor * jaxnn.squared_error(z, y)
 
     def hook(*_):
-        now.factor = 100.0
+        settings.factor = 100.0
 
     options = {"loss": loss, "checkpoint": tmp_path / "run"}
     fit_scale(sgd, on_report=hook, **options)
     with pytest.raises(ValueError, match="another run"):
         fit_scale(sgd, epochs=2, **options)
-    now.factor = 1.0
+    settings.factor = 1.0
     close(fit_scale(sgd, epochs=2, **options).params["w"], 0.8**2)
 
 
-def test_a_global_that_only_the_last_batch_reads():
-    now = types.SimpleNamespace()
+def test_a_change_to_a_global_that_only_the_last_batch_reads_is_seen():
+    settings = types.SimpleNamespace()
 
     def loss(z, y):
-        return jaxnn.squared_error(z, y) * (now.factor if len(z) == 1 else 1)
+        return jaxnn.squared_error(z, y) * (settings.factor if len(z) == 1 else 1)
 
-    for now.factor in (6.0, 11.0):
-        right = (4 + now.factor) / 5
-        close(fit_scale(optax.sgd(0.0), loss=loss, batch_size=4).history["loss"][0], right)
+    for settings.factor in (6.0, 11.0):
+        expected = (4 + settings.factor) / 5
+        close(fit_scale(optax.sgd(0.0), loss=loss, batch_size=4).history["loss"][0], expected)
         score = partial(jaxnn.evaluate, scale, {"w": 1.0}, ONES, 0 * ONES, loss=loss)
-        close(score(batch_size=4)["loss"], right)
+        close(score(batch_size=4)["loss"], expected)
         batches = [(ONES[:4], 0 * ONES[:4]), (ONES[:1], 0 * ONES[:1])]
-        close(jaxnn.evaluate_batches(scale, {"w": 1.0}, batches, loss=loss)["loss"], right)
+        close(jaxnn.evaluate_batches(scale, {"w": 1.0}, batches, loss=loss)["loss"], expected)
 
 
 def test_a_rebound_callback_is_the_one_that_runs():
-    now = types.SimpleNamespace()
+    settings = types.SimpleNamespace()
 
     def model(params, x):
-        return jax.pure_callback(now.function, x, x)
+        return jax.pure_callback(settings.function, x, x)
 
-    for now.function, right in [(np.negative, -1), (np.exp, np.e)]:
-        close(jaxnn.predict(model, {}, ONES), right * ONES)
+    for settings.function, expected in [(np.negative, -1), (np.exp, np.e)]:
+        close(jaxnn.predict(model, {}, ONES), expected * ONES)
 
 
-def test_an_array_that_is_closed_over_is_an_argument(compiles):
+def test_changing_a_closed_over_array_does_not_recompile(compiles):
     table, x = np.zeros(3, "f4"), np.arange(50) % 3
 
     def model(params, ids):
@@ -136,11 +148,11 @@ def test_an_array_that_is_closed_over_is_an_argument(compiles):
     table[:] = 4, 5, 6
     close(jaxnn.predict(model, {}, x), table[x, None])
     assert not compiles
-    # In tiles, JAX 0.12 compiles again for the new values. The result must be right either way.
+    # In tiles, JAX 0.12 compiles again for the new values. The result must be correct either way.
     close(jaxnn.predict(model, {}, x, batch_size=16), table[x, None])
 
 
-def test_a_rebuilt_derivative_rule_is_the_one_that_counts():
+def test_a_redefined_derivative_rule_is_used():
     def model_with(slope):
         clipped = jax.custom_jvp(lambda a: a)
         clipped.defjvps(lambda tangent, *_: slope * tangent)
@@ -183,26 +195,26 @@ def test_a_changing_scalar_does_not_grow_the_cache_without_bound():
 
 def test_no_cache_keeps_an_array_that_the_users_code_closed_over():
     table = jnp.arange(3.0)
-    watched = weakref.ref(table)
+    table_ref = weakref.ref(table)
     jaxnn.predict(partial(lambda table, _, x: x * table[None], table), {}, ONES)
     del table
     gc.collect()
-    assert watched() is None
+    assert table_ref() is None
 
 
-def test_a_loss_with_a_logarithm_of_exponentials_is_not_taken_for_one_of_logits():
+def test_log_cosh_is_not_mistaken_for_a_loss_on_logits():
     model = jaxnn.mlp([1, 1], output="sigmoid")
     params = random_params(model)
-    right = np.log(np.cosh(np.float64(model.apply(params, ONES)) - 1)).mean()
+    expected = np.log(np.cosh(np.float64(model.apply(params, ONES)) - 1)).mean()
     run = jaxnn.fit(model, params, ONES, ONES, key=KEY, epochs=1, loss=optax.log_cosh)
-    close(run.history["loss"][0], right, rtol=1e-4)
+    close(run.history["loss"][0], expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize("weights", [None, np.arange(50.0)])
-def test_without_jit_a_layer_and_a_loss_get_real_values(weights):
+def test_without_jit_a_layer_and_a_loss_get_concrete_values(weights):
     seen, (dense, params, x, y) = [], problem((3, 4))
 
-    class Reading(jaxnn.Layer):
+    class RecordsInputs(jaxnn.Layer):
         def forward(self, params, state, x, context):
             seen.append(float(x.sum()))
             return x, state
@@ -210,9 +222,11 @@ def test_without_jit_a_layer_and_a_loss_get_real_values(weights):
     def loss(z, y):
         return jaxnn.softmax_cross_entropy(z, y) if z.max() < 1e9 else z
 
-    right = jaxnn.evaluate(dense, params, x, y, weights=weights)["loss"]
-    model = jaxnn.Sequential([Reading(), dense])
+    expected = jaxnn.evaluate(dense, params, x, y, weights=weights)["loss"]
+    model = jaxnn.Sequential([RecordsInputs(), dense])
     with jaxnn.plain(), jax.disable_jit():
-        close(jaxnn.evaluate(model, [{}, params], x, y, weights=weights, loss=loss)["loss"], right)
+        close(
+            jaxnn.evaluate(model, [{}, params], x, y, weights=weights, loss=loss)["loss"], expected
+        )
         jaxnn.predict(model, [{}, params], x)
     close([seen[0], seen[-1]], [x.sum()] * 2, rtol=1e-4)

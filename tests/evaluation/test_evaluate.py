@@ -1,3 +1,5 @@
+"""Tests of `evaluate` and `predict` against NumPy, and of their errors and memory use."""
+
 import tracemalloc
 from functools import partial
 
@@ -13,7 +15,7 @@ from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._engine.target import Target
 from tests.support import close, numpy_figures, numpy_logits, problem
 
-NAMED = {
+METRIC_FUNCTIONS = {
     "balanced_accuracy": jaxnn.balanced_accuracy,
     "confusion_matrix": jaxnn.confusion_matrix,
     "macro_f1": partial(jaxnn.f1_score, average="macro"),
@@ -47,19 +49,24 @@ def test_every_layout_and_tiling_matches_numpy(monkeypatch, sizes, rows, batch_s
 def test_named_metrics_equal_the_functions_on_all_rows(rng, output, weighted):
     model, params, x, y = problem(output=output)
     w, logits = rng.random(50) if weighted else None, numpy_logits(params, x)
-    found = jaxnn.evaluate(model, params, x, y, weights=w, metrics=list(NAMED), batch_size=16)
-    assert list(found) == ["loss", *NAMED]
-    right = {name: metric(softmax(logits, axis=1), y, weights=w) for name, metric in NAMED.items()}
-    close(found, right | {"loss": numpy_figures(logits, y, w)["loss"]})
+    actual = jaxnn.evaluate(
+        model, params, x, y, weights=w, metrics=list(METRIC_FUNCTIONS), batch_size=16
+    )
+    assert list(actual) == ["loss", *METRIC_FUNCTIONS]
+    expected = {
+        name: metric(softmax(logits, axis=1), y, weights=w)
+        for name, metric in METRIC_FUNCTIONS.items()
+    }
+    close(actual, expected | {"loss": numpy_figures(logits, y, w)["loss"]})
 
 
-def test_a_final_sigmoid_means_binary_figures():
+def test_a_final_sigmoid_selects_the_binary_loss_and_metric():
     model, params, x, y = problem(output="sigmoid")
     p, targets = expit(numpy_logits(params, x)), np.eye(4)[y]
     loss = -np.log(np.where(targets, p, 1 - p)).mean()
-    right = {"loss": loss, "binary_accuracy": ((p > 0.5) == targets).mean()}
-    close(jaxnn.evaluate(model, params, x, targets), right)
-    close(jaxnn.evaluate(model, params, x, targets, loss=jaxnn.binary_cross_entropy), right)
+    expected = {"loss": loss, "binary_accuracy": ((p > 0.5) == targets).mean()}
+    close(jaxnn.evaluate(model, params, x, targets), expected)
+    close(jaxnn.evaluate(model, params, x, targets, loss=jaxnn.binary_cross_entropy), expected)
 
 
 def test_a_plain_function_with_a_custom_metric(rng):
@@ -68,8 +75,8 @@ def test_a_plain_function_with_a_custom_metric(rng):
         "bias", lambda z, y, w: (w @ (z - y)[:, 0], w.sum()), lambda total: total[0] / total[1]
     )
     options = {"loss": jaxnn.squared_error, "batch_size": 16}
-    found = jaxnn.evaluate(lambda p, x: p * x, 2.0, x, y, metrics=[bias], **options)
-    close(found, {"loss": np.square(2 * x - y).mean(), "bias": (2 * x - y).mean()})
+    actual = jaxnn.evaluate(lambda p, x: p * x, 2.0, x, y, metrics=[bias], **options)
+    close(actual, {"loss": np.square(2 * x - y).mean(), "bias": (2 * x - y).mean()})
     assert list(jaxnn.evaluate(lambda p, x: p * x, 2.0, x, y, **options)) == ["loss"]
 
 
@@ -85,7 +92,7 @@ def test_a_plain_function_with_a_custom_metric(rng):
         ({"weights": np.ones(4)}, "one entry for each row"),
     ],
 )
-def test_bad_options_are_refused(options, message):
+def test_bad_options_raise(options, message):
     with pytest.raises(ValueError, match=message):
         jaxnn.evaluate(*problem(output="softmax"), **options)
 
@@ -106,7 +113,7 @@ def test_traced_bad_labels_and_nan_features_give_nan():
     assert np.isnan([*jaxnn.evaluate(model, params, x, y, batch_size=8).values()]).all()
 
 
-def test_empty_data_is_refused_but_has_predictions():
+def test_empty_data_raises_in_evaluate_but_not_in_predict():
     model, params, x, y = problem()
     with pytest.raises(ValueError, match="empty"):
         jaxnn.evaluate(model, params, x[:0], y[:0])
@@ -115,9 +122,9 @@ def test_empty_data_is_refused_but_has_predictions():
 
 @pytest.mark.parametrize("batch_size", [None, 8])
 @pytest.mark.slow
-def test_dead_rows_reach_neither_value_nor_gradient(batch_size):
+def test_masked_rows_affect_neither_value_nor_gradient(batch_size):
     model, params, x, y = problem()
-    right = jax.value_and_grad(
+    expected = jax.value_and_grad(
         lambda p: -jax.nn.log_softmax(model.apply(p, x[20:]))[np.arange(30), y[20:]].mean()
     )(params)
     x[:20], y[:20] = np.nan, -1
@@ -126,39 +133,39 @@ def test_dead_rows_reach_neither_value_nor_gradient(batch_size):
     def loss(params, w):
         return jaxnn.evaluate(model, params, x, y, weights=w, batch_size=batch_size)["loss"]
 
-    close(loss(params, np.arange(50) >= 20), right, atol=1e-6)
-    close(loss(params, np.zeros(50, bool)), jax.tree.map(np.zeros_like, right))
+    close(loss(params, np.arange(50) >= 20), expected, atol=1e-6)
+    close(loss(params, np.zeros(50, bool)), jax.tree.map(np.zeros_like, expected))
 
 
 def test_sequences_with_a_mask(rng):
     model, params, x, y = problem(rows=60)
     mask = rng.random(60) < 0.7
-    right = numpy_figures(numpy_logits(params, x[mask]), y[mask])
+    expected = numpy_figures(numpy_logits(params, x[mask]), y[mask])
     x[~mask], y[~mask] = np.nan, -100
     x, y, mask = x.reshape(12, 5, 3), y.reshape(12, 5), mask.reshape(12, 5)
-    close(jaxnn.evaluate(model, params, x, y, weights=mask, batch_size=5), right)
+    close(jaxnn.evaluate(model, params, x, y, weights=mask, batch_size=5), expected)
 
 
 def test_vmap_over_params():
     model, params, x, y = problem()
     scaled = lambda s: jax.tree.map(lambda a: s * a, params)  # noqa: E731
-    found = jax.vmap(lambda s: jaxnn.evaluate(model, scaled(s), x, y, batch_size=8))(
+    actual = jax.vmap(lambda s: jaxnn.evaluate(model, scaled(s), x, y, batch_size=8))(
         jnp.arange(3.0)
     )
-    right = [numpy_figures(numpy_logits(scaled(s), x), y)["loss"] for s in range(3)]
-    close(found["loss"], np.array(right))
+    expected = [numpy_figures(numpy_logits(scaled(s), x), y)["loss"] for s in range(3)]
+    close(actual["loss"], np.array(expected))
 
 
 def test_float64_and_bfloat16():
     model, params, x, y = problem()
-    right = numpy_figures(numpy_logits(params, x), y)
+    expected = numpy_figures(numpy_logits(params, x), y)
     with jax.enable_x64(True):
-        close(jaxnn.evaluate(model, params, np.float64(x), y, batch_size=8), right, rtol=1e-13)
+        close(jaxnn.evaluate(model, params, np.float64(x), y, batch_size=8), expected, rtol=1e-13)
     params, x = jax.tree.map(lambda a: a.astype(jnp.bfloat16), (params, x))
-    found = jaxnn.evaluate(model, params, x, y, batch_size=8)
-    assert found["loss"].dtype == np.float32
+    actual = jaxnn.evaluate(model, params, x, y, batch_size=8)
+    assert actual["loss"].dtype == np.float32
     assert jaxnn.predict(model, params, x).dtype == jnp.bfloat16
-    close(found, right, atol=0.03)
+    close(actual, expected, atol=0.03)
 
 
 def test_a_memmap_is_fed_in_pieces(monkeypatch, tmp_path):
@@ -189,12 +196,12 @@ def test_working_memory_does_not_grow_with_the_rows(on_cpu):
 @pytest.mark.parametrize("cores", [1, 2, 3, 8, 96])
 def test_tiles_cover_the_rows_within_the_limit(monkeypatch, rng, cores):
     monkeypatch.setattr(cpu_rules.os, "cpu_count", lambda: cores)
-    for rows, most in np.exp(rng.uniform(0, 16, (500, 2))).astype(int).tolist():
-        size = tuning.even_tile_size(rows, most, cpu=True)
-        assert min(most, rows) / 2 - 1 <= size <= min(most, rows)
-        if rows <= min(most, cpu_rules.FEW_ROWS):
+    for rows, max_rows in np.exp(rng.uniform(0, 16, (500, 2))).astype(int).tolist():
+        size = tuning.even_tile_size(rows, max_rows, cpu=True)
+        assert min(max_rows, rows) / 2 - 1 <= size <= min(max_rows, rows)
+        if rows <= min(max_rows, cpu_rules.FEW_ROWS):
             assert size == rows
-        elif cores > 1 and min(most, rows) > 1024:
+        elif cores > 1 and min(max_rows, rows) > 1024:
             assert size % 2 == 0
 
 
@@ -206,13 +213,13 @@ def test_odd_rows_count_once_in_even_tiles(monkeypatch, rng, rows):
     model, params, _, _ = problem((2, 4, 4, 3))
     x, y = rng.normal(size=(rows, 2)).astype(np.float32), rng.integers(3, size=rows)
     logits = numpy_logits(params, x)
-    figures = jaxnn.evaluate(model, params, x, y, metrics=["accuracy", "confusion_matrix"])
-    assert figures.pop("confusion_matrix").sum(axis=1).tolist() == np.bincount(y).tolist()
-    close(figures, numpy_figures(logits, y))
+    metrics = jaxnn.evaluate(model, params, x, y, metrics=["accuracy", "confusion_matrix"])
+    assert metrics.pop("confusion_matrix").sum(axis=1).tolist() == np.bincount(y).tolist()
+    close(metrics, numpy_figures(logits, y))
     close(jaxnn.predict(model, params, x), logits, atol=1e-5)
 
 
-def test_a_repeated_call_still_refuses_what_the_first_would():
+def test_a_repeated_call_still_checks_its_arguments():
     model, params, x, y = problem()
     x, y = jnp.asarray(x), jnp.asarray(y)
     first = jaxnn.evaluate(model, params, x, y)

@@ -1,4 +1,8 @@
-"""The programs that wrote the files in tests/fixtures. They use only what their release had."""
+"""The models, data and training calls that produced the files in tests/fixtures.
+
+Each uses only the features of the release that wrote its fixture. The class and field names here
+are stored in those files, so they must not change.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +29,7 @@ MODEL = jaxnn.Sequential(
 
 
 class Parallel(jaxnn.Layer):
-    """A user's layer, whose name a later release gave to one of its own."""
+    """A custom layer that has the same name as a built-in layer of a later release."""
 
     layers: tuple[jaxnn.Layer, ...]
     gain: float = 2.0
@@ -38,50 +42,52 @@ class Parallel(jaxnn.Layer):
         return self.gain * sum(layer.forward(p, {}, x, context)[0] for layer, p in pairs), state
 
 
-OWN = jaxnn.Sequential(
+CUSTOM_MODEL = jaxnn.Sequential(
     [Parallel((jaxnn.Dense(2, 3),) * 2, 0.5), jaxnn.Dropout(0.25), jaxnn.Activation("softmax")]
 )
 
 
 def fixed_params(model):
+    """Returns deterministic params that do not depend on any initializer."""
     return jax.tree.map(
         lambda a: np.float32(np.arange(a.size) % 5 / 4 - 0.375).reshape(a.shape),
         jax.eval_shape(model.init, KEY),
     )
 
 
-def own_loss(probs, labels):
+def custom_loss(probs, labels):
     return -jnp.log(jnp.take_along_axis(probs, labels[:, None], axis=1)[:, 0])
 
 
 def train(kind, epochs, **options):
+    """Trains `MODEL` with `jaxnn.fit` or `jaxnn.sweep`, whichever `kind` names."""
     options |= {"batch_size": 8, "validation": (X, Y), "patience": 9, "params": fixed_params(MODEL)}
     options |= {"optimizer": ADAM} if kind == "fit" else {"repeats": 2}
     return getattr(jaxnn, kind)(MODEL, x=X, y=Y, key=KEY, epochs=epochs, **options)
 
 
-def train_own(kind, epochs, **options):
-    """With a layer and a loss of the user's, weights and a penalty."""
-    options |= {"batch_size": 8, "weights": WEIGHTS, "loss": own_loss}
+def train_custom(kind, epochs, **options):
+    """Runs `fit` or `sweep` with a custom layer, a custom loss, weights and a penalty."""
+    options |= {"batch_size": 8, "weights": WEIGHTS, "loss": custom_loss}
     options |= {"penalty": jaxnn.l2_penalty(0.01), "validation": (X, Y), "metrics": ["macro_f1"]}
     if kind == "fit":
-        options |= {"optimizer": ADAM, "params": fixed_params(OWN)}
+        options |= {"optimizer": ADAM, "params": fixed_params(CUSTOM_MODEL)}
     else:
         options |= {"repeats": 2, "grid": {"learning_rate": [0.01, 0.1]}}
-    return getattr(jaxnn, kind)(OWN, x=X, y=Y, key=KEY, epochs=epochs, **options)
+    return getattr(jaxnn, kind)(CUSTOM_MODEL, x=X, y=Y, key=KEY, epochs=epochs, **options)
 
 
 def table():
-    """A made-up table with a text column and missing cells."""
+    """Returns the CSV text of a made-up table with a text column and missing cells."""
     rows = (f"{i % 3 + i / 100 if i % 7 else ''},{'ab'[i % 2]},{'xyz'[i % 3]}" for i in range(60))
     return "\n".join(["size,kind,label", *rows, ""])
 
 
-# From format 2 on.
+# For the fixtures of format 2 and later.
 
 
-def wide_model():
-    """Every layer that format 2 added, but those of tables."""
+def format_2_layers_model():
+    """Returns a model with every layer that format 2 added, except the layers for tables."""
     mix = jaxnn.Attention(4, 2, kv_heads=1, causal=True, window=2, rotary=100)
     layers = [
         jaxnn.transformer(4, 4, 1, 2),
@@ -100,8 +106,8 @@ def wide_model():
     return jaxnn.Sequential(layers)
 
 
-def train_more(kind, epochs, **options):
-    """A sweep with folds, or a weighted stream. Both keep an average."""
+def train_with_ema(kind, epochs, **options):
+    """Runs a sweep with folds, or `fit_batches` with weights. Both average the params."""
     model = jaxnn.mlp([2, 4, 3], dropout=0.25)
     options |= {"key": KEY, "epochs": epochs, "ema": 0.9, "params": fixed_params(model)}
     if kind == "folds":
@@ -110,7 +116,7 @@ def train_more(kind, epochs, **options):
     return jaxnn.fit_batches(model, batches=batches, optimizer=ADAM, **options)
 
 
-# Written by the last release that had private hooks in place of traits.
+# For the fixtures of the last release before `Traits` existed.
 
 IMAGES = np.float32(np.arange(20 * 16) * 5 % 13 / 6 - 1).reshape(20, 4, 4, 1)
 IDS = jaxnn.pad([(np.arange(2 + i % 4) * 3 + i) % 5 for i in range(20)])
@@ -127,7 +133,7 @@ CNN = jaxnn.Sequential(
 
 
 class Reader(jaxnn.Composite):
-    """A user's composite, with an array of its own."""
+    """A custom `Composite` that has a param besides those of its sublayers."""
 
     width: int
 
@@ -163,21 +169,21 @@ SGD = optax.sgd(0.05, momentum=0.5)
 
 
 def train_layers(kind, epochs, **options):
-    model, x, y, more = LAYER_RUNS[kind]
-    options |= more | {"key": KEY, "epochs": epochs, "batch_size": 8, "optimizer": SGD}
+    model, x, y, extra_options = LAYER_RUNS[kind]
+    options |= extra_options | {"key": KEY, "epochs": epochs, "batch_size": 8, "optimizer": SGD}
     return jaxnn.fit(model, model.init(KEY), x, y, **options)
 
 
-# Written by the last release that tried samples of the user's code.
-def adapted():
-    """A language model with LoRA, whose updates are not zero."""
+# For the fixtures of the last release that chose its plans by running the user's code on samples.
+def lora_model():
+    """Returns a language model with LoRA, and params whose LoRA updates are not zero."""
     base = jaxnn.transformer(5, 4, 2, 2)
     model, _ = jaxnn.parts.add_lora(base, base.init(KEY), ["query", "value"], key=KEY, rank=2)
     return model, fixed_params(model)
 
 
 def train_with_hooks(epochs, **options):
-    """An endless stream of padded batches, with both hooks that run on the device."""
+    """Runs `fit_batches` on padded batches, with the hooks `track` and `after_step`."""
     layers = [jaxnn.Embedding(5, 4), jaxnn.GRU(4, 4), jaxnn.GlobalPool("last"), jaxnn.Dense(4, 3)]
     model = jaxnn.Sequential(layers)
     batches = [(IDS[i::4], Y[i::4], WEIGHTS[i::4] + i) for i in range(4)]
@@ -195,16 +201,16 @@ def train_with_hooks(epochs, **options):
 
 
 def prices():
-    """A made-up table whose label is an amount."""
+    """Returns the CSV text of a made-up table whose label is an amount."""
     rows = (f"{i % 17},{'abc'[i % 3]},{i % 17 * 1.5 + i % 3 + i * 7 % 5 / 4}" for i in range(120))
     return "\n".join(["size,kind,price", *rows]) + "\n"
 
 
-# Written by the last release of format 2.
+# For the fixtures of the last release that wrote format 2.
 
 
 def strided_model():
-    """Layers with options whose defaults were later corrected."""
+    """Returns a model with layer options whose defaults were later corrected."""
     layers = [
         jaxnn.Conv(1, 4, (4, 4), stride=4),
         jaxnn.Resize(2 / 3),
@@ -214,11 +220,11 @@ def strided_model():
     return jaxnn.Sequential(layers)
 
 
-TILES = np.float32(np.arange(2 * 144) * 5 % 13 / 6 - 1).reshape(2, 12, 12, 1)
+STRIDED_INPUTS = np.float32(np.arange(2 * 144) * 5 % 13 / 6 - 1).reshape(2, 12, 12, 1)
 
 
 def train_by_steps(steps, **options):
-    """Three steps make an epoch. Every second report is validated."""
+    """Runs `fit` for `steps` training steps, three per epoch, validating every second report."""
     options |= {"batch_size": 8, "validation": (X, Y), "patience": 9, "ema": 0.5}
     options |= {"report_every": 2, "validate_every": 4, "optimizer": ADAM}
     return jaxnn.fit(
@@ -227,15 +233,15 @@ def train_by_steps(steps, **options):
 
 
 class StatefulLoader:
-    """Four weighted batches, in another order on each pass. It can store its position."""
+    """A loader of four weighted batches that differ on each pass. It can save its position."""
 
     def __init__(self):
-        self.epoch, self.batch, self.drawn = 0, 0, 0
+        self.epoch, self.batch, self.num_yielded = 0, 0, 0
 
     def __iter__(self):
         while self.batch < 4:
             rows = np.roll(np.arange(20), 3 * self.epoch)[self.batch :: 4]
-            self.batch, self.drawn = self.batch + 1, self.drawn + 1
+            self.batch, self.num_yielded = self.batch + 1, self.num_yielded + 1
             yield X[rows], Y[rows], 1e30 * (1 + WEIGHTS[rows])
         self.epoch, self.batch = self.epoch + 1, 0
 
@@ -252,7 +258,7 @@ def train_on_loader(loader, steps, start=None, **options):
 
 
 def sweep_models(epochs, **options):
-    """Two models, two rates and two folds, with keys of the kind that TPUs use."""
+    """Sweeps two models, two learning rates and two folds, with the rbg keys that TPUs use."""
     models = jaxnn.ModelGrid(
         lambda width: jaxnn.mlp([2, width, 3], dropout=0.25), {"width": [2, 4]}
     )

@@ -1,3 +1,5 @@
+"""Tests that `save` and `load` round-trip a model, and reject invalid files."""
+
 import json
 import os
 
@@ -27,6 +29,7 @@ def path(tmp_path):
 
 
 def rewrite(path, change):
+    """Rewrites a file after `change(record, tensors)` has edited its contents in place."""
     with safetensors.safe_open(path, "numpy") as file:
         record = json.loads(file.metadata()["jaxnn"])
     tensors = {name: a.copy() for name, a in safetensors.numpy.load_file(path).items()}
@@ -35,7 +38,7 @@ def rewrite(path, change):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64])
-def test_everything_comes_back_to_the_bit(path, dtype):
+def test_everything_is_loaded_exactly_as_saved(path, dtype):
     model, params, x, _ = problem(model=busy_model())
     params = jax.tree.map(lambda a: np.asfortranarray(a.astype(dtype)), params)
     arrays = {"state": model.init_state(), "scaler": jaxnn.fit_scaler(x)}
@@ -53,8 +56,8 @@ def test_a_fresh_process_needs_no_model_code(path):
     jaxnn.save(path, model, params)
     code = "import jaxnn, sys; s = jaxnn.load(sys.argv[1]); "
     code += "print(s.model.apply(s.params, [1., 2, 3]).tolist())"
-    found = json.loads(output_of(start_python("-c", code, path)))
-    close(np.array(found), model.apply(params, [1.0, 2, 3]), atol=0.01)
+    actual = json.loads(output_of(start_python("-c", code, path)))
+    close(np.array(actual), model.apply(params, [1.0, 2, 3]), atol=0.01)
 
 
 def test_a_custom_layer_loads_only_when_it_is_passed(path):
@@ -81,21 +84,21 @@ def first_layer(record):
         (lambda r, t: t.update(extra=np.ones(1)), "belongs to no layer"),
     ],
 )
-def test_a_file_that_does_not_fit_is_refused(path, change, message):
+def test_an_inconsistent_file_raises(path, change, message):
     rewrite(path, change)
     with pytest.raises(ValueError, match=message):
         jaxnn.load(path)
 
 
-def test_truncated_and_foreign_files_are_refused(path):
-    whole = path.read_bytes()
-    for content in (b"", whole[:50], whole[:-1], b"\xff" * 99, safetensors.numpy.save({})):
+def test_truncated_and_foreign_files_raise(path):
+    original = path.read_bytes()
+    for content in (b"", original[:50], original[:-1], b"\xff" * 99, safetensors.numpy.save({})):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=r"truncated|did not write"):
             jaxnn.load(path)
 
 
-def test_nesting_is_limited_both_ways(path):
+def test_nesting_is_limited_in_save_and_load(path):
     model = jaxnn.Flatten()
     for _ in range(33):
         model = jaxnn.Residual(model)
@@ -110,7 +113,7 @@ def test_nesting_is_limited_both_ways(path):
         jaxnn.load(path)
 
 
-def test_a_refused_save_leaves_the_old_file(path):
+def test_a_failed_save_leaves_the_old_file(path):
     before, model = path.read_bytes(), jaxnn.Dense(2, 2)
     with pytest.raises(TypeError, match="JSON"):
         jaxnn.save(path, model, model.init(KEY), metadata=object())

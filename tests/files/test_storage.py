@@ -1,3 +1,5 @@
+"""Tests of checksums, arbitrary pytrees, and how `save` treats the file system."""
+
 import dataclasses
 import os
 import stat
@@ -14,19 +16,21 @@ from tests.support import KEY, problem, same_bits
 MODEL, PARAMS, _, _ = problem()
 
 
-def test_no_flipped_bit_gives_another_model(tmp_path, rng):
+def test_any_flipped_bit_is_detected(tmp_path, rng):
     path = tmp_path / "model"
     jaxnn.save(path, MODEL, PARAMS, metadata={"accuracy": 0.75})
-    content, refused = path.read_bytes(), 0
-    for place in rng.permutation(len(content))[:300]:
+    content, num_rejected = path.read_bytes(), 0
+    for offset in rng.permutation(len(content))[:300]:
         path.write_bytes(
-            content[:place] + bytes([content[place] ^ 1 << rng.integers(8)]) + content[place + 1 :]
+            content[:offset]
+            + bytes([content[offset] ^ 1 << rng.integers(8)])
+            + content[offset + 1 :]
         )
         try:
             jaxnn.load(path)
         except ValueError:
-            refused += 1
-    assert refused == 300
+            num_rejected += 1
+    assert num_rejected == 300
 
 
 @jax.tree_util.register_dataclass
@@ -39,23 +43,23 @@ class Module:
 
 
 def test_any_pytree_comes_back_in_the_structure_of_like(tmp_path):
-    odd = {
+    unusual = {
         1: jnp.ones(2, jnp.float8_e4m3fn),
         2: jnp.array(3, jnp.int4),
         3: KEY,
         4: np.complex64([1j]),
         5: None,
     }
-    tree, path = Module(np.arange(3, dtype=">f4"), odd, jnp.tanh), tmp_path / "tree"
+    tree, path = Module(np.arange(3, dtype=">f4"), unusual, jnp.tanh), tmp_path / "tree"
     jaxnn.save(path, None, tree)
     like = dataclasses.replace(tree, weight=jax.ShapeDtypeStruct((3,), "f4"), rate=0.0)
-    found = jaxnn.load(path, like=like).params
-    assert (found.activation, found.rate, found.weight.tolist()) == (jnp.tanh, 0.5, [0, 1, 2])
-    same_bits(found.parts, odd)
+    actual = jaxnn.load(path, like=like).params
+    assert (actual.activation, actual.rate, actual.weight.tolist()) == (jnp.tanh, 0.5, [0, 1, 2])
+    same_bits(actual.parts, unusual)
     assert jaxnn.load(path).model is None and jaxnn.load(path).params["weight"].shape == (3,)
     for change, message in [
         ({"weight": np.zeros(4, "f4")}, r"params/weight has shape \(3,\)"),
-        ({"parts": odd | {6: 1.0}}, "params/parts/6, which the file lacks"),
+        ({"parts": unusual | {6: 1.0}}, "params/parts/6, which the file lacks"),
         ({"parts": None}, "params/parts/1, which like lacks"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -69,7 +73,7 @@ def test_metadata_that_could_not_be_read_is_not_written(tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="It needs modes and pipes.")
-def test_what_is_at_the_path_is_respected(tmp_path):
+def test_save_keeps_permissions_and_does_not_replace_a_pipe(tmp_path):
     path = tmp_path / ("n" * 250)
     path.touch(0o600)
     jaxnn.save(path, MODEL, PARAMS)
@@ -89,7 +93,7 @@ def test_the_file_and_its_folder_are_synced(tmp_path, monkeypatch):
     assert synced == [False, True]
 
 
-def test_two_classes_of_one_name_are_refused(tmp_path):
+def test_two_layer_classes_with_the_same_name_raise(tmp_path):
     twins = [type("Twin", (Layer,), {})() for _ in range(2)]
     with pytest.raises(ValueError, match="named Twin"):
         jaxnn.save(tmp_path / "model", Sequential(twins), [{}, {}])

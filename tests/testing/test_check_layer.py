@@ -1,4 +1,4 @@
-"""`check_layer` passes lawful layers, and catches one that breaks each law."""
+"""`check_layer` passes correct layers, and names the law that an incorrect layer breaks."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,9 @@ from tests.support import MeanOverTime, problem, sequences
 X, IDS = problem(rows=4)[2], np.array([[0, 3], [2, 1]])
 
 
-class Own(Layer):
+class FunctionLayer(Layer):
+    """A custom layer that computes `function(weight, x, context)`."""
+
     function: object
     pools: bool = False
     causal: bool = False
@@ -37,7 +39,9 @@ class Own(Layer):
         return None if self.pools else real_steps
 
 
-class Counting(Layer):
+class IgnoresMask(Layer):
+    """Updates its running mean without respecting `context.mask`."""
+
     def init_state(self):
         return {"mean": jnp.zeros(3)}
 
@@ -45,7 +49,9 @@ class Counting(Layer):
         return x, {"mean": x.mean(axis=0)} if context.training else state
 
 
-class Copied(Layer):
+class DuplicatedWeights(Layer):
+    """Initializes two params to the same random array."""
+
     def init(self, key):
         return dict.fromkeys("ab", jax.random.normal(key, (3, 3)))
 
@@ -61,32 +67,31 @@ def reverse_only(x):
 reverse_only.defvjp(lambda x: (x, None), lambda _, g: (g,))
 
 
-def steps(x, context):
-    return (jnp.ones(x.shape[:2], bool) if context.real_steps is None else context.real_steps)[
-        ..., None
-    ]
+def step_mask(x, context):
+    mask = jnp.ones(x.shape[:2], bool) if context.real_steps is None else context.real_steps
+    return mask[..., None]
 
 
 def masked_mean(w, x, context):
-    return jnp.where(steps(x, context), x, 0).sum(axis=1) / steps(x, context).sum(axis=1)
+    return jnp.where(step_mask(x, context), x, 0).sum(axis=1) / step_mask(x, context).sum(axis=1)
 
 
 BROKEN = [
-    (13, Own(lambda w, x, c: x - x.mean(axis=0, keepdims=True)), X),
-    (13, Counting(), X),
-    (14, Own(lambda w, x, c: x.mean(axis=1), pools=True), sequences()),
-    (14, Own(lambda w, x, c: (x * steps(x, c)).sum(axis=1), pools=True), sequences()),
-    (14, Own(lambda w, x, c: x[:, ::2]), sequences()),
-    (15, Own(masked_mean, pools=True), sequences((5, 2))),
-    (16, Own(lambda w, x, c: x[:, ::-1], causal=True), X.reshape(2, 2, 3)),
-    (17, Own(lambda w, x, c: w[x]), IDS),
-    (17, Own(lambda w, x, c: jax.nn.one_hot(x, 4) @ w), IDS),
-    (17, Own(lambda w, x, c: w.at[x.astype(float).astype(int)].get(mode="fill")), IDS),
-    (18, Own(lambda w, x, c: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True))), X),
-    (18, Own(lambda w, x, c: jax.nn.softmax(x)), X),
-    (19, Own(lambda w, x, c: reverse_only(x)), X),
-    (19, Own(lambda w, x, c: x * jax.lax.stop_gradient(x)), X),
-    (20, Copied(), X),
+    (13, FunctionLayer(lambda w, x, c: x - x.mean(axis=0, keepdims=True)), X),
+    (13, IgnoresMask(), X),
+    (14, FunctionLayer(lambda w, x, c: x.mean(axis=1), pools=True), sequences()),
+    (14, FunctionLayer(lambda w, x, c: (x * step_mask(x, c)).sum(axis=1), pools=True), sequences()),
+    (14, FunctionLayer(lambda w, x, c: x[:, ::2]), sequences()),
+    (15, FunctionLayer(masked_mean, pools=True), sequences((5, 2))),
+    (16, FunctionLayer(lambda w, x, c: x[:, ::-1], causal=True), X.reshape(2, 2, 3)),
+    (17, FunctionLayer(lambda w, x, c: w[x]), IDS),
+    (17, FunctionLayer(lambda w, x, c: jax.nn.one_hot(x, 4) @ w), IDS),
+    (17, FunctionLayer(lambda w, x, c: w.at[x.astype(float).astype(int)].get(mode="fill")), IDS),
+    (18, FunctionLayer(lambda w, x, c: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True))), X),
+    (18, FunctionLayer(lambda w, x, c: jax.nn.softmax(x)), X),
+    (19, FunctionLayer(lambda w, x, c: reverse_only(x)), X),
+    (19, FunctionLayer(lambda w, x, c: x * jax.lax.stop_gradient(x)), X),
+    (20, DuplicatedWeights(), X),
 ]
 
 
@@ -109,5 +114,5 @@ def test_a_broken_law_is_named(law, layer, x):
 )
 @pytest.mark.breadth
 @pytest.mark.slow
-def test_lawful_layers_pass(layer, x):
+def test_correct_layers_pass(layer, x):
     assert jaxnn.testing.check_layer(layer, x) is None

@@ -1,3 +1,5 @@
+"""Tests of `evaluate_batches`."""
+
 import numpy as np
 import pytest
 
@@ -6,21 +8,21 @@ from tests.support import close, numpy_figures, numpy_logits, problem
 
 
 @pytest.mark.slow
-def test_uneven_batches_give_the_whole_figure_with_few_compilations(compiles):
+def test_uneven_batches_give_the_metrics_of_all_rows_with_few_compilations(compiles):
     model, params, x, y = problem(rows=sum(range(100)))
-    cuts = np.cumsum(np.arange(99))
-    found = jaxnn.evaluate_batches(
-        model, params, zip(np.split(x, cuts), np.split(y, cuts), strict=True)
+    split_points = np.cumsum(np.arange(99))
+    actual = jaxnn.evaluate_batches(
+        model, params, zip(np.split(x, split_points), np.split(y, split_points), strict=True)
     )
     assert len(compiles) <= 6
-    close(found, numpy_figures(numpy_logits(params, x), y))
+    close(actual, numpy_figures(numpy_logits(params, x), y))
 
 
 def test_batches_with_and_without_weights_mix(rng):
     model, params, x, y = problem()
     w = np.r_[np.ones(20), rng.random(30)]
-    found = jaxnn.evaluate_batches(model, params, [(x[:20], y[:20]), [x[20:], y[20:], w[20:]]])
-    close(found, numpy_figures(numpy_logits(params, x), y, w))
+    actual = jaxnn.evaluate_batches(model, params, [(x[:20], y[:20]), [x[20:], y[20:], w[20:]]])
+    close(actual, numpy_figures(numpy_logits(params, x), y, w))
 
 
 def test_errors_name_the_batch():
@@ -33,7 +35,7 @@ def test_errors_name_the_batch():
         jaxnn.evaluate_batches(model, params, iter([]))
 
 
-def test_a_loader_that_is_no_sequence_and_gives_foreign_arrays():
+def test_a_generator_of_array_like_objects_is_accepted():
     class Tensor:
         def __init__(self, array):
             self.array = array

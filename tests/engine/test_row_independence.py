@@ -1,4 +1,8 @@
-"""Rules 21 and 23: the user's code gets the user's data, and is what it is now."""
+"""A batch is split into tiles only if its rows (examples) are independent of each other.
+
+The last tests check that each call sees the current values of the globals that the user's code
+reads. Together they cover rules 21 and 23 of docs/numerics.md.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +26,15 @@ def small_tiles(monkeypatch, on_cpu):
     monkeypatch.setattr(cpu_rules, "tile_rows", lambda *_, **__: 8)
 
 
-def one_step(model, params, *batch, **options):
+def train_one_step(model, params, *batch, **options):
     start = jaxnn.init_train_state(model, params, SGD, key=KEY)
-    after, figures = jaxnn.train_step(model, SGD, start, *batch, **options)
-    return after.params, figures["loss"]
+    after, metrics = jaxnn.train_step(model, SGD, start, *batch, **options)
+    return after.params, metrics["loss"]
 
 
-def by_hand(model, params, x, y, weights=None, loss=jaxnn.softmax_cross_entropy):
+def reference_step(model, params, x, y, weights=None, loss=jaxnn.softmax_cross_entropy):
+    """Returns the new params and the loss of one SGD step, computed with `jax.grad`."""
+
     def objective(params):
         outputs, _ = jaxnn.apply_training(model, params, x, state=model.init_state())
         return jnp.average(loss(outputs, y), weights=weights)
@@ -38,19 +44,19 @@ def by_hand(model, params, x, y, weights=None, loss=jaxnn.softmax_cross_entropy)
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize("claims", [None, Traits(rowwise=False)])
+@pytest.mark.parametrize("traits", [None, Traits(rowwise=False)])
 @pytest.mark.slow
-def test_a_graph_with_its_training_mask_as_weights_has_the_loss_of_apply(small_tiles, claims):
-    norm = [BatchNorm(3)] if claims else []
-    model = Sequential([*norm, Neighbours(claims), Dense(3, 4)])
+def test_a_graph_with_its_training_mask_as_weights_has_the_loss_of_apply(small_tiles, traits):
+    norm = [BatchNorm(3)] if traits else []
+    model = Sequential([*norm, Neighbours(traits), Dense(3, 4)])
     params, state, mask = random_params(model), model.init_state(), TRAINING_MASK
     logits = model.apply(params, X, state=state)
     close(jaxnn.predict(model, params, X, state=state), logits, atol=1e-6)
-    right = numpy_figures(np.float64(logits), Y, mask)
+    expected = numpy_figures(np.float64(logits), Y, mask)
     unlabelled = np.where(mask, Y, -1)
-    close(jaxnn.evaluate(model, params, X, unlabelled, state=state, weights=mask), right)
-    stepped = by_hand(model, params, X, Y, mask)
-    close(one_step(model, params, X, unlabelled, weights=mask), stepped, atol=1e-6)
+    close(jaxnn.evaluate(model, params, X, unlabelled, state=state, weights=mask), expected)
+    stepped = reference_step(model, params, X, Y, mask)
+    close(train_one_step(model, params, X, unlabelled, weights=mask), stepped, atol=1e-6)
     options = {"key": KEY, "epochs": 1, "optimizer": SGD, "validation": (X, Y, ~mask)}
     run = jaxnn.fit(model, params, X, unlabelled, weights=mask, **options)
     close((run.params, run.history["loss"][0]), stepped, atol=1e-6)
@@ -90,22 +96,22 @@ def test_rows_that_interact_are_never_tiled(small_tiles, name):
     close(jaxnn.predict(model, {}, X), model.apply({}, X), atol=1e-5)
 
 
-def test_a_built_in_part_that_gets_the_rows_as_steps_is_not_trusted(small_tiles):
+def test_a_built_in_sublayer_that_gets_the_rows_as_time_steps_is_not_tiled(small_tiles):
     model = wired(lambda run, x: run("across", x[None])[0], across=jaxnn.GRU(3, 3))
     params = random_params(model)
     close(jaxnn.predict(model, params, X), model.apply(params, X), atol=1e-6)
 
 
-APART = {
+INDEPENDENT = {
     "softmax": lambda x: jax.nn.softmax(jnp.sort(x, axis=1).cumsum(axis=1)),
     "picked": lambda x: jnp.take_along_axis(x, x.argsort(axis=1), axis=1),
     "indexed": lambda x: x[jnp.arange(len(x)), x.argmax(axis=1)][:, None],
 }
 
 
-@pytest.mark.parametrize("name", APART)
-def test_rows_that_stay_apart_are_tiled_and_a_proof_compiles_nothing(small_tiles, compiles, name):
-    function = APART[name]
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_independent_rows_are_tiled_and_the_proof_compiles_nothing(small_tiles, compiles, name):
+    function = INDEPENDENT[name]
     shapes = []
     model = Formula(
         lambda x: jax.debug.callback(lambda a: shapes.append(a.shape), x) or x, Traits()
@@ -124,24 +130,24 @@ def test_code_that_samples_gets_all_rows_at_once(small_tiles):
 
 def test_the_users_batch_size_is_kept_exactly():
     model = Formula(MIXING["mean"], Traits(rowwise=False))
-    right = np.concatenate([part - part.mean(axis=0) for part in np.split(X, [16, 32, 48])])
-    close(jaxnn.predict(model, {}, X, batch_size=16), right, atol=1e-6)
-    figures = jaxnn.evaluate(model, {}, X, 0 * X, loss=jaxnn.squared_error, batch_size=16)
-    close(figures["loss"], np.square(right).mean())
+    expected = np.concatenate([part - part.mean(axis=0) for part in np.split(X, [16, 32, 48])])
+    close(jaxnn.predict(model, {}, X, batch_size=16), expected, atol=1e-6)
+    metrics = jaxnn.evaluate(model, {}, X, 0 * X, loss=jaxnn.squared_error, batch_size=16)
+    close(metrics["loss"], np.square(expected).mean())
 
 
 @pytest.mark.slow
-def test_a_stream_gives_code_with_no_traits_no_filler():
+def test_a_loader_adds_no_padding_rows_for_code_without_traits():
     model = wired(lambda run, x: run("head", MIXING["mean"](x)), head=Dense(3, 4))
     params, stream = random_params(model), [(X[:4], Y[:4]), (X[4:7], Y[4:7])]
-    right = by_hand(model, by_hand(model, params, *stream[0])[0], *stream[1])[0]
+    expected = reference_step(model, reference_step(model, params, *stream[0])[0], *stream[1])[0]
     run = jaxnn.fit_batches(model, params, stream, key=KEY, epochs=1, optimizer=SGD)
-    close(run.params, right, atol=1e-6)
+    close(run.params, expected, atol=1e-6)
     each = [jaxnn.evaluate(model, params, *batch)["loss"] for batch in stream]
     close(jaxnn.evaluate_batches(model, params, stream)["loss"], np.average(each, weights=[4, 3]))
 
 
-def test_in_a_dead_row_that_others_read_only_what_is_unusable_is_replaced():
+def test_only_invalid_entries_are_replaced_in_a_masked_row_that_others_read():
     def wiring(run, x):
         h = jnp.concatenate([run("embed", x["id"]), x["size"]], axis=1)
         return h + jnp.roll(h[:, ::-1], 1, axis=0)
@@ -149,9 +155,9 @@ def test_in_a_dead_row_that_others_read_only_what_is_unusable_is_replaced():
     model = wired(wiring, embed=jaxnn.Embedding(4, 2))
     params, weights = random_params(model), np.array([1, 0, 1, 0])
     x = {"id": np.array([2, 3, 1, 99]), "size": np.float32([[1, 2], [np.nan, 7], [3, 4], [5, 6]])}
-    usable = {"id": np.array([2, 3, 1, 0]), "size": np.nan_to_num(x["size"], nan=1)}
-    right = by_hand(model, params, usable, Y[:4], weights)
-    close(one_step(model, params, x, Y[:4], weights=weights), right, atol=1e-6)
+    valid_x = {"id": np.array([2, 3, 1, 0]), "size": np.nan_to_num(x["size"], nan=1)}
+    expected = reference_step(model, params, valid_x, Y[:4], weights)
+    close(train_one_step(model, params, x, Y[:4], weights=weights), expected, atol=1e-6)
 
 
 class Graphs(Composite):
@@ -168,25 +174,25 @@ class Graphs(Composite):
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize("edges", [9, 7])  # Or as many as the nodes.
+@pytest.mark.parametrize("edges", [9, 7])  # 7 equals the number of nodes.
 @pytest.mark.slow
-def test_a_flat_batch_of_graphs_goes_whole_on_every_route(rng, edges, tmp_path):
+def test_no_entry_point_splits_a_flat_batch_of_graphs(rng, edges, tmp_path):
     x = {"nodes": X[:7], "edges": rng.integers(7, size=(edges, 2)), "graph": np.arange(7) // 3}
     model, y, weights = Graphs(), Y[:3], np.float32([1, 0, 2])
     params, state = random_params(model), model.init_state()
-    right = by_hand(model, params, x, y, weights)
-    close(one_step(model, params, x, y, weights=weights), right, atol=1e-5)
+    expected = reference_step(model, params, x, y, weights)
+    close(train_one_step(model, params, x, y, weights=weights), expected, atol=1e-5)
     options = {"key": KEY, "epochs": 1, "optimizer": SGD, "validation": (x, y)}
     runs = [
         jaxnn.fit(model, params, x, y, weights=weights, checkpoint=tmp_path / "run", **options),
         jaxnn.fit_batches(model, params, [(x, y, weights)], **options),
     ]
-    close([run.params for run in runs], [right[0]] * 2, atol=1e-5)
+    close([run.params for run in runs], [expected[0]] * 2, atol=1e-5)
     logits = model.apply(params, x, state=state)
     close(jaxnn.predict(model, params, x, state=state), logits, atol=1e-6)
-    figures = numpy_figures(np.float64(logits), y)
-    close(jaxnn.evaluate(model, params, x, y, state=state), figures)
-    close(jaxnn.evaluate_batches(model, params, [(x, y)] * 2, state=state), figures)
+    metrics = numpy_figures(np.float64(logits), y)
+    close(jaxnn.evaluate(model, params, x, y, state=state), metrics)
+    close(jaxnn.evaluate_batches(model, params, [(x, y)] * 2, state=state), metrics)
     with pytest.raises(ValueError, match="cannot be cut into batches"):
         jaxnn.fit(model, params, x, y, batch_size=2, **options)
     with pytest.raises(ValueError, match=r"Traits\(rowwise=False\)"):
@@ -198,17 +204,17 @@ def contrastive(outputs, targets):
 
 
 @pytest.mark.slow
-def test_a_loss_that_compares_rows_gets_them_all_and_those_of_weight_zero(small_tiles):
+def test_a_loss_that_compares_rows_gets_all_rows_including_masked_ones(small_tiles):
     model = Dense(3, 3)
     params = random_params(model)
-    right = by_hand(model, params, X, X, TRAINING_MASK, contrastive)
+    expected = reference_step(model, params, X, X, TRAINING_MASK, contrastive)
     options = {"weights": TRAINING_MASK, "loss": contrastive}
-    close(jaxnn.evaluate(model, params, X, X, **options)["loss"], right[1])
+    close(jaxnn.evaluate(model, params, X, X, **options)["loss"], expected[1])
     with_targets = jaxnn.mean_loss(contrastive, model.apply(params, X), X, weights=TRAINING_MASK)
-    close(with_targets, right[1])
+    close(with_targets, expected[1])
 
 
-def test_micro_batches_refuse_code_whose_rows_interact_and_take_the_rest():
+def test_micro_batches_reject_only_code_whose_rows_interact():
     options = {"key": KEY, "epochs": 1, "optimizer": SGD, "micro_batch_size": 8}
     with pytest.raises(ValueError, match="the loss is neither declared nor proven"):
         jaxnn.fit(Gain(3), random_params(Gain(3)), X, X, loss=contrastive, **options)
@@ -221,7 +227,7 @@ def test_micro_batches_refuse_code_whose_rows_interact_and_take_the_rest():
 
     params = random_params(Gain(3))
     run = jaxnn.fit(Gain(3), params, X, Y % 3, loss=indexed, **options)
-    close(run.params, by_hand(Gain(3), params, X, Y % 3)[0], atol=1e-6)
+    close(run.params, reference_step(Gain(3), params, X, Y % 3)[0], atol=1e-6)
 
 
 class Settings:
@@ -234,7 +240,7 @@ def reversed_gradient(x):
 
 
 reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (Settings.beta * g,))
-READERS = {
+USES_OF_SETTINGS = {
     "loss": {"loss": lambda z, y: jaxnn.squared_error(Settings.beta * z, y)},
     "layer": {"model": jaxnn.Remat(Formula(lambda x: Settings.beta * x, Traits()))},
     "augment": {"augment": lambda key, x, y: (Settings.beta * x, y)},
@@ -242,10 +248,10 @@ READERS = {
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("reader", USES_OF_SETTINGS)
 @pytest.mark.slow
-def test_each_call_sees_the_values_that_a_function_reads_now(monkeypatch, reader, compiles):
-    options = {"model": Sequential([]), "loss": jaxnn.squared_error} | READERS[reader]
+def test_each_call_sees_the_current_value_of_a_global(monkeypatch, reader, compiles):
+    options = {"model": Sequential([]), "loss": jaxnn.squared_error} | USES_OF_SETTINGS[reader]
     model = options.pop("model")
     params, batch = model.init(KEY), (X, 0 * X)
     for number, beta in enumerate([2.0, 3.0, 2.0]):
@@ -269,7 +275,7 @@ def test_each_call_sees_the_values_that_a_function_reads_now(monkeypatch, reader
 
 
 @pytest.mark.slow
-def test_so_do_a_derivative_rule_and_a_penalty(monkeypatch):
+def test_a_derivative_rule_and_a_penalty_see_the_current_value_of_a_global(monkeypatch):
     model, params = Sequential([Gain(3), Formula(reversed_gradient)]), [{"gain": np.ones(3)}, {}]
 
     def penalty(params):

@@ -1,4 +1,8 @@
-"""Rule 30: every route gives the result of `plain()`, on data whose late rows are different."""
+"""Every execution plan gives the result of `plain()`, which turns all optimizations off.
+
+The data's last rows (examples) differ from the first, so a wrong split into tiles would show. These
+tests cover rule 30 of docs/numerics.md.
+"""
 
 import dataclasses
 import itertools
@@ -13,7 +17,7 @@ import jaxnn
 from jaxnn import Dense, GlobalPool, Sequential, Traits
 from jaxnn._backend import tuning
 from jaxnn._backend.cpu import costs
-from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._backend.cpu import patches as cpu_rules
 from jaxnn._engine import heads
 from jaxnn._engine.tiles import Tiling
 from tests.support import KEY, MeanOverTime, close, random_params, with_plans
@@ -32,6 +36,7 @@ def gated(run, x):
     return x * jaxnn.tanh(run("gate", x))
 
 
+# Layers that declare row independence, layers for which it can be proven, and layers that lack it.
 DECLARED = [
     Dense(WIDTH, WIDTH),
     MyDense(WIDTH, WIDTH),
@@ -75,7 +80,8 @@ def random_problem(seed):
     return model, random_params(model, seed), x, y, options
 
 
-def everything(model, params, x, y, options):
+def run_entry_points(model, params, x, y, options):
+    """Returns the results of `predict`, `evaluate` and `fit`."""
     state = model.init_state()
     run = jaxnn.fit(model, params, x, y, key=KEY, epochs=1, optimizer=SGD, **options)
     return (
@@ -85,8 +91,9 @@ def everything(model, params, x, y, options):
     )
 
 
-# With these rules on sizes, the plan takes each route wherever it holds that to be safe.
-RULES = {
+# For each optimization, the tuning functions to patch and the constants that they then return. The
+# planner then uses that optimization wherever it considers it safe.
+TUNING_PATCHES = {
     "tiles": [(cpu_rules, "tile_rows", 4), (tuning, "gradient_rows", 4)],
     "buckets": [
         (cpu_rules, "tile_rows", 3),
@@ -98,40 +105,41 @@ RULES = {
 }
 
 
-def only_the_head(plan, planner):
+def tile_only_the_head(plan, planner):
     if not plan.trace.training or planner.task.loss_traits is None:
         return plan
-    return dataclasses.replace(plan, tiling=Tiling(), head=heads.find(plan.trace, True))
+    return dataclasses.replace(plan, tiling=Tiling(), head=heads.find_head(plan.trace, True))
 
 
-def routes_taken(seed):
-    problem, taken = random_problem(seed), []
+def compare_with_plain(seed):
+    """Asserts that each optimization matches `plain()`, and returns the plans that were used."""
+    problem, used_plans = random_problem(seed), []
     with jaxnn.plain():
-        right = everything(*problem)
-    for name, rules in RULES.items():
-        change = only_the_head if name == "head" else lambda route, _: route
-        with pytest.MonkeyPatch.context() as patch, with_plans(change) as routes:
-            for module, rule, answer in rules:
-                patch.setattr(module, rule, lambda *_, answer=answer, **__: answer)
-            close(everything(*problem), right, rtol=1e-3, atol=2e-4)
-        taken += routes
-    return taken
+        expected = run_entry_points(*problem)
+    for name, patches in TUNING_PATCHES.items():
+        change = tile_only_the_head if name == "head" else lambda plan, _: plan
+        with pytest.MonkeyPatch.context() as patch, with_plans(change) as plans:
+            for module, function_name, answer in patches:
+                patch.setattr(module, function_name, lambda *_, answer=answer, **__: answer)
+            close(run_entry_points(*problem), expected, rtol=1e-3, atol=2e-4)
+        used_plans += plans
+    return used_plans
 
 
 @pytest.mark.filterwarnings("ignore:the running statistics")
 @pytest.mark.parametrize("seed", [1, 2, 3, 4, 5, 7, 8, 11, 17, 23])
 @pytest.mark.breadth
 @pytest.mark.slow
-def test_every_route_of_a_random_stack_equals_plain(seed):
-    assert routes_taken(seed)
+def test_every_plan_for_a_random_model_equals_plain(seed):
+    assert compare_with_plain(seed)
 
 
 @pytest.mark.slow
-def test_those_rules_do_reach_every_route():
-    taken = list(itertools.chain(*map(routes_taken, [0, 6, 12])))
-    assert {route.tiling.exact for route in taken if route.tiling.rows} == {True, False}
-    assert any(route.tiling.buckets for route in taken) and any(route.head for route in taken)
-    assert any(route.two_threads for route in taken)
+def test_the_tuning_patches_trigger_every_optimization():
+    used_plans = list(itertools.chain(*map(compare_with_plain, [0, 6, 12])))
+    assert {plan.tiling.exact for plan in used_plans if plan.tiling.rows} == {True, False}
+    assert any(plan.tiling.buckets for plan in used_plans) and any(plan.head for plan in used_plans)
+    assert any(plan.two_threads for plan in used_plans)
 
 
 @pytest.fixture
@@ -139,48 +147,51 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(cpu_rules, "tile_rows", lambda *_, **__: 8)
 
 
-LATE = np.r_[np.linspace(1, 2, 120), np.linspace(0, 0.1, 30)].reshape(50, 3).astype("f4")
-WITH_NAN = np.where(np.arange(50)[:, None] % 7 == 6, np.nan, LATE)
-HIDDEN_FROM_A_SAMPLE = {
-    "largest": (lambda x: x / x.max(), LATE / 2),
-    "size": (lambda x: x / jnp.array([len(x)])[None], LATE / 50),
-    "late branch": (lambda x: x if len(x) < 20 else -x, -LATE),
+# The last rows are much smaller than the rest, which a look at the first rows would miss.
+UNEVEN = np.r_[np.linspace(1, 2, 120), np.linspace(0, 0.1, 30)].reshape(50, 3).astype("f4")
+WITH_NAN = np.where(np.arange(50)[:, None] % 7 == 6, np.nan, UNEVEN)
+SUBTLE_MIXING = {
+    "largest": (lambda x: x / x.max(), UNEVEN / 2),
+    "size": (lambda x: x / jnp.array([len(x)])[None], UNEVEN / 50),
+    "late branch": (lambda x: x if len(x) < 20 else -x, -UNEVEN),
 }
 
 
-@pytest.mark.parametrize("name", HIDDEN_FROM_A_SAMPLE)
+@pytest.mark.parametrize("name", SUBTLE_MIXING)
 def test_mixing_that_a_sample_would_miss_is_never_tiled(small_tiles, name):
-    function, right = HIDDEN_FROM_A_SAMPLE[name]
-    close(jaxnn.predict(Formula(function), {}, LATE), right)
+    function, expected = SUBTLE_MIXING[name]
+    close(jaxnn.predict(Formula(function), {}, UNEVEN), expected)
 
 
-def test_clean_data_decides_nothing_for_later_data_of_that_shape(small_tiles):
+def test_data_without_nan_does_not_affect_later_data_of_that_shape(small_tiles):
     model = Formula(lambda x: jnp.where(jnp.isnan(x), jnp.nanmean(x, axis=0, keepdims=True), x))
-    close(jaxnn.predict(model, {}, LATE), LATE)
-    right = np.where(np.isnan(WITH_NAN), np.nanmean(WITH_NAN, axis=0), WITH_NAN)
-    close(jaxnn.predict(model, {}, WITH_NAN), right)
+    close(jaxnn.predict(model, {}, UNEVEN), UNEVEN)
+    expected = np.where(np.isnan(WITH_NAN), np.nanmean(WITH_NAN, axis=0), WITH_NAN)
+    close(jaxnn.predict(model, {}, WITH_NAN), expected)
 
 
 def test_a_loss_that_is_divided_by_the_largest_target_gets_all_rows(small_tiles):
-    found = jaxnn.evaluate(Sequential([]), [], 0 * LATE, LATE, loss=lambda z, y: (y - z) / y.max())
-    close(found["loss"], LATE.mean() / 2)
+    actual = jaxnn.evaluate(
+        Sequential([]), [], 0 * UNEVEN, UNEVEN, loss=lambda z, y: (y - z) / y.max()
+    )
+    close(actual["loss"], UNEVEN.mean() / 2)
 
 
-def test_a_part_whose_params_are_the_rows_is_not_trusted(small_tiles):
+def test_a_sublayer_that_gets_the_batch_as_its_params_is_not_tiled(small_tiles):
     class Lookup(jaxnn.Layer):
         def forward(self, params, state, x, context):
             ids, table = jnp.zeros(len(x), int), jaxnn.Embedding(50, 3)
             return context.run(None, table, {"weight": x}, {}, ids)[0], state
 
-    close(jaxnn.predict(Lookup(), {}, LATE), np.tile(LATE[0], (50, 1)))
+    close(jaxnn.predict(Lookup(), {}, UNEVEN), np.tile(UNEVEN[0], (50, 1)))
 
 
-def test_micro_batches_refuse_a_capacity_and_a_backward_pass_that_mixes_rows():
+def test_micro_batches_reject_expert_capacity_and_a_backward_pass_that_mixes_rows():
     centred = jax.custom_vjp(lambda x: x)
     centred.defvjp(lambda x: (x, None), lambda _, g: (g - g.mean(axis=0, keepdims=True),))
     for function in (with_capacity, centred):
         model = Sequential([Dense(3, 3), Formula(function)])
         with pytest.raises(ValueError, match="micro_batch_size might change the gradient"):
             jaxnn.fit(
-                model, random_params(model), LATE, [0] * 50, key=KEY, epochs=1, micro_batch_size=8
+                model, random_params(model), UNEVEN, [0] * 50, key=KEY, epochs=1, micro_batch_size=8
             )

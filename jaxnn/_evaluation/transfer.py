@@ -1,0 +1,26 @@
+"""Transfers params and data from the host to the devices that an inference pass runs on."""
+
+from collections.abc import Iterator
+
+from jaxnn._backend import param_sharding
+from jaxnn._data import batches
+from jaxnn._data.rows import Rows
+from jaxnn._engine.model_trace import Variables
+from jaxnn._engine.plan import Plan
+from jaxnn._engine.target import Target
+
+
+def place_variables(variables: Variables, target: Target) -> Variables:
+    """Shards or replicates the params, state and key over the target's mesh, if it has one."""
+    return param_sharding.place(variables, target.layout, target.mesh)
+
+
+def iter_pieces(plan: Plan, rows: Rows) -> Iterator[Rows]:
+    """Yields the data in pieces: slices that are small enough to send to the device at once.
+
+    The device processes a piece in smaller slices, called tiles. If the plan allows padding rows,
+    the last piece is filled up to the size of the others. Otherwise (`plan.tiling.exact`), every
+    piece but the last holds a whole number of tiles.
+    """
+    size_multiple = min(plan.tiling.rows or rows.size, rows.size) if plan.tiling.exact else 0
+    return batches.pieces(rows, plan.target.mesh, whole=size_multiple)
