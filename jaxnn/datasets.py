@@ -1,4 +1,6 @@
-"""Small synthetic data sets. Each takes a key and returns `(x, y)`, ordered by class or by `x`."""
+"""Small synthetic data sets. Each function returns `(x, y)`, sorted by class or by `x`."""
+
+from __future__ import annotations
 
 import functools
 
@@ -14,18 +16,19 @@ __all__ = ["sine", "spiral", "vertical"]
 def spiral(
     key: Array, samples: int = 100, classes: int = 3, *, noise: Scalar = 0.2
 ) -> tuple[Array, Array]:
-    """Interleaved spiral arms, as in Stanford's CS231n and Neural Networks from Scratch.
+    """Generates spiral arms to classify, as in Stanford's CS231n and Neural Networks from Scratch.
 
     Args:
         key: A random key.
         samples: The number of points in each class.
         classes: The number of arms.
-        noise: The standard deviation of a point's position along its arm, which is 4 long.
+        noise: The standard deviation of a point's position along its arm. Positions run
+            from 0 to 4.
 
     Returns:
         Points of shape `(samples * classes, 2)` in the unit disc, and int32 labels.
     """
-    return _spiral(*_arguments(key, noise, samples), checks.count("classes", classes))
+    return _spiral(*_checked_arguments(key, noise, samples), checks.count("classes", classes))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -40,26 +43,27 @@ def _spiral(key: Array, noise: Array, samples: int, classes: int) -> tuple[Array
 def vertical(
     key: Array, samples: int = 100, classes: int = 3, *, noise: Scalar = 0.1
 ) -> tuple[Array, Array]:
-    """Gaussian blobs side by side: class `k` is centered on `(k / 3, 0.5)`.
+    """Generates Gaussian blobs to classify. Class `k` is centered on `(k / 3, 0.5)`.
 
     `samples` counts the points in each class, and `noise` is their standard deviation.
     """
-    key, noise, samples = _arguments(key, noise, samples)
+    key, noise, samples = _checked_arguments(key, noise, samples)
     labels = jnp.repeat(jnp.arange(checks.count("classes", classes), dtype=jnp.int32), samples)
     centers = jnp.stack([labels.astype(float) / 3, jnp.full(labels.shape, 0.5)], axis=1)
     return centers + noise * jax.random.normal(key, centers.shape), labels
 
 
 def sine(key: Array, samples: int = 1000, *, noise: Scalar = 0.0) -> tuple[Array, Array]:
-    """One period of a sine for regression: `x` evenly spaced on [0, 1), and `sin(2 pi x)`.
+    """Generates one period of a sine for regression: `y = sin(2 pi x)`.
 
-    Both have shape `(samples, 1)`. `noise` is the standard deviation of noise added to `y`.
+    `x` is evenly spaced on [0, 1), and both arrays have shape `(samples, 1)`. `noise` is the
+    standard deviation of the noise that is added to `y`.
     """
-    key, noise, samples = _arguments(key, noise, samples)
+    key, noise, samples = _checked_arguments(key, noise, samples)
     x = jnp.arange(samples, dtype=float)[:, None] / samples
     return x, jnp.sin(2 * jnp.pi * x) + noise * jax.random.normal(key, x.shape)
 
 
-def _arguments(key: Array, noise: Scalar, samples: int) -> tuple[Array, Scalar, int]:
+def _checked_arguments(key: Array, noise: Scalar, samples: int) -> tuple[Array, Scalar, int]:
     noise = checks.number("noise", noise, "finite and at least 0")
     return checks.random_key(key), noise, checks.count("samples", samples)

@@ -1,13 +1,18 @@
-"""Plots, which need the `plot` extra. Each draws on `ax`, or a new one, and returns it."""
+"""Plots of models and of training, which need matplotlib (the `plot` extra).
+
+Each function draws on the axes `ax`, or on a new figure if that is None, and returns the axes.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.arrays import as_numpy_or_jax
-from jaxnn._core.types import ArrayLike, Params, State, Unchecked
+from jaxnn._core.types import ArrayLike, Params, State
 from jaxnn._evaluation.predict import predict
 from jaxnn._model.function import Model, as_layer
 from jaxnn._training.results import FitResult
@@ -19,10 +24,10 @@ if TYPE_CHECKING:
 
 __all__ = ["confusion_matrix", "decision_boundary", "reliability_diagram", "training_curves"]
 
-_GRID = 300
+_GRID = 300  # The pixels along each side of a decision boundary.
 
 
-def _axes(ax: "Axes | None") -> "Axes":
+def _get_axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
     try:
@@ -32,15 +37,15 @@ def _axes(ax: "Axes | None") -> "Axes":
     return pyplot.subplots(layout="constrained")[1]
 
 
-def _text(value: object) -> str:
-    """Users' text as it stands, where matplotlib would take dollar signs for maths."""
+def _escape(value: object) -> str:
+    """Escapes dollar signs in the user's text, which matplotlib would render as maths."""
     return str(value).replace("$", r"\$")
 
 
-def _names(classes: Sequence[str] | None, count: int) -> list[str]:
+def _class_names(classes: Sequence[str] | None, count: int) -> list[str]:
     if classes is not None and len(classes) != count:
         raise ValueError(f"there are {count} classes, but {len(classes)} names.")
-    return [_text(name) for name in (range(count) if classes is None else classes)]
+    return [_escape(name) for name in (range(count) if classes is None else classes)]
 
 
 def decision_boundary(
@@ -51,11 +56,12 @@ def decision_boundary(
     *,
     state: State = None,
     classes: Sequence[str] | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
-    """Colors the plane of two features by the predicted class, under the points `x` and labels `y`.
+    ax: Axes | None = None,
+) -> Axes:
+    """Colors the plane of two features by the predicted class, and scatters the data over it.
 
-    A model with one output is taken as binary, with its boundary at logit 0.
+    `x` has shape `(rows, 2)`, and `y` has class indices or one-hot rows. A model with one output is
+    treated as a binary classifier, with its boundary at logit 0. `classes` names the classes.
     """
     points, labels = np.asarray(as_numpy_or_jax("x", x), float), np.asarray(as_numpy_or_jax("y", y))
     if points.ndim != 2 or points.shape[1] != 2:
@@ -73,13 +79,13 @@ def decision_boundary(
     scores = scores.reshape(_GRID, _GRID, -1)
     if scores.shape[-1] == 1:
         scores = np.concatenate([np.zeros_like(scores), scores], axis=-1)
-    ax, names = _axes(ax), _names(classes, scores.shape[-1])
+    ax, names = _get_axes(ax), _class_names(classes, scores.shape[-1])
     from matplotlib import colormaps, colors
 
     palette = colormaps["tab10"] if len(names) <= 10 else colormaps["turbo"].resampled(len(names))
     shades = colors.ListedColormap(palette(np.arange(len(names))))
     regions: np.ndarray = np.ma.masked_array(scores.argmax(axis=-1), np.isnan(scores).any(axis=-1))
-    # An image, because placing the legend over a mesh would test each of its cells.
+    # With `pcolormesh`, placing the legend would be slow, since it tests each cell for overlap.
     ax.imshow(
         regions,
         cmap=shades,
@@ -91,32 +97,33 @@ def decision_boundary(
         aspect=ax.get_aspect(),
         interpolation="nearest",
     )
-    style: dict[str, Unchecked] = {"s": 16, "edgecolors": "white", "linewidths": 0.4}
+    style: dict[str, Any] = {"s": 16, "edgecolors": "white", "linewidths": 0.4}
     dots = [ax.scatter(*points[labels == k].T, color=shades(k), **style) for k in range(len(names))]
     _legend(ax, dots, names)
     ax.set_title("Decision boundary")
     return ax
 
 
-def _legend(ax: "Axes", handles: list[Unchecked], names: list[str]) -> None:
-    # The default place is also "best", but warns when many points make the search slow.
+def _legend(ax: Axes, handles: list[Any], names: list[str]) -> None:
+    # The default location is also "best", but warns when many points make the search slow.
     legend = ax.legend(handles, "x" * len(names), loc="best", fontsize="small")
-    # Set afterwards, because a legend drops a name that starts with an underscore.
+    # The names are set afterwards, because `legend` drops a name that starts with an underscore.
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)
 
 
 def training_curves(
-    result: FitResult | SweepResult, *, metric: str = "loss", ax: "Axes | None" = None
-) -> "Axes":
+    result: FitResult | SweepResult, *, metric: str = "loss", ax: Axes | None = None
+) -> Axes:
     """Draws `metric` (dashed) and `val_<metric>` (solid) by epoch.
 
-    For a sweep, each setting gets its mean and 95% band over the repeats that are still running.
+    For a sweep, each setting gets its mean and 95% confidence band over the repeats that have not
+    stopped.
     """
     curves = {k: v for k, v in result.history.items() if k in (metric, f"val_{metric}")}
     if not curves:
         raise ValueError(f"the history has no {metric!r}. It has {list(result.history)}.")
-    ax = _axes(ax)
+    ax = _get_axes(ax)
     for i, (name, values) in enumerate(curves.items()):
         style = "--" if len(curves) > 1 and name == metric else "-"
         if isinstance(result, FitResult):
@@ -124,22 +131,22 @@ def training_curves(
             continue
         for j, (title, runs) in enumerate(result._groups()):
             mean, margin = mean_and_margin(values[runs])
-            ax.plot(mean, style, color=f"C{j}", label=_text(f"{name} {title}"))
+            ax.plot(mean, style, color=f"C{j}", label=_escape(f"{name} {title}"))
             band = mean - margin, mean + margin
             ax.fill_between(np.arange(len(mean)), *band, color=f"C{j}", alpha=0.2, linewidth=0)
-    ax.set(xlabel="Epoch", ylabel=_text(metric), title="Training")
+    ax.set(xlabel="Epoch", ylabel=_escape(metric), title="Training")
     _legend(ax, *ax.get_legend_handles_labels())
     return ax
 
 
 def confusion_matrix(
-    matrix: ArrayLike, *, classes: Sequence[str] | None = None, ax: "Axes | None" = None
-) -> "Axes":
+    matrix: ArrayLike, *, classes: Sequence[str] | None = None, ax: Axes | None = None
+) -> Axes:
     """Draws the result of `jaxnn.confusion_matrix`, with the true classes as rows."""
     cells = np.asarray(as_numpy_or_jax("matrix", matrix))
     if cells.ndim != 2 or len(cells) != cells.shape[1] or not (cells >= 0).all():
         raise ValueError(f"matrix must be square with no negative or NaN entry, but got {cells}.")
-    ax, names = _axes(ax), _names(classes, len(cells))
+    ax, names = _get_axes(ax), _class_names(classes, len(cells))
     ax.imshow(cells, cmap="Blues", vmin=0)
     if len(cells) <= 20:
         ax.set_xticks(range(len(cells)), names, rotation=30, ha="right")
@@ -153,11 +160,11 @@ def confusion_matrix(
 
 
 def reliability_diagram(
-    probs: ArrayLike, labels: ArrayLike, *, bins: int = 15, ax: "Axes | None" = None
-) -> "Axes":
+    probs: ArrayLike, labels: ArrayLike, *, bins: int = 15, ax: Axes | None = None
+) -> Axes:
     """Draws accuracy against confidence, in the bins of `calibration_error`.
 
-    A point's area shows its share of the rows.
+    A point's area shows the fraction of the rows that fall into its bin.
     """
     error = float(calibration_error(probs, labels, bins=bins))
     if np.isnan(error):
@@ -171,7 +178,7 @@ def reliability_diagram(
         np.bincount(index, values)[counts > 0] / counts[counts > 0]
         for values in (confidence, right)
     ]
-    ax = _axes(ax)
+    ax = _get_axes(ax)
     ax.plot([0, 1], [0, 1], ":", color="gray")
     ax.plot(*means, color="C0", linewidth=1)
     ax.scatter(means[0], means[1], s=10 + 200 * counts[counts > 0] / counts.sum(), color="C0")

@@ -1,1 +1,9 @@
-"""What a layer is, and how one is run. Begin with `layer.py`, and then `call.py`."""
+"""The `Layer` base class, and the code that runs a layer and its sublayers ("parts").
+
+The modules depend on each other in this order, which avoids an import cycle:
+
+1. `context.py` defines the `Context` that a layer's `forward` receives.
+2. `protocol.py` lists, as `LayerLike`, the methods that the running code needs from a layer.
+3. `structure.py`, `call.py`, `apply.py` and `advancing.py` inspect and run any `LayerLike`.
+4. `layer.py` defines `Layer`, which implements that protocol and calls the modules above.
+"""

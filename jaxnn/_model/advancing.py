@@ -1,8 +1,10 @@
-"""Runs a layer on further steps of a sequence, with what it carried from the steps before.
+"""Runs a model on a sequence one segment at a time, as decoding does.
 
-A layer that mixes steps has an `advance` of its own. Any other just runs its `forward`, in which
-the hook `CarryHook` hands each part its carry. That is right only if the layer's own code computes
-each step alone, which must be declared or proven.
+Between segments, each layer keeps a "carry", such as an LSTM's hidden state or a key-value cache. A
+layer that mixes time steps overrides `Layer.advance` to update its carry. Any other layer just runs
+its `forward`, while `CarryHook` gives each of its sublayers ("parts") the right carry. That is only
+correct if the layer's own code treats time steps independently, which the layer must declare in its
+traits, or which `stepwise_proof.py` must prove.
 """
 
 import dataclasses
@@ -15,7 +17,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxnn._core.arrays import append_axes, has_same_leaves
 from jaxnn._core.errors import NotCausalError
-from jaxnn._core.types import AnyLayer, Inputs, OutputsAndState, Params, PartName, PyTree, State
+from jaxnn._core.types import Inputs, OutputsAndState, Params, PartName, PyTree, State
 from jaxnn._model import stepwise_proof
 from jaxnn._model.call import LayerCall, Proceed, forward, run_part
 from jaxnn._model.carries import (
@@ -25,7 +27,9 @@ from jaxnn._model.carries import (
     split_position,
     with_position,
 )
+from jaxnn._model.collector import MarkerHook
 from jaxnn._model.context import Context
+from jaxnn._model.protocol import LayerLike
 from jaxnn._model.structure import (
     overrides_advance,
     parts_of,
@@ -38,131 +42,150 @@ from jaxnn._model.structure import (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CarryHook:
-    """A hook that advances each part of one container, and gathers the parts' new carries."""
+    """Wraps the calls of one container's parts, to advance each part and record its new carry.
 
-    carries: PartCarries | None = None  # None: nothing may carry here.
-    call: LayerCall | None = None  # That of the container.
-    wrappers: int = -1  # How many layers around the container have its path.
-    is_checked: bool = False  # Whether the caller compares the outputs with a full pass.
-    level: object = dataclasses.field(default_factory=get_opaque_trace_state)
+    Attributes:
+        carries: The carries of the container's parts. None where no part may have a carry.
+        container_call: The call of the container itself.
+        wrapper_depth: How many wrappers enclose the container at the same path in the params. It
+            is -1 outside the model.
+        is_checked: Whether the caller compares the outputs with a pass over the entire sequence,
+            in which case no proof is needed.
+        trace_state: JAX's trace state at the container, to detect a part inside a transformation.
+    """
+
+    carries: PartCarries | None = None
+    container_call: LayerCall | None = None
+    wrapper_depth: int = -1
+    is_checked: bool = False
+    trace_state: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        carries = self.carries if self.level == get_opaque_trace_state() else None
-        old = carries.take(call.name) if carries else None
+        carries = self.carries if self.trace_state == get_opaque_trace_state() else None
+        carry = carries.get(call.name) if carries else None
         if call.context._find_hook(stepwise_proof.WholeInputHook):
-            y = new = _whole_outputs(call, proceed, old)
+            y = new_carry = _run_once(call, proceed, carry)
         else:
-            y, new = self._advanced(call, proceed, old)
+            y, new_carry = self._advance(call, proceed, carry)
         if carries:
-            carries.new[call.name].append(new)
-        elif jax.tree.leaves(new):
+            carries.new[call.name].append(new_carry)
+        elif jax.tree.leaves(new_carry):
             raise NotCausalError(
                 "its carry would be lost, since it runs under scan, vmap or jit, or within a "
                 "layer's own advance. Override advance, and call the part's advance from there."
             )
         return y, call.state
 
-    def _advanced(self, call: LayerCall, proceed: Proceed, carry: PyTree) -> tuple[Inputs, PyTree]:
-        wrappers = self.wrappers + 1 if call.name is None else 0
-        earlier, carry = split_position(carry, position_key(wrappers))
-        layer, position, new = call.layer, PositionCounter(earlier, call.x), []
-        context = call.context._with_hook(CarryHook(None, call, wrappers, self.is_checked))
+    def _advance(self, call: LayerCall, proceed: Proceed, carry: PyTree) -> tuple[Inputs, PyTree]:
+        """Advances one part. If the part reads its position, that is stored in its carry."""
+        depth = self.wrapper_depth + 1 if call.name is None else 0
+        start, carry = split_position(carry, position_key(depth))
+        layer, position, new_carries = call.layer, PositionCounter(start, call.x), []
+        context = call.context._with_hook(CarryHook(None, call, depth, self.is_checked))
 
-        def step(params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        def run(params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
             method = type(layer).advance if overrides_advance(layer) else advance_with_forward
             y, new_carry = method(layer, params, state, carry, x, context)
-            new.append(new_carry)
+            new_carries.append(new_carry)  # Hooks pass on only the outputs and the state.
             return y, state
 
         context = dataclasses.replace(context, _position=position)
-        y, _ = proceed(call._replace(context=context, method=step))
+        y, _ = proceed(call._replace(context=context, method=run))
         if not position.is_read:
-            return y, new[0]
-        return y, with_position(new[0], position_key(wrappers), position.after(y))
+            return y, new_carries[0]
+        return y, with_position(new_carries[0], position_key(depth), position.next_position(y))
 
 
-class NoRestarts:
-    """A hook that only says that no row's carry has been zeroed, which spares copying it."""
-
-    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        return proceed(call)
+class NoRestarts(MarkerHook):
+    """Marks a call in which no row starts a new sequence, so stored outputs need no update."""
 
 
 def advance_part(
-    part: AnyLayer, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    part: LayerLike, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
 ) -> tuple[Inputs, PyTree]:
-    """Advances a model, or the part of a container that hands out the carries itself."""
-    carries, outer = PartCarries(carry, lambda _: 1), context._find_hook(CarryHook) or CarryHook()
-    hook = CarryHook(carries, outer.call, outer.wrappers, outer.is_checked)
+    """Advances an entire model, or one part of a container that manages carries itself."""
+    carries = PartCarries(carry, lambda _: 1)
+    outer = context._find_hook(CarryHook) or CarryHook()
+    hook = CarryHook(carries, outer.container_call, outer.wrapper_depth, outer.is_checked)
     y, _ = run_part(None, part, params, state, context.padded(x), context._with_hook(hook))
     return context.unpadded(y), carries.new[None][0]
 
 
 def advance_with_forward(
-    layer: AnyLayer, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
+    layer: LayerLike, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
 ) -> tuple[Inputs, PyTree]:
-    """What `advance` does unless it is overridden: `forward`, in which each part advances."""
+    """Implements the default `Layer.advance`: runs `forward`, in which each part advances."""
     hook = context._find_hook(CarryHook)
-    if hook is None or hook.call is None or unedited(hook.call.layer) is not unedited(layer):
-        return advance_part(layer, params, state, carry, x, context)  # The user's code calls it.
-    call, traits = hook.call, traits_of(layer)
+    call = hook.container_call if hook else None
+    if hook is None or call is None or unedited(call.layer) is not unedited(layer):
+        # User code has called `layer.advance` directly, so the hook is not yet set up for it.
+        return advance_part(layer, params, state, carry, x, context)
+    traits = traits_of(layer)
     is_stepwise = traits is not None and traits.stepwise
     if not is_stepwise and not runs_user_code(layer) and not parts_of(layer):
         raise not_causal_error(layer)
-    carries = PartCarries(carry, lambda name: _runs_of_parts(call)[name])
-    inner = context._with_hook(CarryHook(carries, call, hook.wrappers, hook.is_checked))
+    carries = PartCarries(carry, lambda name: _count_part_calls(call)[name])
+    inner = context._with_hook(CarryHook(carries, call, hook.wrapper_depth, hook.is_checked))
     y, new_state = layer.forward(params, state, x, inner)
     if not has_same_leaves(new_state, state):
         raise ValueError(
             "advance cannot update running statistics. Freeze the layer, use LayerNorm, or leave "
             "out training=True."
         )
-    is_known = is_stepwise or hook.is_checked or overrides_advance(layer)
-    if not is_known and not stepwise_proof.is_proven_stepwise(call):
+    needs_proof = not (is_stepwise or hook.is_checked or overrides_advance(layer))
+    if needs_proof and not stepwise_proof.is_proven_stepwise(call):
         raise NotCausalError(
-            f"the code of {short_name(layer)} is not proven to compute each step alone, so its pieces "
-            "might differ from its whole. If it does, declare Traits(stepwise=True). If it mixes "
-            "steps, give it an advance of its own."
+            f"the code of {short_name(layer)} is not proven to treat time steps independently, so "
+            "running it on segments might not match running it on the entire sequence. If its "
+            "steps are independent, declare Traits(stepwise=True). If it mixes steps, give it an "
+            "advance of its own."
         )
-    return y, carries.gathered(list(parts_of(layer)), params)
+    return y, carries.container_carry(list(parts_of(layer)), params)
 
 
-def not_causal_error(layer: AnyLayer) -> NotCausalError:
+def not_causal_error(layer: LayerLike) -> NotCausalError:
     return NotCausalError(
-        f"{layer!r} is not causal, so it cannot take a sequence piece by piece. If its inputs are "
-        "whole, as an encoder's are, apply it with run.once."
+        f"{layer!r} is not causal, so it cannot run on a sequence one segment at a time. If it "
+        "always gets its entire input, as an encoder does, apply it with run.once."
     )
 
 
-def _whole_outputs(call: LayerCall, proceed: Proceed, kept: PyTree) -> Inputs:
-    """For a part that gets its inputs whole. Its outputs are its carry."""
-    whole = dataclasses.replace(call.context._without_hook(CarryHook), _position=None)
+def _run_once(call: LayerCall, proceed: Proceed, stored: PyTree) -> Inputs:
+    """Runs a part for `run.once`, on its entire input. The outputs are stored as its carry."""
+    context = dataclasses.replace(call.context._without_hook(CarryHook), _position=None)
     return compute_once_per_sequence(
-        lambda: proceed(call._replace(context=whole))[0], kept, call.context
+        lambda: proceed(call._replace(context=context))[0], stored, call.context
     )
 
 
 def compute_once_per_sequence(
-    compute: Callable[[], PyTree], kept: PyTree, context: Context
+    compute: Callable[[], PyTree], stored: PyTree, context: Context
 ) -> PyTree:
-    """What `compute` gave when each row began. A row whose carry was zeroed begins again."""
-    is_new = context.position == 0
-    if kept is None:
+    """Returns `compute()` for the rows that start a sequence, and `stored` for the other rows.
+
+    `stored` is the previous call's result, or None in the first call. A row whose carry the user
+    has set to zeros starts a new sequence.
+    """
+    is_starting = context.position == 0
+    if stored is None:
         return compute()
     if context._find_hook(NoRestarts):
-        return kept
+        return stored
 
-    def renewed() -> PyTree:
+    def update_starting_rows() -> PyTree:
         return jax.tree.map(
-            lambda a, b: jnp.where(append_axes(is_new, a.ndim), a, b), compute(), kept
+            lambda new, old: jnp.where(append_axes(is_starting, new.ndim), new, old),
+            compute(),
+            stored,
         )
 
-    return jax.lax.cond(is_new.any(), renewed, lambda: kept)
+    return jax.lax.cond(is_starting.any(), update_starting_rows, lambda: stored)
 
 
-def _runs_of_parts(call: LayerCall) -> Counter[PartName]:
-    """How often a plain `forward` runs each part. A list may be one carry, or one for each run."""
-    if not runs_user_code(call.layer) and not hasattr(call.layer, "call"):
+def _count_part_calls(call: LayerCall) -> Counter[PartName]:
+    """Counts how often the layer's `forward` calls each of its parts."""
+    is_composite = hasattr(call.layer, "call")
+    if not runs_user_code(call.layer) and not is_composite:
         return Counter(list(parts_of(call.layer)))
     counts = Counter[PartName]()
 

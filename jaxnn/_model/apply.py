@@ -1,4 +1,4 @@
-"""`Layer.apply`, and the checks of inputs that every entry point shares."""
+"""Implements `Layer.apply`, and the checks of a model's inputs that all entry points share."""
 
 import functools
 
@@ -12,57 +12,56 @@ from jaxnn._core.errors import SequenceLengthError
 from jaxnn._core.inputs import as_inputs, named_arrays
 from jaxnn._core.padded import Padded
 from jaxnn._core.plain_mode import plain
-from jaxnn._core.types import (
-    AnyArray,
-    AnyLayer,
-    Array,
-    Inputs,
-    OutputsAndState,
-    Params,
-    PyTree,
-    State,
-)
+from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, PyTree, State
 from jaxnn._model import extras
 from jaxnn._model.call import run_model
+from jaxnn._model.collector import Extras
 from jaxnn._model.context import Context
 from jaxnn._model.param_checks import checked_state
+from jaxnn._model.protocol import LayerLike
 from jaxnn._model.structure import all_layers
 
 
-def apply(model: AnyLayer, params: Params, x: Inputs, state: State, key: Array | None) -> Inputs:
+def apply(model: LayerLike, params: Params, x: Inputs, state: State, key: Array | None) -> Inputs:
+    """Checks the inputs, and returns the model's outputs in inference mode."""
     x = checked_inputs(model, params, state, x)
     return jitted_forward(model, params, state, x, checks.optional_key(key), training=False)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("training", "collects"))
 def jitted_forward(
-    model: AnyLayer,
+    model: LayerLike,
     params: Params,
     state: State,
     x: Inputs,
     key: Array | None,
     training: bool,
     collects: bool = False,
-) -> tuple[Inputs, State, extras.Extras | None]:
-    """The outputs, the new state in training, and the side outputs if it `collects` them."""
+) -> tuple[Inputs, State, Extras | None]:
+    """Runs the model on inputs that are already checked.
+
+    Returns:
+        The outputs as plain arrays, the new state (None unless `training`), and the auxiliary
+        losses and logs that the layers added (None unless `collects`).
+    """
     state = checked_state(model, params, state)
 
     def run(params: Params, state: State, x: Inputs, key: Array | None) -> PyTree:
-        whole = functools.partial(run_model, model, params, state, x)
-        context = Context(key=key, training=training)
-        (y, state), added = extras.collect(whole, context) if collects else (whole(context), None)
+        forward = functools.partial(run_model, model, params, state, x)
+        context, added = Context(key=key, training=training), None
+        if collects:
+            (y, state), added = extras.collect(forward, context)
+        else:
+            y, state = forward(context)
         return padded.strip_lengths(y), state if training else None, added
 
-    is_sharded = any(map(devices.has_explicit_sharding, jax.tree.leaves(params)))
-    return (
-        call_with_auto_axes(run, params, state, x, key)
-        if is_sharded
-        else run(params, state, x, key)
-    )
+    if any(map(devices.has_explicit_sharding, jax.tree.leaves(params))):
+        return call_with_auto_axes(run, params, state, x, key)
+    return run(params, state, x, key)
 
 
-def checked_inputs(model: AnyLayer, params: Params, state: State, x: Inputs) -> Inputs:
-    """`x`, checked and ready for `jit`."""
+def checked_inputs(model: LayerLike, params: Params, state: State, x: Inputs) -> Inputs:
+    """Checks `x` against the model, and converts it to the dtypes that `jit` takes."""
     x = as_inputs("x", x)
     with caching.scope(like_jit=True):
         check_inputs(model, params, state, x)
@@ -70,59 +69,66 @@ def checked_inputs(model: AnyLayer, params: Params, state: State, x: Inputs) -> 
 
 
 def check_inputs(
-    model: AnyLayer, params: Params, state: State, x: Inputs, live: AnyArray = None
+    model: LayerLike, params: Params, state: State, x: Inputs, row_mask: AnyArray = None
 ) -> None:
-    """Raises for the first id, integer or length in a live row that the model would misread."""
-    check_input_values(model, x, live)
+    """Raises for an invalid id, integer or sequence length, in the rows where `row_mask` is set."""
+    check_input_values(model, x, row_mask)
     if padded.has_padding(x):
-        check_input_lengths(model, params, state, x, live)
+        check_input_lengths(model, params, state, x, row_mask)
 
 
-def check_input_values(model: AnyLayer, x: Inputs, live: AnyArray = None) -> None:
+def check_input_values(model: LayerLike, x: Inputs, row_mask: AnyArray = None) -> None:
+    """Raises for values that the first layer rejects, and for integers that do not fit 32 bits."""
     for name, entry in named_arrays("x", x):
         array = padded.strip_lengths(entry)
         rule = model._input_rule(array) if entry is x else None
         if rule is None and value_checks.may_overflow_int32(array):
             rule = value_checks.FITS_32_BITS
         if rule is not None:
-            value_checks.check_values(name, entry, rule, live)
+            value_checks.check_values(name, entry, rule, row_mask)
 
 
 @caching.memoize
-def _lengths_taken(model: AnyLayer, sequences: int) -> list[tuple[float, float]] | None:
-    """For each sequence, the range of lengths that the model is known to take. None: any."""
-    limited = any(place.layer._limits_length() for place in all_layers(model))
-    return [(np.inf, 0)] * sequences if limited else None
+def _accepted_lengths(model: LayerLike, num_padded: int) -> list[tuple[float, float]] | None:
+    """Returns, for each `Padded` input, the range of lengths that has passed the check so far.
+
+    The list is cached and starts with empty ranges, which `check_input_lengths` extends in place.
+    Returns None if no layer of the model limits the length.
+    """
+    is_limited = any(nested.layer._limits_length() for nested in all_layers(model))
+    return [(np.inf, 0)] * num_padded if is_limited else None
 
 
 def check_input_lengths(
-    model: AnyLayer, params: Params, state: State, x: Inputs, live: AnyArray = None
+    model: LayerLike, params: Params, state: State, x: Inputs, row_mask: AnyArray = None
 ) -> None:
-    """Compiled code cannot raise on a length, so the model is traced with the lengths in sight."""
+    """Raises if a sequence is too long or too short for one of the model's layers.
+
+    Compiled code cannot raise on a traced length, so this traces the model with concrete lengths.
+    """
     lengths = [entry.lengths for entry in padded.leaves(x) if padded.is_padded(entry)]
-    taken = _lengths_taken(model, len(lengths))
-    if taken is None or not all(map(is_concrete, [*lengths, live])):
+    accepted = _accepted_lengths(model, len(lengths))
+    if accepted is None or not all(map(is_concrete, [*lengths, row_mask])):
         return
-    lengths = [np.where(True if live is None else live, each, 0) for each in lengths]
+    lengths = [np.where(True if row_mask is None else row_mask, each, 0) for each in lengths]
     ranges = [
         (min([low, *each[each > 0].tolist()]), max(high, each.max(initial=0)))
-        for each, (low, high) in zip(lengths, taken, strict=True)
+        for each, (low, high) in zip(lengths, accepted, strict=True)
     ]
-    if lengths and ranges == taken:
+    if lengths and ranges == accepted:
         return
 
     def forward(params: Params, state: State, x: Inputs, key: Array) -> OutputsAndState:
-        visible = iter(lengths)
-        x = padded.map_padded(lambda sequence: Padded(sequence.values, next(visible)), x)
+        concrete = iter(lengths)
+        x = padded.map_padded(lambda sequence: Padded(sequence.values, next(concrete)), x)
         return run_model(model, params, checked_state(model, params, state), x, Context(key=key))
 
     try:
-        with plain():  # It is the quickest to trace.
-            jax.eval_shape(
-                forward, *abstract_like((params, state, x)), jax.eval_shape(jax.random.key, 0)
-            )
+        with plain():  # The layers' untuned formulas are the quickest to trace.
+            key = jax.eval_shape(jax.random.key, 0)
+            jax.eval_shape(forward, *abstract_like((params, state, x)), key)
     except SequenceLengthError:
         raise
-    except (ValueError, TypeError):  # The real call has this error, if there is one.
+    except (ValueError, TypeError):  # Any other error is left for the real call to raise.
         return
-    taken[:] = ranges
+    accepted[:] = ranges

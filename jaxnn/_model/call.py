@@ -1,10 +1,11 @@
-"""One call of a layer. Every layer is run by `run_layer`, built-in or not.
+"""Calls one layer, and handles padded sequences at its boundary. Every layer runs through here.
 
-Between layers, sequences travel as a `Padded` with zeros in its padding, so nothing ever has to
-infer which axis is time. What a layer returns is what counts: a `Padded` has steps, and an array
-has none. Only a layer with no parts may get the bare array, and only if it is known to be safe.
+Between layers, sequences of different lengths travel as a `Padded` with zeros in its padding, so no
+code has to guess which axis is time: a `Padded` has a time axis, and a plain array has none. A
+layer receives the plain array of a `Padded` only if it has no sublayers ("parts") and is known not
+to leak the padding into its outputs. Its outputs then get their lengths attached again.
 
-A feature that changes how layers run, such as 16-bit precision or a carry, is a `Hook`.
+A feature that changes how layers run, such as 16-bit precision or decoding, is a `Hook`.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxnn._core import jaxprs, masked_rows, padded, proof, sums
+from jaxnn._core import jaxprs, masked_rows, padded, proof
 from jaxnn._core.arrays import (
     abstract_like,
     cast_floats,
@@ -26,43 +27,65 @@ from jaxnn._core.arrays import (
 )
 from jaxnn._core.errors import error_prefix, explain_padded_errors
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import (
-    AnyContext,
-    AnyLayer,
-    Array,
-    Inputs,
-    OutputsAndState,
-    Params,
-    PartName,
-    State,
-)
+from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PartName, State
 from jaxnn._model import structure
+from jaxnn._model.context import Context
+from jaxnn._model.protocol import LayerLike
 
 
 class LayerCall(NamedTuple):
-    """A layer with all its arguments."""
+    """A layer with all the arguments of one call."""
 
-    layer: AnyLayer
+    layer: LayerLike
     params: Params
     state: State
     x: Inputs
-    context: AnyContext
-    name: PartName = None  # Among the parts of its container.
-    # What takes the place of `layer.forward`, with the same arguments.
-    method: Callable[[Params, State, Inputs, AnyContext], OutputsAndState] | None = None
+    context: Context
+    name: PartName = None  # The layer's key among the parts of its container.
+    # A function to call instead of `layer.forward`, with the same arguments.
+    method: Callable[[Params, State, Inputs, Context], OutputsAndState] | None = None
 
 
 Proceed = Callable[[LayerCall], OutputsAndState]
 
 
 class Hook(Protocol):
-    """Gets every call within some layer. It may change the call, and what `proceed` gives."""
+    """Wraps every layer call that has the hook in its `Context`, as middleware does.
+
+    A hook runs the layer with `proceed(call)`. It may change the call first, or the result after.
+    """
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState: ...
 
 
+def run_model(
+    model: LayerLike, params: Params, state: State, x: Inputs, context: Context
+) -> OutputsAndState:
+    """Runs a model on the user's inputs. A sequence with an invalid length gets NaN outputs."""
+    y, state = run_layer(LayerCall(model, params, state, padded.zero_padding(x), context))
+    return padded.nan_for_bad_lengths(y, x), state
+
+
+def run_part(
+    name: PartName, part: LayerLike, params: Params, state: State, x: Inputs, context: Context
+) -> OutputsAndState:
+    """Runs a sublayer with its container's `context`, and names it in errors and profiles."""
+    mask = context._mask_without_padding()
+    if mask is not None and context.real_steps is not None and not padded.has_padding(x):
+        # The container's input had a time axis but `x` has none, so mask rows instead of steps.
+        mask = masked_rows.any_time_step(jnp.asarray(mask, bool))
+    path = context._path if name is None else (*context._path, name)
+    inner = dataclasses.replace(context, mask=mask, real_steps=None, _path=path, _input=None)
+    with contextlib.ExitStack() as scopes:
+        if name is not None:
+            label = f"{structure.part_label(path)}, {structure.short_name(part)}"
+            scopes.enter_context(error_prefix(label))
+            scopes.enter_context(jax.named_scope(f"{name}_{type(part).__name__}"))
+        return run_layer(LayerCall(part, params, state, padded.zero_padding(x), inner, name))
+
+
 def run_layer(call: LayerCall) -> OutputsAndState:
-    """The layer's outputs and new state."""
+    """Runs a layer inside all the hooks of its context."""
     proceed: Proceed = forward
     for hook in reversed(call.context._hooks):
         proceed = functools.partial(hook, proceed=proceed)
@@ -70,61 +93,34 @@ def run_layer(call: LayerCall) -> OutputsAndState:
 
 
 def forward(call: LayerCall) -> OutputsAndState:
-    """The call itself, once the hooks have seen it."""
+    """Runs a layer without applying hooks to this call. Its parts' calls still get the hooks."""
     layer, x = call.layer, call.x
-    if padded.is_padded(x) and _gets_the_array(call):
+    if padded.is_padded(x) and _can_take_plain_array(call):
         y, state = _run_method(call, x.values)
-        y = _with_output_steps(layer, x, y)
+        y = _attach_output_lengths(layer, x, y)
     else:
         y, state = _run_method(call, x)
     return padded.zero_padding(y), call.state if structure.settings_of(layer).frozen else state
 
 
-def run_model(
-    model: AnyLayer, params: Params, state: State, x: Inputs, context: AnyContext
-) -> OutputsAndState:
-    """The whole model on inputs from outside. A row of impossible length gives NaN."""
-    y, state = run_layer(LayerCall(model, params, state, padded.zero_padding(x), context))
-    return padded.nan_for_bad_lengths(y, x), state
-
-
-def run_part(
-    name: PartName, part: AnyLayer, params: Params, state: State, x: Inputs, context: AnyContext
-) -> OutputsAndState:
-    """A part of the container that has `context`. Errors and profiles get the part's name."""
-    mask = context._mask_without_padding()
-    if mask is not None and context.real_steps is not None and not padded.has_padding(x):
-        mask = masked_rows.any_time_step(jnp.asarray(mask, bool))  # The time axis is gone.
-    path = context._path if name is None else (*context._path, name)
-    inner = dataclasses.replace(context, mask=mask, real_steps=None, _path=path, _entry=None)
-    with contextlib.ExitStack() as scopes:
-        if name is not None:
-            scopes.enter_context(
-                error_prefix(f"{structure.part_label(path)}, {structure.short_name(part)}")
-            )
-            scopes.enter_context(jax.named_scope(f"{name}_{type(part).__name__}"))
-        return run_layer(LayerCall(part, params, state, padded.zero_padding(x), inner, name))
-
-
 def _run_method(call: LayerCall, x: Inputs) -> OutputsAndState:
-    """Runs the layer's code on `x`, which is `call.x` or its array."""
+    """Runs the layer's own code on `x`, which is `call.x` or the array of that `Padded`."""
     layer, params, context = call.layer, call.params, call.context._entered(call.x, x)
-    method, arrays = (
-        call.method or layer.forward,
-        jax.tree.leaves((params, padded.strip_lengths(x))),
-    )
+    method = call.method or layer.forward
+    arrays = jax.tree.leaves((params, padded.strip_lengths(x)))
     if not structure.runs_user_code(layer):
         return method(params, call.state, x, context)
     with explain_padded_errors():
         if structure.parts_of(layer) or not any(map(is_low_precision, arrays)):
             return method(params, call.state, x, context)
-        # The gradient of a broadcast is a sum in the broadcast's own type, and in bfloat16 a sum
-        # of ones stops at 256. Built-in layers see to that themselves.
+        # The gradient of a broadcast is a sum in the broadcast's dtype, and in bfloat16 a sum of
+        # ones stops at 256. Built-in layers avoid such sums, but user code needs float32.
         y, state = method(upcast_tree(params), call.state, upcast_tree(x), context)
     return cast_floats(y, common_float_dtype(*map(abstract_like, arrays))), state
 
 
-def _gets_the_array(call: LayerCall) -> bool:
+def _can_take_plain_array(call: LayerCall) -> bool:
+    """Whether it is safe to give the layer the array of a `Padded` without its lengths."""
     layer = call.layer
     if layer._is_container or structure.parts_of(layer):
         return False
@@ -132,40 +128,32 @@ def _gets_the_array(call: LayerCall) -> bool:
 
 
 def _is_proven_stepwise(call: LayerCall) -> bool:
-    """Whether no step reaches another step's outputs or the state. Then padding cannot show."""
+    """Whether the layer's jaxpr shows that no time step affects another step or the state."""
 
     def run(values: Array, real_steps: Array, mask: Array) -> OutputsAndState:
         context = dataclasses.replace(call.context, mask=mask, real_steps=real_steps, _hooks=())
         context = context._entered(values, values)
-        return call.layer.forward(
-            upcast_tree(call.params), call.state, upcast_tree(values), context
-        )
+        params = upcast_tree(call.params)
+        return call.layer.forward(params, call.state, upcast_tree(values), context)
 
     values = padded.abstract_with_length(call.x.values, proof.symbolic_length(call.x))
     steps = jax.ShapeDtypeStruct(values.shape[:2], bool)
     if not (proven := proof.prove_stepwise(run, (values, steps, steps))):
         return False
     outputs = jax.tree.leaves(proven.results[0])
-    # Code that reads the real steps may write to the padding, as -inf is written before a softmax.
-    # Zeroing would undo that, unless `output_steps` says that there are no steps to zero.
-    writes_padding = any(jaxprs.depends_on(proven.program, [1])[: len(outputs)])
-    if writes_padding and call.layer.output_steps(call.x.real_steps) is not None:
+    # Code that reads `real_steps` may write to the padding on purpose, such as -inf before a
+    # softmax. Zeroing the padding would undo that, unless the outputs have no time axis to zero.
+    reads_real_steps = any(jaxprs.depends_on(proven.program, [1])[: len(outputs)])
+    if reads_real_steps and call.layer.output_steps(call.x.real_steps) is not None:
         return False
     return all(proof.time_axes(array) == [1] for array in outputs)
 
 
-def _with_output_steps(layer: AnyLayer, x: Padded, y: Inputs) -> Inputs:
-    """What a layer gave for the array of `x`, with the steps that its `output_steps` says."""
+def _attach_output_lengths(layer: LayerLike, x: Padded, y: Inputs) -> Inputs:
+    """Makes the layer's outputs `y` a `Padded`, with the lengths that its `output_steps` gives."""
     if padded.has_padding(y):
         return y
-    before = x.real_steps
-    if (after := layer.output_steps(before)) is not before:
-        return padded.attach_lengths(y, after)
-    return x if y is x.values else padded.attach_lengths(y, before, x.lengths)
-
-
-def mask_over_steps(mask: Array | None, real_steps: Array) -> Array:
-    """The mask for padded inputs, whose padding counts in no statistic."""
-    if mask is not None and mask.shape[:2] != real_steps.shape:
-        mask = masked_rows.any_time_step(mask)
-    return sums.mask_weights(real_steps, None if mask is None else mask.astype(bool))
+    input_steps = x.real_steps
+    if (output_steps := layer.output_steps(input_steps)) is not input_steps:
+        return padded.attach_lengths(y, output_steps)
+    return x if y is x.values else padded.attach_lengths(y, input_steps, x.lengths)

@@ -1,18 +1,17 @@
-"""What a layer must know of a pass in which `parts.capture` takes the outputs of some parts."""
+"""Tells containers when `jaxnn.parts.capture` is recording the outputs of sublayers."""
 
-from jaxnn._core.types import OutputsAndState
-from jaxnn._model.call import LayerCall, Proceed
-from jaxnn._model.context import Context
-from jaxnn._model.structure import LayerPath
+from jaxnn._model.collector import MarkerHook
+from jaxnn._model.context import Context, LayerPath
 
 
-class CaptureHook:
-    """A hook under which containers hide no call in a loop or a transformation."""
+class CaptureHook(MarkerHook):
+    """Marks a forward pass in which the outputs of some sublayers are recorded.
 
-    paths: frozenset[LayerPath] = frozenset()  # Those whose outputs are wanted.
+    Outputs cannot be recorded from inside a `scan` or another transformation, so a container that
+    finds this hook in its context calls its parts directly.
+    """
 
-    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        return proceed(call)
+    paths: frozenset[LayerPath] = frozenset()  # The layers whose outputs are recorded.
 
 
 def is_capturing(context: Context) -> bool:

@@ -1,4 +1,8 @@
-"""The carries of one call of `advance`: the layer's position, and what its parts keep."""
+"""Bookkeeping for carries: what layers keep between the segments of a sequence in `advance`.
+
+A container's carry has the same structure as its params, with one entry for each sublayer ("part").
+A layer that reads `context.position` also gets a count of its earlier time steps in its carry.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -11,105 +15,122 @@ from jaxnn._core import padded
 from jaxnn._core.errors import NotCausalError
 from jaxnn._core.types import AnyArray, Array, Inputs, Params, PartName, PyTree
 
-# A layer that reads its position gains this key in its carry. Any carry that is no dict moves
-# under the second.
-POSITION, _REST = "@position", "@carry"
+POSITION = "@position"  # The key under which a layer's position is added to its carry.
+_INNER_CARRY = "@carry"  # A carry that is not a dict is put under this key, beside the position.
 
 
-def position_key(wrappers: int) -> str:
-    """A wrapper's carry is that of the layer within, so each of them needs a key of its own."""
-    return f"{POSITION} {wrappers}" if wrappers else POSITION
+def position_key(wrapper_depth: int) -> str:
+    """Returns the key for a layer's position in its carry.
 
-
-def split_position(carry: PyTree, key: str) -> tuple[Array | None, PyTree]:
-    if not isinstance(carry, Mapping) or key not in carry:
-        return None, carry
-    rest = {name: value for name, value in carry.items() if name != key}
-    return carry[key], rest[_REST] if list(rest) == [_REST] else rest or None
+    A wrapper shares its carry with the layer that it wraps, so each level needs a different key.
+    """
+    return f"{POSITION} {wrapper_depth}" if wrapper_depth else POSITION
 
 
 def with_position(carry: PyTree, key: str, position: Array) -> PyTree:
+    """Adds a position to a layer's carry."""
     if carry is None or (type(carry) is dict and carry and all(type(k) is str for k in carry)):
         return (carry or {}) | {key: position}
-    return {_REST: carry, key: position}
+    return {_INNER_CARRY: carry, key: position}
+
+
+def split_position(carry: PyTree, key: str) -> tuple[Array | None, PyTree]:
+    """Reverses `with_position`. Returns the position, or None, and the layer's own carry."""
+    if not isinstance(carry, Mapping) or key not in carry:
+        return None, carry
+    rest = {name: value for name, value in carry.items() if name != key}
+    return carry[key], rest[_INNER_CARRY] if list(rest) == [_INNER_CARRY] else rest or None
+
+
+def batch_size_of(x: Inputs) -> int:
+    return next(array.shape[0] for array in jax.tree.leaves(x) if np.ndim(array))
 
 
 class PositionCounter:
-    """Each row's count of earlier steps. It is kept only for a layer that reads it."""
+    """Counts each row's earlier time steps, and notes whether the layer ever reads that count.
 
-    def __init__(self, earlier: AnyArray, x: Inputs) -> None:
-        self._earlier, self._x, self.is_read = earlier, x, False
+    Args:
+        start: The counts before this segment, or None at the start of the sequences.
+        x: The layer's input for this segment.
+    """
 
-    @staticmethod
-    def rows_of(x: Inputs) -> int:
-        return next(array.shape[0] for array in jax.tree.leaves(x) if np.ndim(array))
+    def __init__(self, start: Array | None, x: Inputs) -> None:
+        self._start, self._x, self.is_read = start, x, False
 
-    def read(self) -> Array:
+    def read(self) -> AnyArray:
+        """Returns the counts before this segment, with shape `(batch,)`."""
         self.is_read = True
-        if self._earlier is not None:
-            return self._earlier
-        # On the host where that can be, so that a layer sees a first piece that is too long.
-        rows = self.rows_of(self._x)
+        if self._start is not None:
+            return self._start
+        # NumPy zeros stay concrete under `jit`, so a layer can raise for too long a first input.
+        rows = batch_size_of(self._x)
         return (jnp if jax.export.is_symbolic_dim(rows) else np).zeros(rows, np.int32)
 
-    def after(self, y: Inputs) -> Array:
-        """The count after this piece. Of a dict of inputs, the outputs tell which has the steps."""
-        entries = padded.leaves(y if isinstance(self._x, dict) else self._x)
-        sequence = max(entries, key=lambda entry: (padded.is_padded(entry), np.ndim(entry)))
+    def next_position(self, y: Inputs) -> Array:
+        """Returns the counts after this segment.
+
+        If the input is a dict, whose entries may differ in length, the output `y` gives the length.
+        """
+        arrays = padded.leaves(y if isinstance(self._x, dict) else self._x)
+        sequence = max(arrays, key=lambda array: (padded.is_padded(array), np.ndim(array)))
         steps = sequence.lengths if padded.is_padded(sequence) else sequence.shape[1]
         return jnp.asarray(self.read()) + jnp.asarray(steps, jnp.int32)
 
 
 class PartCarries:
-    """Hands each part of a container its carry, and gathers the new ones.
+    """Splits a container's carry among its parts, and joins their new carries.
+
+    A part that the container calls several times has a list with one carry per call.
 
     Args:
-        carry: The container's.
-        runs_of: How often a call runs each part. It is asked only where a list leaves doubt.
+        carry: The container's carry.
+        count_calls: Returns how often the container calls a part. It is used only to tell a list of
+            carries from one carry that is a list.
     """
 
-    def __init__(self, carry: PyTree, runs_of: Callable[[PartName], int]) -> None:
-        self._carry, self._runs_of = carry, runs_of
-        self.new: dict[PartName, list[PyTree]] = defaultdict(list)
+    def __init__(self, carry: PyTree, count_calls: Callable[[PartName], int]) -> None:
+        self._carry, self._count_calls = carry, count_calls
+        self.new: dict[PartName, list[PyTree]] = defaultdict(list)  # One new carry per call.
 
-    def take(self, name: PartName) -> PyTree:
+    def get(self, name: PartName) -> PyTree:
+        """Returns the carry for the next call of a part."""
         carry = self._carry
         if name is not None and carry is not None:
-            fits = (
-                isinstance(carry, Mapping)
-                if isinstance(name, str)
-                else isinstance(carry, list | tuple)
-            )
-            if not fits or (isinstance(name, int) and name >= len(carry)):
+            if isinstance(name, str):
+                fits = isinstance(carry, Mapping)
+            else:
+                fits = isinstance(carry, list | tuple) and name < len(carry)
+            if not fits:
                 raise ValueError(
                     "a container's carry must mirror its params, with None for a part that carries "
                     f"nothing, but got {jax.tree.map(jnp.shape, carry)}."
                 )
             carry = carry.get(name) if isinstance(name, str) else carry[name]
-        if isinstance(carry, list) and self._runs_of(name) > 1:
-            if len(carry) != self._runs_of(name):
+        if isinstance(carry, list) and self._count_calls(name) > 1:
+            if len(carry) != self._count_calls(name):
                 raise ValueError(
-                    f"the part runs {self._runs_of(name)} times, but has {len(carry)} carries."
+                    f"the part runs {self._count_calls(name)} times, but has {len(carry)} carries."
                 )
             return carry[len(self.new[name])]
         return carry
 
-    def gathered(self, names: list[PartName], params: Params) -> PyTree:
-        """In the form of the params, or None if nothing is carried."""
-        by_name = {
-            name: (runs[0] if len(runs) == 1 else runs) if jax.tree.leaves(runs) else None
-            for name, runs in self.new.items()
-        }
+    def container_carry(self, names: list[PartName], params: Params) -> PyTree:
+        """Returns the new carries in the structure of `params`, or None if no part has one."""
+        by_name: dict[PartName, PyTree] = dict.fromkeys(self.new)
+        for name, per_call in self.new.items():
+            if jax.tree.leaves(per_call):
+                by_name[name] = per_call[0] if len(per_call) == 1 else per_call
         given = self._carry if isinstance(self._carry, Mapping) and None not in by_name else {}
         if unused := [k for k, v in given.items() if k not in by_name and v is not None]:
             raise ValueError(f"the carry has {unused[0]!r}, but no such part was run.")
-        carrying = [name for name, carry in by_name.items() if carry is not None]
-        if not carrying or carrying == [None]:
+        with_carry = [name for name, carry in by_name.items() if carry is not None]
+        if not with_carry or with_carry == [None]:
             return by_name.get(None)
-        if None in carrying:
+        if None in with_carry:
             raise NotCausalError(
-                "a part with no name carries something beside named ones. Name it."
+                "a part with no name has a carry, and so have named parts of the same layer. Give "
+                "that part a name in parts()."
             )
         if isinstance(params, list | tuple):
             return [by_name.get(i) for i in range(len(params))]
-        return {name: by_name.get(name) for name in [*names, *carrying] if name is not None}
+        return {name: by_name.get(name) for name in [*names, *with_carry] if name is not None}

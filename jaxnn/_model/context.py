@@ -1,65 +1,67 @@
-"""What a layer is told about the pass that it runs in, and how it runs its parts."""
+"""`Context`, which tells a layer about the forward pass and lets it run its sublayers."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import inspect
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 
 from jaxnn._backend.tuning import KernelOptions
-from jaxnn._core import padded
-from jaxnn._core.types import (
-    AnyLayer,
-    Array,
-    ArrayLike,
-    Inputs,
-    OutputsAndState,
-    Params,
-    PartName,
-    State,
-    Unchecked,
-)
-from jaxnn._model import extras
-from jaxnn._model.call import Hook, mask_over_steps, run_part
-from jaxnn._model.carries import PositionCounter
-from jaxnn._model.structure import LayerPath
+from jaxnn._core import masked_rows, padded, sums
+from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, PartName, State
+from jaxnn._model.carries import PositionCounter, batch_size_of
+from jaxnn._model.collector import Collector, Extras
+from jaxnn._model.fields import hide_private_fields
 
-Kind = TypeVar("Kind")
+HookT = TypeVar("HookT")
 Method = TypeVar("Method", bound=Callable[..., OutputsAndState])
+LayerPath = tuple[str | int, ...]  # The keys that lead to a layer in the params and the state.
 
 
-class _Entry(NamedTuple):
-    """How the running layer was entered."""
+class Part(Protocol):
+    """Any `Layer`, as the `part` argument of `Context.run`."""
 
-    x: Inputs  # With its lengths.
-    is_bare: bool  # Whether the layer got only the array of that `Padded`.
+    def _run_as_part(
+        self, name: PartName, params: Params, state: State, x: Inputs, context: Context
+    ) -> OutputsAndState: ...
+
+
+class _LayerInput(NamedTuple):
+    """The input of the running layer, recorded so that its lengths can be attached again."""
+
+    x: Inputs  # The input before any lengths were stripped.
+    is_stripped: bool  # Whether `x` is a `Padded` of which the layer received only the array.
     real_steps: Array | None
     mask: Array | None
-    outer_mask: Array | None  # Before the padding was taken out of it.
+    mask_without_padding: Array | None  # `mask` before the padded time steps were masked too.
 
 
+@hide_private_fields
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["key", "mask", "real_steps", "_unmasked_rows", "index", "_batch_norm_warmup"],
     meta_fields=["training", "room", "_path", "_hooks", "_kernels"],
-    drop_fields=["_entry", "_position"],
+    drop_fields=["_input", "_position"],
 )
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Context:
-    """What a layer knows about the pass it runs in.
+    """Information about the current forward pass, given to `Layer.forward`.
 
     Args:
-        key: This layer's own random key, or None.
-        training: Whether to drop out and to update running statistics.
-        mask: Which rows, or steps, count in statistics across rows. None is all.
-        real_steps: Which steps of padded sequences exist, as booleans of shape `(batch, time)`.
-            A step of weight 0 still exists. None: the input is not padded.
-        room: In `advance`, the most steps that a sequence will have in all, if that is known.
-        index: The number of the block in the innermost `Repeat`, or 0. It may be traced.
+        key: A random key for this layer alone, or None.
+        training: Whether to apply dropout and update running statistics.
+        mask: Booleans for the rows, or the time steps, that count in batch statistics such as
+            those of batch norm. None means that all count.
+        real_steps: For padded sequences, booleans of shape `(batch, time)` that are false in the
+            padding. A time step with sample weight 0 is still real. None if there is no padding.
+        room: In `advance`, the maximum length that a sequence will reach, if that is known.
+        index: The index of the current block in the innermost `Repeat`, or 0. It may be traced.
     """
 
     key: Array | None = None
@@ -68,150 +70,196 @@ class Context:
     real_steps: Array | None = None
     room: int | None = None
     index: Array | int = 0
-    # The least share that this batch gets in running statistics. It is large early in a run.
+    # The minimum weight of this batch in running statistics, which is large early in training.
     _batch_norm_warmup: Array | None = dataclasses.field(default=None, repr=False)
-    # The rows of weight above 0, if the others were not replaced and may hold bad ids.
+    # Which rows have nonzero weight. It is set if the other rows may still hold invalid ids.
     _unmasked_rows: Array | None = dataclasses.field(default=None, repr=False)
+    # Where the running layer is in the model.
     _path: LayerPath = dataclasses.field(default=(), repr=False)
-    _hooks: tuple[Hook, ...] = dataclasses.field(default=(), repr=False)  # The first is outermost.
-    _kernels: KernelOptions = dataclasses.field(
-        default=KernelOptions(), repr=False
-    )  # What the plan allows.
-    _entry: _Entry | None = dataclasses.field(default=None, repr=False)
-    _position: PositionCounter | None = dataclasses.field(
-        default=None, repr=False
-    )  # Only in `advance`.
+    # Functions that wrap every layer call, the first outermost. See `Hook` in `call.py`.
+    _hooks: tuple[Callable[..., OutputsAndState], ...] = dataclasses.field(default=(), repr=False)
+    # Which device-specific kernels the layers may use.
+    _kernels: KernelOptions = dataclasses.field(default=KernelOptions(), repr=False)
+    _input: _LayerInput | None = dataclasses.field(default=None, repr=False)
+    # It is set only in `advance`.
+    _position: PositionCounter | None = dataclasses.field(default=None, repr=False)
+
+    if TYPE_CHECKING:  # Editors show this signature, which leaves out the private fields.
+
+        def __init__(
+            self,
+            *,
+            key: Array | None = None,
+            training: bool = False,
+            mask: ArrayLike | None = None,
+            real_steps: ArrayLike | None = None,
+            room: int | None = None,
+            index: Array | int = 0,
+        ) -> None: ...
 
     @property
     def position(self) -> Array:
-        """Each row's count of earlier steps, of shape `(batch,)`. Outside `advance` it is zeros."""
+        """How many time steps of each row came before this call, with shape `(batch,)`.
+
+        It is zero outside `advance`.
+        """
         if self._position is not None:
             return self._position.read()
-        if self._entry is None:
+        if self._input is None:
             raise ValueError("this context has no position. Read it before passing the context on.")
-        return jnp.zeros(PositionCounter.rows_of(self._entry.x), jnp.int32)
+        return jnp.zeros(batch_size_of(self._input.x), jnp.int32)
 
     def add_loss(self, name: str, value: ArrayLike) -> None:
-        """Adds a scalar, or one value for each row, to the objective of training.
+        """Adds an auxiliary loss, a scalar or one value per row, to the training objective.
 
-        It is a term of the history and of `evaluate`, and stays out of `"loss"`. What is added
-        under one name is summed. `apply`, `predict`, `advance` and `generate` ignore it.
+        `fit` and `evaluate` report it under `name`, separately from `"loss"`. Values that are added
+        under the same name are summed. `apply`, `predict`, `advance` and `generate` ignore it.
         """
-        extras.add_loss(self, name, value)
+        self._add_extras(Extras.from_loss(name, value))
 
     def log(self, name: str, value: ArrayLike) -> None:
-        """Reports an array, whose mean over the batches joins the history and `evaluate`."""
-        extras.log(self, name, value)
+        """Logs an array. `fit` and `evaluate` report its mean over the batches under `name`."""
+        self._add_extras(Extras.from_log(name, value))
 
-    def child(self, i: int | Array) -> "Context":
-        """The same context with a key of its own, for copy or repetition number `i`."""
+    def child(self, i: int | Array) -> Context:
+        """Returns this context with `i` folded into its key, for iteration `i` of a loop."""
         if self.key is None:
             return self
         return dataclasses.replace(self, key=jax.random.fold_in(self.key, i))
 
     def run(
-        self, name: PartName, part: AnyLayer, params: Params, state: State, x: Inputs
+        self, name: PartName, part: Part, params: Params, state: State, x: Inputs
     ) -> OutputsAndState:
-        """Runs a part of a container, with its padding, precision, key and path.
+        """Runs a sublayer, and takes care of its random key, padding and precision.
 
         Args:
-            name: The part's key in `parts()`. A named part gets a random key of its own, and with
-                None it gets the container's. In a loop, use `context.child(i).run`.
-            part: The layer.
-            params: The part's own params.
-            state: The part's own state.
-            x: Its inputs.
+            name: The part's key in `parts()`. The part's random key is derived from this name, and
+                with None it is the container's own key. In a loop, use `context.child(i).run`.
+            part: The layer to run.
+            params: The part's params.
+            state: The part's state.
+            x: The part's inputs.
 
         Returns:
-            The part's outputs and new state. Given a `Padded`, it returns one while its time axis
-            lasts.
+            The part's outputs and new state. If `x` is a `Padded` and the outputs still have a time
+            axis, they are a `Padded` too.
         """
         number = zlib.crc32(name.encode()) >> 1 if isinstance(name, str) else name
         context = self if number is None else self.child(number)
-        y, state = run_part(name, part, params, state, self.padded(x), context)
+        y, state = part._run_as_part(name, params, state, self.padded(x), context)
         return y if padded.has_padding(x) else self.unpadded(y), state
 
     def padded(self, x: Inputs) -> Inputs:
-        """For a layer that got an array and `real_steps`: such an array as a `Padded`."""
-        if not self._is_bare():
-            return x
-        entry = self._entry if self._entry and self._entry.real_steps is self.real_steps else None
-        if entry and x is entry.x.values:
-            return entry.x
+        """Returns the array `x` as a `Padded`, with the lengths that `real_steps` describes.
 
-        def with_steps(array: Inputs) -> Inputs:
+        This is for a layer that received the plain array of a `Padded`. In any other layer, `x` is
+        returned unchanged.
+        """
+        if not self._lengths_are_stripped():
+            return x
+        recorded = self._input
+        if recorded and recorded.real_steps is not self.real_steps:
+            recorded = None  # The layer has replaced `real_steps`, so those lengths are outdated.
+        if recorded and x is recorded.x.values:
+            return recorded.x
+        lengths = recorded.x.lengths if recorded else None
+
+        def attach_lengths(array: Inputs) -> Inputs:
             if padded.is_padded(array):
                 return array
-            return padded.attach_lengths(array, self.real_steps, entry.x.lengths if entry else None)
+            return padded.attach_lengths(array, self.real_steps, lengths)
 
-        return padded.zero_padding(jax.tree.map(with_steps, x, is_leaf=padded.is_padded))
+        return padded.zero_padding(jax.tree.map(attach_lengths, x, is_leaf=padded.is_padded))
 
     def unpadded(self, y: Inputs) -> Inputs:
-        """The reverse of `padded`, for the outputs of `forward`."""
-        return padded.strip_lengths(y) if self._is_bare() else y
+        """Reverses `padded`, so that `forward` returns an array if it received an array."""
+        return padded.strip_lengths(y) if self._lengths_are_stripped() else y
 
-    def _is_bare(self) -> bool:
-        """Whether `real_steps` are those of a plain array, and do not travel with the data."""
+    def _lengths_are_stripped(self) -> bool:
+        """Whether the layer has a plain array, whose padding only `real_steps` describes."""
         if self.real_steps is None:
             return False
-        entry = self._entry
-        return entry is None or entry.is_bare or entry.real_steps is not self.real_steps
+        recorded = self._input
+        if recorded is None:
+            return True
+        return recorded.is_stripped or recorded.real_steps is not self.real_steps
 
-    def _entered(self, x: Inputs, given: Inputs) -> "Context":
-        """The context of a layer whose inputs are `x`, and that is `given` those or their array."""
-        mask, real_steps = self.mask, self.real_steps
-        if padded.is_padded(x):
+    def _entered(self, x: Inputs, received: Inputs) -> Context:
+        """Returns the context for a layer with the input `x`.
+
+        `received` is what the layer's code gets: `x` itself, or the array of the `Padded` `x`.
+        """
+        mask, real_steps, is_padded = self.mask, self.real_steps, padded.is_padded(x)
+        if is_padded:
             real_steps = x.real_steps
             mask = mask_over_steps(mask, real_steps)
-        entry = _Entry(
-            x, given is not x, real_steps if padded.is_padded(x) else None, mask, self.mask
+        recorded = _LayerInput(
+            x, received is not x, real_steps if is_padded else None, mask, self.mask
         )
-        return dataclasses.replace(self, mask=mask, real_steps=real_steps, _entry=entry)
+        return dataclasses.replace(self, mask=mask, real_steps=real_steps, _input=recorded)
 
     def _mask_without_padding(self) -> Array | None:
-        """A part has lengths of its own, so it starts from the mask that the weights gave."""
-        entry = self._entry
-        return entry.outer_mask if entry and entry.mask is self.mask else self.mask
+        """Returns the mask from the sample weights alone, for a part that has its own lengths."""
+        recorded = self._input
+        if recorded and recorded.mask is self.mask:
+            return recorded.mask_without_padding
+        return self.mask
 
-    def _find_hook(self, kind: type[Kind]) -> Kind | None:
-        return next((hook for hook in self._hooks if isinstance(hook, kind)), None)
+    def _add_extras(self, extras: Extras | None) -> None:
+        """Records auxiliary losses and logs, if the caller of the model is collecting them."""
+        if extras and (collector := self._find_hook(Collector)):
+            collector.add(extras)
 
-    def _with_hook(self, hook: Hook) -> "Context":
-        """With `hook` in the place of the one of its type, or else before all others."""
+    def _find_hook(self, hook_type: type[HookT]) -> HookT | None:
+        return next((hook for hook in self._hooks if isinstance(hook, hook_type)), None)
+
+    def _with_hook(self, hook: Callable[..., OutputsAndState]) -> Context:
+        """Replaces the hook of the same type, or else adds `hook` as the outermost one."""
         hooks = tuple(hook if type(old) is type(hook) else old for old in self._hooks)
-        return dataclasses.replace(
-            self, _hooks=hooks if self._find_hook(type(hook)) else (hook, *hooks)
-        )
+        if not self._find_hook(type(hook)):
+            hooks = (hook, *hooks)
+        return dataclasses.replace(self, _hooks=hooks)
 
-    def _without_hook(self, kind: type) -> "Context":
-        hooks = tuple(hook for hook in self._hooks if not isinstance(hook, kind))
+    def _without_hook(self, hook_type: type) -> Context:
+        hooks = tuple(hook for hook in self._hooks if not isinstance(hook, hook_type))
         return dataclasses.replace(self, _hooks=hooks)
 
 
+def mask_over_steps(mask: Array | None, real_steps: Array) -> Array:
+    """Combines the mask for batch statistics with the padding mask, since padding never counts."""
+    if mask is not None and mask.shape[:2] != real_steps.shape:
+        mask = masked_rows.any_time_step(mask)
+    return sums.mask_weights(real_steps, None if mask is None else mask.astype(bool))
+
+
 def takes_padded(method: Method) -> Method:
-    """For a container's method, which a layer may call with its own array and `real_steps`."""
+    """Decorates a container's `forward` or `advance`, so that its input keeps its lengths.
+
+    A user's layer that received the plain array of a `Padded` may call a container's method
+    directly. The decorator then attaches the lengths from `context.real_steps` to the input, and
+    strips them from the output again.
+    """
 
     @functools.wraps(method)
-    def joined(layer: AnyLayer, *arguments: Unchecked, **named: Unchecked) -> OutputsAndState:
-        if named:
-            arguments = inspect.signature(method).bind(layer, *arguments, **named).args[1:]
-        *arrays, x, context = arguments
-        if not context._is_bare():
-            return method(layer, *arguments)
+    def wrapper(layer: object, *args: Any, **kwargs: Any) -> OutputsAndState:
+        if kwargs:
+            args = inspect.signature(method).bind(layer, *args, **kwargs).args[1:]
+        *leading, x, context = args
+        if not context._lengths_are_stripped():
+            return method(layer, *args)
         x = context.padded(x)
         outer = dataclasses.replace(context, mask=context._mask_without_padding(), real_steps=None)
-        y, rest = method(layer, *arrays, x, outer._entered(x, x))
-        return padded.strip_lengths(padded.zero_padding(y)), rest
+        y, state_or_carry = method(layer, *leading, x, outer._entered(x, x))
+        return padded.strip_lengths(padded.zero_padding(y)), state_or_carry
 
-    result: Unchecked = joined
-    return result
+    return cast(Method, wrapper)
 
 
 def require_features(x: Inputs, context: Context | None = None) -> None:
-    """For a layer that mixes the entries of the last axis."""
+    """Raises if the last axis of `x`, which the layer mixes, is the time axis of padded data."""
     has_steps = padded.is_padded(x) or (context is not None and context.real_steps is not None)
     if has_steps and x.ndim < 3:
         raise ValueError(
-            f"it would mix padding with real steps, since time is the last axis of {x.shape}. "
-            "Give each step a feature axis, with x[..., None] or an Embedding."
+            "the layer would mix padding with real steps, since time is the last axis of "
+            f"{x.shape}. Give each time step a feature axis, with x[..., None] or an Embedding."
         )

@@ -1,18 +1,19 @@
-"""A model as an indented tree, for `print` and for notebooks."""
+"""Shows a model as an indented tree of its sublayers, for `print` and for notebooks."""
 
 import html
 from collections.abc import Iterator
 
 from jaxnn._core.text_tables import printable
-from jaxnn._core.types import AnyLayer, PartName
+from jaxnn._core.types import PartName
 from jaxnn._model.fields import fields, short_repr
+from jaxnn._model.protocol import LayerLike
 from jaxnn._model.structure import holds_layers, parts_of, unedited
 
-_OPEN_LEVELS = 4  # In a notebook, deeper ones are opened by a click.
+_OPEN_LEVELS = 4  # In a notebook, deeper levels of the tree start collapsed.
 
 
-def _label(name: PartName, layer: AnyLayer) -> str:
-    """The layer's name among its container's parts, and its options without those parts."""
+def _label(name: PartName, layer: LayerLike) -> str:
+    """Returns one line of the tree: the layer's name, class and options, without its sublayers."""
     layer = unedited(layer)
     text = repr(layer)
     if parts_of(layer) and holds_layers(tuple(fields(layer).values())):
@@ -22,8 +23,8 @@ def _label(name: PartName, layer: AnyLayer) -> str:
     return printable(text if name is None else f"{name}: {text}")
 
 
-def as_text(model: AnyLayer) -> str:
-    def lines(name: PartName, layer: AnyLayer, depth: int) -> Iterator[str]:
+def as_text(model: LayerLike) -> str:
+    def lines(name: PartName, layer: LayerLike, depth: int) -> Iterator[str]:
         yield "  " * depth + _label(name, layer)
         for key, part in parts_of(layer).items():
             yield from lines(key, part, depth + 1)
@@ -31,8 +32,8 @@ def as_text(model: AnyLayer) -> str:
     return "\n".join(lines(None, model, 0))
 
 
-def as_html(model: AnyLayer) -> str:
-    def node(name: PartName, layer: AnyLayer, depth: int) -> str:
+def as_html(model: LayerLike) -> str:
+    def node(name: PartName, layer: LayerLike, depth: int) -> str:
         label = html.escape(_label(name, layer))
         if not (parts := parts_of(layer)):
             return f"<div style='margin-left:1.1em'>{label}</div>"

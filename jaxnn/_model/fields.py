@@ -1,57 +1,77 @@
-"""The fields of a layer: immutable, and compared by value."""
+"""Reads, sets, checks and prints the fields of layers and other frozen dataclasses."""
 
 import dataclasses
 import enum
+import inspect
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.types import Unchecked
 
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)
-
-
-def fields(layer: Unchecked) -> dict[str, Unchecked]:
-    return {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
+Class = TypeVar("Class", bound=type)
+_SCALAR_TYPES = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)
+_CACHED_PROPERTIES = {"_hash_and_value", "_has_user_code"}  # See `StaticDataclass`.
 
 
-def dataclass_fields(instance: Any) -> tuple[dataclasses.Field[Any], ...]:
-    return dataclasses.fields(instance)
+def dataclass_fields(layer: Any) -> tuple[dataclasses.Field[Any], ...]:
+    """`dataclasses.fields` for a layer, which type checkers do not know to be a dataclass."""
+    return dataclasses.fields(layer)
+
+
+def fields(layer: object) -> dict[str, Any]:
+    """Returns the values of the layer's fields by name."""
+    return {field.name: getattr(layer, field.name) for field in dataclass_fields(layer)}
 
 
 def set_fields(layer: object, **values: object) -> None:
-    """Replaces fields by their checked, canonical form during construction."""
+    """Sets fields of a frozen dataclass, for a `__post_init__` that normalizes its arguments."""
     vars(layer).update(values)
 
 
 def check_count_fields(layer: object, *names: str) -> None:
+    """Checks that the named fields are positive integers, and stores them as Python ints."""
     set_fields(layer, **{name: checks.count(name, getattr(layer, name)) for name in names})
 
 
-def typed(value: object) -> object:
-    """Tells 1 from 1.0 and True, and one kind of named tuple from another."""
-    return type(value), tuple(map(typed, value)) if isinstance(value, tuple) else value
+def hide_private_fields(cls: Class) -> Class:
+    """Leaves a dataclass's private fields out of the signature that `help` and notebooks show."""
+    init = vars(cls)["__init__"]
+    signature = inspect.signature(init)
+    public = [p for p in signature.parameters.values() if not p.name.startswith("_")]
+    if len(public) < len(signature.parameters):
+        init.__signature__ = signature.replace(parameters=public)
+    return cls
 
 
-def short_repr(layer: Unchecked, is_shown: Callable[[str, object], bool] | None = None) -> str:
-    """The call that makes a layer, without the options that have their defaults.
+def with_types(value: object) -> object:
+    """Pairs each value with its type, so that 1, 1.0 and True, or two named tuples, are unequal."""
+    return type(value), tuple(map(with_types, value)) if isinstance(value, tuple) else value
 
-    If only some fields are shown, each has its name.
+
+def short_repr(layer: object, is_shown: Callable[[str, object], bool] | None = None) -> str:
+    """Returns the call that constructs the layer, without the options that have their defaults.
+
+    If `is_shown(name, value)` selects only some of the fields, they are all written as keywords.
     """
-    shown = (
-        f"{field.name}={value!r}" if field.kw_only or is_shown else repr(value)
-        for field in dataclasses.fields(layer)
-        if (value := getattr(layer, field.name)) != field.default
-        and (is_shown is None or is_shown(field.name, value))
-    )
-    return f"{type(layer).__name__}({', '.join(shown)})"
+    arguments = []
+    for field in dataclass_fields(layer):
+        value = getattr(layer, field.name)
+        if value != field.default and (is_shown is None or is_shown(field.name, value)):
+            is_keyword = field.kw_only or is_shown
+            arguments.append(f"{field.name}={value!r}" if is_keyword else repr(value))
+    return f"{type(layer).__name__}({', '.join(arguments)})"
 
 
-def check_fields(layer: object, base: type) -> None:
+def check_fields(layer: object, layer_base: type) -> None:
+    """Raises if the layer has a mutable field, or an attribute that is not a field.
+
+    Either could change without changing the layer's hash, and `jit` would then run stale code.
+    """
+
     def is_immutable(value: object) -> bool:
-        if isinstance(value, (*_ATOMS, base)):
+        if isinstance(value, (*_SCALAR_TYPES, layer_base)):
             return True
         if isinstance(value, tuple | frozenset):
             return all(map(is_immutable, value))
@@ -60,12 +80,16 @@ def check_fields(layer: object, base: type) -> None:
             return frozen and all(map(is_immutable, fields(value).values()))
         return callable(value) and isinstance(value, Hashable)
 
-    declared, title = fields(layer), type(layer).__name__
-    if undeclared := sorted(vars(layer).keys() - declared.keys() - {"_identity", "_has_user_code"}):
-        raise TypeError(f"{title} sets {undeclared}, which equality would miss. Declare a field.")
+    declared, class_name = fields(layer), type(layer).__name__
+    if undeclared := sorted(vars(layer).keys() - declared.keys() - _CACHED_PROPERTIES):
+        raise TypeError(
+            f"{class_name} sets {undeclared}, which comparing two layers would ignore. Declare a "
+            "field for each attribute."
+        )
     for name, value in declared.items():
         if not is_immutable(value):
             raise TypeError(
-                f"{title}.{name} must be immutable, but got a {type(value).__name__}. Use numbers, "
-                "strings, tuples, functions or layers. Arrays belong in the params or the state."
+                f"{class_name}.{name} must be immutable, but got a {type(value).__name__}. Use "
+                "numbers, strings, tuples, functions or layers. Arrays belong in the params or the "
+                "state."
             )

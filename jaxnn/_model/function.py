@@ -1,4 +1,4 @@
-"""A plain function in a model's place."""
+"""Lets a plain function `(params, x) -> outputs` be used wherever a model is expected."""
 
 from collections.abc import Callable
 
@@ -12,9 +12,10 @@ Model = Layer | Callable[[Params, Inputs], Inputs]
 
 
 class FunctionModel(Layer):
-    """A pure function `(params, x) -> outputs`. With no context, it gets a `Padded` whole."""
+    """A layer that calls a pure function `(params, x) -> outputs`."""
 
     function: Callable[[Params, Inputs], Inputs]
+    # The function has no context to read a padding mask from, so it receives a `Padded` as it is.
     _is_container = True
 
     def init(self, key: Array) -> Params:
@@ -28,9 +29,11 @@ class FunctionModel(Layer):
 
 
 def as_layer(model: Model) -> Layer:
+    """Returns the model as a `Layer`, wrapping it if it is a function."""
     if isinstance(model, Layer):
         return model
-    if getattr(model, "__func__", None) is Layer.apply:  # Do not lose sight of a final softmax.
+    if getattr(model, "__func__", None) is Layer.apply:
+        # For `layer.apply`, use the layer, in which a final softmax can still be recognized.
         return getattr(model, "__self__")  # noqa: B009
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a Layer or a function of (params, x), but got {model!r}.")

@@ -1,8 +1,10 @@
-"""The protocol of a layer: everything that the engine may ask of one, built-in or not."""
+"""`Layer`, the base class of every built-in and user-defined layer."""
 
-from typing import ClassVar, final
+from __future__ import annotations
 
-from jaxnn._core import value_checks
+from collections.abc import Mapping
+from typing import Any, ClassVar, final
+
 from jaxnn._core.errors import UnknownPaddingError, entry_point
 from jaxnn._core.types import (
     AnyArray,
@@ -14,9 +16,9 @@ from jaxnn._core.types import (
     PartName,
     PyTree,
     State,
-    Unchecked,
 )
-from jaxnn._model import advancing, apply, display
+from jaxnn._core.value_checks import ValueRule
+from jaxnn._model import advancing, apply, call, display
 from jaxnn._model.context import Context
 from jaxnn._model.static_dataclass import StaticDataclass
 from jaxnn._model.structure import has_user_forward, parts_of, traits_of
@@ -24,10 +26,12 @@ from jaxnn._model.traits import Traits
 
 
 class Layer(StaticDataclass, _built_in=True):
-    """The base of every model. A subclass declares its options as fields and overrides `forward`.
+    """The base class of layers and models. A subclass declares fields and overrides `forward`.
 
-    Subclassing makes a frozen dataclass that is a static pytree, equal and hashed by value. So a
-    model passes through `jax.jit` as an ordinary argument, and an equal one compiles nothing.
+    A layer holds only its options. Its params and state are separate pytrees, made by `init` and
+    `init_state`. Every subclass becomes a frozen dataclass that is compared and hashed by value,
+    and is registered as a static pytree. A model can therefore be passed to a jitted function as an
+    ordinary argument, and passing an equal model does not recompile.
 
     >>> class Scale(Layer):
     ...     factor: float
@@ -39,59 +43,82 @@ class Layer(StaticDataclass, _built_in=True):
     """
 
     def init(self, key: Array) -> Params:
-        """Makes fresh parameters."""
+        """Returns newly initialized parameters."""
         return {}
 
     def init_state(self) -> State:
-        """Makes fresh running statistics."""
+        """Returns the initial state: arrays that are not trained, such as running statistics."""
         return {}
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        """Returns the outputs and the new state. This is the one method that a layer must have.
+        """Returns the outputs and the new state. This is the only method that a layer must define.
 
-        A container gets a `Padded` as it is, and returns one while the time axis lasts. A layer
-        with no parts gets the array, with its steps in `context.real_steps`, if it has traits or
-        is proven to compute each step alone. Otherwise it gets the `Padded` too.
+        When the input is a `Padded` batch of sequences, what `x` is depends on the layer:
+
+        - A layer that has parts receives the `Padded`, and returns a `Padded` if its outputs still
+          have a time axis.
+        - A layer without parts receives just the array, with the padding mask in
+          `context.real_steps`, if it declares `traits` or if jaxnn can prove from its jaxpr that it
+          treats time steps independently.
+        - Any other layer receives the `Padded`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
     def output_steps(self, real_steps: Array) -> Array | None:
-        """Which steps exist after a layer that got the array of a `Padded`, and returned an array.
+        """Returns the padding mask of the outputs, given the padding mask of the inputs.
 
-        They are the same by default. None says that the time axis is gone.
+        Override it in a layer that receives the plain array of a `Padded` and changes the time
+        axis, as a strided convolution does. By default the mask is unchanged.
+
+        Args:
+            real_steps: Booleans of shape `(batch, time)`, which are false in the padding.
+
+        Returns:
+            The same kind of mask for the outputs, or None if the outputs have no time axis.
         """
         if any(part.output_steps(real_steps) is not real_steps for part in parts_of(self).values()):
             raise UnknownPaddingError(
-                f"the steps after {self!r} are only known once it has run. Name it in parts, and "
-                "run it with context.run."
+                f"the steps after {self!r} are only known once it has run. Return the layer from "
+                "parts(), and run it with context.run."
             )
         return real_steps
 
-    def parts(self) -> dict[PartName, "Layer"]:
-        """The layers within, by their key in the params. The key None means the same params.
+    def parts(self) -> Mapping[Any, Layer]:
+        """Returns the sublayers, which `forward` runs with `context.run`.
 
-        `forward` runs them with `context.run`.
+        Each key is the string or list index under which the part's params are found in this
+        layer's params. A wrapper whose params are simply those of its one part uses the key None.
         """
         return {}
 
     def traits(self) -> Traits | None:
-        """What the layer promises. None promises nothing, which is always safe.
+        """Declares properties that let jaxnn run the layer faster. None is always safe.
 
-        A subclass that overrides `forward`, `call` or `output_steps` inherits no promise.
+        A subclass that overrides `forward`, `call` or `output_steps` does not inherit the traits of
+        its base class.
         """
         return None
 
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        """`forward` for further steps of a sequence. Returns their outputs and the next carry.
+        """Runs the layer on the next time steps of a sequence, as in decoding.
 
-        By default this runs `forward`, in which each part advances. That serves containers, and
-        layers that compute each step alone. A layer that mixes steps overrides it.
+        The default runs `forward` and advances each part. That is right for containers, and for
+        layers that treat time steps independently. A layer that mixes time steps overrides it.
 
-        `carry` is None at the start, and must have the rows on each leaf's first axis. Zeros should
-        mean a start too. `context.position` counts each row's earlier steps, and `context.room` is
-        the most there will be. Steps outside `context.real_steps` must leave the carry alone.
+        Args:
+            params: The layer's parameters.
+            state: The layer's state, which `advance` cannot update.
+            carry: What the previous call returned, such as a hidden state or a key-value cache, or
+                None at the start. The first axis of each array must be the batch. A carry of zeros
+                should also mean the start.
+            x: The next time steps. Those outside `context.real_steps` must not change the carry.
+            context: Its `position` counts each row's earlier time steps, and its `room` is the
+                maximum length that a sequence will reach.
+
+        Returns:
+            The outputs for these time steps, and the next carry.
         """
         return advancing.advance_with_forward(self, params, state, carry, x, context)
 
@@ -100,16 +127,16 @@ class Layer(StaticDataclass, _built_in=True):
     def apply(
         self, params: Params, x: Inputs, *, state: State = None, key: Array | None = None
     ) -> Inputs:
-        """Runs the model for inference, compiled. Like `jax.jit`, it keeps its trace.
+        """Runs the model in inference mode under `jax.jit`, so it is traced once for each shape.
 
         Args:
             params: The model's parameters.
             x: An array, a `Padded`, or a dict of them.
             state: The running statistics, if the model has any.
-            key: For layers that sample at inference. Dropout stays off.
+            key: A random key, for layers that sample at inference. Dropout stays off.
 
         Returns:
-            Plain arrays, which are zero at padded steps.
+            The outputs as plain arrays. For `Padded` inputs they are zero at padded time steps.
         """
         return apply.apply(self, params, x, state, key)
 
@@ -119,58 +146,68 @@ class Layer(StaticDataclass, _built_in=True):
     def _repr_html_(self) -> str:
         return display.as_html(self)
 
-    # The private questions. They only serve checks, and the choice of a loss.
+    def _run_as_part(
+        self, name: PartName, params: Params, state: State, x: Inputs, context: Context
+    ) -> OutputsAndState:
+        """Runs this layer for `Context.run`, which cannot import `call.py` without a cycle."""
+        return call.run_part(name, self, params, state, x, context)
 
-    _is_container: ClassVar[bool] = False  # Whether it gets a `Padded` even if it has no parts.
+    # Built-in layers override the following to help with checks and with the default loss.
 
-    _shards_stacked_axis: ClassVar[bool] = (
-        False  # Whether a mesh may split the axis that it stacks.
-    )
+    # Whether the layer receives a `Padded` as it is, even if the layer has no parts.
+    _is_container: ClassVar[bool] = False
+
+    # Whether the leading axis along which the layer stacks its parts' params may be sharded.
+    _shards_stacked_axis: ClassVar[bool] = False
 
     def _default_loss(self) -> Loss | None:
-        """For outputs that are no logits of one class among many, and come from no activation."""
+        """Returns the loss to use by default, or None to choose it by the final activation."""
         return None
 
     def _preserves_length(self) -> bool:
-        """Whether its own code is known to give one step of outputs for each step of inputs."""
+        """Whether the layer's own code is known to output as many time steps as it receives."""
         traits = traits_of(self)
         return traits is not None and traits.stepwise
 
-    def _split_final_activation(self) -> tuple["Layer", str | None]:
-        """The model up to its logits, with the same params, and the activation after them."""
+    def _split_final_activation(self) -> tuple[Layer, str | None]:
+        """Returns the model without its final softmax or sigmoid, and that activation's name.
+
+        The returned model takes the same params. The name is None if there is no such activation.
+        """
         return self, None
 
-    def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
-        """What the values of an array must obey if they go straight to this layer, as ids must."""
+    def _input_rule(self, x: AnyArray) -> ValueRule | None:
+        """Returns the rule that this layer's inputs must obey, such as the range of valid ids."""
         return None
 
     def _limits_length(self) -> bool:
-        """Whether the layer raises `BadLength` for sequences of some lengths."""
+        """Whether the layer raises `SequenceLengthError` for sequences of some lengths."""
         return False
 
     def _max_decoding_length(self) -> int | None:
-        """A limit on the length that only `advance` and `generate` keep."""
+        """Returns a maximum sequence length that applies only in `advance` and `generate`."""
         return None
 
-    # These two are for the layers that `jaxnn.parts` makes.
+    # The layers that `jaxnn.parts` inserts into a model override the following two.
 
-    def _unedited(self) -> "Layer":
-        """The layer whose code runs, where this one only holds other parts for it."""
+    def _unedited(self) -> Layer:
+        """Returns the original layer, if this one only stands for it with some parts replaced."""
         return self
 
     def _frozen_param_paths(self) -> tuple[str, ...]:
-        """The paths of single params within that training leaves alone."""
+        """Returns the paths of individual arrays in the params that training must not update."""
         return ()
 
-    def __init_subclass__(cls, **options: Unchecked) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if has_user_forward(cls):
-            # What a built-in layer says of its own forward need not hold for the user's.
+            # These describe a built-in `forward`, so they may be wrong for the user's override.
             for name in ("_split_final_activation", "_input_rule", "_preserves_length"):
                 setattr(cls, name, vars(cls).get(name, vars(Layer)[name]))
 
 
 def require_layer(name: str, value: object) -> None:
+    """Raises a `TypeError` that names the argument unless `value` is a `Layer`."""
     if not isinstance(value, Layer):
         raise TypeError(
             f"{name} must be a Layer, such as Dense(2, 3) or Activation('relu'), but got {value!r}."

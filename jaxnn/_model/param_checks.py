@@ -1,4 +1,4 @@
-"""Checks that params and state fit a model, and names the layer where they do not."""
+"""Checks that params and state fit a model, and names the layer at which they do not."""
 
 import jax
 import numpy as np
@@ -7,9 +7,10 @@ from jaxnn._core import checks
 from jaxnn._core.arrays import abstract_like
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.paths import leaves_by_path
-from jaxnn._core.types import AnyLayer, Params, PartName, PyTree, Shape, State
+from jaxnn._core.types import Params, PartName, PyTree, Shape, State
+from jaxnn._model.context import LayerPath
+from jaxnn._model.protocol import LayerLike
 from jaxnn._model.structure import (
-    LayerPath,
     NoInitError,
     abstract_params,
     abstract_state,
@@ -20,9 +21,12 @@ from jaxnn._model.structure import (
 )
 
 
-def checked_state(model: AnyLayer, params: Params, state: State) -> State:
-    """Checks the params and state against the model, and stands in for an omitted empty state."""
-    all_layers(model)  # It raises for malformed parts.
+def checked_state(model: LayerLike, params: Params, state: State) -> State:
+    """Checks the shapes of `params` and `state`, and returns the state to run the model with.
+
+    The state may be None if the model has no arrays in its state.
+    """
+    all_layers(model)  # This raises if some layer's `parts()` is malformed.
     if state is None:
         if jax.tree.leaves(abstract_state(model)):
             raise ValueError(
@@ -31,13 +35,13 @@ def checked_state(model: AnyLayer, params: Params, state: State) -> State:
             )
         state = model.init_state()
     try:
-        _check("params", model, params, abstract_params(model))
+        _check_shapes("params", model, params, abstract_params(model))
     except NoInitError:
         if jax.tree.leaves(state):
             raise ValueError(
                 "a model that is a plain function takes no state. Subclass Layer."
             ) from None
-    _check("state", model, state, abstract_state(model))
+    _check_shapes("state", model, state, abstract_state(model))
     return state
 
 
@@ -45,23 +49,25 @@ def _shapes_by_path(tree: PyTree) -> dict[str, Shape]:
     return {path: np.shape(leaf) for path, leaf in leaves_by_path(tree).items()}
 
 
-def _check(
-    what: str, layer: AnyLayer, tree: PyTree, expected: PyTree, path: LayerPath = ()
+def _check_shapes(
+    tree_name: str, layer: LayerLike, tree: PyTree, expected: PyTree, path: LayerPath = ()
 ) -> None:
+    """Raises unless `tree` has the expected shapes. `tree_name` is "params" or "state"."""
     if _shapes_by_path(tree) == _shapes_by_path(expected):
         return
-    _check_parts(what, layer, tree, expected, path)
+    _check_parts(tree_name, layer, tree, expected, path)
     raise ValueError(
-        f"{layer!r} needs {what} of shapes {_shapes_by_path(expected)}, but got "
+        f"{layer!r} needs {tree_name} of shapes {_shapes_by_path(expected)}, but got "
         f"{_shapes_by_path(tree)}."
     )
 
 
 def _check_parts(
-    what: str, layer: AnyLayer, tree: PyTree, expected: PyTree, path: LayerPath
+    tree_name: str, layer: LayerLike, tree: PyTree, expected: PyTree, path: LayerPath
 ) -> None:
-    """Raises the more exact error of the part that does not fit, if there is one."""
+    """Raises for the first sublayer whose arrays do not fit, which gives a more precise message."""
     if axes := settings_of(layer).stacked:
+        # The layer stacks copies of its part, as `Repeat` does. Check those axes, then drop them.
         copies = jax.tree.leaves(expected)[0].shape[:axes] if jax.tree.leaves(expected) else ()
         for shape in map(np.shape, jax.tree.leaves(tree)):
             if copies and shape[:axes] != copies:
@@ -74,25 +80,25 @@ def _check_parts(
         )
     for name, part in parts_of(layer).items():
         if name is None:
-            _check(what, part, tree, expected, path)
+            _check_shapes(tree_name, part, tree, expected, path)
         elif _has_entry(expected, name):
-            require_entries(what, layer, tree, expected)
+            require_entries(tree_name, layer, tree, expected)
             with error_prefix(part_label((*path, name))):
-                _check(what, part, tree[name], expected[name], (*path, name))
+                _check_shapes(tree_name, part, tree[name], expected[name], (*path, name))
 
 
 def _has_entry(tree: PyTree, name: PartName) -> bool:
     return name in (tree if isinstance(tree, dict) else range(len(tree or ())))
 
 
-def require_entries(what: str, container: AnyLayer, tree: PyTree, expected: PyTree) -> None:
+def require_entries(tree_name: str, container: LayerLike, tree: PyTree, expected: PyTree) -> None:
     """Raises unless `tree` has the keys of the dict `expected`, or the length of that list."""
     if isinstance(expected, dict):
-        return checks.dict_keys(what, tree, list(expected))
+        return checks.dict_keys(tree_name, tree, list(expected))
     is_list = isinstance(tree, list | tuple)
     if not is_list or len(tree) != len(expected):
         raise ValueError(
-            f"this {type(container).__name__} has {len(expected)} layers, so its {what} must be a "
-            f"list of {len(expected)} entries, with {{}} where a layer has none, but got "
+            f"this {type(container).__name__} has {len(expected)} layers, so its {tree_name} must "
+            f"be a list of {len(expected)} entries, with {{}} where a layer has none, but got "
             + (f"{len(tree)} entries." if is_list else f"a {type(tree).__name__}.")
         )

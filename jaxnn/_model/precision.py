@@ -1,4 +1,4 @@
-"""What the arrays of each layer become within a `LowPrecision`."""
+"""Implements mixed precision: casts the params and inputs of the layers inside a `LowPrecision`."""
 
 import dataclasses
 
@@ -14,36 +14,39 @@ from jaxnn._model.structure import parts_of, runs_user_code, settings_of
 
 @dataclasses.dataclass(frozen=True)
 class PrecisionHook:
-    """A hook that gives built-in layers 16-bit params and inputs, and the user's code float32.
+    """Wraps each layer call, to give built-in layers 16-bit arrays and user code float32 ones.
 
-    The gradient of a broadcast is a sum in the broadcast's own type. Built-in layers make such
-    sums in float32 themselves, but nothing says that other code does.
+    The gradient of a broadcast is a sum in the broadcast's dtype, which is inaccurate in 16 bits.
+    Built-in layers compute such sums in float32, but user code cannot be assumed to.
+
+    Attributes:
+        dtype: The 16-bit dtype.
+        caller_is_user_code: Whether user code makes these calls, and so needs float32 outputs.
     """
 
     dtype: str
-    is_for_users_code: bool = False  # Whether that runs these calls, and so gets their outputs.
+    caller_is_user_code: bool = False
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        y, state = proceed(self._converted(call))
-        return padded.upcast_inputs(y) if self.is_for_users_code else y, state
+        y, state = proceed(self._cast_arguments(call))
+        return padded.upcast_inputs(y) if self.caller_is_user_code else y, state
 
-    def _converted(self, call: LayerCall) -> LayerCall:
+    def _cast_arguments(self, call: LayerCall) -> LayerCall:
         layer, params, x, context = call.layer, call.params, call.x, call.context
         if settings_of(layer).float32:
-            return call._replace(
-                x=padded.upcast_inputs(x), context=context._without_hook(PrecisionHook)
-            )
-        call = call._replace(
-            context=context._with_hook(PrecisionHook(self.dtype, runs_user_code(layer)))
-        )
+            context = context._without_hook(PrecisionHook)
+            return call._replace(x=padded.upcast_inputs(x), context=context)
+        hook_for_parts = PrecisionHook(self.dtype, runs_user_code(layer))
+        call = call._replace(context=context._with_hook(hook_for_parts))
         if runs_user_code(layer):
             return call._replace(x=padded.upcast_inputs(x))
-        if parts_of(layer) or _has_wide_integers(x):  # A container's parts convert their own.
+        # A container's arrays are cast later, when its sublayers are called.
+        if parts_of(layer) or _has_large_integers(x):
             return call
         return call._replace(params=cast_floats(params, self.dtype), x=cast_floats(x, self.dtype))
 
 
-def _has_wide_integers(x: Inputs) -> bool:
-    """Whether 16 bits would merge some of the inputs: bfloat16 counts only to 256."""
+def _has_large_integers(x: Inputs) -> bool:
+    """Whether `x` has integers of over 8 bits. bfloat16 holds integers exactly only up to 256."""
     dtypes = (jnp.result_type(leaf) for leaf in jax.tree.leaves(padded.strip_lengths(x)))
     return any(jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize > 1 for dtype in dtypes)

@@ -1,4 +1,6 @@
-"""`shardings`: how to split a model's params over a mesh."""
+"""Chooses how to shard each of a model's params over a device mesh."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Mapping
@@ -16,19 +18,21 @@ Rules = Mapping[str, PartitionSpec] | None
 
 
 def shardings(model: Layer, mesh: Mesh, rules: Rules = None) -> PyTree:
-    """A `NamedSharding` for each of a model's params.
+    """Returns a pytree with a `NamedSharding` for each of the model's params.
 
-    `jax.jit(model.init, out_shardings=shardings(model, mesh))(key)` makes such params. Training
-    keeps them so, with their gradients, optimizer state and average.
+    `jax.jit(model.init, out_shardings=shardings(model, mesh))(key)` initializes sharded params.
+    Training keeps that sharding for the params, their gradients, the optimizer state and the EMA.
 
     Args:
         model: Any layer.
-        mesh: The devices. By default, each large array is split over the first axis, along its
-            longest side that divides evenly. `Experts` are split by expert, if that divides evenly.
-        rules: A `PartitionSpec` for each pattern, such as `"query/weight"`. A pattern matches the
-            end of an array's path or of a part's around it, and the first match wins. A spec
-            leaves out the axes that `Repeat` and `Ensemble` add. That of the experts is its first,
-            so `{"experts": PartitionSpec("x")}` splits them over the axis `"x"`.
+        mesh: The device mesh. By default, each large array is sharded over the mesh's first axis,
+            along the array's longest axis that divides evenly. The params of `Experts` are sharded
+            by expert if the number of experts divides evenly.
+        rules: Overrides the default with a `PartitionSpec` for each path pattern, such as
+            `"query/weight"`. A pattern matches the end of an array's path, or of the path of a
+            layer that contains the array, and the first match wins. A spec leaves out the leading
+            axes that `Repeat` and `Ensemble` add. It does include the axis of experts, so
+            `{"experts": PartitionSpec("x")}` shards the experts over the mesh axis `"x"`.
 
     Raises:
         ValueError: A pattern matches nothing, or its spec does not fit an array.
@@ -43,25 +47,28 @@ def shardings(model: Layer, mesh: Mesh, rules: Rules = None) -> PyTree:
 
 
 def _leading_axes(model: Layer | None, tree: PyTree) -> list[tuple[int, bool]]:
-    """For each leaf, how many axes are never split, and whether the next is one of experts."""
+    """Returns, per leaf, how many leading axes are never sharded, and if an expert axis is next."""
     if model is None:
         return [(0, False)] * len(jax.tree.leaves(tree))
-    banks = [place for place in all_layers(model) if place.layer._shards_stacked_axis]
+    expert_banks = [nested for nested in all_layers(model) if nested.layer._shards_stacked_axis]
 
-    def of(place: NestedLayer) -> tuple[int, bool]:
-        around = (bank for bank in banks if place.path[: len(bank.path)] == bank.path)
-        return next(((bank.stacked, True) for bank in around), (place.stacked, False))
+    def leading_axes(owner: NestedLayer[Layer]) -> tuple[int, bool]:
+        for bank in expert_banks:
+            if owner.path[: len(bank.path)] == bank.path:
+                return bank.stacked, True
+        return owner.stacked, False
 
-    return list(map(of, leaf_owners(model, tree)))
+    return list(map(leading_axes, leaf_owners(model, tree)))
 
 
 def _matches(pattern: str, path: str) -> bool:
+    """Whether the pattern matches the array at `path`, or a layer that contains that array."""
     keys = path.split("/")
     return any(paths.matches(pattern, paths.join(keys[:n])) for n in range(len(keys), 0, -1))
 
 
 def for_tree(tree: PyTree, model: Layer | None, mesh: Mesh, rules: Rules) -> PyTree:
-    """For a model's params, or with no model for any tree."""
+    """Implements `shardings` for the model's params or, if `model` is None, for any pytree."""
     if not isinstance(mesh, Mesh) or not mesh.axis_names:
         raise TypeError(f"mesh must be a jax.sharding.Mesh with an axis, but got {mesh!r}.")
     names, rules = paths.leaf_paths(tree), dict(rules or {})
@@ -73,10 +80,12 @@ def for_tree(tree: PyTree, model: Layer | None, mesh: Mesh, rules: Rules) -> PyT
 
     def sharding(name: str, shape: Shape, axes: tuple[int, bool]) -> NamedSharding:
         leading, has_experts = axes
-        # One that names the array itself comes before one that names a part around it.
-        naming = [pattern for pattern in rules if paths.matches(pattern, name)]
-        pattern = next(iter(naming + [p for p in rules if _matches(p, name)]), None)
-        spec = _default(shape[leading:], mesh, has_experts) if pattern is None else rules[pattern]
+        # A pattern that matches the array itself wins over one that matches a layer around it.
+        direct = [pattern for pattern in rules if paths.matches(pattern, name)]
+        pattern = next(iter(direct + [p for p in rules if _matches(p, name)]), None)
+        spec = (
+            _default_spec(shape[leading:], mesh, has_experts) if pattern is None else rules[pattern]
+        )
         try:
             result = NamedSharding(mesh, PartitionSpec(*[None] * leading * any(spec), *spec))
             result.check_compatible_aval(shape)
@@ -94,10 +103,11 @@ def for_tree(tree: PyTree, model: Layer | None, mesh: Mesh, rules: Rules) -> PyT
     )
 
 
-def _default(shape: Shape, mesh: Mesh, has_experts: bool) -> PartitionSpec:
+def _default_spec(shape: Shape, mesh: Mesh, has_experts: bool) -> PartitionSpec:
+    """Shards the experts axis, or else the longest axis that divides evenly, of a large array."""
     axis = mesh.axis_names[0]
-    sides = [i for i, size in enumerate(shape) if size % mesh.shape[axis] == 0]
-    if not sides or math.prod(shape) < tuning.SHARDED_ELEMENTS:
+    divisible = [i for i, size in enumerate(shape) if size % mesh.shape[axis] == 0]
+    if not divisible or math.prod(shape) < tuning.SHARDED_ELEMENTS:
         return PartitionSpec()
-    longest = 0 if has_experts and 0 in sides else max(sides, key=shape.__getitem__)
+    longest = 0 if has_experts and 0 in divisible else max(divisible, key=shape.__getitem__)
     return PartitionSpec(*(axis if i == longest else None for i in range(len(shape))))

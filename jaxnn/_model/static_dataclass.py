@@ -1,17 +1,21 @@
-"""What makes a layer an immutable value: a frozen dataclass that `jit` takes as it is."""
+"""Makes every layer class a frozen dataclass that `jax.jit` treats as a static value.
+
+`jit` looks up compiled code by the hash and equality of its static arguments. Layers are therefore
+immutable and compared by value, so that equal models share compiled code and different ones do not.
+"""
 
 import dataclasses
 import functools
 import inspect
-from typing import dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 
-from jaxnn._core.types import Unchecked
-from jaxnn._model.fields import check_fields, fields, short_repr, typed
+from jaxnn._model.fields import check_fields, fields, hide_private_fields, short_repr, with_types
 
-# jaxnn's own classes. The engine only skips checks for them that could find nothing.
+# jaxnn's own layer classes. The checks that guard against mistakes in user code skip them.
 BUILT_IN_CLASSES: set[type] = set()
+# The methods that a subclass must not define, with the advice to give if it does.
 _RESERVED = {
     "__init__": "Declare each option as a field, such as `rate: float`; check it in __post_init__.",
     "apply": "Override forward instead.",
@@ -20,58 +24,58 @@ _RESERVED = {
 }
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class StaticDataclass:
-    """The base of `Layer`. Each subclass of that is equal and hashed by its type and fields."""
+    """The base class of `Layer`. Instances are equal if their types and fields are."""
 
-    def __init_subclass__(cls, *, _built_in: bool = False, **options: Unchecked) -> None:
+    def __init_subclass__(cls, *, _built_in: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
         if _built_in:
             BUILT_IN_CLASSES.add(cls)
-        if StaticDataclass in cls.__bases__:  # `Layer` itself has no fields.
+        if StaticDataclass in cls.__bases__:  # This is `Layer` itself, which has no fields.
             return
         for name, advice in _RESERVED.items():
             if name in vars(cls):
                 raise TypeError(f"{cls.__name__} must not define {name}. {advice}")
+        built_in_bases = BUILT_IN_CLASSES & {*cls.__mro__}
         for name in inspect.get_annotations(cls):
-            if any(
-                inspect.isfunction(vars(b).get(name)) for b in BUILT_IN_CLASSES & {*cls.__mro__}
-            ):
+            if any(inspect.isfunction(vars(base).get(name)) for base in built_in_bases):
                 raise TypeError(f"the field {cls.__name__}.{name} would hide a method. Rename it.")
         dataclasses.dataclass(frozen=True, eq=False, repr=not _built_in)(cls)
         generated_init = cls.__init__
 
         @functools.wraps(generated_init)
-        def checked_init(self: StaticDataclass, *args: Unchecked, **kwargs: Unchecked) -> None:
+        def checked_init(self: StaticDataclass, *args: Any, **kwargs: Any) -> None:
             generated_init(self, *args, **kwargs)
             check_fields(self, StaticDataclass)
 
         type.__setattr__(cls, "__init__", checked_init)
+        hide_private_fields(cls)
         jax.tree_util.register_static(cls)
 
     @functools.cached_property
-    def _identity(self) -> tuple[int, object]:
-        # Every compiled call hashes its model, so the hash is kept.
-        value = type(self), typed(tuple(fields(self).values()))
+    def _hash_and_value(self) -> tuple[int, object]:
+        # Cached, because every call of a jitted function hashes the model.
+        value = type(self), with_types(tuple(fields(self).values()))
         return hash(value), value
 
     @functools.cached_property
     def _has_user_code(self) -> bool:
-        """Whether the layer may compute something else tomorrow, by reading a changed global."""
-        is_jaxnns = type(self).__module__.startswith("jaxnn.")
-        return not is_jaxnns or _holds_user_code(tuple(fields(self).values()))
+        """Whether the layer or a field has user code, whose result may change with a global."""
+        is_from_jaxnn = type(self).__module__.startswith("jaxnn.")
+        return not is_from_jaxnn or _holds_user_code(tuple(fields(self).values()))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, StaticDataclass) and self._identity == other._identity
+        return isinstance(other, StaticDataclass) and self._hash_and_value == other._hash_and_value
 
     def __hash__(self) -> int:
-        return self._identity[0]
+        return self._hash_and_value[0]
 
     def __repr__(self) -> str:
         return short_repr(self) if dataclasses.is_dataclass(self) else "Layer()"
 
     def __getstate__(self) -> dict[str, object]:
-        return fields(self)  # The kept hash holds only in this process.
+        return fields(self)  # The cached hash is valid only in this process, so it is not pickled.
 
 
 def _holds_user_code(value: object) -> bool:

@@ -1,11 +1,14 @@
-"""Proves that a layer's own code, apart from its parts, may take a sequence piece by piece.
+"""Proves that a container's own code treats time steps independently, as `advance` requires.
 
-The parts carry for themselves, so the proof looks only at the code around them. What goes into a
-part counts as a result of that code, and zeros stand in for what comes out.
+The container's sublayers ("parts") keep their own carries, so only the code around them is checked.
+That code is traced with a symbolic sequence length, with each part replaced by a stub that returns
+zeros. The inputs of the parts count as outputs of the traced code. `_core/proof.py` then checks
+that the jaxpr never mixes positions along the time axis.
 """
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,97 +16,105 @@ import jax.numpy as jnp
 from jaxnn._core import padded, proof
 from jaxnn._core.arrays import abstract_like
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, PyTree, Unchecked
+from jaxnn._core.types import Array, Inputs, OutputsAndState, PyTree
 from jaxnn._model.call import LayerCall, Proceed, forward
 from jaxnn._model.carries import PositionCounter
+from jaxnn._model.collector import MarkerHook
 
 
 @dataclasses.dataclass(frozen=True)
-class WholeInputHook:
-    """A hook that only marks a call of `run.once`, whose inputs are no piece of anything."""
-
-    def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        return proceed(call)
+class WholeInputHook(MarkerHook):
+    """Marks a call from `run.once`, whose input is an entire sequence and not a segment of one."""
 
 
 def is_proven_stepwise(call: LayerCall) -> bool:
-    return any(_is_proven(call, pieces) for pieces in _possible_pieces(padded.leaves(call.x)))
+    """Whether the layer's own code provably treats the time steps of its input independently."""
+    candidates = _candidate_segments(padded.leaves(call.x))
+    return any(_is_proven(call, segments) for segments in candidates)
 
 
-def _possible_pieces(entries: list[Inputs]) -> Iterator[list[int]]:
-    """In a dict, some entries are pieces, and the others whole. The outputs follow the pieces."""
-    times = {i: entry.shape[1] for i, entry in enumerate(entries) if jnp.ndim(entry) > 1}
-    yield from ([i] for i in times)
-    for time in set(times.values()):
-        if len(together := [i for i in times if times[i] == time]) > 1:
-            yield together
+def _candidate_segments(inputs: list[Inputs]) -> Iterator[list[int]]:
+    """Yields each choice of inputs, by index, that may be the ones that arrive in segments.
+
+    In a dict of inputs, some arrive segment by segment, such as a decoder's ids, and others arrive
+    complete, such as its encoder's outputs. Nothing says which, so each input with a time axis is
+    tried alone, and then each group of inputs with equal lengths.
+    """
+    lengths = {i: array.shape[1] for i, array in enumerate(inputs) if jnp.ndim(array) > 1}
+    yield from ([i] for i in lengths)
+    for length in set(lengths.values()):
+        if len(group := [i for i in lengths if lengths[i] == length]) > 1:
+            yield group
 
 
-def _is_proven(call: LayerCall, pieces: list[int]) -> bool:
-    entries, structure = jax.tree.flatten(call.x, is_leaf=padded.is_padded)
-    steps, rows = proof.symbolic_length(call.x), entries[pieces[0]].shape[0]
+def _is_proven(call: LayerCall, segments: list[int]) -> bool:
+    """Tries the proof, assuming that the inputs at the indices `segments` arrive in segments."""
+    inputs, structure = jax.tree.flatten(call.x, is_leaf=padded.is_padded)
+    time, rows = proof.symbolic_length(call.x), inputs[segments[0]].shape[0]
 
     def own_code(values: list[Array], lengths: Array, start: Array) -> PyTree:
-        given = list(entries)
-        for i, array in zip(pieces, values, strict=True):
-            given[i] = Padded(array, lengths) if padded.is_padded(entries[i]) else array
-        x, parts = jax.tree.unflatten(structure, given), _StandIns(steps, lengths)
-        context = dataclasses.replace(
-            call.context, _hooks=(parts,), _position=PositionCounter(start, x)
-        )
+        traced = list(inputs)
+        for i, array in zip(segments, values, strict=True):
+            traced[i] = Padded(array, lengths) if padded.is_padded(inputs[i]) else array
+        x, stubs = jax.tree.unflatten(structure, traced), _StubParts(time, lengths)
+        position = PositionCounter(start, x)
+        context = dataclasses.replace(call.context, _hooks=(stubs,), _position=position)
         y, _ = forward(call._replace(x=x, context=context))
-        return _values_with_steps(y, lengths), parts.inputs
+        return _drop_unchanged_lengths(y, lengths), stubs.inputs
 
-    values = [padded.abstract_with_length(padded.strip_lengths(entries[i]), steps) for i in pieces]
-    counts = jax.ShapeDtypeStruct((rows,), jnp.int32)
+    values = [padded.abstract_with_length(padded.strip_lengths(inputs[i]), time) for i in segments]
+    per_row = jax.ShapeDtypeStruct((rows,), jnp.int32)
     known = [proof.APART] * len(values), proof.LENGTH, proof.START
-    proven = proof.prove_stepwise(own_code, (values, counts, counts), known=known)
+    proven = proof.prove_stepwise(own_code, (values, per_row, per_row), known=known)
     if proven is None:
         return False
-    follows_the_pieces = any(map(proof.time_axes, jax.tree.leaves(proven.results[0])))
-    axes = map(proof.time_axes, jax.tree.leaves(proven.results))
-    return follows_the_pieces and all(each in ([], [1]) for each in axes)
+    outputs_have_time_axis = any(map(proof.time_axes, jax.tree.leaves(proven.results[0])))
+    all_time_axes = map(proof.time_axes, jax.tree.leaves(proven.results))
+    return outputs_have_time_axis and all(axes in ([], [1]) for axes in all_time_axes)
 
 
-def _values_with_steps(tree: Inputs, lengths: Array) -> Inputs:
-    """Lengths that are only passed on need no proof."""
-    return padded.map_padded(lambda s: s.values if s.lengths is lengths else s, tree)
+def _drop_unchanged_lengths(tree: Inputs, lengths: Array) -> Inputs:
+    """Replaces each `Padded` that has the input's own `lengths` by its array, to spare a proof."""
+    return padded.map_padded(lambda x: x.values if x.lengths is lengths else x, tree)
 
 
-class _StandIns:
-    """A hook that keeps what each part gets, and gives zeros in the place of its outputs."""
+class _StubParts:
+    """A hook that records the inputs of each part, and returns zeros instead of running it."""
 
-    def __init__(self, steps: Unchecked, lengths: Array) -> None:
-        self.steps, self.lengths, self.inputs = steps, lengths, list[Inputs]()
+    def __init__(self, symbolic_length: Any, lengths: Array) -> None:
+        self.symbolic_length, self.lengths = symbolic_length, lengths
+        self.inputs: list[Inputs] = []
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
-        self.inputs.append(_values_with_steps(call.x, self.lengths))
-        gets_a_piece = any(map(proof.time_axes, jax.tree.leaves(call.x)))
-        if gets_a_piece and call.context._find_hook(WholeInputHook):
-            raise ValueError("run.once got a piece.")
+        self.inputs.append(_drop_unchanged_lengths(call.x, self.lengths))
+        gets_a_segment = any(map(proof.time_axes, jax.tree.leaves(call.x)))
+        if gets_a_segment and call.context._find_hook(WholeInputHook) is not None:
+            raise ValueError("run.once got a segment of a sequence, but needs the entire sequence.")
 
-        def stand_in(short: Inputs, long: Inputs) -> Inputs:
-            shape = [
-                a if a == b else self.steps for a, b in zip(short.shape, long.shape, strict=True)
-            ]
+        def zeros_for(short: Inputs, long: Inputs) -> Inputs:
+            sizes = zip(short.shape, long.shape, strict=True)
+            shape = [a if a == b else self.symbolic_length for a, b in sizes]
             zeros = jnp.zeros(shape, short.dtype)
             if not padded.is_padded(short):
                 return zeros
-            is_piece = proof.time_axes(zeros)
-            return Padded(zeros, self.lengths if is_piece else jnp.zeros(shape[:1], jnp.int32))
+            is_segment = proof.time_axes(zeros)
+            return Padded(zeros, self.lengths if is_segment else jnp.zeros(shape[:1], jnp.int32))
 
-        outlines = (self._outputs_like(call, time) for time in (2, 3))
-        return jax.tree.map(stand_in, *outlines, is_leaf=padded.is_padded), call.state
+        # A part may not accept a symbolic length. Its outputs for two small lengths show which of
+        # their axes follow the length.
+        outputs = (_abstract_outputs(call, length) for length in (2, 3))
+        return jax.tree.map(zeros_for, *outputs, is_leaf=padded.is_padded), call.state
 
-    def _outputs_like(self, call: LayerCall, time: int) -> Inputs:
-        """A part need not take a symbolic size. Two small ones show which axes are its steps."""
 
-        def at_time(array: AnyArray) -> AnyArray:
-            axes = proof.time_axes(array)
-            return array.update(shape=[time if i in axes else n for i, n in enumerate(array.shape)])
+def _abstract_outputs(call: LayerCall, length: int) -> Inputs:
+    """Returns the shapes and dtypes of a part's outputs, with `length` for the symbolic length."""
 
-        context = dataclasses.replace(call.context, _hooks=(), _position=None)
-        return jax.eval_shape(
-            lambda x: forward(call._replace(x=x, context=context))[0],
-            jax.tree.map(at_time, abstract_like(call.x)),
-        )
+    def with_length(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        axes = proof.time_axes(array)
+        return array.update(shape=[length if i in axes else n for i, n in enumerate(array.shape)])
+
+    context = dataclasses.replace(call.context, _hooks=(), _position=None)
+    return jax.eval_shape(
+        lambda x: forward(call._replace(x=x, context=context))[0],
+        jax.tree.map(with_length, abstract_like(call.x)),
+    )

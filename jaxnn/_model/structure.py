@@ -1,49 +1,60 @@
-"""Asks a layer for its parts and traits, and combines the answers over a whole model."""
+"""Answers questions about a model's structure: its sublayers, their traits and their param shapes.
+
+A layer lists its sublayers ("parts") in `Layer.parts`, and declares properties in `Layer.traits`.
+The functions here check those answers, cache them, and combine them over an entire model.
+"""
 
 import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 
 from jaxnn._core import paths
 from jaxnn._core.caching import Shapes, memoize
-from jaxnn._core.types import AnyLayer, Params, PartName, PyTree, Unchecked
+from jaxnn._core.types import Params, PartName, PyTree
+from jaxnn._model.context import LayerPath
 from jaxnn._model.fields import fields
+from jaxnn._model.protocol import LayerLike, LayerT
 from jaxnn._model.static_dataclass import BUILT_IN_CLASSES, StaticDataclass
 from jaxnn._model.traits import Traits
 
-LayerPath = tuple[str | int, ...]  # The keys that lead to a layer in the params and the state.
-
 
 class NoInitError(TypeError):
-    """The model cannot make its own params, so their shapes are unknown."""
+    """The model is a plain function with no `init`, so the shapes of its params are unknown."""
 
 
 @memoize
-def abstract_params(layer: AnyLayer) -> PyTree:
-    """The params that fit, with a `ShapeDtypeStruct` for each array."""
-    is_users_init = _defining_class(type(unedited(layer)), "init") not in BUILT_IN_CLASSES
-    if is_users_init or not layer._has_user_code:
-        return _traced_params.__wrapped__(layer, ())
-    # jaxnn's own `init` only puts together what the parts give.
+def abstract_params(layer: LayerLike) -> PyTree:
+    """Returns the params that the layer expects, with a `ShapeDtypeStruct` for each array."""
+    has_user_init = _defining_class(type(unedited(layer)), "init") not in BUILT_IN_CLASSES
+    if has_user_init or not layer._has_user_code:
+        return _trace_init(layer)
+    # A built-in `init` only assembles the params of the parts. Its result can therefore be cached
+    # for good, even if a part has user code, as long as the parts' shapes are in the cache key.
     parts = parts_of(layer).items()
-    return _traced_params(layer, tuple((name, Shapes(abstract_params(p))) for name, p in parts))
+    return _cached_trace_init(layer, tuple((name, Shapes(abstract_params(p))) for name, p in parts))
 
 
-@functools.lru_cache(maxsize=1024)
-def _traced_params(layer: AnyLayer, _parts: Hashable) -> PyTree:
-    """Tracing `init` takes a millisecond for each array, which is too long for every call."""
+def _trace_init(layer: LayerLike) -> PyTree:
     return jax.eval_shape(lambda: layer.init(jax.random.key(0)))
 
 
+@functools.lru_cache(maxsize=1024)
+def _cached_trace_init(layer: LayerLike, _shapes_of_parts: Hashable) -> PyTree:
+    # Tracing `init` takes a millisecond per array, which is too long to repeat in every call.
+    return _trace_init(layer)
+
+
 @memoize
-def abstract_state(layer: AnyLayer) -> PyTree:
+def abstract_state(layer: LayerLike) -> PyTree:
+    """Returns the state that the layer expects, with a `ShapeDtypeStruct` for each array."""
     return jax.eval_shape(lambda: layer.init_state())
 
 
 @memoize
-def parts_of(layer: AnyLayer) -> dict[PartName, AnyLayer]:
+def parts_of(layer: LayerLike[LayerT]) -> dict[PartName, LayerT]:
+    """Returns `layer.parts()`, after checking that it maps valid keys to layers."""
     parts = layer.parts()
     if not isinstance(parts, Mapping) or not all(isinstance(name, PartName) for name in parts):
         raise TypeError(
@@ -59,8 +70,13 @@ def parts_of(layer: AnyLayer) -> dict[PartName, AnyLayer]:
     return dict(parts)
 
 
-def _require_keys_of_params(layer: AnyLayer) -> None:
-    """A part that the params lack could not be frozen, replaced or found."""
+def unedited(layer: LayerLike[LayerT]) -> LayerT:
+    """Returns the layer as it was before `jaxnn.parts` replaced any of its parts."""
+    return layer._unedited()
+
+
+def _check_part_names(layer: LayerLike) -> None:
+    """Raises if a part's name is not a key of the params, where it could then not be found."""
     named = {name: part for name, part in parts_of(layer).items() if name is not None}
     if not named or type(layer) in BUILT_IN_CLASSES:
         return
@@ -75,20 +91,27 @@ def _require_keys_of_params(layer: AnyLayer) -> None:
 
 
 def _defining_class(cls: type, *methods: str) -> type:
-    """The nearest class that defines one of these methods."""
+    """Returns the first class in the method resolution order that defines any of `methods`."""
     return next(base for base in cls.__mro__ if any(name in vars(base) for name in methods))
 
 
 def has_user_forward(cls: type) -> bool:
+    """Whether the `forward` of a layer class was written by the user."""
     return _defining_class(cls, "forward") not in BUILT_IN_CLASSES
 
 
-def runs_user_code(layer: AnyLayer) -> bool:
-    """Whether the layer's own maths, as opposed to that of its parts, is the user's."""
+def runs_user_code(layer: LayerLike) -> bool:
+    """Whether the layer's own `forward` or `call` was written by the user, ignoring its parts."""
     return _defining_class(type(unedited(layer)), "forward", "call") not in BUILT_IN_CLASSES
 
 
-def _stated_traits(layer: AnyLayer) -> Traits | None:
+def _is_outdated(layer: LayerLike, method: str) -> bool:
+    """Whether a subclass has overridden what the layer computes, but has inherited `method`."""
+    latest = _defining_class(type(layer), method, "forward", "call", "output_steps")
+    return method not in vars(latest)
+
+
+def _checked_traits(layer: LayerLike) -> Traits | None:
     traits = layer.traits()
     if not isinstance(traits, Traits | None):
         raise TypeError(
@@ -98,150 +121,146 @@ def _stated_traits(layer: AnyLayer) -> Traits | None:
 
 
 @memoize
-def traits_of(layer: AnyLayer) -> Traits | None:
-    """What the layer promises. Traits that were given before its maths changed do not count."""
-    return None if _changed_since(layer, "traits") else _stated_traits(layer)
-
-
-def _changed_since(layer: AnyLayer, method: str) -> bool:
-    """Whether a subclass of the class that defines `method` has changed the layer's maths."""
-    return method not in vars(
-        _defining_class(type(layer), method, "forward", "call", "output_steps")
-    )
+def traits_of(layer: LayerLike) -> Traits | None:
+    """Returns the layer's traits, or None if they were declared for a base class's computation."""
+    return None if _is_outdated(layer, "traits") else _checked_traits(layer)
 
 
 @memoize
-def overrides_advance(layer: AnyLayer) -> bool:
-    """Whether the layer overrides `advance`, and has not changed its maths since."""
+def settings_of(layer: LayerLike) -> Traits:
+    """Returns the traits to read `float32`, `stacked` and `frozen` from.
+
+    Those three are settings rather than claims about the code, so every subclass inherits them.
+    """
+    return _checked_traits(unedited(layer)) or Traits()
+
+
+@memoize
+def overrides_advance(layer: LayerLike) -> bool:
+    """Whether the layer has its own `advance`, which no subclass's `forward` has outdated."""
     layer = unedited(layer)
+    # `Layer` is the only direct subclass of `StaticDataclass`.
     is_overridden = StaticDataclass not in _defining_class(type(layer), "advance").__bases__
-    return is_overridden and not _changed_since(layer, "advance")
+    return is_overridden and not _is_outdated(layer, "advance")
 
 
-def unedited(layer: AnyLayer) -> AnyLayer:
-    return layer._unedited()
+class NestedLayer(NamedTuple, Generic[LayerT]):
+    """A layer inside a model, with the effects of the containers around it."""
 
-
-@memoize
-def settings_of(layer: AnyLayer) -> Traits:
-    """For `float32`, `stacked` and `frozen`. They promise nothing, so every subclass keeps them."""
-    return _stated_traits(unedited(layer)) or Traits()
-
-
-class NestedLayer(NamedTuple):
-    """A layer, and what the containers around it make of its arrays."""
-
-    layer: AnyLayer
+    layer: LayerT
     path: LayerPath
-    stacked: int  # How many leading axes they have added.
-    frozen: bool
+    stacked: int  # How many leading axes containers such as `Repeat` add to the layer's params.
+    frozen: bool  # Whether training leaves the layer's params unchanged.
 
 
-def _walk(layer: AnyLayer, path: LayerPath, stacked: int, frozen: bool) -> Iterator[NestedLayer]:
-    _require_keys_of_params(layer)
+def _walk(layer: LayerLike, path: LayerPath, stacked: int, frozen: bool) -> Iterator[NestedLayer]:
+    _check_part_names(layer)
     settings, parts = settings_of(layer), parts_of(layer)
     inside = stacked + settings.stacked, frozen or settings.frozen
-    # A container's settings are about its parts, and not about arrays of its own beside them.
+    # A container's settings apply to its parts, and not to any arrays that it has beside them.
     yield NestedLayer(layer, path, *((stacked, frozen) if parts else inside))
     for name, part in parts.items():
         yield from _walk(part, path if name is None else (*path, name), *inside)
 
 
 @memoize
-def all_layers(model: AnyLayer) -> tuple[NestedLayer, ...]:
-    """The model and every layer within, each before its own parts."""
-    named = _frozen_by_name(model)
+def all_layers(model: LayerLike[LayerT]) -> tuple[NestedLayer[LayerT], ...]:
+    """Returns the model and all the layers in it, with each layer before its parts."""
+    frozen_paths = _frozen_param_paths(model)
 
-    def is_all_named(place: NestedLayer) -> bool:
-        if not named or parts_of(place.layer):
+    def all_arrays_are_frozen(nested: NestedLayer) -> bool:
+        if not frozen_paths or parts_of(nested.layer):
             return False
-        arrays = paths.leaf_paths(abstract_params(place.layer))
-        return bool(arrays) and all(paths.join([*place.path, array]) in named for array in arrays)
+        names = paths.leaf_paths(abstract_params(nested.layer))
+        return bool(names) and all(paths.join([*nested.path, n]) in frozen_paths for n in names)
 
-    every = _walk(model, (), 0, False)
-    return tuple(place._replace(frozen=place.frozen or is_all_named(place)) for place in every)
+    return tuple(
+        nested._replace(frozen=nested.frozen or all_arrays_are_frozen(nested))
+        for nested in _walk(model, (), 0, False)
+    )
 
 
 @memoize
-def _frozen_by_name(model: AnyLayer) -> frozenset[str]:
-    every = _walk(model, (), 0, False)
+def _frozen_param_paths(model: LayerLike) -> frozenset[str]:
+    """Returns the paths of the arrays that were frozen one by one, and not as part of a layer."""
     return frozenset(
-        paths.join([*p.path, array]) for p in every for array in p.layer._frozen_param_paths()
+        paths.join([*nested.path, name])
+        for nested in _walk(model, (), 0, False)
+        for name in nested.layer._frozen_param_paths()
     )
 
 
 class ModelTraits(NamedTuple):
-    """The traits of all of a model's layers together."""
+    """The traits of all of a model's layers, combined."""
 
-    declared: bool  # Every layer has traits.
-    rowwise: bool  # Every layer computes each row alone.
-    stepwise: bool  # Every layer computes each step alone.
-    reads_mask: bool  # Some layer takes statistics over the rows in the mask.
-    mixes_rows: bool  # Some layer says that rows interact by design.
+    declared: bool  # Every layer declares traits.
+    rowwise: bool  # Every layer treats the rows of a batch independently.
+    stepwise: bool  # Every layer treats time steps independently.
+    reads_mask: bool  # Some layer computes batch statistics over the rows in `context.mask`.
+    mixes_rows: bool  # Some layer declares that rows interact by design, as a graph's nodes do.
 
     @property
     def ignores_masked_rows(self) -> bool:
-        """Whether a row outside the mask is sure to change nothing, so that filler is safe."""
+        """Whether a masked row cannot affect other rows, so that padding rows can be added."""
         return self.declared and not self.mixes_rows
 
 
 @memoize
-def model_traits(model: AnyLayer) -> ModelTraits:
-    every = [traits_of(place.layer) for place in all_layers(model)]
-    stated = [traits for traits in every if traits is not None]
-    declared = len(stated) == len(every)
+def model_traits(model: LayerLike) -> ModelTraits:
+    per_layer = [traits_of(nested.layer) for nested in all_layers(model)]
+    declared = [traits for traits in per_layer if traits is not None]
+    all_declared = len(declared) == len(per_layer)
     return ModelTraits(
-        declared,
-        rowwise=declared and all(traits.rowwise for traits in stated),
-        stepwise=declared and all(traits.stepwise for traits in stated),
-        reads_mask=any(traits.rowwise is None for traits in stated),
-        mixes_rows=any(traits.rowwise is False for traits in stated),
+        all_declared,
+        rowwise=all_declared and all(traits.rowwise for traits in declared),
+        stepwise=all_declared and all(traits.stepwise for traits in declared),
+        reads_mask=any(traits.rowwise is None for traits in declared),
+        mixes_rows=any(traits.rowwise is False for traits in declared),
     )
 
 
 @memoize
-def is_built_in(model: AnyLayer) -> bool:
-    """Whether none of the user's code runs in the model."""
-    return all(type(unedited(place.layer)) in BUILT_IN_CLASSES for place in all_layers(model))
+def is_built_in(model: LayerLike) -> bool:
+    """Whether every layer of the model is one of jaxnn's own classes."""
+    return all(type(unedited(nested.layer)) in BUILT_IN_CLASSES for nested in all_layers(model))
 
 
-def leaf_owners(model: AnyLayer, params: Params) -> list[NestedLayer]:
-    """For each leaf of the params, the innermost place that holds it."""
-    by_path = {place.path: place for place in all_layers(model)}
+def leaf_owners(model: LayerLike[LayerT], params: Params) -> list[NestedLayer[LayerT]]:
+    """Returns, for each leaf of `params`, the innermost layer that it belongs to."""
+    by_path = {nested.path: nested for nested in all_layers(model)}
 
-    def owner(keys: Sequence[object]) -> NestedLayer:
-        path: Unchecked = tuple(getattr(key, "idx", getattr(key, "key", None)) for key in keys)
+    def owner(keys: Sequence[object]) -> NestedLayer[LayerT]:
+        path: tuple[Any, ...] = tuple(getattr(k, "idx", getattr(k, "key", None)) for k in keys)
         return next(by_path[path[:n]] for n in range(len(path), -1, -1) if path[:n] in by_path)
 
     return [owner(keys) for keys, _ in jax.tree.leaves_with_path(params)]
 
 
-def frozen_leaves(model: AnyLayer, params: Params) -> tuple[int, ...]:
-    """The positions, among the leaves of the params, of those that training leaves alone."""
-    named = _frozen_by_name(model)
-    if not named and not any(place.frozen for place in all_layers(model)):
+def frozen_leaves(model: LayerLike, params: Params) -> tuple[int, ...]:
+    """Returns the indices, in `jax.tree.leaves(params)`, of the arrays that must not be trained."""
+    frozen_paths = _frozen_param_paths(model)
+    if not frozen_paths and not any(nested.frozen for nested in all_layers(model)):
         return ()
     pairs = zip(paths.leaf_paths(params), leaf_owners(model, params), strict=True)
-    return tuple(i for i, (path, place) in enumerate(pairs) if place.frozen or path in named)
+    return tuple(i for i, (path, owner) in enumerate(pairs) if owner.frozen or path in frozen_paths)
 
 
 def holds_layers(value: object) -> bool:
-    """Whether a field's value is a layer, or a tuple with one in it."""
-    return (
-        any(map(holds_layers, value))
-        if type(value) is tuple
-        else isinstance(value, StaticDataclass)
-    )
+    """Whether a field's value is a layer, or a tuple that contains one."""
+    if type(value) is tuple:
+        return any(map(holds_layers, value))
+    return isinstance(value, StaticDataclass)
 
 
-def short_name(layer: AnyLayer) -> str:
-    """A layer's `repr`, without the layers that are its fields."""
+def short_name(layer: LayerLike) -> str:
+    """Returns the layer's `repr`, or only its class name if the `repr` would list sublayers."""
     layer = unedited(layer)
-    nested = parts_of(layer) and holds_layers(tuple(fields(layer).values()))
-    return type(layer).__name__ if nested else repr(layer)
+    lists_sublayers = parts_of(layer) and holds_layers(tuple(fields(layer).values()))
+    return type(layer).__name__ if lists_sublayers else repr(layer)
 
 
 def part_label(path: LayerPath) -> str:
-    return (
-        f"layer {paths.join(path)}" if isinstance(path[-1], int) else f"part {paths.join(path)!r}"
-    )
+    """Returns how error messages refer to a sublayer, such as `layer 2` or `part 'head'`."""
+    if isinstance(path[-1], int):
+        return f"layer {paths.join(path)}"
+    return f"part {paths.join(path)!r}"

@@ -1,27 +1,29 @@
-"""`Traits`: what code promises about itself."""
+"""`Traits`, with which a layer or a loss declares properties that allow faster execution."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 
 from jaxnn._core import checks
-from jaxnn._core.types import Unchecked
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a layer or a loss promises about its own code. `testing.check_layer` verifies it.
+    """Properties that a layer or a loss declares. `jaxnn.testing.check_layer` verifies them.
 
-    Giving any traits says that the code keeps the laws for layers, so padding never shows in it.
-    A container speaks only of the code around its parts.
+    Declaring any traits also declares that the padding of a sequence never affects the outputs at
+    its real time steps. A container's traits describe only its own code, and not its sublayers.
 
     Args:
-        rowwise: True: each row is computed alone, so a batch may be split into tiles or filled
-            up. None: rows interact, but only those in `context.mask`, as in batch norm. False:
-            rows interact by design, as the nodes of a graph do, so they arrive as you gave them.
-        stepwise: Whether each step of a sequence is computed alone.
+        rowwise: How the rows of a batch interact. True means that they are independent, so a batch
+            may be split or have padding rows added. None means that only the rows in
+            `context.mask` interact, as in batch norm. False means that rows interact by design, as
+            the nodes of a graph do, so the layer always gets the batch exactly as it was given.
+        stepwise: Whether the time steps of a sequence are independent.
         float32: Whether the layer computes in float32 even inside a `LowPrecision`.
-        stacked: How many leading axes the layer adds to its parts' params, as `Repeat` adds one.
-        frozen: Whether training leaves the params and statistics of its parts alone.
+        stacked: How many leading axes the layer adds to its sublayers' params. `Repeat` adds one.
+        frozen: Whether training leaves the params and state of the layer's sublayers unchanged.
 
     >>> from jaxnn import Layer
     >>> class Doubled(Layer):
@@ -45,10 +47,11 @@ class Traits:
                 object.__setattr__(self, name, checks.flag(name, getattr(self, name)))
 
 
-def function_traits(function: Unchecked) -> Traits | None:
-    """What a loss, or a plain function in a model's place, promises in its attribute `traits`."""
+def function_traits(function: object) -> Traits | None:
+    """Returns the traits that a loss or a model function declares in its `traits` attribute."""
     traits = getattr(function, "traits", None)
     if not isinstance(traits, Traits):
         return function_traits(function.func) if isinstance(function, functools.partial) else None
+    # `functools.wraps` copies attributes, but a wrapper may not have the traits of what it wraps.
     is_copied = traits is getattr(getattr(function, "__wrapped__", None), "traits", None)
     return None if is_copied else traits

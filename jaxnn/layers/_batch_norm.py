@@ -25,8 +25,7 @@ from jaxnn._core.types import (
     Scalar,
     State,
 )
-from jaxnn._model.call import mask_over_steps
-from jaxnn._model.context import Context, require_features
+from jaxnn._model.context import Context, mask_over_steps, require_features
 from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers._norm_helpers import (

@@ -18,8 +18,8 @@ from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Params
 from jaxnn._data.batches import pad_time_axis
 from jaxnn._generation.advance import advance_model
-from jaxnn._model.call import mask_over_steps, run_model
-from jaxnn._model.context import Context
+from jaxnn._model.call import run_model
+from jaxnn._model.context import Context, mask_over_steps
 from jaxnn._model.structure import (
     all_layers,
     frozen_leaves,
