@@ -9,7 +9,7 @@ from tests.support import output_of, start_python
 
 
 @pytest.mark.slow
-def test_the_learners_walk_gives_the_commands_figures(capsys):
+def test_the_tutorial_script_gives_the_metrics_of_the_command(capsys):
     walk = start_python("experiments/basics/baseline.py")
     assert main(["baseline", "--json"]) == 0
     figures = json.loads(capsys.readouterr().out)
@@ -24,7 +24,7 @@ def test_jaxnn_is_right_on_every_hard_input():
 
 
 @pytest.mark.slow
-def test_the_launch_script_gives_both_processes_one_figure():
+def test_the_launch_script_gives_both_processes_the_same_result():
     lines = output_of(start_python("experiments/devices/processes.py")).splitlines()
     first, second = (float(line.split()[-1]) for line in lines if "accuracy" in line)
     assert first == second > 0.8

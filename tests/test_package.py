@@ -16,7 +16,7 @@ from jaxnn._cli.arguments import parser
 from jaxnn.layers._activation import ACTIVATIONS
 from tests.support import ROOT, output_of, start_python
 
-ROWS = [
+LEVELS = [
     "_core",
     "_backend",
     "_model",
@@ -32,7 +32,7 @@ ROWS = [
     "tabular sklearn hub",
     "_cli __main__",
 ]
-ROW = {name: number for number, names in enumerate(ROWS) for name in names.split()}
+LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names.split()}
 
 
 TOPICS = ("activations", "layers", "losses", "metrics")
@@ -54,14 +54,14 @@ def imports(path):
         yield from (name.split(".")[1:] for name in names if name.split(".")[0] == "jaxnn")
 
 
-def test_a_module_imports_from_no_later_row():
+def test_a_module_imports_only_from_its_own_and_lower_levels():
     paths = list((ROOT / "jaxnn").rglob("*.py"))
-    assert len(paths) > len(ROW)
+    assert len(paths) > len(LEVEL)
     for path in paths:
         own = path.relative_to(ROOT / "jaxnn").parts[0].removesuffix(".py")
         for name in imports(path):
-            other = name[0] if name and name[0] in ROW else "__init__"
-            assert ROW[other] <= ROW[own], f"{path} imports {other}"
+            other = name[0] if name and name[0] in LEVEL else "__init__"
+            assert LEVEL[other] <= LEVEL[own], f"{path} imports {other}"
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_no_file_imports_itself_by_way_of_others():
                     return path
 
     graph = {path: set(map(file_of, imports(path))) - {path} for path in folder.rglob("*.py")}
-    assert folder / "_model/call.py" in graph[folder / "_model/context.py"]
+    assert folder / "_model/context.py" in graph[folder / "_model/call.py"]
     graphlib.TopologicalSorter(graph).prepare()  # It raises, and names the files of a cycle.
 
 
@@ -138,9 +138,14 @@ def public_objects():
                     yield f"{name}.{inner}", method
 
 
+def parameters_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [(parameter.name, parameter.kind, parameter.default) for parameter in parameters]
+
+
 def signature(name, value):
     if name in ACTIVATIONS:
-        assert inspect.signature(value) == inspect.signature(getattr(jax.nn, name))
+        assert parameters_of(value) == parameters_of(getattr(jax.nn, name))
         return f"{name} = jax.nn.{name}"
     if name in (
         "FitResult",
@@ -156,10 +161,18 @@ def signature(name, value):
     plain = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(value).parameters.values()
-        if parameter.name != "self" and parameter.name[0] != "_"
+        if parameter.name != "self"
     ]
     text = f"{name}{inspect.Signature(plain)}"
     return text.replace(repr(optax.adam), "optax.adam")
+
+
+def test_signatures_are_short_and_show_nothing_private():
+    for name, value in public_objects():
+        if name != "StopTraining":  # An exception class has no signature.
+            text = str(inspect.signature(value))
+            assert not re.search(r"[( ]_\w+[:=]|\._|Union\[", text), f"{name}{text}"
+            assert len(text) < 700, f"{name}{text}"
 
 
 def command_lines():

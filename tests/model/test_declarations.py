@@ -100,7 +100,7 @@ def test_a_large_head_stays_in_tiles_behind_any_body(on_cpu, one_device, name):
 @pytest.mark.breadth
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.slow
-def test_a_tiled_head_gives_the_gradient_of_the_whole_and_the_same_dropout(monkeypatch, rng, tied):
+def test_a_tiled_head_gives_the_gradient_of_the_full_batch_and_the_same_dropout(monkeypatch, rng, tied):
     monkeypatch.setattr("jaxnn._backend.tuning.is_large_head", lambda elements: True)
     monkeypatch.setattr("jaxnn._backend.tuning.gradient_rows", lambda *_, **__: 2)
     model = Sequential([jaxnn.Embedding(9, 4), Dropout(0.3), Gain(4), Dense(4, 9)])
@@ -125,7 +125,7 @@ class Centring(Dense):
         return super().forward(params, state, x - x.mean(axis=0, keepdims=True), context)
 
 
-def test_a_subclass_that_changes_the_maths_inherits_no_promise(monkeypatch):
+def test_a_subclass_that_changes_the_maths_inherits_no_traits(monkeypatch):
     monkeypatch.setattr("jaxnn._backend.cpu.rules.tile_rows", lambda *_, **__: 8)
     model = Centring(3, 4)
     params = random_params(model)

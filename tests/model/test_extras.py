@@ -1,4 +1,4 @@
-"""Side outputs through every container and route, and what else a layer's author can use."""
+"""Side outputs through every container and plan, and other tools for the author of a layer."""
 
 import dataclasses
 
@@ -41,7 +41,7 @@ class Adding(jaxnn.Composite):
 
 
 def by_hand(params, x, y, weights):
-    """For `Sequential([Repeat(Adding(), 2), Dense(3, 4)])`: the objective, and its figures."""
+    """For `Sequential([Repeat(Adding(), 2), Dense(3, 4)])`: the objective, and its metrics."""
     size, largest = 0, []
     for i in range(2):
         x = jnp.tanh(x @ params[0]["dense"]["weight"][i] + params[0]["dense"]["bias"][i])
@@ -61,7 +61,7 @@ def stack(logs=False):
 
 
 PARAMS = jax.tree.map(jnp.asarray, random_params(stack()))
-ROUTES = {
+VARIANTS = {
     "whole": {},
     "tiles": {"tiling": Tiling(4)},
     "head": {"head": Head((1,), Dense(3, 4), 0, 4)},
@@ -69,11 +69,11 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_added_losses_join_the_objective_on_every_route(route):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_added_losses_join_the_objective_under_every_plan(variant):
     with jax.numpy_rank_promotion("allow"):
         grads, figures = jax.grad(by_hand, has_aux=True)(PARAMS, X, Y, WEIGHTS)
-    with with_plans(lambda plan, _: dataclasses.replace(plan, **ROUTES[route])):
+    with with_plans(lambda plan, _: dataclasses.replace(plan, **VARIANTS[variant])):
         run = jaxnn.fit(stack(), PARAMS, X, Y, weights=WEIGHTS, key=KEY, epochs=1, optimizer=SGD)
     close(run.params, jax.tree.map(jnp.subtract, PARAMS, grads), atol=1e-5)
     close(run.history, {name: figures[name][None] for name in ("loss", "size", "bias")})
@@ -144,7 +144,7 @@ def test_wrappers_pass_them_on_once(wrap):
     assert grads["dense"]["weight"].any() == (wrap is not Frozen)
 
 
-def test_nothing_is_dropped_in_silence():
+def test_nothing_is_dropped_silently():
     hidden = Twice(Adding(), in_a_scan=True)
     params = random_params(hidden)
     close(jaxnn.predict(hidden, params, X), Twice(Adding()).apply(params, X))

@@ -1,4 +1,4 @@
-"""Rule 31: code that mixes steps gets a `Padded`, so it is right or it raises."""
+"""Code that mixes time steps gets a `Padded`, so it is right or it raises."""
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ LEAKS = {
 
 
 @pytest.mark.parametrize("name", LEAKS)
-def test_array_maths_on_a_padded_names_the_line_and_the_mend_on_every_route(name):
+def test_array_maths_on_a_padded_names_the_line_and_the_fix_in_every_entry_point(name):
     model = Sequential([Dense(3, 3), wired(LEAKS[name], **PARTS)])
     params = random_params(model)
     start = jaxnn.init_train_state(model, params, SGD, key=KEY)
@@ -54,7 +54,7 @@ def test_array_maths_on_a_padded_names_the_line_and_the_mend_on_every_route(name
         assert ".values" not in str(raised.value)
 
 
-def test_a_layer_that_mixes_steps_only_in_training_is_refused_there():
+def test_a_layer_that_mixes_steps_only_in_training_raises_there():
     class Centred(jaxnn.Layer):
         def forward(self, params, state, x, context):
             return x - x.mean(axis=1, keepdims=True) if context.training else jnp.tanh(x), state
@@ -176,7 +176,7 @@ def test_logits_for_each_step_keep_their_mask():
     close(jaxnn.evaluate(Pointer(), params, X, y)["loss"], right)
 
 
-def test_a_layer_with_no_parts_never_has_its_mask_zeroed_in_silence():
+def test_a_layer_with_no_parts_never_has_its_mask_zeroed_silently():
     class Masking(jaxnn.Layer):
         def forward(self, params, state, x, context):
             return jnp.where(context.real_steps, x[..., 0], -jnp.inf), state
@@ -309,7 +309,7 @@ def test_streams_add_no_padding_that_the_users_code_cannot_take(claims, rng):
 @pytest.mark.parametrize(
     "loss", [None, lambda z, y: -jnp.take_along_axis(z, y[..., None], -1)[..., 0]]
 )
-def test_labels_past_the_end_of_their_sequence_are_loud(loss):
+def test_labels_past_the_end_of_their_sequence_raise(loss):
     model, x = Dense(3, 2), sequences((2, 4), time=4)
     params, y = random_params(model), Padded(np.zeros((2, 4), int), np.array([4, 2]))
     with pytest.raises(ValueError, match="row 0 has labels for 4 steps, but outputs for only 2"):
