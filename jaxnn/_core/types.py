@@ -75,18 +75,13 @@ OutputsAndState: TypeAlias = tuple[Inputs, State]
 # The key or index of a part (a sublayer) in its container's params. None means that the part
 # uses the container's params directly, with no extra level of nesting.
 PartName: TypeAlias = str | int | None
-# A `Layer` and a `Context`, for the modules that cannot import those classes without a cycle.
-AnyLayer: TypeAlias = Any
-AnyContext: TypeAlias = Any
-# An argument that has not been validated yet.
-Unchecked: TypeAlias = Any
 
 # Training.
 
 # `loss(outputs, targets)` returns one loss per row (example), or a dict of named loss terms.
 Loss: TypeAlias = Callable[[Inputs, Inputs], Inputs]
 # `penalty(params)` returns a scalar that is added to the loss, such as an L2 penalty.
-Penalty: TypeAlias = Callable[[Params], Array]
+Penalty: TypeAlias = Callable[[Params], Scalar]
 # The value of each metric by name, such as `{"loss": ..., "accuracy": ...}`.
 MetricValues: TypeAlias = dict[str, Array]
 # One weight per row or per time step. A dict gives each named loss term its own weights.

@@ -55,11 +55,10 @@ class Forward:
         # The caller's hooks must see every layer run, so cached traces cannot be used with them.
         if not hooks and model._has_user_code:
             hooks = (_cache_built_in_layers,)
-        context = Context(
-            key=key,
-            training=self.training,
-            # If rows interact by design, as in a graph, a row of weight 0 still takes part.
-            mask=None if model_traits(model).mixes_rows else batch.mask,
+        # If rows interact by design, as in a graph, a row of weight 0 still takes part.
+        mask = None if model_traits(model).mixes_rows else batch.mask
+        context = dataclasses.replace(
+            Context(key=key, training=self.training, mask=mask),
             _unmasked_rows=batch.unmasked_rows,
             _kernels=plan.kernels,
             _hooks=(_GatherParams(tile.size), *hooks) if plan.gathers else hooks,

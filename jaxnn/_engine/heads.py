@@ -24,7 +24,7 @@ from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._model.call import LayerCall, Proceed, forward, run_layer
 from jaxnn._model.context import Context
 from jaxnn._model.extras import Collector
-from jaxnn._model.layer import Layer
+from jaxnn._model.protocol import LayerLike
 from jaxnn._model.structure import LayerPath, model_traits
 
 
@@ -32,7 +32,7 @@ class Head(NamedTuple):
     """Identifies the layer call that is a model's head, and gives its tile size."""
 
     path: LayerPath  # Where the layer is in the model.
-    layer: Layer
+    layer: LayerLike
     call_index: int  # Which call is the head, if this layer is called several times at this path.
     rows: int  # Number of rows per tile.
 
@@ -122,7 +122,7 @@ def _find_output_call(trace: ModelTrace) -> _Candidate | None:
 
     def run_and_record(variables: Variables, x: Inputs) -> list[Array]:
         recorder = HeadRecorder()
-        context = Context(key=variables.key, training=True, _hooks=(recorder,))
+        context = Context(key=variables.key, training=True)._with_hook(recorder)
         x = padded.zero_padding(x)
         y, _ = run_layer(LayerCall(trace.model, variables.params, variables.state, x, context))
         for call in recorder.calls:

@@ -66,12 +66,10 @@ class ModelTrace:
         def run(x: Inputs, variables: Variables) -> PyTree:
             state = checked_state(model, variables.params, variables.state)
             has_mask = self.is_masked and not model_traits(model).mixes_rows
-            context = Context(
-                key=variables.key,
-                training=training,
-                mask=jnp.ones(self.rows, bool) if has_mask else None,
-                _hooks=() if is_built_in(model) else (wrap_declared,),
-            )
+            mask = jnp.ones(self.rows, bool) if has_mask else None
+            context = Context(key=variables.key, training=training, mask=mask)
+            if not is_built_in(model):
+                context = context._with_hook(wrap_declared)
             run_with_context = functools.partial(run_model, model, variables.params, state, x)
             (y, _), side_outputs = extras.collect(run_with_context, context)
             self.extras: extras.Extras = abstract_like(side_outputs)

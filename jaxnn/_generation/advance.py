@@ -31,6 +31,7 @@ from jaxnn._data import batches
 from jaxnn._generation import sizes, staging
 from jaxnn._model import apply
 from jaxnn._model.advancing import CarryHook, advance_part
+from jaxnn._model.call import Hook
 from jaxnn._model.capturing import CaptureHook
 from jaxnn._model.carries import POSITION
 from jaxnn._model.context import Context
@@ -156,7 +157,7 @@ def advance_model(
     steps. `is_verified` skips that proof, for a caller that compares the outputs with a pass over
     the entire sequence.
     """
-    hooks = (*context._hooks, CarryHook(is_checked=is_verified))
+    hooks: tuple[Hook, ...] = (*context._hooks, CarryHook(is_checked=is_verified))
     context = dataclasses.replace(context, _hooks=hooks)
     y, carry = advance_part(model, params, state, carry, x, context)
     return padded.strip_lengths(padded.nan_for_bad_lengths(y, x)), carry
@@ -268,7 +269,7 @@ def raise_if_too_long(
         traced_carry = jax.tree.map_with_path(concrete_position, traced_carry, carry)
         traced_x = jax.tree.map(concrete_lengths, traced_x, x, is_leaf=padded.is_padded)
         # This hook keeps containers from using `scan` or `jit`, which would hide the values again.
-        context = Context(key=key, room=room, _hooks=(CaptureHook(),))
+        context = Context(key=key, room=room)._with_hook(CaptureHook())
         state = checked_state(model, params, state)
         return advance_model(model, params, state, traced_carry, traced_x, context)
 

@@ -54,7 +54,7 @@ class DecodeConfig:
         return self.model._has_user_code or self.process is not None
 
     def make_context(self) -> Context:
-        return Context(room=self.room, _kernels=KernelOptions(self.cpu))
+        return dataclasses.replace(Context(room=self.room), _kernels=KernelOptions(self.cpu))
 
 
 class DecodeInputs(NamedTuple):

@@ -14,7 +14,6 @@ from collections import defaultdict
 import jax
 import numpy as np
 
-from jaxnn import parts
 from jaxnn._core import paths
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.paths import leaves_by_path
@@ -29,6 +28,7 @@ from jaxnn.hub._source import Source
 from jaxnn.hub._tensor_mapping import ArrayId, TensorMapping, detect_prefix
 from jaxnn.hub.family import Config
 from jaxnn.layers._edits import FrozenArrays, LoRA
+from jaxnn.parts._lora import with_lora
 from jaxnn.parts._rebuilding import fill_in
 
 # The config keys that jaxnn implements, or that do not affect a trained adapter's outputs. Any
@@ -204,7 +204,7 @@ def _add_adapter(
         lora_options[path_tuples[path]] = options
 
     # The key does not matter, because the adapter's arrays replace the random ones below.
-    model, params = parts.with_lora(
+    model, params = with_lora(
         pretrained.model, pretrained.params, lora_options, jax.random.key(0), ()
     )
     assert isinstance(model, FrozenArrays)  # This wrapper lists the frozen params in `arrays`.

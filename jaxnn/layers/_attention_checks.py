@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.arrays import as_array, upcast
-from jaxnn._core.types import AnyLayer, Array, ArrayLike, Inputs, ParamDict, Shape
+from jaxnn._core.types import Array, ArrayLike, Inputs, NumpyOrJaxArray, ParamDict, Shape
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.layer import require_layer
 from jaxnn.layers import _initializers as initializers
@@ -31,9 +31,9 @@ class AttentionInputs(NamedTuple):
     """
 
     query: Array
-    query_lengths: Array | None
+    query_lengths: NumpyOrJaxArray | None
     memory: Array
-    memory_lengths: Array | None
+    memory_lengths: NumpyOrJaxArray | None
     is_cross: bool
     mask: Array | None
     bias: Array | None
@@ -89,8 +89,11 @@ def _check_mask_or_bias(name: str, value: ArrayLike | None, scores_shape: Shape)
     return upcast(array) if name == "bias" else array
 
 
-def check_attention_fields(layer: AnyLayer) -> None:
-    """Checks the fields of a new `Attention`, and stores them as plain Python values."""
+def check_attention_fields(layer: Any) -> None:
+    """Checks the fields of a new `Attention`, and stores them as plain Python values.
+
+    `layer` is untyped because its fields are not yet validated, and may hold anything.
+    """
     optional_sizes = "kv_heads", "head_features", "memory_features", "window", "max_length"
     given_sizes = [name for name in optional_sizes if getattr(layer, name) is not None]
     check_count_fields(layer, "features", "heads", *given_sizes)

@@ -16,7 +16,6 @@ A selector that matches nothing raises a `ValueError` that lists the most simila
 from jaxnn.parts._capture import capture
 from jaxnn.parts._editing import freeze, replace, unroll
 from jaxnn.parts._lora import add_lora, merge_lora, without_lora
-from jaxnn.parts._lora import with_lora as with_lora  # For `jaxnn.hub`. It is not public.
 from jaxnn.parts._masks import mask, matrices, trainable
 from jaxnn.parts._selection import find
 

@@ -85,10 +85,8 @@ def capture(
     x = checked_inputs(model, params, state, x)
     state = checked_state(model, params, state)
     params, state, x = jax.tree.map(jnp.asarray, (params, state, x))
-    context = Context(
-        key=checks.optional_key(key), training=checks.flag("training", training), _hooks=(recorder,)
-    )
-    y, _ = run_model(model, params, state, x, context)
+    context = Context(key=checks.optional_key(key), training=checks.flag("training", training))
+    y, _ = run_model(model, params, state, x, context._with_hook(recorder))
     return padded.strip_lengths(y), recorder.values_by_path()
 
 

@@ -105,7 +105,7 @@ class _Profile:
         self._flops_by_scope = Counter[int]()
 
         def run(params: Params, state: State, x: Inputs, key: Array) -> Inputs:
-            return run_model(model, params, state, x, Context(key=key, _hooks=(self,)))[0]
+            return run_model(model, params, state, x, Context(key=key)._with_hook(self))[0]
 
         is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
         x = abstract_like(x if is_abstract else as_inputs("x", x))

@@ -5,6 +5,7 @@ jaxpr, a rule gives each equation's result a "mark": a string that says what the
 from the marks of the operands. `jaxprs.propagate` applies the rule from inputs to outputs.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 import jax
@@ -38,7 +39,8 @@ def _collect_marks(
 
     With `mark_ids`, integer inputs start with the mark "id".
     """
-    context, seen = Context(key=harness.key, training=True, _hooks=hooks), set()
+    context = dataclasses.replace(Context(key=harness.key, training=True), _hooks=hooks)
+    seen = set()
 
     def forward(values: Inputs, params: Params) -> PyTree:
         x = jax.tree.map(

@@ -100,7 +100,7 @@ def test_a_large_head_stays_in_tiles_behind_any_body(on_cpu, one_device, name):
 @pytest.mark.breadth
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.slow
-def test_a_tiled_head_gives_the_gradient_of_the_full_batch_and_the_same_dropout(monkeypatch, rng, tied):
+def test_a_tiled_head_gives_the_gradient_of_the_full_batch_with_dropout(monkeypatch, rng, tied):
     monkeypatch.setattr("jaxnn._backend.tuning.is_large_head", lambda elements: True)
     monkeypatch.setattr("jaxnn._backend.tuning.gradient_rows", lambda *_, **__: 2)
     model = Sequential([jaxnn.Embedding(9, 4), Dropout(0.3), Gain(4), Dense(4, 9)])

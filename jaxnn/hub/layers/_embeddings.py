@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, value_checks
 from jaxnn._core.padded import Padded, each_step, strip_lengths
-from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, PartName, State
+from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, State
 from jaxnn._files import architecture
 from jaxnn._model.advancing import CarryHook
 from jaxnn._model.context import Context, takes_padded
@@ -51,9 +51,9 @@ class TokenEmbedding(Composite):
     width: int
     padding_id: int | None = None
 
-    def parts(self) -> dict[PartName, Layer]:
+    def parts(self) -> dict[str, Layer]:
         position_class = PositionEmbedding if self.padding_id is None else Embedding
-        parts: dict[PartName, Layer] = {
+        parts: dict[str, Layer] = {
             "words": Embedding(self.vocabulary, self.width),
             "positions": position_class(self.positions, self.width),
         }
@@ -115,7 +115,7 @@ class TiedLogits(Composite):
     layers: tuple[Layer, ...]
     use_bias: bool = False
 
-    def parts(self) -> dict[PartName, Layer]:
+    def parts(self) -> dict[str, Layer]:
         return dict(zip(self.names, self.layers, strict=True))
 
     def _get_table(self, params: Params) -> Array:

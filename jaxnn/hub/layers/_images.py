@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._core.arrays import broadcast_add, upcast
-from jaxnn._core.types import Array, OutputsAndState, Params, PartName, State
+from jaxnn._core.types import Array, OutputsAndState, Params, State
 from jaxnn._files import architecture
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
@@ -46,7 +46,7 @@ class PatchEmbedding(Composite):
     size: tuple[int, int]
     resizes: bool
 
-    def parts(self) -> dict[PartName, Layer]:
+    def parts(self) -> dict[str, Layer]:
         conv = Conv(self.channels, self.width, self.patch, stride=self.patch, padding="valid")
         return {"patches": conv}
 
@@ -118,8 +118,8 @@ class Shortcut(Composite):
     shortcut: Layer | None
     activation: Layer
 
-    def parts(self) -> dict[PartName, Layer]:
-        shortcut: dict[PartName, Layer] = {"shortcut": self.shortcut} if self.shortcut else {}
+    def parts(self) -> dict[str, Layer]:
+        shortcut: dict[str, Layer] = {"shortcut": self.shortcut} if self.shortcut else {}
         return {"main": self.main, **shortcut, "activation": self.activation}
 
     def traits(self) -> Traits:

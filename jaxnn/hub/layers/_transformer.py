@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxnn._core import value_checks
 from jaxnn._core.arrays import upcast
-from jaxnn._core.types import AnyArray, Array, Inputs, Params, PartName
+from jaxnn._core.types import AnyArray, Array, Inputs, Params
 from jaxnn._files import architecture
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
@@ -55,10 +55,10 @@ class Gated(Composite):
     _: KW_ONLY
     dropout: float = 0.0
 
-    def parts(self) -> dict[PartName, Layer]:
+    def parts(self) -> dict[str, Layer]:
         up = Dense(self.width, self.inner, use_bias=self.use_bias)
         down = Dense(self.inner, self.width, use_bias=self.use_bias)
-        parts: dict[PartName, Layer] = {
+        parts: dict[str, Layer] = {
             "gate": up,
             "activation": self.activation,
             "up": up,
@@ -118,14 +118,14 @@ class Block(Composite):
     cross: Layer | None = None
     has_attention_norm: bool = True
 
-    def parts(self) -> dict[PartName, Layer]:
+    def parts(self) -> dict[str, Layer]:
         attention_rate = self.dropout if self.attention_dropout is None else self.attention_dropout
         sublayers = [("attention", self.attention, attention_rate)]
         if self.cross:
             sublayers.append(("cross", self.cross, self.dropout))
         sublayers.append(("mlp", self.mlp, self.dropout))
 
-        parts: dict[PartName, Layer] = {}
+        parts: dict[str, Layer] = {}
         for name, layer, rate in sublayers:
             parts |= {f"{name}_norm": self.norm, name: layer, f"{name}_dropout": Dropout(rate)}
             if self.scale:
@@ -185,7 +185,7 @@ class Stack(Composite):
     reach: int = 128
     causal: bool = False
 
-    def parts(self) -> dict[PartName, Layer]:
+    def parts(self) -> dict[str, Layer]:
         return {"before": self.before, "blocks": self.blocks, "after": self.after}
 
     def init(self, key: Array) -> Params:
@@ -243,7 +243,7 @@ class EncoderDecoder(Composite):
     decoder: Layer
     source_has_words: bool
 
-    def parts(self) -> dict[PartName, Layer]:
+    def parts(self) -> dict[str, Layer]:
         return {"words": self.words, "encoder": self.encoder, "decoder": self.decoder}
 
     def traits(self) -> Traits:
