@@ -17,7 +17,7 @@ import jaxnn
 from jaxnn import Dense, GlobalPool, Sequential, Traits
 from jaxnn._backend import tuning
 from jaxnn._backend.cpu import costs
-from jaxnn._backend.cpu import patches as cpu_rules
+from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._engine import heads
 from jaxnn._engine.tiles import Tiling
 from tests.support import KEY, MeanOverTime, close, random_params, with_plans

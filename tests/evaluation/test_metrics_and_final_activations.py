@@ -75,7 +75,7 @@ def test_a_softmax_in_the_models_own_code_is_not_mistaken_for_logits(model):
     with pytest.raises(ValueError, match="applied twice"):
         jaxnn.evaluate(model, {}, x, [0])
     assert jaxnn.evaluate(model, {}, x, [0], loss=jaxnn.categorical_cross_entropy)["loss"] > 0
-    with pytest.raises(ValueError, match="cannot take the softmax off"):
+    with pytest.raises(ValueError, match="cannot remove the final softmax"):
         jaxnn.predict(model, {}, x, logits=True)
 
 
