@@ -129,7 +129,7 @@ def training_curves(
         if isinstance(result, FitResult):
             ax.plot(values, style, color=f"C{i}", label=name)
             continue
-        for j, (title, runs) in enumerate(result._groups()):
+        for j, (title, runs) in enumerate(result._runs_by_setting()):
             mean, margin = mean_and_margin(values[runs])
             ax.plot(mean, style, color=f"C{j}", label=_escape(f"{name} {title}"))
             band = mean - margin, mean + margin

@@ -40,7 +40,7 @@ def _to_numpy_leaves(tree):
     return [np.asarray(jax.random.key_data(a) if is_key(a) else a) for a in jax.tree.leaves(tree)]
 
 
-def same_bits(found, expected):
+def assert_identical(found, expected):
     """Asserts that two pytrees have exactly the same dtypes, shapes and bytes."""
     for a, b in zip(_to_numpy_leaves(found), _to_numpy_leaves(expected), strict=True):
         assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
@@ -59,7 +59,7 @@ def problem(sizes=(3, 8, 4), rows=50, model=None, **options):
     return model, params, x, (x @ rng.normal(size=(sizes[0], sizes[-1]))).argmax(axis=1)
 
 
-def busy_model():
+def dropout_batch_norm_model():
     """Returns a model from 3 features to 4 classes, with dropout and batch norm."""
     # No bias, since batch norm cancels it and its gradient would be only rounding noise.
     first = jaxnn.Dense(3, 8, use_bias=False)
@@ -75,7 +75,7 @@ def numpy_logits(params, x):
     return x
 
 
-def numpy_figures(logits, y, weights=None):
+def numpy_metrics(logits, y, weights=None):
     """Computes the weighted cross-entropy loss and accuracy in NumPy."""
     losses = -np.take_along_axis(log_softmax(logits, axis=-1), np.asarray(y)[..., None], -1)[..., 0]
     return {
@@ -108,7 +108,7 @@ def output_of(process):
     return out
 
 
-def chunks_run(monkeypatch):
+def record_chunks(monkeypatch):
     """Returns a list that records `(run, chunk)` for each call of the compiled training loop."""
     run_chunk, calls = CompiledLoop.__call__, []
 

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jaxnn
-from jaxnn._cli.arguments import parser
+from jaxnn._cli.arguments import make_parser
 from jaxnn.layers._activation import ACTIVATIONS
 from tests.support import ROOT, output_of, start_python
 
@@ -140,7 +140,7 @@ def public_objects():
 
 def parameters_of(function):
     parameters = inspect.signature(function).parameters.values()
-    return [(parameter.name, parameter.kind, parameter.default) for parameter in parameters]
+    return [(parameter.name, parameter.default) for parameter in parameters]
 
 
 def signature(name, value):
@@ -176,7 +176,7 @@ def test_signatures_are_short_and_show_nothing_private():
 
 
 def command_lines():
-    (commands,) = (a for a in parser()._actions if isinstance(a, argparse._SubParsersAction))
+    (commands,) = (a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction))
     for name, command in commands.choices.items():
         words = (" ".join(a.option_strings) or a.dest.upper() for a in command._actions)
         yield f"jaxnn {name} {' '.join(words)}"

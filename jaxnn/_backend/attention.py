@@ -76,7 +76,7 @@ def attend_in_blocks(
     *,
     causal: bool,
     window: int | None,
-    drops: bool,
+    has_dropout: bool,
     cpu: bool | None,
 ) -> Array:
     """Applies `attend` to one block of queries at a time, and concatenates the results.
@@ -91,15 +91,15 @@ def attend_in_blocks(
         v: Values of shape `(..., time, features)`.
         causal: Whether a query sees only the keys up to its own time step.
         window: If given, a query sees only this many of the most recent keys.
-        drops: Whether `attend` applies dropout.
+        has_dropout: Whether `attend` applies dropout.
         cpu: Whether the code is for a CPU, or None to decide that when it is lowered.
     """
     # Each block samples its own dropout mask, so with dropout even plain mode (`jaxnn.plain()`,
     # which turns fast paths off) needs the blocks to get the same random numbers.
-    if (in_plain_mode(q) and not drops) or (q.shape[-2] == 1 and not causal):
+    if (in_plain_mode(q) and not has_dropout) or (q.shape[-2] == 1 and not causal):
         return attend(q, k, v, 0, 0)
     run = functools.partial(
-        _attend_in_blocks, attend, q, k, v, causal=causal, window=window, has_dropout=drops
+        _attend_in_blocks, attend, q, k, v, causal=causal, window=window, has_dropout=has_dropout
     )
     return tuning.for_platform(lambda cpu: run(cpu=cpu), cpu)
 

@@ -24,8 +24,8 @@ from jaxnn._core.types import AnyArray, PyTree
 Device: TypeAlias = Any  # A `jax.Device`, which type checkers do not accept as a type.
 
 BATCH_AXIS = "jaxnn_share"  # The name that `working_mesh` gives to the first axis of a mesh.
-SPLIT = PartitionSpec(BATCH_AXIS)  # The rows are sharded over the devices.
-WHOLE = PartitionSpec()  # The array is replicated on every device.
+SHARDED_ROWS = PartitionSpec(BATCH_AXIS)  # The rows are sharded over the devices.
+REPLICATED = PartitionSpec()  # The array is replicated on every device.
 
 
 def working_mesh(mesh: Mesh | None, data: object) -> Mesh | None:
@@ -168,7 +168,7 @@ def is_cpu(mesh_or_array: Mesh | jax.Array) -> bool:
 
 
 @contextlib.contextmanager
-def use_mesh(mesh: Mesh | None) -> Iterator[None]:
+def unset_user_mesh(mesh: Mesh | None) -> Iterator[None]:
     """Allows computing on `mesh` by unsetting any mesh that the user set with `jax.set_mesh`.
 
     The axes of the user's mesh would clash with those of a `working_mesh`.
@@ -183,7 +183,7 @@ def use_mesh(mesh: Mesh | None) -> Iterator[None]:
             yield
 
 
-def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec = WHOLE) -> PyTree:
+def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec = REPLICATED) -> PyTree:
     """Puts the arrays of `tree` on the mesh, or without a mesh, host arrays on the default device.
 
     Every process must pass the same values. Each transfers only the shards of its own devices.
@@ -213,7 +213,7 @@ def put(leaf: AnyArray, sharding: jax.sharding.Sharding) -> jax.Array:
 def from_local_shards(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Builds a global batch on `mesh`, for which each process passes only its own rows."""
     assert mesh is not None
-    sharding = NamedSharding(mesh, SPLIT)
+    sharding = NamedSharding(mesh, SHARDED_ROWS)
     return jax.tree.map(
         lambda a: jax.make_array_from_process_local_data(sharding, np.asarray(a)), tree
     )

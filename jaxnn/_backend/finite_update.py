@@ -98,7 +98,7 @@ def _can_recompute(jaxpr: jaxprs.AnyJaxpr) -> bool:
     return not any(
         jaxprs.contraction_size(equation)
         or any(word in equation.primitive.name for word in _NOT_RECOMPUTED)
-        for equation, _ in jaxprs.equations(jaxpr)
+        for equation, _ in jaxprs.walk_equations(jaxpr)
     )
 
 

@@ -26,7 +26,7 @@ class ParamSharding:
     specs: tuple[tuple[str, Shape, PartitionSpec], ...]
 
     @classmethod
-    def of(
+    def from_params(
         cls, params: Params, mesh: Mesh | None = None, stacked: int = 0
     ) -> "ParamSharding | None":
         """Reads the sharding of `params`. Returns None unless they are sharded over one mesh.

@@ -31,7 +31,7 @@ LoopKind = Literal[
 SCOPE = "jaxnn_blocks"
 
 # The primitives that a CPU recomputes. `MOVES` are reshapes, slices, casts and the like.
-_CHEAP_PRIMITIVES = jaxprs.MOVES | {
+_CHEAP_PRIMITIVES = jaxprs.DATA_MOVEMENT_PRIMITIVES | {
     *("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "select_n", "abs", "sign"),
     *("square", "integer_pow", "sqrt", "rsqrt", "exp", "logistic", "tanh", "erf", "erfc"),
     *("split", "concatenate", "pad", "iota"),
@@ -50,7 +50,7 @@ def choose_loop(
     if num_blocks <= tuning.MAX_ALWAYS_UNROLLED_BLOCKS:
         limit = tuning.MAX_ALWAYS_UNROLLED_BLOCKS
         return "unrolled", f"a loop gains nothing for up to {limit} blocks"
-    if training and kernels.cpu and cpu_rules.recomputes_blocks(input_elements, num_blocks):
+    if training and kernels.cpu and cpu_rules.should_recompute_blocks(input_elements, num_blocks):
         return "a loop that saves matmul outputs", "the rest is faster to recompute than to store"
     if training and not kernels.cpu and gpu_rules.should_unroll_blocks(input_elements, num_blocks):
         return "unrolled", "a loop would copy every activation that the backward pass needs"
@@ -99,7 +99,9 @@ def _checkpoint(
     def run(*arguments: PyTree) -> PyTree:
         jaxpr, output_shapes = jax.make_jaxpr(block, return_shape=True)(*arguments)
         compute = core.jaxpr_as_fun(jaxpr)
-        is_recurrent = any(_is_scan_with_carry(equation) for equation, _ in jaxprs.equations(jaxpr))
+        is_recurrent = any(
+            _is_scan_with_carry(equation) for equation, _ in jaxprs.walk_equations(jaxpr)
+        )
         if (even_if_recurrent or not is_recurrent) and not jaxpr.effects:
             compute = jax.checkpoint(compute, prevent_cse=False, policy=policy)
         outputs = compute(*jax.tree.leaves(arguments))

@@ -28,9 +28,9 @@ MAX_ALWAYS_UNROLLED_BLOCKS = 4
 # A data set on the host is sent to the device in pieces of about this many elements.
 PIECE_ELEMENTS = 2**23
 # Reading through this many unwanted elements of a file costs about as much as starting a new read.
-SKIPPED_ELEMENTS = 2**14
+MAX_SKIPPED_ELEMENTS = 2**14
 # On CPU, training copies an entire data set to the device, unless it is larger than this.
-RESIDENT_BYTES = 2**29
+MAX_DATASET_BYTES_ON_DEVICE = 2**29
 # Training shuffles 1 to 16 times this many rows at a time, so memory does not grow with the data.
 SHUFFLE_ROWS = 2**16
 # One call of the compiled training loop aims to last this long, which bounds the wait after Ctrl-C.
@@ -41,7 +41,7 @@ IN_PLACE_BYTES = 2**26
 # Arrays up to this size are concatenated before the check for NaN, to compile only one reduction.
 MAX_CONCATENATED_ELEMENTS = 2**13
 # By default, a param with fewer elements than this is replicated instead of sharded.
-SHARDED_ELEMENTS = 2**10
+MIN_SHARDED_ELEMENTS = 2**10
 
 
 class KernelOptions(NamedTuple):
@@ -60,12 +60,12 @@ def _platform_rules(cpu: bool) -> ModuleType:
     return cpu_rules if cpu else gpu_rules
 
 
-def resident_bytes(free_bytes: int | None) -> int:
+def max_dataset_bytes_on_device(free_bytes: int | None) -> int:
     """Returns the size of the largest data set that training copies to the device in full.
 
     `free_bytes` is the device's free memory, or None if the device does not report it.
     """
-    return RESIDENT_BYTES if free_bytes is None else free_bytes // 4
+    return MAX_DATASET_BYTES_ON_DEVICE if free_bytes is None else free_bytes // 4
 
 
 def is_updated_in_place(state_bytes: int) -> bool:
@@ -73,7 +73,7 @@ def is_updated_in_place(state_bytes: int) -> bool:
     return state_bytes > IN_PLACE_BYTES
 
 
-def steps_between_waits(*, cpu: bool, is_large: bool) -> int:
+def steps_per_loop_test(*, cpu: bool, is_large: bool) -> int:
     """Returns how many training steps the compiled loop runs between tests of its condition."""
     return int(_platform_rules(cpu).steps_between_waits(is_large=is_large))
 
@@ -98,7 +98,7 @@ def steps_per_call(last_steps: int, last_seconds: float) -> int:
     return max(1, min(64 * last_steps, int(last_steps * CALL_SECONDS / (last_seconds + 1e-9))))
 
 
-def gradient_rows(
+def training_tile_size(
     rows: int, widest: int, total: int, num_params: int, *, positions: int, convolves: bool
 ) -> int:
     """Returns the tile size for the forward and backward pass of a batch on a CPU.
@@ -132,7 +132,7 @@ def is_large_head(output_elements: int) -> bool:
     return output_elements >= 2**22
 
 
-def head_steps(time_steps: int, logits_per_step: int, *, cpu: bool) -> int:
+def head_time_steps(time_steps: int, logits_per_step: int, *, cpu: bool) -> int:
     """Returns for how many time steps at once `log_probs` computes the logits of all rows."""
     max_logits = 2**23 if cpu else 2**28
     return gpu_rules.even_divisor(time_steps, max(1, max_logits // logits_per_step))
@@ -140,7 +140,7 @@ def head_steps(time_steps: int, logits_per_step: int, *, cpu: bool) -> int:
 
 def even_tile_size(rows: int, max_size: int, *, cpu: bool) -> int:
     """Returns a tile size of at most `max_size` that covers `rows` with the fewest equal tiles."""
-    if rows <= min(max_size, cpu_rules.FEW_ROWS):
+    if rows <= min(max_size, cpu_rules.MAX_UNTILED_ROWS):
         return rows
     max_size = min(max_size, rows)
     multiple = _platform_rules(cpu).row_multiple(max_size)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from jaxnn._cli import cache, output
-from jaxnn._cli.arguments import parser
+from jaxnn._cli.arguments import make_parser
 
 # These are printed as a message. Any other exception is a bug, and keeps its traceback.
 _USER_ERRORS = ValueError, OSError, LookupError, FloatingPointError, ImportError, MemoryError
@@ -18,7 +18,7 @@ _USER_ERRORS = ValueError, OSError, LookupError, FloatingPointError, ImportError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
-    args = parser().parse_args(argv)
+    args = make_parser().parse_args(argv)
     if not args.no_cache:
         cache.enable()
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():

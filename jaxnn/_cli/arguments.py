@@ -44,7 +44,7 @@ class _CollectMissing(argparse.Action):
         setattr(args, self.dest, missing)
 
 
-def parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     """Builds the parser. The parsed arguments hold the subcommand's function in `command`."""
     root = argparse.ArgumentParser(prog="jaxnn", description="Neural networks on tables.")
     subparsers = root.add_subparsers(required=True, metavar="COMMAND")

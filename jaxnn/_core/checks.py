@@ -54,15 +54,15 @@ def number(name: str, value: Any, allowed: str) -> Scalar:
     return float(value)
 
 
-def count(name: str, value: object, *, least: int = 1) -> int:
+def count(name: str, value: object, *, minimum: int = 1) -> int:
     """Returns `value` as an int, or raises if it is not an integer or is below the minimum."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0 and not is_traced(value):
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         hint = " Under jit, make it a static argument." if is_traced(value) else ""
         raise TypeError(f"{name} must be an integer, but got {value!r}.{hint}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, but got {value}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
     return int(value)
 
 

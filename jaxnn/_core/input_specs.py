@@ -62,7 +62,7 @@ class InputSpec(NamedTuple):
                 "labels", targets, value_checks.SUMS_TO_ONE, weights, sum_last_axis=True
             )
 
-    def accept(
+    def check_and_convert(
         self, outputs: object, targets: object, weights: object = None
     ) -> tuple[AnyArray, AnyArray, AnyArray]:
         """Validates the user's arguments, and returns them as arrays that `jit` can take.
@@ -78,14 +78,14 @@ class InputSpec(NamedTuple):
             value_checks.check_values("probs", output_array, value_checks.PROBABILITY, weight_array)
         return to_jax_dtype(output_array), to_jax_dtype(target_array), to_jax_dtype(weight_array)
 
-    def each_row(
+    def apply_loss(
         self, formula: Callable[[AnyArray, AnyArray], Array], outputs: Inputs, targets: Inputs
     ) -> Inputs:
         """Validates the arguments, and returns the unreduced losses `formula(outputs, targets)`.
 
         If either argument is a `Padded`, the result is a `Padded` with zeros in its padding.
         """
-        arrays = self.accept(outputs, targets)
+        arrays = self.check_and_convert(outputs, targets)
         if not (is_padded(outputs) or is_padded(targets)):
             return formula(*arrays[:2])
         output_array, target_array, real_steps = map(jnp.asarray, arrays)

@@ -45,7 +45,7 @@ Rule: TypeAlias = Callable[[str, list[Mark], Equation], Mark]
 # Primitives with these prefixes hold a sub-jaxpr, but do not simply call it on their own inputs.
 _NON_CALL_PREFIXES = ("while", "reduce", "scatter", "select_and")
 # Primitives that only move, copy or convert values, and do no arithmetic.
-MOVES = frozenset(
+DATA_MOVEMENT_PRIMITIVES = frozenset(
     [
         *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "dynamic_slice", "rev"),
         *("convert_element_type", "copy", "stop_gradient", "name", "sharding_constraint"),
@@ -123,7 +123,7 @@ def is_call(equation: Equation) -> bool:
     return has_sub_jaxpr and not equation.primitive.name.startswith((*_NON_CALL_PREFIXES, "scan"))
 
 
-def equations(jaxpr: AnyJaxpr, repeats: int = 1) -> Iterator[tuple[Equation, int]]:
+def walk_equations(jaxpr: AnyJaxpr, repeats: int = 1) -> Iterator[tuple[Equation, int]]:
     """Yields every equation at any depth, with the number of times that enclosing scans run it.
 
     A call such as `jit` is not yielded itself, but the equations inside it are.
@@ -132,7 +132,7 @@ def equations(jaxpr: AnyJaxpr, repeats: int = 1) -> Iterator[tuple[Equation, int
         if not is_call(equation):
             yield equation, repeats
         for body in core.jaxprs_in_params(equation.params):
-            yield from equations(body, repeats * equation.params.get("length", 1))
+            yield from walk_equations(body, repeats * equation.params.get("length", 1))
 
 
 def num_carry(scan: Equation) -> int:
@@ -211,7 +211,11 @@ def uses_randomness(jaxpr: AnyJaxpr) -> bool:
     """Returns whether any output depends on random numbers generated from a key argument."""
 
     def rule(name: str, marks: list[Mark], equation: Equation) -> Mark:
-        only_derives_keys = name in MOVES or name in ("random_fold_in", "random_split", "iota")
+        only_derives_keys = name in DATA_MOVEMENT_PRIMITIVES or name in (
+            "random_fold_in",
+            "random_split",
+            "iota",
+        )
         if "random" in marks or ("key" in marks and not only_derives_keys):
             return "random"
         return first_mark(marks)

@@ -24,7 +24,7 @@ def mask_gradient(keep: Array, tree: PyTree) -> PyTree:
     def mask_leaf(leaf: Array) -> Array:
         if not isinstance(leaf, jax.core.Tracer) or not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        has_gradient = append_axes(row_mask_for(leaf, keep), leaf.ndim)
+        has_gradient = append_axes(reduce_mask_to_match(leaf, keep), leaf.ndim)
         return jnp.where(has_gradient, leaf, jax.lax.stop_gradient(leaf))
 
     return jax.tree.map(mask_leaf, tree)
@@ -41,7 +41,7 @@ def _take_first_unmasked(array: Array, keep: Array) -> Array:
     return jax.lax.stop_gradient(jnp.asarray(array)[index])[(None,) * keep.ndim]
 
 
-def row_mask_for(array: HasShapeAndDtype, keep: AnyArray) -> AnyArray:
+def reduce_mask_to_match(array: HasShapeAndDtype, keep: AnyArray) -> AnyArray:
     """Reduces the last axes of `keep` with `any`, until it matches the leading axes of `array`.
 
     For example, a mask over time steps becomes a mask over rows if `array` has no time axis.
@@ -58,7 +58,7 @@ def any_time_step(keep: Array) -> Array:
 
 def replace_masked(array: Array, keep: Array, placeholder: Array | None = None) -> Array:
     """Replaces each masked row by `placeholder`, which defaults to the first unmasked row."""
-    keep = row_mask_for(array, keep)
+    keep = reduce_mask_to_match(array, keep)
     placeholder = first_unmasked_row(array, keep) if placeholder is None else placeholder
     return jnp.where(append_axes(keep, array.ndim), array, placeholder)
 

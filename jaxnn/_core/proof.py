@@ -43,7 +43,7 @@ from jaxnn._core.types import PyTree
 
 # The name that jaxnn gives to a `jit` call around a layer that declares its rows independent.
 # The proof for rows trusts such a call, and does not look inside.
-DECLARED = "jaxnn_declared"
+DECLARED_ROWWISE = "jaxnn_declared"
 _LENGTH_SYMBOL = "jaxnn_steps"
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _CONTROL_FLOW = {"scan", "while", "cond"}
@@ -53,7 +53,7 @@ _RESHAPES_AND_CASTS = {"broadcast_in_dim", "reshape", "squeeze", "convert_elemen
 class Status(enum.Enum):
     """What the proof knows about one variable of a jaxpr."""
 
-    APART = "each slice along the tracked axis is independent of the other slices"
+    INDEPENDENT = "each slice along the tracked axis is independent of the other slices"
     MIXED = "nothing is known, so the slices may depend on each other"
     TOTAL = "a sum of independent slices over the tracked axis"
     # The next three change when a sequence is processed in segments. Only two combinations of them
@@ -67,7 +67,7 @@ class Status(enum.Enum):
     GATHER_INDICES = "index vectors for a gather, whose first component is INDEX"
 
 
-APART, MIXED, TOTAL, INDEX, START, LENGTH, INDEX_IS_NEGATIVE, GATHER_INDICES = Status
+INDEPENDENT, MIXED, TOTAL, INDEX, START, LENGTH, INDEX_IS_NEGATIVE, GATHER_INDICES = Status
 
 
 def symbolic_length(arrays: PyTree = ()) -> Any:
@@ -90,7 +90,7 @@ def time_axes(array: object) -> list[int]:
 class StepProof(NamedTuple):
     """The trace of a function that `prove_stepwise` accepted."""
 
-    program: AnyJaxpr  # The function's jaxpr.
+    jaxpr: AnyJaxpr
     results: PyTree  # The shapes and dtypes of the function's outputs.
 
 
@@ -99,7 +99,7 @@ def prove_stepwise(
     arguments: Sequence[PyTree],
     *,
     known: Sequence[PyTree] | None = None,
-    wanted: Status = APART,
+    wanted: Status = INDEPENDENT,
 ) -> StepProof | None:
     """Tries to prove that `function` and its derivatives are independent across time steps.
 
@@ -112,7 +112,7 @@ def prove_stepwise(
     Returns:
         The trace if the proof succeeds, and None otherwise.
     """
-    input_statuses = jax.tree.leaves(known) or [APART] * len(jax.tree.leaves(arguments))
+    input_statuses = jax.tree.leaves(known) or [INDEPENDENT] * len(jax.tree.leaves(arguments))
     try:
         with plain(), jax.disable_jit(False):
             jaxpr, outputs = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -141,7 +141,7 @@ def prove_rowwise(
     try:
         with plain(), jax.disable_jit(False):
             full, tile = trace(rows), trace(tile_rows)
-            input_statuses = [APART] * len(full.in_avals)
+            input_statuses = [INDEPENDENT] * len(full.in_avals)
             prover = _Prover((rows, tile_rows))
             statuses = prover.infer_outputs(full, tile, input_statuses, derivatives=derivatives)
     except Exception:  # Code that needs particular sizes raises here, and so is not proven.
@@ -150,7 +150,7 @@ def prove_rowwise(
         (a.shape[:1], b.shape[:1]) == ((rows,), (tile_rows,)) and a.shape[1:] == b.shape[1:]
         for a, b in zip(full.out_avals, tile.out_avals, strict=True)
     )
-    return has_batch_axis_first and all(status is APART for status in statuses)
+    return has_batch_axis_first and all(status is INDEPENDENT for status in statuses)
 
 
 class _Prover(NamedTuple):
@@ -212,13 +212,18 @@ class _Prover(NamedTuple):
         inputs = [self._make_operand(*pair) for pair in zip(a.invars, b.invars, strict=True)]
         outputs = [self._make_operand(*pair) for pair in zip(a.outvars, b.outvars, strict=True)]
         name = a.primitive.name
-        inputs_are_independent = all(status is APART for status in statuses)
+        inputs_are_independent = all(status is INDEPENDENT for status in statuses)
         bodies = list(zip(jaxprs.sub_jaxprs(a), jaxprs.sub_jaxprs(b), strict=True))
-        if self.sizes and name == "jit" and a.params["name"] == DECLARED and inputs_are_independent:
+        if (
+            self.sizes
+            and name == "jit"
+            and a.params["name"] == DECLARED_ROWWISE
+            and inputs_are_independent
+        ):
             takes_rows = any(operand.tracked for operand in inputs)
             if all(self._is_tracked_axis(o, 0) for o in inputs + outputs if o.tracked):
                 # An output without a batch axis, such as a running mean, may depend on all rows.
-                return [APART if o.tracked or not takes_rows else MIXED for o in outputs]
+                return [INDEPENDENT if o.tracked or not takes_rows else MIXED for o in outputs]
         if name in _CALLS:
             if derivatives and not self._is_derivative_independent(a, b):
                 return [MIXED] * len(outputs)
@@ -230,14 +235,14 @@ class _Prover(NamedTuple):
                 and isinstance(a.params.get("length", 0), int)  # Symbolic for a scan over time.
                 and all(self._is_independent(*pair, derivatives) for pair in bodies)
             )
-            return [APART if is_independent else MIXED] * len(outputs)
+            return [INDEPENDENT if is_independent else MIXED] * len(outputs)
         return [self._infer_primitive(a, b, statuses, inputs, outputs)] * len(outputs)
 
     def _is_independent(self, a: AnyJaxpr, b: AnyJaxpr, derivatives: bool) -> bool:
         """Returns whether a jaxpr maps independent inputs to independent outputs."""
-        inputs = [APART] * len(jaxprs.open_jaxpr(a).invars)
+        inputs = [INDEPENDENT] * len(jaxprs.open_jaxpr(a).invars)
         outputs = self.infer_outputs(a, b, inputs, derivatives=derivatives)
-        return all(status is APART for status in outputs)
+        return all(status is INDEPENDENT for status in outputs)
 
     def _is_derivative_independent(self, a: Equation, b: Equation) -> bool:
         """Returns whether an equation's custom derivative rule, if it has one, is independent."""
@@ -274,11 +279,11 @@ class _Prover(NamedTuple):
     ) -> Status:
         """Returns the status of the outputs of an equation that is not a call, loop or branch."""
         name = a.primitive.name
-        inputs_are_independent = all(status is APART for status in statuses)
+        inputs_are_independent = all(status is INDEPENDENT for status in statuses)
         if name == "select_n" and statuses[:2] == [INDEX_IS_NEGATIVE, INDEX]:
             return INDEX
-        if name == "gather" and statuses == [APART, GATHER_INDICES]:
-            return APART if proof_rules.gathers_from_own_slice(a, inputs, outputs) else MIXED
+        if name == "gather" and statuses == [INDEPENDENT, GATHER_INDICES]:
+            return INDEPENDENT if proof_rules.gathers_from_own_slice(a, inputs, outputs) else MIXED
         if MIXED in statuses or not proof_rules.differ_only_in_sizes(a, b):
             return MIXED
         if name == "iota" and outputs[0].tracked == [a.params["dimension"]]:
@@ -292,7 +297,7 @@ class _Prover(NamedTuple):
         if not is_safe:
             return MIXED
         if inputs_are_independent:
-            return APART
+            return INDEPENDENT
         tracked_sizes = {o.shape[o.tracked[0]] for o in inputs + outputs if o.tracked}
         return _combine_statuses(a, statuses) if len(tracked_sizes) < 2 else MIXED
 
@@ -309,7 +314,7 @@ class _Prover(NamedTuple):
 
 def _constant_status(a: object, b: object) -> Status:
     """Returns `MIXED` for a constant that differs between the traces, such as `1 / len(x)`."""
-    return APART if proof_rules.are_same_constant(a, b) else MIXED
+    return INDEPENDENT if proof_rules.are_same_constant(a, b) else MIXED
 
 
 def _combine_statuses(equation: Equation, statuses: list[Status]) -> Status:
@@ -318,7 +323,7 @@ def _combine_statuses(equation: Equation, statuses: list[Status]) -> Status:
     The caller has checked that the equation does not mix slices, and that no input is `MIXED`.
     """
     name = equation.primitive.name
-    special = [status for status in statuses if status is not APART]
+    special = [status for status in statuses if status is not INDEPENDENT]
     if TOTAL in statuses:
         is_linear = proof_rules.is_linear(name, [status is TOTAL for status in statuses])
         stays_a_sum = set(special) == {TOTAL} and (is_linear or name in _RESHAPES_AND_CASTS)
@@ -328,10 +333,12 @@ def _combine_statuses(equation: Equation, statuses: list[Status]) -> Status:
     if len(special) == 1 and (name in _RESHAPES_AND_CASTS or proof_rules.is_identity(equation)):
         return special[0]
     if name == "add" and set(statuses) == {INDEX, START}:
-        return APART
+        return INDEPENDENT
     if (name, statuses) in (("lt", [INDEX, LENGTH]), ("gt", [LENGTH, INDEX])):
-        return APART
-    if (name, statuses) == ("lt", [INDEX, APART]) and getattr(equation.invars[1], "val", 1) == 0:
+        return INDEPENDENT
+    if (name, statuses) == ("lt", [INDEX, INDEPENDENT]) and getattr(
+        equation.invars[1], "val", 1
+    ) == 0:
         return INDEX_IS_NEGATIVE
     is_last_axis = equation.params.get("dimension") == equation.outvars[0].aval.ndim - 1
     if name == "concatenate" and is_last_axis and special == [INDEX] and statuses[0] is INDEX:

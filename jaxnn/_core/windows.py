@@ -6,7 +6,7 @@ length of each sequence in a padded batch.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,21 +14,22 @@ from jaxnn._core import checks
 from jaxnn._core.types import AnyArray, NumpyOrJaxArray, Shape
 
 Sizes: TypeAlias = int | Sequence[int]  # One size for all spatial axes, or one size per axis.
-Padding: TypeAlias = str | Sizes  # "same", "valid", "causal", or the amount on each side.
+# The name of a padding scheme, or the amount of padding on each side.
+Padding: TypeAlias = Literal["same", "valid", "causal"] | Sizes
 
 
 class WindowAxis(NamedTuple):
     """The geometry of a sliding window along one spatial axis.
 
     Attributes:
-        taps: The kernel size, which is the number of inputs that one window reads.
+        kernel_size: The number of inputs that one window reads.
         stride: The distance between consecutive windows.
         dilation: The distance between the inputs that one window reads.
         before: The amount of padding at the start of the axis.
         after: The amount of padding at the end of the axis.
     """
 
-    taps: int
+    kernel_size: int
     stride: int
     dilation: int
     before: int
@@ -37,7 +38,7 @@ class WindowAxis(NamedTuple):
     @property
     def span(self) -> int:
         """The number of positions that one window covers, including the gaps of a dilation."""
-        return (self.taps - 1) * self.dilation + 1
+        return (self.kernel_size - 1) * self.dilation + 1
 
     def count(self, size: AnyArray) -> AnyArray:
         """Returns the output size for an input `size`, which is an int or an array of lengths."""
@@ -49,7 +50,7 @@ class WindowAxis(NamedTuple):
         return self.stride == 1 and self.before + self.after == self.span - 1
 
     @property
-    def shortest(self) -> int:
+    def min_input_size(self) -> int:
         """The smallest input size that gives any output."""
         return max(1, self.span - self.before - self.after)
 
@@ -61,15 +62,15 @@ def zero_if_empty(output_size: AnyArray, input_size: AnyArray) -> AnyArray:
     return output_size.clip(0) * (input_size > 0).astype(output_size.dtype)
 
 
-def per_axis_sizes(name: str, value: object, rank: int, *, least: int = 1) -> Shape:
+def per_axis_sizes(name: str, value: object, rank: int, *, minimum: int = 1) -> Shape:
     """Validates an option such as `stride`, and returns one int for each of `rank` spatial axes."""
     sizes = tuple(value) if isinstance(value, Sequence) else (value,) * rank
     if len(sizes) != rank:
         raise ValueError(f"{name} must be one number or {rank} of them, but got {value!r}.")
-    return tuple(checks.count(name, size, least=least) for size in sizes)
+    return tuple(checks.count(name, size, minimum=minimum) for size in sizes)
 
 
-def extent(name: str, value: object) -> Shape:
+def check_window_shape(name: str, value: object) -> Shape:
     """Validates the shape of a kernel or pooling window, and returns it as 1 to 3 ints."""
     if not isinstance(value, Sequence) or isinstance(value, str):
         raise TypeError(
@@ -81,7 +82,7 @@ def extent(name: str, value: object) -> Shape:
     return per_axis_sizes(name, value, len(value))
 
 
-def canonical(value: Any) -> str | int | Shape | None:
+def canonicalize_option(value: Any) -> str | int | Shape | None:
     """Converts a validated option to the hashable form that a layer stores, with Python ints."""
     if value is None or isinstance(value, str):
         return value
@@ -106,7 +107,7 @@ def window_axes(
         pads = [(0, 0) if padding == "valid" else (n // 2, n - n // 2) for n in totals]
         pads[0] = (totals[0], 0) if padding == "causal" else pads[0]
     else:
-        pads = [(size, size) for size in per_axis_sizes("padding", padding, rank, least=0)]
+        pads = [(size, size) for size in per_axis_sizes("padding", padding, rank, minimum=0)]
     return tuple(map(WindowAxis, kernel, strides, dilations, *zip(*pads, strict=True)))
 
 
@@ -146,7 +147,7 @@ def output_steps(real_steps: AnyArray, time: WindowAxis) -> AnyArray:
     return np.arange(time.count(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]
 
 
-def steps_for_lengths(real_steps: AnyArray, new_length: Callable[[AnyArray], AnyArray]) -> AnyArray:
+def resize_step_mask(real_steps: AnyArray, new_length: Callable[[AnyArray], AnyArray]) -> AnyArray:
     """Computes the mask of `output_steps` for a layer that changes lengths by `new_length`."""
     lengths = new_length(real_steps.sum(axis=1, dtype=np.int32))
     return np.arange(new_length(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]

@@ -43,7 +43,7 @@ def pad_rows(rows: Rows, size: int) -> Rows:
     return rows._replace(real=is_real if was_real is None else was_real[index] & is_real)
 
 
-def piece_rows(rows: Rows) -> int:
+def max_piece_rows(rows: Rows) -> int:
     """Returns the maximum number of rows to send to the device at once."""
     return max(1, tuning.PIECE_ELEMENTS // rows.row_elements)
 
@@ -52,7 +52,7 @@ def piece_size(rows: Rows, mesh: Mesh | None) -> int:
     """Returns the number of rows per piece that cuts the data into the fewest equal pieces."""
     size = rows.size
     if rows.on_host:
-        num_pieces = _ceil_divide(size, piece_rows(rows))
+        num_pieces = _ceil_divide(size, max_piece_rows(rows))
         size = _ceil_divide(size, num_pieces)
     return devices.round_up_to_shards(size, mesh)
 
@@ -62,7 +62,7 @@ def _ceil_divide(a: int, b: int) -> int:
 
 
 def pieces(
-    rows: Rows, mesh: Mesh | None, size: int | None = None, *, whole: int = 0
+    rows: Rows, mesh: Mesh | None, size: int | None = None, *, multiple_of: int = 0
 ) -> Iterator[Rows]:
     """Yields the data set in pieces that a jitted function can take.
 
@@ -71,18 +71,26 @@ def pieces(
         mesh: The devices to place the pieces on, or None to leave the transfer to `jit`.
         size: The number of rows per piece. By default, host data is cut into pieces that are small
             enough to send at once, and data that is already on the device is a single piece.
-        whole: If 0, all pieces are padded to the same size and sharded over `mesh`. Otherwise,
-            every piece but the last has a multiple of this many rows, no piece is padded, and each
-            device gets all of each piece.
+        multiple_of: If 0, all pieces are padded to the same size and sharded over `mesh`.
+            Otherwise, every piece but the last has a multiple of this many rows, no piece is
+            padded, and each device gets all of each piece.
     """
     count = rows.size
     size = piece_size(rows, None) if size is None else size
-    size = _ceil_divide(size, whole) * whole if whole else devices.round_up_to_shards(size, mesh)
+    size = (
+        _ceil_divide(size, multiple_of) * multiple_of
+        if multiple_of
+        else devices.round_up_to_shards(size, mesh)
+    )
     for start in range(0, count, size):
         piece = rows if size >= count else rows.cut(start, start + size)
-        piece = pad_rows(piece.ready(), size) if count % size and not whole else piece.ready()
+        piece = (
+            pad_rows(piece.for_jit(), size) if count % size and not multiple_of else piece.for_jit()
+        )
         if mesh is not None:
-            piece = devices.place(piece, mesh, devices.WHOLE if whole else devices.SPLIT)
+            piece = devices.place(
+                piece, mesh, devices.REPLICATED if multiple_of else devices.SHARDED_ROWS
+            )
         yield piece
 
 

@@ -19,7 +19,7 @@ def data_digest(rows: Rows | None) -> str:
     give the same hash, whether they came in a list, a NumPy array or a JAX array.
     """
     sha = hashlib.sha256()
-    for tree in rows.as_given() if rows else ():
+    for tree in rows.as_tuple() if rows else ():
         if isinstance(tree, dict):
             sha.update(repr(sorted(name for name, _ in named_arrays("", tree))).encode())
         for array in jax.tree.leaves(tree) or [None]:
@@ -27,7 +27,9 @@ def data_digest(rows: Rows | None) -> str:
             if array is None:
                 continue
             host_array = devices.to_host_if_on_device(array)
-            rows_per_slice = batches.piece_rows(Rows(array))  # Bounds the memory for the copies.
+            rows_per_slice = batches.max_piece_rows(
+                Rows(array)
+            )  # Bounds the memory for the copies.
             for start in range(0, len(host_array), rows_per_slice):
                 values = to_jax_dtype(host_array[start : start + rows_per_slice])
                 sha.update(np.ascontiguousarray(values, "<f8").data)

@@ -67,7 +67,7 @@ class LazyArray:
         """
         row_elements = max(1, math.prod(self.shape[1:]))
         rows_per_file_chunk = (getattr(self.source, "chunks", None) or [1])[0]
-        max_gap = max(tuning.SKIPPED_ELEMENTS // row_elements, rows_per_file_chunk)
+        max_gap = max(tuning.MAX_SKIPPED_ELEMENTS // row_elements, rows_per_file_chunk)
         max_rows = max(1, tuning.PIECE_ELEMENTS // row_elements)
         starts_new_read = (np.diff(ascending) > max_gap) | (np.diff(ascending // max_rows) > 0)
         return np.flatnonzero(starts_new_read) + 1
@@ -93,14 +93,14 @@ def _is_lazy(value: Any) -> bool:
     return not any(hasattr(type(value), name) for name in memory_accessors) and bool(value.shape)
 
 
-def view(array: AnyArray, rows: np.ndarray) -> AnyArray:
+def take_rows_lazily(array: AnyArray, rows: np.ndarray) -> AnyArray:
     """Selects rows like `subset`, but also avoids copying a NumPy array of two or more axes."""
     if isinstance(array, np.ndarray) and array.ndim > 1:
         return LazyArray(array, rows)
-    return subset(array, rows)
+    return take_rows(array, rows)
 
 
-def subset(array: AnyArray, rows: np.ndarray) -> AnyArray:
+def take_rows(array: AnyArray, rows: np.ndarray) -> AnyArray:
     """Returns `array[rows]`. For a `LazyArray`, the result is lazy too, and nothing is read."""
     if not isinstance(array, LazyArray):
         return array[rows]

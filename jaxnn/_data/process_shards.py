@@ -15,7 +15,7 @@ from jaxnn._core.types import PyTree
 from jaxnn._data.rows import Rows, as_rows
 
 
-def synchronized(batches: Iterator[Rows], mesh: Mesh | None) -> Iterator[Rows]:
+def synchronize_batches(batches: Iterator[Rows], mesh: Mesh | None) -> Iterator[Rows]:
     """Yields this process's batches, and checks before each batch that all processes agree.
 
     Every process raises if any process raises, ends early, or has a batch of another shape.
@@ -42,12 +42,14 @@ def synchronized(batches: Iterator[Rows], mesh: Mesh | None) -> Iterator[Rows]:
 def _describe_shapes(batch: Rows | None) -> str:
     if batch is None:
         return "no more batches"
-    return str(tuple(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", batch.ready().as_given())))
+    return str(
+        tuple(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", batch.for_jit().as_tuple()))
+    )
 
 
 def concatenate_shards(shard: Rows | None, mesh: Mesh | None) -> Rows | None:
     """Concatenates the rows of all processes on the host. Returns None if no process has rows."""
-    local = None if shard is None else shard.without_padding_rows().map(np.asarray).as_given()
+    local = None if shard is None else shard.without_real_mask().map(np.asarray).as_tuple()
     shards: list[PyTree] = [
         arrays for arrays in devices.gather_from_processes(local, mesh) if arrays is not None
     ]

@@ -74,15 +74,15 @@ class Rows(NamedTuple):
         """Applies `function` to every array."""
         return jax.tree.map(function, self)
 
-    def without_padding_rows(self) -> "Rows":
+    def without_real_mask(self) -> "Rows":
         """Drops the mask `real`. The arrays themselves keep all their rows."""
         return self._replace(real=None)
 
-    def as_given(self) -> tuple[Inputs, Inputs, PyTree]:
+    def as_tuple(self) -> tuple[Inputs, Inputs, PyTree]:
         """Returns `(x, y, weights)` in the form that `as_rows` takes."""
         return self.x, self.y, self.term_weights or self.weights
 
-    def live_in_all_terms(self) -> np.ndarray:
+    def has_weight_in_all_terms(self) -> np.ndarray:
         """Returns, for each row, whether all of its weights in `term_weights` are nonzero.
 
         Every loss term counts such a row, so none of the row's targets may be NaN.
@@ -92,7 +92,7 @@ class Rows(NamedTuple):
 
     def abstract(self, size: int) -> "Rows":
         """Returns the shapes and dtypes of a batch of at most `size` of these rows."""
-        rows = self.without_padding_rows()
+        rows = self.without_real_mask()
         if self.is_ragged:
             return abstract_like(rows)
         return abstract_with_rows(rows, min(size, self.size))
@@ -101,7 +101,7 @@ class Rows(NamedTuple):
         """Returns the rows `start:stop`."""
         return self.map(lambda array: array[start:stop])
 
-    def ready(self) -> "Rows":
+    def for_jit(self) -> "Rows":
         """Prepares the rows for `jit`: reads arrays from their files, and casts to JAX's dtypes."""
         if not self.on_host:
             return self

@@ -17,7 +17,7 @@ from jaxnn._core.arrays import reject_masked_array
 from jaxnn._core.inputs import as_inputs, named_arrays
 from jaxnn._core.padded import Padded, is_padded, strip_lengths
 from jaxnn._core.types import AnyArray, Array, DataLike, HasShapeAndDtype, Inputs
-from jaxnn._data.lazy_arrays import as_array_or_lazy, subset
+from jaxnn._data.lazy_arrays import as_array_or_lazy, take_rows
 
 # Everything that `split` accepts as inputs or targets.
 Data: TypeAlias = DataLike | HasShapeAndDtype | Padded | Mapping[str, Any]
@@ -98,7 +98,7 @@ def split(
         is_held_out = np.arange(count) < num_held_out
 
     def take(rows: np.ndarray) -> tuple[Inputs, Inputs]:
-        return jax.tree.map(lambda array: subset(array, rows), (inputs, targets))
+        return jax.tree.map(lambda array: take_rows(array, rows), (inputs, targets))
 
     return take(order[~is_held_out]), take(order[is_held_out])
 
@@ -129,7 +129,7 @@ def permutation(key: Array, count: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(count)
 
 
-def fold_of_row(key: Array, y: Inputs, has_weight: np.ndarray, folds: int) -> np.ndarray:
+def assign_rows_to_folds(key: Array, y: Inputs, has_weight: np.ndarray, folds: int) -> np.ndarray:
     """Returns a random fold number, from 0 to `folds - 1`, for each row.
 
     The folds are stratified by class, and by `has_weight`, which is false for rows of weight 0.
@@ -141,10 +141,10 @@ def fold_of_row(key: Array, y: Inputs, has_weight: np.ndarray, folds: int) -> np
     return fold
 
 
-def fold_of_group(
+def assign_groups_to_folds(
     key: Array, y: Inputs, has_weight: np.ndarray, folds: int, groups: np.ndarray
 ) -> np.ndarray:
-    """Returns a fold number for each row, like `fold_of_row`, but never divides a group."""
+    """Like `assign_rows_to_folds`, but keeps all the rows of a group in one fold."""
     count = len(np.unique(groups[has_weight]))
     if count < folds:
         raise ValueError(f"{folds} folds need as many groups, but there are {count}.")

@@ -124,7 +124,7 @@ def truncate_inputs(x: Inputs, context: Context, length: int | None) -> tuple[In
     return x, dataclasses.replace(context, mask=_truncate(context.mask, length))
 
 
-def for_loss(
+def align_loss_inputs(
     task: Task, full_lengths: tuple[int, ...], tile: Rows, scores: Inputs, weights: Array | None
 ) -> tuple[Inputs, Inputs, Array | None]:
     """Returns `(scores, targets, weights)` of a truncated tile, with matching time axes.

@@ -36,7 +36,7 @@ class Cost:
     Attributes:
         max_elements: Number of elements in the largest array.
         total: Number of elements in the inputs and in all matmul results together.
-        samples: Whether the model uses random numbers.
+        uses_randomness: Whether the model uses random numbers.
         positions: Number of vectors (time steps or pixels) that enter the largest matmul.
         is_convolution: Whether the largest matmul is a convolution.
         is_recurrent: Whether a loop processes the time steps one after another.
@@ -53,7 +53,7 @@ class Cost:
 
     max_elements: int
     total: int
-    samples: bool
+    uses_randomness: bool
     positions: int = 1
     is_convolution: bool = False
     is_recurrent: bool = False
@@ -89,7 +89,9 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
         for result in (variable.aval for variable in equation.outvars):
             size = result.size // num_rows
             cost.max_elements = max(cost.max_elements, size)
-            if name not in jaxprs.MOVES:  # Reshapes and the like compute nothing.
+            if (
+                name not in jaxprs.DATA_MOVEMENT_PRIMITIVES
+            ):  # Reshapes and the like compute nothing.
                 per_element = 2 * contraction_size + costs.FLOPS_PER_ELEMENT
                 cost.operations += num_runs * size * per_element
             if contraction_size:
@@ -118,7 +120,7 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
             if jaxprs.contraction_size(equation) and not is_declared:
                 size = total_bytes(equation.outvars[0].aval)
                 cost.largest_undeclared_bytes = max(cost.largest_undeclared_bytes, size)
-            has_traits = equation.params.get("name") == proof.DECLARED
+            has_traits = equation.params.get("name") == proof.DECLARED_ROWWISE
             for inner in jaxprs.sub_jaxprs(equation):
                 walk(
                     inner, num_runs * scan_length, in_repeat or is_repeat, is_declared or has_traits
@@ -162,7 +164,7 @@ def _is_recurrence(equation: Equation, num_rows: int) -> bool:
     )
     matmul_results = (
         inner.outvars[0].aval
-        for inner, _ in jaxprs.equations(body)
+        for inner, _ in jaxprs.walk_equations(body)
         if jaxprs.contraction_size(inner)
     )
     return scans_over_time and any(result.shape[:-1] == (num_rows,) for result in matmul_results)
@@ -171,7 +173,9 @@ def _is_recurrence(equation: Equation, num_rows: int) -> bool:
 def count_flops(trace: ModelTrace) -> int:
     """Counts the matmul FLOPs of the forward pass, plus those of the backward pass in training."""
     jaxpr = _make_gradient_jaxpr(trace) if trace.training else trace.jaxpr
-    return sum(num_runs * jaxprs.flops(equation) for equation, num_runs in jaxprs.equations(jaxpr))
+    return sum(
+        num_runs * jaxprs.flops(equation) for equation, num_runs in jaxprs.walk_equations(jaxpr)
+    )
 
 
 def _make_gradient_jaxpr(trace: ModelTrace) -> AnyJaxpr:
@@ -197,7 +201,7 @@ class MemoryBudget(NamedTuple):
     num_shards: int  # Number of devices that the rows are sharded over.
 
     @classmethod
-    def of(cls, trace: ModelTrace, target: Target) -> "MemoryBudget":
+    def from_trace(cls, trace: ModelTrace, target: Target) -> "MemoryBudget":
         """Returns the budget for running the traced model on the target's devices."""
         params = trace.variables.params
         frozen, leaves = frozen_leaves(trace.model, params), jax.tree.leaves(params)
@@ -212,9 +216,11 @@ class MemoryBudget(NamedTuple):
 
     def max_inference_rows(self) -> int:
         """Returns how many rows fit on one device when no gradient is computed."""
-        return gpu_rules.scoring_rows(self.free_bytes, estimate(self.trace).max_residual_bytes)
+        return gpu_rules.inference_tile_size(
+            self.free_bytes, estimate(self.trace).max_residual_bytes
+        )
 
-    def trained_rows(
+    def max_training_rows(
         self, remat_policy: gpu_rules.RematPolicy = "all", head_rows: int | None = None
     ) -> int:
         """Returns how many rows of a training batch fit on all the devices together.

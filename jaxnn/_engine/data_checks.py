@@ -47,7 +47,7 @@ _OPTAX_LOGIT_LOSSES = (
 
 def check_shapes(task: Task, trace: ModelTrace, rows: Rows) -> None:
     """Runs every check that needs only the shapes and dtypes of the data."""
-    _check_shapes(task, trace, rows=rows.without_padding_rows())
+    _check_shapes(task, trace, rows=rows.without_real_mask())
 
 
 @memoize_by_shape
@@ -95,7 +95,7 @@ def _check_loss_terms(task: Task, trace: ModelTrace, rows: Rows) -> None:
 
 def _find_double_activation(task: Task, trace: ModelTrace) -> str | None:
     """Returns "softmax" or "sigmoid" if both the model and the loss apply it, and else None."""
-    if spec := means.input_spec_of(task.loss):
+    if spec := means.get_loss_input_spec(task.loss):
         # For a built-in loss, `make_task` has already checked a final `Activation` layer.
         takes_logits = spec.outputs == "logits" and not task.final_activation
     else:
@@ -141,11 +141,11 @@ def _find_loss_time_sources(task: Task, *, scores: Inputs, y: Inputs) -> list[in
     The list is empty if the loss's values have no time axis. Returns None unless the loss is
     independent across time steps, and so is called with a plain array in place of each `Padded`.
     """
-    steps_by_term = user_losses.steps_of_terms(task.loss, scores, y)
+    steps_by_term = user_losses.find_time_sources(task.loss, scores, y)
     return None if steps_by_term is None else steps_by_term.get("loss", [])
 
 
-def show_labels_to_user_loss(task: Task, trace: ModelTrace, rows: Rows) -> None:
+def check_labels_in_user_loss(task: Task, trace: ModelTrace, rows: Rows) -> None:
     """Traces the user's loss with concrete labels, so that invalid labels raise an error.
 
     A built-in loss that is called inside the user's loss usually sees only tracers, and can then
@@ -164,7 +164,7 @@ def show_labels_to_user_loss(task: Task, trace: ModelTrace, rows: Rows) -> None:
         piece = rows._replace(x=None).cut(start, start + piece_size).map(np.asarray)
         has_weight = np.ones(piece.size, bool) if piece.weights is None else piece.weights != 0
         if piece.term_weights:
-            has_weight = piece.live_in_all_terms()
+            has_weight = piece.has_weight_in_all_terms()
         y = _replace_masked_labels(piece.y, has_weight, takes_arrays)
 
         def call_loss(outputs: Inputs, y: Inputs = y) -> None:
@@ -189,8 +189,10 @@ def _replace_masked_labels(y: Inputs, has_weight: np.ndarray, as_arrays: bool) -
     def replace(labels: Inputs) -> Inputs:
         array, keep = padded.strip_lengths(labels), has_weight
         if padded.is_padded(labels):
-            keep = sums.mask_weights(labels.real_steps, masked_rows.row_mask_for(array, has_weight))
-        keep = masked_rows.row_mask_for(array, keep)
+            keep = sums.mask_weights(
+                labels.real_steps, masked_rows.reduce_mask_to_match(array, has_weight)
+            )
+        keep = masked_rows.reduce_mask_to_match(array, keep)
         if not keep.any():
             return None
         array = np.where(append_axes(keep, array.ndim), array, array[keep][0])

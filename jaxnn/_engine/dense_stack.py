@@ -14,7 +14,7 @@ from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
 from jaxnn.layers._activation import ELEMENTWISE, Activation
 from jaxnn.layers._containers import Sequential
-from jaxnn.layers._dense import Dense, dense_operands
+from jaxnn.layers._dense import Dense, promote_dense_arguments
 from jaxnn.layers._dropout import Dropout
 
 
@@ -47,7 +47,7 @@ def run(model: Layer, params: Params, x: Array, context: Context, layout: DenseL
     x = switch_layout(x)
     for i, (name, layer) in enumerate(parts_of(model).items()):
         if type(layer) is Dense:
-            x = matmul(*dense_operands(params[name], x))
+            x = matmul(*promote_dense_arguments(params[name], x))
         elif type(layer) is Activation:
             x = layer.forward({}, {}, x, context)[0]
         elif context.training:

@@ -18,7 +18,7 @@ from jaxnn._engine.model_trace import ModelTrace
 _PROBABILITY_MARKS = ("softmax", "sigmoid")
 # Primitives whose result still counts as a probability: reshaping, selecting, clipping, and the
 # sums that make up a mean.
-_PROBABILITY_PRESERVING = jaxprs.MOVES | {
+_PROBABILITY_PRESERVING = jaxprs.DATA_MOVEMENT_PRIMITIVES | {
     *("select_n", "clamp", "max", "min", "concatenate", "stack", "gather", "add"),
     *("reduce_sum", "reduce_max", "reduce_min"),
 }
@@ -62,7 +62,7 @@ def _mark_result(primitive: str, marks: list[Mark], equation: Equation) -> Mark:
     all_probabilities = len(set(operands)) == 1 and operands[0] in _PROBABILITY_MARKS
     if all_probabilities and (is_fraction or primitive in _PROBABILITY_PRESERVING):
         return operands[0]
-    if primitive in jaxprs.MOVES:
+    if primitive in jaxprs.DATA_MOVEMENT_PRIMITIVES:
         return operands[0]
     return {"exp": "exp", "logistic": "sigmoid"}.get(primitive, "value")
 

@@ -37,7 +37,7 @@ class Forward:
 
     def __init__(self, model: Layer, plan: Plan, rows: Rows, *, training: bool) -> None:
         self.model, self.plan, self.training = model, plan, training
-        self.placeholder = masking.stand_in_row(rows)  # It replaces the rows of weight 0.
+        self.placeholder = masking.get_placeholder_row(rows)  # It replaces the rows of weight 0.
 
     def __call__(
         self,

@@ -7,7 +7,7 @@ tile. Nothing reads its outputs for the full batch, so the compiler never comput
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -24,7 +24,7 @@ from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._model.call import LayerCall, Proceed, forward, run_layer
 from jaxnn._model.context import Context
 from jaxnn._model.extras import Collector
-from jaxnn._model.protocol import LayerLike
+from jaxnn._model.layer import Layer
 from jaxnn._model.structure import LayerPath, model_traits
 
 
@@ -32,7 +32,7 @@ class Head(NamedTuple):
     """Identifies the layer call that is a model's head, and gives its tile size."""
 
     path: LayerPath  # Where the layer is in the model.
-    layer: LayerLike
+    layer: Layer
     call_index: int  # Which call is the head, if this layer is called several times at this path.
     rows: int  # Number of rows per tile.
 
@@ -67,12 +67,12 @@ class HeadRecorder:
         """Returns the recorded calls of `layer` at `path`, in order."""
         return [call for call in self.calls if (call.context._path, call.layer) == (path, layer)]
 
-    def call_of(self, head: Head) -> LayerCall:
+    def get_call(self, head: Head) -> LayerCall:
         """Returns the recorded call that `head` identifies."""
         return self.find_calls(head.path, head.layer)[head.call_index]
 
 
-def run_again(call: LayerCall, params: Params, x: Inputs) -> Inputs:
+def rerun_call(call: LayerCall, params: Params, x: Inputs) -> Inputs:
     """Repeats a recorded call with the given params, on a tile `x` of its inputs."""
     context = call.context._without_hook(HeadRecorder)._without_hook(Collector)
     context = dataclasses.replace(context, mask=None, _unmasked_rows=None)
@@ -92,7 +92,7 @@ def find_head(trace: ModelTrace, on_cpu: bool) -> Head | None:
     row_cost = cost.estimate(trace_model(call.head.layer, variables, Rows(call.x), training=True))
     num_params = total_size(call.params)
     if on_cpu:
-        tile_size = tuning.gradient_rows(
+        tile_size = tuning.training_tile_size(
             trace.rows,
             row_cost.max_elements,
             row_cost.total,
@@ -101,8 +101,8 @@ def find_head(trace: ModelTrace, on_cpu: bool) -> Head | None:
             convolves=row_cost.is_convolution,
         )
     else:
-        tile_size = gpu_rules.head_rows(trace.rows, row_cost.max_elements, num_params)
-    if tile_size >= trace.rows or row_cost.samples:
+        tile_size = gpu_rules.head_tile_size(trace.rows, row_cost.max_elements, num_params)
+    if tile_size >= trace.rows or row_cost.uses_randomness:
         return None
     return call.head._replace(rows=tile_size)
 
@@ -128,16 +128,16 @@ def _find_output_call(trace: ModelTrace) -> _Candidate | None:
         for call in recorder.calls:
             same_layer_calls = recorder.find_calls(call.context._path, call.layer)
             call_index = list(map(id, same_layer_calls)).index(id(call))
-            head = Head(call.context._path, call.layer, call_index, rows=0)
+            head = Head(call.context._path, cast(Layer, call.layer), call_index, rows=0)
             candidates.append(_Candidate(head, *abstract_like((call.params, call.state, call.x))))
         return [padded.strip_lengths(y), *recorder.outputs]
 
     jaxpr = jax.make_jaxpr(run_and_record)(trace.variables, trace.x)
-    index = which_is_first(jaxpr, len(candidates))
+    index = find_output_index(jaxpr, len(candidates))
     return None if index is None else candidates[index]
 
 
-def which_is_first(jaxpr: jaxprs.AnyJaxpr, num_candidates: int) -> int | None:
+def find_output_index(jaxpr: jaxprs.AnyJaxpr, num_candidates: int) -> int | None:
     """Returns the index of the candidate that is the model's output, ignoring dtype casts.
 
     The jaxpr must return the model's output followed by `num_candidates` candidate outputs.

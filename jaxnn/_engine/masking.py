@@ -19,7 +19,7 @@ from jaxnn._core.inputs import named_arrays
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Shape
 from jaxnn._data.rows import Rows
-from jaxnn._engine.model_trace import ModelTrace, is_proven_stepwise, keeps_rows_apart
+from jaxnn._engine.model_trace import ModelTrace, is_proven_stepwise, is_row_independent
 from jaxnn._engine.task import Task
 from jaxnn._model.structure import all_layers, model_traits
 from jaxnn.losses import _user_losses as user_losses
@@ -53,7 +53,7 @@ def choose_masking(task: Task | None, trace: ModelTrace, rows: Rows) -> Masking:
         num_loss_axes = _count_independent_loss_axes(
             task, rows.weights.shape, scores=trace.outputs, y=rows.y
         )
-    replaces_rows = num_loss_axes > 0 and keeps_rows_apart(trace, 2, False)
+    replaces_rows = num_loss_axes > 0 and is_row_independent(trace, 2, False)
     replaces_steps = is_stepwise and num_loss_axes >= num_axes
     return Masking(num_axes, replaces_rows, replaces_steps)
 
@@ -63,7 +63,7 @@ def _count_independent_loss_axes(
     task: Task, weights_shape: Shape, *, scores: Inputs, y: Inputs
 ) -> int:
     """Counts the leading axes of the weights across which the user's loss is independent."""
-    return user_losses.axes_kept_apart(task.loss, weights_shape, scores, y)
+    return user_losses.count_independent_axes(task.loss, weights_shape, scores, y)
 
 
 def _count_shared_axes(trace: ModelTrace, weights_shape: Shape) -> tuple[int, bool]:
@@ -91,7 +91,7 @@ def _count_shared_axes(trace: ModelTrace, weights_shape: Shape) -> tuple[int, bo
     return (2 if is_stepwise else 1), is_stepwise
 
 
-def stand_in_row(rows: Rows) -> Rows | None:
+def get_placeholder_row(rows: Rows) -> Rows | None:
     """Returns the placeholder (the first row with nonzero weight), or None without weights."""
     if rows.weights is None:
         return None
@@ -107,13 +107,13 @@ def _has_weight(weights: Array) -> Array:
 
 
 def replace_masked_rows(
-    tree: Inputs, weights: Array, placeholder: Inputs, *, whole: bool
+    tree: Inputs, weights: Array, placeholder: Inputs, *, entire_rows: bool
 ) -> Inputs:
-    """Replaces masked rows: entirely if `whole` is true, and else only their non-finite entries."""
+    """Replaces the non-finite entries of masked rows or, with `entire_rows`, all their entries."""
     has_weight = _has_weight(weights)
 
     def replace(array: Array, replacement: Array) -> Array:
-        if whole:
+        if entire_rows:
             return masked_rows.replace_masked(array, has_weight, replacement)
         return masked_rows.replace_invalid_entries(array, has_weight, jnp.isfinite, replacement)
 
@@ -148,7 +148,7 @@ def mask_batch(
     if mask is not None:
         mask = mask.any(axis=tuple(range(masking.num_axes, mask.ndim)))
     if placeholder is not None:
-        x = replace_masked_rows(x, weights, placeholder.x, whole=masking.replaces_rows)
+        x = replace_masked_rows(x, weights, placeholder.x, entire_rows=masking.replaces_rows)
         x = _replace_masked_steps(x, weights, placeholder, masking)
         unmasked_rows = None if masking.replaces_rows else _has_weight(weights)
     elif masking.num_axes == 1:
@@ -172,11 +172,11 @@ def _replace_masked_steps(x: Inputs, weights: Array, placeholder: Rows, masking:
             return Padded(replace(array.values, source.values), array.lengths)
         # The last axis holds features, even if each output along it has its own weight.
         without_features = array[..., 0] if array.ndim > 1 else array
-        step_mask = masked_rows.row_mask_for(without_features, unmasked_steps)
+        step_mask = masked_rows.reduce_mask_to_match(without_features, unmasked_steps)
         if step_mask.ndim < 2 or not is_float(array):
             return array
         replacement = masked_rows.first_unmasked_row(
-            source, masked_rows.row_mask_for(source[..., 0], unmasked_placeholder_steps)
+            source, masked_rows.reduce_mask_to_match(source[..., 0], unmasked_placeholder_steps)
         )
         keep = append_axes(step_mask, array.ndim)
         if not masking.replaces_steps:  # Other time steps may read this one, so keep finite values.
@@ -195,7 +195,7 @@ def check_finite(trace: ModelTrace, rows: Rows, outputs: Inputs) -> None:
         if rows.term_weights and name.startswith("y") and weights is not None:
             # Only the loss knows which term reads which target, so check only the rows that have
             # nonzero weight in every term.
-            weights = rows.live_in_all_terms()
+            weights = rows.has_weight_in_all_terms()
         if weights is not None and name.startswith("x") and weights.ndim > 1:
             output_only_axes = range(_count_shared_axes(trace, weights.shape)[0], weights.ndim)
             weights = (devices.to_host(weights) != 0).any(axis=tuple(output_only_axes))

@@ -89,7 +89,7 @@ class ModelTrace:
         return losses + logs
 
     @functools.cached_property
-    def extras_of_the_batch(self) -> list[str]:
+    def batch_level_extras(self) -> list[str]:
         """Names of the side outputs that may combine several rows, whatever the traits declare."""
         losses, logs = self.extras.losses, self.extras.logs
         if not (losses or logs):
@@ -179,7 +179,7 @@ def trace_model(
 
 
 @memoize
-def keeps_rows_apart(trace: ModelTrace, tile_size: int, derivatives: bool) -> bool:
+def is_row_independent(trace: ModelTrace, tile_size: int, derivatives: bool) -> bool:
     """Returns whether the model is declared or proven to be independent across rows.
 
     If so, running it on `tile_size` rows at a time gives the same outputs as on the full batch.
@@ -251,7 +251,7 @@ def run_with_cached_trace(call: LayerCall) -> OutputsAndState:
 
 def _jit_as_declared(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Applies `jax.jit`, under the name by which the proof recognizes a layer with traits."""
-    function.__name__ = proof.DECLARED
+    function.__name__ = proof.DECLARED_ROWWISE
     return jax.jit(function)
 
 

@@ -47,7 +47,7 @@ class Plan:
     1120
     """
 
-    background: PlanInfo = dataclasses.field(compare=False)
+    info: PlanInfo = dataclasses.field(compare=False)
     target: Target  # The device or mesh.
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
     masking: Masking = dataclasses.field(default_factory=Masking)  # For rows of weight 0.
@@ -64,16 +64,16 @@ class Plan:
     @property
     def trace(self) -> ModelTrace:
         """The trace of the model that this plan is based on."""
-        return self.background.trace
+        return self.info.trace
 
     @property
     def is_sharded_by_compiler(self) -> bool:
         """Whether the compiler shards each tile. If not, each device tiles its own shard."""
         return self.tiling.exact or self.target.layout is not None
 
-    def _lowered_by(self, lower: Callable[[], jax.stages.Lowered] | None) -> Plan:
+    def _with_lowering(self, lower: Callable[[], jax.stages.Lowered] | None) -> Plan:
         """Returns a copy of the plan whose `compiled` property calls `lower`."""
-        return dataclasses.replace(self, background=self.background._replace(lower=lower))
+        return dataclasses.replace(self, info=self.info._replace(lower=lower))
 
     @functools.cached_property
     def choices(self) -> dict[str, tuple[str, str]]:
@@ -104,7 +104,7 @@ class Plan:
         if head:
             name = paths.join(head.path) or "the last layer"
             chosen["head"] = f"{name}, {head.rows} rows at a time"
-        reasons = self.background.reasons
+        reasons = self.info.reasons
         choices = {name: (what or "none", reasons[name]) for name, what in chosen.items()}
         return choices | {"blocks": self._describe_blocks()}
 
@@ -135,12 +135,12 @@ class Plan:
 
         It is compiled on first access.
         """
-        if self.background is None or self.background.lower is None:
+        if self.info is None or self.info.lower is None:
             raise ValueError(
                 "this plan was unpickled, so it cannot be compiled. Call jaxnn.plan for a new one."
             )
-        with PLAIN_MODE(self.is_plain), devices.use_mesh(self.target.mesh):
-            return self.background.lower().compile()
+        with PLAIN_MODE(self.is_plain), devices.unset_user_mesh(self.target.mesh):
+            return self.info.lower().compile()
 
     @property
     def memory(self) -> int:

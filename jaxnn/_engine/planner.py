@@ -27,7 +27,7 @@ from jaxnn._engine import buckets, cost, heads
 from jaxnn._engine.cost import Cost, MemoryBudget
 from jaxnn._engine.dense_stack import dense_widths
 from jaxnn._engine.masking import choose_masking
-from jaxnn._engine.model_trace import ModelTrace, keeps_rows_apart
+from jaxnn._engine.model_trace import ModelTrace, is_row_independent
 from jaxnn._engine.plan import Plan, PlanInfo
 from jaxnn._engine.target import Target
 from jaxnn._engine.task import Task
@@ -35,7 +35,7 @@ from jaxnn._engine.tiles import Bucket, Tiling
 from jaxnn._model.structure import all_layers, model_traits, traits_of
 from jaxnn.losses import _user_losses as user_losses
 
-BATCH_STATISTICS = (
+BATCH_STATISTICS_ERROR = (
     "micro_batch_size cannot give the full batch's gradient for a layer with batch statistics, "
     "such as BatchNorm. Use LayerNorm or GroupNorm, or freeze the layer."
 )
@@ -47,12 +47,12 @@ _REASON_RANDOM = "the model uses random numbers, which splitting the batch would
 _REASON_DECLARED = "rows are declared to be independent, and this many fit in cache or memory"
 
 
-def takes_padding_rows(trace: ModelTrace, task: Task | None) -> bool:
+def allows_padding_rows(trace: ModelTrace, task: Task | None) -> bool:
     """Returns whether a batch may be filled up with padding rows.
 
     That requires the model and the loss to declare that masked rows have no effect.
     """
-    if task is not None and (not task.loss_is_rowwise or trace.extras_of_the_batch):
+    if task is not None and (not task.loss_is_rowwise or trace.batch_level_extras):
         return False
     return model_traits(trace.model).ignores_masked_rows
 
@@ -68,7 +68,7 @@ class Planner:
         task: The loss and metrics, or None if only the model's outputs are needed.
         rows: All the data to evaluate, or one training batch.
         target: The device or mesh to run on.
-        most_rows: The user's limit on the rows per tile: `batch_size` at inference, and
+        max_rows: The user's limit on the rows per tile: `batch_size` at inference, and
             `micro_batch_size` in training.
         piece_rows: At inference, how many rows the host sends to the devices at once.
         lengths_from: The data whose sequence lengths determine the buckets (groups of rows of
@@ -80,7 +80,7 @@ class Planner:
     task: Task | None
     rows: Rows
     target: Target
-    most_rows: int | None = None
+    max_rows: int | None = None
     piece_rows: int | None = None
     lengths_from: Rows | None = None
     may_use_threads: bool = False
@@ -122,27 +122,27 @@ class Planner:
 
     @property
     def _budget(self) -> MemoryBudget:
-        return MemoryBudget.of(self.trace, self.target)
+        return MemoryBudget.from_trace(self.trace, self.target)
 
     def _choose_inference_tiles(self) -> tuple[Tiling, str]:
         rows, target, row_cost = self.rows, self.target, self._row_cost
-        is_declared = takes_padding_rows(self.trace, self.task)
+        is_declared = allows_padding_rows(self.trace, self.task)
         if rows.is_ragged:
-            reject_batch_size_for_ragged(self.most_rows)
+            reject_batch_size_for_ragged(self.max_rows)
             return Tiling(), "the arrays have different numbers of rows"
-        if self.most_rows and (row_cost.samples or not is_declared):
-            return Tiling(self.most_rows), "batch_size sets the size"
-        if in_plain_mode() or row_cost.samples:
+        if self.max_rows and (row_cost.uses_randomness or not is_declared):
+            return Tiling(self.max_rows), "batch_size sets the size"
+        if in_plain_mode() or row_cost.uses_randomness:
             return Tiling(), _REASON_PLAIN if in_plain_mode() else _REASON_RANDOM
-        if self.task is not None and self.trace.extras_of_the_batch:
+        if self.task is not None and self.trace.batch_level_extras:
             return Tiling(), self._side_output_reason()
         on_cpu, num_shards = bool(target.cpu), devices.num_shards(target.mesh)
         # Each device tiles its own shard of the rows that the host sends. If the params are sharded
         # (`target.layout`), each tile spans all the devices instead.
         shard_size = (self.piece_rows or rows.size) // (1 if target.layout else num_shards)
         max_rows = _max_rows_in_cache(row_cost) if on_cpu else self._budget.max_inference_rows()
-        max_rows = self.most_rows or max_rows * (num_shards if target.layout else 1)
-        if on_cpu and not self.most_rows:
+        max_rows = self.max_rows or max_rows * (num_shards if target.layout else 1)
+        if on_cpu and not self.max_rows:
             widths = dense_widths(self.trace.model, rows.x)
             if widths and cpu_rules.is_faster_untiled(widths, shard_size):
                 return Tiling(shard_size, exact=False), "tiling is slower for inputs this wide"
@@ -158,11 +158,11 @@ class Planner:
 
     def _side_output_reason(self) -> str:
         """Names a loss or log, added by a layer, that prevents splitting the batch."""
-        return f"the side output {self.trace.extras_of_the_batch[0]!r} depends on the full batch"
+        return f"the side output {self.trace.batch_level_extras[0]!r} depends on the full batch"
 
     def _find_row_mixing(self, tile_size: int, *, derivatives: bool) -> str | None:
         """Returns "model" or "loss" if tiles of this size might change its results, else None."""
-        if not keeps_rows_apart(self.trace, tile_size, derivatives):
+        if not is_row_independent(self.trace, tile_size, derivatives):
             return "model"
         if self.task and not _is_loss_row_independent(
             self.task, tile_size, derivatives, scores=self.trace.outputs, y=self.rows.y
@@ -182,19 +182,19 @@ class Planner:
             return _REASON_NO_TRAITS
         if jax.tree.leaves(self.trace.variables.state):
             return "the model has running statistics"
-        if self.trace.extras_of_the_batch:
+        if self.trace.batch_level_extras:
             return self._side_output_reason()
-        return _REASON_RANDOM if self._row_cost.samples else None
+        return _REASON_RANDOM if self._row_cost.uses_randomness else None
 
     def _choose_training_tiles(self, two_threads: bool) -> tuple[Tiling, str]:
         row_cost, reason = self._row_cost, self._reason_not_to_split()
         rows_per_thread = (self.rows.size + 1) // 2 if two_threads else self.rows.size
         tile_size = rows_per_thread
-        if self.most_rows and self.most_rows < self.rows.size:
-            self._check_micro_batches(self.most_rows)
+        if self.max_rows and self.max_rows < self.rows.size:
+            self._check_micro_batches(self.max_rows)
             # `plain()` ignores micro_batch_size, unless that would change the results.
-            if row_cost.samples or self.trace.extras_of_the_batch or not in_plain_mode():
-                tile_size = min(tile_size, self.most_rows)
+            if row_cost.uses_randomness or self.trace.batch_level_extras or not in_plain_mode():
+                tile_size = min(tile_size, self.max_rows)
         if reason or (row_cost.is_recurrent and self.target.cpu):
             if tile_size < rows_per_thread:
                 return Tiling(tile_size), "micro_batch_size sets the size"
@@ -208,7 +208,7 @@ class Planner:
         return Tiling(tile_size), _REASON_DECLARED
 
     def _cpu_training_tile_size(self, row_cost: Cost, max_rows: int) -> int:
-        return tuning.gradient_rows(
+        return tuning.training_tile_size(
             max_rows,
             row_cost.max_elements,
             row_cost.total,
@@ -221,9 +221,9 @@ class Planner:
         """Returns a size that fits in memory. It prefers to tile only the last layer, if at all."""
         head = self._choose_head(Tiling())[0]
         head_rows = head.rows if head else None
-        if max_rows == self.rows.size <= self._budget.trained_rows("all", head_rows):
+        if max_rows == self.rows.size <= self._budget.max_training_rows("all", head_rows):
             return max_rows
-        rows_that_fit = self._budget.trained_rows()
+        rows_that_fit = self._budget.max_training_rows()
         if rows_that_fit >= max_rows:
             return max_rows
         return gpu_rules.even_divisor(max_rows, max(1, rows_that_fit))
@@ -239,15 +239,19 @@ class Planner:
         if in_plain_mode() or self.target.cpu or not self.trace.training:
             return "all"
         rows, head_rows = tiling.rows or self.rows.size, head.rows if head else None
-        if not self.target.layout and self._budget.trained_rows("all", head_rows) >= rows:
+        if not self.target.layout and self._budget.max_training_rows("all", head_rows) >= rows:
             return "all"
-        return "products" if self._budget.trained_rows("products", head_rows) >= rows else "inputs"
+        return (
+            "products"
+            if self._budget.max_training_rows("products", head_rows) >= rows
+            else "inputs"
+        )
 
     def _check_micro_batches(self, size: int) -> None:
         """Raises if micro-batches of `size` rows might not give the full batch's gradient."""
         if self.rows.is_ragged:
             reject_batch_size_for_ragged(size)
-        for name in self.trace.extras_of_the_batch:
+        for name in self.trace.batch_level_extras:
             if name in self.trace.extras.losses:
                 raise ValueError(
                     f"the added loss {name!r} is made of the whole batch, so micro_batch_size "
@@ -257,7 +261,7 @@ class Planner:
         for node in all_layers(self.trace.model):
             traits = traits_of(node.layer)
             if traits and traits.rowwise is None and not node.frozen:
-                raise ValueError(BATCH_STATISTICS)
+                raise ValueError(BATCH_STATISTICS_ERROR)
         last_size = self.rows.size % size or size
         for tile_size in {size, last_size}:
             if culprit := self._find_row_mixing(tile_size, derivatives=True):
@@ -291,16 +295,16 @@ class Planner:
             return (), "buckets need a single run on a CPU, and all lengths known in advance"
         if training and (reason := self._reason_not_to_split()):
             return (), reason
-        if not training and (tiling.exact or not takes_padding_rows(self.trace, self.task)):
-            return (), _REASON_RANDOM if self._row_cost.samples else _REASON_NO_TRAITS
-        max_rows = min(self.most_rows or self.rows.size, self.rows.size)
+        if not training and (tiling.exact or not allows_padding_rows(self.trace, self.task)):
+            return (), _REASON_RANDOM if self._row_cost.uses_randomness else _REASON_NO_TRAITS
+        max_rows = min(self.max_rows or self.rows.size, self.rows.size)
         num_params = total_size(self.trace.variables.params)
 
         def tile_size_fn(row_cost: Cost, length: int) -> int:
             if not training:
                 return min(max_rows, _max_rows_in_cache(row_cost))
             rows = costs.bucket_rows(
-                max_rows, length, row_cost.total, num_params, recurs=row_cost.is_recurrent
+                max_rows, length, row_cost.total, num_params, is_recurrent=row_cost.is_recurrent
             )
             return min(rows, self._cpu_training_tile_size(row_cost, max_rows))
 
@@ -326,7 +330,7 @@ class Planner:
         widths = dense_widths(self.trace.model, self.rows.x) if self.target.cpu else None
         if not widths:
             return "plain", "other layouts apply only to a stack of dense layers on a CPU"
-        rule = cpu_rules.training_layout if self.trace.training else cpu_rules.scoring_layout
+        rule = cpu_rules.training_layout if self.trace.training else cpu_rules.inference_layout
         rows = min(tiling.rows or self.rows.size, self.rows.size)
         return rule(widths, rows), f"it is the fastest for these layer widths and {rows} rows"
 
@@ -357,7 +361,7 @@ class Planner:
 
 def _max_rows_in_cache(row_cost: Cost) -> int:
     """Returns how many rows a CPU can run at inference with their activations in its cache."""
-    return cpu_rules.tile_rows(
+    return cpu_rules.inference_tile_size(
         row_cost.max_elements, positions=row_cost.positions, convolves=row_cost.is_convolution
     )
 
@@ -366,4 +370,4 @@ def _max_rows_in_cache(row_cost: Cost) -> int:
 def _is_loss_row_independent(
     task: Task, tile_size: int, derivatives: bool, *, scores: Inputs, y: Inputs
 ) -> bool:
-    return user_losses.keeps_rows_apart(task.loss, scores, y, tile_size, derivatives=derivatives)
+    return user_losses.is_row_independent(task.loss, scores, y, tile_size, derivatives=derivatives)

@@ -26,7 +26,7 @@ from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import Planner
 from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricSums, Task, side_output_sums
-from jaxnn._engine.tiles import key_for, over_tiles
+from jaxnn._engine.tiles import derive_key, map_tiles
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
 
@@ -53,12 +53,14 @@ def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Met
             y = tile.y
             if length is not None:
                 full_lengths = plan.output_steps
-                scores, y, weights = buckets.for_loss(task, full_lengths, tile, scores, weights)
+                scores, y, weights = buckets.align_loss_inputs(
+                    task, full_lengths, tile, scores, weights
+                )
             totals = task.metric_sums(scores, y, weights, tile.term_weights)
             totals["loss"] |= side_output_sums(side_outputs, weights, tile.size)
             return totals, None
 
-        return over_tiles(sum_tile, rows, plan.tiling, compensated=True)[0]
+        return map_tiles(sum_tile, rows, plan.tiling, compensated=True)[0]
 
     return _run_on_shards(sum_shard, task.body, plan, variables, rows, sum_results=True)
 
@@ -72,7 +74,7 @@ def outputs(model: Layer, plan: Plan, variables: Variables, rows: Rows) -> Input
         def run_tile(tile: Rows, index: int | Array, length: int | None) -> tuple[None, Inputs]:
             return None, padded.strip_lengths(forward(tile, index, length).outputs)
 
-        return over_tiles(run_tile, rows, plan.tiling)[1]
+        return map_tiles(run_tile, rows, plan.tiling)[1]
 
     return _run_on_shards(run_shard, model, plan, variables, rows, sum_results=False)
 
@@ -85,7 +87,7 @@ def _make_tile_forward(
 
     def forward_tile(tile: Rows, index: int | Array, length: int | None) -> ForwardResult:
         tile = devices.shard_rows(tile, plan.target.mesh if plan.is_sharded_by_compiler else None)
-        return forward(variables._replace(key=key_for(variables.key, index)), tile, time=length)
+        return forward(variables._replace(key=derive_key(variables.key, index)), tile, time=length)
 
     return forward_tile
 
@@ -109,8 +111,8 @@ def _run_on_shards(
         return sums.sum_across_devices(result, devices.BATCH_AXIS) if sum_results else result
 
     specs: dict[str, Any] = {
-        "in_specs": (devices.WHOLE, devices.SPLIT),
-        "out_specs": devices.WHOLE if sum_results else devices.SPLIT,
+        "in_specs": (devices.REPLICATED, devices.SHARDED_ROWS),
+        "out_specs": devices.REPLICATED if sum_results else devices.SHARDED_ROWS,
     }
     sharded = jax.shard_map(run_shard, mesh=plan.target.mesh, check_vma=False, **specs)
     return sharded(variables, rows)
@@ -122,7 +124,7 @@ def with_piece_key(variables: Variables, index: int | Array) -> Variables:
     A piece is a slice that the host sends to the device at once. Its index is negated, so that the
     keys of later pieces differ from those of the first piece's tiles.
     """
-    return variables._replace(key=key_for(variables.key, -index))
+    return variables._replace(key=derive_key(variables.key, -index))
 
 
 def choose_plan(
@@ -161,7 +163,7 @@ def _check_and_plan(
     if task is not None:
         data_checks.check_shapes(task, trace, rows)
     plan = Planner(trace, task, rows, target, batch_size, piece_rows, lengths_from).plan()
-    return plan._lowered_by(functools.partial(_lower, model, task, plan, abstract_like(rows)))
+    return plan._with_lowering(functools.partial(_lower, model, task, plan, abstract_like(rows)))
 
 
 _cached_check_and_plan = memoize_by_shape(_check_and_plan)
@@ -169,12 +171,14 @@ _cached_check_and_plan = memoize_by_shape(_check_and_plan)
 
 def _lower(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stages.Lowered:
     """Lowers the inference pass as if all the rows were on the device at once."""
-    rows, target = rows.without_padding_rows(), plan.target
+    rows, target = rows.without_real_mask(), plan.target
     size = devices.round_up_to_shards(rows.size, target.mesh)
     if size != rows.size and not plan.is_sharded_by_compiler:
         # Add padding rows, and the mask that marks them, so that the shards have equal sizes.
         rows = abstract_with_rows(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
-    rows = target.abstract(rows, devices.WHOLE if plan.is_sharded_by_compiler else devices.SPLIT)
+    rows = target.abstract(
+        rows, devices.REPLICATED if plan.is_sharded_by_compiler else devices.SHARDED_ROWS
+    )
     run = functools.partial(metrics, task) if task else functools.partial(outputs, model)
     return jax.jit(functools.partial(run, plan)).lower(target.abstract(plan.trace.variables), rows)
 
@@ -195,7 +199,7 @@ def check_fits_in_memory(plan: Plan) -> None:
     if needed > memory:
         raise ValueError(
             f"all {plan.trace.rows:,} rows go through the model at once, since "
-            f"{plan.background.reasons['tiles']}. That needs {needed / 2**30:,.1f} GiB, but the "
+            f"{plan.info.reasons['tiles']}. That needs {needed / 2**30:,.1f} GiB, but the "
             f"device has {memory / 2**30:,.1f}. If your layers and loss are independent across "
             "rows, declare that with Traits(). Otherwise pass batch_size, to run your code on "
             "batches of that size."

@@ -31,17 +31,17 @@ class Target(NamedTuple):
     shards_rows: bool = False
 
     @classmethod
-    def of(cls, x: object, params: Params, mesh: Mesh | None = None) -> "Target":
+    def from_arrays(cls, x: object, params: Params, mesh: Mesh | None = None) -> "Target":
         """Returns the target for `mesh` if it is given, and else the one that holds the arrays."""
-        layout = ParamSharding.of(params, mesh)
+        layout = ParamSharding.from_params(params, mesh)
         mesh = devices.working_mesh(layout.mesh if layout else mesh, x)
         if mesh is not None:
-            return cls.on(mesh.devices.flat[0], mesh, layout)
+            return cls.from_device(mesh.devices.flat[0], mesh, layout)
         x_decides = isinstance(x, jax.core.Tracer) or getattr(x, "committed", False)
-        return cls.on(devices.device_of(x if x_decides else (x, params)))
+        return cls.from_device(devices.device_of(x if x_decides else (x, params)))
 
     @classmethod
-    def on(
+    def from_device(
         cls, device: Any, mesh: Mesh | None = None, layout: ParamSharding | None = None
     ) -> "Target":
         """Returns the target for a given device, or for a mesh and its first device."""
@@ -69,5 +69,5 @@ class Target(NamedTuple):
             return jax.tree.map(lambda leaf, s: leaf.update(sharding=s), tree, shardings)
         sharding: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(self.device)
         if self.mesh:
-            sharding = NamedSharding(self.mesh, devices.WHOLE if spec is None else spec)
+            sharding = NamedSharding(self.mesh, devices.REPLICATED if spec is None else spec)
         return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), tree)

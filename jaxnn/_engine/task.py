@@ -29,7 +29,7 @@ from jaxnn.losses import _term_factors as term_factors
 from jaxnn.losses._functions import sigmoid_cross_entropy, softmax_cross_entropy
 from jaxnn.losses._means import LossSums
 from jaxnn.metrics import _user_metrics as user_metrics
-from jaxnn.metrics._names import Metric, input_spec_of, metric_by_name, multilabel_variant
+from jaxnn.metrics._names import Metric, get_metric_input_spec, metric_by_name, multilabel_variant
 
 # What the `metrics` argument of `evaluate` and `fit` accepts.
 MetricsOption = Iterable[str | Metric] | str | Metric | None
@@ -71,7 +71,7 @@ class Task:
     @functools.cached_property
     def has_user_loss(self) -> bool:
         """Whether the loss is the user's own function, rather than a built-in one."""
-        return means.input_spec_of(self.loss) is None
+        return means.get_loss_input_spec(self.loss) is None
 
     @property
     def takes_ragged_rows(self) -> bool:
@@ -97,7 +97,10 @@ class Task:
     @functools.cached_property
     def expected_inputs(self) -> tuple[InputSpec, ...]:
         """The distinct kinds of outputs and targets that the built-in loss and metrics expect."""
-        specs = [means.input_spec_of(self.loss), *(input_spec_of(m) for m in self.named_metrics)]
+        specs = [
+            means.get_loss_input_spec(self.loss),
+            *(get_metric_input_spec(m) for m in self.named_metrics),
+        ]
         return tuple(dict.fromkeys(filter(None, specs)))
 
     def _to_loss_inputs(self, scores: Inputs) -> Inputs:
@@ -115,7 +118,9 @@ class Task:
         """Returns the weighted sums of each loss term over the rows."""
         outputs = self._to_loss_inputs(scores)
         if term_weights:  # `weights` is then never None.
-            terms = means.sums_by_term(self.loss, outputs, y, cast(Array, weights), term_weights)
+            terms = means.loss_sums_with_term_weights(
+                self.loss, outputs, y, cast(Array, weights), term_weights
+            )
         else:
             terms = means.loss_sums(self.loss, outputs, y, weights)
         for name in terms:
@@ -127,7 +132,7 @@ class Task:
         self, scores: Inputs, y: Inputs, weighted_terms: Collection[str]
     ) -> dict[str, float]:
         """Returns each term's coefficient in the total loss, for use with `term_weights`."""
-        return term_factors.factors(
+        return term_factors.find_term_factors(
             self.loss, jax.eval_shape(self._to_loss_inputs, scores), y, weighted_terms
         )
 
@@ -146,7 +151,9 @@ class Task:
         totals: MetricSums = {"loss": self.loss_sums(scores, y, weights, term_weights)}
         outputs = apply_final_activation(self.final_activation, scores)
         for metric in self.named_metrics:
-            predictions = outputs if input_spec_of(metric) == input_specs.REGRESSION else scores
+            predictions = (
+                outputs if get_metric_input_spec(metric) == input_specs.REGRESSION else scores
+            )
             totals[metric.name] = metric.statistics(
                 *input_specs.padding_to_weights(predictions, y, weights)
             )
@@ -165,17 +172,17 @@ class Task:
         floats = sums.row_weights(means.term_weights(term, weights), term.shape).astype(dtype)
         metric_weights = padded.Padded(floats, term.lengths) if padded.is_padded(term) else floats
         return {
-            metric.name: user_metrics.statistics(metric, outputs, y, metric_weights)
+            metric.name: user_metrics.compute_metric_sums(metric, outputs, y, metric_weights)
             for metric in self.user_metrics
         }
 
     def metrics(self, totals: MetricSums) -> MetricValues:
         """Turns the sums from `metric_sums` into the final loss and metric values."""
-        terms = {name: means.mean_of(name, term) for name, term in totals["loss"].items()}
+        terms = {name: means.reported_mean(name, term) for name, term in totals["loss"].items()}
         metrics = self.named_metrics + self.user_metrics
         return terms | {metric.name: metric.finalize(totals[metric.name]) for metric in metrics}
 
-    def in_order(self, names: Iterable[str]) -> list[str]:
+    def order_names(self, names: Iterable[str]) -> list[str]:
         """Orders result names: "loss", the other loss terms, then the metrics as requested."""
         return ["loss", *(name for name in names if name not in self.names), *self.names[1:]]
 
@@ -199,7 +206,7 @@ def side_output_sums(
         return LossSums(jnp.stack([sums.apply_weights(value, counts), counts, counts], axis=-1))
 
     losses = {
-        name: means.sums_of_term(value, weights) if value.ndim else sum_batch_value(value)
+        name: means.sum_term(value, weights) if value.ndim else sum_batch_value(value)
         for name, value in side_outputs.losses.items()
     }
     return losses | {name: sum_batch_value(value) for name, value in side_outputs.logs.items()}
@@ -211,7 +218,7 @@ def make_task(model: Model, loss: Loss | None, metrics: MetricsOption) -> Task:
         metrics = (metrics,) if isinstance(metrics, str | Metric) else tuple(metrics)
         if not all(isinstance(metric, str | Metric) for metric in metrics):
             raise TypeError(f"metrics must hold names or jaxnn.Metric objects, but got {metrics}.")
-    loss = None if loss is None else means.comparable_loss(loss)
+    loss = None if loss is None else means.make_loss_comparable(loss)
     loss_traits = function_traits(loss or softmax_cross_entropy)
     return _make_cached_task(as_layer(model), loss, loss_traits, metrics)
 
@@ -226,7 +233,7 @@ def _make_cached_task(
     body, activation = model._split_final_activation()
     default_loss = _choose_default_loss(model, activation)
     loss = given_loss or default_loss
-    loss_spec = means.input_spec_of(loss)
+    loss_spec = means.get_loss_input_spec(loss)
     # Applying log_softmax before a softmax does not change the result.
     is_harmless = activation == "log_softmax" and loss_spec == input_specs.CLASS_LOGITS
     takes_logits = loss_spec and loss_spec.outputs == "logits"
@@ -280,7 +287,7 @@ def _make_named_metrics(
         multilabel = multilabel_variant(name, logits=has_logits) if is_binary else None
         metrics.append(multilabel or metric_by_name(name, logits=has_logits))
     for metric in metrics:
-        targets = input_spec_of(metric).targets
+        targets = get_metric_input_spec(metric).targets
         if is_binary and targets == "classes":
             raise ValueError(f"{metric.name} needs class outputs. Use binary_accuracy or macro_f1.")
         if not is_binary and targets == "binary" and (activation or loss_spec):

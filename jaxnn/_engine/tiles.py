@@ -54,7 +54,7 @@ class _Tile(NamedTuple):
     row_index: Array  # The index of its first row, or a vector with the index of every row.
 
 
-def over_tiles(
+def map_tiles(
     function: TileFn, rows: Rows, tiling: Tiling, *, compensated: bool = False
 ) -> tuple[PyTree, PyTree]:
     """Applies `function` to each tile, summing its first result and concatenating its second.
@@ -169,7 +169,7 @@ def _set_rows(row_index: Array, outputs: Array, tile_outputs: Array) -> Array:
     return outputs.at[row_index, *map(slice, tile_outputs.shape[1:])].set(tile_outputs, mode="drop")
 
 
-def key_for(key: _OptionalKey, index: int | Array) -> _OptionalKey | Array:
+def derive_key(key: _OptionalKey, index: int | Array) -> _OptionalKey | Array:
     """Derives the random key for the tile, data slice or device with this index.
 
     Index 0 gets `key` itself, so a batch that is not split uses the same key as `model.apply`.

@@ -98,10 +98,10 @@ def evaluate(
         scoring.check_fits_in_memory(plan)
         if check_first:
             data_checks.check_values(task, plan.trace, variables, rows)
-        if target.mesh is None and (not on_host or rows.size <= batches.piece_rows(rows)):
-            results = compiled(scoring.metrics, task, plan)(variables, rows.ready())
+        if target.mesh is None and (not on_host or rows.size <= batches.max_piece_rows(rows)):
+            results = compiled(scoring.metrics, task, plan)(variables, rows.for_jit())
         else:  # Send the data in pieces, and add up their sums on the host.
-            with devices.use_mesh(target.mesh):
+            with devices.unset_user_mesh(target.mesh):
                 sum_piece = compiled(scoring.metric_sums, task, plan)
                 placed = place_variables(variables, target)
                 piece_sums = (
@@ -109,16 +109,16 @@ def evaluate(
                     for index, piece in enumerate(iter_pieces(plan, rows))
                 )
                 total = functools.reduce(host_sums.add, piece_sums, None)
-                results = compiled(Task.metrics, task)(host_sums.for_device(total))
+                results = compiled(Task.metrics, task)(host_sums.to_jax_dtypes(total))
         if _may_be_nan(results["loss"]):
             if not check_first:
                 data_checks.check_values(task, plan.trace, variables, rows)
             if not is_traced(results["loss"]):
-                data_checks.show_labels_to_user_loss(task, plan.trace, rows)
+                data_checks.check_labels_in_user_loss(task, plan.trace, rows)
         return results
 
-    results = Target.of(rows.arrays[0], params, mesh).run(evaluate_on)
-    return host_sums.as_reported(task, results, weight_exponent)
+    results = Target.from_arrays(rows.arrays[0], params, mesh).run(evaluate_on)
+    return host_sums.finalize_results(task, results, weight_exponent)
 
 
 def _may_be_nan(loss: Array) -> bool:

@@ -24,7 +24,7 @@ from jaxnn._data import process_shards
 from jaxnn._data.rows import Rows, as_batch, with_scaled_weights
 from jaxnn._engine import data_checks, scoring
 from jaxnn._engine.model_trace import Variables, trace_model
-from jaxnn._engine.planner import takes_padding_rows
+from jaxnn._engine.planner import allows_padding_rows
 from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricsOption, MetricSums, Task, make_task
 from jaxnn._evaluation import host_sums
@@ -81,19 +81,19 @@ def evaluate_batches(
     task = make_task(model, loss, metrics)
     variables = Variables(params, state, checks.optional_key(key))
     max_rows = checks.optional_count("batch_size", batch_size)
-    global_target = Target.of(None, params, mesh)
-    target, batch_rows = global_target, checked_batches(batches, task)
+    global_target = Target.from_arrays(None, params, mesh)
+    target, batch_rows = global_target, validate_batches(batches, task)
     # With replicated params, each process works on its local devices only. A process with more
     # batches than the others then never waits for them. Sharded params (`layout`) need every
     # process for every batch.
     replicated_mesh = global_target.mesh if global_target.layout is None else None
     if devices.spans_processes(replicated_mesh) and replicated_mesh:
-        target = Target.on(replicated_mesh.local_devices[0], replicated_mesh.local_mesh)
+        target = Target.from_device(replicated_mesh.local_devices[0], replicated_mesh.local_mesh)
         key_index = _KEY_INDICES_PER_PROCESS * jax.process_index()
         variables = scoring.with_piece_key(variables, key_index)
     elif devices.spans_processes(global_target.mesh):
         batch_rows = process_shards.gather_batches(batch_rows, global_target.mesh)
-    with devices.use_mesh(target.mesh):
+    with devices.unset_user_mesh(target.mesh):
         with devices.raise_in_all_processes(replicated_mesh):
             scorer = BatchScorer(task, target, max_rows)
             local_total = scorer.total(place_variables(variables, target), batch_rows)
@@ -101,11 +101,11 @@ def evaluate_batches(
         total = functools.reduce(host_sums.add, process_totals)
         if total is None:
             raise ValueError("the data set is empty: the batches hold no rows, or are used up.")
-        results = compiled(Task.metrics, task)(host_sums.for_device(total))
-        return host_sums.as_reported(task, results, total.exponent)
+        results = compiled(Task.metrics, task)(host_sums.to_jax_dtypes(total))
+        return host_sums.finalize_results(task, results, total.exponent)
 
 
-def checked_batches(batches: Iterable[object], task: Task) -> Iterator[Rows]:
+def validate_batches(batches: Iterable[object], task: Task) -> Iterator[Rows]:
     """Validates each of the user's batches, and yields it as `Rows`."""
     for index, batch in enumerate(batches):
         yield as_batch(f"batch {index}", batch, ragged=task.takes_ragged_rows)
@@ -132,8 +132,8 @@ class BatchScorer:
             rows, exponent = (rows, 0) if is_traced(rows.weights) else with_scaled_weights(rows)
             with error_prefix(f"batch {index}"):
                 first_batch = first_batch or rows
-                if takes_padding_rows(trace_model(task.body, variables, first_batch), task):
-                    rows = with_common_length(task, variables, rows, first_batch)
+                if allows_padding_rows(trace_model(task.body, variables, first_batch), task):
+                    rows = pad_to_common_length(task, variables, rows, first_batch)
                     rows = _add_padding_rows(rows, first_batch)
                 sum_pieces = functools.partial(self._sum_pieces, variables, rows, num_pieces)
                 for sums in self.target.run(sum_pieces):
@@ -155,17 +155,19 @@ class BatchScorer:
         ]
         losses = [sums["loss"]["loss"].stacked for sums in piece_sums]
         if not is_traced(losses) and np.isnan(np.asarray(losses)).any():
-            data_checks.show_labels_to_user_loss(task, plan.trace, rows)  # Raises for a bad label.
+            data_checks.check_labels_in_user_loss(task, plan.trace, rows)  # Raises for a bad label.
         return piece_sums
 
 
 def _add_padding_rows(rows: Rows, first_batch: Rows) -> Rows:
     """Fills a batch up to the first batch's size or a power of 2, unless it is very large."""
     size = batching.padded_size(rows.size, first_batch.size)
-    return batching.pad_rows(rows.ready(), size) if size <= batching.piece_rows(rows) else rows
+    return (
+        batching.pad_rows(rows.for_jit(), size) if size <= batching.max_piece_rows(rows) else rows
+    )
 
 
-def with_common_length(task: Task, variables: Variables, rows: Rows, first_batch: Rows) -> Rows:
+def pad_to_common_length(task: Task, variables: Variables, rows: Rows, first_batch: Rows) -> Rows:
     """Pads a batch's sequences to the first batch's length or to a power of 2.
 
     Returns the batch unchanged if more padding could affect the results.

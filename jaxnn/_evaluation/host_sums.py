@@ -44,7 +44,7 @@ def add(total: HostSums | None, addend: HostSums | None) -> HostSums | None:
     return HostSums(sums, exponent)
 
 
-def for_device(total: HostSums | None) -> MetricSums:
+def to_jax_dtypes(total: HostSums | None) -> MetricSums:
     """Casts the 64-bit sums to dtypes that JAX accepts."""
     assert total is not None
     return jax.tree.map(
@@ -52,12 +52,12 @@ def for_device(total: HostSums | None) -> MetricSums:
     )
 
 
-def as_reported(task: Task, results: MetricValues, exponent: int | Array) -> MetricValues:
+def finalize_results(task: Task, results: MetricValues, exponent: int | Array) -> MetricValues:
     """Puts the results in the requested order, and undoes the scaling of the weights.
 
     Only the confusion matrix depends on that scaling, because the other results are ratios.
     """
-    results = {name: results[name] for name in task.in_order(results)}
+    results = {name: results[name] for name in task.order_names(results)}
     if any(metric.name == "confusion_matrix" for metric in task.named_metrics):
         counts = undo_rescaling(results["confusion_matrix"], exponent)
         results["confusion_matrix"] = jnp.asarray(counts)

@@ -120,8 +120,8 @@ def predict(
             return piece_outputs[0]
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *piece_outputs)
 
-    target = Target.of(rows.arrays[0], params, mesh)
-    with devices.use_mesh(target.mesh):
+    target = Target.from_arrays(rows.arrays[0], params, mesh)
+    with devices.unset_user_mesh(target.mesh):
         return target.run(predict_on)
 
 

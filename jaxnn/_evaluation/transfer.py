@@ -23,4 +23,4 @@ def iter_pieces(plan: Plan, rows: Rows) -> Iterator[Rows]:
     piece but the last holds a whole number of tiles.
     """
     size_multiple = min(plan.tiling.rows or rows.size, rows.size) if plan.tiling.exact else 0
-    return batches.pieces(rows, plan.target.mesh, whole=size_multiple)
+    return batches.pieces(rows, plan.target.mesh, multiple_of=size_multiple)

@@ -57,7 +57,7 @@ class CheckpointFolder:
             raise ValueError(f"{self.path} is a URL. Name a folder on a mounted file system.")
 
 
-def store_for(checkpoint: FilePath | CheckpointFolder, mesh: Mesh | None) -> Store:
+def make_store(checkpoint: FilePath | CheckpointFolder, mesh: Mesh | None) -> Store:
     """Returns the object that reads and writes checkpoints for the user's `checkpoint=`."""
     if isinstance(checkpoint, CheckpointFolder):
         return FolderStore(checkpoint, mesh)
@@ -103,7 +103,7 @@ class FolderStore:
         self.path, self.keep, self.mesh = pathlib.Path(folder.path).absolute(), folder.keep, mesh
         self.ocp = _import_orbax()
 
-    def claim(self, stack: contextlib.ExitStack) -> None:
+    def lock(self, stack: contextlib.ExitStack) -> None:
         """Locks the folder against other runs until `stack` closes."""
         self.path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(disk.write_lock(self.path / _RECORD_ITEM))

@@ -25,7 +25,7 @@ class Store(Protocol):
     @property
     def path(self) -> FilePath: ...
 
-    def claim(self, stack: contextlib.ExitStack) -> None:
+    def lock(self, stack: contextlib.ExitStack) -> None:
         """Locks the path against other runs until `stack` closes. Only one process calls this."""
 
     def latest(self) -> StoredCheckpoint | None:
@@ -52,7 +52,7 @@ class FileStore:
     def __init__(self, path: FilePath, mesh: Mesh | None) -> None:
         self.path, self.mesh = path, mesh
 
-    def claim(self, stack: contextlib.ExitStack) -> None:
+    def lock(self, stack: contextlib.ExitStack) -> None:
         self._check_folder_exists()
         stack.enter_context(disk.write_lock(self.path))
 

@@ -157,7 +157,7 @@ def advance_model(
     steps. `is_verified` skips that proof, for a caller that compares the outputs with a pass over
     the entire sequence.
     """
-    hooks: tuple[Hook, ...] = (*context._hooks, CarryHook(is_checked=is_verified))
+    hooks: tuple[Hook, ...] = (*context._hooks, CarryHook(is_verified=is_verified))
     context = dataclasses.replace(context, _hooks=hooks)
     y, carry = advance_part(model, params, state, carry, x, context)
     return padded.strip_lengths(padded.nan_for_bad_lengths(y, x)), carry

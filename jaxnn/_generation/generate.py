@@ -116,7 +116,7 @@ def generate(
     >>> generate(model, model.init(jax.random.key(0)), [[3, 1, 4], [5]], steps=4).lengths.tolist()
     [7, 5]
     """
-    steps = checks.count("steps", steps, least=0)
+    steps = checks.count("steps", steps, minimum=0)
     sampler = make_sampler(key, temperature, top_k, top_p, min_p, repetition_penalty)
     checks.optional_function("process", process)
     layer, removed_activation = as_layer(model)._split_final_activation()
@@ -153,7 +153,7 @@ def generate(
     # Check the inputs and outputs of the model.
     model_batch = batch if takes_padded else _with_plain_ids(batch)
     check_inputs(layer, params, state, model_batch.x)
-    traced, x = trace_model(layer, variables, model_batch), batch.ready().x
+    traced, x = trace_model(layer, variables, model_batch), batch.for_jit().x
     vocabulary_size = _get_vocabulary_size(traced, prompts)
     # A final activation in custom code cannot be removed, but it shows in the jaxpr.
     remaining_activation = final_activation.find_in_trace(traced)
@@ -191,7 +191,7 @@ def generate(
         outputs_probabilities=remaining_activation == "softmax",
         verify=verify,
         takes_padded=takes_padded,
-        cpu=Target.on(devices.device_of((inputs, jnp.zeros(())))).cpu,
+        cpu=Target.from_device(devices.device_of((inputs, jnp.zeros(())))).cpu,
         process=process,
     )
     try:

@@ -34,7 +34,7 @@ from jaxnn._core.types import (
 )
 from jaxnn._data.rows import Rows
 from jaxnn._engine import final_activation, heads
-from jaxnn._engine.tiles import Tiling, over_tiles
+from jaxnn._engine.tiles import Tiling, map_tiles
 from jaxnn._evaluation.predict import predict
 from jaxnn._files.architecture import register_built_in
 from jaxnn._model import extras
@@ -188,7 +188,7 @@ class LogProbs(Wrapper, _built_in=True):
                 )
             candidates[:] = recorder.calls
             arguments = [(call.params, padded.strip_lengths(call.x)) for call in candidates]
-            # `heads.which_is_first` needs the logits first, and the candidates' outputs next.
+            # `heads.find_output_index` needs the logits first, and the candidates' outputs next.
             return (
                 padded.strip_lengths(y),
                 recorder.outputs,
@@ -215,7 +215,7 @@ class LogProbs(Wrapper, _built_in=True):
                 "log_probs needs logits, but the model ends in a softmax or sigmoid. Remove it."
             )
         # The head is the candidate whose output is the model's output.
-        index = heads.which_is_first(jaxpr, len(candidates)) if jaxpr else None
+        index = heads.find_output_index(jaxpr, len(candidates)) if jaxpr else None
         if index is None or in_plain_mode(logits):
             return None, logits, state
         call = candidates[index]
@@ -246,13 +246,13 @@ def _log_probs_from_head(head: _Head, features: Array, labels: Array, cpu: bool)
 
     @jax.checkpoint
     def score(params: Params, tile: Rows) -> Array:
-        logits = heads.run_again(head.call, params, tile.x.swapaxes(0, 1))
+        logits = heads.rerun_call(head.call, params, tile.x.swapaxes(0, 1))
         return -softmax_cross_entropy(logits, tile.y.T).T
 
-    # `over_tiles` loops over slices ("tiles") of the first axis, so time is moved to that axis.
-    tiling = Tiling(tuning.head_steps(time, batch_size * head.vocabulary_size, cpu=cpu))
+    # `map_tiles` loops over slices ("tiles") of the first axis, so time is moved to that axis.
+    tiling = Tiling(tuning.head_time_steps(time, batch_size * head.vocabulary_size, cpu=cpu))
     time_major = Rows(features.swapaxes(0, 1), labels.T)
-    _, scores = over_tiles(
+    _, scores = map_tiles(
         lambda tile, *_: (None, score(head.call.params, tile)), time_major, tiling
     )
     return scores.T

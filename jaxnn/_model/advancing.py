@@ -49,7 +49,7 @@ class CarryHook:
         container_call: The call of the container itself.
         wrapper_depth: How many wrappers enclose the container at the same path in the params. It
             is -1 outside the model.
-        is_checked: Whether the caller compares the outputs with a pass over the entire sequence,
+        is_verified: Whether the caller compares the outputs with a pass over the entire sequence,
             in which case no proof is needed.
         trace_state: JAX's trace state at the container, to detect a part inside a transformation.
     """
@@ -57,7 +57,7 @@ class CarryHook:
     carries: PartCarries | None = None
     container_call: LayerCall | None = None
     wrapper_depth: int = -1
-    is_checked: bool = False
+    is_verified: bool = False
     trace_state: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
@@ -81,7 +81,7 @@ class CarryHook:
         depth = self.wrapper_depth + 1 if call.name is None else 0
         start, carry = split_position(carry, position_key(depth))
         layer, position, new_carries = call.layer, PositionCounter(start, call.x), []
-        context = call.context._with_hook(CarryHook(None, call, depth, self.is_checked))
+        context = call.context._with_hook(CarryHook(None, call, depth, self.is_verified))
 
         def run(params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
             method = type(layer).advance if overrides_advance(layer) else advance_with_forward
@@ -106,7 +106,7 @@ def advance_part(
     """Advances an entire model, or one part of a container that manages carries itself."""
     carries = PartCarries(carry, lambda _: 1)
     outer = context._find_hook(CarryHook) or CarryHook()
-    hook = CarryHook(carries, outer.container_call, outer.wrapper_depth, outer.is_checked)
+    hook = CarryHook(carries, outer.container_call, outer.wrapper_depth, outer.is_verified)
     y, _ = run_part(None, part, params, state, context.padded(x), context._with_hook(hook))
     return context.unpadded(y), carries.new[None][0]
 
@@ -125,14 +125,14 @@ def advance_with_forward(
     if not is_stepwise and not runs_user_code(layer) and not parts_of(layer):
         raise not_causal_error(layer)
     carries = PartCarries(carry, lambda name: _count_part_calls(call)[name])
-    inner = context._with_hook(CarryHook(carries, call, hook.wrapper_depth, hook.is_checked))
+    inner = context._with_hook(CarryHook(carries, call, hook.wrapper_depth, hook.is_verified))
     y, new_state = layer.forward(params, state, x, inner)
     if not has_same_leaves(new_state, state):
         raise ValueError(
             "advance cannot update running statistics. Freeze the layer, use LayerNorm, or leave "
             "out training=True."
         )
-    needs_proof = not (is_stepwise or hook.is_checked or overrides_advance(layer))
+    needs_proof = not (is_stepwise or hook.is_verified or overrides_advance(layer))
     if needs_proof and not stepwise_proof.is_proven_stepwise(call):
         raise NotCausalError(
             f"the code of {short_name(layer)} is not proven to treat time steps independently, so "

@@ -143,7 +143,7 @@ def _is_proven_stepwise(call: LayerCall) -> bool:
     outputs = jax.tree.leaves(proven.results[0])
     # Code that reads `real_steps` may write to the padding on purpose, such as -inf before a
     # softmax. Zeroing the padding would undo that, unless the outputs have no time axis to zero.
-    reads_real_steps = any(jaxprs.depends_on(proven.program, [1])[: len(outputs)])
+    reads_real_steps = any(jaxprs.depends_on(proven.jaxpr, [1])[: len(outputs)])
     if reads_real_steps and call.layer.output_steps(call.x.real_steps) is not None:
         return False
     return all(proof.time_axes(array) == [1] for array in outputs)

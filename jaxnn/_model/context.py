@@ -255,7 +255,7 @@ def takes_padded(method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-def require_features(x: Inputs, context: Context | None = None) -> None:
+def check_has_feature_axis(x: Inputs, context: Context | None = None) -> None:
     """Raises if the last axis of `x`, which the layer mixes, is the time axis of padded data."""
     has_steps = padded.is_padded(x) or (context is not None and context.real_steps is not None)
     if has_steps and x.ndim < 3:

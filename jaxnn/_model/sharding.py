@@ -107,7 +107,7 @@ def _default_spec(shape: Shape, mesh: Mesh, has_experts: bool) -> PartitionSpec:
     """Shards the experts axis, or else the longest axis that divides evenly, of a large array."""
     axis = mesh.axis_names[0]
     divisible = [i for i, size in enumerate(shape) if size % mesh.shape[axis] == 0]
-    if not divisible or math.prod(shape) < tuning.SHARDED_ELEMENTS:
+    if not divisible or math.prod(shape) < tuning.MIN_SHARDED_ELEMENTS:
         return PartitionSpec()
     longest = 0 if has_experts and 0 in divisible else max(divisible, key=shape.__getitem__)
     return PartitionSpec(*(axis if i == longest else None for i in range(len(shape))))

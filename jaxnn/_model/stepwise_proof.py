@@ -64,7 +64,7 @@ def _is_proven(call: LayerCall, segments: list[int]) -> bool:
 
     values = [padded.abstract_with_length(padded.strip_lengths(inputs[i]), time) for i in segments]
     per_row = jax.ShapeDtypeStruct((rows,), jnp.int32)
-    known = [proof.APART] * len(values), proof.LENGTH, proof.START
+    known = [proof.INDEPENDENT] * len(values), proof.LENGTH, proof.START
     proven = proof.prove_stepwise(own_code, (values, per_row, per_row), known=known)
     if proven is None:
         return False

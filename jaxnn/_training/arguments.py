@@ -69,5 +69,5 @@ def check_args(model: Model, initial: Params, options: Options) -> CheckedArgs:
         initial = params = as_arrays("params", initial)
         state = as_arrays("state", get_initial_state(task.body, options.state))
     return CheckedArgs(
-        task, options, initial, params, state, ParamSharding.of(params, options.mesh)
+        task, options, initial, params, state, ParamSharding.from_params(params, options.mesh)
     )

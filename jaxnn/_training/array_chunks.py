@@ -86,7 +86,7 @@ class ArrayChunks:
         self.block_steps = tuning.shuffled_steps(rows, size, setup.placement.num_runs)
         if device_data is None:
             self.host_data = setup.train_data.map(devices.to_host_if_on_device)
-            max_rows = batches.piece_rows(setup.train_data)  # To send to the device at once.
+            max_rows = batches.max_piece_rows(setup.train_data)  # To send to the device at once.
             max_steps = max_rows // (size * setup.placement.num_runs)
             self.block_steps = max(1, min(self.block_steps, max_steps))
 
@@ -210,7 +210,7 @@ class ArrayChunks:
         stack = self.host_data.map(lambda array: to_jax_dtype(array[index.reshape(-1, size)]))
         mesh = placement.row_mesh
         divides_evenly = mesh is not None and not size % devices.num_shards(mesh)
-        spec = PartitionSpec(None, devices.BATCH_AXIS) if divides_evenly else devices.WHOLE
+        spec = PartitionSpec(None, devices.BATCH_AXIS) if divides_evenly else devices.REPLICATED
         batch_index = np.arange(index.size // size, dtype=np.int32).reshape(index.shape[:-1])
         return DeviceData(devices.place(stack, placement.mesh, spec)), placement.place(batch_index)
 

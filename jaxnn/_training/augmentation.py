@@ -23,12 +23,12 @@ class Augmentation:
     def __call__(self, batch: Rows, key: Array) -> Rows:
         x, y = padded.zero_padding((batch.x, batch.y))
         # `augment` may mix rows, as mixup does, which would spread a NaN from a masked row.
-        if placeholder := masking.stand_in_row(batch):
+        if placeholder := masking.get_placeholder_row(batch):
             x, y = masking.replace_masked_rows(
                 (x, y),
                 batch.weights,
                 (placeholder.x, placeholder.y),
-                whole=not self.keeps_masked_rows,
+                entire_rows=not self.keeps_masked_rows,
             )
         result = self.function(key, x, y)
         if not (isinstance(result, tuple) and len(result) == 2):

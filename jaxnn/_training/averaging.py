@@ -15,7 +15,7 @@ from jaxnn._engine.forward import Forward
 from jaxnn._engine.model_trace import Variables
 from jaxnn._training import objective as objectives
 from jaxnn._training import optimizers
-from jaxnn._training.frozen import trainable
+from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.learner import LearnerState, ParamAverage
 from jaxnn._training.objective import Objective
 from jaxnn._training.run import LoopConstants
@@ -58,7 +58,7 @@ def _update_ema(
     steps = average.steps + 1
     step_size = constants.ema_rate / -jnp.expm1(steps.astype(float) * constants.log_ema_decay)
     latest = optimizers.evaluation_params(
-        train_state.opt_state, trainable(train_state.params, train_state.frozen)
+        train_state.opt_state, without_frozen_leaves(train_state.params, train_state.frozen)
     )
     params = jax.tree.map(
         lambda mean, new: mean + step_size.astype(mean.dtype) * (upcast(new) - mean),

@@ -75,7 +75,7 @@ def hash_rows(rows: Rows) -> list[str]:
     """Returns a hash of each row (example), in JAX's dtypes and without sequence padding."""
     rows, _ = with_scaled_weights(rows)
     fields = padded.leaves(
-        jax.tree.map(lambda a: to_jax_dtype(devices.to_host(a)), rows.as_given())
+        jax.tree.map(lambda a: to_jax_dtype(devices.to_host(a)), rows.as_tuple())
     )
 
     def hash_row(i: int | EllipsisType) -> str:

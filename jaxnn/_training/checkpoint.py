@@ -16,7 +16,7 @@ from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._core.types import Array, FilePath
 from jaxnn._files import formats, migrations, storage
-from jaxnn._files.folders import CheckpointFolder, store_for
+from jaxnn._files.folders import CheckpointFolder, make_store
 from jaxnn._files.formats import RunRecord, StoredCheckpoint, StoredRun
 from jaxnn._training import identity, optimizers, run_tensors
 from jaxnn._training.identity import IdentityChecker
@@ -38,7 +38,7 @@ class Checkpoint:
     ) -> None:
         self.trainers, self.options = trainers, options
         self.mesh = trainers[0].setup.placement.mesh
-        self.store = store_for(location, self.mesh)
+        self.store = make_store(location, self.mesh)
         self.checkers: list[IdentityChecker] = []
 
     def open(self, stack: contextlib.ExitStack) -> None:
@@ -47,7 +47,7 @@ class Checkpoint:
         with devices.raise_in_all_processes(self.mesh):
             try:
                 if devices.is_first_process(self.mesh):
-                    self.store.claim(stack)
+                    self.store.lock(stack)
             except OSError as error:
                 claim_error = error
             stored = self.store.latest()

@@ -16,7 +16,7 @@ from jaxnn._engine.plan import Plan
 from jaxnn._training.objective import BatchLoss, Objective, WeightScale
 from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.step import apply_gradient, value_and_grad
-from jaxnn.losses._means import mean_of
+from jaxnn.losses._means import reported_mean
 
 
 def basic_step(
@@ -30,7 +30,7 @@ def basic_step(
     arguments = objective, old, batch, jax.random.fold_in(old.key, old.step), WeightScale()
     gradient = value_and_grad(*arguments)
     new, _ = apply_gradient(optimizer, old, gradient, BatchLoss(*arguments))
-    return new, {name: mean_of(name, term) for name, term in gradient.losses.items()}
+    return new, {name: reported_mean(name, term) for name, term in gradient.losses.items()}
 
 
 def make_plan_with_step(objective: Objective, optimizer: Optimizer, batch: Rows) -> Plan:
@@ -47,13 +47,15 @@ def make_plan_with_step(objective: Objective, optimizer: Optimizer, batch: Rows)
         init = functools.partial(init_train_state, objective.task.body, optimizer=optimizer)
         old = jax.eval_shape(init, variables.params, key=variables.key, state=variables.state)
         divides_evenly = not (batch.is_ragged or batch.size % devices.num_shards(target.mesh))
-        rows = target.abstract(batch, devices.SPLIT if divides_evenly else devices.WHOLE)
+        rows = target.abstract(
+            batch, devices.SHARDED_ROWS if divides_evenly else devices.REPLICATED
+        )
         return jax.jit(step, donate_argnums=0).lower(target.abstract(old), rows)
 
-    return objective.plan._lowered_by(lower)
+    return objective.plan._with_lowering(lower)
 
 
-def refuse_if_too_large(plan: Plan) -> None:
+def check_step_fits_in_memory(plan: Plan) -> None:
     """Raises if the training step needs more memory than a device has.
 
     Compiling is slow, so the step is compiled only if a rough estimate leaves less than twice the
@@ -61,7 +63,9 @@ def refuse_if_too_large(plan: Plan) -> None:
     """
     memory = plan.target.device and devices.memory_bytes(plan.target.device)
     head_rows = plan.head.rows if plan.head else None
-    max_rows = MemoryBudget.of(plan.trace, plan.target).trained_rows(plan.kernels.keep, head_rows)
+    max_rows = MemoryBudget.from_trace(plan.trace, plan.target).max_training_rows(
+        plan.kernels.keep, head_rows
+    )
     if memory and max_rows < 2 * (plan.tiling.rows or plan.trace.rows) and plan.memory > memory:
         raise ValueError(
             f"a step needs {plan.memory / 2**30:,.1f} GiB on each device (its plan.memory), but a "

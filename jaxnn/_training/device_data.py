@@ -15,7 +15,7 @@ from jaxnn._training.setup import Setup
 
 def fits_on_device(rows: Rows, placement: DevicePlacement) -> bool:
     """Returns whether the data can stay on the device for the entire run, in every process."""
-    max_bytes = tuning.resident_bytes(devices.free_bytes(placement.mesh, rows.arrays))
+    max_bytes = tuning.max_dataset_bytes_on_device(devices.free_bytes(placement.mesh, rows.arrays))
     on_host = abstract_like([array for array in rows.arrays if not isinstance(array, jax.Array)])
     if rows.is_ragged:  # Arrays of different lengths, such as a graph's, cannot be split.
         return True
@@ -31,7 +31,7 @@ def iter_pieces(
     one size and sharded. Otherwise they are replicated and unpadded, and the size of each piece but
     the last is a multiple of `multiple_of`.
     """
-    for piece in batches.pieces(rows, placement.row_mesh, size, whole=multiple_of):
+    for piece in batches.pieces(rows, placement.row_mesh, size, multiple_of=multiple_of):
         yield piece if placement.row_mesh else devices.place(piece, placement.mesh)
 
 

@@ -23,7 +23,7 @@ from jaxnn._data.rows import Rows
 from jaxnn._engine.plan import Plan
 from jaxnn._model.call import LayerCall, Proceed
 from jaxnn._model.structure import part_label, short_name
-from jaxnn._training.frozen import trainable
+from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.objective import BatchLoss, WeightScale
 from jaxnn._training.run import get_counters, with_frozen
 from jaxnn._training.setup import Setup
@@ -62,7 +62,7 @@ def _find_cause(trainer: Trainer) -> str | None:
     train_state = with_frozen(trainer.run, setup.constants.frozen_params).learner.train_state
     # A `Plan` holds the execution choices. This one leaves out every optimization.
     tuned = setup.plan
-    plan = Plan(tuned.background, tuned.target, masking=tuned.masking, collects=tuned.collects)
+    plan = Plan(tuned.info, tuned.target, masking=tuned.masking, collects=tuned.collects)
     config = dataclasses.replace(
         setup.make_step_config(setup.train_data), objective=setup.make_objective(plan)
     )
@@ -91,7 +91,7 @@ def _iter_batches(setup: Setup) -> Iterator[Rows]:
     rows, size = setup.train_data, setup.options.micro_batch_size or setup.batch_size
     for start in range(0, rows.size, size):
         first = max(0, min(start, rows.size - size))
-        yield (rows if size >= rows.size else rows.cut(first, first + size)).ready()
+        yield (rows if size >= rows.size else rows.cut(first, first + size)).for_jit()
 
 
 def _flag_non_finite(
@@ -100,7 +100,7 @@ def _flag_non_finite(
     """Returns a flag for each loss term and each gradient, which is true if it is not finite."""
     batch, key = prepare_batch_and_key(config, train_state, batch)
     loss = BatchLoss(config.objective, train_state, batch, key, WeightScale())
-    params: Params = trainable(train_state.params, train_state.frozen)
+    params: Params = without_frozen_leaves(train_state.params, train_state.frozen)
     loss.scores(params, batch, key, hooks=(recorder,))
     grads, (losses, _) = jax.grad(loss, has_aux=True)(params)
     return {name: _has_non_finite(term) for name, term in losses.items()}, jax.tree.map(

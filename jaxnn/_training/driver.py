@@ -253,4 +253,4 @@ def _make_progress_bar(trainers: Sequence[Trainer], options: Options) -> Any:
         total += (options.epochs or 0) * steps_per_epoch
         done += steps if options.steps else position.epoch * steps_per_epoch + position.step
     is_shown = devices.is_first_process(trainers[0].setup.placement.mesh) and options.progress
-    return progress_bar.bar(is_shown, total=total or None, initial=done, unit="step")
+    return progress_bar.make_progress_bar(is_shown, total=total or None, initial=done, unit="step")

@@ -75,7 +75,7 @@ def fit(
     train_data = require_nonempty(as_rows(x, y, weights, ragged=args.task.takes_ragged_rows))
     train_data, _ = with_scaled_weights(train_data)
     setup = Setup(args, make_optimizer, train_data)
-    with devices.use_mesh(setup.target.mesh):
+    with devices.unset_user_mesh(setup.target.mesh):
         setup.prepare()  # Checks the data against the model, and plans how a step runs.
         validator = validation.make_array_validation(setup, setup.options.validation)
         source = ArrayChunks(setup, device_data.place_training_data(setup))
@@ -130,7 +130,7 @@ def fit_batches(
     loader = Loader(batches, args)
     first_batch, _ = with_scaled_weights(loader.first_batch)
     setup = Setup(args, make_optimizer, first_batch, uses_loader=True)
-    with devices.use_mesh(setup.target.mesh):
+    with devices.unset_user_mesh(setup.target.mesh):
         with devices.raise_in_all_processes(args.mesh):
             setup.prepare()
         validator: validation.Validation

@@ -13,7 +13,7 @@ from jaxnn._model.structure import frozen_leaves
 from jaxnn.layers._wrappers import FROZEN_TAG
 
 
-def trainable(params: Params, frozen: tuple[int, ...]) -> Params:
+def without_frozen_leaves(params: Params, frozen: tuple[int, ...]) -> Params:
     """Returns `params` with None in place of each frozen leaf."""
     leaves, structure = jax.tree.flatten(params)
     return jax.tree.unflatten(
@@ -53,7 +53,7 @@ def check_no_hidden_frozen(trace: ModelTrace) -> None:
                 "the model calls a Frozen layer from custom code, so training cannot tell which "
                 "params are frozen. Make the Frozen a part of a Composite or Sequential."
             )
-        return marks[0] if marks and name in jaxprs.MOVES else None
+        return marks[0] if marks and name in jaxprs.DATA_MOVEMENT_PRIMITIVES else None
 
     num_inputs, params = len(jax.tree.leaves(trace.x)), trace.variables.params
     trained = set(range(len(jax.tree.leaves(params)))) - set(frozen_leaves(trace.model, params))

@@ -21,9 +21,9 @@ from jaxnn._core.types import Array, Params, PyTree, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import heads
-from jaxnn._engine.planner import BATCH_STATISTICS
-from jaxnn._engine.tiles import Tiling, key_for, over_tiles
-from jaxnn._training.frozen import trainable
+from jaxnn._engine.planner import BATCH_STATISTICS_ERROR
+from jaxnn._engine.tiles import Tiling, derive_key, map_tiles
+from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.objective import BatchLoss, LossSumsByName, Objective, WeightScale
 from jaxnn._training.state import TrainState
 
@@ -50,14 +50,14 @@ def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> GradientSum
         tile: Rows, tile_index: int | Array, length: int | None
     ) -> tuple[GradientSums, None]:
         def losses_fn(params: Params) -> LossSumsByName:
-            losses, state = loss.loss_sums(params, tile, key_for(loss.key, tile_index), length)
+            losses, state = loss.loss_sums(params, tile, derive_key(loss.key, tile_index), length)
             if state is not None:
-                raise ValueError(BATCH_STATISTICS)
+                raise ValueError(BATCH_STATISTICS_ERROR)
             return losses
 
         return _gradient_of_sum(loss, divisors, losses_fn, params), None
 
-    return over_tiles(for_tile, rows, loss.plan.tiling)[0]
+    return map_tiles(for_tile, rows, loss.plan.tiling)[0]
 
 
 def _value_and_grad_with_tiled_head(loss: BatchLoss, params: Params) -> ValueAndGrad:
@@ -70,7 +70,7 @@ def _value_and_grad_with_tiled_head(loss: BatchLoss, params: Params) -> ValueAnd
         """Returns the head's params and inputs, and the auxiliary losses that layers have added."""
         recorder = heads.HeadRecorder()
         _, weights, state, added = loss.scores(params, batch, loss.key, hooks=(recorder,))
-        call = recorder.call_of(head)
+        call = recorder.get_call(head)
         calls.append(call)
         hidden = padded.nan_for_bad_lengths(call.x, batch.x)
         rows = Rows(hidden, batch.y, weights, term_weights=batch.term_weights)
@@ -80,7 +80,7 @@ def _value_and_grad_with_tiled_head(loss: BatchLoss, params: Params) -> ValueAnd
     def for_tile(tile: Rows, _tile_index: int | Array, _length: int | None) -> PyTree:
         def losses_fn(arguments: tuple[Params, Array]) -> LossSumsByName:
             x = padded.map_values(lambda _: arguments[1], tile.x)
-            scores = heads.run_again(calls[0], arguments[0], x)
+            scores = heads.rerun_call(calls[0], arguments[0], x)
             return loss.task.loss_sums(scores, tile.y, tile.weights, tile.term_weights)
 
         primals = head_inputs[0], padded.strip_lengths(tile.x)
@@ -91,7 +91,7 @@ def _value_and_grad_with_tiled_head(loss: BatchLoss, params: Params) -> ValueAnd
     (head_inputs, auxiliary_loss), body_vjp, (hidden, state, added) = jax.vjp(
         run_body, params, has_aux=True
     )
-    (param_grads, losses), input_grads = over_tiles(for_tile, hidden, Tiling(head.rows))
+    (param_grads, losses), input_grads = map_tiles(for_tile, hidden, Tiling(head.rows))
     losses |= added
     cotangents = match_dtypes(
         _divide_by_weight((param_grads, input_grads), loss, losses), head_inputs
@@ -104,7 +104,7 @@ def half_batch_sums(
     objective: Objective, train_state: TrainState, batch: Rows, key: Array, half: Array
 ) -> GradientSums:
     """Returns the gradient and loss sums of half 0 or half 1 of a batch of independent rows."""
-    params = trainable(train_state.params, train_state.frozen)
+    params = without_frozen_leaves(train_state.params, train_state.frozen)
     loss = BatchLoss(objective, train_state, batch, key, WeightScale())
     size = -(-batch.size // 2)
     positions, is_real = batches.batch_positions(half * size, size, batch.size)
@@ -125,9 +125,9 @@ def loss_value(loss: BatchLoss, params: Params) -> Array:
 
         is_full_batch = tile.size == loss.batch.size
         compute = losses_fn if is_full_batch else jax.checkpoint(losses_fn)
-        return compute(tile, key_for(loss.key, tile_index)), None
+        return compute(tile, derive_key(loss.key, tile_index)), None
 
-    value = loss.mean(over_tiles(for_tile, loss.batch, Tiling(loss.plan.tiling.rows))[0])
+    value = loss.mean(map_tiles(for_tile, loss.batch, Tiling(loss.plan.tiling.rows))[0])
     return value + loss.penalty(params).astype(value.dtype)
 
 

@@ -35,7 +35,7 @@ from jaxnn._files.formats import Identity
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import all_layers, model_traits
 from jaxnn._training import optimizers
-from jaxnn._training.frozen import trainable
+from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.learner import LearnerState
 from jaxnn._training.objective import BatchLoss, WeightScale
 from jaxnn._training.run import Run
@@ -167,7 +167,7 @@ class IdentityChecker:
         setup, rows = self.setup, self.setup.after_augment(self.traced_example)
         with plain():
             traced = trace_model(setup.task.body, setup.variables, rows, training=True)
-            plan = Planner(traced, setup.task, rows, Target.on(setup.target.device)).plan()
+            plan = Planner(traced, setup.task, rows, Target.from_device(setup.target.device)).plan()
         objective = dataclasses.replace(setup.make_objective(plan), full_batch_size=None)
         config = setup.make_step_config(self.traced_example)
         return dataclasses.replace(config, objective=objective, row_mesh=None, is_large=False)
@@ -216,7 +216,7 @@ class IdentityChecker:
                 *prepare_batch_and_key(config, train_state, rows),
                 WeightScale(),
             )
-            params = trainable(train_state.params, train_state.frozen)
+            params = without_frozen_leaves(train_state.params, train_state.frozen)
             return loss(params)[0] + loss.penalty(params)
 
         with plain(), jax.default_matmul_precision("highest"):
@@ -229,7 +229,7 @@ class IdentityChecker:
             hyperparams = setup.placement.take_first_run(run.learner.hyperparams)
             train_state = setup.learner_init.outputs.train_state
             sizes = functools.partial(
-                _update_sizes, setup, trainable(train_state.params, train_state.frozen)
+                _update_sizes, setup, without_frozen_leaves(train_state.params, train_state.frozen)
             )
             with jax.default_matmul_precision("highest"):
                 function = compiled(call_traced, trace(sizes, abstract_like(hyperparams)))
@@ -298,7 +298,7 @@ def _pick_example_rows(trainer: Trainer) -> Rows:
     if model_traits(setup.task.body).ignores_masked_rows and setup.task.loss_is_rowwise:
         size = min(size, _EXAMPLE_ROWS)
     if rows.is_ragged or size == rows.size:
-        return rows.map(devices.to_host_if_on_device).ready()
+        return rows.map(devices.to_host_if_on_device).for_jit()
     chosen = np.arange(size)
     if rows.weights is not None:
         has_weight = devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1)

@@ -18,13 +18,13 @@ from jaxnn._core.arrays import abstract_like, is_key
 from jaxnn._core.errors import entry_point
 from jaxnn._core.types import AnyArray, FilePath, Optimizer, Params, PyTree
 from jaxnn._files import migrations, storage, trees
-from jaxnn._files.folders import CheckpointFolder, store_for
+from jaxnn._files.folders import CheckpointFolder, make_store
 from jaxnn._files.formats import StoredCheckpoint, StoredRun
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.sharding import Rules, shardings
 from jaxnn._model.structure import abstract_params
 from jaxnn._training import optimizers, progress, run_tensors
-from jaxnn._training.frozen import trainable
+from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.learner import init_learner
 from jaxnn._training.run import Run, init_run
 from jaxnn._training.state import TrainState
@@ -63,7 +63,7 @@ def load_train_state(
         raise ValueError("rules say how to shard the params over a mesh, so they need mesh=.")
     if not isinstance(path, CheckpointFolder) and os.path.isdir(path):
         path = CheckpointFolder(path)
-    store = store_for(path, mesh)
+    store = make_store(path, mesh)
     if (stored := store.latest()) is None:
         raise FileNotFoundError(errno.ENOENT, "there is no checkpoint", os.fspath(store.path))
     layout = None
@@ -73,7 +73,7 @@ def load_train_state(
             abstract_params(model),
             shardings(model, mesh, rules),
         )
-        layout = ParamSharding.of(sharded_params) or ParamSharding(mesh, ())
+        layout = ParamSharding.from_params(sharded_params) or ParamSharding(mesh, ())
     with storage.explain_file_errors(store.path, "checkpoint"):
         return _read_train_state(stored, model, optimizer, layout)
 
@@ -189,7 +189,7 @@ def _init_scalar_state(optimizer: Optimizer, like: TrainState) -> PyTree:
 
     That gives the optimizer's hyperparameters without allocating any large array.
     """
-    trainable_params: Params = trainable(like.params, like.frozen)
+    trainable_params: Params = without_frozen_leaves(like.params, like.frozen)
 
     def init_scalars() -> PyTree:
         fresh = optimizers.init_opt_state(optimizer, jax.tree.map(jnp.zeros_like, trainable_params))

@@ -18,7 +18,7 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._data import process_shards
 from jaxnn._data.rows import Rows, as_batch, is_one_batch
-from jaxnn._evaluation.evaluate_batches import checked_batches
+from jaxnn._evaluation.evaluate_batches import validate_batches
 from jaxnn._files.formats import LoaderRecord, LoaderState
 from jaxnn._training.arguments import CheckedArgs
 from jaxnn._training.batch_source import (
@@ -74,7 +74,7 @@ class Loader:
 
     def _start_reading(self, position: DataPosition, state: PassState | None = None) -> None:
         self._epoch_and_step = position[:2]  # Where `_remaining` begins.
-        self._remaining = process_shards.synchronized(
+        self._remaining = process_shards.synchronize_batches(
             self.source.read_epoch(*self._epoch_and_step, state), self.mesh
         )
 
@@ -233,7 +233,7 @@ class Loader:
             contents = devices.gather_from_processes(pickle.dumps(rows.map(np.array)), self.mesh)
             if len(set(contents)) > 1:
                 all_rows = process_shards.concatenate_shards(rows, self.mesh) or rows
-                return tuple(all_rows.as_given())
+                return tuple(all_rows.as_tuple())
         elif isinstance(validation, Iterator) and self.options.num_reports > 1:
             raise ValueError(
                 "validation is an iterator, but it is read more than once. Pass a list."
@@ -247,7 +247,7 @@ class Loader:
         given = self.validation
         if is_epoch_function(given):
             given = given(self.source.first_epoch + self.validation_epoch)
-        batches = checked_batches(given, self.task)
+        batches = validate_batches(given, self.task)
         if self.options.per_process and devices.spans_processes(self.mesh):
             return process_shards.gather_batches(batches, self.mesh)
-        return process_shards.synchronized(batches, self.mesh)
+        return process_shards.synchronize_batches(batches, self.mesh)

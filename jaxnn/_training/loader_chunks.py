@@ -15,7 +15,7 @@ from jaxnn._core.arrays import abstract_with_rows
 from jaxnn._core.errors import error_prefix
 from jaxnn._data import batches, process_shards
 from jaxnn._data.rows import Rows
-from jaxnn._evaluation.evaluate_batches import with_common_length
+from jaxnn._evaluation.evaluate_batches import pad_to_common_length
 from jaxnn._files.formats import LoaderRecord, LoaderState
 from jaxnn._training import progress
 from jaxnn._training.chunk import Chunk, ChunkSize, DeviceData, make_report_chunk
@@ -117,7 +117,7 @@ class LoaderChunks:
         rows = self._rescale_weights(rows)
         with devices.raise_in_all_processes(mesh):
             if setup.pads_batches:
-                rows = with_common_length(setup.task, setup.variables, rows, setup.train_data)
+                rows = pad_to_common_length(setup.task, setup.variables, rows, setup.train_data)
             if setup.pads_batches and not is_local_shard:
                 self.loader.max_batch_size = max(self.loader.max_batch_size, rows.size)
                 size = batches.padded_batch_size(
@@ -126,11 +126,13 @@ class LoaderChunks:
                 rows = batches.pad_rows(rows, devices.round_up_to_shards(size, mesh))
             setup.check_rows(rows)
         if is_local_shard:
-            return devices.from_local_shards(rows.ready(), mesh)
+            return devices.from_local_shards(rows.for_jit(), mesh)
         if mesh is None:
-            return rows.ready()  # `jit` transfers host arrays faster than `device_put` does.
+            return rows.for_jit()  # `jit` transfers host arrays faster than `device_put` does.
         divides_evenly = not rows.size % devices.num_shards(mesh) and not rows.is_ragged
-        return devices.place(rows.ready(), mesh, devices.SPLIT if divides_evenly else devices.WHOLE)
+        return devices.place(
+            rows.for_jit(), mesh, devices.SHARDED_ROWS if divides_evenly else devices.REPLICATED
+        )
 
     def _fits_local_devices(self, shard: Rows) -> bool:
         """Returns whether this process's rows divide evenly among its own devices."""

@@ -23,7 +23,7 @@ from jaxnn._engine.model_trace import Variables
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.task import Task, side_output_sums
 from jaxnn._model.call import Hook
-from jaxnn._training.frozen import merge_frozen, trainable
+from jaxnn._training.frozen import merge_frozen, without_frozen_leaves
 from jaxnn._training.state import TrainState
 from jaxnn.losses import _penalties as penalties
 from jaxnn.losses._means import LossSums
@@ -146,7 +146,7 @@ class BatchLoss:
         """Returns the loss sums for `rows`, and the new running statistics or None."""
         (scores, weights, state, added), y = self.scores(params, rows, key, time), rows.y
         if time is not None:
-            scores, y, weights = buckets.for_loss(
+            scores, y, weights = buckets.align_loss_inputs(
                 self.task, self.plan.output_steps, rows, scores, weights
             )
         return self.task.loss_sums(scores, y, weights, rows.term_weights) | added, state
@@ -188,4 +188,6 @@ class BatchLoss:
     def _with_frozen(self, params: Params) -> Params:
         """Returns the trainable `params` in their stored dtypes, merged with the frozen params."""
         stored, frozen = self.train_state.params, self.train_state.frozen
-        return merge_frozen(match_dtypes(params, trainable(stored, frozen)), stored, frozen)
+        return merge_frozen(
+            match_dtypes(params, without_frozen_leaves(stored, frozen)), stored, frozen
+        )

@@ -21,7 +21,7 @@ from jaxnn._engine.task import make_task
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.structure import abstract_state, frozen_leaves, model_traits
 from jaxnn._training import compile_step, optimizers
-from jaxnn._training.frozen import require_floats, trainable
+from jaxnn._training.frozen import require_floats, without_frozen_leaves
 from jaxnn._training.objective import Objective
 
 
@@ -74,7 +74,10 @@ def plan(
     task = make_task(model, loss, None) if has_loss else None
     layer = task.body if task else as_layer(model)
     rows = _as_rows(x, y, ragged=model_traits(layer).mixes_rows)
-    target, key = Target.of(rows.arrays[0], params, mesh), jax.eval_shape(jax.random.key, 0)
+    target, key = (
+        Target.from_arrays(rows.arrays[0], params, mesh),
+        jax.eval_shape(jax.random.key, 0),
+    )
     variables = abstract_like(
         Variables(params, abstract_state(layer) if state is None else state, key)
     )
@@ -87,7 +90,7 @@ def plan(
     batch = rows.abstract(batch_size or rows.size)
     trace = trace_model(layer, variables, batch, training=True)
     data_checks.check_shapes(task, trace, batch)
-    trained = trainable(variables.params, frozen_leaves(layer, params))
+    trained = without_frozen_leaves(variables.params, frozen_leaves(layer, params))
     require_floats(trained)
     opt_state = jax.eval_shape(
         lambda trained: optimizers.init_opt_state(optimizer, trained), trained

@@ -19,7 +19,7 @@ class _HiddenBar:
         pass
 
 
-def bar(shown: bool | None, **options: Any) -> Any:
+def make_progress_bar(shown: bool | None, **options: Any) -> Any:
     """Returns `tqdm(**options)` if `shown`, and otherwise a hidden bar.
 
     If `shown` is None, the bar is shown only in a terminal or a notebook.

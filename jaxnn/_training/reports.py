@@ -16,7 +16,7 @@ from jaxnn._engine.task import Task
 from jaxnn._training import optimizers
 from jaxnn._training.options import Options
 from jaxnn._training.run import LoopConstants, Run
-from jaxnn.losses._means import LossSums, mean_of
+from jaxnn.losses._means import LossSums, reported_mean
 
 
 class Monitor(NamedTuple):
@@ -57,7 +57,7 @@ def make_report(
     A report is invalid if the run has already stopped, a loss is not finite, or the monitored
     metric is NaN. An invalid report stops the run.
     """
-    metrics = {name: mean_of(name, LossSums(total)) for name, (total, _) in run.sums.items()}
+    metrics = {name: reported_mean(name, LossSums(total)) for name, (total, _) in run.sums.items()}
     metrics |= {f"val_{name}": value.astype(float) for name, value in (validation or {}).items()}
     is_compared = validation is not None or not monitor.needs_validation
     value = monitor.sign * metrics[monitor.name if is_compared and monitor.name else "loss"]

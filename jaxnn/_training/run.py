@@ -17,7 +17,7 @@ from jaxnn._core.arrays import match_dtypes
 from jaxnn._core.types import Array, Params, PyTree, Shape
 from jaxnn._engine.model_trace import Variables
 from jaxnn._training import streams
-from jaxnn._training.frozen import trainable
+from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.learner import LearnerState, RunningSum, remove_weak_types
 
 
@@ -131,7 +131,9 @@ def without_frozen(run: Run, frozen_params: Params) -> Run:
     """Reverses `with_frozen`, leaving None in place of each frozen param."""
     if frozen_params is None:
         return run
-    return run.map_params(lambda params: trainable(params, run.learner.train_state.frozen))
+    return run.map_params(
+        lambda params: without_frozen_leaves(params, run.learner.train_state.frozen)
+    )
 
 
 class Counters(NamedTuple):

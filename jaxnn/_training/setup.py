@@ -30,9 +30,9 @@ from jaxnn._core.types import AnyArray, Array, Inputs, Params, PyTree, Shape, St
 from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows, reject_batch_size_for_ragged
 from jaxnn._engine import data_checks, masking
-from jaxnn._engine.model_trace import ModelTrace, Variables, keeps_rows_apart, trace_model
+from jaxnn._engine.model_trace import ModelTrace, Variables, is_row_independent, trace_model
 from jaxnn._engine.plan import Plan
-from jaxnn._engine.planner import Planner, takes_padding_rows
+from jaxnn._engine.planner import Planner, allows_padding_rows
 from jaxnn._engine.target import Target
 from jaxnn._model.structure import frozen_leaves
 from jaxnn._training import compile_step, optimizers
@@ -96,7 +96,7 @@ class Setup:
         self.batch_size = self._check_batch_size()
         mesh = args.mesh or devices.working_mesh(None, train_data.arrays[0])
         device = mesh.devices.flat[0] if mesh else devices.device_of((train_data.x, args.params))
-        self.target = Target.on(device, mesh, args.layout)
+        self.target = Target.from_device(device, mesh, args.layout)
         self.schedule = Schedule(self.options, mesh)
 
     def prepare(self) -> None:
@@ -111,7 +111,7 @@ class Setup:
         self.loss_names = {"loss", *self.loss_terms.outputs, *added.losses, *added.logs}
         term_weights = batch.term_weights
         self.term_factors = term_weights and task.factors(self.trace.outputs, batch.y, term_weights)
-        self.pads_batches = takes_padding_rows(self.trace, task) and self.options.augment is None
+        self.pads_batches = allows_padding_rows(self.trace, task) and self.options.augment is None
         self.learner_init = self._trace_learner_init()
         self.may_skip_batches = optimizers.may_skip(self.learner_init.outputs.train_state.opt_state)
         self.check_training_data()
@@ -191,7 +191,7 @@ class Setup:
         data_checks.check_values(self.task, traced, self.variables, trained_on)
         if is_validated_too or not self.may_skip_batches:
             masking.check_finite(traced, rows, traced.outputs_for(trained_on.x))
-        data_checks.show_labels_to_user_loss(self.task, traced, trained_on)
+        data_checks.check_labels_in_user_loss(self.task, traced, trained_on)
 
     @functools.cached_property
     def frozen_outside_run(self) -> tuple[int, ...]:
@@ -216,7 +216,7 @@ class Setup:
     @property
     def unroll(self) -> int:
         """The number of steps that the device takes between two checks of the loop condition."""
-        return tuning.steps_between_waits(cpu=bool(self.target.cpu), is_large=self.is_large)
+        return tuning.steps_per_loop_test(cpu=bool(self.target.cpu), is_large=self.is_large)
 
     def _make_placement(self) -> DevicePlacement:
         return DevicePlacement(self.target.mesh, self.target.layout)
@@ -228,7 +228,7 @@ class Setup:
             self.task,
             batch,
             self.target,
-            most_rows=self.options.micro_batch_size,
+            max_rows=self.options.micro_batch_size,
             # One epoch determines the buckets, so resuming with more epochs keeps them.
             lengths_from=epoch_data if self.may_use_buckets else None,
             # Two threads each hold a gradient, which takes too much memory for a large model.
@@ -240,13 +240,13 @@ class Setup:
         plan = compile_step.make_plan_with_step(
             self.make_objective(plan), self.make_optimizer(), batch
         )
-        compile_step.refuse_if_too_large(plan)
+        compile_step.check_step_fits_in_memory(plan)
         return plan
 
     def make_objective(self, plan: Plan) -> Objective:
         processes = devices.num_processes(self.target.mesh) if self.options.per_process else 1
-        penalty = penalties.for_model(self.options.penalty, self.task.body)
-        plan = plan._lowered_by(None)  # The compile cache must not keep the optimizer alive.
+        penalty = penalties.bind_model(self.options.penalty, self.task.body)
+        plan = plan._with_lowering(None)  # The compile cache must not keep the optimizer alive.
         return Objective(self.task, penalty, plan, full_batch_size=self.batch_size * processes)
 
     def make_step_config(self, batch: Rows) -> StepConfig:
@@ -260,7 +260,7 @@ class Setup:
         if options.augment is not None:
             has_weights = self.train_data.weights is not None
             # A model whose rows affect each other may read rows of weight 0 on purpose.
-            reads_masked_rows = has_weights and not keeps_rows_apart(self.trace, 2, False)
+            reads_masked_rows = has_weights and not is_row_independent(self.trace, 2, False)
             augment = Augmentation(options.augment, reads_masked_rows)
         return StepConfig(
             self.make_objective(plan),

@@ -16,7 +16,7 @@ from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import abstract_state, all_layers, frozen_leaves, short_name
 from jaxnn._training import optimizers
-from jaxnn._training.frozen import require_floats, trainable
+from jaxnn._training.frozen import require_floats, without_frozen_leaves
 from jaxnn._training.rounding import init_remainders
 
 
@@ -76,7 +76,7 @@ def init_train_state(
     params = as_arrays("params", params)
     state = checked_state(layer, params, get_initial_state(layer, state))
     frozen = frozen_leaves(layer, params)
-    trainable_params = trainable(params, frozen)
+    trainable_params = without_frozen_leaves(params, frozen)
     require_floats(trainable_params)
     state = as_arrays("state", state)
     opt_state = optimizers.init_opt_state(optimizer, trainable_params)

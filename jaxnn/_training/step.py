@@ -29,7 +29,7 @@ from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._data.rows import Rows
 from jaxnn._training import averaging, gradients, optimizers, rounding, streams
 from jaxnn._training.augmentation import Augmentation
-from jaxnn._training.frozen import merge_frozen, trainable
+from jaxnn._training.frozen import merge_frozen, without_frozen_leaves
 from jaxnn._training.learner import LearnerState, MakeOptimizer
 from jaxnn._training.objective import BatchLoss, LossSumsByName, Objective, WeightScale
 from jaxnn._training.options import AfterStep, Track
@@ -136,7 +136,9 @@ def _update_if_finite(
 
     # `update_if_finite` takes the params to check separately from the rest of the state.
     def split(train_state: TrainState) -> finite_update.ParamsAndOptState:
-        return trainable(train_state.params, frozen), dataclasses.replace(train_state, params=None)
+        return without_frozen_leaves(train_state.params, frozen), dataclasses.replace(
+            train_state, params=None
+        )
 
     def merge(pair: finite_update.ParamsAndOptState) -> TrainState:
         return dataclasses.replace(pair[1], params=merge_frozen(pair[0], before.params, frozen))
@@ -177,7 +179,7 @@ def value_and_grad(
     halves: gradients.HalfBatchSums = None,
 ) -> Gradient:
     """Computes the objective on one batch, and its gradient for the trainable params."""
-    params = trainable(train_state.params, train_state.frozen)
+    params = without_frozen_leaves(train_state.params, train_state.frozen)
     loss = BatchLoss(objective, train_state, batch, key, scale)
     if halves is None and objective.is_untiled:
         (value, (losses, state)), grads = jax.value_and_grad(loss, has_aux=True)(params)
@@ -194,7 +196,7 @@ def apply_gradient(
     optimizer: Optimizer, old: TrainState, gradient: Gradient, loss: BatchLoss
 ) -> tuple[TrainState, Params]:
     """Returns the next state and the optimizer's updates. Only a line search calls `loss`."""
-    old_params = trainable(old.params, old.frozen)
+    old_params = without_frozen_leaves(old.params, old.frozen)
     # 16-bit params train as float32 numbers: each param plus its rounding remainder.
     params = rounding.add_remainders(old_params, old.rounding)
     value_fn = functools.partial(gradients.loss_value, loss)

@@ -126,7 +126,7 @@ def sweep(
         runs_per_setting=repeats * data.num_folds,
         as_lists=isinstance(model, ModelGrid),
     )
-    with devices.use_mesh(trainers[0].setup.target.mesh):
+    with devices.unset_user_mesh(trainers[0].setup.target.mesh):
         return driver.train(trainers, checked_options, builder)
 
 
@@ -169,7 +169,7 @@ def _make_trainers(
             fold=fold,
             all_rows=data.rows if fold_index == 0 else None,
         )
-        with devices.use_mesh(setup.target.mesh):
+        with devices.unset_user_mesh(setup.target.mesh):
             setup.prepare()
             trainer = Trainer(setup, data.make_chunks(setup), data.make_validation(setup))
         yield trainer

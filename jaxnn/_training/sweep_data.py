@@ -12,7 +12,7 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._data import splits
-from jaxnn._data.lazy_arrays import subset, view
+from jaxnn._data.lazy_arrays import take_rows, take_rows_lazily
 from jaxnn._data.rows import Rows, reject_batch_size_for_ragged, with_scaled_weights
 from jaxnn._training import device_data, streams
 from jaxnn._training.array_chunks import ArrayChunks
@@ -71,8 +71,8 @@ class SweepData:
         """Returns the rows where `mask` is true, without copying the large arrays."""
         rows = self.rows.map(devices.to_host_if_on_device)
         indices = np.flatnonzero(mask).astype(np.int32)
-        x, y = jax.tree.map(lambda array: view(array, indices), (rows.x, rows.y))
-        weights = jax.tree.map(lambda a: subset(a, indices), (rows.weights, rows.term_weights))
+        x, y = jax.tree.map(lambda array: take_rows_lazily(array, indices), (rows.x, rows.y))
+        weights = jax.tree.map(lambda a: take_rows(a, indices), (rows.weights, rows.term_weights))
         return Rows(x, y, weights[0], term_weights=weights[1])
 
     def _select_on_device(
@@ -114,15 +114,15 @@ def assign_folds(options: Options, rows: Rows, folds: Any, groups: Any) -> np.nd
         has_weight = np.asarray(devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1))
     if np.ndim(folds):
         return _check_given_folds(np.asarray(folds), has_weight)
-    folds = checks.count("folds", folds, least=2)
+    folds = checks.count("folds", folds, minimum=2)
     key = jax.random.fold_in(options.key, streams.FOLD)
     if has_weight.sum() < folds:
         raise ValueError(
             f"{folds} folds need as many rows with nonzero weight, but got {has_weight.sum()}."
         )
     if groups is None:
-        return splits.fold_of_row(key, rows.y, has_weight, folds)
-    return splits.fold_of_group(
+        return splits.assign_rows_to_folds(key, rows.y, has_weight, folds)
+    return splits.assign_groups_to_folds(
         key, rows.y, has_weight, folds, splits.group_numbers(groups, rows.size)
     )
 

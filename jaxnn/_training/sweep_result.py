@@ -70,7 +70,7 @@ class SweepResult:
     skipped: np.ndarray | MaybeNone = None
     _models: Sequence[Layer] = ()  # The model of each run.
 
-    def _groups(self) -> list[tuple[str, np.ndarray]]:
+    def _runs_by_setting(self) -> list[tuple[str, np.ndarray]]:
         """Returns each setting's title, and the indices of its runs that did not fail."""
         groups = []
         for runs in np.arange(len(self.failed)).reshape(-1, self._repeats):
@@ -102,7 +102,7 @@ class SweepResult:
             name for name, metrics in self.history.items() if metrics.ndim == 2 and metrics.size
         ]
         table = [["setting", "runs", "failed", *names]]
-        for title, runs in self._groups():
+        for title, runs in self._runs_by_setting():
             row = [title or "all", str(self._repeats), str(self._repeats - len(runs))]
             for name in names:
                 metrics = self.history[name][runs, np.maximum(epoch[runs], 0)]
@@ -157,7 +157,7 @@ class SweepResult:
     def _check_index(self, i: int | np.integer | Array) -> int:
         """Returns `i` as a non-negative index, or raises if there is no such run."""
         count = len(self.failed)
-        if not -count <= checks.count("a run's number", i, least=-(2**63)) < count:
+        if not -count <= checks.count("a run's number", i, minimum=-(2**63)) < count:
             raise IndexError(f"the sweep has runs 0 to {count - 1}, but got {i}.")
         return int(i) % count
 

@@ -66,7 +66,10 @@ class SweepPlacement(DevicePlacement):
 
         if not self._shards_runs:
             return in_groups(per_run, shared)
-        specs: PyTree = {"in_specs": (devices.SPLIT, devices.WHOLE), "out_specs": devices.SPLIT}
+        specs: PyTree = {
+            "in_specs": (devices.SHARDED_ROWS, devices.REPLICATED),
+            "out_specs": devices.SHARDED_ROWS,
+        }
         return jax.shard_map(in_groups, mesh=self.mesh, check_vma=False, **specs)(per_run, shared)
 
     def vectorize(self, function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
@@ -86,7 +89,7 @@ class SweepPlacement(DevicePlacement):
             index, _ = batches.batch_positions(0, self._num_padded_runs, self.num_runs)
             tree = jax.tree.map(lambda leaf: leaf[index], tree)
         if self._shards_runs:
-            return devices.place(tree, self.mesh, devices.SPLIT)
+            return devices.place(tree, self.mesh, devices.SHARDED_ROWS)
         return super().place(tree)
 
     def drop_padding_runs(self, tree: PyTree) -> PyTree:
@@ -132,7 +135,7 @@ def check_sweep_args(model: Layer, initial: Params, options: Options) -> Checked
     if not has_run_axis(initial):
         return args
     params, state = jax.tree.map(_take_first, abstract_like((args.params, args.state)))
-    layout = ParamSharding.of(args.params, options.mesh, stacked=1)
+    layout = ParamSharding.from_params(args.params, options.mesh, stacked=1)
     return dataclasses.replace(args, params=params, state=state, layout=layout)
 
 

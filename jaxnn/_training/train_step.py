@@ -75,13 +75,13 @@ def train_step(
         trace = trace_model(task.body, variables, batch, training=True)
         data_checks.check_shapes(task, trace, batch)
         data_checks.check_values(task, trace, variables, batch)
-        penalty = penalties.for_model(penalty, task.body)
-    layout = ParamSharding.of(train_state.params)
-    target = Target.on(devices.device_of((batch.x, train_state.step)), layout=layout)
+        penalty = penalties.bind_model(penalty, task.body)
+    layout = ParamSharding.from_params(train_state.params)
+    target = Target.from_device(devices.device_of((batch.x, train_state.step)), layout=layout)
     target = target._replace(shards_rows=layout is not None or devices.may_be_sharded(batch.x))
     step = cached_jit(_step, task, penalty, optimizer, target)
     # `progress` does not change, and a compiled call would copy the averaged params in it.
-    new, losses = step(dataclasses.replace(train_state, progress=None), batch.ready())
+    new, losses = step(dataclasses.replace(train_state, progress=None), batch.for_jit())
     return dataclasses.replace(new, progress=train_state.progress), losses
 
 
@@ -105,7 +105,7 @@ def _step(
             plan = compile_step.make_plan_with_step(
                 objective, optimizer, batch.abstract(batch.size)
             )
-            compile_step.refuse_if_too_large(plan)
+            compile_step.check_step_fits_in_memory(plan)
         return compile_step.basic_step(objective, optimizer, old, batch)
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, MetricValues]:

@@ -25,7 +25,7 @@ from jaxnn._data.rows import Rows, as_batch, require_nonempty, with_scaled_weigh
 from jaxnn._engine import cost, data_checks, masking, scoring
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._engine.plan import Plan
-from jaxnn._engine.planner import takes_padding_rows
+from jaxnn._engine.planner import allows_padding_rows
 from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricSums, Task
 from jaxnn._evaluation import host_sums
@@ -63,7 +63,7 @@ class Validation:
         return trace(function, self.setup.variables, inputs, weight_exponent)
 
     def _attach_sums(self, chunk: Chunk, total: HostSums) -> Chunk:
-        sums = self.setup.placement.place(host_sums.for_device(total))
+        sums = self.setup.placement.place(host_sums.to_jax_dtypes(total))
         exponent = np.int32(total.exponent)
         return dataclasses.replace(chunk, validation_sums=sums, weight_exponent=exponent)
 
@@ -168,7 +168,7 @@ def check_validation_arrays(setup: Setup, validation_data: object) -> ArrayValid
         data_checks.check_shapes(task, traced, rows)
         data_checks.check_values(task, traced, setup.variables, rows)
         masking.check_finite(traced, rows, traced.outputs_for(rows.x))
-        data_checks.show_labels_to_user_loss(task, traced, rows)
+        data_checks.check_labels_in_user_loss(task, traced, rows)
     return ArrayValidation(setup, rows, exponent)
 
 
@@ -189,13 +189,13 @@ def _choose_plan(setup: Setup, rows: Rows) -> Plan:
     """
     task, size, mesh = setup.task, setup.options.batch_size, setup.placement.row_mesh
     traced = trace_model(task.body, setup.variables, rows)
-    compares_rows = not task.loss_is_rowwise or traced.extras_of_the_batch
+    compares_rows = not task.loss_is_rowwise or traced.batch_level_extras
     if setup.uses_loader and compares_rows and not model_traits(task.body).mixes_rows:
         size = setup.batch_size
-    if takes_padding_rows(traced, task) and not cost.estimate(traced).samples:
+    if allows_padding_rows(traced, task) and not cost.estimate(traced).uses_randomness:
         size = setup.validation_tile_size
     size = None if rows.is_ragged else size
-    target = Target.on(setup.target.device, mesh, setup.target.layout)
+    target = Target.from_device(setup.target.device, mesh, setup.target.layout)
     may_sort = setup.may_use_buckets and not mesh
     plan = scoring.choose_plan(
         task.body, task, target, setup.variables, rows, size, may_sort=may_sort
@@ -215,17 +215,19 @@ def _metric_shapes(task: Task, traced: ModelTrace, *, rows: Rows) -> dict[str, S
     results = trace(metrics, traced.outputs, rows.y, *weights).outputs | traced.extras.logs
     shapes = {name: array.shape for name, array in results.items()}
     shapes |= dict.fromkeys(traced.extras.losses, ())
-    return {f"val_{name}": shapes[name] for name in task.in_order(sorted(shapes))}
+    return {f"val_{name}": shapes[name] for name in task.order_names(sorted(shapes))}
 
 
 def _metrics_from_rows(
     task: Task, plan: Plan, variables: Variables, data: DeviceData, exponent: Array
 ) -> MetricValues:
-    return host_sums.as_reported(task, scoring.metrics(task, plan, variables, data.rows), exponent)
+    return host_sums.finalize_results(
+        task, scoring.metrics(task, plan, variables, data.rows), exponent
+    )
 
 
 def _metrics_from_sums(task: Task, _: Variables, sums: MetricSums, exponent: Array) -> MetricValues:
-    return host_sums.as_reported(task, task.metrics(sums), exponent)
+    return host_sums.finalize_results(task, task.metrics(sums), exponent)
 
 
 def _metric_sums_per_run(

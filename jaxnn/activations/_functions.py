@@ -108,10 +108,10 @@ def silu(x: ArrayLike | Padded) -> Array | Padded:
 
 
 @overload
-def tanh(x: ArrayLike, /) -> Array: ...
+def tanh(x: ArrayLike) -> Array: ...
 @overload
-def tanh(x: Padded, /) -> Padded: ...
-def tanh(x: ArrayLike | Padded, /) -> Array | Padded:
+def tanh(x: Padded) -> Padded: ...
+def tanh(x: ArrayLike | Padded) -> Array | Padded:
     """Computes the hyperbolic tangent, `(exp(x) - exp(-x)) / (exp(x) + exp(-x))`, elementwise.
 
     >>> print(f"{tanh(1.0):.4f}")

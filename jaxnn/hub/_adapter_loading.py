@@ -28,8 +28,8 @@ from jaxnn.hub._source import Source
 from jaxnn.hub._tensor_mapping import ArrayId, TensorMapping, detect_prefix
 from jaxnn.hub.family import Config
 from jaxnn.layers._edits import FrozenArrays, LoRA
-from jaxnn.parts._lora import with_lora
-from jaxnn.parts._rebuilding import fill_in
+from jaxnn.parts._lora import insert_lora
+from jaxnn.parts._rebuilding import tree_from_paths
 
 # The config keys that jaxnn implements, or that do not affect a trained adapter's outputs. Any
 # other key must be falsy.
@@ -193,7 +193,7 @@ def _add_adapter(
     for (weight_path, block), update in updates.items():
         updates_by_layer[weight_path.removesuffix("/weight")][block] = update
     old_arrays = leaves_by_path({"params": pretrained.params, "state": pretrained.state})
-    # `with_lora` takes a layer's path as a tuple, such as `("blocks", "up")`.
+    # `insert_lora` takes a layer's path as a tuple, such as `("blocks", "up")`.
     path_tuples = {
         paths.join(["params", *nested.path]): nested.path for nested in all_layers(pretrained.model)
     }
@@ -204,7 +204,7 @@ def _add_adapter(
         lora_options[path_tuples[path]] = options
 
     # The key does not matter, because the adapter's arrays replace the random ones below.
-    model, params = with_lora(
+    model, params = insert_lora(
         pretrained.model, pretrained.params, lora_options, jax.random.key(0), ()
     )
     assert isinstance(model, FrozenArrays)  # This wrapper lists the frozen params in `arrays`.
@@ -217,5 +217,5 @@ def _add_adapter(
         for path, array in new_arrays.items()
     }
     variables = {"params": params, "state": pretrained.state}
-    variables = fill_in(variables, leaves_by_path(variables) | device_arrays)
+    variables = tree_from_paths(variables, leaves_by_path(variables) | device_arrays)
     return dataclasses.replace(pretrained, model=model, **variables)

@@ -37,7 +37,7 @@ from jaxnn.hub._tensor_mapping import (
     map_tensors,
 )
 from jaxnn.hub.family import Family, Head
-from jaxnn.parts._rebuilding import fill_in, fresh_params
+from jaxnn.parts._rebuilding import init_params_at, tree_from_paths
 
 # Tensors that any checkpoint may hold although the model has no use for them.
 _IGNORED_TENSORS = "*position_ids", "*.num_batches_tracked", "*.inv_freq", "*.mask_token"
@@ -136,7 +136,7 @@ def load(
         pooler = _read_unused_pooler(tensors, prefix) if head in ("features", "embedding") else {}
         _check_no_unused_tensors(tensors, mappings, family, prefix)
 
-        new_params = fresh_params(
+        new_params = init_params_at(
             model, [path.removeprefix("params/") for path in sorted(new_paths)], key
         )
         variables = _read_variables(
@@ -244,4 +244,4 @@ def _read_variables(
         path: put_on_devices(path, read_array(path, leaf.shape))
         for path, leaf in leaves_by_path(abstract_variables).items()
     }
-    return fill_in(abstract_variables, arrays)
+    return tree_from_paths(abstract_variables, arrays)

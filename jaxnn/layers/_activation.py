@@ -20,7 +20,7 @@ import numpy as np
 from jaxnn._core import checks, value_checks
 from jaxnn._core.arrays import accumulation_dtype, common_float_dtype, upcast
 from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, State
-from jaxnn._model.context import Context, require_features
+from jaxnn._model.context import Context, check_has_feature_axis
 from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
@@ -116,7 +116,9 @@ class Activation(Layer, _built_in=True):
             return function(value_checks.as_float(x, dtype), **options), state
 
         # Softmax and log-softmax sum over an axis. The sum must skip padding and use float32.
-        require_features(x, context)  # Raises if the last axis is the time of padded sequences.
+        check_has_feature_axis(
+            x, context
+        )  # Raises if the last axis is the time of padded sequences.
         is_padded = context.real_steps is not None
         if is_padded and options.get("axis", -1) != -1:
             raise ValueError("on padded sequences this layer can only act on the last axis.")
@@ -145,7 +147,7 @@ def apply_final_activation(name: str | None, logits: Inputs) -> Inputs:
     return outputs
 
 
-def logits_of_mean(activation: str, member_logits: Array) -> Array:
+def ensemble_mean_logits(activation: str, member_logits: Array) -> Array:
     """Returns the logits of an ensemble's mean probabilities, computed in log space.
 
     Args:

@@ -56,7 +56,7 @@ from jaxnn.layers._dense import Dense
 from jaxnn.layers._initializers import WeightInit
 from jaxnn.layers._norms import RMSNorm
 from jaxnn.layers._rotary import apply_rotary
-from jaxnn.layers._sequences import SequenceLayer, pack
+from jaxnn.layers._sequences import Lengths, SequenceLayer, with_lengths
 
 _PROJECTIONS = ["query", "key", "value", "output"]
 _NORMS = ["query_norm", "key_norm"]
@@ -354,7 +354,7 @@ class Attention(SequenceLayer, _built_in=True):
         self, params: Params, y: Array, inputs: AttentionInputs, context: Context
     ) -> Array | Padded:
         lengths = inputs.query_lengths
-        y = padded.strip_lengths(pack(y, lengths))  # Zeroes the padding.
+        y = padded.strip_lengths(with_lengths(y, lengths))  # Zeroes the padding.
         y = self._run_sublayer("output", params, y, lengths, context)
         if inputs.is_cross or inputs.mask is not None:
             # A query with no visible key outputs zeros, without even the output layer's bias.
@@ -365,7 +365,7 @@ class Attention(SequenceLayer, _built_in=True):
         return y if lengths is None else padded.mark_zero_padded(Padded(y, lengths))
 
     def _run_sublayer(
-        self, name: str, params: Params, x: Array, lengths: Array | None, context: Context
+        self, name: str, params: Params, x: Array, lengths: Lengths, context: Context
     ) -> Array:
         """Runs the sublayer `name` on `x`, whose padding must already be zero."""
         sequences = x if lengths is None else padded.mark_zero_padded(Padded(x, lengths))

@@ -8,12 +8,12 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.arrays import as_array, upcast
-from jaxnn._core.types import Array, ArrayLike, Inputs, NumpyOrJaxArray, ParamDict, Shape
+from jaxnn._core.types import Array, ArrayLike, Inputs, ParamDict, Shape
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.layer import require_layer
 from jaxnn.layers import _initializers as initializers
 from jaxnn.layers._rotary import check_rotary
-from jaxnn.layers._sequences import unpack
+from jaxnn.layers._sequences import Lengths, split_lengths
 
 
 class AttentionInputs(NamedTuple):
@@ -31,9 +31,9 @@ class AttentionInputs(NamedTuple):
     """
 
     query: Array
-    query_lengths: NumpyOrJaxArray | None
+    query_lengths: Lengths
     memory: Array
-    memory_lengths: NumpyOrJaxArray | None
+    memory_lengths: Lengths
     is_cross: bool
     mask: Array | None
     bias: Array | None
@@ -44,11 +44,11 @@ def parse_inputs(x: Inputs, heads: int) -> AttentionInputs:
     """Checks `x`, which is either the query sequences or a dict with a `"query"` entry."""
     x = x if isinstance(x, Mapping) else {"query": x}
     checks.dict_keys("x", x, ["query"], optional=["memory", "mask", "bias", "distance_bias"])
-    query, query_lengths = unpack(x["query"], 1)
+    query, query_lengths = split_lengths(x["query"], 1)
     memory, memory_lengths = query, query_lengths
     is_cross = "memory" in x
     if is_cross:
-        memory, memory_lengths = unpack(x["memory"], 1)
+        memory, memory_lengths = split_lengths(x["memory"], 1)
         checks.shape("the memory's batch axis", memory.shape[:1], query.shape[:1])
 
     batch = query.shape[0]
@@ -107,7 +107,7 @@ def check_attention_fields(layer: Any) -> None:
         rotary=check_rotary(layer.rotary, layer._head_width),
         dropout=checks.number("dropout", layer.dropout, "at least 0 and below 1"),
         use_bias=checks.flag("use_bias", layer.use_bias),
-        weight_init=initializers.checked(layer.weight_init),
+        weight_init=initializers.check_weight_init(layer.weight_init),
     )
     if layer.qk_norm_eps is not None:
         eps = checks.number("qk_norm_eps", layer.qk_norm_eps, "finite and at least 0")

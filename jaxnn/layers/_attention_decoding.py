@@ -24,7 +24,7 @@ from jaxnn.layers._attention_formula import (
     visible_keys,
 )
 from jaxnn.layers._kv_cache import KVCache, update_cache
-from jaxnn.layers._sequences import check_max_length, lengths_or_all
+from jaxnn.layers._sequences import check_max_length, lengths_or_full
 
 CacheDict = dict[str, Array]  # The fields of a `KVCache`, which is how the carry stores them.
 # Returns the keys and values, given the position of each row's first time step (None for 0).
@@ -90,7 +90,7 @@ def _self_attend(
     k, v = project_kv(start)
     new = KVCache.from_projections(k, v)
     old = KVCache(**carry) if carry else None
-    lengths = lengths_or_all(inputs.query, inputs.query_lengths)
+    lengths = lengths_or_full(inputs.query, inputs.query_lengths)
     cache, attended, key_positions = update_cache(
         old, new, start, lengths, options.window, context.room
     )

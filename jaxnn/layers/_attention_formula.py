@@ -176,7 +176,7 @@ def run_in_blocks(
         *qkv,
         causal=can_skip_keys,
         window=options.window if can_skip_keys else None,
-        drops=context.training and options.dropout > 0,
+        has_dropout=context.training and options.dropout > 0,
         cpu=context._kernels.cpu,
     )
     return backend.merge_heads(y)

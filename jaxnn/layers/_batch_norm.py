@@ -25,7 +25,7 @@ from jaxnn._core.types import (
     Scalar,
     State,
 )
-from jaxnn._model.context import Context, mask_over_steps, require_features
+from jaxnn._model.context import Context, check_has_feature_axis, mask_over_steps
 from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers._norm_helpers import (
@@ -36,7 +36,7 @@ from jaxnn.layers._norm_helpers import (
     normalize,
 )
 from jaxnn.layers._norms import init_layer_norm
-from jaxnn.layers._sequences import pack
+from jaxnn.layers._sequences import with_lengths
 
 # A masked element of this magnitude or more is not normalized, since float32 could overflow.
 _MAX_MASKED_MAGNITUDE = 1e18
@@ -116,7 +116,7 @@ def batch_norm(
     ([[-1.0], [1.0]], [1.0])
     """
     if isinstance(x, Padded):
-        require_features(x)
+        check_has_feature_axis(x)
         mask = mask_over_steps(None if mask is None else as_array("mask", mask), x.real_steps)
         values, lengths = padded.zero_padding(x).values, x.lengths
     else:
@@ -124,7 +124,7 @@ def batch_norm(
     y, new_state = _batch_norm(
         params, state, values, training, mask, momentum, eps, normalize_masked_rows=False
     )
-    return pack(y, lengths), new_state
+    return with_lengths(y, lengths), new_state
 
 
 def _batch_norm(
@@ -206,11 +206,13 @@ class BatchNorm(Norm, _built_in=True):
         return Traits(rowwise=None, stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        require_features(x, context)  # Raises if the last axis is the time of padded sequences.
+        check_has_feature_axis(
+            x, context
+        )  # Raises if the last axis is the time of padded sequences.
         mask = context.mask if context.training else None
         if mask is not None and np.shape(mask)[:1] == x.shape[:1]:
             # If an earlier layer removed the time axis, reduce the mask to one value per row.
-            mask = masked_rows.row_mask_for(x[..., 0], as_array("mask", mask).astype(bool))
+            mask = masked_rows.reduce_mask_to_match(x[..., 0], as_array("mask", mask).astype(bool))
         momentum: Scalar = self.momentum
         min_batch_weight = context._batch_norm_warmup  # Close to 1 early in training.
         if min_batch_weight is not None and self.momentum < 1:

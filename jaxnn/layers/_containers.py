@@ -31,7 +31,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._model.call import run_part
-from jaxnn._model.context import Context, require_features, takes_padded
+from jaxnn._model.context import Context, check_has_feature_axis, takes_padded
 from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.param_checks import require_entries
@@ -42,7 +42,7 @@ from jaxnn.layers._activation import (
     PROBABILITY_ACTIVATIONS,
     Activation,
     ActivationName,
-    logits_of_mean,
+    ensemble_mean_logits,
 )
 from jaxnn.layers._dense import Dense
 from jaxnn.layers._dropout import Dropout
@@ -256,7 +256,7 @@ class Parallel(ListContainer, _built_in=True):
             outputs.append(y)
         if self.merge == "concat":
             for y in padded.leaves(outputs):
-                require_features(y)  # The last axis must not be the time axis.
+                check_has_feature_axis(y)  # The last axis must not be the time axis.
         return merge_outputs(self._merge_arrays, outputs), new_state
 
     def _merge_arrays(self, branches: list[Array]) -> Array:
@@ -298,7 +298,9 @@ class _ParallelLogits(Parallel, _built_in=True):
 
     def _merge_arrays(self, branches: list[Array]) -> Array:
         super()._merge_arrays(branches)  # Raises if the shapes differ.
-        return logits_of_mean(self.activation, jnp.stack([upcast(branch) for branch in branches]))
+        return ensemble_mean_logits(
+            self.activation, jnp.stack([upcast(branch) for branch in branches])
+        )
 
 
 def merge_outputs(merge: Callable[[list[Array]], Array], outputs: Sequence[Inputs]) -> Inputs:

@@ -27,13 +27,13 @@ from jaxnn._core.types import (
     Shape,
     State,
 )
-from jaxnn._core.windows import Sizes, WindowAxis
+from jaxnn._core.windows import Padding, Sizes, WindowAxis
 from jaxnn._model.context import Context
 from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers._convolution import ConvolutionBase, check_conv_arguments
-from jaxnn.layers._dense import with_bias
-from jaxnn.layers._sequences import Padding, pack
+from jaxnn.layers._dense import add_bias
+from jaxnn.layers._sequences import with_lengths
 
 
 @overload
@@ -94,10 +94,10 @@ def conv_transpose(
             f"padding={padding!r} leaves nothing of inputs of shape {x.shape}. Use less padding."
         )
 
-    y = with_bias(convolution.convolve_transposed(x, weight.swapaxes(-1, -2), axes, sizes), bias)
+    y = add_bias(convolution.convolve_transposed(x, weight.swapaxes(-1, -2), axes, sizes), bias)
     if lengths is not None:
         lengths = _output_size(lengths, axes[0], padding, output_paddings[0])
-    return pack(y, lengths)
+    return with_lengths(y, lengths)
 
 
 class ConvTranspose(ConvolutionBase, _built_in=True):
@@ -137,7 +137,7 @@ class ConvTranspose(ConvolutionBase, _built_in=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_output_padding(self.output_padding, self._window_axes(), self.padding)
-        set_fields(self, output_padding=windows.canonical(self.output_padding))
+        set_fields(self, output_padding=windows.canonicalize_option(self.output_padding))
 
     def traits(self) -> Traits:
         return Traits()  # The default traits declare that examples are computed independently.
@@ -160,7 +160,7 @@ class ConvTranspose(ConvolutionBase, _built_in=True):
         output_length = functools.partial(
             _output_size, axis=axes[0], padding=self.padding, output_padding=output_paddings[0]
         )
-        return windows.steps_for_lengths(real_steps, output_length)
+        return windows.resize_step_mask(real_steps, output_length)
 
     def _window_axes(self) -> tuple[WindowAxis, ...]:
         return _make_window_axes(tuple(self.kernel), self.stride, self.padding)
@@ -193,7 +193,7 @@ def _check_output_padding(
     output_padding: Sizes, axes: Sequence[WindowAxis], padding: Padding
 ) -> Shape:
     """Checks `output_padding`, and returns it as one number per spatial axis."""
-    per_axis = windows.per_axis_sizes("output_padding", output_padding, len(axes), least=0)
+    per_axis = windows.per_axis_sizes("output_padding", output_padding, len(axes), minimum=0)
     if any(per_axis) and padding == "same":
         raise ValueError(
             'output_padding cannot be used with padding="same", which determines the output size. '

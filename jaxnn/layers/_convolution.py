@@ -27,22 +27,21 @@ from jaxnn._core.types import (
     Shape,
     State,
 )
-from jaxnn._core.windows import Sizes, WindowAxis
+from jaxnn._core.windows import Padding, Sizes, WindowAxis
 from jaxnn._model.advancing import not_causal_error
 from jaxnn._model.context import Context
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers import _initializers as initializers
-from jaxnn.layers._dense import dense_operands, init_weight_and_bias, with_bias
+from jaxnn.layers._dense import add_bias, init_weight_and_bias, promote_dense_arguments
 from jaxnn.layers._initializers import WeightInit
 from jaxnn.layers._sequences import (
     Lengths,
-    Padding,
     SequenceLayer,
     attach_window_lengths,
-    pack,
     prepend_history,
-    unpack,
+    split_lengths,
+    with_lengths,
 )
 
 
@@ -100,7 +99,7 @@ def conv(
     axes = windows.window_axes(weight.shape[:-2], stride, padding, dilation)
     windows.check_window_fits("kernel", axes, x.shape)
 
-    y = with_bias(convolution.convolve(x, weight, axes), bias)
+    y = add_bias(convolution.convolve(x, weight, axes), bias)
     return attach_window_lengths(y, lengths, time=axes[0])
 
 
@@ -117,14 +116,14 @@ class ConvolutionBase(SequenceLayer, _built_in=True):
     weight_init: WeightInit = "he_normal"
 
     def __post_init__(self) -> None:
-        set_fields(self, weight_init=initializers.checked(self.weight_init))
+        set_fields(self, weight_init=initializers.check_weight_init(self.weight_init))
         check_count_fields(self, "in_features", "out_features")
-        set_fields(self, kernel=windows.extent("kernel", self.kernel))
+        set_fields(self, kernel=windows.check_window_shape("kernel", self.kernel))
         self._window_axes()  # Raises if the stride, padding or dilation is invalid.
         set_fields(
             self,
-            stride=windows.canonical(self.stride),
-            padding=windows.canonical(self.padding),
+            stride=windows.canonicalize_option(self.stride),
+            padding=windows.canonicalize_option(self.padding),
             use_bias=checks.flag("use_bias", self.use_bias),
         )
 
@@ -181,7 +180,7 @@ class Conv(ConvolutionBase, _built_in=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count_fields(self, "groups")
-        set_fields(self, dilation=windows.canonical(self.dilation))
+        set_fields(self, dilation=windows.canonicalize_option(self.dilation))
         checks.divides("groups", self.groups, "in_features", self.in_features)
         checks.divides("groups", self.groups, "out_features", self.out_features)
 
@@ -215,9 +214,9 @@ class Conv(ConvolutionBase, _built_in=True):
         x, lengths, weight, bias = check_conv_arguments(params, context.padded(x), self.groups)
         history = None if carry is None else carry["inputs"]
         x, new_history = prepend_history(x, lengths, history, time.before)
-        y = with_bias(convolution.convolve(x, weight, (time._replace(before=0), *other_axes)), bias)
+        y = add_bias(convolution.convolve(x, weight, (time._replace(before=0), *other_axes)), bias)
         new_carry = {"inputs": new_history} if time.before else None
-        return context.unpadded(pack(y, lengths)), new_carry
+        return context.unpadded(with_lengths(y, lengths)), new_carry
 
     def _window_axes(self) -> tuple[WindowAxis, ...]:
         return windows.window_axes(tuple(self.kernel), self.stride, self.padding, self.dilation)
@@ -227,7 +226,7 @@ class Conv(ConvolutionBase, _built_in=True):
 
     def _limits_length(self) -> bool:
         """Returns whether a non-empty sequence can be too short for the kernel."""
-        return self._window_axes()[0].shortest > 1
+        return self._window_axes()[0].min_input_size > 1
 
 
 def check_conv_arguments(
@@ -241,7 +240,7 @@ def check_conv_arguments(
             f"weight must have shape (*kernel, in // groups, out), with 1 to 3 sizes in the kernel "
             f"and out a multiple of groups={groups}, but has shape {shape}."
         )
-    x, lengths = unpack(x, spatial_ndim=len(shape) - 2)
+    x, lengths = split_lengths(x, spatial_ndim=len(shape) - 2)
     checks.feature_count(x.shape, shape[-2] * groups)
-    x, weight, bias = dense_operands(params, x)
+    x, weight, bias = promote_dense_arguments(params, x)
     return x, lengths, weight, bias

@@ -29,7 +29,7 @@ from jaxnn._core.types import (
     Shape,
     State,
 )
-from jaxnn._model.context import Context, require_features
+from jaxnn._model.context import Context, check_has_feature_axis
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
@@ -70,7 +70,7 @@ def init_dense(
     (2, 3)
     """
     shape = checks.count("in_features", in_features), checks.count("out_features", out_features)
-    weight_init = initializers.checked(weight_init)
+    weight_init = initializers.check_weight_init(weight_init)
     dtype = _check_float_dtype(dtype)
     use_bias = checks.flag("use_bias", use_bias)
     return init_weight_and_bias(key, shape, weight_init, use_bias, dtype)
@@ -96,7 +96,7 @@ def dense(params: ParamDict, x: ArrayLike | Padded) -> Array | Padded:
     if isinstance(x, Padded):
         return apply_per_time_step(functools.partial(dense, params), x)
     x, weight, bias = _check_arguments(params, x)
-    return with_bias(matmul(x, weight), bias)
+    return add_bias(matmul(x, weight), bias)
 
 
 class Dense(Layer, _built_in=True):
@@ -128,7 +128,7 @@ class Dense(Layer, _built_in=True):
 
     def __post_init__(self) -> None:
         # A layer is a frozen dataclass, so the checked values are stored with `set_fields`.
-        set_fields(self, weight_init=initializers.checked(self.weight_init))
+        set_fields(self, weight_init=initializers.check_weight_init(self.weight_init))
         check_count_fields(self, "in_features", "out_features")
         set_fields(self, use_bias=checks.flag("use_bias", self.use_bias))
 
@@ -140,7 +140,9 @@ class Dense(Layer, _built_in=True):
         return Traits(stepwise=True)  # Examples and time steps are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        require_features(x, context)  # Raises if the last axis is the time of padded sequences.
+        check_has_feature_axis(
+            x, context
+        )  # Raises if the last axis is the time of padded sequences.
         return dense(params, x), state
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
@@ -152,13 +154,13 @@ def init_weight_and_bias(
     key: Array, shape: Shape, weight_init: WeightInit, use_bias: bool, dtype: DTypeLike = float
 ) -> dict[str, Array]:
     """Creates a random `weight` of this shape and, if `use_bias`, a zero `bias` for its outputs."""
-    weight = initializers.draw(weight_init, checks.random_key(key), shape, dtype)
+    weight = initializers.init_weight(weight_init, checks.random_key(key), shape, dtype)
     if not use_bias:
         return {"weight": weight}
     return {"weight": weight, "bias": fast_init.zeros_on_same_device(weight, shape[-1])}
 
 
-def with_bias(y: Array, bias: Array | None) -> Array:
+def add_bias(y: Array, bias: Array | None) -> Array:
     """Returns `y + bias`, or `y` if there is no bias. The bias's gradient is summed in float32."""
     if bias is None:
         return y
@@ -166,7 +168,7 @@ def with_bias(y: Array, bias: Array | None) -> Array:
     return broadcast_add(y, bias)
 
 
-def dense_operands(params: ParamDict, x: Array) -> tuple[Array, Array, Array | None]:
+def promote_dense_arguments(params: ParamDict, x: Array) -> tuple[Array, Array, Array | None]:
     """Returns `(x, weight, bias)`, promoted to a common floating-point dtype."""
     arrays = {name: as_array(name, value) for name, value in params.items()}
     dtype = common_float_dtype(x, *arrays.values())
@@ -177,7 +179,7 @@ def dense_operands(params: ParamDict, x: Array) -> tuple[Array, Array, Array | N
 def _check_arguments(params: ParamDict, x: ArrayLike) -> tuple[Array, Array, Array | None]:
     """Checks the arguments of `dense`, and returns `(x, weight, bias)` in a common dtype."""
     checks.dict_keys("params", params, ["weight"], optional=["bias"])
-    x, weight, bias = dense_operands(params, value_checks.as_features(x))
+    x, weight, bias = promote_dense_arguments(params, value_checks.as_features(x))
     if weight.ndim != 2:
         raise ValueError(f"weight must have shape (in, out), but has shape {weight.shape}.")
     checks.feature_count(x.shape, weight.shape[0])

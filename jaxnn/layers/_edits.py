@@ -29,7 +29,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._model.call import LayerCall, Proceed
-from jaxnn._model.context import Context, require_features, takes_padded
+from jaxnn._model.context import Context, check_has_feature_axis, takes_padded
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import LayerPath, all_layers, parts_of, settings_of, traits_of
@@ -248,7 +248,7 @@ class LoRA(Dense, _built_in=True):
         return Traits(stepwise=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        require_features(x, context)
+        check_has_feature_axis(x, context)
         y = dense({name: p for name, p in params.items() if not name.startswith("lora_")}, x)
         x, a, b = jnp.asarray(x), jnp.asarray(params["lora_a"]), jnp.asarray(params["lora_b"])
         dtype = common_float_dtype(y, a)

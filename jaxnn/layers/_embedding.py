@@ -48,9 +48,15 @@ from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 from jaxnn.layers import _initializers as initializers
-from jaxnn.layers._dense import dense_operands, with_bias
+from jaxnn.layers._dense import add_bias, promote_dense_arguments
 from jaxnn.layers._initializers import WeightInit
-from jaxnn.layers._sequences import SequenceLayer, check_max_length, lengths_or_all, pack, unpack
+from jaxnn.layers._sequences import (
+    SequenceLayer,
+    check_max_length,
+    lengths_or_full,
+    split_lengths,
+    with_lengths,
+)
 
 
 @overload
@@ -147,8 +153,8 @@ class TableLogits(Layer, _built_in=True):
         return Traits(stepwise=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        x, table, bias = dense_operands(params, x)
-        return with_bias(matmul_transposed(x, table), bias), state
+        x, table, bias = promote_dense_arguments(params, x)
+        return add_bias(matmul_transposed(x, table), bias), state
 
 
 @overload
@@ -180,14 +186,14 @@ def _add_positions(
 ) -> Array | Padded:
     """Computes `position_embedding`, with sequence `i` starting at position `starts[i]`, or 0."""
     table = _get_table(params)
-    x, lengths = unpack(x, spatial_ndim=1)
+    x, lengths = split_lengths(x, spatial_ndim=1)
     checks.feature_count(x.shape, table.shape[1])
     time, max_length = x.shape[1], len(table)
     positions: NumpyOrJaxArray = np.arange(time, dtype=np.int32)[None]
     ends = time if lengths is None else lengths
     if starts is not None:
         positions = positions + starts[:, None]
-        ends = lengths_or_all(x, lengths) + starts
+        ends = lengths_or_full(x, lengths) + starts
 
     x = x.astype(common_float_dtype(x, table))
     y = broadcast_add(x, jnp.take(table, positions, axis=0, mode="clip"))
@@ -197,7 +203,7 @@ def _add_positions(
             "rotary attention, which has no limit."
         )
         y = check_max_length(y, ends, max_length, message)
-    return pack(y, lengths)
+    return with_lengths(y, lengths)
 
 
 class PositionEmbedding(SequenceLayer, _built_in=True):
@@ -258,7 +264,7 @@ def _init_table(
     """Creates the params of an embedding table of shape `(count, features)`."""
     key, shape = checks.random_key(key), (count, features)
     if weight_init is not None:
-        return {"weight": initializers.draw(weight_init, key, shape, float)}
+        return {"weight": initializers.init_weight(weight_init, key, shape, float)}
     # Each vector gets a norm of about 1, so that the table can also serve as an output layer.
     return {"weight": jax.nn.initializers.normal(features**-0.5)(key, shape, float)}
 

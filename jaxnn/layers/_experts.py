@@ -20,7 +20,7 @@ from jaxnn._core.arrays import abstract_like, abstract_with_rows, append_axes, u
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PartName, PyTree, State
 from jaxnn._model.advancing import CarryHook
 from jaxnn._model.capturing import is_capturing
-from jaxnn._model.context import Context, require_features, takes_padded
+from jaxnn._model.context import Context, check_has_feature_axis, takes_padded
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import abstract_state, model_traits, parts_of
@@ -89,7 +89,7 @@ class Experts(Layer, _built_in=True):
 
     @takes_padded
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        require_features(x)
+        check_has_feature_axis(x)
 
         def run(name: str, x: Inputs) -> Array:
             part = parts_of(self)[name]
@@ -121,7 +121,7 @@ class Experts(Layer, _built_in=True):
         """Logs each expert's usage and adds the balance loss, ignoring padding and masked rows."""
         is_counted = jnp.ones(chosen.shape[:-1], bool)
         if context.mask is not None:
-            mask = masked_rows.row_mask_for(is_counted, context.mask.astype(bool))
+            mask = masked_rows.reduce_mask_to_match(is_counted, context.mask.astype(bool))
             is_counted = sums.mask_weights(mask, is_counted)
 
         def mean_over_tokens(values: Array) -> Array:

@@ -58,7 +58,7 @@ _TRUNCATED_NORMAL_VARIANCES = {
 }
 
 
-def draw(weight_init: WeightInit, key: Array, shape: Shape, dtype: DTypeLike) -> Array:
+def init_weight(weight_init: WeightInit, key: Array, shape: Shape, dtype: DTypeLike) -> Array:
     """Samples initial weights of shape `(*kernel, in, out)`. A dense layer has no kernel axes."""
     if not isinstance(weight_init, str):
         name, scale = weight_init
@@ -76,7 +76,7 @@ def draw(weight_init: WeightInit, key: Array, shape: Shape, dtype: DTypeLike) ->
     return INITIALIZERS[weight_init](key, shape, dtype)
 
 
-def checked(weight_init: object) -> WeightInit:
+def check_weight_init(weight_init: object) -> WeightInit:
     """Checks a `weight_init` argument, and returns it as a string or a `(name, float)` tuple."""
     if isinstance(weight_init, tuple | list) and len(weight_init) == 2:
         name, scale = weight_init
@@ -93,4 +93,4 @@ def checked(weight_init: object) -> WeightInit:
 
 
 def check_optional_weight_init(weight_init: object) -> WeightInit | None:
-    return None if weight_init is None else checked(weight_init)
+    return None if weight_init is None else check_weight_init(weight_init)

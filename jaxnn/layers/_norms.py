@@ -33,7 +33,7 @@ from jaxnn._core.types import (
     Scalar,
     State,
 )
-from jaxnn._model.context import Context, require_features
+from jaxnn._model.context import Context, check_has_feature_axis
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers._norm_helpers import (
@@ -43,7 +43,12 @@ from jaxnn.layers._norm_helpers import (
     get_feature_vectors,
     normalize,
 )
-from jaxnn.layers._sequences import apply_per_time_step, pack, steps_of, unpack
+from jaxnn.layers._sequences import (
+    apply_per_time_step,
+    real_steps_mask,
+    split_lengths,
+    with_lengths,
+)
 
 
 def init_layer_norm(features: int | np.integer) -> dict[str, Array]:
@@ -125,7 +130,9 @@ class LayerNorm(Norm, _built_in=True):
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        require_features(x, context)  # Raises if the last axis is the time of padded sequences.
+        check_has_feature_axis(
+            x, context
+        )  # Raises if the last axis is the time of padded sequences.
         if not self.use_bias:
             params = params | {"bias": jnp.zeros_like(params["scale"])}
         return layer_norm(params, x, eps=self.eps), state
@@ -194,7 +201,7 @@ class RMSNorm(Norm, _built_in=True):
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        require_features(x, context)
+        check_has_feature_axis(x, context)
         if not self.adds_one:
             return rms_norm(params, x, eps=self.eps), state
         y = rms_norm({"scale": 1 + upcast(params["scale"])}, x, eps=self.eps)
@@ -226,10 +233,12 @@ def group_norm(
     >>> group_norm(init_layer_norm(1), [[[1.0], [5.0]]], 1, eps=0).tolist()
     [[[-1.0], [1.0]]]
     """
-    x, lengths = unpack(x, None, min_ndim=2)
+    x, lengths = split_lengths(x, None, min_ndim=2)
     scale, bias = get_feature_vectors("params", params, ["scale", "bias"], x)
     checks.divides("groups", checks.count("groups", groups), "features", len(scale))
-    real_steps = steps_of(x, lengths)  # False in the padding, or None if there is no padding.
+    real_steps = real_steps_mask(
+        x, lengths
+    )  # False in the padding, or None if there is no padding.
     grouped = _split_into_groups(upcast(x), groups)
     group_mean = _make_group_mean(grouped, real_steps)
 
@@ -239,7 +248,7 @@ def group_norm(
     scale, bias = scale.reshape(groups, -1), bias.reshape(groups, -1)
     variance = group_mean(jnp.square(centered))
     y = normalize(centered, variance, scale, bias, eps)
-    return pack(y.reshape(x.shape).astype(common_float_dtype(x, scale, bias)), lengths)
+    return with_lengths(y.reshape(x.shape).astype(common_float_dtype(x, scale, bias)), lengths)
 
 
 class GroupNorm(Norm, _built_in=True):

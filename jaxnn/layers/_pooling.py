@@ -21,19 +21,18 @@ from jaxnn._core import checks, windows
 from jaxnn._core.arrays import append_axes, upcast
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, PyTree, State
-from jaxnn._core.windows import Sizes, WindowAxis
+from jaxnn._core.windows import Padding, Sizes, WindowAxis
 from jaxnn._model.advancing import not_causal_error
 from jaxnn._model.context import Context
 from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers._sequences import (
     Lengths,
-    Padding,
     SequenceLayer,
     attach_window_lengths,
-    pack,
     prepend_history,
-    unpack,
+    split_lengths,
+    with_lengths,
 )
 
 PoolKind: TypeAlias = Literal["mean", "max", "first", "last"]
@@ -117,7 +116,7 @@ class _Pool(SequenceLayer, _built_in=True):
     def __post_init__(self) -> None:
         self._time_axis()  # Raises if the window, stride or padding is invalid.
         for name in ("window", "stride", "padding"):
-            set_fields(self, **{name: windows.canonical(getattr(self, name))})
+            set_fields(self, **{name: windows.canonicalize_option(getattr(self, name))})
 
     def output_steps(self, real_steps: Array) -> Array | None:
         # Maps the `(batch, time)` mask of non-padding time steps from the inputs to the outputs.
@@ -158,7 +157,7 @@ class _Pool(SequenceLayer, _built_in=True):
 
     def _limits_length(self) -> bool:
         """Returns whether a non-empty sequence can be too short for the window."""
-        return self._time_axis().shortest > 1
+        return self._time_axis().min_input_size > 1
 
 
 class MaxPool(_Pool, _built_in=True):
@@ -244,7 +243,7 @@ def global_pool(x: ArrayLike | Padded, kind: PoolKind) -> Array:
     [[3.0], [5.0]]
     """
     checks.choice("kind", kind, get_args(PoolKind))
-    x, lengths = unpack(x, spatial_ndim=None)  # The padding now holds zeros.
+    x, lengths = split_lengths(x, spatial_ndim=None)  # The padding now holds zeros.
     batch, time, features = x.shape[0], x.shape[1], x.shape[-1]
     positions_per_step = math.prod(x.shape[2:-1])  # 1 for a sequence, and the width for an image.
     if not time * positions_per_step:
@@ -303,8 +302,10 @@ def _check_arguments(
     x: ArrayLike | Padded, window: Sizes, stride: Sizes | None, padding: Padding
 ) -> tuple[Array, Lengths, tuple[WindowAxis, ...]]:
     """Checks a pooling function's arguments, and returns the floats, lengths and window axes."""
-    spatial_ndim = len(windows.extent("window", window)) if isinstance(window, Sequence) else None
-    x, lengths = unpack(x, spatial_ndim)
+    spatial_ndim = (
+        len(windows.check_window_shape("window", window)) if isinstance(window, Sequence) else None
+    )
+    x, lengths = split_lengths(x, spatial_ndim)
     axes = _make_window_axes(window, stride, padding, x.ndim - 2)
     windows.check_window_fits("window", axes, x.shape)
     return x, lengths, axes
@@ -316,7 +317,7 @@ def _make_window_axes(
     """Checks the pooling options, and returns a `WindowAxis` for each spatial axis."""
     if not isinstance(window, Sequence):
         window = (window,) * spatial_ndim
-    shape = windows.extent("window", window)
+    shape = windows.check_window_shape("window", window)
     axes = windows.window_axes(shape, shape if stride is None else stride, padding)
     if any(axis.before >= axis.span for axis in axes):
         raise ValueError(
@@ -334,4 +335,4 @@ def _fill_padding(x: Array, lengths: Lengths, value: float) -> Array:
 
 def _copy_lengths(x: Array | Padded, y: Array) -> Array | Padded:
     """Returns `y` as a `Padded` with the lengths of `x`, or unchanged if `x` is a plain array."""
-    return pack(y, x.lengths if isinstance(x, Padded) else None)
+    return with_lengths(y, x.lengths if isinstance(x, Padded) else None)

@@ -37,9 +37,9 @@ from jaxnn._model.context import Context
 from jaxnn._model.fields import check_count_fields, set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers import _initializers as initializers
-from jaxnn.layers._dense import with_bias
+from jaxnn.layers._dense import add_bias
 from jaxnn.layers._initializers import WeightInit
-from jaxnn.layers._sequences import SequenceLayer, pack, steps_of, unpack
+from jaxnn.layers._sequences import SequenceLayer, real_steps_mask, split_lengths, with_lengths
 
 
 class RecurrentCell(NamedTuple):
@@ -65,11 +65,11 @@ class RecurrentCell(NamedTuple):
     def sums(self, params: Params, hidden: Array, x: Array) -> Array | tuple[Array, Array]:
         """Computes the gates' pre-activations. A GRU gets the input and hidden terms separately."""
         matmul = functools.partial(jnp.matmul, preferred_element_type=hidden.dtype)
-        from_input = with_bias(matmul(x, params["input_weight"]), upcast(params["bias"]))
+        from_input = add_bias(matmul(x, params["input_weight"]), upcast(params["bias"]))
         from_hidden = matmul(hidden.astype(x.dtype), params["hidden_weight"])
         if "hidden_bias" not in self.bias_names:
             return from_input + from_hidden
-        return from_input, with_bias(from_hidden, upcast(params["hidden_bias"]))
+        return from_input, add_bias(from_hidden, upcast(params["hidden_bias"]))
 
     def step(self, carry: CellState, sums: PyTree, real: Array | None) -> CellState:
         """Takes one time step. `real` is False for the sequences that have padding there."""
@@ -90,7 +90,7 @@ def run_recurrence(
 ) -> tuple[Array | Padded, CellState]:
     """Runs `cell` over `x`, from `carry` or from zeros. Returns the outputs and the final carry."""
     checks.dict_keys("params", params, ["input_weight", "hidden_weight", *cell.bias_names])
-    values, lengths = unpack(x, 1)
+    values, lengths = split_lengths(x, 1)
     params = {name: as_array(name, value) for name, value in params.items()}
     in_features, features = len(params["input_weight"]), len(params["hidden_weight"])
     for name, shape in cell.param_shapes(in_features, features).items():
@@ -99,7 +99,7 @@ def run_recurrence(
 
     batch = values.shape[0]
     dtype = common_float_dtype(values, *params.values())
-    real_steps = steps_of(values, lengths)  # `(batch, time)` booleans, False at padding.
+    real_steps = real_steps_mask(values, lengths)  # `(batch, time)` booleans, False at padding.
     time_major = values.swapaxes(0, 1).astype(dtype)
     params = jax.tree.map(lambda array: array.astype(dtype), params)
     carry_dtype = accumulation_dtype(time_major)
@@ -112,7 +112,7 @@ def run_recurrence(
     reverse = checks.flag("reverse", reverse)
     real_time_major = None if real_steps is None else real_steps.T
     carry, y = scan(cell, reverse, params, carry, time_major, real_time_major)
-    return pack(y.swapaxes(0, 1).astype(dtype), lengths), carry
+    return with_lengths(y.swapaxes(0, 1).astype(dtype), lengths), carry
 
 
 class RecurrentLayer(SequenceLayer, _built_in=True):
@@ -127,7 +127,7 @@ class RecurrentLayer(SequenceLayer, _built_in=True):
     def __post_init__(self) -> None:
         check_count_fields(self, "in_features", "features")
         set_fields(self, reverse=checks.flag("reverse", self.reverse))
-        set_fields(self, weight_init=initializers.checked(self.weight_init))
+        set_fields(self, weight_init=initializers.check_weight_init(self.weight_init))
 
     def init(self, key: Array) -> Params:
         keys = jax.random.split(checks.random_key(key))
@@ -135,7 +135,7 @@ class RecurrentLayer(SequenceLayer, _built_in=True):
         shapes = cell.param_shapes(self.in_features, self.features)
         biases = {name: jnp.zeros(shapes[name]) for name in cell.bias_names}
         weights = {
-            name: initializers.draw(self.weight_init, weight_key, shapes[name], float)
+            name: initializers.init_weight(self.weight_init, weight_key, shapes[name], float)
             for name, weight_key in zip(["input_weight", "hidden_weight"], keys, strict=True)
         }
         return weights | biases

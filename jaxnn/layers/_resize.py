@@ -14,7 +14,7 @@ from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
 from jaxnn._model.context import Context
 from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
-from jaxnn.layers._sequences import Lengths, SequenceLayer, pack, unpack
+from jaxnn.layers._sequences import Lengths, SequenceLayer, split_lengths, with_lengths
 
 ResizeMethod: TypeAlias = Literal["nearest", "linear", "bilinear", "trilinear", "cubic", "bicubic"]
 
@@ -68,7 +68,7 @@ class Resize(SequenceLayer, _built_in=True):
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         # For padded sequences, `context.padded` supplies the lengths. Otherwise they are None.
         spatial_ndim = np.size(self.scale) if np.ndim(self.scale) else None
-        x, lengths = unpack(context.padded(x), spatial_ndim)
+        x, lengths = split_lengths(context.padded(x), spatial_ndim)
         scales = np.broadcast_to(self.scale, x.ndim - 2).tolist()
 
         y = upcast(x)
@@ -76,7 +76,7 @@ class Resize(SequenceLayer, _built_in=True):
             y = _resize_axis(y, axis, scale, self.method, lengths if axis == 1 else None)
         if lengths is not None and scales[0] != 1:
             lengths = jnp.take(_make_size_table(x.shape[1], scales[0]), lengths, mode="clip")
-        outputs = pack(y.astype(x.dtype), lengths)  # This zeroes the new padding.
+        outputs = with_lengths(y.astype(x.dtype), lengths)  # This zeroes the new padding.
         return padded.strip_lengths(outputs), state
 
     def output_steps(self, real_steps: Array) -> Array | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +21,12 @@ from jaxnn._core.errors import SequenceLengthError
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import AnyArray, Array, ArrayLike, NumpyOrJaxArray
-from jaxnn._core.windows import Sizes, WindowAxis
-from jaxnn._model.context import require_features
+from jaxnn._core.windows import WindowAxis
+from jaxnn._model.context import check_has_feature_axis
 from jaxnn._model.layer import Layer
 
 # Each sequence's length, of shape `(batch,)`. None means that there is no padding.
 Lengths: TypeAlias = NumpyOrJaxArray | None
-# The `padding` option of a convolution or a pooling layer.
-Padding: TypeAlias = Literal["same", "valid", "causal"] | Sizes
 
 _AXIS_NAMES = {1: "time", 2: "height, width", 3: "depth, height, width", None: "..."}
 
@@ -48,7 +46,7 @@ class SequenceLayer(Layer, _built_in=True):
         return self.output_steps(mask) is mask
 
 
-def unpack(
+def split_lengths(
     x: ArrayLike | Padded, spatial_ndim: int | None, *, min_ndim: int = 3
 ) -> tuple[Array, Lengths]:
     """Splits inputs into a floating-point array, with zeros in any padding, and their lengths.
@@ -75,7 +73,7 @@ def unpack(
     return array, x.lengths if has_right_dtype else converted.lengths
 
 
-def pack(y: Array, lengths: Lengths) -> Array | Padded:
+def with_lengths(y: Array, lengths: Lengths) -> Array | Padded:
     """Returns `y` as a `Padded` with zeros in its padding, or unchanged if `lengths` is None."""
     return y if lengths is None else padded.zero_padding(Padded(y, lengths))
 
@@ -87,8 +85,8 @@ def attach_window_lengths(y: Array, input_lengths: Lengths, time: WindowAxis) ->
     window raises an error, or gives NaN if the lengths are traced.
     """
     if input_lengths is None or time.keeps_size:
-        return pack(y, input_lengths)
-    if time.shortest > 1:  # Otherwise any non-empty sequence is long enough.
+        return with_lengths(y, input_lengths)
+    if time.min_input_size > 1:  # Otherwise any non-empty sequence is long enough.
         too_short = windows.is_too_short(input_lengths, time)
         if is_concrete(too_short) and too_short.any():
             index = too_short.argmax()
@@ -97,21 +95,21 @@ def attach_window_lengths(y: Array, input_lengths: Lengths, time: WindowAxis) ->
                 f'spans {time.span}. Use padding="same", or a smaller kernel or window.'
             )
         y = padded.nan_rows(y, too_short)
-    return pack(y, windows.output_lengths(input_lengths, time))
+    return with_lengths(y, windows.output_lengths(input_lengths, time))
 
 
 def apply_per_time_step(function: Callable[[Array], Array], x: Padded) -> Padded:
     """Applies a function of the last axis to a `Padded`. Raises if the last axis is time."""
-    require_features(x)
+    check_has_feature_axis(x)
     return padded.map_values(function, x)
 
 
-def steps_of(x: Array, lengths: Lengths) -> Array | None:
+def real_steps_mask(x: Array, lengths: Lengths) -> Array | None:
     """Returns a `(batch, time)` mask that is False in the padding, or None if `lengths` is None."""
     return None if lengths is None else Padded(x, lengths).real_steps
 
 
-def lengths_or_all(x: Array, lengths: Lengths) -> NumpyOrJaxArray:
+def lengths_or_full(x: Array, lengths: Lengths) -> NumpyOrJaxArray:
     """Returns `lengths`, or the full length `x.shape[1]` for every sequence if it is None."""
     if lengths is not None:
         return lengths

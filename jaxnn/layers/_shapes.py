@@ -52,7 +52,7 @@ class Reshape(Layer, _built_in=True):
     def __post_init__(self) -> None:
         if not isinstance(self.shape, Sequence):
             raise TypeError(f"shape must be a tuple, such as (28, 28, 1), but got {self.shape!r}.")
-        sizes = tuple(checks.count("each size of shape", size, least=-1) for size in self.shape)
+        sizes = tuple(checks.count("each size of shape", size, minimum=-1) for size in self.shape)
         if 0 in sizes or sizes.count(-1) > 1:
             raise ValueError(f"shape takes sizes above 0 and at most one -1, but got {sizes}.")
         set_fields(self, shape=sizes)

@@ -36,7 +36,7 @@ from jaxnn._model.context import Context, takes_padded
 from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
-from jaxnn.layers._activation import PROBABILITY_ACTIVATIONS, logits_of_mean
+from jaxnn.layers._activation import PROBABILITY_ACTIVATIONS, ensemble_mean_logits
 from jaxnn.layers._wrappers import Wrapper, state_if_changed
 
 
@@ -259,7 +259,7 @@ class _EnsembleLogits(Ensemble, _built_in=True):
     head: str  # The final activation that was removed. Checkpoints store it under this name.
 
     def _average_array(self, members: Array) -> Array:
-        return logits_of_mean(self.head, members)
+        return ensemble_mean_logits(self.head, members)
 
 
 def take_copy(stacked: PyTree, index: int) -> PyTree:

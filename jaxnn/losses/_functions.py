@@ -4,7 +4,7 @@ A loss reduces only the last axis, and computes in float32 or wider. If either a
 `Padded` (sequences padded to one length, together with their true lengths), the result is a
 `Padded` with one value per time step.
 
-Each function here checks its arguments through an `InputSpec`, whose `each_row` method then calls
+Each function here checks its arguments through an `InputSpec`, whose `apply_loss` method then calls
 the loss's formula in `_formulas.py`. An invalid label or target raises an error if it is concrete.
 Under `jit` it makes its row's loss and gradient NaN.
 """
@@ -60,7 +60,7 @@ def softmax_cross_entropy(
     formula = functools.partial(
         formulas.softmax_cross_entropy, smoothing=smoothing if may_smooth else None
     )
-    return input_specs.CLASS_LOGITS.each_row(formula, logits, labels)
+    return input_specs.CLASS_LOGITS.apply_loss(formula, logits, labels)
 
 
 @overload
@@ -94,7 +94,7 @@ def categorical_cross_entropy(
     0.356675
     """
     formula = functools.partial(formulas.categorical_cross_entropy, clip=_check_clip(clip))
-    return input_specs.CLASS_PROBABILITIES.each_row(formula, probs, labels)
+    return input_specs.CLASS_PROBABILITIES.apply_loss(formula, probs, labels)
 
 
 @overload
@@ -120,7 +120,7 @@ def sigmoid_cross_entropy(logits: ArrayOrPadded, targets: ArrayOrPadded) -> Arra
     >>> round(float(sigmoid_cross_entropy([0.0], [1])[0]), 4)
     0.6931
     """
-    return input_specs.BINARY_LOGITS.each_row(formulas.sigmoid_cross_entropy, logits, targets)
+    return input_specs.BINARY_LOGITS.apply_loss(formulas.sigmoid_cross_entropy, logits, targets)
 
 
 @overload
@@ -158,7 +158,7 @@ def binary_cross_entropy(
     0.6931
     """
     formula = functools.partial(formulas.binary_cross_entropy, clip=_check_clip(clip))
-    return input_specs.BINARY_PROBABILITIES.each_row(formula, probs, targets)
+    return input_specs.BINARY_PROBABILITIES.apply_loss(formula, probs, targets)
 
 
 @overload
@@ -184,7 +184,7 @@ def squared_error(predictions: ArrayOrPadded, targets: ArrayOrPadded) -> Array |
     >>> squared_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()
     [5.0]
     """
-    return input_specs.REGRESSION.each_row(formulas.squared_error, predictions, targets)
+    return input_specs.REGRESSION.apply_loss(formulas.squared_error, predictions, targets)
 
 
 @overload
@@ -212,7 +212,7 @@ def absolute_error(predictions: ArrayOrPadded, targets: ArrayOrPadded) -> Array 
     >>> absolute_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()
     [2.0]
     """
-    return input_specs.REGRESSION.each_row(formulas.absolute_error, predictions, targets)
+    return input_specs.REGRESSION.apply_loss(formulas.absolute_error, predictions, targets)
 
 
 @overload
@@ -246,7 +246,7 @@ def huber_loss(
     """
     delta = checks.number("delta", delta, "finite and above 0")
     formula = functools.partial(formulas.huber_loss, delta=delta)
-    return input_specs.REGRESSION.each_row(formula, predictions, targets)
+    return input_specs.REGRESSION.apply_loss(formula, predictions, targets)
 
 
 # The outputs and targets that each loss expects. `evaluate` and `fit` check their data with this.

@@ -65,9 +65,9 @@ def mean_loss(
     >>> float(mean_loss(squared_error, [1.0, 3.0, float("nan")], [0, 0, 0], weights=[3, 1, 0]))
     3.0
     """
-    loss = comparable_loss(loss)
-    if spec := input_spec_of(loss):
-        return cached_jit(_compute_mean, loss)(*spec.accept(outputs, targets, weights))
+    loss = make_loss_comparable(loss)
+    if spec := get_loss_input_spec(loss):
+        return cached_jit(_compute_mean, loss)(*spec.check_and_convert(outputs, targets, weights))
 
     outputs = as_inputs("outputs", outputs)
     scaled_weights, _ = check_and_rescale(weights)
@@ -171,7 +171,7 @@ def loss_sums(
     return sums_by_name
 
 
-def sums_by_term(
+def loss_sums_with_term_weights(
     loss: Loss, outputs: Inputs, targets: Inputs, weights: Array, weights_by_term: dict[str, Array]
 ) -> dict[str, LossSums]:
     """Returns the sums of each term of the loss, when some terms have their own sample weights.
@@ -179,7 +179,7 @@ def sums_by_term(
     A term in `weights_by_term` uses those weights, but still leaves out the rows where `weights`
     is 0. Every other term uses `weights`.
     """
-    factors = term_factors.factors(loss, outputs, targets, weights_by_term)
+    factors = term_factors.find_term_factors(loss, outputs, targets, weights_by_term)
     sums_by_name = _sum_all_terms(loss, outputs, targets, weights)
     # The loss is called again for each such term, with the targets that this term masks replaced
     # by valid ones. The compiler drops the other terms of that call, since they are unused.
@@ -191,7 +191,7 @@ def sums_by_term(
             padded.zero_padding(targets),
             sums.nonzero_mask(own_weights),
         )
-        sums_by_name[name] = sums_of_term(terms[name], own_weights)
+        sums_by_name[name] = sum_term(terms[name], own_weights)
     # Scale the `total` of each term by the term's factor in the objective.
     scaled = [sums_by_name[name].stacked.at[0].multiply(factor) for name, factor in factors.items()]
     return sums_by_name | {"loss": LossSums(jnp.stack(scaled))}
@@ -201,7 +201,7 @@ def _sum_all_terms(
     loss: Loss, outputs: Inputs, targets: Inputs, weights: Array | None
 ) -> dict[str, LossSums]:
     """Calls the loss, with padding and masked rows made harmless, and sums each of its terms."""
-    is_built_in = input_spec_of(loss) is not None
+    is_built_in = get_loss_input_spec(loss) is not None
     targets = padded.zero_padding(targets)
     if is_built_in:
         outputs, targets, weights = padding_to_weights(outputs, targets, weights)
@@ -217,10 +217,10 @@ def _sum_all_terms(
         terms = user_losses.call_checked(loss, outputs, targets)
     else:
         terms = user_losses.compute_terms(loss, padded.zero_padding(outputs), targets, mask)
-    return {name: sums_of_term(term, weights) for name, term in terms.items()}
+    return {name: sum_term(term, weights) for name, term in terms.items()}
 
 
-def sums_of_term(term: Array | Padded, weights: Array | None) -> LossSums:
+def sum_term(term: Array | Padded, weights: Array | None) -> LossSums:
     """Reduces one term's per-row or per-time-step values to their `LossSums`."""
     weights = sums.row_weights(term_weights(term, weights), term.shape)
     total_and_weight = sums.weighted_sum_and_weight(padded.strip_lengths(term), weights)
@@ -238,7 +238,7 @@ def term_weights(term: Array | Padded, weights: Array | None) -> Array | None:
     return sums.mask_weights(term.real_steps, weights) if isinstance(term, Padded) else weights
 
 
-def mean_of(name: str, term_sums: LossSums) -> Array:
+def reported_mean(name: str, term_sums: LossSums) -> Array:
     """Returns the mean to report for a loss term, or for a value that a layer logged.
 
     The sums of `"loss"` may hold several separately weighted terms, whose means are added.
@@ -248,7 +248,7 @@ def mean_of(name: str, term_sums: LossSums) -> Array:
 
 def unweighted_terms(loss: Loss, outputs: Inputs, targets: Inputs) -> user_losses.Terms:
     """Returns the terms of any loss. For padded arguments, a per-time-step term is a `Padded`."""
-    if input_spec_of(loss):
+    if get_loss_input_spec(loss):
         return user_losses.call_checked(loss, outputs, targets)
     return user_losses.compute_terms(loss, outputs, targets)
 
@@ -262,7 +262,7 @@ def require_objective(term_names: Collection[str]) -> None:
         )
 
 
-def input_spec_of(loss: Loss) -> InputSpec | None:
+def get_loss_input_spec(loss: Loss) -> InputSpec | None:
     """Returns the kinds of outputs and targets that a built-in loss expects.
 
     The loss may be wrapped in `functools.partial`. Returns None for a user's own loss.
@@ -272,7 +272,7 @@ def input_spec_of(loss: Loss) -> InputSpec | None:
     return next((spec for built_in, spec in INPUT_SPECS.items() if built_in is function), None)
 
 
-def comparable_loss(loss: Loss) -> Loss:
+def make_loss_comparable(loss: Loss) -> Loss:
     """Checks that `loss` is callable, and makes a `functools.partial` compare by value if it can.
 
     Two identical partials are not equal, so each new one would otherwise be compiled again.

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, paths
 from jaxnn._core.arrays import upcast
-from jaxnn._core.types import Array, Params, Penalty
+from jaxnn._core.types import Array, Params, Penalty, Scalar
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import all_layers, leaf_owners
 
@@ -59,7 +59,7 @@ def l2_penalty(strength: float, model: Layer | None = None) -> Penalty:
     return _NormPenalty(strength, squared=True, model=model)
 
 
-def for_model(penalty: Penalty | None, model: Layer) -> Penalty | None:
+def bind_model(penalty: Penalty | None, model: Layer) -> Penalty | None:
     """Checks the `penalty` option, and returns a version of it that knows the model."""
     if penalty is not None and not callable(penalty):
         raise TypeError(f"penalty must be a function, such as l2_penalty(1e-4), not {penalty!r}.")
@@ -109,7 +109,7 @@ class _UserPenaltyWithModel:
     penalty: Penalty
     model: Layer
 
-    def __call__(self, params: Params) -> Array:
+    def __call__(self, params: Params) -> Scalar:
         token = _MODEL_IN_TRAINING.set((self.model, params))
         try:
             return self.penalty(params)

@@ -20,7 +20,7 @@ from jaxnn.losses import _user_losses as user_losses
 _Operand = core.Var | core.Literal
 
 
-def factors(
+def find_term_factors(
     loss: Loss, outputs: Inputs, targets: Inputs, weighted_terms: Collection[str]
 ) -> dict[str, float]:
     """Returns a factor per term, such that the objective is `sum(factor * weighted mean of term)`.
@@ -32,7 +32,7 @@ def factors(
         weighted_terms: The names of the terms that have their own sample weights.
     """
     # A loss that treats time steps independently is called on plain arrays, without their lengths.
-    if user_losses.steps_of_terms(loss, outputs, targets) is not None:
+    if user_losses.find_time_sources(loss, outputs, targets) is not None:
         outputs, targets = padded.strip_lengths((outputs, targets))
 
     def compute_terms(outputs: Inputs, targets: Inputs) -> user_losses.Terms:

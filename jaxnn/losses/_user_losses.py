@@ -80,7 +80,7 @@ def compute_terms(loss: Loss, outputs: Inputs, targets: Inputs, mask: Array | No
 
     `mask` is True at the rows or time steps with nonzero weight. None masks nothing.
     """
-    time_sources = steps_of_terms(loss, outputs, targets)
+    time_sources = find_time_sources(loss, outputs, targets)
     if time_sources is None:
         return call_checked(loss, *_replace_masked_data(loss, outputs, targets, mask))
 
@@ -113,7 +113,7 @@ def _select_padded(leaves: list[Leaf], indices: list[int]) -> list[Padded]:
 def _mask_time_steps(sequence: Padded, mask: Array | None) -> Array:
     """Returns a mask that is True at the time steps that are neither padding nor masked."""
     if mask is not None:
-        mask = masked_rows.row_mask_for(sequence.real_steps, mask)
+        mask = masked_rows.reduce_mask_to_match(sequence.real_steps, mask)
     return jnp.asarray(sums.mask_weights(sequence.real_steps, mask))
 
 
@@ -146,7 +146,7 @@ def _replace_masked_data(
     """
     if mask is None:
         return outputs, targets
-    num_independent = axes_kept_apart(loss, mask.shape, outputs, targets)
+    num_independent = count_independent_axes(loss, mask.shape, outputs, targets)
     if num_independent > 0 or mask.ndim == 0:
         leading_mask = mask.any(axis=tuple(range(num_independent, mask.ndim)))
         outputs = masked_rows.replace_masked_in_tree(outputs, leading_mask)
@@ -171,7 +171,7 @@ def _is_valid_target(target: Array) -> Array:
     return jnp.isfinite(target) if is_float(target) else target >= 0
 
 
-def steps_of_terms(loss: Loss, outputs: Inputs, targets: Inputs) -> TimeSources | None:
+def find_time_sources(loss: Loss, outputs: Inputs, targets: Inputs) -> TimeSources | None:
     """Returns which leaves of the arguments each term of a stepwise loss gets its time axis from.
 
     Returns None if no argument is padded, or the loss is neither proven nor declared stepwise.
@@ -203,7 +203,7 @@ def _prove_time_sources(loss: Loss, outputs: Inputs, targets: Inputs) -> TimeSou
         if not all(axes in ([], [1]) for axes in time_axes):
             continue  # A term has its time axis somewhere other than axis 1.
         # `reaches[i][n]` is whether term number `n` depends on leaf number `i`.
-        reaches = {i: jaxprs.depends_on(proven.program, [i]) for i in leaves_with_time}
+        reaches = {i: jaxprs.depends_on(proven.jaxpr, [i]) for i in leaves_with_time}
         time_sources: TimeSources = {}
         for n, (name, axes) in enumerate(zip(names, time_axes, strict=True)):
             time_sources[name] = [i for i in leaves_with_time if axes and reaches[i][n]]
@@ -253,7 +253,7 @@ def guess_time_axes(arguments: PyTree) -> Iterator[tuple[list[int], PyTree]]:
             yield leaves_with_time, jax.tree.unflatten(treedef, arrays)
 
 
-def keeps_rows_apart(
+def is_row_independent(
     loss: Loss, outputs: Inputs, targets: Inputs, slice_rows: int, *, derivatives: bool = True
 ) -> bool:
     """Returns whether the loss is declared or proven to be independent across rows.
@@ -264,7 +264,7 @@ def keeps_rows_apart(
     if traits := function_traits(loss):
         return traits.rowwise is True
     batch_sizes = {leaf.shape[:1] for leaf in jax.tree.leaves((outputs, targets))}
-    is_stepwise = steps_of_terms(loss, outputs, targets) is not None
+    is_stepwise = find_time_sources(loss, outputs, targets) is not None
     arguments = padded.strip_lengths((outputs, targets)) if is_stepwise else (outputs, targets)
 
     def trace(rows: int) -> jaxprs.AnyJaxpr:
@@ -277,17 +277,17 @@ def keeps_rows_apart(
     return proof.prove_rowwise(trace, rows, slice_rows, derivatives=derivatives)
 
 
-def axes_kept_apart(loss: Loss, shape: Shape, outputs: Inputs, targets: Inputs) -> int:
+def count_independent_axes(loss: Loss, shape: Shape, outputs: Inputs, targets: Inputs) -> int:
     """Returns the number of leading axes of `shape` along which the loss is independent.
 
     `shape` is the shape of the weights, such as `(batch, time)`. The result is 0 if rows may
     interact, 1 if only rows are independent, 2 if time steps are too, and so on.
     """
-    if not shape or not keeps_rows_apart(loss, outputs, targets, 2):
+    if not shape or not is_row_independent(loss, outputs, targets, 2):
         return 0
     traits, arguments = function_traits(loss), abstract_like((outputs, targets))
     if padded.has_padding(arguments):
-        return 2 if len(shape) > 1 and steps_of_terms(loss, outputs, targets) else 1
+        return 2 if len(shape) > 1 and find_time_sources(loss, outputs, targets) else 1
 
     def is_independent_along(axis: int) -> bool:
         """Runs the proof for time steps, with `axis` in the role of time."""

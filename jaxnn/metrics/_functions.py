@@ -48,7 +48,7 @@ def accuracy(
     >>> float(accuracy([[0.7, 0.3], [0.6, 0.4]], [0, 1]))
     0.5
     """
-    arguments = CLASS_LOGITS.accept(outputs, labels, weights)
+    arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
     return compute_metric(_get_metric("accuracy"), *arguments)
 
 
@@ -62,7 +62,7 @@ def loss_and_accuracy(probs: ArrayOrPadded, labels: ArrayOrPadded) -> tuple[Arra
     >>> [round(float(value), 4) for value in loss_and_accuracy([[0.7, 0.3]], [0])]
     [0.3567, 1.0]
     """
-    return _loss_and_accuracy(*CLASS_PROBABILITIES.accept(probs, labels))
+    return _loss_and_accuracy(*CLASS_PROBABILITIES.check_and_convert(probs, labels))
 
 
 @jax.jit
@@ -92,7 +92,7 @@ def top_k_accuracy(
     >>> top_k_accuracy([[3.0, 2.0, 1.0]] * 2, [1, 2], 2).tolist()
     0.5
     """
-    arguments = CLASS_LOGITS.accept(outputs, labels, weights)
+    arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
     if is_traced(k):  # A traced `k` cannot be part of a name, so it overrides the 1 in this name.
         return compute_metric(_get_metric("top_1_accuracy"), *arguments, k=k)
     return compute_metric(_get_metric(f"top_{checks.count('k', k)}_accuracy"), *arguments)
@@ -113,7 +113,7 @@ def balanced_accuracy(
     >>> balanced_accuracy([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
     0.75
     """
-    arguments = CLASS_LOGITS.accept(outputs, labels, weights)
+    arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
     return compute_metric(_get_metric("balanced_accuracy"), *arguments)
 
 
@@ -136,7 +136,7 @@ def binary_accuracy(
     0.5
     """
     threshold = checks.number("threshold", threshold, "finite")
-    arguments = BINARY_LOGITS.accept(scores, targets, weights)
+    arguments = BINARY_LOGITS.check_and_convert(scores, targets, weights)
     return compute_metric(_get_metric("binary_accuracy"), *arguments, threshold=threshold)
 
 
@@ -158,7 +158,7 @@ def confusion_matrix(
     >>> confusion_matrix([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
     [[1, 0], [1, 1]]
     """
-    arguments = CLASS_LOGITS.accept(outputs, labels, weights)
+    arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
     matrix = compute_metric(_get_metric("confusion_matrix"), *arguments)
     # `accept` divides very large or very small weights by a power of two, which is undone here.
     _, exponent = check_and_rescale(weights)
@@ -188,7 +188,7 @@ def precision(
     [0.5, 1.0]
     """
     metric = _get_class_metric("precision", average)
-    return compute_metric(metric, *CLASS_LOGITS.accept(outputs, labels, weights))
+    return compute_metric(metric, *CLASS_LOGITS.check_and_convert(outputs, labels, weights))
 
 
 def recall(
@@ -214,7 +214,7 @@ def recall(
     [1.0, 0.5]
     """
     metric = _get_class_metric("recall", average)
-    return compute_metric(metric, *CLASS_LOGITS.accept(outputs, labels, weights))
+    return compute_metric(metric, *CLASS_LOGITS.check_and_convert(outputs, labels, weights))
 
 
 def f1_score(
@@ -240,7 +240,7 @@ def f1_score(
     1.0
     """
     metric = _get_class_metric("f1", average)
-    return compute_metric(metric, *CLASS_LOGITS.accept(outputs, labels, weights))
+    return compute_metric(metric, *CLASS_LOGITS.check_and_convert(outputs, labels, weights))
 
 
 def brier_score(
@@ -258,7 +258,7 @@ def brier_score(
     >>> brier_score([[0.5, 0.5]], [0]).tolist()
     0.25
     """
-    arguments = CLASS_PROBABILITIES.accept(probs, labels, weights)
+    arguments = CLASS_PROBABILITIES.check_and_convert(probs, labels, weights)
     return compute_metric(_get_metric("brier_score"), *arguments)
 
 
@@ -285,7 +285,7 @@ def calibration_error(
     0.25
     """
     metric = get_calibration_metric(checks.count("bins", bins), logits=False)
-    return compute_metric(metric, *CLASS_PROBABILITIES.accept(probs, labels, weights))
+    return compute_metric(metric, *CLASS_PROBABILITIES.check_and_convert(probs, labels, weights))
 
 
 def _get_metric(name: str) -> Metric:

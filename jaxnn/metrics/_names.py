@@ -136,7 +136,7 @@ def multilabel_variant(name: str, *, logits: bool) -> Metric | None:
     return dataclasses.replace(_make_class_metric(name, score, average), statistics=statistics)
 
 
-def input_spec_of(metric: Metric) -> InputSpec:
+def get_metric_input_spec(metric: Metric) -> InputSpec:
     """Returns the kinds of outputs and targets that a built-in metric expects."""
     function = getattr(metric.statistics, "func", None)  # The function inside a `partial`.
     if function in (definitions.binary_accuracy_sums, definitions.multilabel_sums):

@@ -17,7 +17,9 @@ from jaxnn.losses._user_losses import guess_time_axes
 from jaxnn.metrics._names import Metric
 
 
-def statistics(metric: Metric, outputs: Inputs, targets: Inputs, weights: Array | Padded) -> PyTree:
+def compute_metric_sums(
+    metric: Metric, outputs: Inputs, targets: Inputs, weights: Array | Padded
+) -> PyTree:
     """Calls `metric.statistics` on one batch, and returns sums that can be added across batches.
 
     Args:
@@ -57,8 +59,8 @@ def _is_sum_over_time_steps(
         proven = proof.prove_stepwise(metric.statistics, arguments, wanted=proof.TOTAL)
         if proven:
             # Every sum must depend on the weights, or else it would count the padding.
-            weights_index = len(proven.program.in_avals) - 1
-            return all(jaxprs.depends_on(proven.program, [weights_index]))
+            weights_index = len(proven.jaxpr.in_avals) - 1
+            return all(jaxprs.depends_on(proven.jaxpr, [weights_index]))
     return False
 
 

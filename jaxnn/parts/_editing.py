@@ -29,11 +29,11 @@ from jaxnn.layers._dropout import DropPath
 from jaxnn.layers._edits import FrozenArrays
 from jaxnn.layers._stacked import Repeat
 from jaxnn.parts._rebuilding import (
-    fill_in,
     missing_paths,
     rebuild,
     remap_frozen_paths,
     transfer_params,
+    tree_from_paths,
 )
 from jaxnn.parts._selection import Where, path_prefix, select_arrays, select_layers
 
@@ -83,7 +83,7 @@ def replace(
     initial_state = leaves_by_path(new_model.init_state())
     template = abstract_state(new_model)
     added_state = {path: initial_state[path] for path in missing_paths(template, state)}
-    return new_model, new_params, fill_in(template, leaves_by_path(state) | added_state)
+    return new_model, new_params, tree_from_paths(template, leaves_by_path(state) | added_state)
 
 
 def freeze(model: Layer, where: Where = "*", *, keep: Where = ()) -> Layer:
@@ -155,7 +155,7 @@ def _unroll_one(
                 arrays.update(zip(unrolled_paths(path), per_block, strict=True))
             else:
                 arrays[path] = array
-        return fill_in(template, arrays)
+        return tree_from_paths(template, arrays)
 
     def replace_repeat(path: LayerPath, original: Layer, layer: Layer) -> Layer:
         if (path, original) == (target.path, repeat):

@@ -20,7 +20,7 @@ from jaxnn._model.param_checks import checked_state
 from jaxnn._model.structure import LayerPath, abstract_params, all_layers, frozen_leaves
 from jaxnn.layers._dense import Dense
 from jaxnn.layers._edits import FrozenArrays, LoRA
-from jaxnn.parts._rebuilding import fill_in, rebuild, transfer_params
+from jaxnn.parts._rebuilding import rebuild, transfer_params, tree_from_paths
 from jaxnn.parts._selection import Where, path_prefix, select_arrays, select_layers
 
 
@@ -67,7 +67,7 @@ def add_lora(
     if not dense_paths:
         raise ValueError(f"{where!r} selects no plain Dense layer, and only those can get LoRA.")
     options = {"rank": rank, "alpha": rank if alpha is None else alpha}
-    return with_lora(model, params, dict.fromkeys(dense_paths, options), key, keep)
+    return insert_lora(model, params, dict.fromkeys(dense_paths, options), key, keep)
 
 
 def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
@@ -91,7 +91,7 @@ def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
         update = jnp.matmul(a, b, precision="highest")
         weight = upcast(arrays[f"{prefix}weight"])
         arrays[f"{prefix}weight"] = weight + lora.alpha / lora.rank * update
-    return without_lora(model, fill_in(abstract_params(model), arrays))
+    return without_lora(model, tree_from_paths(abstract_params(model), arrays))
 
 
 def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
@@ -118,10 +118,10 @@ def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
         return layer.without_lora() if isinstance(layer, LoRA) else layer
 
     base_model = rebuild(model, remove_adapter)
-    return base_model, fill_in(abstract_params(base_model), leaves_by_path(params))
+    return base_model, tree_from_paths(abstract_params(base_model), leaves_by_path(params))
 
 
-def with_lora(
+def insert_lora(
     model: Layer,
     params: Params,
     options: Mapping[LayerPath, Mapping[str, Any]],

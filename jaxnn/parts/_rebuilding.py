@@ -72,8 +72,8 @@ def transfer_params(model: Layer, old_params: Params, key: Array | None) -> tupl
     Returns the model too, because the newly initialized arrays are removed from its frozen paths.
     """
     template = abstract_params(model)
-    new_arrays = fresh_params(model, missing_paths(template, old_params), key)
-    params = fill_in(template, leaves_by_path(old_params) | new_arrays)
+    new_arrays = init_params_at(model, missing_paths(template, old_params), key)
+    params = tree_from_paths(template, leaves_by_path(old_params) | new_arrays)
     reused = leaves_by_path(params).keys() - new_arrays.keys()
 
     def unfreeze_new_arrays(path: LayerPath, _original: Layer, layer: Layer) -> Layer:
@@ -105,7 +105,7 @@ def missing_paths(template: PyTree, tree: PyTree) -> list[str]:
     ]
 
 
-def fresh_params(model: Layer, wanted: list[str], key: Array | None) -> dict[str, Array]:
+def init_params_at(model: Layer, wanted: list[str], key: Array | None) -> dict[str, Array]:
     """Initializes only the params at the paths `wanted`, to the values that `model.init` gives."""
     if not wanted:
         return {}
@@ -120,7 +120,7 @@ def fresh_params(model: Layer, wanted: list[str], key: Array | None) -> dict[str
     return dict(jax.jit(init_wanted)(checks.random_key(key)))
 
 
-def fill_in(template: PyTree, arrays: dict[str, Array]) -> PyTree:
+def tree_from_paths(template: PyTree, arrays: dict[str, Array]) -> PyTree:
     """Returns a pytree with the structure of `template`, taking each leaf from `arrays` by path."""
     return jax.tree.map_with_path(
         lambda key_path, _: arrays[paths.from_key_path(key_path)], template

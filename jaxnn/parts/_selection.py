@@ -12,12 +12,13 @@ from typing import Any, TypeAlias
 
 from jaxnn._core import paths
 from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.protocol import LayerLike
 from jaxnn._model.structure import LayerPath, NestedLayer, abstract_params, all_layers, unedited
 
 Selector: TypeAlias = str | type[Layer] | Callable[[str, Layer], bool]
 Where: TypeAlias = Selector | Sequence[Selector]
 # Identifies one layer of a model. A path is not enough, since a wrapper shares its layer's path.
-LayerId: TypeAlias = tuple[LayerPath, Layer]
+LayerId: TypeAlias = tuple[LayerPath, LayerLike]
 
 
 def find(model: Layer, where: Where) -> dict[str, Layer]:

@@ -138,7 +138,7 @@ def iter_outputs(
     model, params, state = saved.model, saved.params, saved.state
     num_classes = len(get_classes(saved) or ())
     label_scaling = None
-    if not num_classes and _has_blend(model):
+    if not num_classes and isinstance(model, Sequential) and _has_blend(model):
         # Convert to the label's units in NumPy, since float32 would round labels such as 1.7e9.
         label_scaling = params[2]
         model, params, state = Sequential(model.layers[:2]), params[:2], state[:2]

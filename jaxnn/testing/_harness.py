@@ -78,7 +78,7 @@ class LayerHarness:
 
     def __init__(self, layer: Layer, x: Inputs) -> None:
         self.layer, self.key, self.rng = layer, jax.random.key(0), np.random.default_rng(0)
-        rows = as_rows(x, ragged=model_traits(layer).mixes_rows).ready()
+        rows = as_rows(x, ragged=model_traits(layer).mixes_rows).for_jit()
         rows = padded.zero_padding(rows).map(np.asarray)
         if rows.size < 2:
             raise ValueError(f"check_layer needs at least 2 rows, but x has {rows.size}.")
@@ -193,7 +193,9 @@ def _run_with_gradient(
         sines = (jnp.sin(jnp.where(a == -jnp.inf, 0, a)) for a in outputs)
         # `row_mask_for` handles outputs with other rows than the inputs, as a graph layer may have.
         terms = (
-            jnp.where(append_axes(masked_rows.row_mask_for(a, row_mask), a.ndim), a, 0).sum()
+            jnp.where(
+                append_axes(masked_rows.reduce_mask_to_match(a, row_mask), a.ndim), a, 0
+            ).sum()
             for a in sines
         )
         return jnp.asarray(sum(terms)), (y, new_state)

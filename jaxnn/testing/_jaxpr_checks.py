@@ -76,7 +76,7 @@ def _track_ids(primitive: str, marks: list[Mark], equation: Equation) -> Mark:
     id_mark = jaxprs.first_mark([mark for mark in marks if mark in ("id", "float id")])
     if primitive == "eq" and id_mark and "range" in marks:  # A one-hot encoding.
         return "lookup"
-    only_moves_data = primitive in jaxprs.MOVES
+    only_moves_data = primitive in jaxprs.DATA_MOVEMENT_PRIMITIVES
     if not id_mark or equation.outvars[0].aval.dtype == bool:
         return "range" if "range" in marks and only_moves_data else None
     if is_float(equation.outvars[0].aval):
@@ -126,7 +126,7 @@ def _track_16bit_math(primitive: str, marks: list[Mark], equation: Equation) -> 
         return "a norm"
     if primitive == "reduce_sum" and operand_mark in ("exp", "square"):
         return "a softmax" if operand_mark == "exp" else "sum of squares"
-    keeps_mark = primitive in jaxprs.MOVES or primitive in ("add", "mul", "div")
+    keeps_mark = primitive in jaxprs.DATA_MOVEMENT_PRIMITIVES or primitive in ("add", "mul", "div")
     return operand_mark if keeps_mark else None
 
 

@@ -29,7 +29,7 @@ from jaxnn._model.structure import (
     parts_of,
     traits_of,
 )
-from jaxnn._training.frozen import merge_frozen, trainable
+from jaxnn._training.frozen import merge_frozen, without_frozen_leaves
 from jaxnn.testing._harness import LayerHarness, index_tree
 
 _PADDING_ADVICE = "Use context.real_steps."
@@ -216,7 +216,7 @@ def check_derivatives(harness: LayerHarness) -> Iterator[str]:
     """Checks first and second derivatives against finite differences, under `jit` and `vmap`."""
     layer, context = harness.layer, Context(key=harness.key)
     frozen = frozen_leaves(layer, harness.params)
-    leaves, treedef = jax.tree.flatten((trainable(harness.params, frozen), harness.x))
+    leaves, treedef = jax.tree.flatten((without_frozen_leaves(harness.params, frozen), harness.x))
     directions = {
         i: harness.make_noise(leaf).astype(np.float64)
         for i, leaf in enumerate(leaves)

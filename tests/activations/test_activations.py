@@ -11,7 +11,7 @@ from scipy import special
 
 import jaxnn
 from jaxnn.typing import ActivationName
-from tests.support import close, same_bits, sequences
+from tests.support import assert_identical, close, sequences
 
 NAMES = jaxnn.activations.__all__
 X = np.float32([[-30, -1.5, -0.0, 0.25], [0, 1e-3, 2, 30]])
@@ -41,7 +41,7 @@ def test_parameter_names_and_defaults_match_jax(name):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_results_are_exactly_those_of_jax(name, dtype):
     x = X.astype(dtype)
-    same_bits(getattr(jaxnn, name)(x), getattr(jax.nn, name)(x))
+    assert_identical(getattr(jaxnn, name)(x), getattr(jax.nn, name)(x))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -55,8 +55,8 @@ def test_value_and_gradient_trace_to_the_same_jaxpr_as_in_jax(name):
 @pytest.mark.parametrize(("name", "options"), OPTIONS)
 def test_options_work_by_keyword_and_by_position(name, options):
     expected = getattr(jax.nn, name)(X, **options)
-    same_bits(getattr(jaxnn, name)(X, **options), expected)
-    same_bits(getattr(jaxnn, name)(X, *options.values()), expected)
+    assert_identical(getattr(jaxnn, name)(X, **options), expected)
+    assert_identical(getattr(jaxnn, name)(X, *options.values()), expected)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -65,7 +65,7 @@ def test_a_padded_keeps_its_lengths_and_gets_zeros_in_its_padding(name):
     y = getattr(jaxnn, name)(x)
     assert isinstance(y, jaxnn.Padded) and np.array_equal(y.lengths, x.lengths)
     expected = np.where(x.real_steps[..., None], getattr(jax.nn, name)(x.values), 0)
-    same_bits(y.values, expected)
+    assert_identical(y.values, expected)
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])

@@ -12,7 +12,14 @@ import jaxnn
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._core import sums
-from tests.support import KEY, busy_model, chunks_run, close, problem, random_params
+from tests.support import (
+    KEY,
+    close,
+    dropout_batch_norm_model,
+    problem,
+    random_params,
+    record_chunks,
+)
 
 SGD = optax.sgd(0.1)
 
@@ -30,12 +37,12 @@ def test_the_target_is_the_default_device_unless_an_array_is_committed():
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 4])
 def test_grouping_training_steps_as_on_a_gpu_gives_the_same_run(monkeypatch, batch_size):
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     options = {"key": KEY, "epochs": 60, "optimizer": SGD, "batch_size": batch_size}
     train = functools.partial(jaxnn.fit, model, params, x, y, patience=3, min_delta=0.05, **options)
     single = train(validation=(x, y))
-    monkeypatch.setattr(cpu_rules, "steps_between_waits", lambda **_: 5)
-    calls = chunks_run(monkeypatch)
+    monkeypatch.setattr(cpu_rules, "steps_per_loop_test", lambda **_: 5)
+    calls = record_chunks(monkeypatch)
     grouped = train(validation=(x, y), augment=lambda key, x, y: (x, y))
     assert grouped.epochs_run == single.epochs_run < 60 and calls
     close((grouped.params, grouped.history), (single.params, single.history), atol=1e-4)
@@ -44,7 +51,7 @@ def test_grouping_training_steps_as_on_a_gpu_gives_the_same_run(monkeypatch, bat
 @pytest.mark.parametrize(("free", "shape"), [(10**6, (50, 3)), (1000, (25, 3))])
 def test_data_is_sent_batch_by_batch_if_the_device_has_little_free_memory(monkeypatch, free, shape):
     monkeypatch.setattr(devices, "free_bytes", lambda *_: free)
-    calls = chunks_run(monkeypatch)
+    calls = record_chunks(monkeypatch)
     jaxnn.fit(*problem(), key=KEY, epochs=1, optimizer=SGD, batch_size=25)
     assert calls[0][1].data.rows.x.shape[-2:] == shape
 

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxnn
 from jaxnn._backend import compiling, tuning
-from tests.support import KEY, busy_model, close, numpy_figures, numpy_logits, problem
+from tests.support import KEY, close, dropout_batch_norm_model, numpy_logits, numpy_metrics, problem
 
 SGD = optax.sgd(0.1, momentum=0.5)
 if len(jax.devices("cpu")) < 4:
@@ -32,11 +32,11 @@ each_mesh = pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
 def test_evaluate_and_predict_on_a_mesh_match_numpy(rng, mesh, rows):
     model, params, x, y = problem(rows=rows)
     logits, w = numpy_logits(params, x), rng.random(rows) * (np.arange(rows) > rows / 2)
-    close(jaxnn.evaluate(model, params, x, y, mesh=mesh, batch_size=5), numpy_figures(logits, y))
-    close(jaxnn.evaluate(model, params, x, y, weights=w, mesh=mesh), numpy_figures(logits, y, w))
+    close(jaxnn.evaluate(model, params, x, y, mesh=mesh, batch_size=5), numpy_metrics(logits, y))
+    close(jaxnn.evaluate(model, params, x, y, weights=w, mesh=mesh), numpy_metrics(logits, y, w))
     close(jaxnn.predict(model, params, x, mesh=mesh), logits, atol=1e-6)
     batches = [(x[:2], y[:2]), (x[2:], y[2:])]
-    close(jaxnn.evaluate_batches(model, params, batches, mesh=mesh), numpy_figures(logits, y))
+    close(jaxnn.evaluate_batches(model, params, batches, mesh=mesh), numpy_metrics(logits, y))
 
 
 @each_mesh
@@ -44,7 +44,7 @@ def test_evaluate_and_predict_on_a_mesh_match_numpy(rng, mesh, rows):
 def test_sharded_inputs_work_under_set_mesh_and_jit(mesh):
     model, params, x, y = problem(rows=48)
     logits = numpy_logits(params, x)
-    expected = numpy_figures(logits, y)
+    expected = numpy_metrics(logits, y)
     run = jaxnn.fit(model, params, x, y, key=KEY, epochs=2, batch_size=20, optimizer=SGD)
     host = x, y
     x, y = jax.device_put(host, NamedSharding(mesh, PartitionSpec(mesh.axis_names[0])))
@@ -96,12 +96,12 @@ def test_the_pure_functions_take_sharded_rows(mesh, classes):
 @pytest.mark.parametrize(("batch_size", "streamed"), [(None, False), (14, False), (14, True)])
 @pytest.mark.slow
 def test_fit_on_a_mesh_equals_one_device(monkeypatch, mesh, batch_size, streamed):
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     options = {"optimizer": SGD, "batch_size": batch_size, "validation": (x[:9], y[:9])}
     fit = partial(jaxnn.fit, model, params, x, y, key=KEY, epochs=3, **options)
     one = fit()
     if streamed:
-        monkeypatch.setattr(tuning, "RESIDENT_BYTES", 0)
+        monkeypatch.setattr(tuning, "MAX_DATASET_BYTES_ON_DEVICE", 0)
     many = fit(mesh=mesh)
     close((many.params, many.state, many.history), (one.params, one.state, one.history), atol=1e-5)
 
@@ -109,7 +109,7 @@ def test_fit_on_a_mesh_equals_one_device(monkeypatch, mesh, batch_size, streamed
 @each_mesh
 @pytest.mark.slow
 def test_sweep_on_a_mesh_equals_one_device(mesh):
-    model, _, x, y = problem(model=busy_model())
+    model, _, x, y = problem(model=dropout_batch_norm_model())
     options = {"repeats": 3, "grid": {"learning_rate": [0.01, 0.1, 0.2]}, "batch_size": 14}
     sweep = partial(
         jaxnn.sweep, model, x, y, key=KEY, epochs=2, make_optimizer=optax.sgd, **options

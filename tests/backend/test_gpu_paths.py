@@ -264,12 +264,12 @@ def test_each_training_plan_gives_the_plain_result(monkeypatch, case, choice, ch
         expected = train(params=params)
     if case == "large head":
         monkeypatch.setattr(tuning, "is_large_head", lambda _: True)
-        monkeypatch.setattr(gpu_rules, "head_rows", lambda *_: 2)
+        monkeypatch.setattr(gpu_rules, "head_tile_size", lambda *_: 2)
     elif case == "large blocks":
         monkeypatch.setattr(gpu_rules, "should_unroll_blocks", lambda *_: True)
         jax.clear_caches()
     elif case == "sharded":
-        monkeypatch.setattr(tuning, "SHARDED_ELEMENTS", 1)
+        monkeypatch.setattr(tuning, "MIN_SHARDED_ELEMENTS", 1)
         mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("rows",))
         params = jax.device_put(params, jaxnn.shardings(model, mesh))
     else:

@@ -16,13 +16,13 @@ if __name__ == "__main__":
     )
 
 import jaxnn
-from tests.support import KEY, busy_model, close, output_of, problem, start_python
+from tests.support import KEY, close, dropout_batch_norm_model, output_of, problem, start_python
 
 SGD = optax.sgd(0.1, momentum=0.5)
 
 
 def train(epochs, **options):
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     options |= {"optimizer": SGD, "batch_size": 14, "validation": (x[:9], y[:9])}
     return jaxnn.fit(model, params, x, y, key=KEY, epochs=epochs, **options)
 

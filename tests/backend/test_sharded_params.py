@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 import jaxnn
-from tests.support import KEY, close, random_params, same_bits
+from tests.support import KEY, assert_identical, close, random_params
 
 pytestmark = pytest.mark.devices
 MODEL = jaxnn.transformer(64, 32, 2, 2)
@@ -48,7 +48,7 @@ def test_load_reads_straight_into_shardings(tmp_path):
     mesh = make_mesh(AxisType.Explicit)
     saved = jaxnn.load(tmp_path / "model", mesh=mesh, rules=RULES)
     assert has_shardings(saved.params, jaxnn.shardings(MODEL, mesh, RULES))
-    same_bits(saved.params, PARAMS)
+    assert_identical(saved.params, PARAMS)
 
 
 @pytest.mark.slow
@@ -84,6 +84,6 @@ def test_every_entry_point_keeps_params_sharded_and_agrees_with_one_device(axis_
     close(many, one, atol=2e-5)
     assert all(has_shardings(tree, shardings) for tree in many[0])
     assert many[0][2][0]["weight"].sharding.mesh == mesh
-    same_bits(sharded, PARAMS)
+    assert_identical(sharded, PARAMS)
     with jax.set_mesh(mesh):
         close(results(sharded, "set_mesh")[1], one[1], atol=2e-5)

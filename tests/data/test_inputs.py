@@ -11,7 +11,15 @@ import pytest
 import jaxnn
 from jaxnn import Activation, BatchNorm, Dense, Padded
 from jaxnn._backend import tuning
-from tests.support import KEY, close, numpy_figures, numpy_logits, problem, same_bits, sequences
+from tests.support import (
+    KEY,
+    assert_identical,
+    close,
+    numpy_logits,
+    numpy_metrics,
+    problem,
+    sequences,
+)
 
 SGD = optax.sgd(0.1)
 
@@ -39,7 +47,7 @@ def test_evaluation_prediction_and_training_ignore_the_padding(rng, padded_label
     real = x.real_steps
     labels = np.where(real, rng.integers(4, size=real.shape), -7)
     logits = numpy_logits(params, x.values)
-    expected = numpy_figures(logits[real], labels[real], weights.repeat(x.lengths))
+    expected = numpy_metrics(logits[real], labels[real], weights.repeat(x.lengths))
     y = Padded(labels, x.lengths) if padded_labels else labels
     loss = (lambda z, t: jaxnn.softmax_cross_entropy(z, t)) if custom_loss else None
     scoring = {"loss": loss, "metrics": ["accuracy", "perplexity"]}
@@ -150,14 +158,14 @@ class SliceOnlyArray:
 def test_a_file_backed_array_is_read_a_few_rows_at_a_time(monkeypatch, resident_bytes):
     model, params, x, y = problem()
     monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 48)
-    monkeypatch.setattr(tuning, "RESIDENT_BYTES", resident_bytes)
+    monkeypatch.setattr(tuning, "MAX_DATASET_BYTES_ON_DEVICE", resident_bytes)
     lazy, logits = (SliceOnlyArray(x), SliceOnlyArray(y)), numpy_logits(params, x)
-    close(jaxnn.evaluate(model, params, *lazy), numpy_figures(logits, y))
+    close(jaxnn.evaluate(model, params, *lazy), numpy_metrics(logits, y))
     close(jaxnn.predict(model, params, lazy[0]), logits, atol=1e-6)
     runs = []
     for data in (lazy, (x, y)):
         train, held_out = jaxnn.split(KEY, *data)
         options = {"batch_size": 4, "validation": held_out, "optimizer": SGD}
         runs.append(jaxnn.fit(model, params, *train, key=KEY, epochs=2, **options))
-    same_bits(*((run.params, run.history) for run in runs))
+    assert_identical(*((run.params, run.history) for run in runs))
     assert max(lazy[0].reads) <= 16

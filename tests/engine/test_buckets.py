@@ -8,7 +8,7 @@ import pytest
 import jaxnn
 from jaxnn._backend.cpu import costs
 from jaxnn._engine import buckets
-from tests.support import KEY, close, numpy_figures, random_params, same_bits
+from tests.support import KEY, assert_identical, close, numpy_metrics, random_params
 from tests.user_layers import Formula, MyDense, wired
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="buckets are only for a CPU")
@@ -61,7 +61,7 @@ def test_inference_agrees_with_apply(model, chosen_buckets):
     close(jaxnn.predict(model, params, X, batch_size=5), expected, atol=1e-5)
     y, label_weights = labels_and_weights(expected, weights)
     metrics = jaxnn.evaluate(model, params, X, y, weights=weights, batch_size=5)
-    close(metrics, numpy_figures(expected, y, label_weights))
+    close(metrics, numpy_metrics(expected, y, label_weights))
     assert [len(used) > 1 for used in chosen_buckets] == [True, True]
 
 
@@ -110,7 +110,7 @@ def test_a_resumed_run_is_exactly_the_same(chosen_buckets, tmp_path):
         )
 
     train(1, checkpoint=tmp_path / "run")
-    same_bits(train(3, checkpoint=tmp_path / "run").params, train(3).params)
+    assert_identical(train(3, checkpoint=tmp_path / "run").params, train(3).params)
     assert len(chosen_buckets[0]) > 1 and len(set(chosen_buckets)) == 1
 
 
@@ -133,7 +133,7 @@ def test_on_a_mesh(chosen_buckets):
     expected = np.asarray(TAGGER.apply(params, X))
     close(jaxnn.predict(TAGGER, params, X, mesh=mesh), expected, atol=1e-5)
     metrics = jaxnn.evaluate(TAGGER, params, X, STEP_LABELS, mesh=mesh)
-    close(metrics, numpy_figures(expected, STEP_LABELS, IS_REAL))
+    close(metrics, numpy_metrics(expected, STEP_LABELS, IS_REAL))
     assert all(chosen_buckets)
 
 

@@ -57,8 +57,8 @@ def random_model(rng, width, classes, *, padded):
 @pytest.mark.parametrize("sizes", [(4, 4, 4, 4), (7, 5, 3, 2)], ids=["equal", "different"])
 @pytest.mark.slow
 def test_every_entry_point_agrees_with_apply_and_the_loss(monkeypatch, seed, sizes):
-    monkeypatch.setattr(cpu_rules, "tile_rows", lambda *_, **__: 2)
-    monkeypatch.setattr(tuning, "gradient_rows", lambda rows, *_, **__: min(rows, 3))
+    monkeypatch.setattr(cpu_rules, "inference_tile_size", lambda *_, **__: 2)
+    monkeypatch.setattr(tuning, "training_tile_size", lambda rows, *_, **__: min(rows, 3))
     monkeypatch.setattr(tuning, "is_large_head", lambda _: True)
     rng, (rows, time, width, classes) = np.random.default_rng(seed), sizes
     model, per_step = random_model(rng, width, classes, padded=seed % 2 == 0)

@@ -94,14 +94,14 @@ def run_entry_points(model, params, x, y, options):
 # For each optimization, the tuning functions to patch and the constants that they then return. The
 # planner then uses that optimization wherever it considers it safe.
 TUNING_PATCHES = {
-    "tiles": [(cpu_rules, "tile_rows", 4), (tuning, "gradient_rows", 4)],
+    "tiles": [(cpu_rules, "inference_tile_size", 4), (tuning, "training_tile_size", 4)],
     "buckets": [
-        (cpu_rules, "tile_rows", 3),
+        (cpu_rules, "inference_tile_size", 3),
         (costs, "compile_seconds", 0.0),
         (costs, "bucket_rows", 3),
     ],
-    "head": [(tuning, "is_large_head", True), (tuning, "gradient_rows", 4)],
-    "threads": [(costs, "is_worth_threads", True), (tuning, "gradient_rows", 3)],
+    "head": [(tuning, "is_large_head", True), (tuning, "training_tile_size", 4)],
+    "threads": [(costs, "is_worth_threads", True), (tuning, "training_tile_size", 3)],
 }
 
 
@@ -144,7 +144,7 @@ def test_the_tuning_patches_trigger_every_optimization():
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(cpu_rules, "tile_rows", lambda *_, **__: 8)
+    monkeypatch.setattr(cpu_rules, "inference_tile_size", lambda *_, **__: 8)
 
 
 # The last rows are much smaller than the rest, which a look at the first rows would miss.

@@ -13,7 +13,7 @@ import pytest
 import jaxnn
 from jaxnn import BatchNorm, Composite, Dense, Sequential, Traits
 from jaxnn._backend.cpu import rules as cpu_rules
-from tests.support import KEY, close, numpy_figures, problem, random_params
+from tests.support import KEY, close, numpy_metrics, problem, random_params
 from tests.user_layers import Formula, Gain, Neighbours, wired
 
 SGD = optax.sgd(0.5)
@@ -23,7 +23,7 @@ TRAINING_MASK = np.arange(50) % 3 == 0
 
 @pytest.fixture
 def small_tiles(monkeypatch, on_cpu):
-    monkeypatch.setattr(cpu_rules, "tile_rows", lambda *_, **__: 8)
+    monkeypatch.setattr(cpu_rules, "inference_tile_size", lambda *_, **__: 8)
 
 
 def train_one_step(model, params, *batch, **options):
@@ -52,7 +52,7 @@ def test_a_graph_with_its_training_mask_as_weights_has_the_loss_of_apply(small_t
     params, state, mask = random_params(model), model.init_state(), TRAINING_MASK
     logits = model.apply(params, X, state=state)
     close(jaxnn.predict(model, params, X, state=state), logits, atol=1e-6)
-    expected = numpy_figures(np.float64(logits), Y, mask)
+    expected = numpy_metrics(np.float64(logits), Y, mask)
     unlabelled = np.where(mask, Y, -1)
     close(jaxnn.evaluate(model, params, X, unlabelled, state=state, weights=mask), expected)
     stepped = reference_step(model, params, X, Y, mask)
@@ -61,7 +61,7 @@ def test_a_graph_with_its_training_mask_as_weights_has_the_loss_of_apply(small_t
     run = jaxnn.fit(model, params, X, unlabelled, weights=mask, **options)
     close((run.params, run.history["loss"][0]), stepped, atol=1e-6)
     logits = np.float64(model.apply(run.params, X, state=run.state))
-    close(run.history["val_loss"][0], numpy_figures(logits, Y, ~mask)["loss"])
+    close(run.history["val_loss"][0], numpy_metrics(logits, Y, ~mask)["loss"])
 
 
 def test_a_closed_gate_does_not_hide_that_rows_interact(small_tiles):
@@ -190,7 +190,7 @@ def test_no_entry_point_splits_a_flat_batch_of_graphs(rng, edges, tmp_path):
     close([run.params for run in runs], [expected[0]] * 2, atol=1e-5)
     logits = model.apply(params, x, state=state)
     close(jaxnn.predict(model, params, x, state=state), logits, atol=1e-6)
-    metrics = numpy_figures(np.float64(logits), y)
+    metrics = numpy_metrics(np.float64(logits), y)
     close(jaxnn.evaluate(model, params, x, y, state=state), metrics)
     close(jaxnn.evaluate_batches(model, params, [(x, y)] * 2, state=state), metrics)
     with pytest.raises(ValueError, match="cannot be cut into batches"):

@@ -13,7 +13,7 @@ import jaxnn
 from jaxnn._backend import tuning
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._engine.target import Target
-from tests.support import close, numpy_figures, numpy_logits, problem
+from tests.support import close, numpy_logits, numpy_metrics, problem
 
 METRIC_FUNCTIONS = {
     "balanced_accuracy": jaxnn.balanced_accuracy,
@@ -38,7 +38,7 @@ def test_every_layout_and_tiling_matches_numpy(monkeypatch, sizes, rows, batch_s
     monkeypatch.setattr(Target, "of", lambda *_: Target(jax.devices()[0], cpu))
     model, params, x, y = problem(sizes, rows)
     logits = numpy_logits(params, x)
-    close(jaxnn.evaluate(model, params, x, y, batch_size=batch_size), numpy_figures(logits, y))
+    close(jaxnn.evaluate(model, params, x, y, batch_size=batch_size), numpy_metrics(logits, y))
     close(jaxnn.predict(model, params, x, batch_size=batch_size), logits, atol=1e-5)
 
 
@@ -57,7 +57,7 @@ def test_named_metrics_equal_the_functions_on_all_rows(rng, output, weighted):
         name: metric(softmax(logits, axis=1), y, weights=w)
         for name, metric in METRIC_FUNCTIONS.items()
     }
-    close(actual, expected | {"loss": numpy_figures(logits, y, w)["loss"]})
+    close(actual, expected | {"loss": numpy_metrics(logits, y, w)["loss"]})
 
 
 def test_a_final_sigmoid_selects_the_binary_loss_and_metric():
@@ -140,7 +140,7 @@ def test_masked_rows_affect_neither_value_nor_gradient(batch_size):
 def test_sequences_with_a_mask(rng):
     model, params, x, y = problem(rows=60)
     mask = rng.random(60) < 0.7
-    expected = numpy_figures(numpy_logits(params, x[mask]), y[mask])
+    expected = numpy_metrics(numpy_logits(params, x[mask]), y[mask])
     x[~mask], y[~mask] = np.nan, -100
     x, y, mask = x.reshape(12, 5, 3), y.reshape(12, 5), mask.reshape(12, 5)
     close(jaxnn.evaluate(model, params, x, y, weights=mask, batch_size=5), expected)
@@ -152,13 +152,13 @@ def test_vmap_over_params():
     actual = jax.vmap(lambda s: jaxnn.evaluate(model, scaled(s), x, y, batch_size=8))(
         jnp.arange(3.0)
     )
-    expected = [numpy_figures(numpy_logits(scaled(s), x), y)["loss"] for s in range(3)]
+    expected = [numpy_metrics(numpy_logits(scaled(s), x), y)["loss"] for s in range(3)]
     close(actual["loss"], np.array(expected))
 
 
 def test_float64_and_bfloat16():
     model, params, x, y = problem()
-    expected = numpy_figures(numpy_logits(params, x), y)
+    expected = numpy_metrics(numpy_logits(params, x), y)
     with jax.enable_x64(True):
         close(jaxnn.evaluate(model, params, np.float64(x), y, batch_size=8), expected, rtol=1e-13)
     params, x = jax.tree.map(lambda a: a.astype(jnp.bfloat16), (params, x))
@@ -173,7 +173,7 @@ def test_a_memmap_is_fed_in_pieces(monkeypatch, tmp_path):
     model, params, x, y = problem((40, 3), rows=100_003)
     np.save(tmp_path / "x.npy", np.float64(x))
     mapped, logits = np.load(tmp_path / "x.npy", mmap_mode="r"), numpy_logits(params, x)
-    close(jaxnn.evaluate(model, params, mapped, y), numpy_figures(logits, y), rtol=1e-4)
+    close(jaxnn.evaluate(model, params, mapped, y), numpy_metrics(logits, y), rtol=1e-4)
     close(jaxnn.predict(model, params, mapped), logits, atol=1e-5)
     tracemalloc.start()
     jaxnn.evaluate(model, params, mapped, y)
@@ -199,7 +199,7 @@ def test_tiles_cover_the_rows_within_the_limit(monkeypatch, rng, cores):
     for rows, max_rows in np.exp(rng.uniform(0, 16, (500, 2))).astype(int).tolist():
         size = tuning.even_tile_size(rows, max_rows, cpu=True)
         assert min(max_rows, rows) / 2 - 1 <= size <= min(max_rows, rows)
-        if rows <= min(max_rows, cpu_rules.FEW_ROWS):
+        if rows <= min(max_rows, cpu_rules.MAX_UNTILED_ROWS):
             assert size == rows
         elif cores > 1 and min(max_rows, rows) > 1024:
             assert size % 2 == 0
@@ -209,13 +209,13 @@ def test_tiles_cover_the_rows_within_the_limit(monkeypatch, rng, cores):
 @pytest.mark.breadth
 def test_odd_rows_count_once_in_even_tiles(monkeypatch, rng, rows):
     monkeypatch.setattr(cpu_rules.os, "cpu_count", lambda: 6)
-    monkeypatch.setattr(cpu_rules, "FEW_ROWS", 0)
+    monkeypatch.setattr(cpu_rules, "MAX_UNTILED_ROWS", 0)
     model, params, _, _ = problem((2, 4, 4, 3))
     x, y = rng.normal(size=(rows, 2)).astype(np.float32), rng.integers(3, size=rows)
     logits = numpy_logits(params, x)
     metrics = jaxnn.evaluate(model, params, x, y, metrics=["accuracy", "confusion_matrix"])
     assert metrics.pop("confusion_matrix").sum(axis=1).tolist() == np.bincount(y).tolist()
-    close(metrics, numpy_figures(logits, y))
+    close(metrics, numpy_metrics(logits, y))
     close(jaxnn.predict(model, params, x), logits, atol=1e-5)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxnn
-from tests.support import close, numpy_figures, numpy_logits, problem
+from tests.support import close, numpy_logits, numpy_metrics, problem
 
 
 @pytest.mark.slow
@@ -15,14 +15,14 @@ def test_uneven_batches_give_the_metrics_of_all_rows_with_few_compilations(compi
         model, params, zip(np.split(x, split_points), np.split(y, split_points), strict=True)
     )
     assert len(compiles) <= 6
-    close(actual, numpy_figures(numpy_logits(params, x), y))
+    close(actual, numpy_metrics(numpy_logits(params, x), y))
 
 
 def test_batches_with_and_without_weights_mix(rng):
     model, params, x, y = problem()
     w = np.r_[np.ones(20), rng.random(30)]
     actual = jaxnn.evaluate_batches(model, params, [(x[:20], y[:20]), [x[20:], y[20:], w[20:]]])
-    close(actual, numpy_figures(numpy_logits(params, x), y, w))
+    close(actual, numpy_metrics(numpy_logits(params, x), y, w))
 
 
 def test_errors_name_the_batch():
@@ -45,4 +45,4 @@ def test_a_generator_of_array_like_objects_is_accepted():
 
     model, params, x, y = problem()
     loader = ([Tensor(x[i : i + 16]), Tensor(y[i : i + 16])] for i in range(0, 50, 16))
-    close(jaxnn.evaluate_batches(model, params, loader), numpy_figures(numpy_logits(params, x), y))
+    close(jaxnn.evaluate_batches(model, params, loader), numpy_metrics(numpy_logits(params, x), y))

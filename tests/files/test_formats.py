@@ -12,7 +12,7 @@ import pytest
 
 import jaxnn
 from tests.files import recipes
-from tests.support import ROOT, close, same_bits
+from tests.support import ROOT, assert_identical, close
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASED = json.loads((FIXTURES / "results_v1.json").read_text())
@@ -36,7 +36,7 @@ def assert_as_released(name, tree, tolerance=1e-4):
 def test_a_version_1_model_file(tmp_path):
     saved, model = jaxnn.load(FIXTURES / "model_v1.safetensors"), recipes.MODEL
     assert (saved.model, saved.metadata) == (model, {"note": "version 1"})
-    same_bits((saved.params, saved.state), (recipes.fixed_params(model), model.init_state()))
+    assert_identical((saved.params, saved.state), (recipes.fixed_params(model), model.init_state()))
     (tmp_path / "new.csv").write_text("LABEL,kind,size\nz,a,3\n")
     table = jaxnn.read_table(tmp_path / "new.csv", schema=saved.schema)
     assert jaxnn.standardize(saved.scaler, table.x).tolist() == [[0, 0]] and table.y == 2

@@ -11,7 +11,15 @@ import safetensors
 import safetensors.numpy
 
 import jaxnn
-from tests.support import KEY, busy_model, close, output_of, problem, same_bits, start_python
+from tests.support import (
+    KEY,
+    assert_identical,
+    close,
+    dropout_batch_norm_model,
+    output_of,
+    problem,
+    start_python,
+)
 
 
 class Power(jaxnn.Layer):
@@ -39,14 +47,14 @@ def rewrite(path, change):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64])
 def test_everything_is_loaded_exactly_as_saved(path, dtype):
-    model, params, x, _ = problem(model=busy_model())
+    model, params, x, _ = problem(model=dropout_batch_norm_model())
     params = jax.tree.map(lambda a: np.asfortranarray(a.astype(dtype)), params)
     arrays = {"state": model.init_state(), "scaler": jaxnn.fit_scaler(x)}
     jaxnn.save(path, model, params, **arrays, schema={"a": ["é"]}, metadata={"n": np.int64(3)})
     saved = jaxnn.load(path)
     assert (saved.model, saved.schema, saved.metadata) == (model, {"a": ["é"]}, {"n": 3})
     assert jax.tree.structure(saved.params) == jax.tree.structure(params)
-    same_bits((saved.params, saved.state, saved.scaler), (params, *arrays.values()))
+    assert_identical((saved.params, saved.state, saved.scaler), (params, *arrays.values()))
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 
 import jaxnn
 from jaxnn import Layer, Sequential
-from tests.support import KEY, problem, same_bits
+from tests.support import KEY, assert_identical, problem
 
 MODEL, PARAMS, _, _ = problem()
 
@@ -55,7 +55,7 @@ def test_any_pytree_comes_back_in_the_structure_of_like(tmp_path):
     like = dataclasses.replace(tree, weight=jax.ShapeDtypeStruct((3,), "f4"), rate=0.0)
     actual = jaxnn.load(path, like=like).params
     assert (actual.activation, actual.rate, actual.weight.tolist()) == (jnp.tanh, 0.5, [0, 1, 2])
-    same_bits(actual.parts, unusual)
+    assert_identical(actual.parts, unusual)
     assert jaxnn.load(path).model is None and jaxnn.load(path).params["weight"].shape == (3,)
     for change, message in [
         ({"weight": np.zeros(4, "f4")}, r"params/weight has shape \(3,\)"),

@@ -8,7 +8,7 @@ import pytest
 import jaxnn
 from tests.generation.test_generate import as_lists
 from tests.generation.test_host_loop import in_stages  # noqa: F401
-from tests.support import KEY, close, random_params, same_bits
+from tests.support import KEY, assert_identical, close, random_params
 
 MODEL = jaxnn.transformer(9, 8, 2, 2)
 PARAMS, PROMPTS = random_params(MODEL), [[3, 1, 4], [7]]
@@ -68,7 +68,7 @@ def test_a_carry_replaces_the_earlier_text_and_is_not_modified(is_staged, reques
     assert generate(carry=carry) == [
         row[len(a) :] for row, a in zip(full_texts, before, strict=True)
     ]
-    same_bits(carry, original)
+    assert_identical(carry, original)
     with pytest.raises(ValueError, match="room"):
         jaxnn.generate(MODEL, PARAMS, PROMPTS, steps=12, carry=carry)
     with pytest.raises(ValueError, match="a row for each"):

@@ -19,7 +19,7 @@ from tests.generation.test_generate import (
     by_full_passes,
     language_model,
 )
-from tests.support import KEY, random_params, same_bits
+from tests.support import KEY, assert_identical, random_params
 from tests.user_layers import Gain, wired
 
 DEEP = jaxnn.transformer(9, 8, 6, 2)
@@ -57,7 +57,7 @@ def test_stages_give_the_text_of_full_passes_and_leave_the_params_unchanged(mode
     params = large_params(model)
     text = jaxnn.generate(model, params, PROMPTS, steps=6)
     assert len(in_stages) == 7
-    same_bits(params, large_params(model))
+    assert_identical(params, large_params(model))
     assert as_lists(text) == by_full_passes(model, params, 6)
 
 
@@ -72,7 +72,7 @@ def test_a_seed_gives_the_same_tokens_in_stages_and_under_jit(prompts, in_stages
     ids = jaxnn.pad(prompts)
     jitted = jax.jit(lambda key: jaxnn.generate(DEEP, params, ids, key=key, **options))(KEY)
     assert not in_stages
-    same_bits(staged, jitted)
+    assert_identical(staged, jitted)
 
 
 @pytest.mark.slow
@@ -121,7 +121,7 @@ def test_on_token_sees_each_step_and_changes_nothing(name, staged, monkeypatch):
     params, options = random_params(model), {"steps": 6, "key": KEY}
     options["stop"] = as_lists(jaxnn.generate(model, params, PROMPTS, **options))[0][5]
     text = jaxnn.generate(model, params, PROMPTS, on_token=seen.append, **options)
-    same_bits(text, jaxnn.generate(model, params, PROMPTS, **options))
+    assert_identical(text, jaxnn.generate(model, params, PROMPTS, **options))
     assert text.lengths[0] <= 6
     assert np.array(seen).tolist() == new_tokens(text, 6)
 

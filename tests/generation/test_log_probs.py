@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 import jaxnn
 from jaxnn import parts
 from jaxnn._backend import tuning
-from tests.support import KEY, close, random_params, same_bits
+from tests.support import KEY, assert_identical, close, random_params
 
 MODEL = jaxnn.transformer(9, 8, 1, 2)
 PARAMS, IDS = random_params(MODEL), jaxnn.pad([[3, 1, 4, 1, 5], [7], [2, 6, 8]])
@@ -41,7 +41,7 @@ def test_a_padded_row_gets_the_same_log_probs_as_without_padding():
 )
 @pytest.mark.slow
 def test_values_and_gradients_match_when_the_head_takes_two_time_steps_at_once(model, monkeypatch):
-    monkeypatch.setattr(tuning, "head_steps", lambda *_, **__: 2)
+    monkeypatch.setattr(tuning, "head_time_steps", lambda *_, **__: 2)
     params, factors = random_params(model), np.arange(12).reshape(3, 4)
 
     def value_and_grad_of_sum(scores):
@@ -111,5 +111,5 @@ def test_masked_weight_decay_skips_the_base_model_and_without_lora_does_not_copy
     assert base == MODEL and {*map(id, jax.tree.leaves(base_params))} < {
         *map(id, jax.tree.leaves(new))
     }
-    same_bits(base_params, PARAMS)
+    assert_identical(base_params, PARAMS)
     assert not all(map(np.array_equal, *map(jax.tree.leaves, (new, params))))

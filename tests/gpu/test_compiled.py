@@ -19,7 +19,7 @@ from experiments.gpu.by_hand import data, on
 from experiments.gpu.estimate import estimate
 from jaxnn import Attention, LowPrecision, Padded
 from jaxnn._generation import decoding
-from jaxnn._training.compile_step import refuse_if_too_large
+from jaxnn._training.compile_step import check_step_fits_in_memory
 
 ONE_GPU = h100.mesh()
 SMALL_LLAMA = work.llama(1024, 3584, 5, 8, num_key_value_heads=2, vocab_size=32_000)
@@ -187,4 +187,4 @@ def test_a_batch_is_split_only_to_save_memory_and_a_step_that_cannot_fit_raises(
     assert "at a time" in tiled.choices["tiles"][0] and tiled.memory < 80e9
     assert untiled.choices["blocks"][0] == "a loop that saves block inputs"
     with pytest.raises(ValueError, match=r"GiB.*plan.memory.*micro_batch_size.*shardings"):
-        refuse_if_too_large(untiled)
+        check_step_fits_in_memory(untiled)

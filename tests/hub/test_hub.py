@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 import jaxnn
 from jaxnn import hub, parts
 from tests.hub.checkpoints import TENSORS, reference_logits, write_checkpoint
-from tests.support import KEY, ROOT, close, same_bits
+from tests.support import KEY, ROOT, assert_identical, close
 
 UP_WEIGHT = "model.layers.1.mlp.up_proj.weight"
 
@@ -96,7 +96,7 @@ def test_shards_load_and_a_missing_damaged_or_outside_shard_raises(llama, tmp_pa
     )
     for parent in (folder, tmp_path):
         save_file({UP_WEIGHT: TENSORS[UP_WEIGHT]}, parent / "up.safetensors")
-    same_bits(load_with_shard("up.safetensors").params, llama.params)
+    assert_identical(load_with_shard("up.safetensors").params, llama.params)
     for outside in ("../up.safetensors", str(tmp_path / "up.safetensors")):
         with pytest.raises(ValueError, match="outside its folder"):
             load_with_shard(outside)
@@ -112,7 +112,7 @@ def test_a_new_classifier_needs_classes_and_key(llama, tmp_path):
         hub.load(write_checkpoint(tmp_path), head="classes")
     loaded = hub.load(tmp_path, classes=3, key=KEY, dtype="bfloat16")
     assert loaded.params["head"]["weight"].shape == (4, 3) and len(loaded.labels) == 3
-    same_bits(
+    assert_identical(
         loaded.params["norm"], jax.tree.map(lambda a: a.astype("bfloat16"), llama.params["norm"])
     )
 
@@ -122,7 +122,7 @@ def test_save_writes_the_tensors_that_were_read_and_a_failure_changes_nothing(
 ):
     (tmp_path / "notes.txt").write_text("mine")
     hub.save(tmp_path, llama)
-    same_bits(load_file(tmp_path / "model.safetensors"), TENSORS)
+    assert_identical(load_file(tmp_path / "model.safetensors"), TENSORS)
     before, rename, calls = read_folder(tmp_path), os.rename, iter(range(99))
     assert before["notes.txt"] == b"mine"
 
@@ -142,7 +142,7 @@ def test_save_writes_the_tensors_that_were_read_and_a_failure_changes_nothing(
 def test_save_accepts_a_frozen_unrolled_model_and_rejects_a_changed_activation(llama, tmp_path):
     model, params, state = parts.unroll(jaxnn.Remat(parts.freeze(llama.model)), llama.params)
     hub.save(tmp_path, dataclasses.replace(llama, model=model, params=params, state=state))
-    same_bits(load_file(tmp_path / "model.safetensors"), TENSORS)
+    assert_identical(load_file(tmp_path / "model.safetensors"), TENSORS)
     model, *_ = parts.replace(
         llama.model, llama.params, "activation", lambda _: jaxnn.Activation("relu")
     )

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import jaxnn
 from jaxnn import hub
 from tests.hub.checkpoints import CONFIG, TENSORS, reference_logits, write_checkpoint
-from tests.support import KEY, close, same_bits
+from tests.support import KEY, assert_identical, close
 
 
 def test_init_needs_no_weights_and_allocates_nothing_under_eval_shape(tmp_path):
@@ -19,7 +19,7 @@ def test_init_needs_no_weights_and_allocates_nothing_under_eval_shape(tmp_path):
     initialized = hub.init(tmp_path, key=KEY)
     assert initialized.encode(["a b"]).values.tolist() == [[0, 4, 5]]
     hub.save(tmp_path, initialized)
-    same_bits(hub.load(tmp_path).params, initialized.params)
+    assert_identical(hub.load(tmp_path).params, initialized.params)
     large = CONFIG | {"hidden_size": 2**13, "num_hidden_layers": 80, "num_attention_heads": 64}
     abstract = jax.eval_shape(lambda key: hub.init(large, key=key), KEY)
     assert abstract.params["blocks"]["attention"]["query"]["weight"].shape == (80, 2**13, 2**13)

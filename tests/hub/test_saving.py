@@ -13,7 +13,7 @@ from PIL import Image
 import jaxnn
 from jaxnn import hub, parts
 from tests.hub.checkpoints import CONFIG, write_checkpoint
-from tests.support import KEY, close, same_bits
+from tests.support import KEY, assert_identical, close
 
 
 def add_nonzero_lora(pretrained):
@@ -62,7 +62,7 @@ def test_an_adapter_stays_float32_on_a_bfloat16_base_and_when_merged(tmp_path):
         params["blocks"]["attention"]["query"]
         for params in (base.params, float32_model.params, tuned.params, merged)
     )
-    same_bits(loaded["lora_a"], saved["lora_a"])
+    assert_identical(loaded["lora_a"], saved["lora_a"])
     update = np.float64(saved["lora_a"]) @ np.float64(saved["lora_b"])
     close(np.float64(new["weight"]) - np.float64(old["weight"]), update, atol=2e-7)
 
@@ -130,7 +130,7 @@ def test_prepare_makes_transparent_pixels_white_and_applies_exif_rotation(tmp_pa
     exif[0x0112] = 3  # Upside down.
     Image.fromarray(pixels).save(tmp_path / "photo.png", exif=exif)
     with Image.open(tmp_path / "photo.png") as photo:
-        same_bits(image_model.prepare([photo]), image_model.prepare([pixels[::-1, ::-1]]))
+        assert_identical(image_model.prepare([photo]), image_model.prepare([pixels[::-1, ::-1]]))
 
 
 @pytest.mark.slow

@@ -26,13 +26,13 @@ from jaxnn import (
 )
 from tests.support import (
     KEY,
-    busy_model,
+    assert_identical,
     close,
-    numpy_figures,
+    dropout_batch_norm_model,
     numpy_logits,
+    numpy_metrics,
     problem,
     random_params,
-    same_bits,
     sequences,
 )
 
@@ -139,7 +139,7 @@ def test_repeat_is_traced_once_and_remat_computes_twice():
 
 @pytest.mark.slow
 def test_low_precision_runs_matmuls_in_16_bits_and_the_rest_in_float32():
-    model = LowPrecision(Sequential([*busy_model().layers, Activation("softmax")]))
+    model = LowPrecision(Sequential([*dropout_batch_norm_model().layers, Activation("softmax")]))
     params, state = random_params(model), model.init_state()
     text = str(jax.make_jaxpr(model.forward)(params, state, X, Context(key=KEY, training=True)))
     for operation, dtype in [("dot_general", "bf16"), ("rsqrt", "f32"), ("exp", "f32")]:
@@ -166,21 +166,21 @@ def test_an_ensembles_loss_is_that_of_the_mean_probability():
     members = [
         softmax(numpy_logits(jax.tree.map(lambda a, i=i: a[i], params), X), 1) for i in (0, 1)
     ]
-    close(jaxnn.evaluate(model, params, X, Y), numpy_figures(np.log(np.mean(members, 0)), Y))
+    close(jaxnn.evaluate(model, params, X, Y), numpy_metrics(np.log(np.mean(members, 0)), Y))
     close(jaxnn.predict(model, params, X), np.mean(members, 0), atol=1e-6)
 
 
 @pytest.mark.slow
 def test_a_frozen_layer_is_unchanged_by_training_and_passes_gradients_through():
-    model = Sequential([Dense(3, 3), Frozen(busy_model()), Dense(4, 4)])
+    model = Sequential([Dense(3, 3), Frozen(dropout_batch_norm_model()), Dense(4, 4)])
     params, optimizer = random_params(model), optax.adamw(0.05, weight_decay=0.5)
     options = {"optimizer": optimizer, "penalty": jaxnn.l2_penalty(0.1), "ema": 0.5}
     state = model.init_state()
     run = jaxnn.fit(model, params, X, Y, key=KEY, epochs=3, batch_size=16, state=state, **options)
-    same_bits((run.params[1], run.state), (params[1], state))
+    assert_identical((run.params[1], run.state), (params[1], state))
     assert (run.params[0]["bias"] != params[0]["bias"]).all()
     assert not jax.tree.leaves(run.train_state.opt_state[0].mu[1])
-    unfrozen = Sequential([Dense(3, 3), busy_model(), Dense(4, 4)])
+    unfrozen = Sequential([Dense(3, 3), dropout_batch_norm_model(), Dense(4, 4)])
     with pytest.raises(ValueError, match="other frozen parts"):
         jaxnn.fit(unfrozen, run.train_state, X, Y, key=KEY, epochs=1, optimizer=optimizer)
     with pytest.raises(ValueError, match="other frozen parts"):

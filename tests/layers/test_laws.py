@@ -11,7 +11,7 @@ import pytest
 
 import jaxnn
 from jaxnn.testing import check_layer
-from tests.support import KEY, close, random_params, same_bits, sequences
+from tests.support import KEY, assert_identical, close, random_params, sequences
 
 # The random stacks are built from these layers, which all map 4 features to 4 features.
 STACKABLE_LAYERS = [
@@ -118,7 +118,7 @@ def test_built_in_layers_save_and_load(tmp_path, model):
     jaxnn.save(tmp_path / "model", model, params)
     saved = jaxnn.load(tmp_path / "model")
     assert saved.model == model
-    same_bits(saved.params, params)
+    assert_identical(saved.params, params)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

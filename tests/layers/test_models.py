@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 import jaxnn
 from jaxnn import Activation, Context, Dense, Dropout, Flatten, Layer, Residual, Sequential
-from tests.support import KEY, busy_model, close, numpy_figures, numpy_logits, problem
+from tests.support import KEY, close, dropout_batch_norm_model, numpy_logits, numpy_metrics, problem
 
 
 class Scale(Layer):
@@ -42,7 +42,7 @@ def test_an_untrained_mlp_scores_at_chance_and_matches_numpy():
         found = jaxnn.evaluate(model, params, x, y)
         close(model.apply(params, x), 1 / 3, atol=1e-4)
         close(found["loss"], 1.0986, atol=1e-4)
-        close(found, numpy_figures(numpy_logits(params, x), y))
+        close(found, numpy_metrics(numpy_logits(params, x), y))
         assert 0.25 < found["accuracy"] < 0.42
 
 
@@ -96,7 +96,7 @@ def test_errors_name_the_layer():
 
 
 def test_running_statistics_must_be_passed(tmp_path):
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     for call in (
         lambda: model.apply(params, x),
         lambda: jaxnn.predict(model, params, x),

@@ -40,7 +40,7 @@ CUSTOM_BLOCK = wired(
 
 @pytest.fixture(autouse=True)
 def always_recompute(monkeypatch):
-    monkeypatch.setattr(cpu_rules, "recomputes_blocks", lambda *_: True)
+    monkeypatch.setattr(cpu_rules, "should_recompute_blocks", lambda *_: True)
 
 
 def run_repeat(block, params, state, x):
@@ -115,7 +115,7 @@ def test_second_derivatives_agree():
 
 def test_recomputation_stores_less_for_the_backward_pass(monkeypatch):
     with_recomputation = count_stored_elements(MLP_BLOCK)
-    monkeypatch.setattr(cpu_rules, "recomputes_blocks", lambda *_: False)
+    monkeypatch.setattr(cpu_rules, "should_recompute_blocks", lambda *_: False)
     assert with_recomputation < 0.6 * count_stored_elements(MLP_BLOCK)
 
 
@@ -124,8 +124,8 @@ def test_a_training_step_on_a_large_batch_matches_a_reference_gradient(monkeypat
     monkeypatch.undo()  # Without the fixture, only the input size decides whether to recompute.
     model, optimizer = Repeat(CUSTOM_BLOCK, TIMES), optax.sgd(0.1)
     x = np.random.default_rng(0).normal(size=(2**14, 4)).astype("f4")
-    assert cpu_rules.recomputes_blocks(x.size, TIMES)
-    assert not cpu_rules.recomputes_blocks(x[:64].size, TIMES)
+    assert cpu_rules.should_recompute_blocks(x.size, TIMES)
+    assert not cpu_rules.should_recompute_blocks(x[:64].size, TIMES)
     params = random_params(model)
 
     def loss(outputs, targets):

@@ -71,7 +71,7 @@ CONVS = [
 @pytest.mark.breadth
 def test_conv_and_its_gradient(monkeypatch, rng, sizes, kernel, options, cpu):
     monkeypatch.setattr(tuning, "for_platform", lambda function, _: function(cpu))
-    monkeypatch.setattr(cpu_rules, "patch_rows", lambda rows, _: min(rows, 2))
+    monkeypatch.setattr(cpu_rules, "conv_tile_size", lambda rows, _: min(rows, 2))
     layer = jaxnn.Conv(4 if cpu else 8, 8, kernel, **options)  # Avoids sharing compiled code.
     params, x = random_params(layer), rng.normal(size=(5, *sizes, layer.in_features)).astype("f4")
     expected = numpy_conv(layer, params, x)

@@ -10,7 +10,7 @@ import pytest
 
 import jaxnn
 from jaxnn import BatchNorm, Dense, Dropout, Layer, Repeat, Residual, Sequential, Traits
-from tests.support import KEY, close, problem, random_params, same_bits, sequences
+from tests.support import KEY, assert_identical, close, problem, random_params, sequences
 from tests.user_layers import Formula, Gain, MyBatchNorm, MyDense, MyRepeat, MyResidual, wired
 
 SGD = optax.sgd(0.5)
@@ -102,7 +102,7 @@ def test_a_large_head_stays_in_tiles_behind_any_body(on_cpu, one_device, name):
 @pytest.mark.slow
 def test_a_tiled_head_gives_the_gradient_of_the_full_batch_with_dropout(monkeypatch, rng, tied):
     monkeypatch.setattr("jaxnn._backend.tuning.is_large_head", lambda elements: True)
-    monkeypatch.setattr("jaxnn._backend.tuning.gradient_rows", lambda *_, **__: 2)
+    monkeypatch.setattr("jaxnn._backend.tuning.training_tile_size", lambda *_, **__: 2)
     model = Sequential([jaxnn.Embedding(9, 4), Dropout(0.3), Gain(4), Dense(4, 9)])
     model = jaxnn.transformer(9, 4, 1, 2, dropout=0.3) if tied else model
     x = jaxnn.pad([rng.integers(9, size=n) for n in (3, 1, 0, 2, 3)])
@@ -126,7 +126,7 @@ class Centring(Dense):
 
 
 def test_a_subclass_that_changes_the_maths_inherits_no_traits(monkeypatch):
-    monkeypatch.setattr("jaxnn._backend.cpu.rules.tile_rows", lambda *_, **__: 8)
+    monkeypatch.setattr("jaxnn._backend.cpu.rules.inference_tile_size", lambda *_, **__: 8)
     model = Centring(3, 4)
     params = random_params(model)
     right = (X - X.mean(axis=0)) @ params["weight"] + params["bias"]
@@ -138,7 +138,7 @@ def test_a_wrapper_that_copied_a_losses_traits_has_none(monkeypatch):
     def centred(outputs, targets):
         return jaxnn.squared_error(outputs - outputs.mean(axis=0, keepdims=True), targets)
 
-    monkeypatch.setattr("jaxnn._backend.cpu.rules.tile_rows", lambda *_, **__: 8)
+    monkeypatch.setattr("jaxnn._backend.cpu.rules.inference_tile_size", lambda *_, **__: 8)
     figures = jaxnn.evaluate(Sequential([]), [], X, 0 * X, loss=centred)
     close(figures["loss"], X.var(axis=0).mean())
 
@@ -218,7 +218,7 @@ def test_a_subclass_of_frozen_stays_frozen():
 
     model = Loud(Dense(3, 4))
     start = jaxnn.init_train_state(model, random_params(model), SGD, key=KEY)
-    same_bits(jaxnn.train_step(model, SGD, start, X, Y)[0].params, start.params)
+    assert_identical(jaxnn.train_step(model, SGD, start, X, Y)[0].params, start.params)
 
 
 def test_a_field_that_a_layer_has_gained_since_it_was_saved_gets_its_default(tmp_path):

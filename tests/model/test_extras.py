@@ -82,7 +82,7 @@ def test_added_losses_join_the_objective_under_every_plan(variant):
 @pytest.mark.parametrize("logs", [False, True])
 @pytest.mark.slow
 def test_evaluate_and_train_step_report_them(monkeypatch, logs):
-    monkeypatch.setattr("jaxnn._backend.cpu.rules.tile_rows", lambda *_, **__: 4)
+    monkeypatch.setattr("jaxnn._backend.cpu.rules.inference_tile_size", lambda *_, **__: 4)
     with jax.numpy_rank_promotion("allow"):
         expected = by_hand(PARAMS, X, Y, WEIGHTS)[1]
     expected = {name: value for name, value in expected.items() if logs or name != "largest"}

@@ -8,7 +8,7 @@ import pytest
 import jaxnn
 from jaxnn import parts
 from tests.parts.models import CLASSIFIER, IDS, LANGUAGE_MODEL, Block, X, Y
-from tests.support import KEY, close, random_params, same_bits
+from tests.support import KEY, assert_identical, close, random_params
 
 PARAMS = random_params(LANGUAGE_MODEL)
 ADAMW = optax.adamw(0.05, weight_decay=0.5)
@@ -36,7 +36,7 @@ def test_a_named_sequential_has_the_same_order_and_random_numbers_as_a_list():
     listed = jaxnn.Sequential(layers)
     params = named.init(KEY)
     assert named.layers == listed.layers and named != listed
-    same_bits([params[name] for name in "zya"], listed.init(KEY))
+    assert_identical([params[name] for name in "zya"], listed.init(KEY))
     close(
         jaxnn.apply_training(named, params, X, key=KEY)[0],
         jaxnn.apply_training(listed, listed.init(KEY), X, key=KEY)[0],
@@ -93,7 +93,7 @@ def test_replace_keeps_running_statistics_of_unchanged_shape():
     head = jaxnn.Sequential([jaxnn.Dense(4, 5), jaxnn.BatchNorm(5)])
     params = random_params(CLASSIFIER)
     _, _, new = parts.replace(CLASSIFIER, params, "head", lambda _: head, key=KEY, state=state)
-    same_bits(new, {"body": state["body"], "head": head.init_state()})
+    assert_identical(new, {"body": state["body"], "head": head.init_state()})
 
 
 @pytest.mark.slow
@@ -161,13 +161,13 @@ def test_an_adapted_model_trains_sweeps_generates_saves_and_loads(tmp_path):
     jaxnn.save(tmp_path / "model", model, run.params)
     saved = jaxnn.load(tmp_path / "model", custom_layers=[Block])
     assert saved.model == model
-    same_bits(saved.params, run.params)
+    assert_identical(saved.params, run.params)
 
     merged = parts.merge_lora(model, run.params)
     texts = [
         jaxnn.generate(*pair, [[1, 2], [3]], steps=5) for pair in [(model, run.params), merged]
     ]
-    same_bits(*texts)
+    assert_identical(*texts)
 
     runs = jaxnn.sweep(
         model, IDS[:, :-1], IDS[:, 1:], key=KEY, repeats=2, epochs=2, make_optimizer=lambda: ADAMW
@@ -204,7 +204,7 @@ def test_only_the_new_head_of_a_frozen_model_trains():
     )
     run = train(model, params, X, Y, state=state)
     assert changed_paths(params, run.params) == {"head/1/weight", "head/1/bias"}
-    same_bits(run.state, state)
+    assert_identical(run.state, state)
 
 
 @pytest.mark.slow

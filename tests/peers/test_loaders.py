@@ -14,7 +14,7 @@ import zarr
 
 import jaxnn
 from jaxnn._backend import tuning
-from tests.support import KEY, close, numpy_figures, numpy_logits, problem, same_bits
+from tests.support import KEY, assert_identical, close, numpy_logits, numpy_metrics, problem
 
 MODEL, PARAMS, X, Y = problem()
 SGD = optax.sgd(0.1)
@@ -36,7 +36,7 @@ def grains():
 
 @pytest.mark.parametrize("make", [pytorch, grains])
 def test_a_loader_scores_trains_and_resumes(make, tmp_path):
-    close(jaxnn.evaluate_batches(MODEL, PARAMS, make()), numpy_figures(numpy_logits(PARAMS, X), Y))
+    close(jaxnn.evaluate_batches(MODEL, PARAMS, make()), numpy_metrics(numpy_logits(PARAMS, X), Y))
     now, loader = jaxnn.init_train_state(MODEL, PARAMS, SGD, key=KEY), make()
     for x, y in itertools.chain(loader, loader, loader):
         now = jaxnn.train_step(MODEL, SGD, now, x, y)[0]
@@ -44,19 +44,19 @@ def test_a_loader_scores_trains_and_resumes(make, tmp_path):
     close(whole.params, now.params, atol=1e-6)
     fit_batches(make(), epochs=2, validation=make(), checkpoint=tmp_path / "run")
     resumed = fit_batches(make(), epochs=3, validation=make(), checkpoint=tmp_path / "run")
-    same_bits(resumed.train_state, whole.train_state)
+    assert_identical(resumed.train_state, whole.train_state)
 
 
 def test_h5py_and_zarr(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(tuning, "MAX_DATASET_BYTES_ON_DEVICE", 0)
     monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 100)
     options = {"key": KEY, "epochs": 2, "batch_size": 8, "folds": 2}
     right = jaxnn.sweep(MODEL, X, Y, **options)
     with h5py.File(tmp_path / "data.h5", "w") as file:
         x = file.create_dataset("x", data=X)
         y = zarr.create_array(tmp_path / "y.zarr", data=Y, chunks=(7,))
-        close(jaxnn.evaluate(MODEL, PARAMS, x, y), numpy_figures(numpy_logits(PARAMS, X), Y))
-        same_bits(
+        close(jaxnn.evaluate(MODEL, PARAMS, x, y), numpy_metrics(numpy_logits(PARAMS, X), Y))
+        assert_identical(
             jaxnn.sweep(MODEL, x, y, checkpoint=tmp_path / "run", **options).history, right.history
         )
 
@@ -64,7 +64,7 @@ def test_h5py_and_zarr(tmp_path, monkeypatch):
 def test_an_equinox_module(tmp_path):
     first, second = (equinox.nn.MLP(3, 2, 4, 1, key=key) for key in jax.random.split(KEY))
     jaxnn.save(tmp_path / "module", None, first)
-    same_bits(jaxnn.load(tmp_path / "module", like=second).params(X[0]), first(X[0]))
+    assert_identical(jaxnn.load(tmp_path / "module", like=second).params(X[0]), first(X[0]))
 
 
 def test_a_distributed_sampler_is_told_each_epoch_and_a_bfloat16_tensor_gets_advice():

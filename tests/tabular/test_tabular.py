@@ -12,7 +12,7 @@ from sklearn import metrics, model_selection, pipeline
 import jaxnn
 from jaxnn import tabular
 from tests.files import recipes
-from tests.support import KEY, ROOT, close, same_bits
+from tests.support import KEY, ROOT, assert_identical, close
 
 
 def make_frame(seed=0, rows=120):
@@ -78,7 +78,7 @@ def test_rows_of_weight_0_are_dropped_and_other_weights_apply():
     data = make_frame()
     with_outliers = pd.concat([data, make_frame(1, 30).assign(signal=1e9)])
     weighted = train_linear(jaxnn.read_table(with_outliers), weights=np.arange(150) < 120)
-    same_bits(weighted.params, train_linear(jaxnn.read_table(data)).params)
+    assert_identical(weighted.params, train_linear(jaxnn.read_table(data)).params)
     table = jaxnn.read_table(data)
     reweighted = tabular.predict(train_linear(table, weights=1e-30 * (1 + 8 * table.y)), table)
     assert 0.85 < reweighted[:, 1].mean() < 0.95
@@ -182,4 +182,4 @@ def test_the_estimators_take_frames_and_work_in_scikit_learns_tools():
     x, y = make_frame().drop(columns="kind").to_numpy(), 3 * make_frame().signal
     fitted = jaxnn.sklearn.Regressor(hidden=[]).fit(x, y)
     assert fitted.score(x, y) > 0.95
-    same_bits(pickle.loads(pickle.dumps(fitted)).predict(x), fitted.predict(x))
+    assert_identical(pickle.loads(pickle.dumps(fitted)).predict(x), fitted.predict(x))

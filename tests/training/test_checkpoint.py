@@ -13,14 +13,14 @@ import pytest
 
 import jaxnn
 from jaxnn._backend import tuning
-from tests.support import KEY, busy_model, problem, same_bits, start_python
+from tests.support import KEY, assert_identical, dropout_batch_norm_model, problem, start_python
 
 ADAM = optax.adam(0.01)
 
 
 def train(kind="fit", **changes):
     """Runs `jaxnn.fit` or `jaxnn.sweep`, as `kind` says, with `changes` to the usual options."""
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     options = {"model": model, "x": x, "y": y, "key": KEY, "epochs": 6, "batch_size": 16}
     options |= {"validation": (x[:20], y[:20]), "patience": 150}
     specific = {"params": params, "optimizer": ADAM} if kind == "fit" else {"repeats": 3}
@@ -36,10 +36,10 @@ def result_fields(run):
 def test_more_epochs_continue_a_finished_run(tmp_path, kind):
     path, epochs = tmp_path / "run", []
     first = train(kind, epochs=2, checkpoint=path)
-    same_bits(result_fields(train(kind, epochs=2, checkpoint=path)), result_fields(first))
+    assert_identical(result_fields(train(kind, epochs=2, checkpoint=path)), result_fields(first))
     resumed = train(kind, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
     assert epochs == [2, 3, 4, 5]
-    same_bits(result_fields(resumed), result_fields(train(kind)))
+    assert_identical(result_fields(resumed), result_fields(train(kind)))
 
 
 @pytest.mark.slow
@@ -56,7 +56,7 @@ def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(tmp_path, monkeypatch)
         patch.setattr(tuning, "CALL_SECONDS", 0)
         patch.setattr("jaxnn._files.storage.write", write_and_stop)
         train(checkpoint=tmp_path / "run")
-    same_bits(result_fields(train(checkpoint=tmp_path / "run")), result_fields(train()))
+    assert_identical(result_fields(train(checkpoint=tmp_path / "run")), result_fields(train()))
 
 
 @pytest.mark.optimized
@@ -77,7 +77,7 @@ def test_a_killed_run_resumes_to_exactly_the_same_result(tmp_path, kind, signal_
     epochs = []
     resumed = train(kind, epochs=400, checkpoint=path, on_report=lambda e, _: epochs.append(e))
     assert epochs[0] >= 3
-    same_bits(result_fields(resumed), result_fields(train(kind, epochs=400)))
+    assert_identical(result_fields(resumed), result_fields(train(kind, epochs=400)))
 
 
 @pytest.mark.slow
@@ -116,7 +116,7 @@ def finished(tmp_path_factory):
         ({"optimizer": optax.adam(optax.cosine_decay_schedule(0.01, 10**6))}, "optimizer"),
         ({"penalty": jaxnn.l2_penalty(1e-6)}, "penalty"),
         ({"loss": partial(jaxnn.softmax_cross_entropy, label_smoothing=0.1)}, "loss"),
-        ({"params": busy_model().init(KEY)}, "starting params"),
+        ({"params": dropout_batch_norm_model().init(KEY)}, "starting params"),
         ({"model": jaxnn.mlp([3, 8, 4]), "params": problem()[1]}, "model"),
         ({"epochs": 5}, "already past"),
     ],

@@ -11,9 +11,17 @@ import pytest
 
 import jaxnn
 from jaxnn import CheckpointFolder, fit
-from tests.support import KEY, busy_model, close, output_of, problem, same_bits, start_python
+from tests.support import (
+    KEY,
+    assert_identical,
+    close,
+    dropout_batch_norm_model,
+    output_of,
+    problem,
+    start_python,
+)
 
-MODEL, PARAMS, X, Y = problem(model=busy_model())
+MODEL, PARAMS, X, Y = problem(model=dropout_batch_norm_model())
 ADAM = optax.adam(0.02)
 OPTIONS = {"key": KEY, "optimizer": ADAM, "batch_size": 12, "validation": (X[:9], Y[:9])}
 OPTIONS |= {"report_every": 2, "patience": 50, "ema": 0.5}
@@ -29,14 +37,16 @@ def test_a_folder_resumes_keeps_the_latest_steps_and_rejects_other_runs(tmp_path
         MODEL, PARAMS, X, Y, steps=6, checkpoint=folder, checkpoint_every=2, **OPTIONS
     )
     assert sorted(os.listdir(folder.path)) == ["4", "6"]
-    same_bits(jaxnn.load_train_state(folder.path, MODEL, ADAM), partial_run.train_state)
+    assert_identical(jaxnn.load_train_state(folder.path, MODEL, ADAM), partial_run.train_state)
     before = read_all_files(folder.path)
     with pytest.raises(ValueError, match="another run, with a different data set"):
         fit(MODEL, PARAMS, X, Y[::-1], steps=9, checkpoint=folder, **OPTIONS)
     assert read_all_files(folder.path) == before
     resumed = fit(MODEL, PARAMS, X, Y, steps=9, checkpoint=folder, **OPTIONS)
     reference = fit(MODEL, PARAMS, X, Y, steps=9, **OPTIONS)
-    same_bits((resumed.train_state, resumed.history), (reference.train_state, reference.history))
+    assert_identical(
+        (resumed.train_state, resumed.history), (reference.train_state, reference.history)
+    )
     (tmp_path / "theirs" / "100").mkdir(parents=True)
     with pytest.raises(ValueError, match="jaxnn did not write"):
         fit(
@@ -78,7 +88,7 @@ def test_a_sweep_resumes(tmp_path):
     jaxnn.sweep(MODEL, X, Y, epochs=2, **options)
     resumed = jaxnn.sweep(MODEL, X, Y, epochs=4, **options)
     reference = jaxnn.sweep(MODEL, X, Y, epochs=4, **options | {"checkpoint": None})
-    same_bits((resumed.params, resumed.history), (reference.params, reference.history))
+    assert_identical((resumed.params, resumed.history), (reference.params, reference.history))
 
 
 @pytest.mark.devices

@@ -9,7 +9,7 @@ from sklearn import metrics
 
 import jaxnn
 from jaxnn import Activation, BatchNorm, Dense, Frozen, Sequential, fit, fit_batches
-from tests.support import KEY, close, problem, random_params, same_bits
+from tests.support import KEY, assert_identical, close, problem, random_params
 
 MODEL, PARAMS, X, Y = problem()
 
@@ -53,7 +53,9 @@ def test_16_bit_params_train_as_a_float32_copy(tmp_path, dtype):
     assert float32_run.history["loss"][-1] < 0.8 * float32_run.history["loss"][0]
     close(run.history["loss"][-1], float32_run.history["loss"][-1], rtol=5e-3)
     assert run.params[0]["weight"].dtype == dtype
-    same_bits(run.train_state, fit(MODEL, params_16_bit, X, Y, epochs=1000, **options).train_state)
+    assert_identical(
+        run.train_state, fit(MODEL, params_16_bit, X, Y, epochs=1000, **options).train_state
+    )
 
 
 @pytest.mark.slow
@@ -85,7 +87,7 @@ def test_the_best_epoch_is_kept_when_continuing_from_a_train_state(entry_point):
     second = train(first.train_state, 5)
     assert reference.best_epoch < 5 and (second.best_epoch is None or second.best_epoch < 0)
     assert first.epochs_run + second.epochs_run == reference.epochs_run
-    same_bits(second.params, reference.params)
+    assert_identical(second.params, reference.params)
     # With other validation data, the earlier best epoch no longer counts.
     assert train(first.train_state, 5, Y).best_epoch >= 0
 
@@ -114,7 +116,7 @@ def test_multi_steps_skips_what_is_not_finite():
     options["after_step"] = lambda params, _: jax.tree.map(lambda a: a / 2, params)
     clean = fit_batches(MODEL, PARAMS, good, **options)
     run = fit_batches(MODEL, PARAMS, good[:2] + bad * 2 + good[2:], **options)
-    same_bits((run.params, run.history), (clean.params, clean.history))
+    assert_identical((run.params, run.history), (clean.params, clean.history))
     assert run.skipped == 2
 
 

@@ -12,13 +12,13 @@ import jaxnn
 from jaxnn._backend import tuning
 from tests.support import (
     KEY,
-    busy_model,
-    chunks_run,
+    assert_identical,
     close,
-    numpy_figures,
+    dropout_batch_norm_model,
     numpy_logits,
+    numpy_metrics,
     problem,
-    same_bits,
+    record_chunks,
 )
 
 ADAM, NO_UPDATE = optax.adam(0.05), optax.sgd(0.0)
@@ -68,7 +68,7 @@ def test_each_epoch_reshuffles_and_sees_each_row_once():
 def test_the_epoch_loss_is_the_weighted_mean_over_rows_with_nonzero_weight(rng):
     model, params, x, y = problem()
     w = rng.random(50) * (np.arange(50) < 6)
-    expected = numpy_figures(numpy_logits(params, x), y, w)
+    expected = numpy_metrics(numpy_logits(params, x), y, w)
     x[6:], y[6:] = np.nan, -1
     options = {"weights": w, "validation": (x, y, w), "batch_size": 4, "optimizer": NO_UPDATE}
     history = fit(model, params, x, y, epochs=2, **options).history
@@ -77,7 +77,7 @@ def test_the_epoch_loss_is_the_weighted_mean_over_rows_with_nonzero_weight(rng):
 
 @pytest.mark.slow
 def test_early_stopping_keeps_the_best_epoch():
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     validation, reports = (x[25:], np.r_[y[25:40], y[:10]]), []
     options = {"validation": validation, "patience": 5, "on_report": lambda *a: reports.append(a)}
     run = fit(model, params, x[:25], y[:25], epochs=500, **options)
@@ -105,17 +105,17 @@ def test_a_second_fit_compiles_nothing_and_leaves_its_arguments(compiles):
     )
     assert not compiles
     assert run.history["val_accuracy"].shape == (1500,) and run.history["val_accuracy"][-1] == 1
-    same_bits(arguments[:2], (params, x))
+    assert_identical(arguments[:2], (params, x))
 
 
 @pytest.mark.slow
 def test_data_on_the_host_trains_like_data_on_the_device(monkeypatch):
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     train = partial(fit, model, params, x, y, epochs=3, batch_size=8, validation=(x, y))
     resident = train()
-    monkeypatch.setattr(tuning, "RESIDENT_BYTES", 100)
+    monkeypatch.setattr(tuning, "MAX_DATASET_BYTES_ON_DEVICE", 100)
     monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 100)
-    calls = chunks_run(monkeypatch)
+    calls = record_chunks(monkeypatch)
     streamed = train()
     sent = [chunk.data.rows.x.size for _, chunk in calls if chunk.data]
     assert len(sent) >= 3 * 3 and max(sent) <= 100
@@ -126,7 +126,7 @@ def test_data_on_the_host_trains_like_data_on_the_device(monkeypatch):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
 @pytest.mark.slow
 def test_other_float_types_train_and_keep_their_type(dtype):
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     params, x = jax.tree.map(lambda a: a.astype(dtype), (params, x))
     with jax.enable_x64(dtype is jnp.float64):
         run = fit(model, params, x, y, epochs=40, batch_size=16, validation=(x, y))

@@ -11,7 +11,15 @@ import pytest
 
 import jaxnn
 from jaxnn._backend import tuning
-from tests.support import KEY, close, numpy_figures, numpy_logits, problem, same_bits, sequences
+from tests.support import (
+    KEY,
+    assert_identical,
+    close,
+    numpy_logits,
+    numpy_metrics,
+    problem,
+    sequences,
+)
 
 MODEL, PARAMS, X, Y = problem()
 SGD = optax.sgd(0.1)
@@ -40,7 +48,7 @@ def train_step_by_step(batches):
 def test_each_kind_of_source_matches_train_step(source, options, taken):
     run = fit_batches(source(), validation=BATCHES[:2], **options)
     close(run.params, train_step_by_step(taken), atol=1e-6)
-    expected = numpy_figures(numpy_logits(run.params, X[:20]), Y[:20])
+    expected = numpy_metrics(numpy_logits(run.params, X[:20]), Y[:20])
     close({name: run.history[f"val_{name}"][-1] for name in expected}, expected)
 
 
@@ -85,7 +93,7 @@ def test_many_batch_sizes_and_lengths_cause_few_compilations(rng, compiles):
             *((x.values[x.real_steps], y[x.real_steps]) for x, y in stream[:4]), strict=True
         )
     )
-    close(untrained.history["loss"][0], numpy_figures(numpy_logits(params, x), y)["loss"])
+    close(untrained.history["loss"][0], numpy_metrics(numpy_logits(params, x), y)["loss"])
     assert run.train_state.step == 40
 
 
@@ -117,4 +125,4 @@ def test_a_seeded_source_resumes_exactly_from_the_middle_of_an_epoch(tmp_path, m
     )
     reference = fit_batches(Shuffling(), **options)
     assert epochs == [1, 2]
-    same_bits(*((run.params, run.train_state, run.history) for run in (resumed, reference)))
+    assert_identical(*((run.params, run.train_state, run.history) for run in (resumed, reference)))

@@ -12,9 +12,9 @@ import pytest
 
 import jaxnn
 from jaxnn import fit, fit_batches
-from tests.support import KEY, busy_model, close, problem, same_bits
+from tests.support import KEY, assert_identical, close, dropout_batch_norm_model, problem
 
-MODEL, PARAMS, X, Y = problem(model=busy_model())
+MODEL, PARAMS, X, Y = problem(model=dropout_batch_norm_model())
 ADAM = optax.adam(0.02)
 COMMON = {"key": KEY, "optimizer": ADAM}
 ARRAYS = COMMON | {"batch_size": 12, "validation": (X[:9], Y[:9])}  # 5 steps an epoch.
@@ -58,11 +58,11 @@ class StatefulLoader:
 def test_steps_give_exactly_the_same_result_as_the_equivalent_epochs(
     monkeypatch, batch_size, resident
 ):
-    monkeypatch.setattr("jaxnn._backend.tuning.RESIDENT_BYTES", resident)
+    monkeypatch.setattr("jaxnn._backend.tuning.MAX_DATASET_BYTES_ON_DEVICE", resident)
     options = ARRAYS | {"batch_size": batch_size}
     by_epochs = fit(MODEL, PARAMS, X, Y, epochs=3, **options)
     by_steps = fit(MODEL, PARAMS, X, Y, steps=15 if batch_size else 3, report_every=2, **options)
-    same_bits(trained_arrays(by_steps), trained_arrays(by_epochs))
+    assert_identical(trained_arrays(by_steps), trained_arrays(by_epochs))
     close(by_steps.history["val_loss"][-1], by_epochs.history["val_loss"][-1])
 
 
@@ -122,13 +122,13 @@ def test_a_run_continues_from_the_middle_of_an_epoch(tmp_path, source, first):
     reference, path = train(source, steps=13, report_every=2), tmp_path / "run"
     partial_run = train(source, steps=first, report_every=2, checkpoint=path)
     again = train(source, steps=first, report_every=2, checkpoint=path, on_report=pytest.fail)
-    same_bits((again.params, again.history), (partial_run.params, partial_run.history))
+    assert_identical((again.params, again.history), (partial_run.params, partial_run.history))
     for state in (partial_run.train_state, jaxnn.load_train_state(path, MODEL, ADAM)):
         more = train(source, state, steps=13 - first, report_every=2)
-        same_bits(trained_arrays(more), trained_arrays(reference))
+        assert_identical(trained_arrays(more), trained_arrays(reference))
         assert more.history["step"][-1] == 13
     resumed = train(source, steps=13, report_every=2, checkpoint=path)
-    same_bits(
+    assert_identical(
         (trained_arrays(resumed), resumed.history), (trained_arrays(reference), reference.history)
     )
     with pytest.raises(ValueError, match="already past steps=5"):
@@ -138,7 +138,7 @@ def test_a_run_continues_from_the_middle_of_an_epoch(tmp_path, source, first):
 @pytest.mark.parametrize(("first", "epochs"), [(6, 2), (4, 2)])
 def test_epochs_after_steps_finish_the_epoch_that_was_begun(first, epochs):
     more = train("function", train("function", steps=first).train_state, epochs=epochs)
-    same_bits(trained_arrays(more), trained_arrays(train("function", epochs=3)))
+    assert_identical(trained_arrays(more), trained_arrays(train("function", epochs=3)))
 
 
 @pytest.mark.parametrize(
@@ -151,14 +151,14 @@ def test_a_loader_with_a_position_is_not_replayed(tmp_path, length):
     done, loader = int(caught.value.result.train_state.step), StatefulLoader()
     resumed = fit_batches(MODEL, PARAMS, loader, **options)
     assert done in (15, 16) and loader.batches_read == 1 + 20 - done  # The first batch is compared.
-    same_bits(trained_arrays(resumed), trained_arrays(train("stateful", **length)))
+    assert_identical(trained_arrays(resumed), trained_arrays(train("stateful", **length)))
 
 
 def test_an_iterator_loses_no_batch_between_calls():
     stream = (batch for epoch in range(3) for batch in batches(epoch))
     first = fit_batches(MODEL, PARAMS, stream, steps=5, **COMMON)
     second = fit_batches(MODEL, first.train_state, stream, steps=7, **COMMON)
-    same_bits(trained_arrays(second), trained_arrays(train("function", epochs=3)))
+    assert_identical(trained_arrays(second), trained_arrays(train("function", epochs=3)))
     with pytest.raises(ValueError, match="ran out"):
         fit_batches(MODEL, PARAMS, batches(0), steps=5, **COMMON)
 
@@ -209,7 +209,7 @@ def test_a_large_run_loses_no_step(large):
             fit_batches(MODEL, PARAMS, loader, **options)
         run = caught.value.result
         assert int(run.train_state.step) >= 6
-        same_bits(
+        assert_identical(
             trained_arrays(run), trained_arrays(train("function", steps=int(run.train_state.step)))
         )
 
@@ -236,7 +236,7 @@ def test_a_train_state_is_saved_with_its_progress(tmp_path):
     state = train("stateful", steps=6).train_state
     jaxnn.save(tmp_path / "state", None, state)
     like = dataclasses.replace(state, progress=None)
-    same_bits(jaxnn.load(tmp_path / "state", like=like).params, state)
+    assert_identical(jaxnn.load(tmp_path / "state", like=like).params, state)
 
 
 @pytest.mark.parametrize("pads", [True, False])

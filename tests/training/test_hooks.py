@@ -13,7 +13,15 @@ import pytest
 import jaxnn
 from jaxnn import BatchNorm, Dense, Frozen, Sequential
 from jaxnn._backend import tuning
-from tests.support import KEY, busy_model, chunks_run, close, problem, random_params, same_bits
+from tests.support import (
+    KEY,
+    assert_identical,
+    close,
+    dropout_batch_norm_model,
+    problem,
+    random_params,
+    record_chunks,
+)
 
 MODEL, PARAMS, X, Y = problem()
 SGD = optax.sgd(0.1)
@@ -70,13 +78,13 @@ def result_fields(run):
 
 @pytest.mark.slow
 def test_a_run_in_two_parts_keeps_its_average_through_a_file_and_train_step(tmp_path):
-    model, params, *_ = problem(model=busy_model())
+    model, params, *_ = problem(model=dropout_batch_norm_model())
     train = partial(jaxnn.fit, model, x=X, y=Y, key=KEY, optimizer=SGD, batch_size=25, ema=0.9)
     first = train(params, epochs=5).train_state
     jaxnn.save(tmp_path / "state", None, first)
     initial = jaxnn.init_train_state(model, params, SGD, key=KEY)
     loaded = jaxnn.load(tmp_path / "state", like=initial).params
-    same_bits(result_fields(train(loaded, epochs=2)), result_fields(train(params, epochs=7)))
+    assert_identical(result_fields(train(loaded, epochs=2)), result_fields(train(params, epochs=7)))
     jaxnn.save(tmp_path / "bare", None, initial)
     assert jaxnn.load(tmp_path / "bare", like=first).params.progress is None
     assert jaxnn.train_step(model, SGD, first, X, Y)[0].progress is first.progress
@@ -113,7 +121,7 @@ def test_a_loader_continues_with_its_epoch_number_and_position(tmp_path):
     train(first, loader)
     assert loader.sampler == [2, 3]
     parts = train(train(PARAMS, batches, steps_per_epoch=3).train_state, batches, steps_per_epoch=3)
-    same_bits(
+    assert_identical(
         result_fields(parts), result_fields(train(PARAMS, batches, steps_per_epoch=3, epochs=4))
     )
 
@@ -171,8 +179,10 @@ def test_the_result_matches_the_last_callback_without_repeating_a_step(in_place,
         result = fit(params, epochs=999, after_step=unrepeatable, on_epoch=on_epoch)
     except KeyboardInterrupt as error:
         result = error.result
-    same_bits((result_fields(result), result.history), (result_fields(seen[-1]), seen[-1].history))
-    same_bits(params, PARAMS)
+    assert_identical(
+        (result_fields(result), result.history), (result_fields(seen[-1]), seen[-1].history)
+    )
+    assert_identical(params, PARAMS)
     assert next(counter) == 60 and np.isfinite(seen[0].params[0]["weight"]).all()
 
 
@@ -193,13 +203,13 @@ def test_a_run_that_is_updated_in_place_keeps_its_last_finite_step(in_place, fai
     with pytest.raises(FloatingPointError if failure == "NaN" else OSError) as caught:
         train(epochs=5, checkpoint=tmp_path / "run")
     result, reference = caught.value.result, train(steps=5)
-    same_bits(result.params, reference.params)
-    same_bits(result.history, train(epochs=2).history)
+    assert_identical(result.params, reference.params)
+    assert_identical(result.history, train(epochs=2).history)
     assert reference.params[0]["weight"] is params[0]["weight"]  # Frozen params are not copied.
     if failure == "NaN":
         assert not (tmp_path / "run").exists()
     else:
-        same_bits(
+        assert_identical(
             jaxnn.load_train_state(tmp_path / "run", model, optax.sgd(9.0)).params, reference.params
         )
 
@@ -210,7 +220,7 @@ def test_frozen_parts_train_with_several_optimizers_of_which_one_is_schedule_fre
     optimizers = {"free": optax.contrib.schedule_free_sgd(0.1), "plain": SGD}
     optimizer = optax.multi_transform(optimizers, ["plain", "free", "plain"])
     run = jaxnn.fit(model, params, X, Y, key=KEY, epochs=5, optimizer=optimizer)
-    same_bits(run.params[0], params[0])
+    assert_identical(run.params[0], params[0])
     assert run.history["loss"][-1] < run.history["loss"][0]
 
 
@@ -232,7 +242,7 @@ def test_a_loader_that_reuses_a_device_buffer_or_needs_its_thread(prefetch):
     run = jaxnn.fit_batches(MODEL, PARAMS, batches, prefetch=prefetch, **options)
     database.close()
     fresh = [(X[i::5], Y[i::5]) for i in range(3)]
-    same_bits(run.params, jaxnn.fit_batches(MODEL, PARAMS, fresh, **options).params)
+    assert_identical(run.params, jaxnn.fit_batches(MODEL, PARAMS, fresh, **options).params)
 
 
 def test_without_prefetch_a_loader_sees_every_step_before_it():
@@ -255,7 +265,7 @@ def test_without_prefetch_a_loader_sees_every_step_before_it():
 
 @pytest.mark.slow
 def test_batches_are_never_padded_beyond_the_largest_batch(monkeypatch):
-    calls = chunks_run(monkeypatch)
+    calls = record_chunks(monkeypatch)
     jaxnn.fit_batches(MODEL, PARAMS, [(X[:n], Y[:n]) for n in (2, 1, 40, 5)], key=KEY, epochs=1)
     assert [chunk.data.rows.size for _, chunk in calls if chunk.data] == [2, 2, 40, 32]
 

@@ -12,7 +12,14 @@ import pytest
 
 import jaxnn
 from jaxnn import Dense
-from tests.support import KEY, busy_model, close, problem, random_params, same_bits
+from tests.support import (
+    KEY,
+    assert_identical,
+    close,
+    dropout_batch_norm_model,
+    problem,
+    random_params,
+)
 
 MODEL, PARAMS, X, Y = problem()
 fit = partial(jaxnn.fit, MODEL, PARAMS, X, Y, key=KEY)
@@ -68,7 +75,9 @@ def test_the_result_has_the_optimizers_evaluation_params():
 def test_an_optimizer_with_a_key_in_its_state_trains_and_resumes(tmp_path):
     train = partial(fit, optimizer=optax.noisy_sgd(0.1, key=jax.random.key(1)))
     train(epochs=2, checkpoint=tmp_path / "run")
-    same_bits(train(epochs=4, checkpoint=tmp_path / "run").train_state, train(epochs=4).train_state)
+    assert_identical(
+        train(epochs=4, checkpoint=tmp_path / "run").train_state, train(epochs=4).train_state
+    )
 
 
 @pytest.mark.slow
@@ -112,6 +121,6 @@ def test_the_compile_cache_eventually_releases_old_optimizers():
 
 
 def test_micro_batches_with_batch_norm_raise():
-    model = busy_model()
+    model = dropout_batch_norm_model()
     with pytest.raises(ValueError, match=r"micro_batch_size cannot.*BatchNorm"):
         jaxnn.fit(model, random_params(model), X, Y, key=KEY, epochs=1, micro_batch_size=10)

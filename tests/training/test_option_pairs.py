@@ -155,7 +155,7 @@ def manual_loop(case, params, x, y, w, row_of, orders):
 @pytest.mark.slow
 def test_each_pair_of_options_matches_a_numpy_loop(case, rng, tmp_path, monkeypatch):
     if case["memory"] == "host":
-        monkeypatch.setattr(tuning, "resident_bytes", lambda free: 0)
+        monkeypatch.setattr(tuning, "max_dataset_bytes_on_device", lambda free: 0)
         monkeypatch.setattr(tuning, "PIECE_ELEMENTS", 200)
     monkeypatch.setattr(tuning, "IN_PLACE_BYTES", 0 if case["memory"] == "in place" else 2**20)
     model = Sequential(

@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 import jaxnn
 from jaxnn import Activation, BatchNorm, Context, Dense, Layer, LayerNorm, Residual, Sequential
-from tests.support import KEY, close, numpy_figures, numpy_logits, problem, random_params
+from tests.support import KEY, close, numpy_logits, numpy_metrics, problem, random_params
 
 SGD, NO_UPDATE = optax.sgd(0.1), optax.sgd(0.0)
 # An optimizer that does not change the params, and sums the gradients in its state.
@@ -50,7 +50,7 @@ def test_scaling_all_weights_changes_nothing(rng, scale):
         for weights in (w, scale * w)
     )
     close((scaled.params, scaled.history), (unscaled.params, unscaled.history), atol=1e-6)
-    expected = numpy_figures(numpy_logits(params, x), y, w)
+    expected = numpy_metrics(numpy_logits(params, x), y, w)
     stream = [(x[:20], y[:20], scale * w[:20]), (x[20:], y[20:], scale * w[20:])]
     close(jaxnn.evaluate_batches(model, params, stream), expected)
     close(jaxnn.evaluate(model, params, x, y, weights=scale * w), expected)
@@ -102,7 +102,7 @@ def test_training_and_evaluation_give_the_same_weighted_loss(seed):
     model, params = Sequential([ReadsMask(), model]), [{}, params]
     x, y, w = x[1:], y[1:], rng.random(y[1:].shape) * (rng.random(y[1:].shape) > 0.3)
     logits = jax.jit(model.forward)(params, model.init_state(), x, Context(mask=w > 0))[0]
-    expected = numpy_figures(np.float64(logits), y, w)["loss"]
+    expected = numpy_metrics(np.float64(logits), y, w)["loss"]
     history = fit(
         model,
         params,

@@ -12,9 +12,16 @@ import pytest
 
 import jaxnn
 from jaxnn import Dense
-from tests.support import KEY, busy_model, close, problem, random_params, same_bits
+from tests.support import (
+    KEY,
+    assert_identical,
+    close,
+    dropout_batch_norm_model,
+    problem,
+    random_params,
+)
 
-MODEL, PARAMS, X, Y = problem(model=busy_model())
+MODEL, PARAMS, X, Y = problem(model=dropout_batch_norm_model())
 ADAM = optax.adam(0.05)
 fit = partial(jaxnn.fit, MODEL, x=X, y=Y, key=KEY, optimizer=ADAM, batch_size=16, validation=(X, Y))
 
@@ -34,7 +41,7 @@ def raise_at_epoch(error, at):
 @pytest.mark.slow
 def test_stop_training_gives_the_run_up_to_that_epoch():
     stopped = fit(PARAMS, epochs=1000, on_report=raise_at_epoch(jaxnn.StopTraining, 20))
-    same_bits(result_fields(stopped), result_fields(fit(PARAMS, epochs=21)))
+    assert_identical(result_fields(stopped), result_fields(fit(PARAMS, epochs=21)))
 
 
 @pytest.mark.slow
@@ -42,10 +49,10 @@ def test_an_interrupt_keeps_the_run_and_writes_it(tmp_path):
     path, epochs = tmp_path / "run", []
     with pytest.raises(KeyboardInterrupt) as caught:
         fit(PARAMS, epochs=1000, checkpoint=path, on_report=raise_at_epoch(KeyboardInterrupt, 20))
-    same_bits(result_fields(caught.value.result), result_fields(fit(PARAMS, epochs=21)))
+    assert_identical(result_fields(caught.value.result), result_fields(fit(PARAMS, epochs=21)))
     resumed = fit(PARAMS, epochs=23, checkpoint=path, on_report=lambda e, _: epochs.append(e))
     assert epochs == [21, 22] and os.listdir(tmp_path) == ["run"]
-    same_bits(result_fields(resumed), result_fields(fit(PARAMS, epochs=23)))
+    assert_identical(result_fields(resumed), result_fields(fit(PARAMS, epochs=23)))
 
 
 # Gives NaN once its step counter reaches 0, so a test starts the counter below 0.
@@ -84,7 +91,7 @@ def test_a_divergence_keeps_the_last_finite_step(monkeypatch, step, is_large):
 @pytest.mark.slow
 def test_continuing_from_a_train_state_matches_an_uninterrupted_run():
     second = fit(fit(PARAMS, epochs=2).train_state, epochs=3)
-    same_bits(second.train_state, fit(PARAMS, epochs=5).train_state)
+    assert_identical(second.train_state, fit(PARAMS, epochs=5).train_state)
     with pytest.raises(ValueError, match="another kind of optimizer"):
         fit(second.train_state, epochs=1, optimizer=optax.sgd(0.1))
 

@@ -10,7 +10,14 @@ from scipy import stats
 
 import jaxnn
 from jaxnn._backend import tuning
-from tests.support import KEY, busy_model, chunks_run, close, problem, same_bits
+from tests.support import (
+    KEY,
+    assert_identical,
+    close,
+    dropout_batch_norm_model,
+    problem,
+    record_chunks,
+)
 
 sweep = partial(jaxnn.sweep, key=KEY, make_optimizer=optax.sgd)
 
@@ -35,7 +42,7 @@ def test_each_run_equals_its_own_fit_and_stops_by_itself():
 
 @pytest.mark.slow
 def test_a_repeat_has_the_same_randomness_under_every_setting():
-    model, _, x, y = problem(model=busy_model())
+    model, _, x, y = problem(model=dropout_batch_norm_model())
     runs = sweep(
         model, x, y, epochs=2, repeats=2, batch_size=16, grid={"learning_rate": [0.1, 0.1]}
     )
@@ -50,7 +57,7 @@ def test_a_diverged_run_harms_no_other(capsys):
     run = partial(sweep, model, x, y, epochs=5, repeats=3)
     mixed, healthy = (run(grid={"learning_rate": [0.1, rate]}) for rate in (1e30, 0.2))
     assert mixed.failed.tolist() == [False] * 3 + [True] * 3
-    same_bits(mixed.history["loss"][:3], healthy.history["loss"][:3])
+    assert_identical(mixed.history["loss"][:3], healthy.history["loss"][:3])
     assert np.isnan(mixed.history["loss"][3:, -1]).all()
     mixed.summary()
     _, good, bad = (line.split() for line in capsys.readouterr().out.splitlines())
@@ -63,12 +70,12 @@ def test_a_diverged_run_harms_no_other(capsys):
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.slow
 def test_smaller_vmap_groups_and_host_data_change_nothing(monkeypatch, streamed):
-    model, _, x, y = problem(model=busy_model())
+    model, _, x, y = problem(model=dropout_batch_norm_model())
     run = partial(sweep, model, x, y, epochs=2, repeats=5, batch_size=16, validation=(x, y))
     reference = run()
     monkeypatch.setattr(tuning, "runs_per_group", lambda *_, **__: 2)
-    monkeypatch.setattr(tuning, "RESIDENT_BYTES", 0 if streamed else 2**20)
-    calls = chunks_run(monkeypatch)
+    monkeypatch.setattr(tuning, "MAX_DATASET_BYTES_ON_DEVICE", 0 if streamed else 2**20)
+    calls = record_chunks(monkeypatch)
     in_groups = run()
     assert {runs.stopped.size for runs, *_ in calls} == {6}  # Three groups of two.
     close((in_groups.params, in_groups.history), (reference.params, reference.history), atol=1e-5)

@@ -11,7 +11,15 @@ from scipy.special import softmax
 import jaxnn
 from jaxnn import Dense, Ensemble, Parallel, Repeat, Residual, Sequential
 from jaxnn._backend import tuning
-from tests.support import KEY, busy_model, close, numpy_figures, numpy_logits, problem, same_bits
+from tests.support import (
+    KEY,
+    assert_identical,
+    close,
+    dropout_batch_norm_model,
+    numpy_logits,
+    numpy_metrics,
+    problem,
+)
 
 _, _, X, Y = problem()
 WIDTHS = jaxnn.ModelGrid(
@@ -44,12 +52,12 @@ def test_each_run_trains_on_the_other_folds_and_is_validated_on_its_own(result):
         assert model == WIDTHS.make_model(result.settings["width"][i])
         close(
             run.history["val_loss"][-1],
-            numpy_figures(numpy_logits(run.params, X[in_fold]), Y[in_fold])["loss"],
+            numpy_metrics(numpy_logits(run.params, X[in_fold]), Y[in_fold])["loss"],
         )
     shorter = sweep(WIDTHS, **OPTIONS | {"epochs": 3}).run(11)[1]
     close(
         run.history["loss"][-1],
-        numpy_figures(numpy_logits(shorter.params, X[~in_fold]), Y[~in_fold])["loss"],
+        numpy_metrics(numpy_logits(shorter.params, X[~in_fold]), Y[~in_fold])["loss"],
     )
 
 
@@ -59,7 +67,7 @@ def test_an_ensemble_is_the_mean_of_the_runs_that_did_not_fail(result, runs, kin
     chosen = [i for i in runs or range(16) if not result.failed[i]]
     expected = np.mean([softmax(numpy_logits(result.params[i], X), axis=1) for i in chosen], axis=0)
     assert type(model) is kind
-    close(jaxnn.evaluate(model, params, X, Y, state=state), numpy_figures(np.log(expected), Y))
+    close(jaxnn.evaluate(model, params, X, Y, state=state), numpy_metrics(np.log(expected), Y))
     with pytest.raises(ValueError, match="not failed"):
         result.ensemble([4])
 
@@ -67,22 +75,22 @@ def test_an_ensemble_is_the_mean_of_the_runs_that_did_not_fail(result, runs, kin
 @pytest.mark.slow
 def test_all_models_and_folds_stop_and_resume_together(result, tmp_path):
     def stop(epoch, metrics):
-        same_bits(metrics["loss"], result.history["loss"][:, epoch])
+        assert_identical(metrics["loss"], result.history["loss"][:, epoch])
         if epoch == 1:
             raise jaxnn.StopTraining
 
     train = partial(sweep, WIDTHS, checkpoint=tmp_path / "run", **OPTIONS)
     assert train(on_report=stop).epochs_run.max() == 2
     resumed = train()
-    same_bits((resumed.params, resumed.history), (result.params, result.history))
+    assert_identical((resumed.params, resumed.history), (result.params, result.history))
 
 
 @pytest.mark.slow
 def test_rbg_keys_give_a_repeat_the_same_randomness_under_every_setting():
     options = {"repeats": 2, "batch_size": 16, "grid": {"learning_rate": [0.1, 0.1]}}
-    losses = sweep(busy_model(), key=jax.random.key(0, impl="rbg"), epochs=2, **options).history[
-        "loss"
-    ]
+    losses = sweep(
+        dropout_batch_norm_model(), key=jax.random.key(0, impl="rbg"), epochs=2, **options
+    ).history["loss"]
     close(losses[:2], losses[2:])
     assert (losses[0] != losses[1]).all()
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxnn
-from tests.support import KEY, chunks_run, close, numpy_figures, numpy_logits, problem
+from tests.support import KEY, close, numpy_logits, numpy_metrics, problem, record_chunks
 
 MODEL, PARAMS, X, Y = problem(rows=60)
 
@@ -40,13 +40,13 @@ def test_two_groups_give_one_on_each_side_and_invalid_groups_raise():
 )
 @pytest.mark.slow
 def test_each_run_is_scored_on_its_own_fold_of_one_shared_copy(options, monkeypatch):
-    calls = chunks_run(monkeypatch)
+    calls = record_chunks(monkeypatch)
     runs = jaxnn.sweep(MODEL, X, Y, key=KEY, epochs=1, params=PARAMS, batch_size=16, **options)
     assert (runs.fold_of_row.reshape(12, 5).std(axis=1) == 0).all()
     assert np.bincount(runs.fold_of_row).tolist() == [20] * 3
     for fold in range(3):
         rows, result = runs.fold_of_row == fold, runs.run(fold)[1]
-        expected = numpy_figures(numpy_logits(result.params, X[rows]), Y[rows])
+        expected = numpy_metrics(numpy_logits(result.params, X[rows]), Y[rows])
         close(result.history["val_loss"][0], expected["loss"])
     assert (
         len({id(data.rows.x) for _, chunk in calls for data in (chunk.data, chunk.held_out)}) == 1

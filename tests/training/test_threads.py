@@ -8,7 +8,7 @@ import pytest
 import jaxnn
 from jaxnn._backend.cpu import costs
 from jaxnn._training.threads import TwoThreads
-from tests.support import KEY, close, random_params, same_bits
+from tests.support import KEY, assert_identical, close, random_params
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is only for a CPU")
 
@@ -80,7 +80,7 @@ def test_float64_reaches_the_second_thread(two_thread_steps, x64, monkeypatch):
 @pytest.mark.optimized
 def test_a_resumed_run_is_exactly_the_same(two_thread_steps, tmp_path):
     train(epochs=1, checkpoint=tmp_path / "run")
-    same_bits(train(epochs=3, checkpoint=tmp_path / "run"), train(epochs=3))
+    assert_identical(train(epochs=3, checkpoint=tmp_path / "run"), train(epochs=3))
     assert two_thread_steps
 
 
@@ -101,7 +101,7 @@ def test_a_loader_resumed_at_a_smaller_batch_is_exactly_the_same(
         return jaxnn.fit_batches(CNN, params, loader, key=KEY, epochs=epochs, **options).params
 
     stream(1, checkpoint=tmp_path / "run")
-    same_bits(stream(3, checkpoint=tmp_path / "run"), stream(3))
+    assert_identical(stream(3, checkpoint=tmp_path / "run"), stream(3))
     assert two_thread_steps
 
 

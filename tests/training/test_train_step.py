@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxnn
-from tests.support import KEY, busy_model, close, problem, same_bits, shuffle
+from tests.support import KEY, assert_identical, close, dropout_batch_norm_model, problem, shuffle
 
 SGD, ADAMW = optax.sgd(1.0), optax.adamw(0.1)
 
@@ -55,19 +55,19 @@ def test_masked_rows_affect_neither_params_nor_statistics():
 
 
 def test_a_batch_whose_weights_are_all_zero_changes_nothing():
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     start = jaxnn.init_train_state(model, params, ADAMW, key=KEY)
     after, metrics = jaxnn.train_step(model, ADAMW, start, np.nan * x, y, weights=np.zeros(50))
-    same_bits(after, start)
+    assert_identical(after, start)
     assert metrics["loss"] == 0
 
 
 def test_apply_if_finite_skips_a_traced_bad_label():
-    model, params, x, y = problem(model=busy_model())
+    model, params, x, y = problem(model=dropout_batch_norm_model())
     optimizer = optax.apply_if_finite(ADAMW, 3)
     start = jaxnn.init_train_state(model, params, optimizer, key=KEY)
     after, metrics = jax.jit(partial(jaxnn.train_step, model, optimizer))(start, x, y + 1)
-    same_bits((after.params, after.state), (start.params, start.state))
+    assert_identical((after.params, after.state), (start.params, start.state))
     assert np.isnan(metrics["loss"])
 
 

@@ -2,8 +2,8 @@
 
 Inside a compiled loop, such as the training loop, the gradient of `lax.conv` on CPU is several
 times slower than this. Throughout, `x` has shape `(batch, *spatial, in)` and `weight` has shape
-`(*kernel, in // groups, out)`. `windows` describes each spatial axis: `taps` is the kernel size,
-`span` is the kernel's extent after dilation, and `before` and `after` are the padding.
+`(*kernel, in // groups, out)`. `windows` describes each spatial axis: its
+`span` is the kernel's extent after dilation, and its `before` and `after` are the padding.
 """
 
 import functools
@@ -32,7 +32,7 @@ def map_tiles(function: Callable[[Array], Array], x: Array, patch_elements: int)
 
     `patch_elements` is the size of one example's patches. They are recomputed in the backward pass.
     """
-    tile_size = cpu_rules.patch_rows(len(x), patch_elements)
+    tile_size = cpu_rules.conv_tile_size(len(x), patch_elements)
     if tile_size >= len(x):
         return function(x)
     num_tiles = len(x) // tile_size
@@ -50,7 +50,9 @@ def conv_by_matmul(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Ar
         return _depthwise_conv(x, weight, windows)
     patch_size, first = kernel_size * in_per_group, windows[0]
     fits_winograd = (
-        len(kernel_shape) > 1 and first.taps == first.span == 3 and first.stride == groups == 1
+        len(kernel_shape) > 1
+        and first.kernel_size == first.span == 3
+        and first.stride == groups == 1
     )
     if fits_winograd and cpu_rules.should_use_winograd(first.count(x.shape[1]), patch_size):
         return _winograd_conv(x, weight, windows)
@@ -111,7 +113,7 @@ def _extract_patches(x: Array, windows: Sequence[WindowAxis]) -> Array:
     """Flattens each window of `x` onto the last axis, in the order of the weight's elements."""
     x = pad_spatial(x, windows)
     for axis, window in reversed(list(enumerate(windows, 1))):
-        if window.taps <= cpu_rules.MAX_SLICED_KERNEL_SIZE:
+        if window.kernel_size <= cpu_rules.MAX_SLICED_KERNEL_SIZE:
             x = jnp.concatenate(window_slices(x, window, axis), axis=-1)
         else:
             starts = np.arange(0, x.shape[axis] - window.span + 1, window.stride)

@@ -91,7 +91,7 @@ def _round_up_bucket_length(length: int) -> int:
 
 
 def bucket_rows(
-    batch_size: int, length: int, elements_per_row: int, num_params: int, *, recurs: bool
+    batch_size: int, length: int, elements_per_row: int, num_params: int, *, is_recurrent: bool
 ) -> int:
     """Returns how many sequences of a bucket of `length` time steps to train on at once.
 
@@ -100,7 +100,7 @@ def bucket_rows(
     A recurrent model (`recurs`) takes the full batch, since its loop over time takes nearly as long
     for one sequence as for many.
     """
-    if recurs:
+    if is_recurrent:
         return batch_size
     return min(batch_size, max(math.ceil(192 / length), num_params // elements_per_row))
 

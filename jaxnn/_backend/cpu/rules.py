@@ -28,7 +28,7 @@ SCORES_PER_BLOCK = 2**20
 # A dense layer with up to this many inputs is faster as a fused elementwise sum than as a matmul.
 MAX_UNROLLED_INPUTS = 4
 # Up to this many rows are not tiled just to reach a `row_multiple`, as the loop would cost more.
-FEW_ROWS = 2**13
+MAX_UNTILED_ROWS = 2**13
 # With up to this many classes, XLA vectorizes across the rows, so `row_multiple` applies.
 MAX_CLASSES_VECTORIZED_ACROSS_ROWS = 40
 # With up to this many classes, a matmul with a vector of ones sums a row faster than a reduction.
@@ -39,7 +39,7 @@ MAX_VECTORS_FOR_TABLE_FIRST = 8
 MAX_SLICED_KERNEL_SIZE = 32
 
 
-def tile_rows(widest: int, *, positions: int, convolves: bool) -> int:
+def inference_tile_size(widest: int, *, positions: int, convolves: bool) -> int:
     """Returns the tile size for inference.
 
     A tile's activations stay in cache up to about 4 MB, which makes a 2-64-3 MLP five times as fast
@@ -64,12 +64,12 @@ def num_causal_segments(num_queries: int) -> int:
     return min(4, max(1, num_queries // 64))
 
 
-def steps_between_waits(*, is_large: bool) -> int:
+def steps_per_loop_test(*, is_large: bool) -> int:
     """Returns 1: unlike a GPU, a CPU can test a loop's condition after every step for free."""
     return 1
 
 
-def recomputes_blocks(input_elements: int, num_blocks: int) -> bool:
+def should_recompute_blocks(input_elements: int, num_blocks: int) -> bool:
     """Returns whether the blocks of a `Repeat` layer should recompute their cheap activations.
 
     That pays once the saved activations outgrow the cache, and makes a transformer of 8 blocks
@@ -93,7 +93,7 @@ def row_multiple(rows: int) -> int:
     return multiple
 
 
-def patch_rows(rows: int, patch_elements: int) -> int:
+def conv_tile_size(rows: int, patch_elements: int) -> int:
     """Returns the tile size for a convolution whose patches have `patch_elements` per row."""
     max_rows = max(1, 2**20 // max(1, patch_elements))
     if rows <= 2 * max_rows:
@@ -119,7 +119,7 @@ def is_faster_untiled(widths: Sequence[int], rows: int) -> bool:
     return widths[0] >= 4 * widest_layer >= 256 and rows * widest_layer <= 2**23
 
 
-def scoring_layout(widths: Sequence[int], rows: int) -> DenseLayout:
+def inference_layout(widths: Sequence[int], rows: int) -> DenseLayout:
     """Returns the fastest layout for inference with an MLP of these layer widths, input first.
 
     Feature-major doubles the speed of a 2-4-4-3 MLP. It breaks even at a width of 32, or with few

@@ -37,7 +37,7 @@ def residual_bytes(matmul_output_bytes: int, keep: RematPolicy) -> int:
     return 3 * matmul_output_bytes if keep == "all" else matmul_output_bytes
 
 
-def scoring_rows(available_bytes: int, widest_bytes: int) -> int:
+def inference_tile_size(available_bytes: int, widest_bytes: int) -> int:
     """Returns the tile size for inference, if the largest activation has `widest_bytes` per row.
 
     Tiling costs a copy of the inputs, so a batch is not tiled as long as a few such arrays fit.
@@ -45,7 +45,7 @@ def scoring_rows(available_bytes: int, widest_bytes: int) -> int:
     return max(1, available_bytes // (8 * widest_bytes))
 
 
-def head_rows(rows: int, outputs_per_row: int, num_params: int) -> int:
+def head_tile_size(rows: int, outputs_per_row: int, num_params: int) -> int:
     """Returns the tile size for the head (the last layer) and the loss in training.
 
     Each tile adds a gradient to all the head's params. That cost is small if the tile's outputs are
@@ -84,7 +84,7 @@ def row_multiple(rows: int) -> int:
     return 1
 
 
-def steps_between_waits(*, is_large: bool) -> int:
+def steps_per_loop_test(*, is_large: bool) -> int:
     """Returns how many training steps the compiled loop runs between tests of its condition.
 
     A GPU waits for the host at each test. Grouping steps means compiling the step twice, which pays

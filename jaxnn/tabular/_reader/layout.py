@@ -134,7 +134,7 @@ def _is_header(
     header_like: Row = []  # Text above numbers, dates or amounts.
     data_like: Row = []  # A date above dates, an amount above amounts, or a value that recurs.
     numbers: Row = []  # A number above numbers.
-    unique_words: Row = []  # A value that never recurs, in a column whose other values do.
+    unique_words: Row = []  # A value that never is_recurrent, in a column whose other values do.
     for i, cell in enumerate(first):
         column = [row[i] for row in below if i < len(row) and row[i].lower() not in MISSING_VALUES]
         if not column or not cell:

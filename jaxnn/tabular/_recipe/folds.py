@@ -67,7 +67,9 @@ def make_folds(
         return _make_time_ordered_folds(key, times, groups)
     if groups is None:
         return Folds("random")
-    return Folds("groups", splits.fold_of_group(key, y, np.ones(len(y), bool), NUM_FOLDS, groups))
+    return Folds(
+        "groups", splits.assign_groups_to_folds(key, y, np.ones(len(y), bool), NUM_FOLDS, groups)
+    )
 
 
 def _make_time_ordered_folds(key: Array, times: np.ndarray, groups: np.ndarray | None) -> Folds:

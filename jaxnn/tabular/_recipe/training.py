@@ -20,7 +20,7 @@ from jaxnn._core.types import Array, Json, Params, State
 from jaxnn._data.scaling import Scaler, fit_scaler
 from jaxnn._files.models import SavedModel
 from jaxnn._model.layer import Layer
-from jaxnn._training.progress_bar import bar as progress_bar
+from jaxnn._training.progress_bar import make_progress_bar as progress_bar
 from jaxnn.layers._activation import Activation
 from jaxnn.layers._containers import Sequential
 from jaxnn.layers._dense import Dense
