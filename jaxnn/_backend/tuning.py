@@ -75,7 +75,7 @@ def is_updated_in_place(state_bytes: int) -> bool:
 
 def steps_per_loop_test(*, cpu: bool, is_large: bool) -> int:
     """Returns how many training steps the compiled loop runs between tests of its condition."""
-    return int(_platform_rules(cpu).steps_between_waits(is_large=is_large))
+    return int(_platform_rules(cpu).steps_per_loop_test(is_large=is_large))
 
 
 def shuffled_steps(rows: int, batch_size: int, num_runs: int) -> int:

@@ -510,7 +510,7 @@ def zero_padded_steps(values: NumpyOrJaxArray, real_steps: NumpyOrJaxArray | Non
     """Sets `values` to 0 where `real_steps` is false. The gradient there is 0, and never NaN."""
     if real_steps is None:
         return cast(Array, values)
-    return jnp.where(append_axes(real_steps, values.ndim), values, jnp.zeros((), values.dtype))
+    return jnp.where(append_axes(real_steps, values.ndim), values, np.zeros((), values.dtype))
 
 
 def zero_padding(tree: Inputs) -> Inputs:

@@ -14,6 +14,7 @@ from jaxnn._backend import devices
 from jaxnn._core import checks, text_tables
 from jaxnn._core.arrays import is_key, key_bits
 from jaxnn._core.types import AnyArray, Array, Params, PyTree, State
+from jaxnn._model.fields import hide_private_fields
 from jaxnn._model.function import FunctionModel
 from jaxnn._model.layer import Layer
 from jaxnn._training.results import FitResult, MaybeNone
@@ -33,6 +34,7 @@ def mean_and_margin(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return mean, stdtrit(count - 1, 0.975) * np.sqrt(variance / count)
 
 
+@hide_private_fields
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SweepResult:
     """The results of all runs of a sweep: the fields of `FitResult`, with a leading axis of runs.

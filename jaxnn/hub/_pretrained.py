@@ -18,6 +18,7 @@ from jaxnn._core import checks
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import ArrayLike, FilePath, Json, Params, State
+from jaxnn._model.fields import hide_private_fields
 from jaxnn._model.layer import Layer
 from jaxnn.hub import (
     _audio,
@@ -42,6 +43,7 @@ Message: TypeAlias = Mapping[str, Any]
 Conversations: TypeAlias = Iterable[Sequence[Message] | np.ndarray] | Sequence[Message]
 
 
+@hide_private_fields
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pretrained:
     """A pretrained model with its params and preprocessing, as `hub.load` and `hub.init` return it.

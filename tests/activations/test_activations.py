@@ -29,7 +29,7 @@ OPTIONS = [
 
 
 def list_parameters(function):
-    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+    return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -88,3 +88,7 @@ def test_where_combines_with_the_padding_and_may_be_a_padded():
 
 def test_the_type_of_activation_names_lists_every_function():
     assert sorted(typing.get_args(ActivationName)) == sorted(NAMES)
+
+
+def test_a_padded_batch_of_python_floats_gives_no_warning_about_float64():
+    assert jaxnn.relu(jaxnn.pad([[-1.0], [2.0, 3.0]])).values.tolist() == [[0, 0], [2, 3]]

@@ -36,7 +36,7 @@ def as_an_accelerator():
 
     float32 is treated as a 16-bit dtype that cuDNN supports, so that results compare closely.
     """
-    target_on, is_supported = Target.on, cudnn.is_supported
+    target_on, is_supported = Target.from_device, cudnn.is_supported
 
     def as_bfloat16(*arrays):
         return (
@@ -51,7 +51,7 @@ def as_an_accelerator():
             lambda q, k, v, visible: is_supported(*as_bfloat16(q, k, v), visible),
         )
         patch.setattr(planner, "has_cudnn", lambda _: True)
-        patch.setattr(Target, "on", lambda *a, **k: target_on(*a, **k)._replace(cpu=False))
+        patch.setattr(Target, "from_device", lambda *a, **k: target_on(*a, **k)._replace(cpu=False))
         patch.setattr(tuning, "for_platform", lambda function, _: function(False))
         jax.clear_caches()
         yield

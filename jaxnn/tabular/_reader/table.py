@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jaxnn._model.fields import hide_private_fields
 from jaxnn.tabular._reader.features import CompactFeatures, get_spans
 
 
@@ -42,6 +43,7 @@ class _LazyOneHot:
         return stored
 
 
+@hide_private_fields
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
     """The features and labels that `read_table` returns.
