@@ -28,7 +28,7 @@ def spiral(
     Returns:
         Points of shape `(samples * classes, 2)` in the unit disc, and int32 labels.
     """
-    return _spiral(*_checked_arguments(key, noise, samples), checks.count("classes", classes))
+    return _spiral(*_checked_arguments(key, noise, samples), checks.integer("classes", classes))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -48,7 +48,7 @@ def vertical(
     `samples` counts the points in each class, and `noise` is their standard deviation.
     """
     key, noise, samples = _checked_arguments(key, noise, samples)
-    labels = jnp.repeat(jnp.arange(checks.count("classes", classes), dtype=jnp.int32), samples)
+    labels = jnp.repeat(jnp.arange(checks.integer("classes", classes), dtype=jnp.int32), samples)
     centers = jnp.stack([labels.astype(float) / 3, jnp.full(labels.shape, 0.5)], axis=1)
     return centers + noise * jax.random.normal(key, centers.shape), labels
 
@@ -66,4 +66,4 @@ def sine(key: Array, samples: int = 1000, *, noise: Scalar = 0.0) -> tuple[Array
 
 def _checked_arguments(key: Array, noise: Scalar, samples: int) -> tuple[Array, Scalar, int]:
     noise = checks.number("noise", noise, "finite and at least 0")
-    return checks.random_key(key), noise, checks.count("samples", samples)
+    return checks.random_key(key), noise, checks.integer("samples", samples)

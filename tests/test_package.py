@@ -164,6 +164,8 @@ def signature(name, value):
         if parameter.name != "self"
     ]
     text = f"{name}{inspect.Signature(plain)}"
+    if name in ("Layer.forward", "Composite.call"):  # Users override these, and never call them.
+        text = text.replace(", /", "")
     return text.replace(repr(optax.adam), "optax.adam")
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu import convolution as cpu_convolution
-from jaxnn._backend.vmap_rules import mapped_axis_first
+from jaxnn._backend.vmap_rules import move_vmap_axis_first
 from jaxnn._core.arrays import upcast
 from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, PyTree
@@ -94,13 +94,13 @@ def _cpu_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
     # For the forward pass alone, XLA is fastest where it has a kernel: float32 without groups.
     xla_has_kernel = x.dtype == np.float32 and x.shape[-1] == weight.shape[-2]
     conv = _xla_conv if xla_has_kernel else cpu_convolution.tiled_conv
-    return mapped_axis_first(conv(x, weight, windows))
+    return move_vmap_axis_first(conv(x, weight, windows))
 
 
 @_cpu_conv.defjvp
 def _cpu_conv_jvp(windows: Sequence[WindowAxis], primals: PyTree, tangents: PyTree) -> PyTree:
     def conv(x: Array, weight: Array) -> Array:
-        return mapped_axis_first(cpu_convolution.tiled_conv(x, weight, windows))
+        return move_vmap_axis_first(cpu_convolution.tiled_conv(x, weight, windows))
 
     return jax.jvp(conv, primals, tangents)
 

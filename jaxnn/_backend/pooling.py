@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend.cpu.convolution import pad_spatial, window_slices
-from jaxnn._backend.vmap_rules import mapped_axis_first
+from jaxnn._backend.vmap_rules import move_vmap_axis_first
 from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, PyTree
 from jaxnn._core.windows import WindowAxis
@@ -88,7 +88,7 @@ def _maximum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
 
 
 def _max_pool_by_slices(x: Array, windows: Sequence[WindowAxis]) -> Array:
-    return mapped_axis_first(_reduce_by_slices(_maximum, -np.inf, x, windows))
+    return move_vmap_axis_first(_reduce_by_slices(_maximum, -np.inf, x, windows))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -104,7 +104,7 @@ def _max_pool(x: Array, windows: Sequence[WindowAxis]) -> Array:
         covered.append(slice(num_windows * window.span))
         split_sizes += [num_windows, window.span]
     split = x[:, *covered].reshape(x.shape[0], *split_sizes, x.shape[-1])
-    return mapped_axis_first(split.max(axis=range(2, split.ndim - 1, 2)))
+    return move_vmap_axis_first(split.max(axis=range(2, split.ndim - 1, 2)))
 
 
 @_max_pool.defjvp

@@ -6,7 +6,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend.vmap_rules import mapped_axis_first
+from jaxnn._backend.vmap_rules import move_vmap_axis_first
 from jaxnn._core.types import Array, Params, PyTree
 
 # `(hidden,)` for a GRU, or `(hidden, cell)` for an LSTM. `hidden` is also the time step's output.
@@ -41,7 +41,7 @@ def scan_cell(
         new_state = cell.step(state, cell.sums(params, state[0], x_t), mask_t)
         return new_state, new_state[0]
 
-    return mapped_axis_first(jax.lax.scan(step, initial, (x, mask), reverse=reverse))
+    return move_vmap_axis_first(jax.lax.scan(step, initial, (x, mask), reverse=reverse))
 
 
 @scan_cell.defjvp
@@ -90,4 +90,4 @@ def _scan_cell_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree)
 
     inputs = states, preacts, d_preacts, (x, mask)
     d_final, d_y = jax.lax.scan(tangent_step, d_initial, inputs, reverse=reverse)
-    return mapped_axis_first(((final, y), (d_final, d_y)))
+    return move_vmap_axis_first(((final, y), (d_final, d_y)))

@@ -6,7 +6,7 @@ from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import PyTree
 
 
-def mapped_axis_first(tree: PyTree) -> PyTree:
+def move_vmap_axis_first(tree: PyTree) -> PyTree:
     """Returns the same values, but makes `vmap` store each array with its mapped axis first.
 
     JAX assumes that a `custom_jvp` function and its JVP rule put the mapped axis in the same

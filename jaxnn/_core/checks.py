@@ -54,7 +54,7 @@ def number(name: str, value: Any, allowed: str) -> Scalar:
     return float(value)
 
 
-def count(name: str, value: object, *, minimum: int = 1) -> int:
+def integer(name: str, value: object, *, minimum: int = 1) -> int:
     """Returns `value` as an int, or raises if it is not an integer or is below the minimum."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0 and not is_traced(value):
         value = value.item()
@@ -66,9 +66,9 @@ def count(name: str, value: object, *, minimum: int = 1) -> int:
     return int(value)
 
 
-def optional_count(name: str, value: object) -> int | None:
+def optional_integer(name: str, value: object) -> int | None:
     """Returns `value` if it is None or a positive integer, and raises otherwise."""
-    return None if value is None else count(name, value)
+    return None if value is None else integer(name, value)
 
 
 def flag(name: str, value: object) -> bool:

@@ -97,7 +97,7 @@ def error_prefix(location: str) -> Iterator[None]:
         raise
 
 
-def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def api_boundary(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorates a public function that runs the user's code, such as `fit`.
 
     Each call traces the user's code again, in case a global variable has changed. If the user's

@@ -52,12 +52,12 @@ class InputSpec(NamedTuple):
         if is_padded(outputs) and not is_padded(targets):
             targets = Padded(targets, outputs.lengths)
         if self.targets == "binary":
-            value_checks.check_values("targets", targets, value_checks.TARGET, weights)
+            value_checks.check_values("targets", targets, value_checks.TARGET_RULE, weights)
         elif self.targets == "classes" and len(target_shape) < len(output_shape):
             index_rule = value_checks.class_rule(output_shape[-1])
             value_checks.check_values("labels", targets, index_rule, weights)
         elif self.targets == "classes":
-            value_checks.check_values("labels", targets, value_checks.TARGET, weights)
+            value_checks.check_values("labels", targets, value_checks.TARGET_RULE, weights)
             value_checks.check_values(
                 "labels", targets, value_checks.SUMS_TO_ONE, weights, sum_last_axis=True
             )
@@ -75,7 +75,9 @@ class InputSpec(NamedTuple):
         self.check(*converted, rescaled)
         output_array, target_array, weight_array = padding_to_weights(*converted, rescaled)
         if self.outputs == "probabilities":
-            value_checks.check_values("probs", output_array, value_checks.PROBABILITY, weight_array)
+            value_checks.check_values(
+                "probs", output_array, value_checks.PROBABILITY_RULE, weight_array
+            )
         return to_jax_dtype(output_array), to_jax_dtype(target_array), to_jax_dtype(weight_array)
 
     def apply_loss(

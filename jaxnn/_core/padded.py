@@ -303,7 +303,7 @@ def pad(sequences: Iterable[DataLike], *, length: SupportsIndex | None = None) -
     if not arrays or not all(array.ndim for array in arrays):
         raise ValueError("pad takes a list of one or more sequences, such as [[7, 8, 9], [4]].")
     lengths = np.array([len(array) for array in arrays], np.int32)
-    time = max(1, lengths.max()) if length is None else checks.count("length", length)
+    time = max(1, lengths.max()) if length is None else checks.integer("length", length)
     if lengths.max() > time:
         raise ValueError(
             f"sequences[{lengths.argmax()}] has {lengths.max()} steps, but length is {time}. "

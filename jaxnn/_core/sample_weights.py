@@ -35,7 +35,7 @@ def as_weights(weights: Any) -> NumpyOrJaxArray | None:
         weights = weights.filled(np.zeros((), weights.dtype))
     data = as_numpy_or_jax("weights", weights)
     if data.dtype != bool:
-        value_checks.check_values("weights", data, value_checks.WEIGHT)
+        value_checks.check_values("weights", data, value_checks.WEIGHT_RULE)
     return data
 
 

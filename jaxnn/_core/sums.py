@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxnn._core.arrays import accumulation_dtype, append_axes, nan_where, upcast
 from jaxnn._core.types import AnyArray, Array, NumpyOrJaxArray, PyTree, Shape
-from jaxnn._core.value_checks import WEIGHT
+from jaxnn._core.value_checks import WEIGHT_RULE
 
 
 def row_weights(weights: Array | None, shape: Shape) -> Array:
@@ -27,7 +27,7 @@ def row_weights(weights: Array | None, shape: Shape) -> Array:
         return jnp.ones(shape, bool)
     if weights.dtype != bool:
         weights = upcast(weights)
-        weights = nan_where(weights, WEIGHT.is_bad(weights))
+        weights = nan_where(weights, WEIGHT_RULE.is_bad(weights))
     return jnp.broadcast_to(append_axes(jnp.asarray(weights), len(shape)), shape)
 
 

@@ -98,6 +98,10 @@ class Optimizer(Protocol):
     def update(self) -> Callable[..., tuple[PyTree, PyTree]]: ...
 
 
+# As in typeshed, `X | MaybeNone` is for a value that is only rarely None. Type checkers treat it as
+# an `X`, and do not make every user test for None first.
+MaybeNone: TypeAlias = Any
+
 # Files.
 
 FilePath: TypeAlias = str | PathLike[str]

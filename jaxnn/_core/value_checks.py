@@ -39,28 +39,30 @@ class ValueRule(NamedTuple):
     special_reasons: tuple[tuple[float, str], ...] = ()
 
 
-# A model's predicted probability. Unlike `TARGET`, this rule lets NaN pass.
-PROBABILITY = ValueRule(
+# A model's predicted probability. Unlike `TARGET_RULE`, this rule lets NaN pass.
+PROBABILITY_RULE = ValueRule(
     lambda v: (v < 0) | (v > 1),
     "but probabilities lie in [0, 1]. If these are logits, apply softmax or sigmoid first, "
     "or use the loss that takes logits.",
 )
 # A binary target, or one element of a target distribution.
-TARGET = ValueRule(
+TARGET_RULE = ValueRule(
     lambda v: ~((v >= 0) & (v <= 1)),
     "but it must lie in [0, 1]. If your targets are -1 and 1, use (targets + 1) / 2.",
 )
-ZERO_OR_ONE = ValueRule(lambda v: (v != 0) & (v != 1), "but it must be 0 or 1.")
-WEIGHT = ValueRule(
+ZERO_OR_ONE_RULE = ValueRule(lambda v: (v != 0) & (v != 1), "but it must be 0 or 1.")
+WEIGHT_RULE = ValueRule(
     lambda v: ~((v >= 0) & (v < np.inf)), "but weights must be finite and at least 0."
 )
 # Training data, after the cast to JAX's dtype, in which a large float64 may overflow.
-FINITE = ValueRule(
+FINITE_RULE = ValueRule(
     lambda v: ~np.isfinite(to_jax_dtype(v)),
     "but training needs numbers that are finite in its float dtype. Fix the row, give it "
     "weight 0, or fill missing values with standardize.",
 )
-ATTENTION_BIAS = ValueRule(lambda v: ~(v < np.inf), "but attention's bias must be finite or -inf.")
+ATTENTION_BIAS_RULE = ValueRule(
+    lambda v: ~(v < np.inf), "but attention's bias must be finite or -inf."
+)
 # The sum of a target distribution over the classes.
 SUMS_TO_ONE = ValueRule(
     lambda total: ~(abs(total - 1) <= _SUM_TOLERANCE),
@@ -207,4 +209,4 @@ def class_indices(labels: Array, classes: int) -> tuple[Array, Array]:
 
 def bad_distributions(labels: NumpyOrJaxArray) -> AnyArray:
     """Returns booleans that are true where the last axis is not a probability distribution."""
-    return TARGET.is_bad(labels).any(axis=-1) | SUMS_TO_ONE.is_bad(labels.sum(axis=-1))
+    return TARGET_RULE.is_bad(labels).any(axis=-1) | SUMS_TO_ONE.is_bad(labels.sum(axis=-1))

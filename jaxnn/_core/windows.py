@@ -67,7 +67,7 @@ def per_axis_sizes(name: str, value: object, rank: int, *, minimum: int = 1) -> 
     sizes = tuple(value) if isinstance(value, Sequence) else (value,) * rank
     if len(sizes) != rank:
         raise ValueError(f"{name} must be one number or {rank} of them, but got {value!r}.")
-    return tuple(checks.count(name, size, minimum=minimum) for size in sizes)
+    return tuple(checks.integer(name, size, minimum=minimum) for size in sizes)
 
 
 def check_window_shape(name: str, value: object) -> Shape:

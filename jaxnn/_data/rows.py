@@ -154,14 +154,14 @@ def _as_rows_with_term_weights(
         with error_prefix(f"weights[{name!r}]"):
             # None is not allowed in the dict. A scalar in its place makes `as_rows` raise.
             rows = as_rows(x, y, np.zeros(()) if term is None else term, ragged=ragged)
-            rows, exponent = with_scaled_weights(rows)
+            rows, exponent = rescale_sample_weights(rows)
             if is_concrete(exponent) and exponent:
                 raise ValueError("a term's largest weight must lie between 1e-15 and 1e15.")
         by_term[name] = rows.weights
     return rows._replace(weights=np.ones(rows.size, bool), term_weights=by_term)
 
 
-def with_scaled_weights(rows: Rows) -> tuple[Rows, AnyArray]:
+def rescale_sample_weights(rows: Rows) -> tuple[Rows, AnyArray]:
     """Divides extreme weights by `2**exponent`, so that float32 can sum them.
 
     This does not change a weighted mean. Each public function does it once.

@@ -21,8 +21,8 @@ from jaxnn._core.plain_mode import plain
 from jaxnn._core.tracing import Computation
 from jaxnn._core.types import Array
 from jaxnn._engine.dense_stack import dense_widths
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace
-from jaxnn._engine.target import Target
 from jaxnn._model.structure import frozen_leaves
 
 
@@ -201,16 +201,16 @@ class MemoryBudget(NamedTuple):
     num_shards: int  # Number of devices that the rows are sharded over.
 
     @classmethod
-    def from_trace(cls, trace: ModelTrace, target: Target) -> "MemoryBudget":
-        """Returns the budget for running the traced model on the target's devices."""
+    def from_trace(cls, trace: ModelTrace, hardware: Hardware) -> "MemoryBudget":
+        """Returns the budget for running the traced model on the hardware."""
         params = trace.variables.params
         frozen, leaves = frozen_leaves(trace.model, params), jax.tree.leaves(params)
         trainable = [leaf for i, leaf in enumerate(leaves) if trace.training and i not in frozen]
         used_bytes = total_bytes(params) + 3 * total_bytes(trainable)
-        mesh = target.mesh or (target.layout.mesh if target.layout else None)
-        if mesh and target.layout:  # The params are sharded.
+        mesh = hardware.mesh or (hardware.param_sharding.mesh if hardware.param_sharding else None)
+        if mesh and hardware.param_sharding:  # The params are sharded.
             used_bytes //= mesh.size
-        memory = target.device and devices.memory_bytes(target.device)
+        memory = hardware.device and devices.memory_bytes(hardware.device)
         num_shards = mesh.devices.shape[0] if mesh else 1
         return cls(trace, gpu_rules.spare_bytes(memory, used_bytes), num_shards)
 

@@ -121,7 +121,7 @@ def check_inputs(model: Layer, variables: Variables, rows: Rows) -> None:
 
 def check_values(task: Task, trace: ModelTrace, variables: Variables, rows: Rows) -> None:
     """Raises for the first invalid input or label, naming its row. Tracers are not checked."""
-    check_inputs(task.body, variables, rows)
+    check_inputs(task.model, variables, rows)
     scores = trace.outputs_for(rows.x)
     for spec in task.expected_inputs:
         spec.check(scores, rows.y, rows.weights)

@@ -203,5 +203,9 @@ def check_finite(trace: ModelTrace, rows: Rows, outputs: Inputs) -> None:
         if name == "y" and has_output_steps and not padded.is_padded(value):
             # Targets may hold anything where the outputs are padding.
             value = Padded(value, outputs.lengths)
-        rule = value_checks.ATTENTION_BIAS if name.endswith("['bias']") else value_checks.FINITE
+        rule = (
+            value_checks.ATTENTION_BIAS_RULE
+            if name.endswith("['bias']")
+            else value_checks.FINITE_RULE
+        )
         value_checks.check_values(name, value, rule, weights)

@@ -19,10 +19,10 @@ from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core import paths, text_tables
 from jaxnn._core.plain_mode import PLAIN_MODE, in_plain_mode
 from jaxnn._engine import cost
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.heads import Head
 from jaxnn._engine.masking import Masking
 from jaxnn._engine.model_trace import ModelTrace
-from jaxnn._engine.target import Target
 from jaxnn._engine.tiles import Tiling
 
 
@@ -48,7 +48,7 @@ class Plan:
     """
 
     info: PlanInfo = dataclasses.field(compare=False)
-    target: Target  # The device or mesh.
+    hardware: Hardware  # The device or mesh.
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
     masking: Masking = dataclasses.field(default_factory=Masking)  # For rows of weight 0.
     kernels: KernelOptions = dataclasses.field(default_factory=KernelOptions)
@@ -69,7 +69,7 @@ class Plan:
     @property
     def is_sharded_by_compiler(self) -> bool:
         """Whether the compiler shards each tile. If not, each device tiles its own shard."""
-        return self.tiling.exact or self.target.layout is not None
+        return self.tiling.exact or self.hardware.param_sharding is not None
 
     def _with_lowering(self, lower: Callable[[], jax.stages.Lowered] | None) -> Plan:
         """Returns a copy of the plan whose `compiled` property calls `lower`."""
@@ -88,7 +88,7 @@ class Plan:
         - `"devices"`: which devices are used, and what is sharded over them.
         - `"blocks"`: whether the blocks of a `Repeat` layer are unrolled or run in a loop.
         """
-        tiling, head, target, rows = self.tiling, self.head, self.target, self.trace.rows
+        tiling, head, hardware, rows = self.tiling, self.head, self.hardware, self.trace.rows
         buckets = (f"{b.length} time steps in tiles of {b.rows} rows" for b in tiling.buckets)
         chosen = {
             "tiles": f"none, {rows} rows at once",
@@ -97,7 +97,7 @@ class Plan:
             "head": "not tiled separately",
             "attention": "plain" if self.kernels.has_cudnn is False else "fused",
             "threads": "two" if self.two_threads else "one",
-            "devices": f"{target.mesh.size if target.mesh else 1} {target.device.platform}",
+            "devices": f"{hardware.mesh.size if hardware.mesh else 1} {hardware.device.platform}",
         }
         if (tiling.rows or rows) < rows:
             chosen["tiles"] = f"{tiling.rows} of {rows} rows at a time"
@@ -139,7 +139,7 @@ class Plan:
             raise ValueError(
                 "this plan was unpickled, so it cannot be compiled. Call jaxnn.plan for a new one."
             )
-        with PLAIN_MODE(self.is_plain), devices.unset_user_mesh(self.target.mesh):
+        with PLAIN_MODE(self.is_plain), devices.unset_user_mesh(self.hardware.mesh):
             return self.info.lower().compile()
 
     @property

@@ -26,10 +26,10 @@ from jaxnn._data.rows import Rows, reject_batch_size_for_ragged
 from jaxnn._engine import buckets, cost, heads
 from jaxnn._engine.cost import Cost, MemoryBudget
 from jaxnn._engine.dense_stack import dense_widths
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.masking import choose_masking
 from jaxnn._engine.model_trace import ModelTrace, is_row_independent
 from jaxnn._engine.plan import Plan, PlanInfo
-from jaxnn._engine.target import Target
 from jaxnn._engine.task import Task
 from jaxnn._engine.tiles import Bucket, Tiling
 from jaxnn._model.structure import all_layers, model_traits, traits_of
@@ -67,7 +67,7 @@ class Planner:
         trace: The model, traced on `rows`.
         task: The loss and metrics, or None if only the model's outputs are needed.
         rows: All the data to evaluate, or one training batch.
-        target: The device or mesh to run on.
+        hardware: The device or mesh to run on.
         max_rows: The user's limit on the rows per tile: `batch_size` at inference, and
             `micro_batch_size` in training.
         piece_rows: At inference, how many rows the host sends to the devices at once.
@@ -79,7 +79,7 @@ class Planner:
     trace: ModelTrace
     task: Task | None
     rows: Rows
-    target: Target
+    hardware: Hardware
     max_rows: int | None = None
     piece_rows: int | None = None
     lengths_from: Rows | None = None
@@ -102,11 +102,11 @@ class Planner:
         sequences = filter(padded.is_padded, padded.leaves(trace.outputs if length_buckets else ()))
         return Plan(
             PlanInfo(trace, reasons),
-            self.target,
+            self.hardware,
             tiling,
             choose_masking(self.task, trace, self.rows),
             KernelOptions(
-                self.target.cpu, fuses_attention, self._choose_remat_policy(tiling, head)
+                self.hardware.cpu, fuses_attention, self._choose_remat_policy(tiling, head)
             ),
             dense_layout,
             head,
@@ -122,10 +122,10 @@ class Planner:
 
     @property
     def _budget(self) -> MemoryBudget:
-        return MemoryBudget.from_trace(self.trace, self.target)
+        return MemoryBudget.from_trace(self.trace, self.hardware)
 
     def _choose_inference_tiles(self) -> tuple[Tiling, str]:
-        rows, target, row_cost = self.rows, self.target, self._row_cost
+        rows, hardware, row_cost = self.rows, self.hardware, self._row_cost
         is_declared = allows_padding_rows(self.trace, self.task)
         if rows.is_ragged:
             reject_batch_size_for_ragged(self.max_rows)
@@ -136,12 +136,14 @@ class Planner:
             return Tiling(), _REASON_PLAIN if in_plain_mode() else _REASON_RANDOM
         if self.task is not None and self.trace.batch_level_extras:
             return Tiling(), self._side_output_reason()
-        on_cpu, num_shards = bool(target.cpu), devices.num_shards(target.mesh)
+        on_cpu, num_shards = bool(hardware.cpu), devices.num_shards(hardware.mesh)
         # Each device tiles its own shard of the rows that the host sends. If the params are sharded
-        # (`target.layout`), each tile spans all the devices instead.
-        shard_size = (self.piece_rows or rows.size) // (1 if target.layout else num_shards)
+        # (`hardware.param_sharding`), each tile spans all the devices instead.
+        shard_size = (self.piece_rows or rows.size) // (
+            1 if hardware.param_sharding else num_shards
+        )
         max_rows = _max_rows_in_cache(row_cost) if on_cpu else self._budget.max_inference_rows()
-        max_rows = self.max_rows or max_rows * (num_shards if target.layout else 1)
+        max_rows = self.max_rows or max_rows * (num_shards if hardware.param_sharding else 1)
         if on_cpu and not self.max_rows:
             widths = dense_widths(self.trace.model, rows.x)
             if widths and cpu_rules.is_faster_untiled(widths, shard_size):
@@ -151,7 +153,7 @@ class Planner:
             return tiling, _REASON_DECLARED
         if min(max_rows, shard_size) >= rows.size:
             return Tiling(), "all the rows fit in one tile"
-        if culprit := self._find_row_mixing(tiling.rows or 0, derivatives=target.device is None):
+        if culprit := self._find_row_mixing(tiling.rows or 0, derivatives=hardware.device is None):
             reason = f"the {culprit} is neither declared nor proven to be independent across rows"
             return Tiling(), reason
         return tiling, "rows are proven to be independent, and this many fit in cache or memory"
@@ -176,7 +178,7 @@ class Planner:
         Automatic splitting requires declared traits. A proof is not enough.
         """
         assert self.task is not None
-        if in_plain_mode() or self.target.shards_rows:
+        if in_plain_mode() or self.hardware.shards_rows:
             return _REASON_PLAIN if in_plain_mode() else _REASON_SHARDED
         if not (model_traits(self.trace.model).rowwise and self.task.loss_is_rowwise):
             return _REASON_NO_TRAITS
@@ -195,11 +197,11 @@ class Planner:
             # `plain()` ignores micro_batch_size, unless that would change the results.
             if row_cost.uses_randomness or self.trace.batch_level_extras or not in_plain_mode():
                 tile_size = min(tile_size, self.max_rows)
-        if reason or (row_cost.is_recurrent and self.target.cpu):
+        if reason or (row_cost.is_recurrent and self.hardware.cpu):
             if tile_size < rows_per_thread:
                 return Tiling(tile_size), "micro_batch_size sets the size"
             return Tiling(), reason or "a recurrent layer is hardly faster on fewer rows"
-        if self.target.cpu:
+        if self.hardware.cpu:
             tile_size = self._cpu_training_tile_size(row_cost, tile_size)
         else:
             tile_size = self._accelerator_training_tile_size(tile_size)
@@ -236,10 +238,13 @@ class Planner:
         The options are "all" values, matmul results ("products"), or only each block's "inputs".
         With sharded params, "all" is not used, because it would save the gathered params too.
         """
-        if in_plain_mode() or self.target.cpu or not self.trace.training:
+        if in_plain_mode() or self.hardware.cpu or not self.trace.training:
             return "all"
         rows, head_rows = tiling.rows or self.rows.size, head.rows if head else None
-        if not self.target.layout and self._budget.max_training_rows("all", head_rows) >= rows:
+        if (
+            not self.hardware.param_sharding
+            and self._budget.max_training_rows("all", head_rows) >= rows
+        ):
             return "all"
         return (
             "products"
@@ -273,7 +278,7 @@ class Planner:
                 )
 
     def _choose_two_threads(self) -> tuple[bool, str]:
-        if not (self.may_use_threads and self.target.cpu) or self.target.mesh:
+        if not (self.may_use_threads and self.hardware.cpu) or self.hardware.mesh:
             return False, "two threads are used only to train a single small model on a CPU"
         if reason := self._reason_not_to_split():
             return False, reason
@@ -291,7 +296,7 @@ class Planner:
             return (), _REASON_PLAIN
         if self.rows.term_weights is not None:
             return (), "the terms of the loss have separate weights"
-        if self.lengths_from is None or not self.target.cpu or self.target.layout:
+        if self.lengths_from is None or not self.hardware.cpu or self.hardware.param_sharding:
             return (), "buckets need a single run on a CPU, and all lengths known in advance"
         if training and (reason := self._reason_not_to_split()):
             return (), reason
@@ -316,18 +321,18 @@ class Planner:
         """Chooses whether to tile the head (the last layer) separately from the other layers."""
         if not self.trace.training or self.task is None or tiling != Tiling():
             return None, "this applies only in training, when the batch itself is not tiled"
-        if in_plain_mode() or self.target.shards_rows:
+        if in_plain_mode() or self.hardware.shards_rows:
             return None, _REASON_PLAIN if in_plain_mode() else _REASON_SHARDED
         if not self.task.loss_is_rowwise:
             return None, "the loss does not declare Traits(rowwise=True)"
-        if head := heads.find_head(self.trace, bool(self.target.cpu)):
+        if head := heads.find_head(self.trace, bool(self.hardware.cpu)):
             return head, "its outputs for the full batch would take too much memory"
         return None, "the model does not end in a row-independent layer with large outputs"
 
     def _choose_dense_layout(self, tiling: Tiling) -> tuple[cpu_rules.DenseLayout, str]:
         if in_plain_mode():
             return "plain", _REASON_PLAIN
-        widths = dense_widths(self.trace.model, self.rows.x) if self.target.cpu else None
+        widths = dense_widths(self.trace.model, self.rows.x) if self.hardware.cpu else None
         if not widths:
             return "plain", "other layouts apply only to a stack of dense layers on a CPU"
         rule = cpu_rules.training_layout if self.trace.training else cpu_rules.inference_layout
@@ -336,9 +341,9 @@ class Planner:
 
     def _choose_gather_params(self) -> tuple[bool, str]:
         """Chooses whether each layer all-gathers its sharded params before it runs."""
-        param_sharding = self.target.layout
+        param_sharding = self.hardware.param_sharding
         if param_sharding is None:
-            return False, _REASON_SHARDED if self.target.mesh else "no mesh was given"
+            return False, _REASON_SHARDED if self.hardware.mesh else "no mesh was given"
         mesh = param_sharding.mesh
         num_shards = mesh.devices.shape[0]
         if in_plain_mode() or mesh.size > num_shards or self.rows.size % num_shards:
@@ -347,10 +352,10 @@ class Planner:
 
     def _choose_fused_attention(self) -> tuple[bool | None, str]:
         """Chooses whether attention may use cuDNN. None means that the device is not yet known."""
-        device = self.target.device
+        device = self.hardware.device
         if in_plain_mode():
             return False, _REASON_PLAIN
-        if self.target.cpu or (device and not has_cudnn(device)):
+        if self.hardware.cpu or (device and not has_cudnn(device)):
             return False, "fused attention (cuDNN) needs an NVIDIA Ampere GPU or newer"
         reason = (
             "cuDNN is used for 16-bit attention with a head size of at most 128, and with no "

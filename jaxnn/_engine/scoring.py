@@ -21,10 +21,10 @@ from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets, cost, data_checks
 from jaxnn._engine.forward import Forward, ForwardResult
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import Planner
-from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricSums, Task, side_output_sums
 from jaxnn._engine.tiles import derive_key, map_tiles
 from jaxnn._model.layer import Layer
@@ -46,7 +46,7 @@ def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Met
                 sums.nonzero_mask(rows.weights).any(), variables.params
             )
             variables = variables._replace(params=params)
-        forward = _make_tile_forward(task.body, plan, variables, rows)
+        forward = _make_tile_forward(task.model, plan, variables, rows)
 
         def sum_tile(tile: Rows, index: int | Array, length: int | None) -> tuple[MetricSums, None]:
             scores, weights, _, side_outputs = forward(tile, index, length)
@@ -62,7 +62,7 @@ def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Met
 
         return map_tiles(sum_tile, rows, plan.tiling, compensated=True)[0]
 
-    return _run_on_shards(sum_shard, task.body, plan, variables, rows, sum_results=True)
+    return _run_on_shards(sum_shard, task.model, plan, variables, rows, sum_results=True)
 
 
 def outputs(model: Layer, plan: Plan, variables: Variables, rows: Rows) -> Inputs:
@@ -86,7 +86,7 @@ def _make_tile_forward(
     forward = Forward(model, plan, rows, training=False)
 
     def forward_tile(tile: Rows, index: int | Array, length: int | None) -> ForwardResult:
-        tile = devices.shard_rows(tile, plan.target.mesh if plan.is_sharded_by_compiler else None)
+        tile = devices.shard_rows(tile, plan.hardware.mesh if plan.is_sharded_by_compiler else None)
         return forward(variables._replace(key=derive_key(variables.key, index)), tile, time=length)
 
     return forward_tile
@@ -103,7 +103,7 @@ def _run_on_shards(
 ) -> PyTree:
     """Runs `function` on each device's shard of the rows, and sums or concatenates the results."""
     variables = variables._replace(state=checked_state(model, variables.params, variables.state))
-    if plan.target.mesh is None or plan.is_sharded_by_compiler:
+    if plan.hardware.mesh is None or plan.is_sharded_by_compiler:
         return call_with_auto_axes(function, variables, rows)
 
     def run_shard(variables: Variables, rows: Rows) -> PyTree:
@@ -114,7 +114,7 @@ def _run_on_shards(
         "in_specs": (devices.REPLICATED, devices.SHARDED_ROWS),
         "out_specs": devices.REPLICATED if sum_results else devices.SHARDED_ROWS,
     }
-    sharded = jax.shard_map(run_shard, mesh=plan.target.mesh, check_vma=False, **specs)
+    sharded = jax.shard_map(run_shard, mesh=plan.hardware.mesh, check_vma=False, **specs)
     return sharded(variables, rows)
 
 
@@ -130,7 +130,7 @@ def with_piece_key(variables: Variables, index: int | Array) -> Variables:
 def choose_plan(
     model: Layer,
     task: Task | None,
-    target: Target,
+    hardware: Hardware,
     variables: Variables,
     rows: Rows,
     batch_size: int | None,
@@ -142,7 +142,7 @@ def choose_plan(
     With `may_sort`, padded sequences may be sorted into buckets of similar length, so the plan
     depends on their lengths. Any other plan depends only on shapes, and is cached.
     """
-    static_args = model, task, target, batch_size, batches.piece_size(rows, target.mesh)
+    static_args = model, task, hardware, batch_size, batches.piece_size(rows, hardware.mesh)
     if may_sort and padded.has_padding(rows.x) and not is_traced(variables):
         return _check_and_plan(*static_args, variables=variables, rows=rows, lengths_from=rows)
     return _cached_check_and_plan(*static_args, variables=variables, rows=rows)
@@ -151,7 +151,7 @@ def choose_plan(
 def _check_and_plan(
     model: Layer,
     task: Task | None,
-    target: Target,
+    hardware: Hardware,
     batch_size: int | None,
     piece_rows: int,
     *,
@@ -162,7 +162,7 @@ def _check_and_plan(
     trace = trace_model(model, variables, rows)
     if task is not None:
         data_checks.check_shapes(task, trace, rows)
-    plan = Planner(trace, task, rows, target, batch_size, piece_rows, lengths_from).plan()
+    plan = Planner(trace, task, rows, hardware, batch_size, piece_rows, lengths_from).plan()
     return plan._with_lowering(functools.partial(_lower, model, task, plan, abstract_like(rows)))
 
 
@@ -171,29 +171,31 @@ _cached_check_and_plan = memoize_by_shape(_check_and_plan)
 
 def _lower(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stages.Lowered:
     """Lowers the inference pass as if all the rows were on the device at once."""
-    rows, target = rows.without_real_mask(), plan.target
-    size = devices.round_up_to_shards(rows.size, target.mesh)
+    rows, hardware = rows.without_real_mask(), plan.hardware
+    size = devices.round_up_to_shards(rows.size, hardware.mesh)
     if size != rows.size and not plan.is_sharded_by_compiler:
         # Add padding rows, and the mask that marks them, so that the shards have equal sizes.
         rows = abstract_with_rows(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
-    rows = target.abstract(
+    rows = hardware.abstract(
         rows, devices.REPLICATED if plan.is_sharded_by_compiler else devices.SHARDED_ROWS
     )
     run = functools.partial(metrics, task) if task else functools.partial(outputs, model)
-    return jax.jit(functools.partial(run, plan)).lower(target.abstract(plan.trace.variables), rows)
+    return jax.jit(functools.partial(run, plan)).lower(
+        hardware.abstract(plan.trace.variables), rows
+    )
 
 
 def check_fits_in_memory(plan: Plan) -> None:
     """Raises if the plan processes all the rows at once, and they cannot fit in memory."""
-    if plan.tiling.rows is not None or plan.target.device is None:
+    if plan.tiling.rows is not None or plan.hardware.device is None:
         return
-    memory, row_cost = devices.memory_bytes(plan.target.device), cost.estimate(plan.trace)
+    memory, row_cost = devices.memory_bytes(plan.hardware.device), cost.estimate(plan.trace)
     # XLA may never materialize the largest array. So this rough estimate only decides whether to
     # compile the pass and get an exact number.
     if not memory or 16 * plan.trace.rows * row_cost.total <= memory:
         return
     # The compiler's number leaves out what its libraries allocate for a matmul, so check that too.
-    needed = row_cost.largest_undeclared_bytes // devices.num_shards(plan.target.mesh)
+    needed = row_cost.largest_undeclared_bytes // devices.num_shards(plan.hardware.mesh)
     if needed <= memory:
         needed = plan.memory
     if needed > memory:

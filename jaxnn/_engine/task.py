@@ -45,7 +45,7 @@ class Task:
     sample weights of the terms that have their own.
 
     Attributes:
-        body: The model without its final activation. Its outputs are the scores.
+        model: The model without its final activation. Its outputs are the scores.
         final_activation: The name of the activation that was split off, if any.
         loss: The loss function.
         loss_reads_scores: Whether the loss takes the scores, rather than the model's outputs after
@@ -56,7 +56,7 @@ class Task:
         loss_traits: The properties that the loss declares, if any.
     """
 
-    body: Layer
+    model: Layer
     final_activation: str | None
     loss: Loss
     loss_reads_scores: bool
@@ -66,7 +66,7 @@ class Task:
     loss_traits: Traits | None
 
     def __hash__(self) -> int:
-        return hash((self.body, self.loss, self.names))
+        return hash((self.model, self.loss, self.names))
 
     @functools.cached_property
     def has_user_loss(self) -> bool:
@@ -76,7 +76,7 @@ class Task:
     @property
     def takes_ragged_rows(self) -> bool:
         """Whether the arrays may have different numbers of rows, like a graph's nodes and edges."""
-        return structure.model_traits(self.body).mixes_rows
+        return structure.model_traits(self.model).mixes_rows
 
     @property
     def loss_is_rowwise(self) -> bool:
@@ -92,7 +92,7 @@ class Task:
         # `make_task` turns a partial into an object that compares by value, unless it holds arrays.
         has_array_options = type(self.loss) is functools.partial
         is_custom = self.has_user_loss or has_array_options or bool(self.user_metrics)
-        return is_custom or self.body._has_user_code
+        return is_custom or self.model._has_user_code
 
     @functools.cached_property
     def expected_inputs(self) -> tuple[InputSpec, ...]:
@@ -249,7 +249,7 @@ def _make_cached_task(
     if len(set(names)) < len(names):
         raise ValueError(f"each metric needs its own name, other than 'loss', but got {names[1:]}.")
     return Task(
-        body=body,
+        model=body,
         final_activation=activation,
         loss=loss,
         loss_reads_scores=given_loss is None,

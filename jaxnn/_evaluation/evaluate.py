@@ -13,13 +13,13 @@ from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import Array, Inputs, Loss, Params, SampleWeights, State
 from jaxnn._data import batches
-from jaxnn._data.rows import as_rows, require_nonempty, with_scaled_weights
+from jaxnn._data.rows import as_rows, require_nonempty, rescale_sample_weights
 from jaxnn._engine import data_checks, scoring
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables
-from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricsOption, Task, make_task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.host_sums import HostSums
@@ -27,7 +27,7 @@ from jaxnn._evaluation.transfer import iter_pieces, place_variables
 from jaxnn._model.function import Model
 
 
-@entry_point
+@api_boundary
 def evaluate(
     model: Model,
     params: Params,
@@ -84,8 +84,8 @@ def evaluate(
     """
     task = make_task(model, loss, metrics)
     rows = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
-    rows, weight_exponent = with_scaled_weights(rows)
-    max_rows = checks.optional_count("batch_size", batch_size)
+    rows, weight_exponent = rescale_sample_weights(rows)
+    max_rows = checks.optional_integer("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))
     on_host = rows.on_host
     # Checking labels that are on the device would mean copying them back. An invalid label makes
@@ -93,17 +93,17 @@ def evaluate(
     # because a metric may read labels that the loss does not.
     check_first = on_host or metrics is not None or padded.has_padding(rows.x)
 
-    def evaluate_on(target: Target) -> dict[str, Array]:
-        plan = scoring.choose_plan(task.body, task, target, variables, rows, max_rows)
+    def evaluate_on(hardware: Hardware) -> dict[str, Array]:
+        plan = scoring.choose_plan(task.model, task, hardware, variables, rows, max_rows)
         scoring.check_fits_in_memory(plan)
         if check_first:
             data_checks.check_values(task, plan.trace, variables, rows)
-        if target.mesh is None and (not on_host or rows.size <= batches.max_piece_rows(rows)):
+        if hardware.mesh is None and (not on_host or rows.size <= batches.max_piece_rows(rows)):
             results = compiled(scoring.metrics, task, plan)(variables, rows.for_jit())
         else:  # Send the data in pieces, and add up their sums on the host.
-            with devices.unset_user_mesh(target.mesh):
+            with devices.unset_user_mesh(hardware.mesh):
                 sum_piece = compiled(scoring.metric_sums, task, plan)
-                placed = place_variables(variables, target)
+                placed = place_variables(variables, hardware)
                 piece_sums = (
                     HostSums(sum_piece(scoring.with_piece_key(placed, index), piece))
                     for index, piece in enumerate(iter_pieces(plan, rows))
@@ -117,7 +117,7 @@ def evaluate(
                 data_checks.check_labels_in_user_loss(task, plan.trace, rows)
         return results
 
-    results = Target.from_arrays(rows.arrays[0], params, mesh).run(evaluate_on)
+    results = Hardware.from_arrays(rows.arrays[0], params, mesh).run(evaluate_on)
     return host_sums.finalize_results(task, results, weight_exponent)
 
 

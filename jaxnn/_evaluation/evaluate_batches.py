@@ -17,15 +17,15 @@ from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_traced
-from jaxnn._core.errors import entry_point, error_prefix
+from jaxnn._core.errors import api_boundary, error_prefix
 from jaxnn._core.types import Array, Inputs, Loss, Params, State
 from jaxnn._data import batches as batching
 from jaxnn._data import process_shards
-from jaxnn._data.rows import Rows, as_batch, with_scaled_weights
+from jaxnn._data.rows import Rows, as_batch, rescale_sample_weights
 from jaxnn._engine import data_checks, scoring
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.planner import allows_padding_rows
-from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricsOption, MetricSums, Task, make_task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.host_sums import HostSums
@@ -37,7 +37,7 @@ from jaxnn._model.structure import is_built_in, model_traits
 _KEY_INDICES_PER_PROCESS = 2**24
 
 
-@entry_point
+@api_boundary
 def evaluate_batches(
     model: Model,
     params: Params,
@@ -80,23 +80,25 @@ def evaluate_batches(
     """
     task = make_task(model, loss, metrics)
     variables = Variables(params, state, checks.optional_key(key))
-    max_rows = checks.optional_count("batch_size", batch_size)
-    global_target = Target.from_arrays(None, params, mesh)
-    target, batch_rows = global_target, validate_batches(batches, task)
+    max_rows = checks.optional_integer("batch_size", batch_size)
+    global_hardware = Hardware.from_arrays(None, params, mesh)
+    hardware, batch_rows = global_hardware, validate_batches(batches, task)
     # With replicated params, each process works on its local devices only. A process with more
     # batches than the others then never waits for them. Sharded params (`layout`) need every
     # process for every batch.
-    replicated_mesh = global_target.mesh if global_target.layout is None else None
+    replicated_mesh = global_hardware.mesh if global_hardware.param_sharding is None else None
     if devices.spans_processes(replicated_mesh) and replicated_mesh:
-        target = Target.from_device(replicated_mesh.local_devices[0], replicated_mesh.local_mesh)
+        hardware = Hardware.from_device(
+            replicated_mesh.local_devices[0], replicated_mesh.local_mesh
+        )
         key_index = _KEY_INDICES_PER_PROCESS * jax.process_index()
         variables = scoring.with_piece_key(variables, key_index)
-    elif devices.spans_processes(global_target.mesh):
-        batch_rows = process_shards.gather_batches(batch_rows, global_target.mesh)
-    with devices.unset_user_mesh(target.mesh):
+    elif devices.spans_processes(global_hardware.mesh):
+        batch_rows = process_shards.gather_batches(batch_rows, global_hardware.mesh)
+    with devices.unset_user_mesh(hardware.mesh):
         with devices.raise_in_all_processes(replicated_mesh):
-            scorer = BatchScorer(task, target, max_rows)
-            local_total = scorer.total(place_variables(variables, target), batch_rows)
+            scorer = BatchScorer(task, hardware, max_rows)
+            local_total = scorer.total(place_variables(variables, hardware), batch_rows)
         process_totals = devices.gather_from_processes(local_total, replicated_mesh)
         total = functools.reduce(host_sums.add, process_totals)
         if total is None:
@@ -117,8 +119,8 @@ class BatchScorer:
     It traces the user's code once for each batch shape.
     """
 
-    def __init__(self, task: Task, target: Target, batch_size: int | None = None) -> None:
-        self.task, self.target, self.batch_size = task, target, batch_size
+    def __init__(self, task: Task, hardware: Hardware, batch_size: int | None = None) -> None:
+        self.task, self.hardware, self.batch_size = task, hardware, batch_size
         self._compile = functools.cache(functools.partial(compiled, scoring.metric_sums, task))
 
     def total(self, variables: Variables, batches: Iterable[Rows]) -> HostSums | None:
@@ -129,24 +131,26 @@ class BatchScorer:
                 continue
             # The host needs concrete exponents to add up rescaled sums, so traced weights are not
             # rescaled.
-            rows, exponent = (rows, 0) if is_traced(rows.weights) else with_scaled_weights(rows)
+            rows, exponent = (rows, 0) if is_traced(rows.weights) else rescale_sample_weights(rows)
             with error_prefix(f"batch {index}"):
                 first_batch = first_batch or rows
-                if allows_padding_rows(trace_model(task.body, variables, first_batch), task):
+                if allows_padding_rows(trace_model(task.model, variables, first_batch), task):
                     rows = pad_to_common_length(task, variables, rows, first_batch)
                     rows = _add_padding_rows(rows, first_batch)
                 sum_pieces = functools.partial(self._sum_pieces, variables, rows, num_pieces)
-                for sums in self.target.run(sum_pieces):
+                for sums in self.hardware.run(sum_pieces):
                     total = host_sums.add(total, HostSums(sums, int(exponent)))
                     num_pieces += 1
         return total
 
     def _sum_pieces(
-        self, variables: Variables, rows: Rows, first_piece_index: int, target: Target
+        self, variables: Variables, rows: Rows, first_piece_index: int, hardware: Hardware
     ) -> list[MetricSums]:
         """Returns the sums for each piece of a batch: each slice sent to the device at once."""
         task, size = self.task, self.batch_size
-        plan = scoring.choose_plan(task.body, task, target, variables, rows, size, may_sort=False)
+        plan = scoring.choose_plan(
+            task.model, task, hardware, variables, rows, size, may_sort=False
+        )
         data_checks.check_values(task, plan.trace, variables, rows)
         scoring.check_fits_in_memory(plan)
         piece_sums = [
@@ -172,7 +176,7 @@ def pad_to_common_length(task: Task, variables: Variables, rows: Rows, first_bat
 
     Returns the batch unchanged if more padding could affect the results.
     """
-    is_safe = model_traits(task.body).ignores_masked_rows and not task.has_user_loss
+    is_safe = model_traits(task.model).ignores_masked_rows and not task.has_user_loss
     if not is_safe or not padded.has_padding(rows.x):
         return rows
 
@@ -185,7 +189,7 @@ def pad_to_common_length(task: Task, variables: Variables, rows: Rows, first_bat
     def eval_output_shapes(x: Inputs) -> Inputs:
         # Trace with the first batch's number of rows, since that trace is likely to be cached.
         resized = rows._replace(x=abstract_with_rows(x, first_batch.size))
-        return trace_model(task.body, variables, resized).outputs_for(abstract_like(x))
+        return trace_model(task.model, variables, resized).outputs_for(abstract_like(x))
 
     x = jax.tree.map(pad_input, rows.x, first_batch.x, is_leaf=padded.is_padded)
     try:
@@ -197,7 +201,7 @@ def pad_to_common_length(task: Task, variables: Variables, rows: Rows, first_bat
     has_padded_outputs = padded.is_padded(new_outputs)
     if padded.is_padded(x) and has_padded_outputs and new_outputs.shape[1] == x.shape[1]:
         old_outputs = padded.abstract_with_length(new_outputs, rows.x.values.shape[1])
-    elif is_built_in(task.body) and padded.is_padded(x) and not has_padded_outputs:
+    elif is_built_in(task.model) and padded.is_padded(x) and not has_padded_outputs:
         old_outputs = new_outputs
     else:
         old_outputs = eval_output_shapes(rows.x)

@@ -13,13 +13,13 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, State
 from jaxnn._data.rows import Rows, as_rows
 from jaxnn._engine import data_checks, final_activation, scoring
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
-from jaxnn._engine.target import Target
 from jaxnn._evaluation.transfer import iter_pieces, place_variables
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
@@ -54,7 +54,7 @@ def predict(
 ) -> dict[str, Array]: ...
 
 
-@entry_point
+@api_boundary
 def predict(
     model: Model,
     params: Params,
@@ -93,7 +93,7 @@ def predict(
     if checks.flag("logits", logits):
         layer, removed_activation = layer._split_final_activation()
     rows = as_rows(x, ragged=model_traits(layer).mixes_rows)
-    max_rows = checks.optional_count("batch_size", batch_size)
+    max_rows = checks.optional_integer("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))
     if logits and not removed_activation:
         _check_outputs_are_logits(trace_model(layer, variables, rows))
@@ -101,16 +101,16 @@ def predict(
         empty_outputs = padded.strip_lengths(trace_model(layer, variables, rows).outputs)
         return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), empty_outputs)
 
-    def predict_on(target: Target) -> Inputs:
-        plan = scoring.choose_plan(layer, None, target, variables, rows, max_rows)
+    def predict_on(hardware: Hardware) -> Inputs:
+        plan = scoring.choose_plan(layer, None, hardware, variables, rows, max_rows)
         scoring.check_fits_in_memory(plan)
         data_checks.check_inputs(layer, variables, rows)
         run_piece = compiled(scoring.outputs, layer, plan)
-        placed = place_variables(variables, target)
+        placed = place_variables(variables, hardware)
         piece_outputs, rows_left = [], rows.size
         for index, piece in enumerate(iter_pieces(plan, rows)):
             outputs = run_piece(scoring.with_piece_key(placed, index), Rows(piece.x))
-            outputs = devices.to_local(outputs, target.mesh)
+            outputs = devices.to_local(outputs, hardware.mesh)
             if rows_left < piece.size:  # Drop the padding rows that fill up the last piece.
                 outputs = Rows(outputs).cut(0, rows_left).x
             rows_left -= piece.size
@@ -120,9 +120,9 @@ def predict(
             return piece_outputs[0]
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *piece_outputs)
 
-    target = Target.from_arrays(rows.arrays[0], params, mesh)
-    with devices.unset_user_mesh(target.mesh):
-        return target.run(predict_on)
+    hardware = Hardware.from_arrays(rows.arrays[0], params, mesh)
+    with devices.unset_user_mesh(hardware.mesh):
+        return hardware.run(predict_on)
 
 
 def _check_outputs_are_logits(trace: ModelTrace) -> None:

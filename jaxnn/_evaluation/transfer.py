@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from jaxnn._backend import param_sharding
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables
 from jaxnn._engine.plan import Plan
-from jaxnn._engine.target import Target
 
 
-def place_variables(variables: Variables, target: Target) -> Variables:
-    """Shards or replicates the params, state and key over the target's mesh, if it has one."""
-    return param_sharding.place(variables, target.layout, target.mesh)
+def place_variables(variables: Variables, hardware: Hardware) -> Variables:
+    """Shards or replicates the params, state and key over the hardware's mesh, if it has one."""
+    return param_sharding.place(variables, hardware.param_sharding, hardware.mesh)
 
 
 def iter_pieces(plan: Plan, rows: Rows) -> Iterator[Rows]:
@@ -23,4 +23,4 @@ def iter_pieces(plan: Plan, rows: Rows) -> Iterator[Rows]:
     piece but the last holds a whole number of tiles.
     """
     size_multiple = min(plan.tiling.rows or rows.size, rows.size) if plan.tiling.exact else 0
-    return batches.pieces(rows, plan.target.mesh, multiple_of=size_multiple)
+    return batches.pieces(rows, plan.hardware.mesh, multiple_of=size_multiple)

@@ -52,7 +52,7 @@ class CheckpointFolder:
     keep: int = 2
 
     def __post_init__(self) -> None:
-        checks.count("keep", self.keep)
+        checks.integer("keep", self.keep)
         if "://" in os.fspath(self.path):
             raise ValueError(f"{self.path} is a URL. Name a folder on a mounted file system.")
 

@@ -172,7 +172,7 @@ def _get_param_shardings(
 ) -> dict[str, NamedSharding]:
     """Returns the sharding of each array of the params, by tensor name."""
     names = jax.tree.leaves(trees.unflatten(params_record, str))
-    shardings = jax.tree.leaves(sharding.for_tree(abstract_params, model, mesh, rules))
+    shardings = jax.tree.leaves(sharding.shardings_for_tree(abstract_params, model, mesh, rules))
     return dict(zip(names, shardings, strict=True))
 
 

@@ -23,7 +23,7 @@ from jaxnn._core.arrays import (
     to_jax_dtype,
     total_size,
 )
-from jaxnn._core.errors import SequenceLengthError, entry_point
+from jaxnn._core.errors import SequenceLengthError, api_boundary
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, State
@@ -69,7 +69,7 @@ def advance(
 ) -> tuple[Array, PyTree]: ...
 
 
-@entry_point
+@api_boundary
 def advance(
     model: Model,
     params: Params,
@@ -128,7 +128,7 @@ def advance(
     for array in jax.tree.leaves(padded.strip_lengths(x)):
         if array.ndim < 2 and not isinstance(x, dict):
             raise ValueError(f"x must have shape (batch, time, ...), but has shape {array.shape}.")
-    room, training = checks.optional_count("room", room), checks.flag("training", training)
+    room, training = checks.optional_integer("room", room), checks.flag("training", training)
 
     arrays = params, state, carry, x, key
     device = None if training else staging.find_staging_device(params, arrays)

@@ -16,14 +16,14 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._core import checks, padded, value_checks
 from jaxnn._core.arrays import is_traced, total_size
-from jaxnn._core.errors import entry_point, error_prefix
+from jaxnn._core.errors import api_boundary, error_prefix
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, Scalar, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows, as_rows, require_nonempty
 from jaxnn._engine import final_activation
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
-from jaxnn._engine.target import Target
 from jaxnn._generation import decoding, fallback, sizes
 from jaxnn._generation.advance import check_decoding_limit, raise_if_too_long
 from jaxnn._generation.decoding import DecodeConfig, DecodeInputs
@@ -40,7 +40,7 @@ _NONEMPTY_PROMPT_RULE = value_checks.ValueRule(
 )
 
 
-@entry_point
+@api_boundary
 def generate(
     model: Model,
     params: Params,
@@ -116,7 +116,7 @@ def generate(
     >>> generate(model, model.init(jax.random.key(0)), [[3, 1, 4], [5]], steps=4).lengths.tolist()
     [7, 5]
     """
-    steps = checks.count("steps", steps, minimum=0)
+    steps = checks.integer("steps", steps, minimum=0)
     sampler = make_sampler(key, temperature, top_k, top_p, min_p, repetition_penalty)
     checks.optional_function("process", process)
     layer, removed_activation = as_layer(model)._split_final_activation()
@@ -191,7 +191,7 @@ def generate(
         outputs_probabilities=remaining_activation == "softmax",
         verify=verify,
         takes_padded=takes_padded,
-        cpu=Target.from_device(devices.device_of((inputs, jnp.zeros(())))).cpu,
+        cpu=Hardware.from_device(devices.device_of((inputs, jnp.zeros(())))).cpu,
         process=process,
     )
     try:

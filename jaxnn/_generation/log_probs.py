@@ -18,7 +18,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxnn._backend import tuning
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_traced
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.plain_mode import in_plain_mode
@@ -40,7 +40,7 @@ from jaxnn._files.architecture import register_built_in
 from jaxnn._model import extras
 from jaxnn._model.call import LayerCall
 from jaxnn._model.capturing import is_capturing
-from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import model_traits
@@ -63,7 +63,7 @@ def log_probs(
 def log_probs(model: Model, params: Params, ids: Padded, *, state: State = None) -> Padded: ...
 
 
-@entry_point
+@api_boundary
 def log_probs(model: Model, params: Params, ids: Inputs, *, state: State = None) -> Inputs:
     """Returns the log-probability of each token, given the tokens before it.
 
@@ -101,7 +101,7 @@ def log_probs(model: Model, params: Params, ids: Inputs, *, state: State = None)
 
 
 @register_built_in("LogProbs")
-class LogProbs(Wrapper, _built_in=True):
+class LogProbs(Wrapper, _is_library_code=True):
     """A layer that outputs a language model's `log_probs`, for training with a custom loss.
 
     It maps ids of shape `(batch, time)` to log-probabilities of shape `(batch, time - 1)`. Given a
@@ -123,7 +123,7 @@ class LogProbs(Wrapper, _built_in=True):
     def _split_final_activation(self) -> tuple[Layer, str | None]:
         return self, None
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         if not isinstance(x, Mapping) or _is_dict_with_ids(x):
             return self._score_text(params, state, x, context)

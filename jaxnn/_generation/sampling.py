@@ -98,7 +98,7 @@ def make_sampler(
             "temperature (for greedy text, leave out key)", temperature, "finite and above 0"
         ),
         top_p=None if top_p is None else checks.number("top_p", top_p, "above 0 and at most 1"),
-        top_k=checks.optional_count("top_k", top_k),
+        top_k=checks.optional_integer("top_k", top_k),
         min_p=None if min_p is None else checks.number("min_p", min_p, "from 0 to 1"),
         repetition_penalty=penalty,
     )

@@ -232,7 +232,7 @@ def mask_over_steps(mask: Array | None, real_steps: Array) -> Array:
     return sums.mask_weights(real_steps, None if mask is None else mask.astype(bool))
 
 
-def takes_padded(method: Method) -> Method:
+def attaches_sequence_lengths(method: Method) -> Method:
     """Decorates a container's `forward` or `advance`, so that its input keeps its lengths.
 
     A user's layer that received the plain array of a `Padded` may call a container's method

@@ -30,9 +30,9 @@ def set_fields(layer: object, **values: object) -> None:
     vars(layer).update(values)
 
 
-def check_count_fields(layer: object, *names: str) -> None:
+def check_integer_fields(layer: object, *names: str) -> None:
     """Checks that the named fields are positive integers, and stores them as Python ints."""
-    set_fields(layer, **{name: checks.count(name, getattr(layer, name)) for name in names})
+    set_fields(layer, **{name: checks.integer(name, getattr(layer, name)) for name in names})
 
 
 def hide_private_fields(cls: Class) -> Class:

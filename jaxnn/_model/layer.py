@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar, final
 
-from jaxnn._core.errors import UnknownPaddingError, entry_point
+from jaxnn._core.errors import UnknownPaddingError, api_boundary
 from jaxnn._core.types import (
     AnyArray,
     Array,
@@ -25,7 +25,7 @@ from jaxnn._model.structure import has_user_forward, parts_of, traits_of
 from jaxnn._model.traits import Traits
 
 
-class Layer(StaticDataclass, _built_in=True):
+class Layer(StaticDataclass):
     """The base class of layers and models. A subclass declares fields and overrides `forward`.
 
     A layer holds only its options. Its params and state are separate pytrees, made by `init` and
@@ -50,7 +50,9 @@ class Layer(StaticDataclass, _built_in=True):
         """Returns the initial state: arrays that are not trained, such as running statistics."""
         return {}
 
-    def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+    def forward(
+        self, params: Params, state: State, x: Inputs, context: Context, /
+    ) -> OutputsAndState:
         """Returns the outputs and the new state. This is the only method that a layer must define.
 
         When the input is a `Padded` batch of sequences, what `x` is depends on the layer:
@@ -123,7 +125,7 @@ class Layer(StaticDataclass, _built_in=True):
         return advancing.advance_with_forward(self, params, state, carry, x, context)
 
     @final
-    @entry_point
+    @api_boundary
     def apply(
         self, params: Params, x: Inputs, *, state: State = None, key: Array | None = None
     ) -> Inputs:

@@ -32,7 +32,7 @@ class LayerLike(Protocol[LayerT]):
     def init_state(self) -> State: ...
 
     def forward(
-        self, params: Params, state: State, x: Inputs, context: Context
+        self, params: Params, state: State, x: Inputs, context: Context, /
     ) -> OutputsAndState: ...
 
     def advance(

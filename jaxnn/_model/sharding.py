@@ -43,7 +43,7 @@ def shardings(model: Layer, mesh: Mesh, rules: Rules = None) -> PyTree:
     (None, 'devices')
     """
     require_layer("model", model)
-    return for_tree(abstract_params(model), model, mesh, rules)
+    return shardings_for_tree(abstract_params(model), model, mesh, rules)
 
 
 def _leading_axes(model: Layer | None, tree: PyTree) -> list[tuple[int, bool]]:
@@ -55,8 +55,8 @@ def _leading_axes(model: Layer | None, tree: PyTree) -> list[tuple[int, bool]]:
     def leading_axes(owner: NestedLayer[Layer]) -> tuple[int, bool]:
         for bank in expert_banks:
             if owner.path[: len(bank.path)] == bank.path:
-                return bank.stacked, True
-        return owner.stacked, False
+                return bank.num_stacked_axes, True
+        return owner.num_stacked_axes, False
 
     return list(map(leading_axes, leaf_owners(model, tree)))
 
@@ -67,7 +67,7 @@ def _matches(pattern: str, path: str) -> bool:
     return any(paths.matches(pattern, paths.join(keys[:n])) for n in range(len(keys), 0, -1))
 
 
-def for_tree(tree: PyTree, model: Layer | None, mesh: Mesh, rules: Rules) -> PyTree:
+def shardings_for_tree(tree: PyTree, model: Layer | None, mesh: Mesh, rules: Rules) -> PyTree:
     """Implements `shardings` for the model's params or, if `model` is None, for any pytree."""
     if not isinstance(mesh, Mesh) or not mesh.axis_names:
         raise TypeError(f"mesh must be a jax.sharding.Mesh with an axis, but got {mesh!r}.")

@@ -15,6 +15,7 @@ from jaxnn._model.fields import check_fields, fields, hide_private_fields, short
 
 # jaxnn's own layer classes. The checks that guard against mistakes in user code skip them.
 BUILT_IN_CLASSES: set[type] = set()
+_BUILT_IN_MODULES = ("jaxnn.layers.", "jaxnn._model.layer")
 # The methods that a subclass must not define, with the advice to give if it does.
 _RESERVED = {
     "__init__": "Declare each option as a field, such as `rate: float`; check it in __post_init__.",
@@ -28,9 +29,11 @@ _RESERVED = {
 class StaticDataclass:
     """The base class of `Layer`. Instances are equal if their types and fields are."""
 
-    def __init_subclass__(cls, *, _built_in: bool = False, **options: Any) -> None:
+    def __init_subclass__(cls, *, _is_library_code: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if _built_in:
+        # A built-in layer that is defined outside these modules passes the class keyword.
+        is_built_in = _is_library_code or cls.__module__.startswith(_BUILT_IN_MODULES)
+        if is_built_in:
             BUILT_IN_CLASSES.add(cls)
         if StaticDataclass in cls.__bases__:  # This is `Layer` itself, which has no fields.
             return
@@ -41,7 +44,7 @@ class StaticDataclass:
         for name in inspect.get_annotations(cls):
             if any(inspect.isfunction(vars(base).get(name)) for base in built_in_bases):
                 raise TypeError(f"the field {cls.__name__}.{name} would hide a method. Rename it.")
-        dataclasses.dataclass(frozen=True, eq=False, repr=not _built_in)(cls)
+        dataclasses.dataclass(frozen=True, eq=False, repr=not is_built_in)(cls)
         generated_init = cls.__init__
 
         @functools.wraps(generated_init)

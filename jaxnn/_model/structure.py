@@ -149,7 +149,7 @@ class NestedLayer(NamedTuple, Generic[LayerT]):
 
     layer: LayerT
     path: LayerPath
-    stacked: int  # How many leading axes containers such as `Repeat` add to the layer's params.
+    num_stacked_axes: int  # The leading axes that containers such as `Repeat` add to its params.
     frozen: bool  # Whether training leaves the layer's params unchanged.
 
 

@@ -41,7 +41,7 @@ class Traits:
     frozen: bool = False
 
     def __post_init__(self) -> None:
-        checks.count("stacked", self.stacked, minimum=0)
+        checks.integer("stacked", self.stacked, minimum=0)
         for name in ("rowwise", "stepwise", "float32", "frozen"):
             if name != "rowwise" or self.rowwise is not None:
                 object.__setattr__(self, name, checks.flag(name, getattr(self, name)))

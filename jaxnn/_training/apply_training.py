@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 
 from jaxnn._core import checks
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
 from jaxnn._model import extras
 from jaxnn._model.apply import checked_inputs, jitted_forward
@@ -13,7 +13,7 @@ from jaxnn._model.extras import Extras
 from jaxnn._model.function import Model, as_layer
 
 
-@entry_point
+@api_boundary
 def apply_training(
     model: Model, params: Params, x: Inputs, *, key: Array | None = None, state: State = None
 ) -> OutputsAndState:
@@ -51,7 +51,7 @@ def apply_training(
     return y, state
 
 
-@entry_point
+@api_boundary
 def apply_with_extras(
     model: Model,
     params: Params,

@@ -65,9 +65,9 @@ def check_args(model: Model, initial: Params, options: Options) -> CheckedArgs:
         initial = as_arrays("the TrainState", initial)
         params, state = initial.params, initial.state
     else:
-        warn_about_shared_weights(task.body, initial)
+        warn_about_shared_weights(task.model, initial)
         initial = params = as_arrays("params", initial)
-        state = as_arrays("state", get_initial_state(task.body, options.state))
+        state = as_arrays("state", get_initial_state(task.model, options.state))
     return CheckedArgs(
         task, options, initial, params, state, ParamSharding.from_params(params, options.mesh)
     )

@@ -72,5 +72,5 @@ def _update_statistics(
     objective: Objective, variables: Variables, batch: Rows, warmup: Array | None
 ) -> State:
     """Returns the running statistics after a forward pass with the averaged params."""
-    forward = Forward(objective.task.body, objective.plan, batch, training=True)
+    forward = Forward(objective.task.model, objective.plan, batch, training=True)
     return cast_like(forward(variables, batch, batch_norm_warmup=warmup).state, variables.state)

@@ -19,7 +19,7 @@ from jaxnn._core import padded
 from jaxnn._core.arrays import to_jax_dtype
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.types import AnyArray, Json
-from jaxnn._data.rows import Rows, as_batch, with_scaled_weights
+from jaxnn._data.rows import Rows, as_batch, rescale_sample_weights
 from jaxnn._training import loader_state
 from jaxnn._training.options import Options
 
@@ -73,7 +73,7 @@ def _copy_from_loader(array: AnyArray) -> AnyArray:
 
 def hash_rows(rows: Rows) -> list[str]:
     """Returns a hash of each row (example), in JAX's dtypes and without sequence padding."""
-    rows, _ = with_scaled_weights(rows)
+    rows, _ = rescale_sample_weights(rows)
     fields = padded.leaves(
         jax.tree.map(lambda a: to_jax_dtype(devices.to_host(a)), rows.as_tuple())
     )

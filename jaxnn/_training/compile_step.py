@@ -35,22 +35,24 @@ def basic_step(
 
 def make_plan_with_step(objective: Objective, optimizer: Optimizer, batch: Rows) -> Plan:
     """Returns the objective's plan, set up to compile `basic_step` for an abstract `batch`."""
-    target, variables = objective.plan.target, objective.plan.trace.variables
+    hardware, variables = objective.plan.hardware, objective.plan.trace.variables
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, MetricValues]:
-        new, losses = basic_step(objective, optimizer, old, devices.shard_rows(batch, target.mesh))
-        if target.layout and target.mesh:
-            new = target.layout.constrain(new, target.mesh)
+        new, losses = basic_step(
+            objective, optimizer, old, devices.shard_rows(batch, hardware.mesh)
+        )
+        if hardware.param_sharding and hardware.mesh:
+            new = hardware.param_sharding.constrain(new, hardware.mesh)
         return new, losses
 
     def lower() -> jax.stages.Lowered:
-        init = functools.partial(init_train_state, objective.task.body, optimizer=optimizer)
+        init = functools.partial(init_train_state, objective.task.model, optimizer=optimizer)
         old = jax.eval_shape(init, variables.params, key=variables.key, state=variables.state)
-        divides_evenly = not (batch.is_ragged or batch.size % devices.num_shards(target.mesh))
-        rows = target.abstract(
+        divides_evenly = not (batch.is_ragged or batch.size % devices.num_shards(hardware.mesh))
+        rows = hardware.abstract(
             batch, devices.SHARDED_ROWS if divides_evenly else devices.REPLICATED
         )
-        return jax.jit(step, donate_argnums=0).lower(target.abstract(old), rows)
+        return jax.jit(step, donate_argnums=0).lower(hardware.abstract(old), rows)
 
     return objective.plan._with_lowering(lower)
 
@@ -61,9 +63,9 @@ def check_step_fits_in_memory(plan: Plan) -> None:
     Compiling is slow, so the step is compiled only if a rough estimate leaves less than twice the
     room that it needs.
     """
-    memory = plan.target.device and devices.memory_bytes(plan.target.device)
+    memory = plan.hardware.device and devices.memory_bytes(plan.hardware.device)
     head_rows = plan.head.rows if plan.head else None
-    max_rows = MemoryBudget.from_trace(plan.trace, plan.target).max_training_rows(
+    max_rows = MemoryBudget.from_trace(plan.trace, plan.hardware).max_training_rows(
         plan.kernels.keep, head_rows
     )
     if memory and max_rows < 2 * (plan.tiling.rows or plan.trace.rows) and plan.memory > memory:

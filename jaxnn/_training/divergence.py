@@ -44,7 +44,9 @@ def explain_divergence(trainer: Trainer) -> str:
     cause = None
     # A failure of the search must not hide the divergence itself.
     with contextlib.suppress(Exception):
-        cause = None if devices.spans_processes(trainer.setup.target.mesh) else _find_cause(trainer)
+        cause = (
+            None if devices.spans_processes(trainer.setup.hardware.mesh) else _find_cause(trainer)
+        )
     advice = "Lower the learning rate, standardize the features or clip the gradients."
     if cause and not steps:
         advice = f"Before any update, {cause}. Look there for a log, a root or a division."
@@ -62,7 +64,7 @@ def _find_cause(trainer: Trainer) -> str | None:
     train_state = with_frozen(trainer.run, setup.constants.frozen_params).learner.train_state
     # A `Plan` holds the execution choices. This one leaves out every optimization.
     tuned = setup.plan
-    plan = Plan(tuned.info, tuned.target, masking=tuned.masking, collects=tuned.collects)
+    plan = Plan(tuned.info, tuned.hardware, masking=tuned.masking, collects=tuned.collects)
     config = dataclasses.replace(
         setup.make_step_config(setup.train_data), objective=setup.make_objective(plan)
     )

@@ -13,9 +13,9 @@ from __future__ import annotations
 from typing import Unpack
 
 from jaxnn._backend import devices
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import Inputs, Optimizer, Params, SampleWeights
-from jaxnn._data.rows import as_rows, require_nonempty, with_scaled_weights
+from jaxnn._data.rows import as_rows, require_nonempty, rescale_sample_weights
 from jaxnn._model.function import Model
 from jaxnn._training import device_data, divergence, driver, optimizers, validation
 from jaxnn._training.arguments import check_args
@@ -31,7 +31,7 @@ from jaxnn._training.trainer import Trainer
 
 
 @takes_options(FitOptions)
-@entry_point
+@api_boundary
 def fit(
     model: Model,
     params: Params,
@@ -73,9 +73,9 @@ def fit(
     make_optimizer = optimizers.as_factory(optimizer)
     args = check_args(model, params, parse_options("fit", FitOptions, options))
     train_data = require_nonempty(as_rows(x, y, weights, ragged=args.task.takes_ragged_rows))
-    train_data, _ = with_scaled_weights(train_data)
+    train_data, _ = rescale_sample_weights(train_data)
     setup = Setup(args, make_optimizer, train_data)
-    with devices.unset_user_mesh(setup.target.mesh):
+    with devices.unset_user_mesh(setup.hardware.mesh):
         setup.prepare()  # Checks the data against the model, and plans how a step runs.
         validator = validation.make_array_validation(setup, setup.options.validation)
         source = ArrayChunks(setup, device_data.place_training_data(setup))
@@ -83,7 +83,7 @@ def fit(
 
 
 @takes_options(FitBatchesOptions)
-@entry_point
+@api_boundary
 def fit_batches(
     model: Model,
     params: Params,
@@ -128,9 +128,9 @@ def fit_batches(
     make_optimizer = optimizers.as_factory(optimizer)
     args = check_args(model, params, parse_options("fit_batches", FitBatchesOptions, options))
     loader = Loader(batches, args)
-    first_batch, _ = with_scaled_weights(loader.first_batch)
+    first_batch, _ = rescale_sample_weights(loader.first_batch)
     setup = Setup(args, make_optimizer, first_batch, uses_loader=True)
-    with devices.unset_user_mesh(setup.target.mesh):
+    with devices.unset_user_mesh(setup.hardware.mesh):
         with devices.raise_in_all_processes(args.mesh):
             setup.prepare()
         validator: validation.Validation

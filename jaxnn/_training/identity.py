@@ -27,9 +27,9 @@ from jaxnn._data import process_shards
 from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows
 from jaxnn._engine import scoring
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import trace_model
 from jaxnn._engine.planner import Planner
-from jaxnn._engine.target import Target
 from jaxnn._files.architecture import stored_fields
 from jaxnn._files.formats import Identity
 from jaxnn._model.layer import Layer
@@ -134,7 +134,7 @@ class IdentityChecker:
         if stored["example_digest"] == data_digest(self.example):
             # The points at which 16-bit results are rounded depend on the versions.
             uses_16_bits = any(
-                isinstance(p.layer, LowPrecision) for p in all_layers(self.setup.task.body)
+                isinstance(p.layer, LowPrecision) for p in all_layers(self.setup.task.model)
             )
             uses_16_bits |= any(map(is_low_precision, jax.tree.leaves(self.setup.variables.params)))
             tolerance = 3e-2 if uses_16_bits else 3e-4
@@ -166,8 +166,10 @@ class IdentityChecker:
         """The step on one device without optimizations, so that its jaxpr is the same anywhere."""
         setup, rows = self.setup, self.setup.after_augment(self.traced_example)
         with plain():
-            traced = trace_model(setup.task.body, setup.variables, rows, training=True)
-            plan = Planner(traced, setup.task, rows, Target.from_device(setup.target.device)).plan()
+            traced = trace_model(setup.task.model, setup.variables, rows, training=True)
+            plan = Planner(
+                traced, setup.task, rows, Hardware.from_device(setup.hardware.device)
+            ).plan()
         objective = dataclasses.replace(setup.make_objective(plan), full_batch_size=None)
         config = setup.make_step_config(self.traced_example)
         return dataclasses.replace(config, objective=objective, row_mesh=None, is_large=False)
@@ -254,7 +256,7 @@ def _exact_fields(trainer: Trainer, run: Run) -> dict[str, Json]:
     params, hyperparams = jax.tree.leaves(run.learner.train_state.params), run.learner.hyperparams
     num_arrays = len(jax.tree.leaves((train_data.x, train_data.y)))
     fields = {
-        "model": [_describe_model(setup.task.body), setup.task.final_activation],
+        "model": [_describe_model(setup.task.model), setup.task.final_activation],
         "params' shapes or dtype": [[array.shape, array.dtype.name] for array in params],
         "data set": f"a stream of {num_arrays} arrays"
         if setup.uses_loader
@@ -295,7 +297,7 @@ def _pick_example_rows(trainer: Trainer) -> Rows:
         rows = process_shards.concatenate_shards(rows, setup.placement.mesh) or rows
     size = rows.size if setup.uses_loader else setup.batch_size
     size = min(size, setup.options.micro_batch_size or size)
-    if model_traits(setup.task.body).ignores_masked_rows and setup.task.loss_is_rowwise:
+    if model_traits(setup.task.model).ignores_masked_rows and setup.task.loss_is_rowwise:
         size = min(size, _EXAMPLE_ROWS)
     if rows.is_ragged or size == rows.size:
         return rows.map(devices.to_host_if_on_device).for_jit()

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core import paths
 from jaxnn._core.arrays import abstract_like, is_key
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import AnyArray, FilePath, Optimizer, Params, PyTree
 from jaxnn._files import migrations, storage, trees
 from jaxnn._files.folders import CheckpointFolder, make_store
@@ -30,7 +30,7 @@ from jaxnn._training.run import Run, init_run
 from jaxnn._training.state import TrainState
 
 
-@entry_point
+@api_boundary
 def load_train_state(
     path: FilePath | CheckpointFolder,
     model: Layer,

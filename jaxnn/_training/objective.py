@@ -102,7 +102,7 @@ class BatchLoss:
     ) -> None:
         self.task, self.plan, self.train_state = objective.task, objective.plan, train_state
         self.batch, self.key, self._scale, self._penalty = batch, key, scale, objective.penalty
-        self._forward = Forward(self.task.body, self.plan, batch, training=True)
+        self._forward = Forward(self.task.model, self.plan, batch, training=True)
         self._warmup = batch_norm_warmup(objective, train_state, batch)
         # For each auxiliary loss, whether it has one value per row. `scores` fills this in.
         self._auxiliary_losses: dict[str, bool] = {}

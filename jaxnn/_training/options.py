@@ -146,7 +146,7 @@ class Options:
             "checkpoint_every",
             "micro_batch_size",
         ):
-            set_fields(self, **{name: checks.optional_count(name, getattr(self, name))})
+            set_fields(self, **{name: checks.optional_integer(name, getattr(self, name))})
         for name in ("prefetch", "per_process", "drop_last"):
             set_fields(self, **{name: checks.flag(name, getattr(self, name))})
         for name in ("on_report", "on_epoch", "track", "after_step", "augment"):

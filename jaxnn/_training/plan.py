@@ -9,14 +9,14 @@ from jax.sharding import Mesh
 from jaxnn._backend import tuning
 from jaxnn._core import checks
 from jaxnn._core.arrays import abstract_like, total_bytes
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import AnyArray, Inputs, Loss, Optimizer, Params, State
 from jaxnn._data.rows import Rows, as_rows, reject_batch_size_for_ragged, require_nonempty
 from jaxnn._engine import data_checks, scoring
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import Planner
-from jaxnn._engine.target import Target
 from jaxnn._engine.task import make_task
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.structure import abstract_state, frozen_leaves, model_traits
@@ -25,7 +25,7 @@ from jaxnn._training.frozen import require_floats, without_frozen_leaves
 from jaxnn._training.objective import Objective
 
 
-@entry_point
+@api_boundary
 def plan(
     model: Model,
     params: Params,
@@ -66,23 +66,23 @@ def plan(
     >>> plan(model, jax.eval_shape(model.init, jax.random.key(0)), x).flops
     640000
     """
-    batch_size = checks.optional_count("batch_size", batch_size)
-    micro_batch_size = checks.optional_count("micro_batch_size", micro_batch_size)
+    batch_size = checks.optional_integer("batch_size", batch_size)
+    micro_batch_size = checks.optional_integer("micro_batch_size", micro_batch_size)
     if micro_batch_size and optimizer is None:
         raise ValueError("micro_batch_size is for training. Pass optimizer=, or use batch_size.")
     has_loss = any(option is not None for option in (y, loss, optimizer))
     task = make_task(model, loss, None) if has_loss else None
-    layer = task.body if task else as_layer(model)
+    layer = task.model if task else as_layer(model)
     rows = _as_rows(x, y, ragged=model_traits(layer).mixes_rows)
-    target, key = (
-        Target.from_arrays(rows.arrays[0], params, mesh),
+    hardware, key = (
+        Hardware.from_arrays(rows.arrays[0], params, mesh),
         jax.eval_shape(jax.random.key, 0),
     )
     variables = abstract_like(
         Variables(params, abstract_state(layer) if state is None else state, key)
     )
     if task is None or optimizer is None:
-        return scoring.choose_plan(layer, task, target, variables, rows, batch_size)
+        return scoring.choose_plan(layer, task, hardware, variables, rows, batch_size)
 
     optimizers.check_optimizer(optimizer)
     if rows.is_ragged:
@@ -97,7 +97,7 @@ def plan(
     )
     is_small = not tuning.is_updated_in_place(total_bytes((trained, opt_state)))
     planner = Planner(
-        trace, task, batch, target, micro_batch_size, lengths_from=rows, may_use_threads=is_small
+        trace, task, batch, hardware, micro_batch_size, lengths_from=rows, may_use_threads=is_small
     )
     return compile_step.make_plan_with_step(Objective(task, None, planner.plan()), optimizer, batch)
 

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxnn._core import text_tables
-from jaxnn._core.types import Params, State
+from jaxnn._core.types import MaybeNone, Params, State
 from jaxnn._engine.plan import Plan
 from jaxnn._training.state import TrainState
-
-# As in typeshed, `X | MaybeNone` is for a value that is only rarely None. Type checkers treat it as
-# an `X`, and do not make every user test for None first.
-MaybeNone: TypeAlias = Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -30,10 +30,10 @@ from jaxnn._core.types import AnyArray, Array, Inputs, Params, PyTree, Shape, St
 from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows, reject_batch_size_for_ragged
 from jaxnn._engine import data_checks, masking
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, is_row_independent, trace_model
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import Planner, allows_padding_rows
-from jaxnn._engine.target import Target
 from jaxnn._model.structure import frozen_leaves
 from jaxnn._training import compile_step, optimizers
 from jaxnn._training.arguments import CheckedArgs
@@ -96,7 +96,7 @@ class Setup:
         self.batch_size = self._check_batch_size()
         mesh = args.mesh or devices.working_mesh(None, train_data.arrays[0])
         device = mesh.devices.flat[0] if mesh else devices.device_of((train_data.x, args.params))
-        self.target = Target.from_device(device, mesh, args.layout)
+        self.hardware = Hardware.from_device(device, mesh, args.layout)
         self.schedule = Schedule(self.options, mesh)
 
     def prepare(self) -> None:
@@ -121,7 +121,9 @@ class Setup:
         self.placement = self._make_placement()
         constants = devices.place(self._make_constants(), None)
         self.frozen_params = constants.frozen_params
-        self.constants = param_sharding.place(constants, self.target.layout, self.target.mesh)
+        self.constants = param_sharding.place(
+            constants, self.hardware.param_sharding, self.hardware.mesh
+        )
 
     def _check_batch_size(self) -> int:
         rows, size = self.train_data.size, self.options.batch_size
@@ -140,13 +142,13 @@ class Setup:
         return min(rows, size or rows)
 
     def _trace_model(self, batch: Rows) -> ModelTrace:
-        return trace_model(self.task.body, self.variables, batch, training=True)
+        return trace_model(self.task.model, self.variables, batch, training=True)
 
     def _trace_learner_init(self) -> Traced:
         terms = (len(self.term_factors),) if self.term_factors else ()
         # For a loader, each loss term keeps a running sum and count of its sample weights.
         weights_seen_shape = (*terms, 2) if self.uses_loader else None
-        static_args = self.task.body, self.make_optimizer, self.options.ema is not None
+        static_args = self.task.model, self.make_optimizer, self.options.ema is not None
         function = functools.partial(init_learner, *static_args, weights_seen_shape)
         return trace(function, *abstract_like(self._learner_arguments()))
 
@@ -197,7 +199,7 @@ class Setup:
     def frozen_outside_run(self) -> tuple[int, ...]:
         """The indices of the params kept outside the `Run`. `after_step` needs them all inside."""
         params = self.variables.params
-        return () if self.options.after_step else frozen_leaves(self.task.body, params)
+        return () if self.options.after_step else frozen_leaves(self.task.model, params)
 
     @functools.cached_property
     def run_bytes(self) -> int:
@@ -216,10 +218,10 @@ class Setup:
     @property
     def unroll(self) -> int:
         """The number of steps that the device takes between two checks of the loop condition."""
-        return tuning.steps_per_loop_test(cpu=bool(self.target.cpu), is_large=self.is_large)
+        return tuning.steps_per_loop_test(cpu=bool(self.hardware.cpu), is_large=self.is_large)
 
     def _make_placement(self) -> DevicePlacement:
-        return DevicePlacement(self.target.mesh, self.target.layout)
+        return DevicePlacement(self.hardware.mesh, self.hardware.param_sharding)
 
     def _make_planner(self, batch: Rows, epoch_data: Rows | None) -> Planner:
         """Returns a planner for `batch`. The sequence lengths in `epoch_data` set the buckets."""
@@ -227,7 +229,7 @@ class Setup:
             self._trace_model(batch),
             self.task,
             batch,
-            self.target,
+            self.hardware,
             max_rows=self.options.micro_batch_size,
             # One epoch determines the buckets, so resuming with more epochs keeps them.
             lengths_from=epoch_data if self.may_use_buckets else None,
@@ -244,8 +246,8 @@ class Setup:
         return plan
 
     def make_objective(self, plan: Plan) -> Objective:
-        processes = devices.num_processes(self.target.mesh) if self.options.per_process else 1
-        penalty = penalties.bind_model(self.options.penalty, self.task.body)
+        processes = devices.num_processes(self.hardware.mesh) if self.options.per_process else 1
+        penalty = penalties.bind_model(self.options.penalty, self.task.model)
         plan = plan._with_lowering(None)  # The compile cache must not keep the optimizer alive.
         return Objective(self.task, penalty, plan, full_batch_size=self.batch_size * processes)
 

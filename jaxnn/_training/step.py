@@ -152,7 +152,7 @@ def _update_if_finite(
         return finite_update.Proposal(split(new), is_running & is_loss_acceptable, aux=updates)
 
     # `update` is passed as a function, since on some devices it is cheapest to run it twice.
-    cpu = bool(config.objective.plan.target.cpu)
+    cpu = bool(config.objective.plan.hardware.cpu)
     pair, is_accepted, updates = finite_update.update_if_finite(
         update, split(before), gradient, is_large=config.is_large, cpu=cpu
     )

@@ -15,7 +15,7 @@ import optax
 
 from jaxnn._backend import devices
 from jaxnn._core import checks
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import ArrayLike, Inputs, Optimizer, Params, SampleWeights
 from jaxnn._data.rows import as_rows, require_nonempty
 from jaxnn._model.function import Model
@@ -34,7 +34,7 @@ from jaxnn._training.trainer import Trainer
 
 
 @takes_options(SweepOptions)
-@entry_point
+@api_boundary
 def sweep(
     model: Model | ModelGrid,
     x: Inputs,
@@ -90,7 +90,7 @@ def sweep(
         raise ValueError(
             f"{min(shared_names)!r} names a setting of both the model and the optimizer."
         )
-    repeats, layers = checks.count("repeats", repeats), [layer for _, layer in models]
+    repeats, layers = checks.integer("repeats", repeats), [layer for _, layer in models]
     ragged = all(model_traits(layer).mixes_rows for layer in layers)
     rows = require_nonempty(as_rows(x, y, weights, ragged=ragged))
     fold_of_row = assign_folds(checked_options, rows, folds, groups)
@@ -126,7 +126,7 @@ def sweep(
         runs_per_setting=repeats * data.num_folds,
         as_lists=isinstance(model, ModelGrid),
     )
-    with devices.unset_user_mesh(trainers[0].setup.target.mesh):
+    with devices.unset_user_mesh(trainers[0].setup.hardware.mesh):
         return driver.train(trainers, checked_options, builder)
 
 
@@ -169,7 +169,7 @@ def _make_trainers(
             fold=fold,
             all_rows=data.rows if fold_index == 0 else None,
         )
-        with devices.unset_user_mesh(setup.target.mesh):
+        with devices.unset_user_mesh(setup.hardware.mesh):
             setup.prepare()
             trainer = Trainer(setup, data.make_chunks(setup), data.make_validation(setup))
         yield trainer

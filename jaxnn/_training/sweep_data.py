@@ -13,7 +13,7 @@ from jaxnn._backend import devices
 from jaxnn._core import checks
 from jaxnn._data import splits
 from jaxnn._data.lazy_arrays import take_rows, take_rows_lazily
-from jaxnn._data.rows import Rows, reject_batch_size_for_ragged, with_scaled_weights
+from jaxnn._data.rows import Rows, reject_batch_size_for_ragged, rescale_sample_weights
 from jaxnn._training import device_data, streams
 from jaxnn._training.array_chunks import ArrayChunks
 from jaxnn._training.chunk import DeviceData
@@ -31,7 +31,7 @@ class SweepData:
     """
 
     def __init__(self, rows: Rows, fold_of_row: np.ndarray | None) -> None:
-        self.rows, self._weight_exponent = with_scaled_weights(rows)
+        self.rows, self._weight_exponent = rescale_sample_weights(rows)
         self.fold_of_row = fold_of_row
         self.num_folds = 1 if fold_of_row is None else int(fold_of_row.max()) + 1
         self._cache: dict[Hashable, DeviceData | None] = {}
@@ -114,7 +114,7 @@ def assign_folds(options: Options, rows: Rows, folds: Any, groups: Any) -> np.nd
         has_weight = np.asarray(devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1))
     if np.ndim(folds):
         return _check_given_folds(np.asarray(folds), has_weight)
-    folds = checks.count("folds", folds, minimum=2)
+    folds = checks.integer("folds", folds, minimum=2)
     key = jax.random.fold_in(options.key, streams.FOLD)
     if has_weight.sum() < folds:
         raise ValueError(

@@ -13,11 +13,11 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._core import checks, text_tables
 from jaxnn._core.arrays import is_key, key_bits
-from jaxnn._core.types import AnyArray, Array, Params, PyTree, State
+from jaxnn._core.types import AnyArray, Array, MaybeNone, Params, PyTree, State
 from jaxnn._model.fields import hide_private_fields
 from jaxnn._model.function import FunctionModel
 from jaxnn._model.layer import Layer
-from jaxnn._training.results import FitResult, MaybeNone
+from jaxnn._training.results import FitResult
 from jaxnn.layers._containers import Parallel
 from jaxnn.layers._stacked import Ensemble
 
@@ -159,7 +159,7 @@ class SweepResult:
     def _check_index(self, i: int | np.integer | Array) -> int:
         """Returns `i` as a non-negative index, or raises if there is no such run."""
         count = len(self.failed)
-        if not -count <= checks.count("a run's number", i, minimum=-(2**63)) < count:
+        if not -count <= checks.integer("a run's number", i, minimum=-(2**63)) < count:
             raise IndexError(f"the sweep has runs 0 to {count - 1}, but got {i}.")
         return int(i) % count
 

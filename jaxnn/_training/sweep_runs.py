@@ -127,9 +127,9 @@ def check_sweep_args(model: Layer, initial: Params, options: Options) -> Checked
     """
     if initial is None:
         task = make_task(model, options.loss, options.metrics)
-        state = task.body.init_state() if options.state is None else options.state
+        state = task.model.init_state() if options.state is None else options.state
         return CheckedArgs(
-            task, options, None, abstract_params(task.body), as_arrays("state", state), None
+            task, options, None, abstract_params(task.model), as_arrays("state", state), None
         )
     args = check_args(model, initial, options)
     if not has_run_axis(initial):
@@ -205,17 +205,22 @@ class SweepSetup(Setup):
 
     def _make_placement(self) -> DevicePlacement:
         """Splits the runs into equal groups, each of which fits a device's cache or memory."""
-        target, runs = self.target, len(self.repeats)
+        hardware, runs = self.hardware, len(self.repeats)
         rows = min(self.batch_size, self.options.micro_batch_size or self.batch_size)
         elements = rows * cost.estimate(self.trace).total + total_size(self.variables.params)
-        runs_per_device = -(-runs // devices.num_shards(None if target.layout else target.mesh))
-        num_groups = -(-runs_per_device // tuning.runs_per_group(elements, cpu=bool(target.cpu)))
+        runs_per_device = -(
+            -runs // devices.num_shards(None if hardware.param_sharding else hardware.mesh)
+        )
+        num_groups = -(-runs_per_device // tuning.runs_per_group(elements, cpu=bool(hardware.cpu)))
         return SweepPlacement(
-            target.mesh, target.layout, runs, group_size=-(-runs_per_device // num_groups)
+            hardware.mesh,
+            hardware.param_sharding,
+            runs,
+            group_size=-(-runs_per_device // num_groups),
         )
 
     def init_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
-        args, target = self.args, self.target
+        args, hardware = self.args, self.hardware
         shared: list[PyTree]
         if has_run_axis(args.initial):  # Each run continues from its own earlier state.
             per_run = [self.repeats, self.hyperparams, (args.learner_input, progress)]
@@ -225,11 +230,11 @@ class SweepSetup(Setup):
             shared = [args.learner_input, progress, args.state]
         fold = None if self.fold is None else np.int32(self.fold)
         arguments = per_run, shared, self.options.key, fold
-        if target.layout:
-            arguments = param_sharding.place(arguments, target.layout, target.mesh)
+        if hardware.param_sharding:
+            arguments = param_sharding.place(arguments, hardware.param_sharding, hardware.mesh)
         else:
-            arguments = devices.to_local(arguments, target.mesh)
-        model = self.task.body if args.initial is None else None
+            arguments = devices.to_local(arguments, hardware.mesh)
+        model = self.task.model if args.initial is None else None
         keeps_best = self.options.patience is not None
         static_args = model, self.placement, tuple(sum_shapes.items()), keeps_best
         return self.placement.place(

@@ -9,13 +9,13 @@ from jaxnn._backend import devices, param_sharding
 from jaxnn._backend.compiling import cached_jit
 from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core import caching
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import Inputs, Loss, MetricValues, Optimizer, Penalty, SampleWeights
-from jaxnn._data.rows import Rows, as_rows, require_nonempty, with_scaled_weights
+from jaxnn._data.rows import Rows, as_rows, require_nonempty, rescale_sample_weights
 from jaxnn._engine import data_checks
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.planner import Planner
-from jaxnn._engine.target import Target
 from jaxnn._engine.task import Task, make_task
 from jaxnn._model.function import Model
 from jaxnn._training import compile_step, optimizers
@@ -25,7 +25,7 @@ from jaxnn._training.state import TrainState, check_same_frozen_params
 from jaxnn.losses import _penalties as penalties
 
 
-@entry_point
+@api_boundary
 def train_step(
     model: Model,
     optimizer: Optimizer,
@@ -70,16 +70,18 @@ def train_step(
     with caching.scope(like_jit=True):
         task = make_task(model, loss, ())
         batch = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
-        batch, _ = with_scaled_weights(batch)
+        batch, _ = rescale_sample_weights(batch)
         variables = Variables(train_state.params, train_state.state, train_state.key)
-        trace = trace_model(task.body, variables, batch, training=True)
+        trace = trace_model(task.model, variables, batch, training=True)
         data_checks.check_shapes(task, trace, batch)
         data_checks.check_values(task, trace, variables, batch)
-        penalty = penalties.bind_model(penalty, task.body)
+        penalty = penalties.bind_model(penalty, task.model)
     layout = ParamSharding.from_params(train_state.params)
-    target = Target.from_device(devices.device_of((batch.x, train_state.step)), layout=layout)
-    target = target._replace(shards_rows=layout is not None or devices.may_be_sharded(batch.x))
-    step = cached_jit(_step, task, penalty, optimizer, target)
+    hardware = Hardware.from_device(
+        devices.device_of((batch.x, train_state.step)), param_sharding=layout
+    )
+    hardware = hardware._replace(shards_rows=layout is not None or devices.may_be_sharded(batch.x))
+    step = cached_jit(_step, task, penalty, optimizer, hardware)
     # `progress` does not change, and a compiled call would copy the averaged params in it.
     new, losses = step(dataclasses.replace(train_state, progress=None), batch.for_jit())
     return dataclasses.replace(new, progress=train_state.progress), losses
@@ -89,19 +91,21 @@ def _step(
     task: Task,
     penalty: Penalty | None,
     optimizer: Optimizer,
-    target: Target,
+    hardware: Hardware,
     old: TrainState,
     batch: Rows,
 ) -> tuple[TrainState, MetricValues]:
-    """The body of `train_step` under `jit`. `target` describes the devices that it runs on."""
-    check_same_frozen_params(task.body, old)
-    trace = trace_model(task.body, Variables(old.params, old.state, old.key), batch, training=True)
+    """The body of `train_step` under `jit`. `hardware` describes the devices that it runs on."""
+    check_same_frozen_params(task.model, old)
+    trace = trace_model(task.model, Variables(old.params, old.state, old.key), batch, training=True)
     check_no_hidden_frozen(trace)
-    layout = target.layout
+    layout = hardware.param_sharding
 
-    def step_on(old: TrainState, batch: Rows, target: Target) -> tuple[TrainState, MetricValues]:
-        objective = Objective(task, penalty, Planner(trace, task, batch, target).plan())
-        if target.device and not target.shards_rows:
+    def step_on(
+        old: TrainState, batch: Rows, hardware: Hardware
+    ) -> tuple[TrainState, MetricValues]:
+        objective = Objective(task, penalty, Planner(trace, task, batch, hardware).plan())
+        if hardware.device and not hardware.shards_rows:
             plan = compile_step.make_plan_with_step(
                 objective, optimizer, batch.abstract(batch.size)
             )
@@ -110,7 +114,7 @@ def _step(
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, MetricValues]:
         batch = devices.shard_rows(batch, devices.with_auto_axes(layout.mesh) if layout else None)
-        return target.run(functools.partial(step_on, old, batch))
+        return hardware.run(functools.partial(step_on, old, batch))
 
     new, losses = param_sharding.call_keeping_sharding(step, old, batch)
     if layout and not param_sharding.is_explicit(layout.mesh):

@@ -21,12 +21,12 @@ from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import AnyArray, Array, MetricValues, Params, PyTree, Shape
-from jaxnn._data.rows import Rows, as_batch, require_nonempty, with_scaled_weights
+from jaxnn._data.rows import Rows, as_batch, require_nonempty, rescale_sample_weights
 from jaxnn._engine import cost, data_checks, masking, scoring
+from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import allows_padding_rows
-from jaxnn._engine.target import Target
 from jaxnn._engine.task import MetricSums, Task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.evaluate_batches import BatchScorer
@@ -130,11 +130,11 @@ class LoaderValidation(Validation):
 
     def __init__(self, setup: Setup, read_batches: Callable[[], Iterator[Rows]]) -> None:
         super().__init__(setup)
-        self._read_batches, self._scorer = read_batches, BatchScorer(setup.task, setup.target)
+        self._read_batches, self._scorer = read_batches, BatchScorer(setup.task, setup.hardware)
         # No validation batch has been read yet, so a training batch provides the metrics' shapes.
         rows = setup.after_augment(setup.train_data)
         with _explain_validation_errors(setup.options):
-            traced = trace_model(setup.task.body, setup.variables, rows)
+            traced = trace_model(setup.task.model, setup.variables, rows)
             self.metric_shapes = _metric_shapes(setup.task, traced, rows=rows)
 
     @property
@@ -158,13 +158,13 @@ def check_validation_arrays(setup: Setup, validation_data: object) -> ArrayValid
             "fit_batches, which takes a list of them."
         )
     task, ragged = setup.task, setup.task.takes_ragged_rows
-    rows, exponent = with_scaled_weights(
+    rows, exponent = rescale_sample_weights(
         require_nonempty(as_batch("validation", validation_data, ragged=ragged))
     )
     if rows.weights is not None and not devices.to_host(rows.weights).any():
         raise ValueError("every weight of the validation data is 0, so it has nothing to score.")
     with _explain_validation_errors(setup.options):
-        traced = trace_model(task.body, setup.variables, rows)
+        traced = trace_model(task.model, setup.variables, rows)
         data_checks.check_shapes(task, traced, rows)
         data_checks.check_values(task, traced, setup.variables, rows)
         masking.check_finite(traced, rows, traced.outputs_for(rows.x))
@@ -188,17 +188,17 @@ def _choose_plan(setup: Setup, rows: Rows) -> Plan:
     the training size.
     """
     task, size, mesh = setup.task, setup.options.batch_size, setup.placement.row_mesh
-    traced = trace_model(task.body, setup.variables, rows)
+    traced = trace_model(task.model, setup.variables, rows)
     compares_rows = not task.loss_is_rowwise or traced.batch_level_extras
-    if setup.uses_loader and compares_rows and not model_traits(task.body).mixes_rows:
+    if setup.uses_loader and compares_rows and not model_traits(task.model).mixes_rows:
         size = setup.batch_size
     if allows_padding_rows(traced, task) and not cost.estimate(traced).uses_randomness:
         size = setup.validation_tile_size
     size = None if rows.is_ragged else size
-    target = Target.from_device(setup.target.device, mesh, setup.target.layout)
+    hardware = Hardware.from_device(setup.hardware.device, mesh, setup.hardware.param_sharding)
     may_sort = setup.may_use_buckets and not mesh
     plan = scoring.choose_plan(
-        task.body, task, target, setup.variables, rows, size, may_sort=may_sort
+        task.model, task, hardware, setup.variables, rows, size, may_sort=may_sort
     )
     scoring.check_fits_in_memory(plan)
     return plan

@@ -47,7 +47,7 @@ def prepare(waves: Any, rate: object, files: AuxFiles) -> np.ndarray:
     if settings.get("padding_side") == "right":  # Any other side is rejected as unknown below.
         del settings["padding_side"]
     check_known_settings(PROCESSOR_FILE, settings, {*_DEFAULT_SETTINGS, *_IGNORED_SETTINGS})
-    settings, rate = _DEFAULT_SETTINGS | settings, checks.count("rate", rate)
+    settings, rate = _DEFAULT_SETTINGS | settings, checks.integer("rate", rate)
     if not len(waves):
         raise ValueError("waves is empty.")
 

@@ -56,7 +56,7 @@ def init(
     >>> init(config, key=jax.random.key(0)).params["embed"]["weight"].shape
     (10, 8)
     """
-    key, num_classes = checks.random_key(key), checks.optional_count("classes", classes)
+    key, num_classes = checks.random_key(key), checks.optional_integer("classes", classes)
     source = None if isinstance(config, Mapping) else Source(config)
     source_name = source.name if source else "the model"
     with error_prefix(source_name):
@@ -106,7 +106,7 @@ def _init_params(model: Layer, family: Family, config: Config, key: Array) -> Pa
         initializer = family.draw(config, path_without_indices) if family.draw else None
         stddev = config.get("initializer_range")
         # `stacked` is the number of leading axes along which `Repeat` stacks its blocks.
-        is_matrix = default.ndim - owner_by_path[path].stacked > 1
+        is_matrix = default.ndim - owner_by_path[path].num_stacked_axes > 1
         if initializer is None and stddev and is_matrix:
             initializer = jax.nn.initializers.normal(stddev)
         if initializer is None:

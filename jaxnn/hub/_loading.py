@@ -94,7 +94,7 @@ def load(
     dtype_name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     checks.choice("dtype", dtype_name, allowed_dtypes)
     location = Source(source, revision)
-    num_classes = checks.optional_count("classes", classes)
+    num_classes = checks.optional_integer("classes", classes)
 
     with error_prefix(location.name), CheckpointTensors(location) as tensors:
         # Read the config and the tokenizer's or preprocessor's files, and open the weights.

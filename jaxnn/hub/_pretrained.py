@@ -17,7 +17,7 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.padded import Padded, pad
-from jaxnn._core.types import ArrayLike, FilePath, Json, Params, State
+from jaxnn._core.types import ArrayLike, FilePath, Json, MaybeNone, Params, State
 from jaxnn._model.fields import hide_private_fields
 from jaxnn._model.layer import Layer
 from jaxnn.hub import (
@@ -64,16 +64,16 @@ class Pretrained:
     params: Params
     state: State
     config: dict[str, Any]
-    labels: Sequence[str] | None
+    labels: Sequence[str] | MaybeNone
     stop: Sequence[int] | None
-    tokenizer: Tokenizer | None
+    tokenizer: Tokenizer | MaybeNone
     _origin: Origin  # The architecture, the head, and the checkpoint's files other than weights.
 
     def __repr__(self) -> str:
         return f"Pretrained({self._origin.source_name!r}, head={self._origin.head!r})"
 
     @property
-    def start(self) -> tuple[int, ...] | None:
+    def start(self) -> tuple[int, ...] | MaybeNone:
         """The token ids that an encoder-decoder's output begins with, or None for other models.
 
         Whisper's second id is the language, which is English unless the checkpoint sets another.

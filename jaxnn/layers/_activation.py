@@ -72,7 +72,7 @@ FINAL_ACTIVATIONS = ("softmax", "log_softmax", "sigmoid")
 PROBABILITY_ACTIVATIONS = ("softmax", "sigmoid")
 
 
-class Activation(Layer, _built_in=True):
+class Activation(Layer):
     """A layer that applies one of the activation functions of `jax.nn`. It has no params.
 
     Args:

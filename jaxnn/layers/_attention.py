@@ -34,7 +34,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._model.advancing import not_causal_error
-from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
 from jaxnn._model.traits import Traits
@@ -153,7 +153,7 @@ def attention(
     return layer.forward(params, {}, x, Context(key=checks.optional_key(key), training=True))[0]
 
 
-class Attention(SequenceLayer, _built_in=True):
+class Attention(SequenceLayer):
     """Multi-head attention from `(batch, time, features)` to the same shape.
 
     No query attends to padding, and a query with no visible key outputs zeros. Memory use grows
@@ -254,7 +254,7 @@ class Attention(SequenceLayer, _built_in=True):
     def traits(self) -> Traits:
         return Traits()
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         inputs = parse_inputs(x, self.heads)
         q = self._project_heads("query", params, inputs, context)
@@ -262,7 +262,7 @@ class Attention(SequenceLayer, _built_in=True):
         y = attend(q, k, v, inputs, self._formula_options(params), context)
         return self._project_output(params, y, inputs, context), state
 
-    @takes_padded
+    @attaches_sequence_lengths
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:

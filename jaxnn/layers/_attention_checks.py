@@ -9,7 +9,7 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.arrays import as_array, upcast
 from jaxnn._core.types import Array, ArrayLike, Inputs, ParamDict, Shape
-from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import require_layer
 from jaxnn.layers import _initializers as initializers
 from jaxnn.layers._rotary import check_rotary
@@ -96,7 +96,7 @@ def check_attention_fields(layer: Any) -> None:
     """
     optional_sizes = "kv_heads", "head_features", "memory_features", "window", "max_length"
     given_sizes = [name for name in optional_sizes if getattr(layer, name) is not None]
-    check_count_fields(layer, "features", "heads", *given_sizes)
+    check_integer_fields(layer, "features", "heads", *given_sizes)
     if layer.head_features is None:
         checks.divides("heads", layer.heads, "features", layer.features, "Or set head_features.")
     checks.divides("kv_heads", layer.kv_heads or 1, "heads", layer.heads)
@@ -126,7 +126,7 @@ def infer_sizes(params: ParamDict, heads: int) -> dict[str, Any]:
     """Returns the size arguments of the `Attention` layer that `params` fit."""
     features, query_width = np.shape(params["query"]["weight"])
     memory_features, key_width = np.shape(params["key"]["weight"])
-    checks.divides("heads", checks.count("heads", heads), "the queries' width", query_width)
+    checks.divides("heads", checks.integer("heads", heads), "the queries' width", query_width)
     checks.divides("a head's width", query_width // heads, "the keys' width", key_width)
     return {
         "features": features,

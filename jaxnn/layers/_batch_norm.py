@@ -162,7 +162,7 @@ def _batch_norm(
     return normalize(centered, variance, scale, bias, eps).astype(output_dtype), state
 
 
-class BatchNorm(Norm, _built_in=True):
+class BatchNorm(Norm):
     """Batch normalization of inputs of shape `(batch, ..., features)`.
 
     In training, each feature is normalized with the mean and variance of the batch, leaving out

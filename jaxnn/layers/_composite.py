@@ -20,14 +20,14 @@ from jaxnn._core.arrays import abstract_like, has_same_leaves
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, State
 from jaxnn._model.call import run_part
-from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import checked_state
 from jaxnn._model.stepwise_proof import WholeInputHook
 from jaxnn._model.structure import parts_of
 
 
-class Composite(Layer, _built_in=True):
+class Composite(Layer):
     """A layer made of named sublayers. A subclass declares its fields, `parts` and `call`.
 
     The params and the state are dicts with the same keys as `parts`. To add parameters that belong
@@ -53,7 +53,7 @@ class Composite(Layer, _built_in=True):
         """Returns the sublayers that `call` may run, by name."""
         raise NotImplementedError(f"{type(self).__name__} must define parts.")
 
-    def call(self, run: PartRunner, x: Inputs) -> Inputs:
+    def call(self, run: PartRunner, x: Inputs, /) -> Inputs:
         """Computes the outputs of the layer.
 
         Args:
@@ -77,7 +77,7 @@ class Composite(Layer, _built_in=True):
     def init_state(self) -> State:
         return {name: part.init_state() for name, part in _get_named_parts(self).items()}
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         run = PartRunner(_get_named_parts(self), params, state, x, context)
         y = self.call(run, x)

@@ -31,7 +31,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._model.call import run_part
-from jaxnn._model.context import Context, check_has_feature_axis, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths, check_has_feature_axis
 from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.param_checks import require_entries
@@ -64,7 +64,7 @@ if TYPE_CHECKING:
         ) -> None: ...
 
 
-class Sequential(Layer, _built_in=True):
+class Sequential(Layer):
     """A container that applies its layers in order, each to the outputs of the previous one.
 
     Args:
@@ -122,7 +122,7 @@ class Sequential(Layer, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         self._require_entries(params, state)
         new_state = []
@@ -201,7 +201,7 @@ def mlp(
     return Sequential(layers)
 
 
-class ListContainer(Layer, _built_in=True):
+class ListContainer(Layer):
     """The base class of containers whose params and state are lists with one entry per layer."""
 
     layers: Sequence[Layer]
@@ -220,7 +220,7 @@ class ListContainer(Layer, _built_in=True):
         return dict(enumerate(self.layers))
 
 
-class Parallel(ListContainer, _built_in=True):
+class Parallel(ListContainer):
     """A container that gives the same input to each of its layers, and merges their outputs.
 
     Args:
@@ -241,12 +241,12 @@ class Parallel(ListContainer, _built_in=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.choice("merge", self.merge, ["concat", "add", "mean"])
-        checks.count("the number of layers", len(self.layers))
+        checks.integer("the number of layers", len(self.layers))
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         require_entries("params", self, params, self.layers)
         require_entries("state", self, state, self.layers)
@@ -286,7 +286,7 @@ class Parallel(ListContainer, _built_in=True):
         return next((rule for rule in rules if rule), None)
 
 
-class _ParallelLogits(Parallel, _built_in=True):
+class _ParallelLogits(Parallel):
     """A `Parallel` whose branches output logits, and which outputs those of their mean probability.
 
     To compute the loss, it replaces a `Parallel` that averages softmax or sigmoid outputs.

@@ -100,7 +100,7 @@ def conv_transpose(
     return with_lengths(y, lengths)
 
 
-class ConvTranspose(ConvolutionBase, _built_in=True):
+class ConvTranspose(ConvolutionBase):
     """A transposed convolution layer, the adjoint of `Conv`, which upsamples by `stride`.
 
     It maps `(batch, *spatial, in_features)` to `(batch, *new_spatial, out_features)`. Its params

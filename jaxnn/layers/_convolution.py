@@ -30,7 +30,7 @@ from jaxnn._core.types import (
 from jaxnn._core.windows import Padding, Sizes, WindowAxis
 from jaxnn._model.advancing import not_causal_error
 from jaxnn._model.context import Context
-from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers import _initializers as initializers
 from jaxnn.layers._dense import add_bias, init_weight_and_bias, promote_dense_arguments
@@ -95,7 +95,7 @@ def conv(
     >>> conv({"weight": np.ones((2, 1, 1))}, [[[1.0], [2.0]]], padding="causal").tolist()
     [[[1.0], [3.0]]]
     """
-    x, lengths, weight, bias = check_conv_arguments(params, x, checks.count("groups", groups))
+    x, lengths, weight, bias = check_conv_arguments(params, x, checks.integer("groups", groups))
     axes = windows.window_axes(weight.shape[:-2], stride, padding, dilation)
     windows.check_window_fits("kernel", axes, x.shape)
 
@@ -103,7 +103,7 @@ def conv(
     return attach_window_lengths(y, lengths, time=axes[0])
 
 
-class ConvolutionBase(SequenceLayer, _built_in=True):
+class ConvolutionBase(SequenceLayer):
     """Base class of `Conv` and `ConvTranspose`, with the fields and params that they share."""
 
     in_features: int
@@ -117,7 +117,7 @@ class ConvolutionBase(SequenceLayer, _built_in=True):
 
     def __post_init__(self) -> None:
         set_fields(self, weight_init=initializers.check_weight_init(self.weight_init))
-        check_count_fields(self, "in_features", "out_features")
+        check_integer_fields(self, "in_features", "out_features")
         set_fields(self, kernel=windows.check_window_shape("kernel", self.kernel))
         self._window_axes()  # Raises if the stride, padding or dilation is invalid.
         set_fields(
@@ -138,7 +138,7 @@ class ConvolutionBase(SequenceLayer, _built_in=True):
         raise NotImplementedError
 
 
-class Conv(ConvolutionBase, _built_in=True):
+class Conv(ConvolutionBase):
     """A convolution layer for sequences, images or volumes, with the channels last.
 
     It maps `(batch, *spatial, in_features)` to `(batch, *new_spatial, out_features)`. Its params
@@ -179,7 +179,7 @@ class Conv(ConvolutionBase, _built_in=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count_fields(self, "groups")
+        check_integer_fields(self, "groups")
         set_fields(self, dilation=windows.canonicalize_option(self.dilation))
         checks.divides("groups", self.groups, "in_features", self.in_features)
         checks.divides("groups", self.groups, "out_features", self.out_features)

@@ -30,7 +30,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._model.context import Context, check_has_feature_axis
-from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 from jaxnn.layers import _initializers as initializers
@@ -69,7 +69,7 @@ def init_dense(
     >>> init_dense(jax.random.key(0), 2, 3)["weight"].shape
     (2, 3)
     """
-    shape = checks.count("in_features", in_features), checks.count("out_features", out_features)
+    shape = checks.integer("in_features", in_features), checks.integer("out_features", out_features)
     weight_init = initializers.check_weight_init(weight_init)
     dtype = _check_float_dtype(dtype)
     use_bias = checks.flag("use_bias", use_bias)
@@ -99,7 +99,7 @@ def dense(params: ParamDict, x: ArrayLike | Padded) -> Array | Padded:
     return add_bias(matmul(x, weight), bias)
 
 
-class Dense(Layer, _built_in=True):
+class Dense(Layer):
     """A fully connected layer, `x @ weight + bias`.
 
     It maps `(..., in_features)` to `(..., out_features)`. Its params are `weight` of shape
@@ -129,7 +129,7 @@ class Dense(Layer, _built_in=True):
     def __post_init__(self) -> None:
         # A layer is a frozen dataclass, so the checked values are stored with `set_fields`.
         set_fields(self, weight_init=initializers.check_weight_init(self.weight_init))
-        check_count_fields(self, "in_features", "out_features")
+        check_integer_fields(self, "in_features", "out_features")
         set_fields(self, use_bias=checks.flag("use_bias", self.use_bias))
 
     def init(self, key: Array) -> Params:

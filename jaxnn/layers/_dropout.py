@@ -50,7 +50,7 @@ def dropout(key: Array, x: ArrayLike | Padded, rate: Scalar) -> Array | Padded:
     return y.astype(common_float_dtype(x))
 
 
-class Dropout(Layer, _built_in=True):
+class Dropout(Layer):
     """A layer that applies `dropout` in training, and returns its inputs unchanged in inference.
 
     Args:
@@ -81,7 +81,7 @@ class Dropout(Layer, _built_in=True):
         return dropout(context.key, x, self.rate), state
 
 
-class DropPath(Layer, _built_in=True):
+class DropPath(Layer):
     """Stochastic depth: a layer that zeroes entire examples in training (Huang et al., 2016).
 
     The other examples are divided by `1 - rate`. Put this layer at the end of the branch inside a
@@ -102,7 +102,7 @@ class DropPath(Layer, _built_in=True):
 
     def __post_init__(self) -> None:
         set_fields(self, rate=checks.number("rate", self.rate, "at least 0 and below 1"))
-        set_fields(self, grows_over=checks.optional_count("grows_over", self.grows_over))
+        set_fields(self, grows_over=checks.optional_integer("grows_over", self.grows_over))
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)

@@ -29,8 +29,8 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._model.call import LayerCall, Proceed
-from jaxnn._model.context import Context, check_has_feature_axis, takes_padded
-from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.context import Context, attaches_sequence_lengths, check_has_feature_axis
+from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import LayerPath, all_layers, parts_of, settings_of, traits_of
 from jaxnn._model.traits import Traits
@@ -41,7 +41,7 @@ from jaxnn.layers._wrappers import FROZEN_TAG, Wrapper
 _ADDED_PARAMS_KEY_OFFSET = 2**30
 
 
-class Edited(Layer, _built_in=True):
+class Edited(Layer):
     """A container with some of its parts replaced by other layers.
 
     A container that computes its parts from its fields, as `Attention` does, cannot be rebuilt with
@@ -160,7 +160,7 @@ class _ReplacePartsHook:
         return proceed(call._replace(layer=layer, context=context))
 
 
-class FrozenArrays(Wrapper, _built_in=True):
+class FrozenArrays(Wrapper):
     """A wrapper that excludes individual params of `layer` from training.
 
     Unlike in `Frozen`, dropout stays on. A sublayer whose params are all frozen uses its running
@@ -182,7 +182,7 @@ class FrozenArrays(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         frozen_arrays = set(self.arrays)
 
@@ -219,7 +219,7 @@ class _FreezeStatisticsHook:
         return proceed(call)
 
 
-class LoRA(Dense, _built_in=True):
+class LoRA(Dense):
     """A `Dense` plus the low-rank update `alpha / rank * x @ lora_a @ lora_b` (Hu et al., 2021).
 
     In addition to a dense layer's params, it has `lora_a` of shape `(in_features, rank)`, and
@@ -232,7 +232,7 @@ class LoRA(Dense, _built_in=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count_fields(self, "rank")
+        check_integer_fields(self, "rank")
         set_fields(self, alpha=checks.number("alpha", self.alpha, "finite and above 0"))
 
     def init(self, key: Array) -> Params:

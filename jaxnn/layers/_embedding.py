@@ -44,7 +44,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._model.context import Context
-from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 from jaxnn.layers import _initializers as initializers
@@ -85,7 +85,7 @@ def embedding(params: ParamDict, ids: ArrayLike | Padded) -> Array | Padded:
     return padded.map_values(lambda values: _look_up(table, values), ids)
 
 
-class Embedding(Layer, _built_in=True):
+class Embedding(Layer):
     """A layer that turns ids of shape `(batch, ...)` into vectors, `(batch, ..., features)`.
 
     Its only param is the table `weight`, of shape `(count, features)`.
@@ -111,7 +111,7 @@ class Embedding(Layer, _built_in=True):
     weight_init: WeightInit | None = None
 
     def __post_init__(self) -> None:
-        check_count_fields(self, "count", "features")
+        check_integer_fields(self, "count", "features")
         set_fields(self, weight_init=initializers.check_optional_weight_init(self.weight_init))
 
     def init(self, key: Array) -> Params:
@@ -134,7 +134,7 @@ class Embedding(Layer, _built_in=True):
         return value_checks.id_rule(x, self.count)
 
 
-class TableLogits(Layer, _built_in=True):
+class TableLogits(Layer):
     """An output layer tied to an `Embedding`, which computes `x @ weight.T + bias`.
 
     `weight` has the embedding table's shape, `(count, features)`, so that the two layers can share
@@ -206,7 +206,7 @@ def _add_positions(
     return with_lengths(y, lengths)
 
 
-class PositionEmbedding(SequenceLayer, _built_in=True):
+class PositionEmbedding(SequenceLayer):
     """A layer that adds a learned vector for each position to `(batch, time, features)` inputs.
 
     Its only param is the table `weight`, of shape `(max_length, features)`.
@@ -232,7 +232,7 @@ class PositionEmbedding(SequenceLayer, _built_in=True):
     weight_init: WeightInit | None = None
 
     def __post_init__(self) -> None:
-        check_count_fields(self, "max_length", "features")
+        check_integer_fields(self, "max_length", "features")
         set_fields(self, weight_init=initializers.check_optional_weight_init(self.weight_init))
 
     def init(self, key: Array) -> Params:

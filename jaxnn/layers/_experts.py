@@ -20,8 +20,8 @@ from jaxnn._core.arrays import abstract_like, abstract_with_rows, append_axes, u
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PartName, PyTree, State
 from jaxnn._model.advancing import CarryHook
 from jaxnn._model.capturing import is_capturing
-from jaxnn._model.context import Context, check_has_feature_axis, takes_padded
-from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.context import Context, attaches_sequence_lengths, check_has_feature_axis
+from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import abstract_state, model_traits, parts_of
 from jaxnn._model.traits import Traits
@@ -29,7 +29,7 @@ from jaxnn.layers._dense import Dense
 from jaxnn.layers._stacked import Stacked, take_copy
 
 
-class Experts(Layer, _built_in=True):
+class Experts(Layer):
     """A mixture of experts, which routes each token to the best `top_k` of `count` experts.
 
     The output is the sum of the chosen experts' outputs, weighted by their gates. The gates are the
@@ -66,7 +66,7 @@ class Experts(Layer, _built_in=True):
 
     def __post_init__(self) -> None:
         require_layer("expert", self.expert)
-        check_count_fields(self, "features", "count", "top_k")
+        check_integer_fields(self, "features", "count", "top_k")
         set_fields(self, normalize=checks.flag("normalize", self.normalize))
         set_fields(self, balance=checks.number("balance", self.balance, "finite and at least 0"))
         if self.top_k > self.count:
@@ -87,7 +87,7 @@ class Experts(Layer, _built_in=True):
         # `rowwise=None` declares that the balance loss is a statistic over the unmasked rows.
         return Traits(rowwise=None, stepwise=True)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         check_has_feature_axis(x)
 
@@ -137,7 +137,7 @@ class Experts(Layer, _built_in=True):
             context.add_loss("balance", self.balance * imbalance)
 
 
-class ExpertBank(Stacked, _built_in=True):
+class ExpertBank(Stacked):
     """The experts of an `Experts` layer: `count` copies of `layer`, with stacked params.
 
     Its input is a dict of the tokens, `"steps"`, with shape `(..., features)`, and the indices of

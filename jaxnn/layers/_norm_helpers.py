@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxnn._core import checks, value_checks
 from jaxnn._core.arrays import accumulation_dtype, as_array, common_float_dtype, nan_where
 from jaxnn._core.types import AnyArray, Array, ArrayLike, ParamDict, Scalar
-from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import Layer
 
 
@@ -65,11 +65,11 @@ def get_feature_vectors(
     return [vector.astype(common_float_dtype(vector)) for vector in vectors]
 
 
-class Norm(Layer, _built_in=True):
+class Norm(Layer):
     """Base class of the normalization layers. Each subclass declares `features` and `eps`."""
 
     def __post_init__(self) -> None:
-        check_count_fields(self, "features")
+        check_integer_fields(self, "features")
         set_fields(self, eps=checks.number("eps", vars(self)["eps"], "finite and at least 0"))
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:

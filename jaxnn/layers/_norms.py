@@ -34,7 +34,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._model.context import Context, check_has_feature_axis
-from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers._norm_helpers import (
     Norm,
@@ -60,7 +60,7 @@ def init_layer_norm(features: int | np.integer) -> dict[str, Array]:
     >>> init_layer_norm(2)["scale"].tolist()
     [1.0, 1.0]
     """
-    features = checks.count("features", features)
+    features = checks.integer("features", features)
     return {"scale": jnp.ones(features), "bias": jnp.zeros(features)}
 
 
@@ -94,7 +94,7 @@ def layer_norm(params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-5) 
     return y.astype(common_float_dtype(x, scale, bias))
 
 
-class LayerNorm(Norm, _built_in=True):
+class LayerNorm(Norm):
     """Layer normalization over the last axis of inputs of shape `(..., features)`.
 
     Each feature vector is normalized to mean 0 and variance 1, multiplied by the param `scale`, and
@@ -168,7 +168,7 @@ def rms_norm(params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-6) ->
     return y.astype(common_float_dtype(x, scale))
 
 
-class RMSNorm(Norm, _built_in=True):
+class RMSNorm(Norm):
     """RMS normalization over the last axis of inputs of shape `(..., features)`.
 
     Each feature vector is divided by its root mean square and multiplied by the param `scale`.
@@ -235,7 +235,7 @@ def group_norm(
     """
     x, lengths = split_lengths(x, None, min_ndim=2)
     scale, bias = get_feature_vectors("params", params, ["scale", "bias"], x)
-    checks.divides("groups", checks.count("groups", groups), "features", len(scale))
+    checks.divides("groups", checks.integer("groups", groups), "features", len(scale))
     real_steps = real_steps_mask(
         x, lengths
     )  # False in the padding, or None if there is no padding.
@@ -251,7 +251,7 @@ def group_norm(
     return with_lengths(y.reshape(x.shape).astype(common_float_dtype(x, scale, bias)), lengths)
 
 
-class GroupNorm(Norm, _built_in=True):
+class GroupNorm(Norm):
     """Group normalization of inputs of shape `(batch, ..., features)`.
 
     Each group of channels is normalized over all time steps or pixels of one example, so the layer
@@ -278,7 +278,7 @@ class GroupNorm(Norm, _built_in=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count_fields(self, "groups")
+        check_integer_fields(self, "groups")
         checks.divides("groups", self.groups, "features", self.features)
 
     def init(self, key: Array) -> Params:

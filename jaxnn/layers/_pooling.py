@@ -105,7 +105,7 @@ def avg_pool(
     return attach_window_lengths(y.astype(x.dtype), lengths, time=axes[0])
 
 
-class _Pool(SequenceLayer, _built_in=True):
+class _Pool(SequenceLayer):
     """Base class of `MaxPool` and `AvgPool`, with the fields and window logic that they share."""
 
     window: Sizes
@@ -160,7 +160,7 @@ class _Pool(SequenceLayer, _built_in=True):
         return self._time_axis().min_input_size > 1
 
 
-class MaxPool(_Pool, _built_in=True):
+class MaxPool(_Pool):
     """A layer that takes the maximum of each sliding window. It has no params.
 
     It maps `(batch, *spatial, features)` to `(batch, *new_spatial, features)`.
@@ -196,7 +196,7 @@ class MaxPool(_Pool, _built_in=True):
         return _copy_lengths(x, y), carry
 
 
-class AvgPool(_Pool, _built_in=True):
+class AvgPool(_Pool):
     """A layer that takes the mean of each sliding window. It has no params.
 
     It maps `(batch, *spatial, features)` to `(batch, *new_spatial, features)`.
@@ -268,7 +268,7 @@ def global_pool(x: ArrayLike | Padded, kind: PoolKind) -> Array:
     return jnp.take_along_axis(x, append_axes(last_index, 3), axis=1)[:, 0]
 
 
-class GlobalPool(SequenceLayer, _built_in=True):
+class GlobalPool(SequenceLayer):
     """A layer that reduces `(batch, ..., features)` to `(batch, features)`, ignoring any padding.
 
     Args:

@@ -53,7 +53,7 @@ def lstm(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> 
     return run_recurrence(_LSTM_CELL, params, x, reverse)[0]
 
 
-class LSTM(RecurrentLayer, _built_in=True):
+class LSTM(RecurrentLayer):
     """An LSTM from `(batch, time, in_features)` to `(batch, time, features)`.
 
     Its params are `input_weight` of shape `(in_features, 4 * features)`, `hidden_weight` of shape
@@ -126,7 +126,7 @@ def gru(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> A
     return run_recurrence(_GRU_CELL, params, x, reverse)[0]
 
 
-class GRU(RecurrentLayer, _built_in=True):
+class GRU(RecurrentLayer):
     """A gated recurrent unit from `(batch, time, in_features)` to `(batch, time, features)`.
 
     Its params are `input_weight` of shape `(in_features, 3 * features)`, `hidden_weight` of shape

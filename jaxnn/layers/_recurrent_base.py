@@ -34,7 +34,7 @@ from jaxnn._core.types import (
 )
 from jaxnn._model.advancing import not_causal_error
 from jaxnn._model.context import Context
-from jaxnn._model.fields import check_count_fields, set_fields
+from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers import _initializers as initializers
 from jaxnn.layers._dense import add_bias
@@ -115,7 +115,7 @@ def run_recurrence(
     return with_lengths(y.swapaxes(0, 1).astype(dtype), lengths), carry
 
 
-class RecurrentLayer(SequenceLayer, _built_in=True):
+class RecurrentLayer(SequenceLayer):
     """The base class of `LSTM` and `GRU`, which differ only in their cell."""
 
     in_features: int
@@ -125,7 +125,7 @@ class RecurrentLayer(SequenceLayer, _built_in=True):
     weight_init: WeightInit = "glorot_uniform"
 
     def __post_init__(self) -> None:
-        check_count_fields(self, "in_features", "features")
+        check_integer_fields(self, "in_features", "features")
         set_fields(self, reverse=checks.flag("reverse", self.reverse))
         set_fields(self, weight_init=initializers.check_weight_init(self.weight_init))
 

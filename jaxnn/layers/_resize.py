@@ -31,7 +31,7 @@ _CANONICAL_METHODS = {
 _NEIGHBOUR_OFFSETS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 
 
-class Resize(SequenceLayer, _built_in=True):
+class Resize(SequenceLayer):
     """A layer that resizes the spatial axes of `(batch, *spatial, features)` by interpolation.
 
     Each spatial size becomes `floor(size * scale)`. As with the defaults of PyTorch's

@@ -31,7 +31,7 @@ Lengths: TypeAlias = NumpyOrJaxArray | None
 _AXIS_NAMES = {1: "time", 2: "height, width", 3: "depth, height, width", None: "..."}
 
 
-class SequenceLayer(Layer, _built_in=True):
+class SequenceLayer(Layer):
     """Base class of the layers that combine the time steps or pixels of each example."""
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:

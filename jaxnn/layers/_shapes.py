@@ -13,7 +13,7 @@ from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 
 
-class Flatten(Layer, _built_in=True):
+class Flatten(Layer):
     """A layer that merges all axes after the batch axis into one.
 
     Raises:
@@ -33,7 +33,7 @@ class Flatten(Layer, _built_in=True):
         return x.reshape(x.shape[0], math.prod(x.shape[1:])), state
 
 
-class Reshape(Layer, _built_in=True):
+class Reshape(Layer):
     """A layer that reshapes each example, from `(batch, ...)` to `(batch, *shape)`.
 
     Args:
@@ -52,7 +52,7 @@ class Reshape(Layer, _built_in=True):
     def __post_init__(self) -> None:
         if not isinstance(self.shape, Sequence):
             raise TypeError(f"shape must be a tuple, such as (28, 28, 1), but got {self.shape!r}.")
-        sizes = tuple(checks.count("each size of shape", size, minimum=-1) for size in self.shape)
+        sizes = tuple(checks.integer("each size of shape", size, minimum=-1) for size in self.shape)
         if 0 in sizes or sizes.count(-1) > 1:
             raise ValueError(f"shape takes sizes above 0 and at most one -1, but got {sizes}.")
         set_fields(self, shape=sizes)

@@ -32,7 +32,7 @@ from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PyTree, St
 from jaxnn._model import extras
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.capturing import is_capturing
-from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
@@ -40,7 +40,7 @@ from jaxnn.layers._activation import PROBABILITY_ACTIVATIONS, ensemble_mean_logi
 from jaxnn.layers._wrappers import Wrapper, state_if_changed
 
 
-class Stacked(Wrapper, _built_in=True):
+class Stacked(Wrapper):
     """The base class of wrappers that stack copies of `layer` along a new leading param axis."""
 
     def init(self, key: Array) -> Params:
@@ -67,7 +67,7 @@ class Stacked(Wrapper, _built_in=True):
         return carry
 
 
-class Repeat(Stacked, _built_in=True):
+class Repeat(Stacked):
     """A stack of identical blocks, each with its own params, that are applied in order.
 
     The block is traced once, however many there are. The params and the state are those of `layer`,
@@ -88,17 +88,17 @@ class Repeat(Stacked, _built_in=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        set_fields(self, times=checks.count("times", self.times))
+        set_fields(self, times=checks.integer("times", self.times))
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, stacked=1)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         y, new_state = self._scan_blocks(params, state, x, context)
         return y, state if new_state is None else new_state
 
-    @takes_padded
+    @attaches_sequence_lengths
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
@@ -165,7 +165,7 @@ class Repeat(Stacked, _built_in=True):
         return self, None  # An activation cannot be removed from the last block only.
 
 
-class Ensemble(Stacked, _built_in=True):
+class Ensemble(Stacked):
     """An ensemble of copies of one layer, each with its own params, whose outputs are averaged.
 
     The params and the state are those of `layer`, with a leading axis of size `members`, which is
@@ -186,12 +186,12 @@ class Ensemble(Stacked, _built_in=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        set_fields(self, members=checks.count("members", self.members))
+        set_fields(self, members=checks.integer("members", self.members))
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, stacked=1)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         def run_member(params: Params, state: State, i: Array | int) -> PyTree:
             (y, new_state), member_extras = extras.collect_if_wanted(
@@ -211,7 +211,7 @@ class Ensemble(Stacked, _built_in=True):
         extras.add(context, extras.reduce_over_copies(stacked_extras, jnp.mean))
         return self._average_outputs(outputs), state if new_state is None else new_state
 
-    @takes_padded
+    @attaches_sequence_lengths
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
@@ -250,7 +250,7 @@ class Ensemble(Stacked, _built_in=True):
         return self, None
 
 
-class _EnsembleLogits(Ensemble, _built_in=True):
+class _EnsembleLogits(Ensemble):
     """An `Ensemble` whose members output logits, and which outputs those of their mean probability.
 
     To compute the loss, it replaces an `Ensemble` that averages softmax or sigmoid outputs.

@@ -8,7 +8,7 @@ from jaxnn._core import checks
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PyTree, State
 from jaxnn._model.advancing import advance_part
-from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
 from jaxnn._model.traits import Traits
@@ -74,13 +74,13 @@ def transformer(
             Residual(Sequential([norm, *feed_forward, drop])),
         ]
     )
-    layers = [embedding, drop, Repeat(block, checks.count("depth", depth)), norm]
+    layers = [embedding, drop, Repeat(block, checks.integer("depth", depth)), norm]
     if checks.flag("tie_embeddings", tie_embeddings):
         return Tied(Sequential(layers))
     return Sequential([*layers, dense(width, vocabulary, use_bias=False)])
 
 
-class Tied(Wrapper, _built_in=True):
+class Tied(Wrapper):
     """A model with tied embeddings, whose logits are `layer(x) @ embedding_table.T`.
 
     `layer` is a `Sequential` whose first layer is the `Embedding`.
@@ -89,12 +89,12 @@ class Tied(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         y, state = context.run(None, self.layer, params, state, x)
         return self._compute_logits(params, y, context), state
 
-    @takes_padded
+    @attaches_sequence_lengths
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxnn._core.arrays import upcast
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
-from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.structure import abstract_params, abstract_state
 from jaxnn._model.traits import Traits
 from jaxnn.layers._wrappers import Wrapper
@@ -15,7 +15,7 @@ from jaxnn.layers._wrappers import Wrapper
 _INITIAL_POWER_ITERATIONS = 200
 
 
-class _WeightWrapper(Wrapper, _built_in=True):
+class _WeightWrapper(Wrapper):
     """The base class of wrappers that run `layer` with a modified `weight`."""
 
     def __post_init__(self) -> None:
@@ -43,7 +43,7 @@ class _WeightWrapper(Wrapper, _built_in=True):
         return context.run(None, self.layer, layer_params, self.layer.init_state(), x)[0]
 
 
-class WeightNorm(_WeightWrapper, _built_in=True):
+class WeightNorm(_WeightWrapper):
     """Weight normalization (Salimans and Kingma, 2016), which uses `scale * weight / norm(weight)`.
 
     There is one norm and one learned `scale` per output feature. The params are those of `layer`
@@ -61,7 +61,7 @@ class WeightNorm(_WeightWrapper, _built_in=True):
         params = self.layer.init(key)
         return params | {"scale": _norm_per_output(params["weight"]).ravel()}
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         weight = upcast(params["weight"])
         norms = _norm_per_output(weight)
@@ -69,7 +69,7 @@ class WeightNorm(_WeightWrapper, _built_in=True):
         return self._run_with_weight(params, weight * factors, x, context), state
 
 
-class SpectralNorm(_WeightWrapper, _built_in=True):
+class SpectralNorm(_WeightWrapper):
     """Spectral normalization (Miyato et al., 2018): divides a weight by its largest singular value.
 
     The params are those of `layer`. The state holds estimates of the top singular vectors, `u` for
@@ -90,7 +90,7 @@ class SpectralNorm(_WeightWrapper, _built_in=True):
         weight = abstract_params(self.layer)["weight"]
         return {"u": jnp.zeros(weight.shape[-1]), "v": jnp.zeros(weight.size // weight.shape[-1])}
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         weight = upcast(params["weight"])
         matrix = weight.reshape(-1, weight.shape[-1])

@@ -34,7 +34,7 @@ from jaxnn._core.types import (
 from jaxnn._model import extras
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.capturing import is_capturing
-from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.precision import PrecisionHook
@@ -46,7 +46,7 @@ from jaxnn.layers._containers import merge_outputs
 FROZEN_TAG = "jaxnn_frozen"
 
 
-class Wrapper(Layer, _built_in=True):
+class Wrapper(Layer):
     """The base class of layers that hold one other layer, and share its params and state."""
 
     layer: Layer
@@ -75,7 +75,7 @@ class Wrapper(Layer, _built_in=True):
         return self.layer._input_rule(x)
 
 
-class Residual(Wrapper, _built_in=True):
+class Residual(Wrapper):
     """A residual connection, which computes `x + layer(x)`.
 
     Args:
@@ -92,7 +92,7 @@ class Residual(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         y, state = context.run(None, self.layer, params, state, x)
         in_shape = jax.tree.map(np.shape, padded.strip_lengths(x))
@@ -107,7 +107,7 @@ class Residual(Wrapper, _built_in=True):
         return self, None  # The last operation is the addition, whatever `layer` ends with.
 
 
-class Remat(Wrapper, _built_in=True):
+class Remat(Wrapper):
     """Gradient checkpointing, which saves memory by recomputing a layer in the backward pass.
 
     The params, state, outputs and gradients are the same as those of `layer`.
@@ -132,7 +132,7 @@ class Remat(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         def run(params: Params, x: Inputs) -> PyTree:
             (y, new_state), layer_extras = extras.collect_if_wanted(
@@ -147,7 +147,7 @@ class Remat(Wrapper, _built_in=True):
         extras.add(context, layer_extras)
         return y, state if new_state is None else new_state
 
-    @takes_padded
+    @attaches_sequence_lengths
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
@@ -163,7 +163,7 @@ class Remat(Wrapper, _built_in=True):
         return jax.checkpoint(function, policy=policy)
 
 
-class LowPrecision(Wrapper, _built_in=True):
+class LowPrecision(Wrapper):
     """Mixed precision, which runs a layer in a 16-bit float type for speed on a GPU or TPU.
 
     The params, running statistics, normalizations, softmax and outputs stay in float32. The code of
@@ -192,7 +192,7 @@ class LowPrecision(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         def run_in(dtype: str | None) -> PyTree:
             (y, new_state), layer_extras = extras.collect_if_wanted(
@@ -211,7 +211,7 @@ class LowPrecision(Wrapper, _built_in=True):
         extras.add(context, layer_extras)
         return y, new_state
 
-    @takes_padded
+    @attaches_sequence_lengths
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
@@ -226,7 +226,7 @@ class LowPrecision(Wrapper, _built_in=True):
         return y, new_carry
 
 
-class Frozen(Wrapper, _built_in=True):
+class Frozen(Wrapper):
     """A wrapper that excludes a layer from training, and always runs it in inference mode.
 
     The layer's params and running statistics never change. The optimizer keeps no state for them,
@@ -249,7 +249,7 @@ class Frozen(Wrapper, _built_in=True):
     def traits(self) -> Traits:
         return Traits(stepwise=True, frozen=True)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         params = jax.lax.stop_gradient(checkpoint_name(params, FROZEN_TAG))
         inference = dataclasses.replace(context, training=False)

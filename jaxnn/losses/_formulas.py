@@ -12,7 +12,7 @@ from jaxnn._backend import class_axis
 from jaxnn._core import value_checks
 from jaxnn._core.arrays import accumulation_dtype, nan_where, upcast
 from jaxnn._core.types import Array, Scalar
-from jaxnn._core.value_checks import PROBABILITY, TARGET
+from jaxnn._core.value_checks import PROBABILITY_RULE, TARGET_RULE
 from jaxnn.losses import _softmax as softmax
 
 
@@ -73,7 +73,7 @@ def sigmoid_cross_entropy(logits: Array, targets: Array) -> Array:
     is_zero_times_inf = jnp.isinf(magnitude) & (disagreement == 0)
     linear_term = disagreement * jnp.where(is_zero_times_inf, 0, magnitude)
     losses = linear_term + jnp.log1p(jnp.exp(-magnitude))
-    return _mean_over_outputs(nan_where(losses, TARGET.is_bad(targets)))
+    return _mean_over_outputs(nan_where(losses, TARGET_RULE.is_bad(targets)))
 
 
 @jax.jit
@@ -81,7 +81,7 @@ def binary_cross_entropy(probs: Array, targets: Array, clip: Array | None) -> Ar
     probs, targets = _promote(probs, targets)
     losses = _clipped_log_loss(probs, targets, clip)
     losses += _clipped_log_loss(probs, 1 - targets, clip, complement=True)
-    is_invalid = TARGET.is_bad(targets) | PROBABILITY.is_bad(probs)
+    is_invalid = TARGET_RULE.is_bad(targets) | PROBABILITY_RULE.is_bad(probs)
     losses += jnp.where(is_invalid, probs, 0)  # So that the gradient is NaN even where clipped.
     return _mean_over_outputs(nan_where(losses, is_invalid))
 
@@ -109,7 +109,7 @@ def huber_loss(predictions: Array, targets: Array, delta: Array) -> Array:
 
 def has_invalid_probability(probs: Array) -> Array:
     """Returns, for each row, whether any of its probabilities is NaN or outside [0, 1]."""
-    count = class_axis.sum_over_classes(lambda p, _: TARGET.is_bad(p).astype(jnp.int32), probs)
+    count = class_axis.sum_over_classes(lambda p, _: TARGET_RULE.is_bad(p).astype(jnp.int32), probs)
     return count > 0
 
 

@@ -28,7 +28,7 @@ from jaxnn._core.arrays import (
     to_jax_dtype,
     upcast,
 )
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.input_specs import InputSpec, padding_to_weights
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
@@ -40,7 +40,7 @@ from jaxnn.losses import _user_losses as user_losses
 from jaxnn.losses._functions import INPUT_SPECS
 
 
-@entry_point
+@api_boundary
 def mean_loss(
     loss: Loss, outputs: Inputs, targets: Inputs, *, weights: ArrayLike | Padded | None = None
 ) -> Array:
@@ -106,7 +106,7 @@ def balanced_weights(labels: ArrayLike, num_classes: int | np.integer) -> Array:
     >>> balanced_weights([0, 0, 0, 0, 1], 2).tolist()
     [0.625, 0.625, 0.625, 0.625, 2.5]
     """
-    num_classes = checks.count("num_classes", num_classes)
+    num_classes = checks.integer("num_classes", num_classes)
     labels = as_numpy_or_jax("labels", labels)
     value_checks.check_values("labels", labels, value_checks.class_rule(num_classes))
     return _balanced_weights(to_jax_dtype(labels), num_classes)

@@ -65,7 +65,7 @@ def bind_model(penalty: Penalty | None, model: Layer) -> Penalty | None:
         raise TypeError(f"penalty must be a function, such as l2_penalty(1e-4), not {penalty!r}.")
     if isinstance(penalty, _NormPenalty):
         return dataclasses.replace(penalty, model=model) if penalty.model is None else penalty
-    if penalty and any(sublayer.stacked for sublayer in all_layers(model)):
+    if penalty and any(sublayer.num_stacked_axes for sublayer in all_layers(model)):
         return _UserPenaltyWithModel(penalty, model)
     return penalty
 
@@ -122,7 +122,7 @@ def _count_stacked_axes(model: Layer | None, params: Params) -> list[int]:
     leaves = jax.tree.leaves(params)
     if model is not None:
         require_layer("model", model)
-        return [owner.stacked for owner in leaf_owners(model, params)]
+        return [owner.num_stacked_axes for owner in leaf_owners(model, params)]
     in_training = _MODEL_IN_TRAINING.get()
     if in_training is None:
         return [0] * len(leaves)

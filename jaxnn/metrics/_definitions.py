@@ -26,7 +26,7 @@ from jaxnn._core.arrays import (
 )
 from jaxnn._core.input_specs import InputSpec
 from jaxnn._core.types import Array, Scalar
-from jaxnn._core.value_checks import TARGET
+from jaxnn._core.value_checks import TARGET_RULE
 from jaxnn.losses._formulas import has_invalid_probability
 from jaxnn.losses._functions import (
     absolute_error,
@@ -76,7 +76,7 @@ def binary_accuracy_sums(
     weights = _broadcast_weights(input_specs.BINARY_LOGITS, scores, targets, weights)
     scores, targets = upcast(scores), upcast(targets)
     is_correct = (scores > jnp.asarray(threshold, scores.dtype)) == (targets > 0.5)
-    is_invalid = TARGET.is_bad(targets) | jnp.isnan(scores) | jnp.isnan(threshold)
+    is_invalid = TARGET_RULE.is_bad(targets) | jnp.isnan(scores) | jnp.isnan(threshold)
     weights = jnp.broadcast_to(append_axes(weights, is_correct.ndim), is_correct.shape)
     return _sum_for_mean(is_correct, is_invalid, weights)
 
@@ -129,7 +129,7 @@ def multilabel_sums(
     true_positives, false_negatives, false_positives = (
         jnp.where(outcome, weights, jnp.zeros_like(weights)).sum(0) for outcome in outcomes
     )
-    any_invalid = _flag_invalid_rows(TARGET.is_bad(targets) | jnp.isnan(scores), weights)
+    any_invalid = _flag_invalid_rows(TARGET_RULE.is_bad(targets) | jnp.isnan(scores), weights)
     return true_positives, false_negatives, false_positives, any_invalid
 
 

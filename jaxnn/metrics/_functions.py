@@ -95,7 +95,7 @@ def top_k_accuracy(
     arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
     if is_traced(k):  # A traced `k` cannot be part of a name, so it overrides the 1 in this name.
         return compute_metric(_get_metric("top_1_accuracy"), *arguments, k=k)
-    return compute_metric(_get_metric(f"top_{checks.count('k', k)}_accuracy"), *arguments)
+    return compute_metric(_get_metric(f"top_{checks.integer('k', k)}_accuracy"), *arguments)
 
 
 def balanced_accuracy(
@@ -284,7 +284,7 @@ def calibration_error(
     >>> calibration_error([[0.75, 0.25]], [0]).tolist()
     0.25
     """
-    metric = get_calibration_metric(checks.count("bins", bins), logits=False)
+    metric = get_calibration_metric(checks.integer("bins", bins), logits=False)
     return compute_metric(metric, *CLASS_PROBABILITIES.check_and_convert(probs, labels, weights))
 
 

@@ -53,7 +53,7 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None =
     weights = to_jax_dtype(check_and_rescale(weights)[0])
     if weights is not None:
         checks.leading_shape("weights", weights.shape, scores.shape)
-    value_checks.check_values("labels", labels, value_checks.ZERO_OR_ONE, weights)
+    value_checks.check_values("labels", labels, value_checks.ZERO_OR_ONE_RULE, weights)
     if all(map(is_concrete, (scores, labels, weights))):
         _check_not_saturated(np.asarray(scores), np.asarray(labels), weights)
 
@@ -73,7 +73,7 @@ def _roc_auc(*arrays: Array | None) -> Array:
 def _compute_area(scores: Array, is_nan: Array, labels: Array, weights: Array | None) -> Array:
     """Averages, over the positive examples, the fraction of negatives that score lower."""
     weights, labels = sums.row_weights(weights, scores.shape), upcast(labels)
-    is_invalid = is_nan | value_checks.ZERO_OR_ONE.is_bad(labels)
+    is_invalid = is_nan | value_checks.ZERO_OR_ONE_RULE.is_bad(labels)
     any_invalid = (is_invalid & sums.nonzero_mask(weights)).any()
 
     scores, labels, weights = jax.lax.sort((scores, labels, weights), num_keys=1)

@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxnn._core import checks, padded, paths
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, State
 from jaxnn._model.apply import checked_inputs
@@ -39,7 +39,7 @@ Patch: TypeAlias = Callable[..., Inputs]
 CopyIndex: TypeAlias = tuple[int, ...]
 
 
-@entry_point
+@api_boundary
 def capture(
     model: Layer,
     params: Params,

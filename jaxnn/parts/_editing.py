@@ -136,7 +136,9 @@ def _unroll_one(
 ) -> tuple[Layer, Params, State]:
     """Unrolls the one `Repeat` that `target` locates in `model`."""
     repeat = target.layer
-    block_axis = target.stacked  # It follows the axes added by any `Ensemble` around the `Repeat`.
+    block_axis = (
+        target.num_stacked_axes
+    )  # It follows the axes added by any `Ensemble` around the `Repeat`.
     prefix = path_prefix(target.path)
     numbered = _may_read_block_index(repeat.layer)
     blocks = make_sequential([repeat.layer] * repeat.times, numbered=numbered)

@@ -45,7 +45,9 @@ def matrices(model: Layer) -> PyTree:
     params = abstract_params(model)
     leaves, treedef = jax.tree.flatten(params)
     owners = leaf_owners(model, params)
-    is_matrix = [leaf.ndim - owner.stacked >= 2 for leaf, owner in zip(leaves, owners, strict=True)]
+    is_matrix = [
+        leaf.ndim - owner.num_stacked_axes >= 2 for leaf, owner in zip(leaves, owners, strict=True)
+    ]
     return jax.tree.unflatten(treedef, is_matrix)
 
 

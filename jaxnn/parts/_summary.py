@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxnn._core import jaxprs, padded, paths, text_tables
 from jaxnn._core.arrays import abstract_like, total_size
-from jaxnn._core.errors import entry_point
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.plain_mode import plain
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
@@ -27,7 +27,7 @@ from jaxnn.parts._selection import LayerId
 _SCOPE_PREFIX = "jaxnn_layer_"
 
 
-@entry_point
+@api_boundary
 def summary(model: Layer, x: Inputs | None = None) -> str:
     """Returns a printable table of a model's layers, with their paths and parameter counts.
 

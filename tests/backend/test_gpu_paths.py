@@ -23,7 +23,7 @@ from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core.attention_mask import AttentionMask
 from jaxnn._engine import planner
-from jaxnn._engine.target import Target
+from jaxnn._engine.hardware import Hardware
 from tests.support import KEY, close, random_params
 
 SGD, RNG = optax.sgd(0.1), np.random.default_rng(0)
@@ -36,7 +36,7 @@ def as_an_accelerator():
 
     float32 is treated as a 16-bit dtype that cuDNN supports, so that results compare closely.
     """
-    target_on, is_supported = Target.from_device, cudnn.is_supported
+    target_on, is_supported = Hardware.from_device, cudnn.is_supported
 
     def as_bfloat16(*arrays):
         return (
@@ -51,7 +51,9 @@ def as_an_accelerator():
             lambda q, k, v, visible: is_supported(*as_bfloat16(q, k, v), visible),
         )
         patch.setattr(planner, "has_cudnn", lambda _: True)
-        patch.setattr(Target, "from_device", lambda *a, **k: target_on(*a, **k)._replace(cpu=False))
+        patch.setattr(
+            Hardware, "from_device", lambda *a, **k: target_on(*a, **k)._replace(cpu=False)
+        )
         patch.setattr(tuning, "for_platform", lambda function, _: function(False))
         jax.clear_caches()
         yield

@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 import jaxnn
 from jaxnn._backend import tuning
 from jaxnn._backend.cpu import rules as cpu_rules
-from jaxnn._engine.target import Target
+from jaxnn._engine.hardware import Hardware
 from tests.support import close, numpy_logits, numpy_metrics, problem
 
 METRIC_FUNCTIONS = {
@@ -35,7 +35,7 @@ METRIC_FUNCTIONS = {
 @pytest.mark.optimized
 @pytest.mark.breadth
 def test_every_layout_and_tiling_matches_numpy(monkeypatch, sizes, rows, batch_size, cpu):
-    monkeypatch.setattr(Target, "from_arrays", lambda *_: Target(jax.devices()[0], cpu))
+    monkeypatch.setattr(Hardware, "from_arrays", lambda *_: Hardware(jax.devices()[0], cpu))
     model, params, x, y = problem(sizes, rows)
     logits = numpy_logits(params, x)
     close(jaxnn.evaluate(model, params, x, y, batch_size=batch_size), numpy_metrics(logits, y))

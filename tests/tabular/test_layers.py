@@ -48,7 +48,7 @@ def test_each_kind_of_private_name_is_detected():
         "from jaxnn._model.layer import Layer",
         "from . import _recipe",
         "context._path",
-        "class A(Layer, _built_in=True): pass",
+        "class A(Layer, _is_library_code=True): pass",
         "class A(Layer): _is_container = True",
         "class A(Layer):\n    def _default_loss(self): pass",
     ):

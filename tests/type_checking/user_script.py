@@ -22,8 +22,8 @@ class Gated(Composite):
     def parts(self) -> dict[str, Dense]:
         return {"value": Dense(2, self.width), "gate": Dense(2, self.width)}
 
-    def call(self, run: PartRunner, x: jax.Array) -> jax.Array:
-        return run("value", x) * jaxnn.sigmoid(run("gate", x))
+    def call(self, run: PartRunner, points: jax.Array) -> jax.Array:
+        return run("value", points) * jaxnn.sigmoid(run("gate", points))
 
 
 class Scale(Layer):

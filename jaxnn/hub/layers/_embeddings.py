@@ -16,7 +16,7 @@ from jaxnn._core.padded import Padded, each_step, strip_lengths
 from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, State
 from jaxnn._files import architecture
 from jaxnn._model.advancing import CarryHook
-from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 from jaxnn.layers._composite import Composite, PartRunner
@@ -141,7 +141,7 @@ class TiedLogits(Composite):
             x = run(name, x)
         return x
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         features, state = super().forward(params, state, x, context)  # This runs `call`.
         table = self._get_table(params)

@@ -18,7 +18,7 @@ from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Loss, OutputsAndState, Params, State
 from jaxnn._files import architecture
 from jaxnn._model.call import LayerCall, Proceed
-from jaxnn._model.context import Context, takes_padded
+from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 from jaxnn.hub.family import Head
@@ -33,7 +33,7 @@ _LOSS_BY_PROBLEM_TYPE: dict[str | None, Loss] = {
 
 
 @architecture.register_built_in("hub.Answers")
-class Answers(Sequential, _built_in=True):
+class Answers(Sequential, _is_library_code=True):
     """A question answering model, which gives each token logits for the answer's start and end.
 
     The softmax of these logits runs along the time axis, so padding gets a logit of `-inf`.
@@ -50,7 +50,7 @@ class Answers(Sequential, _built_in=True):
 
 
 @architecture.register_built_in("hub.Classifier")
-class Classifier(Sequential, _built_in=True):
+class Classifier(Sequential, _is_library_code=True):
     """A `Sequential` text classifier that follows the conventions of transformers.
 
     Args:
@@ -72,7 +72,7 @@ class Classifier(Sequential, _built_in=True):
     def _default_loss(self) -> Loss | None:
         return _LOSS_BY_PROBLEM_TYPE.get(self.problem)
 
-    @takes_padded
+    @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         if self.pad_id is not None:
             ids = x.filled(self.pad_id) if padded.is_padded(x) else x

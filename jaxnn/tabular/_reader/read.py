@@ -117,8 +117,8 @@ def read_table(
     header = None if header is None else checks.flag("header", header)
     day_first = None if day_first is None else checks.flag("day_first", day_first)
     drop_unlabelled = checks.flag("drop_unlabelled", drop_unlabelled)
-    skip_rows = checks.count("skip_rows", skip_rows, minimum=0)
-    skip_footer = checks.count("skip_footer", skip_footer, minimum=0)
+    skip_rows = checks.integer("skip_rows", skip_rows, minimum=0)
+    skip_footer = checks.integer("skip_footer", skip_footer, minimum=0)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, but got {delimiter!r}.")
     ignore_keys, categorical_keys, keep_keys = map(roles.as_list, (ignore, categorical, keep))

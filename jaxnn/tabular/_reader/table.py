@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jaxnn._core.types import MaybeNone
 from jaxnn._model.fields import hide_private_fields
 from jaxnn.tabular._reader.features import CompactFeatures, get_spans
 
@@ -62,8 +63,8 @@ class Table:
     """
 
     x: np.ndarray
-    y: np.ndarray | None
-    classes: list[str] | None
+    y: np.ndarray | MaybeNone
+    classes: list[str] | MaybeNone
     feature_names: list[str]
     schema: dict[str, Any] = dataclasses.field(repr=False)
     missing_cells: int

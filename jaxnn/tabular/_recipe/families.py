@@ -93,12 +93,12 @@ class TrainOptions:
             if getattr(self, name) is not None:
                 checks.number(f"the option {name}", getattr(self, name), "finite and above 0")
         for name in ("epochs", "batch_size"):
-            checks.optional_count(f"the option {name}", getattr(self, name))
+            checks.optional_integer(f"the option {name}", getattr(self, name))
         if isinstance(self.hidden, int):
             raise TypeError(f"hidden must be a list of widths, such as [{self.hidden}].")
         if self.hidden is not None:
             for width in self.hidden:
-                checks.count("a width in the option hidden", width)
+                checks.integer("a width in the option hidden", width)
 
 
 def choose_families(data: TrainingData, options: TrainOptions) -> list[Family]:

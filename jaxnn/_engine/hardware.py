@@ -12,7 +12,7 @@ from jaxnn._core.arrays import abstract_like
 from jaxnn._core.types import Params, PyTree
 
 
-class Target(NamedTuple):
+class Hardware(NamedTuple):
     """The device or mesh that a call runs on.
 
     Attributes:
@@ -20,36 +20,38 @@ class Target(NamedTuple):
             traced, as under `jax.jit`.
         cpu: Whether the device is a CPU. It is None if that is known only when the call is lowered.
         mesh: The mesh, if there is one.
-        layout: How the params are sharded, or None if they are not.
+        param_sharding: How the params are sharded, or None if they are not.
         shards_rows: Whether a batch may be sharded over several devices.
     """
 
     device: Any  # JAX gives type checkers no usable type for a device.
     cpu: bool | None
     mesh: Mesh | None = None
-    layout: ParamSharding | None = None
+    param_sharding: ParamSharding | None = None
     shards_rows: bool = False
 
     @classmethod
-    def from_arrays(cls, x: object, params: Params, mesh: Mesh | None = None) -> "Target":
-        """Returns the target for `mesh` if it is given, and else the one that holds the arrays."""
-        layout = ParamSharding.from_params(params, mesh)
-        mesh = devices.working_mesh(layout.mesh if layout else mesh, x)
+    def from_arrays(cls, x: object, params: Params, mesh: Mesh | None = None) -> "Hardware":
+        """Returns the hardware for `mesh` if it is given, or else where the arrays are."""
+        param_sharding = ParamSharding.from_params(params, mesh)
+        mesh = devices.working_mesh(param_sharding.mesh if param_sharding else mesh, x)
         if mesh is not None:
-            return cls.from_device(mesh.devices.flat[0], mesh, layout)
+            return cls.from_device(mesh.devices.flat[0], mesh, param_sharding)
         x_decides = isinstance(x, jax.core.Tracer) or getattr(x, "committed", False)
         return cls.from_device(devices.device_of(x if x_decides else (x, params)))
 
     @classmethod
     def from_device(
-        cls, device: Any, mesh: Mesh | None = None, layout: ParamSharding | None = None
-    ) -> "Target":
-        """Returns the target for a given device, or for a mesh and its first device."""
+        cls, device: Any, mesh: Mesh | None = None, param_sharding: ParamSharding | None = None
+    ) -> "Hardware":
+        """Returns the hardware for a given device, or for a mesh and its first device."""
         cpu = None if device is None else bool(device.platform == "cpu")
-        return cls(device, cpu, mesh, layout, shards_rows=mesh is not None and mesh.size > 1)
+        return cls(
+            device, cpu, mesh, param_sharding, shards_rows=mesh is not None and mesh.size > 1
+        )
 
-    def run(self, function: Callable[["Target"], PyTree]) -> PyTree:
-        """Returns `function(target)`.
+    def run(self, function: Callable[["Hardware"], PyTree]) -> PyTree:
+        """Returns `function(hardware)`.
 
         If the platform is not yet known, `function` is traced both for a CPU and for an
         accelerator, and lowering picks the right branch.
@@ -59,13 +61,13 @@ class Target(NamedTuple):
         return tuning.for_platform(lambda cpu: function(self._replace(cpu=cpu)), None)
 
     def abstract(self, tree: PyTree, spec: PartitionSpec | None = None) -> PyTree:
-        """Returns `tree` as `ShapeDtypeStruct`s that are placed on this target.
+        """Returns `tree` as `ShapeDtypeStruct`s that are placed on this hardware.
 
         On a mesh they are sharded by `spec`, or like the params if `spec` is None.
         """
         tree = abstract_like(tree)
-        if self.mesh and self.layout and spec is None:
-            shardings = self.layout.shardings(tree, self.mesh)
+        if self.mesh and self.param_sharding and spec is None:
+            shardings = self.param_sharding.shardings(tree, self.mesh)
             return jax.tree.map(lambda leaf, s: leaf.update(sharding=s), tree, shardings)
         sharding: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(self.device)
         if self.mesh:
