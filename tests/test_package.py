@@ -13,7 +13,6 @@ import pytest
 
 import jaxnn
 from jaxnn._cli.arguments import make_parser
-from jaxnn.layers._activation import ACTIVATIONS
 from tests.support import ROOT, output_of, start_python
 
 LEVELS = [
@@ -144,7 +143,7 @@ def parameters_of(function):
 
 
 def signature(name, value):
-    if name in ACTIVATIONS:
+    if name in jaxnn.activations.__all__:
         assert parameters_of(value) == parameters_of(getattr(jax.nn, name))
         return f"{name} = jax.nn.{name}"
     if name in (
@@ -234,5 +233,5 @@ def test_every_released_signature_still_works():
 
 def test_the_reference_has_every_public_name_once():
     listed = re.findall(r"(?m)^::: jaxnn\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"))
-    own = [name for name in jaxnn.__all__ if name not in (*ACTIVATIONS, *TOPICS)]
+    own = [name for name in jaxnn.__all__ if name not in TOPICS]
     assert sorted(listed) == sorted([*own, "sklearn"])
