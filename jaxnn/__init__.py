@@ -283,11 +283,11 @@ __all__ = [
     "typing",
 ]
 
-# The applications are a quarter of the package, so they are imported on first use. A type checker
-# must not see `__getattr__`, or it would accept every misspelt name.
+# `hub`, `tabular` and `sklearn` are a quarter of the package, so they are imported on first use. A
+# type checker must not see `__getattr__`, or it would accept every misspelt name.
 if _typing.TYPE_CHECKING:
     from jaxnn import hub, tabular
-    from jaxnn import sklearn as sklearn  # It needs an extra, so `import *` leaves it out.
+    from jaxnn import sklearn as sklearn  # Not in `__all__`, as scikit-learn is optional.
     from jaxnn.tabular._reader.read import read_table
     from jaxnn.tabular._reader.table import Table
 else:

@@ -22,8 +22,8 @@ def spiral(
         key: A random key.
         samples: The number of points in each class.
         classes: The number of arms.
-        noise: The standard deviation of a point's position along its arm. Positions run
-            from 0 to 4.
+        noise: The standard deviation of the noise in a point's angle, in units of 2.5 radians. An
+            arm turns by 4 such units from the center to its tip.
 
     Returns:
         Points of shape `(samples * classes, 2)` in the unit disc, and int32 labels.

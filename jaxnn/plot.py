@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = ["confusion_matrix", "decision_boundary", "reliability_diagram", "training_curves"]
 
-_GRID = 300  # The pixels along each side of a decision boundary.
+_GRID = 300  # The number of pixels along each side of the image in `decision_boundary`.
 
 
 def _get_axes(ax: Axes | None) -> Axes:
@@ -72,9 +72,9 @@ def decision_boundary(
     margin = np.where(high > low, 0.08 * (high - low), 1)
     edges = np.linspace(low - margin, high + margin, _GRID + 1)
     grid = np.meshgrid(*((edges[:-1] + edges[1:]) / 2).T)
-    body = as_layer(model)._split_final_activation()[0]
+    logits_model = as_layer(model)._split_final_activation()[0]  # Without a softmax or sigmoid.
     scores = np.asarray(
-        predict(body, params, np.stack(grid, -1).reshape(-1, 2), state=state), float
+        predict(logits_model, params, np.stack(grid, -1).reshape(-1, 2), state=state), float
     )
     scores = scores.reshape(_GRID, _GRID, -1)
     if scores.shape[-1] == 1:
@@ -105,9 +105,9 @@ def decision_boundary(
 
 
 def _legend(ax: Axes, handles: list[Any], names: list[str]) -> None:
-    # The default location is also "best", but warns when many points make the search slow.
+    # Unless "best" is passed explicitly, matplotlib warns when many points make its search slow.
     legend = ax.legend(handles, "x" * len(names), loc="best", fontsize="small")
-    # The names are set afterwards, because `legend` drops a name that starts with an underscore.
+    # The names replace each "x" only now, as `legend` drops a name that starts with an underscore.
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)
 
@@ -117,8 +117,8 @@ def training_curves(
 ) -> Axes:
     """Draws `metric` (dashed) and `val_<metric>` (solid) by epoch.
 
-    For a sweep, each setting gets its mean and 95% confidence band over the repeats that have not
-    stopped.
+    For a sweep, each hyperparameter setting gets a mean and a 95% confidence band, over those of
+    its runs that are still training at that epoch.
     """
     curves = {k: v for k, v in result.history.items() if k in (metric, f"val_{metric}")}
     if not curves:
@@ -169,14 +169,14 @@ def reliability_diagram(
     error = float(calibration_error(probs, labels, bins=bins))
     if np.isnan(error):
         raise ValueError("probs is empty or holds NaN.")
-    scores, true = np.asarray(probs, np.float32), np.asarray(labels)
-    true = true.argmax(axis=-1) if true.ndim == scores.ndim else true
-    confidence, right = scores.max(axis=-1).ravel(), (scores.argmax(axis=-1) == true).ravel()
+    scores, truth = np.asarray(probs, np.float32), np.asarray(labels)
+    truth = truth.argmax(axis=-1) if truth.ndim == scores.ndim else truth
+    confidence, is_correct = scores.max(axis=-1).ravel(), (scores.argmax(axis=-1) == truth).ravel()
     index = np.searchsorted((np.arange(1, bins) / bins).astype(np.float32), confidence)
     counts = np.bincount(index)
     means = [
         np.bincount(index, values)[counts > 0] / counts[counts > 0]
-        for values in (confidence, right)
+        for values in (confidence, is_correct)
     ]
     ax = _get_axes(ax)
     ax.plot([0, 1], [0, 1], ":", color="gray")

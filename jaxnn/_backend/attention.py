@@ -35,8 +35,10 @@ def fused_attention_or(
     """Returns cuDNN's attention if the device and the arrays support it, or else `fallback()`.
 
     `q`, `k` and `v` have shape `(batch, time, heads, features)`. The result has shape
-    `(batch, time, heads * features)`.
+    `(batch, time, heads * features)`. `kernels` describes the target device, with None for facts
+    that are unknown until the code is lowered.
     """
+    # Plain mode (`jaxnn.plain()`, or an array with a symbolic shape) turns fast paths off.
     if kernels.cpu or kernels.has_cudnn is False or in_plain_mode(q) or in_plain_mode(k):
         return fallback()
     if not cudnn.is_supported(q, k, v, mask):
@@ -94,10 +96,10 @@ def attend_in_blocks(
         has_dropout: Whether `attend` applies dropout.
         cpu: Whether the code is for a CPU, or None to decide that when it is lowered.
     """
-    # Each block samples its own dropout mask, so with dropout even plain mode (`jaxnn.plain()`,
-    # which turns fast paths off) needs the blocks to get the same random numbers.
+    # Each block samples its own dropout mask. So with dropout, plain mode uses blocks too, in order
+    # to get the same random numbers as the fast path.
     if (in_plain_mode(q) and not has_dropout) or (q.shape[-2] == 1 and not causal):
-        return attend(q, k, v, 0, 0)
+        return attend(q, k, v, 0, 0)  # A single block, whose queries and keys start at time step 0.
     run = functools.partial(
         _attend_in_blocks, attend, q, k, v, causal=causal, window=window, has_dropout=has_dropout
     )
@@ -126,9 +128,10 @@ def _attend_in_blocks(
     segment_size, max_block_size = tuning.attention_blocks(
         *sizes, causal=causal, cpu=cpu or has_dropout, has_dropout=has_dropout
     )
+    # `max_block_size` is None if the scores are small enough to save for the backward pass.
     blocks_at_once = None
     if has_dropout and max_block_size and not cpu:
-        # To stay busy, an accelerator runs enough of them together to reach its usual block size.
+        # To stay busy, an accelerator runs several small blocks at once, up to its usual size.
         _, usual_block_size = tuning.attention_blocks(*sizes, causal=causal, cpu=False)
         blocks_at_once = max(1, (usual_block_size or num_queries) // max_block_size)
     key_dtype, value_dtype = k.dtype, v.dtype
@@ -136,15 +139,15 @@ def _attend_in_blocks(
         # The gradients of the keys and values are sums over many blocks, which need float32.
         k, v = upcast(k), upcast(v)
 
-    def attend_block(visible_keys: int, queries: Array, first_query: int | Array) -> Array:
+    def attend_block(num_visible: int, queries: Array, first_query: int | Array) -> Array:
         first_key: int | Array = 0
         if window:
             end = first_query + queries.shape[-2]
-            first_key = jnp.clip(end - visible_keys, 0, num_keys - visible_keys)
-            keys = jax.lax.dynamic_slice_in_dim(k, first_key, visible_keys, -2)
-            values = jax.lax.dynamic_slice_in_dim(v, first_key, visible_keys, -2)
+            first_key = jnp.clip(end - num_visible, 0, num_keys - num_visible)
+            keys = jax.lax.dynamic_slice_in_dim(k, first_key, num_visible, -2)
+            values = jax.lax.dynamic_slice_in_dim(v, first_key, num_visible, -2)
         else:
-            keys, values = k[..., :visible_keys, :], v[..., :visible_keys, :]
+            keys, values = k[..., :num_visible, :], v[..., :num_visible, :]
         keys, values = keys.astype(key_dtype), values.astype(value_dtype)
         return attend(queries, keys, values, first_query, first_key)
 
@@ -152,20 +155,20 @@ def _attend_in_blocks(
         queries = q[..., start : start + segment_size, :]
         length = queries.shape[-2]
         block_size = min(max_block_size or length, length)
-        visible_keys = num_keys
+        num_visible = num_keys
         if causal:
-            visible_keys = min(num_keys, start + length, block_size + (window or num_keys) - 1)
+            num_visible = min(num_keys, start + length, block_size + (window or num_keys) - 1)
         if max_block_size is None:
-            return attend_block(visible_keys, queries, start)
+            return attend_block(num_visible, queries, start)
 
         padding = -length % block_size
         queries = jnp.pad(queries, [*[(0, 0)] * (q.ndim - 2), (0, padding), (0, 0)])
         blocks = queries.reshape(*q.shape[:-2], -1, block_size, q.shape[-1])
         num_blocks = blocks.shape[-3]
-        visible_keys = min(num_keys, visible_keys + padding)
+        num_visible = min(num_keys, num_visible + padding)
         y = jax.lax.map(
             jax.checkpoint(
-                lambda inputs: attend_block(visible_keys, *inputs), prevent_cse=num_blocks == 1
+                lambda inputs: attend_block(num_visible, *inputs), prevent_cse=num_blocks == 1
             ),
             (jnp.moveaxis(blocks, -3, 0), jnp.arange(start, start + length, block_size)),
             batch_size=None if blocks_at_once is None else min(blocks_at_once, num_blocks),

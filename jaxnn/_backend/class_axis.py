@@ -3,6 +3,9 @@
 XLA reduces a short last axis slowly. So with few classes, these functions work column by column,
 which XLA fuses into a single vectorized loop. Losses and metrics are built on them, and so need
 only one formula for any number of classes. A "row" is the scores of one example.
+
+In plain mode, which turns optimizations off, all platforms run the same simple code. Otherwise
+`for_platform(run, cpu=None)` traces both cases of `run`, and the compiler keeps one of them.
 """
 
 import functools
@@ -44,7 +47,7 @@ def map_row_blocks(
     leftover rows get a separate call.
     """
     leftover = 0
-    # The number of rows is no `int` if it is symbolic, as under `jax.export`.
+    # The number of rows is not an `int` if it is symbolic, as under `jax.export`.
     if scores.ndim == 2 and _is_vectorized_across_rows(scores) and isinstance(scores.shape[0], int):
         leftover = len(scores) % cpu_rules.row_multiple(len(scores))
     if not leftover or in_plain_mode() or devices.may_be_sharded(scores):
@@ -57,7 +60,7 @@ def map_row_blocks(
         label_blocks = jnp.split(labels, [len(scores) - leftover])
         return jnp.concatenate(list(map(function, score_blocks, label_blocks)))
 
-    return tuning.for_platform(run, None)
+    return tuning.for_platform(run, cpu=None)
 
 
 def one_hot(labels: Array, scores: Array) -> Array:
@@ -111,7 +114,7 @@ def other_class_terms(scores: Array, labels: Array) -> tuple[Array, Array, Array
 
     if in_plain_mode(scores) or devices.has_explicit_sharding(scores):
         return with_reductions(use_scatter=False)
-    return tuning.for_platform(run, None)
+    return tuning.for_platform(run, cpu=None)
 
 
 def _other_class_terms_by_column(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
@@ -130,10 +133,9 @@ def _other_class_terms_by_column(scores: Array, labels: Array) -> tuple[Array, A
 
 
 def dot_over_classes(others: Array, at_label: Array, labels: Array, values: Array) -> Array:
-    """Returns the dot product of each row of `values` with a vector that is given in two parts.
+    """Returns each row's `sum(others * values) + at_label * values[label]`.
 
-    `others` has the vector's elements for all classes, with 0 at the label. `at_label` has the
-    element for the label, one per row.
+    `others` has the shape of `values`, and is 0 at the label. `at_label` has one value per row.
     """
 
     def run(cpu: bool) -> Array:
@@ -144,7 +146,7 @@ def dot_over_classes(others: Array, at_label: Array, labels: Array, values: Arra
 
     if _has_few_classes(values) or in_plain_mode(values):
         return run(cpu=False)
-    return tuning.for_platform(run, None)
+    return tuning.for_platform(run, cpu=None)
 
 
 def max_score(scores: Array) -> Array:

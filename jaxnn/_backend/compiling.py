@@ -1,7 +1,7 @@
 """The compile cache: a bounded number of jitted functions, each keyed by what it computes.
 
-`jax.jit` alone has two problems. It keeps every compiled function forever, and a training loop
-takes about 9 MB. It also reuses an old trace after a global that the user's code reads has changed.
+`jax.jit` alone has two problems. It keeps every compiled function forever, at about 9 MB for
+a training loop. It also reuses an old trace when a global variable in the user's code has changed.
 So here the user's code is traced again on each use, and the resulting jaxpr is the cache key.
 
 Two classes from `_core/tracing.py` appear below. A `Computation` is a jaxpr that is hashed and
@@ -65,7 +65,7 @@ def cached_jit(function: Callable[..., PyTree], *static: Any, donate: bool = Fal
     """Works like `compiled`, but reuses earlier traces of user code, as `jax.jit` does."""
     if is_jit_disabled():
         return functools.partial(function, *static)
-    # The arrays that a `Traced` closed over become arguments, so new values compile nothing.
+    # The arrays that a `Traced` closed over become arguments, so changing them never recompiles.
     key = tuple([value.computation if type(value) is Traced else value for value in static])
     constants = [value.constants for value in static if type(value) is Traced]
     return functools.partial(_make_jitted(function, key, donate), constants)
@@ -75,12 +75,12 @@ def cached_jit(function: Callable[..., PyTree], *static: Any, donate: bool = Fal
 def _make_jitted(
     function: Callable[..., PyTree], key: tuple[Hashable, ...], donate: bool
 ) -> Compiled:
-    """Jits `function`. The new first argument has the constants of each `Computation` in `key`."""
+    """Jits `function`, with a first argument for the closed-over arrays of each `Computation`."""
 
     def call(constants: list[PyTree], *arrays: PyTree) -> PyTree:
         remaining = iter(constants)
         static = [Traced(v, next(remaining)) if isinstance(v, Computation) else v for v in key]
-        with caching.scope():
+        with caching.scope():  # Starts empty caches for user code, and drops them afterwards.
             return function(*static, *arrays)
 
     call.__name__ = function.__name__

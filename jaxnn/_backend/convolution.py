@@ -1,7 +1,7 @@
 """Chooses the fastest implementation of a convolution for the platform.
 
-An accelerator uses XLA's convolution. On CPU the gradient of that is slow, so derivatives use
-im2col instead: the input's patches times the weight as a matrix.
+An accelerator uses XLA's convolution. On CPU its gradient is slow, so derivatives use im2col
+instead, which copies the input's patches into a matrix and multiplies that by the weight.
 
 Throughout, `windows` has the kernel size, stride, dilation and padding of each spatial axis.
 """
@@ -28,7 +28,7 @@ def convolve(x: Array, weight: Array, windows: tuple[WindowAxis, ...]) -> Array:
 
     `x` has shape `(batch, *spatial, in)`, and `weight` has shape `(*kernel, in // groups, out)`.
     """
-    if in_plain_mode(x):
+    if in_plain_mode(x):  # Optimizations are turned off.
         return _xla_conv(x, weight, windows)
     return _convolve(x, weight, windows)
 
@@ -52,7 +52,7 @@ def _convolve(x: Array, weight: Array, windows: tuple[WindowAxis, ...]) -> Array
             return _patch_embedding(x, weight, windows)
         return _xla_conv(x, weight, windows)
 
-    return tuning.for_platform(run, None)
+    return tuning.for_platform(run, None)  # None traces both cases, and lowering picks one.
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -68,7 +68,7 @@ def _convolve_transposed(
     on_cpu = functools.partial(apply_transpose, cpu_convolution.conv_by_matmul, upcast(weight))
 
     def run(cpu: bool) -> Array:
-        if cpu:
+        if cpu:  # Runs on tiles: slices of the batch whose patches fit in the cache.
             return cpu_convolution.map_tiles(on_cpu, upcast(y), patch_elements).astype(y.dtype)
         return apply_transpose(_xla_conv, weight, y)
 
@@ -94,6 +94,7 @@ def _cpu_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
     # For the forward pass alone, XLA is fastest where it has a kernel: float32 without groups.
     xla_has_kernel = x.dtype == np.float32 and x.shape[-1] == weight.shape[-2]
     conv = _xla_conv if xla_has_kernel else cpu_convolution.tiled_conv
+    # Under `vmap`, a function and its JVP rule must put the mapped axis in the same place.
     return move_vmap_axis_first(conv(x, weight, windows))
 
 

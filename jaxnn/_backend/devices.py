@@ -1,7 +1,7 @@
 """Places arrays on a device mesh and fetches results back, in one process or several.
 
 jaxnn shards the rows (examples) of a batch over the first axis of the user's mesh. Wherever a
-function takes `mesh`, None means a single device.
+function takes `mesh`, None means a single device. Auto and Explicit are JAX's types of mesh axes.
 """
 
 import collections
@@ -40,7 +40,7 @@ def working_mesh(mesh: Mesh | None, data: object) -> Mesh | None:
             return None
         sharding = getattr(data, "sharding", None)
         if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
-            return working_mesh(sharding.mesh, None)
+            return working_mesh(sharding.mesh, data=None)
         return None
     if not isinstance(mesh, Mesh) or not mesh.axis_names:
         raise TypeError(f"mesh must be a jax.sharding.Mesh with an axis, but got {mesh!r}.")
@@ -48,14 +48,14 @@ def working_mesh(mesh: Mesh | None, data: object) -> Mesh | None:
 
 
 def with_auto_axes(mesh: Mesh) -> Mesh:
-    """Returns a copy of `mesh` in which every axis has the type Auto."""
+    """Returns a copy of `mesh` in which every axis has the type Auto, the default of `Mesh`."""
     return Mesh(mesh.devices, mesh.axis_names)
 
 
 def device_of(arrays: PyTree) -> Device:
     """Returns a device on which a computation on `arrays` would run, or None if any is a tracer."""
     device = None
-    for leaf in jax.tree.leaves(arrays):  # This runs on every call of a model, so it is one pass.
+    for leaf in jax.tree.leaves(arrays):  # One pass only, since every call of a model runs this.
         if isinstance(leaf, jax.core.Tracer):
             return None
         is_placed = type(leaf) is jax.ShapeDtypeStruct and _has_concrete_devices(leaf.sharding)
@@ -163,7 +163,7 @@ def is_cpu(mesh_or_array: Mesh | jax.Array) -> bool:
     if isinstance(mesh_or_array, Mesh):
         device = mesh_or_array.devices.flat[0]
     else:
-        device = min(mesh_or_array.devices(), key=id)
+        device = min(mesh_or_array.devices(), key=id)  # Any device of the set will do.
     return bool(device.platform == "cpu")
 
 
@@ -184,9 +184,9 @@ def unset_user_mesh(mesh: Mesh | None) -> Iterator[None]:
 
 
 def place(tree: PyTree, mesh: Mesh | None, spec: PartitionSpec = REPLICATED) -> PyTree:
-    """Puts the arrays of `tree` on the mesh, or without a mesh, host arrays on the default device.
+    """Puts the arrays of `tree` on `mesh`. Without a mesh, moves host arrays to the default device.
 
-    Every process must pass the same values. Each transfers only the shards of its own devices.
+    Every process must pass the same values, but transfers only the shards of its own devices.
     """
     if mesh is None:
         return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
@@ -200,7 +200,7 @@ def put(leaf: AnyArray, sharding: jax.sharding.Sharding) -> jax.Array:
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     if sharding.is_fully_addressable or is_traced(leaf):
         return jax.device_put(leaf, sharding)
-    if is_concrete(leaf):
+    if is_concrete(leaf):  # This process can read the entire array.
         host = np.asarray(leaf)
         return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
     if not leaf.sharding.is_equivalent_to(sharding, leaf.ndim):
@@ -270,7 +270,7 @@ def raise_in_all_processes(mesh: Mesh | None) -> Iterator[None]:
     try:
         yield
     except Exception:
-        gather_from_processes(True, mesh)
+        gather_from_processes(True, mesh)  # Tells the other processes that this one has failed.
         raise
     has_failed = gather_from_processes(False, mesh)
     if any(has_failed):

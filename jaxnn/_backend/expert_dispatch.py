@@ -42,6 +42,7 @@ def dispatch_to_experts(
     """
 
     def run(cpu: bool) -> Array:
+        # Plain mode (`jaxnn.plain()`) turns optimizations off, so each assignment runs by itself.
         block_size = 1 if in_plain_mode(tokens) else _block_size(chosen.size, num_experts, cpu=cpu)
         block_experts, block_assignments, slots = _make_blocks(
             chosen.ravel(), num_experts, block_size
@@ -49,7 +50,7 @@ def dispatch_to_experts(
 
         def run_block(inputs: tuple[Array, Array, Array]) -> Array:
             block_index, expert_index, block_tokens = inputs
-            # This is a gather rather than a slice, because its gradient is added in place.
+            # Unlike that of a slice, the gradient of a gather is added to the total in place.
             expert_params = jax.tree.map(
                 lambda a: jnp.take(a, expert_index[None], axis=0, mode="clip")[0], params
             )
@@ -108,6 +109,7 @@ def _make_blocks(chosen: Array, num_experts: int, block_size: int) -> tuple[Arra
     sorted_indices = block_starts[:, None] + jnp.arange(block_size)[None]
     assignments = order[jnp.minimum(sorted_indices, ends[experts, None] - 1).clip(0)]
 
+    # `ranks` inverts `order`: it has each assignment's position after sorting.
     ranks = jnp.zeros_like(order).at[order].set(jnp.arange(chosen.size, dtype=order.dtype))
     clipped = chosen.clip(max=num_experts - 1)
     slots = jnp.where(

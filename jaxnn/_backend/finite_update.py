@@ -2,7 +2,7 @@
 
 The obvious method computes the entire new state, and then selects the new or the old one. That
 holds both in memory, and on a CPU adds a third to the training step of a small network. So a cheap
-update is computed twice instead: first only as far as the check needs, and then in place.
+update is computed twice instead: once to check the new params, and again to overwrite the state.
 """
 
 import functools
@@ -21,7 +21,7 @@ from jaxnn._core.arrays import accumulation_dtype, total_size, tree_where, upcas
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import Array, Params, PyTree
 
-# The params, which are checked, and everything else that the update changes, which is not.
+# The params, and everything else that the update changes. Only the params must be finite.
 ParamsAndOptState = tuple[Params, PyTree]
 # An update is not computed twice if the name of any of its primitives contains one of these.
 _NOT_RECOMPUTED = ("while", "scan", "callback", "print")
@@ -55,7 +55,7 @@ def update_if_finite(
     Returns:
         The resulting state, whether the update was accepted, and the proposal's `aux`.
     """
-    # Only `update` is traced again on each call. The check that is built around it is cached.
+    # `compiled` is a cached `jit` with static arguments, so only `update` is traced on each call.
     return compiled(_checked_update, trace(update, old, inputs), is_large, cpu)(old, inputs)
 
 
@@ -75,7 +75,7 @@ def _checked_update(
 
     def recompute(old: ParamsAndOptState, inputs: PyTree) -> ParamsAndOptState:
         params, opt_state = update(old, inputs).new
-        # If memory allows, copying the checked params beats redoing the optimizer's divisions.
+        # If memory allows, reuse the checked params: a copy is cheaper than computing them again.
         return (params if is_large else new_params), opt_state
 
     return jax.lax.cond(is_accepted, recompute, lambda old, _: old, old, inputs), is_accepted, aux
@@ -96,7 +96,7 @@ def _select_on_cpu(use_new: Array, new: PyTree, old: PyTree) -> PyTree:
 def _can_recompute(jaxpr: jaxprs.AnyJaxpr) -> bool:
     """Returns whether `jaxpr` has no matmul, no loop (as in a line search) and no callback."""
     return not any(
-        jaxprs.contraction_size(equation)
+        jaxprs.contraction_size(equation)  # Nonzero for a matmul or a convolution.
         or any(word in equation.primitive.name for word in _NOT_RECOMPUTED)
         for equation, _ in jaxprs.walk_equations(jaxpr)
     )
@@ -112,7 +112,8 @@ def _all_finite(params: Params, *, by_matmul: bool) -> Array:
     def maybe_sum(array: Array) -> Array:
         if not by_matmul:
             return array
-        return array @ jnp.full(array.shape[-1], 2.0**-32, array.dtype)  # So it cannot overflow.
+        # The small factor keeps a sum of finite values from overflowing.
+        return array @ jnp.full(array.shape[-1], 2.0**-32, array.dtype)
 
     arrays = [upcast(leaf) for leaf in jax.tree.leaves(params)]
     max_small = tuning.MAX_CONCATENATED_ELEMENTS

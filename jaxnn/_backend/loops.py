@@ -50,13 +50,13 @@ def fori_loop_until(
 def _all_under_vmap(flag: Array) -> Array:
     """Returns `flag`, or under `vmap`, whether `flag` is True along the entire mapped axis.
 
-    If a loop's condition were mapped, JAX would map the loop's counter too. Each iteration would
-    then gather a separate batch for each index of the axis, and select between two copies of the
-    entire state.
+    If a loop's condition were mapped, JAX would map the loop's counter too. Indexing the data by
+    that counter would become a gather, and each iteration would select between the old and the new
+    copy of the entire state.
     """
     return flag
 
 
 @_all_under_vmap.def_vmap
 def _all_under_vmap_rule(_size: int, _is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _all_under_vmap(flags.all()), False
+    return _all_under_vmap(flags.all()), False  # False says that the result is not mapped.

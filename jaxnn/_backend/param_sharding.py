@@ -22,7 +22,8 @@ class ParamSharding:
     """A record of how the user has sharded each param over a mesh."""
 
     mesh: Mesh
-    # The path (such as "0/weight"), shape and spec of each param, with the longest path first.
+    # The path (such as "0/weight"), shape and spec of each param, longest path first so that
+    # `_find_spec` picks the most specific match.
     specs: tuple[tuple[str, Shape, PartitionSpec], ...]
 
     @classmethod
@@ -33,7 +34,7 @@ class ParamSharding:
 
         Args:
             params: A pytree of arrays.
-            mesh: If given, the result is also None if the params' mesh has other devices.
+            mesh: If given, the result is also None unless the params are on the same devices.
             stacked: The number of leading axes of each array to ignore, as when the params of
                 several training runs are stacked.
         """
@@ -54,7 +55,7 @@ class ParamSharding:
         return cls(param_mesh, tuple(sorted(specs, key=lambda item: -len(item[0]))))
 
     def _find_spec(self, path: str, shape: Shape) -> PartitionSpec:
-        """Returns the spec for the array at `path`, which is replicated if it mirrors no param.
+        """Returns the spec of the param that the array at `path` mirrors, or a replicated spec.
 
         An array mirrors a param if its path ends with the param's path, and its shape ends with
         the param's shape. For example, Adam's "mu/0/weight" mirrors "0/weight".
@@ -69,7 +70,7 @@ class ParamSharding:
     def shardings(self, tree: PyTree, mesh: Mesh) -> PyTree:
         """Returns a `NamedSharding` on `mesh` for each leaf of `tree`.
 
-        `mesh` is `self.mesh`, or a copy with other axis names such as `devices.working_mesh` makes.
+        `mesh` is `self.mesh`, or a mesh of the same devices with renamed axes.
         """
         new_names = dict(zip(self.mesh.axis_names, mesh.axis_names, strict=True))
 
@@ -121,6 +122,7 @@ def call_keeping_sharding(
     `new_state` then gets the sharding of `state`, and `aux` is replicated.
     """
     shardings = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding, state)
+    # The type of an array shows only its sharding over Explicit axes.
     explicit = next((s for s in jax.tree.leaves(shardings) if any(s.spec)), None)
     if explicit is None:
         return function(state, *arguments)

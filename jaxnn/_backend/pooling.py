@@ -2,7 +2,9 @@
 
 These are built from slices, because `lax.reduce_window` has a slow gradient on CPU and fails under
 some transformations. Throughout, `x` has shape `(batch, *spatial, features)`, and `windows` has
-the window size, stride and padding of each spatial axis.
+the window size (`span`), stride and padding (`before` and `after`) of each spatial axis.
+
+In "plain mode", which is on for example during export, layers use their simplest formula.
 """
 
 import functools
@@ -75,8 +77,8 @@ def _maximum_by_select(a: Array, b: Array) -> Array:
 def _maximum(a: Array, b: Array) -> Array:
     """Computes the same as `_maximum_by_select`, with a faster gradient.
 
-    The comparison in the derivative is so cheap that XLA recomputes it in the backward pass. XLA
-    would otherwise save a mask of bytes, whose loops are not vectorized when channels are few.
+    The comparison in this derivative is so cheap that XLA recomputes it in the backward pass. For
+    `_maximum_by_select`, XLA saves a mask of bytes, which does not vectorize with few channels.
     """
     return jnp.maximum(a, b)
 
@@ -88,6 +90,7 @@ def _maximum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
 
 
 def _max_pool_by_slices(x: Array, windows: Sequence[WindowAxis]) -> Array:
+    # Under `vmap`, `_max_pool` and its JVP must agree on the mapped axis, or the gradient is wrong.
     return move_vmap_axis_first(_reduce_by_slices(_maximum, -np.inf, x, windows))
 
 
@@ -95,8 +98,8 @@ def _max_pool_by_slices(x: Array, windows: Sequence[WindowAxis]) -> Array:
 def _max_pool(x: Array, windows: Sequence[WindowAxis]) -> Array:
     if any(window.stride != window.span for window in windows):
         return _max_pool_by_slices(x, windows)
-    # Adjacent windows need only a reshape, which is twice as fast. Each spatial axis is split in
-    # two: which window, and the position within the window.
+    # Windows without gaps or overlap need only a reshape, which is twice as fast. Each spatial axis
+    # is split in two: which window, and the position within the window.
     x = pad_spatial(x, windows, -np.inf)
     covered, split_sizes = [], []
     for size, window in zip(x.shape[1:], windows, strict=False):

@@ -19,7 +19,7 @@ class Cell(Protocol):
     def sums(self, params: Params, hidden: Array, x: Array, /) -> PyTree:
         """Returns the gates' pre-activations, for `hidden` and `x` of shape `(rows, features)`.
 
-        This is the only use of the params. It must work for any number of rows.
+        Only this method uses the params. `rows` is the batch size, or `time * batch`.
         """
 
     def step(self, state: CellState, preactivations: PyTree, mask: Array | None, /) -> CellState:
@@ -41,12 +41,13 @@ def scan_cell(
         new_state = cell.step(state, cell.sums(params, state[0], x_t), mask_t)
         return new_state, new_state[0]
 
+    # Under `vmap`, this function and its JVP rule must put the mapped axis in the same position.
     return move_vmap_axis_first(jax.lax.scan(step, initial, (x, mask), reverse=reverse))
 
 
 @scan_cell.defjvp
 def _scan_cell_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree) -> PyTree:
-    """Computes the usual JVP, but with the params' term as one matmul over all time steps.
+    """Computes the usual JVP, but the tangent due to the params is one matmul over all time.
 
     The matmuls of the forward pass stay inside the loop, where their results are still in cache
     when they are used. A name that starts with `d_` is a tangent, and `preacts` are the
@@ -72,7 +73,7 @@ def _scan_cell_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree)
         flat = cell.sums(params, jax.lax.collapse(hiddens, 0, 2), jax.lax.collapse(x, 0, 2))
         return jax.tree.map(lambda a: a.reshape(*x.shape[:2], a.shape[-1]), flat)
 
-    # This is the tangent due to the params and `x`. The loop adds that due to the hidden state.
+    # The tangent due to the params and `x`. The loop below adds the hidden state's contribution.
     _, d_preacts = jax.jvp(preacts_of_all_steps, (params, x), (d_params, d_x))
 
     # The gates are cheaper to recompute in the backward pass than to save.

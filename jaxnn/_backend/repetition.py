@@ -1,4 +1,4 @@
-"""Runs the identical blocks of a `jaxnn.Repeat` layer, such as a transformer's, in the best way.
+"""Runs the identical blocks of a `jaxnn.Repeat` layer, such as a transformer's, as a `lax.scan`.
 
 There are two choices: whether to unroll the loop over the blocks, and which activations to save for
 the backward pass. By default JAX saves nearly every intermediate array of every block. A CPU takes
@@ -30,7 +30,7 @@ LoopKind = Literal[
 # The `jax.named_scope` by which the cost model (`_engine/cost.py`) finds the loop in a jaxpr.
 SCOPE = "jaxnn_blocks"
 
-# The primitives that a CPU recomputes. `MOVES` are reshapes, slices, casts and the like.
+# The primitives that a CPU recomputes. Data movement means reshapes, slices, casts and the like.
 _CHEAP_PRIMITIVES = jaxprs.DATA_MOVEMENT_PRIMITIVES | {
     *("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "select_n", "abs", "sign"),
     *("square", "integer_pow", "sqrt", "rsqrt", "exp", "logistic", "tanh", "erf", "erfc"),
@@ -41,7 +41,11 @@ _CHEAP_PRIMITIVES = jaxprs.DATA_MOVEMENT_PRIMITIVES | {
 def choose_loop(
     num_blocks: int, input_elements: int, *, training: bool, kernels: KernelOptions
 ) -> tuple[LoopKind, str]:
-    """Returns how to run blocks whose input has `input_elements` elements, and the reason."""
+    """Returns how to run blocks whose input has `input_elements` elements, and the reason.
+
+    `kernels.keep` says which activations there is memory to save: "all", "products" (the outputs
+    of matmuls), or only each block's input. `kernels.cpu` is None if the platform is unknown.
+    """
     if training and kernels.keep != "all":
         reason = "the backward pass recomputes everything else, to save memory"
         if kernels.keep == "products":
@@ -63,6 +67,7 @@ def scan(
     """Computes `jax.lax.scan(block, x, stacked)` in the way that `choose_loop` picks."""
     num_blocks = len(jax.tree.leaves(stacked)[0])
     inputs = jax.tree.leaves(x)
+    # Plain mode turns optimizations off. It applies under `jaxnn.plain()` and to symbolic shapes.
     if in_plain_mode() or any(map(in_plain_mode, inputs)):
         unroll = num_blocks <= tuning.MAX_ALWAYS_UNROLLED_BLOCKS
         with jax.named_scope(SCOPE):
@@ -78,7 +83,7 @@ def scan(
             policy = _is_expensive if cpu else is_matmul
             body = _checkpoint(block, policy, even_if_recurrent=not cpu)
         elif kind == "a loop that saves block inputs":
-            body = _checkpoint(block, None, even_if_recurrent=True)
+            body = _checkpoint(block, policy=None, even_if_recurrent=True)
         return jax.lax.scan(body, x, stacked, unroll=kind == "unrolled")
 
     # If the platform is unknown but makes no difference, one trace serves for all platforms.

@@ -22,8 +22,8 @@ MAX_CLASSES_BY_COLUMN = 12
 # MLP of widths 2-64-3 a third faster. With more classes the gradient gets slower, because XLA
 # recomputes the row's maximum for each column.
 MAX_CLASSES_EXP_BY_COLUMN = 4
-# A `Repeat` layer of up to this many blocks is unrolled, because a loop copies every activation
-# that it saves for the backward pass.
+# A `Repeat` layer (a stack of equal blocks) is unrolled if it has up to this many, because a loop
+# copies every activation that it saves for the backward pass.
 MAX_ALWAYS_UNROLLED_BLOCKS = 4
 # A data set on the host is sent to the device in pieces of about this many elements.
 PIECE_ELEMENTS = 2**23
@@ -31,14 +31,15 @@ PIECE_ELEMENTS = 2**23
 MAX_SKIPPED_ELEMENTS = 2**14
 # On CPU, training copies an entire data set to the device, unless it is larger than this.
 MAX_DATASET_BYTES_ON_DEVICE = 2**29
-# Training shuffles 1 to 16 times this many rows at a time, so memory does not grow with the data.
+# Training generates shuffled indices for between 1 and 16 times this many rows at once, so memory
+# does not grow with the data.
 SHUFFLE_ROWS = 2**16
 # One call of the compiled training loop aims to last this long, which bounds the wait after Ctrl-C.
 CALL_SECONDS = 0.2
 # Params and optimizer state above this size are donated to the training loop. Smaller ones are
 # copied by each call, so that an earlier result stays valid at almost no cost.
 IN_PLACE_BYTES = 2**26
-# Arrays up to this size are concatenated before the check for NaN, to compile only one reduction.
+# To check many arrays for NaN with one reduction, those up to this size are concatenated first.
 MAX_CONCATENATED_ELEMENTS = 2**13
 # By default, a param with fewer elements than this is replicated instead of sharded.
 MIN_SHARDED_ELEMENTS = 2**10
@@ -53,7 +54,7 @@ class KernelOptions(NamedTuple):
 
     cpu: bool | None = None  # Whether the target is a CPU.
     has_cudnn: bool | None = None  # Whether the target can run cuDNN's fused attention.
-    keep: gpu_rules.RematPolicy = "all"  # Which activations an accelerator has the memory to save.
+    keep: gpu_rules.RematPolicy = "all"  # The activations to save for the backward pass.
 
 
 def _platform_rules(cpu: bool) -> ModuleType:
@@ -133,7 +134,7 @@ def is_large_head(output_elements: int) -> bool:
 
 
 def head_time_steps(time_steps: int, logits_per_step: int, *, cpu: bool) -> int:
-    """Returns for how many time steps at once `log_probs` computes the logits of all rows."""
+    """Returns for how many time steps at once `jaxnn.log_probs` computes the logits."""
     max_logits = 2**23 if cpu else 2**28
     return gpu_rules.even_divisor(time_steps, max(1, max_logits // logits_per_step))
 
@@ -176,8 +177,8 @@ def attention_blocks(
     scores_per_query = batch_heads * num_keys
     if scores_per_query * num_queries <= rules.MAX_SAVED_SCORES:
         return max(1, -(-num_queries // num_segments)), None
-    # Each block reads all the keys, so it gets 128 queries as long as its scores stay modest. That
-    # rule is skipped with dropout, where the block size determines the masks that a seed gives.
+    # Each block reads all the keys, so give it 128 queries unless its scores get too large. With
+    # dropout the size is not raised, because that would change the masks that a seed gives.
     min_size = 32
     if not has_dropout:
         min_size = max(32, min(128, 2**19 // num_keys, 2**25 // scores_per_query))
@@ -199,6 +200,6 @@ def prevent_fusion(array: Array) -> Array:
     A fused dropout mask would be generated again in each kernel that reads it. And if the means of
     a layer norm are fused, the compiler searches so many tilings that BERT takes minutes to build.
     """
-    if in_plain_mode(array):
+    if in_plain_mode(array):  # `jaxnn.plain()` turns optimizations off.
         return array
     return for_platform(lambda cpu: array if cpu else jax.lax.optimization_barrier(array), None)

@@ -14,6 +14,6 @@ def move_vmap_axis_first(tree: PyTree) -> PyTree:
     happen to have the same size. So pass the results of both through this function. It works
     because JAX batches a reshape by moving the mapped axis to the front.
     """
-    if in_plain_mode():
+    if in_plain_mode():  # Layers then run only their reference formulas, as for export.
         return tree
     return jax.tree.map(lambda a: jax.lax.reshape(jax.lax.reshape(a, (1, *a.shape)), a.shape), tree)

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     args = make_parser().parse_args(argv)
     if not args.no_cache:
-        cache.enable()
+        cache.enable()  # JAX's persistent compilation cache.
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     with warnings.catch_warnings():
@@ -38,10 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except KeyboardInterrupt:
             _print_to_stderr("interrupted")
-            return 130
+            return 130  # The shell's convention for Ctrl-C.
     return 0
 
 
 def _print_to_stderr(message: str) -> None:
+    """Prints a message, with Python options renamed to flags and control characters escaped."""
     lines = map(output.escape, output.options_to_flags(message).split("\n"))
     output.print_status("jaxnn: " + "\n  ".join(lines), sys.stderr)

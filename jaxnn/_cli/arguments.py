@@ -36,7 +36,9 @@ class _CollectMissing(argparse.Action):
         for value in values:
             column, equals_sign, cell = value.rpartition("=")
             if bool(equals_sign) != isinstance(missing, dict):
-                raise argparse.ArgumentError(self, "name a column for every cell, or for none")
+                raise argparse.ArgumentError(
+                    self, "write all values as COLUMN=CELL, or all as CELL"
+                )
             if isinstance(missing, dict):
                 missing.setdefault(_parse_name_or_position(column), []).append(cell)
             else:
@@ -84,9 +86,9 @@ def _add_train_flags(command: argparse.ArgumentParser) -> None:
     add("file", help="a labelled table")
     add("--out", required=True, metavar="MODEL", help="the model file to write")
     add("--plot", metavar="FILE", help="also save plots, as .png, .svg or .pdf")
-    add("--seconds", type=float, help="a limit on the time")
+    add("--seconds", type=float, help="a limit on the training time")
     add("--epochs", type=int, help="the maximum number of epochs (default: by the table's size)")
-    add("--learning-rate", type=float, help="the peak rate (default: 0.01 to 0.02)")
+    add("--learning-rate", type=float, help="the peak learning rate (default: 0.01 to 0.02)")
     add("--batch-size", type=int, help="(default: 32 to 1024, by the number of rows)")
     _add_network_flags(command, default_hidden=None)
     _add_target_and_fold_flags(command)
@@ -153,23 +155,23 @@ def _add_network_flags(
 
 def _add_target_and_fold_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--target", choices=["class", "number"], default="class", help="the label's kind")
+    add("--target", choices=["class", "number"], default="class", help="what the label holds")
     add(
         "--group",
         type=_parse_name_or_position,
         metavar="COLUMN",
-        help="a column such as the patient, whose groups are never split between folds",
+        help="a column such as a patient id; rows with the same value stay in the same fold",
     )
     add(
         "--time",
         type=_parse_name_or_position,
         metavar="COLUMN",
-        help="a column of dates or numbers, so that only later rows are scored",
+        help="a column of dates or numbers; validation then uses rows later than the training rows",
     )
     add(
         "--random-folds",
         action="store_true",
-        help="do not look for groups or drift, as new rows have the same subjects and period",
+        help="do not look for groups or drift; for new rows with the same subjects and period",
     )
 
 
@@ -188,7 +190,8 @@ def _add_column_list_flag(add_argument: Callable[..., object], flag: str, help_t
 def _add_table_flags(command: argparse.ArgumentParser, *, has_schema: bool) -> None:
     """Adds a flag for each option of `read_table`.
 
-    With `has_schema`, the model file already determines the label and the categorical columns.
+    `has_schema` is for commands that load a model, whose file already says which columns are the
+    label and the categorical ones.
     """
     title = "reading the table (COLUMN is a name, or a position from 0)"
     add = command.add_argument_group(title).add_argument
@@ -212,7 +215,7 @@ def _add_table_flags(command: argparse.ArgumentParser, *, has_schema: bool) -> N
         nargs="+",
         action=_CollectMissing,
         metavar="[COLUMN=]CELL",
-        help="the cells that mean missing, in place of the usual ones",
+        help="the cell texts that stand for a missing value, in place of the usual ones",
     )
     add("--skip-rows", type=int, default=0, metavar="N", help="lines to leave out at the top")
     add("--skip-footer", type=int, default=0, metavar="N", help="lines to leave out at the end")

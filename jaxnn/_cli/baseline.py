@@ -51,6 +51,6 @@ def _load_data(args: Namespace, key: jax.Array) -> tuple[np.ndarray, np.ndarray,
         row, feature = np.argwhere(np.isnan(table.x))[0]
         raise ValueError(
             f"{args.file}: data row {row + 1} lacks {table.feature_names[feature]!r}. "
-            "baseline takes the numbers as they are. jaxnn train fills missing cells."
+            "`jaxnn baseline` cannot fill missing cells, but `jaxnn train` can."
         )
     return table.x, np.asarray(table.y), table.classes or []

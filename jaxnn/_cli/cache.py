@@ -1,4 +1,4 @@
-"""Enables JAX's persistent compilation cache for the commands, so that a second run is fast."""
+"""Enables JAX's persistent compilation cache for the CLI, so that a second run is fast."""
 
 import contextlib
 import os
@@ -22,6 +22,7 @@ def enable() -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
         # The cache holds executable code, so no other user may be able to write to it.
+        # 0o022 is write permission for the group and for others.
         is_private = os.name != "posix" or (
             status.st_uid == os.getuid() and not status.st_mode & 0o022
         )

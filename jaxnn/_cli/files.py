@@ -28,6 +28,7 @@ def read_for_training(args: Namespace) -> tuple[jaxnn.Table, dict[str, Any]]:
     flags = {"groups": args.group, "times": args.time}
     columns = {option: column for option, column in flags.items() if column is not None}
     ignore = args.ignore if args.group is None else [*args.ignore, args.group]
+    # `keep` makes the raw text of these columns available in `table.kept`.
     table = read_table(args, ignore=ignore, keep=list(columns.values()))
     if len(table.kept) < len(columns):
         raise ValueError("--group and --time name the same column. Give one of them.")
@@ -41,6 +42,7 @@ def _parse_times(table: jaxnn.Table, name: str, day_first: bool | None) -> np.nd
     """Parses the text of the time column with the same conventions as the rest of the table."""
     import pyarrow
 
+    # The schema records how each feature was parsed. It has no entry for an ignored column.
     entry: dict[str, Any] = next((e for e in table.schema["columns"] if e["name"] == name), {})
     times = jaxnn.read_table(
         pyarrow.table({name: table.kept[name]}),
@@ -80,4 +82,4 @@ def open_output(path: str | None) -> Iterator[TextIO]:
     with open(path, "wb") if is_pipe else atomic_write(path) as file:
         text = io.TextIOWrapper(file, "utf-8", newline="")
         yield text
-        text.detach()
+        text.detach()  # Flushes `text`, and keeps it from closing `file`.

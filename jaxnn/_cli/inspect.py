@@ -1,6 +1,6 @@
 """Implements `jaxnn inspect`, and the description of a table that `jaxnn train` prints first.
 
-Both describe the entries of the table's schema, which are dicts that record how a column was read.
+An `entry` is the dict in the table's schema that records how one column was read.
 """
 
 import warnings
@@ -21,10 +21,12 @@ def run(args: Namespace) -> None:
     show_warning = warnings.showwarning
 
     def record_and_show(message: Warning | str, *rest: Any, **kwargs: Any) -> None:
+        # The library says "the option skip_rows", which in a shell is --skip-rows.
         messages.append(output.options_to_flags(str(message)))
         show_warning(message, *rest, **kwargs)
 
-    warnings.showwarning = record_and_show  # `main` restores it.
+    warnings.showwarning = record_and_show  # The CLI's `main` restores the original.
+    # `fold_options` say how to split the rows for cross-validation.
     table, fold_options = files.read_for_training(args)
     columns = jaxnn.tabular.inspect(table, **fold_options)
     if args.json:

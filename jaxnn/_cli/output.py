@@ -16,7 +16,7 @@ def escape(text: str) -> str:
 
 
 def escape_formula(text: str) -> str:
-    """Prefixes an apostrophe to a CSV cell that a spreadsheet would run as a formula."""
+    """Prefixes `'` to a CSV cell that a spreadsheet would run as a formula, but not to "-1.5"."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
 
@@ -25,7 +25,8 @@ def options_to_flags(message: str) -> str:
     """Rewrites a library message for the shell: "the option skip_rows" becomes "--skip-rows"."""
     message = message.replace("the option header", "--header or --no-header")
     message = message.replace("the option day_first", "--day-first or --no-day-first")
-    message = re.sub(r"the option (group|time)s\b", r"--\1", message)
+    message = re.sub(r"the option (group|time)s\b", r"--\1", message)  # These flags are singular.
+    # Repeat "the option" after "or", so that the last substitution finds both names.
     message = re.sub(
         r"the option (\w+) or (ignore|skip_footer)", r"the option \1 or the option \2", message
     )
@@ -38,7 +39,7 @@ def pluralize(count: int, noun: str) -> str:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """Prints aligned columns: the first to the left, and the others to the right."""
+    """Prints a table whose first column is left-aligned, and whose others are right-aligned."""
     cells = [[f"{v:.4f}" if isinstance(v, float) else escape(str(v)) for v in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for first, *rest in cells:

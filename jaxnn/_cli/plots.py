@@ -1,4 +1,8 @@
-"""Draws the diagnostic plots that `jaxnn train --plot` saves, side by side in one image."""
+"""Draws the diagnostic plots that `jaxnn train --plot` saves, side by side in one image.
+
+The model is a weighted ensemble, whose members are cross-validated. "Out of fold" means that each
+row was predicted by a model that did not train on it.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ def check_format(path: str) -> None:
     except ImportError as error:
         raise ImportError("--plot needs matplotlib. Install jaxnn with its plot extra.") from error
     if Path(path).suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"cannot tell the picture's format from {path}. End it in .png or .svg.")
+        raise ValueError(f"cannot tell the picture's format from {path}. Use a .png or .svg name.")
 
 
 def save(
@@ -75,6 +79,7 @@ def _plot_importance(ax: Axes, importance: dict[str, float]) -> None:
 
 
 def _plot_reliability(ax: Axes, bins: list[list[float]]) -> None:
+    """Plots accuracy against confidence, with one point per bin of similar confidence."""
     fraction_of_rows, confidence, accuracy = np.array(bins).T
     ax.plot([0, 1], [0, 1], ":", color="gray")
     ax.plot(confidence, accuracy, color="C0", linewidth=1)

@@ -12,8 +12,9 @@ _MAX_CONFUSION_MATRIX_CLASSES = 2000
 def make_report(metrics: Json, classes: list[str] | None) -> Json:
     """Converts the result of `tabular.evaluate` to the report that `--json` prints.
 
-    For classification, the sparse confusion counts become a dense confusion matrix, and the
-    precision, recall and F1 score of each class.
+    For classification, "confusions" lists `[true class, predicted class, count]`. The report
+    replaces it with a confusion matrix and each class's precision, recall and F1 score. It omits
+    "reliability", the data for a calibration plot.
     """
     report = {
         name: value for name, value in metrics.items() if name not in ("confusions", "reliability")

@@ -12,7 +12,10 @@ from jaxnn._cli import files, output, report
 def _load_model_and_table(
     args: Namespace, **overrides: object
 ) -> tuple[jaxnn.SavedModel, jaxnn.Table]:
-    """Loads the model, and reads the table with the model's schema and any further options."""
+    """Loads the model, and reads the table with the schema (column descriptions) saved with it.
+
+    `overrides` are further options for `jaxnn.read_table`.
+    """
     saved = jaxnn.load(args.model)
     if not (saved.schema and saved.schema["label"]):
         raise ValueError(f"{args.model} has no schema with a label. Save it with schema=.")
@@ -39,8 +42,9 @@ def evaluate(args: Namespace) -> None:
 def predict(args: Namespace) -> None:
     """Write a CSV with a prediction for each row of a table."""
     if args.out:
+        # `--out` must not be one of the two input files, and may exist only with `--force`.
         files.check_writable(args.out, args.force, args.model, args.file)
-    saved, table = _load_model_and_table(args, label=None)
+    saved, table = _load_model_and_table(args, label=None)  # The table needs no label column.
     predictions = jaxnn.tabular.predict(saved, table)
     if args.interval is not None:
         bounds = jaxnn.tabular.interval(saved, table, coverage=args.interval)
@@ -48,6 +52,7 @@ def predict(args: Namespace) -> None:
     with files.open_output(args.out) as file:
 
         def escape(cell: str) -> str:
+            """Keeps a cell from acting as a spreadsheet formula or a terminal control code."""
             cell = output.escape_formula(cell)
             return output.escape(cell) if file.isatty() else cell
 
@@ -56,6 +61,7 @@ def predict(args: Namespace) -> None:
         if args.interval is not None:
             header += ["lower", "upper"]
         writer = csv.writer(file, lineterminator="\n")
+        # `table.kept` has the columns that `--keep` copies to the output, by name.
         writer.writerow([*map(escape, table.kept), *header])
         for row, *kept_cells in zip(predictions, *table.kept.values(), strict=True):
             if classes:

@@ -33,12 +33,13 @@ def run(args: Namespace) -> None:
     )
     saved = dataclasses.replace(saved, metadata=saved.metadata | {"seed": args.seed})
     jaxnn.save(args.out, **vars(saved))
-    metadata = saved.metadata
+    metadata = saved.metadata  # "out_of_time" says whether `--seconds` ended the training.
     metrics = report.make_report(metadata["out_of_fold"], table.classes)
     if args.plot:
         plots.save(args.plot, saved, table, metrics, key)
 
-    # Name the columns that determined the folds, whether they were given or detected.
+    # Name the columns that determined the folds, whether they were given or detected. Each finding
+    # is a detected drift over time, or groups of related rows. Near copies have no column (None).
     folds = metadata["folds"] | {"group": args.group, "time": args.time}
     for finding in folds["found"]:
         folds["time" if finding["kind"] == "drift" else "group"] = finding["column"]
@@ -76,6 +77,7 @@ def _describe_training(metadata: Json, seconds: float | None) -> str:
 def _describe_folds(folds: Json) -> str:
     """Returns the heading of the report, which says on which rows the metrics were measured."""
     rows = f"{folds['scored_rows']:,} rows"
+    # The unit that no fold may split: nearly identical rows, or rows with one value in a column.
     group = "near copies" if folds["group"] is None else f"group of {folds['group']!r}"
     if folds["time"] is not None:
         text = f"On {rows} late in {folds['time']!r}, in {folds['count']} folds, "

@@ -137,16 +137,16 @@ def upcast_tree(tree: PyTree) -> PyTree:
 
 
 def append_axes(array: AnyArray, ndim: int) -> AnyArray:
-    """Appends axes of size 1 up to `ndim` axes, so that `array` broadcasts along leading axes."""
+    """Appends axes of size 1 up to `ndim` axes, so that broadcasting aligns the leading axes."""
     return array.reshape(array.shape + (1,) * (ndim - array.ndim))
 
 
 def nan_where(value: Array, bad: Array) -> Array:
     """Makes both `value` and its gradient NaN where `bad` is true."""
-    # Multiplying by NaN makes the gradient NaN too. Adding NaN keeps XLA from losing the NaN when
-    # `value` is a converted boolean. Ending in a `where` keeps a loss in one fused loop on CPU,
-    # separate from the sum over rows. That nearly doubles the speed of `evaluate` for an MLP with
-    # layer sizes 2, 64 and 3.
+    # The multiplication makes the gradient NaN too. The addition is needed if `value` was cast from
+    # booleans, where XLA would lose the NaN of a multiplication alone. The final `where` makes a
+    # CPU compute a loss in one fused loop, separate from the sum over rows. That nearly doubles
+    # the speed of `evaluate` for a small MLP.
     nan = jnp.where(bad, jnp.nan, 0.0).astype(value.dtype)
     return jnp.where(bad, (value + nan) * nan, value)
 
@@ -210,7 +210,8 @@ def total_bytes(tree: PyTree) -> int:
 def broadcast_add(a: Array, b: Array) -> Array:
     """Computes `a + b` in at least float32, where `b` is broadcast to the shape of `a`.
 
-    The gradient of `b` is a sum over the broadcast axes, and a bfloat16 sum of ones stops at 256.
+    The gradient of `b` is a sum over the broadcast axes, which needs float32: in bfloat16, a sum of
+    ones stops growing at 256. The result is cast back to the float dtype of the inputs.
     """
     return (upcast(a) + jnp.broadcast_to(upcast(b), a.shape)).astype(common_float_dtype(a, b))
 

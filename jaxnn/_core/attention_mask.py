@@ -1,7 +1,7 @@
 """Describes which keys each query may attend to.
 
-A fused attention kernel takes the conditions as separate options. The reference implementation
-combines them into one boolean mask.
+A fused attention kernel takes each condition, such as `causal`, as a separate option. The reference
+implementation combines them into one boolean mask.
 """
 
 import functools
@@ -36,6 +36,7 @@ class AttentionMask(NamedTuple):
             queries: The position of each query, of shape `(batch, time)` or `(1, time)`.
             keys: The position of each key, in the same form.
         """
+        # Shape `(batch, 1, queries, keys)`. It is positive where the key comes before the query.
         distance = queries[:, None, :, None] - keys[:, None, None]
         conditions = []
         if self.lengths is not None:

@@ -1,4 +1,4 @@
-"""Memoizes analyses of a model, such as its traces, for only as long as they stay valid.
+"""Memoizes analyses of a model, such as its jaxprs, for only as long as they stay valid.
 
 jaxnn's own layers and losses are immutable, so results about them are cached permanently. The
 user's code may read a global variable that changes between calls. Results about user code are
@@ -40,7 +40,7 @@ class scope:
     """A context manager that starts empty caches for user code, and drops them on exit.
 
     Args:
-        like_jit: Whether to use caches that persist between all scopes with this option instead.
+        like_jit: If True, the scope instead uses lasting caches, which all such scopes share.
             This is for functions that users call in a loop, such as `train_step`. Like `jax.jit`,
             they reuse their trace and do not notice a changed global variable.
     """
@@ -70,7 +70,7 @@ def memoize(function: Function, size: int = 1024) -> Function:
     @functools.wraps(function)
     def call(*arguments: Hashable) -> Any:
         caches = _SCOPE_CACHES.get() if has_user_code(arguments) else _PERMANENT_CACHES
-        if caches is None:
+        if caches is None:  # No scope is open, so open one for this call alone.
             with scope():
                 return call(*arguments)
         if function not in caches:
@@ -83,14 +83,15 @@ def memoize(function: Function, size: int = 1024) -> Function:
 class Shapes:
     """A cache key made of a pytree's structure, shapes and dtypes. It holds none of the arrays.
 
-    The key includes two settings that change a trace: `jax.enable_x64` and `jaxnn.plain`.
+    The key includes two settings that change a trace: `jax.enable_x64`, and `jaxnn.plain`, which
+    turns off jaxnn's optimizations.
     """
 
     def __init__(self, tree: PyTree) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
         arrays = [leaf if hasattr(leaf, "dtype") else abstract_like(leaf) for leaf in leaves]
         has_64_bits = jax.enable_x64.value
-        jit_dtypes = {} if has_64_bits else _DTYPE_64_TO_32
+        jit_dtypes = {} if has_64_bits else _DTYPE_64_TO_32  # `jit` would narrow these dtypes.
         self._leaves = tuple([(a.shape, jit_dtypes.get(dtype := a.dtype, dtype)) for a in arrays])
         self._key = self._structure, self._leaves, has_64_bits, PLAIN_MODE.value
 

@@ -42,8 +42,8 @@ def warn(message: str) -> None:
 def number(name: str, value: Any, allowed: str) -> Scalar:
     """Returns a scalar option as a float, or raises if it is outside the range `allowed`.
 
-    `allowed` is a key of `_RANGES`. A traced value cannot raise, so it is returned as an array
-    that is NaN if the value is outside the range.
+    `allowed` is a key of `_RANGES`. Traced code cannot raise, so a traced value is returned as an
+    array, which is NaN if the value is outside the range.
     """
     if np.ndim(value) != 0 or isinstance(value, str | bool | None):
         raise TypeError(f"{name} must be one number, {allowed}, but got {value!r}.")
@@ -106,7 +106,7 @@ def optional_key(key: object) -> Array | None:
 
 
 def dict_keys(name: str, tree: object, required: list[str], optional: Collection[str] = ()) -> None:
-    """Raises unless `tree` is a dict with all `required` keys. It may add `optional` keys."""
+    """Raises unless `tree` is a dict with all `required` keys, plus at most `optional` keys."""
     if not isinstance(tree, Mapping) or set(tree) - set(optional) != set(required):
         actual = f"keys {list(tree)}" if isinstance(tree, Mapping) else f"a {type(tree).__name__}"
         raise ValueError(f"{name} must be a dict with keys {required}, but got {actual}.")
@@ -140,7 +140,7 @@ def feature_count(actual: Shape, features: int) -> None:
 
 
 def leading_shape(name: str, actual: Shape, loss_shape: Shape) -> None:
-    """Raises unless the shape `actual` of weights or a mask is a prefix of `loss_shape`.
+    """Raises unless `actual`, the shape of sample weights or a mask, is a prefix of `loss_shape`.
 
     For example, losses of shape `(batch, time)` take weights of shape `(batch,)` or
     `(batch, time)`. A scalar weight is only accepted for a scalar loss.

@@ -32,7 +32,7 @@ class NotCausalError(ValueError):
 
 
 class PaddedAsArrayError(TypeError):
-    """Raised when code uses a `Padded` batch of sequences as an array, padding included."""
+    """Raised when code uses a `Padded` (padded sequences with their lengths) as a plain array."""
 
     @classmethod
     def from_frames(
@@ -53,7 +53,7 @@ class PaddedAsArrayError(TypeError):
             "jaxnn.global_pool(h, kind), apply a function to each time step with h.map(function) "
             "or jaxnn.each_step(function, *inputs), and reverse the sequences with h.reversed(). "
             "h.filled(value) returns an array with that value in the padding. A layer without "
-            "sublayers receives arrays if it declares traits, and a loss receives arrays if it "
+            "sublayers receives arrays if it declares traits(), and a loss receives arrays if it "
             "declares Traits(stepwise=True)."
         )
 
@@ -92,6 +92,7 @@ def error_prefix(location: str) -> Iterator[None]:
         )
         # Other subclasses are left unchanged, since their `args` may hold more than a message.
         if is_jaxnn_error or type(error) in (ValueError, TypeError):
+            # The result reads "in batch 3, ..." or "batch 3: ...".
             separator = "," if location.startswith("in ") else ":"
             error.args = (f"{location}{separator} {error}",)
         raise
@@ -108,7 +109,7 @@ def api_boundary(function: Callable[Arguments, Result]) -> Callable[Arguments, R
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         try:
-            with caching.scope():
+            with caching.scope():  # Caches traces of the user's code for this call only.
                 return function(*arguments, **options)
         except Exception as error:
             if jax.config.values["jax_traceback_filtering"] != "off":

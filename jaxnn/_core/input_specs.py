@@ -2,7 +2,8 @@
 
 Each loss or metric has an `InputSpec` that says what it takes, such as logits and class labels.
 The outputs or the targets may be a `Padded`, which is a batch of sequences with their lengths. The
-padding is then turned into weights of 0, so that the formulas only handle arrays.
+padding is then turned into sample weights of 0, so that the formulas only handle arrays. A
+`Padded`'s `real_steps` is its `(batch, time)` mask, which is False in the padding.
 """
 
 from collections.abc import Callable
@@ -53,10 +54,10 @@ class InputSpec(NamedTuple):
             targets = Padded(targets, outputs.lengths)
         if self.targets == "binary":
             value_checks.check_values("targets", targets, value_checks.TARGET_RULE, weights)
-        elif self.targets == "classes" and len(target_shape) < len(output_shape):
+        elif self.targets == "classes" and len(target_shape) < len(output_shape):  # Class indices.
             index_rule = value_checks.class_rule(output_shape[-1])
             value_checks.check_values("labels", targets, index_rule, weights)
-        elif self.targets == "classes":
+        elif self.targets == "classes":  # Distributions. `TARGET_RULE` requires values in [0, 1].
             value_checks.check_values("labels", targets, value_checks.TARGET_RULE, weights)
             value_checks.check_values(
                 "labels", targets, value_checks.SUMS_TO_ONE, weights, sum_last_axis=True
@@ -90,6 +91,7 @@ class InputSpec(NamedTuple):
         arrays = self.check_and_convert(outputs, targets)
         if not (is_padded(outputs) or is_padded(targets)):
             return formula(*arrays[:2])
+        # With no sample weights, the weights are just the mask. Padding must get no gradient.
         output_array, target_array, real_steps = map(jnp.asarray, arrays)
         losses = formula(*masked_rows.mask_gradient(real_steps, [output_array, target_array]))
         lengths = targets.lengths if is_padded(targets) else outputs.lengths
@@ -127,7 +129,7 @@ def _check_elementwise_shapes(outputs: Shape, targets: Shape) -> Shape:
             "They are never broadcast: reshape one of them, for example with targets[:, None]."
         )
     if len(outputs) > 1 and outputs[-1] == 0:
-        raise ValueError(f"the outputs have shape {outputs}, so a row has nothing to average.")
+        raise ValueError(f"the outputs have shape {outputs}, whose last axis is empty.")
     return outputs[:-1] if len(outputs) > 1 else outputs
 
 

@@ -231,7 +231,7 @@ def uses_randomness(jaxpr: AnyJaxpr) -> bool:
 
 
 def contraction_size(equation: Equation) -> int:
-    """Returns the multiplications per output element of a matmul or convolution, and else 0."""
+    """Returns the multiplications per output element of a matmul or convolution, otherwise 0."""
     params, shapes = equation.params, [getattr(v.aval, "shape", ()) for v in equation.invars]
     if equation.primitive.name == "dot_general":
         (contracted_axes, _), _ = params["dimension_numbers"]
@@ -245,12 +245,12 @@ def contraction_size(equation: Equation) -> int:
 
 
 def flops(equation: Equation) -> int:
-    """Returns the floating-point operations of a matmul or convolution, and else 0."""
+    """Returns the floating-point operations of a matmul or convolution, otherwise 0."""
     size = contraction_size(equation)
     return int(2 * size * equation.outvars[0].aval.size) if size else 0
 
 
-# Hashing and comparing. Checkpoints store these digests, so the descriptions must not change.
+# Hashing and comparing. Checkpoints store these hashes, so `_describe`'s results must not change.
 
 
 def digest(jaxpr: AnyJaxpr) -> str:
@@ -267,7 +267,7 @@ def _sha256(description: object) -> str:
     return hashlib.sha256(repr(description).encode()).hexdigest()
 
 
-# JAX reuses the jaxpr of a jitted function, so most sub-jaxprs of a new trace are already here.
+# JAX reuses the jaxpr of a jitted function, so most sub-jaxprs of a new trace hit this cache.
 _DIGEST_CACHE = weakref.WeakKeyDictionary[AnyJaxpr, str]()
 
 

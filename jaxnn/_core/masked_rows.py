@@ -1,7 +1,7 @@
 """Keeps masked rows from affecting results or gradients, even if those rows hold NaN.
 
-A row is one example of a batch, and a masked row has weight 0. Multiplying by the weight is not
-enough, because `0 * nan` is NaN. These functions instead replace a masked row by a copy of an
+A row is one example of a batch, and a masked row has sample weight 0. Multiplying by the weight is
+not enough, because `0 * nan` is NaN. These functions instead replace a masked row by a copy of an
 unmasked row, which is valid input for any model, or block the masked row's gradient.
 
 The argument `keep` is a boolean array that is false for masked rows. Its shape is `(batch,)`, or
@@ -32,7 +32,8 @@ def mask_gradient(keep: Array, tree: PyTree) -> PyTree:
 
 @jax.jit
 def first_unmasked_row(array: Array, keep: Array) -> Array:
-    """Returns the first row of `array` where `keep` is true, with the axes of `keep` at size 1."""
+    """Returns the first row of `array` where `keep` is true, shaped to broadcast to `array`."""
+    # `call_with_auto_axes` allows indexing along an axis that is explicitly sharded.
     return call_with_auto_axes(_take_first_unmasked, array, keep) if keep.size else array
 
 

@@ -2,7 +2,7 @@
 
 A `Padded` keeps the lengths together with the values, so that no layer, loss or metric can mistake
 padding for data. A row is one sequence of the batch, and its real steps are the time steps that are
-not padding.
+not padding. In docstrings and messages, `h` stands for any `Padded`.
 
 The public API comes first: `Padded`, `pad` and `each_step`. Their private helpers follow, and then
 the functions with which the rest of jaxnn handles pytrees that contain a `Padded`.
@@ -197,7 +197,7 @@ class Padded:
         if not isinstance(index, tuple):
             return Padded(self.values[index], self.lengths[index])
         if not _indexes_only_features(index, self.ndim):
-            raise PaddedIndexError.here(
+            raise PaddedIndexError.here(  # `here` makes the error quote the user's line of code.
                 "a Padded can be indexed only by rows, as in h[:8], or only by features, as in "
                 "h[..., 0]."
             )
@@ -301,13 +301,13 @@ def pad(sequences: Iterable[DataLike], *, length: SupportsIndex | None = None) -
         np.asarray(as_numpy_or_jax(f"sequences[{i}]", steps)) for i, steps in enumerate(sequences)
     ]
     if not arrays or not all(array.ndim for array in arrays):
-        raise ValueError("pad takes a list of one or more sequences, such as [[7, 8, 9], [4]].")
+        raise ValueError("jaxnn.pad takes a list of one or more sequences, such as [[7, 8], [4]].")
     lengths = np.array([len(array) for array in arrays], np.int32)
     time = max(1, lengths.max()) if length is None else checks.integer("length", length)
     if lengths.max() > time:
         raise ValueError(
-            f"sequences[{lengths.argmax()}] has {lengths.max()} steps, but length is {time}. "
-            "pad never cuts a sequence: truncate it yourself, or increase length."
+            f"sequences[{lengths.argmax()}] has {lengths.max()} steps, but length={time}. "
+            "jaxnn.pad never cuts a sequence: truncate it yourself, or pass a larger length=."
         )
     # Empty sequences are skipped, since `[]` has neither the dtype nor the features of the others.
     nonempty = {i: array for i, array in enumerate(arrays) if len(array)} or {0: arrays[0]}
@@ -363,9 +363,9 @@ def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
         if np.shape(result)[:2] != first.shape[:2]:
             raise ValueError(
                 f"a function of each time step must keep the rows and steps {first.shape[:2]}, but "
-                f"returned shape {np.shape(result)}. To reduce over time, use global_pool."
+                f"returned shape {np.shape(result)}. To reduce over time, use jaxnn.global_pool."
             )
-        # Combining one copy per input makes a row NaN if its traced lengths differ between inputs.
+        # `combine_branches` returns the first copy, with NaN in rows where traced lengths differ.
         copies = [Padded(result, sequence.lengths) for sequence in sequences]
         return zero_padding(combine_branches(operator.itemgetter(0), copies))
 
@@ -392,7 +392,7 @@ def _fill_with_safe_values(sequence: Padded) -> Array:
     1.0 gives no NaN in a logarithm or a division, and 0 is always a valid index.
     """
     values = jnp.asarray(sequence.values)
-    fill_value = jnp.asarray(is_float(values), values.dtype)
+    fill_value = jnp.asarray(is_float(values), values.dtype)  # True becomes 1.0, and False 0.
     return jnp.where(append_axes(sequence.real_steps, values.ndim), values, fill_value)
 
 
@@ -400,8 +400,8 @@ def _check_same_lengths(a: Padded, b: Padded) -> None:
     """Raises if the axes `(batch, time)` differ, or if the lengths are concrete and differ."""
     if a.shape[:2] != b.shape[:2]:
         raise ValueError(
-            f"two Padded need the same rows and steps, but have shapes {a.shape} and {b.shape}. "
-            "Pad both to the same length."
+            f"two Padded need the same batch and time axes, but have shapes {a.shape} and "
+            f"{b.shape}. Pad both to the same length."
         )
     must_compare = a.lengths is not b.lengths and is_concrete(a.lengths) and is_concrete(b.lengths)
     if must_compare and not np.array_equal(a.lengths, b.lengths):
@@ -419,7 +419,7 @@ def _apply_operator(operation: Callable[[Array, Array], Array], *operands: Input
         )
 
     def to_padded(operand: Inputs) -> Inputs:
-        """Gives an array the lengths too, since it may also hold NaN at the padded time steps."""
+        """Makes a plain array operand a `Padded`, since it may hold NaN at padded time steps."""
         if is_padded(operand) or not np.ndim(operand):
             return operand
         return Padded(jnp.broadcast_to(jnp.asarray(operand), shape), sequences[0].lengths)
@@ -485,7 +485,7 @@ def attach_lengths(tree: Inputs, real_steps: AnyArray, lengths: AnyArray = None)
             raise UnknownPaddingError(
                 f"the padding mask has shape {real_steps.shape}, which does not match an array of "
                 f"shape {shape}. A layer that changes or removes the time axis must say how, in "
-                "output_steps, and list its sublayers in parts."
+                "output_steps(), and list its sublayers in parts()."
             )
     if lengths is None:
         real_steps = real_steps.astype(bool)
@@ -552,7 +552,7 @@ def upcast_inputs(tree: Inputs) -> Inputs:
 
 
 def nan_rows(tree: PyTree, bad: Array) -> PyTree:
-    """Makes the rows where `bad` is true NaN, in each float array that has the batch axis."""
+    """Puts NaN in the rows where `bad` is true, in each float array that has the batch axis."""
 
     def apply(array: Array) -> Array:
         has_float_rows = is_float(array) and array.shape[:1] == bad.shape
@@ -574,7 +574,7 @@ def combine_branches(
 ) -> Inputs:
     """Merges the outputs of parallel layers with `function`, such as a sum or a concatenation.
 
-    The outputs must all be arrays, or all be a `Padded`. A row whose length differs between the
+    Either every output is a `Padded`, or none is. A row whose length differs between the
     branches becomes NaN.
     """
     if not any(map(is_padded, branches)):
@@ -582,7 +582,7 @@ def combine_branches(
     shapes = [a.shape[:2] if is_padded(a) else "no time axis" for a in branches]
     if len(set(shapes)) > 1:
         raise UnknownPaddingError(
-            f"branches that are joined need the same steps, but have {shapes}."
+            f"branches that are joined need the same time steps, but have {shapes}."
         )
     values, lengths = function(strip_lengths(list(branches))), branches[0].lengths
     for branch in branches:

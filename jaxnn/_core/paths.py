@@ -47,7 +47,7 @@ def matches(pattern: str, path: str) -> bool:
 
 
 def no_match_error(selector: object, paths: Sequence[str]) -> ValueError:
-    """Makes the error for a pattern or layer class that matches no path, with similar paths."""
+    """Makes the error for a pattern or layer class that matches nothing. Suggests near paths."""
     depth = str(selector).count("/") + 1
 
     def similarity(path: str) -> float:

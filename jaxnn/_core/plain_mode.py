@@ -13,13 +13,13 @@ PLAIN_MODE = jax.make_user_context(False)
 def plain() -> contextlib.AbstractContextManager[None]:
     """Returns a context in which every layer runs its reference formula on the full batch.
 
-    Inside the context, jaxnn does not slice a batch into tiles, group sequences by length, use
+    Inside the context, jaxnn does not process a batch in slices, group sequences by length, use
     extra threads or call fused kernels. Results agree with the optimized results up to rounding,
     so use this context to rule out an optimization as the cause of a problem. Together with
     `jax.disable_jit()`, it makes layers run eagerly.
 
     A `batch_size` or `micro_batch_size` that you pass still applies where it affects the result:
-    for code in which the rows of a batch may interact, or which uses random numbers.
+    if the examples of a batch may interact, or if the model uses random numbers.
 
     >>> from jaxnn import Dense, predict
     >>> with plain():

@@ -23,7 +23,7 @@ The proof runs no data. It first finds the axis in question, the tracked axis, i
 The proof then gives each variable a `Status`, one equation at a time. In the second example, the
 input of `max` has the tracked axis and its output does not, so that output is `MIXED`, and so is
 everything computed from it. Any equation that no rule covers is `MIXED` too. The proof can thus
-reject independent code, which users can still declare with `Traits`, but it never guesses.
+reject independent code, but it never guesses. Users can then declare it with `Traits`.
 """
 
 import enum
@@ -56,9 +56,9 @@ class Status(enum.Enum):
     INDEPENDENT = "each slice along the tracked axis is independent of the other slices"
     MIXED = "nothing is known, so the slices may depend on each other"
     TOTAL = "a sum of independent slices over the tracked axis"
-    # The next three change when a sequence is processed in segments. Only two combinations of them
-    # do not: `START + INDEX` is a time step's position in the entire sequence, and
-    # `INDEX < LENGTH` says whether the time step is data or padding.
+    # A sequence may be processed in segments, and the next three values depend on where it is cut.
+    # Only two combinations do not: `START + INDEX` is a time step's position in the entire
+    # sequence, and `INDEX < LENGTH` says whether the time step is data or padding.
     INDEX = "an arange along the tracked axis"
     START = "the number of time steps before this segment"
     LENGTH = "the number of time steps in this segment that are not padding"
@@ -116,7 +116,9 @@ def prove_stepwise(
     try:
         with plain(), jax.disable_jit(False):
             jaxpr, outputs = jax.make_jaxpr(function, return_shape=True)(*arguments)
-            statuses = _Prover(None).infer_outputs(jaxpr, jaxpr, input_statuses, derivatives=True)
+            statuses = _Prover(sizes=None).infer_outputs(
+                jaxpr, jaxpr, input_statuses, derivatives=True
+            )
     except Exception:  # Code that needs particular sizes raises here, and so is not proven.
         return None
     return StepProof(jaxpr, outputs) if all(status is wanted for status in statuses) else None
@@ -198,7 +200,7 @@ class _Prover(NamedTuple):
         return list(map(get_status, a.outvars, b.outvars))
 
     def _make_operand(self, a: Variable, b: Variable) -> Operand:
-        """Finds the tracked axis in a variable."""
+        """Returns a variable's shape in both traces, and `tracked`, the list of tracked axes."""
         shape, other_shape = getattr(a.aval, "shape", ()), getattr(b.aval, "shape", ())
         if self.sizes is None:
             return Operand(shape, other_shape, time_axes(a.aval))
@@ -280,6 +282,7 @@ class _Prover(NamedTuple):
         """Returns the status of the outputs of an equation that is not a call, loop or branch."""
         name = a.primitive.name
         inputs_are_independent = all(status is INDEPENDENT for status in statuses)
+        # This is `where(INDEX < 0, INDEX + size, INDEX)`, which equals `INDEX`.
         if name == "select_n" and statuses[:2] == [INDEX_IS_NEGATIVE, INDEX]:
             return INDEX
         if name == "gather" and statuses == [INDEPENDENT, GATHER_INDICES]:

@@ -36,7 +36,7 @@ _ELEMENTWISE = {
     *("real", "imag", "complex", "conj", "nextafter", "reduce_precision", "convert_element_type"),
     *("bitcast_convert_type", "copy", "stop_gradient", "name", "sharding_constraint", "pvary"),
 }
-# Primitives that are independent whenever the outputs keep the tracked axis at its full size.
+# Primitives that keep slices independent whenever their outputs have the whole tracked axis.
 _SAFE_IF_AXIS_IS_KEPT = {
     *("broadcast_in_dim", "transpose", "squeeze", "dot_general", "slice", "dynamic_slice"),
     *("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"),
@@ -56,7 +56,8 @@ class Operand(NamedTuple):
 
     shape: Shape
     other_shape: Shape  # The shape in the second trace.
-    tracked: list[int]  # The axes whose size depends on the size of the tracked axis.
+    # The positions of the tracked axis in `shape`: none for params, and two for `x @ x.T`.
+    tracked: list[int]
 
 
 def differ_only_in_sizes(a: Equation, b: Equation) -> bool:
@@ -145,7 +146,7 @@ def preserves_independence(
 def gathers_from_own_slice(gather: Equation, inputs: list[Operand], outputs: list[Operand]) -> bool:
     """Returns whether slice `i` of a gather reads only slice `i`, as `x[arange(n), labels]` does.
 
-    The caller has checked that the first component of the indices is an arange along the axis.
+    The caller has checked that the first index, `arange(n)` here, counts along the tracked axis.
     """
     operands, dims = [*inputs, *outputs], gather.params["dimension_numbers"]
     if any(len(operand.tracked) != 1 for operand in operands):
@@ -183,7 +184,7 @@ def is_linear(name: str, is_sum: list[bool]) -> bool:
 
 
 def is_identity(equation: Equation) -> bool:
-    """Returns whether an equation is `1 * x` or `0 + x`, which JAX emits for a symbolic arange."""
+    """Returns whether an equation is `1 * x` or `0 + x`, as in an `arange` of symbolic size."""
     neutral = {"mul": 1, "add": 0}.get(equation.primitive.name)
     return any(isinstance(v, core.Literal) and v.val == neutral for v in equation.invars)
 

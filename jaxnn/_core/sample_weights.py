@@ -19,7 +19,7 @@ from jaxnn._core.types import AnyArray, Array, NumpyOrJaxArray
 # If the largest weight is between 2**-50 and 2**50, sums are safe, and nothing is rescaled.
 _MAX_SAFE_EXPONENT = 50
 # Smaller positive weights are raised to this value. In float32 they could otherwise become 0,
-# and a weight of 0 would mask the row.
+# and a weight of 0 would exclude the example altogether.
 _MIN_POSITIVE_WEIGHT = 2.0**-120
 
 
@@ -40,7 +40,7 @@ def as_weights(weights: Any) -> NumpyOrJaxArray | None:
 
 
 def check_and_rescale(weights: object) -> tuple[AnyArray, int | Array]:
-    """Validates the user's weights, and returns the result of `rescale` for them."""
+    """Validates the user's weights, and returns `weights / 2**exponent` and `exponent`."""
     return rescale(as_weights(weights))
 
 

@@ -1,4 +1,4 @@
-"""Weighted sums that stay accurate over many rows, and ignore rows of weight 0.
+"""Weighted sums that stay accurate over many rows, and ignore rows of sample weight 0.
 
 A row is one example of a batch. Losses and metrics are computed as sums over rows, so that the
 results of several batches or devices can be added up before the final division.
@@ -77,12 +77,13 @@ def fraction(count: Array, total: Array, *, empty: float) -> Array:
     On a GPU, `a / a` may differ from 1, and a perfect accuracy should be exactly 1.
     """
     quotient = safe_divide(count, total, empty=empty)
+    # Subtracting the error, unlike selecting 1, preserves the gradient.
     error = jax.lax.stop_gradient(jnp.where((count == total) & (total != 0), quotient - 1, 0))
     return quotient - error
 
 
 def bin_sums(bins: Array, values: Array, size: int) -> Array:
-    """Sums `values` by bin, like `np.bincount(bins, values, size)`. Booleans sum to int32."""
+    """Sums `values` into `size` bins, like `np.bincount`. Booleans sum to int32."""
     bins, values = bins.ravel(), values.ravel()
     if values.dtype == bool:
         return jnp.zeros(size, jnp.int32).at[bins].add(values.astype(jnp.int32), mode="drop")
@@ -114,8 +115,8 @@ class Moments:
 
     Attributes:
         weight: The sum of the weights.
-        reference: Any one of the values. The mean is stored as `reference + offset`, which stays
-            precise when the mean is large compared with the standard deviation.
+        reference: Any one of the data values. The mean is stored as `reference + offset`, which
+            stays precise when the mean is large compared with the standard deviation.
         offset: The weighted mean minus `reference`.
         squares: The weighted sum of squared differences from the mean.
     """
@@ -169,7 +170,7 @@ def kahan_add(total: tuple[PyTree, PyTree], term: PyTree) -> tuple[PyTree, PyTre
     """Adds `term` to a Kahan sum, and returns the new running sum and rounding error."""
 
     def rounding_error(old: AnyArray, added: AnyArray, new: AnyArray) -> AnyArray:
-        if is_moments(new):
+        if is_moments(new):  # `Moments` get no correction.
             return jax.tree.map(jnp.zeros_like, new)
         return jax.lax.stop_gradient(jnp.where(jnp.isfinite(new), added - (new - old), 0))
 

@@ -35,6 +35,7 @@ class Computation:
     """
 
     def __init__(self, closed: jaxprs.AnyJaxpr, inputs: PyTree, outputs: PyTree) -> None:
+        # None replaces each constant, so that the cache key does not keep the arrays alive.
         self.jaxpr = core.ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
         self.inputs: PyTree = jax.tree.structure(inputs)
         self.outputs = abstract_like(outputs)
@@ -132,7 +133,7 @@ class _JaxprKey:
         return isinstance(other, _JaxprKey) and self.description == other.description
 
 
-# JAX reuses the jaxpr of a jitted function, so most inner jaxprs of a new trace are already here.
+# JAX reuses the jaxpr of a jitted function, so most inner jaxprs of a new trace hit this cache.
 _KEY_CACHE = weakref.WeakKeyDictionary[jaxprs.AnyJaxpr, _JaxprKey]()
 
 
@@ -140,7 +141,7 @@ def _get_jaxpr_key(jaxpr: jaxprs.AnyJaxpr) -> _JaxprKey:
     """Returns a key that is equal for jaxprs that differ only in their variable objects."""
     if jaxpr in _KEY_CACHE:
         return _KEY_CACHE[jaxpr]
-    numbers: dict[object, int] = {}
+    numbers: dict[object, int] = {}  # Each variable is described by its order of definition.
 
     def assign_numbers(variables: Sequence[jaxprs.Variable]) -> None:
         for variable in variables:
@@ -169,7 +170,7 @@ def _to_hashable(value: Any) -> Hashable:
         return _get_jaxpr_key(jaxprs.open_jaxpr(value)), _to_hashable(getattr(value, "consts", ()))
     if isinstance(value, dict):
         return tuple((name, _to_hashable(item)) for name, item in value.items())
-    if type(value) in (tuple, list) or hasattr(value, "_fields"):
+    if type(value) in (tuple, list) or hasattr(value, "_fields"):  # A named tuple has `_fields`.
         return tuple(map(_to_hashable, value))
     if hasattr(value, "__array__") and not isinstance(value, jax.core.Tracer):
         array = np.asarray(key_bits(value))

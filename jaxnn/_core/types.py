@@ -37,7 +37,7 @@ ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 DataLike: TypeAlias = ArrayLike | SupportsArray
 # An array that was left where the user had it: on the host (NumPy) or on a device (JAX).
 NumpyOrJaxArray: TypeAlias = jax.Array | np.ndarray
-# Any object with a shape and a dtype, or None where the docstring allows it. This alias is for
+# Any object with a shape and a dtype, or None if the value is optional. This alias is for
 # internal code that treats NumPy arrays, JAX arrays and `ShapeDtypeStruct`s alike.
 AnyArray: TypeAlias = Any
 
@@ -68,7 +68,8 @@ Params: TypeAlias = Any
 State: TypeAlias = Any
 # The params or the state of one built-in layer, such as `{"weight": ..., "bias": ...}`.
 ParamDict: TypeAlias = Mapping[str, Any]
-# A model's inputs, outputs or targets: an array, a `Padded` batch of sequences, or a dict of them.
+# A model's inputs, outputs or targets: an array, a `Padded` (padded sequences with their
+# lengths), or a dict of them.
 Inputs: TypeAlias = Any
 # What a layer's `forward` returns: the outputs and the new state.
 OutputsAndState: TypeAlias = tuple[Inputs, State]

@@ -58,7 +58,7 @@ WEIGHT_RULE = ValueRule(
 FINITE_RULE = ValueRule(
     lambda v: ~np.isfinite(to_jax_dtype(v)),
     "but training needs numbers that are finite in its float dtype. Fix the row, give it "
-    "weight 0, or fill missing values with standardize.",
+    "weight 0, or fill missing values with jaxnn.standardize.",
 )
 ATTENTION_BIAS_RULE = ValueRule(
     lambda v: ~(v < np.inf), "but attention's bias must be finite or -inf."
@@ -72,10 +72,10 @@ SUMS_TO_ONE = ValueRule(
 # An integer feature, which a layer will convert to float32.
 EXACT_IN_FLOAT32 = ValueRule(
     lambda v: v.astype(np.float32).astype(v.dtype) != v,
-    "which float32 would merge with neighbouring integers. Use standardize first, or convert the "
-    "features to floats yourself.",
+    "which float32 would merge with neighbouring integers. Use jaxnn.standardize first, or convert "
+    "the features to floats yourself.",
 )
-# An integer that does not fit int32 makes `to_jax_dtype` cast its array to float32. This rule
+# `to_jax_dtype` casts an array to float32 if it has an integer that does not fit int32. This rule
 # rejects such an integer if the cast would round it.
 FITS_32_BITS = ValueRule(
     lambda v: (v.astype(np.int32) != v) & EXACT_IN_FLOAT32.is_bad(v), EXACT_IN_FLOAT32.reason
@@ -85,7 +85,7 @@ FITS_32_BITS = ValueRule(
 def length_rule(time: int) -> ValueRule:
     """Makes the rule for the lengths of sequences that are padded to `time` steps."""
     return ValueRule(
-        lambda v: (v < 0) | (v > time), f"but the values have room for 0 to {time} steps."
+        lambda v: (v < 0) | (v > time), f"but a length must be from 0 to the padded length, {time}."
     )
 
 
@@ -110,7 +110,7 @@ def id_rule(ids: HasShapeAndDtype, count: int) -> ValueRule:
         raise TypeError(f"ids must be integers, but their dtype is {ids.dtype}.")
     return ValueRule(
         class_rule(min(count, FLOAT32_INTEGER_LIMIT) if is_float(ids) else count).is_bad,
-        f"but ids are integers from 0 to {count - 1}. To mark padding, use pad.",
+        f"but ids are integers from 0 to {count - 1}. To mark padding, use jaxnn.pad.",
     )
 
 
@@ -128,7 +128,7 @@ def check_values(
         name: The name of `values` in the error message.
         values: An array, or a `Padded` batch of sequences, whose padding is not checked.
         rule: The condition to check.
-        weights: Weights for the leading axes of `values`. Elements of weight 0 are not checked.
+        weights: Sample weights for the leading axes of `values`. Weight 0 skips the check.
         sum_last_axis: Whether to check the sums over the last axis, instead of the elements.
     """
     values, lengths = (values.values, values.lengths) if type(values) is Padded else (values, None)
@@ -136,7 +136,7 @@ def check_values(
         return
     checked_ndim = values.ndim - 1 if sum_last_axis else values.ndim
     data = np.asarray(values) if isinstance(values, jax.Array) else values
-    data = data if checked_ndim else data[None]
+    data = data if checked_ndim else data[None]  # A single value becomes one row.
     host_weights = None if weights is None else np.atleast_1d(np.asarray(weights))
     rows_per_slice = max(1, _MAX_ELEMENTS_PER_SLICE // max(1, math.prod(data.shape[1:])))
     for start in range(0, len(data), rows_per_slice):
@@ -148,7 +148,7 @@ def check_values(
             elif block.dtype.itemsize < 4 and is_float(block):
                 block = block.astype(np.float32)
             elif block.dtype.itemsize < 4 and block.dtype.kind in "iu":
-                block = block.astype(np.int32)  # NumPy 2.0 can crash on a byte compared with 256.
+                block = block.astype(np.int32)  # NumPy 2.0 can crash comparing 8 bits with 256.
             bad = rule.is_bad(block)
         if host_weights is not None:
             bad &= _align_mask(host_weights[rows] != 0, bad)

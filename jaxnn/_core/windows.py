@@ -1,8 +1,8 @@
 """Computes the sliding windows of convolution and pooling: their padding and their output sizes.
 
 Inputs have shape `(batch, *spatial, features)`, and each spatial axis has one `WindowAxis`. For
-sequences, the first spatial axis is time. The last functions compute how a window changes the
-length of each sequence in a padded batch.
+sequences, the first spatial axis is time. The functions from `output_lengths` on compute how a
+window changes the length of each sequence in a batch that is padded to one length.
 """
 
 from collections.abc import Callable, Sequence
@@ -123,7 +123,7 @@ def check_window_fits(name: str, windows: Sequence[WindowAxis], shape: Shape) ->
 
 
 def output_lengths(lengths: NumpyOrJaxArray, time: WindowAxis) -> AnyArray:
-    """Returns the length of each sequence after the window `time` is applied.
+    """Returns each sequence's length after `time`, the window along the time axis, is applied.
 
     A sequence that is too short for one window gets length 1. The layer puts NaN in that time
     step, so that the problem is noticed even in compiled code, which cannot raise.
@@ -148,6 +148,6 @@ def output_steps(real_steps: AnyArray, time: WindowAxis) -> AnyArray:
 
 
 def resize_step_mask(real_steps: AnyArray, new_length: Callable[[AnyArray], AnyArray]) -> AnyArray:
-    """Computes the mask of `output_steps` for a layer that changes lengths by `new_length`."""
+    """Like `output_steps`, for a layer that turns a length `n` into `new_length(n)`."""
     lengths = new_length(real_steps.sum(axis=1, dtype=np.int32))
     return np.arange(new_length(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]

@@ -2,7 +2,7 @@
 
 A row is one example. A piece is a slice of a data set's rows that is sent to the device at once.
 JAX compiles a function again for each new shape, so a short batch or piece is extended with padding
-rows, which `Rows.real` marks as false.
+rows. `Rows` holds the inputs, targets and sample weights, and its mask `real` is false for padding.
 """
 
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ def max_piece_rows(rows: Rows) -> int:
 
 
 def piece_size(rows: Rows, mesh: Mesh | None) -> int:
-    """Returns the number of rows per piece that cuts the data into the fewest equal pieces."""
+    """Returns the rows per piece, for the fewest equal pieces that are small enough to send."""
     size = rows.size
     if rows.on_host:
         num_pieces = _ceil_divide(size, max_piece_rows(rows))
@@ -73,7 +73,7 @@ def pieces(
             enough to send at once, and data that is already on the device is a single piece.
         multiple_of: If 0, all pieces are padded to the same size and sharded over `mesh`.
             Otherwise, every piece but the last has a multiple of this many rows, no piece is
-            padded, and each device gets all of each piece.
+            padded, and the pieces are replicated over `mesh`.
     """
     count = rows.size
     size = piece_size(rows, None) if size is None else size
@@ -95,12 +95,12 @@ def pieces(
 
 
 def padded_size(size: int, usual: int | None = None) -> int:
-    """Rounds `size` up to a power of two, unless it is the `usual` size, which needs no padding."""
+    """Rounds `size` up to a power of two, at least 32. The `usual` size is already compiled."""
     return size if size == usual else max(_MIN_PADDED_SIZE, 1 << (size - 1).bit_length())
 
 
 def padded_batch_size(rows: int, usual: int, largest: int) -> int:
-    """Returns `padded_size`, capped at the `largest` batch so far, which is known to fit memory."""
+    """Returns `padded_size`, capped at the `largest` size so far, which does fit in memory."""
     return min(padded_size(rows, usual), largest)
 
 

@@ -19,17 +19,16 @@ def data_digest(rows: Rows | None) -> str:
     give the same hash, whether they came in a list, a NumPy array or a JAX array.
     """
     sha = hashlib.sha256()
-    for tree in rows.as_tuple() if rows else ():
-        if isinstance(tree, dict):
+    for tree in rows.as_tuple() if rows else ():  # The inputs, the targets and the sample weights.
+        if isinstance(tree, dict):  # The keys count too.
             sha.update(repr(sorted(name for name, _ in named_arrays("", tree))).encode())
-        for array in jax.tree.leaves(tree) or [None]:
+        for array in jax.tree.leaves(tree) or [None]:  # An absent field is hashed as "None".
             sha.update(repr(None if array is None else array.shape).encode())
             if array is None:
                 continue
             host_array = devices.to_host_if_on_device(array)
-            rows_per_slice = batches.max_piece_rows(
-                Rows(array)
-            )  # Bounds the memory for the copies.
+            # Hashing a slice at a time bounds the memory that the float64 copies take.
+            rows_per_slice = batches.max_piece_rows(Rows(array))
             for start in range(0, len(host_array), rows_per_slice):
                 values = to_jax_dtype(host_array[start : start + rows_per_slice])
                 sha.update(np.ascontiguousarray(values, "<f8").data)

@@ -53,6 +53,7 @@ class LazyArray:
         ascending = wanted.ravel()[order]
         result = np.empty((len(order), *self.shape[1:]), self.dtype)
         splits = self._find_read_boundaries(ascending)
+        # Each read covers one `group` of source rows, which go to the rows `slots` of `result`.
         for slots, group in zip(np.split(order, splits), np.split(ascending, splits), strict=True):
             if len(group):
                 block = self.source[int(group[0]) : int(group[-1]) + 1]
@@ -63,7 +64,7 @@ class LazyArray:
         """Returns the positions in the sorted row indices `ascending` where a new read starts.
 
         Nearby rows share one read, since reading through a small gap is cheaper than a new read.
-        No read spans more than `tuning.PIECE_ELEMENTS` elements, unless one row is larger.
+        To bound memory, no read spans more than `PIECE_ELEMENTS` elements, unless one row does.
         """
         row_elements = max(1, math.prod(self.shape[1:]))
         rows_per_file_chunk = (getattr(self.source, "chunks", None) or [1])[0]
@@ -94,7 +95,7 @@ def _is_lazy(value: Any) -> bool:
 
 
 def take_rows_lazily(array: AnyArray, rows: np.ndarray) -> AnyArray:
-    """Selects rows like `subset`, but also avoids copying a NumPy array of two or more axes."""
+    """Selects rows like `take_rows`, but also avoids copying a NumPy array of two or more axes."""
     if isinstance(array, np.ndarray) and array.ndim > 1:
         return LazyArray(array, rows)
     return take_rows(array, rows)

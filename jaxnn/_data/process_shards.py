@@ -2,6 +2,8 @@
 
 The processes must make the same sequence of collective calls. If one process raised or ran out of
 batches while the others carried on, the others would hang. These functions prevent that.
+
+A `Rows` is a batch: its inputs, targets and sample weights, with one row per example.
 """
 
 from collections.abc import Iterable, Iterator
@@ -49,6 +51,7 @@ def _describe_shapes(batch: Rows | None) -> str:
 
 def concatenate_shards(shard: Rows | None, mesh: Mesh | None) -> Rows | None:
     """Concatenates the rows of all processes on the host. Returns None if no process has rows."""
+    # The mask `real`, which marks the rows that are not padding, is dropped.
     local = None if shard is None else shard.without_real_mask().map(np.asarray).as_tuple()
     shards: list[PyTree] = [
         arrays for arrays in devices.gather_from_processes(local, mesh) if arrays is not None

@@ -1,4 +1,4 @@
-"""Validates the user's inputs, targets and weights, and bundles them as `Rows`.
+"""Validates the user's inputs, targets and sample weights, and bundles them as `Rows`.
 
 A row is one example: one index along the first axis of every array. Each public function converts
 its data once, with `as_rows`, and the code after that assumes that a `Rows` is valid.
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
         real: Booleans that are false for padding rows, which only extend a batch to a fixed size.
             None means that there are no padding rows.
         term_weights: For a loss with several named terms, the sample weights of each term that has
-            its own. If this field is set, `weights` is true for every row.
+            its own. If this field is set, `weights` is only a placeholder of all True.
     """
 
     x: Inputs
@@ -49,7 +49,7 @@ class Rows(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of rows. For ragged data, the weights decide, then `y`, and then `x`."""
+        """The number of rows, taken from the first of `weights`, `y` and `x` that is not None."""
         return int(jax.tree.leaves((self.weights, self.y, self.x))[0].shape[0])
 
     @property
@@ -85,7 +85,7 @@ class Rows(NamedTuple):
     def has_weight_in_all_terms(self) -> np.ndarray:
         """Returns, for each row, whether all of its weights in `term_weights` are nonzero.
 
-        Every loss term counts such a row, so none of the row's targets may be NaN.
+        Such a row counts in every loss term, so none of the row's targets may be NaN.
         """
         by_term = (np.asarray(w).reshape(self.size, -1) for w in (self.term_weights or {}).values())
         return np.all([weights.all(axis=1) for weights in by_term], axis=0)
@@ -102,7 +102,7 @@ class Rows(NamedTuple):
         return self.map(lambda array: array[start:stop])
 
     def for_jit(self) -> "Rows":
-        """Prepares the rows for `jit`: reads arrays from their files, and casts to JAX's dtypes."""
+        """Prepares the rows for `jit`: reads any `LazyArray` from disk, and casts the dtypes."""
         if not self.on_host:
             return self
         return self.map(
@@ -164,7 +164,7 @@ def _as_rows_with_term_weights(
 def rescale_sample_weights(rows: Rows) -> tuple[Rows, AnyArray]:
     """Divides extreme weights by `2**exponent`, so that float32 can sum them.
 
-    This does not change a weighted mean. Each public function does it once.
+    This does not change a weighted mean. Each public function calls it once on its data.
 
     Returns:
         The rows with the new weights, and `exponent`, which is 0 for ordinary weights.

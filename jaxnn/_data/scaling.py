@@ -27,8 +27,8 @@ _MAX_ROUNDING_ERROR = 0.02
 def fit_scaler(x: DataLike | Padded) -> Scaler:
     """Computes the mean and standard deviation of each feature, for use with `standardize`.
 
-    NaN values and the padding of a `Padded` are ignored. A feature that is constant, up to
-    rounding, gets scale 1. A feature that is always NaN gets mean 0 and scale 1.
+    NaN values and the padding of a `Padded` batch of sequences are ignored. A feature that is
+    constant, up to rounding, gets scale 1. A feature that is always NaN gets mean 0 and scale 1.
 
     Args:
         x: The training inputs, of shape `(rows, ..., features)`.
@@ -47,7 +47,7 @@ def fit_scaler(x: DataLike | Padded) -> Scaler:
     if is_traced(x):
         raise TypeError(
             "fit_scaler runs in NumPy, so it cannot be traced. Call it outside jit, and call "
-            "standardize inside."
+            "jaxnn.standardize inside."
         )
     data = _padding_to_nan(as_inputs("x", x)) if isinstance(x, Padded) else as_numpy_or_jax("x", x)
     values = np.asarray(data, np.float64)
@@ -125,6 +125,7 @@ def standardize(
         sequences: Padded = as_inputs("x", x)
         _check_has_feature_axis(sequences)
         scaled = standardize(scaler, sequences.values)
+        # `mask_weights` zeroes the padding, where `real_steps` is false.
         return Padded(sums.mask_weights(sequences.real_steps, scaled), sequences.lengths)
     checks.dict_keys("scaler", scaler, ["mean", "scale"], optional=["limit", "missing"])
     x = as_numpy_or_jax("x", x)
@@ -136,6 +137,7 @@ def standardize(
     mean, scale = np.asarray(scaler["mean"]), np.asarray(scaler["scale"])
     result = np.clip((values - mean) / scale, -np.asarray(limit), np.asarray(limit))
     result = np.where(np.isnan(values), np.asarray(missing), result)
+    # Upcasting an empty slice gives the dtype, float32 or wider, without converting `x`.
     return result if isinstance(x, np.ndarray) else jnp.asarray(result, upcast(x[:0]).dtype)
 
 
@@ -148,7 +150,7 @@ def _standardize_traced(scaler: Mapping[str, NumpyOrJaxArray], x: NumpyOrJaxArra
         raise ValueError(
             f"under jit the features are {x.dtype}, and the mean of feature "
             f"{is_imprecise.argmax()} is so large that rounding hides its variation. Call "
-            "standardize outside jit, on NumPy data."
+            "jaxnn.standardize outside jit, on NumPy data."
         )
 
     def broadcast(value: NumpyOrJaxArray | float) -> Array:

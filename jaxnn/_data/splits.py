@@ -21,11 +21,11 @@ from jaxnn._data.lazy_arrays import as_array_or_lazy, take_rows
 
 # Everything that `split` accepts as inputs or targets.
 Data: TypeAlias = DataLike | HasShapeAndDtype | Padded | Mapping[str, Any]
-# The types that `split` returns unchanged. Other types, such as lists, are converted.
+# For these types, the subsets have the input's type. Other types, such as lists, become arrays.
 X = TypeVar("X", bound=Array | np.ndarray | Padded)
 Y = TypeVar("Y", bound=Array | np.ndarray | Padded | None)
 
-# Integer targets with more distinct values than this may be quantities, rather than classes.
+# Integer targets with more distinct values than this may be regression targets, not classes.
 _MAX_OBVIOUS_CLASSES = 20
 
 
@@ -62,15 +62,15 @@ def split(
 
     Args:
         key: A random key.
-        x: The inputs, of shape `(rows, ...)`: an array, a `Padded` or a dict of them. An h5py or
-            zarr array is not read. Its two subsets are lazy views, which `fit`, `evaluate` and
-            `predict` read a slice at a time, and which `np.asarray` reads in full.
+        x: The inputs, of shape `(rows, ...)`: an array, a `Padded` batch of sequences, or a dict of
+            them. An h5py or zarr array is not loaded. Its two subsets are lazy views, which `fit`,
+            `evaluate` and `predict` read a slice at a time, and which `np.asarray` reads in full.
         y: The labels or targets, in the same forms, or None.
         fraction: The fraction of the rows to hold out. It is rounded to a whole number of rows.
         stratify: Whether to hold out the same fraction of each class, and keep at least one row of
             each class for training. It applies if `y` is one-hot, or is one column of strings or
             whole numbers. Numbers with many distinct values, of which some are rare, are treated
-            as quantities and are not stratified.
+            as regression targets and are not stratified.
         groups: One value per row, such as a patient id. All rows of a group then go to the same
             set, and `fraction` and `stratify` are met as closely as the groups allow.
 
@@ -137,6 +137,7 @@ def assign_rows_to_folds(key: Array, y: Inputs, has_weight: np.ndarray, folds: i
     order, classes = permutation(key, len(has_weight)), _infer_classes(y, has_weight)
     strata = [~has_weight[order]] if classes is None else [classes[order], ~has_weight[order]]
     fold = np.empty(len(has_weight), np.int32)
+    # Sort the shuffled rows by stratum, and deal them to the folds in turn.
     fold[order[np.lexsort(strata)]] = np.arange(len(has_weight)) % folds
     return fold
 
@@ -162,7 +163,7 @@ def group_numbers(groups: object, rows: int, name: str = "groups") -> np.ndarray
         )
     is_missing = [value is None or value != value for value in values.tolist()]  # None or NaN.
     if any(is_missing):
-        raise ValueError(f"{name}[{is_missing.index(True)}] is missing, but every row needs one.")
+        raise ValueError(f"{name}[{is_missing.index(True)}] is missing. Every row needs a group.")
     sortable = values.astype(str) if values.dtype == object else values
     return np.unique(sortable, return_inverse=True)[1]
 
@@ -208,6 +209,7 @@ def _assign_groups(
     pairs, pair_counts = np.unique(
         np.column_stack([groups, labels])[has_weight], axis=0, return_counts=True
     )
+    # Group `g` owns `pairs[first_pair[g] : first_pair[g + 1]]`.
     first_pair = np.searchsorted(pairs[:, 0], np.arange(groups.max() + 2))
     group_sizes = np.bincount(groups[has_weight], minlength=groups.max() + 1)
     class_sizes = np.maximum(np.bincount(labels[has_weight], minlength=labels.max() + 1), 1)
@@ -262,10 +264,11 @@ def _are_class_numbers(numbers: np.ndarray) -> bool:
     values, counts = np.unique(numbers, return_counts=True)
     if (values != values.round()).any():
         return False
+    # Up to 10 distinct values are always classes, and up to 20 are if each occurs twice on average.
     if len(values) <= min(_MAX_OBVIOUS_CLASSES, max(10, counts.sum() / 2)):
         return True
     many_occur_once = (counts == 1).mean() > 0.1
-    has_gaps = float(values[-1]) - float(values[0]) >= len(values)
+    has_gaps = float(values[-1]) - float(values[0]) >= len(values)  # Not consecutive integers.
     return not (many_occur_once or (has_gaps and counts.min() < 5))
 
 

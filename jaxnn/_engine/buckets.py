@@ -4,6 +4,8 @@ A row is one example of a batch. The host picks a few bucket lengths from the da
 sorts the rows from longest to shortest and processes them in tiles (slices of the batch), each
 truncated to the shortest bucket length that holds its rows. Buckets are used only for models whose
 layers declare that padding has no effect on them, so the results do not change.
+
+A `Padded` holds padded sequences with their lengths. `weights` are always sample weights.
 """
 
 import dataclasses
@@ -45,6 +47,7 @@ def choose_buckets(trace: ModelTrace, rows: Rows, tile_size_fn: TileSizeFn) -> t
         return ()
     padded_lengths = {sequence.shape[1] for sequence in sequences}
     weights = rows.weights
+    # Weights per time step can be truncated only if they share the time axis of every input.
     if weights is not None and weights.ndim > 1 and {weights.shape[1]} != padded_lengths:
         return ()
     max_length, training, row_cost = max(padded_lengths), trace.training, cost.estimate(trace)
@@ -56,8 +59,8 @@ def choose_buckets(trace: ModelTrace, rows: Rows, tile_size_fn: TileSizeFn) -> t
     shorter_lengths = costs.bucket_lengths(
         lengths,
         max_length,
-        costs.run_seconds(row_cost.operations, training=training) / max_length,
-        costs.compile_seconds(row_cost.num_equations, training=training),
+        seconds_per_step=costs.run_seconds(row_cost.operations, training=training) / max_length,
+        seconds_per_compile=costs.compile_seconds(row_cost.num_equations, training=training),
         training=training,
     )
     buckets = [Bucket(max_length, tile_size_fn(row_cost, max_length))]
@@ -112,7 +115,7 @@ def _truncate(value: Inputs, length: int) -> Inputs:
         return value
     if not padded.is_padded(value):
         return value[:, :length]
-    # Only the placeholder that replaces a row of weight 0 can be longer than its bucket.
+    # A row of weight 0 is replaced by a copy of another row, which may be too long for the bucket.
     return Padded(value.values[:, :length], jnp.minimum(value.lengths.astype(jnp.int32), length))
 
 
@@ -135,7 +138,7 @@ def align_loss_inputs(
     if not padded.has_padding(scores):
         return scores, tile.y, weights
     if task.has_user_loss or task.user_metrics:
-        # It is unknown which targets of the user's code have a time axis, so none are truncated.
+        # With a user's loss or metric, any target may lack a time axis, so none is truncated.
         # The scores are padded back to their full length instead.
         lengths = iter(full_lengths)
         full_scores = padded.map_padded(

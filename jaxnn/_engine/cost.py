@@ -1,6 +1,7 @@
 """Estimates a model's memory use and FLOPs from its jaxpr.
 
-The planner uses these estimates to decide how many rows (examples of a batch) to process at once.
+These estimates decide how many rows (examples of a batch) are processed at once. A `Repeat` is a
+layer that scans over identical blocks, such as a transformer's.
 """
 
 import dataclasses
@@ -46,7 +47,7 @@ class Cost:
         repeat_residual_bytes: Size of the residuals inside `Repeat` layers.
         max_residual_bytes: Size of the largest residual.
         largest_undeclared_bytes: Size, for the full batch, of the largest matmul result in code
-            that declares no `Traits`.
+            that does not declare, with `Traits`, that it is independent across rows.
         repeats: For each `Repeat` layer, its number of blocks and the number of elements in a
             block's input for the full batch.
     """
@@ -70,7 +71,7 @@ def estimate(trace: ModelTrace) -> Cost:
     """Estimates the cost of the traced model's forward pass."""
     num_inputs = len(jax.tree.leaves(trace.x))
     cost = _estimate_from_jaxpr(trace.traced.computation, num_inputs, max(1, trace.rows))
-    if widths := dense_widths(trace.model, trace.x):
+    if widths := dense_widths(trace.model, trace.x):  # A simple MLP, whose sizes are known.
         return dataclasses.replace(cost, max_elements=max(widths), total=sum(widths))
     return cost
 
@@ -85,20 +86,19 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
     matmuls = [(0, 1, False)]  # (elements in the result, positions, is a convolution)
 
     def add_equation(equation: Equation, num_runs: int, in_repeat: bool) -> None:
+        # The contraction size is the multiplications per output element, or 0 if not a matmul.
         name, contraction_size = equation.primitive.name, jaxprs.contraction_size(equation)
         for result in (variable.aval for variable in equation.outvars):
             size = result.size // num_rows
             cost.max_elements = max(cost.max_elements, size)
-            if (
-                name not in jaxprs.DATA_MOVEMENT_PRIMITIVES
-            ):  # Reshapes and the like compute nothing.
+            if name not in jaxprs.DATA_MOVEMENT_PRIMITIVES:  # Reshapes and the like are free.
                 per_element = 2 * contraction_size + costs.FLOPS_PER_ELEMENT
                 cost.operations += num_runs * size * per_element
             if contraction_size:
                 cost.total += num_runs * result.size // num_rows
                 positions = math.prod(result.shape[:-1]) // num_rows
                 matmuls.append((num_runs * size, positions, name.startswith("conv")))
-        if repetition.is_matmul(equation.primitive, **equation.params):
+        if repetition.is_matmul(equation.primitive, **equation.params):  # The result is a residual.
             num_bytes = -(-total_bytes(equation.outvars[0].aval) // num_rows)  # Rounded up.
             cost.residual_bytes += num_runs * num_bytes
             if in_repeat:
@@ -106,7 +106,7 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
             cost.max_residual_bytes = max(cost.max_residual_bytes, num_bytes)
 
     def walk(jaxpr: AnyJaxpr, num_runs: int, in_repeat: bool, is_declared: bool) -> None:
-        """Adds a jaxpr that runs `num_runs` times. `is_declared` is true in layers with traits."""
+        """Adds a jaxpr that runs `num_runs` times. `is_declared` means in a layer with `Traits`."""
         for equation in jaxprs.open_jaxpr(jaxpr).eqns:
             is_repeat, scan_length = _is_repeat(equation), equation.params.get("length", 1)
             if not jaxprs.is_call(equation):
@@ -226,7 +226,7 @@ class MemoryBudget(NamedTuple):
         """Returns how many rows of a training batch fit on all the devices together.
 
         Args:
-            remat_policy: Which values the blocks of a `Repeat` save for the backward pass.
+            remat_policy: What the blocks of a `Repeat` save for the backward pass, by default all.
             head_rows: If given, the last layer processes only this many rows at a time.
         """
         row_cost, num_rows = estimate(self.trace), self.trace.rows
@@ -234,6 +234,6 @@ class MemoryBudget(NamedTuple):
         if head_rows is not None:
             head_bytes = min(outside_repeats, row_cost.max_residual_bytes)
             outside_repeats -= head_bytes * (num_rows - head_rows) // num_rows
-        bytes_per_row = gpu_rules.residual_bytes(outside_repeats, "all")
+        bytes_per_row = gpu_rules.residual_bytes(outside_repeats, keep="all")
         bytes_per_row += gpu_rules.residual_bytes(row_cost.repeat_residual_bytes, remat_policy)
         return self.num_shards * max(0, self.free_bytes) // max(1, bytes_per_row)

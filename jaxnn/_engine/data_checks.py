@@ -1,8 +1,9 @@
 """Checks that the data, the model and the loss fit together, and raises a clear error if not.
 
 The checks take a `Task` (a model with its loss and metrics), the data as `Rows`, and a
-`ModelTrace` of the model on that data or on one batch of it. "Scores" are the model's outputs
-before any final activation.
+`ModelTrace` (jaxpr and output shapes) of the model on that data or on one batch of it. "Scores" are
+the model's outputs before any final activation. "Weights" are sample weights. "Terms" are the named
+values of a loss that returns a dict. A `Padded` holds padded sequences with their lengths.
 """
 
 import functools
@@ -53,7 +54,7 @@ def check_shapes(task: Task, trace: ModelTrace, rows: Rows) -> None:
 @memoize_by_shape
 def _check_shapes(task: Task, trace: ModelTrace, *, rows: Rows) -> None:
     scores = trace.outputs_for(rows.x)
-    for spec in task.expected_inputs:
+    for spec in task.expected_inputs:  # What the built-in loss and metrics require.
         spec.check(scores, rows.y, rows.weights)
     if trace.extras or task.has_user_loss or rows.term_weights:
         _check_loss_terms(task, trace, rows)
@@ -80,12 +81,12 @@ def _check_loss_terms(task: Task, trace: ModelTrace, rows: Rows) -> None:
     scores = trace.outputs
     num_rows = jax.tree.leaves(scores)[0].shape[0]
     y = abstract_like(rows.y) if rows.is_ragged else abstract_with_rows(rows.y, num_rows)
-    extras.check(trace.extras, num_rows)
+    extras.check(trace.extras, num_rows)  # `extras` are the side outputs.
     terms = tracing.trace(task.loss_terms, scores, y).outputs
     if rows.term_weights:
         task.factors(scores, y, rows.term_weights)  # Raises if the weights do not fit the terms.
     else:
-        means.require_objective(terms)
+        means.require_objective(terms)  # Raises unless a term is named "loss".
     for name in (*trace.extras.losses, *trace.extras.logs):
         if name in terms or name in task.names:
             raise ValueError(
@@ -138,11 +139,11 @@ def check_values(task: Task, trace: ModelTrace, variables: Variables, rows: Rows
 def _find_loss_time_sources(task: Task, *, scores: Inputs, y: Inputs) -> list[int] | None:
     """Returns the indices of the leaves of `(scores, y)` that give the user's loss its time axis.
 
-    The list is empty if the loss's values have no time axis. Returns None unless the loss is
-    independent across time steps, and so is called with a plain array in place of each `Padded`.
+    The list is empty if the loss's values have no time axis. Only a loss that is independent across
+    time steps has such a list, and is called with arrays in place of `Padded`. Others give None.
     """
-    steps_by_term = user_losses.find_time_sources(task.loss, scores, y)
-    return None if steps_by_term is None else steps_by_term.get("loss", [])
+    sources_by_term = user_losses.find_time_sources(task.loss, scores, y)
+    return None if sources_by_term is None else sources_by_term.get("loss", [])
 
 
 def check_labels_in_user_loss(task: Task, trace: ModelTrace, rows: Rows) -> None:
@@ -159,6 +160,7 @@ def check_labels_in_user_loss(task: Task, trace: ModelTrace, rows: Rows) -> None
     if Rows(outputs, rows.y, rows.weights).is_ragged:
         return
     takes_arrays = _find_loss_time_sources(task, scores=outputs, y=rows.y) is not None
+    # The labels are checked in pieces of this many rows, to bound the memory that is needed.
     piece_size = max(1, tuning.PIECE_ELEMENTS * rows.size // max(1, total_size(outputs)))
     for start in range(0, rows.size, piece_size):
         piece = rows._replace(x=None).cut(start, start + piece_size).map(np.asarray)

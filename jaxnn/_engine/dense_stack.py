@@ -1,6 +1,6 @@
 """A faster CPU forward pass for a `Sequential` of dense layers, activations and dropout.
 
-This is the only place where the engine looks at a layer's type to decide how to compute it.
+This is the only place in `_engine` that looks at a layer's type to decide how to compute it.
 """
 
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ def run(model: Layer, params: Params, x: Array, context: Context, layout: DenseL
     """Computes the outputs of a model that `dense_widths` accepts.
 
     The layout "feature_major" holds the activations transposed, as `(features, batch)`. Any other
-    layout keeps them as `(batch, features)` and uses unrolled matmuls.
+    layout keeps them as `(batch, features)` and computes very narrow matmuls as elementwise sums.
     """
     switch_layout = jnp.transpose if layout == "feature_major" else jnp.asarray
     matmul = dense.feature_major if layout == "feature_major" else dense.unrolled
@@ -49,7 +49,7 @@ def run(model: Layer, params: Params, x: Array, context: Context, layout: DenseL
         if type(layer) is Dense:
             x = matmul(*promote_dense_arguments(params[name], x))
         elif type(layer) is Activation:
-            x = layer.forward({}, {}, x, context)[0]
+            x = layer.forward({}, {}, x, context)[0]  # The layer has no params and no state.
         elif context.training:
             # Dropout runs on `(batch, features)`, so that its mask is the same in every layout.
             x = switch_layout(layer.forward({}, {}, switch_layout(x), context.child(i))[0])

@@ -23,6 +23,7 @@ _PROBABILITY_PRESERVING = jaxprs.DATA_MOVEMENT_PRIMITIVES | {
     *("reduce_sum", "reduce_max", "reduce_min"),
 }
 # Maps (primitive, *marks of its operands) to the mark of its result. "value" marks any other float.
+# Constants have no mark, so ("add", "exp") is `1 + exp(x)`, and the rule after it is `1 / ...`.
 _PATTERNS = {
     ("exp", "log_softmax"): "softmax",
     ("reduce_sum", "exp"): "sum_exp",
@@ -50,25 +51,25 @@ def _mark_result(primitive: str, marks: list[Mark], equation: Equation) -> Mark:
         marks = marks[1:]  # Ignore the predicate.
     elif primitive == "gather":
         marks = marks[:1]  # Ignore the indices.
-    operands = [mark for mark in marks if mark]
-    if not operands:
+    known_marks = [mark for mark in marks if mark]  # Drops constants and integers.
+    if not known_marks:
         return None
-    if matched := _PATTERNS.get((primitive, *operands)):
+    if matched := _PATTERNS.get((primitive, *known_marks)):
         return matched
     # A fraction of a probability, as in a mean or a mixture, is still a probability. A multiple,
     # such as `30 * sigmoid(x)`, is a capped logit.
     is_scaling = primitive == "mul" or (primitive == "div" and marks[0] and not marks[1])
     is_fraction = is_scaling and not _may_leave_unit_interval(equation)
-    all_probabilities = len(set(operands)) == 1 and operands[0] in _PROBABILITY_MARKS
+    all_probabilities = len(set(known_marks)) == 1 and known_marks[0] in _PROBABILITY_MARKS
     if all_probabilities and (is_fraction or primitive in _PROBABILITY_PRESERVING):
-        return operands[0]
+        return known_marks[0]
     if primitive in jaxprs.DATA_MOVEMENT_PRIMITIVES:
-        return operands[0]
+        return known_marks[0]
     return {"exp": "exp", "logistic": "sigmoid"}.get(primitive, "value")
 
 
 def find_in_trace(trace: ModelTrace) -> str | None:
-    """Returns "softmax" or "sigmoid" if one produces the model's first output, and else None."""
+    """Returns the activation of the model's first output: "softmax", "sigmoid" or None."""
     return _find_in_computation(trace.traced.computation)
 
 
@@ -78,7 +79,7 @@ def _find_in_computation(computation: Computation) -> str | None:
 
 
 def find_in_jaxpr(jaxpr: AnyJaxpr) -> str | None:
-    """Returns "softmax" or "sigmoid" if one produces the jaxpr's first output, and else None."""
+    """Returns the activation of the jaxpr's first output: "softmax", "sigmoid" or None."""
     # Integer inputs get no mark, so that dividing by a sequence's length still counts as a mean.
     marks = ["value" if is_float(v.aval) else None for v in jaxprs.open_jaxpr(jaxpr).invars]
     output_mark = jaxprs.propagate(jaxpr, marks, _mark_result)[0]

@@ -1,7 +1,8 @@
 """The forward pass on one tile (a slice of a batch's rows), shared by training and evaluation.
 
-It applies the choices in a `Plan`: it replaces rows of weight 0, truncates padded sequences, and
-installs hooks, which are functions that wrap the call of every layer.
+It applies the execution choices in a `Plan`. It replaces rows of sample weight 0, which may hold
+NaN, and truncates padded sequences. It also installs hooks: functions `hook(call, proceed)` that
+wrap the call of every layer, where `proceed(call)` runs the layer.
 """
 
 import dataclasses
@@ -67,7 +68,7 @@ class Forward:
         x, context = buckets.truncate_inputs(batch.x, context, time)
 
         def run(context: Context) -> OutputsAndState:
-            if plan.dense_layout == "plain":
+            if plan.dense_layout == "plain":  # The other layouts are fast paths for MLPs on CPU.
                 return run_model(model, params, state, x, context)
             return dense_stack.run(model, params, x, context, plan.dense_layout), state
 
@@ -80,6 +81,7 @@ class Forward:
 
 def _cache_built_in_layers(call: LayerCall, proceed: Proceed) -> OutputsAndState:
     """Hook that reuses the traces of built-in layers, so only the user's code is traced again."""
+    # `call.method`, if set, is a function that runs in place of the layer's `forward`.
     if call.layer._has_user_code or call.method or not jax.tree.leaves(call.params):
         return proceed(call)
     hooks = tuple(hook for hook in call.context._hooks if hook is not _cache_built_in_layers)
@@ -92,12 +94,13 @@ class _GatherParams:
     """Hook that all-gathers each layer's sharded params just before the layer runs.
 
     Without it, the compiler often moves the activations between devices instead, and those are far
-    larger. This hook runs inside the hook of `LowPrecision`, so params are gathered in 16 bits.
+    larger. A `LowPrecision` wrapper casts the params first, so they are gathered in 16 bits.
     """
 
     batch_size: int
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
+        # A container leaves the gathering to its sublayers (its "parts").
         if parts_of(call.layer) or not jax.tree.leaves(call.params):
             return proceed(call)
         params = jax.tree.map(lambda array: _constrain(array, shard_rows=False), call.params)

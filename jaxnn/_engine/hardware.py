@@ -1,4 +1,4 @@
-"""Describes where a call runs: on one device or on a mesh, with or without sharded params."""
+"""Describes where a model runs: on one device or on a mesh, with or without sharded params."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from jaxnn._core.types import Params, PyTree
 
 
 class Hardware(NamedTuple):
-    """The device or mesh that a call runs on.
+    """The device or mesh that a call such as `fit` or `predict` runs on.
 
     Attributes:
         device: The `jax.Device`, or the first one of the mesh. It is None while the call is being
@@ -21,7 +21,7 @@ class Hardware(NamedTuple):
         cpu: Whether the device is a CPU. It is None if that is known only when the call is lowered.
         mesh: The mesh, if there is one.
         param_sharding: How the params are sharded, or None if they are not.
-        shards_rows: Whether a batch may be sharded over several devices.
+        shards_rows: Whether the rows (examples) of a batch may be sharded over several devices.
     """
 
     device: Any  # JAX gives type checkers no usable type for a device.
@@ -32,11 +32,13 @@ class Hardware(NamedTuple):
 
     @classmethod
     def from_arrays(cls, x: object, params: Params, mesh: Mesh | None = None) -> "Hardware":
-        """Returns the hardware for `mesh` if it is given, or else where the arrays are."""
+        """Returns the hardware for `mesh` if it is given, or else for the devices of the arrays."""
         param_sharding = ParamSharding.from_params(params, mesh)
+        # The same devices with Auto axes, of which the first is renamed to jaxnn's batch axis.
         mesh = devices.working_mesh(param_sharding.mesh if param_sharding else mesh, x)
         if mesh is not None:
             return cls.from_device(mesh.devices.flat[0], mesh, param_sharding)
+        # Inputs that are traced or committed to a device take precedence over the params.
         x_decides = isinstance(x, jax.core.Tracer) or getattr(x, "committed", False)
         return cls.from_device(devices.device_of(x if x_decides else (x, params)))
 

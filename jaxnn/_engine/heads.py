@@ -1,9 +1,9 @@
 """Finds a model's head: a last layer whose outputs are large, such as logits over a vocabulary.
 
 If the head is independent across rows (the examples of a batch), then the head and the loss can run
-on a tile of a few rows at a time, whatever the earlier layers do. The model runs as usual while a
+on a few rows (a "tile") at a time, whatever the earlier layers do. The model runs as usual while a
 hook, which wraps every layer call, records the head's arguments. The head is then run again on each
-tile. Nothing reads its outputs for the full batch, so the compiler never computes them.
+tile. Nothing reads the head's outputs for the full batch, so the compiler never computes them.
 """
 
 import dataclasses
@@ -54,7 +54,7 @@ class HeadRecorder:
             and is_float(inputs)
             and inputs.shape[:1] == outputs.shape[:1]
             and outputs.size > inputs.size
-            and model_traits(call.layer).rowwise
+            and model_traits(call.layer).rowwise  # Declared to be independent across rows.
             and not jax.tree.leaves(call.state)
             # Tracers from inside a nested transformation, such as a scan, must not escape it.
             and get_opaque_trace_state() == self.trace_state
@@ -74,6 +74,7 @@ class HeadRecorder:
 
 def rerun_call(call: LayerCall, params: Params, x: Inputs) -> Inputs:
     """Repeats a recorded call with the given params, on a tile `x` of its inputs."""
+    # The first call already logged to the `Collector`, and the masks are for the full batch.
     context = call.context._without_hook(HeadRecorder)._without_hook(Collector)
     context = dataclasses.replace(context, mask=None, _unmasked_rows=None)
     return padded.upcast_inputs(forward(call._replace(params=params, x=x, context=context))[0])
@@ -82,11 +83,11 @@ def rerun_call(call: LayerCall, params: Params, x: Inputs) -> Inputs:
 @memoize
 def find_head(trace: ModelTrace, on_cpu: bool) -> Head | None:
     """Returns the model's head, or None if it has none that is worth tiling."""
-    scores = trace.outputs
-    if isinstance(scores, dict) or not tuning.is_large_head(padded.strip_lengths(scores).size):
+    outputs = trace.outputs
+    if isinstance(outputs, dict) or not tuning.is_large_head(padded.strip_lengths(outputs).size):
         return None
     call = _find_output_call(trace)
-    if call is None or padded.is_padded(scores) != padded.is_padded(call.x):
+    if call is None or padded.is_padded(outputs) != padded.is_padded(call.x):
         return None
     variables = trace.variables._replace(params=call.params, state=call.state)
     row_cost = cost.estimate(trace_model(call.head.layer, variables, Rows(call.x), training=True))
@@ -110,7 +111,7 @@ def find_head(trace: ModelTrace, on_cpu: bool) -> Head | None:
 class _Candidate(NamedTuple):
     """A layer call that could be the head, with its arguments as abstract values."""
 
-    head: Head
+    head: Head  # Its `rows` is 0 until `find_head` chooses the tile size.
     params: Params
     state: State
     x: Inputs

@@ -4,6 +4,9 @@ A masked row (one example of a batch) may hold anything, including NaN, and 0 ti
 before the model runs, each masked row is replaced by a placeholder: a copy of the first row with
 nonzero weight. If the user's code might read a masked row on purpose, only the row's non-finite
 entries are replaced.
+
+"Weights" are sample weights. A `Task` is a model with its loss, a `ModelTrace` is the model's jaxpr
+with its abstract inputs and outputs, and a `Padded` holds padded sequences with their lengths.
 """
 
 from typing import NamedTuple
@@ -41,9 +44,10 @@ class Masking(NamedTuple):
 
 
 def choose_masking(task: Task | None, trace: ModelTrace, rows: Rows) -> Masking:
-    """Returns the masking for a call. No other choice of the plan affects it, nor `plain()`."""
+    """Returns the masking for this data. It is the same with or without any optimization."""
     mask_shape = () if rows.weights is None else rows.weights.shape
     if padded.is_padded(rows.y) and not padded.has_padding(rows.x):
+        # The padding of the targets masks time steps too.
         mask_shape = max(mask_shape, rows.y.shape[:2], key=len)
     num_axes, is_stepwise = _count_shared_axes(trace, mask_shape)
     if rows.weights is None or task is None:
@@ -53,6 +57,7 @@ def choose_masking(task: Task | None, trace: ModelTrace, rows: Rows) -> Masking:
         num_loss_axes = _count_independent_loss_axes(
             task, rows.weights.shape, scores=trace.outputs, y=rows.y
         )
+    # The arguments are `tile_size=2, derivatives=False`: do 2 rows alone give the same outputs?
     replaces_rows = num_loss_axes > 0 and is_row_independent(trace, 2, False)
     replaces_steps = is_stepwise and num_loss_axes >= num_axes
     return Masking(num_axes, replaces_rows, replaces_steps)
@@ -85,8 +90,10 @@ def _count_shared_axes(trace: ModelTrace, weights_shape: Shape) -> tuple[int, bo
     if all(node.layer._preserves_length() for node in all_layers(model)):
         return len(weights_shape), False
     if padded.is_padded(x):
+        # A source is the index of the input leaf that an output copies, or -1.
         keeps_lengths = padded.is_padded(outputs) and trace.output_sources.lengths >= 0
         return (2 if keeps_lengths else 1), False
+    # Declared traits were checked above, so the proof is only for a model without them.
     is_stepwise = not model_traits(model).declared and is_proven_stepwise(trace)
     return (2 if is_stepwise else 1), is_stepwise
 
@@ -144,7 +151,7 @@ def mask_batch(
     x, weights, unmasked_rows = rows.x, rows.weights, None
     mask = None if weights is None else sums.nonzero_mask(weights)
     if padded.is_padded(rows.y) and not padded.has_padding(x):
-        mask = sums.mask_weights(rows.y.real_steps, mask)
+        mask = sums.mask_weights(rows.y.real_steps, mask)  # `real_steps` is false in the padding.
     if mask is not None:
         mask = mask.any(axis=tuple(range(masking.num_axes, mask.ndim)))
     if placeholder is not None:
@@ -193,8 +200,8 @@ def check_finite(trace: ModelTrace, rows: Rows, outputs: Inputs) -> None:
             continue
         weights = rows.weights if value.shape[0] == rows.size else None
         if rows.term_weights and name.startswith("y") and weights is not None:
-            # Only the loss knows which term reads which target, so check only the rows that have
-            # nonzero weight in every term.
+            # Each term of the loss has its own weights, and which targets a term reads is unknown.
+            # So check only the rows that have nonzero weight in every term.
             weights = rows.has_weight_in_all_terms()
         if weights is not None and name.startswith("x") and weights.ndim > 1:
             output_only_axes = range(_count_shared_axes(trace, weights.shape)[0], weights.ndim)
@@ -204,7 +211,7 @@ def check_finite(trace: ModelTrace, rows: Rows, outputs: Inputs) -> None:
             # Targets may hold anything where the outputs are padding.
             value = Padded(value, outputs.lengths)
         rule = (
-            value_checks.ATTENTION_BIAS_RULE
+            value_checks.ATTENTION_BIAS_RULE  # Allows -inf.
             if name.endswith("['bias']")
             else value_checks.FINITE_RULE
         )

@@ -1,9 +1,9 @@
-"""Traces a model to a jaxpr, which the planner analyzes before anything runs.
+"""Traces a model to a jaxpr, which is analyzed to decide how to run the model, but never executed.
 
-The trace uses the real input shapes and the layers' untuned formulas, as under `plain()`. It gives
-the output shapes and the cost per row (one example of the batch). It is also used to prove that the
-model is independent across rows where its layers do not declare so in their `Traits`. The jaxpr is
-only inspected, and is never executed.
+The trace uses the real input shapes, and `plain()`, which turns off the layers' optimized paths. It
+gives the output shapes and the cost per row (one example of the batch). A layer may declare in its
+`Traits` that it is independent across rows. For other code, `proof` tries to show that from the
+jaxpr.
 """
 
 import functools
@@ -42,7 +42,7 @@ class ModelTrace:
     The constructor runs the user's code, and raises if the params, state or inputs do not fit.
 
     Attributes:
-        is_masked: Whether the model was traced with a mask, as it is when rows have weights.
+        is_masked: Whether the trace has a mask of rows, as it does when there are sample weights.
         variables: The params, state and key, as abstract values.
         x: The inputs, as abstract values.
         rows: The number of rows in `x`.
@@ -50,8 +50,8 @@ class ModelTrace:
             outputs and then the side outputs.
         outputs: The outputs, as abstract values.
         extras: The side outputs (losses and logs that layers add), as abstract values.
-        declared_param_shapes: The shapes of the params and state that were passed to the layers
-            whose traits the proof relies on.
+        declared_param_shapes: The shapes of the params and state of the layers that declare
+            themselves independent across rows.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class ModelTrace:
     ) -> None:
         self.model, self.training, self.is_masked = model, training, is_masked
         self.variables, self.x = abstract_like((variables, x))
-        self._has_user_code = model._has_user_code  # Read by `memoize`.
+        self._has_user_code = model._has_user_code  # If true, `memoize` caches for one call only.
         self.rows: int = jax.tree.leaves(self.x)[0].shape[0]
         wrap_declared = _WrapDeclaredLayers()
 
@@ -90,7 +90,7 @@ class ModelTrace:
 
     @functools.cached_property
     def batch_level_extras(self) -> list[str]:
-        """Names of the side outputs that may combine several rows, whatever the traits declare."""
+        """Names of the scalar losses and the logs that may depend on more than one row."""
         losses, logs = self.extras.losses, self.extras.logs
         if not (losses or logs):
             return []
@@ -121,14 +121,14 @@ class ModelTrace:
 
     def retrace(self, x: Inputs) -> "ModelTrace":
         """Returns the trace of the same model for inputs of other shapes."""
-        rows = Rows(x, weights=True if self.is_masked else None)
+        rows = Rows(x, weights=True if self.is_masked else None)  # Any weights turn on the mask.
         return trace_model(self.model, self.variables, rows, training=self.training)
 
     def outputs_for(self, x: Inputs) -> Inputs:
         """Returns the abstract outputs for `x`, which may have any number of rows.
 
-        A `Padded` output whose lengths are passed through from the inputs gets the actual lengths
-        in `x`.
+        If an output is a `Padded` (sequences and their lengths) whose lengths are copied from an
+        input, it gets the concrete lengths from `x`.
         """
         inputs = jax.tree.leaves(x)
         num_rows = inputs[0].shape[0]
@@ -195,6 +195,7 @@ def is_row_independent(trace: ModelTrace, tile_size: int, derivatives: bool) -> 
         if num_rows != trace.rows:
             resized = trace.retrace(abstract_with_rows(trace.x, num_rows))
         if resized.declared_param_shapes != trace.declared_param_shapes:
+            # `prove_rowwise` catches this error, and returns False.
             raise ValueError("a layer's traits do not apply if its params depend on the batch.")
         return resized.jaxpr
 
@@ -203,7 +204,7 @@ def is_row_independent(trace: ModelTrace, tile_size: int, derivatives: bool) -> 
 
 @memoize
 def is_proven_stepwise(trace: ModelTrace) -> bool:
-    """Returns whether a model of one plain array is provably independent across time (axis 1)."""
+    """Returns whether the input is one array, and its time steps (axis 1) provably never mix."""
     if not isinstance(trace.x, jax.ShapeDtypeStruct) or trace.x.ndim < 2:
         return False
 

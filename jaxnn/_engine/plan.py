@@ -50,16 +50,18 @@ class Plan:
     info: PlanInfo = dataclasses.field(compare=False)
     hardware: Hardware  # The device or mesh.
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
-    masking: Masking = dataclasses.field(default_factory=Masking)  # For rows of weight 0.
+    # How rows with a sample weight of 0 are kept from affecting the results.
+    masking: Masking = dataclasses.field(default_factory=Masking)
     kernels: KernelOptions = dataclasses.field(default_factory=KernelOptions)
     dense_layout: DenseLayout = "plain"  # How a stack of dense layers is computed on CPU.
     head: Head | None = None  # The last layer, if it is tiled separately from the other layers.
     two_threads: bool = False  # Whether two host threads each take half of a training batch.
     gathers: bool = False  # Whether each layer all-gathers its sharded params before it runs.
-    # The size of the time axis of each `Padded` output, before sequences are truncated.
+    # The number of time steps in each padded output, before tiles are cut to skip the padding.
     output_steps: tuple[int, ...] = ()
     collects: bool = False  # Whether to collect the losses and logs that layers add.
-    is_plain: bool = dataclasses.field(default_factory=in_plain_mode)  # Made under `plain()`.
+    # Whether the plan was made under `jaxnn.plain()`, which turns all optimizations off.
+    is_plain: bool = dataclasses.field(default_factory=in_plain_mode)
 
     @property
     def trace(self) -> ModelTrace:
@@ -68,7 +70,8 @@ class Plan:
 
     @property
     def is_sharded_by_compiler(self) -> bool:
-        """Whether the compiler shards each tile. If not, each device tiles its own shard."""
+        """Whether each tile spans all devices. If not, each device tiles its own shard of rows."""
+        # An `exact` tiling is one that adds no padding rows.
         return self.tiling.exact or self.hardware.param_sharding is not None
 
     def _with_lowering(self, lower: Callable[[], jax.stages.Lowered] | None) -> Plan:
@@ -110,6 +113,7 @@ class Plan:
 
     def _describe_blocks(self) -> tuple[str, str]:
         """Returns how the `Repeat` layer with the most blocks is run, and why."""
+        # For each `Repeat`: its number of blocks, and the size of a block's input for the batch.
         repeats = cost.estimate(self.trace).repeats
         if not repeats:
             return "none", "the model has no Repeat layer"

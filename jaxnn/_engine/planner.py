@@ -5,6 +5,10 @@ one after another, to save memory or stay in cache. That is safe only if the mod
 independent across rows. Either they declare this in their `Traits`, or analysis of their jaxpr
 proves it. No choice depends on running the user's code on sample data, so every plan gives the
 same result as `plain()`, which turns all the optimizations off.
+
+"Side outputs" or "extras" are the losses and logs that layers add. Those in `batch_level_extras`
+may combine several rows. Data is "ragged" if its arrays have different numbers of rows. The "head"
+is the model's last layer.
 """
 
 import dataclasses
@@ -48,7 +52,7 @@ _REASON_DECLARED = "rows are declared to be independent, and this many fit in ca
 
 
 def allows_padding_rows(trace: ModelTrace, task: Task | None) -> bool:
-    """Returns whether a batch may be filled up with padding rows.
+    """Returns whether a batch may be filled up to a fixed size with padding rows, which are masked.
 
     That requires the model and the loss to declare that masked rows have no effect.
     """
@@ -112,8 +116,9 @@ class Planner:
             head,
             two_threads,
             gathers_params,
+            # Buckets truncate sequences, so record the outputs' full number of time steps.
             output_steps=tuple(sequence.shape[1] for sequence in sequences),
-            collects=self.task is not None and bool(trace.extras),
+            collects=self.task is not None and bool(trace.extras),  # Whether to keep side outputs.
         )
 
     @property
@@ -127,6 +132,7 @@ class Planner:
     def _choose_inference_tiles(self) -> tuple[Tiling, str]:
         rows, hardware, row_cost = self.rows, self.hardware, self._row_cost
         is_declared = allows_padding_rows(self.trace, self.task)
+        # `Tiling()` means no tiles. With `exact=False`, padding rows fill up the last tile.
         if rows.is_ragged:
             reject_batch_size_for_ragged(self.max_rows)
             return Tiling(), "the arrays have different numbers of rows"
@@ -153,6 +159,7 @@ class Planner:
             return tiling, _REASON_DECLARED
         if min(max_rows, shard_size) >= rows.size:
             return Tiling(), "all the rows fit in one tile"
+        # With no device, the call is being traced, so the caller may differentiate it.
         if culprit := self._find_row_mixing(tiling.rows or 0, derivatives=hardware.device is None):
             reason = f"the {culprit} is neither declared nor proven to be independent across rows"
             return Tiling(), reason
@@ -163,7 +170,10 @@ class Planner:
         return f"the side output {self.trace.batch_level_extras[0]!r} depends on the full batch"
 
     def _find_row_mixing(self, tile_size: int, *, derivatives: bool) -> str | None:
-        """Returns "model" or "loss" if tiles of this size might change its results, else None."""
+        """Returns which of "model" and "loss" might give other results in tiles, or None.
+
+        With `derivatives`, custom derivative rules must keep the rows independent too.
+        """
         if not is_row_independent(self.trace, tile_size, derivatives):
             return "model"
         if self.task and not _is_loss_row_independent(
@@ -220,9 +230,10 @@ class Planner:
         )
 
     def _accelerator_training_tile_size(self, max_rows: int) -> int:
-        """Returns a size that fits in memory. It prefers to tile only the last layer, if at all."""
+        """Returns a size that fits in memory. Tiling nothing, or only the head, is preferred."""
         head = self._choose_head(Tiling())[0]
         head_rows = head.rows if head else None
+        # "all" is the remat policy that saves every value for the backward pass.
         if max_rows == self.rows.size <= self._budget.max_training_rows("all", head_rows):
             return max_rows
         rows_that_fit = self._budget.max_training_rows()
@@ -265,6 +276,7 @@ class Planner:
                 )
         for node in all_layers(self.trace.model):
             traits = traits_of(node.layer)
+            # `rowwise=None` declares that unmasked rows interact, as in batch norm.
             if traits and traits.rowwise is None and not node.frozen:
                 raise ValueError(BATCH_STATISTICS_ERROR)
         last_size = self.rows.size % size or size

@@ -3,6 +3,8 @@
 `choose_plan` runs on the host and returns a `Plan`, which holds the execution choices. `metrics`,
 `metric_sums` and `outputs` follow that plan, and are compiled by their callers. They loop over
 tiles, which are slices of the rows (examples) that are small enough for the cache or for memory.
+
+A `Task` is a model with its loss and metrics. `Variables` holds the params, state and random key.
 """
 
 import functools
@@ -41,7 +43,8 @@ def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Met
 
     def sum_shard(variables: Variables, rows: Rows) -> MetricSums:
         if rows.weights is not None:
-            # If every weight is 0, no valid row can replace the masked ones, so stop the gradient.
+            # Rows of sample weight 0 may hold NaN, so the model gets a valid row in their place.
+            # If every weight is 0, there is no such row, so stop the gradient instead.
             params = masked_rows.mask_gradient(
                 sums.nonzero_mask(rows.weights).any(), variables.params
             )
@@ -51,15 +54,17 @@ def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Met
         def sum_tile(tile: Rows, index: int | Array, length: int | None) -> tuple[MetricSums, None]:
             scores, weights, _, side_outputs = forward(tile, index, length)
             y = tile.y
-            if length is not None:
-                full_lengths = plan.output_steps
+            if length is not None:  # The tile's sequences were truncated, to skip their padding.
+                full_lengths = plan.output_steps  # The outputs' time axes without truncation.
                 scores, y, weights = buckets.align_loss_inputs(
                     task, full_lengths, tile, scores, weights
                 )
             totals = task.metric_sums(scores, y, weights, tile.term_weights)
+            # Side outputs are the auxiliary losses and logs that layers add.
             totals["loss"] |= side_output_sums(side_outputs, weights, tile.size)
             return totals, None
 
+        # `map_tiles` sums the first result of each tile, and concatenates the second.
         return map_tiles(sum_tile, rows, plan.tiling, compensated=True)[0]
 
     return _run_on_shards(sum_shard, task.model, plan, variables, rows, sum_results=True)
@@ -174,7 +179,7 @@ def _lower(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stage
     rows, hardware = rows.without_real_mask(), plan.hardware
     size = devices.round_up_to_shards(rows.size, hardware.mesh)
     if size != rows.size and not plan.is_sharded_by_compiler:
-        # Add padding rows, and the mask that marks them, so that the shards have equal sizes.
+        # Add padding rows, so that the shards have equal sizes. The mask `real` is false for them.
         rows = abstract_with_rows(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
     rows = hardware.abstract(
         rows, devices.REPLICATED if plan.is_sharded_by_compiler else devices.SHARDED_ROWS
@@ -194,7 +199,8 @@ def check_fits_in_memory(plan: Plan) -> None:
     # compile the pass and get an exact number.
     if not memory or 16 * plan.trace.rows * row_cost.total <= memory:
         return
-    # The compiler's number leaves out what its libraries allocate for a matmul, so check that too.
+    # The compiler's number leaves out what its libraries allocate for a matmul. So first check the
+    # largest matmul result in custom code that has not declared its rows independent.
     needed = row_cost.largest_undeclared_bytes // devices.num_shards(plan.hardware.mesh)
     if needed <= memory:
         needed = plan.memory
@@ -203,6 +209,6 @@ def check_fits_in_memory(plan: Plan) -> None:
             f"all {plan.trace.rows:,} rows go through the model at once, since "
             f"{plan.info.reasons['tiles']}. That needs {needed / 2**30:,.1f} GiB, but the "
             f"device has {memory / 2**30:,.1f}. If your layers and loss are independent across "
-            "rows, declare that with Traits(). Otherwise pass batch_size, to run your code on "
+            "rows, declare that with Traits(). Otherwise pass batch_size=, to run your code on "
             "batches of that size."
         )

@@ -41,8 +41,8 @@ MetricSums = dict[str, PyTree]
 class Task:
     """A model with its loss and metrics. Equal tasks share compiled code.
 
-    A loss may return a dict of named terms. Where a method takes `term_weights`, they are the
-    sample weights of the terms that have their own.
+    A loss may return a dict of named terms. In the methods, `weights` are sample weights, and
+    `term_weights` holds separate sample weights for some of the terms, by name.
 
     Attributes:
         model: The model without its final activation. Its outputs are the scores.
@@ -53,7 +53,7 @@ class Task:
         named_metrics: The built-in metrics, which were requested by name.
         user_metrics: The metrics that were passed as `Metric` objects.
         names: "loss", followed by the names of all the metrics in the requested order.
-        loss_traits: The properties that the loss declares, if any.
+        loss_traits: What the loss declares, if anything, such as that rows are independent.
     """
 
     model: Layer
@@ -88,8 +88,9 @@ class Task:
 
     @functools.cached_property
     def _has_user_code(self) -> bool:
-        """Whether the task may behave differently in a later call, so `memoize` must forget it."""
-        # `make_task` turns a partial into an object that compares by value, unless it holds arrays.
+        """Whether user code, which may change, keeps `memoize` from caching this between calls."""
+        # `make_task` replaces a partial whose options are plain numbers. One that remains may hold
+        # arrays.
         has_array_options = type(self.loss) is functools.partial
         is_custom = self.has_user_loss or has_array_options or bool(self.user_metrics)
         return is_custom or self.model._has_user_code
@@ -131,7 +132,7 @@ class Task:
     def factors(
         self, scores: Inputs, y: Inputs, weighted_terms: Collection[str]
     ) -> dict[str, float]:
-        """Returns each term's coefficient in the total loss, for use with `term_weights`."""
+        """Returns each term's coefficient in the total loss, given the keys of `term_weights`."""
         return term_factors.find_term_factors(
             self.loss, jax.eval_shape(self._to_loss_inputs, scores), y, weighted_terms
         )
@@ -167,10 +168,10 @@ class Task:
     ) -> MetricSums:
         """Computes the user's metrics, passing them float weights in the shape of the loss."""
         terms = self.loss_terms(scores, y)
-        term = terms["loss" if "loss" in terms else min(terms)]
+        term = terms["loss" if "loss" in terms else min(terms)]  # Gives the shape and the lengths.
         outputs = apply_final_activation(self.final_activation, scores)
-        floats = sums.row_weights(means.term_weights(term, weights), term.shape).astype(dtype)
-        metric_weights = padded.Padded(floats, term.lengths) if padded.is_padded(term) else floats
+        values = sums.row_weights(means.term_weights(term, weights), term.shape).astype(dtype)
+        metric_weights = padded.Padded(values, term.lengths) if padded.is_padded(term) else values
         return {
             metric.name: user_metrics.compute_metric_sums(metric, outputs, y, metric_weights)
             for metric in self.user_metrics
@@ -192,8 +193,8 @@ def side_output_sums(
 ) -> dict[str, LossSums]:
     """Converts the losses and logs that layers added into sums that can be added across batches.
 
-    A loss with one value per row is weighted like that row. Any other side output describes the
-    batch, and counts once for each row with nonzero weight.
+    These are the side outputs. A loss with one value per row is weighted like that row. Any other
+    side output describes the batch, and counts once for each row with nonzero weight.
     """
     if not side_outputs:
         return {}
@@ -203,6 +204,7 @@ def side_output_sums(
 
     def sum_batch_value(value: Array) -> LossSums:
         counts = jnp.full(value.shape, count, value.dtype)
+        # The three sums are the weighted total, the total weight and the number of rows.
         return LossSums(jnp.stack([sums.apply_weights(value, counts), counts, counts], axis=-1))
 
     losses = {
@@ -240,7 +242,7 @@ def _make_cached_task(
     if given_loss and activation and takes_logits and not is_harmless:
         raise ValueError(
             f"this loss takes logits, but the model ends in {activation}, which would be applied "
-            "twice. Leave loss=None, which works from the logits, or remove the final activation."
+            "twice. Pass loss=None, which works from the logits, or remove the final activation."
         )
     if metrics is None:
         defaults = {"classes": ("accuracy",), "binary": ("binary_accuracy",)}
@@ -267,7 +269,7 @@ def _choose_default_loss(model: Layer, activation: str | None) -> Loss:
     if activation:
         return sigmoid_cross_entropy if activation == "sigmoid" else softmax_cross_entropy
     for node in structure.all_layers(model):
-        # The model has an empty path, and so do the layers inside wrappers around the model.
+        # An empty path selects the model itself, and the layers inside wrappers around it.
         if not node.path and (loss := node.layer._default_loss()):
             return loss
     return softmax_cross_entropy
@@ -292,7 +294,7 @@ def _make_named_metrics(
             raise ValueError(f"{metric.name} needs class outputs. Use binary_accuracy or macro_f1.")
         if not is_binary and targets == "binary" and (activation or loss_spec):
             raise ValueError(
-                "binary_accuracy needs a final sigmoid or a binary loss. Use accuracy."
+                "binary_accuracy needs a final sigmoid or a binary loss. Use metrics='accuracy'."
             )
         if targets == "values" and not activation and loss_spec and loss_spec.outputs == "logits":
             raise ValueError(

@@ -64,12 +64,13 @@ def map_tiles(
     """
     tile_size = min(tiling.rows or rows.size, rows.size)
     if tile_size == rows.size and not tiling.buckets:
-        return function(rows, 0, None)
+        return function(rows, 0, None)  # The batch is tile 0, and is not truncated.
     # `jit` lets `eval_shape` and the loop share one trace. Inlining exposes the arrays that
     # `function` closes over to the enclosing jaxpr.
     tile_fn = jax.jit(function, static_argnums=2, inline=True)
 
-    # The loop's carry is `((sums, Kahan compensation or None), per-row outputs)`.
+    # The loop's carry is `((sums, Kahan compensation or None), per-row outputs)`. `terms` are the
+    # values that one tile adds to the sums.
     def init_carry(first_tile: _Tile, length: int | None = None) -> PyTree:
         terms, tile_outputs = tile_fn.eval_shape(first_tile.rows, first_tile.tile_index, length)
         zeros, compensation = sums.kahan_init(terms)
@@ -105,7 +106,8 @@ def _loop_in_order(
     last_overlaps = bool(remainder) and not exact
 
     def get_tile(index: Array) -> _Tile:
-        # The last tile may overlap the previous one. The repeated rows are marked as padding rows.
+        # The last tile may overlap the previous one. Its repeated rows are marked as padding rows,
+        # which are False in the mask `real`.
         start = jnp.minimum(index * tile_size, rows.size - tile_size)
         tile = rows.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, tile_size))
         if last_overlaps:
@@ -141,7 +143,10 @@ def _loop_by_length(
         indices = order[positions]
         tile = rows.map(lambda array: array.at[indices].get(mode="promise_in_bounds"))
         tile = tile._replace(real=sums.mask_weights(is_real, tile.real))
-        return _Tile(tile, jnp.int32(0), jnp.where(is_real, indices, rows.size))
+        # Padding rows get an index that is out of range, so `_set_rows` drops their outputs.
+        return _Tile(
+            tile, tile_index=jnp.int32(0), row_index=jnp.where(is_real, indices, rows.size)
+        )
 
     # The loop state is `(position of the next row in the sorted order, carry)`.
     def body(bucket: Bucket, loop_state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
@@ -164,8 +169,7 @@ def _set_rows(row_index: Array, outputs: Array, tile_outputs: Array) -> Array:
     """Writes one tile's outputs into the outputs of the full batch."""
     if not row_index.ndim:
         return jax.lax.dynamic_update_slice_in_dim(outputs, tile_outputs, row_index, axis=0)
-    # A bucket's tile has fewer time steps. Its padding rows have an index that is out of range, so
-    # they are dropped.
+    # The slices are needed because a bucket's tile may have fewer time steps than the batch.
     return outputs.at[row_index, *map(slice, tile_outputs.shape[1:])].set(tile_outputs, mode="drop")
 
 

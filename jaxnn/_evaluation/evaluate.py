@@ -55,20 +55,21 @@ def evaluate(
         y: Labels or targets of shape `(rows, ...)`, of the same types as `x`. Pass None if your own
             loss needs no targets.
         state: The running statistics, if the model has any.
-        weights: Sample weights of shape `(rows,)`, or `(rows, time)` for one per time step. Any
-            leading axes of the loss's shape are allowed. A row of weight 0 is ignored. If the loss
-            returns named terms, a dict gives each term its own weights, and the result `"loss"`
-            then adds up the terms' weighted means.
+        weights: Sample weights of shape `(rows,)`, or `(rows, time)` for one per time step. In
+            general, their shape must be a prefix of the loss's shape. A row of weight 0 is ignored.
+            If `loss` returns a dict of terms, a dict here gives each term its own weights, and the
+            result `"loss"` then adds up the terms' weighted means.
         loss: A function `(outputs, y) -> losses` that returns one value per row, where `outputs`
             is what `model.apply` returns. It may also return a dict of terms, with the total under
             `"loss"`. The default is the cross-entropy, computed from logits: the sigmoid
             cross-entropy if the model ends in a sigmoid, and the softmax cross-entropy otherwise.
         metrics: Metric names or `Metric` objects. The default is `"accuracy"` or
             `"binary_accuracy"` for a built-in cross-entropy, and no metric for any other loss.
-        batch_size: The maximum number of rows to compute at once. A model or loss that declares no
-            `Traits` gets batches of exactly this size, and then the remainder. The default is
-            tuned for the device. It passes all the rows at once to code that uses random numbers,
-            or that is neither declared nor proven to be independent across rows.
+        batch_size: The maximum number of rows to compute at once. A model or loss that does not
+            declare with `Traits` how its rows interact gets batches of exactly this size, and then
+            the remainder. The default size is tuned for the device. But by default, code gets all
+            the rows at once if it uses random numbers, or if its rows are not known to be
+            independent.
         mesh: A device mesh. The rows are sharded over its first axis.
         key: A random key, for layers that sample at inference. Each batch gets a different key
             derived from it.
@@ -83,7 +84,9 @@ def evaluate(
     0.5
     """
     task = make_task(model, loss, metrics)
+    # Ragged arrays differ in their numbers of rows, like the nodes and edges of a graph.
     rows = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
+    # Extreme weights are divided by `2**weight_exponent`, so that float32 can sum them.
     rows, weight_exponent = rescale_sample_weights(rows)
     max_rows = checks.optional_integer("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))
@@ -94,13 +97,14 @@ def evaluate(
     check_first = on_host or metrics is not None or padded.has_padding(rows.x)
 
     def evaluate_on(hardware: Hardware) -> dict[str, Array]:
+        # The plan holds the execution choices, such as how many rows to compute at once.
         plan = scoring.choose_plan(task.model, task, hardware, variables, rows, max_rows)
         scoring.check_fits_in_memory(plan)
         if check_first:
             data_checks.check_values(task, plan.trace, variables, rows)
         if hardware.mesh is None and (not on_host or rows.size <= batches.max_piece_rows(rows)):
             results = compiled(scoring.metrics, task, plan)(variables, rows.for_jit())
-        else:  # Send the data in pieces, and add up their sums on the host.
+        else:  # Send the rows to the devices in slices ("pieces"), and add their sums on the host.
             with devices.unset_user_mesh(hardware.mesh):
                 sum_piece = compiled(scoring.metric_sums, task, plan)
                 placed = place_variables(variables, hardware)

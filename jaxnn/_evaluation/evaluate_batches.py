@@ -2,6 +2,7 @@
 
 Every new batch shape costs a compilation. So where it cannot change the results, batches are padded
 to a few common sizes, both in their number of rows (examples) and in their sequence length.
+A large batch is sent to the device in slices, called pieces.
 """
 
 from __future__ import annotations
@@ -78,14 +79,14 @@ def evaluate_batches(
     >>> float(evaluate_batches(Sequential([]), [], stream)["accuracy"])
     0.25
     """
-    task = make_task(model, loss, metrics)
+    task = make_task(model, loss, metrics)  # Bundles the three, and fills in their defaults.
     variables = Variables(params, state, checks.optional_key(key))
     max_rows = checks.optional_integer("batch_size", batch_size)
-    global_hardware = Hardware.from_arrays(None, params, mesh)
+    global_hardware = Hardware.from_arrays(x=None, params=params, mesh=mesh)
     hardware, batch_rows = global_hardware, validate_batches(batches, task)
     # With replicated params, each process works on its local devices only. A process with more
-    # batches than the others then never waits for them. Sharded params (`layout`) need every
-    # process for every batch.
+    # batches than the others then never waits for them. Sharded params need every process for
+    # every batch.
     replicated_mesh = global_hardware.mesh if global_hardware.param_sharding is None else None
     if devices.spans_processes(replicated_mesh) and replicated_mesh:
         hardware = Hardware.from_device(
@@ -114,7 +115,7 @@ def validate_batches(batches: Iterable[object], task: Task) -> Iterator[Rows]:
 
 
 class BatchScorer:
-    """Adds up the sums behind the loss and metrics over batches.
+    """Accumulates over batches the sums from which the mean loss and metrics are computed.
 
     It traces the user's code once for each batch shape.
     """
@@ -129,8 +130,8 @@ class BatchScorer:
         for index, rows in enumerate(batches):
             if not rows.size:
                 continue
-            # The host needs concrete exponents to add up rescaled sums, so traced weights are not
-            # rescaled.
+            # Extreme sample weights are divided by `2**exponent`. The host needs a concrete
+            # exponent to add up the sums, so traced weights are not rescaled.
             rows, exponent = (rows, 0) if is_traced(rows.weights) else rescale_sample_weights(rows)
             with error_prefix(f"batch {index}"):
                 first_batch = first_batch or rows
@@ -138,7 +139,7 @@ class BatchScorer:
                     rows = pad_to_common_length(task, variables, rows, first_batch)
                     rows = _add_padding_rows(rows, first_batch)
                 sum_pieces = functools.partial(self._sum_pieces, variables, rows, num_pieces)
-                for sums in self.hardware.run(sum_pieces):
+                for sums in self.hardware.run(sum_pieces):  # Calls `sum_pieces(hardware)`.
                     total = host_sums.add(total, HostSums(sums, int(exponent)))
                     num_pieces += 1
         return total
@@ -146,8 +147,9 @@ class BatchScorer:
     def _sum_pieces(
         self, variables: Variables, rows: Rows, first_piece_index: int, hardware: Hardware
     ) -> list[MetricSums]:
-        """Returns the sums for each piece of a batch: each slice sent to the device at once."""
+        """Returns the sums for each piece of a batch."""
         task, size = self.task, self.batch_size
+        # The plan says how to run the model on these shapes, such as how many rows at a time.
         plan = scoring.choose_plan(
             task.model, task, hardware, variables, rows, size, may_sort=False
         )
@@ -157,6 +159,7 @@ class BatchScorer:
             self._compile(plan)(scoring.with_piece_key(variables, index), piece)
             for index, piece in enumerate(iter_pieces(plan, rows), first_piece_index)
         ]
+        # `sums["loss"]` has the sums of each term of the loss, and the term "loss" is the total.
         losses = [sums["loss"]["loss"].stacked for sums in piece_sums]
         if not is_traced(losses) and np.isnan(np.asarray(losses)).any():
             data_checks.check_labels_in_user_loss(task, plan.trace, rows)  # Raises for a bad label.
@@ -164,7 +167,7 @@ class BatchScorer:
 
 
 def _add_padding_rows(rows: Rows, first_batch: Rows) -> Rows:
-    """Fills a batch up to the first batch's size or a power of 2, unless it is very large."""
+    """Pads a batch's rows to a power of 2, unless it is very large or the size of the first."""
     size = batching.padded_size(rows.size, first_batch.size)
     return (
         batching.pad_rows(rows.for_jit(), size) if size <= batching.max_piece_rows(rows) else rows
@@ -172,7 +175,7 @@ def _add_padding_rows(rows: Rows, first_batch: Rows) -> Rows:
 
 
 def pad_to_common_length(task: Task, variables: Variables, rows: Rows, first_batch: Rows) -> Rows:
-    """Pads a batch's sequences to the first batch's length or to a power of 2.
+    """Pads a batch's time axis to a power of 2, unless it has the length of the first batch's.
 
     Returns the batch unchanged if more padding could affect the results.
     """

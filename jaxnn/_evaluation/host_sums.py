@@ -20,9 +20,9 @@ from jaxnn._engine.task import MetricSums, Task
 
 
 class HostSums(NamedTuple):
-    """Loss and metric sums over examples whose weights were divided by `2**exponent`."""
+    """Loss and metric sums over examples whose sample weights were divided by `2**exponent`."""
 
-    sums: MetricSums
+    sums: MetricSums  # By metric name. `sums["loss"]` is a dict, with an item per loss term.
     exponent: int = 0
 
 
@@ -53,7 +53,7 @@ def to_jax_dtypes(total: HostSums | None) -> MetricSums:
 
 
 def finalize_results(task: Task, results: MetricValues, exponent: int | Array) -> MetricValues:
-    """Puts the results in the requested order, and undoes the scaling of the weights.
+    """Orders the results as the user's `task` lists its metrics, and undoes the weights' scaling.
 
     Only the confusion matrix depends on that scaling, because the other results are ratios.
     """
@@ -68,7 +68,7 @@ def _rescale(total: HostSums, exponent: int) -> MetricSums:
     """Returns the sums as if the weights had been divided by `2**exponent`."""
     if total.exponent == exponent:
         return total.sums
-    # Clipping keeps the count of invalid examples from underflowing to 0.
+    # Some sums count invalid examples. Clipping keeps such a count from underflowing to 0.
     factor = 2.0 ** np.clip(total.exponent - exponent, -100, 100)
     return jax.tree.map(lambda leaf: leaf * factor, total.sums, is_leaf=is_moments)
 
@@ -81,7 +81,7 @@ def _to_host_64bit(leaf: NumpyOrJaxArray) -> NumpyOrJaxArray:
 
 
 def _add_leaves(total: PyTree, addend: PyTree) -> PyTree:
-    """Adds two arrays, or two accumulators of mean and variance, which define their own `+`."""
+    """Adds two arrays, or two `Moments` (accumulators of mean and variance with their own `+`)."""
     before, after = (np.shape(jax.tree.leaves(side)[0]) for side in (total, addend))
     if before != after:
         raise ValueError(

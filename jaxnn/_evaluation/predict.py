@@ -71,8 +71,8 @@ def predict(
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
-        x: Inputs of shape `(rows, ...)`: an array, a `Padded`, or a dict of them. NumPy, h5py and
-            zarr arrays are sent to the device one slice at a time.
+        x: Inputs of shape `(rows, ...)`: an array, a `Padded` batch of sequences, or a dict of
+            them. NumPy, h5py and zarr arrays are sent to the device one slice at a time.
         state: The running statistics, if the model has any.
         batch_size: The maximum number of rows to compute at once. The default is tuned for the
             device, as in `evaluate`.
@@ -92,6 +92,7 @@ def predict(
     layer, removed_activation = as_layer(model), None
     if checks.flag("logits", logits):
         layer, removed_activation = layer._split_final_activation()
+    # Ragged inputs differ in their number of rows, as a graph's nodes and edges do.
     rows = as_rows(x, ragged=model_traits(layer).mixes_rows)
     max_rows = checks.optional_integer("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))
@@ -102,12 +103,14 @@ def predict(
         return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), empty_outputs)
 
     def predict_on(hardware: Hardware) -> Inputs:
+        # The plan says how many rows to compute at once. None means no loss and no metrics.
         plan = scoring.choose_plan(layer, None, hardware, variables, rows, max_rows)
         scoring.check_fits_in_memory(plan)
         data_checks.check_inputs(layer, variables, rows)
         run_piece = compiled(scoring.outputs, layer, plan)
         placed = place_variables(variables, hardware)
         piece_outputs, rows_left = [], rows.size
+        # A piece is a slice of the rows that is sent to the device at once.
         for index, piece in enumerate(iter_pieces(plan, rows)):
             outputs = run_piece(scoring.with_piece_key(placed, index), Rows(piece.x))
             outputs = devices.to_local(outputs, hardware.mesh)
@@ -122,7 +125,7 @@ def predict(
 
     hardware = Hardware.from_arrays(rows.arrays[0], params, mesh)
     with devices.unset_user_mesh(hardware.mesh):
-        return hardware.run(predict_on)
+        return hardware.run(predict_on)  # If the platform is unknown, this traces for each kind.
 
 
 def _check_outputs_are_logits(trace: ModelTrace) -> None:

@@ -18,9 +18,9 @@ def place_variables(variables: Variables, hardware: Hardware) -> Variables:
 def iter_pieces(plan: Plan, rows: Rows) -> Iterator[Rows]:
     """Yields the data in pieces: slices that are small enough to send to the device at once.
 
-    The device processes a piece in smaller slices, called tiles. If the plan allows padding rows,
-    the last piece is filled up to the size of the others. Otherwise (`plan.tiling.exact`), every
-    piece but the last holds a whole number of tiles.
+    `plan` says how the model is run: the device processes a piece in tiles of `plan.tiling.rows`
+    rows (examples). If `plan.tiling.exact` forbids padding rows, every piece but the last holds a
+    whole number of tiles. Otherwise (`multiple_of=0`) all pieces are padded to the same size.
     """
     size_multiple = min(plan.tiling.rows or rows.size, rows.size) if plan.tiling.exact else 0
     return batches.pieces(rows, plan.hardware.mesh, multiple_of=size_multiple)

@@ -94,7 +94,7 @@ _LayerClass = TypeVar("_LayerClass", bound=type[Layer])
 
 
 def register_built_in(name: str) -> Callable[[_LayerClass], _LayerClass]:
-    """Returns a decorator that registers a layer class, to load without `custom_layers`."""
+    """Returns a decorator that makes a layer class built in, so that loading finds it."""
 
     def register(cls: _LayerClass) -> _LayerClass:
         BUILT_IN[name], _BUILT_IN_NAMES[cls] = cls, name
@@ -147,7 +147,8 @@ def to_json(value: object, custom_classes: LayerClasses, depth: int = 0) -> Json
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) not in _SCALAR_TYPES:
         raise TypeError(
-            f"a layer's field {value!r} cannot be saved. Store a name, and look it up in forward."
+            f"a layer's field {value!r} cannot be saved. Store a string in the field instead, and "
+            "look up the object in forward()."
         )
     return value
 
@@ -166,7 +167,7 @@ def from_json(node: Json, custom_classes: LayerClasses, depth: int = 0) -> Any:
     if not is_custom and (package := _LAZY_PACKAGES.get(str(name).partition(".")[0])):
         importlib.import_module(package)
     if name not in classes:
-        advice = "Pass its class in custom_layers." if is_custom else "Upgrade jaxnn."
+        advice = "Pass its class in custom_layers=." if is_custom else "Upgrade jaxnn."
         raise ValueError(f"it has the unknown layer {name!r}. {advice}")
     stored = {
         field: from_json(item, custom_classes, _increase_depth(depth))
@@ -188,7 +189,7 @@ def _check_fields_match(cls: type, stored: dict[str, object]) -> None:
         for name, field in declared.items()
         if name not in stored and field.default is field.default_factory is dataclasses.MISSING
     ]
-    if problems:
+    if problems:  # "its" refers to the file, whose path a caller puts in front.
         advice = (
             "It may come from a newer jaxnn, so upgrade."
             if cls in _BUILT_IN_NAMES

@@ -1,4 +1,4 @@
-"""Checksums that detect damage in a `CheckpointFolder`.
+"""Checksums that detect damage in a `CheckpointFolder`, a checkpoint of sharded tensors.
 
 No single process holds all of a sharded tensor, so a tensor cannot be hashed with `hashlib`. Its
 checksum is instead a position-weighted sum, which the devices compute together.
@@ -17,7 +17,7 @@ from jaxnn._core.types import Array, Json, NumpyOrJaxArray
 
 
 def record_checksum(record: Json) -> str:
-    """Returns the SHA-256 of a checkpoint's JSON record, ignoring its own "checksum" field."""
+    """Returns the SHA-256 of a checkpoint's JSON metadata, ignoring its own "checksum" field."""
     text = json.dumps(record | {"checksum": None}, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 

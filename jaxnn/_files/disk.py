@@ -1,4 +1,4 @@
-"""Atomic writes, which never damage existing files, and locks that keep two runs off one path."""
+"""Atomic writes, which never damage existing files, and locks for checkpoint paths."""
 
 import contextlib
 import errno
@@ -110,7 +110,7 @@ def atomic_write_folder(folder: FilePath, stale_patterns: Iterable[str]) -> Iter
 
 @contextlib.contextmanager
 def write_lock(path: FilePath) -> Iterator[None]:
-    """Holds an exclusive lock on writing `path`, and raises if another run has it.
+    """Holds an exclusive lock on writing `path`, and raises if another training run has it.
 
     The operating system releases the lock if the process dies.
     """

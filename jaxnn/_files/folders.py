@@ -1,7 +1,7 @@
 """Defines `CheckpointFolder`, for checkpoints that Orbax writes in the background, shard by shard.
 
 Each checkpoint is a subfolder that is named after its training step. It holds the tensors, and a
-JSON "record" that describes the run and lists the tensors' shapes and checksums.
+JSON "record" that describes the training run and lists the tensors' shapes and checksums.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def _import_orbax() -> Any:
 
 
 def _should_log(record: logging.LogRecord) -> bool:
-    """Drops Orbax's warning at every write about OCDBT, a storage format not used here."""
+    """Drops the warning about OCDBT (a storage format not used here) that Orbax logs per write."""
     return "Skipping merge of OCDBT" not in str(record.msg)
 
 
@@ -89,7 +89,7 @@ def _to_orbax_key(name: str) -> str:
 def _make_checksum_error(folder: pathlib.Path, what: str) -> ValueError:
     return ValueError(
         f"{folder} is damaged: {what} does not match its checksum. To resume from the previous "
-        "checkpoint, move it away."
+        "checkpoint, move this folder away."
     )
 
 
@@ -110,11 +110,15 @@ class FolderStore:
 
     @functools.cached_property
     def _multiprocessing_options(self) -> Any:
-        """Tells Orbax which processes take part, so that a local run does not wait for others."""
+        """Tells Orbax which processes take part, so that a process training alone never waits."""
         if devices.spans_processes(self.mesh) or jax.process_count() == 1:
             return self.ocp.options.MultiprocessingOptions()
         process = jax.process_index()
-        return self.ocp.options.MultiprocessingOptions(process, {process}, f"jaxnn{process}")
+        return self.ocp.options.MultiprocessingOptions(
+            primary_host=process,
+            active_processes={process},
+            barrier_sync_key_prefix=f"jaxnn{process}",
+        )
 
     def _make_tensor_handler(self) -> Any:
         # Weights hardly compress. Plain files, unlike OCDBT, are not buffered in memory first.
@@ -130,7 +134,8 @@ class FolderStore:
         steps = sorted(int(name) for name in names if name.isascii() and name.isdigit())
         # Check only the latest, since a run may have been killed while deleting an older one.
         if steps and not (self.path / str(steps[-1]) / _RECORD_ITEM).is_dir():
-            raise ValueError(f"jaxnn did not write its folder {steps[-1]}. It was left alone.")
+            # `latest` adds the path of the checkpoint folder in front of this message.
+            raise ValueError(f"jaxnn did not write its subfolder {steps[-1]}. Nothing was changed.")
         return steps
 
     def latest(self) -> StoredCheckpoint | None:
@@ -151,6 +156,7 @@ class FolderStore:
                 for name, (shape, dtype) in record["tensors"].items()
             }
             read = functools.partial(self._read, folder, shapes, expected_checksums)
+            # "runs" has one description for `fit`, or one per model and fold for a sweep.
             return StoredCheckpoint(migrations.upgrade_record(record)["runs"], shapes, read)
 
     def _read(
@@ -173,6 +179,7 @@ class FolderStore:
                 if sharding
                 else ocp.RestoreArgs(restore_type=np.ndarray)
             )
+        # Orbax reads only the keys of the first argument. Its zeros are placeholders.
         args = ocp.args.PyTreeRestore(
             dict.fromkeys(restore_args, 0), restore_args=restore_args, partial_restore=True
         )
@@ -184,7 +191,7 @@ class FolderStore:
         except Exception as error:  # Orbax and TensorStore raise many exception types.
             raise ValueError(
                 f"{folder} cannot be read ({error!s:.300}). To resume from the previous "
-                "checkpoint, move it away."
+                "checkpoint, move this folder away."
             ) from error
 
         def get_tensor(name: str) -> NumpyOrJaxArray:
@@ -237,6 +244,7 @@ class FolderStore:
         items = {_RECORD_ITEM: args.JsonSave(full_record), _TENSORS_ITEM: args.PyTreeSave(arrays)}
         with self._explain_write_errors():
             latest = self._manager.latest_step()
+            # A folder number is never reused, even for a second checkpoint at the same step.
             folder_number = step if latest is None else max(step, latest + 1)
             self._manager.save(folder_number, args=args.Composite(**items), force=True)
 

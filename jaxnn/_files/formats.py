@@ -2,7 +2,8 @@
 
 A file holds named tensors and one JSON object, called the record. The `TypedDict`s below describe
 that record. Their keys are the file format, so they cannot be renamed without a new `VERSION`.
-`migrations.py` reads the earlier versions.
+`migrations.py` reads the earlier versions. A run is the training of one model, and a sweep trains
+many runs at once.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,7 +22,7 @@ class Packing(TypedDict):
     """How a tensor is encoded if safetensors does not support its dtype."""
 
     dtype: NotRequired[str]  # The real dtype. The tensor is stored as bytes on an extra last axis.
-    key: NotRequired[str]  # The PRNG implementation. The tensor holds the data of random keys.
+    key: NotRequired[str]  # If the tensor holds the data of random keys, their PRNG implementation.
 
 
 class CommonFields(TypedDict):
@@ -85,7 +86,7 @@ class ModelRecord(TypedDict):
     model: LayerRecord | None
     params: TreeRecord
     state: TreeRecord
-    scaler: TreeRecord
+    scaler: TreeRecord  # The statistics with which `standardize` scales the inputs.
     schema: TableSchema | None
     metadata: Json
 
@@ -96,7 +97,8 @@ class Identity(TypedDict):
     Attributes:
         exact: The options and data hashes that must match exactly. An error message quotes the key
             of the entry that differs.
-        start: For each initial array, its norm and four sums with different patterns of signs.
+        start: A fingerprint of the initial params and state: each array's norm, and four sums of
+            its elements with different patterns of signs.
         first_batch: With a data loader, hashes of the rows of its first batch.
         environment: The library versions and the back end. `digest` is compared only if these
             match. Otherwise `objective` and `updates` are compared instead.
@@ -131,8 +133,8 @@ class LoaderState(TypedDict):
 class LoaderRecord(TypedDict):
     """What `fit_batches` needs in order to resume reading from a data loader."""
 
-    first_epoch: int  # The number of epochs that earlier calls consumed.
-    first_batch: int  # The number of batches that earlier calls consumed.
+    first_epoch: int  # The number of epochs that earlier training calls consumed.
+    first_batch: int  # The number of batches that earlier training calls consumed.
     steps_per_epoch: int | None
     weight_exponent: int | None  # Sample weights are divided by 2 to this power.
     state: LoaderState | None
@@ -165,7 +167,7 @@ def run_prefix(index: int) -> str:
 
 # Where to place each tensor, by name. None means a NumPy array on the host.
 Shardings = Mapping[str, Sharding | None]
-# Reads the tensors that the `Shardings` name, each as a JAX or NumPy array as they specify.
+# Reads the tensors whose names are the keys of a `Shardings`, and places each one accordingly.
 ReadFn = Callable[[Shardings], dict[str, Any]]
 
 
@@ -189,7 +191,7 @@ class StoredCheckpoint(NamedTuple):
         return self.select_prefix(run_prefix(index), self.records[index])
 
     def select_prefix(self, prefix: str, record: RunRecord) -> StoredRun:
-        """Returns a run made of the tensors whose names start with `prefix`, which is removed."""
+        """Returns a run of the tensors whose names start with `prefix`, named without it."""
 
         def read(shardings: Shardings) -> dict[str, NumpyOrJaxArray]:
             tensors = self.read({prefix + name: sharding for name, sharding in shardings.items()})

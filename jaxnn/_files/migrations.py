@@ -4,6 +4,7 @@ A file holds named tensors and a JSON record, which `formats.py` describes. Form
 format 3 in these ways:
 
 - A checkpoint's record has a list "jobs" in place of "runs", and counts its position in batches.
+  A run is one call of `fit`, or the part of a sweep that shares a model and a fold.
 - Tensors are named `GROUP/I`, for leaf number I of a group such as "params" or "opt_state". From
   the second run on, the name starts with `jobN/`.
 - A `CheckpointFolder` has no checksums.
@@ -29,7 +30,10 @@ from jaxnn._files.formats import (
     StoredRun,
 )
 
-# Maps each group of tensors in format 2 to its path in format 3.
+# Maps each group of tensors in format 2 to its path in format 3. The paths are fields of
+# `_training.run.Run`, whose "learner" holds what a training step updates. "average" is the params'
+# moving average, "weights_seen" sums sample weights, "skips" counts skipped training steps, and
+# "rounding" holds the float32 remainders of 16-bit params.
 _GROUP_PATHS = {
     **{name: f"learner/train_state/{name}" for name in ("params", "state", "key", "step")},
     **{name: f"learner/{name}" for name in ("average", "weights_seen", "skips")},
@@ -46,14 +50,15 @@ _GROUP_PATHS = {
 }
 # Groups that the oldest files lack. They are then filled with zeros.
 _OPTIONAL_GROUPS = ("first_epoch", "rounding", "skips")
-# Old files leave these options out of `Identity.exact` if they have their default values.
+# `Identity.exact` holds the options that must match exactly to resume a run. Old files leave these
+# options out if they have their default values.
 _OPTION_DEFAULTS = {
     **dict.fromkeys(("monitor", "ema", "micro_batch_size", "steps_per_epoch")),
     **dict.fromkeys(("report_every", "validate_every")),
     **dict.fromkeys(("drop_last", "use of augment", "use of after_step"), False),
     "min_delta": 0.0,
 }
-# The warning on resuming from an old checkpoint. It follows the checkpoint's path.
+# The warning on resuming from an old checkpoint. The caller puts the checkpoint's path in front.
 _OLD_FORMAT_NOTICE = (
     "was written by an earlier jaxnn, so only its data, options and architecture were compared. A "
     "change in your own layers, the loss or the optimizer goes unnoticed."
@@ -68,7 +73,7 @@ def has_checksum(record: Json, *, in_folder: bool = False) -> bool:
 def upgrade_record(record: Json) -> Json:
     """Converts the record of a model file or a checkpoint of any format to format 3."""
     if record["format_version"] == 1:
-        record = record | {"packed": {}}
+        record = record | {"packed": {}}  # No tensor needs converting back from its stored dtype.
         if record["kind"] == "checkpoint":
             record |= {"jobs": [{name: record[name] for name in ("epoch", "step", "identity")}]}
     if record["format_version"] > 2:
@@ -81,7 +86,7 @@ def upgrade_record(record: Json) -> Json:
 def _rename_loader_state(tree: Json, is_progress: bool = False) -> Json:
     """Renames `progress["bookmark"]` to `progress["loader_state"]` in a saved `TrainState`.
 
-    `tree` is a `formats.TreeRecord`, and `is_progress` is true if it is that `progress` dict.
+    `tree` is a `formats.TreeRecord`, and `is_progress` says whether `tree` is `progress` itself.
     """
     if not isinstance(tree, dict):
         return tree
@@ -101,7 +106,7 @@ def _job_to_run_record(job: Json) -> Json:
     old_identity = job["identity"]
     exact = _OPTION_DEFAULTS | old_identity["exact"]
     exact["set of tracked metrics"] = exact.pop("set of tracked figures", [])
-    identity = Identity(
+    identity = Identity(  # The fields that identify the user's code are left empty.
         exact=exact,
         start=old_identity.get("start_signed"),
         first_batch=old_identity.get("first_batch"),
@@ -124,8 +129,9 @@ def _job_to_run_record(job: Json) -> Json:
         identity=identity,
         optimizer=job.get("optimizer"),
         opt_state=[],
+        # If the PRNG is not named, the key's size tells it: rbg has 4 words, and threefry 2.
         key_impl=job.get("key_impl", "rbg" if np.shape(exact["key"])[-1] == 4 else "threefry2x32"),
-        judge=job.get("judge"),
+        judge=job.get("judge"),  # A hash of the criterion by which early stopping picks params.
         loader=None if exact["batch_size"] else loader,  # Only runs on arrays have a batch size.
     )
     return record | {"job": job}
@@ -147,7 +153,7 @@ def open_run(
         exact: The caller's `Identity.exact`, if it will be compared with the stored one.
     """
     record: Json = checkpoint.records[index]
-    if "job" not in record:
+    if "job" not in record:  # The run already has format 3.
         return checkpoint.get_run(index)
     old = checkpoint.select_prefix(f"job{index}/" if index else "", record)
     old_names, computed = _convert_tensors(old, expected)
@@ -205,12 +211,13 @@ def _convert_tensors(
 
     epoch, step = int(job["epoch"]), int(job["step"])
     if min(epoch, step, job.get("steps", 0)) < 0:
-        raise ValueError("its record is damaged.")
+        raise ValueError("its record is damaged.")  # The caller puts the file's path in front.
     epochs_run, stopped = (_read_to_host(old, f"{group}/0") for group in ("epochs_run", "stopped"))
     # A position is (epoch, batches into that epoch, examples into that epoch).
     position = np.array([epoch, step, step * job["identity"]["exact"]["batch_size"]], np.int32)
     if epochs_run.ndim:  # In a sweep, each run that stopped early did so at the end of an epoch.
         position = np.where(stopped[:, None], np.outer(epochs_run, [1, 0, 0]), position)
+    # The numbers of training steps in this call of `fit`, and in the calls that it continues.
     counts = {"steps": job.get("steps", 0), "first_step": job.get("earlier_steps", 0)}
     computed |= {name: np.full(epochs_run.shape, count, np.int32) for name, count in counts.items()}
     return old_names, computed | {"position": position.astype(np.int32)}
@@ -223,7 +230,7 @@ def _list_group(old: StoredRun, group: str) -> list[str]:
 
 
 def _read_to_host(old: StoredRun, name: str) -> np.ndarray:
-    return np.array(old.read({name: None})[name])
+    return np.array(old.read({name: None})[name])  # None is the sharding.
 
 
 def _rbg_to_threefry(key_data: np.ndarray) -> np.ndarray:

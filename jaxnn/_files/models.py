@@ -80,7 +80,7 @@ def save(
         require_layer("model", model)
     tensors: dict[str, NumpyOrJaxArray] = {}
     record = formats.ModelRecord(
-        model=architecture.to_json(model, {}),
+        model=architecture.to_json(model, custom_classes={}),
         params=trees.flatten(params, "params", tensors, allow_any_node=model is None),
         state=trees.flatten(state, "state", tensors),
         scaler=trees.flatten(scaler, "scaler", tensors),
@@ -107,7 +107,7 @@ def load(
         custom_layers: The classes of any layers of your own that the model contains.
         like: A pytree, such as an Equinox module, whose structure the loaded params should have.
             Its arrays must have the stored shapes and dtypes. Leaves that are functions are kept.
-        mesh: A device mesh. The params are read directly into `shardings(model, mesh, rules)`.
+        mesh: A device mesh. The params are sharded as in `jaxnn.shardings(model, mesh, rules)`.
         rules: Maps parameter paths to `PartitionSpec`s, as in `shardings`. Requires `mesh`.
 
     Returns:
@@ -124,7 +124,7 @@ def load(
             raise TypeError(f"custom_layers must hold subclasses of Layer, but got {cls!r}.")
         architecture.add_custom_class(custom_classes, cls)
     if rules is not None and mesh is None:
-        raise ValueError("rules say how to split the params over a mesh, so they need mesh=.")
+        raise ValueError("rules say how to shard the params over a mesh, so they need mesh=.")
     with storage.read(path, "model") as file:
         record: formats.ModelRecord = file.record
         model = architecture.from_json(record["model"], custom_classes)
@@ -157,8 +157,10 @@ def load(
         tensors = file.read_tensors(place_tensor)
         params, state, scaler = (trees.unflatten(t, tensors.__getitem__) for t in tree_records)
         if like is not None:
+            # This removes the tensors that it uses from `tensors`.
             params = trees.unflatten_like(like, "params", tensors, record["params"])
             if leftover := [name for name in tensors if name.startswith("params")]:
+                # `storage.read` adds a prefix that names the file, which is the message's "it".
                 raise ValueError(f"it has the leaf {min(leftover)}, which like lacks.")
         return SavedModel(model, params, state, record["schema"], scaler, record["metadata"])
 
@@ -171,6 +173,7 @@ def _get_param_shardings(
     rules: Rules,
 ) -> dict[str, NamedSharding]:
     """Returns the sharding of each array of the params, by tensor name."""
+    # Rebuilding the tree with `str` leaves each tensor's name in place of its array.
     names = jax.tree.leaves(trees.unflatten(params_record, str))
     shardings = jax.tree.leaves(sharding.shardings_for_tree(abstract_params, model, mesh, rules))
     return dict(zip(names, shardings, strict=True))

@@ -44,7 +44,8 @@ def portable(model: Layer, params: Params, *, state: State = None) -> Callable[[
 
     def function(x: Inputs) -> Array:
         x = jax.tree.map(jnp.asarray, as_inputs("x", x))
-        with plain():
+        with plain():  # Makes the layers use their reference formulas.
+            # If the outputs are padded sequences, only their values are returned.
             return padded.strip_lengths(run_model(model, params, state, x, Context())[0])
 
     return function

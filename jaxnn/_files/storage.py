@@ -35,7 +35,10 @@ def _compute_checksum(record: Json, tensors: Iterable[tuple[str, np.ndarray]]) -
 
 
 def _pack(leaf: NumpyOrJaxArray) -> tuple[np.ndarray, formats.Packing]:
-    """Returns an array that safetensors can store, and what `_unpack` needs to restore `leaf`."""
+    """Returns an array that safetensors can store, and what `_unpack` needs to restore `leaf`.
+
+    A random key is stored as its raw words, and an unsupported dtype as bytes along a new axis.
+    """
     array = devices.to_host(key_bits(leaf))
     # safetensors silently scrambles an array that is not C-contiguous.
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
@@ -104,8 +107,8 @@ class Reader:
         check_version(self._raw_record["format_version"])
         if (stored_kind := self._raw_record["kind"]) != kind:
             raise ValueError(
-                f"it is a {stored_kind}. Use load for a model, and fit or load_train_state to "
-                "resume."
+                f"it is a {stored_kind}. Open a model with jaxnn.load. Resume a checkpoint with "
+                "jaxnn.fit or jaxnn.load_train_state."
             )
         self.record, self.names = migrations.upgrade_record(self._raw_record), file.names
 
@@ -129,7 +132,7 @@ class Reader:
         def read_and_convert() -> Iterator[tuple[str, np.ndarray]]:
             for name in sorted(self.names):
                 array = self._file.read(name)
-                yield name, array  # The raw array is hashed first.
+                yield name, array  # `_compute_checksum` hashes the array before it is converted.
                 tensors[name] = convert(name, _unpack(array, self.record["packed"].get(name, {})))
 
         checksum = _compute_checksum(self._raw_record, read_and_convert())
@@ -154,7 +157,7 @@ def explain_file_errors(path: FilePath, kind: formats.FileKind) -> Iterator[None
         yield
     except safetensors.SafetensorError as error:
         raise ValueError(
-            f"{problem}: it is truncated, or no safetensors file ({error})."
+            f"{problem}: it is truncated, or is no safetensors file ({error})."
         ) from error
     except ValueError as error:
         raise ValueError(f"{problem}: {error}") from error

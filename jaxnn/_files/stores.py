@@ -26,7 +26,7 @@ class Store(Protocol):
     def path(self) -> FilePath: ...
 
     def lock(self, stack: contextlib.ExitStack) -> None:
-        """Locks the path against other runs until `stack` closes. Only one process calls this."""
+        """Locks out other training runs until `stack` closes. Only one JAX process calls this."""
 
     def latest(self) -> StoredCheckpoint | None:
         """Opens the most recent checkpoint, or returns None if there is none."""
@@ -64,17 +64,19 @@ class FileStore:
         self._check_folder_exists()
         if not os.path.exists(self.path):
             return None
-        with storage.read(self.path, "checkpoint") as file:
+        with storage.read(self.path, kind="checkpoint") as file:
             tensors = file.read_tensors()
             shapes = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in tensors.items()}
 
             def read(shardings: Shardings) -> dict[str, NumpyOrJaxArray]:
+                """Returns the named tensors. Those with the sharding None stay on the host."""
                 placed = {}
                 for name, sharding in shardings.items():
                     tensor = tensors[name]
                     placed[name] = devices.put(np.array(tensor), sharding) if sharding else tensor
                 return placed
 
+            # "runs" has one record for a call of `fit`, and may have several for a sweep.
             return StoredCheckpoint(file.record["runs"], shapes, read)
 
     def write(

@@ -50,6 +50,7 @@ class TensorFile:
                     f"the header of {os.path.basename(path)} has {header_bytes:,} bytes, and the "
                     f"limit is {max_header_bytes:,}."
                 )
+            # Opening the file with the library validates its header.
             with safetensors.safe_open(os.fspath(path), framework="numpy"):
                 self._header = json.loads(self._file.read(header_bytes))
                 self._data_start = 8 + header_bytes
@@ -78,5 +79,6 @@ class TensorFile:
         array, offset = aligned_empty(shape, dtype), self._header[name]["data_offsets"][0]
         self._file.seek(self._data_start + offset + skipped_elements * dtype.itemsize)
         if self._file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+            # "it" is the file. For jaxnn's own files, the caller puts the path in front.
             raise ValueError(f"it is truncated, within the tensor {name!r}.")
         return array

@@ -72,7 +72,7 @@ def flatten(
     if not is_array or dtype_kind in _NON_NUMERIC_DTYPE_KINDS:
         raise TypeError(
             f"{name} is a {type(tree).__name__}. Only arrays of numbers, lists, tuples and dicts "
-            "with string keys can be saved with a model, and any pytree of arrays with model=None."
+            "with string keys can be saved with a model. For other pytrees, pass model=None."
         )
     reject_masked_array(name, tree)
     tensors[name] = tree
@@ -95,8 +95,8 @@ def unflatten_like(
 ) -> PyTree:
     """Rebuilds a pytree in the structure of `like`, removing each tensor it uses from `tensors`.
 
-    A dataclass field with the metadata `{"as stored": True}` need not match `like`. It gets
-    whatever the file holds at that place, or None.
+    `name` is the tree's prefix in the tensor names. A dataclass field with the metadata
+    `{"as stored": True}` need not match `like`. It gets whatever the file holds there, or None.
     """
     if dataclasses.is_dataclass(like) and not isinstance(like, type):
         as_stored = [f.name for f in dataclasses.fields(like) if f.metadata.get("as stored")]
@@ -132,11 +132,11 @@ def _unflatten_node_like(
     if like is None or callable(like):
         return like
     if name not in tensors:
-        raise ValueError(f"like has the leaf {name}, which the file lacks.")
+        raise ValueError(f"like= has the leaf {name}, which the file lacks.")
     stored = tensors.pop(name)
     if abstract_like(stored) != abstract_like(like):
         raise ValueError(
             f"{name} has shape {stored.shape} and dtype {stored.dtype} in the file, but "
-            f"{abstract_like(like).shape} and {abstract_like(like).dtype} in like."
+            f"{abstract_like(like).shape} and {abstract_like(like).dtype} in the like= argument."
         )
     return np.asarray(stored).item() if type(like) in _SCALAR_TYPES else stored

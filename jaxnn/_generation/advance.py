@@ -1,7 +1,8 @@
 """Runs a causal model on a sequence one segment at a time, as in streaming or decoding.
 
 Between segments, the layers keep what they need in a "carry": a pytree that holds, for example, a
-recurrent layer's hidden state or an attention layer's key-value cache.
+recurrent layer's hidden state or an attention layer's key-value cache. `room` is the maximum length
+of a sequence, and a `Padded` is a batch of padded sequences with their lengths.
 """
 
 from __future__ import annotations
@@ -90,8 +91,8 @@ def advance(
     `jax.tree.map` to reorder its sequences or to stop its gradient, and zeroing a row restarts that
     sequence. A container's carry has the structure of its params, with None for a sublayer that
     carries nothing, and a list for a `Repeat`, an `Ensemble` or a sublayer that runs twice. You can
-    also build one by hand: an `LSTM`'s is a dict with the keys `"hidden"` and `"cell"`, and a
-    `GRU`'s has only `"hidden"`.
+    also build a carry by hand: an `LSTM` takes a dict with the keys `"hidden"` and `"cell"`, and a
+    `GRU` only `"hidden"`.
 
     Args:
         model: A `Layer`.
@@ -110,9 +111,9 @@ def advance(
         are plain arrays even if `x` is a `Padded`, with zeros at padded time steps.
 
     Raises:
-        ValueError: If a layer is not causal. If a custom layer has no `advance` method, and is
-            neither declared nor proven to be independent across time steps. Or if a sequence gets
-            longer than `room` or a layer's `max_length`; under `jit`, that row gives NaN instead.
+        ValueError: A layer is not causal. A custom layer has no `advance` method, and neither its
+            `Traits` nor its jaxpr show that time steps are independent. A sequence gets longer than
+            `room` or a layer's `max_length`; under `jit`, that row gives NaN instead.
 
     >>> from jaxnn import GRU
     >>> layer, x = GRU(3, 8), np.ones((5, 4, 3))
@@ -131,6 +132,7 @@ def advance(
     room, training = checks.optional_integer("room", room), checks.flag("training", training)
 
     arrays = params, state, carry, x, key
+    # Only a large model on a CPU gets a device here. It is compiled in stages, not as a whole.
     device = None if training else staging.find_staging_device(params, arrays)
     if device is None:
         y, new_carry, has_nan = _jitted_advance(layer, room, training, *arrays)
@@ -153,10 +155,11 @@ def advance_model(
 ) -> tuple[Inputs, PyTree]:
     """Returns the outputs and the next carry, like `advance` but without checks or compilation.
 
-    A custom layer without an `advance` method must normally be proven independent across time
-    steps. `is_verified` skips that proof, for a caller that compares the outputs with a pass over
-    the entire sequence.
+    For a custom layer without an `advance` method, an analysis of its jaxpr must normally prove
+    that time steps are independent. `is_verified` skips that proof, for a caller that compares the
+    outputs with a pass over the entire sequence.
     """
+    # A hook wraps every layer call. This one gives each layer its carry, and collects the new one.
     hooks: tuple[Hook, ...] = (*context._hooks, CarryHook(is_verified=is_verified))
     context = dataclasses.replace(context, _hooks=hooks)
     y, carry = advance_part(model, params, state, carry, x, context)
@@ -183,6 +186,7 @@ def _advance(
         context = Context(key=key, room=room, training=training)
         return advance_model(model, params, state, carry, x, context)
 
+    # Lets the compiler choose shardings, since JAX cannot slice along an explicitly sharded axis.
     y, carry = call_with_auto_axes(run, params, checked_state(model, params, state), carry, x, key)
     if not any(_is_position(path) for path, _ in jax.tree.leaves_with_path(carry)):
         return y, carry, None
@@ -211,9 +215,9 @@ def _advance_in_stages(
     if should_pad:
         x = x if padded.is_padded(x) else Padded(x, np.full(len(x), time, np.int32))
         x = batches.pad_time_axis(x, sizes.prompt_length(time, len(x), total_size(params)))
-    # The runner donates its state. The caller's arrays must stay valid, so they are constants.
+    # The caller's arrays are the runner's constants, since it donates the argument of each call.
     runner = staging.StagedRunner((model, room), (params, state, carry, x, key), device)
-    y, carry, has_nan = runner(_advance_for_runner, ())
+    y, carry, has_nan = runner(_advance_for_runner, state=())
     if should_pad:  # The host slices, because a device would compile a slice for each new length.
         y = jax.tree.map(lambda array: jax.device_put(np.asarray(array)[:, :time]), y)
     return y, carry, has_nan
@@ -236,7 +240,7 @@ def check_decoding_limit(model: Layer, carry: PyTree, new_steps: np.ndarray) -> 
     Some layers have a maximum length only when they decode, so tracing a pass over the entire
     sequence does not reveal it.
     """
-    limits = (place.layer._max_decoding_length() for place in all_layers(model))
+    limits = (nested.layer._max_decoding_length() for nested in all_layers(model))
     positions = (a for path, a in jax.tree.leaves_with_path(carry) if _is_position(path))
     longest = (new_steps + np.asarray(next(positions, 0))).max()
     limit = min(filter(None, limits), default=longest)

@@ -5,7 +5,7 @@ a "carry", the pytree that holds its key-value caches and recurrent states. The 
 pass", which runs the model on the entire text so far. `fallback.py` chooses between them.
 
 Token ids are held in a `Padded`: an array `values` of shape `(batch, time)`, and the `lengths` of
-its rows.
+its rows. A row is one text of the batch, and a step generates one token for each row.
 """
 
 import dataclasses
@@ -39,13 +39,13 @@ class DecodeConfig:
     """The static arguments of decoding. Changing any of them compiles the loop again."""
 
     model: Layer
-    # The maximum number of tokens that the model reads. The text can have one token more, because
-    # the last token is never fed back.
+    # The context length: the most tokens that the model reads. The text can have one token more,
+    # because the last token is never fed back.
     room: int
     outputs_probabilities: bool  # Whether the model ends in a softmax.
     verify: bool  # Whether to compare the logits from the carry with those of a full pass.
     takes_padded: bool  # If False, all prompts have one length, and the model gets a plain array.
-    cpu: bool | None  # Whether the code is for a CPU. It is None if only lowering will tell.
+    cpu: bool | None  # Whether the code is for a CPU. None if that is unknown while tracing.
     process: Callable[[Padded, Array], Array] | None = None  # The user's logits processor.
 
     @property
@@ -54,11 +54,11 @@ class DecodeConfig:
         return self.model._has_user_code or self.process is not None
 
     def make_context(self) -> Context:
-        return dataclasses.replace(Context(room=self.room), _kernels=KernelOptions(self.cpu))
+        return dataclasses.replace(Context(room=self.room), _kernels=KernelOptions(cpu=self.cpu))
 
 
 class DecodeInputs(NamedTuple):
-    """The array arguments of decoding. Changing their values compiles nothing."""
+    """The array arguments of decoding. Changing their values does not recompile."""
 
     params: Params
     state: State
@@ -100,7 +100,7 @@ def check_logits_were_finite(ids: NumpyOrJaxArray) -> None:
         row, step = marked[0]
         raise FloatingPointError(
             f"the logits for step {step} of row {row} are not finite. Look for an id out of range, "
-            "a position past max_length, params that are not finite, or a process function that "
+            "a position past max_length, params that are not finite, or a process= function that "
             "allows no token."
         )
 
@@ -135,8 +135,8 @@ def next_logits(
     x = inputs.model_inputs(text.last_tokens(), config.takes_padded)
     context = config.make_context()
     if inputs.carry is None:
-        # A user can restart a row by zeroing it in the carry. This carry is not the user's, so the
-        # layers can skip the handling of restarts, which copies it.
+        # A user can restart a row by zeroing it in a carry. The user passed no carry here, so the
+        # layers can skip their check for restarts, which would copy the carry.
         context = context._with_hook(NoRestarts())
     outputs, carry = advance_model(
         config.model, inputs.params, inputs.state, carry, x, context, is_verified=config.verify
@@ -153,7 +153,7 @@ def append_token(
     if config.process is not None:
         with explain_padded_errors():
             processed = config.process(so_far, logits)
-        checks.shape("the result of process", np.shape(processed), logits.shape)
+        checks.shape("the result of process=", np.shape(processed), logits.shape)
         logits = upcast(processed)
     ids, lengths = inputs.sampler.sample(logits, step), text.tokens.lengths
     values = text.tokens.values.at[jnp.arange(len(ids)), lengths].set(jnp.where(text.done, 0, ids))
@@ -177,7 +177,7 @@ def decode_with_carry(config: DecodeConfig, inputs: DecodeInputs) -> tuple[Padde
             return text.tokens, jnp.zeros(())
         return text.tokens, _error_against_full_pass(config, inputs, text.tokens, all_logits)
 
-    return call_with_auto_axes(run, inputs)
+    return call_with_auto_axes(run, inputs)  # Lets the compiler choose the shardings.
 
 
 def decode_with_full_passes(config: DecodeConfig, inputs: DecodeInputs) -> Padded:
@@ -188,7 +188,9 @@ def decode_with_full_passes(config: DecodeConfig, inputs: DecodeInputs) -> Padde
             ids = _drop_last_column(text.tokens, inputs.prompts.lengths + inputs.steps - 1)
             return _full_pass(config, inputs, ids, ids.lengths[:, None] - 1)[:, 0], None
 
-        text, _ = _decode_loop(dataclasses.replace(config, verify=False), inputs, None, get_logits)
+        text, _ = _decode_loop(
+            dataclasses.replace(config, verify=False), inputs, carry=None, get_logits=get_logits
+        )
         return text.tokens
 
     return call_with_auto_axes(run, inputs)

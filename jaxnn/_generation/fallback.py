@@ -44,9 +44,10 @@ def needs_verification(model: Layer) -> bool:
             return False
         # A built-in layer without sublayers raises an error by itself if it is not causal.
         is_built_in_leaf = not runs_user_code(layer) and not parts_of(layer)
+        # `stepwise` means independent time steps. `advance` is the method that updates a carry.
         return traits.stepwise or overrides_advance(layer) or is_built_in_leaf
 
-    return not all(is_trusted(place.layer) for place in all_layers(model))
+    return not all(is_trusted(nested.layer) for nested in all_layers(model))
 
 
 def can_trace(model: Layer, variables: Variables, batch: Rows) -> bool:
@@ -81,7 +82,7 @@ def _decode_with_fallback(config: DecodeConfig, inputs: DecodeInputs) -> Padded:
             tokens, logits_error = _decode_with_carry(config, inputs)
     except (TypeError, ValueError, IndexError) as error:
         is_not_causal = isinstance(error, NotCausalError)
-        # The text that the user's carry stands for is unknown, so it allows no full pass.
+        # If the user passed a carry, the text before the prompts is unknown, so no full pass works.
         if inputs.carry is not None or not (config.verify or is_not_causal):
             raise
         reason = str(error) if is_not_causal else f"the model fails on a single token ({error})"
@@ -109,13 +110,15 @@ def _decode_with_fallback(config: DecodeConfig, inputs: DecodeInputs) -> Padded:
 def _decode_with_carry(config: DecodeConfig, inputs: DecodeInputs) -> tuple[Padded, Array]:
     """Returns the tokens and, if `config.verify`, the logits' error against a full pass."""
     if staging.find_staging_device(inputs.params, inputs) is not None:
-        return host_loop.decode(config, inputs, None)
+        # A large model on CPU is compiled in several stages, which a Python loop calls.
+        return host_loop.decode(config, inputs, on_token=None)
     return compiled(decoding.decode_with_carry, config)(inputs)
 
 
 def _decode_with_full_passes(config: DecodeConfig, inputs: DecodeInputs) -> Padded:
     """Uses `Padded` ids if the model accepts them, since one compilation then fits all lengths."""
     variables = Variables(inputs.params, inputs.state)
+    # `room` is the maximum number of tokens that the model reads.
     longest = padded.abstract_with_length(inputs.prompts, config.room)
     if config.takes_padded or can_trace(
         config.model, variables, Rows(inputs.model_inputs(longest))
@@ -127,6 +130,8 @@ def _decode_with_full_passes(config: DecodeConfig, inputs: DecodeInputs) -> Padd
 
 def _tolerance(model: Layer, params: Params) -> float:
     """Returns the largest relative error in the logits that counts as rounding."""
-    computes_in_16_bits = any(isinstance(place.layer, LowPrecision) for place in all_layers(model))
+    computes_in_16_bits = any(
+        isinstance(nested.layer, LowPrecision) for nested in all_layers(model)
+    )
     has_16_bit_params = any(map(is_low_precision, jax.tree.leaves(params)))
     return 5e-2 if computes_in_16_bits or has_16_bit_params else 2e-4

@@ -62,12 +62,12 @@ def generate(
 ) -> Padded:
     """Continues each prompt with a language model, one token at a time.
 
-    Earlier tokens are cached with `advance`. So, apart from attention, each token takes the same
-    time however long the text is. Lengths are rounded up to a few sizes, so most new prompts need
-    no compilation.
+    The model reads each token once, as in `jaxnn.advance`, and keeps a cache. So, apart from
+    attention, each token takes the same time however long the text is. Lengths are rounded up to a
+    few sizes, so most new prompts need no compilation.
 
-    A custom layer that declares no `Traits` might not give the right outputs one token at a time.
-    If the model has such a layer, the logits are verified against one pass over the entire text,
+    Unless a custom layer declares with `Traits` how it treats time steps, it might give wrong
+    outputs one token at a time. The logits are then verified against one pass over the entire text,
     and lengths are not rounded. If the logits differ, or if a layer is not causal, `generate` warns
     and runs the model on the entire text for each token, which is slow.
 
@@ -92,7 +92,7 @@ def generate(
             is then called with the dict `given | {"ids": tokens}`.
         on_token: Called after each step with the new ids, as a NumPy array of shape `(batch,)`
             that has -1 for rows that have ended. It may return one boolean per row, where True
-            ends that row. If the logits need verifying, all the calls are made after that.
+            ends that row. If the logits need verifying, all calls wait until the text is final.
         min_p: Excludes tokens whose probability is below this fraction of the highest one.
         repetition_penalty: For the ids that are already in a row, including its prompt, positive
             logits are divided by this, and negative logits are multiplied by it.
@@ -100,7 +100,8 @@ def generate(
             repetition penalty and before the temperature. `ids` is a `Padded` of the text so far,
             and `logits` has shape `(batch, vocabulary)`.
         carry: The cache that `advance` returned for text that comes before the prompts. It is not
-            modified. The `room` given to `advance` must also cover the prompts and the new tokens.
+            modified. Its capacity in tokens, the `room=` of `advance`, must also cover the prompts
+            and the new tokens.
 
     Returns:
         A `Padded` of shape `(batch, time + steps)`, with each prompt followed by its new tokens.
@@ -121,7 +122,7 @@ def generate(
     checks.optional_function("process", process)
     layer, removed_activation = as_layer(model)._split_final_activation()
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
-        raise TypeError('given must be a dict of further inputs, without the key "ids".')
+        raise TypeError('given= must be a dict of further inputs, without the key "ids".')
     was_padded = padded.is_padded(prompts)
     state = checked_state(layer, params, state)
     variables = Variables(params, state)
@@ -144,7 +145,7 @@ def generate(
     )
     can_round_lengths = not (verify or is_traced((variables, prompts, given, sampler, carry)))
     if can_round_lengths and takes_padded and given is None and steps:
-        # The last token of a prompt is fed separately, so it is the rest that is rounded up.
+        # The last token of a prompt is fed separately, so round up the length without it.
         length = sizes.prompt_length(time - 1, batch_size, num_params) + 1
         longer = Rows(batches.pad_time_axis(prompts, length))
         if fallback.can_trace(layer, variables, longer):
@@ -182,6 +183,7 @@ def generate(
     if on_token is not None and is_traced((inputs, jnp.zeros(()))):
         raise TypeError("on_token runs on the host. Call generate outside jit and vmap.")
 
+    # `room` is the number of tokens that the model's cache must hold.
     room = max(max_input_length, ids.values.shape[1] - 1)
     if can_round_lengths:
         room = sizes.cache_length(room, batch_size, num_params)
@@ -200,7 +202,9 @@ def generate(
     except FloatingPointError:
         if carry is not None:  # A text that outgrows the carry's cache gives NaN, so look for that.
             with error_prefix(error_context):
-                raise_if_too_long(layer, None, params, state, carry, longest_x)
+                raise_if_too_long(
+                    layer, room=None, params=params, state=state, carry=carry, x=longest_x
+                )
         raise
     return _trim_padding(tokens, time + steps)
 
@@ -219,7 +223,8 @@ def _as_prompts(prompts: Inputs) -> Padded:
         )
     x = x if padded.is_padded(x) else Padded(x, np.full(len(x), x.shape[1], np.int32))
     value_checks.check_values("prompts.lengths", x.lengths, _NONEMPTY_PROMPT_RULE)
-    value_checks.check_values("prompts", x, value_checks.id_rule(array, 2**31 - 1))
+    # The vocabulary size is not known yet, so only check that the ids fit in an int32.
+    value_checks.check_values("prompts", x, value_checks.id_rule(array, count=2**31 - 1))
     return x
 
 

@@ -23,6 +23,7 @@ from jaxnn._generation.decoding import DecodeConfig, DecodeInputs, Text
 
 OnToken = Callable[[np.ndarray], object]
 # The text so far, the carry (the model's caches and recurrent states), and the next step's index.
+# A step generates one token for each row.
 _LoopState = tuple[Text, PyTree, Array]
 
 
@@ -35,11 +36,11 @@ def decode(
         The prompts with their new tokens, and the largest relative difference between the logits
         and those of a pass over the entire text. That is 0 if `config.verify` is False.
     """
-    # The prompts are left out so that a new prompt length does not compile the step again.
+    # The prompts are left out, so that a new prompt length causes no recompilation of the step.
     omitted: Any = None
     run = _make_runner(config, inputs._replace(prompts=omitted, steps=omitted))
     prompts = _copy_to_host(inputs.prompts)
-    text = decoding.init_text(prompts, config.room)
+    text = decoding.init_text(prompts, config.room)  # `room` is the cache's capacity in tokens.
     if isinstance(run, staging.StagedRunner):  # Trace the step while the prefill is compiling.
         carry_shapes = run.prepare(_prefill, prompts)
         run.prepare(_step, (text, carry_shapes, np.int32(0)))
@@ -67,7 +68,7 @@ def decode(
 def replay_on_token(
     on_token: OnToken, tokens: Padded, prompt_lengths: np.ndarray, steps: int
 ) -> Padded:
-    """Calls `on_token` for each step of a finished text, and cuts the rows that it ends."""
+    """Calls `on_token` for each step of a finished text, and truncates the rows that it ends."""
     lengths = devices.to_host(tokens.lengths)
     for step in range(steps):
         positions = prompt_lengths + step
@@ -99,6 +100,7 @@ def _copy_to_host(tree: PyTree) -> PyTree:
 
 
 def _prefill(config: DecodeConfig, inputs: DecodeInputs, prompts: Padded) -> PyTree:
+    """Runs the model on the prompts, and returns the carry from which decoding starts."""
     return decoding.prefill(config, inputs._replace(prompts=prompts))
 
 
@@ -117,10 +119,10 @@ def _make_runner(config: DecodeConfig, inputs: DecodeInputs) -> Callable[..., Py
 
     `f` is `_prefill` or `_step`.
     """
-    device = staging.find_staging_device(inputs.params, inputs)
+    device = staging.find_staging_device(inputs.params, inputs)  # None if stages are not used.
     if device is not None:
         return staging.StagedRunner(config, inputs, device)
-    inputs = devices.place(inputs, None)
+    inputs = devices.place(inputs, mesh=None)
     jitted = {f: compiled(_call, f, config, donate=f is _step) for f in (_prefill, _step)}
     return lambda f, state: jitted[f](state, inputs)
 
@@ -128,5 +130,5 @@ def _make_runner(config: DecodeConfig, inputs: DecodeInputs) -> Callable[..., Py
 def _call(
     function: Callable[..., PyTree], config: DecodeConfig, state: PyTree, inputs: DecodeInputs
 ) -> PyTree:
-    """Calls `function(config, inputs, state)`. `state` is the first array so it can be donated."""
+    """Calls `function(config, inputs, state)`. `state` precedes `inputs`, so it can be donated."""
     return call_with_auto_axes(lambda *arguments: function(config, *arguments), inputs, state)

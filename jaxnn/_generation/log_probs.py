@@ -3,6 +3,7 @@
 The logits of all tokens, of shape `(batch, time, vocabulary)`, are often too large for memory. So
 this finds the model's head (the last layer, which computes the logits) and runs it again on a few
 time steps at a time. Nothing then uses the model's full logits, and the compiler removes them.
+A `Padded` is a batch of padded sequences with their lengths.
 """
 
 from __future__ import annotations
@@ -118,10 +119,10 @@ class LogProbs(Wrapper, _is_library_code=True):
     """
 
     def traits(self) -> Traits:
-        return Traits()
+        return Traits()  # Examples are independent, and padding does not affect the outputs.
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
-        return self, None
+        return self, None  # No final softmax or sigmoid to split off.
 
     @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
@@ -137,10 +138,10 @@ class LogProbs(Wrapper, _is_library_code=True):
     ) -> OutputsAndState:
         """Returns the log-probabilities for one batch of ids, and the model's new state."""
         tokens = _get_ids(x)
-        # The length is no `int` if it is symbolic, as under `jax.export`.
+        # The length is not an `int` if it is symbolic, as under `jax.export`.
         if tokens.ndim != 2 or (isinstance(tokens.shape[1], int) and tokens.shape[1] < 2):
             raise ValueError(
-                "ids must have shape (batch, time) with at least 2 steps, but have shape "
+                "ids must have shape (batch, time) with at least 2 time steps, but have shape "
                 f"{tokens.shape}."
             )
         ids, labels = padded.strip_lengths(tokens)[:, :-1], padded.strip_lengths(tokens)[:, 1:]
@@ -157,6 +158,7 @@ class LogProbs(Wrapper, _is_library_code=True):
             scores = -softmax_cross_entropy(features, labels)
         else:
             run_head = functools.partial(_log_probs_from_head, head, features, labels)
+            # Calls `run_head(cpu)`, where `cpu` says whether the code is compiled for a CPU.
             scores = tuning.for_platform(run_head, context._kernels.cpu)
         return Padded(scores, ids.lengths) if padded.is_padded(tokens) else scores, state
 
@@ -172,6 +174,7 @@ class LogProbs(Wrapper, _is_library_code=True):
         mask = context._mask_without_padding()
         if mask is not None and mask.ndim > 1 and mask.shape[1] != _get_ids(x).shape[1]:
             mask = mask.any(axis=1)
+        # `real_steps`, the mask of the padding, is for the longer sequences too, so it is reset.
         context = dataclasses.replace(context, mask=mask, real_steps=None)
         candidates: list[LayerCall] = []  # The calls of sublayers that could be the head.
 
@@ -179,6 +182,7 @@ class LogProbs(Wrapper, _is_library_code=True):
             recorder = heads.HeadRecorder()
             # Side outputs, such as auxiliary losses, have to leave this function as results.
             (y, new_state), side_outputs = extras.collect_if_wanted(
+                # A wrapper's only sublayer has the name None.
                 lambda inner: inner.run(None, self.layer, params, state, x),
                 context._with_hook(recorder),
             )
@@ -216,7 +220,7 @@ class LogProbs(Wrapper, _is_library_code=True):
             )
         # The head is the candidate whose output is the model's output.
         index = heads.find_output_index(jaxpr, len(candidates)) if jaxpr else None
-        if index is None or in_plain_mode(logits):
+        if index is None or in_plain_mode(logits):  # Plain mode, as in export, has no fast paths.
             return None, logits, state
         call = candidates[index]
         if not model_traits(call.layer).stepwise:  # The layer may mix time steps.
@@ -250,6 +254,7 @@ def _log_probs_from_head(head: _Head, features: Array, labels: Array, cpu: bool)
         return -softmax_cross_entropy(logits, tile.y.T).T
 
     # `map_tiles` loops over slices ("tiles") of the first axis, so time is moved to that axis.
+    # Its function returns a value to sum (none here) and a value to concatenate.
     tiling = Tiling(tuning.head_time_steps(time, batch_size * head.vocabulary_size, cpu=cpu))
     time_major = Rows(features.swapaxes(0, 1), labels.T)
     _, scores = map_tiles(

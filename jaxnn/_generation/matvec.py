@@ -18,7 +18,7 @@ from jaxnn._core.arrays import is_low_precision
 from jaxnn._core.jaxprs import Equation
 from jaxnn._core.types import Array
 
-# `matvec_16bit` adds up this many terms of each dot product while it reads the weight.
+# `matvec_16bit` adds up each dot product in groups of this many terms while it reads the weight.
 _FUSED_TERMS = 8
 
 
@@ -29,7 +29,7 @@ def eval_equation(
 
     `argument_ids` has the `id` of each argument of the function that is being compiled.
     """
-    # To split a weight that is itself computed, such as a transpose, XLA would have to copy it.
+    # The weight must be an argument. To halve a computed weight, XLA would have to copy it.
     if _is_large_float32_matvec(equation) and id(operands[1]) in argument_ids:
         return [matvec_on_two_cores(*operands)]
     weight_index = _find_16bit_weight(equation)
@@ -48,7 +48,7 @@ def matvec_on_two_cores(x: Array, weight: Array) -> Array:
 
 
 def should_use_two_cores(in_features: int, out_features: int) -> bool:
-    """Returns whether a weight is large enough for `matvec_on_two_cores`, which gains a tenth."""
+    """Returns whether a weight suits `matvec_on_two_cores`, which is then about 10% faster."""
     is_large = in_features * out_features >= 2**16
     return in_features % 2 == 0 and is_large and (os.cpu_count() or 1) > 1
 
@@ -94,7 +94,7 @@ def _is_large_float32_matvec(equation: Equation) -> bool:
         return False
     x, weight, y = (variable.aval for variable in (*equation.invars, *equation.outvars))
     return (
-        equation.params["dimension_numbers"] == (((1,), (0,)), ((), ()))
+        equation.params["dimension_numbers"] == (((1,), (0,)), ((), ()))  # `x @ weight`
         and x.dtype == weight.dtype == y.dtype == np.float32
         and x.ndim == weight.ndim == 2
         and x.shape[0] == 1
@@ -117,7 +117,7 @@ def _find_16bit_weight(equation: Equation) -> int | None:
     in_features = weight.shape[contracting_axes[weight_index][0]]
     if not is_low_precision(weight) or weight.size < 2**14 or in_features % _FUSED_TERMS:
         return None
-    # Only for a batch this small does converting the weight take longer than the matmul.
+    # With more than 4 rows in `x`, the matmul takes longer than converting the weight.
     return weight_index if x.size // in_features <= 4 else None
 
 

@@ -16,7 +16,7 @@ from jaxnn._core.types import Array, Scalar
 class Sampler:
     """The sampling options of `generate`. Without a key, it picks the most likely token.
 
-    This is a pytree in which only `top_k` is static, so changing any other value compiles nothing.
+    This is a pytree in which only `top_k` is static, so other values change without recompiling.
     """
 
     key: Array | None
@@ -27,10 +27,10 @@ class Sampler:
     repetition_penalty: Scalar | None = None
 
     def penalize_repeats(self, logits: Array, tokens: Padded) -> Array:
-        """Lowers the logits of the ids that are already in each row (Keskar et al., 2019)."""
+        """Lowers the logit of each id already in a sequence of `tokens` (Keskar et al., 2019)."""
         if self.repetition_penalty is None:
             return logits
-        # Padding gets an id that is out of range, which the scatter then drops.
+        # Padding, where `real_steps` is false, gets an id out of range, which the scatter drops.
         ids = jnp.where(tokens.real_steps, tokens.values, logits.shape[-1])
         rows = jnp.arange(len(ids))[:, None]
         is_seen = jnp.zeros(logits.shape, bool).at[rows, ids].set(True, mode="drop")
@@ -61,13 +61,14 @@ class Sampler:
         if self.top_p is not None:
             probs = jax.nn.softmax(top_logits)
             mass_before = probs.cumsum(axis=-1) - probs
+            # Always keep the top token, and keep all for `top_p=1` even if the sum rounds past 1.
             keep = (mass_before < self.top_p) | (mass_before <= 0) | (self.top_p >= 1)
             top_logits = jnp.where(keep, top_logits, -jnp.inf)
         ranks = jax.random.categorical(key, self._apply_min_p(top_logits))
         return jnp.take_along_axis(ids, ranks[:, None], axis=1)[:, 0]
 
     def _apply_min_p(self, logits: Array) -> Array:
-        """Masks tokens below `min_p` times the top probability. Each row's maximum must be 0."""
+        """Masks tokens below `min_p` times the top probability. Each top logit must be 0."""
         if self.min_p is None:
             return logits
         return jnp.where(jnp.exp(logits) < self.min_p, -jnp.inf, logits)
@@ -95,7 +96,7 @@ def make_sampler(
     return Sampler(
         key=checks.optional_key(key),
         temperature=checks.number(
-            "temperature (for greedy text, leave out key)", temperature, "finite and above 0"
+            "temperature (for greedy text, leave out key=)", temperature, "finite and above 0"
         ),
         top_p=None if top_p is None else checks.number("top_p", top_p, "above 0 and at most 1"),
         top_k=checks.optional_integer("top_k", top_k),

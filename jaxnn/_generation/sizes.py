@@ -1,11 +1,11 @@
-"""Size rules for decoding: which lengths to compile for, and when to run a model in stages."""
+"""Size rules for generating text: which lengths to compile for, and how to run a large model."""
 
 
 def decodes_in_stages(num_params: int) -> bool:
     """Returns whether a CPU should run a model as several compiled calls instead of one.
 
-    That compiles much faster (see `staging.py`). It is done if reading the params takes so long
-    that the overhead of the extra calls from Python is negligible.
+    Such stages compile much faster (see `staging.py`). They are used for a large model: one whose
+    params take so long to read from memory that the extra calls from Python are negligible.
     """
     return num_params >= 2**22
 
@@ -19,11 +19,12 @@ def round_up_length(length: int) -> int:
 def prompt_length(length: int, batch_size: int, num_params: int) -> int:
     """Returns the length to which prompts of `length` tokens are padded.
 
-    A large model takes a second to compile for each new length. So its lengths are also multiples
-    of the number of tokens that it processes in about a tenth of a second, up to 64.
+    A large model takes a second to compile for each new length. So its lengths are first rounded
+    up to a multiple of the tokens (at most 64) that it processes in about a tenth of a second.
     """
     multiple = 1
     if decodes_in_stages(num_params):
+        # A token costs `num_params` multiply-adds, and 2**33 of those take that tenth of a second.
         multiple = min(64, 2**33 // (batch_size * num_params))
         multiple = 1 << max(0, multiple - 1).bit_length()  # Round up to a power of two.
     return round_up_length(length + -length % multiple)
@@ -32,8 +33,8 @@ def prompt_length(length: int, batch_size: int, num_params: int) -> int:
 def cache_length(length: int, batch_size: int, num_params: int) -> int:
     """Returns the number of time steps to allocate in the key-value cache, at least `length`.
 
-    A large model gets at least 256 time steps over the whole batch, so that short texts need no
-    compilation of their own. Reading that much cache takes far less time than reading the params.
+    For a large model, `batch_size * length` is raised to about 256, so that all short texts share
+    one compilation. Reading that much cache takes far less time than reading the params.
     """
     if decodes_in_stages(num_params):
         length = max(length, 256 // batch_size)

@@ -2,9 +2,9 @@
 
 Thirty transformer blocks in one compiled function take a minute to compile on CPU. A `lax.scan`
 over their stacked weights compiles quickly, but copies each block's weights before reading them.
-So here the jaxpr is cut at each call of a block (which `trace_once` has marked), and Python calls
-the stages one after another. All blocks use the same compiled stage, and a block's weights are
-NumPy views into the stacked arrays, which cost nothing.
+So here the jaxpr is cut at each call of a block (a `jit` call that `trace_once` has given a
+special name), and Python calls the stages one after another. All blocks use the same compiled
+stage, and a block's weights are NumPy views into the stacked arrays, which cost nothing.
 """
 
 import functools
@@ -41,16 +41,17 @@ def find_staging_device(params: Params, arguments: PyTree) -> Device:
     Stages are only for a large model on one CPU device, outside of any JAX transformation.
     `arguments` has all the arrays of the call, including `params`.
     """
+    # Plain mode (`jaxnn.plain()`) turns all fast paths off.
     if in_plain_mode() or not sizes.decodes_in_stages(total_size(params)):
         return None
-    # The constant detects an enclosing `jit`, under which even a constant is a tracer.
+    # `device_of` is None for a tracer, and under an enclosing `jit` even `jnp.zeros` is a tracer.
     device = devices.device_of((arguments, jnp.zeros(())))
     is_cpu = device is not None and device.platform == "cpu"
     return device if is_cpu and not devices.may_be_sharded(arguments) else None
 
 
 class _Stage(NamedTuple):
-    """A run of consecutive equations, compiled as one function from `inputs` to `outputs`."""
+    """Consecutive jaxpr equations, compiled as one function from `inputs` to `outputs`."""
 
     executable: Future[Compiled]
     inputs: list[Var]
@@ -65,14 +66,16 @@ class _StagedJaxpr(NamedTuple):
     output_shapes: PyTree
     views: list[Equation]  # These index into stacked weights. NumPy evaluates them without a copy.
     stages: list[_Stage]
-    outputs_to_copy: frozenset[int]  # These would otherwise share memory with another array.
+    outputs_to_copy: frozenset[
+        int
+    ]  # Indices of outputs that would share memory with another array.
 
 
 class StagedRunner:
     """Calls functions of the form `function(config, constants, state)` in stages on a CPU device.
 
     `config` is static, and `constants` is a pytree of arrays such as the params. Both are the same
-    for every call. `state` is given to each call and is donated: the stages write into its memory.
+    for every call. `state`, such as a KV cache, is donated: the stages write into its memory.
     If `config` contains user code, each new runner traces it again, to see changed globals.
     """
 
@@ -108,7 +111,7 @@ class StagedRunner:
         self, function: Callable[..., PyTree], state: PyTree
     ) -> tuple[_StagedJaxpr, Env]:
         """Returns the stages of a call, and the values of the variables that never change."""
-        key = function, Shapes(state)
+        key = function, Shapes(state)  # `Shapes` is hashable, and holds only shapes and dtypes.
         if key not in self._prepared:
             trace_call = _trace if has_user_code([self.config]) else _cached_trace
             traced = trace_call(function, self.config, Shapes((self.constants, state)))
@@ -242,7 +245,8 @@ def _make_stage(
         _eval_equations(equations, env, set(map(id, arrays)))
         return jaxprs.read_operands(env, outputs)
 
-    # Calls of the same block share an executable, unless they have a literal or a repeated operand.
+    # Stages with the same key share an executable. All calls of a block have the same key, except
+    # those with a literal or a repeated operand, which have fewer `inputs` than operands.
     key: Hashable = id(equations[0])
     if is_block and len(inputs) == len(equations[0].invars):
         key = id(equations[0].params["jaxpr"]), *donated
@@ -253,7 +257,8 @@ def _make_stage(
 def _eval_equations(equations: list[Equation], env: Env, argument_ids: set[int]) -> None:
     """Adds the results of `equations` to `env`, with faster forms of matrix-vector products.
 
-    `argument_ids` has the `id` of each of the stage's arguments.
+    `argument_ids` has the `id` of each of the stage's arguments. It tells stored weights from
+    computed ones, which a faster form would have to copy.
     """
     for equation in equations:
         operands = jaxprs.read_operands(env, equation.invars)

@@ -1,4 +1,4 @@
-"""Stop sequences: the token ids, or runs of ids, that end a row of `generate`'s output."""
+"""Stop sequences: the token ids, or sequences of ids, at which `generate` ends an output."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +23,8 @@ def make_stops(stop: PyTree, vocabulary_size: int) -> Array:
     sequences = [as_numpy_or_jax("stop", item).ravel() for item in items]
     for ids in sequences:
         if not ids.size:
-            raise ValueError("stop contains an empty sequence. Remove it, or give it an id.")
+            raise ValueError("stop= contains an empty sequence. Each needs at least one token id.")
+        # Raises for an id outside the vocabulary.
         value_checks.check_values("stop", ids, value_checks.id_rule(ids, vocabulary_size))
     xp = jnp if is_traced(sequences) else np
     length = max(map(len, sequences), default=1)
@@ -42,5 +43,6 @@ def has_stopped(tokens: Padded, num_generated: Array, stops: Array) -> Array:
     distance_from_end = jnp.arange(stops.shape[1], 0, -1, dtype=jnp.int32)[None]
     positions = (tokens.lengths[:, None] - distance_from_end).clip(0)
     last_ids = jnp.take_along_axis(tokens.values, positions, axis=1)
+    # Shape `(batch, num_stops, length)`.
     matches = (last_ids[:, None] == stops[None]) & (distance_from_end <= num_generated)[None]
     return (matches | (stops == _WILDCARD)[None]).all(axis=2).any(axis=1)

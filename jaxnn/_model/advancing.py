@@ -1,10 +1,13 @@
 """Runs a model on a sequence one segment at a time, as decoding does.
 
-Between segments, each layer keeps a "carry", such as an LSTM's hidden state or a key-value cache. A
-layer that mixes time steps overrides `Layer.advance` to update its carry. Any other layer just runs
-its `forward`, while `CarryHook` gives each of its sublayers ("parts") the right carry. That is only
-correct if the layer's own code treats time steps independently, which the layer must declare in its
-traits, or which `stepwise_proof.py` must prove.
+To "advance" a layer is to run it on the next segment. Between segments, it keeps a "carry", such as
+an LSTM's hidden state or a key-value cache. A layer that mixes time steps overrides `Layer.advance`
+to update its carry. Any other layer just runs its `forward`, while `CarryHook` gives each of its
+sublayers ("parts") the right carry. That is only correct if the layer's own code treats time steps
+independently, which it must declare with `Traits(stepwise=True)` or `stepwise_proof.py` must prove.
+
+A hook intercepts each call of a part, and `proceed(call)` makes the call. A row's "position" is the
+number of time steps that its earlier segments had.
 """
 
 import dataclasses
@@ -47,8 +50,8 @@ class CarryHook:
     Attributes:
         carries: The carries of the container's parts. None where no part may have a carry.
         container_call: The call of the container itself.
-        wrapper_depth: How many wrappers enclose the container at the same path in the params. It
-            is -1 outside the model.
+        wrapper_depth: How many wrappers directly enclose the container, or -1 outside the model. A
+            wrapper shares its carry with its only part, whose name is None.
         is_verified: Whether the caller compares the outputs with a pass over the entire sequence,
             in which case no proof is needed.
         trace_state: JAX's trace state at the container, to detect a part inside a transformation.
@@ -71,13 +74,14 @@ class CarryHook:
             carries.new[call.name].append(new_carry)
         elif jax.tree.leaves(new_carry):
             raise NotCausalError(
-                "its carry would be lost, since it runs under scan, vmap or jit, or within a "
-                "layer's own advance. Override advance, and call the part's advance from there."
+                "this sublayer's carry would be lost, since it runs under scan, vmap or jit, or "
+                "within a layer's own advance(). Override advance() in the container, and call the "
+                "sublayer's advance() from there."
             )
         return y, call.state
 
     def _advance(self, call: LayerCall, proceed: Proceed, carry: PyTree) -> tuple[Inputs, PyTree]:
-        """Advances one part. If the part reads its position, that is stored in its carry."""
+        """Advances one part. If the part reads its position, the position joins its carry."""
         depth = self.wrapper_depth + 1 if call.name is None else 0
         start, carry = split_position(carry, position_key(depth))
         layer, position, new_carries = call.layer, PositionCounter(start, call.x), []
@@ -97,14 +101,14 @@ class CarryHook:
 
 
 class NoRestarts(MarkerHook):
-    """Marks a call in which no row starts a new sequence, so stored outputs need no update."""
+    """Marks a call in which no row starts a new sequence, so `run.once` recomputes nothing."""
 
 
 def advance_part(
     part: LayerLike, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
 ) -> tuple[Inputs, PyTree]:
     """Advances an entire model, or one part of a container that manages carries itself."""
-    carries = PartCarries(carry, lambda _: 1)
+    carries = PartCarries(carry, count_calls=lambda _: 1)  # One part, named None, is called once.
     outer = context._find_hook(CarryHook) or CarryHook()
     hook = CarryHook(carries, outer.container_call, outer.wrapper_depth, outer.is_verified)
     y, _ = run_part(None, part, params, state, context.padded(x), context._with_hook(hook))
@@ -119,6 +123,7 @@ def advance_with_forward(
     call = hook.container_call if hook else None
     if hook is None or call is None or unedited(call.layer) is not unedited(layer):
         # User code has called `layer.advance` directly, so the hook is not yet set up for it.
+        # `unedited` undoes any replacement of sublayers by `jaxnn.parts`.
         return advance_part(layer, params, state, carry, x, context)
     traits = traits_of(layer)
     is_stepwise = traits is not None and traits.stepwise
@@ -129,8 +134,8 @@ def advance_with_forward(
     y, new_state = layer.forward(params, state, x, inner)
     if not has_same_leaves(new_state, state):
         raise ValueError(
-            "advance cannot update running statistics. Freeze the layer, use LayerNorm, or leave "
-            "out training=True."
+            "advance() cannot update running statistics. Freeze the layer, use LayerNorm, or "
+            "leave out training=True."
         )
     needs_proof = not (is_stepwise or hook.is_verified or overrides_advance(layer))
     if needs_proof and not stepwise_proof.is_proven_stepwise(call):
@@ -151,7 +156,10 @@ def not_causal_error(layer: LayerLike) -> NotCausalError:
 
 
 def _run_once(call: LayerCall, proceed: Proceed, stored: PyTree) -> Inputs:
-    """Runs a part for `run.once`, on its entire input. The outputs are stored as its carry."""
+    """Implements `run.once`, with which a container runs a part such as an encoder only once.
+
+    The part gets its entire input, and its outputs are stored as its carry.
+    """
     context = dataclasses.replace(call.context._without_hook(CarryHook), _position=None)
     return compute_once_per_sequence(
         lambda: proceed(call._replace(context=context))[0], stored, call.context
@@ -184,7 +192,7 @@ def compute_once_per_sequence(
 
 def _count_part_calls(call: LayerCall) -> Counter[PartName]:
     """Counts how often the layer's `forward` calls each of its parts."""
-    is_composite = hasattr(call.layer, "call")
+    is_composite = hasattr(call.layer, "call")  # A `Composite` runs its parts from `call`.
     if not runs_user_code(call.layer) and not is_composite:
         return Counter(list(parts_of(call.layer)))
     counts = Counter[PartName]()

@@ -41,8 +41,9 @@ def jitted_forward(
     """Runs the model on inputs that are already checked.
 
     Returns:
-        The outputs as plain arrays, the new state (None unless `training`), and the auxiliary
-        losses and logs that the layers added (None unless `collects`).
+        The outputs, the new state (None unless `training`), and the auxiliary losses and logs that
+        the layers added (None unless `collects`). Of a `Padded` output (padded sequences with their
+        lengths), only the values are returned.
     """
     state = checked_state(model, params, state)
 
@@ -56,6 +57,7 @@ def jitted_forward(
         return padded.strip_lengths(y), state if training else None, added
 
     if any(map(devices.has_explicit_sharding, jax.tree.leaves(params))):
+        # JAX rejects some operations along an Explicit mesh axis, so let the compiler shard.
         return call_with_auto_axes(run, params, state, x, key)
     return run(params, state, x, key)
 
@@ -63,7 +65,7 @@ def jitted_forward(
 def checked_inputs(model: LayerLike, params: Params, state: State, x: Inputs) -> Inputs:
     """Checks `x` against the model, and converts it to the dtypes that `jit` takes."""
     x = as_inputs("x", x)
-    with caching.scope(like_jit=True):
+    with caching.scope(like_jit=True):  # Keeps cached results between calls, as `jit` does.
         check_inputs(model, params, state, x)
     return jax.tree.map(to_jax_dtype, x)
 
@@ -71,7 +73,7 @@ def checked_inputs(model: LayerLike, params: Params, state: State, x: Inputs) ->
 def check_inputs(
     model: LayerLike, params: Params, state: State, x: Inputs, row_mask: AnyArray = None
 ) -> None:
-    """Raises for an invalid id, integer or sequence length, in the rows where `row_mask` is set."""
+    """Raises for an invalid value or sequence length, except in rows where `row_mask` is false."""
     check_input_values(model, x, row_mask)
     if padded.has_padding(x):
         check_input_lengths(model, params, state, x, row_mask)
@@ -81,6 +83,7 @@ def check_input_values(model: LayerLike, x: Inputs, row_mask: AnyArray = None) -
     """Raises for values that the first layer rejects, and for integers that do not fit 32 bits."""
     for name, entry in named_arrays("x", x):
         array = padded.strip_lengths(entry)
+        # The model's rule, such as an embedding's range of ids, is for an `x` that is not a dict.
         rule = model._input_rule(array) if entry is x else None
         if rule is None and value_checks.may_overflow_int32(array):
             rule = value_checks.FITS_32_BITS
@@ -111,6 +114,7 @@ def check_input_lengths(
     if accepted is None or not all(map(is_concrete, [*lengths, row_mask])):
         return
     lengths = [np.where(True if row_mask is None else row_mask, each, 0) for each in lengths]
+    # Widen each accepted `(shortest, longest)` range to include this batch's non-empty sequences.
     ranges = [
         (min([low, *each[each > 0].tolist()]), max(high, each.max(initial=0)))
         for each, (low, high) in zip(lengths, accepted, strict=True)
@@ -124,7 +128,7 @@ def check_input_lengths(
         return run_model(model, params, checked_state(model, params, state), x, Context(key=key))
 
     try:
-        with plain():  # The layers' untuned formulas are the quickest to trace.
+        with plain():  # Turns off the layers' fast paths, which are slower to trace.
             key = jax.eval_shape(jax.random.key, 0)
             jax.eval_shape(forward, *abstract_like((params, state, x)), key)
     except SequenceLengthError:

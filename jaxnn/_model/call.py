@@ -5,7 +5,9 @@ code has to guess which axis is time: a `Padded` has a time axis, and a plain ar
 layer receives the plain array of a `Padded` only if it has no sublayers ("parts") and is known not
 to leak the padding into its outputs. Its outputs then get their lengths attached again.
 
-A feature that changes how layers run, such as 16-bit precision or decoding, is a `Hook`.
+`real_steps` is a `(batch, time)` mask that is False in the padding. `context.mask` is also False
+where the sample weight is 0. A feature that changes how layers run, such as 16-bit precision or
+decoding, is a `Hook`.
 """
 
 import contextlib
@@ -74,6 +76,7 @@ def run_part(
     if mask is not None and context.real_steps is not None and not padded.has_padding(x):
         # The container's input had a time axis but `x` has none, so mask rows instead of steps.
         mask = masked_rows.any_time_step(jnp.asarray(mask, bool))
+    # A wrapper's only part has the name None, and shares the wrapper's path.
     path = context._path if name is None else (*context._path, name)
     inner = dataclasses.replace(context, mask=mask, real_steps=None, _path=path, _input=None)
     with contextlib.ExitStack() as scopes:
@@ -105,6 +108,7 @@ def forward(call: LayerCall) -> OutputsAndState:
 
 def _run_method(call: LayerCall, x: Inputs) -> OutputsAndState:
     """Runs the layer's own code on `x`, which is `call.x` or the array of that `Padded`."""
+    # `_entered` records the input's padding in the context.
     layer, params, context = call.layer, call.params, call.context._entered(call.x, x)
     method = call.method or layer.forward
     arrays = jax.tree.leaves((params, padded.strip_lengths(x)))
@@ -124,6 +128,7 @@ def _can_take_plain_array(call: LayerCall) -> bool:
     layer = call.layer
     if layer._is_container or structure.parts_of(layer):
         return False
+    # Declaring any traits is a promise that the padding does not affect the other time steps.
     return structure.traits_of(layer) is not None or _is_proven_stepwise(call)
 
 
@@ -137,20 +142,21 @@ def _is_proven_stepwise(call: LayerCall) -> bool:
         return call.layer.forward(params, call.state, upcast_tree(values), context)
 
     values = padded.abstract_with_length(call.x.values, proof.symbolic_length(call.x))
-    steps = jax.ShapeDtypeStruct(values.shape[:2], bool)
-    if not (proven := proof.prove_stepwise(run, (values, steps, steps))):
+    step_mask = jax.ShapeDtypeStruct(values.shape[:2], bool)
+    if not (proven := proof.prove_stepwise(run, (values, step_mask, step_mask))):
         return False
     outputs = jax.tree.leaves(proven.results[0])
     # Code that reads `real_steps` may write to the padding on purpose, such as -inf before a
     # softmax. Zeroing the padding would undo that, unless the outputs have no time axis to zero.
-    reads_real_steps = any(jaxprs.depends_on(proven.jaxpr, [1])[: len(outputs)])
+    # Input 1 of the jaxpr is `real_steps`.
+    reads_real_steps = any(jaxprs.depends_on(proven.jaxpr, inputs=[1])[: len(outputs)])
     if reads_real_steps and call.layer.output_steps(call.x.real_steps) is not None:
         return False
     return all(proof.time_axes(array) == [1] for array in outputs)
 
 
 def _attach_output_lengths(layer: LayerLike, x: Padded, y: Inputs) -> Inputs:
-    """Makes the layer's outputs `y` a `Padded`, with the lengths that its `output_steps` gives."""
+    """Makes the outputs `y` a `Padded`. `layer.output_steps` maps the input's mask to theirs."""
     if padded.has_padding(y):
         return y
     input_steps = x.real_steps

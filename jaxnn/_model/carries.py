@@ -1,7 +1,9 @@
-"""Bookkeeping for carries: what layers keep between the segments of a sequence in `advance`.
+"""Bookkeeping for carries: what layers keep between calls of `advance`, such as a KV cache.
 
+Each call of `advance` processes one segment, which is the next few time steps of each sequence.
 A container's carry has the same structure as its params, with one entry for each sublayer ("part").
-A layer that reads `context.position` also gets a count of its earlier time steps in its carry.
+A layer that reads `context.position` also has its position, the number of earlier time steps,
+stored in its carry.
 """
 
 from collections import defaultdict
@@ -47,7 +49,7 @@ def batch_size_of(x: Inputs) -> int:
 
 
 class PositionCounter:
-    """Counts each row's earlier time steps, and notes whether the layer ever reads that count.
+    """Counts each sequence's earlier time steps, and notes whether the layer reads that count.
 
     Args:
         start: The counts before this segment, or None at the start of the sequences.
@@ -62,7 +64,7 @@ class PositionCounter:
         self.is_read = True
         if self._start is not None:
             return self._start
-        # NumPy zeros stay concrete under `jit`, so a layer can raise for too long a first input.
+        # NumPy zeros stay concrete under `jit`, so a layer can reject an overlong first input.
         rows = batch_size_of(self._x)
         return (jnp if jax.export.is_symbolic_dim(rows) else np).zeros(rows, np.int32)
 
@@ -72,6 +74,7 @@ class PositionCounter:
         If the input is a dict, whose entries may differ in length, the output `y` gives the length.
         """
         arrays = padded.leaves(y if isinstance(self._x, dict) else self._x)
+        # Prefer a `Padded` (sequences with their lengths), and then the array with the most axes.
         sequence = max(arrays, key=lambda array: (padded.is_padded(array), np.ndim(array)))
         steps = sequence.lengths if padded.is_padded(sequence) else sequence.shape[1]
         return jnp.asarray(self.read()) + jnp.asarray(steps, jnp.int32)
@@ -80,7 +83,8 @@ class PositionCounter:
 class PartCarries:
     """Splits a container's carry among its parts, and joins their new carries.
 
-    A part that the container calls several times has a list with one carry per call.
+    A part that the container calls several times has a list with one carry per call. A part named
+    None, such as the layer inside a wrapper, gets the container's entire carry.
 
     Args:
         carry: The container's carry.
@@ -128,8 +132,8 @@ class PartCarries:
             return by_name.get(None)
         if None in with_carry:
             raise NotCausalError(
-                "a part with no name has a carry, and so have named parts of the same layer. Give "
-                "that part a name in parts()."
+                "both an unnamed part and named parts of the same layer have a carry. Give the "
+                "unnamed part a name in parts()."
             )
         if isinstance(params, list | tuple):
             return [by_name.get(i) for i in range(len(params))]

@@ -1,4 +1,4 @@
-"""Holds the side outputs of a forward pass: what layers pass to `add_loss` and `log`."""
+"""Holds the side outputs of a forward pass: what layers pass to `context.add_loss` and `log`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from jaxnn._model.fields import hide_private_fields
 
 
 class MarkerHook:
-    """A hook that leaves every layer call unchanged. Layers look it up in their `Context`."""
+    """A hook (a wrapper around each layer call) that changes nothing.
+
+    It is only a way to put an object in the `Context`, where layers look it up.
+    """
 
     def __call__(self, call: Any, proceed: Callable[..., OutputsAndState]) -> OutputsAndState:
         return proceed(call)
@@ -33,14 +36,14 @@ class Extras:
     """The auxiliary losses and logs that the layers added during one forward pass.
 
     Attributes:
-        losses: For each name, the sum of the losses added under it: a scalar, or one value per row.
-        logs: The logged arrays by name. A name that was logged several times, as in a `Repeat`,
-            has its values stacked along a new leading axis.
+        losses: For each name, the sum of the losses added under it: a scalar, or one per example.
+        logs: The logged arrays by name. A name that was logged several times, as by repeated
+            blocks, has its values stacked along a new leading axis.
     """
 
     losses: dict[str, Array]
     logs: dict[str, Array]
-    # The names of values that could not be collected, having been added inside a transformation.
+    # The names of values that were added inside a JAX transformation, and so could not be kept.
     _lost: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
     def __bool__(self) -> bool:
@@ -91,6 +94,7 @@ class Collector(MarkerHook):
 
 def _as_side_output(name: object, value: ArrayLike) -> Array:
     """Checks the name, and converts the value to floats of at least 32 bits."""
+    # These names are taken in the training history.
     if not isinstance(name, str) or name == "loss" or name.startswith("val_"):
         raise ValueError(
             'an added loss or a log needs a name other than "loss" that does not start with '

@@ -1,4 +1,8 @@
-"""`Context`, which tells a layer about the forward pass and lets it run its sublayers."""
+"""`Context`, which tells a layer about the forward pass and lets it run its sublayers ("parts").
+
+A `Padded` holds sequences padded to one length, and their true lengths. A layer may be given only
+its array, with the lengths "stripped". The context then attaches them again for the sublayers.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ class _LayerInput(NamedTuple):
 
     x: Inputs  # The input before any lengths were stripped.
     is_stripped: bool  # Whether `x` is a `Padded` of which the layer received only the array.
-    real_steps: Array | None
+    real_steps: Array | None  # This and `mask` are as the layer got them, to detect changes.
     mask: Array | None
     mask_without_padding: Array | None  # `mask` before the padded time steps were masked too.
 
@@ -60,7 +64,7 @@ class Context:
             those of batch norm. None means that all count.
         real_steps: For padded sequences, booleans of shape `(batch, time)` that are false in the
             padding. A time step with sample weight 0 is still real. None if there is no padding.
-        room: In `advance`, the maximum length that a sequence will reach, if that is known.
+        room: In `advance` (incremental decoding), the maximum length of a sequence, if known.
         index: The index of the current block in the innermost `Repeat`, or 0. It may be traced.
     """
 
@@ -70,9 +74,9 @@ class Context:
     real_steps: Array | None = None
     room: int | None = None
     index: Array | int = 0
-    # The minimum weight of this batch in running statistics, which is large early in training.
+    # A lower bound on this batch's fraction in the running statistics. It is large in early steps.
     _batch_norm_warmup: Array | None = dataclasses.field(default=None, repr=False)
-    # Which rows have nonzero weight. It is set if the other rows may still hold invalid ids.
+    # Which rows have nonzero sample weight. Set only if the other rows may hold invalid token ids.
     _unmasked_rows: Array | None = dataclasses.field(default=None, repr=False)
     # Where the running layer is in the model.
     _path: LayerPath = dataclasses.field(default=(), repr=False)
@@ -81,7 +85,7 @@ class Context:
     # Which device-specific kernels the layers may use.
     _kernels: KernelOptions = dataclasses.field(default=KernelOptions(), repr=False)
     _input: _LayerInput | None = dataclasses.field(default=None, repr=False)
-    # It is set only in `advance`.
+    # The source of `position`. It is set only in `advance`.
     _position: PositionCounter | None = dataclasses.field(default=None, repr=False)
 
     if TYPE_CHECKING:  # Editors show this signature, which leaves out the private fields.
@@ -106,7 +110,9 @@ class Context:
         if self._position is not None:
             return self._position.read()
         if self._input is None:
-            raise ValueError("this context has no position. Read it before passing the context on.")
+            raise ValueError(
+                "context.position is not available here. Read it before passing the context on."
+            )
         return jnp.zeros(batch_size_of(self._input.x), jnp.int32)
 
     def add_loss(self, name: str, value: ArrayLike) -> None:
@@ -133,8 +139,8 @@ class Context:
         """Runs a sublayer, and takes care of its random key, padding and precision.
 
         Args:
-            name: The part's key in `parts()`. The part's random key is derived from this name, and
-                with None it is the container's own key. In a loop, use `context.child(i).run`.
+            name: The sublayer's name in `parts()`, which is folded into its random key. None passes
+                this context's key on unchanged. In a loop, use `context.child(i).run`.
             part: The layer to run.
             params: The part's params.
             state: The part's state.
@@ -144,8 +150,8 @@ class Context:
             The part's outputs and new state. If `x` is a `Padded` and the outputs still have a time
             axis, they are a `Padded` too.
         """
-        number = zlib.crc32(name.encode()) >> 1 if isinstance(name, str) else name
-        context = self if number is None else self.child(number)
+        key_index = zlib.crc32(name.encode()) >> 1 if isinstance(name, str) else name  # 31 bits.
+        context = self if key_index is None else self.child(key_index)
         y, state = part._run_as_part(name, params, state, self.padded(x), context)
         return y if padded.has_padding(x) else self.unpadded(y), state
 

@@ -14,8 +14,9 @@ _OPEN_LEVELS = 4  # In a notebook, deeper levels of the tree start collapsed.
 
 def _label(name: PartName, layer: LayerLike) -> str:
     """Returns one line of the tree: the layer's name, class and options, without its sublayers."""
-    layer = unedited(layer)
+    layer = unedited(layer)  # A container whose sublayers were replaced shows its original class.
     text = repr(layer)
+    # The parts (sublayers) get lines of their own, so leave out the fields that hold them.
     if parts_of(layer) and holds_layers(tuple(fields(layer).values())):
         text = short_repr(layer, lambda field, value: field[0] != "_" and not holds_layers(value))
         text = text.removesuffix("()")
@@ -37,10 +38,10 @@ def as_html(model: LayerLike) -> str:
         label = html.escape(_label(name, layer))
         if not (parts := parts_of(layer)):
             return f"<div style='margin-left:1.1em'>{label}</div>"
-        within = "".join(node(key, part, depth + 1) for key, part in parts.items())
+        children = "".join(node(key, part, depth + 1) for key, part in parts.items())
         return (
             f"<details{' open' * (depth < _OPEN_LEVELS)}><summary>{label}</summary>"
-            f"<div style='margin-left:1.1em'>{within}</div></details>"
+            f"<div style='margin-left:1.1em'>{children}</div></details>"
         )
 
     return f"<div style='font-family:monospace'>{node(None, model, 0)}</div>"

@@ -50,12 +50,12 @@ def reduce_over_copies(stacked: Extras | None, reduce: Callable[..., Array]) -> 
 
 
 def check(extras: Extras, rows: int) -> None:
-    """Raises if some extras of a batch with `rows` rows were lost or cannot be reported."""
-    if extras._lost:
+    """Raises if an extra was lost, or has a bad name or shape. `rows` is the batch size."""
+    if extras._lost:  # The names that were added inside a JAX transformation of the user's.
         raise ValueError(
-            f"{extras._lost[0]!r} would be lost, since it is added under a scan, vmap, checkpoint, "
-            "cond, grad or jit of your own. Use Repeat, Ensemble, Remat or a Python loop, or "
-            "return the value from that function and add it outside."
+            f"{extras._lost[0]!r} would be lost, since it is added inside your own scan, vmap, "
+            "checkpoint, cond, grad or jit. Use jaxnn.Repeat, jaxnn.Ensemble, jaxnn.Remat or a "
+            "Python loop, or return the value from the transformed function and add it outside."
         )
     if both := extras.losses.keys() & extras.logs.keys():
         raise ValueError(f"{min(both)!r} names both an added loss and a log. Rename one.")

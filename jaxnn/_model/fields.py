@@ -12,7 +12,7 @@ from jaxnn._core import checks
 
 Class = TypeVar("Class", bound=type)
 _SCALAR_TYPES = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)
-_CACHED_PROPERTIES = {"_hash_and_value", "_has_user_code"}  # See `StaticDataclass`.
+_CACHED_PROPERTIES = {"_hash_and_value", "_has_user_code"}  # Attributes that are not fields.
 
 
 def dataclass_fields(layer: Any) -> tuple[dataclasses.Field[Any], ...]:
@@ -46,7 +46,7 @@ def hide_private_fields(cls: Class) -> Class:
 
 
 def with_types(value: object) -> object:
-    """Pairs each value with its type, so that 1, 1.0 and True, or two named tuples, are unequal."""
+    """Pairs each value with its type, so that 1, 1.0 and True differ, as do two tuple classes."""
     return type(value), tuple(map(with_types, value)) if isinstance(value, tuple) else value
 
 
@@ -68,6 +68,7 @@ def check_fields(layer: object, layer_base: type) -> None:
     """Raises if the layer has a mutable field, or an attribute that is not a field.
 
     Either could change without changing the layer's hash, and `jit` would then run stale code.
+    `layer_base` is the base class of all layers, whose instances count as immutable.
     """
 
     def is_immutable(value: object) -> bool:
@@ -83,8 +84,8 @@ def check_fields(layer: object, layer_base: type) -> None:
     declared, class_name = fields(layer), type(layer).__name__
     if undeclared := sorted(vars(layer).keys() - declared.keys() - _CACHED_PROPERTIES):
         raise TypeError(
-            f"{class_name} sets {undeclared}, which comparing two layers would ignore. Declare a "
-            "field for each attribute."
+            f"{class_name} sets {undeclared}, but layers are compared only by their fields. "
+            "Declare a field for each attribute."
         )
     for name, value in declared.items():
         if not is_immutable(value):

@@ -15,13 +15,15 @@ class FunctionModel(Layer):
     """A layer that calls a pure function `(params, x) -> outputs`."""
 
     function: Callable[[Params, Inputs], Inputs]
-    # The function has no context to read a padding mask from, so it receives a `Padded` as it is.
+    # Containers receive sequences as a `Padded` (values with lengths) instead of a plain array. A
+    # function needs that too, since it has no `context` to read the padding mask from.
     _is_container = True
 
     def init(self, key: Array) -> Params:
         raise NoInitError("a model that is a plain function cannot initialize itself. Pass params.")
 
     def traits(self) -> Traits | None:
+        # The function's `traits` attribute may declare, for example, that rows are independent.
         return function_traits(self.function)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
@@ -33,7 +35,7 @@ def as_layer(model: Model) -> Layer:
     if isinstance(model, Layer):
         return model
     if getattr(model, "__func__", None) is Layer.apply:
-        # For `layer.apply`, use the layer, in which a final softmax can still be recognized.
+        # Unwrap the bound method `layer.apply`, so that a final softmax can still be recognized.
         return getattr(model, "__self__")  # noqa: B009
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a Layer or a function of (params, x), but got {model!r}.")

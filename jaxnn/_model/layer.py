@@ -55,13 +55,12 @@ class Layer(StaticDataclass):
     ) -> OutputsAndState:
         """Returns the outputs and the new state. This is the only method that a layer must define.
 
-        When the input is a `Padded` batch of sequences, what `x` is depends on the layer:
+        If the input is a `Padded` (sequences with their lengths), `x` depends on the kind of layer:
 
-        - A layer that has parts receives the `Padded`, and returns a `Padded` if its outputs still
-          have a time axis.
-        - A layer without parts receives just the array, with the padding mask in
-          `context.real_steps`, if it declares `traits` or if jaxnn can prove from its jaxpr that it
-          treats time steps independently.
+        - A layer that has parts (sublayers) receives the `Padded`, and returns a `Padded` if its
+          outputs still have a time axis.
+        - A layer without parts receives just the array if it declares `traits`, or if its jaxpr
+          shows that time steps are independent. The padding mask is then `context.real_steps`.
         - Any other layer receives the `Padded`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
@@ -80,8 +79,8 @@ class Layer(StaticDataclass):
         """
         if any(part.output_steps(real_steps) is not real_steps for part in parts_of(self).values()):
             raise UnknownPaddingError(
-                f"the steps after {self!r} are only known once it has run. Return the layer from "
-                "parts(), and run it with context.run."
+                f"the output lengths of {self!r} are only known once it has run. Return that layer "
+                "from the parts() method of its container, and run it with context.run."
             )
         return real_steps
 
@@ -96,8 +95,8 @@ class Layer(StaticDataclass):
     def traits(self) -> Traits | None:
         """Declares properties that let jaxnn run the layer faster. None is always safe.
 
-        A subclass that overrides `forward`, `call` or `output_steps` does not inherit the traits of
-        its base class.
+        A subclass that overrides `forward`, `output_steps` or a `Composite`'s `call` does not
+        inherit the traits of its base class.
         """
         return None
 
@@ -115,7 +114,7 @@ class Layer(StaticDataclass):
             carry: What the previous call returned, such as a hidden state or a key-value cache, or
                 None at the start. The first axis of each array must be the batch. A carry of zeros
                 should also mean the start.
-            x: The next time steps. Those outside `context.real_steps` must not change the carry.
+            x: The next time steps. Padding (False in `context.real_steps`) must not change `carry`.
             context: Its `position` counts each row's earlier time steps, and its `room` is the
                 maximum length that a sequence will reach.
 
@@ -163,7 +162,7 @@ class Layer(StaticDataclass):
     _shards_stacked_axis: ClassVar[bool] = False
 
     def _default_loss(self) -> Loss | None:
-        """Returns the loss to use by default, or None to choose it by the final activation."""
+        """Returns the loss to use by default, or None if the final activation decides."""
         return None
 
     def _preserves_length(self) -> bool:
@@ -193,7 +192,7 @@ class Layer(StaticDataclass):
     # The layers that `jaxnn.parts` inserts into a model override the following two.
 
     def _unedited(self) -> Layer:
-        """Returns the original layer, if this one only stands for it with some parts replaced."""
+        """Returns the original layer if this is an edited stand-in for it, and otherwise `self`."""
         return self
 
     def _frozen_param_paths(self) -> tuple[str, ...]:

@@ -1,4 +1,7 @@
-"""Checks that params and state fit a model, and names the layer at which they do not."""
+"""Checks that params and state fit a model, and names the layer at which they do not.
+
+A layer's state is its running statistics, and its parts are its sublayers.
+"""
 
 import jax
 import numpy as np
@@ -36,10 +39,10 @@ def checked_state(model: LayerLike, params: Params, state: State) -> State:
         state = model.init_state()
     try:
         _check_shapes("params", model, params, abstract_params(model))
-    except NoInitError:
+    except NoInitError:  # The model is a plain function, so the params' shapes are unknown.
         if jax.tree.leaves(state):
             raise ValueError(
-                "a model that is a plain function takes no state. Subclass Layer."
+                "a model that is a plain function takes no state. Subclass jaxnn.Layer."
             ) from None
     _check_shapes("state", model, state, abstract_state(model))
     return state
@@ -66,20 +69,22 @@ def _check_parts(
     tree_name: str, layer: LayerLike, tree: PyTree, expected: PyTree, path: LayerPath
 ) -> None:
     """Raises for the first sublayer whose arrays do not fit, which gives a more precise message."""
-    if axes := settings_of(layer).stacked:
+    if num_axes := settings_of(layer).stacked:
         # The layer stacks copies of its part, as `Repeat` does. Check those axes, then drop them.
-        copies = jax.tree.leaves(expected)[0].shape[:axes] if jax.tree.leaves(expected) else ()
+        stack_shape = (
+            jax.tree.leaves(expected)[0].shape[:num_axes] if jax.tree.leaves(expected) else ()
+        )
         for shape in map(np.shape, jax.tree.leaves(tree)):
-            if copies and shape[:axes] != copies:
+            if stack_shape and shape[:num_axes] != stack_shape:
                 raise ValueError(
                     f"the params and state of this {type(layer).__name__} need a leading axis of "
-                    f"{copies[0]}, but one array has shape {shape}."
+                    f"{stack_shape[0]}, but one array has shape {shape}."
                 )
         tree, expected = jax.tree.map(
-            lambda leaf: leaf.update(shape=leaf.shape[axes:]), abstract_like((tree, expected))
+            lambda leaf: leaf.update(shape=leaf.shape[num_axes:]), abstract_like((tree, expected))
         )
     for name, part in parts_of(layer).items():
-        if name is None:
+        if name is None:  # The part's arrays are not nested under a key, as in a wrapper.
             _check_shapes(tree_name, part, tree, expected, path)
         elif _has_entry(expected, name):
             require_entries(tree_name, layer, tree, expected)

@@ -1,4 +1,8 @@
-"""Implements mixed precision: casts the params and inputs of the layers inside a `LowPrecision`."""
+"""Mixed precision: casts the params and inputs of the layers inside a `LowPrecision` wrapper.
+
+A hook is called around every layer call, and runs the layer with `proceed(call)`. The hooks in a
+call's `context` apply to the layer's sublayers, which are called its parts.
+"""
 
 import dataclasses
 
@@ -21,7 +25,7 @@ class PrecisionHook:
 
     Attributes:
         dtype: The 16-bit dtype.
-        caller_is_user_code: Whether user code makes these calls, and so needs float32 outputs.
+        caller_is_user_code: Whether the calling layer is user code, which needs float32 outputs.
     """
 
     dtype: str
@@ -33,7 +37,7 @@ class PrecisionHook:
 
     def _cast_arguments(self, call: LayerCall) -> LayerCall:
         layer, params, x, context = call.layer, call.params, call.x, call.context
-        if settings_of(layer).float32:
+        if settings_of(layer).float32:  # The layer opts out, for its sublayers too.
             context = context._without_hook(PrecisionHook)
             return call._replace(x=padded.upcast_inputs(x), context=context)
         hook_for_parts = PrecisionHook(self.dtype, runs_user_code(layer))

@@ -12,15 +12,15 @@ from jaxnn._core.value_checks import ValueRule
 from jaxnn._model.context import Context
 from jaxnn._model.traits import Traits
 
-# The type of a layer's parts. It is always `Layer`, and as a type parameter it lets functions such
-# as `parts_of` return a `Layer` to callers that pass one.
+# The type of a layer's parts (sublayers). It is always `Layer`. As a type parameter, it lets
+# functions such as `parts_of` return a `Layer` to callers that pass a `Layer`.
 LayerT = TypeVar("LayerT", bound="LayerLike[Any]", covariant=True)
 
 
 class LayerLike(Protocol[LayerT]):
     """The methods of `Layer` that are needed to inspect and run a model."""
 
-    _is_container: ClassVar[bool]
+    _is_container: ClassVar[bool]  # Whether a layer without parts gets a `Padded` input as it is.
 
     @property
     def _has_user_code(self) -> bool: ...
@@ -35,10 +35,12 @@ class LayerLike(Protocol[LayerT]):
         self, params: Params, state: State, x: Inputs, context: Context, /
     ) -> OutputsAndState: ...
 
+    # Runs the next time steps of a sequence. `carry` is what earlier calls kept, as in a KV cache.
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]: ...
 
+    # Maps the `(batch, time)` mask of non-padding time steps from the inputs to the outputs.
     def output_steps(self, real_steps: Array) -> Array | None: ...
 
     def parts(self) -> Mapping[Any, LayerT]: ...
@@ -49,6 +51,6 @@ class LayerLike(Protocol[LayerT]):
 
     def _limits_length(self) -> bool: ...
 
-    def _unedited(self) -> LayerT: ...
+    def _unedited(self) -> LayerT: ...  # The layer as it was before any part was replaced.
 
     def _frozen_param_paths(self) -> tuple[str, ...]: ...

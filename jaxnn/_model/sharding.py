@@ -47,7 +47,11 @@ def shardings(model: Layer, mesh: Mesh, rules: Rules = None) -> PyTree:
 
 
 def _leading_axes(model: Layer | None, tree: PyTree) -> list[tuple[int, bool]]:
-    """Returns, per leaf, how many leading axes are never sharded, and if an expert axis is next."""
+    """Returns `(num_axes, has_experts)` for each leaf.
+
+    The first `num_axes` axes come from containers such as `Repeat`, and are never sharded.
+    `has_experts` says whether the next axis indexes the experts of an `Experts` layer.
+    """
     if model is None:
         return [(0, False)] * len(jax.tree.leaves(tree))
     expert_banks = [nested for nested in all_layers(model) if nested.layer._shards_stacked_axis]
@@ -87,6 +91,7 @@ def shardings_for_tree(tree: PyTree, model: Layer | None, mesh: Mesh, rules: Rul
             _default_spec(shape[leading:], mesh, has_experts) if pattern is None else rules[pattern]
         )
         try:
+            # An empty spec stays empty. The two calls below raise if the spec does not fit.
             result = NamedSharding(mesh, PartitionSpec(*[None] * leading * any(spec), *spec))
             result.check_compatible_aval(shape)
             result.shard_shape(shape)

@@ -31,7 +31,7 @@ class StaticDataclass:
 
     def __init_subclass__(cls, *, _is_library_code: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # A built-in layer that is defined outside these modules passes the class keyword.
+        # A built-in layer outside `_BUILT_IN_MODULES` passes `_is_library_code=True`.
         is_built_in = _is_library_code or cls.__module__.startswith(_BUILT_IN_MODULES)
         if is_built_in:
             BUILT_IN_CLASSES.add(cls)
@@ -50,21 +50,22 @@ class StaticDataclass:
         @functools.wraps(generated_init)
         def checked_init(self: StaticDataclass, *args: Any, **kwargs: Any) -> None:
             generated_init(self, *args, **kwargs)
-            check_fields(self, StaticDataclass)
+            check_fields(self, layer_base=StaticDataclass)  # Rejects mutable fields.
 
         type.__setattr__(cls, "__init__", checked_init)
-        hide_private_fields(cls)
+        hide_private_fields(cls)  # From the class's signature.
         jax.tree_util.register_static(cls)
 
     @functools.cached_property
     def _hash_and_value(self) -> tuple[int, object]:
-        # Cached, because every call of a jitted function hashes the model.
+        # Cached, because every call of a jitted function hashes the model. `with_types` makes 1,
+        # 1.0 and True compare unequal.
         value = type(self), with_types(tuple(fields(self).values()))
         return hash(value), value
 
     @functools.cached_property
     def _has_user_code(self) -> bool:
-        """Whether the layer or a field has user code, whose result may change with a global."""
+        """Whether the layer or a field has user code, which may read mutable global variables."""
         is_from_jaxnn = type(self).__module__.startswith("jaxnn.")
         return not is_from_jaxnn or _holds_user_code(tuple(fields(self).values()))
 

@@ -1,9 +1,10 @@
-"""Proves that a container's own code treats time steps independently, as `advance` requires.
+"""Proves that a container layer's own code treats time steps independently ("stepwise").
 
-The container's sublayers ("parts") keep their own carries, so only the code around them is checked.
-That code is traced with a symbolic sequence length, with each part replaced by a stub that returns
-zeros. The inputs of the parts count as outputs of the traced code. `_core/proof.py` then checks
-that the jaxpr never mixes positions along the time axis.
+Decoding needs this to feed a sequence in segments of a few time steps. Sublayers ("parts") remember
+earlier segments themselves, so only the code around them is checked. That code is traced with a
+symbolic sequence length, with each part replaced by a stub that returns zeros. The parts' inputs
+count as outputs of the traced code. `_core/proof.py` then checks that the jaxpr never mixes
+positions along the time axis.
 """
 
 import dataclasses
@@ -24,16 +25,16 @@ from jaxnn._model.collector import MarkerHook
 
 @dataclasses.dataclass(frozen=True)
 class WholeInputHook(MarkerHook):
-    """Marks a call from `run.once`, whose input is an entire sequence and not a segment of one."""
+    """Marks a part that its container calls with `run.once`, on an entire sequence at once."""
 
 
 def is_proven_stepwise(call: LayerCall) -> bool:
     """Whether the layer's own code provably treats the time steps of its input independently."""
-    candidates = _candidate_segments(padded.leaves(call.x))
-    return any(_is_proven(call, segments) for segments in candidates)
+    candidates = _segmented_input_choices(padded.leaves(call.x))
+    return any(_is_proven(call, segmented) for segmented in candidates)
 
 
-def _candidate_segments(inputs: list[Inputs]) -> Iterator[list[int]]:
+def _segmented_input_choices(inputs: list[Inputs]) -> Iterator[list[int]]:
     """Yields each choice of inputs, by index, that may be the ones that arrive in segments.
 
     In a dict of inputs, some arrive segment by segment, such as a decoder's ids, and others arrive
@@ -47,14 +48,14 @@ def _candidate_segments(inputs: list[Inputs]) -> Iterator[list[int]]:
             yield group
 
 
-def _is_proven(call: LayerCall, segments: list[int]) -> bool:
-    """Tries the proof, assuming that the inputs at the indices `segments` arrive in segments."""
+def _is_proven(call: LayerCall, segmented: list[int]) -> bool:
+    """Tries the proof, assuming that the inputs at the indices `segmented` arrive in segments."""
     inputs, structure = jax.tree.flatten(call.x, is_leaf=padded.is_padded)
-    time, rows = proof.symbolic_length(call.x), inputs[segments[0]].shape[0]
+    time, rows = proof.symbolic_length(call.x), inputs[segmented[0]].shape[0]
 
     def own_code(values: list[Array], lengths: Array, start: Array) -> PyTree:
         traced = list(inputs)
-        for i, array in zip(segments, values, strict=True):
+        for i, array in zip(segmented, values, strict=True):
             traced[i] = Padded(array, lengths) if padded.is_padded(inputs[i]) else array
         x, stubs = jax.tree.unflatten(structure, traced), _StubParts(time, lengths)
         position = PositionCounter(start, x)
@@ -62,8 +63,10 @@ def _is_proven(call: LayerCall, segments: list[int]) -> bool:
         y, _ = forward(call._replace(x=x, context=context))
         return _drop_unchanged_lengths(y, lengths), stubs.inputs
 
-    values = [padded.abstract_with_length(padded.strip_lengths(inputs[i]), time) for i in segments]
+    values = [padded.abstract_with_length(padded.strip_lengths(inputs[i]), time) for i in segmented]
     per_row = jax.ShapeDtypeStruct((rows,), jnp.int32)
+    # What each argument of `own_code` is: values whose time steps are independent, each row's
+    # length in this segment, and each row's number of time steps before this segment.
     known = [proof.INDEPENDENT] * len(values), proof.LENGTH, proof.START
     proven = proof.prove_stepwise(own_code, (values, per_row, per_row), known=known)
     if proven is None:
@@ -74,7 +77,7 @@ def _is_proven(call: LayerCall, segments: list[int]) -> bool:
 
 
 def _drop_unchanged_lengths(tree: Inputs, lengths: Array) -> Inputs:
-    """Replaces each `Padded` that has the input's own `lengths` by its array, to spare a proof."""
+    """Replaces each `Padded` that has the input's own `lengths` by its array of values."""
     return padded.map_padded(lambda x: x.values if x.lengths is lengths else x, tree)
 
 

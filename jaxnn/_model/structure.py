@@ -1,7 +1,8 @@
 """Answers questions about a model's structure: its sublayers, their traits and their param shapes.
 
-A layer lists its sublayers ("parts") in `Layer.parts`, and declares properties in `Layer.traits`.
-The functions here check those answers, cache them, and combine them over an entire model.
+A layer lists its sublayers ("parts") in `Layer.parts`, and declares properties in `Layer.traits`,
+such as whether it treats the rows (examples) of a batch independently. The functions here check
+and cache what those methods return, and combine the results over an entire model.
 """
 
 import functools
@@ -30,8 +31,8 @@ def abstract_params(layer: LayerLike) -> PyTree:
     has_user_init = _defining_class(type(unedited(layer)), "init") not in BUILT_IN_CLASSES
     if has_user_init or not layer._has_user_code:
         return _trace_init(layer)
-    # A built-in `init` only assembles the params of the parts. Its result can therefore be cached
-    # for good, even if a part has user code, as long as the parts' shapes are in the cache key.
+    # `memoize` soon drops results that involve user code. But a built-in `init` only assembles the
+    # params of the parts, so its result stays valid as long as the parts' shapes are the same.
     parts = parts_of(layer).items()
     return _cached_trace_init(layer, tuple((name, Shapes(abstract_params(p))) for name, p in parts))
 
@@ -71,12 +72,12 @@ def parts_of(layer: LayerLike[LayerT]) -> dict[PartName, LayerT]:
 
 
 def unedited(layer: LayerLike[LayerT]) -> LayerT:
-    """Returns the layer as it was before `jaxnn.parts` replaced any of its parts."""
+    """Returns the layer as it was before the module `jaxnn.parts` replaced any of its parts."""
     return layer._unedited()
 
 
 def _check_part_names(layer: LayerLike) -> None:
-    """Raises if a part's name is not a key of the params, where it could then not be found."""
+    """Raises if a part has params, but its name is not a key of the layer's params."""
     named = {name: part for name, part in parts_of(layer).items() if name is not None}
     if not named or type(layer) in BUILT_IN_CLASSES:
         return
@@ -86,7 +87,8 @@ def _check_part_names(layer: LayerLike) -> None:
         if name not in keys and jax.tree.leaves(abstract_params(part)):
             raise ValueError(
                 f"{type(layer).__name__}.parts has the key {name!r}, but its params have {keys}. "
-                "Name each part by its key in what init returns, or by None for the same params."
+                "Name each part by its key in what init returns, or None if it uses the layer's "
+                "params directly."
             )
 
 
@@ -107,6 +109,7 @@ def runs_user_code(layer: LayerLike) -> bool:
 
 def _is_outdated(layer: LayerLike, method: str) -> bool:
     """Whether a subclass has overridden what the layer computes, but has inherited `method`."""
+    # `output_steps` says which output time steps are padding, so it is part of the computation.
     latest = _defining_class(type(layer), method, "forward", "call", "output_steps")
     return method not in vars(latest)
 
@@ -130,16 +133,17 @@ def traits_of(layer: LayerLike) -> Traits | None:
 def settings_of(layer: LayerLike) -> Traits:
     """Returns the traits to read `float32`, `stacked` and `frozen` from.
 
-    Those three are settings rather than claims about the code, so every subclass inherits them.
+    Those three say how to treat the layer, and make no claim about its code. So unlike `traits_of`,
+    this keeps them when a subclass overrides `forward`.
     """
     return _checked_traits(unedited(layer)) or Traits()
 
 
 @memoize
 def overrides_advance(layer: LayerLike) -> bool:
-    """Whether the layer has its own `advance`, which no subclass's `forward` has outdated."""
+    """Whether the layer has an `advance` (incremental decoding) written for its own `forward`."""
     layer = unedited(layer)
-    # `Layer` is the only direct subclass of `StaticDataclass`.
+    # Tests that the defining class is not `Layer`, the only direct subclass of `StaticDataclass`.
     is_overridden = StaticDataclass not in _defining_class(type(layer), "advance").__bases__
     return is_overridden and not _is_outdated(layer, "advance")
 
@@ -153,12 +157,14 @@ class NestedLayer(NamedTuple, Generic[LayerT]):
     frozen: bool  # Whether training leaves the layer's params unchanged.
 
 
-def _walk(layer: LayerLike, path: LayerPath, stacked: int, frozen: bool) -> Iterator[NestedLayer]:
+def _walk(
+    layer: LayerLike, path: LayerPath, num_stacked: int, frozen: bool
+) -> Iterator[NestedLayer]:
     _check_part_names(layer)
     settings, parts = settings_of(layer), parts_of(layer)
-    inside = stacked + settings.stacked, frozen or settings.frozen
+    inside = num_stacked + settings.stacked, frozen or settings.frozen
     # A container's settings apply to its parts, and not to any arrays that it has beside them.
-    yield NestedLayer(layer, path, *((stacked, frozen) if parts else inside))
+    yield NestedLayer(layer, path, *((num_stacked, frozen) if parts else inside))
     for name, part in parts.items():
         yield from _walk(part, path if name is None else (*path, name), *inside)
 
@@ -176,7 +182,7 @@ def all_layers(model: LayerLike[LayerT]) -> tuple[NestedLayer[LayerT], ...]:
 
     return tuple(
         nested._replace(frozen=nested.frozen or all_arrays_are_frozen(nested))
-        for nested in _walk(model, (), 0, False)
+        for nested in _walk(model, path=(), num_stacked=0, frozen=False)
     )
 
 
@@ -185,7 +191,7 @@ def _frozen_param_paths(model: LayerLike) -> frozenset[str]:
     """Returns the paths of the arrays that were frozen one by one, and not as part of a layer."""
     return frozenset(
         paths.join([*nested.path, name])
-        for nested in _walk(model, (), 0, False)
+        for nested in _walk(model, path=(), num_stacked=0, frozen=False)
         for name in nested.layer._frozen_param_paths()
     )
 
@@ -214,6 +220,7 @@ def model_traits(model: LayerLike) -> ModelTraits:
         all_declared,
         rowwise=all_declared and all(traits.rowwise for traits in declared),
         stepwise=all_declared and all(traits.stepwise for traits in declared),
+        # `rowwise=None` declares that rows interact only through batch statistics.
         reads_mask=any(traits.rowwise is None for traits in declared),
         mixes_rows=any(traits.rowwise is False for traits in declared),
     )

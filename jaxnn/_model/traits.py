@@ -12,16 +12,17 @@ from jaxnn._core import checks
 class Traits:
     """Properties that a layer or a loss declares. `jaxnn.testing.check_layer` verifies them.
 
-    Declaring any traits also declares that the padding of a sequence never affects the outputs at
-    its real time steps. A container's traits describe only its own code, and not its sublayers.
+    Any `Traits`, even the default, also declares that a sequence's padding never affects the
+    outputs at other time steps. A container's traits describe its own code, and not its sublayers.
 
     Args:
-        rowwise: How the rows of a batch interact. True means that they are independent, so a batch
-            may be split or have padding rows added. None means that only the rows in
-            `context.mask` interact, as in batch norm. False means that rows interact by design, as
-            the nodes of a graph do, so the layer always gets the batch exactly as it was given.
+        rowwise: How the rows (examples) of a batch interact. True means that they are independent,
+            so a batch may be split or have padding rows added. None means that rows interact, as in
+            batch norm, but the layer ignores those where `context.mask` is false. False means that
+            rows interact by design, as the nodes of a graph do, so the layer always gets the batch
+            exactly as it was given.
         stepwise: Whether the time steps of a sequence are independent.
-        float32: Whether the layer computes in float32 even inside a `LowPrecision`.
+        float32: Whether the layer computes in float32 even inside a `LowPrecision` wrapper.
         stacked: How many leading axes the layer adds to its sublayers' params. `Repeat` adds one.
         frozen: Whether training leaves the params and state of the layer's sublayers unchanged.
 

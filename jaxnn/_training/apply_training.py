@@ -25,7 +25,7 @@ def apply_training(
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
-        x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a dict of them.
+        x: Inputs of shape `(batch, ...)`: an array, `Padded` sequences, or a dict of them.
         key: The random key for dropout and other random layers. Use a new key for each step.
         state: The running statistics, if the model has any.
 
@@ -42,11 +42,12 @@ def apply_training(
     ([[-1.0], [1.0]], [1.0])
     """
     y, state, added = _apply_and_collect(model, params, x, key, state, training=True)
-    dropped = [*added.losses, *added._lost]  # `_lost` names extras that could not be collected.
+    # `_lost` names the losses and logs that were added inside the user's own `scan` or `vmap`.
+    dropped = [*added.losses, *added._lost]
     if dropped:
         raise ValueError(
-            f"a layer adds {dropped[0]!r}, which apply_training would drop. Use apply_with_extras, "
-            "and add the mean of each of extras.losses to your objective."
+            f"a layer adds {dropped[0]!r}, which apply_training would drop. Use "
+            "jaxnn.apply_with_extras, and add the mean of each of extras.losses to your objective."
         )
     return y, state
 
@@ -86,7 +87,7 @@ def apply_with_extras(
     y, new_state, added = _apply_and_collect(
         model, params, x, key, state, checks.flag("training", training)
     )
-    extras.check(added, len(jax.tree.leaves(y)[0]))
+    extras.check(added, rows=len(jax.tree.leaves(y)[0]))  # Raises for lost or misshapen extras.
     return y, new_state if training else state, added
 
 

@@ -1,4 +1,4 @@
-"""Checks the model and the initial params of a training call, before any data is looked at."""
+"""Checks the model and the initial params of `fit` or `sweep`, before any data is looked at."""
 
 import dataclasses
 
@@ -35,11 +35,13 @@ class CheckedArgs:
     @property
     def mesh(self) -> Mesh | None:
         """The mesh of the sharded params, or else the `mesh` option."""
-        return devices.working_mesh(self.layout.mesh if self.layout else self.options.mesh, None)
+        return devices.working_mesh(
+            self.layout.mesh if self.layout else self.options.mesh, data=None
+        )
 
     @property
     def progress(self) -> Progress:
-        """What an earlier call saved in `TrainState.progress`. It is empty for a new run."""
+        """What an earlier call saved for resuming, such as its epoch. Empty for a new run."""
         return (self.initial.progress or {}) if isinstance(self.initial, TrainState) else {}
 
     @property
@@ -49,7 +51,7 @@ class CheckedArgs:
 
     @property
     def learner_input(self) -> Params:
-        """`initial`, with only the keys of its `progress` that `init_learner` reads."""
+        """`initial`, with only the `progress` needed to set up the state that a step updates."""
         if not self.progress:
             return self.initial
         kept = {key: self.progress[key] for key in learner.PROGRESS_KEYS if key in self.progress}
@@ -61,11 +63,11 @@ def check_args(model: Model, initial: Params, options: Options) -> CheckedArgs:
     task = make_task(model, options.loss, options.metrics)
     if isinstance(initial, TrainState):
         if options.state is not None:
-            raise ValueError("a TrainState has its own state. Leave out state=.")
+            raise ValueError("a TrainState already holds the running statistics. Leave out state=.")
         initial = as_arrays("the TrainState", initial)
         params, state = initial.params, initial.state
     else:
-        warn_about_shared_weights(task.model, initial)
+        warn_about_shared_weights(task.model, initial)  # One array used twice would not stay tied.
         initial = params = as_arrays("params", initial)
         state = as_arrays("state", get_initial_state(task.model, options.state))
     return CheckedArgs(

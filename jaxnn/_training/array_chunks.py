@@ -2,7 +2,8 @@
 
 A chunk is a series of training steps that the device runs in one compiled call. A report is one
 item of the training history, usually made at the end of an epoch. Within a chunk, an interval is a
-series of steps that may end in a report. A row is one example.
+series of steps that may end in a report. A row is one example. A run is one model's training: `fit`
+has one, and `sweep` has several at once. An epoch's last batch is called short if it is not full.
 """
 
 import dataclasses
@@ -56,7 +57,7 @@ class Batching:
         return 0 if self.drop_last else (self.num_rows - row) % self.size
 
     def positions(self, start: DataPosition, steps: int) -> np.ndarray:
-        """Returns the `DataPosition` before each step and after the last: `(steps + 1, 3)`."""
+        """Returns `(epoch, step, row)` before each step and after the last: `(steps + 1, 3)`."""
         taken = np.arange(steps + 1)
         # `epochs` is negative for the steps that finish the epoch of `start`.
         epochs, step = np.divmod(taken - self.steps_left(start.row), self.steps_left(0))
@@ -104,8 +105,8 @@ class ArrayChunks:
         if self._is_full_batch:
             return abstract_like(jax.eval_shape(DeviceData.all_rows, self.device_data))
         batch = abstract_with_rows(self.setup.train_data, self.batching.padded_size)
-        real = jax.ShapeDtypeStruct((batch.size,), np.bool_)
-        return batch._replace(real=real) if self._has_padding_rows(0) else batch
+        real = jax.ShapeDtypeStruct((batch.size,), np.bool_)  # False for padding rows.
+        return batch._replace(real=real) if self._has_padding_rows(first_row=0) else batch
 
     def _has_padding_rows(self, first_row: int) -> bool:
         batching = self.batching
@@ -113,8 +114,9 @@ class ArrayChunks:
         return self.setup.pads_batches and bool(is_uneven)
 
     def start_position(self) -> tuple[np.ndarray, DataPosition]:
-        """Returns how many epochs earlier calls completed, and where in the next they stopped."""
+        """Returns how many epochs earlier `fit` calls completed, and where to resume."""
         args, size = self.setup.args, self.batching.size
+        # `args.progress` has the saved counters. Without them, the step count gives the epochs.
         epochs = -(-args.previous_steps // self.steps_per_epoch)
         epochs = devices.to_host(args.progress.get("epoch", epochs))
         step = progress.get_int(args.progress, "epoch_step") or 0
@@ -162,6 +164,7 @@ class ArrayChunks:
                     report_position = DataPosition(*block.positions[first])
                     chunk = make_report_chunk(report_position, validates=validates)
                 else:
+                    # The chunk stops when this many reports are due, so that the host can act.
                     report_limit = reports_done + 1
                     if reports_inline:
                         report_limit = schedule.next_return_to_host(reports_done)
@@ -238,7 +241,7 @@ class ArrayChunks:
             has_report = (
                 reports_inline
                 & (due[ends] > due[ends - 1])
-                & (due[ends] <= schedule.num_regular_reports)
+                & (due[ends] <= schedule.num_regular_reports)  # Excludes an extra final report.
             )
             is_short = sizes[ends - 1] == block.short_batch_size
             chosen = np.flatnonzero(has_report | is_short | (ends == stop))[:max_intervals]
@@ -277,6 +280,7 @@ def _shuffled_indices(
         (key, first_epoch), (epoch, _, row) = seed, positions.T
         num_epochs = -(-len(positions) // batching.steps_left(0)) + 1
         epochs = first_epoch + epoch[0] + jnp.arange(num_epochs, dtype=jnp.int32)
+        # Each permutation is a few random numbers, from which any one index can be computed.
         permutations = jax.lax.map(
             lambda epoch: sample_permutation(jax.random.fold_in(key, epoch)), epochs
         )

@@ -14,11 +14,13 @@ from jaxnn._training.options import Augment
 class Augmentation:
     """A wrapper of `augment(key, x, y) -> (x, y)` that hides padding and masked rows from it.
 
-    A masked row is an example of weight 0, which may hold any values, including NaN.
+    A masked row is an example of sample weight 0, which may hold any values, including NaN. It is
+    replaced by a placeholder: the first row of nonzero weight. The padding of sequences is zeroed.
     """
 
     function: Augment
-    keeps_masked_rows: bool = False  # Whether the model may read masked rows on purpose.
+    # Whether to replace only a masked row's non-finite values, since the model may read the rest.
+    keeps_masked_rows: bool = False
 
     def __call__(self, batch: Rows, key: Array) -> Rows:
         x, y = padded.zero_padding((batch.x, batch.y))
@@ -35,5 +37,5 @@ class Augmentation:
             raise TypeError(f"augment must return (x, y), but returned a {type(result).__name__}.")
         with error_prefix("after augment"):
             augmented = as_rows(*result, ragged=batch.is_ragged)
-            checks.shape("the rows", (augmented.size,), (batch.size,))
+            checks.shape("the rows", (augmented.size,), (batch.size,))  # The same number of rows.
         return batch._replace(x=augmented.x, y=augmented.y)

@@ -33,16 +33,19 @@ def update_averages(
 ) -> LearnerState:
     """Returns `learner` with its averaged params and their running statistics updated.
 
-    `learner` already holds the new `TrainState`, and `old` is the one from before the step. Nothing
-    changes if `was_trained` is false, which means that the step was rejected or skipped.
+    `learner` is everything that a step updates. It already holds the new `TrainState`, and `old` is
+    the one from before the step. `objective` has the model and its loss. Nothing changes if
+    `was_trained` is false, which means that the step was skipped or was not finite.
     """
     if learner.average is not None:
         train_state = learner.train_state
+        # The params stay the same while `optax.MultiSteps` only accumulates gradients.
         has_moved = was_trained & optimizers.did_update(train_state.opt_state)
         average = _update_ema(learner.average, train_state, constants)
         learner = learner._replace(average=tree_where(has_moved, average, learner.average))
     if learner.average_state is not None:
         variables = learner.variables._replace(key=key)
+        # The minimum weight of this batch in the statistics, which is large in the first steps.
         warmup = objectives.batch_norm_warmup(objective, old, batch)
         state = compiled(_update_statistics, objective)(variables, batch, warmup)
         learner = learner._replace(
@@ -54,9 +57,11 @@ def update_averages(
 def _update_ema(
     average: ParamAverage, train_state: TrainState, constants: LoopConstants
 ) -> ParamAverage:
-    """Adds the latest params to the average, debiased so that the weights sum to 1."""
+    """Adds the latest params to the average, debiased so that its coefficients sum to 1."""
     steps = average.steps + 1
+    # This is `(1 - decay) / (1 - decay**steps)`.
     step_size = constants.ema_rate / -jnp.expm1(steps.astype(float) * constants.log_ema_decay)
+    # SAM and schedule-free optimizers evaluate other params than those that they train.
     latest = optimizers.evaluation_params(
         train_state.opt_state, without_frozen_leaves(train_state.params, train_state.frozen)
     )

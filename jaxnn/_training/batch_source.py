@@ -1,7 +1,8 @@
 """Reads the user's batches for `fit_batches`, and groups them into epochs.
 
 A pass is one complete iteration over the user's loader. By default an epoch is one pass. With
-`steps_per_epoch`, an epoch is a fixed number of batches, and may span several passes.
+`steps_per_epoch`, an epoch is a fixed number of batches, and may span several passes. A batch is
+yielded as `Rows`, which holds the checked `x`, `y` and sample weights.
 """
 
 import contextlib
@@ -100,12 +101,13 @@ class PassState(NamedTuple):
 
 
 class BatchSource:
-    """A reader that yields each epoch's batches as checked `Rows`. Epochs must be read in order.
+    """A reader that yields each epoch's batches. Epochs must be read in order.
 
     Attributes:
+        ragged: Whether a batch's arrays may differ in length, as a graph's nodes and edges do.
         state: The loader's position after the latest batch, or None if it cannot save its state.
         first_epoch: The number of epochs that earlier training calls have read.
-        first_batch: The number of batches that they have read. Used only with `steps_per_epoch`.
+        first_batch: The number of batches that those calls read. Used only with `steps_per_epoch`.
     """
 
     def __init__(self, batches: Batches, options: Options, *, ragged: bool) -> None:
@@ -114,18 +116,19 @@ class BatchSource:
         self.is_iterator = isinstance(batches, Iterator)
         if self.is_iterator and (options.epochs or 1) > 1 and not self.steps_per_epoch:
             raise ValueError(
-                "batches is an iterator, which the first epoch would use up. Pass steps_per_epoch, "
-                "something that can be iterated again, or a function of the epoch."
+                "batches is an iterator, which the first epoch would use up. Pass "
+                "steps_per_epoch=, something that can be iterated again, or a function of the "
+                "epoch."
             )
         self.state: PassState | None = None
-        self.start_after(0, 0)
+        self.start_after(epochs=0, batches=0)
 
     def start_after(self, epochs: int, batches: int) -> None:
         """Continues after earlier calls that read `epochs` epochs and `batches` batches."""
         self.first_epoch, self.first_batch = epochs, batches
-        num_skipped = 0 if self.is_iterator else batches
+        num_skipped = 0 if self.is_iterator else batches  # An iterator keeps its own position.
         self._continuous_batches: Iterator[Rows] = itertools.islice(
-            self._repeat_passes(None), num_skipped, None
+            self._repeat_passes(state=None), num_skipped, None
         )
 
     @property
@@ -140,7 +143,7 @@ class BatchSource:
     def read_epoch(
         self, number: int, step: int = 0, state: PassState | None = None
     ) -> Iterator[Rows]:
-        """Yields an epoch's batches from `step` on. `state` is the loader's state at that step."""
+        """Yields epoch `number` from batch `step` on. `state` is the loader's state there."""
         if self.is_continuous and state:
             self._continuous_batches = self._repeat_passes(state)
         new_pass = self.read_pass(self.first_epoch + number, state)
@@ -169,7 +172,7 @@ class BatchSource:
 
     def read_pass(self, number: int, state: PassState | None = None) -> Iterator[Rows]:
         """Yields the non-empty batches of pass `number`, starting from `state` if it is given."""
-        batches, accessors = self._start_pass(number, state)
+        batches, accessors = self._start_pass(number, state)  # Accessors get and set the state.
         # With drop_last, a short batch is yielded only once another batch has followed it.
         pending_short_batch = None
         for i, batch in enumerate(batches):

@@ -1,7 +1,8 @@
 """Saves training runs to a checkpoint, and resumes them if the checkpoint matches the call.
 
 A checkpoint holds each `Run` (the pytree of everything that training changes), its history, and an
-identity record that tells whether a later call has the same model, data and options.
+identity record that tells whether a later call has the same model, data and options. A report
+is one item of the history. In error messages, "it" is the checkpoint, whose path is put in front.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ _SECONDS_BETWEEN_WRITES = 30
 class Checkpoint:
     """The checkpoint of one `fit`, `fit_batches` or `sweep` call.
 
-    There is one `Trainer` for `fit`, and one per model and fold for `sweep`.
+    A `Trainer` is the host-side state of a run. `fit` has one, and `sweep` one per model and fold.
     """
 
     def __init__(
@@ -43,13 +44,13 @@ class Checkpoint:
 
     def open(self, stack: contextlib.ExitStack) -> None:
         """Locks the checkpoint until `stack` closes, and restores the runs if it already exists."""
-        path, claim_error, notices = self.store.path, None, set[str | None]()
+        path, lock_error, notices = self.store.path, None, set[str | None]()
         with devices.raise_in_all_processes(self.mesh):
             try:
                 if devices.is_first_process(self.mesh):
                     self.store.lock(stack)
             except OSError as error:
-                claim_error = error
+                lock_error = error
             stored = self.store.latest()
         stack.callback(self._wait_ignoring_errors)
         with storage.explain_file_errors(path, "checkpoint"):
@@ -66,11 +67,11 @@ class Checkpoint:
         self._written_counters = self._get_counters()
         self._next_write_time = time.monotonic() + _SECONDS_BETWEEN_WRITES
         with devices.raise_in_all_processes(self.mesh):
-            if claim_error and any(map(self._has_steps_left, self.trainers)):
-                raise claim_error  # A finished run is only read, so it needs no write access.
+            if lock_error and any(map(self._has_steps_left, self.trainers)):
+                raise lock_error  # A finished run is only read, so it needs no write access.
         for trainer, checker in zip(self.trainers, self.checkers, strict=True):
             if self._has_steps_left(trainer):
-                # Traces the user's code before a callback can change a global that the code reads.
+                # This traces the user's code, before a callback can change a global that it reads.
                 checker.make_record(_get_complete_run(trainer))
         for notice in filter(None, notices):
             checks.warn(f"{os.fspath(path)} {notice}")
@@ -101,6 +102,7 @@ class Checkpoint:
         if trainer.loader_chunks and record["loader"]:
             trainer.loader_chunks.loader.restore_start(record["loader"])
         checker = IdentityChecker(trainer, initial_run, record["identity"]["example_shapes"])
+        # `checker.exact` describes the model, data and options, which must match exactly.
         stored = migrations.open_run(
             file, number, run_tensors.flatten_with_names(initial_run), checker.exact
         )
@@ -125,11 +127,11 @@ class Checkpoint:
         steps, epochs = self.options.steps, self.options.epochs
         if steps and counters.steps > steps:
             raise ValueError(
-                f"it is already past {steps=}, with {counters.steps} done. Increase steps."
+                f"it is already past {steps=}, with {counters.steps} done. Increase steps=."
             )
-        if epochs and counters.position[:2] > (epochs, 0):
+        if epochs and counters.position[:2] > (epochs, 0):  # Compares `(epoch, step in epoch)`.
             raise ValueError(
-                f"it is already past {epochs=}, with {counters.reports} done. Increase epochs."
+                f"it is already past {epochs=}, with {counters.reports} done. Increase epochs=."
             )
 
     def is_time_to_write(self) -> bool:
@@ -168,7 +170,7 @@ class Checkpoint:
 
 
 def _get_complete_run(trainer: Trainer) -> Run:
-    """Returns the run with its frozen params, and without the runs that pad a sweep."""
+    """Returns the run with its frozen params, and without the dummy runs that pad a sweep."""
     setup = trainer.setup
     return with_frozen(
         setup.placement.drop_padding_runs(trainer.run), setup.constants.frozen_params
@@ -185,7 +187,7 @@ def _make_record(trainer: Trainer, run: Run, checker: IdentityChecker) -> RunRec
             run_tensors.flatten_with_names(train_state.opt_state, run_tensors.OPT_STATE)
         ),
         key_impl=str(jax.random.key_impl(train_state.key)),
-        judge=trainer.monitor_hash,
+        judge=trainer.monitor_hash,  # Identifies how early stopping picks the best params.
         loader=trainer.loader_record(),
     )
 

@@ -30,7 +30,7 @@ class DeviceData(NamedTuple):
     """A data set on the device, or a subset of its rows."""
 
     rows: Rows
-    # The rows in the subset, or None for all. The folds of a sweep share one copy of `rows`.
+    # The rows in the subset, or None for all. Cross-validation folds share one copy of `rows`.
     indices: Array | None = None
 
     def take(self, index: Array) -> Rows:
@@ -97,8 +97,8 @@ class Chunk:
     A chunk without `intervals` is a single step if it has `data`, and otherwise a single report.
 
     Attributes:
-        positions: The `DataPosition` before each step and after the last, of shape
-            `(steps + 1, 3)`.
+        positions: The `(epoch, step, row)` in the data before each step and after the last, of
+            shape `(steps + 1, 3)`.
         data: The training data.
         index: For each step, the indices of its rows in `data`, or the index of its batch if `data`
             is a stack of batches. None means that each step uses all of `data`.
@@ -107,8 +107,8 @@ class Chunk:
         intervals: Which steps to take, and after which of them to report.
         validates: Whether a report may need `validation_data` or `validation_sums`.
         validation_data: The validation data, if it fits on the device.
-        validation_sums: Otherwise, the metric sums that the host has accumulated over that data.
-        weight_exponent: The validation weights were divided by `2**weight_exponent`.
+        validation_sums: If that data does not fit, the metric sums that the host accumulated on it.
+        weight_exponent: The validation sample weights were divided by `2**weight_exponent`.
         halves: For a single step, the gradients of the two halves of its batch, if two host threads
             have already computed them.
         size: The number of steps, rows and reports. It is not passed to the compiled function.
@@ -140,6 +140,7 @@ class Chunk:
         index = self.index[step]
         batch = self.data.take(devices.shard_rows(index, mesh if index.ndim else None))
         if self.batch_sizes is not None:
+            # `real` is false for the padding rows.
             return batch._replace(real=jnp.arange(batch.size) < self.batch_sizes[step])
         return batch.cut(0, self.short_batch_size) if is_short else batch
 

@@ -1,7 +1,8 @@
 """Compiles a single training step ahead of time, to find out how much memory it needs.
 
 A `Plan` records the execution choices for a call, such as how many examples to process at once.
-Once a step is attached to it, `plan.compiled` and `plan.memory` describe that step.
+Once a step is attached to it, `plan.compiled` and `plan.memory` describe that step. An `Objective`
+holds the model, the loss and a plan. A row is one example.
 """
 
 import functools
@@ -27,6 +28,7 @@ def basic_step(
     Returns:
         The new state, and the mean of each loss term.
     """
+    # The default `WeightScale()` divides the loss by the batch's total sample weight.
     arguments = objective, old, batch, jax.random.fold_in(old.key, old.step), WeightScale()
     gradient = value_and_grad(*arguments)
     new, _ = apply_gradient(optimizer, old, gradient, BatchLoss(*arguments))
@@ -60,10 +62,12 @@ def make_plan_with_step(objective: Objective, optimizer: Optimizer, batch: Rows)
 def check_step_fits_in_memory(plan: Plan) -> None:
     """Raises if the training step needs more memory than a device has.
 
-    Compiling is slow, so the step is compiled only if a rough estimate leaves less than twice the
-    room that it needs.
+    Compiling is slow, so the step is compiled only if a rough estimate says that it needs over half
+    of the free memory.
     """
     memory = plan.hardware.device and devices.memory_bytes(plan.hardware.device)
+    # The last layer may process only `head_rows` rows at a time. `kernels.keep` is the remat
+    # policy, and `tiling.rows` is the number of rows per micro-batch, or None for the whole batch.
     head_rows = plan.head.rows if plan.head else None
     max_rows = MemoryBudget.from_trace(plan.trace, plan.hardware).max_training_rows(
         plan.kernels.keep, head_rows
@@ -73,5 +77,5 @@ def check_step_fits_in_memory(plan: Plan) -> None:
             f"a step needs {plan.memory / 2**30:,.1f} GiB on each device (its plan.memory), but a "
             f"device has {memory / 2**30:,.1f}. For the activations, use a smaller batch_size, "
             "micro_batch_size, Remat around the blocks, or LowPrecision. For the params and the "
-            "optimizer's state, shard them over a mesh with shardings, or freeze some layers."
+            "optimizer's state, shard them over a mesh with jaxnn.shardings, or freeze some layers."
         )

@@ -3,6 +3,9 @@
 Each call of `fit` traces its training step again, once per batch shape. The resulting jaxpr is both
 what runs and the key of the compile cache. So a changed global variable always takes effect, while
 a rebuilt optimizer or loss that computes the same thing causes no recompilation.
+
+A chunk is the training steps and reports of one compiled call. A report is an item of the history.
+A "short" step trains on an epoch's smaller last batch.
 """
 
 import dataclasses
@@ -28,6 +31,7 @@ from jaxnn._training.setup import Setup
 from jaxnn._training.step import StepConfig, half_batch_gradient, take_step
 from jaxnn._training.validation import Validation
 
+# The metrics that `fit` reports itself when it is called with `steps=`.
 _NAMES_RESERVED_WITH_STEPS = "step", "seconds", "rows_per_second", "flops_per_second"
 RunChunk = Callable[[Run, Chunk], tuple[Run, MetricValues | None]]
 
@@ -39,7 +43,7 @@ class CompiledLoop:
     of the chunk's reports. The buffers of a large run are donated.
 
     Attributes:
-        sum_shapes: The shape of each accumulator in `Run.sums`.
+        sum_shapes: The shape of each metric's running sum in `Run.sums`.
         metric_shapes: The shape of each metric in the history, in the history's order.
         tracked: The names of the metrics that the user's `track` function returns.
     """
@@ -59,13 +63,15 @@ class CompiledLoop:
         _check_reserved_names(setup, list(shapes), self.tracked)
         self.metric_shapes = shapes | validation.metric_shapes
         scalars = {name: () for name in shapes if not shapes[name] and name not in self.tracked}
-        size = total_size([jax.ShapeDtypeStruct(s, float) for s in self.metric_shapes.values()])
+        report_size = total_size(
+            [jax.ShapeDtypeStruct(s, float) for s in self.metric_shapes.values()]
+        )
         self.config = LoopConfig(
             setup.placement,
             reports.choose_monitor(setup.task, options, scalars | validation.metric_shapes),
             tuple(self.metric_shapes.items()),
             validates_every_report=options.reports_per_validation == 1,
-            max_reports=tuning.reports_per_call(size * setup.placement.num_runs),
+            max_reports=tuning.reports_per_call(report_size * setup.placement.num_runs),
             unroll=setup.unroll,
         )
 
@@ -76,6 +82,7 @@ class CompiledLoop:
     def _get_compiled(self, *, chunk: Chunk) -> RunChunk:
         """Returns the compiled function for chunks with the same shapes as `chunk`."""
         setup, step, short_step, validate = self.setup, None, None, None
+        # A sweep trains many runs at once, but the step is traced for one run's batch indices.
         index, validation_sums = setup.placement.take_first_run(
             (chunk.index, chunk.validation_sums)
         )
@@ -138,9 +145,10 @@ def _trace_step(
     """Traces `take_step`, and also `half_batch_gradient` if two threads split each batch."""
     half_step, halves = None, None
     if config.objective.plan.two_threads:
-        half = jax.ShapeDtypeStruct((), jnp.int32)
+        half = jax.ShapeDtypeStruct((), jnp.int32)  # Which half of the batch: 0 or 1.
         half_step = trace(functools.partial(half_batch_gradient, config), learner, batch, half)
         halves = half_step.outputs, half_step.outputs
+    # `learner` holds the params and the optimizer state. The boolean is `is_running`.
     arguments = *abstract_like((learner, constants, batch)), jax.ShapeDtypeStruct((), bool), halves
     return trace(functools.partial(take_step, config), *arguments), half_step
 
@@ -152,7 +160,7 @@ def _check_reserved_names(setup: Setup, names: list[str], tracked: list[str]) ->
             raise ValueError(f"with steps=, fit reports {name!r} itself. Rename your own metric.")
         if name in tracked and name in setup.task.names:
             raise ValueError(
-                f"track returns {name!r}, a name that the history reserves. Rename it."
+                f"track= returns {name!r}, a name that the history reserves. Rename it."
             )
 
 

@@ -1,4 +1,8 @@
-"""Places training and validation data on the device, if there is room for it."""
+"""Places training and validation data on the device, if there is enough memory.
+
+`Rows` is a data set, in which a row is one example. `placement.mesh` holds the training devices,
+and `placement.row_mesh` is the mesh that batches are sharded over, or None if they are not sharded.
+"""
 
 from collections.abc import Iterator
 
@@ -25,7 +29,7 @@ def fits_on_device(rows: Rows, placement: DevicePlacement) -> bool:
 def iter_pieces(
     rows: Rows, placement: DevicePlacement, size: int | None, multiple_of: int
 ) -> Iterator[Rows]:
-    """Yields the data in pieces of about `size` rows (examples), placed on the run's devices.
+    """Yields the data in pieces of about `size` rows, placed on the training devices.
 
     If `size` is None, it is chosen automatically. If `multiple_of` is 0, the pieces are padded to
     one size and sharded. Otherwise they are replicated and unpadded, and the size of each piece but
@@ -37,6 +41,7 @@ def iter_pieces(
 
 def place_rows(rows: Rows, placement: DevicePlacement, *, is_sharded: bool) -> DeviceData:
     """Places all rows on the devices: sharded, with padding rows if needed, or else replicated."""
+    # One piece holds all the rows. `multiple_of` is 0 to shard it, and 1 to replicate it.
     return DeviceData(
         next(iter_pieces(rows, placement, rows.size, multiple_of=int(not is_sharded)))
     )
@@ -51,5 +56,6 @@ def place_training_data(setup: Setup) -> DeviceData | None:
         # After shuffling, any device may need any row.
         return place_rows(rows, placement, is_sharded=False)
     # Full-batch training needs all the data on the devices, however large it is.
+    # Padding rows, if the model allows them, make any size divide evenly.
     divides_evenly = setup.pads_batches or not rows.size % devices.num_shards(placement.row_mesh)
     return place_rows(rows, placement, is_sharded=divides_evenly and not rows.is_ragged)

@@ -36,6 +36,7 @@ _SEARCH_SECONDS = 10  # How long to search for a batch that gives NaN, after the
 
 def explain_divergence(trainer: Trainer) -> str:
     """Returns a message that says when the run diverged, why if that is known, and what to do."""
+    # `reports` is the length of the history: one item per epoch, or per `report_every` steps.
     options, (reports, _, steps) = trainer.setup.options, get_counters(trainer.run)
     where = f"in epoch {reports} (counting from 0)"
     if every := options.report_every:
@@ -61,6 +62,7 @@ def explain_divergence(trainer: Trainer) -> str:
 def _find_cause(trainer: Trainer) -> str | None:
     """Returns a phrase that names the source of the NaN, or None if no batch reproduces it."""
     setup, recorder = trainer.setup, _NonFiniteRecorder()
+    # The loop's state holds the last finite params, except for the frozen ones.
     train_state = with_frozen(trainer.run, setup.constants.frozen_params).learner.train_state
     # A `Plan` holds the execution choices. This one leaves out every optimization.
     tuned = setup.plan
@@ -70,18 +72,19 @@ def _find_cause(trainer: Trainer) -> str | None:
     )
     find_non_finite, deadline = jax.jit(functools.partial(_flag_non_finite, config, recorder)), None
     for batch in _iter_batches(setup):
-        with plain():
-            losses, grads = jax.device_get(find_non_finite(train_state, batch))
-        jax.effects_barrier()
-        if non_finite := [name for name, flag in losses.items() if flag]:
+        with plain():  # Layers use their reference formulas instead of fast kernels.
+            loss_flags, grad_flags = jax.device_get(find_non_finite(train_state, batch))
+        jax.effects_barrier()  # Waits for the recorder's callbacks.
+        if non_finite := [name for name, flag in loss_flags.items() if flag]:
             if recorder.culprits:
                 return f"{min(recorder.culprits)[1]} gives NaN or infinity from finite inputs"
+            # Prefer a named term of the loss to "loss", which is the total.
             term = non_finite[-1] if non_finite[-1] != "loss" else non_finite[0]
             return f"{term!r} is not finite, though every layer's outputs are"
-        if non_finite := [path for path, flag in paths.leaves_by_path(grads).items() if flag]:
+        if non_finite := [path for path, flag in paths.leaves_by_path(grad_flags).items() if flag]:
             names = ", ".join(non_finite[-3:])
             return f"the loss is finite, but not its gradient with respect to {names}"
-        recorder.culprits.clear()  # They were harmless, such as a -inf that masks a class.
+        recorder.culprits.clear()  # These did no harm, as when -inf masks a class.
         deadline = deadline or time.monotonic() + _SEARCH_SECONDS
         if time.monotonic() > deadline:
             break
@@ -103,6 +106,7 @@ def _flag_non_finite(
     batch, key = prepare_batch_and_key(config, train_state, batch)
     loss = BatchLoss(config.objective, train_state, batch, key, WeightScale())
     params: Params = without_frozen_leaves(train_state.params, train_state.frozen)
+    # This forward pass runs only so that the recorder sees every layer.
     loss.scores(params, batch, key, hooks=(recorder,))
     grads, (losses, _) = jax.grad(loss, has_aux=True)(params)
     return {name: _has_non_finite(term) for name, term in losses.items()}, jax.tree.map(
@@ -120,7 +124,7 @@ def _has_non_finite(tree: PyTree) -> Array:
 class _NonFiniteRecorder:
     """A hook around every layer call that records which layers turn finite inputs non-finite."""
 
-    # Pairs of the order in which a layer returned and the layer's name.
+    # `(rank, name)` of each such layer, ranked by the order in which the layers returned.
     culprits: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     order: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 

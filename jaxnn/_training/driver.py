@@ -40,7 +40,7 @@ class ResultBuilder(Protocol[Result]):
 
 
 def train(trainers: Sequence[Trainer], options: Options, builder: ResultBuilder[Result]) -> Result:
-    """Trains to the end and returns the result. An exception gets the partial `.result`."""
+    """Trains to the end and returns the result. An exception has the result so far in `.result`."""
     with contextlib.ExitStack() as stack:
         checkpoint = None
         if options.checkpoint is not None:
@@ -85,8 +85,8 @@ class _HostLoop:
         self.checkpoint, self.bar, self.mesh = checkpoint, bar, trainers[0].setup.placement.mesh
         self.schedule = trainers[0].setup.schedule
         self.chunks = {trainer: trainer.chunks() for trainer in trainers}
-        # A finished run that is restored from a checkpoint repeats its irregular last report (see
-        # `_save_if_due`). The callbacks have already received that report.
+        # A checkpoint omits a last report that falls between the regular ones (see `_save_if_due`).
+        # A finished run that is restored makes that report again, but must not repeat callbacks.
         reports, _, steps = get_counters(trainers[0].run)
         is_finished = steps == options.steps and reports == self.schedule.num_regular_reports
         self.has_callbacks = self.schedule.has_callbacks and not is_finished
@@ -119,7 +119,7 @@ class _HostLoop:
             if trainer.has_stopped():
                 return
             self._save_if_due(chunk, trainer)
-            if chunk.validates:
+            if chunk.validates:  # Add the validation data, or metric sums computed from it.
                 chunk = trainer.validation.attach(chunk, trainer.run)
             with _defer_interrupt():
                 self.pending = _PendingChunk(chunk.size, run_before=trainer.run)
@@ -138,12 +138,11 @@ class _HostLoop:
         (size, run_before), self.pending = self.pending, None
         try:
             trainer.run.steps.block_until_ready()
-        # For example, the user's `jax.pure_callback` has raised.
-        except jax.errors.JaxRuntimeError:
+        except jax.errors.JaxRuntimeError:  # For example, from the user's `jax.pure_callback`.
             trainer.run = run_before
             raise
         if size.steps:
-            # Every process must make the same chunks, so all use the first process's timing.
+            # Every process must make the same chunks, so all use the timing of process 0.
             seconds = devices.gather_from_processes(time.monotonic() - self.start_time, self.mesh)[
                 0
             ]

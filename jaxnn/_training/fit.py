@@ -47,8 +47,8 @@ def fit(
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The initial parameters, or the `train_state` of an earlier result to continue from.
-        x: Inputs of shape `(rows, ...)`, with one row per example: an array, a `Padded`, or a dict
-            of them. Host data that is too large for the device is sent to it in pieces.
+        x: Inputs of shape `(rows, ...)`, with one row per example: an array, a `Padded` batch of
+            sequences, or a dict of them. Data too large for the device is sent to it in pieces.
         y: Labels or targets of shape `(rows, ...)`. None is for a custom loss that needs none.
         optimizer: An optax optimizer. It receives `value`, `grad` and `value_fn` if it accepts
             them. The default is `optax.adam(1e-3)`.
@@ -72,10 +72,11 @@ def fit(
     """
     make_optimizer = optimizers.as_factory(optimizer)
     args = check_args(model, params, parse_options("fit", FitOptions, options))
+    # The arrays of "ragged" data, such as a graph's, have different numbers of rows.
     train_data = require_nonempty(as_rows(x, y, weights, ragged=args.task.takes_ragged_rows))
-    train_data, _ = rescale_sample_weights(train_data)
+    train_data, _ = rescale_sample_weights(train_data)  # So that float32 can sum extreme weights.
     setup = Setup(args, make_optimizer, train_data)
-    with devices.unset_user_mesh(setup.hardware.mesh):
+    with devices.unset_user_mesh(setup.hardware.mesh):  # A `jax.set_mesh` would clash with it.
         setup.prepare()  # Checks the data against the model, and plans how a step runs.
         validator = validation.make_array_validation(setup, setup.options.validation)
         source = ArrayChunks(setup, device_data.place_training_data(setup))
@@ -94,15 +95,15 @@ def fit_batches(
 ) -> FitResult:
     """Trains a model like `fit`, on batches that arrive one at a time, as from a data loader.
 
-    If the model and the loss declare `Traits` and there is no `augment`, short batches are padded
-    with extra rows (examples), so that few shapes are compiled. Each sample weight is divided by
-    the mean of the nonzero weights seen so far.
+    Short batches are padded with masked rows (examples), so that few shapes are compiled. That
+    requires a model and a loss that declare it safe with `Traits`, and no `augment=`. Each sample
+    weight is divided by the mean of the nonzero weights seen so far.
 
     When resuming from a checkpoint, a loader that has `get_state` and `set_state`, or `state_dict`
     and `load_state_dict`, is restored to its saved state. With any other loader, the batches that
-    were already trained on are read again and skipped. A function of the epoch is called only for
-    the current epoch. The checkpoint is rejected if the first batch differs from that of the saved
-    run.
+    were already trained on are read again and skipped. If `batches` is a function, it is not called
+    for the finished epochs. The checkpoint is rejected if the first batch differs from that of the
+    saved run.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.

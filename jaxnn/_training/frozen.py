@@ -40,23 +40,25 @@ def check_no_hidden_frozen(trace: ModelTrace) -> None:
 
     That happens if a custom layer calls a `Frozen` that it does not list among its sublayers. The
     check marks the trainable inputs of the model's jaxpr, and follows the marks through operations
-    that only move data.
+    that only move data, such as reshapes.
     """
     if not trace.model._has_user_code:
         return
 
     def propagate_mark(
-        name: str, marks: list[jaxprs.Mark], equation: jaxprs.Equation
+        primitive: str, marks: list[jaxprs.Mark], equation: jaxprs.Equation
     ) -> jaxprs.Mark:
-        if name == "name" and equation.params["name"] == FROZEN_TAG and any(marks):
+        # `Frozen` tags its params with `checkpoint_name`, whose primitive is called "name".
+        if primitive == "name" and equation.params["name"] == FROZEN_TAG and any(marks):
             raise ValueError(
                 "the model calls a Frozen layer from custom code, so training cannot tell which "
-                "params are frozen. Make the Frozen a part of a Composite or Sequential."
+                "params are frozen. Make the Frozen a part (sublayer) of a Composite or Sequential."
             )
-        return marks[0] if marks and name in jaxprs.DATA_MOVEMENT_PRIMITIVES else None
+        return marks[0] if marks and primitive in jaxprs.DATA_MOVEMENT_PRIMITIVES else None
 
     num_inputs, params = len(jax.tree.leaves(trace.x)), trace.variables.params
     trained = set(range(len(jax.tree.leaves(params)))) - set(frozen_leaves(trace.model, params))
+    # The jaxpr takes the leaves of `x` first, and then those of the params.
     marks = [
         "trained" if i - num_inputs in trained else None for i in range(len(trace.jaxpr.in_avals))
     ]

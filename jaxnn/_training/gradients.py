@@ -7,6 +7,9 @@ The plan (the execution choices for a call) picks among three methods with the s
 - A tiled head: only the last layer and the loss run in tiles, so that the logits of a large
   vocabulary never exist all at once.
 - Halves: two host threads each compute the gradient of half the batch, to keep two cores busy.
+
+A row is one example, and "weight" means sample weight. Loss sums are the weighted sum of a loss and
+the sum of its weights. They add up across tiles, and dividing them gives the mean.
 """
 
 import operator
@@ -34,7 +37,7 @@ HalfBatchSums = tuple[GradientSums, GradientSums] | None
 
 
 def planned_value_and_grad(loss: BatchLoss, params: Params, halves: HalfBatchSums) -> ValueAndGrad:
-    """Returns the value and gradient of `loss`, by the method that its plan has chosen."""
+    """Returns the value and gradient of `loss`. `halves` are the two threads' results, if any."""
     if halves is not None:
         return _value_and_grad_from_sums(loss, params, jax.tree.map(operator.add, *halves))
     if loss.plan.head:
@@ -51,7 +54,7 @@ def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> GradientSum
     ) -> tuple[GradientSums, None]:
         def losses_fn(params: Params) -> LossSumsByName:
             losses, state = loss.loss_sums(params, tile, derive_key(loss.key, tile_index), length)
-            if state is not None:
+            if state is not None:  # A layer such as batch norm updated its running statistics.
                 raise ValueError(BATCH_STATISTICS_ERROR)
             return losses
 
@@ -61,7 +64,7 @@ def _sums_over_tiles(loss: BatchLoss, params: Params, rows: Rows) -> GradientSum
 
 
 def _value_and_grad_with_tiled_head(loss: BatchLoss, params: Params) -> ValueAndGrad:
-    """Runs the body on the full batch, and the head and loss in tiles, forward and backward."""
+    """Runs the last layer (head) and the loss in tiles, and the rest (body) on the full batch."""
     batch, head = loss.batch, loss.plan.head
     assert head is not None
     divisors = _precompute_divisors(loss, params)
@@ -69,6 +72,7 @@ def _value_and_grad_with_tiled_head(loss: BatchLoss, params: Params) -> ValueAnd
     def run_body(params: Params) -> PyTree:
         """Returns the head's params and inputs, and the auxiliary losses that layers have added."""
         recorder = heads.HeadRecorder()
+        # `scores` runs the model. `added` has the sums of the losses and logs that layers add.
         _, weights, state, added = loss.scores(params, batch, loss.key, hooks=(recorder,))
         call = recorder.get_call(head)
         calls.append(call)
@@ -88,10 +92,10 @@ def _value_and_grad_with_tiled_head(loss: BatchLoss, params: Params) -> ValueAnd
         return (param_grads, losses), input_grads
 
     calls: list[heads.LayerCall] = []  # Receives the call of the head, for `for_tile` to repeat.
-    (head_inputs, auxiliary_loss), body_vjp, (hidden, state, added) = jax.vjp(
+    (head_inputs, auxiliary_loss), body_vjp, (head_rows, state, added) = jax.vjp(
         run_body, params, has_aux=True
     )
-    (param_grads, losses), input_grads = map_tiles(for_tile, hidden, Tiling(head.rows))
+    (param_grads, losses), input_grads = map_tiles(for_tile, head_rows, Tiling(head.rows))
     losses |= added
     cotangents = match_dtypes(
         _divide_by_weight((param_grads, input_grads), loss, losses), head_inputs
@@ -109,7 +113,7 @@ def half_batch_sums(
     size = -(-batch.size // 2)
     positions, is_real = batches.batch_positions(half * size, size, batch.size)
     rows = batch.map(lambda array: array.at[positions].get(mode="promise_in_bounds"))
-    if batch.size % 2:
+    if batch.size % 2:  # The second half ends in a padding row, which must not count.
         rows = rows._replace(real=sums.mask_weights(is_real, rows.real))
     return _sums_over_tiles(loss, params, rows)
 
@@ -135,7 +139,7 @@ def _precompute_divisors(loss: BatchLoss, params: Params) -> dict[str, Array] | 
     """Returns the denominator of each mean in the objective, or None if there is only one mean.
 
     A single mean can be divided after the last tile, but several need their denominators before the
-    first. These depend only on weights and lengths, so the compiler removes the forward pass here.
+    first. Denominators depend only on weights and lengths, so the compiler drops this forward pass.
     """
     return None if loss.is_single_mean else loss.divisors(loss(params)[1][0])
 
@@ -154,7 +158,7 @@ def _gradient_of_sum(
 
     def mean(primals: PyTree) -> tuple[Array, LossSumsByName]:
         losses = losses_fn(primals)
-        # Differentiating a mean and scaling afterwards keeps the values in range.
+        # Differentiating a mean and scaling afterwards avoids overflow and underflow.
         tile_divisors = {"loss": jax.lax.stop_gradient(losses["loss"].weight)}
         return loss.mean(losses, divisors or tile_divisors), losses
 

@@ -1,6 +1,7 @@
 """Expands the grids of a sweep into lists of settings.
 
-A grid maps each hyperparameter name to the values to try. A setting is one combination of values.
+A sweep trains a model once or more for each setting, and each such training is a run. A grid maps
+each hyperparameter name to the values to try, and a setting is one combination of those values.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from jaxnn._training import optimizers
 class ModelGrid:
     """A grid of architectures, to pass to `sweep` in place of a model.
 
-    The model varies slowest in the order of the sweep's runs.
+    In the sweep's results, all the runs of one model come before those of the next.
 
     Args:
         make_model: Takes one value per name in `grid` as keyword arguments, and returns a `Layer`.
@@ -45,7 +46,7 @@ class ModelGrid:
 
 
 def _check_grid(grid: Mapping[str, Iterable[Any]], kind: str = "values") -> dict[str, list[Any]]:
-    """Returns the grid with each value as a non-empty list. `kind` is used in the error message."""
+    """Returns the grid's axes: a non-empty list per name. Errors call a list's items `kind`."""
     axes = {}
     for name, values in grid.items():
         axes[name] = list(values) if np.iterable(values) and not isinstance(values, str) else []
@@ -96,7 +97,7 @@ def optimizer_settings(
 def settings_per_run(
     settings: Sequence[dict[str, Any]], runs_per_setting: int
 ) -> dict[str, np.ndarray]:
-    """Returns each name's value in each run, where every setting covers consecutive runs."""
+    """Returns an array per name, with each setting's value repeated `runs_per_setting` times."""
     columns = {}
     for name in settings[0]:
         values = [setting[name] for setting in settings]

@@ -1,4 +1,7 @@
-"""Stores the history of a training run on the host: each metric's value at each report."""
+"""Stores the history of a training run on the host.
+
+A report is one record of all the metrics, which is usually made at the end of each epoch.
+"""
 
 import numpy as np
 
@@ -6,7 +9,7 @@ Metrics = dict[str, np.ndarray]  # Each array has shape `(reports, ...)`.
 
 
 class History:
-    """A growable table of metrics, with one value per report. Usually each epoch makes one report.
+    """A growable table of metrics, with one value per report.
 
     Attributes:
         length: The number of reports so far.
@@ -17,7 +20,7 @@ class History:
 
     def extend(self, new: Metrics) -> None:
         """Appends any number of reports."""
-        end = self.length + len(new.get("loss", ()))
+        end = self.length + len(new.get("loss", ()))  # Every report has a loss.
         for name, values in new.items():
             array = self._arrays.get(name, values[:0])
             # Doubling the capacity keeps the total time of many small appends linear.

@@ -4,6 +4,8 @@ The data and the options are compared exactly, the initial params by a numeric f
 user's code by a digest of the traced training step. A jaxpr depends on the versions of JAX, optax
 and jaxnn. If one of those has changed, the digests cannot be compared, so the loss on a few
 examples and the optimizer's updates are compared instead.
+
+Errors and warnings start with "it" or "was", because the caller prepends the checkpoint's path.
 """
 
 import dataclasses
@@ -48,6 +50,7 @@ from jaxnn.layers._wrappers import LowPrecision
 _EXAMPLE_ROWS = 16  # The number of examples on which the loss is compared.
 # The step counts at which the optimizer's update is compared, to detect a changed schedule.
 _UPDATE_COUNTS = (0, *(4**power for power in range(12)))
+# What an error lists as possible causes when the digests differ.
 _USER_CODE = "model's function, loss, penalty, optimizer, custom metric, augment or hook"
 _COMPARED_OPTIONS = (
     "patience",
@@ -86,6 +89,7 @@ class IdentityChecker:
     ) -> None:
         self.trainer, self.setup = trainer, trainer.setup
         self.exact = _exact_fields(trainer, initial_run)
+        # A run's `learner` is the state that each training step updates.
         self.initial_fingerprint = _fingerprint(initial_run.learner.train_state)
         self.example = _pick_example_rows(trainer)
         leaves, structure = jax.tree.flatten(abstract_like(self.example))
@@ -95,11 +99,11 @@ class IdentityChecker:
 
     def make_record(self, run: Run) -> Identity:
         """Returns the record to store in a checkpoint of `run`."""
-        loader = self.trainer.loader_chunks
+        source = self.trainer.loader_chunks  # None unless the data comes from a data loader.
         return Identity(
             exact=self.exact,
             start=self.initial_fingerprint,
-            first_batch=loader.loader.first_hashes if loader else None,
+            first_batch=source.loader.first_hashes if source else None,
             environment=_environment(),
             digest=self._digest,
             example_shapes=[list(a.shape) for a in jax.tree.leaves(self.traced_example)],
@@ -113,8 +117,8 @@ class IdentityChecker:
         for name in self.exact | stored["exact"]:
             if self.exact.get(name) != stored["exact"].get(name):
                 raise mismatch_error(name)
-        loader, hashes = self.trainer.loader_chunks, stored["first_batch"]
-        if loader and hashes is not None and not loader.loader.yields_rows(hashes):
+        source, hashes = self.trainer.loader_chunks, stored["first_batch"]
+        if source and hashes is not None and not source.loader.yields_rows(hashes):
             raise mismatch_error("first batch", " If the loader is random, give it a seed.")
 
     def compare_code(self, stored: Identity, run: Run) -> str | None:
@@ -129,7 +133,7 @@ class IdentityChecker:
                 raise mismatch_error(_USER_CODE)
             return None
         updates = stored["updates"]
-        if updates and not _is_close(self._get_update_sizes(run), updates, 3e-4):
+        if updates and not _is_close(self._get_update_sizes(run), updates, tolerance=3e-4):
             raise mismatch_error("optimizer")
         if stored["example_digest"] == data_digest(self.example):
             # The points at which 16-bit results are rounded depend on the versions.
@@ -149,12 +153,13 @@ class IdentityChecker:
     def compare_start(self, stored: Identity, run: Run) -> None:
         """Raises if the initial params or state differ from those of the stored `run`.
 
-        The stored run's own result is also accepted, since users pass it back in to continue.
+        The stored run's latest or best params are also accepted, since users pass those back in.
         """
         fingerprint = self.initial_fingerprint
         if stored["start"] is not None and not _fingerprints_match(fingerprint, stored["start"]):
-            latest = self.setup.placement.vectorize(lambda learner: learner.variables)
-            results = run.learner.train_state, run.best or latest(run.learner)
+            # In a sweep, `vectorize` maps the function over the runs.
+            get_variables = self.setup.placement.vectorize(lambda learner: learner.variables)
+            results = run.learner.train_state, run.best or get_variables(run.learner)
             if not any(
                 _fingerprints_match(fingerprint, _fingerprint(result)) for result in results
             ):
@@ -165,7 +170,7 @@ class IdentityChecker:
     def _reference_step(self) -> StepConfig:
         """The step on one device without optimizations, so that its jaxpr is the same anywhere."""
         setup, rows = self.setup, self.setup.after_augment(self.traced_example)
-        with plain():
+        with plain():  # Turns off the layers' fast paths.
             traced = trace_model(setup.task.model, setup.variables, rows, training=True)
             plan = Planner(
                 traced, setup.task, rows, Hardware.from_device(setup.hardware.device)
@@ -181,13 +186,14 @@ class IdentityChecker:
         task, validation_rows = setup.task, setup.after_augment(self.traced_example)
 
         def step_and_validate(learner: LearnerState, constants: PyTree, *rows: Rows) -> PyTree:
-            results = take_step(config, learner, constants, rows[0], jnp.bool_(True))
+            results = take_step(config, learner, constants, rows[0], is_running=jnp.bool_(True))
             if setup.options.validation is None:
                 return results
             variables = learner.variables._replace(key=learner.train_state.key)
             return results, scoring.metrics(task, config.objective.plan, variables, rows[1])
 
         constants = abstract_like(setup.constants._replace(frozen_params=None))
+        # `learner_init.outputs` is a `LearnerState` of `ShapeDtypeStruct`s.
         arguments = setup.learner_init.outputs, constants, self.traced_example, validation_rows
         with plain(), jax.default_matmul_precision("highest"):
             return jaxprs.digest(trace(step_and_validate, *arguments).jaxpr)
@@ -216,7 +222,7 @@ class IdentityChecker:
                 config.objective,
                 train_state,
                 *prepare_batch_and_key(config, train_state, rows),
-                WeightScale(),
+                WeightScale(),  # The default divides by the batch's own total sample weight.
             )
             params = without_frozen_leaves(train_state.params, train_state.frozen)
             return loss(params)[0] + loss.penalty(params)
@@ -225,7 +231,7 @@ class IdentityChecker:
             return trace(objective, self.setup.learner_init.outputs, self.example)
 
     def _get_update_sizes(self, run: Run) -> list[float]:
-        """Returns the result of `_update_sizes`, which is computed only once."""
+        """Calls the function `_update_sizes` once, and caches its result in an attribute."""
         if "_update_sizes" not in vars(self):
             setup = self.setup
             hyperparams = setup.placement.take_first_run(run.learner.hyperparams)
@@ -275,7 +281,7 @@ def _exact_fields(trainer: Trainer, run: Run) -> dict[str, Json]:
 
 
 def _describe_model(value: object) -> Json:
-    """Returns a model as JSON data. Other fields, such as functions, only affect the digest."""
+    """Returns a model as JSON data. A field such as a function is "?", and left to the digest."""
     if isinstance(value, Layer):
         return [
             type(value).__name__,
@@ -289,8 +295,8 @@ def _describe_model(value: object) -> Json:
 def _pick_example_rows(trainer: Trainer) -> Rows:
     """Returns the first few training rows with nonzero weight.
 
-    Unless the model and the loss declare that rows are independent, they get a batch of the usual
-    size.
+    The result has the full batch size, unless the model and the loss declare that rows (examples)
+    are independent.
     """
     setup, rows = trainer.setup, trainer.setup.train_data
     if setup.options.per_process:
@@ -335,6 +341,7 @@ def _signed_sums(tree: PyTree) -> Array:
 
 
 def _fingerprints_match(current: list[float], stored: list[float]) -> bool:
+    # Each row describes one array. Column 0 is its norm, to which the tolerance is relative.
     a, b = (np.reshape(summary, (-1, 5)) for summary in (current, stored))
     return a.shape == b.shape and not (abs(a - b) > 1e-4 * a[:, :1]).any()
 
@@ -348,13 +355,13 @@ def _is_close(current: Json, stored: Json, tolerance: float) -> bool:
     return np.allclose(current, stored, rtol=tolerance, atol=atol, equal_nan=True)
 
 
-def _update_sizes(setup: Setup, like: Params, hyperparams: dict[str, Array]) -> Array:
+def _update_sizes(setup: Setup, param_shapes: Params, hyperparams: dict[str, Array]) -> Array:
     """Measures the optimizer's update for a fixed gradient, at each of `_UPDATE_COUNTS`."""
     optimizer = setup.make_optimizer(**hyperparams)
 
     def size_at_count(count: Array) -> Array:
-        params = jax.tree.map(lambda a: _random_signs(a.shape, 0), like)
-        grads = jax.tree.map(lambda a: _random_signs(a.shape, 1), like)
+        params = jax.tree.map(lambda a: _random_signs(a.shape, pattern=0), param_shapes)
+        grads = jax.tree.map(lambda a: _random_signs(a.shape, pattern=1), param_shapes)
 
         def set_count(keys: jax.tree_util.KeyPath, leaf: Array) -> Array:
             is_count = keys and getattr(keys[-1], "name", "") == "count"
@@ -363,6 +370,7 @@ def _update_sizes(setup: Setup, like: Params, hyperparams: dict[str, Array]) -> 
         def value_fn(params: Params) -> Array:  # For an optimizer with a line search.
             return jnp.asarray(sum(jnp.square(a).sum() for a in jax.tree.leaves(params)), float)
 
+        # Maps one pair `(updates, opt_state)` to the next.
         def update(last: tuple[Params, PyTree]) -> tuple[Params, PyTree]:
             return optimizers.update(optimizer, grads, last[1], params, value_fn(params), value_fn)
 

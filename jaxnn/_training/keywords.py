@@ -90,6 +90,7 @@ def parse_options(function_name: str, keywords: type, options: Mapping[str, Any]
         inspect.Signature(_get_parameters(keywords)).bind(**options)
     except TypeError as error:
         raise TypeError(f"{function_name}() {error}") from None
+    # Exactly one of the two must be given.
     if (options.get("epochs") is None) == (options.get("steps") is None):
         needed = "either epochs= or steps=" if "steps" in keywords.__annotations__ else "epochs="
         raise TypeError(f"{function_name}() needs {needed}.")
@@ -111,6 +112,7 @@ def takes_options(keywords: type) -> Callable[[Function], Function]:
             [parameter.replace(annotation=parameter.empty) for parameter in [*named, *options]]
         )
         descriptions, docstring = _get_descriptions(keywords), inspect.getdoc(function) or ""
+        # Replaces the `**options:` line of the docstring by one item per option.
         function.__doc__ = re.sub(r"    \*\*options: .*", lambda _: descriptions, docstring)
         return function
 

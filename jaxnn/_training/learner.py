@@ -1,4 +1,4 @@
-"""Defines `LearnerState`: the public `TrainState`, plus what else a training step updates."""
+"""Defines `LearnerState`: the public `TrainState`, plus all else that a training step updates."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,7 +19,8 @@ from jaxnn._training.state import TrainState, check_same_frozen_params, init_tra
 # A Kahan sum: the total, and its accumulated rounding error.
 RunningSum = tuple[Array, Array]
 MakeOptimizer = Callable[..., Optimizer]  # Takes hyperparameters as keyword arguments.
-# The keys of `TrainState.progress` that `init_learner` reads.
+# The keys of `TrainState.progress` that `init_learner` reads. "average" and "average_steps" hold a
+# `ParamAverage`, "state" holds `average_state`, and the others hold the fields of the same names.
 PROGRESS_KEYS = ("average", "average_steps", "state", "weights_seen", "skips")
 
 
@@ -37,12 +38,12 @@ class LearnerState(NamedTuple):
     """
 
     train_state: TrainState
-    hyperparams: dict[str, Array]  # The arguments of `make_optimizer` in a sweep.
+    hyperparams: dict[str, Array]  # In a hyperparameter sweep, the optimizer's arguments.
     average: ParamAverage | None
     # The running statistics for the averaged params, whose activations differ from those of the
     # params being trained. None if nothing is averaged.
     average_state: State
-    # For a loader, the sum and count of the nonzero sample weights so far.
+    # With a data loader, the sum and count of the nonzero sample weights so far, to normalize by.
     weights_seen: RunningSum | None
     # The number of steps skipped by `optax.MultiSteps`, which does not count them itself.
     skips: Array | None
@@ -53,6 +54,7 @@ class LearnerState(NamedTuple):
         train_state = self.train_state
         params = without_frozen_leaves(train_state.params, train_state.frozen)
         if self.average is None:
+            # Optimizers such as schedule-free evaluate other params than those that they train.
             params = optimizers.evaluation_params(train_state.opt_state, params)
         else:
             params = match_dtypes(self.average.params, params)
@@ -117,6 +119,7 @@ def _init_or_resume_train_state(
     key: Array,
     hyperparams: dict[str, Array],
 ) -> TrainState:
+    # `streams.STEP` separates the training steps' randomness from other uses of the key.
     optimizer, key = make_optimizer(**hyperparams), jax.random.fold_in(key, streams.STEP)
     if not isinstance(initial, TrainState):
         return init_train_state(model, initial, optimizer, key=key, state=state)
@@ -129,6 +132,7 @@ def _init_or_resume_train_state(
     opt_state = optimizers.transfer_state(old_leaves, fresh.opt_state, initial.step)
     if hyperparams:
         opt_state = optimizers.copy_hyperparams(opt_state, fresh.opt_state)
+    # Keeps the rounding errors of the 16-bit params, by path. A new one starts at zero.
     rounding = fresh.rounding and {
         path: (initial.rounding or {}).get(path, zeros) for path, zeros in fresh.rounding.items()
     }

@@ -1,4 +1,8 @@
-"""Reads the `TrainState` from a checkpoint, so that training can continue with other options."""
+"""Reads the `TrainState` from a checkpoint, so that training can continue with other options.
+
+A checkpoint stores a `Run`: a pytree of the loop's counters and a `learner`, which holds the
+`TrainState`. In error messages, "it" is the checkpoint, whose path is put in front.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +64,7 @@ def load_train_state(
     require_layer("model", model)
     optimizers.check_optimizer(optimizer)
     if rules is not None and mesh is None:
-        raise ValueError("rules say how to shard the params over a mesh, so they need mesh=.")
+        raise ValueError("rules= says how to shard the params over a mesh, so it needs mesh=.")
     if not isinstance(path, CheckpointFolder) and os.path.isdir(path):
         path = CheckpointFolder(path)
     store = make_store(path, mesh)
@@ -84,26 +88,30 @@ def _read_train_state(
     record = file.records[0]
     like = _abstract_run(model, optimizer, record["key_impl"])
     reader = _TensorReader(
-        migrations.open_run(file, 0, run_tensors.flatten_with_names(like), None), layout
+        migrations.open_run(file, 0, run_tensors.flatten_with_names(like), exact=None), layout
     )
     if reader.stored.shapes["reports"].shape:  # Only a sweep's counters have an axis of runs.
         raise ValueError("it comes from a sweep. Resume the sweep, and take its train_state.")
     train_state = like.learner.train_state
-    names = ["params", "state", "key", "step", "rounding"]
+    names = ["params", "state", "key", "step", "rounding"]  # "rounding": errors of 16-bit params.
     train_state = dataclasses.replace(
         train_state, **reader.read_fields("learner/train_state/", train_state, names)
     )
     train_state = dataclasses.replace(
         train_state, opt_state=reader.read_opt_state(optimizer, train_state)
     )
+    # The moving average of the params and its running statistics, the running sum and count of
+    # the sample weights, and the number of steps that the optimizer skipped.
     names = ["average", "average_state", "weights_seen", "skips"]
     learner = like.learner._replace(
         train_state=train_state, **reader.read_fields("learner/", like.learner, names)
     )
+    # A report is one item of the history. The `best` fields are for early stopping.
     run_names = "first_epoch", "position", "reports", "best", "best_value", "best_report"
     run = like._replace(learner=learner, **reader.read_fields("", like, run_names))
-    exact = record["identity"]["exact"]
+    exact = record["identity"]["exact"]  # Includes the options of the saved call.
     reports_per_validation = (exact["validate_every"] or 1) // (exact["report_every"] or 1)
+    # "judge" is a hash of the metric and data that selected the best params.
     saved_progress = progress.from_run(
         run, record["judge"], reports_per_validation, record["loader"]
     )
@@ -116,10 +124,23 @@ def _abstract_run(model: Layer, optimizer: Optimizer, key_impl: str) -> Run:
     def run(params: Params) -> Run:
         key = jax.random.key(0, impl=key_impl)
         learner = init_learner(
-            model, lambda: optimizer, True, (2,), params, model.init_state(), key, {}
+            model,
+            lambda: optimizer,
+            keeps_average=True,
+            weights_seen_shape=(2,),
+            initial=params,
+            state=model.init_state(),
+            key=key,
+            hyperparams={},
         )
         start = dict.fromkeys(("epoch", "epoch_step", "row"), 0)
-        return init_run(learner._replace(skips=jnp.int32(0)), key, {}, True, start)
+        return init_run(
+            learner._replace(skips=jnp.int32(0)),
+            key,
+            sum_shapes={},
+            keeps_best=True,
+            progress=start,
+        )
 
     return jax.eval_shape(run, abstract_params(model))
 
@@ -168,6 +189,7 @@ class _TensorReader:
         """Reads the optimizer state into the structure of the abstract `train_state.opt_state`."""
         record, like = self.stored.record, train_state.opt_state
         old: list[AnyArray] = [self.stored.shapes[name] for name in record["opt_state"]]
+        # For each leaf of `like`, its index in `old`, or None for the counter of a new schedule.
         sources = optimizers.match_leaves(old, like)
         if sources is None or record["optimizer"] not in (None, optimizers.state_type_names(like)):
             raise optimizers.wrong_optimizer_error()

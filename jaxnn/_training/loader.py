@@ -2,6 +2,10 @@
 
 A loader that can save its state is restored to that state. With any other loader, the batches that
 were already trained on are read again and skipped.
+
+A pass is one iteration over the user's loader. An epoch is usually one pass, but `steps_per_epoch`
+makes each epoch continue where the last stopped (`source.is_continuous`). An "epoch function" is a
+loader of the form `batches(epoch) -> iterable`. `Rows` is one batch, with one row per example.
 """
 
 import collections
@@ -32,7 +36,7 @@ from jaxnn._training.batch_source import (
 from jaxnn._training.progress import Progress, get_int, get_loader_state
 from jaxnn._training.run import DataPosition
 
-_MAX_HASHES = 4096  # The maximum number of row hashes to store in a checkpoint.
+_MAX_HASHES = 4096  # A checkpoint recognizes its data by at most this many hashes of rows.
 
 
 class LoaderSnapshot(NamedTuple):
@@ -60,7 +64,7 @@ class Loader:
         previous_counts = (get_int(args.progress, name) or 0 for name in ("epoch", "batches"))
         self.source.start_after(*previous_counts)
         self.max_batch_size, self.validation_epoch = 0, 0
-        # While skipping to a resumed position, the number of steps before `_remaining`.
+        # The training steps taken before `_remaining`. Skipping uses it to find validation passes.
         self._steps = 0
         self._remaining: Iterator[Rows]  # The unread batches of the current epoch.
         self._read_first()
@@ -127,17 +131,19 @@ class Loader:
         step = 0 if source.is_iterator else get_int(progress, "epoch_step") or 0
         if state:
             if source.is_iterator:
+                # "origin" is the hash of the earlier run's first batch.
                 should_restore = state["origin"] == self._first_batch_hash
             else:
                 should_restore = bool(step) or source.is_continuous
             if should_restore:
-                self._restore(state, DataPosition(0, step))
+                self._restore(state, DataPosition(epoch=0, step=step))
         # If no batch is left in this epoch, start at the next, so that no epoch is empty.
         if step and not self.options.steps:
-            self._skip_to(DataPosition(0, step))
+            self._skip_to(DataPosition(epoch=0, step=step))
             if (next_batch := next(self._remaining, None)) is None:
                 source.first_epoch += 1
                 if source.is_continuous:
+                    # Unlike `self.first_batch`, this is a count: the batches of earlier calls.
                     source.first_batch += source.steps_per_epoch or 0
                 self._start_reading(DataPosition())
                 return 0
@@ -146,7 +152,10 @@ class Loader:
         return step
 
     def restore_start(self, record: LoaderRecord) -> None:
-        """Starts where the checkpointed run started, whatever the given `TrainState` says."""
+        """Starts at the epoch and batch number where a checkpoint's run started.
+
+        This overrides the numbers in any `TrainState` that the user passed.
+        """
         source, previous_counts = self.source, (record["first_epoch"], record["first_batch"])
         if previous_counts != (source.first_epoch, source.first_batch):
             source.start_after(*previous_counts)
@@ -155,14 +164,11 @@ class Loader:
 
     def resume(self, state: LoaderState | None, steps: int) -> None:
         """Restores the loader state, if any, that a checkpoint saved after `steps` steps."""
-        if state and self._restore(state, DataPosition(*state["at"])):
+        if state and self._restore(state, DataPosition(*state["at"])):  # "at" is [epoch, step].
             self._steps = steps
 
     def _restore(self, state: LoaderState, position: DataPosition) -> bool:
-        """Restores a saved state, or returns False if the number of processes has changed.
-
-        In that case the batches are read again and skipped.
-        """
+        """Restores a saved state, or returns False if the number of processes has changed."""
         per_process = state["states"]
         num_loaders = devices.num_processes(self.mesh) if self.options.per_process else 1
         if len(per_process) != num_loaders:
@@ -206,8 +212,8 @@ class Loader:
     def yields_rows(self, hashes: list[str]) -> bool:
         """Returns whether the loader yields the rows with these hashes.
 
-        They must form the first batch, unless the loader has a length. Such a loader may shuffle,
-        so an entire pass is searched.
+        The rows must form the first batch, unless the loader has a `len`. Such a loader may
+        shuffle, so an entire pass is searched.
         """
         source = self.source
         if hashes == self.first_hashes or not isinstance(source.batches, Sized):

@@ -1,6 +1,7 @@
 """Turns a data loader's batches into chunks, the units of work that the device runs in one call.
 
-For `fit_batches`, each batch is a separate chunk, and so is each report (an item of the history).
+For `fit_batches`, a chunk is either one training step on one batch, or one report, which adds the
+current metrics to the history. A row is one example of a batch.
 """
 
 import collections
@@ -36,10 +37,10 @@ class LoaderChunks:
         # Whether each process reads only its own shard of every batch.
         self.is_local_shard = self.options.per_process and devices.spans_processes(self.mesh)
         self.num_processes = devices.num_processes(self.mesh) if self.is_local_shard else 1
-        # All sample weights are divided by 2 to this power. The first batch with a nonzero weight
-        # sets it.
+        # All sample weights are divided by 2 to this power. It comes from the `progress` that an
+        # earlier call saved, or else from the first batch with a nonzero weight.
         self.weight_exponent = progress.get_int(setup.args.progress, "weight_exponent")
-        # The loader reads ahead of the device, so its state is kept for each of the last few steps.
+        # The loader reads ahead of the device, so the last few pairs (step, loader state) are kept.
         self._recent_states = collections.deque[tuple[int, LoaderSnapshot | LoaderState | None]](
             maxlen=3
         )
@@ -52,21 +53,23 @@ class LoaderChunks:
     @property
     def first_batch(self) -> Rows:
         """The shapes and dtypes that the first batch will have on the devices."""
-        first = self.setup.train_data
+        first = self.setup.train_data  # With a loader, this is only its first batch.
         if self.is_local_shard:
             return abstract_with_rows(first, first.size * self.num_processes)
         if not self.setup.pads_batches:
             return first.abstract(first.size)
         size = devices.round_up_to_shards(first.size, self.mesh)
         return abstract_with_rows(first, size)._replace(
-            real=jax.ShapeDtypeStruct((size,), np.bool_)
+            real=jax.ShapeDtypeStruct((size,), np.bool_)  # The mask that is false for padding rows.
         )
 
     def start_position(self) -> tuple[np.ndarray, DataPosition]:
-        """Returns how many epochs earlier calls completed, and where in the next they stopped."""
+        """Returns how many epochs earlier calls completed, and the position in the next epoch."""
         step = self.loader.continue_from(self.setup.args.progress)
         row = progress.get_int(self.setup.args.progress, "row") if step else 0
-        return np.array(self.loader.source.first_epoch), DataPosition(0, step, row or 0)
+        return np.array(self.loader.source.first_epoch), DataPosition(
+            epoch=0, step=step, row=row or 0
+        )
 
     def make_record(self, steps: int) -> LoaderRecord:
         """Returns what is needed to resume after `steps` steps. Every process must call this."""
@@ -76,6 +79,7 @@ class LoaderChunks:
             first_batch=source.first_batch,
             steps_per_epoch=self.options.steps_per_epoch,
             weight_exponent=self.weight_exponent,
+            # A dict comes from `resume`. A snapshot must first be gathered from the processes.
             state=state if isinstance(state, dict) else self.loader.gather_state(state),
         )
 
@@ -91,6 +95,7 @@ class LoaderChunks:
         epoch_batches = self.loader.rest_of_epoch(position)
         while reports_done < schedule.num_reports:
             if reports_done < schedule.reports_due(position.epoch, steps):
+                # The validation data may be a function of the epoch.
                 self.loader.validation_epoch = (
                     position.epoch if self.options.steps else reports_done
                 )
@@ -100,14 +105,18 @@ class LoaderChunks:
                 position = DataPosition(position.epoch + 1)
                 epoch_batches = self.loader.rest_of_epoch(position)
             else:
-                rows = batch.size * self.num_processes
+                num_rows = batch.size * self.num_processes
                 with error_prefix(f"in batch {position.step} of epoch {position.epoch}"):
                     data = DeviceData(self._prepare_batch(batch))
-                row = min(position.row + rows, 2**31 - 1)
+                row = min(position.row + num_rows, 2**31 - 1)  # Positions are int32.
                 before, position = position, DataPosition(position.epoch, position.step + 1, row)
                 steps += 1
                 self._recent_states.append((steps, self.loader.snapshot(position)))
-                yield Chunk(np.array([before, position], np.int32), data, size=ChunkSize(1, rows))
+                yield Chunk(
+                    np.array([before, position], np.int32),
+                    data,
+                    size=ChunkSize(steps=1, rows=num_rows),
+                )
 
     def _prepare_batch(self, rows: Rows) -> Rows:
         """Rescales the weights of a batch, pads and checks it, and places it on the devices."""
@@ -137,12 +146,12 @@ class LoaderChunks:
     def _fits_local_devices(self, shard: Rows) -> bool:
         """Returns whether this process's rows divide evenly among its own devices."""
         if shard.is_ragged:
-            raise ValueError("per_process cannot join batches whose arrays differ in length.")
+            raise ValueError("per_process= cannot join batches whose arrays differ in length.")
         num_local_shards = devices.num_local_shards(self.mesh)
         return bool(num_local_shards) and not shard.size % num_local_shards
 
     def _rescale_weights(self, rows: Rows) -> Rows:
-        """Divides extreme weights by a power of 2, which must be the same for all batches."""
+        """Divides extreme sample weights by a power of 2, which is the same for all batches."""
         scaled, batch_exponent = sample_weights.rescale(rows.weights)
         if self.weight_exponent is None:
             has_weight = scaled is None or bool(np.any(scaled))

@@ -31,7 +31,10 @@ def find_accessors(loader: object) -> Accessors | None:
 
 
 def encode(state: Any) -> Json:
-    """Converts a state to JSON data. Raises `TypeError` for an object that would need pickle."""
+    """Converts a state to JSON data, with each container or array as `{kind: content}`.
+
+    Raises `TypeError` for an object that would need pickle.
+    """
     if type(state) in (type(None), bool, int, float, str):
         return state
     if type(state) is dict:
@@ -57,7 +60,7 @@ def decode(data: Json) -> Any:
         return {decode(key): decode(value) for key, value in content}
     if kind == "bytes":
         return base64.b64decode(content)
-    if kind in ("array", "scalar"):
+    if kind in ("array", "scalar"):  # The content is `[dtype, shape, bytes]`.
         array = np.frombuffer(decode(content[2]), content[0]).reshape(content[1]).copy()
         return array if kind == "array" else array[()]
     if kind == "tensor":  # A loader whose state holds tensors has already imported PyTorch.

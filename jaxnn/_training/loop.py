@@ -1,6 +1,6 @@
 """The device side of the training loop. `run_chunk` is the only function that gets compiled.
 
-- A `Run` is the loop state: the params, the optimizer state, and the counters and metric sums.
+- A `Run` is the loop state: the `learner` (params and optimizer state), counters and metric sums.
 - A `Chunk` is the work of one call: the data, each step's batch, and a schedule from the host.
 - A report is one item of the history. It has the mean metrics of the steps since the last report
   and the validation metrics, and it may stop the run early. Usually each epoch ends in a report.
@@ -36,7 +36,7 @@ class LoopConfig(NamedTuple):
     metric_shapes: tuple[tuple[str, Shape], ...]
     validates_every_report: bool
     max_reports: int  # The maximum number of reports in one chunk.
-    unroll: int  # The number of steps between two checks of the loop condition.
+    unroll: int  # The number of training steps between two checks of the loop condition.
 
 
 class TracedLoop(NamedTuple):
@@ -61,7 +61,7 @@ def run_chunk(loop: TracedLoop, run: Run, chunk: Chunk) -> tuple[Run, MetricValu
     if chunk.intervals is not None:  # Many steps on a data set of arrays.
         run, history = _run_intervals(loop, run, chunk, chunk.intervals)
     elif chunk.data is not None:  # One batch from a loader.
-        run = _run_step(loop, chunk, 0, run)
+        run = _run_step(loop, chunk, i=0, run=run)
     else:  # One report, for which the host has prepared the validation.
         run, metrics = _report(loop, chunk, run)
         history = {name: value[None] for name, value in metrics.items()}
@@ -85,7 +85,7 @@ def _run_intervals(
 
     def run_interval(j: Array, run: Run) -> tuple[Run, MetricValues | None]:
         start, stop = intervals.bounds[j], intervals.bounds[j + 1]
-        # The short batch has a different shape, so it runs after the inner loop.
+        # An epoch's smaller last batch has a different shape, so it runs after the inner loop.
         if chunk.short_batch_size:
             stop -= intervals.ends_short[j]
         run = loops.fori_loop_until(
@@ -130,6 +130,7 @@ def _run_step(
     take_step, placement = loop.short_step if is_short else loop.step, loop.config.placement
     assert take_step is not None
     batch = chunk.batch(i, placement.row_mesh, is_short=is_short)
+    # `chunk.halves` has the gradients of the batch's two halves, if host threads computed them.
     learner, step_sums, is_accepted = take_step(
         run.learner, loop.constants, batch, ~run.stopped, chunk.halves
     )

@@ -2,7 +2,7 @@
 
 The extra terms are the user's penalty on the params, and the auxiliary losses that layers add with
 `context.add_loss`. Losses are kept as weighted sums until the end, so that a batch can be processed
-in tiles (slices of its rows) and the sums added up.
+in tiles (slices of its rows) and the sums added up. "Weights" are sample weights, never params.
 """
 
 import dataclasses
@@ -28,7 +28,8 @@ from jaxnn._training.state import TrainState
 from jaxnn.losses import _penalties as penalties
 from jaxnn.losses._means import LossSums
 
-# The sums of each loss term, and of each loss or log that a layer adds.
+# `(sum of weighted losses, sum of weights, count)` for each named term of the loss, and for each
+# auxiliary loss or logged value that a layer adds.
 LossSumsByName = dict[str, LossSums]
 
 
@@ -49,6 +50,7 @@ class Objective:
     @property
     def is_untiled(self) -> bool:
         """Whether the model and the loss process the full batch at once."""
+        # `buckets` tiles by sequence length, and `head` tiles only the last layer.
         return self.plan.tiling.rows is None and not (self.plan.tiling.buckets or self.plan.head)
 
 
@@ -58,12 +60,12 @@ class WeightScale(NamedTuple):
     Dividing by the batch's own total instead would make a weight's effect depend on its batch.
     """
 
-    mean: Array | None = None  # For arrays, the mean over the entire data set.
-    # For a loader, a running sum and count of the weights.
+    mean: Array | None = None  # If the data is given as arrays, the mean over all of it.
+    # For a data loader, `[sum, count]` of the weights so far, and its Kahan compensation.
     seen: tuple[Array, Array] | None = None
 
     def divisor(self, losses: LossSums) -> Array:
-        """Returns the denominator for a batch's loss sum. The default is the batch's weight."""
+        """Returns the denominator for a batch's loss sum. By default, its total weight."""
         dtype = losses.stacked.dtype
         if self.seen is not None:
             seen = self.seen[0].astype(dtype) + losses.weight_and_count
@@ -72,7 +74,7 @@ class WeightScale(NamedTuple):
 
 
 def batch_norm_warmup(objective: Objective, train_state: TrainState, batch: Rows) -> Array | None:
-    """Returns the minimum weight of this batch in batch norm's running statistics.
+    """Returns the minimum fraction that this batch contributes to batch norm's running statistics.
 
     With a fixed momentum, the statistics would stay close to their initial values for many steps.
     With this minimum the first batch replaces them, and afterwards they cover about the last tenth
@@ -82,14 +84,15 @@ def batch_norm_warmup(objective: Objective, train_state: TrainState, batch: Rows
         return None
     num_real_rows = batch.size if batch.real is None else batch.real.sum()
     fullness = jnp.minimum(1.0, num_real_rows / (objective.full_batch_size or batch.size))
+    # For full batches this is 9 / (step + 9), which starts at 1.
     return 9 * fullness / (train_state.step.astype(float) + 9 * fullness)
 
 
 class BatchLoss:
     """The objective on one batch, as a function of the trainable params.
 
-    The objective is a sum of means. One is the mean of the loss, or one per term if the terms have
-    separate weights. The others are the means of the auxiliary losses.
+    The objective is the mean of the loss plus the mean of each auxiliary loss. If the loss returns
+    several named terms that have separate sample weights, each term has a mean of its own.
     """
 
     def __init__(
@@ -123,12 +126,12 @@ class BatchLoss:
         """Runs the model on `rows`, with sequences cut to `time` time steps if that is given.
 
         Returns:
-            The outputs that the loss takes, their weights, the new running statistics (None if they
-            are unchanged), and the sums of the losses and logs that layers add.
+            The scores (the outputs that the loss takes), their sample weights, the new running
+            statistics (None if unchanged), and the sums of the losses and logs that layers add.
         """
-        old, params = self.train_state.state, self._with_frozen(params)
+        old_state, params = self.train_state.state, self._with_frozen(params)
         scores, weights, state, added = self._forward(
-            Variables(params, old, key),
+            Variables(params, old_state, key),
             rows,
             time=time,
             hooks=hooks,
@@ -137,7 +140,7 @@ class BatchLoss:
         self._auxiliary_losses = (
             {name: bool(a.ndim) for name, a in added.losses.items()} if added else {}
         )
-        state = None if has_same_leaves(state, old) else state
+        state = None if has_same_leaves(state, old_state) else state
         return scores, weights, state, side_output_sums(added, weights, rows.size)
 
     def loss_sums(
@@ -145,7 +148,7 @@ class BatchLoss:
     ) -> tuple[LossSumsByName, State]:
         """Returns the loss sums for `rows`, and the new running statistics or None."""
         (scores, weights, state, added), y = self.scores(params, rows, key, time), rows.y
-        if time is not None:
+        if time is not None:  # The inputs were cut, so the time axes must be made to match again.
             scores, y, weights = buckets.align_loss_inputs(
                 self.task, self.plan.output_steps, rows, scores, weights
             )

@@ -1,8 +1,8 @@
 """Calls optax optimizers, and inspects their states.
 
 Some optax wrappers change what a training step means. `apply_if_finite` and `MultiSteps` may skip
-or delay an update, and schedule-free and SAM optimizers train at different params from the ones to
-evaluate. This module recognizes those wrappers by the type names in the optimizer state.
+or delay an update, and with schedule-free and SAM optimizers, the params to evaluate are not the
+params being trained. This module recognizes those wrappers by the type names in their states.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from jax.flatten_util import ravel_pytree
 from jaxnn._core.arrays import is_key, key_bits, match_dtypes, total_size, tree_where, upcast
 from jaxnn._core.types import AnyArray, Array, Optimizer, Params, PyTree
 
-# A scalar boolean array: a NumPy one if the optimizer's type alone determines the value.
+# A JAX boolean scalar, or a NumPy constant if the optimizer's type alone determines the value.
 BoolArray: TypeAlias = Any
 DEFAULT_LEARNING_RATE = 1e-3
 DEFAULT_OPTIMIZER = optax.adam(DEFAULT_LEARNING_RATE)
@@ -53,9 +53,9 @@ def _add_note_to_errors() -> Iterator[None]:
     except Exception as error:
         error.add_note(
             "This error arose in the optimizer, which receives the params with None at frozen "
-            "leaves. To combine them with a complete tree, such as scales, put that tree first: "
+            "leaves. To combine them with a tree that has every leaf, put that tree first: "
             "jax.tree.map(lambda s, u: u if u is None else s * u, scales, updates). An optimizer "
-            "that needs another kind of params, such as lookahead, needs a loop of your own."
+            "that wraps the params, such as optax.lookahead, needs a loop of your own."
         )
         raise
 
@@ -67,7 +67,7 @@ def init_opt_state(optimizer: Optimizer, params: Params) -> PyTree:
     if _find_states(opt_state, "DifferentiallyPrivateAggregateState"):
         raise ValueError(
             "this optimizer needs a gradient for each row, but gets one per batch. Write a "
-            "loop of your own, with jax.vmap of jax.grad around apply_training."
+            "loop of your own, with jax.vmap of jax.grad around jaxnn.apply_training."
         )
     return opt_state
 
@@ -80,11 +80,11 @@ def update(
     value: Array,
     value_fn: Callable[[Params], Array],
 ) -> tuple[Params, PyTree]:
-    """Returns the updates and the next state, passing every extra argument that is accepted."""
+    """Returns the updates and the next state. `value` is the loss, and `value_fn` computes it."""
     grads, params = _upcast_to_float32((grads, params))
     extras = {"value": value, "grad": grads, "value_fn": value_fn}
-    # The signature does not show which are accepted, since `optax.chain` forwards all of them to
-    # transformations that may reject some. So try each subset, largest first.
+    # The signature does not show which extras are accepted, since `optax.chain` forwards them all
+    # to transformations that may reject some. So try each subset, largest first.
     choices = [names for n in (3, 2, 1, 0) for names in itertools.combinations(extras, n)]
     errors = []
     with _add_note_to_errors():
@@ -93,8 +93,7 @@ def update(
                 return optimizer.update(grads, opt_state, params, **{n: extras[n] for n in names})
             except TypeError as error:
                 errors.append(error)
-        # The attempt with the deepest traceback has the real error. The others failed on an
-        # argument.
+        # The deepest traceback has the real error. The other attempts only had the wrong extras.
         raise max(errors, key=lambda error: len(traceback.extract_tb(error.__traceback__)))
 
 
@@ -160,7 +159,7 @@ def count_updates(opt_state: PyTree, steps: Array) -> Array:
 
 
 def is_schedule_free(opt_state: PyTree) -> bool:
-    """Returns whether the optimizer is schedule-free, so that its result is an average."""
+    """Returns whether the optimizer is schedule-free, and so averages the params itself."""
     return bool(_find_states(opt_state, "ScheduleFreeState"))
 
 
@@ -168,6 +167,7 @@ def evaluation_params(opt_state: PyTree, params: Params) -> Params:
     """Returns the params to evaluate, which differ from `params` with SAM or schedule-free."""
     eval_params = params
     for substate in _find_states(opt_state, "SAMState"):
+        # In the middle of SAM's cycle the params are perturbed, and `cache` has the true params.
         eval_params = tree_where(
             substate.steps_since_sync == 0,
             eval_params,
@@ -219,7 +219,7 @@ def state_type_names(opt_state: PyTree) -> list[str]:
     """Returns the type names in an optimizer state, ignoring schedules and empty states."""
     names = []
 
-    def visit(node: PyTree) -> bool:
+    def visit(node: PyTree) -> bool:  # As `is_leaf`, this is called on every node.
         if hasattr(node, "_fields") and jax.tree.leaves(node) and not _is_schedule(node):
             names.append(type(node).__name__)
         return False
@@ -256,7 +256,10 @@ def match_leaves(old: Sequence[AnyArray], new: PyTree) -> list[int | None] | Non
 
 
 def transfer_state(old: Sequence[AnyArray], fresh: PyTree, steps: Array) -> PyTree:
-    """Returns the leaves `old` in the structure of `fresh`. A new schedule starts at `steps`."""
+    """Returns the state leaves `old` in the structure of the newly initialized state `fresh`.
+
+    A schedule that `old` lacks starts at the number of updates made in `steps` training steps.
+    """
     if (chosen := match_leaves(old, fresh)) is None:
         raise wrong_optimizer_error()
 

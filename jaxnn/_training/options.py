@@ -1,6 +1,7 @@
 """Documents and validates the options that `fit`, `fit_batches` and `sweep` share.
 
-`keywords.py` declares which entry point takes which option, and the types that users may pass.
+`fit` trains on arrays, `fit_batches` on a data loader, and `sweep` trains many runs at once.
+`keywords.py` declares which of them takes which option, and the types that users may pass.
 """
 
 from __future__ import annotations
@@ -50,14 +51,15 @@ class Options:
         batch_size: The number of rows (examples) per step. None trains on the full data set at
             once. Each epoch is reshuffled, and includes the smaller last batch.
         steps_per_epoch: The number of batches per epoch. Each epoch continues where the last one
-            stopped, and the loader restarts when it ends. A function of the epoch is still called
-            for each epoch. None makes an epoch one pass over the loader.
+            stopped, and the loader restarts when it ends. If `batches` is a function, it is still
+            called for each epoch. None makes an epoch one pass over the loader.
         prefetch: Whether to read the next batch while the device trains on the current one. If
             False, batches are read strictly between steps. The loader always runs on the calling
             thread.
         per_process: Whether each process yields only its own shard of every batch. All shards of a
             batch must have the same shape.
-        state: The initial running statistics. The default is `model.init_state()`.
+        state: The initial running statistics, such as batch norm's. The default is
+            `model.init_state()`.
         loss: A function `loss(outputs, y)` with one value per row, as in `evaluate`. The default is
             cross-entropy.
         penalty: A function of the params that is added to the objective, but not to the reported
@@ -113,7 +115,7 @@ class Options:
     loss: Loss | None = None
     penalty: Penalty | None = None
     metrics: MetricsOption = None
-    validation: Any = None  # Checked in `validation.py`. With folds, the fold of each row.
+    validation: Any = None  # Checked in `validation.py`. In cross-validation, each row's fold.
     patience: int | None = None
     monitor: str | None = None
     min_delta: float = 0.0
@@ -158,7 +160,7 @@ class Options:
         if isinstance(self.metrics, Iterator):  # A sweep reads the metrics once per model.
             set_fields(self, metrics=tuple(self.metrics))
         if self.checkpoint_every and not self.checkpoint:
-            raise ValueError("checkpoint_every needs checkpoint, the path of the file to write.")
+            raise ValueError("checkpoint_every needs checkpoint=, the path of the file to write.")
         if self.steps:
             self._check_intervals()
         elif self.report_every or self.validate_every:

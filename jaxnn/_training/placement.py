@@ -1,7 +1,8 @@
 """Places the arrays of a training run on devices, with one interface for `fit` and `sweep`.
 
-A sweep trains many runs at once, so its arrays have a leading axis of runs. The methods that handle
-that axis do nothing here, and `sweep_runs.SweepPlacement` overrides them.
+A run is the training of one set of params. `fit` has a single run. `sweep` trains many at once, so
+its arrays have a leading axis of runs. The methods that handle that axis do nothing here, and
+`sweep_runs.SweepPlacement` overrides them.
 """
 
 import dataclasses
@@ -40,7 +41,7 @@ class DevicePlacement:
         return tree
 
     def drop_padding_runs(self, tree: PyTree) -> PyTree:
-        """Removes any runs that `place` added as padding."""
+        """Removes any copies of a run that `place` added to fill all the devices."""
         return tree
 
     def place(self, tree: PyTree) -> PyTree:
@@ -48,7 +49,7 @@ class DevicePlacement:
         return param_sharding.place(tree, self.layout, self.mesh)
 
     def constrain(self, tree: PyTree) -> PyTree:
-        """Constrains the arrays that correspond to sharded params to their sharding, in `jit`."""
+        """Inside `jit`, gives each array the sharding of the param that it corresponds to."""
         return self.layout.constrain(tree, self.mesh) if self.layout and self.mesh else tree
 
     def fetch(self, tree: PyTree) -> PyTree:
@@ -56,5 +57,5 @@ class DevicePlacement:
         return self.drop_padding_runs(tree if self.layout else devices.to_local(tree, self.mesh))
 
     def to_user_mesh(self, tree: PyTree) -> PyTree:
-        """Returns sharded arrays on the user's own `Mesh` object. No data is moved."""
+        """Swaps jaxnn's internal `Mesh` for the user's, which has the same devices."""
         return self.layout.place(tree, self.layout.mesh) if self.layout else tree

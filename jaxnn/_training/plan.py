@@ -43,7 +43,7 @@ def plan(
 
     With `optimizer`, this plans `fit`. Otherwise it plans `evaluate` if `y` or `loss` is given, and
     `predict` if not. Any array may be a `jax.ShapeDtypeStruct`, with or without a sharding.
-    Sequences are grouped into buckets of similar length only if their lengths are concrete.
+    The plan groups padded sequences by length only if their lengths are concrete arrays.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
@@ -55,8 +55,8 @@ def plan(
         loss: A function `loss(outputs, y)` with one value per row. The default is cross-entropy.
         batch_size: The number of rows per training step, or the most to evaluate at once.
         micro_batch_size: The maximum number of rows whose gradient is computed at once.
-        mesh: The devices to shard the rows over. Nothing is allocated, so these may be devices that
-            can only be compiled for.
+        mesh: The devices to shard the rows over. Nothing is allocated, so they may be compile-only
+            devices, which this machine does not have.
 
     Returns:
         A `Plan`. Print it to see the choices, or read its `flops` and `memory`.
@@ -71,8 +71,9 @@ def plan(
     if micro_batch_size and optimizer is None:
         raise ValueError("micro_batch_size is for training. Pass optimizer=, or use batch_size.")
     has_loss = any(option is not None for option in (y, loss, optimizer))
-    task = make_task(model, loss, None) if has_loss else None
+    task = make_task(model, loss, metrics=None) if has_loss else None  # The model and its loss.
     layer = task.model if task else as_layer(model)
+    # If rows interact, as a graph's nodes do, the arrays may be "ragged": of different lengths.
     rows = _as_rows(x, y, ragged=model_traits(layer).mixes_rows)
     hardware, key = (
         Hardware.from_arrays(rows.arrays[0], params, mesh),
@@ -95,11 +96,14 @@ def plan(
     opt_state = jax.eval_shape(
         lambda trained: optimizers.init_opt_state(optimizer, trained), trained
     )
+    # A large training state is donated to the compiled step, which rules out using two threads.
     is_small = not tuning.is_updated_in_place(total_bytes((trained, opt_state)))
     planner = Planner(
         trace, task, batch, hardware, micro_batch_size, lengths_from=rows, may_use_threads=is_small
     )
-    return compile_step.make_plan_with_step(Objective(task, None, planner.plan()), optimizer, batch)
+    return compile_step.make_plan_with_step(
+        Objective(task, penalty=None, plan=planner.plan()), optimizer, batch
+    )
 
 
 def _as_rows(x: Inputs, y: Inputs, *, ragged: bool) -> Rows:
@@ -122,4 +126,9 @@ def _as_rows(x: Inputs, y: Inputs, *, ragged: bool) -> Rows:
     given = [jax.tree.map(to_placeholder, tree) if is_abstract(tree) else tree for tree in (x, y)]
     rows = require_nonempty(as_rows(*given, ragged=ragged))
     pairs = zip((rows.x, rows.y), (x, y), strict=True)
-    return Rows(*(jax.tree.map(restore_abstract, a, b) if is_abstract(b) else a for a, b in pairs))
+    return Rows(
+        *(
+            jax.tree.map(restore_abstract, checked, original) if is_abstract(original) else checked
+            for checked, original in pairs
+        )
+    )

@@ -3,15 +3,15 @@
 It is a dict of arrays taken from the `Run` (the pytree that training changes). Users save it in
 model files, so its keys are part of the file format. Each key is present only if it is needed:
 
-- `epoch`, `epoch_step`, `row`: the position in the data.
+- `epoch`, `epoch_step`, `row`: the completed epochs, and the batches and examples read since then.
 - `average`, `average_steps`, `state`: the moving average of the params, its number of updates, and
-  its running statistics.
-- `best`, `best_loss`, `waited`: the best params and state, their value of the monitored metric, and
-  the number of validations since then.
+  the model's running statistics (as in batch norm) for the averaged params.
+- `best`, `best_loss`, `waited`: the best params and state, their value of the monitored metric
+  (negated if higher is better), and the number of validations since then.
 - `judge`: a hash of the metric and data that selected the best params.
 - `batches`, `loader_state`: the number of batches read from a data loader, and its saved state.
-- `weights_seen`, `weight_exponent`: a loader's running sum and count of sample weights, and the
-  power of 2 by which they are divided.
+- `weights_seen`, `weight_exponent`: a loader's running sum and count of sample weights. The weights
+  are divided by `2**weight_exponent`.
 - `skips`: the number of steps that `optax.MultiSteps` has skipped.
 """
 
@@ -42,10 +42,10 @@ def from_run(
         run: The run so far.
         monitor_hash: With early stopping, a hash of the metric and data that select the best
             params.
-        reports_per_validation: The number of reports (items of the history) per unit of patience.
+        reports_per_validation: How many reports (items of the history) there are per validation.
         loader: The data loader's position, for `fit_batches`.
     """
-    learner, progress = run.learner, Progress()
+    learner, progress = run.learner, Progress()  # The learner is what each training step updates.
     epoch, step, row = np.moveaxis(devices.to_host(run.position), -1, 0)
     numbers = {"epoch": devices.to_host(run.first_epoch) + epoch}
     if step.any():
@@ -80,7 +80,7 @@ def _from_loader(loader: LoaderRecord, epoch: int, step: int) -> Progress:
 
 
 def get_int(progress: Progress, name: str) -> int | None:
-    """Returns `progress[name]` as an int, or None if it is absent. A sweep gives its maximum."""
+    """Returns `progress[name]` as an int (for a sweep, the maximum over its runs), or None."""
     return int(devices.to_host(progress[name]).max()) if name in progress else None
 
 
@@ -108,5 +108,6 @@ def get_initial_values(
         return initial
     waited = devices.to_host(progress["waited"])
     waited = np.where(waited >= (options.patience or 0), 0, waited)
+    # A negative report index places the best params before this call's first report.
     initial["best_report"] = np.int32(-1 - waited * options.reports_per_validation)
     return initial | {"best": progress["best"], "best_loss": progress["best_loss"]}

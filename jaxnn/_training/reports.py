@@ -1,6 +1,7 @@
 """Makes a report on the device: computes metrics for the history, and applies early stopping.
 
 A report is one item of the history. It covers the training steps since the previous report.
+A `Run` is the state of the training loop, and a `Task` is a model with its loss and metrics.
 """
 
 from collections.abc import Mapping
@@ -28,24 +29,25 @@ class Monitor(NamedTuple):
 
 
 def choose_monitor(task: Task, options: Options, shapes: Mapping[str, Shape]) -> Monitor:
-    """Checks the `monitor` option against `shapes`, the metrics that can be monitored."""
+    """Checks the `monitor` option against `shapes`, the shape of each available metric."""
     name, is_validated = options.monitor, options.validation is not None
+    # `task.names` is "loss" followed by the names of the metrics.
     wants_metrics = options.metrics is not None and len(task.names) > 1
     wants_best = name is None and (options.patience or options.min_delta)
     if not is_validated and (wants_metrics or wants_best):
         raise ValueError(
-            "patience, min_delta and metrics work on validation data. Pass validation=(x, y), "
+            "patience=, min_delta= and metrics= work on validation data. Pass validation=(x, y), "
             'or watch the training loss with monitor="loss".'
         )
     if name is None:
-        return Monitor("val_loss" if is_validated else None, 1, is_validated)
+        return Monitor("val_loss" if is_validated else None, sign=1, needs_validation=is_validated)
     checks.choice("monitor", name, list(shapes))
     if shapes[name]:
-        raise ValueError(f"monitor needs one number for each epoch, but {name} has many.")
+        raise ValueError(f"monitor= needs one number for each epoch, but {name} is an array.")
     metrics = task.named_metrics + task.user_metrics
     metric = next((metric for metric in metrics if name == f"val_{metric.name}"), None)
     if metric is not None and metric.higher_is_better is None:
-        raise ValueError(f"to monitor {name}, give its Metric a higher_is_better.")
+        raise ValueError(f"to monitor {name}, set higher_is_better= in its Metric.")
     return Monitor(name, -1 if metric and metric.higher_is_better else 1, is_validated)
 
 
@@ -57,8 +59,10 @@ def make_report(
     A report is invalid if the run has already stopped, a loss is not finite, or the monitored
     metric is NaN. An invalid report stops the run.
     """
+    # Each of `run.sums` is a Kahan sum: a pair of the total and its rounding error.
     metrics = {name: reported_mean(name, LossSums(total)) for name, (total, _) in run.sums.items()}
     metrics |= {f"val_{name}": value.astype(float) for name, value in (validation or {}).items()}
+    # Only a report that has the monitored metric is compared with the best so far.
     is_compared = validation is not None or not monitor.needs_validation
     value = monitor.sign * metrics[monitor.name if is_compared and monitor.name else "loss"]
 
@@ -68,7 +72,7 @@ def make_report(
     if optimizers.may_skip(run.learner.train_state.opt_state):
         is_valid &= (run.learner.skipped_steps == 0) | LossSums(run.sums["loss"][0]).weight.any()
 
-    # `best_report` starts below 0 if an earlier call already has a best value to beat.
+    # `best_report` starts below 0 if training continues an earlier `fit`, whose best it must beat.
     is_first = (run.reports == 0) & (run.best_report == 0)
     has_improved = is_first | (value < run.best_value - constants.min_delta)
     is_best = is_valid & is_compared & (has_improved | (monitor.name is None))

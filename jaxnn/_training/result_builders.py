@@ -1,7 +1,8 @@
 """Converts the internal state of training into a `FitResult` or a `SweepResult`.
 
 A `Trainer` holds that state: a `Run` (the pytree that training changes) on the device, and the
-history on the host. A report is one item of the history.
+history on the host. A report is one item of the history: the metrics of an epoch or of some steps.
+A sweep trains many runs at once, so each of its `Run`s has a leading axis of runs.
 """
 
 import dataclasses
@@ -36,10 +37,11 @@ class FitResultBuilder:
         run = _fetch_run(trainer, copy=copy)
         params, state, train_state = setup.placement.to_user_mesh(_get_result_arrays(trainer, run))
         counts = run.best_report, run.reports, run.learner.skipped_steps
-        best, reports, skipped = (int(devices.to_host(count)) for count in counts)
-        best_epoch, history = best if best >= 0 else None, self._get_history(0)
+        best, num_reports, skipped = (int(devices.to_host(count)) for count in counts)
+        # `best` is negative if the best report was in an earlier call, which this call continues.
+        best_epoch, history = best if best >= 0 else None, self._get_history(first=0)
         return FitResult(
-            params, state, history, best_epoch, reports, train_state, skipped, setup.plan
+            params, state, history, best_epoch, num_reports, train_state, skipped, setup.plan
         )
 
     def metrics(self, report: int) -> dict[str, Any]:
@@ -65,10 +67,10 @@ class SweepResultBuilder:
 
     trainers: Sequence[Trainer]
     order: np.ndarray  # For each run of the sweep, its index in the trainers' concatenated runs.
-    settings: dict[str, np.ndarray]  # For each name in the grids, its value in each run.
+    settings: dict[str, np.ndarray]  # For each hyperparameter, its value in each run.
     models: Sequence[Layer]  # The model of each run.
     fold_of_row: np.ndarray | None  # The fold in which each example is held out.
-    runs_per_setting: int
+    runs_per_setting: int  # How many runs share one combination of hyperparameters.
     as_lists: bool  # Whether the runs' params may differ in shape, so that they cannot be stacked.
 
     def result(self, *, copy: bool = False) -> SweepResult:
@@ -95,7 +97,7 @@ class SweepResultBuilder:
         return SweepResult(
             params,
             state,
-            self._get_history(0, options.num_reports),
+            self._get_history(first=0, end=options.num_reports),
             best_epoch=gather(lambda run: run.best_report),
             epochs_run=gather(lambda run: run.reports),
             train_state=train_state,
@@ -114,7 +116,7 @@ class SweepResultBuilder:
         return {name: values[:, 0] for name, values in history.items()}
 
     def _get_history(self, first: int, end: int) -> dict[str, np.ndarray]:
-        """Returns reports `first` to `end`, of shape `(runs, reports, ...)`. Gaps are NaN."""
+        """Returns reports `first` to `end`, as `(runs, reports, ...)`, with NaN if missing."""
         histories = [trainer.history.since(first) for trainer in self.trainers]
         history, num_runs = {}, self.trainers[0].setup.placement.num_runs
         for name, shape in self.trainers[0].loop.metric_shapes.items():
@@ -133,6 +135,7 @@ def _fetch_run(trainer: Trainer, *, copy: bool = False) -> Run:
     run = setup.placement.fetch(trainer.run)
     if copy and setup.is_large:  # Only the buffers of a large run are donated.
         run = jax.tree.map(lambda leaf: leaf.copy(), run)
+    # If the params are sharded (have a `layout`), use the frozen params that are on the mesh.
     frozen = setup.constants.frozen_params if setup.placement.layout else setup.frozen_params
     return with_frozen(run, frozen)
 
@@ -140,6 +143,7 @@ def _fetch_run(trainer: Trainer, *, copy: bool = False) -> Run:
 def _get_result_arrays(trainer: Trainer, run: Run) -> tuple[Params, State, TrainState]:
     """Returns the `params`, `state` and `train_state` of the result, given a fetched run."""
     setup = trainer.setup
+    # What a later call needs to continue: the position in the data, the best params and so on.
     saved_progress = progress.from_run(
         without_frozen(run, setup.frozen_params),
         trainer.monitor_hash,
@@ -147,7 +151,7 @@ def _get_result_arrays(trainer: Trainer, run: Run) -> tuple[Params, State, Train
         trainer.loader_record(),
     )
     get_variables = setup.placement.vectorize(lambda learner: learner.variables)
-    params, state, _ = run.best or get_variables(run.learner)
+    params, state, _ = run.best or get_variables(run.learner)  # `best` is None without `patience`.
     return params, state, dataclasses.replace(run.learner.train_state, progress=saved_progress)
 
 
@@ -158,5 +162,5 @@ def _rewind_diverged_runs(run: Run) -> Run:
     position within an epoch.
     """
     position: PyTree = np.array(run.position)
-    position[np.asarray(run.diverged), 1:] = 0
+    position[np.asarray(run.diverged), 1:] = 0  # The columns are (epoch, step, row).
     return run._replace(position=position)

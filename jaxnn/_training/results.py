@@ -17,20 +17,21 @@ class FitResult:
     """The trained params and the history of a run. Printing it shows the last and best metrics.
 
     Args:
-        params: The params of `best_epoch` if `patience` was given, and otherwise the params after
-            the last step. With `ema`, they are the moving average.
+        params: The params of `best_epoch` if `fit` was given `patience=`, and otherwise the params
+            after the last step. With `ema=`, they are the moving average.
         state: The running statistics that belong to `params`.
         history: An array of shape `(reports, ...)` for each of `"loss"`, `"val_loss"`,
-            `"val_accuracy"` and so on. There is one report per epoch, or per `report_every` steps.
-            `"loss"` is the mean over the report's batches, each measured before its update. The
-            same holds for the losses and logs that layers add, and for the metrics of `track`.
-        best_epoch: The index of the best report by `monitor`, or else by `val_loss`, or else the
-            last report. It is None if this call continued an earlier one and never beat its best.
+            `"val_accuracy"` and so on. A report is the metrics of one epoch, or of `report_every`
+            steps. `"loss"` is the mean over the report's batches, each measured before its update.
+            So are the losses and logs that layers add, and the metrics requested with `track=`.
+        best_epoch: The index of the best report, judged by `monitor=` or by default by `val_loss`.
+            With neither, it is the last report. It is None if this call continued an earlier one
+            and never beat that call's best.
         epochs_run: The number of completed reports.
         train_state: The state after the last step. Pass it as `params` to continue training.
         skipped: The number of steps that `optax.apply_if_finite` or `optax.MultiSteps` skipped.
-        plan: The execution choices and the cost of a training step. With `fit_batches`, it
-            describes the first batch. It is None for a run taken from a sweep.
+        plan: How a training step is executed on the devices, and what it costs. With `fit_batches`,
+            it describes the first batch. It is None for a run taken from a sweep.
     """
 
     params: Params

@@ -1,7 +1,7 @@
 """Trains 16-bit params with float32 precision, so that small updates are not rounded away.
 
 The float32 value is stored as the 16-bit param plus a float32 remainder, rather than as a separate
-master copy. So it stays correct if other code replaces the params.
+master copy. A master copy would go stale if other code replaced the params.
 """
 
 import jax
@@ -34,7 +34,7 @@ def add_remainders(params: Params, remainders: Remainders) -> Params:
 
 
 def split_remainders(exact: Params, like: Params) -> tuple[Params, Remainders]:
-    """Rounds `exact` to the dtypes of `like`, and returns the result and the remainders."""
+    """Rounds the float32 params `exact` to the dtypes of `like`. Also returns the remainders."""
     remainders = {}
 
     def round_leaf(keys: jax.tree_util.KeyPath, leaf: Array, target: Array) -> Array:
@@ -44,7 +44,7 @@ def split_remainders(exact: Params, like: Params) -> tuple[Params, Remainders]:
         info = jnp.finfo(target.dtype)
         rounded_leaf = jax.lax.reduce_precision(leaf, info.nexp, info.nmant)
         # `reduce_precision` flushes subnormal numbers to 0, but float16 often needs them.
-        if info.nexp < 8:
+        if info.nexp < 8:  # Fewer exponent bits than float32 and bfloat16.
             unit = float(info.smallest_subnormal)
             rounded_leaf = jnp.where(
                 abs(leaf) < float(info.tiny), jnp.round(leaf / unit) * unit, rounded_leaf

@@ -1,6 +1,7 @@
 """Defines `Run`, the single pytree that holds everything that changes during training.
 
-A report, which several fields mention, is one item of the history. Usually each epoch makes one.
+A report is one item of the history of metrics, usually one per epoch. "This call" is the current
+call of `fit`, which may continue the training of earlier calls. Steps are training steps.
 """
 
 import dataclasses
@@ -71,9 +72,9 @@ class LoopConstants(NamedTuple):
     # The frozen params, with None at the other leaves. None if the `Run` holds all the params.
     frozen_params: Params
     mean_weight: Array | None  # The mean nonzero sample weight of the data set.
-    patience: Array | np.int32  # Measured in reports.
-    min_delta: Array
-    ema_rate: Array  # 1 minus the decay.
+    patience: Array | np.int32  # For early stopping, measured in reports.
+    min_delta: Array  # The smallest change that counts as an improvement.
+    ema_rate: Array  # 1 minus the decay of the params' exponential moving average.
     log_ema_decay: Array
 
 
@@ -84,10 +85,14 @@ def init_run(
     keeps_best: bool,
     progress: PyTree,
 ) -> Run:
-    """Returns the run before its first step. `progress` is from `progress.get_initial_values`."""
+    """Returns the run before its first step.
+
+    `progress` is a dict of where earlier calls stopped, and of their best params and value, if any.
+    It comes from `get_initial_values` in `progress.py`.
+    """
     zero, false = jnp.int32(0), jnp.bool_(False)
     best = learner.variables if keeps_best else None
-    if previous_best := progress.get("best"):  # It may lack the frozen params.
+    if previous_best := progress.get("best"):  # Arrays by path, which may omit frozen params.
         found = jax.tree.map_with_path(
             lambda keys, a: previous_best.get(paths.from_key_path(keys), a), best
         )
@@ -145,7 +150,7 @@ class Counters(NamedTuple):
 
 
 def get_counters(run: Run) -> Counters:
-    """Returns the counters of a run. For a sweep, returns those of the run that is furthest."""
+    """Returns the counters of a run. Of a sweep's stacked runs, takes the most advanced."""
     reports, positions, steps = map(devices.to_host, (run.reports, run.position, run.steps))
     per_run = np.column_stack([reports.ravel(), positions.reshape(-1, 3), steps.ravel()])
     furthest = max(per_run.tolist())

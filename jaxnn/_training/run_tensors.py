@@ -12,7 +12,7 @@ from jaxnn._core.types import AnyArray, PyTree
 from jaxnn._files import trees
 from jaxnn._files.formats import StoredRun
 
-OPT_STATE = "learner/train_state/opt_state"  # The path of the optimizer state within a `Run`.
+OPT_STATE = "learner/train_state/opt_state"  # Prefixes the optimizer state's tensor names.
 
 
 def flatten_with_names(tree: PyTree, prefix: str = "") -> dict[str, AnyArray]:
@@ -40,10 +40,10 @@ def read_tree(
     like: PyTree,
     sharding_of: Callable[[int], Sharding | None],
 ) -> PyTree | None:
-    """Reads the named tensors into the structure and dtypes of `like`.
+    """Reads tensors of the checkpoint `stored` into the structure and dtypes of `like`.
 
-    `sharding_of(i)` returns the sharding for leaf `i`, or None for the default device. The result
-    is None if a tensor is missing or has the wrong shape.
+    Leaf `i` is the tensor `names[i]`, placed with `sharding_of(i)`, where None means the default
+    device. The result is None if a tensor is missing or has the wrong shape.
     """
     leaves, structure = jax.tree.flatten(like)
     shapes = [getattr(stored.shapes.get(name), "shape", None) for name in names]

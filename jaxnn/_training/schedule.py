@@ -1,7 +1,7 @@
-"""Decides when a run reports, validates, writes a checkpoint and returns control to the host.
+"""Decides when training reports, validates, writes a checkpoint and returns control to the host.
 
-A report is one item of the history. Training with `epochs=` and with `steps=` differs only here, in
-whether a report follows each epoch or every `report_every` steps.
+A report is one item of the training history, with the metrics since the previous report. With
+`epochs=` a report follows each epoch, and with `steps=` one follows every `report_every` steps.
 """
 
 import numpy as np
@@ -17,16 +17,16 @@ class Schedule:
 
     Attributes:
         num_reports: The number of reports if training does not stop early.
-        num_regular_reports: The number of those that a longer run would also make. A run with
-            `steps=` always ends with a validated report, even where none would otherwise be due.
+        num_regular_reports: `num_reports`, minus 1 if the last report is off schedule. A run with
+            `steps=` ends with a validation even if `steps` is no multiple of `validate_every`.
         has_callbacks: Whether any process has an `on_report` or `on_epoch` callback.
         measures_speed: Whether `on_report` receives the time that the steps took.
     """
 
     def __init__(self, options: Options, mesh: Mesh | None) -> None:
         self._options, self.num_reports = options, options.num_reports
-        is_irregular = (options.steps or 0) % (options.validate_every or 1) > 0
-        self.num_regular_reports = self.num_reports - 1 if is_irregular else self.num_reports
+        ends_off_schedule = (options.steps or 0) % (options.validate_every or 1) > 0
+        self.num_regular_reports = self.num_reports - 1 if ends_off_schedule else self.num_reports
         self.has_callbacks = any(
             devices.gather_from_processes(bool(options.on_report or options.on_epoch), mesh)
         )
@@ -54,6 +54,7 @@ class Schedule:
         return bool(every) and reports_done % every == 0
 
     def next_return_to_host(self, reports_done: int) -> int:
-        """Returns the next report count at which a callback or a checkpoint is due."""
+        """Returns the report count at which the compiled loop must next pause or finish."""
+        # Callbacks and checkpoints run on the host, so the loop pauses for them.
         every = 1 if self.has_callbacks else self._reports_per_checkpoint or self.num_reports
         return min(self.num_reports, (reports_done // every + 1) * every)

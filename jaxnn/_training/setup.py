@@ -1,7 +1,8 @@
 """Checks a training call's model, data and options against each other, and plans the step.
 
 A plan is the set of execution choices for a call, such as how many rows (examples) to process at
-once. A `Run` is the pytree that training changes. Everything else lives in the `Setup`.
+once. A task is the model with its loss and metrics. A `Run` is the pytree that training changes,
+and its "learner" holds the params and optimizer state. Everything else lives in the `Setup`.
 """
 
 import functools
@@ -62,9 +63,9 @@ class Setup:
 
     Attributes:
         trace: The model, traced for one training batch.
-        loss_terms: The loss, traced for the model's outputs.
+        loss_terms: The loss, traced for the model's outputs. Its terms are its named components.
         loss_names: The names of the loss, its terms, and the losses and logs that layers add.
-        term_factors: If the loss terms have separate weights, each term's factor in the total loss.
+        term_factors: If the terms have separate sample weights, each term's factor in the loss.
         pads_batches: Whether short batches may be padded with extra rows to the usual size.
         learner_init: `learner.init_learner`, traced. Its `outputs` are an abstract `LearnerState`.
         may_skip_batches: Whether the optimizer can skip a batch, so that the data may hold NaN.
@@ -94,7 +95,7 @@ class Setup:
         self.train_data, self.uses_loader = train_data, uses_loader
         self.variables = abstract_like(Variables(args.params, args.state, self.options.key))
         self.batch_size = self._check_batch_size()
-        mesh = args.mesh or devices.working_mesh(None, train_data.arrays[0])
+        mesh = args.mesh or devices.working_mesh(mesh=None, data=train_data.arrays[0])
         device = mesh.devices.flat[0] if mesh else devices.device_of((train_data.x, args.params))
         self.hardware = Hardware.from_device(device, mesh, args.layout)
         self.schedule = Schedule(self.options, mesh)
@@ -106,8 +107,8 @@ class Setup:
             self.trace = self._trace_model(batch)
             data_checks.check_shapes(task, self.trace, batch)
             self.loss_terms = trace(task.loss_terms, self.trace.outputs, batch.y)
-        check_no_hidden_frozen(self.trace)
-        added = self.trace.extras
+        check_no_hidden_frozen(self.trace)  # Raises if a `Frozen` layer's params would be trained.
+        added = self.trace.extras  # The losses and logs that layers add.
         self.loss_names = {"loss", *self.loss_terms.outputs, *added.losses, *added.logs}
         term_weights = batch.term_weights
         self.term_factors = term_weights and task.factors(self.trace.outputs, batch.y, term_weights)
@@ -119,7 +120,7 @@ class Setup:
             batch, None if self.uses_loader else self.after_augment(self.train_data)
         )
         self.placement = self._make_placement()
-        constants = devices.place(self._make_constants(), None)
+        constants = devices.place(self._make_constants(), mesh=None)
         self.frozen_params = constants.frozen_params
         self.constants = param_sharding.place(
             constants, self.hardware.param_sharding, self.hardware.mesh
@@ -131,13 +132,13 @@ class Setup:
             raise TypeError(
                 "fit and sweep compile their own loop. Under jit or vmap, use train_step."
             )
-        if self.train_data.is_ragged:
+        if self.train_data.is_ragged:  # The arrays differ in their number of rows, as in a graph.
             reject_batch_size_for_ragged(size)
-        if rows >= 2**31 - 2**24:
+        if rows >= 2**31 - 2**24:  # Row indices are int32.
             raise ValueError(f"training takes fewer than 2**31 - 2**24 rows, but got {rows}.")
         if self.options.drop_last and rows < (size or 0):
             raise ValueError(
-                f"drop_last would leave no batch: batch_size is above the {rows} rows."
+                f"drop_last=True would leave no batch, since batch_size exceeds the {rows} rows."
             )
         return min(rows, size or rows)
 
@@ -145,15 +146,15 @@ class Setup:
         return trace_model(self.task.model, self.variables, batch, training=True)
 
     def _trace_learner_init(self) -> Traced:
-        terms = (len(self.term_factors),) if self.term_factors else ()
+        terms_axis = (len(self.term_factors),) if self.term_factors else ()
         # For a loader, each loss term keeps a running sum and count of its sample weights.
-        weights_seen_shape = (*terms, 2) if self.uses_loader else None
+        weights_seen_shape = (*terms_axis, 2) if self.uses_loader else None
         static_args = self.task.model, self.make_optimizer, self.options.ema is not None
         function = functools.partial(init_learner, *static_args, weights_seen_shape)
         return trace(function, *abstract_like(self._learner_arguments()))
 
     def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, AnyArray]]:
-        """Returns the array arguments of `init_learner`."""
+        """Returns `init_learner`'s array arguments: `initial`, `state`, `key`, `hyperparams`."""
         return self.args.learner_input, self.args.state, self.options.key, {}
 
     def after_augment(self, rows: Rows) -> Rows:
@@ -186,7 +187,10 @@ class Setup:
             self.check_rows(self.train_data)
 
     def check_rows(self, rows: Rows, *, is_validated_too: bool = False) -> None:
-        """Raises if the data has wrong shapes, invalid labels or non-finite values."""
+        """Raises if the data has wrong shapes, invalid labels or non-finite values.
+
+        An optimizer that can skip batches may get NaN, unless the rows also serve for validation.
+        """
         trained_on = self.after_augment(rows)
         traced = self._trace_model(trained_on.abstract(self.options.batch_size or rows.size))
         data_checks.check_shapes(self.task, traced, trained_on)
@@ -197,7 +201,7 @@ class Setup:
 
     @functools.cached_property
     def frozen_outside_run(self) -> tuple[int, ...]:
-        """The indices of the params kept outside the `Run`. `after_step` needs them all inside."""
+        """The leaf indices of the frozen params. Empty with `after_step`, which sees all params."""
         params = self.variables.params
         return () if self.options.after_step else frozen_leaves(self.task.model, params)
 
@@ -231,9 +235,9 @@ class Setup:
             batch,
             self.hardware,
             max_rows=self.options.micro_batch_size,
-            # One epoch determines the buckets, so resuming with more epochs keeps them.
+            # The buckets depend on one epoch only, so they stay the same if the run is extended.
             lengths_from=epoch_data if self.may_use_buckets else None,
-            # Two threads each hold a gradient, which takes too much memory for a large model.
+            # Splitting a batch between two threads takes two gradients, too many for a large model.
             may_use_threads=not tuning.is_updated_in_place(self.run_bytes),
         )
 
@@ -248,7 +252,8 @@ class Setup:
     def make_objective(self, plan: Plan) -> Objective:
         processes = devices.num_processes(self.hardware.mesh) if self.options.per_process else 1
         penalty = penalties.bind_model(self.options.penalty, self.task.model)
-        plan = plan._with_lowering(None)  # The compile cache must not keep the optimizer alive.
+        # The plan refers to the optimizer, which the compile cache must not keep alive.
+        plan = plan._with_lowering(None)
         return Objective(self.task, penalty, plan, full_batch_size=self.batch_size * processes)
 
     def make_step_config(self, batch: Rows) -> StepConfig:
@@ -258,10 +263,13 @@ class Setup:
         """
         options, plan, augment = self.options, self.plan, None
         if self.uses_loader:
-            plan = self._make_planner(self.after_augment(batch).abstract(batch.size), None).plan()
+            plan = self._make_planner(
+                self.after_augment(batch).abstract(batch.size), epoch_data=None
+            ).plan()
         if options.augment is not None:
             has_weights = self.train_data.weights is not None
             # A model whose rows affect each other may read rows of weight 0 on purpose.
+            # The test uses slices of 2 rows, and ignores derivatives.
             reads_masked_rows = has_weights and not is_row_independent(self.trace, 2, False)
             augment = Augmentation(options.augment, reads_masked_rows)
         return StepConfig(
@@ -285,10 +293,13 @@ class Setup:
         train_data = None if self.uses_loader else self.train_data
         data = validation if f"{monitor}".startswith("val_") else train_data
         ingredients = monitor, data_digest(data), jaxprs.digest(self.loss_terms.jaxpr)
-        return zlib.crc32(repr(ingredients).encode()) >> 1
+        return zlib.crc32(repr(ingredients).encode()) >> 1  # The shift makes it fit int32.
 
     def init_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
-        """Returns the run before its first step, placed on the devices."""
+        """Returns the run before its first step, placed on the devices.
+
+        `sum_shapes` has the shape of each metric's sums. `progress` is what an earlier call saved.
+        """
         static_args = self.placement, tuple(sum_shapes.items()), self.options.patience is not None
         arguments = self.placement.place((self._learner_arguments(), progress, self.frozen_params))
         return self.placement.place(

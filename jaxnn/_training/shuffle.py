@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxnn._core.types import Array
 
-# Each round halves the chance that an index stays in place, or that two keep their distance.
+# Each round halves the chance that an index stays in place, or two indices stay equally far apart.
 _ROUNDS = 24
 
 
@@ -22,7 +22,7 @@ def hash_to_bit(values: Array) -> Array:
 
 
 def sample_permutation(key: Array) -> Array:
-    """Samples the parameters of a permutation of any length: a pivot and a salt per round."""
+    """Samples the parameters of a permutation of any length: a pivot and a hash salt per round."""
     return jax.random.bits(key, (_ROUNDS, 2), jnp.uint32)
 
 
@@ -39,9 +39,9 @@ def apply_permutations(permutations: Array, positions: Array, num_rows: int) -> 
     """
     size = jnp.uint32(num_rows)
 
-    def one_round(index: Array, numbers: tuple[Array, Array]) -> tuple[Array, None]:
-        # Indices pair up around a pivot. Both get the same random bit, which decides on a swap.
-        pivot, salt = (array[:, None] for array in numbers)
+    def one_round(index: Array, pivot_and_salt: tuple[Array, Array]) -> tuple[Array, None]:
+        # The partner is `(pivot - index) % size`. A random bit per pair says whether the two swap.
+        pivot, salt = (array[:, None] for array in pivot_and_salt)
         partner = jnp.where(index <= pivot, pivot, pivot + size) - index
         return jnp.where(hash_to_bit(jnp.maximum(index, partner) ^ salt), partner, index), None
 

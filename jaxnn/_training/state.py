@@ -34,8 +34,8 @@ class TrainState:
         frozen: The indices, in `jax.tree.leaves(params)`, of the params of `Frozen` layers.
         progress: What `fit` saves so that a later call continues exactly: the position in the data,
             the best params and any moving average. `train_step` leaves it unchanged.
-        rounding: The float32 rounding remainder of each trainable 16-bit param, by path. With it,
-            those params train as a float32 copy would.
+        rounding: For each trainable 16-bit param, by path, the float32 amount that rounding to 16
+            bits removed. Each step adds it back, so the params train as a float32 copy would.
     """
 
     params: Params
@@ -96,7 +96,7 @@ def init_train_state(
 def get_initial_state(model: Layer, state: State) -> State:
     """Returns `state`, or the model's default if it is None.
 
-    A frozen layer's statistics are never updated, so the default would stay wrong, and this raises.
+    Raises if a frozen layer would get default statistics, which training would never correct.
     """
     if state is not None:
         return state
@@ -128,6 +128,7 @@ def warn_about_shared_weights(model: Layer, params: Params) -> None:
         # A NumPy view, such as a transpose, has another identity but the same memory.
         memory = (leaf.ctypes.data, leaf.size) if isinstance(leaf, np.ndarray) else id(leaf)
         name = paths.from_key_path(path)
+        # A constant array, such as all zeros, is not reported.
         if first_use.setdefault(memory, name) != name and leaf.size and leaf.min() != leaf.max():
             return checks.warn(
                 f"{first_use[memory]} and {name} are one array, but training will move them apart. "

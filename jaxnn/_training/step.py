@@ -1,11 +1,11 @@
 """One training step as a pure function: `value_and_grad`, and then the optimizer.
 
-A `LearnerState` holds everything that a step updates: the `TrainState`, and any average of the
-params. A step has one of three outcomes:
+The "learner" (a `LearnerState`) holds everything that a step updates: the `TrainState`, and any
+moving average of the params. A step has one of three outcomes:
 
 - It is rejected, because the loss or the new params are not finite. Nothing changes.
-- It is accepted but does not train, because the batch's weights are all 0, or because an optimizer
-  such as `optax.apply_if_finite` skips it.
+- It is accepted but does not train, because the batch's sample weights are all 0, or because an
+  optimizer such as `optax.apply_if_finite` skips it.
 - It trains. With `optax.MultiSteps`, the params still only change every few steps.
 """
 
@@ -41,11 +41,11 @@ from jaxnn._training.state import TrainState
 class StepConfig:
     """The static configuration of a training step."""
 
-    objective: Objective  # The model, the loss, the penalty and the execution plan.
+    objective: Objective  # The model, the loss, the penalty and how to slice the batch.
     make_optimizer: MakeOptimizer
     augment: Augmentation | None
-    track: Track | None
-    after_step: AfterStep | None
+    track: Track | None  # The user's hook that returns extra scalars for the history.
+    after_step: AfterStep | None  # The user's hook that may change the params after an update.
     row_mesh: Mesh | None  # The devices that a batch is sharded over.
     is_large: bool  # Whether the params are too large to hold twice.
 
@@ -54,7 +54,7 @@ class StepConfig:
     _has_user_code = True
 
     def __hash__(self) -> int:
-        return hash(self.objective.task)  # A hook need not be hashable.
+        return hash(self.objective.task)  # The model, loss and metrics. Hooks may be unhashable.
 
 
 class Gradient(NamedTuple):
@@ -62,7 +62,7 @@ class Gradient(NamedTuple):
 
     value: Array  # The value of the objective.
     grads: Params  # With None at the frozen leaves.
-    # The batch's sums of the loss, its terms, and the losses and logs that layers add.
+    # Sums over the batch, for the total loss, its named components, and what layers add or log.
     losses: LossSumsByName
     state: State  # The new running statistics, or None if they have not changed.
 
@@ -80,7 +80,7 @@ def take_step(
     Args:
         config: The model, the optimizer and the user's hooks.
         learner: The state before the step.
-        constants: The mean weight of the data, and the decay of the average.
+        constants: The data's mean sample weight, and the decay of the params' moving average.
         batch: The rows to train on.
         is_running: False if the run has stopped. The step then changes nothing.
         halves: The gradients of both halves of the batch, if `threads.py` has computed them.
@@ -90,6 +90,7 @@ def take_step(
     """
     objective, old = config.objective, learner.train_state
     batch, key = prepare_batch_and_key(config, old, batch)
+    # Sample weights are divided by their mean, which for a data loader is a running mean.
     scale = WeightScale(constants.mean_weight, learner.weights_seen)
     # A built-in model and loss read no global variables, so `compiled` caches this trace.
     gradient = compiled(value_and_grad, objective)(
@@ -108,7 +109,7 @@ def take_step(
 
     learner = learner._replace(train_state=new)
     learner = averaging.update_averages(learner, objective, constants, old, batch, key, was_trained)
-    if learner.weights_seen is not None:
+    if learner.weights_seen is not None:  # A loader's running sum and count of sample weights.
         seen = sums.kahan_add(learner.weights_seen, losses["loss"].weight_and_count)
         learner = learner._replace(weights_seen=seen)
     if learner.skips is not None:  # `optax.MultiSteps` keeps no count of the steps that it skips.
@@ -152,9 +153,9 @@ def _update_if_finite(
         return finite_update.Proposal(split(new), is_running & is_loss_acceptable, aux=updates)
 
     # `update` is passed as a function, since on some devices it is cheapest to run it twice.
-    cpu = bool(config.objective.plan.hardware.cpu)
+    is_cpu = bool(config.objective.plan.hardware.cpu)
     pair, is_accepted, updates = finite_update.update_if_finite(
-        update, split(before), gradient, is_large=config.is_large, cpu=cpu
+        update, split(before), gradient, is_large=config.is_large, cpu=is_cpu
     )
     return merge(pair), is_accepted, updates
 
@@ -197,7 +198,7 @@ def apply_gradient(
 ) -> tuple[TrainState, Params]:
     """Returns the next state and the optimizer's updates. Only a line search calls `loss`."""
     old_params = without_frozen_leaves(old.params, old.frozen)
-    # 16-bit params train as float32 numbers: each param plus its rounding remainder.
+    # 16-bit params train in float32. `old.rounding` holds what rounding them to 16 bits lost.
     params = rounding.add_remainders(old_params, old.rounding)
     value_fn = functools.partial(gradients.loss_value, loss)
     updates, opt_state = optimizers.update(
@@ -224,6 +225,7 @@ def apply_gradient(
     )
     new = cast_like(new, old)  # The state of a compiled loop must keep its dtypes.
     if loss.batch.weights is not None or padded.has_padding((loss.batch.x, loss.batch.y)):
+        # Undo the step if the batch has only padding and rows of weight 0.
         has_weight = gradient.losses["loss"].count.any()
         new = tree_where(has_weight, new, old)
     return new, updates
@@ -243,7 +245,7 @@ def _was_skipped(old: TrainState, new: TrainState) -> Array:
 
 
 def _was_trained(old: TrainState, new: TrainState) -> Array:
-    """Returns False if the step was rejected or skipped, or if the batch's weights were all 0."""
+    """Returns False if the step was rejected or skipped, or if its sample weights were all 0."""
     return (new.step != old.step) & ~_was_skipped(old, new)
 
 

@@ -1,5 +1,6 @@
 """Defines `sweep`, which trains a grid of settings as vectorized training runs.
 
+A setting is one combination of hyperparameter values, and a run is one training with a setting.
 The runs that share a model and a cross-validation fold train together under `vmap`, and share one
 `Trainer` (the host-side state of the training loop).
 """
@@ -53,24 +54,23 @@ def sweep(
 
     There is one run for each combination of model, grid values, repeat and fold, in that order, so
     the fold varies fastest. A given repeat has the same initialization, shuffling and dropout under
-    every setting. Each run stops early or fails independently of the others. In `on_report`, each
-    metric has one value per run.
+    every setting. Each run stops early or fails independently of the others. The `on_report`
+    callback gets one value of each metric per run.
 
     Args:
-        model: A `Layer`, a pure function `(params, x) -> outputs`, or a `ModelGrid`.
+        model: A `Layer`, a pure function `(params, x) -> outputs`, or a `ModelGrid` of models.
         x: Inputs of shape `(rows, ...)`, with one row per example, as in `fit`.
         y: Labels or targets of shape `(rows, ...)`, as in `fit`.
         repeats: The number of runs for each setting and fold.
-        make_optimizer: Takes one value per name in `grid` as keyword arguments, which are traced
-            floats, and returns an optax optimizer. If it requires a `learning_rate` that the grid
-            lacks, it gets 1e-3.
+        make_optimizer: Returns an optax optimizer, given a traced float for each name in `grid` as
+            a keyword argument. A required `learning_rate` that the grid lacks is set to 1e-3.
         grid: The values to try for each name, such as `{"learning_rate": [0.01, 0.1]}`.
         params: The parameters or `TrainState` that every run starts from, or the `train_state` of
             an earlier sweep with the same number of runs. None initializes each repeat separately.
         weights: Sample weights of shape `(rows,)` or `(rows, time)`, as in `fit`.
         folds: The number of stratified cross-validation folds, or an array of shape `(rows,)` with
             each row's fold, counting from 0. Each run validates on one fold and trains on the rest.
-        groups: With a number of folds, a group label for each row. Each group stays in one fold.
+        groups: A group label for each row, if `folds` is a number. Each group stays in one fold.
         **options: See `Options`. `takes_options` replaces this line with their descriptions.
 
     Returns:
@@ -83,7 +83,7 @@ def sweep(
     (6, 4)
     """
     checked_options = parse_options("sweep", SweepOptions, options)
-    models = grids.model_settings(model)
+    models = grids.model_settings(model)  # Pairs of a setting and its layer.
     optimizer_settings = grids.optimizer_settings(make_optimizer, grid or {})
     first_model_setting, _ = models[0]
     if shared_names := first_model_setting.keys() & optimizer_settings[0].keys():
@@ -91,14 +91,15 @@ def sweep(
             f"{min(shared_names)!r} names a setting of both the model and the optimizer."
         )
     repeats, layers = checks.integer("repeats", repeats), [layer for _, layer in models]
+    # Ragged arrays differ in their number of rows, as a graph's nodes and edges do.
     ragged = all(model_traits(layer).mixes_rows for layer in layers)
     rows = require_nonempty(as_rows(x, y, weights, ragged=ragged))
     fold_of_row = assign_folds(checked_options, rows, folds, groups)
     if fold_of_row is not None:
         checked_options = dataclasses.replace(checked_options, validation=fold_of_row)
     data = SweepData(rows, fold_of_row)
-    # The runs of one model on one fold train together, under `vmap`.
     run_indices = np.arange(len(layers) * len(optimizer_settings) * repeats * data.num_folds)
+    # `by_model_and_fold[m, f]` has the indices of the runs of model `m` on fold `f`.
     by_model_and_fold = run_indices.reshape(len(layers), -1, data.num_folds).swapaxes(1, 2)
     inputs = _SweepInputs(
         params,
@@ -124,7 +125,7 @@ def sweep(
         models=[layer for layer in layers for _ in range(run_indices.size // len(layers))],
         fold_of_row=fold_of_row,
         runs_per_setting=repeats * data.num_folds,
-        as_lists=isinstance(model, ModelGrid),
+        as_lists=isinstance(model, ModelGrid),  # Different models' params cannot be stacked.
     )
     with devices.unset_user_mesh(trainers[0].setup.hardware.mesh):
         return driver.train(trainers, checked_options, builder)
@@ -167,7 +168,7 @@ def _make_trainers(
             inputs.hyperparams,
             repeats=np.arange(len(run_indices), dtype=np.int32) % inputs.repeats,
             fold=fold,
-            all_rows=data.rows if fold_index == 0 else None,
+            all_rows=data.rows if fold_index == 0 else None,  # The data is checked only once.
         )
         with devices.unset_user_mesh(setup.hardware.mesh):
             setup.prepare()

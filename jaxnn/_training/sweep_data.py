@@ -1,6 +1,7 @@
 """Assigns the rows (examples) of a sweep to cross-validation folds, and puts them on the device.
 
-All models and folds share one copy of the data on the device. A fold is a list of indices into it.
+A sweep trains many runs at once. All its models and folds share one copy of the data on the device,
+and a fold is a list of indices into that copy. A `SweepSetup` describes one model and fold.
 """
 
 from collections.abc import Callable, Hashable
@@ -31,6 +32,7 @@ class SweepData:
     """
 
     def __init__(self, rows: Rows, fold_of_row: np.ndarray | None) -> None:
+        # Extreme sample weights are divided by `2**_weight_exponent`, to fit in float32.
         self.rows, self._weight_exponent = rescale_sample_weights(rows)
         self.fold_of_row = fold_of_row
         self.num_folds = 1 if fold_of_row is None else int(fold_of_row.max()) + 1
@@ -40,7 +42,9 @@ class SweepData:
         return self.rows if fold is None else self._select_on_host(~self._is_held_out(fold))
 
     def make_chunks(self, setup: SweepSetup) -> ArrayChunks:
+        """Returns the source of chunks: series of training steps that run in one compiled call."""
         if setup.fold is None:
+            # The cache key includes the settings that decide how the rows are sharded.
             key = "train", setup.placement.row_mesh and setup.pads_batches
             return ArrayChunks(
                 setup, self._get_cached(key, lambda: device_data.place_training_data(setup))
@@ -61,7 +65,7 @@ class SweepData:
         else:
             mask = self._is_held_out(setup.fold)
             validation = ArrayValidation(setup, self._select_on_host(mask), self._weight_exponent)
-            validation.device_rows = self._select_on_device(setup, mask, False)
+            validation.device_rows = self._select_on_device(setup, mask, is_required=False)
         return validation
 
     def _is_held_out(self, fold: int) -> np.ndarray:
@@ -72,6 +76,7 @@ class SweepData:
         rows = self.rows.map(devices.to_host_if_on_device)
         indices = np.flatnonzero(mask).astype(np.int32)
         x, y = jax.tree.map(lambda array: take_rows_lazily(array, indices), (rows.x, rows.y))
+        # `term_weights` are the separate sample weights of the terms of a multi-term loss.
         weights = jax.tree.map(lambda a: take_rows(a, indices), (rows.weights, rows.term_weights))
         return Rows(x, y, weights[0], term_weights=weights[1])
 
@@ -102,13 +107,13 @@ class SweepData:
 def assign_folds(options: Options, rows: Rows, folds: Any, groups: Any) -> np.ndarray | None:
     """Returns the fold in which each row is held out, or None if `folds` is None."""
     if groups is not None and (folds is None or np.ndim(folds)):
-        raise ValueError("groups needs a number of folds, such as folds=5.")
+        raise ValueError("groups= needs a number of folds, such as folds=5.")
     if folds is None:
         return None
     if options.validation is not None:
-        raise ValueError("with folds, each run is validated on its own fold. Leave out validation.")
-    if rows.is_ragged:
-        reject_batch_size_for_ragged(1)
+        raise ValueError("with folds=, each run is validated on its own fold. Omit validation=.")
+    if rows.is_ragged:  # Arrays that differ in length, as in a graph, cannot be cut into folds.
+        reject_batch_size_for_ragged(batch_size=1)  # Always raises.
     has_weight = np.ones(rows.size, bool)
     if rows.weights is not None:
         has_weight = np.asarray(devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1))
@@ -137,7 +142,8 @@ def _check_given_folds(folds: np.ndarray, has_weight: np.ndarray) -> np.ndarray:
     present = np.unique(folds[has_weight])
     if len(present) < 2 or not np.array_equal(present, range(folds.max() + 1)) or folds.min() < 0:
         raise ValueError(
-            "folds must number at least two folds from 0, each with a row of weight above 0, but "
-            f"those rows have {present[:20].tolist()}. To keep groups together, pass groups=."
+            "folds= must give two or more folds, numbered from 0, each with a row of nonzero "
+            f"weight, but those rows are in the folds {present[:20].tolist()}. To keep groups "
+            "together, pass groups=."
         )
     return folds.astype(np.int32)

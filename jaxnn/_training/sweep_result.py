@@ -1,4 +1,7 @@
-"""Defines `SweepResult`, which summarizes a sweep's runs and extracts single runs or ensembles."""
+"""Defines `SweepResult`, which summarizes a sweep's runs and extracts single runs or ensembles.
+
+A run is the training of one model. A setting is one combination of the values in the sweep's grid.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,8 @@ def mean_and_margin(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class SweepResult:
     """The results of all runs of a sweep: the fields of `FitResult`, with a leading axis of runs.
 
-    With a `ModelGrid`, `params`, `state` and `train_state` are instead lists with one item per run.
+    If the sweep varies the model (with a `ModelGrid`), then `params`, `state` and `train_state` are
+    instead lists with one item per run.
 
     Args:
         params: Each run's params: the best if `patience` was given, and otherwise the last.
@@ -53,8 +57,8 @@ class SweepResult:
         settings: For each name in the grid, its value in each run.
         failed: Whether each run met a non-finite loss or update, and stopped at its last finite
             step.
-        fold_of_row: With `folds`, the fold in which each row (example) is held out. Run `i` is
-            validated on fold `i % folds`.
+        fold_of_row: If the sweep was given `folds`, the fold in which each row (example) is held
+            out. Run `i` is validated on fold `i % folds`.
         skipped: The number of steps that the optimizer skipped in each run.
     """
 
@@ -93,7 +97,7 @@ class SweepResult:
 
     def __repr__(self) -> str:
         table = self._table()
-        return text_tables.as_text(table, left=len(table[0]))
+        return text_tables.as_text(table, left=len(table[0]))  # Left-aligns every column.
 
     def _repr_html_(self) -> str:
         return text_tables.as_html("SweepResult", self._table())
@@ -159,6 +163,7 @@ class SweepResult:
     def _check_index(self, i: int | np.integer | Array) -> int:
         """Returns `i` as a non-negative index, or raises if there is no such run."""
         count = len(self.failed)
+        # `checks.integer` only checks the type here, so its minimum excludes nothing.
         if not -count <= checks.integer("a run's number", i, minimum=-(2**63)) < count:
             raise IndexError(f"the sweep has runs 0 to {count - 1}, but got {i}.")
         return int(i) % count
@@ -180,8 +185,9 @@ def select_runs(trees: Sequence[PyTree], runs: np.ndarray) -> PyTree:
     """
 
     def pick(*leaves: AnyArray) -> AnyArray:
-        like, arrays = leaves[0], list(map(key_bits, leaves))
+        like, arrays = leaves[0], list(map(key_bits, leaves))  # NumPy cannot hold random keys.
         rows = np.concatenate(list(map(devices.to_host, arrays)))[runs]
+        # An array that is sharded along an axis other than the runs keeps its sharding.
         is_sharded = any(getattr(getattr(arrays[0], "sharding", None), "spec", ())[1:])
         rows = devices.put(rows, arrays[0].sharding) if is_sharded else jax.device_put(rows)
         if is_key(like):

@@ -1,7 +1,9 @@
 """Adapts the ordinary training loop to a sweep, by adding a leading axis of runs under `vmap`.
 
-Each class here overrides its counterpart for a single run. A `Run` is the pytree that training
-changes, and a repeat is one of several runs with the same setting but different random keys.
+A sweep trains a model many times at once, and each of those trainings is a run. Repeats are runs
+with the same hyperparameters but different random keys. A `Run` is the pytree that training
+changes, and its "learner" holds the train state and whatever else a training step updates. Each
+class here extends the class that serves a single run.
 """
 
 import dataclasses
@@ -39,7 +41,10 @@ from jaxnn._training.state import TrainState, as_arrays
 
 @dataclasses.dataclass(frozen=True)
 class SweepPlacement(DevicePlacement):
-    """The placement of a sweep's arrays. A mesh shards the runs, unless it shards the params."""
+    """Which devices hold a sweep's arrays.
+
+    The runs are sharded over the mesh, unless `layout` is set, which shards the params instead.
+    """
 
     # The number of runs under one `vmap`. Each device runs its groups one after another.
     group_size: int = 1
@@ -50,6 +55,7 @@ class SweepPlacement(DevicePlacement):
 
     @property
     def row_mesh(self) -> Mesh | None:
+        """The mesh that the examples of each batch are sharded over."""
         return None if self._shards_runs else self.mesh
 
     def map_runs(self, function: Callable[..., PyTree], per_run: PyTree, *shared: PyTree) -> PyTree:
@@ -66,7 +72,7 @@ class SweepPlacement(DevicePlacement):
 
         if not self._shards_runs:
             return in_groups(per_run, shared)
-        specs: PyTree = {
+        specs: PyTree = {  # `SHARDED_ROWS` shards the leading axis, which here indexes the runs.
             "in_specs": (devices.SHARDED_ROWS, devices.REPLICATED),
             "out_specs": devices.SHARDED_ROWS,
         }
@@ -129,7 +135,12 @@ def check_sweep_args(model: Layer, initial: Params, options: Options) -> Checked
         task = make_task(model, options.loss, options.metrics)
         state = task.model.init_state() if options.state is None else options.state
         return CheckedArgs(
-            task, options, None, abstract_params(task.model), as_arrays("state", state), None
+            task,
+            options,
+            initial=None,
+            params=abstract_params(task.model),
+            state=as_arrays("state", state),
+            layout=None,
         )
     args = check_args(model, initial, options)
     if not has_run_axis(initial):
@@ -140,20 +151,20 @@ def check_sweep_args(model: Layer, initial: Params, options: Options) -> Checked
 
 
 class SweepSetup(Setup):
-    """The fixed configuration of the runs of a sweep that share a model and a fold.
+    """The fixed configuration of a sweep's runs that share a model and a cross-validation fold.
 
     Args:
         args: The result of `check_sweep_args`.
         make_optimizer: The user's function from hyperparameters to an optimizer.
         train_data: The rows (examples) that these runs train on.
         hyperparams: The arguments of `make_optimizer`, with one value per run.
-        repeats: Each run's index among the repeats of its setting.
+        repeats: Each run's index among the runs with the same hyperparameters.
         fold: The index of the fold, or None without cross-validation.
         all_rows: The data of the entire sweep if this setup should check it, or else None.
     """
 
-    may_use_buckets = False
-    frozen_outside_run = ()  # Each run may have frozen params of its own.
+    may_use_buckets = False  # Sequences are not grouped by length.
+    frozen_outside_run = ()  # All frozen params stay in the `Run`, as they may differ between runs.
 
     def __init__(
         self,
@@ -169,7 +180,7 @@ class SweepSetup(Setup):
         self.hyperparams = {name: np.asarray(values, float) for name, values in hyperparams.items()}
         self.repeats, self.fold, self.all_rows = repeats, fold, all_rows
         self.variables = self.variables._replace(key=jax.eval_shape(_to_threefry, self.options.key))
-        # Limited, because a group of runs validates at once and must fit in memory.
+        # The number of rows to validate at a time is small, since a group of runs shares memory.
         self.validation_tile_size = max(self.batch_size, 256)
 
     def check_training_data(self) -> None:
@@ -221,7 +232,7 @@ class SweepSetup(Setup):
 
     def init_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
         args, hardware = self.args, self.hardware
-        shared: list[PyTree]
+        shared: list[PyTree]  # `_init_runs` describes the items of `shared` and `per_run`.
         if has_run_axis(args.initial):  # Each run continues from its own earlier state.
             per_run = [self.repeats, self.hyperparams, (args.learner_input, progress)]
             shared = [None, None, None]

@@ -27,9 +27,10 @@ _ALREADY_COMPILED = weakref.WeakSet[Compiled]()
 
 
 class TwoThreads:
-    """A replacement for `loop.run_chunk`, which runs the training steps of one `Chunk`.
+    """A replacement for `loop.run_chunk` that computes each gradient in two threads.
 
-    It cannot make reports (items of the history), so they must be sent as separate chunks.
+    A call takes a `Run` (the pytree that training changes) through a `Chunk` (consecutive training
+    steps). It cannot report metrics, so the caller must send each report as a separate chunk.
 
     Args:
         run_chunk: The ordinary compiled loop, which finishes each step from the two gradients.
@@ -49,6 +50,7 @@ class TwoThreads:
     def __call__(self, run: Run, chunk: Chunk) -> tuple[Run, None]:
         for step, batch in _iter_batches(chunk):
             halves = self._both_halves(run, batch)
+            # The two positions are those in the training data before and after this step.
             one_step = Chunk(chunk.positions[step : step + 2], DeviceData(batch), halves=halves)
             run, _ = self._run_chunk(run, one_step)
         return run, None
@@ -78,12 +80,14 @@ class TwoThreads:
 def _half_step(
     traced: Traced, run: Run, frozen_params: Params, batch: Rows, half: Array
 ) -> GradientSums:
+    """Calls the traced `half_batch_gradient` for half 0 or 1. `learner` holds the params."""
     return traced(with_frozen(run, frozen_params).learner, batch, half)
 
 
 def _iter_batches(chunk: Chunk) -> Iterator[tuple[int, Rows]]:
     """Yields the index and the batch of each step in the chunk."""
-    if (intervals := chunk.intervals) is None:
+    # An interval is a range of steps, which may end with an epoch's smaller ("short") last batch.
+    if (intervals := chunk.intervals) is None:  # The chunk is a single step.
         yield 0, chunk.batch(0)
         return
     data = dataclasses.replace(chunk, positions=None, intervals=None)

@@ -56,8 +56,9 @@ def train_step(
         penalty: A function of the params that is added to the batch's weighted mean loss.
 
     Returns:
-        The next state, and a dict with `"loss"`, the loss's other terms, and the losses and logs
-        that layers add. These values are from before the update, and exclude the penalty.
+        The next state, and a dict with `"loss"`, any other named terms that the loss returns, and
+        the losses and logs that layers add. These values are from before the update, and exclude
+        the penalty.
 
     >>> from jaxnn import Dense, init_train_state, squared_error
     >>> model, sgd = Dense(1, 1, use_bias=False), optax.sgd(0.25)
@@ -67,8 +68,9 @@ def train_step(
     (4.0, [[1.0]])
     """
     optimizers.check_optimizer(optimizer)
-    with caching.scope(like_jit=True):
-        task = make_task(model, loss, ())
+    with caching.scope(like_jit=True):  # Reuses traces from earlier calls, as `jax.jit` does.
+        task = make_task(model, loss, metrics=())
+        # The arrays of "ragged" data, such as a graph's, have different numbers of rows.
         batch = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
         batch, _ = rescale_sample_weights(batch)
         variables = Variables(train_state.params, train_state.state, train_state.key)
@@ -82,7 +84,8 @@ def train_step(
     )
     hardware = hardware._replace(shards_rows=layout is not None or devices.may_be_sharded(batch.x))
     step = cached_jit(_step, task, penalty, optimizer, hardware)
-    # `progress` does not change, and a compiled call would copy the averaged params in it.
+    # `progress` is what `fit` saves in order to continue. A step does not change it, and a compiled
+    # call would copy its arrays.
     new, losses = step(dataclasses.replace(train_state, progress=None), batch.for_jit())
     return dataclasses.replace(new, progress=train_state.progress), losses
 
@@ -98,12 +101,13 @@ def _step(
     """The body of `train_step` under `jit`. `hardware` describes the devices that it runs on."""
     check_same_frozen_params(task.model, old)
     trace = trace_model(task.model, Variables(old.params, old.state, old.key), batch, training=True)
-    check_no_hidden_frozen(trace)
+    check_no_hidden_frozen(trace)  # Raises for a `Frozen` that a custom layer does not declare.
     layout = hardware.param_sharding
 
     def step_on(
         old: TrainState, batch: Rows, hardware: Hardware
     ) -> tuple[TrainState, MetricValues]:
+        # The plan holds execution choices, such as how many examples are processed at a time.
         objective = Objective(task, penalty, Planner(trace, task, batch, hardware).plan())
         if hardware.device and not hardware.shards_rows:
             plan = compile_step.make_plan_with_step(
@@ -114,6 +118,7 @@ def _step(
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, MetricValues]:
         batch = devices.shard_rows(batch, devices.with_auto_axes(layout.mesh) if layout else None)
+        # Supplies the `hardware` argument. If the device is not yet known, both kinds are traced.
         return hardware.run(functools.partial(step_on, old, batch))
 
     new, losses = param_sharding.call_keeping_sharding(step, old, batch)

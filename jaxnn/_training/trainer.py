@@ -1,7 +1,7 @@
 """Defines `Trainer`, which holds everything that the host needs to advance one training run.
 
 A chunk is a series of training steps that the device runs in one compiled call. A report is one
-item of the history, usually made at the end of an epoch.
+item of the history, usually made at the end of an epoch. A sweep trains many runs at once.
 """
 
 from collections.abc import Iterator
@@ -25,14 +25,15 @@ from jaxnn._training.validation import Validation
 
 
 class Trainer:
-    """The host-side state of one training run, or of a sweep's runs that share a model and fold.
+    """The host-side state of one training run, or of a sweep's runs for one model and CV fold.
 
     Attributes:
         setup: Everything that stays fixed, such as the options and the devices.
         source: Produces the chunks, from arrays or from a data loader.
         loader_chunks: The same object as `source` if it reads from a data loader, or else None.
         loop: The compiled function that runs a chunk.
-        run: The pytree that training changes. It is on the device, and omits the frozen params.
+        run: The pytree that training changes. It is on the device, and omits the frozen params. In
+            a sweep, its arrays have a leading axis of runs.
         history: The metrics of the reports so far.
         step_limit: The maximum number of steps in the next chunk.
         monitor_hash: With early stopping, a hash of the metric and data that select the best
@@ -46,6 +47,7 @@ class Trainer:
         self.loader_chunks = source if isinstance(source, LoaderChunks) else None
         self.loop = CompiledLoop(setup, source.first_batch, validation)
         self.monitor_hash = setup.hash_monitor(self.loop.config.monitor.name, validation.rows)
+        # Where an earlier call left off, if this one continues its `TrainState`.
         initial_values = progress.get_initial_values(
             setup.args.progress, *source.start_position(), self.monitor_hash, setup.options
         )
@@ -60,13 +62,13 @@ class Trainer:
         # two host threads run the steps.
         needs_host = self.setup.plan.two_threads or self.setup.schedule.measures_speed
         reports_inline = self.validation.is_on_device and not needs_host
-        # These are copied for a large run, whose own arrays are donated to the compiled loop.
-        seed = self.run.shuffle_key, self.run.first_epoch
-        seed = jax.tree.map(jnp.copy, seed) if self.setup.is_large else seed
+        # The seed is copied for a large run, whose own arrays are donated to the compiled loop.
+        shuffle_seed = self.run.shuffle_key, self.run.first_epoch
+        shuffle_seed = jax.tree.map(jnp.copy, shuffle_seed) if self.setup.is_large else shuffle_seed
         max_reports = self.loop.config.max_reports
         return self.source.chunks(
             get_counters(self.run),
-            seed,
+            shuffle_seed,
             self.step_limit,
             max_reports,
             reports_inline=reports_inline,
@@ -83,8 +85,10 @@ class Trainer:
         """Appends the metrics of the reports that the chunk completed before the run stopped."""
         assert metrics is not None
         count = int(devices.to_host(self.run.reports).max()) - self.history.length
+        # Each metric has a value per interval of steps, but only some intervals end in a report.
         intervals, axis = list(chunk.size.reports[:count]), self.run.reports.ndim
         on_host = {name: devices.to_host(values) for name, values in metrics.items()}
+        # A sweep may be padded with dummy runs, to divide evenly among the devices.
         on_host = self.setup.placement.drop_padding_runs(on_host)
         self.history.extend({n: np.moveaxis(a, axis, 0)[intervals] for n, a in on_host.items()})
 

@@ -1,9 +1,13 @@
 """Checks the validation data, and evaluates it for each report (each item of the history).
 
 Data that fits on the device is evaluated inside the compiled training loop. For larger data and for
-a loader, the host accumulates the metric sums one piece of the data at a time, and the loop only
-turns the sums into metrics. Either way, the loop gets its inputs through a `Chunk`, the argument
-that describes the work of one compiled call.
+a loader, the host adds up the metric sums over pieces (slices that fit on the device), and the loop
+only turns the sums into metrics. Either way, the loop gets its inputs through a `Chunk`, the
+argument that describes the work of one compiled call.
+
+A `Run` is the state of the training loop, and a sweep trains several runs at once. A `Task` is the
+model with its loss and metrics. `Rows` holds inputs, targets and sample weights. Extreme sample
+weights are divided by `2**exponent`, so that their sums neither overflow nor underflow.
 """
 
 import contextlib
@@ -102,13 +106,12 @@ class ArrayValidation(Validation):
                 chunk, validation_data=self.device_rows, weight_exponent=exponent
             )
         tiling, setup, total = self.plan.tiling, self.setup, None
-        # The model needs batches of an exact size, so a piece must not split a batch.
-        if tiling.exact:
+        if tiling.exact:  # Padding rows are not allowed, so a piece must not split a batch.
             multiple_of = tiling.rows or self.rows.size
-        else:
+        else:  # 0 asks for pieces that are padded and sharded, and 1 for replicated pieces.
             multiple_of = int(self.plan.is_sharded_by_compiler)
         for piece_index, piece in enumerate(
-            device_data.iter_pieces(self.rows, setup.placement, None, multiple_of)
+            device_data.iter_pieces(self.rows, setup.placement, size=None, multiple_of=multiple_of)
         ):
             sums = self._compute_sums(
                 run, setup.constants.frozen_params, piece, np.int32(piece_index)
@@ -145,6 +148,7 @@ class LoaderValidation(Validation):
         variables = with_frozen(run, self.setup.constants.frozen_params).validation_variables
         with _explain_validation_errors(self.setup.options):
             total = self._scorer.total(variables, self._read_batches())
+            # The keys are the metric "loss", and then its term "loss", which is the objective.
             if total is None or not total.sums["loss"]["loss"].weight.any():
                 raise ValueError("the batches hold no rows of weight above 0, or are used up.")
         return self._attach_sums(chunk, total)
@@ -157,6 +161,7 @@ def check_validation_arrays(setup: Setup, validation_data: object) -> ArrayValid
             "validation must be (x, y) or (x, y, weights). Join its batches into one, or use "
             "fit_batches, which takes a list of them."
         )
+    # Ragged arrays differ in their number of rows, like a graph's nodes and edges.
     task, ragged = setup.task, setup.task.takes_ragged_rows
     rows, exponent = rescale_sample_weights(
         require_nonempty(as_batch("validation", validation_data, ragged=ragged))
@@ -189,14 +194,15 @@ def _choose_plan(setup: Setup, rows: Rows) -> Plan:
     """
     task, size, mesh = setup.task, setup.options.batch_size, setup.placement.row_mesh
     traced = trace_model(task.model, setup.variables, rows)
+    # `batch_level_extras` are losses or logs that layers add, and that may combine several rows.
     compares_rows = not task.loss_is_rowwise or traced.batch_level_extras
     if setup.uses_loader and compares_rows and not model_traits(task.model).mixes_rows:
         size = setup.batch_size
     if allows_padding_rows(traced, task) and not cost.estimate(traced).uses_randomness:
-        size = setup.validation_tile_size
+        size = setup.validation_tile_size  # Any size is correct. None lets the plan choose.
     size = None if rows.is_ragged else size
     hardware = Hardware.from_device(setup.hardware.device, mesh, setup.hardware.param_sharding)
-    may_sort = setup.may_use_buckets and not mesh
+    may_sort = setup.may_use_buckets and not mesh  # Sorting sequences by length skips padding.
     plan = scoring.choose_plan(
         task.model, task, hardware, setup.variables, rows, size, may_sort=may_sort
     )
@@ -258,15 +264,15 @@ def _explain_validation_errors(options: Options) -> Iterator[None]:
         if options.augment is None:
             raise
         raise ValueError(
-            f"{error} (Validation skips augment, so give it in the form that the model and the "
-            "loss take.)"
+            f"{error} (Validation skips augment=, so give the validation data in the form that "
+            "the model and the loss take.)"
         ) from error
 
 
 def _is_list_of_batches(value: object) -> bool:
     """Returns whether `value` is a list of `(x, y)` batches, rather than a single `(x, y)`.
 
-    Its first item is then a pair of arrays that cannot be two rows of one `x`.
+    In a list of batches, the first item is itself a pair, whose halves cannot be rows of one `x`.
     """
     first = value[0] if isinstance(value, tuple | list) and value else None
     if not isinstance(first, tuple | list) or len(first) not in (2, 3):

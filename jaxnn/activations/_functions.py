@@ -220,7 +220,7 @@ def _apply_along_axis(
 def _is_default(option: ArrayLike, default: float) -> bool:
     """Returns whether an option equals its default in `jax.nn`, so that it need not be passed.
 
-    Those functions are jitted. A default that is left out is compiled in as a constant, whereas a
-    number that is passed becomes a traced argument.
+    The functions of `jax.nn` are jitted. A default that is left out is compiled in as a
+    constant, whereas a number that is passed becomes a traced argument.
     """
     return type(option) is float and option == default

@@ -14,7 +14,7 @@ from jaxnn.hub._checkpoint import CheckpointTensors, resolve_tied_tensors
 from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub._tensor_mapping import ArrayId, TensorMapping, detect_prefix, map_tensors
 
-_ADVICE = "Save the full model with hub.save. To train another adapter, load that as the base."
+_ADVICE = "Save the full model with hub.save. Further adapters can use it as their base."
 
 
 def check_base_is_unchanged(pretrained: Pretrained, stored_in_adapter: Collection[ArrayId]) -> None:
@@ -22,10 +22,10 @@ def check_base_is_unchanged(pretrained: Pretrained, stored_in_adapter: Collectio
 
     Args:
         pretrained: The model with its LoRA layers.
-        stored_in_adapter: The path and block index of each array that the adapter stores in full.
-            These arrays may differ from the checkpoint.
+        stored_in_adapter: The arrays that the adapter stores in full, which may differ from the
+            checkpoint. Each is a path and, if it stacks repeated blocks, the index of one block.
     """
-    origin = pretrained._origin
+    origin = pretrained._origin  # Where the model was loaded from, and its architecture.
     if origin.weights_source is None:
         raise ValueError(
             f"the model comes from hub.init, so an adapter has no base checkpoint. {_ADVICE}"
@@ -44,8 +44,8 @@ def check_base_is_unchanged(pretrained: Pretrained, stored_in_adapter: Collectio
                 raise ValueError(
                     f"{mapping.path} differs from its value in {origin.source_name}, so the "
                     "adapter would give different outputs on that base model. The cause may be an "
-                    "earlier adapter that was merged, or weight decay without parts.trainable. "
-                    f"{_ADVICE}"
+                    "earlier adapter that was merged, or weight decay that was not masked with "
+                    f"jaxnn.parts.trainable. {_ADVICE}"
                 )
 
 
@@ -55,6 +55,7 @@ def _equals_stored_tensor(
     """Returns whether one block's array equals the tensor that `mapping` links it to."""
     if mapping.tensor not in tensors:
         return False
+    # A custom `read` function may change the shape.
     if not mapping.stored.read and tensors.shape(mapping.tensor) != mapping.tensor_shape:
         return False
     stored_array = np.empty_like(array)

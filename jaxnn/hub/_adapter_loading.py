@@ -1,8 +1,10 @@
 """`hub.load_adapter`, which adds a LoRA adapter in PEFT's format to a pretrained model.
 
 An adapter holds a low-rank update for some dense layers. It may also hold entire modules that were
-trained in full (PEFT's `modules_to_save`). A `TensorMapping` links one block's slice of a model
-array to its tensor name, and its `array_id` is the array's path together with the block index.
+trained in full (PEFT's `modules_to_save`).
+
+A `Repeat` layer stacks the arrays of its identical blocks. A `TensorMapping` links one block's
+slice of such an array to a tensor in the file, and its `array_id` is `(array's path, block index)`.
 """
 
 from __future__ import annotations
@@ -65,9 +67,9 @@ def load_adapter(pretrained: Pretrained, source: FilePath) -> Pretrained:
     Raises:
         ValueError: The adapter has an unsupported feature, such as DoRA, or does not fit the model.
     """
-    check_model_and_get_config(pretrained)
+    check_model_and_get_config(pretrained)  # Raises if the model no longer matches its config.
     if any(isinstance(nested.layer, LoRA) for nested in all_layers(pretrained.model)):
-        raise ValueError("the model has an adapter already. Use parts.merge_lora first.")
+        raise ValueError("the model has an adapter already. Use jaxnn.parts.merge_lora first.")
     location = Source(source)
     with error_prefix(location.name), CheckpointTensors(location) as tensors:
         config = location.read_config(_peft.CONFIG_FILE)
@@ -113,7 +115,8 @@ def _match_tensors(
     names = [name.removeprefix(_peft.NAME_PREFIX) for name in tensors.unused]
     prefix = detect_prefix(pretrained._origin.family, names)
     updates, trained, frozen = {}, {}, {}
-    for use_module_names in (True, False):  # An adapter may use either naming scheme.
+    # An adapter may name a module as transformers does in memory, or as the checkpoint does.
+    for use_module_names in (True, False):
         mappings = _peft.map_adapter_tensors(pretrained, prefix, use_module_names=use_module_names)
         for mapping in mappings:
             if mapping.tensor in tensors:
@@ -156,7 +159,7 @@ def _read_update(tensors: CheckpointTensors, mapping: TensorMapping, config: Con
             raise ValueError(f"the model and the config need a tensor {name} of shape {shape}.")
     a, b = (tensors.read(name).astype(np.float32).T for name in shapes)
     scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
-    # If the module fuses several layers, they share `a`, and each takes its own columns of `b`.
+    # Fused layers, such as query, key and value, share `a`. Each takes its own columns of `b`.
     return LoraUpdate(a, np.split(b, mapping.num_fused, axis=1)[mapping.fused_index], scale)
 
 
@@ -205,7 +208,7 @@ def _add_adapter(
 
     # The key does not matter, because the adapter's arrays replace the random ones below.
     model, params = insert_lora(
-        pretrained.model, pretrained.params, lora_options, jax.random.key(0), ()
+        pretrained.model, pretrained.params, lora_options, jax.random.key(0), keep=()
     )
     assert isinstance(model, FrozenArrays)  # This wrapper lists the frozen params in `arrays`.
     trainable = new_arrays.keys() - frozen_paths

@@ -1,8 +1,8 @@
 """`hub.save_adapter`, which writes a model's LoRA layers as an adapter in PEFT's format.
 
 An adapter holds a low-rank update for some dense layers. It may also hold entire modules that were
-trained in full (PEFT's `modules_to_save`). A `TensorMapping` links one block's slice of a model
-array to the names of its PyTorch module and tensor.
+trained in full (PEFT's `modules_to_save`). A `TensorMapping` links a model array, or one
+transformer block's slice of a stacked array, to the names of its PyTorch module and tensor.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from jaxnn.hub._tensor_mapping import TensorMapping, get_prefix_for_saving
 from jaxnn.hub._writing import convert_to_tensors, to_json_bytes, write_tensors
 from jaxnn.layers._edits import LoRA
 
-# PEFT's `task_type` for each of jaxnn's heads.
+# PEFT's `task_type` for each of jaxnn's heads, the tasks that a model's last layers can be for.
 _TASK_TYPES = {
     "next_token": "CAUSAL_LM",
     "classes": "SEQ_CLS",
@@ -52,7 +52,7 @@ def save_adapter(folder: FilePath, pretrained: Pretrained) -> None:
 
     Raises:
         ValueError: A frozen param differs from the checkpoint that the model was loaded from, so
-            the adapter would not work on that base model. Or the folder holds a full model.
+            the adapter would not work on that base model. Also if the folder holds a full model.
     """
     check_model_and_get_config(pretrained)
     if any(os.path.exists(os.path.join(folder, name)) for name in (WEIGHTS_FILE, SHARD_INDEX_FILE)):
@@ -60,7 +60,7 @@ def save_adapter(folder: FilePath, pretrained: Pretrained) -> None:
             f"{os.fspath(folder)} holds a full model, to which other libraries would then add the "
             "adapter. Give the adapter a folder of its own."
         )
-    origin = pretrained._origin
+    origin = pretrained._origin  # Describes the checkpoint that the model came from.
     prefix = get_prefix_for_saving(origin.family, origin.head)
     mappings = _peft.map_adapter_tensors(pretrained, prefix, use_module_names=True)
     updates = _get_updates_by_module(pretrained, mappings)
@@ -93,7 +93,7 @@ def save_adapter(folder: FilePath, pretrained: Pretrained) -> None:
         # True if the base checkpoint stores its weights as `(in, out)`, as GPT-2 does.
         "fan_in_fan_out": any(m.module in updates and m.axes == (0, 1) for m in mappings),
     }
-    with disk.atomic_write_folder(folder, ()) as staging_folder:
+    with disk.atomic_write_folder(folder, stale_patterns=()) as staging_folder:
         (staging_folder / _peft.CONFIG_FILE).write_bytes(to_json_bytes(config))
         write_tensors(staging_folder / _peft.WEIGHTS_FILE, tensors)
 
@@ -134,6 +134,7 @@ def _get_updates_by_module(
     """Returns the low-rank update of each PyTorch module that has one."""
     arrays = leaves_by_path({"params": pretrained.params})
     layer_updates: dict[str, list[LoraUpdate]] = defaultdict(list)
+    # `share` is a layer's position among the layers that one module fuses.
     for mapping in sorted(filter(_peft.is_dense_weight, mappings), key=lambda m: m.stored.share):
         layer_updates[mapping.module].append(_get_layer_update(mapping, arrays))
     module_updates = {module: _fuse_updates(updates) for module, updates in layer_updates.items()}
@@ -146,6 +147,7 @@ def _get_layer_update(mapping: TensorMapping, arrays: dict[str, NumpyOrJaxArray]
     if not isinstance(layer, LoRA):
         in_features, out_features = mapping.shape
         return LoraUpdate(np.zeros((in_features, 0)), np.zeros((0, out_features)), 0)
+    # `read` is set if the checkpoint stores the tensor in a custom layout.
     if mapping.stored.read or {"experts", "router"} & set(mapping.path.split("/")):
         raise ValueError(
             f"PEFT has a different layout for {mapping.path}, so an adapter cannot hold its LoRA. "
@@ -202,7 +204,7 @@ def _select_modules_to_save(
         is_in_subfolder = "/" in mapping.module  # Such as a dense layer of sentence-transformers.
         if mapping.module in lora_modules or is_bare_tensor or is_in_subfolder:
             raise ValueError(
-                f"{mapping.path} is trained or newly initialized, but an adapter can only store "
-                "that for entire modules that have no LoRA. Use hub.save."
+                f"{mapping.path} is trained or newly initialized, but an adapter can store "
+                "such arrays only as entire modules that have no LoRA. Use hub.save."
             )
     return selected

@@ -38,6 +38,7 @@ def add_tokens(
         A copy of `pretrained` with the larger vocabulary.
     """
     origin, key = pretrained._origin, checks.random_key(key)
+    # `origin` describes the checkpoint, and can rebuild its model from a config.
     if pretrained.model != origin.build_model(pretrained.config):
         raise ValueError("the model has been edited. Add the tokens first, and edit it afterwards.")
     tokenizer = copy_tokenizer(pretrained._require_tokenizer())
@@ -45,7 +46,7 @@ def add_tokens(
     num_ids = max(tokenizer.get_vocab().values()) + 1
     config = pretrained.config | {"vocab_size": max(pretrained._full_config["vocab_size"], num_ids)}
     model = origin.build_model(config)
-    keys = iter(jax.random.split(key, 8))  # More than there are arrays with a vocabulary axis.
+    keys = iter(jax.random.split(key, 8))  # Enough for all arrays with a vocabulary axis.
 
     def grow(old: Array, target: jax.ShapeDtypeStruct) -> Array:
         if old.shape == target.shape:

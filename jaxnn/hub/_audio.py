@@ -29,7 +29,7 @@ _IGNORED_SETTINGS = (
     "return_attention_mask",
 )
 _MAX_CHANNELS = 8
-# Floats may overshoot the range from -1 to 1, but far larger ones must be unscaled integers.
+# Samples may overshoot -1 to 1 a little. Floats above this are integer samples that nobody scaled.
 _MAX_AMPLITUDE = 16
 
 
@@ -72,9 +72,10 @@ def prepare(waves: Any, rate: object, files: AuxFiles) -> np.ndarray:
         wave = np.pad(wave, (0, num_missing), constant_values=settings["padding_value"])
         centered = np.pad(wave, n_fft // 2, "reflect")
         frames = np.lib.stride_tricks.sliding_window_view(centered, n_fft)
+        # `[:-1]` drops the last frame, as Whisper does.
         power = abs(np.fft.rfft(frames[:: settings["hop_length"]][:-1] * window)) ** 2
         log_mel = np.log10((power @ mel_filters).clip(1e-10))
-        # Whisper keeps the top 80 dB, and rescales the values to lie roughly from -1 to 1.
+        # Whisper keeps the top 80 dB (8 in log10), and rescales the values to roughly -1 to 1.
         spectrograms.append(np.float32((log_mel.clip(log_mel.max() - 8) + 4) / 4))
     return np.stack(spectrograms)
 
@@ -112,7 +113,7 @@ def _make_mel_filters(num_bands: int, n_fft: int, rate: int) -> np.ndarray:
     The filters are evenly spaced on Slaney's mel scale, which is linear up to 1 kHz (15 mels) and
     logarithmic above that.
     """
-    log_step = math.log(6.4) / 27
+    log_step = math.log(6.4) / 27  # Above 1 kHz, 27 mels multiply the frequency by 6.4.
     mels = np.linspace(0, 15 + math.log(8) / log_step, num_bands + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))  # In hertz.
     frequencies = np.linspace(0, rate // 2, n_fft // 2 + 1)[:, None]

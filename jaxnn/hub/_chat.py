@@ -2,7 +2,7 @@
 
 A chat template is Jinja code that turns a list of messages into one text. Training needs to know
 which tokens the assistant wrote, but a template does not report that. So this file renders variants
-of a conversation, and compares the texts.
+of a conversation, and compares the texts. A turn is the text of one message.
 """
 
 from __future__ import annotations
@@ -112,7 +112,7 @@ def make_renderer(config: Config, files: AuxFiles, tools: object) -> Renderer:
     tool_template = templates.get("tool_use") if tools is not None else None
     template = tool_template or templates.get("default")
     if not template:
-        raise ValueError("the checkpoint has no chat template. Use encode.")
+        raise ValueError("the checkpoint has no chat template. Use Pretrained.encode.")
     if tools and "tools" not in template:
         raise ValueError("the checkpoint's chat template does not support tools.")
 
@@ -136,7 +136,7 @@ def render_with_last_message_open(render: Renderer, messages: Messages) -> str:
     """Returns the rendered text up to the end of the last message's content, with no end token."""
     content = messages[-1].get("content")
     if not isinstance(content, str):
-        raise ValueError("continue_last needs a last message whose content is text.")
+        raise ValueError("continue_last=True needs a last message whose content is text.")
     marked_message = messages[-1] | {"content": f"{content}{_MARKER} "}
     text = render([*messages[:-1], marked_message], add_generation_prompt=False)
     before, marker, after = text.rpartition(_MARKER)
@@ -175,7 +175,8 @@ def _find_span_by_prefixes(
 ) -> range | None:
     """Locates turn `i` as the text that it appends to the prompt for that turn.
 
-    Returns None unless the template only ever appends to its text as messages are added.
+    `marked` is `messages` with `_MARKER` as the content of turn `i`. Returns None unless the
+    template only ever appends to its text as messages are added.
     """
     through_turn = render(messages[: i + 1], add_generation_prompt=False)
     prompt = render(messages[:i], add_generation_prompt=True) if i > 0 else None
@@ -219,7 +220,7 @@ def _find_span_by_marker(
 def get_token_mask(encoding: Encoding, spans: list[range]) -> np.ndarray:
     """Returns, for each token, whether its last character lies in one of the character ranges.
 
-    Testing the end includes a token that joins the space before a turn to the turn's first word.
+    The last character decides, because a turn's first token may include the space before the turn.
     """
     starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
     # A tokenizer may trim spaces from its offsets, which leaves a token of only spaces empty. Such

@@ -1,4 +1,8 @@
-"""Reads a checkpoint's safetensors files into a model's arrays, without a second copy in memory."""
+"""Reads a checkpoint's safetensors files into a model's arrays, without a second copy in memory.
+
+A `TensorMapping` links a tensor to a model array, or to one block's slice of an array that stacks
+repeated blocks. Its `stored.read`, if set, is a custom function that converts the tensor's layout.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -59,7 +63,7 @@ class CheckpointTensors:
             raise FileNotFoundError(
                 f"{self._source.name} has no {folder}{WEIGHTS_FILE} and no index of shards. "
                 "Pickled weights, such as pytorch_model.bin, can run code and are never opened: "
-                "convert them with save_pretrained in transformers."
+                "convert them with transformers' save_pretrained()."
             )
         shards = parse_json(SHARD_INDEX_FILE, index_path.read_bytes()).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
@@ -101,7 +105,7 @@ class CheckpointTensors:
         return file.read(name_in_file)
 
     def _read_in_slices(self, name: str, rows: range) -> Iterator[np.ndarray]:
-        """Reads the `rows` along a tensor's first axis, a few at a time."""
+        """Reads the indices `rows` of a tensor's first axis, a few at a time."""
         file, name_in_file = self._locations[name]
         step = max(1, _ELEMENTS_PER_READ // max(1, math.prod(self.shape(name)[1:])))
         return (file.read(name_in_file, rows[i : i + step]) for i in range(0, len(rows), step))
@@ -151,7 +155,7 @@ class CheckpointTensors:
         if not target.ndim:
             target[...] = self.read(name)
             return
-        # If the tensor fuses several layers, this layer owns only one range of its outputs.
+        # If the tensor fuses several layers, such as q, k and v, read only this layer's outputs.
         num_outputs = target.shape[mapping.output_axis]
         start, stop = mapping.fused_index * num_outputs, (mapping.fused_index + 1) * num_outputs
         has_outputs_first = mapping.output_axis == 0
@@ -173,7 +177,8 @@ def resolve_tied_tensors(
     """Makes each tied tensor readable under both of its names, since a file may store either.
 
     Tied tensors are those that `tie_word_embeddings` makes equal, such as the token embedding and
-    the output layer's weight. `prefix` replaces `{base}` in the names in `family.ties`.
+    the output layer's weight. `family.ties` maps each copy's name to its original's, with `{base}`
+    standing for `prefix`.
 
     Returns:
         The keys to change in the config. If the checkpoint stores both tensors of a pair and they

@@ -1,7 +1,8 @@
 """Reads and updates the architecture, task and class labels in a checkpoint's `config.json`.
 
 A `Family` describes one architecture, such as Llama. A head is the task that a model's last layers
-are for, such as `"classes"`. Configs come in two formats: that of transformers, and that of timm.
+are for, such as `"classes"`. The head `"features"` adds no layers, and `"embedding"` pools the
+features. Configs come in two formats: that of transformers, and that of timm.
 """
 
 from typing import cast
@@ -44,12 +45,12 @@ def get_family(config: Config, custom_family: Family | None) -> Family:
     for key, value in fixed_values.items():
         if config.get(key) not in (None, value):
             raise ValueError(f"the config has {key}={config[key]!r}, which jaxnn does not support.")
-    _limits.check_sizes(config, family.defaults or {})
+    _limits.check_sizes(config, family.defaults or {})  # Rejects absurdly large models.
     return family
 
 
 def get_checkpoint_head(config: Config, family: Family) -> str | None:
-    """Returns the head that the checkpoint was saved with, or None if the family lacks it."""
+    """Returns the head that the checkpoint was saved with, or None if jaxnn does not support it."""
     if is_timm(config):
         return "classes" if config.get("num_classes", 1000) else "features"
     class_names = config.get("architectures")
@@ -70,6 +71,7 @@ def choose_head(config: Config, family: Family, head: str | None, is_new_classif
     checks.choice("head", head, [None, *unique_heads])
     if is_new_classifier and head is None:
         head = "classes"
+    # A checkpoint that classifies each token stays a token classifier.
     if head == "classes" and checkpoint_head == "token_classes":
         head = checkpoint_head
     head = head or checkpoint_head
@@ -114,7 +116,8 @@ def replace_head(
     """Returns a copy of the config for the same model with this head and these labels."""
     if is_timm(config):
         return _replace_timm_labels(config, labels or ())
-    saved_head = "features" if head == "embedding" else head  # transformers has no pooling class.
+    # transformers has no model class for pooled embeddings.
+    saved_head = "features" if head == "embedding" else head
     class_names = [name for name, task in family.architectures.items() if task == saved_head]
     # Several classes may give features, as T5Model and T5EncoderModel do. Keep the config's choice.
     old_names = config.get("architectures")
@@ -157,7 +160,7 @@ def replace_head_and_get_labels(
 
 
 def fill_defaults(config: Config, family: Family) -> Config:
-    """Returns the config as a family's functions get it: with its defaults and `num_labels`."""
+    """Returns the config with the family's defaults and `num_labels` filled in."""
     num_labels = len(get_labels(config))
     return _FullConfig({**(family.defaults or {}), **config, "num_labels": num_labels})
 

@@ -46,7 +46,8 @@ def _get_settings(config: Config, files: AuxFiles) -> dict[str, Json]:
     """Returns the generation settings from their own file, or else from the model's config."""
     if FILE in files:
         return parse_settings(files, FILE)
-    unsupported = "no_repeat_ngram_size", "bad_words_ids", "min_length"  # So that they raise later.
+    # These are passed on so that `get_options` rejects them.
+    unsupported = "no_repeat_ngram_size", "bad_words_ids", "min_length"
     keys = {*_SUPPORTED_SETTINGS, *_NO_OP_AT_ONE, *unsupported}
     return {key: value for key, value in config.items() if key in keys}
 
@@ -69,6 +70,7 @@ def get_start_ids(config: Config, files: AuxFiles) -> tuple[int, ...] | None:
         return None
     id_by_position = dict(settings.get("forced_decoder_ids") or [])
     if settings.get("is_multilingual") and settings.get("lang_to_id"):
+        # Position 1 holds Whisper's language, and position 2 its task.
         id_by_position[1] = _get_language_id(settings, id_by_position.get(1))
         task = settings.get("task")
         if task or not id_by_position.get(2):

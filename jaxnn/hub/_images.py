@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 PROCESSOR_FILE = "preprocessor_config.json"
 _PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
-# The default settings of each supported image processor class in transformers.
+# The default settings of each supported image processor class in transformers. "resample" is a
+# number from `_PILLOW_FILTERS`, and "crop_pct" is the fraction of a side that the crop keeps.
 _PROCESSOR_DEFAULTS: dict[str, Config] = {
     "ViT": {"size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5},
     "ConvNext": {
@@ -58,7 +59,7 @@ class Transform(NamedTuple):
         rescale_factor: The factor for the pixel values, which start out from 0 to 255.
         mean: The value, or the value for each channel, that is subtracted after rescaling.
         std: The value, or the value for each channel, to divide by.
-        channels: 1 for grayscale, and otherwise RGB.
+        channels: 1 converts the image to grayscale, and any other number converts it to RGB.
         rounds_crop_to_even: Whether a crop offset of half a pixel is rounded to the nearest even
             integer, as timm does. Otherwise it is rounded down.
     """
@@ -158,7 +159,7 @@ def prepare(images: Any, transform: Transform) -> np.ndarray:
     """Transforms one or more paths, Pillow images or arrays into a float32 batch, channels last."""
     if isinstance(images, str | os.PathLike | import_optional("PIL.Image").Image):
         images = [images]
-    # With so short a last axis, a 3-D array is one image with channels, and not a grayscale batch.
+    # A 3-D array with a last axis of at most 4 is one image with channels, not a grayscale batch.
     if hasattr(images, "shape") and len(np.shape(images)) == 3 and images.shape[-1] <= 4:
         images = [images]
     arrays = [_apply_transform(_as_pillow_image(image), transform) for image in images]
@@ -177,7 +178,7 @@ def _as_pillow_image(image: Any) -> Image:
         with pillow.open(image) as opened:
             return _as_pillow_image(opened)
     if isinstance(image, pillow.Image):
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these wider types at 255.
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these 16- or 32-bit pixels.
             raise ValueError(f"an image has the mode {image.mode}. Convert it to 8 bits first.")
         return import_optional("PIL.ImageOps").exif_transpose(image)
     array = np.asarray(image)

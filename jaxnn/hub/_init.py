@@ -35,7 +35,7 @@ def init(
     mesh: Mesh | None = None,
     family: Family | None = None,
 ) -> Pretrained:
-    """Builds a published architecture with random params, initialized as its own library does.
+    """Builds a published architecture with random params, initialized as in transformers or timm.
 
     Under `jax.eval_shape`, it gives the shapes of the params without allocating them.
 
@@ -44,7 +44,7 @@ def init(
             name, the tokenizer and other settings are read too, but not the weights.
         key: The random key for the params.
         head: The task that the model's last layers are for, as in `load`. If it is None and the
-            config has no `architectures`, a language model gets the head that predicts tokens.
+            config lacks `"architectures"`, a language model gets the head that predicts tokens.
         classes: The number of classes, which makes the model a classifier.
         mesh: The devices over which the params are sharded as they are initialized.
         family: The description of an architecture that is not built into jaxnn.
@@ -62,6 +62,7 @@ def init(
     with error_prefix(source_name):
         config = source.read_config() if source else _copy_as_json(config)
         family = _config.get_family(config, family)
+        # A classifier that the config does not describe is new, so it needs a number of classes.
         if head in _config.CLASSIFIER_HEADS and head != _config.get_checkpoint_head(config, family):
             num_classes = num_classes or len(_config.get_labels(config))
         requested_head: str | None = head
@@ -76,7 +77,7 @@ def init(
         else:
             head, files = _config.choose_head(config, family, requested_head, is_new_classifier), {}
         config, labels = _config.replace_head_and_get_labels(config, family, head, num_classes)
-        origin = Origin(source_name, family, head, files)
+        origin = Origin(source_name, family, head, files)  # Kept so that the model can be saved.
         model = origin.build_model(config)
         full_config = _config.fill_defaults(config, family)
         init_params = functools.partial(_init_params, model, family, full_config)
@@ -103,9 +104,10 @@ def _init_params(model: Layer, family: Family, config: Config, key: Array) -> Pa
     def init_leaf(key_path: jax.tree_util.KeyPath, default: Array) -> Array:
         path = paths.from_key_path(key_path)
         path_without_indices = paths.join(name for name in path.split("/") if not name.isdigit())
+        # `draw` returns the architecture's own initializer for this param, or None.
         initializer = family.draw(config, path_without_indices) if family.draw else None
         stddev = config.get("initializer_range")
-        # `stacked` is the number of leading axes along which `Repeat` stacks its blocks.
+        # The leading axes along which a `Repeat` layer stacks its blocks do not count.
         is_matrix = default.ndim - owner_by_path[path].num_stacked_axes > 1
         if initializer is None and stddev and is_matrix:
             initializer = jax.nn.initializers.normal(stddev)

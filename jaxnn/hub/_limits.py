@@ -34,8 +34,8 @@ def _get_max_size(key: str) -> int | None:
 def check_sizes(config: Config, defaults: Config) -> None:
     """Raises if a size in the config is not an integer within its limits.
 
-    Apart from a few common keys, only the keys in the architecture's `defaults` are checked,
-    because an unknown key might match a pattern without being a size.
+    `defaults` is the architecture's default config. Only its keys and `_ALWAYS_CHECKED_KEYS` are
+    checked, because an unknown key might match a pattern without being a size.
     """
     for key in {*defaults, *_ALWAYS_CHECKED_KEYS} & set(config):
         if (max_size := _get_max_size(key)) is None:
@@ -52,8 +52,8 @@ def check_sizes(config: Config, defaults: Config) -> None:
 def check_sizes_against_tensors(config: Config, num_tensors: int, largest_axis: int) -> None:
     """Raises if the config describes a larger model than the checkpoint's tensors could hold.
 
-    Each block and each expert needs a tensor, and each class needs an output. This check runs
-    before the model is built.
+    Each block and each expert needs a tensor. The number of classes, if above 1000, may not exceed
+    `largest_axis`, the longest axis of any tensor. This check runs before the model is built.
     """
     for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_local_experts"):
         count = config.get(key)

@@ -1,8 +1,8 @@
 """`hub.load`, which builds the model that a checkpoint's config describes and reads its weights.
 
-A `Family` describes the architecture, and a head is the task that the last layers are for. Each
-array of the model is linked to a tensor by a `TensorMapping`. Loading raises if an array has no
-tensor or if a tensor goes unused, since either would silently give wrong outputs.
+A `Family` describes the architecture, and a head is the task that the last layers are for. A
+`TensorMapping` links an array (in the model) to a tensor (in the checkpoint). Loading raises if an
+array has no tensor or if a tensor goes unused, since either would silently give wrong outputs.
 """
 
 from __future__ import annotations
@@ -71,7 +71,8 @@ def load(
         dtype: The dtype of the params: `"float32"`, `"bfloat16"` or `"float16"`. If JAX has 64-bit
             types enabled, `"float64"` is allowed too.
         mesh: The devices over which the params are sharded as they are read.
-        rules: With `mesh`, a `PartitionSpec` for each pattern of param paths, as in `shardings`.
+        rules: With `mesh`, a `PartitionSpec` for each pattern of param paths, as in
+            `jaxnn.shardings`.
         revision: A branch, tag or commit on the hub.
         family: The description of an architecture that is not built into jaxnn.
 
@@ -99,7 +100,9 @@ def load(
     with error_prefix(location.name), CheckpointTensors(location) as tensors:
         # Read the config and the tokenizer's or preprocessor's files, and open the weights.
         config = location.read_config()
-        if location.find(_peft.CONFIG_FILE, is_rare=True):
+        if location.find(
+            _peft.CONFIG_FILE, is_rare=True
+        ):  # Offline, an uncached file counts as absent.
             raise ValueError(
                 f"the checkpoint has an {_peft.CONFIG_FILE} beside its weights, which may or may "
                 "not include that adapter. Put the model and the adapter in separate folders, and "
@@ -111,14 +114,16 @@ def load(
         )
         for folder in ["", *_sentence_transformers.get_weight_folders(files)]:
             tensors.open_weights(folder)
+        # No tensor has been read yet, so `tensors.unused` names all of them.
         axis_sizes = (size for name in tensors.unused for size in tensors.shape(name))
         _limits.check_sizes_against_tensors(config, len(tensors.unused), max(axis_sizes, default=0))
-        prefix = detect_prefix(family, list(tensors.unused))
+        prefix = detect_prefix(family, list(tensors.unused))  # Such as "bert.", or "".
         config, labels = _config.replace_head_and_get_labels(config, family, head, num_classes)
         full_config = _config.fill_defaults(config, family)
         config |= resolve_tied_tensors(tensors, full_config, family, prefix)
 
         # Build the model, and match its arrays with the tensors before reading any of them.
+        # `origin` keeps what `hub.save` needs in order to write the same format again.
         origin = Origin(location.name, family, head, files, weights_source=location.resolve())
         model = origin.build_model(config)
         mappings = list(map_tensors(model, origin.get_names(config), prefix))
@@ -173,7 +178,7 @@ def _get_new_head_paths(
 
 
 def _read_unused_pooler(tensors: CheckpointTensors, prefix: str) -> dict[str, np.ndarray]:
-    """Reads the tensors of a BERT-style pooler, which `hub.save` writes back for transformers."""
+    """Reads BERT's unused pooler layer, which `hub.save` writes back as transformers expects."""
     return {
         name.removeprefix(prefix): tensors.read(name)
         for name in sorted(tensors.unused)
@@ -213,7 +218,7 @@ def _read_variables(
     mesh: Mesh | None,
     rules: Rules,
 ) -> dict[str, PyTree]:
-    """Returns `{"params": ..., "state": ...}` on the devices, holding one host array at a time.
+    """Returns `{"params": ..., "state": ...}` on the devices, reading one array at a time.
 
     Arrays that have a mapping are read from the checkpoint, and the rest come from `new_params`.
     """
@@ -229,6 +234,7 @@ def _read_variables(
         array_dtype = dtype if path.startswith("params/") else np.dtype(np.float32)
         if path not in mappings_by_path:
             return new_params[path.removeprefix("params/")].astype(array_dtype)
+        # Aligned, so that on a CPU `device_put` can use the buffer without a copy.
         array = aligned_empty(shape, array_dtype)
         for mapping in mappings_by_path[path]:
             tensors.read_into(array, mapping)

@@ -22,6 +22,8 @@ from jaxnn.layers._stacked import Repeat
 from jaxnn.layers._wrappers import Frozen, LowPrecision, Remat
 
 # Layer fields that the user may change freely, such as those for initialization and training.
+# "balance" weights the experts' auxiliary loss, "problem" selects a classifier's default loss, and
+# "_numbered" says whether a `Sequential` tells each layer its index.
 _IGNORED_FIELDS = {
     "weight_init", "rate", "dropout", "attention_dropout", "drop_path", "momentum", "balance",
     "max_length", "problem", "pad_id", "_numbered",
@@ -34,13 +36,14 @@ def check_model_and_get_config(pretrained: Pretrained) -> dict[str, Json]:
     """Returns the config with the current labels, and raises if it does not describe the model."""
     if not isinstance(pretrained, Pretrained):
         raise TypeError(f"pretrained must come from hub.load, but got {type(pretrained).__name__}.")
+    # `origin` has the architecture (`family`) and the task (`head`) that the model was built for.
     origin, model = pretrained._origin, pretrained.model
     checked_state(model, pretrained.params, pretrained.state)  # Raises unless the arrays fit.
     labels = _get_current_labels(pretrained)
     config = _config.replace_head(pretrained.config, origin.family, origin.head, labels)
 
-    actual = dict(_describe_layers(model, ()))
-    expected = dict(_describe_layers(origin.build_model(config), ()))
+    actual = dict(_describe_layers(model, path=()))
+    expected = dict(_describe_layers(origin.build_model(config), path=()))
     for path in reversed([*expected, *actual]):  # In reverse, the innermost difference comes first.
         if actual.get(path) != expected.get(path):
             raise ValueError(
@@ -90,6 +93,7 @@ def _describe_layers(layer: Layer, path: _LayerPath) -> Iterator[tuple[_LayerPat
         for name, value in fields(original).items()
         if name not in _IGNORED_FIELDS and value is not None and not holds_layers(value)
     }
+    # These two subclasses of `Sequential` are equivalent to it in a saved checkpoint.
     layer_class = Sequential if type(original) in (Answers, Classifier) else type(original)
     yield path, (layer_class, settings)
     for name, sublayer in sublayers.items():

@@ -55,9 +55,10 @@ class Origin:
     def build_model(self, config: Config) -> Layer:
         full_config = _config.fill_defaults(config, self.family)
         if self.head == "embedding" and _sentence_transformers.MODULES_FILE in self.files:
-            body = self.family.build(full_config, "features")
+            body = self.family.build(full_config, "features")  # The model without a head.
             return _sentence_transformers.append_modules(body, self.files)
         model = self.family.build(full_config, self.head)
+        # Some heads need a subclass of `Sequential`, such as a classifier with its own loss.
         return convert_for_task(model, self.head, config.get("problem_type"))
 
     def build_tokenizer(self, config: Config) -> Tokenizer | None:
@@ -73,7 +74,7 @@ class Origin:
         return tokenizer
 
     def get_names(self, config: Config) -> Names:
-        """Returns the checkpoint's name for each path in the model."""
+        """Maps the path of each sublayer or array in the model to its name in the checkpoint."""
         family_names = self.family.names(_config.fill_defaults(config, self.family), self.head)
         return {**family_names, **_sentence_transformers.get_names(self.files)}
 
@@ -101,6 +102,7 @@ def choose_head_and_read_files(
 
     The two depend on each other: a checkpoint with the files of sentence-transformers defaults to
     the head `"embedding"`, and those files are dropped if the user asks for a different head.
+    `head` is the user's choice or None. `is_new_classifier` says whether the user gave `classes=`.
     """
     if family.image_processor or _config.is_timm(config):
         head = _config.choose_head(config, family, head, is_new_classifier)
@@ -110,10 +112,12 @@ def choose_head_and_read_files(
     checkpoint_head = _config.get_checkpoint_head(config, family)
     may_embed = head == "embedding"
     if head is None:
-        # A language model is rarely a sentence model, so offline it may count as an ordinary one.
+        # Few language models have the files of sentence-transformers. So when offline, `is_rare`
+        # makes a file that is not in the download cache count as absent, instead of raising.
         may_embed = checkpoint_head != "next_token" or bool(
             source.find(_sentence_transformers.MODULES_FILE, is_rare=True)
         )
+    # A cross-encoder is a classifier from sentence-transformers that scores pairs of texts.
     may_be_cross_encoder = head == checkpoint_head == "classes"
     sentence_files: dict[str, bytes] = {}
     if not is_new_classifier and (may_embed or may_be_cross_encoder):

@@ -37,17 +37,19 @@ def map_adapter_tensors(
 
     Args:
         pretrained: The model.
-        prefix: The prefix of the tensors outside the model's head, such as `"bert."`.
+        prefix: The prefix of the tensors outside the head (the last, task-specific layers), such
+            as `"bert."`.
         use_module_names: Whether to use the names of the PyTorch modules, for the layers that
             transformers renames as it loads them. Otherwise the base checkpoint's names are used.
     """
+    # `origin` describes the base checkpoint: its architecture (`family`) and its task (`head`).
     origin, config = pretrained._origin, pretrained.config
     names = dict(origin.get_names(config))
     if use_module_names and origin.family.module_names:
         full_config = _config.fill_defaults(config, origin.family)
         names |= origin.family.module_names(full_config, origin.head)
     mappings = map_tensors(pretrained.model, names, NAME_PREFIX + prefix)
-    # The names of a head's layers have no placeholder for a prefix, so they still lack PEFT's.
+    # `map_tensors` adds no prefix to the head's names, so make every name start with `NAME_PREFIX`.
     return [
         mapping._replace(
             module=NAME_PREFIX + mapping.module.removeprefix(NAME_PREFIX),
@@ -66,10 +68,11 @@ def check_tied_embedding_is_frozen(
 ) -> None:
     """Raises if `fully_trained` includes an embedding table that the output layer is tied to."""
     origin = pretrained._origin
-    is_language_model = origin.head.endswith("_token")
+    is_language_model = origin.head.endswith("_token")  # "next_token" or "masked_token".
     if not (pretrained._full_config.get("tie_word_embeddings") and is_language_model):
         return
+    # The values of `ties` name the embedding tensors, with `{base}` in place of the prefix.
     for name_pattern in (origin.family.ties or {}).values():
         name = name_pattern.format(base="")
         if any(mapping.tensor.endswith(name) for mapping in fully_trained):
-            raise ValueError(f"{name} is trained, and PEFT would untie it from the head.")
+            raise ValueError(f"{name} is trained, and PEFT would untie it from the output layer.")

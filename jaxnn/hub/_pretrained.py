@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
 Message: TypeAlias = Mapping[str, Any]
-# Several conversations, or a single one. In a table that is read from Parquet, lists are arrays.
+# Several conversations, or a single one. A conversation read from Parquet is an array of messages.
 Conversations: TypeAlias = Iterable[Sequence[Message] | np.ndarray] | Sequence[Message]
 
 
@@ -64,7 +64,7 @@ class Pretrained:
     params: Params
     state: State
     config: dict[str, Any]
-    labels: Sequence[str] | MaybeNone
+    labels: Sequence[str] | MaybeNone  # `MaybeNone` is None, but needs no check by the caller.
     stop: Sequence[int] | None
     tokenizer: Tokenizer | MaybeNone
     _origin: Origin  # The architecture, the head, and the checkpoint's files other than weights.
@@ -77,7 +77,8 @@ class Pretrained:
         """The token ids that an encoder-decoder's output begins with, or None for other models.
 
         Whisper's second id is the language, which is English unless the checkpoint sets another.
-        To detect the language from the audio, generate from `start[:1]` with `**generation`.
+        To detect the language from the audio, call `generate` with only `start[:1]` as the start of
+        the output, and with the options in the property `generation`.
         """
         return _generation_config.get_start_ids(self._full_config, self._origin.files)
 
@@ -125,17 +126,22 @@ class Pretrained:
         """
         origin, tokenizer = self._origin, self._require_tokenizer()
         texts = _text.as_text_list("texts", texts)
+        # A sentence-transformers checkpoint may define a prefix, such as "query: ".
         texts = _sentence_transformers.prepend_prompt(texts, origin.files)
         max_length = origin.get_max_length(self.config)
-        # For sentence-transformers, `max_length` already accounts for the tokenizer's limit.
+        # `MODULES_FILE` marks sentence-transformers, whose `max_length` covers the tokenizer too.
         tokenizer_max_length = None
         if _sentence_transformers.MODULES_FILE not in origin.files:
             tokenizer_max_length = origin.get_tokenizer_max_length(self.config)
         truncate_to = None
         if checks.flag("truncate", truncate):
             truncate_to = min(filter(None, (max_length, tokenizer_max_length)), default=None)
-        get_side = functools.partial(_tokenizer.get_truncation_side, self.config, origin.files)
-        ids, types = _text.encode(tokenizer, texts, pairs, max_length, truncate_to, get_side)
+        get_truncation_side = functools.partial(
+            _tokenizer.get_truncation_side, self.config, origin.files
+        )
+        ids, types = _text.encode(
+            tokenizer, texts, pairs, max_length, truncate_to, get_truncation_side
+        )
 
         num_types = self._full_config.get("type_vocab_size")
         if pairs is None or not num_types:
@@ -202,7 +208,7 @@ class Pretrained:
                 spans = list(_chat.find_assistant_spans(render, messages, added_texts))
                 if not spans:
                     raise ValueError("there is no assistant turn to train on.")
-            weights.append(_chat.get_token_mask(encoding, spans)[1:])
+            weights.append(_chat.get_token_mask(encoding, spans)[1:])  # Shifted to line up with y.
         ids = [np.array(encoding.ids, np.int32) for encoding in encodings]
         return pad([row[:-1] for row in ids]), pad([row[1:] for row in ids]), pad(weights).values
 

@@ -65,8 +65,8 @@ def save(folder: FilePath, pretrained: Pretrained) -> None:
     Args:
         folder: The destination, which is created if necessary. The only files in it that are
             deleted are those that the new files replace.
-        pretrained: The result of `load` or `init`. Its params, state, model, labels, stop ids or
-            tokenizer may have been changed with `dataclasses.replace`.
+        pretrained: The result of `load` or `init`. Its params, state, model, labels, stop token ids
+            or tokenizer may have been changed with `dataclasses.replace`.
 
     Raises:
         ValueError: The model was edited in a way that its config cannot describe, or the folder
@@ -81,11 +81,13 @@ def save(folder: FilePath, pretrained: Pretrained) -> None:
     mappings = map_tensors(model, origin.get_names(config), prefix)
     tensors = convert_to_tensors(mappings, {"params": params, "state": pretrained.state})
     for copy, original in (origin.family.ties or {}).items():
-        # An untied model may have only the copy of a tied pair, but transformers expects both.
+        # `ties` pairs tensors that may be shared, such as the output weight and the embedding. An
+        # untied model may have only the first, but transformers expects both.
         if copy in tensors:
             tensors.setdefault(original.format(base=prefix), tensors[copy])
     # Other libraries load all tensors in one dtype, so the config must name the widest.
     dtype = common_float_dtype(*jax.tree.leaves(params))
+    # Write back the tensors of a BERT-style pooler that the model did not use.
     tensors |= {name: array.astype(dtype) for name, array in origin.pooler_tensors.items()}
     if not _config.is_timm(config):
         config = {key: value for key, value in config.items() if key != "torch_dtype"}
@@ -119,7 +121,8 @@ def _update_stop_ids(
     origin, stop = pretrained._origin, pretrained.stop
     if isinstance(stop, list | tuple) and any(np.ndim(item) > 0 for item in stop):
         raise ValueError(
-            "a checkpoint can only stop at single ids, so a stop sequence cannot be saved."
+            "a stop sequence cannot be saved, since a checkpoint stores only single stop ids. "
+            "Remove it from pretrained.stop."
         )
     stop_ids = [] if stop is None else np.ravel(stop).tolist()
     full_config = _config.fill_defaults(config, origin.family)
@@ -145,8 +148,8 @@ def _get_changed_tokenizer_files(
     settings.pop("added_tokens_decoder", None)  # The new tokenizer.json lists the added tokens.
     generic_settings = settings | {"tokenizer_class": _tokenizer.GENERIC_CLASS}
     tokenizer_file = {_tokenizer.TOKENIZER_FILE: tokenizer.to_str().encode()}
-    # Try the smallest change first: none, a new tokenizer.json, and then also the generic class,
-    # which does not override anything in tokenizer.json.
+    # Try the smallest change first: none, a new tokenizer.json, and then also a tokenizer_class
+    # under which transformers uses tokenizer.json unchanged.
     candidates = [
         {},
         tokenizer_file | {_tokenizer.SETTINGS_FILE: to_json_bytes(settings)},

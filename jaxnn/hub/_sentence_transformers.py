@@ -92,7 +92,7 @@ class _Module(NamedTuple):
 
 
 def read_files(source: Source) -> dict[str, bytes]:
-    """Returns the files of sentence-transformers by name, or nothing for any other checkpoint."""
+    """Returns the files of sentence-transformers by name, or `{}` for any other checkpoint."""
     files = source.read_files(MODULES_FILE)
     if not files:
         return {}
@@ -140,7 +140,7 @@ def check_settings(files: AuxFiles) -> None:
     changed = {
         key: settings[key] for key in defaults if key in settings and settings[key] != defaults[key]
     }
-    check_known_settings(_TRANSFORMER_FILE, changed, known=())
+    check_known_settings(_TRANSFORMER_FILE, changed, known=())  # Raises unless it is empty.
 
     for class_name, folder, config in _iter_modules(files):
         if class_name not in _KNOWN_MODULE_SETTINGS:
@@ -161,17 +161,18 @@ def get_weight_folders(files: AuxFiles) -> list[str]:
 
 
 def get_names(files: AuxFiles) -> Names:
-    """Returns the checkpoint's name for each dense layer that `append_modules` adds."""
+    """Maps each dense layer that `append_modules` adds to its name in the checkpoint."""
     folders = get_weight_folders(files)
     return {f"dense{i + 1}": f"{folder}linear" for i, folder in enumerate(folders)}
 
 
 def append_modules(body: Layer, files: AuxFiles) -> Layer:
     """Returns the layers of the transformer `body`, followed by a layer for each further module."""
-    layers = {str(name): layer for name, layer in parts_of(body).items()}
+    layers = {str(name): layer for name, layer in parts_of(body).items()}  # Its sublayers.
     num_dense = 0
     for class_name, folder, config in _iter_modules(files):
         if class_name == "Pooling" and "pool" not in layers and config:
+            # `include_prompt=False` would leave the prompt's tokens out of the pooling.
             if _get_default_prompt(files) and not config.get("include_prompt", True):
                 raise ValueError(
                     "the pooling module has include_prompt=False, which jaxnn does not support."

@@ -69,20 +69,20 @@ class Source:
         self._is_folder = os.path.isdir(source)
         self._location = os.path.abspath(source) if self._is_folder else self.name
         if self._is_folder and revision is not None:
-            raise ValueError(f"revision is for a name on the hub, but {self.name} is a folder.")
+            raise ValueError(f"revision= is for a name on the hub, but {self.name} is a folder.")
         is_path = not isinstance(source, str) or source[:1] in "./~" or source.count("/") > 1
         if not self._is_folder and (is_path or os.path.exists(source)):
             raise FileNotFoundError(f"{self.name} is neither a folder nor a name on the hub.")
 
     def resolve(self) -> "Source":
-        """Returns a source for the same folder or commit that ignores the working directory."""
+        """Returns a copy that is pinned to the folder's absolute path, or to the current commit."""
         return Source(self._location, self._revision)
 
     def find(self, name: str, *, is_rare: bool = False) -> pathlib.Path | None:
         """Returns the local path of a file, or None if the checkpoint has no such file.
 
         In offline mode, the download cache may have no record of whether the file exists. That
-        raises, unless `is_rare` says that few checkpoints have it. Then the file counts as absent.
+        raises, except that a file with `is_rare` (few checkpoints have it) counts as absent.
         """
         relative_path = pathlib.PureWindowsPath(name)  # This class splits at both kinds of slash.
         if relative_path.anchor or ".." in relative_path.parts:

@@ -3,6 +3,8 @@
 The mapping is not one to one. A `Repeat` layer stacks the arrays of all its blocks along a leading
 axis, while a checkpoint has a tensor per block. A checkpoint may also fuse several layers, such as
 the query, key and value projections, into one tensor. Loading and saving use the same mappings.
+
+A `Family` describes one architecture, such as BERT. A `Head` names the task of the last layers.
 """
 
 from collections.abc import Iterator
@@ -19,7 +21,7 @@ from jaxnn.hub.family import Family, Head, Names, Stored
 from jaxnn.layers._convolution import Conv
 from jaxnn.layers._dense import Dense
 
-# The arrays that PyTorch names differently from jaxnn.
+# jaxnn's name of an array, and PyTorch's name where it differs.
 _TORCH_ARRAY_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 
 # The `path` and `block` of a `TensorMapping`, which together identify one block's array.
@@ -79,7 +81,7 @@ class TensorMapping(NamedTuple):
 
 def get_prefix_for_saving(family: Family, head: Head) -> str:
     """Returns the prefix, such as `"bert."`, of the tensors that are not part of the head."""
-    if head in ("features", "embedding"):
+    if head in ("features", "embedding"):  # These models have no head, and so no prefix.
         return ""
     return (family.head_prefixes or {}).get(head, family.prefix)
 
@@ -106,8 +108,8 @@ def map_tensors(model: Layer, names: Names, prefix: str) -> Iterator[TensorMappi
         prefix: The text that replaces `{base}` in those names.
     """
     for collection, tree in get_abstract_variables(model).items():
-        columns = paths.leaf_paths(tree), jax.tree.leaves(tree), leaf_owners(model, tree)
-        for path, leaf, owner in zip(*columns, strict=True):
+        per_leaf = paths.leaf_paths(tree), jax.tree.leaves(tree), leaf_owners(model, tree)
+        for path, leaf, owner in zip(*per_leaf, strict=True):
             *layer_keys, array_name = (key for key in path.split("/") if not key.isdigit())
             if array_name.startswith("lora_"):
                 continue
@@ -116,7 +118,7 @@ def map_tensors(model: Layer, names: Names, prefix: str) -> Iterator[TensorMappi
             entry = array_entry or names.get(paths.join(layer_keys))
             if not entry:
                 raise ValueError(
-                    f"the family names no tensor for {path}. Add it to the family's names."
+                    f"the family names no tensor for {path}. Add it to names= of the hub.Family."
                 )
             stored = Stored(entry) if isinstance(entry, str) else entry
 
@@ -132,6 +134,7 @@ def map_tensors(model: Layer, names: Names, prefix: str) -> Iterator[TensorMappi
             path_indices = [key for key in owner.path if type(key) is int]
             torch_name = _TORCH_ARRAY_NAMES.get(array_name, array_name)
             for block in np.ndindex(stacked_shape):
+                # `stored.first` is the checkpoint's index of the model's block 0.
                 indices = (index + stored.first for index in (*path_indices, *block))
                 module = stored.name.format(*indices, base=prefix)
                 tensor = module if array_entry else f"{module}.{torch_name}"

@@ -16,7 +16,8 @@ from jaxnn._core.padded import Padded, pad
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
-# The spaces before punctuation and contractions, which `clean_up_tokenization_spaces` removes.
+# The spaces before punctuation and contractions, which transformers removes if a tokenizer's
+# config sets `clean_up_tokenization_spaces`.
 _EXTRA_SPACES = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)| (') ")
 _PLACEHOLDER_IDS = (-1, -100)  # These mark positions without a token, such as ignored labels.
 
@@ -46,7 +47,7 @@ def encode(
         tokenizer: The tokenizer, which is not modified.
         texts: The texts.
         pairs: A second text for each of `texts`, or None.
-        max_length: A text that has more tokens than this after any truncation raises.
+        max_length: The model's limit in tokens. A text that is longer after truncation is an error.
         truncate_to: The number of tokens to cut each text to, or None to cut nothing.
         get_truncation_side: Returns `"left"` or `"right"`. It may parse a large file, so it is only
             called if a text needs cutting.
@@ -106,5 +107,5 @@ def _as_id_lists(ids: Any) -> list[list[int]]:
         ids = [row[:length] for row, length in zip(values, lengths, strict=True)]
     rows = [np.asarray(row) for row in ids]
     if any(row.ndim != 1 or (row.size and row.dtype.kind not in "iu") for row in rows):
-        raise TypeError("decode takes rows of ids, such as [[3, 1, 4]], and gives a text for each.")
+        raise TypeError("decode() takes one sequence of ids per text, such as [[3, 1, 4]].")
     return [row.tolist() for row in rows]

@@ -53,7 +53,7 @@ _DEFAULT_SPECIAL_TOKENS: dict[str, dict[str, str]] = {
     "Llama": _LLAMA_TOKENS,
     "T5": {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
     "Gemma": {name: f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")},
-    "PreTrained": {},
+    "PreTrained": {},  # `GENERIC_CLASS`.
 }
 # The class for each `model_type`, if the files name no class.
 _DEFAULT_CLASSES = {
@@ -101,6 +101,7 @@ _QWEN_SPLIT_PATTERN = (
 
 def read_files(source: Source) -> dict[str, bytes]:
     """Returns the contents of the checkpoint's tokenizer files, by name."""
+    # Offline, a file with `is_rare` counts as absent if the download cache has no record of it.
     vocabulary_files = (
         source.read_files(TOKENIZER_FILE)
         or source.read_files(*_VOCABULARY_FILES, is_rare=True)
@@ -114,7 +115,7 @@ def read_files(source: Source) -> dict[str, bytes]:
 
 
 def _merge_settings_files(files: AuxFiles) -> dict[str, Json]:
-    """Merges the two files of settings. The special tokens' file wins only in the older format."""
+    """Merges `SETTINGS_FILE` and `SPECIAL_TOKENS_FILE`. The latter wins in the older format."""
     settings = parse_settings(files, SETTINGS_FILE)
     special_tokens = parse_settings(files, SPECIAL_TOKENS_FILE)
     is_newer_format = "added_tokens_decoder" in settings
@@ -221,7 +222,7 @@ def _build_from_vocabulary(files: AuxFiles) -> Tokenizer:
 def _set_normalizer_and_pre_tokenizer(
     tokenizer: Tokenizer, class_name: str, settings: Config
 ) -> None:
-    """Replaces the steps that the class in transformers would replace, and any matching decoder."""
+    """Overrides the normalizer, pre-tokenizer and decoder as this class does in transformers."""
     tokenizers = import_optional("tokenizers")
     normalizers, pre_tokenizers = tokenizers.normalizers, tokenizers.pre_tokenizers
     decoders = tokenizers.decoders
@@ -235,7 +236,7 @@ def _set_normalizer_and_pre_tokenizer(
         )
     elif class_name in ("GPT2", "Roberta", "Whisper"):
         tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(add_prefix_space))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(add_prefix_space))
     elif class_name == "Qwen2":
         split = pre_tokenizers.Split(tokenizers.Regex(_QWEN_SPLIT_PATTERN), "isolated")
         byte_level = pre_tokenizers.ByteLevel(bool(add_prefix_space), use_regex=False)
@@ -247,7 +248,7 @@ def _set_normalizer_and_pre_tokenizer(
             scheme = "never"
         else:
             scheme = "always" if settings.get("legacy") else "first"
-            decoder_steps.append(decoders.Strip(" ", 1))
+            decoder_steps.append(decoders.Strip(" ", 1))  # Removes one leading space.
         tokenizer.normalizer = None
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         tokenizer.decoder = decoders.Sequence(decoder_steps)
@@ -269,7 +270,7 @@ def _is_byte_level(tokenizer: Tokenizer) -> bool:
 
 
 def _add_tokens(tokenizer: Tokenizer, files: AuxFiles, class_name: str, settings: Config) -> None:
-    """Adds the tokens that the settings list, in order of id, and then missing special tokens."""
+    """Adds the tokens that the settings list, in order of id, and then any other special ones."""
     added_token_class = import_optional("tokenizers").AddedToken
     special_texts = get_special_tokens(settings).values()
     token_specs = settings.get("added_tokens_decoder")  # The arguments of each token, by its id.
@@ -286,7 +287,7 @@ def _add_tokens(tokenizer: Tokenizer, files: AuxFiles, class_name: str, settings
     existing = {t.content: repr(t) for t in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_tokens([token for token in listed if existing.get(token.content) != repr(token)])
 
-    # As a dict, these tokens have names and are already among `special_texts`.
+    # Only a list needs handling here. A dict's tokens are named, and so are in `special_texts`.
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
     extra_texts = []
     if isinstance(extra, list):
@@ -328,7 +329,7 @@ def _set_post_processor(tokenizer: Tokenizer, class_name: str, settings: Config)
     if enabled:
         bos = [settings["bos_token"]] if "bos_token" in enabled else []
         eos = [settings["eos_token"]] if "eos_token" in enabled else []
-        # In a template, `$A` and `$B` are the two texts of a pair, and `:1` sets the token type.
+        # In a template, `$A` and `$B` are the two texts of a pair, and `:1` sets the type id to 1.
         first_text = [*bos, "$A", *eos]
         second_text = [f"{item}:1" for item in (*bos, "$B", *eos)]
         tokenizer.post_processor = processors.TemplateProcessing(

@@ -34,13 +34,15 @@ def convert_to_tensors(
     """Returns the checkpoint's tensors by name, in PyTorch's layout.
 
     Args:
-        mappings: Each links one block's slice of a model array to the tensor that holds it.
+        mappings: Each links a model array to the tensor that holds it. An array that stacks several
+            repeated blocks has one mapping per block.
         variables: The model's arrays, as `{"params": ..., "state": ...}`.
     """
     arrays = leaves_by_path(variables)
     mappings_by_tensor: dict[str, list[TensorMapping]] = defaultdict(list)
+    # `share` is `(i, n)` for layer i of the n layers that one tensor fuses, such as q, k and v.
     for mapping in sorted(mappings, key=lambda mapping: mapping.stored.share):
-        arrays[mapping.path] = np.asarray(arrays[mapping.path])  # Copies each to the host once.
+        arrays[mapping.path] = np.asarray(arrays[mapping.path])  # Copy to the host only once.
         mappings_by_tensor[mapping.tensor].append(mapping)
 
     tensors = {name: _make_tensor(group, arrays) for name, group in mappings_by_tensor.items()}
@@ -54,11 +56,11 @@ def convert_to_tensors(
 def _make_tensor(mappings: list[TensorMapping], arrays: dict[str, np.ndarray]) -> np.ndarray:
     """Builds one tensor from the arrays that map to it. There are several if it fuses layers."""
     first = mappings[0]
-    if first.stored.read:
+    if first.stored.read:  # A custom layout, with its own conversion functions.
         slices = [_apply_custom_write(m, arrays[m.path][m.block]) for m in mappings]
         if len(mappings) != first.num_fused:
             raise ValueError(
-                f"several parts write {first.tensor}. Give each its own share= in hub.Stored."
+                f"several layers write {first.tensor}. Give each its own share= in hub.Stored."
             )
         axis = 0
     else:
@@ -71,12 +73,12 @@ def _apply_custom_write(mapping: TensorMapping, array: np.ndarray) -> np.ndarray
     """Converts an array with `Stored.write`, and checks that `Stored.read` inverts it."""
     read, write = mapping.stored.read, mapping.stored.write
     if read is None or write is None:
-        raise ValueError(f"the family has read= but no write= for {mapping.tensor}. Add one.")
+        raise ValueError(f"the hub.Stored for {mapping.tensor} has read= but no write=. Add one.")
     tensor = np.asarray(write(array), array.dtype)
     round_trip, tolerance = np.float64(read(tensor)), 8 * float(jnp.finfo(array.dtype).eps)
     if (
         np.shape(round_trip) != array.shape
         or (abs(round_trip - array) > tolerance * (1 + abs(array))).any()
     ):
-        raise ValueError(f"the family's read= does not undo its write= for {mapping.tensor}.")
+        raise ValueError(f"in the hub.Stored for {mapping.tensor}, read= does not undo write=.")
     return tensor

@@ -23,7 +23,7 @@ from jaxnn._model.layer import Layer
 __all__ = ["Config", "Family", "Head", "Initializer", "Names", "Stored"]
 
 Config: TypeAlias = Mapping[str, Any]
-"""A parsed `config.json`. A family's functions get it with `Family.defaults` and `"num_labels"`."""
+"""A parsed `config.json`. `Family.defaults` and `"num_labels"` are filled in before use."""
 
 Head: TypeAlias = Literal[
     "features", "embedding", "classes", "token_classes", "answers", "next_token", "masked_token"
@@ -44,10 +44,10 @@ class Stored:
         share: `(i, n)` if the module fuses `n` parts along its outputs, and this part is number
             `i`. For a fused query, key and value projection, the key has `(1, 3)`.
         outputs_first: Whether a dense weight is stored as `(out, in)`, as in `torch.nn.Linear`.
-        first: The index in the checkpoint of the model's block 0.
+        first: The number that the checkpoint gives to the model's first block.
         read: For any other layout, a NumPy function that converts a stored tensor to the array of
-            one block. It replaces all transposing, and is called for each tensor that `name`
-            stands for. With `share`, it gets slice `i` of `n` along the tensor's first axis.
+            one block. It is called for each tensor that `name` matches, and nothing else is then
+            transposed. With `share`, it gets slice `i` of `n` along the tensor's first axis.
         write: The inverse of `read`, which `hub.save` needs.
 
     >>> Stored("{base}h.{}.attn.c_attn", share=(1, 3), outputs_first=False).share
@@ -94,9 +94,9 @@ class Family:
         fixed: The only supported value of each config key that would change the outputs but that
             `build` does not implement. Loading a config with another value raises.
         leftovers: `fnmatch` patterns of the tensors that the model may leave unused.
-        head_modules: The modules that belong to a head. One may go entirely unused if another head
-            was requested.
-        ties: Maps each tensor that `tie_word_embeddings` makes a copy to the tensor that it copies.
+        head_modules: The modules that belong to a head. Such a module may go entirely unused if
+            another head was requested.
+        ties: Maps each tied tensor to the tensor that it equals if `tie_word_embeddings` is set.
         module_names: Like `names`, but only for the parts whose module name in a PEFT adapter
             differs from the name in the checkpoint.
         max_length: `max_length(config)` returns the maximum number of tokens in a text.

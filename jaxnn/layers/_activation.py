@@ -105,8 +105,8 @@ class Activation(Layer):
         # Axis 0 is the batch axis, and so is -2 or -3 for inputs of that rank.
         may_include_batch_axis = axis is None or any(a < 1 and a != -1 for a in np.ravel(axis))
         if may_include_batch_axis:
-            return None  # The examples of a batch may interact, so the layer declares nothing.
-        # `stepwise` declares that time steps are independent, and `float32` opts out of 16 bits.
+            return None  # Any `Traits` would declare that a batch's examples are independent.
+        # `stepwise` declares that time steps are independent. `float32` turns off mixed precision.
         return Traits(stepwise=axis == -1, float32=self.name in FINAL_ACTIVATIONS)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
@@ -116,10 +116,8 @@ class Activation(Layer):
             return function(value_checks.as_float(x, dtype), **options), state
 
         # Softmax and log-softmax sum over an axis. The sum must skip padding and use float32.
-        check_has_feature_axis(
-            x, context
-        )  # Raises if the last axis is the time of padded sequences.
-        is_padded = context.real_steps is not None
+        check_has_feature_axis(x, context)  # Raises if the last axis is a padded time axis.
+        is_padded = context.real_steps is not None  # Only padded sequences have this mask.
         if is_padded and options.get("axis", -1) != -1:
             raise ValueError("on padded sequences this layer can only act on the last axis.")
         y = function(value_checks.as_float(x, accumulation_dtype(x)), **options)
@@ -130,7 +128,7 @@ class Activation(Layer):
         return value_checks.feature_rule(x)
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
-        """Returns the layer that outputs logits, and the name of the activation that follows."""
+        """Returns `(identity, name)` if this is a final activation, and else `(self, None)`."""
         if self.name not in FINAL_ACTIVATIONS:
             return self, None
         if self.options not in (None, (("axis", -1),)):
@@ -143,7 +141,7 @@ def apply_final_activation(name: str | None, logits: Inputs) -> Inputs:
     if name is None:
         return logits
     layer = Activation(cast(ActivationName, name))
-    outputs, _ = Context().run(None, layer, {}, {}, logits)
+    outputs, _ = Context().run(name=None, part=layer, params={}, state={}, x=logits)
     return outputs
 
 

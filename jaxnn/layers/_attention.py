@@ -150,6 +150,7 @@ def attention(
         dropout=dropout,
         qk_norm_eps=qk_norm_eps,
     )
+    # The layer has no state, and `training=True` enables dropout.
     return layer.forward(params, {}, x, Context(key=checks.optional_key(key), training=True))[0]
 
 
@@ -169,7 +170,7 @@ class Attention(SequenceLayer):
       `(batch, heads, queries, keys)`, or has the three axes `(batch, queries, keys)`.
     - `"distance_bias"`: a relative position bias of shape `(batch, heads, 2 * n + 1)`, indexed by
       the key's position minus the query's, from `-n` to `n`. Larger distances are clipped. Unlike
-      a mask or a bias, it also works when decoding with `advance`.
+      a mask or a bias, it also works with `advance`, which decodes a few time steps per call.
 
     Args:
         features: The width of the inputs and outputs.
@@ -190,7 +191,7 @@ class Attention(SequenceLayer):
         qk_norm_eps: Adds the sublayers `query_norm` and `key_norm`, which apply an `RMSNorm` with
             this `eps` to each head before the rotary embedding.
         output_bias: Whether the `output` layer has a bias. Defaults to `use_bias`.
-        weight_init: The initializer of the four dense layers, named as in `init_dense`.
+        weight_init: The initializer of the four dense layers, as for `Dense`.
         max_length: The longest sequence that `advance` and `generate` accept. They raise beyond it.
         key_bias: Whether the `key` layer has a bias. Defaults to `use_bias`.
         qk_norm: Any layer to use as `query_norm` and `key_norm`, instead of giving `qk_norm_eps`.
@@ -252,9 +253,9 @@ class Attention(SequenceLayer):
         return {name: parts[name].init(keys[i % len(keys)]) for i, name in enumerate(names)}
 
     def traits(self) -> Traits:
-        return Traits()
+        return Traits()  # Examples are independent, and padding does not affect the outputs.
 
-    @attaches_sequence_lengths
+    @attaches_sequence_lengths  # If the caller passes a `Padded`'s values, this adds the lengths.
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         inputs = parse_inputs(x, self.heads)
         q = self._project_heads("query", params, inputs, context)
@@ -270,12 +271,12 @@ class Attention(SequenceLayer):
         inputs = parse_inputs(x, self.heads)
         if inputs.mask is not None or inputs.bias is not None:
             raise NotCausalError(
-                "advance takes no mask or bias. Use causal, window or adjust_scores."
+                "advance() takes no mask or bias. Use causal=, window= or adjust_scores()."
             )
         # Decoding needs either causal self-attention or non-causal cross-attention.
         if self.causal == inputs.is_cross:
             raise not_causal_error(self)
-        start = context.position
+        start = context.position  # The number of earlier time steps in each sequence.
         q = self._project_heads("query", params, inputs, context, start)
         project_kv = functools.partial(self._project_keys_and_values, params, inputs, context)
         y, carry = attend_with_cache(
@@ -348,6 +349,7 @@ class Attention(SequenceLayer):
         k = self._project_heads("key", params, inputs, context, start)
         v = self._project_heads("value", params, inputs, context, start)
         hides_keys = self.causal or self.window or inputs.mask is not None
+        # A NaN value would reach even the queries that it is hidden from, but a NaN key does not.
         return move_nans_to_keys(k, v) if hides_keys else (k, v)
 
     def _project_output(
@@ -358,7 +360,7 @@ class Attention(SequenceLayer):
         y = self._run_sublayer("output", params, y, lengths, context)
         if inputs.is_cross or inputs.mask is not None:
             # A query with no visible key outputs zeros, without even the output layer's bias.
-            positions = time_positions(0, y), time_positions(0, inputs.memory)
+            positions = time_positions(0, y), time_positions(0, inputs.memory)  # Queries, keys.
             visible = visible_keys(*positions, inputs, self._formula_options(params))
             if visible is not None:
                 y = jnp.where(visible.any(axis=(1, 3))[..., None], y, 0.0)
@@ -370,5 +372,5 @@ class Attention(SequenceLayer):
         """Runs the sublayer `name` on `x`, whose padding must already be zero."""
         sequences = x if lengths is None else padded.mark_zero_padded(Padded(x, lengths))
         context = dataclasses.replace(context, mask=None)
-        y, _ = context.run(name, parts_of(self)[name], params[name], {}, sequences)
+        y, _ = context.run(name, parts_of(self)[name], params[name], {}, sequences)  # No state.
         return padded.strip_lengths(y)

@@ -27,7 +27,8 @@ class AttentionInputs(NamedTuple):
         is_cross: Whether the caller gave a separate memory (cross-attention).
         mask: True where a key is visible. Its four axes broadcast to the scores.
         bias: Added to the scores. Its four axes broadcast to them too.
-        distance_bias: A bias per relative position, of shape `(batch, heads, 2 * n + 1)`.
+        distance_bias: A bias for each query-to-key distance from `-n` to `n`, of shape
+            `(batch, heads, 2 * n + 1)`.
     """
 
     query: Array
@@ -44,11 +45,11 @@ def parse_inputs(x: Inputs, heads: int) -> AttentionInputs:
     """Checks `x`, which is either the query sequences or a dict with a `"query"` entry."""
     x = x if isinstance(x, Mapping) else {"query": x}
     checks.dict_keys("x", x, ["query"], optional=["memory", "mask", "bias", "distance_bias"])
-    query, query_lengths = split_lengths(x["query"], 1)
+    query, query_lengths = split_lengths(x["query"], spatial_ndim=1)
     memory, memory_lengths = query, query_lengths
     is_cross = "memory" in x
     if is_cross:
-        memory, memory_lengths = split_lengths(x["memory"], 1)
+        memory, memory_lengths = split_lengths(x["memory"], spatial_ndim=1)
         checks.shape("the memory's batch axis", memory.shape[:1], query.shape[:1])
 
     batch = query.shape[0]
@@ -98,7 +99,9 @@ def check_attention_fields(layer: Any) -> None:
     given_sizes = [name for name in optional_sizes if getattr(layer, name) is not None]
     check_integer_fields(layer, "features", "heads", *given_sizes)
     if layer.head_features is None:
-        checks.divides("heads", layer.heads, "features", layer.features, "Or set head_features.")
+        checks.divides(
+            "heads", layer.heads, "features", layer.features, hint="Or set head_features=."
+        )
     checks.divides("kv_heads", layer.kv_heads or 1, "heads", layer.heads)
     set_fields(
         layer,

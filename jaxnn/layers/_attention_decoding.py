@@ -2,7 +2,8 @@
 
 This file implements `Attention.advance`. The carry, which is what a layer keeps between calls of
 `advance`, is a key-value cache. Self-attention adds the new keys and values to the cache on every
-call. Cross-attention computes those of the memory once per sequence.
+call. Cross-attention computes the keys and values of the memory (the sequence that it attends to)
+only once.
 """
 
 from collections.abc import Callable
@@ -27,7 +28,7 @@ from jaxnn.layers._kv_cache import KVCache, update_cache
 from jaxnn.layers._sequences import check_max_length, lengths_or_full
 
 CacheDict = dict[str, Array]  # The fields of a `KVCache`, which is how the carry stores them.
-# Returns the keys and values, given the position of each row's first time step (None for 0).
+# Returns the keys and values, given the position of each sequence's first time step, or None for 0.
 ProjectKV = Callable[[Array | None], tuple[Array, Array]]
 
 
@@ -44,7 +45,7 @@ def attend_with_cache(
 
     Args:
         q: The new queries, of shape `(batch, time, heads, head_features)`.
-        project_kv: Computes the keys and values of `inputs.memory`.
+        project_kv: Computes the keys and values of `inputs.memory`, the sequence attended to.
         carry: The cache from the previous call, or None on the first call.
         start: The number of earlier time steps in each sequence, of shape `(batch,)`.
         inputs: The layer's checked inputs.
@@ -72,8 +73,9 @@ def _cross_attend(
         return KVCache.from_projections(*project_kv(None))._asdict()
 
     cache = KVCache(**compute_once_per_sequence(project_memory, carry, context))
-    key_positions = time_positions(0, cache.keys)
+    key_positions = time_positions(0, cache.keys)  # 0, 1, 2 and so on.
     attend_block = _make_attend_block(start, key_positions, inputs, options, context)
+    # Query heads that share a key and value head are grouped.
     qkv = backend.group_queries(q, cache.keys.shape[1]), cache.keys, cache.values
     return run_in_blocks(attend_block, qkv, options, context, keys_in_order=False), cache
 
@@ -91,6 +93,7 @@ def _self_attend(
     new = KVCache.from_projections(k, v)
     old = KVCache(**carry) if carry else None
     lengths = lengths_or_full(inputs.query, inputs.query_lengths)
+    # `attended` has the keys and values that the new queries see. `cache` is for the next call.
     cache, attended, key_positions = update_cache(
         old, new, start, lengths, options.window, context.room
     )
@@ -99,7 +102,7 @@ def _self_attend(
     attend_block = _make_attend_block(start, key_positions, without_lengths, options, context)
     qkv = backend.group_queries(q, attended.keys.shape[1]), attended.keys, attended.values
 
-    # The first call attends only to its own keys, which are in time order, as in a full pass.
+    # Only the first call can use a fused kernel, since all its keys are new and in time order.
     is_first_call = carry is None
 
     def unfused() -> Array:
@@ -108,9 +111,10 @@ def _self_attend(
     y = fuse_if_possible(unfused, q, k, v, inputs, options, context) if is_first_call else unfused()
 
     # A cache that holds a full window can overwrite its oldest entries, so it never overflows.
+    # Each `message` follows "a sequence of N steps". Under `jit`, the outputs become NaN instead.
     holds_window = options.window and cache.size >= options.window
     if not holds_window:
-        message = f"exceeds room={cache.size}. Start again with a larger room."
+        message = f"exceeds room={cache.size}. Start again with a larger room=."
         y = check_max_length(y, start + lengths, cache.size, message)
     if options.max_length:
         message = f"is longer than the model's limit of {options.max_length}."

@@ -9,7 +9,8 @@ A block is laid out for grouped-query attention, where `group` query heads share
     k, v:   (batch, kv_heads, keys, head_features)
     scores: (batch, heads, queries, keys)
 
-Positions are time step indices, of shape `(batch, time)` or `(1, time)`.
+Positions are time step indices, of shape `(batch, time)` or `(1, time)`. The "memory" is the
+sequence that the keys and values come from. "Weights" are the softmax of the scores, not params.
 """
 
 import functools
@@ -29,7 +30,7 @@ from jaxnn._model.context import Context
 from jaxnn.layers._attention_checks import AttentionInputs
 from jaxnn.layers._dropout import IDENTITY, dropout
 
-# `jaxnn.parts.capture` finds the attention weights under this name, as if they were a sublayer.
+# `jaxnn.parts.capture` records sublayers' outputs. It sees the weights as a sublayer of this name.
 WEIGHTS_NAME = "weights"
 
 
@@ -41,7 +42,7 @@ class AttentionOptions(NamedTuple):
     window: int | None
     dropout: float
     max_length: int | None
-    # The layer's method, as `(scores, query_positions, key_positions) -> scores`.
+    # `Attention.adjust_scores(scores, query_positions, key_positions)`, which subclasses override.
     adjust_scores: Callable[[Array, Array, Array], Array]
     overrides_adjust_scores: bool
 
@@ -74,7 +75,7 @@ def attend(
     def unfused() -> Array:
         qkv = backend.group_queries(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
         if _is_capturing_weights(context):  # The weights are wanted as one array, so use one block.
-            return backend.merge_heads(attend_block(*qkv, 0, 0))
+            return backend.merge_heads(attend_block(*qkv, first_query=0, first_key=0))
         return run_in_blocks(attend_block, qkv, options, context, keys_in_order=True)
 
     return fuse_if_possible(unfused, q, k, v, inputs, options, context)
@@ -88,7 +89,7 @@ def compute_scores(
     inputs: AttentionInputs,
     options: AttentionOptions,
 ) -> Array:
-    """Computes `q @ k.T` for one block, then applies `adjust_scores` and the distance bias."""
+    """Computes `q @ k.T` for one block, then applies `adjust_scores` and any position bias."""
     dtype = common_float_dtype(q, k)
     q, k = q.astype(dtype), k.astype(dtype)
     scores = jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=accumulation_dtype(q))
@@ -140,7 +141,7 @@ def softmax_and_combine(
 
     if _is_capturing_weights(context):
         # Passing the weights through an identity layer lets `capture` record or patch them.
-        weights = context.run(WEIGHTS_NAME, IDENTITY, {}, {}, weights / total)[0]
+        weights = context.run(WEIGHTS_NAME, IDENTITY, params={}, state={}, x=weights / total)[0]
         total = jnp.ones_like(total)
     if context.training and options.dropout:
         if context.key is None:
@@ -168,7 +169,8 @@ def run_in_blocks(
 ) -> Array:
     """Calls `attend_block` on each block of queries, and concatenates the heads of the result.
 
-    If the keys are in time order, causal attention skips those that no query of a block sees.
+    `keys_in_order` says that the keys are in time order. Causal attention then skips the keys that
+    no query of a block sees.
     """
     can_skip_keys = options.causal and keys_in_order
     y = backend.attend_in_blocks(
@@ -213,8 +215,8 @@ def time_positions(start: Array | int, array: Array) -> Array:
 def move_nans_to_keys(k: Array, v: Array) -> tuple[Array, Array]:
     """Replaces each NaN or infinity in `v` by zero, and makes the matching entry of `k` NaN.
 
-    A NaN value would reach even the queries that it is hidden from, since `0 * NaN` is NaN. A NaN
-    key reaches only the queries that see it.
+    A NaN in `v` would reach even the queries that it is masked from, since `0 * NaN` is NaN. A NaN
+    in `k` reaches only the queries that see that key.
     """
     return k + jax.lax.stop_gradient(v * 0).astype(k.dtype), _zero_non_finite(v)
 

@@ -1,7 +1,8 @@
 """Batch normalization and its running statistics.
 
 Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
-A row is one example of a batch. Padding and masked rows are left out of the batch's statistics.
+A row is one example of a batch. Padding and masked rows (those with sample weight 0, or false in
+`mask`) are left out of the batch's statistics.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ from jaxnn.layers._norm_helpers import (
 from jaxnn.layers._norms import init_layer_norm
 from jaxnn.layers._sequences import with_lengths
 
-# A masked element of this magnitude or more is not normalized, since float32 could overflow.
+# Masked elements still get outputs, unless they are so large that float32 could overflow.
 _MAX_MASKED_MAGNITUDE = 1e18
 
 
@@ -117,6 +118,7 @@ def batch_norm(
     """
     if isinstance(x, Padded):
         check_has_feature_axis(x)
+        # `real_steps` has shape `(batch, time)`, and is false in the padding.
         mask = mask_over_steps(None if mask is None else as_array("mask", mask), x.real_steps)
         values, lengths = padded.zero_padding(x).values, x.lengths
     else:
@@ -202,19 +204,18 @@ class BatchNorm(Norm):
 
     def traits(self) -> Traits:
         # `rowwise=None` declares that rows interact, but only those selected by `context.mask`.
-        # `float32` keeps the layer out of mixed precision.
+        # `stepwise` adds that nothing else links time steps. `float32` opts out of mixed precision.
         return Traits(rowwise=None, stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        check_has_feature_axis(
-            x, context
-        )  # Raises if the last axis is the time of padded sequences.
+        # Raises for padded sequences of shape `(batch, time)`, whose last axis is not features.
+        check_has_feature_axis(x, context)
         mask = context.mask if context.training else None
         if mask is not None and np.shape(mask)[:1] == x.shape[:1]:
             # If an earlier layer removed the time axis, reduce the mask to one value per row.
             mask = masked_rows.reduce_mask_to_match(x[..., 0], as_array("mask", mask).astype(bool))
         momentum: Scalar = self.momentum
-        min_batch_weight = context._batch_norm_warmup  # Close to 1 early in training.
+        min_batch_weight = context._batch_norm_warmup  # `9 / (t + 9)` at training step `t`.
         if min_batch_weight is not None and self.momentum < 1:
             momentum = jnp.minimum(momentum, 1 - min_batch_weight)
         return _batch_norm(
@@ -247,7 +248,7 @@ def _compute_batch_moments(
             f"in training, batch norm needs inputs of shape (batch, ..., features), but got shape "
             f"{x.shape}."
         )
-    is_normalized = None  # Which elements get a real output. The others are centered to 0.
+    is_normalized = None  # Which elements are normalized, or None for all. The rest give `bias`.
     if mask is not None:
         normalize_some_masked = normalize_masked_rows or mask.ndim > 1
         mask = jnp.broadcast_to(append_axes(mask, x.ndim - 1), x.shape[:-1])
@@ -261,7 +262,7 @@ def _compute_batch_moments(
     count = jnp.maximum(x[..., 0].size if mask is None else mask.sum(), 1).astype(x.dtype)
 
     def masked_mean(array: Array) -> Array:
-        array = padded.zero_padded_steps(array, mask)
+        array = padded.zero_padded_steps(array, mask)  # 0 wherever the mask is false.
         return array.sum(tuple(range(x.ndim - 1)), keepdims=True) / count
 
     x = padded.zero_padded_steps(x, is_normalized)

@@ -47,11 +47,11 @@ class Composite(Layer):
     (5, 3)
     """
 
-    _is_container = True
+    _is_container = True  # `forward` gets a `Padded` input with its lengths, not as an array.
 
     def parts(self) -> Mapping[str, Layer]:
         """Returns the sublayers that `call` may run, by name."""
-        raise NotImplementedError(f"{type(self).__name__} must define parts.")
+        raise NotImplementedError(f"{type(self).__name__} must define parts().")
 
     def call(self, run: PartRunner, x: Inputs, /) -> Inputs:
         """Computes the outputs of the layer.
@@ -59,15 +59,16 @@ class Composite(Layer):
         Args:
             run: A `PartRunner`. `run(name, x)` applies the part of that name. It also offers
                 `.params`, `.state`, `.training`, `.lengths`, `.real_steps`, `.mask`, `.index`,
-                `.key()`, `.add_loss(name, value)` and `.log(name, value)` and, for decoding with
-                `advance`, `.position` and `.once(name, x)`.
-            x: The inputs. Sequences of different lengths arrive as a `Padded`.
+                `.key()`, `.add_loss(name, value)` and `.log(name, value)`. `.position` and
+                `.once(name, x)` are for `jaxnn.advance`, which decodes a few time steps per call.
+            x: The inputs. Sequences of different lengths arrive as a `Padded`: a padded array
+                together with the true lengths.
 
         Returns:
             The outputs. If `x` is a `Padded` and the outputs still have its time axis, return a
             `Padded` too.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define call.")
+        raise NotImplementedError(f"{type(self).__name__} must define call().")
 
     def init(self, key: Array) -> Params:
         key = checks.random_key(key)
@@ -107,7 +108,8 @@ class PartRunner:
             padding. Otherwise None.
         mask: Which rows of the batch, or which time steps, count in batch statistics. None means
             that all count.
-        index: The index of the current block in the innermost `Repeat`, or 0. It may be a tracer.
+        index: The index of the current block in the innermost `Repeat`, or 0 outside any `Repeat`.
+            It may be a tracer.
     """
 
     params: Params
@@ -130,7 +132,7 @@ class PartRunner:
         self._state = dict(state)
         self._context = context
         self._key_counter = itertools.count()  # Folded into the key, so that no key is used twice.
-        self._trace_state = get_opaque_trace_state()
+        self._trace_state = get_opaque_trace_state()  # It differs inside a JAX transformation.
 
     def __call__(self, name: str, x: Inputs, params: Params = None) -> Inputs:
         """Applies a part.
@@ -202,20 +204,21 @@ class PartRunner:
                 checked_state(part, params, state)  # Raises unless `params` fit the part.
 
         key_index = next(self._key_counter)
+        # The hook tells the part that its input is an entire sequence, and not the next segment.
         context = self._context._with_hook(WholeInputHook()) if once else self._context
-        run = functools.partial(run_part, name, part, params, state, x)
+        apply_part = functools.partial(run_part, name, part, params, state, x)
         if not self._is_under_transformation():
-            y, self._state[name] = run(context.child(key_index))
+            y, self._state[name] = apply_part(context.child(key_index))
             return y
 
         # A transformation traces the part once for many uses, and new state cannot leave it.
         with error_prefix(f"part {name!r}"):
-            if context.key is not None and _uses_randomness(run, context):
+            if context.key is not None and _uses_randomness(apply_part, context):
                 raise _transformation_error(
                     "it would repeat its randomness", "Run the part outside the transformation."
                 )
         # The key is removed because a custom derivative, such as odeint's, cannot close over one.
-        y, new_state = run(dataclasses.replace(context, key=None))
+        y, new_state = apply_part(dataclasses.replace(context, key=None))
         if not has_same_leaves(new_state, state):
             with error_prefix(f"part {name!r}"):
                 raise _transformation_error(
@@ -232,7 +235,7 @@ def _get_named_parts(layer: Composite) -> Mapping[str, Layer]:
     """Returns `layer.parts()`. Raises unless all its keys are strings."""
     parts: Mapping[Any, Layer] = parts_of(layer)
     if not all(isinstance(name, str) for name in parts):
-        raise TypeError(f"parts must return a dict of layers by name, but gave {parts!r}.")
+        raise TypeError(f"parts() must return a dict of layers by name, but gave {parts!r}.")
     return parts
 
 
@@ -246,4 +249,5 @@ def _uses_randomness(run: Callable[[Context], OutputsAndState], context: Context
 
 
 def _transformation_error(problem: str, fix: str) -> ValueError:
-    return ValueError(f"under grad, jvp, vmap, scan or jit within call, {problem}. {fix}")
+    """Makes the error. A `problem` that starts with "it" relies on a prefix that names the part."""
+    return ValueError(f"under grad, jvp, vmap, scan or jit within call(), {problem}. {fix}")

@@ -87,10 +87,10 @@ class Sequential(Layer):
         layers: Sequence[Layer] | Mapping[str, Layer]
     _: KW_ONLY
     _names: tuple[str, ...] | None = None  # The keys, if `layers` was given as a dict.
-    # Whether each layer gets its position as `context.index`, as in an unrolled `Repeat`.
+    # Whether each layer gets its position as `context.index`, like the blocks of a `Repeat` layer.
     _numbered: bool = False
 
-    _is_container = True
+    _is_container = True  # It receives `Padded` sequences with their lengths, even if it is empty.
 
     def __post_init__(self) -> None:
         layers: object = self.layers
@@ -120,15 +120,15 @@ class Sequential(Layer):
         return dict(zip(self._names or range(len(self.layers)), self.layers, strict=True))
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)
+        return Traits(stepwise=True)  # The container itself mixes neither rows nor time steps.
 
-    @attaches_sequence_lengths
+    @attaches_sequence_lengths  # Restores `Padded` lengths if a custom layer calls this directly.
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         self._require_entries(params, state)
         new_state = []
         for i, (name, layer) in enumerate(parts_of(self).items()):
             layer_context = dataclasses.replace(context, index=i) if self._numbered else context
-            # The random key depends on the layer's position. `context.run` would use its name.
+            # Derive the random key from the layer's position, so that its name has no effect.
             layer_context = layer_context.child(i)
             x, layer_state = run_part(name, layer, params[name], state[name], x, layer_context)
             new_state.append(layer_state)
@@ -241,10 +241,10 @@ class Parallel(ListContainer):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.choice("merge", self.merge, ["concat", "add", "mean"])
-        checks.integer("the number of layers", len(self.layers))
+        checks.integer("the number of layers", len(self.layers))  # Raises if there are none.
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)
+        return Traits(stepwise=True)  # The container itself mixes neither rows nor time steps.
 
     @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
@@ -287,7 +287,7 @@ class Parallel(ListContainer):
 
 
 class _ParallelLogits(Parallel):
-    """A `Parallel` whose branches output logits, and which outputs those of their mean probability.
+    """A `Parallel` that takes its branches' logits, and returns the logits of the mean probability.
 
     To compute the loss, it replaces a `Parallel` that averages softmax or sigmoid outputs.
     """
@@ -304,7 +304,7 @@ class _ParallelLogits(Parallel):
 
 
 def merge_outputs(merge: Callable[[list[Array]], Array], outputs: Sequence[Inputs]) -> Inputs:
-    """Merges the outputs of several branches: key by key for dicts, and keeping any lengths."""
+    """Merges the outputs of several branches: dicts key by key, and `Padded` with its lengths."""
 
     def merge_leaves(*leaves: Inputs) -> Inputs:
         return padded.zero_padding(padded.combine_branches(merge, leaves))

@@ -1,9 +1,9 @@
 """Transposed convolution, which upsamples in one to three dimensions, with the channels last.
 
 Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
-The first spatial axis is then time. A `WindowAxis` describes the kernel along one spatial axis of
-the convolution that is being transposed: the kernel's `span`, its `stride`, and the zeros that
-the convolution adds `before` its input.
+The first spatial axis is then time. A `WindowAxis` describes one spatial axis of the convolution
+that is being transposed: `span` is the kernel's size, `stride` its step, and `before` the number of
+zeros that the convolution puts in front of its input.
 """
 
 from __future__ import annotations
@@ -94,6 +94,7 @@ def conv_transpose(
             f"padding={padding!r} leaves nothing of inputs of shape {x.shape}. Use less padding."
         )
 
+    # The convolution that is being transposed maps `out` channels to `in`, hence the swap.
     y = add_bias(convolution.convolve_transposed(x, weight.swapaxes(-1, -2), axes, sizes), bias)
     if lengths is not None:
         lengths = _output_size(lengths, axes[0], padding, output_paddings[0])
@@ -176,7 +177,7 @@ def _output_size(
     if padding == "same":
         return size * axis.stride
     output_size = (size - 1) * axis.stride + axis.span - 2 * axis.before + output_padding
-    return windows.zero_if_empty(output_size, size)
+    return windows.zero_if_empty(output_size, input_size=size)  # Also clips negative sizes to 0.
 
 
 def _make_window_axes(kernel: Shape, stride: Sizes, padding: Padding) -> tuple[WindowAxis, ...]:
@@ -200,5 +201,5 @@ def _check_output_padding(
             'Use padding="valid" or a number.'
         )
     if any(extra >= axis.stride for extra, axis in zip(per_axis, axes, strict=True)):
-        raise ValueError(f"output_padding must be below the stride, but got {output_padding}.")
+        raise ValueError(f"output_padding must be less than stride, but got {output_padding}.")
     return per_axis

@@ -100,6 +100,7 @@ def conv(
     windows.check_window_fits("kernel", axes, x.shape)
 
     y = add_bias(convolution.convolve(x, weight, axes), bias)
+    # If `x` was a `Padded`, so is the result, with the lengths that the convolution gives.
     return attach_window_lengths(y, lengths, time=axes[0])
 
 
@@ -207,9 +208,9 @@ class Conv(ConvolutionBase):
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
         # Continues a sequence with the new time steps `x`, as generation does. `carry` holds the
-        # previous call's last inputs, which take the place of the zeros before the sequence.
+        # previous call's last inputs, which replace the zeros that padding would put before `x`.
         time, *other_axes = self._window_axes()
-        if time.after or not time.keeps_size:
+        if time.after or not time.keeps_size:  # Needs no lookahead, and one output per input.
             raise not_causal_error(self)
         x, lengths, weight, bias = check_conv_arguments(params, context.padded(x), self.groups)
         history = None if carry is None else carry["inputs"]

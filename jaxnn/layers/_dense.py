@@ -140,20 +140,19 @@ class Dense(Layer):
         return Traits(stepwise=True)  # Examples and time steps are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        check_has_feature_axis(
-            x, context
-        )  # Raises if the last axis is the time of padded sequences.
+        # Raises for padded sequences of shape `(batch, time)`, whose last axis is not features.
+        check_has_feature_axis(x, context)
         return dense(params, x), state
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
-        """Returns the check that rejects integer inputs too large for float32 to hold exactly."""
+        """Returns the check that `apply` runs on inputs: integers must be exact in float32."""
         return value_checks.feature_rule(x)
 
 
 def init_weight_and_bias(
     key: Array, shape: Shape, weight_init: WeightInit, use_bias: bool, dtype: DTypeLike = float
 ) -> dict[str, Array]:
-    """Creates a random `weight` of this shape and, if `use_bias`, a zero `bias` for its outputs."""
+    """Creates a random `weight` of this shape and, if `use_bias`, a `bias` of `shape[-1]` zeros."""
     weight = initializers.init_weight(weight_init, checks.random_key(key), shape, dtype)
     if not use_bias:
         return {"weight": weight}

@@ -45,7 +45,7 @@ def dropout(key: Array, x: ArrayLike | Padded, rate: Scalar) -> Array | Padded:
     x = as_array("x", x)
 
     keep = jax.random.bernoulli(checks.random_key(key), 1 - rate, x.shape)
-    keep = tuning.prevent_fusion(keep)  # Or a GPU samples it again in each kernel that reads it.
+    keep = tuning.prevent_fusion(keep)  # Otherwise each GPU kernel that reads it samples it again.
     y = jnp.where(keep, upcast(x), 0) / jnp.asarray(1 - rate, accumulation_dtype(x))
     return y.astype(common_float_dtype(x))
 
@@ -117,6 +117,7 @@ class DropPath(Layer):
         x = as_array("x", x)
         rate = jnp.asarray(self.rate, accumulation_dtype(x))
         if self.grows_over is not None:
+            # `context.index` is the index of the current block in the enclosing `Repeat`.
             block_index = jnp.minimum(context.index, self.grows_over - 1).astype(rate.dtype)
             rate *= block_index / max(1, self.grows_over - 1)
 

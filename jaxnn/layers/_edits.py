@@ -97,6 +97,7 @@ class Edited(Layer):
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
+        """Runs the next time steps of a sequence. `carry` is kept between calls, as a cache is."""
         context = context._with_hook(_ReplacePartsHook(self.replacements))
         return self.layer.advance(params, state, carry, x, context)
 
@@ -111,6 +112,7 @@ class Edited(Layer):
         old_leaves = jax.tree.leaves(tree if name is None else tree[name])
         stacked_shape: tuple[int, ...] = ()
         if old_leaves:
+            # `stacked` is the number of leading axes that index the copies.
             stacked_shape = np.shape(old_leaves[0])[: settings_of(self.layer).stacked]
         init_all = init_copy
         for _ in stacked_shape:
@@ -128,7 +130,7 @@ class Edited(Layer):
         return self.layer
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
-        # A wrapper would return the input check of its only part, which has been replaced.
+        # The rule checks input values. A wrapper's comes from its only part, which was replaced.
         return None if isinstance(self.layer, Wrapper) else self.layer._input_rule(x)
 
     def _preserves_length(self) -> bool:
@@ -180,7 +182,7 @@ class FrozenArrays(Wrapper):
         return f"FrozenArrays({self.layer!r}, {len(self.arrays)} arrays)"
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)
+        return Traits(stepwise=True)  # The wrapper itself mixes neither examples nor time steps.
 
     @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
@@ -189,6 +191,7 @@ class FrozenArrays(Wrapper):
         def stop_gradient_if_frozen(key_path: jax.tree_util.KeyPath, leaf: Array) -> Array:
             if paths.from_key_path(key_path) not in frozen_arrays:
                 return leaf
+            # The tag lets training recognize frozen params in a jaxpr.
             return jax.lax.stop_gradient(checkpoint_name(leaf, FROZEN_TAG))
 
         frozen_layers = {
@@ -200,6 +203,7 @@ class FrozenArrays(Wrapper):
                 frozen_layers |= outer_hook.paths
             context = context._with_hook(_FreezeStatisticsHook(frozenset(frozen_layers)))
         params = jax.tree.map_with_path(stop_gradient_if_frozen, params)
+        # A wrapper's only part has the name None.
         return context.run(None, self.layer, params, state, x)
 
     def _frozen_param_paths(self) -> tuple[str, ...]:
@@ -245,7 +249,7 @@ class LoRA(Dense):
         }
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)
+        return Traits(stepwise=True)  # Examples are independent, and so are time steps.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         check_has_feature_axis(x, context)

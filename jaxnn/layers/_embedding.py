@@ -97,8 +97,8 @@ class Embedding(Layer):
             the names. None samples from a normal with standard deviation `1 / sqrt(features)`.
 
     Raises:
-        ValueError: An id is out of range, and the model's inputs go directly to this layer. Deeper
-            in a model, and under `jit`, such an id gives NaN instead.
+        ValueError: An id is out of range. This is checked only if the layer receives the model's
+            inputs directly. Deeper in a model, and under `jit`, such an id gives NaN instead.
 
     >>> layer = Embedding(100, 8)
     >>> layer.apply(layer.init(jax.random.key(0)), [[3, 1, 4]]).shape
@@ -121,7 +121,8 @@ class Embedding(Layer):
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        # Padding and examples of weight 0 may hold any id, and must not give NaN. Id 0 is safe.
+        # Padded time steps (False in `real_steps`) and examples with a sample weight of 0 may hold
+        # invalid ids, which must not give NaN. They become id 0.
         ids = padded.zero_padded_steps(x, context.real_steps)
         has_weight = context._unmasked_rows
         if has_weight is not None and np.shape(ids)[:1] == has_weight.shape:
@@ -198,9 +199,10 @@ def _add_positions(
     x = x.astype(common_float_dtype(x, table))
     y = broadcast_add(x, jnp.take(table, positions, axis=0, mode="clip"))
     if starts is not None or time > max_length:
+        # An error puts "a sequence of N steps" in front of this message.
         message = (
-            f"has positions past max_length={max_length}. Use fewer steps, a larger max_length, or "
-            "rotary attention, which has no limit."
+            f"has positions past max_length={max_length}. Use shorter sequences, a larger "
+            "max_length, or rotary attention, which has no limit."
         )
         y = check_max_length(y, ends, max_length, message)
     return with_lengths(y, lengths)

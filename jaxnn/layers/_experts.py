@@ -1,6 +1,7 @@
 """A sparse mixture of experts (Shazeer et al., 2017), with the balance loss of Fedus et al. (2022).
 
 Here a token is one feature vector of the input: a time step of a sequence, or a row of a 2-D batch.
+A masked row is an example of sample weight 0, or one that only pads the batch to a fixed size.
 """
 
 from __future__ import annotations
@@ -84,10 +85,10 @@ class Experts(Layer):
         return {name: parts[name].init(key) for name, key in zip(parts, keys, strict=True)}
 
     def traits(self) -> Traits:
-        # `rowwise=None` declares that the balance loss is a statistic over the unmasked rows.
+        # Unmasked rows interact, through the balance loss. Time steps are computed independently.
         return Traits(rowwise=None, stepwise=True)
 
-    @attaches_sequence_lengths
+    @attaches_sequence_lengths  # Padded sequences arrive as a `Padded`, with their lengths.
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         check_has_feature_axis(x)
 
@@ -113,7 +114,8 @@ class Experts(Layer):
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        # Tokens are independent, so decoding is an ordinary forward pass with nothing to carry.
+        # Decoding calls this on new time steps. Tokens are independent, so no `carry` is kept from
+        # earlier calls, and the hook that gives sublayers their carries is removed.
         context = dataclasses.replace(context._without_hook(CarryHook), _position=None)
         return self.forward(params, state, x, context)[0], None
 
@@ -149,15 +151,18 @@ class ExpertBank(Stacked):
     _shards_stacked_axis = True  # A device mesh may put different experts on different devices.
 
     def traits(self) -> Traits:
+        # Time steps are independent, and the params have one extra leading axis.
         return Traits(stepwise=True, stacked=1)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         tokens, chosen = x["steps"], x["chosen"]
+        # An expert gets a subset of the tokens, to which the batch's masks do not apply.
         unmasked = dataclasses.replace(context, mask=None, real_steps=None, _unmasked_rows=None)
 
         def run_expert(
             expert_params: Params, tokens: Array, index: Array | int, context: Context = unmasked
         ) -> Array:
+            # Each expert gets its own random key, which running it under the name None keeps.
             context = context.child(index)
             return context.run(None, self.layer, expert_params, self.layer.init_state(), tokens)[0]
 
@@ -167,7 +172,7 @@ class ExpertBank(Stacked):
 
         # Each token becomes a row of the batch. Axes of size 1 keep the rank that experts expect.
         token_rows = tokens.reshape(-1, *[1] * (tokens.ndim - 2), tokens.shape[-1])
-        if not model_traits(self.layer).rowwise:
+        if not model_traits(self.layer).rowwise:  # The rows are not declared to be independent.
             _check_rows_are_independent(run_first_expert, params, token_rows)
 
         if is_capturing(context):

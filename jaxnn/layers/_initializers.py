@@ -44,7 +44,7 @@ INITIALIZERS: dict[str, initializers.Initializer] = {
     "zeros": initializers.zeros,
     "orthogonal": initializers.orthogonal(),
 }
-# Distributions of unit scale, which does not suit weights, so the user must give a scale.
+# These have a scale of 1, which is too large for weights, so the user must give a scale.
 _DISTRIBUTIONS: dict[str, initializers.Initializer] = {
     "normal": initializers.normal(1.0),
     "truncated_normal": initializers.truncated_normal(1.0),

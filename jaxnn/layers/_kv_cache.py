@@ -24,7 +24,7 @@ class KVCache(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of slots."""
+        """The number of slots. For the result of `from_projections`, the number of time steps."""
         return self.keys.shape[2]
 
 
@@ -47,8 +47,9 @@ def update_cache(
         room: The maximum total length of a sequence, if it is known.
 
     Returns:
-        The updated cache, the keys and values that the new queries attend to, and the time step of
-        each of those keys, with shape `(batch, keys)`. A negative time step marks an empty slot.
+        `(cache, visible, positions)`: the updated cache, the keys and values for the new queries to
+        attend to, and each such key's time step, of shape `(batch, keys)`. A negative time step
+        marks an empty slot.
     """
     if old is None and window is None and room is None:
         raise ValueError(
@@ -83,7 +84,7 @@ def update_cache(
 
 
 def _slot_positions(end: Array, size: int) -> Array:
-    """Returns the time step in each slot once `end` time steps are written. Negative is empty."""
+    """Returns each slot's time step after `end` time steps, or a negative number if it is empty."""
     last = jnp.asarray(end)[:, None] - 1
     return last - (last - jnp.arange(size, dtype=jnp.int32)[None]) % size
 

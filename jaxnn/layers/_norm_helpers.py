@@ -19,7 +19,7 @@ def normalize(
 ) -> Array:
     """Computes `centered / sqrt(variance + eps) * scale + bias`, in float32 or wider."""
     eps = jnp.asarray(checks.number("eps", eps, "finite and at least 0"), variance.dtype)
-    # A variance that overflowed to infinity would give plausible zeros, so it gives NaN instead.
+    # If the variance overflowed, `rsqrt` gives 0 and the outputs look plausible. Make them NaN.
     inverse_std = nan_where(jax.lax.rsqrt(variance + eps), jnp.isinf(variance))
     dtype = accumulation_dtype(centered, *jax.tree.leaves((scale, bias)))
 
@@ -35,7 +35,7 @@ def compute_moments(x: Array, mean_fn: Callable[[Array], Array]) -> tuple[Array,
 
     This is the corrected two-pass algorithm (Chan et al.), so a large common offset in `x` costs
     no precision. The formulas hold for any first estimate of the mean. That estimate therefore
-    needs no gradient, which saves the backward pass one pass over `x`.
+    needs no gradient, so the backward pass reads `x` one time fewer.
     """
     estimate = jax.lax.stop_gradient(mean_fn(x))
     correction = mean_fn(x - estimate)

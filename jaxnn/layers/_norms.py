@@ -4,7 +4,7 @@ All three compute in float32 or wider, and then round to the dtype of their inpu
 Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
 
 In the classes, `traits` declares properties that the library may rely on. `stepwise` means that
-time steps are computed independently, and `float32` that mixed precision leaves the layer alone.
+time steps are independent, and `float32` that the layer stays in float32 under mixed precision.
 """
 
 from __future__ import annotations
@@ -130,9 +130,7 @@ class LayerNorm(Norm):
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        check_has_feature_axis(
-            x, context
-        )  # Raises if the last axis is the time of padded sequences.
+        check_has_feature_axis(x, context)  # Raises if the last axis is a padded time axis.
         if not self.use_bias:
             params = params | {"bias": jnp.zeros_like(params["scale"])}
         return layer_norm(params, x, eps=self.eps), state
@@ -233,12 +231,10 @@ def group_norm(
     >>> group_norm(init_layer_norm(1), [[[1.0], [5.0]]], 1, eps=0).tolist()
     [[[-1.0], [1.0]]]
     """
-    x, lengths = split_lengths(x, None, min_ndim=2)
+    x, lengths = split_lengths(x, spatial_ndim=None, min_ndim=2)
     scale, bias = get_feature_vectors("params", params, ["scale", "bias"], x)
     checks.divides("groups", checks.integer("groups", groups), "features", len(scale))
-    real_steps = real_steps_mask(
-        x, lengths
-    )  # False in the padding, or None if there is no padding.
+    real_steps = real_steps_mask(x, lengths)  # False in the padding. None if there is no padding.
     grouped = _split_into_groups(upcast(x), groups)
     group_mean = _make_group_mean(grouped, real_steps)
 
@@ -288,7 +284,7 @@ class GroupNorm(Norm):
         return Traits(float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        # `x` arrives as a plain array. The context attaches any lengths, and removes them again.
+        # `x` is a bare array. If it holds padded sequences, `context.padded` adds their lengths.
         y = group_norm(params, context.padded(x), self.groups, eps=self.eps)
         return context.unpadded(y), state
 

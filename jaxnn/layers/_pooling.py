@@ -4,6 +4,7 @@ Inputs are arrays, or a `Padded`: sequences padded to one length, together with 
 Neither that padding nor the padding added by the `padding` option enters a maximum or a mean. A
 `WindowAxis` describes how the window slides along one spatial axis: its size and stride, and the
 padding added `before` and `after` the input. For sequences, the first spatial axis is time.
+`attach_window_lengths` computes the outputs' lengths, and returns a `Padded` if there are any.
 """
 
 from __future__ import annotations
@@ -145,7 +146,7 @@ class _Pool(SequenceLayer):
         """
         new_steps, lengths, axes = _check_arguments(x, self.window, self.stride, self.padding)
         time, *other_axes = axes
-        if time.after or not time.keeps_size:
+        if time.after or not time.keeps_size:  # Needs no lookahead, and one output per input.
             raise not_causal_error(self)
         history = None if carry is None else carry["inputs"]
         extended, new_history = prepend_history(new_steps, lengths, history, time.before)
@@ -301,7 +302,7 @@ class GlobalPool(SequenceLayer):
 def _check_arguments(
     x: ArrayLike | Padded, window: Sizes, stride: Sizes | None, padding: Padding
 ) -> tuple[Array, Lengths, tuple[WindowAxis, ...]]:
-    """Checks a pooling function's arguments, and returns the floats, lengths and window axes."""
+    """Checks the arguments, and returns `x` as a float array, its lengths and the window axes."""
     spatial_ndim = (
         len(windows.check_window_shape("window", window)) if isinstance(window, Sequence) else None
     )

@@ -67,7 +67,7 @@ class LSTM(RecurrentLayer):
             For both directions, put two layers in a `Parallel`. A reverse layer's first output has
             seen the entire sequence, so pool it with `GlobalPool("first")`, and a forward layer
             with `GlobalPool("last")`.
-        weight_init: The initializer of both weight matrices, named as in `init_dense`.
+        weight_init: The name of the initializer of both weight matrices. See `init_dense`.
 
     Raises:
         ValueError: The inputs do not have the shape `(batch, time, in_features)`.
@@ -79,7 +79,7 @@ class LSTM(RecurrentLayer):
 
     def init(self, key: Array) -> Params:
         params = super().init(key)
-        bias_per_gate = jnp.array([0.0, 1.0, 0.0, 0.0])
+        bias_per_gate = jnp.array([0.0, 1.0, 0.0, 0.0])  # Input, forget, cell, output.
         return params | {"bias": jnp.repeat(bias_per_gate, self.features)}
 
     def _get_cell(self) -> RecurrentCell:
@@ -87,7 +87,7 @@ class LSTM(RecurrentLayer):
 
 
 def _gru_update(carry: CellState, gates: tuple[Array, Array]) -> CellState:
-    """Returns the next `(hidden,)` state, given the gates' input terms and hidden-state terms."""
+    """Returns the next `(hidden,)` state, given projections of the input and of `hidden`."""
     (hidden,) = carry
     from_input, from_hidden = gates
     x_reset, x_update, x_new = jnp.split(from_input, 3, axis=-1)
@@ -137,7 +137,7 @@ class GRU(RecurrentLayer):
         in_features: The width of the inputs.
         features: The width of the hidden state.
         reverse: Whether to run backwards, from each sequence's last time step before any padding.
-        weight_init: The initializer of both weight matrices, named as in `init_dense`.
+        weight_init: The name of the initializer of both weight matrices. See `init_dense`.
 
     >>> layer = GRU(3, 8, reverse=True)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 4, 3))).shape

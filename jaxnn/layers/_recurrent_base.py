@@ -72,12 +72,12 @@ class RecurrentCell(NamedTuple):
         return from_input, add_bias(from_hidden, upcast(params["hidden_bias"]))
 
     def step(self, carry: CellState, sums: PyTree, real: Array | None) -> CellState:
-        """Takes one time step. `real` is False for the sequences that have padding there."""
+        """Takes one time step from the pre-activations `sums`. `real` is False for padding."""
         new_carry = self.update(carry, sums)
         if real is None:
             return new_carry
-        # Padding leaves the carry unchanged, so a reverse pass is still at zeros when it reaches
-        # the end of each sequence.
+        # Padding leaves the carry unchanged. With `reverse`, the padding comes first, so the carry
+        # is still zero at each sequence's last real time step.
         return tree_where(real[:, None], new_carry, carry)
 
 
@@ -90,7 +90,7 @@ def run_recurrence(
 ) -> tuple[Array | Padded, CellState]:
     """Runs `cell` over `x`, from `carry` or from zeros. Returns the outputs and the final carry."""
     checks.dict_keys("params", params, ["input_weight", "hidden_weight", *cell.bias_names])
-    values, lengths = split_lengths(x, 1)
+    values, lengths = split_lengths(x, spatial_ndim=1)
     params = {name: as_array(name, value) for name, value in params.items()}
     in_features, features = len(params["input_weight"]), len(params["hidden_weight"])
     for name, shape in cell.param_shapes(in_features, features).items():
@@ -107,7 +107,7 @@ def run_recurrence(
         carry = (jnp.zeros((batch, features), carry_dtype),) * len(cell.carry_names)
     carry = tuple(array.astype(carry_dtype) for array in carry)
 
-    # Plain mode turns optimizations off, so it runs the scan without its faster custom derivative.
+    # `jaxnn.plain()` turns optimizations off. `.fun` is the scan without its custom derivative.
     scan = recurrence.scan_cell.fun if in_plain_mode() else recurrence.scan_cell
     reverse = checks.flag("reverse", reverse)
     real_time_major = None if real_steps is None else real_steps.T
@@ -141,10 +141,11 @@ class RecurrentLayer(SequenceLayer):
         return weights | biases
 
     def traits(self) -> Traits:
-        return Traits()
+        return Traits()  # The default traits declare that examples are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         self._reject_hidden_state(state, x)
+        # `x` arrives as a plain array. The context attaches any lengths, and removes them again.
         y, _ = run_recurrence(self._get_cell(), params, context.padded(x), self.reverse)
         return context.unpadded(y), state
 

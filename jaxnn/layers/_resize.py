@@ -27,7 +27,7 @@ _CANONICAL_METHODS = {
     "bilinear": "linear",
     "trilinear": "linear",
 }
-# The input positions that an output interpolates, relative to the nearest one on its left.
+# The inputs between which an output is interpolated, as offsets from the nearest input to its left.
 _NEIGHBOUR_OFFSETS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 
 
@@ -66,8 +66,8 @@ class Resize(SequenceLayer):
         return Traits()  # The default traits declare that examples are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        spatial_ndim = np.size(self.scale) if np.ndim(self.scale) else None  # None allows any rank.
         # For padded sequences, `context.padded` supplies the lengths. Otherwise they are None.
-        spatial_ndim = np.size(self.scale) if np.ndim(self.scale) else None
         x, lengths = split_lengths(context.padded(x), spatial_ndim)
         scales = np.broadcast_to(self.scale, x.ndim - 2).tolist()
 
@@ -90,7 +90,7 @@ class Resize(SequenceLayer):
 
 
 def _resize_axis(x: Array, axis: int, scale: float, method: str, lengths: Lengths) -> Array:
-    """Resizes one axis. `lengths` is given only if that axis is the time of padded sequences."""
+    """Resizes one axis. `lengths` is given only for the time axis of padded sequences."""
     old_size = x.shape[axis]
     new_size = _make_size_table(old_size, scale)[-1]
     if new_size == 0:

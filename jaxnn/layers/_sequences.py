@@ -99,7 +99,7 @@ def attach_window_lengths(y: Array, input_lengths: Lengths, time: WindowAxis) ->
 
 
 def apply_per_time_step(function: Callable[[Array], Array], x: Padded) -> Padded:
-    """Applies a function of the last axis to a `Padded`. Raises if the last axis is time."""
+    """Applies `function` to each time step's features. Raises if `x` has no feature axis."""
     check_has_feature_axis(x)
     return padded.map_values(function, x)
 
@@ -122,7 +122,7 @@ def lengths_or_full(x: Array, lengths: Lengths) -> NumpyOrJaxArray:
 def prepend_history(
     x: Array, lengths: Lengths, history: Array | None, history_length: int
 ) -> tuple[Array, Array]:
-    """Prepends the previous call's last time steps to `x`, for streaming through a causal window.
+    """Prepends earlier time steps to `x`, for a causal window that gets a sequence in segments.
 
     Args:
         x: The new time steps, of shape `(batch, time, ...)`.
@@ -139,6 +139,7 @@ def prepend_history(
     extended = jnp.concatenate([history.astype(x.dtype), x], axis=1)
     if lengths is None:
         return extended, extended[:, x.shape[1] :]
+    # Each sequence's new history is its last `history_length` time steps before the padding.
     slice_history = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=history_length)
     return extended, jax.vmap(slice_history)(extended, jnp.asarray(lengths))
 

@@ -54,7 +54,7 @@ class Reshape(Layer):
             raise TypeError(f"shape must be a tuple, such as (28, 28, 1), but got {self.shape!r}.")
         sizes = tuple(checks.integer("each size of shape", size, minimum=-1) for size in self.shape)
         if 0 in sizes or sizes.count(-1) > 1:
-            raise ValueError(f"shape takes sizes above 0 and at most one -1, but got {sizes}.")
+            raise ValueError(f"shape needs sizes above 0 and at most one -1, but got {sizes}.")
         set_fields(self, shape=sizes)
 
     def traits(self) -> Traits:
@@ -74,8 +74,9 @@ class Reshape(Layer):
 
 
 def _check_not_padded(context: Context) -> None:
+    """Raises if the inputs are sequences of different lengths that were padded to one length."""
     if context.real_steps is not None:  # This mask of time steps is set only for padded inputs.
         raise ValueError(
-            "reshaping padded sequences would mix padding with real steps. Remove the time axis "
+            "reshaping padded sequences would mix the padding with the data. Remove the time axis "
             "first, with GlobalPool."
         )

@@ -6,6 +6,9 @@ it, returned with the outputs, and added again outside.
 
 `advance` runs a layer on the next time steps of a sequence. Its carry is what the layer keeps
 between those calls, such as a key-value cache.
+
+`context.run(None, ...)` runs the wrapped layer, which has no name, and `context.child(i)` gives
+copy `i` its own random key.
 """
 
 from __future__ import annotations
@@ -91,6 +94,7 @@ class Repeat(Stacked):
         set_fields(self, times=checks.integer("times", self.times))
 
     def traits(self) -> Traits:
+        # The wrapper itself does not mix time steps, and it adds one leading axis to the params.
         return Traits(stepwise=True, stacked=1)
 
     @attaches_sequence_lengths
@@ -114,7 +118,7 @@ class Repeat(Stacked):
 
         # A `scan` would copy each block's weights and carry at every time step. So the blocks are
         # unrolled, as calls of one function that is traced once. `jaxnn.parts.capture` must see
-        # the call of every block, so it does without the shared trace.
+        # the call of every block, so while it is active each block is traced separately.
         call = advance_block if is_capturing(context) else staging.trace_once(advance_block)
         new_carries = []
         for i, block_carry in enumerate(self._split_carry(carry)):
@@ -189,6 +193,7 @@ class Ensemble(Stacked):
         set_fields(self, members=checks.integer("members", self.members))
 
     def traits(self) -> Traits:
+        # The wrapper itself does not mix time steps, and it adds one leading axis to the params.
         return Traits(stepwise=True, stacked=1)
 
     @attaches_sequence_lengths
@@ -251,7 +256,7 @@ class Ensemble(Stacked):
 
 
 class _EnsembleLogits(Ensemble):
-    """An `Ensemble` whose members output logits, and which outputs those of their mean probability.
+    """An `Ensemble` that maps its members' logits to the logits of their mean probability.
 
     To compute the loss, it replaces an `Ensemble` that averages softmax or sigmoid outputs.
     """
@@ -272,7 +277,7 @@ def _stack(trees: Sequence[PyTree]) -> PyTree:
 
 
 def _promote_dtype(array: Array, other: jax.ShapeDtypeStruct) -> Array:
-    """Casts `array` to a dtype that also holds `other`. Returns `array` itself if its own does."""
+    """Promotes `array` to a common dtype with `other`, or returns `array` itself if unchanged."""
     if array.dtype == other.dtype:
         return array
     dtype = common_float_dtype(array, other)

@@ -64,7 +64,7 @@ def transformer(
     norm = RMSNorm(width)
     dense_init = weight_init or "glorot_uniform"
     dense = functools.partial(Dense, weight_init=dense_init)
-    attention = Attention(
+    attention = Attention(  # `rotary` is the base of the rotary embedding's frequencies.
         width, heads, causal=causal, rotary=10_000, use_bias=False, weight_init=dense_init
     )
     feed_forward = [dense(width, 4 * width), Activation("gelu"), dense(4 * width, width)]
@@ -83,13 +83,14 @@ def transformer(
 class Tied(Wrapper):
     """A model with tied embeddings, whose logits are `layer(x) @ embedding_table.T`.
 
-    `layer` is a `Sequential` whose first layer is the `Embedding`.
+    The wrapped `layer` is a `Sequential` whose first layer is the `Embedding`. The wrapper has no
+    params of its own, so it runs its sublayers without a name, as `context.run(None, ...)`.
     """
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)
+        return Traits(stepwise=True)  # The wrapper itself mixes neither examples nor time steps.
 
-    @attaches_sequence_lengths
+    @attaches_sequence_lengths  # Gives padded inputs their lengths back if a caller stripped them.
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         y, state = context.run(None, self.layer, params, state, x)
         return self._compute_logits(params, y, context), state
@@ -98,6 +99,7 @@ class Tied(Wrapper):
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
+        # Runs the next time steps during generation. `carry` holds the key-value caches.
         y, carry = advance_part(self.layer, params, state, carry, x, context)
         return self._compute_logits(params, y, context), carry
 
@@ -108,7 +110,7 @@ class Tied(Wrapper):
         table = params[embedding_name]["weight"]
         vocabulary, width = table.shape
         head = Dense(width, vocabulary, use_bias=False)
-        return context.run(None, head, {"weight": table.T}, {}, y)[0]
+        return context.run(None, head, params={"weight": table.T}, state={}, x=y)[0]
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
-        return self, None  # The outputs are logits, whatever `layer` ends with.
+        return self, None  # There is no final softmax to split off, since the outputs are logits.

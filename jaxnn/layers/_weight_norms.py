@@ -25,7 +25,7 @@ class _WeightWrapper(Wrapper):
         if (
             not has_weight
             or jax.tree.leaves(abstract_state(self.layer))
-            or {"scale", "lora_a"} & set(params)
+            or {"scale", "lora_a"} & set(params)  # Already wrapped in `WeightNorm` or LoRA.
         ):
             raise ValueError(
                 f'{type(self).__name__} takes a layer with a matrix or kernel "weight", such as '
@@ -33,13 +33,14 @@ class _WeightWrapper(Wrapper):
             )
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)
+        return Traits(stepwise=True)  # The wrapper's own code mixes neither rows nor time steps.
 
     def _run_with_weight(
         self, params: Params, weight: Array, x: Inputs, context: Context
     ) -> Inputs:
         layer_params = {name: params[name] for name in abstract_params(self.layer)}
         layer_params["weight"] = weight.astype(jnp.result_type(params["weight"]))
+        # The name None gives `layer` the wrapper's own random key.
         return context.run(None, self.layer, layer_params, self.layer.init_state(), x)[0]
 
 
@@ -47,7 +48,7 @@ class WeightNorm(_WeightWrapper):
     """Weight normalization (Salimans and Kingma, 2016), which uses `scale * weight / norm(weight)`.
 
     There is one norm and one learned `scale` per output feature. The params are those of `layer`
-    plus `scale`, which is initialized to the norms of the initial weight.
+    plus `scale`, which starts as the norms of the initial weight.
 
     Args:
         layer: A layer with a matrix or kernel `weight`, such as `Dense` or `Conv`.
@@ -61,7 +62,7 @@ class WeightNorm(_WeightWrapper):
         params = self.layer.init(key)
         return params | {"scale": _norm_per_output(params["weight"]).ravel()}
 
-    @attaches_sequence_lengths
+    @attaches_sequence_lengths  # Passes the lengths of padded sequences on to `layer`.
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         weight = upcast(params["weight"])
         norms = _norm_per_output(weight)
@@ -108,7 +109,7 @@ class SpectralNorm(_WeightWrapper):
         if context.training:
             iterations = jnp.where(is_uninitialized, _INITIAL_POWER_ITERATIONS, 1)
             u, v = jax.lax.fori_loop(0, iterations, power_iteration, (u, v))
-        estimate = (v[:, None] * matrix * u[None]).sum()
+        estimate = (v[:, None] * matrix * u[None]).sum()  # v @ matrix @ u
         if context.training:
             singular_value, state = estimate, {"u": u, "v": v}
         else:

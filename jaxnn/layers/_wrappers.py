@@ -2,7 +2,10 @@
 
 A wrapper has the same params and state as the layer inside it, so it can be added to a trained
 model or removed from one. Extras are the losses and logs that a layer adds beside its outputs. A
-wrapper that transforms its layer collects them inside the transformation, and adds them outside.
+wrapper that applies a JAX transformation collects them inside it, and adds them again outside.
+
+`forward` runs a whole input. `advance` runs the next time steps of a sequence, with a `carry` such
+as a KV cache. `@attaches_sequence_lengths` ensures that both get padded sequences with lengths.
 """
 
 from __future__ import annotations
@@ -90,11 +93,11 @@ class Residual(Wrapper):
     """
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)
+        return Traits(stepwise=True)  # The wrapper's own code mixes no examples or time steps.
 
     @attaches_sequence_lengths
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        y, state = context.run(None, self.layer, params, state, x)
+        y, state = context.run(None, self.layer, params, state, x)  # None is the name in `parts`.
         in_shape = jax.tree.map(np.shape, padded.strip_lengths(x))
         out_shape = jax.tree.map(np.shape, padded.strip_lengths(y))
         if in_shape != out_shape:
@@ -202,6 +205,7 @@ class LowPrecision(Wrapper):
             return (padded.upcast_inputs(y), layer_extras), new_state
 
         results, new_state = run_in(str(self.dtype))
+        # Inference may be differentiated too, so only capturing or plain mode skips the extra pass.
         may_be_differentiated = context.training or not (is_capturing(context) or in_plain_mode())
         if self.dtype == "float16" and may_be_differentiated:
             # Take the values from the float16 pass, and the derivatives from a float32 pass.
@@ -242,7 +246,7 @@ class Frozen(Wrapper):
 
     >>> from jaxnn import Dense, init_train_state
     >>> model, key = Frozen(Dense(2, 3)), jax.random.key(0)
-    >>> init_train_state(model, model.init(key), optax.sgd(0.1), key=key).frozen
+    >>> init_train_state(model, model.init(key), optax.sgd(0.1), key=key).frozen  # Leaf indices.
     (0, 1)
     """
 
@@ -280,7 +284,7 @@ def _set_precision(context: Context, dtype: str | None) -> Context:
 
 
 def _use_derivative_of(value: Array, other: Array) -> Array:
-    """Returns `value`, with the derivative of `other`. Arrays of non-floats are left unchanged."""
+    """Returns `value`, with the derivative of `other`. A non-float array is left unchanged."""
     if not is_float(value):
         return value
     return _swap_tangent(jax.lax.stop_gradient(value), other.astype(value.dtype))

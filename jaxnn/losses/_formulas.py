@@ -50,7 +50,7 @@ def categorical_cross_entropy(probs: Array, labels: Array, clip: Array | None) -
     if labels.ndim < probs.ndim:  # The labels are class indices rather than distributions.
         probs = upcast(probs)
         labels, is_invalid = value_checks.class_indices(labels, probs.shape[-1])
-        losses = _clipped_log_loss(class_axis.score_at_label(probs, labels), 1.0, clip)
+        losses = _clipped_log_loss(class_axis.score_at_label(probs, labels), target=1.0, clip=clip)
     else:
         probs, labels = _promote(probs, labels)
         is_invalid = value_checks.bad_distributions(labels)
@@ -109,6 +109,7 @@ def huber_loss(predictions: Array, targets: Array, delta: Array) -> Array:
 
 def has_invalid_probability(probs: Array) -> Array:
     """Returns, for each row, whether any of its probabilities is NaN or outside [0, 1]."""
+    # Unlike `PROBABILITY_RULE`, `TARGET_RULE` rejects NaN. The ignored `_` is the class index.
     count = class_axis.sum_over_classes(lambda p, _: TARGET_RULE.is_bad(p).astype(jnp.int32), probs)
     return count > 0
 
@@ -144,5 +145,5 @@ def _clipped_log_loss(
         lower_bound = jnp.log(clip)
         log_q = jnp.where(one_minus_q < clip, jnp.log1p(-clip), log_q)
         log_q = jnp.where(skip_log, lower_bound, log_q)
-        log_q = nan_where(log_q, jnp.isnan(clip))  # A traced `clip` that is out of range is NaN.
+        log_q = nan_where(log_q, jnp.isnan(clip))  # An invalid traced `clip` arrives as NaN.
     return -target * log_q

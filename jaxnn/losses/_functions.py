@@ -4,9 +4,9 @@ A loss reduces only the last axis, and computes in float32 or wider. If either a
 `Padded` (sequences padded to one length, together with their true lengths), the result is a
 `Padded` with one value per time step.
 
-Each function here checks its arguments through an `InputSpec`, whose `apply_loss` method then calls
-the loss's formula in `_formulas.py`. An invalid label or target raises an error if it is concrete.
-Under `jit` it makes its row's loss and gradient NaN.
+Each function here checks its arguments through an `InputSpec`, such as `CLASS_LOGITS`, whose
+`apply_loss` method then calls the loss's formula in `_formulas.py`. An invalid label or target
+raises an error, except under `jit`, where it makes the loss and gradient of its row NaN.
 """
 
 from __future__ import annotations
@@ -105,6 +105,8 @@ def sigmoid_cross_entropy(logits: ArrayLike, targets: Padded) -> Padded: ...
 def sigmoid_cross_entropy(logits: Padded, targets: ArrayOrPadded) -> Padded: ...
 def sigmoid_cross_entropy(logits: ArrayOrPadded, targets: ArrayOrPadded) -> Array | Padded:
     """Computes the binary or multi-label cross-entropy between the targets and `sigmoid(logits)`.
+
+    With `p = sigmoid(logits)`, the formula is `-targets * log(p) - (1 - targets) * log(1 - p)`.
 
     Args:
         logits: Shape `(..., outputs)` or `(batch,)`.

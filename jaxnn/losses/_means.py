@@ -1,7 +1,7 @@
 """Reduces per-example losses to a weighted mean, and computes class-balancing weights.
 
-A loss returns one value per row (example) or per time step, or a dict of such values, called
-terms, with the training objective under `"loss"`. Each term is reduced to sums rather than to a
+A loss returns an array with one value per row (example) or per time step, or a dict of such arrays
+("terms") with the training objective under `"loss"`. Each term is reduced to sums rather than to a
 mean, so that results from several slices of the data can be added before dividing.
 
 Padding and masked rows (rows of weight 0) affect neither the mean nor its gradient. Padding is
@@ -66,11 +66,11 @@ def mean_loss(
     3.0
     """
     loss = make_loss_comparable(loss)
-    if spec := get_loss_input_spec(loss):
+    if spec := get_loss_input_spec(loss):  # A built-in loss.
         return cached_jit(_compute_mean, loss)(*spec.check_and_convert(outputs, targets, weights))
 
     outputs = as_inputs("outputs", outputs)
-    scaled_weights, _ = check_and_rescale(weights)
+    scaled_weights, _ = check_and_rescale(weights)  # Scaling the weights leaves the mean unchanged.
     targets = None if targets is None else as_inputs("targets", targets)
     all_masked = (
         scaled_weights is not None
@@ -119,7 +119,7 @@ def _balanced_weights(labels: Array, num_classes: int) -> Array:
         num_present = (counts > 0).sum(dtype=counts.dtype)
         return nan_where(labels.size / (num_present * counts[labels]), is_invalid.any())
 
-    # Auto axes let the indexing above work on labels that are sharded over devices.
+    # JAX rejects the indexing above for explicitly sharded labels, so let XLA choose the shardings.
     return call_with_auto_axes(compute_weights, *value_checks.class_indices(labels, num_classes))
 
 
@@ -179,10 +179,11 @@ def loss_sums_with_term_weights(
     A term in `weights_by_term` uses those weights, but still leaves out the rows where `weights`
     is 0. Every other term uses `weights`.
     """
+    # The objective is `sum(factors[name] * mean of that term)`.
     factors = term_factors.find_term_factors(loss, outputs, targets, weights_by_term)
     sums_by_name = _sum_all_terms(loss, outputs, targets, weights)
-    # The loss is called again for each such term, with the targets that this term masks replaced
-    # by valid ones. The compiler drops the other terms of that call, since they are unused.
+    # Call the loss again for each term with its own weights, since targets may be invalid where
+    # those weights are 0. The compiler drops the other terms of that call, which are unused.
     for name, own_weights in weights_by_term.items():
         own_weights = sums.mask_weights(weights, own_weights)
         terms = user_losses.compute_terms(
@@ -221,7 +222,7 @@ def _sum_all_terms(
 
 
 def sum_term(term: Array | Padded, weights: Array | None) -> LossSums:
-    """Reduces one term's per-row or per-time-step values to their `LossSums`."""
+    """Reduces one term's values, per row or per time step, to their `LossSums`."""
     weights = sums.row_weights(term_weights(term, weights), term.shape)
     total_and_weight = sums.weighted_sum_and_weight(padded.strip_lengths(term), weights)
     if weights.dtype == bool:
@@ -287,7 +288,7 @@ def make_loss_comparable(loss: Loss) -> Loss:
     if not all(isinstance(value, float | int | None) for value in loss.keywords.values()):
         return loss
     comparable = _ComparablePartial(loss.func, **loss.keywords)
-    vars(comparable)["traits"] = function_traits(loss)  # Keep what the loss declares about itself.
+    vars(comparable)["traits"] = function_traits(loss)  # Keep the loss's declared `Traits`.
     return comparable
 
 

@@ -19,7 +19,7 @@ from jaxnn._core.types import Array, Params, Penalty, Scalar
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import all_layers, leaf_owners
 
-# The model and params being trained. It is set only while training calls a user's own penalty.
+# The model and params being trained, set only during a call of `_UserPenaltyWithModel`.
 _MODEL_IN_TRAINING = contextvars.ContextVar[tuple[Layer, Params] | None](
     "jaxnn_model_in_training", default=None
 )
@@ -131,7 +131,7 @@ def _count_stacked_axes(model: Layer | None, params: Params) -> list[int]:
     counts = _count_stacked_axes(trained_model, trained_params)
     if paths.leaf_paths(params) == paths.leaf_paths(trained_params):
         return counts
-    # The user's penalty passed on a subset of the params, so find each array by its identity.
+    # The user's penalty called this one on a subset of the params, so match arrays by identity.
     count_by_id = dict(zip(map(id, jax.tree.leaves(trained_params)), counts, strict=True))
     if any(id(leaf) not in count_by_id for leaf in leaves):
         raise ValueError(

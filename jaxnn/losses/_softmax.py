@@ -33,6 +33,7 @@ def _negative_log_likelihood_jvp(
     (logits, labels), (logits_tangent, _) = primals, tangents
     loss = negative_log_likelihood(logits, labels)
     other_grads, label_grad = _gradient(logits, labels)
+    # The dot product of the gradient, given as its two arrays, with the tangent.
     return loss, class_axis.dot_over_classes(other_grads, label_grad, labels, logits_tangent)
 
 
@@ -44,6 +45,7 @@ def _gradient(logits: Array, labels: Array) -> tuple[Array, Array]:
     the label. The second has shape `(...)` and holds the gradient at the label.
     """
     gap, other_exps, other_sum = class_axis.other_class_terms(logits, labels)
+    # `exp(-gap)` is the label's own term in the softmax's denominator.
     inverse_total = 1 / (other_sum + jnp.exp(-gap))
     return other_exps * inverse_total[..., None], -other_sum * inverse_total
 
@@ -56,7 +58,7 @@ def _gradient_jvp(
     (logits, labels), (tangent, _) = primals, tangents
     probs, top_class = jax.nn.softmax(logits), class_axis.argmax(logits)
     # Adding a constant to the tangent does not change the result. Shifting the top class's tangent
-    # to 0 removes that class's term, which is the only term that could cancel.
+    # to 0 removes that class's term, the only one that could lose precision by cancellation.
     shifted = tangent - class_axis.score_at_label(tangent, top_class)[..., None]
     shifted = jnp.where(class_axis.one_hot(top_class, logits), 0, shifted)
     grad_tangent = probs * (shifted - (probs * shifted).sum(axis=-1, keepdims=True))

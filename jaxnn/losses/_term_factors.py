@@ -31,7 +31,8 @@ def find_term_factors(
         targets: The loss's second argument. Only its shapes and dtypes are used.
         weighted_terms: The names of the terms that have their own sample weights.
     """
-    # A loss that treats time steps independently is called on plain arrays, without their lengths.
+    # Time sources are found only for padded sequences and a loss that treats time steps
+    # independently. Such a loss is called on the bare arrays, without their lengths.
     if user_losses.find_time_sources(loss, outputs, targets) is not None:
         outputs, targets = padded.strip_lengths((outputs, targets))
 
@@ -42,7 +43,7 @@ def find_term_factors(
     closed_jaxpr, term_shapes = trace(*abstract_like((outputs, targets)))
     if unknown := set(weighted_terms) - set(term_shapes):
         raise ValueError(
-            f"weights has the key {min(unknown)!r}, but the loss's terms are {list(term_shapes)}."
+            f"weights= has the key {min(unknown)!r}, but the loss's terms are {list(term_shapes)}."
         )
     if "loss" in weighted_terms:  # The objective has its own weights, so it is averaged directly.
         return {"loss": 1.0}
@@ -98,7 +99,7 @@ def _expand_sum(
 def _split_linear_equation(
     equation: jaxprs.Equation, factor: float
 ) -> list[tuple[_Operand, float]] | None:
-    """Rewrites `factor * result` as `(operand, factor)` summands. Returns None if not linear."""
+    """Splits `factor` times the equation's output into summands, or returns None if nonlinear."""
     match equation.primitive.name, equation.invars:
         case "add", [a, b]:
             return [(a, factor), (b, factor)]

@@ -9,7 +9,7 @@ What can be replaced depends on whether the loss is rowwise (independent across 
 (independent across time steps). A loss may declare this in its `traits` attribute. Otherwise the
 `proof` module tries to prove it from the loss's jaxpr. A stepwise loss is called with plain arrays,
 and any other loss gets each `Padded` unchanged. In both cases, a result with one value per time
-step is returned as a `Padded`.
+step is returned as a `Padded`. A loss returns one array or a dict of arrays, called its terms.
 """
 
 import functools
@@ -43,7 +43,8 @@ Leaf: TypeAlias = Array | Padded
 # list is empty for a term with no time axis.
 TimeSources: TypeAlias = dict[str, list[int]]
 
-# `guess_time_axes` yields at most this many guesses of each size, since each guess costs a trace.
+# A guess of `guess_time_axes` is a subset of the leaves. It yields at most this many subsets of
+# each size, since each one costs a trace.
 _MAX_GUESSES_PER_SIZE = 4
 
 
@@ -114,13 +115,14 @@ def _mask_time_steps(sequence: Padded, mask: Array | None) -> Array:
     """Returns a mask that is True at the time steps that are neither padding nor masked."""
     if mask is not None:
         mask = masked_rows.reduce_mask_to_match(sequence.real_steps, mask)
+    # `real_steps` is False in the padding. On booleans, `mask_weights` is a logical and.
     return jnp.asarray(sums.mask_weights(sequence.real_steps, mask))
 
 
 def _attach_lengths(
     term: Array, padded_outputs: list[Padded], padded_targets: list[Padded]
 ) -> Array | Padded:
-    """Gives a term the lengths of the padded targets, or else outputs, that it was computed from.
+    """Gives a term the lengths of its padded targets, or if it has none, of its padded outputs.
 
     Targets may be shorter than their outputs. Any other difference in length gives NaN.
     """
@@ -280,17 +282,17 @@ def is_row_independent(
 def count_independent_axes(loss: Loss, shape: Shape, outputs: Inputs, targets: Inputs) -> int:
     """Returns the number of leading axes of `shape` along which the loss is independent.
 
-    `shape` is the shape of the weights, such as `(batch, time)`. The result is 0 if rows may
+    `shape` is that of the sample weights, such as `(batch, time)`. The result is 0 if rows may
     interact, 1 if only rows are independent, 2 if time steps are too, and so on.
     """
-    if not shape or not is_row_independent(loss, outputs, targets, 2):
+    if not shape or not is_row_independent(loss, outputs, targets, slice_rows=2):
         return 0
     traits, arguments = function_traits(loss), abstract_like((outputs, targets))
     if padded.has_padding(arguments):
         return 2 if len(shape) > 1 and find_time_sources(loss, outputs, targets) else 1
 
     def is_independent_along(axis: int) -> bool:
-        """Runs the proof for time steps, with `axis` in the role of time."""
+        """Tries to prove the loss stepwise, with `axis` in the role of the time axis."""
         size = proof.symbolic_length(arguments)
 
         def make_axis_symbolic(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,4 @@
-"""Classification metrics, such as accuracy, F1 and ROC AUC, and `Metric` for your own."""
+"""Classification metrics, such as accuracy, F1 and ROC AUC, and `Metric` to define others."""
 
 from jaxnn.metrics._functions import (
     accuracy,

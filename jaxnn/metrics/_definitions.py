@@ -5,8 +5,9 @@ sample weights to metric sums, which can be added across batches and devices. A 
 function turns the total of those sums into the metric's value. `_names.py` pairs them up.
 
 A row is one example, or one time step of a sequence. `scores` are logits or probabilities. A row
-is invalid if its label is out of range or its scores contain NaN. Compiled code cannot raise, so an
-invalid row with nonzero weight makes the metric NaN.
+is invalid if its scores contain NaN, or its label is out of range (`TARGET_RULE` requires a binary
+target to lie in [0, 1]). Compiled code cannot raise, so an invalid row with nonzero weight makes
+the metric NaN.
 """
 
 import functools
@@ -64,6 +65,7 @@ def top_k_accuracy_sums(
         return is_ahead.astype(jnp.int32)
 
     true_score = class_axis.score_at_label(scores, true_class)
+    # `sum_over_classes(f, scores, *args)` sums `f(score, class_index, *args)` over the classes.
     rank = class_axis.sum_over_classes(outranks_label, scores, true_score, true_class)
     is_in_top_k = rank < k
     is_invalid = is_invalid | (k < 1) | (k > num_classes) | (k % 1 != 0)  # For a traced `k`.
@@ -197,7 +199,7 @@ def finalize_calibration_error(total: tuple[Array, Array]) -> Array:
 
 
 def perplexity_sums(scores: Array, labels: Array, weights: Array | None, *, logits: bool) -> Array:
-    """Returns the sums for the mean negative log-likelihood."""
+    """Returns the negative log-likelihood's `[weighted sum, sum of weights, count]`."""
     unclipped = functools.partial(categorical_cross_entropy, clip=None)
     loss = softmax_cross_entropy if logits else unclipped
     return loss_sums(loss, scores, labels, weights)["loss"].stacked
@@ -208,7 +210,7 @@ def finalize_perplexity(total: Array) -> Array:
 
 
 def error_sums(outputs: Array, targets: Array, weights: Array | None, *, squared: bool) -> Array:
-    """Returns the sums for the mean squared error, or for the mean absolute error."""
+    """Returns the squared or absolute error's `[weighted sum, sum of weights, count]`."""
     loss = squared_error if squared else absolute_error
     return loss_sums(loss, outputs, targets, weights)["loss"].stacked
 
@@ -247,7 +249,7 @@ def finalize_r2(total: tuple[Array, sums.Moments]) -> Array:
     squared_errors, moments = total
     is_exact = (squared_errors == 0).astype(squared_errors.dtype)
     score_if_constant = nan_where(is_exact, ~jnp.isfinite(squared_errors))
-    is_constant = moments.squares == 0
+    is_constant = moments.squares == 0  # The targets' sum of squared deviations from their mean.
     score = 1 - sums.safe_divide(squared_errors, moments.squares, empty=0)
     scores = jnp.where(is_constant, score_if_constant, score)
     return nan_where(scores.mean(), moments.weight[0] == 0)
@@ -267,7 +269,7 @@ def _read_labels(scores: Array, labels: Array, weights: Array | None) -> tuple[A
 def _broadcast_weights(
     spec: InputSpec, outputs: Array, targets: Array, weights: Array | None
 ) -> Array:
-    """Checks the shapes of a metric's arguments, and returns one weight per row."""
+    """Checks the shapes against the rules in `spec`, and returns one weight per row."""
     rows_shape = spec.rows(outputs.shape, targets.shape)
     if weights is not None:
         checks.leading_shape("weights", weights.shape, rows_shape)

@@ -9,8 +9,8 @@ These rules apply to every function here:
 - The outputs or the labels may be a `Padded` (sequences padded to one length, together with their
   true lengths). Each time step then counts as one example, and the padding is left out.
 
-Each function checks and converts its arguments with the `accept` method of an `InputSpec`, such as
-`CLASS_LOGITS`. The formulas are in `_definitions.py`.
+`CLASS_LOGITS` and the similar constants describe the kinds of outputs and labels to check for. The
+formulas are in `_definitions.py`.
 """
 
 from __future__ import annotations
@@ -93,7 +93,8 @@ def top_k_accuracy(
     0.5
     """
     arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
-    if is_traced(k):  # A traced `k` cannot be part of a name, so it overrides the 1 in this name.
+    # Metrics are looked up by name, which cannot hold a traced `k`. So `k=` overrides the 1.
+    if is_traced(k):
         return compute_metric(_get_metric("top_1_accuracy"), *arguments, k=k)
     return compute_metric(_get_metric(f"top_{checks.integer('k', k)}_accuracy"), *arguments)
 
@@ -160,7 +161,7 @@ def confusion_matrix(
     """
     arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
     matrix = compute_metric(_get_metric("confusion_matrix"), *arguments)
-    # `accept` divides very large or very small weights by a power of two, which is undone here.
+    # `check_and_convert` divides extreme weights by a power of two, which is undone here.
     _, exponent = check_and_rescale(weights)
     return jnp.asarray(undo_rescaling(matrix, exponent))
 
@@ -289,8 +290,8 @@ def calibration_error(
 
 
 def _get_metric(name: str) -> Metric:
-    # The functions above either take probabilities, or only compare scores, which works for logits
-    # too. So none of them needs the variant of a metric that converts logits first.
+    # `logits=True` would convert the outputs to probabilities first. The functions above either
+    # get probabilities already, or only compare outputs, which works for logits too.
     return metric_by_name(name, logits=False)
 
 

@@ -53,11 +53,12 @@ class Metric:
         name: The metric's key in the results.
         statistics: A function `(outputs, targets, weights) -> sums`, where `sums` is a pytree of
             arrays whose shapes do not depend on the number of examples. `outputs` is what the
-            model's `apply` returns. `weights` holds floats with the shape of the loss, such as
-            `(batch,)`. Multiply every term by its weight, because a slice may be filled up with
-            extra examples of weight 0. Padded sequences arrive as a `Padded`. They arrive as plain
-            arrays instead if jaxnn can prove that the function is a weighted sum over time steps,
-            or if the function has the attribute `traits = Traits(stepwise=True)`.
+            model's `apply` returns. `weights` holds the sample weights, as floats with the shape of
+            the loss, such as `(batch,)`. Multiply every summand by its weight, because a slice may
+            be filled up with extra examples of weight 0. Padded sequences arrive as a `Padded`,
+            with their lengths. They arrive as plain arrays instead if the function is a weighted
+            sum over time steps. Either jaxnn proves that, or the function declares it with the
+            attribute `traits = Traits(stepwise=True)`.
         finalize: A function from the total of the sums to the metric's value.
         higher_is_better: Whether larger values are better. It must be set for the metric to be
             used as the `monitor` of training.
@@ -88,7 +89,7 @@ def compute_metric(
 ) -> Array:
     """Computes a metric on the full data at once. `options` are passed to its `statistics`."""
     statistics = partial(metric.statistics, **options)
-    # Auto axes let the metric index and scatter along a batch axis that is sharded over devices.
+    # With explicit sharding, JAX would refuse to index or scatter along a sharded batch axis.
     return metric.finalize(call_with_auto_axes(statistics, outputs, targets, weights))
 
 
@@ -108,7 +109,7 @@ def metric_by_name(name: MetricName | str, *, logits: bool) -> Metric:
             "jaxnn.roc_auc on the output of predict."
         )
     metrics = _make_built_in_metrics(logits=logits)
-    checks.choice("a metric's name", name, [*metrics, "top_5_accuracy"])
+    checks.choice("a metric's name", name, [*metrics, "top_5_accuracy"])  # Raises if unknown.
     return metrics[name]
 
 
@@ -168,7 +169,7 @@ def _make_built_in_metrics(*, logits: bool) -> dict[str, Metric]:
             finalize_mean,
             higher_is_better=False,
         ),
-        get_calibration_metric(15, logits=logits),
+        get_calibration_metric(15, logits=logits),  # 15 bins.
         Metric(
             "perplexity",
             partial(definitions.perplexity_sums, logits=logits),

@@ -50,6 +50,7 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None =
             f"roc_auc takes scores and labels of shape (rows,), but got {scores.shape} and "
             f"{labels.shape}. Pass the positive class's column, such as probs[:, 1]."
         )
+    # Extreme weights are scaled by a power of two, which does not change the area.
     weights = to_jax_dtype(check_and_rescale(weights)[0])
     if weights is not None:
         checks.leading_shape("weights", weights.shape, scores.shape)
@@ -72,6 +73,7 @@ def _roc_auc(*arrays: Array | None) -> Array:
 
 def _compute_area(scores: Array, is_nan: Array, labels: Array, weights: Array | None) -> Array:
     """Averages, over the positive examples, the fraction of negatives that score lower."""
+    # Without weights, every example counts once. `upcast` gives at least float32.
     weights, labels = sums.row_weights(weights, scores.shape), upcast(labels)
     is_invalid = is_nan | value_checks.ZERO_OR_ONE_RULE.is_bad(labels)
     any_invalid = (is_invalid & sums.nonzero_mask(weights)).any()
@@ -105,10 +107,10 @@ def _check_not_saturated(
     tied_pairs = _count_pairs(labels[scores == 0]) + _count_pairs(labels[scores == 1])
     if tied_pairs > _MAX_SATURATED_FRACTION * all_pairs:
         raise ValueError(
-            f"{tied_pairs / all_pairs:.1%} of the pairs tie at a score of exactly 0 or 1. If these "
-            "are probabilities, they have saturated and lost their order: pass the output of "
-            "predict(..., logits=True) instead. If the ties are intended, as for hard decisions or "
-            "the leaves of a tree, pass integers or scores on another scale, such as scores + 1."
+            f"{tied_pairs / all_pairs:.1%} of the pairs tie at a score of exactly 0 or 1. If the "
+            "scores are probabilities, they have saturated and lost their order: pass the output "
+            "of predict(..., logits=True) instead. If the ties are intended, as for hard decisions "
+            "or a decision tree, pass integers or scores on another scale, such as scores + 1."
         )
 
 

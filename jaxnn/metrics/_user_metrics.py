@@ -26,14 +26,15 @@ def compute_metric_sums(
         metric: The user's metric.
         outputs: The model's outputs: an array, a `Padded`, or a dict of them.
         targets: The targets, in the same forms.
-        weights: Floats with the shape of the loss, as a `Padded` if the loss has one value per
-            time step. In that case, a metric that is a weighted sum over time steps gets plain
-            arrays. Any other metric gets the outputs and targets with their lengths.
+        weights: Sample weights with the shape of the unreduced loss, as a `Padded` if there is one
+            per time step. In that case, a metric that is a weighted sum over time steps gets the
+            outputs and targets as arrays, without lengths. Other metrics get them unchanged.
     """
     plain_weights = padded.strip_lengths(weights)
     has_weight = sums.nonzero_mask(plain_weights)
     if isinstance(weights, Padded) and _is_sum_over_time_steps(metric, outputs, targets, weights):
         outputs, targets = padded.strip_lengths((outputs, targets))
+    # The targets of examples with weight 0 may be invalid, so replace them.
     targets = padded.zero_padding(masked_rows.replace_masked_in_tree(targets, has_weight))
     with explain_padded_errors():
         metric_sums = metric.statistics(outputs, targets, plain_weights)
@@ -49,8 +50,8 @@ def _is_sum_over_time_steps(
 ) -> bool:
     """Returns whether the metric is a weighted sum with one independent term per time step.
 
-    The `statistics` function may declare this in its `traits` attribute. Otherwise it has to be
-    proven from the function's jaxpr.
+    The `statistics` function may declare this with `traits.stepwise`. Otherwise this has to be
+    proven from the function's jaxpr, for some guess at which arguments have a time axis.
     """
     traits = function_traits(metric.statistics)
     if traits and traits.stepwise:
@@ -59,7 +60,7 @@ def _is_sum_over_time_steps(
         proven = proof.prove_stepwise(metric.statistics, arguments, wanted=proof.TOTAL)
         if proven:
             # Every sum must depend on the weights, or else it would count the padding.
-            weights_index = len(proven.jaxpr.in_avals) - 1
+            weights_index = len(proven.jaxpr.in_avals) - 1  # The weights are the last argument.
             return all(jaxprs.depends_on(proven.jaxpr, [weights_index]))
     return False
 

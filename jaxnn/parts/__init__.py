@@ -1,7 +1,8 @@
 """Tools to find, replace, freeze, adapt and inspect the parts (named sublayers) of any model.
 
-A part's path is its keys in the params joined by `/`, such as `blocks/attention/query`. Wrappers
-and `Repeat` add no key to a path. `jaxnn.summary` prints the paths of a model.
+A part's path is its keys in the params joined by `/`, such as `blocks/attention/query`. A wrapper,
+such as `Residual` or `Repeat`, adds no key, and so shares the path of the layer inside it.
+`jaxnn.summary` prints the paths of a model.
 
 A `where` argument selects parts. It is one of the following, or a list of them:
 

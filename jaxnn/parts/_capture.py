@@ -94,14 +94,14 @@ class _Frame(NamedTuple):
     """The bookkeeping for a layer whose call is in progress."""
 
     sublayer_calls: Counter[LayerPath]  # How many times it has called each sublayer so far.
-    is_stack: bool  # If so, that count is the index of the next copy.
+    is_stack: bool  # In a stack, a sublayer's call count is the index of its next copy.
 
 
 class _Recorder(CaptureHook):
     """The hook that patches and records the outputs of the selected layers in one forward pass."""
 
     def __init__(self, model: Layer, where: Where, patch: Mapping[Any, Patch]) -> None:
-        # If several selected layers share a path, the first is recorded.
+        # A `LayerId` is `(path, layer)`. If selected layers share a path, the first is recorded.
         self.layers_to_record = dict(reversed(_select_targets(model, where)))
         self.patches: dict[LayerId, list[Patch]] = defaultdict(list)
         for selector, function in patch.items():
@@ -110,7 +110,7 @@ class _Recorder(CaptureHook):
             for layer_id in _select_targets(model, selector):
                 self.patches[layer_id].append(function)
         self.paths = frozenset([*self.layers_to_record, *(path for path, _ in self.patches)])
-        self.trace_state = get_opaque_trace_state()
+        self.trace_state = get_opaque_trace_state()  # Changes inside a JAX transformation.
         self.frames = [_Frame(Counter(), is_stack=False)]
         self.copy_index: CopyIndex = ()
         self.recorded: dict[LayerPath, dict[CopyIndex, list[Inputs]]] = defaultdict(dict)
@@ -168,7 +168,7 @@ def _select_targets(model: Layer, where: Where) -> list[LayerId]:
 
 
 def _apply_patch(function: Patch, y: Inputs, path: LayerPath, index: CopyIndex) -> Inputs:
-    """Calls a patch on the plain arrays of `y`, then restores their dtypes and sequence lengths."""
+    """Calls a patch on `y` without its sequence lengths, then restores the lengths and dtypes."""
     keywords = {}
     if index and "index" in inspect.signature(function).parameters:
         keywords["index"] = index[0] if len(index) == 1 else index
@@ -190,7 +190,7 @@ def _apply_patch(function: Patch, y: Inputs, path: LayerPath, index: CopyIndex) 
 
 def _stack_copies(calls: dict[CopyIndex, list[Inputs]]) -> Inputs:
     """Stacks the outputs of the copies along leading axes. Repeated calls in a copy give a list."""
-    if () in calls:
+    if () in calls:  # The empty index: no stack is left around the layer.
         outputs = calls[()]
         return outputs[0] if len(outputs) == 1 else outputs
     copies = []

@@ -72,11 +72,12 @@ def replace(
     selected = {(nested.path, nested.layer) for nested in select_layers(model, where)}
     state = checked_state(model, params, state)
 
+    # `rebuild` passes each layer twice: as it was, and with its sublayers already replaced.
     def replace_if_selected(path: LayerPath, original: Layer, layer: Layer) -> Layer:
         if (path, original) not in selected:
             return layer
         replacement = make(layer)
-        require_layer(f"the result of make for {paths.join(path)!r}", replacement)
+        require_layer(f"the result of make() for {paths.join(path)!r}", replacement)
         return replacement
 
     new_model, new_params = transfer_params(rebuild(model, replace_if_selected), params, key)
@@ -109,6 +110,8 @@ def freeze(model: Layer, where: Where = "*", *, keep: Where = ()) -> Layer:
 def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer, Params, State]:
     """Turns each `Repeat` into a `Sequential`, so that its blocks can be edited individually.
 
+    A `Repeat` applies copies of one block in turn, and stacks their params along a leading axis.
+
     Args:
         model: Any layer.
         params: The model's params.
@@ -136,11 +139,10 @@ def _unroll_one(
 ) -> tuple[Layer, Params, State]:
     """Unrolls the one `Repeat` that `target` locates in `model`."""
     repeat = target.layer
-    block_axis = (
-        target.num_stacked_axes
-    )  # It follows the axes added by any `Ensemble` around the `Repeat`.
+    # In the params, the axis of blocks comes after the axes that any enclosing `Ensemble` adds.
+    block_axis = target.num_stacked_axes
     prefix = path_prefix(target.path)
-    numbered = _may_read_block_index(repeat.layer)
+    numbered = _may_read_block_index(repeat.layer)  # Whether each block is told its index.
     blocks = make_sequential([repeat.layer] * repeat.times, numbered=numbered)
 
     def unrolled_paths(path: str) -> list[str]:
@@ -162,7 +164,7 @@ def _unroll_one(
     def replace_repeat(path: LayerPath, original: Layer, layer: Layer) -> Layer:
         if (path, original) == (target.path, repeat):
             return blocks
-        # A `FrozenArrays` whose contents changed contains the `Repeat`, so its paths change too.
+        # `FrozenArrays` lists frozen params by path. If it encloses the `Repeat`, update its list.
         if isinstance(layer, FrozenArrays) and layer != original:
             return remap_frozen_paths(layer, path, unrolled_paths)
         return layer

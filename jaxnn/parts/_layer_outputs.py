@@ -47,10 +47,11 @@ def layer_outputs(
 def _run_layers(
     model: Sequential, params: Params, state: State, x: Inputs, key: Array | None
 ) -> list[Inputs]:
+    """Mirrors `Sequential.forward`, including each layer's random key, but keeps every output."""
     state = checked_state(model, params, state)
-    model._require_entries(params, state)
+    model._require_entries(params, state)  # Raises unless there is one entry per layer.
     outputs = []
     for i, (name, layer) in enumerate(parts_of(model).items()):
         x, _ = run_part(name, layer, params[name], state[name], x, Context(key=key).child(i))
-        outputs.append(padded.strip_lengths(x))
+        outputs.append(padded.strip_lengths(x))  # A `Padded` becomes a plain array.
     return outputs

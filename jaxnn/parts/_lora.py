@@ -1,6 +1,7 @@
 """Low-rank adaptation (LoRA, Hu et al., 2021): adding, merging and removing low-rank updates.
 
 LoRA fine-tunes a model by freezing its weights, and training two small matrices per dense layer.
+Those two matrices are the layer's adapter.
 """
 
 from __future__ import annotations
@@ -43,8 +44,8 @@ def add_lora(
     Args:
         model: Any layer.
         params: The model's params.
-        where: The layers to adapt: a path pattern, a `Layer` class, a function
-            `(path, layer) -> bool`, or a list of these.
+        where: The layers to adapt: a path pattern such as `"attention/*"`, a `Layer` class, a
+            function `(path, layer) -> bool`, or a list of these.
         key: A random key for initializing `lora_a`.
         rank: The rank of the update.
         alpha: Scales the update by `alpha / rank`. Defaults to `rank`.
@@ -62,7 +63,7 @@ def add_lora(
     dense_paths = set[LayerPath]()
     for selected in select_layers(model, where):
         for nested in all_layers(selected.layer):
-            if type(nested.layer) is Dense:
+            if type(nested.layer) is Dense:  # Not a subclass, which may compute something else.
                 dense_paths.add((*selected.path, *nested.path))
     if not dense_paths:
         raise ValueError(f"{where!r} selects no plain Dense layer, and only those can get LoRA.")
@@ -114,6 +115,7 @@ def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
 
     def remove_adapter(_path: LayerPath, _original: Layer, layer: Layer) -> Layer:
         if isinstance(layer, FrozenArrays) and layer.for_lora:
+            # This is the wrapper with which `add_lora` froze the other params.
             return layer.layer
         return layer.without_lora() if isinstance(layer, LoRA) else layer
 
@@ -135,13 +137,14 @@ def insert_lora(
             return LoRA(**fields(layer), **options[path])
         return layer
 
+    # Keeps the existing arrays, and initializes `lora_a` and `lora_b`.
     adapted, params = transfer_params(rebuild(model, add_adapter), params, key)
     array_paths = paths.leaf_paths(params)
     lora_paths = select_arrays(adapted, ["lora_a", "lora_b"])
     for i in frozen_leaves(adapted, params):
         if array_paths[i] in lora_paths:
             raise ValueError(
-                f"{array_paths[i]} would never train, since it is inside a Frozen. "
+                f"{array_paths[i]} would never train, since it is inside a Frozen layer. "
                 "Remove that wrapper."
             )
     frozen = set(array_paths) - lora_paths - select_arrays(adapted, keep)

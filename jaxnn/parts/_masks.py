@@ -44,7 +44,7 @@ def matrices(model: Layer) -> PyTree:
     require_layer("model", model)
     params = abstract_params(model)
     leaves, treedef = jax.tree.flatten(params)
-    owners = leaf_owners(model, params)
+    owners = leaf_owners(model, params)  # For each leaf, the layer that it belongs to.
     is_matrix = [
         leaf.ndim - owner.num_stacked_axes >= 2 for leaf, owner in zip(leaves, owners, strict=True)
     ]

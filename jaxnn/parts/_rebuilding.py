@@ -43,14 +43,14 @@ def _replace_part(container: Layer, name: PartName, part: Layer) -> Layer:
     """
     wanted_parts = parts_of(container) | {name: part}
     if not isinstance(container, Edited):
-        # The old part may occur in several places, so try each until the parts come out right.
-        instance: Any = container
+        instance: Any = container  # Type checkers do not know that a layer is a dataclass.
+        # An equal layer may occur in several fields, so try each until only part `name` changes.
         for field, value in fields(container).items():
             for new_value in _single_replacements(value, parts_of(container)[name], part):
                 candidate = dataclasses.replace(instance, **{field: new_value})
                 if parts_of(candidate) == wanted_parts:
                     return candidate
-    original = unedited(container)
+    original = unedited(container)  # Without any earlier `Edited` wrapper.
     original_parts = parts_of(original)
     changed = tuple((key, new) for key, new in wanted_parts.items() if new != original_parts[key])
     return Edited(original, changed) if changed else original
@@ -69,7 +69,8 @@ def _single_replacements(value: object, old: Layer, new: Layer) -> Iterator[obje
 def transfer_params(model: Layer, old_params: Params, key: Array | None) -> tuple[Layer, Params]:
     """Makes params for an edited model, reusing each old array whose path and shape still fit.
 
-    Returns the model too, because the newly initialized arrays are removed from its frozen paths.
+    Also returns the model, changed so that no newly initialized array is frozen. (A `FrozenArrays`
+    is a wrapper that lists the paths of the arrays that are not trained.)
     """
     template = abstract_params(model)
     new_arrays = init_params_at(model, missing_paths(template, old_params), key)
@@ -87,10 +88,10 @@ def transfer_params(model: Layer, old_params: Params, key: Array | None) -> tupl
 def remap_frozen_paths(
     layer: FrozenArrays, path: LayerPath, new_paths: Callable[[str], list[str]]
 ) -> FrozenArrays:
-    """Replaces the path `old` of each array that `layer` freezes by all of `new_paths(old)`.
+    """Replaces each path `old` in `layer.arrays` by the zero or more paths `new_paths(old)`.
 
-    `new_paths` works on paths from the model's root, whereas `layer` stores them relative to its
-    own `path`.
+    `new_paths` takes and returns paths from the model's root, whereas `layer.arrays` is relative to
+    `path`, the location of `layer`.
     """
     prefix = path_prefix(path)
     arrays = [new.removeprefix(prefix) for old in layer.arrays for new in new_paths(prefix + old)]

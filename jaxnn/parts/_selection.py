@@ -17,7 +17,8 @@ from jaxnn._model.structure import LayerPath, NestedLayer, abstract_params, all_
 
 Selector: TypeAlias = str | type[Layer] | Callable[[str, Layer], bool]
 Where: TypeAlias = Selector | Sequence[Selector]
-# Identifies one layer of a model. A path is not enough, since a wrapper shares its layer's path.
+# Identifies one layer of a model. A path is not enough, since a wrapper such as `Frozen` has the
+# same path as the layer inside it.
 LayerId: TypeAlias = tuple[LayerPath, LayerLike]
 
 
@@ -43,7 +44,7 @@ def find(model: Layer, where: Where) -> dict[str, Layer]:
 
 
 def select_layers(model: Layer, where: Where) -> list[NestedLayer]:
-    """Returns the selected layers in the model's order. Raises if a selector matches nothing."""
+    """Returns the selected layers with their paths, in order. Raises if a selector matches none."""
     require_layer("model", model)
     selected = set[NestedLayer]()
     for selector in as_selectors(where):

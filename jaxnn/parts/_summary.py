@@ -49,7 +49,7 @@ def summary(model: Layer, x: Inputs | None = None) -> str:
     """
     require_layer("model", model)
     lines = list(_list_layers(model, path=(), outer_copies=1))
-    lines.append(_Line("Total", ((), model), _count_params(model)))
+    lines.append(_Line("Total", layer_id=((), model), num_params=_count_params(model)))
     header = ["Layer", "Parameters"]
     rows = [[line.title, f"{line.num_params:,}"] for line in lines]
     if x is not None:
@@ -65,15 +65,15 @@ class _Line(NamedTuple):
     """One line of the table."""
 
     title: str
-    layer_id: LayerId
+    layer_id: LayerId  # `(path, layer)`. A wrapper and the layer inside it share a path.
     num_params: int
 
 
 def _list_layers(layer: Layer, path: LayerPath, outer_copies: int) -> Iterator[_Line]:
     """Yields a line for `layer` and for every layer inside it.
 
-    `outer_copies` is how many copies of `layer` the `Repeat` and `Ensemble` layers around it hold.
-    The parameter counts include all copies.
+    A `Stacked` layer (`Repeat` or `Ensemble`) holds several copies of its sublayer. `outer_copies`
+    is the number of copies of `layer` that result, and the parameter counts include them all.
     """
     title, copies = short_name(layer), 1
     if isinstance(layer, Stacked):
@@ -84,7 +84,7 @@ def _list_layers(layer: Layer, path: LayerPath, outer_copies: int) -> Iterator[_
         title = f"{paths.join(path)}  {title}".lstrip()
         yield _Line(title, (path, layer), outer_copies * _count_params(layer))
     for name, sublayer in parts_of(layer).items():
-        sublayer_path = path if name is None else (*path, name)
+        sublayer_path = path if name is None else (*path, name)  # None is a wrapper's sublayer.
         yield from _list_layers(sublayer, sublayer_path, outer_copies * copies)
 
 
@@ -96,7 +96,7 @@ class _Profile:
     """The output shape and FLOPs of each layer, found by tracing the model without running it.
 
     During the trace, this object is a hook that intercepts every layer call, and puts it in a
-    numbered `jax.named_scope`. Each equation of the jaxpr then counts for the layers in its scopes.
+    numbered `jax.named_scope`. An equation's FLOPs are added to each layer whose scope it is in.
     """
 
     def __init__(self, model: Layer, x: Inputs) -> None:

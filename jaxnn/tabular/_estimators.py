@@ -1,6 +1,7 @@
 """Wraps `tabular.train` and `tabular.predict` as scikit-learn estimators.
 
-Only `jaxnn.sklearn` imports this module, because scikit-learn is an optional dependency.
+Only `jaxnn.sklearn` imports this module, because scikit-learn is an optional dependency. A schema
+is the dict that records how each column of a `Table` was read, so that new data is read alike.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ try:
     from sklearn import base, utils
     from sklearn.utils import multiclass, validation
 except ImportError as error:
-    raise ImportError("this needs scikit-learn. Install jaxnn with its sklearn extra.") from error
+    raise ImportError("jaxnn.sklearn needs scikit-learn. Install pure-jaxnn[sklearn].") from error
 
 from jaxnn import tabular
 from jaxnn._core.types import Json
@@ -78,6 +79,7 @@ def _reword_errors() -> Iterator[None]:
         ignore_advice = r"[Nn]ame (it|the column) in the option (categorical or )?ignore"
         message = re.sub(ignore_advice, "drop the column from X", str(error))
         message = message.replace("list it in the option missing", "replace it with NaN")
+        # The three excluded options are also arguments of the estimators.
         if re.search(r"(the|that) option (?!random_folds|learning_rate|hidden)", message):
             message += " Those options belong to read_table: use it with tabular.train, or fix X."
         if message == str(error):
@@ -121,6 +123,7 @@ class _Estimator(base.BaseEstimator):
         if hasattr(x, "columns"):  # A data frame.
             validation.validate_data(self, x, reset=is_fit, skip_check_array=True)
             if hasattr(x, "iloc") and not hasattr(self, "feature_names_in_"):
+                # A pandas frame whose column names are not strings.
                 x = x.set_axis([f"x{i}" for i in range(x.shape[1])], axis=1)
             return read_table(x, label=None, schema=schema)
         if _needs_parsing(x, schema):
@@ -161,10 +164,11 @@ class _Estimator(base.BaseEstimator):
         width = table.schema["width"]
         label = {"name": "target", "position": width, "classes": classes}
         schema = table.schema | {"label": label, "width": width + 1}
-        # `Table` accepts compact features for `x`, and one-hot encodes them only on access.
+        # Compact features store categories as indices. `Table.x` one-hot encodes them on access.
         features = cast(np.ndarray, CompactFeatures(get_compact_features(table).values, schema))
         table = dataclasses.replace(table, x=features, y=y, classes=classes, schema=schema)
         key = jax.random.key(utils.check_random_state(self.random_state).randint(2**31 - 1))
+        # Rejects placeholders such as -999, and detects groups or drift for cross-validation.
         rows = screen_rows(prepare_rows(table, weights, groups, times), self.random_folds)
         self.model_ = train_ensemble(table, rows, key, options, progress=False)
         return self
@@ -194,7 +198,8 @@ class Classifier(base.ClassifierMixin, _Estimator):
         epochs: The maximum number of epochs for each network.
         learning_rate: The peak of every network's learning rate schedule.
         batch_size: None chooses by the number of rows.
-        random_folds: Whether to skip the search for groups and drift in the rows.
+        random_folds: Whether to skip the search for groups of related rows and for drift over time,
+            which would otherwise determine the cross-validation folds.
 
     Attributes:
         classes_: The class labels, after `fit`.
@@ -221,7 +226,7 @@ class Classifier(base.ClassifierMixin, _Estimator):
         `groups` and `times` give each row's group or date, and determine the cross-validation folds
         as in `tabular.train`.
         """
-        labels = self._check_labels(y, None)
+        labels = self._check_labels(y, dtype=None)
         multiclass.check_classification_targets(labels)
         self.classes_, indices = np.unique(labels, return_inverse=True)
         return self._fit(X, indices, list(map(str, self.classes_)), sample_weight, groups, times)
@@ -258,7 +263,9 @@ class Regressor(base.RegressorMixin, _Estimator):
         as in `tabular.train`.
         """
         targets = self._check_labels(y, np.float64)[:, None]
-        return self._fit(X, targets, None, sample_weight, groups, times)
+        return self._fit(
+            X, targets, classes=None, weights=sample_weight, groups=groups, times=times
+        )
 
     def predict(self, X: Features) -> np.ndarray:
         """Returns predictions of shape `(rows,)`."""

@@ -47,7 +47,7 @@ def importance(saved: SavedModel, table: Table, *, key: Array) -> dict[str, floa
     Args:
         saved: The result of `train`, or any loaded model that has a schema with a label.
         table: Labelled rows that the model did not train on, read with `schema=saved.schema`. At
-            most 4,096 are sampled. The rows of a small table are shuffled several times.
+            most 4,096 are sampled. A small table is repeated up to 10 times, to reduce noise.
         key: The random key for the sample and the shuffles.
 
     Returns:
@@ -62,10 +62,12 @@ def importance(saved: SavedModel, table: Table, *, key: Array) -> dict[str, floa
     def loss_with_shuffled(columns: slice) -> float:
         shuffled = values.copy()
         shuffled[:, columns] = values[rng.permutation(len(values)), columns]
+        # `error` is each row's negative log-likelihood, or for regression its residual.
         error = _score_rows(saved, CompactFeatures(shuffled, saved.schema), y).error
         return float(np.mean(error if table.classes else error**2))
 
     base_loss = loss_with_shuffled(slice(0))  # An empty slice shuffles no column.
+    # Each span is a table column. `compact` is its slice of `values`, which is not one-hot encoded.
     increases = {s.name: loss_with_shuffled(s.compact) - base_loss for s in rows.features.spans}
     return dict(sorted(increases.items(), key=lambda item: -item[1]))
 
@@ -79,9 +81,12 @@ def _get_checked_rows(saved: SavedModel, table: Table) -> LabelledRows:
             "the table has other classes than the model. Read it with schema=saved.schema."
         )
     if classes and ends_in_sigmoid(saved.model):
-        raise ValueError("the model ends in a sigmoid. Score it with jaxnn.evaluate.")
+        raise ValueError(
+            "the model ends in a sigmoid, which is not supported here. Use jaxnn.evaluate."
+        )
     if not classes:
-        # Look for values such as -999 in the labels only. `check_compatible` covers the features.
+        # Look for values such as -999 in the labels. `check_compatible` covered the features, so
+        # none of their rows are passed.
         sentinels.check_columns(rows.features.take(np.arange(0)), rows.y)
     return rows
 

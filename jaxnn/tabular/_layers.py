@@ -1,7 +1,8 @@
 """The layers of a tabular model, written with the public API only, as a user's layers would be.
 
 `tabular.train` builds `Sequential([TableColumns, Blend, ...])`. The `Blend` averages many small
-networks, each of which starts with `TableFeatures`. The inputs are a table's standardized features.
+networks, each of which starts with `TableFeatures`. The inputs are a table's standardized numbers
+and one-hot categories.
 
 Returning `Traits()` from `traits` declares that a layer computes each row independently.
 """
@@ -18,7 +19,7 @@ import numpy as np
 from jaxnn import Context, Layer, Traits
 from jaxnn.typing import OutputsAndState, Params, State
 
-# The scaler clips standardized numbers to [-CLIP_LIMIT, CLIP_LIMIT], and replaces a missing number
+# Standardization clips the numbers to [-CLIP_LIMIT, CLIP_LIMIT], and replaces a missing number
 # by MISSING_VALUE, which lies outside that range.
 CLIP_LIMIT = 32.0
 MISSING_VALUE = -64.0
@@ -27,13 +28,13 @@ _ArrayT = TypeVar("_ArrayT", jax.Array, np.ndarray)
 
 
 class TableColumns(Layer):
-    """A layer that selects the useful features, and compresses wide one-hot ranges to codes.
+    """A layer that selects the useful features, and turns wide one-hot ranges into integer codes.
 
     Args:
         width: The number of input features.
         kept: The indices of the features to pass through, in output order.
         coded: The `(start, stop)` of each one-hot range. A range becomes one output, after the kept
-            features: the category's number from 1, or 0 for a missing or unseen category.
+            features: the category's 1-based index, or 0 for a missing or unseen category.
     """
 
     width: int
@@ -102,12 +103,12 @@ class TableFeatures(Layer):
 
     @property
     def out_features(self) -> int:
-        per_number = 2 + self.bins + self.waves
+        per_number = 2 + self.bins + self.waves  # The 2 are the clipped copy and the missing flag.
         return self.numbers * per_number + self.flags + len(self.categories) * self.embedding
 
     def init(self, key: jax.Array) -> Params:
         frequency, phase = jax.random.uniform(key, (2, self.waves, self.numbers))
-        # All columns share one embedding table, in which each has an extra row for its code 0.
+        # All columns share one embedding table, with an extra row per column for the code 0.
         num_embeddings = sum(self.categories) + len(self.categories)
         return {
             "gain": jnp.zeros(self.numbers + self.flags),
@@ -179,7 +180,7 @@ class Blend(Layer):
     ) -> OutputsAndState:
         outputs = []
         for i, ensemble in enumerate(self.layers):
-            # An `Ensemble` would average its members equally, so run its one sublayer directly.
+            # An `Ensemble` would average its members equally, so map its sublayer over them here.
             (member,) = ensemble.parts().values()
             run_member = functools.partial(context.run, i, member, x=x)
             member_outputs, _ = jax.vmap(run_member)(params[i], state[i])

@@ -1,8 +1,9 @@
 """Defines `tabular.predict` and `tabular.interval`, which apply a trained model to a table.
 
-A classifier from `tabular.train` is `Sequential([TableColumns, Blend])`. A regressor adds a
-`Dense(1, 1)` that converts to the label's units, and then a ReLU if no training label was negative.
-`predict` also accepts any other model that was saved with a table's schema.
+A classifier from `tabular.train` is `Sequential([TableColumns, Blend])`: a selection of features,
+and a weighted mean of networks. A regressor adds a `Dense(1, 1)` that converts to the label's
+units, and then a ReLU if no training label was negative. `predict` also accepts any other model
+that was saved with a schema, the record of how a table's columns were read.
 """
 
 from __future__ import annotations
@@ -48,9 +49,9 @@ def predict(saved: SavedModel, table: Table) -> np.ndarray:
 def interval(saved: SavedModel, table: Table, *, coverage: float = 0.9) -> np.ndarray:
     """Computes a prediction interval for each row of a regression table.
 
-    These are conformal intervals, calibrated on the out-of-fold errors, and narrower for rows like
-    those whose errors were small. They widen for a row outside the range of the training data. Far
-    outside that range, and for an unseen category, they are infinite.
+    These are conformal intervals, calibrated on the errors of cross-validation. They are narrower
+    for a row that resembles training rows with small errors, and wider outside the range of the
+    training data. Far outside that range, and for an unseen category, they are infinite.
 
     Args:
         saved: A regression model from `train`.
@@ -78,7 +79,7 @@ def interval(saved: SavedModel, table: Table, *, coverage: float = 0.9) -> np.nd
             "the model has no intervals, since it was saved without them. Train it again."
         )
     center = predict(saved, table)
-    features = get_compact_features(table)
+    features = get_compact_features(table)  # Categories as indices, not one-hot.
     half_widths = intervals.half_widths(saved.metadata["intervals"], features, center, coverage)
     if "ranges" in saved.metadata:
         half_widths = half_widths + ranges.extrapolation_widths(saved.metadata["ranges"], features)
@@ -109,6 +110,7 @@ def check_compatible(saved: SavedModel, table: Table) -> None:
     if saved.scaler is None and table.missing_cells:
         raise ValueError("the table has missing cells, but the model has no scaler to fill them.")
     if "ranges" in (saved.metadata or {}):
+        # Rejects placeholders such as -999. "ranges" has each column's range in training.
         sentinels.check_new_rows(saved.metadata["ranges"], get_compact_features(table))
 
 
@@ -140,11 +142,11 @@ def iter_outputs(
     label_scaling = None
     if not num_classes and isinstance(model, Sequential) and _has_blend(model):
         # Convert to the label's units in NumPy, since float32 would round labels such as 1.7e9.
-        label_scaling = params[2]
+        label_scaling = params[2]  # The params of the `Dense(1, 1)`.
         model, params, state = Sequential(model.layers[:2]), params[:2], state[:2]
     params, state = jax.device_put((params, state))
     rows = slice(0, 0)
-    for piece in iter_pieces(x, num_classes):
+    for piece in iter_pieces(x, outputs_per_row=num_classes):
         rows = slice(rows.stop, rows.stop + len(piece))
         inputs = piece if saved.scaler is None else standardize(saved.scaler, piece)
         outputs = np.asarray(
@@ -166,6 +168,6 @@ def iter_outputs(
         if not num_classes:
             yield rows, outputs
         elif ends_in_sigmoid(model):
-            yield rows, -np.logaddexp(0, -outputs)
+            yield rows, -np.logaddexp(0, -outputs)  # log(sigmoid(outputs))
         else:
             yield rows, metrics.log_softmax(outputs)

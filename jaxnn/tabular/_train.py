@@ -28,7 +28,7 @@ def train(
     progress: bool | None = None,
     random_folds: bool = False,
 ) -> SavedModel:
-    """Trains linear models and small networks with five-fold cross-validation, and blends the best.
+    """Trains linear models and small networks with 5-fold cross-validation, and averages the best.
 
     If the rows form groups, have near duplicates or drift over time, the folds take that into
     account, with a warning. A column that looks like an id or leaks the label also gets a warning.
@@ -47,10 +47,10 @@ def train(
             None trains both linear models and networks.
         epochs: The maximum number of epochs for each network.
         learning_rate: The peak of every network's learning rate schedule.
-        batch_size: None chooses between 32 and 1,024, by the number of rows.
+        batch_size: None chooses a size from 32 to 1,024, depending on the number of rows.
         progress: Whether to show a progress bar. None shows one on a terminal or in a notebook.
-        random_folds: Whether to skip the search for groups and drift. Set it if you will predict
-            more rows of the same subjects and period. `groups` and `times` still apply.
+        random_folds: Whether to skip detecting groups and drift. Set it if you will predict for the
+            same groups and time period as in training. `groups` and `times` still apply.
 
     Returns:
         A `SavedModel`, to pass to `tabular.predict`. Its `model` maps
@@ -60,7 +60,7 @@ def train(
         folds, and lists any detected groups or drift under `"found"`.
 
     Raises:
-        ValueError: A numeric column has a value, such as -999, that appears to stand for missing.
+        ValueError: A numeric column has a value, such as -999, that seems to mark missing data.
 
     >>> import pyarrow
     >>> from jaxnn import read_table, tabular
@@ -71,6 +71,7 @@ def train(
     [0, 0, 0, 1, 1, 1]
     """
     options = TrainOptions(seconds, hidden, epochs, learning_rate, batch_size)
+    # `screen_rows` rejects values such as -999, and detects groups and drift.
     rows = screen_rows(prepare_rows(table, weights, groups, times), random_folds)
     warn_of_ids_and_leaks(rows.features, rows.y)
     return train_ensemble(table, rows, key, options, progress)

@@ -18,20 +18,21 @@ __all__ = ["check_layer"]
 def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
     """Runs `layer` on `x` in many ways, and raises if it breaks one of the laws for layers.
 
-    The laws are rules 13 to 20 of the manual's page on numerics. A row is one example of a batch.
+    The laws are rules 13 to 20 of `docs/numerics.md`. A row is one example of a batch, and a
+    `Padded` holds padded sequences with their lengths.
 
-    - 13: At inference, rows do not affect each other. In training, a row of weight 0 affects
-      nothing. A layer that declares `Traits(rowwise=False)` is exempt.
+    - 13: At inference, rows do not affect each other. In training, a row of sample weight 0
+      affects nothing. A layer whose rows interact by design (`Traits(rowwise=False)`) is exempt.
     - 14: The padding of a sequence affects no output, gradient or statistic.
     - 15: A sequence of length 0 gives zeros and finite gradients.
-    - 16: A causal layer ignores later time steps, and `advance` agrees with `forward`.
+    - 16: A causal layer ignores later time steps, and decoding with `advance` matches `forward`.
     - 17: A token id that is out of range gives NaN, and ids are never cast to floats.
     - 18: Norms, softmax, rotary angles and running statistics use at least float32.
     - 19: `jit`, `vmap`, forward mode and second derivatives work.
-    - 20: Tied weights are a single array, and frozen params are visible to training.
+    - 20: Tied weights are a single array, and training can tell which params are frozen.
 
-    The `Traits` that the layer declares are verified too. If a layer declares none and cannot take
-    a `Padded`, it is tested on the plain array, which is what it would receive with traits.
+    The properties that the layer declares in `traits()` are verified too. If it declares none and
+    rejects a `Padded`, it is tested on the bare array, as a layer with traits would receive it.
 
     Passing is evidence rather than proof, since the checks use one set of random params.
 

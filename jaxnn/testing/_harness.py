@@ -1,7 +1,8 @@
 """Holds a layer with random params and test inputs, and runs it for the checks of `check_layer`.
 
-A row is one example of the batch. A layer's traits are the properties that it declares with
-`Traits`, and its parts are its named sublayers.
+A row is one example of the batch, and a masked row is one that must not affect the results. A
+layer's traits are the properties that it declares with `Traits`, and its parts are its sublayers.
+A `Padded` is a batch of sequences padded to one length, together with their true lengths.
 """
 
 import functools
@@ -35,7 +36,7 @@ def index_tree(tree: PyTree, index: object) -> PyTree:
 
 
 class _AsIfDeclared(Layer):
-    """Wraps a layer that has no traits, so that it receives a plain array instead of a `Padded`."""
+    """Adds traits to a layer, since only a layer with traits gets a `Padded` as a plain array."""
 
     layer: Layer
 
@@ -46,12 +47,13 @@ class _AsIfDeclared(Layer):
         return self.layer.init_state()
 
     def traits(self) -> Traits:
-        return Traits(rowwise=None)  # The weakest declaration: unmasked rows may interact.
+        return Traits(rowwise=None)  # Declares that unmasked rows may interact, as in batch norm.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         return self.layer.forward(params, state, x, context)
 
     def output_steps(self, real_steps: Array) -> Array | None:
+        # Maps the mask of non-padding time steps from the inputs to the outputs.
         return self.layer.output_steps(real_steps)
 
 
@@ -65,19 +67,19 @@ class LayerHarness:
     """A layer under test, with its params and inputs.
 
     Attributes:
-        x: The inputs, as NumPy arrays. They have no `Padded` if the layer rejects one.
+        x: The inputs, as NumPy arrays. Lengths are dropped if the layer rejects a `Padded`.
         num_rows: The batch size.
         initial_params: The params from `layer.init`.
         params: The initial params plus noise, which most checks use.
         is_low_precision: Whether the layer contains a `LowPrecision`, so that tolerances are wider.
-        padding_error: The error raised because the layer loses track of which time steps are
-            padding, if it does.
+        padding_error: The error if the layer loses track of which time steps are padding, or None.
         is_random_at_inference: Whether the layer uses random numbers at inference.
         is_random_in_training: Whether the layer uses random numbers in training, as dropout does.
     """
 
     def __init__(self, layer: Layer, x: Inputs) -> None:
         self.layer, self.key, self.rng = layer, jax.random.key(0), np.random.default_rng(0)
+        # If a layer mixes rows, as on a graph, its input arrays may differ in their number of rows.
         rows = as_rows(x, ragged=model_traits(layer).mixes_rows).for_jit()
         rows = padded.zero_padding(rows).map(np.asarray)
         if rows.size < 2:
@@ -109,7 +111,7 @@ class LayerHarness:
         self.is_random_in_training = uses_randomness(training=True)
 
     def _try_inputs(self) -> Exception | None:
-        """Traces the layer, and returns its error for padded inputs. Other errors are raised."""
+        """Traces the layer. An error is returned if the inputs are padded, and else raised."""
         run = functools.partial(run_model, self.layer)
         try:
             jax.eval_shape(run, self.params, self.state, self.x, Context(key=self.key))
@@ -169,7 +171,7 @@ class LayerHarness:
             return True
         if any(np.isnan(a).any() for a in actual_leaves):
             return True
-        # Compare all arrays at once, since one that is zero up to rounding has no scale of its own.
+        # Concatenate the arrays, since an array that is nearly zero cannot set its own tolerance.
         actual, expected = (
             np.concatenate([np.zeros(0), *map(np.ravel, leaves)])
             for leaves in (actual_leaves, expected_leaves)
@@ -191,7 +193,7 @@ def _run_with_gradient(
         outputs = (upcast(a) for a in jax.tree.leaves(padded.strip_lengths(y)))
         # Masked logits may be -inf, whose sine is NaN.
         sines = (jnp.sin(jnp.where(a == -jnp.inf, 0, a)) for a in outputs)
-        # `row_mask_for` handles outputs with other rows than the inputs, as a graph layer may have.
+        # The mask is reduced if an output has another number of rows, as in a graph layer.
         terms = (
             jnp.where(
                 append_axes(masked_rows.reduce_mask_to_match(a, row_mask), a.ndim), a, 0

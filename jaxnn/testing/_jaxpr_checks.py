@@ -1,8 +1,11 @@
 """The checks of `check_layer` that inspect a layer's jaxpr or its params.
 
-Each `check_*` function yields a message for every violation that it finds. To find a pattern in a
-jaxpr, a rule gives each equation's result a "mark": a string that says what the value is, computed
-from the marks of the operands. `jaxprs.propagate` applies the rule from inputs to outputs.
+Each `check_*` function takes a harness (the layer with its params and inputs), and yields a message
+for every violation. The caller puts the layer's name first, so "it" in a message is the layer.
+
+To find a pattern in a jaxpr, a rule gives each equation's result a "mark": a string that says what
+the value is, computed from the marks of the operands. `jaxprs.propagate` applies the rule from
+inputs to outputs.
 """
 
 import dataclasses
@@ -67,7 +70,7 @@ def _track_ids(primitive: str, marks: list[Mark], equation: Equation) -> Mark:
     """Marks how integer ids are used.
 
     The marks are "id", "float id" (an id that has been cast to a float), "range" (an `arange`), and
-    "lookup" or "float id lookup" for the result of indexing with the first two.
+    "lookup" or "float id lookup" for the result of indexing with an id or with a float id.
     """
     if primitive in ("gather", "dynamic_slice") and (index := jaxprs.first_mark(marks[1:])):
         return {"id": "lookup", "float id": "float id lookup"}.get(index)
@@ -139,6 +142,7 @@ def _pass_16bit_inputs(call: LayerCall, proceed: Proceed) -> OutputsAndState:
     def forward(params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         return call.layer.forward(params, state, cast_floats(x, "bfloat16"), context)
 
+    # A layer that declares `Traits(float32=True)` always computes in float32.
     may_get_16bit = runs_user_code(call.layer) and not settings_of(call.layer).float32
     return proceed(call._replace(method=forward) if may_get_16bit else call)
 
@@ -149,7 +153,7 @@ def check_precision(harness: LayerHarness) -> Iterator[str]:
         yield "it keeps running statistics in a dtype with fewer than 32 bits."
     marks = _collect_marks(
         harness,
-        LowPrecision(harness.layer),
+        LowPrecision(harness.layer),  # Runs the layer in 16 bits.
         _track_16bit_math,
         mark_ids=False,
         hooks=(_pass_16bit_inputs,),
@@ -159,7 +163,10 @@ def check_precision(harness: LayerHarness) -> Iterator[str]:
 
 
 def check_tied_and_frozen_params(harness: LayerHarness) -> Iterator[str]:
-    """Checks that `init` duplicates no random matrix, and that training can see frozen params."""
+    """Checks that `init` duplicates no random matrix, and that no `Frozen` sublayer is hidden.
+
+    If custom code calls a `Frozen` that is not listed as a sublayer, training would update it.
+    """
     leaves = jax.tree.leaves(harness.initial_params)
     matrices = [np.asarray(leaf) for leaf in leaves if np.ndim(leaf) > 1]
     # Sorting also catches a transposed copy. A matrix with few distinct values is not random.

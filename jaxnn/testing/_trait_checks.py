@@ -1,7 +1,8 @@
 """The checks of `check_layer` that verify the `Traits` (properties) that a layer declares.
 
 Each check yields a message for every violation that it finds. A row is one example of the batch,
-and a part is a named sublayer.
+and a part is a named sublayer. `harness.run(x, mask)` applies the layer with a mask of the rows
+that count, and returns its outputs first. `harness.infer(x)` returns the outputs at inference.
 """
 
 from collections.abc import Iterator
@@ -37,10 +38,10 @@ def check_traits(harness: LayerHarness) -> Iterator[str]:
 
 
 def _check_stacked(harness: LayerHarness) -> Iterator[str]:
-    """Checks that each layer adds as many leading axes to its parts' params as `stacked` says."""
+    """Checks that each layer adds `Traits.stacked` leading axes to the params of its parts."""
     for layer in (node.layer for node in all_layers(harness.layer)):
         num_axes = settings_of(layer).stacked
-        for name, part in parts_of(layer).items():
+        for name, part in parts_of(layer).items():  # A wrapper's only part has the name None.
             in_layer = abstract_params(layer) if name is None else abstract_params(layer)[name]
             standalone = abstract_params(part)
             if jax.tree.flatten(in_layer)[1:] != jax.tree.flatten(standalone)[1:]:
@@ -68,7 +69,7 @@ def _check_frozen(harness: LayerHarness) -> Iterator[str]:
 
 
 def _check_rowwise(harness: LayerHarness) -> Iterator[str]:
-    """Checks that rows are independent in training, even when none of them is masked."""
+    """Checks that in training a row's outputs depend on neither other rows nor its position."""
     x, all_rows = harness.x, np.ones(harness.num_rows, bool)
     all_but_last = np.arange(harness.num_rows) < harness.num_rows - 1
     y = harness.run(x, all_rows, training=True)[0]

@@ -1,7 +1,9 @@
 """The checks of `check_layer` that run a layer on varied inputs and compare the results.
 
 Each `check_*` function yields a message for every violation that it finds. A row is one example of
-the batch, and a `Padded` is a batch of sequences with their lengths.
+the batch, and a `Padded` is a batch of sequences with their lengths. Its real time steps are those
+that are not padding. `harness.run(x, row_mask)` returns the outputs, the new state and the gradient
+of a loss over the rows in `row_mask`. The other rows are masked, as if their sample weight were 0.
 """
 
 import itertools
@@ -37,7 +39,7 @@ _PADDING_ADVICE = "Use context.real_steps."
 
 def check_rows_independent(harness: LayerHarness) -> Iterator[str]:
     """Checks that rows are independent at inference, and that a masked row is inert in training."""
-    if model_traits(harness.layer).mixes_rows:
+    if model_traits(harness.layer).mixes_rows:  # The layer declares that its rows interact.
         return
     x, last_row = harness.x, slice(-1, None)
     all_but_last = np.arange(harness.num_rows) < harness.num_rows - 1
@@ -113,7 +115,8 @@ def check_padding_has_no_effect(harness: LayerHarness) -> Iterator[str]:
                 "in training, more padding changes the statistics or the gradient. "
                 f"{_PADDING_ADVICE}"
             )
-    # A layer with traits and no sublayers receives the plain array, and must mask it itself.
+    # A layer that declares `Traits` and has no sublayers gets a bare array instead of a `Padded`,
+    # and must ignore the padding itself.
     gets_array = traits_of(harness.layer) is not None and not parts_of(harness.layer)
     if gets_array and padded.is_padded(x) and is_float(x) and not harness.is_random_at_inference:
         yield from _check_nan_in_padding(harness, longer_x)
@@ -124,7 +127,9 @@ def _check_nan_in_padding(harness: LayerHarness, x: Padded) -> Iterator[str]:
     real_steps, expected = x.real_steps, harness.infer(x)
     with_nans = np.where(append_axes(real_steps, x.ndim), x.values, np.nan).astype(x.dtype)
     context = Context(
-        key=harness.key, mask=mask_over_steps(None, real_steps), real_steps=real_steps
+        key=harness.key,
+        mask=mask_over_steps(mask=None, real_steps=real_steps),
+        real_steps=real_steps,
     )
     y = jax.jit(harness.layer.forward)(harness.params, harness.state, with_nans, context)[0]
     y = jax.tree.map(
@@ -176,7 +181,8 @@ def check_causal(harness: LayerHarness) -> Iterator[str]:
 def check_advance_matches_forward(harness: LayerHarness) -> Iterator[str]:
     """Checks that a custom `advance`, run segment by segment, gives the outputs of `forward`.
 
-    `generate` relies on this for any layer that declares traits.
+    `advance` processes the next few time steps, given a carry such as a key-value cache.
+    `generate` relies on the two agreeing for any layer that declares traits.
     """
     layers = [node.layer for node in all_layers(harness.layer)]
     has_custom = any(overrides_advance(layer) and not is_built_in(layer) for layer in layers)
@@ -192,6 +198,7 @@ def check_advance_matches_forward(harness: LayerHarness) -> Iterator[str]:
         return Padded(values, (x.lengths - start).clip(0, stop - start))
 
     def run_in_segments(params: Params, x: Inputs) -> Inputs:
+        # `room` is the total length that a cache must hold.
         carry, outputs, context = None, [], Context(key=harness.key, room=length)
         for start, stop in itertools.pairwise(sorted({0, length // 2, length - 1, length})):
             if isinstance(x, dict):  # As in `generate`, only the "ids" are split.
@@ -209,7 +216,7 @@ def check_advance_matches_forward(harness: LayerHarness) -> Iterator[str]:
     except NotCausalError:  # A layer may reject being run in segments.
         return
     if harness.differ(actual, expected):
-        yield "advance gives other outputs than forward."
+        yield "advance() and forward() give different outputs."
 
 
 def check_derivatives(harness: LayerHarness) -> Iterator[str]:
@@ -230,6 +237,7 @@ def check_derivatives(harness: LayerHarness) -> Iterator[str]:
         params = merge_frozen(trainable_params, cast_floats(harness.params, t.dtype), frozen)
         state = cast_floats(harness.state, t.dtype)
         y = padded.strip_lengths(run_model(layer, params, state, x, context)[0])
+        # The `+ 1` keeps the derivatives of the sine nonzero at an output of 0.
         terms = (
             jnp.sin(jnp.where(a == -jnp.inf, 0, upcast(a)) + 1).sum() for a in jax.tree.leaves(y)
         )
@@ -237,8 +245,8 @@ def check_derivatives(harness: LayerHarness) -> Iterator[str]:
 
     def value_and_derivatives(t: Array) -> Array:
         tangents = (jnp.ones_like(t),)
-        (value, reverse), (_, second) = jax.jvp(jax.value_and_grad(loss_at), (t,), tangents)
-        return jnp.stack([value, reverse, jax.jvp(loss_at, (t,), tangents)[1], second])
+        (value, gradient), (_, second) = jax.jvp(jax.value_and_grad(loss_at), (t,), tangents)
+        return jnp.stack([value, gradient, jax.jvp(loss_at, (t,), tangents)[1], second])
 
     step_sizes = np.array([1e-6, 1e-4, 1e-2])
     with jax.enable_x64(True):
@@ -249,18 +257,18 @@ def check_derivatives(harness: LayerHarness) -> Iterator[str]:
         except Exception as error:
             yield f"jit, vmap, forward mode or a second derivative fails: {error}"
             return
-    value, reverse, forward, second = results[0]
+    value, gradient, forward_mode, second = results[0]
     # Central differences for each step size: column 0 is of the value, and 1 of the gradient.
     slopes = (results[1:4] - results[4:]) / (2 * step_sizes[:, None])
     rtol = 5e-2 if harness.is_low_precision else 1e-4
     if not np.isclose(value, unbatched_value, rtol=rtol, atol=1e-4):
-        yield "it gives a different result under vmap."
+        yield "the layer gives a different result under vmap."
     for name, derivative, estimates in [
-        ("gradient", reverse, slopes[:, 0]),
-        ("forward-mode derivative", forward, slopes[:, 0]),
+        ("gradient", gradient, slopes[:, 0]),
+        ("forward-mode derivative", forward_mode, slopes[:, 0]),
         ("second derivative", second, slopes[:, 1]),
     ]:
         # One step size that agrees is enough: rounding spoils small steps, and a kink large ones.
         agrees = np.isclose(estimates, derivative, rtol=1e-2, atol=1e-5).any()
         if not (np.isfinite(derivative) if harness.is_low_precision else agrees):
-            yield f"its {name} is {derivative:.6g}, but finite differences give {estimates[1]:.6g}."
+            yield f"the {name} is {derivative:.6g}, but finite differences give {estimates[1]:.6g}."

@@ -2,8 +2,9 @@
 
 Inside a compiled loop, such as the training loop, the gradient of `lax.conv` on CPU is several
 times slower than this. Throughout, `x` has shape `(batch, *spatial, in)` and `weight` has shape
-`(*kernel, in // groups, out)`. `windows` describes each spatial axis: its
-`span` is the kernel's extent after dilation, and its `before` and `after` are the padding.
+`(*kernel, in // groups, out)`. `windows` has a `WindowAxis` for each spatial axis: its `span` is
+the kernel's extent after dilation, `before` and `after` are the padding, and `count(input_size)` is
+the output size.
 """
 
 import functools
@@ -30,7 +31,7 @@ def tiled_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
 def map_tiles(function: Callable[[Array], Array], x: Array, patch_elements: int) -> Array:
     """Computes `function(x)` in tiles, which are slices of the batch whose patches fit in cache.
 
-    `patch_elements` is the size of one example's patches. They are recomputed in the backward pass.
+    `patch_elements` is the size of one example's patches, which the backward pass recomputes.
     """
     tile_size = cpu_rules.conv_tile_size(len(x), patch_elements)
     if tile_size >= len(x):
@@ -61,7 +62,7 @@ def conv_by_matmul(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Ar
     if groups == 1:
         y = patches.reshape(num_patches, patch_size) @ weight.reshape(patch_size, out_features)
     else:
-        y = jnp.einsum(
+        y = jnp.einsum(  # r: patch, k: kernel element, g: group, i: input, o: output channel.
             "rkgi,kigo->rgo",
             patches.reshape(num_patches, kernel_size, groups, in_per_group),
             weight.reshape(kernel_size, in_per_group, groups, -1),
@@ -82,7 +83,8 @@ def _depthwise_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> A
 def _winograd_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
     """Convolves with Winograd's F(2, 3) algorithm along the first spatial axis (Winograd, 1980).
 
-    The kernel must have size 3 on that axis. Two lines of outputs then take four matmuls, not six.
+    The kernel must have size 3 on that axis. A line is a slice at one index of that axis, such as
+    a row of pixels. Two lines of outputs take four matmuls instead of six.
     """
     first = windows[0]
     output_height = first.count(x.shape[1])
@@ -130,13 +132,13 @@ def pad_spatial(x: Array, windows: Sequence[WindowAxis], fill: float = 0) -> Arr
 
 
 def window_slices(x: Array, window: WindowAxis, axis: int) -> list[Array]:
-    """Returns slices of `x` along `axis`, of which slice `i` has element `i` of every window.
+    """Returns slices of `x` along `axis`. Slice `i` holds element `i` of every window.
 
     `x` must already be padded.
     """
     num_windows = (x.shape[axis] - window.span) // window.stride + 1
     if window.stride == window.span > 1:
-        # Adjacent windows are a reshape, whose gradient is a stack instead of a sum of pads.
+        # Without gaps or overlap, a reshape suffices. Its gradient is a stack, not a sum of pads.
         covered = jax.lax.slice_in_dim(x, 0, num_windows * window.span, axis=axis)
         split = covered.reshape(*x.shape[:axis], num_windows, window.span, *x.shape[axis + 1 :])
         return list(jnp.unstack(split, axis=axis + 1))[:: window.dilation]

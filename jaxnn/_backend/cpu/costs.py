@@ -55,6 +55,7 @@ def bucket_lengths(
     Returns:
         The bucket lengths below `padded_length`, longest first.
     """
+    # `rows_up_to[n]` is the number of sequences of at most `n` time steps.
     rows_up_to = np.bincount(lengths, minlength=padded_length + 1).cumsum().tolist()
     rounded = set(map(_round_up_bucket_length, np.unique(lengths).tolist()))
     candidates = [*sorted(length for length in rounded if length < padded_length), padded_length]
@@ -78,6 +79,7 @@ def bucket_lengths(
         much_padding_remains = old_steps > 1.6 * lengths.sum()
         calls = _EXPECTED_INFERENCE_CALLS if much_padding_remains and not training else 1
         seconds_saved = calls * (steps_without_buckets - new_steps) * seconds_per_step
+        # Stop if one more bucket saves under 4% of the time steps, or less than its compile time.
         if new_steps > 0.96 * old_steps or seconds_saved < extra_buckets * seconds_per_compile:
             break
         best = better
@@ -97,15 +99,16 @@ def bucket_rows(
 
     Small groups waste the least padding. But each group adds a gradient to all the params, so its
     activations (`elements_per_row` for each sequence) should be at least as large as the params.
-    A recurrent model (`recurs`) takes the full batch, since its loop over time takes nearly as long
-    for one sequence as for many.
+    A recurrent model takes the full batch, since its loop over time takes nearly as long for
+    one sequence as for many.
     """
     if is_recurrent:
         return batch_size
+    # A group also gets at least 192 time steps in total.
     return min(batch_size, max(math.ceil(192 / length), num_params // elements_per_row))
 
 
 def is_worth_threads(batch_size: int, flops_per_row: int) -> bool:
-    """Returns whether a training step is long enough to gain from splitting it over two threads."""
+    """Returns whether a training step is long enough (1.5 ms) to gain from using two threads."""
     is_long = run_seconds(batch_size * flops_per_row, training=True) >= 1.5e-3
     return is_long and batch_size >= 4 and (os.cpu_count() or 1) > 1

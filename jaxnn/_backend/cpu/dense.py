@@ -1,4 +1,7 @@
-"""Forms of a dense layer's `x @ weight + bias` that XLA runs faster on CPU than the obvious one."""
+"""Forms of a dense layer's `x @ weight + bias` that XLA runs faster on CPU than the obvious one.
+
+Plain mode is the user's switch, `jaxnn.plain()`, that turns such optimizations off.
+"""
 
 import functools
 import math
@@ -25,7 +28,7 @@ def matmul(x: Array, weight: Array) -> Array:
 def matmul_transposed(x: Array, table: Array) -> Array:
     """Computes `x @ table.T`, as for the logits of a tied embedding table.
 
-    If `x` has only a few vectors, XLA's CPU kernel is twice as fast with the table on the left.
+    If `x` has only a few rows, XLA's CPU kernel is twice as fast with the table on the left.
     """
     num_vectors = math.prod(x.shape[:-1])
     if (
@@ -42,12 +45,13 @@ def matmul_transposed(x: Array, table: Array) -> Array:
 def feature_major(x: Array, weight: Array, bias: Array | None) -> Array:
     """Applies a dense layer to transposed inputs `(in, batch)`, giving outputs `(out, batch)`."""
     if bias is not None and cpu_rules.should_put_bias_in_matmul(*weight.shape):
+        # The bias becomes the weight of an extra input that is always 1.
         return jnp.concatenate([weight, bias[None]]).T @ jnp.concatenate([x, jnp.ones_like(x[:1])])
     return weight.T @ x if bias is None else weight.T @ x + bias[:, None]
 
 
 def unrolled(x: Array, weight: Array, bias: Array | None) -> Array:
-    """Applies a dense layer to `(batch, in)`, as an elementwise sum if `in` is very small."""
+    """Applies a dense layer to `(batch, in)`, without a matmul if there are very few features."""
     # In a 16-bit dtype each partial sum would be rounded, which a matmul does not do.
     if len(weight) <= cpu_rules.MAX_UNROLLED_INPUTS and x.dtype.itemsize >= 4:
         terms = (x[:, i : i + 1] * weight[i : i + 1] for i in range(len(weight)))

@@ -27,9 +27,9 @@ def scaled_normal(key: Array, shape: Shape, dtype: DTypeLike, variance: float) -
     if (
         size > _LARGE_SAMPLE_SIZE
         or is_traced(key)
-        or key.committed
+        or key.committed  # The key is pinned to a device, where the result must be too.
         or "threefry2x32" not in str(jax.random.key_impl(key))
-        or not jax.threefry_partitionable.value
+        or not jax.threefry_partitionable.value  # Otherwise a sample is not a prefix.
         or jax.dtypes.canonicalize_dtype(dtype) != np.float32
     ):
         return None

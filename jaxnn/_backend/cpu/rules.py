@@ -15,25 +15,27 @@ DenseLayout: TypeAlias = Literal["plain", "feature_major", "unrolled"]
 
 # In training, the largest activation of a tile should have about this many elements.
 GRADIENT_TILE_ELEMENTS = 2**18
-# The runs of a `jaxnn.sweep` that take a step together should have this many elements in total.
+# `jaxnn.sweep` trains models together under `vmap`, until a step's arrays have this many elements.
 SWEEP_GROUP_ELEMENTS = 2**23
 # When more kernels than this are ready at once, XLA wakes another thread. That takes 10
 # microseconds, which is a third of a tiny network's training step.
 MAX_KERNELS_ON_ONE_THREAD = 8
-# After an update of up to this many params is checked for NaN, copying it beats recomputing it.
+# An optimizer's update is checked for NaN before it is applied. For up to this many params, storing
+# the update in between is faster than computing it twice.
 MAX_COPIED_PARAMS = 2**12
-# Attention saves up to this many scores for the backward pass. With more, it works in blocks.
+# Attention saves up to this many scores for the backward pass. With more, it works on blocks of
+# queries, and recomputes their scores.
 MAX_SAVED_SCORES = 2**22
 SCORES_PER_BLOCK = 2**20
 # A dense layer with up to this many inputs is faster as a fused elementwise sum than as a matmul.
 MAX_UNROLLED_INPUTS = 4
-# Up to this many rows are not tiled just to reach a `row_multiple`, as the loop would cost more.
+# Up to this many rows are not tiled just to divide them evenly among threads (see `row_multiple`).
 MAX_UNTILED_ROWS = 2**13
 # With up to this many classes, XLA vectorizes across the rows, so `row_multiple` applies.
 MAX_CLASSES_VECTORIZED_ACROSS_ROWS = 40
 # With up to this many classes, a matmul with a vector of ones sums a row faster than a reduction.
 MAX_CLASSES_SUMMED_BY_MATMUL = 64
-# For up to this many vectors, rearranging a large embedding table for a matmul does not pay.
+# For up to this many vectors `x`, `table @ x.T` beats `x @ table.T` with a large embedding table.
 MAX_VECTORS_FOR_TABLE_FIRST = 8
 # A convolution with a larger kernel gathers its patches, which compiles faster than many slices.
 MAX_SLICED_KERNEL_SIZE = 32
@@ -103,9 +105,9 @@ def conv_tile_size(rows: int, patch_elements: int) -> int:
 
 
 def should_use_winograd(output_height: int, patch_size: int) -> bool:
-    """Returns whether a convolution is large enough that fewer matmuls outweigh more additions.
+    """Returns whether a convolution is large enough for Winograd's algorithm to pay off.
 
-    A small CNN then trains 1.1 to 1.2 times as fast.
+    It trades multiplications for additions. A small CNN then trains 1.1 to 1.2 times as fast.
     """
     return patch_size >= 128 and output_height >= 6
 
@@ -122,9 +124,9 @@ def is_faster_untiled(widths: Sequence[int], rows: int) -> bool:
 def inference_layout(widths: Sequence[int], rows: int) -> DenseLayout:
     """Returns the fastest layout for inference with an MLP of these layer widths, input first.
 
-    Feature-major doubles the speed of a 2-4-4-3 MLP. It breaks even at a width of 32, or with few
-    rows at 64. With few rows the input may be twice as wide, since only the first matmul reads it.
-    Unrolled gains 30% on a 2-64-3 MLP with many rows, but takes twice as long with 300 rows.
+    "feature_major" doubles the speed of a 2-4-4-3 MLP. It breaks even at a width of 32, or at 64 if
+    there are few rows. The input may then be twice as wide, since only the first matmul reads it.
+    "unrolled" gains 30% on a 2-64-3 MLP with many rows, but takes twice as long with 300 rows.
     """
     if rows <= 4096:
         return "feature_major" if max(widths[0] // 2, *widths[1:], 0) <= 64 else "plain"

@@ -1,7 +1,7 @@
 """Marks the calls of a repeated block in a jaxpr, so that the block can be compiled only once.
 
-When a large model decodes on CPU, `jaxnn/_generation/staging.py` cuts its jaxpr into stages at
-these marks.
+The mark is the name of a `jit` call. When a large model decodes on CPU, `_generation/staging.py`
+cuts its jaxpr at these marks into functions that are compiled separately.
 """
 
 from collections.abc import Callable

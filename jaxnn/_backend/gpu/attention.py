@@ -66,13 +66,14 @@ def is_supported(q: Array, k: Array, v: Array, visible: AttentionMask) -> bool:
 def fused_attention(q: Array, k: Array, v: Array, visible: AttentionMask) -> Array:
     """Computes `softmax(q @ k.T) @ v` over the visible keys. The result has the shape of `q`.
 
-    A sequence whose keys have length 0 gets arbitrary finite values, which the caller must ignore.
+    The scores are not scaled here. A sequence with no keys (`visible.lengths` is 0) gets arbitrary
+    finite values, which the caller must ignore.
     """
     if visible.mask is None:
         return _pad_and_call(q, k, v, visible)
     # cuDNN masks a score by adding a large negative number, which fails in two cases. A masked key
     # that is not finite still gives NaN. And a query that sees no key in some head gets the mean of
-    # all the values. So such keys are zeroed here, and the outputs are corrected afterwards.
+    # all the values. So non-finite keys are zeroed here, and the outputs are corrected afterwards.
     sees_key = visible.as_mask(jnp.arange(q.shape[1])[None], jnp.arange(k.shape[1])[None])
     assert sees_key is not None
     is_finite = jnp.isfinite(k).all(axis=(2, 3))
@@ -80,7 +81,8 @@ def fused_attention(q: Array, k: Array, v: Array, visible: AttentionMask) -> Arr
     sees_nonfinite = (sees_key & ~is_finite[:, None, None]).any(axis=-1, keepdims=True)
     k = jnp.where(append_axes(is_finite, 4), k, 0)
     y = _pad_and_call(q, k, v, visible._replace(mask=visible.mask | ~sees_any))
-    # This multiplies instead of selecting, so that a NaN output has a NaN gradient too.
+    # A query gets NaN if it sees a non-finite key, and 0 if it sees no key. This multiplies instead
+    # of selecting, so that a NaN output has a NaN gradient too.
     return y * jnp.where(sees_nonfinite, jnp.nan, sees_any.astype(y.dtype)).swapaxes(1, 2)
 
 
@@ -99,14 +101,19 @@ def _pad_and_call(q: Array, k: Array, v: Array, visible: AttentionMask) -> Array
     if mask is not None:
         mask = jnp.broadcast_to(mask, (batch, mask.shape[1], num_queries, num_keys))
         mask = jnp.pad(mask, [(0, 0), (0, 0), (0, num_queries % 2), (0, num_keys % 2)], mode="edge")
-    kernel = _AttentionKernel(causal, window, lengths is not None, mask is not None)
+    kernel = _AttentionKernel(
+        causal, window, has_lengths=lengths is not None, has_mask=mask is not None
+    )
     extras = (array for array in (lengths, mask) if array is not None)
     return _call_on_each_device(kernel, q, k, v, *extras)[:, :num_queries]
 
 
 @dataclasses.dataclass(frozen=True)
 class _AttentionKernel:
-    """A `kernels.Kernel` whose inputs are `q, k, v`, then the lengths and the mask if present."""
+    """A `kernels.Kernel`: attention with a fast `fused` method and an equivalent `reference`.
+
+    The inputs are `q, k, v`, followed by the lengths and the mask if present.
+    """
 
     causal: bool
     window: int | None

@@ -66,13 +66,13 @@ class _Operation:
     def bind(self, mode: _Mode, *operands: Array) -> Sequence[Array]:
         """Applies the primitive to `operands`, with the same kernel but in the given `mode`."""
         operation = dataclasses.replace(self, mode=mode)
-        # JAX looks for jaxprs among a primitive's params. It must find this one, to learn that
-        # lowering cuDNN's call requires the devices.
+        # JAX searches the jaxprs among a primitive's params for calls that need the device list
+        # for lowering, as cuDNN's does. So the traced `body` is passed as a param.
         body = _trace(operation, *map(jax.typeof, operands))
         return _primitive.bind(*operands, operation=operation, body=body)
 
     def compute(self, *operands: Array, use_reference: bool = False) -> Sequence[Array]:
-        """Computes the results in the table above. There is no fused form of the tangent."""
+        """Computes the results for `self.mode`. The mode "tangent" always uses the reference."""
         if use_reference or self.mode == "tangent":
             function = self._compute_reference
         else:
@@ -82,7 +82,7 @@ class _Operation:
         return function(*operands)
 
     def _compute_reference(self, *operands: Array) -> Sequence[Array]:
-        """Ignores any residuals among the operands. Mode "forward" returns only the output."""
+        """Uses `kernel.reference`, which needs no residuals. So "forward" gives only the output."""
         floats, others = operands[: self.num_floats], operands[self.num_floats : self.num_inputs]
 
         def reference(*floats: Array) -> Array:
@@ -103,6 +103,7 @@ class _Operation:
         output, vjp = jax.vjp(lambda *floats: self.kernel.fused(*floats, *others), *floats)
         # `vjp` is a pytree, whose leaves are the arrays that the backward pass reads.
         leaves, treedef = jax.tree.flatten(vjp)
+        # Keying by `id` drops duplicates. The inputs are left out, since they are operands anyway.
         input_ids = set(map(id, inputs))
         residuals = {id(a): a for a in (output, *leaves) if jnp.size(a) and id(a) not in input_ids}
         if self.mode == "forward":

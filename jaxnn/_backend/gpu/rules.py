@@ -7,13 +7,14 @@ memory. `tuning.py` picks between this module and `cpu/rules.py` for the names t
 
 from typing import Literal
 
-# Which activations the blocks of a `Repeat` layer save for the backward pass: all of them, the
-# outputs of matmuls ("products", as in `jaxnn.Remat`), or only each block's input.
+# A `Repeat` layer is a stack of equal blocks. This is what they save for the backward pass: all
+# activations, the outputs of matmuls ("products", as in `jaxnn.Remat`), or each block's input.
 RematPolicy = Literal["all", "products", "inputs"]
 
-# The runs of a `jaxnn.sweep` that take a step together should have this many elements in total.
+# `jaxnn.sweep` trains models together under `vmap`, until a step's arrays have this many elements.
 SWEEP_GROUP_ELEMENTS = 2**28
-# Attention saves up to this many scores for the backward pass. With more, it works in blocks.
+# Attention saves up to this many scores for the backward pass. With more, it works on blocks of
+# queries, and recomputes their scores.
 MAX_SAVED_SCORES = 2**27
 SCORES_PER_BLOCK = 2**26
 # The rest of the memory is left for the compiler's workspace, and for errors in our estimates.
@@ -40,7 +41,7 @@ def residual_bytes(matmul_output_bytes: int, keep: RematPolicy) -> int:
 def inference_tile_size(available_bytes: int, widest_bytes: int) -> int:
     """Returns the tile size for inference, if the largest activation has `widest_bytes` per row.
 
-    Tiling costs a copy of the inputs, so a batch is not tiled as long as a few such arrays fit.
+    Tiling costs a copy of the inputs, so a batch is not tiled as long as 8 such activations fit.
     """
     return max(1, available_bytes // (8 * widest_bytes))
 
@@ -87,7 +88,7 @@ def row_multiple(rows: int) -> int:
 def steps_per_loop_test(*, is_large: bool) -> int:
     """Returns how many training steps the compiled loop runs between tests of its condition.
 
-    A GPU waits for the host at each test. Grouping steps means compiling the step twice, which pays
-    only if the steps are short, so a large model does not group them.
+    A GPU waits for the host at each test. But running several steps per test means compiling the
+    step twice, which pays only if steps are short. `is_large` says whether the model is large.
     """
     return 1 if is_large else 16

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxnn._core.types import Array
 
-# A partial result over some of the classes. Among those other than the label, it has the largest
-# score and the sum of `exp(score - largest)`. The third value is the label's score, or 0.
+# A partial result over a subset of the classes: `(largest score, sum of exp(score - largest),
+# label's score)`. The first two exclude the label. The third is 0 if the subset lacks the label.
 _Partial = tuple[Array, Array, Array]
 
 
@@ -20,8 +20,8 @@ def other_class_terms(scores: Array, is_label: Array) -> tuple[Array, Array, Arr
     `scores` and the one-hot booleans `is_label` have shape `(..., classes)`.
 
     Returns:
-        With `top` as the largest score: `top` minus the label's score, the terms
-        `exp(scores - top)` with 0 at the label, and the sum of those terms.
+        `(top - label's score, terms, terms.sum(-1))`, where `top` is the largest score, and `terms`
+        is `exp(scores - top)` with 0 at the label.
     """
     per_class = (
         jnp.where(is_label, -jnp.inf, scores),

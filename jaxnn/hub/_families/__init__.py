@@ -1,6 +1,6 @@
 """The built-in model architectures, with one file for each family or group of similar families.
 
-A `Family` builds a jaxnn model from a checkpoint's config, and names the checkpoint's tensors. The
+A `Family` builds a jaxnn model from a checkpoint's config, and maps params to tensor names. The
 files here use only jaxnn's public API, so each is also an example for a user's own family.
 """
 

@@ -69,6 +69,7 @@ def build_model(variant: Variant, config: Config, head: Head) -> Layer:
         norm,
         norm_first=False,
         dropout=dropout_rate,
+        # The dropout on the attention's output. None means the same rate as `dropout`.
         attention_dropout=0.0 if variant == "distilbert" else None,
     )
     body = {
@@ -191,6 +192,7 @@ def make_family(class_prefix: str, variant: Variant, **defaults: Any) -> Family:
     """Returns the family whose classes in transformers start with `class_prefix`, as in "Bert"."""
     head_names = _HEAD_NAMES[variant]
     logits_module = head_names["masked_token"]
+    # Maps each tied tensor to the tensor that it is a copy of.
     ties = {f"{logits_module}.weight": "{base}embeddings.word_embeddings.weight"}
     if variant != "distilbert":
         ties[f"{logits_module}.bias"] = head_names["bias"]
@@ -214,7 +216,9 @@ def make_family(class_prefix: str, variant: Variant, **defaults: Any) -> Family:
             "pad_token_id": 0,
             **defaults,
         },
+        # A config with any other value for these keys is rejected.
         fixed={"is_decoder": False, "is_causal": False, "position_embedding_type": "absolute"},
+        # These modules of a checkpoint may go unused if a different head is loaded.
         head_modules=(
             "{base}pooler",
             "cls.predictions",
@@ -228,7 +232,7 @@ def make_family(class_prefix: str, variant: Variant, **defaults: Any) -> Family:
             "vocab_projector",
         ),
         ties=ties,
-        draw=initializers.get_embedding_initializer,
+        draw=initializers.get_embedding_initializer,  # For random params in `hub.init`.
         max_length=functools.partial(_get_max_length, variant),
     )
 

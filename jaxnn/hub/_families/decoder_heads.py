@@ -12,7 +12,8 @@ def add_decoder_head(body: dict[str, Layer], width: int, config: Config, head: H
         body: The layers, by name, from token ids to features of shape `(batch, time, width)`.
         width: The number of features.
         config: The checkpoint's config.
-        head: The task. `"features"` adds no layers.
+        head: The task: `"next_token"`, `"embedding"`, `"classes"` (per text), `"token_classes"`
+            (per token) or `"answers"` (a span of the text). `"features"` adds no layers.
     """
     if head == "next_token":
         logits = Dense(width, config["vocab_size"], use_bias=False)
@@ -24,8 +25,9 @@ def add_decoder_head(body: dict[str, Layer], width: int, config: Config, head: H
     if head == "classes":
         layers["head"] = make_head_dense(width, config["num_labels"], use_bias=False)
         if (pad_id := config.get("pad_token_id")) is not None:
-            return Classifier(layers, pad_id=pad_id)
+            return Classifier(layers, pad_id=pad_id)  # Pools the last token that is not `pad_id`.
     elif head == "token_classes":
+        # The first rate that is set applies.
         rates = config.get("classifier_dropout"), config.get("hidden_dropout"), 0.1
         layers["head_dropout"] = Dropout(next(rate for rate in rates if rate is not None))
         use_bias = config.get("token_classification_bias", True)

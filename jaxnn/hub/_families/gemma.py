@@ -20,7 +20,7 @@ def _make_attention(config: Config, block_index: int) -> Layer:
     )
     if is_sliding:
         rope_config = rotary.get_config_for_layer_type(
-            config, "sliding_attention", config["rope_local_base_freq"], None
+            config, "sliding_attention", config["rope_local_base_freq"], scaling=None
         )
     else:
         rope_config = rotary.get_config_for_layer_type(
@@ -45,10 +45,11 @@ def _make_attention(config: Config, block_index: int) -> Layer:
 
 def build_model(config: Config, head: Head) -> Layer:
     width = config["hidden_size"]
+    # With `adds_one`, the norm multiplies by 1 plus its learned scale.
     norm = RMSNorm(width, eps=config["rms_norm_eps"], adds_one=True)
     activation = get_activation(config, "hidden_activation")
     mlp = Gated(width, config["intermediate_size"], activation, use_bias=False)
-    # Gemma also normalizes the outputs of the attention and of the MLP, which `scale` does here.
+    # Gemma also normalizes the outputs of the attention and of the MLP, which `scale=` does here.
     blocks = [
         Block(_make_attention(config, i), mlp, norm, scale=norm)
         for i in range(config["num_hidden_layers"])
@@ -103,13 +104,13 @@ GEMMA3 = Family(
         "pad_token_id": 0,
         "eos_token_id": 1,
     },
-    fixed={
+    fixed={  # The only supported values of these config keys.
         "final_logit_softcapping": None,
         "attn_logit_softcapping": None,
         "use_bidirectional_attention": False,
     },
-    head_modules=("lm_head", "score"),
+    head_modules=("lm_head", "score"),  # These may go unused if another head is requested.
     ties={"lm_head.weight": "{base}embed_tokens.weight"},
     max_length=lambda config: config["max_position_embeddings"],
-    draw=initializers.get_embedding_initializer,
+    draw=initializers.get_embedding_initializer,  # For random initialization by `hub.init`.
 )

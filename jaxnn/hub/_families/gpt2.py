@@ -2,7 +2,7 @@
 
 The `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
 names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
-is the task that the last layers are for.
+names the task of the last layers, such as "next_token" or "classes".
 """
 
 import functools
@@ -14,7 +14,7 @@ from jaxnn.hub._families.decoder_heads import add_decoder_head
 from jaxnn.hub.family import Config, Family, Head, Initializer, Names, Stored
 from jaxnn.hub.layers import Block, get_activation, make_feed_forward, stack_blocks
 
-# The module name of the last layer for each head.
+# The checkpoint's name of the last layer for each head. The head "answers" uses "qa_outputs".
 _HEAD_MODULES = {"next_token": "lm_head", "classes": "score", "token_classes": "classifier"}
 
 
@@ -50,7 +50,7 @@ def get_names(config: Config, head: Head) -> Names:
         "embed": "{base}wte",
         "positions": "{base}wpe",
         "blocks/attention_norm": "{base}h.{}.ln_1",
-        # One module fuses three projections, and `share=(i, 3)` selects number i.
+        # One module fuses three projections, and `share=(i, 3)` selects the i-th.
         "blocks/attention/query": conv1d("{base}h.{}.attn.c_attn", share=(0, 3)),
         "blocks/attention/key": conv1d("{base}h.{}.attn.c_attn", share=(1, 3)),
         "blocks/attention/value": conv1d("{base}h.{}.attn.c_attn", share=(2, 3)),
@@ -102,10 +102,10 @@ GPT2 = Family(
         "tie_word_embeddings": True,
         "initializer_range": 0.02,
     },
-    fixed={"is_causal": True},
-    leftovers=("*.attn.bias", "*.attn.masked_bias"),  # Older checkpoints store the causal mask.
+    fixed={"is_causal": True},  # A config with any other value is rejected.
+    leftovers=("*.attn.bias", "*.attn.masked_bias"),  # Ignored: older checkpoints' causal masks.
     head_modules=(*_HEAD_MODULES.values(), "qa_outputs", "multiple_choice_head"),
     ties={"lm_head.weight": "{base}wte.weight"},
     max_length=lambda config: config["n_positions"],
-    draw=get_initializer,
+    draw=get_initializer,  # How `hub.init` samples new weights.
 )

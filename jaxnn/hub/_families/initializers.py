@@ -1,4 +1,4 @@
-"""Initializers for token embedding tables, with which `hub.init` matches transformers."""
+"""Initializers that make `hub.init` sample token embeddings as the transformers library does."""
 
 import jax
 

@@ -1,8 +1,8 @@
 """Llama (Touvron et al., 2023), and Mistral, Qwen2 and Qwen3, which differ in their attention.
 
 Each `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
-names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
-is the task that the last layers are for.
+names. In a name, `{}` is the block index and `{base}` is the family's `prefix`. The argument `head`
+says what the last layers compute, such as "next_token" or "classes".
 """
 
 import functools
@@ -30,6 +30,7 @@ def build_model(
 ) -> Layer:
     width, num_heads = config["hidden_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or width // num_heads
+    # RoPE's frequencies, and the factor by which RoPE scaling multiplies the attention scores.
     frequencies, score_factor = rotary.compute_frequencies(config, head_dim)
     make_attention = functools.partial(
         Attention,
@@ -118,8 +119,11 @@ def make_family(
     make_mlp: MlpFn = _make_llama_mlp,
     **defaults: Any,
 ) -> Family:
-    """Returns the family whose classes in transformers start with `class_prefix`, as in "Llama"."""
-    # Except in these two, the question answering class calls its body `transformer`, not `model`.
+    """Returns the family whose classes in transformers start with `class_prefix`, as in "Llama".
+
+    `defaults` are values for the keys that a config omits.
+    """
+    # In the other families, question answering tensors start with `transformer.`, not `model.`.
     has_one_prefix = class_prefix in ("Mistral", "Mixtral")
     return Family(
         build=functools.partial(build_model, get_attention_options, make_mlp),
@@ -144,11 +148,12 @@ def make_family(
             "initializer_range": 0.02,
             **defaults,
         },
+        # The only supported values of these config keys.
         fixed={"is_causal": True, "rope_interleaved": False, "partial_rotary_factor": 1},
         head_modules=("lm_head", "score", "qa_outputs"),
-        ties={"lm_head.weight": "{base}embed_tokens.weight"},
+        ties={"lm_head.weight": "{base}embed_tokens.weight"},  # With `tie_word_embeddings`.
         max_length=rotary.get_max_length,
-        draw=initializers.get_embedding_initializer,
+        draw=initializers.get_embedding_initializer,  # Picks initializers for `hub.init`.
     )
 
 

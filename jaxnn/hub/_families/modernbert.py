@@ -1,8 +1,9 @@
 """ModernBERT (Warner et al., 2024), an encoder with rotary positions and sliding windows.
 
-The `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
-names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
-is the task that the last layers are for.
+The `Family` at the end says how to build the model from a config, and maps paths in the model to
+the checkpoint's module names. In a name, `{}` is the block index and `{base}` is the prefix
+`model.`. The argument `head` names the model's task, such as `"classes"`, while the layer named
+`"head"` is the last one.
 """
 
 import jax
@@ -34,6 +35,7 @@ def _make_block(config: Config, index: int, norm: Layer) -> Layer:
     rope_config = rotary.get_config_for_layer_type(
         config, layer_type, theta, config.get("rope_scaling")
     )
+    # Some kinds of RoPE scaling also scale the attention scores, by `score_factor`.
     frequencies, score_factor = rotary.compute_frequencies(rope_config, head_dim)
     attention = Attention(
         width,
@@ -80,6 +82,7 @@ def build_model(config: Config, head: Head) -> Layer:
         logits = Dense(width, config["vocab_size"], use_bias=config["decoder_bias"])
         return make_language_model(layers, logits, tied=config["tie_word_embeddings"])
     layers["head_dropout"] = Dropout(config["classifier_dropout"])
+    # Question answering has two logits per token, for the start and the end of the answer.
     layers["head"] = make_head_dense(width, 2 if head == "answers" else config["num_labels"])
     return Sequential(layers)
 
@@ -101,7 +104,7 @@ def get_names(config: Config, head: Head) -> Names:
         "norm": "{base}final_norm",
         "transform": "head.dense",
         "head_norm": "head.norm",
-        "bias": "decoder.bias",
+        "bias": "decoder.bias",  # The logits' bias, if their weight is tied to the embedding.
         "head": "decoder" if head == "masked_token" else "classifier",
     }
 
@@ -161,5 +164,5 @@ MODERNBERT = Family(
     head_modules=("head", "decoder", "classifier"),
     ties={"decoder.weight": "{base}embeddings.tok_embeddings.weight"},
     max_length=lambda config: config["max_position_embeddings"],
-    draw=get_initializer,
+    draw=get_initializer,  # For `hub.init`, which makes random params.
 )

@@ -1,8 +1,9 @@
 """Mixtral (Jiang et al., 2024) and Qwen3-MoE: Llama with mixture-of-experts feed-forward layers.
 
-Both reuse Llama's `Family`, with other attention options, feed-forward layers and module names. In
-a module name, `{base}` is the family's prefix, the first `{}` is the block index, and the second is
-the expert index. The argument `head` is the task that the last layers are for.
+A `Family` says how to build a model from a config, and what the checkpoint calls each module. Both
+models reuse Llama's, with their own attention options, feed-forward layers and module names. In a
+name, `{base}` is the prefix `model.`, the first `{}` is the block index, and the second is the
+expert index. The argument `head` names the model's task, such as `"next_token"`.
 """
 
 import dataclasses
@@ -14,12 +15,15 @@ from jaxnn.hub.family import Config, Head, Names
 
 
 def _make_experts(config: Config, inner_width: int, num_experts: int, *, normalize: bool) -> Layer:
-    """Returns a mixture-of-experts layer, with a load-balancing loss if the config asks for one."""
+    """Returns a mixture-of-experts layer, with a load-balancing loss if the config asks for one.
+
+    With `normalize`, the router's weights for the chosen experts are rescaled to sum to 1.
+    """
     top_k = config["num_experts_per_tok"]
     balance_weight = 0
     if config["output_router_logits"]:
-        # transformers averages this loss over all blocks, with expert fractions that sum to
-        # `top_k`. In jaxnn each block adds a loss of its own, so rescale the weight to match.
+        # In transformers this loss is a mean over blocks, and the experts' fractions of the tokens
+        # sum to `top_k`. In jaxnn it is a sum over blocks, and the fractions sum to 1.
         balance_weight = config["router_aux_loss_coef"] * top_k / config["num_hidden_layers"]
     return Experts(
         llama.make_gated_mlp(config, inner_width),

@@ -1,7 +1,7 @@
 """MPNet (Song et al., 2020), which is RoBERTa with a relative position bias in its attention.
 
 The `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
-names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
+names. In a name, `{}` is the block index and `{base}` is the prefix "mpnet.". The argument `head`
 is the task that the last layers are for.
 """
 
@@ -28,16 +28,16 @@ def build_model(config: Config, head: Head) -> Layer:
         "embed": TokenEmbedding(
             vocabulary=config["vocab_size"],
             positions=config["max_position_embeddings"],
-            types=0,
+            types=0,  # MPNet has no token types.
             width=width,
-            padding_id=1,
+            padding_id=1,  # As in RoBERTa, positions then start at `padding_id + 1`.
         ),
         "norm": norm,
         "encoder": Stack(
             before=Dropout(dropout_rate),
             blocks=Repeat(block, config["num_hidden_layers"]),
             after=Sequential([]),
-            buckets=32,  # Of relative positions, each with a learned bias.
+            buckets=32,  # Relative positions fall into this many ranges, each with a learned bias.
             heads=num_heads,
         ),
     }
@@ -65,10 +65,10 @@ def get_names(config: Config, head: Head) -> Names:
 
 _DEFAULTS = bert.BERT_DEFAULTS | {"type_vocab_size": 0, "pad_token_id": 1, "vocab_size": 30527}
 MPNET = dataclasses.replace(
-    bert.make_family("MPNet", "roberta", **_DEFAULTS),
+    bert.make_family(class_prefix="MPNet", variant="roberta", **_DEFAULTS),
     build=build_model,
     names=get_names,
     prefix="mpnet.",
-    fixed={"relative_attention_num_buckets": 32},
+    fixed={"relative_attention_num_buckets": 32},  # A config with another value is rejected.
     max_length=lambda config: config["max_position_embeddings"] - 2,  # Positions start at 2.
 )

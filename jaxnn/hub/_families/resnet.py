@@ -1,8 +1,9 @@
 """ResNet (He et al., 2016), in the checkpoint formats of transformers and of timm.
 
-Each `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
-names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
-is the task that the last layers are for.
+A `Family` describes one format. It builds the model from a config, and maps paths in the model to
+the checkpoint's module names. In a name, `{}` is the block index and `{base}` is `Family.prefix`.
+The argument `head` says what the model outputs: `"classes"` for logits, `"features"` for the last
+feature map, or `"embedding"` for that map's mean.
 """
 
 from collections.abc import Callable
@@ -67,7 +68,7 @@ def _make_block(config: Config, in_channels: int, out_channels: int, stride: int
         main |= _make_conv_and_norm(*conv, name_suffix=str(i + 1))
     shortcut = None
     if in_channels != out_channels or stride != 1:
-        shortcut = Sequential(_make_conv_and_norm(in_channels, out_channels, 1, stride))
+        shortcut = Sequential(_make_conv_and_norm(in_channels, out_channels, size=1, stride=stride))
     return Shortcut(Sequential(main), shortcut, get_activation(config, "hidden_act"))
 
 
@@ -89,7 +90,9 @@ def build_model(config: Config, head: Head) -> Layer:
         stride = 2 if i > 0 or config["downsample_in_first_stage"] else 1
         stage = {"first": _make_block(config, channels, out_channels, stride)}
         if depth > 1:
-            stage["blocks"] = Repeat(_make_block(config, out_channels, out_channels, 1), depth - 1)
+            stage["blocks"] = Repeat(
+                _make_block(config, out_channels, out_channels, stride=1), depth - 1
+            )
         layers[f"stage{i + 1}"] = Sequential(stage)
         channels = out_channels
     if head != "features":
@@ -102,12 +105,13 @@ def build_model(config: Config, head: Head) -> Layer:
 def _get_stage_names(
     num_stages: int, get_stage_module: Callable[[int], str], block_names: dict[str, str]
 ) -> Names:
-    """Repeats the names within one block for the first block and the other blocks of each stage."""
+    """Expands `block_names`, which are relative to one block, to all blocks of all stages."""
     names: dict[str, str | Stored] = {}
     for i in range(num_stages):
         stage_module = get_stage_module(i)
         for path, name in block_names.items():
             names[f"stage{i + 1}/first/{path}"] = f"{stage_module}.0.{name}"
+            # Block 0 of the `Repeat` is block 1 of the stage in the checkpoint.
             names[f"stage{i + 1}/blocks/{path}"] = Stored(stage_module + ".{}." + name, first=1)
     return names
 
@@ -172,7 +176,7 @@ def _he_normal_fan_out(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def get_timm_initializer(config: Config, path: str) -> Initializer | None:
-    """Also zeroes the scale of each block's last norm, so that the block starts as its shortcut."""
+    """Like `get_initializer`, but a block's last norm has scale 0, leaving just the shortcut."""
     last_norm = "norm2" if config["architecture"] in ("resnet18", "resnet34") else "norm3"
     if path.endswith(f"main/{last_norm}/scale"):
         return jax.nn.initializers.zeros
@@ -187,14 +191,14 @@ RESNET = Family(
     defaults=_DEFAULTS,
     head_modules=("classifier",),
     image_processor="ConvNext",
-    draw=get_initializer,
+    draw=get_initializer,  # Used by `hub.init` to sample random params.
 )
 TIMM_RESNET = Family(
     build=build_timm_model,
     names=get_timm_names,
     # A timm config names no Python class, so these keys are placeholders for listing the heads.
     architectures={"body": "features", "classifier": "classes"},
-    fixed={"global_pool": "avg"},
+    fixed={"global_pool": "avg"},  # A config with another value is rejected.
     head_modules=("fc",),
     draw=get_timm_initializer,
 )

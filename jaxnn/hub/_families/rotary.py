@@ -23,7 +23,7 @@ def _get_training_length(config: Config, rope: Config) -> int:
 
 
 def compute_frequencies(config: Config, head_dim: int) -> tuple[float | tuple[float, ...], float]:
-    """Computes the `rotary` argument of `Attention`, and a factor for the attention scores.
+    """Returns the `rotary=` argument of `jaxnn.Attention`, and a factor for the attention scores.
 
     Without RoPE scaling, `rotary` is the base `rope_theta`. With scaling, it is a frequency for
     each of the `head_dim // 2` pairs of features.
@@ -33,6 +33,7 @@ def compute_frequencies(config: Config, head_dim: int) -> tuple[float | tuple[fl
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     if rope_type not in ("default", "linear", "llama3", "yarn"):
         raise ValueError(f"the config has rope_type={rope_type!r}, which jaxnn does not support.")
+    # Nested settings, with one dict per layer type, need `get_config_for_layer_type` first.
     is_nested = any(isinstance(value, dict) for value in rope.values())
     if rope.get("partial_rotary_factor", 1) != 1 or is_nested:
         raise ValueError(f"the config has rope_parameters={rope!r}, which jaxnn does not support.")
@@ -43,8 +44,7 @@ def compute_frequencies(config: Config, head_dim: int) -> tuple[float | tuple[fl
     training_length = _get_training_length(config, rope)
     factor = rope.get("factor") or config["max_position_embeddings"] / training_length
     score_factor = 1.0
-    # Each new frequency is a weighted mean of the old frequency, with the weight `unscaled_weight`,
-    # and of the old frequency divided by `factor`.
+    # Each frequency `f` becomes `w * f + (1 - w) * f / factor`, where `w` is `unscaled_weight`.
     if rope_type == "linear":
         unscaled_weight = np.zeros_like(frequencies)
     elif rope_type == "llama3":
@@ -53,6 +53,7 @@ def compute_frequencies(config: Config, head_dim: int) -> tuple[float | tuple[fl
         unscaled_weight = ((rotations - low) / (high - low)).clip(0, 1)
     else:
         unscaled_weight = _compute_yarn_weights(rope, theta, head_dim, training_length)
+        # The factor applies to both the queries and the keys, so the scores get its square.
         score_factor = _compute_yarn_attention_factor(rope, factor) ** 2
     scaled = frequencies * (unscaled_weight + (1 - unscaled_weight) / factor)
     return tuple(scaled.tolist()), score_factor

@@ -1,8 +1,8 @@
 """T5 (Raffel et al., 2020) and Flan-T5: an encoder and a decoder that share a token embedding.
 
-The `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
-names, in which `{}` is the block index. The argument `head` is the task that the last layers are
-for.
+The `Family` at the end says how to build the model from a config, and maps paths in the model to
+the checkpoint's module names, in which `{}` is the block index. The argument `head` names the
+model's task, such as `"next_token"`, which determines its last layers.
 """
 
 import functools
@@ -42,7 +42,7 @@ def _make_mlp(config: Config) -> Layer:
     mlp_type = config["feed_forward_proj"]  # Such as "relu" or "gated-gelu".
     default_name = "gelu_new" if mlp_type == "gated-gelu" else mlp_type.split("-")[-1]
     activation_name = config.get("dense_act_fn", default_name)
-    # The dict of one key makes the error for an unknown activation name `feed_forward_proj`.
+    # `get_activation` takes a config and a key. Its error for an unknown activation cites that key.
     activation = get_activation({"feed_forward_proj": activation_name}, "feed_forward_proj")
     if _has_gated_mlp(config):
         return Gated(width, inner_width, activation, use_bias=False, dropout=dropout_rate)
@@ -73,6 +73,7 @@ def _make_stack(config: Config, depth: int, *, is_decoder: bool) -> Layer:
         before=Dropout(dropout_rate),
         blocks=Repeat(block, depth),
         after=Sequential({"norm": norm, "dropout": Dropout(dropout_rate)}),
+        # These configure the relative position bias, which is learned per bucket of distances.
         buckets=config["relative_attention_num_buckets"],
         heads=num_heads,
         reach=config["relative_attention_max_distance"],
@@ -86,12 +87,13 @@ def build_model(config: Config, head: Head) -> Layer:
     encoder = _make_stack(config, config["num_layers"], is_decoder=False)
     if head == "embedding":
         return Sequential({"words": embedding, "encoder": encoder, "pool": GlobalPool("mean")})
-    # The features are the encoder's, except in the class T5Model, which returns the decoder's.
+    # "features" means the encoder's outputs, but transformers' T5Model returns the decoder's.
     if head == "features" and config.get("architectures") != ["T5Model"]:
         return Sequential({"words": embedding, "encoder": encoder})
 
     decoder_depth = config["num_decoder_layers"] or config["num_layers"]
     decoder = _make_stack(config, decoder_depth, is_decoder=True)
+    # With `source_has_words`, the encoder's inputs are token ids too, and share the embedding.
     layers: dict[str, Layer] = {
         "body": EncoderDecoder(embedding, encoder, decoder, source_has_words=True)
     }
@@ -177,10 +179,10 @@ T5 = Family(
         "eos_token_id": 1,
         "decoder_start_token_id": 0,
     },
-    fixed={"is_decoder": False},
-    # The first pattern matches the encoder's and the decoder's copies of the shared embedding.
+    fixed={"is_decoder": False},  # A config with another value is rejected.
+    # Tensors that may go unused. The first pattern matches the copies of the shared embedding.
     leftovers=("*coder.embed_tokens.weight", "*.EncDecAttention.relative_attention_bias.weight"),
     head_modules=("decoder", "lm_head"),
     ties={"lm_head.weight": "shared.weight"},
-    draw=get_initializer,
+    draw=get_initializer,  # For `hub.init`, which makes random params.
 )

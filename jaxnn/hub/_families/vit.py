@@ -2,7 +2,7 @@
 
 Each `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
 names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
-is the task that the last layers are for.
+names the task of the last layers: "features" (a vector per token), "embedding" or "classes".
 """
 
 import math
@@ -27,7 +27,10 @@ from jaxnn.hub.layers import (
 def _make_body(
     config: Config, mlp: Layer, *, resizes_positions: bool, **block_options: Any
 ) -> dict[str, Layer]:
-    """Returns the layers, by name, from images to the features of each token."""
+    """Returns the named layers that map images to the features of each token.
+
+    With `resizes_positions`, the position embeddings are interpolated for other image sizes.
+    """
     width, dropout_rate = config["hidden_size"], config["hidden_dropout_prob"]
     patch_size, image_size = (
         (size, size) if isinstance(size, int) else tuple(size)
@@ -79,7 +82,7 @@ def build_dinov2(config: Config, head: Head) -> Layer:
     if head == "embedding":
         layers["pool"] = GlobalPool("first")  # The class token.
     elif head == "classes":
-        layers["pool"] = TokenAndMean()
+        layers["pool"] = TokenAndMean()  # Concatenates the class token and the patches' mean.
         layers["head"] = make_head_dense(2 * width, config["num_labels"])
     return Sequential(layers)
 
@@ -103,7 +106,8 @@ _SHARED_NAMES = {
 }
 _VIT_NORM_NAMES = {"attention_norm": "layernorm_before", "mlp_norm": "layernorm_after"}
 _MLP_NAMES = {"mlp/up": "mlp.fc1", "mlp/down": "mlp.fc2"}
-# transformers renames these modules as it loads a checkpoint, and PEFT adapters use the new names.
+# transformers renames these modules as it loads a checkpoint, and the LoRA adapters of the PEFT
+# library use the new names.
 _PEFT_ATTENTION_NAMES = {
     "attention/query": "attention.q_proj",
     "attention/key": "attention.k_proj",
@@ -131,7 +135,7 @@ def get_dinov2_names(config: Config, head: Head) -> Names:
     }
     names = {**_SHARED_NAMES, **_prefix_block_names("encoder.layer", block_names)}
     if config["use_swiglu_ffn"]:
-        # `weights_in` fuses two projections, and `share=(i, 2)` selects number i.
+        # `weights_in` fuses two projections, and `share=(i, 2)` selects the i-th.
         names["blocks/mlp/gate"] = Stored("{base}encoder.layer.{}.mlp.weights_in", share=(0, 2))
         names["blocks/mlp/up"] = Stored("{base}encoder.layer.{}.mlp.weights_in", share=(1, 2))
         names["blocks/mlp/down"] = Stored("{base}encoder.layer.{}.mlp.weights_out")
@@ -171,7 +175,7 @@ VIT = Family(
     prefix="vit.",
     defaults=_DEFAULTS | {"intermediate_size": 3072, "layer_norm_eps": 1e-12, "patch_size": 16},
     head_modules=("{base}pooler", "classifier", "decoder"),
-    module_names=get_vit_peft_names,
+    module_names=get_vit_peft_names,  # The names in adapters, where they differ from `names`.
     image_processor="ViT",
 )
 DINOV2 = Family(
@@ -189,6 +193,6 @@ DINOV2 = Family(
     },
     head_modules=("classifier",),
     module_names=get_dinov2_peft_names,
-    image_processor="Bit",
-    draw=get_dinov2_initializer,
+    image_processor="Bit",  # transformers' `BitImageProcessor`.
+    draw=get_dinov2_initializer,  # How `hub.init` samples new weights.
 )

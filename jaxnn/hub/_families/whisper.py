@@ -1,8 +1,8 @@
 """Whisper (Radford et al., 2022), an encoder-decoder that transcribes 30 seconds of speech.
 
 The `Family` builds the model from a config, and maps paths in the model to the checkpoint's module
-names. In a name, `{}` is the block index and `{base}` is the family's prefix. The argument `head`
-is the task that the last layers are for.
+names. In a name, `{}` is the block index and `{base}` is the family's `prefix`. The argument `head`
+says what the last layers compute, such as "next_token" or "features".
 """
 
 import functools
@@ -75,7 +75,7 @@ def _make_stack(
 def build_model(config: Config, head: Head) -> Layer:
     if head == "embedding":
         raise ValueError(
-            "Whisper has no head 'embedding'. Use parts.capture to get its encoder's outputs."
+            "Whisper has no head 'embedding'. Use jaxnn.parts.capture to get its encoder's outputs."
         )
     width, gelu = config["d_model"], Activation("gelu", options={"approximate": False})
     conv_stem = {
@@ -87,6 +87,7 @@ def build_model(config: Config, head: Head) -> Layer:
     encoder = _make_stack(config, "encoder", conv_stem, config["max_source_positions"])
     decoder = _make_stack(config, "decoder", {}, config["max_target_positions"])
     embedding = Embedding(config["vocab_size"], width)
+    # The encoder reads a spectrogram, so only the decoder uses the token embedding ("words").
     layers = {"body": EncoderDecoder(embedding, encoder, decoder, source_has_words=False)}
     if head == "features":
         return Sequential(layers)
@@ -158,9 +159,9 @@ WHISPER = Family(
         "tie_word_embeddings": True,
         "is_encoder_decoder": True,
     },
-    fixed={"scale_embedding": False},
+    fixed={"scale_embedding": False},  # The only supported value of this config key.
     head_modules=("proj_out",),
-    ties={"proj_out.weight": "{base}decoder.embed_tokens.weight"},
+    ties={"proj_out.weight": "{base}decoder.embed_tokens.weight"},  # With `tie_word_embeddings`.
     max_length=lambda config: config["max_target_positions"],
-    draw=get_initializer,
+    draw=get_initializer,  # Picks initializers for `hub.init`.
 )

@@ -98,7 +98,7 @@ def stack_blocks(blocks: Sequence[Layer]) -> Repeat | Sequential:
 
     Returns:
         A `Repeat`, which compiles the block once, if all blocks are equal. Otherwise a
-        `Sequential`. The same `Family.names` work for both.
+        `Sequential`. A family's mapping to tensor names, `Family.names`, works for both.
 
     >>> type(stack_blocks([Dense(2, 2), Dense(2, 2)])).__name__
     'Repeat'

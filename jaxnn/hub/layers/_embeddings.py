@@ -62,7 +62,7 @@ class TokenEmbedding(Composite):
         return parts
 
     def traits(self) -> Traits:
-        return Traits()
+        return Traits()  # Examples are independent, and padding does not affect the outputs.
 
     def _limits_length(self) -> bool:
         """Returns True, because this layer rejects sequences that outrun the position table."""
@@ -83,6 +83,7 @@ class TokenEmbedding(Composite):
 
         y = run("words", ids)
         if self.types:
+            # `each_step` applies the function to the values of a `Padded`, and keeps the lengths.
             y += run("types", each_step(jnp.zeros_like, ids) if types is None else types)
         if self.padding_id is None:
             return run("positions", y)
@@ -130,7 +131,7 @@ class TiedLogits(Composite):
         return params
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)  # Apart from its sublayers, it is independent across time.
+        return Traits(stepwise=True)  # Its own code treats each time step independently.
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
         """Returns the first layer's check on input values, such as the range of token ids."""
@@ -153,5 +154,6 @@ class TiedLogits(Composite):
         head = TableLogits(len(table), table.shape[1], self.use_bias)
         # `CarryHook` manages each part's cache during generation, and this head has no cache.
         head_context = context._without_hook(CarryHook)
-        logits, _ = head_context.run(None, head, head_params, {}, features)
+        # The head is not one of `parts()`, so its name is None.
+        logits, _ = head_context.run(None, head, head_params, state={}, x=features)
         return logits, state

@@ -40,9 +40,10 @@ class Answers(Sequential, _is_library_code=True):
     """
 
     def traits(self) -> Traits:
-        return Traits()
+        return Traits()  # The default traits declare that examples are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        # If `x` arrived as the plain array of a `Padded`, `context.padded` restores its lengths.
         y, state = super().forward(params, state, context.padded(x), context)
         if padded.is_padded(y):
             y = y.filled(-jnp.inf)
@@ -72,7 +73,7 @@ class Classifier(Sequential, _is_library_code=True):
     def _default_loss(self) -> Loss | None:
         return _LOSS_BY_PROBLEM_TYPE.get(self.problem)
 
-    @attaches_sequence_lengths
+    @attaches_sequence_lengths  # Makes `x` a `Padded` again if a caller stripped its lengths.
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         if self.pad_id is not None:
             ids = x.filled(self.pad_id) if padded.is_padded(x) else x
@@ -87,7 +88,7 @@ class Classifier(Sequential, _is_library_code=True):
 class _TruncateInputHook:
     """A hook that cuts the input sequences of the sublayer at `path` to at most `lengths`.
 
-    A hook wraps each call of a sublayer, and `proceed` makes the call.
+    A hook in the `Context` intercepts each call of a sublayer, and runs it with `proceed(call)`.
     """
 
     path: tuple[object, ...]

@@ -2,6 +2,7 @@
 
 In a `Composite`, `parts` names the sublayers, and `call` applies them with `run(name, x)`. Saved
 model files refer to each class by its registered name and its fields, so those must not change.
+`Traits()` declares that a layer treats the examples of a batch independently.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class PatchEmbedding(Composite):
         patch: The height and width of a patch, in pixels.
         size: The height and width of the images that the position embeddings are for.
         resizes: Whether to interpolate the position embeddings for images of other sizes.
-            Otherwise such images raise.
+            Otherwise such images raise an error.
 
     >>> layer = PatchEmbedding(3, 8, patch=(2, 2), size=(4, 4), resizes=False)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((1, 4, 4, 3))).shape
@@ -100,7 +101,7 @@ class TokenAndMean(Layer):
         return jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1), state
 
     def output_steps(self, real_steps: Array) -> None:
-        """Returns None, which declares that the outputs have no time axis."""
+        """Maps the inputs' padding mask to the outputs'. None says that they have no time axis."""
         return None
 
 
@@ -123,9 +124,8 @@ class Shortcut(Composite):
         return {"main": self.main, **shortcut, "activation": self.activation}
 
     def traits(self) -> Traits:
-        return Traits(
-            stepwise=True
-        )  # Apart from its sublayers, it is independent across positions.
+        # The addition treats positions independently too. Sublayers declare their own traits.
+        return Traits(stepwise=True)
 
     def call(self, run: PartRunner, x: Array) -> Array:
         return run("activation", run("main", x) + (run("shortcut", x) if self.shortcut else x))

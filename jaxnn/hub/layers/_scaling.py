@@ -66,10 +66,10 @@ class Scale(Layer):
 
 @architecture.register_built_in("hub.UnitLength")
 class UnitLength(Layer):
-    """A layer that divides each vector along the last axis by its Euclidean norm."""
+    """A layer that computes `x / max(norm(x), 1e-12)`, with the L2 norm along the last axis."""
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True, float32=True)
+        return Traits(stepwise=True, float32=True)  # Stays in float32 inside `LowPrecision`.
 
     def forward(self, params: Params, state: State, x: Array, context: Context) -> OutputsAndState:
         squared_norm = jnp.square(upcast(x)).sum(axis=-1, keepdims=True)

@@ -27,7 +27,7 @@ from jaxnn.layers._containers import Sequential
 from jaxnn.layers._dense import Dense
 from jaxnn.layers._dropout import Dropout
 
-# For each sublayer of a `Block`, the key of the input dict that it gets beside the query.
+# For each attention sublayer of a `Block`, the item of the input dict that it gets with the query.
 _EXTRA_INPUT_KEYS = {"attention": "distance_bias", "cross": "memory"}
 
 
@@ -56,6 +56,7 @@ class Gated(Composite):
     dropout: float = 0.0
 
     def parts(self) -> dict[str, Layer]:
+        # A layer holds no params, so "gate" and "up" share this object but not their weights.
         up = Dense(self.width, self.inner, use_bias=self.use_bias)
         down = Dense(self.inner, self.width, use_bias=self.use_bias)
         parts: dict[str, Layer] = {
@@ -81,11 +82,12 @@ class Block(Composite):
     """A transformer block: self-attention, optional cross-attention, and a feed-forward network.
 
     Each of these sublayers has a residual connection and a normalization layer of its own. The
-    parts are named `attention`, `cross` and `mlp`, and `attention_norm`, `mlp_scale` and so on.
+    sublayers are named `attention`, `cross` and `mlp`, with helpers such as `mlp_norm`.
 
     The input has shape `(batch, time, width)`. It may also be a dict with that array under
-    `"steps"`, and then the output is the same dict with new `"steps"`. A `"distance_bias"` in the
-    dict goes to the self-attention, and a `"memory"` (an encoder's outputs) to the cross-attention.
+    `"steps"` (for time steps), and then the output is the same dict with new `"steps"`. The dict's
+    `"distance_bias"` (a relative position bias) goes to the self-attention, and its `"memory"` (an
+    encoder's outputs) to the cross-attention.
 
     Args:
         attention: The self-attention layer.
@@ -94,9 +96,9 @@ class Block(Composite):
         norm_first: Whether to normalize each sublayer's input (pre-norm), and not the residual sum
             (post-norm).
         dropout: The dropout rate for each sublayer's outputs.
-        attention_dropout: The dropout rate for the self-attention's outputs, if not `dropout`.
+        attention_dropout: The dropout rate for the self-attention's outputs. None uses `dropout`.
         scale: A layer that is applied to each sublayer's outputs, such as `Scale` or a second norm.
-        drop_path: The fraction of the batch's rows that skip each sublayer in training.
+        drop_path: The probability that an example skips a sublayer in training (stochastic depth).
         cross: The cross-attention layer, which runs between `attention` and `mlp`.
         has_attention_norm: Whether the self-attention has a normalization layer.
 

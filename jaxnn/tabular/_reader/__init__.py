@@ -7,7 +7,7 @@ A text file passes through these stages:
 3. `collector.py` passes blocks of rows to one reader per column (`columns.py`).
 4. `assembly.py` validates the columns and builds the `Table`.
 
-A workbook (`workbooks.py`) or a data frame (`frames.py`) is already split into cells, and joins at
-the second stage. The reader never guesses: an ambiguous cell raises an error that names the option
-of `read_table` that resolves it.
+A workbook (`workbooks.py`) or a data frame (`frames.py`) is already split into cells, so it skips
+the first stage. The reader never guesses: for an ambiguous cell, it raises an error that says which
+`read_table` option to set.
 """

@@ -6,6 +6,9 @@ schema of an earlier table, the columns are checked against it. Otherwise a new 
 Text and date columns hold an integer code per row. Each gets a lookup table of shape
 `(features, codes + 1)` that converts the codes to features. Its last column is NaN, which
 `MISSING_CODE` (-1) selects.
+
+Errors are collected in `Problems`, whose `add` takes an optional last argument that groups similar
+errors. Messages say "the option name", which the command line rewrites as `--name`.
 """
 
 from typing import cast
@@ -36,10 +39,12 @@ def build_table(
     lines = np.concatenate([np.asarray(block, np.int32) for block in collector.lines])
     columns, problems = collector.columns, collector.problems
     label = next((column for column in columns if column.is_label), None)
+    # A "kept" column is one that the `keep` option returns as unparsed text.
     features = [column for column in columns if not (column.is_label or column.is_kept)]
     # An unnamed, empty column is a spreadsheet's margin.
     features = [c for c in features if c.name != "" or c.kind is not None] or features
 
+    # Rows of totals, as at the end of a spreadsheet, are not data.
     is_data = ~find_total_rows(columns, lines, problems, may_drop=not collector.keep_blank_rows)
     if schema is None:
         _check_second_header([label, *features] if label else features, lines, problems)
@@ -50,7 +55,7 @@ def build_table(
     date_converter = _DateConverter(features, day_first)
     lookups = {}
     for column in [*features, label] if label else features:
-        is_new = not column.entry
+        is_new = not column.entry  # Whether the column has no entry in an earlier schema.
         if is_new:
             column.entry = _make_entry(column)
         if column.kind == "text":
@@ -70,6 +75,8 @@ def build_table(
     if label:
         labels = label.to_array()[rows]
         y = lookups[label][0, labels].astype(np.int32) if label in lookups else labels[:, None]
+    # "Compact" means one category index per text column, instead of a one-hot encoding. Each span
+    # gives the place of one table column in that matrix.
     x = CompactFeatures(_stack_features(features, lookups, len(lines))[rows], schema)
     missing_cells = sum(np.count_nonzero(np.isnan(x.values[:, s.compact.start])) for s in x.spans)
     ignored = filter(None, (reader.finish() for reader in collector.ignored))
@@ -132,8 +139,9 @@ def _check_labels(
 
 
 def _check_numbers(column: ColumnReader, collector: RowCollector, *, is_new: bool) -> None:
-    """Records a problem if a number is still ambiguous, or if only some numbers have a unit."""
+    """Records a problem if the point in `1.234` may separate thousands, or if units are mixed."""
     parser, problems = collector.parser, collector.problems
+    # A cell such as `1,234.5` also shows that the decimal mark is a point.
     point_is_decimal = parser.saw_decimal_point or parser.marks_from_commas == {"."}
     if column.first_ambiguous and not point_is_decimal:
         line, cell = column.first_ambiguous
@@ -153,7 +161,8 @@ def _check_second_header(
 ) -> None:
     """Records a problem if the first data row looks like a second header.
 
-    Such a row has no number or date, and its words never recur in columns whose other values do.
+    Such a row has no number or date, and each of its words occurs only once in its column. That is
+    suspicious in a column whose values occur 5 times on average.
     """
     suspects = []
     for column in columns:
@@ -162,12 +171,12 @@ def _check_second_header(
             continue
         if column.kind != "text" or np.count_nonzero(column.to_array() == first) > 1:
             return
-        if 5 * len(column.codes) <= len(lines) and column.is_inferred:
+        if 5 * len(column.codes) <= len(lines) and column.is_inferred:  # Not declared as text.
             suspects.append(column)
     if len(suspects) > 1 or any(column.is_label and len(columns) > 1 for column in suspects):
         first_cell = next(iter(suspects[-1].codes))
         problem = (
-            f"{quote_cell(first_cell)} is in no other row, so this one looks like a "
+            f"{quote_cell(first_cell)} is in no other row, so this row looks like a "
             "second header. Remove it, or if it is data, name the column in the option categorical."
         )
         problems.add(lines[0], suspects[-1].title, problem)
@@ -178,7 +187,7 @@ def _make_category_lookup(
 ) -> np.ndarray:
     """Returns the lookup table from a text column's codes to indices of categories or classes.
 
-    If the column's schema entry `is_new`, this also stores the categories in it.
+    With `is_new`, this also finds the categories and stores them in the column's schema entry.
     """
     key = "classes" if column.is_label else "categories"
     if is_new:
@@ -226,8 +235,10 @@ class _DateConverter:
     def make_lookup(self, column: ColumnReader, problems: Problems) -> np.ndarray:
         """Checks a date column, completes its schema entry, and returns its lookup table."""
         day_first = self._decide_day_first(column)
-        placeholder = dates.Timestamp(0, 0, None, 0)  # For invalid cells, which are reported below.
+        # Invalid cells, which are reported below, count as 1 January 1970.
+        placeholder = dates.Timestamp(0, 0, hours=None, utc_offset=0)
         timestamps = [timestamp or placeholder for timestamp in self._timestamps[column]]
+        # "date" lists the names of the column's features, such as "days" and "year sin".
         names = column.entry.setdefault("date", dates.choose_features(timestamps))
         self._check_cells(column, day_first, problems)
         if day_first is not None:
@@ -268,7 +279,7 @@ def _stack_features(
 ) -> np.ndarray:
     """Returns the matrix of all columns' features, with one category index per text column.
 
-    This empties the columns: each block is freed as soon as it is copied, to limit peak memory.
+    This empties the columns: each block of rows is freed once copied, to limit peak memory.
     """
     for column in lookups:
         column.convert_missing_blocks()

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 # Lower-case spellings of a missing value, in any column.
 MISSING_VALUES = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "?", "\\n"}
-# The further spellings can be real classes or categories, so text columns keep them.
+# These extra spellings mean missing only in numeric columns. In text they can be real categories.
 MISSING_IN_NUMERIC = MISSING_VALUES | {
     *("none", "missing", "n.a.", "-", "--", ".", "\u2013", "\u2014")
 }
@@ -34,7 +34,7 @@ _AMOUNT = re.compile(
     rf"(?P<after>{_CURRENCY}|[%‰°]|°?[^\W\d_]+(?:[/ ][^\W\d_]+)?[²³23]?\.?)?(?(open)\))"
 )
 _MONTH_NAME = r"(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[^\W\d]*"
-# In lower case and as `normalize_unit` returns them, so "m/" is metres per second.
+# In lower case, and without the final "s" that `normalize_unit` drops, so "m/" stands for "m/s".
 _KNOWN_UNITS = {
     *("mg", "g", "kg", "t", "lb", "oz", "mm", "cm", "m", "km", "in", "ft", "mi", "mile", "ml"),
     *("l", "cc", "ms", "s", "sec", "min", "h", "hr", "second", "minute", "hour", "day", "week"),
@@ -84,6 +84,7 @@ def looks_numeric(cell: str) -> bool:
 def canonical_name(cell: str) -> str:
     """Returns a name for a class or category, such that `1`, `1.0` and `1,00` get the same name."""
     plain = cell if AMBIGUOUS_NUMBER.fullmatch(cell) else cell.replace(",", ".")
+    # Very long numbers, and those with a three-digit exponent, are treated as text.
     if len(plain) > 28 or not _PLAIN_NUMBER.fullmatch(plain) or re.search(r"[eE].?\d{3}", plain):
         return unicodedata.normalize("NFC", cell)
     value = _EXACT_CONTEXT.normalize(decimal.Decimal(plain))
@@ -136,6 +137,7 @@ def resembles_amount_or_date(cell: str) -> bool:
     rest = re.sub(_CURRENCY + "|" + _MONTH_NAME, "", cell)
     if re.fullmatch(r"[(\[].+,.+[)\]]|[\d.,]+ ?- ?[\d.,]+", rest):  # A range is a category.
         return False
+    # A suffix such as the k in `5k` does not count as a letter.
     letters = re.search(r"[^\W\d]", re.sub(r"\d ?[kKMBT]\b", "", rest))
     return any(map(str.isdigit, rest)) and not letters
 

@@ -1,4 +1,7 @@
-"""Checks the data rows of a table, and distributes their cells to one reader per column."""
+"""Checks the data rows of a table, and distributes their cells to one reader per column.
+
+Options are those of `read_table`. Messages say "the option x", which the CLI rewrites to `--x`.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +32,10 @@ class RowCollector:
         columns: The readers of the features, the label and the columns in the `keep` option.
         parser: The number parser that all columns share.
         problems: The errors found so far.
-        keep_blank_rows: Whether a row of empty cells between other rows is data. It is when
-            predicting, so that the predictions stay aligned with the rows of the file.
+        keep_blank_rows: Whether a row of empty cells between other rows is data. This is set for
+            prediction, so that the predictions stay aligned with the rows of the file.
         ignored: The readers of the columns in the `ignore` option.
-        min_cells: The number of cells that a row must have. Any later columns are ignored.
+        min_cells: The number of cells that a row must have. The columns after those are unused.
         lines: The line numbers of the rows of each block.
     """
 
@@ -59,6 +62,8 @@ class RowCollector:
 
     def read_remaining(self, source: TextSource, dialect: Dialect) -> None:
         """Adds the rest of a text file, after the rows from which the layout was inferred."""
+        # `assumed_decimal_point` records that a "." was already parsed as a decimal point, which
+        # a later row may contradict.
         parser, earlier_rows = self.parser, self.layout.data_records[:1000]
         parser.assumed_decimal_point = any("." in c for row in earlier_rows for c in row.cells)
         while True:
@@ -71,7 +76,7 @@ class RowCollector:
             parser.assumed_decimal_point |= "." in text
 
     def add_records(self, records: list[Record]) -> None:
-        """Adds rows of text cells, except for blank rows, ragged rows and repeated headers."""
+        """Adds rows of text cells, except blank rows, rows of the wrong width and extra headers."""
         width = self.layout.width
         names = [name.lower() for name in self.layout.names or ()]
         accepted: list[Record] = []
@@ -87,7 +92,7 @@ class RowCollector:
                     "row, quote any cell that holds the separator, or leave out notes with the "
                     "option skip_rows or skip_footer."
                 )
-                self.problems.add(line, f"column {min(len(cells), width)}", problem, "ragged")
+                self.problems.add(line, f"column {min(len(cells), width)}", problem, kind="ragged")
             elif names and len(cells) >= width and _repeats_header(names, cells):
                 repeated_header_lines.append(line)
             else:
@@ -109,12 +114,12 @@ class RowCollector:
             self.problems.warn(repeated_header_lines[0], "column 0", problem)
 
     def add_blocks(self, blocks: dict[ColumnReader, CellBlock], lines: LineNumbers) -> None:
-        """Adds a block of cells to each column, after inferring the decimal mark from them all."""
+        """Adds cells to each column, after inferring the decimal mark ("." or ",") from all."""
         for column, block in blocks.items():
             column.infer_kind(block)
             if column.kind == "number":
                 self.parser.observe(block.distinct)
-        self.parser.fall_back_to_schema()
+        self.parser.fall_back_to_schema()  # Without evidence, use the training table's mark.
         for column, block in blocks.items():
             column.add_cells(block, lines, self.parser, self.problems)
         self.lines.append(lines)
@@ -129,7 +134,7 @@ class RowCollector:
         has_conflicting_marks = parser.mark == "." and not parser.points_are_decimal
         if (parser.points_are_ambiguous or has_conflicting_marks) and "." in text:
             return False
-        # pyarrow gives each column one type, but a kept column may also be a numeric feature.
+        # pyarrow gives each column one type, but a column in `keep` may also be a numeric feature.
         return len({column.position for column in self.columns}) == len(self.columns)
 
     def _try_add_with_pyarrow(self, text: str, lines: range, dialect: Dialect) -> bool:

@@ -1,7 +1,10 @@
 """Parses and accumulates the cells of one table column, a block of rows at a time.
 
 A numeric column stores floats. A text or date column stores integer codes, which number its
-distinct cells in order of first appearance.
+distinct cells in order of first appearance. A schema is the stored description of an earlier table.
+
+Messages write "the option x" for the argument `x=` of `read_table`, because the command line
+rewrites that phrase to `--x`.
 """
 
 import collections
@@ -46,6 +49,7 @@ class CellBlock(NamedTuple):
 
     def first_lines(self, lines: LineNumbers) -> list[int]:
         """Returns the line on which each distinct cell first appears."""
+        # Index `i` first appears where the running maximum of the indices reaches `i`.
         rows = np.searchsorted(np.maximum.accumulate(self.indices), np.arange(len(self.distinct)))
         return list(np.asarray(lines)[rows].tolist())
 
@@ -57,7 +61,7 @@ class ColumnReader:
         position: The column's index in the file.
         name: The column's name in the header, or None if there is no header.
         kind: "number", "text" or "date". None until `infer_kind` has seen a value.
-        entry: The column's description in the schema of an earlier table, or None without one.
+        entry: The column's description in the schema, or None if there is no schema.
         title: How error messages refer to the column.
         is_label: Whether this is the label column.
         is_kept: Whether the `keep` option asked for the unparsed cells.
@@ -68,7 +72,8 @@ class ColumnReader:
         codes: The code of each distinct cell of a text or date column.
         first_lines: The line on which each distinct cell first appears.
         examples: A few cells, for `tabular.inspect`.
-        first_ambiguous: The line and text of the first number whose point may separate thousands.
+        first_ambiguous: The line and text of the first number such as `1.234`, whose point may be a
+            decimal point or a thousands separator.
         first_unitless: The line and text of the first nonzero number that has no unit.
     """
 
@@ -109,6 +114,7 @@ class ColumnReader:
             return
         numbers = {cell for cell in counts if cells.looks_numeric(cell)}
         words = counts.keys() - numbers
+        # An amount is a number with a unit, such as `74 kg` or `$5`, parsed as `(number, unit)`.
         unit_by_cell = {cell: amount[1] for cell in words if (amount := cells.parse_amount(cell))}
 
         def fraction(subset: set[str]) -> float:
@@ -159,6 +165,7 @@ class ColumnReader:
         """Replaces the numbers in `missing` by NaN. Comparing values lets -999 match `-999.0`."""
         sentinels = []
         for cell in self.missing or ():
+            # The value for each decimal mark ("." or ",") under which the cell is a number.
             if value_by_mark := cells.parse_number(cell):
                 sentinels.append(value_by_mark.get(parser.mark, next(iter(value_by_mark.values()))))
         return np.where(np.isin(values, sentinels), np.nan, values) if sentinels else values
@@ -171,12 +178,12 @@ class ColumnReader:
         try:
             value = parser.parse(text)
         except ValueError as error:
-            problems.add(line, self.title, str(error), "ambiguous")
+            problems.add(line, self.title, str(error), kind="ambiguous")
             return 0.0
         # After plain numbers, a cell such as `2B` is a typo or a code rather than an amount.
         is_typo = unit and not self.unit and self.first_unitless and not cells.is_known_unit(unit)
         if value is None or is_typo:
-            problems.add(line, self.title, self.describe_invalid_cell(cell), "invalid")
+            problems.add(line, self.title, self.describe_invalid_cell(cell), kind="invalid")
             return 0.0
         if unit is None:
             if value and not self.first_unitless:
@@ -189,7 +196,7 @@ class ColumnReader:
                 f"{quote_cell(cell)} is in {quote_cell(unit)}, but {others} have "
                 f"{quote_cell(self.unit) if self.unit else 'no unit'}. Convert them to one unit"
             )
-            problems.add(line, self.title, problem + self._closing_advice(), "unit")
+            problems.add(line, self.title, problem + self._closing_advice(), kind="unit")
         return value
 
     def describe_invalid_cell(self, cell: str) -> str:
@@ -204,7 +211,7 @@ class ColumnReader:
         return message
 
     def _closing_advice(self) -> str:
-        """Ends a list of fixes. With a schema, the user can no longer change the column's kind."""
+        """Returns the end of a message: a last fix, unless a schema dictates the column's kind."""
         return "." if self.entry else ", or name the column in the option categorical or ignore."
 
     def _encode(self, cell: str, line: int, problems: Problems) -> int:
@@ -244,6 +251,7 @@ class ColumnReader:
             if not (cells.parse_number(cell) or cells.parse_amount(cell) or dates.parse(cell))
         )
         example = next(unparsable, number_like[0])
+        # "it" is the column, which callers name before this message.
         return self.first_lines[example], (
             f"it looks like amounts or dates, but {quote_cell(example)} does not fit one known "
             "form. Write plain numbers or dates such as 2021-03-14, list a "

@@ -16,6 +16,8 @@ _MONTHS = ["january", "february", "march", "april", "may", "june", "july", "augu
 _MONTHS += ["september", "october", "november", "december"]
 # Accepts "sep", "sept" and "september".
 _MONTH_NUMBERS = {name[:n]: i for i, name in enumerate(_MONTHS, 1) for n in (3, 4, 9)}
+# A lowercase time at the end of a cell, such as "t14:30:05z" or " 2:30 pm +01:00". The groups are
+# the hour, minute, second, am or pm, and the sign, hours and minutes of the UTC offset.
 _TIME = re.compile(
     r"(?:^|,? +|(?<=\d)t)(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)?"
     r" ?(?:z|utc|gmt)?(?:([-+])(\d\d):?(\d\d)?)?$"
@@ -75,14 +77,14 @@ def _parse_days(text: str) -> tuple[int | None, int | None]:
     fields = match.groupdict()
     year, day, month = int(fields["year"]), int(fields.get("day", 1)), fields.get("month", "")
     if len(fields["year"]) != 4:
-        year += 2000 if year < 69 else 1900
+        year += 2000 if year < 69 else 1900  # The same rule as `%y` in `strptime`.
 
     def days_since_1970(month: int, day: int) -> int | None:
         with contextlib.suppress(ValueError):
             return datetime.date(year, month, day).toordinal() - _UNIX_EPOCH
         return None
 
-    if not month:
+    if not month:  # Two numbers, in either order, matched `month_or_day` and `day`.
         first, second = int(fields["month_or_day"]), day
         return days_since_1970(first, second), days_since_1970(second, first)
     days = days_since_1970(int(month) if month.isdigit() else _MONTH_NUMBERS.get(month, 0), day)
@@ -105,6 +107,7 @@ def parse(cell: str) -> Timestamp | None:
             utc_offset = (int(offset_hours) + int(offset_minutes or 0) / 60) * int(f"{sign}1")
         text = text[: time.start()]
         if not text:
+            # A time alone. With an offset, it may be a range such as 09:00-17:00.
             return None if sign else Timestamp(0, 0, hours, utc_offset, has_date=False)
     days = _parse_days(text)
     if days == (None, None) or (hours or 0) > 24:
@@ -113,7 +116,7 @@ def parse(cell: str) -> Timestamp | None:
 
 
 def may_be_a_century_late(cell: str, timestamp: Timestamp) -> bool:
-    """Returns whether a two-digit year has put the date more than ten years in the future."""
+    """Returns whether a two-digit year has put the date over ten years (3652 days) from now."""
     days = timestamp.days_if_month_first
     if days is None:
         days = timestamp.days_if_day_first
@@ -122,7 +125,7 @@ def may_be_a_century_late(cell: str, timestamp: Timestamp) -> bool:
 
 
 def choose_features(timestamps: list[Timestamp]) -> list[str]:
-    """Returns the names of a column's features: a linear one, then a sine and cosine per period."""
+    """Returns the names of a column's features: "days" or "hours", then sines and cosines."""
     has_dates = any(timestamp.has_date for timestamp in timestamps)
     names = ["days", "year sin", "year cos", "week sin", "week cos"] if has_dates else ["hours"]
     if any(timestamp.hours for timestamp in timestamps):

@@ -8,7 +8,7 @@ from jaxnn.tabular._reader import dates
 from jaxnn.tabular._reader.cells import looks_numeric, parse_amount
 from jaxnn.tabular._reader.source import WHITE_SPACE, Dialect
 
-_CANDIDATES = ("\t", ";", ",", "|", WHITE_SPACE)
+_CANDIDATES = ("\t", ";", ",", "|", WHITE_SPACE)  # The last stands for any run of spaces and tabs.
 _SAMPLE_LINES = 60
 _COMMA_OUTSIDE_NUMBER = re.compile(r"(?<!\d),|,(?!\d)")
 
@@ -57,6 +57,7 @@ def _detect_delimiter(text: str, quote: str) -> str:
     if declared := re.fullmatch(r'"?sep=(.)"?', lines[0]):  # Excel's way to declare a delimiter.
         return declared[1]
     scores = {d: _count_consistent_lines(lines, Dialect(d, quote)) for d in _CANDIDATES}
+    # A delimiter must split half of the lines consistently, or else as many as the best one does.
     min_score = max(1, min(max(scores.values()), len(lines) / 2))
     plausible = [delimiter for delimiter, score in scores.items() if score >= min_score]
     data_lines = lines[len(lines) // 2 :]  # The second half has no title or header.
@@ -82,7 +83,8 @@ def _detect_delimiter(text: str, quote: str) -> str:
 def _break_tie(lines: list[str], delimiters: list[str], quote: str) -> str:
     """Returns the delimiter that gives the largest fraction of well-formed cells.
 
-    A cell is well-formed if it is a number or a date, or contains none of the delimiters.
+    A cell is well-formed if it is a number, an amount such as `$5` or a date, or if it contains
+    none of the delimiters.
     """
 
     def is_well_formed(cell: str) -> bool:
@@ -98,6 +100,7 @@ def _break_tie(lines: list[str], delimiters: list[str], quote: str) -> str:
 
     second, best = sorted(delimiters, key=score)[-2:]
     if score(second) == score(best):
+        # The command line rewrites "the option delimiter" to "--delimiter".
         raise ValueError(f"the separator could be any of {delimiters}. Set the option delimiter.")
     return best
 
@@ -117,4 +120,5 @@ def _tabs_only_align(lines: list[str]) -> bool:
     num_title_lines = len(lines) - len(data_lines)
     if num_title_lines > 5 or data_lines != lines[num_title_lines:]:
         return False
+    # Tabs as delimiters would be equally many in every line.
     return len({line.rstrip().count("\t") for line in data_lines}) > 1

@@ -15,7 +15,7 @@ import numpy as np
 from jaxnn._core.types import Json
 
 ColumnKind = Literal["number", "text", "date"]
-MAX_ONE_HOT_CELLS = 2**30
+MAX_ONE_HOT_CELLS = 2**30  # The most matrix elements that one-hot encoding may add.
 
 
 def get_kind(entry: Json) -> ColumnKind:
@@ -28,7 +28,7 @@ def get_kind(entry: Json) -> ColumnKind:
 class ColumnSpan(NamedTuple):
     """The location of one table column's features in each of the two layouts."""
 
-    entry: Json
+    entry: Json  # The column's entry in the schema.
     name: str
     one_hot: slice
     compact: slice
@@ -90,7 +90,7 @@ class CompactFeatures:
             raise ValueError(
                 f"the 0/1 features of the categories would take {extra_cells:,} cells, and the "
                 f"limit is {MAX_ONE_HOT_CELLS:,}. Use tabular.train, or name text columns in "
-                "ignore."
+                "ignore= when reading the table."
             )
         x = np.empty((len(values), self.shape[1]))
         for entry, _, one_hot, compact in self.spans:

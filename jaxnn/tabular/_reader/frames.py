@@ -25,6 +25,7 @@ def frame_to_arrow(frame: Any) -> tuple[pyarrow.Table, pyarrow.Table]:
 
     def convert_series(series: pandas.Series) -> pyarrow.Array:
         categories = getattr(series.dtype, "categories", None)
+        # Categories that are intervals, as from `pandas.cut`, are read as text.
         if str(getattr(categories, "dtype", "")).startswith("interval"):
             series = series.cat.rename_categories(str)
         try:
@@ -39,6 +40,7 @@ def frame_to_arrow(frame: Any) -> tuple[pyarrow.Table, pyarrow.Table]:
     is_pandas = hasattr(frame, "iloc")
     if is_pandas and frame.ndim == 2:
         is_range_index = hasattr(frame.index, "step")  # Such an index holds no information.
+        # `frame[[]]` has the index and no columns. `reset_index` turns the index into columns.
         index = frame[[]] if is_range_index else frame[[]].reset_index()
         return convert_frame(frame), convert_frame(index)
     if is_pandas or not hasattr(frame, "__arrow_c_stream__"):
@@ -47,6 +49,7 @@ def frame_to_arrow(frame: Any) -> tuple[pyarrow.Table, pyarrow.Table]:
 
 
 def is_parquet_or_feather(file: BufferedReader) -> bool:
+    """Tests the file's first bytes for the signatures of the two formats."""
     return file.peek(7).startswith((b"PAR1\x15", b"ARROW1\0"))
 
 
@@ -73,7 +76,10 @@ def _split_off_index(table: pyarrow.Table) -> tuple[pyarrow.Table, pyarrow.Table
 
 
 def add_arrow_rows(collector: RowCollector, table: pyarrow.Table, first_row: int) -> None:
-    """Adds all rows of `table` to the collector. Messages number them from `first_row`."""
+    """Passes the cells of `table` to the collector's reader for each column.
+
+    Error messages number the rows from `first_row`.
+    """
     import pyarrow as pa
 
     row_numbers = range(first_row, first_row + len(table))
@@ -83,23 +89,24 @@ def add_arrow_rows(collector: RowCollector, table: pyarrow.Table, first_row: int
         if pa.types.is_dictionary(array.type):  # A categorical column.
             array = _decode_dictionary(array)
             column.kind = column.kind or "text"
-            column.is_inferred = False
+            column.is_inferred = False  # The frame declares the kind, so it is not a guess.
         if pa.types.is_duration(array.type):
             seconds = array.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
             array = pa.array(seconds, from_pandas=True)
         numeric_tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
         if any(test(array.type) for test in numeric_tests) and column.kind in ("number", None):
             values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-            if not np.isinf(values).any():  # Otherwise, parsing the text reports the row.
+            if not np.isinf(values).any():  # Infinity is parsed as text, which reports its row.
                 column.kind = "number"
                 column.add_floats(values, row_numbers, collector.parser)
                 continue
         if not _can_cast_to_text(array.type):
+            # The command line rewrites "the option ignore" to `--ignore`.
             raise ValueError(f"{column.title} holds {array.type}. Name it in the option ignore.")
         if pa.types.is_boolean(array.type):
             array = pa.array(["False", "True"]).take(array.cast(pa.int8()))
         text_blocks[column] = _to_text_block(array)
-    for ignored in collector.ignored:
+    for ignored in collector.ignored:  # Not features, but they may reveal groups or drift.
         array = table.column(ignored.position).combine_chunks()
         if pa.types.is_dictionary(array.type):
             array = _decode_dictionary(array)

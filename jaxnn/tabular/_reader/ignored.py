@@ -1,7 +1,8 @@
 """Reduces a column that the user ignores to one number per row.
 
 An ignored column, such as a patient id or a date, is not a feature. But training checks whether the
-rows cluster by it or drift along it, because random cross-validation folds would then mislead.
+rows form groups by its value, or change along it as over time. Random cross-validation folds would
+then give scores that are too good.
 """
 
 import zlib
@@ -27,19 +28,23 @@ class IgnoredColumnReader:
         self.position = position
         self.name = name or f"column {position}"
         self._is_date: bool | None = None  # None until a non-missing cell has been seen.
-        # Each block has shape (2, rows): the dates read month first, and read day first.
+        # Each has shape (2, rows): the values if dates are read month first, and if day first.
         self._blocks: list[np.ndarray] = []
 
     def add_cells(self, block: CellBlock) -> None:
+        """Adds the next rows, in which row `i` has the text `block.distinct[block.indices[i]]`."""
         sample = [cell for cell in block.distinct[:50] if cell.lower() not in cells.MISSING_VALUES]
         if self._is_date is None and sample:
+            # The column holds dates if most of the sample does.
             self._is_date = 2 * sum(dates.parse(cell) is not None for cell in sample) > len(sample)
         if self._is_date:
-            invalid = dates.Timestamp(None, None, 0, 0)
+            invalid = dates.Timestamp(
+                days_if_month_first=None, days_if_day_first=None, hours=0, utc_offset=0
+            )
             timestamps = [dates.parse(cell) or invalid for cell in block.distinct]
             values = np.vstack(
                 [
-                    dates.compute_features(timestamps, day_first, ["days"])
+                    dates.compute_features(timestamps, day_first, names=["days"])  # Since 1970.
                     for day_first in (False, True)
                 ]
             )

@@ -1,4 +1,8 @@
-"""Infers a table's layout from its first rows: title lines, header and number of columns."""
+"""Infers a table's layout from its first rows: title lines, header and number of columns.
+
+A `Record` is a row's line number and cells. A word is a cell that is neither numeric nor missing,
+and an amount is a number with a unit, such as `74 hp`.
+"""
 
 import collections
 import itertools
@@ -17,7 +21,7 @@ from jaxnn.tabular._reader.cells import (
 from jaxnn.tabular._reader.source import Record
 
 MAX_COLUMNS = 100_000
-_SAMPLE_CELLS = 50_000
+_SAMPLE_CELLS = 50_000  # The layout is inferred from about this many cells.
 
 Row = list[str]
 
@@ -67,7 +71,7 @@ def detect_layout(
     top = _count_title_rows(rows, common_width)
     first, below = rows[top], rows[top + 1 :]
     if header is None:
-        # Concatenated files repeat their header. If repeats are rare, they are not taken as data.
+        # Concatenated files repeat their header. Repeats in under 1/8 of the rows are ignored.
         without_repeats = [row for row in below if row != first]
         repeats_are_rare = 8 * (len(below) - len(without_repeats)) < len(below)
         data_rows = without_repeats if repeats_are_rare else below
@@ -81,7 +85,7 @@ def detect_layout(
         raise ValueError("the file has a header and no rows.")
 
     names = first[: _used_width(first)]
-    first_column = [canonical_name(row[0]) for row in below]
+    first_column = [canonical_name(row[0]) for row in below]  # `1` and `1.0` become equal.
     has_fractions = any("." in cell and looks_numeric(cell) for cell in first_column)
     looks_like_ids = len(set(first_column)) == len(first_column) and not has_fractions
     if len(first) == common_width - 1 and looks_like_ids:
@@ -124,7 +128,7 @@ def _is_header(
     line: int, first: Row, below: list[Row], width: int, expected_names: Collection[str]
 ) -> bool:
     """Returns whether the row `first` is a header, and raises if the evidence is inconclusive."""
-    if len(first) == width - 1 and all(map(is_word, first)):
+    if len(first) == width - 1 and all(map(is_word, first)):  # R omits the first column's name.
         return True
     cells = [cell for cell in first if cell]
     if not below:
@@ -134,7 +138,7 @@ def _is_header(
     header_like: Row = []  # Text above numbers, dates or amounts.
     data_like: Row = []  # A date above dates, an amount above amounts, or a value that recurs.
     numbers: Row = []  # A number above numbers.
-    unique_words: Row = []  # A value that never is_recurrent, in a column whose other values do.
+    unique_words: Row = []  # A value that never recurs, in a column whose other values do.
     for i, cell in enumerate(first):
         column = [row[i] for row in below if i < len(row) and row[i].lower() not in MISSING_VALUES]
         if not column or not cell:
@@ -166,6 +170,7 @@ def _is_header(
             return False
     elif len(unique_words) == len(cells) > 1 or cells[0].lower() in expected_names:
         return True
+    # The evidence is mixed. The command line rewrites "the option header" to its own flags.
     example = (header_like + unique_words + cells)[0]
     raise ValueError(
         f"line {line}, column {first.index(example)}: with {quote_cell(example)}, the first row "

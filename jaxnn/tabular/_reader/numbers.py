@@ -15,7 +15,7 @@ class NumberParser:
     """A parser of numeric cells that accumulates evidence about the file's decimal mark.
 
     Args:
-        mark: The `decimal` option of `read_table`.
+        mark: The `decimal` option of `read_table`: "." or ",", or None to infer the mark.
         delimiter: The file's delimiter, or None if it is not a text file.
         schema: The description of an earlier table, such as the training data. Its decimal mark is
             the default if the two files have the same delimiter.
@@ -26,7 +26,7 @@ class NumberParser:
             `2,000.5`.
         saw_decimal_point: Whether a cell without a comma, such as `0.5`, implied a decimal point.
         saw_thousands_point: Whether a cell such as `2.000,5` had a point as thousands separator.
-        assumed_decimal_point: Whether earlier blocks of rows were parsed with decimal points.
+        assumed_decimal_point: Set by the caller if it has parsed earlier rows with decimal points.
     """
 
     def __init__(self, mark: str | None, delimiter: str | None = None, schema: Json = None) -> None:
@@ -66,8 +66,8 @@ class NumberParser:
         """Updates the evidence about the decimal mark from cells of a numeric column."""
         for cell in cells:
             if "," in cell or ("." in cell and not self.saw_decimal_point):
-                number, unit = parse_amount(cell) or (cell, "")
-                value_by_mark = parse_number(number)
+                number, unit = parse_amount(cell) or (cell, "")  # `$5` gives ("5", "$").
+                value_by_mark = parse_number(number)  # `1,234` gives {".": 1234.0, ",": 1.234}.
                 if "," not in number:
                     self.saw_decimal_point = list(value_by_mark) == ["."] and "." in number
                 elif len(value_by_mark) == 1:
@@ -88,6 +88,7 @@ class NumberParser:
         """
         if not self.points_are_ambiguous:
             return None
+        # Drop any unit, and the parentheses with which accountants write a negative number.
         numbers = [(parse_amount(cell) or [cell.strip("()")])[0] for cell in cells]
         has_integers = any(number.lstrip("-+").isdecimal() for number in numbers)
         if self._schema_mark != "," and not has_integers:
@@ -132,4 +133,5 @@ def describe_ambiguity(cell: str) -> str:
 
 
 def _ask_for_mark(cell: str, reason: str) -> str:
+    # The command line rewrites "the option decimal" as "--decimal".
     return f"{quote_cell(cell)} {reason}. Set the option decimal to '.' or ','."

@@ -13,17 +13,17 @@ class Problems:
 
     Attributes:
         line_noun: What messages call a line: "line" for a file, and "row" for a data frame.
-        final_note: Advice to append to the error message, if there is an error.
+        final_note: Advice that follows "Note that" at the end of the error message, if any.
     """
 
     def __init__(self) -> None:
         self.line_noun = "line"
         self.final_note = ""
-        self._messages: list[tuple[int, str]] = []
-        self._counts = collections.Counter[tuple[str, str]]()
+        self._messages: list[tuple[int, str]] = []  # Pairs of line number and text.
+        self._counts = collections.Counter[tuple[str, str]]()  # By column title and kind.
 
     def add(self, line: int, column_title: str, problem: str, kind: str = "") -> None:
-        """Records a problem. After the first few of a `kind` in a column, it is only counted."""
+        """Records a problem. Only a few per column are shown of those with the same `kind`."""
         self._counts[column_title, kind] += 1
         if self._counts[column_title, kind] <= _MAX_SHOWN_PER_KIND:
             self._messages.append((line, f"{self.line_noun} {line}, {column_title}: {problem}"))

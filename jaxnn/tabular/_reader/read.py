@@ -1,4 +1,9 @@
-"""Implements `read_table`: validates its options, and picks the reader for the input's format."""
+"""Implements `read_table`: validates its options, and picks the reader for the input's format.
+
+Each reader finds the `Layout` (the header and the number of columns), and feeds the rows to a
+`RowCollector`, which parses their cells. `Problems` gathers the errors, to raise them together.
+The command line rewrites "the option name" in a message to "--name".
+"""
 
 from __future__ import annotations
 
@@ -98,7 +103,7 @@ def read_table(
         day_first: Whether `01/02/2021` is in February. None infers this from the other dates.
         sheet: A workbook's sheet, by name or position. None reads the first visible sheet that is
             not empty.
-        keep: Columns whose unparsed cells to return in `Table.kept`, such as ids.
+        keep: Columns, such as ids, to return as unparsed text in `Table.kept`.
 
     Returns:
         A `Table`, with features `x` of shape `(rows, features)` and labels `y`.
@@ -122,6 +127,7 @@ def read_table(
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, but got {delimiter!r}.")
     ignore_keys, categorical_keys, keep_keys = map(roles.as_list, (ignore, categorical, keep))
+    # A first row that has one of these names is likely to be the header.
     expected = [label, *ignore_keys, *categorical_keys, *keep_keys]
     if schema is not None:
         checks.dict_keys(
@@ -151,6 +157,7 @@ def read_table(
             NumberParser(decimal, delimiter, schema),
             problems,
             keep_blank_rows=bool(schema) and not label_reader,
+            # Training searches the ignored columns for groups of related rows, and for drift.
             ignored=roles.make_ignored_readers(layout, ignore_keys) if is_for_training else [],
             min_cells=roles.count_required_cells(layout, columns, ignore_keys, schema),
         )
@@ -217,18 +224,19 @@ def _read_worksheet(
     find_layout: _FindLayout,
     make_collector: _MakeCollector,
 ) -> RowCollector:
+    # The leading 0 becomes `last_line` if the footer covers every row.
     non_blank_lines = [0, *(record.line for record in sheet.records if record.has_content)]
     last_line = non_blank_lines[max(0, len(non_blank_lines) - 1 - skip_footer)]
     layout = find_layout([r for r in sheet.records if skip_rows < r.line <= last_line])
-    collector = make_collector(layout, None)
+    collector = make_collector(layout, None)  # There is no delimiter.
     collector.parser.saw_decimal_point = True  # `read_sheet` formats numbers with a point.
     data_lines = {record.line for record in layout.data_records}
-    # Setting the option `missing` for a column accepts its merged and error cells as missing.
+    # Merged cells and errors such as `#REF!` are problems, unless `missing=` covers their column.
     strict_columns = {c.position: c for c in collector.columns if c.missing is None}
     for line, position, reason in sheet.bad_cells:
         if line in data_lines and position in strict_columns:
             problem = f"{reason}. Fix that, or set the option missing to read it as missing."
-            collector.problems.add(line, strict_columns[position].title, problem, "bad cell")
+            collector.problems.add(line, strict_columns[position].title, problem, kind="bad cell")
     collector.add_records(layout.data_records)
     return collector
 
@@ -247,7 +255,9 @@ def _read_arrow(
         raise ValueError("the table has no rows.")
     # `pandas.read_csv` calls an unnamed column of row names "Unnamed: 0".
     has_row_names = names[0] in ("", "Unnamed: 0") and not dates.parse(str(table[0][0]))
-    collector = make_collector(Layout(names, len(names), [], has_row_names), None)
+    collector = make_collector(
+        Layout(names, width=len(names), data_records=[], has_row_names=has_row_names), None
+    )
     for name, array in zip(index.column_names, index.columns, strict=True):
         collector.ignored.append(IgnoredColumnReader(table.num_columns, name))
         table = table.append_column(name, array)

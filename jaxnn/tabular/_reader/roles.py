@@ -1,7 +1,8 @@
 """Decides which columns of a table are features and which is the label, and makes their readers.
 
 The roles come from the options of `read_table`, or from a schema: the stored description of an
-earlier table, which has one entry per feature column and one for the label.
+earlier table, which has one entry per feature column and one for the label. A `Layout` gives a
+table's column names and width. Messages say "the option x", which the CLI rewrites to `--x`.
 """
 
 import collections
@@ -93,7 +94,7 @@ def make_kept_readers(layout: Layout, keep: list[ColumnKey]) -> list[ColumnReade
     columns = [_make_reader(layout, _find_position(layout, key), "text") for key in keep]
     for column in columns:
         column.is_kept = True
-        column.missing = []
+        column.missing = []  # No cell counts as missing.
     return columns
 
 
@@ -109,6 +110,7 @@ def count_required_cells(
     all_positions = set(range(layout.width))
     optional = {_find_position(layout, key) for key in ignore}
     if schema and schema["header"] and schema["label"] and layout.names:
+        # With a schema, only the label and the columns that have a reader are required.
         optional |= all_positions - set(_match_name(layout, schema["label"]["name"] or ""))
     required = (all_positions - optional) | {column.position for column in columns}
     return max(required) + 1
@@ -121,7 +123,10 @@ def assign_from_options(
     ignore: list[ColumnKey],
     categorical: list[ColumnKey],
 ) -> FeaturesAndLabel:
-    """Returns the readers of the features and the label, given these options of `read_table`."""
+    """Returns the readers of the features and the label, given these options of `read_table`.
+
+    `target` is "class" for classification. Otherwise the label is read as a number.
+    """
     excluded = {_find_position(layout, key) for key in ignore}
     text_positions = {_find_position(layout, key) for key in categorical}
     label_position = None if label is None else _find_position(layout, label)
@@ -129,20 +134,21 @@ def assign_from_options(
         raise ValueError(
             f"column {label_position} is both the label and ignored. Set the option label."
         )
-    if layout.has_row_names:
+    if layout.has_row_names:  # The first column is an unnamed index, as pandas and R write it.
         excluded.add(0)
     positions = [i for i in range(layout.width) if i != label_position and i not in excluded]
     features = [_make_reader(layout, i, "text" if i in text_positions else None) for i in positions]
     if not features:
         raise ValueError(
-            f"no column is left for the features: the table has {layout.width}. If it should have "
-            "more, set the option delimiter."
+            f"no column is left for the features: the table has {layout.width} in total. If it "
+            "should have more, set the option delimiter."
         )
     label_reader = None
     if label_position is not None:
         kind: ColumnKind = "text" if target == "class" else "number"
         label_reader = _make_reader(layout, label_position, kind)
         label_reader.is_label = True
+        # Listing the label in `categorical` confirms its kind, which is then not questioned.
         label_reader.is_inferred = label_position not in text_positions
     name_counts = collections.Counter(c.name for c in [*features, label_reader] if c)
     if duplicates := [name for name, count in name_counts.items() if name and count > 1]:
@@ -190,8 +196,8 @@ def _match_positions(
 ) -> dict[int, int]:
     """Maps column positions in the schema's table to the `available` positions in the new table.
 
-    The new table may lack the label, the columns that the first table ignored, or both. The number
-    of columns must identify which of these cases applies.
+    The new table may lack the label, the columns that the schema's table ignored, or both. The
+    number of columns must identify which of these cases applies.
     """
     features = {entry["position"] for entry in schema["columns"]}
     label = {schema["label"]["position"]} if schema["label"] else set()

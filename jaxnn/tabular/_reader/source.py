@@ -1,6 +1,7 @@
 """Reads a text file in blocks of complete lines, and splits them into rows of cells.
 
-Every row keeps its line number, so that an error message can point to it.
+Every row keeps its line number, so that an error message can point to it. Messages name an option
+as "the option x", which the command line rewrites to `--x`.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ WHITE_SPACE = " "  # This delimiter stands for any run of spaces and tabs.
 
 # A NUL, or a byte that did not decode and that "surrogateescape" turned into a surrogate.
 _INVALID_CHARACTER = re.compile("[\0\udc80-\udcff]")
-_BLANK_LINE_CHARACTERS = ' \t\n,;|"'
+_BLANK_LINE_CHARACTERS = ' \t\n,;|"'  # A line of empty cells counts as blank.
 
 
 class Record(NamedTuple):
@@ -61,7 +62,7 @@ class TextSource:
     def skip(self, skip_rows: int, skip_footer: int) -> None:
         """Drops the first `skip_rows` lines, and the last `skip_footer` non-blank lines."""
         for _ in range(skip_rows):
-            if not self.read_block(0)[1]:
+            if not self.read_block(size=0)[1]:
                 break
         if skip_footer:
             lines = self._file.readlines()
@@ -97,7 +98,7 @@ class TextSource:
         invalid = _INVALID_CHARACTER.search(text)
         if not invalid:
             return
-        if "\0\0\0\0" in text and "\1" in text:  # No text encoding produces both.
+        if "\0\0\0\0" in text and "\1" in text:  # Even UTF-32 text would not have both.
             raise ValueError(
                 "the file is binary, and is not a workbook, Parquet or Feather file. Save the "
                 "table as CSV, or pass a DataFrame."
@@ -113,11 +114,11 @@ class TextSource:
         lines = text.split("\n")[:-1]
         start = 0  # The index in `lines` at which the current record starts.
         records: list[Record] = []
-        previous_width = 0
+        previous_width = 0  # The number of cells in the last record that was not blank.
 
         def iter_lines() -> Iterator[str]:
             yield from (dialect.normalize(line) + "\n" for line in lines)
-            while extra_line := self.read_block(0)[1]:
+            while extra_line := self.read_block(size=0)[1]:
                 lines.append(extra_line[:-1])
                 yield extra_line
             raise _unclosed_quote_error(first_line + start, lines[start], dialect)
@@ -147,6 +148,8 @@ class TextSource:
 
 
 def _unclosed_quote_error(line: int, text: str, dialect: Dialect) -> ValueError:
+    # The unclosed cell takes the rest of the line, so it is the last. The slice keeps that cell
+    # below the size limit of `csv`.
     column = len(next(dialect.make_reader([text[:100_000]]))) - 1
     return ValueError(
         f"line {line}, column {column}: a quote is opened and not closed in this row. "
@@ -166,7 +169,7 @@ def open_text(raw: io.BufferedReader, encoding: str) -> Iterator[TextSource]:
     """Decodes a binary file as text, and decompresses it first if it is gzipped."""
     stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
     try:
-        if encoding == "utf-8-sig":  # The default encoding stands for any of UTF-8, 16 and 32.
+        if encoding == "utf-8-sig":  # This is the default, and means: detect UTF-8, 16 or 32.
             encoding = json.detect_encoding(stream.peek(4))
         # Bytes that do not decode are kept, so that the error message can locate them.
         with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as file:

@@ -18,7 +18,7 @@ from jaxnn.tabular._reader.features import CompactFeatures, get_spans
 
 
 class IgnoredColumn(NamedTuple):
-    """A column that is not a feature, kept so that training can detect groups or drift in it.
+    """A column that is not a feature, but may reveal related rows or a drift over time.
 
     `values` has one number per row: days since 1970 if `is_date`, and otherwise a number that
     identifies the cell's text.
@@ -51,7 +51,7 @@ class Table:
 
     Args:
         x: Float64 features of shape `(rows, features)`, NaN where missing. The one-hot features of
-            text columns take up memory only once `x` is accessed, which `tabular` never does.
+            text columns take up memory only once you access `x`. `jaxnn.tabular` never does.
         y: Int32 indices into `classes` of shape `(rows,)`, float64 regression targets of shape
             `(rows, 1)`, or None if no labels were read.
         classes: The class names, in numeric order if all are numbers. None for regression.
@@ -59,7 +59,7 @@ class Table:
         schema: JSON data that describes the columns. Pass it to `read_table` to read another file
             into the same features.
         missing_cells: The number of missing cells in the feature columns.
-        kept: The unparsed cells of each column in the `keep` option, by column name.
+        kept: The unparsed cells of each column that `read_table(keep=...)` named, by column name.
     """
 
     x: np.ndarray
@@ -98,9 +98,11 @@ def get_compact_features(table: Table) -> CompactFeatures:
     if isinstance(stored, CompactFeatures):
         return stored
     columns = []
+    # `entry` describes a table column, and `one_hot` is the slice of `x` that holds its features.
     for entry, _, one_hot, _ in get_spans(table.schema):
         column = np.asarray(stored[:, one_hot], float)
         if entry["categories"] is not None:
+            # The index of the 1 in each row, or -1 if the row is all zeros.
             column = ((column * np.arange(1, column.shape[1] + 1)).sum(axis=1) - 1)[:, None]
         columns.append(column)
     return CompactFeatures(np.hstack(columns), table.schema)

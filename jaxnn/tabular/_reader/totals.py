@@ -6,6 +6,7 @@ from jaxnn.tabular._reader import cells
 from jaxnn.tabular._reader.columns import ColumnReader
 from jaxnn.tabular._reader.problems import Problems
 
+# The command line rewrites "the option skip_footer" to --skip-footer.
 _ADVICE = "Remove it, or set the option skip_footer if it is at the end."
 
 
@@ -21,32 +22,37 @@ def find_total_rows(
         columns: The table's columns, with all rows read.
         lines: The line number of each row.
         problems: Collects the errors.
-        may_drop: If False, a verified row of totals is an error too.
+        may_drop: If False, even a captioned row that adds up is an error.
     """
     numeric = [column for column in columns if column.kind == "number"]
     last_row = len(lines) - 1
     for column in columns:
         if column.kind != "text":
             continue
-        entry = column.entry or {}  # The column's description in an earlier table's schema.
+        # If the table is read with an earlier table's schema, the categories there are data.
+        entry = column.entry or {}
         known = set(entry.get("categories") or entry.get("classes") or ())
+        # `codes` maps each distinct cell to the integer that stands for it in `to_array()`.
         captions = filter(cells.is_total_label, column.codes.keys() - known)
         has_caption = np.isin(column.to_array(), [column.codes[cell] for cell in captions])
         rows = np.flatnonzero(has_caption)
+        # A caption in over a third of the rows is an ordinary category.
         if not 0 < 3 * len(rows) <= len(lines):
             continue
         # Each captioned row may be the subtotal of the rows since the previous captioned row.
         sections = list(zip([0, *(rows[:-1] + 1)], rows.tolist(), strict=True))
         # For each numeric column, the number of captioned rows that add up.
-        num_sums = [
+        num_adding_up = [
             sum(_is_summary(other, row, start) for start, row in sections) for other in numeric
         ] or [0]
-        most_columns_add_up = 2 * np.count_nonzero(num_sums) > len(num_sums)
-        if max(num_sums) == len(rows) and most_columns_add_up and may_drop:
+        most_columns_add_up = 2 * np.count_nonzero(num_adding_up) > len(num_adding_up)
+        if max(num_adding_up) == len(rows) and most_columns_add_up and may_drop:
             problems.warn(lines[rows[0]], column.title, "rows of totals like this are left out.")
             return has_caption
+        # A caption only in the last two rows is suspect even if nothing adds up, unless the table
+        # is tiny or the column was declared to be text.
         is_footer = rows[0] >= max(last_row - 1, 5) and (column.is_inferred or entry)
-        if is_footer or 2 * max(num_sums) >= len(rows):
+        if is_footer or 2 * max(num_adding_up) >= len(rows):
             advice = f"{_ADVICE} If it is data, name the column in the option categorical."
             problems.add(lines[rows[0]], column.title, f"the row looks like a summary. {advice}")
     _check_last_row(columns, lines, problems)

@@ -1,7 +1,11 @@
 """Builds the vocabulary of a text column: the categories of a feature, or the label's classes.
 
 A column stores each cell as an integer code, and `column.codes` maps its distinct cells to them.
-Several cells, such as `1` and `1.0`, may belong to one category.
+Several cells, such as `1` and `1.0`, may belong to one category. `column.is_inferred` is false if
+the column's type was declared. A word is a cell that is neither numeric nor missing.
+
+`problems` collects error messages, and puts the line and the column before each, so "its" means the
+column's. The command line rewrites "the option name" in a message to "--name".
 """
 
 import re
@@ -43,7 +47,7 @@ def build_vocabulary(column: ColumnReader, codes: np.ndarray, problems: Problems
             words = [c for c in category_of if c in rare or c.lower() in cells.MISSING_IN_NUMERIC]
         for word in words:
             problem = column.describe_invalid_cell(word)
-            problems.add(column.first_lines[word], column.title, problem, "invalid")
+            problems.add(column.first_lines[word], column.title, problem, kind="invalid")
     if column.is_label and size == 1:
         problem = "every row has the same class. Set the option label to the right column."
         problems.add(first_line, column.title, problem)
@@ -53,6 +57,7 @@ def build_vocabulary(column: ColumnReader, codes: np.ndarray, problems: Problems
             "target to number, or name the column in the option categorical."
         )
         problems.add(first_line, column.title, problem)
+    # A text feature may really hold amounts or dates, in a format that cannot be parsed.
     if not column.is_label and (unsupported := column.find_unsupported_format()):
         line, problem = unsupported
         problems.add(line, column.title, problem)
@@ -84,14 +89,14 @@ def _check_spellings(column: ColumnReader, category_of: dict[str, str], problems
     first_spelling: dict[str, str] = {}
     for cell, name in category_of.items():
         other = first_spelling.setdefault(cells.spelling_key(name), cell)
-        # `401.1` and `401.10` are one number, but may be two identifiers. `1` and `1.0` hardly are.
+        # `401.1` and `401.10` are one number, but may be two identifiers, unlike `1` and `1.0`.
         spellings = {_strip_zero_fraction(text).replace(",", ".") for text in (cell, other)}
         if category_of[other] != name or (cells.looks_numeric(cell) and len(spellings) > 1):
             problem = (
                 f"{quote_cell(cell)} and {quote_cell(other)} could be one value or two. Spell them "
                 "alike, or to keep both, name the column in the option categorical."
             )
-            problems.add(column.first_lines[cell], column.title, problem, "spelling")
+            problems.add(column.first_lines[cell], column.title, problem, kind="spelling")
 
 
 def _strip_zero_fraction(cell: str) -> str:

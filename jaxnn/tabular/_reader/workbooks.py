@@ -16,7 +16,8 @@ from jaxnn._core import checks
 from jaxnn.tabular._reader.cells import quote_cell
 from jaxnn.tabular._reader.source import Record
 
-BadCell = tuple[int, int, str]  # The line, the column, and the reason why the cell has no value.
+# A cell that only appears empty: its row number ("line") from 1, its column from 0, and the reason.
+BadCell = tuple[int, int, str]
 _MERGED = "the cell is merged with another"
 _NO_VALUE = "the cell's formula has no stored value"
 
@@ -34,7 +35,7 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
     try:
         import python_calamine
     except ImportError as error:
-        raise ImportError("a workbook needs jaxnn's excel extra. Or save it as CSV.") from error
+        raise ImportError("to read a workbook, install jaxnn[excel], or save it as CSV.") from error
     try:
         book = python_calamine.CalamineWorkbook.from_filelike(file)
     except python_calamine.CalamineError as error:
@@ -48,6 +49,7 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
         candidates = [name for name in visible_names if get_sheet(name).height] or names[:1]
         sheet = candidates[0]
         if len(candidates) > 1:
+            # The command line rewrites "the option sheet" as `--sheet`.
             advice = f"of the sheets {listed}, {quote_cell(sheet)} is read. Set the option sheet."
             checks.warn(advice)
     elif str(sheet) not in names and sheet not in range(len(names)):
@@ -55,7 +57,7 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
     name = str(sheet) if str(sheet) in names else names[int(sheet)]
 
     worksheet = get_sheet(name)
-    top, left = worksheet.start or (0, 0)
+    top, left = worksheet.start or (0, 0)  # Calamine skips leading empty rows and columns.
     records = [
         Record(line, list(map(_format_cell, row)))
         for line, row in enumerate(worksheet.to_python(), top + 1)
@@ -84,6 +86,7 @@ def _format_cell(cell: object) -> str:
 
 
 def _find_bad_xlsx_cells(book: zipfile.ZipFile, sheet_name: str) -> Iterator[BadCell]:
+    # The workbook gives each sheet a link id, and the .rels file maps that id to the sheet's file.
     nodes = _iter_xml(book, "xl/workbook.xml")
     sheet = next(n for n in nodes if n.get("name") == sheet_name and n.tag.endswith("sheet"))
     link_id = next(value for key, value in sheet.items() if key.endswith("}id"))
@@ -93,15 +96,15 @@ def _find_bad_xlsx_cells(book: zipfile.ZipFile, sheet_name: str) -> Iterator[Bad
         tag, reference = element.tag.split("}")[-1], element.get("r")
         if tag == "row":
             element.clear()  # Frees the memory of its cells.
-        elif tag == "mergeCell":
+        elif tag == "mergeCell":  # Reports the last cell of a range such as `A1:B2`.
             yield *_parse_reference(element.attrib["ref"].split(":")[-1]), _MERGED
         elif tag == "c" and reference:  # A cell, with its value in <v> and its formula in <f>.
             value, cell_type = element.findtext("{*}v"), element.get("t", "")
-            if cell_type == "e" and value != "#N/A":
+            if cell_type == "e" and value != "#N/A":  # An error. #N/A only means a missing value.
                 reason = f"the cell has the error {quote_cell(value or '')}"
                 yield *_parse_reference(reference), reason
             elif element.find("{*}f") is not None and not value and "str" not in cell_type.lower():
-                yield *_parse_reference(reference), _NO_VALUE
+                yield *_parse_reference(reference), _NO_VALUE  # Only a string may be empty.
 
 
 def _find_bad_ods_cells(book: zipfile.ZipFile, sheet_name: str) -> Iterator[BadCell]:

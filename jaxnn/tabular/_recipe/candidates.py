@@ -1,7 +1,8 @@
 """Trains a family of networks with cross-validation, to produce candidates for the ensemble.
 
 A family is one architecture with several hyperparameter settings. One network is trained for each
-setting and fold. `sweep` trains them together, on a leading axis ordered by setting and then fold.
+setting and fold. `jaxnn.sweep` trains them all at once, with their arrays stacked on a leading axis
+that is ordered by setting and then by fold.
 
 Training runs in learning rate cycles of increasing length. Each cycle ends at a rate of 0, and its
 final params become a candidate. This replaces early stopping on a fold's held-out rows, which would
@@ -43,11 +44,11 @@ class Candidate(NamedTuple):
     Attributes:
         model: The architecture.
         params: The params, with a leading axis of folds.
-        state: The state, with a leading axis of folds.
+        state: The input layer's quantile bins, with a leading axis of folds.
         epochs: The number of epochs trained.
         fold_of_row: The fold that held out each row.
         out_of_fold: For each row, the held-out probability of its true class, or for regression its
-            residual. Both are linear in the predictions, so an ensemble's values are their mean.
+            residual. An ensemble's values are the weighted mean of its candidates' values.
         history: The training and validation loss of each epoch, averaged over the folds.
     """
 
@@ -64,13 +65,13 @@ class Candidate(NamedTuple):
         params, state = jax.tree.map(lambda a: a[fold], (self.params, self.state))
         encoding, scale, shift = data.scalings[fold]
         outputs = np.asarray(predict(self.model, params, encoding.x[rows], state=state))
-        if outputs.shape[1] > MANY_CLASSES:  # So many logits stay in float32.
+        if outputs.shape[1] > MANY_CLASSES:  # Skip the cast to float64, to save memory.
             return outputs
         return outputs.astype(float) * scale + shift
 
 
 class _CycleResult(NamedTuple):
-    """All networks of a family after a cycle. The first three fields have a leading axis."""
+    """All networks of a family after a cycle. The first three fields are stacked by network."""
 
     train_state: TrainState
     params: Params
@@ -83,15 +84,16 @@ def train_family(
     data: TrainingData, family: Family, on_progress: ProgressCallback
 ) -> Iterator[list[Candidate]]:
     """Yields, after each cycle, a candidate for every setting that did not diverge."""
+    # `bins` and `waves` count the quantile bins and periodic features that encode each number.
     input_layer = data.encoding.make_input_layer(family.bins, family.waves)
     model = make_network(input_layer, family.hidden, data.num_classes or 1)
-    empty_states: State = [{} for _ in model.layers[1:]]
+    empty_states: State = [{} for _ in model.layers[1:]]  # Only the input layer has a state.
     fold_states = [[s.encoding.fit_bins(family.bins), *empty_states] for s in data.scalings]
     key_data = np.asarray(jax.random.key_data(data.key)).tolist()
     params: list[Params] = []
     for setting in family.settings:
         for fold in range(NUM_FOLDS):
-            seed = [*key_data, len(params), family.bins]
+            seed = [*key_data, len(params), family.bins]  # `len(params)` numbers the networks.
             params.append(init_params(data, model, setting.frequency_scale, fold, seed))
     states = fold_states * len(family.settings)
     train_state = _init_train_states(model, _stack(params), _stack(states), data.key)
@@ -101,7 +103,7 @@ def train_family(
     history = dict.fromkeys(_HISTORY_KEYS, np.zeros((0, len(family.settings))))
     run_cycle = _run_time_ordered_cycle if data.folds.is_time_ordered else _run_cycle
     for epochs in family.cycle_epochs:
-        grid: PyTree = {  # The arguments of `make_optimizer`.
+        grid: PyTree = {  # Values for the arguments of `make_optimizer`. `sweep` tries them all.
             "decay": [setting.weight_decay for setting in family.settings],
             "rate": [family.learning_rate],
             "start": [len(history["loss"]) * steps_per_epoch],
@@ -145,7 +147,7 @@ def _run_cycle(
     run_sweep: _RunSweep, train_state: TrainState, data: TrainingData, on_progress: ProgressCallback
 ) -> _CycleResult:
     """Trains all folds at once. If time runs out, the cycle ends early and still counts."""
-    reports = []
+    reports = []  # One per epoch, with each network's losses.
 
     def on_report(_: int, report: dict[str, np.ndarray]) -> None:
         reports.append(report)
@@ -178,7 +180,7 @@ def _run_time_ordered_cycle(
     """
     fold_of_row, train_masks = data.folds.fold_of_row, data.folds.train_masks
     assert fold_of_row is not None and train_masks is not None
-    max_held_out = np.bincount(fold_of_row + 1)[1:].max()
+    max_held_out = np.bincount(fold_of_row + 1)[1:].max()  # -1 marks rows that no fold holds out.
     is_first_cycle = not np.asarray(train_state.step).any()
     timed_out = False
 
@@ -190,8 +192,8 @@ def _run_time_ordered_cycle(
 
     results = []
     for fold in range(NUM_FOLDS):
-        # For all folds to share a compiled loop, the held-out rows are repeated to one length. The
-        # last fold holds out nothing, so it borrows the previous fold's rows.
+        # Held-out rows are repeated up to `max_held_out`, so that all folds share a compiled loop.
+        # The last fold trains on all rows, so it borrows the previous fold's held-out rows.
         held_out = np.resize(np.flatnonzero(fold_of_row == min(fold, NUM_FOLDS - 2)), max_held_out)
         x, y = data.scalings[fold].encoding.x, data.get_targets(fold)
         results.append(

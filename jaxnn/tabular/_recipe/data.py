@@ -13,8 +13,9 @@ from jaxnn.tabular._recipe.rows import LabelledRows
 
 
 class FoldScaling(NamedTuple):
-    """The preprocessing of one fold. Time-ordered folds each fit their own, on their past rows.
+    """The preprocessing of one cross-validation fold. `encoding.x` holds the resulting features.
 
+    In a split by time, each fold fits its preprocessing on past rows only. Otherwise all share one.
     The fold's networks predict `(y - label_shift) / label_scale`, where `y` is `TrainingData.y`.
     """
 
@@ -47,7 +48,7 @@ class TrainingData(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
-        """The preprocessing of the final model. It is the last fold's, which has seen all rows."""
+        """The final model's preprocessing: that of the last fold, which was fitted on all rows."""
         return self.scalings[-1].encoding
 
     def get_targets(self, fold: int) -> np.ndarray:
@@ -80,12 +81,12 @@ def make_training_data(
         return np.pad(array, [(0, num_padding)] + [(0, 0)] * (array.ndim - 1))
 
     y = rows.y if label_scaler is None else standardize(label_scaler, rows.y).astype(np.float32)
-    # Equal weights are passed as a boolean mask.
+    # If all sample weights are equal, a boolean mask suffices to exclude the padding rows.
     weights = rows.weights > 0 if np.ptp(rows.weights) == 0 else rows.weights
     encoding = encoding._replace(x=pad(encoding.x))
     scalings = (FoldScaling(encoding),) * NUM_FOLDS
-    if folds.train_masks is not None:
-        trends = find_trends(rows.features, rows.times)
+    if folds.train_masks is not None:  # The split is by time.
+        trends = find_trends(rows.features, rows.times)  # The columns that only rise or only fall.
         scalings = tuple(
             FoldScaling(refit_on_past(encoding, rows.features, mask, trends), *_fit_labels(y, mask))
             for mask in folds.train_masks
@@ -103,9 +104,10 @@ def _fit_labels(y: np.ndarray, train_mask: np.ndarray) -> tuple[float, float]:
 def iter_held_out_rows(
     fold_of_row: np.ndarray, num_classes: int
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Yields `(fold, row indices)` in pieces whose model outputs take a few megabytes.
+    """Yields `(fold, row indices)` for each fold's held-out rows, split into pieces.
 
-    All pieces of a fold have the same size, to avoid recompiling, so a few rows may repeat.
+    A piece has about 2**21 model outputs at most, to bound the memory. All pieces of a fold have
+    the same size, to avoid recompiling, so a few rows may repeat.
     """
     for fold in range(fold_of_row.max() + 1):
         rows = np.flatnonzero(fold_of_row == fold)

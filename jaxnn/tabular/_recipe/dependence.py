@@ -4,6 +4,9 @@ Rows may be grouped by a column such as the patient, by being near duplicates, o
 To test a grouping, a cheap model predicts each row's label from the rows of the other groups. If
 its residuals are strongly correlated within groups, then a row's group carries information that the
 features do not, and the folds must keep each group together or follow the order in time.
+
+`features.spans` describes each table column: `entry` is its item in the schema, and `compact` is
+its slice of `features.values`, where a text column is a single category index.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,9 +29,9 @@ _MAX_SAMPLE_ROWS = 2000
 _MAX_CATEGORIES = 20
 _MAX_FEATURES = 200
 _NUM_NEIGHBORS = 10
-# The fraction of the residual variance that a grouping must explain, by its source. The bar is
-# higher for a feature, whose categories are expected to matter, and for a year, which may be a year
-# of birth.
+# The fraction of the residual variance that a grouping must explain, by `_Grouping.source`. The bar
+# is higher for a feature, whose categories are expected to matter, and for a year, which may be a
+# year of birth.
 _MIN_CORRELATION = {"ignored": 0.2, "feature": 0.5, "duplicates": 0.3, "date": 0.08, "year": 0.3}
 _MIN_YEAR, _MAX_YEAR = 1900, 2100
 
@@ -79,7 +82,7 @@ def detect_dependence(rows: LabelledRows) -> LabelledRows:
 
 
 def _set_groups(rows: LabelledRows, grouping: _Grouping, correlation: float) -> LabelledRows:
-    """Adopts a grouping, and sets the feature that defines it to NaN.
+    """Returns `rows` with these groups, and with the feature that defines them set to NaN.
 
     A row that has no group becomes a group of its own.
     """
@@ -98,13 +101,14 @@ def _set_groups(rows: LabelledRows, grouping: _Grouping, correlation: float) -> 
         columns = [span.compact.start for span in rows.features.spans if span.name == grouping.name]
         values = values.copy()
         values[:, columns] = np.nan
+    # In a finding, "share" is the fraction of the residual variance that the grouping explains.
     finding = {"kind": kind, "column": grouping.name, "share": correlation, "text": text}
     features = CompactFeatures(values, rows.features.schema)
     return rows._replace(features=features, groups=groups, findings=(finding,))
 
 
 def _set_times(rows: LabelledRows, grouping: _Grouping, correlation: float) -> LabelledRows:
-    """Adopts a column as the time. Rows without a time join the earliest, which are not scored."""
+    """Returns `rows` with these times. A missing time becomes the earliest, which is not scored."""
     assert grouping.times is not None and grouping.name is not None
     text = (
         f"The label drifts along the column {quote_cell(grouping.name)}: a row's neighbors in time "
@@ -121,7 +125,9 @@ def _group_by_duplicates(features: CompactFeatures) -> Iterator[_Grouping]:
     varying = [np.float32(column) for column in quantiles if np.ptp(column)]
     if varying and (groups := group_near_duplicates(np.column_stack(varying))) is not None:
         is_singleton = np.bincount(groups)[groups] == 1
-        yield _Grouping(None, "duplicates", np.where(is_singleton, np.nan, groups), ())
+        yield _Grouping(
+            None, "duplicates", np.where(is_singleton, np.nan, groups), excluded_features=()
+        )
 
 
 def _group_by_value(
@@ -130,27 +136,28 @@ def _group_by_value(
     """Yields a grouping for each ignored column, text column and integer column."""
     for column in ignored:
         if not column.is_date:
-            yield _Grouping(column.name, "ignored", column.values, ())
+            yield _Grouping(column.name, "ignored", column.values, excluded_features=())
     for entry, name, _, compact in features.spans:
         values, kind = features.values[:, compact.start], get_kind(entry)
         if kind == "text":
-            yield _Grouping(name, "feature", values, [compact.start])
+            yield _Grouping(name, "feature", values, excluded_features=[compact.start])
         elif kind != "date" and not (values % 1 > 0).any():
             # Integers may be ids. The cheap model keeps them as a feature, so that a dose or an
             # age, whose effect follows from its magnitude, leaves no correlated residuals.
-            yield _Grouping(name, "feature", values, ())
+            yield _Grouping(name, "feature", values, excluded_features=())
 
 
 def _group_by_period(
     features: CompactFeatures, ignored: Sequence[IgnoredColumn]
 ) -> Iterator[_Grouping]:
     """Yields two groupings, into long and short periods, for each column of dates or years."""
+    # Each item is `(name, times, is_date, excluded_features)`.
     columns = [(c.name, c.values, c.is_date, list[int]()) for c in ignored]
     for entry, name, _, compact in features.spans:
         first = compact.start
         values = features.values[:, first]
-        if "date" in entry and entry["date"][0] == "days":
-            # Within two years, the season reveals the date, so exclude its sine and cosine.
+        if "date" in entry and entry["date"][0] == "days":  # A date, not only a time of day.
+            # The next two features encode the season, which within two years reveals the date.
             is_short = np.fmax.reduce(values) - np.fmin.reduce(values) < 730
             excluded = [first, first + 1, first + 2] if is_short else [first]
             columns.append((name, values, True, excluded))
@@ -202,7 +209,7 @@ def _find_strongest(
 
 
 def _keep_one_row_per_group(periods: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """Sets `periods` to NaN except for one row per group and period.
+    """Returns each row's period, but NaN for all except one row per known group and period.
 
     Otherwise the similar rows of a known group, such as one patient, would look like drift.
     """
@@ -214,7 +221,7 @@ def _keep_one_row_per_group(periods: np.ndarray, groups: np.ndarray | None) -> n
 
 
 def _sample_groups(group_of_row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a sample of row indices from a limited number of groups, and their groups from 0."""
+    """Returns a sample of row indices from a limited number of groups, and their group numbers."""
     rng = np.random.default_rng(0)
     rows = rng.permutation(np.flatnonzero(~np.isnan(group_of_row)))
     distinct, groups = np.unique(group_of_row[rows], return_inverse=True)
@@ -293,6 +300,7 @@ def _out_of_group_residuals(x: np.ndarray, targets: np.ndarray, groups: np.ndarr
     # For the neighbor search, weight each feature by its correlation with the targets.
     relevance = np.linalg.norm(x.T @ targets, axis=1) / (np.linalg.norm(x, axis=0) + 1e-9)
     x = x * np.sqrt(relevance)
+    # Squared distances, up to a constant per row. A row's own group is excluded.
     distances = np.where(groups[:, None] == groups, np.inf, np.square(x).sum(axis=1) - 2 * x @ x.T)
     neighbors = np.argpartition(distances, _NUM_NEIGHBORS, axis=1)[:, :_NUM_NEIGHBORS]
     nearest = targets[neighbors].mean(axis=1)

@@ -9,10 +9,10 @@ import numpy as np
 
 _NUM_PROBES = 300
 _MAX_NEIGHBORS = 200
-_LINKS_PER_ROW = 8
-_TREE_DIMENSIONS = 10
+_LINKS_PER_ROW = 8  # To form groups, each row is linked to at most this many neighbors.
+_TREE_DIMENSIONS = 10  # The number of principal components in which those neighbors are searched.
 _JUMP_THRESHOLD = 9  # A jump counts if its probability among independent rows is below exp(-9).
-_MIN_DUPLICATE_FRACTION = 0.05
+_MIN_DUPLICATE_FRACTION = 0.05  # At least this fraction of the probes must have duplicates.
 
 
 def group_near_duplicates(x: np.ndarray) -> np.ndarray | None:
@@ -35,7 +35,7 @@ def _nearest_neighbors(x: np.ndarray, probes: np.ndarray) -> np.ndarray:
     k = min(_MAX_NEIGHBORS, len(x) // 4)
     squared_norms = np.square(x).sum(axis=1)
     neighbors = []
-    for batch in np.array_split(probes, 1 + len(probes) * len(x) // 2**23):
+    for batch in np.array_split(probes, 1 + len(probes) * len(x) // 2**23):  # Bounds the memory.
         distances = squared_norms - 2 * x[batch] @ x.T  # Squared, up to a constant per probe.
         distances[np.arange(len(batch)), batch] = np.inf
         neighbors.append(np.argpartition(distances, k, axis=1)[:, :k].copy())
@@ -43,7 +43,10 @@ def _nearest_neighbors(x: np.ndarray, probes: np.ndarray) -> np.ndarray:
 
 
 def _column_weights(x: np.ndarray, probes: np.ndarray) -> np.ndarray:
-    """Returns weights that shrink the columns, such as a dose, in which duplicates still differ."""
+    """Returns a factor per column, which shrinks the columns in which nearest neighbors differ.
+
+    For example, the dose may vary between the measurements of one subject.
+    """
     squared_diffs = np.square(x[_nearest_neighbors(x, probes)] - x[probes, None])
     nearest = squared_diffs.sum(axis=2).argmin(axis=1)
     mean_squares = squared_diffs[np.arange(len(probes)), nearest].mean(axis=0) + 1e-4
@@ -55,11 +58,14 @@ def _duplicate_radii(x: np.ndarray, probes: np.ndarray) -> np.ndarray:
     diffs = x[_nearest_neighbors(x, probes)] - x[probes, None]
     distances = np.sort(np.linalg.norm(diffs, axis=2)) + 1e-6
     log_ratios = np.diff(np.log(distances))
-    # For independent rows, these are exponentially distributed with a mean of 1 / dimensions.
+    # For independent rows, `scaled` is exponentially distributed with a mean of 1 / dimensions.
     scaled = log_ratios * np.arange(1, distances.shape[1])
+    # Clipping keeps the jumps from inflating the mean. A jump must also exceed a ratio of exp(0.2).
     is_jump = (scaled > _JUMP_THRESHOLD * scaled.clip(max=3).mean()) & (log_ratios > 0.2)
     rows = np.flatnonzero(is_jump.any(axis=1))
     last_duplicate = np.where(is_jump, log_ratios, 0)[rows].argmax(axis=1)
+    # Take a little more than the median duplicate's distance, or half of that of the first other
+    # neighbor if that is larger.
     return np.maximum(
         1.2 * distances[rows, last_duplicate // 2], distances[rows, last_duplicate + 1] / 2
     )

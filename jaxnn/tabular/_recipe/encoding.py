@@ -3,7 +3,10 @@
 The preprocessing is a scaler followed by a `TableColumns` layer. Its output has three sections:
 scaled numbers, 0/1 flags, and a category code for each text column that needs an embedding.
 
-A scaler is a dict of arrays with one value per one-hot feature. `standardize` computes
+`CompactFeatures` stores a text column as one category index, and expands it to one-hot features on
+demand. Its `spans` give each column's schema entry, name, and slice in both layouts.
+
+A scaler is a dict of arrays with one value per expanded feature. `standardize` computes
 `(x - mean) / scale`, clips that to `[-limit, limit]`, and replaces NaN by `missing`.
 """
 
@@ -41,13 +44,16 @@ class Encoding(NamedTuple):
     train_mask: np.ndarray | None = None
 
     def make_input_layer(self, bins: int, waves: int) -> TableFeatures:
-        """Returns a network's first layer, with this many bins and periodic features per number."""
+        """Returns the first layer, with `bins` bins and `waves` periodic features per number."""
         categories = tuple(stop - start for start, stop in self.columns.coded)
         num_flags = len(self.columns.kept) - self.num_numbers
         return TableFeatures(self.num_numbers, num_flags, categories, _EMBEDDING_SIZE, bins, waves)
 
     def fit_bins(self, bins: int) -> State:
-        """Returns the state of the input layer, with bins at the quantiles of the training rows."""
+        """Returns the input layer's state, with bins at the quantiles of the training rows.
+
+        The state has each bin's center under "edge", and 1 / its width under "slope".
+        """
         x = self.x if self.train_mask is None else self.x[self.train_mask]
         state = {name: np.zeros((bins, self.num_numbers), np.float32) for name in ("edge", "slope")}
         sample = x[:: 1 + len(x) // _MAX_QUANTILE_ROWS, : self.num_numbers]
@@ -81,14 +87,14 @@ def fit_encoding(features: CompactFeatures) -> Encoding:
     width = features.shape[1]
     scaler = {"mean": np.zeros(width), "scale": np.ones(width), "missing": np.zeros(width)}
     scaler["limit"] = np.full(width, CLIP_LIMIT)
-    numbers: list[int] = []  # These three hold indices of one-hot features.
+    numbers: list[int] = []  # These three lists hold indices of expanded features.
     flags: list[int] = []
-    embedded: list[tuple[int, int]] = []
+    embedded: list[tuple[int, int]] = []  # The start and stop of each column's one-hot range.
     for entry, name, one_hot, compact in features.spans:
         values = features.values[:, compact]
         if np.isinf(values).any():
             raise ValueError(f"{name!r} has an infinite value. Make it NaN to count as missing.")
-        if entry["categories"] is None:
+        if entry["categories"] is None:  # A number or a date.
             for i, column in enumerate(values.T, one_hot.start):
                 present = column[~np.isnan(column)]
                 if not len(present):
@@ -100,6 +106,7 @@ def fit_encoding(features: CompactFeatures) -> Encoding:
                         scaler["mean"][i], scaler["missing"][i] = low, MISSING_VALUE
                         numbers.append(i)
                 elif ((present == low) | (present == high)).all() and not has_missing:
+                    # A column with only two values becomes a 0/1 flag.
                     scaler["mean"][i], scaler["scale"][i] = low, high - low
                     scaler["missing"][i] = (present == high).mean()
                     flags.append(i)
@@ -109,7 +116,7 @@ def fit_encoding(features: CompactFeatures) -> Encoding:
                     numbers.append(i)
         elif one_hot.stop - one_hot.start > _MAX_ONE_HOT_CATEGORIES and not np.isnan(values).all():
             embedded.append((one_hot.start, one_hot.stop))
-        else:
+        else:  # Each category that occurs, but not in every row, becomes a flag.
             seen, counts = np.unique(values[values >= 0], return_counts=True)
             flags += (one_hot.start + seen[counts < len(values)].astype(int)).tolist()
     if not numbers and not flags and not embedded:
@@ -143,7 +150,7 @@ def find_trends(features: CompactFeatures, times: np.ndarray | None) -> list[int
 def refit_on_past(
     encoding: Encoding, features: CompactFeatures, train_mask: np.ndarray, trends: list[int]
 ) -> Encoding:
-    """Refits the scaling of the numbers on the rows in `train_mask`, for a time-ordered fold.
+    """Refits the scaling of the numbers on the rows in `train_mask`, which precede the others.
 
     The columns in `trends` are clipped to their training range, because a trend need not continue.
     A periodic feature, such as the time of year, is zeroed until the training rows span two
@@ -153,7 +160,7 @@ def refit_on_past(
     numbers = encoding.columns.kept[: encoding.num_numbers]
     for entry, _, one_hot, compact in features.spans:
         columns = features.values[train_mask, compact].T
-        days_spanned = np.fmax.reduce(columns[0]) - np.fmin.reduce(columns[0])  # If it is a date.
+        days_spanned = np.fmax.reduce(columns[0]) - np.fmin.reduce(columns[0])  # Only for dates.
         # A date has several features, with names such as "days" and "year sin". Others have one.
         for offset, name in enumerate(entry.get("date", [""])):
             i = one_hot.start + offset
@@ -162,7 +169,7 @@ def refit_on_past(
             present = columns[offset][~np.isnan(columns[offset])]
             period = PERIOD_DAYS.get(name.partition(" ")[0], 0) if compact.start in trends else 0
             if not len(present) or not np.ptp(present) or days_spanned < 2 * period:
-                scaler["limit"][i] = 0
+                scaler["limit"][i] = 0  # Clips the feature to 0.
             elif compact.start + offset in trends:  # Maps the training range to [-2, 2].
                 scaler["mean"][i] = present.min() / 2 + present.max() / 2
                 scaler["scale"][i], scaler["limit"][i] = np.ptp(present) / 4, 2

@@ -1,7 +1,7 @@
 """Chooses the models to train on a table, and scales their training down to a compute budget.
 
 A family is one architecture with several hyperparameter settings, which are trained together.
-Compute is measured in units of one row passing through one weight.
+Compute is measured in multiply-adds: one row passing through one weight of a network.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ class Setting(NamedTuple):
     """The hyperparameters that vary within a family."""
 
     weight_decay: float
-    frequency_scale: float  # The standard deviation of the periodic features' initial frequencies.
+    frequency_scale: float  # The standard deviation of the initial frequencies of `Family.waves`.
 
 
 class Family(NamedTuple):
@@ -28,7 +28,7 @@ class Family(NamedTuple):
     Attributes:
         hidden: The widths of the hidden layers.
         bins: The number of quantile bins per numeric feature.
-        waves: The number of periodic features per numeric feature.
+        waves: The number of frequencies at which each numeric feature is encoded as sinusoids.
         learning_rate: The peak learning rate.
         cycle_epochs: The number of epochs in each cycle of the learning rate.
         settings: One network is trained per setting and fold.
@@ -44,7 +44,8 @@ class Family(NamedTuple):
     batch_size: int = 0
 
 
-# In these templates, `cycle_epochs` holds the maximum total number of epochs.
+# In these templates, `cycle_epochs` holds the maximum total, which `_fit_to_budget` splits up.
+# Each setting is `Setting(weight_decay, frequency_scale)`.
 _LINEAR = Family(
     hidden=(),
     bins=0,
@@ -73,7 +74,7 @@ _SMALL_TABLE_ROWS = 400  # This many rows are too few to fill the bins of `_BINN
 MANY_CLASSES = 500  # With more classes, the logits cost more than the rest of a network.
 _COMPUTE_PER_FAMILY = 2.2e11  # A family may exceed this budget in order to reach `_MIN_EPOCHS`.
 _MIN_EPOCHS = 12
-# The speed of a slow core. It is only an estimate for planning: the clock enforces `seconds`.
+# The speed of a slow core. It is only an estimate: the clock enforces the user's time limit.
 _COMPUTE_PER_SECOND = 4e9
 _MAX_WEIGHTS = 10**8
 
@@ -89,6 +90,7 @@ class TrainOptions:
     batch_size: int | None
 
     def __post_init__(self) -> None:
+        # The command line rewrites "the option name" in a message to "--name".
         for name in ("seconds", "learning_rate"):
             if getattr(self, name) is not None:
                 checks.number(f"the option {name}", getattr(self, name), "finite and above 0")
@@ -135,14 +137,16 @@ def _fit_to_budget(
     Returns None if the family is optional, and one epoch would take over half of the time limit.
     """
     rows, num_weights = data.rows_per_epoch, _count_weights(data, family)
+    # The default is a power of two from 32 to 1024 that gives at most 48 steps per epoch if it can.
     default_batch_size = min(max(2 ** (rows // 48).bit_length(), 32), 1024)
     batch_size = min(rows, options.batch_size or default_batch_size)
-    # The overhead of a training step equals 64 rows, and that of a row equals 4,000 weights. A
-    # logit costs as much as 100 weights.
+    # Overheads: each training step costs as much as 64 more rows, each row as much as 4,000 more
+    # weights, and each logit as much as 100 weights.
     row_cost = num_weights + 4000 + 100 * data.num_classes
     epoch_cost = NUM_FOLDS * rows * (1 + 64 / batch_size) * row_cost
     if not is_required and epoch_cost > _COMPUTE_PER_SECOND * (options.seconds or math.inf) / 2:
         return None
+    # Keep the settings that reach `_MIN_EPOCHS` within twice the budget, and within 2**22 weights.
     affordable_settings = int(2 * _COMPUTE_PER_FAMILY / (epoch_cost * _MIN_EPOCHS))
     settings = family.settings[: max(1, min(affordable_settings, 2**22 // num_weights))]
     affordable_epochs = int(_COMPUTE_PER_FAMILY / (epoch_cost * len(settings)))

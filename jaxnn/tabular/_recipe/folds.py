@@ -11,8 +11,8 @@ from jaxnn._core.types import Array, Json
 from jaxnn._data import splits
 
 NUM_FOLDS = 5
-# In time order, fold `i` trains on the earliest `_TIME_CUTS[i]` of the rows, and is scored on the
-# rows up to the next cut. The last fold trains on all rows, is not scored, and becomes the model.
+# In time order, fold `i` trains on the earliest fraction `_TIME_CUTS[i]` of the rows, and is scored
+# up to the next cut. The last fold trains on all rows, is not scored, and becomes the model.
 _TIME_CUTS = 0.4, 0.55, 0.7, 0.85
 NOT_SCORED = -1
 
@@ -45,7 +45,8 @@ class Folds(NamedTuple):
     def reported_folds(self) -> range:
         """The folds whose held-out rows count in the reported metrics.
 
-        In time order, the first fold only serves to select the ensemble for the later folds.
+        In time order, the first fold only serves to select the ensemble (which of the candidate
+        networks to average) for the later folds.
         """
         return range(1, NUM_FOLDS - 1) if self.is_time_ordered else range(NUM_FOLDS)
 
@@ -68,7 +69,10 @@ def make_folds(
     if groups is None:
         return Folds("random")
     return Folds(
-        "groups", splits.assign_groups_to_folds(key, y, np.ones(len(y), bool), NUM_FOLDS, groups)
+        "groups",
+        splits.assign_groups_to_folds(
+            key, y, has_weight=np.ones(len(y), bool), folds=NUM_FOLDS, groups=groups
+        ),
     )
 
 
@@ -76,14 +80,15 @@ def _make_time_ordered_folds(key: Array, times: np.ndarray, groups: np.ndarray |
     distinct, rank, counts = np.unique(times, return_inverse=True, return_counts=True)
     if len(distinct) < NUM_FOLDS:
         raise ValueError(
-            f"folds in time need {NUM_FOLDS} different times, but there are {len(distinct)}."
+            f"time-ordered folds need {NUM_FOLDS} different times, but there are {len(distinct)}."
         )
     # Cut between distinct times, so that rows of equal time stay together. The offsets make the
-    # cuts strictly increasing, so that no period is empty.
+    # cuts strictly increasing, so that some rows lie between any two.
     offsets = np.arange(1, NUM_FOLDS)
     cuts = np.searchsorted(counts.cumsum() - counts, np.multiply(_TIME_CUTS, len(times))) - offsets
     cuts = np.maximum.accumulate(cuts).clip(0, len(distinct) - NUM_FOLDS) + offsets
-    period = np.asarray(np.searchsorted(cuts, rank, side="right")) - 1  # The first is NOT_SCORED.
+    # Period `i` runs from cut `i` to the next. Rows before the first cut get -1, or `NOT_SCORED`.
+    period = np.asarray(np.searchsorted(cuts, rank, side="right")) - 1
     fold_of_row = period.copy()
     train_masks = period < np.arange(NUM_FOLDS)[:, None]
     if groups is None:
@@ -105,10 +110,10 @@ def _make_time_ordered_folds(key: Array, times: np.ndarray, groups: np.ndarray |
 
 
 def pad_folds(folds: Folds, num_rows: int) -> tuple[Folds, int]:
-    """Assigns padding rows to the folds, so that all have one size and share a compiled loop.
+    """Assigns padding rows to the folds, so that all folds have one size and compile only once.
 
     Returns:
-        The extended folds, and the number of rows of weight 0 that the caller must append.
+        The extended folds, and the number of rows of sample weight 0 that the caller must append.
     """
     if folds.fold_of_row is None:
         return folds, -num_rows % (8 * NUM_FOLDS)

@@ -29,14 +29,17 @@ def calibrate(
 ) -> Json:
     """Fits the intervals to out-of-fold errors, and returns JSON data for `half_widths`.
 
-    The data has the number of "rows", the sorted conformity "scores", and under "steps" a step
-    function for each column that matters: `[column, is_text, bin edges, increment per bin]`.
+    `features` has one category index per text column, and no one-hot encoding.
+
+    The result has the number of "rows", the sorted conformity "scores", and under "steps" a step
+    function for each column that a stump uses: `[column, is_text, bin edges, increment per bin]`.
     """
     columns = np.column_stack([features.values, predicted])
     relative_errors = abs(errors) / (float(abs(errors).mean()) or 1)
     max_rows = max(2000, _MAX_SAMPLE_CELLS // columns.shape[1])
     sample = np.random.default_rng(0).permutation(len(errors))[:max_rows]
     is_text = np.zeros(columns.shape[1], bool)
+    # A span locates a table column in `features.values`. Only text columns have categories.
     is_text[[s.compact.start for s in features.spans if s.entry["categories"] is not None]] = True
     edges = [_find_bin_edges(*args) for args in zip(columns[sample].T, is_text, strict=True)]
     bins = np.column_stack(
@@ -67,7 +70,7 @@ def calibrate(
     increments_by_column: dict[int, np.ndarray] = {}
     for i, increments in fit_stumps(sample)[:rounds]:
         increments_by_column[i] = increments_by_column.get(i, 0) + increments
-    # Only evenly spaced order statistics are stored. Each bounds the dropped scores below it.
+    # Only evenly spaced ranks are stored. A lookup rounds up, so an interval can only get wider.
     num_stored = min(len(errors), _MAX_STORED_SCORES)
     stored_ranks = np.ceil(np.linspace(0, len(errors), num_stored + 1)[1:]).astype(int)
     return {
@@ -85,7 +88,7 @@ def half_widths(
 ) -> np.ndarray:
     """Returns half the width of each row's interval, given the result of `calibrate`."""
     num_rows, scores = calibration["rows"], calibration["scores"]
-    rank = math.ceil((num_rows + 1) * coverage - 1e-9)
+    rank = math.ceil((num_rows + 1) * coverage - 1e-9)  # 1e-9 absorbs rounding error.
     if rank > num_rows:
         raise ValueError(
             f"the model was scored on {num_rows:,} rows, which support a coverage of at most "
@@ -127,9 +130,9 @@ def _boost(bins: np.ndarray, abs_errors: np.ndarray, is_text: np.ndarray) -> Ite
         by_column = sums.reshape(num_columns, _NUM_BINS)
         return np.where(is_text[:, None], by_column, by_column.cumsum(axis=1))
 
-    rows_left = sum_left_of_splits(np.ones(num_rows))
-    is_allowed = np.minimum(rows_left, num_rows - rows_left) >= _MIN_ROWS_PER_LEAF
-    left_count, right_count = np.maximum(rows_left, 1), np.maximum(num_rows - rows_left, 1)
+    rows_on_left = sum_left_of_splits(np.ones(num_rows))
+    is_allowed = np.minimum(rows_on_left, num_rows - rows_on_left) >= _MIN_ROWS_PER_LEAF
+    left_count, right_count = np.maximum(rows_on_left, 1), np.maximum(num_rows - rows_on_left, 1)
     log_scales = np.zeros(num_rows)
     for _ in range(_MAX_ROUNDS):
         # The negative gradient of the Laplace loss, clipped so that one outlier cannot win a split.

@@ -5,7 +5,7 @@ import numpy as np
 from jaxnn._core.types import Json
 from jaxnn.metrics._ranking import roc_auc
 
-_NUM_BINS = 15
+_NUM_BINS = 15  # Bins of confidence. Regression predictions get up to twice as many.
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -26,7 +26,7 @@ def bin_by_prediction(predicted: np.ndarray, y: np.ndarray) -> Json:
 
 
 class RowScores:
-    """The few numbers per row from which all metrics follow, filled in a few rows at a time.
+    """The per-row results that all metrics are computed from. They are filled in batch by batch.
 
     Attributes:
         num_classes: 0 for regression, which uses only `error`.
@@ -67,6 +67,7 @@ class RowScores:
         if self.num_classes:
             return self._classification_metrics(y, weights)
         labels = y[:, 0] - y[0, 0]  # Removing a large offset keeps the mean precise.
+        # The best constant is the mean for the squared error, and the median for the absolute one.
         from_mean = labels - np.average(labels, weights=weights)
         from_median = labels - np.quantile(labels, 0.5, weights=weights, method="inverted_cdf")
         baseline = _regression_metrics(from_mean, from_median, weights)
@@ -92,6 +93,8 @@ class RowScores:
             [np.bincount(bins, weights * values) for values in (1, self.confidence, is_correct)]
         )
         sums = sums[:, sums[0] > 0]
+        # A row of "confusions" is `[label, predicted class, count]`. A row of "reliability" is one
+        # bin's `[fraction of the total weight, mean confidence, accuracy]`.
         return metrics | {
             "confusions": np.column_stack([pairs, counts]).tolist(),
             "reliability": np.column_stack([sums[0] / weights.sum(), *sums[1:] / sums[0]]).tolist(),

@@ -1,7 +1,9 @@
 """Defines the architecture, initialization and optimizer of one network in a tabular ensemble.
 
 The params are a list with one dict per layer: first `TableFeatures`, which embeds the columns, and
-then alternating `Dense` layers and activations. An activation's dict is empty.
+then alternating `Dense` layers and activations. An activation's dict is empty. In the first dict,
+"frequency" and "phase" define periodic features of the numbers, "table" holds the category
+embeddings, and "gain" scales the columns.
 """
 
 import itertools
@@ -35,13 +37,13 @@ def make_network(input_layer: TableFeatures, hidden: tuple[int, ...], outputs: i
 def init_params(
     data: TrainingData, model: Sequential, frequency_scale: float, fold: int, seed: Sequence[int]
 ) -> Params:
-    """Returns initial params. They are sampled with NumPy, since JAX would compile for a second."""
+    """Returns one fold's initial params, sampled with NumPy to avoid a second of compilation."""
     rng = np.random.default_rng(seed)
     first, *rest = jax.tree.map(lambda a: np.zeros(a.shape), abstract_params(model))
     first["frequency"] = frequency_scale * rng.standard_normal(first["frequency"].shape)
     first["phase"] = rng.random(first["phase"].shape)
-    # The last layer starts at zero, except in a linear model with embeddings. Those start at zero
-    # too, so neither they nor their weights would ever get a gradient.
+    # The last layer starts at zero, except in a linear model with embeddings. Embeddings start at
+    # zero too, so there neither they nor the dense weight would ever get a gradient.
     is_linear_with_embeddings = len(rest) == 1 and first["table"].size
     for dense in filter(None, rest if is_linear_with_embeddings else rest[:-1]):
         weight = dense["weight"]
@@ -55,7 +57,7 @@ def init_params(
 
 
 def make_optimizer(rate: Array, decay: Array, start: Array, steps: Array) -> Optimizer:
-    """Returns AdamW for one learning rate cycle: a linear warmup for 15%, then linear decay to 0.
+    """Returns AdamW for one learning rate cycle: 15% linear warmup, then linear decay to 0.
 
     Args:
         rate: The peak learning rate.

@@ -1,20 +1,25 @@
-"""Records each column's range in the training data, and widens intervals for rows outside it."""
+"""Records each column's range in the training data, and widens prediction intervals outside it.
+
+`features.spans` has one item per column: `span.entry` is its description in the table's schema, and
+`span.compact.start` its index in `features.values`. A text column holds category indices.
+"""
 
 import numpy as np
 
 from jaxnn._core.types import Json
 from jaxnn.tabular._reader.features import CompactFeatures, get_kind
 
-# Both are distances from a column's training range, in multiples of that range.
-_TIME_ALLOWANCE = 0.2  # Time-ordered cross-validation has measured the errors this far ahead.
-_MAX_EXTRAPOLATION = 0.5
+# Both are distances outside a column's training range, as fractions of that range's width.
+_MAX_EXTRAPOLATION = 0.5  # Beyond this, the interval is infinite.
+# A time column adds no width up to here, since cross-validation measured the errors this far ahead.
+_TIME_ALLOWANCE = 0.2
 
 
 def record_ranges(features: CompactFeatures, y: np.ndarray, trends: list[int]) -> Json:
     """Returns the ranges of the columns and the label, as JSON data for the model's metadata.
 
-    A column with no values, which the model does not use, has None. `trends` has the indices of the
-    columns that are monotonic in time.
+    The range is None for a column with no values, which the model does not use. `trends` has the
+    indices of the columns that only rise or only fall over time.
     """
 
     def describe(entry: Json, index: int) -> Json:
@@ -36,14 +41,14 @@ def distance_outside(values: np.ndarray, column_range: Json) -> np.ndarray:
 def extrapolation_widths(ranges: Json, features: CompactFeatures) -> np.ndarray:
     """Returns the width to add to each side of each row's prediction interval.
 
-    At worst, one column moves the label over its entire range, and keeps doing so when it is
-    extrapolated. So a value that is 10% of its column's range outside adds 10% of the label's
-    range. For a value far outside, and for an unseen category, the width is infinite.
+    In the worst case, the label is linear in a single column, and stays so outside that column's
+    range. So a value that overshoots the range by 10% adds 10% of the label's range. For a value
+    far outside, and for an unseen category, the width is infinite.
     """
     distances = np.zeros(len(features.values))
     for span, seen in zip(features.spans, ranges["columns"], strict=True):
         values = features.values[:, span.compact.start]
-        if seen and get_kind(span.entry) == "text":
+        if seen and get_kind(span.entry) == "text":  # An unknown category has the index -1.
             distances[(values < 0) | (distance_outside(values, seen) > 0)] = np.inf
         elif seen and seen["high"] > seen["low"]:
             distance = distance_outside(values, seen) / (seen["high"] - seen["low"])

@@ -21,13 +21,14 @@ class LabelledRows(NamedTuple):
     """The validated rows of a table that have nonzero weight.
 
     Attributes:
-        features: The features, with one category index per text column.
+        features: The features. A text column is compact: a category index, not a one-hot vector.
         y: Class indices of shape `(rows,)`, or regression targets of shape `(rows, 1)`.
         weights: Sample weights, scaled to a maximum of 1.
         groups: Each row's group, numbered from 0, or None.
         times: Each row's date or time, or None.
-        ignored: The columns in `read_table`'s `ignore` option, which may reveal groups or drift.
-        findings: Descriptions of the groups or drift that were detected rather than given.
+        ignored: The columns in `read_table`'s `ignore` option, which may reveal groups of related
+            rows, or drift (a change of the data over time).
+        findings: Descriptions of any groups or drift that jaxnn detected by itself.
     """
 
     features: CompactFeatures
@@ -58,7 +59,7 @@ def prepare_rows(
     values, y = features.values[keep], y[keep]
     is_valid_label = np.isin(y, range(len(table.classes))) if table.classes else np.isfinite(y)
     if not is_valid_label.all():
-        raise ValueError("the table's y has a label that is not finite, or is none of its classes.")
+        raise ValueError("the table's y has a label that is not finite, or is not a class index.")
     group_ids = None
     if groups is not None:
         group_ids = np.unique(_check_groups(groups, num_rows)[keep], return_inverse=True)[1]
@@ -94,7 +95,7 @@ def _check_groups(groups: RowValues, num_rows: int) -> np.ndarray:
     """Returns an integer id for each row's group, and raises if a row has no group."""
     if isinstance(groups, str):
         raise TypeError(
-            f"groups needs a value for each row. Read the table with keep=[{groups!r}], and pass "
+            f"groups= needs a value for each row. Read the table with keep=[{groups!r}], and pass "
             f"table.kept[{groups!r}]."
         )
     ids = group_numbers(groups, num_rows)
@@ -110,6 +111,7 @@ def _blank_group_column(features: CompactFeatures, groups: np.ndarray) -> np.nda
         groups.astype(str), return_index=True, return_inverse=True
     )
     values = features.values
+    # `entry` describes a table column, and `compact` is the slice of `values` that holds it.
     for entry, _, _, compact in features.spans:
         column = features.values[:, compact.start]
         value_per_group = column[first_rows]
@@ -138,11 +140,12 @@ def _check_times(times: RowValues, num_rows: int) -> np.ndarray:
     values = np.asarray(times)
     if values.shape != (num_rows,):
         raise ValueError(
-            f"times needs one value for each of the {num_rows} rows, but has shape {values.shape}."
+            f"times= needs one value for each of the {num_rows} rows, but has shape {values.shape}."
         )
     if values.dtype.kind not in "fiumM":  # Parse strings and objects as a column of a table.
         import pyarrow
 
+        # `value != value` detects NaN.
         texts = [None if value is None or value != value else str(value) for value in values]
         table = read_table(pyarrow.table({"times": pyarrow.array(texts, "string")}), label=None)
         features = get_compact_features(table)

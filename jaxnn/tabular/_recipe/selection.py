@@ -15,7 +15,7 @@ from jaxnn.tabular._recipe.candidates import Candidate
 from jaxnn.tabular._recipe.data import TrainingData, iter_held_out_rows
 from jaxnn.tabular._recipe.metrics import RowScores, log_softmax
 
-_NUM_PICKS = 12
+_NUM_PICKS = 12  # The rounds of greedy selection. Each adds one candidate, which may be a repeat.
 
 
 def out_of_fold_loss(out_of_fold: np.ndarray, data: TrainingData, weights: np.ndarray) -> float:
@@ -51,8 +51,9 @@ def score_out_of_fold(
 
     `label_scaler` converts residuals back to the label's units, and is None for classification.
     """
-    fold_of_row = candidates[0].fold_of_row
-    weights_by_fold = {
+    fold_of_row = candidates[0].fold_of_row  # The fold that holds out each row.
+    # `selection_mask` leaves out the fold's own rows, and in a split by time also later rows.
+    ensemble_by_fold = {
         fold: select_ensemble(
             candidates, data, data.weights * data.folds.selection_mask(fold, fold_of_row)
         )
@@ -60,14 +61,14 @@ def score_out_of_fold(
     }
     scores = RowScores(len(data.y), data.num_classes)
     for fold, rows in iter_held_out_rows(fold_of_row, data.num_classes):
-        if fold not in weights_by_fold:
+        if fold not in ensemble_by_fold:  # In a split by time, the first fold is not scored.
             continue
         weighted_outputs = (
             (float(weight), candidate.predict(data, rows, fold))
-            for weight, candidate in zip(weights_by_fold[fold], candidates, strict=True)
+            for weight, candidate in zip(ensemble_by_fold[fold], candidates, strict=True)
             if weight
         )
-        if label_scaler is None:
+        if label_scaler is None:  # Average the probabilities, in log space.
             terms = (log_softmax(logits) + math.log(weight) for weight, logits in weighted_outputs)
             scores.set_log_probs(rows, functools.reduce(np.logaddexp, terms), data.y[rows])
         else:

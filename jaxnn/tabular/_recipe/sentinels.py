@@ -1,7 +1,11 @@
 """Rejects sentinel values: numbers such as -999 that a data set uses to mean "missing".
 
 A model would treat a sentinel as a real, extreme measurement. The errors ask the user to declare it
-with the `missing` option of `read_table`.
+with the `missing` option of `read_table`. Callers rewrite the phrase "list it in the option
+missing" for the command line and for scikit-learn, so it must stay as it is.
+
+A column's `entry` is its description in the table's schema, and `span.compact.start` is its index
+in `features.values`.
 """
 
 import re
@@ -13,7 +17,7 @@ from jaxnn.tabular._reader.cells import quote_cell
 from jaxnn.tabular._reader.features import CompactFeatures, get_kind
 from jaxnn.tabular._recipe.ranges import distance_outside
 
-# A column with fewer other values holds codes or doses, any of which may lie far from the rest.
+# A column with fewer values, besides any sentinels, holds codes or doses, which may lie far apart.
 _MIN_DISTINCT_VALUES = 5
 
 
@@ -27,7 +31,7 @@ def check_columns(features: CompactFeatures, y: np.ndarray) -> None:
         for span in features.spans
         if get_kind(span.entry) == "number"
     ]
-    if y.ndim == 2:
+    if y.ndim == 2:  # Regression targets have shape `(rows, 1)`, and class labels `(rows,)`.
         columns.append((features.schema["label"], y[:, 0]))
     problems = []
     for entry, values in columns:
@@ -38,15 +42,15 @@ def check_columns(features: CompactFeatures, y: np.ndarray) -> None:
     if problems:
         raise ValueError(
             f"{'; '.join(problems[:20])}. That is far from the other values, so it may stand for a "
-            "missing value. If it does, list it in the option missing. If it is real, give that "
-            "option the cell that does mean missing there, such as NA."
+            "missing value. If it does, list it in the option missing. If the value is real, "
+            "set that option to the text that does mark missing values there, such as NA."
         )
 
 
 def check_new_rows(ranges: Json, features: CompactFeatures) -> None:
     """Raises if rows to predict have a likely sentinel outside the columns' training `ranges`.
 
-    There may be only one new row, so this judges each value by itself, not by its frequency.
+    There may be only one new row, so a value need not be repeated to count as a sentinel.
     """
     for span, seen in zip(features.spans, ranges["columns"], strict=True):
         if not seen or get_kind(span.entry) != "number" or seen["low"] == seen["high"]:
@@ -55,9 +59,9 @@ def check_new_rows(ranges: Json, features: CompactFeatures) -> None:
         outside = values[distance_outside(values, seen) > 0]
         for value, count in zip(*np.unique(outside, return_counts=True), strict=True):
             is_far = max(low - value, value - high) > high - low
-            is_odd_negative = value < 0 and (low >= 0 or count > 2)
-            is_odd_repdigit = _is_repdigit(value) and (is_far or value < 0 <= low)
-            if (is_far and is_odd_negative) or is_odd_repdigit:
+            is_suspect_negative = value < 0 and (low >= 0 or count > 2)
+            is_suspect_repdigit = _is_repdigit(value) and (is_far or value < 0 <= low)
+            if (is_far and is_suspect_negative) or is_suspect_repdigit:
                 raise ValueError(
                     f"data row {(values == value).argmax() + 1} has {value:g} in "
                     f"{_title(span.entry)}, which ran from {low:g} to {high:g} in training. If "
@@ -73,14 +77,14 @@ def _title(entry: Json) -> str:
 
 
 def _is_repdigit(value: float) -> bool:
-    """Returns whether a value is one digit repeated, such as -99, -888 or 999.9."""
+    """Returns whether a value is one digit repeated, such as -99 or 999.9, but not 11 to 88."""
     return abs(value) > 88 and bool(re.fullmatch(r"-?(\d)\1+(\.\1+)?", f"{value:.12g}"))
 
 
 def _find_sentinel(values: np.ndarray) -> float | None:
     """Returns a repeated extreme value that a wide gap separates from the others, or None.
 
-    Zero is never a sentinel. Nor is the limit of clipped values, which has no gap beside it.
+    Zero is never a sentinel. Nor is a bound that values were clipped to, which has no such gap.
     """
     distinct, counts = np.unique(values, return_counts=True)
     for is_low_end, extremes_first in ((True, distinct), (False, distinct[::-1])):

@@ -1,8 +1,8 @@
 """Runs the training recipe for a table: trains candidates, selects among them, and builds a model.
 
-A family is one architecture with several hyperparameter settings. Training a family gives
-candidates, each of which has one network per cross-validation fold. The final model is a weighted
-mean of the candidates that work best together.
+A family is one architecture with several hyperparameter settings. It trains in cycles of the
+learning rate, and each cycle gives one candidate per setting, with one network per cross-validation
+fold. The final model is a weighted mean of the candidates that work best together.
 """
 
 import concurrent.futures
@@ -46,7 +46,10 @@ class _Member(NamedTuple):
 
 
 def screen_rows(rows: LabelledRows, random_folds: bool) -> LabelledRows:
-    """Rejects values such as -999, and unless `random_folds`, adds any detected groups or times."""
+    """Rejects placeholders for missing values, such as -999, and looks for dependent rows.
+
+    Unless `random_folds` is set, the result has any groups or time order that folds must respect.
+    """
     sentinels.check_columns(rows.features, rows.y)
     return rows if checks.flag("random_folds", random_folds) else detect_dependence(rows)
 
@@ -58,6 +61,7 @@ def train_ensemble(
     # Part of the time limit is reserved for selection and scoring.
     deadline = time.monotonic() + 0.85 * (options.seconds or math.inf)
     if table.classes and len(np.unique(rows.y)) < 2:
+        # The command line rewrites "the option name" in a message to "--name".
         raise ValueError(
             f"every row has the one class {table.classes[rows.y[0]]!r}, and a classifier needs "
             "two. Set the option label to the right column."
@@ -74,13 +78,14 @@ def train_ensemble(
     members = [_Member(c, float(w)) for c, w in zip(candidates, weights, strict=True) if w]
 
     model, params, state = _build_model(members, data, rows.y, label_scaler)
-    trends = find_trends(rows.features, rows.times)
+    trends = find_trends(rows.features, rows.times)  # The columns that are monotonic in time.
     metadata = {
         "training_rows": len(rows.y),
         "epochs": max(member.candidate.epochs for member in members),
-        "out_of_time": timed_out,
+        "out_of_time": timed_out,  # Whether the time limit ended the training.
         "members": [_describe_member(member) for member in members],
         "history": max(members, key=lambda member: member.weight).candidate.history,
+        # The ranges of the columns and of the label in the training data.
         "ranges": ranges.record_ranges(rows.features, rows.y, trends),
         **_make_out_of_fold_metadata(candidates, data, rows, label_scaler),
     }
@@ -109,7 +114,7 @@ def _train_families(
         candidates: list[Candidate] = []
         best_loss = math.inf
         if has_time() or family is families[0]:  # The first family trains even without time.
-            for latest in train_family(data, family, on_progress):
+            for latest in train_family(data, family, on_progress):  # One cycle's candidates.
                 candidates += latest
                 losses = (
                     selection.out_of_fold_loss(candidate.out_of_fold, data, data.validation_weights)
@@ -143,11 +148,11 @@ def _build_model(
     state: list[State] = [{}, blend_state]
     if label_scaler is not None:
         # Convert to the label's units. These params are float64, which `tabular.predict` preserves.
-        scale = label_scaler["scale"] * (np.ptp(y) > 0)  # 0 predicts a constant label exactly.
+        scale = label_scaler["scale"] * (np.ptp(y) > 0)  # It is 0 if the label is constant.
         layers.append(Dense(1, 1))
         params.append({"weight": scale[None], "bias": label_scaler["mean"]})
         state.append({})
-        if y.min() >= 0:
+        if y.min() >= 0:  # A label that is never negative gets no negative predictions.
             layers.append(Activation("relu"))
             params.append({})
             state.append({})
@@ -157,7 +162,8 @@ def _build_model(
 def _make_blend(members: Sequence[_Member], data: TrainingData) -> tuple[Blend, Params, State]:
     """Stacks the members' networks into one `Ensemble` per architecture, and blends those.
 
-    A member's weight is divided equally among the networks of its saved folds.
+    A member's weight is divided equally among its networks. Those of all folds are used, except
+    with time-ordered folds, which use only the last.
     """
     folds = data.folds.saved_folds
     num_folds = folds.stop - folds.start
@@ -190,16 +196,19 @@ def _make_out_of_fold_metadata(
 ) -> Json:
     """Returns the cross-validated metrics and, for regression, the calibration of the intervals."""
     fold_of_row = candidates[0].fold_of_row[: len(rows.y)]  # Without the padding rows.
+    # The rows that count in the metrics. With time-ordered folds, only some folds count.
     reported = np.flatnonzero(np.isin(fold_of_row, data.folds.reported_folds))
     scores = selection.score_out_of_fold(candidates, data, label_scaler).take(reported)
     y = rows.y[reported]
     if label_scaler is not None and rows.y.min() >= 0:
-        scores.error = np.maximum(scores.error, -y[:, 0])  # The final model clips its outputs at 0.
+        # The error is the prediction minus the label, and the final model clips predictions at 0.
+        scores.error = np.maximum(scores.error, -y[:, 0])
     metrics = scores.compute_metrics(y, rows.weights[reported])
     metadata = {
         "held_out_rows": len(y),
         "held_out_loss": metrics["loss"],
         "out_of_fold": metrics,
+        # "found" lists the groups or drift that `screen_rows` detected.
         "folds": data.folds.describe(len(y)) | {"found": list(rows.findings)},
     }
     if label_scaler is None:
