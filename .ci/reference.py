@@ -16,7 +16,7 @@ class Reference(griffe.Extension):
 
     def on_class_instance(self, *, cls: griffe.Class, **_: object) -> None:
         """Marks each layer as a dataclass, so that its fields are shown as its signature."""
-        if cls.path.startswith("jaxnn.layers.") and cls.bases:
+        if cls.path.startswith(("jaxnn.layers.", "jaxnn.hub.layers.")) and cls.bases:
             name = griffe.ExprName("dataclasses.dataclass")
             cls.decorators.append(griffe.Decorator(name, lineno=None, endlineno=None))
 
@@ -30,8 +30,20 @@ class Reference(griffe.Extension):
                 *map(_to_griffe_parameter, inspect.signature(function).parameters.values())
             )
 
+    def on_package(self, *, pkg: griffe.Module, **_: object) -> None:
+        """Leaves private dataclass fields out of the signatures of constructors."""
+        _hide_private_parameters(pkg)
+
     def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
         _mark_examples(obj)
+
+
+def _hide_private_parameters(obj: griffe.Object) -> None:
+    if isinstance(obj, griffe.Function):
+        obj.parameters = griffe.Parameters(*(p for p in obj.parameters if p.name[0] != "_"))
+    for member in obj.members.values():
+        if not member.is_alias:
+            _hide_private_parameters(member)
 
 
 def _mark_examples(obj: griffe.Object) -> None:

@@ -24,7 +24,7 @@ from jaxnn._core.types import AnyArray, PyTree
 Device: TypeAlias = Any  # A `jax.Device`, which type checkers do not accept as a type.
 
 BATCH_AXIS = "jaxnn_share"  # The name that `working_mesh` gives to the first axis of a mesh.
-SHARDED_ROWS = PartitionSpec(BATCH_AXIS)  # The rows are sharded over the devices.
+SHARDED_LEADING_AXIS = PartitionSpec(BATCH_AXIS)  # The rows are sharded over the devices.
 REPLICATED = PartitionSpec()  # The array is replicated on every device.
 
 
@@ -213,7 +213,7 @@ def put(leaf: AnyArray, sharding: jax.sharding.Sharding) -> jax.Array:
 def from_local_shards(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Builds a global batch on `mesh`, for which each process passes only its own rows."""
     assert mesh is not None
-    sharding = NamedSharding(mesh, SHARDED_ROWS)
+    sharding = NamedSharding(mesh, SHARDED_LEADING_AXIS)
     return jax.tree.map(
         lambda a: jax.make_array_from_process_local_data(sharding, np.asarray(a)), tree
     )

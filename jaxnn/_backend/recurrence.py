@@ -16,7 +16,7 @@ CellState = tuple[Array, ...]
 class Cell(Protocol):
     """One time step of a recurrent layer, split into its matmuls and its elementwise gates."""
 
-    def sums(self, params: Params, hidden: Array, x: Array, /) -> PyTree:
+    def preactivations(self, params: Params, hidden: Array, x: Array, /) -> PyTree:
         """Returns the gates' pre-activations, for `hidden` and `x` of shape `(rows, features)`.
 
         Only this method uses the params. `rows` is the batch size, or `time * batch`.
@@ -38,7 +38,7 @@ def scan_cell(
 
     def step(state: CellState, inputs: PyTree) -> PyTree:
         x_t, mask_t = inputs
-        new_state = cell.step(state, cell.sums(params, state[0], x_t), mask_t)
+        new_state = cell.step(state, cell.preactivations(params, state[0], x_t), mask_t)
         return new_state, new_state[0]
 
     # Under `vmap`, this function and its JVP rule must put the mapped axis in the same position.
@@ -51,14 +51,14 @@ def _scan_cell_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree)
 
     The matmuls of the forward pass stay inside the loop, where their results are still in cache
     when they are used. A name that starts with `d_` is a tangent, and `preacts` are the
-    pre-activations from `cell.sums`.
+    pre-activations from `cell.preactivations`.
     """
     params, initial, x, mask = primals
     d_params, d_initial, d_x, _ = tangents
 
     def step(state: CellState, inputs: PyTree) -> PyTree:
         x_t, mask_t = inputs
-        preacts = cell.sums(params, state[0], x_t)
+        preacts = cell.preactivations(params, state[0], x_t)
         return cell.step(state, preacts, mask_t), (state, preacts)
 
     # `states` has the state before each time step, so the outputs are shifted by one step from it.
@@ -70,7 +70,9 @@ def _scan_cell_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree)
         y = jnp.concatenate([hiddens, final_hidden])[1:]
 
     def preacts_of_all_steps(params: Params, x: Array) -> PyTree:
-        flat = cell.sums(params, jax.lax.collapse(hiddens, 0, 2), jax.lax.collapse(x, 0, 2))
+        flat = cell.preactivations(
+            params, jax.lax.collapse(hiddens, 0, 2), jax.lax.collapse(x, 0, 2)
+        )
         return jax.tree.map(lambda a: a.reshape(*x.shape[:2], a.shape[-1]), flat)
 
     # The tangent due to the params and `x`. The loop below adds the hidden state's contribution.
@@ -80,7 +82,9 @@ def _scan_cell_jvp(cell: Cell, reverse: bool, primals: PyTree, tangents: PyTree)
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def tangent_step(d_state: CellState, inputs: PyTree) -> PyTree:
         state, preacts, d_preacts, (x_t, mask_t) = inputs
-        _, d_from_hidden = jax.jvp(lambda h: cell.sums(params, h, x_t), state[:1], d_state[:1])
+        _, d_from_hidden = jax.jvp(
+            lambda h: cell.preactivations(params, h, x_t), state[:1], d_state[:1]
+        )
         d_preacts = jax.tree.map(jnp.add, d_preacts, d_from_hidden)
         _, d_new_state = jax.jvp(
             lambda state, preacts: cell.step(state, preacts, mask_t),

@@ -125,7 +125,7 @@ def training_tile_size(
         factor = 1
     rows_in_cache = int(cpu_rules.GRADIENT_TILE_ELEMENTS // widest * factor)
     num_tiles = round(rows / max(rows_in_cache, num_params // total, 1))
-    return rows if num_tiles < 2 else gpu_rules.even_divisor(rows, -(-rows // num_tiles))
+    return rows if num_tiles < 2 else gpu_rules.largest_divisor_near(rows, -(-rows // num_tiles))
 
 
 def is_large_head(output_elements: int) -> bool:
@@ -136,7 +136,7 @@ def is_large_head(output_elements: int) -> bool:
 def head_time_steps(time_steps: int, logits_per_step: int, *, cpu: bool) -> int:
     """Returns for how many time steps at once `jaxnn.log_probs` computes the logits."""
     max_logits = 2**23 if cpu else 2**28
-    return gpu_rules.even_divisor(time_steps, max(1, max_logits // logits_per_step))
+    return gpu_rules.largest_divisor_near(time_steps, max(1, max_logits // logits_per_step))
 
 
 def even_tile_size(rows: int, max_size: int, *, cpu: bool) -> int:

@@ -182,7 +182,7 @@ def match_dtypes(tree: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, other)
 
 
-def cast_like(new: PyTree, old: PyTree) -> PyTree:
+def match_dtypes_and_structure(new: PyTree, old: PyTree) -> PyTree:
     """Returns the leaves of `new` with both the dtypes and the tree structure of `old`.
 
     The containers may differ: `old` may have a tuple where `new` has a list.

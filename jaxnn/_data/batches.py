@@ -89,7 +89,7 @@ def pieces(
         )
         if mesh is not None:
             piece = devices.place(
-                piece, mesh, devices.REPLICATED if multiple_of else devices.SHARDED_ROWS
+                piece, mesh, devices.REPLICATED if multiple_of else devices.SHARDED_LEADING_AXIS
             )
         yield piece
 

@@ -84,7 +84,9 @@ def _check_loss_terms(task: Task, trace: ModelTrace, rows: Rows) -> None:
     extras.check(trace.extras, num_rows)  # `extras` are the side outputs.
     terms = tracing.trace(task.loss_terms, scores, y).outputs
     if rows.term_weights:
-        task.factors(scores, y, rows.term_weights)  # Raises if the weights do not fit the terms.
+        task.term_coefficients(
+            scores, y, rows.term_weights
+        )  # Raises if the weights do not fit the terms.
     else:
         means.require_objective(terms)  # Raises unless a term is named "loss".
     for name in (*trace.extras.losses, *trace.extras.logs):

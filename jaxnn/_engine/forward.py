@@ -72,7 +72,7 @@ class Forward:
                 return run_model(model, params, state, x, context)
             return dense_stack.run(model, params, x, context, plan.dense_layout), state
 
-        if plan.collects:
+        if plan.collects_side_outputs:
             (outputs, new_state), side_outputs = extras.collect(run, context)
         else:
             (outputs, new_state), side_outputs = run(context), None

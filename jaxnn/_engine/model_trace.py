@@ -24,7 +24,7 @@ from jaxnn._model import extras
 from jaxnn._model.call import LayerCall, Proceed, forward, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import is_built_in, model_traits
 
 
@@ -64,7 +64,7 @@ class ModelTrace:
         wrap_declared = _WrapDeclaredLayers()
 
         def run(x: Inputs, variables: Variables) -> PyTree:
-            state = checked_state(model, variables.params, variables.state)
+            state = check_params_and_state(model, variables.params, variables.state)
             has_mask = self.is_masked and not model_traits(model).mixes_rows
             mask = jnp.ones(self.rows, bool) if has_mask else None
             context = Context(key=variables.key, training=training, mask=mask)
@@ -209,7 +209,7 @@ def is_proven_stepwise(trace: ModelTrace) -> bool:
         return False
 
     def run(variables: Variables, x: Inputs) -> Inputs:
-        state = checked_state(trace.model, variables.params, variables.state)
+        state = check_params_and_state(trace.model, variables.params, variables.state)
         context = Context(key=variables.key, training=trace.training)
         return run_model(trace.model, variables.params, state, x, context)[0]
 

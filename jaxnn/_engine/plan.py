@@ -59,7 +59,7 @@ class Plan:
     gathers: bool = False  # Whether each layer all-gathers its sharded params before it runs.
     # The number of time steps in each padded output, before tiles are cut to skip the padding.
     output_steps: tuple[int, ...] = ()
-    collects: bool = False  # Whether to collect the losses and logs that layers add.
+    collects_side_outputs: bool = False  # Side outputs are the losses and logs that layers add.
     # Whether the plan was made under `jaxnn.plain()`, which turns all optimizations off.
     is_plain: bool = dataclasses.field(default_factory=in_plain_mode)
 

@@ -118,7 +118,7 @@ class Planner:
             gathers_params,
             # Buckets truncate sequences, so record the outputs' full number of time steps.
             output_steps=tuple(sequence.shape[1] for sequence in sequences),
-            collects=self.task is not None and bool(trace.extras),  # Whether to keep side outputs.
+            collects_side_outputs=self.task is not None and bool(trace.extras),
         )
 
     @property
@@ -239,7 +239,7 @@ class Planner:
         rows_that_fit = self._budget.max_training_rows()
         if rows_that_fit >= max_rows:
             return max_rows
-        return gpu_rules.even_divisor(max_rows, max(1, rows_that_fit))
+        return gpu_rules.largest_divisor_near(max_rows, max(1, rows_that_fit))
 
     def _choose_remat_policy(
         self, tiling: Tiling, head: heads.Head | None

@@ -30,7 +30,7 @@ from jaxnn._engine.planner import Planner
 from jaxnn._engine.task import MetricSums, Task, side_output_sums
 from jaxnn._engine.tiles import derive_key, map_tiles
 from jaxnn._model.layer import Layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 
 
 def metrics(task: Task, plan: Plan, variables: Variables, rows: Rows) -> MetricValues:
@@ -107,7 +107,9 @@ def _run_on_shards(
     sum_results: bool,
 ) -> PyTree:
     """Runs `function` on each device's shard of the rows, and sums or concatenates the results."""
-    variables = variables._replace(state=checked_state(model, variables.params, variables.state))
+    variables = variables._replace(
+        state=check_params_and_state(model, variables.params, variables.state)
+    )
     if plan.hardware.mesh is None or plan.is_sharded_by_compiler:
         return call_with_auto_axes(function, variables, rows)
 
@@ -116,8 +118,8 @@ def _run_on_shards(
         return sums.sum_across_devices(result, devices.BATCH_AXIS) if sum_results else result
 
     specs: dict[str, Any] = {
-        "in_specs": (devices.REPLICATED, devices.SHARDED_ROWS),
-        "out_specs": devices.REPLICATED if sum_results else devices.SHARDED_ROWS,
+        "in_specs": (devices.REPLICATED, devices.SHARDED_LEADING_AXIS),
+        "out_specs": devices.REPLICATED if sum_results else devices.SHARDED_LEADING_AXIS,
     }
     sharded = jax.shard_map(run_shard, mesh=plan.hardware.mesh, check_vma=False, **specs)
     return sharded(variables, rows)
@@ -182,7 +184,7 @@ def _lower(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stage
         # Add padding rows, so that the shards have equal sizes. The mask `real` is false for them.
         rows = abstract_with_rows(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
     rows = hardware.abstract(
-        rows, devices.REPLICATED if plan.is_sharded_by_compiler else devices.SHARDED_ROWS
+        rows, devices.REPLICATED if plan.is_sharded_by_compiler else devices.SHARDED_LEADING_AXIS
     )
     run = functools.partial(metrics, task) if task else functools.partial(outputs, model)
     return jax.jit(functools.partial(run, plan)).lower(

@@ -129,7 +129,7 @@ class Task:
                 raise ValueError(f"the loss's term {name!r} has a metric's name. Rename it.")
         return terms
 
-    def factors(
+    def term_coefficients(
         self, scores: Inputs, y: Inputs, weighted_terms: Collection[str]
     ) -> dict[str, float]:
         """Returns each term's coefficient in the total loss, given the keys of `term_weights`."""
@@ -170,7 +170,9 @@ class Task:
         terms = self.loss_terms(scores, y)
         term = terms["loss" if "loss" in terms else min(terms)]  # Gives the shape and the lengths.
         outputs = apply_final_activation(self.final_activation, scores)
-        values = sums.row_weights(means.term_weights(term, weights), term.shape).astype(dtype)
+        values = sums.row_weights(means.weights_without_padding(term, weights), term.shape).astype(
+            dtype
+        )
         metric_weights = padded.Padded(values, term.lengths) if padded.is_padded(term) else values
         return {
             metric.name: user_metrics.compute_metric_sums(metric, outputs, y, metric_weights)

@@ -20,7 +20,7 @@ from jaxnn._core.types import FilePath, Json, NumpyOrJaxArray, Params, PyTree, S
 from jaxnn._files import architecture, formats, storage, trees
 from jaxnn._model import sharding
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.sharding import Rules
 
 
@@ -88,7 +88,9 @@ def save(
         metadata=_to_json_data("metadata", metadata),
     )
     if model is not None:
-        checked_state(model, params, state)  # Raises if the params or state do not fit the model.
+        check_params_and_state(
+            model, params, state
+        )  # Raises if the params or state do not fit the model.
     storage.write(path, "model", record, tensors)
 
 
@@ -140,7 +142,7 @@ def load(
         params, state, _ = (trees.unflatten(tree, get_abstract_tensor) for tree in tree_records)
         if model is not None:
             require_layer("the model", model)
-            checked_state(model, params, state)
+            check_params_and_state(model, params, state)
         if unused_names:
             raise ValueError(f"the tensor {min(unused_names)!r} belongs to no layer.")
         shardings = {}

@@ -14,7 +14,7 @@ from jaxnn._core.types import Array, Inputs, Params, State
 from jaxnn._model.call import run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 
 
 def portable(model: Layer, params: Params, *, state: State = None) -> Callable[[Inputs], Array]:
@@ -40,7 +40,9 @@ def portable(model: Layer, params: Params, *, state: State = None) -> Callable[[
     (5, 3)
     """
     require_layer("model", model)
-    params, state = jax.tree.map(jnp.asarray, (params, checked_state(model, params, state)))
+    params, state = jax.tree.map(
+        jnp.asarray, (params, check_params_and_state(model, params, state))
+    )
 
     def function(x: Inputs) -> Array:
         x = jax.tree.map(jnp.asarray, as_inputs("x", x))

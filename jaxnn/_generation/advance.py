@@ -38,7 +38,7 @@ from jaxnn._model.carries import POSITION
 from jaxnn._model.context import Context
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import all_layers, is_built_in
 
 
@@ -187,7 +187,9 @@ def _advance(
         return advance_model(model, params, state, carry, x, context)
 
     # Lets the compiler choose shardings, since JAX cannot slice along an explicitly sharded axis.
-    y, carry = call_with_auto_axes(run, params, checked_state(model, params, state), carry, x, key)
+    y, carry = call_with_auto_axes(
+        run, params, check_params_and_state(model, params, state), carry, x, key
+    )
     if not any(_is_position(path) for path, _ in jax.tree.leaves_with_path(carry)):
         return y, carry, None
     return y, carry, jnp.any(jnp.array([jnp.isnan(array).any() for array in jax.tree.leaves(y)]))
@@ -274,7 +276,7 @@ def raise_if_too_long(
         traced_x = jax.tree.map(concrete_lengths, traced_x, x, is_leaf=padded.is_padded)
         # This hook keeps containers from using `scan` or `jit`, which would hide the values again.
         context = Context(key=key, room=room)._with_hook(CaptureHook())
-        state = checked_state(model, params, state)
+        state = check_params_and_state(model, params, state)
         return advance_model(model, params, state, traced_carry, traced_x, context)
 
     try:

@@ -31,7 +31,7 @@ from jaxnn._generation.sampling import make_sampler
 from jaxnn._generation.stops import make_stops
 from jaxnn._model.apply import check_input_lengths, check_inputs
 from jaxnn._model.function import Model, as_layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import is_built_in
 
 # The first argument finds the bad values, and the second ends the error message about them.
@@ -124,7 +124,7 @@ def generate(
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
         raise TypeError('given= must be a dict of further inputs, without the key "ids".')
     was_padded = padded.is_padded(prompts)
-    state = checked_state(layer, params, state)
+    state = check_params_and_state(layer, params, state)
     variables = Variables(params, state)
     prompts = _as_prompts(prompts)
     batch_size, time, num_params = len(prompts), prompts.shape[1], total_size(params)

@@ -34,12 +34,12 @@ from jaxnn._model.collector import MarkerHook
 from jaxnn._model.context import Context
 from jaxnn._model.protocol import LayerLike
 from jaxnn._model.structure import (
+    original_layer,
     overrides_advance,
     parts_of,
     runs_user_code,
     short_name,
     traits_of,
-    unedited,
 )
 
 
@@ -121,9 +121,9 @@ def advance_with_forward(
     """Implements the default `Layer.advance`: runs `forward`, in which each part advances."""
     hook = context._find_hook(CarryHook)
     call = hook.container_call if hook else None
-    if hook is None or call is None or unedited(call.layer) is not unedited(layer):
+    if hook is None or call is None or original_layer(call.layer) is not original_layer(layer):
         # User code has called `layer.advance` directly, so the hook is not yet set up for it.
-        # `unedited` undoes any replacement of sublayers by `jaxnn.parts`.
+        # `original_layer` undoes any replacement of sublayers by `jaxnn.parts`.
         return advance_part(layer, params, state, carry, x, context)
     traits = traits_of(layer)
     is_stepwise = traits is not None and traits.stepwise

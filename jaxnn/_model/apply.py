@@ -17,7 +17,7 @@ from jaxnn._model import extras
 from jaxnn._model.call import run_model
 from jaxnn._model.collector import Extras
 from jaxnn._model.context import Context
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.protocol import LayerLike
 from jaxnn._model.structure import all_layers
 
@@ -45,7 +45,7 @@ def jitted_forward(
         the layers added (None unless `collects`). Of a `Padded` output (padded sequences with their
         lengths), only the values are returned.
     """
-    state = checked_state(model, params, state)
+    state = check_params_and_state(model, params, state)
 
     def run(params: Params, state: State, x: Inputs, key: Array | None) -> PyTree:
         forward = functools.partial(run_model, model, params, state, x)
@@ -125,7 +125,9 @@ def check_input_lengths(
     def forward(params: Params, state: State, x: Inputs, key: Array) -> OutputsAndState:
         concrete = iter(lengths)
         x = padded.map_padded(lambda sequence: Padded(sequence.values, next(concrete)), x)
-        return run_model(model, params, checked_state(model, params, state), x, Context(key=key))
+        return run_model(
+            model, params, check_params_and_state(model, params, state), x, Context(key=key)
+        )
 
     try:
         with plain():  # Turns off the layers' fast paths, which are slower to trace.

@@ -103,7 +103,7 @@ def forward(call: LayerCall) -> OutputsAndState:
         y = _attach_output_lengths(layer, x, y)
     else:
         y, state = _run_method(call, x)
-    return padded.zero_padding(y), call.state if structure.settings_of(layer).frozen else state
+    return padded.zero_padding(y), call.state if structure.inherited_traits(layer).frozen else state
 
 
 def _run_method(call: LayerCall, x: Inputs) -> OutputsAndState:

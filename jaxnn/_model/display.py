@@ -7,14 +7,16 @@ from jaxnn._core.text_tables import printable
 from jaxnn._core.types import PartName
 from jaxnn._model.fields import fields, short_repr
 from jaxnn._model.protocol import LayerLike
-from jaxnn._model.structure import holds_layers, parts_of, unedited
+from jaxnn._model.structure import holds_layers, original_layer, parts_of
 
 _OPEN_LEVELS = 4  # In a notebook, deeper levels of the tree start collapsed.
 
 
 def _label(name: PartName, layer: LayerLike) -> str:
     """Returns one line of the tree: the layer's name, class and options, without its sublayers."""
-    layer = unedited(layer)  # A container whose sublayers were replaced shows its original class.
+    layer = original_layer(
+        layer
+    )  # A container whose sublayers were replaced shows its original class.
     text = repr(layer)
     # The parts (sublayers) get lines of their own, so leave out the fields that hold them.
     if parts_of(layer) and holds_layers(tuple(fields(layer).values())):

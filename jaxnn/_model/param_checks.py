@@ -18,13 +18,13 @@ from jaxnn._model.structure import (
     abstract_params,
     abstract_state,
     all_layers,
+    inherited_traits,
     part_label,
     parts_of,
-    settings_of,
 )
 
 
-def checked_state(model: LayerLike, params: Params, state: State) -> State:
+def check_params_and_state(model: LayerLike, params: Params, state: State) -> State:
     """Checks the shapes of `params` and `state`, and returns the state to run the model with.
 
     The state may be None if the model has no arrays in its state.
@@ -69,7 +69,7 @@ def _check_parts(
     tree_name: str, layer: LayerLike, tree: PyTree, expected: PyTree, path: LayerPath
 ) -> None:
     """Raises for the first sublayer whose arrays do not fit, which gives a more precise message."""
-    if num_axes := settings_of(layer).stacked:
+    if num_axes := inherited_traits(layer).stacked:
         # The layer stacks copies of its part, as `Repeat` does. Check those axes, then drop them.
         stack_shape = (
             jax.tree.leaves(expected)[0].shape[:num_axes] if jax.tree.leaves(expected) else ()

@@ -13,7 +13,7 @@ from jaxnn._core import padded
 from jaxnn._core.arrays import cast_floats
 from jaxnn._core.types import Inputs, OutputsAndState
 from jaxnn._model.call import LayerCall, Proceed
-from jaxnn._model.structure import parts_of, runs_user_code, settings_of
+from jaxnn._model.structure import inherited_traits, parts_of, runs_user_code
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class PrecisionHook:
 
     def _cast_arguments(self, call: LayerCall) -> LayerCall:
         layer, params, x, context = call.layer, call.params, call.x, call.context
-        if settings_of(layer).float32:  # The layer opts out, for its sublayers too.
+        if inherited_traits(layer).float32:  # The layer opts out, for its sublayers too.
             context = context._without_hook(PrecisionHook)
             return call._replace(x=padded.upcast_inputs(x), context=context)
         hook_for_parts = PrecisionHook(self.dtype, runs_user_code(layer))

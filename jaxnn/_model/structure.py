@@ -28,7 +28,7 @@ class NoInitError(TypeError):
 @memoize
 def abstract_params(layer: LayerLike) -> PyTree:
     """Returns the params that the layer expects, with a `ShapeDtypeStruct` for each array."""
-    has_user_init = _defining_class(type(unedited(layer)), "init") not in BUILT_IN_CLASSES
+    has_user_init = _defining_class(type(original_layer(layer)), "init") not in BUILT_IN_CLASSES
     if has_user_init or not layer._has_user_code:
         return _trace_init(layer)
     # `memoize` soon drops results that involve user code. But a built-in `init` only assembles the
@@ -71,7 +71,7 @@ def parts_of(layer: LayerLike[LayerT]) -> dict[PartName, LayerT]:
     return dict(parts)
 
 
-def unedited(layer: LayerLike[LayerT]) -> LayerT:
+def original_layer(layer: LayerLike[LayerT]) -> LayerT:
     """Returns the layer as it was before the module `jaxnn.parts` replaced any of its parts."""
     return layer._unedited()
 
@@ -104,7 +104,7 @@ def has_user_forward(cls: type) -> bool:
 
 def runs_user_code(layer: LayerLike) -> bool:
     """Whether the layer's own `forward` or `call` was written by the user, ignoring its parts."""
-    return _defining_class(type(unedited(layer)), "forward", "call") not in BUILT_IN_CLASSES
+    return _defining_class(type(original_layer(layer)), "forward", "call") not in BUILT_IN_CLASSES
 
 
 def _is_outdated(layer: LayerLike, method: str) -> bool:
@@ -130,19 +130,19 @@ def traits_of(layer: LayerLike) -> Traits | None:
 
 
 @memoize
-def settings_of(layer: LayerLike) -> Traits:
+def inherited_traits(layer: LayerLike) -> Traits:
     """Returns the traits to read `float32`, `stacked` and `frozen` from.
 
     Those three say how to treat the layer, and make no claim about its code. So unlike `traits_of`,
     this keeps them when a subclass overrides `forward`.
     """
-    return _checked_traits(unedited(layer)) or Traits()
+    return _checked_traits(original_layer(layer)) or Traits()
 
 
 @memoize
 def overrides_advance(layer: LayerLike) -> bool:
     """Whether the layer has an `advance` (incremental decoding) written for its own `forward`."""
-    layer = unedited(layer)
+    layer = original_layer(layer)
     # Tests that the defining class is not `Layer`, the only direct subclass of `StaticDataclass`.
     is_overridden = StaticDataclass not in _defining_class(type(layer), "advance").__bases__
     return is_overridden and not _is_outdated(layer, "advance")
@@ -161,7 +161,7 @@ def _walk(
     layer: LayerLike, path: LayerPath, num_stacked: int, frozen: bool
 ) -> Iterator[NestedLayer]:
     _check_part_names(layer)
-    settings, parts = settings_of(layer), parts_of(layer)
+    settings, parts = inherited_traits(layer), parts_of(layer)
     inside = num_stacked + settings.stacked, frozen or settings.frozen
     # A container's settings apply to its parts, and not to any arrays that it has beside them.
     yield NestedLayer(layer, path, *((num_stacked, frozen) if parts else inside))
@@ -229,7 +229,9 @@ def model_traits(model: LayerLike) -> ModelTraits:
 @memoize
 def is_built_in(model: LayerLike) -> bool:
     """Whether every layer of the model is one of jaxnn's own classes."""
-    return all(type(unedited(nested.layer)) in BUILT_IN_CLASSES for nested in all_layers(model))
+    return all(
+        type(original_layer(nested.layer)) in BUILT_IN_CLASSES for nested in all_layers(model)
+    )
 
 
 def leaf_owners(model: LayerLike[LayerT], params: Params) -> list[NestedLayer[LayerT]]:
@@ -261,7 +263,7 @@ def holds_layers(value: object) -> bool:
 
 def short_name(layer: LayerLike) -> str:
     """Returns the layer's `repr`, or only its class name if the `repr` would list sublayers."""
-    layer = unedited(layer)
+    layer = original_layer(layer)
     lists_sublayers = parts_of(layer) and holds_layers(tuple(fields(layer).values()))
     return type(layer).__name__ if lists_sublayers else repr(layer)
 

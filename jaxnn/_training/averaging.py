@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._backend.compiling import compiled
-from jaxnn._core.arrays import cast_like, tree_where, upcast
+from jaxnn._core.arrays import match_dtypes_and_structure, tree_where, upcast
 from jaxnn._core.types import Array, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine.forward import Forward
@@ -78,4 +78,6 @@ def _update_statistics(
 ) -> State:
     """Returns the running statistics after a forward pass with the averaged params."""
     forward = Forward(objective.task.model, objective.plan, batch, training=True)
-    return cast_like(forward(variables, batch, batch_norm_warmup=warmup).state, variables.state)
+    return match_dtypes_and_structure(
+        forward(variables, batch, batch_norm_warmup=warmup).state, variables.state
+    )

@@ -52,7 +52,7 @@ def make_plan_with_step(objective: Objective, optimizer: Optimizer, batch: Rows)
         old = jax.eval_shape(init, variables.params, key=variables.key, state=variables.state)
         divides_evenly = not (batch.is_ragged or batch.size % devices.num_shards(hardware.mesh))
         rows = hardware.abstract(
-            batch, devices.SHARDED_ROWS if divides_evenly else devices.REPLICATED
+            batch, devices.SHARDED_LEADING_AXIS if divides_evenly else devices.REPLICATED
         )
         return jax.jit(step, donate_argnums=0).lower(hardware.abstract(old), rows)
 

@@ -66,7 +66,12 @@ def _find_cause(trainer: Trainer) -> str | None:
     train_state = with_frozen(trainer.run, setup.constants.frozen_params).learner.train_state
     # A `Plan` holds the execution choices. This one leaves out every optimization.
     tuned = setup.plan
-    plan = Plan(tuned.info, tuned.hardware, masking=tuned.masking, collects=tuned.collects)
+    plan = Plan(
+        tuned.info,
+        tuned.hardware,
+        masking=tuned.masking,
+        collects_side_outputs=tuned.collects_side_outputs,
+    )
     config = dataclasses.replace(
         setup.make_step_config(setup.train_data), objective=setup.make_objective(plan)
     )

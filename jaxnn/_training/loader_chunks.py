@@ -140,7 +140,9 @@ class LoaderChunks:
             return rows.for_jit()  # `jit` transfers host arrays faster than `device_put` does.
         divides_evenly = not rows.size % devices.num_shards(mesh) and not rows.is_ragged
         return devices.place(
-            rows.for_jit(), mesh, devices.SHARDED_ROWS if divides_evenly else devices.REPLICATED
+            rows.for_jit(),
+            mesh,
+            devices.SHARDED_LEADING_AXIS if divides_evenly else devices.REPLICATED,
         )
 
     def _fits_local_devices(self, shard: Rows) -> bool:

@@ -157,7 +157,7 @@ class BatchLoss:
     @property
     def is_single_mean(self) -> bool:
         """Whether the objective has neither auxiliary losses nor separately weighted terms."""
-        return not (self.plan.collects or self.batch.term_weights)
+        return not (self.plan.collects_side_outputs or self.batch.term_weights)
 
     def divisors(self, losses: LossSumsByName) -> dict[str, Array]:
         """Returns the denominator of each mean in the objective, given the full batch's sums."""

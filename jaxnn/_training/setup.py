@@ -111,7 +111,9 @@ class Setup:
         added = self.trace.extras  # The losses and logs that layers add.
         self.loss_names = {"loss", *self.loss_terms.outputs, *added.losses, *added.logs}
         term_weights = batch.term_weights
-        self.term_factors = term_weights and task.factors(self.trace.outputs, batch.y, term_weights)
+        self.term_factors = term_weights and task.term_coefficients(
+            self.trace.outputs, batch.y, term_weights
+        )
         self.pads_batches = allows_padding_rows(self.trace, task) and self.options.augment is None
         self.learner_init = self._trace_learner_init()
         self.may_skip_batches = optimizers.may_skip(self.learner_init.outputs.train_state.opt_state)

@@ -13,7 +13,7 @@ from jaxnn._core.arrays import as_array, is_concrete, is_key
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import abstract_state, all_layers, frozen_leaves, short_name
 from jaxnn._training import optimizers
 from jaxnn._training.frozen import require_floats, without_frozen_leaves
@@ -74,7 +74,7 @@ def init_train_state(
     optimizers.check_optimizer(optimizer)
     warn_about_shared_weights(layer, params)
     params = as_arrays("params", params)
-    state = checked_state(layer, params, get_initial_state(layer, state))
+    state = check_params_and_state(layer, params, get_initial_state(layer, state))
     frozen = frozen_leaves(layer, params)
     trainable_params = without_frozen_leaves(params, frozen)
     require_floats(trainable_params)

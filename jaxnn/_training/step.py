@@ -24,7 +24,7 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices, finite_update
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import padded, sums
-from jaxnn._core.arrays import cast_like, tree_where, upcast
+from jaxnn._core.arrays import match_dtypes_and_structure, tree_where, upcast
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._data.rows import Rows
 from jaxnn._training import averaging, gradients, optimizers, rounding, streams
@@ -214,7 +214,9 @@ def apply_gradient(
     # If the optimizer skips this step, the running statistics stay unchanged too.
     if gradient.state is not None:
         is_usable = _has_finite_loss(gradient) & ~optimizers.did_skip(old.opt_state, opt_state)
-        statistics = tree_where(is_usable, cast_like(gradient.state, old.state), old.state)
+        statistics = tree_where(
+            is_usable, match_dtypes_and_structure(gradient.state, old.state), old.state
+        )
     new = dataclasses.replace(
         old,
         params=merge_frozen(params, old.params, old.frozen),
@@ -223,7 +225,7 @@ def apply_gradient(
         step=old.step + 1,
         rounding=remainders,
     )
-    new = cast_like(new, old)  # The state of a compiled loop must keep its dtypes.
+    new = match_dtypes_and_structure(new, old)  # The state of a compiled loop must keep its dtypes.
     if loss.batch.weights is not None or padded.has_padding((loss.batch.x, loss.batch.y)):
         # Undo the step if the batch has only padding and rows of weight 0.
         has_weight = gradient.losses["loss"].count.any()
@@ -258,7 +260,7 @@ def _apply_after_step(hook: AfterStep | None, old: TrainState, new: TrainState) 
     if before != after:
         raise ValueError(f"after_step must return params of shapes {before}, but got {after}.")
     has_moved = _was_trained(old, new) & optimizers.did_update(new.opt_state)
-    params = tree_where(has_moved, cast_like(params, new.params), new.params)
+    params = tree_where(has_moved, match_dtypes_and_structure(params, new.params), new.params)
     return dataclasses.replace(new, params=params)
 
 

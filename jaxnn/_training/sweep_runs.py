@@ -72,9 +72,9 @@ class SweepPlacement(DevicePlacement):
 
         if not self._shards_runs:
             return in_groups(per_run, shared)
-        specs: PyTree = {  # `SHARDED_ROWS` shards the leading axis, which here indexes the runs.
-            "in_specs": (devices.SHARDED_ROWS, devices.REPLICATED),
-            "out_specs": devices.SHARDED_ROWS,
+        specs: PyTree = {  # `SHARDED_LEADING_AXIS` shards the leading axis, which here indexes the runs.
+            "in_specs": (devices.SHARDED_LEADING_AXIS, devices.REPLICATED),
+            "out_specs": devices.SHARDED_LEADING_AXIS,
         }
         return jax.shard_map(in_groups, mesh=self.mesh, check_vma=False, **specs)(per_run, shared)
 
@@ -95,7 +95,7 @@ class SweepPlacement(DevicePlacement):
             index, _ = batches.batch_positions(0, self._num_padded_runs, self.num_runs)
             tree = jax.tree.map(lambda leaf: leaf[index], tree)
         if self._shards_runs:
-            return devices.place(tree, self.mesh, devices.SHARDED_ROWS)
+            return devices.place(tree, self.mesh, devices.SHARDED_LEADING_AXIS)
         return super().place(tree)
 
     def drop_padding_runs(self, tree: PyTree) -> PyTree:

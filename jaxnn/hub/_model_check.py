@@ -10,8 +10,8 @@ from jaxnn._core import paths
 from jaxnn._core.types import Json
 from jaxnn._model.fields import fields
 from jaxnn._model.layer import Layer
-from jaxnn._model.param_checks import checked_state
-from jaxnn._model.structure import all_layers, holds_layers, parts_of, unedited
+from jaxnn._model.param_checks import check_params_and_state
+from jaxnn._model.structure import all_layers, holds_layers, original_layer, parts_of
 from jaxnn.hub import _config
 from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub.layers._heads import Answers, Classifier
@@ -38,7 +38,9 @@ def check_model_and_get_config(pretrained: Pretrained) -> dict[str, Json]:
         raise TypeError(f"pretrained must come from hub.load, but got {type(pretrained).__name__}.")
     # `origin` has the architecture (`family`) and the task (`head`) that the model was built for.
     origin, model = pretrained._origin, pretrained.model
-    checked_state(model, pretrained.params, pretrained.state)  # Raises unless the arrays fit.
+    check_params_and_state(
+        model, pretrained.params, pretrained.state
+    )  # Raises unless the arrays fit.
     labels = _get_current_labels(pretrained)
     config = _config.replace_head(pretrained.config, origin.family, origin.head, labels)
 
@@ -86,8 +88,8 @@ def _describe_layers(layer: Layer, path: _LayerPath) -> Iterator[tuple[_LayerPat
     if isinstance(layer, Repeat):
         yield from _describe_layers(Sequential([layer.layer] * layer.times), path)
         return
-    # `unedited` unwraps a layer whose sublayers were replaced with `jaxnn.parts`.
-    original = layer.without_lora() if isinstance(layer, LoRA) else unedited(layer)
+    # `original_layer` unwraps a layer whose sublayers were replaced with `jaxnn.parts`.
+    original = layer.without_lora() if isinstance(layer, LoRA) else original_layer(layer)
     settings = {
         name: value
         for name, value in fields(original).items()

@@ -22,7 +22,7 @@ from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params,
 from jaxnn._model.call import run_part
 from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.layer import Layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.stepwise_proof import WholeInputHook
 from jaxnn._model.structure import parts_of
 
@@ -201,7 +201,7 @@ class PartRunner:
             params = self.params[name]
         else:
             with error_prefix(f"part {name!r}"):
-                checked_state(part, params, state)  # Raises unless `params` fit the part.
+                check_params_and_state(part, params, state)  # Raises unless `params` fit the part.
 
         key_index = next(self._key_counter)
         # The hook tells the part that its input is an entire sequence, and not the next segment.

@@ -32,7 +32,7 @@ from jaxnn._model.call import LayerCall, Proceed
 from jaxnn._model.context import Context, attaches_sequence_lengths, check_has_feature_axis
 from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import LayerPath, all_layers, parts_of, settings_of, traits_of
+from jaxnn._model.structure import LayerPath, all_layers, inherited_traits, parts_of, traits_of
 from jaxnn._model.traits import Traits
 from jaxnn.layers._dense import Dense, dense
 from jaxnn.layers._wrappers import FROZEN_TAG, Wrapper
@@ -113,7 +113,7 @@ class Edited(Layer):
         stacked_shape: tuple[int, ...] = ()
         if old_leaves:
             # `stacked` is the number of leading axes that index the copies.
-            stacked_shape = np.shape(old_leaves[0])[: settings_of(self.layer).stacked]
+            stacked_shape = np.shape(old_leaves[0])[: inherited_traits(self.layer).stacked]
         init_all = init_copy
         for _ in stacked_shape:
             init_all = jax.vmap(init_all)

@@ -62,7 +62,9 @@ class RecurrentCell(NamedTuple):
         weights = {"input_weight": (in_features, width), "hidden_weight": (features, width)}
         return {**weights, **dict.fromkeys(self.bias_names, (width,))}
 
-    def sums(self, params: Params, hidden: Array, x: Array) -> Array | tuple[Array, Array]:
+    def preactivations(
+        self, params: Params, hidden: Array, x: Array
+    ) -> Array | tuple[Array, Array]:
         """Computes the gates' pre-activations. A GRU gets the input and hidden terms separately."""
         matmul = functools.partial(jnp.matmul, preferred_element_type=hidden.dtype)
         from_input = add_bias(matmul(x, params["input_weight"]), upcast(params["bias"]))
@@ -72,7 +74,7 @@ class RecurrentCell(NamedTuple):
         return from_input, add_bias(from_hidden, upcast(params["hidden_bias"]))
 
     def step(self, carry: CellState, sums: PyTree, real: Array | None) -> CellState:
-        """Takes one time step from the pre-activations `sums`. `real` is False for padding."""
+        """Takes one time step from the pre-activations `preactivations`. `real` is False for padding."""
         new_carry = self.update(carry, sums)
         if real is None:
             return new_carry

@@ -223,7 +223,7 @@ def _sum_all_terms(
 
 def sum_term(term: Array | Padded, weights: Array | None) -> LossSums:
     """Reduces one term's values, per row or per time step, to their `LossSums`."""
-    weights = sums.row_weights(term_weights(term, weights), term.shape)
+    weights = sums.row_weights(weights_without_padding(term, weights), term.shape)
     total_and_weight = sums.weighted_sum_and_weight(padded.strip_lengths(term), weights)
     if weights.dtype == bool:
         count = total_and_weight[1]
@@ -232,7 +232,7 @@ def sum_term(term: Array | Padded, weights: Array | None) -> LossSums:
     return LossSums(jnp.append(total_and_weight, count))
 
 
-def term_weights(term: Array | Padded, weights: Array | None) -> Array | None:
+def weights_without_padding(term: Array | Padded, weights: Array | None) -> Array | None:
     """Checks `weights` against a term's shape, and returns them with 0 in the term's padding."""
     if weights is not None:
         checks.leading_shape("weights", weights.shape, term.shape)

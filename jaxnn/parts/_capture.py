@@ -26,8 +26,8 @@ from jaxnn._model.call import LayerCall, Proceed, run_model
 from jaxnn._model.capturing import CaptureHook
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.param_checks import checked_state
-from jaxnn._model.structure import LayerPath, all_layers, settings_of, unedited
+from jaxnn._model.param_checks import check_params_and_state
+from jaxnn._model.structure import LayerPath, all_layers, inherited_traits, original_layer
 from jaxnn.layers._attention import Attention
 from jaxnn.layers._attention_formula import WEIGHTS_NAME
 from jaxnn.layers._dropout import IDENTITY
@@ -83,7 +83,7 @@ def capture(
     require_layer("model", model)
     recorder = _Recorder(model, where, patch or {})
     x = checked_inputs(model, params, state, x)
-    state = checked_state(model, params, state)
+    state = check_params_and_state(model, params, state)
     params, state, x = jax.tree.map(jnp.asarray, (params, state, x))
     context = Context(key=checks.optional_key(key), training=checks.flag("training", training))
     y, _ = run_model(model, params, state, x, context._with_hook(recorder))
@@ -120,7 +120,7 @@ class _Recorder(CaptureHook):
         index = (*parent_index, parent.sublayer_calls[path]) if parent.is_stack else parent_index
         parent.sublayer_calls[path] += 1
 
-        is_stack = settings_of(call.layer).stacked > 0
+        is_stack = inherited_traits(call.layer).stacked > 0
         self.copy_index = index
         self.frames.append(_Frame(Counter(), is_stack))
         with jax.disable_jit(is_stack):  # This turns a `scan` over copies into a Python loop.
@@ -153,7 +153,7 @@ def _select_targets(model: Layer, where: Where) -> list[LayerId]:
     weight_paths = [
         (*nested.path, WEIGHTS_NAME)
         for nested in all_layers(model)
-        if isinstance(unedited(nested.layer), Attention)
+        if isinstance(original_layer(nested.layer), Attention)
     ]
     targets: list[LayerId] = []
     for selector in as_selectors(where):

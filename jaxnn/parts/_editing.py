@@ -15,7 +15,7 @@ from jaxnn._core import paths
 from jaxnn._core.paths import leaves_by_path
 from jaxnn._core.types import Array, Params, PyTree, State
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import (
     LayerPath,
     NestedLayer,
@@ -70,7 +70,7 @@ def replace(
     Dense(8, 5)
     """
     selected = {(nested.path, nested.layer) for nested in select_layers(model, where)}
-    state = checked_state(model, params, state)
+    state = check_params_and_state(model, params, state)
 
     # `rebuild` passes each layer twice: as it was, and with its sublayers already replaced.
     def replace_if_selected(path: LayerPath, original: Layer, layer: Layer) -> Layer:
@@ -126,7 +126,7 @@ def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer,
     3
     """
     require_layer("model", model)
-    state = checked_state(model, params, state)
+    state = check_params_and_state(model, params, state)
     while True:
         repeats = [nested for nested in all_layers(model) if type(nested.layer) is Repeat]
         if not repeats:

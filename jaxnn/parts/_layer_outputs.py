@@ -10,7 +10,7 @@ from jaxnn._model.apply import checked_inputs
 from jaxnn._model.call import run_part
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer, require_layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import parts_of
 from jaxnn.layers._containers import Sequential
 
@@ -48,7 +48,7 @@ def _run_layers(
     model: Sequential, params: Params, state: State, x: Inputs, key: Array | None
 ) -> list[Inputs]:
     """Mirrors `Sequential.forward`, including each layer's random key, but keeps every output."""
-    state = checked_state(model, params, state)
+    state = check_params_and_state(model, params, state)
     model._require_entries(params, state)  # Raises unless there is one entry per layer.
     outputs = []
     for i, (name, layer) in enumerate(parts_of(model).items()):

@@ -17,7 +17,7 @@ from jaxnn._core.paths import leaves_by_path
 from jaxnn._core.types import Array, Params
 from jaxnn._model.fields import fields
 from jaxnn._model.layer import Layer
-from jaxnn._model.param_checks import checked_state
+from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import LayerPath, abstract_params, all_layers, frozen_leaves
 from jaxnn.layers._dense import Dense
 from jaxnn.layers._edits import FrozenArrays, LoRA
@@ -153,4 +153,4 @@ def insert_lora(
 
 def _check_params(model: Layer, params: Params) -> None:
     """Raises unless `params` have the structure and shapes that `model` expects."""
-    checked_state(model, params, model.init_state())
+    check_params_and_state(model, params, model.init_state())

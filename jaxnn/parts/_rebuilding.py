@@ -16,7 +16,7 @@ from jaxnn._core.paths import leaves_by_path
 from jaxnn._core.types import Array, Params, PartName, PyTree
 from jaxnn._model.fields import fields
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import LayerPath, abstract_params, parts_of, unedited
+from jaxnn._model.structure import LayerPath, abstract_params, original_layer, parts_of
 from jaxnn.layers._edits import Edited, FrozenArrays
 from jaxnn.parts._selection import path_prefix
 
@@ -50,7 +50,7 @@ def _replace_part(container: Layer, name: PartName, part: Layer) -> Layer:
                 candidate = dataclasses.replace(instance, **{field: new_value})
                 if parts_of(candidate) == wanted_parts:
                     return candidate
-    original = unedited(container)  # Without any earlier `Edited` wrapper.
+    original = original_layer(container)  # Without any earlier `Edited` wrapper.
     original_parts = parts_of(original)
     changed = tuple((key, new) for key, new in wanted_parts.items() if new != original_parts[key])
     return Edited(original, changed) if changed else original

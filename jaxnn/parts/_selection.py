@@ -13,7 +13,13 @@ from typing import Any, TypeAlias
 from jaxnn._core import paths
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.protocol import LayerLike
-from jaxnn._model.structure import LayerPath, NestedLayer, abstract_params, all_layers, unedited
+from jaxnn._model.structure import (
+    LayerPath,
+    NestedLayer,
+    abstract_params,
+    all_layers,
+    original_layer,
+)
 
 Selector: TypeAlias = str | type[Layer] | Callable[[str, Layer], bool]
 Where: TypeAlias = Selector | Sequence[Selector]
@@ -98,7 +104,7 @@ def _match_layers(model: Layer, selector: Selector) -> list[NestedLayer]:
     by_path: dict[str, NestedLayer] = {}
     for nested in all_layers(model):
         # A container with replaced sublayers still matches as its original class.
-        path, layer = paths.join(nested.path), unedited(nested.layer)
+        path, layer = paths.join(nested.path), original_layer(nested.layer)
         if isinstance(selector, str):
             is_match = bool(path) and paths.matches(selector, path)
         elif isinstance(selector, type):

@@ -24,7 +24,7 @@ from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._model.call import Hook, LayerCall, Proceed, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
-from jaxnn._model.structure import runs_user_code, settings_of
+from jaxnn._model.structure import inherited_traits, runs_user_code
 from jaxnn._training.frozen import check_no_hidden_frozen
 from jaxnn.layers._wrappers import LowPrecision
 from jaxnn.testing._harness import LayerHarness
@@ -143,7 +143,7 @@ def _pass_16bit_inputs(call: LayerCall, proceed: Proceed) -> OutputsAndState:
         return call.layer.forward(params, state, cast_floats(x, "bfloat16"), context)
 
     # A layer that declares `Traits(float32=True)` always computes in float32.
-    may_get_16bit = runs_user_code(call.layer) and not settings_of(call.layer).float32
+    may_get_16bit = runs_user_code(call.layer) and not inherited_traits(call.layer).float32
     return proceed(call._replace(method=forward) if may_get_16bit else call)
 
 

@@ -19,9 +19,9 @@ from jaxnn._model.structure import (
     abstract_params,
     all_layers,
     frozen_leaves,
+    inherited_traits,
     model_traits,
     parts_of,
-    settings_of,
 )
 from jaxnn.testing._harness import LayerHarness, index_tree
 
@@ -40,7 +40,7 @@ def check_traits(harness: LayerHarness) -> Iterator[str]:
 def _check_stacked(harness: LayerHarness) -> Iterator[str]:
     """Checks that each layer adds `Traits.stacked` leading axes to the params of its parts."""
     for layer in (node.layer for node in all_layers(harness.layer)):
-        num_axes = settings_of(layer).stacked
+        num_axes = inherited_traits(layer).stacked
         for name, part in parts_of(layer).items():  # A wrapper's only part has the name None.
             in_layer = abstract_params(layer) if name is None else abstract_params(layer)[name]
             standalone = abstract_params(part)
@@ -61,7 +61,7 @@ def _check_frozen(harness: LayerHarness) -> Iterator[str]:
     Training discards such updates, so the layer must not normalize by the batch's statistics.
     """
     layer = harness.layer
-    if frozen_leaves(layer, harness.params) and settings_of(layer).frozen:
+    if frozen_leaves(layer, harness.params) and inherited_traits(layer).frozen:
         context, x = Context(key=harness.key, training=True), padded.strip_lengths(harness.x)
         state = layer.forward(harness.params, harness.state, x, context)[1]
         if not has_same_leaves(state, harness.state) and harness.differ(state, harness.state):

@@ -54,10 +54,10 @@ def head_tile_size(rows: int, outputs_per_row: int, num_params: int) -> int:
     """
     outputs_per_tile = min(max(2**27, 12 * num_params), 2**30)
     max_rows = max(1, outputs_per_tile // outputs_per_row)
-    return rows if rows < 2 * max_rows else even_divisor(rows, max_rows)
+    return rows if rows < 2 * max_rows else largest_divisor_near(rows, max_rows)
 
 
-def even_divisor(rows: int, max_size: int) -> int:
+def largest_divisor_near(rows: int, max_size: int) -> int:
     """Returns the largest divisor of `rows` in `(max_size / 2, max_size]`, or else `max_size`.
 
     With a divisor as the tile size, no shorter last tile needs to be compiled.
