@@ -30,20 +30,14 @@ class Reference(griffe.Extension):
                 *map(_to_griffe_parameter, inspect.signature(function).parameters.values())
             )
 
-    def on_package(self, *, pkg: griffe.Module, **_: object) -> None:
-        """Leaves private dataclass fields out of the signatures of constructors."""
-        _hide_private_parameters(pkg)
+    def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
+        """Drops private fields, which would otherwise show in the signature of a dataclass."""
+        for name, member in list(cls.members.items()):
+            if member.is_attribute and name != "_" and name.startswith("_"):
+                del cls.members[name]
 
     def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
         _mark_examples(obj)
-
-
-def _hide_private_parameters(obj: griffe.Object) -> None:
-    if isinstance(obj, griffe.Function):
-        obj.parameters = griffe.Parameters(*(p for p in obj.parameters if p.name[0] != "_"))
-    for member in obj.members.values():
-        if not member.is_alias:
-            _hide_private_parameters(member)
 
 
 def _mark_examples(obj: griffe.Object) -> None:

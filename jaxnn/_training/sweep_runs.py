@@ -72,7 +72,7 @@ class SweepPlacement(DevicePlacement):
 
         if not self._shards_runs:
             return in_groups(per_run, shared)
-        specs: PyTree = {  # `SHARDED_LEADING_AXIS` shards the leading axis, which here indexes the runs.
+        specs: PyTree = {  # The leading axis indexes the runs.
             "in_specs": (devices.SHARDED_LEADING_AXIS, devices.REPLICATED),
             "out_specs": devices.SHARDED_LEADING_AXIS,
         }

@@ -1,6 +1,6 @@
 """The LSTM and GRU recurrent layers, with the same gates in the same order as in PyTorch.
 
-Each `_update` function is the formula for one time step. The matmuls and the loop over time are in
+Each update function is the formula for one time step. The matmuls and the loop over time are in
 `_recurrent_base.py`. A `Padded` is a batch of sequences, padded at the end, with their lengths.
 """
 

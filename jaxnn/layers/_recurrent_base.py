@@ -74,7 +74,7 @@ class RecurrentCell(NamedTuple):
         return from_input, add_bias(from_hidden, upcast(params["hidden_bias"]))
 
     def step(self, carry: CellState, sums: PyTree, real: Array | None) -> CellState:
-        """Takes one time step from the pre-activations `preactivations`. `real` is False for padding."""
+        """Takes one time step from the pre-activations. `real` is False for padding."""
         new_carry = self.update(carry, sums)
         if real is None:
             return new_carry
