@@ -31,8 +31,8 @@ PIECE_ELEMENTS = 2**23
 MAX_SKIPPED_ELEMENTS = 2**14
 # On CPU, training copies an entire data set to the device, unless it is larger than this.
 MAX_DATASET_BYTES_ON_DEVICE = 2**29
-# Training generates shuffled indices for between 1 and 16 times this many rows at once, so memory
-# does not grow with the data.
+# Training generates shuffled row indices in blocks of 1 to 16 times this size, depending on the
+# size of the data. The cap keeps their memory bounded.
 SHUFFLE_ROWS = 2**16
 # One call of the compiled training loop aims to last this long, which bounds the wait after Ctrl-C.
 CALL_SECONDS = 0.2
@@ -69,14 +69,14 @@ def max_dataset_bytes_on_device(free_bytes: int | None) -> int:
     return MAX_DATASET_BYTES_ON_DEVICE if free_bytes is None else free_bytes // 4
 
 
-def is_updated_in_place(state_bytes: int) -> bool:
-    """Returns whether a training state of this size is donated to the compiled loop."""
+def is_too_large_to_copy(state_bytes: int) -> bool:
+    """Returns whether a training state of this size is donated to the loop instead of copied."""
     return state_bytes > IN_PLACE_BYTES
 
 
-def steps_per_loop_test(*, cpu: bool, is_large: bool) -> int:
-    """Returns how many training steps the compiled loop runs between tests of its condition."""
-    return int(_platform_rules(cpu).steps_per_loop_test(is_large=is_large))
+def steps_per_stop_check(*, cpu: bool, is_large: bool) -> int:
+    """Returns how many training steps the compiled loop runs between checks of when to stop."""
+    return int(_platform_rules(cpu).steps_per_stop_check(is_large=is_large))
 
 
 def shuffled_steps(rows: int, batch_size: int, num_runs: int) -> int:
@@ -104,8 +104,9 @@ def training_tile_size(
 ) -> int:
     """Returns the tile size for the forward and backward pass of a batch on a CPU.
 
-    Tiles keep the activations in cache, and the logits of a large vocabulary small. But each tile
-    adds a gradient to all the params, so its activations should be at least as large as the params.
+    Tiles keep the activations in cache, and the logits of a large vocabulary small. But every tile
+    also accumulates a gradient as large as the params. To keep that overhead low, a tile's
+    activations should be at least as large as the params.
 
     Args:
         rows: The batch size.
@@ -133,7 +134,7 @@ def is_large_head(output_elements: int) -> bool:
     return output_elements >= 2**22
 
 
-def head_time_steps(time_steps: int, logits_per_step: int, *, cpu: bool) -> int:
+def time_steps_per_logits_tile(time_steps: int, logits_per_step: int, *, cpu: bool) -> int:
     """Returns for how many time steps at once `jaxnn.log_probs` computes the logits."""
     max_logits = 2**23 if cpu else 2**28
     return gpu_rules.largest_divisor_near(time_steps, max(1, max_logits // logits_per_step))
@@ -166,11 +167,12 @@ def attention_blocks(
     cpu: bool,
     has_dropout: bool = False,
 ) -> tuple[int, int | None]:
-    """Returns `(segment_size, block_size)`, the two levels at which attention splits its queries.
+    """Returns `(segment_size, block_size)`, both in numbers of queries.
 
-    A segment of causal attention skips the keys that come after it. Each segment is split into
-    blocks, whose scores are recomputed in the backward pass. `block_size` is None if the scores
-    are small enough to save. `batch_heads` is the batch size times the number of heads.
+    Causal attention splits its queries into segments, so that each segment can skip all later keys.
+    To save memory, a segment is split further into blocks, whose scores the backward pass
+    recomputes. `block_size` is None if all the scores are small enough to keep instead.
+    `batch_heads` is the batch size times the number of heads.
     """
     rules = _platform_rules(cpu)
     num_segments = rules.num_causal_segments(num_queries) if causal else 1

@@ -91,8 +91,8 @@ def as_numpy_or_jax(name: str, value: DataLike) -> NumpyOrJaxArray:
 def to_jax_dtype(data: NumpyOrJaxArray) -> NumpyOrJaxArray:
     """Casts a NumPy array to the dtype that JAX will use for it. A JAX array is left unchanged.
 
-    JAX wraps an int64 that does not fit 32 bits, so that 2**32 + 1 becomes the label 1. An array
-    with such an integer is cast to float32 instead, which preserves the magnitude.
+    JAX's cast from int64 to int32 overflows silently, so that 2**32 + 1 becomes the label 1. An
+    array with such an integer is cast to float32 instead, so that range checks still reject it.
     """
     if not isinstance(data, np.ndarray):
         return data
@@ -143,10 +143,10 @@ def append_axes(array: AnyArray, ndim: int) -> AnyArray:
 
 def nan_where(value: Array, bad: Array) -> Array:
     """Makes both `value` and its gradient NaN where `bad` is true."""
-    # The multiplication makes the gradient NaN too. The addition is needed if `value` was cast from
-    # booleans, where XLA would lose the NaN of a multiplication alone. The final `where` makes a
-    # CPU compute a loss in one fused loop, separate from the sum over rows. That nearly doubles
-    # the speed of `evaluate` for a small MLP.
+    # `* nan` makes the gradient NaN too.
+    # `+ nan` is for a `value` cast from booleans, for which XLA loses the NaN of `value * nan`.
+    # Ending in a `where` makes XLA on CPU compute a loss in one loop, apart from the sum over rows,
+    # which nearly doubles the speed of `evaluate` for a small MLP.
     nan = jnp.where(bad, jnp.nan, 0.0).astype(value.dtype)
     return jnp.where(bad, (value + nan) * nan, value)
 

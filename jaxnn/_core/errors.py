@@ -28,7 +28,7 @@ class SequenceLengthError(ValueError):
 
 
 class NotCausalError(ValueError):
-    """Raised when a layer cannot process a sequence incrementally, a few time steps per call."""
+    """Raised when a layer cannot run a few time steps per call, as when it reads later ones."""
 
 
 class PaddedAsArrayError(TypeError):
@@ -49,12 +49,12 @@ class PaddedAsArrayError(TypeError):
                 location = f"{file}, line {line}: `{linecache.getline(file, line).strip()}`: "
                 break
         return cls(
-            f"{location}{problem} For a Padded h, reduce over time with "
-            "jaxnn.global_pool(h, kind), apply a function to each time step with h.map(function) "
+            f"{location}{problem} If h is your Padded, reduce over time with "
+            'jaxnn.global_pool(h, "mean"), apply a function to each time step with h.map(function) '
             "or jaxnn.each_step(function, *inputs), and reverse the sequences with h.reversed(). "
-            "h.filled(value) returns an array with that value in the padding. A layer without "
-            "sublayers receives arrays if it declares traits(), and a loss receives arrays if it "
-            "declares Traits(stepwise=True)."
+            "h.filled(value) returns an array with that value in the padding. To receive arrays "
+            "instead, give a layer without sublayers a traits() method that returns Traits(), or "
+            "set loss.traits = Traits(stepwise=True) on a loss whose time steps are independent."
         )
 
     @classmethod
@@ -101,9 +101,9 @@ def error_prefix(location: str) -> Iterator[None]:
 def api_boundary(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorates a public function that runs the user's code, such as `fit`.
 
-    Each call traces the user's code again, in case a global variable has changed. If the user's
-    code raises, the traceback shows only the user's frames. `JAX_TRACEBACK_FILTERING=off` keeps
-    every frame, as it does for JAX's own frames.
+    Traces of the user's code are cached only until the call returns, since a global variable may
+    change before the next call. If the user's code raises, the traceback shows only the user's
+    frames. `JAX_TRACEBACK_FILTERING=off` keeps every frame, as it does for JAX's own frames.
     """
 
     @functools.wraps(function)

@@ -149,7 +149,7 @@ def check_label_lengths(outputs: Inputs, targets: Inputs, weights: NumpyOrJaxArr
         return
     lacks_output = np.asarray(targets.real_steps) & ~np.asarray(outputs.real_steps)
     has_weight = None if weights is None else np.asarray(weights) != 0
-    is_invalid = sums.mask_weights(lacks_output, has_weight)
+    is_invalid = sums.apply_mask(lacks_output, has_weight)
     if is_invalid.any():
         row = np.argwhere(is_invalid)[0, 0]
         raise ValueError(
@@ -166,13 +166,13 @@ def padding_to_weights(
     If both are a `Padded`, the lengths of the targets decide what is padding.
     """
     if is_padded(targets):
-        weights = sums.mask_weights(targets.real_steps, weights)
+        weights = sums.apply_mask(targets.real_steps, weights)
         if is_padded(outputs):
             # Traced code cannot raise for a label beyond the end of the outputs, so it gives NaN.
             missing = append_axes(targets.real_steps & ~outputs.real_steps, outputs.values.ndim)
             outputs = Padded(jnp.where(missing, jnp.nan, outputs.values), targets.lengths)
     elif is_padded(outputs):
-        weights = sums.mask_weights(outputs.real_steps, weights)
+        weights = sums.apply_mask(outputs.real_steps, weights)
     if _lacks_feature_axis(outputs, targets):
         return strip_lengths(outputs)[..., None], strip_lengths(targets)[..., None], weights
     return strip_lengths(outputs), strip_lengths(targets), weights

@@ -539,7 +539,7 @@ def is_zero_padded(value: object) -> bool:
     return getattr(value, "_is_zero_padded", False)
 
 
-def upcast_inputs(tree: Inputs) -> Inputs:
+def upcast_to_float32(tree: Inputs) -> Inputs:
     """Casts 16-bit floats to float32, and preserves the flag that `mark_zero_padded` sets."""
 
     def upcast_leaf(leaf: Inputs) -> Inputs:

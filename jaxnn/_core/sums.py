@@ -35,18 +35,16 @@ def nonzero_mask(weights: Array) -> Array:
     return weights.astype(bool)
 
 
-def mask_weights(keep: NumpyOrJaxArray, weights: NumpyOrJaxArray | None) -> AnyArray:
-    """Sets `weights` to 0 where `keep` is false. If `weights` is None, returns `keep` itself.
+def apply_mask(keep: NumpyOrJaxArray, values: NumpyOrJaxArray | None) -> AnyArray:
+    """Sets `values` to 0 (or False) where `keep` is false. If `values` is None, returns `keep`.
 
     The two arrays are aligned on their leading axes, and either may have more axes than the other.
     """
-    if weights is None:
+    if values is None:
         return keep
-    xp = np if isinstance(keep, np.ndarray) and isinstance(weights, np.ndarray) else jnp
-    ndim = max(keep.ndim, weights.ndim)
-    return xp.where(
-        append_axes(keep, ndim), append_axes(weights, ndim), xp.zeros((), weights.dtype)
-    )
+    xp = np if isinstance(keep, np.ndarray) and isinstance(values, np.ndarray) else jnp
+    ndim = max(keep.ndim, values.ndim)
+    return xp.where(append_axes(keep, ndim), append_axes(values, ndim), xp.zeros((), values.dtype))
 
 
 def apply_weights(values: Array, weights: Array) -> Array:

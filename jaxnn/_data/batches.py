@@ -62,7 +62,7 @@ def _ceil_divide(a: int, b: int) -> int:
 
 
 def pieces(
-    rows: Rows, mesh: Mesh | None, size: int | None = None, *, multiple_of: int = 0
+    rows: Rows, mesh: Mesh | None, size: int | None = None, *, unpadded_multiple: int = 0
 ) -> Iterator[Rows]:
     """Yields the data set in pieces that a jitted function can take.
 
@@ -71,36 +71,39 @@ def pieces(
         mesh: The devices to place the pieces on, or None to leave the transfer to `jit`.
         size: The number of rows per piece. By default, host data is cut into pieces that are small
             enough to send at once, and data that is already on the device is a single piece.
-        multiple_of: If 0, all pieces are padded to the same size and sharded over `mesh`.
-            Otherwise, every piece but the last has a multiple of this many rows, no piece is
-            padded, and the pieces are replicated over `mesh`.
+        unpadded_multiple: If nonzero, no piece is padded, every piece but the last has a
+            multiple of this many rows, and the pieces are replicated over `mesh`. If 0, all pieces
+            are padded to the same size and sharded over `mesh`.
     """
-    count = rows.size
+    count, pads_and_shards = rows.size, not unpadded_multiple
     size = piece_size(rows, None) if size is None else size
     size = (
-        _ceil_divide(size, multiple_of) * multiple_of
-        if multiple_of
+        _ceil_divide(size, unpadded_multiple) * unpadded_multiple
+        if unpadded_multiple
         else devices.round_up_to_shards(size, mesh)
     )
     for start in range(0, count, size):
         piece = rows if size >= count else rows.cut(start, start + size)
-        piece = (
-            pad_rows(piece.for_jit(), size) if count % size and not multiple_of else piece.for_jit()
-        )
+        piece = piece.load_and_cast()
+        if pads_and_shards and count % size:  # Full pieces get a mask too, so that all look alike.
+            piece = pad_rows(piece, size)
         if mesh is not None:
             piece = devices.place(
-                piece, mesh, devices.REPLICATED if multiple_of else devices.SHARDED_LEADING_AXIS
+                piece, mesh, devices.SHARDED_LEADING_AXIS if pads_and_shards else devices.REPLICATED
             )
         yield piece
 
 
 def padded_size(size: int, usual: int | None = None) -> int:
-    """Rounds `size` up to a power of two, at least 32. The `usual` size is already compiled."""
+    """Rounds `size` up to a power of two, at least 32, unless it is the `usual` batch size.
+
+    Code for the usual size is compiled anyway, so padding such a batch would save nothing.
+    """
     return size if size == usual else max(_MIN_PADDED_SIZE, 1 << (size - 1).bit_length())
 
 
 def padded_batch_size(rows: int, usual: int, largest: int) -> int:
-    """Returns `padded_size`, capped at the `largest` size so far, which does fit in memory."""
+    """Returns `padded_size`, but at most the `largest` batch so far, known to fit in memory."""
     return min(padded_size(rows, usual), largest)
 
 

@@ -45,7 +45,7 @@ def _describe_shapes(batch: Rows | None) -> str:
     if batch is None:
         return "no more batches"
     return str(
-        tuple(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", batch.for_jit().as_tuple()))
+        tuple(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", batch.load_and_cast().as_tuple()))
     )
 
 

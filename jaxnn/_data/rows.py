@@ -101,7 +101,7 @@ class Rows(NamedTuple):
         """Returns the rows `start:stop`."""
         return self.map(lambda array: array[start:stop])
 
-    def for_jit(self) -> "Rows":
+    def load_and_cast(self) -> "Rows":
         """Prepares the rows for `jit`: reads any `LazyArray` from disk, and casts the dtypes."""
         if not self.on_host:
             return self

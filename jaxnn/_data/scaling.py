@@ -106,8 +106,9 @@ def standardize(
     A NaN counts as a missing value, and 0 is the standardized mean.
 
     Args:
-        scaler: The result of `fit_scaler`. A scaler from `tabular.train` has two more keys: results
-            are clipped to plus or minus `"limit"`, and NaN becomes `"missing"` instead of 0.
+        scaler: The result of `fit_scaler`. A scaler from `tabular.train` has two more keys. Results
+            are then clipped to `[-scaler["limit"], scaler["limit"]]`, and NaN is replaced by
+            `scaler["missing"]` instead of 0.
         x: An array or a `Padded`, of shape `(..., features)`.
 
     Returns:
@@ -125,8 +126,8 @@ def standardize(
         sequences: Padded = as_inputs("x", x)
         _check_has_feature_axis(sequences)
         scaled = standardize(scaler, sequences.values)
-        # `mask_weights` zeroes the padding, where `real_steps` is false.
-        return Padded(sums.mask_weights(sequences.real_steps, scaled), sequences.lengths)
+        # Set the padding, where `real_steps` is false, back to 0.
+        return Padded(sums.apply_mask(sequences.real_steps, scaled), sequences.lengths)
     checks.dict_keys("scaler", scaler, ["mean", "scale"], optional=["limit", "missing"])
     x = as_numpy_or_jax("x", x)
     checks.feature_count(x.shape, len(scaler["mean"]))

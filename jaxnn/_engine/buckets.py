@@ -36,7 +36,7 @@ TileSizeFn = Callable[[Cost, int], int]
 def choose_buckets(trace: ModelTrace, rows: Rows, tile_size_fn: TileSizeFn) -> tuple[Bucket, ...]:
     """Returns the buckets that save more time than they take to compile, longest first.
 
-    In training, rows can be sorted only within a batch, whose size is `trace.rows`.
+    In training, rows can be sorted only within a batch, whose size is `trace.num_rows`.
     """
     sequences = list(filter(padded.is_padded, padded.leaves(rows.x)))
     if not sequences or is_traced(rows):
@@ -55,7 +55,9 @@ def choose_buckets(trace: ModelTrace, rows: Rows, tile_size_fn: TileSizeFn) -> t
     if not costs.has_much_padding(lengths, max_length):
         return ()
     if training:
-        lengths = _simulate_tile_lengths(lengths, trace.rows, tile_size_fn(row_cost, max_length))
+        lengths = _simulate_tile_lengths(
+            lengths, trace.num_rows, tile_size_fn(row_cost, max_length)
+        )
     shorter_lengths = costs.bucket_lengths(
         lengths,
         max_length,
@@ -149,6 +151,6 @@ def align_loss_inputs(
     if padded.is_padded(tile.y):
         # A label past the end of the outputs is invalid. Truncation must not hide it, so its row
         # becomes NaN.
-        is_cut_off = sums.nonzero_mask(sums.mask_weights(tile.y.real_steps, weights))[:, length:]
+        is_cut_off = sums.nonzero_mask(sums.apply_mask(tile.y.real_steps, weights))[:, length:]
         scores = padded.nan_rows(scores, is_cut_off.any(axis=tuple(range(1, is_cut_off.ndim))))
     return scores, _truncate(tile.y, length), _truncate(weights, length)

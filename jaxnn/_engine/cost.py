@@ -36,7 +36,7 @@ class Cost:
 
     Attributes:
         max_elements: Number of elements in the largest array.
-        total: Number of elements in the inputs and in all matmul results together.
+        total_elements: Number of elements in the inputs and in all matmul results together.
         uses_randomness: Whether the model uses random numbers.
         positions: Number of vectors (time steps or pixels) that enter the largest matmul.
         is_convolution: Whether the largest matmul is a convolution.
@@ -53,7 +53,7 @@ class Cost:
     """
 
     max_elements: int
-    total: int
+    total_elements: int
     uses_randomness: bool
     positions: int = 1
     is_convolution: bool = False
@@ -70,9 +70,9 @@ class Cost:
 def estimate(trace: ModelTrace) -> Cost:
     """Estimates the cost of the traced model's forward pass."""
     num_inputs = len(jax.tree.leaves(trace.x))
-    cost = _estimate_from_jaxpr(trace.traced.computation, num_inputs, max(1, trace.rows))
+    cost = _estimate_from_jaxpr(trace.traced.computation, num_inputs, max(1, trace.num_rows))
     if widths := dense_widths(trace.model, trace.x):  # A simple MLP, whose sizes are known.
-        return dataclasses.replace(cost, max_elements=max(widths), total=sum(widths))
+        return dataclasses.replace(cost, max_elements=max(widths), total_elements=sum(widths))
     return cost
 
 
@@ -95,7 +95,7 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
                 per_element = 2 * contraction_size + costs.FLOPS_PER_ELEMENT
                 cost.operations += num_runs * size * per_element
             if contraction_size:
-                cost.total += num_runs * result.size // num_rows
+                cost.total_elements += num_runs * result.size // num_rows
                 positions = math.prod(result.shape[:-1]) // num_rows
                 matmuls.append((num_runs * size, positions, name.startswith("conv")))
         if repetition.is_matmul(equation.primitive, **equation.params):  # The result is a residual.
@@ -128,7 +128,10 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
 
     walk(jaxpr, num_runs=1, in_repeat=False, is_declared=False)
     _, positions, cost.is_convolution = max(matmuls)
-    cost.positions, cost.total = max(1, positions), max(cost.max_elements, cost.total)
+    cost.positions, cost.total_elements = (
+        max(1, positions),
+        max(cost.max_elements, cost.total_elements),
+    )
     return cost
 
 
@@ -229,7 +232,7 @@ class MemoryBudget(NamedTuple):
             remat_policy: What the blocks of a `Repeat` save for the backward pass, by default all.
             head_rows: If given, the last layer processes only this many rows at a time.
         """
-        row_cost, num_rows = estimate(self.trace), self.trace.rows
+        row_cost, num_rows = estimate(self.trace), self.trace.num_rows
         outside_repeats = max(1, row_cost.residual_bytes) - row_cost.repeat_residual_bytes
         if head_rows is not None:
             head_bytes = min(outside_repeats, row_cost.max_residual_bytes)

@@ -193,7 +193,7 @@ def _replace_masked_labels(y: Inputs, has_weight: np.ndarray, as_arrays: bool) -
     def replace(labels: Inputs) -> Inputs:
         array, keep = padded.strip_lengths(labels), has_weight
         if padded.is_padded(labels):
-            keep = sums.mask_weights(
+            keep = sums.apply_mask(
                 labels.real_steps, masked_rows.reduce_mask_to_match(array, has_weight)
             )
         keep = masked_rows.reduce_mask_to_match(array, keep)

@@ -1,8 +1,9 @@
 """The forward pass on one tile (a slice of a batch's rows), shared by training and evaluation.
 
-It applies the execution choices in a `Plan`. It replaces rows of sample weight 0, which may hold
-NaN, and truncates padded sequences. It also installs hooks: functions `hook(call, proceed)` that
-wrap the call of every layer, where `proceed(call)` runs the layer.
+`Forward` follows a `Plan`, the execution choices made for this model and device. Rows of sample
+weight 0 may hold NaN, so it overwrites them with a valid row. It also truncates padded sequences,
+and installs hooks: functions `hook(call, proceed)` that wrap the call of every layer, where
+`proceed(call)` runs the layer.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ from jaxnn._model.structure import model_traits, parts_of
 class ForwardResult(NamedTuple):
     """The result of a forward pass on one tile."""
 
-    outputs: Inputs
+    outputs: Inputs  # `Inputs` is the type of any array, `Padded` or dict of them.
     weights: Array | None  # Sample weights for the loss, which are 0 in padding rows.
     state: State
     extras: extras.Extras | None  # Losses and logs that layers added, if the plan collects them.
@@ -49,7 +50,10 @@ class Forward:
         hooks: tuple[Hook, ...] = (),
         batch_norm_warmup: Array | None = None,
     ) -> ForwardResult:
-        """Runs the model. If `time` is given, each `Padded` input is truncated to that length."""
+        """Runs the model. If `time` is given, each `Padded` input is truncated to that length.
+
+        `batch_norm_warmup` is passed on to batch norm, for the update of its running statistics.
+        """
         model, plan = self.model, self.plan
         params, state, key = variables
         batch = masking.mask_batch(tile, self.placeholder, plan.masking, training=self.training)
@@ -60,12 +64,12 @@ class Forward:
         mask = None if model_traits(model).mixes_rows else batch.mask
         context = dataclasses.replace(
             Context(key=key, training=self.training, mask=mask),
-            _unmasked_rows=batch.unmasked_rows,
+            _unmasked_rows=batch.unmasked_rows,  # Set if the other rows may hold invalid token ids.
             _kernels=plan.kernels,
             _hooks=(_GatherParams(tile.size), *hooks) if plan.gathers else hooks,
             _batch_norm_warmup=batch_norm_warmup,
         )
-        x, context = buckets.truncate_inputs(batch.x, context, time)
+        x, context = buckets.truncate_inputs(batch.x, context, time)  # Truncates the mask too.
 
         def run(context: Context) -> OutputsAndState:
             if plan.dense_layout == "plain":  # The other layouts are fast paths for MLPs on CPU.
@@ -115,6 +119,7 @@ class _GatherParams:
                 return value
             if not padded.is_padded(value):
                 return _constrain(value, shard_rows=True)
+            # The new `Padded` would otherwise lose the flag that says its padding is already 0.
             return padded.mark_zero_padded(padded.Padded(shard(value.values), value.lengths))
 
         return jax.tree.map(shard, tree, is_leaf=padded.is_padded)

@@ -74,15 +74,17 @@ class HeadRecorder:
 
 def rerun_call(call: LayerCall, params: Params, x: Inputs) -> Inputs:
     """Repeats a recorded call with the given params, on a tile `x` of its inputs."""
-    # The first call already logged to the `Collector`, and the masks are for the full batch.
+    # Remove the hook that collects layers' losses and logs, since the first call added them.
     context = call.context._without_hook(HeadRecorder)._without_hook(Collector)
+    # Both masks of zero-weight rows have the size of the full batch, so they do not fit a tile.
     context = dataclasses.replace(context, mask=None, _unmasked_rows=None)
-    return padded.upcast_inputs(forward(call._replace(params=params, x=x, context=context))[0])
+    y, _ = forward(call._replace(params=params, x=x, context=context))
+    return padded.upcast_to_float32(y)
 
 
 @memoize
 def find_head(trace: ModelTrace, on_cpu: bool) -> Head | None:
-    """Returns the model's head, or None if it has none that is worth tiling."""
+    """Returns the head of the traced model, or None if it has none that is worth tiling."""
     outputs = trace.outputs
     if isinstance(outputs, dict) or not tuning.is_large_head(padded.strip_lengths(outputs).size):
         return None
@@ -94,16 +96,16 @@ def find_head(trace: ModelTrace, on_cpu: bool) -> Head | None:
     num_params = total_size(call.params)
     if on_cpu:
         tile_size = tuning.training_tile_size(
-            trace.rows,
+            trace.num_rows,
             row_cost.max_elements,
-            row_cost.total,
+            row_cost.total_elements,
             num_params,
-            positions=row_cost.positions,
+            positions=row_cost.positions,  # Time steps or pixels per row.
             convolves=row_cost.is_convolution,
         )
     else:
-        tile_size = gpu_rules.head_tile_size(trace.rows, row_cost.max_elements, num_params)
-    if tile_size >= trace.rows or row_cost.uses_randomness:
+        tile_size = gpu_rules.head_tile_size(trace.num_rows, row_cost.max_elements, num_params)
+    if tile_size >= trace.num_rows or row_cost.uses_randomness:
         return None
     return call.head._replace(rows=tile_size)
 
@@ -144,7 +146,7 @@ def find_output_index(jaxpr: jaxprs.AnyJaxpr, num_candidates: int) -> int | None
     The jaxpr must return the model's output followed by `num_candidates` candidate outputs.
     Returns None if no candidate matches.
     """
-    jaxpr = jaxprs.open_jaxpr(jaxpr)
+    jaxpr = jaxprs.open_jaxpr(jaxpr)  # Unwraps a `ClosedJaxpr`.
     output, *candidates = jaxpr.outvars[: 1 + num_candidates]
     sources = [output]  # The output, then each variable that it was cast from.
     for equation in reversed(jaxpr.eqns):

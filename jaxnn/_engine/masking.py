@@ -151,7 +151,7 @@ def mask_batch(
     x, weights, unmasked_rows = rows.x, rows.weights, None
     mask = None if weights is None else sums.nonzero_mask(weights)
     if padded.is_padded(rows.y) and not padded.has_padding(x):
-        mask = sums.mask_weights(rows.y.real_steps, mask)  # `real_steps` is false in the padding.
+        mask = sums.apply_mask(rows.y.real_steps, mask)  # `real_steps` is false in the padding.
     if mask is not None:
         mask = mask.any(axis=tuple(range(masking.num_axes, mask.ndim)))
     if placeholder is not None:
@@ -161,9 +161,9 @@ def mask_batch(
     elif masking.num_axes == 1:
         mask = None
     if rows.real is not None:  # `rows.real` is false for padding rows.
-        weights = sums.mask_weights(rows.real, weights)
+        weights = sums.apply_mask(rows.real, weights)
         # At inference no row affects another, so the layers need no mask for padding rows.
-        mask = sums.mask_weights(rows.real, mask) if training else mask
+        mask = sums.apply_mask(rows.real, mask) if training else mask
     return MaskedBatch(x, weights, mask, unmasked_rows)
 
 

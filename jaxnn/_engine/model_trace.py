@@ -45,7 +45,7 @@ class ModelTrace:
         is_masked: Whether the trace has a mask of rows, as it does when there are sample weights.
         variables: The params, state and key, as abstract values.
         x: The inputs, as abstract values.
-        rows: The number of rows in `x`.
+        num_rows: The number of rows in `x`.
         jaxpr: Takes the leaves of `x` and then those of `variables`. Returns the leaves of the
             outputs and then the side outputs.
         outputs: The outputs, as abstract values.
@@ -60,13 +60,13 @@ class ModelTrace:
         self.model, self.training, self.is_masked = model, training, is_masked
         self.variables, self.x = abstract_like((variables, x))
         self._has_user_code = model._has_user_code  # If true, `memoize` caches for one call only.
-        self.rows: int = jax.tree.leaves(self.x)[0].shape[0]
+        self.num_rows: int = jax.tree.leaves(self.x)[0].shape[0]
         wrap_declared = _WrapDeclaredLayers()
 
         def run(x: Inputs, variables: Variables) -> PyTree:
             state = check_params_and_state(model, variables.params, variables.state)
             has_mask = self.is_masked and not model_traits(model).mixes_rows
-            mask = jnp.ones(self.rows, bool) if has_mask else None
+            mask = jnp.ones(self.num_rows, bool) if has_mask else None
             context = Context(key=variables.key, training=training, mask=mask)
             if not is_built_in(model):
                 context = context._with_hook(wrap_declared)
@@ -84,8 +84,8 @@ class ModelTrace:
 
     def _broadcast_to_rows(self, side_outputs: extras.Extras) -> list[Array]:
         """Gives each side output a batch axis, which the proof of row independence requires."""
-        losses = [a if a.ndim else jnp.full(self.rows, a) for a in side_outputs.losses.values()]
-        logs = [jnp.broadcast_to(a, (self.rows, *a.shape)) for a in side_outputs.logs.values()]
+        losses = [a if a.ndim else jnp.full(self.num_rows, a) for a in side_outputs.losses.values()]
+        logs = [jnp.broadcast_to(a, (self.num_rows, *a.shape)) for a in side_outputs.logs.values()]
         return losses + logs
 
     @functools.cached_property
@@ -106,7 +106,7 @@ class ModelTrace:
         """Raises unless every output has a batch axis."""
         sizes = {output.shape[:1] for output in padded.leaves(self.outputs)}
         has_scalar = () in sizes
-        if sizes == {(self.rows,)} or (model_traits(self.model).mixes_rows and not has_scalar):
+        if sizes == {(self.num_rows,)} or (model_traits(self.model).mixes_rows and not has_scalar):
             return
         fix = (
             "Repeat a scalar for each row, with jnp.full(len(x), number)."
@@ -116,7 +116,7 @@ class ModelTrace:
         )
         raise ValueError(
             f"the model must return an array or a dict of arrays, with a row for each of the "
-            f"{self.rows} rows of x, but gave {jax.tree.map(np.shape, self.outputs)}. {fix}"
+            f"{self.num_rows} rows of x, but gave {jax.tree.map(np.shape, self.outputs)}. {fix}"
         )
 
     def retrace(self, x: Inputs) -> "ModelTrace":
@@ -133,7 +133,7 @@ class ModelTrace:
         inputs = jax.tree.leaves(x)
         num_rows = inputs[0].shape[0]
         outputs = self.outputs
-        if num_rows != self.rows:
+        if num_rows != self.num_rows:
             outputs = abstract_with_rows(outputs, num_rows)
         if not padded.has_padding(outputs):
             return outputs
@@ -192,14 +192,14 @@ def is_row_independent(trace: ModelTrace, tile_size: int, derivatives: bool) -> 
 
     def make_jaxpr(num_rows: int) -> jaxprs.AnyJaxpr:
         resized = trace
-        if num_rows != trace.rows:
+        if num_rows != trace.num_rows:
             resized = trace.retrace(abstract_with_rows(trace.x, num_rows))
         if resized.declared_param_shapes != trace.declared_param_shapes:
             # `prove_rowwise` catches this error, and returns False.
             raise ValueError("a layer's traits do not apply if its params depend on the batch.")
         return resized.jaxpr
 
-    return proof.prove_rowwise(make_jaxpr, trace.rows, tile_size, derivatives=derivatives)
+    return proof.prove_rowwise(make_jaxpr, trace.num_rows, tile_size, derivatives=derivatives)
 
 
 @memoize

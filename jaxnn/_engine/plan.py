@@ -91,7 +91,7 @@ class Plan:
         - `"devices"`: which devices are used, and what is sharded over them.
         - `"blocks"`: whether the blocks of a `Repeat` layer are unrolled or run in a loop.
         """
-        tiling, head, hardware, rows = self.tiling, self.head, self.hardware, self.trace.rows
+        tiling, head, hardware, rows = self.tiling, self.head, self.hardware, self.trace.num_rows
         buckets = (f"{b.length} time steps in tiles of {b.rows} rows" for b in tiling.buckets)
         chosen = {
             "tiles": f"none, {rows} rows at once",
@@ -118,7 +118,7 @@ class Plan:
         if not repeats:
             return "none", "the model has no Repeat layer"
         num_blocks, batch_elements = max(repeats)
-        rows = self.trace.rows
+        rows = self.trace.num_rows
         tile_elements = batch_elements * min(self.tiling.rows or rows, rows) // rows
         training = self.trace.training and not self.is_plain
         return repetition.choose_loop(

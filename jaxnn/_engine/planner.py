@@ -223,7 +223,7 @@ class Planner:
         return tuning.training_tile_size(
             max_rows,
             row_cost.max_elements,
-            row_cost.total,
+            row_cost.total_elements,
             total_size(self.trace.variables.params),
             positions=row_cost.positions,
             convolves=row_cost.is_convolution,
@@ -321,7 +321,11 @@ class Planner:
             if not training:
                 return min(max_rows, _max_rows_in_cache(row_cost))
             rows = costs.bucket_rows(
-                max_rows, length, row_cost.total, num_params, is_recurrent=row_cost.is_recurrent
+                max_rows,
+                length,
+                row_cost.total_elements,
+                num_params,
+                is_recurrent=row_cost.is_recurrent,
             )
             return min(rows, self._cpu_training_tile_size(row_cost, max_rows))
 

@@ -199,7 +199,7 @@ def check_fits_in_memory(plan: Plan) -> None:
     memory, row_cost = devices.memory_bytes(plan.hardware.device), cost.estimate(plan.trace)
     # XLA may never materialize the largest array. So this rough estimate only decides whether to
     # compile the pass and get an exact number.
-    if not memory or 16 * plan.trace.rows * row_cost.total <= memory:
+    if not memory or 16 * plan.trace.num_rows * row_cost.total_elements <= memory:
         return
     # The compiler's number leaves out what its libraries allocate for a matmul. So first check the
     # largest matmul result in custom code that has not declared its rows independent.
@@ -208,7 +208,7 @@ def check_fits_in_memory(plan: Plan) -> None:
         needed = plan.memory
     if needed > memory:
         raise ValueError(
-            f"all {plan.trace.rows:,} rows go through the model at once, since "
+            f"all {plan.trace.num_rows:,} rows go through the model at once, since "
             f"{plan.info.reasons['tiles']}. That needs {needed / 2**30:,.1f} GiB, but the "
             f"device has {memory / 2**30:,.1f}. If your layers and loss are independent across "
             "rows, declare that with Traits(). Otherwise pass batch_size=, to run your code on "

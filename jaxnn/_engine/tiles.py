@@ -112,7 +112,7 @@ def _loop_in_order(
         tile = rows.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, tile_size))
         if last_overlaps:
             is_new = start + jnp.arange(tile_size, dtype=jnp.int32) >= index * tile_size
-            tile = tile._replace(real=sums.mask_weights(is_new, tile.real))
+            tile = tile._replace(real=sums.apply_mask(is_new, tile.real))
         return _Tile(tile, index, start)
 
     indices = jnp.arange(num_full + 1 if last_overlaps else num_full, dtype=jnp.int32)
@@ -142,7 +142,7 @@ def _loop_by_length(
         positions, is_real = batches.batch_positions(start, min(bucket.rows, rows.size), rows.size)
         indices = order[positions]
         tile = rows.map(lambda array: array.at[indices].get(mode="promise_in_bounds"))
-        tile = tile._replace(real=sums.mask_weights(is_real, tile.real))
+        tile = tile._replace(real=sums.apply_mask(is_real, tile.real))
         # Padding rows get an index that is out of range, so `_set_rows` drops their outputs.
         return _Tile(
             tile, tile_index=jnp.int32(0), row_index=jnp.where(is_real, indices, rows.size)

@@ -103,7 +103,7 @@ def evaluate(
         if check_first:
             data_checks.check_values(task, plan.trace, variables, rows)
         if hardware.mesh is None and (not on_host or rows.size <= batches.max_piece_rows(rows)):
-            results = compiled(scoring.metrics, task, plan)(variables, rows.for_jit())
+            results = compiled(scoring.metrics, task, plan)(variables, rows.load_and_cast())
         else:  # Send the rows to the devices in slices ("pieces"), and add their sums on the host.
             with devices.unset_user_mesh(hardware.mesh):
                 sum_piece = compiled(scoring.metric_sums, task, plan)

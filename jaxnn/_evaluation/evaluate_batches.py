@@ -170,7 +170,9 @@ def _add_padding_rows(rows: Rows, first_batch: Rows) -> Rows:
     """Pads a batch's rows to a power of 2, unless it is very large or the size of the first."""
     size = batching.padded_size(rows.size, first_batch.size)
     return (
-        batching.pad_rows(rows.for_jit(), size) if size <= batching.max_piece_rows(rows) else rows
+        batching.pad_rows(rows.load_and_cast(), size)
+        if size <= batching.max_piece_rows(rows)
+        else rows
     )
 
 

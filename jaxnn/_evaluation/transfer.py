@@ -20,7 +20,7 @@ def iter_pieces(plan: Plan, rows: Rows) -> Iterator[Rows]:
 
     `plan` says how the model is run: the device processes a piece in tiles of `plan.tiling.rows`
     rows (examples). If `plan.tiling.exact` forbids padding rows, every piece but the last holds a
-    whole number of tiles. Otherwise (`multiple_of=0`) all pieces are padded to the same size.
+    whole number of tiles. Otherwise (a multiple of 0) all pieces are padded to the same size.
     """
     size_multiple = min(plan.tiling.rows or rows.size, rows.size) if plan.tiling.exact else 0
-    return batches.pieces(rows, plan.hardware.mesh, multiple_of=size_multiple)
+    return batches.pieces(rows, plan.hardware.mesh, unpadded_multiple=size_multiple)

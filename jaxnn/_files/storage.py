@@ -37,7 +37,7 @@ def _compute_checksum(record: Json, tensors: Iterable[tuple[str, np.ndarray]]) -
 def _pack(leaf: NumpyOrJaxArray) -> tuple[np.ndarray, formats.Packing]:
     """Returns an array that safetensors can store, and what `_unpack` needs to restore `leaf`.
 
-    A random key is stored as its raw words, and an unsupported dtype as bytes along a new axis.
+    A random key is stored as its uint32 data, and an unsupported dtype as bytes along a new axis.
     """
     array = devices.to_host(key_bits(leaf))
     # safetensors silently scrambles an array that is not C-contiguous.

@@ -154,7 +154,7 @@ def generate(
     # Check the inputs and outputs of the model.
     model_batch = batch if takes_padded else _with_plain_ids(batch)
     check_inputs(layer, params, state, model_batch.x)
-    traced, x = trace_model(layer, variables, model_batch), batch.for_jit().x
+    traced, x = trace_model(layer, variables, model_batch), batch.load_and_cast().x
     vocabulary_size = _get_vocabulary_size(traced, prompts)
     # A final activation in custom code cannot be removed, but it shows in the jaxpr.
     remaining_activation = final_activation.find_in_trace(traced)

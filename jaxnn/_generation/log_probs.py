@@ -255,7 +255,9 @@ def _log_probs_from_head(head: _Head, features: Array, labels: Array, cpu: bool)
 
     # `map_tiles` loops over slices ("tiles") of the first axis, so time is moved to that axis.
     # Its function returns a value to sum (none here) and a value to concatenate.
-    tiling = Tiling(tuning.head_time_steps(time, batch_size * head.vocabulary_size, cpu=cpu))
+    tiling = Tiling(
+        tuning.time_steps_per_logits_tile(time, batch_size * head.vocabulary_size, cpu=cpu)
+    )
     time_major = Rows(features.swapaxes(0, 1), labels.T)
     _, scores = map_tiles(
         lambda tile, *_: (None, score(head.call.params, tile)), time_major, tiling

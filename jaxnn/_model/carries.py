@@ -1,6 +1,7 @@
-"""Bookkeeping for carries: what layers keep between calls of `advance`, such as a KV cache.
+"""Bookkeeping for carries: what layers remember of earlier time steps, such as a KV cache.
 
-Each call of `advance` processes one segment, which is the next few time steps of each sequence.
+`Layer.advance` runs a layer incrementally, as in text generation. Each call takes the last call's
+carry and one segment, which is the next few time steps of each sequence.
 A container's carry has the same structure as its params, with one entry for each sublayer ("part").
 A layer that reads `context.position` also has its position, the number of earlier time steps,
 stored in its carry.
@@ -64,7 +65,8 @@ class PositionCounter:
         self.is_read = True
         if self._start is not None:
             return self._start
-        # NumPy zeros stay concrete under `jit`, so a layer can reject an overlong first input.
+        # NumPy zeros are not traced by `jit`, so a layer can raise if the first segment exceeds its
+        # maximum length. NumPy cannot take the symbolic batch size of `jax.export`, though.
         rows = batch_size_of(self._x)
         return (jnp if jax.export.is_symbolic_dim(rows) else np).zeros(rows, np.int32)
 
@@ -83,8 +85,8 @@ class PositionCounter:
 class PartCarries:
     """Splits a container's carry among its parts, and joins their new carries.
 
-    A part that the container calls several times has a list with one carry per call. A part named
-    None, such as the layer inside a wrapper, gets the container's entire carry.
+    A part that the container calls several times has a list with one carry per call. A wrapper
+    gives its inner layer the name None, and such an unnamed part gets the entire carry.
 
     Args:
         carry: The container's carry.
@@ -118,7 +120,7 @@ class PartCarries:
             return carry[len(self.new[name])]
         return carry
 
-    def container_carry(self, names: list[PartName], params: Params) -> PyTree:
+    def container_carry(self, all_part_names: list[PartName], params: Params) -> PyTree:
         """Returns the new carries in the structure of `params`, or None if no part has one."""
         by_name: dict[PartName, PyTree] = dict.fromkeys(self.new)
         for name, per_call in self.new.items():
@@ -132,9 +134,11 @@ class PartCarries:
             return by_name.get(None)
         if None in with_carry:
             raise NotCausalError(
-                "both an unnamed part and named parts of the same layer have a carry. Give the "
-                "unnamed part a name in parts()."
+                "this layer's carry cannot hold both the carry of its unnamed part (the key None "
+                "in parts()) and those of its named parts. Replace the key None with a name."
             )
         if isinstance(params, list | tuple):
             return [by_name.get(i) for i in range(len(params))]
-        return {name: by_name.get(name) for name in [*names, *with_carry] if name is not None}
+        return {
+            name: by_name.get(name) for name in [*all_part_names, *with_carry] if name is not None
+        }

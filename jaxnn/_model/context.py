@@ -235,7 +235,7 @@ def mask_over_steps(mask: Array | None, real_steps: Array) -> Array:
     """Combines the mask for batch statistics with the padding mask, since padding never counts."""
     if mask is not None and mask.shape[:2] != real_steps.shape:
         mask = masked_rows.any_time_step(mask)
-    return sums.mask_weights(real_steps, None if mask is None else mask.astype(bool))
+    return sums.apply_mask(real_steps, None if mask is None else mask.astype(bool))
 
 
 def attaches_sequence_lengths(method: Method) -> Method:

@@ -45,9 +45,9 @@ def hide_private_fields(cls: Class) -> Class:
     return cls
 
 
-def with_types(value: object) -> object:
+def pair_with_types(value: object) -> object:
     """Pairs each value with its type, so that 1, 1.0 and True differ, as do two tuple classes."""
-    return type(value), tuple(map(with_types, value)) if isinstance(value, tuple) else value
+    return type(value), tuple(map(pair_with_types, value)) if isinstance(value, tuple) else value
 
 
 def short_repr(layer: object, is_shown: Callable[[str, object], bool] | None = None) -> str:

@@ -95,8 +95,8 @@ class Layer(StaticDataclass):
     def traits(self) -> Traits | None:
         """Declares properties that let jaxnn run the layer faster. None is always safe.
 
-        A subclass that overrides `forward`, `output_steps` or a `Composite`'s `call` does not
-        inherit the traits of its base class.
+        A subclass that overrides `forward`, `output_steps` or `Composite.call` (that class's
+        simpler form of `forward`) does not inherit the traits of its base class.
         """
         return None
 

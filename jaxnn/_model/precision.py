@@ -33,17 +33,17 @@ class PrecisionHook:
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
         y, state = proceed(self._cast_arguments(call))
-        return padded.upcast_inputs(y) if self.caller_is_user_code else y, state
+        return padded.upcast_to_float32(y) if self.caller_is_user_code else y, state
 
     def _cast_arguments(self, call: LayerCall) -> LayerCall:
         layer, params, x, context = call.layer, call.params, call.x, call.context
         if inherited_traits(layer).float32:  # The layer opts out, for its sublayers too.
             context = context._without_hook(PrecisionHook)
-            return call._replace(x=padded.upcast_inputs(x), context=context)
+            return call._replace(x=padded.upcast_to_float32(x), context=context)
         hook_for_parts = PrecisionHook(self.dtype, runs_user_code(layer))
         call = call._replace(context=context._with_hook(hook_for_parts))
         if runs_user_code(layer):
-            return call._replace(x=padded.upcast_inputs(x))
+            return call._replace(x=padded.upcast_to_float32(x))
         # A container's arrays are cast later, when its sublayers are called.
         if parts_of(layer) or _has_large_integers(x):
             return call

@@ -30,8 +30,9 @@ def shardings(model: Layer, mesh: Mesh, rules: Rules = None) -> PyTree:
             by expert if the number of experts divides evenly.
         rules: Overrides the default with a `PartitionSpec` for each path pattern, such as
             `"query/weight"`. A pattern matches the end of an array's path, or of the path of a
-            layer that contains the array, and the first match wins. A spec leaves out the leading
-            axes that `Repeat` and `Ensemble` add. It does include the axis of experts, so
+            layer that contains the array. A match of the array itself wins over a match of a layer,
+            and otherwise the first match wins. A spec leaves out the leading axes that `Repeat` and
+            `Ensemble` add. It does include the axis of experts, so
             `{"experts": PartitionSpec("x")}` shards the experts over the mesh axis `"x"`.
 
     Raises:

@@ -11,7 +11,13 @@ from typing import Any, dataclass_transform
 
 import jax
 
-from jaxnn._model.fields import check_fields, fields, hide_private_fields, short_repr, with_types
+from jaxnn._model.fields import (
+    check_fields,
+    fields,
+    hide_private_fields,
+    pair_with_types,
+    short_repr,
+)
 
 # jaxnn's own layer classes. The checks that guard against mistakes in user code skip them.
 BUILT_IN_CLASSES: set[type] = set()
@@ -53,14 +59,14 @@ class StaticDataclass:
             check_fields(self, layer_base=StaticDataclass)  # Rejects mutable fields.
 
         type.__setattr__(cls, "__init__", checked_init)
-        hide_private_fields(cls)  # From the class's signature.
+        hide_private_fields(cls)  # Leaves them out of `inspect.signature(cls)`.
         jax.tree_util.register_static(cls)
 
     @functools.cached_property
     def _hash_and_value(self) -> tuple[int, object]:
-        # Cached, because every call of a jitted function hashes the model. `with_types` makes 1,
-        # 1.0 and True compare unequal.
-        value = type(self), with_types(tuple(fields(self).values()))
+        # Cached, because every call of a jitted function hashes the model. Including the types
+        # makes 1, 1.0 and True compare unequal.
+        value = type(self), pair_with_types(tuple(fields(self).values()))
         return hash(value), value
 
     @functools.cached_property

@@ -50,7 +50,7 @@ class CheckedArgs:
         return devices.to_host(self.initial.step if isinstance(self.initial, TrainState) else 0)
 
     @property
-    def learner_input(self) -> Params:
+    def initial_for_learner(self) -> Params:
         """`initial`, with only the `progress` needed to set up the state that a step updates."""
         if not self.progress:
             return self.initial

@@ -211,7 +211,7 @@ class ArrayChunks:
         """
         placement, size = self.setup.placement, index.shape[-1]
         stack = self.host_data.map(lambda array: to_jax_dtype(array[index.reshape(-1, size)]))
-        mesh = placement.row_mesh
+        mesh = placement.row_mesh  # The devices that a batch is sharded over, if any.
         divides_evenly = mesh is not None and not size % devices.num_shards(mesh)
         spec = PartitionSpec(None, devices.BATCH_AXIS) if divides_evenly else devices.REPLICATED
         batch_index = np.arange(index.size // size, dtype=np.int32).reshape(index.shape[:-1])

@@ -35,8 +35,8 @@ def basic_step(
     return new, {name: reported_mean(name, term) for name, term in gradient.losses.items()}
 
 
-def make_plan_with_step(objective: Objective, optimizer: Optimizer, batch: Rows) -> Plan:
-    """Returns the objective's plan, set up to compile `basic_step` for an abstract `batch`."""
+def attach_step_lowering(objective: Objective, optimizer: Optimizer, batch: Rows) -> Plan:
+    """Returns the objective's plan, able to lower `basic_step` for `batch` on demand."""
     hardware, variables = objective.plan.hardware, objective.plan.trace.variables
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, MetricValues]:
@@ -72,7 +72,7 @@ def check_step_fits_in_memory(plan: Plan) -> None:
     max_rows = MemoryBudget.from_trace(plan.trace, plan.hardware).max_training_rows(
         plan.kernels.keep, head_rows
     )
-    if memory and max_rows < 2 * (plan.tiling.rows or plan.trace.rows) and plan.memory > memory:
+    if memory and max_rows < 2 * (plan.tiling.rows or plan.trace.num_rows) and plan.memory > memory:
         raise ValueError(
             f"a step needs {plan.memory / 2**30:,.1f} GiB on each device (its plan.memory), but a "
             f"device has {memory / 2**30:,.1f}. For the activations, use a smaller batch_size, "

@@ -4,7 +4,8 @@ Each call of `fit` traces its training step again, once per batch shape. The res
 what runs and the key of the compile cache. So a changed global variable always takes effect, while
 a rebuilt optimizer or loss that computes the same thing causes no recompilation.
 
-A chunk is the training steps and reports of one compiled call. A report is an item of the history.
+A chunk is the work of one compiled call: some training steps, and the reports between them. A
+report is one item of the history that `fit` returns, such as an epoch's metrics.
 A "short" step trains on an epoch's smaller last batch.
 """
 
@@ -48,7 +49,8 @@ class CompiledLoop:
         tracked: The names of the metrics that the user's `track` function returns.
     """
 
-    # Makes `memoize_by_shape` drop its cached results when this call of `fit` returns.
+    # This object holds the user's functions, whose globals may change. The flag tells
+    # `memoize_by_shape` to keep its results only until this call of `fit` returns.
     _has_user_code = True
 
     def __init__(self, setup: Setup, first_batch: Rows, validation: Validation) -> None:
@@ -82,15 +84,17 @@ class CompiledLoop:
     def _get_compiled(self, *, chunk: Chunk) -> RunChunk:
         """Returns the compiled function for chunks with the same shapes as `chunk`."""
         setup, step, short_step, validate = self.setup, None, None, None
-        # A sweep trains many runs at once, but the step is traced for one run's batch indices.
+        # In a sweep, which trains many runs at once, the batches' row indices and the validation
+        # sums have a leading axis of runs. Drop it, since the step is traced for a single run.
         index, validation_sums = setup.placement.take_first_run(
             (chunk.index, chunk.validation_sums)
         )
         chunk = dataclasses.replace(chunk, index=index, validation_sums=validation_sums)
         if chunk.data is not None:
-            step, half_step = self._trace_step(_abstract_batch(chunk, is_short=False))
-            if half_step is not None and chunk.halves is None:
-                # The threads compute the gradients, and call this object again to finish each step.
+            step, half_gradient_fn = self._trace_step(_abstract_batch(chunk, is_short=False))
+            if half_gradient_fn is not None and chunk.halves is None:
+                # Two host threads each compute the gradient of half a batch. They then call this
+                # object again, with the results in `chunk.halves`, to finish the step.
                 return threads.TwoThreads(self, self._trace_step, setup.constants)
         if chunk.short_batch_size:
             short_step, _ = self._trace_step(_abstract_batch(chunk, is_short=True))
@@ -101,7 +105,8 @@ class CompiledLoop:
         return lambda run, chunk: function(run, chunk, setup.constants)
 
     def _trace_step(self, batch: Rows) -> tuple[Traced, Traced | None]:
-        config, learner = self.setup.make_step_config(batch), self.setup.learner_init.outputs
+        config = self.setup.make_step_config(batch)
+        learner = self.setup.learner_init.outputs  # The abstract params and optimizer state.
         return _trace_step(config, learner=learner, constants=self.setup.constants, batch=batch)
 
 
@@ -114,7 +119,7 @@ def _run_chunk_on_devices(
     chunk: Chunk,
     constants: LoopConstants,
 ) -> tuple[Run, MetricValues | None]:
-    """Calls `run_chunk` on a run that is sharded and stored without its frozen params.
+    """Puts the frozen params into `run`, calls `run_chunk`, and takes them out again.
 
     For `fit`, `placement.map_runs` is a plain call. For `sweep` it is a `vmap`, so the arrays that
     differ between runs are passed separately from the arrays that all runs share.
@@ -127,7 +132,8 @@ def _run_chunk_on_devices(
 
     per_run = with_frozen(run, constants.frozen_params), chunk.index, chunk.validation_sums
     shared = dataclasses.replace(chunk, index=None, validation_sums=None)
-    # Data that every step or report uses in full is gathered once, outside the loop.
+    # In a sweep, data may be indices into a shared array. If every step or report needs all of its
+    # rows (`index` is None in full-batch training), `all_rows` looks them up once, before the loop.
     if chunk.validation_data is not None:
         shared = dataclasses.replace(
             shared, validation_data=DeviceData(chunk.validation_data.all_rows())
@@ -143,14 +149,16 @@ def _trace_step(
     config: StepConfig, *, learner: LearnerState, constants: LoopConstants, batch: Rows
 ) -> tuple[Traced, Traced | None]:
     """Traces `take_step`, and also `half_batch_gradient` if two threads split each batch."""
-    half_step, halves = None, None
+    half_gradient_fn, half_gradients = None, None
     if config.objective.plan.two_threads:
         half = jax.ShapeDtypeStruct((), jnp.int32)  # Which half of the batch: 0 or 1.
-        half_step = trace(functools.partial(half_batch_gradient, config), learner, batch, half)
-        halves = half_step.outputs, half_step.outputs
-    # `learner` holds the params and the optimizer state. The boolean is `is_running`.
-    arguments = *abstract_like((learner, constants, batch)), jax.ShapeDtypeStruct((), bool), halves
-    return trace(functools.partial(take_step, config), *arguments), half_step
+        half_gradient_fn = trace(
+            functools.partial(half_batch_gradient, config), learner, batch, half
+        )
+        half_gradients = half_gradient_fn.outputs, half_gradient_fn.outputs
+    is_running = jax.ShapeDtypeStruct((), bool)
+    arguments = *abstract_like((learner, constants, batch)), is_running, half_gradients
+    return trace(functools.partial(take_step, config), *arguments), half_gradient_fn
 
 
 def _check_reserved_names(setup: Setup, names: list[str], tracked: list[str]) -> None:

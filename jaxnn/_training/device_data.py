@@ -27,23 +27,25 @@ def fits_on_device(rows: Rows, placement: DevicePlacement) -> bool:
 
 
 def iter_pieces(
-    rows: Rows, placement: DevicePlacement, size: int | None, multiple_of: int
+    rows: Rows, placement: DevicePlacement, size: int | None, unpadded_multiple: int
 ) -> Iterator[Rows]:
     """Yields the data in pieces of about `size` rows, placed on the training devices.
 
-    If `size` is None, it is chosen automatically. If `multiple_of` is 0, the pieces are padded to
-    one size and sharded. Otherwise they are replicated and unpadded, and the size of each piece but
-    the last is a multiple of `multiple_of`.
+    If `size` is None, it is chosen automatically. If `unpadded_multiple` is 0, the pieces are
+    padded to one size and sharded. Otherwise they are replicated and unpadded, and the size of each
+    piece but the last is a multiple of that number.
     """
-    for piece in batches.pieces(rows, placement.row_mesh, size, multiple_of=multiple_of):
+    for piece in batches.pieces(
+        rows, placement.row_mesh, size, unpadded_multiple=unpadded_multiple
+    ):
         yield piece if placement.row_mesh else devices.place(piece, placement.mesh)
 
 
 def place_rows(rows: Rows, placement: DevicePlacement, *, is_sharded: bool) -> DeviceData:
     """Places all rows on the devices: sharded, with padding rows if needed, or else replicated."""
-    # One piece holds all the rows. `multiple_of` is 0 to shard it, and 1 to replicate it.
+    # One piece holds all the rows. `unpadded_multiple` is 0 to shard it, and 1 to replicate it.
     return DeviceData(
-        next(iter_pieces(rows, placement, rows.size, multiple_of=int(not is_sharded)))
+        next(iter_pieces(rows, placement, rows.size, unpadded_multiple=int(not is_sharded)))
     )
 
 

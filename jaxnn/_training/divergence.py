@@ -101,7 +101,7 @@ def _iter_batches(setup: Setup) -> Iterator[Rows]:
     rows, size = setup.train_data, setup.options.micro_batch_size or setup.batch_size
     for start in range(0, rows.size, size):
         first = max(0, min(start, rows.size - size))
-        yield (rows if size >= rows.size else rows.cut(first, first + size)).for_jit()
+        yield (rows if size >= rows.size else rows.cut(first, first + size)).load_and_cast()
 
 
 def _flag_non_finite(

@@ -114,7 +114,7 @@ def half_batch_sums(
     positions, is_real = batches.batch_positions(half * size, size, batch.size)
     rows = batch.map(lambda array: array.at[positions].get(mode="promise_in_bounds"))
     if batch.size % 2:  # The second half ends in a padding row, which must not count.
-        rows = rows._replace(real=sums.mask_weights(is_real, rows.real))
+        rows = rows._replace(real=sums.apply_mask(is_real, rows.real))
     return _sums_over_tiles(loss, params, rows)
 
 

@@ -306,7 +306,7 @@ def _pick_example_rows(trainer: Trainer) -> Rows:
     if model_traits(setup.task.model).ignores_masked_rows and setup.task.loss_is_rowwise:
         size = min(size, _EXAMPLE_ROWS)
     if rows.is_ragged or size == rows.size:
-        return rows.map(devices.to_host_if_on_device).for_jit()
+        return rows.map(devices.to_host_if_on_device).load_and_cast()
     chosen = np.arange(size)
     if rows.weights is not None:
         has_weight = devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1)

@@ -135,12 +135,14 @@ class LoaderChunks:
                 rows = batches.pad_rows(rows, devices.round_up_to_shards(size, mesh))
             setup.check_rows(rows)
         if is_local_shard:
-            return devices.from_local_shards(rows.for_jit(), mesh)
+            return devices.from_local_shards(rows.load_and_cast(), mesh)
         if mesh is None:
-            return rows.for_jit()  # `jit` transfers host arrays faster than `device_put` does.
+            return (
+                rows.load_and_cast()
+            )  # `jit` transfers host arrays faster than `device_put` does.
         divides_evenly = not rows.size % devices.num_shards(mesh) and not rows.is_ragged
         return devices.place(
-            rows.for_jit(),
+            rows.load_and_cast(),
             mesh,
             devices.SHARDED_LEADING_AXIS if divides_evenly else devices.REPLICATED,
         )

@@ -62,11 +62,12 @@ def run_chunk(loop: TracedLoop, run: Run, chunk: Chunk) -> tuple[Run, MetricValu
         run, history = _run_intervals(loop, run, chunk, chunk.intervals)
     elif chunk.data is not None:  # One batch from a loader.
         run = _run_step(loop, chunk, i=0, run=run)
-    else:  # One report, for which the host has prepared the validation.
+    else:  # No training steps, only one report.
         run, metrics = _report(loop, chunk, run)
-        history = {name: value[None] for name, value in metrics.items()}
+        history = {name: value[None] for name, value in metrics.items()}  # One interval.
 
-    # The run may have stopped early, so look up the data position after the steps actually taken.
+    # `chunk.positions[i]` is the `(epoch, step, row)` in the data before step `i`. The run may have
+    # stopped early, so index it by the steps actually taken. An already stopped run does not move.
     first_step = chunk.intervals.first if chunk.intervals else 0
     position = chunk.positions[first_step + run.steps - before.steps]
     return run._replace(position=jnp.where(before.stopped, before.position, position)), history
@@ -87,7 +88,7 @@ def _run_intervals(
         start, stop = intervals.bounds[j], intervals.bounds[j + 1]
         # An epoch's smaller last batch has a different shape, so it runs after the inner loop.
         if chunk.short_batch_size:
-            stop -= intervals.ends_short[j]
+            stop -= intervals.ends_short[j]  # True (1) if the interval ends with that batch.
         run = loops.fori_loop_until(
             run_step, start, stop, run, _has_stopped, unroll=loop.config.unroll
         )
@@ -99,7 +100,7 @@ def _run_intervals(
         return jax.lax.switch(intervals.reports[j], list(report_branches.values()), run)
 
     def run_full_batch_epoch(j: Array, run: Run) -> tuple[Run, MetricValues | None]:
-        """Takes one step and reports, without the conditions that would make a GPU wait."""
+        """Takes one step and reports. It avoids `cond` and `switch`, which stall a GPU."""
         return report(run_step(intervals.first + j, run))
 
     # Without bounds, each interval is an epoch of a single step.
@@ -129,6 +130,7 @@ def _run_step(
     """Takes the chunk's step `i`. A step that is rejected as non-finite stops the run."""
     take_step, placement = loop.short_step if is_short else loop.step, loop.config.placement
     assert take_step is not None
+    # `row_mesh` holds the devices that the batch is sharded over, if any.
     batch = chunk.batch(i, placement.row_mesh, is_short=is_short)
     # `chunk.halves` has the gradients of the batch's two halves, if host threads computed them.
     learner, step_sums, is_accepted = take_step(
@@ -149,6 +151,7 @@ def _report(
     """Validates and makes a report. Metrics that were not computed are NaN."""
     validation = None
     if validates and loop.validate is not None:
+        # The inputs are the validation data or, if it is too large, metric sums from the host.
         validation = loop.validate(run.validation_variables, *chunk.validation_inputs)
     run, metrics = make_report(loop.config.monitor, run, loop.constants, validation)
     return run, _nan_metrics(loop) | metrics

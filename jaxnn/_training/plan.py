@@ -97,11 +97,11 @@ def plan(
         lambda trained: optimizers.init_opt_state(optimizer, trained), trained
     )
     # A large training state is donated to the compiled step, which rules out using two threads.
-    is_small = not tuning.is_updated_in_place(total_bytes((trained, opt_state)))
+    is_small = not tuning.is_too_large_to_copy(total_bytes((trained, opt_state)))
     planner = Planner(
         trace, task, batch, hardware, micro_batch_size, lengths_from=rows, may_use_threads=is_small
     )
-    return compile_step.make_plan_with_step(
+    return compile_step.attach_step_lowering(
         Objective(task, penalty=None, plan=planner.plan()), optimizer, batch
     )
 

@@ -17,8 +17,8 @@ class Schedule:
 
     Attributes:
         num_reports: The number of reports if training does not stop early.
-        num_regular_reports: `num_reports`, minus 1 if the last report is off schedule. A run with
-            `steps=` ends with a validation even if `steps` is no multiple of `validate_every`.
+        num_regular_reports: `num_reports` without the irregular last report that occurs if the
+            option `steps` is not a multiple of `validate_every`. That report validates anyway.
         has_callbacks: Whether any process has an `on_report` or `on_epoch` callback.
         measures_speed: Whether `on_report` receives the time that the steps took.
     """

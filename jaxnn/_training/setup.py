@@ -57,15 +57,16 @@ class Setup:
 
     Args:
         args: The checked model, options and initial params.
-        make_optimizer: Builds the optimizer from the run's hyperparameters, if it has any.
+        make_optimizer: Builds the optimizer from the hyperparameters that a sweep varies, if any.
         train_data: The training data, or a loader's first batch.
         uses_loader: Whether `train_data` is only a loader's first batch.
 
     Attributes:
         trace: The model, traced for one training batch.
-        loss_terms: The loss, traced for the model's outputs. Its terms are its named components.
+        loss_terms: The traced loss. A loss may return a dict of named components, its "terms".
         loss_names: The names of the loss, its terms, and the losses and logs that layers add.
-        term_factors: If the terms have separate sample weights, each term's factor in the loss.
+        term_factors: The factors in `loss = sum(factor * term)`, if any term has its own sample
+            weights.
         pads_batches: Whether short batches may be padded with extra rows to the usual size.
         learner_init: `learner.init_learner`, traced. Its `outputs` are an abstract `LearnerState`.
         may_skip_batches: Whether the optimizer can skip a batch, so that the data may hold NaN.
@@ -75,11 +76,12 @@ class Setup:
         constants: The values that the compiled loop only reads, placed on its devices.
     """
 
-    # Makes `memoize_by_shape` drop its cached results when this call of `fit` returns.
+    # This object holds the user's functions, whose globals may change. The flag tells
+    # `memoize_by_shape` to keep its results only until this call of `fit` returns.
     _has_user_code = True
     # Whether the plan may group sequences into buckets of similar length.
     may_use_buckets = True
-    # The maximum number of rows to validate at once. None chooses automatically.
+    # The maximum number of rows in a tile, the slice that is validated at once. None is automatic.
     validation_tile_size: int | None = None
 
     def __init__(
@@ -157,7 +159,8 @@ class Setup:
 
     def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, AnyArray]]:
         """Returns `init_learner`'s array arguments: `initial`, `state`, `key`, `hyperparams`."""
-        return self.args.learner_input, self.args.state, self.options.key, {}
+        hyperparams: dict[str, AnyArray] = {}  # Only a sweep has any.
+        return self.args.initial_for_learner, self.args.state, self.options.key, hyperparams
 
     def after_augment(self, rows: Rows) -> Rows:
         """Returns `rows` with the shapes and dtypes that the model receives after `augment`.
@@ -188,22 +191,26 @@ class Setup:
         with error_prefix("in batch 0" if self.uses_loader else "in the training data"):
             self.check_rows(self.train_data)
 
-    def check_rows(self, rows: Rows, *, is_validated_too: bool = False) -> None:
+    def check_rows(self, rows: Rows, *, is_validation_data_too: bool = False) -> None:
         """Raises if the data has wrong shapes, invalid labels or non-finite values.
 
-        An optimizer that can skip batches may get NaN, unless the rows also serve for validation.
+        Non-finite values are allowed if the optimizer can skip the batches that contain them,
+        unless the rows are also used as validation data.
         """
         trained_on = self.after_augment(rows)
         traced = self._trace_model(trained_on.abstract(self.options.batch_size or rows.size))
         data_checks.check_shapes(self.task, traced, trained_on)
         data_checks.check_values(self.task, traced, self.variables, trained_on)
-        if is_validated_too or not self.may_skip_batches:
+        if is_validation_data_too or not self.may_skip_batches:
             masking.check_finite(traced, rows, traced.outputs_for(trained_on.x))
         data_checks.check_labels_in_user_loss(self.task, traced, trained_on)
 
     @functools.cached_property
-    def frozen_outside_run(self) -> tuple[int, ...]:
-        """The leaf indices of the frozen params. Empty with `after_step`, which sees all params."""
+    def frozen_indices_outside_run(self) -> tuple[int, ...]:
+        """The leaf indices of the frozen params that are stored outside the `Run`, as constants.
+
+        It is empty if the user gave an `after_step` function, which must receive all the params.
+        """
         params = self.variables.params
         return () if self.options.after_step else frozen_leaves(self.task.model, params)
 
@@ -213,18 +220,21 @@ class Setup:
         train_state = self.learner_init.outputs.train_state
         leaves = enumerate(jax.tree.leaves(train_state.params))
         return total_bytes(
-            ([a for i, a in leaves if i not in self.frozen_outside_run], train_state.opt_state)
+            (
+                [a for i, a in leaves if i not in self.frozen_indices_outside_run],
+                train_state.opt_state,
+            )
         )
 
     @functools.cached_property
     def is_large(self) -> bool:
         """Whether the run is too large to copy, so that its buffers are donated to each call."""
-        return tuning.is_updated_in_place(self.run_bytes * self.placement.num_runs)
+        return tuning.is_too_large_to_copy(self.run_bytes * self.placement.num_runs)
 
     @property
     def unroll(self) -> int:
         """The number of steps that the device takes between two checks of the loop condition."""
-        return tuning.steps_per_loop_test(cpu=bool(self.hardware.cpu), is_large=self.is_large)
+        return tuning.steps_per_stop_check(cpu=bool(self.hardware.cpu), is_large=self.is_large)
 
     def _make_placement(self) -> DevicePlacement:
         return DevicePlacement(self.hardware.mesh, self.hardware.param_sharding)
@@ -237,15 +247,16 @@ class Setup:
             batch,
             self.hardware,
             max_rows=self.options.micro_batch_size,
-            # The buckets depend on one epoch only, so they stay the same if the run is extended.
+            # Buckets come from one epoch's data, so asking for more epochs does not change them.
             lengths_from=epoch_data if self.may_use_buckets else None,
-            # Splitting a batch between two threads takes two gradients, too many for a large model.
-            may_use_threads=not tuning.is_updated_in_place(self.run_bytes),
+            # Two threads would each hold a full gradient, too much memory for a large model.
+            may_use_threads=not tuning.is_too_large_to_copy(self.run_bytes),
         )
 
     def _choose_plan(self, batch: Rows, epoch_data: Rows | None) -> Plan:
         plan = self._make_planner(batch, epoch_data).plan()
-        plan = compile_step.make_plan_with_step(
+        # With a way to compile the step, the plan can report the memory that the step needs.
+        plan = compile_step.attach_step_lowering(
             self.make_objective(plan), self.make_optimizer(), batch
         )
         compile_step.check_step_fits_in_memory(plan)
@@ -254,7 +265,8 @@ class Setup:
     def make_objective(self, plan: Plan) -> Objective:
         processes = devices.num_processes(self.hardware.mesh) if self.options.per_process else 1
         penalty = penalties.bind_model(self.options.penalty, self.task.model)
-        # The plan refers to the optimizer, which the compile cache must not keep alive.
+        # Drop the plan's function for lowering a step. It refers to the optimizer, which the
+        # compile cache would then keep alive.
         plan = plan._with_lowering(None)
         return Objective(self.task, penalty, plan, full_batch_size=self.batch_size * processes)
 
@@ -271,24 +283,24 @@ class Setup:
         if options.augment is not None:
             has_weights = self.train_data.weights is not None
             # A model whose rows affect each other may read rows of weight 0 on purpose.
-            # The test uses slices of 2 rows, and ignores derivatives.
+            # 2 and False are `tile_size` and `derivatives`. A memoized function takes no keywords.
             reads_masked_rows = has_weights and not is_row_independent(self.trace, 2, False)
             augment = Augmentation(options.augment, reads_masked_rows)
         return StepConfig(
             self.make_objective(plan),
             self.make_optimizer,
             augment,
-            options.track,
+            options.track,  # The user's function that computes extra metrics in each step.
             options.after_step,
-            self.placement.row_mesh,
+            self.placement.row_mesh,  # The devices that a batch is sharded over.
             self.is_large,
         )
 
-    def hash_monitor(self, monitor: str | None, validation: Rows | None) -> int | None:
+    def hash_stopping_criterion(self, monitor: str | None, validation: Rows | None) -> int | None:
         """Returns a hash of the metric, data and loss that select the best params.
 
-        A later call keeps this call's best params only if the hashes match. Returns None without
-        `patience`.
+        `monitor` names the metric. A call that continues this one keeps its best params only if
+        the hashes match. Returns None without early stopping (`patience`).
         """
         if self.options.patience is None:
             return None
@@ -300,7 +312,8 @@ class Setup:
     def init_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
         """Returns the run before its first step, placed on the devices.
 
-        `sum_shapes` has the shape of each metric's sums. `progress` is what an earlier call saved.
+        `sum_shapes` has the shape of each metric's running sums. `progress` is what an earlier call
+        of `fit` saved in order to continue, such as its position in the data.
         """
         static_args = self.placement, tuple(sum_shapes.items()), self.options.patience is not None
         arguments = self.placement.place((self._learner_arguments(), progress, self.frozen_params))
@@ -309,7 +322,7 @@ class Setup:
         )
 
     def _make_constants(self) -> LoopConstants:
-        options, frozen = self.options, self.frozen_outside_run
+        options, frozen = self.options, self.frozen_indices_outside_run
         leaves, structure = jax.tree.flatten(self.args.params)
         only_frozen = [leaf if i in frozen else None for i, leaf in enumerate(leaves)]
         weights = jax.tree.leaves((self.train_data.weights, self.train_data.term_weights))

@@ -44,7 +44,8 @@ class SweepData:
     def make_chunks(self, setup: SweepSetup) -> ArrayChunks:
         """Returns the source of chunks: series of training steps that run in one compiled call."""
         if setup.fold is None:
-            # The cache key includes the settings that decide how the rows are sharded.
+            # How the rows are sharded depends on the mesh for batches (`row_mesh`), if there is
+            # one, and on whether padding rows are allowed. So both are in the cache key.
             key = "train", setup.placement.row_mesh and setup.pads_batches
             return ArrayChunks(
                 setup, self._get_cached(key, lambda: device_data.place_training_data(setup))

@@ -164,7 +164,8 @@ class SweepSetup(Setup):
     """
 
     may_use_buckets = False  # Sequences are not grouped by length.
-    frozen_outside_run = ()  # All frozen params stay in the `Run`, as they may differ between runs.
+    # All frozen params stay in the `Run`, as they may differ between runs.
+    frozen_indices_outside_run = ()
 
     def __init__(
         self,
@@ -187,12 +188,12 @@ class SweepSetup(Setup):
         # Checking all the rows makes the row indices in an error match the user's data.
         if self.all_rows is not None:
             with error_prefix("in the training data"):
-                self.check_rows(self.all_rows, is_validated_too=self.fold is not None)
+                self.check_rows(self.all_rows, is_validation_data_too=self.fold is not None)
 
     def _learner_arguments(self) -> tuple[Params, State, Array, dict[str, AnyArray]]:
         """Returns the abstract arguments of `init_learner` for a single run."""
         initial = abstract_like(
-            self.args.params if self.args.initial is None else self.args.learner_input
+            self.args.params if self.args.initial is None else self.args.initial_for_learner
         )
         initial = jax.tree.map(_take_first, initial) if has_run_axis(self.args.initial) else initial
         hyperparams = jax.tree.map(_take_first, abstract_like(self.hyperparams))
@@ -218,7 +219,9 @@ class SweepSetup(Setup):
         """Splits the runs into equal groups, each of which fits a device's cache or memory."""
         hardware, runs = self.hardware, len(self.repeats)
         rows = min(self.batch_size, self.options.micro_batch_size or self.batch_size)
-        elements = rows * cost.estimate(self.trace).total + total_size(self.variables.params)
+        elements = rows * cost.estimate(self.trace).total_elements + total_size(
+            self.variables.params
+        )
         runs_per_device = -(
             -runs // devices.num_shards(None if hardware.param_sharding else hardware.mesh)
         )
@@ -234,11 +237,11 @@ class SweepSetup(Setup):
         args, hardware = self.args, self.hardware
         shared: list[PyTree]  # `_init_runs` describes the items of `shared` and `per_run`.
         if has_run_axis(args.initial):  # Each run continues from its own earlier state.
-            per_run = [self.repeats, self.hyperparams, (args.learner_input, progress)]
+            per_run = [self.repeats, self.hyperparams, (args.initial_for_learner, progress)]
             shared = [None, None, None]
         else:
             per_run = [self.repeats, self.hyperparams, None]
-            shared = [args.learner_input, progress, args.state]
+            shared = [args.initial_for_learner, progress, args.state]
         fold = None if self.fold is None else np.int32(self.fold)
         arguments = per_run, shared, self.options.key, fold
         if hardware.param_sharding:

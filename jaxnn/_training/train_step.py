@@ -69,16 +69,16 @@ def train_step(
     """
     optimizers.check_optimizer(optimizer)
     with caching.scope(like_jit=True):  # Reuses traces from earlier calls, as `jax.jit` does.
-        task = make_task(model, loss, metrics=())
+        task = make_task(model, loss, metrics=())  # Bundles the model with its loss.
         # The arrays of "ragged" data, such as a graph's, have different numbers of rows.
         batch = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
-        batch, _ = rescale_sample_weights(batch)
+        batch, _ = rescale_sample_weights(batch)  # So that extreme weights fit in float32.
         variables = Variables(train_state.params, train_state.state, train_state.key)
         trace = trace_model(task.model, variables, batch, training=True)
         data_checks.check_shapes(task, trace, batch)
         data_checks.check_values(task, trace, variables, batch)
         penalty = penalties.bind_model(penalty, task.model)
-    layout = ParamSharding.from_params(train_state.params)
+    layout = ParamSharding.from_params(train_state.params)  # None unless the params are sharded.
     hardware = Hardware.from_device(
         devices.device_of((batch.x, train_state.step)), param_sharding=layout
     )
@@ -86,7 +86,7 @@ def train_step(
     step = cached_jit(_step, task, penalty, optimizer, hardware)
     # `progress` is what `fit` saves in order to continue. A step does not change it, and a compiled
     # call would copy its arrays.
-    new, losses = step(dataclasses.replace(train_state, progress=None), batch.for_jit())
+    new, losses = step(dataclasses.replace(train_state, progress=None), batch.load_and_cast())
     return dataclasses.replace(new, progress=train_state.progress), losses
 
 
@@ -110,7 +110,7 @@ def _step(
         # The plan holds execution choices, such as how many examples are processed at a time.
         objective = Objective(task, penalty, Planner(trace, task, batch, hardware).plan())
         if hardware.device and not hardware.shards_rows:
-            plan = compile_step.make_plan_with_step(
+            plan = compile_step.attach_step_lowering(
                 objective, optimizer, batch.abstract(batch.size)
             )
             compile_step.check_step_fits_in_memory(plan)

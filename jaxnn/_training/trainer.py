@@ -46,7 +46,9 @@ class Trainer:
         self.setup, self.source, self.validation = setup, source, validation
         self.loader_chunks = source if isinstance(source, LoaderChunks) else None
         self.loop = CompiledLoop(setup, source.first_batch, validation)
-        self.monitor_hash = setup.hash_monitor(self.loop.config.monitor.name, validation.rows)
+        self.monitor_hash = setup.hash_stopping_criterion(
+            self.loop.config.monitor.name, validation.rows
+        )
         # Where an earlier call left off, if this one continues its `TrainState`.
         initial_values = progress.get_initial_values(
             setup.args.progress, *source.start_position(), self.monitor_hash, setup.options

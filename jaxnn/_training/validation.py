@@ -107,11 +107,13 @@ class ArrayValidation(Validation):
             )
         tiling, setup, total = self.plan.tiling, self.setup, None
         if tiling.exact:  # Padding rows are not allowed, so a piece must not split a batch.
-            multiple_of = tiling.rows or self.rows.size
+            unpadded_multiple = tiling.rows or self.rows.size
         else:  # 0 asks for pieces that are padded and sharded, and 1 for replicated pieces.
-            multiple_of = int(self.plan.is_sharded_by_compiler)
+            unpadded_multiple = int(self.plan.is_sharded_by_compiler)
         for piece_index, piece in enumerate(
-            device_data.iter_pieces(self.rows, setup.placement, size=None, multiple_of=multiple_of)
+            device_data.iter_pieces(
+                self.rows, setup.placement, size=None, unpadded_multiple=unpadded_multiple
+            )
         ):
             sums = self._compute_sums(
                 run, setup.constants.frozen_params, piece, np.int32(piece_index)

@@ -36,7 +36,9 @@ def check_base_is_unchanged(pretrained: Pretrained, stored_in_adapter: Collectio
             tensors.open_weights(folder)
         prefix = detect_prefix(origin.family, list(tensors.unused))
         resolve_tied_tensors(tensors, pretrained._full_config, origin.family, prefix)
-        for mapping in map_tensors(pretrained.model, origin.get_names(pretrained.config), prefix):
+        for mapping in map_tensors(
+            pretrained.model, origin.get_checkpoint_names(pretrained.config), prefix
+        ):
             if mapping.array_id in stored_in_adapter:
                 continue
             array = np.asarray(arrays[mapping.path][mapping.block])

@@ -132,8 +132,9 @@ def get_options(config: Config, files: AuxFiles) -> dict[str, Json]:
 class _SuppressTokens:
     """A logits processor for `generate(process=...)` that sets forbidden tokens' logits to `-inf`.
 
-    If the prompt is only a prefix of `start_ids`, it also forces the remaining start ids. At the
-    position of Whisper's language it allows every language, so that the model detects which it is.
+    It also forces the output to begin with `start_ids`, if the prompt has only some of them.
+    Where a start id is one of Whisper's language tokens, it allows any language token, so that the
+    model detects the language.
 
     Attributes:
         suppressed: The ids that are never generated.

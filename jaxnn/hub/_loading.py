@@ -126,7 +126,7 @@ def load(
         # `origin` keeps what `hub.save` needs in order to write the same format again.
         origin = Origin(location.name, family, head, files, weights_source=location.resolve())
         model = origin.build_model(config)
-        mappings = list(map_tensors(model, origin.get_names(config), prefix))
+        mappings = list(map_tensors(model, origin.get_checkpoint_names(config), prefix))
         new_paths: frozenset[str] = frozenset()
         if has_new_head:
             new_paths = _get_new_head_paths(mappings, tensors, family, prefix)

@@ -73,7 +73,7 @@ class Origin:
             _sentence_transformers.add_lowercasing(tokenizer, self.files)
         return tokenizer
 
-    def get_names(self, config: Config) -> Names:
+    def get_checkpoint_names(self, config: Config) -> Names:
         """Maps the path of each sublayer or array in the model to its name in the checkpoint."""
         family_names = self.family.names(_config.fill_defaults(config, self.family), self.head)
         return {**family_names, **_sentence_transformers.get_names(self.files)}
@@ -112,13 +112,13 @@ def choose_head_and_read_files(
     checkpoint_head = _config.get_checkpoint_head(config, family)
     may_embed = head == "embedding"
     if head is None:
-        # Few language models have the files of sentence-transformers. So when offline, `is_rare`
-        # makes a file that is not in the download cache count as absent, instead of raising.
+        # A language model defaults to embedding only if it has this file, which few do. `is_rare`
+        # means that, when offline, a file that was never downloaded counts as absent.
         may_embed = checkpoint_head != "next_token" or bool(
             source.find(_sentence_transformers.MODULES_FILE, is_rare=True)
         )
     # A cross-encoder is a classifier from sentence-transformers that scores pairs of texts.
-    may_be_cross_encoder = head == checkpoint_head == "classes"
+    may_be_cross_encoder = head == "classes" and checkpoint_head == "classes"
     sentence_files: dict[str, bytes] = {}
     if not is_new_classifier and (may_embed or may_be_cross_encoder):
         sentence_files = _sentence_transformers.read_files(source)
@@ -132,7 +132,8 @@ def choose_head_and_read_files(
     _sentence_transformers.check_settings(sentence_files)
 
     files = sentence_files | _tokenizer.read_files(source) | _chat.read_files(source)
-    further_names = [_generation_config.FILE]
-    if "num_mel_bins" in (family.defaults or {}):  # A speech model has an audio preprocessor.
-        further_names.append(_images.PROCESSOR_FILE)
-    return head, files | source.read_files(*further_names)
+    other_file_names = [_generation_config.FILE]
+    if "num_mel_bins" in (family.defaults or {}):
+        # A speech model's audio preprocessor has the same file name as an image preprocessor.
+        other_file_names.append(_images.PROCESSOR_FILE)
+    return head, files | source.read_files(*other_file_names)

@@ -44,7 +44,7 @@ def map_adapter_tensors(
     """
     # `origin` describes the base checkpoint: its architecture (`family`) and its task (`head`).
     origin, config = pretrained._origin, pretrained.config
-    names = dict(origin.get_names(config))
+    names = dict(origin.get_checkpoint_names(config))
     if use_module_names and origin.family.module_names:
         full_config = _config.fill_defaults(config, origin.family)
         names |= origin.family.module_names(full_config, origin.head)

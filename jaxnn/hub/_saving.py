@@ -78,7 +78,7 @@ def save(folder: FilePath, pretrained: Pretrained) -> None:
         model, params = parts.merge_lora(model, params)
 
     prefix = get_prefix_for_saving(origin.family, origin.head)
-    mappings = map_tensors(model, origin.get_names(config), prefix)
+    mappings = map_tensors(model, origin.get_checkpoint_names(config), prefix)
     tensors = convert_to_tensors(mappings, {"params": params, "state": pretrained.state})
     for copy, original in (origin.family.ties or {}).items():
         # `ties` pairs tensors that may be shared, such as the output weight and the embedding. An

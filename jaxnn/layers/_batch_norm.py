@@ -250,15 +250,15 @@ def _compute_batch_moments(
         )
     is_normalized = None  # Which elements are normalized, or None for all. The rest give `bias`.
     if mask is not None:
-        normalize_some_masked = normalize_masked_rows or mask.ndim > 1
+        masks_time_steps = mask.ndim > 1
         mask = jnp.broadcast_to(append_axes(mask, x.ndim - 1), x.shape[:-1])
         is_normalized = mask
-        if normalize_some_masked:
+        if normalize_masked_rows or masks_time_steps:
             # A later layer may still read a masked position, such as a token of a prompt or an
             # unlabelled node of a graph. So it is normalized too, unless it could overflow.
             row_has_unmasked = append_axes(masked_rows.any_time_step(mask), x.ndim)
-            is_normalized_row = normalize_masked_rows | row_has_unmasked
-            is_normalized = is_normalized_row & (mask[..., None] | (abs(x) < _MAX_MASKED_MAGNITUDE))
+            keeps_row = normalize_masked_rows | row_has_unmasked
+            is_normalized = keeps_row & (mask[..., None] | (abs(x) < _MAX_MASKED_MAGNITUDE))
     count = jnp.maximum(x[..., 0].size if mask is None else mask.sum(), 1).astype(x.dtype)
 
     def masked_mean(array: Array) -> Array:

@@ -85,7 +85,8 @@ class Experts(Layer):
         return {name: parts[name].init(key) for name, key in zip(parts, keys, strict=True)}
 
     def traits(self) -> Traits:
-        # Unmasked rows interact, through the balance loss. Time steps are computed independently.
+        # `rowwise=None`: rows interact (in the balance loss), but masked rows are ignored, so jaxnn
+        # may add padding rows, which False would forbid. `stepwise`: time steps are independent.
         return Traits(rowwise=None, stepwise=True)
 
     @attaches_sequence_lengths  # Padded sequences arrive as a `Padded`, with their lengths.
@@ -105,7 +106,8 @@ class Experts(Layer):
 
         if padded.is_padded(x):  # Padding gets the index `count`, which stands for no expert.
             chosen = jnp.where(append_axes(x.real_steps, chosen.ndim), chosen, self.count)
-        outputs = run("experts", {"steps": padded.strip_lengths(x), "chosen": chosen})
+        tokens = padded.strip_lengths(x)
+        outputs = run("experts", {"steps": tokens, "chosen": chosen})
         gated = append_axes(gates, outputs.ndim) * upcast(outputs)
         top_k_axis = gates.ndim - 1
         y = functools.reduce(jnp.add, jnp.unstack(gated, axis=top_k_axis)).astype(outputs.dtype)
@@ -123,8 +125,9 @@ class Experts(Layer):
         """Logs each expert's usage and adds the balance loss, ignoring padding and masked rows."""
         is_counted = jnp.ones(chosen.shape[:-1], bool)
         if context.mask is not None:
+            # The mask may have more axes than there are token axes, so reduce it to fit.
             mask = masked_rows.reduce_mask_to_match(is_counted, context.mask.astype(bool))
-            is_counted = sums.mask_weights(mask, is_counted)
+            is_counted = sums.apply_mask(mask, is_counted)
 
         def mean_over_tokens(values: Array) -> Array:
             token_axes = tuple(range(is_counted.ndim))
@@ -142,9 +145,9 @@ class Experts(Layer):
 class ExpertBank(Stacked):
     """The experts of an `Experts` layer: `count` copies of `layer`, with stacked params.
 
-    Its input is a dict of the tokens, `"steps"`, with shape `(..., features)`, and the indices of
-    their experts, `"chosen"`, with shape `(..., top_k)`. Its output is the result of each chosen
-    expert, with shape `(..., top_k, out_features)`.
+    Its input is a dict. `"steps"` (for time steps) holds the tokens, with shape `(..., features)`,
+    and `"chosen"` the indices of their experts, with shape `(..., top_k)`. Its output is the result
+    of each chosen expert, with shape `(..., top_k, out_features)`.
     """
 
     count: int
@@ -156,13 +159,14 @@ class ExpertBank(Stacked):
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         tokens, chosen = x["steps"], x["chosen"]
-        # An expert gets a subset of the tokens, to which the batch's masks do not apply.
+        # An expert gets a subset of the tokens, so clear the batch's masks: `real_steps` for
+        # padding, and `mask` and `_unmasked_rows` for rows of weight 0.
         unmasked = dataclasses.replace(context, mask=None, real_steps=None, _unmasked_rows=None)
 
         def run_expert(
             expert_params: Params, tokens: Array, index: Array | int, context: Context = unmasked
         ) -> Array:
-            # Each expert gets its own random key, which running it under the name None keeps.
+            # `child` gives each expert its own random key. The name None makes `run` use that key.
             context = context.child(index)
             return context.run(None, self.layer, expert_params, self.layer.init_state(), tokens)[0]
 
@@ -184,8 +188,9 @@ class ExpertBank(Stacked):
             return jnp.take_along_axis(stacked, index, axis=expert_axis, mode="clip"), state
 
         chosen_per_row = chosen.reshape(-1, chosen.shape[-1])
+        on_cpu = context._kernels.cpu
         y = expert_dispatch.dispatch_to_experts(
-            run_expert, params, token_rows, chosen_per_row, self.count, context._kernels.cpu
+            run_expert, params, token_rows, chosen_per_row, self.count, on_cpu
         )
         return y.reshape(*chosen.shape, *y.shape[tokens.ndim :]), state
 
@@ -193,12 +198,14 @@ class ExpertBank(Stacked):
         return self.count
 
     def _split_final_activation(self) -> tuple[Layer, str | None]:
-        return self, None  # An expert's last activation is not the model's final activation.
+        # jaxnn splits off a model's final softmax or sigmoid to get logits. An expert's stays.
+        return self, None
 
 
 def _check_expert(expert: Layer) -> None:
     """Raises if `expert` declares that it mixes time steps, or if it has running statistics."""
     traits = model_traits(expert)
+    # An expert that does not declare `traits` is checked later, from its jaxpr.
     mixes_time_steps = traits.declared and not traits.stepwise
     if mixes_time_steps or jax.tree.leaves(abstract_state(expert)):
         raise ValueError(
@@ -220,6 +227,6 @@ def _check_rows_are_independent(
     if not proof.prove_rowwise(trace, 2, 3, derivatives=True):
         raise ValueError(
             "the expert is neither declared nor proven to process each row independently, so its "
-            "outputs could depend on which other tokens it gets. If the rows are independent, give "
-            "it Traits(stepwise=True)."
+            "outputs could depend on which other tokens it gets. If it treats every row and time "
+            "step independently, give it a traits() method that returns Traits(stepwise=True)."
         )

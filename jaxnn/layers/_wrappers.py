@@ -202,7 +202,7 @@ class LowPrecision(Wrapper):
                 lambda inner: inner.run(None, self.layer, params, state, x),
                 _set_precision(context, dtype),
             )
-            return (padded.upcast_inputs(y), layer_extras), new_state
+            return (padded.upcast_to_float32(y), layer_extras), new_state
 
         results, new_state = run_in(str(self.dtype))
         # Inference may be differentiated too, so only capturing or plain mode skips the extra pass.
@@ -222,7 +222,7 @@ class LowPrecision(Wrapper):
         def run_in(dtype: str | None) -> tuple[Inputs, PyTree]:
             inner = _set_precision(context, dtype)
             y, new_carry = advance_part(self.layer, params, state, carry, x, inner)
-            return padded.upcast_inputs(y), new_carry
+            return padded.upcast_to_float32(y), new_carry
 
         y, new_carry = run_in(str(self.dtype))
         if self.dtype == "float16" and context.training:

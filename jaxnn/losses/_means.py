@@ -127,8 +127,8 @@ class LossSums(NamedTuple):
     """The three sums that the weighted mean of one loss term is computed from.
 
     They are stored in one array, `stacked = [total, weight, count]`, which can be added across
-    batches. If the terms have separate sample weights, the array for `"loss"` has shape
-    `(terms, 3)`, with the sums of each term that contributes to the objective.
+    batches. If the terms have separate sample weights, their means need separate divisors. The
+    objective, `"loss"`, then has shape `(terms, 3)`, with one row for each term that it combines.
     """
 
     stacked: Array
@@ -179,13 +179,13 @@ def loss_sums_with_term_weights(
     A term in `weights_by_term` uses those weights, but still leaves out the rows where `weights`
     is 0. Every other term uses `weights`.
     """
-    # The objective is `sum(factors[name] * mean of that term)`.
+    # Read from the loss's jaxpr how it combines its terms: `sum(factors[name] * term)`.
     factors = term_factors.find_term_factors(loss, outputs, targets, weights_by_term)
     sums_by_name = _sum_all_terms(loss, outputs, targets, weights)
     # Call the loss again for each term with its own weights, since targets may be invalid where
     # those weights are 0. The compiler drops the other terms of that call, which are unused.
     for name, own_weights in weights_by_term.items():
-        own_weights = sums.mask_weights(weights, own_weights)
+        own_weights = sums.apply_mask(weights, own_weights)
         terms = user_losses.compute_terms(
             loss,
             padded.zero_padding(outputs),
@@ -215,14 +215,15 @@ def _sum_all_terms(
         # masked row.
         if mask is not None:
             outputs, targets = masked_rows.mask_gradient(mask, (outputs, targets))
-        terms = user_losses.call_checked(loss, outputs, targets)
-    else:
+        terms = user_losses.call_checked(loss, outputs, targets)  # Checks the result's shapes.
+    else:  # A user's loss could spread a NaN, so `compute_terms` replaces masked data first.
         terms = user_losses.compute_terms(loss, padded.zero_padding(outputs), targets, mask)
     return {name: sum_term(term, weights) for name, term in terms.items()}
 
 
 def sum_term(term: Array | Padded, weights: Array | None) -> LossSums:
     """Reduces one term's values, per row or per time step, to their `LossSums`."""
+    # Broadcast the weights to the term's shape, with 0 in the padding.
     weights = sums.row_weights(weights_without_padding(term, weights), term.shape)
     total_and_weight = sums.weighted_sum_and_weight(padded.strip_lengths(term), weights)
     if weights.dtype == bool:
@@ -236,7 +237,7 @@ def weights_without_padding(term: Array | Padded, weights: Array | None) -> Arra
     """Checks `weights` against a term's shape, and returns them with 0 in the term's padding."""
     if weights is not None:
         checks.leading_shape("weights", weights.shape, term.shape)
-    return sums.mask_weights(term.real_steps, weights) if isinstance(term, Padded) else weights
+    return sums.apply_mask(term.real_steps, weights) if isinstance(term, Padded) else weights
 
 
 def reported_mean(name: str, term_sums: LossSums) -> Array:
@@ -288,7 +289,8 @@ def make_loss_comparable(loss: Loss) -> Loss:
     if not all(isinstance(value, float | int | None) for value in loss.keywords.values()):
         return loss
     comparable = _ComparablePartial(loss.func, **loss.keywords)
-    vars(comparable)["traits"] = function_traits(loss)  # Keep the loss's declared `Traits`.
+    # Copy the attribute in which a loss may declare that rows or time steps are independent.
+    vars(comparable)["traits"] = function_traits(loss)
     return comparable
 
 

@@ -85,7 +85,7 @@ class _NormPenalty:
 
     def __post_init__(self) -> None:
         strength = checks.number("strength", self.strength, "finite and at least 0")
-        object.__setattr__(self, "strength", float(strength))
+        object.__setattr__(self, "strength", float(strength))  # The dataclass is frozen.
 
     def __call__(self, params: Params, model: Layer | None = None) -> Array:
         stacked_axes = _count_stacked_axes(model or self.model, params)
@@ -122,6 +122,7 @@ def _count_stacked_axes(model: Layer | None, params: Params) -> list[int]:
     leaves = jax.tree.leaves(params)
     if model is not None:
         require_layer("model", model)
+        # `leaf_owners` gives the innermost layer that each leaf belongs to.
         return [owner.num_stacked_axes for owner in leaf_owners(model, params)]
     in_training = _MODEL_IN_TRAINING.get()
     if in_training is None:

@@ -115,8 +115,8 @@ def _mask_time_steps(sequence: Padded, mask: Array | None) -> Array:
     """Returns a mask that is True at the time steps that are neither padding nor masked."""
     if mask is not None:
         mask = masked_rows.reduce_mask_to_match(sequence.real_steps, mask)
-    # `real_steps` is False in the padding. On booleans, `mask_weights` is a logical and.
-    return jnp.asarray(sums.mask_weights(sequence.real_steps, mask))
+    # `real_steps` is False in the padding. On booleans, `apply_mask` is a logical and.
+    return jnp.asarray(sums.apply_mask(sequence.real_steps, mask))
 
 
 def _attach_lengths(

@@ -113,12 +113,13 @@ def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
     _check_params(model, params)
     select_layers(model, LoRA)  # Raises if the model has no adapter.
 
-    def remove_adapter(_path: LayerPath, _original: Layer, layer: Layer) -> Layer:
+    def remove_adapter(_path: LayerPath, _before_rebuild: Layer, layer: Layer) -> Layer:
         if isinstance(layer, FrozenArrays) and layer.for_lora:
             # This is the wrapper with which `add_lora` froze the other params.
             return layer.layer
         return layer.without_lora() if isinstance(layer, LoRA) else layer
 
+    # `rebuild` calls its function on every layer, innermost first, and swaps in the result.
     base_model = rebuild(model, remove_adapter)
     return base_model, tree_from_paths(abstract_params(base_model), leaves_by_path(params))
 
@@ -132,7 +133,7 @@ def insert_lora(
 ) -> tuple[Layer, Params]:
     """Implements `add_lora`, given the `"rank"` and `"alpha"` for the path of each `Dense`."""
 
-    def add_adapter(path: LayerPath, _original: Layer, layer: Layer) -> Layer:
+    def add_adapter(path: LayerPath, _before_rebuild: Layer, layer: Layer) -> Layer:
         if path in options and type(layer) is Dense:
             return LoRA(**fields(layer), **options[path])
         return layer

@@ -42,6 +42,8 @@ def find(model: Layer, where: Where) -> dict[str, Layer]:
     >>> from jaxnn import transformer
     >>> list(find(transformer(10, 8, 2, 2), ["query", "value"]))
     ['2/0/1/query', '2/0/1/value']
+
+    Each number in a path is an index into a container's list of layers.
     """
     found: dict[str, Layer] = {}
     for nested in select_layers(model, where):
@@ -103,7 +105,7 @@ def _match_layers(model: Layer, selector: Selector) -> list[NestedLayer]:
     """Returns the layers that match. Of several with the same path, it keeps the outermost."""
     by_path: dict[str, NestedLayer] = {}
     for nested in all_layers(model):
-        # A container with replaced sublayers still matches as its original class.
+        # Replacing a sublayer may wrap its container. Match the container, and not that wrapper.
         path, layer = paths.join(nested.path), original_layer(nested.layer)
         if isinstance(selector, str):
             is_match = bool(path) and paths.matches(selector, path)

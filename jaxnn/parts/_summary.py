@@ -73,7 +73,8 @@ def _list_layers(layer: Layer, path: LayerPath, outer_copies: int) -> Iterator[_
     """Yields a line for `layer` and for every layer inside it.
 
     A `Stacked` layer (`Repeat` or `Ensemble`) holds several copies of its sublayer. `outer_copies`
-    is the number of copies of `layer` that result, and the parameter counts include them all.
+    is how many copies of `layer` the `Stacked` layers around it make. Parameter counts include all
+    copies.
     """
     title, copies = short_name(layer), 1
     if isinstance(layer, Stacked):

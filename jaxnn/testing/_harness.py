@@ -80,7 +80,7 @@ class LayerHarness:
     def __init__(self, layer: Layer, x: Inputs) -> None:
         self.layer, self.key, self.rng = layer, jax.random.key(0), np.random.default_rng(0)
         # If a layer mixes rows, as on a graph, its input arrays may differ in their number of rows.
-        rows = as_rows(x, ragged=model_traits(layer).mixes_rows).for_jit()
+        rows = as_rows(x, ragged=model_traits(layer).mixes_rows).load_and_cast()
         rows = padded.zero_padding(rows).map(np.asarray)
         if rows.size < 2:
             raise ValueError(f"check_layer needs at least 2 rows, but x has {rows.size}.")

@@ -41,7 +41,7 @@ def test_grouping_training_steps_as_on_a_gpu_gives_the_same_run(monkeypatch, bat
     options = {"key": KEY, "epochs": 60, "optimizer": SGD, "batch_size": batch_size}
     train = functools.partial(jaxnn.fit, model, params, x, y, patience=3, min_delta=0.05, **options)
     single = train(validation=(x, y))
-    monkeypatch.setattr(cpu_rules, "steps_per_loop_test", lambda **_: 5)
+    monkeypatch.setattr(cpu_rules, "steps_per_stop_check", lambda **_: 5)
     calls = record_chunks(monkeypatch)
     grouped = train(validation=(x, y), augment=lambda key, x, y: (x, y))
     assert grouped.epochs_run == single.epochs_run < 60 and calls

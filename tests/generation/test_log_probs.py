@@ -41,7 +41,7 @@ def test_a_padded_row_gets_the_same_log_probs_as_without_padding():
 )
 @pytest.mark.slow
 def test_values_and_gradients_match_when_the_head_takes_two_time_steps_at_once(model, monkeypatch):
-    monkeypatch.setattr(tuning, "head_time_steps", lambda *_, **__: 2)
+    monkeypatch.setattr(tuning, "time_steps_per_logits_tile", lambda *_, **__: 2)
     params, factors = random_params(model), np.arange(12).reshape(3, 4)
 
     def value_and_grad_of_sum(scores):

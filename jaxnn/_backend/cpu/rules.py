@@ -66,7 +66,7 @@ def num_causal_segments(num_queries: int) -> int:
     return min(4, max(1, num_queries // 64))
 
 
-def steps_per_loop_test(*, is_large: bool) -> int:
+def steps_per_stop_check(*, is_large: bool) -> int:
     """Returns 1: unlike a GPU, a CPU can test a loop's condition after every step for free."""
     return 1
 

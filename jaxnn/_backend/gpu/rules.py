@@ -85,7 +85,7 @@ def row_multiple(rows: int) -> int:
     return 1
 
 
-def steps_per_loop_test(*, is_large: bool) -> int:
+def steps_per_stop_check(*, is_large: bool) -> int:
     """Returns how many training steps the compiled loop runs between tests of its condition.
 
     A GPU waits for the host at each test. But running several steps per test means compiling the

@@ -27,7 +27,7 @@ from jaxnn.layers._containers import Sequential
 from jaxnn.layers._dense import Dense
 from jaxnn.layers._dropout import Dropout
 
-# For each attention sublayer of a `Block`, the item of the input dict that it gets with the query.
+# A `Block` may take a dict. This maps each attention sublayer to the extra item that it reads.
 _EXTRA_INPUT_KEYS = {"attention": "distance_bias", "cross": "memory"}
 
 
@@ -84,10 +84,12 @@ class Block(Composite):
     Each of these sublayers has a residual connection and a normalization layer of its own. The
     sublayers are named `attention`, `cross` and `mlp`, with helpers such as `mlp_norm`.
 
-    The input has shape `(batch, time, width)`. It may also be a dict with that array under
-    `"steps"` (for time steps), and then the output is the same dict with new `"steps"`. The dict's
-    `"distance_bias"` (a relative position bias) goes to the self-attention, and its `"memory"` (an
-    encoder's outputs) to the cross-attention.
+    The input has shape `(batch, time, width)`. It may also be a dict with these keys, and then the
+    output is the same dict with new `"steps"`:
+
+    - `"steps"`: the hidden states of the time steps, of shape `(batch, time, width)`.
+    - `"distance_bias"`: an optional relative position bias, for the self-attention.
+    - `"memory"`: an encoder's outputs, for the cross-attention.
 
     Args:
         attention: The self-attention layer.
@@ -198,7 +200,7 @@ class Stack(Composite):
         return Traits(stepwise=True)
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
-        """Returns the first layer's check on input values, such as the range of token ids."""
+        """Returns which input values are valid, such as a range of token ids, as `before` says."""
         return self.before._input_rule(x)
 
     def call(self, run: PartRunner, x: Inputs) -> Inputs:
@@ -232,7 +234,7 @@ class EncoderDecoder(Composite):
     features, of shape `(batch, time, width)`. `generate` runs the encoder only once.
 
     Args:
-        words: The token embedding.
+        words: The embedding layer that maps token ids to vectors.
         encoder: The layer that encodes the source.
         decoder: A layer that takes `{"steps": embedded_ids, "memory": encoder_outputs}`, such as a
             `Stack`.
@@ -255,7 +257,8 @@ class EncoderDecoder(Composite):
         if not isinstance(x, Mapping) or set(x) != {"source", "ids"}:
             raise ValueError(
                 'an encoder-decoder takes {"source": ..., "ids": ...}. To decode, use '
-                'generate(model, params, [pretrained.start], given={"source": ...}).'
+                'generate(model, params, [pretrained.start], given={"source": ...}), where '
+                "pretrained is the result of hub.load."
             )
         # During generation, `run.once` caches a part's outputs and reuses them for each token.
         source = run.once("words", x["source"]) if self.source_has_words else x["source"]

@@ -40,7 +40,8 @@ def _split_line(line: str, dialect: Dialect) -> list[str]:
     if dialect.quote not in line:
         return line.split(None if dialect.delimiter == WHITE_SPACE else dialect.delimiter)
     try:
-        return list(next(dialect.make_reader([dialect.normalize(line)])))
+        csv_rows = dialect.make_reader([dialect.normalize(line)])  # A `csv.reader` of one line.
+        return list(next(csv_rows))
     except csv.Error:
         return [line]
 
@@ -57,7 +58,8 @@ def _detect_delimiter(text: str, quote: str) -> str:
     if declared := re.fullmatch(r'"?sep=(.)"?', lines[0]):  # Excel's way to declare a delimiter.
         return declared[1]
     scores = {d: _count_consistent_lines(lines, Dialect(d, quote)) for d in _CANDIDATES}
-    # A delimiter must split half of the lines consistently, or else as many as the best one does.
+    # A plausible delimiter splits at least half of the lines consistently. If none does, those with
+    # the best score are plausible.
     min_score = max(1, min(max(scores.values()), len(lines) / 2))
     plausible = [delimiter for delimiter, score in scores.items() if score >= min_score]
     data_lines = lines[len(lines) // 2 :]  # The second half has no title or header.
@@ -100,7 +102,7 @@ def _break_tie(lines: list[str], delimiters: list[str], quote: str) -> str:
 
     second, best = sorted(delimiters, key=score)[-2:]
     if score(second) == score(best):
-        # The command line rewrites "the option delimiter" to "--delimiter".
+        # "the option delimiter" is `read_table(delimiter=...)`. The CLI prints it as "--delimiter".
         raise ValueError(f"the separator could be any of {delimiters}. Set the option delimiter.")
     return best
 

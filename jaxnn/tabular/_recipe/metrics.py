@@ -5,7 +5,9 @@ import numpy as np
 from jaxnn._core.types import Json
 from jaxnn.metrics._ranking import roc_auc
 
-_NUM_BINS = 15  # Bins of confidence. Regression predictions get up to twice as many.
+# To measure calibration, a classifier's predictions are grouped by confidence into this many bins.
+# Regression predictions are grouped by value, into up to twice as many.
+_NUM_BINS = 15
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
