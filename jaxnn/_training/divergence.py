@@ -50,7 +50,7 @@ def explain_divergence(trainer: Trainer) -> str:
         )
     advice = "Lower the learning rate, standardize the features or clip the gradients."
     if cause and not steps:
-        advice = f"Before any update, {cause}. Look there for a log, a root or a division."
+        advice = f"Before any update, {cause}. Look there for a logarithm, a root or a division."
     elif cause:
         advice = f"With the last finite params, {cause}. {advice}"
     return (
@@ -62,9 +62,9 @@ def explain_divergence(trainer: Trainer) -> str:
 def _find_cause(trainer: Trainer) -> str | None:
     """Returns a phrase that names the source of the NaN, or None if no batch reproduces it."""
     setup, recorder = trainer.setup, _NonFiniteRecorder()
-    # The loop's state holds the last finite params, except for the frozen ones.
+    # `trainer.run` holds the last finite params. Frozen params are kept outside it, so add them.
     train_state = with_frozen(trainer.run, setup.constants.frozen_params).learner.train_state
-    # A `Plan` holds the execution choices. This one leaves out every optimization.
+    # A `Plan` holds the execution choices. The new one drops the optimizations of `tuned`.
     tuned = setup.plan
     plan = Plan(
         tuned.info,

@@ -88,7 +88,7 @@ def _describe_layers(layer: Layer, path: _LayerPath) -> Iterator[tuple[_LayerPat
     if isinstance(layer, Repeat):
         yield from _describe_layers(Sequential([layer.layer] * layer.times), path)
         return
-    # `original_layer` unwraps a layer whose sublayers were replaced with `jaxnn.parts`.
+    # `jaxnn.parts.replace` wraps a layer to swap its sublayers. `original_layer` unwraps it.
     original = layer.without_lora() if isinstance(layer, LoRA) else original_layer(layer)
     settings = {
         name: value

@@ -184,8 +184,8 @@ class Attention(SequenceLayer):
         window: The size of a sliding window. A query sees its own time step, the `window - 1`
             before it and, unless `causal`, the `window - 1` after it. Defaults to no limit.
         rotary: Rotary position embeddings (Su et al., 2021): a base, such as 10000, or a tuple of
-            `n` frequencies. Feature `i` is paired with feature `i + n`, and the features from
-            `2 * n` on are not rotated.
+            frequencies. A base gives half as many frequencies as a head has features. With `f` of
+            them, feature `i` is paired with `i + f`, and features from `2 * f` on are not rotated.
         dropout: The fraction of the attention weights to drop in training.
         use_bias: Whether the four dense layers have biases.
         qk_norm_eps: Adds the sublayers `query_norm` and `key_norm`, which apply an `RMSNorm` with
@@ -253,9 +253,10 @@ class Attention(SequenceLayer):
         return {name: parts[name].init(keys[i % len(keys)]) for i, name in enumerate(names)}
 
     def traits(self) -> Traits:
-        return Traits()  # Examples are independent, and padding does not affect the outputs.
+        # Even default traits declare that examples are independent, and that padding is ignored.
+        return Traits()
 
-    @attaches_sequence_lengths  # If the caller passes a `Padded`'s values, this adds the lengths.
+    @attaches_sequence_lengths  # Turns a plain `x` and `context.real_steps` into a `Padded`.
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         inputs = parse_inputs(x, self.heads)
         q = self._project_heads("query", params, inputs, context)
@@ -349,7 +350,7 @@ class Attention(SequenceLayer):
         k = self._project_heads("key", params, inputs, context, start)
         v = self._project_heads("value", params, inputs, context, start)
         hides_keys = self.causal or self.window or inputs.mask is not None
-        # A NaN value would reach even the queries that it is hidden from, but a NaN key does not.
+        # A NaN in `v` would reach hidden queries too, since 0 * NaN is NaN. One in `k` does not.
         return move_nans_to_keys(k, v) if hides_keys else (k, v)
 
     def _project_output(
@@ -371,6 +372,7 @@ class Attention(SequenceLayer):
     ) -> Array:
         """Runs the sublayer `name` on `x`, whose padding must already be zero."""
         sequences = x if lengths is None else padded.mark_zero_padded(Padded(x, lengths))
+        # The mask for batch statistics may not have the shape of these sequences.
         context = dataclasses.replace(context, mask=None)
         y, _ = context.run(name, parts_of(self)[name], params[name], {}, sequences)  # No state.
         return padded.strip_lengths(y)

@@ -110,7 +110,7 @@ def _track_16bit_math(primitive: str, marks: list[Mark], equation: Equation) -> 
     """Marks the computations that lose too much precision in 16 bits.
 
     It finds "a softmax" (exp, then a sum), "a norm" (a square, a sum, then a root) and "angles"
-    (the sine or cosine of a position). The other marks are the intermediate steps.
+    (the sine or cosine of a position, as in rotary embeddings). Other marks are intermediate steps.
     """
     result, operand_mark = equation.outvars[0].aval, jaxprs.first_mark(marks)
     is_16bit = is_float(result) and result.dtype.itemsize < 4
@@ -169,7 +169,8 @@ def check_tied_and_frozen_params(harness: LayerHarness) -> Iterator[str]:
     """
     leaves = jax.tree.leaves(harness.initial_params)
     matrices = [np.asarray(leaf) for leaf in leaves if np.ndim(leaf) > 1]
-    # Sorting also catches a transposed copy. A matrix with few distinct values is not random.
+    # Matrices are compared by their sorted values, which catches a transposed copy too. A matrix
+    # with few distinct values is not random, and may be repeated.
     fingerprints = [
         np.sort(matrix, axis=None).tobytes() for matrix in matrices if len(np.unique(matrix)) > 3
     ]

@@ -8,7 +8,7 @@ Text and date columns hold an integer code per row. Each gets a lookup table of 
 `MISSING_CODE` (-1) selects.
 
 Errors are collected in `Problems`, whose `add` takes an optional last argument that groups similar
-errors. Messages say "the option name", which the command line rewrites as `--name`.
+errors. Messages say "the option NAME", which the command line rewrites as `--name`.
 """
 
 from typing import cast

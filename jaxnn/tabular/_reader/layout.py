@@ -113,8 +113,8 @@ def _count_title_rows(rows: list[Row], width: int) -> int:
         filled = [cell for cell in row if cell]
         return _used_width(row) == width and len(filled) >= width - 1 and all(map(is_word, filled))
 
-    # Above an obvious header, any shorter row that starts with a word is a title. So is a longer
-    # row, such as a sentence in a file that is split at spaces.
+    # Above an obvious header, a row of another width that starts with a word is a title. It may be
+    # wider than the header, like a sentence in a file that is split at spaces.
     for index, (row, next_row) in enumerate(itertools.pairwise(rows[:30])):
         if index and is_row_of_names(row) and any(map(looks_numeric, next_row)):
             return index

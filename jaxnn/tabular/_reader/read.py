@@ -2,7 +2,7 @@
 
 Each reader finds the `Layout` (the header and the number of columns), and feeds the rows to a
 `RowCollector`, which parses their cells. `Problems` gathers the errors, to raise them together.
-The command line rewrites "the option name" in a message to "--name".
+The command line rewrites "the option NAME" in a message to "--NAME".
 """
 
 from __future__ import annotations
@@ -157,7 +157,8 @@ def read_table(
             NumberParser(decimal, delimiter, schema),
             problems,
             keep_blank_rows=bool(schema) and not label_reader,
-            # Training searches the ignored columns for groups of related rows, and for drift.
+            # Ignored columns are no features, but training reads them to find rows that belong
+            # together, such as one patient's, or labels that change over time.
             ignored=roles.make_ignored_readers(layout, ignore_keys) if is_for_training else [],
             min_cells=roles.count_required_cells(layout, columns, ignore_keys, schema),
         )

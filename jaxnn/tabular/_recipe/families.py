@@ -90,7 +90,7 @@ class TrainOptions:
     batch_size: int | None
 
     def __post_init__(self) -> None:
-        # The command line rewrites "the option name" in a message to "--name".
+        # The command line rewrites "the option NAME" in a message to "--NAME".
         for name in ("seconds", "learning_rate"):
             if getattr(self, name) is not None:
                 checks.number(f"the option {name}", getattr(self, name), "finite and above 0")

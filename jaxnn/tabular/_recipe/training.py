@@ -61,7 +61,7 @@ def train_ensemble(
     # Part of the time limit is reserved for selection and scoring.
     deadline = time.monotonic() + 0.85 * (options.seconds or math.inf)
     if table.classes and len(np.unique(rows.y)) < 2:
-        # The command line rewrites "the option name" in a message to "--name".
+        # The command line rewrites "the option NAME" in a message to "--NAME".
         raise ValueError(
             f"every row has the one class {table.classes[rows.y[0]]!r}, and a classifier needs "
             "two. Set the option label to the right column."
