@@ -127,7 +127,7 @@ def hidden_axis_sizes(monkeypatch, run):
 
     def spy(function, *key):
         def call(*arrays):
-            if function.__name__ in ("outputs", "metric_sums", "_run_chunk_as_placed"):
+            if function.__name__ in ("outputs", "metric_sums", "_run_chunk_on_devices"):
                 hlo_texts.append(make_jitted(function, *key).lower(*arrays).compile().as_text())
             return make_jitted(function, *key)(*arrays)
 

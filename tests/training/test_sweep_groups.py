@@ -49,7 +49,8 @@ def test_each_run_is_scored_on_its_own_fold_of_one_shared_copy(options, monkeypa
         expected = numpy_metrics(numpy_logits(result.params, X[rows]), Y[rows])
         close(result.history["val_loss"][0], expected["loss"])
     assert (
-        len({id(data.rows.x) for _, chunk in calls for data in (chunk.data, chunk.held_out)}) == 1
+        len({id(data.rows.x) for _, chunk in calls for data in (chunk.data, chunk.validation_data)})
+        == 1
     )
 
 
