@@ -5,7 +5,7 @@ which XLA fuses into a single vectorized loop. Losses and metrics are built on t
 only one formula for any number of classes. A "row" is the scores of one example.
 
 In plain mode, which turns optimizations off, all platforms run the same simple code. Otherwise
-`for_platform(run, cpu=None)` traces both cases of `run`, and the compiler keeps one of them.
+`for_platform(run, None)` traces both cases of `run`, and the compiler keeps one of them.
 """
 
 import functools
@@ -60,7 +60,7 @@ def map_row_blocks(
         label_blocks = jnp.split(labels, [len(scores) - leftover])
         return jnp.concatenate(list(map(function, score_blocks, label_blocks)))
 
-    return tuning.for_platform(run, cpu=None)
+    return tuning.for_platform(run, None)
 
 
 def one_hot(labels: Array, scores: Array) -> Array:
@@ -114,7 +114,7 @@ def other_class_terms(scores: Array, labels: Array) -> tuple[Array, Array, Array
 
     if in_plain_mode(scores) or devices.has_explicit_sharding(scores):
         return with_reductions(use_scatter=False)
-    return tuning.for_platform(run, cpu=None)
+    return tuning.for_platform(run, None)
 
 
 def _other_class_terms_by_column(scores: Array, labels: Array) -> tuple[Array, Array, Array]:
@@ -146,7 +146,7 @@ def dot_over_classes(others: Array, at_label: Array, labels: Array, values: Arra
 
     if _has_few_classes(values) or in_plain_mode(values):
         return run(cpu=False)
-    return tuning.for_platform(run, cpu=None)
+    return tuning.for_platform(run, None)
 
 
 def max_score(scores: Array) -> Array:

@@ -96,7 +96,7 @@ def _set_groups(rows: LabelledRows, grouping: _Grouping, correlation: float) -> 
         text = (
             f"The rows cluster by the column {quote_cell(grouping.name)}: a row's own group "
             f"explains {correlation:.0%} of what the others cannot. So that column is no feature, "
-            "and the figures are for new groups."
+            "and the metrics are for new groups."
         )
         columns = [span.compact.start for span in rows.features.spans if span.name == grouping.name]
         values = values.copy()
@@ -112,7 +112,7 @@ def _set_times(rows: LabelledRows, grouping: _Grouping, correlation: float) -> L
     assert grouping.times is not None and grouping.name is not None
     text = (
         f"The label drifts along the column {quote_cell(grouping.name)}: a row's neighbors in time "
-        f"explain {correlation:.0%} of what the others cannot. So the figures are for later rows."
+        f"explain {correlation:.0%} of what the others cannot. So the metrics are for later rows."
     )
     finding = {"kind": "drift", "column": grouping.name, "share": correlation, "text": text}
     times = np.nan_to_num(grouping.times, nan=np.nanmin(grouping.times))
