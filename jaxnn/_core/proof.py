@@ -22,12 +22,12 @@ The proof runs no data. It first finds the axis in question, the tracked axis, i
 
 The proof then gives each variable a `Status`, one equation at a time. In the second example, the
 input of `max` has the tracked axis and its output does not, so that output is `MIXED`, and so is
-everything computed from it. Any equation that no rule covers is `MIXED` too. The proof can thus
-reject independent code, but it never guesses. Users can then declare it with `Traits`.
+everything computed from it. `axis_rules.py` lists the primitives that may be applied to the axis,
+and any other is `MIXED` too. The proof can thus reject independent code, but it never guesses.
+Users can then declare it with `Traits`.
 """
 
 import enum
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxnn._core import jaxprs, proof_rules
+from jaxnn._core.arrays import is_float, is_key
 from jaxnn._core.jaxprs import AnyJaxpr, Equation, Variable
 from jaxnn._core.plain_mode import plain
 from jaxnn._core.proof_rules import Operand
@@ -55,7 +56,11 @@ class Status(enum.Enum):
 
     INDEPENDENT = "each slice along the tracked axis is independent of the other slices"
     MIXED = "nothing is known, so the slices may depend on each other"
+    # Noise from any other key would be repeated in every tile of rows or segment of time steps.
+    FRESH_KEY = "a random key that jaxnn changes from call to call"
     TOTAL = "a sum of independent slices over the tracked axis"
+    SIZE = "a constant that is proportional to the size of the tracked axis"
+    MEAN = "TOTAL / SIZE"
     # A sequence may be processed in segments, and the next three values depend on where it is cut.
     # Only two combinations do not: `START + INDEX` is a time step's position in the entire
     # sequence, and `INDEX < LENGTH` says whether the time step is data or padding.
@@ -67,7 +72,13 @@ class Status(enum.Enum):
     GATHER_INDICES = "index vectors for a gather, whose first component is INDEX"
 
 
-INDEPENDENT, MIXED, TOTAL, INDEX, START, LENGTH, INDEX_IS_NEGATIVE, GATHER_INDICES = Status
+INDEPENDENT, MIXED, FRESH_KEY, TOTAL, SIZE, MEAN = list(Status)[:6]
+INDEX, START, LENGTH, INDEX_IS_NEGATIVE, GATHER_INDICES = list(Status)[6:]
+
+
+def input_statuses(arrays: PyTree, key: PyTree) -> list[Status]:
+    """Returns the statuses of the arguments `(arrays, key)`. `key` is the context's, or None."""
+    return [INDEPENDENT] * len(jax.tree.leaves(arrays)) + [FRESH_KEY] * len(jax.tree.leaves(key))
 
 
 def symbolic_length(arrays: PyTree = ()) -> Any:
@@ -112,47 +123,82 @@ def prove_stepwise(
     Returns:
         The trace if the proof succeeds, and None otherwise.
     """
-    input_statuses = jax.tree.leaves(known) or [INDEPENDENT] * len(jax.tree.leaves(arguments))
+    given = jax.tree.leaves(known) or [INDEPENDENT] * len(jax.tree.leaves(arguments))
     try:
         with plain(), jax.disable_jit(False):
             jaxpr, outputs = jax.make_jaxpr(function, return_shape=True)(*arguments)
-            statuses = _Prover(sizes=None).infer_outputs(
-                jaxpr, jaxpr, input_statuses, derivatives=True
-            )
+            statuses = _Prover(sizes=None).infer_outputs(jaxpr, jaxpr, given, derivatives=True)
     except Exception:  # Code that needs particular sizes raises here, and so is not proven.
         return None
     return StepProof(jaxpr, outputs) if all(status is wanted for status in statuses) else None
 
 
+def takes_same_branches(
+    proven: StepProof, function: Callable[..., PyTree], arguments: Sequence[PyTree]
+) -> bool:
+    """Returns whether `function` does the proven arithmetic for `arguments` of a concrete length.
+
+    A symbolic length compares unequal to every number, so the proof alone would miss a branch such
+    as `if x.shape[1] == 1`. JAX omits some reshapes at length 1, so only arithmetic is compared.
+    """
+    with plain(), jax.disable_jit(False):
+        concrete = jax.make_jaxpr(function)(*arguments)
+    return proof_rules.float_arithmetic(concrete) == proof_rules.float_arithmetic(proven.jaxpr)
+
+
 def prove_rowwise(
-    trace: Callable[[int], AnyJaxpr], rows: int, tile_rows: int, *, derivatives: bool
+    trace: Callable[[int], AnyJaxpr],
+    rows: int,
+    tile_rows: int,
+    *,
+    derivatives: bool,
+    known: Sequence[Status] | None = None,
 ) -> bool:
     """Returns whether a function is proven to give the same results on slices of a batch.
 
-    Args:
-        trace: Returns the function's jaxpr for a given batch size. The proof only succeeds if the
-            first axis of every output is the batch axis.
-        rows: The size of the full batch.
-        tile_rows: The size of the slices (tiles) that the batch would be cut into.
-        derivatives: Whether custom derivative rules must be independent across rows too.
+    The arguments are those of `infer_rowwise`.
     """
-    # The two sizes must differ. Neither may be 1, where JAX omits some operations from the jaxpr.
-    rows, tile_rows = max(rows, 2), max(tile_rows, 2)
-    if tile_rows == rows:
-        tile_rows += 1
+    statuses = infer_rowwise(trace, rows, tile_rows, derivatives=derivatives, known=known)
+    return statuses is not None and all(status is INDEPENDENT for status in statuses)
+
+
+def infer_rowwise(
+    trace: Callable[[int], AnyJaxpr],
+    rows: int,
+    tile_rows: int,
+    *,
+    derivatives: bool,
+    known: Sequence[Status] | None = None,
+) -> list[Status] | None:
+    """Returns the status of each output of a function, or None if the function cannot be analysed.
+
+    The result holds for exactly these two sizes, because Python code may branch on `len(x)`.
+
+    Args:
+        trace: Returns the function's jaxpr for a given batch size. The first axis of every output
+            must be the batch axis.
+        rows: The size of the full batch.
+        tile_rows: The size of the slices (tiles) that the batch would be cut into. JAX omits some
+            operations on axes of size 1, so much independent code is not proven for 1 row.
+        derivatives: Whether custom derivative rules must be independent across rows too.
+        known: The status of each input of the jaxpr. By default, all are independent.
+    """
+    if tile_rows >= rows:  # Nothing is cut, but finding the batch axis takes two different sizes.
+        rows = max(rows, 2)
+        tile_rows = rows + 1
     try:
         with plain(), jax.disable_jit(False):
             full, tile = trace(rows), trace(tile_rows)
-            input_statuses = [INDEPENDENT] * len(full.in_avals)
+            given = known or [INDEPENDENT] * len(full.in_avals)
             prover = _Prover((rows, tile_rows))
-            statuses = prover.infer_outputs(full, tile, input_statuses, derivatives=derivatives)
+            statuses = prover.infer_outputs(full, tile, given, derivatives=derivatives)
     except Exception:  # Code that needs particular sizes raises here, and so is not proven.
-        return False
+        return None
     has_batch_axis_first = all(
         (a.shape[:1], b.shape[:1]) == ((rows,), (tile_rows,)) and a.shape[1:] == b.shape[1:]
         for a, b in zip(full.out_avals, tile.out_avals, strict=True)
     )
-    return has_batch_axis_first and all(status is INDEPENDENT for status in statuses)
+    return statuses if has_batch_axis_first else None
 
 
 class _Prover(NamedTuple):
@@ -166,9 +212,9 @@ class _Prover(NamedTuple):
     sizes: tuple[int, int] | None
 
     def infer_outputs(
-        self, a: AnyJaxpr, b: AnyJaxpr, input_statuses: Sequence[Status], *, derivatives: bool
+        self, a: AnyJaxpr, b: AnyJaxpr, given: Sequence[Status], *, derivatives: bool
     ) -> list[Status]:
-        """Returns the status of each output of a jaxpr."""
+        """Returns the status of each output of a jaxpr whose inputs have the `given` statuses."""
         constants = zip(getattr(a, "consts", ()), getattr(b, "consts", ()), strict=True)
         a, b = jaxprs.open_jaxpr(a), jaxprs.open_jaxpr(b)
         if len(a.eqns) != len(b.eqns) or len(a.invars) != len(b.invars):
@@ -185,12 +231,12 @@ class _Prover(NamedTuple):
             if isinstance(var_a, core.Literal):
                 if not isinstance(var_b, core.Literal):
                     return MIXED
-                return _constant_status(var_a.val, var_b.val)
+                return self._constant_status(var_a.val, var_b.val)
             counterpart, status = known[var_a]
             return status if counterpart is var_b else MIXED
 
-        record(a.constvars, b.constvars, [_constant_status(*pair) for pair in constants])
-        record(a.invars, b.invars, input_statuses)
+        record(a.constvars, b.constvars, [self._constant_status(*pair) for pair in constants])
+        record(a.invars, b.invars, given)
         for eqn_a, eqn_b in zip(a.eqns, b.eqns, strict=True):
             if eqn_a.primitive is not eqn_b.primitive or len(eqn_a.invars) != len(eqn_b.invars):
                 return [MIXED] * len(a.outvars)
@@ -207,6 +253,15 @@ class _Prover(NamedTuple):
         size_pairs = enumerate(zip(shape, other_shape, strict=True))
         return Operand(shape, other_shape, [i for i, (m, n) in size_pairs if m != n])
 
+    def _constant_status(self, a: Any, b: Any) -> Status:
+        """Returns the status of a constant. Some differ between the traces, as `len(x)` does."""
+        if proof_rules.are_same_constant(a, b):
+            return INDEPENDENT
+        is_number = not np.ndim(a) and not isinstance(a, jax.core.Tracer) and not is_key(a)
+        if self.sizes and is_number and float(a) * self.sizes[1] == float(b) * self.sizes[0]:
+            return SIZE
+        return MIXED
+
     def _infer_equation(
         self, a: Equation, b: Equation, statuses: list[Status], derivatives: bool
     ) -> list[Status]:
@@ -214,37 +269,63 @@ class _Prover(NamedTuple):
         inputs = [self._make_operand(*pair) for pair in zip(a.invars, b.invars, strict=True)]
         outputs = [self._make_operand(*pair) for pair in zip(a.outvars, b.outvars, strict=True)]
         name = a.primitive.name
-        inputs_are_independent = all(status is INDEPENDENT for status in statuses)
         bodies = list(zip(jaxprs.sub_jaxprs(a), jaxprs.sub_jaxprs(b), strict=True))
-        if (
-            self.sizes
-            and name == "jit"
-            and a.params["name"] == DECLARED_ROWWISE
-            and inputs_are_independent
-        ):
-            takes_rows = any(operand.tracked for operand in inputs)
-            if all(self._is_tracked_axis(o, 0) for o in inputs + outputs if o.tracked):
-                # An output without a batch axis, such as a running mean, may depend on all rows.
-                return [INDEPENDENT if o.tracked or not takes_rows else MIXED for o in outputs]
+        if not all(map(self._has_valid_axis, inputs + outputs)):
+            return [MIXED] * len(outputs)
+        # Keys are independent values too, but whether they are fresh is tracked separately.
+        is_independent = all(status in (INDEPENDENT, FRESH_KEY) for status in statuses)
+        keys = [s for s, v in zip(statuses, a.invars, strict=True) if is_key(v.aval)]
+        has_only_fresh_keys = all(status is FRESH_KEY for status in keys)
+        key_status = FRESH_KEY if FRESH_KEY in statuses and has_only_fresh_keys else INDEPENDENT
+
         if name in _CALLS:
+            is_declared = self.sizes and name == "jit" and a.params["name"] == DECLARED_ROWWISE
+            has_rows_first = all(o.tracked in ([], [0]) for o in inputs + outputs)
+            is_trusted = is_declared and has_rows_first and is_independent and has_only_fresh_keys
+            takes_rows = any(operand.tracked for operand in inputs)
+            # A declaration does not cover an output without a batch axis, such as a logged mean.
+            trusted = [is_trusted and (o.tracked or not takes_rows) for o in outputs]
+            if all(trusted):
+                return [INDEPENDENT] * len(outputs)
             if derivatives and not self._is_derivative_independent(a, b):
                 return [MIXED] * len(outputs)
-            return self.infer_outputs(*bodies[0], statuses, derivatives=derivatives)
+            inferred = self.infer_outputs(*bodies[0], statuses, derivatives=derivatives)
+            return [INDEPENDENT if t else s for t, s in zip(trusted, inferred, strict=True)]
         if name in _CONTROL_FLOW:
-            is_independent = (
-                inputs_are_independent
-                and proof_rules.differ_only_in_sizes(a, b)
-                and isinstance(a.params.get("length", 0), int)  # Symbolic for a scan over time.
-                and all(self._is_independent(*pair, derivatives) for pair in bodies)
-            )
-            return [INDEPENDENT if is_independent else MIXED] * len(outputs)
-        return [self._infer_primitive(a, b, statuses, inputs, outputs)] * len(outputs)
+            if is_independent and self._has_same_params(a, b):
+                return self._infer_control_flow(a, bodies, key_status, derivatives)
+            return [MIXED] * len(outputs)
+        if is_independent:
+            status = self._infer_primitive(a, b, inputs, outputs, key_status is FRESH_KEY)
+        else:
+            status = self._infer_special(a, b, statuses, inputs, outputs)
+        return [
+            key_status if status is INDEPENDENT and is_key(v.aval) else status for v in a.outvars
+        ]
 
-    def _is_independent(self, a: AnyJaxpr, b: AnyJaxpr, derivatives: bool) -> bool:
-        """Returns whether a jaxpr maps independent inputs to independent outputs."""
-        inputs = [INDEPENDENT] * len(jaxprs.open_jaxpr(a).invars)
-        outputs = self.infer_outputs(a, b, inputs, derivatives=derivatives)
-        return all(status is INDEPENDENT for status in outputs)
+    def _infer_control_flow(
+        self,
+        equation: Equation,
+        bodies: list[tuple[AnyJaxpr, AnyJaxpr]],
+        key_status: Status,
+        derivatives: bool,
+    ) -> list[Status]:
+        """Returns the output statuses of a `scan`, `while` or `cond` on independent inputs."""
+
+        def as_given(variables: Sequence[Variable]) -> list[Status]:
+            return [key_status if is_key(v.aval) else INDEPENDENT for v in variables]
+
+        is_scan = equation.primitive.name == "scan"
+        for a, b in bodies:
+            body = jaxprs.open_jaxpr(a)
+            found = self.infer_outputs(a, b, as_given(body.invars), derivatives=derivatives)
+            # What a loop carries must keep its status. A scan only stacks its other outputs.
+            carried = jaxprs.num_carry(equation) if is_scan else len(found)
+            if found[:carried] != as_given(body.outvars[:carried]):
+                return [MIXED] * len(equation.outvars)
+        if not is_scan:
+            return as_given(equation.outvars)
+        return [s if s in (INDEPENDENT, FRESH_KEY, TOTAL, MEAN) else MIXED for s in found]
 
     def _is_derivative_independent(self, a: Equation, b: Equation) -> bool:
         """Returns whether an equation's custom derivative rule, if it has one, is independent."""
@@ -256,22 +337,65 @@ class _Prover(NamedTuple):
             # harmless for a linear backward rule, but not for a rule that clips, for example.
             proof_rules.check_linear(rule_a, first_tangent=len(a.invars))
         rule_b = rule_a if a is b else jaxprs.trace_custom_derivative(b)
-        return self._is_independent(rule_a, rule_b, derivatives=False)
+        given = [INDEPENDENT] * len(jaxprs.open_jaxpr(rule_a).invars)
+        found = self.infer_outputs(rule_a, rule_b, given, derivatives=False)
+        return all(status is INDEPENDENT for status in found)
 
-    def _is_tracked_axis(self, operand: Operand, axis: int) -> bool:
-        """Returns whether only `axis` is tracked, and its size is a multiple of the tracked size.
+    def _has_valid_axis(self, operand: Operand) -> bool:
+        """Returns whether at most one axis is tracked, with a fixed multiple of the tracked size.
 
-        A multiple arises when a reshape merges the tracked axis with later axes.
+        A multiple arises when a reshape merges the tracked axis with later axes. `x @ x.T` has the
+        axis twice, and `x[1:]` has a size that is no multiple.
         """
-        if operand.tracked != [axis]:
-            return False
+        if len(operand.tracked) != 1:
+            return not operand.tracked
+        (axis,) = operand.tracked
         size: Any = operand.shape[axis]
         if self.sizes is None:
-            return size % jax.export.symbolic_shape(_LENGTH_SYMBOL, scope=size.scope)[0] == 0
+            length = jax.export.symbolic_shape(_LENGTH_SYMBOL, scope=size.scope)[0]
+            return size % length == 0 and _LENGTH_SYMBOL not in str(size // length)
         size_a, size_b = self.sizes
         return size % size_a == 0 and size // size_a * size_b == operand.other_shape[axis]
 
+    def _has_same_params(self, a: Equation, b: Equation) -> bool:
+        """Returns whether an equation does the same at every size of the tracked axis."""
+        params = proof_rules.params_other_than_sizes(a)
+        if self.sizes is None:
+            return _LENGTH_SYMBOL not in str(params)  # As in `x.shape[1]`, or a scan over time.
+        return jaxprs.have_same_params(params, proof_rules.params_other_than_sizes(b))
+
+    def _preserves_independence(
+        self, a: Equation, b: Equation, inputs: list[Operand], outputs: list[Operand]
+    ) -> bool:
+        # An effect, such as a callback or a write to a reference, can pass data between slices.
+        if a.effects or "callback" in a.primitive.name or not self._has_same_params(a, b):
+            return False
+        if a.primitive.name == "reshape" and (inputs[0].tracked or outputs[0].tracked):
+            return proof_rules.is_safe_reshape(a, inputs[0], outputs[0])
+        return proof_rules.preserves_independence(a, inputs, outputs)
+
     def _infer_primitive(
+        self,
+        a: Equation,
+        b: Equation,
+        inputs: list[Operand],
+        outputs: list[Operand],
+        has_fresh_key: bool,
+    ) -> Status:
+        """Returns the status of a primitive's outputs, if all of its inputs are independent."""
+        if self._preserves_independence(a, b, inputs, outputs):
+            return INDEPENDENT
+        if not self._has_same_params(a, b):
+            return MIXED
+        if a.primitive.name == "random_bits" and has_fresh_key:
+            return INDEPENDENT  # The noise differs from that of one call, but has its distribution.
+        if a.primitive.name == "iota":
+            return INDEX
+        if proof_rules.sums_over_tracked_axis(a, inputs, outputs):
+            return TOTAL
+        return TOTAL if proof_rules.is_bincount(a, inputs) else MIXED
+
+    def _infer_special(
         self,
         a: Equation,
         b: Equation,
@@ -279,58 +403,37 @@ class _Prover(NamedTuple):
         inputs: list[Operand],
         outputs: list[Operand],
     ) -> Status:
-        """Returns the status of the outputs of an equation that is not a call, loop or branch."""
+        """Returns the status of a primitive's outputs, if some input is not independent."""
         name = a.primitive.name
-        inputs_are_independent = all(status is INDEPENDENT for status in statuses)
         # This is `where(INDEX < 0, INDEX + size, INDEX)`, which equals `INDEX`.
         if name == "select_n" and statuses[:2] == [INDEX_IS_NEGATIVE, INDEX]:
             return INDEX
         if name == "gather" and statuses == [INDEPENDENT, GATHER_INDICES]:
             return INDEPENDENT if proof_rules.gathers_from_own_slice(a, inputs, outputs) else MIXED
-        if MIXED in statuses or not proof_rules.differ_only_in_sizes(a, b):
+        if MIXED in statuses or not self._preserves_independence(a, b, inputs, outputs):
             return MIXED
-        if name == "iota" and outputs[0].tracked == [a.params["dimension"]]:
-            return INDEX
-        if inputs_are_independent and proof_rules.sums_over_tracked_axis(a, inputs, outputs):
-            return TOTAL
-        if name == "reshape" and (inputs[0].tracked or outputs[0].tracked):
-            is_safe = a.params["dimensions"] is None and self._is_safe_reshape(*inputs, *outputs)
-        else:
-            is_safe = proof_rules.preserves_independence(a, inputs, outputs)
-        if not is_safe:
-            return MIXED
-        if inputs_are_independent:
-            return INDEPENDENT
+        if TOTAL in statuses or MEAN in statuses:
+            return MIXED if any(o.tracked for o in inputs) else _combine_sums(a, statuses)
         tracked_sizes = {o.shape[o.tracked[0]] for o in inputs + outputs if o.tracked}
         return _combine_statuses(a, statuses) if len(tracked_sizes) < 2 else MIXED
 
-    def _is_safe_reshape(self, before: Operand, after: Operand) -> bool:
-        """Returns whether a reshape keeps the elements of each slice together.
 
-        It does if the axes in front of the tracked axis have the same total size before and after.
-        """
-        if not all(o.tracked and self._is_tracked_axis(o, o.tracked[0]) for o in (before, after)):
-            return False
-        leading_size = math.prod(before.shape[: before.tracked[0]])
-        return leading_size == math.prod(after.shape[: after.tracked[0]])
-
-
-def _constant_status(a: object, b: object) -> Status:
-    """Returns `MIXED` for a constant that differs between the traces, such as `1 / len(x)`."""
-    return INDEPENDENT if proof_rules.are_same_constant(a, b) else MIXED
+def _combine_sums(equation: Equation, statuses: list[Status]) -> Status:
+    """Returns the output status of an equation with a `TOTAL` or a `MEAN` among its inputs."""
+    if (equation.primitive.name, statuses) == ("div", [TOTAL, SIZE]):
+        return MEAN if is_float(equation.outvars[0].aval) else MIXED
+    kinds = set(statuses) - {INDEPENDENT}
+    is_sum = [status is not INDEPENDENT for status in statuses]
+    return kinds.pop() if len(kinds) == 1 and proof_rules.is_linear(equation, is_sum) else MIXED
 
 
 def _combine_statuses(equation: Equation, statuses: list[Status]) -> Status:
-    """Returns the output status of an equation with a sum, an index or a length among its inputs.
+    """Returns the output status of an equation with an index, a length or a size among its inputs.
 
     The caller has checked that the equation does not mix slices, and that no input is `MIXED`.
     """
     name = equation.primitive.name
     special = [status for status in statuses if status is not INDEPENDENT]
-    if TOTAL in statuses:
-        is_linear = proof_rules.is_linear(name, [status is TOTAL for status in statuses])
-        stays_a_sum = set(special) == {TOTAL} and (is_linear or name in _RESHAPES_AND_CASTS)
-        return TOTAL if stays_a_sum else MIXED
     if special == [GATHER_INDICES]:
         return MIXED
     if len(special) == 1 and (name in _RESHAPES_AND_CASTS or proof_rules.is_identity(equation)):

@@ -73,7 +73,7 @@ class ModelTrace:
             run_with_context = functools.partial(run_model, model, variables.params, state, x)
             (y, _), side_outputs = extras.collect(run_with_context, context)
             self.extras: extras.Extras = abstract_like(side_outputs)
-            self._side_output_names = [*side_outputs.losses, *side_outputs.logs]
+            self.side_output_names = [*side_outputs.losses, *side_outputs.logs]
             return y, self._broadcast_to_rows(side_outputs)
 
         with plain():
@@ -94,7 +94,7 @@ class ModelTrace:
         losses, logs = self.extras.losses, self.extras.logs
         if not (losses or logs):
             return []
-        names = self._side_output_names
+        names = self.side_output_names
         result_reads_x = jaxprs.depends_on(self.jaxpr, range(len(jax.tree.leaves(self.x))))
         reads_x = dict(zip(names, result_reads_x[-len(names) :], strict=True))
         not_per_row = [name for name, loss in losses.items() if not loss.ndim] + list(logs)
@@ -189,17 +189,40 @@ def is_row_independent(trace: ModelTrace, tile_size: int, derivatives: bool) -> 
     traits = model_traits(trace.model)
     if traits.declared or traits.mixes_rows:
         return not traits.mixes_rows
+    statuses = _infer_rowwise(trace, tile_size, derivatives)
+    return statuses is not None and all(status is proof.INDEPENDENT for status in statuses)
+
+
+@memoize
+def find_log_that_is_no_mean(trace: ModelTrace, tile_size: int) -> str | None:
+    """Returns the name of a log whose average over tiles may differ from its full-batch value."""
+    names = list(trace.extras.logs)
+    if not set(names) & set(trace.batch_level_extras):
+        return None
+    statuses = _infer_rowwise(trace, tile_size, derivatives=False) or [proof.MIXED] * len(names)
+    by_name = dict(zip(trace.side_output_names[::-1], statuses[::-1], strict=False))
+    return next((n for n in names if by_name[n] not in (proof.MEAN, proof.INDEPENDENT)), None)
+
+
+def _infer_rowwise(
+    trace: ModelTrace, tile_size: int, derivatives: bool
+) -> list[proof.Status] | None:
+    """Returns what the proof knows about each of the model's outputs and side outputs."""
 
     def make_jaxpr(num_rows: int) -> jaxprs.AnyJaxpr:
         resized = trace
         if num_rows != trace.num_rows:
             resized = trace.retrace(abstract_with_rows(trace.x, num_rows))
         if resized.declared_param_shapes != trace.declared_param_shapes:
-            # `prove_rowwise` catches this error, and returns False.
+            # `infer_rowwise` catches this error, and returns None.
             raise ValueError("a layer's traits do not apply if its params depend on the batch.")
         return resized.jaxpr
 
-    return proof.prove_rowwise(make_jaxpr, trace.num_rows, tile_size, derivatives=derivatives)
+    params, state, key = trace.variables
+    known = proof.input_statuses((trace.x, params, state), key)
+    return proof.infer_rowwise(
+        make_jaxpr, trace.num_rows, tile_size, derivatives=derivatives, known=known
+    )
 
 
 @memoize
@@ -208,13 +231,15 @@ def is_proven_stepwise(trace: ModelTrace) -> bool:
     if not isinstance(trace.x, jax.ShapeDtypeStruct) or trace.x.ndim < 2:
         return False
 
-    def run(variables: Variables, x: Inputs) -> Inputs:
+    def run(x: Inputs, variables: Variables) -> Inputs:
         state = check_params_and_state(trace.model, variables.params, variables.state)
         context = Context(key=variables.key, training=trace.training)
         return run_model(trace.model, variables.params, state, x, context)[0]
 
     x = padded.abstract_with_length(trace.x, proof.symbolic_length())
-    proven = proof.prove_stepwise(run, (trace.variables, x))
+    params, state, key = trace.variables
+    known = proof.input_statuses((x, params, state), key)
+    proven = proof.prove_stepwise(run, (x, trace.variables), known=known)
     return bool(proven and all(proof.time_axes(y) == [1] for y in jax.tree.leaves(proven.results)))
 
 

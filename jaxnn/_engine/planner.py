@@ -32,7 +32,7 @@ from jaxnn._engine.cost import Cost, MemoryBudget
 from jaxnn._engine.dense_stack import dense_widths
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.masking import choose_masking
-from jaxnn._engine.model_trace import ModelTrace, is_row_independent
+from jaxnn._engine.model_trace import ModelTrace, find_log_that_is_no_mean, is_row_independent
 from jaxnn._engine.plan import Plan, PlanInfo
 from jaxnn._engine.task import Task
 from jaxnn._engine.tiles import Bucket, Tiling
@@ -152,7 +152,7 @@ class Planner:
         max_rows = self.max_rows or max_rows * (num_shards if hardware.param_sharding else 1)
         if on_cpu and not self.max_rows:
             widths = dense_widths(self.trace.model, rows.x)
-            if widths and cpu_rules.is_faster_untiled(widths, shard_size):
+            if widths and is_declared and cpu_rules.is_faster_untiled(widths, shard_size):
                 return Tiling(shard_size, exact=False), "tiling is slower for inputs this wide"
         tiling = Tiling(tuning.even_tile_size(shard_size, max_rows, cpu=on_cpu), exact=False)
         if is_declared:
@@ -160,7 +160,14 @@ class Planner:
         if min(max_rows, shard_size) >= rows.size:
             return Tiling(), "all the rows fit in one tile"
         # With no device, the call is being traced, so the caller may differentiate it.
-        if culprit := self._find_row_mixing(tiling.rows or 0, derivatives=hardware.device is None):
+        derivatives = hardware.device is None
+        culprit = self._find_row_mixing(tiling.rows or 0, derivatives=derivatives)
+        if culprit and tiling.rows == 1:  # The proof often fails for a single row.
+            tiling, culprit = (
+                tiling._replace(rows=2),
+                self._find_row_mixing(2, derivatives=derivatives),
+            )
+        if culprit:
             reason = f"the {culprit} is neither declared nor proven to be independent across rows"
             return Tiling(), reason
         return tiling, "rows are proven to be independent, and this many fit in cache or memory"
@@ -201,15 +208,15 @@ class Planner:
     def _choose_training_tiles(self, two_threads: bool) -> tuple[Tiling, str]:
         row_cost, reason = self._row_cost, self._reason_not_to_split()
         rows_per_thread = (self.rows.size + 1) // 2 if two_threads else self.rows.size
-        tile_size = rows_per_thread
+        tile_size, micro_batches = rows_per_thread, Tiling()
         if self.max_rows and self.max_rows < self.rows.size:
-            self._check_micro_batches(self.max_rows)
+            micro_batches = self._choose_micro_batches(self.max_rows)
             # `plain()` ignores micro_batch_size, unless that would change the results.
             if row_cost.uses_randomness or self.trace.batch_level_extras or not in_plain_mode():
-                tile_size = min(tile_size, self.max_rows)
+                tile_size = min(tile_size, micro_batches.rows or tile_size)
         if reason or (row_cost.is_recurrent and self.hardware.cpu):
             if tile_size < rows_per_thread:
-                return Tiling(tile_size), "micro_batch_size sets the size"
+                return micro_batches._replace(rows=tile_size), "micro_batch_size sets the size"
             return Tiling(), reason or "a recurrent layer is hardly faster on fewer rows"
         if self.hardware.cpu:
             tile_size = self._cpu_training_tile_size(row_cost, tile_size)
@@ -263,8 +270,12 @@ class Planner:
             else "inputs"
         )
 
-    def _check_micro_batches(self, size: int) -> None:
-        """Raises if micro-batches of `size` rows might not give the full batch's gradient."""
+    def _choose_micro_batches(self, size: int) -> Tiling:
+        """Returns tiles of `size` rows, or raises if they might change the gradient or a log.
+
+        Each size that will run needs its own proof, and the proof often fails for a single row. The
+        last tile may then overlap the one before it, and a `size` of 1 may become 2.
+        """
         if self.rows.is_ragged:
             reject_batch_size_for_ragged(size)
         for name in self.trace.batch_level_extras:
@@ -279,15 +290,36 @@ class Planner:
             # `rowwise=None` declares that unmasked rows interact, as in batch norm.
             if traits and traits.rowwise is None and not node.frozen:
                 raise ValueError(BATCH_STATISTICS_ERROR)
-        last_size = self.rows.size % size or size
-        for tile_size in {size, last_size}:
+        sizes = [1, 2] if size == 1 else [size]
+        candidates = [Tiling(rows, exact) for rows in sizes for exact in (True, False)]
+        if self.trace.batch_level_extras:  # The overlapping rows would count twice in a log.
+            candidates = [tiling for tiling in candidates if tiling.exact]
+        problems = []
+        for tiling in candidates:
+            if not (problem := self._find_micro_batch_problem(tiling)):
+                return tiling
+            problems.append(problem)
+        raise ValueError(problems[0])
+
+    def _find_micro_batch_problem(self, tiling: Tiling) -> str | None:
+        """Returns why these tiles might not give the full batch's results, or None if they do."""
+        size = tiling.rows or self.rows.size
+        last_size = (self.rows.size % size or size) if tiling.exact else size
+        for tile_size in sorted({size, last_size}, reverse=True):
             if culprit := self._find_row_mixing(tile_size, derivatives=True):
-                raise ValueError(
+                return (
                     f"the {culprit} is neither declared nor proven to be independent across rows, "
                     "so micro_batch_size might change the gradient. If it is independent, declare "
                     "that with Traits(). If its rows interact, save memory with a smaller "
                     "batch_size or with Remat."
                 )
+            if name := find_log_that_is_no_mean(self.trace, tile_size):
+                return (
+                    f"the log {name!r} is not proven to be a mean over the rows, so "
+                    "micro_batch_size might change it. Log a mean over the rows, such as "
+                    "h.max(axis=1).mean(), or leave out micro_batch_size."
+                )
+        return None
 
     def _choose_two_threads(self) -> tuple[bool, str]:
         if not (self.may_use_threads and self.hardware.cpu) or self.hardware.mesh:

@@ -135,15 +135,19 @@ def _can_take_plain_array(call: LayerCall) -> bool:
 def _is_proven_stepwise(call: LayerCall) -> bool:
     """Whether the layer's jaxpr shows that no time step affects another step or the state."""
 
-    def run(values: Array, real_steps: Array, mask: Array) -> OutputsAndState:
-        context = dataclasses.replace(call.context, mask=mask, real_steps=real_steps, _hooks=())
+    def run(values: Array, real_steps: Array, mask: Array, key: Array | None) -> OutputsAndState:
+        context = dataclasses.replace(
+            call.context, key=key, mask=mask, real_steps=real_steps, _hooks=()
+        )
         context = context._entered(values, values)
         params = upcast_tree(call.params)
         return call.layer.forward(params, call.state, upcast_tree(values), context)
 
     values = padded.abstract_with_length(call.x.values, proof.symbolic_length(call.x))
     step_mask = jax.ShapeDtypeStruct(values.shape[:2], bool)
-    if not (proven := proof.prove_stepwise(run, (values, step_mask, step_mask))):
+    arrays, key = (values, step_mask, step_mask), abstract_like(call.context.key)
+    proven = proof.prove_stepwise(run, (*arrays, key), known=proof.input_statuses(arrays, key))
+    if not proven:
         return False
     outputs = jax.tree.leaves(proven.results[0])
     # Code that reads `real_steps` may write to the padding on purpose, such as -inf before a

@@ -51,25 +51,29 @@ def _segmented_input_choices(inputs: list[Inputs]) -> Iterator[list[int]]:
 def _is_proven(call: LayerCall, segmented: list[int]) -> bool:
     """Tries the proof, assuming that the inputs at the indices `segmented` arrive in segments."""
     inputs, structure = jax.tree.flatten(call.x, is_leaf=padded.is_padded)
-    time, rows = proof.symbolic_length(call.x), inputs[segmented[0]].shape[0]
+    rows, actual_length = inputs[segmented[0]].shape[:2]
+    per_row = jax.ShapeDtypeStruct((rows,), jnp.int32)
+    key, stub_is_segment = abstract_like(call.context.key), list[bool]()
 
-    def own_code(values: list[Array], lengths: Array, start: Array) -> PyTree:
+    def own_code(lengths: Array, start: Array, values: list[Array], key: Array | None) -> PyTree:
         traced = list(inputs)
         for i, array in zip(segmented, values, strict=True):
             traced[i] = Padded(array, lengths) if padded.is_padded(inputs[i]) else array
-        x, stubs = jax.tree.unflatten(structure, traced), _StubParts(time, lengths)
+        x = jax.tree.unflatten(structure, traced)
+        stubs = _StubParts(values[0].shape[1], lengths, stub_is_segment)
         position = PositionCounter(start, x)
-        context = dataclasses.replace(call.context, _hooks=(stubs,), _position=position)
+        context = dataclasses.replace(call.context, key=key, _hooks=(stubs,), _position=position)
         y, _ = forward(call._replace(x=x, context=context))
         return _drop_unchanged_lengths(y, lengths), stubs.inputs
 
-    values = [padded.abstract_with_length(padded.strip_lengths(inputs[i]), time) for i in segmented]
-    per_row = jax.ShapeDtypeStruct((rows,), jnp.int32)
-    # What each argument of `own_code` is: values whose time steps are independent, each row's
-    # length in this segment, and each row's number of time steps before this segment.
-    known = [proof.INDEPENDENT] * len(values), proof.LENGTH, proof.START
-    proven = proof.prove_stepwise(own_code, (values, per_row, per_row), known=known)
-    if proven is None:
+    def arguments(length: Any) -> tuple[PyTree, ...]:
+        arrays = (padded.strip_lengths(inputs[i]) for i in segmented)
+        return per_row, per_row, [padded.abstract_with_length(a, length) for a in arrays], key
+
+    # The first two arguments are each row's length in this segment, and its earlier time steps.
+    known = proof.LENGTH, proof.START, proof.input_statuses(segmented, key)
+    proven = proof.prove_stepwise(own_code, arguments(proof.symbolic_length(call.x)), known=known)
+    if proven is None or not proof.takes_same_branches(proven, own_code, arguments(actual_length)):
         return False
     outputs_have_time_axis = any(map(proof.time_axes, jax.tree.leaves(proven.results[0])))
     all_time_axes = map(proof.time_axes, jax.tree.leaves(proven.results))
@@ -82,10 +86,18 @@ def _drop_unchanged_lengths(tree: Inputs, lengths: Array) -> Inputs:
 
 
 class _StubParts:
-    """A hook that records the inputs of each part, and returns zeros instead of running it."""
+    """A hook that records the inputs of each part, and returns zeros instead of running it.
 
-    def __init__(self, symbolic_length: Any, lengths: Array) -> None:
-        self.symbolic_length, self.lengths = symbolic_length, lengths
+    Args:
+        length: The size of the time axis.
+        lengths: Each row's length in this segment.
+        is_segment: For each `Padded` that a stub returns, whether it follows the input's time axis.
+            A trace with a symbolic length fills this list, and a later trace reads it.
+    """
+
+    def __init__(self, length: Any, lengths: Array, is_segment: list[bool]) -> None:
+        self.length, self.lengths, self.is_segment = length, lengths, is_segment
+        self.recorded = iter(list(is_segment))
         self.inputs: list[Inputs] = []
 
     def __call__(self, call: LayerCall, proceed: Proceed) -> OutputsAndState:
@@ -96,11 +108,12 @@ class _StubParts:
 
         def zeros_for(short: Inputs, long: Inputs) -> Inputs:
             sizes = zip(short.shape, long.shape, strict=True)
-            shape = [a if a == b else self.symbolic_length for a, b in sizes]
+            shape = [a if a == b else self.length for a, b in sizes]
             zeros = jnp.zeros(shape, short.dtype)
             if not padded.is_padded(short):
                 return zeros
-            is_segment = proof.time_axes(zeros)
+            is_segment = next(self.recorded, bool(proof.time_axes(zeros)))
+            self.is_segment.append(is_segment)
             return Padded(zeros, self.lengths if is_segment else jnp.zeros(shape[:1], jnp.int32))
 
         # A part may not accept a symbolic length. Its outputs for two small lengths show which of

@@ -273,10 +273,13 @@ class Setup:
     def make_step_config(self, batch: Rows) -> StepConfig:
         """Returns the static configuration of a training step on `batch`.
 
-        A loader's batches vary in shape, so each shape gets its own plan.
+        A loader's batches vary in shape, so each shape gets its own plan. So does a short last
+        batch if the plan rests on a proof, which holds only for the sizes that it was made for.
         """
         options, plan, augment = self.options, self.plan, None
-        if self.uses_loader:
+        may_use_proof = options.micro_batch_size or batch.weights is not None
+        needs_proof = may_use_proof and not allows_padding_rows(self.trace, self.task)
+        if self.uses_loader or (needs_proof and batch.size < self.batch_size):
             plan = self._make_planner(
                 self.after_augment(batch).abstract(batch.size), epoch_data=None
             ).plan()

@@ -170,14 +170,14 @@ class ExpertBank(Stacked):
             context = context.child(index)
             return context.run(None, self.layer, expert_params, self.layer.init_state(), tokens)[0]
 
-        def run_first_expert(params: Params, tokens: Array) -> Array:
-            bare_context = Context(key=context.key, training=context.training)
+        def run_first_expert(params: Params, tokens: Array, key: Array | None) -> Array:
+            bare_context = Context(key=key, training=context.training)
             return run_expert(take_copy(params, 0), tokens, 0, bare_context)
 
         # Each token becomes a row of the batch. Axes of size 1 keep the rank that experts expect.
         token_rows = tokens.reshape(-1, *[1] * (tokens.ndim - 2), tokens.shape[-1])
         if not model_traits(self.layer).rowwise:  # The rows are not declared to be independent.
-            _check_rows_are_independent(run_first_expert, params, token_rows)
+            _check_rows_are_independent(run_first_expert, params, token_rows, context.key)
 
         if is_capturing(context):
             # `jaxnn.parts.capture` reports every expert's outputs for all tokens, so run them all.
@@ -215,16 +215,18 @@ def _check_expert(expert: Layer) -> None:
 
 
 def _check_rows_are_independent(
-    run_expert: Callable[[Params, Array], Array], params: Params, tokens: Array
+    run_expert: Callable[..., Array], params: Params, tokens: Array, key: Array | None
 ) -> None:
     """Raises unless the expert's jaxpr proves that no row's outputs depend on another row."""
 
     def trace(rows: int) -> ClosedJaxpr:
-        return jax.make_jaxpr(run_expert)(abstract_like(params), abstract_with_rows(tokens, rows))
+        rows_of_tokens = abstract_with_rows(tokens, rows)
+        return jax.make_jaxpr(run_expert)(*abstract_like((params, rows_of_tokens, key)))
 
     trace(2)  # If the expert itself raises, show that error instead of a failed proof.
     # The proof compares the jaxprs for two batch sizes, here 2 and 3.
-    if not proof.prove_rowwise(trace, 2, 3, derivatives=True):
+    known = proof.input_statuses((params, tokens), key)
+    if not proof.prove_rowwise(trace, 2, 3, derivatives=True, known=known):
         raise ValueError(
             "the expert is neither declared nor proven to process each row independently, so its "
             "outputs could depend on which other tokens it gets. If it treats every row and time "

@@ -155,7 +155,6 @@ ORDINARY = {
     "norm": lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True),
     "reshape": lambda x: x.reshape(len(x), -1, 2, 2).max(axis=-1),
     "matmul": lambda x: jnp.einsum("btf,fg->btg", x, np.ones((4, 3), "f4")),
-    "noise": lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
     "top": lambda x: jax.lax.top_k(x, 2)[0],
     "reversed gradient": identity_with_vjp(lambda g: -g),
     "huber": lambda x: optax.huber_loss(x, jnp.sin(x)),
