@@ -35,8 +35,12 @@ def with_complex(function):
 
 
 def picks(x):
-    """Valid indices that depend on the values of `x`."""
-    return as_int(x) % 3
+    """Valid indices that depend on `x`.
+
+    They are unsigned, because JAX adds the axis size to negative ones, which the proof rejects
+    before it gets to the rule under test.
+    """
+    return (as_int(x) % 3).astype(jnp.uint32)
 
 
 def total_order(name):
