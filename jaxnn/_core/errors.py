@@ -27,6 +27,10 @@ class SequenceLengthError(ValueError):
     """Raised when a sequence is too long or too short for a layer."""
 
 
+class LossShapeError(ValueError):
+    """A loss does not have one value for each row (example) of the batch."""
+
+
 class NotCausalError(ValueError):
     """Raised when a layer cannot run a few time steps per call, as when it reads later ones."""
 
@@ -87,9 +91,7 @@ def error_prefix(location: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        is_jaxnn_error = isinstance(
-            error, UnknownPaddingError | SequenceLengthError | NotCausalError | PaddedAsArrayError
-        )
+        is_jaxnn_error = type(error).__module__ == __name__
         # Other subclasses are left unchanged, since their `args` may hold more than a message.
         if is_jaxnn_error or type(error) in (ValueError, TypeError):
             # The result reads "in batch 3, ..." or "batch 3: ...".
