@@ -46,6 +46,23 @@ def is_float(value: HasShapeAndDtype) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.floating))
 
 
+def is_complex(value: HasShapeAndDtype) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.complexfloating))
+
+
+def is_inexact(value: HasShapeAndDtype) -> bool:
+    """Returns whether `value` holds floats or complex numbers, which can have a gradient."""
+    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def require_real_loss(name: str, value: HasShapeAndDtype) -> None:
+    if is_complex(value):
+        raise TypeError(
+            f"{name} is complex, but only real numbers can be minimized. For a complex error, use "
+            "abs(error) ** 2."
+        )
+
+
 def is_low_precision(value: AnyArray) -> bool:
     """Returns whether `value` holds floats of fewer than 32 bits, such as bfloat16."""
     return hasattr(value, "dtype") and is_float(value) and value.dtype.itemsize < 4

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxnn._core.arrays import append_axes, call_with_auto_axes
+from jaxnn._core.arrays import append_axes, call_with_auto_axes, is_inexact
 from jaxnn._core.padded import has_padding
 from jaxnn._core.types import AnyArray, Array, HasShapeAndDtype, PyTree
 
@@ -22,7 +22,7 @@ def mask_gradient(keep: Array, tree: PyTree) -> PyTree:
     """Returns the same values, with a gradient of 0 (never NaN) where `keep` is false."""
 
     def mask_leaf(leaf: Array) -> Array:
-        if not isinstance(leaf, jax.core.Tracer) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+        if not isinstance(leaf, jax.core.Tracer) or not is_inexact(leaf):
             return leaf
         has_gradient = append_axes(reduce_mask_to_match(leaf, keep), leaf.ndim)
         return jnp.where(has_gradient, leaf, jax.lax.stop_gradient(leaf))

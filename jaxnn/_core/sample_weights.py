@@ -2,6 +2,9 @@
 
 Weights such as 1e300 or 1e-300 overflow or underflow in float32. Dividing all weights by a power
 of two fixes that without any rounding, and does not change a weighted mean.
+
+Every public function passes its weights through `rescale`. So this is also where the derivative
+with respect to a weight of 0, which later code cannot compute, is made NaN.
 """
 
 from typing import Any
@@ -76,7 +79,25 @@ def _rescale_on_device(weights: Array) -> tuple[Array, Array]:
     first, second = (jnp.ldexp(jnp.ones((), weights.dtype), -e) for e in (half, exponent - half))
     scaled = jax.lax.optimization_barrier(weights * first) * second
     is_too_small = (weights > 0) & (scaled < _MIN_POSITIVE_WEIGHT)
-    return jnp.where(is_too_small, _MIN_POSITIVE_WEIGHT, scaled), exponent
+    scaled = jnp.where(is_too_small, _MIN_POSITIVE_WEIGHT, scaled)
+    return _with_nan_derivative_at_zero(scaled), exponent
+
+
+@jax.custom_jvp
+def _with_nan_derivative_at_zero(weights: Array) -> Array:
+    """Returns `weights`, with a derivative of NaN for each that is 0 or was raised to the minimum.
+
+    The derivative with respect to a weight depends on its row's loss. A row of weight 0 is replaced
+    or left out before its loss is computed, so autodiff would give a plausible wrong number.
+    """
+    return weights
+
+
+@_with_nan_derivative_at_zero.defjvp
+def _nan_at_zero_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (weights,), (tangent,) = primals, tangents
+    slope = jnp.where(weights > _MIN_POSITIVE_WEIGHT, 1, jnp.nan).astype(tangent.dtype)
+    return _with_nan_derivative_at_zero(weights), tangent * slope
 
 
 def undo_rescaling(sums: NumpyOrJaxArray, exponent: int | NumpyOrJaxArray) -> NumpyOrJaxArray:

@@ -6,7 +6,9 @@ the model's outputs before any final activation. "Weights" are sample weights. "
 values of a loss that returns a dict. A `Padded` holds padded sequences with their lengths.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -23,7 +25,7 @@ from jaxnn._core.arrays import (
     total_size,
 )
 from jaxnn._core.caching import memoize_by_shape
-from jaxnn._core.errors import error_prefix
+from jaxnn._core.errors import LossShapeError, error_prefix
 from jaxnn._core.types import Inputs
 from jaxnn._data.rows import Rows
 from jaxnn._engine import final_activation
@@ -84,9 +86,7 @@ def _check_loss_terms(task: Task, trace: ModelTrace, rows: Rows) -> None:
     extras.check(trace.extras, num_rows)  # `extras` are the side outputs.
     terms = tracing.trace(task.loss_terms, scores, y).outputs
     if rows.term_weights:
-        task.term_coefficients(
-            scores, y, rows.term_weights
-        )  # Raises if the weights do not fit the terms.
+        task.objective_terms(scores, y, rows.term_weights)  # Raises if the weights do not fit.
     else:
         means.require_objective(terms)  # Raises unless a term is named "loss".
     for name in (*trace.extras.losses, *trace.extras.logs):
@@ -94,6 +94,36 @@ def _check_loss_terms(task: Task, trace: ModelTrace, rows: Rows) -> None:
             raise ValueError(
                 f"the side output {name!r} has the same name as a loss term or a metric. Rename it."
             )
+    if not rows.is_ragged:
+        _check_losses_follow_the_rows(task, trace, y)
+
+
+def _check_losses_follow_the_rows(task: Task, trace: ModelTrace, y: Inputs) -> None:
+    """Raises for a loss with one value per feature, where there are as many features as rows.
+
+    Its shape looks right, but it does not grow when the code is traced with one more row. Code that
+    only runs with this number of rows cannot be checked, and is accepted.
+    """
+    size = trace.num_rows + 1
+    with _only_raise_shape_errors():
+        if any(loss.ndim for loss in trace.extras.losses.values()):
+            extras.check(trace.retrace(abstract_with_rows(trace.x, size)).extras, size)
+    with _only_raise_shape_errors():
+        arguments = trace.outputs, y
+        if task.has_user_loss and any(
+            trace.num_rows in array.shape[1:] for array in jax.tree.leaves(arguments)
+        ):
+            tracing.trace(task.loss_terms, *abstract_with_rows(arguments, size))
+
+
+@contextlib.contextmanager
+def _only_raise_shape_errors() -> Iterator[None]:
+    try:
+        yield
+    except LossShapeError as error:
+        raise ValueError(f"with one more row in the batch, {error}") from None
+    except Exception:
+        return
 
 
 def _find_double_activation(task: Task, trace: ModelTrace) -> str | None:
@@ -117,7 +147,9 @@ def check_inputs(model: Layer, variables: Variables, rows: Rows) -> None:
     the model still reads it.
     """
     row_mask = None if rows.is_ragged else rows.weights
-    if row_mask is not None and row_mask.ndim > 1:
+    if isinstance(row_mask, jax.ShapeDtypeStruct):  # `augment` has changed the weights' shape.
+        row_mask = row_mask.update(shape=row_mask.shape[:1])
+    elif row_mask is not None and row_mask.ndim > 1:
         row_mask = masked_rows.any_time_step(row_mask != 0)
     apply.check_inputs(model, variables.params, variables.state, rows.x, row_mask)
 

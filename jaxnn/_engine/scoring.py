@@ -53,15 +53,15 @@ def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Met
 
         def sum_tile(tile: Rows, index: int | Array, length: int | None) -> tuple[MetricSums, None]:
             scores, weights, _, side_outputs = forward(tile, index, length)
-            y = tile.y
+            # Side outputs are the auxiliary losses and logs that layers add.
+            y, added = tile.y, side_output_sums(side_outputs, scores, tile, weights)
             if length is not None:  # The tile's sequences were truncated, to skip their padding.
                 full_lengths = plan.output_steps  # The outputs' time axes without truncation.
                 scores, y, weights = buckets.align_loss_inputs(
                     task, full_lengths, tile, scores, weights
                 )
             totals = task.metric_sums(scores, y, weights, tile.term_weights)
-            # Side outputs are the auxiliary losses and logs that layers add.
-            totals["loss"] |= side_output_sums(side_outputs, weights, tile.size)
+            totals["loss"] |= added
             return totals, None
 
         # `map_tiles` sums the first result of each tile, and concatenates the second.

@@ -18,6 +18,7 @@ from jaxnn._core import input_specs, masked_rows, padded, sums
 from jaxnn._core.caching import memoize
 from jaxnn._core.input_specs import InputSpec
 from jaxnn._core.types import Array, Inputs, Loss, MetricValues, PyTree
+from jaxnn._data.rows import Rows
 from jaxnn._model import structure
 from jaxnn._model.extras import Extras
 from jaxnn._model.function import Model, as_layer
@@ -129,13 +130,16 @@ class Task:
                 raise ValueError(f"the loss's term {name!r} has a metric's name. Rename it.")
         return terms
 
-    def term_coefficients(
+    def objective_terms(
         self, scores: Inputs, y: Inputs, weighted_terms: Collection[str]
-    ) -> dict[str, float]:
-        """Returns each term's coefficient in the total loss, given the keys of `term_weights`."""
-        return term_factors.find_term_factors(
-            self.loss, jax.eval_shape(self._to_loss_inputs, scores), y, weighted_terms
-        )
+    ) -> list[str]:
+        """Returns the names of the terms that the total loss adds up, in the order of their sums.
+
+        `weighted_terms` are the keys of `term_weights`. Raises if they do not fit the loss.
+        """
+        outputs = jax.eval_shape(self._to_loss_inputs, scores)
+        find_factors = term_factors.find_term_factors
+        return sorted(jax.eval_shape(lambda: find_factors(self.loss, outputs, y, weighted_terms)))
 
     def loss_terms(self, scores: Inputs, y: Inputs) -> dict[str, Inputs]:
         """Returns the unweighted loss terms. A term with a value per time step is a `Padded`."""
@@ -191,18 +195,24 @@ class Task:
 
 
 def side_output_sums(
-    side_outputs: Extras | None, weights: Array | None, num_rows: int
+    side_outputs: Extras | None, scores: Inputs, rows: Rows, weights: Array | None
 ) -> dict[str, LossSums]:
     """Converts the losses and logs that layers added into sums that can be added across batches.
 
     These are the side outputs. A loss with one value per row is weighted like that row. Any other
     side output describes the batch, and counts once for each row with nonzero weight.
+
+    Args:
+        side_outputs: What the layers added while they computed `scores`.
+        scores: The model's outputs, whose sequences may have been truncated.
+        rows: The batch, or the slice of it, that the model ran on.
+        weights: The sample weights of the loss, before any truncation.
     """
     if not side_outputs:
         return {}
-    if weights is not None and weights.ndim > 1:  # Weights per time step only serve as a row mask.
-        weights = masked_rows.any_time_step(sums.nonzero_mask(weights))
-    count = num_rows if weights is None else sums.nonzero_mask(weights).sum()
+    if weights is not None and weights.ndim > 1:
+        weights = _weight_of_each_row(weights, scores, rows.y)
+    count = rows.size if weights is None else sums.nonzero_mask(weights).sum()
 
     def sum_batch_value(value: Array) -> LossSums:
         counts = jnp.full(value.shape, count, value.dtype)
@@ -214,6 +224,26 @@ def side_output_sums(
         for name, value in side_outputs.losses.items()
     }
     return losses | {name: sum_batch_value(value) for name, value in side_outputs.logs.items()}
+
+
+def _weight_of_each_row(weights: Array, scores: Inputs, y: Inputs) -> Array:
+    """Reduces weights per time step or pixel to the mean of each row's nonzero weights.
+
+    A row whose weights all equal `w` thus gets `w`, however many of its time steps are masked.
+    """
+    # Weights in the padding do not count. As in the loss, the lengths of the targets come first.
+    shape, outputs = weights.shape[:2], padded.leaves(scores)
+    sequences = [a for a in padded.leaves(y) if padded.is_padded(a) and a.shape[:2] == shape]
+    if not sequences and not any(a.shape[:2] == shape for a in outputs if not padded.is_padded(a)):
+        sequences = [a for a in outputs if padded.is_padded(a) and a.shape[0] == shape[0]]
+    if sequences:
+        lengths = functools.reduce(jnp.maximum, [sequence.lengths for sequence in sequences])
+        weights = sums.apply_mask(jnp.arange(shape[1])[None] < lengths[:, None], weights)
+    if weights.dtype == bool:
+        return masked_rows.any_time_step(weights)
+    weights, axes = sums.row_weights(weights, weights.shape), tuple(range(1, weights.ndim))
+    count = sums.nonzero_mask(weights).sum(axes, dtype=weights.dtype)
+    return weights.sum(axes) / jnp.maximum(count, 1)
 
 
 def make_task(model: Model, loss: Loss | None, metrics: MetricsOption) -> Task:

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from jaxnn._core.arrays import upcast
+from jaxnn._core.arrays import require_real_loss, upcast
+from jaxnn._core.errors import LossShapeError
 from jaxnn._core.padded import is_padded
 from jaxnn._core.types import Array, ArrayLike, OutputsAndState, Shape
 from jaxnn._model.fields import hide_private_fields
@@ -54,6 +55,7 @@ class Extras:
         array = _as_side_output(name, value)
         if array.ndim > 1:
             raise loss_shape_error(name, array.shape)
+        require_real_loss(f"the added loss {name!r}", array)
         return cls({name: array}, {})
 
     @classmethod
@@ -77,7 +79,12 @@ class Collector(MarkerHook):
             self._lost += (*new.losses, *new.logs)
             return
         for name, value in new.losses.items():
-            self._losses[name] = self._losses[name] + value if name in self._losses else value
+            if name in self._losses:
+                earlier = self._losses[name]
+                if earlier.ndim and value.ndim and earlier.shape != value.shape:
+                    raise loss_shape_error(name, f"{earlier.shape} and also {value.shape}")
+                value = earlier + value
+            self._losses[name] = value
         for name, value in new.logs.items():
             self._logs.setdefault(name, []).append(value)
 
@@ -105,8 +112,8 @@ def _as_side_output(name: object, value: ArrayLike) -> Array:
     return upcast(jnp.asarray(value))
 
 
-def loss_shape_error(name: str, shape: Shape) -> ValueError:
-    return ValueError(
+def loss_shape_error(name: str, shape: Shape | str) -> ValueError:
+    return LossShapeError(
         f"the added loss {name!r} must be a scalar or one value for each row of x, but has shape "
         f"{shape}. Take the mean or the sum over its other axes."
     )

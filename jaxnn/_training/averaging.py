@@ -65,12 +65,14 @@ def _update_ema(
     latest = optimizers.evaluation_params(
         train_state.opt_state, without_frozen_leaves(train_state.params, train_state.frozen)
     )
-    params = jax.tree.map(
-        lambda mean, new: mean + step_size.astype(mean.dtype) * (upcast(new) - mean),
-        average.params,
-        latest,
-    )
-    return ParamAverage(params, steps)
+
+    def update(mean: Array, new: Array) -> Array:
+        # The first step size is 1 only up to rounding, which would leave a trace of the initial
+        # params in the average: a weight that `after_step` prunes would be 1e-8 rather than 0.
+        mean = jnp.where(steps == 1, upcast(new), mean)
+        return mean + step_size.astype(mean.dtype) * (upcast(new) - mean)
+
+    return ParamAverage(jax.tree.map(update, average.params, latest), steps)
 
 
 def _update_statistics(

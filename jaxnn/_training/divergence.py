@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from jaxnn._backend import devices
 from jaxnn._core import padded, paths
-from jaxnn._core.arrays import is_float
+from jaxnn._core.arrays import is_inexact
 from jaxnn._core.plain_mode import plain
 from jaxnn._core.types import Array, OutputsAndState, Params, PyTree
 from jaxnn._data.rows import Rows
@@ -121,7 +121,7 @@ def _flag_non_finite(
 
 def _has_non_finite(tree: PyTree) -> Array:
     leaves = jax.tree.leaves(padded.strip_lengths(tree))
-    floats = [leaf for leaf in leaves if hasattr(leaf, "dtype") and is_float(leaf)]
+    floats = [leaf for leaf in leaves if hasattr(leaf, "dtype") and is_inexact(leaf)]
     return jnp.any(jnp.array([~jnp.isfinite(array).all() for array in floats] or [False]))
 
 

@@ -6,7 +6,7 @@ Frozen params are identified by their indices in `jax.tree.leaves(params)`.
 import jax
 
 from jaxnn._core import jaxprs
-from jaxnn._core.arrays import is_float
+from jaxnn._core.arrays import is_inexact
 from jaxnn._core.types import Params
 from jaxnn._engine.model_trace import ModelTrace
 from jaxnn._model.structure import frozen_leaves
@@ -30,9 +30,11 @@ def merge_frozen(trained: Params, params: Params, frozen: tuple[int, ...]) -> Pa
 
 
 def require_floats(trainable_params: Params) -> None:
-    """Raises unless every trainable param has a floating-point dtype."""
-    if not all(map(is_float, jax.tree.leaves(trainable_params))):
-        raise TypeError("params must all be floats to be trained. Keep integers in the state.")
+    """Raises unless every trainable param has a floating-point or complex dtype."""
+    if not all(map(is_inexact, jax.tree.leaves(trainable_params))):
+        raise TypeError(
+            "params must all be floats or complex to be trained. Keep integers in the state."
+        )
 
 
 def check_no_hidden_frozen(trace: ModelTrace) -> None:

@@ -159,8 +159,7 @@ def _gradient_of_sum(
     def mean(primals: PyTree) -> tuple[Array, LossSumsByName]:
         losses = losses_fn(primals)
         # Differentiating a mean and scaling afterwards avoids overflow and underflow.
-        tile_divisors = {"loss": jax.lax.stop_gradient(losses["loss"].weight)}
-        return loss.mean(losses, divisors or tile_divisors), losses
+        return loss.mean(losses, divisors or {"loss": losses["loss"].weight}), losses
 
     grads, losses = jax.grad(mean, has_aux=True)(primals)
     if divisors is None:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxnn._core import checks, sums
-from jaxnn._core.arrays import has_same_leaves, match_dtypes, upcast
+from jaxnn._core.arrays import has_same_leaves, match_dtypes, require_real_loss, upcast
 from jaxnn._core.types import Array, Inputs, Params, Penalty, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets
@@ -141,7 +140,7 @@ class BatchLoss:
             {name: bool(a.ndim) for name, a in added.losses.items()} if added else {}
         )
         state = None if has_same_leaves(state, old_state) else state
-        return scores, weights, state, side_output_sums(added, weights, rows.size)
+        return scores, weights, state, side_output_sums(added, scores, rows, weights)
 
     def loss_sums(
         self, params: Params, rows: Rows, key: Array, time: int | None = None
@@ -165,10 +164,10 @@ class BatchLoss:
         divisors = {"loss": self._scale.divisor(main_loss)}
         for name, is_per_row in self._auxiliary_losses.items():
             divisors[name] = losses[name].weight
-            if is_per_row and not self.batch.term_weights and np.ndim(self.batch.weights) == 1:
+            if is_per_row and not self.batch.term_weights and self.batch.weights is not None:
                 # Gives a row's weight the same effect here as in the main loss.
                 divisors[name] *= sums.safe_divide(divisors["loss"], main_loss.weight, empty=1.0)
-        return jax.lax.stop_gradient(divisors)
+        return divisors
 
     def mean(self, losses: LossSumsByName, divisors: dict[str, Array] | None = None) -> Array:
         """Returns the objective, or a tile's contribution given the full batch's `divisors`."""
@@ -186,6 +185,7 @@ class BatchLoss:
             jnp.asarray(self._penalty(self._with_frozen(params)) if self._penalty else 0.0)
         )
         checks.shape("the penalty", value.shape, ())
+        require_real_loss("the penalty", value)
         return value
 
     def _with_frozen(self, params: Params) -> Params:

@@ -19,7 +19,16 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxnn._core.arrays import is_key, key_bits, match_dtypes, total_size, tree_where, upcast
+from jaxnn._core import paths
+from jaxnn._core.arrays import (
+    is_complex,
+    is_key,
+    key_bits,
+    match_dtypes,
+    total_size,
+    tree_where,
+    upcast,
+)
 from jaxnn._core.types import AnyArray, Array, Optimizer, Params, PyTree
 
 # A JAX boolean scalar, or a NumPy constant if the optimizer's type alone determines the value.
@@ -69,7 +78,24 @@ def init_opt_state(optimizer: Optimizer, params: Params) -> PyTree:
             "this optimizer needs a gradient for each row, but gets one per batch. Write a "
             "loop of your own, with jax.vmap of jax.grad around jaxnn.apply_training."
         )
+    complex_paths = {path for path, a in paths.leaves_by_path(params).items() if is_complex(a)}
+    for substate in _find_states(opt_state, "MultiStepsState"):
+        sums = paths.leaves_by_path(substate.acc_grads)
+        if any(not is_complex(sums[path]) for path in complex_paths & sums.keys()):
+            raise ValueError(
+                "this optax.MultiSteps sums gradients as real numbers, which drops the imaginary "
+                "parts of complex params. Wrap it in optax.contrib.split_real_and_imaginary, or "
+                "use micro_batch_size instead."
+            )
     return opt_state
+
+
+def conjugate(grads: Params) -> Params:
+    """Converts the result of `jax.grad` to the direction of steepest ascent, which optax expects.
+
+    For a complex param, `jax.grad` gives the conjugate of that direction. A real one is unchanged.
+    """
+    return jax.tree.map(lambda grad: grad.conj() if is_complex(grad) else grad, grads)
 
 
 def update(
@@ -83,6 +109,7 @@ def update(
     """Returns the updates and the next state. `value` is the loss, and `value_fn` computes it."""
     grads, params = _upcast_to_float32((grads, params))
     extras = {"value": value, "grad": grads, "value_fn": value_fn}
+    required = _required_functions(opt_state, value_fn)
     # The signature does not show which extras are accepted, since `optax.chain` forwards them all
     # to transformations that may reject some. So try each subset, largest first.
     choices = [names for n in (3, 2, 1, 0) for names in itertools.combinations(extras, n)]
@@ -90,11 +117,24 @@ def update(
     with _add_note_to_errors():
         for names in choices:
             try:
-                return optimizer.update(grads, opt_state, params, **{n: extras[n] for n in names})
+                chosen = {name: extras[name] for name in names}
+                return optimizer.update(grads, opt_state, params, **chosen, **required)
             except TypeError as error:
                 errors.append(error)
         # The deepest traceback has the real error. The other attempts only had the wrong extras.
         raise max(errors, key=lambda error: len(traceback.extract_tb(error.__traceback__)))
+
+
+def _required_functions(
+    opt_state: PyTree, value_fn: Callable[[Params], Array]
+) -> dict[str, Callable[..., PyTree]]:
+    """Returns the keyword arguments for optimizers that differentiate the objective themselves."""
+    functions: dict[str, Callable[..., PyTree]] = {}
+    if _find_states(opt_state, "SophiaState"):  # It estimates the diagonal of the Hessian.
+        functions["obj_fn"] = value_fn
+    if any(sam.cache is None for sam in _find_states(opt_state, "SAMState")):  # The opaque mode.
+        functions["grad_fn"] = lambda params, _index: conjugate(jax.grad(value_fn)(params))
+    return functions
 
 
 def _find_states(opt_state: PyTree, name: str) -> list[PyTree]:

@@ -19,7 +19,10 @@ from jaxnn._files.folders import CheckpointFolder
 from jaxnn._model.fields import set_fields
 from jaxnn._training.state import TrainState
 
-Augment = Callable[[Array, Inputs, Inputs], tuple[Inputs, Inputs]]
+Augment = (
+    Callable[[Array, Inputs, Inputs], tuple[Inputs, Inputs]]
+    | Callable[[Array, Inputs, Inputs, Inputs], tuple[Inputs, Inputs, Inputs]]
+)
 Track = Callable[[TrainState, Params, Params], Mapping[str, ArrayLike]]
 AfterStep = Callable[[Params, Array], Params]
 
@@ -92,9 +95,11 @@ class Options:
             step, and its means over each report are added to the history. `train_state` is from
             before the update. `grads` and `updates` have None at frozen leaves.
         after_step: `after_step(params, step) -> params` runs on the device after each update and
-            before `ema` is applied. It may also change frozen params. `step` is the number of
-            updates so far.
-        augment: `augment(key, x, y) -> (x, y)` runs on the device for each training batch.
+            before `ema` is applied. It may also change frozen params, but no running statistics.
+            `step` is the number of updates so far.
+        augment: `augment(key, x, y) -> (x, y)` runs on the device for each training batch. If the
+            sample weights have more than one axis, as with one weight per pixel or token, it is
+            `augment(key, x, y, weights) -> (x, y, weights)`, and must move the weights with `y`.
         ema: The decay per update of an exponential moving average of the params. Validation and the
             result then use the debiased average, with running statistics computed for that average.
         micro_batch_size: Accumulates each batch's gradient over slices of at most this many rows,

@@ -33,6 +33,15 @@ def add_remainders(params: Params, remainders: Remainders) -> Params:
     return jax.tree.map_with_path(add_remainder, params)
 
 
+def drop_stale_remainders(remainders: Remainders, old: Params, new: Params) -> Remainders:
+    """Zeroes the remainder of each element that other code has changed from `old` to `new`."""
+    before, after = paths.leaves_by_path(old), paths.leaves_by_path(new)
+    return remainders and {
+        path: jnp.where(before[path] == after[path], remainder, 0)
+        for path, remainder in remainders.items()
+    }
+
+
 def split_remainders(exact: Params, like: Params) -> tuple[Params, Remainders]:
     """Rounds the float32 params `exact` to the dtypes of `like`. Also returns the remainders."""
     remainders = {}

@@ -65,8 +65,7 @@ class Setup:
         trace: The model, traced for one training batch.
         loss_terms: The traced loss. A loss may return a dict of named components, its "terms".
         loss_names: The names of the loss, its terms, and the losses and logs that layers add.
-        term_factors: The factors in `loss = sum(factor * term)`, if any term has its own sample
-            weights.
+        objective_terms: The terms that the loss adds up, if any term has its own sample weights.
         pads_batches: Whether short batches may be padded with extra rows to the usual size.
         learner_init: `learner.init_learner`, traced. Its `outputs` are an abstract `LearnerState`.
         may_skip_batches: Whether the optimizer can skip a batch, so that the data may hold NaN.
@@ -113,7 +112,7 @@ class Setup:
         added = self.trace.extras  # The losses and logs that layers add.
         self.loss_names = {"loss", *self.loss_terms.outputs, *added.losses, *added.logs}
         term_weights = batch.term_weights
-        self.term_factors = term_weights and task.term_coefficients(
+        self.objective_terms = term_weights and task.objective_terms(
             self.trace.outputs, batch.y, term_weights
         )
         self.pads_batches = allows_padding_rows(self.trace, task) and self.options.augment is None
@@ -150,7 +149,7 @@ class Setup:
         return trace_model(self.task.model, self.variables, batch, training=True)
 
     def _trace_learner_init(self) -> Traced:
-        terms_axis = (len(self.term_factors),) if self.term_factors else ()
+        terms_axis = (len(self.objective_terms),) if self.objective_terms else ()
         # For a loader, each loss term keeps a running sum and count of its sample weights.
         weights_seen_shape = (*terms_axis, 2) if self.uses_loader else None
         static_args = self.task.model, self.make_optimizer, self.options.ema is not None
@@ -165,7 +164,8 @@ class Setup:
     def after_augment(self, rows: Rows) -> Rows:
         """Returns `rows` with the shapes and dtypes that the model receives after `augment`.
 
-        If `augment` changes the shape or dtype of `x` or `y`, that field becomes abstract.
+        If `augment` changes the shape or dtype of `x` or `y`, or the shape of the sample weights,
+        that field becomes abstract.
         """
         if self.options.augment is None:
             return rows
@@ -178,9 +178,16 @@ class Setup:
                 return arrays
             return after if rows.is_ragged else abstract_with_rows(after, rows.size)
 
-        return rows._replace(
-            x=with_new_shapes(rows.x, batch.x, new.x), y=with_new_shapes(rows.y, batch.y, new.y)
+        x, y = with_new_shapes(rows.x, batch.x, new.x), with_new_shapes(rows.y, batch.y, new.y)
+        old_weights, new_weights = (
+            (batch.weights, batch.term_weights),
+            (new.weights, new.term_weights),
         )
+        if jax.tree.map(np.shape, old_weights) == jax.tree.map(np.shape, new_weights):
+            return rows._replace(x=x, y=y)
+        # The labels become abstract too, since it is no longer known which of them have weight 0.
+        y, (weights, term_weights) = with_new_shapes(None, None, (new.y, new_weights))
+        return rows._replace(x=x, y=y, weights=weights, term_weights=term_weights)
 
     @memoize_by_shape
     def _trace_augment(self, *, batch: Rows) -> Rows:
@@ -345,10 +352,10 @@ class Setup:
     def _mean_weight(self) -> AnyArray:
         """Returns the mean nonzero sample weight, or one mean per separately weighted loss term."""
         term_weights, weights = self.train_data.term_weights, self.train_data.weights
-        if not (term_weights and self.term_factors):
+        if not (term_weights and self.objective_terms):
             return self._mean_term_weight("loss", weights)
         return np.array(
-            [self._mean_term_weight(n, term_weights.get(n, weights)) for n in self.term_factors]
+            [self._mean_term_weight(n, term_weights.get(n, weights)) for n in self.objective_terms]
         )
 
     def _mean_term_weight(self, name: str, weights: AnyArray) -> AnyArray:

@@ -53,8 +53,14 @@ class TrainState:
 
 def as_arrays(name: str, tree: PyTree) -> PyTree:
     """Converts every leaf to a JAX array. `name` is used in error messages."""
+
+    def convert(leaf: PyTree) -> Array:
+        if is_key(leaf):
+            return leaf
+        return jnp.asarray(leaf) if np.iscomplexobj(leaf) else as_array(name, leaf)
+
+    arrays = jax.tree.map(convert, tree)
     # A Python scalar's weak type would change after one step, and cause a recompilation.
-    arrays = jax.tree.map(lambda leaf: leaf if is_key(leaf) else as_array(name, leaf), tree)
     return jax.tree.map(lambda a: a.astype(a.dtype) if jax.typeof(a).weak_type else a, arrays)
 
 

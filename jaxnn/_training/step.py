@@ -61,7 +61,7 @@ class Gradient(NamedTuple):
     """The result of differentiating the objective on one batch."""
 
     value: Array  # The value of the objective.
-    grads: Params  # With None at the frozen leaves.
+    grads: Params  # With None at the frozen leaves, and conjugated if complex.
     # Sums over the batch, for the total loss, its named components, and what layers add or log.
     losses: LossSumsByName
     state: State  # The new running statistics, or None if they have not changed.
@@ -190,13 +190,13 @@ def value_and_grad(
         penalty, penalty_grads = jax.value_and_grad(loss.penalty)(params)
         value = value + penalty.astype(value.dtype)
         grads = jax.tree.map(lambda a, b: upcast(a) + upcast(b), grads, penalty_grads)
-    return Gradient(value, grads, losses, state)
+    return Gradient(value, optimizers.conjugate(grads), losses, state)
 
 
 def apply_gradient(
     optimizer: Optimizer, old: TrainState, gradient: Gradient, loss: BatchLoss
 ) -> tuple[TrainState, Params]:
-    """Returns the next state and the optimizer's updates. Only a line search calls `loss`."""
+    """Returns the next state and the optimizer's updates. Few optimizers call `loss`."""
     old_params = without_frozen_leaves(old.params, old.frozen)
     # 16-bit params train in float32. `old.rounding` holds what rounding them to 16 bits lost.
     params = rounding.add_remainders(old_params, old.rounding)
@@ -261,7 +261,8 @@ def _apply_after_step(hook: AfterStep | None, old: TrainState, new: TrainState) 
         raise ValueError(f"after_step must return params of shapes {before}, but got {after}.")
     has_moved = _was_trained(old, new) & optimizers.did_update(new.opt_state)
     params = tree_where(has_moved, match_dtypes_and_structure(params, new.params), new.params)
-    return dataclasses.replace(new, params=params)
+    remainders = rounding.drop_stale_remainders(new.rounding, new.params, params)
+    return dataclasses.replace(new, params=params, rounding=remainders)
 
 
 def _tracked_sums(tracked: PyTree, was_trained: Array, existing: Mapping[str, Array]) -> PyTree:
@@ -271,7 +272,9 @@ def _tracked_sums(tracked: PyTree, was_trained: Array, existing: Mapping[str, Ar
     ):
         shapes = jax.tree.map(np.shape, tracked)
         raise ValueError(f"track must return a dict of scalars by name, but returned {shapes}.")
-    for name in tracked:
+    for name, value in tracked.items():
+        if np.iscomplexobj(value):
+            raise TypeError(f"track returns a complex {name!r}. Return its abs, or its real part.")
         if name in existing or name.startswith("val_"):
             raise ValueError(
                 f"track returns {name!r}, a name that the history reserves. Rename it."

@@ -47,7 +47,8 @@ def mean_loss(
     """Computes `sum(weights * loss(outputs, targets)) / sum(weights)`.
 
     A row (example) of weight 0 affects neither the value nor the gradient, even if it holds NaN.
-    If every weight is 0, the mean is 0.
+    If every weight is 0, the mean is 0. The derivative with respect to a weight of 0 is NaN, so
+    mask learned weights with `jnp.where(mask, weights, 0)` rather than by multiplying.
 
     Args:
         loss: A function that returns one value per row, or a dict of such values with the one to
@@ -183,18 +184,22 @@ def loss_sums_with_term_weights(
     factors = term_factors.find_term_factors(loss, outputs, targets, weights_by_term)
     sums_by_name = _sum_all_terms(loss, outputs, targets, weights)
     # Call the loss again for each term with its own weights, since targets may be invalid where
-    # those weights are 0. The compiler drops the other terms of that call, which are unused.
+    # those weights are 0. A per-pixel term can then have such targets replaced, even if another
+    # term, such as a Dice loss, combines the pixels. The compiler drops that call's other terms.
     for name, own_weights in weights_by_term.items():
         own_weights = sums.apply_mask(weights, own_weights)
         terms = user_losses.compute_terms(
-            loss,
+            user_losses.select_term(loss, name),
             padded.zero_padding(outputs),
             padded.zero_padding(targets),
             sums.nonzero_mask(own_weights),
         )
         sums_by_name[name] = sum_term(terms[name], own_weights)
     # Scale the `total` of each term by the term's factor in the objective.
-    scaled = [sums_by_name[name].stacked.at[0].multiply(factor) for name, factor in factors.items()]
+    scaled = []
+    for name in sorted(factors):
+        stacked = sums_by_name[name].stacked
+        scaled.append(stacked.at[0].multiply(jnp.asarray(factors[name], stacked.dtype)))
     return sums_by_name | {"loss": LossSums(jnp.stack(scaled))}
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._core import checks, paths
-from jaxnn._core.arrays import upcast
+from jaxnn._core.arrays import is_complex, upcast
 from jaxnn._core.types import Array, Params, Penalty, Scalar
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.structure import all_layers, leaf_owners
@@ -43,7 +43,7 @@ def l1_penalty(strength: float, model: Layer | None = None) -> Penalty:
 
 
 def l2_penalty(strength: float, model: Layer | None = None) -> Penalty:
-    """Returns a function of the params that computes `strength * sum(w ** 2)`.
+    """Returns a function of the params that computes `strength * sum(abs(w) ** 2)`.
 
     The sum covers the params with two or more axes, so it skips biases and norm scales.
 
@@ -97,6 +97,8 @@ class _NormPenalty:
         return self.strength * jnp.asarray(sum(map(self._sum_over_matrix, matrices)))
 
     def _sum_over_matrix(self, w: Array) -> Array:
+        if is_complex(w):  # For complex numbers, JAX's `abs` has a gradient of 0 at 0.
+            return (jnp.square(w.real) + jnp.square(w.imag) if self.squared else abs(w)).sum()
         if self.squared:
             return (w * w).sum()
         return (w * jnp.sign(w)).sum()  # Unlike `abs(w)`, this has a gradient of 0 at 0.

@@ -3,26 +3,29 @@
 A loss may return a dict of per-example terms, such as `{"a": a, "b": b, "loss": a + 0.1 * b}`,
 where `"loss"` is the training objective. If the user gives `a` and `b` different sample weights,
 each term must be averaged with its own weights before the terms are added. That needs the factors
-1 and 0.1, which this file reads from the loss's jaxpr.
+1 and 0.1, which this file reads from the loss's jaxpr. A factor is any scalar that does not depend
+on the outputs or the targets: a Python number, or an array that the loss closes over or computes.
 """
 
 from collections.abc import Collection, Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 from jaxnn._core import jaxprs, padded
 from jaxnn._core.arrays import abstract_like
-from jaxnn._core.types import Inputs, Loss
+from jaxnn._core.types import AnyArray, Inputs, Loss
 from jaxnn.losses import _user_losses as user_losses
 
 _Operand = core.Var | core.Literal
+_Constants = dict[core.Var, AnyArray]
 
 
 def find_term_factors(
     loss: Loss, outputs: Inputs, targets: Inputs, weighted_terms: Collection[str]
-) -> dict[str, float]:
+) -> dict[str, AnyArray]:
     """Returns a factor per term, such that the objective is `sum(factor * weighted mean of term)`.
 
     Args:
@@ -56,18 +59,32 @@ def find_term_factors(
     objective = outvars.pop("loss")
     term_names = {id(variable): name for name, variable in outvars.items()}
     producers = {id(equation.outvars[0]): equation for equation in jaxpr.eqns if equation.outvars}
-    factor_by_term: dict[str, float] = {}
-    for name, factor in _expand_sum(objective, 1.0, term_names, producers):
+    constants = _compute_constants(closed_jaxpr)
+    factor_by_term: dict[str, AnyArray] = {}
+    for name, factor in _expand_sum(objective, 1.0, term_names, producers, constants):
         factor_by_term[name] = factor_by_term.get(name, 0.0) + factor
-    return dict(sorted(factor_by_term.items()))
+    return factor_by_term
+
+
+def _compute_constants(closed_jaxpr: jaxprs.AnyJaxpr) -> _Constants:
+    """Returns the value of each variable that depends on none of the jaxpr's arguments."""
+    jaxpr = jaxprs.open_jaxpr(closed_jaxpr)
+    values = dict(zip(jaxpr.constvars, closed_jaxpr.consts, strict=True))
+    for equation in jaxpr.eqns:
+        is_known = all(isinstance(v, core.Literal) or v in values for v in equation.invars)
+        if is_known and not equation.effects:
+            results = jaxprs.eval_equation(equation, jaxprs.read_operands(values, equation.invars))
+            values.update(zip(equation.outvars, results, strict=True))
+    return values
 
 
 def _expand_sum(
     variable: _Operand,
-    factor: float,
+    factor: AnyArray,
     term_names: dict[int, str],
     producers: dict[int, jaxprs.Equation],
-) -> Iterator[tuple[str, float]]:
+    constants: _Constants,
+) -> Iterator[tuple[str, AnyArray]]:
     """Yields `(term name, factor)` pairs that add up to `factor * variable`.
 
     Args:
@@ -75,6 +92,7 @@ def _expand_sum(
         factor: The number that `variable` is multiplied by in the objective.
         term_names: The name of each term, keyed by the `id` of its variable.
         producers: The equation that computes each variable, keyed by the variable's `id`.
+        constants: The result of `_compute_constants`.
 
     Raises:
         ValueError: `variable` is not a linear combination of the terms.
@@ -82,10 +100,10 @@ def _expand_sum(
     if name := term_names.get(id(variable)):
         yield name, factor
         return
-    if _as_scalar(variable) == 0:  # Python's `sum` starts from a literal 0.
+    if isinstance(variable, core.Literal) and not np.any(variable.val):  # `sum` starts from 0.
         return
     equation = producers.get(id(variable))
-    summands = _split_linear_equation(equation, factor) if equation else None
+    summands = _split_linear_equation(equation, factor, constants) if equation else None
     if summands is None:
         raise ValueError(
             'with weights for each term, "loss" must be a sum of the other terms, each times a '
@@ -93,12 +111,12 @@ def _expand_sum(
             'of the terms, or give "loss" weights of its own.'
         )
     for operand, operand_factor in summands:
-        yield from _expand_sum(operand, operand_factor, term_names, producers)
+        yield from _expand_sum(operand, operand_factor, term_names, producers, constants)
 
 
 def _split_linear_equation(
-    equation: jaxprs.Equation, factor: float
-) -> list[tuple[_Operand, float]] | None:
+    equation: jaxprs.Equation, factor: AnyArray, constants: _Constants
+) -> list[tuple[_Operand, AnyArray]] | None:
     """Splits `factor` times the equation's output into summands, or returns None if nonlinear."""
     match equation.primitive.name, equation.invars:
         case "add", [a, b]:
@@ -109,17 +127,18 @@ def _split_linear_equation(
             return [(a, -factor)]
         case "convert_element_type", [a]:
             return [(a, factor)]
-        case "mul", [a, b] if (scalar := _as_scalar(a)) is not None:
+        case "mul", [a, b] if (scalar := _as_scalar(a, constants)) is not None:
             return [(b, factor * scalar)]
-        case "mul", [a, b] if (scalar := _as_scalar(b)) is not None:
+        case "mul", [a, b] if (scalar := _as_scalar(b, constants)) is not None:
             return [(a, factor * scalar)]
-        case "div", [a, b] if (scalar := _as_scalar(b)) is not None:
+        case "div", [a, b] if (scalar := _as_scalar(b, constants)) is not None:
             return [(a, factor / scalar)]
     return None
 
 
-def _as_scalar(operand: _Operand) -> float | None:
-    """Returns the value of a scalar literal, or None for any other operand."""
-    if isinstance(operand, core.Literal) and np.ndim(operand.val) == 0:
-        return float(operand.val)
-    return None
+def _as_scalar(operand: _Operand, constants: _Constants) -> AnyArray | None:
+    """Returns the value of a constant that has one element, or None for any other operand."""
+    value = operand.val if isinstance(operand, core.Literal) else constants.get(operand)
+    if value is None or np.size(value) != 1:
+        return None
+    return jnp.asarray(value).astype(float).reshape(())

@@ -26,11 +26,13 @@ from jaxnn._core.arrays import (
     abstract_like,
     abstract_with_rows,
     append_axes,
+    is_complex,
     is_float,
     nan_where,
+    require_real_loss,
     upcast,
 )
-from jaxnn._core.errors import explain_padded_errors
+from jaxnn._core.errors import LossShapeError, explain_padded_errors
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Loss, PyTree, Shape
 from jaxnn._model.traits import function_traits
@@ -61,12 +63,27 @@ def call_checked(loss: Loss, outputs: Inputs, targets: Inputs) -> Terms:
     output_shapes = [np.shape(leaf) for leaf in padded.leaves(outputs)]
     for shape in map(np.shape, terms.values()):
         if not any(_is_per_row_shape(shape, output_shape) for output_shape in output_shapes):
-            raise ValueError(
+            raise LossShapeError(
                 "a loss must give one value for each row, but for outputs of shape "
                 f"{', '.join(map(str, output_shapes))} it gave shape {shape}. Leave the mean over "
                 "rows to jaxnn, and do not broadcast the targets."
             )
-    return {name: jax.tree.map(jnp.asarray, term) for name, term in terms.items()}
+    terms = {name: jax.tree.map(jnp.asarray, term) for name, term in terms.items()}
+    for name, term in terms.items():
+        require_real_loss("the loss" if name == "loss" else f"the loss's term {name!r}", term)
+    return terms
+
+
+def select_term(loss: Loss, name: str) -> Loss:
+    """Returns a loss with only the term `name`, whose independence is judged without the others."""
+
+    def one_term(outputs: Inputs, targets: Inputs) -> Terms:
+        return {name: call_checked(loss, outputs, targets)[name]}
+
+    # Independence that is declared for the whole loss holds for each term. Its absence does not.
+    if (traits := function_traits(loss)) and traits.rowwise is True:
+        vars(one_term)["traits"] = traits
+    return one_term
 
 
 def _is_per_row_shape(term_shape: Shape, output_shape: Shape) -> bool:
@@ -166,6 +183,8 @@ def _replace_masked_data(
 
 def _is_valid_output(output: Array) -> Array:
     # NaN and +inf are invalid. A logit of -inf is valid, since it masks out a class.
+    if is_complex(output):
+        return jnp.isfinite(output)
     return output < jnp.inf if is_float(output) else jnp.ones_like(output, bool)
 
 
