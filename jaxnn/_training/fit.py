@@ -51,7 +51,7 @@ def fit(
             sequences, or a dict of them. Data too large for the device is sent to it in pieces.
         y: Labels or targets of shape `(rows, ...)`. None is for a custom loss that needs none.
         optimizer: An optax optimizer. It receives `value`, `grad` and `value_fn` if it accepts
-            them. The default is `optax.adam(1e-3)`.
+            them. Sophia receives `obj_fn`, and SAM `grad_fn`. The default is `optax.adam(1e-3)`.
         weights: Sample weights of shape `(rows,)`, or `(rows, time)` for one weight per token, as
             in `evaluate`. The effect of a weight does not depend on the batch size.
         **options: See `Options`. `takes_options` replaces this line with their descriptions.

@@ -165,8 +165,10 @@ class LayerHarness:
     def differ(self, actual: PyTree, expected: PyTree) -> bool:
         """Returns whether two pytrees differ by more than rounding. NaN counts as a difference."""
         tolerance = 5e-2 if self.is_low_precision else 1e-4
-        actual_leaves = [np.asarray(a, np.float64) for a in jax.tree.leaves(actual)]
-        expected_leaves = [np.asarray(a, np.float64) for a in jax.tree.leaves(expected)]
+        actual_leaves, expected_leaves = (
+            [np.asarray(a, complex if np.iscomplexobj(a) else float) for a in jax.tree.leaves(tree)]
+            for tree in (actual, expected)
+        )
         if [a.shape for a in actual_leaves] != [a.shape for a in expected_leaves]:
             return True
         if any(np.isnan(a).any() for a in actual_leaves):
