@@ -30,7 +30,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxnn._core.arrays import is_float, key_bits
+from jaxnn._core.arrays import is_inexact, key_bits
 from jaxnn._core.types import AnyArray, Array
 
 # These three are `Any`, because JAX's classes for them change between versions.
@@ -97,7 +97,7 @@ def trace_custom_derivative(equation: Equation) -> AnyJaxpr | None:
         return None
     inputs = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
     num_consts = equation.params.get("num_consts", 0)
-    differentiable = [i for i, array in enumerate(inputs) if i >= num_consts and is_float(array)]
+    differentiable = [i for i, array in enumerate(inputs) if i >= num_consts and is_inexact(array)]
     is_jvp = equation.primitive.name == "custom_jvp_call"
 
     def derivative(inputs: list[Array], tangents: list[Array]) -> Sequence[Array]:
@@ -105,7 +105,7 @@ def trace_custom_derivative(equation: Equation) -> AnyJaxpr | None:
             operands = list(inputs)
             for i, primal in zip(differentiable, primals, strict=True):
                 operands[i] = primal
-            return list(filter(is_float, eval_equation(equation, operands)))
+            return list(filter(is_inexact, eval_equation(equation, operands)))
 
         primals = [inputs[i] for i in differentiable]
         if is_jvp:
@@ -113,7 +113,7 @@ def trace_custom_derivative(equation: Equation) -> AnyJaxpr | None:
         return jax.vjp(function, *primals)[1](tangents)
 
     outputs = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.outvars]
-    tangents = [inputs[i] for i in differentiable] if is_jvp else list(filter(is_float, outputs))
+    tangents = [inputs[i] for i in differentiable] if is_jvp else list(filter(is_inexact, outputs))
     return jax.make_jaxpr(derivative)(inputs, tangents)
 
 
