@@ -32,6 +32,8 @@ def _split_64bit(tensor: NumpyOrJaxArray) -> NumpyOrJaxArray:
     """Views a 64-bit NumPy array as 32-bit words, since JAX would round it to 32 bits."""
     if isinstance(tensor, jax.Array) or tensor.dtype.itemsize <= 4:
         return tensor
+    if np.iscomplexobj(tensor):  # The same layout as in `_weighted_sum`.
+        return _split_64bit(np.stack([tensor.real, tensor.imag], axis=-1))
     return np.ascontiguousarray(np.asarray(tensor)[..., None]).view(np.uint32)
 
 
@@ -41,6 +43,8 @@ def _weighted_sum(tensor: Array) -> Array:
 
     Changing any single word changes the sum.
     """
+    if jnp.iscomplexobj(tensor):
+        tensor = jnp.stack([tensor.real, tensor.imag], axis=-1)
     if tensor.dtype != bool:
         bits = 8 * min(4, tensor.dtype.itemsize)
         tensor = jax.lax.bitcast_convert_type(tensor, jnp.dtype(f"uint{bits}"))

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import os
 import pathlib
+import re
 import secrets
 import shutil
 import stat
@@ -25,8 +26,16 @@ def _report_errors_for(path: FilePath) -> Iterator[None]:
         raise
 
 
+def check_not_url(path: FilePath) -> None:
+    """Raises for a URL, which would otherwise name a local folder such as `gs:`."""
+    # `pathlib` shortens the `//` of a URL to one slash. A single letter is a drive on Windows.
+    if re.match(r"[A-Za-z][A-Za-z0-9+]+:[/\\]|.*://", os.fspath(path)):
+        raise ValueError(f"{os.fspath(path)} is a URL. Name a path on a mounted file system.")
+
+
 def check_regular_file(path: FilePath) -> None:
-    """Raises if `path` is a directory, a pipe or a device. It need not exist."""
+    """Raises if `path` is a URL, a directory, a pipe or a device. It need not exist."""
+    check_not_url(path)
     if os.path.isdir(path):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     if os.path.exists(path) and not os.path.isfile(path):
@@ -69,13 +78,23 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
             os.remove(temporary)
 
 
+def remove_unfinished_writes(path: FilePath) -> None:
+    """Deletes the temporary files that `atomic_write(path)` left in processes that were killed."""
+    folder, prefix = os.path.split(_make_sibling_path(path, "-"))
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            if re.fullmatch(re.escape(prefix) + r"[0-9a-f]{8}\.tmp", name):
+                os.remove(os.path.join(folder, name))
+
+
 @contextlib.contextmanager
-def atomic_write_folder(folder: FilePath, stale_patterns: Iterable[str]) -> Iterator[pathlib.Path]:
+def atomic_write_folder(folder: FilePath, stale: Iterable[str] = ()) -> Iterator[pathlib.Path]:
     """Yields a temporary folder whose files are moved into `folder` when the block ends.
 
-    Existing files are replaced, and those that match a glob in `stale_patterns` are deleted. If
-    anything fails, every change is rolled back.
+    Existing files are replaced, and those that `stale` names are deleted. If anything fails,
+    every change is rolled back.
     """
+    check_not_url(folder)
     folder = pathlib.Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     scratch = pathlib.Path(tempfile.mkdtemp(prefix=".jaxnn-", dir=folder))
@@ -91,10 +110,7 @@ def atomic_write_folder(folder: FilePath, stale_patterns: Iterable[str]) -> Iter
         staging.mkdir()
         yield staging
         new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
-        stale = [
-            path.relative_to(folder) for pattern in stale_patterns for path in folder.glob(pattern)
-        ]
-        for name in {*new, *stale}:
+        for name in {*new, *map(pathlib.Path, stale)}:
             check_regular_file(folder / name)
             if os.path.lexists(folder / name):
                 move(folder / name, backup / name)
@@ -116,7 +132,6 @@ def write_lock(path: FilePath) -> Iterator[None]:
     """
     import filelock  # Imported here because it is slow to import.
 
-    check_regular_file(path)
     lock = filelock.FileLock(_make_sibling_path(path, ".lock"), blocking=False)
     with _report_errors_for(path):
         with contextlib.suppress(FileNotFoundError):

@@ -2,6 +2,9 @@
 
 Each checkpoint is a subfolder that is named after its training step. It holds the tensors, and a
 JSON "record" that describes the training run and lists the tensors' shapes and checksums.
+
+The user may keep other files anywhere in the folder. So Orbax only ever writes to a hidden staging
+folder, and this module gives a finished checkpoint its name and deletes the old ones.
 """
 
 from __future__ import annotations
@@ -11,12 +14,15 @@ import dataclasses
 import errno
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import os
 import pathlib
 import re
+import shutil
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -33,6 +39,12 @@ from jaxnn._files.stores import FileStore, Store
 
 # The two subfolders of a checkpoint, which Orbax calls items.
 _RECORD_ITEM, _TENSORS_ITEM = "jaxnn", "tensors"
+_RECORD_FILE = f"{_RECORD_ITEM}/metadata"
+_ITEMS_FILE = "_CHECKPOINT_METADATA"  # Orbax lists a checkpoint's items in this file.
+# What Orbax writes besides the tensors and the record, in a checkpoint or in its items.
+_ORBAX_FILES = _ITEMS_FILE, "_METADATA", "_sharding", "array_metadatas", "commit_success.txt"
+_STAGING_FOLDER = ".jaxnn-checkpoint.tmp"
+_SUFFIX = "-jaxnn"  # Follows a checkpoint's number if the user has a folder of that name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +55,8 @@ class CheckpointFolder:
     requires jaxnn's `orbax` extra.
 
     Args:
-        path: A folder that every process can access. It is created if it does not exist.
+        path: A folder that every process can access. It is created if it does not exist. Other
+            files in it are left alone.
         keep: How many of the most recent checkpoints to keep.
     """
 
@@ -53,8 +66,7 @@ class CheckpointFolder:
 
     def __post_init__(self) -> None:
         checks.integer("keep", self.keep)
-        if "://" in os.fspath(self.path):
-            raise ValueError(f"{self.path} is a URL. Name a folder on a mounted file system.")
+        disk.check_not_url(self.path)
 
 
 def make_store(checkpoint: FilePath | CheckpointFolder, mesh: Mesh | None) -> Store:
@@ -86,22 +98,71 @@ def _to_orbax_key(name: str) -> str:
     return key if len(key) <= 255 else hashlib.sha256(key.encode()).hexdigest()
 
 
-def _make_checksum_error(folder: pathlib.Path, what: str) -> ValueError:
+def _make_damage_error(folder: pathlib.Path, problem: str) -> ValueError:
     return ValueError(
-        f"{folder} is damaged: {what} does not match its checksum. To resume from the previous "
-        "checkpoint, move this folder away."
+        f"{folder} is damaged: {problem}. To resume from the previous checkpoint, move this folder "
+        "away."
     )
 
 
-class FolderStore:
-    """The `Store` (checkpoint reader and writer) for a `CheckpointFolder`.
+def _is_checkpoint(folder: pathlib.Path) -> bool:
+    """Returns whether jaxnn wrote a checkpoint to `folder`, even if its record is now lost."""
+    if os.path.isfile(folder / _RECORD_FILE):
+        return True
+    try:
+        return _RECORD_ITEM in json.loads((folder / _ITEMS_FILE).read_bytes())["item_handlers"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return all(os.path.isdir(folder / item) for item in (_RECORD_ITEM, _TENSORS_ITEM))
 
-    Orbax writes each checkpoint under a temporary name, and renames it once it is complete.
+
+def _read_record(folder: pathlib.Path) -> Json:
+    """Returns a checkpoint's record, or raises a `ValueError` that says what is wrong with it."""
+    try:
+        record = json.loads((folder / _RECORD_FILE).read_bytes())
+    except FileNotFoundError:
+        raise _make_damage_error(folder, f"its record, {_RECORD_FILE}, is missing") from None
+    except ValueError:
+        record = None
+    if not isinstance(record, dict) or not {"format_version", "tensors"} <= record.keys():
+        raise _make_damage_error(folder, f"its record, {_RECORD_FILE}, is empty or unreadable")
+    storage.check_version(record["format_version"])
+    has_checksum = migrations.has_checksum(record, in_folder=True)
+    if has_checksum and record.get("checksum") != checksums.record_checksum(record):
+        raise _make_damage_error(folder, "its record does not match its checksum")
+    return record
+
+
+def _delete_checkpoint(folder: pathlib.Path) -> None:
+    """Deletes the files that a checkpoint's record accounts for, and the folders that end up empty.
+
+    The record goes last, so that a later call finishes the work if this process is killed.
     """
+    folders = folder / _TENSORS_ITEM, folder / _RECORD_ITEM, folder
+    if any(map(os.path.islink, folders)):
+        return
+    try:
+        keys = map(_to_orbax_key, _read_record(folder)["tensors"])
+    except (ValueError, OSError):
+        return
+    paths = [folder / _TENSORS_ITEM / key for key in keys]
+    paths += [parent / name for parent in folders for name in _ORBAX_FILES]
+    for path in (*paths, folder / _RECORD_FILE):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    for path in folders:
+        with contextlib.suppress(OSError):  # It holds files of the user's.
+            path.rmdir()
+
+
+class FolderStore:
+    """The `Store` (checkpoint reader and writer) for a `CheckpointFolder`."""
 
     def __init__(self, folder: CheckpointFolder, mesh: Mesh | None) -> None:
         self.path, self.keep, self.mesh = pathlib.Path(folder.path).absolute(), folder.keep, mesh
         self.ocp = _import_orbax()
+        self._pending: Future[None] | None = None  # The write in the background.
 
     def lock(self, stack: contextlib.ExitStack) -> None:
         """Locks the folder against other runs until `stack` closes."""
@@ -128,28 +189,24 @@ class FolderStore:
             multiprocessing_options=self._multiprocessing_options,
         )
 
-    def _list_steps(self) -> list[int]:
-        """Returns the training steps that have a checkpoint, in ascending order."""
+    def _list_checkpoints(self) -> list[tuple[int, pathlib.Path]]:
+        """Returns the number and the folder of each checkpoint, from the oldest to the latest."""
         names = os.listdir(self.path) if self.path.exists() else []
-        steps = sorted(int(name) for name in names if name.isascii() and name.isdigit())
-        # Check only the latest, since a run may have been killed while deleting an older one.
-        if steps and not (self.path / str(steps[-1]) / _RECORD_ITEM).is_dir():
-            # `latest` adds the path of the checkpoint folder in front of this message.
-            raise ValueError(f"jaxnn did not write its subfolder {steps[-1]}. Nothing was changed.")
-        return steps
+        return sorted(
+            (int(name.removesuffix(_SUFFIX)), self.path / name)
+            for name in names
+            if re.fullmatch(f"(0|[1-9][0-9]*)({_SUFFIX})?", name)
+            and _is_checkpoint(self.path / name)
+        )
 
     def latest(self) -> StoredCheckpoint | None:
         """Opens the most recent checkpoint, or returns None if there is none."""
         with storage.explain_file_errors(self.path, "checkpoint"):
-            if not (steps := self._list_steps()):
+            if not (checkpoints := self._list_checkpoints()):
                 return None
-            folder = self.path / str(steps[-1])
-            record = json.loads((folder / _RECORD_ITEM / "metadata").read_text())
-            storage.check_version(record["format_version"])
-            expected_checksums = None
+            _, folder = checkpoints[-1]
+            record, expected_checksums = _read_record(folder), None
             if migrations.has_checksum(record, in_folder=True):
-                if record["checksum"] != checksums.record_checksum(record):
-                    raise _make_checksum_error(folder, "its record")
                 expected_checksums = record["tensor_checksums"]
             shapes = {
                 name: jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype))
@@ -189,10 +246,7 @@ class FolderStore:
                 handler = self._make_tensor_handler()
                 restored = handler.restore(epath.Path(folder / _TENSORS_ITEM), args=args)
         except Exception as error:  # Orbax and TensorStore raise many exception types.
-            raise ValueError(
-                f"{folder} cannot be read ({error!s:.300}). To resume from the previous "
-                "checkpoint, move this folder away."
-            ) from error
+            raise _make_damage_error(folder, f"it cannot be read ({error!s:.300})") from error
 
         def get_tensor(name: str) -> NumpyOrJaxArray:
             if _to_orbax_key(name) in restore_args:
@@ -203,28 +257,22 @@ class FolderStore:
         tensors = {name: get_tensor(name) for name in shardings}
         if expected_checksums is not None:
             for name, checksum in checksums.tensor_checksums(tensors).items():
-                if checksum != expected_checksums[name]:
-                    raise _make_checksum_error(folder, f"the tensor {name!r}")
+                # The checksum only covers the bits, and not how they are interpreted.
+                found = checksum, tensors[name].shape, tensors[name].dtype
+                if found != (expected_checksums[name], shapes[name].shape, shapes[name].dtype):
+                    problem = f"the tensor {name!r} does not match its checksum"
+                    raise _make_damage_error(folder, problem)
         return tensors
 
-    @functools.cached_property
-    def _manager(self) -> Any:
-        """Orbax's manager. It is created at the first write, so a rejected folder is untouched."""
-        ocp, multiprocessing_options = self.ocp, self._multiprocessing_options
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=self.keep,
-            create=False,
-            cleanup_tmp_directories=True,
-            save_root_metadata=False,
-            multiprocessing_options=multiprocessing_options,
+    def _make_checkpointer(self) -> Any:
+        ocp, options = self.ocp, {"multiprocessing_options": self._multiprocessing_options}
+        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        registry.add(_RECORD_ITEM, ocp.args.JsonSave, ocp.JsonCheckpointHandler(**options))
+        registry.add(_TENSORS_ITEM, ocp.args.PyTreeSave, self._make_tensor_handler())
+        handler = ocp.CompositeCheckpointHandler(
+            handler_registry=registry, composite_options=ocp.CompositeOptions(**options)
         )
-        handlers = {
-            _RECORD_ITEM: ocp.JsonCheckpointHandler(
-                multiprocessing_options=multiprocessing_options
-            ),
-            _TENSORS_ITEM: self._make_tensor_handler(),
-        }
-        return ocp.CheckpointManager(self.path, options=options, item_handlers=handlers)
+        return ocp.AsyncCheckpointer(handler, **options)
 
     def write(
         self, record: formats.CheckpointRecord, tensors: Mapping[str, NumpyOrJaxArray], step: int
@@ -242,30 +290,59 @@ class FolderStore:
         }
         args = self.ocp.args
         items = {_RECORD_ITEM: args.JsonSave(full_record), _TENSORS_ITEM: args.PyTreeSave(arrays)}
+        staged = self.path / _STAGING_FOLDER / str(step)
+        with devices.raise_in_all_processes(self.mesh):
+            self.wait()
+            if devices.is_first_process(self.mesh):
+                shutil.rmtree(staged.parent, ignore_errors=True)  # A killed run may have left it.
+                with self._explain_write_errors():
+                    staged.parent.mkdir(exist_ok=True)
         with self._explain_write_errors():
-            latest = self._manager.latest_step()
-            # A folder number is never reused, even for a second checkpoint at the same step.
-            folder_number = step if latest is None else max(step, latest + 1)
-            self._manager.save(folder_number, args=args.Composite(**items), force=True)
+            checkpointer = self._make_checkpointer()
+            checkpointer.save(staged, args=args.Composite(**items))  # Copies the tensors.
+        executor = ThreadPoolExecutor(1)
+        self._pending = executor.submit(self._finish_write, checkpointer, staged, step)
+        executor.shutdown(wait=False)
+
+    def _finish_write(self, checkpointer: Any, staged: pathlib.Path, step: int) -> None:
+        """Waits for Orbax, moves the checkpoint into place, and deletes those beyond `keep`."""
+        checkpointer.close()
+        checkpointer.check_for_errors()
+        if not devices.is_first_process(self.mesh):
+            return
+        earlier = self._list_checkpoints()
+        # A number is never reused, even for a second checkpoint at the same step.
+        first = max(step, earlier[-1][0] + 1) if earlier else step
+        for name in (f"{n}{suffix}" for n in itertools.count(first) for suffix in ("", _SUFFIX)):
+            if not os.path.lexists(self.path / name):
+                try:
+                    staged.rename(self.path / name)
+                    break
+                except OSError:
+                    if not os.path.lexists(self.path / name):  # Else a callback has just made it.
+                        raise
+        shutil.rmtree(staged.parent, ignore_errors=True)
+        for _, folder in earlier[::-1][self.keep - 1 :]:
+            _delete_checkpoint(folder)
 
     def is_writing(self) -> bool:
         """Returns whether a background write is still in progress."""
-        return "_manager" in vars(self) and bool(self._manager.is_saving_in_progress())
+        return self._pending is not None and not self._pending.done()
 
     def wait(self) -> None:
         """Blocks until the last write has finished, and raises if it failed."""
-        if "_manager" in vars(self):
+        if self._pending is not None:
+            self._pending.exception()  # Waits. After Ctrl-C, the write is still pending.
+            finished, self._pending = self._pending, None
             with self._explain_write_errors():
-                self._manager.wait_until_finished()
-                self._manager.check_for_errors()
+                finished.result()
 
     @contextlib.contextmanager
     def _explain_write_errors(self) -> Iterator[None]:
-        """Turns any failure into an `OSError`, and discards the manager that failed."""
+        """Turns any failure into an `OSError`."""
         try:
             yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
-            vars(self).pop("_manager", None)
             is_disk_full = os.strerror(errno.ENOSPC) in str(error)
             raise OSError(
                 errno.ENOSPC if is_disk_full else errno.EIO,

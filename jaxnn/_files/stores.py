@@ -50,11 +50,13 @@ class FileStore:
     """A `Store` that keeps one safetensors file, which the first process writes synchronously."""
 
     def __init__(self, path: FilePath, mesh: Mesh | None) -> None:
+        disk.check_regular_file(path)
         self.path, self.mesh = path, mesh
 
     def lock(self, stack: contextlib.ExitStack) -> None:
         self._check_folder_exists()
         stack.enter_context(disk.write_lock(self.path))
+        disk.remove_unfinished_writes(self.path)
 
     def _check_folder_exists(self) -> None:
         if not os.path.isdir(os.path.dirname(os.path.realpath(self.path))):

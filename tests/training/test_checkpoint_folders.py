@@ -47,38 +47,31 @@ def test_a_folder_resumes_keeps_the_latest_steps_and_rejects_other_runs(tmp_path
     assert_identical(
         (resumed.train_state, resumed.history), (reference.train_state, reference.history)
     )
-    (tmp_path / "theirs" / "100").mkdir(parents=True)
-    with pytest.raises(ValueError, match="jaxnn did not write"):
-        fit(
-            MODEL,
-            PARAMS,
-            X,
-            Y,
-            steps=2,
-            checkpoint=CheckpointFolder(tmp_path / "theirs"),
-            **OPTIONS,
-        )
-    assert os.listdir(tmp_path / "theirs") == ["100"]
 
 
-@pytest.mark.parametrize("damage", ["bit", "zeros", "digit"])
+@pytest.mark.parametrize("damage", ["bit", "zeros", "digit", "dtype", "lost chunk"])
 @pytest.mark.breadth
 def test_a_damaged_folder_raises(tmp_path, damage):
     folder = CheckpointFolder(tmp_path)
     fit(MODEL, PARAMS, X, Y, steps=2, checkpoint=folder, **OPTIONS)
     path = tmp_path / "2" / "tensors" / "runs-0-learner-train_state-params-0-weight" / "0.0"
     path = tmp_path / "2" / "jaxnn" / "metadata" if damage == "digit" else path
+    path = path.with_name(".zarray") if damage == "dtype" else path
     content = bytearray(path.read_bytes())
     if damage == "bit":
         content[5] ^= 1
     elif damage == "zeros":
         content[8:16] = bytes(8)
+    elif damage == "dtype":
+        content = content.replace(b"<f4", b"<i4")
     else:
         content = content.replace(b'"patience": 50', b'"patience": 51')
     path.write_bytes(content)
-    with pytest.raises(ValueError, match="does not match its checksum"):
+    if damage == "lost chunk":
+        path.unlink()
+    with pytest.raises(ValueError, match="is damaged"):
         fit(MODEL, PARAMS, X, Y, steps=4, checkpoint=folder, **OPTIONS)
-    with pytest.raises(ValueError, match="does not match its checksum"):
+    with pytest.raises(ValueError, match="is damaged"):
         jaxnn.load_train_state(folder, MODEL, ADAM)
 
 
