@@ -93,7 +93,7 @@ def save_adapter(folder: FilePath, pretrained: Pretrained) -> None:
         # True if the base checkpoint stores its weights as `(in, out)`, as GPT-2 does.
         "fan_in_fan_out": any(m.module in updates and m.axes == (0, 1) for m in mappings),
     }
-    with disk.atomic_write_folder(folder, stale_patterns=()) as staging_folder:
+    with disk.atomic_write_folder(folder) as staging_folder:
         (staging_folder / _peft.CONFIG_FILE).write_bytes(to_json_bytes(config))
         write_tensors(staging_folder / _peft.WEIGHTS_FILE, tensors)
 

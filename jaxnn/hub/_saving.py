@@ -33,7 +33,7 @@ from jaxnn.hub import (
 from jaxnn.hub._checkpoint import SHARD_INDEX_FILE, WEIGHTS_FILE
 from jaxnn.hub._model_check import check_model_and_get_config
 from jaxnn.hub._pretrained import Pretrained
-from jaxnn.hub._source import UnsupportedSettingError, parse_settings
+from jaxnn.hub._source import UnsupportedSettingError, parse_json, parse_settings
 from jaxnn.hub._tensor_mapping import get_prefix_for_saving, map_tensors
 from jaxnn.hub._writing import convert_to_tensors, to_json_bytes, write_tensors
 from jaxnn.layers._edits import LoRA
@@ -41,8 +41,6 @@ from jaxnn.layers._edits import LoRA
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-# The sharded weights of an earlier save, which the single new weights file replaces.
-_SHARD_FILE_PATTERNS = SHARD_INDEX_FILE, "model-*-of-*.safetensors"
 # If another model has left one of these files in the folder, it would be loaded with the new model.
 _FILES_LOADED_WITH_A_MODEL = (
     _tokenizer.TOKENIZER_FILE,
@@ -103,7 +101,7 @@ def save(folder: FilePath, pretrained: Pretrained) -> None:
                 "be loaded with it. Choose another folder, or remove that file."
             )
 
-    with disk.atomic_write_folder(folder, _SHARD_FILE_PATTERNS) as staging_folder:
+    with disk.atomic_write_folder(folder, _list_replaced_shards(folder)) as staging_folder:
         for name, content in files.items():
             (staging_folder / name).parent.mkdir(exist_ok=True, parents=True)
             (staging_folder / name).write_bytes(content)
@@ -112,6 +110,20 @@ def save(folder: FilePath, pretrained: Pretrained) -> None:
             names = [name for name in tensors if name.startswith(subfolder)]
             folder_tensors = {name.removeprefix(subfolder): tensors.pop(name) for name in names}
             write_tensors(staging_folder / subfolder / WEIGHTS_FILE, folder_tensors)
+
+
+def _list_replaced_shards(folder: FilePath) -> list[str]:
+    """Returns the index of sharded weights in `folder`, if any, and the shards that it lists.
+
+    The single new weights file replaces them. Other files with similar names are the user's.
+    """
+    index = pathlib.Path(folder, SHARD_INDEX_FILE)
+    if not index.is_file():
+        return []
+    shards = parse_json(SHARD_INDEX_FILE, index.read_bytes()).get("weight_map")
+    listed = list(shards.values()) if isinstance(shards, dict) else []
+    present = (path.name for path in pathlib.Path(folder).glob("*.safetensors"))
+    return [SHARD_INDEX_FILE, *(name for name in present if name in listed)]
 
 
 def _update_stop_ids(

@@ -143,3 +143,15 @@ def test_problem_type_selects_the_loss_and_a_new_classifier_drops_it(tmp_path):
     close(jaxnn.evaluate(classifier.model, classifier.params, x, y)["loss"], expected)
     hub.save(tmp_path, classifier)
     assert "problem_type" not in hub.load(tmp_path, classes=3, key=KEY).config
+
+
+def test_saving_deletes_only_the_shards_that_it_replaces(tmp_path):
+    pretrained, folder = hub.load(write_checkpoint(tmp_path / "base")), tmp_path / "new"
+    folder.mkdir()
+    shard, index = "model-00001-of-00001.safetensors", "model.safetensors.index.json"
+    for name in (shard, "model-best-of-3.safetensors"):
+        (folder / name).write_text("weights")
+    (folder / index).write_text(f'{{"weight_map": {{"weight": "{shard}"}}}}')
+    hub.save(folder, pretrained)
+    found = sorted(path.name for path in folder.glob("model*"))
+    assert found == ["model-best-of-3.safetensors", "model.safetensors"]
