@@ -106,6 +106,7 @@ class BatchSource:
     Attributes:
         ragged: Whether a batch's arrays may differ in length, as a graph's nodes and edges do.
         state: The loader's position after the latest batch, or None if it cannot save its state.
+        sizes_vary: Whether batches have differed in size, apart from the last of each pass.
         first_epoch: The number of epochs that earlier training calls have read.
         first_batch: The number of batches that those calls read. Used only with `steps_per_epoch`.
     """
@@ -121,6 +122,7 @@ class BatchSource:
                 "epoch."
             )
         self.state: PassState | None = None
+        self.sizes_vary = False
         self.start_after(epochs=0, batches=0)
 
     def start_after(self, epochs: int, batches: int) -> None:
@@ -174,12 +176,14 @@ class BatchSource:
         """Yields the non-empty batches of pass `number`, starting from `state` if it is given."""
         batches, accessors = self._start_pass(number, state)  # Accessors get and set the state.
         # With drop_last, a short batch is yielded only once another batch has followed it.
-        pending_short_batch = None
+        pending_short_batch, previous_size = None, None
         for i, batch in enumerate(batches):
             with error_prefix(f"batch {i}"):
                 rows = as_batch("a batch", batch, ragged=self.ragged)
             if not rows.size:
                 continue
+            self.sizes_vary |= previous_size not in (None, self.first_batch_size)
+            previous_size = rows.size
             rows, new_state = rows.map(_copy_from_loader), None
             # If the state cannot be encoded, a resumed run reads and skips batches instead.
             with contextlib.suppress(TypeError):
