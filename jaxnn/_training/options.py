@@ -78,7 +78,8 @@ class Options:
         min_delta: The margin by which the monitored metric must beat its best value to count as an
             improvement.
         checkpoint: A file or a `CheckpointFolder` to write to, and to resume from if it exists. A
-            checkpoint from a different run raises an error and is not modified.
+            checkpoint from a different run raises an error and is not modified. SIGTERM writes the
+            checkpoint before it ends the process.
         checkpoint_every: The number of epochs between writes. With `steps`, it is a number of steps
             and a multiple of `report_every`. The default is about twice a minute, or less often if
             writing is slow.
