@@ -108,7 +108,7 @@ class Checkpoint:
         )
         checker.compare_exactly(stored.record["identity"])
         if (run := _read_run(stored, initial_run)) is None:
-            raise identity.mismatch_error("optimizer")
+            raise identity.mismatch_error("optimizer, or other names for its params")
         del initial_run
         notice = checker.compare_code(stored.record["identity"], run)
         counters = get_counters(run)
@@ -151,7 +151,10 @@ class Checkpoint:
         rate. In multi-process training, every process must call this.
         """
         start_time, counters = time.monotonic(), self._get_counters()
-        if counters > self._written_counters and not all(t.has_diverged() for t in self.trainers):
+        # A second Ctrl-C can come before the history has received a run's latest reports.
+        is_whole = [c.reports for c in counters] == [t.history.length for t in self.trainers]
+        has_advanced = is_whole and counters > self._written_counters
+        if has_advanced and not all(t.has_diverged() for t in self.trainers):
             records, tensors = [], dict[str, Array | np.ndarray]()
             for number, trainer in enumerate(self.trainers):
                 run = _get_complete_run(trainer)
@@ -163,7 +166,8 @@ class Checkpoint:
             self.store.write(formats.CheckpointRecord(runs=records), tensors, step)
             self._written_counters = counters
         if wait:
-            self.store.wait()
+            with devices.raise_in_all_processes(self.mesh):  # None ends before all have written.
+                self.store.wait()
         # Slow writes become rarer, so that they take at most about 5% of the training time.
         slowness = max(1.0, (time.monotonic() - start_time) / 1.5)
         self._next_write_time = time.monotonic() + _SECONDS_BETWEEN_WRITES * slowness

@@ -10,10 +10,8 @@ per model and fold, and they take turns from one report to the next.
 
 import contextlib
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -24,6 +22,7 @@ from jaxnn._training.checkpoint import Checkpoint
 from jaxnn._training.chunk import Chunk, ChunkSize
 from jaxnn._training.options import Options, StopTraining
 from jaxnn._training.run import Run, get_counters
+from jaxnn._training.signals import DelayedSignals
 from jaxnn._training.trainer import Trainer
 
 Result = TypeVar("Result", covariant=True)
@@ -41,26 +40,31 @@ class ResultBuilder(Protocol[Result]):
 
 def train(trainers: Sequence[Trainer], options: Options, builder: ResultBuilder[Result]) -> Result:
     """Trains to the end and returns the result. An exception has the result so far in `.result`."""
-    with contextlib.ExitStack() as stack:
+    # Processes that train together must all stop at the same step, so Ctrl-C has to wait for that.
+    spans_processes = devices.spans_processes(trainers[0].setup.placement.mesh)
+    signals = DelayedSignals(
+        delays_sigterm=options.checkpoint is not None, delays_interrupt=spans_processes
+    )
+    with signals, contextlib.ExitStack() as stack:
         checkpoint = None
         if options.checkpoint is not None:
             checkpoint = Checkpoint(options.checkpoint, trainers, options)
             checkpoint.open(stack)  # Restores the runs if the checkpoint exists.
         bar = stack.enter_context(_make_progress_bar(trainers, options))
-        host = _HostLoop(trainers, options, builder, checkpoint, bar)
+        host = _HostLoop(trainers, options, builder, checkpoint, bar, signals)
         try:
             with contextlib.suppress(StopTraining):
                 host.run()
             host.save(wait=True)
-        except (KeyboardInterrupt, Exception) as error:
+        except BaseException as error:
             # Building a result needs every process, and the others may not have raised.
-            if not devices.spans_processes(host.mesh):
+            if not spans_processes:
                 # A second error must not hide the first.
                 with contextlib.suppress(Exception):
                     vars(error)["result"] = builder.result()
                     host.save(wait=True)
             raise
-    return builder.result()
+        return builder.result()
 
 
 class _PendingChunk(NamedTuple):
@@ -80,15 +84,19 @@ class _HostLoop:
         builder: ResultBuilder[object],
         checkpoint: Checkpoint | None,
         bar: Any,
+        signals: DelayedSignals,
     ) -> None:
         self.trainers, self.options, self.builder = trainers, options, builder
         self.checkpoint, self.bar, self.mesh = checkpoint, bar, trainers[0].setup.placement.mesh
-        self.schedule = trainers[0].setup.schedule
+        self.schedule, self.signals = trainers[0].setup.schedule, signals
+        self.common_signals = set[int]()  # The signals that every process knows about.
         self.chunks = {trainer: trainer.chunks() for trainer in trainers}
         # A checkpoint omits a last report that falls between the regular ones (see `_save_if_due`).
         # A finished run that is restored makes that report again, but must not repeat callbacks.
-        reports, _, steps = get_counters(trainers[0].run)
-        is_finished = steps == options.steps and reports == self.schedule.num_regular_reports
+        is_finished = all(
+            steps == options.steps and reports == self.schedule.num_regular_reports
+            for reports, _, steps in (get_counters(trainer.run) for trainer in trainers)
+        )
         self.has_callbacks = self.schedule.has_callbacks and not is_finished
         self.pending: _PendingChunk | None = None
         self.start_time = time.monotonic()  # When work on the pending chunk began.
@@ -118,10 +126,11 @@ class _HostLoop:
             self._wait_for_the_device(trainer)
             if trainer.has_stopped():
                 return
+            self._save_if_signalled()
             self._save_if_due(chunk, trainer)
             if chunk.validates:  # Add the validation data, or metric sums computed from it.
                 chunk = trainer.validation.attach(chunk, trainer.run)
-            with _defer_interrupt():
+            with self.signals.uninterrupted():  # Ctrl-C would lose a run whose buffers are donated.
                 self.pending = _PendingChunk(chunk.size, run_before=trainer.run)
                 trainer.run, metrics = trainer.loop(trainer.run, chunk)
                 if chunk.size.reports:
@@ -143,9 +152,9 @@ class _HostLoop:
             raise
         if size.steps:
             # Every process must make the same chunks, so all use the timing of process 0.
-            seconds = devices.gather_from_processes(time.monotonic() - self.start_time, self.mesh)[
-                0
-            ]
+            local = time.monotonic() - self.start_time, self.signals.poll()
+            times, signals = zip(*devices.gather_from_processes(local, self.mesh), strict=True)
+            seconds, self.common_signals = times[0], set().union(*signals)
             trainer.step_limit.steps = tuning.steps_per_call(size.steps, seconds)
             self.seconds, self.rows = self.seconds + seconds, self.rows + size.rows
             self.bar.update(size.steps)
@@ -158,6 +167,14 @@ class _HostLoop:
         """Returns how many reports all trainers have made, ignoring any that stopped early."""
         max_length = max(trainer.history.length for trainer in self.trainers)
         return min((trainer.history.length for trainer in unfinished), default=max_length)
+
+    def _save_if_signalled(self) -> None:
+        """Saves if a signal is waiting, and delivers it. Its handler may let training go on."""
+        numbers = self.common_signals if devices.spans_processes(self.mesh) else self.signals.poll()
+        if numbers:
+            self.common_signals = set()
+            self.save(wait=True)
+            self.signals.deliver(numbers)
 
     def _save_if_due(self, chunk: Chunk, trainer: Trainer) -> None:
         """Writes the checkpoint if it is time, or if `chunk` makes an irregular last report.
@@ -174,7 +191,8 @@ class _HostLoop:
 
     def save(self, *, wait: bool = False) -> None:
         if self.checkpoint is not None:
-            self.checkpoint.write(wait=wait)
+            with self.signals.uninterrupted():
+                self.checkpoint.write(wait=wait)
             self.start_time = time.monotonic()
 
     def _publish_report(self, report: int) -> None:
@@ -219,29 +237,6 @@ class _HostLoop:
                     should_stop = True
         if any(devices.gather_from_processes(should_stop, self.mesh)):
             raise StopTraining
-
-
-@contextlib.contextmanager
-def _defer_interrupt() -> Iterator[None]:
-    """Defers Ctrl-C until the block ends, so that a run whose buffers were donated is not lost.
-
-    A second Ctrl-C interrupts immediately.
-    """
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-
-    def on_interrupt(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, on_interrupt)
-    try:
-        yield
-    finally:
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    if handler is not on_interrupt:  # The handler replaces itself when it is called.
-        raise KeyboardInterrupt
 
 
 def _make_progress_bar(trainers: Sequence[Trainer], options: Options) -> Any:
