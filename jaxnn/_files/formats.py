@@ -107,6 +107,9 @@ class Identity(TypedDict):
         example_digest: A hash of the first few training examples.
         objective: The training objective on those examples, at the stored params.
         updates: The optimizer's updates for a fixed gradient, at a few step counts.
+        extremes: For "loss" and "optimizer", results for outputs and gradients from tiny to huge,
+            which reach thresholds that the examples do not. A result that is not finite is 0. For
+            "penalty", its value at fixed params. Some checkpoints lack this field.
     """
 
     exact: dict[str, Json]
@@ -118,6 +121,7 @@ class Identity(TypedDict):
     example_digest: str
     objective: float
     updates: list[float]
+    extremes: NotRequired[dict[str, list[float]]]
 
 
 class LoaderState(TypedDict):
@@ -138,6 +142,7 @@ class LoaderRecord(TypedDict):
     steps_per_epoch: int | None
     weight_exponent: int | None  # Sample weights are divided by 2 to this power.
     state: LoaderState | None
+    batch_size: NotRequired[int | None]  # Summed over the processes. None if the sizes vary.
 
 
 class RunRecord(TypedDict):

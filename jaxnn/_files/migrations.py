@@ -178,6 +178,22 @@ def open_run(
     return StoredRun(record, shapes, _make_read_fn(old, old_names, computed), _OLD_FORMAT_NOTICE)
 
 
+def has_other_part_names(record: Json, model: Json) -> bool:
+    """Returns whether an old run's containers had other names for their layers than `model` has.
+
+    `model` is a description as in `Identity.exact`. The old formats number their tensors in the
+    sorted order of those names, so after a renaming the tensors could go to the wrong layers.
+    """
+
+    def find_names(value: Json) -> list[Json]:
+        if isinstance(value, dict):
+            own = [value["_names"]] if "_names" in value else []  # A field of `Sequential`.
+            return own + find_names([value[key] for key in sorted(value)])
+        return [n for item in value for n in find_names(item)] if isinstance(value, list) else []
+
+    return "job" in record and find_names(record["identity"]["exact"]["model"]) != find_names(model)
+
+
 def _convert_tensors(
     old: StoredRun, expected: Mapping[str, NumpyOrJaxArray | jax.ShapeDtypeStruct]
 ) -> tuple[dict[str, str], dict[str, np.ndarray]]:

@@ -121,7 +121,7 @@ class ArrayChunks:
         epochs = devices.to_host(args.progress.get("epoch", epochs))
         step = progress.get_int(args.progress, "epoch_step") or 0
         row = progress.get_int(args.progress, "row") or step * size
-        if self._is_full_batch:
+        if self.setup.train_data.is_ragged:  # Such data cannot be cut into rows.
             return epochs, DataPosition()
         if not self.batching.steps_left(row):
             return epochs + 1, DataPosition()
@@ -183,7 +183,7 @@ class ArrayChunks:
         """Returns a chunk with data but no `intervals` yet, and its number of steps."""
         batching, placement, length = self.batching, self.setup.placement, self.block_steps
         positions = batching.positions(start, length)
-        if self._is_full_batch:  # The order of the rows within a single batch is irrelevant.
+        if self._is_full_batch and not start.row:  # The order within a single batch is irrelevant.
             return Chunk(positions, self.device_data), length
         # If the run resumed mid-epoch with a new batch size, this epoch's short batch has a
         # different size from later ones. A chunk supports only one such size.
@@ -250,7 +250,7 @@ class ArrayChunks:
         # A GPU waits for the host each time it tests a loop bound. If every step is a full epoch
         # with a report, the bounds are implied, so they are left out.
         each_step_reports = (
-            self._is_full_batch and self.options.epochs and reports_inline and first < stop
+            block.index is None and self.options.epochs and reports_inline and first < stop
         )
         if not (each_step_reports and self.setup.unroll > 1):
             is_validated = schedule.is_validated(reports_done + has_report.cumsum() - 1)

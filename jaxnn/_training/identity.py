@@ -3,7 +3,7 @@
 The data and the options are compared exactly, the initial params by a numeric fingerprint, and the
 user's code by a digest of the traced training step. A jaxpr depends on the versions of JAX, optax
 and jaxnn. If one of those has changed, the digests cannot be compared, so the loss on a few
-examples and the optimizer's updates are compared instead.
+examples and the optimizer's updates are compared instead, at ordinary and at extreme magnitudes.
 
 Errors and warnings start with "it" or "was", because the caller prepends the checkpoint's path.
 """
@@ -20,7 +20,15 @@ import optax
 from jaxnn._backend import devices
 from jaxnn._backend.compiling import call_traced, compiled
 from jaxnn._core import jaxprs
-from jaxnn._core.arrays import abstract_like, is_low_precision, key_bits, to_jax_dtype, upcast
+from jaxnn._core.arrays import (
+    abstract_like,
+    is_float,
+    is_low_precision,
+    key_bits,
+    match_dtypes,
+    to_jax_dtype,
+    upcast,
+)
 from jaxnn._core.plain_mode import plain
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import Array, Json, Params, PyTree, Shape
@@ -50,6 +58,9 @@ from jaxnn.layers._wrappers import LowPrecision
 _EXAMPLE_ROWS = 16  # The number of examples on which the loss is compared.
 # The step counts at which the optimizer's update is compared, to detect a changed schedule.
 _UPDATE_COUNTS = (0, *(4**power for power in range(12)))
+# The sizes of the outputs and gradients at which a changed threshold shows, such as a Huber loss's
+# delta or a clipping norm. They are exact in binary. Near 16, `1 - sigmoid(x)` is a rounding error.
+_MAGNITUDES = tuple(2.0**power for power in range(-22, 23, 4))
 # What an error lists as possible causes when the digests differ.
 _USER_CODE = "model's function, loss, penalty, optimizer, custom metric, augment or hook"
 _COMPARED_OPTIONS = (
@@ -96,6 +107,7 @@ class IdentityChecker:
         if example_shapes and trainer.loader_chunks and len(example_shapes) == len(leaves):
             leaves = [a.update(shape=tuple(s)) for a, s in zip(leaves, example_shapes, strict=True)]
         self.traced_example = jax.tree.unflatten(structure, leaves)
+        self._extremes: dict[str, list[float]] | None = None
 
     def make_record(self, run: Run) -> Identity:
         """Returns the record to store in a checkpoint of `run`."""
@@ -109,7 +121,8 @@ class IdentityChecker:
             example_shapes=[list(a.shape) for a in jax.tree.leaves(self.traced_example)],
             example_digest=data_digest(self.example),
             objective=self._example_loss(run),
-            updates=self._get_update_sizes(run),
+            updates=self._get_update_sizes(run)[: len(_UPDATE_COUNTS)],
+            extremes=self._get_extremes(run),
         )
 
     def compare_exactly(self, stored: Identity) -> None:
@@ -132,18 +145,23 @@ class IdentityChecker:
             if stored["digest"] != self._digest:
                 raise mismatch_error(_USER_CODE)
             return None
-        updates = stored["updates"]
-        if updates and not _is_close(self._get_update_sizes(run), updates, tolerance=3e-4):
+        updates, sizes = stored["updates"], self._get_update_sizes(run)[: len(_UPDATE_COUNTS)]
+        if updates and not _is_close(sizes, updates, tolerance=3e-4):
             raise mismatch_error("optimizer")
-        if stored["example_digest"] == data_digest(self.example):
-            # The points at which 16-bit results are rounded depend on the versions.
-            uses_16_bits = any(
-                isinstance(p.layer, LowPrecision) for p in all_layers(self.setup.task.model)
-            )
-            uses_16_bits |= any(map(is_low_precision, jax.tree.leaves(self.setup.variables.params)))
-            tolerance = 3e-2 if uses_16_bits else 3e-4
-            if not _is_close(self._example_loss(run), stored["objective"], tolerance):
-                raise mismatch_error("loss, penalty, model's function, augment or after_step")
+        # The points at which 16-bit results are rounded depend on the versions.
+        uses_16_bits = any(
+            isinstance(p.layer, LowPrecision) for p in all_layers(self.setup.task.model)
+        )
+        uses_16_bits |= any(map(is_low_precision, jax.tree.leaves(self.setup.variables.params)))
+        tolerance = 3e-2 if uses_16_bits else 3e-4
+        has_same_rows = stored["example_digest"] == data_digest(self.example)
+        if has_same_rows and not _is_close(self._example_loss(run), stored["objective"], tolerance):
+            raise mismatch_error("loss, penalty, model's function, augment or after_step")
+        for name, values in stored.get("extremes", {}).items():
+            if name != "loss" or has_same_rows:
+                found = self._get_extremes(run)[name]
+                if not _extremes_match(found, values, tolerance, 0 if name == "penalty" else 1e-5):
+                    raise mismatch_error(name)
         changed = ", ".join(name for name in current if previous.get(name) != current[name])
         return (
             f"was written with another {changed}, so the model, loss and optimizer were only "
@@ -205,30 +223,69 @@ class IdentityChecker:
             devices.to_host(compiled(call_traced, self._traced_example_loss)(learner, self.example))
         )
 
+    def _make_batch_loss(self, learner: LearnerState, rows: Rows) -> tuple[BatchLoss, Params]:
+        """Returns the objective on `rows` as a function, and the trainable params to pass it."""
+        config = self._reference_step
+        # Threefry keys give the same numbers in every version, and on every back end.
+        train_state = dataclasses.replace(
+            learner.train_state, key=jax.random.key(0, impl="threefry2x32")
+        )
+        if config.after_step is not None:
+            train_state = dataclasses.replace(
+                train_state, params=config.after_step(train_state.params, train_state.step + 1)
+            )
+        loss = BatchLoss(
+            config.objective,
+            train_state,
+            *prepare_batch_and_key(config, train_state, rows),
+            WeightScale(),  # The default divides by the batch's own total sample weight.
+        )
+        return loss, without_frozen_leaves(train_state.params, train_state.frozen)
+
     @functools.cached_property
     def _traced_example_loss(self) -> Traced:
-        config = self._reference_step
-
         def objective(learner: LearnerState, rows: Rows) -> Array:
-            # Threefry keys give the same numbers in every version, and on every back end.
-            train_state = dataclasses.replace(
-                learner.train_state, key=jax.random.key(0, impl="threefry2x32")
-            )
-            if config.after_step is not None:
-                train_state = dataclasses.replace(
-                    train_state, params=config.after_step(train_state.params, train_state.step + 1)
-                )
-            loss = BatchLoss(
-                config.objective,
-                train_state,
-                *prepare_batch_and_key(config, train_state, rows),
-                WeightScale(),  # The default divides by the batch's own total sample weight.
-            )
-            params = without_frozen_leaves(train_state.params, train_state.frozen)
+            loss, params = self._make_batch_loss(learner, rows)
             return loss(params)[0] + loss.penalty(params)
 
         with plain(), jax.default_matmul_precision("highest"):
             return trace(objective, self.setup.learner_init.outputs, self.example)
+
+    def _get_extremes(self, run: Run) -> dict[str, list[float]]:
+        """Returns `Identity.extremes`, which training does not change and so is computed once."""
+        if self._extremes is None:
+            learner = self.setup.placement.take_first_run(run.learner)
+            with plain(), jax.default_matmul_precision("highest"):
+                traced = trace(self._loss_extremes, self.setup.learner_init.outputs, self.example)
+            try:
+                found = compiled(call_traced, traced)(learner, self.example)
+                self._extremes = {name: devices.to_host(a).tolist() for name, a in found.items()}
+            except jax.errors.JaxRuntimeError:  # A callback in the loss has rejected such outputs.
+                self._extremes = {"loss": [], "penalty": []}
+            self._extremes["optimizer"] = self._get_update_sizes(run)[len(_UPDATE_COUNTS) :]
+        return self._extremes
+
+    def _loss_extremes(self, learner: LearnerState, rows: Rows) -> dict[str, Array]:
+        """Returns the loss for outputs of each of `_MAGNITUDES`, and the penalty for fixed params.
+
+        The model's own outputs would bring rounding errors, which a large factor would magnify.
+        """
+        loss, params = self._make_batch_loss(learner, rows)
+        outputs, weights, _, _ = loss.scores(params, loss.batch, loss.key)
+
+        def fill(tree: PyTree, magnitude: Array | float) -> PyTree:
+            def fill_leaf(a: Array) -> Array:
+                return (magnitude * _random_signs(a.shape, pattern=2)).astype(a.dtype)
+
+            return jax.tree.map(lambda a: fill_leaf(a) if is_float(a) else a, tree)
+
+        def loss_at(magnitude: Array) -> Array:
+            scores, batch = fill(outputs, magnitude), loss.batch
+            return loss.mean(loss.task.loss_sums(scores, batch.y, weights, batch.term_weights))
+
+        losses = jax.lax.map(loss_at, jnp.array(_MAGNITUDES, jnp.float32))
+        penalty = loss.penalty(fill(params, 0.5))[None]
+        return {"loss": _zero_if_not_finite(losses), "penalty": _zero_if_not_finite(penalty)}
 
     def _get_update_sizes(self, run: Run) -> list[float]:
         """Calls the function `_update_sizes` once, and caches its result in an attribute."""
@@ -262,7 +319,7 @@ def _exact_fields(trainer: Trainer, run: Run) -> dict[str, Json]:
     params, hyperparams = jax.tree.leaves(run.learner.train_state.params), run.learner.hyperparams
     num_arrays = len(jax.tree.leaves((train_data.x, train_data.y)))
     fields = {
-        "model": [_describe_model(setup.task.model), setup.task.final_activation],
+        "model": [describe_model(setup.task.model), setup.task.final_activation],
         "params' shapes or dtype": [[array.shape, array.dtype.name] for array in params],
         "data set": f"a stream of {num_arrays} arrays"
         if setup.uses_loader
@@ -280,15 +337,15 @@ def _exact_fields(trainer: Trainer, run: Run) -> dict[str, Json]:
     return dict(json.loads(json.dumps(fields)))  # Turns tuples into lists, as in a stored record.
 
 
-def _describe_model(value: object) -> Json:
+def describe_model(value: object) -> Json:
     """Returns a model as JSON data. A field such as a function is "?", and left to the digest."""
     if isinstance(value, Layer):
         return [
             type(value).__name__,
-            {k: _describe_model(v) for k, v in stored_fields(value).items()},
+            {k: describe_model(v) for k, v in stored_fields(value).items()},
         ]
     if isinstance(value, tuple):
-        return [_describe_model(item) for item in value]
+        return [describe_model(item) for item in value]
     return repr(value) if type(value) in (bool, int, float, str, type(None)) else "?"
 
 
@@ -333,7 +390,9 @@ def _fingerprint(variables: PyTree) -> list[float]:
 @jax.jit
 def _signed_sums(tree: PyTree) -> Array:
     def for_array(leaf: Array) -> Array:
-        array = upcast(key_bits(leaf)).astype(jnp.float32)
+        if jnp.iscomplexobj(leaf := key_bits(leaf)):
+            leaf = jnp.stack([leaf.real, leaf.imag])
+        array = upcast(leaf).astype(jnp.float32)
         signed = ((array * _random_signs(array.shape, pattern)).sum() for pattern in range(4))
         return jnp.stack([jnp.sqrt(jnp.square(array).sum()), *signed])
 
@@ -355,11 +414,28 @@ def _is_close(current: Json, stored: Json, tolerance: float) -> bool:
     return np.allclose(current, stored, rtol=tolerance, atol=atol, equal_nan=True)
 
 
+def _zero_if_not_finite(values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
+def _extremes_match(
+    current: list[float], stored: list[float], tolerance: float, atol: float
+) -> bool:
+    """Compares the results that both lists have. Where a value overflows depends on the version."""
+    pairs = zip(current, stored, strict=False)
+    return all(abs(a - b) <= tolerance * abs(b) + atol for a, b in pairs if a and b)
+
+
 def _update_sizes(setup: Setup, param_shapes: Params, hyperparams: dict[str, Array]) -> Array:
-    """Measures the optimizer's update for a fixed gradient, at each of `_UPDATE_COUNTS`."""
+    """Measures the optimizer's update for a fixed gradient, at each of `_UPDATE_COUNTS`.
+
+    Then follows, for each of `_MAGNITUDES`, the update after a gradient of that size and one that
+    is 16 times as large. It takes two to reveal clipping, since Adam ignores a gradient's scale.
+    """
     optimizer = setup.make_optimizer(**hyperparams)
 
-    def size_at_count(count: Array) -> Array:
+    def measure(case: tuple[Array, Array, Array]) -> Array:
+        count, magnitude, num_updates = case
         params = jax.tree.map(lambda a: _random_signs(a.shape, pattern=0), param_shapes)
         grads = jax.tree.map(lambda a: _random_signs(a.shape, pattern=1), param_shapes)
 
@@ -370,19 +446,29 @@ def _update_sizes(setup: Setup, param_shapes: Params, hyperparams: dict[str, Arr
         def value_fn(params: Params) -> Array:  # For an optimizer with a line search.
             return jnp.asarray(sum(jnp.square(a).sum() for a in jax.tree.leaves(params)), float)
 
-        # Maps one pair `(updates, opt_state)` to the next.
-        def update(last: tuple[Params, PyTree]) -> tuple[Params, PyTree]:
-            return optimizers.update(optimizer, grads, last[1], params, value_fn(params), value_fn)
+        # The loop's state is the number of updates so far, the last update and the optimizer state.
+        def update(last: tuple[Array, Params, PyTree]) -> tuple[Array, Params, PyTree]:
+            done, _, opt_state = last
+            scaled = jax.tree.map(lambda g: g * magnitude * jnp.where(done, 16, 1), grads)
+            updates, opt_state = optimizers.update(
+                optimizer, scaled, opt_state, params, value_fn(params), value_fn
+            )
+            # `optax.MultiSteps` returns zeros until it has enough gradients.
+            # A gradient that it skips would be skipped forever, so that counts as an update.
+            is_done = optimizers.did_update(opt_state) | optimizers.did_multi_steps_skip(opt_state)
+            # Stored `updates` take a single call of an optimizer that can skip steps.
+            done += is_done | (optimizers.may_skip(opt_state) & (num_updates == 1))
+            return match_dtypes((done, updates, opt_state), last)
 
         opt_state = jax.tree.map_with_path(set_count, optimizers.init_opt_state(optimizer, params))
-        first = update((None, opt_state))
-        updates = first[0]
-        # `optax.MultiSteps` returns zeros until it has enough gradients.
-        if optimizers.accumulates(first[1]):
-            updates, _ = jax.lax.while_loop(lambda u: ~optimizers.did_update(u[1]), update, first)
+        start = jnp.int32(0), jax.tree.map(jnp.zeros_like, params), opt_state
+        _, updates, _ = jax.lax.while_loop(lambda last: last[0] < num_updates, update, start)
         # Projecting onto the gradient tells descent from ascent, and projecting onto the params
         # reveals weight decay.
         projections = jax.tree.map(lambda u, g, p: (u * (2 * g + p)).sum(), updates, grads, params)
         return jnp.asarray(sum(jax.tree.leaves(projections)), float)
 
-    return jax.lax.map(size_at_count, jnp.array(_UPDATE_COUNTS, jnp.int32))
+    cases = [(count, 1.0, 1) for count in _UPDATE_COUNTS] + [(0, m, 2) for m in _MAGNITUDES]
+    counts, magnitudes, num_updates = zip(*cases, strict=True)
+    sizes = jax.lax.map(measure, (np.int32(counts), np.float32(magnitudes), np.int32(num_updates)))
+    return jnp.where(np.int32(num_updates) == 1, sizes, _zero_if_not_finite(sizes))

@@ -27,7 +27,7 @@ from jaxnn._files.formats import StoredCheckpoint, StoredRun
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.sharding import Rules, shardings
 from jaxnn._model.structure import abstract_params
-from jaxnn._training import optimizers, progress, run_tensors
+from jaxnn._training import identity, optimizers, progress, run_tensors
 from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.learner import init_learner
 from jaxnn._training.run import Run, init_run
@@ -86,6 +86,8 @@ def _read_train_state(
     file: StoredCheckpoint, model: Layer, optimizer: Optimizer, layout: ParamSharding | None
 ) -> TrainState:
     record = file.records[0]
+    if migrations.has_other_part_names(record, identity.describe_model(model)):
+        raise ValueError("its params has other names than this model's.")
     like = _abstract_run(model, optimizer, record["key_impl"])
     reader = _TensorReader(
         migrations.open_run(file, 0, run_tensors.flatten_with_names(like), exact=None), layout
@@ -197,6 +199,7 @@ class _TensorReader:
         new = paths.leaves_by_path(like)
         taken = {path: i for path, i in zip(new, sources, strict=True) if i is not None}
         names = [record["opt_state"][taken[path]] for path in sorted(taken)]
+        self._check_same_params(names, sorted(taken), train_state.params)
         found: PyTree = self._read_tensors(names, {path: new[path] for path in taken})
         for path, i in taken.items():
             old[i] = found[path]
@@ -204,6 +207,22 @@ class _TensorReader:
         return optimizers.copy_hyperparams(
             opt_state, _init_scalar_state(optimizer, abstract_like(train_state))
         )
+
+    def _check_same_params(self, names: list[str], new_paths: list[str], params: Params) -> None:
+        """Raises if optimizer state would go to another param, as when another part is frozen."""
+        if self.stored.notice:  # The file's format does not record to which param a tensor belongs.
+            return
+        pairs = zip(paths.leaf_paths(params), run_tensors.flatten_with_names(params), strict=True)
+        names_of = dict(pairs)
+        for name, new_path in zip(names, new_paths, strict=True):
+            # The optimizer's fields come first in a path, and then the path of the param.
+            endings = (new_path[i + 1 :] for i, c in enumerate(new_path) if c == "/")
+            param = next((ending for ending in endings if ending in names_of), None)
+            if param and not name.endswith(f"/{names_of[param]}"):
+                raise ValueError(
+                    f"it has no optimizer state for the param {param}. Pass a model with the same "
+                    "frozen parts as the saved run's."
+                )
 
 
 def _init_scalar_state(optimizer: Optimizer, like: TrainState) -> PyTree:

@@ -37,6 +37,7 @@ from jaxnn._training.progress import Progress, get_int, get_loader_state
 from jaxnn._training.run import DataPosition
 
 _MAX_HASHES = 4096  # A checkpoint recognizes its data by at most this many hashes of rows.
+MAX_ROW = 2**31 - 1  # Positions are int32, so the count of rows stops here.
 
 
 class LoaderSnapshot(NamedTuple):
@@ -76,6 +77,18 @@ class Loader:
         self._remaining = itertools.chain([self.first_batch], self._remaining)
         vars(self).pop("first_hashes", None)  # Clears the cached property.
 
+    @property
+    def _num_loaders(self) -> int:
+        """The number of processes that each read their own part of every batch."""
+        return devices.num_processes(self.mesh) if self.options.per_process else 1
+
+    @property
+    def batch_size(self) -> int | None:
+        """The number of rows in a full batch of all processes, or None if the sizes vary."""
+        if self.source.sizes_vary or self.first_batch.is_ragged:
+            return None
+        return self.source.first_batch_size * self._num_loaders
+
     def _start_reading(self, position: DataPosition, state: PassState | None = None) -> None:
         self._epoch_and_step = position[:2]  # Where `_remaining` begins.
         self._remaining = process_shards.synchronize_batches(
@@ -84,7 +97,7 @@ class Loader:
 
     def rest_of_epoch(self, position: DataPosition) -> Iterator[Rows]:
         """Yields the batches from `position` to the end of its epoch."""
-        continues_epoch = position.step and self._epoch_and_step == position[:2]
+        continues_epoch = any(position[1:]) and self._epoch_and_step == position[:2]
         if is_epoch_function(self.source.batches) and not continues_epoch:
             # A resumed run does not read the earlier epochs but must pad batches in the same way,
             # so the maximum is reset for each epoch.
@@ -121,15 +134,30 @@ class Loader:
             self.validation_epoch = self._epoch_and_step[0]
             collections.deque(self.validation_batches(), maxlen=0)
 
-    def continue_from(self, progress: Progress) -> int:
-        """Moves to where a `TrainState` stopped, and returns the step within that epoch.
+    def continue_from(self, progress: Progress) -> DataPosition:
+        """Moves to where a `TrainState` stopped, and returns that position within the epoch.
 
         An iterator continues from its current position, unless it starts with the same batch as the
         earlier run and has a saved state.
         """
         state, source = get_loader_state(progress), self.source
         step = 0 if source.is_iterator else get_int(progress, "epoch_step") or 0
-        if state:
+        rows = 0 if source.is_iterator else get_int(progress, "row") or 0
+        old_size = get_int(progress, "batch_size")
+        if old_size not in (None, self.batch_size) and self.batch_size and not source.is_iterator:
+            if source.steps_per_epoch:
+                raise ValueError(
+                    f"the earlier run had batches of {old_size} rows, and this loader has batches "
+                    f"of {self.batch_size}. With steps_per_epoch=, the position in the data is a "
+                    "number of batches, so rows would be repeated or left out. Pass an iterator "
+                    "that starts at the right row, or start the data again with "
+                    "dataclasses.replace(train_state, progress=None)."
+                )
+            state = None  # A loader's own state may count batches too, as Grain's does.
+        can_count_rows = 0 < rows < MAX_ROW and not self.first_batch.is_ragged
+        if can_count_rows and not (state or source.steps_per_epoch):
+            step = self._skip_rows(rows // self._num_loaders)
+        elif state:
             if source.is_iterator:
                 # "origin" is the hash of the earlier run's first batch.
                 should_restore = state["origin"] == self._first_batch_hash
@@ -146,9 +174,21 @@ class Loader:
                     # Unlike `self.first_batch`, this is a count: the batches of earlier calls.
                     source.first_batch += source.steps_per_epoch or 0
                 self._start_reading(DataPosition())
-                return 0
+                return DataPosition()
             self._remaining = itertools.chain([next_batch], self._remaining)
         self._steps = self._epoch_and_step[1] - step
+        return DataPosition(epoch=0, step=step, row=rows)
+
+    def _skip_rows(self, count: int) -> int:
+        """Discards the epoch's first `count` rows, and returns how many whole batches that was."""
+        step = 0
+        while count and (rows := next(self._remaining, None)) is not None:
+            self.max_batch_size = max(self.max_batch_size, rows.size)
+            if count < rows.size:  # The earlier run had another batch size.
+                self._remaining = itertools.chain([rows.cut(count, rows.size)], self._remaining)
+                break
+            count, step = count - rows.size, step + 1
+        self._epoch_and_step = 0, step
         return step
 
     def restore_start(self, record: LoaderRecord) -> None:
@@ -170,8 +210,7 @@ class Loader:
     def _restore(self, state: LoaderState, position: DataPosition) -> bool:
         """Restores a saved state, or returns False if the number of processes has changed."""
         per_process = state["states"]
-        num_loaders = devices.num_processes(self.mesh) if self.options.per_process else 1
-        if len(per_process) != num_loaders:
+        if len(per_process) != self._num_loaders:
             return False
         local = per_process[jax.process_index() if len(per_process) > 1 else 0]
         self._start_reading(position, PassState(state["loader_pass"], local))
@@ -223,6 +262,7 @@ class Loader:
             if not (missing := missing.difference(hash_rows(rows))):
                 break
         source.start_after(source.first_epoch, source.first_batch)
+        self._steps -= self._epoch_and_step[1]  # Earlier calls' batches will be skipped again.
         self._start_reading(DataPosition())
         return not set.intersection(*devices.gather_from_processes(missing, self.mesh))
 

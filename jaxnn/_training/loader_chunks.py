@@ -20,7 +20,7 @@ from jaxnn._evaluation.evaluate_batches import pad_to_common_length
 from jaxnn._files.formats import LoaderRecord, LoaderState
 from jaxnn._training import progress
 from jaxnn._training.chunk import Chunk, ChunkSize, DeviceData, make_report_chunk
-from jaxnn._training.loader import Loader, LoaderSnapshot
+from jaxnn._training.loader import MAX_ROW, Loader, LoaderSnapshot
 from jaxnn._training.run import Counters, DataPosition
 from jaxnn._training.setup import Setup
 
@@ -65,11 +65,8 @@ class LoaderChunks:
 
     def start_position(self) -> tuple[np.ndarray, DataPosition]:
         """Returns how many epochs earlier calls completed, and the position in the next epoch."""
-        step = self.loader.continue_from(self.setup.args.progress)
-        row = progress.get_int(self.setup.args.progress, "row") if step else 0
-        return np.array(self.loader.source.first_epoch), DataPosition(
-            epoch=0, step=step, row=row or 0
-        )
+        position = self.loader.continue_from(self.setup.args.progress)
+        return np.array(self.loader.source.first_epoch), position
 
     def make_record(self, steps: int) -> LoaderRecord:
         """Returns what is needed to resume after `steps` steps. Every process must call this."""
@@ -81,6 +78,7 @@ class LoaderChunks:
             weight_exponent=self.weight_exponent,
             # A dict comes from `resume`. A snapshot must first be gathered from the processes.
             state=state if isinstance(state, dict) else self.loader.gather_state(state),
+            batch_size=self.loader.batch_size,
         )
 
     def resume(self, record: LoaderRecord, steps: int) -> None:
@@ -108,7 +106,7 @@ class LoaderChunks:
                 num_rows = batch.size * self.num_processes
                 with error_prefix(f"in batch {position.step} of epoch {position.epoch}"):
                     data = DeviceData(self._prepare_batch(batch))
-                row = min(position.row + num_rows, 2**31 - 1)  # Positions are int32.
+                row = min(position.row + num_rows, MAX_ROW)
                 before, position = position, DataPosition(position.epoch, position.step + 1, row)
                 steps += 1
                 self._recent_states.append((steps, self.loader.snapshot(position)))

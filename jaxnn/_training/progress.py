@@ -10,6 +10,7 @@ model files, so its keys are part of the file format. Each key is present only i
   (negated if higher is better), and the number of validations since then.
 - `judge`: a hash of the metric and data that selected the best params.
 - `batches`, `loader_state`: the number of batches read from a data loader, and its saved state.
+- `batch_size`: the size of the loader's batches, to which those two refer.
 - `weights_seen`, `weight_exponent`: a loader's running sum and count of sample weights. The weights
   are divided by `2**weight_exponent`.
 - `skips`: the number of steps that `optax.MultiSteps` has skipped.
@@ -48,7 +49,7 @@ def from_run(
     learner, progress = run.learner, Progress()  # The learner is what each training step updates.
     epoch, step, row = np.moveaxis(devices.to_host(run.position), -1, 0)
     numbers = {"epoch": devices.to_host(run.first_epoch) + epoch}
-    if step.any():
+    if step.any() or row.any():
         numbers |= {"epoch_step": step, "row": row}
     if loader is not None:
         numbers |= _from_loader(loader, int(epoch), int(step))
@@ -74,7 +75,11 @@ def _from_loader(loader: LoaderRecord, epoch: int, step: int) -> Progress:
         numbers["weight_exponent"] = np.int32(loader["weight_exponent"])
     if steps_per_epoch := loader["steps_per_epoch"]:
         numbers["batches"] = np.int32(loader["first_batch"] + epoch * steps_per_epoch)
-    if loader["state"] and (step or steps_per_epoch):  # A new pass over the loader needs no state.
+    if not (step or steps_per_epoch):  # A new pass over the loader needs nothing more.
+        return numbers
+    if batch_size := loader.get("batch_size"):
+        numbers["batch_size"] = np.int32(batch_size)
+    if loader["state"]:
         numbers["loader_state"] = np.frombuffer(json.dumps(loader["state"]).encode(), np.uint8)
     return numbers
 
