@@ -84,7 +84,7 @@ def numpy_metrics(logits, y, weights=None):
     }
 
 
-def start_python(*arguments, cwd=ROOT, **variables):
+def start_python(*arguments, cwd=ROOT, streams=None, **variables):
     """Starts Python with this test's XLA flags, and with extra environment `variables`."""
     import_paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     environment = os.environ | {
@@ -93,6 +93,7 @@ def start_python(*arguments, cwd=ROOT, **variables):
         **variables,
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    pipes |= streams or {}
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, **pipes
     )
