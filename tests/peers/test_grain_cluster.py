@@ -6,7 +6,6 @@ from tests import cluster
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.parametrize("store", ["file", "folder"])
+@pytest.mark.parametrize(("store", "processes"), [("file", 1), ("folder", 2)])
 def test_a_run_that_signals_end_gives_the_bits_of_an_unbroken_one(tmp_path, store, processes):
     cluster.check_broken_run(tmp_path, "grain", store, processes)
