@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxnn._core import checks, masked_rows, sums, value_checks
 from jaxnn._core.arrays import append_axes, is_concrete, to_jax_dtype
+from jaxnn._core.containers import is_tree
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded, is_padded, strip_lengths, zero_padding
 from jaxnn._core.sample_weights import check_and_rescale
@@ -38,10 +39,10 @@ class InputSpec(NamedTuple):
 
     def check(self, outputs: Inputs, targets: Inputs, weights: NumpyOrJaxArray | None) -> None:
         """Raises if the shapes do not match, or if a concrete (not traced) label is invalid."""
-        if targets is None or isinstance(outputs, dict) or isinstance(targets, dict):
+        if targets is None or is_tree(outputs) or is_tree(targets):
             raise TypeError(
                 "a built-in loss or metric takes one array of outputs, with labels in y. For "
-                "dicts or y=None, pass a loss of your own."
+                "dicts, tuples or y=None, pass a loss of your own."
             )
         output_shape, target_shape = outputs.shape, targets.shape
         if _lacks_feature_axis(outputs, targets):

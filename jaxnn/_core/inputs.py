@@ -1,36 +1,61 @@
 """Validates and converts the inputs `x` or the targets `y` that a user passes.
 
-Either may be an array-like, a `Padded` (a batch of sequences with their lengths), or a nested dict
-of those.
+Either may be an array-like, a `Padded` (a batch of sequences with their lengths), or a pytree of
+those, such as a dict, a tuple, a named tuple or a registered dataclass. A list, or a nested tuple
+of numbers, is one array.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxnn._core import value_checks
 from jaxnn._core.arrays import as_numpy_or_jax
-from jaxnn._core.padded import Padded
+from jaxnn._core.containers import is_input_tree, is_tree
+from jaxnn._core.padded import Padded, is_padded
 from jaxnn._core.types import AnyArray, Inputs
 
+# Converts one array-like. It is called as `convert(name, array_like)`.
+Convert = Callable[[str, Any], AnyArray]
 
-def as_inputs(
-    name: str, value: object, convert: Callable[[str, Any], AnyArray] = as_numpy_or_jax
-) -> Inputs:
+
+def as_inputs(name: str, value: object, convert: Convert = as_numpy_or_jax) -> Inputs:
     """Converts each array-like in `value`, and validates the lengths of each `Padded`.
 
     Args:
         name: The name of `value` in error messages, such as "x".
-        value: An array-like, a `Padded`, or a nested dict of those.
-        convert: Converts one array-like. It is called as `convert(name, array_like)`.
+        value: An array-like, a `Padded`, or a pytree of those. The containers keep their types,
+            except that a mapping which JAX does not know becomes a dict.
+        convert: Converts one array-like.
     """
-    if isinstance(value, Mapping):
-        if not value:
-            raise ValueError(f"{name} is a dict with no array in it.")
-        return {key: as_inputs(f"{name}[{key!r}]", entry, convert) for key, entry in value.items()}
-    if not isinstance(value, Padded):
+    converted = _convert_node(name, value, convert)
+    if is_tree(converted) and not jax.tree.leaves(converted):
+        raise ValueError(f"{name} is a {type(value).__name__} with no array in it.")
+    return converted
+
+
+def _convert_node(name: str, value: Any, convert: Convert) -> Inputs:
+    if is_padded(value):
+        return _convert_padded(name, value, convert)
+    if not is_input_tree(value):
+        if dataclasses.is_dataclass(value) and not hasattr(value, "__len__"):
+            raise TypeError(
+                f"{name} is a {type(value).__name__}, which JAX does not know as a pytree. "
+                "Decorate its class with @jax.tree_util.register_dataclass."
+            )
         return convert(name, value)
+    node = dict(value) if jax.tree_util.all_leaves([value]) else value  # An unregistered mapping.
+    children, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    return treedef.unflatten(
+        None if child is None else _convert_node(name + jax.tree_util.keystr(path), child, convert)
+        for path, child in children
+    )
+
+
+def _convert_padded(name: str, value: Padded, convert: Convert) -> Padded:
     array = convert(name, value.values)
     lengths = as_numpy_or_jax(f"{name}.lengths", value.lengths)
     if array.ndim < 2 or lengths.shape != array.shape[:1]:
@@ -46,8 +71,5 @@ def as_inputs(
 
 def named_arrays(name: str, tree: Inputs) -> Iterator[tuple[str, Inputs]]:
     """Yields each array or `Padded` in `tree` with a name for error messages, such as `x['a']`."""
-    if isinstance(tree, dict):
-        for key, entry in tree.items():
-            yield from named_arrays(f"{name}[{key!r}]", entry)
-    elif tree is not None:
-        yield name, tree
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_padded):
+        yield name + jax.tree_util.keystr(path), leaf

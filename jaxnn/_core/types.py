@@ -69,7 +69,7 @@ State: TypeAlias = Any
 # The params or the state of one built-in layer, such as `{"weight": ..., "bias": ...}`.
 ParamDict: TypeAlias = Mapping[str, Any]
 # A model's inputs, outputs or targets: an array, a `Padded` (padded sequences with their
-# lengths), or a dict of them.
+# lengths), or a pytree of them.
 Inputs: TypeAlias = Any
 # What a layer's `forward` returns: the outputs and the new state.
 OutputsAndState: TypeAlias = tuple[Inputs, State]

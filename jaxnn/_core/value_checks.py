@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core.arrays import as_numpy_or_jax, is_concrete, is_float, nan_where, to_jax_dtype
+from jaxnn._core.containers import reject_tree
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import AnyArray, Array, ArrayLike, HasShapeAndDtype, Inputs, NumpyOrJaxArray
 
@@ -188,6 +189,7 @@ def feature_rule(x: HasShapeAndDtype) -> ValueRule | None:
 
 def as_features(x: ArrayLike) -> Array:
     """Converts a layer's inputs to JAX. Raises for concrete integers that float32 would round."""
+    reject_tree("x", x)
     data = as_numpy_or_jax("x", x)
     if may_round_in_float32(data):
         check_values("x", data, EXACT_IN_FLOAT32)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core.arrays import to_jax_dtype
+from jaxnn._core.containers import is_tree
 from jaxnn._core.inputs import named_arrays
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
@@ -20,7 +21,7 @@ def data_digest(rows: Rows | None) -> str:
     """
     sha = hashlib.sha256()
     for tree in rows.as_tuple() if rows else ():  # The inputs, the targets and the sample weights.
-        if isinstance(tree, dict):  # The keys count too.
+        if is_tree(tree):  # The keys and the nesting count too.
             sha.update(repr(sorted(name for name, _ in named_arrays("", tree))).encode())
         for array in jax.tree.leaves(tree) or [None]:  # An absent field is hashed as "None".
             sha.update(repr(None if array is None else array.shape).encode())

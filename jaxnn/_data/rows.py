@@ -6,12 +6,13 @@ its data once, with `as_rows`, and the code after that assumes that a `Rows` is 
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_concrete, to_jax_dtype
+from jaxnn._core.containers import is_input_tree, is_tree
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.inputs import as_inputs, named_arrays
 from jaxnn._core.sample_weights import as_weights, rescale
@@ -20,6 +21,7 @@ from jaxnn._data.lazy_arrays import LazyArray, as_array_or_lazy
 
 _HOST_ARRAYS = np.ndarray, np.generic, LazyArray
 _GRAPH_HINT = " If they are the nodes and edges of graphs, give a layer Traits(rowwise=False)."
+_LIST_HINT = " A list is stacked into one array. Pass several arrays as a tuple or a dict."
 _DICT_HINT = ' For a dict, yield a pair such as (batch["image"], batch["label"]).'
 
 
@@ -27,7 +29,7 @@ class Rows(NamedTuple):
     """A data set or a batch. All arrays have the same number of rows, unless `is_ragged` is true.
 
     Attributes:
-        x: The inputs: an array, a `Padded` batch of sequences, or a dict of those.
+        x: The inputs: an array, a `Padded` batch of sequences, or a pytree of those.
         y: The targets, in the same forms, or None.
         weights: The sample weights, or None.
         real: Booleans that are false for padding rows, which only extend a batch to a fixed size.
@@ -136,12 +138,17 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
     for name, shape in shapes:
         if not shape or (shape[:1] != first_shape[:1] and not ragged):
             other = "" if name == first_name else f" and {name} {shape}"
-            hint = _GRAPH_HINT if shape and isinstance(rows.x, dict) else ""
+            hint = _GRAPH_HINT if shape and is_tree(rows.x) else ""
+            hint = _LIST_HINT if _is_list_of_arrays(x) or _is_list_of_arrays(y) else hint
             raise ValueError(
                 "x, y and weights need one entry for each row on their first axis, but "
                 f"{first_name} has shape {first_shape}{other}.{hint}"
             )
     return rows
+
+
+def _is_list_of_arrays(value: object) -> bool:
+    return isinstance(value, list) and any(getattr(item, "shape", ()) for item in value[:1])
 
 
 def _as_rows_with_term_weights(
@@ -185,17 +192,31 @@ def as_batch(name: str, arrays: object, *, ragged: bool = False) -> Rows:
     return as_rows(*arrays, ragged=ragged)
 
 
-def is_one_batch(value: object) -> bool:
-    """Returns whether `value` is one batch `(x, y)` or `(x, y, weights)`, not a list of batches."""
-    if not isinstance(value, tuple | list) or len(value) not in (2, 3):
+def is_one_batch(value: Any, x: Inputs) -> bool:
+    """Returns whether `value` is one batch `(x, y)` or `(x, y, weights)`, not several batches.
+
+    `((a, b), (c, d))` may be two batches, or one whose inputs and targets are both pairs. The
+    model's inputs `x` decide: it is one batch if `(a, b)` is nested in tuples no deeper than `x`.
+    """
+    if not _has_batch_length(value):
         return False
-    first = value[0]
-    if not isinstance(first, tuple | list) or len(first) not in (2, 3):
-        return True
-    # `first` has two or three items, so it is either a very short `x` or the first of several
-    # batches. It is taken for a batch if it starts with an array or a dict.
-    starts_with_array = hasattr(first[0], "shape") and np.ndim(first[0]) > 0
-    return not (starts_with_array or isinstance(first[0], Mapping))
+    return not all(map(_could_be_batch, value)) or _tuple_depth(value[0]) <= _tuple_depth(x)
+
+
+def _has_batch_length(value: object) -> bool:
+    return isinstance(value, tuple | list) and len(value) in (2, 3)
+
+
+def _could_be_batch(value: Any) -> bool:
+    """Returns whether `value` has the form of a batch. A short list of numbers does not."""
+    if not _has_batch_length(value):
+        return False
+    return is_input_tree(value[0]) or bool(getattr(value[0], "shape", ()))
+
+
+def _tuple_depth(value: object) -> int:
+    """Counts the tuples and lists around the first item of `value` that is neither."""
+    return 1 + _tuple_depth(value[0]) if isinstance(value, tuple | list) and value else 0
 
 
 def require_nonempty(rows: Rows) -> Rows:

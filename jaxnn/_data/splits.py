@@ -6,8 +6,7 @@ split by groups keeps related rows, such as those of one patient, in the same su
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import jax
 import numpy as np
@@ -16,11 +15,9 @@ from jaxnn._core import checks
 from jaxnn._core.arrays import reject_masked_array
 from jaxnn._core.inputs import as_inputs, named_arrays
 from jaxnn._core.padded import Padded, is_padded, strip_lengths
-from jaxnn._core.types import AnyArray, Array, DataLike, HasShapeAndDtype, Inputs
+from jaxnn._core.types import AnyArray, Array, DataLike, Inputs
 from jaxnn._data.lazy_arrays import as_array_or_lazy, take_rows
 
-# Everything that `split` accepts as inputs or targets.
-Data: TypeAlias = DataLike | HasShapeAndDtype | Padded | Mapping[str, Any]
 # For these types, the subsets have the input's type. Other types, such as lists, become arrays.
 X = TypeVar("X", bound=Array | np.ndarray | Padded)
 Y = TypeVar("Y", bound=Array | np.ndarray | Padded | None)
@@ -42,8 +39,8 @@ def split(
 @overload
 def split(
     key: Array,
-    x: Data,
-    y: Data | None,
+    x: Inputs,
+    y: Inputs,
     *,
     fraction: float | np.floating = 0.2,
     stratify: bool = True,
@@ -51,8 +48,8 @@ def split(
 ) -> tuple[tuple[Inputs, Inputs], tuple[Inputs, Inputs]]: ...
 def split(
     key: Array,
-    x: Data,
-    y: Data | None,
+    x: Inputs,
+    y: Inputs,
     *,
     fraction: float | np.floating = 0.2,
     stratify: bool = True,
@@ -62,9 +59,9 @@ def split(
 
     Args:
         key: A random key.
-        x: The inputs, of shape `(rows, ...)`: an array, a `Padded` batch of sequences, or a dict of
-            them. An h5py or zarr array is not loaded. Its two subsets are lazy views, which `fit`,
-            `evaluate` and `predict` read a slice at a time, and which `np.asarray` reads in full.
+        x: The inputs, of shape `(rows, ...)`: an array, a `Padded` batch of sequences, or a pytree
+            of them. An h5py or zarr array is not loaded. Its two subsets are lazy views, which
+            `fit`, `evaluate` and `predict` read a slice at a time, and `np.asarray` reads in full.
         y: The labels or targets, in the same forms, or None.
         fraction: The fraction of the rows to hold out. It is rounded to a whole number of rows.
         stratify: Whether to hold out the same fraction of each class, and keep at least one row of

@@ -24,6 +24,7 @@ from jaxnn._core.arrays import (
     to_jax_dtype,
     total_size,
 )
+from jaxnn._core.containers import is_tree
 from jaxnn._core.errors import SequenceLengthError, api_boundary
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
@@ -97,8 +98,8 @@ def advance(
     Args:
         model: A `Layer`.
         params: The model's parameters.
-        x: The next time steps, with shape `(batch, time, ...)`: an array, a `Padded`, or a dict
-            of them.
+        x: The next time steps, with shape `(batch, time, ...)`: an array, a `Padded`, or a
+            pytree of them.
         carry: The carry that the previous call returned, or None to start new sequences.
         room: The maximum total length of a sequence, which sizes the key-value cache. Attention
             without a sliding window needs it in the first call.
@@ -127,7 +128,7 @@ def advance(
     apply.check_input_values(layer, x)
     x, key = jax.tree.map(to_jax_dtype, x), checks.optional_key(key)
     for array in jax.tree.leaves(padded.strip_lengths(x)):
-        if array.ndim < 2 and not isinstance(x, dict):
+        if array.ndim < 2 and not is_tree(x):
             raise ValueError(f"x must have shape (batch, time, ...), but has shape {array.shape}.")
     room, training = checks.optional_integer("room", room), checks.flag("training", training)
 
@@ -210,7 +211,7 @@ def _advance_in_stages(
     key: Array | None,
 ) -> tuple[Inputs, PyTree, Array | None]:
     """Computes `_advance` for a large model on CPU, as a series of separately compiled stages."""
-    time = 0 if isinstance(x, dict) else x.shape[1]
+    time = 0 if is_tree(x) else x.shape[1]
     # Token ids are padded to one of a few lengths, so that a new length rarely compiles. Only
     # built-in layers are sure to give the same result with padding.
     should_pad = time > 1 and is_built_in(model) and jnp.issubdtype(x.dtype, jnp.integer)

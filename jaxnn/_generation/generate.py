@@ -16,6 +16,7 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._core import checks, padded, value_checks
 from jaxnn._core.arrays import is_traced, total_size
+from jaxnn._core.containers import is_tree
 from jaxnn._core.errors import api_boundary, error_prefix
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, Scalar, State
@@ -215,7 +216,7 @@ def _as_prompts(prompts: Inputs) -> Padded:
         prompts = pad(prompts)
     x = require_nonempty(as_rows(prompts)).x
     array = padded.strip_lengths(x)
-    if isinstance(x, dict) or array.ndim != 2 or not jnp.issubdtype(array.dtype, jnp.integer):
+    if is_tree(x) or array.ndim != 2 or not jnp.issubdtype(array.dtype, jnp.integer):
         found = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", array)
         raise TypeError(
             "prompts must be integer ids of shape (batch, time), such as [[3, 1, 4]], but got "
@@ -247,7 +248,7 @@ def _with_plain_ids(batch: Rows) -> Rows:
 def _get_vocabulary_size(traced: ModelTrace, ids: Padded) -> int:
     """Returns the size of the model's last output axis. Raises if the outputs are not logits."""
     shape = jax.tree.map(np.shape, padded.strip_lengths(traced.outputs))
-    if isinstance(shape, dict) or shape[:-1] != ids.values.shape:
+    if is_tree(traced.outputs) or shape[:-1] != ids.values.shape:
         raise ValueError(
             f"generate needs logits of shape (batch, time, vocabulary), but for ids of shape "
             f"{ids.values.shape} the model gives {shape}."

@@ -19,6 +19,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxnn._backend import tuning
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_traced
+from jaxnn._core.containers import is_tree
 from jaxnn._core.errors import api_boundary
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
@@ -186,9 +187,10 @@ class LogProbs(Wrapper, _is_library_code=True):
                 lambda inner: inner.run(None, self.layer, params, state, x),
                 context._with_hook(recorder),
             )
-            if isinstance(y, Mapping):
+            if is_tree(y):
+                keys = f" with keys {list(y)}" if isinstance(y, Mapping) else ""
                 raise TypeError(
-                    f"log_probs needs logits, but the model returns a dict with keys {list(y)}."
+                    f"log_probs needs logits, but the model returns a {type(y).__name__}{keys}."
                 )
             candidates[:] = recorder.calls
             arguments = [(call.params, padded.strip_lengths(call.x)) for call in candidates]

@@ -83,7 +83,7 @@ def check_input_values(model: LayerLike, x: Inputs, row_mask: AnyArray = None) -
     """Raises for values that the first layer rejects, and for integers that do not fit 32 bits."""
     for name, entry in named_arrays("x", x):
         array = padded.strip_lengths(entry)
-        # The model's rule, such as an embedding's range of ids, is for an `x` that is not a dict.
+        # The model's rule, such as an embedding's range of ids, is for an `x` of one array.
         rule = model._input_rule(array) if entry is x else None
         if rule is None and value_checks.may_overflow_int32(array):
             rule = value_checks.FITS_32_BITS

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import padded
+from jaxnn._core.containers import is_tree
 from jaxnn._core.errors import NotCausalError
 from jaxnn._core.types import AnyArray, Array, Inputs, Params, PartName, PyTree
 
@@ -73,9 +74,9 @@ class PositionCounter:
     def next_position(self, y: Inputs) -> Array:
         """Returns the counts after this segment.
 
-        If the input is a dict, whose entries may differ in length, the output `y` gives the length.
+        If the input is a pytree, whose arrays may differ in length, the output `y` gives it.
         """
-        arrays = padded.leaves(y if isinstance(self._x, dict) else self._x)
+        arrays = padded.leaves(y if is_tree(self._x) else self._x)
         # Prefer a `Padded` (sequences with their lengths), and then the array with the most axes.
         sequence = max(arrays, key=lambda array: (padded.is_padded(array), np.ndim(array)))
         steps = sequence.lengths if padded.is_padded(sequence) else sequence.shape[1]

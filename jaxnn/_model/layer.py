@@ -132,7 +132,7 @@ class Layer(StaticDataclass):
 
         Args:
             params: The model's parameters.
-            x: An array, a `Padded`, or a dict of them.
+            x: An array, a `Padded`, or a pytree of them, such as a dict or a tuple.
             state: The running statistics, if the model has any.
             key: A random key, for layers that sample at inference. Dropout stays off.
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxnn._backend import tuning
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import accumulation_dtype, append_axes, as_array, common_float_dtype, upcast
+from jaxnn._core.containers import reject_tree
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, Scalar, State
 from jaxnn._model.context import Context
@@ -42,6 +43,7 @@ def dropout(key: Array, x: ArrayLike | Padded, rate: Scalar) -> Array | Padded:
     if isinstance(x, Padded):
         return padded.map_values(lambda values: dropout(key, values, rate), x)
     rate = checks.number("rate", rate, "at least 0 and below 1")
+    reject_tree("x", x)
     x = as_array("x", x)
 
     keep = jax.random.bernoulli(checks.random_key(key), 1 - rate, x.shape)
@@ -114,6 +116,7 @@ class DropPath(Layer):
             raise ValueError(
                 "DropPath needs a key in training. Use Context(key=key, training=True)."
             )
+        reject_tree("x", x)
         x = as_array("x", x)
         rate = jnp.asarray(self.rate, accumulation_dtype(x))
         if self.grows_over is not None:

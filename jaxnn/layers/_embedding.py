@@ -29,6 +29,7 @@ from jaxnn._core.arrays import (
     to_jax_dtype,
     upcast,
 )
+from jaxnn._core.containers import reject_tree
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import (
@@ -282,6 +283,7 @@ def _get_table(params: ParamDict) -> Array:
 
 def _check_ids(ids: ArrayLike | Padded, count: int) -> Array | Padded:
     """Raises if a concrete id is out of range. Returns the ids, with 0 in any padding."""
+    reject_tree("ids", ids)
     arrays = as_inputs("ids", ids)
     rule = value_checks.id_rule(padded.strip_lengths(arrays), count)
     value_checks.check_values("ids", arrays, rule)

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxnn._core import padded, value_checks, windows
 from jaxnn._core.arrays import common_float_dtype, is_concrete
+from jaxnn._core.containers import reject_tree
 from jaxnn._core.errors import SequenceLengthError
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
@@ -57,8 +58,7 @@ def split_lengths(
             sequences, 2 for images and 3 for volumes. None allows any number.
         min_ndim: The minimum rank of `x`. A `Padded` always needs at least 3.
     """
-    if isinstance(x, dict):
-        raise TypeError(f"expected an array or a Padded, but got a dict with keys {list(x)}.")
+    reject_tree("x", x)
     converted = as_inputs("x", x)
     array = value_checks.as_features(padded.strip_lengths(converted))
     _check_rank(array, spatial_ndim, max(min_ndim, 3) if isinstance(x, Padded) else min_ndim)

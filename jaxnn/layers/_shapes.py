@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jaxnn._core import checks
+from jaxnn._core.containers import reject_tree
 from jaxnn._core.types import Inputs, OutputsAndState, Params, State
 from jaxnn._model.context import Context
 from jaxnn._model.fields import set_fields
@@ -27,6 +28,7 @@ class Flatten(Layer):
         return Traits()  # The default traits declare that examples are computed independently.
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        reject_tree("x", x)
         if x.ndim < 2:
             raise ValueError(f"expected inputs of shape (batch, ...), but got shape {x.shape}.")
         _check_not_padded(context)
@@ -61,6 +63,7 @@ class Reshape(Layer):
         return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
+        reject_tree("x", x)
         _check_not_padded(context)
         example_size = math.prod(x.shape[1:])
         known_size = math.prod(size for size in self.shape if size != -1)

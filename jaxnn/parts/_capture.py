@@ -61,7 +61,7 @@ def capture(
     Args:
         model: Any layer.
         params: The model's params.
-        x: The inputs: an array, a `Padded`, or a dict of them.
+        x: The inputs: an array, a `Padded`, or a pytree of them.
         where: The sublayers to capture: a path pattern, a `Layer` class, a function
             `(path, layer) -> bool`, or a list of these. Pass `[]` to capture nothing.
         patch: Maps selectors, in the same form as `where`, to functions. Each function gets a

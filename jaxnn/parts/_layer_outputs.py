@@ -23,7 +23,7 @@ def layer_outputs(
     Args:
         model: A `Sequential`. Any other model counts as a single layer.
         params: The model's params.
-        x: The inputs: an array, a `Padded` batch of sequences, or a dict of them.
+        x: The inputs: an array, a `Padded` batch of sequences, or a pytree of them.
         state: The running statistics, if the model has any.
         key: A random key, for layers that sample at inference.
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxnn._core import padded
 from jaxnn._core.arrays import append_axes, has_same_leaves
+from jaxnn._core.containers import is_tree
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Inputs
 from jaxnn._model.context import Context
@@ -86,7 +87,7 @@ def _check_rowwise(harness: LayerHarness) -> Iterator[str]:
 def _check_stepwise(harness: LayerHarness) -> Iterator[str]:
     """Checks that each time step's outputs depend on neither other steps nor its position."""
     x = harness.x
-    if isinstance(x, dict) or (not padded.is_padded(x) and x.ndim < 3):
+    if is_tree(x) or (not padded.is_padded(x) and x.ndim < 3):
         return  # There is no single time axis.
     values, expected = padded.strip_lengths(x), padded.strip_lengths(harness.infer(x))
     if any(y.shape[:2] != values.shape[:2] for y in jax.tree.leaves(expected)):

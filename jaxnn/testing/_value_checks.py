@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxnn._core import padded
 from jaxnn._core.arrays import append_axes, cast_floats, is_float, upcast
+from jaxnn._core.containers import is_tree
 from jaxnn._core.errors import NotCausalError
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Params
@@ -162,7 +163,7 @@ def check_empty_sequence(harness: LayerHarness) -> Iterator[str]:
 def check_causal(harness: LayerHarness) -> Iterator[str]:
     """Checks that changing later time steps does not change the outputs at earlier ones."""
     x, x_perturbed = harness.x, harness.perturb(harness.x)
-    if isinstance(x, dict):
+    if is_tree(x):
         return
     expected, values = padded.strip_lengths(harness.infer(x)), padded.strip_lengths(x)
     length = values.shape[1]
@@ -209,8 +210,8 @@ def check_advance_matches_forward(harness: LayerHarness) -> Iterator[str]:
             outputs.append(y)
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *outputs)
 
-    if isinstance(harness.x, dict) and "ids" not in harness.x:
-        return
+    if is_tree(harness.x) and not (isinstance(harness.x, dict) and "ids" in harness.x):
+        return  # Nothing says which of the inputs arrive in segments.
     try:
         actual = jax.jit(run_in_segments)(harness.params, harness.x)
     except NotCausalError:  # A layer may reject being run in segments.
