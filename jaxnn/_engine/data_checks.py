@@ -25,6 +25,7 @@ from jaxnn._core.arrays import (
     total_size,
 )
 from jaxnn._core.caching import memoize_by_shape
+from jaxnn._core.containers import is_tree
 from jaxnn._core.errors import LossShapeError, error_prefix
 from jaxnn._core.types import Inputs
 from jaxnn._data.rows import Rows
@@ -134,7 +135,7 @@ def _find_double_activation(task: Task, trace: ModelTrace) -> str | None:
     else:
         function = task.loss.func if isinstance(task.loss, functools.partial) else task.loss
         takes_logits = any(function is known for known in _OPTAX_LOGIT_LOSSES)
-    if not takes_logits or isinstance(trace.outputs, dict):
+    if not takes_logits or is_tree(trace.outputs):
         return None
     activation = task.final_activation or final_activation.find_in_trace(trace)
     return activation if activation in ("softmax", "sigmoid") else None

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxnn._backend.cpu import dense
 from jaxnn._backend.cpu.rules import DenseLayout
+from jaxnn._core.containers import is_tree
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Params
 from jaxnn._model.context import Context
@@ -24,7 +25,7 @@ def dense_widths(model: Layer, x: Inputs) -> list[int] | None:
     Returns None unless `x` is a matrix and `model` is a `Sequential` of only `Dense`, `Dropout`
     and elementwise `Activation` layers.
     """
-    if type(model) is not Sequential or isinstance(x, dict | Padded) or x.ndim != 2:
+    if type(model) is not Sequential or is_tree(x) or isinstance(x, Padded) or x.ndim != 2:
         return None
     widths = [x.shape[1]]
     for layer in model.layers:

@@ -17,6 +17,7 @@ from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._core import jaxprs, padded
 from jaxnn._core.arrays import abstract_like, is_float, total_size
 from jaxnn._core.caching import memoize
+from jaxnn._core.containers import is_tree
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import cost
@@ -86,7 +87,7 @@ def rerun_call(call: LayerCall, params: Params, x: Inputs) -> Inputs:
 def find_head(trace: ModelTrace, on_cpu: bool) -> Head | None:
     """Returns the head of the traced model, or None if it has none that is worth tiling."""
     outputs = trace.outputs
-    if isinstance(outputs, dict) or not tuning.is_large_head(padded.strip_lengths(outputs).size):
+    if is_tree(outputs) or not tuning.is_large_head(padded.strip_lengths(outputs).size):
         return None
     call = _find_output_call(trace)
     if call is None or padded.is_padded(outputs) != padded.is_padded(call.x):

@@ -18,6 +18,7 @@ from jaxnn._backend import devices
 from jaxnn._core import masked_rows, padded, sums, value_checks
 from jaxnn._core.arrays import append_axes, is_float
 from jaxnn._core.caching import memoize_by_shape
+from jaxnn._core.containers import is_tree
 from jaxnn._core.inputs import named_arrays
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, Shape
@@ -85,7 +86,7 @@ def _count_shared_axes(trace: ModelTrace, weights_shape: Shape) -> tuple[int, bo
     model, x, outputs = trace.model, trace.x, trace.outputs
     if len(weights_shape) < 2 or model_traits(model).stepwise:
         return max(1, len(weights_shape)), model_traits(model).stepwise
-    if isinstance(x, dict):
+    if is_tree(x):
         return 1, False
     if all(node.layer._preserves_length() for node in all_layers(model)):
         return len(weights_shape), False

@@ -50,7 +50,7 @@ def evaluate(
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
-        x: Inputs of shape `(rows, ...)`: an array, a `Padded`, or a dict of them. NumPy, h5py and
+        x: Inputs of shape `(rows, ...)`: an array, a `Padded`, or a pytree of them. NumPy, h5py and
             zarr arrays are sent to the device one slice at a time.
         y: Labels or targets of shape `(rows, ...)`, of the same types as `x`. Pass None if your own
             loss needs no targets.

@@ -71,7 +71,7 @@ def predict(
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
-        x: Inputs of shape `(rows, ...)`: an array, a `Padded` batch of sequences, or a dict of
+        x: Inputs of shape `(rows, ...)`: an array, a `Padded` batch of sequences, or a pytree of
             them. NumPy, h5py and zarr arrays are sent to the device one slice at a time.
         state: The running statistics, if the model has any.
         batch_size: The maximum number of rows to compute at once. The default is tuned for the
@@ -82,7 +82,7 @@ def predict(
             rank rows whose probabilities round to 0 or 1.
 
     Returns:
-        The outputs, of shape `(rows, ...)`, or a dict of such arrays if the model returns a dict.
+        The outputs, of shape `(rows, ...)`, in any dict, tuple or other pytree that the model returns.
         A `Padded` output is returned as a plain array with zeros in its padding.
 
     >>> from jaxnn import Activation

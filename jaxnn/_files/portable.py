@@ -30,7 +30,7 @@ def portable(model: Layer, params: Params, *, state: State = None) -> Callable[[
 
     Returns:
         A function from inputs of shape `(batch, ...)` to the model's outputs at inference: an
-        array, or a dict of arrays if the model returns a dict.
+        array, or the pytree of arrays that the model returns.
 
     >>> from jaxnn import mlp
     >>> model = mlp([2, 8, 3])

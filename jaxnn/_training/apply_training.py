@@ -25,7 +25,7 @@ def apply_training(
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
-        x: Inputs of shape `(batch, ...)`: an array, `Padded` sequences, or a dict of them.
+        x: Inputs of shape `(batch, ...)`: an array, `Padded` sequences, or a pytree of them.
         key: The random key for dropout and other random layers. Use a new key for each step.
         state: The running statistics, if the model has any.
 
@@ -67,7 +67,7 @@ def apply_with_extras(
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
-        x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a dict of them.
+        x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a pytree of them.
         key: The random key for dropout and other random layers. Use a new key for each step.
         state: The running statistics, if the model has any.
         training: True runs the model like `apply_training`, and False like `model.apply`.

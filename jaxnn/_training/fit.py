@@ -48,7 +48,7 @@ def fit(
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The initial parameters, or the `train_state` of an earlier result to continue from.
         x: Inputs of shape `(rows, ...)`, with one row per example: an array, a `Padded` batch of
-            sequences, or a dict of them. Data too large for the device is sent to it in pieces.
+            sequences, or a pytree of them. Data too large for the device is sent to it in pieces.
         y: Labels or targets of shape `(rows, ...)`. None is for a custom loss that needs none.
         optimizer: An optax optimizer. It receives `value`, `grad` and `value_fn` if it accepts
             them. Sophia receives `obj_fn`, and SAM `grad_fn`. The default is `optax.adam(1e-3)`.

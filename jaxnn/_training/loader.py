@@ -269,10 +269,10 @@ class Loader:
     @property
     def has_validation_batches(self) -> bool:
         """Whether the validation data is a source of batches rather than a single `(x, y)`."""
-        return self.validation is not None and not is_one_batch(self.validation)
+        return self.validation is not None and not is_one_batch(self.validation, self.first_batch.x)
 
     def _check_validation(self, validation: Any) -> Any:
-        if is_one_batch(validation) and self.options.per_process:
+        if is_one_batch(validation, self.first_batch.x) and self.options.per_process:
             with devices.raise_in_all_processes(self.mesh):
                 rows = as_batch("validation", validation, ragged=self.source.ragged)
             # Each process may pass either all the validation data or only its own rows.
@@ -284,7 +284,7 @@ class Loader:
             raise ValueError(
                 "validation is an iterator, but it is read more than once. Pass a list."
             )
-        elif validation is not None and not is_one_batch(validation):
+        elif validation is not None and not is_one_batch(validation, self.first_batch.x):
             check_batches("validation", validation)
         return validation
 

@@ -47,7 +47,7 @@ def train_step(
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         optimizer: An optax optimizer.
         train_state: The state from `init_train_state`, or from the previous step.
-        x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a dict of them.
+        x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a pytree of them.
         y: Labels or targets of shape `(batch, ...)`. None is for a custom loss that needs none.
         weights: Sample weights of shape `(batch,)`, or `(batch, time)` for one weight per token. A
             batch whose weights are all 0 changes nothing.

@@ -19,13 +19,12 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
-from jaxnn._core import padded
 from jaxnn._core.arrays import abstract_like
 from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import AnyArray, Array, MetricValues, Params, PyTree, Shape
-from jaxnn._data.rows import Rows, as_batch, require_nonempty, rescale_sample_weights
+from jaxnn._data.rows import Rows, as_batch, is_one_batch, require_nonempty, rescale_sample_weights
 from jaxnn._engine import cost, data_checks, masking, scoring
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
@@ -158,7 +157,9 @@ class LoaderValidation(Validation):
 
 def check_validation_arrays(setup: Setup, validation_data: object) -> ArrayValidation:
     """Checks the user's `validation=(x, y)` against the model. The data is not placed yet."""
-    if _is_list_of_batches(validation_data):
+    if isinstance(validation_data, tuple | list) and not is_one_batch(
+        validation_data, setup.trace.x
+    ):
         raise TypeError(
             "validation must be (x, y) or (x, y, weights). Join its batches into one, or use "
             "fit_batches, which takes a list of them."
@@ -269,17 +270,3 @@ def _explain_validation_errors(options: Options) -> Iterator[None]:
             f"{error} (Validation skips augment=, so give the validation data in the form that "
             "the model and the loss take.)"
         ) from error
-
-
-def _is_list_of_batches(value: object) -> bool:
-    """Returns whether `value` is a list of `(x, y)` batches, rather than a single `(x, y)`.
-
-    In a list of batches, the first item is itself a pair, whose halves cannot be rows of one `x`.
-    """
-    first = value[0] if isinstance(value, tuple | list) and value else None
-    if not isinstance(first, tuple | list) or len(first) not in (2, 3):
-        return False
-    are_arrays = all(hasattr(array, "shape") and not padded.is_padded(array) for array in first[:2])
-    if are_arrays and isinstance(first, list):
-        return bool(first[0].shape != first[1].shape)
-    return bool(np.ndim(first[0])) if are_arrays else isinstance(first[0], dict | padded.Padded)

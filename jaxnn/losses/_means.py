@@ -28,6 +28,7 @@ from jaxnn._core.arrays import (
     to_jax_dtype,
     upcast,
 )
+from jaxnn._core.containers import is_tree
 from jaxnn._core.errors import api_boundary
 from jaxnn._core.input_specs import InputSpec, padding_to_weights
 from jaxnn._core.inputs import as_inputs
@@ -53,7 +54,7 @@ def mean_loss(
     Args:
         loss: A function that returns one value per row, or a dict of such values with the one to
             average under `"loss"`. Bind its options with `functools.partial`.
-        outputs: The loss's first argument: an array, a `Padded`, or a dict of them.
+        outputs: The loss's first argument: an array, a `Padded`, or a pytree of them.
         targets: The loss's second argument. If `outputs` or `targets` is a `Padded`, the padding
             gets weight 0.
         weights: Shape `(batch,)` for one weight per row, or `(batch, time)` or a `Padded` for one
@@ -212,7 +213,7 @@ def _sum_all_terms(
     if is_built_in:
         outputs, targets, weights = padding_to_weights(outputs, targets, weights)
     mask = None if weights is None else jnp.asarray(sums.nonzero_mask(weights))
-    if mask is not None and not isinstance(outputs, dict):
+    if mask is not None and not is_tree(outputs):
         checks.leading_shape("weights", mask.shape, outputs.shape if mask.ndim else ())
 
     if is_built_in:

@@ -24,7 +24,7 @@ def compute_metric_sums(
 
     Args:
         metric: The user's metric.
-        outputs: The model's outputs: an array, a `Padded`, or a dict of them.
+        outputs: The model's outputs: an array, a `Padded`, or a pytree of them.
         targets: The targets, in the same forms.
         weights: Sample weights with the shape of the unreduced loss, as a `Padded` if there is one
             per time step. In that case, a metric that is a weighted sum over time steps gets the
