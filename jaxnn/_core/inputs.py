@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxnn._core import value_checks
 from jaxnn._core.arrays import as_numpy_or_jax
 from jaxnn._core.containers import is_input_tree, is_tree
-from jaxnn._core.padded import Padded, is_padded
+from jaxnn._core.padded import Padded, is_padded, raise_if_mismatched
 from jaxnn._core.types import AnyArray, Inputs
 
 # Converts one array-like. It is called as `convert(name, array_like)`.
@@ -56,7 +56,7 @@ def _convert_node(name: str, value: Any, convert: Convert) -> Inputs:
 
 
 def _convert_padded(name: str, value: Padded, convert: Convert) -> Padded:
-    array = convert(name, value.values)
+    array = convert(name, raise_if_mismatched(value).values)
     lengths = as_numpy_or_jax(f"{name}.lengths", value.lengths)
     if array.ndim < 2 or lengths.shape != array.shape[:1]:
         raise ValueError(

@@ -11,8 +11,9 @@ the functions with which the rest of jaxnn handles pytrees that contain a `Padde
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias, TypeVar, cast, overload
 
@@ -20,13 +21,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks, text_tables
+from jaxnn._core import checks, proof, text_tables
 from jaxnn._core.arrays import (
     abstract_like,
     append_axes,
     as_numpy_or_jax,
     is_concrete,
     is_float,
+    is_traced,
     nan_where,
     upcast_tree,
 )
@@ -47,6 +49,10 @@ from jaxnn._core.types import (
 Result = TypeVar("Result")
 # What may stand between two commas in `h[...]`.
 AxisIndex: TypeAlias = SupportsIndex | slice | ArrayLike | EllipsisType | None
+
+# Compiled code gives this length to a row that has no valid one, if the row cannot hold a NaN. It
+# is large, so that no time step counts as padding, and a NaN put there later is not zeroed.
+INVALID_LENGTH = 2**31 - 1
 
 
 class PaddedAttributeError(PaddedAsArrayError, AttributeError):
@@ -86,6 +92,10 @@ class Padded:
 
     An operation that would combine time steps, such as `h.mean(1)`, raises. Use `global_pool` or
     `filled` instead.
+
+    Combining sequences of different lengths raises. Under `jit`, such a row becomes NaN. A boolean
+    or integer result has no NaN, so its row gets an invalid length: it is NaN in any floats that
+    are computed from it, and taking it out with `filled` raises when the compiled code runs.
 
     Args:
         values: A NumPy or JAX array of shape `(batch, time, ...)`.
@@ -151,7 +161,7 @@ class Padded:
         values = jnp.take_along_axis(
             jnp.asarray(self.values), append_axes(steps, self.ndim), axis=1
         )
-        return zero_padding(Padded(values, self.lengths))
+        return _copy_mismatch_flag(self, zero_padding(Padded(values, self.lengths)))
 
     def filled(self, value: jax.typing.ArrayLike) -> EitherArray:
         """Returns the values as an ordinary array, with `value` in the padding.
@@ -166,14 +176,15 @@ class Padded:
         >>> pad([[1, 2], [3]]).filled(-1).tolist()
         [[1, 2], [3, -1]]
         """
-        values = as_numpy_or_jax("values", self.values)
+        _check_concrete_lengths(self)
+        values = as_numpy_or_jax("values", raise_if_mismatched(self).values)
         is_real = append_axes(self.real_steps, self.ndim)
         is_on_device = any(isinstance(array, jax.Array) for array in (values, is_real, value))
         return (jnp if is_on_device else np).where(is_real, values, value)
 
     def astype(self, dtype: jax.typing.DTypeLike) -> Padded:
         """Returns the same sequences with the values cast to `dtype`."""
-        return self.map(lambda values: values.astype(dtype))
+        return _map_steps(lambda values: values.astype(dtype), self)
 
     def _repr_html_(self) -> str | None:
         """Shows the first 10 sequences in a notebook. Returns None if they are not concrete."""
@@ -192,16 +203,20 @@ class Padded:
         """Returns the number of sequences."""
         return len(self.lengths)
 
+    def __iter__(self) -> Iterator[Padded]:
+        """Yields `h[i]` for each row. Python would wait for an `IndexError`, which JAX omits."""
+        return (self[i] for i in range(len(self)))
+
     def __getitem__(self, index: AxisIndex | tuple[AxisIndex, ...]) -> Padded:
         """Selects rows, as in `h[:8]`, or features, as in `h[..., 0]`."""
         if not isinstance(index, tuple):
-            return Padded(self.values[index], self.lengths[index])
+            return _copy_mismatch_flag(self, Padded(self.values[index], self.lengths[index]))
         if not _indexes_only_features(index, self.ndim):
             raise PaddedIndexError.here(  # `here` makes the error quote the user's line of code.
                 "a Padded can be indexed only by rows, as in h[:8], or only by features, as in "
                 "h[..., 0]."
             )
-        return Padded(self.values[index], self.lengths)
+        return _copy_mismatch_flag(self, Padded(self.values[index], self.lengths))
 
     __add__ = _make_operator(operator.add)
     __radd__ = _make_operator(operator.add, reflected=True)
@@ -232,13 +247,13 @@ class Padded:
     __array_ufunc__ = None  # Makes NumPy leave `array + padded` to `Padded.__radd__`.
 
     def __neg__(self) -> Padded:
-        return self.map(operator.neg)
+        return _map_steps(operator.neg, self)
 
     def __abs__(self) -> Padded:
-        return self.map(operator.abs)
+        return _map_steps(operator.abs, self)
 
     def __invert__(self) -> Padded:
-        return self.map(operator.invert)
+        return _map_steps(operator.invert, self)
 
     def __matmul__(self, matrix: ArrayLike) -> Padded:
         """Multiplies the features of each time step by a matrix or a vector."""
@@ -246,7 +261,7 @@ class Padded:
             raise PaddedAsArrayError.here(
                 "`@` needs a Padded with a feature axis on the left, and one matrix on the right."
             )
-        return self.map(lambda values: values @ jnp.asarray(matrix))
+        return _map_steps(lambda values: values @ jnp.asarray(matrix), self)
 
     # The remaining methods only raise helpful errors for code that uses a `Padded` as an array.
     # Type checkers must not see them, or they would accept `h.mean(1)` and `np.asarray(h)`.
@@ -337,7 +352,8 @@ def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
 
     Args:
         function: Takes one argument per input, with the values in place of each `Padded`. It must
-            compute each time step independently, which is not checked.
+            compute each time step independently, which is not checked. In the padding it sees
+            copies of a real time step, so it only has to be finite on the data.
         *inputs: Arrays, `Padded` values that all have the same lengths, or pytrees of those.
 
     Returns:
@@ -352,12 +368,64 @@ def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
     >>> each_step(jnp.maximum, a, b).values.tolist()
     [[3.0, 5.0], [2.0, 0.0]]
     """
+    return _map_steps(function, *inputs, fill=_fill_with_real_step)
+
+
+# Private helpers of the public API.
+
+
+def _fill_with_constant(sequence: Padded) -> Array:
+    """Returns the values with 1.0 in the padding for floats, and 0 for other dtypes.
+
+    1.0 gives no NaN in any operator, or in its gradient, and 0 is always a valid index.
+    """
+    values = jnp.asarray(sequence.values)
+    fill_value = jnp.asarray(is_float(values), values.dtype)  # True becomes 1.0, and False 0.
+    return jnp.where(append_axes(sequence.real_steps, values.ndim), values, fill_value)
+
+
+def _fill_with_real_step(sequence: Padded) -> Array:
+    """Returns the values with a copy of a real time step in the padding.
+
+    No constant is safe for every function. Zeroing an infinite result in the padding afterwards is
+    too late for the gradient of any weight that the function uses, since `0 * inf` is NaN.
+    """
+    values = _fill_with_constant(sequence)
+    # Sizes are symbolic for export and in the proof for time steps, which take no gradient. The
+    # proof would see the copy as one time step that depends on another.
+    if any(map(jax.export.is_symbolic_dim, values.shape)) or not values.size:
+        return values
+    return _copy_step_into_padding(values, sequence.real_steps)
+
+
+def _copy_first_steps(values: Array, real_steps: Array) -> Array:
+    """Fills each row's padding with its first time step. An empty row borrows another row's."""
+    first_steps = jax.lax.stop_gradient(values[:, :1])
+    has_steps, rows = real_steps[:, 0], jnp.arange(len(values))
+    lender = jnp.where(has_steps, rows, len(values) - 1).min()
+    # A masked sum picks the row, because JAX cannot index along an explicitly sharded axis.
+    lent = zero_padded_steps(first_steps, rows == lender).sum(axis=0, keepdims=True)
+    own_or_lent = jnp.where(
+        append_axes(has_steps, values.ndim), first_steps, lent.astype(values.dtype)
+    )
+    return jnp.where(append_axes(real_steps, values.ndim), values, own_or_lent)
+
+
+# What a row borrows goes only into its padding, which reaches no result. The name tells the proof.
+_copy_first_steps.__name__ = proof.DECLARED_ROWWISE
+_copy_step_into_padding = jax.jit(_copy_first_steps)
+
+
+def _map_steps(
+    function: Callable[..., Inputs],
+    *inputs: Inputs,
+    fill: Callable[[Padded], Array] = _fill_with_constant,
+) -> Inputs:
+    """Implements `each_step`. `fill` turns each `Padded` into the array that `function` gets."""
     sequences = list(filter(is_padded, leaves(inputs)))
     if not sequences:
         return function(*inputs)
-    first = sequences[0]
-    for other in sequences[1:]:
-        _check_same_lengths(first, other)
+    first, mismatched = sequences[0], _find_mismatched_rows(sequences)
 
     def to_padded(result: Array) -> Padded:
         if np.shape(result)[:2] != first.shape[:2]:
@@ -365,14 +433,10 @@ def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
                 f"a function of each time step must keep the rows and steps {first.shape[:2]}, but "
                 f"returned shape {np.shape(result)}. To reduce over time, use jaxnn.global_pool."
             )
-        # `combine_branches` returns the first copy, with NaN in rows where traced lengths differ.
-        copies = [Padded(result, sequence.lengths) for sequence in sequences]
-        return zero_padding(combine_branches(operator.itemgetter(0), copies))
+        sequence = zero_padding(Padded(result, first.lengths))
+        return sequence if mismatched is None else _invalidate_rows(sequence, mismatched)
 
-    return jax.tree.map(to_padded, function(*map_padded(_fill_with_safe_values, inputs)))
-
-
-# Private helpers of the public API.
+    return jax.tree.map(to_padded, function(*map_padded(fill, inputs)))
 
 
 def _indexes_only_features(index: tuple[Any, ...], ndim: int) -> bool:
@@ -384,16 +448,6 @@ def _indexes_only_features(index: tuple[Any, ...], ndim: int) -> bool:
         indexed_axes = sum(i is not None for i in index[1:])
         return indexed_axes <= ndim - 2
     return len(index) > 1 and all(isinstance(i, slice) and i == slice(None) for i in index[:2])
-
-
-def _fill_with_safe_values(sequence: Padded) -> Array:
-    """Returns the values with 1.0 in the padding for floats, and 0 for other dtypes.
-
-    1.0 gives no NaN in a logarithm or a division, and 0 is always a valid index.
-    """
-    values = jnp.asarray(sequence.values)
-    fill_value = jnp.asarray(is_float(values), values.dtype)  # True becomes 1.0, and False 0.
-    return jnp.where(append_axes(sequence.real_steps, values.ndim), values, fill_value)
 
 
 def _check_same_lengths(a: Padded, b: Padded) -> None:
@@ -424,7 +478,7 @@ def _apply_operator(operation: Callable[[Array, Array], Array], *operands: Input
             return operand
         return Padded(jnp.broadcast_to(jnp.asarray(operand), shape), sequences[0].lengths)
 
-    return each_step(operation, *map(to_padded, operands))
+    return _map_steps(operation, *map(to_padded, operands))
 
 
 # Pytrees that may contain a `Padded`.
@@ -457,7 +511,8 @@ def map_values(function: Callable[[Array], Array], tree: Inputs) -> Inputs:
 
     def apply(leaf: Inputs) -> Inputs:
         if is_padded(leaf):
-            return zero_padding(Padded(function(zero_padding(leaf).values), leaf.lengths))
+            values = nan_if_mismatched(function(zero_padding(leaf).values), leaf)
+            return zero_padding(_copy_mismatch_flag(leaf, Padded(values, leaf.lengths)))
         return function(leaf)
 
     return jax.tree.map(apply, tree, is_leaf=is_padded)
@@ -520,7 +575,7 @@ def zero_padding(tree: Inputs) -> Inputs:
         if is_zero_padded(sequence):
             return sequence
         values = zero_padded_steps(as_numpy_or_jax("values", sequence.values), sequence.real_steps)
-        return mark_zero_padded(Padded(values, sequence.lengths))
+        return _copy_mismatch_flag(sequence, mark_zero_padded(Padded(values, sequence.lengths)))
 
     return map_padded(set_to_zero, tree)
 
@@ -561,12 +616,115 @@ def nan_rows(tree: PyTree, bad: Array) -> PyTree:
     return jax.tree.map(apply, tree)
 
 
+def is_bad_length(lengths: AnyArray, time: int) -> AnyArray:
+    """Returns, for each row, whether its length is negative or exceeds `time`."""
+    lengths = lengths.astype(jnp.int32)
+    return (lengths < 0) | (lengths > time)
+
+
 def nan_for_bad_lengths(outputs: Inputs, x: Inputs) -> Inputs:
-    """Makes a row of `outputs` NaN if its length in `x` is negative or exceeds the time axis."""
-    for sequence in filter(is_padded, leaves(x)):
-        lengths = sequence.lengths.astype(jnp.int32)
-        outputs = nan_rows(outputs, (lengths < 0) | (lengths > sequence.shape[1]))
+    """Makes a row of `outputs` NaN if its length is bad in `x`, or has become `INVALID_LENGTH`."""
+    inputs = list(filter(is_padded, leaves(x)))
+    masks = [is_bad_length(sequence.lengths, sequence.shape[1]) for sequence in inputs]
+    for sequence in filter(is_padded, leaves(outputs)):
+        if is_traced(sequence.lengths) and all(sequence.lengths is not a.lengths for a in inputs):
+            masks.append(sequence.lengths.astype(jnp.int32) == INVALID_LENGTH)
+    for shape in dict.fromkeys(bad.shape for bad in masks):  # A graph's arrays differ in rows.
+        same_rows = (bad for bad in masks if bad.shape == shape)
+        outputs = nan_rows(outputs, functools.reduce(operator.or_, same_rows))
     return outputs
+
+
+def _check_concrete_lengths(sequence: Padded) -> None:
+    """Raises if a length is negative or exceeds the time axis. Traced lengths are skipped."""
+    if is_traced(sequence.lengths) or not is_concrete(sequence.lengths):
+        return
+    lengths, time = np.asarray(sequence.lengths), sequence.shape[1]
+    if not jax.export.is_symbolic_dim(time) and (bad := is_bad_length(lengths, time)).any():
+        _raise_if_any(lengths == INVALID_LENGTH)
+        raise ValueError(
+            f"lengths[{bad.argmax()}] is {lengths.flat[bad.argmax()]}, but a length must be from 0 "
+            f"to the padded length, {time}."
+        )
+
+
+def _find_mismatched_rows(sequences: list[Padded]) -> Array | None:
+    """Returns the rows whose traced lengths differ, now or earlier, or None if none can differ.
+
+    Raises if concrete lengths differ or are bad.
+    """
+    first, masks = sequences[0], []
+    _check_concrete_lengths(first)
+    for other in sequences:
+        _check_same_lengths(first, other)
+        if other.lengths is not first.lengths and is_traced((first.lengths, other.lengths)):
+            masks.append(jnp.asarray(first.lengths, int) != jnp.asarray(other.lengths, int))
+        if _may_be_mismatched(other):
+            masks.append(other.lengths == INVALID_LENGTH)
+    return functools.reduce(operator.or_, masks) if masks else None
+
+
+def _invalidate_rows(sequence: Padded, bad: Array) -> Padded:
+    """Makes the `bad` rows NaN, or if the dtype has no NaN, gives them `INVALID_LENGTH`."""
+    if jnp.issubdtype(sequence.dtype, jnp.inexact):
+        values = nan_where(sequence.values, append_axes(bad, sequence.ndim))
+        result = Padded(values, sequence.lengths)
+    else:
+        lengths = jnp.where(bad, INVALID_LENGTH, jnp.asarray(sequence.lengths, jnp.int32))
+        result = Padded(sequence.values, lengths)
+        vars(result)["_may_be_mismatched"] = True
+    return mark_zero_padded(result) if is_zero_padded(sequence) else result
+
+
+def _may_be_mismatched(value: object) -> bool:
+    """Returns whether `_invalidate_rows` may have given a row of `value` an invalid length.
+
+    The flag saves every other `Padded` the work of looking for such rows.
+    """
+    return is_padded(value) and getattr(value, "_may_be_mismatched", False)
+
+
+def _copy_mismatch_flag(source: Padded, result: Padded) -> Padded:
+    """Flags `result` if `source` is flagged, unless it has floats, which hold NaN instead."""
+    if _may_be_mismatched(source) and not is_float(result):
+        vars(result)["_may_be_mismatched"] = True
+    return result
+
+
+def nan_if_mismatched(values: Array, sequence: Padded) -> Array:
+    """Puts NaN in the rows of `values` for which `sequence` combined different lengths."""
+    if not _may_be_mismatched(sequence):
+        return values
+    return nan_rows(values, sequence.lengths == INVALID_LENGTH)
+
+
+def raise_if_mismatched(value: Inputs) -> Inputs:
+    """Returns `value`, but fails at run time if it is a `Padded` that combined different lengths.
+
+    This is the last resort, for booleans and integers that are about to lose their lengths.
+    """
+    if not _may_be_mismatched(value):
+        return value
+    bad = value.lengths == INVALID_LENGTH
+
+    def ask_host() -> Array:
+        return (
+            jax.pure_callback(_raise_if_any, abstract_like(bad), bad, vmap_method="expand_dims")
+            | bad
+        )
+
+    bad = jax.lax.cond(bad.any(), ask_host, lambda: bad)
+    # The values depend on the check, or else the compiler would drop it.
+    return Padded(zero_padded_steps(value.values, ~bad), value.lengths)
+
+
+def _raise_if_any(is_mismatched: AnyArray) -> AnyArray:
+    if np.asarray(is_mismatched).any():
+        raise ValueError(
+            "two Padded need equal lengths, but compiled code combined sequences whose lengths "
+            "differ. Give both the same lengths, or compare the arrays that filled() returns."
+        )
+    return is_mismatched
 
 
 def combine_branches(
@@ -584,8 +742,9 @@ def combine_branches(
         raise UnknownPaddingError(
             f"branches that are joined need the same time steps, but have {shapes}."
         )
-    values, lengths = function(strip_lengths(list(branches))), branches[0].lengths
+    merged = Padded(function(strip_lengths(list(branches))), branches[0].lengths)
     for branch in branches:
-        if branch.lengths is not lengths:
-            values = nan_rows(values, branch.lengths.astype(int) != lengths.astype(int))
-    return Padded(values, lengths)
+        if branch.lengths is not branches[0].lengths:
+            differs = branch.lengths.astype(int) != branches[0].lengths.astype(int)
+            merged = _invalidate_rows(merged, differs)
+    return merged

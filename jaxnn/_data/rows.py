@@ -21,7 +21,10 @@ from jaxnn._data.lazy_arrays import LazyArray, as_array_or_lazy
 
 _HOST_ARRAYS = np.ndarray, np.generic, LazyArray
 _GRAPH_HINT = " If they are the nodes and edges of graphs, give a layer Traits(rowwise=False)."
-_LIST_HINT = " A list is stacked into one array. Pass several arrays as a tuple or a dict."
+_SEQUENCE_HINT = (
+    " A list of arrays is stacked, with each as one row. A tuple of arrays is kept apart, as "
+    "several inputs or targets."
+)
 _DICT_HINT = ' For a dict, yield a pair such as (batch["image"], batch["label"]).'
 
 
@@ -139,7 +142,7 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
         if not shape or (shape[:1] != first_shape[:1] and not ragged):
             other = "" if name == first_name else f" and {name} {shape}"
             hint = _GRAPH_HINT if shape and is_tree(rows.x) else ""
-            hint = _LIST_HINT if _is_list_of_arrays(x) or _is_list_of_arrays(y) else hint
+            hint += _SEQUENCE_HINT if _is_sequence_of_arrays(x) or _is_sequence_of_arrays(y) else ""
             raise ValueError(
                 "x, y and weights need one entry for each row on their first axis, but "
                 f"{first_name} has shape {first_shape}{other}.{hint}"
@@ -147,8 +150,8 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
     return rows
 
 
-def _is_list_of_arrays(value: object) -> bool:
-    return isinstance(value, list) and any(getattr(item, "shape", ()) for item in value[:1])
+def _is_sequence_of_arrays(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(getattr(item, "shape", ()) for item in value[:1])
 
 
 def _as_rows_with_term_weights(

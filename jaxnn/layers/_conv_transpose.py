@@ -33,7 +33,7 @@ from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
 from jaxnn.layers._convolution import ConvolutionBase, check_conv_arguments
 from jaxnn.layers._dense import add_bias
-from jaxnn.layers._sequences import with_lengths
+from jaxnn.layers._sequences import keep_bad_lengths, with_lengths
 
 
 @overload
@@ -97,7 +97,8 @@ def conv_transpose(
     # The convolution that is being transposed maps `out` channels to `in`, hence the swap.
     y = add_bias(convolution.convolve_transposed(x, weight.swapaxes(-1, -2), axes, sizes), bias)
     if lengths is not None:
-        lengths = _output_size(lengths, axes[0], padding, output_paddings[0])
+        new_lengths = _output_size(lengths, axes[0], padding, output_paddings[0])
+        lengths = keep_bad_lengths(new_lengths, lengths, x.shape[1])
     return with_lengths(y, lengths)
 
 

@@ -101,7 +101,7 @@ def conv(
 
     y = add_bias(convolution.convolve(x, weight, axes), bias)
     # If `x` was a `Padded`, so is the result, with the lengths that the convolution gives.
-    return attach_window_lengths(y, lengths, time=axes[0])
+    return attach_window_lengths(y, x, lengths, time=axes[0])
 
 
 class ConvolutionBase(SequenceLayer):

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import pooling
-from jaxnn._core import checks, windows
-from jaxnn._core.arrays import append_axes, upcast
+from jaxnn._core import checks, padded, windows
+from jaxnn._core.arrays import append_axes, is_concrete, upcast
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, PyTree, State
 from jaxnn._core.windows import Padding, Sizes, WindowAxis
@@ -67,7 +67,7 @@ def max_pool(
     """
     x, lengths, axes = _check_arguments(x, window, stride, padding)
     y = pooling.window_maxima(_fill_padding(x, lengths, -np.inf), axes)
-    return attach_window_lengths(y, lengths, time=axes[0])
+    return attach_window_lengths(y, x, lengths, time=axes[0])
 
 
 @overload
@@ -103,7 +103,7 @@ def avg_pool(
     ones = jnp.ones((batch, *x.shape[1:-1], 1), sums.dtype)
     counts = pooling.window_sums(_fill_padding(ones, lengths, 0), axes)
     y = sums / jnp.maximum(counts, 1)
-    return attach_window_lengths(y.astype(x.dtype), lengths, time=axes[0])
+    return attach_window_lengths(y.astype(x.dtype), x, lengths, time=axes[0])
 
 
 class _Pool(SequenceLayer):
@@ -245,6 +245,14 @@ def global_pool(x: ArrayLike | Padded, kind: PoolKind) -> Array:
     """
     checks.choice("kind", kind, get_args(PoolKind))
     x, lengths = split_lengths(x, spatial_ndim=None)  # The padding now holds zeros.
+    y = _pool_positions(x, lengths, kind)
+    if is_concrete(lengths):  # `split_lengths` has checked them, or there are none.
+        return y
+    return padded.nan_rows(y, padded.is_bad_length(lengths, x.shape[1]))
+
+
+def _pool_positions(x: Array, lengths: Lengths, kind: PoolKind) -> Array:
+    """Computes `global_pool` for an array with zeros in its padding."""
     batch, time, features = x.shape[0], x.shape[1], x.shape[-1]
     positions_per_step = math.prod(x.shape[2:-1])  # 1 for a sequence, and the width for an image.
     if not time * positions_per_step:

@@ -59,12 +59,14 @@ def split_lengths(
         min_ndim: The minimum rank of `x`. A `Padded` always needs at least 3.
     """
     reject_tree("x", x)
-    converted = as_inputs("x", x)
+    # A new `Padded` makes `as_inputs` accept mismatched rows, which become NaN below.
+    converted = as_inputs("x", Padded(x.values, x.lengths) if isinstance(x, Padded) else x)
     array = value_checks.as_features(padded.strip_lengths(converted))
     _check_rank(array, spatial_ndim, max(min_ndim, 3) if isinstance(x, Padded) else min_ndim)
     array = value_checks.as_float(array, common_float_dtype(array))
     if not isinstance(x, Padded):
         return array, None
+    array = padded.nan_if_mismatched(array, x)
     if not padded.is_zero_padded(x):
         array = padded.zero_padded_steps(array, converted.real_steps)
     # Return the original lengths object if it needed no conversion. Later layers can then tell by
@@ -78,8 +80,20 @@ def with_lengths(y: Array, lengths: Lengths) -> Array | Padded:
     return y if lengths is None else padded.zero_padding(Padded(y, lengths))
 
 
-def attach_window_lengths(y: Array, input_lengths: Lengths, time: WindowAxis) -> Array | Padded:
-    """Attaches the output lengths to the result of a convolution or a pooling operation.
+def keep_bad_lengths(new: AnyArray, old: AnyArray, old_time: int) -> AnyArray:
+    """Returns the `new` lengths of a layer's outputs, but invalid wherever the `old` ones were.
+
+    A stride could otherwise round a bad length to a valid one. Concrete lengths were checked.
+    """
+    if is_concrete(old):
+        return new
+    return jnp.where(padded.is_bad_length(old, old_time), padded.INVALID_LENGTH, new)
+
+
+def attach_window_lengths(
+    y: Array, x: Array, input_lengths: Lengths, time: WindowAxis
+) -> Array | Padded:
+    """Attaches the output lengths to `y`, the result of a convolution or a pooling of `x`.
 
     `time` describes the sliding window along the time axis. A sequence that is too short for one
     window raises an error, or gives NaN if the lengths are traced.
@@ -95,7 +109,8 @@ def attach_window_lengths(y: Array, input_lengths: Lengths, time: WindowAxis) ->
                 f'spans {time.span}. Use padding="same", or a smaller kernel or window.'
             )
         y = padded.nan_rows(y, too_short)
-    return with_lengths(y, windows.output_lengths(input_lengths, time))
+    lengths = windows.output_lengths(input_lengths, time)
+    return with_lengths(y, keep_bad_lengths(lengths, input_lengths, x.shape[1]))
 
 
 def apply_per_time_step(function: Callable[[Array], Array], x: Padded) -> Padded:
