@@ -82,7 +82,7 @@ def predict(
             rank rows whose probabilities round to 0 or 1.
 
     Returns:
-        The outputs, of shape `(rows, ...)`, in any dict, tuple or other pytree that the model returns.
+        The outputs, of shape `(rows, ...)`, in any dict or other pytree that the model returns.
         A `Padded` output is returned as a plain array with zeros in its padding.
 
     >>> from jaxnn import Activation

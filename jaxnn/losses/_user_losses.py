@@ -68,7 +68,10 @@ def call_checked(loss: Loss, outputs: Inputs, targets: Inputs) -> Terms:
                 f"{', '.join(map(str, output_shapes))} it gave shape {shape}. Leave the mean over "
                 "rows to jaxnn, and do not broadcast the targets."
             )
-    terms = {name: jax.tree.map(jnp.asarray, term) for name, term in terms.items()}
+    terms = {
+        name: jax.tree.map(jnp.asarray, padded.raise_if_mismatched(term))
+        for name, term in terms.items()
+    }
     for name, term in terms.items():
         require_real_loss("the loss" if name == "loss" else f"the loss's term {name!r}", term)
     return terms
