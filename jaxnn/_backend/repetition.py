@@ -17,8 +17,9 @@ from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._backend.gpu import kernels as gpu_kernels
 from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._backend.tuning import KernelOptions
+from jaxnn._backend.varying import vary_along, varying_axes
 from jaxnn._core import jaxprs
-from jaxnn._core.arrays import total_size
+from jaxnn._core.arrays import has_same_leaves, total_size
 from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import PyTree
 
@@ -66,6 +67,7 @@ def scan(
 ) -> PyTree:
     """Computes `jax.lax.scan(block, x, stacked)` in the way that `choose_loop` picks."""
     num_blocks = len(jax.tree.leaves(stacked)[0])
+    x = _vary_like_outputs(block, x, stacked)
     inputs = jax.tree.leaves(x)
     # Plain mode turns optimizations off. It applies under `jaxnn.plain()` and to symbolic shapes.
     if in_plain_mode() or any(map(in_plain_mode, inputs)):
@@ -89,6 +91,26 @@ def scan(
     # If the platform is unknown but makes no difference, one trace serves for all platforms.
     is_same_everywhere = kernels.cpu is None and choose(cpu=True) == choose(cpu=False)
     return tuning.for_platform(run, False if is_same_everywhere else kernels.cpu)
+
+
+def _vary_like_outputs(block: Block, x: PyTree, stacked: PyTree) -> PyTree:
+    """Under `shard_map`, declares `x` as varying along the mesh axes that the block's outputs do.
+
+    Only a trace can tell which those are. A block with sharded params may sum over the devices.
+    """
+    mesh_axes = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+    inputs, treedef = jax.tree.flatten(x)
+    if all(varying_axes(array) == mesh_axes for array in inputs):  # Also outside `shard_map`.
+        return x
+    output_axes: list[frozenset[str]] = []
+
+    def trace_first_block(x: PyTree, stacked: PyTree) -> None:
+        y, _ = block(x, jax.tree.map(lambda array: array[0], stacked))
+        output_axes[:] = map(varying_axes, jax.tree.leaves(y))
+
+    jax.make_jaxpr(trace_first_block)(x, stacked)
+    cast = treedef.unflatten(map(vary_along, output_axes, inputs))
+    return x if has_same_leaves(cast, x) else _vary_like_outputs(block, cast, stacked)
 
 
 def _checkpoint(

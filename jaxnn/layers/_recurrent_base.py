@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxnn._backend import recurrence
 from jaxnn._backend.recurrence import CellState
+from jaxnn._backend.varying import vary_along, varying_axes
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import accumulation_dtype, as_array, common_float_dtype, tree_where, upcast
 from jaxnn._core.padded import Padded
@@ -108,6 +109,10 @@ def run_recurrence(
     if carry is None:
         carry = (jnp.zeros((batch, features), carry_dtype),) * len(cell.carry_names)
     carry = tuple(array.astype(carry_dtype) for array in carry)
+    # Under `shard_map`, the params are cast too, so that their gradient is summed over the devices
+    # once and not at every time step.
+    mesh_axes = varying_axes((params, carry, time_major, real_steps))
+    params, carry, time_major = vary_along(mesh_axes, (params, carry, time_major))
 
     # `jaxnn.plain()` turns optimizations off. `.fun` is the scan without its custom derivative.
     scan = recurrence.scan_cell.fun if in_plain_mode() else recurrence.scan_cell

@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
+from jaxnn._backend.varying import vary_along, varying_axes
 from jaxnn._core.arrays import upcast
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
 from jaxnn._model.context import Context, attaches_sequence_lengths
@@ -108,6 +109,7 @@ class SpectralNorm(_WeightWrapper):
         v = jnp.where(is_uninitialized, jnp.cos(jnp.arange(v.size, dtype=v.dtype) ** 1.5), v)
         if context.training:
             iterations = jnp.where(is_uninitialized, _INITIAL_POWER_ITERATIONS, 1)
+            u, v = vary_along(varying_axes((matrix, u, v)), (u, v))
             u, v = jax.lax.fori_loop(0, iterations, power_iteration, (u, v))
         estimate = (v[:, None] * matrix * u[None]).sum()  # v @ matrix @ u
         if context.training:
