@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxnn._core import checks
@@ -76,6 +77,11 @@ def check_fields(layer: object, layer_base: type) -> None:
             return True
         if isinstance(value, tuple | frozenset):
             return all(map(is_immutable, value))
+        # JAX's convention for a static value is a pytree that is hashed by its contents, such as
+        # the static half of an Equinox module, or a Flax `GraphDef`.
+        is_hashed_by_value = type(value).__hash__ not in (None, object.__hash__)
+        if is_hashed_by_value and not jax.tree_util.all_leaves([value]):
+            return all(map(is_immutable, jax.tree.leaves(value))) and _can_hash(value)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             frozen = vars(type(value))["__dataclass_params__"].frozen
             return frozen and all(map(is_immutable, fields(value).values()))
@@ -94,3 +100,12 @@ def check_fields(layer: object, layer_base: type) -> None:
                 "numbers, strings, tuples, functions or layers. Arrays belong in the params or the "
                 "state."
             )
+
+
+def _can_hash(value: object) -> bool:
+    """Returns whether `hash` works. A frozen dataclass that holds a list only claims it does."""
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
