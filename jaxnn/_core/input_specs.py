@@ -16,7 +16,7 @@ from jaxnn._core import checks, masked_rows, sums, value_checks
 from jaxnn._core.arrays import append_axes, is_concrete, to_jax_dtype
 from jaxnn._core.containers import is_tree
 from jaxnn._core.inputs import as_inputs
-from jaxnn._core.padded import Padded, is_padded, strip_lengths, zero_padding
+from jaxnn._core.padded import Padded, is_padded, spoil_bad_rows, strip_lengths, zero_padding
 from jaxnn._core.sample_weights import check_and_rescale
 from jaxnn._core.types import AnyArray, Array, Inputs, NumpyOrJaxArray, Shape
 
@@ -75,6 +75,7 @@ class InputSpec(NamedTuple):
         converted = as_inputs("outputs", outputs), as_inputs("targets", targets)
         rescaled, _ = check_and_rescale(weights)
         self.check(*converted, rescaled)
+        converted = spoil_bad_rows(converted)
         output_array, target_array, weight_array = padding_to_weights(*converted, rescaled)
         if self.outputs == "probabilities":
             value_checks.check_values(

@@ -30,6 +30,7 @@ from jaxnn._core.arrays import (
     is_float,
     is_traced,
     nan_where,
+    to_jax_dtype,
     upcast_tree,
 )
 from jaxnn._core.errors import PaddedAsArrayError, UnknownPaddingError
@@ -633,6 +634,26 @@ def nan_for_bad_lengths(outputs: Inputs, x: Inputs) -> Inputs:
         same_rows = (bad for bad in masks if bad.shape == shape)
         outputs = nan_rows(outputs, functools.reduce(operator.or_, same_rows))
     return outputs
+
+
+def spoil_bad_rows(tree: Inputs) -> Inputs:
+    """Makes each row with a bad traced length reach a loss as NaN, instead of as padding.
+
+    All time steps of such a row become real. Floats become NaN, and integers become the largest
+    one, which is no valid label or id.
+    """
+
+    def spoil(sequence: Padded) -> Padded:
+        if not is_traced(sequence.lengths):
+            return sequence
+        bad = is_bad_length(sequence.lengths, sequence.shape[1])
+        values = nan_rows(jnp.asarray(to_jax_dtype(sequence.values)), bad)
+        if jnp.issubdtype(values.dtype, jnp.integer):
+            largest = np.array(jnp.iinfo(values.dtype).max, values.dtype)
+            values = jnp.where(append_axes(bad, values.ndim), largest, values)
+        return Padded(values, jnp.where(bad, INVALID_LENGTH, sequence.lengths))
+
+    return map_padded(spoil, tree)
 
 
 def _check_concrete_lengths(sequence: Padded) -> None:

@@ -15,6 +15,7 @@ from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_concrete, t
 from jaxnn._core.containers import is_input_tree, is_tree
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.inputs import as_inputs, named_arrays
+from jaxnn._core.padded import spoil_bad_rows
 from jaxnn._core.sample_weights import as_weights, rescale
 from jaxnn._core.types import AnyArray, Inputs, PyTree
 from jaxnn._data.lazy_arrays import LazyArray, as_array_or_lazy
@@ -147,7 +148,8 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
                 "x, y and weights need one entry for each row on their first axis, but "
                 f"{first_name} has shape {first_shape}{other}.{hint}"
             )
-    return rows
+    # Without targets, a model's outputs already show a bad length as NaN.
+    return rows if y is None else spoil_bad_rows(rows)
 
 
 def _is_sequence_of_arrays(value: object) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxnn._core import checks, sums
 from jaxnn._core.arrays import append_axes, as_numpy_or_jax, is_float, is_traced, nan_where, upcast
+from jaxnn._core.containers import reject_tree
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import AnyArray, Array, DataLike, NumpyOrJaxArray
@@ -49,6 +50,7 @@ def fit_scaler(x: DataLike | Padded) -> Scaler:
             "fit_scaler runs in NumPy, so it cannot be traced. Call it outside jit, and call "
             "jaxnn.standardize inside."
         )
+    reject_tree("x", x)
     data = _padding_to_nan(as_inputs("x", x)) if isinstance(x, Padded) else as_numpy_or_jax("x", x)
     values = np.asarray(data, np.float64)
     if values.ndim < 2 or not len(values):
@@ -129,6 +131,7 @@ def standardize(
         # Set the padding, where `real_steps` is false, back to 0.
         return Padded(sums.apply_mask(sequences.real_steps, scaled), sequences.lengths)
     checks.dict_keys("scaler", scaler, ["mean", "scale"], optional=["limit", "missing"])
+    reject_tree("x", x)
     x = as_numpy_or_jax("x", x)
     checks.feature_count(x.shape, len(scaler["mean"]))
     if is_traced((x, scaler)):

@@ -19,7 +19,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxnn._backend import tuning
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_traced
-from jaxnn._core.containers import is_tree
+from jaxnn._core.containers import is_tree, reject_tree
 from jaxnn._core.errors import api_boundary
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
@@ -139,6 +139,7 @@ class LogProbs(Wrapper, _is_library_code=True):
     ) -> OutputsAndState:
         """Returns the log-probabilities for one batch of ids, and the model's new state."""
         tokens = _get_ids(x)
+        reject_tree("ids", tokens)
         # The length is not an `int` if it is symbolic, as under `jax.export`.
         if tokens.ndim != 2 or (isinstance(tokens.shape[1], int) and tokens.shape[1] < 2):
             raise ValueError(

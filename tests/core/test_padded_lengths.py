@@ -114,6 +114,25 @@ def test_global_pool_gives_nan_for_a_bad_traced_length(length, before):
         assert np.isnan(y[:, 0]).tolist() == [True, False]
 
 
+@pytest.mark.parametrize("length", [-1, 5, 4])
+def test_a_loss_is_nan_only_for_a_bad_traced_length(length):
+    ones, lengths, sgd = np.ones((2, 4, 2), "f4"), np.array([length, 3]), optax.sgd(0.1)
+    model = jaxnn.Dense(2, 2)
+    start = jaxnn.init_train_state(model, random_params(model), sgd, key=KEY)
+
+    @jax.jit
+    def losses(h, labels):
+        return [
+            jaxnn.mean_loss(jaxnn.squared_error, h, ones),
+            jaxnn.mean_loss(lambda a, b: (a - b)[..., 0], ones, h),
+            jaxnn.train_step(model, sgd, start, h, labels.values)[1]["loss"],
+            jaxnn.train_step(model, sgd, start, ones, labels)[1]["loss"],
+        ]
+
+    found = losses(Padded(ones, lengths), Padded(np.ones((2, 4), int), lengths))
+    assert np.isnan(found).tolist() == [length != 4] * 4
+
+
 @pytest.mark.parametrize(
     ("function", "rows"),
     [
