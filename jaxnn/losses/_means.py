@@ -74,6 +74,7 @@ def mean_loss(
     outputs = as_inputs("outputs", outputs)
     scaled_weights, _ = check_and_rescale(weights)  # Scaling the weights leaves the mean unchanged.
     targets = None if targets is None else as_inputs("targets", targets)
+    outputs, targets = padded.spoil_bad_rows((outputs, targets))
     all_masked = (
         scaled_weights is not None
         and is_concrete(scaled_weights)
