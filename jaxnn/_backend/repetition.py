@@ -109,7 +109,7 @@ def _vary_like_outputs(block: Block, x: PyTree, stacked: PyTree) -> PyTree:
         output_axes[:] = map(varying_axes, jax.tree.leaves(y))
 
     jax.make_jaxpr(trace_first_block)(x, stacked)
-    cast = treedef.unflatten(map(vary_along, output_axes, inputs))
+    cast = jax.tree.unflatten(treedef, map(vary_along, output_axes, inputs))
     return x if has_same_leaves(cast, x) else _vary_like_outputs(block, cast, stacked)
 
 

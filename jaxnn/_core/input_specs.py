@@ -75,8 +75,8 @@ class InputSpec(NamedTuple):
         converted = as_inputs("outputs", outputs), as_inputs("targets", targets)
         rescaled, _ = check_and_rescale(weights)
         self.check(*converted, rescaled)
-        converted = spoil_bad_rows(converted)
-        output_array, target_array, weight_array = padding_to_weights(*converted, rescaled)
+        outputs, targets = spoil_bad_rows(converted)
+        output_array, target_array, weight_array = padding_to_weights(outputs, targets, rescaled)
         if self.outputs == "probabilities":
             value_checks.check_values(
                 "probs", output_array, value_checks.PROBABILITY_RULE, weight_array

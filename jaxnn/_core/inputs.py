@@ -49,10 +49,11 @@ def _convert_node(name: str, value: Any, convert: Convert) -> Inputs:
         return convert(name, value)
     node = dict(value) if jax.tree_util.all_leaves([value]) else value  # An unregistered mapping.
     children, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    return treedef.unflatten(
+    converted = [
         None if child is None else _convert_node(name + jax.tree_util.keystr(path), child, convert)
         for path, child in children
-    )
+    ]
+    return jax.tree.unflatten(treedef, converted)
 
 
 def _convert_padded(name: str, value: Padded, convert: Convert) -> Padded:
