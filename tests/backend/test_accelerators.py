@@ -11,6 +11,7 @@ import pytest
 import jaxnn
 from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu import rules as cpu_rules
+from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._core import sums
 from tests.support import (
     KEY,
@@ -54,6 +55,13 @@ def test_data_is_sent_batch_by_batch_if_the_device_has_little_free_memory(monkey
     calls = record_chunks(monkeypatch)
     jaxnn.fit(*problem(), key=KEY, epochs=1, optimizer=SGD, batch_size=25)
     assert calls[0][1].data.rows.x.shape[-2:] == shape
+
+
+@pytest.mark.parametrize(
+    ("rows", "max_size", "expected"), [(12, 5, 4), (7, 3, 3), (12, 20, 12), (12, 10**15, 10**15)]
+)
+def test_the_tile_size_is_a_divisor_if_one_is_near(rows, max_size, expected):
+    assert gpu_rules.largest_divisor_near(rows, max_size) == expected
 
 
 def test_a_fraction_is_exactly_one_even_if_division_is_inexact(monkeypatch):

@@ -89,6 +89,7 @@ def scalar_loss(f):
     return lambda params: jnp.sin(f(params)).sum()
 
 
+KEY_MASK = np.array([[[0, 1, 1, 0, 1]], [[0, 0, 1, 1, 1]], [[1, 0, 0, 1, 1]]], bool)
 CASES = {
     "a window of grouped heads": (
         {"causal": True, "window": 3, "kv_heads": 1},
@@ -109,6 +110,9 @@ CASES = {
     ),
     "a mask and lengths": ({}, {"query": sequences(5, [5, 2, 3]), "mask": random_mask(5, 5)}),
     "a mask for each head": ({}, {"query": sequences(4), "mask": random_mask(1, 2, 4, 4)}),
+    "a mask of keys": ({"rotary": 100}, {"query": sequences(5, [5, 2, 4]), "mask": KEY_MASK}),
+    "a mask of keys for all rows": ({}, {"query": sequences(5), "mask": KEY_MASK[:1]}),
+    "a causal mask of keys": ({"causal": True}, {"query": sequences(5), "mask": KEY_MASK}),
     "one head that sees nothing": (
         {"causal": True, "kv_heads": 1},
         {
@@ -163,6 +167,23 @@ def test_fused_attention_supports_every_transformation(transform):
     close(*fused_and_plain(transform, Attention(16, 2, **options), x), rtol=1e-3, atol=2e-4)
 
 
+@pytest.mark.breadth
+@pytest.mark.parametrize("max_rows", [2, 4])
+def test_a_kernel_gets_a_limited_number_of_rows_also_under_vmap(monkeypatch, max_rows):
+    def stand_in(q, *arguments, **options):
+        seen.append(len(q))
+        return attend(q, *arguments, **options)
+
+    attend, seen = jax.nn.dot_product_attention, []
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    monkeypatch.setattr(kernels, "MAX_ROWS", max_rows)
+    kernels._trace.cache_clear()
+    x = sequences(6, [6, 0, 3])
+    close(*fused_and_plain(TRANSFORMS["vmap of grad"], Attention(16, 2), x), rtol=1e-3, atol=2e-4)
+    kernels._trace.cache_clear()
+    assert max(seen) == min(3, max_rows)
+
+
 def test_an_overflow_reaches_only_the_queries_that_see_it():
     layer, x = Attention(16, 2, causal=True), sequences(4)
     params = random_params(layer)
@@ -207,11 +228,18 @@ def test_fused_attention_in_advance_gives_the_plain_outputs_and_carry():
 @pytest.mark.slow
 @pytest.mark.devices
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("rows", [4, 3])
-def test_fused_attention_on_a_mesh_uses_shard_map_and_matches_one_device(axis_type, rows):
+@pytest.mark.parametrize(("rows", "has_mask"), [(4, False), (3, False), (4, True)])
+def test_fused_attention_on_a_mesh_uses_shard_map_and_matches_one_device(axis_type, rows, has_mask):
     mesh = Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("a", "b"), axis_types=(axis_type,) * 2)
     layer, x = Attention(16, 2, causal=True), RNG.normal(size=(rows, 4, 16)).astype("f4")
-    gradient = jax.jit(jax.grad(lambda p, x: jnp.sin(run_layer(layer, FUSED_CONTEXT, p, x)).sum()))
+    layer = Attention(16, 2) if has_mask else layer
+    mask = {"mask": RNG.random((rows, 1, 4)) < 0.6} if has_mask else {}
+
+    @jax.jit
+    @jax.grad
+    def gradient(params, x):
+        return jnp.sin(run_layer(layer, FUSED_CONTEXT, params, {"query": x, **mask})).sum()
+
     params = random_params(layer)
     placed = jax.device_put(x, NamedSharding(mesh, PartitionSpec(None if rows % 2 else "a")))
     replicated = jax.device_put(params, NamedSharding(mesh, PartitionSpec()))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, PartitionSpec
 
 from jaxnn._backend.devices import Device
-from jaxnn._backend.gpu import kernels
+from jaxnn._backend.gpu import kernels, rules
 from jaxnn._core.arrays import append_axes, upcast
 from jaxnn._core.attention_mask import AttentionMask
 from jaxnn._core.types import Array
@@ -58,6 +58,10 @@ def is_supported(q: Array, k: Array, v: Array, visible: AttentionMask) -> bool:
     head_size_fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
     if not (is_16_bit and head_size_fits and q.size and k.size and q.shape[1] > 1):
         return False
+    if visible.mask is not None and not _hides_only_keys(visible):
+        bias_elements = len(q) * visible.mask.shape[1] * q.shape[1] * k.shape[1]
+        if bias_elements > max(visible.mask.size, rules.MAX_EXPANDED_MASK_ELEMENTS):
+            return False
     # A sliding window that lies past the last key is empty, and cuDNN's result is then undefined.
     may_pass_last_key = visible.lengths is not None or q.shape[1] > k.shape[1]
     return not (visible.window and may_pass_last_key)
@@ -71,6 +75,8 @@ def fused_attention(q: Array, k: Array, v: Array, visible: AttentionMask) -> Arr
     """
     if visible.mask is None:
         return _pad_and_call(q, k, v, visible)
+    if _hides_only_keys(visible):
+        return _pad_and_call(q, *_move_visible_keys_first(k, v, visible))
     # cuDNN masks a score by adding a large negative number, which fails in two cases. A masked key
     # that is not finite still gives NaN. And a query that sees no key in some head gets the mean of
     # all the values. So non-finite keys are zeroed here, and the outputs are corrected afterwards.
@@ -84,6 +90,28 @@ def fused_attention(q: Array, k: Array, v: Array, visible: AttentionMask) -> Arr
     # A query gets NaN if it sees a non-finite key, and 0 if it sees no key. This multiplies instead
     # of selecting, so that a NaN output has a NaN gradient too.
     return y * jnp.where(sees_nonfinite, jnp.nan, sees_any.astype(y.dtype)).swapaxes(1, 2)
+
+
+def _hides_only_keys(visible: AttentionMask) -> bool:
+    """Returns whether all the queries and heads of a sequence see the same keys."""
+    assert visible.mask is not None
+    return visible.mask.shape[1:3] == (1, 1) and not (visible.causal or visible.window)
+
+
+def _move_visible_keys_first(
+    k: Array, v: Array, visible: AttentionMask
+) -> tuple[Array, Array, AttentionMask]:
+    """Turns a mask of keys into lengths, for which cuDNN needs no bias of quadratic size.
+
+    The order of the keys does not matter, since any position encoding is already part of them.
+    """
+    sees_key = visible.as_mask(jnp.zeros((1, 1), int), jnp.arange(k.shape[1])[None])
+    assert sees_key is not None
+    # Unlike `broadcast_to`, this also gives the mask the sharding of the keys.
+    sees_key = sees_key[:, 0, 0] & jnp.ones_like(k[:, :, 0, 0], bool)
+    order = jnp.argsort(~sees_key, axis=1)
+    k, v = (jnp.take_along_axis(a, append_axes(order, 4), axis=1) for a in (k, v))
+    return k, v, AttentionMask(lengths=sees_key.sum(axis=1))
 
 
 def _pad_and_call(q: Array, k: Array, v: Array, visible: AttentionMask) -> Array:

@@ -8,7 +8,8 @@ is computed from a reference implementation in ordinary JAX.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import jax
@@ -20,12 +21,18 @@ from jaxnn._core.arrays import is_float
 from jaxnn._core.types import Array, PyTree
 
 PRIMITIVE_NAME = "jaxnn_kernel"
+# A kernel puts its rows on an axis of the CUDA grid, which has this limit. Under `vmap`, the mapped
+# axes count as rows too.
+MAX_ROWS = 65_535
 
 _Mode = Literal["value", "forward", "tangent", "backward"]
 
 
 class Kernel(Protocol):
-    """A hashable pair of implementations of one function. Its float inputs must come first."""
+    """A hashable pair of implementations of one function. Its float inputs must come first.
+
+    The first axis of the output and of every input indexes rows, which are independent.
+    """
 
     def fused(self, *inputs: Array) -> Array:
         """Runs the fast implementation, which only needs to support `jax.vjp` and `jax.vmap`."""
@@ -77,8 +84,10 @@ class _Operation:
             function = self._compute_reference
         else:
             function = self._compute_fused
-        for _ in range(self.num_mapped_axes):
-            function = jax.vmap(function)
+        for axis in reversed(range(self.num_mapped_axes)):
+            inner_rows = math.prod(operands[0].shape[axis + 1 : self.num_mapped_axes + 1])
+            max_size = max(1, MAX_ROWS // max(1, inner_rows))
+            function = functools.partial(_call_in_slices, jax.vmap(function), max_size)
         return function(*operands)
 
     def _compute_reference(self, *operands: Array) -> Sequence[Array]:
@@ -97,10 +106,11 @@ class _Operation:
 
     def _compute_fused(self, *operands: Array) -> Sequence[Array]:
         inputs = operands[: self.num_inputs]
+        fused = functools.partial(_call_in_slices, self.kernel.fused, MAX_ROWS)
         if self.mode == "value":
-            return [self.kernel.fused(*inputs)]
+            return [fused(*inputs)]
         floats, others = inputs[: self.num_floats], inputs[self.num_floats :]
-        output, vjp = jax.vjp(lambda *floats: self.kernel.fused(*floats, *others), *floats)
+        output, vjp = jax.vjp(lambda *floats: fused(*floats, *others), *floats)
         # `vjp` is a pytree, whose leaves are the arrays that the backward pass reads.
         leaves, treedef = jax.tree.flatten(vjp)
         # Keying by `id` drops duplicates. The inputs are left out, since they are operands anyway.
@@ -114,6 +124,18 @@ class _Operation:
         saved = dict(zip(residual_ids, operands[self.num_inputs : -1], strict=True))
         vjp = jax.tree.unflatten(treedef, [saved.get(id(leaf), leaf) for leaf in leaves])
         return list(vjp(operands[-1]))
+
+
+def _call_in_slices(function: Callable[..., PyTree], max_size: int, *operands: Array) -> PyTree:
+    """Calls `function` on slices of at most `max_size` along the first axis, and joins them."""
+    size = len(operands[0])
+    if size <= max_size:
+        return function(*operands)
+    results = [
+        function(*(operand[start : start + max_size] for operand in operands))
+        for start in range(0, size, max_size)
+    ]
+    return jax.tree.map(lambda *slices: jnp.concatenate(slices), *results)
 
 
 @functools.lru_cache(maxsize=256)

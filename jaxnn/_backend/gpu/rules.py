@@ -17,6 +17,9 @@ SWEEP_GROUP_ELEMENTS = 2**28
 # queries, and recomputes their scores.
 MAX_SAVED_SCORES = 2**27
 SCORES_PER_BLOCK = 2**26
+# cuDNN takes a mask as a 16-bit bias for every row, query and key. A mask that is broadcast to more
+# elements than this goes to the blocks instead, which never expand it.
+MAX_EXPANDED_MASK_ELEMENTS = 2**28
 # The rest of the memory is left for the compiler's workspace, and for errors in our estimates.
 _USABLE_MEMORY_FRACTION = 0.85
 # Assumed if a device does not report its memory, or is unknown until the code is lowered. It is
@@ -62,7 +65,8 @@ def largest_divisor_near(rows: int, max_size: int) -> int:
 
     With a divisor as the tile size, no shorter last tile needs to be compiled.
     """
-    return next((size for size in range(max_size, max_size // 2, -1) if not rows % size), max_size)
+    sizes = range(min(rows, max_size), max_size // 2, -1)  # No divisor is larger than `rows`.
+    return next((size for size in sizes if not rows % size), max_size)
 
 
 def should_unroll_blocks(input_elements: int, num_blocks: int) -> bool:
