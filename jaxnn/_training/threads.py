@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from jaxnn._backend.compiling import Compiled, compiled
+from jaxnn._backend.compiling import Compiled, MemoryUse, compiled, memory_use
 from jaxnn._core.caching import Shapes
 from jaxnn._core.tracing import Traced
 from jaxnn._core.types import Array, Params, PyTree
@@ -54,6 +54,12 @@ class TwoThreads:
             one_step = Chunk(chunk.positions[step : step + 2], DeviceData(batch), halves=halves)
             run, _ = self._run_chunk(run, one_step)
         return run, None
+
+    def memory_use(self, run: Run, batch: Rows) -> MemoryUse:
+        """Compiles the gradient of half of `batch`, and returns the memory of both threads."""
+        function = compiled(_half_step, self._trace_step(batch)[1])
+        use = memory_use(function, run, self._constants.frozen_params, batch, np.int32(0))
+        return use._replace(temporary=2 * use.temporary)
 
     def _both_halves(self, run: Run, batch: Rows) -> tuple[GradientSums, GradientSums]:
         """Computes the gradients of the two halves of `batch`, in parallel where possible."""
