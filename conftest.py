@@ -3,7 +3,8 @@
 XLA's optimizer is off, except in tests marked `optimized`. Compiled programs go to a folder that
 lasts for one run, so that workers share them, and each file can end by freeing its memory.
 
-With JAXNN_TEST_STOCK=1, XLA is as users have it: optimizing, and with one device.
+With JAXNN_TEST_STOCK=1, XLA is as users have it: optimizing, with one device, and with the default
+matmul precision, which is TF32 on a recent GPU.
 """
 
 import contextlib
@@ -31,8 +32,8 @@ from jax._src import compiler
 STOCK = os.environ.get("JAXNN_TEST_STOCK") == "1"
 if not STOCK:
     jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_default_matmul_precision", "highest")
 # Tracing makes many small objects, and lowering records where each one came from.
 gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -24,11 +24,14 @@ KEY = jax.random.key(0)
 
 def close(found, expected, rtol=1e-5, atol=0.0, equal_nan=False):
     """Asserts that two pytrees are close. NaN matches nothing, unless `equal_nan` is set."""
+    # With JAX's default precision, an accelerator's float32 matmuls keep only two or three digits.
+    is_rough = os.environ.get("JAXNN_TEST_STOCK") == "1" and jax.default_backend() != "cpu"
 
     def check(a, b):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        slack = 0.01 * np.abs(b[np.isfinite(b)]).max(initial=0) if is_rough else 0.0
         np.testing.assert_allclose(
-            a, b, rtol=rtol, atol=atol, equal_nan=equal_nan, strict=b.ndim > 0
+            a, b, rtol=rtol, atol=atol + slack, equal_nan=equal_nan, strict=b.ndim > 0
         )
 
     jax.tree.map(check, found, expected)

@@ -129,7 +129,8 @@ def test_dicts_of_sequences_of_two_lengths(chosen_buckets):
 @pytest.mark.devices
 @pytest.mark.slow
 def test_on_a_mesh(chosen_buckets):
-    params, mesh = random_params(TAGGER), jax.make_mesh((4,), ("data",))
+    params = random_params(TAGGER)
+    mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
     expected = np.asarray(TAGGER.apply(params, X))
     close(jaxnn.predict(TAGGER, params, X, mesh=mesh), expected, atol=1e-5)
     metrics = jaxnn.evaluate(TAGGER, params, X, STEP_LABELS, mesh=mesh)

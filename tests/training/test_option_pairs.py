@@ -230,7 +230,7 @@ def test_each_pair_of_options_matches_a_numpy_loop(case, rng, tmp_path, monkeypa
         assert [result.epochs_run for result in results] == ([1, 1, 2] if continues else [1, 2, 3])
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results[0].params))
         close(results[-1].params, run.params)
-    if case["mesh"] == "sharded" and len(jax.devices()) > 1:
+    if case["mesh"] == "sharded" and len(jax.devices("cpu")) > 1:
         trees = run.params, run.train_state.params, run.train_state.opt_state
         matrices = [leaf for leaf in jax.tree.leaves(trees) if leaf.ndim == 2]
         assert all(leaf.addressable_shards[0].data.size == 4 for leaf in matrices)
