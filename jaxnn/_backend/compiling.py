@@ -9,8 +9,9 @@ compared by content. A `Traced` is a callable made of a `Computation` and the ar
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
@@ -37,23 +38,33 @@ def compiled(function: Callable[..., PyTree], *static: Any, donate: bool = False
     """
     if not caching.has_user_code(static):
         return cached_jit(function, *static, donate=donate)
-    by_shape: dict[caching.Shapes, Compiled] = {}
+    return _TracedByShape(functools.partial(function, *static), donate)
 
-    def call(*arrays: PyTree) -> PyTree:
+
+class _TracedByShape:
+    """A function with user code, which is traced and jitted once for each set of input shapes."""
+
+    def __init__(self, function: Callable[..., PyTree], donate: bool) -> None:
+        self._function, self._donate = function, donate
+        self._by_shape: dict[caching.Shapes, Compiled] = {}
+
+    def __call__(self, *arrays: PyTree) -> PyTree:
+        return self.specialize(*arrays)(*arrays)
+
+    def specialize(self, *arrays: PyTree) -> Compiled:
+        """Returns the function that runs for `arrays`."""
         # A cached jaxpr holds the custom derivative rules of an earlier call, which may be stale.
         # So the cache is bypassed under transformations such as `grad`.
         if is_traced(arrays) or is_jit_disabled():
-            return function(*static, *arrays)
+            return self._function
         shapes = caching.Shapes(arrays)
-        if shapes not in by_shape:
-            traced = trace(functools.partial(function, *static), *arrays)
+        if shapes not in self._by_shape:
+            traced = trace(self._function, *arrays)
             if is_traced(traced.constants):  # The user's code closed over a tracer.
-                by_shape[shapes] = traced
+                self._by_shape[shapes] = traced
             else:
-                by_shape[shapes] = cached_jit(call_traced, traced, donate=donate)
-        return by_shape[shapes](*arrays)
-
-    return call
+                self._by_shape[shapes] = cached_jit(call_traced, traced, donate=self._donate)
+        return self._by_shape[shapes]
 
 
 def call_traced(traced: Traced, *arrays: PyTree) -> PyTree:
@@ -84,4 +95,58 @@ def _make_jitted(
             return function(*static, *arrays)
 
     call.__name__ = function.__name__
-    return jax.jit(call, donate_argnums=1 if donate else ())
+    jitted = jax.jit(call, donate_argnums=1 if donate else ())
+    _MEMORY_USE[jitted] = {}
+    return jitted
+
+
+class MemoryUse(NamedTuple):
+    """The bytes that a compiled function needs on each device, as the compiler reports them."""
+
+    arrays: int  # The arguments and the results.
+    temporary: int  # Everything in between, such as activations.
+
+    @property
+    def total(self) -> int:
+        return self.arrays + self.temporary
+
+    @classmethod
+    def from_compiled(cls, executable: jax.stages.Compiled) -> "MemoryUse":
+        """Reads the compiler's report. Both numbers are 0 if the back end makes none."""
+        sizes: Any = executable.memory_analysis()
+        if sizes is None:
+            return cls(0, 0)
+        arrays = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+        return cls(int(arrays - sizes.alias_size_in_bytes), int(sizes.temp_size_in_bytes))
+
+
+# For each function in the compile cache, its memory for the arguments that it has been given.
+_MEMORY_USE = weakref.WeakKeyDictionary[Compiled, dict[Hashable, MemoryUse]]()
+
+
+def memory_use(function: Compiled, *arrays: PyTree, key: Hashable = None) -> MemoryUse:
+    """Compiles a result of `compiled` or `cached_jit` for `arrays`, and returns its memory.
+
+    Nothing runs. JAX keeps the executable, so calling `function(*arrays)` does not compile again.
+    The result is 0 if the call has no executable of its own, as under the user's `jit` or `grad`.
+
+    Args:
+        function: The function to compile.
+        *arrays: Its arguments.
+        key: Identifies the shapes and shardings of `arrays`, which saves looking at each of them.
+    """
+    if isinstance(function, _TracedByShape):
+        function = function.specialize(*arrays)
+    jitted = getattr(function, "func", None)
+    known = None if jitted is None else _MEMORY_USE.get(jitted)
+    if jitted is None or known is None:
+        return MemoryUse(0, 0)
+    if key in known:
+        return known[key]
+    leaves = jax.tree.leaves((function.args, arrays))
+    if is_traced(leaves):
+        return MemoryUse(0, 0)
+    key = key or (caching.Shapes(arrays), *[getattr(leaf, "sharding", None) for leaf in leaves])
+    if key not in known:
+        known[key] = MemoryUse.from_compiled(jitted.lower(*function.args, *arrays).compile())
+    return known[key]

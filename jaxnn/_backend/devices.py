@@ -86,14 +86,38 @@ def memory_bytes(device: Device) -> int | None:
         return getattr(device, "device_memory_bytes_limit", None)
 
 
-def free_bytes(mesh: Mesh | None, arrays: PyTree) -> int | None:
-    """Returns the free memory of a device of `mesh`, or without a mesh, of the device of `arrays`.
+def memory_limit(device: Device, mesh: Mesh | None) -> int | None:
+    """Returns the memory of the smallest device of `mesh`, or without a mesh, that of `device`.
 
-    Returns None if the device does not report its memory, which is the case for a CPU.
+    Processes that planned for different limits would run different collectives, and hang. So the
+    first call for a mesh that spans processes must be made by all of them.
     """
-    device = mesh.local_devices[0] if mesh else device_of(arrays)
-    stats = device.memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+    if mesh is None:
+        return memory_bytes(device)
+    return _smallest_in_all_processes(mesh) if spans_processes(mesh) else _smallest_local(mesh)
+
+
+def _smallest_local(mesh: Mesh) -> int | None:
+    # A device of another process reports the size of its card, and not the part that JAX may use.
+    return min(filter(None, map(memory_bytes, mesh.local_devices)), default=None)
+
+
+@functools.cache  # The limits never change, and `train_step` must not wait for the other processes.
+def _smallest_in_all_processes(mesh: Mesh) -> int | None:
+    with jax.core.eval_context(), unset_user_mesh(mesh):  # The caller may be under `jit`.
+        return min(filter(None, gather_from_processes(_smallest_local(mesh), mesh)), default=None)
+
+
+def free_bytes(mesh: Mesh | None, arrays: PyTree) -> int | None:
+    """Returns the least free memory among this process's devices of `mesh`.
+
+    Without a mesh, it is that of the device of `arrays`. Returns None if the devices do not report
+    their memory, which is the case for a CPU.
+    """
+    local_devices = mesh.local_devices if mesh else [device_of(arrays)]
+    all_stats = (device.memory_stats() or {} for device in local_devices)
+    free = (s["bytes_limit"] - s["bytes_in_use"] for s in all_stats if "bytes_limit" in s)
+    return min(free, default=None)
 
 
 def may_be_sharded(tree: PyTree) -> bool:

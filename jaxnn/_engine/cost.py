@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 from jax.extend import core
 
-from jaxnn._backend import devices, repetition
+from jaxnn._backend import repetition
 from jaxnn._backend.cpu import costs
 from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._core import jaxprs, proof
@@ -32,7 +32,8 @@ class Cost:
     """The cost of a forward pass, per row unless noted. A convolution counts as a matmul.
 
     Residuals are the matmul results that the backward pass needs. They exclude attention scores,
-    which are fused or computed in blocks.
+    which are fused or computed in blocks. An array that is larger than every matmul result, such as
+    the output of an embedding, counts as one more residual.
 
     Attributes:
         max_elements: Number of elements in the largest array.
@@ -84,6 +85,8 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
     input_sizes = [math.prod(variable.aval.shape[1:]) for variable in jaxpr.invars[:num_inputs]]
     cost = Cost(max(1, *input_sizes), sum(input_sizes), jaxprs.uses_randomness(jaxpr))
     matmuls = [(0, 1, False)]  # (elements in the result, positions, is a convolution)
+    float_bytes: dict[int, int] = {}  # The bytes per row of each float array, by its elements.
+    residual_sizes, score_sizes = {0}, set[int]()  # In elements per row.
 
     def add_equation(equation: Equation, num_runs: int, in_repeat: bool) -> None:
         # The contraction size is the multiplications per output element, or 0 if not a matmul.
@@ -91,6 +94,8 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
         for result in (variable.aval for variable in equation.outvars):
             size = result.size // num_rows
             cost.max_elements = max(cost.max_elements, size)
+            if is_float(result):
+                float_bytes[size] = total_bytes(result) // num_rows
             if name not in jaxprs.DATA_MOVEMENT_PRIMITIVES:  # Reshapes and the like are free.
                 per_element = 2 * contraction_size + costs.FLOPS_PER_ELEMENT
                 cost.operations += num_runs * size * per_element
@@ -104,6 +109,9 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
             if in_repeat:
                 cost.repeat_residual_bytes += num_runs * num_bytes
             cost.max_residual_bytes = max(cost.max_residual_bytes, num_bytes)
+            residual_sizes.add(equation.outvars[0].aval.size // num_rows)
+        elif contraction_size:
+            score_sizes.add(equation.outvars[0].aval.size // num_rows)
 
     def walk(jaxpr: AnyJaxpr, num_runs: int, in_repeat: bool, is_declared: bool) -> None:
         """Adds a jaxpr that runs `num_runs` times. `is_declared` means in a layer with `Traits`."""
@@ -127,6 +135,10 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
                 )
 
     walk(jaxpr, num_runs=1, in_repeat=False, is_declared=False)
+    largest = max(float_bytes.keys() - score_sizes, default=0)
+    if largest > max(residual_sizes):
+        cost.residual_bytes += float_bytes[largest]
+        cost.max_residual_bytes = max(cost.max_residual_bytes, float_bytes[largest])
     _, positions, cost.is_convolution = max(matmuls)
     cost.positions, cost.total_elements = (
         max(1, positions),
@@ -197,7 +209,10 @@ def _make_gradient_jaxpr(trace: ModelTrace) -> AnyJaxpr:
 
 
 class MemoryBudget(NamedTuple):
-    """An estimate of how many rows fit in an accelerator's memory."""
+    """An estimate of how many rows fit in an accelerator's memory.
+
+    It only chooses the first plan to try. `memory.approve` checks that plan with the compiler.
+    """
 
     trace: ModelTrace
     free_bytes: int  # Per device, after the params, their gradient and two optimizer moments.
@@ -213,9 +228,8 @@ class MemoryBudget(NamedTuple):
         mesh = hardware.mesh or (hardware.param_sharding.mesh if hardware.param_sharding else None)
         if mesh and hardware.param_sharding:  # The params are sharded.
             used_bytes //= mesh.size
-        memory = hardware.device and devices.memory_bytes(hardware.device)
         num_shards = mesh.devices.shape[0] if mesh else 1
-        return cls(trace, gpu_rules.spare_bytes(memory, used_bytes), num_shards)
+        return cls(trace, gpu_rules.spare_bytes(hardware.memory, used_bytes), num_shards)
 
     def max_inference_rows(self) -> int:
         """Returns how many rows fit on one device when no gradient is computed."""

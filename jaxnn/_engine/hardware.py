@@ -22,6 +22,7 @@ class Hardware(NamedTuple):
         mesh: The mesh, if there is one.
         param_sharding: How the params are sharded, or None if they are not.
         shards_rows: Whether the rows (examples) of a batch may be sharded over several devices.
+        memory: The bytes that the smallest device has, in any process. None if it is not known.
     """
 
     device: Any  # JAX gives type checkers no usable type for a device.
@@ -29,6 +30,7 @@ class Hardware(NamedTuple):
     mesh: Mesh | None = None
     param_sharding: ParamSharding | None = None
     shards_rows: bool = False
+    memory: int | None = None
 
     @classmethod
     def from_arrays(cls, x: object, params: Params, mesh: Mesh | None = None) -> "Hardware":
@@ -48,9 +50,8 @@ class Hardware(NamedTuple):
     ) -> "Hardware":
         """Returns the hardware for a given device, or for a mesh and its first device."""
         cpu = None if device is None else bool(device.platform == "cpu")
-        return cls(
-            device, cpu, mesh, param_sharding, shards_rows=mesh is not None and mesh.size > 1
-        )
+        memory = None if device is None else devices.memory_limit(device, mesh)
+        return cls(device, cpu, mesh, param_sharding, mesh is not None and mesh.size > 1, memory)
 
     def run(self, function: Callable[["Hardware"], PyTree]) -> PyTree:
         """Returns `function(hardware)`.

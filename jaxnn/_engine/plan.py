@@ -9,12 +9,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from jaxnn._backend import devices, repetition
+from jaxnn._backend.compiling import MemoryUse
 from jaxnn._backend.cpu.rules import DenseLayout
+from jaxnn._backend.gpu.rules import RematPolicy
 from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core import paths, text_tables
 from jaxnn._core.plain_mode import PLAIN_MODE, in_plain_mode
@@ -26,11 +28,25 @@ from jaxnn._engine.model_trace import ModelTrace
 from jaxnn._engine.tiles import Tiling
 
 
+class MemoryCaps(NamedTuple):
+    """Limits on a plan's choices, which are set when a larger plan has not fitted in memory."""
+
+    rows: int | None = None  # The most rows per tile.
+    keep: RematPolicy = "all"  # The most that the blocks of a `Repeat` save for the backward pass.
+    head_rows: int | None = None  # The most rows per tile of the last layer.
+
+
+NO_CAPS = MemoryCaps()
+
+
 class PlanInfo(NamedTuple):
     """Information that explains a plan, but does not affect the code that is compiled for it."""
 
     trace: ModelTrace
     reasons: dict[str, str]  # Why each choice was made, under the keys of `Plan.choices`.
+    caps: MemoryCaps  # The limits that the plan was made under.
+    # `Planner.smaller_plan`, which returns the plan to try if this one does not fit in memory.
+    smaller_plan: Callable[[Plan, float], Plan | None]
     lower: Callable[[], jax.stages.Lowered] | None = None  # Lowers the planned computation.
 
 
@@ -137,7 +153,7 @@ class Plan:
     def compiled(self) -> jax.stages.Compiled:
         """The compiled training step (with its state donated), or the compiled inference pass.
 
-        It is compiled on first access.
+        It is compiled on first access, unless `jaxnn.plan` has done so to check its memory.
         """
         if self.info is None or self.info.lower is None:
             raise ValueError(
@@ -149,9 +165,7 @@ class Plan:
     @property
     def memory(self) -> int:
         """The peak memory per device in bytes, as the compiler reports it for `compiled`."""
-        sizes: Any = self.compiled.memory_analysis()
-        arrays = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
-        return int(arrays - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes)
+        return MemoryUse.from_compiled(self.compiled).total
 
     def __repr__(self) -> str:
         width = max(map(len, self.choices))

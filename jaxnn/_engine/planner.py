@@ -12,6 +12,8 @@ is the model's last layer.
 """
 
 import dataclasses
+from collections.abc import Iterator
+from typing import get_args
 
 import jax
 
@@ -22,7 +24,7 @@ from jaxnn._backend.gpu import rules as gpu_rules
 from jaxnn._backend.gpu.attention import has_cudnn
 from jaxnn._backend.tuning import KernelOptions
 from jaxnn._core import padded
-from jaxnn._core.arrays import total_size
+from jaxnn._core.arrays import abstract_like, total_size
 from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Inputs
@@ -33,7 +35,7 @@ from jaxnn._engine.dense_stack import dense_widths
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.masking import choose_masking
 from jaxnn._engine.model_trace import ModelTrace, find_log_that_is_no_mean, is_row_independent
-from jaxnn._engine.plan import Plan, PlanInfo
+from jaxnn._engine.plan import NO_CAPS, MemoryCaps, Plan, PlanInfo
 from jaxnn._engine.task import Task
 from jaxnn._engine.tiles import Bucket, Tiling
 from jaxnn._model.structure import all_layers, model_traits, traits_of
@@ -49,6 +51,8 @@ _REASON_SHARDED = "the batch is sharded over devices"
 _REASON_NO_TRAITS = "a layer or the loss does not declare Traits(rowwise=True)"
 _REASON_RANDOM = "the model uses random numbers, which splitting the batch would change"
 _REASON_DECLARED = "rows are declared to be independent, and this many fit in cache or memory"
+_REASON_CAPPED = "the compiler reported that more rows would not fit in memory"
+_REMAT_POLICIES = get_args(gpu_rules.RematPolicy)  # From the most memory to the least.
 
 
 def allows_padding_rows(trace: ModelTrace, task: Task | None) -> bool:
@@ -78,6 +82,7 @@ class Planner:
         lengths_from: The data whose sequence lengths determine the buckets (groups of rows of
             similar length). None disables buckets.
         may_use_threads: Whether a training batch may be split between two host threads.
+        caps: Limits that `smaller_plan` has set, to save memory.
     """
 
     trace: ModelTrace
@@ -88,6 +93,7 @@ class Planner:
     piece_rows: int | None = None
     lengths_from: Rows | None = None
     may_use_threads: bool = False
+    caps: MemoryCaps = NO_CAPS
 
     def plan(self) -> Plan:
         """Makes all the choices, and returns them as a `Plan`."""
@@ -97,6 +103,8 @@ class Planner:
             tiling, reasons["tiles"] = self._choose_training_tiles(two_threads)
         else:
             tiling, reasons["tiles"] = self._choose_inference_tiles()
+        if self.caps.rows and tiling.rows:
+            reasons["tiles"] = _REASON_CAPPED
         length_buckets, reasons["buckets"] = self._choose_buckets(tiling)
         tiling = tiling._replace(buckets=length_buckets)
         head, reasons["head"] = self._choose_head(tiling)
@@ -104,14 +112,17 @@ class Planner:
         fuses_attention, reasons["attention"] = self._choose_fused_attention()
         gathers_params, reasons["devices"] = self._choose_gather_params()
         sequences = filter(padded.is_padded, padded.leaves(trace.outputs if length_buckets else ()))
+        keep = max(
+            self._choose_remat_policy(tiling, head), self.caps.keep, key=_REMAT_POLICIES.index
+        )
+        # The compile cache keeps the plan, which therefore must not refer to the data.
+        without_data = dataclasses.replace(self, rows=abstract_like(self.rows), lengths_from=None)
         return Plan(
-            PlanInfo(trace, reasons),
+            PlanInfo(trace, reasons, self.caps, without_data.smaller_plan),
             self.hardware,
             tiling,
             choose_masking(self.task, trace, self.rows),
-            KernelOptions(
-                self.hardware.cpu, fuses_attention, self._choose_remat_policy(tiling, head)
-            ),
+            KernelOptions(self.hardware.cpu, fuses_attention, keep),
             dense_layout,
             head,
             two_threads,
@@ -120,6 +131,63 @@ class Planner:
             output_steps=tuple(sequence.shape[1] for sequence in sequences),
             collects_side_outputs=self.task is not None and bool(trace.extras),
         )
+
+    def smaller_plan(self, plan: Plan, fraction: float) -> Plan | None:
+        """Returns the next plan that needs less memory and gives the same result, or None.
+
+        Args:
+            plan: The result of `plan()`, which does not fit in memory.
+            fraction: How much of that plan's temporary memory there is room for.
+        """
+        if in_plain_mode():
+            return None
+        for caps in self._tighter_caps(plan, fraction):
+            try:
+                smaller = self.with_caps(caps).plan()
+            except ValueError:  # Micro-batches of that size are not proven to be safe.
+                continue
+            # A lower cap on the rows does nothing if no smaller tile is proven to be safe.
+            saves_otherwise = caps._replace(rows=self.caps.rows) != self.caps
+            if saves_otherwise or self._tile_size(smaller) < self._tile_size(plan):
+                return smaller
+        return None
+
+    def with_caps(self, caps: MemoryCaps) -> "Planner":
+        """Returns a planner for the same call, whose plan stays within `caps`."""
+        if caps == NO_CAPS:
+            return self
+        max_rows = self.max_rows
+        if self.trace.training and caps.rows:  # The tiles are checked like any micro-batches.
+            max_rows = min(caps.rows, max_rows or caps.rows)
+        return dataclasses.replace(
+            self, caps=caps, max_rows=max_rows, lengths_from=None, may_use_threads=False
+        )
+
+    def _tile_size(self, plan: Plan) -> int:
+        return min(plan.tiling.rows or self.rows.size, self.rows.size)
+
+    def _tighter_caps(self, plan: Plan, fraction: float) -> Iterator[MemoryCaps]:
+        """Yields the ways to save memory, starting with the one that costs the least time."""
+
+        def shrink(size: int) -> int:
+            # Each attempt is a compilation, so the size is at least halved.
+            max_size = max(1, int(size * min(fraction, 0.5)))
+            return gpu_rules.largest_divisor_near(self.rows.size, max_size)
+
+        caps, trace, tile_size = self.caps, self.trace, self._tile_size(plan)
+        fewer_rows = [caps._replace(rows=shrink(tile_size))] if tile_size > 1 else []
+        if not trace.training or self._reason_not_to_split() is None:
+            yield from fewer_rows
+        if not trace.training:
+            return
+        if self._row_cost.repeats and plan.kernels.keep != _REMAT_POLICIES[-1]:
+            yield caps._replace(keep=_REMAT_POLICIES[_REMAT_POLICIES.index(plan.kernels.keep) + 1])
+        if plan.head and plan.head.rows > 1:
+            yield caps._replace(head_rows=shrink(plan.head.rows))
+        # These depend on the size of the tiles, even where `micro_batch_size` is allowed.
+        has_state = bool(jax.tree.leaves(trace.variables.state))
+        if not (self._row_cost.uses_randomness or trace.batch_level_extras or has_state):
+            yield from fewer_rows
 
     @property
     def _row_cost(self) -> Cost:
@@ -150,7 +218,9 @@ class Planner:
         )
         max_rows = _max_rows_in_cache(row_cost) if on_cpu else self._budget.max_inference_rows()
         max_rows = self.max_rows or max_rows * (num_shards if hardware.param_sharding else 1)
-        if on_cpu and not self.max_rows:
+        if self.caps.rows:
+            max_rows = min(max_rows, self.caps.rows)
+        elif on_cpu and not self.max_rows:
             widths = dense_widths(self.trace.model, rows.x)
             if widths and is_declared and cpu_rules.is_faster_untiled(widths, shard_size):
                 return Tiling(shard_size, exact=False), "tiling is slower for inputs this wide"
@@ -374,6 +444,7 @@ class Planner:
         if not self.task.loss_is_rowwise:
             return None, "the loss does not declare Traits(rowwise=True)"
         if head := heads.find_head(self.trace, bool(self.hardware.cpu)):
+            head = head._replace(rows=min(head.rows, self.caps.head_rows or head.rows))
             return head, "its outputs for the full batch would take too much memory"
         return None, "the model does not end in a row-independent layer with large outputs"
 

@@ -16,12 +16,12 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core import masked_rows, padded, sums
-from jaxnn._core.arrays import abstract_like, abstract_with_rows, call_with_auto_axes, is_traced
+from jaxnn._core.arrays import abstract_with_rows, call_with_auto_axes, is_traced
 from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.types import Array, Inputs, MetricValues, PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
-from jaxnn._engine import buckets, cost, data_checks
+from jaxnn._engine import buckets, data_checks
 from jaxnn._engine.forward import Forward, ForwardResult
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables, trace_model
@@ -146,6 +146,8 @@ def choose_plan(
 ) -> Plan:
     """Checks that the shapes fit together, and returns the plan for an inference pass.
 
+    The plan comes from an estimate, so the caller must pass it to `memory.approve` before it runs.
+
     With `may_sort`, padded sequences may be sorted into buckets of similar length, so the plan
     depends on their lengths. Any other plan depends only on shapes, and is cached.
     """
@@ -169,14 +171,13 @@ def _check_and_plan(
     trace = trace_model(model, variables, rows)
     if task is not None:
         data_checks.check_shapes(task, trace, rows)
-    plan = Planner(trace, task, rows, hardware, batch_size, piece_rows, lengths_from).plan()
-    return plan._with_lowering(functools.partial(_lower, model, task, plan, abstract_like(rows)))
+    return Planner(trace, task, rows, hardware, batch_size, piece_rows, lengths_from).plan()
 
 
 _cached_check_and_plan = memoize_by_shape(_check_and_plan)
 
 
-def _lower(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stages.Lowered:
+def lower(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stages.Lowered:
     """Lowers the inference pass as if all the rows were on the device at once."""
     rows, hardware = rows.without_real_mask(), plan.hardware
     size = devices.round_up_to_shards(rows.size, hardware.mesh)
@@ -190,27 +191,3 @@ def _lower(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stage
     return jax.jit(functools.partial(run, plan)).lower(
         hardware.abstract(plan.trace.variables), rows
     )
-
-
-def check_fits_in_memory(plan: Plan) -> None:
-    """Raises if the plan processes all the rows at once, and they cannot fit in memory."""
-    if plan.tiling.rows is not None or plan.hardware.device is None:
-        return
-    memory, row_cost = devices.memory_bytes(plan.hardware.device), cost.estimate(plan.trace)
-    # XLA may never materialize the largest array. So this rough estimate only decides whether to
-    # compile the pass and get an exact number.
-    if not memory or 16 * plan.trace.num_rows * row_cost.total_elements <= memory:
-        return
-    # The compiler's number leaves out what its libraries allocate for a matmul. So first check the
-    # largest matmul result in custom code that has not declared its rows independent.
-    needed = row_cost.largest_undeclared_bytes // devices.num_shards(plan.hardware.mesh)
-    if needed <= memory:
-        needed = plan.memory
-    if needed > memory:
-        raise ValueError(
-            f"all {plan.trace.num_rows:,} rows go through the model at once, since "
-            f"{plan.info.reasons['tiles']}. That needs {needed / 2**30:,.1f} GiB, but the "
-            f"device has {memory / 2**30:,.1f}. If your layers and loss are independent across "
-            "rows, declare that with Traits(). Otherwise pass batch_size=, to run your code on "
-            "batches of that size."
-        )

@@ -17,13 +17,13 @@ from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import Array, Inputs, Loss, Params, SampleWeights, State
 from jaxnn._data import batches
 from jaxnn._data.rows import as_rows, require_nonempty, rescale_sample_weights
-from jaxnn._engine import data_checks, scoring
+from jaxnn._engine import data_checks, memory, scoring
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables
 from jaxnn._engine.task import MetricsOption, Task, make_task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.host_sums import HostSums
-from jaxnn._evaluation.transfer import iter_pieces, place_variables
+from jaxnn._evaluation.transfer import approve_pieces, place_variables
 from jaxnn._model.function import Model
 
 
@@ -99,18 +99,20 @@ def evaluate(
     def evaluate_on(hardware: Hardware) -> dict[str, Array]:
         # The plan holds the execution choices, such as how many rows to compute at once.
         plan = scoring.choose_plan(task.model, task, hardware, variables, rows, max_rows)
-        scoring.check_fits_in_memory(plan)
         if check_first:
             data_checks.check_values(task, plan.trace, variables, rows)
         if hardware.mesh is None and (not on_host or rows.size <= batches.max_piece_rows(rows)):
-            results = compiled(scoring.metrics, task, plan)(variables, rows.load_and_cast())
+            arguments = variables, rows.load_and_cast()
+            make_function = functools.partial(compiled, scoring.metrics, task)
+            results = memory.approve_call(plan, make_function, *arguments)[1](*arguments)
         else:  # Send the rows to the devices in slices ("pieces"), and add their sums on the host.
             with devices.unset_user_mesh(hardware.mesh):
-                sum_piece = compiled(scoring.metric_sums, task, plan)
+                make_function = functools.partial(compiled, scoring.metric_sums, task)
                 placed = place_variables(variables, hardware)
+                sum_piece, pieces = approve_pieces(plan, make_function, placed, rows)
                 piece_sums = (
                     HostSums(sum_piece(scoring.with_piece_key(placed, index), piece))
-                    for index, piece in enumerate(iter_pieces(plan, rows))
+                    for index, piece in enumerate(pieces)
                 )
                 total = functools.reduce(host_sums.add, piece_sums, None)
                 results = compiled(Task.metrics, task)(host_sums.to_jax_dtypes(total))

@@ -30,7 +30,7 @@ from jaxnn._engine.planner import allows_padding_rows
 from jaxnn._engine.task import MetricsOption, MetricSums, Task, make_task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.host_sums import HostSums
-from jaxnn._evaluation.transfer import iter_pieces, place_variables
+from jaxnn._evaluation.transfer import approve_pieces, place_variables
 from jaxnn._model.function import Model
 from jaxnn._model.structure import is_built_in, model_traits
 
@@ -91,7 +91,7 @@ def evaluate_batches(
     if devices.spans_processes(replicated_mesh) and replicated_mesh:
         hardware = Hardware.from_device(
             replicated_mesh.local_devices[0], replicated_mesh.local_mesh
-        )
+        )._replace(memory=global_hardware.memory)
         key_index = _KEY_INDICES_PER_PROCESS * jax.process_index()
         variables = scoring.with_piece_key(variables, key_index)
     elif devices.spans_processes(global_hardware.mesh):
@@ -154,10 +154,10 @@ class BatchScorer:
             task.model, task, hardware, variables, rows, size, may_sort=False
         )
         data_checks.check_values(task, plan.trace, variables, rows)
-        scoring.check_fits_in_memory(plan)
+        sum_piece, pieces = approve_pieces(plan, self._compile, variables, rows)
         piece_sums = [
-            self._compile(plan)(scoring.with_piece_key(variables, index), piece)
-            for index, piece in enumerate(iter_pieces(plan, rows), first_piece_index)
+            sum_piece(scoring.with_piece_key(variables, index), piece)
+            for index, piece in enumerate(pieces, first_piece_index)
         ]
         # `sums["loss"]` has the sums of each term of the loss, and the term "loss" is the total.
         losses = [sums["loss"]["loss"].stacked for sums in piece_sums]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import overload
 
@@ -20,7 +21,7 @@ from jaxnn._data.rows import Rows, as_rows
 from jaxnn._engine import data_checks, final_activation, scoring
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
-from jaxnn._evaluation.transfer import iter_pieces, place_variables
+from jaxnn._evaluation.transfer import approve_pieces, place_variables
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import model_traits
@@ -105,13 +106,15 @@ def predict(
     def predict_on(hardware: Hardware) -> Inputs:
         # The plan says how many rows to compute at once. None means no loss and no metrics.
         plan = scoring.choose_plan(layer, None, hardware, variables, rows, max_rows)
-        scoring.check_fits_in_memory(plan)
         data_checks.check_inputs(layer, variables, rows)
-        run_piece = compiled(scoring.outputs, layer, plan)
+        make_function = functools.partial(compiled, scoring.outputs, layer)
         placed = place_variables(variables, hardware)
+        run_piece, pieces = approve_pieces(
+            plan, make_function, placed, rows, select=lambda piece: Rows(piece.x)
+        )
         piece_outputs, rows_left = [], rows.size
         # A piece is a slice of the rows that is sent to the device at once.
-        for index, piece in enumerate(iter_pieces(plan, rows)):
+        for index, piece in enumerate(pieces):
             outputs = run_piece(scoring.with_piece_key(placed, index), Rows(piece.x))
             outputs = devices.to_local(outputs, hardware.mesh)
             if rows_left < piece.size:  # Drop the padding rows that fill up the last piece.

@@ -1,10 +1,13 @@
 """Transfers params and data from the host to the devices that an inference pass runs on."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 
 from jaxnn._backend import param_sharding
+from jaxnn._backend.compiling import Compiled, MemoryUse, memory_use
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
+from jaxnn._engine import memory
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables
 from jaxnn._engine.plan import Plan
@@ -13,6 +16,28 @@ from jaxnn._engine.plan import Plan
 def place_variables(variables: Variables, hardware: Hardware) -> Variables:
     """Shards or replicates the params, state and key over the hardware's mesh, if it has one."""
     return param_sharding.place(variables, hardware.param_sharding, hardware.mesh)
+
+
+def approve_pieces(
+    plan: Plan,
+    make_function: Callable[[Plan], Compiled],
+    variables: Variables,
+    rows: Rows,
+    select: Callable[[Rows], Rows] = lambda piece: piece,
+) -> tuple[Compiled, Iterator[Rows]]:
+    """Returns a function of `(variables, select(piece))` that fits in memory, and the pieces.
+
+    `make_function(plan)` is compiled for the first piece, which is the largest. If it does not fit,
+    a smaller plan takes the place of `plan`.
+    """
+
+    def prepare(plan: Plan) -> tuple[tuple[Compiled, Iterator[Rows]], MemoryUse]:
+        function, pieces = make_function(plan), iter_pieces(plan, rows)
+        first = next(pieces)
+        use = memory_use(function, variables, select(first))
+        return (function, itertools.chain(iter([first]), pieces)), use
+
+    return memory.approve(plan, prepare)[1]
 
 
 def iter_pieces(plan: Plan, rows: Rows) -> Iterator[Rows]:

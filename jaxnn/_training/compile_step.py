@@ -12,7 +12,6 @@ import jax
 from jaxnn._backend import devices
 from jaxnn._core.types import MetricValues, Optimizer
 from jaxnn._data.rows import Rows
-from jaxnn._engine.cost import MemoryBudget
 from jaxnn._engine.plan import Plan
 from jaxnn._training.objective import BatchLoss, Objective, WeightScale
 from jaxnn._training.state import TrainState, init_train_state
@@ -57,25 +56,3 @@ def attach_step_lowering(objective: Objective, optimizer: Optimizer, batch: Rows
         return jax.jit(step, donate_argnums=0).lower(hardware.abstract(old), rows)
 
     return objective.plan._with_lowering(lower)
-
-
-def check_step_fits_in_memory(plan: Plan) -> None:
-    """Raises if the training step needs more memory than a device has.
-
-    Compiling is slow, so the step is compiled only if a rough estimate says that it needs over half
-    of the free memory.
-    """
-    memory = plan.hardware.device and devices.memory_bytes(plan.hardware.device)
-    # The last layer may process only `head_rows` rows at a time. `kernels.keep` is the remat
-    # policy, and `tiling.rows` is the number of rows per micro-batch, or None for the whole batch.
-    head_rows = plan.head.rows if plan.head else None
-    max_rows = MemoryBudget.from_trace(plan.trace, plan.hardware).max_training_rows(
-        plan.kernels.keep, head_rows
-    )
-    if memory and max_rows < 2 * (plan.tiling.rows or plan.trace.num_rows) and plan.memory > memory:
-        raise ValueError(
-            f"a step needs {plan.memory / 2**30:,.1f} GiB on each device (its plan.memory), but a "
-            f"device has {memory / 2**30:,.1f}. For the activations, use a smaller batch_size, "
-            "micro_batch_size, Remat around the blocks, or LowPrecision. For the params and the "
-            "optimizer's state, shard them over a mesh with jaxnn.shardings, or freeze some layers."
-        )

@@ -7,6 +7,9 @@ a rebuilt optimizer or loss that computes the same thing causes no recompilation
 A chunk is the work of one compiled call: some training steps, and the reports between them. A
 report is one item of the history that `fit` returns, such as an epoch's metrics.
 A "short" step trains on an epoch's smaller last batch.
+
+The compiler's memory figure for a chunk's function must be approved before that function runs. It
+covers everything in the call: the step, validation, the data, and every copy of the params.
 """
 
 import dataclasses
@@ -17,17 +20,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxnn._backend import tuning
-from jaxnn._backend.compiling import compiled
+from jaxnn._backend.compiling import MemoryUse, compiled, memory_use
 from jaxnn._core.arrays import abstract_like, total_size
-from jaxnn._core.caching import memoize_by_shape
+from jaxnn._core.caching import Shapes, memoize, memoize_by_shape
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import MetricValues, PyTree
 from jaxnn._data.rows import Rows
+from jaxnn._engine import memory
+from jaxnn._engine.plan import NO_CAPS, MemoryCaps, Plan
 from jaxnn._training import reports, threads
-from jaxnn._training.chunk import Chunk, DeviceData
+from jaxnn._training.chunk import Chunk, DeviceData, make_report_chunk
 from jaxnn._training.learner import LearnerState
 from jaxnn._training.loop import LoopConfig, TracedLoop, run_chunk
-from jaxnn._training.run import LoopConstants, Run, with_frozen, without_frozen
+from jaxnn._training.run import DataPosition, LoopConstants, Run, with_frozen, without_frozen
 from jaxnn._training.setup import Setup
 from jaxnn._training.step import StepConfig, half_batch_gradient, take_step
 from jaxnn._training.validation import Validation
@@ -49,8 +54,8 @@ class CompiledLoop:
         tracked: The names of the metrics that the user's `track` function returns.
     """
 
-    # This object holds the user's functions, whose globals may change. The flag tells
-    # `memoize_by_shape` to keep its results only until this call of `fit` returns.
+    # This object holds the user's functions, whose globals may change. The flag tells `memoize` to
+    # keep its results only until this call of `fit` returns.
     _has_user_code = True
 
     def __init__(self, setup: Setup, first_batch: Rows, validation: Validation) -> None:
@@ -78,34 +83,81 @@ class CompiledLoop:
         )
 
     def __call__(self, run: Run, chunk: Chunk) -> tuple[Run, MetricValues | None]:
-        return self._get_compiled(chunk=chunk)(run, chunk)
+        is_first = not self._functions_by_shape()
+        function = self._get_compiled(run, chunk)
+        if is_first and chunk.validation_data is None and self.validation.rows is not None:
+            # Validation runs in separate calls. Find out now if they do not fit, before any step.
+            if self.validation.is_on_device:
+                report = make_report_chunk(DataPosition(), validates=True)
+                self._get_compiled(run, self.validation.attach(report, run))
+            else:
+                self.validation.approve_pieces(run)
+        return function(run, chunk)
 
-    @memoize_by_shape
-    def _get_compiled(self, *, chunk: Chunk) -> RunChunk:
+    @memoize
+    def _functions_by_shape(self) -> dict[Shapes, RunChunk]:
+        """Returns the approved functions. As an attribute, they would make a reference cycle."""
+        return {}
+
+    def _get_compiled(self, run: Run, chunk: Chunk) -> RunChunk:
         """Returns the compiled function for chunks with the same shapes as `chunk`."""
-        setup, step, short_step, validate = self.setup, None, None, None
+        functions, shapes = self._functions_by_shape(), Shapes(chunk)
+        if shapes not in functions:
+            functions[shapes] = self._approve(run, chunk)
+        return functions[shapes]
+
+    def _approve(self, run: Run, chunk: Chunk) -> RunChunk:
+        """Compiles the function for `chunk`, with the first plans that fit in memory."""
+        setup, validation = self.setup, self.validation
         # In a sweep, which trains many runs at once, the batches' row indices and the validation
         # sums have a leading axis of runs. Drop it, since the step is traced for a single run.
-        index, validation_sums = setup.placement.take_first_run(
-            (chunk.index, chunk.validation_sums)
-        )
-        chunk = dataclasses.replace(chunk, index=index, validation_sums=validation_sums)
+        shapes: Chunk = abstract_like(chunk)
+        index, sums = setup.placement.take_first_run((shapes.index, shapes.validation_sums))
+        shapes = dataclasses.replace(shapes, index=index, validation_sums=sums)
+
+        def prepare(plan: Plan) -> tuple[RunChunk, MemoryUse]:
+            return self._compile(run, chunk, shapes, plan.info.caps)
+
+        def make_room(use: MemoryUse) -> bool:
+            if setup.train_fewer_runs_at_once():
+                return True
+            return chunk.validation_data is not None and validation.make_room(use)
+
+        # Without a gradient to compute, there is no smaller plan for the step.
+        if chunk.data is None or chunk.halves is not None:
+            last = setup.plan.info._replace(smaller_plan=lambda *_: None)
+            return memory.approve(dataclasses.replace(setup.plan, info=last), prepare, make_room)[1]
+        batch = _abstract_batch(shapes, is_short=False)
+        plan, function = memory.approve(setup.plan_step(batch), prepare, make_room)
+        is_usual_batch = not (setup.uses_loader and self._functions_by_shape())
+        if is_usual_batch and plan.info.caps != setup.plan.info.caps:
+            setup.plan = setup.with_lowering(plan, setup.after_augment(batch).abstract(batch.size))
+        return function
+
+    def _compile(
+        self, run: Run, chunk: Chunk, shapes: Chunk, caps: MemoryCaps
+    ) -> tuple[RunChunk, MemoryUse]:
+        """Returns the function for `chunk`, and its memory. `shapes` is the chunk of one run."""
+        setup, step, short_step, validate = self.setup, None, None, None
         if chunk.data is not None:
-            step, half_gradient_fn = self._trace_step(_abstract_batch(chunk, is_short=False))
+            batch = _abstract_batch(shapes, is_short=False)
+            step, half_gradient_fn = self._trace_step(batch, caps)
             if half_gradient_fn is not None and chunk.halves is None:
                 # Two host threads each compute the gradient of half a batch. They then call this
                 # object again, with the results in `chunk.halves`, to finish the step.
-                return threads.TwoThreads(self, self._trace_step, setup.constants)
+                two_threads = threads.TwoThreads(self, self._trace_step, setup.constants)
+                return two_threads, two_threads.memory_use(run, batch)
         if chunk.short_batch_size:
-            short_step, _ = self._trace_step(_abstract_batch(chunk, is_short=True))
+            short_step, _ = self._trace_step(_abstract_batch(shapes, is_short=True), caps)
         if chunk.validation_data is not None or chunk.validation_sums is not None:
-            validate = self.validation.trace(*chunk.validation_inputs)
-        static_args = self.config, step, short_step, validate
+            validate = self.validation.trace(*shapes.validation_inputs)
+        static_args = self.config._replace(placement=setup.placement), step, short_step, validate
         function = compiled(_run_chunk_on_devices, *static_args, donate=setup.is_large)
-        return lambda run, chunk: function(run, chunk, setup.constants)
+        use = memory_use(function, run, chunk, setup.constants)
+        return lambda run, chunk: function(run, chunk, setup.constants), use
 
-    def _trace_step(self, batch: Rows) -> tuple[Traced, Traced | None]:
-        config = self.setup.make_step_config(batch)
+    def _trace_step(self, batch: Rows, caps: MemoryCaps = NO_CAPS) -> tuple[Traced, Traced | None]:
+        config = self.setup.make_step_config(batch, caps)
         learner = self.setup.learner_init.outputs  # The abstract params and optimizer state.
         return _trace_step(config, learner=learner, constants=self.setup.constants, batch=batch)
 

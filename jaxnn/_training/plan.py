@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import tuning
+from jaxnn._backend.compiling import MemoryUse
 from jaxnn._core import checks
-from jaxnn._core.arrays import abstract_like, total_bytes
+from jaxnn._core.arrays import abstract_like, abstract_with_rows, total_bytes
 from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import AnyArray, Inputs, Loss, Optimizer, Params, State
+from jaxnn._data import batches
 from jaxnn._data.rows import Rows, as_rows, reject_batch_size_for_ragged, require_nonempty
-from jaxnn._engine import data_checks, scoring
+from jaxnn._engine import data_checks, memory, scoring
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.plan import Plan
@@ -45,6 +50,9 @@ def plan(
     `predict` if not. Any array may be a `jax.ShapeDtypeStruct`, with or without a sharding.
     The plan groups padded sequences by length only if their lengths are concrete arrays.
 
+    For an accelerator, the plan is compiled to check that it fits in the device's memory, as the
+    call itself would do. On a mesh that spans processes, every process must call this.
+
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
@@ -60,6 +68,9 @@ def plan(
 
     Returns:
         A `Plan`. Print it to see the choices, or read its `flops` and `memory`.
+
+    Raises:
+        ValueError: If no plan fits in an accelerator's memory. The message says how much is needed.
 
     >>> from jaxnn import mlp
     >>> model, x = mlp([2, 64, 3]), jax.ShapeDtypeStruct((1000, 2), np.float32)
@@ -83,7 +94,19 @@ def plan(
         Variables(params, abstract_state(layer) if state is None else state, key)
     )
     if task is None or optimizer is None:
-        return scoring.choose_plan(layer, task, hardware, variables, rows, batch_size)
+        chosen = scoring.choose_plan(layer, task, hardware, variables, rows, batch_size)
+
+        def attach_lowering(plan: Plan) -> Plan:
+            on_device = abstract_like(rows)
+            if not any(isinstance(array, jax.ShapeDtypeStruct) for array in rows.arrays):
+                # Data on the host reaches the device one piece at a time.
+                tile_size = (plan.tiling.rows or rows.size) if plan.tiling.exact else 1
+                size = max(batches.piece_size(rows, hardware.mesh), tile_size)
+                on_device = abstract_with_rows(rows, size) if size < rows.size else on_device
+            lower = functools.partial(scoring.lower, layer, task, plan, on_device)
+            return plan._with_lowering(lower)
+
+        return _approve(chosen, attach_lowering)
 
     optimizers.check_optimizer(optimizer)
     if rows.is_ragged:
@@ -101,9 +124,25 @@ def plan(
     planner = Planner(
         trace, task, batch, hardware, micro_batch_size, lengths_from=rows, may_use_threads=is_small
     )
-    return compile_step.attach_step_lowering(
-        Objective(task, penalty=None, plan=planner.plan()), optimizer, batch
+    return _approve(
+        planner.plan(),
+        lambda plan: compile_step.attach_step_lowering(
+            Objective(task, penalty=None, plan=plan), optimizer, batch
+        ),
     )
+
+
+def _approve(chosen: Plan, attach_lowering: Callable[[Plan], Plan]) -> Plan:
+    """Returns the first plan that fits, able to compile itself."""
+    # A CPU may stand in for a larger machine, so its plan is compiled only on demand.
+    if chosen.hardware.cpu or chosen.hardware.memory is None:
+        return attach_lowering(chosen)
+
+    def prepare(plan: Plan) -> tuple[Plan, MemoryUse]:
+        plan = attach_lowering(plan)
+        return plan, MemoryUse.from_compiled(plan.compiled)
+
+    return memory.approve(chosen, prepare)[1]
 
 
 def _as_rows(x: Inputs, y: Inputs, *, ragged: bool) -> Rows:

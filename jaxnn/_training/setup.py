@@ -30,10 +30,10 @@ from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import AnyArray, Array, Inputs, Params, PyTree, Shape, State
 from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows, reject_batch_size_for_ragged
-from jaxnn._engine import data_checks, masking
+from jaxnn._engine import data_checks, masking, memory
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, is_row_independent, trace_model
-from jaxnn._engine.plan import Plan
+from jaxnn._engine.plan import NO_CAPS, MemoryCaps, Plan
 from jaxnn._engine.planner import Planner, allows_padding_rows
 from jaxnn._model.structure import frozen_leaves
 from jaxnn._training import compile_step, optimizers
@@ -69,7 +69,8 @@ class Setup:
         pads_batches: Whether short batches may be padded with extra rows to the usual size.
         learner_init: `learner.init_learner`, traced. Its `outputs` are an abstract `LearnerState`.
         may_skip_batches: Whether the optimizer can skip a batch, so that the data may hold NaN.
-        plan: The execution choices for a training step.
+        plan: The execution choices for a training step. `CompiledLoop` replaces it with a smaller
+            plan if it does not fit in memory.
         placement: The devices, and how the params are sharded over them.
         frozen_params: The frozen params on their original devices, to return in the result.
         constants: The values that the compiled loop only reads, placed on its devices.
@@ -261,13 +262,31 @@ class Setup:
         )
 
     def _choose_plan(self, batch: Rows, epoch_data: Rows | None) -> Plan:
-        plan = self._make_planner(batch, epoch_data).plan()
-        # With a way to compile the step, the plan can report the memory that the step needs.
-        plan = compile_step.attach_step_lowering(
-            self.make_objective(plan), self.make_optimizer(), batch
-        )
-        compile_step.check_step_fits_in_memory(plan)
-        return plan
+        return self.with_lowering(self._make_planner(batch, epoch_data).plan(), batch)
+
+    def with_lowering(self, plan: Plan, batch: Rows) -> Plan:
+        """Returns `plan` with a way to compile its step, so that it can report its memory."""
+        objective = self.make_objective(plan)
+        return compile_step.attach_step_lowering(objective, self.make_optimizer(), batch)
+
+    def plan_step(self, batch: Rows, caps: MemoryCaps = NO_CAPS) -> Plan:
+        """Returns the plan for a training step on `batch`, within `caps`.
+
+        A loader's batches vary in shape, so each shape gets its own plan. So does a short last
+        batch if the plan may rest on a proof, which holds only for the sizes that it was made for.
+        """
+        if not self.uses_loader:
+            caps = self.plan.info.caps if caps == NO_CAPS else caps
+            may_use_proof = self.options.micro_batch_size or batch.weights is not None
+            needs_proof = may_use_proof and not allows_padding_rows(self.trace, self.task)
+            if caps == NO_CAPS and not (needs_proof and batch.size < self.batch_size):
+                return self.plan
+        batch = self.after_augment(batch).abstract(batch.size)
+        return self._make_planner(batch, epoch_data=None).with_caps(caps).plan()
+
+    def train_fewer_runs_at_once(self) -> bool:
+        """Saves memory in a sweep, and returns whether it could."""
+        return False
 
     def make_objective(self, plan: Plan) -> Objective:
         processes = devices.num_processes(self.hardware.mesh) if self.options.per_process else 1
@@ -277,19 +296,9 @@ class Setup:
         plan = plan._with_lowering(None)
         return Objective(self.task, penalty, plan, full_batch_size=self.batch_size * processes)
 
-    def make_step_config(self, batch: Rows) -> StepConfig:
-        """Returns the static configuration of a training step on `batch`.
-
-        A loader's batches vary in shape, so each shape gets its own plan. So does a short last
-        batch if the plan rests on a proof, which holds only for the sizes that it was made for.
-        """
-        options, plan, augment = self.options, self.plan, None
-        may_use_proof = options.micro_batch_size or batch.weights is not None
-        needs_proof = may_use_proof and not allows_padding_rows(self.trace, self.task)
-        if self.uses_loader or (needs_proof and batch.size < self.batch_size):
-            plan = self._make_planner(
-                self.after_augment(batch).abstract(batch.size), epoch_data=None
-            ).plan()
+    def make_step_config(self, batch: Rows, caps: MemoryCaps = NO_CAPS) -> StepConfig:
+        """Returns the static configuration of a training step on `batch`."""
+        options, plan, augment = self.options, self.plan_step(batch, caps), None
         if options.augment is not None:
             has_weights = self.train_data.weights is not None
             # A model whose rows affect each other may read rows of weight 0 on purpose.
@@ -327,9 +336,9 @@ class Setup:
         """
         static_args = self.placement, tuple(sum_shapes.items()), self.options.patience is not None
         arguments = self.placement.place((self._learner_arguments(), progress, self.frozen_params))
-        return self.placement.place(
-            compiled(_init_run, self.learner_init, *static_args)(*arguments)
-        )
+        init = compiled(_init_run, self.learner_init, *static_args)
+        memory.approve_call(self.plan, lambda _: init, *arguments)  # The state alone may not fit.
+        return self.placement.place(init(*arguments))
 
     def _make_constants(self) -> LoopConstants:
         options, frozen = self.options, self.frozen_indices_outside_run

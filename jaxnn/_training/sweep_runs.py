@@ -23,7 +23,7 @@ from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import AnyArray, Array, Params, PyTree, Shape, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
-from jaxnn._engine import cost
+from jaxnn._engine import cost, memory
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.task import make_task
 from jaxnn._model.layer import Layer
@@ -48,6 +48,8 @@ class SweepPlacement(DevicePlacement):
 
     # The number of runs under one `vmap`. Each device runs its groups one after another.
     group_size: int = 1
+    # To save memory, each group is split into this many equal parts. The padding stays the same.
+    parts_per_group: int = 1
 
     @property
     def _shards_runs(self) -> bool:
@@ -61,10 +63,11 @@ class SweepPlacement(DevicePlacement):
     def map_runs(self, function: Callable[..., PyTree], per_run: PyTree, *shared: PyTree) -> PyTree:
         def in_groups(per_run: PyTree, shared: tuple[PyTree, ...]) -> PyTree:
             count, vmapped = _count_runs(per_run), jax.vmap(lambda run: function(run, *shared))
-            if count == self.group_size:
+            size = self.group_size // self.parts_per_group
+            if count == size:
                 return vmapped(per_run)
             # Reshapes by hand, since `lax.map(batch_size=...)` fails on an empty array.
-            shape = count // self.group_size, self.group_size
+            shape = count // size, size
             results = jax.lax.map(
                 vmapped, jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), per_run)
             )
@@ -215,6 +218,19 @@ class SweepSetup(Setup):
         planner = self._make_planner(batch, epoch_data)
         return dataclasses.replace(planner, may_use_threads=False).plan()
 
+    def with_lowering(self, plan: Plan, batch: Rows) -> Plan:
+        return plan  # A sweep's result has no plan to report on.
+
+    def train_fewer_runs_at_once(self) -> bool:
+        placement = self.placement
+        assert isinstance(placement, SweepPlacement)
+        size = placement.group_size
+        for parts in range(2 * placement.parts_per_group, size + 1):
+            if not size % parts:
+                self.placement = dataclasses.replace(placement, parts_per_group=parts)
+                return True
+        return False
+
     def _make_placement(self) -> DevicePlacement:
         """Splits the runs into equal groups, each of which fits a device's cache or memory."""
         hardware, runs = self.hardware, len(self.repeats)
@@ -251,9 +267,9 @@ class SweepSetup(Setup):
         model = self.task.model if args.initial is None else None
         keeps_best = self.options.patience is not None
         static_args = model, self.placement, tuple(sum_shapes.items()), keeps_best
-        return self.placement.place(
-            compiled(_init_runs, self.learner_init, *static_args)(*arguments)
-        )
+        init = compiled(_init_runs, self.learner_init, *static_args)
+        memory.approve_call(self.plan, lambda _: init, *arguments)  # The states alone may not fit.
+        return self.placement.place(init(*arguments))
 
 
 def _init_runs(

@@ -5,16 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 
+import jax
+
 from jaxnn._backend import devices, param_sharding
-from jaxnn._backend.compiling import cached_jit
+from jaxnn._backend.compiling import Compiled, MemoryUse, cached_jit, memory_use
 from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core import caching
 from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import Inputs, Loss, MetricValues, Optimizer, Penalty, SampleWeights
 from jaxnn._data.rows import Rows, as_rows, require_nonempty, rescale_sample_weights
-from jaxnn._engine import data_checks
+from jaxnn._engine import data_checks, memory
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables, trace_model
+from jaxnn._engine.plan import NO_CAPS, MemoryCaps
 from jaxnn._engine.planner import Planner
 from jaxnn._engine.task import Task, make_task
 from jaxnn._model.function import Model
@@ -83,10 +86,25 @@ def train_step(
         devices.device_of((batch.x, train_state.step)), param_sharding=layout
     )
     hardware = hardware._replace(shards_rows=layout is not None or devices.may_be_sharded(batch.x))
-    step = cached_jit(_step, task, penalty, optimizer, hardware)
+    mesh = layout.mesh if layout else None
+    if hardware.device and (hardware.shards_rows or devices.may_be_sharded(train_state.params)):
+        meshes = (devices.working_mesh(None, a) for a in jax.tree.leaves((batch, variables)))
+        mesh = mesh or next(filter(None, meshes), None)
+        hardware = hardware._replace(memory=devices.memory_limit(hardware.device, mesh))
     # `progress` is what `fit` saves in order to continue. A step does not change it, and a compiled
     # call would copy its arrays.
-    new, losses = step(dataclasses.replace(train_state, progress=None), batch.load_and_cast())
+    arguments = dataclasses.replace(train_state, progress=None), batch.load_and_cast()
+
+    def prepare(caps: MemoryCaps) -> tuple[Compiled, MemoryUse]:
+        step = cached_jit(_step, task, penalty, optimizer, hardware, caps)
+        return step, memory_use(step, *arguments, key=(trace, mesh))
+
+    step, use = prepare(NO_CAPS)
+    if hardware.memory and use.total > hardware.memory:  # Planning again is too slow for each step.
+        with caching.scope(like_jit=True):
+            plan = Planner(trace, task, batch.abstract(batch.size), hardware).plan()
+            _, step = memory.approve(plan, lambda plan: prepare(plan.info.caps))
+    new, losses = step(*arguments)
     return dataclasses.replace(new, progress=train_state.progress), losses
 
 
@@ -95,6 +113,7 @@ def _step(
     penalty: Penalty | None,
     optimizer: Optimizer,
     hardware: Hardware,
+    caps: MemoryCaps,
     old: TrainState,
     batch: Rows,
 ) -> tuple[TrainState, MetricValues]:
@@ -108,13 +127,8 @@ def _step(
         old: TrainState, batch: Rows, hardware: Hardware
     ) -> tuple[TrainState, MetricValues]:
         # The plan holds execution choices, such as how many examples are processed at a time.
-        objective = Objective(task, penalty, Planner(trace, task, batch, hardware).plan())
-        if hardware.device and not hardware.shards_rows:
-            plan = compile_step.attach_step_lowering(
-                objective, optimizer, batch.abstract(batch.size)
-            )
-            compile_step.check_step_fits_in_memory(plan)
-        return compile_step.basic_step(objective, optimizer, old, batch)
+        plan = Planner(trace, task, batch, hardware).with_caps(caps).plan()
+        return compile_step.basic_step(Objective(task, penalty, plan), optimizer, old, batch)
 
     def step(old: TrainState, batch: Rows) -> tuple[TrainState, MetricValues]:
         batch = devices.shard_rows(batch, devices.with_auto_axes(layout.mesh) if layout else None)

@@ -18,14 +18,14 @@ import jax
 import numpy as np
 
 from jaxnn._backend import devices
-from jaxnn._backend.compiling import compiled
+from jaxnn._backend.compiling import Compiled, MemoryUse, compiled, memory_use
 from jaxnn._core.arrays import abstract_like
 from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import AnyArray, Array, MetricValues, Params, PyTree, Shape
 from jaxnn._data.rows import Rows, as_batch, is_one_batch, require_nonempty, rescale_sample_weights
-from jaxnn._engine import cost, data_checks, masking, scoring
+from jaxnn._engine import cost, data_checks, masking, memory, scoring
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._engine.plan import Plan
@@ -60,6 +60,17 @@ class Validation:
         """Returns `chunk` with the data or the metric sums that it needs to validate `run`."""
         return chunk
 
+    def approve_pieces(self, run: Run) -> None:
+        """Compiles the pass over data on the host, with the first plan that fits in memory."""
+
+    def make_room(self, loop_use: MemoryUse) -> bool:
+        """Takes a smaller plan if validation is why the compiled loop does not fit in memory.
+
+        Returns:
+            Whether the plan has changed.
+        """
+        return False
+
     def trace(self, inputs: DeviceData | MetricSums, weight_exponent: np.int32 | None) -> Traced:
         """Traces the function from the model's variables and the attached inputs to the metrics."""
         function = compiled(_metrics_from_sums, self.setup.task)
@@ -83,7 +94,8 @@ class ArrayValidation(Validation):
         with _explain_validation_errors(setup.options):
             self.plan = _choose_plan(setup, rows)
         self.metric_shapes = _metric_shapes(setup.task, self.plan.trace, rows=rows)
-        self._compute_sums = compiled(_metric_sums_per_run, setup.task, self.plan, setup.placement)
+        self._compute_sums: Compiled = None  # `approve_pieces` sets it.
+        self._fits_alone = False  # Whether `make_room` has already approved the plan.
 
     def place_if_it_fits(self) -> DeviceData | None:
         """Places the data on the device and returns it, or returns None if it is too large."""
@@ -104,22 +116,52 @@ class ArrayValidation(Validation):
             return dataclasses.replace(
                 chunk, validation_data=self.device_rows, weight_exponent=exponent
             )
-        tiling, setup, total = self.plan.tiling, self.setup, None
-        if tiling.exact:  # Padding rows are not allowed, so a piece must not split a batch.
-            unpadded_multiple = tiling.rows or self.rows.size
-        else:  # 0 asks for pieces that are padded and sharded, and 1 for replicated pieces.
-            unpadded_multiple = int(self.plan.is_sharded_by_compiler)
-        for piece_index, piece in enumerate(
-            device_data.iter_pieces(
-                self.rows, setup.placement, size=None, unpadded_multiple=unpadded_multiple
-            )
-        ):
-            sums = self._compute_sums(
-                run, setup.constants.frozen_params, piece, np.int32(piece_index)
-            )
+        self.approve_pieces(run)
+        frozen_params, total = self.setup.constants.frozen_params, None
+        for piece_index, piece in enumerate(self._iter_pieces(self.plan)):
+            sums = self._compute_sums(run, frozen_params, piece, np.int32(piece_index))
             total = host_sums.add(total, HostSums(sums, self.exponent))
         assert total is not None
         return self._attach_sums(chunk, total)
+
+    def _iter_pieces(self, plan: Plan) -> Iterator[Rows]:
+        if plan.tiling.exact:  # Padding rows are not allowed, so a piece must not split a batch.
+            multiple = plan.tiling.rows or self.rows.size
+        else:  # 0 asks for pieces that are padded and sharded, and 1 for replicated pieces.
+            multiple = int(plan.is_sharded_by_compiler)
+        return device_data.iter_pieces(
+            self.rows, self.setup.placement, size=None, unpadded_multiple=multiple
+        )
+
+    def approve_pieces(self, run: Run) -> None:
+        if self._compute_sums is not None:
+            return
+        setup = self.setup
+
+        def prepare(plan: Plan) -> tuple[Compiled, MemoryUse]:
+            function = compiled(_metric_sums_per_run, setup.task, plan, setup.placement)
+            arguments = setup.constants.frozen_params, next(self._iter_pieces(plan)), np.int32(0)
+            return function, memory_use(function, run, *arguments)
+
+        with error_prefix("in validation"):
+            self.plan, self._compute_sums = memory.approve(
+                self.plan, prepare, lambda _: setup.train_fewer_runs_at_once()
+            )
+
+    def make_room(self, loop_use: MemoryUse) -> bool:
+        setup, before = self.setup, self.plan
+
+        def prepare(plan: Plan) -> tuple[None, MemoryUse]:
+            # The pass is compiled alone, but has to fit next to all of the loop's arrays.
+            lowered = scoring.lower(setup.task.model, setup.task, plan, abstract_like(self.rows))
+            use = MemoryUse.from_compiled(lowered.compile())
+            return None, use._replace(arrays=loop_use.arrays)
+
+        if not self._fits_alone:
+            with error_prefix("in validation"):
+                self.plan, _ = memory.approve(self.plan, prepare)
+            self._fits_alone = True
+        return self.plan is not before
 
     def trace(self, inputs: DeviceData | MetricSums, weight_exponent: np.int32 | None) -> Traced:
         if not isinstance(inputs, DeviceData):
@@ -205,12 +247,11 @@ def _choose_plan(setup: Setup, rows: Rows) -> Plan:
         size = setup.validation_tile_size  # Any size is correct. None lets the plan choose.
     size = None if rows.is_ragged else size
     hardware = Hardware.from_device(setup.hardware.device, mesh, setup.hardware.param_sharding)
+    hardware = hardware._replace(memory=setup.hardware.memory)  # A sweep's `row_mesh` may be None.
     may_sort = setup.may_use_buckets and not mesh  # Sorting sequences by length skips padding.
-    plan = scoring.choose_plan(
+    return scoring.choose_plan(
         task.model, task, hardware, setup.variables, rows, size, may_sort=may_sort
     )
-    scoring.check_fits_in_memory(plan)
-    return plan
 
 
 @memoize_by_shape

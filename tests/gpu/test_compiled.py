@@ -18,10 +18,10 @@ from experiments.gpu import h100, work
 from experiments.gpu.by_hand import data, on
 from experiments.gpu.estimate import estimate
 from jaxnn import Attention, LowPrecision, Padded
+from jaxnn._backend import devices
 from jaxnn._generation import decoding
-from jaxnn._training.compile_step import check_step_fits_in_memory
 
-ONE_GPU = h100.mesh()
+ONE_GPU, GIB = h100.mesh(), 2**30
 SMALL_LLAMA = work.llama(1024, 3584, 5, 8, num_key_value_heads=2, vocab_size=32_000)
 
 
@@ -183,8 +183,60 @@ def test_a_batch_is_split_only_to_save_memory_and_a_step_that_cannot_fit_raises(
         return work.step_plan(ONE_GPU, jaxnn.transformer(1024, 2048, 8, 16, **options), ids, ids)
 
     assert make_plan(32).choices["tiles"][0].startswith("none")
-    tiled, untiled = make_plan(1024), make_plan(2048, dropout=0.1)
+    tiled = make_plan(1024)
     assert "at a time" in tiled.choices["tiles"][0] and tiled.memory < 80e9
-    assert untiled.choices["blocks"][0] == "a loop that saves block inputs"
     with pytest.raises(ValueError, match=r"GiB.*plan.memory.*micro_batch_size.*shardings"):
-        check_step_fits_in_memory(untiled)
+        make_plan(2048, dropout=0.1)
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    monkeypatch.setattr(devices, "memory_bytes", lambda _: 11 * GIB)
+
+
+@pytest.mark.parametrize("optimizer", [None, work.ADAMW], ids=["evaluate", "fit"])
+def test_an_embedding_that_is_wider_than_every_matmul_is_tiled(small_card, optimizer):
+    layers = [jaxnn.Embedding(30_000, 768), jaxnn.LayerNorm(768), jaxnn.Dense(768, 2)]
+    model, ids = jaxnn.Sequential(layers), data(ONE_GPU, jnp.int32, 32_768, 256)
+    plan = jaxnn.plan(model, on(ONE_GPU, work.outline(model)), ids, ids, optimizer=optimizer)
+    assert plan.memory <= 11 * GIB
+    assert "declared" in plan.choices["tiles"][1]  # The estimate alone found a size that fits.
+
+
+def test_a_plan_that_the_estimate_accepts_is_made_smaller_if_the_compiler_does_not(monkeypatch):
+    # In float32, attention saves its scores, which the estimate leaves out.
+    monkeypatch.setattr(devices, "memory_bytes", lambda _: GIB // 2)
+    model, x = Attention(64, 8), data(ONE_GPU, jnp.float32, 16, 1024, 64)
+    options = {"optimizer": work.ADAMW, "loss": jaxnn.squared_error}
+    plan = jaxnn.plan(model, on(ONE_GPU, work.outline(model)), x, x, **options)
+    assert plan.memory <= GIB // 2 and "compiler" in plan.choices["tiles"][1]
+
+
+def test_a_mesh_of_several_hosts_can_be_planned_for():
+    mesh, model = h100.mesh(2, hosts=2), jaxnn.Dense(8, 8)
+    plan = jaxnn.plan(
+        model, on(mesh, work.outline(model)), data(mesh, jnp.float32, 8, 8), mesh=mesh
+    )
+    assert plan.hardware.memory > 70 * GIB
+
+
+@pytest.mark.parametrize(("causal", "fused"), [(False, 2), (True, 0)])
+def test_a_mask_of_keys_takes_memory_that_is_linear_in_the_length(causal, fused):
+    layer = Attention(64, 4, causal=causal)
+    x = {"query": data(ONE_GPU, jnp.float32, 512, 4096, 64)}
+    x["mask"] = data(ONE_GPU, bool, 512, 1, 4096)
+    lowered = jax.jit(jax.grad(make_loss(layer))).lower(on(ONE_GPU, work.outline(layer)), x)
+    found = estimate(lowered.compile())
+    assert found.fused_attention == fused
+    assert found.memory < 10 * GIB  # The expanded mask alone would take 16 GiB.
+
+
+@pytest.mark.parametrize("shape", [(100_000,), (400, 250), (100_000, 1)], ids=str)
+def test_no_fused_call_has_more_rows_than_cudnn_allows(shape):
+    layer = Attention(64, 4)
+    gradient = jax.grad(make_loss(layer), 1)
+    gradient = jax.vmap(gradient, (None, 0)) if len(shape) > 1 else gradient
+    x = data(ONE_GPU, jnp.float32, *shape, 8, 64)
+    text = jax.jit(gradient).lower(on(ONE_GPU, work.outline(layer)), x).compile().as_text()
+    rows = [int(n) for n in re.findall(r"= \(bf16\[(\d+),.*__cudnn\$fmha", text)]
+    assert max(rows) <= 65_535 and sum(rows) == 2 * 100_000  # The forward and the backward pass.
