@@ -54,7 +54,7 @@ def as_an_accelerator():
         patch.setattr(
             Hardware, "from_device", lambda *a, **k: target_on(*a, **k)._replace(cpu=False)
         )
-        patch.setattr(tuning, "for_platform", lambda function, _: function(False))
+        patch.setattr(tuning, "for_platform", lambda function, cpu: function(False))
         jax.clear_caches()
         yield
 
@@ -170,12 +170,12 @@ def test_fused_attention_supports_every_transformation(transform):
 @pytest.mark.breadth
 @pytest.mark.parametrize("max_rows", [2, 4])
 def test_a_kernel_gets_a_limited_number_of_rows_also_under_vmap(monkeypatch, max_rows):
-    def stand_in(q, *arguments, **options):
+    def record_rows(kernel, q, *others):
         seen.append(len(q))
-        return attend(q, *arguments, **options)
+        return fused(kernel, q, *others)
 
-    attend, seen = jax.nn.dot_product_attention, []
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    fused, seen = cudnn._AttentionKernel.fused, []
+    monkeypatch.setattr(cudnn._AttentionKernel, "fused", record_rows)
     monkeypatch.setattr(kernels, "MAX_ROWS", max_rows)
     kernels._trace.cache_clear()
     x = sequences(6, [6, 0, 3])

@@ -205,7 +205,9 @@ def test_checking_a_plan_compiles_nothing_twice(name):
         (SCORERS | TRAINERS)[name](lambda params, x: undeclared(params, x) / scale)
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
-    assert sum(any(part in each for part in main) for each in names) == 1, names
+    # From a loader, a second function turns the sums into metrics, or makes the report.
+    expected = 2 if name.endswith("batches") else 1
+    assert sum(any(part in each for part in main) for each in names) == expected, names
 
 
 def plans_and_results(mesh):
