@@ -5,7 +5,6 @@ as wrong as a bad estimate would make it on an accelerator.
 """
 
 import functools
-import json
 import socket
 import sys
 
@@ -210,17 +209,20 @@ def test_checking_a_plan_compiles_nothing_twice(name):
     assert sum(any(part in each for part in main) for each in names) == expected, names
 
 
-def plans_and_results(mesh):
-    """Returns the tile size and the result of several entry points, as JSON data."""
-    run = jaxnn.fit(MODEL, PARAMS, X, Y, validation=(X, Y), mesh=mesh, **ONE_EPOCH)
+def check_entry_points(mesh):
+    """Checks the results of several entry points on `mesh`, and returns the tiles of `fit`."""
+    expected = sgd_by_hand((X, Y))
+    run = jaxnn.fit(MODEL, PARAMS, X, Y, mesh=mesh, **ONE_EPOCH)
+    close(run.params, expected, atol=1e-6)
     start = devices.place(jaxnn.init_train_state(MODEL, PARAMS, SGD, key=KEY), mesh)
-    batch = devices.place((X, Y), mesh, jax.P("rows"))
-    results = {
-        "fit": run.params,
-        "train_step": jaxnn.train_step(MODEL, SGD, start, *batch)[0].params,
-        "evaluate": jaxnn.evaluate(MODEL, PARAMS, X, Y, mesh=mesh),
-    }
-    return run.plan.choices["tiles"][0], jax.tree.map(lambda a: np.asarray(a).tolist(), results)
+    after, _ = jaxnn.train_step(MODEL, SGD, start, *devices.place((X, Y), mesh, jax.P("rows")))
+    close(after.params, expected, atol=1e-6)
+    # The first call for a mesh exchanges the limits, which must work under `jit` too.
+    reversed_mesh = jax.sharding.Mesh(mesh.devices[::-1], ("rows",))
+    jax.eval_shape(lambda params: jaxnn.evaluate(MODEL, params, X, Y, mesh=reversed_mesh), PARAMS)
+    metrics = jaxnn.evaluate(MODEL, PARAMS, X, Y, mesh=mesh)
+    close(metrics, numpy_metrics(numpy_logits(PARAMS, X), Y))
+    return run.plan.choices["tiles"][0]
 
 
 @pytest.mark.slow
@@ -230,19 +232,14 @@ def test_two_processes_with_different_limits_make_the_same_plan():
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     workers = [start_python(__file__, address, i, JAX_PLATFORMS="cpu") for i in range(2)]
     try:
-        first, second = (json.loads(output_of(worker).splitlines()[-1]) for worker in workers)
+        first, second = (output_of(worker).splitlines()[-1] for worker in workers)
     finally:
         for worker in workers:
             worker.kill()
-    assert first == second
-    tiles, results = first
-    assert "at a time" in tiles
-    for name in ("fit", "train_step"):
-        close(sgd_by_hand((X, Y)), results[name], atol=1e-6)
-    close(results["evaluate"], numpy_metrics(numpy_logits(PARAMS, X), Y))
+    assert first == second and "at a time" in first
 
 
 if __name__ == "__main__":
     # Only the second process is short of memory, and the first holds the mesh's first device.
     devices.memory_bytes = lambda _: 300_000 if jax.process_index() else 10**9
-    print(json.dumps(plans_and_results(jax.sharding.Mesh(jax.devices(), ("rows",)))))
+    print(check_entry_points(jax.sharding.Mesh(jax.devices(), ("rows",))))
