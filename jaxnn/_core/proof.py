@@ -143,7 +143,10 @@ def takes_same_branches(
     """
     with plain(), jax.disable_jit(False):
         concrete = jax.make_jaxpr(function)(*arguments)
-    return proof_rules.float_arithmetic(concrete) == proof_rules.float_arithmetic(proven.jaxpr)
+    first, second = (
+        proof_rules.float_arithmetic(j, DECLARED_ROWWISE) for j in (concrete, proven.jaxpr)
+    )
+    return first == second
 
 
 def prove_rowwise(

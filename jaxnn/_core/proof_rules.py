@@ -152,13 +152,20 @@ def is_linear(equation: Equation, is_sum: list[bool]) -> bool:
     return all(is_sum) and name in _LINEAR
 
 
-def float_arithmetic(jaxpr: AnyJaxpr) -> Counter[tuple[object, ...]]:
-    """Counts a jaxpr's operations on floats, with their literal operands but without any shapes."""
-    return Counter(
-        (eqn.primitive.name, *(str(v.val) for v in eqn.invars if isinstance(v, core.Literal)))
-        for eqn, _ in jaxprs.walk_equations(jaxpr)
-        if eqn.primitive.name in axis_rules.ARITHMETIC and is_float(eqn.outvars[0].aval)
-    )
+def float_arithmetic(jaxpr: AnyJaxpr, skipped_call: str) -> Counter[tuple[str, ...]]:
+    """Counts a jaxpr's operations on floats, with their literal operands but without any shapes.
+
+    Operations inside a `jit` named `skipped_call` are left out.
+    """
+    counts = Counter[tuple[str, ...]]()
+    for equation in jaxprs.open_jaxpr(jaxpr).eqns:
+        name = equation.primitive.name
+        if name in axis_rules.ARITHMETIC and is_float(equation.outvars[0].aval):
+            counts[name, *(str(v.val) for v in equation.invars if isinstance(v, core.Literal))] += 1
+        elif equation.params.get("name") != skipped_call:
+            for body in jaxprs.sub_jaxprs(equation):
+                counts += float_arithmetic(body, skipped_call)
+    return counts
 
 
 def is_identity(equation: Equation) -> bool:

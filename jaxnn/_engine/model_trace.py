@@ -115,7 +115,7 @@ class ModelTrace:
             "Traits(rowwise=False)."
         )
         raise ValueError(
-            f"the model must return an array or a dict of arrays, with a row for each of the "
+            f"the model must return an array or a pytree of arrays, with a row for each of the "
             f"{self.num_rows} rows of x, but gave {jax.tree.map(np.shape, self.outputs)}. {fix}"
         )
 

@@ -103,9 +103,14 @@ def concatenate(results):
     return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *results)
 
 
+# These add their layers to `BUILT_IN` once another test has imported them.
+APPLICATIONS = ("jaxnn.hub", "jaxnn.tabular")
+
+
 def test_the_list_has_every_built_in_layer():
     tested = {type(node.layer) for layer in LAYERS for node in all_layers(layer)}
-    assert {name for name, cls in BUILT_IN.items() if cls not in tested} == set()
+    own = {cls for cls in BUILT_IN.values() if not cls.__module__.startswith(APPLICATIONS)}
+    assert own - tested == set()
 
 
 @pytest.mark.parametrize(
