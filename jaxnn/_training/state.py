@@ -57,6 +57,12 @@ def as_arrays(name: str, tree: PyTree) -> PyTree:
     def convert(leaf: PyTree) -> Array:
         if is_key(leaf):
             return leaf
+        if callable(leaf):
+            raise TypeError(
+                f"{name} must hold only arrays, but has the function {leaf!r}. For an Equinox "
+                "module, pass the arrays from eqx.partition(module, eqx.is_array), and call "
+                "eqx.combine inside the model."
+            )
         return jnp.asarray(leaf) if np.iscomplexobj(leaf) else as_array(name, leaf)
 
     arrays = jax.tree.map(convert, tree)

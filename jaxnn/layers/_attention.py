@@ -151,7 +151,10 @@ def attention(
         qk_norm_eps=qk_norm_eps,
     )
     # The layer has no state, and `training=True` enables dropout.
-    return layer.forward(params, {}, x, Context(key=checks.optional_key(key), training=True))[0]
+    y, _ = layer.forward(params, {}, x, Context(key=checks.optional_key(key), training=True))
+    # The outputs keep the query's lengths, but not the memory's, so a bad one must show here.
+    memory = x.get("memory") if isinstance(x, Mapping) else None
+    return padded.nan_for_bad_lengths(y, memory) if padded.is_padded(memory) else y
 
 
 class Attention(SequenceLayer):

@@ -190,3 +190,14 @@ def test_a_model_with_each_step_can_advance():
     model, x = LogOdds(), PROBABILITIES
     params = random_params(model)
     close(jaxnn.advance(model, params, x)[0], model.apply(params, x))
+
+
+@pytest.mark.parametrize("length", [-1, 4])
+def test_attention_to_a_memory_with_a_bad_traced_length_is_nan(length):
+    params, steps = jaxnn.Attention(4, 2).init(KEY), jnp.ones((2, 3, 4))
+
+    def attend(lengths):
+        return jaxnn.attention(params, {"query": steps, "memory": Padded(steps, lengths)}, heads=2)
+
+    y = jax.jit(attend)(jnp.array([length, 2]))
+    assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()

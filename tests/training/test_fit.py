@@ -173,3 +173,9 @@ def test_the_progress_bar_shows_only_when_asked_or_on_a_terminal(capsys):
     assert capsys.readouterr() == ("", "")
     fit(*problem(), epochs=3, progress=True)
     assert "3/3" in capsys.readouterr().err
+
+
+def test_a_function_among_the_params_is_named_in_the_error():
+    params = {"weight": np.ones((1, 1)), "activation": jax.nn.relu}
+    with pytest.raises(TypeError, match=r"only arrays.*eqx\.partition"):
+        jaxnn.fit(lambda _, x: x, params, [[1.0]], [[1.0]], key=KEY, epochs=1)
