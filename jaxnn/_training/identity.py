@@ -271,7 +271,8 @@ class IdentityChecker:
         The model's own outputs would bring rounding errors, which a large factor would magnify.
         """
         loss, params = self._make_batch_loss(learner, rows)
-        outputs, weights, _, _ = loss.scores(params, loss.batch, loss.key)
+        outputs, weights, _, added = loss.scores(params, loss.batch, loss.key)
+        no_added_losses = jax.tree.map(jnp.zeros_like, added)
 
         def fill(tree: PyTree, magnitude: Array | float) -> PyTree:
             def fill_leaf(a: Array) -> Array:
@@ -281,7 +282,8 @@ class IdentityChecker:
 
         def loss_at(magnitude: Array) -> Array:
             scores, batch = fill(outputs, magnitude), loss.batch
-            return loss.mean(loss.task.loss_sums(scores, batch.y, weights, batch.term_weights))
+            losses = loss.task.loss_sums(scores, batch.y, weights, batch.term_weights)
+            return loss.mean(losses | no_added_losses)
 
         losses = jax.lax.map(loss_at, jnp.array(_MAGNITUDES, jnp.float32))
         penalty = loss.penalty(fill(params, 0.5))[None]

@@ -198,10 +198,10 @@ def test_checking_a_plan_compiles_nothing_twice(name):
             names.append(fun_name)
 
     names, main = [], ("run_chunk", "_step", "call_traced")
-    scale = sum(name.encode())  # Makes a function that no other case has compiled.
+    jax.clear_caches()
     jax.monitoring.register_event_duration_secs_listener(record)
     try:
-        (SCORERS | TRAINERS)[name](lambda params, x: undeclared(params, x) / scale)
+        (SCORERS | TRAINERS)[name](undeclared)
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
     # From a loader, a second function turns the sums into metrics, or makes the report.

@@ -39,9 +39,12 @@ def in_stages(monkeypatch):
     calls, original = [], staging.StagedRunner.__call__
     monkeypatch.setattr(sizes, "decodes_in_stages", lambda _: True)
     monkeypatch.setattr(matvec, "should_use_two_cores", lambda inputs, _: inputs % 2 == 0)
-    monkeypatch.setattr(
-        staging.StagedRunner, "__call__", lambda *arguments: calls.append(1) or original(*arguments)
-    )
+
+    def counted(*arguments, **options):
+        calls.append(1)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(staging.StagedRunner, "__call__", counted)
     return calls
 
 
