@@ -41,7 +41,9 @@ def _convert_node(name: str, value: Any, convert: Convert) -> Inputs:
     if is_padded(value):
         return _convert_padded(name, value, convert)
     if not is_input_tree(value):
-        if dataclasses.is_dataclass(value) and not hasattr(value, "__len__"):
+        # Some array types are dataclasses too, such as zarr's.
+        is_array_like = hasattr(value, "__array__") or hasattr(value, "__len__")
+        if dataclasses.is_dataclass(value) and not is_array_like:
             raise TypeError(
                 f"{name} is a {type(value).__name__}, which JAX does not know as a pytree. "
                 "Decorate its class with @jax.tree_util.register_dataclass."
