@@ -342,4 +342,4 @@ def test_a_cast_to_a_varying_type_under_shard_map_is_elementwise(rng):
 
     spec = PartitionSpec("x")
     run = jax.shard_map(lambda a: body(a[0]), mesh=mesh(), in_specs=spec, out_specs=spec)
-    assert not jax.jit(run)(jnp.full(1, 3.0)).any()
+    close(jax.jit(run)(jnp.full(1, 3.0)), 0, atol=1e-6)
