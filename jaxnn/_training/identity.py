@@ -107,6 +107,7 @@ class IdentityChecker:
         if example_shapes and trainer.loader_chunks and len(example_shapes) == len(leaves):
             leaves = [a.update(shape=tuple(s)) for a, s in zip(leaves, example_shapes, strict=True)]
         self.traced_example = jax.tree.unflatten(structure, leaves)
+        self._update_sizes: list[float] | None = None
         self._extremes: dict[str, list[float]] | None = None
 
     def make_record(self, run: Run) -> Identity:
@@ -290,13 +291,15 @@ class IdentityChecker:
         return {"loss": _zero_if_not_finite(losses), "penalty": _zero_if_not_finite(penalty)}
 
     def _get_update_sizes(self, run: Run) -> list[float]:
-        """Calls the function `_update_sizes` once, and caches its result in an attribute."""
-        if "_update_sizes" not in vars(self):
+        """Returns the result of `_measure_updates`, which is computed only once."""
+        if self._update_sizes is None:
             setup = self.setup
             hyperparams = setup.placement.take_first_run(run.learner.hyperparams)
             train_state = setup.learner_init.outputs.train_state
             sizes = functools.partial(
-                _update_sizes, setup, without_frozen_leaves(train_state.params, train_state.frozen)
+                _measure_updates,
+                setup,
+                without_frozen_leaves(train_state.params, train_state.frozen),
             )
             with jax.default_matmul_precision("highest"):
                 function = compiled(call_traced, trace(sizes, abstract_like(hyperparams)))
@@ -428,7 +431,7 @@ def _extremes_match(
     return all(abs(a - b) <= tolerance * abs(b) + atol for a, b in pairs if a and b)
 
 
-def _update_sizes(setup: Setup, param_shapes: Params, hyperparams: dict[str, Array]) -> Array:
+def _measure_updates(setup: Setup, param_shapes: Params, hyperparams: dict[str, Array]) -> Array:
     """Measures the optimizer's update for a fixed gradient, at each of `_UPDATE_COUNTS`.
 
     Then follows, for each of `_MAGNITUDES`, the update after a gradient of that size and one that

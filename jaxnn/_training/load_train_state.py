@@ -216,8 +216,8 @@ class _TensorReader:
         names_of = dict(pairs)
         for name, new_path in zip(names, new_paths, strict=True):
             # The optimizer's fields come first in a path, and then the path of the param.
-            endings = (new_path[i + 1 :] for i, c in enumerate(new_path) if c == "/")
-            param = next((ending for ending in endings if ending in names_of), None)
+            suffixes = (new_path[i + 1 :] for i, c in enumerate(new_path) if c == "/")
+            param = next((suffix for suffix in suffixes if suffix in names_of), None)
             if param and not name.endswith(f"/{names_of[param]}"):
                 raise ValueError(
                     f"it has no optimizer state for the param {param}. Pass a model with the same "

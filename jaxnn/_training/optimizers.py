@@ -177,11 +177,6 @@ def did_skip(old: PyTree, new: PyTree) -> BoolArray:
     return did_multi_steps_skip(new) | (before is not None and before != after)
 
 
-def accumulates(opt_state: PyTree) -> bool:
-    """Returns whether the optimizer has an `optax.MultiSteps` and never skips a step."""
-    return bool(_find_states(opt_state, "MultiStepsState")) and not may_skip(opt_state)
-
-
 def did_update(opt_state: PyTree) -> BoolArray:
     """Returns False if `optax.MultiSteps` only accumulated the last gradient, and else True."""
     multi_steps = _find_states(opt_state, "MultiStepsState")
