@@ -24,7 +24,7 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices, finite_update
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import padded, sums
-from jaxnn._core.arrays import match_dtypes_and_structure, tree_where, upcast
+from jaxnn._core.arrays import has_same_leaves, match_dtypes_and_structure, tree_where, upcast
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
 from jaxnn._data.rows import Rows
 from jaxnn._training import averaging, gradients, optimizers, rounding, streams
@@ -259,6 +259,14 @@ def _apply_after_step(hook: AfterStep | None, old: TrainState, new: TrainState) 
     before, after = (jax.tree.map(np.shape, tree) for tree in (new.params, params))
     if before != after:
         raise ValueError(f"after_step must return params of shapes {before}, but got {after}.")
+    if optimizers.is_schedule_free(new.opt_state):
+        trainable = (without_frozen_leaves(tree, new.frozen) for tree in (params, new.params))
+        if not has_same_leaves(*trainable):
+            raise ValueError(
+                "after_step changes trainable params, but a schedule-free optimizer builds the "
+                "result from its own copy of them, so the change would be lost. Use another "
+                "optimizer with ema=, or change only frozen params."
+            )
     has_moved = _was_trained(old, new) & optimizers.did_update(new.opt_state)
     params = tree_where(has_moved, match_dtypes_and_structure(params, new.params), new.params)
     remainders = rounding.drop_stale_remainders(new.rounding, new.params, params)

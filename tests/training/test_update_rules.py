@@ -90,3 +90,21 @@ def test_a_target_network_with_batch_norm_equals_the_network_that_it_copies():
     outputs = agent.apply(run.params, X + 5, state=run.state)
     assert abs(run.state["target"][1]["mean"]).max() > 1
     close(outputs["target"], outputs["online"])
+
+
+def test_a_schedule_free_optimizer_lets_after_step_change_only_frozen_params():
+    model = jaxnn.Sequential([jaxnn.Frozen(jaxnn.Dense(1, 1)), jaxnn.Dense(1, 1)])
+    optimizer = optax.contrib.schedule_free_sgd(0.1)
+
+    def fit_and_zero(layer):
+        def zero(params, _step):
+            return [
+                jax.tree.map(jnp.zeros_like, p) if i == layer else p for i, p in enumerate(params)
+            ]
+
+        options = {"optimizer": optimizer, "after_step": zero, "loss": jaxnn.squared_error}
+        return jaxnn.fit(model, model.init(KEY), [[1.0]], [[2.0]], key=KEY, epochs=2, **options)
+
+    assert not fit_and_zero(0).params[0]["weight"].any()
+    with pytest.raises(ValueError, match="the change would be lost"):
+        fit_and_zero(1)
