@@ -181,7 +181,11 @@ class Padded:
         values = as_numpy_or_jax("values", raise_if_mismatched(self).values)
         is_real = append_axes(self.real_steps, self.ndim)
         is_on_device = any(isinstance(array, jax.Array) for array in (values, is_real, value))
-        return (jnp if is_on_device else np).where(is_real, values, value)
+        array = (jnp if is_on_device else np).where(is_real, values, value)
+        is_symbolic = any(map(jax.export.is_symbolic_dim, self.shape))  # As in the proof.
+        if is_traced(self.lengths) and is_float(array) and not is_symbolic:
+            return _nan_if_bad_length(array, self.lengths)
+        return array
 
     def astype(self, dtype: jax.typing.DTypeLike) -> Padded:
         """Returns the same sequences with the values cast to `dtype`."""
@@ -399,7 +403,8 @@ def _fill_with_real_step(sequence: Padded) -> Array:
     return _copy_step_into_padding(values, sequence.real_steps)
 
 
-def _copy_first_steps(values: Array, real_steps: Array) -> Array:
+@proof.jit_as_declared  # What a row borrows goes only into its padding, which reaches no result.
+def _copy_step_into_padding(values: Array, real_steps: Array) -> Array:
     """Fills each row's padding with its first time step. An empty row borrows another row's."""
     first_steps = jax.lax.stop_gradient(values[:, :1])
     has_steps, rows = real_steps[:, 0], jnp.arange(len(values))
@@ -412,9 +417,9 @@ def _copy_first_steps(values: Array, real_steps: Array) -> Array:
     return jnp.where(append_axes(real_steps, values.ndim), values, own_or_lent)
 
 
-# What a row borrows goes only into its padding, which reaches no result. The name tells the proof.
-_copy_first_steps.__name__ = proof.DECLARED_ROWWISE
-_copy_step_into_padding = jax.jit(_copy_first_steps)
+@proof.jit_as_declared  # Symbolic traces skip this check, so the proof must not compare it.
+def _nan_if_bad_length(values: Array, lengths: Array) -> Array:
+    return nan_rows(values, is_bad_length(lengths, values.shape[1]))
 
 
 def _map_steps(

@@ -7,7 +7,6 @@ jaxpr.
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -264,7 +263,7 @@ class _WrapDeclaredLayers:
         if not call.layer._has_user_code and is_built_in(call.layer):
             context = call.context._without_hook(_WrapDeclaredLayers)
             return run_with_cached_trace(call._replace(context=context))
-        run = _jit_as_declared(lambda: _run_and_pack(call, proceed))
+        run = proof.jit_as_declared(lambda: _run_and_pack(call, proceed))
         return _unpack_results(call, *run())
 
 
@@ -273,12 +272,6 @@ def run_with_cached_trace(call: LayerCall) -> OutputsAndState:
     context = call.context._without_hook(extras.Collector)
     results = _run_built_in(call.layer, call.params, call.state, call.x, context)
     return _unpack_results(call, *results)
-
-
-def _jit_as_declared(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Applies `jax.jit`, under the name by which the proof recognizes a layer with traits."""
-    function.__name__ = proof.DECLARED_ROWWISE
-    return jax.jit(function)
 
 
 def _run_and_pack(call: LayerCall, proceed: Proceed) -> tuple[Inputs, State, extras.Extras]:
@@ -301,7 +294,7 @@ def _unpack_results(
     return padded.map_padded(padded.mark_zero_padded, y), call.state if state is None else state
 
 
-@_jit_as_declared
+@proof.jit_as_declared
 def _run_built_in(
     layer: Layer, params: Params, state: State, x: Inputs, context: Context
 ) -> PyTree:

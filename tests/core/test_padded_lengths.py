@@ -201,3 +201,9 @@ def test_attention_to_a_memory_with_a_bad_traced_length_is_nan(length):
 
     y = jax.jit(attend)(jnp.array([length, 2]))
     assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
+
+
+@pytest.mark.parametrize("length", [-1, 3])
+def test_filling_a_row_with_a_bad_traced_length_gives_nan(length):
+    y = jax.jit(lambda n: Padded(jnp.ones((2, 2)), n).filled(-jnp.inf))(jnp.array([length, 1]))
+    assert np.isnan(y[0]).all() and y[1].tolist() == [1, -np.inf]
