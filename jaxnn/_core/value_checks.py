@@ -13,7 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core.arrays import as_numpy_or_jax, is_concrete, is_float, nan_where, to_jax_dtype
+from jaxnn._core.arrays import (
+    as_numpy_or_jax,
+    common_float_dtype,
+    is_concrete,
+    is_float,
+    nan_where,
+    to_jax_dtype,
+)
 from jaxnn._core.containers import reject_tree
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import AnyArray, Array, ArrayLike, HasShapeAndDtype, Inputs, NumpyOrJaxArray
@@ -200,6 +207,12 @@ def as_float(x: Array, dtype: np.dtype) -> Array:
     """Casts a layer's inputs to the float `dtype`. Integers that float32 would round become NaN."""
     may_round = not is_float(x) and x.dtype.itemsize >= 4 and dtype.itemsize <= 4
     return nan_where(x.astype(dtype), EXACT_IN_FLOAT32.is_bad(x)) if may_round else x.astype(dtype)
+
+
+def as_floats(x: ArrayLike) -> Array:
+    """Converts a layer's inputs to a floating-point JAX array. Floats keep their precision."""
+    x = as_features(x)
+    return as_float(x, common_float_dtype(x))
 
 
 def class_indices(labels: Array, classes: int) -> tuple[Array, Array]:

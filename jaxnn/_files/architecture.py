@@ -152,8 +152,10 @@ def to_json(value: object, custom_classes: LayerClasses, depth: int = 0) -> Json
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) not in _SCALAR_TYPES:
         raise TypeError(
-            f"a layer's field {value!r} cannot be saved. Store a string in the field instead, and "
-            "look up the object in forward()."
+            f"a model file holds no code or objects, so the field {value!r} cannot be saved. For "
+            "an activation, use its name or a Layer subclass. For an initializer, save the same "
+            "model without weight_init=, which takes the same params. In a layer of your own, "
+            "store a string, and look up the object in forward()."
         )
     return value
 

@@ -22,6 +22,7 @@ from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params,
 from jaxnn._model.carries import PositionCounter, batch_size_of
 from jaxnn._model.collector import Collector, Extras
 from jaxnn._model.fields import hide_private_fields
+from jaxnn._model.sublayers import as_sublayer
 
 HookT = TypeVar("HookT")
 Method = TypeVar("Method", bound=Callable[..., OutputsAndState])
@@ -134,14 +135,19 @@ class Context:
         return dataclasses.replace(self, key=jax.random.fold_in(self.key, i))
 
     def run(
-        self, name: PartName, part: Part, params: Params, state: State, x: Inputs
+        self,
+        name: PartName,
+        part: Part | Callable[[Any], Inputs],
+        params: Params,
+        state: State,
+        x: Inputs,
     ) -> OutputsAndState:
         """Runs a sublayer, and takes care of its random key, padding and precision.
 
         Args:
             name: The sublayer's name in `parts()`, which is folded into its random key. None passes
                 this context's key on unchanged. In a loop, use `context.child(i).run`.
-            part: The layer to run.
+            part: The layer to run, or a function of `x`.
             params: The part's params.
             state: The part's state.
             x: The part's inputs.
@@ -152,7 +158,8 @@ class Context:
         """
         key_index = zlib.crc32(name.encode()) >> 1 if isinstance(name, str) else name  # 31 bits.
         context = self if key_index is None else self.child(key_index)
-        y, state = part._run_as_part(name, params, state, self.padded(x), context)
+        layer: Part = as_sublayer("part", part)
+        y, state = layer._run_as_part(name, params, state, self.padded(x), context)
         return y if padded.has_padding(x) else self.unpadded(y), state
 
     def padded(self, x: Inputs) -> Inputs:

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,15 @@ from jaxnn._core import checks
 Class = TypeVar("Class", bound=type)
 _SCALAR_TYPES = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)
 _CACHED_PROPERTIES = {"_hash_and_value", "_has_user_code"}  # Attributes that are not fields.
+Given = TypeVar("Given", contravariant=True)
+Stored = TypeVar("Stored", covariant=True)
+
+
+class Converted(Protocol[Given, Stored]):
+    """Tells type checkers that a field accepts a `Given`, and is read as a `Stored`."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Stored: ...
+    def __set__(self, instance: object, value: Given) -> None: ...
 
 
 def dataclass_fields(layer: Any) -> tuple[dataclasses.Field[Any], ...]:
@@ -26,7 +35,7 @@ def fields(layer: object) -> dict[str, Any]:
     return {field.name: getattr(layer, field.name) for field in dataclass_fields(layer)}
 
 
-def set_fields(layer: object, **values: object) -> None:
+def set_fields(layer: object, /, **values: object) -> None:
     """Sets fields of a frozen dataclass, for a `__post_init__` that normalizes its arguments."""
     vars(layer).update(values)
 
@@ -56,11 +65,12 @@ def short_repr(layer: object, is_shown: Callable[[str, object], bool] | None = N
 
     If `is_shown(name, value)` selects only some of the fields, they are all written as keywords.
     """
-    arguments = []
-    for field in dataclass_fields(layer):
+    arguments: list[str] = []
+    for position, field in enumerate(dataclass_fields(layer)):
         value = getattr(layer, field.name)
         if value != field.default and (is_shown is None or is_shown(field.name, value)):
-            is_keyword = field.kw_only or is_shown
+            # A field that follows one that was left out needs its name.
+            is_keyword = field.kw_only or is_shown or position > len(arguments)
             arguments.append(f"{field.name}={value!r}" if is_keyword else repr(value))
     return f"{type(layer).__name__}({', '.join(arguments)})"
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, final
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeAlias, final
 
 from jaxnn._core.errors import UnknownPaddingError, api_boundary
 from jaxnn._core.types import (
@@ -84,11 +84,12 @@ class Layer(StaticDataclass):
             )
         return real_steps
 
-    def parts(self) -> Mapping[Any, Layer]:
+    def parts(self) -> Mapping[Any, LayerOrFunction]:
         """Returns the sublayers, which `forward` runs with `context.run`.
 
         Each key is the string or list index under which the part's params are found in this
         layer's params. A wrapper whose params are simply those of its one part uses the key None.
+        A part may also be a function of `x`.
         """
         return {}
 
@@ -181,6 +182,10 @@ class Layer(StaticDataclass):
         """Returns the rule that this layer's inputs must obey, such as the range of valid ids."""
         return None
 
+    def _calls_user_function(self) -> bool:
+        """Whether a built-in `forward` only calls a function that the user gave the layer."""
+        return False
+
     def _limits_length(self) -> bool:
         """Whether the layer raises `SequenceLengthError` for sequences of some lengths."""
         return False
@@ -205,6 +210,10 @@ class Layer(StaticDataclass):
             # These describe a built-in `forward`, so they may be wrong for the user's override.
             for name in ("_split_final_activation", "_input_rule", "_preserves_length"):
                 setattr(cls, name, vars(cls).get(name, vars(Layer)[name]))
+
+
+# What a container takes as a sublayer. It wraps a function of `x` in an `Activation`.
+LayerOrFunction: TypeAlias = Layer | Callable[[Any], Inputs]
 
 
 def require_layer(name: str, value: object) -> None:

@@ -4,7 +4,7 @@
 without a cycle. It depends on `LayerLike` instead. The methods are documented on `Layer`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from jaxnn._core.types import AnyArray, Array, Inputs, OutputsAndState, Params, PyTree, State
@@ -43,11 +43,13 @@ class LayerLike(Protocol[LayerT]):
     # Maps the `(batch, time)` mask of non-padding time steps from the inputs to the outputs.
     def output_steps(self, real_steps: Array) -> Array | None: ...
 
-    def parts(self) -> Mapping[Any, LayerT]: ...
+    def parts(self) -> Mapping[Any, LayerT | Callable[[Any], Inputs]]: ...
 
     def traits(self) -> Traits | None: ...
 
     def _input_rule(self, x: AnyArray) -> ValueRule | None: ...
+
+    def _calls_user_function(self) -> bool: ...
 
     def _limits_length(self) -> bool: ...
 

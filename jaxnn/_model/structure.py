@@ -18,6 +18,7 @@ from jaxnn._model.context import LayerPath
 from jaxnn._model.fields import fields
 from jaxnn._model.protocol import LayerLike, LayerT
 from jaxnn._model.static_dataclass import BUILT_IN_CLASSES, StaticDataclass
+from jaxnn._model.sublayers import as_sublayer
 from jaxnn._model.traits import Traits
 
 
@@ -55,20 +56,14 @@ def abstract_state(layer: LayerLike) -> PyTree:
 
 @memoize
 def parts_of(layer: LayerLike[LayerT]) -> dict[PartName, LayerT]:
-    """Returns `layer.parts()`, after checking that it maps valid keys to layers."""
+    """Returns `layer.parts()`, after checking its keys and making its functions layers."""
     parts = layer.parts()
     if not isinstance(parts, Mapping) or not all(isinstance(name, PartName) for name in parts):
         raise TypeError(
             f"{type(layer).__name__}.parts must return a dict of layers by their keys in the "
             f"params, but gave {parts!r}."
         )
-    for name, part in parts.items():
-        if not isinstance(part, StaticDataclass):
-            raise TypeError(
-                f"the part {name!r} must be a Layer, such as Dense(2, 3) or Activation('relu'), "
-                f"but got {part!r}."
-            )
-    return dict(parts)
+    return {name: as_sublayer(f"the part {name!r}", part) for name, part in parts.items()}
 
 
 def original_layer(layer: LayerLike[LayerT]) -> LayerT:
@@ -104,7 +99,9 @@ def has_user_forward(cls: type) -> bool:
 
 def runs_user_code(layer: LayerLike) -> bool:
     """Whether the layer's own `forward` or `call` was written by the user, ignoring its parts."""
-    return _defining_class(type(original_layer(layer)), "forward", "call") not in BUILT_IN_CLASSES
+    layer = original_layer(layer)
+    is_overridden = _defining_class(type(layer), "forward", "call") not in BUILT_IN_CLASSES
+    return is_overridden or layer._calls_user_function()
 
 
 def _is_outdated(layer: LayerLike, method: str) -> bool:
@@ -228,10 +225,9 @@ def model_traits(model: LayerLike) -> ModelTraits:
 
 @memoize
 def is_built_in(model: LayerLike) -> bool:
-    """Whether every layer of the model is one of jaxnn's own classes."""
-    return all(
-        type(original_layer(nested.layer)) in BUILT_IN_CLASSES for nested in all_layers(model)
-    )
+    """Whether every layer of the model is one of jaxnn's own classes, with jaxnn's own formula."""
+    layers = [original_layer(nested.layer) for nested in all_layers(model)]
+    return all(type(layer) in BUILT_IN_CLASSES and not runs_user_code(layer) for layer in layers)
 
 
 def leaf_owners(model: LayerLike[LayerT], params: Params) -> list[NestedLayer[LayerT]]:

@@ -1,23 +1,26 @@
-"""The activation functions of `jax.nn`, extended to batches of padded sequences.
+"""The activation functions of `jax.nn`, extended to lists, 16 bits and padded sequences.
 
-For an array, each function returns exactly what its namesake in `jax.nn` returns. Each also
+For float32 and float64, each function returns exactly what its namesake in `jax.nn` returns. 16-bit
+inputs are computed in float32 and rounded once, and integers become floats. Each function also
 accepts a `Padded`, which holds sequences padded to one length together with their true lengths.
 The result is then a `Padded` with the same lengths and with zeros in its padding.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
 
 from jaxnn._core import padded
-from jaxnn._core.arrays import append_axes
+from jaxnn._core.arrays import append_axes, as_array, is_inexact, is_low_precision
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array
+from jaxnn._core.types import Array, ArrayLike
+from jaxnn._core.value_checks import as_floats
 
 Axis: TypeAlias = int | Sequence[int] | None
 
@@ -31,10 +34,10 @@ def relu(x: ArrayLike | Padded) -> Array | Padded:
 
     The gradient at 0 is 0.
 
-    >>> relu(jnp.array([-1.0, 0.0, 2.0])).tolist()
+    >>> relu([-1.0, 0.0, 2.0]).tolist()
     [0.0, 0.0, 2.0]
     """
-    return _apply_elementwise(jax.nn.relu, x)
+    return apply_in_float32(jax.nn.relu, x)
 
 
 @overload
@@ -48,12 +51,12 @@ def leaky_relu(x: ArrayLike | Padded, negative_slope: ArrayLike = 0.01) -> Array
         x: An array or a `Padded` of any shape.
         negative_slope: The slope for negative inputs.
 
-    >>> leaky_relu(jnp.array([-2.0, 2.0]), negative_slope=0.5).tolist()
+    >>> leaky_relu([-2.0, 2.0], negative_slope=0.5).tolist()
     [-1.0, 2.0]
     """
     if _is_default(negative_slope, 0.01):
-        return _apply_elementwise(jax.nn.leaky_relu, x)
-    return _apply_elementwise(jax.nn.leaky_relu, x, negative_slope)
+        return apply_in_float32(jax.nn.leaky_relu, x)
+    return apply_in_float32(jax.nn.leaky_relu, x, _as_option(negative_slope))
 
 
 @overload
@@ -71,8 +74,8 @@ def elu(x: ArrayLike | Padded, alpha: ArrayLike = 1.0) -> Array | Padded:
     -0.6321 2.0000
     """
     if _is_default(alpha, 1.0):
-        return _apply_elementwise(jax.nn.elu, x)
-    return _apply_elementwise(jax.nn.elu, x, alpha)
+        return apply_in_float32(jax.nn.elu, x)
+    return apply_in_float32(jax.nn.elu, x, _as_option(alpha))
 
 
 @overload
@@ -91,7 +94,7 @@ def gelu(x: ArrayLike | Padded, approximate: bool = True) -> Array | Padded:
     >>> print(f"{gelu(1.0):.4f} {gelu(1.0, approximate=False):.4f}")
     0.8412 0.8413
     """
-    return _apply_elementwise(jax.nn.gelu, x, approximate)
+    return apply_in_float32(functools.partial(jax.nn.gelu, approximate=approximate), x)
 
 
 @overload
@@ -104,7 +107,7 @@ def silu(x: ArrayLike | Padded) -> Array | Padded:
     >>> print(f"{silu(1.0):.4f}")
     0.7311
     """
-    return _apply_elementwise(jax.nn.silu, x)
+    return apply_in_float32(jax.nn.silu, x)
 
 
 @overload
@@ -117,7 +120,7 @@ def tanh(x: ArrayLike | Padded) -> Array | Padded:
     >>> print(f"{tanh(1.0):.4f}")
     0.7616
     """
-    return _apply_elementwise(jax.nn.tanh, x)
+    return apply_in_float32(jax.nn.tanh, x)
 
 
 @overload
@@ -130,7 +133,7 @@ def sigmoid(x: ArrayLike | Padded) -> Array | Padded:
     >>> print(f"{sigmoid(0.0):.4f} {sigmoid(2.0):.4f}")
     0.5000 0.8808
     """
-    return _apply_elementwise(jax.nn.sigmoid, x)
+    return apply_in_float32(jax.nn.sigmoid, x)
 
 
 @overload
@@ -143,7 +146,7 @@ def softplus(x: ArrayLike | Padded) -> Array | Padded:
     >>> print(f"{softplus(0.0):.4f}")
     0.6931
     """
-    return _apply_elementwise(jax.nn.softplus, x)
+    return apply_in_float32(jax.nn.softplus, x)
 
 
 @overload
@@ -161,10 +164,10 @@ def softmax(
         axis: The axis or axes over which the outputs sum to 1.
         where: A boolean mask of the elements to include. The other outputs are 0.
 
-    >>> softmax(jnp.array([3.0, 3.0])).tolist()
+    >>> softmax([3.0, 3.0]).tolist()
     [0.5, 0.5]
     >>> from jaxnn import pad
-    >>> sequences = pad([jnp.array([3.0, 3.0]), jnp.array([5.0])])
+    >>> sequences = pad([[3.0, 3.0], [5.0]])
     >>> softmax(sequences, axis=1).values.tolist()
     [[0.5, 0.5], [1.0, 0.0]]
     """
@@ -186,19 +189,24 @@ def log_softmax(
         axis: The axis or axes over which the probabilities sum to 1.
         where: A boolean mask of the elements to include. The other outputs are `-inf`.
 
-    >>> print(f"{log_softmax(jnp.array([3.0, 3.0]))[0]:.4f}")
+    >>> print(f"{log_softmax([3.0, 3.0])[0]:.4f}")
     -0.6931
     """
     return _apply_along_axis(jax.nn.log_softmax, x, axis, where)
 
 
-def _apply_elementwise(
-    function: Callable[..., Array], x: ArrayLike | Padded, *options: ArrayLike
+def apply_in_float32(
+    function: Callable[..., Array], x: ArrayLike | Padded, *options: Array | float
 ) -> Array | Padded:
     """Calls `function(x, *options)` on an array, or on the values of a `Padded`."""
     if isinstance(x, Padded):
-        return padded.map_values(lambda values: function(values, *options), x)
-    return function(x, *options)
+        return padded.map_values(lambda values: apply_in_float32(function, values, *options), x)
+    array = x if isinstance(x, jax.Array) and is_inexact(x) else as_floats(x)
+    if not is_low_precision(array):
+        return function(array, *options)
+    # In float16, gelu's `x**3` overflows at 41, and softmax's sum overflows at 65,520 classes.
+    y = function(jnp.asarray(array, np.float32), *options)
+    return y.astype(jnp.result_type(array, *options))
 
 
 def _apply_along_axis(
@@ -208,13 +216,16 @@ def _apply_along_axis(
     where: ArrayLike | Padded | None,
 ) -> Array | Padded:
     """Calls `jax.nn.softmax` or `log_softmax`, with the padding of a `Padded` masked out."""
-    if not isinstance(x, Padded):
-        return function(x, axis=axis, where=where)
-    mask = append_axes(x.real_steps, x.ndim)  # True at the time steps that are not padding.
-    if where is not None:
-        mask = mask & padded.strip_lengths(where)
-    mask = jnp.broadcast_to(mask, x.shape)
-    return padded.map_values(lambda values: function(values, axis=axis, where=mask), x)
+    mask = None if where is None else as_array("where", padded.strip_lengths(where))
+    if isinstance(x, Padded):
+        is_real = append_axes(x.real_steps, x.ndim)  # True at the time steps that are not padding.
+        mask = jnp.broadcast_to(is_real if mask is None else is_real & mask, x.shape)
+    return apply_in_float32(functools.partial(function, axis=axis, where=mask), x)
+
+
+def _as_option(option: ArrayLike) -> Array | float:
+    """Converts a list to an array. A Python number stays one, so that it does not promote `x`."""
+    return option if isinstance(option, int | float) else jnp.asarray(option)
 
 
 def _is_default(option: ArrayLike, default: float) -> bool:

@@ -25,13 +25,15 @@ from jaxnn.layers._norms import (
     LayerNorm,
     RMSNorm,
     group_norm,
+    init_group_norm,
     init_layer_norm,
+    init_rms_norm,
     layer_norm,
     rms_norm,
 )
 from jaxnn.layers._pooling import AvgPool, GlobalPool, MaxPool, avg_pool, global_pool, max_pool
 from jaxnn.layers._recurrent import GRU, LSTM, gru, lstm
-from jaxnn.layers._resize import Resize
+from jaxnn.layers._resize import Resize, resize
 from jaxnn.layers._shapes import Flatten, Reshape
 from jaxnn.layers._stacked import Ensemble, Repeat
 from jaxnn.layers._transformer import transformer
@@ -89,12 +91,15 @@ __all__ = [
     "gru",
     "init_batch_norm",
     "init_dense",
+    "init_group_norm",
     "init_layer_norm",
+    "init_rms_norm",
     "layer_norm",
     "lstm",
     "max_pool",
     "mlp",
     "position_embedding",
+    "resize",
     "rms_norm",
     "transformer",
 ]

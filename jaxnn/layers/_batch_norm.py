@@ -26,16 +26,11 @@ from jaxnn._core.types import (
     Scalar,
     State,
 )
+from jaxnn._core.value_checks import as_floats
 from jaxnn._model.context import Context, check_has_feature_axis, mask_over_steps
 from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
-from jaxnn.layers._norm_helpers import (
-    Norm,
-    as_floats,
-    compute_moments,
-    get_feature_vectors,
-    normalize,
-)
+from jaxnn.layers._norm_helpers import Norm, compute_moments, get_feature_vectors, normalize
 from jaxnn.layers._norms import init_layer_norm
 from jaxnn.layers._sequences import with_lengths
 

@@ -32,13 +32,13 @@ from jaxnn._core.types import (
 )
 from jaxnn._model.call import run_part
 from jaxnn._model.context import Context, attaches_sequence_lengths, check_has_feature_axis
-from jaxnn._model.fields import set_fields
-from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.fields import Converted, set_fields
+from jaxnn._model.layer import Layer, LayerOrFunction
 from jaxnn._model.param_checks import require_entries
 from jaxnn._model.structure import parts_of
+from jaxnn._model.sublayers import as_sublayer
 from jaxnn._model.traits import Traits
 from jaxnn.layers._activation import (
-    ACTIVATIONS,
     PROBABILITY_ACTIVATIONS,
     Activation,
     ActivationName,
@@ -53,38 +53,33 @@ from jaxnn.layers._shapes import Flatten, Reshape
 # computation skips them.
 _PASS_THROUGH_LAYERS = Dropout, Flatten, Reshape
 
-if TYPE_CHECKING:
-
-    class _LayersField:
-        """Tells type checkers that a field accepts a sequence or a dict, and reads as a tuple."""
-
-        def __get__(self, instance: object, owner: type | None = None) -> tuple[Layer, ...]: ...
-        def __set__(
-            self, instance: object, value: Sequence[Layer] | Mapping[str, Layer]
-        ) -> None: ...
-
 
 class Sequential(Layer):
     """A container that applies its layers in order, each to the outputs of the previous one.
 
     Args:
         layers: A list of layers, or a dict of layers by name. The params and the state are then
-            lists or dicts too, with one entry per layer. The attribute `layers` is always a tuple.
+            lists or dicts too, with one entry per layer. A function of `x` counts as a layer, and
+            becomes an `Activation`. The attribute `layers` is always a tuple.
 
-    >>> Sequential([Dense(2, 3), Activation("relu")]).init(jax.random.key(0))[1]
-    {}
+    >>> Sequential([Dense(2, 3), jax.nn.relu, lambda h: 2 * h]).init(jax.random.key(0))[1:]
+    [{}, {}]
     >>> list(Sequential({"hidden": Dense(2, 3), "head": Dense(3, 1)}).init(jax.random.key(0)))
     ['hidden', 'head']
     """
 
     if TYPE_CHECKING:
-        layers: _LayersField
+        layers: Converted[
+            Sequence[LayerOrFunction] | Mapping[str, LayerOrFunction], tuple[Layer, ...]
+        ]
 
         # This stub hides the two private fields from editors.
-        def __init__(self, layers: Sequence[Layer] | Mapping[str, Layer]) -> None: ...
+        def __init__(
+            self, layers: Sequence[LayerOrFunction] | Mapping[str, LayerOrFunction]
+        ) -> None: ...
 
     else:
-        layers: Sequence[Layer] | Mapping[str, Layer]
+        layers: Sequence[LayerOrFunction] | Mapping[str, LayerOrFunction]
     _: KW_ONLY
     _names: tuple[str, ...] | None = None  # The keys, if `layers` was given as a dict.
     # Whether each layer gets its position as `context.index`, like the blocks of a `Repeat` layer.
@@ -166,8 +161,8 @@ class Sequential(Layer):
 def mlp(
     sizes: Sequence[int | np.integer] | np.ndarray,
     *,
-    activation: ActivationName = "relu",
-    output: ActivationName | None = None,
+    activation: ActivationName | LayerOrFunction = "relu",
+    output: ActivationName | LayerOrFunction | None = None,
     weight_init: WeightInit = "he_normal",
     dropout: float = 0.0,
 ) -> Sequential:
@@ -175,9 +170,10 @@ def mlp(
 
     Args:
         sizes: The width of the inputs, of each hidden layer, and of the outputs.
-        activation: The activation after each hidden layer.
+        activation: The activation after each hidden layer: a name that `Activation` takes, a
+            function or a layer.
         output: The activation after the last layer. With None, the model outputs logits.
-        weight_init: The initializer of the weights, named as in `init_dense`.
+        weight_init: The initializer of the weights, as in `init_dense`.
         dropout: The dropout rate after each hidden activation.
 
     >>> mlp([2, 64, 3]).layers
@@ -185,26 +181,30 @@ def mlp(
     """
     if len(sizes) < 2:
         raise ValueError(f"sizes needs at least the input and output widths, but got {sizes}.")
-    checks.choice("output", output, [None, *ACTIVATIONS])
-    after_hidden: list[Layer] = [Activation(activation)]
+    after_hidden: list[LayerOrFunction] = [
+        Activation(activation) if isinstance(activation, str) else activation
+    ]
     if dropout:
         after_hidden.append(Dropout(dropout))
 
-    layers: list[Layer] = []
+    layers: list[LayerOrFunction] = []
     widths: Iterable[Any] = sizes  # `Dense` checks each width, and converts it to an int.
     for in_features, out_features in itertools.pairwise(widths):
         if layers:
             layers += after_hidden
         layers.append(Dense(in_features, out_features, weight_init=weight_init))
-    if output:
-        layers.append(Activation(output))
+    if output is not None:
+        layers.append(Activation(output) if isinstance(output, str) else output)
     return Sequential(layers)
 
 
 class ListContainer(Layer):
     """The base class of containers whose params and state are lists with one entry per layer."""
 
-    layers: Sequence[Layer]
+    if TYPE_CHECKING:
+        layers: Converted[Sequence[LayerOrFunction], tuple[Layer, ...]]
+    else:
+        layers: Sequence[LayerOrFunction]
     _is_container = True
 
     def __post_init__(self) -> None:
@@ -224,7 +224,8 @@ class Parallel(ListContainer):
     """A container that gives the same input to each of its layers, and merges their outputs.
 
     Args:
-        layers: The branches. The params and the state are lists with one entry per branch.
+        layers: The branches: layers or functions of `x`. The params and the state are lists with
+            one entry per branch.
         merge: `"concat"` (along the last axis), `"add"` or `"mean"`.
 
     Raises:
@@ -320,15 +321,12 @@ def make_sequential(
     return constructor(layers, _names=names, _numbered=numbered)
 
 
-def _check_layers(container: Layer, layers: Iterable[Layer]) -> tuple[Layer, ...]:
-    """Returns `layers` as a tuple. Raises unless it is a collection of `Layer` objects."""
-    if isinstance(layers, Layer):
+def _check_layers(container: Layer, layers: Iterable[object]) -> tuple[Layer, ...]:
+    """Returns `layers` as a tuple. Raises unless it is a collection of layers and functions."""
+    if isinstance(layers, Layer) or callable(layers):
         name = type(container).__name__
         raise TypeError(f"{name} takes a list of layers: {name}([first, second]).")
-    layers = tuple(layers)
-    for i, layer in enumerate(layers):
-        require_layer(f"layers[{i}]", layer)
-    return layers
+    return tuple(as_sublayer(f"layers[{i}]", layer) for i, layer in enumerate(layers))
 
 
 def _init_layers(layers: Sequence[Layer], key: Array) -> list[Params]:

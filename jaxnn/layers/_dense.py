@@ -59,7 +59,8 @@ def init_dense(
             `"zeros"`. A pair `(name, scale)`, such as `("orthogonal", 0.01)`, multiplies the
             weight by `scale`. Three more names are valid only in such a pair: `"normal"`,
             `"truncated_normal"` (a standard normal restricted to [-2, 2]) and `"uniform"` (on
-            [-1, 1)).
+            [-1, 1)). Any function `(key, shape, dtype)` works too, such as
+            `jax.nn.initializers.lecun_uniform()`, but a model that holds one cannot be saved.
         use_bias: Whether to include a bias, which starts at zero.
         dtype: The floating-point dtype of the params. None uses JAX's default.
 
@@ -108,8 +109,8 @@ class Dense(Layer):
     Args:
         in_features: The number of input features.
         out_features: The number of output features.
-        weight_init: The weight's initializer: a name or a `(name, scale)` pair. `init_dense` lists
-            the names.
+        weight_init: The weight's initializer: a name, a `(name, scale)` pair or a function, as in
+            `init_dense`.
         use_bias: Whether to add a bias, which starts at zero.
 
     Raises:

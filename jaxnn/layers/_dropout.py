@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxnn._backend import tuning
 from jaxnn._core import checks, padded
@@ -21,10 +24,14 @@ from jaxnn._model.traits import Traits
 
 
 @overload
-def dropout(key: Array, x: ArrayLike, rate: Scalar) -> Array: ...
+def dropout(
+    key: Array, x: ArrayLike, rate: Scalar, *, shared_axes: Sequence[int] = ()
+) -> Array: ...
 @overload
-def dropout(key: Array, x: Padded, rate: Scalar) -> Padded: ...
-def dropout(key: Array, x: ArrayLike | Padded, rate: Scalar) -> Array | Padded:
+def dropout(key: Array, x: Padded, rate: Scalar, *, shared_axes: Sequence[int] = ()) -> Padded: ...
+def dropout(
+    key: Array, x: ArrayLike | Padded, rate: Scalar, *, shared_axes: Sequence[int] = ()
+) -> Array | Padded:
     """Zeroes each element with probability `rate` (Srivastava et al., 2014).
 
     The other elements are divided by `1 - rate`, so that the expected value stays the same.
@@ -33,6 +40,8 @@ def dropout(key: Array, x: ArrayLike | Padded, rate: Scalar) -> Array | Padded:
         key: A random key.
         x: An array of any shape, or a `Padded` (a batch of padded sequences with their lengths).
         rate: The probability of dropping an element, at least 0 and below 1.
+        shared_axes: Axes along which all elements are dropped or kept together. For images of shape
+            `(batch, height, width, channels)`, `(1, 2)` drops whole channels.
 
     Returns:
         Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
@@ -40,13 +49,16 @@ def dropout(key: Array, x: ArrayLike | Padded, rate: Scalar) -> Array | Padded:
     >>> sorted(set(dropout(jax.random.key(0), np.ones(50), 0.5).tolist()))
     [0.0, 2.0]
     """
+    key = checks.random_key(key)
     if isinstance(x, Padded):
-        return padded.map_values(lambda values: dropout(key, values, rate), x)
+        return padded.map_values(lambda v: dropout(key, v, rate, shared_axes=shared_axes), x)
     rate = checks.number("rate", rate, "at least 0 and below 1")
     reject_tree("x", x)
     x = as_array("x", x)
+    shared = normalize_axis_tuple(shared_axes, x.ndim, "shared_axes")
+    mask_shape = [1 if axis in shared else size for axis, size in enumerate(x.shape)]
 
-    keep = jax.random.bernoulli(checks.random_key(key), 1 - rate, x.shape)
+    keep = jax.random.bernoulli(key, 1 - rate, mask_shape)
     keep = tuning.prevent_fusion(keep)  # Otherwise each GPU kernel that reads it samples it again.
     y = jnp.where(keep, upcast(x), 0) / jnp.asarray(1 - rate, accumulation_dtype(x))
     return y.astype(common_float_dtype(x))
@@ -57,6 +69,8 @@ class Dropout(Layer):
 
     Args:
         rate: The probability of dropping an element.
+        shared_axes: Axes along which all elements are dropped or kept together. `(1, 2)` drops
+            whole channels of an image, and `(1,)` the same features at every time step.
 
     Raises:
         ValueError: `rate` is below 0, or is 1 or more.
@@ -66,12 +80,19 @@ class Dropout(Layer):
     """
 
     rate: float
+    _: KW_ONLY
+    shared_axes: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         set_fields(self, rate=checks.number("rate", self.rate, "at least 0 and below 1"))
+        axes = np.ravel(self.shared_axes).tolist()
+        axes = [checks.integer("an axis in shared_axes", axis, minimum=-32) for axis in axes]
+        set_fields(self, shared_axes=tuple(axes))
 
     def traits(self) -> Traits:
-        return Traits(stepwise=True)  # Examples and time steps are computed independently.
+        # Rows that share a mask must stay in one batch. Axis -2 is the batch axis of a matrix.
+        may_share_rows = any(axis < 1 and axis != -1 for axis in self.shared_axes)
+        return Traits(rowwise=None if may_share_rows else True, stepwise=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         if not context.training or self.rate == 0:
@@ -80,7 +101,7 @@ class Dropout(Layer):
             raise ValueError(
                 "dropout needs a key in training. Use Context(key=key, training=True)."
             )
-        return dropout(context.key, x, self.rate), state
+        return dropout(context.key, x, self.rate, shared_axes=self.shared_axes), state
 
 
 class DropPath(Layer):

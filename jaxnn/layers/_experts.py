@@ -10,6 +10,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +23,10 @@ from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PartName, 
 from jaxnn._model.advancing import CarryHook
 from jaxnn._model.capturing import is_capturing
 from jaxnn._model.context import Context, attaches_sequence_lengths, check_has_feature_axis
-from jaxnn._model.fields import check_integer_fields, set_fields
-from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.fields import Converted, check_integer_fields, set_fields
+from jaxnn._model.layer import Layer, LayerOrFunction
 from jaxnn._model.structure import abstract_state, model_traits, parts_of
+from jaxnn._model.sublayers import as_sublayer
 from jaxnn._model.traits import Traits
 from jaxnn.layers._dense import Dense
 from jaxnn.layers._stacked import Stacked, take_copy
@@ -48,7 +50,8 @@ class Experts(Layer):
         features: The width of the inputs.
         count: The number of experts.
         top_k: The number of experts that each token is routed to.
-        normalize: Whether to rescale the gates of the chosen experts to sum to 1.
+        normalize: Whether to rescale the gates of the chosen experts to sum to 1. None does so
+            only if `top_k > 1`. A single gate would become 1, and give the router no gradient.
         balance: The weight of the balance loss. With 0, no loss is added.
 
     >>> from jaxnn import mlp
@@ -57,18 +60,22 @@ class Experts(Layer):
     (5, 3, 8)
     """
 
-    expert: Layer
+    if TYPE_CHECKING:
+        expert: Converted[LayerOrFunction, Layer]
+    else:
+        expert: LayerOrFunction
     features: int
     count: int
     _: KW_ONLY
     top_k: int = 2
-    normalize: bool = True
+    normalize: bool | None = None
     balance: float = 0.01
 
     def __post_init__(self) -> None:
-        require_layer("expert", self.expert)
+        set_fields(self, expert=as_sublayer("expert", self.expert))
         check_integer_fields(self, "features", "count", "top_k")
-        set_fields(self, normalize=checks.flag("normalize", self.normalize))
+        normalize = self.top_k > 1 if self.normalize is None else self.normalize
+        set_fields(self, normalize=checks.flag("normalize", normalize))
         set_fields(self, balance=checks.number("balance", self.balance, "finite and at least 0"))
         if self.top_k > self.count:
             raise ValueError(

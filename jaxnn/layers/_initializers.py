@@ -1,16 +1,19 @@
-"""Weight initializers, looked up by name.
+"""Weight initializers, given by name or as a function.
 
-Layers store an initializer's name rather than the function. Layers are compared by value, and two
-identical initializer functions are not equal: `he_normal() != he_normal()`.
+A name can be saved, and makes equal layers share compiled code. Two identical initializer functions
+are not equal: `he_normal() != he_normal()`.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Literal, TypeAlias, cast
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.nn import initializers
 from jax.typing import DTypeLike
 
@@ -30,8 +33,11 @@ InitializerName: TypeAlias = Literal[
     "orthogonal",
 ]
 DistributionName: TypeAlias = Literal["normal", "truncated_normal", "uniform"]
-# A name, or a pair `(name, scale)` in which the scale multiplies the weights.
-WeightInit: TypeAlias = InitializerName | tuple[InitializerName | DistributionName, float]
+# A name, a pair `(name, scale)` in which the scale multiplies the weights, or a function
+# `(key, shape, dtype) -> weights`.
+WeightInit: TypeAlias = (
+    InitializerName | tuple[InitializerName | DistributionName, float] | Callable[..., Array]
+)
 
 INITIALIZERS: dict[str, initializers.Initializer] = {
     "he_normal": initializers.he_normal(),
@@ -60,6 +66,8 @@ _TRUNCATED_NORMAL_VARIANCES = {
 
 def init_weight(weight_init: WeightInit, key: Array, shape: Shape, dtype: DTypeLike) -> Array:
     """Samples initial weights of shape `(*kernel, in, out)`. A dense layer has no kernel axes."""
+    if callable(weight_init):
+        return _call_initializer(weight_init, key, shape, jnp.result_type(dtype))
     if not isinstance(weight_init, str):
         name, scale = weight_init
         initializer = (_DISTRIBUTIONS | INITIALIZERS)[name]
@@ -76,8 +84,23 @@ def init_weight(weight_init: WeightInit, key: Array, shape: Shape, dtype: DTypeL
     return INITIALIZERS[weight_init](key, shape, dtype)
 
 
+def _call_initializer(
+    function: Callable[..., Array], key: Array, shape: Shape, dtype: np.dtype
+) -> Array:
+    weights = function(key, shape, dtype)
+    if callable(weights):
+        raise TypeError(
+            "weight_init returned a function instead of weights. Call it to make the initializer, "
+            "as in weight_init=jax.nn.initializers.he_normal()."
+        )
+    checks.shape("the result of weight_init", np.shape(weights), shape)
+    return jnp.asarray(weights, dtype)
+
+
 def check_weight_init(weight_init: object) -> WeightInit:
-    """Checks a `weight_init` argument, and returns it as a string or a `(name, float)` tuple."""
+    """Checks a `weight_init` argument, and returns a name, a `(name, float)` or a function."""
+    if callable(weight_init):
+        return "zeros" if weight_init is initializers.zeros else weight_init
     if isinstance(weight_init, tuple | list) and len(weight_init) == 2:
         name, scale = weight_init
         checks.choice("the name in weight_init", name, [*_DISTRIBUTIONS, *INITIALIZERS])

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, value_checks
 from jaxnn._core.arrays import accumulation_dtype, as_array, common_float_dtype, nan_where
-from jaxnn._core.types import AnyArray, Array, ArrayLike, ParamDict, Scalar
+from jaxnn._core.types import AnyArray, Array, ParamDict, Scalar
 from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import Layer
 
 
 def normalize(
-    centered: Array, variance: Array, scale: Array, bias: Array | None, eps: Scalar
+    centered: Array, variance: Array, scale: Array | None, bias: Array | None, eps: Scalar
 ) -> Array:
     """Computes `centered / sqrt(variance + eps) * scale + bias`, in float32 or wider."""
     eps = jnp.asarray(checks.number("eps", eps, "finite and at least 0"), variance.dtype)
@@ -26,7 +26,8 @@ def normalize(
     def broadcast(array: Array) -> Array:
         return jnp.broadcast_to(array.astype(dtype), centered.shape)
 
-    y = centered.astype(dtype) * broadcast(inverse_std) * broadcast(scale)
+    y = centered.astype(dtype) * broadcast(inverse_std)
+    y = y if scale is None else y * broadcast(scale)
     return y if bias is None else y + broadcast(bias)
 
 
@@ -43,12 +44,6 @@ def compute_moments(x: Array, mean_fn: Callable[[Array], Array]) -> tuple[Array,
     return x - estimate - correction, estimate + correction, jnp.where(variance < 0, 0, variance)
 
 
-def as_floats(x: ArrayLike) -> Array:
-    """Converts a layer's inputs to a floating-point JAX array. Floats keep their precision."""
-    x = value_checks.as_features(x)
-    return value_checks.as_float(x, common_float_dtype(x))
-
-
 def get_feature_vectors(
     argument_name: str, arrays: ParamDict, keys: list[str], x: Array
 ) -> list[Array]:
@@ -59,7 +54,8 @@ def get_feature_vectors(
     """
     checks.dict_keys(argument_name, arrays, keys)
     vectors = [as_array(key, arrays[key]) for key in keys]
-    checks.feature_count(x.shape, vectors[0].size)
+    if vectors:
+        checks.feature_count(x.shape, vectors[0].size)
     for key, vector in zip(keys, vectors, strict=True):
         checks.shape(key, vector.shape, x.shape[-1:])
     return [vector.astype(common_float_dtype(vector)) for vector in vectors]

@@ -33,16 +33,11 @@ from jaxnn._core.types import (
     Scalar,
     State,
 )
+from jaxnn._core.value_checks import as_floats
 from jaxnn._model.context import Context, check_has_feature_axis
 from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.traits import Traits
-from jaxnn.layers._norm_helpers import (
-    Norm,
-    as_floats,
-    compute_moments,
-    get_feature_vectors,
-    normalize,
-)
+from jaxnn.layers._norm_helpers import Norm, compute_moments, get_feature_vectors, normalize
 from jaxnn.layers._sequences import (
     apply_per_time_step,
     real_steps_mask,
@@ -51,17 +46,22 @@ from jaxnn.layers._sequences import (
 )
 
 
-def init_layer_norm(features: int | np.integer) -> dict[str, Array]:
-    """Creates the params of `layer_norm` or `group_norm`.
+def init_layer_norm(
+    features: int | np.integer, *, use_bias: bool = True, use_scale: bool = True
+) -> dict[str, Array]:
+    """Creates the params of `layer_norm`.
 
     Returns:
-        A dict with a `scale` of ones and a `bias` of zeros, each of shape `(features,)`.
+        A dict with a `scale` of ones, if `use_scale`, and a `bias` of zeros, if `use_bias`. Each
+        has shape `(features,)`.
 
     >>> init_layer_norm(2)["scale"].tolist()
     [1.0, 1.0]
     """
     features = checks.integer("features", features)
-    return {"scale": jnp.ones(features), "bias": jnp.zeros(features)}
+    scale = {"scale": jnp.ones(features)} if checks.flag("use_scale", use_scale) else {}
+    bias = {"bias": jnp.zeros(features)} if checks.flag("use_bias", use_bias) else {}
+    return scale | bias
 
 
 @overload
@@ -74,7 +74,7 @@ def layer_norm(params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-5) 
     The mean and the biased variance are taken over the last axis.
 
     Args:
-        params: `scale` and `bias`, each of shape `(features,)`.
+        params: `scale` and `bias`, each of shape `(features,)`. Either may be left out.
         x: An array or a `Padded` of shape `(..., features)`.
         eps: Added to the variance.
 
@@ -87,11 +87,11 @@ def layer_norm(params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-5) 
     if isinstance(x, Padded):
         return apply_per_time_step(functools.partial(layer_norm, params, eps=eps), x)
     x = as_floats(x)
-    scale, bias = get_feature_vectors("params", params, ["scale", "bias"], x)
+    scale, bias = _get_optional_vectors(params, ["scale", "bias"], x)
 
     centered, _, variance = compute_moments(upcast(x), _mean_over_features)
     y = normalize(centered, variance, scale, bias, eps)
-    return y.astype(common_float_dtype(x, scale, bias))
+    return y.astype(common_float_dtype(*jax.tree.leaves((x, scale, bias))))
 
 
 class LayerNorm(Norm):
@@ -104,6 +104,7 @@ class LayerNorm(Norm):
         features: The number of input features, and the size of both params.
         eps: Added to the variance.
         use_bias: Whether to add a bias.
+        use_scale: Whether to multiply by a scale.
 
     Raises:
         ValueError: The last axis of the inputs does not have size `features`.
@@ -116,54 +117,80 @@ class LayerNorm(Norm):
     _: KW_ONLY
     eps: float = 1e-5
     use_bias: bool = True
+    use_scale: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         set_fields(self, use_bias=checks.flag("use_bias", self.use_bias))
+        set_fields(self, use_scale=checks.flag("use_scale", self.use_scale))
 
     def init(self, key: Array) -> Params:
-        if self.use_bias:
-            return init_layer_norm(self.features)
-        return {"scale": jnp.ones(self.features)}
+        return init_layer_norm(self.features, use_bias=self.use_bias, use_scale=self.use_scale)
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         check_has_feature_axis(x, context)  # Raises if the last axis is a padded time axis.
-        if not self.use_bias:
-            params = params | {"bias": jnp.zeros_like(params["scale"])}
+        checks.feature_count(np.shape(x), self.features)
         return layer_norm(params, x, eps=self.eps), state
 
 
+def init_rms_norm(
+    features: int | np.integer, *, adds_one: bool = False, use_scale: bool = True
+) -> dict[str, Array]:
+    """Creates the params of `rms_norm`.
+
+    Returns:
+        A dict with a `scale` of shape `(features,)`: ones, or zeros if `adds_one`. Without
+        `use_scale`, the dict is empty.
+
+    >>> init_rms_norm(2)["scale"].tolist()
+    [1.0, 1.0]
+    """
+    params = init_layer_norm(features, use_bias=False, use_scale=use_scale)
+    return jax.tree.map(jnp.zeros_like, params) if checks.flag("adds_one", adds_one) else params
+
+
 @overload
-def rms_norm(params: ParamDict, x: ArrayLike, *, eps: Scalar = 1e-6) -> Array: ...
+def rms_norm(
+    params: ParamDict, x: ArrayLike, *, eps: Scalar = 1e-6, adds_one: bool = False
+) -> Array: ...
 @overload
-def rms_norm(params: ParamDict, x: Padded, *, eps: Scalar = 1e-6) -> Padded: ...
-def rms_norm(params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-6) -> Array | Padded:
+def rms_norm(
+    params: ParamDict, x: Padded, *, eps: Scalar = 1e-6, adds_one: bool = False
+) -> Padded: ...
+def rms_norm(
+    params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-6, adds_one: bool = False
+) -> Array | Padded:
     """Computes `x / sqrt(mean(x**2) + eps) * scale` (Zhang and Sennrich, 2019).
 
     The mean is taken over the last axis.
 
     Args:
-        params: `scale`, of shape `(features,)`.
+        params: `scale`, of shape `(features,)`. It may be left out.
         x: An array or a `Padded` of shape `(..., features)`.
         eps: Added to the mean square.
+        adds_one: Whether to multiply by `1 + scale` instead.
 
     Returns:
         Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
-    >>> rms_norm({"scale": np.ones(2)}, [[3.0, -3.0]], eps=0).round(3).tolist()
+    >>> rms_norm(init_rms_norm(2), [[3.0, -3.0]], eps=0).round(3).tolist()
     [[1.0, -1.0]]
     """
     if isinstance(x, Padded):
-        return apply_per_time_step(functools.partial(rms_norm, params, eps=eps), x)
+        return apply_per_time_step(
+            functools.partial(rms_norm, params, eps=eps, adds_one=adds_one), x
+        )
     x = as_floats(x)
-    (scale,) = get_feature_vectors("params", params, ["scale"], x)
+    (scale,) = _get_optional_vectors(params, ["scale"], x)
+    dtype = common_float_dtype(*jax.tree.leaves((x, scale)))
+    if checks.flag("adds_one", adds_one) and scale is not None:
+        scale = 1 + upcast(scale)
 
     mean_square = jnp.square(upcast(x)).mean(axis=-1, keepdims=True)
-    y = normalize(upcast(x), mean_square, scale, bias=None, eps=eps)
-    return y.astype(common_float_dtype(x, scale))
+    return normalize(upcast(x), mean_square, scale, bias=None, eps=eps).astype(dtype)
 
 
 class RMSNorm(Norm):
@@ -175,6 +202,7 @@ class RMSNorm(Norm):
         features: The number of input features, and the size of `scale`.
         eps: Added to the mean square, which is computed in float32 or wider.
         adds_one: Whether to multiply by `1 + scale` instead. `scale` then starts at zero.
+        use_scale: Whether to multiply by a scale. Without one, the layer has no params.
 
     Raises:
         ValueError: The last axis of the inputs does not have size `features`.
@@ -187,23 +215,35 @@ class RMSNorm(Norm):
     _: KW_ONLY
     eps: float = 1e-6
     adds_one: bool = False
+    use_scale: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         set_fields(self, adds_one=checks.flag("adds_one", self.adds_one))
+        set_fields(self, use_scale=checks.flag("use_scale", self.use_scale))
 
     def init(self, key: Array) -> Params:
-        return {"scale": jnp.zeros(self.features) if self.adds_one else jnp.ones(self.features)}
+        return init_rms_norm(self.features, adds_one=self.adds_one, use_scale=self.use_scale)
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, float32=True)
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         check_has_feature_axis(x, context)
-        if not self.adds_one:
-            return rms_norm(params, x, eps=self.eps), state
-        y = rms_norm({"scale": 1 + upcast(params["scale"])}, x, eps=self.eps)
-        return y.astype(common_float_dtype(x, params["scale"])), state
+        checks.feature_count(np.shape(x), self.features)
+        return rms_norm(params, x, eps=self.eps, adds_one=self.adds_one), state
+
+
+def init_group_norm(features: int | np.integer) -> dict[str, Array]:
+    """Creates the params of `group_norm`.
+
+    Returns:
+        A dict with a `scale` of ones and a `bias` of zeros, each of shape `(features,)`.
+
+    >>> init_group_norm(2)["bias"].tolist()
+    [0.0, 0.0]
+    """
+    return init_layer_norm(features)
 
 
 @overload
@@ -228,7 +268,7 @@ def group_norm(
     Returns:
         Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
-    >>> group_norm(init_layer_norm(1), [[[1.0], [5.0]]], 1, eps=0).tolist()
+    >>> group_norm(init_group_norm(1), [[[1.0], [5.0]]], 1, eps=0).tolist()
     [[[-1.0], [1.0]]]
     """
     x, lengths = split_lengths(x, spatial_ndim=None, min_ndim=2)
@@ -278,7 +318,7 @@ class GroupNorm(Norm):
         checks.divides("groups", self.groups, "features", self.features)
 
     def init(self, key: Array) -> Params:
-        return init_layer_norm(self.features)
+        return init_group_norm(self.features)
 
     def traits(self) -> Traits:
         return Traits(float32=True)
@@ -291,6 +331,14 @@ class GroupNorm(Norm):
     def _preserves_length(self) -> bool:
         """Returns True, since there is one output time step for each input time step."""
         return True
+
+
+def _get_optional_vectors(params: ParamDict, keys: list[str], x: Array) -> list[Array | None]:
+    """Like `get_feature_vectors`, but gives None for each of `keys` that `params` lacks."""
+    checks.dict_keys("params", params, [], optional=keys)
+    given = [key for key in keys if key in params]
+    vectors = dict(zip(given, get_feature_vectors("params", params, given, x), strict=True))
+    return [vectors.get(key) for key in keys]
 
 
 def _mean_over_features(x: Array) -> Array:

@@ -49,7 +49,8 @@ class WeightNorm(_WeightWrapper):
     """Weight normalization (Salimans and Kingma, 2016), which uses `scale * weight / norm(weight)`.
 
     There is one norm and one learned `scale` per output feature. The params are those of `layer`
-    plus `scale`, which starts as the norms of the initial weight.
+    plus `scale`, which starts as the norms of the initial weight. An output whose weights start at
+    zero has no direction, so it gets a random one and a `scale` of zero.
 
     Args:
         layer: A layer with a matrix or kernel `weight`, such as `Dense` or `Conv`.
@@ -61,13 +62,17 @@ class WeightNorm(_WeightWrapper):
 
     def init(self, key: Array) -> Params:
         params = self.layer.init(key)
-        return params | {"scale": _norm_per_output(params["weight"]).ravel()}
+        weight, norms = params["weight"], _norm_per_output(params["weight"])
+        directions = jax.random.normal(jax.random.fold_in(key, 1), weight.shape, weight.dtype)
+        weight = jnp.where(norms == 0, directions / _norm_per_output(directions), weight)
+        return params | {"weight": weight, "scale": norms.ravel()}
 
     @attaches_sequence_lengths  # Passes the lengths of padded sequences on to `layer`.
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         weight = upcast(params["weight"])
         norms = _norm_per_output(weight)
-        factors = upcast(params["scale"]).reshape(norms.shape) / norms
+        # Weights of zero stay zero. Any step from there would be a jump, so the gradient is NaN.
+        factors = upcast(params["scale"]).reshape(norms.shape) / jnp.where(norms == 0, 1, norms)
         return self._run_with_weight(params, weight * factors, x, context), state
 
 
@@ -123,12 +128,8 @@ class SpectralNorm(_WeightWrapper):
 
 
 def _norm_per_output(weight: Array) -> Array:
-    """Returns the L2 norm over all axes but the last.
-
-    A norm of 0 is replaced by 1, so that all-zero weights stay zero and have a finite gradient.
-    """
-    squares = jnp.square(weight).sum(axis=tuple(range(weight.ndim - 1)), keepdims=True)
-    return jnp.sqrt(jnp.where(squares == 0, 1, squares))
+    """Returns the L2 norm over all axes but the last."""
+    return jnp.sqrt(jnp.square(weight).sum(axis=tuple(range(weight.ndim - 1)), keepdims=True))
 
 
 def _normalize(vector: Array) -> Array:

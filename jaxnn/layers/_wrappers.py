@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import jax
 import jax.numpy as jnp
@@ -38,9 +38,10 @@ from jaxnn._model import extras
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.capturing import is_capturing
 from jaxnn._model.context import Context, attaches_sequence_lengths
-from jaxnn._model.fields import set_fields
-from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.fields import Converted, set_fields
+from jaxnn._model.layer import Layer, LayerOrFunction
 from jaxnn._model.precision import PrecisionHook
+from jaxnn._model.sublayers import as_sublayer
 from jaxnn._model.traits import Traits
 from jaxnn.layers._containers import merge_outputs
 
@@ -52,10 +53,13 @@ FROZEN_TAG = "jaxnn_frozen"
 class Wrapper(Layer):
     """The base class of layers that hold one other layer, and share its params and state."""
 
-    layer: Layer
+    if TYPE_CHECKING:
+        layer: Converted[LayerOrFunction, Layer]
+    else:
+        layer: LayerOrFunction
 
     def __post_init__(self) -> None:
-        require_layer("layer", self.layer)
+        set_fields(self, layer=as_sublayer("layer", self.layer))
 
     def init(self, key: Array) -> Params:
         return self.layer.init(key)

@@ -12,9 +12,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxnn._core import paths
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.paths import leaves_by_path
 from jaxnn._core.types import Array, Params, PyTree, State
-from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.layer import Layer, LayerOrFunction, require_layer
 from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import (
     LayerPath,
@@ -24,6 +25,7 @@ from jaxnn._model.structure import (
     all_layers,
     is_built_in,
 )
+from jaxnn._model.sublayers import as_sublayer
 from jaxnn.layers._containers import make_sequential
 from jaxnn.layers._dropout import DropPath
 from jaxnn.layers._edits import FrozenArrays
@@ -38,11 +40,12 @@ from jaxnn.parts._rebuilding import (
 from jaxnn.parts._selection import Where, path_prefix, select_arrays, select_layers
 
 
+@api_boundary
 def replace(
     model: Layer,
     params: Params,
     where: Where,
-    make: Callable[[Any], Layer],
+    make: Callable[[Any], LayerOrFunction],
     *,
     key: Array | None = None,
     state: State = None,
@@ -57,7 +60,7 @@ def replace(
         params: The model's params.
         where: The layers to replace: a path pattern, a `Layer` class, a function
             `(path, layer) -> bool`, or a list of these.
-        make: Returns the new layer, given the old one.
+        make: Returns the new layer (or a function of `x`), given the old one.
         key: A random key, required if any params must be initialized.
         state: The running statistics, if the model has any.
 
@@ -76,9 +79,7 @@ def replace(
     def replace_if_selected(path: LayerPath, original: Layer, layer: Layer) -> Layer:
         if (path, original) not in selected:
             return layer
-        replacement = make(layer)
-        require_layer(f"the result of make() for {paths.join(path)!r}", replacement)
-        return replacement
+        return as_sublayer(f"the result of make() for {paths.join(path)!r}", make(layer))
 
     new_model, new_params = transfer_params(rebuild(model, replace_if_selected), params, key)
     initial_state = leaves_by_path(new_model.init_state())
@@ -107,6 +108,7 @@ def freeze(model: Layer, where: Where = "*", *, keep: Where = ()) -> Layer:
     return FrozenArrays(model, tuple(sorted(frozen)))
 
 
+@api_boundary
 def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer, Params, State]:
     """Turns each `Repeat` into a `Sequential`, so that its blocks can be edited individually.
 

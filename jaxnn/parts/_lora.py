@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxnn._core import paths
 from jaxnn._core.arrays import upcast
+from jaxnn._core.errors import api_boundary
 from jaxnn._core.paths import leaves_by_path
 from jaxnn._core.types import Array, Params
 from jaxnn._model.fields import fields
@@ -25,6 +26,7 @@ from jaxnn.parts._rebuilding import rebuild, transfer_params, tree_from_paths
 from jaxnn.parts._selection import Where, path_prefix, select_arrays, select_layers
 
 
+@api_boundary
 def add_lora(
     model: Layer,
     params: Params,
@@ -71,6 +73,7 @@ def add_lora(
     return insert_lora(model, params, dict.fromkeys(dense_paths, options), key, keep)
 
 
+@api_boundary
 def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
     """Adds each low-rank update to its layer's weight, and removes the adapters.
 
@@ -95,6 +98,7 @@ def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
     return without_lora(model, tree_from_paths(abstract_params(model), arrays))
 
 
+@api_boundary
 def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
     """Removes the adapters, and discards their low-rank updates.
 

@@ -38,10 +38,32 @@ def test_parameter_names_and_defaults_match_jax(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_results_are_exactly_those_of_jax(name, dtype):
-    x = X.astype(dtype)
-    assert_identical(getattr(jaxnn, name)(x), getattr(jax.nn, name)(x))
+def test_results_are_exactly_those_of_jax(name):
+    assert_identical(getattr(jaxnn, name)(X), getattr(jax.nn, name)(X))
+    assert_identical(getattr(jaxnn, name)(X.tolist()), getattr(jax.nn, name)(X))
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("name", typing.get_args(ActivationName))
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_16_bits_are_computed_in_float32_and_rounded_once(name, dtype):
+    x = np.float32([[-200, -3, -0.3, 0.7], [150, 10, 0, 2]]).astype(dtype)
+    expected = getattr(jax.nn, name)(x.astype(np.float32)).astype(dtype)
+    assert_identical(jaxnn.Activation(name).apply({}, x), expected)
+    if name in NAMES:
+        assert_identical(getattr(jaxnn, name)(x), expected)
+
+
+def test_16_bit_inputs_that_overflow_or_cancel_in_their_own_dtype():
+    assert np.float64(jaxnn.softmax(np.zeros(70_000, np.float16))).sum() == pytest.approx(1, 2e-3)
+    assert jaxnn.log_softmax(np.float16([10, 0, 0]))[0] == pytest.approx(-9.08e-5, 2e-3)
+    assert jax.grad(lambda x: jaxnn.gelu(x).sum())(np.float16([150, -200])).tolist() == [1, 0]
+    assert float(jaxnn.gelu(jnp.bfloat16(-3))) == pytest.approx(-0.00364, 4e-3)
+
+
+def test_integers_become_floats_and_complex_numbers_stay():
+    assert_identical(jaxnn.sigmoid([0, 0]), np.float32([0.5, 0.5]))
+    close(jaxnn.tanh(jnp.array([1j])).imag, np.tan([1.0]))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -87,7 +109,7 @@ def test_where_combines_with_the_padding_and_may_be_a_padded():
 
 
 def test_the_type_of_activation_names_lists_every_function():
-    assert sorted(typing.get_args(ActivationName)) == sorted(NAMES)
+    assert set(NAMES) < set(typing.get_args(ActivationName)) < set(dir(jax.nn))
 
 
 def test_a_padded_batch_of_python_floats_gives_no_warning_about_float64():

@@ -16,6 +16,7 @@ from jaxnn._files import architecture
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
+from jaxnn.layers import resize
 from jaxnn.layers._composite import Composite, PartRunner
 from jaxnn.layers._convolution import Conv
 
@@ -73,10 +74,7 @@ class PatchEmbedding(Composite):
                 raise ValueError(
                     f"the model takes images of size {self.size}, but got {x.shape[1:3]}."
                 )
-            method = jax.image.ResizeMethod.CUBIC_PYTORCH
-            patch_positions = jax.image.resize(
-                upcast(patch_positions), (1, *grid, self.width), method, antialias=False
-            )
+            patch_positions = resize(upcast(patch_positions), grid, method="cubic")
         patches = broadcast_add(patches, patch_positions.astype(patches.dtype))
         patches = patches.reshape(batch, grid[0] * grid[1], self.width)
         class_token = upcast(run.params["token"] + positions[:, :1])
