@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,15 +14,6 @@ from jaxnn._core import checks
 Class = TypeVar("Class", bound=type)
 _SCALAR_TYPES = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype)
 _CACHED_PROPERTIES = {"_hash_and_value", "_has_user_code"}  # Attributes that are not fields.
-Given = TypeVar("Given", contravariant=True)
-Stored = TypeVar("Stored", covariant=True)
-
-
-class Converted(Protocol[Given, Stored]):
-    """Tells type checkers that a field accepts a `Given`, and is read as a `Stored`."""
-
-    def __get__(self, instance: object, owner: type | None = None) -> Stored: ...
-    def __set__(self, instance: object, value: Given) -> None: ...
 
 
 def dataclass_fields(layer: Any) -> tuple[dataclasses.Field[Any], ...]:

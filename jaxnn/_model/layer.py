@@ -214,6 +214,8 @@ class Layer(StaticDataclass):
 
 # What a container takes as a sublayer. It wraps a function of `x` in an `Activation`.
 LayerOrFunction: TypeAlias = Layer | Callable[[Any], Inputs]
+# A field that is given a `LayerOrFunction`, and holds a `Layer` once `__post_init__` has run.
+SublayerField: TypeAlias = Layer | Any
 
 
 def require_layer(name: str, value: object) -> None:

@@ -199,14 +199,18 @@ def apply_in_float32(
     function: Callable[..., Array], x: ArrayLike | Padded, *options: Array | float
 ) -> Array | Padded:
     """Calls `function(x, *options)` on an array, or on the values of a `Padded`."""
-    if isinstance(x, Padded):
-        return padded.map_values(lambda values: apply_in_float32(function, values, *options), x)
-    array = x if isinstance(x, jax.Array) and is_inexact(x) else as_floats(x)
-    if not is_low_precision(array):
-        return function(array, *options)
-    # In float16, gelu's `x**3` overflows at 41, and softmax's sum overflows at 65,520 classes.
-    y = function(jnp.asarray(array, np.float32), *options)
-    return y.astype(jnp.result_type(array, *options))
+
+    def apply(values: ArrayLike) -> Array:
+        array = (
+            values if isinstance(values, jax.Array) and is_inexact(values) else as_floats(values)
+        )
+        if not is_low_precision(array):
+            return function(array, *options)
+        # In float16, gelu's `x**3` overflows at 41, and softmax's sum at 65,520 classes.
+        y = function(array.astype(np.float32), *options)
+        return y.astype(jnp.result_type(array, *options))
+
+    return padded.map_values(apply, x) if isinstance(x, Padded) else apply(x)
 
 
 def _apply_along_axis(

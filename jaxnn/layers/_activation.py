@@ -77,8 +77,13 @@ class Activation(Layer):
 
     def __post_init__(self) -> None:
         function, options = self.name, dict(self.options or {})
-        if type(function) is functools.partial and not function.args and _name_of(function.func):
-            function, options = function.func, function.keywords | options
+        if (
+            isinstance(function, functools.partial)
+            and not function.args
+            and _name_of(function.func)
+        ):
+            options = function.keywords | options
+            function = function.func
         name = _name_of(function) or function
         if callable(name):
             _reject_weights(name)

@@ -32,8 +32,8 @@ from jaxnn._core.types import (
 )
 from jaxnn._model.call import run_part
 from jaxnn._model.context import Context, attaches_sequence_lengths, check_has_feature_axis
-from jaxnn._model.fields import Converted, set_fields
-from jaxnn._model.layer import Layer, LayerOrFunction
+from jaxnn._model.fields import set_fields
+from jaxnn._model.layer import Layer, LayerOrFunction, SublayerField
 from jaxnn._model.param_checks import require_entries
 from jaxnn._model.structure import parts_of
 from jaxnn._model.sublayers import as_sublayer
@@ -53,6 +53,15 @@ from jaxnn.layers._shapes import Flatten, Reshape
 # computation skips them.
 _PASS_THROUGH_LAYERS = Dropout, Flatten, Reshape
 
+if TYPE_CHECKING:
+    _Layers = Sequence[LayerOrFunction] | Mapping[str, LayerOrFunction]
+
+    class _LayersField:
+        """Tells type checkers that a field accepts a sequence or a dict, and reads as a tuple."""
+
+        def __get__(self, instance: object, owner: type | None = None) -> tuple[Layer, ...]: ...
+        def __set__(self, instance: object, value: _Layers) -> None: ...
+
 
 class Sequential(Layer):
     """A container that applies its layers in order, each to the outputs of the previous one.
@@ -69,14 +78,10 @@ class Sequential(Layer):
     """
 
     if TYPE_CHECKING:
-        layers: Converted[
-            Sequence[LayerOrFunction] | Mapping[str, LayerOrFunction], tuple[Layer, ...]
-        ]
+        layers: _LayersField
 
         # This stub hides the two private fields from editors.
-        def __init__(
-            self, layers: Sequence[LayerOrFunction] | Mapping[str, LayerOrFunction]
-        ) -> None: ...
+        def __init__(self, layers: _Layers) -> None: ...
 
     else:
         layers: Sequence[LayerOrFunction] | Mapping[str, LayerOrFunction]
@@ -201,10 +206,7 @@ def mlp(
 class ListContainer(Layer):
     """The base class of containers whose params and state are lists with one entry per layer."""
 
-    if TYPE_CHECKING:
-        layers: Converted[Sequence[LayerOrFunction], tuple[Layer, ...]]
-    else:
-        layers: Sequence[LayerOrFunction]
+    layers: Sequence[SublayerField]
     _is_container = True
 
     def __post_init__(self) -> None:

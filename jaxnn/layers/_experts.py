@@ -10,7 +10,6 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +22,8 @@ from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PartName, 
 from jaxnn._model.advancing import CarryHook
 from jaxnn._model.capturing import is_capturing
 from jaxnn._model.context import Context, attaches_sequence_lengths, check_has_feature_axis
-from jaxnn._model.fields import Converted, check_integer_fields, set_fields
-from jaxnn._model.layer import Layer, LayerOrFunction
+from jaxnn._model.fields import check_integer_fields, set_fields
+from jaxnn._model.layer import Layer, SublayerField
 from jaxnn._model.structure import abstract_state, model_traits, parts_of
 from jaxnn._model.sublayers import as_sublayer
 from jaxnn._model.traits import Traits
@@ -60,10 +59,7 @@ class Experts(Layer):
     (5, 3, 8)
     """
 
-    if TYPE_CHECKING:
-        expert: Converted[LayerOrFunction, Layer]
-    else:
-        expert: LayerOrFunction
+    expert: SublayerField
     features: int
     count: int
     _: KW_ONLY

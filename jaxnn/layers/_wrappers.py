@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +38,8 @@ from jaxnn._model import extras
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.capturing import is_capturing
 from jaxnn._model.context import Context, attaches_sequence_lengths
-from jaxnn._model.fields import Converted, set_fields
-from jaxnn._model.layer import Layer, LayerOrFunction
+from jaxnn._model.fields import set_fields
+from jaxnn._model.layer import Layer, SublayerField
 from jaxnn._model.precision import PrecisionHook
 from jaxnn._model.sublayers import as_sublayer
 from jaxnn._model.traits import Traits
@@ -53,10 +53,7 @@ FROZEN_TAG = "jaxnn_frozen"
 class Wrapper(Layer):
     """The base class of layers that hold one other layer, and share its params and state."""
 
-    if TYPE_CHECKING:
-        layer: Converted[LayerOrFunction, Layer]
-    else:
-        layer: LayerOrFunction
+    layer: SublayerField
 
     def __post_init__(self) -> None:
         set_fields(self, layer=as_sublayer("layer", self.layer))
