@@ -99,8 +99,9 @@ def test_sharded_abstract_params_give_the_memory_of_one_device():
 
 
 def test_a_batch_that_cannot_be_split_and_does_not_fit_raises(monkeypatch):
-    monkeypatch.setattr(devices, "memory_bytes", lambda _: 10**6)
-    model, x = Formula(lambda x: jax.nn.softmax(x @ x.T) @ x), np.ones((1000, 2), "f4")
+    # The limit leaves room for the 32 MiB of workspace that a matmul takes on a GPU.
+    monkeypatch.setattr(devices, "memory_bytes", lambda _: 10**8)
+    model, x = Formula(lambda x: jax.nn.softmax(x @ x.T) @ x), np.ones((10_000, 2), "f4")
     with pytest.raises(ValueError, match=r"GiB.*Traits\(\).*batch_size"):
         jaxnn.predict(model, {}, x)
     close(jaxnn.predict(model, {}, x, batch_size=100), x, rtol=1e-4)
