@@ -19,7 +19,7 @@ from jaxnn._backend.cpu import convolution as cpu_convolution
 from jaxnn._backend.vmap_rules import move_vmap_axis_first
 from jaxnn._core.arrays import upcast
 from jaxnn._core.plain_mode import in_plain_mode
-from jaxnn._core.types import Array, PyTree
+from jaxnn._core.types import Array, PyTree, Shape
 from jaxnn._core.windows import WindowAxis
 
 
@@ -34,12 +34,12 @@ def convolve(x: Array, weight: Array, windows: tuple[WindowAxis, ...]) -> Array:
 
 
 def convolve_transposed(
-    y: Array, weight: Array, windows: tuple[WindowAxis, ...], sizes: tuple[int, ...]
+    y: Array, weight: Array, windows: tuple[WindowAxis, ...], shape: Shape
 ) -> Array:
-    """Applies the linear transpose of `convolve` to `y`. The result has the spatial `sizes`."""
+    """Applies the linear transpose of `convolve` to `y`. Each row of the result has `shape`."""
     if not in_plain_mode(y):
-        return _convolve_transposed(y, weight, windows, sizes)
-    abstract_x = jax.ShapeDtypeStruct((y.shape[0], *sizes, weight.shape[-2]), y.dtype)
+        return _convolve_transposed(y, weight, windows, shape)
+    abstract_x = jax.ShapeDtypeStruct((y.shape[0], *shape), y.dtype)
     return jax.linear_transpose(lambda x: _xla_conv(x, weight, windows), abstract_x)(y)[0]
 
 
@@ -57,14 +57,14 @@ def _convolve(x: Array, weight: Array, windows: tuple[WindowAxis, ...]) -> Array
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _convolve_transposed(
-    y: Array, weight: Array, windows: tuple[WindowAxis, ...], sizes: tuple[int, ...]
+    y: Array, weight: Array, windows: tuple[WindowAxis, ...], shape: Shape
 ) -> Array:
     def apply_transpose(conv: Callable[..., Array], weight: Array, y: Array) -> Array:
-        x = jnp.zeros_like(y, shape=(len(y), *sizes, weight.shape[-2]))
+        x = jnp.zeros_like(y, shape=(len(y), *shape))
         _, vjp = jax.vjp(lambda x: conv(x, weight, windows), x)
         return vjp(y)[0]
 
-    patch_elements = math.prod(y.shape[1:-1]) * math.prod(weight.shape[:-1])
+    patch_elements = math.prod(y.shape[1:-1]) * math.prod(weight.shape[:-2]) * shape[-1]
     on_cpu = functools.partial(apply_transpose, cpu_convolution.conv_by_matmul, upcast(weight))
 
     def run(cpu: bool) -> Array:
@@ -110,7 +110,8 @@ def _is_patch_embedding(x: Array, weight: Array, windows: Sequence[WindowAxis]) 
     """Returns whether the windows cover `x` exactly once, as a vision transformer's patches do."""
     for axis, kernel_size, size in zip(windows, weight.shape, x.shape[1:], strict=False):
         are_adjacent = axis.stride == axis.span == kernel_size > 1
-        if not are_adjacent or axis.before or axis.after or size % kernel_size:
+        # Padding at the end that no window reaches, as "same" adds, makes no difference.
+        if not are_adjacent or axis.before or axis.count(size) * kernel_size != size:
             return False
     return x.shape[-1] == weight.shape[-2] and not devices.has_explicit_sharding(x)
 

@@ -5,7 +5,7 @@ sequences, the first spatial axis is time. The functions from `output_lengths` o
 window changes the length of each sequence in a batch that is padded to one length.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,8 +14,10 @@ from jaxnn._core import checks
 from jaxnn._core.types import AnyArray, NumpyOrJaxArray, Shape
 
 Sizes: TypeAlias = int | Sequence[int]  # One size for all spatial axes, or one size per axis.
-# The name of a padding scheme, or the amount of padding on each side.
-Padding: TypeAlias = Literal["same", "valid", "causal"] | Sizes
+# The name of a padding scheme, or the amount of padding: one number for all sides, or for each
+# spatial axis a number or a pair `(before, after)`.
+Padding: TypeAlias = Literal["same", "valid", "causal"] | int | Sequence[Sizes]
+PaddingMode: TypeAlias = Literal["zeros", "reflect", "circular"]
 
 
 class WindowAxis(NamedTuple):
@@ -27,6 +29,7 @@ class WindowAxis(NamedTuple):
         dilation: The distance between the inputs that one window reads.
         before: The amount of padding at the start of the axis.
         after: The amount of padding at the end of the axis.
+        overhang: How much of `after` a pool's `ceil_mode` has added, to fit a last, partial window.
     """
 
     kernel_size: int
@@ -34,6 +37,7 @@ class WindowAxis(NamedTuple):
     dilation: int
     before: int
     after: int
+    overhang: int = 0
 
     @property
     def span(self) -> int:
@@ -82,11 +86,11 @@ def check_window_shape(name: str, value: object) -> Shape:
     return per_axis_sizes(name, value, len(value))
 
 
-def canonicalize_option(value: Any) -> str | int | Shape | None:
+def canonicalize_option(value: Any) -> Any:
     """Converts a validated option to the hashable form that a layer stores, with Python ints."""
     if value is None or isinstance(value, str):
         return value
-    return tuple(map(int, value)) if isinstance(value, Sequence) else int(value)
+    return tuple(map(canonicalize_option, value)) if isinstance(value, Sequence) else int(value)
 
 
 def window_axes(
@@ -100,15 +104,35 @@ def window_axes(
     rank = len(kernel)
     strides = per_axis_sizes("stride", stride, rank)
     dilations = per_axis_sizes("dilation", dilation, rank)
-    # The total padding that keeps the size of each axis at stride 1.
-    totals = [(size - 1) * spacing for size, spacing in zip(kernel, dilations, strict=True)]
-    if isinstance(padding, str):
-        checks.choice("padding", padding, ["same", "valid", "causal"])
-        pads = [(0, 0) if padding == "valid" else (n // 2, n - n // 2) for n in totals]
-        pads[0] = (totals[0], 0) if padding == "causal" else pads[0]
+    if not isinstance(padding, str):
+        pads = _padding_pairs(padding, rank)
+    elif padding == "valid":
+        pads = [(0, 0)] * rank
     else:
-        pads = [(size, size) for size in per_axis_sizes("padding", padding, rank, minimum=0)]
+        checks.choice("padding", padding, ["same", "valid", "causal"])
+        spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilations, strict=True)]
+        pads = list(map(_same_padding, spans, strides))
+        if padding == "causal":
+            pads[0] = spans[0] - 1, 0
     return tuple(map(WindowAxis, kernel, strides, dilations, *zip(*pads, strict=True)))
+
+
+def _same_padding(span: int, stride: int) -> Shape:
+    """Returns the padding `(before, after)` that gives `ceil(size / stride)` outputs."""
+    # With more than `span - stride` in front, the last window could end before the inputs do.
+    before = min((span - 1) // 2, max(span - stride, 0))
+    return before, span - 1 - before
+
+
+def _padding_pairs(padding: object, rank: int) -> list[Shape]:
+    """Validates padding that is given in numbers, and returns `(before, after)` for each axis."""
+    per_axis = padding if isinstance(padding, Sequence) else (padding,) * rank
+    if len(per_axis) != rank:
+        raise ValueError(
+            f"padding must be one number, or {rank} of them, or a pair (before, after) for each "
+            f"spatial axis, such as {((1, 2),) * rank}, but got {padding!r}."
+        )
+    return [per_axis_sizes("an axis's padding", sides, 2, minimum=0) for sides in per_axis]
 
 
 def check_window_fits(name: str, windows: Sequence[WindowAxis], shape: Shape) -> None:
@@ -145,9 +169,3 @@ def output_steps(real_steps: AnyArray, time: WindowAxis) -> AnyArray:
         return real_steps
     lengths = output_lengths(real_steps.sum(axis=1, dtype=np.int32), time)
     return np.arange(time.count(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]
-
-
-def resize_step_mask(real_steps: AnyArray, new_length: Callable[[AnyArray], AnyArray]) -> AnyArray:
-    """Like `output_steps`, for a layer that turns a length `n` into `new_length(n)`."""
-    lengths = new_length(real_steps.sum(axis=1, dtype=np.int32))
-    return np.arange(new_length(real_steps.shape[1]), dtype=np.int32)[None] < lengths[:, None]

@@ -2,19 +2,21 @@
 
 Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
 The first spatial axis is then time. A `WindowAxis` describes how the kernel slides along one
-spatial axis: its size, stride and dilation, and the zeros added `before` and `after` the input.
+spatial axis: its size, stride and dilation, and the padding `before` and `after` the input.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import overload
+from typing import get_args, overload
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import convolution
 from jaxnn._core import checks, windows
+from jaxnn._core.arrays import append_axes
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import (
     Array,
@@ -24,10 +26,9 @@ from jaxnn._core.types import (
     ParamDict,
     Params,
     PyTree,
-    Shape,
     State,
 )
-from jaxnn._core.windows import Padding, Sizes, WindowAxis
+from jaxnn._core.windows import Padding, PaddingMode, Sizes, WindowAxis
 from jaxnn._model.advancing import not_causal_error
 from jaxnn._model.context import Context
 from jaxnn._model.fields import check_integer_fields, set_fields
@@ -45,6 +46,42 @@ from jaxnn.layers._sequences import (
 )
 
 
+def init_conv(
+    key: Array,
+    in_features: int | np.integer,
+    out_features: int | np.integer,
+    kernel: Sequence[int],
+    *,
+    groups: int = 1,
+    weight_init: WeightInit = "he_normal",
+    use_bias: bool = True,
+) -> dict[str, Array]:
+    """Creates the params of `conv`.
+
+    Args:
+        key: A random key.
+        in_features: The number of input channels.
+        out_features: The number of output channels.
+        kernel: The kernel's size along 1 to 3 spatial axes, such as `(3,)` for sequences and
+            `(3, 3)` for images.
+        groups: The number of groups of channels that are convolved separately. Pass the same
+            number to `conv`.
+        weight_init: The weight's initializer, as in `init_dense`.
+        use_bias: Whether to include a bias, which starts at zero.
+
+    Returns:
+        A dict with `weight` of shape `(*kernel, in // groups, out)` and, if `use_bias`, `bias` of
+        shape `(out,)`.
+
+    >>> init_conv(jax.random.key(0), 3, 16, (5, 5))["weight"].shape
+    (5, 5, 3, 16)
+    """
+    inputs, outputs, groups = _check_channels(in_features, out_features, groups)
+    shape = *windows.check_window_shape("kernel", kernel), inputs // groups, outputs
+    weight_init = initializers.check_weight_init(weight_init)
+    return init_weight_and_bias(key, shape, weight_init, checks.flag("use_bias", use_bias))
+
+
 @overload
 def conv(
     params: ParamDict,
@@ -54,6 +91,7 @@ def conv(
     padding: Padding = "same",
     dilation: Sizes = 1,
     groups: int = 1,
+    padding_mode: PaddingMode = "zeros",
 ) -> Array: ...
 @overload
 def conv(
@@ -64,6 +102,7 @@ def conv(
     padding: Padding = "same",
     dilation: Sizes = 1,
     groups: int = 1,
+    padding_mode: PaddingMode = "zeros",
 ) -> Padded: ...
 def conv(
     params: ParamDict,
@@ -73,21 +112,23 @@ def conv(
     padding: Padding = "same",
     dilation: Sizes = 1,
     groups: int = 1,
+    padding_mode: PaddingMode = "zeros",
 ) -> Array | Padded:
     """Convolves `x` with a kernel and adds a bias. As in PyTorch, the kernel is not flipped.
 
     In one dimension, `y[t]` is `bias` plus the sum over `k` of
-    `x[t * stride + k * dilation] @ weight[k]`, where `x` includes the zeros that `padding` adds.
+    `x[t * stride + k * dilation] @ weight[k]`, where `x` includes the padding.
 
     Args:
         params: `weight` of shape `(*kernel, in // groups, out)` and, optionally, `bias` of shape
-            `(out,)`.
+            `(out,)`, as from `init_conv`.
         x: An array or a `Padded` of shape `(batch, *spatial, in)`.
         stride: The distance between windows: one number, or one per spatial axis.
-        padding: `"same"`, `"valid"`, `"causal"`, or a number of zeros for both sides. `Conv`
-            describes each choice.
+        padding: `"same"`, `"valid"`, `"causal"`, a number for all sides, or for each spatial axis
+            a number or a pair `(before, after)`. `Conv` describes each choice.
         dilation: The distance between the kernel's elements.
         groups: The number of groups of channels that are convolved separately.
+        padding_mode: What the padding holds: `"zeros"`, `"reflect"` or `"circular"`, as in `Conv`.
 
     Returns:
         Outputs of shape `(batch, *new_spatial, out)`, as a `Padded` if `x` is a `Padded`.
@@ -95,17 +136,18 @@ def conv(
     >>> conv({"weight": np.ones((2, 1, 1))}, [[[1.0], [2.0]]], padding="causal").tolist()
     [[[1.0], [3.0]]]
     """
-    x, lengths, weight, bias = check_conv_arguments(params, x, checks.integer("groups", groups))
+    checks.choice("padding_mode", padding_mode, get_args(PaddingMode))
+    x, lengths, weight, bias = check_conv_arguments(params, x, groups)
     axes = windows.window_axes(weight.shape[:-2], stride, padding, dilation)
     windows.check_window_fits("kernel", axes, x.shape)
 
-    y = add_bias(convolution.convolve(x, weight, axes), bias)
+    y = add_bias(_pad_and_convolve(x, lengths, weight, axes, padding_mode), bias)
     # If `x` was a `Padded`, so is the result, with the lengths that the convolution gives.
     return attach_window_lengths(y, x, lengths, time=axes[0])
 
 
 class ConvolutionBase(SequenceLayer):
-    """Base class of `Conv` and `ConvTranspose`, with the fields and params that they share."""
+    """Base class of `Conv` and `ConvTranspose`, with the fields that they share."""
 
     in_features: int
     out_features: int
@@ -115,28 +157,34 @@ class ConvolutionBase(SequenceLayer):
     padding: Padding = "same"
     use_bias: bool = True
     weight_init: WeightInit = "he_normal"
+    dilation: Sizes = 1
+    groups: int = 1
 
     def __post_init__(self) -> None:
         set_fields(self, weight_init=initializers.check_weight_init(self.weight_init))
-        check_integer_fields(self, "in_features", "out_features")
+        check_integer_fields(self, "in_features", "out_features", "groups")
+        _check_channels(self.in_features, self.out_features, self.groups)
         set_fields(self, kernel=windows.check_window_shape("kernel", self.kernel))
         self._window_axes()  # Raises if the stride, padding or dilation is invalid.
         set_fields(
             self,
             stride=windows.canonicalize_option(self.stride),
             padding=windows.canonicalize_option(self.padding),
+            dilation=windows.canonicalize_option(self.dilation),
             use_bias=checks.flag("use_bias", self.use_bias),
         )
 
-    def init(self, key: Array) -> Params:
-        return init_weight_and_bias(key, self._weight_shape(), self.weight_init, self.use_bias)
+    def output_steps(self, real_steps: Array) -> Array | None:
+        # Maps the `(batch, time)` mask of non-padding time steps from the inputs to the outputs.
+        return windows.output_steps(real_steps, self._window_axes()[0])
 
     def _window_axes(self) -> tuple[WindowAxis, ...]:
         """Returns how the kernel slides along each spatial axis. The first axis is time."""
         raise NotImplementedError
 
-    def _weight_shape(self) -> Shape:
-        raise NotImplementedError
+    def _limits_length(self) -> bool:
+        """Returns whether a non-empty sequence can be too short for the kernel."""
+        return self._window_axes()[0].min_input_size > 1
 
 
 class Conv(ConvolutionBase):
@@ -152,17 +200,23 @@ class Conv(ConvolutionBase):
         kernel: The kernel's size along 1 to 3 spatial axes, such as `(3,)` for sequences and
             `(3, 3)` for images.
         stride: The distance between windows: one number, or one per spatial axis.
-        padding: The zeros added around the inputs. `"same"` gives outputs of size
-            `ceil(size / stride)`. It adds `(kernel - 1) * dilation` zeros, half before and half
-            after, with any odd one after. `"causal"` is like `"same"`, but puts all zeros of the
-            first spatial axis before the inputs. `"valid"` adds no zeros. A number adds that many
-            zeros on both sides.
+        padding: The positions added around the inputs. `"same"` gives outputs of size
+            `ceil(size / stride)`. For a kernel that covers `span = (kernel - 1) * dilation + 1`
+            positions it adds `span - 1`, of which `min((span - 1) // 2, max(span - stride, 0))` go
+            before the inputs, so that the last window reaches their end. `"causal"` is like
+            `"same"`, but puts all padding of the first spatial axis before the inputs. `"valid"`
+            adds none. A number adds that many on all sides. A tuple has a number or a pair
+            `(before, after)` for each spatial axis, such as `((1, 2), (0, 1))`.
         dilation: The distance between the kernel's elements.
         groups: The number of groups of channels that are convolved separately.
             `groups=in_features` gives a depthwise convolution.
         use_bias: Whether to add a bias, which starts at zero.
         weight_init: The weight's initializer: a name or a `(name, scale)` pair. `init_dense` lists
             the names.
+        padding_mode: What the padding holds. With two positions on each side of `a b c`, `"zeros"`
+            gives `0 0 a b c 0 0`, `"reflect"` gives `c b a b c b a`, and `"circular"` gives
+            `b c a b c a b`. Longer padding continues the pattern. Each sequence of a `Padded` is
+            continued at its own end. Only zeros keep a layer causal.
 
     Raises:
         ValueError: The inputs have the wrong rank or number of channels, or a sequence or an image
@@ -175,15 +229,17 @@ class Conv(ConvolutionBase):
     """
 
     _: KW_ONLY
-    dilation: Sizes = 1
-    groups: int = 1
+    padding_mode: PaddingMode = "zeros"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_integer_fields(self, "groups")
-        set_fields(self, dilation=windows.canonicalize_option(self.dilation))
-        checks.divides("groups", self.groups, "in_features", self.in_features)
-        checks.divides("groups", self.groups, "out_features", self.out_features)
+        checks.choice("padding_mode", self.padding_mode, get_args(PaddingMode))
+
+    def init(self, key: Array) -> Params:
+        sizes = self.in_features, self.out_features, self.kernel
+        return init_conv(
+            key, *sizes, groups=self.groups, weight_init=self.weight_init, use_bias=self.use_bias
+        )
 
     def traits(self) -> Traits:
         return Traits()  # The default traits declare that examples are computed independently.
@@ -197,12 +253,9 @@ class Conv(ConvolutionBase):
             padding=self.padding,
             dilation=self.dilation,
             groups=self.groups,
+            padding_mode=self.padding_mode,
         )
         return context.unpadded(y), state
-
-    def output_steps(self, real_steps: Array) -> Array | None:
-        # Maps the `(batch, time)` mask of non-padding time steps from the inputs to the outputs.
-        return windows.output_steps(real_steps, self._window_axes()[0])
 
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
@@ -212,36 +265,66 @@ class Conv(ConvolutionBase):
         time, *other_axes = self._window_axes()
         if time.after or not time.keeps_size:  # Needs no lookahead, and one output per input.
             raise not_causal_error(self)
+        if time.before and self.padding_mode != "zeros":  # The padding copies later time steps.
+            raise not_causal_error(self)
         x, lengths, weight, bias = check_conv_arguments(params, context.padded(x), self.groups)
         history = None if carry is None else carry["inputs"]
         x, new_history = prepend_history(x, lengths, history, time.before)
-        y = add_bias(convolution.convolve(x, weight, (time._replace(before=0), *other_axes)), bias)
+        axes = time._replace(before=0), *other_axes
+        y = add_bias(_pad_and_convolve(x, None, weight, axes, self.padding_mode), bias)
         new_carry = {"inputs": new_history} if time.before else None
         return context.unpadded(with_lengths(y, lengths)), new_carry
 
     def _window_axes(self) -> tuple[WindowAxis, ...]:
         return windows.window_axes(tuple(self.kernel), self.stride, self.padding, self.dilation)
 
-    def _weight_shape(self) -> Shape:
-        return *self.kernel, self.in_features // self.groups, self.out_features
-
-    def _limits_length(self) -> bool:
-        """Returns whether a non-empty sequence can be too short for the kernel."""
-        return self._window_axes()[0].min_input_size > 1
-
 
 def check_conv_arguments(
-    params: ParamDict, x: ArrayLike | Padded, groups: int
+    params: ParamDict, x: ArrayLike | Padded, groups: int, *, transposed: bool = False
 ) -> tuple[Array, Lengths, Array, Array | None]:
     """Checks shapes, and returns `(x, lengths, weight, bias)` with the floats in a common dtype."""
     checks.dict_keys("params", params, ["weight"], optional=["bias"])
-    shape = np.shape(params["weight"])
-    if not 3 <= len(shape) <= 5 or shape[-1] % groups:
+    shape, groups = np.shape(params["weight"]), checks.integer("groups", groups)
+    if not 3 <= len(shape) <= 5 or shape[-2 if transposed else -1] % groups:
+        channels = "in, out // groups" if transposed else "in // groups, out"
         raise ValueError(
-            f"weight must have shape (*kernel, in // groups, out), with 1 to 3 sizes in the kernel "
-            f"and out a multiple of groups={groups}, but has shape {shape}."
+            f"weight must have shape (*kernel, {channels}), with 1 to 3 sizes in the kernel, and "
+            f"in and out multiples of groups={groups}, but has shape {shape}."
         )
     x, lengths = split_lengths(x, spatial_ndim=len(shape) - 2)
-    checks.feature_count(x.shape, shape[-2] * groups)
+    checks.feature_count(x.shape, shape[-2] if transposed else shape[-2] * groups)
     x, weight, bias = promote_dense_arguments(params, x)
     return x, lengths, weight, bias
+
+
+def _check_channels(in_features: object, out_features: object, groups: int) -> tuple[int, int, int]:
+    """Checks that the channels divide into groups, and returns the arguments as Python ints."""
+    inputs = checks.integer("in_features", in_features)
+    outputs = checks.integer("out_features", out_features)
+    groups = checks.integer("groups", groups)
+    checks.divides("groups", groups, "in_features", inputs)
+    checks.divides("groups", groups, "out_features", outputs)
+    return inputs, outputs, groups
+
+
+def _pad_and_convolve(
+    x: Array, lengths: Lengths, weight: Array, axes: tuple[WindowAxis, ...], mode: PaddingMode
+) -> Array:
+    """Convolves `x`, which has zeros past each length, with the padding that `axes` asks for."""
+    if mode == "zeros":
+        return convolution.convolve(x, weight, axes)
+    pads = [(axis.before, axis.after) for axis in axes]
+    if lengths is not None:
+        x, pads[0] = _pad_each_sequence(x, jnp.asarray(lengths), axes[0], mode), (0, 0)
+    x = jnp.pad(x, [(0, 0), *pads, (0, 0)], "wrap" if mode == "circular" else "reflect")
+    return convolution.convolve(x, weight, tuple(axis._replace(before=0, after=0) for axis in axes))
+
+
+def _pad_each_sequence(x: Array, lengths: Array, time: WindowAxis, mode: PaddingMode) -> Array:
+    """Pads the time axis by reflecting or repeating each sequence at its own end."""
+    steps = np.arange(-time.before, x.shape[1] + time.after, dtype=np.int32)[None]
+    # Reflecting `a b c` repeats `a b c b`.
+    period = jnp.maximum(lengths if mode == "circular" else 2 * lengths - 2, 1)[:, None]
+    phase = jnp.mod(steps, period)
+    sources = phase if mode == "circular" else jnp.minimum(phase, period - phase)
+    return jnp.take_along_axis(x, append_axes(sources, x.ndim), axis=1)

@@ -1,9 +1,9 @@
 """Max and average pooling over sliding windows, and global pooling, with the channels last.
 
 Inputs are arrays, or a `Padded`: sequences padded to one length, together with their true lengths.
-Neither that padding nor the padding added by the `padding` option enters a maximum or a mean. A
-`WindowAxis` describes how the window slides along one spatial axis: its size and stride, and the
-padding added `before` and `after` the input. For sequences, the first spatial axis is time.
+Each sequence gives the outputs that it would give alone. A `WindowAxis` describes how the window
+slides along one spatial axis: its size and stride, and the padding added `before` and `after` the
+input. For sequences, the first spatial axis is time.
 `attach_window_lengths` computes the outputs' lengths, and returns a `Padded` if there are any.
 """
 
@@ -41,14 +41,29 @@ PoolKind: TypeAlias = Literal["mean", "max", "first", "last"]
 
 @overload
 def max_pool(
-    x: ArrayLike, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+    x: ArrayLike,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = "valid",
+    ceil_mode: bool = False,
 ) -> Array: ...
 @overload
 def max_pool(
-    x: Padded, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+    x: Padded,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = "valid",
+    ceil_mode: bool = False,
 ) -> Padded: ...
 def max_pool(
-    x: ArrayLike | Padded, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+    x: ArrayLike | Padded,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = "valid",
+    ceil_mode: bool = False,
 ) -> Array | Padded:
     """Returns the maximum of each sliding window. In a tie, the first element gets the gradient.
 
@@ -56,8 +71,10 @@ def max_pool(
         x: An array or a `Padded` of shape `(batch, *spatial, features)`.
         window: The window's size: one number, or one per spatial axis.
         stride: The distance between windows. None uses the window's size.
-        padding: `"valid"`, `"same"`, `"causal"`, or a number of positions for both sides. `Conv`
-            describes each choice. The added positions are never the maximum.
+        padding: `"valid"`, `"same"`, `"causal"`, a number for all sides, or for each spatial axis
+            a number or a pair `(before, after)`. `Conv` describes each choice.
+            The added positions are never the maximum.
+        ceil_mode: Whether to keep a last window that runs past the end, as `MaxPool` describes.
 
     Returns:
         Outputs of shape `(batch, *new_spatial, features)`, as a `Padded` if `x` is a `Padded`.
@@ -65,30 +82,51 @@ def max_pool(
     >>> max_pool(np.array([[[-1.0], [-2.0], [-3.0]]]), (2,), padding="same").ravel().tolist()
     [-1.0, -3.0]
     """
-    x, lengths, axes = _check_arguments(x, window, stride, padding)
+    x, lengths, axes = _check_arguments(x, window, stride, padding, ceil_mode)
     y = pooling.window_maxima(_fill_padding(x, lengths, -np.inf), axes)
     return attach_window_lengths(y, x, lengths, time=axes[0])
 
 
 @overload
 def avg_pool(
-    x: ArrayLike, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+    x: ArrayLike,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = "valid",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
 ) -> Array: ...
 @overload
 def avg_pool(
-    x: Padded, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+    x: Padded,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = "valid",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
 ) -> Padded: ...
 def avg_pool(
-    x: ArrayLike | Padded, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+    x: ArrayLike | Padded,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Padding = "valid",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
 ) -> Array | Padded:
-    """Returns the mean of each sliding window, leaving any padding out of the mean.
+    """Returns the mean of each sliding window. By default, padding is left out of the mean.
 
     Args:
         x: An array or a `Padded` of shape `(batch, *spatial, features)`.
         window: The window's size: one number, or one per spatial axis.
         stride: The distance between windows. None uses the window's size.
-        padding: `"valid"`, `"same"`, `"causal"`, or a number of positions for both sides. `Conv`
-            describes each choice.
+        padding: `"valid"`, `"same"`, `"causal"`, a number for all sides, or for each spatial axis
+            a number or a pair `(before, after)`. `Conv` describes each choice.
+        ceil_mode: Whether to keep a last window that runs past the end, as `MaxPool` describes.
+        count_include_pad: Whether the positions that `padding` adds count as zeros in the mean.
+            Positions beyond them, which only `ceil_mode` reaches, never count.
 
     Returns:
         Outputs of shape `(batch, *new_spatial, features)`, as a `Padded` if `x` is a `Padded`.
@@ -96,14 +134,10 @@ def avg_pool(
     >>> avg_pool(np.array([[[1.0], [2.0], [4.0]]]), (2,), padding="same").ravel().tolist()
     [1.5, 4.0]
     """
-    x, lengths, axes = _check_arguments(x, window, stride, padding)
-    sums = pooling.window_sums(upcast(x), axes)
-    # Pooling an array of ones counts the elements of each window that are not padding.
-    batch = 1 if lengths is None else x.shape[0]
-    ones = jnp.ones((batch, *x.shape[1:-1], 1), sums.dtype)
-    counts = pooling.window_sums(_fill_padding(ones, lengths, 0), axes)
-    y = sums / jnp.maximum(counts, 1)
-    return attach_window_lengths(y.astype(x.dtype), x, lengths, time=axes[0])
+    x, lengths, axes = _check_arguments(x, window, stride, padding, ceil_mode)
+    end = x.shape[1] if lengths is None else append_axes(jnp.asarray(lengths), x.ndim)
+    y = _window_means(x, axes, checks.flag("count_include_pad", count_include_pad), 0, end)
+    return attach_window_lengths(y, x, lengths, time=axes[0])
 
 
 class _Pool(SequenceLayer):
@@ -113,11 +147,13 @@ class _Pool(SequenceLayer):
     _: KW_ONLY
     stride: Sizes | None = None
     padding: Padding = "valid"
+    ceil_mode: bool = False
 
     def __post_init__(self) -> None:
         self._time_axis()  # Raises if the window, stride or padding is invalid.
         for name in ("window", "stride", "padding"):
             set_fields(self, **{name: windows.canonicalize_option(getattr(self, name))})
+        set_fields(self, ceil_mode=checks.flag("ceil_mode", self.ceil_mode))
 
     def output_steps(self, real_steps: Array) -> Array | None:
         # Maps the `(batch, time)` mask of non-padding time steps from the inputs to the outputs.
@@ -125,10 +161,11 @@ class _Pool(SequenceLayer):
 
     def _time_axis(self) -> WindowAxis:
         """Returns how the window slides along the first spatial axis."""
-        # There is no input here, so the number of spatial axes comes from the longest option.
-        options = self.window, self.stride or 1, self.padding
-        spatial_ndim = max(np.size(option) for option in options)
-        return _make_window_axes(self.window, self.stride, self.padding, spatial_ndim)[0]
+        # There is no input here, so the number of spatial axes comes from an option with one entry
+        # per axis.
+        options = self.window, self.stride, self.padding
+        per_axis = [o for o in options if isinstance(o, Sequence) and not isinstance(o, str)]
+        return _make_window_axes(*options, self.ceil_mode, len(per_axis[0]) if per_axis else 1)[0]
 
     def _prepare_advance(
         self, carry: PyTree, x: Array | Padded, context: Context
@@ -141,20 +178,17 @@ class _Pool(SequenceLayer):
             context: Its `position` is the number of time steps that each sequence already has.
 
         Returns:
-            The earlier and the new time steps concatenated, a mask that is False at positions
-            before the start of a sequence, the window axes to pool with, and the next carry.
+            The earlier and the new time steps concatenated, the index among them at which each
+            sequence starts, of shape `(batch, 1, ...)`, the window axes, and the next carry.
         """
-        new_steps, lengths, axes = _check_arguments(x, self.window, self.stride, self.padding)
-        time, *other_axes = axes
+        options = self.window, self.stride, self.padding, self.ceil_mode
+        new_steps, lengths, (time, *other_axes) = _check_arguments(x, *options)
         if time.after or not time.keeps_size:  # Needs no lookahead, and one output per input.
             raise not_causal_error(self)
         history = None if carry is None else carry["inputs"]
         extended, new_history = prepend_history(new_steps, lengths, history, time.before)
-        offsets = np.arange(-time.before, new_steps.shape[1], dtype=np.int32)
-        positions = context.position[:, None] + offsets[None]
-        mask = append_axes(positions >= 0, extended.ndim)
-        mask = jnp.broadcast_to(mask, (*extended.shape[:-1], 1))
-        return extended, mask, (time._replace(before=0), *other_axes), {"inputs": new_history}
+        start = append_axes(time.before - context.position, extended.ndim)
+        return extended, start, (time._replace(before=0), *other_axes), {"inputs": new_history}
 
     def _limits_length(self) -> bool:
         """Returns whether a non-empty sequence can be too short for the window."""
@@ -170,8 +204,14 @@ class MaxPool(_Pool):
         window: The window's size along 1 to 3 spatial axes, such as `(2, 2)`. A single number
             applies to every spatial axis.
         stride: The distance between windows. None uses the window's size.
-        padding: `"valid"`, `"same"`, `"causal"`, or a number of positions for both sides. `Conv`
-            describes each choice. The added positions are never the maximum.
+        padding: `"valid"`, `"same"`, `"causal"`, a number for all sides, or for each spatial axis
+            a number or a pair `(before, after)`. `Conv` describes each choice.
+            The added positions are never the maximum. If `window` is a single number, one pair can
+            stand for every axis, as in `((1, 2),)`, or for every axis after a causal first one, as
+            in `("causal", (1, 2))`.
+        ceil_mode: Whether to round the output size up, by keeping a last window that runs past the
+            end of the padding. As in PyTorch, a window must start before the end of the inputs.
+            `"same"` and `"causal"` round up already, so they are not affected.
 
     Raises:
         ValueError: The inputs have the wrong rank, or a sequence or an image is smaller than the
@@ -186,14 +226,21 @@ class MaxPool(_Pool):
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         # `x` arrives as a plain array. The context attaches any lengths, and removes them again.
-        y = max_pool(context.padded(x), self.window, stride=self.stride, padding=self.padding)
+        y = max_pool(
+            context.padded(x),
+            self.window,
+            stride=self.stride,
+            padding=self.padding,
+            ceil_mode=self.ceil_mode,
+        )
         return context.unpadded(y), state
 
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        extended, mask, axes, carry = self._prepare_advance(carry, context.padded(x), context)
-        y = pooling.window_maxima(jnp.where(mask, extended, -np.inf), axes)
+        extended, start, axes, carry = self._prepare_advance(carry, context.padded(x), context)
+        has_started = _indices_along(extended, axis=1) >= start
+        y = pooling.window_maxima(jnp.where(has_started, extended, -np.inf), axes)
         return _copy_lengths(x, y), carry
 
 
@@ -206,27 +253,43 @@ class AvgPool(_Pool):
         window: The window's size along 1 to 3 spatial axes, such as `(2, 2)`. A single number
             applies to every spatial axis.
         stride: The distance between windows. None uses the window's size.
-        padding: `"valid"`, `"same"`, `"causal"`, or a number of positions for both sides. `Conv`
-            describes each choice. The added positions are left out of the mean.
+        padding: `"valid"`, `"same"`, `"causal"`, a number for all sides, or for each spatial axis
+            a number or a pair `(before, after)`. `Conv` describes each choice.
+        ceil_mode: Whether to keep a last window that runs past the end, as `MaxPool` describes.
+        count_include_pad: Whether the positions that `padding` adds count as zeros in the mean.
+            Positions beyond them, which only `ceil_mode` reaches, never count.
 
     >>> AvgPool((3,), stride=1, padding="same").apply({}, np.ones((1, 3, 1))).ravel().tolist()
     [1.0, 1.0, 1.0]
     """
 
+    _: KW_ONLY
+    count_include_pad: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        set_fields(self, count_include_pad=checks.flag("count_include_pad", self.count_include_pad))
+
     def traits(self) -> Traits:
         return Traits()
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        y = avg_pool(context.padded(x), self.window, stride=self.stride, padding=self.padding)
+        y = avg_pool(
+            context.padded(x),
+            self.window,
+            stride=self.stride,
+            padding=self.padding,
+            ceil_mode=self.ceil_mode,
+            count_include_pad=self.count_include_pad,
+        )
         return context.unpadded(y), state
 
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        extended, mask, axes, carry = self._prepare_advance(carry, context.padded(x), context)
-        sums = pooling.window_sums(upcast(extended), axes)
-        y = sums / pooling.window_sums(mask.astype(sums.dtype), axes)
-        return _copy_lengths(x, y.astype(extended.dtype)), carry
+        extended, start, axes, carry = self._prepare_advance(carry, context.padded(x), context)
+        y = _window_means(extended, axes, self.count_include_pad, start, extended.shape[1])
+        return _copy_lengths(x, y), carry
 
 
 def global_pool(x: ArrayLike | Padded, kind: PoolKind) -> Array:
@@ -308,31 +371,67 @@ class GlobalPool(SequenceLayer):
 
 
 def _check_arguments(
-    x: ArrayLike | Padded, window: Sizes, stride: Sizes | None, padding: Padding
+    x: ArrayLike | Padded, window: Sizes, stride: Sizes | None, padding: Padding, ceil_mode: bool
 ) -> tuple[Array, Lengths, tuple[WindowAxis, ...]]:
     """Checks the arguments, and returns `x` as a float array, its lengths and the window axes."""
     spatial_ndim = (
         len(windows.check_window_shape("window", window)) if isinstance(window, Sequence) else None
     )
     x, lengths = split_lengths(x, spatial_ndim)
-    axes = _make_window_axes(window, stride, padding, x.ndim - 2)
+    axes = _make_window_axes(window, stride, padding, ceil_mode, x.ndim - 2)
     windows.check_window_fits("window", axes, x.shape)
     return x, lengths, axes
 
 
 def _make_window_axes(
-    window: Sizes, stride: Sizes | None, padding: Padding, spatial_ndim: int
+    window: Sizes, stride: Sizes | None, padding: Padding, ceil_mode: bool, spatial_ndim: int
 ) -> tuple[WindowAxis, ...]:
     """Checks the pooling options, and returns a `WindowAxis` for each spatial axis."""
     if not isinstance(window, Sequence):
+        match padding:  # One pair may stand for any number of axes, as the window's size does.
+            case [[before, after]]:
+                padding = ((before, after),) * spatial_ndim
+            case ["causal", [before, after]]:
+                time = checks.integer("window", window) - 1, 0
+                padding = time, *((before, after),) * (spatial_ndim - 1)
         window = (window,) * spatial_ndim
     shape = windows.check_window_shape("window", window)
     axes = windows.window_axes(shape, shape if stride is None else stride, padding)
-    if any(axis.before >= axis.span for axis in axes):
+    if any(max(axis.before, axis.after) >= axis.span for axis in axes):
         raise ValueError(
             f"padding={padding} would fill a whole window of {shape}. Use less padding."
         )
+    if checks.flag("ceil_mode", ceil_mode) and padding not in ("same", "causal"):
+        return tuple(map(_round_up, axes))
     return axes
+
+
+def _round_up(axis: WindowAxis) -> WindowAxis:
+    """Extends the end of an axis so that a partial window fits, if it starts within the inputs."""
+    after = min(axis.after + axis.stride - 1, axis.span - 1)
+    return axis._replace(after=after, overhang=after - axis.after)
+
+
+def _window_means(
+    x: Array, axes: Sequence[WindowAxis], include_pad: bool, start: Array | int, end: Array | int
+) -> Array:
+    """Returns each window's mean. The time steps outside `range(start, end)` must hold zeros."""
+    sums = pooling.window_sums(upcast(x), axes)
+    bounds = [(start, end), *((0, size) for size in x.shape[2:-1])]
+    counts = []  # For each spatial axis, how many of each window's positions count.
+    for i, (axis, (low, high)) in enumerate(zip(axes, bounds, strict=True), 1):
+        if include_pad:
+            low, high = -axis.before, high + axis.after - axis.overhang
+        first = _indices_along(sums, axis=i) * axis.stride - axis.before
+        count = jnp.minimum(first + axis.span, high) - jnp.maximum(first, low)
+        counts.append(jnp.maximum(count, 1).astype(sums.dtype))
+    return (sums / math.prod(counts)).astype(x.dtype)
+
+
+def _indices_along(x: Array, axis: int) -> np.ndarray:
+    """Returns 0, 1, 2 and so on along one axis of `x`, in a shape that broadcasts with `x`."""
+    other_axes = [i for i in range(x.ndim) if i != axis]
+    return np.expand_dims(np.arange(x.shape[axis], dtype=np.int32), other_axes)
 
 
 def _fill_padding(x: Array, lengths: Lengths, value: float) -> Array:

@@ -105,8 +105,9 @@ def attach_window_lengths(
         if is_concrete(too_short) and too_short.any():
             index = too_short.argmax()
             raise SequenceLengthError(
-                f"sequence {index} has {input_lengths[index]} steps at this layer, but a window "
-                f'spans {time.span}. Use padding="same", or a smaller kernel or window.'
+                f"sequence {index} has {input_lengths[index]} steps at this layer, but needs "
+                f'{time.min_input_size} to give any output. Use padding="same", or a smaller '
+                "kernel or window."
             )
         y = padded.nan_rows(y, too_short)
     lengths = windows.output_lengths(input_lengths, time)

@@ -262,9 +262,9 @@ def test_the_one_pass_softmax_is_accurate_for_tiny_losses_and_masked_classes():
     assert np.isnan(jaxnn.softmax_cross_entropy(logits, labels)[3])
 
 
-@pytest.mark.parametrize("kernel", [(2,), (2, 3)])
-def test_a_patch_embedding_is_computed_as_one_matmul(kernel):
-    layer = jaxnn.Conv(3, 4, kernel, stride=kernel, padding="valid")
+@pytest.mark.parametrize(("kernel", "padding"), [((2,), "valid"), ((2, 3), "same")])
+def test_a_patch_embedding_is_computed_as_one_matmul(kernel, padding):
+    layer = jaxnn.Conv(3, 4, kernel, stride=kernel, padding=padding)
     params, x = random_params(layer), RNG.normal(size=(2, *[6] * len(kernel), 3)).astype("f4")
     assert "conv_general" not in str(jax.make_jaxpr(layer.apply)(params, x))
     with jaxnn.plain():

@@ -21,7 +21,8 @@ def list_windows(sizes, kernel, stride, padding, dilation=1):
     for axis, (size, kernel_size) in enumerate(zip(sizes, kernel, strict=True)):
         span = (kernel_size - 1) * dilation + 1
         kind = "same" if padding == "causal" and axis else padding
-        before = {"same": (span - 1) // 2, "valid": 0, "causal": span - 1}.get(kind, kind)
+        same = min((span - 1) // 2, max(span - stride, 0))
+        before = {"same": same, "valid": 0, "causal": span - 1}.get(kind, kind)
         total_padding = span - 1 if kind in ("same", "causal") else 2 * before
         axis_windows = []
         for start in range(-before, size + total_padding - before - span + 1, stride):

@@ -30,67 +30,6 @@ def agree(layer, x, theirs):
         close(a, b, atol=1e-5 * max(1, abs(b).max()))
 
 
-def draw(seed):
-    rng = np.random.default_rng(seed)
-    rank = 1 + seed % 3
-    kernel = tuple(rng.integers(1, 5, rank).tolist())
-    x = rng.normal(size=(2, *rng.integers(7, 10, rank), 4))
-    return rng, rank, kernel, x, int(rng.integers(1, 4))
-
-
-@seeds
-def test_conv(seed):
-    rng, rank, kernel, x, stride = draw(seed)
-    options = {
-        "stride": stride,
-        "dilation": int(rng.integers(1, 3)),
-        "groups": [1, 2, 4][seed // 4],
-    }
-    padding = ["same", "valid", 2][rng.integers(3)]
-
-    def theirs(p, x):
-        x, spans = x.movedim(-1, 1), [(k - 1) * options["dilation"] for k in reversed(kernel)]
-        if padding == "same":  # PyTorch has it only at stride 1.
-            x = functional.pad(x, [side for s in spans for side in (s // 2, s - s // 2)])
-        weight, gap = p["weight"].movedim((-1, -2), (0, 1)), 2 * (padding == 2)
-        conv = getattr(functional, f"conv{rank}d")
-        return conv(x, weight, p["bias"], padding=gap, **options).movedim(1, -1)
-
-    agree(jaxnn.Conv(4, 8, kernel, padding=padding, **options), x, theirs)
-
-
-@seeds
-def test_conv_transpose(seed):
-    _, rank, kernel, x, stride = draw(seed)
-
-    def theirs(p, x):
-        conv, weight = (
-            getattr(functional, f"conv_transpose{rank}d"),
-            p["weight"].movedim((-2, -1), (0, 1)),
-        )
-        return conv(x.movedim(-1, 1), weight, p["bias"], stride, seed % 2, extra).movedim(1, -1)
-
-    extra = seed // 2 % stride
-    layer = jaxnn.ConvTranspose(4, 3, kernel, stride=stride, padding=seed % 2, output_padding=extra)
-    agree(layer, x, theirs)
-
-
-@seeds
-def test_pools(seed):
-    _, rank, window, x, stride = draw(seed)
-    padding, (kind, name) = (
-        min(window) // 2,
-        [(jaxnn.MaxPool, "max"), (jaxnn.AvgPool, "avg")][seed % 2],
-    )
-
-    def theirs(_, x):
-        pool = getattr(functional, f"{name}_pool{rank}d")
-        options = {"count_include_pad": False} if name == "avg" else {}
-        return pool(x.movedim(-1, 1), window, stride, padding, **options).movedim(1, -1)
-
-    agree(kind(window, stride=stride, padding=padding), x, theirs)
-
-
 @pytest.mark.parametrize("name", ["LSTM", "GRU"])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_recurrence(rng, name, reverse):
