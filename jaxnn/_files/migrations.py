@@ -11,15 +11,22 @@ format 3 in these ways:
 
 Format 1 differs further: its single job is at the top level of the record, and no file has a
 checksum.
+
+Some options of layers had another meaning in both formats. `_LAYER_UPGRADES` replaces them with
+options that compute what the layer computed then.
 """
 
-from collections.abc import Mapping
+import ast
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core.types import Json, NumpyOrJaxArray
+from jaxnn._core.windows import per_axis_sizes
+from jaxnn._files import architecture
+from jaxnn._files.architecture import LayerClasses
 from jaxnn._files.formats import (
     Identity,
     LoaderRecord,
@@ -29,6 +36,8 @@ from jaxnn._files.formats import (
     StoredCheckpoint,
     StoredRun,
 )
+from jaxnn._model.layer import Layer
+from jaxnn._model.structure import all_layers
 
 # Maps each group of tensors in format 2 to its path in format 3. The paths are fields of
 # `_training.run.Run`, whose "learner" holds what a training step updates. "average" is the params'
@@ -140,6 +149,7 @@ def _job_to_run_record(job: Json) -> Json:
 def open_run(
     checkpoint: StoredCheckpoint,
     index: int,
+    model: Layer,
     expected: Mapping[str, NumpyOrJaxArray | jax.ShapeDtypeStruct],
     exact: dict[str, Json] | None,
 ) -> StoredRun:
@@ -148,6 +158,7 @@ def open_run(
     Args:
         checkpoint: The open checkpoint.
         index: Which of its runs to open.
+        model: The model that will continue the run.
         expected: The tensors that the caller expects, by name and in the order of the run's leaves.
             Older formats only number their tensors, so the names are taken from here.
         exact: The caller's `Identity.exact`, if it will be compared with the stored one.
@@ -155,6 +166,7 @@ def open_run(
     record: Json = checkpoint.records[index]
     if "job" not in record:  # The run already has format 3.
         return checkpoint.get_run(index)
+    _check_same_meaning(model)
     old = checkpoint.select_prefix(f"job{index}/" if index else "", record)
     old_names, computed = _convert_tensors(old, expected)
     old_opt_names = _list_group(old, "opt_state")
@@ -169,7 +181,9 @@ def open_run(
         for name in ("shuffle_key", "learner/train_state/key"):
             if name in old_names:
                 computed[name] = _rbg_to_threefry(_read_to_host(old, old_names.pop(name)))
-    if exact is not None and stored_exact["model"] == _to_format_2_description(exact["model"]):
+    classes = {type(nested.layer).__name__: type(nested.layer) for nested in all_layers(model)}
+    stored_model = _upgrade_description(stored_exact["model"], classes)
+    if exact is not None and stored_model == _to_format_2_description(exact["model"]):
         stored_exact = stored_exact | {"model": exact["model"]}
     identity = record["identity"] | {"exact": stored_exact}
     record = record | {"identity": identity, "opt_state": new_opt_names}
@@ -293,3 +307,136 @@ def _to_format_2_description(value: Json) -> Json:
         if key not in newer_fields
     }
     return [name, old_fields]
+
+
+def build_model(record: Json, custom_classes: LayerClasses) -> Json:
+    """Builds the model in a file of any format, so that it computes what it did when saved."""
+    if record["format_version"] > 2 or record["model"] is None:
+        return architecture.from_json(record["model"], custom_classes)
+    upgraded = _upgrade_architecture(record["model"], custom_classes)
+    model = architecture.from_json(upgraded, custom_classes)
+    _check_same_meaning(model)
+    return model
+
+
+def _upgrade_architecture(node: Json, custom_classes: LayerClasses) -> Json:
+    """Applies `_LAYER_UPGRADES` to every layer in the output of `architecture.to_json`."""
+    if isinstance(node, list):
+        return [_upgrade_architecture(item, custom_classes) for item in node]
+    if not isinstance(node, dict):
+        return node
+    is_custom = "custom" in node
+    cls = (
+        custom_classes.get(node["custom"])
+        if is_custom
+        else architecture.BUILT_IN.get(node["layer"])
+    )
+    fields = {k: _upgrade_architecture(v, custom_classes) for k, v in node["fields"].items()}
+    return node | {"fields": fields | _upgraded_fields(cls, fields)}
+
+
+def _upgrade_description(value: Json, classes: LayerClasses) -> Json:
+    """Applies `_LAYER_UPGRADES` to every layer in a checkpoint's description of its model.
+
+    A layer is described as `[class name, fields]`, with the `repr` of each number and string.
+    """
+
+    def parse(item: Json) -> Json:
+        try:
+            return list(map(parse, item)) if isinstance(item, list) else ast.literal_eval(item)
+        except (ValueError, SyntaxError):  # A layer, or "?" for a function.
+            return item
+
+    def describe(item: Json) -> Json:
+        return list(map(describe, item)) if isinstance(item, tuple) else repr(item)
+
+    if not isinstance(value, list):
+        return value
+    if len(value) != 2 or not isinstance(value[1], dict):
+        return [_upgrade_description(item, classes) for item in value]
+    name, fields = value
+    changes = _upgraded_fields(classes.get(name), {k: parse(v) for k, v in fields.items()})
+    fields = {key: _upgrade_description(item, classes) for key, item in fields.items()}
+    return [name, fields | {key: describe(item) for key, item in changes.items()}]
+
+
+def _check_same_meaning(model: Layer) -> None:
+    """Raises if a layer of `model` computes something else than when formats 1 and 2 were written.
+
+    The user's code has built such a layer, for example in `parts`, so only the user can change it.
+    """
+    for nested in all_layers(model):
+        layer = nested.layer
+        if changes := _upgraded_fields(type(layer), architecture.stored_fields(layer)):
+            options = ", ".join(f"{name}={value!r}" for name, value in changes.items())
+            raise ValueError(  # The caller puts the file's path in front.
+                f"it was written by an earlier jaxnn, in which {layer!r} computed something else. "
+                f"To compute the same as then, build that layer with {options}."
+            )
+
+
+def _upgraded_fields(cls: type[Layer] | None, fields: Json) -> dict[str, Json]:
+    """Returns the fields to replace in an old layer of class `cls`, which may be a subclass."""
+    for name, upgrade in _LAYER_UPGRADES.items():
+        if cls is not None and issubclass(cls, architecture.BUILT_IN[name]):
+            return upgrade(fields)
+    return {}
+
+
+def _old_padding(kernel: Sequence[int], stride: Json, padding: Json, dilation: Json = 1) -> Json:
+    """Returns what "same" or "causal" meant as pairs `(before, after)`, or None if it still does.
+
+    They put half of the padding in front at any stride, so the last inputs could go unread.
+    """
+    if padding not in ("same", "causal"):
+        return None
+    strides = per_axis_sizes("stride", stride, len(kernel))
+    dilations = per_axis_sizes("dilation", dilation, len(kernel))
+    pairs, has_changed = [], False
+    for axis, size in enumerate(kernel):
+        total = (size - 1) * dilations[axis]
+        if padding == "causal" and axis == 0:
+            pairs.append((total, 0))
+        else:
+            pairs.append((total // 2, total - total // 2))
+            has_changed |= total // 2 > max(total + 1 - strides[axis], 0)
+    return tuple(pairs) if has_changed else None
+
+
+def _upgrade_conv(fields: Json) -> dict[str, Json]:
+    options = fields["kernel"], fields["stride"], fields["padding"], fields.get("dilation", 1)
+    return {"padding": pairs} if (pairs := _old_padding(*options)) else {}
+
+
+def _upgrade_conv_transpose(fields: Json) -> dict[str, Json]:
+    if not (pairs := _upgrade_conv(fields).get("padding")):
+        return {}
+    # "same" also added `stride - 1` positions at the end, to give `size * stride` outputs.
+    strides = per_axis_sizes("stride", fields["stride"], len(pairs))
+    crops = [(before, after - s + 1) for (before, after), s in zip(pairs, strides, strict=True)]
+    return {
+        "padding": tuple((before, max(after, 0)) for before, after in crops),
+        "output_padding": tuple(max(-after, 0) for _, after in crops),
+    }
+
+
+def _upgrade_pool(fields: Json) -> dict[str, Json]:
+    window, padding = fields["window"], fields["padding"]
+    stride = fields["stride"] or window
+    if isinstance(window, int) and isinstance(stride, int):  # The inputs may have any rank.
+        pairs = _old_padding([window], stride, "same" if padding == "causal" else padding)
+        pairs = pairs and (("causal", *pairs) if padding == "causal" else pairs)
+    else:
+        kernel = [window] * len(stride) if isinstance(window, int) else window
+        pairs = _old_padding(kernel, stride, padding)
+    return {"padding": pairs} if pairs else {}
+
+
+# By the name of a built-in layer, a function from its old fields to those that must be replaced.
+# A layer that means the same as before must get no replacement, or its checkpoints stop resuming.
+_LAYER_UPGRADES: dict[str, Callable[[Json], dict[str, Json]]] = {
+    "AvgPool": _upgrade_pool,
+    "Conv": _upgrade_conv,
+    "ConvTranspose": _upgrade_conv_transpose,
+    "MaxPool": _upgrade_pool,
+}
