@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxnn._backend import devices
 from jaxnn._core.types import FilePath, Json, NumpyOrJaxArray, Params, PyTree, State
-from jaxnn._files import architecture, formats, storage, trees
+from jaxnn._files import architecture, formats, migrations, storage, trees
 from jaxnn._model import sharding
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.param_checks import check_params_and_state
@@ -129,7 +129,7 @@ def load(
         raise ValueError("rules say how to shard the params over a mesh, so they need mesh=.")
     with storage.read(path, "model") as file:
         record: formats.ModelRecord = file.record
-        model = architecture.from_json(record["model"], custom_classes)
+        model = migrations.build_model(record, custom_classes)
         tree_records = record["params"], record["state"], record["scaler"]
         unused_names = set(file.names)
 

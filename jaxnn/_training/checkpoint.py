@@ -104,7 +104,11 @@ class Checkpoint:
         checker = IdentityChecker(trainer, initial_run, record["identity"]["example_shapes"])
         # `checker.exact` describes the model, data and options, which must match exactly.
         stored = migrations.open_run(
-            file, number, run_tensors.flatten_with_names(initial_run), checker.exact
+            file,
+            number,
+            setup.task.model,
+            run_tensors.flatten_with_names(initial_run),
+            checker.exact,
         )
         checker.compare_exactly(stored.record["identity"])
         if (run := _read_run(stored, initial_run)) is None:

@@ -90,7 +90,8 @@ def _read_train_state(
         raise ValueError("its params has other names than this model's.")
     like = _abstract_run(model, optimizer, record["key_impl"])
     reader = _TensorReader(
-        migrations.open_run(file, 0, run_tensors.flatten_with_names(like), exact=None), layout
+        migrations.open_run(file, 0, model, run_tensors.flatten_with_names(like), exact=None),
+        layout,
     )
     if reader.stored.shapes["reports"].shape:  # Only a sweep's counters have an axis of runs.
         raise ValueError("it comes from a sweep. Resume the sweep, and take its train_state.")
