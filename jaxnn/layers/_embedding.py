@@ -60,6 +60,37 @@ from jaxnn.layers._sequences import (
 )
 
 
+def init_embedding(
+    key: Array,
+    count: int | np.integer,
+    features: int | np.integer,
+    *,
+    weight_init: WeightInit | None = None,
+) -> dict[str, Array]:
+    """Creates the params of `embedding`.
+
+    Args:
+        key: A random key.
+        count: The number of ids, such as the vocabulary size.
+        features: The size of each vector.
+        weight_init: The table's initializer, as in `init_dense`. None samples from a normal with
+            standard deviation `1 / sqrt(features)`.
+
+    Returns:
+        A dict with `weight`, the table, of shape `(count, features)`.
+
+    >>> init_embedding(jax.random.key(0), 100, 8)["weight"].shape
+    (100, 8)
+    """
+    key = checks.random_key(key)
+    shape = checks.integer("count", count), checks.integer("features", features)
+    if weight_init is None:
+        # Each vector gets a norm of about 1, so that the table can also serve as an output layer.
+        return {"weight": jax.nn.initializers.normal(shape[1] ** -0.5)(key, shape, float)}
+    weight_init = initializers.check_weight_init(weight_init)
+    return {"weight": initializers.init_weight(weight_init, key, shape, float)}
+
+
 @overload
 def embedding(params: ParamDict, ids: ArrayLike) -> Array: ...
 @overload
@@ -116,7 +147,7 @@ class Embedding(Layer):
         set_fields(self, weight_init=initializers.check_optional_weight_init(self.weight_init))
 
     def init(self, key: Array) -> Params:
-        return _init_table(key, self.count, self.features, self.weight_init)
+        return init_embedding(key, self.count, self.features, weight_init=self.weight_init)
 
     def traits(self) -> Traits:
         return Traits(stepwise=True, float32=True)
@@ -149,7 +180,7 @@ class TableLogits(Layer):
 
     def init(self, key: Array) -> Params:
         bias = {"bias": jnp.zeros(self.count)} if self.use_bias else {}
-        return _init_table(key, self.count, self.features) | bias
+        return init_embedding(key, self.count, self.features) | bias
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)
@@ -157,6 +188,31 @@ class TableLogits(Layer):
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         x, table, bias = promote_dense_arguments(params, x)
         return add_bias(matmul_transposed(x, table), bias), state
+
+
+def init_position_embedding(
+    key: Array,
+    max_length: int | np.integer,
+    features: int | np.integer,
+    *,
+    weight_init: WeightInit | None = None,
+) -> dict[str, Array]:
+    """Creates the params of `position_embedding`.
+
+    Args:
+        key: A random key.
+        max_length: The maximum length of a sequence.
+        features: The number of input features.
+        weight_init: The table's initializer, as in `init_embedding`.
+
+    Returns:
+        A dict with `weight`, the table, of shape `(max_length, features)`.
+
+    >>> init_position_embedding(jax.random.key(0), 16, 8)["weight"].shape
+    (16, 8)
+    """
+    max_length = checks.integer("max_length", max_length)
+    return init_embedding(key, max_length, features, weight_init=weight_init)
 
 
 @overload
@@ -239,7 +295,8 @@ class PositionEmbedding(SequenceLayer):
         set_fields(self, weight_init=initializers.check_optional_weight_init(self.weight_init))
 
     def init(self, key: Array) -> Params:
-        return _init_table(key, self.max_length, self.features, self.weight_init)
+        sizes = self.max_length, self.features
+        return init_position_embedding(key, *sizes, weight_init=self.weight_init)
 
     def traits(self) -> Traits:
         return Traits()
@@ -261,15 +318,30 @@ class PositionEmbedding(SequenceLayer):
         return True
 
 
-def _init_table(
-    key: Array, count: int, features: int, weight_init: WeightInit | None = None
-) -> dict[str, Array]:
-    """Creates the params of an embedding table of shape `(count, features)`."""
-    key, shape = checks.random_key(key), (count, features)
-    if weight_init is not None:
-        return {"weight": initializers.init_weight(weight_init, key, shape, float)}
-    # Each vector gets a norm of about 1, so that the table can also serve as an output layer.
-    return {"weight": jax.nn.initializers.normal(features**-0.5)(key, shape, float)}
+def sinusoidal_positions(length: int | np.integer, features: int | np.integer) -> Array:
+    """Returns the fixed position encodings of Vaswani et al. (2017), to add to embeddings.
+
+    In row `t`, columns `2 * i` and `2 * i + 1` hold the sine and the cosine of
+    `t / 10000 ** (2 * i / features)`. If `features` is odd, the last column is a sine.
+
+    Args:
+        length: The number of positions, which run from 0 to `length - 1`.
+        features: The number of columns.
+
+    Returns:
+        A table of shape `(length, features)`, in JAX's default float dtype.
+
+    >>> table = sinusoidal_positions(3, 4)
+    >>> table[0].tolist()
+    [0.0, 1.0, 0.0, 1.0]
+    >>> (jnp.ones((5, 3, 4)) + table[None]).shape
+    (5, 3, 4)
+    """
+    positions = np.arange(checks.integer("length", length, minimum=0))
+    columns = np.arange(checks.integer("features", features))
+    # NumPy computes in float64. A float32 angle near 10,000 would have only three decimals.
+    angles = np.outer(positions, 10_000 ** -((columns - columns % 2) / len(columns)))
+    return jnp.asarray(np.where(columns % 2, np.cos(angles), np.sin(angles)))
 
 
 def _get_table(params: ParamDict) -> Array:
