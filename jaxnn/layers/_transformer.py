@@ -1,4 +1,4 @@
-"""`transformer`: a ready-made transformer language model, assembled from the public layers."""
+"""A ready-made transformer language model and its block, assembled from the public layers."""
 
 from __future__ import annotations
 
@@ -37,9 +37,8 @@ def transformer(
 ) -> Layer:
     """Builds a transformer that maps token ids to logits.
 
-    Each block applies attention with rotary position embeddings, and then a GELU feed-forward
-    network of four times the width. Both have an `RMSNorm` before them and a residual connection
-    around them. Sequences may have any length.
+    It is an `Embedding`, `depth` times a `transformer_block`, an `RMSNorm` and an output layer.
+    Positions are encoded by rotary embeddings, so sequences may have any length.
 
     Args:
         vocabulary: The number of distinct token ids.
@@ -60,24 +59,55 @@ def transformer(
     (1, 3, 100)
     """
     embedding = Embedding(vocabulary, width, weight_init=weight_init)
-    drop = Dropout(dropout)
-    norm = RMSNorm(width)
     dense_init = weight_init or "glorot_uniform"
-    dense = functools.partial(Dense, weight_init=dense_init)
+    block = _make_block(width, heads, causal, dropout, dense_init)
+    blocks = Repeat(block, checks.integer("depth", depth))
+    layers = [embedding, Dropout(dropout), blocks, RMSNorm(width)]
+    if checks.flag("tie_embeddings", tie_embeddings):
+        return Tied(Sequential(layers))
+    return Sequential([*layers, Dense(width, vocabulary, weight_init=dense_init, use_bias=False)])
+
+
+def transformer_block(
+    width: int, heads: int, *, causal: bool = False, dropout: float = 0.0
+) -> Sequential:
+    """Builds the block that `transformer` repeats.
+
+    It applies attention with rotary position embeddings, and then a GELU feed-forward network of
+    four times the width. Both have an `RMSNorm` before them and a residual connection around them.
+    The outputs are not normalized, so a stack of blocks usually ends with an `RMSNorm`.
+
+    Args:
+        width: The number of features per time step.
+        heads: The number of attention heads. `width // heads` must be even.
+        causal: Whether a time step sees only itself and earlier time steps.
+        dropout: The dropout rate on each residual branch.
+
+    Returns:
+        A layer from `(batch, time, width)` to the same shape.
+
+    >>> encoder = Sequential([Repeat(transformer_block(16, 4), 2), RMSNorm(16)])
+    >>> encoder.apply(encoder.init(jax.random.key(0)), np.ones((5, 3, 16))).shape
+    (5, 3, 16)
+    """
+    return _make_block(checks.integer("width", width), heads, causal, dropout, "glorot_uniform")
+
+
+def _make_block(
+    width: int, heads: int, causal: bool, dropout: float, weight_init: WeightInit
+) -> Sequential:
+    norm, drop = RMSNorm(width), Dropout(dropout)
+    dense = functools.partial(Dense, weight_init=weight_init)
     attention = Attention(  # `rotary` is the base of the rotary embedding's frequencies.
-        width, heads, causal=causal, rotary=10_000, use_bias=False, weight_init=dense_init
+        width, heads, causal=causal, rotary=10_000, use_bias=False, weight_init=weight_init
     )
     feed_forward = [dense(width, 4 * width), Activation("gelu"), dense(4 * width, width)]
-    block = Sequential(
+    return Sequential(
         [
             Residual(Sequential([norm, attention, drop])),
             Residual(Sequential([norm, *feed_forward, drop])),
         ]
     )
-    layers = [embedding, drop, Repeat(block, checks.integer("depth", depth)), norm]
-    if checks.flag("tie_embeddings", tie_embeddings):
-        return Tied(Sequential(layers))
-    return Sequential([*layers, dense(width, vocabulary, use_bias=False)])
 
 
 class Tied(Wrapper):
