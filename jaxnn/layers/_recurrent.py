@@ -6,15 +6,24 @@ Each update function is the formula for one time step. The matmuls and the loop 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import overload
 
 import jax.numpy as jnp
+import numpy as np
 from jax.nn import sigmoid, tanh
 
 from jaxnn._backend.recurrence import CellState
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, ParamDict, Params
-from jaxnn.layers._recurrent_base import RecurrentCell, RecurrentLayer, run_recurrence
+from jaxnn.layers._initializers import WeightInit
+from jaxnn.layers._recurrent_base import (
+    RecurrentCell,
+    RecurrentLayer,
+    init_recurrence,
+    run_recurrence,
+    run_time_step,
+)
 
 
 def _lstm_update(carry: CellState, gates: Array) -> CellState:
@@ -30,6 +39,60 @@ _LSTM_CELL = RecurrentCell(
 )
 
 
+def init_lstm(
+    key: Array,
+    in_features: int | np.integer,
+    features: int | np.integer,
+    *,
+    weight_init: WeightInit = "glorot_uniform",
+) -> dict[str, Array]:
+    """Creates the params of `lstm` and `lstm_cell`.
+
+    Args:
+        key: A random key.
+        in_features: The width of the inputs.
+        features: The width of the hidden state.
+        weight_init: The initializer of both weight matrices, as in `init_dense`.
+
+    Returns:
+        A dict with `input_weight` of shape `(in_features, 4 * features)`, `hidden_weight` of shape
+        `(features, 4 * features)`, and `bias` of shape `(4 * features,)`. The bias is 1 for the
+        forget gate, and 0 for the other gates.
+
+    >>> init_lstm(jax.random.key(0), 3, 8)["input_weight"].shape
+    (3, 32)
+    """
+    params = init_recurrence(_LSTM_CELL, key, in_features, features, weight_init)
+    bias_per_gate = jnp.array([0.0, 1.0, 0.0, 0.0])  # Input, forget, cell, output.
+    return params | {"bias": jnp.repeat(bias_per_gate, int(features))}
+
+
+def lstm_cell(
+    params: ParamDict, carry: Mapping[str, ArrayLike] | None, x: ArrayLike
+) -> tuple[dict[str, Array], Array]:
+    """Runs one time step of `lstm`, in the form that `jax.lax.scan` takes.
+
+    Args:
+        params: Params as `init_lstm` returns them.
+        carry: A dict with `"hidden"` and `"cell"`, each of shape `(..., features)`, as `advance`
+            returns it for an `LSTM`. Start from zeros, in float32 even if the params have 16 bits.
+            Outside a scan, None also means zeros.
+        x: One time step, of shape `(..., in_features)`. The batch axes are optional.
+
+    Returns:
+        The next carry, in the dtype of `carry`, and the new hidden state, of shape
+        `(..., features)`, in the common dtype of `params` and `x`.
+
+    >>> params = init_lstm(jax.random.key(0), 3, 8)
+    >>> carry = {"hidden": jnp.zeros((5, 8)), "cell": jnp.zeros((5, 8))}
+    >>> xs = jnp.ones((4, 5, 3))  # A scan needs (time, batch, in_features).
+    >>> carry, ys = jax.lax.scan(lambda carry, x: lstm_cell(params, carry, x), carry, xs)
+    >>> ys.shape
+    (4, 5, 8)
+    """
+    return run_time_step(_LSTM_CELL, params, carry, x)
+
+
 @overload
 def lstm(params: ParamDict, x: ArrayLike, *, reverse: bool = False) -> Array: ...
 @overload
@@ -39,7 +102,7 @@ def lstm(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> 
 
     Args:
         params: `input_weight` of shape `(in, 4 * features)`, `hidden_weight` of shape
-            `(features, 4 * features)` and `bias` of shape `(4 * features,)`, as from `LSTM.init`.
+            `(features, 4 * features)` and `bias` of shape `(4 * features,)`, as from `init_lstm`.
         x: An array or a `Padded` of shape `(batch, time, in)`.
         reverse: Whether to run backwards, from each sequence's last time step before any padding.
 
@@ -47,7 +110,7 @@ def lstm(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> 
         The hidden state at every time step, of shape `(batch, time, features)`. It is a `Padded`
         if `x` is.
 
-    >>> lstm(LSTM(3, 8).init(jax.random.key(0)), np.ones((5, 4, 3))).shape
+    >>> lstm(init_lstm(jax.random.key(0), 3, 8), np.ones((5, 4, 3))).shape
     (5, 4, 8)
     """
     return run_recurrence(_LSTM_CELL, params, x, reverse)[0]
@@ -67,7 +130,7 @@ class LSTM(RecurrentLayer):
             For both directions, put two layers in a `Parallel`. A reverse layer's first output has
             seen the entire sequence, so pool it with `GlobalPool("first")`, and a forward layer
             with `GlobalPool("last")`.
-        weight_init: The name of the initializer of both weight matrices. See `init_dense`.
+        weight_init: The initializer of both weight matrices, as in `init_dense`.
 
     Raises:
         ValueError: The inputs do not have the shape `(batch, time, in_features)`.
@@ -78,9 +141,7 @@ class LSTM(RecurrentLayer):
     """
 
     def init(self, key: Array) -> Params:
-        params = super().init(key)
-        bias_per_gate = jnp.array([0.0, 1.0, 0.0, 0.0])  # Input, forget, cell, output.
-        return params | {"bias": jnp.repeat(bias_per_gate, self.features)}
+        return init_lstm(key, self.in_features, self.features, weight_init=self.weight_init)
 
     def _get_cell(self) -> RecurrentCell:
         return _LSTM_CELL
@@ -102,6 +163,58 @@ _GRU_CELL = RecurrentCell(
 )
 
 
+def init_gru(
+    key: Array,
+    in_features: int | np.integer,
+    features: int | np.integer,
+    *,
+    weight_init: WeightInit = "glorot_uniform",
+) -> dict[str, Array]:
+    """Creates the params of `gru` and `gru_cell`.
+
+    Args:
+        key: A random key.
+        in_features: The width of the inputs.
+        features: The width of the hidden state.
+        weight_init: The initializer of both weight matrices, as in `init_dense`.
+
+    Returns:
+        A dict with `input_weight` of shape `(in_features, 3 * features)`, `hidden_weight` of shape
+        `(features, 3 * features)`, and `bias` and `hidden_bias`, which are zeros of shape
+        `(3 * features,)`.
+
+    >>> init_gru(jax.random.key(0), 3, 8)["input_weight"].shape
+    (3, 24)
+    """
+    return init_recurrence(_GRU_CELL, key, in_features, features, weight_init)
+
+
+def gru_cell(
+    params: ParamDict, carry: Mapping[str, ArrayLike] | None, x: ArrayLike
+) -> tuple[dict[str, Array], Array]:
+    """Runs one time step of `gru`, in the form that `jax.lax.scan` takes.
+
+    Args:
+        params: Params as `init_gru` returns them.
+        carry: A dict with `"hidden"`, of shape `(..., features)`, as `advance` returns it for a
+            `GRU`. Start from zeros, in float32 even if the params have 16 bits. Outside a scan,
+            None also means zeros.
+        x: One time step, of shape `(..., in_features)`. The batch axes are optional.
+
+    Returns:
+        The next carry, in the dtype of `carry`, and the new hidden state, of shape
+        `(..., features)`, in the common dtype of `params` and `x`.
+
+    >>> params = init_gru(jax.random.key(0), 3, 8)
+    >>> carry = {"hidden": jnp.zeros((5, 8))}
+    >>> xs = jnp.ones((4, 5, 3))  # A scan needs (time, batch, in_features).
+    >>> carry, ys = jax.lax.scan(lambda carry, x: gru_cell(params, carry, x), carry, xs)
+    >>> ys.shape
+    (4, 5, 8)
+    """
+    return run_time_step(_GRU_CELL, params, carry, x)
+
+
 @overload
 def gru(params: ParamDict, x: ArrayLike, *, reverse: bool = False) -> Array: ...
 @overload
@@ -112,7 +225,7 @@ def gru(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> A
     Args:
         params: `input_weight` of shape `(in, 3 * features)`, `hidden_weight` of shape
             `(features, 3 * features)`, and `bias` and `hidden_bias` of shape `(3 * features,)`, as
-            from `GRU.init`.
+            from `init_gru`.
         x: An array or a `Padded` of shape `(batch, time, in)`.
         reverse: Whether to run backwards, from each sequence's last time step before any padding.
 
@@ -120,7 +233,7 @@ def gru(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> A
         The hidden state at every time step, of shape `(batch, time, features)`. It is a `Padded`
         if `x` is.
 
-    >>> gru(GRU(3, 8).init(jax.random.key(0)), np.ones((5, 4, 3))).shape
+    >>> gru(init_gru(jax.random.key(0), 3, 8), np.ones((5, 4, 3))).shape
     (5, 4, 8)
     """
     return run_recurrence(_GRU_CELL, params, x, reverse)[0]
@@ -137,12 +250,15 @@ class GRU(RecurrentLayer):
         in_features: The width of the inputs.
         features: The width of the hidden state.
         reverse: Whether to run backwards, from each sequence's last time step before any padding.
-        weight_init: The name of the initializer of both weight matrices. See `init_dense`.
+        weight_init: The initializer of both weight matrices, as in `init_dense`.
 
     >>> layer = GRU(3, 8, reverse=True)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 4, 3))).shape
     (5, 4, 8)
     """
+
+    def init(self, key: Array) -> Params:
+        return init_gru(key, self.in_features, self.features, weight_init=self.weight_init)
 
     def _get_cell(self) -> RecurrentCell:
         return _GRU_CELL

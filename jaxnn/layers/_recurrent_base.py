@@ -1,13 +1,14 @@
-"""The code that LSTM and GRU share: param shapes, input checks and the loop over time.
+"""The code that LSTM and GRU share: params, input checks, one time step and the loop over time.
 
 The carry is the tuple of arrays passed from one time step to the next: `(hidden, cell)` for an LSTM
-and `(hidden,)` for a GRU. A `Padded` is a batch of padded sequences with their lengths.
+and `(hidden,)` for a GRU. Users hold the same arrays in a dict. A `Padded` is a batch of padded
+sequences with their lengths.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
 from typing import NamedTuple
 
@@ -18,13 +19,22 @@ import numpy as np
 from jaxnn._backend import recurrence
 from jaxnn._backend.recurrence import CellState
 from jaxnn._backend.varying import vary_along, varying_axes
-from jaxnn._core import checks, padded
-from jaxnn._core.arrays import accumulation_dtype, as_array, common_float_dtype, tree_where, upcast
+from jaxnn._core import checks, padded, value_checks
+from jaxnn._core.arrays import (
+    accumulation_dtype,
+    as_array,
+    common_float_dtype,
+    is_float,
+    match_dtypes,
+    tree_where,
+    upcast,
+)
 from jaxnn._core.padded import Padded
 from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import (
     Array,
     ArrayLike,
+    HasShapeAndDtype,
     Inputs,
     OutputsAndState,
     ParamDict,
@@ -84,42 +94,92 @@ class RecurrentCell(NamedTuple):
         return tree_where(real[:, None], new_carry, carry)
 
 
+def init_recurrence(
+    cell: RecurrentCell, key: Array, in_features: object, features: object, weight_init: WeightInit
+) -> dict[str, Array]:
+    """Creates random weights and biases of zero for `cell`."""
+    keys = jax.random.split(checks.random_key(key))
+    weight_init = initializers.check_weight_init(weight_init)
+    sizes = checks.integer("in_features", in_features), checks.integer("features", features)
+    shapes = cell.param_shapes(*sizes)
+    weights = {
+        name: initializers.init_weight(weight_init, weight_key, shapes[name], float)
+        for name, weight_key in zip(["input_weight", "hidden_weight"], keys, strict=True)
+    }
+    return weights | {name: jnp.zeros(shapes[name]) for name in cell.bias_names}
+
+
+def run_time_step(
+    cell: RecurrentCell, params: ParamDict, carry: Mapping[str, ArrayLike] | None, x: ArrayLike
+) -> tuple[dict[str, Array], Array]:
+    """Runs `cell` on one time step, and returns the next carry dict and the output."""
+    if padded.is_padded(x):
+        raise TypeError(
+            "a cell takes one time step, but x is a Padded. Pass it to lstm, gru or advance."
+        )
+    params, x = _promote_arguments(cell, params, value_checks.as_features(x))
+    old = _check_carry(cell, params, carry, x)
+    state = tuple(array.astype(accumulation_dtype(x)) for array in old)
+    new = cell.update(state, cell.preactivations(params, state[0], x))
+    # `lax.scan` requires the carry to keep its dtype.
+    return dict(zip(cell.carry_names, match_dtypes(new, old), strict=True)), new[0].astype(x.dtype)
+
+
 def run_recurrence(
     cell: RecurrentCell,
     params: ParamDict,
     x: ArrayLike | Padded,
     reverse: bool,
-    carry: CellState | None = None,
-) -> tuple[Array | Padded, CellState]:
+    carry: Mapping[str, ArrayLike] | None = None,
+) -> tuple[Array | Padded, dict[str, Array]]:
     """Runs `cell` over `x`, from `carry` or from zeros. Returns the outputs and the final carry."""
-    checks.dict_keys("params", params, ["input_weight", "hidden_weight", *cell.bias_names])
     values, lengths = split_lengths(x, spatial_ndim=1)
-    params = {name: as_array(name, value) for name, value in params.items()}
-    in_features, features = len(params["input_weight"]), len(params["hidden_weight"])
-    for name, shape in cell.param_shapes(in_features, features).items():
-        checks.shape(name, params[name].shape, shape)
-    checks.feature_count(values.shape, in_features)
-
-    batch = values.shape[0]
-    dtype = common_float_dtype(values, *params.values())
+    params, values = _promote_arguments(cell, params, values)
     real_steps = real_steps_mask(values, lengths)  # `(batch, time)` booleans, False at padding.
-    time_major = values.swapaxes(0, 1).astype(dtype)
-    params = jax.tree.map(lambda array: array.astype(dtype), params)
-    carry_dtype = accumulation_dtype(time_major)
-    if carry is None:
-        carry = (jnp.zeros((batch, features), carry_dtype),) * len(cell.carry_names)
-    carry = tuple(array.astype(carry_dtype) for array in carry)
+    time_major = values.swapaxes(0, 1)
+    one_step = jax.ShapeDtypeStruct((values.shape[0], values.shape[2]), values.dtype)
+    state = _check_carry(cell, params, carry, one_step)
+    state = tuple(array.astype(accumulation_dtype(values)) for array in state)
     # Under `shard_map`, the params are cast too, so that their gradient is summed over the devices
     # once and not at every time step.
-    mesh_axes = varying_axes((params, carry, time_major, real_steps))
-    params, carry, time_major = vary_along(mesh_axes, (params, carry, time_major))
+    mesh_axes = varying_axes((params, state, time_major, real_steps))
+    params, state, time_major = vary_along(mesh_axes, (params, state, time_major))
 
     # `jaxnn.plain()` turns optimizations off. `.fun` is the scan without its custom derivative.
     scan = recurrence.scan_cell.fun if in_plain_mode() else recurrence.scan_cell
     reverse = checks.flag("reverse", reverse)
     real_time_major = None if real_steps is None else real_steps.T
-    carry, y = scan(cell, reverse, params, carry, time_major, real_time_major)
-    return with_lengths(y.swapaxes(0, 1).astype(dtype), lengths), carry
+    state, y = scan(cell, reverse, params, state, time_major, real_time_major)
+    y = with_lengths(y.swapaxes(0, 1).astype(values.dtype), lengths)
+    return y, dict(zip(cell.carry_names, state, strict=True))
+
+
+def _promote_arguments(
+    cell: RecurrentCell, params: ParamDict, x: Array
+) -> tuple[dict[str, Array], Array]:
+    """Checks the shapes of `params` and `x`, and returns both in their common float dtype."""
+    checks.dict_keys("params", params, ["input_weight", "hidden_weight", *cell.bias_names])
+    arrays = {name: as_array(name, value) for name, value in params.items()}
+    in_features, features = len(arrays["input_weight"]), len(arrays["hidden_weight"])
+    for name, shape in cell.param_shapes(in_features, features).items():
+        checks.shape(name, arrays[name].shape, shape)
+    checks.feature_count(x.shape, in_features)
+    dtype = common_float_dtype(x, *arrays.values())
+    return {name: a.astype(dtype) for name, a in arrays.items()}, value_checks.as_float(x, dtype)
+
+
+def _check_carry(
+    cell: RecurrentCell, params: Params, carry: Mapping[str, ArrayLike] | None, x: HasShapeAndDtype
+) -> CellState:
+    """Returns the arrays of a carry dict, or zeros for None. `x` is one time step of the inputs."""
+    shape = *x.shape[:-1], len(params["hidden_weight"])
+    if carry is None:
+        return (jnp.zeros(shape, accumulation_dtype(x)),) * len(cell.carry_names)
+    checks.dict_keys("the carry", carry, list(cell.carry_names))
+    arrays = tuple(as_array(name, carry[name]) for name in cell.carry_names)
+    for name, array in zip(cell.carry_names, arrays, strict=True):
+        checks.shape(f"for a time step of shape {x.shape}, carry[{name!r}]", array.shape, shape)
+    return tuple(array if is_float(array) else upcast(array) for array in arrays)
 
 
 class RecurrentLayer(SequenceLayer):
@@ -136,17 +196,6 @@ class RecurrentLayer(SequenceLayer):
         set_fields(self, reverse=checks.flag("reverse", self.reverse))
         set_fields(self, weight_init=initializers.check_weight_init(self.weight_init))
 
-    def init(self, key: Array) -> Params:
-        keys = jax.random.split(checks.random_key(key))
-        cell = self._get_cell()
-        shapes = cell.param_shapes(self.in_features, self.features)
-        biases = {name: jnp.zeros(shapes[name]) for name in cell.bias_names}
-        weights = {
-            name: initializers.init_weight(self.weight_init, weight_key, shapes[name], float)
-            for name, weight_key in zip(["input_weight", "hidden_weight"], keys, strict=True)
-        }
-        return weights | biases
-
     def traits(self) -> Traits:
         return Traits()  # The default traits declare that examples are computed independently.
 
@@ -162,24 +211,11 @@ class RecurrentLayer(SequenceLayer):
         # `x` holds the next time steps of each sequence. Between calls, the carry is a dict.
         if self.reverse:
             raise not_causal_error(self)
-        cell = self._get_cell()
-        x = context.padded(x)
-        initial = None if carry is None else self._check_carry(carry, x)
-        y, final = run_recurrence(cell, params, x, reverse=False, carry=initial)
-        return context.unpadded(y), dict(zip(cell.carry_names, final, strict=True))
+        y, carry = run_recurrence(self._get_cell(), params, context.padded(x), False, carry)
+        return context.unpadded(y), carry
 
     def _get_cell(self) -> RecurrentCell:
         raise NotImplementedError
-
-    def _check_carry(self, carry: PyTree, x: Array | Padded) -> CellState:
-        """Checks the keys and shapes of a carry dict, and returns its arrays as a tuple."""
-        names = list(self._get_cell().carry_names)
-        checks.dict_keys("the carry", carry, names)
-        arrays = tuple(upcast(as_array(name, carry[name])) for name in names)
-        batch = padded.strip_lengths(x).shape[0]
-        for name, array in zip(names, arrays, strict=True):
-            checks.shape(f"carry[{name!r}]", array.shape, (batch, self.features))
-        return arrays
 
     def _reject_hidden_state(self, state: State, x: Array | Padded) -> None:
         """Raises if `state`, which is meant for running statistics, looks like a hidden state."""
