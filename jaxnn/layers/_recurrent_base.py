@@ -113,9 +113,10 @@ def run_time_step(
     cell: RecurrentCell, params: ParamDict, carry: Mapping[str, ArrayLike] | None, x: ArrayLike
 ) -> tuple[dict[str, Array], Array]:
     """Runs `cell` on one time step, and returns the next carry dict and the output."""
-    if padded.is_padded(x):
+    if padded.is_padded(x) or isinstance(x, Mapping):
         raise TypeError(
-            "a cell takes one time step, but x is a Padded. Pass it to lstm, gru or advance."
+            "a cell takes (params, carry, x), where x is an array with one time step, but x is a "
+            f"{type(x).__name__}. For entire sequences, use lstm, gru or advance."
         )
     params, x = _promote_arguments(cell, params, value_checks.as_features(x))
     old = _check_carry(cell, params, carry, x)
@@ -150,8 +151,8 @@ def run_recurrence(
     reverse = checks.flag("reverse", reverse)
     real_time_major = None if real_steps is None else real_steps.T
     state, y = scan(cell, reverse, params, state, time_major, real_time_major)
-    y = with_lengths(y.swapaxes(0, 1).astype(values.dtype), lengths)
-    return y, dict(zip(cell.carry_names, state, strict=True))
+    outputs = with_lengths(y.swapaxes(0, 1).astype(values.dtype), lengths)
+    return outputs, dict(zip(cell.carry_names, state, strict=True))
 
 
 def _promote_arguments(
