@@ -61,6 +61,18 @@ def fused_paths() -> Iterator[tuple[str, float]]:
         gradient = jax.jit(jax.grad(lambda p, outputs=outputs: jnp.sin(outputs(p)).sum()))
         yield name, max(gap(functools.partial(f, params)) for f in (outputs, gradient))
 
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        keys = jaxnn.Padded(k, np.array([33, 0, 20]))
+        return jaxnn.dot_product_attention(q, keys, v, causal=True).astype(jnp.float32)
+
+    shapes = (3, 17, 4, 16), (3, 33, 2, 16), (3, 33, 2, 16)
+    qkv = [jnp.asarray(RANDOM.standard_normal(shape), jnp.bfloat16) for shape in shapes]
+    gradients = jax.jit(jax.grad(lambda *qkv: jnp.sin(attend(*qkv)).sum(), (0, 1, 2)))
+    yield (
+        "`dot_product_attention`",
+        max(gap(functools.partial(f, *qkv)) for f in (attend, gradients)),
+    )
+
     model = jaxnn.LowPrecision(jaxnn.transformer(512, 64, 2, 4))
     params, ids = model.init(KEY), RANDOM.integers(512, size=(4, 34))
 

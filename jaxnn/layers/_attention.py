@@ -1,7 +1,7 @@
-"""Multi-head attention, as the function `attention` and the layer `Attention`.
+"""Multi-head attention, as the functions `init_attention` and `attention` and as a layer.
 
-This file projects the inputs to queries, keys and values, and the result back to outputs. The
-formula in between is in `_attention_formula.py`, decoding with a key-value cache is in
+`_attention_projections.py` projects the inputs to queries, keys and values, and the result back to
+outputs. The formula in between is in `_attention_formula.py`, decoding with a key-value cache is in
 `_attention_decoding.py`, and the argument checks are in `_attention_checks.py`.
 
 A `Padded` is a batch of sequences, padded at the end, together with their lengths.
@@ -17,9 +17,9 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._core import checks, padded
-from jaxnn._core.arrays import upcast
 from jaxnn._core.errors import NotCausalError
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import (
@@ -39,27 +39,77 @@ from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
 from jaxnn._model.traits import Traits
 from jaxnn.layers._attention_checks import (
-    AttentionInputs,
+    AttentionOptions,
     check_attention_fields,
-    infer_sizes,
+    check_biases,
+    check_options,
+    check_sizes,
+    infer_head_features,
     parse_inputs,
 )
 from jaxnn.layers._attention_decoding import attend_with_cache
-from jaxnn.layers._attention_formula import (
-    AttentionOptions,
-    attend,
-    move_nans_to_keys,
-    time_positions,
-    visible_keys,
-)
-from jaxnn.layers._dense import Dense
+from jaxnn.layers._attention_projections import Projections
+from jaxnn.layers._dense import Dense, dense, init_dense
 from jaxnn.layers._initializers import WeightInit
-from jaxnn.layers._norms import RMSNorm
-from jaxnn.layers._rotary import apply_rotary
-from jaxnn.layers._sequences import Lengths, SequenceLayer, with_lengths
+from jaxnn.layers._norms import RMSNorm, rms_norm
+from jaxnn.layers._sequences import Lengths, SequenceLayer
 
 _PROJECTIONS = ["query", "key", "value", "output"]
 _NORMS = ["query_norm", "key_norm"]
+
+
+def init_attention(
+    key: Array,
+    features: int | np.integer,
+    heads: int | np.integer,
+    *,
+    kv_heads: int | None = None,
+    head_features: int | None = None,
+    memory_features: int | None = None,
+    use_bias: bool = True,
+    key_bias: bool | None = None,
+    output_bias: bool | None = None,
+    qk_norm_eps: float | None = None,
+    weight_init: WeightInit = "glorot_uniform",
+) -> dict[str, dict[str, Array]]:
+    """Creates the params of `attention`.
+
+    Args:
+        key: A random key.
+        features: The width of the inputs and outputs.
+        heads: The number of query heads. Pass the same number to `attention`.
+        kv_heads: The number of key and value heads, which divides `heads`. Defaults to `heads`.
+        head_features: The width of each head. Defaults to `features // heads`.
+        memory_features: The width of the memory in cross-attention. Defaults to `features`.
+        use_bias: Whether the four dense layers have biases.
+        key_bias: Whether the `key` layer has a bias. Defaults to `use_bias`.
+        output_bias: Whether the `output` layer has a bias. Defaults to `use_bias`.
+        qk_norm_eps: If given, adds `query_norm` and `key_norm`, the params of an `rms_norm` of each
+            head. Params do not store the number, so pass it to `attention` too.
+        weight_init: The initializer of the four dense layers, as in `init_dense`.
+
+    Returns:
+        A dict with the params of a `dense` under each of `query`, `key`, `value` and `output`.
+
+    >>> init_attention(jax.random.key(0), 8, 4, kv_heads=2)["key"]["weight"].shape
+    (8, 4)
+    """
+    shapes = check_sizes(features, heads, kv_heads, head_features, memory_features)
+    has_bias, keys = check_biases(use_bias, key_bias, output_bias), _split_key(key)
+    params = {
+        name: init_dense(keys[name], *shape, weight_init=weight_init, use_bias=has_bias[name])
+        for name, shape in shapes.items()
+    }
+    if qk_norm_eps is not None:
+        checks.number("qk_norm_eps", qk_norm_eps, "finite and at least 0")
+        params |= {name: {"scale": jnp.ones(shapes["query"][1] // int(heads))} for name in _NORMS}
+    return params
+
+
+def _split_key(key: Array) -> dict[str, Array]:
+    """Returns each sublayer's random key. The two norms reuse those of `query` and `key`."""
+    keys = list(jax.random.split(checks.random_key(key), len(_PROJECTIONS)))
+    return dict(zip(_PROJECTIONS + _NORMS, keys + keys[:2], strict=True))
 
 
 @overload
@@ -117,10 +167,13 @@ def attention(
     key: Array | None = None,
     qk_norm_eps: float | None = None,
 ) -> Array | Padded:
-    """Computes `softmax(scale * q @ k.T) @ v` for each head (Vaswani et al., 2017).
+    """Applies multi-head attention (Vaswani et al., 2017).
+
+    It projects the inputs to queries, keys and values, computes `dot_product_attention`, and
+    projects the result back.
 
     Args:
-        params: Params as `Attention.init` returns them. All sizes but `heads` are inferred from
+        params: Params as `init_attention` returns them. All sizes but `heads` are inferred from
             their shapes.
         x: An array or a `Padded` of shape `(batch, time, features)`, or a dict with `"query"` and
             the optional entries that `Attention` describes.
@@ -131,27 +184,30 @@ def attention(
         rotary: The base or the frequencies of rotary position embeddings, as in `Attention`.
         dropout: The fraction of the attention weights to drop.
         key: A random key, which dropout requires.
-        qk_norm_eps: The `eps` of the query and key norms, if `params` has them.
+        qk_norm_eps: The `eps` of the query and key norms, if `params` has them. Defaults to that of
+            `rms_norm`.
 
     Returns:
         Outputs of shape `(batch, time, features)`, as a `Padded` if the query is a `Padded`.
 
-    >>> params = Attention(8, 2).init(jax.random.key(0))
+    >>> params = init_attention(jax.random.key(0), 8, 2)
     >>> attention(params, np.ones((5, 3, 8)), heads=2, causal=True).shape
     (5, 3, 8)
     """
-    checks.dict_keys("params", params, _PROJECTIONS + (_NORMS if qk_norm_eps is not None else []))
-    layer = Attention(
-        **infer_sizes(params, heads),
-        scale=scale,
-        causal=causal,
-        window=window,
-        rotary=rotary,
-        dropout=dropout,
-        qk_norm_eps=qk_norm_eps,
-    )
-    # The layer has no state, and `training=True` enables dropout.
-    y, _ = layer.forward(params, {}, x, Context(key=checks.optional_key(key), training=True))
+    has_norms = qk_norm_eps is not None or (isinstance(params, Mapping) and "key_norm" in params)
+    norms = _NORMS if has_norms else []
+    checks.dict_keys("params", params, _PROJECTIONS + norms)
+    heads = checks.integer("heads", heads)
+    head_features = infer_head_features(params, heads)
+    options = check_options(heads, head_features, scale, causal, window, rotary, dropout)
+    norm = rms_norm if qk_norm_eps is None else functools.partial(rms_norm, eps=qk_norm_eps)
+
+    def run(name: str, x: Array, lengths: Lengths) -> Array:
+        function: Any = norm if name in _NORMS else dense
+        return padded.strip_lengths(function(params[name], _with_zero_padding(x, lengths)))
+
+    projections = Projections(run, parse_inputs(x, heads), options._replace(norms=tuple(norms)))
+    y = projections.attend(Context(key=checks.optional_key(key), training=True))  # With dropout.
     # The outputs keep the query's lengths, but not the memory's, so a bad one must show here.
     memory = x.get("memory") if isinstance(x, Mapping) else None
     return padded.nan_for_bad_lengths(y, memory) if padded.is_padded(memory) else y
@@ -230,17 +286,10 @@ class Attention(SequenceLayer):
         check_attention_fields(self)
 
     def parts(self) -> dict[PartName, Layer]:
-        query_width = self.heads * self._head_width
-        kv_width = (self.kv_heads or self.heads) * self._head_width
-        memory_features = self.memory_features or self.features
-        key_bias = self.use_bias if self.key_bias is None else self.key_bias
-        output_bias = self.use_bias if self.output_bias is None else self.output_bias
-        projection = functools.partial(Dense, weight_init=self.weight_init, use_bias=self.use_bias)
+        has_bias = check_biases(self.use_bias, self.key_bias, self.output_bias)
         parts: dict[PartName, Layer] = {
-            "query": projection(self.features, query_width),
-            "key": projection(memory_features, kv_width, use_bias=key_bias),
-            "value": projection(memory_features, kv_width),
-            "output": projection(query_width, self.features, use_bias=output_bias),
+            name: Dense(*shape, weight_init=self.weight_init, use_bias=has_bias[name])
+            for name, shape in self._weight_shapes().items()
         }
         if self.qk_norm_eps is not None:
             parts |= dict.fromkeys(_NORMS, RMSNorm(self._head_width, eps=self.qk_norm_eps))
@@ -249,11 +298,9 @@ class Attention(SequenceLayer):
         return parts
 
     def init(self, key: Array) -> Params:
-        keys = jax.random.split(checks.random_key(key), len(_PROJECTIONS))
+        # This equals `init_attention`, unless `qk_norm` or a subclass brings other sublayers.
         parts = parts_of(self)
-        names = [name for name in _PROJECTIONS + _NORMS if name in parts]
-        # The two norms reuse the random keys of the query and key projections.
-        return {name: parts[name].init(keys[i % len(keys)]) for i, name in enumerate(names)}
+        return {name: parts[name].init(k) for name, k in _split_key(key).items() if name in parts}
 
     def traits(self) -> Traits:
         # Even default traits declare that examples are independent, and that padding is ignored.
@@ -261,18 +308,15 @@ class Attention(SequenceLayer):
 
     @attaches_sequence_lengths  # Turns a plain `x` and `context.real_steps` into a `Padded`.
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
-        inputs = parse_inputs(x, self.heads)
-        q = self._project_heads("query", params, inputs, context)
-        k, v = self._project_keys_and_values(params, inputs, context)
-        y = attend(q, k, v, inputs, self._formula_options(params), context)
-        return self._project_output(params, y, inputs, context), state
+        return self._projections(params, x, context).attend(context), state
 
     @attaches_sequence_lengths
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
         # `x` holds the next time steps of each sequence, and `carry` is the key-value cache.
-        inputs = parse_inputs(x, self.heads)
+        projections = self._projections(params, x, context)
+        _, inputs, options = projections
         if inputs.mask is not None or inputs.bias is not None:
             raise NotCausalError(
                 "advance() takes no mask or bias. Use causal=, window= or adjust_scores()."
@@ -281,12 +325,9 @@ class Attention(SequenceLayer):
         if self.causal == inputs.is_cross:
             raise not_causal_error(self)
         start = context.position  # The number of earlier time steps in each sequence.
-        q = self._project_heads("query", params, inputs, context, start)
-        project_kv = functools.partial(self._project_keys_and_values, params, inputs, context)
-        y, carry = attend_with_cache(
-            q, project_kv, carry, start, inputs, self._formula_options(params), context
-        )
-        return self._project_output(params, y, inputs, context), carry
+        q, project_kv = projections.queries(start), projections.keys_and_values
+        y, carry = attend_with_cache(q, project_kv, carry, start, inputs, options, context)
+        return projections.outputs(y), carry
 
     def adjust_scores(self, params: Params, scores: Array, queries: Array, keys: Array) -> Array:
         """Returns `scores` unchanged. Override it for ALiBi, a relative bias or a soft cap.
@@ -309,73 +350,33 @@ class Attention(SequenceLayer):
     def _max_decoding_length(self) -> int | None:
         return self.max_length
 
-    def _formula_options(self, params: Params) -> AttentionOptions:
-        return AttentionOptions(
-            heads=self.heads,
-            causal=self.causal,
-            window=self.window,
-            dropout=self.dropout,
-            max_length=self.max_length,
-            adjust_scores=functools.partial(self.adjust_scores, params),
-            overrides_adjust_scores=type(self).adjust_scores is not Attention.adjust_scores,
-        )
+    def _weight_shapes(self) -> dict[str, tuple[int, int]]:
+        optional_sizes = self.kv_heads, self.head_features, self.memory_features
+        return check_sizes(self.features, self.heads, *optional_sizes)
 
-    def _project_heads(
-        self,
-        name: str,
-        params: Params,
-        inputs: AttentionInputs,
-        context: Context,
-        start: Array | None = None,
-    ) -> Array:
-        """Computes the projection `name`, with shape `(batch, time, heads, head_features)`.
+    def _shared_options(self) -> AttentionOptions:
+        """Returns the options that the function `attention` has too."""
+        options = self.scale, self.causal, self.window, self.rotary, self.dropout
+        return check_options(self.heads, self._head_width, *options)
 
-        Queries and keys are normalized, and rotated by their positions, which begin at `start` or
-        at 0. Queries are also scaled.
-        """
-        x = inputs.query if name == "query" else inputs.memory
-        lengths = inputs.query_lengths if name == "query" else inputs.memory_lengths
-        y = self._run_sublayer(name, params, x, lengths, context)
-        dtype = y.dtype
-        y = y.reshape(*y.shape[:2], y.shape[2] // self._head_width, self._head_width)
-        if name == "value":
-            return y
-        if f"{name}_norm" in parts_of(self):
-            y = self._run_sublayer(f"{name}_norm", params, y, lengths, context)
-        y = apply_rotary(upcast(y), self.rotary, start)
-        if name == "query":
-            y *= self._head_width**-0.5 if self.scale is None else self.scale
-        return y.astype(dtype)
-
-    def _project_keys_and_values(
-        self, params: Params, inputs: AttentionInputs, context: Context, start: Array | None = None
-    ) -> tuple[Array, Array]:
-        k = self._project_heads("key", params, inputs, context, start)
-        v = self._project_heads("value", params, inputs, context, start)
-        hides_keys = self.causal or self.window or inputs.mask is not None
-        # A NaN in `v` would reach hidden queries too, since 0 * NaN is NaN. One in `k` does not.
-        return move_nans_to_keys(k, v) if hides_keys else (k, v)
-
-    def _project_output(
-        self, params: Params, y: Array, inputs: AttentionInputs, context: Context
-    ) -> Array | Padded:
-        lengths = inputs.query_lengths
-        y = padded.strip_lengths(with_lengths(y, lengths))  # Zeroes the padding.
-        y = self._run_sublayer("output", params, y, lengths, context)
-        if inputs.is_cross or inputs.mask is not None:
-            # A query with no visible key outputs zeros, without even the output layer's bias.
-            positions = time_positions(0, y), time_positions(0, inputs.memory)  # Queries, keys.
-            visible = visible_keys(*positions, inputs, self._formula_options(params))
-            if visible is not None:
-                y = jnp.where(visible.any(axis=(1, 3))[..., None], y, 0.0)
-        return y if lengths is None else padded.mark_zero_padded(Padded(y, lengths))
-
-    def _run_sublayer(
-        self, name: str, params: Params, x: Array, lengths: Lengths, context: Context
-    ) -> Array:
-        """Runs the sublayer `name` on `x`, whose padding must already be zero."""
-        sequences = x if lengths is None else padded.mark_zero_padded(Padded(x, lengths))
-        # The mask for batch statistics may not have the shape of these sequences.
+    def _projections(self, params: Params, x: Inputs, context: Context) -> Projections:
+        parts = parts_of(self)
+        # The mask for batch statistics may not have the shape of both the query and the memory.
         context = dataclasses.replace(context, mask=None)
-        y, _ = context.run(name, parts_of(self)[name], params[name], {}, sequences)  # No state.
-        return padded.strip_lengths(y)
+
+        def run(name: str, x: Array, lengths: Lengths) -> Array:
+            y, _ = context.run(name, parts[name], params[name], {}, _with_zero_padding(x, lengths))
+            return padded.strip_lengths(y)
+
+        adjusts_scores = type(self).adjust_scores is not Attention.adjust_scores
+        options = self._shared_options()._replace(
+            norms=tuple(name for name in _NORMS if name in parts),
+            max_length=self.max_length,
+            adjust_scores=functools.partial(self.adjust_scores, params) if adjusts_scores else None,
+        )
+        return Projections(run, parse_inputs(x, self.heads), options)
+
+
+def _with_zero_padding(x: Array, lengths: Lengths) -> Array | Padded:
+    """Attaches any lengths to `x`, whose padding must already be zero."""
+    return x if lengths is None else padded.mark_zero_padded(Padded(x, lengths))

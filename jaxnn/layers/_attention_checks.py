@@ -1,26 +1,43 @@
-"""Checks the options and the inputs of `Attention`, and converts them to one standard form."""
+"""Checks the options and the inputs of attention, and converts them to one standard form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.arrays import as_array, upcast
-from jaxnn._core.types import Array, ArrayLike, Inputs, ParamDict, Shape
+from jaxnn._core.arrays import as_array, as_numpy_or_jax, upcast
+from jaxnn._core.containers import reject_tree
+from jaxnn._core.padded import Padded
+from jaxnn._core.types import Array, ArrayLike, Inputs, ParamDict, Scalar, Shape
 from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import require_layer
 from jaxnn.layers import _initializers as initializers
-from jaxnn.layers._rotary import check_rotary
 from jaxnn.layers._sequences import Lengths, split_lengths
+
+
+class AttentionOptions(NamedTuple):
+    """The checked settings of one attention call. `Attention` describes them."""
+
+    heads: int
+    head_features: int
+    scale: Scalar
+    causal: bool
+    window: int | None
+    rotary: Any = None  # A base, a tuple of frequencies, or None.
+    dropout: float = 0.0
+    norms: tuple[str, ...] = ()  # Which of the sublayers `query_norm` and `key_norm` exist.
+    max_length: int | None = None
+    # `adjust_scores(scores, query_positions, key_positions)`, if a subclass overrides that method.
+    adjust_scores: Callable[[Array, Array, Array], Array] | None = None
 
 
 class AttentionInputs(NamedTuple):
     """The checked inputs of one attention call.
 
     Attributes:
-        query: Shape `(batch, queries, features)`, with zeros in any padding.
+        query: Shape `(batch, queries, ...)`, with zeros in any padding.
         query_lengths: The length of each query sequence, or None if there is no padding.
         memory: The source of the keys and values. In self-attention it is `query`.
         memory_lengths: The length of each memory sequence, or None if there is no padding.
@@ -54,8 +71,8 @@ def parse_inputs(x: Inputs, heads: int) -> AttentionInputs:
 
     batch = query.shape[0]
     scores_shape = batch, heads, query.shape[1], memory.shape[1]
-    mask = _check_mask_or_bias("mask", x.get("mask"), scores_shape)
-    bias = _check_mask_or_bias("bias", x.get("bias"), scores_shape)
+    mask = check_mask_or_bias("mask", x.get("mask"), scores_shape)
+    bias = check_mask_or_bias("bias", x.get("bias"), scores_shape)
     distance_bias = x.get("distance_bias")
     if distance_bias is not None:
         distance_bias = upcast(as_array("distance_bias", distance_bias))
@@ -66,7 +83,7 @@ def parse_inputs(x: Inputs, heads: int) -> AttentionInputs:
     )
 
 
-def _check_mask_or_bias(name: str, value: ArrayLike | None, scores_shape: Shape) -> Array | None:
+def check_mask_or_bias(name: str, value: ArrayLike | None, scores_shape: Shape) -> Array | None:
     """Returns the mask or bias with four axes. Raises unless it broadcasts to the scores."""
     if value is None:
         return None
@@ -85,9 +102,95 @@ def _check_mask_or_bias(name: str, value: ArrayLike | None, scores_shape: Shape)
     if not broadcasts:
         raise ValueError(
             f"the {name} has shape {given_shape}, but must broadcast to (batch, heads, queries, "
-            f"keys) = {scores_shape}. Three axes are read as (batch, queries, keys)."
+            f"keys) = {scores_shape}."
+            + (" Three axes are read as (batch, queries, keys)." if len(given_shape) == 3 else "")
         )
     return upcast(array) if name == "bias" else array
+
+
+def split_head_lengths(name: str, x: ArrayLike | Padded) -> tuple[Array, Lengths]:
+    """Checks that `x` has a heads axis, and returns its floats, with zero padding, and lengths."""
+    reject_tree(name, x)
+    x = x if isinstance(x, Padded) else as_numpy_or_jax(name, x)
+    if x.ndim != 4:
+        raise ValueError(
+            f"{name} must have shape (batch, time, heads, features), but has shape {x.shape}. "
+            "To split the features into heads, use x.reshape(batch, time, heads, -1), inside "
+            "each_step if x is a Padded. For a single sequence, use x[None]."
+        )
+    return split_lengths(x, spatial_ndim=None)
+
+
+def check_rotary(name: str, value: Any, head_features: int) -> Any:
+    """Checks a rotary base or a sequence of frequencies, and returns a number or a tuple."""
+    if not isinstance(value, list | tuple) and np.ndim(value) == 0:
+        base = checks.number(f"{name}, such as 10000,", value, "finite and above 0")
+        if head_features % 2:
+            raise ValueError(
+                f"rotary embeddings rotate pairs of features, but a head has {head_features} "
+                "features. Use an even number of features per head."
+            )
+        return base
+    if not 0 < 2 * len(value) <= head_features:
+        raise ValueError(
+            f"{name}= takes 1 to {head_features // 2} frequencies, but got {len(value)}."
+        )
+    return tuple(checks.number("a rotary frequency", each, "finite") for each in value)
+
+
+def check_options(
+    heads: int,
+    head_features: int,
+    scale: object,
+    causal: object,
+    window: object,
+    rotary: object = None,
+    dropout: object = 0.0,
+) -> AttentionOptions:
+    """Checks the options that the attention functions and the layer have in common."""
+    return AttentionOptions(
+        heads,
+        head_features,
+        scale=head_features**-0.5 if scale is None else checks.number("scale", scale, "finite"),
+        causal=checks.flag("causal", causal),
+        window=checks.optional_integer("window", window),
+        rotary=None if rotary is None else check_rotary("rotary", rotary, head_features),
+        dropout=float(checks.number("dropout", dropout, "at least 0 and below 1")),
+    )
+
+
+def check_sizes(
+    features: object,
+    heads: object,
+    kv_heads: object,
+    head_features: object,
+    memory_features: object,
+) -> dict[str, tuple[int, int]]:
+    """Checks an attention layer's sizes, and returns the weight's shape for each projection."""
+    features, heads = checks.integer("features", features), checks.integer("heads", heads)
+    if head_features is None:
+        checks.divides("heads", heads, "features", features, hint="Or set head_features=.")
+    head_features = checks.optional_integer("head_features", head_features) or features // heads
+    memory_features = checks.optional_integer("memory_features", memory_features) or features
+    kv_heads = checks.optional_integer("kv_heads", kv_heads) or heads
+    checks.divides("kv_heads", kv_heads, "heads", heads)
+    return {
+        "query": (features, heads * head_features),
+        "key": (memory_features, kv_heads * head_features),
+        "value": (memory_features, kv_heads * head_features),
+        "output": (heads * head_features, features),
+    }
+
+
+def check_biases(use_bias: object, key_bias: object, output_bias: object) -> dict[str, bool]:
+    """Checks an attention layer's bias options, and returns whether each projection has a bias."""
+    use_bias = checks.flag("use_bias", use_bias)
+    return {
+        "query": use_bias,
+        "key": use_bias if key_bias is None else checks.flag("key_bias", key_bias),
+        "value": use_bias,
+        "output": use_bias if output_bias is None else checks.flag("output_bias", output_bias),
+    }
 
 
 def check_attention_fields(layer: Any) -> None:
@@ -98,17 +201,14 @@ def check_attention_fields(layer: Any) -> None:
     optional_sizes = "kv_heads", "head_features", "memory_features", "window", "max_length"
     given_sizes = [name for name in optional_sizes if getattr(layer, name) is not None]
     check_integer_fields(layer, "features", "heads", *given_sizes)
-    if layer.head_features is None:
-        checks.divides(
-            "heads", layer.heads, "features", layer.features, hint="Or set head_features=."
-        )
-    checks.divides("kv_heads", layer.kv_heads or 1, "heads", layer.heads)
+    layer._weight_shapes()  # Raises if the heads do not divide.
+    options = layer._shared_options()
     set_fields(
         layer,
-        scale=None if layer.scale is None else checks.number("scale", layer.scale, "finite"),
-        causal=checks.flag("causal", layer.causal),
-        rotary=check_rotary(layer.rotary, layer._head_width),
-        dropout=checks.number("dropout", layer.dropout, "at least 0 and below 1"),
+        scale=None if layer.scale is None else options.scale,
+        causal=options.causal,
+        rotary=options.rotary,
+        dropout=options.dropout,
         use_bias=checks.flag("use_bias", layer.use_bias),
         weight_init=initializers.check_weight_init(layer.weight_init),
     )
@@ -125,16 +225,15 @@ def check_attention_fields(layer: Any) -> None:
             raise ValueError("give either qk_norm or qk_norm_eps, not both.")
 
 
-def infer_sizes(params: ParamDict, heads: int) -> dict[str, Any]:
-    """Returns the size arguments of the `Attention` layer that `params` fit."""
-    features, query_width = np.shape(params["query"]["weight"])
-    memory_features, key_width = np.shape(params["key"]["weight"])
-    checks.divides("heads", checks.integer("heads", heads), "the queries' width", query_width)
-    checks.divides("a head's width", query_width // heads, "the keys' width", key_width)
-    return {
-        "features": features,
-        "heads": heads,
-        "kv_heads": key_width * heads // query_width,
-        "head_features": query_width // heads,
-        "memory_features": memory_features,
-    }
+def infer_head_features(params: ParamDict, heads: int) -> int:
+    """Returns the width of each head. Raises unless the projections in `params` fit together."""
+    for name in ("query", "key", "value"):
+        checks.dict_keys(f"params[{name!r}]", params[name], ["weight"], optional=["bias"])
+    _, query_width = np.shape(params["query"]["weight"])
+    key_shape = np.shape(params["key"]["weight"])
+    checks.shape("the value weight", np.shape(params["value"]["weight"]), key_shape)
+    checks.divides("heads", heads, "the queries' width", query_width)
+    head_features: int = query_width // heads
+    checks.divides("a head's width", head_features, "the keys' width", key_shape[1])
+    checks.divides("kv_heads", key_shape[1] // head_features, "heads", heads)
+    return head_features

@@ -14,9 +14,8 @@ from jaxnn._backend import attention as backend
 from jaxnn._core.types import Array
 from jaxnn._model.advancing import compute_once_per_sequence
 from jaxnn._model.context import Context
-from jaxnn.layers._attention_checks import AttentionInputs
+from jaxnn.layers._attention_checks import AttentionInputs, AttentionOptions
 from jaxnn.layers._attention_formula import (
-    AttentionOptions,
     compute_scores,
     fuse_if_possible,
     run_in_blocks,

@@ -15,7 +15,6 @@ sequence that the keys and values come from. "Weights" are the softmax of the sc
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,24 +26,11 @@ from jaxnn._core.attention_mask import AttentionMask
 from jaxnn._core.types import Array
 from jaxnn._model.capturing import CaptureHook
 from jaxnn._model.context import Context
-from jaxnn.layers._attention_checks import AttentionInputs
+from jaxnn.layers._attention_checks import AttentionInputs, AttentionOptions
 from jaxnn.layers._dropout import IDENTITY, dropout
 
 # `jaxnn.parts.capture` records sublayers' outputs. It sees the weights as a sublayer of this name.
 WEIGHTS_NAME = "weights"
-
-
-class AttentionOptions(NamedTuple):
-    """The settings of an `Attention` layer that the formula and decoding depend on."""
-
-    heads: int
-    causal: bool
-    window: int | None
-    dropout: float
-    max_length: int | None
-    # `Attention.adjust_scores(scores, query_positions, key_positions)`, which subclasses override.
-    adjust_scores: Callable[[Array, Array, Array], Array]
-    overrides_adjust_scores: bool
 
 
 def attend(
@@ -58,7 +44,7 @@ def attend(
     """Computes attention over entire sequences.
 
     `q`, `k` and `v` have shape `(batch, time, heads, head_features)`, with `kv_heads` heads for `k`
-    and `v`. The result has shape `(batch, time, heads * head_features)`.
+    and `v`. The result has shape `(batch, time, heads * v.shape[-1])`.
     """
 
     def attend_block(
@@ -95,17 +81,19 @@ def compute_scores(
     scores = jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=accumulation_dtype(q))
     scores = jax.lax.collapse(scores, 1, 3)  # Merges `kv_heads` and `group` into `heads`.
 
-    batch = q.shape[0]
-    adjusted = options.adjust_scores(
-        scores,
-        jnp.broadcast_to(query_positions, (batch, query_positions.shape[1])),
-        jnp.broadcast_to(key_positions, (batch, key_positions.shape[1])),
-    )
-    checks.shape("the result of adjust_scores", adjusted.shape, scores.shape)
+    if options.adjust_scores is not None:
+        batch = q.shape[0]
+        adjusted = options.adjust_scores(
+            scores,
+            jnp.broadcast_to(query_positions, (batch, query_positions.shape[1])),
+            jnp.broadcast_to(key_positions, (batch, key_positions.shape[1])),
+        )
+        checks.shape("the result of adjust_scores", adjusted.shape, scores.shape)
+        scores = adjusted.astype(scores.dtype)
     if inputs.distance_bias is not None:
         bias = _gather_distance_bias(inputs.distance_bias, query_positions, key_positions)
-        adjusted += bias.astype(adjusted.dtype)
-    return adjusted.astype(scores.dtype)
+        scores += bias.astype(scores.dtype)
+    return scores
 
 
 def visible_keys(
@@ -197,7 +185,7 @@ def fuse_if_possible(
     # A fused kernel never materializes the scores, so they can be neither changed nor read.
     has_bias = inputs.bias is not None or inputs.distance_bias is not None
     has_dropout = context.training and options.dropout > 0
-    changes_scores = options.overrides_adjust_scores or has_bias or has_dropout
+    changes_scores = options.adjust_scores is not None or has_bias or has_dropout
     has_two_sided_window = options.window is not None and not options.causal
     if changes_scores or has_two_sided_window or _is_capturing_weights(context):
         return unfused()
@@ -212,13 +200,20 @@ def time_positions(start: Array | int, array: Array) -> Array:
     return (start + jnp.arange(array.shape[-2], dtype=jnp.int32)).astype(jnp.int32)[None]
 
 
-def move_nans_to_keys(k: Array, v: Array) -> tuple[Array, Array]:
-    """Replaces each NaN or infinity in `v` by zero, and makes the matching entry of `k` NaN.
+def move_nans_to_keys(
+    k: Array, v: Array, inputs: AttentionInputs, options: AttentionOptions
+) -> tuple[Array, Array]:
+    """If keys may be hidden, replaces each NaN or infinity in `v` by zero, and puts a NaN in `k`.
 
     A NaN in `v` would reach even the queries that it is masked from, since `0 * NaN` is NaN. A NaN
     in `k` reaches only the queries that see that key.
     """
-    return k + jax.lax.stop_gradient(v * 0).astype(k.dtype), _zero_non_finite(v)
+    if not (options.causal or options.window or inputs.mask is not None):
+        return k, v
+    zero_or_nan = jax.lax.stop_gradient(v * 0).astype(k.dtype)
+    if v.shape[-1] != k.shape[-1]:
+        zero_or_nan = zero_or_nan.sum(axis=-1, keepdims=True)
+    return k + zero_or_nan, _zero_non_finite(v)
 
 
 @jax.custom_jvp
@@ -241,9 +236,9 @@ def _gather_distance_bias(bias: Array, query_positions: Array, key_positions: Ar
 
 def _slice_block(array: Array, query_positions: Array, key_positions: Array) -> Array:
     """Slices a mask or bias to one block of queries and keys. Axes of size 1 stay as they are."""
-    if array.shape[2] > 1:
+    if array.shape[2] != 1:
         array = jnp.take(array, query_positions[0], axis=2, mode="clip")
-    if array.shape[3] > 1:
+    if array.shape[3] != 1:
         first_key, num_keys = key_positions[0, 0], key_positions.shape[1]
         array = jax.lax.dynamic_slice_in_dim(array, first_key, num_keys, axis=3)
     return array

@@ -1,67 +1,88 @@
-"""Rotary position embeddings (RoPE, Su et al., 2021), which encode position by rotating features.
+"""Rotary position embeddings (RoPE), which encode position by rotating pairs of features."""
 
-With `n` frequencies, feature `i` is paired with feature `i + n`, not with its neighbour.
-"""
+from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core import checks
+from jaxnn._core import padded
+from jaxnn._core.arrays import as_array, upcast
+from jaxnn._core.padded import Padded
 from jaxnn._core.plain_mode import in_plain_mode
-from jaxnn._core.types import Array
-
-# The frequencies, or a base such as 10000 for the frequencies `base ** (-i / n)`, or None for no
-# rotation.
-Rotary = float | Sequence[float] | None
+from jaxnn._core.types import Array, ArrayLike
+from jaxnn.layers._attention_checks import check_rotary, split_head_lengths
+from jaxnn.layers._sequences import with_lengths
 
 
-def apply_rotary(x: Array, rotary: Rotary, start: Array | None) -> Array:
-    """Rotates each pair of features by its frequency times the position of its time step.
+@overload
+def rotary(
+    x: ArrayLike,
+    positions: ArrayLike | Padded | None = None,
+    *,
+    base: float | Sequence[float] = 10_000,
+) -> Array: ...
+@overload
+def rotary(
+    x: Padded,
+    positions: ArrayLike | Padded | None = None,
+    *,
+    base: float | Sequence[float] = 10_000,
+) -> Padded: ...
+def rotary(
+    x: ArrayLike | Padded,
+    positions: ArrayLike | Padded | None = None,
+    *,
+    base: float | Sequence[float] = 10_000,
+) -> Array | Padded:
+    """Applies rotary position embeddings (Su et al., 2021) to queries or keys.
+
+    With `n = features // 2`, features `i` and `i + n` form a pair, as in transformers' Llama. The
+    pair is rotated by the angle `position * base ** (-i / n)`, computed in float32 or wider. Apply
+    it to both queries and keys, and their scores depend on positions only through the distance.
 
     Args:
-        x: Queries or keys of shape `(batch, time, heads, features)`.
-        rotary: The base or the frequencies. Features after the first `2 * n` are not rotated.
-        start: The position of each sequence's first time step, of shape `(batch,)`, or None for 0.
+        x: An array or a `Padded` of shape `(batch, time, heads, features)`.
+        positions: The position of each time step, of shape `(time,)` or `(batch, time)`. They may
+            be fractions. Defaults to 0, 1, 2 and so on.
+        base: The base of the frequencies, or a tuple of the `n` frequencies themselves. With a
+            tuple, features from `2 * n` on are not rotated.
+
+    Returns:
+        Outputs with the shape and float dtype of `x`, as a `Padded` if `x` is a `Padded`.
+
+    Raises:
+        ValueError: `base` is a number, and `features` is odd.
+
+    >>> x = np.array([1.0, 0.0]).reshape(1, 1, 1, 2)
+    >>> [f"{value:.2f}" for value in rotary(x, positions=[1]).ravel()]  # cos(1) and sin(1).
+    ['0.54', '0.84']
     """
-    if rotary is None:
-        return x
-    if isinstance(rotary, Sequence):
-        num_pairs = len(rotary)
-        frequencies = np.array(rotary)
-    else:
-        num_pairs = x.shape[-1] // 2
-        frequencies = rotary ** -(np.arange(num_pairs) / num_pairs)
-    positions = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
-    if start is not None:
-        positions = positions + start[:, None]
-    positions = positions.astype(x.dtype)
-    angles = positions[:, :, None, None] * frequencies.astype(x.dtype).reshape(1, 1, 1, num_pairs)
+    x, lengths = split_head_lengths("x", x)
+    batch, time, _, features = x.shape
+    base = check_rotary("base", base, features)
+    num_pairs = len(base) if isinstance(base, tuple) else features // 2
+    frequencies = base if isinstance(base, tuple) else base ** -(np.arange(num_pairs) / num_pairs)
+
+    if positions is None:
+        positions = jnp.arange(time, dtype=jnp.int32)
+    positions = as_array("positions", padded.strip_lengths(padded.zero_padding(positions)))
+    if positions.shape not in [(time,), (1, time), (batch, time)]:
+        raise ValueError(
+            f"positions must have shape (time,) = {(time,)} or (batch, time) = {(batch, time)}, "
+            f"but has shape {positions.shape}. To continue a sequence, pass start + arange(time)."
+        )
+
+    wide = upcast(x)
+    positions = jnp.atleast_2d(positions).astype(wide.dtype)
+    angles = positions[:, :, None, None] * jnp.asarray(frequencies, wide.dtype)[None, None, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     if not in_plain_mode():  # Plain mode turns every optimization off.
         # Without the barrier, XLA recomputes the sines and cosines for every sequence and head.
         cos, sin = jax.lax.optimization_barrier((cos, sin))
-    a, b, unrotated = jnp.split(x, [num_pairs, 2 * num_pairs], axis=-1)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, unrotated], axis=-1)
-
-
-def check_rotary(rotary: Any, head_features: int) -> Rotary:
-    """Checks a layer's `rotary` option, and returns it as None, a float or a tuple of floats."""
-    if rotary is None:
-        return None
-    if np.ndim(rotary) == 0:
-        base = checks.number("rotary, a base such as 10000,", rotary, "finite and above 0")
-        if head_features % 2:
-            raise ValueError(
-                f"rotary= rotates pairs of features, but a head has {head_features} features. "
-                "Use an even number of features per head."
-            )
-        return float(base)
-    if not 0 < 2 * len(rotary) <= head_features:
-        raise ValueError(
-            f"rotary= takes 1 to {head_features // 2} frequencies, but got {len(rotary)}."
-        )
-    return tuple(float(checks.number("a rotary frequency", value, "finite")) for value in rotary)
+    a, b, unrotated = jnp.split(wide, [num_pairs, 2 * num_pairs], axis=-1)
+    y = jnp.concatenate([a * cos - b * sin, a * sin + b * cos, unrotated], axis=-1)
+    return with_lengths(y.astype(x.dtype), lengths)

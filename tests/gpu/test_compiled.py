@@ -129,6 +129,17 @@ def test_attention_is_fused_in_a_custom_training_loop(layer, x):
         assert count_fused_calls(make_loss(layer), params, x) == 0
 
 
+@pytest.mark.parametrize(("value_features", "fused"), [(16, 2), (8, 0)])
+def test_dot_product_attention_is_fused_if_all_heads_have_one_width(value_features, fused):
+    def loss(q, k, v, lengths):
+        y = jaxnn.dot_product_attention(q, Padded(k, lengths), v, causal=True)
+        return jnp.square(y.astype(jnp.float32)).sum()
+
+    shapes = (4, 17, 4, 16), (4, 33, 2, 16), (4, 33, 2, value_features)
+    qkv = [data(ONE_GPU, jnp.bfloat16, *shape) for shape in shapes]
+    assert count_fused_calls(jax.grad(loss, (0, 1, 2)), *qkv, data(ONE_GPU, jnp.int32, 4)) == fused
+
+
 def test_forward_mode_and_second_derivatives_compile_with_fused_attention():
     layer = Attention(64, 4, causal=True)
     params, x, loss = on(ONE_GPU, work.outline(layer)), sequences(16), make_loss(layer)

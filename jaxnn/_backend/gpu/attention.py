@@ -55,7 +55,7 @@ def _is_cudnn_installed() -> bool:
 def is_supported(q: Array, k: Array, v: Array, visible: AttentionMask) -> bool:
     """Returns whether `fused_attention` can handle these shapes, dtypes and kinds of masking."""
     is_16_bit = q.dtype == k.dtype == v.dtype and q.dtype.itemsize == 2
-    head_size_fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
+    head_size_fits = q.shape[-1] % 8 == 0 and q.shape[-1] == v.shape[-1] <= 128
     if not (is_16_bit and head_size_fits and q.size and k.size and q.shape[1] > 1):
         return False
     if visible.mask is not None and not _hides_only_keys(visible):
