@@ -1,16 +1,21 @@
-"""Small synthetic data sets. Each function returns `(x, y)`, sorted by class or by `x`."""
+"""Small synthetic data sets, sorted by class or by `x`, and a reader of MNIST's files."""
 
 from __future__ import annotations
 
 import functools
+import gzip
+import math
+import zlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._core import checks
-from jaxnn._core.types import Array, Scalar
+from jaxnn._core.types import Array, FilePath, Scalar
 
-__all__ = ["sine", "spiral", "vertical"]
+__all__ = ["mnist", "sine", "spiral", "vertical"]
 
 
 def spiral(
@@ -67,3 +72,68 @@ def sine(key: Array, samples: int = 1000, *, noise: Scalar = 0.0) -> tuple[Array
 def _checked_arguments(key: Array, noise: Scalar, samples: int) -> tuple[Array, Scalar, int]:
     noise = checks.number("noise", noise, "finite and at least 0")
     return checks.random_key(key), noise, checks.integer("samples", samples)
+
+
+def mnist(folder: FilePath) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """Reads MNIST, or a data set in its format such as Fashion-MNIST. Nothing is downloaded.
+
+    Args:
+        folder: The folder with `train-images-idx3-ubyte`, `train-labels-idx1-ubyte`,
+            `t10k-images-idx3-ubyte` and `t10k-labels-idx1-ubyte`. Each may be gzipped, with `.gz`
+            after its name, and may have `.idx` in place of `-idx`.
+
+    Returns:
+        `(x, y), (x_test, y_test)` as NumPy arrays. The images are float32 from 0 to 1, of shape
+        `(rows, 28, 28, 1)`. The labels are int32, of shape `(rows,)`.
+
+    Raises:
+        FileNotFoundError: If a file is missing.
+        ValueError: If a file is damaged, or holds something other than its name says.
+
+    >>> (x, y), (x_test, y_test) = mnist("~/data/mnist")  # doctest: +SKIP
+    >>> x.shape, y_test.shape  # doctest: +SKIP
+    ((60000, 28, 28, 1), (10000,))
+    """
+    path = Path(folder).expanduser()
+    return _read_images_and_labels(path, "train"), _read_images_and_labels(path, "t10k")
+
+
+def _read_images_and_labels(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
+    images = _read_idx(folder, f"{part}-images", ndim=3)
+    labels = _read_idx(folder, f"{part}-labels", ndim=1)
+    if len(images) != len(labels):
+        raise ValueError(
+            f"{folder} has {len(images)} {part} images, but {len(labels)} {part} labels. Check "
+            "that the training and test files are not swapped."
+        )
+    return images[..., None] / np.float32(255), labels.astype(np.int32)
+
+
+def _read_idx(folder: Path, name: str, ndim: int) -> np.ndarray:
+    """Reads an IDX file: a code for the dtype and axes, the size of each axis, then the bytes."""
+    paths = [folder / f"{name}{mark}idx{ndim}-ubyte{end}" for end in ("", ".gz") for mark in "-."]
+    path = next(filter(Path.is_file, paths), None)
+    if path is None:
+        raise FileNotFoundError(
+            f"there is no file {paths[0]}, with or without .gz. Download the data set's four IDX "
+            "files, and pass the folder that holds them."
+        )
+    data = path.read_bytes()
+    if data.startswith(b"\x1f\x8b"):  # Browsers may unzip a download and leave its name.
+        try:
+            data = gzip.decompress(data)
+        except (EOFError, OSError, zlib.error) as error:
+            raise ValueError(f"{path} is truncated or damaged. Download it again.") from error
+    start = 4 + 4 * ndim
+    if not bytes([0, 0, 8, ndim]).startswith(data[:4]):  # 8 is the code for unsigned bytes.
+        raise ValueError(
+            f"{path} is not an IDX file of {name.partition('-')[2]}. Check that the images and "
+            "labels are not swapped, or download it again."
+        )
+    shape = [int.from_bytes(data[i : i + 4], "big") for i in range(4, start, 4)]
+    if len(data) != start + math.prod(shape):
+        raise ValueError(
+            f"{path} is truncated or damaged: it holds {len(data)} bytes instead of "
+            f"{start + math.prod(shape)}. Download it again."
+        )
+    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)

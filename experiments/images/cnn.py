@@ -6,8 +6,8 @@ import optax
 
 import jaxnn
 
-(x, y), (x_test, y_test) = fashion.load("train"), fashion.load("t10k")
-x, x_test = ((a.reshape(-1, 28, 28, 1) - x.mean()) / x.std() for a in (x, x_test))
+(x, y), (x_test, y_test) = jaxnn.datasets.mnist(fashion.FOLDER)
+x, x_test = ((a - x.mean()) / x.std() for a in (x, x_test))
 relu, pool = jaxnn.Activation("relu"), jaxnn.MaxPool((2, 2))
 body = [jaxnn.Conv(1, 32, (3, 3)), pool, relu, jaxnn.Conv(32, 64, (3, 3)), pool, relu]
 head = [jaxnn.Flatten(), jaxnn.Dense(7 * 7 * 64, 128), relu, jaxnn.Dense(128, 10)]

@@ -2,7 +2,7 @@
 
     python experiments/images/fashion_mnist.py [FOLDER]
 
-FOLDER holds the data set's four gzipped IDX files. The default is where Debian's package
+FOLDER holds the data set's four IDX files. The default is where Debian's package
 dataset-fashion-mnist puts them.
 """
 
@@ -22,7 +22,7 @@ parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
 
-(x, y), (x_test, y_test) = (fashion.load(part, options.folder) for part in ("train", "t10k"))
+(x, y), (x_test, y_test) = fashion.load_flat(options.folder)
 x, test = 2 * x - 1, (2 * x_test - 1, y_test)
 model, batch = jaxnn.mlp([784, 256, 128, 100, 10]), 128
 rate = optax.cosine_decay_schedule(1e-3, options.epochs * math.ceil(len(x) / batch))

@@ -6,7 +6,7 @@ import optax
 
 import jaxnn
 
-(x, y), (x_test, y_test) = fashion.load("train"), fashion.load("t10k")
+(x, y), (x_test, y_test) = fashion.load_flat()
 few, test = (
     (x[y % 2 == 1][:500], y[y % 2 == 1][:500] // 2),
     (x_test[y_test % 2 == 1], y_test[y_test % 2 == 1] // 2),

@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxnn
 
-(x, y), test = fashion.load("train"), fashion.load("t10k")
+(x, y), test = fashion.load_flat()
 models = jaxnn.ModelGrid(
     lambda width: jaxnn.mlp([784, width, 10], output="softmax"), {"width": [32, 128]}
 )

@@ -60,7 +60,7 @@ def probe(params):
     return jaxnn.evaluate(head, run.params, held_out, test_y)["accuracy"]
 
 
-(x, y), (test, test_y) = ((as_patches(a), b) for a, b in map(fashion.load, ("train", "t10k")))
+(x, y), (test, test_y) = ((as_patches(a), b) for a, b in fashion.load_flat())
 model, key = MaskedAutoencoder(), jax.random.key(0)
 params = model.init(key)
 

@@ -29,7 +29,7 @@ def elbo(outputs, pixels):
     return {"loss": reconstruction + kl, "reconstruction": reconstruction, "kl": kl}
 
 
-(x, _), (test, _) = fashion.load("train"), fashion.load("t10k")
+(x, _), (test, _) = fashion.load_flat()
 model, (init_key, key) = VAE(16), jax.random.split(jax.random.key(0))
 run = jaxnn.fit(model, model.init(init_key), x, x, key=key, epochs=10, batch_size=100, loss=elbo)
 for name, nats in jaxnn.evaluate(model, run.params, test, test, loss=elbo, key=key).items():
