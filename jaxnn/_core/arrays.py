@@ -6,15 +6,18 @@ messages use for the value.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxnn._core.errors import describe, describe_mismatch
 from jaxnn._core.types import AnyArray, Array, DataLike, HasShapeAndDtype, NumpyOrJaxArray, PyTree
 
 _REAL_DTYPES = (jnp.floating, jnp.integer, jnp.bool_)
+_REAL_SCALARS = (int, float, np.floating, np.integer, np.bool_)
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -87,9 +90,16 @@ def as_numpy_or_jax(name: str, value: DataLike) -> NumpyOrJaxArray:
     else:
         reject_masked_array(name, value)
         try:
-            data = np.asarray(value)
+            data = value if type(value) is np.ndarray else np.asarray(value, _table_dtype(value))
         except jax.errors.TracerArrayConversionError:
             data = jnp.asarray(value)
+        except ValueError as error:
+            if "inhomogeneous" not in str(error):
+                raise
+            raise ValueError(
+                f"the rows of {name} differ in shape, so they do not form an array. For sequences "
+                f"of different lengths, use jaxnn.pad({name})."
+            ) from None
         except (TypeError, RuntimeError) as error:
             if not hasattr(value, "detach"):  # The advice below is for PyTorch tensors.
                 raise
@@ -101,8 +111,39 @@ def as_numpy_or_jax(name: str, value: DataLike) -> NumpyOrJaxArray:
     if data.dtype.kind not in "fiub" and not any(
         jnp.issubdtype(data.dtype, real) for real in _REAL_DTYPES
     ):
-        raise TypeError(f"{name} must hold real numbers, but its dtype is {data.dtype}.")
+        return _objects_as_numbers(name, data)
     return data
+
+
+def _table_dtype(value: Any) -> np.dtype | None:
+    """Returns the common dtype of a DataFrame's columns, or None for anything else.
+
+    Left to itself, pandas turns a table of floats and booleans into Python objects.
+    """
+    dtypes = list(getattr(value, "dtypes", ())) if hasattr(value, "columns") else []
+    is_real = all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in dtypes)
+    return np.result_type(*set(dtypes)) if dtypes and is_real else None
+
+
+def _objects_as_numbers(name: str, data: NumpyOrJaxArray) -> np.ndarray:
+    """Converts an array of Python numbers. Raises for any other array that is not real."""
+    problem = f"{name} must hold real numbers, but its dtype is {data.dtype}"
+    if data.dtype.kind not in "OUS" or not data.size:
+        raise TypeError(f"{problem}.")
+    if not data.ndim:
+        raise TypeError(describe_mismatch(name, "an array of real numbers", data.item()))
+    for item in np.ravel(data):
+        if isinstance(item, str | bytes):
+            raise TypeError(
+                f"{problem}: it has the text {item[:20]!r}. Encode text as numbers first. For a "
+                "table, jaxnn.read_table does that."
+            )
+        if not isinstance(item, _REAL_SCALARS):
+            raise TypeError(f"{problem}: it has {describe(item)}.")
+    numbers = np.array(data.tolist()).reshape(data.shape)
+    if numbers.dtype == object:  # Integers that do not fit in 64 bits.
+        raise TypeError(f"{problem}.")
+    return numbers
 
 
 def to_jax_dtype(data: NumpyOrJaxArray) -> NumpyOrJaxArray:

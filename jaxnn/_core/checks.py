@@ -6,6 +6,7 @@ of data arrays, so they raise under `jit` too.
 """
 
 import inspect
+import math
 import numbers
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -15,7 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnn._core.arrays import is_traced, nan_where, upcast
+from jaxnn._core.arrays import is_key, is_traced, nan_where, upcast
+from jaxnn._core.errors import describe, describe_mismatch
 from jaxnn._core.types import Array, Scalar, Shape
 
 # Each key is the wording for error messages. Each test works on floats and on traced scalars.
@@ -45,8 +47,9 @@ def number(name: str, value: Any, allowed: str) -> Scalar:
     `allowed` is a key of `_RANGES`. Traced code cannot raise, so a traced value is returned as an
     array, which is NaN if the value is outside the range.
     """
-    if np.ndim(value) != 0 or isinstance(value, str | bool | None):
-        raise TypeError(f"{name} must be one number, {allowed}, but got {value!r}.")
+    is_number = hasattr(value, "__float__") and not (isinstance(value, str | bool) or is_key(value))
+    if not is_number or np.ndim(value) != 0:
+        raise TypeError(describe_mismatch(name, f"one number, {allowed}", value))
     if is_traced(value):
         return nan_where(upcast(value), ~_RANGES[allowed](value))
     if not _RANGES[allowed](float(value)):
@@ -54,13 +57,14 @@ def number(name: str, value: Any, allowed: str) -> Scalar:
     return float(value)
 
 
-def integer(name: str, value: object, *, minimum: int = 1) -> int:
+def integer(name: str, value: Any, *, minimum: int = 1) -> int:
     """Returns `value` as an int, or raises if it is not an integer or is below the minimum."""
-    if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0 and not is_traced(value):
+    is_scalar = isinstance(value, jax.Array | np.ndarray) and value.ndim == 0 and not is_key(value)
+    if is_scalar and not is_traced(value):
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        hint = " Under jit, make it a static argument." if is_traced(value) else ""
-        raise TypeError(f"{name} must be an integer, but got {value!r}.{hint}")
+        hint = " Under jit, make it a static argument." if is_scalar and is_traced(value) else ""
+        raise TypeError(describe_mismatch(name, "an integer", value) + hint)
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
     return int(value)
@@ -74,30 +78,38 @@ def optional_integer(name: str, value: object) -> int | None:
 def flag(name: str, value: object) -> bool:
     """Returns `value` if it is True or False, and raises otherwise."""
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False (static under jit), but got {value!r}.")
+        raise TypeError(describe_mismatch(name, "True or False (static under jit)", value))
     return bool(value)
 
 
+def is_function(value: object) -> bool:
+    """Like `callable`, but false for a layer, whose `__call__` only raises an error."""
+    return callable(value) and not hasattr(type(value).__call__, "only_raises")
+
+
 def optional_function(name: str, value: object) -> None:
-    """Raises unless `value` is callable or None."""
-    if not (value is None or callable(value)):
-        raise TypeError(f"{name} must be a function, but got {value!r}.")
+    """Raises unless `value` is a function or None."""
+    if not (value is None or is_function(value)):
+        raise TypeError(f"{name} must be a function, but got {describe(value)}.")
 
 
 def choice(name: str, value: object, allowed: Collection[str | None]) -> None:
     """Raises unless `value` is in `allowed`."""
     if not isinstance(value, str | None) or value not in allowed:
         names = ", ".join(map(repr, allowed))
-        raise ValueError(f"{name} must be one of {names}, but got {value!r}.")
+        raise ValueError(f"{name} must be one of {names}, but got {describe(value)}.")
 
 
 def random_key(key: object) -> Array:
     """Returns a typed random key. Accepts one `jax.random.key` or one `jax.random.PRNGKey`."""
     if isinstance(key, jax.Array | np.ndarray):
         typed = jax.random.wrap_key_data(jnp.asarray(key)) if key.dtype == np.uint32 else key
-        if jnp.issubdtype(typed.dtype, jax.dtypes.prng_key) and typed.ndim == 0:
+        if is_key(typed) and typed.ndim == 0:
             return jnp.asarray(typed)
-    raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), but got {key!r}.")
+    expected = "one JAX random key, such as jax.random.key(0)"
+    if is_key(key):
+        raise TypeError(f"key must be {expected}, but got {describe(key)}. Pick one of them.")
+    raise TypeError(describe_mismatch("key", expected, key))
 
 
 def optional_key(key: object) -> Array | None:
@@ -107,9 +119,10 @@ def optional_key(key: object) -> Array | None:
 
 def dict_keys(name: str, tree: object, required: list[str], optional: Collection[str] = ()) -> None:
     """Raises unless `tree` is a dict with all `required` keys, plus at most `optional` keys."""
-    if not isinstance(tree, Mapping) or set(tree) - set(optional) != set(required):
-        actual = f"keys {list(tree)}" if isinstance(tree, Mapping) else f"a {type(tree).__name__}"
-        raise ValueError(f"{name} must be a dict with keys {required}, but got {actual}.")
+    if not isinstance(tree, Mapping):
+        raise ValueError(describe_mismatch(name, f"a dict with keys {required}", tree))
+    if set(tree) - set(optional) != set(required):
+        raise ValueError(f"{name} must be a dict with keys {required}, but got keys {list(tree)}.")
 
 
 def divides(name: str, divisor: int, total_name: str, total: int, hint: str = "") -> None:
@@ -128,15 +141,18 @@ def shape(name: str, actual: Shape, expected: Shape) -> None:
 
 def feature_count(actual: Shape, features: int) -> None:
     """Raises unless the last axis of the shape `actual` has size `features`."""
-    if actual[-1:] != (features,):
-        looks_channels_first = len(actual) > 2 and actual[1] == features
-        hint = (
-            " If the channels come first, use moveaxis(x, 1, -1)." if looks_channels_first else ""
-        )
-        raise ValueError(
-            f"expected inputs with {features} features on the last axis, but got shape {actual}."
-            + hint
-        )
+    if actual[-1:] == (features,):
+        return
+    hint = ""
+    if len(actual) == 1:
+        hint = " Are x and y swapped?" if features > 1 else " For one feature, use x[:, None]."
+    elif len(actual) > 2 and actual[1] == features:
+        hint = " If the channels come first, use moveaxis(x, 1, -1)."
+    elif len(actual) > 2 and math.prod(actual[1:]) == features:
+        hint = " To flatten each row, use Flatten() or x.reshape(len(x), -1)."
+    raise ValueError(
+        f"expected inputs with {features} features on the last axis, but got shape {actual}.{hint}"
+    )
 
 
 def leading_shape(name: str, actual: Shape, loss_shape: Shape) -> None:

@@ -40,4 +40,5 @@ def reject_tree(name: str, value: object) -> None:
         raise TypeError(
             f"{name} must be an array or a Padded, but is a {type(value).__name__}{keys}. Pick "
             "one of its arrays, or join them with jnp.concatenate or jnp.stack."
+            + (" If these are the params, they come before the inputs." if keys else "")
         )

@@ -1,20 +1,16 @@
 """jaxnn's exception types, and helpers that make an error point at its cause in the user's code."""
 
 import contextlib
-import functools
+import dataclasses
 import inspect
 import linecache
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, TracebackType
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any
 
 import jax
 
-from jaxnn._core import caching
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 # A stack frame in one of these packages is library code. Any other frame is the user's code.
 _LIBRARIES = {"jaxnn", "jax", "jaxlib", "numpy", "optax", "chex", "contextlib", "functools"}
 
@@ -48,7 +44,7 @@ class PaddedAsArrayError(TypeError):
         """
         location = ""
         for frame, line in frames:
-            if _is_user_frame(frame):
+            if is_user_frame(frame):
                 file = frame.f_code.co_filename
                 location = f"{file}, line {line}: `{linecache.getline(file, line).strip()}`: "
                 break
@@ -67,7 +63,7 @@ class PaddedAsArrayError(TypeError):
         return cls.from_frames(traceback.walk_stack(inspect.currentframe()), problem)
 
 
-def _is_user_frame(frame: FrameType) -> bool:
+def is_user_frame(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
@@ -100,32 +96,52 @@ def error_prefix(location: str) -> Iterator[None]:
         raise
 
 
-def api_boundary(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorates a public function that runs the user's code, such as `fit`.
-
-    Traces of the user's code are cached only until the call returns, since a global variable may
-    change before the next call. If the user's code raises, the traceback shows only the user's
-    frames. `JAX_TRACEBACK_FILTERING=off` keeps every frame, as it does for JAX's own frames.
-    """
-
-    @functools.wraps(function)
-    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        try:
-            with caching.scope():  # Caches traces of the user's code for this call only.
-                return function(*arguments, **options)
-        except Exception as error:
-            if jax.config.values["jax_traceback_filtering"] != "off":
-                error.__traceback__ = _keep_user_frames(error.__traceback__) or error.__traceback__
-            raise
-
-    return call
+def describe(value: Any) -> str:
+    """Returns a few words for `value` in an error message. It never prints an array's contents."""
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return f"the {'class' if inspect.isclass(value) else 'function'} {value.__name__}"
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return f"random keys of shape {value.shape}" if value.shape else "a random key"
+    if isinstance(value, jax.core.Tracer) or getattr(value, "shape", ()):
+        return f"an array of shape {tuple(value.shape)}"
+    if len(text := repr(value)) <= 60 and "\n" not in text and " at 0x" not in text:
+        return text
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
 
 
-def _keep_user_frames(head: TracebackType | None) -> TracebackType | None:
-    """Copies a traceback without the library frames. Returns None if no frame remains."""
-    if head is None:
-        return None
-    rest = _keep_user_frames(head.tb_next)
-    if not _is_user_frame(head.tb_frame):
-        return rest
-    return TracebackType(rest, head.tb_frame, head.tb_lasti, head.tb_lineno)
+def describe_mismatch(name: str, expected: str, value: Any) -> str:
+    """Says that the argument `name` is the wrong kind of thing, and gives the likely fix."""
+    fix = ""
+    if inspect.isclass(value) or inspect.isroutine(value):
+        fix = f" Did you mean to call it, as in {value.__name__}(...)?"
+    elif dataclasses.is_dataclass(value) and hasattr(value, name):  # Such as the result of `fit`.
+        fix = f" Pass its .{name}."
+    elif describe(value) == "a random key" or getattr(value, "shape", ()):
+        fix = " Are the arguments in the right order?"
+    return f"{name} must be {expected}, but got {describe(value)}.{fix}"
+
+
+def fits_signature(
+    function: Callable[..., object], arguments: Iterable[object], options: Mapping[str, object]
+) -> bool:
+    """Returns whether the arguments have the number and the names that `function` takes."""
+    try:
+        inspect.signature(function).bind(*arguments, **options)
+    except TypeError:
+        return False
+    return True
+
+
+def describe_call(function: Callable[..., object]) -> str:
+    """Returns a sentence that shows a call with the positional and the required arguments."""
+    name, arguments = function.__name__, []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.name == "self":
+            name = f"model.{name}"
+        elif parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            arguments.append(parameter.name)
+        elif parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty:
+            example = "jax.random.key(0)" if parameter.name == "key" else "..."
+            arguments.append(f"{parameter.name}={example}")
+    return f"The call is {name}({', '.join(arguments)})."

@@ -31,6 +31,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxnn._core.arrays import is_inexact, key_bits
+from jaxnn._core.checks import is_function
 from jaxnn._core.types import AnyArray, Array
 
 # These three are `Any`, because JAX's classes for them change between versions.
@@ -313,4 +314,4 @@ def _describe(value: Any) -> object:
         array = np.asarray(key_bits(value))
         return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).hexdigest()
     text = repr(value)
-    return None if callable(value) or " at 0x" in text else text
+    return None if is_function(value) or " at 0x" in text else text

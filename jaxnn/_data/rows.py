@@ -26,6 +26,7 @@ _SEQUENCE_HINT = (
     " A list of arrays is stacked, with each as one row. A tuple of arrays is kept apart, as "
     "several inputs or targets."
 )
+_ONE_ROW_HINT = " A single row needs a batch axis too, as in x[None]."
 _DICT_HINT = ' For a dict, yield a pair such as (batch["image"], batch["label"]).'
 
 
@@ -143,6 +144,7 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
         if not shape or (shape[:1] != first_shape[:1] and not ragged):
             other = "" if name == first_name else f" and {name} {shape}"
             hint = _GRAPH_HINT if shape and is_tree(rows.x) else ""
+            hint += "" if shape else _ONE_ROW_HINT
             hint += _SEQUENCE_HINT if _is_sequence_of_arrays(x) or _is_sequence_of_arrays(y) else ""
             raise ValueError(
                 "x, y and weights need one entry for each row on their first axis, but "

@@ -17,6 +17,7 @@ from jaxnn._core.inputs import as_inputs, named_arrays
 from jaxnn._core.padded import Padded, is_padded, strip_lengths
 from jaxnn._core.types import AnyArray, Array, DataLike, Inputs
 from jaxnn._data.lazy_arrays import as_array_or_lazy, take_rows
+from jaxnn._model.boundary import api_boundary
 
 # For these types, the subsets have the input's type. Other types, such as lists, become arrays.
 X = TypeVar("X", bound=Array | np.ndarray | Padded)
@@ -46,6 +47,7 @@ def split(
     stratify: bool = True,
     groups: DataLike | None = None,
 ) -> tuple[tuple[Inputs, Inputs], tuple[Inputs, Inputs]]: ...
+@api_boundary
 def split(
     key: Array,
     x: Inputs,
@@ -62,6 +64,7 @@ def split(
         x: The inputs, of shape `(rows, ...)`: an array, a `Padded` batch of sequences, or a pytree
             of them. An h5py or zarr array is not loaded. Its two subsets are lazy views, which
             `fit`, `evaluate` and `predict` read a slice at a time, and `np.asarray` reads in full.
+            It may also be a list or a pandas column of texts, whose subsets are lists.
         y: The labels or targets, in the same forms, or None.
         fraction: The fraction of the rows to hold out. It is rounded to a whole number of rows.
         stratify: Whether to hold out the same fraction of each class, and keep at least one row of
@@ -78,8 +81,9 @@ def split(
     >>> sorted(held_out.tolist())
     [0, 1]
     """
+    key = checks.random_key(key)
     fraction = float(checks.number("fraction", fraction, "above 0 and below 1"))
-    inputs = as_inputs("x", x, as_array_or_lazy)
+    inputs = as_inputs("x", x, _as_texts_or_numbers)
     targets = None if y is None else as_inputs("y", y, _as_targets)
     count = _count_rows(inputs, targets)
     order = permutation(key, count)
@@ -95,9 +99,19 @@ def split(
         is_held_out = np.arange(count) < num_held_out
 
     def take(rows: np.ndarray) -> tuple[Inputs, Inputs]:
-        return jax.tree.map(lambda array: take_rows(array, rows), (inputs, targets))
+        x, y = jax.tree.map(lambda array: take_rows(array, rows), (inputs, targets))
+        return jax.tree.map(lambda a: a.tolist() if a.dtype == object else a, x), y
 
     return take(order[~is_held_out]), take(order[is_held_out])
+
+
+def _as_texts_or_numbers(name: str, x: Any) -> AnyArray:
+    """Converts inputs to an array. Texts stay Python strings, since NumPy would pad them all."""
+    is_column = isinstance(x, list | tuple) or getattr(x, "ndim", 0) == 1
+    may_be_text = is_column and getattr(getattr(x, "dtype", None), "kind", "O") in "OUT"
+    if may_be_text and any(isinstance(item, str) for item in x):
+        return x if isinstance(x, np.ndarray) else np.asarray(x, object)
+    return as_array_or_lazy(name, x)
 
 
 def _as_targets(name: str, y: Any) -> AnyArray:

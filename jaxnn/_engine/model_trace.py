@@ -110,8 +110,8 @@ class ModelTrace:
         fix = (
             "Repeat a scalar for each row, with jnp.full(len(x), number)."
             if has_scalar
-            else "If its rows interact by design, as the nodes of a graph do, give a layer "
-            "Traits(rowwise=False)."
+            else "If x is a single row, give it a batch axis with x[None]. If its rows interact by "
+            "design, as the nodes of a graph do, give a layer Traits(rowwise=False)."
         )
         raise ValueError(
             f"the model must return an array or a pytree of arrays, with a row for each of the "

@@ -13,7 +13,6 @@ from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import Array, Inputs, Loss, Params, SampleWeights, State
 from jaxnn._data import batches
 from jaxnn._data.rows import as_rows, require_nonempty, rescale_sample_weights
@@ -24,6 +23,7 @@ from jaxnn._engine.task import MetricsOption, Task, make_task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.host_sums import HostSums
 from jaxnn._evaluation.transfer import approve_pieces, place_variables
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model
 
 

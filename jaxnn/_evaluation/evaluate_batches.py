@@ -18,7 +18,7 @@ from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_traced
-from jaxnn._core.errors import api_boundary, error_prefix
+from jaxnn._core.errors import error_prefix
 from jaxnn._core.types import Array, Inputs, Loss, Params, State
 from jaxnn._data import batches as batching
 from jaxnn._data import process_shards
@@ -31,6 +31,7 @@ from jaxnn._engine.task import MetricsOption, MetricSums, Task, make_task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.host_sums import HostSums
 from jaxnn._evaluation.transfer import approve_pieces, place_variables
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model
 from jaxnn._model.structure import is_built_in, model_traits
 

@@ -14,7 +14,6 @@ from jax.sharding import Mesh
 from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, State
 from jaxnn._data.rows import Rows, as_rows
@@ -22,6 +21,7 @@ from jaxnn._engine import data_checks, final_activation, scoring
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
 from jaxnn._evaluation.transfer import approve_pieces, place_variables
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import model_traits

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,10 +17,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxnn._backend import devices
+from jaxnn._core.errors import describe_mismatch
 from jaxnn._core.types import FilePath, Json, NumpyOrJaxArray, Params, PyTree, State
 from jaxnn._files import architecture, formats, storage, trees
 from jaxnn._model import sharding
-from jaxnn._model.layer import Layer, require_layer
+from jaxnn._model.boundary import api_boundary
+from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.sharding import Rules
 
@@ -48,6 +51,7 @@ class SavedModel:
     metadata: Json
 
 
+@api_boundary
 def save(
     path: FilePath,
     model: Layer | None,
@@ -76,8 +80,15 @@ def save(
     ...     load(f"{folder}/tree.safetensors").params["scale"].tolist()
     [1.0, 1.0]
     """
-    if model is not None:
-        require_layer("model", model)
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{describe_mismatch('path', 'a file name', path)} The path comes first.")
+    if callable(model) and not isinstance(model, Layer | type):
+        raise TypeError(
+            "a file holds no code, so a model that is a function cannot be saved. Save its params "
+            "with save(path, None, params), and read them with load(path).params."
+        )
+    if not isinstance(model, Layer | None):
+        raise TypeError(describe_mismatch("model", "a Layer or None", model))
     tensors: dict[str, NumpyOrJaxArray] = {}
     record = formats.ModelRecord(
         model=architecture.to_json(model, custom_classes={}),
@@ -88,9 +99,7 @@ def save(
         metadata=_to_json_data("metadata", metadata),
     )
     if model is not None:
-        check_params_and_state(
-            model, params, state
-        )  # Raises if the params or state do not fit the model.
+        check_params_and_state(model, params, state)
     storage.write(path, "model", record, tensors)
 
 
@@ -141,7 +150,8 @@ def load(
 
         params, state, _ = (trees.unflatten(tree, get_abstract_tensor) for tree in tree_records)
         if model is not None:
-            require_layer("the model", model)
+            if not isinstance(model, Layer):
+                raise TypeError(describe_mismatch("the model", "a Layer", model))
             check_params_and_state(model, params, state)
         if unused_names:
             raise ValueError(f"the tensor {min(unused_names)!r} belongs to no layer.")

@@ -25,7 +25,7 @@ from jaxnn._core.arrays import (
     total_size,
 )
 from jaxnn._core.containers import is_tree
-from jaxnn._core.errors import SequenceLengthError, api_boundary
+from jaxnn._core.errors import SequenceLengthError
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, State
@@ -33,6 +33,7 @@ from jaxnn._data import batches
 from jaxnn._generation import sizes, staging
 from jaxnn._model import apply
 from jaxnn._model.advancing import CarryHook, advance_part
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.call import Hook
 from jaxnn._model.capturing import CaptureHook
 from jaxnn._model.carries import POSITION

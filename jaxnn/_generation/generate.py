@@ -17,7 +17,7 @@ from jaxnn._backend import devices
 from jaxnn._core import checks, padded, value_checks
 from jaxnn._core.arrays import is_traced, total_size
 from jaxnn._core.containers import is_tree
-from jaxnn._core.errors import api_boundary, error_prefix
+from jaxnn._core.errors import error_prefix
 from jaxnn._core.padded import Padded, pad
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, PyTree, Scalar, State
 from jaxnn._data import batches
@@ -31,6 +31,7 @@ from jaxnn._generation.decoding import DecodeConfig, DecodeInputs
 from jaxnn._generation.sampling import make_sampler
 from jaxnn._generation.stops import make_stops
 from jaxnn._model.apply import check_input_lengths, check_inputs
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import is_built_in

@@ -20,7 +20,6 @@ from jaxnn._backend import tuning
 from jaxnn._core import padded
 from jaxnn._core.arrays import is_traced
 from jaxnn._core.containers import is_tree, reject_tree
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.plain_mode import in_plain_mode
@@ -40,6 +39,7 @@ from jaxnn._engine.tiles import Tiling, map_tiles
 from jaxnn._evaluation.predict import predict
 from jaxnn._files.architecture import register_built_in
 from jaxnn._model import extras
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.call import LayerCall
 from jaxnn._model.capturing import is_capturing
 from jaxnn._model.context import Context, attaches_sequence_lengths

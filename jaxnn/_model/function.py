@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from jaxnn._core.errors import describe_mismatch
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer
@@ -38,5 +39,5 @@ def as_layer(model: Model) -> Layer:
         # Unwrap the bound method `layer.apply`, so that a final softmax can still be recognized.
         return getattr(model, "__self__")  # noqa: B009
     if not callable(model) or isinstance(model, type):
-        raise TypeError(f"model must be a Layer or a function of (params, x), but got {model!r}.")
+        raise TypeError(describe_mismatch("model", "a Layer or a function of (params, x)", model))
     return FunctionModel(model)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, final
+from typing import TYPE_CHECKING, Any, ClassVar, final
 
-from jaxnn._core.errors import UnknownPaddingError, api_boundary
+from jaxnn._core.errors import UnknownPaddingError
 from jaxnn._core.types import (
     AnyArray,
     Array,
@@ -19,6 +19,7 @@ from jaxnn._core.types import (
 )
 from jaxnn._core.value_checks import ValueRule
 from jaxnn._model import advancing, apply, call, display
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.context import Context
 from jaxnn._model.static_dataclass import StaticDataclass
 from jaxnn._model.structure import has_user_forward, parts_of, traits_of
@@ -140,6 +141,17 @@ class Layer(StaticDataclass):
             The outputs as plain arrays. For `Padded` inputs they are zero at padded time steps.
         """
         return apply.apply(self, params, x, state, key)
+
+    if not TYPE_CHECKING:  # Type checkers still report a call of a layer, before it runs.
+
+        def __call__(self, *arguments: object, **options: object) -> None:
+            raise TypeError(
+                f"a {type(self).__name__} holds no params, so it cannot be called. Use "
+                "model.apply(params, x), with params = model.init(key). Inside Composite.call, "
+                'use run("name", x).'
+            )
+
+        __call__.only_raises = True  # For `checks.is_function`.
 
     def __str__(self) -> str:
         return display.as_text(self)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.arrays import abstract_like
-from jaxnn._core.errors import error_prefix
+from jaxnn._core.errors import describe_mismatch, error_prefix
 from jaxnn._core.paths import leaves_by_path
 from jaxnn._core.types import Params, PartName, PyTree, Shape, State
 from jaxnn._model.context import LayerPath
@@ -102,8 +102,12 @@ def require_entries(tree_name: str, container: LayerLike, tree: PyTree, expected
         return checks.dict_keys(tree_name, tree, list(expected))
     is_list = isinstance(tree, list | tuple)
     if not is_list or len(tree) != len(expected):
+        wanted = f"a list of {len(expected)} entries, with {{}} where a layer has none"
+        problem = (
+            f"{tree_name} must be {wanted}, but got {len(tree)} entries."
+            if is_list
+            else describe_mismatch(tree_name, wanted, tree)
+        )
         raise ValueError(
-            f"this {type(container).__name__} has {len(expected)} layers, so its {tree_name} must "
-            f"be a list of {len(expected)} entries, with {{}} where a layer has none, but got "
-            + (f"{len(tree)} entries." if is_list else f"a {type(tree).__name__}.")
+            f"this {type(container).__name__} has {len(expected)} layers, so its {problem}"
         )

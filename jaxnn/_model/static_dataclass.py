@@ -11,6 +11,7 @@ from typing import Any, dataclass_transform
 
 import jax
 
+from jaxnn._core.errors import describe_call, fits_signature
 from jaxnn._model.fields import (
     check_fields,
     fields,
@@ -55,7 +56,12 @@ class StaticDataclass:
 
         @functools.wraps(generated_init)
         def checked_init(self: StaticDataclass, *args: Any, **kwargs: Any) -> None:
-            generated_init(self, *args, **kwargs)
+            try:
+                generated_init(self, *args, **kwargs)
+            except TypeError as error:
+                if fits_signature(generated_init, (self, *args), kwargs):
+                    raise
+                raise TypeError(f"{error}. {describe_call(cls)}") from None
             check_fields(self, layer_base=StaticDataclass)  # Rejects mutable fields.
 
         type.__setattr__(cls, "__init__", checked_init)

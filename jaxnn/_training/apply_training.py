@@ -5,10 +5,10 @@ from __future__ import annotations
 import jax
 
 from jaxnn._core import checks
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
 from jaxnn._model import extras
 from jaxnn._model.apply import checked_inputs, jitted_forward
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.extras import Extras
 from jaxnn._model.function import Model, as_layer
 

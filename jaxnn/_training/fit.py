@@ -13,9 +13,9 @@ from __future__ import annotations
 from typing import Unpack
 
 from jaxnn._backend import devices
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import Inputs, Optimizer, Params, SampleWeights
 from jaxnn._data.rows import as_rows, require_nonempty, rescale_sample_weights
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model
 from jaxnn._training import device_data, divergence, driver, optimizers, validation
 from jaxnn._training.arguments import check_args

@@ -39,7 +39,7 @@ class ModelGrid:
     grid: Mapping[str, Iterable[Any]]
 
     def __post_init__(self) -> None:
-        if not callable(self.make_model) or not isinstance(self.grid, Mapping):
+        if not checks.is_function(self.make_model) or not isinstance(self.grid, Mapping):
             raise TypeError("a ModelGrid takes a function that makes a model, and a dict of lists.")
         set_fields(self, grid=_check_grid(self.grid))
         _check_names(self.make_model, self.grid, "make_model")

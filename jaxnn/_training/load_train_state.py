@@ -19,11 +19,11 @@ from jax.sharding import Mesh
 from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core import paths
 from jaxnn._core.arrays import abstract_like, is_key
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import AnyArray, FilePath, Optimizer, Params, PyTree
 from jaxnn._files import migrations, storage, trees
 from jaxnn._files.folders import CheckpointFolder, make_store
 from jaxnn._files.formats import StoredCheckpoint, StoredRun
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.sharding import Rules, shardings
 from jaxnn._model.structure import abstract_params

@@ -29,6 +29,7 @@ from jaxnn._core.arrays import (
     tree_where,
     upcast,
 )
+from jaxnn._core.errors import describe_mismatch
 from jaxnn._core.types import AnyArray, Array, Optimizer, Params, PyTree
 
 # A JAX boolean scalar, or a NumPy constant if the optimizer's type alone determines the value.
@@ -40,7 +41,7 @@ DEFAULT_OPTIMIZER = optax.adam(DEFAULT_LEARNING_RATE)
 def check_optimizer(optimizer: object) -> None:
     """Raises unless `optimizer` has the `init` and `update` functions of an optax optimizer."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(f"optimizer must be one such as optax.adam(1e-3), but got {optimizer!r}.")
+        raise TypeError(describe_mismatch("optimizer", "one such as optax.adam(1e-3)", optimizer))
 
 
 def as_factory(optimizer: Optimizer | None) -> Callable[[], Optimizer]:

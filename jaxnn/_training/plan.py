@@ -13,7 +13,6 @@ from jaxnn._backend import tuning
 from jaxnn._backend.compiling import MemoryUse
 from jaxnn._core import checks
 from jaxnn._core.arrays import abstract_like, abstract_with_rows, total_bytes
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import AnyArray, Inputs, Loss, Optimizer, Params, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows, as_rows, reject_batch_size_for_ragged, require_nonempty
@@ -23,6 +22,7 @@ from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.planner import Planner
 from jaxnn._engine.task import make_task
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.structure import abstract_state, frozen_leaves, model_traits
 from jaxnn._training import compile_step, optimizers

@@ -11,6 +11,7 @@ import numpy as np
 from jaxnn._core import checks, paths
 from jaxnn._core.arrays import as_array, is_concrete, is_key
 from jaxnn._core.types import Array, Optimizer, Params, PyTree, State
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import check_params_and_state
@@ -70,6 +71,7 @@ def as_arrays(name: str, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda a: a.astype(a.dtype) if jax.typeof(a).weak_type else a, arrays)
 
 
+@api_boundary
 def init_train_state(
     model: Model, params: Params, optimizer: Optimizer, *, key: Array, state: State = None
 ) -> TrainState:

@@ -16,9 +16,9 @@ import optax
 
 from jaxnn._backend import devices
 from jaxnn._core import checks
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.types import ArrayLike, Inputs, Optimizer, Params, SampleWeights
 from jaxnn._data.rows import as_rows, require_nonempty
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import model_traits

@@ -11,7 +11,7 @@ from jaxnn._backend import devices, param_sharding
 from jaxnn._backend.compiling import Compiled, MemoryUse, cached_jit, memory_use
 from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core import caching
-from jaxnn._core.errors import api_boundary
+from jaxnn._core.errors import describe_mismatch
 from jaxnn._core.types import Inputs, Loss, MetricValues, Optimizer, Penalty, SampleWeights
 from jaxnn._data.rows import Rows, as_rows, require_nonempty, rescale_sample_weights
 from jaxnn._engine import data_checks, memory
@@ -20,6 +20,7 @@ from jaxnn._engine.model_trace import Variables, trace_model
 from jaxnn._engine.plan import NO_CAPS, MemoryCaps
 from jaxnn._engine.planner import Planner
 from jaxnn._engine.task import Task, make_task
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model
 from jaxnn._training import compile_step, optimizers
 from jaxnn._training.frozen import check_no_hidden_frozen
@@ -71,6 +72,9 @@ def train_step(
     (4.0, [[1.0]])
     """
     optimizers.check_optimizer(optimizer)
+    if not isinstance(train_state, TrainState):
+        expected = "a TrainState, from init_train_state or the first result of train_step"
+        raise TypeError(describe_mismatch("train_state", expected, train_state))
     with caching.scope(like_jit=True):  # Reuses traces from earlier calls, as `jax.jit` does.
         task = make_task(model, loss, metrics=())  # Bundles the model with its loss.
         # The arrays of "ragged" data, such as a graph's, have different numbers of rows.

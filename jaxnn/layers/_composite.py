@@ -159,7 +159,9 @@ class PartRunner:
     def key(self) -> Array:
         """Returns a fresh random key."""
         if self._context.key is None:
-            raise ValueError("run.key() needs a key. Pass key= to apply, evaluate or predict.")
+            raise ValueError(
+                "run.key() needs a key. Pass key= to the function that runs the model."
+            )
         if self._is_under_transformation():
             raise _transformation_error(
                 "run.key() would repeat its randomness", "Get the key outside the transformation."
@@ -200,8 +202,13 @@ class PartRunner:
         if params is None:
             params = self.params[name]
         else:
-            with error_prefix(f"part {name!r}"):
-                check_params_and_state(part, params, state)  # Raises unless `params` fit the part.
+            try:
+                check_params_and_state(part, params, state)
+            except ValueError as error:
+                raise ValueError(
+                    f"part {name!r}: {error} The third argument of run replaces the part's params. "
+                    f"To give a part several inputs, use run({name!r}, (x, t))."
+                ) from None
 
         key_index = next(self._key_counter)
         # The hook tells the part that its input is an entire sequence, and not the next segment.

@@ -29,12 +29,12 @@ from jaxnn._core.arrays import (
     upcast,
 )
 from jaxnn._core.containers import is_tree
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.input_specs import InputSpec, padding_to_weights
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded
 from jaxnn._core.sample_weights import check_and_rescale
 from jaxnn._core.types import Array, ArrayLike, Inputs, Loss
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.traits import function_traits
 from jaxnn.losses import _term_factors as term_factors
 from jaxnn.losses import _user_losses as user_losses

@@ -18,10 +18,10 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxnn._core import checks, padded, paths
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, State
 from jaxnn._model.apply import checked_inputs
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.call import LayerCall, Proceed, run_model
 from jaxnn._model.capturing import CaptureHook
 from jaxnn._model.context import Context
@@ -105,7 +105,7 @@ class _Recorder(CaptureHook):
         self.layers_to_record = dict(reversed(_select_targets(model, where)))
         self.patches: dict[LayerId, list[Patch]] = defaultdict(list)
         for selector, function in patch.items():
-            if not callable(function):
+            if not checks.is_function(function):
                 raise TypeError(f"patch[{selector!r}] must be a function, but got {function!r}.")
             for layer_id in _select_targets(model, selector):
                 self.patches[layer_id].append(function)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from jaxnn._core import paths
+from jaxnn._core import checks, paths
 from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.protocol import LayerLike
 from jaxnn._model.structure import (
@@ -87,7 +87,7 @@ def as_selectors(where: object) -> list[Selector]:
         if isinstance(selector, type):
             is_valid = issubclass(selector, Layer)
         else:
-            is_valid = isinstance(selector, str) or callable(selector)
+            is_valid = isinstance(selector, str) or checks.is_function(selector)
         if not is_valid:
             raise TypeError(
                 "where must be a pattern, a Layer class, a function (path, layer) -> bool, or a "

@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxnn._core import jaxprs, padded, paths, text_tables
 from jaxnn._core.arrays import abstract_like, total_size
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.plain_mode import plain
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, State
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.call import LayerCall, Proceed, run_model
 from jaxnn._model.context import Context
 from jaxnn._model.layer import Layer, require_layer
