@@ -145,7 +145,7 @@ def softmax_and_combine(
         total = jnp.ones_like(total)
     if context.training and options.dropout:
         if context.key is None:
-            raise ValueError("dropout needs a key in training.")
+            raise ValueError("dropout needs a key in training. Pass key= to apply_training.")
         weights = dropout(jax.random.fold_in(context.key, first_query), weights, options.dropout)
 
     batch, kv_heads = v.shape[:2]

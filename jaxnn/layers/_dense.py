@@ -29,6 +29,7 @@ from jaxnn._core.types import (
     Shape,
     State,
 )
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.context import Context, check_has_feature_axis
 from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import Layer
@@ -38,6 +39,7 @@ from jaxnn.layers._initializers import WeightInit
 from jaxnn.layers._sequences import apply_per_time_step
 
 
+@api_boundary
 def init_dense(
     key: Array,
     in_features: int | np.integer,

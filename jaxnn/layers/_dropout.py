@@ -78,7 +78,7 @@ class Dropout(Layer):
             return x, state
         if context.key is None:
             raise ValueError(
-                "dropout needs a key in training. Use Context(key=key, training=True)."
+                "dropout needs a key in training. Pass key= to apply_training or to the Context."
             )
         return dropout(context.key, x, self.rate), state
 
@@ -114,7 +114,7 @@ class DropPath(Layer):
             return x, state
         if context.key is None:
             raise ValueError(
-                "DropPath needs a key in training. Use Context(key=key, training=True)."
+                "DropPath needs a key in training. Pass key= to apply_training or to the Context."
             )
         reject_tree("x", x)
         x = as_array("x", x)
