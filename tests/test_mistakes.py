@@ -55,7 +55,7 @@ MISTAKES = {
     "fit(model, x, y, **options)": ["params must be", "fit(model, params, x, y, key="],
     "fit(params, model, x, y, **options)": ["params must be", "fit(model, params, x, y, key="],
     "fit(model, params, x, y, epochs=1)": ["'key'", "key=jax.random.key(0)"],
-    "fit(model, params, y, x, **options)": ["x and y swapped"],
+    "fit(model, params, y, x, **options)": ["x and y are swapped"],
     "fit_batches(model, params, x, y, **options)": ["fit_batches(model, params, batches, key="],
     "sweep(model, params, x, y, **options)": ["sweep(model, x, y, key="],
     "evaluate(model, x, y)": ["params must be", "evaluate(model, params, x, y)"],

@@ -144,8 +144,10 @@ def feature_count(actual: Shape, features: int) -> None:
     if actual[-1:] == (features,):
         return
     hint = ""
-    if len(actual) == 1:
-        hint = " Are x and y swapped?" if features > 1 else " For one feature, use x[:, None]."
+    if len(actual) == 1 and features == 1:
+        hint = " For one feature, use x[:, None]."
+    elif len(actual) == 1:
+        hint = " If these are the labels, x and y are swapped."
     elif len(actual) > 2 and actual[1] == features:
         hint = " If the channels come first, use moveaxis(x, 1, -1)."
     elif len(actual) > 2 and math.prod(actual[1:]) == features:

@@ -102,7 +102,7 @@ def describe(value: Any) -> str:
         return f"the {'class' if inspect.isclass(value) else 'function'} {value.__name__}"
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return f"random keys of shape {value.shape}" if value.shape else "a random key"
-    if isinstance(value, jax.core.Tracer) or getattr(value, "shape", ()):
+    if isinstance(value, jax.core.Tracer) or getattr(value, "shape", None):
         return f"an array of shape {tuple(value.shape)}"
     if len(text := repr(value)) <= 60 and "\n" not in text and " at 0x" not in text:
         return text
@@ -117,7 +117,7 @@ def describe_mismatch(name: str, expected: str, value: Any) -> str:
         fix = f" Did you mean to call it, as in {value.__name__}(...)?"
     elif dataclasses.is_dataclass(value) and hasattr(value, name):  # Such as the result of `fit`.
         fix = f" Pass its .{name}."
-    elif describe(value) == "a random key" or getattr(value, "shape", ()):
+    elif describe(value) == "a random key" or getattr(value, "shape", None):
         fix = " Are the arguments in the right order?"
     return f"{name} must be {expected}, but got {describe(value)}.{fix}"
 

@@ -62,7 +62,8 @@ def batches(
             )
         order = order[: rows.size // size * size]
     arrays, structure = jax.tree.flatten((rows.x, rows.y))
-    return map(structure.unflatten, zip(*(_cut(a, order, size) for a in arrays), strict=True))
+    cut_arrays = zip(*(_cut(array, order, size) for array in arrays), strict=True)
+    return (jax.tree.unflatten(structure, batch) for batch in cut_arrays)
 
 
 def _cut(array: AnyArray, order: np.ndarray, size: int) -> Iterator[AnyArray]:

@@ -66,8 +66,9 @@ def _cannot_be_params(params: Any, model: Any) -> bool:
         return True
     if not hasattr(params, "shape"):
         return hasattr(params, "params") and jax.tree_util.all_leaves([params])
+    is_layer = isinstance(model, StaticDataclass)
     try:  # A function may take one array as its params, and a custom layer's `init` may return one.
-        return isinstance(model, StaticDataclass) and not hasattr(abstract_params(model), "shape")
+        return is_layer and not hasattr(abstract_params(model), "shape")
     except Exception:  # The model itself is at fault, so the call's own error stands.
         return False
 
