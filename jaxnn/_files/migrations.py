@@ -38,6 +38,7 @@ from jaxnn._files.formats import (
 )
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import all_layers
+from jaxnn.layers import Resize
 
 # Maps each group of tensors in format 2 to its path in format 3. The paths are fields of
 # `_training.run.Run`, whose "learner" holds what a training step updates. "average" is the params'
@@ -332,6 +333,8 @@ def _upgrade_architecture(node: Json, custom_classes: LayerClasses) -> Json:
         else architecture.BUILT_IN.get(node["layer"])
     )
     fields = {k: _upgrade_architecture(v, custom_classes) for k, v in node["fields"].items()}
+    if cls is Resize and any(map(_rounded_down_too_far, np.ravel(fields["scale"]))):
+        node = node | {"layer": "UnroundedResize"}
     return node | {"fields": fields | _upgraded_fields(cls, fields)}
 
 
@@ -432,11 +435,37 @@ def _upgrade_pool(fields: Json) -> dict[str, Json]:
     return {"padding": pairs} if pairs else {}
 
 
+def _upgrade_experts(fields: Json) -> dict[str, Json]:
+    return {"normalize": True} if fields["normalize"] is None else {}
+
+
+def _upgrade_resize(fields: Json) -> dict[str, Json]:
+    """The method "nearest" meant "floor", which differs unless every scale is a whole number."""
+    has_changed = fields["method"] == "nearest" and np.mod(fields["scale"] or 1, 1).any()
+    return {"method": "floor"} if has_changed else {}
+
+
+@architecture.register_built_in("UnroundedResize")
+class _UnroundedResize(Resize):
+    """`Resize` with the sizes of formats 1 and 2, in which a scale of `32 / 49` made 31 from 49."""
+
+    def _scaled_sizes(self, max_size: int, scale: float) -> np.ndarray:
+        return np.floor(np.arange(max_size + 1) * scale).astype(np.int32)
+
+
+def _rounded_down_too_far(scale: float) -> bool:
+    """Returns whether `_UnroundedResize` and `Resize` differ for an axis of up to 2**16."""
+    old, new = (cls(scale)._scaled_sizes(2**16, scale) for cls in (_UnroundedResize, Resize))
+    return not np.array_equal(old, new)
+
+
 # By the name of a built-in layer, a function from its old fields to those that must be replaced.
 # A layer that means the same as before must get no replacement, or its checkpoints stop resuming.
 _LAYER_UPGRADES: dict[str, Callable[[Json], dict[str, Json]]] = {
     "AvgPool": _upgrade_pool,
     "Conv": _upgrade_conv,
     "ConvTranspose": _upgrade_conv_transpose,
+    "Experts": _upgrade_experts,
     "MaxPool": _upgrade_pool,
+    "Resize": _upgrade_resize,
 }

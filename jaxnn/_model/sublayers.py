@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from jaxnn._core.errors import describe_mismatch
 from jaxnn._model.static_dataclass import StaticDataclass
 
 LayerClass = TypeVar("LayerClass", bound=type)
@@ -21,13 +22,7 @@ def as_sublayer(name: str, value: object) -> Any:
     """Returns `value` as a `Layer`. `name` is what an error message calls it."""
     if isinstance(value, StaticDataclass):
         return value
-    if isinstance(value, type):
-        raise TypeError(
-            f"{name} is the class {value.__name__}. Call it to make a layer: {value.__name__}(...)."
-        )
-    if not callable(value):
-        raise TypeError(
-            f"{name} must be a Layer, such as Dense(2, 3), or a function of x, such as jaxnn.relu, "
-            f"but got {value!r}."
-        )
+    if isinstance(value, type) or not callable(value):
+        expected = "a Layer, such as Dense(2, 3), or a function of x, such as jaxnn.relu"
+        raise TypeError(describe_mismatch(name, expected, value))
     return _function_layer(value)

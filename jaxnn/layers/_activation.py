@@ -85,7 +85,7 @@ class Activation(Layer):
             options = function.keywords | options
             function = function.func
         name = _name_of(function) or function
-        if callable(name):
+        if checks.is_function(name):
             _reject_weights(name)
         else:
             checks.choice("an activation's name", name, _NAMES)

@@ -34,6 +34,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._model.advancing import not_causal_error
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
@@ -58,6 +59,7 @@ _PROJECTIONS = ["query", "key", "value", "output"]
 _NORMS = ["query_norm", "key_norm"]
 
 
+@api_boundary
 def init_attention(
     key: Array,
     features: int | np.integer,

@@ -27,6 +27,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._core.value_checks import as_floats
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.context import Context, check_has_feature_axis, mask_over_steps
 from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
@@ -38,6 +39,7 @@ from jaxnn.layers._sequences import with_lengths
 _MAX_MASKED_MAGNITUDE = 1e18
 
 
+@api_boundary
 def init_batch_norm(features: int | np.integer) -> tuple[dict[str, Array], dict[str, Array]]:
     """Creates the params and the state of `batch_norm`.
 

@@ -30,6 +30,7 @@ from jaxnn._core.types import (
     PyTree,
     State,
 )
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.call import run_part
 from jaxnn._model.context import Context, attaches_sequence_lengths, check_has_feature_axis
 from jaxnn._model.fields import set_fields
@@ -163,6 +164,7 @@ class Sequential(Layer):
         return self.layers[indices[0]]._input_rule(x) if indices else None
 
 
+@api_boundary
 def mlp(
     sizes: Sequence[int | np.integer] | np.ndarray,
     *,
@@ -325,7 +327,7 @@ def make_sequential(
 
 def _check_layers(container: Layer, layers: Iterable[object]) -> tuple[Layer, ...]:
     """Returns `layers` as a tuple. Raises unless it is a collection of layers and functions."""
-    if isinstance(layers, Layer) or callable(layers):
+    if callable(layers):
         name = type(container).__name__
         raise TypeError(f"{name} takes a list of layers: {name}([first, second]).")
     return tuple(as_sublayer(f"layers[{i}]", layer) for i, layer in enumerate(layers))

@@ -29,6 +29,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._core.windows import Padding, Sizes, WindowAxis
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.context import Context
 from jaxnn._model.fields import set_fields
 from jaxnn._model.traits import Traits
@@ -38,6 +39,7 @@ from jaxnn.layers._initializers import WeightInit
 from jaxnn.layers._sequences import attach_window_lengths
 
 
+@api_boundary
 def init_conv_transpose(
     key: Array,
     in_features: int | np.integer,

@@ -30,6 +30,7 @@ from jaxnn._core.types import (
 )
 from jaxnn._core.windows import Padding, PaddingMode, Sizes, WindowAxis
 from jaxnn._model.advancing import not_causal_error
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.context import Context
 from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.traits import Traits
@@ -46,6 +47,7 @@ from jaxnn.layers._sequences import (
 )
 
 
+@api_boundary
 def init_conv(
     key: Array,
     in_features: int | np.integer,

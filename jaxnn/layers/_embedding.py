@@ -44,6 +44,7 @@ from jaxnn._core.types import (
     PyTree,
     State,
 )
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.context import Context
 from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.layer import Layer
@@ -60,6 +61,7 @@ from jaxnn.layers._sequences import (
 )
 
 
+@api_boundary
 def init_embedding(
     key: Array,
     count: int | np.integer,
@@ -190,6 +192,7 @@ class TableLogits(Layer):
         return add_bias(matmul_transposed(x, table), bias), state
 
 
+@api_boundary
 def init_position_embedding(
     key: Array,
     max_length: int | np.integer,

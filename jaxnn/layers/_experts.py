@@ -70,8 +70,10 @@ class Experts(Layer):
     def __post_init__(self) -> None:
         set_fields(self, expert=as_sublayer("expert", self.expert))
         check_integer_fields(self, "features", "count", "top_k")
-        normalize = self.top_k > 1 if self.normalize is None else self.normalize
-        set_fields(self, normalize=checks.flag("normalize", normalize))
+        if self.normalize is not None:
+            set_fields(self, normalize=checks.flag("normalize", self.normalize))
+        elif self.top_k > 1:
+            set_fields(self, normalize=True)
         set_fields(self, balance=checks.number("balance", self.balance, "finite and at least 0"))
         if self.top_k > self.count:
             raise ValueError(

@@ -34,6 +34,7 @@ from jaxnn._core.types import (
     State,
 )
 from jaxnn._core.value_checks import as_floats
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.context import Context, check_has_feature_axis
 from jaxnn._model.fields import check_integer_fields, set_fields
 from jaxnn._model.traits import Traits
@@ -46,6 +47,7 @@ from jaxnn.layers._sequences import (
 )
 
 
+@api_boundary
 def init_layer_norm(
     features: int | np.integer, *, use_bias: bool = True, use_scale: bool = True
 ) -> dict[str, Array]:
@@ -136,6 +138,7 @@ class LayerNorm(Norm):
         return layer_norm(params, x, eps=self.eps), state
 
 
+@api_boundary
 def init_rms_norm(
     features: int | np.integer, *, adds_one: bool = False, use_scale: bool = True
 ) -> dict[str, Array]:
@@ -234,6 +237,7 @@ class RMSNorm(Norm):
         return rms_norm(params, x, eps=self.eps, adds_one=self.adds_one), state
 
 
+@api_boundary
 def init_group_norm(features: int | np.integer) -> dict[str, Array]:
     """Creates the params of `group_norm`.
 

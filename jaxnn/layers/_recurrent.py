@@ -16,6 +16,7 @@ from jax.nn import sigmoid, tanh
 from jaxnn._backend.recurrence import CellState
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, ParamDict, Params
+from jaxnn._model.boundary import api_boundary
 from jaxnn.layers._initializers import WeightInit
 from jaxnn.layers._recurrent_base import (
     RecurrentCell,
@@ -39,6 +40,7 @@ _LSTM_CELL = RecurrentCell(
 )
 
 
+@api_boundary
 def init_lstm(
     key: Array,
     in_features: int | np.integer,
@@ -163,6 +165,7 @@ _GRU_CELL = RecurrentCell(
 )
 
 
+@api_boundary
 def init_gru(
     key: Array,
     in_features: int | np.integer,

@@ -8,6 +8,7 @@ from jaxnn._core import checks
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, OutputsAndState, Params, PyTree, State
 from jaxnn._model.advancing import advance_part
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.context import Context, attaches_sequence_lengths
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import parts_of
@@ -24,6 +25,7 @@ from jaxnn.layers._stacked import Repeat
 from jaxnn.layers._wrappers import Residual, Wrapper
 
 
+@api_boundary
 def transformer(
     vocabulary: int,
     width: int,
@@ -68,6 +70,7 @@ def transformer(
     return Sequential([*layers, Dense(width, vocabulary, weight_init=dense_init, use_bias=False)])
 
 
+@api_boundary
 def transformer_block(
     width: int, heads: int, *, causal: bool = False, dropout: float = 0.0
 ) -> Sequential:

@@ -12,9 +12,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxnn._core import paths
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.paths import leaves_by_path
 from jaxnn._core.types import Array, Params, PyTree, State
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.layer import Layer, LayerOrFunction, require_layer
 from jaxnn._model.param_checks import check_params_and_state
 from jaxnn._model.structure import (

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 
 from jaxnn._core import paths
 from jaxnn._core.arrays import upcast
-from jaxnn._core.errors import api_boundary
 from jaxnn._core.paths import leaves_by_path
 from jaxnn._core.types import Array, Params
+from jaxnn._model.boundary import api_boundary
 from jaxnn._model.fields import fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.param_checks import check_params_and_state

@@ -145,7 +145,7 @@ def test_parts_can_edit_a_model_whose_parts_makes_a_new_lambda_each_time():
 
 
 def test_what_is_no_layer_is_refused():
-    with pytest.raises(TypeError, match=r"class Flatten. Call it"):
+    with pytest.raises(TypeError, match=r"class Flatten. Did you mean to call it"):
         Sequential([jaxnn.Flatten])
     with pytest.raises(TypeError, match="or a function of x"):
         Sequential(["relu"])

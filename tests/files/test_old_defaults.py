@@ -1,4 +1,4 @@
-"""Files from before the meaning of `padding="same"` changed keep their outputs, or raise."""
+"""Files from before a default changed its meaning keep their outputs, or raise."""
 
 import shutil
 
@@ -58,3 +58,13 @@ def test_an_old_checkpoint_resumes_only_with_the_old_padding(tmp_path):
         run = recipes.train(model, 4, checkpoint=path, on_report=lambda i, _: epochs.append(i))
     assert epochs == [2, 3]
     close(run.params, load("padding_end").params, atol=1e-5)
+
+
+def test_an_old_resize_keeps_its_positions_and_its_sizes(tmp_path):
+    """The file has `Resize(32 / 49, "linear")`, `Resize(1 / 3)` and `Resize(2)`."""
+    saved, x = load("resize"), np.arange(49.0).reshape(1, 49, 1)
+    jaxnn.save(tmp_path / "new", saved.model, saved.params)
+    for model in (saved.model, jaxnn.load(tmp_path / "new").model):
+        close(model.apply(saved.params, x), np.array(saved.metadata["outputs"]))
+    assert jax.eval_shape(saved.model.layers[0].apply, {}, x).shape == (1, 31, 1)
+    assert saved.model.layers[1:] == (jaxnn.Resize(1 / 3, "floor"), jaxnn.Resize(2))
