@@ -15,6 +15,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxnn._core.types import AnyArray, Array, DataLike, HasShapeAndDtype, NumpyOrJaxArray, PyTree
 
 _REAL_DTYPES = (jnp.floating, jnp.integer, jnp.bool_)
+_TEXT_HINT = (
+    " If these are class names, convert them to integers first: "
+    "classes, {0} = np.unique({0}, return_inverse=True). For further data, such as a "
+    "validation set, keep the numbering with np.searchsorted(classes, names)."
+)
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -101,7 +106,11 @@ def as_numpy_or_jax(name: str, value: DataLike) -> NumpyOrJaxArray:
     if data.dtype.kind not in "fiub" and not any(
         jnp.issubdtype(data.dtype, real) for real in _REAL_DTYPES
     ):
-        raise TypeError(f"{name} must hold real numbers, but its dtype is {data.dtype}.")
+        is_text = data.dtype.kind in "UST" or (data.size and isinstance(data.item(0), str))
+        raise TypeError(
+            f"{name} must hold real numbers, but its dtype is {data.dtype}."
+            + (_TEXT_HINT.format(name) if is_text else "")
+        )
     return data
 
 
