@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import checks, masked_rows, sums, value_checks
-from jaxnn._core.arrays import append_axes, is_concrete, to_jax_dtype
+from jaxnn._core.arrays import append_axes, is_concrete, is_float, to_jax_dtype
 from jaxnn._core.containers import is_tree
 from jaxnn._core.inputs import as_inputs
 from jaxnn._core.padded import Padded, is_padded, spoil_bad_rows, strip_lengths, zero_padding
@@ -58,8 +58,8 @@ class InputSpec(NamedTuple):
         elif self.targets == "classes" and len(target_shape) < len(output_shape):  # Class indices.
             index_rule = value_checks.class_rule(output_shape[-1])
             value_checks.check_values("labels", targets, index_rule, weights)
-        elif self.targets == "classes":  # Distributions. `TARGET_RULE` requires values in [0, 1].
-            value_checks.check_values("labels", targets, value_checks.TARGET_RULE, weights)
+        elif self.targets == "classes":  # Distributions.
+            value_checks.check_values("labels", targets, value_checks.DISTRIBUTION_RULE, weights)
             value_checks.check_values(
                 "labels", targets, value_checks.SUMS_TO_ONE, weights, sum_last_axis=True
             )
@@ -72,6 +72,13 @@ class InputSpec(NamedTuple):
         The returned weights are 0 in any padding. They are None if there are neither weights nor
         padding.
         """
+        outputs, targets, weights = self.check_and_unpad(outputs, targets, weights)
+        return to_jax_dtype(outputs), to_jax_dtype(targets), to_jax_dtype(weights)
+
+    def check_and_unpad(
+        self, outputs: object, targets: object, weights: object = None
+    ) -> tuple[AnyArray, AnyArray, AnyArray]:
+        """Like `check_and_convert`, but a NumPy array keeps its dtype, even if that has 64 bits."""
         converted = as_inputs("outputs", outputs), as_inputs("targets", targets)
         rescaled, _ = check_and_rescale(weights)
         self.check(*converted, rescaled)
@@ -81,7 +88,10 @@ class InputSpec(NamedTuple):
             value_checks.check_values(
                 "probs", output_array, value_checks.PROBABILITY_RULE, weight_array
             )
-        return to_jax_dtype(output_array), to_jax_dtype(target_array), to_jax_dtype(weight_array)
+        if self == CLASS_PROBABILITIES:
+            rule = value_checks.PROBABILITIES_SUM_TO_ONE
+            value_checks.check_values("probs", output_array, rule, weight_array, sum_last_axis=True)
+        return output_array, target_array, weight_array
 
     def apply_loss(
         self, formula: Callable[[AnyArray, AnyArray], Array], outputs: Inputs, targets: Inputs
@@ -107,6 +117,23 @@ BINARY_PROBABILITIES = InputSpec("probabilities", "binary")
 REGRESSION = InputSpec("values", "values")
 
 
+def require_scores(outputs: Inputs, labels: Inputs) -> None:
+    """Raises if a batch of outputs has one value per label, rather than one per class.
+
+    Labels of the outputs' shape count as distributions. So without this check, the predicted
+    classes `[0, 0, 0]` and the labels `[0, 0, 1]` would pass as one example with three classes.
+    """
+    if labels is None or is_tree(outputs) or is_tree(labels) or outputs.shape != labels.shape:
+        return
+    if len(outputs.shape) == 1 or not (is_float(outputs) or is_float(labels)):
+        raise ValueError(
+            f"the outputs and the labels both have shape {outputs.shape}, so the outputs look like "
+            "predicted classes. Pass scores: logits or probabilities, as floats of shape "
+            "(batch, ..., classes), with no argmax. For one score per example, use "
+            "sigmoid_cross_entropy and binary_accuracy, or a regression loss."
+        )
+
+
 def _check_class_shapes(outputs: Shape, labels: Shape) -> Shape:
     """Checks the shapes of class scores and labels. Returns the shape without the class axis."""
     if not outputs or outputs[-1] < 2:
@@ -115,7 +142,15 @@ def _check_class_shapes(outputs: Shape, labels: Shape) -> Shape:
             "For one output, use sigmoid_cross_entropy and binary_accuracy, or a regression loss."
         )
     if labels not in (outputs[:-1], outputs):
-        hint = " Drop their last axis: labels[..., 0]." if labels == (*outputs[:-1], 1) else ""
+        hint = ""
+        if labels == (*outputs[:-1], 1):
+            hint = " Drop their last axis: labels[..., 0]."
+        elif labels == (*outputs, 1):
+            hint = " If the outputs are predicted classes, pass scores, with no argmax."
+        elif labels[:-1] == outputs:
+            hint = " Pass the model's scores first, with no argmax, and the labels second."
+        elif labels == (outputs[0], *outputs[2:]):
+            hint = " If the classes are on axis 1, use jnp.moveaxis(outputs, 1, -1)."
         raise ValueError(
             f"outputs of shape {outputs} need labels of shape {outputs[:-1]} (classes) or "
             f"{outputs} (distributions), but the labels have shape {labels}.{hint}"
@@ -126,9 +161,19 @@ def _check_class_shapes(outputs: Shape, labels: Shape) -> Shape:
 def _check_elementwise_shapes(outputs: Shape, targets: Shape) -> Shape:
     """Checks that the shapes are equal. Returns the shape without the feature axis, if any."""
     if outputs != targets:
+        hint = "reshape one of them."
+        if outputs == (*targets, 1):
+            hint = f"add an axis, with targets[{':' if len(targets) == 1 else '...'}, None]."
+        elif targets == (*outputs, 1):
+            hint = "drop their last axis, with targets[..., 0]."
+        elif targets == outputs[:-1]:
+            hint = (
+                f"give the model one output rather than {outputs[-1]}. If the targets are class "
+                "indices, use softmax_cross_entropy and accuracy."
+            )
         raise ValueError(
             f"the targets must have the outputs' shape {outputs}, but have shape {targets}. "
-            "They are never broadcast: reshape one of them, for example with targets[:, None]."
+            f"They are never broadcast: {hint}"
         )
     if len(outputs) > 1 and outputs[-1] == 0:
         raise ValueError(f"the outputs have shape {outputs}, whose last axis is empty.")

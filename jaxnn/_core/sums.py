@@ -138,20 +138,53 @@ class Moments:
         return Moments(self.weight * factor, self.reference, self.offset, self.squares * factor)
 
 
-def is_moments(value: object) -> bool:
-    return isinstance(value, Moments)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ScoredRows:
+    """Every row's scores and binary targets, for a metric that sorts them and so has no sums.
+
+    `a + b` concatenates two batches. Each array has shape `(outputs, rows)`.
+    """
+
+    scores: AnyArray
+    targets: AnyArray
+    weights: AnyArray
+
+    def __add__(self, other: "ScoredRows") -> "ScoredRows":
+        xp = np if isinstance(self.scores, np.ndarray) else jnp
+        xp = xp if isinstance(other.scores, np.ndarray) else jnp
+        return jax.tree.map(lambda a, b: xp.concatenate([a, b], axis=-1), self, other)
+
+    def __mul__(self, factor: float) -> "ScoredRows":
+        """Returns the same rows with every weight multiplied by `factor`."""
+        return ScoredRows(self.scores, self.targets, self.weights * factor)
+
+    @classmethod
+    def from_batch(cls, *arrays: AnyArray) -> "ScoredRows":
+        """Takes scores, targets and weights, all of shape `(..., outputs)`."""
+        return cls(*(array.reshape(-1, array.shape[-1]).T for array in arrays))
+
+
+def has_own_add(value: object) -> bool:
+    """Returns whether `value` must be added with its own `+`, rather than array by array."""
+    return isinstance(value, Moments | ScoredRows)
+
+
+def add_trees(a: PyTree, b: PyTree) -> PyTree:
+    """Adds the sums of two batches."""
+    return jax.tree.map(operator.add, a, b, is_leaf=has_own_add)
 
 
 def sum_across_devices(tree: PyTree, axis: str) -> PyTree:
-    """Sums each array, and merges each `Moments`, over the mesh axis `axis` of a `shard_map`."""
+    """Adds up the devices' sums over the mesh axis `axis` of a `shard_map`."""
 
-    def sum_leaf(local: Array | Moments) -> Array | Moments:
-        if not is_moments(local):
+    def sum_leaf(local: PyTree) -> PyTree:
+        if not has_own_add(local):
             return jax.lax.psum(local, axis)
         stacked_fields = jax.tree.leaves(jax.lax.all_gather(local, axis))
-        return functools.reduce(operator.add, map(Moments, *stacked_fields))
+        return functools.reduce(operator.add, map(type(local), *stacked_fields))
 
-    return jax.tree.map(sum_leaf, tree, is_leaf=is_moments)
+    return jax.tree.map(sum_leaf, tree, is_leaf=has_own_add)
 
 
 def kahan_init(like: PyTree) -> tuple[PyTree, PyTree]:
@@ -168,12 +201,12 @@ def kahan_add(total: tuple[PyTree, PyTree], term: PyTree) -> tuple[PyTree, PyTre
     """Adds `term` to a Kahan sum, and returns the new running sum and rounding error."""
 
     def rounding_error(old: AnyArray, added: AnyArray, new: AnyArray) -> AnyArray:
-        if is_moments(new):  # `Moments` get no correction.
+        if has_own_add(new):  # `Moments` get no correction.
             return jax.tree.map(jnp.zeros_like, new)
         return jax.lax.stop_gradient(jnp.where(jnp.isfinite(new), added - (new - old), 0))
 
-    tree_map = functools.partial(jax.tree.map, is_leaf=is_moments)
     old_sum, old_error = total
-    corrected_term = tree_map(operator.add, term, old_error)
-    new_sum = tree_map(operator.add, old_sum, corrected_term)
-    return new_sum, tree_map(rounding_error, old_sum, corrected_term, new_sum)
+    corrected_term = add_trees(term, old_error)
+    new_sum = add_trees(old_sum, corrected_term)
+    error = jax.tree.map(rounding_error, old_sum, corrected_term, new_sum, is_leaf=has_own_add)
+    return new_sum, error

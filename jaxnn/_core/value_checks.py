@@ -46,12 +46,20 @@ PROBABILITY_RULE = ValueRule(
     "but probabilities lie in [0, 1]. If these are logits, apply softmax or sigmoid first, "
     "or use the loss that takes logits.",
 )
-# A binary target, or one element of a target distribution.
+_ORDER_HINT = "The model's outputs are the first argument, and the true values the second."
+# A binary target.
 TARGET_RULE = ValueRule(
     lambda v: ~((v >= 0) & (v <= 1)),
-    "but it must lie in [0, 1]. If your targets are -1 and 1, use (targets + 1) / 2.",
+    "but it must lie in [0, 1]. If your targets are -1 and 1, use (targets + 1) / 2. "
+    + _ORDER_HINT,
 )
-ZERO_OR_ONE_RULE = ValueRule(lambda v: (v != 0) & (v != 1), "but it must be 0 or 1.")
+# One element of a target distribution.
+DISTRIBUTION_RULE = ValueRule(
+    TARGET_RULE.is_bad,
+    "but it must lie in [0, 1], since labels of the outputs' shape are distributions. With class "
+    f"indices as labels, pass scores of shape (..., classes), not predicted classes. {_ORDER_HINT}",
+)
+ZERO_OR_ONE_RULE = ValueRule(lambda v: (v != 0) & (v != 1), f"but it must be 0 or 1. {_ORDER_HINT}")
 WEIGHT_RULE = ValueRule(
     lambda v: ~((v >= 0) & (v < np.inf)), "but weights must be finite and at least 0."
 )
@@ -69,6 +77,12 @@ SUMS_TO_ONE = ValueRule(
     lambda total: ~(abs(total - 1) <= _SUM_TOLERANCE),
     "but labels of the outputs' shape are distributions, which sum to 1. For several labels "
     "in one row, use sigmoid_cross_entropy. To leave a row out, give it weight 0.",
+)
+# The sum of a model's probabilities over the classes. Unlike `SUMS_TO_ONE`, this lets NaN pass.
+PROBABILITIES_SUM_TO_ONE = ValueRule(
+    lambda total: abs(total - 1) > _SUM_TOLERANCE,
+    "but the probabilities of the classes sum to 1. Apply softmax over the last axis. For sigmoid "
+    "outputs, use binary_cross_entropy and binary_accuracy.",
 )
 # An integer feature, which a layer will convert to float32.
 EXACT_IN_FLOAT32 = ValueRule(

@@ -58,6 +58,8 @@ def check_shapes(task: Task, trace: ModelTrace, rows: Rows) -> None:
 def _check_shapes(task: Task, trace: ModelTrace, *, rows: Rows) -> None:
     scores = trace.outputs_for(rows.x)
     for spec in task.expected_inputs:  # What the built-in loss and metrics require.
+        if spec.targets == "classes":
+            input_specs.require_scores(scores, rows.y)
         spec.check(scores, rows.y, rows.weights)
     if trace.extras or task.has_user_loss or rows.term_weights:
         _check_loss_terms(task, trace, rows)

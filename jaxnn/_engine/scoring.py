@@ -51,7 +51,9 @@ def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Met
             variables = variables._replace(params=params)
         forward = _make_tile_forward(task.model, plan, variables, rows)
 
-        def sum_tile(tile: Rows, index: int | Array, length: int | None) -> tuple[MetricSums, None]:
+        def sum_tile(
+            tile: Rows, index: int | Array, length: int | None
+        ) -> tuple[MetricSums, PyTree]:
             scores, weights, _, side_outputs = forward(tile, index, length)
             # Side outputs are the auxiliary losses and logs that layers add.
             y, added = tile.y, side_output_sums(side_outputs, scores, tile, weights)
@@ -62,10 +64,13 @@ def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Met
                 )
             totals = task.metric_sums(scores, y, weights, tile.term_weights)
             totals["loss"] |= added
-            return totals, None
+            return totals, task.statistics(task.ranking_metrics, scores, y, weights)
 
         # `map_tiles` sums the first result of each tile, and concatenates the second.
-        return map_tiles(sum_tile, rows, plan.tiling, compensated=True)[0]
+        # A last tile that overlaps the one before would overwrite its rows with padding rows.
+        tiling = plan.tiling._replace(exact=True) if task.ranking_metrics else plan.tiling
+        totals, ranked = map_tiles(sum_tile, rows, tiling, compensated=True)
+        return totals | {name: sums.ScoredRows.from_batch(*a) for name, a in ranked.items()}
 
     return _run_on_shards(sum_shard, task.model, plan, variables, rows, sum_results=True)
 

@@ -7,7 +7,7 @@ outputs of the remaining model are called scores. Losses and metrics are compute
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import cast
 
 import jax
@@ -30,10 +30,18 @@ from jaxnn.losses import _term_factors as term_factors
 from jaxnn.losses._functions import sigmoid_cross_entropy, softmax_cross_entropy
 from jaxnn.losses._means import LossSums
 from jaxnn.metrics import _user_metrics as user_metrics
-from jaxnn.metrics._names import Metric, get_metric_input_spec, metric_by_name, multilabel_variant
+from jaxnn.metrics._function_names import as_name_or_metric, is_built_in_metric
+from jaxnn.metrics._names import (
+    RANKING_METRICS,
+    Metric,
+    get_metric_input_spec,
+    metric_by_name,
+    multilabel_variant,
+)
 
 # What the `metrics` argument of `evaluate` and `fit` accepts.
-MetricsOption = Iterable[str | Metric] | str | Metric | None
+OneMetric = str | Metric | Callable[..., Array]
+MetricsOption = Iterable[OneMetric] | OneMetric | None
 # Each metric's summed statistics by name. The key "loss" holds a dict of each loss term's sums.
 MetricSums = dict[str, PyTree]
 
@@ -105,6 +113,16 @@ class Task:
         ]
         return tuple(dict.fromkeys(filter(None, specs)))
 
+    @property
+    def ranking_metrics(self) -> tuple[Metric, ...]:
+        """The built-in metrics that sort all the scores at once, and so have no sums."""
+        return tuple(m for m in self.named_metrics if m.name in RANKING_METRICS)
+
+    @property
+    def summed_metrics(self) -> tuple[Metric, ...]:
+        """The other built-in metrics, whose sums have the same shape for any number of rows."""
+        return tuple(m for m in self.named_metrics if m.name not in RANKING_METRICS)
+
     def _to_loss_inputs(self, scores: Inputs) -> Inputs:
         if self.loss_reads_scores:
             return scores
@@ -152,20 +170,26 @@ class Task:
         weights: Array | None,
         term_weights: dict[str, Array] | None = None,
     ) -> MetricSums:
-        """Returns the sums over the rows for the loss and for every metric."""
+        """Returns the sums over the rows for the loss and for all but the ranking metrics."""
         totals: MetricSums = {"loss": self.loss_sums(scores, y, weights, term_weights)}
-        outputs = apply_final_activation(self.final_activation, scores)
-        for metric in self.named_metrics:
-            predictions = (
-                outputs if get_metric_input_spec(metric) == input_specs.REGRESSION else scores
-            )
-            totals[metric.name] = metric.statistics(
-                *input_specs.padding_to_weights(predictions, y, weights)
-            )
+        totals |= self.statistics(self.summed_metrics, scores, y, weights)
         if self.user_metrics:
             dtype = totals["loss"]["loss"].weight.dtype
             totals |= self._user_metric_sums(scores, y, weights, dtype)
         return totals
+
+    def statistics(
+        self, metrics: Iterable[Metric], scores: Inputs, y: Inputs, weights: Array | None
+    ) -> MetricSums:
+        """Returns the statistics of some of the built-in metrics, by name."""
+        found: MetricSums = {}
+        for metric in metrics:
+            predictions = scores
+            if get_metric_input_spec(metric) == input_specs.REGRESSION:
+                predictions = apply_final_activation(self.final_activation, scores)
+            arguments = input_specs.padding_to_weights(predictions, y, weights)
+            found[metric.name] = metric.statistics(*arguments)
+        return found
 
     def _user_metric_sums(
         self, scores: Inputs, y: Inputs, weights: Array | None, dtype: np.dtype
@@ -249,9 +273,13 @@ def _weight_of_each_row(weights: Array, scores: Inputs, y: Inputs) -> Array:
 def make_task(model: Model, loss: Loss | None, metrics: MetricsOption) -> Task:
     """Validates the user's model, loss and metrics, and fills in the defaults for None."""
     if metrics is not None:
-        metrics = (metrics,) if isinstance(metrics, str | Metric) else tuple(metrics)
-        if not all(isinstance(metric, str | Metric) for metric in metrics):
-            raise TypeError(f"metrics must hold names or jaxnn.Metric objects, but got {metrics}.")
+        is_one = isinstance(metrics, str) or not isinstance(metrics, Iterable)
+        metrics = tuple(map(as_name_or_metric, [metrics] if is_one else cast(Iterable, metrics)))
+    if is_built_in_metric(loss):
+        raise TypeError(
+            "loss= needs a function with one value per row, such as squared_error or "
+            "softmax_cross_entropy, but got a metric. Pass that in metrics=."
+        )
     loss = None if loss is None else means.make_loss_comparable(loss)
     loss_traits = function_traits(loss or softmax_cross_entropy)
     return _make_cached_task(as_layer(model), loss, loss_traits, metrics)
@@ -275,6 +303,11 @@ def _make_cached_task(
         raise ValueError(
             f"this loss takes logits, but the model ends in {activation}, which would be applied "
             "twice. Pass loss=None, which works from the logits, or remove the final activation."
+        )
+    if loss_spec == input_specs.CLASS_PROBABILITIES and activation not in (None, "softmax"):
+        raise ValueError(
+            f"this loss takes probabilities that sum to 1, but the model ends in {activation}. End "
+            "it in softmax, or pass loss=None, which suits the final activation."
         )
     if metrics is None:
         defaults = {"classes": ("accuracy",), "binary": ("binary_accuracy",)}

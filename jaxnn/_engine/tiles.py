@@ -85,7 +85,7 @@ def map_tiles(
         outputs = jax.tree.map(functools.partial(_set_rows, tile.row_index), outputs, tile_outputs)
         if compensated:
             return sums.kahan_add(total, terms), outputs
-        return (jax.tree.map(jnp.add, total[0], terms), None), outputs
+        return (sums.add_trees(total[0], terms), None), outputs
 
     if tiling.buckets:
         (total, _), outputs = _loop_by_length(add_tile, init_carry, rows, tiling.buckets)

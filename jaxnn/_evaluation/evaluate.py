@@ -63,7 +63,10 @@ def evaluate(
             is what `model.apply` returns. It may also return a dict of terms, with the total under
             `"loss"`. The default is the cross-entropy, computed from logits: the sigmoid
             cross-entropy if the model ends in a sigmoid, and the softmax cross-entropy otherwise.
-        metrics: Metric names or `Metric` objects. The default is `"accuracy"` or
+        metrics: Metric names, `Metric` objects, or built-in functions such as `jaxnn.accuracy`,
+            which stand for their names. A function's `average` or `k` is part of its name, as in
+            `"macro_f1"`, `"class_iou"` and `"top_5_accuracy"`. `"roc_auc"` and
+            `"average_precision"` keep every row's scores in memory. The default is `"accuracy"` or
             `"binary_accuracy"` for a built-in cross-entropy, and no metric for any other loss.
         batch_size: The maximum number of rows to compute at once. A model or loss that does not
             declare with `Traits` how its rows interact gets batches of exactly this size, and then

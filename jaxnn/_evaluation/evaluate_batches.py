@@ -126,7 +126,8 @@ class BatchScorer:
 
     def total(self, variables: Variables, batches: Iterable[Rows]) -> HostSums | None:
         """Returns the sums over all the batches, or None if they hold no rows."""
-        task, total, first_batch, num_pieces = self.task, None, None, 0
+        task, first_batch, num_pieces = self.task, None, 0
+        totals: list[HostSums | None] = []  # Of 2**k pieces each, largest first.
         for index, rows in enumerate(batches):
             if not rows.size:
                 continue
@@ -140,9 +141,12 @@ class BatchScorer:
                     rows = _add_padding_rows(rows, first_batch)
                 sum_pieces = functools.partial(self._sum_pieces, variables, rows, num_pieces)
                 for sums in self.hardware.run(sum_pieces):  # Calls `sum_pieces(hardware)`.
-                    total = host_sums.add(total, HostSums(sums, int(exponent)))
+                    totals.append(host_sums.add(None, HostSums(sums, int(exponent))))
                     num_pieces += 1
-        return total
+                    # A ranking metric's `+` concatenates, so a running total takes quadratic time.
+                    while len(totals) > num_pieces.bit_count():
+                        totals[-2:] = [host_sums.add(*totals[-2:])]
+        return functools.reduce(host_sums.add, totals, None)
 
     def _sum_pieces(
         self, variables: Variables, rows: Rows, first_piece_index: int, hardware: Hardware

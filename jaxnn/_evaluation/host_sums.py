@@ -5,6 +5,7 @@ weights are divided by a power of 2 before they reach the device, so that float3
 power may differ between batches, so each sum carries its exponent.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -14,9 +15,10 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._core.arrays import is_float, is_traced, to_jax_dtype
 from jaxnn._core.sample_weights import undo_rescaling
-from jaxnn._core.sums import is_moments
+from jaxnn._core.sums import ScoredRows, has_own_add
 from jaxnn._core.types import Array, MetricValues, NumpyOrJaxArray, PyTree
 from jaxnn._engine.task import MetricSums, Task
+from jaxnn.metrics._names import Metric
 
 
 class HostSums(NamedTuple):
@@ -39,7 +41,7 @@ def add(total: HostSums | None, addend: HostSums | None) -> HostSums | None:
         with_weight = [side for side in (total, addend) if side.sums["loss"]["loss"].weight.any()]
         exponent = max(side.exponent for side in with_weight or (total, addend))
     sums = jax.tree.map(
-        _add_leaves, _rescale(total, exponent), _rescale(addend, exponent), is_leaf=is_moments
+        _add_leaves, _rescale(total, exponent), _rescale(addend, exponent), is_leaf=has_own_add
     )
     return HostSums(sums, exponent)
 
@@ -53,15 +55,22 @@ def to_jax_dtypes(total: HostSums | None) -> MetricSums:
 
 
 def finalize_results(task: Task, results: MetricValues, exponent: int | Array) -> MetricValues:
-    """Orders the results as the user's `task` lists its metrics, and undoes the weights' scaling.
+    """Orders the results as `task` lists its metrics, and undoes the weights' scaling."""
+    results = {name: results[name] for name in task.order_names(results)}
+    return undo_weight_scaling(task.named_metrics, results, exponent)
+
+
+def undo_weight_scaling(
+    built_in: Iterable[Metric], results: MetricValues, exponent: int | Array
+) -> MetricValues:
+    """Corrects the results of sample weights that were divided by `2**exponent`.
 
     Only the confusion matrix depends on that scaling, because the other results are ratios.
     """
-    results = {name: results[name] for name in task.order_names(results)}
-    if any(metric.name == "confusion_matrix" for metric in task.named_metrics):
-        counts = undo_rescaling(results["confusion_matrix"], exponent)
-        results["confusion_matrix"] = jnp.asarray(counts)
-    return results
+    if not any(metric.name == "confusion_matrix" for metric in built_in):
+        return results
+    counts = undo_rescaling(results["confusion_matrix"], exponent)
+    return results | {"confusion_matrix": jnp.asarray(counts)}
 
 
 def _rescale(total: HostSums, exponent: int) -> MetricSums:
@@ -70,7 +79,7 @@ def _rescale(total: HostSums, exponent: int) -> MetricSums:
         return total.sums
     # Some sums count invalid examples. Clipping keeps such a count from underflowing to 0.
     factor = 2.0 ** np.clip(total.exponent - exponent, -100, 100)
-    return jax.tree.map(lambda leaf: leaf * factor, total.sums, is_leaf=is_moments)
+    return jax.tree.map(lambda leaf: leaf * factor, total.sums, is_leaf=has_own_add)
 
 
 def _to_host_64bit(leaf: NumpyOrJaxArray) -> NumpyOrJaxArray:
@@ -81,9 +90,9 @@ def _to_host_64bit(leaf: NumpyOrJaxArray) -> NumpyOrJaxArray:
 
 
 def _add_leaves(total: PyTree, addend: PyTree) -> PyTree:
-    """Adds two arrays, or two `Moments` (accumulators of mean and variance with their own `+`)."""
+    """Adds two arrays, or two statistics that have their own `+`."""
     before, after = (np.shape(jax.tree.leaves(side)[0]) for side in (total, addend))
-    if before != after:
+    if before != after and not isinstance(total, ScoredRows):
         raise ValueError(
             "a metric's statistics must keep one shape in all batches, but the shape went from "
             f"{before} to {after}."

@@ -77,10 +77,14 @@ class ArrayChunks:
         setup: The fixed configuration of the run, which includes the training data.
         device_data: The training data on the device, or None if it is too large and stays on the
             host. Each block's batches are then gathered on the host and sent to the device.
+        weight_exponent: The data's sample weights have been divided by `2**weight_exponent`.
     """
 
-    def __init__(self, setup: Setup, device_data: DeviceData | None) -> None:
+    def __init__(
+        self, setup: Setup, device_data: DeviceData | None, weight_exponent: int | Array
+    ) -> None:
         self.setup, self.options, self.device_data = setup, setup.options, device_data
+        self.weight_exponent = int(weight_exponent)
         rows, size, mesh = setup.train_data.size, setup.batch_size, setup.placement.row_mesh
         padded_size = devices.round_up_to_shards(size, mesh) if setup.pads_batches else size
         self.batching = Batching(rows, size, padded_size, self.options.drop_last)

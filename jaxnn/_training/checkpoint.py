@@ -103,11 +103,12 @@ class Checkpoint:
             trainer.loader_chunks.loader.restore_start(record["loader"])
         checker = IdentityChecker(trainer, initial_run, record["identity"]["example_shapes"])
         # `checker.exact` describes the model, data and options, which must match exactly.
-        stored = migrations.open_run(
-            file, number, run_tensors.flatten_with_names(initial_run), checker.exact
-        )
+        metrics = [metric.name for metric in setup.task.named_metrics]
+        required = run_tensors.flatten_with_names(_without_sums(initial_run, metrics))
+        stored = migrations.open_run(file, number, required, checker.exact)
+        del required
         checker.compare_exactly(stored.record["identity"])
-        if (run := _read_run(stored, initial_run)) is None:
+        if (run := _read_run(stored, initial_run, metrics)) is None:
             raise identity.mismatch_error("optimizer, or other names for its params")
         del initial_run
         notice = checker.compare_code(stored.record["identity"], run)
@@ -118,7 +119,16 @@ class Checkpoint:
             trainer.loader_chunks.resume(record["loader"], counters.steps)
         names = run_tensors.names_within(list(stored.shapes), "history")
         history = stored.read(dict.fromkeys(names))
-        trainer.history.extend({n.removeprefix("history/"): a for n, a in history.items()})
+        if history:  # A metric that the earlier call did not record is NaN in its reports.
+            loss = history["history/loss"]
+            trainer.history.extend(
+                {
+                    name: history.get(
+                        f"history/{name}", np.full(loss.shape + shape, np.nan, loss.dtype)
+                    )
+                    for name, shape in trainer.loop.metric_shapes.items()
+                }
+            )
         trainer.run = setup.placement.place(without_frozen(run, setup.frozen_params))
         self.checkers.append(checker)
         return stored.notice or notice
@@ -196,14 +206,30 @@ def _make_record(trainer: Trainer, run: Run, checker: IdentityChecker) -> RunRec
     )
 
 
-def _read_run(stored: StoredRun, like: Run) -> Run | None:
-    """Reads a stored run onto the devices of `like`. Returns None if their tensors differ."""
+def _without_sums(run: Run, names: Sequence[str]) -> Run:
+    return run._replace(sums={name: s for name, s in run.sums.items() if name not in names})
+
+
+def _read_run(stored: StoredRun, initial: Run, metrics: Sequence[str]) -> Run | None:
+    """Reads a stored run onto the devices of `initial`. Returns None if their tensors differ.
+
+    Either run may lack the sums of `metrics`, if it computes those only on validation data.
+    """
+    stored_sums = {
+        name: run_tensors.names_within(list(stored.shapes), f"sums/{name}") for name in metrics
+    }
+    like = _without_sums(initial, [name for name in metrics if not stored_sums[name]])
+    unused = {tensor for name in metrics if name not in like.sums for tensor in stored_sums[name]}
     arrays, stored_opt_names = run_tensors.flatten_with_names(like), stored.record["opt_state"]
     # The optimizer's tensors are matched by order, which still works if optax renames a field.
     opt_names = run_tensors.names_within(list(arrays), run_tensors.OPT_STATE)
     renamed = dict(zip(opt_names, stored_opt_names, strict=False))
     names = [renamed.get(name, name) for name in arrays]
-    if set(names) != {name for name in stored.shapes if not name.startswith("history/")}:
+    if {*names, *unused} != {name for name in stored.shapes if not name.startswith("history/")}:
         return None
     shardings = [array.sharding if array.committed else None for array in arrays.values()]
-    return run_tensors.read_tree(stored, names, like, shardings.__getitem__)
+    if (run := run_tensors.read_tree(stored, names, like, shardings.__getitem__)) is None:
+        return None
+    # If the report in progress has steps that a metric's sums lack, its value is unknown.
+    start = np.nan if devices.to_host(run.sums["loss"][0]).any() else 0
+    return run._replace(sums=jax.tree.map(lambda a: a + start, initial.sums) | run.sums)

@@ -16,7 +16,7 @@ from jaxnn._engine.plan import Plan
 from jaxnn._training.objective import BatchLoss, Objective, WeightScale
 from jaxnn._training.state import TrainState, init_train_state
 from jaxnn._training.step import apply_gradient, value_and_grad
-from jaxnn.losses._means import reported_mean
+from jaxnn.losses._means import LossSums, reported_mean
 
 
 def basic_step(
@@ -31,7 +31,8 @@ def basic_step(
     arguments = objective, old, batch, jax.random.fold_in(old.key, old.step), WeightScale()
     gradient = value_and_grad(*arguments)
     new, _ = apply_gradient(optimizer, old, gradient, BatchLoss(*arguments))
-    return new, {name: reported_mean(name, term) for name, term in gradient.losses.items()}
+    terms = {name: term for name, term in gradient.losses.items() if isinstance(term, LossSums)}
+    return new, {name: reported_mean(name, term) for name, term in terms.items()}
 
 
 def attach_step_lowering(objective: Objective, optimizer: Optimizer, batch: Rows) -> Plan:

@@ -49,7 +49,7 @@ class CompiledLoop:
     of the chunk's reports. The buffers of a large run are donated.
 
     Attributes:
-        sum_shapes: The shape of each metric's running sum in `Run.sums`.
+        sum_shapes: Each metric's running sums in `Run.sums`, as `ShapeDtypeStruct`s.
         metric_shapes: The shape of each metric in the history, in the history's order.
         tracked: The names of the metrics that the user's `track` function returns.
     """
@@ -62,11 +62,18 @@ class CompiledLoop:
         self.setup, self.validation, options = setup, validation, setup.options
         step, _ = self._trace_step(first_batch)
         _, step_sums, _ = step.outputs
-        self.sum_shapes = {name: step_sums[name].shape for name in ("loss", *step_sums)}
+        self.sum_shapes = {name: abstract_like(step_sums[name]) for name in ("loss", *step_sums)}
         # The last axis of a sum holds the weighted sum and the weight. The loss is always a scalar,
         # even if it has a sum for each of its terms.
-        shapes = {name: shape[:-1] for name, shape in self.sum_shapes.items()} | {"loss": ()}
-        self.tracked = [name for name in shapes if name not in setup.loss_names]
+        built_in = {
+            metric.name: jax.eval_shape(metric.finalize, step_sums[metric.name]).shape
+            for metric in setup.training_metrics
+        }
+        shapes = {
+            name: built_in[name] if name in built_in else like.shape[:-1]
+            for name, like in self.sum_shapes.items()
+        } | {"loss": ()}
+        self.tracked = [name for name in shapes if name not in {*setup.loss_names, *built_in}]
         _check_reserved_names(setup, list(shapes), self.tracked)
         self.metric_shapes = shapes | validation.metric_shapes
         scalars = {name: () for name in shapes if not shapes[name] and name not in self.tracked}
@@ -75,7 +82,10 @@ class CompiledLoop:
         )
         self.config = LoopConfig(
             setup.placement,
-            reports.choose_monitor(setup.task, options, scalars | validation.metric_shapes),
+            reports.choose_monitor(
+                setup.task, options, scalars | built_in | validation.metric_shapes
+            ),
+            setup.training_metrics,
             tuple(self.metric_shapes.items()),
             validates_every_report=options.reports_per_validation == 1,
             max_reports=tuning.reports_per_call(report_size * setup.placement.num_runs),

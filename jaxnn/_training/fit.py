@@ -74,12 +74,12 @@ def fit(
     args = check_args(model, params, parse_options("fit", FitOptions, options))
     # The arrays of "ragged" data, such as a graph's, have different numbers of rows.
     train_data = require_nonempty(as_rows(x, y, weights, ragged=args.task.takes_ragged_rows))
-    train_data, _ = rescale_sample_weights(train_data)  # So that float32 can sum extreme weights.
+    train_data, exponent = rescale_sample_weights(train_data)  # So that float32 can sum them.
     setup = Setup(args, make_optimizer, train_data)
     with devices.unset_user_mesh(setup.hardware.mesh):  # A `jax.set_mesh` would clash with it.
         setup.prepare()  # Checks the data against the model, and plans how a step runs.
         validator = validation.make_array_validation(setup, setup.options.validation)
-        source = ArrayChunks(setup, device_data.place_training_data(setup))
+        source = ArrayChunks(setup, device_data.place_training_data(setup), exponent)
         return _train(Trainer(setup, source, validator))
 
 

@@ -12,7 +12,6 @@ A row is one example, and "weight" means sample weight. Loss sums are the weight
 the sum of its weights. They add up across tiles, and dividing them gives the mean.
 """
 
-import operator
 from collections.abc import Callable
 
 import jax
@@ -39,7 +38,7 @@ HalfBatchSums = tuple[GradientSums, GradientSums] | None
 def planned_value_and_grad(loss: BatchLoss, params: Params, halves: HalfBatchSums) -> ValueAndGrad:
     """Returns the value and gradient of `loss`. `halves` are the two threads' results, if any."""
     if halves is not None:
-        return _value_and_grad_from_sums(loss, params, jax.tree.map(operator.add, *halves))
+        return _value_and_grad_from_sums(loss, params, sums.add_trees(*halves))
     if loss.plan.head:
         return _value_and_grad_with_tiled_head(loss, params)
     return _value_and_grad_from_sums(loss, params, _sums_over_tiles(loss, params, loss.batch))
@@ -85,7 +84,7 @@ def _value_and_grad_with_tiled_head(loss: BatchLoss, params: Params) -> ValueAnd
         def losses_fn(arguments: tuple[Params, Array]) -> LossSumsByName:
             x = padded.map_values(lambda _: arguments[1], tile.x)
             scores = heads.rerun_call(calls[0], arguments[0], x)
-            return loss.task.loss_sums(scores, tile.y, tile.weights, tile.term_weights)
+            return loss.sums_of_scores(scores, tile.y, tile.weights, tile.term_weights)
 
         primals = head_inputs[0], padded.strip_lengths(tile.x)
         (param_grads, input_grads), losses = _gradient_of_sum(loss, divisors, losses_fn, primals)

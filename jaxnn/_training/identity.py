@@ -194,7 +194,9 @@ class IdentityChecker:
             plan = Planner(
                 traced, setup.task, rows, Hardware.from_device(setup.hardware.device)
             ).plan()
-        objective = dataclasses.replace(setup.make_objective(plan), full_batch_size=None)
+        objective = dataclasses.replace(
+            setup.make_objective(plan), full_batch_size=None, metrics=()
+        )
         config = setup.make_step_config(self.traced_example)
         return dataclasses.replace(config, objective=objective, row_mesh=None, is_large=False)
 
@@ -323,6 +325,7 @@ def _exact_fields(trainer: Trainer, run: Run) -> dict[str, Json]:
     setup, options, train_data = trainer.setup, trainer.setup.options, trainer.setup.train_data
     params, hyperparams = jax.tree.leaves(run.learner.train_state.params), run.learner.hyperparams
     num_arrays = len(jax.tree.leaves((train_data.x, train_data.y)))
+    has_metrics = options.validation is not None or setup.training_metrics
     fields = {
         "model": [describe_model(setup.task.model), setup.task.final_activation],
         "params' shapes or dtype": [[array.shape, array.dtype.name] for array in params],
@@ -333,7 +336,7 @@ def _exact_fields(trainer: Trainer, run: Run) -> dict[str, Json]:
         "key": devices.to_host(key_bits(run.shuffle_key)).tolist(),
         "grid": {name: devices.to_host(values).tolist() for name, values in hyperparams.items()},
         "batch_size": 0 if setup.uses_loader else setup.batch_size,
-        "set of metrics": None if options.validation is None else setup.task.names,
+        "set of metrics": setup.task.names if has_metrics else None,
         "use of augment": options.augment is not None,
         "use of after_step": options.after_step is not None,
         "set of tracked metrics": trainer.loop.tracked,

@@ -25,6 +25,7 @@ from jaxnn._training.chunk import NO_REPORT, REPORT, REPORT_WITHOUT_VALIDATION, 
 from jaxnn._training.placement import DevicePlacement
 from jaxnn._training.reports import Monitor, make_report
 from jaxnn._training.run import LoopConstants, Run
+from jaxnn.metrics._names import Metric
 
 
 class LoopConfig(NamedTuple):
@@ -32,6 +33,7 @@ class LoopConfig(NamedTuple):
 
     placement: DevicePlacement  # The devices, and how the params are sharded over them.
     monitor: Monitor  # The metric that decides on early stopping.
+    metrics: tuple[Metric, ...]  # The built-in metrics that each training step has sums for.
     # The name and shape of each metric in the history.
     metric_shapes: tuple[tuple[str, Shape], ...]
     validates_every_report: bool
@@ -153,7 +155,9 @@ def _report(
     if validates and loop.validate is not None:
         # The inputs are the validation data or, if it is too large, metric sums from the host.
         validation = loop.validate(run.validation_variables, *chunk.validation_inputs)
-    run, metrics = make_report(loop.config.monitor, run, loop.constants, validation)
+    run, metrics = make_report(
+        loop.config.monitor, loop.config.metrics, run, loop.constants, validation
+    )
     return run, _nan_metrics(loop) | metrics
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxnn._core import checks, sums
 from jaxnn._core.arrays import has_same_leaves, match_dtypes, require_real_loss, upcast
-from jaxnn._core.types import Array, Inputs, Params, Penalty, State
+from jaxnn._core.types import Array, Inputs, Params, Penalty, PyTree, State
 from jaxnn._data.rows import Rows
 from jaxnn._engine import buckets
 from jaxnn._engine.forward import Forward
@@ -26,10 +26,11 @@ from jaxnn._training.frozen import merge_frozen, without_frozen_leaves
 from jaxnn._training.state import TrainState
 from jaxnn.losses import _penalties as penalties
 from jaxnn.losses._means import LossSums
+from jaxnn.metrics._names import Metric
 
 # `(sum of weighted losses, sum of weights, count)` for each named term of the loss, and for each
-# auxiliary loss or logged value that a layer adds.
-LossSumsByName = dict[str, LossSums]
+# auxiliary loss or logged value that a layer adds. Each training metric has its own sums here too.
+LossSumsByName = dict[str, LossSums | PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Objective:
     plan: Plan  # The execution choices, such as the tile size.
     # The usual batch size. None treats every batch as having the usual size.
     full_batch_size: int | None = None
+    # The metrics to sum from the outputs that the loss gets. They do not affect the gradient.
+    metrics: tuple[Metric, ...] = ()
 
     @property
     def _has_user_code(self) -> bool:
@@ -104,6 +107,7 @@ class BatchLoss:
     ) -> None:
         self.task, self.plan, self.train_state = objective.task, objective.plan, train_state
         self.batch, self.key, self._scale, self._penalty = batch, key, scale, objective.penalty
+        self._metrics = objective.metrics
         self._forward = Forward(self.task.model, self.plan, batch, training=True)
         self._warmup = batch_norm_warmup(objective, train_state, batch)
         # For each auxiliary loss, whether it has one value per row. `scores` fills this in.
@@ -151,7 +155,21 @@ class BatchLoss:
             scores, y, weights = buckets.align_loss_inputs(
                 self.task, self.plan.output_steps, rows, scores, weights
             )
-        return self.task.loss_sums(scores, y, weights, rows.term_weights) | added, state
+        return self.sums_of_scores(scores, y, weights, rows.term_weights) | added, state
+
+    def sums_of_scores(
+        self,
+        scores: Inputs,
+        y: Inputs,
+        weights: Array | None,
+        term_weights: dict[str, Array] | None,
+    ) -> LossSumsByName:
+        """Returns the sums of the loss's terms and of the training metrics."""
+        losses: LossSumsByName = self.task.loss_sums(scores, y, weights, term_weights)
+        if not self._metrics:
+            return losses
+        scores = jax.lax.stop_gradient(scores)
+        return losses | self.task.statistics(self._metrics, scores, y, weights)
 
     @property
     def is_single_mean(self) -> bool:

@@ -67,8 +67,11 @@ class Options:
             cross-entropy.
         penalty: A function of the params that is added to the objective, but not to the reported
             loss.
-        metrics: Metric names or `Metric` objects, as in `evaluate`. They are computed on
-            `validation`.
+        metrics: Metric names, functions or `Metric` objects, as in `evaluate`. All are computed on
+            `validation`, as in `"val_accuracy"`. A built-in metric is also recorded under its own
+            name for the training batches of each report, from the outputs that the loss gets: with
+            dropout and `augment`, and before each update. `"roc_auc"`, `"average_precision"` and
+            the default metrics are not.
         validation: `(x, y)` or `(x, y, weights)`, evaluated for each report, without `augment`.
             `fit_batches` also accepts a source of batches, and reads all of them each time.
         patience: Stops training after this many validations without improvement, and returns the

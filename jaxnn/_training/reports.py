@@ -18,6 +18,7 @@ from jaxnn._training import optimizers
 from jaxnn._training.options import Options
 from jaxnn._training.run import LoopConstants, Run
 from jaxnn.losses._means import LossSums, reported_mean
+from jaxnn.metrics._names import Metric
 
 
 class Monitor(NamedTuple):
@@ -31,13 +32,16 @@ class Monitor(NamedTuple):
 def choose_monitor(task: Task, options: Options, shapes: Mapping[str, Shape]) -> Monitor:
     """Checks the `monitor` option against `shapes`, the shape of each available metric."""
     name, is_validated = options.monitor, options.validation is not None
-    # `task.names` is "loss" followed by the names of the metrics.
-    wants_metrics = options.metrics is not None and len(task.names) > 1
-    wants_best = name is None and (options.patience or options.min_delta)
-    if not is_validated and (wants_metrics or wants_best):
+    if not is_validated and (unavailable := task.ranking_metrics + task.user_metrics):
+        reason = "needs every score at once" if task.ranking_metrics else "is a custom Metric"
         raise ValueError(
-            "patience=, min_delta= and metrics= work on validation data. Pass validation=(x, y), "
-            'or watch the training loss with monitor="loss".'
+            f"{unavailable[0].name} {reason}, so it is computed only on validation data. Pass "
+            "validation=(x, y), or call evaluate after training."
+        )
+    if not is_validated and name is None and (options.patience or options.min_delta):
+        raise ValueError(
+            "patience= and min_delta= work on validation data. Pass validation=(x, y), or watch "
+            'the training loss with monitor="loss".'
         )
     if name is None:
         return Monitor("val_loss" if is_validated else None, sign=1, needs_validation=is_validated)
@@ -45,14 +49,20 @@ def choose_monitor(task: Task, options: Options, shapes: Mapping[str, Shape]) ->
     if shapes[name]:
         raise ValueError(f"monitor= needs one number for each epoch, but {name} is an array.")
     metrics = task.named_metrics + task.user_metrics
-    metric = next((metric for metric in metrics if name == f"val_{metric.name}"), None)
+    metric = next(
+        (metric for metric in metrics if name in (metric.name, f"val_{metric.name}")), None
+    )
     if metric is not None and metric.higher_is_better is None:
         raise ValueError(f"to monitor {name}, set higher_is_better= in its Metric.")
     return Monitor(name, -1 if metric and metric.higher_is_better else 1, is_validated)
 
 
 def make_report(
-    monitor: Monitor, run: Run, constants: LoopConstants, validation: MetricValues | None
+    monitor: Monitor,
+    training_metrics: tuple[Metric, ...],
+    run: Run,
+    constants: LoopConstants,
+    validation: MetricValues | None,
 ) -> tuple[Run, MetricValues]:
     """Returns the run after a report, and the report's metrics, which are NaN if it is invalid.
 
@@ -60,7 +70,9 @@ def make_report(
     metric is NaN. An invalid report stops the run.
     """
     # Each of `run.sums` is a Kahan sum: a pair of the total and its rounding error.
-    metrics = {name: reported_mean(name, LossSums(total)) for name, (total, _) in run.sums.items()}
+    totals = {name: total for name, (total, _) in run.sums.items()}
+    metrics = {m.name: m.finalize(totals.pop(m.name)).astype(float) for m in training_metrics}
+    metrics |= {name: reported_mean(name, LossSums(total)) for name, total in totals.items()}
     metrics |= {f"val_{name}": value.astype(float) for name, value in (validation or {}).items()}
     # Only a report that has the monitored metric is compared with the best so far.
     is_compared = validation is not None or not monitor.needs_validation

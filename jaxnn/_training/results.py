@@ -23,7 +23,8 @@ class FitResult:
         history: An array of shape `(reports, ...)` for each of `"loss"`, `"val_loss"`,
             `"val_accuracy"` and so on. A report is the metrics of one epoch, or of `report_every`
             steps. `"loss"` is the mean over the report's batches, each measured before its update.
-            So are the losses and logs that layers add, and the metrics requested with `track=`.
+            So are the losses and logs that layers add, and the values of `track=`. A metric such as
+            `"accuracy"`, if it is in `metrics=`, pools the rows of those batches.
         best_epoch: The index of the best report, judged by `monitor=` or by default by `val_loss`.
             With neither, it is the last report. It is None if this call continued an earlier one
             and never beat that call's best.

@@ -15,7 +15,7 @@ import numpy as np
 from jaxnn._backend import devices
 from jaxnn._core import paths, sums
 from jaxnn._core.arrays import match_dtypes
-from jaxnn._core.types import Array, Params, PyTree, Shape
+from jaxnn._core.types import Array, Params, PyTree
 from jaxnn._engine.model_trace import Variables
 from jaxnn._training import streams
 from jaxnn._training.frozen import without_frozen_leaves
@@ -44,7 +44,7 @@ class Run(NamedTuple):
     # The number of steps in this call, including any that the optimizer skipped.
     steps: Array
     reports: Array  # The length of the history.
-    # Each metric's weighted sum and total weight since the last report.
+    # The sums since the last report: a built-in metric's own, or a weighted sum and total weight.
     sums: dict[str, RunningSum]
     best: Variables | None  # The best params and state so far. None without `patience`.
     best_value: Array  # The best value of the monitored metric, negated if higher is better.
@@ -81,7 +81,7 @@ class LoopConstants(NamedTuple):
 def init_run(
     learner: LearnerState,
     key: Array,
-    sum_shapes: dict[str, Shape],
+    sum_shapes: dict[str, PyTree],
     keeps_best: bool,
     progress: PyTree,
 ) -> Run:
@@ -105,7 +105,7 @@ def init_run(
         position=jnp.stack([zero, jnp.int32(progress["epoch_step"]), jnp.int32(progress["row"])]),
         steps=zero,
         reports=zero,
-        sums={name: sums.kahan_init(jnp.zeros(shape)) for name, shape in sum_shapes.items()},
+        sums={name: sums.kahan_init(like) for name, like in sum_shapes.items()},
         best=best,
         best_value=jnp.asarray(progress.get("best_loss", jnp.inf), float),
         best_report=jnp.int32(progress.get("best_report", 0)),

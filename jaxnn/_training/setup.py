@@ -27,7 +27,7 @@ from jaxnn._core.arrays import (
 from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.tracing import Traced, trace
-from jaxnn._core.types import AnyArray, Array, Inputs, Params, PyTree, Shape, State
+from jaxnn._core.types import AnyArray, Array, Inputs, Params, PyTree, State
 from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows, reject_batch_size_for_ragged
 from jaxnn._engine import data_checks, masking, memory
@@ -94,6 +94,8 @@ class Setup:
     ) -> None:
         self.args, self.task, self.options = args, args.task, args.options
         self.make_optimizer = make_optimizer
+        # The default metrics are for validation only, so that they do not slow down the steps.
+        self.training_metrics = () if self.options.metrics is None else self.task.summed_metrics
         self.train_data, self.uses_loader = train_data, uses_loader
         self.variables = abstract_like(Variables(args.params, args.state, self.options.key))
         self.batch_size = self._check_batch_size()
@@ -294,7 +296,9 @@ class Setup:
         # Drop the plan's function for lowering a step. It refers to the optimizer, which the
         # compile cache would then keep alive.
         plan = plan._with_lowering(None)
-        return Objective(self.task, penalty, plan, full_batch_size=self.batch_size * processes)
+        return Objective(
+            self.task, penalty, plan, self.batch_size * processes, self.training_metrics
+        )
 
     def make_step_config(self, batch: Rows, caps: MemoryCaps = NO_CAPS) -> StepConfig:
         """Returns the static configuration of a training step on `batch`."""
@@ -328,10 +332,10 @@ class Setup:
         ingredients = monitor, data_digest(data), jaxprs.digest(self.loss_terms.jaxpr)
         return zlib.crc32(repr(ingredients).encode()) >> 1  # The shift makes it fit int32.
 
-    def init_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
+    def init_run(self, sum_shapes: dict[str, PyTree], progress: Progress) -> Run:
         """Returns the run before its first step, placed on the devices.
 
-        `sum_shapes` has the shape of each metric's running sums. `progress` is what an earlier call
+        `sum_shapes` has each metric's abstract running sums. `progress` is what an earlier call
         of `fit` saved in order to continue, such as its position in the data.
         """
         static_args = self.placement, tuple(sum_shapes.items()), self.options.patience is not None
@@ -385,7 +389,7 @@ class Setup:
 def _init_run(
     learner_init: Traced,
     placement: DevicePlacement,
-    sum_shapes: tuple[tuple[str, Shape], ...],
+    sum_shapes: tuple[tuple[str, PyTree], ...],
     keeps_best: bool,
     arguments: PyTree,
     progress: Progress,

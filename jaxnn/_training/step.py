@@ -62,7 +62,7 @@ class Gradient(NamedTuple):
 
     value: Array  # The value of the objective.
     grads: Params  # With None at the frozen leaves, and conjugated if complex.
-    # Sums over the batch, for the total loss, its named components, and what layers add or log.
+    # Sums over the batch, for the total loss, its terms, what layers add or log, and the metrics.
     losses: LossSumsByName
     state: State  # The new running statistics, or None if they have not changed.
 
@@ -74,7 +74,7 @@ def take_step(
     batch: Rows,
     is_running: Array,
     halves: gradients.HalfBatchSums = None,
-) -> tuple[LearnerState, Mapping[str, Array], Array]:
+) -> tuple[LearnerState, Mapping[str, PyTree], Array]:
     """Trains on one batch, unless that would give params that are not finite.
 
     Args:
@@ -86,7 +86,7 @@ def take_step(
         halves: The gradients of both halves of the batch, if `threads.py` has computed them.
 
     Returns:
-        The new state, each metric's weighted sum and weight, and whether the step was accepted.
+        The new state, the sums behind each value of the history, and whether the step was accepted.
     """
     objective, old = config.objective, learner.train_state
     batch, key = prepare_batch_and_key(config, old, batch)
@@ -102,7 +102,9 @@ def take_step(
     )
     was_trained = _was_trained(old, new)
     losses = jax.tree.map(lambda a: jnp.where(was_trained, a.astype(float), 0), gradient.losses)
+    statistics = {metric.name: losses.pop(metric.name) for metric in objective.metrics}
     metric_sums = OrderedDict((name, term.total_and_weight) for name, term in losses.items())
+    metric_sums.update(statistics)
     if config.track is not None:
         tracked = config.track(old, jax.tree.map(upcast, gradient.grads), updates)
         metric_sums.update(_tracked_sums(tracked, was_trained, existing=metric_sums))

@@ -47,14 +47,12 @@ class SweepData:
             # How the rows are sharded depends on the mesh for batches (`row_mesh`), if there is
             # one, and on whether padding rows are allowed. So both are in the cache key.
             key = "train", setup.placement.row_mesh and setup.pads_batches
-            return ArrayChunks(
-                setup, self._get_cached(key, lambda: device_data.place_training_data(setup))
-            )
+            data = self._get_cached(key, lambda: device_data.place_training_data(setup))
+            return ArrayChunks(setup, data, self._weight_exponent)
         # Full-batch training needs the data on the device, however large it is.
         is_required = setup.batch_size == setup.train_data.size
-        return ArrayChunks(
-            setup, self._select_on_device(setup, ~self._is_held_out(setup.fold), is_required)
-        )
+        data = self._select_on_device(setup, ~self._is_held_out(setup.fold), is_required)
+        return ArrayChunks(setup, data, self._weight_exponent)
 
     def make_validation(self, setup: SweepSetup) -> Validation:
         if setup.options.validation is None:

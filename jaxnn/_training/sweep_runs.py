@@ -20,7 +20,7 @@ from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core.arrays import abstract_like, key_bits, total_size
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.tracing import Traced, trace
-from jaxnn._core.types import AnyArray, Array, Params, PyTree, Shape, State
+from jaxnn._core.types import AnyArray, Array, Params, PyTree, State
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import cost, memory
@@ -249,7 +249,7 @@ class SweepSetup(Setup):
             group_size=-(-runs_per_device // num_groups),
         )
 
-    def init_run(self, sum_shapes: dict[str, Shape], progress: Progress) -> Run:
+    def init_run(self, sum_shapes: dict[str, PyTree], progress: Progress) -> Run:
         args, hardware = self.args, self.hardware
         shared: list[PyTree]  # `_init_runs` describes the items of `shared` and `per_run`.
         if has_run_axis(args.initial):  # Each run continues from its own earlier state.
@@ -276,7 +276,7 @@ def _init_runs(
     learner_init: Traced,
     model: Layer | None,
     placement: DevicePlacement,
-    sum_shapes: tuple[tuple[str, Shape], ...],
+    sum_shapes: tuple[tuple[str, PyTree], ...],
     keeps_best: bool,
     per_run: PyTree,
     shared: PyTree,

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core.types import MetricValues
+from jaxnn._evaluation.host_sums import undo_weight_scaling
 from jaxnn._files.formats import LoaderRecord
 from jaxnn._training import progress
 from jaxnn._training.array_chunks import ArrayChunks
@@ -89,6 +90,9 @@ class Trainer:
         count = int(devices.to_host(self.run.reports).max()) - self.history.length
         # Each metric has a value per interval of steps, but only some intervals end in a report.
         intervals, axis = list(chunk.size.reports[:count]), self.run.reports.ndim
+        metrics = undo_weight_scaling(
+            self.setup.training_metrics, metrics, self.source.weight_exponent or 0
+        )
         on_host = {name: devices.to_host(values) for name, values in metrics.items()}
         # A sweep may be padded with dummy runs, to divide evenly among the devices.
         on_host = self.setup.placement.drop_padding_runs(on_host)

@@ -22,6 +22,7 @@ from jaxnn._backend.compiling import Compiled, MemoryUse, compiled, memory_use
 from jaxnn._core.arrays import abstract_like
 from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.errors import error_prefix
+from jaxnn._core.sums import ScoredRows
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import AnyArray, Array, MetricValues, Params, PyTree, Shape
 from jaxnn._data.rows import Rows, as_batch, is_one_batch, require_nonempty, rescale_sample_weights
@@ -259,7 +260,9 @@ def _metric_shapes(task: Task, traced: ModelTrace, *, rows: Rows) -> dict[str, S
     """Returns the shape of each validation metric, by its key in the history."""
 
     def metrics(*arguments: PyTree) -> MetricValues:
-        return task.metrics(task.metric_sums(*arguments))
+        ranked = task.statistics(task.ranking_metrics, *arguments[:3])
+        ranked = {name: ScoredRows.from_batch(*arrays) for name, arrays in ranked.items()}
+        return task.metrics(task.metric_sums(*arguments) | ranked)
 
     weights = (rows.weights, rows.term_weights) if rows.term_weights else (None,)
     results = trace(metrics, traced.outputs, rows.y, *weights).outputs | traced.extras.logs

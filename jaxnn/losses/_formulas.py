@@ -108,10 +108,12 @@ def huber_loss(predictions: Array, targets: Array, delta: Array) -> Array:
 
 
 def has_invalid_probability(probs: Array) -> Array:
-    """Returns, for each row, whether any of its probabilities is NaN or outside [0, 1]."""
+    """Returns, for each row, whether its probabilities fail to lie in [0, 1] and to sum to 1."""
     # Unlike `PROBABILITY_RULE`, `TARGET_RULE` rejects NaN. The ignored `_` is the class index.
-    count = class_axis.sum_over_classes(lambda p, _: TARGET_RULE.is_bad(p).astype(jnp.int32), probs)
-    return count > 0
+    total = class_axis.sum_over_classes(
+        lambda p, _: jnp.where(TARGET_RULE.is_bad(p), jnp.nan, p), jax.lax.stop_gradient(probs)
+    )
+    return value_checks.SUMS_TO_ONE.is_bad(total)
 
 
 def _promote(outputs: Array, targets: Array) -> tuple[Array, Array]:

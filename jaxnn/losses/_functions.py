@@ -41,7 +41,8 @@ def softmax_cross_entropy(
 ) -> Array | Padded:
     """Computes the cross-entropy between the labels and `softmax(logits)`.
 
-    For an integer label, this is `-log(softmax(logits)[label])`.
+    For an integer label, this is `-log(softmax(logits)[label])`. optax's function of this name
+    takes only distributions, and has `softmax_cross_entropy_with_integer_labels` for indices.
 
     Args:
         logits: Shape `(..., classes)`. A logit of `-inf` masks out its class.
@@ -83,7 +84,7 @@ def categorical_cross_entropy(
     A clipped probability has no gradient, so prefer `softmax_cross_entropy` for training.
 
     Args:
-        probs: Probabilities of shape `(..., classes)`.
+        probs: Probabilities of shape `(..., classes)`, which must sum to 1 over the last axis.
         labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
         clip: The probabilities are clipped to `[clip, 1 - clip]`. None disables clipping.
 
@@ -107,6 +108,7 @@ def sigmoid_cross_entropy(logits: ArrayOrPadded, targets: ArrayOrPadded) -> Arra
     """Computes the binary or multi-label cross-entropy between the targets and `sigmoid(logits)`.
 
     With `p = sigmoid(logits)`, the formula is `-targets * log(p) - (1 - targets) * log(1 - p)`.
+    It is optax's `sigmoid_binary_cross_entropy`, averaged over the last axis.
 
     Args:
         logits: Shape `(..., outputs)` or `(batch,)`.
@@ -172,6 +174,8 @@ def squared_error(predictions: Padded, targets: ArrayOrPadded) -> Padded: ...
 def squared_error(predictions: ArrayOrPadded, targets: ArrayOrPadded) -> Array | Padded:
     """Computes the squared error, `(predictions - targets) ** 2`.
 
+    Unlike `optax.squared_error`, which returns one value per element, this averages the last axis.
+
     Args:
         predictions: Shape `(..., outputs)` or `(batch,)`.
         targets: The true values, with the shape of `predictions`.
@@ -230,6 +234,8 @@ def huber_loss(
 
     With `error = abs(predictions - targets)`, the loss is `error**2 / 2` up to `delta`, and
     `delta * (error - delta / 2)` beyond (Huber, 1964).
+
+    Unlike `optax.huber_loss`, which returns one value per element, this averages the last axis.
 
     Args:
         predictions: Shape `(..., outputs)` or `(batch,)`.

@@ -2,7 +2,8 @@
 
 Each metric is a pair of functions. A `*_sums` function reduces one batch of outputs, targets and
 sample weights to metric sums, which can be added across batches and devices. A `finalize_*`
-function turns the total of those sums into the metric's value. `_names.py` pairs them up.
+function turns the total of those sums into the metric's value. `_names.py` pairs them up. A metric
+that sorts the scores has no sums. Its `*_rows` function keeps every row, for `_ranking.py`.
 
 A row is one example, or one time step of a sequence. `scores` are logits or probabilities. A row
 is invalid if its scores contain NaN, or its label is out of range (`TARGET_RULE` requires a binary
@@ -103,7 +104,7 @@ def finalize_confusion_matrix(total: tuple[Array, Array]) -> Array:
 
 
 def multiclass_sums(scores: Array, labels: Array, weights: Array | None) -> ClassSums:
-    """Returns the sums for precision, recall and F1, without building a confusion matrix."""
+    """Returns the sums for `finalize_class_score`, without building a confusion matrix."""
     true_class, is_invalid, weights = _read_labels(scores, labels, weights)
     num_classes, predicted = scores.shape[-1], class_axis.argmax(scores)
     # Bin `2 * c` collects the true positives of class `c`, and bin `2 * c + 1` its false negatives.
@@ -123,7 +124,7 @@ def multiclass_sums(scores: Array, labels: Array, weights: Array | None) -> Clas
 def multilabel_sums(
     scores: Array, targets: Array, weights: Array | None, *, threshold: float
 ) -> ClassSums:
-    """Returns the sums for precision, recall and F1, when each output is its own binary label."""
+    """Returns the sums for `finalize_class_score`, when each output is its own binary label."""
     weights = _broadcast_weights(input_specs.BINARY_LOGITS, scores, targets, weights)
     scores, targets = (upcast(array).reshape(weights.size, -1) for array in (scores, targets))
     predicted, actual, weights = scores > threshold, targets > 0.5, weights.reshape(-1, 1)
@@ -136,11 +137,11 @@ def multilabel_sums(
 
 
 def finalize_class_score(total: ClassSums, *, score: str, average: str | None) -> Array:
-    """Computes precision, recall or F1 for each class, and optionally averages over the classes.
+    """Computes precision, recall, F1 or IoU for each class, and optionally averages them.
 
     Args:
         total: The total of `multiclass_sums` or `multilabel_sums`.
-        score: `"precision"`, `"recall"` or `"f1"`.
+        score: `"precision"`, `"recall"`, `"f1"` or `"iou"`.
         average: None returns one value per class. `"macro"` averages the classes that occur in the
             labels or the predictions, `"balanced"` those that occur in the labels, and `"all"`
             every class. `"weighted"` weights each class by its frequency in the labels.
@@ -148,7 +149,12 @@ def finalize_class_score(total: ClassSums, *, score: str, average: str | None) -
     true_positives, false_negatives, false_positives = map(upcast, total[:3])
     num_invalid = total[3]
     actual, predicted = true_positives + false_negatives, true_positives + false_positives
-    denominators = {"precision": predicted, "recall": actual, "f1": (actual + predicted) / 2}
+    denominators = {
+        "precision": predicted,
+        "recall": actual,
+        "f1": (actual + predicted) / 2,
+        "iou": actual + false_positives,
+    }
     values = sums.fraction(true_positives, denominators[score], empty=0.0)
     if average is not None:
         class_weights = {
@@ -183,7 +189,8 @@ def calibration_error_sums(
     probs, has_invalid_probs = _to_probabilities(scores, logits=logits)
     confidence = class_axis.max_score(probs)
     is_correct = (class_axis.argmax(scores) == true_class).astype(probs.dtype)
-    gaps = nan_where(is_correct - confidence, is_invalid | has_invalid_probs)
+    is_invalid = (is_invalid | has_invalid_probs) & sums.nonzero_mask(weights)
+    gaps = nan_where(is_correct - confidence, is_invalid)
     # Rounding in `confidence * bins` could pick the neighbouring bin. So find the nearest edge
     # between bins, and compare the confidence with that edge itself.
     edges = as_array("edges", [i / bins for i in range(bins)]).astype(probs.dtype)
@@ -224,7 +231,11 @@ def r2_sums(outputs: Array, targets: Array, weights: Array | None) -> tuple[Arra
     weights = _broadcast_weights(input_specs.REGRESSION, outputs, targets, weights).ravel()
     dtype = accumulation_dtype(outputs, targets, weights)
     columns = targets.shape[-1] if targets.ndim > 1 else 1
-    outputs, targets = (array.astype(dtype).reshape(-1, columns) for array in (outputs, targets))
+    # Zeroing the rows of weight 0 keeps a NaN in them out of the gradient.
+    outputs, targets = (
+        sums.apply_mask(sums.nonzero_mask(weights), array.astype(dtype).reshape(-1, columns))
+        for array in (outputs, targets)
+    )
 
     def sum_over_rows(values: Array) -> Array:
         return sums.apply_weights(values, weights[:, None]).sum(axis=0)
@@ -253,6 +264,36 @@ def finalize_r2(total: tuple[Array, sums.Moments]) -> Array:
     score = 1 - sums.safe_divide(squared_errors, moments.squares, empty=0)
     scores = jnp.where(is_constant, score_if_constant, score)
     return nan_where(scores.mean(), moments.weight[0] == 0)
+
+
+def binary_rows(scores: Array, targets: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    """Returns the scores, targets and weights of a ranking metric, in shape `(..., outputs)`."""
+    weights = upcast(_broadcast_weights(input_specs.BINARY_LOGITS, scores, targets, weights))
+    if scores.ndim < 2:
+        scores, targets = scores.reshape(-1, 1), targets.reshape(-1, 1)
+    return (
+        scores,
+        upcast(targets),
+        jnp.broadcast_to(append_axes(weights, scores.ndim), scores.shape),
+    )
+
+
+def two_class_rows(
+    scores: Array, labels: Array, weights: Array | None, *, logits: bool
+) -> tuple[Array, Array, Array]:
+    """Returns `binary_rows` for class 1 of two classes."""
+    true_class, is_invalid, weights = _read_labels(scores, labels, weights)
+    if scores.shape[-1] != 2:
+        raise ValueError(
+            "roc_auc and average_precision need two classes or binary targets, but the outputs "
+            f"have {scores.shape[-1]} classes. To average each class against the rest, call the "
+            "function on predict's probabilities and one-hot labels."
+        )
+    scores = upcast(scores)
+    # The log-odds have the order of the probabilities, but do not saturate.
+    scores = scores[..., 1] - scores[..., 0] if logits else scores[..., 1]
+    targets = nan_where(upcast(true_class), is_invalid)
+    return binary_rows(scores[..., None], targets[..., None], weights)
 
 
 def _read_labels(scores: Array, labels: Array, weights: Array | None) -> tuple[Array, Array, Array]:

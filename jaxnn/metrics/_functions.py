@@ -2,6 +2,7 @@
 
 These rules apply to every function here:
 
+- The outputs are scores with one value per class. Predicted classes raise an error.
 - A label that is a distribution counts as its most likely class, except in the Brier score and
   the cross-entropy.
 - Ties between outputs go to the lowest class index.
@@ -23,9 +24,16 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.arrays import is_traced
-from jaxnn._core.input_specs import BINARY_LOGITS, CLASS_LOGITS, CLASS_PROBABILITIES
+from jaxnn._core.input_specs import (
+    BINARY_LOGITS,
+    CLASS_LOGITS,
+    CLASS_PROBABILITIES,
+    InputSpec,
+    require_scores,
+)
+from jaxnn._core.inputs import as_inputs
 from jaxnn._core.sample_weights import check_and_rescale, undo_rescaling
-from jaxnn._core.types import Array, Scalar
+from jaxnn._core.types import AnyArray, Array, Scalar
 from jaxnn.losses._functions import ArrayOrPadded, categorical_cross_entropy
 from jaxnn.losses._means import mean_loss
 from jaxnn.metrics._names import Metric, compute_metric, get_calibration_metric, metric_by_name
@@ -48,7 +56,7 @@ def accuracy(
     >>> float(accuracy([[0.7, 0.3], [0.6, 0.4]], [0, 1]))
     0.5
     """
-    arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
+    arguments = _check_scores(CLASS_LOGITS, outputs, labels, weights)
     return compute_metric(_get_metric("accuracy"), *arguments)
 
 
@@ -56,13 +64,13 @@ def loss_and_accuracy(probs: ArrayOrPadded, labels: ArrayOrPadded) -> tuple[Arra
     """Returns the mean `categorical_cross_entropy` and the `accuracy`, from one compiled call.
 
     Args:
-        probs: Probabilities of shape `(..., classes)`.
+        probs: Probabilities of shape `(..., classes)`, which must sum to 1 over the last axis.
         labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
 
     >>> [round(float(value), 4) for value in loss_and_accuracy([[0.7, 0.3]], [0])]
     [0.3567, 1.0]
     """
-    return _loss_and_accuracy(*CLASS_PROBABILITIES.check_and_convert(probs, labels))
+    return _loss_and_accuracy(*_check_scores(CLASS_PROBABILITIES, probs, labels))
 
 
 @jax.jit
@@ -82,6 +90,7 @@ def top_k_accuracy(
     """Returns the fraction of examples whose label is among the `k` largest outputs.
 
     Ties go to the lowest class index, as in `accuracy`. In scikit-learn they go to the highest.
+    In `metrics=`, `k` is part of the name, as in `"top_5_accuracy"`.
 
     Args:
         outputs: Logits or probabilities of shape `(..., classes)`.
@@ -92,7 +101,7 @@ def top_k_accuracy(
     >>> top_k_accuracy([[3.0, 2.0, 1.0]] * 2, [1, 2], 2).tolist()
     0.5
     """
-    arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
+    arguments = _check_scores(CLASS_LOGITS, outputs, labels, weights)
     # Metrics are looked up by name, which cannot hold a traced `k`. So `k=` overrides the 1.
     if is_traced(k):
         return compute_metric(_get_metric("top_1_accuracy"), *arguments, k=k)
@@ -114,7 +123,7 @@ def balanced_accuracy(
     >>> balanced_accuracy([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
     0.75
     """
-    arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
+    arguments = _check_scores(CLASS_LOGITS, outputs, labels, weights)
     return compute_metric(_get_metric("balanced_accuracy"), *arguments)
 
 
@@ -159,9 +168,9 @@ def confusion_matrix(
     >>> confusion_matrix([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
     [[1, 0], [1, 1]]
     """
-    arguments = CLASS_LOGITS.check_and_convert(outputs, labels, weights)
+    arguments = _check_scores(CLASS_LOGITS, outputs, labels, weights)
     matrix = compute_metric(_get_metric("confusion_matrix"), *arguments)
-    # `check_and_convert` divides extreme weights by a power of two, which is undone here.
+    # `_check_scores` divides extreme weights by a power of two, which is undone here.
     _, exponent = check_and_rescale(weights)
     return jnp.asarray(undo_rescaling(matrix, exponent))
 
@@ -175,7 +184,8 @@ def precision(
 ) -> Array:
     """Returns the fraction of each class's predictions that are correct.
 
-    As in scikit-learn, a class that is never predicted scores 0.
+    As in scikit-learn, a class that is never predicted scores 0. In `metrics=`, the average is part
+    of the name: `"class_precision"`, `"macro_precision"` or `"weighted_precision"`.
 
     Args:
         outputs: Logits or probabilities of shape `(..., classes)`.
@@ -189,7 +199,7 @@ def precision(
     [0.5, 1.0]
     """
     metric = _get_class_metric("precision", average)
-    return compute_metric(metric, *CLASS_LOGITS.check_and_convert(outputs, labels, weights))
+    return compute_metric(metric, *_check_scores(CLASS_LOGITS, outputs, labels, weights))
 
 
 def recall(
@@ -201,7 +211,8 @@ def recall(
 ) -> Array:
     """Returns the fraction of each class's examples that are predicted correctly.
 
-    As in scikit-learn, a class that does not occur in the labels scores 0.
+    As in scikit-learn, a class that does not occur in the labels scores 0. In `metrics=`, the
+    average is part of the name: `"class_recall"`, `"macro_recall"` or `"weighted_recall"`.
 
     Args:
         outputs: Logits or probabilities of shape `(..., classes)`.
@@ -215,7 +226,7 @@ def recall(
     [1.0, 0.5]
     """
     metric = _get_class_metric("recall", average)
-    return compute_metric(metric, *CLASS_LOGITS.check_and_convert(outputs, labels, weights))
+    return compute_metric(metric, *_check_scores(CLASS_LOGITS, outputs, labels, weights))
 
 
 def f1_score(
@@ -227,7 +238,8 @@ def f1_score(
 ) -> Array:
     """Returns the harmonic mean of each class's precision and recall.
 
-    As in scikit-learn, a class with no correct prediction scores 0.
+    As in scikit-learn, a class with no correct prediction scores 0. In `metrics=`, the average is
+    part of the name: `"class_f1"`, `"macro_f1"` or `"weighted_f1"`, with or without `_score`.
 
     Args:
         outputs: Logits or probabilities of shape `(..., classes)`.
@@ -241,7 +253,37 @@ def f1_score(
     1.0
     """
     metric = _get_class_metric("f1", average)
-    return compute_metric(metric, *CLASS_LOGITS.check_and_convert(outputs, labels, weights))
+    return compute_metric(metric, *_check_scores(CLASS_LOGITS, outputs, labels, weights))
+
+
+def iou(
+    outputs: ArrayOrPadded,
+    labels: ArrayOrPadded,
+    *,
+    average: Average | None,
+    weights: ArrayOrPadded | None = None,
+) -> Array:
+    """Returns each class's intersection over union, which scikit-learn calls `jaccard_score`.
+
+    This is the number of examples that are both labelled and predicted as the class, divided by
+    the number that are either. In segmentation each pixel is an example, and all images are pooled.
+    A class that occurs in neither the labels nor the predictions scores 0. In `metrics=`, the
+    average is part of the name: `"class_iou"`, `"macro_iou"` or `"weighted_iou"`.
+
+    Args:
+        outputs: Logits or probabilities of shape `(..., classes)`.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        average: None returns one value per class. `"macro"` returns the mean over the classes that
+            occur in the labels or the predictions. `"weighted"` weights each class by its
+            frequency in the labels.
+        weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`. To leave out
+            the pixels labelled 255, pass `labels != 255`.
+
+    >>> iou([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1], average=None).tolist()
+    [0.5, 0.5]
+    """
+    metric = _get_class_metric("iou", average)
+    return compute_metric(metric, *_check_scores(CLASS_LOGITS, outputs, labels, weights))
 
 
 def brier_score(
@@ -252,14 +294,14 @@ def brier_score(
     As in scikit-learn, the score is halved for two classes, which gives the usual binary score.
 
     Args:
-        probs: Probabilities of shape `(..., classes)`.
+        probs: Probabilities of shape `(..., classes)`, which must sum to 1 over the last axis.
         labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
     >>> brier_score([[0.5, 0.5]], [0]).tolist()
     0.25
     """
-    arguments = CLASS_PROBABILITIES.check_and_convert(probs, labels, weights)
+    arguments = _check_scores(CLASS_PROBABILITIES, probs, labels, weights)
     return compute_metric(_get_metric("brier_score"), *arguments)
 
 
@@ -276,7 +318,7 @@ def calibration_error(
     mean over bins of `abs(accuracy - mean confidence)`, with each bin weighted by its examples.
 
     Args:
-        probs: Probabilities of shape `(..., classes)`.
+        probs: Probabilities of shape `(..., classes)`, which must sum to 1 over the last axis.
         labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
         bins: The number of bins of equal width. As in scikit-learn's `calibration_curve`, each bin
             includes its upper edge.
@@ -286,7 +328,16 @@ def calibration_error(
     0.25
     """
     metric = get_calibration_metric(checks.integer("bins", bins), logits=False)
-    return compute_metric(metric, *CLASS_PROBABILITIES.check_and_convert(probs, labels, weights))
+    return compute_metric(metric, *_check_scores(CLASS_PROBABILITIES, probs, labels, weights))
+
+
+def _check_scores(
+    spec: InputSpec, outputs: object, labels: object, weights: object = None
+) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """Validates and converts a metric's arguments, and raises for predicted classes as outputs."""
+    outputs, labels = as_inputs("outputs", outputs), as_inputs("labels", labels)
+    require_scores(outputs, labels)
+    return spec.check_and_convert(outputs, labels, weights)
 
 
 def _get_metric(name: str) -> Metric:

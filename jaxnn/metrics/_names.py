@@ -16,6 +16,7 @@ from jaxnn._core.input_specs import InputSpec
 from jaxnn._core.types import AnyArray, Array, Inputs, PyTree, Scalar
 from jaxnn.metrics import _definitions as definitions
 from jaxnn.metrics._definitions import finalize_mean
+from jaxnn.metrics._ranking import area_under_roc, finalize_ranking, mean_precision
 
 # The names of the built-in metrics. `top_<k>_accuracy` works for any other positive `k` too.
 MetricName: TypeAlias = Literal[
@@ -33,6 +34,11 @@ MetricName: TypeAlias = Literal[
     "class_f1",
     "macro_f1",
     "weighted_f1",
+    "class_iou",
+    "macro_iou",
+    "weighted_iou",
+    "roc_auc",
+    "average_precision",
     "brier_score",
     "calibration_error",
     "perplexity",
@@ -40,6 +46,10 @@ MetricName: TypeAlias = Literal[
     "mae",
     "r2",
 ]
+# The metrics that sort all scores at once, with their formulas.
+RANKING_METRICS = {"roc_auc": area_under_roc, "average_precision": mean_precision}
+# The functions that take `average=`, each with the word that follows the average in its names.
+AVERAGED_METRICS = {"precision": "precision", "recall": "recall", "f1_score": "f1", "iou": "iou"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,11 +113,16 @@ def metric_by_name(name: MetricName | str, *, logits: bool) -> Metric:
     if match := re.fullmatch(r"top_([1-9]\d*)_accuracy", name):
         statistics = partial(definitions.top_k_accuracy_sums, k=int(match[1]))
         return Metric(name, statistics, finalize_mean, higher_is_better=True)
-    if name == "roc_auc":
+    if name == "top_k_accuracy":
+        raise ValueError('top_k_accuracy needs its k. Pass a name such as "top_5_accuracy".')
+    if score := AVERAGED_METRICS.get("f1_score" if name == "f1" else name):
         raise ValueError(
-            "roc_auc needs every score at once, so it cannot be computed batch by batch. Call "
-            "jaxnn.roc_auc on the output of predict."
+            f'{name} needs an average. Pass "macro_{score}", "weighted_{score}", or '
+            f'"class_{score}" for one value per class.'
         )
+    if name.endswith("_f1_score"):  # The function's name in full.
+        short = metric_by_name(name.removesuffix("_score"), logits=logits)
+        return dataclasses.replace(short, name=name)
     metrics = _make_built_in_metrics(logits=logits)
     checks.choice("a metric's name", name, [*metrics, "top_5_accuracy"])  # Raises if unknown.
     return metrics[name]
@@ -125,9 +140,14 @@ def get_calibration_metric(bins: int, *, logits: bool) -> Metric:
 def multilabel_variant(name: str, *, logits: bool) -> Metric | None:
     """Returns the version of a metric such as `macro_f1` for binary or multi-label targets.
 
-    Returns None for any metric other than precision, recall and F1.
+    Returns None for any metric that has no such version.
     """
-    match = re.fullmatch(r"(class|macro|weighted)_(precision|recall|f1)", name)
+    if name in RANKING_METRICS:
+        metric = metric_by_name(name, logits=logits)
+        return dataclasses.replace(metric, statistics=partial(definitions.binary_rows))
+    match = re.fullmatch(
+        r"(class|macro|weighted)_(precision|recall|f1|iou)(?:(?<=f1)_score)?", name
+    )
     if match is None:
         return None
     prefix, score = match.groups()
@@ -140,7 +160,8 @@ def multilabel_variant(name: str, *, logits: bool) -> Metric | None:
 def get_metric_input_spec(metric: Metric) -> InputSpec:
     """Returns the kinds of outputs and targets that a built-in metric expects."""
     function = getattr(metric.statistics, "func", None)  # The function inside a `partial`.
-    if function in (definitions.binary_accuracy_sums, definitions.multilabel_sums):
+    binary = definitions.binary_accuracy_sums, definitions.multilabel_sums, definitions.binary_rows
+    if function in binary:
         return input_specs.BINARY_LOGITS
     if metric.name in ("rmse", "mae", "r2"):
         return input_specs.REGRESSION
@@ -190,7 +211,11 @@ def _make_built_in_metrics(*, logits: bool) -> dict[str, Metric]:
         ),
         Metric("r2", definitions.r2_sums, definitions.finalize_r2, higher_is_better=True),
     ]
-    for score in ("precision", "recall", "f1"):
+    for name, formula in RANKING_METRICS.items():
+        statistics = partial(definitions.two_class_rows, logits=logits)
+        finalize = partial(finalize_ranking, formula=formula)
+        metrics.append(Metric(name, statistics, finalize, higher_is_better=True))
+    for score in AVERAGED_METRICS.values():
         metrics.append(_make_class_metric(f"class_{score}", score, average=None))
         for average in ("macro", "weighted"):
             metrics.append(_make_class_metric(f"{average}_{score}", score, average))
@@ -198,6 +223,6 @@ def _make_built_in_metrics(*, logits: bool) -> dict[str, Metric]:
 
 
 def _make_class_metric(name: str, score: str, average: str | None) -> Metric:
-    """Returns a precision, recall or F1 metric. `finalize_class_score` describes the options."""
+    """Returns a metric such as recall or F1. `finalize_class_score` describes the options."""
     finalize = partial(definitions.finalize_class_score, score=score, average=average)
     return Metric(name, definitions.multiclass_sums, finalize, higher_is_better=True)

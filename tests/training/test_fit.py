@@ -154,7 +154,7 @@ def test_invalid_data_raises_and_names_the_row(index, value):
 
 
 @pytest.mark.parametrize(
-    "options", [{"patience": 3}, {"metrics": ["accuracy"]}, {"checkpoint_every": 1}, {"epochs": 0}]
+    "options", [{"patience": 3}, {"min_delta": 0.1}, {"checkpoint_every": 1}, {"epochs": 0}]
 )
 def test_options_that_cannot_take_effect_raise(options):
     with pytest.raises(ValueError, match=next(iter(options))):
