@@ -70,7 +70,12 @@ def test_a_version_1_checkpoint_and_the_same_seed_both_end_as_released(
     with pytest.warns(UserWarning, match="by an earlier jaxnn"):
         resumed = train(kind, 4, checkpoint=path, on_report=lambda epoch, _: epochs.append(epoch))
     assert epochs == [2, 3]
-    for run in (resumed, train(kind, 4)):
+    fresh = train(kind, 4)
+    if name.startswith("own"):  # That release recorded no metrics for the training batches.
+        found, expected = (run.history.pop("macro_f1") for run in (resumed, fresh))
+        assert np.isnan(found[..., :2]).all()
+        close(found[..., 3], expected[..., 3])
+    for run in (resumed, fresh):
         assert_as_released(name, (run.params, run.state, run.history))
 
 

@@ -51,7 +51,7 @@ def test_one_huge_target_does_not_hide_the_small_errors():
 def test_a_row_of_weight_zero_reaches_no_derivative(metric):
     p, y = jnp.array([1.0, 2.5, 4, np.nan]), jnp.array([1.5, 2, 3, np.nan])
     masked = partial(metric, targets=y, weights=jnp.array([1, 1, 1, 0]))
-    close(jax.grad(masked)(p), np.append(jax.grad(metric)(p[:3], y[:3]), 0))
+    close(jax.grad(masked)(p), np.pad(jax.grad(metric)(p[:3], y[:3]), (0, 1)))
     close(jax.hessian(masked)(p), np.pad(jax.hessian(metric)(p[:3], y[:3]), (0, 1)))
 
 
