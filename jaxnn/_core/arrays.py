@@ -128,15 +128,17 @@ def _table_dtype(value: Any) -> np.dtype | None:
 def _objects_as_numbers(name: str, data: NumpyOrJaxArray) -> np.ndarray:
     """Converts an array of Python numbers. Raises for any other array that is not real."""
     problem = f"{name} must hold real numbers, but its dtype is {data.dtype}"
-    if data.dtype.kind not in "OUS" or not data.size:
+    if data.dtype.kind not in "OUST" or not data.size:
         raise TypeError(f"{problem}.")
     if not data.ndim:
         raise TypeError(describe_mismatch(name, "an array of real numbers", data.item()))
     for item in np.ravel(data):
         if isinstance(item, str | bytes):
             raise TypeError(
-                f"{problem}: it has the text {item[:20]!r}. Encode text as numbers first. For a "
-                "table, jaxnn.read_table does that."
+                f"{problem}: it has the text {item[:20]!r}. Encode text as numbers first. For "
+                f"class names, use classes, {name} = np.unique({name}, return_inverse=True), and "
+                "np.searchsorted(classes, names) for further data. For a table, use "
+                "jaxnn.read_table."
             )
         if not isinstance(item, _REAL_SCALARS):
             raise TypeError(f"{problem}: it has {describe(item)}.")

@@ -134,7 +134,8 @@ class LayerNorm(Norm):
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         check_has_feature_axis(x, context)  # Raises if the last axis is a padded time axis.
-        checks.feature_count(np.shape(x), self.features)
+        x = as_floats(x)
+        checks.feature_count(x.shape, self.features)  # There may be no params to check it.
         return layer_norm(params, x, eps=self.eps), state
 
 
@@ -233,7 +234,8 @@ class RMSNorm(Norm):
 
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         check_has_feature_axis(x, context)
-        checks.feature_count(np.shape(x), self.features)
+        x = as_floats(x)
+        checks.feature_count(x.shape, self.features)  # There may be no params to check it.
         return rms_norm(params, x, eps=self.eps, adds_one=self.adds_one), state
 
 

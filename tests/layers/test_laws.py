@@ -39,6 +39,11 @@ OTHER_LAYERS = [
     jaxnn.Resize(2),
     jaxnn.Resize(1.5, "cubic"),
     jaxnn.Resize(0.5, "linear"),
+    jaxnn.Resize(0.5, "cubic", antialias=True),
+    jaxnn.Dropout(0.5, shared_axes=(1,)),
+    jaxnn.Activation("glu"),
+    jaxnn.Activation(lambda h: h * jax.nn.sigmoid(2 * h)),
+    jaxnn.LayerNorm(4, use_scale=False),
     jaxnn.SpectralNorm(jaxnn.Conv(4, 4, (2,), padding="causal")),
     jaxnn.WeightNorm(jaxnn.Dense(4, 4, weight_init=("normal", 0.5))),
 ]

@@ -136,7 +136,7 @@ def test_summary_counts_without_allocating():
         lambda: Dense(2.5, 1),
         lambda: Dense(2, 1, weight_init="he"),
         lambda: Dropout(1.0),
-        lambda: Sequential([jaxnn.relu]),
+        lambda: Sequential(["relu"]),
         lambda: jaxnn.mlp([3]),
     ],
 )

@@ -153,7 +153,7 @@ def test_a_field_cannot_hide_a_method(name):
     ("method", "answer", "message"),
     [
         ("parts", [Dense(3, 3)], "must return a dict of layers"),
-        ("parts", {"weight": jnp.tanh}, "must be a Layer"),
+        ("parts", {"weight": "tanh"}, "must be a Layer"),
         ("parts", {"wieght": Dense(3, 3)}, "has the key 'wieght'"),
         ("traits", ["wide"], "must return jaxnn.Traits or None"),
     ],
