@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend.resizing import weighted_sums
 from jaxnn._core import checks, padded, windows
 from jaxnn._core.arrays import append_axes, upcast
 from jaxnn._core.padded import Padded
@@ -172,57 +173,45 @@ def _resize_axis(
         raise ValueError(f"inputs of shape {x.shape} have an empty axis, which cannot be resized.")
     if step == 1:
         return x
-    if options.method == "floor":  # As in PyTorch, the position is computed in float32.
-        return _take_clamped(x, outputs.astype(np.float32) * np.float32(step), axis, lengths)
-    if options.method == "nearest":  # A centre on the edge of two cells takes the second.
-        return _take_clamped(x, (outputs + 0.5) * step * (1 + 2**-50), axis, lengths)
+    if lengths is not None and not options.antialias:  # Repeat each sequence's last time step.
+        last_step = jnp.asarray(lengths, jnp.int32)[:, None] - 1
+        steps = jnp.minimum(np.arange(old_size, dtype=np.int32)[None], last_step).clip(0)
+        x = jnp.take_along_axis(x, append_axes(steps, x.ndim), axis=1)
 
-    if options.align_corners:
-        step = (old_size - 1) / (new_size - 1) if new_size > 1 else 0
-    if options.antialias:
-        return _antialiased(x, axis, new_size, step, options.method, lengths)
-    # Each output's position among the inputs.
-    positions = outputs * step if options.align_corners else (outputs + 0.5) * step - 0.5
-    radius, y = _KERNEL_RADIUS[options.method], jnp.zeros((), x.dtype)
-    for offset in range(1 - radius, 1 + radius):
-        index = np.floor(positions) + offset
-        weights = _kernel(positions - index, options.method, slope=-0.75).astype(x.dtype)
-        y = y + _align(weights, axis, x.ndim) * _take_clamped(x, index, axis, lengths)
+    def clamp(positions: np.ndarray) -> np.ndarray:
+        return np.floor(positions).clip(0, old_size - 1).astype(np.int32)
+
+    if options.method == "floor":  # As in PyTorch, the position is computed in float32.
+        return jnp.take(x, clamp(outputs.astype(np.float32) * np.float32(step)), axis=axis)
+    if options.method == "nearest":  # A centre on the edge of two cells takes the second.
+        return jnp.take(x, clamp((outputs + 0.5) * step * (1 + 2**-50)), axis=axis)
+
+    index, weights = _neighbours(old_size, new_size, step, options)
+    y = weighted_sums(x, axis, clamp(index), weights)
+    if lengths is not None and options.antialias:  # The padding is zero, so it only lacks weight.
+        is_real = append_axes(Padded(x, lengths).real_steps, x.ndim).astype(x.dtype)
+        totals = weighted_sums(is_real, axis, clamp(index), weights)
+        y /= jnp.where(totals == 0, 1, totals)
     return y
 
 
-def _antialiased(
-    x: Array, axis: int, new_size: int, step: float, method: str, lengths: Lengths
-) -> Array:
-    """Interpolates with a kernel that is as wide as an output cell, and is cut off at the ends."""
-    width = max(step, 1)
-    radius = math.ceil(_KERNEL_RADIUS[method] * width)
-    positions = (np.arange(new_size)[:, None] + 0.5) * step - 0.5
-    index = np.floor(positions) + np.arange(1 - radius, 1 + radius)  # `(new_size, neighbours)`.
-    weights = _kernel((positions - index) / width, method, slope=-0.5) * (index >= 0)
-
-    def weighted_sums(values: Array) -> Array:
-        neighbours = _take_clamped(values, index.ravel(), axis, lengths=None)
-        shape = *values.shape[:axis], *index.shape, *values.shape[axis + 1 :]
-        inside = (weights * (index < x.shape[axis])).astype(x.dtype)
-        return (neighbours.reshape(shape) * _align(inside, axis, x.ndim + 1)).sum(axis + 1)
-
-    # The padding of `x` is zero, so the weights of the inputs that exist are the divisor.
-    exists = _align(np.ones(x.shape[axis], bool), axis, x.ndim)
-    if lengths is not None:
-        exists = append_axes(Padded(x, lengths).real_steps, x.ndim)
-    totals = weighted_sums(jnp.asarray(exists, x.dtype))
-    return weighted_sums(x) / jnp.where(totals == 0, 1, totals)
-
-
-def _take_clamped(x: Array, positions: np.ndarray, axis: int, lengths: Lengths) -> Array:
-    """Indexes `x` at `floor(positions)`. Beyond either end, a sequence gives that end's value."""
-    index = np.floor(positions).clip(0, x.shape[axis] - 1).astype(np.int32)
-    if lengths is None:
-        return jnp.take(x, index, axis=axis)
-    last_step = jnp.asarray(lengths, jnp.int32)[:, None] - 1
-    index_per_sequence = jnp.minimum(index[None], last_step).clip(0)
-    return jnp.take_along_axis(x, append_axes(index_per_sequence, x.ndim), axis=1)
+def _neighbours(
+    old_size: int, new_size: int, step: float, options: _Options
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the indices of each output's inputs and their weights, as `(new_size, inputs)`."""
+    if options.align_corners:
+        step = (old_size - 1) / (new_size - 1) if new_size > 1 else 0
+    positions = np.arange(new_size)[:, None] * step  # Of each output, among the inputs.
+    if options.antialias or not options.align_corners:  # As in PyTorch, if both are set.
+        positions = positions + (step - 1) / 2
+    width = max(step, 1) if options.antialias else 1  # The kernel grows to cover an output's cell.
+    radius = math.ceil(_KERNEL_RADIUS[options.method] * width)
+    index = np.floor(positions) + np.arange(1 - radius, 1 + radius)
+    if not options.antialias:
+        return index, _kernel(positions - index, options.method, slope=-0.75)
+    weights = _kernel((positions - index) / width, options.method, slope=-0.5)
+    weights *= (index >= 0) & (index < old_size)
+    return index, weights / weights.sum(axis=1, keepdims=True)
 
 
 def _kernel(offset: np.ndarray, method: str, slope: float) -> np.ndarray:
@@ -235,11 +224,6 @@ def _kernel(offset: np.ndarray, method: str, slope: float) -> np.ndarray:
         return 1 - distance
     near = np.polyval([slope + 2, -slope - 3, 0, 1], distance)
     return np.where(distance <= 1, near, slope * np.polyval([1, -5, 8, -4], distance))
-
-
-def _align(array: np.ndarray, axis: int, ndim: int) -> np.ndarray:
-    """Adds axes of size 1, so that `array` has `ndim` axes and its own begin at `axis`."""
-    return append_axes(array.reshape((1,) * axis + array.shape), ndim)
 
 
 def _check_options(method: str, align_corners: bool, antialias: bool) -> _Options:

@@ -61,6 +61,19 @@ def test_the_function_equals_the_layer_and_has_two_derivatives(rng, x64, option)
         close(y, jax.jit(function)(x.astype(dtype)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [40, 2000])
+def test_the_gradient_and_a_strong_antialias_on_short_and_long_axes(size):
+    def function(x):
+        return resize(x, 4, method="linear", antialias=True)
+
+    # Away from the ends, a ramp stays a ramp, and every input has the same total weight.
+    ramp = jnp.arange(size, dtype=float).reshape(1, -1, 1)
+    close(function(ramp)[0, 1:3, 0], np.array([3, 5]) * size / 8 - 0.5)
+    gradient = jax.grad(lambda x: function(x).sum())(ramp)
+    close(gradient[0, size // 2, 0], 4 / size)
+
+
 def test_options_are_checked_and_survive_a_file(tmp_path):
     for options in ({}, {"scale": 2, "size": 2}, {"size": 0}, {"scale": 2, "antialias": True}):
         with pytest.raises(ValueError, match=r"size|method"):
