@@ -12,11 +12,13 @@ import platform
 import jax
 
 from experiments.benchmarks import (
+    calls,
     chat,
     cold,
     drawn,
     evaluation,
     experts,
+    formulas,
     functions,
     language,
     layers,
@@ -32,6 +34,10 @@ from experiments.benchmarks import (
 )
 
 SECTIONS = {
+    "calls": lambda: calls.inference(options.seed),
+    "loops": lambda: calls.training(options.seed),
+    "eager": lambda: formulas.eager(options.seed),
+    "gradients": lambda: formulas.gradients(options.seed),
     **{f"drawn_{k}": lambda k=k: drawn.speed(k, options.seed) for k in drawn.KINDS},
     "drawn_first_reply": lambda: drawn.first_reply(options.seed),
     "evaluation": evaluation.speed,

@@ -4,12 +4,13 @@ import gc
 import importlib
 import importlib.util
 import itertools
+import math
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ import numpy as np
 import optax
 
 import jaxnn
+
+Draw = Callable[[int, int], int]
+Works = tuple[str, Callable[[], Any], Callable[[], Any]]  # A title, jaxnn's work and the other's.
 
 
 def optional(name: str) -> Any:
@@ -42,6 +46,29 @@ def race(works: dict[str, Callable[[], Any]], rounds: int = 9, calls: int = 1) -
 
     times = [{name: turn(work) for name, work in works.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(row[name] for row in times[1:]) for name in works}
+
+
+def drawing(seed: int) -> Draw:
+    """Returns a function that draws whole numbers between two, evenly on a log scale."""
+    random = np.random.default_rng(seed)
+    return lambda low, high: round(math.exp(random.uniform(math.log(low), math.log(high))))
+
+
+def assert_close(ours: Any, theirs: Any, atol: float = 1e-3) -> None:
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-2, atol), ours, theirs)
+
+
+def compare(cases: Iterable[Works]) -> None:
+    """Times each case, and prints jaxnn's speed over the other's. Equal titles share a line."""
+    ratios: dict[str, list[float]] = {}
+    for name, ours, theirs in cases:
+        once = min(seconds(ours) for _ in range(2))
+        calls, rounds = math.ceil(0.01 / once), 3 if once > 0.1 else 7
+        times = race({"jaxnn": ours, "other": theirs}, rounds, calls)
+        ratios.setdefault(name, []).append(times["other"] / times["jaxnn"])
+    header("Work", "Geometric mean", "Worst")
+    for name, values in (ratios | {"All": list(itertools.chain(*ratios.values()))}).items():
+        row(name, f"{statistics.geometric_mean(values):.2f}", f"{min(values):.2f}")
 
 
 def ratio(times: dict[str, float], other: str) -> str:

@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,17 +11,9 @@ import optax
 
 import jaxnn
 from experiments.benchmarks import common, evaluation, language, layers, losses, networks, padding
-from experiments.benchmarks.common import header, race, row
+from experiments.benchmarks.common import Draw, Works, drawing, header, race, row
 
 COUNT = 8
-Draw = Callable[[int, int], int]
-Works = tuple[str, Callable[[], Any], Callable[[], Any]]  # The size, and jaxnn's and the other's.
-
-
-def drawing(seed: int) -> Draw:
-    """Whole numbers between two, evenly on a log scale."""
-    random = np.random.default_rng(seed)
-    return lambda low, high: round(math.exp(random.uniform(math.log(low), math.log(high))))
 
 
 def transformer(draw: Draw) -> tuple[str, networks.Case]:

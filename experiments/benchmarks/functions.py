@@ -37,34 +37,40 @@ def cnn_loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
     return cross_entropy(dense(params["head"], x), y).mean()
 
 
+def rms_norm(params: Any, x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * params["scale"]
+
+
+def rotate(x: jax.Array) -> jax.Array:
+    half = x.shape[-1] // 2
+    angles = np.arange(x.shape[1])[:, None, None] * 10_000 ** -(np.arange(half) / half)
+    cos, sin, (a, b) = np.cos(angles), np.sin(angles), jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+
 def gpt_loss(params: Any, ids: jax.Array) -> jax.Array:
-    def norm(params: Any, x: jax.Array) -> jax.Array:
-        return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * params["scale"]
-
-    def rotate(x: jax.Array) -> jax.Array:
-        half = x.shape[-1] // 2
-        angles = np.arange(x.shape[1])[:, None, None] * 10_000 ** -(np.arange(half) / half)
-        cos, sin, (a, b) = np.cos(angles), np.sin(angles), jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
-
     table = params["embedding"]["weight"]
     x = table[ids[:, :-1]]
     for block in params["blocks"]:
-        qkv = dense(block["qkv"], norm(block["norm1"], x))
+        qkv = dense(block["qkv"], rms_norm(block["norm1"], x))
         q, k, v = jnp.split(qkv.reshape(*x.shape[:2], 3 * gpt.HEADS, -1), 3, axis=2)
         heads = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
         x += dense(block["output"], heads.reshape(x.shape))
-        x += dense(block["down"], jax.nn.gelu(dense(block["up"], norm(block["norm2"], x))))
-    return cross_entropy(norm(params["norm"], x) @ table.T, ids[:, 1:]).mean()
+        x += dense(block["down"], jax.nn.gelu(dense(block["up"], rms_norm(block["norm2"], x))))
+    return cross_entropy(rms_norm(params["norm"], x) @ table.T, ids[:, 1:]).mean()
 
 
-def agent_policy(params: Any, carry: Any, x: jax.Array) -> tuple[Any, jax.Array]:
-    lstm = params["memory"]
-    gates = x @ lstm["input_weight"] + carry["hidden"] @ lstm["hidden_weight"] + lstm["bias"]
+def lstm_cell(params: Any, carry: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+    gates = x @ params["input_weight"] + carry["hidden"] @ params["hidden_weight"] + params["bias"]
     i, f, g, o = jnp.split(gates, 4, axis=-1)
     cell = jax.nn.sigmoid(f) * carry["cell"] + jax.nn.sigmoid(i) * jnp.tanh(g)
     hidden = jax.nn.sigmoid(o) * jnp.tanh(cell)
-    return {"hidden": hidden, "cell": cell}, jax.nn.log_softmax(dense(params["head"], hidden))
+    return {"hidden": hidden, "cell": cell}, hidden
+
+
+def agent_policy(params: Any, carry: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+    carry, hidden = lstm_cell(params["memory"], carry, x)
+    return carry, jax.nn.log_softmax(dense(params["head"], hidden))
 
 
 def make_step(loss: Callable[..., jax.Array], params: Any, *batch: Any) -> Callable[[], Any]:

@@ -36,6 +36,11 @@ MAX_DATASET_BYTES_ON_DEVICE = 2**29
 SHUFFLE_ROWS = 2**16
 # One call of the compiled training loop aims to last this long, which bounds the wait after Ctrl-C.
 CALL_SECONDS = 0.2
+# A loader's small batches go to the device in stacks of up to this many, and wait this long at
+# most for the stack to fill.
+MAX_STACKED_BATCHES = 128
+MAX_STACKING_SECONDS = 0.02
+
 # Params and optimizer state above this size are donated to the training loop. Smaller ones are
 # copied by each call, so that an earlier result stays valid at almost no cost.
 IN_PLACE_BYTES = 2**26
@@ -87,6 +92,12 @@ def shuffled_steps(rows: int, batch_size: int, num_runs: int) -> int:
     """
     max_rows = min(max(rows, SHUFFLE_ROWS), 16 * SHUFFLE_ROWS // num_runs)
     return 1024 if batch_size == rows else max(1, min(1024, max_rows // batch_size))
+
+
+def batches_per_stack(batch_elements: int) -> int:
+    """Returns how many of a loader's batches to send at once, or 0 if stacking would not pay."""
+    count = min(MAX_STACKED_BATCHES, 2**18 // batch_elements)
+    return count if count >= 8 else 0
 
 
 def reports_per_call(elements_per_report: int) -> int:

@@ -4,6 +4,7 @@ The conversions never change a value silently. An argument called `name` is the 
 messages use for the value.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,10 @@ from jaxnn._core.types import AnyArray, Array, DataLike, HasShapeAndDtype, Numpy
 
 _REAL_DTYPES = (jnp.floating, jnp.integer, jnp.bool_)
 _REAL_SCALARS = (int, float, np.floating, np.integer, np.bool_)
+
+
+# `jnp.issubdtype` takes a microsecond or two, and every call of a model asks it many times.
+is_subdtype: Callable[[Any, Any], bool] = functools.cache(jnp.issubdtype)
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -46,16 +51,16 @@ def key_bits(leaf: AnyArray) -> AnyArray:
 
 
 def is_float(value: HasShapeAndDtype) -> bool:
-    return bool(jnp.issubdtype(value.dtype, jnp.floating))
+    return is_subdtype(value.dtype, jnp.floating)
 
 
 def is_complex(value: HasShapeAndDtype) -> bool:
-    return bool(jnp.issubdtype(value.dtype, jnp.complexfloating))
+    return is_subdtype(value.dtype, jnp.complexfloating)
 
 
 def is_inexact(value: HasShapeAndDtype) -> bool:
     """Returns whether `value` holds floats or complex numbers, which can have a gradient."""
-    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+    return is_subdtype(value.dtype, jnp.inexact)
 
 
 def require_real_loss(name: str, value: HasShapeAndDtype) -> None:
@@ -154,15 +159,14 @@ def to_jax_dtype(data: NumpyOrJaxArray) -> NumpyOrJaxArray:
     JAX's cast from int64 to int32 overflows silently, so that 2**32 + 1 becomes the label 1. An
     array with such an integer is cast to float32 instead, so that range checks still reject it.
     """
-    if not isinstance(data, np.ndarray):
+    if not isinstance(data, np.ndarray) or (data.itemsize < 8 and data.dtype.isnative):
         return data
     dtype = jax.dtypes.canonicalize_dtype(data.dtype.newbyteorder("="))
     if dtype == data.dtype:
         return data
-    if dtype.kind in "iu" and data.size:
-        limits = np.iinfo(dtype)
-        if data.min() < limits.min or data.max() > limits.max:
-            dtype = np.dtype(np.float32)
+    if dtype.kind in "iu":
+        narrowed = data.astype(dtype)
+        return narrowed if (narrowed == data).all() else data.astype(np.float32)
     with np.errstate(over="ignore"):
         return data.astype(dtype)
 

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxnn._core.arrays import abstract_like
+from jaxnn._core.padded import has_padding
 from jaxnn._core.plain_mode import PLAIN_MODE
 from jaxnn._core.tracing import is_jit_disabled
 from jaxnn._core.types import PyTree
@@ -105,6 +106,44 @@ class Shapes:
         """Rebuilds the pytree with a `ShapeDtypeStruct` in place of each array."""
         leaves = abstract_like([jax.ShapeDtypeStruct(*leaf) for leaf in self._leaves])
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def _describe_placed(tree: PyTree) -> Hashable | None:
+    """Returns the shapes, dtypes and devices of `tree`, or None unless it has only real arrays."""
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    key = [structure, jax.enable_x64.value, PLAIN_MODE.value, jax.default_device.value]
+    for leaf in leaves:
+        if isinstance(leaf, np.ndarray):
+            key += leaf.shape, leaf.dtype
+        elif isinstance(leaf, jax.core.Tracer) or not hasattr(leaf, "committed"):
+            return None
+        else:  # An array that is not committed to its device follows the others.
+            key += leaf.shape, leaf.dtype, leaf.committed and leaf.sharding
+    return tuple(key)
+
+
+def memoize_by_placement(function: Function) -> Function:
+    """Memoizes `function(arrays, *values)` by the shapes, dtypes and devices of a pytree `arrays`.
+
+    This is how a function that users call in a loop checks, plans and compiles once per shape.
+    `function` gets the real arrays, but its result must neither hold them nor depend on their
+    contents. Nothing is cached for tracers, or for a `Padded`, whose lengths may shape a plan.
+    Keyword arguments are no part of the key, so their shapes must follow from the other arguments.
+    """
+    get_slot = memoize(lambda *_: [], size=64)
+
+    @functools.wraps(function)
+    def call(arrays: PyTree, *values: Hashable, **implied: PyTree) -> Any:
+        key = None if is_jit_disabled() else _describe_placed(arrays)
+        slot = [] if key is None else get_slot(key, *values)
+        if slot:
+            return slot[0]
+        result = function(arrays, *values, **implied)
+        if not has_padding(arrays):
+            slot.append(result)
+        return result
+
+    return cast(Function, call)
 
 
 def memoize_by_shape(function: Function) -> Function:

@@ -81,19 +81,23 @@ def explain_padded_errors() -> Iterator[None]:
         raise explained.with_traceback(error.__traceback__) from None
 
 
-@contextlib.contextmanager
-def error_prefix(location: str) -> Iterator[None]:
+class error_prefix:
     """Prepends `location`, such as "batch 3", to a `ValueError` or `TypeError` from the block."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        is_jaxnn_error = type(error).__module__ == __name__
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
+        if not isinstance(error, ValueError | TypeError):
+            return
         # Other subclasses are left unchanged, since their `args` may hold more than a message.
-        if is_jaxnn_error or type(error) in (ValueError, TypeError):
+        if kind in (ValueError, TypeError) or kind.__module__ == __name__:
             # The result reads "in batch 3, ..." or "batch 3: ...".
-            separator = "," if location.startswith("in ") else ":"
-            error.args = (f"{location}{separator} {error}",)
-        raise
+            separator = "," if self._location.startswith("in ") else ":"
+            error.args = (f"{self._location}{separator} {error}",)
 
 
 def describe(value: Any) -> str:

@@ -6,6 +6,7 @@ padding is then turned into sample weights of 0, so that the formulas only handl
 `Padded`'s `real_steps` is its `(batch, time)` mask, which is False in the padding.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -53,16 +54,23 @@ class InputSpec(NamedTuple):
         check_label_lengths(outputs, targets, weights)
         if is_padded(outputs) and not is_padded(targets):
             targets = Padded(targets, outputs.lengths)
+        for check in self.label_checks(output_shape, target_shape):
+            check(targets, weights=weights)
+
+    def label_checks(self, outputs: Shape, targets: Shape) -> list[Callable[..., None]]:
+        """Returns functions `check(targets, weights=)` that raise for an invalid concrete label."""
+        if self.targets == "values":
+            return []
+        name = "targets" if self.targets == "binary" else "labels"
+        check = functools.partial(value_checks.check_values, name)
         if self.targets == "binary":
-            value_checks.check_values("targets", targets, value_checks.TARGET_RULE, weights)
-        elif self.targets == "classes" and len(target_shape) < len(output_shape):  # Class indices.
-            index_rule = value_checks.class_rule(output_shape[-1])
-            value_checks.check_values("labels", targets, index_rule, weights)
-        elif self.targets == "classes":  # Distributions.
-            value_checks.check_values("labels", targets, value_checks.DISTRIBUTION_RULE, weights)
-            value_checks.check_values(
-                "labels", targets, value_checks.SUMS_TO_ONE, weights, sum_last_axis=True
-            )
+            return [functools.partial(check, rule=value_checks.TARGET_RULE)]
+        if len(targets) < len(outputs):  # Class indices.
+            return [functools.partial(check, rule=value_checks.class_rule(outputs[-1]))]
+        return [
+            functools.partial(check, rule=value_checks.DISTRIBUTION_RULE),
+            functools.partial(check, rule=value_checks.SUMS_TO_ONE, sum_last_axis=True),
+        ]
 
     def check_and_convert(
         self, outputs: object, targets: object, weights: object = None

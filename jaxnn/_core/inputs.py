@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnn._core import value_checks
 from jaxnn._core.arrays import as_numpy_or_jax
@@ -31,6 +32,8 @@ def as_inputs(name: str, value: object, convert: Convert = as_numpy_or_jax) -> I
             except that a mapping which JAX does not know becomes a dict.
         convert: Converts one array-like.
     """
+    if isinstance(value, (np.ndarray, jax.Array)):
+        return convert(name, value)
     converted = _convert_node(name, value, convert)
     if is_tree(converted) and not jax.tree.leaves(converted):
         raise ValueError(f"{name} is a {type(value).__name__} with no array in it.")

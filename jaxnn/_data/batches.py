@@ -34,12 +34,13 @@ def batch_positions(start: int | Array, size: int, stop: int | Array) -> tuple[A
 
 def pad_rows(rows: Rows, size: int) -> Rows:
     """Appends padding rows up to a total of `size` rows."""
-    index, is_real = batch_positions(0, size, rows.size)
     was_real = rows.real
-    if size != rows.size:
-        # Index on the host. JAX would compile for each number of rows, and it raises for rows that
-        # are sharded over an `Explicit` mesh axis.
-        rows = rows.map(lambda a: (a if is_traced(a) else devices.to_host(a))[index])
+    if size == rows.size:
+        return rows._replace(real=np.ones(size, bool)) if was_real is None else rows
+    index, is_real = batch_positions(0, size, rows.size)
+    # Index on the host. JAX would compile for each number of rows, and it raises for rows that are
+    # sharded over an `Explicit` mesh axis.
+    rows = rows.map(lambda a: (a if is_traced(a) else devices.to_host(a))[index])
     return rows._replace(real=is_real if was_real is None else was_real[index] & is_real)
 
 

@@ -10,8 +10,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import tree_flatten, tree_leaves
 
-from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_concrete, to_jax_dtype
+from jaxnn._core.arrays import (
+    abstract_like,
+    abstract_with_rows,
+    is_concrete,
+    is_traced,
+    to_jax_dtype,
+)
 from jaxnn._core.containers import is_input_tree, is_tree
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.inputs import as_inputs, named_arrays
@@ -52,12 +59,12 @@ class Rows(NamedTuple):
     @property
     def arrays(self) -> list[AnyArray]:
         """The arrays of all fields, as a flat list."""
-        return jax.tree.leaves(self)
+        return tree_leaves(self)
 
     @property
     def size(self) -> int:
         """The number of rows, taken from the first of `weights`, `y` and `x` that is not None."""
-        return int(jax.tree.leaves((self.weights, self.y, self.x))[0].shape[0])
+        return int(tree_leaves((self.weights, self.y, self.x))[0].shape[0])
 
     @property
     def is_ragged(self) -> bool:
@@ -79,7 +86,8 @@ class Rows(NamedTuple):
 
     def map(self, function: Callable[[AnyArray], AnyArray]) -> "Rows":
         """Applies `function` to every array."""
-        return jax.tree.map(function, self)
+        arrays, structure = tree_flatten(self)  # `jax.tree.map` takes twice as long.
+        return structure.unflatten([function(array) for array in arrays])
 
     def without_real_mask(self) -> "Rows":
         """Drops the mask `real`. The arrays themselves keep all their rows."""
@@ -110,8 +118,6 @@ class Rows(NamedTuple):
 
     def load_and_cast(self) -> "Rows":
         """Prepares the rows for `jit`: reads any `LazyArray` from disk, and casts the dtypes."""
-        if not self.on_host:
-            return self
         return self.map(
             lambda array: to_jax_dtype(array[:] if isinstance(array, LazyArray) else array)
         )
@@ -126,7 +132,7 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
         weights: Sample weights, a dict of sample weights per loss term, or None.
         ragged: Whether the arrays may have different numbers of rows.
     """
-    if isinstance(weights, Mapping):
+    if weights is not None and isinstance(weights, Mapping):
         return _as_rows_with_term_weights(x, y, weights, ragged)
     weights = as_weights(weights)
     rows = Rows(
@@ -134,6 +140,16 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
         None if y is None else as_inputs("y", y, as_array_or_lazy),
         weights,
     )
+    arrays = rows.arrays
+    sizes = {array.shape[:1] for array in arrays}
+    if () in sizes or (len(sizes) > 1 and not ragged):
+        _raise_for_row_counts(rows, x, y, ragged)
+    # Without targets, a model's outputs already show a bad length as NaN.
+    return spoil_bad_rows(rows) if y is not None and is_traced(arrays) else rows
+
+
+def _raise_for_row_counts(rows: Rows, x: object, y: object, ragged: bool) -> None:
+    """Names the first array that has no rows, or another number than the first array."""
     shapes = [
         (name, array.shape)
         for field, tree in zip(("x", "y", "weights"), rows, strict=False)
@@ -150,8 +166,6 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
                 "x, y and weights need one entry for each row on their first axis, but "
                 f"{first_name} has shape {first_shape}{other}.{hint}"
             )
-    # Without targets, a model's outputs already show a bad length as NaN.
-    return rows if y is None else spoil_bad_rows(rows)
 
 
 def _is_sequence_of_arrays(value: object) -> bool:

@@ -8,7 +8,7 @@ values of a loss that returns a dict. A `Padded` holds padded sequences with the
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -170,6 +170,26 @@ def check_values(task: Task, trace: ModelTrace, variables: Variables, rows: Rows
         and _find_loss_time_sources(task, scores=scores, y=rows.y)
     ):
         input_specs.check_label_lengths(scores, rows.y, rows.weights)
+
+
+def make_value_check(
+    task: Task, trace: ModelTrace, rows: Rows
+) -> Callable[[Variables, Rows], None]:
+    """Returns `check_values` for data of the shapes of `rows`, which `check_shapes` accepted."""
+    if apply.has_input_checks(task.model, rows.x) or padded.has_padding((trace.outputs, rows.y)):
+        return functools.partial(check_values, task, trace)
+    scores = trace.outputs_for(rows.x)
+    label_checks = [
+        check
+        for spec in task.expected_inputs
+        for check in spec.label_checks(scores.shape, rows.y.shape)
+    ]
+
+    def check_labels(_variables: Variables, rows: Rows) -> None:
+        for check in label_checks:
+            check(rows.y, weights=rows.weights)
+
+    return check_labels
 
 
 @memoize_by_shape

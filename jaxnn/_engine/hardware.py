@@ -63,6 +63,12 @@ class Hardware(NamedTuple):
             return function(self)
         return tuning.for_platform(lambda cpu: function(self._replace(cpu=cpu)), None)
 
+    def prepare(self, make: Callable[["Hardware"], Callable[..., PyTree]]) -> Callable[..., PyTree]:
+        """Returns the function `make(hardware)`, or one that traces both kinds, as `run` does."""
+        if self.cpu is not None:
+            return make(self)
+        return lambda *arguments: self.run(lambda hardware: make(hardware)(*arguments))
+
     def abstract(self, tree: PyTree, spec: PartitionSpec | None = None) -> PyTree:
         """Returns `tree` as `ShapeDtypeStruct`s that are placed on this hardware.
 

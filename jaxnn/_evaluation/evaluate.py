@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -13,16 +14,23 @@ from jaxnn._backend import devices
 from jaxnn._backend.compiling import compiled
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import is_traced
-from jaxnn._core.types import Array, Inputs, Loss, Params, SampleWeights, State
-from jaxnn._data import batches
-from jaxnn._data.rows import as_rows, require_nonempty, rescale_sample_weights
-from jaxnn._engine import data_checks, memory, scoring
+from jaxnn._core.caching import memoize_by_placement
+from jaxnn._core.types import Array, Inputs, Loss, MetricValues, Params, SampleWeights, State
+from jaxnn._data.rows import Rows, as_rows, require_nonempty, rescale_sample_weights
+from jaxnn._engine import data_checks, scoring
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables
+from jaxnn._engine.plan import Plan
 from jaxnn._engine.task import MetricsOption, Task, make_task
 from jaxnn._evaluation import host_sums
 from jaxnn._evaluation.host_sums import HostSums
-from jaxnn._evaluation.transfer import approve_pieces, place_variables
+from jaxnn._evaluation.transfer import (
+    approve_one_piece,
+    approve_pieces,
+    is_one_piece,
+    place_variables,
+)
+from jaxnn._model.apply import has_input_checks
 from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model
 
@@ -93,41 +101,63 @@ def evaluate(
     rows, weight_exponent = rescale_sample_weights(rows)
     max_rows = checks.optional_integer("batch_size", batch_size)
     variables = Variables(params, state, checks.optional_key(key))
-    on_host = rows.on_host
-    # Checking labels that are on the device would mean copying them back. An invalid label makes
-    # the loss NaN, so they are checked only after a NaN. That is not enough if `metrics` is given,
-    # because a metric may read labels that the loss does not.
-    check_first = on_host or metrics is not None or padded.has_padding(rows.x)
+    results = _prepare((variables, rows), task, max_rows, mesh)(variables, rows)
+    return host_sums.finalize_results(task, results, weight_exponent)
 
-    def evaluate_on(hardware: Hardware) -> dict[str, Array]:
+
+@memoize_by_placement
+def _prepare(
+    arrays: tuple[Variables, Rows], task: Task, max_rows: int | None, mesh: Mesh | None
+) -> Callable[[Variables, Rows], MetricValues]:
+    """Does the work that depends only on shapes, and returns a function that does the rest."""
+    variables, rows = arrays
+    # An invalid label makes a built-in loss NaN, so labels are checked only after a NaN. That saves
+    # time, and on a device a copy. It does not serve labels that only a metric reads.
+    loss_reads_all_labels = len({spec.targets for spec in task.expected_inputs}) == 1
+    check_first = (
+        (task.expected_inputs and (task.has_user_loss or not loss_reads_all_labels))
+        or (rows.on_host and has_input_checks(task.model, rows.x))
+        or padded.has_padding(rows)
+    )
+
+    def prepare_on(hardware: Hardware) -> Callable[[Variables, Rows], MetricValues]:
         # The plan holds the execution choices, such as how many rows to compute at once.
         plan = scoring.choose_plan(task.model, task, hardware, variables, rows, max_rows)
-        if check_first:
-            data_checks.check_values(task, plan.trace, variables, rows)
-        if hardware.mesh is None and (not on_host or rows.size <= batches.max_piece_rows(rows)):
-            arguments = variables, rows.load_and_cast()
+        checks_first = check_first or (rows.on_host and not is_one_piece(rows, hardware))
+        if is_one_piece(rows, hardware):
             make_function = functools.partial(compiled, scoring.metrics, task)
-            results = memory.approve_call(plan, make_function, *arguments)[1](*arguments)
-        else:  # Send the rows to the devices in slices ("pieces"), and add their sums on the host.
-            with devices.unset_user_mesh(hardware.mesh):
-                make_function = functools.partial(compiled, scoring.metric_sums, task)
-                placed = place_variables(variables, hardware)
-                sum_piece, pieces = approve_pieces(plan, make_function, placed, rows)
-                piece_sums = (
-                    HostSums(sum_piece(scoring.with_piece_key(placed, index), piece))
-                    for index, piece in enumerate(pieces)
-                )
-                total = functools.reduce(host_sums.add, piece_sums, None)
-                results = compiled(Task.metrics, task)(host_sums.to_jax_dtypes(total))
-        if _may_be_nan(results["loss"]):
-            if not check_first:
-                data_checks.check_values(task, plan.trace, variables, rows)
-            if not is_traced(results["loss"]):
-                data_checks.check_labels_in_user_loss(task, plan.trace, rows)
-        return results
+            run = approve_one_piece(plan, make_function, variables, rows)
+        else:
+            run = functools.partial(_evaluate_in_pieces, task, plan)
 
-    results = Hardware.from_arrays(rows.arrays[0], params, mesh).run(evaluate_on)
-    return host_sums.finalize_results(task, results, weight_exponent)
+        def check_and_run(variables: Variables, rows: Rows) -> MetricValues:
+            if checks_first:
+                data_checks.check_values(task, plan.trace, variables, rows)
+            results = run(variables, rows)
+            if _may_be_nan(results["loss"]):
+                if not checks_first:
+                    data_checks.check_values(task, plan.trace, variables, rows)
+                if not is_traced(results["loss"]):
+                    data_checks.check_labels_in_user_loss(task, plan.trace, rows)
+            return results
+
+        return check_and_run
+
+    return Hardware.from_arrays(rows.arrays[0], variables.params, mesh).prepare(prepare_on)
+
+
+def _evaluate_in_pieces(task: Task, plan: Plan, variables: Variables, rows: Rows) -> MetricValues:
+    """Sends the rows to the devices in slices ("pieces"), and adds their sums on the host."""
+    with devices.unset_user_mesh(plan.hardware.mesh):
+        make_function = functools.partial(compiled, scoring.metric_sums, task)
+        placed = place_variables(variables, plan.hardware)
+        sum_piece, pieces = approve_pieces(plan, make_function, placed, rows)
+        piece_sums = (
+            HostSums(sum_piece(scoring.with_piece_key(placed, index), piece))
+            for index, piece in enumerate(pieces)
+        )
+        total = functools.reduce(host_sums.add, piece_sums, None)
+        return compiled(Task.metrics, task)(host_sums.to_jax_dtypes(total))
 
 
 def _may_be_nan(loss: Array) -> bool:

@@ -12,15 +12,23 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
-from jaxnn._backend.compiling import compiled
+from jaxnn._backend.compiling import Compiled, compiled
 from jaxnn._core import checks, padded
+from jaxnn._core.caching import memoize_by_placement
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, Inputs, Params, State
 from jaxnn._data.rows import Rows, as_rows
 from jaxnn._engine import data_checks, final_activation, scoring
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import ModelTrace, Variables, trace_model
-from jaxnn._evaluation.transfer import approve_pieces, place_variables
+from jaxnn._engine.plan import Plan
+from jaxnn._evaluation.transfer import (
+    approve_one_piece,
+    approve_pieces,
+    is_one_piece,
+    place_variables,
+)
+from jaxnn._model.apply import has_input_checks
 from jaxnn._model.boundary import api_boundary
 from jaxnn._model.function import Model, as_layer
 from jaxnn._model.layer import Layer
@@ -99,24 +107,52 @@ def predict(
     variables = Variables(params, state, checks.optional_key(key))
     if logits and not removed_activation:
         _check_outputs_are_logits(trace_model(layer, variables, rows))
-    if not rows.size and not rows.is_ragged:
-        empty_outputs = padded.strip_lengths(trace_model(layer, variables, rows).outputs)
-        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), empty_outputs)
+    return _prepare((variables, rows), layer, max_rows, mesh)(variables, rows)
 
-    def predict_on(hardware: Hardware) -> Inputs:
+
+@memoize_by_placement
+def _prepare(
+    arrays: tuple[Variables, Rows], layer: Layer, max_rows: int | None, mesh: Mesh | None
+) -> Callable[[Variables, Rows], Inputs]:
+    """Does the work that depends only on shapes, and returns a function that does the rest."""
+    variables, rows = arrays
+    if not rows.size and not rows.is_ragged:
+        outputs = padded.strip_lengths(trace_model(layer, variables, rows).outputs)
+        return lambda *_: jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outputs)
+    checks_inputs = has_input_checks(layer, rows.x)
+
+    def prepare_on(hardware: Hardware) -> Callable[[Variables, Rows], Inputs]:
         # The plan says how many rows to compute at once. None means no loss and no metrics.
         plan = scoring.choose_plan(layer, None, hardware, variables, rows, max_rows)
-        data_checks.check_inputs(layer, variables, rows)
         make_function = functools.partial(compiled, scoring.outputs, layer)
-        placed = place_variables(variables, hardware)
+        if is_one_piece(rows, hardware):
+            run = approve_one_piece(plan, make_function, variables, rows)
+        else:
+            run = functools.partial(_predict_in_pieces, plan, make_function)
+
+        def check_and_run(variables: Variables, rows: Rows) -> Inputs:
+            if checks_inputs:
+                data_checks.check_inputs(layer, variables, rows)
+            return run(variables, rows)
+
+        return check_and_run
+
+    return Hardware.from_arrays(rows.arrays[0], variables.params, mesh).prepare(prepare_on)
+
+
+def _predict_in_pieces(
+    plan: Plan, make_function: Callable[[Plan], Compiled], variables: Variables, rows: Rows
+) -> Inputs:
+    """Sends the rows to the devices in slices ("pieces"), and concatenates the outputs."""
+    with devices.unset_user_mesh(plan.hardware.mesh):
+        placed = place_variables(variables, plan.hardware)
         run_piece, pieces = approve_pieces(
             plan, make_function, placed, rows, select=lambda piece: Rows(piece.x)
         )
         piece_outputs, rows_left = [], rows.size
-        # A piece is a slice of the rows that is sent to the device at once.
         for index, piece in enumerate(pieces):
             outputs = run_piece(scoring.with_piece_key(placed, index), Rows(piece.x))
-            outputs = devices.to_local(outputs, hardware.mesh)
+            outputs = devices.to_local(outputs, plan.hardware.mesh)
             if rows_left < piece.size:  # Drop the padding rows that fill up the last piece.
                 outputs = Rows(outputs).cut(0, rows_left).x
             rows_left -= piece.size
@@ -125,10 +161,6 @@ def predict(
         if len(piece_outputs) == 1:
             return piece_outputs[0]
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *piece_outputs)
-
-    hardware = Hardware.from_arrays(rows.arrays[0], params, mesh)
-    with devices.unset_user_mesh(hardware.mesh):
-        return hardware.run(predict_on)  # If the platform is unknown, this traces for each kind.
 
 
 def _check_outputs_are_logits(trace: ModelTrace) -> None:

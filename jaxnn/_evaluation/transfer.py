@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 
 from jaxnn._backend import param_sharding
 from jaxnn._backend.compiling import Compiled, MemoryUse, memory_use
+from jaxnn._core.arrays import has_same_leaves
+from jaxnn._core.types import PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine import memory
@@ -16,6 +18,23 @@ from jaxnn._engine.plan import Plan
 def place_variables(variables: Variables, hardware: Hardware) -> Variables:
     """Shards or replicates the params, state and key over the hardware's mesh, if it has one."""
     return param_sharding.place(variables, hardware.param_sharding, hardware.mesh)
+
+
+def is_one_piece(rows: Rows, hardware: Hardware) -> bool:
+    """Returns whether all the rows go to one device at once."""
+    fits = not rows.on_host or rows.size <= batches.max_piece_rows(rows)
+    return fits and hardware.mesh is None
+
+
+def approve_one_piece(
+    plan: Plan, make_function: Callable[[Plan], Compiled], variables: Variables, rows: Rows
+) -> Callable[[Variables, Rows], PyTree]:
+    """Returns a function of `(variables, rows)` that fits in memory, for rows of these types."""
+    ready = rows.load_and_cast()
+    _, function = memory.approve_call(plan, make_function, variables, ready)
+    if has_same_leaves(ready, rows):
+        return function
+    return lambda variables, rows: function(variables, rows.load_and_cast())
 
 
 def approve_pieces(

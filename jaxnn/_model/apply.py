@@ -66,8 +66,21 @@ def checked_inputs(model: LayerLike, params: Params, state: State, x: Inputs) ->
     """Checks `x` against the model, and converts it to the dtypes that `jit` takes."""
     x = as_inputs("x", x)
     with caching.scope(like_jit=True):  # Keeps cached results between calls, as `jit` does.
-        check_inputs(model, params, state, x)
-    return jax.tree.map(to_jax_dtype, x)
+        if _needs_checks_or_casts(x, model):
+            check_inputs(model, params, state, x)
+            return jax.tree.map(to_jax_dtype, x)
+    return x
+
+
+@caching.memoize_by_placement
+def _needs_checks_or_casts(x: Inputs, model: LayerLike) -> bool:
+    needs_casts = any(to_jax_dtype(array) is not array for array in jax.tree.leaves(x))
+    return needs_casts or has_input_checks(model, x)
+
+
+def has_input_checks(model: LayerLike, x: Inputs) -> bool:
+    """Returns whether `check_inputs` has anything to check, which depends only on types."""
+    return padded.has_padding(x) or bool(_input_rules(model, x))
 
 
 def check_inputs(
@@ -81,6 +94,13 @@ def check_inputs(
 
 def check_input_values(model: LayerLike, x: Inputs, row_mask: AnyArray = None) -> None:
     """Raises for values that the first layer rejects, and for integers that do not fit 32 bits."""
+    for name, entry, rule in _input_rules(model, x):
+        value_checks.check_values(name, entry, rule, row_mask)
+
+
+def _input_rules(model: LayerLike, x: Inputs) -> list[tuple[str, Inputs, value_checks.ValueRule]]:
+    """Returns the name, the array and the rule of each input whose values must be checked."""
+    rules = []
     for name, entry in named_arrays("x", x):
         array = padded.strip_lengths(entry)
         # The model's rule, such as an embedding's range of ids, is for an `x` of one array.
@@ -88,7 +108,8 @@ def check_input_values(model: LayerLike, x: Inputs, row_mask: AnyArray = None) -
         if rule is None and value_checks.may_overflow_int32(array):
             rule = value_checks.FITS_32_BITS
         if rule is not None:
-            value_checks.check_values(name, entry, rule, row_mask)
+            rules.append((name, entry, rule))
+    return rules
 
 
 @caching.memoize

@@ -180,20 +180,20 @@ class BatchSource:
         for i, batch in enumerate(batches):
             with error_prefix(f"batch {i}"):
                 rows = as_batch("a batch", batch, ragged=self.ragged)
-            if not rows.size:
+            if not (size := rows.size):
                 continue
             self.sizes_vary |= previous_size not in (None, self.first_batch_size)
-            previous_size = rows.size
+            previous_size = size
             rows, new_state = rows.map(_copy_from_loader), None
             # If the state cannot be encoded, a resumed run reads and skips batches instead.
-            with contextlib.suppress(TypeError):
-                if accessors:
+            if accessors:
+                with contextlib.suppress(TypeError):
                     new_state = PassState(number, loader_state.encode(accessors.get()))
             if pending_short_batch is not None:
                 yield pending_short_batch
-            self.first_batch_size, pending_short_batch = self.first_batch_size or rows.size, None
+            self.first_batch_size, pending_short_batch = self.first_batch_size or size, None
             self.state = new_state
-            if self.options.drop_last and rows.size < self.first_batch_size:
+            if self.options.drop_last and size < self.first_batch_size:
                 pending_short_batch = rows
             else:
                 yield rows

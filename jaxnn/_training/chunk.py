@@ -116,7 +116,7 @@ class Chunk:
 
     positions: AnyArray
     data: DeviceData | None = None
-    index: Array | None = None
+    index: AnyArray = None
     batch_sizes: np.ndarray | None = None
     short_batch_size: int = 0
     intervals: Intervals | None = None

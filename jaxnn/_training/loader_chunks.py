@@ -1,7 +1,7 @@
 """Turns a data loader's batches into chunks, the units of work that the device runs in one call.
 
-For `fit_batches`, a chunk is either one training step on one batch, or one report, which adds the
-current metrics to the history. A row is one example of a batch.
+For `fit_batches`, a chunk is one training step on one batch, several steps on a stack of small
+batches, or one report, which adds the current metrics to the history. A row is one example.
 """
 
 import collections
@@ -10,16 +10,16 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxnn._backend import devices
+from jaxnn._backend import devices, tuning
 from jaxnn._core import sample_weights
 from jaxnn._core.arrays import abstract_with_rows
-from jaxnn._core.errors import error_prefix
 from jaxnn._data import batches, process_shards
 from jaxnn._data.rows import Rows
 from jaxnn._evaluation.evaluate_batches import pad_to_common_length
 from jaxnn._files.formats import LoaderRecord, LoaderState
 from jaxnn._training import progress
-from jaxnn._training.chunk import Chunk, ChunkSize, DeviceData, make_report_chunk
+from jaxnn._training.batch_stack import BatchStack, in_batch
+from jaxnn._training.chunk import Chunk, ChunkSize, DeviceData, StepLimit, make_report_chunk
 from jaxnn._training.loader import MAX_ROW, Loader, LoaderSnapshot
 from jaxnn._training.run import Counters, DataPosition
 from jaxnn._training.setup import Setup
@@ -40,9 +40,9 @@ class LoaderChunks:
         # All sample weights are divided by 2 to this power. It comes from the `progress` that an
         # earlier call saved, or else from the first batch with a nonzero weight.
         self.weight_exponent = progress.get_int(setup.args.progress, "weight_exponent")
-        # The loader reads ahead of the device, so the last few pairs (step, loader state) are kept.
+        # The loader reads ahead of the device, so the last pairs (step, loader state) are kept.
         self._recent_states = collections.deque[tuple[int, LoaderSnapshot | LoaderState | None]](
-            maxlen=3
+            maxlen=3 * tuning.MAX_STACKED_BATCHES
         )
 
     @property
@@ -87,12 +87,23 @@ class LoaderChunks:
         self._recent_states.append((steps, record["state"]))
         self.loader.resume(record["state"], steps)
 
-    def chunks(self, counters: Counters) -> Iterator[Chunk]:
+    def chunks(self, counters: Counters, step_limit: StepLimit) -> Iterator[Chunk]:
         """Yields every chunk from the run's current position to the end of training."""
+        stack = BatchStack(self.setup, self.first_batch)
+        try:
+            yield from self._read_chunks(counters, step_limit, stack)
+        except (Exception, KeyboardInterrupt):  # The batches before the error are still trained on.
+            yield from stack.flush()
+            raise
+
+    def _read_chunks(
+        self, counters: Counters, step_limit: StepLimit, stack: BatchStack
+    ) -> Iterator[Chunk]:
         schedule, (reports_done, position, steps) = self.setup.schedule, counters
         epoch_batches = self.loader.rest_of_epoch(position)
         while reports_done < schedule.num_reports:
             if reports_done < schedule.reports_due(position.epoch, steps):
+                yield from stack.flush()
                 # The validation data may be a function of the epoch.
                 self.loader.validation_epoch = (
                     position.epoch if self.options.steps else reports_done
@@ -100,50 +111,56 @@ class LoaderChunks:
                 yield make_report_chunk(position, validates=schedule.is_validated(reports_done))
                 reports_done += 1
             elif (batch := next(epoch_batches, None)) is None:
+                yield from stack.flush()
                 position = DataPosition(position.epoch + 1)
                 epoch_batches = self.loader.rest_of_epoch(position)
             else:
                 num_rows = batch.size * self.num_processes
-                with error_prefix(f"in batch {position.step} of epoch {position.epoch}"):
-                    data = DeviceData(self._prepare_batch(batch))
+                with in_batch(position):
+                    rows, is_local_shard = self._rescale_and_pad(batch)
                 row = min(position.row + num_rows, MAX_ROW)
                 before, position = position, DataPosition(position.epoch, position.step + 1, row)
                 steps += 1
                 self._recent_states.append((steps, self.loader.snapshot(position)))
-                yield Chunk(
-                    np.array([before, position], np.int32),
-                    data,
-                    size=ChunkSize(steps=1, rows=num_rows),
-                )
+                if stack.accepts(rows):
+                    stack.add(rows, before, position, num_rows)
+                    if stack.is_due(step_limit.steps if self.options.prefetch else 1):
+                        yield from stack.flush()
+                    continue
+                yield from stack.flush()
+                with in_batch(before):
+                    data = DeviceData(self._check_and_place(rows, is_local_shard))
+                positions = np.array([before, position], np.int32)
+                yield Chunk(positions, data, size=ChunkSize(steps=1, rows=num_rows))
 
-    def _prepare_batch(self, rows: Rows) -> Rows:
-        """Rescales the weights of a batch, pads and checks it, and places it on the devices."""
+    def _rescale_and_pad(self, rows: Rows) -> tuple[Rows, bool]:
+        """Rescales a batch's weights and pads it. Also returns whether it is still a shard."""
         setup, mesh, is_local_shard = self.setup, self.mesh, self.is_local_shard
         if is_local_shard and not self._fits_local_devices(rows):
             rows, is_local_shard = process_shards.concatenate_shards(rows, mesh) or rows, False
         rows = self._rescale_weights(rows)
+        if setup.pads_batches and not is_local_shard:
+            size = rows.size
+            self.loader.max_batch_size = max(self.loader.max_batch_size, size)
+            size = batches.padded_batch_size(size, setup.batch_size, self.loader.max_batch_size)
+            rows = batches.pad_rows(rows, devices.round_up_to_shards(size, mesh))
+        return rows, is_local_shard
+
+    def _check_and_place(self, rows: Rows, is_local_shard: bool) -> Rows:
+        """Pads a batch's sequences to a common length, checks it, and places it on the devices."""
+        setup, mesh = self.setup, self.mesh
         with devices.raise_in_all_processes(mesh):
             if setup.pads_batches:
                 rows = pad_to_common_length(setup.task, setup.variables, rows, setup.train_data)
-            if setup.pads_batches and not is_local_shard:
-                self.loader.max_batch_size = max(self.loader.max_batch_size, rows.size)
-                size = batches.padded_batch_size(
-                    rows.size, setup.train_data.size, self.loader.max_batch_size
-                )
-                rows = batches.pad_rows(rows, devices.round_up_to_shards(size, mesh))
             setup.check_rows(rows)
+        rows = rows.load_and_cast()
         if is_local_shard:
-            return devices.from_local_shards(rows.load_and_cast(), mesh)
-        if mesh is None:
-            return (
-                rows.load_and_cast()
-            )  # `jit` transfers host arrays faster than `device_put` does.
+            return devices.from_local_shards(rows, mesh)
+        if mesh is None:  # `jit` transfers host arrays faster than `device_put` does.
+            return rows
         divides_evenly = not rows.size % devices.num_shards(mesh) and not rows.is_ragged
-        return devices.place(
-            rows.load_and_cast(),
-            mesh,
-            devices.SHARDED_LEADING_AXIS if divides_evenly else devices.REPLICATED,
-        )
+        spec = devices.SHARDED_LEADING_AXIS if divides_evenly else devices.REPLICATED
+        return devices.place(rows, mesh, spec)
 
     def _fits_local_devices(self, shard: Rows) -> bool:
         """Returns whether this process's rows divide evenly among its own devices."""
@@ -154,6 +171,8 @@ class LoaderChunks:
 
     def _rescale_weights(self, rows: Rows) -> Rows:
         """Divides extreme sample weights by a power of 2, which is the same for all batches."""
+        if rows.weights is None and self.weight_exponent == 0:
+            return rows
         scaled, batch_exponent = sample_weights.rescale(rows.weights)
         if self.weight_exponent is None:
             has_weight = scaled is None or bool(np.any(scaled))

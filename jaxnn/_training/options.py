@@ -56,9 +56,9 @@ class Options:
         steps_per_epoch: The number of batches per epoch. Each epoch continues where the last one
             stopped, and the loader restarts when it ends. If `batches` is a function, it is still
             called for each epoch. None makes an epoch one pass over the loader.
-        prefetch: Whether to read the next batch while the device trains on the current one. If
-            False, batches are read strictly between steps. The loader always runs on the calling
-            thread.
+        prefetch: Whether to read ahead while the device trains: by one batch, or by up to 128
+            small ones, and never past a report. If False, batches are read strictly between steps.
+            The loader always runs on the calling thread.
         per_process: Whether each process yields only its own shard of every batch. All shards of a
             batch must have the same shape.
         state: The initial running statistics, such as batch norm's. The default is

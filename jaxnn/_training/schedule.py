@@ -4,7 +4,6 @@ A report is one item of the training history, with the metrics since the previou
 `epochs=` a report follows each epoch, and with `steps=` one follows every `report_every` steps.
 """
 
-import numpy as np
 from jax.sharding import Mesh
 
 from jaxnn._backend import devices
@@ -42,7 +41,8 @@ class Schedule:
         total, every = self._options.steps, self._options.report_every
         if total is None:
             return epochs
-        return np.where(steps >= total, self.num_reports, steps // every)
+        assert every is not None
+        return steps // every + (steps >= total) * (self.num_reports - steps // every)
 
     def is_validated(self, report: AnyArray) -> AnyArray:
         """Returns whether the report with this index includes validation, elementwise."""

@@ -164,15 +164,15 @@ class Setup:
         hyperparams: dict[str, AnyArray] = {}  # Only a sweep has any.
         return self.args.initial_for_learner, self.args.state, self.options.key, hyperparams
 
-    def after_augment(self, rows: Rows) -> Rows:
+    def after_augment(self, rows: Rows, batch_size: int | None = None) -> Rows:
         """Returns `rows` with the shapes and dtypes that the model receives after `augment`.
 
         If `augment` changes the shape or dtype of `x` or `y`, or the shape of the sample weights,
-        that field becomes abstract.
+        that field becomes abstract. Pass `batch_size` if `rows` joins a loader's batches.
         """
         if self.options.augment is None:
             return rows
-        batch = rows.abstract(self.options.batch_size or rows.size)
+        batch = rows.abstract(batch_size or self.options.batch_size or rows.size)
         with error_prefix("in the training data"):
             new = self._trace_augment(batch=batch)
 
@@ -201,14 +201,17 @@ class Setup:
         with error_prefix("in batch 0" if self.uses_loader else "in the training data"):
             self.check_rows(self.train_data)
 
-    def check_rows(self, rows: Rows, *, is_validation_data_too: bool = False) -> None:
+    def check_rows(
+        self, rows: Rows, *, batch_size: int | None = None, is_validation_data_too: bool = False
+    ) -> None:
         """Raises if the data has wrong shapes, invalid labels or non-finite values.
 
         Non-finite values are allowed if the optimizer can skip the batches that contain them,
         unless the rows are also used as validation data.
         """
-        trained_on = self.after_augment(rows)
-        traced = self._trace_model(trained_on.abstract(self.options.batch_size or rows.size))
+        batch_size = batch_size or self.options.batch_size or rows.size
+        trained_on = self.after_augment(rows, batch_size)
+        traced = self._trace_model(trained_on.abstract(batch_size))
         data_checks.check_shapes(self.task, traced, trained_on)
         data_checks.check_values(self.task, traced, self.variables, trained_on)
         if is_validation_data_too or not self.may_skip_batches:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import cast
 
 import jax
 
@@ -12,7 +14,16 @@ from jaxnn._backend.compiling import Compiled, MemoryUse, cached_jit, memory_use
 from jaxnn._backend.param_sharding import ParamSharding
 from jaxnn._core import caching
 from jaxnn._core.errors import describe_mismatch
-from jaxnn._core.types import Inputs, Loss, MetricValues, Optimizer, Penalty, SampleWeights
+from jaxnn._core.types import (
+    Array,
+    Inputs,
+    Loss,
+    MetricValues,
+    Optimizer,
+    Penalty,
+    PyTree,
+    SampleWeights,
+)
 from jaxnn._data.rows import Rows, as_rows, require_nonempty, rescale_sample_weights
 from jaxnn._engine import data_checks, memory
 from jaxnn._engine.hardware import Hardware
@@ -80,11 +91,33 @@ def train_step(
         # The arrays of "ragged" data, such as a graph's, have different numbers of rows.
         batch = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
         batch, _ = rescale_sample_weights(batch)  # So that extreme weights fit in float32.
-        variables = Variables(train_state.params, train_state.state, train_state.key)
-        trace = trace_model(task.model, variables, batch, training=True)
-        data_checks.check_shapes(task, trace, batch)
-        data_checks.check_values(task, trace, variables, batch)
         penalty = penalties.bind_model(penalty, task.model)
+        # `progress` is what `fit` saves in order to continue. A step changes neither it nor the
+        # key, and a compiled call would copy their arrays.
+        progress, old = train_state.progress, train_state
+        old = old if progress is None else dataclasses.replace(old, progress=None)
+        arrays = batch, old.params, old.state, old.step
+        step, check_values = _prepare(arrays, task, penalty, optimizer, train_state=old)
+        check_values(Variables(old.params, old.state, old.key), batch)
+    new, losses = step(old, batch.load_and_cast())
+    vars(new).update(key=old.key, progress=progress)  # `dataclasses.replace` is much slower.
+    return new, losses
+
+
+@caching.memoize_by_placement
+def _prepare(
+    arrays: PyTree,
+    task: Task,
+    penalty: Penalty | None,
+    optimizer: Optimizer,
+    *,
+    train_state: TrainState,
+) -> tuple[Compiled, Callable[[Variables, Rows], None]]:
+    """Does the work that depends only on shapes. Returns the step, and the check of its data."""
+    batch: Rows = arrays[0]
+    variables = Variables(train_state.params, train_state.state, train_state.key)
+    trace = trace_model(task.model, variables, batch, training=True)
+    data_checks.check_shapes(task, trace, batch)
     layout = ParamSharding.from_params(train_state.params)  # None unless the params are sharded.
     hardware = Hardware.from_device(
         devices.device_of((batch.x, train_state.step)), param_sharding=layout
@@ -95,21 +128,17 @@ def train_step(
         meshes = (devices.working_mesh(None, a) for a in jax.tree.leaves((batch, variables)))
         mesh = mesh or next(filter(None, meshes), None)
         hardware = hardware._replace(memory=devices.memory_limit(hardware.device, mesh))
-    # `progress` is what `fit` saves in order to continue. A step does not change it, and a compiled
-    # call would copy its arrays.
-    arguments = dataclasses.replace(train_state, progress=None), batch.load_and_cast()
+    arguments = train_state, batch.load_and_cast()
 
-    def prepare(caps: MemoryCaps) -> tuple[Compiled, MemoryUse]:
+    def compile_with(caps: MemoryCaps) -> tuple[Compiled, MemoryUse]:
         step = cached_jit(_step, task, penalty, optimizer, hardware, caps)
         return step, memory_use(step, *arguments, key=(trace, mesh))
 
-    step, use = prepare(NO_CAPS)
-    if hardware.memory and use.total > hardware.memory:  # Planning again is too slow for each step.
-        with caching.scope(like_jit=True):
-            plan = Planner(trace, task, batch.abstract(batch.size), hardware).plan()
-            _, step = memory.approve(plan, lambda plan: prepare(plan.info.caps))
-    new, losses = step(*arguments)
-    return dataclasses.replace(new, progress=train_state.progress), losses
+    step, use = compile_with(NO_CAPS)
+    if hardware.memory and use.total > hardware.memory:
+        plan = Planner(trace, task, batch.abstract(batch.size), hardware).plan()
+        _, step = memory.approve(plan, lambda plan: compile_with(plan.info.caps))
+    return step, data_checks.make_value_check(task, trace, batch)
 
 
 def _step(
@@ -142,4 +171,4 @@ def _step(
     new, losses = param_sharding.call_keeping_sharding(step, old, batch)
     if layout and not param_sharding.is_explicit(layout.mesh):
         new = layout.constrain(new, layout.mesh)
-    return new, losses
+    return dataclasses.replace(new, key=cast(Array, None)), losses

@@ -60,7 +60,7 @@ class Trainer:
     def chunks(self) -> Iterator[Chunk]:
         """Returns every chunk from the run's current position to the end of training."""
         if isinstance(self.source, LoaderChunks):
-            return self.source.chunks(get_counters(self.run))
+            return self.source.chunks(get_counters(self.run), self.step_limit)
         # A report needs a separate chunk if the host must first validate or time the steps, or if
         # two host threads run the steps.
         needs_host = self.setup.plan.two_threads or self.setup.schedule.measures_speed

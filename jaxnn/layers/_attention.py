@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import checks, padded
 from jaxnn._core.errors import NotCausalError
 from jaxnn._core.padded import Padded
@@ -156,6 +157,7 @@ def attention(
     key: Array | None = None,
     qk_norm_eps: float | None = None,
 ) -> Padded: ...
+@jit_eager_calls(2)
 def attention(
     params: ParamDict,
     x: ArrayLike | Padded | Mapping[str, object],

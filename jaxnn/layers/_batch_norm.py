@@ -13,6 +13,7 @@ from typing import overload
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import checks, masked_rows, padded
 from jaxnn._core.arrays import accumulation_dtype, append_axes, as_array, common_float_dtype
 from jaxnn._core.padded import Padded
@@ -76,6 +77,7 @@ def batch_norm(
     momentum: Scalar = 0.9,
     eps: Scalar = 1e-5,
 ) -> tuple[Padded, dict[str, Array]]: ...
+@jit_eager_calls(3, unless="momentum")
 def batch_norm(
     params: ParamDict,
     state: ParamDict,

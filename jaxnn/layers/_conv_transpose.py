@@ -15,6 +15,7 @@ from typing import overload
 import numpy as np
 
 from jaxnn._backend import convolution
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import windows
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import (
@@ -100,6 +101,7 @@ def conv_transpose(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Padded: ...
+@jit_eager_calls(2)
 def conv_transpose(
     params: ParamDict,
     x: ArrayLike | Padded,

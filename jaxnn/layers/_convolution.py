@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import convolution
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import checks, windows
 from jaxnn._core.arrays import append_axes
 from jaxnn._core.padded import Padded
@@ -106,6 +107,7 @@ def conv(
     groups: int = 1,
     padding_mode: PaddingMode = "zeros",
 ) -> Padded: ...
+@jit_eager_calls(2)
 def conv(
     params: ParamDict,
     x: ArrayLike | Padded,

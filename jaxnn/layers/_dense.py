@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxnn._backend.cpu import fast_init
 from jaxnn._backend.cpu.dense import matmul
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import checks, value_checks
 from jaxnn._core.arrays import as_array, broadcast_add, common_float_dtype
 from jaxnn._core.padded import Padded
@@ -83,6 +84,7 @@ def init_dense(
 def dense(params: ParamDict, x: ArrayLike) -> Array: ...
 @overload
 def dense(params: ParamDict, x: Padded) -> Padded: ...
+@jit_eager_calls(2)
 def dense(params: ParamDict, x: ArrayLike | Padded) -> Array | Padded:
     """Applies `x @ weight + bias` along the last axis.
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import padded
 from jaxnn._core.arrays import as_numpy_or_jax, common_float_dtype, is_concrete, upcast
 from jaxnn._core.padded import Padded
@@ -53,6 +54,7 @@ def dot_product_attention(
     window: int | None = None,
     scale: Scalar | None = None,
 ) -> Padded: ...
+@jit_eager_calls(3)
 def dot_product_attention(
     query: ArrayLike | Padded,
     key: ArrayLike | Padded,

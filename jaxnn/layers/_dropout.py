@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import overload
@@ -16,7 +17,16 @@ from jaxnn._core import checks, padded
 from jaxnn._core.arrays import accumulation_dtype, append_axes, as_array, common_float_dtype, upcast
 from jaxnn._core.containers import reject_tree
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import Array, ArrayLike, Inputs, OutputsAndState, Params, Scalar, State
+from jaxnn._core.types import (
+    Array,
+    ArrayLike,
+    Inputs,
+    OutputsAndState,
+    Params,
+    Scalar,
+    Shape,
+    State,
+)
 from jaxnn._model.context import Context
 from jaxnn._model.fields import set_fields
 from jaxnn._model.layer import Layer
@@ -56,11 +66,15 @@ def dropout(
     reject_tree("x", x)
     x = as_array("x", x)
     shared = normalize_axis_tuple(shared_axes, x.ndim, "shared_axes")
-    mask_shape = [1 if axis in shared else size for axis, size in enumerate(x.shape)]
+    mask_shape = tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
+    return _keep_randomly(key, x, 1 - rate, mask_shape)
 
-    keep = jax.random.bernoulli(key, 1 - rate, mask_shape)
+
+@functools.partial(jax.jit, static_argnums=3, inline=True)
+def _keep_randomly(key: Array, x: Array, probability: Scalar, mask_shape: Shape) -> Array:
+    keep = jax.random.bernoulli(key, probability, mask_shape)
     keep = tuning.prevent_fusion(keep)  # Otherwise each GPU kernel that reads it samples it again.
-    y = jnp.where(keep, upcast(x), 0) / jnp.asarray(1 - rate, accumulation_dtype(x))
+    y = jnp.where(keep, upcast(x), 0) / jnp.asarray(probability, accumulation_dtype(x))
     return y.astype(common_float_dtype(x))
 
 

@@ -9,6 +9,7 @@ precision leaves the layer alone.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import KW_ONLY
 from typing import overload
 
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend.cpu.dense import matmul_transposed
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import checks, padded, value_checks
 from jaxnn._core.arrays import (
     append_axes,
@@ -222,6 +224,7 @@ def init_position_embedding(
 def position_embedding(params: ParamDict, x: ArrayLike) -> Array: ...
 @overload
 def position_embedding(params: ParamDict, x: Padded) -> Padded: ...
+@jit_eager_calls(2)
 def position_embedding(params: ParamDict, x: ArrayLike | Padded) -> Array | Padded:
     """Adds a learned vector to each time step: `x[:, t] + weight[t]`.
 
@@ -365,6 +368,7 @@ def _check_ids(ids: ArrayLike | Padded, count: int) -> Array | Padded:
     return padded.zero_padding(jax.tree.map(to_jax_dtype, arrays))
 
 
+@functools.partial(jax.jit, inline=True)
 def _look_up(table: Array, ids: NumpyOrJaxArray) -> Array:
     """Returns `table[ids]`, with NaN for each invalid id."""
     ids = jnp.asarray(ids)

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import tuning
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import checks, padded
 from jaxnn._core.arrays import append_axes, common_float_dtype, upcast
 from jaxnn._core.padded import Padded
@@ -70,6 +71,7 @@ def init_layer_norm(
 def layer_norm(params: ParamDict, x: ArrayLike, *, eps: Scalar = 1e-5) -> Array: ...
 @overload
 def layer_norm(params: ParamDict, x: Padded, *, eps: Scalar = 1e-5) -> Padded: ...
+@jit_eager_calls(2)
 def layer_norm(params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-5) -> Array | Padded:
     """Computes `(x - mean) / sqrt(variance + eps) * scale + bias` (Ba et al., 2016).
 
@@ -164,6 +166,7 @@ def rms_norm(
 def rms_norm(
     params: ParamDict, x: Padded, *, eps: Scalar = 1e-6, adds_one: bool = False
 ) -> Padded: ...
+@jit_eager_calls(2)
 def rms_norm(
     params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-6, adds_one: bool = False
 ) -> Array | Padded:
@@ -256,6 +259,7 @@ def init_group_norm(features: int | np.integer) -> dict[str, Array]:
 def group_norm(params: ParamDict, x: ArrayLike, groups: int, *, eps: Scalar = 1e-5) -> Array: ...
 @overload
 def group_norm(params: ParamDict, x: Padded, groups: int, *, eps: Scalar = 1e-5) -> Padded: ...
+@jit_eager_calls(2)
 def group_norm(
     params: ParamDict, x: ArrayLike | Padded, groups: int, *, eps: Scalar = 1e-5
 ) -> Array | Padded:

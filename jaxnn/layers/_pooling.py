@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend import pooling
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import checks, padded, windows
 from jaxnn._core.arrays import append_axes, is_concrete, upcast
 from jaxnn._core.padded import Padded
@@ -57,6 +58,7 @@ def max_pool(
     padding: Padding = "valid",
     ceil_mode: bool = False,
 ) -> Padded: ...
+@jit_eager_calls(1)
 def max_pool(
     x: ArrayLike | Padded,
     window: Sizes,
@@ -107,6 +109,7 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
 ) -> Padded: ...
+@jit_eager_calls(1)
 def avg_pool(
     x: ArrayLike | Padded,
     window: Sizes,
@@ -292,6 +295,7 @@ class AvgPool(_Pool):
         return _copy_lengths(x, y), carry
 
 
+@jit_eager_calls(1)
 def global_pool(x: ArrayLike | Padded, kind: PoolKind) -> Array:
     """Reduces all time steps or pixels of each example to one feature vector.
 

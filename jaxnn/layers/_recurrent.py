@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import sigmoid, tanh
 
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._backend.recurrence import CellState
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, ArrayLike, ParamDict, Params
@@ -69,6 +70,7 @@ def init_lstm(
     return params | {"bias": jnp.repeat(bias_per_gate, int(features))}
 
 
+@jit_eager_calls(3)
 def lstm_cell(
     params: ParamDict, carry: Mapping[str, ArrayLike] | None, x: ArrayLike
 ) -> tuple[dict[str, Array], Array]:
@@ -99,6 +101,7 @@ def lstm_cell(
 def lstm(params: ParamDict, x: ArrayLike, *, reverse: bool = False) -> Array: ...
 @overload
 def lstm(params: ParamDict, x: Padded, *, reverse: bool = False) -> Padded: ...
+@jit_eager_calls(2)
 def lstm(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> Array | Padded:
     """Runs an LSTM (Hochreiter and Schmidhuber, 1997), starting from a hidden state of zeros.
 
@@ -192,6 +195,7 @@ def init_gru(
     return init_recurrence(_GRU_CELL, key, in_features, features, weight_init)
 
 
+@jit_eager_calls(3)
 def gru_cell(
     params: ParamDict, carry: Mapping[str, ArrayLike] | None, x: ArrayLike
 ) -> tuple[dict[str, Array], Array]:
@@ -222,6 +226,7 @@ def gru_cell(
 def gru(params: ParamDict, x: ArrayLike, *, reverse: bool = False) -> Array: ...
 @overload
 def gru(params: ParamDict, x: Padded, *, reverse: bool = False) -> Padded: ...
+@jit_eager_calls(2)
 def gru(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> Array | Padded:
     """Runs a gated recurrent unit (Cho et al., 2014), starting from a hidden state of zeros.
 

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._backend.resizing import weighted_sums
 from jaxnn._core import checks, padded, windows
 from jaxnn._core.arrays import append_axes, upcast
@@ -38,6 +39,7 @@ class _Options(NamedTuple):
     antialias: bool
 
 
+@jit_eager_calls(1)
 def resize(
     x: ArrayLike,
     size: Sizes,

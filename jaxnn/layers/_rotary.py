@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend.eager import jit_eager_calls
 from jaxnn._core import padded
 from jaxnn._core.arrays import as_array, upcast
 from jaxnn._core.padded import Padded
@@ -32,6 +33,7 @@ def rotary(
     *,
     base: float | Sequence[float] = 10_000,
 ) -> Padded: ...
+@jit_eager_calls(1)
 def rotary(
     x: ArrayLike | Padded,
     positions: ArrayLike | Padded | None = None,
