@@ -26,24 +26,44 @@ def data(mesh: Mesh, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
 
 
 def transformer(
-    mesh: Mesh, vocabulary: int, width: int, depth: int, heads: int, rows: int, steps: int
+    mesh: Mesh, *sizes: int, rows: int, steps: int, is_sharded: bool = False
 ) -> Compiled:
-    """The maths of `jaxnn.transformer`, on one device, with its blocks written out."""
+    """The maths of `jaxnn.transformer`, unrolled. Each block gathers any sharded params."""
+    vocabulary, width, depth, heads = sizes
     block = dict.fromkeys("qkvo", (width, width)) | {"norm1": (width,), "norm2": (width,)}
     block |= {"up": _linear(width, 4 * width), "down": _linear(4 * width, width)}
-    sizes = {"table": (vocabulary, width), "norm": (width,), "blocks": [block] * depth}
+    shapes = {"table": (vocabulary, width), "norm": (width,), "blocks": [block] * depth}
+    is_sharded = is_sharded and mesh.size > 1
+
+    def whole(array: jax.Array) -> jax.Array:
+        return jax.lax.all_gather(array.astype(LOW), "rows", tiled=True) if is_sharded else array
 
     def loss(params: Any, ids: jax.Array, labels: jax.Array) -> Any:
-        h = params["table"][ids].astype(LOW)
-        for block in params["blocks"]:
+        table = whole(params["table"])
+        h = table[ids].astype(LOW)
+        for block in jax.tree.map(whole, params["blocks"]):
             w = jax.tree.map(lambda array: array.astype(LOW), block)
             h += _causal_attention(mesh, w, h, width // heads)
             h += _dense(w["down"], jax.nn.gelu(_dense(w["up"], _rms_norm(h, w["norm2"]))))
-        logits = _rms_norm(h, params["norm"]) @ params["table"].astype(LOW).T
+        logits = _rms_norm(h, whole(params["norm"])) @ table.astype(LOW).T
         return _cross_entropy(logits, labels), None
 
-    ids = data(mesh, jnp.int32, rows, steps)
-    return _step(mesh, loss, _placed(sizes, mesh), ids, ids)
+    params, ids = _placed(shapes, mesh, *["rows"] * is_sharded), data(mesh, jnp.int32, rows, steps)
+    return _step(
+        mesh, _on_each_device(mesh, loss, params) if mesh.size > 1 else loss, params, ids, ids
+    )
+
+
+def _on_each_device(mesh: Mesh, loss: Callable[..., Any], params: Any) -> Callable[..., Any]:
+    """Runs `loss(params, ids, labels)` on each device's rows and shards, and takes the mean."""
+    split = PartitionSpec("rows")
+    return jax.shard_map(
+        lambda *arguments: jax.lax.pmean(loss(*arguments), "rows"),
+        mesh=mesh,
+        in_specs=(jax.tree.map(lambda array: array.sharding.spec, params), split, split),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )
 
 
 def sharded_llama(mesh: Mesh, config: dict[str, Any], rows: int, steps: int) -> Compiled:
@@ -74,15 +94,10 @@ def sharded_llama(mesh: Mesh, config: dict[str, Any], rows: int, steps: int) -> 
         lean = jax.checkpoint(one_block, policy=policy, prevent_cse=False)
         h, _ = jax.lax.scan(lean, whole(params["table"])[ids], params["blocks"])
         logits = _rms_norm(h, whole(params["norm"])) @ whole(params["head"])
-        return jax.lax.pmean(_cross_entropy(logits, labels), "rows"), None
+        return _cross_entropy(logits, labels), None
 
-    split = PartitionSpec("rows")
-    specs = jax.tree.map(lambda array: array.sharding.spec, params), split, split
-    spread = jax.shard_map(
-        loss, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
-    )
     ids = data(mesh, jnp.int32, rows, steps)
-    return _step(mesh, spread, params, ids, ids)
+    return _step(mesh, _on_each_device(mesh, loss, params), params, ids, ids)
 
 
 def bert(mesh: Mesh, width: int, depth: int, heads: int, rows: int, steps: int) -> Compiled:

@@ -42,11 +42,13 @@ def outline(model: jaxnn.Layer) -> Any:
     return jax.eval_shape(model.init, jax.random.key(0))
 
 
-def step_plan(mesh: Mesh, model: jaxnn.Layer, x: Any, y: Any, **options: Any) -> jaxnn.Plan:
-    """Of a step in bfloat16, with the params split over the mesh if it has several devices."""
+def step_plan(
+    mesh: Mesh, model: jaxnn.Layer, x: Any, y: Any, is_sharded: bool | None = None, **options: Any
+) -> jaxnn.Plan:
+    """Of a step in bfloat16. By default, the params are sharded if the mesh has several devices."""
     model = jaxnn.LowPrecision(model)
     params = on(mesh, outline(model))
-    if mesh.size > 1:
+    if mesh.size > 1 if is_sharded is None else is_sharded:
         layout = jaxnn.shardings(model, mesh)
         params = jax.tree.map(lambda leaf, where: leaf.update(sharding=where), params, layout)
     return jaxnn.plan(model, params, x, y, optimizer=ADAMW, **options)
@@ -56,10 +58,14 @@ def _step(mesh: Mesh, model: jaxnn.Layer, x: Any, y: Any) -> Callable[[], Compil
     return lambda: step_plan(mesh, model, x, y).compiled
 
 
-def transformer(mesh: Mesh, *sizes: int, rows: int = 32, steps: int = 1024) -> Work:
-    ids = data(mesh, jnp.int32, rows, steps)
-    baseline = functools.partial(by_hand.transformer, mesh, *sizes, rows, steps)
-    return Work(_step(mesh, jaxnn.transformer(*sizes), ids, ids), baseline)
+def transformer(
+    mesh: Mesh, *sizes: int, rows: int = 32, steps: int = 1024, is_sharded: bool = False
+) -> Work:
+    model, ids = jaxnn.transformer(*sizes), data(mesh, jnp.int32, rows, steps)
+    return Work(
+        lambda: step_plan(mesh, model, ids, ids, is_sharded).compiled,
+        lambda: by_hand.transformer(mesh, *sizes, rows=rows, steps=steps, is_sharded=is_sharded),
+    )
 
 
 def train_step(mesh: Mesh, *sizes: int, rows: int = 32, steps: int = 1024) -> Work:

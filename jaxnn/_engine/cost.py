@@ -217,6 +217,7 @@ class MemoryBudget(NamedTuple):
     trace: ModelTrace
     free_bytes: int  # Per device, after the params, their gradient and two optimizer moments.
     num_shards: int  # Number of devices that the rows are sharded over.
+    gathered_bytes: int  # Of the sharded params, which blocks that save everything keep whole.
 
     @classmethod
     def from_trace(cls, trace: ModelTrace, hardware: Hardware) -> "MemoryBudget":
@@ -226,10 +227,13 @@ class MemoryBudget(NamedTuple):
         trainable = [leaf for i, leaf in enumerate(leaves) if trace.training and i not in frozen]
         used_bytes = total_bytes(params) + 3 * total_bytes(trainable)
         mesh = hardware.mesh or (hardware.param_sharding.mesh if hardware.param_sharding else None)
-        if mesh and hardware.param_sharding:  # The params are sharded.
+        gathered_bytes = 0
+        if mesh and hardware.param_sharding and mesh.size > 1:  # The params are sharded.
+            gathered_bytes = total_bytes(params)
             used_bytes //= mesh.size
         num_shards = mesh.devices.shape[0] if mesh else 1
-        return cls(trace, gpu_rules.spare_bytes(hardware.memory, used_bytes), num_shards)
+        free_bytes = gpu_rules.spare_bytes(hardware.memory, used_bytes)
+        return cls(trace, free_bytes, num_shards, gathered_bytes)
 
     def max_inference_rows(self) -> int:
         """Returns how many rows fit on one device when no gradient is computed."""
@@ -253,4 +257,5 @@ class MemoryBudget(NamedTuple):
             outside_repeats -= head_bytes * (num_rows - head_rows) // num_rows
         bytes_per_row = gpu_rules.residual_bytes(outside_repeats, keep="all")
         bytes_per_row += gpu_rules.residual_bytes(row_cost.repeat_residual_bytes, remat_policy)
-        return self.num_shards * max(0, self.free_bytes) // max(1, bytes_per_row)
+        free_bytes = self.free_bytes - (self.gathered_bytes if remat_policy == "all" else 0)
+        return self.num_shards * max(0, free_bytes) // max(1, bytes_per_row)

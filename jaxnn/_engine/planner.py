@@ -324,21 +324,14 @@ class Planner:
         """Chooses what the blocks of a `Repeat` save for the backward pass on an accelerator.
 
         The options are "all" values, matmul results ("products"), or only each block's "inputs".
-        With sharded params, "all" is not used, because it would save the gathered params too.
         """
         if in_plain_mode() or self.hardware.cpu or not self.trace.training:
             return "all"
         rows, head_rows = tiling.rows or self.rows.size, head.rows if head else None
-        if (
-            not self.hardware.param_sharding
-            and self._budget.max_training_rows("all", head_rows) >= rows
-        ):
-            return "all"
-        return (
-            "products"
-            if self._budget.max_training_rows("products", head_rows) >= rows
-            else "inputs"
-        )
+        for policy in _REMAT_POLICIES[:-1]:
+            if self._budget.max_training_rows(policy, head_rows) >= rows:
+                return policy
+        return "inputs"
 
     def _choose_micro_batches(self, size: int) -> Tiling:
         """Returns tiles of `size` rows, or raises if they might change the gradient or a log.
@@ -465,7 +458,7 @@ class Planner:
             return False, _REASON_SHARDED if self.hardware.mesh else "no mesh was given"
         mesh = param_sharding.mesh
         num_shards = mesh.devices.shape[0]
-        if in_plain_mode() or mesh.size > num_shards or self.rows.size % num_shards:
+        if in_plain_mode() or not 1 < num_shards == mesh.size or self.rows.size % num_shards:
             return False, "the params are sharded"
         return True, "the params are sharded, and each layer gathers its own before it runs"
 

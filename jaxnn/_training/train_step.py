@@ -122,8 +122,9 @@ def _prepare(
     hardware = Hardware.from_device(
         devices.device_of((batch.x, train_state.step)), param_sharding=layout
     )
-    hardware = hardware._replace(shards_rows=layout is not None or devices.may_be_sharded(batch.x))
     mesh = layout.mesh if layout else None
+    shards_rows = (mesh is not None and mesh.size > 1) or devices.may_be_sharded(batch.x)
+    hardware = hardware._replace(shards_rows=shards_rows)
     if hardware.device and (hardware.shards_rows or devices.may_be_sharded(train_state.params)):
         meshes = (devices.working_mesh(None, a) for a in jax.tree.leaves((batch, variables)))
         mesh = mesh or next(filter(None, meshes), None)

@@ -280,8 +280,12 @@ def test_a_patch_embedding_is_computed_as_one_matmul(kernel, padding):
         ("large blocks", "blocks", "unrolled"),
         ("short of memory", "tiles", "1 of 4 rows at a time"),
         ("short of memory, with dropout", "blocks", "a loop that saves block inputs"),
+        pytest.param("sharded", "blocks", "a loop", marks=pytest.mark.devices),
         pytest.param(
-            "sharded", "blocks", "a loop that saves matmul outputs", marks=pytest.mark.devices
+            "sharded and short of memory",
+            "blocks",
+            "a loop that saves block inputs",
+            marks=pytest.mark.devices,
         ),
     ],
 )
@@ -298,11 +302,11 @@ def test_each_training_plan_gives_the_plain_result(monkeypatch, case, choice, ch
     elif case == "large blocks":
         monkeypatch.setattr(gpu_rules, "should_unroll_blocks", lambda *_: True)
         jax.clear_caches()
-    elif case == "sharded":
+    elif "sharded" in case:
         monkeypatch.setattr(tuning, "MIN_SHARDED_ELEMENTS", 1)
         mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("rows",))
         params = jax.device_put(params, jaxnn.shardings(model, mesh))
-    else:
+    if "short of memory" in case:
         monkeypatch.setattr(gpu_rules, "spare_bytes", lambda *_: 0)
     run = train(params=params)
     assert run.plan.choices[choice][0] == chosen and run.plan.choices["attention"][0] == "fused"
