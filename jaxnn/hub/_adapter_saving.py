@@ -7,6 +7,7 @@ transformer block's slice of a stacked array, to the names of its PyTorch module
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections import defaultdict
 
@@ -54,13 +55,15 @@ def save_adapter(folder: FilePath, pretrained: Pretrained) -> None:
         ValueError: A frozen param differs from the checkpoint that the model was loaded from, so
             the adapter would not work on that base model. Also if the folder holds a full model.
     """
-    check_model_and_get_config(pretrained)
+    origin = pretrained._origin  # Describes the checkpoint that the model came from.
+    # An adapter has no config, so it runs on the base model without the overrides of `hub.load`.
+    base_config = pretrained.config | origin.overridden_config
+    check_model_and_get_config(dataclasses.replace(pretrained, config=base_config))
     if any(os.path.exists(os.path.join(folder, name)) for name in (WEIGHTS_FILE, SHARD_INDEX_FILE)):
         raise ValueError(
             f"{os.fspath(folder)} holds a full model, to which other libraries would then add the "
             "adapter. Give the adapter a folder of its own."
         )
-    origin = pretrained._origin  # Describes the checkpoint that the model came from.
     prefix = get_prefix_for_saving(origin.family, origin.head)
     mappings = _peft.map_adapter_tensors(pretrained, prefix, use_module_names=True)
     updates = _get_updates_by_module(pretrained, mappings)

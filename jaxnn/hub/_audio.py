@@ -7,8 +7,7 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.types import ArrayLike
-from jaxnn.hub._images import PROCESSOR_FILE
-from jaxnn.hub._source import AuxFiles, check_known_settings, parse_settings
+from jaxnn.hub._source import AuxFiles, check_known_settings, parse_processor_settings
 
 # The supported keys of the checkpoint's preprocessor config, with their default values.
 _DEFAULT_SETTINGS = {
@@ -41,12 +40,12 @@ def prepare(waves: Any, rate: object, files: AuxFiles) -> np.ndarray:
         rate: The sample rate of the waveforms, in hertz.
         files: The contents of the checkpoint's auxiliary files, such as its preprocessor config.
     """
-    settings = parse_settings(files, PROCESSOR_FILE)
+    file_name, settings = parse_processor_settings(files, "feature_extractor", "audio_processor")
     if settings.get("feature_extractor_type") != "WhisperFeatureExtractor":
-        raise ValueError(f"the checkpoint has no {PROCESSOR_FILE} that says how to prepare audio.")
+        raise ValueError(f"the checkpoint's {file_name} does not say how to prepare audio.")
     if settings.get("padding_side") == "right":  # Any other side is rejected as unknown below.
         del settings["padding_side"]
-    check_known_settings(PROCESSOR_FILE, settings, {*_DEFAULT_SETTINGS, *_IGNORED_SETTINGS})
+    check_known_settings(file_name, settings, {*_DEFAULT_SETTINGS, *_IGNORED_SETTINGS})
     settings, rate = _DEFAULT_SETTINGS | settings, checks.integer("rate", rate)
     if not len(waves):
         raise ValueError("waves is empty.")

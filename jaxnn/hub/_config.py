@@ -5,7 +5,12 @@ are for, such as `"classes"`. The head `"features"` adds no layers, and `"embedd
 features. Configs come in two formats: that of transformers, and that of timm.
 """
 
-from typing import cast
+import json
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, cast
+
+import numpy as np
 
 from jaxnn._core import checks
 from jaxnn._core.types import Json
@@ -23,9 +28,19 @@ _FIXED_VALUES: Config = {
     "add_cross_attention": False,
 }
 
+# Keys that families read although a config may lack them, and that have no default.
+_OPTIONAL_KEYS = "problem_type", "classifier_dropout", "pad_token_id"
+
 
 def is_timm(config: Config) -> bool:
     return "architecture" in config and config.get("model_type") in (None, "timm_wrapper")
+
+
+def copy_as_json(config: Config) -> dict[str, Json]:
+    """Returns a deep copy of a mapping, with the types that it would have if read from a file."""
+    if not isinstance(config, Mapping):
+        raise TypeError(f"config must be a dict of the config's keys, but got {config!r}.")
+    return json.loads(json.dumps(dict(config)))
 
 
 def get_family(config: Config, custom_family: Family | None) -> Family:
@@ -47,6 +62,30 @@ def get_family(config: Config, custom_family: Family | None) -> Family:
             raise ValueError(f"the config has {key}={config[key]!r}, which jaxnn does not support.")
     _limits.check_sizes(config, family.defaults or {})  # Rejects absurdly large models.
     return family
+
+
+def get_overridden_values(config: Config, family: Family, overrides: Config) -> dict[str, Json]:
+    """Returns the values that `overrides` replace. It raises for a key that may be misspelled."""
+    known = dict.fromkeys(_OPTIONAL_KEYS)
+    for values in (family.fixed, family.fixed_in_training, family.defaults, config):
+        known |= values or {}
+    if unknown := overrides.keys() - known.keys():
+        key = min(unknown)
+        similar = "".join(f" Did you mean {name!r}?" for name in get_close_matches(key, known, 1))
+        raise ValueError(f"config= has the key {key!r}, which this model's config lacks.{similar}")
+    return {key: known[key] for key in overrides}
+
+
+def find_overrides_for_training(config: Config, supported: Config) -> dict[str, Json]:
+    """Returns the changes that give the config the `supported` values, which may be nested."""
+    overrides = {}
+    for key, value in supported.items():
+        if isinstance(value, Mapping):
+            if nested := find_overrides_for_training(config.get(key) or {}, value):
+                overrides[key] = config[key] | nested
+        elif config.get(key) not in (None, value):
+            overrides[key] = value
+    return overrides
 
 
 def get_checkpoint_head(config: Config, family: Family) -> str | None:
@@ -93,6 +132,27 @@ def choose_head(config: Config, family: Family, head: str | None, is_new_classif
 
 def make_default_labels(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{i}" for i in range(count))
+
+
+def as_labels(classes: Any) -> tuple[str, ...] | None:
+    """Returns the labels for the argument `classes`, which is a count, a list of names or None."""
+    if classes is None:
+        return None
+    if isinstance(classes, int | np.integer) or getattr(classes, "ndim", None) == 0:
+        return make_default_labels(checks.integer("classes", classes))
+    # A set has no order, and a string would count as its letters. `np.ndim` gives 0 for both.
+    if np.ndim(classes) != 1 or not all(isinstance(name, str) for name in classes):
+        raise TypeError(
+            "classes must be an integer or a list of strings, such as ['neg', 'pos'], but got "
+            f"{classes!r:.80}."
+        )
+    labels = tuple(map(str, classes))
+    if not labels or len(set(labels)) < len(labels):
+        raise ValueError(
+            f"classes must name each class once, but got {classes!r:.80}. For the labels of a data "
+            "set, pass sorted(set(labels))."
+        )
+    return labels
 
 
 def get_labels(config: Config) -> tuple[str, ...]:
@@ -145,16 +205,14 @@ def _replace_timm_labels(config: Config, labels: tuple[str, ...]) -> dict[str, J
 
 
 def replace_head_and_get_labels(
-    config: Config, family: Family, head: Head, classes: int | None
+    config: Config, family: Family, head: Head, new_labels: tuple[str, ...] | None
 ) -> tuple[dict[str, Json], tuple[str, ...] | None]:
     """Returns the config with this head, and the labels if the head is a classifier.
 
-    `classes` is the size of a new classifier, or None to keep the checkpoint's labels.
+    `new_labels` are those of a new classifier, or None to keep the checkpoint's labels.
     """
-    labels = None
-    if head in CLASSIFIER_HEADS:
-        labels = make_default_labels(classes) if classes else get_labels(config)
-    if classes:  # `problem_type` chose the loss of the old classifier.
+    labels = (new_labels or get_labels(config)) if head in CLASSIFIER_HEADS else None
+    if new_labels:  # `problem_type` chose the loss of the old classifier.
         config = {key: value for key, value in config.items() if key != "problem_type"}
     return replace_head(config, family, head, labels), labels
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Json
+from jaxnn.hub._languages import get_language_code
 from jaxnn.hub._source import AuxFiles, check_known_settings, parse_settings
 from jaxnn.hub.family import Config
 
@@ -86,12 +87,11 @@ def get_start_ids(config: Config, files: AuxFiles) -> tuple[int, ...] | None:
 def _get_language_id(settings: Config, forced_id: int | None) -> int:
     """Returns Whisper's token for the `language` setting, or else `forced_id`, or else English."""
     language, language_ids = settings.get("language") or "", settings["lang_to_id"]
-    code = "en" if language.lower() in ("", "english") else language.strip("<|>")
-    token = f"<|{code}|>"
+    token = f"<|{get_language_code(language or 'en')}|>"
     if token not in language_ids:
         raise ValueError(
-            f"the checkpoint's {FILE} has language={language!r}. Replace it by a language code, "
-            "such as 'en'."
+            f"the checkpoint's {FILE} has language={language!r}, which the model does not know. "
+            "Replace it by a language's name or code, such as 'english' or 'en'."
         )
     return forced_id if forced_id and not language else language_ids[token]
 

@@ -1,6 +1,6 @@
 """Resizes, crops and normalizes images in the way that a checkpoint was trained with.
 
-transformers keeps these settings in `preprocessor_config.json`, and timm in the model's config.
+transformers keeps these settings in a processor's file, and timm in the model's config.
 """
 
 from __future__ import annotations
@@ -12,13 +12,17 @@ import numpy as np
 
 from jaxnn._core.types import Json
 from jaxnn.hub._config import is_timm
-from jaxnn.hub._source import AuxFiles, check_known_settings, import_optional, parse_settings
+from jaxnn.hub._source import (
+    AuxFiles,
+    check_known_settings,
+    import_optional,
+    parse_processor_settings,
+)
 from jaxnn.hub.family import Config, Family
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-PROCESSOR_FILE = "preprocessor_config.json"
 _PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
 # The default settings of each supported image processor class in transformers. "resample" is a
 # number from `_PILLOW_FILTERS`, and "crop_pct" is the fraction of a side that the crop keeps.
@@ -78,11 +82,8 @@ def get_transform(config: Config, family: Family, files: AuxFiles) -> Transform:
     """Reads the preprocessing from the model's config or from the checkpoint's other `files`."""
     if is_timm(config):
         return _get_timm_transform(config["pretrained_cfg"])
-    if PROCESSOR_FILE not in files:
-        raise ValueError(
-            f"the checkpoint has no {PROCESSOR_FILE}, which says how to prepare images."
-        )
-    settings = {k: v for k, v in parse_settings(files, PROCESSOR_FILE).items() if v is not None}
+    file_name, settings = parse_processor_settings(files, "image_processor")
+    settings = {k: v for k, v in settings.items() if v is not None}
     class_name = str(
         settings.get("image_processor_type")
         or settings.get("feature_extractor_type")
@@ -91,9 +92,9 @@ def get_transform(config: Config, family: Family, files: AuxFiles) -> Transform:
     processor = class_name.split("ImageProcessor")[0].split("FeatureExtractor")[0]
     if processor not in _PROCESSOR_DEFAULTS:
         raise ValueError(
-            f"the checkpoint's {PROCESSOR_FILE} has {class_name}, which jaxnn does not support."
+            f"the checkpoint's {file_name} has {class_name}, which jaxnn does not support."
         )
-    check_known_settings(PROCESSOR_FILE, settings, _KNOWN_SETTINGS)
+    check_known_settings(file_name, settings, _KNOWN_SETTINGS)
     settings = {**_PROCESSOR_DEFAULTS[processor], **settings}
 
     size = crop = None
@@ -130,7 +131,7 @@ def _parse_size(size: Json, *, is_square: bool) -> Any:
         return size["shortest_edge"]
     if keys != {"height", "width"}:
         raise ValueError(
-            f"the checkpoint's {PROCESSOR_FILE} has the size {size}, which jaxnn does not support."
+            f"the checkpoint's image processor has the size {size}, which jaxnn does not support."
         )
     return size["height"], size["width"]
 

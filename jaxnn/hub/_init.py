@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,7 +30,7 @@ def init(
     *,
     key: Array,
     head: Head | None = None,
-    classes: int | np.integer | None = None,
+    classes: int | np.integer | Sequence[str] | np.ndarray | None = None,
     mesh: Mesh | None = None,
     family: Family | None = None,
 ) -> Pretrained:
@@ -45,7 +44,7 @@ def init(
         key: The random key for the params.
         head: The task that the model's last layers are for, as in `load`. If it is None and the
             config lacks `"architectures"`, a language model gets the head that predicts tokens.
-        classes: The number of classes, which makes the model a classifier.
+        classes: The number of classes or their names, which makes the model a classifier.
         mesh: The devices over which the params are sharded as they are initialized.
         family: The description of an architecture that is not built into jaxnn.
 
@@ -56,38 +55,33 @@ def init(
     >>> init(config, key=jax.random.key(0)).params["embed"]["weight"].shape
     (10, 8)
     """
-    key, num_classes = checks.random_key(key), checks.optional_integer("classes", classes)
+    key, new_labels = checks.random_key(key), _config.as_labels(classes)
     source = None if isinstance(config, Mapping) else Source(config)
     source_name = source.name if source else "the model"
     with error_prefix(source_name):
-        config = source.read_config() if source else _copy_as_json(config)
+        config = source.read_config() if source else _config.copy_as_json(config)
         family = _config.get_family(config, family)
         # A classifier that the config does not describe is new, so it needs a number of classes.
         if head in _config.CLASSIFIER_HEADS and head != _config.get_checkpoint_head(config, family):
-            num_classes = num_classes or len(_config.get_labels(config))
+            new_labels = new_labels or _config.make_default_labels(len(_config.get_labels(config)))
         requested_head: str | None = head
-        if not (head or num_classes or config.get("architectures")):
+        if not (head or new_labels or config.get("architectures")):
             requested_head = _get_language_model_head(family)
 
-        is_new_classifier = num_classes is not None
+        is_new_classifier = new_labels is not None
         if source:
             head, files = choose_head_and_read_files(
                 source, config, family, requested_head, is_new_classifier=is_new_classifier
             )
         else:
             head, files = _config.choose_head(config, family, requested_head, is_new_classifier), {}
-        config, labels = _config.replace_head_and_get_labels(config, family, head, num_classes)
+        config, labels = _config.replace_head_and_get_labels(config, family, head, new_labels)
         origin = Origin(source_name, family, head, files)  # Kept so that the model can be saved.
         model = origin.build_model(config)
         full_config = _config.fill_defaults(config, family)
         init_params = functools.partial(_init_params, model, family, full_config)
         params = jax.jit(init_params, out_shardings=mesh and shardings(model, mesh))(key)
         return make_pretrained(origin, config, labels, model, params, model.init_state())
-
-
-def _copy_as_json(config: Any) -> dict[str, Any]:
-    """Returns a deep copy of a mapping, with the types that it would have if read from a file."""
-    return json.loads(json.dumps(dict(config)))
 
 
 def _get_language_model_head(family: Family) -> str | None:

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
+import functools
 from collections import defaultdict
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -47,13 +49,14 @@ def load(
     source: FilePath,
     *,
     head: Head | None = None,
-    classes: int | np.integer | None = None,
+    classes: int | np.integer | Sequence[str] | np.ndarray | None = None,
     key: Array | None = None,
     dtype: Literal["float32", "bfloat16", "float16", "float64"] | np.dtype | type = "float32",
     mesh: Mesh | None = None,
     rules: Rules = None,
     revision: str | None = None,
     family: Family | None = None,
+    config: Mapping[str, Any] | None = None,
 ) -> Pretrained:
     """Loads a pretrained model, with its params and its tokenizer or image preprocessing.
 
@@ -66,15 +69,19 @@ def load(
             `"embedding"` pools those into one vector per input. `"classes"` gives class logits for
             each input, and `"token_classes"` for each token. `"answers"` gives the logits of an
             answer's start and end. `"next_token"` and `"masked_token"` give vocabulary logits.
-        classes: The number of classes of a new, randomly initialized classifier. It needs `key`.
+        classes: For a new, randomly initialized classifier, the number of classes, or their names
+            in the order of the logits, which become the result's `labels`. It needs `key`.
         key: The random key for the new classifier, or for a new head with `head="answers"`.
         dtype: The dtype of the params: `"float32"`, `"bfloat16"` or `"float16"`. If JAX has 64-bit
-            types enabled, `"float64"` is allowed too.
+            types enabled, `"float64"` is allowed too. With `"float16"`, the params of layers that
+            would overflow stay in float32, as some of T5's do.
         mesh: The devices over which the params are sharded as they are read.
         rules: With `mesh`, a `PartitionSpec` for each pattern of param paths, as in
             `jaxnn.shardings`.
         revision: A branch, tag or commit on the hub.
         family: The description of an architecture that is not built into jaxnn.
+        config: Values that replace those of the checkpoint's `config.json`, such as
+            `{"dropout": 0.0}`. An unknown key raises.
 
     Returns:
         The model and its params, with methods that turn text, images or audio into its inputs.
@@ -95,11 +102,13 @@ def load(
     dtype_name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     checks.choice("dtype", dtype_name, allowed_dtypes)
     location = Source(source, revision)
-    num_classes = checks.optional_integer("classes", classes)
+    new_labels = _config.as_labels(classes)
+    overrides = _config.copy_as_json({} if config is None else config)
 
     with error_prefix(location.name), CheckpointTensors(location) as tensors:
         # Read the config and the tokenizer's or preprocessor's files, and open the weights.
-        config = location.read_config()
+        stored_config = location.read_config()
+        config = stored_config | overrides
         if location.find(
             _peft.CONFIG_FILE, is_rare=True
         ):  # Offline, an uncached file counts as absent.
@@ -109,8 +118,9 @@ def load(
                 "use hub.load_adapter for the adapter."
             )
         family = _config.get_family(config, family)
+        overridden = _config.get_overridden_values(stored_config, family, overrides)
         head, files = choose_head_and_read_files(
-            location, config, family, head, is_new_classifier=num_classes is not None
+            location, config, family, head, is_new_classifier=new_labels is not None
         )
         for folder in ["", *_sentence_transformers.get_weight_folders(files)]:
             tensors.open_weights(folder)
@@ -118,7 +128,9 @@ def load(
         axis_sizes = (size for name in tensors.unused for size in tensors.shape(name))
         _limits.check_sizes_against_tensors(config, len(tensors.unused), max(axis_sizes, default=0))
         prefix = detect_prefix(family, list(tensors.unused))  # Such as "bert.", or "".
-        config, labels = _config.replace_head_and_get_labels(config, family, head, num_classes)
+        config, labels = _config.replace_head_and_get_labels(config, family, head, new_labels)
+        if "problem_type" in overrides:  # A new classifier drops only the checkpoint's own.
+            config["problem_type"] = overrides["problem_type"]
         full_config = _config.fill_defaults(config, family)
         config |= resolve_tied_tensors(tensors, full_config, family, prefix)
 
@@ -144,10 +156,11 @@ def load(
         new_params = init_params_at(
             model, [path.removeprefix("params/") for path in sorted(new_paths)], key
         )
-        variables = _read_variables(
-            tensors, model, to_read, new_params, jnp.dtype(dtype), mesh, rules
+        get_dtype = functools.partial(_get_dtype, family, jnp.dtype(dtype))
+        variables = _read_variables(tensors, model, to_read, new_params, get_dtype, mesh, rules)
+        origin = dataclasses.replace(
+            origin, pooler_tensors=pooler, new_param_paths=new_paths, overridden_config=overridden
         )
-        origin = dataclasses.replace(origin, pooler_tensors=pooler, new_param_paths=new_paths)
         return make_pretrained(origin, config, labels, model, **variables)
 
 
@@ -209,12 +222,21 @@ def _check_no_unused_tensors(
         )
 
 
+def _get_dtype(family: Family, dtype: np.dtype, path: str) -> np.dtype:
+    """Returns the dtype of the array at `path`, if the user asked for params of `dtype`."""
+    collection, _, path = path.partition("/")
+    would_overflow = dtype == np.float16 and any(
+        fnmatch.fnmatchcase(path, pattern) for pattern in family.float32_params
+    )
+    return np.dtype(np.float32) if collection == "state" or would_overflow else dtype
+
+
 def _read_variables(
     tensors: CheckpointTensors,
     model: Layer,
     mappings: list[TensorMapping],
     new_params: dict[str, Array],
-    dtype: np.dtype,
+    get_dtype: Callable[[str], np.dtype],
     mesh: Mesh | None,
     rules: Rules,
 ) -> dict[str, PyTree]:
@@ -231,11 +253,10 @@ def _read_variables(
         sharding_by_path = leaves_by_path({"params": shardings(model, mesh, rules)})
 
     def read_array(path: str, shape: Shape) -> NumpyOrJaxArray:
-        array_dtype = dtype if path.startswith("params/") else np.dtype(np.float32)
         if path not in mappings_by_path:
-            return new_params[path.removeprefix("params/")].astype(array_dtype)
+            return new_params[path.removeprefix("params/")].astype(get_dtype(path))
         # Aligned, so that on a CPU `device_put` can use the buffer without a copy.
-        array = aligned_empty(shape, array_dtype)
+        array = aligned_empty(shape, get_dtype(path))
         for mapping in mappings_by_path[path]:
             tensors.read_into(array, mapping)
         return array

@@ -15,6 +15,7 @@ from jaxnn._model.structure import all_layers, holds_layers, original_layer, par
 from jaxnn.hub import _config
 from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub.layers._heads import Answers, Classifier
+from jaxnn.hub.layers._inference_only import InferenceOnly
 from jaxnn.layers._containers import Sequential
 from jaxnn.layers._dense import Dense
 from jaxnn.layers._edits import FrozenArrays, LoRA
@@ -82,7 +83,7 @@ def _describe_layers(layer: Layer, path: _LayerPath) -> Iterator[tuple[_LayerPat
     a `Repeat`.
     """
     sublayers = parts_of(layer)
-    if isinstance(layer, Frozen | FrozenArrays | Remat | LowPrecision):
+    if isinstance(layer, Frozen | FrozenArrays | Remat | LowPrecision | InferenceOnly):
         yield from _describe_layers(layer.layer, path)
         return
     if isinstance(layer, Repeat):

@@ -11,19 +11,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxnn._core.types import Json
 from jaxnn._model.layer import Layer
-from jaxnn.hub import (
-    _chat,
-    _config,
-    _generation_config,
-    _images,
-    _sentence_transformers,
-    _tokenizer,
-)
+from jaxnn.hub import _chat, _config, _generation_config, _sentence_transformers, _tokenizer
 from jaxnn.hub._families import FAMILIES
 from jaxnn.hub._source import Source
 from jaxnn.hub.family import Config, Family, Head, Names
 from jaxnn.hub.layers._heads import convert_for_task
+from jaxnn.hub.layers._inference_only import InferenceOnly
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -42,6 +37,7 @@ class Origin:
             saved again, because transformers expects them.
         new_param_paths: The paths of the params that were initialized for a new head.
         weights_source: Where the weights were read from, or None if `hub.init` made them.
+        overridden_config: The checkpoint's own values of the config keys that the user replaced.
     """
 
     source_name: str
@@ -51,15 +47,26 @@ class Origin:
     pooler_tensors: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     new_param_paths: frozenset[str] = frozenset()
     weights_source: Source | None = None
+    overridden_config: dict[str, Json] = dataclasses.field(default_factory=dict)
 
     def build_model(self, config: Config) -> Layer:
         full_config = _config.fill_defaults(config, self.family)
         if self.head == "embedding" and _sentence_transformers.MODULES_FILE in self.files:
             body = self.family.build(full_config, "features")  # The model without a head.
-            return _sentence_transformers.append_modules(body, self.files)
-        model = self.family.build(full_config, self.head)
+            model = _sentence_transformers.append_modules(body, self.files)
+        else:
+            model = self.family.build(full_config, self.head)
         # Some heads need a subclass of `Sequential`, such as a classifier with its own loss.
-        return convert_for_task(model, self.head, config.get("problem_type"))
+        model = convert_for_task(model, self.head, config.get("problem_type"))
+        supported = self.family.fixed_in_training or {}
+        if not (overrides := _config.find_overrides_for_training(full_config, supported)):
+            return model
+        found = " and ".join(f"{key}={full_config[key]!r}" for key in overrides)
+        return InferenceOnly(
+            model,
+            f"the config has {found}, which jaxnn does not support in training. To train without "
+            f"that, use hub.load(..., config={overrides!r}).",
+        )
 
     def build_tokenizer(self, config: Config) -> Tokenizer | None:
         """Returns the tokenizer, or None if the checkpoint has no tokenizer files.
@@ -107,7 +114,7 @@ def choose_head_and_read_files(
     if family.image_processor or _config.is_timm(config):
         head = _config.choose_head(config, family, head, is_new_classifier)
         # timm keeps its image preprocessing in the config itself.
-        return head, {} if _config.is_timm(config) else source.read_files(_images.PROCESSOR_FILE)
+        return head, {} if _config.is_timm(config) else source.read_processor_files()
 
     checkpoint_head = _config.get_checkpoint_head(config, family)
     may_embed = head == "embedding"
@@ -132,8 +139,6 @@ def choose_head_and_read_files(
     _sentence_transformers.check_settings(sentence_files)
 
     files = sentence_files | _tokenizer.read_files(source) | _chat.read_files(source)
-    other_file_names = [_generation_config.FILE]
-    if "num_mel_bins" in (family.defaults or {}):
-        # A speech model's audio preprocessor has the same file name as an image preprocessor.
-        other_file_names.append(_images.PROCESSOR_FILE)
-    return head, files | source.read_files(*other_file_names)
+    if "num_mel_bins" in (family.defaults or {}):  # A speech model.
+        files |= source.read_processor_files()
+    return head, files | source.read_files(_generation_config.FILE)

@@ -101,16 +101,31 @@ class Pretrained:
 
     @overload
     def encode(
-        self, texts: Iterable[str], pairs: None = None, *, truncate: bool = False
+        self,
+        texts: Iterable[str],
+        pairs: None = None,
+        *,
+        truncate: bool = False,
+        max_length: int | np.integer | None = None,
     ) -> Padded: ...
 
     @overload
     def encode(
-        self, texts: Iterable[str], pairs: Iterable[str] | None, *, truncate: bool = False
+        self,
+        texts: Iterable[str],
+        pairs: Iterable[str] | None,
+        *,
+        truncate: bool = False,
+        max_length: int | np.integer | None = None,
     ) -> Padded | dict[str, Padded]: ...
 
     def encode(
-        self, texts: Iterable[str], pairs: Iterable[str] | None = None, *, truncate: bool = False
+        self,
+        texts: Iterable[str],
+        pairs: Iterable[str] | None = None,
+        *,
+        truncate: bool = False,
+        max_length: int | np.integer | None = None,
     ) -> Padded | dict[str, Padded]:
         """Tokenizes texts into the model's inputs, and adds the model's special tokens.
 
@@ -119,6 +134,8 @@ class Pretrained:
             pairs: A second text for each of `texts`, such as the passage for a question.
             truncate: Whether to cut each text to the length limit of the model or its tokenizer.
                 Otherwise a text that is too long for the model raises.
+            max_length: The number of tokens, including the special ones, to which a longer text or
+                pair is cut. Shorter texts are not padded to it.
 
         Returns:
             The token ids, as a `Padded` of shape `(texts, time)`. With `pairs`, a model that has
@@ -128,19 +145,19 @@ class Pretrained:
         texts = _text.as_text_list("texts", texts)
         # A sentence-transformers checkpoint may define a prefix, such as "query: ".
         texts = _sentence_transformers.prepend_prompt(texts, origin.files)
-        max_length = origin.get_max_length(self.config)
-        # `MODULES_FILE` marks sentence-transformers, whose `max_length` covers the tokenizer too.
-        tokenizer_max_length = None
-        if _sentence_transformers.MODULES_FILE not in origin.files:
-            tokenizer_max_length = origin.get_tokenizer_max_length(self.config)
-        truncate_to = None
+        model_limit = origin.get_max_length(self.config)
+        limits = [checks.optional_integer("max_length", max_length)]
         if checks.flag("truncate", truncate):
-            truncate_to = min(filter(None, (max_length, tokenizer_max_length)), default=None)
+            limits.append(model_limit)
+            # `MODULES_FILE` marks sentence-transformers, whose limit covers the tokenizer too.
+            if _sentence_transformers.MODULES_FILE not in origin.files:
+                limits.append(origin.get_tokenizer_max_length(self.config))
+        truncate_to = min(filter(None, limits), default=None)
         get_truncation_side = functools.partial(
             _tokenizer.get_truncation_side, self.config, origin.files
         )
         ids, types = _text.encode(
-            tokenizer, texts, pairs, max_length, truncate_to, get_truncation_side
+            tokenizer, texts, pairs, model_limit, truncate_to, get_truncation_side
         )
 
         num_types = self._full_config.get("type_vocab_size")

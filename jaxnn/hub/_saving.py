@@ -25,9 +25,9 @@ from jaxnn.hub import (
     _chat,
     _config,
     _generation_config,
-    _images,
     _peft,
     _sentence_transformers,
+    _source,
     _tokenizer,
 )
 from jaxnn.hub._checkpoint import SHARD_INDEX_FILE, WEIGHTS_FILE
@@ -50,7 +50,8 @@ _FILES_LOADED_WITH_A_MODEL = (
     _peft.CONFIG_FILE,
     _chat.TEMPLATE_FILE,
     _generation_config.FILE,
-    _images.PROCESSOR_FILE,
+    _source.PREPROCESSOR_FILE,
+    _source.PROCESSOR_FILE,
     _sentence_transformers.MODULES_FILE,
 )
 

@@ -13,6 +13,8 @@ from jaxnn.hub._limits import MAX_CONFIG_BYTES, MAX_FILE_BYTES
 # The contents, by file name, of a checkpoint's auxiliary files: those other than the weights and
 # the model's config.json, such as the tokenizer's files.
 AuxFiles = Mapping[str, bytes]
+# The files that say how to prepare images or audio. The second nests the settings under a key.
+PREPROCESSOR_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
 
 
 class UnsupportedSettingError(ValueError):
@@ -43,6 +45,23 @@ def parse_json(name: str, content: bytes, expected_type: type = dict) -> Json:
 def parse_settings(files: AuxFiles, name: str) -> dict[str, Json]:
     """Returns the JSON object in the file `name`, or an empty dict if there is no such file."""
     return parse_json(name, files.get(name, b"{}"))
+
+
+def parse_processor_settings(files: AuxFiles, *keys: str) -> tuple[str, dict[str, Json]]:
+    """Returns the name of the file that says how to prepare images or audio, and its settings.
+
+    As in transformers, settings under one of `keys` in `PROCESSOR_FILE` take precedence.
+    """
+    processor = parse_settings(files, PROCESSOR_FILE)
+    for key in keys:
+        if isinstance(processor.get(key), dict):
+            return PROCESSOR_FILE, processor[key]
+    if PREPROCESSOR_FILE not in files:
+        raise ValueError(
+            f"the checkpoint has no {PREPROCESSOR_FILE}, nor a {PROCESSOR_FILE} with the key "
+            f"{keys[0]}, to say how to prepare these inputs."
+        )
+    return PREPROCESSOR_FILE, parse_settings(files, PREPROCESSOR_FILE)
 
 
 def check_known_settings(name: str, settings: Mapping[str, Json], known: Collection[str]) -> None:
@@ -108,6 +127,11 @@ class Source:
             if (size := path.stat().st_size) > max_bytes:
                 raise ValueError(f"{name} has {size:,} bytes, and the limit is {max_bytes:,}.")
         return {name: path.read_bytes() for name, path in found.items()}
+
+    def read_processor_files(self) -> dict[str, bytes]:
+        """Reads the files that say how to prepare images or audio."""
+        files = self.read_files(PROCESSOR_FILE, is_rare=True)
+        return files | self.read_files(PREPROCESSOR_FILE, is_rare=bool(files))
 
     def read_config(self, name: str = "config.json") -> dict[str, Json]:
         self.require(name)

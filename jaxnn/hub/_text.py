@@ -60,6 +60,12 @@ def encode(
         inputs = list(zip(texts, pairs, strict=True))
     encodings = tokenizer.encode_batch(inputs)
     if truncate_to and max(map(len, encodings)) > truncate_to:
+        # With no room for the text, the tokenizer would drop all of it or cut nothing.
+        num_special = tokenizer.num_special_tokens_to_add(pairs is not None)
+        if truncate_to <= num_special:
+            raise ValueError(
+                f"max_length={truncate_to} leaves no room beside the {num_special} special tokens."
+            )
         truncating_tokenizer = copy_tokenizer(tokenizer)
         truncating_tokenizer.enable_truncation(truncate_to, direction=get_truncation_side())
         encodings = truncating_tokenizer.encode_batch(inputs)

@@ -8,6 +8,9 @@ is the task that the last layers are for, and `body` holds the layers before tho
 import functools
 from typing import Any, Literal
 
+import jax
+import numpy as np
+
 from jaxnn import (
     Activation,
     Attention,
@@ -20,7 +23,7 @@ from jaxnn import (
     Sequential,
 )
 from jaxnn.hub._families import initializers
-from jaxnn.hub.family import Config, Family, Head, Names
+from jaxnn.hub.family import Config, Family, Head, Initializer, Names
 from jaxnn.hub.layers import (
     Block,
     TokenEmbedding,
@@ -47,12 +50,13 @@ _DISTILBERT_KEYS = {
 def _convert_distilbert_config(config: Config, head: Head) -> Config:
     """Returns a DistilBERT config with BERT's keys added."""
     get_activation(config, "activation")  # Check here, so that an error names DistilBERT's key.
+    dropout_key = {"classes": "seq_classif_dropout", "answers": "qa_dropout"}.get(head, "dropout")
     return {
         **config,
         **{bert_key: config[key] for bert_key, key in _DISTILBERT_KEYS.items()},
         "layer_norm_eps": 1e-12,
         "type_vocab_size": 0,
-        "classifier_dropout": config["seq_classif_dropout" if head == "classes" else "dropout"],
+        "classifier_dropout": config[dropout_key],
     }
 
 
@@ -114,6 +118,8 @@ def add_head(variant: Variant, body: dict[str, Layer], config: Config, head: Hea
         layers["head_dropout"] = dropout
         layers["head"] = make_head_dense(width, config["num_labels"])
     elif head == "answers":
+        if variant == "distilbert":
+            layers["head_dropout"] = dropout
         layers["head"] = make_head_dense(width, 2)  # The logits of the answer's start and end.
     return Sequential(layers)
 
@@ -188,6 +194,15 @@ def _get_max_length(variant: Variant, config: Config) -> int:
     return config["max_position_embeddings"] - first_position
 
 
+def _get_initializer(config: Config, path: str) -> Initializer | None:
+    """Returns sinusoids for DistilBERT's positions if it asks for them. They are trained too."""
+    if path != "embed/positions/weight" or not config.get("sinusoidal_pos_embds"):
+        return initializers.get_embedding_initializer(config, path)
+    features, positions = np.arange(config["dim"]), np.arange(config["max_position_embeddings"])
+    angles = np.outer(positions, 10_000 ** (-2 * (features // 2) / len(features)))
+    return jax.nn.initializers.constant(np.where(features % 2, np.cos(angles), np.sin(angles)))
+
+
 def make_family(class_prefix: str, variant: Variant, **defaults: Any) -> Family:
     """Returns the family whose classes in transformers start with `class_prefix`, as in "Bert"."""
     head_names = _HEAD_NAMES[variant]
@@ -232,7 +247,7 @@ def make_family(class_prefix: str, variant: Variant, **defaults: Any) -> Family:
             "vocab_projector",
         ),
         ties=ties,
-        draw=initializers.get_embedding_initializer,  # For random params in `hub.init`.
+        draw=_get_initializer,  # For random params in `hub.init`.
         max_length=functools.partial(_get_max_length, variant),
     )
 
@@ -252,6 +267,8 @@ _DISTILBERT_DEFAULTS = {
     **{key: BERT_DEFAULTS[bert_key] for bert_key, key in _DISTILBERT_KEYS.items()},
     "n_layers": 6,
     "seq_classif_dropout": 0.2,
+    "qa_dropout": 0.1,
+    "sinusoidal_pos_embds": False,
 }
 BERT = make_family("Bert", "bert", **BERT_DEFAULTS)
 ROBERTA = make_family("Roberta", "roberta", **BERT_DEFAULTS, pad_token_id=1, vocab_size=50265)

@@ -21,9 +21,10 @@ def _make_experts(config: Config, inner_width: int, num_experts: int, *, normali
     """
     top_k = config["num_experts_per_tok"]
     balance_weight = 0
-    if config["output_router_logits"]:
-        # In transformers this loss is a mean over blocks, and the experts' fractions of the tokens
-        # sum to `top_k`. In jaxnn it is a sum over blocks, and the fractions sum to 1.
+    # transformers adds this loss to no classifier's, nor to that of question answering.
+    if config["output_router_logits"] and config["architectures"][0].endswith(("LM", "Model")):
+        # transformers pools the tokens of all blocks, and its experts' fractions sum to `top_k`.
+        # jaxnn adds a loss for each block, whose fractions sum to 1.
         balance_weight = config["router_aux_loss_coef"] * top_k / config["num_hidden_layers"]
     return Experts(
         llama.make_gated_mlp(config, inner_width),
@@ -120,6 +121,7 @@ MIXTRAL = dataclasses.replace(
         "Mixtral", _get_mixtral_attention_options, _make_mixtral_mlp, **_MIXTRAL_DEFAULTS
     ),
     names=_get_mixtral_names,
+    fixed_in_training={"router_jitter_noise": 0},
 )
 QWEN3_MOE = dataclasses.replace(
     llama.make_family("Qwen3Moe", _get_qwen_attention_options, _make_qwen_mlp, **_QWEN_DEFAULTS),

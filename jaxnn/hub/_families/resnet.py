@@ -135,6 +135,9 @@ def get_names(config: Config, head: Head) -> Names:
     }
 
 
+_TIMM_TRAINING_ARGS = {"drop_rate": 0, "drop_path_rate": 0, "drop_block_rate": 0}
+
+
 def build_timm_model(config: Config, head: Head) -> Layer:
     if config["architecture"] not in _TIMM_CONFIGS:
         raise ValueError(
@@ -143,7 +146,7 @@ def build_timm_model(config: Config, head: Head) -> Layer:
             "family=."
         )
     model_args = config.get("model_args") or {}
-    supported_args = {"num_classes", "in_chans"}
+    supported_args = {"num_classes", "in_chans", *_TIMM_TRAINING_ARGS}
     if model_args.get("global_pool") == "avg":
         supported_args.add("global_pool")
     if unsupported := model_args.keys() - supported_args:
@@ -199,6 +202,7 @@ TIMM_RESNET = Family(
     # A timm config names no Python class, so these keys are placeholders for listing the heads.
     architectures={"body": "features", "classifier": "classes"},
     fixed={"global_pool": "avg"},  # A config with another value is rejected.
+    fixed_in_training={"model_args": _TIMM_TRAINING_ARGS},
     head_modules=("fc",),
     draw=get_timm_initializer,
 )

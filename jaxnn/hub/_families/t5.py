@@ -180,6 +180,8 @@ T5 = Family(
         "decoder_start_token_id": 0,
     },
     fixed={"is_decoder": False},  # A config with another value is rejected.
+    # The feed-forward outputs exceed float16's range. The residual stream is then float32 too.
+    float32_params=("*/mlp/down/weight",),
     # Tensors that may go unused. The first pattern matches the copies of the shared embedding.
     leftovers=("*coder.embed_tokens.weight", "*.EncDecAttention.relative_attention_bias.weight"),
     head_modules=("decoder", "lm_head"),

@@ -45,7 +45,7 @@ def _make_body(
         output_bias=True,
     )
     norm = LayerNorm(width, eps=config["layer_norm_eps"])
-    block = Block(attention, mlp, norm, dropout=dropout_rate, **block_options)
+    block = Block(attention, mlp, norm, **block_options)
     return {
         "embed": PatchEmbedding(
             config["num_channels"], width, patch_size, image_size, resizes_positions
@@ -59,7 +59,7 @@ def _make_body(
 def build_vit(config: Config, head: Head) -> Layer:
     width, activation = config["hidden_size"], get_activation(config, "hidden_act")
     mlp = make_feed_forward(width, config["intermediate_size"], activation)
-    layers = _make_body(config, mlp, resizes_positions=False)
+    layers = _make_body(config, mlp, resizes_positions=False, dropout=config["hidden_dropout_prob"])
     if head != "features":
         layers["pool"] = GlobalPool("first")  # The class token.
     if head == "classes":

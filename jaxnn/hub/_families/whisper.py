@@ -19,6 +19,7 @@ from jaxnn import (
     Dense,
     Dropout,
     Embedding,
+    Frozen,
     Layer,
     LayerNorm,
     PositionEmbedding,
@@ -60,9 +61,10 @@ def _make_stack(
         dropout=dropout_rate,
         cross=make_attention() if is_decoder else None,
     )
+    positions = PositionEmbedding(max_length, width)
     input_layers = {
         **stem,
-        "positions": PositionEmbedding(max_length, width),
+        "positions": positions if is_decoder else Frozen(positions),  # The encoder's are sinusoids.
         "dropout": Dropout(dropout_rate),
     }
     return Stack(
@@ -160,6 +162,7 @@ WHISPER = Family(
         "is_encoder_decoder": True,
     },
     fixed={"scale_embedding": False},  # The only supported value of this config key.
+    fixed_in_training={"encoder_layerdrop": 0, "decoder_layerdrop": 0, "apply_spec_augment": False},
     head_modules=("proj_out",),
     ties={"proj_out.weight": "{base}decoder.embed_tokens.weight"},  # With `tie_word_embeddings`.
     max_length=lambda config: config["max_target_positions"],
