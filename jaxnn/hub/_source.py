@@ -130,8 +130,7 @@ class Source:
 
     def read_processor_files(self) -> dict[str, bytes]:
         """Reads the files that say how to prepare images or audio."""
-        files = self.read_files(PROCESSOR_FILE, is_rare=True)
-        return files | self.read_files(PREPROCESSOR_FILE, is_rare=bool(files))
+        return self.read_files(PREPROCESSOR_FILE) | self.read_files(PROCESSOR_FILE, is_rare=True)
 
     def read_config(self, name: str = "config.json") -> dict[str, Json]:
         self.require(name)
