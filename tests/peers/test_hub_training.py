@@ -47,6 +47,7 @@ BACKBONE = {"out_features", "out_indices", "stage_names"}
 HARMLESS_BY_FAMILY = {
     "GPT2": {"summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels"}
     | {"summary_first_dropout"},
+    "Gemma3Text": {"_sliding_window_pattern"},  # transformers writes it out as `layer_types`.
     "T5": NO_CLASSIFIER | {"classifier_dropout"},
     "Whisper": NO_CLASSIFIER
     | {"use_weighted_layer_sum", "classifier_proj_size"}
