@@ -36,7 +36,7 @@ def is_timm(config: Config) -> bool:
     return "architecture" in config and config.get("model_type") in (None, "timm_wrapper")
 
 
-def copy_as_json(config: Config) -> dict[str, Json]:
+def copy_as_json(config: object) -> dict[str, Json]:
     """Returns a deep copy of a mapping, with the types that it would have if read from a file."""
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict of the config's keys, but got {config!r}.")
@@ -67,7 +67,7 @@ def get_family(config: Config, custom_family: Family | None) -> Family:
 def get_overridden_values(config: Config, family: Family, overrides: Config) -> dict[str, Json]:
     """Returns the values that `overrides` replace. It raises for a key that may be misspelled."""
     known = dict.fromkeys(_OPTIONAL_KEYS)
-    for values in (family.fixed, family.fixed_in_training, family.defaults, config):
+    for values in (family.fixed, family.training, family.defaults, config):
         known |= values or {}
     if unknown := overrides.keys() - known.keys():
         key = min(unknown)

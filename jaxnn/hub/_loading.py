@@ -226,7 +226,7 @@ def _get_dtype(family: Family, dtype: np.dtype, path: str) -> np.dtype:
     """Returns the dtype of the array at `path`, if the user asked for params of `dtype`."""
     collection, _, path = path.partition("/")
     would_overflow = dtype == np.float16 and any(
-        fnmatch.fnmatchcase(path, pattern) for pattern in family.float32_params
+        fnmatch.fnmatchcase(path, pattern) for pattern in family.float32
     )
     return np.dtype(np.float32) if collection == "state" or would_overflow else dtype
 

@@ -58,7 +58,7 @@ class Origin:
             model = self.family.build(full_config, self.head)
         # Some heads need a subclass of `Sequential`, such as a classifier with its own loss.
         model = convert_for_task(model, self.head, config.get("problem_type"))
-        supported = self.family.fixed_in_training or {}
+        supported = self.family.training or {}
         if not (overrides := _config.find_overrides_for_training(full_config, supported)):
             return model
         found = " and ".join(f"{key}={full_config[key]!r}" for key in overrides)

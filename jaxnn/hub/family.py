@@ -93,9 +93,9 @@ class Family:
         defaults: Values for the keys that a config omits.
         fixed: The only supported value of each config key that would change the outputs but that
             `build` does not implement. Loading a config with another value raises.
-        fixed_in_training: Like `fixed`, for keys that change only training. A config with another
-            value loads, and its model raises once it is trained.
-        float32_params: `fnmatch` patterns of the paths of params that stay in float32 under
+        training: Like `fixed`, for the keys that change only training. A config with another value
+            loads, and its model raises once it is trained.
+        float32: `fnmatch` patterns of the paths of params that stay in float32 under
             `dtype="float16"`, because the outputs of their layers would overflow.
         leftovers: `fnmatch` patterns of the tensors that the model may leave unused.
         head_modules: The modules that belong to a head. Such a module may go entirely unused if
@@ -128,8 +128,8 @@ class Family:
     head_prefixes: Mapping[str, str] | None = None
     defaults: Config | None = None
     fixed: Config | None = None
-    fixed_in_training: Config | None = None
-    float32_params: tuple[str, ...] = ()
+    training: Config | None = None
+    float32: tuple[str, ...] = ()
     leftovers: tuple[str, ...] = ()
     head_modules: tuple[str, ...] = ()
     ties: Mapping[str, str] | None = None

@@ -121,7 +121,7 @@ MIXTRAL = dataclasses.replace(
         "Mixtral", _get_mixtral_attention_options, _make_mixtral_mlp, **_MIXTRAL_DEFAULTS
     ),
     names=_get_mixtral_names,
-    fixed_in_training={"router_jitter_noise": 0},
+    training={"router_jitter_noise": 0},  # Training refuses other values.
 )
 QWEN3_MOE = dataclasses.replace(
     llama.make_family("Qwen3Moe", _get_qwen_attention_options, _make_qwen_mlp, **_QWEN_DEFAULTS),

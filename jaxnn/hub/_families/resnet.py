@@ -202,7 +202,7 @@ TIMM_RESNET = Family(
     # A timm config names no Python class, so these keys are placeholders for listing the heads.
     architectures={"body": "features", "classifier": "classes"},
     fixed={"global_pool": "avg"},  # A config with another value is rejected.
-    fixed_in_training={"model_args": _TIMM_TRAINING_ARGS},
+    training={"model_args": _TIMM_TRAINING_ARGS},  # Training refuses other values.
     head_modules=("fc",),
     draw=get_timm_initializer,
 )

@@ -181,7 +181,7 @@ T5 = Family(
     },
     fixed={"is_decoder": False},  # A config with another value is rejected.
     # The feed-forward outputs exceed float16's range. The residual stream is then float32 too.
-    float32_params=("*/mlp/down/weight",),
+    float32=("*/mlp/down/weight",),
     # Tensors that may go unused. The first pattern matches the copies of the shared embedding.
     leftovers=("*coder.embed_tokens.weight", "*.EncDecAttention.relative_attention_bias.weight"),
     head_modules=("decoder", "lm_head"),

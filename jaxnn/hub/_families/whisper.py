@@ -162,7 +162,8 @@ WHISPER = Family(
         "is_encoder_decoder": True,
     },
     fixed={"scale_embedding": False},  # The only supported value of this config key.
-    fixed_in_training={"encoder_layerdrop": 0, "decoder_layerdrop": 0, "apply_spec_augment": False},
+    # Training refuses other values of these keys.
+    training={"encoder_layerdrop": 0, "decoder_layerdrop": 0, "apply_spec_augment": False},
     head_modules=("proj_out",),
     ties={"proj_out.weight": "{base}decoder.embed_tokens.weight"},  # With `tie_word_embeddings`.
     max_length=lambda config: config["max_target_positions"],
