@@ -53,6 +53,7 @@ class BaseColumnRecord(TypedDict):
     position: int  # The column's index in the table.
     unit: NotRequired[str]  # Such as "kg" or "%".
     missing: NotRequired[list[str]]  # The strings that mean "missing", replacing the defaults.
+    not_missing: NotRequired[list[str]]  # The defaults, such as "NA", that are categories here.
 
 
 class ColumnRecord(BaseColumnRecord):
