@@ -24,7 +24,7 @@ def read_table(args: Namespace, **overrides: Any) -> jaxnn.Table:
 
 
 def read_for_training(args: Namespace) -> tuple[jaxnn.Table, dict[str, Any]]:
-    """Returns the table, and the `groups`, `times` and `random_folds` for `tabular.train`."""
+    """Returns the table, and the `groups` and `times` for `tabular.train`."""
     flags = {"groups": args.group, "times": args.time}
     columns = {option: column for option, column in flags.items() if column is not None}
     ignore = args.ignore if args.group is None else [*args.ignore, args.group]
@@ -35,7 +35,7 @@ def read_for_training(args: Namespace) -> tuple[jaxnn.Table, dict[str, Any]]:
     fold_options: dict[str, Any] = dict(zip(columns, table.kept.values(), strict=True))
     if args.time is not None:
         fold_options["times"] = _parse_times(table, list(table.kept)[-1], args.day_first)
-    return table, fold_options | {"random_folds": args.random_folds}
+    return table, fold_options
 
 
 def _parse_times(table: jaxnn.Table, name: str, day_first: bool | None) -> np.ndarray:

@@ -28,41 +28,39 @@ def run(args: Namespace) -> None:
     warnings.showwarning = record_and_show  # The CLI's `main` restores the original.
     # `fold_options` say how to split the rows for cross-validation.
     table, fold_options = files.read_for_training(args)
-    columns = jaxnn.tabular.inspect(table, **fold_options)
+    columns = jaxnn.tabular.inspect(table, **fold_options, random_folds=args.random_folds)
     if args.json:
         output.print_json({"rows": len(table), "columns": columns, "warnings": messages})
         return
-    print(_describe_size(table))
+    print(_describe_size(table, columns))
     for column in columns:
         title = f"{column['name']} (the label)" if column["is_label"] else column["name"]
         examples = ", ".join(repr(cell[:30]) for cell in column["examples"]) or "nothing"
-        print(output.escape(f"  {title}: {_describe_type(column['entry'])}"))
+        print(output.escape(f"  {title}: {_describe_column(column)}"))
         print(output.escape(f"      such as {examples}; {column['missing']:,} missing"))
     print(f"{output.pluralize(len(messages), 'warning')}.")
 
 
-def describe_table(table: jaxnn.Table) -> Iterator[str]:
-    """Yields lines of text with the table's size, its label and the type of each column."""
-    columns, label = table.schema["columns"], table.schema["label"]
-    yield _describe_size(table)
-    yield output.escape(f"The label is column {get_name(label)!r}, {_describe_type(label)}")
-    for entry in columns[:_MAX_LISTED_COLUMNS]:
-        yield output.escape(f"  {get_name(entry)}: {_describe_type(entry)}")
-    if len(columns) > _MAX_LISTED_COLUMNS:
-        yield f"  and {len(columns) - _MAX_LISTED_COLUMNS:,} more columns"
+def describe_table(table: jaxnn.Table, columns: list[Json]) -> Iterator[str]:
+    """Yields lines with the table's size, and with the `columns` of `tabular.inspect`."""
+    *features, label = columns
+    yield _describe_size(table, columns)
+    yield output.escape(f"The label is column {label['name']!r}, {_describe_column(label)}")
+    for column in features[:_MAX_LISTED_COLUMNS]:
+        yield output.escape(f"  {column['name']}: {_describe_column(column)}")
+    if len(features) > _MAX_LISTED_COLUMNS:
+        yield f"  and {len(features) - _MAX_LISTED_COLUMNS:,} more columns"
 
 
-def get_name(entry: Json) -> str | int:
-    """Returns a column's name, or its position if it has no name."""
-    return entry["name"] or entry["position"]
-
-
-def _describe_size(table: jaxnn.Table) -> str:
-    width, missing = len(table.feature_names), table.missing_cells
+def _describe_size(table: jaxnn.Table, columns: list[Json]) -> str:
+    width, missing = sum(column["features"] for column in columns), table.missing_cells
     return f"Read {len(table):,} rows and {width:,} features, with {missing:,} missing cells."
 
 
-def _describe_type(entry: Json) -> str:
+def _describe_column(column: Json) -> str:
+    entry = column["entry"]
+    if column["left_out"]:
+        return f"no feature, since {column['left_out']}"
     if "date" in entry:
         order = {True: ", day first", False: ", month first", None: ""}[entry.get("day_first")]
         return f"a date or time{order}, as {', '.join(entry['date'])}"

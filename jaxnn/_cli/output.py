@@ -26,6 +26,7 @@ def options_to_flags(message: str) -> str:
     message = message.replace("the option header", "--header or --no-header")
     message = message.replace("the option day_first", "--day-first or --no-day-first")
     message = re.sub(r"the option (group|time)s\b", r"--\1", message)  # These flags are singular.
+    message = re.sub(r"the option missing to \{(.+?): \[(.*?)\]\}", r"--missing \1=\2", message)
     # Repeat "the option" after "or", so that the last substitution finds both names.
     message = re.sub(
         r"the option (\w+) or (ignore|skip_footer)", r"the option \1 or the option \2", message

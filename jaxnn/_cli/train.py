@@ -1,4 +1,4 @@
-"""Implements `jaxnn train`, which calls `tabular.train`, saves the model and prints a report."""
+"""Implements `jaxnn train`, which trains as `tabular.train` does, saves and prints a report."""
 
 import dataclasses
 import sys
@@ -9,6 +9,11 @@ import jax
 import jaxnn
 from jaxnn._cli import files, inspect, output, plots, report
 from jaxnn._core.types import Json
+from jaxnn.tabular._inspect import describe_columns
+from jaxnn.tabular._recipe.families import TrainOptions
+from jaxnn.tabular._recipe.leakage import warn_of_ids_and_leaks
+from jaxnn.tabular._recipe.rows import prepare_rows
+from jaxnn.tabular._recipe.training import screen_rows, train_ensemble
 
 
 def run(args: Namespace) -> None:
@@ -19,18 +24,16 @@ def run(args: Namespace) -> None:
         plots.check_format(args.plot)
     table, fold_options = files.read_for_training(args)
     key = jax.random.key(args.seed)
-    description = "\n".join(inspect.describe_table(table))
-    output.print_status(description, sys.stderr if args.json else sys.stdout)
-    saved = jaxnn.tabular.train(
-        table,
-        key=key,
-        seconds=args.seconds,
-        hidden=args.hidden,
-        epochs=args.epochs,
-        learning_rate=args.learning_rate,
-        batch_size=args.batch_size,
-        **fold_options,
+    options = TrainOptions(
+        args.seconds, args.hidden, args.epochs, args.learning_rate, args.batch_size
     )
+    # The listing comes between the checks and the training, since a check may leave a column out.
+    rows = screen_rows(prepare_rows(table, **fold_options), args.random_folds)
+    warn_of_ids_and_leaks(rows)
+    columns = describe_columns(table, rows)
+    description = "\n".join(inspect.describe_table(table, columns))
+    output.print_status(description, sys.stderr if args.json else sys.stdout)
+    saved = train_ensemble(table, rows, key, options, progress=None)
     saved = dataclasses.replace(saved, metadata=saved.metadata | {"seed": args.seed})
     jaxnn.save(args.out, **vars(saved))
     metadata = saved.metadata  # "out_of_time" says whether `--seconds` ended the training.
@@ -46,8 +49,8 @@ def run(args: Namespace) -> None:
     if args.json:
         summary = {
             "rows": len(table),
-            "features": len(table.feature_names),
-            "label": inspect.get_name(table.schema["label"]),
+            "features": sum(column["features"] for column in columns),
+            "label": columns[-1]["name"],
             "missing_cells": table.missing_cells,
             "training_rows": metadata["training_rows"],
             "held_out_rows": metadata["held_out_rows"],

@@ -10,7 +10,7 @@ from jaxnn._core.types import Json
 from jaxnn.tabular._reader.features import get_kind
 from jaxnn.tabular._reader.table import Table, get_compact_features
 from jaxnn.tabular._recipe.leakage import warn_of_ids_and_leaks
-from jaxnn.tabular._recipe.rows import RowValues, prepare_rows
+from jaxnn.tabular._recipe.rows import LabelledRows, RowValues, prepare_rows
 from jaxnn.tabular._recipe.training import screen_rows
 
 
@@ -33,33 +33,44 @@ def inspect(
     Returns:
         A dict for each feature column, and then one for the label if there is one. The keys are
         `"name"` (or the position, without a header), `"kind"` (`"number"`, `"text"` or `"date"`),
-        `"examples"` (a few unparsed cells), `"missing"` (the number of missing cells), `"is_label"`
-        and `"entry"` (the column's description in `table.schema`).
+        `"examples"` (a few unparsed cells), `"missing"` (a count of cells), `"is_label"`,
+        `"entry"` (the column's description in `table.schema`), `"features"` (how many features it
+        gives the model) and `"left_out"` (why `train` does not use the column, or None).
     """
+    rows = None
     # Run the checks of `train` if there are labels. `prepare_rows` also raises for a non-`Table`.
     if not isinstance(table, Table) or table.y is not None:
-        rows = screen_rows(
-            prepare_rows(table, weights=None, groups=groups, times=times), random_folds
-        )
-        warn_of_ids_and_leaks(rows.features, rows.y)
+        rows = screen_rows(prepare_rows(table, None, groups, times), random_folds)
+        warn_of_ids_and_leaks(rows)
+    return describe_columns(table, rows)
 
-    def describe(entry: Json, kind: str, num_missing: int) -> dict[str, Any]:
+
+def describe_columns(table: Table, rows: LabelledRows | None) -> list[dict[str, Any]]:
+    """Returns the result of `inspect`, given the rows that training uses."""
+
+    def describe(entry: Json, kind: str, missing: int, width: int, left_out: str | None) -> Json:
         return {
             "name": entry["name"] or entry["position"],
             "kind": kind,
             "examples": table._examples.get(entry["position"], []),
-            "missing": num_missing,
+            "missing": missing,
             "is_label": "classes" in entry,  # Only the label's entry has this key.
             "entry": entry,
+            "features": 0 if left_out else width,
+            "left_out": left_out,
         }
 
-    features = get_compact_features(table)
-    missing_counts = np.isnan(features.values).sum(axis=0).tolist()
-    # `span.compact` is the slice of `features.values` that holds one column of the table.
-    columns = [
-        describe(span.entry, get_kind(span.entry), missing_counts[span.compact.start])
-        for span in features.spans
-    ]
+    features, columns = get_compact_features(table), []
+    # `compact` is the slice of `features.values` that holds one column of the table.
+    for entry, _, one_hot, compact in features.spans:
+        missing = int(np.isnan(features.values[:, compact.start]).sum())
+        used, left_out = (rows.features if rows else features).values[:, compact], None
+        if np.isnan(used).all():  # Training blanks the column that holds the groups.
+            left_out = "it is empty" if missing == len(table) else "it holds the groups"
+        elif (used == used[0]).all():
+            left_out = "it is constant"
+        width = one_hot.stop - one_hot.start
+        columns.append(describe(entry, get_kind(entry), missing, width, left_out))
     if label := table.schema["label"]:
-        columns.append(describe(label, "text" if table.classes else "number", num_missing=0))
+        columns.append(describe(label, "text" if table.classes else "number", 0, 0, None))
     return columns

@@ -73,5 +73,5 @@ def train(
     options = TrainOptions(seconds, hidden, epochs, learning_rate, batch_size)
     # `screen_rows` rejects values such as -999, and detects groups and drift.
     rows = screen_rows(prepare_rows(table, weights, groups, times), random_folds)
-    warn_of_ids_and_leaks(rows.features, rows.y)
+    warn_of_ids_and_leaks(rows)
     return train_ensemble(table, rows, key, options, progress)

@@ -25,9 +25,10 @@ from jaxnn.tabular._reader.numbers import describe_ambiguity
 from jaxnn.tabular._reader.problems import Problems
 from jaxnn.tabular._reader.table import Table
 from jaxnn.tabular._reader.totals import find_total_rows
-from jaxnn.tabular._reader.vocabulary import build_vocabulary, match_vocabulary
+from jaxnn.tabular._reader.vocabulary import build_vocabulary, match_vocabulary, resolve_markers
 
 _RowSelection = slice | np.ndarray  # A boolean mask, or `slice(None)` to avoid a copy.
+_PANDAS_ADVICE = "pandas may have made it missing, so read the file with keep_default_na=False."
 
 
 def build_table(
@@ -44,6 +45,8 @@ def build_table(
     # An unnamed, empty column is a spreadsheet's margin.
     features = [c for c in features if c.name != "" or c.kind is not None] or features
 
+    if schema is None:
+        resolve_markers(columns)
     # Rows of totals, as at the end of a spreadsheet, are not data.
     is_data = ~find_total_rows(columns, lines, problems, may_drop=not collector.keep_blank_rows)
     if schema is None:
@@ -97,7 +100,8 @@ def _make_entry(column: ColumnReader) -> Json:
     """Returns a column's schema entry. Its categories or date features are filled in later."""
     entry: Json = {"name": column.name, "position": column.position}
     entry["classes" if column.is_label else "categories"] = None
-    optional = {"unit": column.unit, "missing": column.missing}
+    not_missing = sorted(column.not_missing) or None
+    optional = {"unit": column.unit, "missing": column.missing, "not_missing": not_missing}
     return entry | {name: value for name, value in optional.items() if value is not None}
 
 
@@ -125,10 +129,23 @@ def _check_labels(
     """Returns which rows have a label, and records a problem for each row that needs one."""
     values = label.to_array()
     is_missing = values == MISSING_CODE if label.kind == "text" else np.isnan(values)
-    for line in lines[is_missing & (needs_label | is_missing.all())].tolist():
+    column = repr(label.name or label.position)
+    as_class = f"is a class, set the option missing to {{{column}: []}}."
+    for cell in () if label.entry else sorted(label.not_missing & label.codes.keys()):
         problem = (
-            "the label is missing. Fill it in, set the option drop_unlabelled, or set the "
-            "option label to the right column."
+            f"{quote_cell(cell)} could be a class or a missing label. If it {as_class} If not, "
+            f"set the option missing to {{{column}: [{cell!r}]}}."
+        )
+        problems.add(label.first_lines[cell], label.title, problem)
+    for line in lines[is_missing & (needs_label | is_missing.all())].tolist():
+        problem = "the label is missing. "
+        if label.kind == "text" and (markers := sorted(label.markers - {""})):
+            problem += f"If {' or '.join(map(quote_cell, markers))} {as_class} Otherwise: "
+        elif label.kind == "text" and problems.line_noun == "row":
+            problem += f"If a class is called NA or None, {_PANDAS_ADVICE} Otherwise: "
+        problem += (
+            "Fill it in, set the option drop_unlabelled, or set the option label to the right "
+            "column."
         )
         if line == lines[-1]:
             problem += " For a footer, set the option skip_footer."
@@ -206,6 +223,11 @@ def _make_category_lookup(
         listed = ", ".join(map(quote_cell, unseen[:5])) + (", ..." if len(unseen) > 5 else "")
         problem = f"unseen categories become all zeros: {listed}"
         problems.warn(column.first_lines[unseen[0]], column.title, problem)
+    # `pandas.read_csv` turns a category such as `NA` into a missing cell.
+    absent = sorted(column.not_missing.intersection(column.entry[key]) - column.codes.keys())
+    if absent and problems.line_noun == "row" and "" in column.markers and column.missing is None:
+        row = int(np.argmin(column.to_array()))
+        problems.warn(row, column.title, f"if this was {quote_cell(absent[0])}, {_PANDAS_ADVICE}")
     return np.array([[*index_of.values(), np.nan]])
 
 
@@ -238,9 +260,16 @@ class _DateConverter:
         # Invalid cells, which are reported below, count as 1 January 1970.
         placeholder = dates.Timestamp(0, 0, hours=None, utc_offset=0)
         timestamps = [timestamp or placeholder for timestamp in self._timestamps[column]]
+        is_new = "date" not in column.entry
         # "date" lists the names of the column's features, such as "days" and "year sin".
         names = column.entry.setdefault("date", dates.choose_features(timestamps))
         self._check_cells(column, day_first, problems)
+        # Beside `1:05:30`, the cell `59:30` has minutes and seconds, and not hours and minutes.
+        if is_new and names[0] == "hours" and any(cell.count(":") == 2 for cell in column.codes):
+            for cell, timestamp in zip(column.codes, timestamps, strict=True):
+                if cell.count(":") == 1 and (timestamp.hours or 0) > 24:
+                    problem = f"{quote_cell(cell)} could be hours or minutes. Write all as h:mm:ss."
+                    problems.add(column.first_lines[cell], column.title, problem, "duration")
         if day_first is not None:
             column.entry.setdefault("day_first", day_first)
         features = dates.compute_features(timestamps, day_first, names)
@@ -281,8 +310,6 @@ def _stack_features(
 
     This empties the columns: each block of rows is freed once copied, to limit peak memory.
     """
-    for column in lookups:
-        column.convert_missing_blocks()
     width = sum(len(lookups[column]) if column in lookups else 1 for column in columns)
     values = np.empty((num_rows, width))
     start = 0

@@ -15,6 +15,8 @@ MISSING_VALUES = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null",
 MISSING_IN_NUMERIC = MISSING_VALUES | {
     *("none", "missing", "n.a.", "-", "--", ".", "\u2013", "\u2014")
 }
+# These spellings are also names, codes or answers: sodium, a surname, "not applicable".
+MISSING_OR_WORD = {"Na", "Nan", "Null", "NAN", "na", "nan", "null", "N/A", "n/a"}
 
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 # In `1,234` or `1.234`, the separator may be a decimal mark or a thousands separator.
@@ -41,6 +43,12 @@ _KNOWN_UNITS = {
     *("month", "year", "yr", "k", "kb", "mb", "gb", "tb", "w", "kw", "mw", "kwh", "hp", "bhp"),
     *("hz", "mhz", "ghz", "mph", "km/h", "m/", "mpg", "kmpl", "km/kg", "m2", "sqft", "sq ft"),
 }
+# One or more numbers with units of time, or feet and pounds: `45m`, `1 h 5 min`, `1h25`, `PT1H5M`.
+DURATION = re.compile(
+    r"-?(?:\d+(?:[.,]\d+)? ?(?:[ywdhmsHMS]|(?i:yr|year|mo|month|wk|week|day|hr|hour|std|mn|min|"
+    r"minute|sec|second|ms|ft|in|st|lb|oz)[sS]?)\.?[ ,:]*(?:and )?(?:(?=\d)|$))+[\d:.]*"
+    r"|PT?(?:[\d.]+[YMWDHS]T?)+"
+)
 _EXACT_CONTEXT = decimal.Context(prec=99, traps=[])  # The caller's decimal context may round.
 
 

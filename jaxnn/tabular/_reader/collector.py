@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxnn.tabular._reader.cells import MISSING_VALUES
+from jaxnn.tabular._reader.cells import MISSING_OR_WORD, MISSING_VALUES
 from jaxnn.tabular._reader.columns import CellBlock, ColumnReader, LineNumbers
 from jaxnn.tabular._reader.ignored import IgnoredColumnReader
 from jaxnn.tabular._reader.layout import Layout
@@ -152,15 +152,16 @@ class RowCollector:
 
         width = max(self.layout.width, text.count(delimiter, 0, text.index("\n")) + 1)
         names = list(map(str, range(width)))
-        # The null type accepts only missing cells. It is for the cells after trailing delimiters,
-        # and for columns whose kind is unknown because they have been empty so far.
-        numeric_types = {"number": pa.float64(), None: pa.null()}
+        # The null type accepts only missing cells. It is for the cells after trailing delimiters.
         types = {name: pa.null() for name in names[self.layout.width :]}
-        types |= {names[c.position]: numeric_types.get(c.kind, pa.string()) for c in self.columns}
+        for column in self.columns:
+            types[names[column.position]] = pa.float64() if column.kind == "number" else pa.string()
         types |= {names[ignored.position]: pa.string() for ignored in self.ignored}
-        null_values = [""]
+        null_values = {""}
         if all(column.missing is None for column in self.columns):
-            null_values = [*MISSING_VALUES, *map(str.upper, MISSING_VALUES), "NaN"]
+            # pyarrow does not tell which of these it met, so the first `N/A` must fail the block.
+            unseen = MISSING_OR_WORD.difference(*(column.markers for column in self.columns))
+            null_values = {*MISSING_VALUES, *map(str.upper, MISSING_VALUES), "NaN"} - unseen
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),
@@ -171,7 +172,7 @@ class RowCollector:
                 pyarrow.csv.ConvertOptions(
                     column_types=types,
                     include_columns=list(types),
-                    null_values=null_values,
+                    null_values=list(null_values),
                     decimal_point=self.parser.mark,
                 ),
             )
@@ -182,8 +183,8 @@ class RowCollector:
         floats = {}
         may_be_blank = np.ones(len(table), bool)
         for column, array in arrays.items():
-            if column.kind in numeric_types:
-                floats[column] = array.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            if column.kind == "number":
+                floats[column] = array.to_numpy(zero_copy_only=False)
                 is_not_finite = ~np.isfinite(floats[column])
                 may_be_blank &= is_not_finite
                 if np.count_nonzero(is_not_finite) != array.null_count:  # A cell such as `inf`.

@@ -28,6 +28,7 @@ MAX_CATEGORIES = 10_000
 MISSING_CODE = -1
 # Up to this many distinct number-like cells, such as `20-29`, are taken to be categories.
 _MAX_NUMBER_LIKE_CATEGORIES = 8
+_UNDECIDED = {"NA", *cells.MISSING_OR_WORD}
 
 LineNumbers = Sequence[int] | np.ndarray  # The line in the file of each row of a block.
 
@@ -67,6 +68,8 @@ class ColumnReader:
         is_kept: Whether the `keep` option asked for the unparsed cells.
         is_inferred: False if the user, a schema or a data frame declared the column's kind.
         missing: The cells that mean missing, or None for the default list.
+        not_missing: The cells of the default list that are categories in this column.
+        markers: The cells seen so far that meant missing, such as `NA`.
         unit: The unit of the column's numbers, such as "kg".
         blocks: The floats or codes of each block of rows.
         codes: The code of each distinct cell of a text or date column.
@@ -89,6 +92,9 @@ class ColumnReader:
         self.is_kept = False
         self.is_inferred = kind is None
         self.missing: list[str] | None = (entry or {}).get("missing")
+        # Without a schema, `resolve_markers` decides once it has seen the entire table.
+        self.not_missing = set(entry.get("not_missing", ()) if entry else _UNDECIDED)
+        self.markers: set[str] = set()
         self.unit: str | None = (entry or {}).get("unit")
         self.blocks: list[np.ndarray] = []
         self.codes: dict[str, int] = {}
@@ -96,12 +102,14 @@ class ColumnReader:
         self.examples: list[str] = []
         self.first_ambiguous: tuple[int, str] | None = None
         self.first_unitless: tuple[int, str] | None = None
+        self._before_kind: list[tuple[CellBlock, LineNumbers]] = []  # Read while `kind` was None.
 
     def is_missing(self, cell: str) -> bool:
         if self.missing is not None:
             return not cell or cell in self.missing
-        defaults = cells.MISSING_VALUES if self.kind == "text" else cells.MISSING_IN_NUMERIC
-        return cell.lower() in defaults
+        if self.kind == "text":
+            return cell.lower() in cells.MISSING_VALUES and cell not in self.not_missing
+        return cell.lower() in cells.MISSING_IN_NUMERIC
 
     def infer_kind(self, block: CellBlock) -> None:
         """Sets `kind` from the block's first 1,000 non-missing cells, unless it is already set."""
@@ -136,10 +144,16 @@ class ColumnReader:
         if not self.examples:
             self.examples = [cell for cell in block.distinct[:20] if not self.is_missing(cell)][:3]
         if self.kind in ("text", "date"):
-            pairs = zip(block.distinct, block.first_lines(lines), strict=True)
-            codes = [self._encode(cell, line, problems) for cell, line in pairs]
-            self.blocks.append(np.array(codes, np.int32)[block.indices])
+            if self._before_kind:  # Those blocks were stored as NaN, but `None` may be a category.
+                self.blocks, self.markers = [], set()
+            for part, part_lines in [*self._before_kind, (block, lines)]:
+                pairs = zip(part.distinct, part.first_lines(part_lines), strict=True)
+                codes = [self._encode(cell, line, problems) for cell, line in pairs]
+                self.blocks.append(np.array(codes, np.int32)[part.indices])
+            self._before_kind.clear()
             return
+        if self.kind is None:
+            self._before_kind.append((block, lines))
         if not self.first_ambiguous and (number := parser.find_ambiguous(block.distinct)):
             index = next(i for i, cell in enumerate(block.distinct) if number in cell)
             self.first_ambiguous = block.first_lines(lines)[index], number
@@ -173,6 +187,7 @@ class ColumnReader:
     def _parse(self, cell: str, line: int, parser: NumberParser, problems: Problems) -> float:
         """Parses a number and checks its unit. An invalid cell records a problem and gives 0."""
         if self.is_missing(cell):
+            self.markers.add(cell)
             return math.nan
         text, unit = cells.parse_amount(cell) or (cell, None)
         try:
@@ -217,6 +232,7 @@ class ColumnReader:
     def _encode(self, cell: str, line: int, problems: Problems) -> int:
         """Returns the code of a cell, and assigns the next free code to a new cell."""
         if self.is_missing(cell):
+            self.markers.add(cell)
             return MISSING_CODE
         limit = MAX_CLASSES if self.is_label else MAX_CATEGORIES
         has_limit = self.kind == "text" and not self.is_kept
@@ -240,10 +256,20 @@ class ColumnReader:
 
     def find_unsupported_format(self) -> tuple[int, str] | None:
         """Returns a line and an error message if this text column looks like amounts or dates."""
-        sample = list(itertools.islice(self.codes, 1000))
+        sample = list(itertools.islice(self.codes, 1000)) if self.is_inferred else []
+        durations = [cell for cell in sample if len(cell) < 60 and cells.DURATION.fullmatch(cell)]
+        example = next((cell for cell in durations if not cells.parse_amount(cell)), None)
+        # With one unit each, a few are categories, as `2 years` is beside `10+ years`.
+        if 2 * len(durations) >= len(sample) and (example or len(durations) > 20):
+            example = example or durations[0]
+            return self.first_lines[example], (
+                f"it holds durations or measures such as {quote_cell(example)}. Convert them to "
+                "plain numbers in one unit, or name the column in the option categorical."
+            )
         number_like = list(filter(cells.resembles_amount_or_date, sample))
-        min_count = max(_MAX_NUMBER_LIKE_CATEGORIES + 1, len(sample) / 2)
-        if not self.is_inferred or len(number_like) < min_count:
+        if self.is_label or len(number_like) < max(
+            _MAX_NUMBER_LIKE_CATEGORIES + 1, len(sample) / 2
+        ):
             return None
         unparsable = (
             cell
@@ -258,17 +284,16 @@ class ColumnReader:
             "placeholder in the option missing, or name the column in the option categorical."
         )
 
-    def convert_missing_blocks(self) -> None:
-        """Converts to codes the all-NaN blocks that were stored before `kind` was known."""
-        if self.kind in ("text", "date"):
-            self.blocks = [
-                np.full(len(block), MISSING_CODE, np.int32) if block.dtype.kind == "f" else block
-                for block in self.blocks
-            ]
+    def make_missing(self, markers: set[str]) -> None:
+        """Turns these cells of a text column into missing cells, and renumbers the other codes."""
+        kept = {cell: i for i, cell in enumerate(c for c in self.codes if c not in markers)}
+        new_codes = np.array([kept.get(c, MISSING_CODE) for c in [*self.codes, ""]], np.int32)
+        self.codes, self.blocks = kept, [new_codes[block] for block in self.blocks]
+        self.markers |= markers
+        self.examples = list(itertools.islice(kept, 3))
 
     def to_array(self) -> np.ndarray:
         """Returns the floats or codes of all rows."""
-        self.convert_missing_blocks()
         return np.concatenate(self.blocks)
 
 

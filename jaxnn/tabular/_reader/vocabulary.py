@@ -19,6 +19,32 @@ from jaxnn.tabular._reader.columns import ColumnReader
 from jaxnn.tabular._reader.problems import Problems
 
 
+def resolve_markers(columns: list[ColumnReader]) -> None:
+    """Decides whether cells such as `NA` are categories or missing, in each text column.
+
+    `NA` is a category beside codes such as `EU`. `N/A` or `null` is one beside any words, unless
+    the table's numbers use it for missing, or it is one of several such cells in its column.
+    """
+    among_numbers = {cell for c in columns if c.kind in ("number", "date") for cell in c.markers}
+    for column in columns:
+        if column.kind != "text" or column.missing is not None:
+            column.not_missing = set()
+            continue
+        found = column.not_missing & column.codes.keys()
+        words = [c for c in column.codes if cells.is_word(c) and c.lower() not in ("true", "false")]
+        codes = [w for w in words if re.fullmatch("(?!(YES|NO|MALE)$)[A-Z]{2,5}", w)]
+        is_only_marker = len((found | column.markers) - {""}) == 1
+        column.not_missing = {
+            cell
+            for cell in (found & cells.MISSING_OR_WORD) - among_numbers
+            if words and (is_only_marker or cell in ("Na", "Nan", "Null"))
+        }
+        if codes and (2 * len(codes) >= len(words) or min(map(len, codes)) == 2):
+            column.not_missing |= {"NA", "na"}  # Even if only a later table has it.
+        if found - column.not_missing:
+            column.make_missing(found - column.not_missing)
+
+
 def build_vocabulary(column: ColumnReader, codes: np.ndarray, problems: Problems) -> list[str]:
     """Returns the sorted categories that occur in `codes`.
 
@@ -57,8 +83,8 @@ def build_vocabulary(column: ColumnReader, codes: np.ndarray, problems: Problems
             "target to number, or name the column in the option categorical."
         )
         problems.add(first_line, column.title, problem)
-    # A text feature may really hold amounts or dates, in a format that cannot be parsed.
-    if not column.is_label and (unsupported := column.find_unsupported_format()):
+    # A text column may really hold amounts or dates, in a format that cannot be parsed.
+    if unsupported := column.find_unsupported_format():
         line, problem = unsupported
         problems.add(line, column.title, problem)
     if column.is_inferred:

@@ -33,7 +33,6 @@ _NUM_NEIGHBORS = 10
 # is higher for a feature, whose categories are expected to matter, and for a year, which may be a
 # year of birth.
 _MIN_CORRELATION = {"ignored": 0.2, "feature": 0.5, "duplicates": 0.3, "date": 0.08, "year": 0.3}
-_MIN_YEAR, _MAX_YEAR = 1900, 2100
 
 
 class _Grouping(NamedTuple):
@@ -147,6 +146,10 @@ def _group_by_value(
             yield _Grouping(name, "feature", values, excluded_features=())
 
 
+def holds_years(values: np.ndarray) -> bool:
+    return bool(1900 <= np.fmin.reduce(values) < np.fmax.reduce(values) <= 2100)
+
+
 def _group_by_period(
     features: CompactFeatures, ignored: Sequence[IgnoredColumn]
 ) -> Iterator[_Grouping]:
@@ -164,7 +167,7 @@ def _group_by_period(
         elif get_kind(entry) == "number":
             columns.append((name, values, False, [first]))
     for name, times, is_date, excluded in columns:
-        if is_date or _MIN_YEAR <= np.fmin.reduce(times) < np.fmax.reduce(times) <= _MAX_YEAR:
+        if is_date or holds_years(times):
             # Long periods reveal trends, and short ones reveal brief episodes.
             for rows_per_period in (len(times) / 20, min(len(times) / 20, 48)):
                 periods = _ranks(times) // max(rows_per_period, 3)

@@ -6,7 +6,9 @@ import numpy as np
 
 from jaxnn._core import checks
 from jaxnn.tabular._reader.cells import quote_cell
-from jaxnn.tabular._reader.features import CompactFeatures, get_kind
+from jaxnn.tabular._reader.features import get_kind
+from jaxnn.tabular._recipe.dependence import holds_years
+from jaxnn.tabular._recipe.rows import LabelledRows
 
 # Matches column names such as "id", "row_no" and "userId".
 _ID_NAME = re.compile(r"(?:^|[\W_])(?i:id|no|nr|key|index|row|rownames|number)\W*$|[a-z]I[dD]$")
@@ -14,8 +16,9 @@ _MIN_ROWS = 20
 _MAX_SAMPLE_ROWS = 100_000
 
 
-def warn_of_ids_and_leaks(features: CompactFeatures, y: np.ndarray) -> None:
-    """Checks each column against `y`, which holds class indices or a column of targets."""
+def warn_of_ids_and_leaks(table: LabelledRows) -> None:
+    """Checks each feature column against the labels."""
+    features, y = table.features, table.y
     is_classification = y.ndim == 1
     rows = np.random.default_rng(0).permutation(len(y))[:_MAX_SAMPLE_ROWS]
     # Regression targets are replaced by their ranks.
@@ -27,6 +30,8 @@ def warn_of_ids_and_leaks(features: CompactFeatures, y: np.ndarray) -> None:
         if np.isnan(column).all() or len(y) < _MIN_ROWS:
             continue
         title = f"the column {quote_cell(name)}" if entry["name"] else name  # Such as "column 3".
+        if table.times is not None and _follows_times(column, get_kind(entry), table.times):
+            column = np.isnan(column) * 1.0  # The folds allow for drift, but not for telling gaps.
         if get_kind(entry) == "number" and _looks_like_id(column, entry["name"]):
             checks.warn(f"{title} looks like an id. If it is one, {advice}")
         elif _determines_label(column[rows], labels, is_classification=is_classification):
@@ -34,6 +39,14 @@ def warn_of_ids_and_leaks(features: CompactFeatures, y: np.ndarray) -> None:
                 f"{title} alone all but gives the label, so it may leak it. If "
                 f"it will not be known when you predict, {advice}"
             )
+
+
+def _follows_times(column: np.ndarray, kind: str, times: np.ndarray) -> bool:
+    """Returns whether a column holds the rows' times, or dates or years that move with them."""
+    values, times = column[~np.isnan(column)], times[~np.isnan(column)].astype(float)
+    if (kind == "date" or holds_years(values)) and np.ptp(values) and np.ptp(times):
+        return bool(np.corrcoef(values, times)[0, 1] > 0.8)
+    return np.array_equal(values, times)
 
 
 def _looks_like_id(column: np.ndarray, name: str | None) -> bool:
@@ -61,8 +74,6 @@ def _determines_label(column: np.ndarray, y: np.ndarray, *, is_classification: b
     # Even a perfect predictor changes the label once between each class and the next.
     unavoidable_changes = 0 if is_discrete else np.count_nonzero(prior) - 1
     extra_changes = np.count_nonzero(label_diffs) - unavoidable_changes
-    changes_by_chance = len(label_diffs) * (
-        1 - prior @ prior
-    )  # Two random labels differ this often.
+    changes_by_chance = len(label_diffs) * (1 - prior @ prior)  # As between random labels.
     has_enough_data = changes_by_chance > 4 * unavoidable_changes + 8
     return bool(has_enough_data and extra_changes < 0.02 * changes_by_chance)

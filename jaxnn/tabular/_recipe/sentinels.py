@@ -43,7 +43,7 @@ def check_columns(features: CompactFeatures, y: np.ndarray) -> None:
         raise ValueError(
             f"{'; '.join(problems[:20])}. That is far from the other values, so it may stand for a "
             "missing value. If it does, list it in the option missing. If the value is real, "
-            "set that option to the text that does mark missing values there, such as NA."
+            "set that option, for that column only, to another text, such as NA."
         )
 
 
