@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
@@ -65,7 +66,7 @@ def _objects_to_arrow(cells: np.ndarray) -> pyarrow.Table:
         try:
             return pa.array(values, from_pandas=True)
         except pa.ArrowException:  # The column mixes numbers and text.
-            return pa.array([None if value is None else str(value) for value in values])
+            return pa.array([None if v is None or v is np.nan else str(v) for v in values])
 
     return pa.table({f"x{i}": convert_column(values) for i, values in enumerate(cells.T)})
 
@@ -119,26 +120,18 @@ class _Estimator(base.BaseEstimator):
 
     def _to_table(self, x: Any, schema: Json = None) -> Table:
         """Converts features to a `Table` without labels. `schema` is None during `fit`."""
-        is_fit = schema is None
+        validate = functools.partial(validation.validate_data, self, x, reset=schema is None)
         if hasattr(x, "columns"):  # A data frame.
-            validation.validate_data(self, x, reset=is_fit, skip_check_array=True)
+            validate(skip_check_array=True)
             if hasattr(x, "iloc") and not hasattr(self, "feature_names_in_"):
                 # A pandas frame whose column names are not strings.
                 x = x.set_axis([f"x{i}" for i in range(x.shape[1])], axis=1)
             return read_table(x, label=None, schema=schema)
         if _needs_parsing(x, schema):
-            cells = validation.validate_data(
-                self, x, reset=is_fit, dtype=object, ensure_all_finite=False
-            )
+            cells = validate(dtype=object, ensure_all_finite=False)
             return read_table(_objects_to_arrow(cells), label=None, schema=schema)
-        x = validation.validate_data(
-            self,
-            x,
-            reset=is_fit,
-            dtype=np.float64,
-            ensure_all_finite="allow-nan",
-            ensure_min_samples=5 if is_fit else 1,
-        )
+        min_rows = 1 if schema else 5
+        x = validate(dtype=np.float64, ensure_all_finite="allow-nan", ensure_min_samples=min_rows)
         columns = [{"name": f"x{i}", "position": i, "categories": None} for i in range(x.shape[1])]
         schema = schema or {"label": None, "columns": columns, "header": True, "width": x.shape[1]}
         if _has_text_or_dates(schema):
@@ -263,9 +256,7 @@ class Regressor(base.RegressorMixin, _Estimator):
         as in `tabular.train`.
         """
         targets = self._check_labels(y, np.float64)[:, None]
-        return self._fit(
-            X, targets, classes=None, weights=sample_weight, groups=groups, times=times
-        )
+        return self._fit(X, targets, None, sample_weight, groups, times)
 
     def predict(self, X: Features) -> np.ndarray:
         """Returns predictions of shape `(rows,)`."""

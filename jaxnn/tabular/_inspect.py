@@ -47,30 +47,24 @@ def inspect(
 
 def describe_columns(table: Table, rows: LabelledRows | None) -> list[dict[str, Any]]:
     """Returns the result of `inspect`, given the rows that training uses."""
+    features = get_compact_features(table)
 
-    def describe(entry: Json, kind: str, missing: int, width: int, left_out: str | None) -> Json:
-        return {
-            "name": entry["name"] or entry["position"],
-            "kind": kind,
-            "examples": table._examples.get(entry["position"], []),
-            "missing": missing,
-            "is_label": "classes" in entry,  # Only the label's entry has this key.
-            "entry": entry,
-            "features": 0 if left_out else width,
-            "left_out": left_out,
-        }
+    def describe(entry: Json, kind: str, **results: object) -> Json:
+        name, examples = entry["name"] or entry["position"], table._examples.get(entry["position"])
+        column = {"name": name, "kind": kind, "examples": examples or [], "entry": entry}
+        return column | {"is_label": entry is table.schema["label"]} | results
 
-    features, columns = get_compact_features(table), []
+    columns = []
     # `compact` is the slice of `features.values` that holds one column of the table.
     for entry, _, one_hot, compact in features.spans:
         missing = int(np.isnan(features.values[:, compact.start]).sum())
-        used, left_out = (rows.features if rows else features).values[:, compact], None
+        used = (rows.features if rows else features).values[:, compact]
+        reason = "it is constant" if (used == used[0]).all() else None
         if np.isnan(used).all():  # Training blanks the column that holds the groups.
-            left_out = "it is empty" if missing == len(table) else "it holds the groups"
-        elif (used == used[0]).all():
-            left_out = "it is constant"
-        width = one_hot.stop - one_hot.start
-        columns.append(describe(entry, get_kind(entry), missing, width, left_out))
+            reason = "it is empty" if missing == len(table) else "it holds the groups"
+        width, kind = 0 if reason else one_hot.stop - one_hot.start, get_kind(entry)
+        columns.append(describe(entry, kind, missing=missing, features=width, left_out=reason))
     if label := table.schema["label"]:
-        columns.append(describe(label, "text" if table.classes else "number", 0, 0, None))
+        kind = "text" if table.classes else "number"
+        columns.append(describe(label, kind, missing=0, features=0, left_out=None))
     return columns

@@ -83,7 +83,7 @@ def interval(saved: SavedModel, table: Table, *, coverage: float = 0.9) -> np.nd
     half_widths = intervals.half_widths(saved.metadata["intervals"], features, center, coverage)
     if "ranges" in saved.metadata:
         half_widths = half_widths + ranges.extrapolation_widths(saved.metadata["ranges"], features)
-    lowest = 0 if _clips_at_zero(saved.model) else -np.inf
+    lowest = 0 if Activation("relu") in _layers_after_blend(saved.model) else -np.inf
     return np.column_stack([np.maximum(center - half_widths, lowest), center + half_widths])
 
 
@@ -114,16 +114,10 @@ def check_compatible(saved: SavedModel, table: Table) -> None:
         sentinels.check_new_rows(saved.metadata["ranges"], get_compact_features(table))
 
 
-def _has_blend(model: Layer) -> bool:
-    """Returns whether the model has the structure that `train` builds."""
-    layers = list(getattr(model, "layers", ()))
-    return len(layers) > 1 and type(layers[1]) is Blend
-
-
-def _clips_at_zero(model: Layer) -> bool:
-    """Returns whether `train` ended the model with a ReLU, because no label was negative."""
-    layers = list(getattr(model, "layers", ()))
-    return len(layers) == 4 and isinstance(layers[1], Blend) and layers[3] == Activation("relu")
+def _layers_after_blend(model: Layer) -> tuple[Layer, ...]:
+    """Returns the last layers of a regressor from `train`, and none for any other model."""
+    layers = tuple(model.layers) if isinstance(model, Sequential) else ()
+    return layers[2:] if len(layers) > 1 and type(layers[1]) is Blend else ()
 
 
 def ends_in_sigmoid(model: Layer) -> bool:
@@ -140,7 +134,7 @@ def iter_outputs(
     model, params, state = saved.model, saved.params, saved.state
     num_classes = len(get_classes(saved) or ())
     label_scaling = None
-    if not num_classes and isinstance(model, Sequential) and _has_blend(model):
+    if not num_classes and isinstance(model, Sequential) and _layers_after_blend(model):
         # Convert to the label's units in NumPy, since float32 would round labels such as 1.7e9.
         label_scaling = params[2]  # The params of the `Dense(1, 1)`.
         model, params, state = Sequential(model.layers[:2]), params[:2], state[:2]
@@ -159,7 +153,7 @@ def iter_outputs(
         if label_scaling is not None:
             scale, shift = np.asarray(label_scaling["weight"]), np.asarray(label_scaling["bias"])
             outputs = outputs * scale + shift
-            if _clips_at_zero(saved.model):
+            if Activation("relu") in _layers_after_blend(saved.model):
                 outputs = np.maximum(outputs, 0)
         is_bad = ~np.isfinite(outputs.max(axis=1))
         if is_bad.any():

@@ -9,5 +9,5 @@ A text file passes through these stages:
 
 A workbook (`workbooks.py`) or a data frame (`frames.py`) is already split into cells, so it skips
 the first stage. The reader never guesses: for an ambiguous cell, it raises an error that says which
-`read_table` option to set.
+`read_table` option to set. Messages say "the option NAME", which the command line prints as --NAME.
 """

@@ -8,7 +8,7 @@ Text and date columns hold an integer code per row. Each gets a lookup table of 
 `MISSING_CODE` (-1) selects.
 
 Errors are collected in `Problems`, whose `add` takes an optional last argument that groups similar
-errors. Messages say "the option NAME", which the command line rewrites as `--name`.
+errors.
 """
 
 from typing import cast
@@ -73,7 +73,11 @@ def build_table(
         return None
 
     if schema is None:
-        schema = _make_schema(collector, features, label)
+        layout, parser = collector.layout, collector.parser
+        schema = {"label": label and label.entry, "columns": [c.entry for c in features]}
+        schema |= {"header": layout.names is not None, "width": layout.width}
+        optional = {"delimiter": parser.delimiter, "decimal": parser.known_mark}
+        schema |= {name: value for name, value in optional.items() if value}
     y = None
     if label:
         labels = label.to_array()[rows]
@@ -105,19 +109,6 @@ def _make_entry(column: ColumnReader) -> Json:
     return entry | {name: value for name, value in optional.items() if value is not None}
 
 
-def _make_schema(
-    collector: RowCollector, features: list[ColumnReader], label: ColumnReader | None
-) -> Json:
-    schema = {
-        "label": label and label.entry,
-        "columns": [column.entry for column in features],
-        "header": collector.layout.names is not None,
-        "width": collector.layout.width,
-    }
-    optional = {"delimiter": collector.parser.delimiter, "decimal": collector.parser.known_mark}
-    return schema | {name: value for name, value in optional.items() if value}
-
-
 def _get_cells(column: ColumnReader, rows: _RowSelection) -> list[str]:
     """Returns the text of a text column's cells, with "" for a missing cell."""
     return np.array([*column.codes, ""], object)[column.to_array()[rows]].tolist()
@@ -129,24 +120,19 @@ def _check_labels(
     """Returns which rows have a label, and records a problem for each row that needs one."""
     values = label.to_array()
     is_missing = values == MISSING_CODE if label.kind == "text" else np.isnan(values)
-    column = repr(label.name or label.position)
-    as_class = f"is a class, set the option missing to {{{column}: []}}."
+    set_missing = f"set the option missing to {{{label.name or label.position!r}: "
     for cell in () if label.entry else sorted(label.not_missing & label.codes.keys()):
-        problem = (
-            f"{quote_cell(cell)} could be a class or a missing label. If it {as_class} If not, "
-            f"set the option missing to {{{column}: [{cell!r}]}}."
-        )
+        problem = f"{cell!r} could be a class or a missing label. If it is a class, "
+        problem += f"{set_missing}[]}}. If not, {set_missing}[{cell!r}]}}."
         problems.add(label.first_lines[cell], label.title, problem)
     for line in lines[is_missing & (needs_label | is_missing.all())].tolist():
         problem = "the label is missing. "
         if label.kind == "text" and (markers := sorted(label.markers - {""})):
-            problem += f"If {' or '.join(map(quote_cell, markers))} {as_class} Otherwise: "
+            problem += f"If {' or '.join(map(repr, markers))} is a class, {set_missing}[]}}. "
         elif label.kind == "text" and problems.line_noun == "row":
-            problem += f"If a class is called NA or None, {_PANDAS_ADVICE} Otherwise: "
-        problem += (
-            "Fill it in, set the option drop_unlabelled, or set the option label to the right "
-            "column."
-        )
+            problem += f"If a class is called NA or None, {_PANDAS_ADVICE} "
+        problem += "Fill it in, set the option drop_unlabelled, or set the option label to the "
+        problem += "right column."
         if line == lines[-1]:
             problem += " For a footer, set the option skip_footer."
         if line == lines[0]:

@@ -33,7 +33,8 @@ _CURRENCY = r"(?:[A-Z]{0,3}[$€£¥₹₩₽₺₪฿¢]|USD|EUR|GBP|CHF|JPY|IN
 _AMOUNT = re.compile(
     rf"(?:(?P<open>\()|(?P<sign>[-+\u2212]))?\s?(?P<before>{_CURRENCY})?\s?"
     r"(?P<number>[-+\u2212]?\.?\d(?:[\d.,' \xa0\u202f\u2019]*\d)?)\s?"
-    rf"(?P<after>{_CURRENCY}|[%‰°]|°?[^\W\d_]+(?:[/ ][^\W\d_]+)?[²³23]?\.?)?(?(open)\))"
+    rf"(?P<after>{_CURRENCY}|[%‰°]|°?[^\W\d_]+(?:[/ ][^\W\d_]+)?(?:(?<!\dh)[²³23])?\.?)?"
+    r"(?(open)\))"
 )
 _MONTH_NAME = r"(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[^\W\d]*"
 # In lower case, and without the final "s" that `normalize_unit` drops, so "m/" stands for "m/s".
@@ -44,9 +45,9 @@ _KNOWN_UNITS = {
     *("hz", "mhz", "ghz", "mph", "km/h", "m/", "mpg", "kmpl", "km/kg", "m2", "sqft", "sq ft"),
 }
 # One or more numbers with units of time, or feet and pounds: `45m`, `1 h 5 min`, `1h25`, `PT1H5M`.
-DURATION = re.compile(
+_DURATION = re.compile(
     r"-?(?:\d+(?:[.,]\d+)? ?(?:[ywdhmsHMS]|(?i:yr|year|mo|month|wk|week|day|hr|hour|std|mn|min|"
-    r"minute|sec|second|ms|ft|in|st|lb|oz)[sS]?)\.?[ ,:]*(?:and )?(?:(?=\d)|$))+[\d:.]*"
+    r"minute|sec|second|ms|ft|in|st(?= ?\d)|lb|oz)[sS]?)\.?[ ,:]*(?:and |ago)?(?:(?=\d)|$))+[\d:.]*"
     r"|PT?(?:[\d.]+[YMWDHS]T?)+"
 )
 _EXACT_CONTEXT = decimal.Context(prec=99, traps=[])  # The caller's decimal context may round.
@@ -148,6 +149,16 @@ def resembles_amount_or_date(cell: str) -> bool:
     # A suffix such as the k in `5k` does not count as a letter.
     letters = re.search(r"[^\W\d]", re.sub(r"\d ?[kKMBT]\b", "", rest))
     return any(map(str.isdigit, rest)) and not letters
+
+
+def find_durations(distinct: list[str]) -> list[str]:
+    """Returns the cells that are like `45m` or `1h 25m`, or that repeat such a form many times."""
+    short = [cell for cell in distinct if len(cell) < 60]
+    # Units in other languages show as many cells that differ only in their numbers.
+    pairs = [cell for cell in short if re.fullmatch(r"(\d+ ?[^\W\d_]+[ .,]*){2,}", cell)]
+    if len(pairs) > 20 * len({re.sub(r"\d", "", cell) for cell in pairs}):
+        return pairs
+    return list(filter(_DURATION.fullmatch, short))
 
 
 def is_total_label(cell: str) -> bool:

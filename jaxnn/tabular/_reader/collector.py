@@ -1,11 +1,9 @@
-"""Checks the data rows of a table, and distributes their cells to one reader per column.
-
-Options are those of `read_table`. Messages say "the option x", which the CLI rewrites to `--x`.
-"""
+"""Checks the data rows of a table, and distributes their cells to one reader per column."""
 
 from __future__ import annotations
 
 import csv
+import dataclasses
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,6 +22,7 @@ if TYPE_CHECKING:
 _BLOCK_CHARACTERS = 2**22
 
 
+@dataclasses.dataclass
 class RowCollector:
     """The state of a table that is being read, a block of rows at a time.
 
@@ -39,26 +38,16 @@ class RowCollector:
         lines: The line numbers of the rows of each block.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        columns: list[ColumnReader],
-        parser: NumberParser,
-        problems: Problems,
-        *,
-        keep_blank_rows: bool,
-        ignored: list[IgnoredColumnReader],
-        min_cells: int,
-    ) -> None:
-        self.layout = layout
-        self.columns = columns
-        self.parser = parser
-        self.problems = problems
-        self.keep_blank_rows = keep_blank_rows
-        self.ignored = ignored
-        self.min_cells = min_cells
-        self.lines: list[LineNumbers] = []
-        self._pending_blanks: list[Record] = []  # They are added only if a data row follows.
+    layout: Layout
+    columns: list[ColumnReader]
+    parser: NumberParser
+    problems: Problems
+    keep_blank_rows: bool
+    ignored: list[IgnoredColumnReader]
+    min_cells: int
+    lines: list[LineNumbers] = dataclasses.field(default_factory=list)
+    # Blank rows, which are added only if a data row follows.
+    _pending_blanks: list[Record] = dataclasses.field(default_factory=list)
 
     def read_remaining(self, source: TextSource, dialect: Dialect) -> None:
         """Adds the rest of a text file, after the rows from which the layout was inferred."""
@@ -201,9 +190,9 @@ class RowCollector:
         return True
 
 
-def arrow_to_block(strings: pyarrow.StringArray) -> CellBlock:
-    """Converts an Arrow array of strings, with no nulls, to a `CellBlock`."""
-    encoded = strings.dictionary_encode()
+def arrow_to_block(array: pyarrow.Array) -> CellBlock:
+    """Converts an Arrow array to text, with an empty cell for a null."""
+    encoded = array.cast("string").fill_null("").dictionary_encode()
     distinct = [cell.strip() for cell in encoded.dictionary.to_pylist()]
     return CellBlock(distinct, encoded.indices.to_numpy())
 

@@ -2,9 +2,6 @@
 
 A numeric column stores floats. A text or date column stores integer codes, which number its
 distinct cells in order of first appearance. A schema is the stored description of an earlier table.
-
-Messages write "the option x" for the argument `x=` of `read_table`, because the command line
-rewrites that phrase to `--x`.
 """
 
 import collections
@@ -257,7 +254,7 @@ class ColumnReader:
     def find_unsupported_format(self) -> tuple[int, str] | None:
         """Returns a line and an error message if this text column looks like amounts or dates."""
         sample = list(itertools.islice(self.codes, 1000)) if self.is_inferred else []
-        durations = [cell for cell in sample if len(cell) < 60 and cells.DURATION.fullmatch(cell)]
+        durations = cells.find_durations(sample)
         example = next((cell for cell in durations if not cells.parse_amount(cell)), None)
         # With one unit each, a few are categories, as `2 years` is beside `10+ years`.
         if 2 * len(durations) >= len(sample) and (example or len(durations) > 20):
@@ -271,11 +268,8 @@ class ColumnReader:
             _MAX_NUMBER_LIKE_CATEGORIES + 1, len(sample) / 2
         ):
             return None
-        unparsable = (
-            cell
-            for cell in sample
-            if not (cells.parse_number(cell) or cells.parse_amount(cell) or dates.parse(cell))
-        )
+        parsers = cells.parse_number, cells.parse_amount, dates.parse
+        unparsable = (cell for cell in sample if not any(parse(cell) for parse in parsers))
         example = next(unparsable, number_like[0])
         # "it" is the column, which callers name before this message.
         return self.first_lines[example], (

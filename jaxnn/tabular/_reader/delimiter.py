@@ -102,7 +102,6 @@ def _break_tie(lines: list[str], delimiters: list[str], quote: str) -> str:
 
     second, best = sorted(delimiters, key=score)[-2:]
     if score(second) == score(best):
-        # "the option delimiter" is `read_table(delimiter=...)`. The CLI prints it as "--delimiter".
         raise ValueError(f"the separator could be any of {delimiters}. Set the option delimiter.")
     return best
 

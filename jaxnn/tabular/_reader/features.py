@@ -80,6 +80,12 @@ class CompactFeatures:
         """Returns the given rows, still in the compact layout."""
         return CompactFeatures(self.values[rows], self.schema)
 
+    def blank(self, columns: slice | list[int]) -> "CompactFeatures":
+        """Returns a copy with NaN in these columns of `values`, which training then leaves out."""
+        values = self.values.copy()
+        values[:, columns] = np.nan
+        return CompactFeatures(values, self.schema)
+
     def __getitem__(self, rows: slice) -> np.ndarray:
         """Returns the given rows in the one-hot layout."""
         values = self.values[rows]

@@ -6,24 +6,26 @@ converted to text, and then parsed exactly like the cells of a CSV file.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from io import BufferedReader
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
+from jaxnn.tabular._reader import dates
 from jaxnn.tabular._reader.collector import RowCollector, arrow_to_block
-from jaxnn.tabular._reader.columns import CellBlock
+from jaxnn.tabular._reader.ignored import IgnoredColumnReader
+from jaxnn.tabular._reader.layout import Layout
 
 if TYPE_CHECKING:
     import pandas
-    import pyarrow
 
 
-def frame_to_arrow(frame: Any) -> tuple[pyarrow.Table, pyarrow.Table]:
+def frame_to_arrow(frame: Any) -> tuple[pa.Table, pa.Table]:
     """Returns a data frame's columns, and its pandas index if any, as two Arrow tables."""
-    import pyarrow as pa
 
-    def convert_series(series: pandas.Series) -> pyarrow.Array:
+    def convert_series(series: pandas.Series) -> pa.Array:
         categories = getattr(series.dtype, "categories", None)
         # Categories that are intervals, as from `pandas.cut`, are read as text.
         if str(getattr(categories, "dtype", "")).startswith("interval"):
@@ -33,7 +35,7 @@ def frame_to_arrow(frame: Any) -> tuple[pyarrow.Table, pyarrow.Table]:
         except (pa.ArrowException, OverflowError):  # The column mixes numbers and text.
             return pa.array(series.astype(object).map(str, na_action="ignore"), from_pandas=True)
 
-    def convert_frame(frame: pandas.DataFrame) -> pyarrow.Table:
+    def convert_frame(frame: pandas.DataFrame) -> pa.Table:
         arrays = [convert_series(series) for _, series in frame.items()]
         return pa.table(arrays, list(map(str, frame.columns)))
 
@@ -48,46 +50,50 @@ def frame_to_arrow(frame: Any) -> tuple[pyarrow.Table, pyarrow.Table]:
     return _split_off_index(pa.table(frame))
 
 
-def is_parquet_or_feather(file: BufferedReader) -> bool:
-    """Tests the file's first bytes for the signatures of the two formats."""
-    return file.peek(7).startswith((b"PAR1\x15", b"ARROW1\0"))
-
-
-def file_to_arrow(file: BufferedReader | str) -> tuple[pyarrow.Table, pyarrow.Table]:
+def file_to_arrow(file: BufferedReader | str) -> tuple[pa.Table, pa.Table]:
     """Returns the columns and the pandas index of an open file, or of a folder of Parquet files."""
-    import pyarrow.ipc
-    import pyarrow.parquet
+    from pyarrow import parquet  # Slow to import.
 
     if isinstance(file, str) or file.peek(4).startswith(b"PAR1"):
-        return _split_off_index(pyarrow.parquet.read_table(file))
+        return _split_off_index(parquet.read_table(file))
     try:
-        return _split_off_index(pyarrow.ipc.open_file(file).read_all())
+        return _split_off_index(pa.ipc.open_file(file).read_all())
     except TypeError as error:  # pandas can write such a file, but cannot read it back either.
         raise ValueError(
             "Arrow cannot read a column's type. If it came from pandas.cut, save it as text."
         ) from error
 
 
-def _split_off_index(table: pyarrow.Table) -> tuple[pyarrow.Table, pyarrow.Table]:
+def _split_off_index(table: pa.Table) -> tuple[pa.Table, pa.Table]:
     """Separates the data columns from the columns in which pandas stored its index."""
     index_columns = (table.schema.pandas_metadata or {}).get("index_columns", [])
     names = [name for name in table.column_names if name in index_columns]
     return table.drop_columns(names), table.select(names)
 
 
-def add_arrow_rows(collector: RowCollector, table: pyarrow.Table, first_row: int) -> None:
-    """Passes the cells of `table` to the collector's reader for each column.
-
-    Error messages number the rows from `first_row`.
-    """
-    import pyarrow as pa
-
-    row_numbers = range(first_row, first_row + len(table))
+def read_arrow(
+    table: pa.Table,
+    index: pa.Table,
+    skip_rows: int,
+    skip_footer: int,
+    make_collector: Callable[[Layout, None], RowCollector],
+) -> RowCollector:
+    """Reads an Arrow table. The columns of its pandas `index` are treated as ignored columns."""
+    names = [name.strip() for name in table.column_names]
+    row_numbers = range(skip_rows, len(table) - skip_footer)
+    if not row_numbers:
+        raise ValueError("the table has no rows.")
+    # `pandas.read_csv` calls an unnamed column of row names "Unnamed: 0".
+    has_row_names = names[0] in ("", "Unnamed: 0") and not dates.parse(str(table[0][0]))
+    collector = make_collector(Layout(names, len(names), [], has_row_names), None)
+    for name, array in zip(index.column_names, index.columns, strict=True):
+        collector.ignored.append(IgnoredColumnReader(table.num_columns, name))
+        table = table.append_column(name, array)
+    table = table.slice(skip_rows, len(row_numbers))
     text_blocks = {}
     for column in collector.columns:
-        array = table.column(column.position).combine_chunks()
-        if pa.types.is_dictionary(array.type):  # A categorical column.
-            array = _decode_dictionary(array)
+        array = _get_values(table.column(column.position))
+        if pa.types.is_dictionary(table.field(column.position).type):  # A categorical column.
             column.kind = column.kind or "text"
             column.is_inferred = False  # The frame declares the kind, so it is not a guess.
         if pa.types.is_duration(array.type):
@@ -101,30 +107,23 @@ def add_arrow_rows(collector: RowCollector, table: pyarrow.Table, first_row: int
                 column.add_floats(values, row_numbers, collector.parser)
                 continue
         if not _can_cast_to_text(array.type):
-            # The command line rewrites "the option ignore" to `--ignore`.
             raise ValueError(f"{column.title} holds {array.type}. Name it in the option ignore.")
         if pa.types.is_boolean(array.type):
             array = pa.array(["False", "True"]).take(array.cast(pa.int8()))
-        text_blocks[column] = _to_text_block(array)
+        text_blocks[column] = arrow_to_block(array)
     for ignored in collector.ignored:  # Not features, but they may reveal groups or drift.
-        array = table.column(ignored.position).combine_chunks()
-        if pa.types.is_dictionary(array.type):
-            array = _decode_dictionary(array)
+        array = _get_values(table.column(ignored.position))
         if _can_cast_to_text(array.type):
-            ignored.add_cells(_to_text_block(array))
+            ignored.add_cells(arrow_to_block(array))
     collector.add_blocks(text_blocks, row_numbers)
+    return collector
 
 
-def _to_text_block(array: pyarrow.Array) -> CellBlock:
-    import pyarrow as pa
-
-    return arrow_to_block(array.cast(pa.string()).fill_null(""))
-
-
-def _decode_dictionary(array: pyarrow.DictionaryArray) -> pyarrow.Array:
-    """Returns the value of each row of a dictionary-encoded array."""
-    import pyarrow as pa
-
+def _get_values(column: pa.ChunkedArray) -> pa.Array:
+    """Returns the value of each row of a column, which may be dictionary-encoded."""
+    array = column.combine_chunks()
+    if not pa.types.is_dictionary(array.type):
+        return array
     values = array.dictionary
     # Arrow's `take` does not support every type, so some are converted to strings first.
     if "view" in str(values.type) and "string" in str(values.type):
@@ -134,8 +133,6 @@ def _decode_dictionary(array: pyarrow.DictionaryArray) -> pyarrow.Array:
     return values.take(array.indices)
 
 
-def _can_cast_to_text(dtype: pyarrow.DataType) -> bool:
-    import pyarrow as pa
-
+def _can_cast_to_text(dtype: pa.DataType) -> bool:
     is_structured = pa.types.is_nested(dtype) or isinstance(dtype, pa.BaseExtensionType)
     return not is_structured and "binary" not in str(dtype)

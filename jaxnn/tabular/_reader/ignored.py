@@ -38,16 +38,9 @@ class IgnoredColumnReader:
             # The column holds dates if most of the sample does.
             self._is_date = 2 * sum(dates.parse(cell) is not None for cell in sample) > len(sample)
         if self._is_date:
-            invalid = dates.Timestamp(
-                days_if_month_first=None, days_if_day_first=None, hours=0, utc_offset=0
-            )
-            timestamps = [dates.parse(cell) or invalid for cell in block.distinct]
-            values = np.vstack(
-                [
-                    dates.compute_features(timestamps, day_first, names=["days"])  # Since 1970.
-                    for day_first in (False, True)
-                ]
-            )
+            invalid = dates.Timestamp(None, None, hours=0, utc_offset=0)
+            times = [dates.parse(cell) or invalid for cell in block.distinct]
+            values = np.vstack([dates.compute_features(times, d, ["days"]) for d in (False, True)])
         else:
             values = np.array([list(map(_year_or_hash, block.distinct))] * 2, float)
         self._blocks.append(values[:, block.indices])

@@ -170,7 +170,7 @@ def _is_header(
             return False
     elif len(unique_words) == len(cells) > 1 or cells[0].lower() in expected_names:
         return True
-    # The evidence is mixed. The command line rewrites "the option header" to its own flags.
+    # The evidence is mixed.
     example = (header_like + unique_words + cells)[0]
     raise ValueError(
         f"line {line}, column {first.index(example)}: with {quote_cell(example)}, the first row "

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from jaxnn._core.types import Json
 from jaxnn.tabular._reader.cells import AMBIGUOUS_NUMBER, parse_amount, parse_number, quote_cell
 
+_ADVICE = "Set the option decimal to '.' or ','."
+
 
 class NumberParser:
     """A parser of numeric cells that accumulates evidence about the file's decimal mark.
@@ -110,7 +112,8 @@ class NumberParser:
             and self.assumed_decimal_point
             and self.marks_from_commas != {"."}
         ):
-            raise ValueError(_ask_for_mark(cell, "has a comma, but earlier numbers have points"))
+            problem = "has a comma, but earlier numbers have points"
+            raise ValueError(f"{quote_cell(cell)} {problem}. {_ADVICE}")
         if not value_by_mark:
             return None
         if len(set(value_by_mark.values())) > 1 and not self._can_resolve(cell):
@@ -129,9 +132,5 @@ class NumberParser:
 
 def describe_ambiguity(cell: str) -> str:
     """Returns the error message for a number that has two possible values."""
-    return _ask_for_mark(cell, "could be {:g} or {:g}".format(*parse_number(cell).values()))
-
-
-def _ask_for_mark(cell: str, reason: str) -> str:
-    # The command line rewrites "the option decimal" as "--decimal".
-    return f"{quote_cell(cell)} {reason}. Set the option decimal to '.' or ','."
+    first, second = parse_number(cell).values()
+    return f"{quote_cell(cell)} could be {first:g} or {second:g}. {_ADVICE}"

@@ -2,7 +2,6 @@
 
 Each reader finds the `Layout` (the header and the number of columns), and feeds the rows to a
 `RowCollector`, which parses their cells. `Problems` gathers the errors, to raise them together.
-The command line rewrites "the option NAME" in a message to "--NAME".
 """
 
 from __future__ import annotations
@@ -12,14 +11,13 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from jaxnn._core import checks
-from jaxnn.tabular._reader import dates, frames, roles, workbooks
+from jaxnn.tabular._reader import roles, workbooks
 from jaxnn.tabular._reader.assembly import build_table
 from jaxnn.tabular._reader.collector import RowCollector
 from jaxnn.tabular._reader.delimiter import detect_dialect
-from jaxnn.tabular._reader.ignored import IgnoredColumnReader
 from jaxnn.tabular._reader.layout import Layout, detect_layout
 from jaxnn.tabular._reader.numbers import NumberParser
 from jaxnn.tabular._reader.problems import Problems
@@ -27,11 +25,9 @@ from jaxnn.tabular._reader.roles import ColumnKey, MissingCells
 from jaxnn.tabular._reader.source import Record, TextSource, open_text
 from jaxnn.tabular._reader.table import Table
 
-if TYPE_CHECKING:
-    import pyarrow
-
 _FIRST_BLOCK_CHARACTERS = 2**18  # The delimiter and the header are inferred from this much text.
 _WORKBOOK_MAGIC_BYTES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # A zip archive, and an .xls file.
+_ARROW_MAGIC_BYTES = (b"PAR1\x15", b"ARROW1\0")  # Parquet, and Feather.
 
 _FindLayout = Callable[[list[Record]], Layout]
 _MakeCollector = Callable[[Layout, str | None], RowCollector]  # The string is the delimiter.
@@ -173,13 +169,15 @@ def read_table(
             is_workbook = file is not None and file.peek(4)[:4] in _WORKBOOK_MAGIC_BYTES
             if sheet is not None and not is_workbook:
                 raise ValueError("the option sheet is for workbooks, but this is not a workbook.")
-            if file is None or frames.is_parquet_or_feather(file):
+            if file is None or file.peek(7).startswith(_ARROW_MAGIC_BYTES):
+                from jaxnn.tabular._reader import frames  # pyarrow is slow to import.
+
                 problems.line_noun = "row"
                 if file_or_folder := file or filename:
                     data, index = frames.file_to_arrow(file_or_folder)
                 else:
                     data, index = frames.frame_to_arrow(path)
-                collector = _read_arrow(data, index, skip_rows, skip_footer, make_collector)
+                collector = frames.read_arrow(data, index, skip_rows, skip_footer, make_collector)
             elif is_workbook:
                 worksheet = workbooks.read_sheet(file, sheet)
                 problems.final_note = worksheet.advice
@@ -239,28 +237,4 @@ def _read_worksheet(
             problem = f"{reason}. Fix that, or set the option missing to read it as missing."
             collector.problems.add(line, strict_columns[position].title, problem, kind="bad cell")
     collector.add_records(layout.data_records)
-    return collector
-
-
-def _read_arrow(
-    table: pyarrow.Table,
-    index: pyarrow.Table,
-    skip_rows: int,
-    skip_footer: int,
-    make_collector: _MakeCollector,
-) -> RowCollector:
-    """Reads an Arrow table. The columns of its pandas `index` are treated as ignored columns."""
-    names = [name.strip() for name in table.column_names]
-    num_rows = len(table) - skip_rows - skip_footer
-    if num_rows <= 0:
-        raise ValueError("the table has no rows.")
-    # `pandas.read_csv` calls an unnamed column of row names "Unnamed: 0".
-    has_row_names = names[0] in ("", "Unnamed: 0") and not dates.parse(str(table[0][0]))
-    collector = make_collector(
-        Layout(names, width=len(names), data_records=[], has_row_names=has_row_names), None
-    )
-    for name, array in zip(index.column_names, index.columns, strict=True):
-        collector.ignored.append(IgnoredColumnReader(table.num_columns, name))
-        table = table.append_column(name, array)
-    frames.add_arrow_rows(collector, table.slice(skip_rows, num_rows), skip_rows)
     return collector

@@ -2,7 +2,7 @@
 
 The roles come from the options of `read_table`, or from a schema: the stored description of an
 earlier table, which has one entry per feature column and one for the label. A `Layout` gives a
-table's column names and width. Messages say "the option x", which the CLI rewrites to `--x`.
+table's column names and width.
 """
 
 import collections
@@ -78,14 +78,11 @@ def _make_reader(
 
 def set_missing(layout: Layout, columns: list[ColumnReader], missing: MissingCells | None) -> None:
     """Applies the `missing` option of `read_table` to the column readers."""
-    by_position: dict[int, object]
+    by_position: dict[int, object] = {column.position: missing for column in columns}
     if isinstance(missing, Mapping):
         by_position = {_find_position(layout, key): cells for key, cells in missing.items()}
-    else:
-        by_position = {column.position: missing for column in columns}
     for column in columns:
-        cells = by_position.get(column.position)
-        if cells is not None:
+        if (cells := by_position.get(column.position)) is not None:
             column.missing = [str(cell).strip() for cell in as_list(cells)]
 
 

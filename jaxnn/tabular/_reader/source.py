@@ -1,7 +1,6 @@
 """Reads a text file in blocks of complete lines, and splits them into rows of cells.
 
-Every row keeps its line number, so that an error message can point to it. Messages name an option
-as "the option x", which the command line rewrites to `--x`.
+Every row keeps its line number, so that an error message can point to it.
 """
 
 import contextlib

@@ -6,7 +6,6 @@ from jaxnn.tabular._reader import cells
 from jaxnn.tabular._reader.columns import ColumnReader
 from jaxnn.tabular._reader.problems import Problems
 
-# The command line rewrites "the option skip_footer" to --skip-footer.
 _ADVICE = "Remove it, or set the option skip_footer if it is at the end."
 
 

@@ -5,7 +5,7 @@ Several cells, such as `1` and `1.0`, may belong to one category. `column.is_inf
 the column's type was declared. A word is a cell that is neither numeric nor missing.
 
 `problems` collects error messages, and puts the line and the column before each, so "its" means the
-column's. The command line rewrites "the option NAME" in a message to "--NAME".
+column's.
 """
 
 import re

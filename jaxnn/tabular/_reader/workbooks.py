@@ -49,7 +49,6 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
         candidates = [name for name in visible_names if get_sheet(name).height] or names[:1]
         sheet = candidates[0]
         if len(candidates) > 1:
-            # The command line rewrites "the option sheet" as `--sheet`.
             advice = f"of the sheets {listed}, {quote_cell(sheet)} is read. Set the option sheet."
             checks.warn(advice)
     elif str(sheet) not in names and sheet not in range(len(names)):
@@ -69,14 +68,9 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
         return Sheet(records, [(line, i - left, reason) for line, i, reason in bad_cells], advice)
     # The binary formats .xls and .xlsb have no XML, so every empty cell is suspect.
     reason = "this kind of workbook does not tell an empty cell from a merged one or an error"
-    empty_cells = [
-        (line, i, reason)
-        for line, row in records
-        if any(row)
-        for i, cell in enumerate(row)
-        if not cell
-    ]
-    return Sheet(records, empty_cells, advice)
+    rows = filter(lambda record: record.has_content, records)
+    empty = [(line, i, reason) for line, row in rows for i, cell in enumerate(row) if not cell]
+    return Sheet(records, empty, advice)
 
 
 def _format_cell(cell: object) -> str:

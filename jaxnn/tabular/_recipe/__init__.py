@@ -8,4 +8,6 @@
 3. `families.py` chooses the architectures, and `candidates.py` trains them on every fold.
 4. `selection.py` picks the ensemble by its out-of-fold predictions.
 5. `metrics.py`, `intervals.py` and `ranges.py` compute the metadata that is saved with the model.
+
+Messages say "the option NAME", which the command line prints as --NAME.
 """

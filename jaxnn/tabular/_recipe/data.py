@@ -1,5 +1,6 @@
 """Packs a table's rows, folds and preprocessing into the arrays that the networks train on."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -111,10 +112,6 @@ def iter_held_out_rows(
     """
     for fold in range(fold_of_row.max() + 1):
         rows = np.flatnonzero(fold_of_row == fold)
-        num_pieces = _ceil_div(len(rows) * max(1, num_classes), 2**21)
-        for piece in np.resize(rows, (num_pieces, _ceil_div(len(rows), num_pieces))):
+        num_pieces = math.ceil(len(rows) * max(1, num_classes) / 2**21)
+        for piece in np.resize(rows, (num_pieces, math.ceil(len(rows) / num_pieces))):
             yield fold, piece
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

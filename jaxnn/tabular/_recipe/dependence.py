@@ -59,19 +59,16 @@ def detect_dependence(rows: LabelledRows) -> LabelledRows:
     if len(rows.y) < _MIN_ROWS or rows.times is not None:
         return rows
     by_period = list(_group_by_period(rows.features, rows.ignored))
-    clusters = None
     if rows.groups is None:
         time_columns = {grouping.name for grouping in by_period}
         by_value = _group_by_value(rows.features, rows.ignored)
-        clusters = _find_strongest((g for g in by_value if g.name not in time_columns), rows)
-    if clusters:
-        rows = _set_groups(rows, *clusters)
+        if clusters := _find_strongest((g for g in by_value if g.name not in time_columns), rows):
+            rows = _set_groups(rows, *clusters)
     if drift := _find_strongest(by_period, rows):
         rows = _set_times(rows, *drift)
-    elif rows.groups is None:
+    if rows.groups is None and rows.times is None:
         duplicates = _find_strongest(_group_by_duplicates(rows.features), rows)
-        if duplicates:
-            rows = _set_groups(rows, *duplicates)
+        rows = _set_groups(rows, *duplicates) if duplicates else rows
     for finding in rows.findings:
         checks.warn(
             f"{finding['text']} If you will predict more rows among these very ones, set the "
@@ -86,7 +83,6 @@ def _set_groups(rows: LabelledRows, grouping: _Grouping, correlation: float) -> 
     A row that has no group becomes a group of its own.
     """
     groups = np.unique(grouping.group_of_row, return_inverse=True, equal_nan=False)[1]
-    values = rows.features.values
     if grouping.name is None:
         kind = "copies"
         text = "Many rows are near copies of others, with labels alike, so those stay in one fold."
@@ -98,12 +94,10 @@ def _set_groups(rows: LabelledRows, grouping: _Grouping, correlation: float) -> 
             "and the metrics are for new groups."
         )
         columns = [span.compact.start for span in rows.features.spans if span.name == grouping.name]
-        values = values.copy()
-        values[:, columns] = np.nan
+        rows = rows._replace(features=rows.features.blank(columns))
     # In a finding, "share" is the fraction of the residual variance that the grouping explains.
     finding = {"kind": kind, "column": grouping.name, "share": correlation, "text": text}
-    features = CompactFeatures(values, rows.features.schema)
-    return rows._replace(features=features, groups=groups, findings=(finding,))
+    return rows._replace(groups=groups, findings=(finding,))
 
 
 def _set_times(rows: LabelledRows, grouping: _Grouping, correlation: float) -> LabelledRows:
@@ -123,10 +117,8 @@ def _group_by_duplicates(features: CompactFeatures) -> Iterator[_Grouping]:
     quantiles = (_ranks(np.nan_to_num(column, nan=-np.inf)) / len(column) for column in columns)
     varying = [np.float32(column) for column in quantiles if np.ptp(column)]
     if varying and (groups := group_near_duplicates(np.column_stack(varying))) is not None:
-        is_singleton = np.bincount(groups)[groups] == 1
-        yield _Grouping(
-            None, "duplicates", np.where(is_singleton, np.nan, groups), excluded_features=()
-        )
+        groups = np.where(np.bincount(groups)[groups] > 1, groups, np.nan)  # Not a row on its own.
+        yield _Grouping(None, "duplicates", groups, excluded_features=())
 
 
 def _group_by_value(

@@ -62,13 +62,8 @@ _SMOOTH_MLP = Family(
     cycle_epochs=(96,),
     settings=(Setting(0.2, 0.3), Setting(1.5, 0.05)),
 )
-_BINNED_MLP = Family(
-    hidden=(128, 64),
-    bins=16,
-    waves=8,
-    learning_rate=0.01,
-    cycle_epochs=(96,),
-    settings=(Setting(0.15, 2.0), Setting(0.8, 0.5)),
+_BINNED_MLP = _SMOOTH_MLP._replace(
+    bins=16, waves=8, settings=(Setting(0.15, 2.0), Setting(0.8, 0.5))
 )
 _SMALL_TABLE_ROWS = 400  # This many rows are too few to fill the bins of `_BINNED_MLP`.
 MANY_CLASSES = 500  # With more classes, the logits cost more than the rest of a network.
@@ -90,7 +85,6 @@ class TrainOptions:
     batch_size: int | None
 
     def __post_init__(self) -> None:
-        # The command line rewrites "the option NAME" in a message to "--NAME".
         for name in ("seconds", "learning_rate"):
             if getattr(self, name) is not None:
                 checks.number(f"the option {name}", getattr(self, name), "finite and above 0")
@@ -98,9 +92,8 @@ class TrainOptions:
             checks.optional_integer(f"the option {name}", getattr(self, name))
         if isinstance(self.hidden, int):
             raise TypeError(f"hidden must be a list of widths, such as [{self.hidden}].")
-        if self.hidden is not None:
-            for width in self.hidden:
-                checks.integer("a width in the option hidden", width)
+        for width in () if self.hidden is None else self.hidden:
+            checks.integer("a width in the option hidden", width)
 
 
 def choose_families(data: TrainingData, options: TrainOptions) -> list[Family]:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxnn._core.types import Array, Json
+from jaxnn._core.types import Array
 from jaxnn._data import splits
 
 NUM_FOLDS = 5
@@ -55,10 +55,6 @@ class Folds(NamedTuple):
         is_allowed = fold_of_row < fold if self.is_time_ordered else fold_of_row != fold
         return (fold_of_row != NOT_SCORED) & is_allowed
 
-    def describe(self, scored_rows: int) -> Json:
-        """Returns the description of the split for the model's metadata."""
-        return {"kind": self.kind, "count": len(self.reported_folds), "scored_rows": scored_rows}
-
 
 def make_folds(
     key: Array, y: np.ndarray, groups: np.ndarray | None, times: np.ndarray | None
@@ -68,12 +64,8 @@ def make_folds(
         return _make_time_ordered_folds(key, times, groups)
     if groups is None:
         return Folds("random")
-    return Folds(
-        "groups",
-        splits.assign_groups_to_folds(
-            key, y, has_weight=np.ones(len(y), bool), folds=NUM_FOLDS, groups=groups
-        ),
-    )
+    has_weight = np.ones(len(y), bool)
+    return Folds("groups", splits.assign_groups_to_folds(key, y, has_weight, NUM_FOLDS, groups))
 
 
 def _make_time_ordered_folds(key: Array, times: np.ndarray, groups: np.ndarray | None) -> Folds:

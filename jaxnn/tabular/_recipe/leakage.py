@@ -23,7 +23,7 @@ def warn_of_ids_and_leaks(table: LabelledRows) -> None:
     rows = np.random.default_rng(0).permutation(len(y))[:_MAX_SAMPLE_ROWS]
     # Regression targets are replaced by their ranks.
     labels = y[rows] if is_classification else np.searchsorted(np.sort(y[rows, 0]), y[rows, 0])
-    advice = "name it in the option ignore."  # The `ignore=` of `read_table`.
+    advice = "name it in the option ignore."
     # `entry` describes a table column, and `compact` is the slice of `values` that holds it.
     for entry, name, _, compact in features.spans:
         column = features.values[:, compact.start]

@@ -60,14 +60,12 @@ def prepare_rows(
     is_valid_label = np.isin(y, range(len(table.classes))) if table.classes else np.isfinite(y)
     if not is_valid_label.all():
         raise ValueError("the table's y has a label that is not finite, or is not a class index.")
-    group_ids = None
+    features, group_ids = CompactFeatures(values, table.schema), None
     if groups is not None:
         group_ids = np.unique(_check_groups(groups, num_rows)[keep], return_inverse=True)[1]
-        values = _blank_group_column(
-            CompactFeatures(values, table.schema), np.asarray(groups)[keep]
-        )
+        features = _blank_group_column(features, np.asarray(groups)[keep])
     return LabelledRows(
-        features=CompactFeatures(values, table.schema),
+        features=features,
         y=y.astype(np.int32 if table.classes else float),
         weights=row_weights[keep] / row_weights.max(),
         groups=group_ids,
@@ -105,12 +103,11 @@ def _check_groups(groups: RowValues, num_rows: int) -> np.ndarray:
     return ids
 
 
-def _blank_group_column(features: CompactFeatures, groups: np.ndarray) -> np.ndarray:
-    """Returns the feature values, with NaN in any column that holds the same values as `groups`."""
+def _blank_group_column(features: CompactFeatures, groups: np.ndarray) -> CompactFeatures:
+    """Returns the features, with NaN in any column that holds the same values as `groups`."""
     group_names, first_rows, group_ids = np.unique(
         groups.astype(str), return_index=True, return_inverse=True
     )
-    values = features.values
     # `entry` describes a table column, and `compact` is the slice of `values` that holds it.
     for entry, _, _, compact in features.spans:
         column = features.values[:, compact.start]
@@ -122,9 +119,8 @@ def _blank_group_column(features: CompactFeatures, groups: np.ndarray) -> np.nda
         else:
             names = [f"{value:.17g}" for value in value_per_group]
         if list(map(_normalize_name, names)) == list(map(_normalize_name, group_names.tolist())):
-            values = values.copy()
-            values[:, compact] = np.nan
-    return values
+            features = features.blank(compact)
+    return features
 
 
 def _normalize_name(name: str) -> str | float:

@@ -61,7 +61,6 @@ def train_ensemble(
     # Part of the time limit is reserved for selection and scoring.
     deadline = time.monotonic() + 0.85 * (options.seconds or math.inf)
     if table.classes and len(np.unique(rows.y)) < 2:
-        # The command line rewrites "the option NAME" in a message to "--NAME".
         raise ValueError(
             f"every row has the one class {table.classes[rows.y[0]]!r}, and a classifier needs "
             "two. Set the option label to the right column."
@@ -204,12 +203,13 @@ def _make_out_of_fold_metadata(
         # The error is the prediction minus the label, and the final model clips predictions at 0.
         scores.error = np.maximum(scores.error, -y[:, 0])
     metrics = scores.compute_metrics(y, rows.weights[reported])
+    folds = {"kind": data.folds.kind, "count": len(data.folds.reported_folds)}
     metadata = {
         "held_out_rows": len(y),
         "held_out_loss": metrics["loss"],
         "out_of_fold": metrics,
         # "found" lists the groups or drift that `screen_rows` detected.
-        "folds": data.folds.describe(len(y)) | {"found": list(rows.findings)},
+        "folds": folds | {"scored_rows": len(y), "found": list(rows.findings)},
     }
     if label_scaler is None:
         return metadata

@@ -113,9 +113,9 @@ def test_a_code_that_only_new_rows_have_is_unseen_except_with_a_released_schema(
 def test_a_category_that_pandas_made_missing_is_pointed_out(read):
     schema = read("a,y\nEU,1\nNA,2\n").schema
     frame = pd.DataFrame({"a": ["EU", None, "SA"], "y": [1, 2, 1]})
-    with pytest.warns(UserWarning, match="row 1.*'NA'.*keep_default_na=False"):
+    with pytest.warns(UserWarning, match=r"row 1.*'NA'.*keep_default_na=False"):
         jaxnn.read_table(frame[:2], schema=schema)
-    with pytest.raises(ValueError, match="row 1.*keep_default_na=False"):
+    with pytest.raises(ValueError, match=r"row 1.*keep_default_na=False"):
         jaxnn.read_table(frame, label="a")
 
 
@@ -131,6 +131,7 @@ def test_a_category_that_pandas_made_missing_is_pointed_out(read):
         "{} Std. {} Min.",
         "{} days 00:{:02}:00",
         "PT{}H{}M",
+        "{}h {}m ago",
         "{} ft {} in",
     ],
 )
@@ -148,7 +149,7 @@ def test_durations_raise_unless_declared_categorical(read, form, rows):
         ("45m 2h 50m", "'2h' is in 'h'"),
         ("59:30 1:01:10 48:02", "'59:30' could be hours or minutes"),
         (" ".join(f"{i % 40}{'dh'[i % 2]}" for i in range(99)), "durations"),
-        ("1h2 1h3 2h2", "durations"),
+        (" ".join(f"{i % 3}時間{i % 59}分" for i in range(400)), "durations"),
         ("1h2 2h2 3h2", "durations"),
     ],
 )
