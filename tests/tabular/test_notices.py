@@ -12,7 +12,7 @@ from jaxnn._cli import main
 
 RNG = np.random.default_rng(0)
 DAYS = np.arange(400)
-DATES = np.datetime64("2020-01-01") + DAYS * 5
+DATES = (18_000 + DAYS * 5).astype("datetime64[D]")
 NOISE = RNG.normal(size=400)
 DRIFTING = DAYS / 10 + RNG.normal(size=400) / 4
 PATIENTS = [f"p{i // 8}" for i in DAYS]
@@ -57,7 +57,7 @@ def test_the_commands_list_the_column_of_groups_as_no_feature(
 
 
 def test_drift_along_dates_gets_one_notice():
-    frame = {"ordered": DATES, "sent": DATES + RNG.integers(3, size=400), "y": DRIFTING}
+    frame = {"ordered": DATES, "sent": DATES + (DAYS % 3).astype("m8[D]"), "y": DRIFTING}
     (notice,) = inspect(frame)[1]
     assert "drifts" in notice
     assert inspect(frame, times=DATES)[1] == []

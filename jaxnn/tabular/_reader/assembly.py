@@ -131,8 +131,8 @@ def _check_labels(
             problem += f"If {' or '.join(map(repr, markers))} is a class, {set_missing}[]}}. "
         elif label.kind == "text" and problems.line_noun == "row":
             problem += f"If a class is called NA or None, {_PANDAS_ADVICE} "
-        problem += "Fill it in, set the option drop_unlabelled, or set the option label to the "
-        problem += "right column."
+        problem += "If the row has no label, fill it in, set the option drop_unlabelled, or set "
+        problem += "the option label to the right column."
         if line == lines[-1]:
             problem += " For a footer, set the option skip_footer."
         if line == lines[0]:

@@ -22,8 +22,8 @@ from jaxnn.tabular._reader.problems import Problems
 def resolve_markers(columns: list[ColumnReader]) -> None:
     """Decides whether cells such as `NA` are categories or missing, in each text column.
 
-    `NA` is a category beside codes such as `EU`. `N/A` or `null` is one beside any words, unless
-    the table's numbers use it for missing, or it is one of several such cells in its column.
+    `NA` is a category beside codes such as `EU`. Beside any words, so are `N/A` and `null`, and
+    `NA` if others are empty, unless numbers use it for missing or the column has other markers.
     """
     among_numbers = {cell for c in columns if c.kind in ("number", "date") for cell in c.markers}
     for column in columns:
@@ -32,14 +32,14 @@ def resolve_markers(columns: list[ColumnReader]) -> None:
             continue
         found = column.not_missing & column.codes.keys()
         words = [c for c in column.codes if cells.is_word(c) and c.lower() not in ("true", "false")]
-        codes = [w for w in words if re.fullmatch("(?!(YES|NO|MALE)$)[A-Z]{2,5}", w)]
         is_only_marker = len((found | column.markers) - {""}) == 1
+        candidates = found if "" in column.markers else found - {"NA"}  # As R writes missing cells.
         column.not_missing = {
             cell
-            for cell in (found & cells.MISSING_OR_WORD) - among_numbers
+            for cell in candidates - among_numbers
             if words and (is_only_marker or cell in ("Na", "Nan", "Null"))
         }
-        if codes and (2 * len(codes) >= len(words) or min(map(len, codes)) == 2):
+        if any(re.fullmatch("(?!(YES|NO|MALE)$)[A-Z]{2,5}", word) for word in words):
             column.not_missing |= {"NA", "na"}  # Even if only a later table has it.
         if found - column.not_missing:
             column.make_missing(found - column.not_missing)

@@ -73,6 +73,11 @@ def test_namibia_is_a_country_even_if_numbers_use_na_for_missing(read):
     assert_equal(table.x, [[1, 0, 1], [0, 1, NAN], [NAN, NAN, 3], [NAN, NAN, 4]])
 
 
+def test_na_is_not_merged_with_empty_cells(read):
+    table = read("region,size\nNA,1\nEurope,2\n,3\n", label=None)
+    assert_equal(table.x, [[0, 1, 1], [1, 0, 2], [NAN, NAN, 3]])
+
+
 @pytest.mark.parametrize(
     "rows",
     [
