@@ -5,7 +5,7 @@ Several cells, such as `1` and `1.0`, may belong to one category. `column.is_inf
 the column's type was declared. A word is a cell that is neither numeric nor missing.
 
 `problems` collects error messages, and puts the line and the column before each, so "its" means the
-column's. The command line rewrites "the option NAME" in a message to "--NAME".
+column's.
 """
 
 import re
@@ -17,6 +17,32 @@ from jaxnn.tabular._reader import cells
 from jaxnn.tabular._reader.cells import quote_cell
 from jaxnn.tabular._reader.columns import ColumnReader
 from jaxnn.tabular._reader.problems import Problems
+
+
+def resolve_markers(columns: list[ColumnReader]) -> None:
+    """Decides whether cells such as `NA` are categories or missing, in each text column.
+
+    `NA` is a category beside codes such as `EU`. Beside any words, so are `N/A` and `null`, and
+    `NA` if others are empty, unless numbers use it for missing or the column has other markers.
+    """
+    among_numbers = {cell for c in columns if c.kind in ("number", "date") for cell in c.markers}
+    for column in columns:
+        if column.kind != "text" or column.missing is not None:
+            column.not_missing = set()
+            continue
+        found = column.not_missing & column.codes.keys()
+        words = [c for c in column.codes if cells.is_word(c) and c.lower() not in ("true", "false")]
+        is_only_marker = len((found | column.markers) - {""}) == 1
+        candidates = found if "" in column.markers else found - {"NA"}  # As R writes missing cells.
+        column.not_missing = {
+            cell
+            for cell in candidates - among_numbers
+            if words and (is_only_marker or cell in ("Na", "Nan", "Null"))
+        }
+        if any(re.fullmatch("(?!(YES|NO|MALE)$)[A-Z]{2,5}", word) for word in words):
+            column.not_missing |= {"NA", "na"}  # Even if only a later table has it.
+        if found - column.not_missing:
+            column.make_missing(found - column.not_missing)
 
 
 def build_vocabulary(column: ColumnReader, codes: np.ndarray, problems: Problems) -> list[str]:
@@ -57,8 +83,8 @@ def build_vocabulary(column: ColumnReader, codes: np.ndarray, problems: Problems
             "target to number, or name the column in the option categorical."
         )
         problems.add(first_line, column.title, problem)
-    # A text feature may really hold amounts or dates, in a format that cannot be parsed.
-    if not column.is_label and (unsupported := column.find_unsupported_format()):
+    # A text column may really hold amounts or dates, in a format that cannot be parsed.
+    if unsupported := column.find_unsupported_format():
         line, problem = unsupported
         problems.add(line, column.title, problem)
     if column.is_inferred:
