@@ -85,11 +85,11 @@ class Activation(Layer):
             options = function.keywords | options
             function = function.func
         name = _name_of(function) or function
-        if checks.is_function(name):
+        if callable(name) and not isinstance(name, Layer):
             _reject_weights(name)
         else:
             checks.choice("an activation's name", name, _NAMES)
-            _check_options(name, options)
+            _check_options(str(name), options)
         pairs = [(key, tuple(v) if isinstance(v, list) else v) for key, v in options.items()]
         set_fields(self, name=name, options=tuple(sorted(pairs)) or None)
 
