@@ -1,16 +1,14 @@
-"""Checks the data rows of a table, and distributes their cells to one reader per column.
-
-Options are those of `read_table`. Messages say "the option x", which the CLI rewrites to `--x`.
-"""
+"""Checks the data rows of a table, and distributes their cells to one reader per column."""
 
 from __future__ import annotations
 
 import csv
+import dataclasses
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxnn.tabular._reader.cells import MISSING_VALUES
+from jaxnn.tabular._reader.cells import MISSING_OR_WORD, MISSING_VALUES
 from jaxnn.tabular._reader.columns import CellBlock, ColumnReader, LineNumbers
 from jaxnn.tabular._reader.ignored import IgnoredColumnReader
 from jaxnn.tabular._reader.layout import Layout
@@ -24,6 +22,7 @@ if TYPE_CHECKING:
 _BLOCK_CHARACTERS = 2**22
 
 
+@dataclasses.dataclass
 class RowCollector:
     """The state of a table that is being read, a block of rows at a time.
 
@@ -39,26 +38,16 @@ class RowCollector:
         lines: The line numbers of the rows of each block.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        columns: list[ColumnReader],
-        parser: NumberParser,
-        problems: Problems,
-        *,
-        keep_blank_rows: bool,
-        ignored: list[IgnoredColumnReader],
-        min_cells: int,
-    ) -> None:
-        self.layout = layout
-        self.columns = columns
-        self.parser = parser
-        self.problems = problems
-        self.keep_blank_rows = keep_blank_rows
-        self.ignored = ignored
-        self.min_cells = min_cells
-        self.lines: list[LineNumbers] = []
-        self._pending_blanks: list[Record] = []  # They are added only if a data row follows.
+    layout: Layout
+    columns: list[ColumnReader]
+    parser: NumberParser
+    problems: Problems
+    keep_blank_rows: bool
+    ignored: list[IgnoredColumnReader]
+    min_cells: int
+    lines: list[LineNumbers] = dataclasses.field(default_factory=list)
+    # Blank rows, which are added only if a data row follows.
+    _pending_blanks: list[Record] = dataclasses.field(default_factory=list)
 
     def read_remaining(self, source: TextSource, dialect: Dialect) -> None:
         """Adds the rest of a text file, after the rows from which the layout was inferred."""
@@ -152,15 +141,16 @@ class RowCollector:
 
         width = max(self.layout.width, text.count(delimiter, 0, text.index("\n")) + 1)
         names = list(map(str, range(width)))
-        # The null type accepts only missing cells. It is for the cells after trailing delimiters,
-        # and for columns whose kind is unknown because they have been empty so far.
-        numeric_types = {"number": pa.float64(), None: pa.null()}
+        # The null type accepts only missing cells. It is for the cells after trailing delimiters.
         types = {name: pa.null() for name in names[self.layout.width :]}
-        types |= {names[c.position]: numeric_types.get(c.kind, pa.string()) for c in self.columns}
+        for column in self.columns:
+            types[names[column.position]] = pa.float64() if column.kind == "number" else pa.string()
         types |= {names[ignored.position]: pa.string() for ignored in self.ignored}
-        null_values = [""]
+        null_values = {""}
         if all(column.missing is None for column in self.columns):
-            null_values = [*MISSING_VALUES, *map(str.upper, MISSING_VALUES), "NaN"]
+            # pyarrow does not tell which of these it met, so the first `N/A` must fail the block.
+            unseen = MISSING_OR_WORD.difference(*(column.markers for column in self.columns))
+            null_values = {*MISSING_VALUES, *map(str.upper, MISSING_VALUES), "NaN"} - unseen
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),
@@ -171,7 +161,7 @@ class RowCollector:
                 pyarrow.csv.ConvertOptions(
                     column_types=types,
                     include_columns=list(types),
-                    null_values=null_values,
+                    null_values=list(null_values),
                     decimal_point=self.parser.mark,
                 ),
             )
@@ -182,8 +172,8 @@ class RowCollector:
         floats = {}
         may_be_blank = np.ones(len(table), bool)
         for column, array in arrays.items():
-            if column.kind in numeric_types:
-                floats[column] = array.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            if column.kind == "number":
+                floats[column] = array.to_numpy(zero_copy_only=False)
                 is_not_finite = ~np.isfinite(floats[column])
                 may_be_blank &= is_not_finite
                 if np.count_nonzero(is_not_finite) != array.null_count:  # A cell such as `inf`.
@@ -200,9 +190,9 @@ class RowCollector:
         return True
 
 
-def arrow_to_block(strings: pyarrow.StringArray) -> CellBlock:
-    """Converts an Arrow array of strings, with no nulls, to a `CellBlock`."""
-    encoded = strings.dictionary_encode()
+def arrow_to_block(array: pyarrow.Array) -> CellBlock:
+    """Converts an Arrow array to text, with an empty cell for a null."""
+    encoded = array.cast("string").fill_null("").dictionary_encode()
     distinct = [cell.strip() for cell in encoded.dictionary.to_pylist()]
     return CellBlock(distinct, encoded.indices.to_numpy())
 
