@@ -89,7 +89,7 @@ class Pretrained:
         If they turn on sampling, also pass a `key` to `generate`.
 
         Raises:
-            ValueError: The checkpoint has an unsupported setting, such as beam search.
+            ValueError: The checkpoint has an unsupported setting, such as beam groups.
         """
         stop = {} if self.stop is None else {"stop": self.stop}
         return _generation_config.get_options(self._full_config, self._origin.files) | stop

@@ -97,7 +97,7 @@ def test_an_unsupported_tokenizer_file_is_copied(tmp_path):
     ("name", "content", "use"),
     [
         ("tokenizer_config.json", {"reverse_words": True}, lambda p: p.encode(["a"])),
-        ("generation_config.json", {"num_beams": 4}, lambda p: p.generation),
+        ("generation_config.json", {"num_beam_groups": 4}, lambda p: p.generation),
     ],
 )
 def test_an_unknown_setting_raises_when_it_is_first_needed(name, content, use, tmp_path):
