@@ -49,6 +49,7 @@ SECTIONS = {
     "experts": experts.speed,
     "published": published.loading,
     "translating": published.translating,
+    "beams": published.beam_search,
     "language": language.speed,
     "chat": chat.costs,
     "padding": padding.costs,

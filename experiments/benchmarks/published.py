@@ -1,4 +1,4 @@
-"""What it costs to load a published model. It downloads four."""
+"""What it costs to load a published model, and to generate with it. It downloads four."""
 
 import itertools
 import json
@@ -30,25 +30,39 @@ def growth(folder: str, dtype: str) -> float:
     return (common.peak_megabytes() - before) * 1e6 / sum(a.nbytes for a in jax.tree.leaves(params))
 
 
-def translating() -> None:
+def race_to_generate(name: str, rows: int, beams: int) -> dict[str, float]:
+    """The seconds for 32 new tokens, after 40 tokens of text or 5 seconds of sound."""
     import torch
     import transformers
 
+    ours, random = hub.load(name), np.random.default_rng(0)
+    theirs = getattr(transformers, ours.config["architectures"][0]).from_pretrained(name)
+    source = random.integers(100, 4000, (rows, 40))
+    inputs = {"input_ids": torch.tensor(source)}
+    if "whisper" in name:
+        source = ours.prepare_audio(random.normal(0, 0.1, (rows, 80_000)), 16_000)
+        inputs = {"input_features": torch.tensor(source).mT, "language": "en"}
+    prompts, given = ([ours.start], {"source": source}) if ours.start else (source, None)
+    options = ours.generation | {"given": given, "steps": 32, "stop": None, "beams": beams}
+    their_options = {"min_new_tokens": 32, "max_new_tokens": 32, "num_beams": beams}
+    works = {
+        "jaxnn": partial(jaxnn.generate, ours.model, ours.params, prompts, **options),
+        "peer": partial(theirs.generate, **inputs, **their_options),
+    }
+    return race(works, rounds=3)
+
+
+def beam_search() -> None:
+    header("Model", "Rows", "32 tokens with 4 beams, warm: jaxnn s", "vs transformers")
+    for name, rows in itertools.product((*ENCODER_DECODERS, NAMES[0]), (1, 4)):
+        times = race_to_generate(name, rows, beams=4)
+        row(name, rows, f"{times['jaxnn']:.2f}", common.ratio(times, "peer"))
+
+
+def translating() -> None:
     header("Model", "Rows", "32 tokens, warm: jaxnn s", "vs transformers", "Peak of loading")
     for name, rows in itertools.product(ENCODER_DECODERS, (1, 4)):
-        ours, random = hub.load(name), np.random.default_rng(0)
-        theirs = getattr(transformers, ours.config["architectures"][0]).from_pretrained(name)
-        source = random.integers(100, 4000, (rows, 40))
-        inputs, starts = {"input_ids": torch.tensor(source)}, [ours.start] * rows
-        if "whisper" in name:
-            source = ours.prepare_audio(random.normal(0, 0.1, (rows, 80_000)), 16_000)
-            inputs = {"input_features": torch.tensor(source).mT, "language": "en"}
-        options = ours.generation | {"given": {"source": source}, "steps": 32, "stop": None}
-        works = {
-            "jaxnn": partial(jaxnn.generate, ours.model, ours.params, starts, **options),
-            "peer": partial(theirs.generate, **inputs, min_new_tokens=32, max_new_tokens=32),
-        }
-        times = race(works, rounds=3)
+        times = race_to_generate(name, rows, beams=1)
         peak = common.python("-c", f"import {__name__} as m; print(m.growth({name!r}, 'float32'))")
         row(name, rows, f"{times['jaxnn']:.2f}", common.ratio(times, "peer"), f"{float(peak):.2f}")
 

@@ -8,6 +8,7 @@ It needs the extra `bench` and the program espeak-ng, and downloads the models.
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import jax
 import numpy as np
@@ -55,6 +56,7 @@ TEXTS = [
 ]
 PHOTOS = [Image.fromarray(array) for array in load_sample_images().images]
 PHOTOS[1] = PHOTOS[1].crop((100, 0, 401, 427))
+BEAM_OPTIONS = [{}, {"length_penalty": 0.0}, {"length_penalty": 2.0, "no_repeat_ngram_size": 2}]
 CHATS = [
     [{"role": "user", "content": text}]
     for text in ("Name a colour.", "What is the capital of Peru?")
@@ -120,7 +122,7 @@ def spoken(text):
 
 
 def differences_on_translations(name, loaded):
-    """The tokens of an encoder-decoder must be the same, and then their logits are compared."""
+    """The tokens of an encoder-decoder must be the same, with beams too. Compares the logits."""
     model, processor = reference(name, loaded), transformers.AutoProcessor.from_pretrained(name)
     if is_speech := "whisper" in name:
         raw = [spoken(text) for text in TEXTS]
@@ -128,19 +130,25 @@ def differences_on_translations(name, loaded):
     else:
         raw = [f"translate English to German: {text}" for text in TEXTS]
         source, options = loaded.encode(raw), {}
-    starts, given = [loaded.start] * len(raw), {"source": source}
-    text = jaxnn.generate(
-        loaded.model, loaded.params, starts, given=given, steps=24, **loaded.generation
+    given = {"source": source}
+    options |= {"max_new_tokens": 24, "return_dict_in_generate": True}
+    generate = partial(
+        jaxnn.generate, loaded.model, loaded.params, [loaded.start], given=given, steps=24
     )
+    text = generate(**loaded.generation)
+    searched = [generate(beams=4, **loaded.generation | extra) for extra in BEAM_OPTIONS]
     found, gaps = predict(loaded, given | {"ids": text}), []
     for i, (each, length) in enumerate(zip(raw, text.lengths, strict=True)):
         inputs = processor(
             each, return_tensors="pt", **{"sampling_rate": 16_000} if is_speech else {}
         )
-        reply = model.generate(**inputs, max_new_tokens=24, return_dict_in_generate=True, **options)
+        reply = model.generate(**inputs, **options)
         assert reply.sequences[0].tolist() == text.values[i, :length].tolist(), "the texts differ"
         expected = model(**inputs, decoder_input_ids=reply.sequences).logits[0].numpy()
         gaps.append(found[i, :length] - expected)
+        for extra, best in zip(BEAM_OPTIONS, searched, strict=True):
+            theirs = model.generate(**inputs, num_beams=4, **options, **extra).sequences[0].tolist()
+            assert theirs == best.values[i, : best.lengths[i]].tolist(), "the beams differ"
     return gaps
 
 

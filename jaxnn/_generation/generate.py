@@ -61,6 +61,9 @@ def generate(
     repetition_penalty: Scalar | np.floating | None = None,
     process: Callable[[Padded, Array], Array] | None = None,
     carry: PyTree = None,
+    beams: int | np.integer = 1,
+    length_penalty: Scalar | np.floating = 1.0,
+    no_repeat_ngram_size: int | np.integer | None = None,
 ) -> Padded:
     """Continues each prompt with a language model, one token at a time.
 
@@ -81,9 +84,9 @@ def generate(
             It may end in a softmax.
         params: The model's parameters.
         prompts: Token ids: a `Padded`, an array of shape `(batch, time)`, or a list of lists that
-            may differ in length.
+            may differ in length. A single prompt is repeated for all the rows of `given`.
         steps: The maximum number of new tokens per row.
-        key: A random key for sampling. If None, the most likely token is always chosen.
+        key: A random key for sampling. If None, the most likely token or beam is chosen.
         temperature: The logits are divided by this before sampling.
         top_k: Samples only from this many of the most likely tokens.
         top_p: After `top_k`, samples only from the fewest tokens whose probabilities sum to this.
@@ -99,18 +102,28 @@ def generate(
         repetition_penalty: For the ids that are already in a row, including its prompt, positive
             logits are divided by this, and negative logits are multiplied by it.
         process: A function `process(ids, logits) -> logits` that runs on the device, after the
-            repetition penalty and before the temperature. `ids` is a `Padded` of the text so far,
-            and `logits` has shape `(batch, vocabulary)`.
+            options against repetition and before the temperature. `ids` is a `Padded` of the text
+            so far, and `logits` has shape `(batch, vocabulary)`.
         carry: The cache that `advance` returned for text that comes before the prompts. It is not
             modified. Its capacity in tokens, the `room=` of `advance`, must also cover the prompts
             and the new tokens.
+        beams: Above 1, a beam search keeps this many continuations of each row, and returns the
+            best, as Hugging Face transformers does with `early_stopping=False`. The model and
+            `process` then run under `vmap` over the beams. `repetition_penalty` and `process` get
+            log-probabilities in place of logits, and a beam that is allowed no token is dropped.
+        length_penalty: Finished beams are ranked by their log-probability divided by
+            `new_tokens ** length_penalty`, so higher values favour longer texts. One beam has no
+            rival, so there it has no effect.
+        no_repeat_ngram_size: Forbids any token that would repeat a run of this many ids in its row,
+            including the prompt.
 
     Returns:
         A `Padded` of shape `(batch, time + steps)`, with each prompt followed by its new tokens.
 
     Raises:
-        ValueError: If a sampling option is given without `key`, a prompt is empty, an id is out of
-            range, or the text would get longer than a layer's `max_length` or the carry's `room`.
+        ValueError: If a sampling option is given without `key`, `beams` is given with `key` or
+            `on_token`, a prompt is empty, an id is out of range, or the text would get longer than
+            a layer's `max_length` or the carry's `room`.
         TypeError: If `on_token` is given under `jit` or `vmap`.
         FloatingPointError: If some logits are NaN. Under `jit`, the row ends in -1 instead.
 
@@ -120,7 +133,17 @@ def generate(
     [7, 5]
     """
     steps = checks.integer("steps", steps, minimum=0)
-    sampler = make_sampler(key, temperature, top_k, top_p, min_p, repetition_penalty)
+    sampler = make_sampler(
+        key, temperature, top_k, top_p, min_p, repetition_penalty, no_repeat_ngram_size
+    )
+    beams = checks.integer("beams", beams)
+    length_penalty = checks.number("length_penalty", length_penalty, "finite")
+    if beams > 1 and key is not None:
+        raise ValueError("beam search does not sample. Leave out either key= or beams=.")
+    if beams > 1 and on_token is not None:
+        raise ValueError(
+            "beam search knows its tokens only at the end. Leave out either on_token= or beams=."
+        )
     checks.optional_function("process", process)
     layer, removed_activation = as_layer(model)._split_final_activation()
     if given is not None and (not isinstance(given, Mapping) or "ids" in given):
@@ -129,6 +152,9 @@ def generate(
     state = check_params_and_state(layer, params, state)
     variables = Variables(params, state)
     prompts = _as_prompts(prompts)
+    if given and len(prompts) == 1:
+        num_rows = jax.tree.leaves(as_rows(dict(given)).x)[0].shape[0]
+        prompts = jax.tree.map(lambda array: array.repeat(max(1, num_rows), axis=0), prompts)
     batch_size, time, num_params = len(prompts), prompts.shape[1], total_size(params)
     # The text before a carry is unknown, so it cannot be verified. With a carry, custom layers must
     # meet the stricter requirements of `advance` instead.
@@ -145,7 +171,9 @@ def generate(
         or is_built_in(layer)
         or not fallback.can_trace(layer, variables, _with_plain_ids(batch))
     )
-    can_round_lengths = not (verify or is_traced((variables, prompts, given, sampler, carry)))
+    can_round_lengths = not (
+        verify or is_traced((variables, prompts, given, sampler, carry, length_penalty))
+    )
     if can_round_lengths and takes_padded and given is None and steps:
         # The last token of a prompt is fed separately, so round up the length without it.
         length = sizes.prompt_length(time - 1, batch_size, num_params) + 1
@@ -170,7 +198,9 @@ def generate(
     if not steps:
         return ids
     other_inputs = None if given is None else x
-    inputs = DecodeInputs(params, state, ids, np.int32(steps), other_inputs, sampler, stops, carry)
+    inputs = DecodeInputs(
+        params, state, ids, np.int32(steps), other_inputs, sampler, stops, carry, length_penalty
+    )
 
     # Check that the model can read the longest possible text. It never reads the last token.
     max_input_length, error_context = time + steps - 1, f"with {steps} more steps"
@@ -188,7 +218,7 @@ def generate(
     # `room` is the number of tokens that the model's cache must hold.
     room = max(max_input_length, ids.values.shape[1] - 1)
     if can_round_lengths:
-        room = sizes.cache_length(room, batch_size, num_params)
+        room = sizes.cache_length(room, batch_size * beams, num_params)
     config = DecodeConfig(
         layer,
         room,
@@ -197,6 +227,7 @@ def generate(
         takes_padded=takes_padded,
         cpu=Hardware.from_device(devices.device_of((inputs, jnp.zeros(())))).cpu,
         process=process,
+        beams=beams,
     )
     try:
         tokens = fallback.decode(config, inputs, on_token)

@@ -5,6 +5,7 @@ cases: to call the user's `on_token` after each token, and to run a large model 
 of separately compiled stages (see `staging.py`).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,9 @@ from jaxnn._core.arrays import call_with_auto_axes
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, PyTree
 from jaxnn._generation import decoding, staging
-from jaxnn._generation.decoding import DecodeConfig, DecodeInputs, Text
+from jaxnn._generation.decoding import DecodeConfig, DecodeInputs, LoopState
 
 OnToken = Callable[[np.ndarray], object]
-# The text so far, the carry (the model's caches and recurrent states), and the next step's index.
-# A step generates one token for each row.
-_LoopState = tuple[Text, PyTree, Array]
 
 
 def decode(
@@ -38,9 +36,9 @@ def decode(
     """
     # The prompts are left out, so that a new prompt length causes no recompilation of the step.
     omitted: Any = None
-    run = _make_runner(config, inputs._replace(prompts=omitted, steps=omitted))
+    run = _make_runner(config, inputs._replace(prompts=omitted))
     prompts = _copy_to_host(inputs.prompts)
-    text = decoding.init_text(prompts, config.room)  # `room` is the cache's capacity in tokens.
+    text = decoding.init_text(config, prompts)
     if isinstance(run, staging.StagedRunner):  # Trace the step while the prefill is compiling.
         carry_shapes = run.prepare(_prefill, prompts)
         run.prepare(_step, (text, carry_shapes, np.int32(0)))
@@ -62,7 +60,7 @@ def decode(
     if not config.verify:
         return tokens, jnp.zeros(())
     get_error = compiled(decoding.error_against_full_pass, config)
-    return tokens, get_error(inputs, tokens, jnp.stack(all_logits, axis=1))
+    return tokens, get_error(inputs, text, jnp.stack(all_logits, axis=1))
 
 
 def replay_on_token(
@@ -105,13 +103,12 @@ def _prefill(config: DecodeConfig, inputs: DecodeInputs, prompts: Padded) -> PyT
 
 
 def _step(
-    config: DecodeConfig, inputs: DecodeInputs, loop: _LoopState
-) -> tuple[_LoopState, Array | None]:
+    config: DecodeConfig, inputs: DecodeInputs, loop: LoopState
+) -> tuple[LoopState, Array | None]:
     """Appends one token. Also returns the logits, if they are to be verified."""
-    text, carry, step = loop
-    logits, carry = decoding.next_logits(config, inputs, text, carry)
-    text = decoding.append_token(config, text, logits, inputs, step)
-    return (text, carry, step + 1), logits if config.verify else None
+    get_logits = functools.partial(decoding.next_logits, config, inputs)
+    loop, logits = decoding.take_step(config, inputs, get_logits, loop)
+    return loop, logits if config.verify else None
 
 
 def _make_runner(config: DecodeConfig, inputs: DecodeInputs) -> Callable[..., PyTree]:

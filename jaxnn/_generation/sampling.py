@@ -16,7 +16,7 @@ from jaxnn._core.types import Array, Scalar
 class Sampler:
     """The sampling options of `generate`. Without a key, it picks the most likely token.
 
-    This is a pytree in which only `top_k` is static, so other values change without recompiling.
+    This is a pytree in which only the integers are static, so the rest change without recompiling.
     """
 
     key: Array | None
@@ -25,6 +25,7 @@ class Sampler:
     top_k: int | None = dataclasses.field(metadata={"static": True})
     min_p: Scalar | None = None
     repetition_penalty: Scalar | None = None
+    no_repeat_ngram_size: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def penalize_repeats(self, logits: Array, tokens: Padded) -> Array:
         """Lowers the logit of each id already in a sequence of `tokens` (Keskar et al., 2019)."""
@@ -36,6 +37,18 @@ class Sampler:
         is_seen = jnp.zeros(logits.shape, bool).at[rows, ids].set(True, mode="drop")
         factor = jnp.asarray(self.repetition_penalty, logits.dtype)
         return jnp.where(is_seen, jnp.where(logits < 0, logits * factor, logits / factor), logits)
+
+    def forbid_repeated_ngrams(self, logits: Array, tokens: Padded) -> Array:
+        """Masks each id that would complete an n-gram that its sequence of `tokens` already has."""
+        size, lengths = self.no_repeat_ngram_size, tokens.lengths[:, None]
+        if size is None or size > tokens.shape[1]:
+            return logits
+        starts, offsets = jnp.arange(tokens.shape[1] - size + 1), jnp.arange(size - 1)[None]
+        last_ids = jnp.take_along_axis(tokens.values, (lengths - size + 1 + offsets).clip(0), 1)
+        matches = (tokens.values[:, starts[:, None] + offsets] == last_ids[:, None]).all(axis=2)
+        matches &= starts[None] + size <= lengths
+        ids = jnp.where(matches, tokens.values[:, size - 1 :], logits.shape[-1])
+        return logits.at[jnp.arange(len(ids))[:, None], ids].set(-jnp.inf, mode="drop")
 
     def sample(self, logits: Array, step: Array) -> Array:
         """Returns an id for each row of `logits`, or -1 if the row has a NaN or no finite maximum.
@@ -81,6 +94,7 @@ def make_sampler(
     top_p: object,
     min_p: object = None,
     repetition_penalty: object = None,
+    no_repeat_ngram_size: object = None,
 ) -> Sampler:
     """Validates the sampling options that the user gave to `generate`."""
     has_default_temperature = not is_traced(temperature) and temperature == 1
@@ -102,4 +116,5 @@ def make_sampler(
         top_k=checks.optional_integer("top_k", top_k),
         min_p=None if min_p is None else checks.number("min_p", min_p, "from 0 to 1"),
         repetition_penalty=penalty,
+        no_repeat_ngram_size=checks.optional_integer("no_repeat_ngram_size", no_repeat_ngram_size),
     )

@@ -11,7 +11,12 @@ import numpy as np
 
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Json
-from jaxnn.hub._source import AuxFiles, check_known_settings, parse_settings
+from jaxnn.hub._source import (
+    AuxFiles,
+    UnsupportedSettingError,
+    check_known_settings,
+    parse_settings,
+)
 from jaxnn.hub.family import Config
 
 FILE = "generation_config.json"
@@ -21,20 +26,20 @@ _SUPPORTED_SETTINGS = {
     "do_sample", "repetition_penalty", "suppress_tokens", "begin_suppress_tokens",
     "eos_token_id", "decoder_start_token_id", "forced_decoder_ids", "lang_to_id", "task_to_id",
     "is_multilingual", "no_timestamps_token_id", "language", "task",
+    "num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size",
 }  # fmt: skip
-# These concern the output length (which the `steps` of `generate` sets), speed, beam search, or
-# Whisper's timestamps.
+# These concern the output length (which the `steps` of `generate` sets), speed, or Whisper's
+# timestamps.
 _IGNORED_SETTINGS = {
     "bos_token_id", "pad_token_id", "transformers_version", "max_length", "max_new_tokens",
     "use_cache", "cache_implementation", "output_attentions", "output_hidden_states",
-    "output_scores", "return_dict_in_generate", "early_stopping", "length_penalty",
+    "output_scores", "return_dict_in_generate",
     "alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id",
     "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind",
     "num_assistant_tokens", "num_assistant_tokens_schedule",
 }  # fmt: skip
 # These are only supported with the value 1, at which they have no effect.
 _NO_OP_AT_ONE = (
-    "num_beams",
     "num_beam_groups",
     "num_return_sequences",
     "typical_p",
@@ -47,7 +52,10 @@ def _get_settings(config: Config, files: AuxFiles) -> dict[str, Json]:
     if FILE in files:
         return parse_settings(files, FILE)
     # These are passed on so that `get_options` rejects them.
-    unsupported = "no_repeat_ngram_size", "bad_words_ids", "min_length"
+    unsupported = (
+        "bad_words_ids", "min_length", "encoder_no_repeat_ngram_size", "forced_bos_token_id",
+        "forced_eos_token_id", "diversity_penalty", "exponential_decay_length_penalty",
+    )  # fmt: skip
     keys = {*_SUPPORTED_SETTINGS, *_NO_OP_AT_ONE, *unsupported}
     return {key: value for key, value in config.items() if key in keys}
 
@@ -103,14 +111,27 @@ def get_options(config: Config, files: AuxFiles) -> dict[str, Json]:
     check_known_settings(FILE, effective, _SUPPORTED_SETTINGS | _IGNORED_SETTINGS)
 
     options: dict[str, Json] = {}
+    if settings.get("num_beams", 1) != 1:
+        options["beams"] = settings["num_beams"]
+        for key in ("do_sample", "early_stopping"):
+            if settings.get(key):
+                raise UnsupportedSettingError(
+                    f"the checkpoint's {FILE} has {key}={settings[key]!r} together with num_beams, "
+                    "which jaxnn does not support. Pass beams= and stop= to generate yourself."
+                )
     if settings.get("do_sample"):
         for key, default in _SAMPLING_DEFAULTS.items():
             value = settings.get(key, default)
             has_no_effect = not value or (key in ("temperature", "top_p") and value == 1)
             if not has_no_effect:
                 options[key] = value
-    if settings.get("repetition_penalty", 1) != 1:
-        options["repetition_penalty"] = settings["repetition_penalty"]
+    for key, neutral in (
+        ("repetition_penalty", 1),
+        ("length_penalty", 1),
+        ("no_repeat_ngram_size", 0),
+    ):
+        if settings.get(key, neutral) != neutral:
+            options[key] = settings[key]
 
     suppressed = tuple(settings.get("suppress_tokens", ()))
     suppressed_at_start = tuple(settings.get("begin_suppress_tokens", ()))

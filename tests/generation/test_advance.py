@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import log_softmax
 
 import jaxnn
-from tests.support import KEY, ROOT, close, random_params
+from tests.support import KEY, close, random_params
 from tests.user_layers import Formula, wired
 
 TIME = 7
@@ -227,24 +226,6 @@ def test_no_logits_are_computed_for_a_prompt_before_its_last_token():
     decode = jax.jit(lambda p, ids: jaxnn.generate(model, p, ids, steps=2))
     executable = decode.lower(jax.eval_shape(model.init, KEY), np.zeros((4, 512), "i4")).compile()
     assert executable.memory_analysis().temp_size_in_bytes < 4 * 512 * 50_000 * 4 / 10
-
-
-@pytest.mark.slow
-def test_the_guides_beam_search_finds_what_exhaustive_search_does():
-    guide, scope = (
-        (ROOT / "docs/pieces.md").read_text("utf-8"),
-        {"jax": jax, "jnp": jnp, "jaxnn": jaxnn},
-    )
-    exec("def beam_search" + guide.split("def beam_search")[1].split("\n\n\n")[0], scope)
-    model = jaxnn.transformer(3, 4, 2, 2)
-    params = random_params(model, seed=3)
-    texts = np.array([(2, 0, *rest) for rest in itertools.product(range(3), repeat=4)])
-    log_probs = log_softmax(np.float64(model.apply(params, texts))[:, 1:-1], axis=-1)
-    scores = np.take_along_axis(log_probs, texts[:, 2:, None], axis=2).sum(axis=(1, 2))
-    found, found_scores = scope["beam_search"](model, params, [2, 0], steps=4, beams=27)
-    best = np.argsort(-scores)[:27]
-    assert found.tolist() == texts[best].tolist()
-    close(found_scores, scores[best], atol=1e-4)
 
 
 class Echo(jaxnn.Layer):
