@@ -55,7 +55,8 @@ class DecodeConfig:
     @property
     def _has_user_code(self) -> bool:
         """Tells the compile cache to trace again, since user code may read changed globals."""
-        return self.model._has_user_code or self.process is not None
+        is_user_process = getattr(self.process, "_has_user_code", self.process is not None)
+        return self.model._has_user_code or is_user_process
 
     def make_context(self) -> Context:
         return dataclasses.replace(Context(room=self.room), _kernels=KernelOptions(cpu=self.cpu))

@@ -168,6 +168,7 @@ class _SuppressTokens:
     suppressed_at_start: tuple[int, ...]
     start_ids: tuple[int, ...]
     language_ids: tuple[int, ...] = dataclasses.field(repr=False)
+    _has_user_code = False  # It reads no globals, so `generate` need not trace it on every call.
 
     def __call__(self, ids: Padded, logits: Array) -> Array:
         vocabulary, lengths = np.arange(logits.shape[-1]), ids.lengths[:, None]
