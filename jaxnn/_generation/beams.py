@@ -113,17 +113,19 @@ def _extend_row(
     best = final_scores.argmax()
     best_ids = jnp.where(has_failed, ids[best].at[old.beam_length].set(-1), ids[best])
     is_new_result = ~old.done & (has_failed | (final_scores[best] > old.finished_scores[0]))
-    tokens, path = jax.tree.map(
+    *result, path = jax.tree.map(
         functools.partial(jnp.where, is_new_result),
-        (jax.tree.unflatten(jax.tree.structure(old.tokens), (best_ids, length)), paths[best]),
-        (old.tokens, old.path),
+        (best_ids, length, paths[best]),
+        (old.tokens.values, old.tokens.lengths, old.path),
     )
+    tokens = jax.tree.unflatten(jax.tree.structure(old.tokens), result)  # It has no batch axis.
     done = old.done | is_over | has_failed
     new = Beams(tokens, path, finished_scores, ids[kept], paths[kept], length, beam_scores, done)
     return new, parents[kept]
 
 
 def _top_k(x: Array, k: int) -> tuple[Array, Array]:
+    """Calls `lax.top_k` on a matrix, for which a CPU selects without sorting whole rows."""
     values, indices = jax.lax.top_k(x.reshape(-1, x.shape[-1]), k)
     return values.reshape(*x.shape[:-1], k), indices.reshape(*x.shape[:-1], k)
 
@@ -151,6 +153,10 @@ class _PerBeam(NamedTuple):
 
 def _is_per_beam(node: object) -> bool:
     return isinstance(node, _PerBeam)
+
+
+def _count_per_beam(carry: PyTree) -> int:
+    return sum(map(_is_per_beam, jax.tree.leaves(carry, is_leaf=_is_per_beam)))
 
 
 def next_logits(get_logits: GetLogits, beams: Beams, carry: PyTree) -> tuple[Array, PyTree]:
@@ -204,7 +210,7 @@ def fork_carry(get_logits: GetLogits, beams: Beams, carry: PyTree) -> PyTree:
     while carry is not None:  # A difference may take several steps to reach an array.
         _, later = jax.eval_shape(functools.partial(next_logits, get_logits), beams, carry)
         forked = jax.tree.map(fork, carry, later, is_leaf=_is_per_beam)
-        if jax.tree.structure(forked) == jax.tree.structure(carry):
+        if _count_per_beam(forked) == _count_per_beam(carry):
             break
         carry = forked
     return carry

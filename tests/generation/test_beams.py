@@ -63,7 +63,7 @@ def test_with_enough_beams_the_likeliest_text_is_found():
 
 
 @pytest.mark.parametrize(("beams", "size"), [(3, 3), (2, 1), (7, 2)])
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_stops_and_penalties_choose_the_text_of_a_plain_search(beams, size):
     model = jaxnn.Sequential([jaxnn.Embedding(9, 9), jaxnn.Conv(9, 9, (3,), padding="causal")])
     params, random = random_params(model), np.random.default_rng(beams)

@@ -87,3 +87,13 @@ def test_other_kinds_of_beam_search_are_refused_by_name(name, value, tmp_path):
     loaded = load(make_torch_model("GPT2", "LMHeadModel"), tmp_path, num_beams=4, **{name: value})
     with pytest.raises(ValueError, match=name):
         _ = loaded.generation
+
+
+def test_whispers_forced_tokens_begin_every_beam(tmp_path):
+    reference = make_torch_model("Whisper", "ForConditionalGeneration")
+    settings = {"num_beams": 3, "forced_decoder_ids": [[1, 8], [2, 5]], "suppress_tokens": [3]}
+    loaded, given = load(reference, tmp_path, **settings), get_inputs("Whisper")["source"]
+    options = {"given": {"source": given}, **loaded.generation, "stop": None}
+    found = jaxnn.generate(loaded.model, loaded.params, [[2]], steps=7, **options)
+    plain = {"num_beams": 3, "suppress_tokens": [3], "decoder_start_token_id": 2}
+    assert as_lists(found) == their_texts(reference, [[2, 8, 5]] * 2, given, 5, **plain)
