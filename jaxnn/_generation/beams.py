@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnn._backend.cpu.staging import trace_once
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, PyTree, Scalar
 from jaxnn._generation.stops import has_stopped
@@ -216,11 +217,17 @@ def fork_carry(get_logits: GetLogits, beams: Beams, carry: PyTree) -> PyTree:
     return carry
 
 
+# A large model on CPU then reorders one array per compiled call. One call for all of them would
+# allocate a temporary copy of the entire cache for every token.
+@trace_once
+def _take_beams(array: Array, parents: Array) -> Array:
+    return array[parents.T, jnp.arange(len(parents))[None]]
+
+
 def reorder_carry(carry: PyTree, parents: Array) -> PyTree:
     """Gives each beam the carry of the beam that it continues. Shared arrays are not touched."""
-    index = parents.T, jnp.arange(len(parents))[None]
 
     def reorder(node: PyTree) -> PyTree:
-        return _PerBeam(node.array[index]) if _is_per_beam(node) else node
+        return _PerBeam(_take_beams(node.array, parents)) if _is_per_beam(node) else node
 
     return jax.tree.map(reorder, carry, is_leaf=_is_per_beam)
