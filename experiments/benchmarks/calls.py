@@ -26,7 +26,13 @@ def _tiny_network(draw: Draw) -> list[int]:
 @jax.jit
 def _with_top_2(params: Any, x: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
     logits = common.plain_forward(params, x)
-    rank = (logits > jnp.take_along_axis(logits, y[:, None], axis=1)).sum(axis=1)
+    own, is_lower = (
+        jnp.take_along_axis(logits, y[:, None], 1),
+        np.arange(len(logits.T)) < y[:, None],
+    )
+    rank = ((logits > own) | ((logits == own) & is_lower)).sum(
+        axis=1
+    )  # Ties go to the lower class.
     return evaluation.baseline(params, x, y) | {"top_2_accuracy": (rank < 2).mean()}
 
 

@@ -39,6 +39,9 @@ def compute_moments(x: Array, mean_fn: Callable[[Array], Array]) -> tuple[Array,
     needs no gradient, so the backward pass reads `x` one time fewer.
     """
     estimate = jax.lax.stop_gradient(mean_fn(x))
+    # Without the `maximum`, XLA may fuse the division into some of the subtractions but not
+    # others. They then subtract differently rounded estimates, which the correction does not undo.
+    estimate = jnp.maximum(estimate, jnp.finfo(estimate.dtype).min)
     correction = mean_fn(x - estimate)
     variance = mean_fn(jnp.square(x - estimate)) - jnp.square(correction)
     return x - estimate - correction, estimate + correction, jnp.where(variance < 0, 0, variance)
