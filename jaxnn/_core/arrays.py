@@ -153,13 +153,20 @@ def _objects_as_numbers(name: str, data: NumpyOrJaxArray) -> np.ndarray:
     return numbers
 
 
+def needs_cast(data: AnyArray) -> bool:
+    """Returns whether host data needs `to_jax_dtype`, or to be read from a file, before `jit`."""
+    if isinstance(data, np.ndarray):
+        return data.itemsize >= 8 or not data.dtype.isnative
+    return not isinstance(data, jax.Array)
+
+
 def to_jax_dtype(data: NumpyOrJaxArray) -> NumpyOrJaxArray:
     """Casts a NumPy array to the dtype that JAX will use for it. A JAX array is left unchanged.
 
     JAX's cast from int64 to int32 overflows silently, so that 2**32 + 1 becomes the label 1. An
     array with such an integer is cast to float32 instead, so that range checks still reject it.
     """
-    if not isinstance(data, np.ndarray) or (data.itemsize < 8 and data.dtype.isnative):
+    if not isinstance(data, np.ndarray) or not needs_cast(data):
         return data
     dtype = jax.dtypes.canonicalize_dtype(data.dtype.newbyteorder("="))
     if dtype == data.dtype:

@@ -110,16 +110,21 @@ class Shapes:
 
 def _describe_placed(tree: PyTree) -> Hashable | None:
     """Returns the shapes, dtypes and devices of `tree`, or None unless it has only real arrays."""
-    leaves, structure = jax.tree_util.tree_flatten(tree)
+    leaves, structure = jax.tree_util.default_registry.flatten(tree)
     key = [structure, jax.enable_x64.value, PLAIN_MODE.value, jax.default_device.value]
     for leaf in leaves:
-        if isinstance(leaf, np.ndarray):
-            key += leaf.shape, leaf.dtype
-        elif isinstance(leaf, jax.core.Tracer) or not hasattr(leaf, "committed"):
-            return None
-        else:  # An array that is not committed to its device follows the others.
+        if _is_device_array(type(leaf)):  # One that is not committed follows the other arrays.
             key += leaf.shape, leaf.dtype, leaf.committed and leaf.sharding
+        elif isinstance(leaf, np.ndarray):
+            key += leaf.shape, leaf.dtype
+        else:
+            return None
     return tuple(key)
+
+
+@functools.cache
+def _is_device_array(kind: type) -> bool:
+    return hasattr(kind, "committed") and not issubclass(kind, jax.core.Tracer)
 
 
 def memoize_by_placement(function: Function) -> Function:

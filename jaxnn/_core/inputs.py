@@ -6,6 +6,7 @@ of numbers, is one array.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,7 +24,15 @@ from jaxnn._core.types import AnyArray, Inputs
 Convert = Callable[[str, Any], AnyArray]
 
 
-def as_inputs(name: str, value: object, convert: Convert = as_numpy_or_jax) -> Inputs:
+_USUAL_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
+
+
+@functools.cache  # `isinstance(value, jax.Array)` is slow, and every call of a model gets here.
+def _is_array_type(kind: type) -> bool:
+    return kind is np.ndarray or issubclass(kind, jax.Array)
+
+
+def as_inputs(name: str, value: Any, convert: Convert = as_numpy_or_jax) -> Inputs:
     """Converts each array-like in `value`, and validates the lengths of each `Padded`.
 
     Args:
@@ -32,8 +41,8 @@ def as_inputs(name: str, value: object, convert: Convert = as_numpy_or_jax) -> I
             except that a mapping which JAX does not know becomes a dict.
         convert: Converts one array-like.
     """
-    if isinstance(value, (np.ndarray, jax.Array)):
-        return convert(name, value)
+    if _is_array_type(type(value)) and value.dtype in _USUAL_DTYPES:
+        return value
     converted = _convert_node(name, value, convert)
     if is_tree(converted) and not jax.tree.leaves(converted):
         raise ValueError(f"{name} is a {type(value).__name__} with no array in it.")

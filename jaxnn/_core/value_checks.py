@@ -29,6 +29,7 @@ from jaxnn._core.types import AnyArray, Array, ArrayLike, HasShapeAndDtype, Inpu
 # [0.33, 0.33, 0.33], while a row of zeros or a multi-hot row is far outside.
 _SUM_TOLERANCE = 0.02
 _MAX_ELEMENTS_PER_SLICE = 2**20  # Bounds the memory that checking a large data set takes.
+_UNSIGNED_DTYPES = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
 FLOAT32_INTEGER_LIMIT = 2**24  # Above this value, float32 cannot represent every integer.
 
 
@@ -40,11 +41,13 @@ class ValueRule(NamedTuple):
         reason: The end of an error message that starts like "labels[17] is 3, ".
         special_reasons: Pairs of a value and the reason to give for it. They are for values that
             have a meaning in other libraries, such as the label -100 in PyTorch.
+        valid_integers: The integers from 0 up to this one, exclusive, are known to be valid.
     """
 
     is_bad: Callable[[AnyArray], AnyArray]
     reason: str
     special_reasons: tuple[tuple[float, str], ...] = ()
+    valid_integers: int = 0
 
 
 # A model's predicted probability. Unlike `TARGET_RULE`, this rule lets NaN pass.
@@ -123,6 +126,7 @@ def class_rule(classes: int) -> ValueRule:
         f"but the outputs have {classes} classes (0 to {classes - 1}). If your labels start at 1, "
         "subtract 1. To leave a row out, give it weight 0.",
         ((-100, "which jaxnn does not skip. To leave such labels out, pass weights=y != -100."),),
+        valid_integers=classes,
     )
 
 
@@ -133,6 +137,7 @@ def id_rule(ids: HasShapeAndDtype, count: int) -> ValueRule:
     return ValueRule(
         class_rule(min(count, FLOAT32_INTEGER_LIMIT) if is_float(ids) else count).is_bad,
         f"but ids are integers from 0 to {count - 1}. To mark padding, use jaxnn.pad.",
+        valid_integers=count,
     )
 
 
@@ -154,10 +159,14 @@ def check_values(
         sum_last_axis: Whether to check the sums over the last axis, instead of the elements.
     """
     values, lengths = (values.values, values.lengths) if type(values) is Padded else (values, None)
-    if not all(map(is_concrete, (values, weights, lengths))):
+    if not is_concrete(values):
+        return
+    data = np.asarray(values) if isinstance(values, jax.Array) else values
+    if rule.valid_integers and _are_integers_below(data, rule.valid_integers):
+        return
+    if not (is_concrete(weights) and is_concrete(lengths)):
         return
     checked_ndim = values.ndim - 1 if sum_last_axis else values.ndim
-    data = np.asarray(values) if isinstance(values, jax.Array) else values
     data = data if checked_ndim else data[None]  # A single value becomes one row.
     host_weights = None if weights is None else np.atleast_1d(np.asarray(weights))
     rows_per_slice = max(1, _MAX_ELEMENTS_PER_SLICE // max(1, math.prod(data.shape[1:])))
@@ -183,6 +192,13 @@ def check_values(
             value = block[row, *rest]
             reason = dict(rule.special_reasons).get(float(value), rule.reason)
             raise ValueError(f"{name}{index} {verb} {value!s}, {reason}")
+
+
+def _are_integers_below(data: AnyArray, limit: int) -> bool:
+    """Returns whether `data` is an integer array from 0 to `limit - 1`, in a single pass."""
+    unsigned = _UNSIGNED_DTYPES.get(data.dtype) if type(data) is np.ndarray else None
+    # Read as unsigned, a negative number is larger than any limit.
+    return bool(unsigned and data.size and np.maximum.reduce(data.view(unsigned), None) < limit)
 
 
 def _align_mask(mask: np.ndarray, array: np.ndarray) -> np.ndarray:

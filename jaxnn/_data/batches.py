@@ -5,7 +5,7 @@ JAX compiles a function again for each new shape, so a short batch or piece is e
 rows. `Rows` holds the inputs, targets and sample weights, and its mask `real` is false for padding.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 
 from jaxnn._backend import devices, tuning
 from jaxnn._core import padded
-from jaxnn._core.arrays import is_traced
+from jaxnn._core.arrays import is_traced, needs_cast
 from jaxnn._core.padded import Padded
-from jaxnn._core.types import AnyArray, Array, Inputs
+from jaxnn._core.types import AnyArray, Array, Inputs, PyTree
 from jaxnn._data.rows import Rows
 
 _MIN_PADDED_SIZE = 32
@@ -42,6 +42,13 @@ def pad_rows(rows: Rows, size: int) -> Rows:
     # sharded over an `Explicit` mesh axis.
     rows = rows.map(lambda a: (a if is_traced(a) else devices.to_host(a))[index])
     return rows._replace(real=is_real if was_real is None else was_real[index] & is_real)
+
+
+def with_casts(function: Callable[..., PyTree], like: Rows) -> Callable[..., PyTree]:
+    """Makes the jitted `function(first, rows)` take rows of the same types as `like`."""
+    if not any(map(needs_cast, like.arrays)):
+        return function
+    return lambda first, rows: function(first, rows.load_and_cast())
 
 
 def max_piece_rows(rows: Rows) -> int:

@@ -12,13 +12,7 @@ import jax
 import numpy as np
 from jax.tree_util import tree_flatten, tree_leaves
 
-from jaxnn._core.arrays import (
-    abstract_like,
-    abstract_with_rows,
-    is_concrete,
-    is_traced,
-    to_jax_dtype,
-)
+from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_concrete, to_jax_dtype
 from jaxnn._core.containers import is_input_tree, is_tree
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.inputs import as_inputs, named_arrays
@@ -140,12 +134,13 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
         None if y is None else as_inputs("y", y, as_array_or_lazy),
         weights,
     )
-    arrays = rows.arrays
+    arrays = tree_leaves(rows)
     sizes = {array.shape[:1] for array in arrays}
     if () in sizes or (len(sizes) > 1 and not ragged):
         _raise_for_row_counts(rows, x, y, ragged)
     # Without targets, a model's outputs already show a bad length as NaN.
-    return spoil_bad_rows(rows) if y is not None and is_traced(arrays) else rows
+    is_pair_of_arrays = len(arrays) == 2  # So neither is a `Padded`.
+    return rows if y is None or is_pair_of_arrays else spoil_bad_rows(rows)
 
 
 def _raise_for_row_counts(rows: Rows, x: object, y: object, ragged: bool) -> None:

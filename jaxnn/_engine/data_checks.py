@@ -9,6 +9,7 @@ values of a loss that returns a dict. A `Padded` holds padded sequences with the
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -172,10 +173,11 @@ def check_values(task: Task, trace: ModelTrace, variables: Variables, rows: Rows
         input_specs.check_label_lengths(scores, rows.y, rows.weights)
 
 
-def make_value_check(
-    task: Task, trace: ModelTrace, rows: Rows
-) -> Callable[[Variables, Rows], None]:
-    """Returns `check_values` for data of the shapes of `rows`, which `check_shapes` accepted."""
+def make_value_check(task: Task, trace: ModelTrace, rows: Rows) -> Callable[[Any, Rows], None]:
+    """Returns `check_values` for data of the shapes of `rows`, which `check_shapes` accepted.
+
+    Its first argument is anything with `.params` and `.state`.
+    """
     if apply.has_input_checks(task.model, rows.x) or padded.has_padding((trace.outputs, rows.y)):
         return functools.partial(check_values, task, trace)
     scores = trace.outputs_for(rows.x)
@@ -185,7 +187,7 @@ def make_value_check(
         for check in spec.label_checks(scores.shape, rows.y.shape)
     ]
 
-    def check_labels(_variables: Variables, rows: Rows) -> None:
+    def check_labels(_variables: Any, rows: Rows) -> None:
         for check in label_checks:
             check(rows.y, weights=rows.weights)
 

@@ -75,6 +75,10 @@ class Task:
     loss_traits: Traits | None
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
         return hash((self.model, self.loss, self.names))
 
     @functools.cached_property
@@ -82,7 +86,7 @@ class Task:
         """Whether the loss is the user's own function, rather than a built-in one."""
         return means.get_loss_input_spec(self.loss) is None
 
-    @property
+    @functools.cached_property
     def takes_ragged_rows(self) -> bool:
         """Whether the arrays may have different numbers of rows, like a graph's nodes and edges."""
         return structure.model_traits(self.model).mixes_rows

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 from jaxnn._backend import param_sharding
 from jaxnn._backend.compiling import Compiled, MemoryUse, memory_use
-from jaxnn._core.arrays import has_same_leaves
 from jaxnn._core.types import PyTree
 from jaxnn._data import batches
 from jaxnn._data.rows import Rows
@@ -30,11 +29,8 @@ def approve_one_piece(
     plan: Plan, make_function: Callable[[Plan], Compiled], variables: Variables, rows: Rows
 ) -> Callable[[Variables, Rows], PyTree]:
     """Returns a function of `(variables, rows)` that fits in memory, for rows of these types."""
-    ready = rows.load_and_cast()
-    _, function = memory.approve_call(plan, make_function, variables, ready)
-    if has_same_leaves(ready, rows):
-        return function
-    return lambda variables, rows: function(variables, rows.load_and_cast())
+    _, function = memory.approve_call(plan, make_function, variables, rows.load_and_cast())
+    return batches.with_casts(function, rows)
 
 
 def approve_pieces(

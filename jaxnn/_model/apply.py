@@ -7,7 +7,13 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core import caching, checks, padded, value_checks
-from jaxnn._core.arrays import abstract_like, call_with_auto_axes, is_concrete, to_jax_dtype
+from jaxnn._core.arrays import (
+    abstract_like,
+    call_with_auto_axes,
+    is_concrete,
+    needs_cast,
+    to_jax_dtype,
+)
 from jaxnn._core.errors import SequenceLengthError
 from jaxnn._core.inputs import as_inputs, named_arrays
 from jaxnn._core.padded import Padded
@@ -74,8 +80,7 @@ def checked_inputs(model: LayerLike, params: Params, state: State, x: Inputs) ->
 
 @caching.memoize_by_placement
 def _needs_checks_or_casts(x: Inputs, model: LayerLike) -> bool:
-    needs_casts = any(to_jax_dtype(array) is not array for array in jax.tree.leaves(x))
-    return needs_casts or has_input_checks(model, x)
+    return any(map(needs_cast, jax.tree.leaves(x))) or has_input_checks(model, x)
 
 
 def has_input_checks(model: LayerLike, x: Inputs) -> bool:

@@ -24,6 +24,7 @@ from jaxnn._core.types import (
     PyTree,
     SampleWeights,
 )
+from jaxnn._data import batches
 from jaxnn._data.rows import Rows, as_rows, require_nonempty, rescale_sample_weights
 from jaxnn._engine import data_checks, memory
 from jaxnn._engine.hardware import Hardware
@@ -89,7 +90,7 @@ def train_step(
     with caching.scope(like_jit=True):  # Reuses traces from earlier calls, as `jax.jit` does.
         task = make_task(model, loss, metrics=())  # Bundles the model with its loss.
         # The arrays of "ragged" data, such as a graph's, have different numbers of rows.
-        batch = require_nonempty(as_rows(x, y, weights, ragged=task.takes_ragged_rows))
+        batch = as_rows(x, y, weights, ragged=task.takes_ragged_rows)
         batch, _ = rescale_sample_weights(batch)  # So that extreme weights fit in float32.
         penalty = penalties.bind_model(penalty, task.model)
         # `progress` is what `fit` saves in order to continue. A step changes neither it nor the
@@ -98,8 +99,8 @@ def train_step(
         old = old if progress is None else dataclasses.replace(old, progress=None)
         arrays = batch, old.params, old.state, old.step
         step, check_values = _prepare(arrays, task, penalty, optimizer, train_state=old)
-        check_values(Variables(old.params, old.state, old.key), batch)
-    new, losses = step(old, batch.load_and_cast())
+        check_values(old, batch)
+    new, losses = step(old, batch)
     vars(new).update(key=old.key, progress=progress)  # `dataclasses.replace` is much slower.
     return new, losses
 
@@ -112,9 +113,9 @@ def _prepare(
     optimizer: Optimizer,
     *,
     train_state: TrainState,
-) -> tuple[Compiled, Callable[[Variables, Rows], None]]:
+) -> tuple[Compiled, Callable[[TrainState, Rows], None]]:
     """Does the work that depends only on shapes. Returns the step, and the check of its data."""
-    batch: Rows = arrays[0]
+    batch = require_nonempty(arrays[0])
     variables = Variables(train_state.params, train_state.state, train_state.key)
     trace = trace_model(task.model, variables, batch, training=True)
     data_checks.check_shapes(task, trace, batch)
@@ -139,7 +140,7 @@ def _prepare(
     if hardware.memory and use.total > hardware.memory:
         plan = Planner(trace, task, batch.abstract(batch.size), hardware).plan()
         _, step = memory.approve(plan, lambda plan: compile_with(plan.info.caps))
-    return step, data_checks.make_value_check(task, trace, batch)
+    return batches.with_casts(step, batch), data_checks.make_value_check(task, trace, batch)
 
 
 def _step(
