@@ -55,10 +55,11 @@ def choose_loop(
     if num_blocks <= tuning.MAX_ALWAYS_UNROLLED_BLOCKS:
         limit = tuning.MAX_ALWAYS_UNROLLED_BLOCKS
         return "unrolled", f"a loop gains nothing for up to {limit} blocks"
+    rules = cpu_rules if kernels.cpu else gpu_rules
+    if training and rules.should_unroll_blocks(input_elements, num_blocks):
+        return "unrolled", "a loop would copy every activation that the backward pass needs"
     if training and kernels.cpu and cpu_rules.should_recompute_blocks(input_elements, num_blocks):
         return "a loop that saves matmul outputs", "the rest is faster to recompute than to store"
-    if training and not kernels.cpu and gpu_rules.should_unroll_blocks(input_elements, num_blocks):
-        return "unrolled", "a loop would copy every activation that the backward pass needs"
     return "a loop", "the block is compiled only once"
 
 

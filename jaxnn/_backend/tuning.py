@@ -111,7 +111,7 @@ def steps_per_call(last_steps: int, last_seconds: float) -> int:
 
 
 def training_tile_size(
-    rows: int, widest: int, total: int, num_params: int, *, positions: int, convolves: bool
+    rows: int, widest: int, total: int, num_params: int, *, positions: int
 ) -> int:
     """Returns the tile size for the forward and backward pass of a batch on a CPU.
 
@@ -124,18 +124,11 @@ def training_tile_size(
         widest: The elements per row in the largest activation.
         total: The elements per row in all activations.
         num_params: The number of elements in the params.
-        positions: The time steps or pixels per row. With more than one, the tile is doubled, which
-            gains more in the matmuls than it loses in cache misses.
-        convolves: Whether the largest matmul is a convolution. If so, the tile is halved, to leave
-            room in the cache for the convolution's patches.
+        positions: The time steps or pixels per row. With more than one, the tile is halved. Such a
+            model saves many activations, and memory for over 32 MB of them must be requested from
+            the operating system again in every call, which takes a fifth of a transformer's step.
     """
-    if convolves:
-        factor = 0.5
-    elif positions > 1:
-        factor = 2
-    else:
-        factor = 1
-    rows_in_cache = int(cpu_rules.GRADIENT_TILE_ELEMENTS // widest * factor)
+    rows_in_cache = cpu_rules.GRADIENT_TILE_ELEMENTS // widest // (2 if positions > 1 else 1)
     num_tiles = round(rows / max(rows_in_cache, num_params // total, 1))
     return rows if num_tiles < 2 else gpu_rules.largest_divisor_near(rows, -(-rows // num_tiles))
 

@@ -102,7 +102,6 @@ def find_head(trace: ModelTrace, on_cpu: bool) -> Head | None:
             row_cost.total_elements,
             num_params,
             positions=row_cost.positions,  # Time steps or pixels per row.
-            convolves=row_cost.is_convolution,
         )
     else:
         tile_size = gpu_rules.head_tile_size(trace.num_rows, row_cost.max_elements, num_params)

@@ -303,7 +303,6 @@ class Planner:
             row_cost.total_elements,
             total_size(self.trace.variables.params),
             positions=row_cost.positions,
-            convolves=row_cost.is_convolution,
         )
 
     def _accelerator_training_tile_size(self, max_rows: int) -> int:
