@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
@@ -110,6 +110,29 @@ def _summary(ratios: list[float]) -> None:
         "",
         f"{statistics.geometric_mean(ratios):.2f}, {min(ratios):.2f}",
     )
+
+
+def _dense_network(draw: Draw) -> tuple[str, networks.Case]:
+    sizes, batch = [draw(50, 800), *[draw(128, 1024)] * 2, 10], draw(64, 512)
+    return common.title(sizes), networks.Case(
+        jaxnn.mlp(sizes), None, None, (batch, sizes[0]), (batch,), 10
+    )
+
+
+def low_precision(seed: int) -> None:
+    """Times `fit` under `LowPrecision` against `fit` of the same model in float32."""
+
+    def works(draw: Draw) -> Iterator[Works]:
+        for network in (_dense_network, transformer, cnn, recurrent) * 2:
+            case = network(draw)[1]
+            narrow, count = (
+                case._replace(model=jaxnn.LowPrecision(case.model)),
+                layers.batches_for(case),
+            )
+            fits = (layers.contestants(each, count, [])[0]["jaxnn"] for each in (narrow, case))
+            yield network.__name__.strip("_").replace("_", " "), *fits
+
+    common.compare(works(drawing(seed)))
 
 
 def replying(name: str, time: int, steps: int, is_ours: bool) -> float:

@@ -92,29 +92,15 @@ def other_class_terms(scores: Array, labels: Array) -> tuple[Array, Array, Array
     if _has_few_classes(scores):
         return _other_class_terms_by_column(scores, labels)
 
-    def with_reductions(*, use_scatter: bool) -> tuple[Array, Array, Array]:
-        top = max_score(scores)
-        all_terms = jnp.exp(scores - top[..., None])
-        if use_scatter:
-            zero_at = jnp.vectorize(lambda row, k: row.at[k].set(0), signature="(n),()->(n)")
-            terms = zero_at(all_terms, labels)
-        else:
-            terms = jnp.where(one_hot(labels, scores), 0, all_terms)
-        if use_scatter and scores.shape[-1] <= cpu_rules.MAX_CLASSES_SUMMED_BY_MATMUL:
-            total = terms @ jnp.ones(terms.shape[-1], terms.dtype)
-        else:
-            total = terms.sum(axis=-1)
-        return top - score_at_label(scores, labels), terms, total
-
     def run(cpu: bool) -> tuple[Array, Array, Array]:
         if not cpu:
             return gpu_softmax.other_class_terms(scores, one_hot(labels, scores))
-        # On CPU, writing one element of each long row is faster than testing every element.
-        return with_reductions(use_scatter=not _is_vectorized_across_rows(scores))
+        top = max_score(scores)
+        terms = jnp.where(one_hot(labels, scores), 0, jnp.exp(scores - top[..., None]))
+        return top - score_at_label(scores, labels), terms, terms.sum(axis=-1)
 
-    if in_plain_mode(scores) or devices.has_explicit_sharding(scores):
-        return with_reductions(use_scatter=False)
-    return tuning.for_platform(run, None)
+    is_plain = in_plain_mode(scores) or devices.has_explicit_sharding(scores)
+    return tuning.for_platform(run, True if is_plain else None)
 
 
 def _other_class_terms_by_column(scores: Array, labels: Array) -> tuple[Array, Array, Array]:

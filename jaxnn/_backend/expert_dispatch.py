@@ -41,6 +41,8 @@ def dispatch_to_experts(
         cpu: Whether the code is for a CPU, or None to decide that when it is lowered.
     """
 
+    flat_tokens = jax.lax.collapse(tokens, 1)
+
     def run(cpu: bool) -> Array:
         # Plain mode (`jaxnn.plain()`) turns optimizations off, so each assignment runs by itself.
         block_size = 1 if in_plain_mode(tokens) else _block_size(chosen.size, num_experts, cpu=cpu)
@@ -49,7 +51,12 @@ def dispatch_to_experts(
         )
 
         def run_block(inputs: tuple[Array, Array, Array]) -> Array:
-            block_index, expert_index, block_tokens = inputs
+            block_index, expert_index, assignments = inputs
+            # Gathered with more than two axes, the tokens would get a layout that needs a copy.
+            block_tokens = flat_tokens.at[assignments // chosen.shape[1]].get(
+                mode="promise_in_bounds"
+            )
+            block_tokens = block_tokens.reshape(block_size, *tokens.shape[1:])
             # Unlike that of a slice, the gradient of a gather is added to the total in place.
             expert_params = jax.tree.map(
                 lambda a: jnp.take(a, expert_index[None], axis=0, mode="clip")[0], params
@@ -59,7 +66,7 @@ def dispatch_to_experts(
         # Without this, the backward pass would save a copy of the weights for every block.
         run_block = jax.checkpoint(run_block, prevent_cse=False, policy=repetition.is_matmul)
         block_indices = jnp.arange(block_experts.size)
-        blocks = block_indices, block_experts, tokens[block_assignments // chosen.shape[1]]
+        blocks = block_indices, block_experts, block_assignments
         # An accelerator needs several blocks at once to be busy.
         blocks_at_once = None if cpu or block_size == 1 else num_experts
         outputs = jax.lax.map(run_block, blocks, batch_size=blocks_at_once)

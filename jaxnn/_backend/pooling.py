@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend.cpu.convolution import pad_spatial, window_slices
-from jaxnn._backend.vmap_rules import move_vmap_axis_first
 from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, PyTree
 from jaxnn._core.windows import WindowAxis
@@ -32,7 +31,7 @@ def window_maxima(x: Array, windows: Sequence[WindowAxis]) -> Array:
     """Returns the maximum of each window. In a tie, the first element gets all the gradient."""
     if in_plain_mode():
         return _reduce_by_gathers(_maximum_by_select, -np.inf, x, windows)
-    return _max_pool(x, windows)
+    return _reduce_by_slices(_maximum, -np.inf, x, windows)
 
 
 def _reduce_by_slices(
@@ -87,29 +86,3 @@ def _maximum(a: Array, b: Array) -> Array:
 def _maximum_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     (a, b), (a_dot, b_dot) = primals, tangents
     return _maximum(a, b), jnp.where(b > a, b_dot, a_dot)
-
-
-def _max_pool_by_slices(x: Array, windows: Sequence[WindowAxis]) -> Array:
-    # Under `vmap`, `_max_pool` and its JVP must agree on the mapped axis, or the gradient is wrong.
-    return move_vmap_axis_first(_reduce_by_slices(_maximum, -np.inf, x, windows))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _max_pool(x: Array, windows: Sequence[WindowAxis]) -> Array:
-    if any(window.stride != window.span for window in windows):
-        return _max_pool_by_slices(x, windows)
-    # Windows without gaps or overlap need only a reshape, which is twice as fast. Each spatial axis
-    # is split in two: which window, and the position within the window.
-    x = pad_spatial(x, windows, -np.inf)
-    covered, split_sizes = [], []
-    for size, window in zip(x.shape[1:], windows, strict=False):
-        num_windows = size // window.span
-        covered.append(slice(num_windows * window.span))
-        split_sizes += [num_windows, window.span]
-    split = x[:, *covered].reshape(x.shape[0], *split_sizes, x.shape[-1])
-    return move_vmap_axis_first(split.max(axis=range(2, split.ndim - 1, 2)))
-
-
-@_max_pool.defjvp
-def _max_pool_jvp(windows: Sequence[WindowAxis], primals: PyTree, tangents: PyTree) -> PyTree:
-    return jax.jvp(lambda x: _max_pool_by_slices(x, windows), primals, tangents)

@@ -1,17 +1,15 @@
-"""Faster matrix-vector multiplication on CPU, for decoding one token at a time.
+"""Faster multiplication by a 16-bit weight on CPU, for decoding one token at a time.
 
-Decoding spends most of its time reading weights from memory. XLA reads a float32 weight with only
-one core, and converts a 16-bit weight to float32 in memory before using it. `eval_equation` spots
-such matmuls in a jaxpr, and computes them in forms that avoid both problems.
+Decoding spends most of its time reading weights from memory, and XLA converts a 16-bit weight to
+float32 in memory before using it. `eval_equation` spots such matmuls in a jaxpr, and computes them
+in a form that converts the weight as it reads it.
 """
 
 import functools
-import os
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxnn._core import jaxprs
 from jaxnn._core.arrays import is_low_precision
@@ -22,35 +20,12 @@ from jaxnn._core.types import Array
 _FUSED_TERMS = 8
 
 
-def eval_equation(
-    equation: Equation, operands: Sequence[Array], argument_ids: Container[int]
-) -> Sequence[Array]:
-    """Evaluates a jaxpr equation, using a faster form if it is a large matrix-vector product.
-
-    `argument_ids` has the `id` of each argument of the function that is being compiled.
-    """
-    # The weight must be an argument. To halve a computed weight, XLA would have to copy it.
-    if _is_large_float32_matvec(equation) and id(operands[1]) in argument_ids:
-        return [matvec_on_two_cores(*operands)]
+def eval_equation(equation: Equation, operands: Sequence[Array]) -> Sequence[Array]:
+    """Evaluates a jaxpr equation, in a faster form if it is a matmul that suits `matvec_16bit`."""
     weight_index = _find_16bit_weight(equation)
     if weight_index is not None:
         return [_eval_16bit_matmul(equation, operands, weight_index)]
     return jaxprs.eval_equation(equation, operands)
-
-
-def matvec_on_two_cores(x: Array, weight: Array) -> Array:
-    """Computes `x @ weight` for `x` of shape `(1, in)`, as the sum of two halves.
-
-    XLA runs a single matrix-vector product on one core, but runs a batch of two on two cores.
-    """
-    halves = x.reshape(2, 1, -1) @ weight.reshape(2, -1, weight.shape[1])
-    return halves.sum(axis=0)
-
-
-def should_use_two_cores(in_features: int, out_features: int) -> bool:
-    """Returns whether a weight suits `matvec_on_two_cores`, which is then about 10% faster."""
-    is_large = in_features * out_features >= 2**16
-    return in_features % 2 == 0 and is_large and (os.cpu_count() or 1) > 1
 
 
 def matvec_16bit(x: Array, weight: Array, input_axis: int) -> Array:
@@ -86,20 +61,6 @@ def _to_float32(array: Array) -> Array:
     if array.dtype != jnp.uint16:
         return array.astype(jnp.float32)
     return jax.lax.bitcast_convert_type(array.astype(jnp.uint32) << 16, jnp.float32)
-
-
-def _is_large_float32_matvec(equation: Equation) -> bool:
-    """Returns whether `equation` is an `x @ weight` that suits `matvec_on_two_cores`."""
-    if equation.primitive.name != "dot_general":
-        return False
-    x, weight, y = (variable.aval for variable in (*equation.invars, *equation.outvars))
-    return (
-        equation.params["dimension_numbers"] == (((1,), (0,)), ((), ()))  # `x @ weight`
-        and x.dtype == weight.dtype == y.dtype == np.float32
-        and x.ndim == weight.ndim == 2
-        and x.shape[0] == 1
-        and should_use_two_cores(*weight.shape)
-    )
 
 
 def _find_16bit_weight(equation: Equation) -> int | None:

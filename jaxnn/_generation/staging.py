@@ -242,7 +242,7 @@ def _make_stage(
 
     def stage(*arrays: Array) -> list[Array]:
         env = dict(zip(inputs, arrays, strict=True))
-        _eval_equations(equations, env, set(map(id, arrays)))
+        _eval_equations(equations, env)
         return jaxprs.read_operands(env, outputs)
 
     # Stages with the same key share an executable. All calls of a block have the same key, except
@@ -254,12 +254,8 @@ def _make_stage(
     return _Stage(executable, inputs, outputs, last_used)
 
 
-def _eval_equations(equations: list[Equation], env: Env, argument_ids: set[int]) -> None:
-    """Adds the results of `equations` to `env`, with faster forms of matrix-vector products.
-
-    `argument_ids` has the `id` of each of the stage's arguments. It tells stored weights from
-    computed ones, which a faster form would have to copy.
-    """
+def _eval_equations(equations: list[Equation], env: Env) -> None:
+    """Adds the results of `equations` to `env`, with a faster form of some matmuls."""
     for equation in equations:
         operands = jaxprs.read_operands(env, equation.invars)
         results: Sequence[Array]
@@ -268,10 +264,10 @@ def _eval_equations(equations: list[Equation], env: Env, argument_ids: set[int])
             block = jaxprs.open_jaxpr(closed)
             variables, values = [*block.constvars, *block.invars], [*closed.consts, *operands]
             block_env = dict(zip(variables, values, strict=True))
-            _eval_equations(block.eqns, block_env, argument_ids)
+            _eval_equations(block.eqns, block_env)
             results = jaxprs.read_operands(block_env, block.outvars)
         else:
-            results = matvec.eval_equation(equation, operands, argument_ids)
+            results = matvec.eval_equation(equation, operands)
         env.update(zip(equation.outvars, results, strict=True))
 
 

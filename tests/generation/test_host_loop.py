@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxnn
-from jaxnn._generation import matvec, sizes, staging
+from jaxnn._generation import sizes, staging
 from tests.generation.test_generate import (
     MODELS,
     PROMPTS,
@@ -38,7 +38,6 @@ def in_stages(monkeypatch):
         pytest.skip("only a CPU decodes in stages")
     calls, original = [], staging.StagedRunner.__call__
     monkeypatch.setattr(sizes, "decodes_in_stages", lambda _: True)
-    monkeypatch.setattr(matvec, "should_use_two_cores", lambda inputs, _: inputs % 2 == 0)
 
     def counted(*arguments, **options):
         calls.append(1)
@@ -153,15 +152,3 @@ def test_on_token_can_interrupt_and_raises_under_jit():
         jaxnn.generate(
             model, {"weight": np.full((4, 4), np.nan)}, [[1]], steps=3, on_token=interrupt
         )
-
-
-def test_a_single_prompt_uses_two_cores_and_gives_the_same_text(in_stages, monkeypatch):
-    model, shapes, original = jaxnn.transformer(11, 8, 2, 2), [], matvec.matvec_on_two_cores
-    monkeypatch.setattr(
-        matvec, "matvec_on_two_cores", lambda x, w: shapes.append(w.shape) or original(x, w)
-    )
-    params = random_params(model)
-    text = jaxnn.generate(model, params, [[3, 1, 4]], steps=5)
-    assert (8, 8) in shapes
-    logits = model.apply(params, text.values[:, :-1])
-    np.testing.assert_array_equal(logits[0, 2:].argmax(axis=-1), text.values[0, 3:])

@@ -49,14 +49,7 @@ def conv_by_matmul(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Ar
     groups, kernel_size = x.shape[-1] // in_per_group, math.prod(kernel_shape)
     if groups > 1 and in_per_group == 1 and kernel_size <= cpu_rules.MAX_SLICED_KERNEL_SIZE:
         return _depthwise_conv(x, weight, windows)
-    patch_size, first = kernel_size * in_per_group, windows[0]
-    fits_winograd = (
-        len(kernel_shape) > 1
-        and first.kernel_size == first.span == 3
-        and first.stride == groups == 1
-    )
-    if fits_winograd and cpu_rules.should_use_winograd(first.count(x.shape[1]), patch_size):
-        return _winograd_conv(x, weight, windows)
+    patch_size = kernel_size * in_per_group
     patches = _extract_patches(x, windows)
     num_patches = math.prod(patches.shape[:-1])
     if groups == 1:
@@ -78,37 +71,6 @@ def _depthwise_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> A
         shifted = [view for array in shifted for view in window_slices(array, window, axis)]
     factors = weight.reshape(len(shifted), *(1,) * (x.ndim - 1), out_features)
     return functools.reduce(jnp.add, map(jnp.multiply, shifted, factors))
-
-
-def _winograd_conv(x: Array, weight: Array, windows: Sequence[WindowAxis]) -> Array:
-    """Convolves with Winograd's F(2, 3) algorithm along the first spatial axis (Winograd, 1980).
-
-    The kernel must have size 3 on that axis. A line is a slice at one index of that axis, such as
-    a row of pixels. Two lines of outputs take four matmuls instead of six.
-    """
-    first = windows[0]
-    output_height = first.count(x.shape[1])
-    x = pad_spatial(x, [first._replace(after=first.after + output_height % 2), *windows[1:]])
-    x = x.reshape(len(x), -1, 2, *x.shape[2:])
-    # Each pair of output lines depends on four consecutive input lines.
-    x0, x1, x2, x3 = x[:, :-1, 0], x[:, :-1, 1], x[:, 1:, 0], x[:, 1:, 1]
-    w0, w1, w2 = weight
-    other_windows = [window._replace(before=0, after=0) for window in windows[1:]]
-    transformed = [
-        (x0 - x2, w0),
-        (x1 + x2, (w0 + w1 + w2) / 2),
-        (x2 - x1, (w0 - w1 + w2) / 2),
-        (x1 - x3, w2),
-    ]
-
-    def conv_other_axes(lines: Array, kernel: Array) -> Array:
-        patches = _extract_patches(jax.lax.collapse(lines, 0, 2), other_windows)
-        y = jax.lax.collapse(patches, 0, -1) @ jax.lax.collapse(kernel, 0, -1)
-        return y.reshape(*lines.shape[:2], *patches.shape[1:-1], -1)
-
-    m0, m1, m2, m3 = (conv_other_axes(lines, kernel) for lines, kernel in transformed)
-    line_pairs = jnp.stack([m0 + m1 + m2, m1 - m2 - m3], axis=2)
-    return jax.lax.collapse(line_pairs, 1, 3)[:, :output_height]
 
 
 def _extract_patches(x: Array, windows: Sequence[WindowAxis]) -> Array:

@@ -33,8 +33,6 @@ MAX_UNROLLED_INPUTS = 4
 MAX_UNTILED_ROWS = 2**13
 # With up to this many classes, XLA vectorizes across the rows, so `row_multiple` applies.
 MAX_CLASSES_VECTORIZED_ACROSS_ROWS = 40
-# With up to this many classes, a matmul with a vector of ones sums a row faster than a reduction.
-MAX_CLASSES_SUMMED_BY_MATMUL = 64
 # For up to this many vectors `x`, `table @ x.T` beats `x @ table.T` with a large embedding table.
 MAX_VECTORS_FOR_TABLE_FIRST = 8
 # A convolution with a larger kernel gathers its patches, which compiles faster than many slices.
@@ -110,14 +108,6 @@ def conv_tile_size(rows: int, patch_elements: int) -> int:
         return rows
     num_tiles = -(-rows // max_rows)
     return -(-rows // num_tiles)
-
-
-def should_use_winograd(output_height: int, patch_size: int) -> bool:
-    """Returns whether a convolution is large enough for Winograd's algorithm to pay off.
-
-    It trades multiplications for additions. A small CNN then trains 1.1 to 1.2 times as fast.
-    """
-    return patch_size >= 128 and output_height >= 6
 
 
 def is_faster_untiled(widths: Sequence[int], rows: int) -> bool:
