@@ -158,5 +158,11 @@ def to_torch(params: Any, x: jax.Array, y: jax.Array) -> Any:
     return torch, torch.nn.Sequential(*map(layer, params)), tensor(x), tensor(y).long()
 
 
+def matmul_rate() -> float:
+    """The FLOP/s of a large float32 matmul."""
+    square = jnp.ones((2048, 2048))
+    return 2 * 2048**3 / race({"matmul": lambda: square @ square})["matmul"]
+
+
 def matmul_flops(sizes: list[int], rows: int) -> int:
     return 2 * rows * sum(a * b for a, b in itertools.pairwise(sizes))

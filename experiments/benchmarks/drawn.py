@@ -37,10 +37,21 @@ def recurrent(draw: Draw) -> tuple[str, networks.Case]:
     return title, networks.recurrent(kind, *sizes, batch, time)
 
 
-def _fit(network: Callable[[Draw], tuple[str, networks.Case]], draw: Draw) -> Works:
-    title, case = network(draw)
-    train = layers.contestants(case, layers.batches_for(case), ["torch"])[0]
-    return title, train["jaxnn"], train["torch"]
+def training(network: Callable[[Draw], tuple[str, networks.Case]], seed: int) -> None:
+    """Times `fit` against PyTorch, and gives the share of a large matmul's rate that it reaches."""
+    if not common.torch_and_device():
+        return print("It needs the bench extra.")
+    header("Size", "jaxnn ms", "vs PyTorch", "Share of the matmul rate")
+    draw, ratios, rate = drawing(seed), [], common.matmul_rate()
+    for _ in range(COUNT):
+        title, case = network(draw)
+        count, params = layers.batches_for(case), jax.eval_shape(case.model.init, jax.random.key(0))
+        flops = count * jaxnn.plan(case.model, params, *case.data(1), optimizer=layers.ADAM).flops
+        times = race(layers.contestants(case, count, ["torch"])[0], rounds=3)
+        ratios.append(times["torch"] / times["jaxnn"])
+        share = flops / times["jaxnn"] / rate
+        row(title, f"{times['jaxnn'] * 1e3:.4g}", f"{ratios[-1]:.2f}", f"{share:.0%}")
+    _summary(ratios)
 
 
 def _evaluate(draw: Draw) -> Works:
@@ -79,9 +90,6 @@ def _mixed(draw: Draw) -> Works:
 
 # For each, what it is measured against. The figure is jaxnn's speed as a multiple of that one's.
 KINDS: dict[str, tuple[str, Callable[[Draw], Works]]] = {
-    "transformers": ("PyTorch", partial(_fit, transformer)),
-    "cnns": ("PyTorch", partial(_fit, cnn)),
-    "recurrent": ("PyTorch", partial(_fit, recurrent)),
     "evaluation": ("plain jit", _evaluate),
     "loss": ("optax", _loss),
     "mixed_lengths": ("no padding", _mixed),
@@ -90,8 +98,6 @@ KINDS: dict[str, tuple[str, Callable[[Draw], Works]]] = {
 
 def speed(kind: str, seed: int) -> None:
     against, make = KINDS[kind]
-    if against == "PyTorch" and not common.torch_and_device():
-        return print("It needs the bench extra.")
     header("Size", "jaxnn ms", f"vs {against}")
     draw, ratios = drawing(seed), []
     for _ in range(COUNT):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -44,8 +43,7 @@ def torch_scores(torch: Any, network: Any, x: Any, y: Any) -> dict[str, float]:
 
 
 def speed() -> None:
-    square = jnp.ones((2048, 2048))
-    rate = 2 * 2048**3 / race({"matmul": lambda: square @ square})["matmul"]
+    rate = common.matmul_rate()
     print(f"A 2048 x 2048 matmul runs at {rate / 1e9:.0f} GFLOP/s.\n")
     compiling = "Compile s: jaxnn, JAX"
     header("Network", "Rows", "jaxnn ms", "vs JAX", "vs PyTorch", "Matmul rate", compiling)
