@@ -47,19 +47,18 @@ def _smooth_labels(labels: Array, logits: Array, smoothing: Array) -> Array:
 
 @jax.jit
 def categorical_cross_entropy(probs: Array, labels: Array, clip: Array | None) -> Array:
-    if labels.ndim < probs.ndim:  # The labels are class indices rather than distributions.
+    has_indices = labels.ndim < probs.ndim  # Rather than distributions.
+    if has_indices:
         probs = upcast(probs)
         labels, is_invalid = value_checks.class_indices(labels, probs.shape[-1])
-        losses = _clipped_log_loss(class_axis.score_at_label(probs, labels), target=1.0, clip=clip)
     else:
         probs, labels = _promote(probs, labels)
         is_invalid = value_checks.bad_distributions(labels)
-        losses = _clipped_log_loss(probs, labels, clip).sum(axis=-1)
-    is_invalid |= has_invalid_probability(probs)
-    # The loss does not depend on clipped probabilities or on those of other classes. Adding all of
-    # an invalid row's probabilities makes that row's entire gradient NaN.
-    losses += jnp.where(is_invalid[..., None], probs, 0).sum(axis=-1)
-    return nan_where(losses, is_invalid)
+    # This makes an invalid row's entire gradient NaN, also where the loss does not read `probs`.
+    probs = nan_where(probs, (is_invalid | has_invalid_probability(probs))[..., None])
+    if has_indices:
+        return _clipped_log_loss(class_axis.score_at_label(probs, labels), target=1.0, clip=clip)
+    return _clipped_log_loss(probs, labels, clip).sum(axis=-1)
 
 
 @jax.jit
