@@ -119,7 +119,7 @@ def _prepare(
     if not rows.size and not rows.is_ragged:
         outputs = padded.strip_lengths(trace_model(layer, variables, rows).outputs)
         return lambda *_: jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outputs)
-    checks_inputs = has_input_checks(layer, rows.x)
+    checks_inputs, on_host = has_input_checks(layer, rows.x), rows.on_host
 
     def prepare_on(hardware: Hardware) -> Callable[[Variables, Rows], Inputs]:
         # The plan says how many rows to compute at once. None means no loss and no metrics.
@@ -133,7 +133,10 @@ def _prepare(
         def check_and_run(variables: Variables, rows: Rows) -> Inputs:
             if checks_inputs:
                 data_checks.check_inputs(layer, variables, rows)
-            return run(variables, rows)
+            outputs = run(variables, rows)
+            if on_host:  # JAX may read a NumPy array in place, and the caller may refill it.
+                jax.block_until_ready(jax.tree.leaves(outputs)[0])
+            return outputs
 
         return check_and_run
 
