@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxnn
-from experiments.benchmarks import common, evaluation, language, layers, losses, networks, padding
+from experiments.benchmarks import common, language, layers, losses, networks, padding
 from experiments.benchmarks.common import Draw, Works, drawing, header, race, row
 
 COUNT = 8
@@ -54,14 +54,6 @@ def training(network: Callable[[Draw], tuple[str, networks.Case]], seed: int) ->
     _summary(ratios)
 
 
-def _evaluate(draw: Draw) -> Works:
-    sizes = [draw(2, 200), *[draw(16, 256)] * draw(1, 3), draw(2, 20)]
-    model, params, x, y = common.problem(sizes, rows := draw(300, 5000))
-    works = partial(jaxnn.evaluate, model, params, x, y), partial(evaluation.baseline, params, x, y)
-    np.testing.assert_allclose(*(work()["loss"] for work in works), rtol=1e-4)
-    return f"{common.title(sizes)}, {rows} rows", *works
-
-
 def _loss(draw: Draw) -> Works:
     classes = draw(2, 1000)
     rows = draw(10**5, 2 * 10**6) // classes
@@ -90,7 +82,6 @@ def _mixed(draw: Draw) -> Works:
 
 # For each, what it is measured against. The figure is jaxnn's speed as a multiple of that one's.
 KINDS: dict[str, tuple[str, Callable[[Draw], Works]]] = {
-    "evaluation": ("plain jit", _evaluate),
     "loss": ("optax", _loss),
     "mixed_lengths": ("no padding", _mixed),
 }

@@ -113,7 +113,8 @@ def _describe_placed(tree: PyTree) -> Hashable | None:
     leaves, structure = jax.tree_util.default_registry.flatten(tree)
     key = [structure, jax.enable_x64.value, PLAIN_MODE.value, jax.default_device.value]
     for leaf in leaves:
-        if _is_device_array(type(leaf)):  # One that is not committed follows the other arrays.
+        kind: type = type(leaf)
+        if _is_device_array(kind):  # One that is not committed follows the other arrays.
             key += leaf.shape, leaf.dtype, leaf.committed and leaf.sharding
         elif isinstance(leaf, np.ndarray):
             key += leaf.shape, leaf.dtype
@@ -135,7 +136,7 @@ def memoize_by_placement(function: Function) -> Function:
     contents. Nothing is cached for tracers, or for a `Padded`, whose lengths may shape a plan.
     Keyword arguments are no part of the key, so their shapes must follow from the other arguments.
     """
-    get_slot = memoize(lambda *_: [], size=64)
+    get_slot: Callable[..., list[Any]] = memoize(lambda *_: [], size=64)
 
     @functools.wraps(function)
     def call(arrays: PyTree, *values: Hashable, **implied: PyTree) -> Any:

@@ -119,10 +119,12 @@ def optional_key(key: object) -> Array | None:
 
 def dict_keys(name: str, tree: object, required: list[str], optional: Collection[str] = ()) -> None:
     """Raises unless `tree` is a dict with all `required` keys, plus at most `optional` keys."""
+    if isinstance(tree, Mapping) and set(tree) - set(optional) == set(required):
+        return
+    keys = f"keys {required}" if required or not optional else f"keys among {list(optional)}"
     if not isinstance(tree, Mapping):
-        raise ValueError(describe_mismatch(name, f"a dict with keys {required}", tree))
-    if set(tree) - set(optional) != set(required):
-        raise ValueError(f"{name} must be a dict with keys {required}, but got keys {list(tree)}.")
+        raise ValueError(describe_mismatch(name, f"a dict with {keys}", tree))
+    raise ValueError(f"{name} must be a dict with {keys}, but got keys {list(tree)}.")
 
 
 def divides(name: str, divisor: int, total_name: str, total: int, hint: str = "") -> None:

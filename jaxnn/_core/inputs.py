@@ -41,7 +41,8 @@ def as_inputs(name: str, value: Any, convert: Convert = as_numpy_or_jax) -> Inpu
             except that a mapping which JAX does not know becomes a dict.
         convert: Converts one array-like.
     """
-    if _is_array_type(type(value)) and value.dtype in _USUAL_DTYPES:
+    kind: type = type(value)
+    if _is_array_type(kind) and value.dtype in _USUAL_DTYPES:
         return value
     converted = _convert_node(name, value, convert)
     if is_tree(converted) and not jax.tree.leaves(converted):

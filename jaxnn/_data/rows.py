@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import tree_flatten, tree_leaves
+from jax.tree_util import tree_flatten, tree_leaves, tree_unflatten
 
 from jaxnn._core.arrays import abstract_like, abstract_with_rows, is_concrete, to_jax_dtype
 from jaxnn._core.containers import is_input_tree, is_tree
@@ -81,7 +81,7 @@ class Rows(NamedTuple):
     def map(self, function: Callable[[AnyArray], AnyArray]) -> "Rows":
         """Applies `function` to every array."""
         arrays, structure = tree_flatten(self)  # `jax.tree.map` takes twice as long.
-        return structure.unflatten([function(array) for array in arrays])
+        return tree_unflatten(structure, [function(array) for array in arrays])
 
     def without_real_mask(self) -> "Rows":
         """Drops the mask `real`. The arrays themselves keep all their rows."""

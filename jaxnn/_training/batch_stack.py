@@ -6,7 +6,7 @@ and the number of batches in a stack has no effect on the result.
 
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -40,7 +40,7 @@ class BatchStack:
         is_simple = not (setup.placement.mesh or setup.plan.two_threads or setup.is_large)
         is_stackable = is_simple and not first_batch.is_ragged
         self._length = tuning.batches_per_stack(total_size(first_batch)) if is_stackable else 0
-        self._structure = jax.tree.structure(first_batch)
+        self._structure: Any = jax.tree.structure(first_batch)
         self._shapes = [array.shape for array in first_batch.arrays]
         self._dtypes = [array.dtype for array in setup.train_data.arrays]
 
@@ -49,7 +49,7 @@ class BatchStack:
         arrays, structure = jax.tree_util.tree_flatten(batch)
         return (
             self._length > 0
-            and structure == self._structure
+            and self._structure == structure
             and [array.shape for array in arrays if type(array) is np.ndarray] == self._shapes
             and [array.dtype for array in arrays[: len(self._dtypes)]] == self._dtypes
         )

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -200,10 +200,11 @@ def apply_in_float32(
 ) -> Array | Padded:
     """Calls `function(x, *options)` on an array, or on the values of a `Padded`."""
 
-    def apply(values: ArrayLike) -> Array:
-        array = (
-            values if isinstance(values, jax.Array) and is_inexact(values) else as_floats(values)
-        )
+    def apply(values: Any) -> Array:
+        is_jax_float = isinstance(values, jax.Array) and is_inexact(values)
+        if not is_jax_float and _is_python_float_or_complex(values):
+            return function(values, *options)  # A Python number stays weakly typed, as in JAX.
+        array = values if is_jax_float else as_floats(values)
         if not is_low_precision(array):
             return function(array, *options)
         # In float16, gelu's `x**3` overflows at 41, and softmax's sum at 65,520 classes.
@@ -225,6 +226,10 @@ def _apply_along_axis(
         is_real = append_axes(x.real_steps, x.ndim)  # True at the time steps that are not padding.
         mask = jnp.broadcast_to(is_real if mask is None else is_real & mask, x.shape)
     return apply_in_float32(functools.partial(function, axis=axis, where=mask), x)
+
+
+def _is_python_float_or_complex(x: object) -> bool:
+    return isinstance(x, float | complex) or (isinstance(x, np.ndarray) and x.dtype.kind == "c")
 
 
 def _as_option(option: ArrayLike) -> Array | float:

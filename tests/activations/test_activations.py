@@ -63,7 +63,9 @@ def test_16_bit_inputs_that_overflow_or_cancel_in_their_own_dtype():
 
 def test_integers_become_floats_and_complex_numbers_stay():
     assert_identical(jaxnn.sigmoid([0, 0]), np.float32([0.5, 0.5]))
-    close(jaxnn.tanh(jnp.array([1j])).imag, np.tan([1.0]))
+    for x in (jnp.array([1j]), np.array([1j])):
+        close(jaxnn.tanh(x).imag, np.tan([1.0]))
+    assert (jaxnn.softplus(2.0) * jnp.ones(1, jnp.bfloat16)).dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize("name", NAMES)
