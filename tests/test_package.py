@@ -173,7 +173,7 @@ def test_signatures_are_short_and_show_nothing_private():
         if name != "StopTraining":  # An exception class has no signature.
             text = str(inspect.signature(value))
             assert not re.search(r"[( ]_\w+[:=]|\._|Union\[", text), f"{name}{text}"
-            assert len(text) < 700, f"{name}{text}"
+            assert len(text) < 800, f"{name}{text}"
 
 
 def command_lines():

@@ -94,9 +94,10 @@ def shuffled_steps(rows: int, batch_size: int, num_runs: int) -> int:
     return 1024 if batch_size == rows else max(1, min(1024, max_rows // batch_size))
 
 
-def batches_per_stack(batch_elements: int) -> int:
+def batches_per_stack(batch_elements: int, memory_bytes: int | None) -> int:
     """Returns how many of a loader's batches to send at once, or 0 if stacking would not pay."""
-    count = min(MAX_STACKED_BATCHES, 2**18 // batch_elements)
+    max_elements = min(2**18, (memory_bytes or 2**40) // 256)  # It must not crowd out the step.
+    count = min(MAX_STACKED_BATCHES, max_elements // batch_elements)
     return count if count >= 8 else 0
 
 

@@ -39,7 +39,8 @@ class BatchStack:
         self._setup, self._steps, self._start_time = setup, list[_Step](), 0.0
         is_simple = not (setup.placement.mesh or setup.plan.two_threads or setup.is_large)
         is_stackable = is_simple and not first_batch.is_ragged
-        self._length = tuning.batches_per_stack(total_size(first_batch)) if is_stackable else 0
+        length = tuning.batches_per_stack(total_size(first_batch), setup.hardware.memory)
+        self._length = length if is_stackable else 0
         self._structure: Any = jax.tree.structure(first_batch)
         self._shapes = [array.shape for array in first_batch.arrays]
         self._dtypes = [array.dtype for array in setup.train_data.arrays]
