@@ -267,7 +267,8 @@ def test_without_prefetch_a_loader_sees_every_step_before_it():
 def test_batches_are_never_padded_beyond_the_largest_batch(monkeypatch):
     calls = record_chunks(monkeypatch)
     jaxnn.fit_batches(MODEL, PARAMS, [(X[:n], Y[:n]) for n in (2, 1, 40, 5)], key=KEY, epochs=1)
-    assert [chunk.data.rows.size for _, chunk in calls if chunk.data] == [2, 2, 40, 32]
+    sizes = [jax.eval_shape(lambda c: c.batch(0), chunk).size for _, chunk in calls if chunk.data]
+    assert sizes == [2, 2, 40, 32]
 
 
 def test_a_dict_as_a_batch_raises_and_names_the_fix():
