@@ -141,11 +141,10 @@ def token(mesh: Mesh, config: dict[str, Any], rows: int = 1, room: int = 2048) -
     carry = jax.eval_shape(functools.partial(decoding.prefill, decode_config), inputs)
 
     def turn(progress: Any, inputs: Any) -> Any:
-        text, carry, step = progress
-        logits, carry = decoding.next_logits(decode_config, inputs, text, carry)
-        return decoding.append_token(decode_config, text, logits, inputs, step), carry, step + 1
+        get_logits = functools.partial(decoding.next_logits, decode_config, inputs)
+        return decoding.take_step(decode_config, inputs, get_logits, progress)[0]
 
-    progress = decoding.init_text(prompts, room), carry, jnp.int32(0)
+    progress = decoding.init_text(decode_config, prompts), carry, jnp.int32(0)
     arguments = on(mesh, jax.eval_shape(lambda tree: tree, (progress, inputs)))
     held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((params, carry)))
     return jax.jit(turn, donate_argnums=0).lower(*arguments).compile(), held

@@ -19,6 +19,7 @@ import numpy as np
 from jaxnn._core import padded
 from jaxnn._core.arrays import append_axes, as_array, is_inexact, is_low_precision
 from jaxnn._core.padded import Padded
+from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, ArrayLike
 from jaxnn._core.value_checks import as_floats
 
@@ -205,11 +206,16 @@ def apply_in_float32(
         if not is_jax_float and _is_python_float_or_complex(values):
             return function(values, *options)  # A Python number stays weakly typed, as in JAX.
         array = values if is_jax_float else as_floats(values)
-        if not is_low_precision(array):
+        if not is_low_precision(array) or function is jax.nn.relu:  # ReLU never rounds.
             return function(array, *options)
-        # In float16, gelu's `x**3` overflows at 41, and softmax's sum at 65,520 classes.
-        y = function(array.astype(np.float32), *options)
-        return y.astype(jnp.result_type(array, *options))
+
+        def widened(array: Array) -> Array:
+            # In float16, gelu's `x**3` overflows at 41, and softmax's sum at 65,520 classes.
+            y = function(array.astype(np.float32), *options)
+            return y.astype(jnp.result_type(array, *options))
+
+        # Otherwise the backward pass would save float32 values, a third more memory for a ViT.
+        return (widened if in_plain_mode(array) else jax.checkpoint(widened))(array)
 
     return padded.map_values(apply, x) if isinstance(x, Padded) else apply(x)
 

@@ -14,11 +14,11 @@ RNG = np.random.default_rng(0)
 
 
 @pytest.mark.parametrize("scale", [2, 0.5, 1.7, 1 / 3, (3, 0.75)])
-@pytest.mark.parametrize("method", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("method", ["floor", "bilinear", "bicubic"])
 def test_resize(scale, method):
     x = RNG.normal(size=(2, 7, 10, 3)).astype("f4")
     expected = torch.nn.functional.interpolate(
-        torch.tensor(x).movedim(-1, 1), scale_factor=scale, mode=method
+        torch.tensor(x).movedim(-1, 1), scale_factor=scale, mode=method.replace("floor", "nearest")
     )
     close(jaxnn.Resize(scale, method).apply({}, x), expected.movedim(1, -1).numpy(), atol=1e-5)
 
