@@ -70,6 +70,7 @@ def test_a_fraction_is_exactly_one_even_if_division_is_inexact(monkeypatch):
     assert sums.fraction(jnp.float32(41), jnp.float32(41), empty=0) == 1
 
 
+@pytest.mark.slow
 def test_attention_samples_the_same_dropout_masks_on_cpu_and_gpu(monkeypatch, rng):
     layer, x = jaxnn.Attention(4, 2, dropout=0.5), rng.normal(size=(2, 20, 4))
     monkeypatch.setattr(tuning, "attention_blocks", lambda *_, cpu, **__: (20, 4 if cpu else 16))

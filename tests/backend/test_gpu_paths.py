@@ -160,15 +160,15 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.breadth
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.slow
 def test_fused_attention_supports_every_transformation(transform):
     options, x = CASES["a mask and lengths"]
     close(*fused_and_plain(transform, Attention(16, 2, **options), x), rtol=1e-3, atol=2e-4)
 
 
-@pytest.mark.breadth
 @pytest.mark.parametrize("max_rows", [2, 4])
+@pytest.mark.slow
 def test_a_kernel_gets_a_limited_number_of_rows_also_under_vmap(monkeypatch, max_rows):
     def record_rows(kernel, q, *others):
         seen.append(len(q))

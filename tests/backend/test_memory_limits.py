@@ -103,9 +103,9 @@ SCORERS = {
 }
 
 
-@pytest.mark.breadth
 @pytest.mark.parametrize("model", [MODEL, undeclared], ids=["declared", "proven"])
 @pytest.mark.parametrize("train", TRAINERS.values(), ids=TRAINERS)
+@pytest.mark.slow
 def test_training_takes_a_smaller_plan_and_gives_the_same_params(limit, train, model):
     close(train(model), sgd_by_hand((X, Y)), atol=1e-6)
     assert max(limit) > LIMIT

@@ -90,6 +90,7 @@ def test_train_saves_its_plots(run):
     assert Path("plots.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_nothing_is_overwritten_without_force(run):
     Path("model").write_text("precious")
     assert "--force" in run("train data.csv --out model", 1)
@@ -116,6 +117,7 @@ def test_an_error_is_one_line(run, line, message):
     assert message in run(line, 1)
 
 
+@pytest.mark.slow
 def test_train_describes_each_column_and_errors_name_flags(run):
     rows = (f"{i % 5} kg,{i % 9 + 1}/2/2021,{'ab'[i % 7 % 2]},{'xy'[i % 2]}" for i in range(30))
     Path("custom.csv").write_text("\n".join(["mass,day,shop,sold", *rows, "3 kg,1/2/2021,a,"]))

@@ -124,8 +124,8 @@ def random_code(rng):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.breadth
 @pytest.mark.parametrize("axis", [0, 1], ids=["rows", "steps"])
+@pytest.mark.slow
 def test_proven_random_code_gives_the_same_values_and_gradients_on_slices(seed, axis):
     rng, proven = np.random.default_rng(seed), []
     x, cotangent = rng.normal(size=(2, *SHAPE)).astype("f4")

@@ -54,7 +54,7 @@ def labels_and_weights(outputs, weights):
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_inference_agrees_with_apply(model, chosen_buckets):
     params, weights = random_params(model), np.arange(24, dtype="f4") % 3
     expected = np.asarray(model.apply(params, X))

@@ -65,6 +65,7 @@ class Noisy(Layer):
         return x + jax.random.normal(key, x.shape), state
 
 
+@pytest.mark.slow
 def test_noise_from_the_contexts_key_may_be_split_even_inside_a_repeat():
     model = jaxnn.Sequential([jaxnn.Repeat(Noisy(False), 2), Dense(2, 1)])
     options = {"key": KEY, "epochs": 1, "loss": jaxnn.squared_error, "micro_batch_size": 4}
@@ -102,6 +103,7 @@ def test_code_that_branches_on_a_single_row_gives_the_full_batchs_result(
 
 
 @pytest.mark.parametrize("threshold", [1, 2])
+@pytest.mark.slow
 def test_a_short_last_batch_gets_a_proof_of_its_own(threshold):
     def model(params, x):
         return x @ params["w"] * (3 if len(x) > threshold else 1)
@@ -152,6 +154,6 @@ def test_a_log_that_is_no_mean_over_the_rows_raises_with_micro_batches(summarize
 @pytest.mark.parametrize(
     "summarize", [jnp.mean, lambda h: (h > 0).mean(0), lambda h: 2 * h.max(1).sum() / len(h)]
 )
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_a_logged_mean_is_that_of_the_full_batch(summarize, micro_batch_size):
     close(fit_logging(summarize, micro_batch_size=micro_batch_size), fit_logging(summarize))

@@ -214,6 +214,7 @@ def test_a_loss_that_compares_rows_gets_all_rows_including_masked_ones(small_til
     close(with_targets, expected[1])
 
 
+@pytest.mark.slow
 def test_micro_batches_reject_only_code_whose_rows_interact():
     options = {"key": KEY, "epochs": 1, "optimizer": SGD, "micro_batch_size": 8}
     with pytest.raises(ValueError, match="the loss is neither declared nor proven"):

@@ -81,7 +81,7 @@ def advance_in_segments(model, params, values, cuts):
 
 
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.breadth
+@pytest.mark.slow
 def test_segments_match_the_entire_sequence_in_value_and_gradient(seed):
     rng = np.random.default_rng(seed)
     layers = [LAYERS[seed // 2], LAYERS[rng.integers(len(LAYERS))]]

@@ -72,6 +72,7 @@ def test_the_check_finds_each_kind_of_private_use(source):
     assert FAMILY_FILES and list(find_private_uses(source)) == [source]
 
 
+@pytest.mark.slow
 def test_the_transformer_family_in_the_docs_can_be_saved_and_loaded(tmp_path):
     section = (ROOT / "docs/hub.md").read_text("utf-8").split("### Shared layers")[1]
     scope = {"jaxnn": jaxnn, "hub": hub, "key": KEY}

@@ -14,6 +14,7 @@ from tests.hub.checkpoints import CONFIG, TENSORS, reference_logits, write_check
 from tests.support import KEY, assert_identical, close
 
 
+@pytest.mark.slow
 def test_init_needs_no_weights_and_allocates_nothing_under_eval_shape(tmp_path):
     (write_checkpoint(tmp_path) / "model.safetensors").unlink()
     initialized = hub.init(tmp_path, key=KEY)

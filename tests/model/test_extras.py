@@ -70,6 +70,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_added_losses_join_the_objective_under_every_plan(variant):
     with jax.numpy_rank_promotion("allow"):
         grads, figures = jax.grad(by_hand, has_aux=True)(PARAMS, X, Y, WEIGHTS)
@@ -211,6 +212,7 @@ class Counting(jaxnn.Composite):
         return run("drop", run("dense", x, params={"weight": 2 * run.params["dense"]["weight"]}))
 
 
+@pytest.mark.slow
 def test_own_statistics_other_params_and_capture_in_training():
     model, params = Counting(), random_params(Counting())
     run = jaxnn.fit(model, params, X, Y, key=KEY, epochs=3)

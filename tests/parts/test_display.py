@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 
 import jaxnn
 from tests.support import KEY, problem
@@ -24,6 +25,7 @@ def test_a_model_prints_as_a_tree():
     assert "&lt;img" in block._repr_html_() and "<img" not in block._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_fit_result_shows_its_last_and_best_metrics():
     model, params, x, y = problem()
     options = {"validation": (x, (y + 1) % 4), "track": lambda *_: {NEEDS_ESCAPING: 1.0}}

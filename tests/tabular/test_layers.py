@@ -3,6 +3,7 @@
 import ast
 
 import numpy as np
+import pytest
 
 import jaxnn
 from tests.support import ROOT, output_of, start_python
@@ -55,6 +56,7 @@ def test_each_kind_of_private_name_is_detected():
         assert find_non_public_names(source), source
 
 
+@pytest.mark.slow
 def test_a_process_that_only_imports_jaxnn_can_load_a_table_model():
     code = """
 import sys, jaxnn

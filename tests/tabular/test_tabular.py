@@ -120,6 +120,7 @@ def test_many_categories_are_embedded_and_an_unseen_one_is_harmless():
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_misleading_column_gets_a_warning(column, message):
     with pytest.warns(UserWarning, match=message):
         train_linear(jaxnn.read_table(make_frame().assign(more=column)), epochs=1)

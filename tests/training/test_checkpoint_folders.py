@@ -31,6 +31,7 @@ def read_all_files(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_folder_resumes_keeps_the_latest_steps_and_rejects_other_runs(tmp_path):
     folder = CheckpointFolder(tmp_path / "new" / "run")
     partial_run = fit(

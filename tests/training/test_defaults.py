@@ -14,10 +14,10 @@ from tests.support import KEY, assert_identical, close, problem, random_params
 MODEL, PARAMS, X, Y = problem()
 
 
-@pytest.mark.breadth
 @pytest.mark.parametrize("batch_size", [None, 32])
 @pytest.mark.parametrize("rate", [0.05, 0.01])
 @pytest.mark.parametrize("first", [[Dense(4, 4)], []])
+@pytest.mark.slow
 def test_running_statistics_quickly_forget_their_initial_values(first, rate, batch_size):
     y = np.arange(130) % 2
     x = np.random.default_rng(0).normal(5, 0.3, (130, 4)) + y[:, None] * [1.0, -1.0, 1.0, 0.0]

@@ -52,9 +52,9 @@ class StatefulLoader:
         self.epoch, self.step = state["at"]
 
 
-@pytest.mark.breadth
 @pytest.mark.parametrize("batch_size", [12, None])
 @pytest.mark.parametrize("resident", [2**29, 0])
+@pytest.mark.slow
 def test_steps_give_exactly_the_same_result_as_the_equivalent_epochs(
     monkeypatch, batch_size, resident
 ):
@@ -66,6 +66,7 @@ def test_steps_give_exactly_the_same_result_as_the_equivalent_epochs(
     close(by_steps.history["val_loss"][-1], by_epochs.history["val_loss"][-1])
 
 
+@pytest.mark.slow
 def test_reports_have_the_right_steps_validations_and_speeds():
     received, results = [], []
     hooks = {"on_report": lambda *arguments: received.append(arguments), "on_epoch": results.append}
@@ -136,6 +137,7 @@ def test_a_run_continues_from_the_middle_of_an_epoch(tmp_path, source, first):
 
 
 @pytest.mark.parametrize(("first", "epochs"), [(6, 2), (4, 2)])
+@pytest.mark.slow
 def test_epochs_after_steps_finish_the_epoch_that_was_begun(first, epochs):
     more = train("function", train("function", steps=first).train_state, epochs=epochs)
     assert_identical(trained_arrays(more), trained_arrays(train("function", epochs=3)))
@@ -144,6 +146,7 @@ def test_epochs_after_steps_finish_the_epoch_that_was_begun(first, epochs):
 @pytest.mark.parametrize(
     "length", [{"steps": 20, "report_every": 3}, {"epochs": 5}, {"epochs": 4, "steps_per_epoch": 5}]
 )
+@pytest.mark.slow
 def test_a_loader_with_a_position_is_not_replayed(tmp_path, length):
     options = COMMON | length | {"checkpoint": tmp_path / "run"}
     with pytest.raises(OSError, match="the disk is gone") as caught:
@@ -240,6 +243,7 @@ def test_a_train_state_is_saved_with_its_progress(tmp_path):
 
 
 @pytest.mark.parametrize("pads", [True, False])
+@pytest.mark.slow
 def test_continuing_with_another_batch_size_uses_each_row_once(pads):
     def counting(params, ids):
         return params["seen"][ids]
@@ -258,6 +262,7 @@ def test_continuing_with_another_batch_size_uses_each_row_once(pads):
     close(np.sort(1 / gained), np.repeat([2, 12], [2, 48]), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_does_not_load_into_parts_of_other_names(tmp_path):
     def model(*names):
         return jaxnn.Sequential(dict.fromkeys(names, jaxnn.Dense(3, 3)))

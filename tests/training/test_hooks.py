@@ -214,6 +214,7 @@ def test_a_run_that_is_updated_in_place_keeps_its_last_finite_step(in_place, fai
         )
 
 
+@pytest.mark.slow
 def test_frozen_parts_train_with_several_optimizers_of_which_one_is_schedule_free():
     model = Sequential([Frozen(Dense(3, 3)), Dense(3, 3), Dense(3, 4)])
     params = random_params(model)

@@ -143,6 +143,7 @@ def test_a_custom_loss_sees_unpadded_batches(rows, batch, devices):
     close(history, expected | {f"val_{name}": value for name, value in expected.items()})
 
 
+@pytest.mark.slow
 def test_a_time_step_of_weight_0_still_feeds_later_steps_after_batch_norm(rng):
     x = rng.normal(size=(64, 4, 1)).astype("f4")
     y, w = (x[:, :2].sum(axis=1) > 0) * np.ones((1, 4), int), np.tile([0, 0, 0, 1], (64, 1))

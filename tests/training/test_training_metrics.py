@@ -48,7 +48,6 @@ def assert_pooled(history, expected=EXPECTED):
         close(history[name], np.stack([value, value]))
 
 
-@pytest.mark.breadth
 @pytest.mark.parametrize(
     "options",
     [
@@ -60,6 +59,7 @@ def assert_pooled(history, expected=EXPECTED):
         {"loss": optax.softmax_cross_entropy_with_integer_labels},
     ],
 )
+@pytest.mark.slow
 def test_a_report_pools_the_rows_of_its_batches(options):
     assert_pooled(train(**options).history)
 
