@@ -79,10 +79,11 @@ _OMITTED_IF_DEFAULT = {
     "Conv": {"padding_mode"},
     "ConvTranspose": {"output_padding", "groups", "dilation"},
     "Dropout": {"shared_axes"},
-    "Embedding": {"weight_init"},
+    "Embedding": {"weight_init", "frozen_id"},
     "GRU": {"weight_init"},
     "LSTM": {"weight_init"},
     "LayerNorm": {"use_bias", "use_scale"},
+    "LoRA": {"dropout"},
     "MaxPool": {"ceil_mode"},
     "PositionEmbedding": {"weight_init"},
     "RMSNorm": {"adds_one", "use_scale"},
@@ -92,6 +93,7 @@ _OMITTED_IF_DEFAULT = {
     "hub.Block": {"cross", "has_attention_norm"},
     "hub.Classifier": {"problem", "pad_id"},
     "hub.Gated": {"dropout"},
+    "hub.TokenEmbedding": {"frozen_id"},
 }
 _SCALAR_TYPES = (bool, int, float, str, type(None))
 LayerClasses = dict[str, type[Layer]]  # By class name.

@@ -300,6 +300,8 @@ def _to_format_2_description(value: Json) -> Json:
     if name == "_ParallelLogits":
         fields = {"head" if key == "activation" else key: item for key, item in fields.items()}
     newer_fields = ["max_length"] if "kv_heads" in fields else []  # Only `Attention` has kv_heads.
+    if name in ("Embedding", "TokenEmbedding", "LoRA"):
+        newer_fields = ["frozen_id", "dropout"]
     if name in ("Answers", "Classifier") and "layers" in fields:
         name, newer_fields = "Sequential", ["problem", "pad_id"]
     old_fields = {

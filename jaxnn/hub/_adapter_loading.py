@@ -91,7 +91,8 @@ def load_adapter(pretrained: Pretrained, source: FilePath) -> Pretrained:
         new_arrays = {path: np.array(arrays[path]) for path, _ in full_arrays}
         for mapping in full_arrays.values():
             tensors.read_into(new_arrays[mapping.path], mapping)
-    return _add_adapter(pretrained, updates, new_arrays, {path for path, _ in frozen})
+    frozen_paths, dropout = {path for path, _ in frozen}, config.get("lora_dropout") or 0.0
+    return _add_adapter(pretrained, updates, new_arrays, frozen_paths, dropout)
 
 
 def _check_config(config: Config) -> None:
@@ -187,6 +188,7 @@ def _add_adapter(
     updates: dict[ArrayId, LoraUpdate],
     new_arrays: dict[str, np.ndarray],
     frozen_paths: set[str],
+    dropout: float,
 ) -> Pretrained:
     """Returns the model with LoRA layers for `updates`, and with `new_arrays` in place.
 
@@ -204,7 +206,7 @@ def _add_adapter(
     for path, update_by_block in updates_by_layer.items():
         a, b, options = _stack_updates(update_by_block, old_arrays[f"{path}/weight"].shape)
         new_arrays |= {f"{path}/lora_a": a, f"{path}/lora_b": b}
-        lora_options[path_tuples[path]] = options
+        lora_options[path_tuples[path]] = options | {"dropout": dropout}
 
     # The key does not matter, because the adapter's arrays replace the random ones below.
     model, params = insert_lora(

@@ -27,6 +27,7 @@ from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub._tensor_mapping import TensorMapping, get_prefix_for_saving
 from jaxnn.hub._writing import convert_to_tensors, to_json_bytes, write_tensors
 from jaxnn.layers._edits import LoRA
+from jaxnn.parts._selection import select_layers
 
 # PEFT's `task_type` for each of jaxnn's heads, the tasks that a model's last layers can be for.
 _TASK_TYPES = {
@@ -91,6 +92,9 @@ def save_adapter(folder: FilePath, pretrained: Pretrained) -> None:
         "base_model_name_or_path": origin.source_name,
         "r": rank,
         "lora_alpha": scale * rank,
+        "lora_dropout": max(
+            nested.layer.dropout for nested in select_layers(pretrained.model, LoRA)
+        ),
         "target_modules": [module.removeprefix(_peft.NAME_PREFIX) for module in updates],
         "modules_to_save": sorted(set(map(_get_module_to_save, saved_in_full))) or None,
         # True if the base checkpoint stores its weights as `(in, out)`, as GPT-2 does.

@@ -27,7 +27,7 @@ from jaxnn.layers._wrappers import Frozen, LowPrecision, Remat
 # "_numbered" says whether a `Sequential` tells each layer its index.
 _IGNORED_FIELDS = {
     "weight_init", "rate", "dropout", "attention_dropout", "drop_path", "momentum", "balance",
-    "max_length", "problem", "pad_id", "_numbered",
+    "max_length", "problem", "pad_id", "frozen_id", "_numbered",
 }  # fmt: skip
 
 _LayerPath = tuple[object, ...]  # The names that lead from the model to one of its sublayers.

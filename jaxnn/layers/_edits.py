@@ -35,6 +35,7 @@ from jaxnn._model.layer import Layer
 from jaxnn._model.structure import LayerPath, all_layers, inherited_traits, parts_of, traits_of
 from jaxnn._model.traits import Traits
 from jaxnn.layers._dense import Dense, dense
+from jaxnn.layers._dropout import Dropout
 from jaxnn.layers._wrappers import FROZEN_TAG, Wrapper
 
 # Folded into the random key of added params, to stay clear of the indices that `init` folds in.
@@ -227,17 +228,20 @@ class LoRA(Dense):
     """A `Dense` plus the low-rank update `alpha / rank * x @ lora_a @ lora_b` (Hu et al., 2021).
 
     In addition to a dense layer's params, it has `lora_a` of shape `(in_features, rank)`, and
-    `lora_b` of shape `(rank, out_features)`, which is initialized to zero.
+    `lora_b` of shape `(rank, out_features)`, which is initialized to zero. In training, the inputs
+    of the low-rank update are dropped out at the rate `dropout`.
     """
 
     _: KW_ONLY
     rank: int
     alpha: float
+    dropout: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_integer_fields(self, "rank")
         set_fields(self, alpha=checks.number("alpha", self.alpha, "finite and above 0"))
+        set_fields(self, dropout=checks.number("dropout", self.dropout, "at least 0 and below 1"))
 
     def init(self, key: Array) -> Params:
         bound = self.in_features**-0.5
@@ -254,6 +258,7 @@ class LoRA(Dense):
     def forward(self, params: Params, state: State, x: Inputs, context: Context) -> OutputsAndState:
         check_has_feature_axis(x, context)
         y = dense({name: p for name, p in params.items() if not name.startswith("lora_")}, x)
+        x, _ = Dropout(self.dropout).forward({}, {}, x, context)
         x, a, b = jnp.asarray(x), jnp.asarray(params["lora_a"]), jnp.asarray(params["lora_b"])
         dtype = common_float_dtype(y, a)
         low_rank = matmul(x.astype(dtype), a.astype(dtype)) * (self.alpha / self.rank)

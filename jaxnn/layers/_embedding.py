@@ -96,15 +96,19 @@ def init_embedding(
 
 
 @overload
-def embedding(params: ParamDict, ids: ArrayLike) -> Array: ...
+def embedding(params: ParamDict, ids: ArrayLike, *, frozen_id: int | None = None) -> Array: ...
 @overload
-def embedding(params: ParamDict, ids: Padded) -> Padded: ...
-def embedding(params: ParamDict, ids: ArrayLike | Padded) -> Array | Padded:
+def embedding(params: ParamDict, ids: Padded, *, frozen_id: int | None = None) -> Padded: ...
+def embedding(
+    params: ParamDict, ids: ArrayLike | Padded, *, frozen_id: int | None = None
+) -> Array | Padded:
     """Looks up a vector for each id: `weight[ids]`.
 
     Args:
         params: `weight`, the table, of shape `(count, features)`.
         ids: An array or a `Padded` of any shape, with integers from 0 to `count - 1`.
+        frozen_id: An id whose vector gets no gradient from this lookup. It is PyTorch's
+            `padding_idx`, except that the vector does not start at zero.
 
     Returns:
         Vectors of shape `(*ids.shape, features)`, as a `Padded` if `ids` is a `Padded`.
@@ -118,7 +122,8 @@ def embedding(params: ParamDict, ids: ArrayLike | Padded) -> Array | Padded:
     """
     table = _get_table(params)
     ids = _check_ids(ids, count=len(table))
-    return padded.map_values(lambda values: _look_up(table, values), ids)
+    frozen_id = _check_frozen_id(frozen_id, count=len(table))
+    return padded.map_values(lambda values: _look_up(table, values, frozen_id), ids)
 
 
 class Embedding(Layer):
@@ -131,6 +136,7 @@ class Embedding(Layer):
         features: The size of each vector.
         weight_init: The table's initializer: a name or a `(name, scale)` pair. `init_dense` lists
             the names. None samples from a normal with standard deviation `1 / sqrt(features)`.
+        frozen_id: An id whose vector gets no gradient from this layer, as in `embedding`.
 
     Raises:
         ValueError: An id is out of range. This is checked only if the layer receives the model's
@@ -145,9 +151,11 @@ class Embedding(Layer):
     features: int
     _: KW_ONLY
     weight_init: WeightInit | None = None
+    frozen_id: int | None = None
 
     def __post_init__(self) -> None:
         check_integer_fields(self, "count", "features")
+        set_fields(self, frozen_id=_check_frozen_id(self.frozen_id, self.count))
         set_fields(self, weight_init=initializers.check_optional_weight_init(self.weight_init))
 
     def init(self, key: Array) -> Params:
@@ -164,7 +172,7 @@ class Embedding(Layer):
         if has_weight is not None and np.shape(ids)[:1] == has_weight.shape:
             _, is_invalid = value_checks.class_indices(jnp.asarray(ids), self.count)
             ids = jnp.where(is_invalid & ~append_axes(has_weight, is_invalid.ndim), 0, ids)
-        return embedding(params, ids), state
+        return embedding(params, ids, frozen_id=self.frozen_id), state
 
     def _input_rule(self, x: AnyArray) -> value_checks.ValueRule | None:
         """Returns the check that rejects out-of-range ids before the model is compiled."""
@@ -368,8 +376,15 @@ def _check_ids(ids: ArrayLike | Padded, count: int) -> Array | Padded:
     return padded.zero_padding(jax.tree.map(to_jax_dtype, arrays))
 
 
-@functools.partial(jax.jit, inline=True)
-def _look_up(table: Array, ids: NumpyOrJaxArray) -> Array:
+def _check_frozen_id(frozen_id: int | None, count: int) -> int | None:
+    """Returns `frozen_id` as an int or None, and raises if it is not an id of the table."""
+    if frozen_id is not None and checks.integer("frozen_id", frozen_id, minimum=0) >= count:
+        raise ValueError(f"frozen_id is {frozen_id}, but the table has ids 0 to {count - 1}.")
+    return None if frozen_id is None else int(frozen_id)
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _look_up(table: Array, ids: NumpyOrJaxArray, frozen_id: int | None) -> Array:
     """Returns `table[ids]`, with NaN for each invalid id."""
     ids = jnp.asarray(ids)
     index, is_invalid = value_checks.class_indices(ids, len(table))
@@ -380,6 +395,8 @@ def _look_up(table: Array, ids: NumpyOrJaxArray) -> Array:
         vectors = _take_with_float32_gradient(table, index)
     else:
         vectors = jnp.take(table, index, axis=0, mode="clip")
+    if frozen_id is not None:
+        vectors = jnp.where(index[..., None] == frozen_id, jax.lax.stop_gradient(vectors), vectors)
     return nan_where(vectors, is_invalid[..., None])
 
 

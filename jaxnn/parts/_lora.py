@@ -35,6 +35,7 @@ def add_lora(
     key: Array,
     rank: int,
     alpha: float | None = None,
+    dropout: float = 0.0,
     keep: Where = (),
 ) -> tuple[Layer, Params]:
     """Adds a low-rank update to each `Dense` in the selected layers, and freezes everything else.
@@ -51,6 +52,7 @@ def add_lora(
         key: A random key for initializing `lora_a`.
         rank: The rank of the update.
         alpha: Scales the update by `alpha / rank`. Defaults to `rank`.
+        dropout: The dropout rate for the inputs of each update, in training.
         keep: Other layers or arrays that stay trainable, such as a new output layer.
 
     Returns:
@@ -69,7 +71,7 @@ def add_lora(
                 dense_paths.add((*selected.path, *nested.path))
     if not dense_paths:
         raise ValueError(f"{where!r} selects no plain Dense layer, and only those can get LoRA.")
-    options = {"rank": rank, "alpha": rank if alpha is None else alpha}
+    options = {"rank": rank, "alpha": rank if alpha is None else alpha, "dropout": dropout}
     return insert_lora(model, params, dict.fromkeys(dense_paths, options), key, keep)
 
 
@@ -135,7 +137,7 @@ def insert_lora(
     key: Array,
     keep: Where,
 ) -> tuple[Layer, Params]:
-    """Implements `add_lora`, given the `"rank"` and `"alpha"` for the path of each `Dense`."""
+    """Implements `add_lora`, given the options of `LoRA` for the path of each `Dense`."""
 
     def add_adapter(path: LayerPath, _before_rebuild: Layer, layer: Layer) -> Layer:
         if path in options and type(layer) is Dense:

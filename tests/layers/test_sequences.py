@@ -231,3 +231,12 @@ def test_a_transformers_tied_table_is_one_array():
         return sum(array.size for array in jax.tree.leaves(params))
 
     assert size(tie_embeddings=False) - size() == 9 * 4
+
+
+def test_a_frozen_id_is_looked_up_but_gets_no_gradient():
+    layer, ids = jaxnn.Embedding(3, 1, frozen_id=1), np.array([[0, 1, 1, 2, 2]])
+    params = {"weight": np.array([[1.0], [2.0], [3.0]], np.float32)}
+    total, grads = jax.value_and_grad(lambda p: layer.apply(p, ids).sum())(params)
+    assert (total, grads["weight"].ravel().tolist()) == (11, [1, 0, 2])
+    with pytest.raises(ValueError, match="frozen_id is 3, but the table has ids 0 to 2"):
+        jaxnn.Embedding(3, 1, frozen_id=3)

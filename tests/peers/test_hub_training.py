@@ -36,7 +36,7 @@ HARMLESS = {
     # For `hub.init`, which another test compares.
     "initializer_range", "initializer_factor", "initializer_cutoff_factor", "init_std",
     "layerscale_value", "sinusoidal_pos_embds",
-    # For tokenizing and generating. The manual says how `pad_token_id` differs in training.
+    # For tokenizing and generating. Another test compares what `pad_token_id` does in training.
     "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id", "pad_token_id",
     "decoder_start_token_id", "is_encoder_decoder", "suppress_tokens", "begin_suppress_tokens",
     "median_filter_width",
@@ -128,6 +128,19 @@ def test_dropout_rates_and_frozen_arrays_match(family, monkeypatch, tmp_path):
         pairs = zip(jax.tree.leaves(ours.params), is_trainable, strict=True)
         frozen = [tuple(p.shape) for p in reference.parameters() if not p.requires_grad]
         assert [leaf.shape for leaf, trains in pairs if not trains] == frozen, task
+
+
+@pytest.mark.parametrize("family", SIZES)
+def test_the_same_embeddings_have_a_row_without_gradient(family, tmp_path):
+    (reference := make_torch_model(family, "Model")).save_pretrained(tmp_path)
+    tables = [module for module in reference.modules() if isinstance(module, torch.nn.Embedding)]
+    layers = [nested.layer for nested in all_layers(hub.load(tmp_path).model)]
+    ours = {
+        (n.count, n.frozen_id)
+        for n in layers
+        if getattr(n, "frozen_id", None) is not None and isinstance(n, jaxnn.Embedding)
+    }
+    assert ours == {(t.num_embeddings, t.padding_idx) for t in tables if t.padding_idx is not None}
 
 
 @pytest.mark.parametrize("task", ["ForCausalLM", "ForSequenceClassification"])

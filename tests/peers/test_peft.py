@@ -7,6 +7,7 @@ import numpy as np
 import peft
 import pytest
 
+import jaxnn
 from jaxnn import hub, parts
 from tests.peers.published import (
     assert_close,
@@ -127,3 +128,13 @@ def test_the_error_names_an_unsupported_feature(options, message, tmp_path):
     write_peft_adapter("Llama", "ForCausalLM", tmp_path, **options)
     with pytest.raises(ValueError, match=message):
         hub.load_adapter(hub.load(tmp_path / "base"), tmp_path / "adapter")
+
+
+def test_lora_dropout_is_loaded_and_saved(tmp_path):
+    write_peft_adapter("Llama", "ForCausalLM", tmp_path, lora_dropout=0.25)
+    loaded = hub.load_adapter(hub.load(tmp_path / "base"), tmp_path / "adapter")
+    x = get_inputs("Llama")
+    trained = jaxnn.apply_training(loaded.model, loaded.params, x, key=KEY)[0]
+    assert not np.allclose(jax.tree.leaves(trained)[0], run_jaxnn(loaded, x), atol=1e-3)
+    hub.save_adapter(tmp_path / "ours", loaded)
+    assert peft.LoraConfig.from_pretrained(tmp_path / "ours").lora_dropout == 0.25

@@ -83,6 +83,7 @@ def build_model(variant: Variant, config: Config, head: Head) -> Layer:
             types=config["type_vocab_size"],
             width=width,
             padding_id=config["pad_token_id"] if variant == "roberta" else None,
+            frozen_id=initializers.get_padding_id(config),
         ),
         "norm": norm,
         "dropout": Dropout(dropout_rate),

@@ -55,7 +55,9 @@ def build_model(config: Config, head: Head) -> Layer:
         for i in range(config["num_hidden_layers"])
     ]
     body = {
-        "embed": Embedding(config["vocab_size"], width),
+        "embed": Embedding(
+            config["vocab_size"], width, frozen_id=initializers.get_padding_id(config)
+        ),
         "embed_scale": Times(width**0.5),
         "blocks": stack_blocks(blocks),
         "norm": norm,

@@ -1,8 +1,15 @@
-"""Initializers that make `hub.init` sample token embeddings as the transformers library does."""
+"""Initializes token embeddings, and finds their padding token, as transformers does."""
 
 import jax
 
 from jaxnn.hub.family import Config, Initializer
+
+
+def get_padding_id(config: Config) -> int | None:
+    """Returns the token whose embedding is not trained through the inputs, if there is one."""
+    pad_id, count = config.get("pad_token_id"), config["vocab_size"]
+    # Some configs have -1, which PyTorch counts from the end.
+    return pad_id % count if pad_id is not None and -count <= pad_id < count else None
 
 
 def make_embedding_initializer(stddev: float, pad_id: int | None) -> Initializer:

@@ -50,7 +50,9 @@ def build_model(
         for i in range(config["num_hidden_layers"])
     ]
     body: dict[str, Layer] = {
-        "embed": Embedding(config["vocab_size"], width),
+        "embed": Embedding(
+            config["vocab_size"], width, frozen_id=initializers.get_padding_id(config)
+        ),
         "blocks": stack_blocks(blocks),
         "norm": norm,
     }

@@ -9,7 +9,7 @@ the checkpoint's module names. In a name, `{}` is the block index and `{base}` i
 import jax
 
 from jaxnn import Attention, Dense, Dropout, Embedding, GlobalPool, Layer, LayerNorm, Sequential
-from jaxnn.hub._families import rotary
+from jaxnn.hub._families import initializers, rotary
 from jaxnn.hub.family import Config, Family, Head, Initializer, Names, Stored
 from jaxnn.hub.layers import (
     Block,
@@ -63,7 +63,9 @@ def build_model(config: Config, head: Head) -> Layer:
     norm = LayerNorm(width, eps=config["norm_eps"], use_bias=config["norm_bias"])
     blocks = [_make_block(config, i, norm) for i in range(config["num_hidden_layers"])]
     layers = {
-        "embed": Embedding(config["vocab_size"], width),
+        "embed": Embedding(
+            config["vocab_size"], width, frozen_id=initializers.get_padding_id(config)
+        ),
         "embed_norm": norm,
         "dropout": Dropout(config["embedding_dropout"]),
         "blocks": stack_blocks(blocks),

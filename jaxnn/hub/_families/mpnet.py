@@ -31,6 +31,7 @@ def build_model(config: Config, head: Head) -> Layer:
             types=0,  # MPNet has no token types.
             width=width,
             padding_id=1,  # As in RoBERTa, positions then start at `padding_id + 1`.
+            frozen_id=1,
         ),
         "norm": norm,
         "encoder": Stack(

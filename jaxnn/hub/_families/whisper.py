@@ -88,7 +88,9 @@ def build_model(config: Config, head: Head) -> Layer:
     }
     encoder = _make_stack(config, "encoder", conv_stem, config["max_source_positions"])
     decoder = _make_stack(config, "decoder", {}, config["max_target_positions"])
-    embedding = Embedding(config["vocab_size"], width)
+    embedding = Embedding(
+        config["vocab_size"], width, frozen_id=initializers.get_padding_id(config)
+    )
     # The encoder reads a spectrogram, so only the decoder uses the token embedding ("words").
     layers = {"body": EncoderDecoder(embedding, encoder, decoder, source_has_words=False)}
     if head == "features":

@@ -39,6 +39,7 @@ class TokenEmbedding(Composite):
         width: The number of output features.
         padding_id: If given, positions are counted as in RoBERTa: they start at `padding_id + 1`,
             and tokens with this id are not counted.
+        frozen_id: A token whose vector gets no gradient from this layer, as in `Embedding`.
 
     >>> layer = TokenEmbedding(vocabulary=10, positions=8, types=2, width=4)
     >>> layer.apply(layer.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
@@ -50,12 +51,14 @@ class TokenEmbedding(Composite):
     types: int
     width: int
     padding_id: int | None = None
+    frozen_id: int | None = None
 
     def parts(self) -> dict[str, Layer]:
-        position_class = PositionEmbedding if self.padding_id is None else Embedding
         parts: dict[str, Layer] = {
-            "words": Embedding(self.vocabulary, self.width),
-            "positions": position_class(self.positions, self.width),
+            "words": Embedding(self.vocabulary, self.width, frozen_id=self.frozen_id),
+            "positions": PositionEmbedding(self.positions, self.width)
+            if self.padding_id is None
+            else Embedding(self.positions, self.width, frozen_id=self.padding_id),
         }
         if self.types:
             parts["types"] = Embedding(self.types, self.width)
