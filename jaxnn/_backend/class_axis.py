@@ -18,7 +18,7 @@ from jaxnn._backend import devices, tuning
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._backend.gpu import softmax as gpu_softmax
 from jaxnn._core.plain_mode import in_plain_mode
-from jaxnn._core.types import Array
+from jaxnn._core.types import Array, PyTree
 
 
 def _has_few_classes(scores: Array) -> bool:
@@ -157,6 +157,23 @@ def score_at_label(scores: Array, labels: Array) -> Array:
     for k, column in enumerate(rest, 1):
         picked = jnp.where(labels == k, column, picked)
     return picked
+
+
+@jax.custom_jvp
+def score_at_label_or_nan(scores: Array, labels: Array, is_invalid: Array) -> Array:
+    """Works like `score_at_label`, but an invalid row's score and its entire gradient are NaN.
+
+    The derivative takes one pass. That of `nan_where` on all the scores is up to 4 times slower.
+    """
+    return jnp.where(is_invalid, jnp.nan, score_at_label(scores, labels))
+
+
+@score_at_label_or_nan.defjvp
+def _score_at_label_or_nan_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    scores, labels, is_invalid = primals
+    nan = jnp.where(is_invalid, jnp.nan, 0).astype(scores.dtype)[..., None]
+    selector = one_hot(labels, scores).astype(scores.dtype) + nan
+    return score_at_label_or_nan(*primals), (tangents[0] * selector).sum(axis=-1)
 
 
 def argmax(scores: Array) -> Array:

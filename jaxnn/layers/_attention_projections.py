@@ -76,7 +76,7 @@ class Projections(NamedTuple):
             y = self.run(f"{name}_norm", y, lengths)
         if self.options.rotary is None:
             return upcast(y)
-        positions = jnp.arange(y.shape[1], dtype=jnp.int32)[None]
+        positions = None
         if start is not None:
-            positions = positions + start[:, None]
+            positions = start[:, None] + jnp.arange(y.shape[1], dtype=jnp.int32)[None]
         return rotary(upcast(y), positions, base=self.options.rotary)

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import overload
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend.eager import jit_eager_calls
+from jaxnn._backend.rotation import cos_and_sin
 from jaxnn._core import padded
 from jaxnn._core.arrays import as_array, upcast
 from jaxnn._core.padded import Padded
-from jaxnn._core.plain_mode import in_plain_mode
 from jaxnn._core.types import Array, ArrayLike
 from jaxnn.layers._attention_checks import check_rotary, split_head_lengths
 from jaxnn.layers._sequences import with_lengths
@@ -69,22 +68,17 @@ def rotary(
     num_pairs = len(base) if isinstance(base, tuple) else features // 2
     frequencies = base if isinstance(base, tuple) else base ** -(np.arange(num_pairs) / num_pairs)
 
-    if positions is None:
-        positions = jnp.arange(time, dtype=jnp.int32)
-    positions = as_array("positions", padded.strip_lengths(padded.zero_padding(positions)))
-    if positions.shape not in [(time,), (1, time), (batch, time)]:
-        raise ValueError(
-            f"positions must have shape (time,) = {(time,)} or (batch, time) = {(batch, time)}, "
-            f"but has shape {positions.shape}. To continue a sequence, pass start + arange(time)."
-        )
+    if positions is not None:
+        positions = as_array("positions", padded.strip_lengths(padded.zero_padding(positions)))
+        if positions.shape not in [(time,), (1, time), (batch, time)]:
+            raise ValueError(
+                f"positions must have shape (time,) = {(time,)} or (batch, time) = "
+                f"{(batch, time)}, but has shape {positions.shape}. To continue a sequence, pass "
+                "start + arange(time)."
+            )
 
     wide = upcast(x)
-    positions = jnp.atleast_2d(positions).astype(wide.dtype)
-    angles = positions[:, :, None, None] * jnp.asarray(frequencies, wide.dtype)[None, None, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    if not in_plain_mode():  # Plain mode turns every optimization off.
-        # Without the barrier, XLA recomputes the sines and cosines for every sequence and head.
-        cos, sin = jax.lax.optimization_barrier((cos, sin))
+    cos, sin = cos_and_sin(positions, time, np.asarray(frequencies, wide.dtype))
     a, b, unrotated = jnp.split(wide, [num_pairs, 2 * num_pairs], axis=-1)
     y = jnp.concatenate([a * cos - b * sin, a * sin + b * cos, unrotated], axis=-1)
     return with_lengths(y.astype(x.dtype), lengths)

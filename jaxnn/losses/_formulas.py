@@ -54,11 +54,12 @@ def categorical_cross_entropy(probs: Array, labels: Array, clip: Array | None) -
     else:
         probs, labels = _promote(probs, labels)
         is_invalid = value_checks.bad_distributions(labels)
-    # This makes an invalid row's entire gradient NaN, also where the loss does not read `probs`.
-    probs = nan_where(probs, (is_invalid | has_invalid_probability(probs))[..., None])
+    # An invalid row's entire gradient is NaN, also where the loss does not read `probs`.
+    is_invalid |= has_invalid_probability(probs)
     if has_indices:
-        return _clipped_log_loss(class_axis.score_at_label(probs, labels), target=1.0, clip=clip)
-    return _clipped_log_loss(probs, labels, clip).sum(axis=-1)
+        at_label = class_axis.score_at_label_or_nan(probs, labels, is_invalid)
+        return _clipped_log_loss(at_label, target=1.0, clip=clip)
+    return _clipped_log_loss(nan_where(probs, is_invalid[..., None]), labels, clip).sum(axis=-1)
 
 
 @jax.jit
