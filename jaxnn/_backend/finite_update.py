@@ -13,11 +13,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxnn._backend import tuning
 from jaxnn._backend.compiling import compiled
 from jaxnn._backend.cpu import rules as cpu_rules
 from jaxnn._core import jaxprs
-from jaxnn._core.arrays import accumulation_dtype, total_size, tree_where, upcast
+from jaxnn._core.arrays import total_size, tree_where
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import Array, Params, PyTree
 
@@ -64,7 +63,7 @@ def _checked_update(
 ) -> tuple[ParamsAndOptState, Array, PyTree]:
     new, is_allowed, aux = update(old, inputs)
     new_params, old_params = new[0], old[0]
-    is_accepted = is_allowed & _all_finite(new_params, by_matmul=cpu and not is_large)
+    is_accepted = is_allowed & _all_finite(new_params)
     recomputing_pays = is_large or (cpu and total_size(old_params) > cpu_rules.MAX_COPIED_PARAMS)
     if not (recomputing_pays and _can_recompute(update.computation.jaxpr)):
         select = _select_on_cpu if cpu else tree_where
@@ -102,26 +101,6 @@ def _can_recompute(jaxpr: jaxprs.AnyJaxpr) -> bool:
     )
 
 
-def _all_finite(params: Params, *, by_matmul: bool) -> Array:
-    """Returns whether every element of `params` is finite.
-
-    With `by_matmul`, each array's last axis is first summed by a matmul. On a CPU that finds a NaN
-    faster than a reduction does, but the entire array has to be written to memory.
-    """
-
-    def maybe_sum(array: Array) -> Array:
-        if not by_matmul:
-            return array
-        # The small factor keeps a sum of finite values from overflowing.
-        return array @ jnp.full(array.shape[-1], 2.0**-32, array.dtype)
-
-    arrays = [upcast(leaf) for leaf in jax.tree.leaves(params)]
-    max_small = tuning.MAX_CONCATENATED_ELEMENTS
-    arrays = [maybe_sum(a) if a.size > max_small else a for a in arrays]
-    flags = [jnp.isfinite(a).all() for a in arrays if a.size > max_small]
-    # The small arrays are concatenated, so that one reduction covers them all.
-    small = [a.ravel() for a in arrays if a.size <= max_small]
-    if small:
-        concatenated = jnp.concatenate(small, dtype=accumulation_dtype(*small))
-        flags.append(jnp.isfinite(maybe_sum(concatenated)).all())
+def _all_finite(params: Params) -> Array:
+    flags = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]
     return functools.reduce(operator.and_, flags, jnp.bool_(True))

@@ -44,8 +44,6 @@ MAX_STACKING_SECONDS = 0.02
 # Params and optimizer state above this size are donated to the training loop. Smaller ones are
 # copied by each call, so that an earlier result stays valid at almost no cost.
 IN_PLACE_BYTES = 2**26
-# To check many arrays for NaN with one reduction, those up to this size are concatenated first.
-MAX_CONCATENATED_ELEMENTS = 2**13
 # By default, a param with fewer elements than this is replicated instead of sharded.
 MIN_SHARDED_ELEMENTS = 2**10
 

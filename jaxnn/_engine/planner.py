@@ -389,9 +389,10 @@ class Planner:
         if reason := self._reason_not_to_split():
             return False, reason
         row_cost = self._row_cost
-        is_image_or_sequence = row_cost.is_recurrent or row_cost.positions > 1
-        if is_image_or_sequence and costs.is_worth_threads(self.rows.size, row_cost.operations):
-            return True, "XLA makes poor use of several cores for images and sequences"
+        if row_cost.is_recurrent:
+            return False, "a recurrent layer is hardly faster on fewer rows"
+        if row_cost.positions > 1 and costs.is_worth_threads(self.rows.size, row_cost.operations):
+            return True, "XLA makes poor use of several cores for convolutions and attention"
         return False, "XLA already makes good use of the cores for this model"
 
     def _choose_buckets(self, tiling: Tiling) -> tuple[tuple[Bucket, ...], str]:

@@ -22,7 +22,7 @@ SWEEP_GROUP_ELEMENTS = 2**23
 MAX_KERNELS_ON_ONE_THREAD = 8
 # An optimizer's update is checked for NaN before it is applied. For up to this many params, storing
 # the update in between is faster than computing it twice.
-MAX_COPIED_PARAMS = 2**12
+MAX_COPIED_PARAMS = 2**16
 # Attention saves up to this many scores for the backward pass. With more, it works on blocks of
 # queries, and recomputes their scores.
 MAX_SAVED_SCORES = 2**22
