@@ -22,7 +22,7 @@ _REAL_SCALARS = (int, float, np.floating, np.integer, np.bool_)
 
 
 # `jnp.issubdtype` takes a microsecond or two, and every call of a model asks it many times.
-is_subdtype: Callable[[Any, Any], bool] = functools.cache(jnp.issubdtype)
+_is_subdtype: Callable[[Any, Any], bool] = functools.cache(jnp.issubdtype)
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -40,6 +40,13 @@ def is_concrete(value: object) -> bool:
     return getattr(value, "is_fully_addressable", True)
 
 
+# Whether a class is that of a plain NumPy array or of a JAX array. Every call of a model asks this,
+# and `isinstance(value, jax.Array)` is slow.
+is_array_type: Callable[[type], bool] = functools.cache(
+    lambda kind: kind is np.ndarray or issubclass(kind, jax.Array)
+)
+
+
 def is_key(leaf: object) -> bool:
     """Returns whether `leaf` is a typed random key, as `jax.random.key` makes."""
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
@@ -51,16 +58,16 @@ def key_bits(leaf: AnyArray) -> AnyArray:
 
 
 def is_float(value: HasShapeAndDtype) -> bool:
-    return is_subdtype(value.dtype, jnp.floating)
+    return _is_subdtype(value.dtype, jnp.floating)
 
 
 def is_complex(value: HasShapeAndDtype) -> bool:
-    return is_subdtype(value.dtype, jnp.complexfloating)
+    return _is_subdtype(value.dtype, jnp.complexfloating)
 
 
 def is_inexact(value: HasShapeAndDtype) -> bool:
     """Returns whether `value` holds floats or complex numbers, which can have a gradient."""
-    return is_subdtype(value.dtype, jnp.inexact)
+    return _is_subdtype(value.dtype, jnp.inexact)
 
 
 def require_real_loss(name: str, value: HasShapeAndDtype) -> None:

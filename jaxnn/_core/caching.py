@@ -115,7 +115,7 @@ def _describe_placed(tree: PyTree) -> Hashable | None:
     for leaf in leaves:
         kind: type = type(leaf)
         if _is_device_array(kind):  # One that is not committed follows the other arrays.
-            key += leaf.shape, leaf.dtype, leaf.committed and leaf.sharding
+            key += leaf.aval, leaf.committed and leaf.sharding
         elif isinstance(leaf, np.ndarray):
             key += leaf.shape, leaf.dtype
         else:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
+from jaxnn._core.arrays import is_array_type
 from jaxnn._core.padded import is_padded
 
 
@@ -12,7 +13,9 @@ def is_tree(value: object) -> bool:
 
     This is for converted inputs and for a model's outputs, in which a list is a container too.
     """
-    if value is None or is_padded(value) or (hasattr(value, "shape") and hasattr(value, "dtype")):
+    if value is None or is_array_type(type(value)) or is_padded(value):
+        return False
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
         return False  # A sparse array is a pytree as well, but its leaves do not have its rows.
     return isinstance(value, Mapping) or not jax.tree_util.all_leaves([value])
 

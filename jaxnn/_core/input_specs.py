@@ -87,10 +87,10 @@ class InputSpec(NamedTuple):
         self, outputs: object, targets: object, weights: object = None
     ) -> tuple[AnyArray, AnyArray, AnyArray]:
         """Like `check_and_convert`, but a NumPy array keeps its dtype, even if that has 64 bits."""
-        converted = as_inputs("outputs", outputs), as_inputs("targets", targets)
+        outputs, targets = as_inputs("outputs", outputs), as_inputs("targets", targets)
         rescaled, _ = check_and_rescale(weights)
-        self.check(*converted, rescaled)
-        outputs, targets = spoil_bad_rows(converted)
+        self.check(outputs, targets, rescaled)
+        outputs, targets = spoil_bad_rows(outputs), spoil_bad_rows(targets)
         output_array, target_array, weight_array = padding_to_weights(outputs, targets, rescaled)
         if self.outputs == "probabilities":
             value_checks.check_values(

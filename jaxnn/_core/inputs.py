@@ -6,7 +6,6 @@ of numbers, is one array.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._core import value_checks
-from jaxnn._core.arrays import as_numpy_or_jax
+from jaxnn._core.arrays import as_numpy_or_jax, is_array_type
 from jaxnn._core.containers import is_input_tree, is_tree
 from jaxnn._core.padded import Padded, is_padded, raise_if_mismatched
 from jaxnn._core.types import AnyArray, Inputs
@@ -27,11 +26,6 @@ Convert = Callable[[str, Any], AnyArray]
 _USUAL_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
 
 
-@functools.cache  # `isinstance(value, jax.Array)` is slow, and every call of a model gets here.
-def _is_array_type(kind: type) -> bool:
-    return kind is np.ndarray or issubclass(kind, jax.Array)
-
-
 def as_inputs(name: str, value: Any, convert: Convert = as_numpy_or_jax) -> Inputs:
     """Converts each array-like in `value`, and validates the lengths of each `Padded`.
 
@@ -41,8 +35,7 @@ def as_inputs(name: str, value: Any, convert: Convert = as_numpy_or_jax) -> Inpu
             except that a mapping which JAX does not know becomes a dict.
         convert: Converts one array-like.
     """
-    kind: type = type(value)
-    if _is_array_type(kind) and value.dtype in _USUAL_DTYPES:
+    if is_array_type(type(value)) and value.dtype in _USUAL_DTYPES:
         return value
     converted = _convert_node(name, value, convert)
     if is_tree(converted) and not jax.tree.leaves(converted):

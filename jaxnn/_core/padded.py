@@ -26,6 +26,7 @@ from jaxnn._core.arrays import (
     abstract_like,
     append_axes,
     as_numpy_or_jax,
+    is_array_type,
     is_concrete,
     is_float,
     is_traced,
@@ -506,6 +507,8 @@ def has_padding(tree: Inputs) -> bool:
 
 def map_padded(function: Callable[[Padded], Inputs], tree: Inputs) -> Inputs:
     """Applies `function` to each `Padded` in `tree`, and leaves the arrays unchanged."""
+    if is_array_type(type(tree)):  # The usual case, for which `tree.map` would be most of the cost.
+        return tree
     return jax.tree.map(lambda a: function(a) if is_padded(a) else a, tree, is_leaf=is_padded)
 
 

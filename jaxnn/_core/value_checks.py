@@ -5,6 +5,7 @@ rule to concrete values and raises. Compiled code cannot raise, so it applies th
 makes the result NaN.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,7 +30,9 @@ from jaxnn._core.types import AnyArray, Array, ArrayLike, HasShapeAndDtype, Inpu
 # [0.33, 0.33, 0.33], while a row of zeros or a multi-hot row is far outside.
 _SUM_TOLERANCE = 0.02
 _MAX_ELEMENTS_PER_SLICE = 2**20  # Bounds the memory that checking a large data set takes.
-_UNSIGNED_DTYPES = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
+# Between two runs of XLA, a NumPy reduction takes a sixth of a tiny model's training step. Python
+# checks up to this many labels sooner.
+_MAX_ELEMENTS_FOR_PYTHON = 512
 FLOAT32_INTEGER_LIMIT = 2**24  # Above this value, float32 cannot represent every integer.
 
 
@@ -114,6 +117,7 @@ def length_rule(time: int) -> ValueRule:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def class_rule(classes: int) -> ValueRule:
     """Makes the rule for class labels, which are whole numbers from 0 to `classes - 1`."""
 
@@ -195,10 +199,13 @@ def check_values(
 
 
 def _are_integers_below(data: AnyArray, limit: int) -> bool:
-    """Returns whether `data` is an integer array from 0 to `limit - 1`, in a single pass."""
-    unsigned = _UNSIGNED_DTYPES.get(data.dtype) if type(data) is np.ndarray else None
-    # Read as unsigned, a negative number is larger than any limit.
-    return bool(unsigned and data.size and np.maximum.reduce(data.view(unsigned), None) < limit)
+    """Returns whether `data` is an integer array from 0 to `limit - 1`."""
+    if type(data) is not np.ndarray or data.dtype.kind != "i" or not data.size:
+        return False
+    if data.size > _MAX_ELEMENTS_FOR_PYTHON:
+        return bool(data.min() >= 0 and int(data.max()) < limit)
+    distinct = set(data.ravel().tolist())
+    return min(distinct) >= 0 and max(distinct) < limit
 
 
 def _align_mask(mask: np.ndarray, array: np.ndarray) -> np.ndarray:

@@ -126,28 +126,36 @@ def as_rows(x: object, y: object = None, weights: object = None, *, ragged: bool
         weights: Sample weights, a dict of sample weights per loss term, or None.
         ragged: Whether the arrays may have different numbers of rows.
     """
+    return check_row_counts(convert_rows(x, y, weights), x, y, ragged=ragged)
+
+
+def convert_rows(x: object, y: object, weights: object) -> Rows:
+    """Does the part of `as_rows` that depends on the values, and not only on the shapes."""
     if weights is not None and isinstance(weights, Mapping):
-        return _as_rows_with_term_weights(x, y, weights, ragged)
+        return _convert_rows_with_term_weights(x, y, weights)
     weights = as_weights(weights)
-    rows = Rows(
-        as_inputs("x", x, as_array_or_lazy),
-        None if y is None else as_inputs("y", y, as_array_or_lazy),
-        weights,
-    )
-    arrays = tree_leaves(rows)
-    sizes = {array.shape[:1] for array in arrays}
+    x = as_inputs("x", x, as_array_or_lazy)
+    if y is None:  # Without targets, a model's outputs already show a bad length as NaN.
+        return Rows(x, None, weights)
+    return Rows(spoil_bad_rows(x), spoil_bad_rows(as_inputs("y", y, as_array_or_lazy)), weights)
+
+
+def check_row_counts(rows: Rows, x: object, y: object, *, ragged: bool) -> Rows:
+    """Returns `rows`, or raises if an array has no first axis, or another number of rows.
+
+    `x` and `y` are the data as the user passed them, from which an error takes its hints.
+    """
+    sizes = {array.shape[:1] for array in tree_leaves(rows)}
     if () in sizes or (len(sizes) > 1 and not ragged):
         _raise_for_row_counts(rows, x, y, ragged)
-    # Without targets, a model's outputs already show a bad length as NaN.
-    is_pair_of_arrays = len(arrays) == 2  # So neither is a `Padded`.
-    return rows if y is None or is_pair_of_arrays else spoil_bad_rows(rows)
+    return rows
 
 
 def _raise_for_row_counts(rows: Rows, x: object, y: object, ragged: bool) -> None:
     """Names the first array that has no rows, or another number than the first array."""
     shapes = [
         (name, array.shape)
-        for field, tree in zip(("x", "y", "weights"), rows, strict=False)
+        for field, tree in zip(("x", "y", "weights"), rows.as_tuple(), strict=True)
         for name, array in named_arrays(field, tree)
     ]
     first_name, first_shape = shapes[0]
@@ -167,16 +175,14 @@ def _is_sequence_of_arrays(value: object) -> bool:
     return isinstance(value, list | tuple) and any(getattr(item, "shape", ()) for item in value[:1])
 
 
-def _as_rows_with_term_weights(
-    x: object, y: object, weights: Mapping[str, object], ragged: bool
-) -> Rows:
+def _convert_rows_with_term_weights(x: object, y: object, weights: Mapping[str, object]) -> Rows:
     if set(weights) <= {"loss"}:  # The term "loss" is the main loss, so these are ordinary weights.
-        return as_rows(x, y, weights.get("loss"), ragged=ragged)
+        return convert_rows(x, y, weights.get("loss"))
     by_term = {}
     for name, term in weights.items():
         with error_prefix(f"weights[{name!r}]"):
             # None is not allowed in the dict. A scalar in its place makes `as_rows` raise.
-            rows = as_rows(x, y, np.zeros(()) if term is None else term, ragged=ragged)
+            rows = as_rows(x, y, np.zeros(()) if term is None else term, ragged=True)
             rows, exponent = rescale_sample_weights(rows)
             if is_concrete(exponent) and exponent:
                 raise ValueError("a term's largest weight must lie between 1e-15 and 1e15.")

@@ -25,7 +25,13 @@ from jaxnn._core.types import (
     SampleWeights,
 )
 from jaxnn._data import batches
-from jaxnn._data.rows import Rows, as_rows, require_nonempty, rescale_sample_weights
+from jaxnn._data.rows import (
+    Rows,
+    check_row_counts,
+    convert_rows,
+    require_nonempty,
+    rescale_sample_weights,
+)
 from jaxnn._engine import data_checks, memory
 from jaxnn._engine.hardware import Hardware
 from jaxnn._engine.model_trace import Variables, trace_model
@@ -33,12 +39,14 @@ from jaxnn._engine.plan import NO_CAPS, MemoryCaps
 from jaxnn._engine.planner import Planner
 from jaxnn._engine.task import Task, make_task
 from jaxnn._model.boundary import api_boundary
-from jaxnn._model.function import Model
+from jaxnn._model.function import Model, as_layer
+from jaxnn._model.layer import Layer
 from jaxnn._training import compile_step, optimizers
 from jaxnn._training.frozen import check_no_hidden_frozen
 from jaxnn._training.objective import Objective
 from jaxnn._training.state import TrainState, check_same_frozen_params
 from jaxnn.losses import _penalties as penalties
+from jaxnn.losses._means import make_loss_comparable
 
 
 @api_boundary
@@ -88,17 +96,16 @@ def train_step(
         expected = "a TrainState, from init_train_state or the first result of train_step"
         raise TypeError(describe_mismatch("train_state", expected, train_state))
     with caching.scope(like_jit=True):  # Reuses traces from earlier calls, as `jax.jit` does.
-        task = make_task(model, loss, metrics=())  # Bundles the model with its loss.
-        # The arrays of "ragged" data, such as a graph's, have different numbers of rows.
-        batch = as_rows(x, y, weights, ragged=task.takes_ragged_rows)
-        batch, _ = rescale_sample_weights(batch)  # So that extreme weights fit in float32.
-        penalty = penalties.bind_model(penalty, task.model)
+        # Extreme weights are rescaled to fit in float32. `_prepare` compares the numbers of rows.
+        batch, _ = rescale_sample_weights(convert_rows(x, y, weights))
+        loss = None if loss is None else make_loss_comparable(loss)
+        options = as_layer(model), optimizer, loss, penalties.check_penalty(penalty)
         # `progress` is what `fit` saves in order to continue. A step changes neither it nor the
         # key, and a compiled call would copy their arrays.
         progress, old = train_state.progress, train_state
         old = old if progress is None else dataclasses.replace(old, progress=None)
         arrays = batch, old.params, old.state, old.step
-        step, check_values = _prepare(arrays, task, penalty, optimizer, train_state=old)
+        step, check_values = _prepare(arrays, *options, train_state=old, given=(x, y))
         check_values(old, batch)
     new, losses = step(old, batch)
     vars(new).update(key=old.key, progress=progress)  # `dataclasses.replace` is much slower.
@@ -108,14 +115,18 @@ def train_step(
 @caching.memoize_by_placement
 def _prepare(
     arrays: PyTree,
-    task: Task,
-    penalty: Penalty | None,
+    model: Layer,
     optimizer: Optimizer,
+    loss: Loss | None,
+    penalty: Penalty | None,
     *,
     train_state: TrainState,
+    given: tuple[Inputs, Inputs],
 ) -> tuple[Compiled, Callable[[TrainState, Rows], None]]:
     """Does the work that depends only on shapes. Returns the step, and the check of its data."""
-    batch = require_nonempty(arrays[0])
+    task = make_task(model, loss, metrics=())  # Bundles the model with its loss.
+    penalty = penalties.bind_model(penalty, task.model)
+    batch = require_nonempty(check_row_counts(arrays[0], *given, ragged=task.takes_ragged_rows))
     variables = Variables(train_state.params, train_state.state, train_state.key)
     trace = trace_model(task.model, variables, batch, training=True)
     data_checks.check_shapes(task, trace, batch)

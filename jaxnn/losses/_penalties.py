@@ -59,10 +59,16 @@ def l2_penalty(strength: float, model: Layer | None = None) -> Penalty:
     return _NormPenalty(strength, squared=True, model=model)
 
 
-def bind_model(penalty: Penalty | None, model: Layer) -> Penalty | None:
-    """Checks the `penalty` option, and returns a version of it that knows the model."""
+def check_penalty(penalty: Penalty | None) -> Penalty | None:
+    """Returns the `penalty` option, and raises unless it is a function or None."""
     if penalty is not None and not callable(penalty):
         raise TypeError(f"penalty must be a function, such as l2_penalty(1e-4), not {penalty!r}.")
+    return penalty
+
+
+def bind_model(penalty: Penalty | None, model: Layer) -> Penalty | None:
+    """Checks the `penalty` option, and returns a version of it that knows the model."""
+    check_penalty(penalty)
     if isinstance(penalty, _NormPenalty):
         return dataclasses.replace(penalty, model=model) if penalty.model is None else penalty
     if penalty and any(sublayer.num_stacked_axes for sublayer in all_layers(model)):
