@@ -389,10 +389,10 @@ class Planner:
         if reason := self._reason_not_to_split():
             return False, reason
         row_cost = self._row_cost
-        if row_cost.is_recurrent:
-            return False, "a recurrent layer is hardly faster on fewer rows"
-        if row_cost.positions > 1 and costs.is_worth_threads(self.rows.size, row_cost.operations):
-            return True, "XLA makes poor use of several cores for convolutions and attention"
+        recurrent_steps = row_cost.positions if row_cost.is_recurrent else 0
+        is_worth = costs.is_worth_threads(self.rows.size, row_cost.operations, recurrent_steps)
+        if row_cost.positions > 1 and is_worth:
+            return True, "XLA makes poor use of several cores for images and sequences"
         return False, "XLA already makes good use of the cores for this model"
 
     def _choose_buckets(self, tiling: Tiling) -> tuple[tuple[Bucket, ...], str]:

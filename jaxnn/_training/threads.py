@@ -1,6 +1,6 @@
 """Speeds up training on CPU by letting two host threads each differentiate half of every batch.
 
-XLA parallelizes the small operations of convolutions and attention poorly. Two halves keep two cores
+XLA parallelizes the small operations of image and sequence models poorly. Two halves keep two cores
 busy, but only as two separate calls: within one compiled function, XLA runs them in turn.
 """
 

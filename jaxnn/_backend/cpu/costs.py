@@ -108,7 +108,12 @@ def bucket_rows(
     return min(batch_size, max(math.ceil(192 / length), num_params // elements_per_row))
 
 
-def is_worth_threads(batch_size: int, flops_per_row: int) -> bool:
-    """Returns whether a training step is long enough (1.5 ms) to gain from using two threads."""
-    is_long = run_seconds(batch_size * flops_per_row, training=True) >= 1.5e-3
+def is_worth_threads(batch_size: int, flops_per_row: int, recurrent_steps: int) -> bool:
+    """Returns whether a training step is long enough (1.5 ms) to gain from using two threads.
+
+    `recurrent_steps` is the number of time steps of a recurrent model, or 0 for any other. A short
+    time step is hardly faster on half the rows, so each must have enough work too.
+    """
+    flops = batch_size * flops_per_row
+    is_long = run_seconds(flops, training=True) >= 1.5e-3 and flops >= 2**24 * recurrent_steps
     return is_long and batch_size >= 4 and (os.cpu_count() or 1) > 1
