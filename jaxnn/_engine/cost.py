@@ -41,7 +41,7 @@ class Cost:
         uses_randomness: Whether the model uses random numbers.
         positions: Number of vectors (time steps or pixels) that enter the largest matmul.
         is_convolution: Whether the largest matmul is a convolution.
-        is_recurrent: Whether a loop processes the time steps one after another.
+        recurrent_steps: Number of time steps that a loop processes one after another, or 0.
         operations: Floating-point operations, plus a fixed charge for each element written.
         num_equations: Number of equations in the jaxpr, which does not depend on the rows.
         residual_bytes: Size of all residuals.
@@ -58,7 +58,7 @@ class Cost:
     uses_randomness: bool
     positions: int = 1
     is_convolution: bool = False
-    is_recurrent: bool = False
+    recurrent_steps: int = 0
     operations: int = 0
     num_equations: int = 0
     residual_bytes: int = 0
@@ -119,7 +119,8 @@ def _estimate_from_jaxpr(computation: Computation, num_inputs: int, num_rows: in
             is_repeat, scan_length = _is_repeat(equation), equation.params.get("length", 1)
             if not jaxprs.is_call(equation):
                 cost.num_equations += 1
-                cost.is_recurrent |= _is_recurrence(equation, num_rows)
+                if _is_recurrence(equation, num_rows):
+                    cost.recurrent_steps += scan_length
                 if id(equation) in input_dependent_ids:
                     add_equation(equation, num_runs, in_repeat)
             if is_repeat:

@@ -284,7 +284,7 @@ class Planner:
             # `plain()` ignores micro_batch_size, unless that would change the results.
             if row_cost.uses_randomness or self.trace.batch_level_extras or not in_plain_mode():
                 tile_size = min(tile_size, micro_batches.rows or tile_size)
-        if reason or (row_cost.is_recurrent and self.hardware.cpu):
+        if reason or (row_cost.recurrent_steps and self.hardware.cpu):
             if tile_size < rows_per_thread:
                 return micro_batches._replace(rows=tile_size), "micro_batch_size sets the size"
             return Tiling(), reason or "a recurrent layer is hardly faster on fewer rows"
@@ -389,9 +389,9 @@ class Planner:
         if reason := self._reason_not_to_split():
             return False, reason
         row_cost = self._row_cost
-        recurrent_steps = row_cost.positions if row_cost.is_recurrent else 0
-        is_worth = costs.is_worth_threads(self.rows.size, row_cost.operations, recurrent_steps)
-        if row_cost.positions > 1 and is_worth:
+        is_image_or_sequence = row_cost.recurrent_steps or row_cost.positions > 1
+        sizes = self.rows.size, row_cost.operations, row_cost.recurrent_steps
+        if is_image_or_sequence and costs.is_worth_threads(*sizes):
             return True, "XLA makes poor use of several cores for images and sequences"
         return False, "XLA already makes good use of the cores for this model"
 
@@ -420,7 +420,7 @@ class Planner:
                 length,
                 row_cost.total_elements,
                 num_params,
-                is_recurrent=row_cost.is_recurrent,
+                is_recurrent=row_cost.recurrent_steps > 0,
             )
             return min(rows, self._cpu_training_tile_size(row_cost, max_rows))
 

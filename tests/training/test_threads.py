@@ -90,7 +90,7 @@ def test_a_resumed_run_is_exactly_the_same(two_thread_steps, tmp_path):
 def test_a_loader_resumed_at_a_smaller_batch_is_exactly_the_same(
     sizes, two_thread_steps, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(costs, "is_worth_threads", lambda rows, _: rows > 4)
+    monkeypatch.setattr(costs, "is_worth_threads", lambda rows, *_: rows > 4)
     batches = [(X[size : 2 * size], Y[size : 2 * size]) for size in sizes]
 
     def stream(epochs, **options):
@@ -110,3 +110,12 @@ def test_a_loader_resumed_at_a_smaller_batch_is_exactly_the_same(
 def test_batch_norm_and_dropout_use_one_thread(layer, two_thread_steps):
     train(jaxnn.Sequential([jaxnn.Conv(3, 4, (3,)), layer, *HEAD]), epochs=1)
     assert not two_thread_steps
+
+
+@pytest.mark.parametrize(("width", "threads"), [(256, "two"), (48, "one")])
+def test_only_a_wide_recurrent_model_gets_two_threads(width, threads, monkeypatch):
+    monkeypatch.setattr(costs.os, "cpu_count", lambda: 2)
+    model = jaxnn.Sequential([jaxnn.LSTM(64, width), jaxnn.GlobalPool("last")])
+    x, y = np.zeros((64, 100, 64), np.float32), np.zeros(64, np.int32)
+    plan = jaxnn.plan(model, jax.eval_shape(model.init, KEY), x, y, optimizer=optax.sgd(1))
+    assert plan.choices["threads"][0] == threads
