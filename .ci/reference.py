@@ -1,11 +1,12 @@
 """A griffe extension that gives the API reference what static analysis of the source misses.
 
 Layers are dataclasses without a decorator, the training functions get their options at import
-time, and docstring examples have no `Examples:` heading.
+time, docstring examples have no `Examples:` heading, and "as in `name`" is no link yet.
 """
 
 import importlib
 import inspect
+import re
 import textwrap
 
 import griffe
@@ -25,6 +26,7 @@ class Reference(griffe.Extension):
         if any(str(decorator.value).startswith("takes_options(") for decorator in func.decorators):
             function = getattr(importlib.import_module("jaxnn"), func.name)
             func.docstring.value = inspect.getdoc(function)
+            _link_references(func)
             _mark_examples(func)
             func.parameters = griffe.Parameters(
                 *map(_to_griffe_parameter, inspect.signature(function).parameters.values())
@@ -37,7 +39,32 @@ class Reference(griffe.Extension):
                 del cls.members[name]
 
     def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
+        _link_references(obj)
         _mark_examples(obj)
+
+
+def _link_references(obj: griffe.Object) -> None:
+    """Turns each "as in `name`" or "see `name`" into a link, if `name` is public."""
+
+    def link(match: re.Match[str]) -> str:
+        name = match[2].removeprefix("jaxnn.")
+        # In `hub`, "load" means `hub.load`, so the docstring's own package is tried first.
+        package = ".".join(obj.path.split(".")[:2])
+        own = [f"{package}.{name}"] if package in ("jaxnn.hub", "jaxnn.tabular") else []
+        path = next(filter(_is_public, [*own, f"jaxnn.{name}"]), None)
+        return f"{match[1]}[`{match[2]}`][{path}]" if path else match[0]
+
+    if obj.docstring:
+        pattern = r"(?i)(\b(?:as\s+in|see)\s+)`([\w.]+)`"
+        obj.docstring.value = re.sub(pattern, link, obj.docstring.value)
+
+
+def _is_public(path: str) -> bool:
+    module, _, name = path.rpartition(".")
+    try:
+        return name in importlib.import_module(module).__all__
+    except ImportError:  # The path leads through a class, or is not jaxnn's.
+        return False
 
 
 def _mark_examples(obj: griffe.Object) -> None:

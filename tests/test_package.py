@@ -232,6 +232,7 @@ def test_every_released_signature_still_works():
 
 
 def test_the_reference_has_every_public_name_once():
-    listed = re.findall(r"(?m)^::: jaxnn\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"))
+    text = "".join(page.read_text("utf-8") for page in (ROOT / "docs/reference").glob("*.md"))
+    listed = re.findall(r"(?m)^::: jaxnn\.(\w+)$", text)
     own = [name for name in jaxnn.__all__ if name not in TOPICS]
     assert sorted(listed) == sorted([*own, "sklearn"])
