@@ -4,6 +4,7 @@ Layers are dataclasses without a decorator, the training functions get their opt
 time, docstring examples have no `Examples:` heading, and "as in `name`" is no link yet.
 """
 
+import ast
 import importlib
 import inspect
 import re
@@ -23,14 +24,17 @@ class Reference(griffe.Extension):
 
     def on_function_instance(self, *, func: griffe.Function, **_: object) -> None:
         """Uses the run-time signature and docstring of a function that has `takes_options`."""
-        if any(str(decorator.value).startswith("takes_options(") for decorator in func.decorators):
-            function = getattr(importlib.import_module("jaxnn"), func.name)
-            func.docstring.value = inspect.getdoc(function)
-            _link_references(func)
-            _mark_examples(func)
-            func.parameters = griffe.Parameters(
-                *map(_to_griffe_parameter, inspect.signature(function).parameters.values())
-            )
+        for decorator in func.decorators:
+            if match := re.fullmatch(r"takes_options\((\w+)\)", str(decorator.value)):
+                function = getattr(importlib.import_module("jaxnn"), func.name)
+                func.docstring.value = inspect.getdoc(function)
+                _link_references(func)
+                _mark_examples(func)
+                types = _option_types(match[1]) | {p.name: p.annotation for p in func.parameters}
+                parameters = inspect.signature(function).parameters.values()
+                func.parameters = griffe.Parameters(
+                    *(_to_griffe_parameter(p, types[p.name]) for p in parameters)
+                )
 
     def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
         """Drops private fields, which would otherwise show in the signature of a dataclass."""
@@ -74,11 +78,22 @@ def _mark_examples(obj: griffe.Object) -> None:
         obj.docstring.value = f"{text}\nExamples:\n{textwrap.indent('>>>' + example, '    ')}"
 
 
-def _to_griffe_parameter(parameter: inspect.Parameter) -> griffe.Parameter:
+def _option_types(typed_dict: str) -> dict[str, str]:
+    """Returns the type of each key of a TypedDict of training options, as the source spells it."""
+    keywords = importlib.import_module("jaxnn._training.keywords")
+    (node,) = ast.parse(inspect.getsource(getattr(keywords, typed_dict))).body
+    types = {}
+    for base in map(ast.unparse, node.bases):
+        types |= {} if base == "TypedDict" else _option_types(base)
+    fields = (line for line in node.body if isinstance(line, ast.AnnAssign))
+    return types | {ast.unparse(field.target): ast.unparse(field.annotation) for field in fields}
+
+
+def _to_griffe_parameter(parameter: inspect.Parameter, annotation: object) -> griffe.Parameter:
     default = getattr(parameter.default, "__name__", repr(parameter.default))
     return griffe.Parameter(
         parameter.name,
-        annotation=" ",
+        annotation=annotation,
         kind=griffe.ParameterKind(parameter.kind.description.replace("-or-", " or ")),
         default=None if parameter.default is parameter.empty else default,
     )
