@@ -82,29 +82,35 @@ def _make_operator(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Padded:
-    """A batch of sequences that are padded at the end, together with their lengths.
+    """A batch of sequences of different lengths, padded at the end and stored with their lengths.
 
-    A `Padded` is a pytree, and can be passed wherever jaxnn takes inputs `x` or targets `y`. The
-    contents of the padding never affect a result, because a `Padded` `h` supports only operations
-    that treat each time step separately:
+    Make one with `pad`, and pass it wherever jaxnn takes inputs `x` or targets `y`. Layers, losses
+    and metrics then ignore the padding. A `Padded` is a pytree, so it also works under `jax.jit`.
+
+    The contents of the padding never affect a result, because a `Padded` `h` supports only
+    operations that treat each time step separately:
 
     - Arithmetic and comparisons with numbers, arrays, or a `Padded` of the same lengths.
     - `h @ matrix`, `h.astype(dtype)` and `h.map(function)`.
     - Indexing rows, as in `h[:8]`, or features, as in `h[..., 0]`.
 
-    An operation that would combine time steps, such as `h.mean(1)`, raises. Use `global_pool` or
-    `filled` instead.
+    An operation that would combine time steps, such as `h.mean(1)`, raises an error. Use
+    `global_pool` to reduce over time, or `h.filled(value)` to get an ordinary array.
 
-    Combining sequences of different lengths raises. Under `jit`, such a row becomes NaN. A boolean
-    or integer result has no NaN, so its row gets an invalid length: it is NaN in any floats that
-    are computed from it, and taking it out with `filled` raises when the compiled code runs.
+    Combining two `Padded` whose lengths differ raises an error too. Code under `jit` cannot check
+    the lengths in advance, so the sequence becomes NaN instead. Booleans and integers have no NaN,
+    so such a sequence is marked as invalid: floats that are computed from it are NaN, and `filled`
+    raises an error when the compiled code runs.
 
     Args:
         values: A NumPy or JAX array of shape `(batch, time, ...)`.
         lengths: The length of each sequence: integers from 0 to `time`, of shape `(batch,)`.
 
-    >>> Padded(np.array([[7, 8, 9], [4, 0, 0]]), np.array([3, 1])).real_steps.tolist()
-    [[True, True, True], [True, False, False]]
+    >>> import jaxnn
+    >>> h = jaxnn.Padded(np.array([[7, 8, 9], [4, 0, 0]]), lengths=np.array([3, 1]))
+    >>> print((h + 1).filled(0))
+    [[ 8  9 10]
+     [ 5  0  0]]
     """
 
     values: EitherArray
@@ -147,16 +153,22 @@ class Padded:
             function: Maps an array of shape `(batch, time, ...)` to an array with the same first
                 two axes. It must compute each time step independently, which is not checked.
 
-        >>> pad([[1.0, 4.0], [9.0]]).map(jnp.sqrt).values.tolist()
-        [[1.0, 2.0], [3.0, 0.0]]
+        >>> import jaxnn
+        >>> print(jaxnn.pad([[1.0, 4.0], [9.0]]).map(jnp.sqrt).values)
+        [[1. 2.]
+         [3. 0.]]
         """
         return each_step(function, self)
 
     def reversed(self) -> Padded:
-        """Reverses each sequence in time. The padding stays at the end.
+        """Returns a `Padded` of the same shape with each sequence reversed in time.
 
-        >>> pad([[1, 2, 3], [4, 5]]).reversed().values.tolist()
-        [[3, 2, 1], [5, 4, 0]]
+        The padding stays at the end.
+
+        >>> import jaxnn
+        >>> print(jaxnn.pad([[7, 8, 9], [4, 5]]).reversed().values)
+        [[9 8 7]
+         [5 4 0]]
         """
         last = jnp.asarray(self.lengths, jnp.int32)[:, None] - 1
         steps = (last - jnp.arange(self.shape[1], dtype=jnp.int32)[None]).clip(0)
@@ -175,8 +187,10 @@ class Padded:
             An array of shape `(batch, time, ...)`. It is a JAX array if the values, the lengths or
             `value` are JAX arrays, and a NumPy array otherwise.
 
-        >>> pad([[1, 2], [3]]).filled(-1).tolist()
-        [[1, 2], [3, -1]]
+        >>> import jaxnn
+        >>> print(jaxnn.pad([[7, 8, 9], [4]]).filled(-1))
+        [[ 7  8  9]
+         [ 4 -1 -1]]
         """
         _check_concrete_lengths(self)
         values = as_numpy_or_jax("values", raise_if_mismatched(self).values)
@@ -314,9 +328,13 @@ def pad(sequences: Iterable[DataLike], *, length: SupportsIndex | None = None) -
         ValueError: If a sequence is longer than `length`, or if the sequences differ in an axis
             other than time.
 
-    >>> padded = pad([[7, 8, 9], [4]])
-    >>> padded.values.tolist(), padded.lengths.tolist()
-    ([[7, 8, 9], [4, 0, 0]], [3, 1])
+    >>> import jaxnn
+    >>> h = jaxnn.pad([[7, 8, 9], [4]])
+    >>> print(h.values)
+    [[7 8 9]
+     [4 0 0]]
+    >>> print(h.lengths)
+    [3 1]
     """
     arrays = [
         np.asarray(as_numpy_or_jax(f"sequences[{i}]", steps)) for i, steps in enumerate(sequences)
@@ -352,14 +370,17 @@ def each_step(
 @overload
 def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs: ...
 def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
-    """Applies a function that treats each time step independently to arrays or to `Padded` inputs.
+    """Applies an array function, such as `jnp.maximum`, to each time step of padded sequences.
 
-    Code that is written with `each_step` works both with and without padding.
+    JAX's own functions do not accept a `Padded`. `each_step` passes them the values, and attaches
+    the lengths to the result. Ordinary arrays are passed on unchanged, so code that is written with
+    `each_step` works both with and without padding.
 
     Args:
-        function: Takes one argument per input, with the values in place of each `Padded`. It must
-            compute each time step independently, which is not checked. In the padding it sees
-            copies of a real time step, so it only has to be finite on the data.
+        function: Takes one argument per input, with an array of shape `(batch, time, ...)` in place
+            of each `Padded`, and returns arrays with the same first two axes. It must compute each
+            time step independently, which is not checked. The padding that it sees holds copies of
+            a real time step, so the function only has to be finite on your data.
         *inputs: Arrays, `Padded` values that all have the same lengths, or pytrees of those.
 
     Returns:
@@ -370,9 +391,11 @@ def each_step(function: Callable[..., Inputs], *inputs: Inputs) -> Inputs:
         ValueError: If the lengths differ, or if a result does not keep the axes `(batch, time)`.
             Traced lengths cannot be compared, so a row whose lengths differ becomes NaN instead.
 
-    >>> a, b = pad([[1.0, 5.0], [2.0]]), pad([[3.0, 4.0], [1.0]])
-    >>> each_step(jnp.maximum, a, b).values.tolist()
-    [[3.0, 5.0], [2.0, 0.0]]
+    >>> import jaxnn
+    >>> a, b = jaxnn.pad([[1.0, 5.0], [2.0]]), jaxnn.pad([[3.0, 4.0], [1.0]])
+    >>> print(jaxnn.each_step(jnp.maximum, a, b).values)
+    [[3. 5.]
+     [2. 0.]]
     """
     return _map_steps(function, *inputs, fill=_fill_with_real_step)
 

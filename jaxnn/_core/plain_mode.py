@@ -11,20 +11,24 @@ PLAIN_MODE = jax.make_user_context(False)
 
 
 def plain() -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which every layer runs its reference formula on the full batch.
+    """Returns a context manager that turns off jaxnn's performance optimizations, for debugging.
 
-    Inside the context, jaxnn does not process a batch in slices, group sequences by length, use
-    extra threads or call fused kernels. Results agree with the optimized results up to rounding,
-    so use this context to rule out an optimization as the cause of a problem. Together with
-    `jax.disable_jit()`, it makes layers run eagerly.
+    Inside `with jaxnn.plain():`, every layer computes its textbook formula on the full batch. jaxnn
+    does not process a batch in slices, group sequences by length, use extra threads or call fused
+    kernels. The results equal the optimized results up to rounding, so use this context to rule out
+    an optimization as the cause of a problem. Add `jax.disable_jit()` to run the layers eagerly, so
+    that you can print values or set a breakpoint in them.
 
     A `batch_size` or `micro_batch_size` that you pass still applies where it affects the result:
     if the examples of a batch may interact, or if the model uses random numbers.
 
-    >>> from jaxnn import Dense, predict
-    >>> with plain():
-    ...     predict(Dense(1, 1, use_bias=False), {"weight": np.eye(1)}, [[3.0]]).tolist()
-    [[3.0]]
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> with jaxnn.plain():
+    ...     results = jaxnn.evaluate(model, model.init(key), x, y)
+    >>> print(f"{results['loss']:.2f}")
+    0.70
     """
     return PLAIN_MODE(True)
 

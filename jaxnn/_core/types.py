@@ -31,8 +31,8 @@ class HasShapeAndDtype(Protocol):
 
 
 Array: TypeAlias = jax.Array
-# A JAX array, a NumPy array, a number, or nested lists of numbers.
 ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
+"""A JAX array, a NumPy array, a number, or nested lists of numbers."""
 # A data set as users may pass it: an `ArrayLike`, or an array or table of another library.
 DataLike: TypeAlias = ArrayLike | SupportsArray
 # An array that was left where the user had it: on the host (NumPy) or on a device (JAX).
@@ -60,27 +60,26 @@ Scalar: TypeAlias = float | jax.Array
 
 # Models.
 
-# Nested dicts, lists, tuples or other containers that JAX can flatten.
 PyTree: TypeAlias = Any
-# A pytree of a model's trainable arrays.
+"""Nested dicts, lists, tuples or other containers that JAX can flatten."""
 Params: TypeAlias = Any
-# A pytree of the arrays that a model updates without gradients, such as batch norm's statistics.
+"""A pytree of a model's trainable arrays, as `model.init(key)` returns."""
 State: TypeAlias = Any
-# The params or the state of one built-in layer, such as `{"weight": ..., "bias": ...}`.
+"""A pytree of arrays that a model updates without gradients, such as batch norm's statistics."""
 ParamDict: TypeAlias = Mapping[str, Any]
-# A model's inputs, outputs or targets: an array, a `Padded` (padded sequences with their
-# lengths), or a pytree of them.
+"""The params or the state of one built-in layer, such as `{"weight": ..., "bias": ...}`."""
 Inputs: TypeAlias = Any
-# What a layer's `forward` returns: the outputs and the new state.
+"""A model's inputs, outputs or targets: an array, a `Padded`, or a pytree of them."""
 OutputsAndState: TypeAlias = tuple[Inputs, State]
+"""What a layer's `forward` returns: the outputs and the new state."""
 # The key or index of a part (a sublayer) in its container's params. None means that the part
 # uses the container's params directly, with no extra level of nesting.
 PartName: TypeAlias = str | int | None
 
 # Training.
 
-# `loss(outputs, targets)` returns one loss per row (example), or a dict of named loss terms.
 Loss: TypeAlias = Callable[[Inputs, Inputs], Inputs]
+"""A function `(outputs, targets)` that returns one loss per example, or a dict of named terms."""
 # `penalty(params)` returns a scalar that is added to the loss, such as an L2 penalty.
 Penalty: TypeAlias = Callable[[Params], Scalar]
 # The value of each metric by name, such as `{"loss": ..., "accuracy": ...}`.

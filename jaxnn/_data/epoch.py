@@ -30,8 +30,9 @@ def batches(
 ) -> Iterator[tuple[Inputs, Inputs]]:
     """Cuts a data set into one epoch of `(x, y)` batches, for a training loop of your own.
 
-    Call it again for each epoch, with a new key such as `jax.random.fold_in(key, epoch)`. For
-    `fit_batches`, make that call in a function of the epoch.
+    Call it again for each epoch. To shuffle differently each time, pass a new key such as
+    `jax.random.fold_in(key, epoch)`. `fit_batches` accepts a function of the epoch that makes this
+    call.
 
     Args:
         x: Inputs of shape `(rows, ...)`: an array, a DataFrame, a `Padded` batch of sequences, or a
@@ -43,14 +44,16 @@ def batches(
         drop_last: Whether to leave out a short last batch, for which `jit` would compile again.
 
     Returns:
-        An iterator of `(x, y)`, each with the pytree structure and dtypes of the argument. A JAX
-        array gives JAX arrays, and other data gives NumPy arrays.
+        An iterator of pairs `(x, y)` of shape `(batch_size, ...)`, with the pytree structure and
+        dtypes of the arguments. A JAX array gives JAX arrays, and other data gives NumPy arrays.
 
-    >>> [y.tolist() for x, y in batches(np.zeros((5, 2)), [0, 1, 2, 3, 4], batch_size=2)]
-    [[0, 1], [2, 3], [4]]
-    >>> key = jax.random.key(0)
-    >>> [x.shape for x, _ in batches(np.zeros((5, 2)), batch_size=2, key=key, drop_last=True)]
-    [(2, 2), (2, 2)]
+    >>> import jaxnn
+    >>> x, y = np.zeros((5, 2)), np.arange(5)
+    >>> for x_batch, y_batch in jaxnn.batches(x, y, batch_size=2):
+    ...     print(x_batch.shape, y_batch)
+    (2, 2) [0 1]
+    (2, 2) [2 3]
+    (1, 2) [4]
     """
     rows, size = require_nonempty(as_rows(x, y)), checks.integer("batch_size", batch_size)
     order = np.arange(rows.size) if key is None else permutation(key, rows.size)

@@ -42,8 +42,9 @@ def fit_scaler(x: DataLike | Padded) -> Scaler:
         TypeError: If it is called under `jit`.
         ValueError: If a value is infinite.
 
-    >>> fit_scaler([[1.0], [5.0]])
-    {'mean': array([3.]), 'scale': array([2.])}
+    >>> import jaxnn
+    >>> jaxnn.fit_scaler(np.array([[1.0, 100.0], [5.0, 300.0]]))
+    {'mean': array([  3., 200.]), 'scale': array([  2., 100.])}
     """
     if is_traced(x):
         raise TypeError(
@@ -105,7 +106,8 @@ def standardize(
 ) -> NumpyOrJaxArray | Padded:
     """Computes `(x - mean) / scale` for each feature, and replaces NaN by 0.
 
-    A NaN counts as a missing value, and 0 is the standardized mean.
+    Fit the scaler on the training data alone, and use that same scaler for validation and test
+    data. A NaN counts as a missing value, and 0 is the mean of a standardized feature.
 
     Args:
         scaler: The result of `fit_scaler`. A scaler from `tabular.train` has two more keys. Results
@@ -114,15 +116,18 @@ def standardize(
         x: An array or a `Padded`, of shape `(..., features)`.
 
     Returns:
-        The standardized features, with the shape of `x`. Host data gives a float64 NumPy array, a
-        JAX array gives a JAX array, and a `Padded` gives a `Padded`.
+        The standardized features, with the shape of `x`. A JAX array gives a JAX array, a `Padded`
+        gives a `Padded`, and other data gives a float64 NumPy array.
 
     Raises:
         ValueError: Under `jit`, if a feature's mean is so large that rounding would hide its
             variation. If the scaler is traced too, that feature becomes NaN instead.
 
-    >>> standardize(fit_scaler([[1.0], [3.0]]), [[5.0], [float("nan")]]).tolist()
-    [[3.0], [0.0]]
+    >>> import jaxnn
+    >>> scaler = jaxnn.fit_scaler(np.array([[1.0, 100.0], [5.0, 300.0]]))
+    >>> print(jaxnn.standardize(scaler, np.array([[7.0, 150.0], [np.nan, 300.0]])))
+    [[ 2.  -0.5]
+     [ 0.   1. ]]
     """
     if isinstance(x, Padded):
         sequences: Padded = as_inputs("x", x)

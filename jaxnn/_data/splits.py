@@ -65,7 +65,7 @@ def split(
             of them. An h5py or zarr array is not loaded. Its two subsets are lazy views, which
             `fit`, `evaluate` and `predict` read a slice at a time, and `np.asarray` reads in full.
             It may also be a list or a pandas column of texts, whose subsets are lists.
-        y: The labels or targets, in the same forms, or None.
+        y: The labels or targets, of shape `(rows, ...)` and in the same forms as `x`, or None.
         fraction: The fraction of the rows to hold out. It is rounded to a whole number of rows.
         stratify: Whether to hold out the same fraction of each class, and keep at least one row of
             each class for training. It applies if `y` is one-hot, or is one column of strings or
@@ -77,9 +77,13 @@ def split(
     Returns:
         `(x_train, y_train), (x_held_out, y_held_out)`. The rows of each set are shuffled.
 
-    >>> (_, kept), (_, held_out) = split(jax.random.key(0), range(10), [0] * 5 + [1] * 5)
-    >>> sorted(held_out.tolist())
-    [0, 1]
+    >>> import jaxnn
+    >>> x, y = np.zeros((10, 2)), np.array([0] * 5 + [1] * 5)
+    >>> (x_train, y_train), (x_test, y_test) = jaxnn.split(jax.random.key(0), x, y, fraction=0.2)
+    >>> x_train.shape, x_test.shape
+    ((8, 2), (2, 2))
+    >>> print(np.bincount(y_train), np.bincount(y_test))  # The classes stay balanced.
+    [4 4] [1 1]
     """
     key = checks.random_key(key)
     fraction = float(checks.number("fraction", fraction, "above 0 and below 1"))

@@ -52,15 +52,20 @@ class PlanInfo(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """The execution choices for running a model on some data, and the cost of that run.
+    """A description of how jaxnn runs a model on some data, and of what that costs.
 
-    `jaxnn.plan` returns a plan without running the model, and `FitResult.plan` is the plan that
-    `fit` used. `print(plan)` shows each choice with its reason.
+    You need a plan only to look into speed or memory. The function `plan` returns one without
+    running the model, and `FitResult.plan` is the plan that `fit` used. `print(plan)` shows each
+    choice with its reason, such as how many rows (examples) are computed at a time.
 
-    >>> from jaxnn import mlp, plan
-    >>> model = mlp([4, 8, 3])
-    >>> plan(model, model.init(jax.random.key(0)), np.zeros((10, 4))).flops
-    1120
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> plan = jaxnn.plan(model, model.init(key), x)
+    >>> plan.flops  # 4 rows, times 4 weights, times one multiplication and one addition.
+    32
+    >>> plan.choices["tiles"][0]
+    'none, 4 rows at once'
     """
 
     info: PlanInfo = dataclasses.field(compare=False)
@@ -81,7 +86,7 @@ class Plan:
 
     @property
     def trace(self) -> ModelTrace:
-        """The trace of the model that this plan is based on."""
+        """The model's jaxpr and output shapes, on which the choices are based."""
         return self.info.trace
 
     @property
@@ -143,7 +148,7 @@ class Plan:
 
     @functools.cached_property
     def flops(self) -> int:
-        """The matmul FLOPs of one training step, or of one inference pass.
+        """The floating-point operations in the matmuls of one training step or inference pass.
 
         Every iteration of a loop is counted. Values that are recomputed to save memory are not.
         """
@@ -151,7 +156,7 @@ class Plan:
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
-        """The compiled training step (with its state donated), or the compiled inference pass.
+        """The training step (with its state donated) or the inference pass, compiled by JAX.
 
         It is compiled on first access, unless `jaxnn.plan` has done so to check its memory.
         """

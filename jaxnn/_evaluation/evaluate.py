@@ -50,49 +50,60 @@ def evaluate(
     mesh: Mesh | None = None,
     key: Array | None = None,
 ) -> dict[str, Array]:
-    """Computes a model's mean loss and metrics on a data set.
+    """Computes a model's mean loss and its metrics, such as accuracy, on a data set.
 
-    The rows (examples) are processed a few at a time, so working memory does not grow with the
-    size of the data set.
+    The model runs in inference mode, so dropout is off. The rows (examples) are processed a few at
+    a time, so working memory does not grow with the size of the data set.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
         x: Inputs of shape `(rows, ...)`: an array, a `Padded`, or a pytree of them. NumPy, h5py and
             zarr arrays are sent to the device one slice at a time.
-        y: Labels or targets of shape `(rows, ...)`, of the same types as `x`. Pass None if your own
-            loss needs no targets.
-        state: The running statistics, if the model has any.
-        weights: Sample weights of shape `(rows,)`, or `(rows, time)` for one per time step. In
-            general, their shape must be a prefix of the loss's shape. A row of weight 0 is ignored.
-            If `loss` returns a dict of terms, a dict here gives each term its own weights, and the
-            result `"loss"` then adds up the terms' weighted means.
-        loss: A function `(outputs, y) -> losses` that returns one value per row, where `outputs`
-            is what `model.apply` returns. It may also return a dict of terms, with the total under
-            `"loss"`. The default is the cross-entropy, computed from logits: the sigmoid
-            cross-entropy if the model ends in a sigmoid, and the softmax cross-entropy otherwise.
-        metrics: Metric names, `Metric` objects, or built-in functions such as `jaxnn.accuracy`,
-            which stand for their names. A function's `average` or `k` is part of its name, as in
-            `"macro_f1"`, `"class_iou"` and `"top_5_accuracy"`. `"roc_auc"` and
-            `"average_precision"` keep every row's scores in memory. The default is `"accuracy"` or
-            `"binary_accuracy"` for a built-in cross-entropy, and no metric for any other loss.
-        batch_size: The maximum number of rows to compute at once. A model or loss that does not
-            declare with `Traits` how its rows interact gets batches of exactly this size, and then
-            the remainder. The default size is tuned for the device. But by default, code gets all
-            the rows at once if it uses random numbers, or if its rows are not known to be
-            independent.
-        mesh: A device mesh. The rows are sharded over its first axis.
+        y: Labels or targets of shape `(rows, ...)`, in the same forms as `x`. Class labels are
+            integers of shape `(rows,)`. Pass None if your own loss needs no targets.
+        state: The model's state, such as batch norm's running statistics. Leave it out if the model
+            has none.
+        weights: Sample weights of shape `(rows,)`, or `(rows, time)` for one per time step. The
+            loss and the metrics are then weighted means, and a row of weight 0 is ignored. In
+            general, the weights have the leading axes of the losses that `loss` returns. If `loss`
+            returns a dict of terms, a dict here gives each term its own weights, and the result
+            `"loss"` then adds up the terms' weighted means.
+        loss: A function `loss(outputs, y)`, such as `squared_error`, that returns one value per
+            row: shape `(rows,)`, or `(rows, time)` for one per time step. `outputs` is what
+            `model.apply` returns. The function may also return a dict of named terms, with their
+            total under `"loss"`. The default is the cross-entropy, computed from logits: the
+            sigmoid cross-entropy if the model ends in a sigmoid, and the softmax cross-entropy
+            otherwise.
+        metrics: One metric or a list of them. Each is a built-in function such as `jaxnn.accuracy`,
+            its name as a string, or a custom `Metric`. For a function that takes `average` or `k`,
+            use a name that includes that option, such as `"macro_f1"`, `"weighted_recall"`,
+            `"class_iou"` (one value per class) or `"top_5_accuracy"`. `"perplexity"` is a name too.
+            `"roc_auc"` and `"average_precision"` keep every row's scores in memory. The default is
+            `"accuracy"` or `"binary_accuracy"` for a built-in cross-entropy, and no metric for any
+            other loss.
+        batch_size: The maximum number of rows to compute at once. By default, jaxnn picks a size
+            that suits the device. It passes all the rows at once, though, if the model uses random
+            numbers, or if it cannot tell that your own layers and loss treat each row
+            independently. A layer or loss of your own that declares no `Traits` gets batches of
+            exactly `batch_size` rows, and then the remaining rows.
+        mesh: A `jax.sharding.Mesh`, to use several devices. The rows are sharded over its first
+            axis.
         key: A random key, for layers that sample at inference. Each batch gets a different key
             derived from it.
 
     Returns:
-        A dict of arrays by name: `"loss"`, the loss's other terms, the losses and logs that layers
-        add, and each metric.
+        A dict with the mean `"loss"` and each metric by name. It also has the other terms of a loss
+        that returns a dict, and whatever the layers pass to `Context.add_loss` and `Context.log`.
+        The values are scalar arrays, except for metrics such as `"class_f1"`, of shape
+        `(classes,)`, and `"confusion_matrix"`, of shape `(classes, classes)`.
 
-    >>> from jaxnn import Dense
-    >>> params = {"weight": np.eye(2), "bias": np.zeros(2)}
-    >>> float(evaluate(Dense(2, 2), params, [[3.0, 1.0], [2.0, 0.0]], [0, 1])["accuracy"])
-    0.5
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> results = jaxnn.evaluate(model, model.init(key), x, y)
+    >>> print(f"loss {results['loss']:.2f}, accuracy {results['accuracy']:.2f}")
+    loss 0.70, accuracy 0.50
     """
     task = make_task(model, loss, metrics)
     # Ragged arrays differ in their numbers of rows, like the nodes and edges of a graph.

@@ -55,8 +55,10 @@ def evaluate_batches(
     """Computes a model's mean loss and metrics over an iterable of batches, such as a data loader.
 
     The results equal those of `evaluate` on the concatenated data, however uneven the batches are.
-    If the `Traits` of the model and the loss allow it, batches are padded with extra rows and time
-    steps, so that few shapes are compiled. Otherwise each batch is passed on unchanged.
+
+    JAX compiles again for each new shape, so jaxnn pads the batches to a few common sizes, with
+    extra rows and time steps that do not count. It does so only if the layers and the loss are
+    built in, or declare with `Traits` that padding is safe. Other code gets each batch unchanged.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
@@ -64,21 +66,26 @@ def evaluate_batches(
         batches: Yields `(x, y)` or `(x, y, weights)`, each of shape `(rows, ...)`. On a mesh that
             spans several processes, each process passes its own shard of the batches, which may be
             empty, and every process gets the same results.
-        state: The running statistics, if the model has any.
-        loss: A function `(outputs, y) -> losses`. The default is a cross-entropy, as in `evaluate`.
-        metrics: Metric names or `Metric` objects. The default suits the loss, as in `evaluate`.
+        state: The model's state, such as batch norm's running statistics. Leave it out if the model
+            has none.
+        loss: A function `loss(outputs, y)` with one value per row, as in `evaluate`. The default is
+            cross-entropy.
+        metrics: Metric functions, names or `Metric` objects, as in `evaluate`. The default suits
+            the loss.
         batch_size: The maximum number of a batch's rows to compute at once, as in `evaluate`.
-        mesh: A device mesh. Each batch is sharded over its first axis.
+        mesh: A `jax.sharding.Mesh`, to use several devices. Each batch is sharded over its first
+            axis.
         key: A random key, for layers that sample at inference.
 
     Returns:
-        A dict of arrays by name: `"loss"`, the loss's other terms, the losses and logs that layers
-        add, and each metric.
+        A dict with the mean `"loss"` and each metric by name, as in `evaluate`.
 
-    >>> from jaxnn import Sequential
-    >>> stream = [([[3.0, 1.0]], [0]), ([[2.0, 0.0]] * 3, [1] * 3)]
-    >>> float(evaluate_batches(Sequential([]), [], stream)["accuracy"])
-    0.25
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> results = jaxnn.evaluate_batches(model, model.init(key), [(x[:3], y[:3]), (x[3:], y[3:])])
+    >>> print(f"loss {results['loss']:.2f}, accuracy {results['accuracy']:.2f}")
+    loss 0.70, accuracy 0.50
     """
     task = make_task(model, loss, metrics)  # Bundles the three, and fills in their defaults.
     variables = Variables(params, state, checks.optional_key(key))

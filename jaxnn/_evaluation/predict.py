@@ -75,17 +75,22 @@ def predict(
     key: Array | None = None,
     logits: bool = False,
 ) -> Array | dict[str, Array]:
-    """Runs a model on a data set of any size, a few rows (examples) at a time.
+    """Computes a model's outputs for a data set of any size, a few rows (examples) at a time.
+
+    The model runs in inference mode, so the outputs are those of `model.apply(params, x)`. Use
+    `predict` when the data set is too large to pass through the model at once.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The model's parameters.
         x: Inputs of shape `(rows, ...)`: an array, a `Padded` batch of sequences, or a pytree of
             them. NumPy, h5py and zarr arrays are sent to the device one slice at a time.
-        state: The running statistics, if the model has any.
-        batch_size: The maximum number of rows to compute at once. The default is tuned for the
-            device, as in `evaluate`.
-        mesh: A device mesh. The rows are sharded over its first axis.
+        state: The model's state, such as batch norm's running statistics. Leave it out if the model
+            has none.
+        batch_size: The maximum number of rows to compute at once, as in `evaluate`. By default,
+            jaxnn picks a size that suits the device.
+        mesh: A `jax.sharding.Mesh`, to use several devices. The rows are sharded over its first
+            axis.
         key: A random key, for layers that sample at inference.
         logits: Whether to return the values before a final softmax or sigmoid. Logits can still
             rank rows whose probabilities round to 0 or 1.
@@ -94,9 +99,14 @@ def predict(
         The outputs, of shape `(rows, ...)`, in any dict or other pytree that the model returns.
         A `Padded` output is returned as a plain array with zeros in its padding.
 
-    >>> from jaxnn import Activation
-    >>> predict(Activation("sigmoid"), {}, [[20.0], [23.0]], logits=True).tolist()
-    [[20.0], [23.0]]
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]])
+    >>> outputs = jaxnn.predict(model, model.init(key), x)
+    >>> outputs.shape
+    (4, 2)
+    >>> print(np.asarray(jaxnn.softmax(outputs)[0]).round(2))  # The first row's probabilities.
+    [0.43 0.57]
     """
     layer, removed_activation = as_layer(model), None
     if checks.flag("logits", logits):

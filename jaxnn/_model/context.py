@@ -56,17 +56,30 @@ class _LayerInput(NamedTuple):
 )
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Context:
-    """Information about the current forward pass, given to `Layer.forward`.
+    """What a custom layer needs to know about the current pass, given to `Layer.forward`.
+
+    jaxnn makes the context for you. A layer reads its fields, such as `key` and `training`. The
+    layer also uses it to run sublayers, and to add losses or log values.
 
     Args:
-        key: A random key for this layer alone, or None.
+        key: A random key for this layer alone, or None if the caller gave no key.
         training: Whether to apply dropout and update running statistics.
-        mask: Booleans for the rows, or the time steps, that count in batch statistics such as
-            those of batch norm. None means that all count.
+        mask: Booleans of shape `(batch,)` or `(batch, time)` that are true for the rows, or the
+            time steps, that count in batch statistics such as those of batch norm. None means that
+            all count.
         real_steps: For padded sequences, booleans of shape `(batch, time)` that are false in the
             padding. A time step with sample weight 0 is still real. None if there is no padding.
         room: In `advance` (incremental decoding), the maximum length of a sequence, if known.
         index: The index of the current block in the innermost `Repeat`, or 0. It may be traced.
+
+    >>> import jaxnn
+    >>> class HalveInTraining(jaxnn.Layer):
+    ...     def forward(self, params, state, x, context):
+    ...         return x / 2 if context.training else x, state
+    >>> x = np.array([[1.0, 3.0]])
+    >>> y, state = jaxnn.apply_training(HalveInTraining(), {}, x)
+    >>> print(y, HalveInTraining().apply({}, x))
+    [[0.5 1.5]] [[1. 3.]]
     """
 
     key: Array | None = None
@@ -104,9 +117,9 @@ class Context:
 
     @property
     def position(self) -> Array:
-        """How many time steps of each row came before this call, with shape `(batch,)`.
+        """The number of time steps of each sequence that earlier calls of `advance` have seen.
 
-        It is zero outside `advance`.
+        It has shape `(batch,)`, and is zero outside `advance`.
         """
         if self._position is not None:
             return self._position.read()
@@ -117,19 +130,26 @@ class Context:
         return jnp.zeros(batch_size_of(self._input.x), jnp.int32)
 
     def add_loss(self, name: str, value: ArrayLike) -> None:
-        """Adds an auxiliary loss, a scalar or one value per row, to the training objective.
+        """Adds an auxiliary loss, such as a VAE's KL term, to the training objective.
 
-        `fit` and `evaluate` report it under `name`, separately from `"loss"`. Values that are added
-        under the same name are summed. `apply`, `predict`, `advance` and `generate` ignore it.
+        `fit` and `evaluate` report it under `name`, separately from `"loss"`, and
+        `apply_with_extras` returns it. `apply`, `predict`, `advance` and `generate` ignore it.
+
+        Args:
+            name: The name to report. Values that are added under the same name are summed.
+            value: A scalar, or one value per example, of shape `(batch,)`.
         """
         self._add_extras(Extras.from_loss(name, value))
 
     def log(self, name: str, value: ArrayLike) -> None:
-        """Logs an array. `fit` and `evaluate` report its mean over the batches under `name`."""
+        """Records an array of any shape, without affecting training.
+
+        `fit` and `evaluate` report its mean over the batches under `name`.
+        """
         self._add_extras(Extras.from_log(name, value))
 
     def child(self, i: int | Array) -> Context:
-        """Returns this context with `i` folded into its key, for iteration `i` of a loop."""
+        """Returns this context with a new random key for iteration `i` of a loop."""
         if self.key is None:
             return self
         return dataclasses.replace(self, key=jax.random.fold_in(self.key, i))
@@ -142,7 +162,9 @@ class Context:
         state: State,
         x: Inputs,
     ) -> OutputsAndState:
-        """Runs a sublayer, and takes care of its random key, padding and precision.
+        """Runs a sublayer (a "part"), and takes care of its random key, padding and precision.
+
+        `Composite` is a shorter way to write most layers that have sublayers.
 
         Args:
             name: The sublayer's name in `parts()`, which is folded into its random key. None passes
@@ -155,6 +177,23 @@ class Context:
         Returns:
             The part's outputs and new state. If `x` is a `Padded` and the outputs still have a time
             axis, they are a `Padded` too.
+
+        >>> import jaxnn
+        >>> class Negate(jaxnn.Layer):
+        ...     inner: jaxnn.Layer
+        ...
+        ...     def parts(self):
+        ...         return {"inner": self.inner}
+        ...
+        ...     def init(self, key):
+        ...         return {"inner": self.inner.init(key)}
+        ...
+        ...     def forward(self, params, state, x, context):
+        ...         y, _ = context.run("inner", self.inner, params["inner"], {}, x)
+        ...         return -y, state
+        >>> model = Negate(jaxnn.Activation("relu"))
+        >>> print(model.apply(model.init(jax.random.key(0)), np.array([[1.0, 3.0]])))
+        [[-1. -3.]]
         """
         key_index = zlib.crc32(name.encode()) >> 1 if isinstance(name, str) else name  # 31 bits.
         context = self if key_index is None else self.child(key_index)
@@ -163,9 +202,10 @@ class Context:
         return y if padded.has_padding(x) else self.unpadded(y), state
 
     def padded(self, x: Inputs) -> Inputs:
-        """Returns the array `x` as a `Padded`, with the lengths that `real_steps` describes.
+        """Returns the array `x`, of shape `(batch, time, ...)`, as a `Padded`.
 
-        This is for a layer that received the plain array of a `Padded`. In any other layer, `x` is
+        This is for a layer that received only the array of a `Padded`, and that calls a function
+        which needs the lengths. They are taken from `real_steps`. In any other layer, `x` is
         returned unchanged.
         """
         if not self._lengths_are_stripped():

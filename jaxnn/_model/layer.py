@@ -27,24 +27,32 @@ from jaxnn._model.traits import Traits
 
 
 class Layer(StaticDataclass):
-    """The base class of layers and models. A subclass declares fields and overrides `forward`.
+    """The base class of layers and models. Subclass it to write a layer of your own.
 
-    A layer holds only its options. Its params and state are separate pytrees, made by `init` and
-    `init_state`. Every subclass becomes a frozen dataclass that is compared and hashed by value,
-    and is registered as a static pytree. A model can therefore be passed to a jitted function as an
-    ordinary argument, and passing an equal model does not recompile.
+    A subclass declares its options as fields, and defines `forward`. If it has parameters, it also
+    defines `init`. The layer itself holds only the options: its params and state are separate
+    pytrees, which you pass to `apply`.
 
-    >>> class Scale(Layer):
-    ...     factor: float
+    Every subclass becomes a frozen dataclass that is compared and hashed by value, and that JAX
+    treats as static. You can therefore pass a model to a jitted function as an ordinary argument,
+    and passing an equal model does not recompile the function.
+
+    >>> import jaxnn
+    >>> class Scale(jaxnn.Layer):
+    ...     features: int
+    ...
+    ...     def init(self, key):
+    ...         return {"scale": jnp.full((1, self.features), 2.0)}
     ...
     ...     def forward(self, params, state, x, context):
-    ...         return self.factor * x, state
-    >>> Scale(2.0).apply({}, [1.0, 2.0]).tolist()
-    [2.0, 4.0]
+    ...         return params["scale"] * x, state
+    >>> layer = Scale(features=2)
+    >>> print(layer.apply(layer.init(jax.random.key(0)), np.array([[1.0, 3.0]])))
+    [[2. 6.]]
     """
 
     def init(self, key: Array) -> Params:
-        """Returns newly initialized parameters."""
+        """Returns a pytree of newly initialized parameters, given a random key."""
         return {}
 
     def init_state(self) -> State:
@@ -54,15 +62,28 @@ class Layer(StaticDataclass):
     def forward(
         self, params: Params, state: State, x: Inputs, context: Context, /
     ) -> OutputsAndState:
-        """Returns the outputs and the new state. This is the only method that a layer must define.
+        """Computes the outputs and the new state. This is the only method that a layer must define.
+
+        Do not call it yourself: `apply`, `fit` and the other functions call it for you.
 
         If the input is a `Padded` (sequences with their lengths), `x` depends on the kind of layer:
 
         - A layer that has parts (sublayers) receives the `Padded`, and returns a `Padded` if its
           outputs still have a time axis.
-        - A layer without parts receives just the array if it declares `traits`, or if its jaxpr
-          shows that time steps are independent. The padding mask is then `context.real_steps`.
+        - A layer without parts receives just the array if it declares `traits`, or if jaxnn can
+          tell from its code that time steps are independent. `context.real_steps` then marks the
+          padding.
         - Any other layer receives the `Padded`.
+
+        Args:
+            params: The layer's parameters, with the structure that `init` returns.
+            state: The layer's state, with the structure that `init_state` returns.
+            x: The inputs, of shape `(batch, ...)`.
+            context: The random key, whether this is training, and other facts about this pass.
+
+        Returns:
+            A pair of the outputs, of shape `(batch, ...)`, and the new state. A layer without state
+            returns `state` unchanged.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
@@ -95,20 +116,21 @@ class Layer(StaticDataclass):
         return {}
 
     def traits(self) -> Traits | None:
-        """Declares properties that let jaxnn run the layer faster. None is always safe.
+        """Returns the layer's `Traits`, which let jaxnn run it faster. None is always safe.
 
-        A subclass that overrides `forward`, `output_steps` or `Composite.call` (that class's
-        simpler form of `forward`) does not inherit the traits of its base class.
+        A subclass that overrides `forward`, `output_steps` or `Composite.call` does not inherit the
+        traits of its base class, since they may not hold for the new code.
         """
         return None
 
     def advance(
         self, params: Params, state: State, carry: PyTree, x: Inputs, context: Context
     ) -> tuple[Inputs, PyTree]:
-        """Runs the layer on the next time steps of a sequence, as in decoding.
+        """Runs the layer on the next time steps of a sequence, for `jaxnn.advance` and `generate`.
 
         The default runs `forward` and advances each part. That is right for containers, and for
-        layers that treat time steps independently. A layer that mixes time steps overrides it.
+        layers that treat time steps independently. A layer that mixes time steps overrides it, and
+        keeps what it needs to remember of the earlier time steps in a "carry".
 
         Args:
             params: The layer's parameters.
@@ -116,12 +138,27 @@ class Layer(StaticDataclass):
             carry: What the previous call returned, such as a hidden state or a key-value cache, or
                 None at the start. The first axis of each array must be the batch. A carry of zeros
                 should also mean the start.
-            x: The next time steps. Padding (False in `context.real_steps`) must not change `carry`.
+            x: The next time steps, of shape `(batch, time, ...)`. Padding (False in
+                `context.real_steps`) must not change `carry`.
             context: Its `position` counts each row's earlier time steps, and its `room` is the
                 maximum length that a sequence will reach.
 
         Returns:
             The outputs for these time steps, and the next carry.
+
+        >>> import jaxnn
+        >>> class RunningSum(jaxnn.Layer):
+        ...     def forward(self, params, state, x, context):
+        ...         return x.cumsum(axis=1), state
+        ...
+        ...     def advance(self, params, state, carry, x, context):
+        ...         y = x.cumsum(axis=1) + (0 if carry is None else carry)
+        ...         return y, y[:, -1:]
+        >>> x = np.ones((1, 2, 1))  # Two time steps.
+        >>> y, carry = jaxnn.advance(RunningSum(), {}, x)
+        >>> y, carry = jaxnn.advance(RunningSum(), {}, x, carry)
+        >>> print(y[0, :, 0])
+        [3. 4.]
         """
         return advancing.advance_with_forward(self, params, state, carry, x, context)
 
@@ -130,16 +167,26 @@ class Layer(StaticDataclass):
     def apply(
         self, params: Params, x: Inputs, *, state: State = None, key: Array | None = None
     ) -> Inputs:
-        """Runs the model in inference mode under `jax.jit`, so it is traced once for each shape.
+        """Runs the model on a batch in inference mode. For training mode, use `apply_training`.
+
+        The call is compiled with `jax.jit`, so the model is traced once for each input shape.
 
         Args:
             params: The model's parameters.
-            x: An array, a `Padded`, or a pytree of them, such as a dict or a tuple.
-            state: The running statistics, if the model has any.
+            x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a pytree of them, such as a
+                dict or a tuple.
+            state: The model's state, such as batch norm's running statistics. Leave it out if the
+                model has none.
             key: A random key, for layers that sample at inference. Dropout stays off.
 
         Returns:
-            The outputs as plain arrays. For `Padded` inputs they are zero at padded time steps.
+            The outputs, as ordinary arrays of shape `(batch, ...)`. For `Padded` inputs, they are
+            zero in the padding.
+
+        >>> import jaxnn
+        >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+        >>> model.apply(model.init(key), np.ones((4, 2))).shape
+        (4, 2)
         """
         return apply.apply(self, params, x, state, key)
 

@@ -18,10 +18,11 @@ Rules = Mapping[str, PartitionSpec] | None
 
 
 def shardings(model: Layer, mesh: Mesh, rules: Rules = None) -> PyTree:
-    """Returns a pytree with a `NamedSharding` for each of the model's params.
+    """Chooses how to split a model's params over devices, for a model too large for one device.
 
     `jax.jit(model.init, out_shardings=shardings(model, mesh))(key)` initializes sharded params.
-    Training keeps that sharding for the params, their gradients, the optimizer state and the EMA.
+    Training keeps that sharding for the params, their gradients, the optimizer's state and the
+    moving average of `ema=`.
 
     Args:
         model: Any layer.
@@ -35,13 +36,17 @@ def shardings(model: Layer, mesh: Mesh, rules: Rules = None) -> PyTree:
             `Ensemble` add. It does include the axis of experts, so
             `{"experts": PartitionSpec("x")}` shards the experts over the mesh axis `"x"`.
 
-    Raises:
-        ValueError: A pattern matches nothing, or its spec does not fit an array.
+    Returns:
+        A pytree with the structure of the params, and a `NamedSharding` in place of each array.
 
-    >>> from jaxnn import Dense
+    Raises:
+        ValueError: If a pattern matches nothing, or its spec does not fit an array.
+
+    >>> import jaxnn
     >>> mesh = jax.make_mesh((1,), ("devices",))
-    >>> tuple(shardings(Dense(64, 256), mesh)["weight"].spec)
-    (None, 'devices')
+    >>> specs = jaxnn.shardings(jaxnn.Dense(64, 256), mesh)
+    >>> tuple(specs["weight"].spec), tuple(specs["bias"].spec)  # The small bias is replicated.
+    ((None, 'devices'), ())
     """
     require_layer("model", model)
     return shardings_for_tree(abstract_params(model), model, mesh, rules)

@@ -10,9 +10,13 @@ from jaxnn._core import checks
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
-    """Properties that a layer or a loss declares. `jaxnn.testing.check_layer` verifies them.
+    """Promises that a custom layer or loss makes about its code, so that jaxnn can run it faster.
 
-    Any `Traits`, even the default, also declares that a sequence's padding never affects the
+    Traits are optional. A layer returns them from its `traits` method, and a loss declares them
+    with `loss.traits = Traits(...)`. jaxnn trusts them, so test a layer's traits with
+    `testing.check_layer`.
+
+    Any `Traits`, even the default, also promises that a sequence's padding never affects the
     outputs at other time steps. A container's traits describe its own code, and not its sublayers.
 
     Args:
@@ -21,18 +25,21 @@ class Traits:
             batch norm, but the layer ignores those where `context.mask` is false. False means that
             rows interact by design, as the nodes of a graph do, so the layer always gets the batch
             exactly as it was given.
-        stepwise: Whether the time steps of a sequence are independent.
+        stepwise: Whether the output at each time step depends only on the input at that time step.
         float32: Whether the layer computes in float32 even inside a `LowPrecision` wrapper.
         stacked: How many leading axes the layer adds to its sublayers' params. `Repeat` adds one.
         frozen: Whether training leaves the params and state of the layer's sublayers unchanged.
 
-    >>> from jaxnn import Layer
-    >>> class Doubled(Layer):
+    >>> import jaxnn
+    >>> class Double(jaxnn.Layer):
     ...     def traits(self):
-    ...         return Traits(stepwise=True)
+    ...         return jaxnn.Traits(stepwise=True)
     ...
     ...     def forward(self, params, state, x, context):
-    ...         return 2 * x, state
+    ...         return jnp.add(x, x), state  # `x` is an ordinary array, even for padded inputs.
+    >>> print(Double().apply({}, jaxnn.pad([[1.0, 4.0], [9.0]])))
+    [[ 2.  8.]
+     [18.  0.]]
     """
 
     rowwise: bool | None = True

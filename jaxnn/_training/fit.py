@@ -42,33 +42,43 @@ def fit(
     weights: SampleWeights = None,
     **options: Unpack[FitOptions],
 ) -> FitResult:
-    """Trains a model on a data set of arrays. The arrays passed in are never modified.
+    """Trains a model on a data set of arrays, and returns the new params with their history.
+
+    Only `key` and either `epochs` or `steps` are required. By default, the model is trained as a
+    classifier, with Adam, on the full data set in each step. Pass `batch_size` for minibatches, and
+    `loss` for another task. The arrays that you pass in are never modified.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The initial parameters, or the `train_state` of an earlier result to continue from.
         x: Inputs of shape `(rows, ...)`, with one row per example: an array, a `Padded` batch of
             sequences, or a pytree of them. Data too large for the device is sent to it in pieces.
-        y: Labels or targets of shape `(rows, ...)`. None is for a custom loss that needs none.
-        optimizer: An optax optimizer. It receives `value`, `grad` and `value_fn` if it accepts
-            them. Sophia receives `obj_fn`, and SAM `grad_fn`. The default is `optax.adam(1e-3)`.
+        y: Labels or targets of shape `(rows, ...)`. Class labels are integers of shape `(rows,)`.
+            Pass None if your own loss needs no targets.
+        optimizer: An optax optimizer. The default is `optax.adam(1e-3)`. Optimizers that need the
+            objective work too: L-BFGS and others receive `value`, `grad` and `value_fn` if they
+            accept them, Sophia receives `obj_fn`, and SAM receives `grad_fn`.
         weights: Sample weights of shape `(rows,)`, or `(rows, time)` for one weight per token, as
             in `evaluate`. The effect of a weight does not depend on the batch size.
         **options: See `Options`. `takes_options` replaces this line with their descriptions.
 
     Returns:
-        The trained params, the history of the metrics, and a `train_state` to continue from.
+        A `FitResult` with the trained params, the history of the metrics, and a `train_state` to
+        continue from.
 
     Raises:
         FloatingPointError: If the loss or an update is not finite. This error, a
             `KeyboardInterrupt` and any other exception that ends training have an attribute
             `.result`, which holds the run up to its last finite step.
 
-    >>> from jaxnn import datasets, mlp
-    >>> key, model = jax.random.key(0), mlp([2, 16, 3])
-    >>> result = fit(model, model.init(key), *datasets.vertical(key), key=key, epochs=20)
-    >>> result.history["loss"].shape
-    (20,)
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> result = jaxnn.fit(model, model.init(key), x, y, optimizer=optax.sgd(1), key=key, epochs=3)
+    >>> print(result.history["loss"].round(2))
+    [0.7  0.29 0.2 ]
+    >>> print(jaxnn.evaluate(model, result.params, x, y)["accuracy"])
+    1.0
     """
     make_optimizer = optimizers.as_factory(optimizer)
     args = check_args(model, params, parse_options("fit", FitOptions, options))
@@ -95,9 +105,10 @@ def fit_batches(
 ) -> FitResult:
     """Trains a model like `fit`, on batches that arrive one at a time, as from a data loader.
 
-    Short batches are padded with masked rows (examples), so that few shapes are compiled. That
-    requires a model and a loss that declare it safe with `Traits`, and no `augment=`. Each sample
-    weight is divided by the mean of the nonzero weights seen so far.
+    JAX compiles again for each new shape, so jaxnn pads a short batch with rows (examples) that do
+    not count. It does so only without `augment=`, and if the layers and the loss are built in or
+    declare with `Traits` that padding is safe. Each sample weight is divided by the mean of the
+    nonzero weights seen so far.
 
     When resuming from a checkpoint, a loader that has `get_state` and `set_state`, or `state_dict`
     and `load_state_dict`, is restored to its saved state. With any other loader, the batches that
@@ -109,22 +120,25 @@ def fit_batches(
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         params: The initial parameters, or the `train_state` of an earlier result to continue from.
             Epoch numbers then continue from that state.
-        batches: An iterable of `(x, y)` or `(x, y, weights)` that can be iterated repeatedly, such
-            as a data loader, or a function `batches(epoch) -> iterable`. A one-shot iterator needs
-            `steps`, `steps_per_epoch` or `epochs=1`. If the loader or its sampler has a `set_epoch`
-            method, it is called.
-        optimizer: An optax optimizer. The default is `optax.adam(1e-3)`.
+        batches: An iterable of `(x, y)` or `(x, y, weights)`, each of shape `(batch, ...)`. It may
+            be something that can be iterated repeatedly, such as a data loader, or a function
+            `batches(epoch)` that returns an iterable. An iterator that can be read only once, such
+            as a generator, needs `steps`, `steps_per_epoch` or `epochs=1`. If the loader or its
+            sampler has a `set_epoch` method, it is called.
+        optimizer: An optax optimizer, as in `fit`. The default is `optax.adam(1e-3)`.
         **options: See `Options`. `takes_options` replaces this line with their descriptions.
 
     Returns:
-        The trained params, the history of the metrics, and a `train_state` to continue from.
+        A `FitResult` with the trained params, the history of the metrics, and a `train_state` to
+        continue from.
 
-    >>> from jaxnn import Dense, squared_error
-    >>> key, model = jax.random.key(0), Dense(1, 1)
-    >>> stream = [(np.ones((rows, 1)), np.zeros((rows, 1))) for rows in (4, 4, 3)]
-    >>> result = fit_batches(model, model.init(key), stream, key=key, epochs=2, loss=squared_error)
-    >>> int(result.train_state.step)
-    6
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> loader, sgd = [(x, y), (x, y)], optax.sgd(1)  # Two batches in each epoch.
+    >>> result = jaxnn.fit_batches(model, model.init(key), loader, optimizer=sgd, key=key, epochs=3)
+    >>> print(result.history["loss"].round(2), result.train_state.step)
+    [0.49 0.17 0.12] 6
     """
     make_optimizer = optimizers.as_factory(optimizer)
     args = check_args(model, params, parse_options("fit_batches", FitBatchesOptions, options))

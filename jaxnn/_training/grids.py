@@ -23,7 +23,7 @@ from jaxnn._training import optimizers
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelGrid:
-    """A grid of architectures, to pass to `sweep` in place of a model.
+    """A grid of architectures, such as several widths, to pass to `sweep` in place of a model.
 
     In the sweep's results, all the runs of one model come before those of the next.
 
@@ -31,8 +31,15 @@ class ModelGrid:
         make_model: Takes one value per name in `grid` as keyword arguments, and returns a `Layer`.
         grid: The values to try for each name. They may be of any type.
 
-    >>> from jaxnn import mlp
-    >>> widths = ModelGrid(lambda width: mlp([2, width, 3]), {"width": [32, 64]})
+    >>> import jaxnn
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> def make_model(bias):
+    ...     return jaxnn.Dense(2, 2, use_bias=bias)
+    >>> models = jaxnn.ModelGrid(make_model, {"bias": [True, False]})
+    >>> key, grid = jax.random.key(0), {"learning_rate": [0.1, 1.0]}
+    >>> result = jaxnn.sweep(models, x, y, make_optimizer=optax.sgd, grid=grid, key=key, epochs=3)
+    >>> print(result.settings["bias"], result.settings["learning_rate"])
+    [ True  True False False] [0.1 1.  0.1 1. ]
     """
 
     make_model: Callable[..., Layer]

@@ -45,21 +45,36 @@ def load_train_state(
 ) -> TrainState:
     """Returns the latest `TrainState` in a checkpoint of `fit` or `fit_batches`.
 
-    Pass it as the `params` of a new call that writes to a different checkpoint. That call continues
-    from the position in the data where the saved run stopped.
+    Use it to continue a run with other options, such as a lower learning rate: pass the result as
+    the `params` of a new call that writes to a different checkpoint. That call continues from the
+    position in the data where the saved run stopped. To resume with the same options, you do not
+    need this function. Just repeat the original call.
 
     Args:
         path: The checkpoint's file or folder.
         model: The saved run's model, or a model with the same params and frozen layers.
         optimizer: An optimizer of the same kind as the saved run's. The learning rate, schedule and
             other hyperparameters may differ. A schedule continues from the total number of updates.
-        mesh: If given, the arrays are read directly into `shardings(model, mesh, rules)`.
+        mesh: A `jax.sharding.Mesh`. If it is given, the arrays are read directly onto its devices,
+            and sharded as in `shardings`.
         rules: How to shard the params over `mesh`, as in `shardings`.
 
     Raises:
         FileNotFoundError: If there is no checkpoint at `path`.
         ValueError: If the checkpoint is from a sweep, or has different params or a different kind
             of optimizer.
+
+    >>> import tempfile
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> options = dict(optimizer=optax.sgd(1), key=key, epochs=3)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = f"{folder}/run.safetensors"
+    ...     result = jaxnn.fit(model, model.init(key), x, y, checkpoint=path, **options)
+    ...     train_state = jaxnn.load_train_state(path, model, optax.sgd(0.1))
+    >>> print(train_state.step)
+    3
     """
     require_layer("model", model)
     optimizers.check_optimizer(optimizer)

@@ -30,7 +30,17 @@ AfterStep = Callable[[Params, Array], Params]
 class StopTraining(Exception):
     """An exception to raise in `on_report` or `on_epoch` to end training early.
 
-    The training call catches it, and returns the result so far.
+    `fit`, `fit_batches` and `sweep` catch it, and return the result so far.
+
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> def stop_when_good(epoch, metrics):
+    ...     if metrics["loss"] < 0.5:
+    ...         raise jaxnn.StopTraining
+    >>> options = dict(optimizer=optax.sgd(1), key=key, epochs=100, on_report=stop_when_good)
+    >>> jaxnn.fit(model, model.init(key), x, y, **options).epochs_run
+    2
     """
 
 
@@ -42,8 +52,8 @@ class Options:
 
     Args:
         key: The random key for shuffling and dropout.
-        epochs: The maximum number of passes over the data. Each epoch adds one report, which is one
-            value of every metric, to the history.
+        epochs: The maximum number of passes over the data. Each epoch adds one report to the
+            history. A report is one value of the loss and of every metric.
         steps: The maximum number of training steps, as an alternative to `epochs`. The data repeats
             as needed. The history gets a report every `report_every` steps and at the end, and has
             a `"step"` key.
@@ -52,7 +62,7 @@ class Options:
             multiple of `report_every`. By default every report is validated, and the last one
             always is. The `val_` metrics of the other reports are NaN.
         batch_size: The number of rows (examples) per step. None trains on the full data set at
-            once. Each epoch is reshuffled, and includes the smaller last batch.
+            once. The rows are shuffled for each epoch, and the last batch may be smaller.
         steps_per_epoch: The number of batches per epoch. Each epoch continues where the last one
             stopped, and the loader restarts when it ends. If `batches` is a function, it is still
             called for each epoch. None makes an epoch one pass over the loader.
@@ -61,51 +71,58 @@ class Options:
             The loader always runs on the calling thread.
         per_process: Whether each process yields only its own shard of every batch. All shards of a
             batch must have the same shape.
-        state: The initial running statistics, such as batch norm's. The default is
+        state: The model's initial state, such as batch norm's running statistics. The default is
             `model.init_state()`.
         loss: A function `loss(outputs, y)` with one value per row, as in `evaluate`. The default is
             cross-entropy.
-        penalty: A function of the params that is added to the objective, but not to the reported
-            loss.
-        metrics: Metric names, functions or `Metric` objects, as in `evaluate`. All are computed on
-            `validation`, as in `"val_accuracy"`. A built-in metric is also recorded under its own
-            name for the training batches of each report, from the outputs that the loss gets: with
-            dropout and `augment`, and before each update. `"roc_auc"`, `"average_precision"` and
-            the default metrics are not.
-        validation: `(x, y)` or `(x, y, weights)`, evaluated for each report, without `augment`.
-            `fit_batches` also accepts a source of batches, and reads all of them each time.
+        penalty: A function of the params that returns a scalar, such as `l2_penalty(1e-4)`. It is
+            added to the objective, but not to the reported loss.
+        metrics: Metric functions, names or `Metric` objects, as in `evaluate`. Each is computed on
+            `validation`, and stored under a name such as `"val_accuracy"`. A built-in metric that
+            you list here is also computed on the training batches, and stored under a name such as
+            `"accuracy"`. That value uses the same outputs as the loss: with dropout and `augment`,
+            and before each update. `"roc_auc"`, `"average_precision"` and the default metrics are
+            computed only on `validation`.
+        validation: Held-out data `(x, y)` or `(x, y, weights)`, which is evaluated for each report,
+            without `augment`. `fit_batches` also accepts a source of batches, and reads all of them
+            each time.
         patience: Stops training after this many validations without improvement, and returns the
             best params.
         monitor: The key of the history that determines `best_epoch` and early stopping. The default
-            is `"val_loss"`. Lower is better for a loss, and each metric declares its own direction.
+            is `"val_loss"`. Lower is better for a loss, and each metric knows whether higher or
+            lower is better.
         min_delta: The margin by which the monitored metric must beat its best value to count as an
             improvement.
-        checkpoint: A file or a `CheckpointFolder` to write to, and to resume from if it exists. A
-            checkpoint from a different run raises an error and is not modified. SIGTERM writes the
-            checkpoint before it ends the process.
+        checkpoint: A file path or a `CheckpointFolder` to save the run to, and to resume from if it
+            exists. A checkpoint from a different run raises an error and is not modified. If the
+            process receives SIGTERM, it writes the checkpoint before it ends.
         checkpoint_every: The number of epochs between writes. With `steps`, it is a number of steps
             and a multiple of `report_every`. The default is about twice a minute, or less often if
             writing is slow.
-        mesh: The devices to shard each batch over, along the first axis. `sweep` shards its runs
-            instead, unless the params are sharded. The default is the mesh of the params, if they
-            are sharded.
+        mesh: A `jax.sharding.Mesh`, to use several devices. Each batch is sharded over its first
+            axis. `sweep` shards its runs instead, unless the params are sharded. The default is the
+            mesh of the params, if they are sharded.
         progress: Whether to show a progress bar. By default it is shown in a terminal or notebook.
         on_report: `on_report(index, metrics)` is called on the host for each report, counting from
             0. With `steps`, the metrics also include the `"seconds"` of training since the last
             report, `"rows_per_second"` and `"flops_per_second"`. It may raise `StopTraining`.
         on_epoch: `on_epoch(result)` is called after `on_report`, with the result so far. The arrays
             of that result stay valid as training continues. It may raise `StopTraining`.
-        track: `track(train_state, grads, updates) -> {name: scalar}` runs on the device in each
-            step, and its means over each report are added to the history. `train_state` is from
-            before the update. `grads` and `updates` have None at frozen leaves.
-        after_step: `after_step(params, step) -> params` runs on the device after each update and
-            before `ema` is applied. It may also change frozen params, but no running statistics.
-            `step` is the number of updates so far.
-        augment: `augment(key, x, y) -> (x, y)` runs on the device for each training batch. If the
-            sample weights have more than one axis, as with one weight per pixel or token, it is
-            `augment(key, x, y, weights) -> (x, y, weights)`, and must move the weights with `y`.
-        ema: The decay per update of an exponential moving average of the params. Validation and the
-            result then use the debiased average, with running statistics computed for that average.
+        track: A function `track(train_state, grads, updates)` that returns a dict of scalars, such
+            as the gradient's norm. It is compiled into each step, and its means over each report
+            are added to the history. `train_state` is from before the update. `grads` and `updates`
+            have None in place of frozen params.
+        after_step: A function `after_step(params, step)` that returns new params, for example to
+            prune or clip them. It is compiled into each step, and runs after the update and before
+            `ema` is applied. It may also change frozen params, but no running statistics. `step` is
+            the number of updates so far.
+        augment: A function `augment(key, x, y)` that returns a new `(x, y)` for each training
+            batch. It is compiled into each step. If the sample weights have more than one axis, as
+            with one weight per pixel or token, it is called as `augment(key, x, y, weights)`, and
+            must also return the weights, flipped or cropped like `y`.
+        ema: The decay per update, such as 0.999, of an exponential moving average of the params.
+            Validation and the result then use the debiased average, with running statistics
+            computed for that average.
         micro_batch_size: Accumulates each batch's gradient over slices of at most this many rows,
             to save memory. The gradient stays the same.
         drop_last: Whether to drop each epoch's last batch if it is smaller than the first.

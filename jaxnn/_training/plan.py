@@ -44,14 +44,18 @@ def plan(
     micro_batch_size: int | np.integer | None = None,
     mesh: Mesh | None = None,
 ) -> Plan:
-    """Returns the execution choices and the cost of a call, without running it.
+    """Reports how `fit`, `evaluate` or `predict` would run a model, without running it.
 
-    With `optimizer`, this plans `fit`. Otherwise it plans `evaluate` if `y` or `loss` is given, and
-    `predict` if not. Any array may be a `jax.ShapeDtypeStruct`, with or without a sharding.
-    The plan groups padded sequences by length only if their lengths are concrete arrays.
+    Use it to learn the FLOPs and the memory of a call in advance. With `optimizer`, the plan is for
+    one training step of `fit`. Otherwise it is for `evaluate` if `y` or `loss` is given, and for
+    `predict` if not.
 
-    For an accelerator, the plan is compiled to check that it fits in the device's memory, as the
-    call itself would do. On a mesh that spans processes, every process must call this.
+    Any array may be a `jax.ShapeDtypeStruct`, with or without a sharding, so the params and the
+    data need not exist. The plan groups padded sequences by length only if it gets their real
+    lengths.
+
+    On a GPU or TPU, the computation is compiled to check that it fits in the device's memory, as
+    the real call would do. On a mesh that spans processes, every process must call this function.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
@@ -59,8 +63,10 @@ def plan(
         x: Inputs of shape `(rows, ...)`, with one row per example.
         y: Labels or targets of shape `(rows, ...)`.
         optimizer: The optax optimizer, to plan a training step.
-        state: The running statistics. The default has the shapes of `model.init_state()`.
-        loss: A function `loss(outputs, y)` with one value per row. The default is cross-entropy.
+        state: The model's state, such as running statistics. The default has the shapes of
+            `model.init_state()`.
+        loss: A function `loss(outputs, y)` with one value per row, as in `evaluate`. The default is
+            cross-entropy.
         batch_size: The number of rows per training step, or the most to evaluate at once.
         micro_batch_size: The maximum number of rows whose gradient is computed at once.
         mesh: The devices to shard the rows over. Nothing is allocated, so they may be compile-only
@@ -72,10 +78,12 @@ def plan(
     Raises:
         ValueError: If no plan fits in an accelerator's memory. The message says how much is needed.
 
-    >>> from jaxnn import mlp
-    >>> model, x = mlp([2, 64, 3]), jax.ShapeDtypeStruct((1000, 2), np.float32)
-    >>> plan(model, jax.eval_shape(model.init, jax.random.key(0)), x).flops
-    640000
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> params = jax.eval_shape(model.init, key)  # Shapes and dtypes only.
+    >>> x = jax.ShapeDtypeStruct((1_000_000, 2), np.float32)
+    >>> jaxnn.plan(model, params, x).flops
+    8000000
     """
     batch_size = checks.optional_integer("batch_size", batch_size)
     micro_batch_size = checks.optional_integer("micro_batch_size", micro_batch_size)

@@ -14,25 +14,39 @@ from jaxnn._training.state import TrainState
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FitResult:
-    """The trained params and the history of a run. Printing it shows the last and best metrics.
+    """What `fit` and `fit_batches` return: the trained params and the history of the metrics.
+
+    Printing it shows the last and the best metrics.
 
     Args:
         params: The params of `best_epoch` if `fit` was given `patience=`, and otherwise the params
             after the last step. With `ema=`, they are the moving average.
-        state: The running statistics that belong to `params`.
-        history: An array of shape `(reports, ...)` for each of `"loss"`, `"val_loss"`,
-            `"val_accuracy"` and so on. A report is the metrics of one epoch, or of `report_every`
-            steps. `"loss"` is the mean over the report's batches, each measured before its update.
-            So are the losses and logs that layers add, and the values of `track=`. A metric such as
-            `"accuracy"`, if it is in `metrics=`, pools the rows of those batches.
+        state: The model's state, such as running statistics, to use with `params`.
+        history: A dict with a NumPy array of shape `(reports, ...)` for each of `"loss"`,
+            `"val_loss"`, `"val_accuracy"` and so on. There is one report per epoch or, with
+            `steps=`, one per `report_every` steps. `"loss"` is the mean over the report's batches,
+            each measured before its update. So are the losses and logs that layers add, and the
+            values of `track=`. A metric such as `"accuracy"`, if it is in `metrics=`, is computed
+            over all the rows of those batches.
         best_epoch: The index of the best report, judged by `monitor=` or by default by `val_loss`.
             With neither, it is the last report. It is None if this call continued an earlier one
             and never beat that call's best.
-        epochs_run: The number of completed reports.
-        train_state: The state after the last step. Pass it as `params` to continue training.
+        epochs_run: The number of completed epochs or, with `steps=`, of reports.
+        train_state: The `TrainState` after the last step. Pass it as `params` to continue training.
         skipped: The number of steps that `optax.apply_if_finite` or `optax.MultiSteps` skipped.
-        plan: How a training step is executed on the devices, and what it costs. With `fit_batches`,
-            it describes the first batch. It is None for a run taken from a sweep.
+        plan: The `Plan` that says how a training step was run, and what it costs. With
+            `fit_batches`, it describes the first batch. It is None for a run taken from a sweep.
+
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> options = dict(optimizer=optax.sgd(1), key=key, epochs=3)
+    >>> result = jaxnn.fit(model, model.init(key), x, y, **options)
+    >>> result.params["weight"].shape, result.history["loss"].shape
+    ((2, 2), (3,))
+    >>> result = jaxnn.fit(model, result.train_state, x, y, **options)  # Three more epochs.
+    >>> print(result.train_state.step)
+    6
     """
 
     params: Params

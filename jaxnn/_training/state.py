@@ -26,17 +26,29 @@ from jaxnn._training.rounding import init_remainders
 class TrainState:
     """A pytree of everything that training passes from one step to the next.
 
+    `init_train_state` makes the first one, and `train_step` returns the next. `fit` returns the
+    last one as `result.train_state`, and accepts one in place of `params` to continue a run.
+
     Args:
         params: The model's parameters.
-        state: The model's running statistics.
+        state: The model's state, such as batch norm's running statistics.
         opt_state: The optimizer's state, in at least float32.
-        key: The run's random key. Each step folds `step` into it.
+        key: The run's random key. Each step derives its own key from this key and `step`.
         step: The number of steps taken so far, as an int32 scalar.
         frozen: The indices, in `jax.tree.leaves(params)`, of the params of `Frozen` layers.
         progress: What `fit` saves so that a later call continues exactly: the position in the data,
             the best params and any moving average. `train_step` leaves it unchanged.
         rounding: For each trainable 16-bit param, by path, the float32 amount that rounding to 16
             bits removed. Each step adds it back, so the params train as a float32 copy would.
+
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> optimizer = optax.sgd(1)
+    >>> train_state = jaxnn.init_train_state(model, model.init(key), optimizer, key=key)
+    >>> train_state, losses = jaxnn.train_step(model, optimizer, train_state, x, y)
+    >>> print(train_state.step, train_state.params["weight"].shape)
+    1 (2, 2)
     """
 
     params: Params
@@ -82,7 +94,14 @@ def init_train_state(
         params: The initial parameters.
         optimizer: An optax optimizer.
         key: The random key for dropout and other random layers.
-        state: The initial running statistics. The default is `model.init_state()`.
+        state: The model's initial state, such as running statistics. The default is
+            `model.init_state()`.
+
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> train_state = jaxnn.init_train_state(model, model.init(key), optax.sgd(1), key=key)
+    >>> print(train_state.step, train_state.params["weight"].shape)
+    0 (2, 2)
     """
     layer = as_layer(model)
     optimizers.check_optimizer(optimizer)

@@ -50,37 +50,48 @@ def sweep(
     groups: ArrayLike | None = None,
     **options: Unpack[SweepOptions],
 ) -> SweepResult:
-    """Trains every setting of a hyperparameter grid, `repeats` times each.
+    """Trains a model many times at once, to compare hyperparameters or to cross-validate.
 
-    There is one run for each combination of model, grid values, repeat and fold, in that order, so
-    the fold varies fastest. A given repeat has the same initialization, shuffling and dropout under
-    every setting. Each run stops early or fails independently of the others. The `on_report`
-    callback gets one value of each metric per run.
+    A setting is one combination of the values in the grid, and a run is one training of a model.
+    There is one run for each combination of model, setting, repeat and fold, in that order, so the
+    fold varies fastest. The runs of one model and fold train together, under `jax.vmap`.
+
+    A given repeat has the same initialization, shuffling and dropout under every setting. Each run
+    stops early or fails independently of the others. The `on_report` callback gets each metric as
+    an array of shape `(runs, ...)`.
 
     Args:
         model: A `Layer`, a pure function `(params, x) -> outputs`, or a `ModelGrid` of models.
         x: Inputs of shape `(rows, ...)`, with one row per example, as in `fit`.
         y: Labels or targets of shape `(rows, ...)`, as in `fit`.
-        repeats: The number of runs for each setting and fold.
-        make_optimizer: Returns an optax optimizer, given a traced float for each name in `grid` as
-            a keyword argument. A required `learning_rate` that the grid lacks is set to 1e-3.
-        grid: The values to try for each name, such as `{"learning_rate": [0.01, 0.1]}`.
+        repeats: The number of runs for each setting and fold, each with its own random seed.
+        make_optimizer: A function such as `optax.adam` that returns an optimizer. It gets a traced
+            float for each name in `grid`, as a keyword argument. A required `learning_rate` that
+            the grid lacks is set to 1e-3.
+        grid: The values to try for each argument of `make_optimizer`, such as `{"learning_rate":
+            [0.01, 0.1]}`.
         params: The parameters or `TrainState` that every run starts from, or the `train_state` of
             an earlier sweep with the same number of runs. None initializes each repeat separately.
-        weights: Sample weights of shape `(rows,)` or `(rows, time)`, as in `fit`.
+        weights: Sample weights of shape `(rows,)` or `(rows, time)`, as in `evaluate`.
         folds: The number of stratified cross-validation folds, or an array of shape `(rows,)` with
             each row's fold, counting from 0. Each run validates on one fold and trains on the rest.
-        groups: A group label for each row, if `folds` is a number. Each group stays in one fold.
+        groups: A group label for each row, such as a patient id, of shape `(rows,)`. Each group
+            stays in one fold. `folds` must then be a number.
         **options: See `Options`. `takes_options` replaces this line with their descriptions.
 
     Returns:
-        The params and history of every run, and each run's setting.
+        A `SweepResult` with the params, the history and the setting of every run.
 
-    >>> from jaxnn import datasets, mlp
-    >>> key, rates = jax.random.key(0), {"learning_rate": [0.01, 0.1]}
-    >>> result = sweep(mlp([2, 3]), *datasets.vertical(key), key=key, epochs=4, grid=rates, folds=3)
-    >>> result.history["val_accuracy"].shape
-    (6, 4)
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> grid = {"learning_rate": [0.1, 1.0]}
+    >>> result = jaxnn.sweep(model, x, y, make_optimizer=optax.sgd, grid=grid, key=key, epochs=3)
+    >>> print(result.settings["learning_rate"])
+    [0.1 1. ]
+    >>> print(result.history["loss"].round(2))  # Shape (runs, epochs).
+    [[2.72 2.52 2.34]
+     [2.72 1.02 0.35]]
     """
     checked_options = parse_options("sweep", SweepOptions, options)
     models = grids.model_settings(model)  # Pairs of a setting and its layer.

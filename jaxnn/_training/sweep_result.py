@@ -40,26 +40,39 @@ def mean_and_margin(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @hide_private_fields
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SweepResult:
-    """The results of all runs of a sweep: the fields of `FitResult`, with a leading axis of runs.
+    """What `sweep` returns: the fields of a `FitResult`, each with a leading axis of runs.
 
-    If the sweep varies the model (with a `ModelGrid`), then `params`, `state` and `train_state` are
-    instead lists with one item per run.
+    A run is one training of a model. If the sweep varies the model, with a `ModelGrid`, then
+    `params`, `state` and `train_state` are instead lists with one item per run.
 
     Args:
-        params: Each run's params: the best if `patience` was given, and otherwise the last.
+        params: Each run's params, as arrays of shape `(runs, ...)`: the best if `patience` was
+            given, and otherwise the last.
         state: The running statistics that belong to `params`.
-        history: Metrics of shape `(runs, epochs)`, which are NaN once a run has stopped or failed.
+        history: A dict of metrics of shape `(runs, epochs)`, which are NaN once a run has stopped
+            or failed.
         best_epoch: Each run's best epoch. It is negative if this sweep continued an earlier one,
             and the run never beat its best from that sweep.
         epochs_run: The number of epochs that each run completed.
         train_state: The `TrainState` after the last step. Pass it as `params` to continue the
             sweep.
-        settings: For each name in the grid, its value in each run.
+        settings: For each name in the grid, its value in each run, as an array of shape `(runs,)`.
         failed: Whether each run met a non-finite loss or update, and stopped at its last finite
             step.
         fold_of_row: If the sweep was given `folds`, the fold in which each row (example) is held
             out. Run `i` is validated on fold `i % folds`.
         skipped: The number of steps that the optimizer skipped in each run.
+
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> grid = {"learning_rate": [0.1, 1.0]}
+    >>> result = jaxnn.sweep(model, x, y, make_optimizer=optax.sgd, grid=grid, key=key, epochs=3)
+    >>> result.params["weight"].shape, result.history["loss"].shape
+    ((2, 2, 2), (2, 3))
+    >>> model, best = result.run(result.history["loss"][:, -1].argmin())
+    >>> print(best.history["loss"].round(2))
+    [2.72 1.02 0.35]
     """
 
     params: Params
@@ -146,6 +159,16 @@ class SweepResult:
         Args:
             runs: The indices of the runs, or None for all. A repeated index counts repeatedly.
                 Failed runs are excluded.
+
+        >>> import jaxnn
+        >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+        >>> x = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]])
+        >>> y = np.array([0, 1, 0, 1])
+        >>> grid = {"learning_rate": [0.1, 1.0]}
+        >>> options = dict(make_optimizer=optax.sgd, grid=grid, key=key, epochs=3)
+        >>> ensemble, params, state = jaxnn.sweep(model, x, y, **options).ensemble()
+        >>> ensemble.apply(params, x, state=state).shape
+        (4, 2)
         """
         indices = map(self._check_index, range(len(self.failed)) if runs is None else runs)
         chosen = [i for i in indices if not self.failed[i]]

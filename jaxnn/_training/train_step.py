@@ -61,35 +61,44 @@ def train_step(
     loss: Loss | None = None,
     penalty: Penalty | None = None,
 ) -> tuple[TrainState, MetricValues]:
-    """Takes one optimizer step on a batch.
+    """Takes one optimizer step on a batch, for a training loop of your own.
 
-    The function is pure and compiled. As with `jax.jit`, the model is traced once per input shape.
-    Under your own `jit`, make `optimizer`, `loss` and `penalty` static. Sharded params stay
-    sharded.
+    It computes the mean loss and its gradient, and updates the params, the running statistics and
+    the optimizer's state. Sharded params stay sharded.
+
+    The function is pure, and is already compiled: as with `jax.jit`, the model is traced once per
+    input shape. If you call it inside your own jitted function, make `optimizer`, `loss` and
+    `penalty` static.
 
     Args:
         model: A `Layer`, or a pure function `(params, x) -> outputs`.
         optimizer: An optax optimizer.
         train_state: The state from `init_train_state`, or from the previous step.
         x: Inputs of shape `(batch, ...)`: an array, a `Padded`, or a pytree of them.
-        y: Labels or targets of shape `(batch, ...)`. None is for a custom loss that needs none.
+        y: Labels or targets of shape `(batch, ...)`. Pass None if your own loss needs no targets.
         weights: Sample weights of shape `(batch,)`, or `(batch, time)` for one weight per token. A
             batch whose weights are all 0 changes nothing.
         loss: A function `loss(outputs, y)` with one value per example, as in `evaluate`. The
             default is cross-entropy.
-        penalty: A function of the params that is added to the batch's weighted mean loss.
+        penalty: A function of the params that returns a scalar, such as `l2_penalty(1e-4)`. It is
+            added to the batch's weighted mean loss.
 
     Returns:
-        The next state, and a dict with `"loss"`, any other named terms that the loss returns, and
-        the losses and logs that layers add. These values are from before the update, and exclude
-        the penalty.
+        A pair of the next `TrainState` and a dict. The dict has the batch's mean `"loss"` as a
+        scalar, any other named terms that the loss returns, and the losses and logs that layers
+        add. These values are from before the update, and exclude the penalty.
 
-    >>> from jaxnn import Dense, init_train_state, squared_error
-    >>> model, sgd = Dense(1, 1, use_bias=False), optax.sgd(0.25)
-    >>> start = init_train_state(model, {"weight": np.zeros((1, 1))}, sgd, key=jax.random.key(0))
-    >>> after, losses = train_step(model, sgd, start, [[1.0]], [[2.0]], loss=squared_error)
-    >>> float(losses["loss"]), after.params["weight"].tolist()
-    (4.0, [[1.0]])
+    >>> import jaxnn
+    >>> key, model = jax.random.key(0), jaxnn.Dense(2, 2)
+    >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]), np.array([0, 1, 0, 1])
+    >>> optimizer = optax.sgd(1)
+    >>> train_state = jaxnn.init_train_state(model, model.init(key), optimizer, key=key)
+    >>> for _ in range(3):
+    ...     train_state, losses = jaxnn.train_step(model, optimizer, train_state, x, y)
+    ...     print(f"{losses['loss']:.2f}")
+    0.70
+    0.29
+    0.20
     """
     optimizers.check_optimizer(optimizer)
     if not isinstance(train_state, TrainState):
