@@ -30,7 +30,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxnn._core.arrays import is_inexact, key_bits
+from jaxnn._core.arrays import is_inexact, is_key, key_bits
 from jaxnn._core.checks import is_function
 from jaxnn._core.types import AnyArray, Array
 
@@ -221,10 +221,7 @@ def uses_randomness(jaxpr: AnyJaxpr) -> bool:
             return "random"
         return first_mark(marks)
 
-    marks = [
-        "key" if jax.dtypes.issubdtype(v.aval.dtype, jax.dtypes.prng_key) else None
-        for v in open_jaxpr(jaxpr).invars
-    ]
+    marks = ["key" if is_key(v.aval) else None for v in open_jaxpr(jaxpr).invars]
     return "random" in propagate(jaxpr, marks, rule)
 
 

@@ -7,13 +7,14 @@ rows. `Rows` holds the inputs, targets and sample weights, and its mask `real` i
 
 from collections.abc import Callable, Iterator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxnn._backend import devices, tuning
 from jaxnn._core import padded
-from jaxnn._core.arrays import is_traced, needs_cast
+from jaxnn._core.arrays import abstract_with_rows, is_traced, needs_cast
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import AnyArray, Array, Inputs, PyTree
 from jaxnn._data.rows import Rows
@@ -42,6 +43,32 @@ def pad_rows(rows: Rows, size: int) -> Rows:
     # sharded over an `Explicit` mesh axis.
     rows = rows.map(lambda a: (a if is_traced(a) else devices.to_host(a))[index])
     return rows._replace(real=is_real if was_real is None else was_real[index] & is_real)
+
+
+def abstract_padded_rows(rows: Rows, size: int) -> Rows:
+    """Returns the shapes and dtypes of `size` such rows, with the mask that `pad_rows` adds."""
+    return abstract_with_rows(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
+
+
+def batch_spec(batch: Rows, mesh: Mesh | None) -> PartitionSpec:
+    """Shards a batch if its rows divide evenly among the devices, and replicates it otherwise."""
+    divides_evenly = not (batch.is_ragged or batch.size % devices.num_shards(mesh))
+    return devices.SHARDED_LEADING_AXIS if divides_evenly else devices.REPLICATED
+
+
+def rows_with_weight(rows: Rows) -> np.ndarray:
+    """Returns, for each row, whether any of its sample weights is nonzero."""
+    if rows.weights is None:
+        return np.ones(rows.size, bool)
+    return np.asarray(devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1))
+
+
+def require_full_batch(num_rows: int, batch_size: int) -> None:
+    """Raises if `drop_last=True` would drop the only batch."""
+    if num_rows < batch_size:
+        raise ValueError(
+            f"drop_last=True would leave no batch, since batch_size exceeds the {num_rows} rows."
+        )
 
 
 def with_casts(function: Callable[..., PyTree], like: Rows) -> Callable[..., PyTree]:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.arrays import call_with_auto_axes
 from jaxnn._core.types import AnyArray, Array, Inputs
+from jaxnn._data.batches import require_full_batch
 from jaxnn._data.rows import as_rows, require_nonempty
 from jaxnn._data.splits import permutation
 from jaxnn._model.boundary import api_boundary
@@ -58,11 +59,7 @@ def batches(
     rows, size = require_nonempty(as_rows(x, y)), checks.integer("batch_size", batch_size)
     order = np.arange(rows.size) if key is None else permutation(key, rows.size)
     if checks.flag("drop_last", drop_last):
-        if size > rows.size:
-            raise ValueError(
-                f"drop_last=True would leave no batch, since batch_size exceeds the {rows.size} "
-                "rows."
-            )
+        require_full_batch(rows.size, size)
         order = order[: rows.size // size * size]
     arrays, structure = jax.tree.flatten((rows.x, rows.y))
     cut_arrays = zip(*(_cut(array, order, size) for array in arrays), strict=True)

@@ -169,16 +169,16 @@ def assign_groups_to_folds(
     return _assign_groups(groups, order, classes, has_weight, np.full(folds, 1 / folds))
 
 
-def group_numbers(groups: object, rows: int, name: str = "groups") -> np.ndarray:
+def group_numbers(groups: object, rows: int) -> np.ndarray:
     """Validates one group label per row, and numbers the distinct labels from 0."""
     values = np.asarray(groups)
     if values.shape != (rows,):
         raise ValueError(
-            f"{name} needs one value for each of the {rows} rows, but has shape {values.shape}."
+            f"groups needs one value for each of the {rows} rows, but has shape {values.shape}."
         )
     is_missing = [value is None or value != value for value in values.tolist()]  # None or NaN.
     if any(is_missing):
-        raise ValueError(f"{name}[{is_missing.index(True)}] is missing. Every row needs a group.")
+        raise ValueError(f"groups[{is_missing.index(True)}] is missing. Every row needs a group.")
     sortable = values.astype(str) if values.dtype == object else values
     return np.unique(sortable, return_inverse=True)[1]
 

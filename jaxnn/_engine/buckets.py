@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnn._backend.cpu import costs
-from jaxnn._core import padded, sums
+from jaxnn._core import masked_rows, padded, sums
 from jaxnn._core.arrays import is_concrete, is_traced
 from jaxnn._core.padded import Padded
 from jaxnn._core.types import Array, Inputs, PyTree
@@ -152,5 +152,5 @@ def align_loss_inputs(
         # A label past the end of the outputs is invalid. Truncation must not hide it, so its row
         # becomes NaN.
         is_cut_off = sums.nonzero_mask(sums.apply_mask(tile.y.real_steps, weights))[:, length:]
-        scores = padded.nan_rows(scores, is_cut_off.any(axis=tuple(range(1, is_cut_off.ndim))))
+        scores = padded.nan_rows(scores, masked_rows.any_time_step(is_cut_off))
     return scores, _truncate(tile.y, length), _truncate(weights, length)

@@ -1,9 +1,9 @@
 """Has the compiler approve a plan's memory before anything runs.
 
 The `Planner` chooses a plan from an estimate, which can be far off. So every entry point compiles
-the function that it is about to run, and compares the compiler's own figure with the device's
-memory. If the figure is too large, the `Planner` gives the next smaller plan. A plan that fits
-costs no extra compilation, since the function that was measured is the one that runs.
+the function that it is about to run, and compares the memory that the compiler reports with the
+device's. If it does not fit, the `Planner` gives the next smaller plan. A plan that fits costs no
+extra compilation, since the function that was measured is the one that runs.
 
 Every process compiles the same function and has the same `Hardware.memory`, so all take one plan.
 """
@@ -42,7 +42,7 @@ def approve(
         if limit is None:
             return plan, prepared
         if plan.tiling.rows is None and not plan.trace.training:
-            # The compiler's figure leaves out what a CPU's libraries allocate for a matmul.
+            # The compiler leaves out what a CPU's libraries allocate for a matmul.
             matmul_bytes = cost.estimate(plan.trace).largest_undeclared_bytes
             matmul_bytes //= devices.num_shards(plan.hardware.mesh)
             if plan.hardware.cpu and matmul_bytes > limit:

@@ -1,4 +1,4 @@
-"""Defines `Plan`, the record of the execution choices for one call of `fit` or `evaluate`.
+"""Defines `Plan`, the record of the execution choices for one call, such as `fit` or `predict`.
 
 `planner.py` makes the choices, and compiled code only follows them. A row is one example of a
 batch, and a tile is a slice of a batch's rows that is processed at once.

@@ -12,11 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core import masked_rows, padded, sums
-from jaxnn._core.arrays import abstract_with_rows, call_with_auto_axes, is_traced
+from jaxnn._core.arrays import call_with_auto_axes, is_traced
 from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.types import Array, Inputs, MetricValues, PyTree
 from jaxnn._data import batches
@@ -187,8 +186,7 @@ def lower(model: Layer, task: Task | None, plan: Plan, rows: Rows) -> jax.stages
     rows, hardware = rows.without_real_mask(), plan.hardware
     size = devices.round_up_to_shards(rows.size, hardware.mesh)
     if size != rows.size and not plan.is_sharded_by_compiler:
-        # Add padding rows, so that the shards have equal sizes. The mask `real` is false for them.
-        rows = abstract_with_rows(rows, size)._replace(real=jax.ShapeDtypeStruct((size,), np.bool_))
+        rows = batches.abstract_padded_rows(rows, size)  # The shards need equal sizes.
     rows = hardware.abstract(
         rows, devices.REPLICATED if plan.is_sharded_by_compiler else devices.SHARDED_LEADING_AXIS
     )

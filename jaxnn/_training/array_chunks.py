@@ -108,9 +108,10 @@ class ArrayChunks:
         """The shapes and dtypes of a batch that is not short."""
         if self._is_full_batch:
             return abstract_like(jax.eval_shape(DeviceData.all_rows, self.device_data))
-        batch = abstract_with_rows(self.setup.train_data, self.batching.padded_size)
-        real = jax.ShapeDtypeStruct((batch.size,), np.bool_)  # False for padding rows.
-        return batch._replace(real=real) if self._has_padding_rows(first_row=0) else batch
+        rows, size = self.setup.train_data, self.batching.padded_size
+        if self._has_padding_rows(first_row=0):
+            return batches.abstract_padded_rows(rows, size)
+        return abstract_with_rows(rows, size)
 
     def _has_padding_rows(self, first_row: int) -> bool:
         batching = self.batching
@@ -153,7 +154,7 @@ class ArrayChunks:
         """
         schedule, (reports_done, position, steps) = self.setup.schedule, counters
         while reports_done < schedule.num_reports:
-            block, length = self._make_block(position, seed, steps)
+            block, length = self._make_block(position, seed)
             # `due[i]` is the number of reports that must exist before the block's step i.
             due = schedule.reports_due(
                 block.positions[:, 0], steps + np.arange(len(block.positions))
@@ -183,7 +184,7 @@ class ArrayChunks:
                 reports_done += len(chunk.size.reports)
             position, steps = DataPosition(*block.positions[first].tolist()), steps + first
 
-    def _make_block(self, start: DataPosition, seed: ShuffleSeed, steps: int) -> tuple[Chunk, int]:
+    def _make_block(self, start: DataPosition, seed: ShuffleSeed) -> tuple[Chunk, int]:
         """Returns a chunk with data but no `intervals` yet, and its number of steps."""
         batching, placement, length = self.batching, self.setup.placement, self.block_steps
         positions = batching.positions(start, length)

@@ -15,11 +15,10 @@ from jaxnn._engine.forward import Forward
 from jaxnn._engine.model_trace import Variables
 from jaxnn._training import objective as objectives
 from jaxnn._training import optimizers
-from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.learner import LearnerState, ParamAverage
 from jaxnn._training.objective import Objective
 from jaxnn._training.run import LoopConstants
-from jaxnn._training.state import TrainState
+from jaxnn._training.state import TrainState, get_trainable_params
 
 
 def update_averages(
@@ -62,9 +61,7 @@ def _update_ema(
     # This is `(1 - decay) / (1 - decay**steps)`.
     step_size = constants.ema_rate / -jnp.expm1(steps.astype(float) * constants.log_ema_decay)
     # SAM and schedule-free optimizers evaluate other params than those that they train.
-    latest = optimizers.evaluation_params(
-        train_state.opt_state, without_frozen_leaves(train_state.params, train_state.frozen)
-    )
+    latest = optimizers.evaluation_params(train_state.opt_state, get_trainable_params(train_state))
 
     def update(mean: Array, new: Array) -> Array:
         # The first step size is 1 only up to rounding, which would leave a trace of the initial

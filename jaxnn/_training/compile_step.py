@@ -11,6 +11,7 @@ import jax
 
 from jaxnn._backend import devices
 from jaxnn._core.types import MetricValues, Optimizer
+from jaxnn._data import batches
 from jaxnn._data.rows import Rows
 from jaxnn._engine.plan import Plan
 from jaxnn._training.objective import BatchLoss, Objective, WeightScale
@@ -50,10 +51,7 @@ def attach_step_lowering(objective: Objective, optimizer: Optimizer, batch: Rows
     def lower() -> jax.stages.Lowered:
         init = functools.partial(init_train_state, objective.task.model, optimizer=optimizer)
         old = jax.eval_shape(init, variables.params, key=variables.key, state=variables.state)
-        divides_evenly = not (batch.is_ragged or batch.size % devices.num_shards(hardware.mesh))
-        rows = hardware.abstract(
-            batch, devices.SHARDED_LEADING_AXIS if divides_evenly else devices.REPLICATED
-        )
+        rows = hardware.abstract(batch, batches.batch_spec(batch, hardware.mesh))
         return jax.jit(step, donate_argnums=0).lower(hardware.abstract(old), rows)
 
     return objective.plan._with_lowering(lower)

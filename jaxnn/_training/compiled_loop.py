@@ -8,7 +8,7 @@ A chunk is the work of one compiled call: some training steps, and the reports b
 report is one item of the history that `fit` returns, such as an epoch's metrics.
 A "short" step trains on an epoch's smaller last batch.
 
-The compiler's memory figure for a chunk's function must be approved before that function runs. It
+Before a chunk's function runs, the memory that the compiler reports for it must be approved. That
 covers everything in the call: the step, validation, the data, and every copy of the params.
 """
 

@@ -23,11 +23,10 @@ from jaxnn._data.rows import Rows
 from jaxnn._engine.plan import Plan
 from jaxnn._model.call import LayerCall, Proceed
 from jaxnn._model.structure import part_label, short_name
-from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.objective import BatchLoss, WeightScale
 from jaxnn._training.run import get_counters, with_frozen
 from jaxnn._training.setup import Setup
-from jaxnn._training.state import TrainState
+from jaxnn._training.state import TrainState, get_trainable_params
 from jaxnn._training.step import StepConfig, prepare_batch_and_key
 from jaxnn._training.trainer import Trainer
 
@@ -110,7 +109,7 @@ def _flag_non_finite(
     """Returns a flag for each loss term and each gradient, which is true if it is not finite."""
     batch, key = prepare_batch_and_key(config, train_state, batch)
     loss = BatchLoss(config.objective, train_state, batch, key, WeightScale())
-    params: Params = without_frozen_leaves(train_state.params, train_state.frozen)
+    params: Params = get_trainable_params(train_state)
     # This forward pass runs only so that the recorder sees every layer.
     loss.scores(params, batch, key, hooks=(recorder,))
     grads, (losses, _) = jax.grad(loss, has_aux=True)(params)

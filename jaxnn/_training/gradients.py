@@ -25,9 +25,8 @@ from jaxnn._data.rows import Rows
 from jaxnn._engine import heads
 from jaxnn._engine.planner import BATCH_STATISTICS_ERROR
 from jaxnn._engine.tiles import Tiling, derive_key, map_tiles
-from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.objective import BatchLoss, LossSumsByName, Objective, WeightScale
-from jaxnn._training.state import TrainState
+from jaxnn._training.state import TrainState, get_trainable_params
 
 ValueAndGrad = tuple[tuple[Array, tuple[LossSumsByName, State]], Params]
 # For some rows: the gradient of the weighted sum of their losses, and the sums themselves.
@@ -107,7 +106,7 @@ def half_batch_sums(
     objective: Objective, train_state: TrainState, batch: Rows, key: Array, half: Array
 ) -> GradientSums:
     """Returns the gradient and loss sums of half 0 or half 1 of a batch of independent rows."""
-    params = without_frozen_leaves(train_state.params, train_state.frozen)
+    params = get_trainable_params(train_state)
     loss = BatchLoss(objective, train_state, batch, key, WeightScale())
     size = -(-batch.size // 2)
     positions, is_real = batches.batch_positions(half * size, size, batch.size)

@@ -33,7 +33,7 @@ from jaxnn._core.plain_mode import plain
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import Array, Json, Params, PyTree, Shape
 from jaxnn._core.version import __version__
-from jaxnn._data import process_shards
+from jaxnn._data import batches, process_shards
 from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows
 from jaxnn._engine import scoring
@@ -45,12 +45,12 @@ from jaxnn._files.formats import Identity
 from jaxnn._model.layer import Layer
 from jaxnn._model.structure import all_layers, model_traits
 from jaxnn._training import optimizers
-from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.learner import LearnerState
 from jaxnn._training.objective import BatchLoss, WeightScale
 from jaxnn._training.run import Run
 from jaxnn._training.setup import Setup
 from jaxnn._training.shuffle import hash_to_bit
+from jaxnn._training.state import get_trainable_params
 from jaxnn._training.step import StepConfig, prepare_batch_and_key, take_step
 from jaxnn._training.trainer import Trainer
 from jaxnn.layers._wrappers import LowPrecision
@@ -243,7 +243,7 @@ class IdentityChecker:
             *prepare_batch_and_key(config, train_state, rows),
             WeightScale(),  # The default divides by the batch's own total sample weight.
         )
-        return loss, without_frozen_leaves(train_state.params, train_state.frozen)
+        return loss, get_trainable_params(train_state)
 
     @functools.cached_property
     def _traced_example_loss(self) -> Traced:
@@ -298,11 +298,7 @@ class IdentityChecker:
             setup = self.setup
             hyperparams = setup.placement.take_first_run(run.learner.hyperparams)
             train_state = setup.learner_init.outputs.train_state
-            sizes = functools.partial(
-                _measure_updates,
-                setup,
-                without_frozen_leaves(train_state.params, train_state.frozen),
-            )
+            sizes = functools.partial(_measure_updates, setup, get_trainable_params(train_state))
             with jax.default_matmul_precision("highest"):
                 function = compiled(call_traced, trace(sizes, abstract_like(hyperparams)))
             self._update_sizes = devices.to_host(function(hyperparams)).tolist()
@@ -374,8 +370,7 @@ def _pick_example_rows(trainer: Trainer) -> Rows:
         return rows.map(devices.to_host_if_on_device).load_and_cast()
     chosen = np.arange(size)
     if rows.weights is not None:
-        has_weight = devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1)
-        chosen = np.sort(np.argsort(~has_weight, kind="stable")[:size])
+        chosen = np.sort(np.argsort(~batches.rows_with_weight(rows), kind="stable")[:size])
     return rows.map(lambda array: to_jax_dtype(devices.to_host_if_on_device(array)[chosen]))
 
 

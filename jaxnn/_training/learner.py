@@ -13,8 +13,13 @@ from jaxnn._core.types import Array, Optimizer, Params, PyTree, Shape, State
 from jaxnn._engine.model_trace import Variables
 from jaxnn._model.layer import Layer
 from jaxnn._training import optimizers, streams
-from jaxnn._training.frozen import merge_frozen, without_frozen_leaves
-from jaxnn._training.state import TrainState, check_same_frozen_params, init_train_state
+from jaxnn._training.frozen import merge_frozen
+from jaxnn._training.state import (
+    TrainState,
+    check_same_frozen_params,
+    get_trainable_params,
+    init_train_state,
+)
 
 # A Kahan sum: the total, and its accumulated rounding error.
 RunningSum = tuple[Array, Array]
@@ -52,7 +57,7 @@ class LearnerState(NamedTuple):
     def variables(self) -> Variables:
         """The params and state to validate and return. They are averaged if there is an average."""
         train_state = self.train_state
-        params = without_frozen_leaves(train_state.params, train_state.frozen)
+        params = get_trainable_params(train_state)
         if self.average is None:
             # Optimizers such as schedule-free evaluate other params than those that they train.
             params = optimizers.evaluation_params(train_state.opt_state, params)
@@ -86,7 +91,7 @@ def init_learner(
     average = average_state = weights_seen = None
     if keeps_average:
         params = optimizers.evaluation_params(
-            train_state.opt_state, without_frozen_leaves(train_state.params, train_state.frozen)
+            train_state.opt_state, get_trainable_params(train_state)
         )
         params = _restore_from_progress(progress, "average", jax.tree.map(upcast, params))
         average = ParamAverage(params, progress.get("average_steps", jnp.int32(0)))

@@ -28,10 +28,9 @@ from jaxnn._model.layer import Layer, require_layer
 from jaxnn._model.sharding import Rules, shardings
 from jaxnn._model.structure import abstract_params
 from jaxnn._training import identity, optimizers, progress, run_tensors
-from jaxnn._training.frozen import without_frozen_leaves
 from jaxnn._training.learner import init_learner
 from jaxnn._training.run import Run, init_run
-from jaxnn._training.state import TrainState
+from jaxnn._training.state import TrainState, get_trainable_params
 
 
 @api_boundary
@@ -246,7 +245,7 @@ def _init_scalar_state(optimizer: Optimizer, like: TrainState) -> PyTree:
 
     That gives the optimizer's hyperparameters without allocating any large array.
     """
-    trainable_params: Params = without_frozen_leaves(like.params, like.frozen)
+    trainable_params: Params = get_trainable_params(like)
 
     def init_scalars() -> PyTree:
         fresh = optimizers.init_opt_state(optimizer, jax.tree.map(jnp.zeros_like, trainable_params))

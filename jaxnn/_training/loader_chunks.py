@@ -7,7 +7,6 @@ batches, or one report, which adds the current metrics to the history. A row is 
 import collections
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 
 from jaxnn._backend import devices, tuning
@@ -59,9 +58,7 @@ class LoaderChunks:
         if not self.setup.pads_batches:
             return first.abstract(first.size)
         size = devices.round_up_to_shards(first.size, self.mesh)
-        return abstract_with_rows(first, size)._replace(
-            real=jax.ShapeDtypeStruct((size,), np.bool_)  # The mask that is false for padding rows.
-        )
+        return batches.abstract_padded_rows(first, size)
 
     def start_position(self) -> tuple[np.ndarray, DataPosition]:
         """Returns how many epochs earlier calls completed, and the position in the next epoch."""
@@ -158,9 +155,7 @@ class LoaderChunks:
             return devices.from_local_shards(rows, mesh)
         if mesh is None:  # `jit` transfers host arrays faster than `device_put` does.
             return rows
-        divides_evenly = not rows.size % devices.num_shards(mesh) and not rows.is_ragged
-        spec = devices.SHARDED_LEADING_AXIS if divides_evenly else devices.REPLICATED
-        return devices.place(rows, mesh, spec)
+        return devices.place(rows, mesh, batches.batch_spec(rows, mesh))
 
     def _fits_local_devices(self, shard: Rows) -> bool:
         """Returns whether this process's rows divide evenly among its own devices."""

@@ -1,4 +1,4 @@
-"""The device side of the training loop. `run_chunk` is the only function that gets compiled.
+"""The device side of the training loop: `run_chunk`, which `compiled_loop.py` compiles.
 
 - A `Run` is the loop state: the `learner` (params and optimizer state), counters and metric sums.
 - A `Chunk` is the work of one call: the data, each step's batch, and a schedule from the host.
@@ -60,9 +60,9 @@ def run_chunk(loop: TracedLoop, run: Run, chunk: Chunk) -> tuple[Run, MetricValu
         report, and None if the chunk cannot have any report.
     """
     before, history = run, None
-    if chunk.intervals is not None:  # Many steps on a data set of arrays.
+    if chunk.intervals is not None:  # Many steps, on arrays or on a loader's stacked batches.
         run, history = _run_intervals(loop, run, chunk, chunk.intervals)
-    elif chunk.data is not None:  # One batch from a loader.
+    elif chunk.data is not None:  # One step, as on a single batch from a loader.
         run = _run_step(loop, chunk, i=0, run=run)
     else:  # No training steps, only one report.
         run, metrics = _report(loop, chunk, run)

@@ -22,8 +22,8 @@ from jaxnn._engine.model_trace import Variables
 from jaxnn._engine.plan import Plan
 from jaxnn._engine.task import Task, side_output_sums
 from jaxnn._model.call import Hook
-from jaxnn._training.frozen import merge_frozen, without_frozen_leaves
-from jaxnn._training.state import TrainState
+from jaxnn._training.frozen import merge_frozen
+from jaxnn._training.state import TrainState, get_trainable_params
 from jaxnn.losses import _penalties as penalties
 from jaxnn.losses._means import LossSums
 from jaxnn.metrics._names import Metric
@@ -209,6 +209,5 @@ class BatchLoss:
     def _with_frozen(self, params: Params) -> Params:
         """Returns the trainable `params` in their stored dtypes, merged with the frozen params."""
         stored, frozen = self.train_state.params, self.train_state.frozen
-        return merge_frozen(
-            match_dtypes(params, without_frozen_leaves(stored, frozen)), stored, frozen
-        )
+        params = match_dtypes(params, get_trainable_params(self.train_state))
+        return merge_frozen(params, stored, frozen)

@@ -54,7 +54,7 @@ class DevicePlacement:
 
     def fetch(self, tree: PyTree) -> PyTree:
         """Reverses `place`. The arrays leave the mesh, unless the params are sharded."""
-        return self.drop_padding_runs(tree if self.layout else devices.to_local(tree, self.mesh))
+        return tree if self.layout else devices.to_local(tree, self.mesh)
 
     def to_user_mesh(self, tree: PyTree) -> PyTree:
         """Swaps jaxnn's internal `Mesh` for the user's, which has the same devices."""

@@ -28,6 +28,7 @@ from jaxnn._core.caching import memoize_by_shape
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.tracing import Traced, trace
 from jaxnn._core.types import AnyArray, Array, Inputs, Params, PyTree, State
+from jaxnn._data.batches import require_full_batch
 from jaxnn._data.digests import data_digest
 from jaxnn._data.rows import Rows, reject_batch_size_for_ragged
 from jaxnn._engine import data_checks, masking, memory
@@ -142,10 +143,8 @@ class Setup:
             reject_batch_size_for_ragged(size)
         if rows >= 2**31 - 2**24:  # Row indices are int32.
             raise ValueError(f"training takes fewer than 2**31 - 2**24 rows, but got {rows}.")
-        if self.options.drop_last and rows < (size or 0):
-            raise ValueError(
-                f"drop_last=True would leave no batch, since batch_size exceeds the {rows} rows."
-            )
+        if self.options.drop_last and size:
+            require_full_batch(rows, size)
         return min(rows, size or rows)
 
     def _trace_model(self, batch: Rows) -> ModelTrace:

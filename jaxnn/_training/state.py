@@ -64,6 +64,11 @@ class TrainState:
     )
 
 
+def get_trainable_params(train_state: TrainState) -> Params:
+    """Returns the params with None in place of each frozen one."""
+    return without_frozen_leaves(train_state.params, train_state.frozen)
+
+
 def as_arrays(name: str, tree: PyTree) -> PyTree:
     """Converts every leaf to a JAX array. `name` is used in error messages."""
 

@@ -34,7 +34,7 @@ from jaxnn._training.learner import LearnerState, MakeOptimizer
 from jaxnn._training.objective import BatchLoss, LossSumsByName, Objective, WeightScale
 from jaxnn._training.options import AfterStep, Track
 from jaxnn._training.run import LoopConstants
-from jaxnn._training.state import TrainState
+from jaxnn._training.state import TrainState, get_trainable_params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,7 +182,7 @@ def value_and_grad(
     halves: gradients.HalfBatchSums = None,
 ) -> Gradient:
     """Computes the objective on one batch, and its gradient for the trainable params."""
-    params = without_frozen_leaves(train_state.params, train_state.frozen)
+    params = get_trainable_params(train_state)
     loss = BatchLoss(objective, train_state, batch, key, scale)
     if halves is None and objective.is_untiled:
         (value, (losses, state)), grads = jax.value_and_grad(loss, has_aux=True)(params)
@@ -199,7 +199,7 @@ def apply_gradient(
     optimizer: Optimizer, old: TrainState, gradient: Gradient, loss: BatchLoss
 ) -> tuple[TrainState, Params]:
     """Returns the next state and the optimizer's updates. Few optimizers call `loss`."""
-    old_params = without_frozen_leaves(old.params, old.frozen)
+    old_params = get_trainable_params(old)
     # 16-bit params train in float32. `old.rounding` holds what rounding them to 16 bits lost.
     params = rounding.add_remainders(old_params, old.rounding)
     value_fn = functools.partial(gradients.loss_value, loss)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxnn._backend import devices
 from jaxnn._core import checks
-from jaxnn._data import splits
+from jaxnn._data import batches, splits
 from jaxnn._data.lazy_arrays import take_rows, take_rows_lazily
 from jaxnn._data.rows import Rows, reject_batch_size_for_ragged, rescale_sample_weights
 from jaxnn._training import device_data, streams
@@ -113,9 +113,7 @@ def assign_folds(options: Options, rows: Rows, folds: Any, groups: Any) -> np.nd
         raise ValueError("with folds=, each run is validated on its own fold. Omit validation=.")
     if rows.is_ragged:  # Arrays that differ in length, as in a graph, cannot be cut into folds.
         reject_batch_size_for_ragged(batch_size=1)  # Always raises.
-    has_weight = np.ones(rows.size, bool)
-    if rows.weights is not None:
-        has_weight = np.asarray(devices.to_host(rows.weights).reshape(rows.size, -1).any(axis=1))
+    has_weight = batches.rows_with_weight(rows)
     if np.ndim(folds):
         return _check_given_folds(np.asarray(folds), has_weight)
     folds = checks.integer("folds", folds, minimum=2)
