@@ -1,6 +1,6 @@
 """No result changes because two unrelated axes, such as batch and time, have the same size.
 
-These tests cover rules 21 and 22 of docs/numerics.md.
+These tests cover what docs/numerics.md#batches promises about equal sizes.
 """
 
 import jax

@@ -1,7 +1,7 @@
 """Every execution plan gives the result of `plain()`, which turns all optimizations off.
 
 The data's last rows (examples) differ from the first, so a wrong split into tiles would show. These
-tests cover rule 30 of docs/numerics.md.
+tests cover what docs/numerics.md#batches promises about plans.
 """
 
 import dataclasses

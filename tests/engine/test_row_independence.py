@@ -1,7 +1,7 @@
 """A batch is split into tiles only if its rows (examples) are independent of each other.
 
 The last tests check that each call sees the current values of the globals that the user's code
-reads. Together they cover rules 21 and 23 of docs/numerics.md.
+reads. Together they cover what docs/numerics.md#batches promises about custom code.
 """
 
 import jax

@@ -1,4 +1,4 @@
-"""Tests callbacks, averaged params and continued runs (rules 24 and 25 of docs/numerics.md)."""
+"""Tests callbacks, averaged params and continued runs (see docs/numerics.md#training)."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""Tests sample weights in training (rules 10 to 12 of docs/numerics.md)."""
+"""Tests sample weights in training (see docs/numerics.md#sample-weights)."""
 
 from functools import partial
 
