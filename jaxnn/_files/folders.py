@@ -49,15 +49,25 @@ _SUFFIX = "-jaxnn"  # Follows a checkpoint's number if the user has a folder of 
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointFolder:
-    """A folder of checkpoints that Orbax writes in the background. Pass it as `checkpoint=`.
+    """A folder of training checkpoints, for large models and for runs on several machines.
 
-    Each process writes its own shards, and a run may resume on a different number of devices. This
-    requires jaxnn's `orbax` extra.
+    Pass it as `checkpoint=` to `fit`, `fit_batches` or `sweep`, in place of a file name. The Orbax
+    library then writes each checkpoint in the background, to a subfolder that is named after its
+    training step. Each process writes its own shards of the arrays, and a run may resume on a
+    different number of devices. This requires jaxnn's `orbax` extra.
 
     Args:
         path: A folder that every process can access. It is created if it does not exist. Other
             files in it are left alone.
         keep: How many of the most recent checkpoints to keep.
+
+    >>> import os
+    >>> from jaxnn import fit, mlp
+    >>> model, key = mlp([2, 2]), jax.random.key(0)
+    >>> x, y, folder = np.eye(2), [0, 1], CheckpointFolder("run", keep=1)
+    >>> _ = fit(model, model.init(key), x, y, key=key, steps=3, checkpoint=folder)  # doctest: +SKIP
+    >>> os.listdir("run")  # doctest: +SKIP
+    ['3']
     """
 
     path: FilePath

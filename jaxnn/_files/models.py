@@ -29,9 +29,10 @@ from jaxnn._model.sharding import Rules
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SavedModel:
-    """The contents of a model file, as returned by `load`.
+    """A model with its params and preprocessing, as `load` and `tabular.train` return it.
 
-    Each attribute is the argument of that name to `save`, or None if none was passed.
+    Each attribute is the argument of that name to `save`, or None if none was passed. So
+    `save(path, **vars(saved))` writes a `SavedModel` to a file.
 
     Attributes:
         model: The architecture.
@@ -40,6 +41,16 @@ class SavedModel:
         schema: The `Table.schema` of the training data, to pass to `read_table` for new data.
         scaler: The feature means and scales from `fit_scaler`, to pass to `standardize`.
         metadata: The user's own JSON data.
+
+    >>> import tempfile
+    >>> from jaxnn import Dense
+    >>> model = Dense(2, 3)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = f"{folder}/model.safetensors"
+    ...     save(path, model, model.init(jax.random.key(0)), metadata={"epochs": 5})
+    ...     saved = load(path)
+    >>> saved.model, saved.params["weight"].shape, saved.metadata, saved.scaler
+    (Dense(2, 3), (2, 3), {'epochs': 5}, None)
     """
 
     # `| Any` stands for `| None`, without making type checkers demand a None check at every use.
@@ -62,7 +73,9 @@ def save(
     scaler: PyTree = None,
     metadata: Json = None,
 ) -> None:
-    """Saves a model and its params to one safetensors file, atomically replacing any old file.
+    """Saves a model and its params to one safetensors file, which `load` reads.
+
+    A file that is already at `path` is replaced only once the new file is complete.
 
     Args:
         path: Where to write.
@@ -111,23 +124,36 @@ def load(
     mesh: Mesh | None = None,
     rules: Rules = None,
 ) -> SavedModel:
-    """Loads a file that `save` wrote.
+    """Loads a model and its params from a file that `save` wrote.
+
+    Loading never runs code from the file. To load a model from the Hugging Face hub, use
+    `hub.load`.
 
     Args:
         path: The file to read.
         custom_layers: The classes of any layers of your own that the model contains.
         like: A pytree, such as an Equinox module, whose structure the loaded params should have.
             Its arrays must have the stored shapes and dtypes. Leaves that are functions are kept.
-        mesh: A device mesh. The params are sharded as in `jaxnn.shardings(model, mesh, rules)`.
+        mesh: A device mesh, over which the params are sharded as in `shardings`.
         rules: Maps parameter paths to `PartitionSpec`s, as in `shardings`. Requires `mesh`.
 
     Returns:
-        The model, its params, and whatever else was saved. Arrays are JAX arrays, except for the
-        scaler, and for float64 params while `jax.enable_x64` is off. Those are NumPy arrays.
+        A `SavedModel` with the model, its params, and whatever else was saved. Arrays are JAX
+        arrays, except for the scaler, and for float64 params while `jax.enable_x64` is off. Those
+        are NumPy arrays.
 
     Raises:
         ValueError: If the file is damaged, was not written by jaxnn, has a newer format, or does
             not match `like`.
+
+    >>> import tempfile
+    >>> from jaxnn import Dense
+    >>> params = {"weight": np.array([[2.0], [3.0]]), "bias": np.array([1.0])}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/model.safetensors", Dense(2, 1), params)
+    ...     saved = load(f"{folder}/model.safetensors")
+    >>> saved.model.apply(saved.params, [[10.0, 100.0]]).tolist()
+    [[321.0]]
     """
     custom_classes = architecture.LayerClasses()
     for cls in custom_layers:

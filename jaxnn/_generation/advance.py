@@ -86,8 +86,10 @@ def advance(
 ) -> tuple[Inputs, PyTree]:
     """Runs a causal model on the next time steps of a batch of sequences.
 
-    Feeding a sequence in segments gives the same outputs as feeding it all at once. Between calls,
-    the model's memory of earlier time steps, such as a key-value cache, is kept in a carry.
+    A model is causal if no output depends on later time steps. Feeding it a sequence in segments
+    gives the same outputs as feeding it all at once. Between calls, you keep the model's memory of
+    earlier time steps, which is called the carry. It holds the hidden states of recurrent layers
+    and the key-value caches of attention layers.
 
     The carry is a pytree whose arrays all have the batch as their first axis. So you can use
     `jax.tree.map` to reorder its sequences or to stop its gradient, and zeroing a row restarts that
@@ -102,15 +104,16 @@ def advance(
         x: The next time steps, with shape `(batch, time, ...)`: an array, a `Padded`, or a
             pytree of them.
         carry: The carry that the previous call returned, or None to start new sequences.
-        room: The maximum total length of a sequence, which sizes the key-value cache. Attention
-            without a sliding window needs it in the first call.
+        room: The maximum total length of a sequence. The key-value cache is allocated for this many
+            time steps. Attention without a sliding window needs it in the first call.
         state: The running statistics, if the model has any.
         key: A random key, for dropout and for layers that sample.
         training: Whether dropout is on. It is an error if a layer would update its statistics.
 
     Returns:
-        The outputs for the new time steps, and the next carry. As with `model.apply`, the outputs
-        are plain arrays even if `x` is a `Padded`, with zeros at padded time steps.
+        The outputs for the new time steps, of shape `(batch, time, ...)`, and the next carry. As
+        with `model.apply`, the outputs are plain arrays even if `x` is a `Padded`, with zeros at
+        padded time steps.
 
     Raises:
         ValueError: A layer is not causal. A custom layer has no `advance` method, and neither its
@@ -118,12 +121,14 @@ def advance(
             `room` or a layer's `max_length`; under `jit`, that row gives NaN instead.
 
     >>> from jaxnn import GRU
-    >>> layer, x = GRU(3, 8), np.ones((5, 4, 3))
+    >>> layer, x = GRU(3, 2), np.ones((1, 4, 3))
     >>> params = layer.init(jax.random.key(0))
-    >>> _, carry = advance(layer, params, x[:, :3])
-    >>> rest, _ = advance(layer, params, x[:, 3:], carry)
-    >>> np.allclose(rest, layer.apply(params, x)[:, 3:], atol=1e-6)
-    True
+    >>> _, carry = advance(layer, params, x[:, :3])  # The first three time steps.
+    >>> y, carry = advance(layer, params, x[:, 3:], carry)  # The fourth.
+    >>> print(np.asarray(y[0, -1]).round(2))
+    [-0.46  0.27]
+    >>> print(np.asarray(layer.apply(params, x)[0, -1]).round(2))  # All four at once.
+    [-0.46  0.27]
     """
     layer, x = as_layer(model), as_inputs("x", x)
     apply.check_input_values(layer, x)

@@ -67,14 +67,15 @@ def generate(
 ) -> Padded:
     """Continues each prompt with a language model, one token at a time.
 
-    The model reads each token once, as in `jaxnn.advance`, and keeps a cache. So, apart from
-    attention, each token takes the same time however long the text is. Lengths are rounded up to a
-    few sizes, so most new prompts need no compilation.
+    The model reads each token once and keeps a cache, as in `advance`. So, apart from attention,
+    each token takes the same time however long the text is. Lengths are rounded up to a few sizes,
+    so most new prompts need no compilation.
 
     Unless a custom layer declares with `Traits` how it treats time steps, it might give wrong
-    outputs one token at a time. The logits are then verified against one pass over the entire text,
-    and lengths are not rounded. If the logits differ, or if a layer is not causal, `generate` warns
-    and runs the model on the entire text for each token, which is slow.
+    outputs one token at a time. For a model with such a layer, `generate` verifies the logits
+    against one pass over the entire text, and does not round the lengths. If the logits differ, or
+    if a layer is not causal, `generate` warns and runs the model on the entire text for each token,
+    which is slow.
 
     A custom layer receives a plain array if it accepts one, provided that the prompts have equal
     lengths and are not a `Padded`. Otherwise it receives a `Padded`.
@@ -112,8 +113,8 @@ def generate(
             `process` then run under `vmap` over the beams. `repetition_penalty` and `process` get
             log-probabilities in place of logits, and a beam that is allowed no token is dropped.
         length_penalty: Finished beams are ranked by their log-probability divided by
-            `new_tokens ** length_penalty`, so higher values favour longer texts. One beam has no
-            rival, so there it has no effect.
+            `new_tokens ** length_penalty`, so higher values favour longer texts. It has no effect
+            with `beams=1`.
         no_repeat_ngram_size: Forbids any token that would repeat a run of this many ids in its row,
             including the prompt.
 
@@ -127,10 +128,14 @@ def generate(
         TypeError: If `on_token` is given under `jit` or `vmap`.
         FloatingPointError: If some logits are NaN. Under `jit`, the row ends in -1 instead.
 
-    >>> from jaxnn import transformer
-    >>> model = transformer(10, 8, 1, 2)
-    >>> generate(model, model.init(jax.random.key(0)), [[3, 1, 4], [5]], steps=4).lengths.tolist()
-    [7, 5]
+    >>> from jaxnn import Embedding
+    >>> model = Embedding(5, 5)  # A toy model: row i of its table holds the logits after token i.
+    >>> params = {"weight": np.roll(np.eye(5), 1, axis=1)}  # It counts 0, 1, 2, 3, 4, 0, 1, ...
+    >>> text = generate(model, params, [[0, 1], [3]], steps=3, stop=0)
+    >>> text.values.tolist()
+    [[0, 1, 2, 3, 4], [3, 4, 0, 0, 0]]
+    >>> text.lengths.tolist()  # The second row ended at the stop id, and the rest is padding.
+    [5, 3]
     """
     steps = checks.integer("steps", steps, minimum=0)
     sampler = make_sampler(

@@ -85,10 +85,11 @@ def log_probs(model: Model, params: Params, ids: Inputs, *, state: State = None)
         Log-probabilities of shape `(batch, time - 1)`, since the first token is not predicted.
         The result is a `Padded` if the ids are.
 
-    >>> from jaxnn import pad, transformer
-    >>> model = transformer(10, 8, 1, 2)
-    >>> log_probs(model, model.init(jax.random.key(0)), pad([[3, 1, 4], [5, 9]])).lengths.tolist()
-    [2, 1]
+    >>> from jaxnn import Embedding
+    >>> params = {"weight": np.log([[0.9, 0.1], [0.5, 0.5]])}  # Row i: the logits after token i.
+    >>> scores = log_probs(Embedding(2, 2), params, [[0, 0, 1, 0]])
+    >>> print(np.exp(scores).round(2))
+    [[0.9 0.1 0.5]]
     """
     layer, x = LogProbs(as_layer(model)), as_inputs("ids", ids)
     if is_traced((params, state, x)):
@@ -113,10 +114,11 @@ class LogProbs(Wrapper, _is_library_code=True):
     Args:
         layer: The language model, which returns logits. `LogProbs` uses its params unchanged.
 
-    >>> from jaxnn import transformer
-    >>> model = LogProbs(transformer(10, 8, 1, 2))
-    >>> model.apply(model.init(jax.random.key(0)), [[3, 1, 4]]).shape
-    (1, 2)
+    >>> from jaxnn import Embedding
+    >>> params = {"weight": np.log([[0.9, 0.1], [0.5, 0.5]])}  # Row i: the logits after token i.
+    >>> scores = LogProbs(Embedding(2, 2)).apply(params, {"chosen": [[0, 0]], "rejected": [[0, 1]]})
+    >>> print(np.exp(scores["chosen"]).round(2), np.exp(scores["rejected"]).round(2))
+    [[0.9]] [[0.1]]
     """
 
     def traits(self) -> Traits:

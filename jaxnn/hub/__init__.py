@@ -1,9 +1,9 @@
 """Loads pretrained models from the Hugging Face hub, and saves them in their original formats.
 
-This package needs the optional dependencies in `pure-jaxnn[hub]`, but neither PyTorch nor
-transformers. It never runs code from a model's repository.
+Start with `hub.load`. This package needs the optional dependencies in `pure-jaxnn[hub]`, but
+neither PyTorch nor transformers. It never runs code from a model's repository.
 
-To add an architecture, see `jaxnn.hub.family` and `jaxnn.hub.layers`.
+To add an architecture, see `hub.Family` and `hub.layers`.
 """
 
 from jaxnn.hub import family as family

@@ -52,10 +52,11 @@ _DEFAULT_RANK_AND_ALPHA = 8
 
 
 def load_adapter(pretrained: Pretrained, source: FilePath) -> Pretrained:
-    """Adds a LoRA adapter that PEFT or `save_adapter` wrote to a pretrained model.
+    """Adds a saved LoRA adapter to a pretrained model.
 
-    As after `parts.add_lora`, the adapter can be trained further, and the base model is frozen. The
-    modules that the adapter lists in `modules_to_save` are trainable too.
+    The adapter may come from `hub.save_adapter`, or from PEFT, Hugging Face's library for
+    fine-tuning. It can be trained further, and the base model is frozen, as in `parts.add_lora`.
+    The modules that the adapter lists in `modules_to_save` are trainable too.
 
     Args:
         pretrained: The base model that the adapter was trained on.
@@ -66,6 +67,14 @@ def load_adapter(pretrained: Pretrained, source: FilePath) -> Pretrained:
 
     Raises:
         ValueError: The adapter has an unsupported feature, such as DoRA, or does not fit the model.
+
+    >>> from jaxnn import hub
+    >>> folder = "adapter"  # The example of hub.save_adapter writes it.
+    >>> base = hub.load("distilbert/distilgpt2")  # doctest: +SKIP
+    >>> tuned = hub.load_adapter(base, folder)  # doctest: +SKIP
+    >>> query = tuned.params["blocks"]["attention"]["query"]  # doctest: +SKIP
+    >>> query["lora_a"].shape  # (blocks, features, rank)  # doctest: +SKIP
+    (6, 768, 4)
     """
     check_model_and_get_config(pretrained)  # Raises if the model no longer matches its config.
     if any(isinstance(nested.layer, LoRA) for nested in all_layers(pretrained.model)):

@@ -42,19 +42,31 @@ _CLASSIFIER_MODULES = "classifier", "score", "qa_outputs"
 
 
 def save_adapter(folder: FilePath, pretrained: Pretrained) -> None:
-    """Writes a model's LoRA layers as an adapter that both PEFT and `load_adapter` can open.
+    """Writes a model's LoRA layers as an adapter that PEFT and `hub.load_adapter` can open.
 
-    Layers that are trained in full, and a new classifier, are written as `modules_to_save`. If
-    writing fails, the folder stays as it was.
+    PEFT is Hugging Face's library for fine-tuning. An adapter holds only what was trained, and the
+    name of the base model. Layers that are trained in full, and a new classifier, are written as
+    PEFT's `modules_to_save`. If writing fails, the folder stays as it was.
 
     Args:
         folder: The destination, which is created if necessary.
-        pretrained: A `Pretrained` whose model and params come from `parts.add_lora` or
-            `load_adapter`.
+        pretrained: A `hub.Pretrained` whose model and params come from `parts.add_lora` or
+            `hub.load_adapter`.
 
     Raises:
         ValueError: A frozen param differs from the checkpoint that the model was loaded from, so
             the adapter would not work on that base model. Also if the folder holds a full model.
+
+    >>> import dataclasses, os
+    >>> from jaxnn import hub, parts
+    >>> base = hub.load("distilbert/distilgpt2")  # doctest: +SKIP
+    >>> model, params = parts.add_lora(
+    ...     base.model, base.params, "*/query", key=jax.random.key(0), rank=4
+    ... )  # doctest: +SKIP
+    >>> tuned = dataclasses.replace(base, model=model, params=params)  # doctest: +SKIP
+    >>> hub.save_adapter("adapter", tuned)  # doctest: +SKIP
+    >>> sorted(os.listdir("adapter"))  # doctest: +SKIP
+    ['adapter_config.json', 'adapter_model.safetensors']
     """
     origin = pretrained._origin  # Describes the checkpoint that the model came from.
     # An adapter has no config, so it runs on the base model without the overrides of `hub.load`.

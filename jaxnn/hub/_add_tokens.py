@@ -29,13 +29,23 @@ def add_tokens(
     changes the model's predictions. A table that already has enough spare rows does not grow.
 
     Args:
-        pretrained: A model from `load` or `init`. Add LoRA and wrapper layers only afterwards.
+        pretrained: A model from `hub.load` or `hub.init`. Add LoRA and wrapper layers only
+            afterwards.
         tokens: Strings, or `tokenizers.AddedToken` objects for special tokens. Tokens that the
             tokenizer already has are skipped.
         key: The random key for the new embeddings.
 
     Returns:
-        A copy of `pretrained` with the larger vocabulary.
+        A copy of `pretrained` with the larger vocabulary. Its embedding table has shape
+        `(vocabulary, width)`.
+
+    >>> from jaxnn import hub
+    >>> gpt = hub.load("distilbert/distilgpt2")  # doctest: +SKIP
+    >>> gpt = hub.add_tokens(gpt, ["<tool>"], key=jax.random.key(0))  # doctest: +SKIP
+    >>> gpt.encode(["<tool>"]).values.tolist()  # doctest: +SKIP
+    [[50257]]
+    >>> gpt.params["embed"]["weight"].shape  # doctest: +SKIP
+    (50258, 768)
     """
     origin, key = pretrained._origin, checks.random_key(key)
     # `origin` describes the checkpoint, and can rebuild its model from a config.

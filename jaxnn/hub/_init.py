@@ -42,17 +42,19 @@ def init(
         config: A `config.json` as a dict, or a folder or a name on the hub. From a folder or a
             name, the tokenizer and other settings are read too, but not the weights.
         key: The random key for the params.
-        head: The task that the model's last layers are for, as in `load`. If it is None and the
+        head: The task that the model's last layers are for, as in `hub.load`. If it is None and the
             config lacks `"architectures"`, a language model gets the head that predicts tokens.
         classes: The number of classes or their names, which makes the model a classifier.
         mesh: The devices over which the params are sharded as they are initialized.
-        family: The description of an architecture that is not built into jaxnn.
+        family: A `hub.Family`, for an architecture that is not built into jaxnn.
 
     Returns:
-        The model and its params, in the same form as from `load`.
+        A `hub.Pretrained`, which holds the model and its params.
 
+    >>> from jaxnn import hub
     >>> config = {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 10}
-    >>> init(config, key=jax.random.key(0)).params["embed"]["weight"].shape
+    >>> gpt = hub.init(config, key=jax.random.key(0))
+    >>> gpt.params["embed"]["weight"].shape
     (10, 8)
     """
     key, new_labels = checks.random_key(key), _config.as_labels(classes)

@@ -60,15 +60,19 @@ def load(
 ) -> Pretrained:
     """Loads a pretrained model, with its params and its tokenizer or image preprocessing.
 
-    Every tensor in the checkpoint must be used by the model, or be known to be safe to ignore.
+    A checkpoint is the set of files that make up a published model: its `config.json`, its weights,
+    and its tokenizer or preprocessing settings. Loading raises if the checkpoint has a tensor that
+    the model does not use, unless that tensor is known to be safe to ignore.
 
     Args:
         source: A name on the Hugging Face hub, or a local folder.
         head: The task that the model's last layers are for. None selects the task that the
-            checkpoint was saved with. `"features"` gives a vector for each token or pixel, and
-            `"embedding"` pools those into one vector per input. `"classes"` gives class logits for
-            each input, and `"token_classes"` for each token. `"answers"` gives the logits of an
-            answer's start and end. `"next_token"` and `"masked_token"` give vocabulary logits.
+            checkpoint was saved with. `"features"` gives a vector for each token or pixel, such as
+            `(batch, time, width)`, and `"embedding"` pools those into `(batch, width)`. `"classes"`
+            gives logits of shape `(batch, classes)`, and `"token_classes"` of shape
+            `(batch, time, classes)`. `"answers"` gives the logits of an answer's start and end, of
+            shape `(batch, time, 2)`. `"next_token"` and `"masked_token"` give logits of shape
+            `(batch, time, vocabulary)`.
         classes: For a new, randomly initialized classifier, the number of classes, or their names
             in the order of the logits, which become the result's `labels`. It needs `key`.
         key: The random key for the new classifier, or for a new head with `head="answers"`.
@@ -76,20 +80,26 @@ def load(
             types enabled, `"float64"` is allowed too. With `"float16"`, the params of layers that
             would overflow stay in float32, as some of T5's do.
         mesh: The devices over which the params are sharded as they are read.
-        rules: With `mesh`, a `PartitionSpec` for each pattern of param paths, as in
-            `jaxnn.shardings`.
+        rules: With `mesh`, a `PartitionSpec` for each pattern of param paths, as in `shardings`.
         revision: A branch, tag or commit on the hub.
-        family: The description of an architecture that is not built into jaxnn.
+        family: A `hub.Family`, for an architecture that is not built into jaxnn.
         config: Values that replace those of the checkpoint's `config.json`, such as
             `{"dropout": 0.0}`. An unknown key raises.
 
     Returns:
-        The model and its params, with methods that turn text, images or audio into its inputs.
+        A `hub.Pretrained`, which holds the model and its params, and has methods that turn text,
+        images or audio into its inputs.
 
     Raises:
         ValueError: The architecture is unknown, the config has an unsupported setting, a file is
             damaged, or a tensor is missing, unexpected or of the wrong shape.
         FileNotFoundError: The config, a shard or the safetensors weights are missing.
+
+    >>> from jaxnn import generate, hub
+    >>> gpt = hub.load("distilbert/distilgpt2")  # doctest: +SKIP
+    >>> prompts = gpt.encode(["One, two, three,"])  # doctest: +SKIP
+    >>> gpt.decode(generate(gpt.model, gpt.params, prompts, steps=3))  # doctest: +SKIP
+    ['One, two, three, four, five']
     """
     has_new_head = checks.optional_key(key) is not None
     if (classes is not None) != has_new_head and not (has_new_head and head == "answers"):

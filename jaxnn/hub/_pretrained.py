@@ -48,7 +48,9 @@ Conversations: TypeAlias = Iterable[Sequence[Message] | np.ndarray] | Sequence[M
 class Pretrained:
     """A pretrained model with its params and preprocessing, as `hub.load` and `hub.init` return it.
 
-    It is immutable. Use `dataclasses.replace` to get a copy with new params.
+    Pass its `model` and `params` to any function of jaxnn, such as `fit` or `generate`. Its methods
+    convert text, images and audio to the model's inputs. A `Pretrained` is immutable. Use
+    `dataclasses.replace` to get a copy with new params.
 
     Attributes:
         model: The model, which is an ordinary jaxnn layer.
@@ -58,6 +60,14 @@ class Pretrained:
         labels: The names of a classifier's classes, or None for other models.
         stop: The token ids that end a text, for the `stop` argument of `generate`.
         tokenizer: The tokenizer, or None if the checkpoint has none that jaxnn supports.
+
+    >>> from jaxnn import hub
+    >>> config = {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 10}
+    >>> pretrained = hub.init(config, key=jax.random.key(0), classes=["bad", "good"])
+    >>> pretrained.labels
+    ('bad', 'good')
+    >>> pretrained.model.apply(pretrained.params, [[3, 1, 4]]).shape
+    (1, 2)
     """
 
     model: Layer
@@ -140,6 +150,12 @@ class Pretrained:
         Returns:
             The token ids, as a `Padded` of shape `(texts, time)`. With `pairs`, a model that has
             token types gets `{"ids": ..., "types": ...}`, where `types` tells the two texts apart.
+
+        >>> from jaxnn import hub
+        >>> bert = hub.load("distilbert/distilbert-base-uncased")  # doctest: +SKIP
+        >>> ids = bert.encode(["Hello world", "Hi"])  # doctest: +SKIP
+        >>> ids.values.tolist(), ids.lengths.tolist()  # doctest: +SKIP
+        ([[101, 7592, 2088, 102], [101, 7632, 102, 0]], [4, 3])
         """
         origin, tokenizer = self._origin, self._require_tokenizer()
         texts = _text.as_text_list("texts", texts)
@@ -176,6 +192,8 @@ class Pretrained:
     ) -> Padded:
         """Formats conversations with the model's chat template, as prompts for `generate`.
 
+        The chat template is the checkpoint's rule for writing a list of messages as one text.
+
         Args:
             conversations: Each is a list of `{"role": ..., "content": ...}` messages. The tokens
                 that open the assistant's reply are appended, unless the assistant spoke last.
@@ -184,6 +202,12 @@ class Pretrained:
 
         Returns:
             The token ids, as a `Padded` of shape `(conversations, time)`.
+
+        >>> from jaxnn import hub
+        >>> smol = hub.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+        >>> prompts = smol.chat([[{"role": "user", "content": "Hi"}]])  # doctest: +SKIP
+        >>> smol.decode(prompts)[0].splitlines()[-3:]  # doctest: +SKIP
+        ['user', 'Hi', 'assistant']
         """
         render = _chat.make_renderer(self.config, self._origin.files, tools)
         texts = []
@@ -212,6 +236,13 @@ class Pretrained:
         Raises:
             ValueError: A conversation has no assistant turn, or the turn cannot be located in the
                 template's output.
+
+        >>> from jaxnn import hub
+        >>> chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello!"}]
+        >>> smol = hub.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+        >>> x, y, weights = smol.examples([chat])  # doctest: +SKIP
+        >>> smol.decode([y.values[weights]])[0].strip()  # doctest: +SKIP
+        'Hello!'
         """
         render = _chat.make_renderer(self.config, self._origin.files, tools)
         chats = _chat.as_conversations(conversations)
@@ -240,11 +271,16 @@ class Pretrained:
 
         Args:
             ids: A `Padded` or an array of shape `(texts, time)`, a list of id sequences, or a dict
-                from `encode`. The placeholder ids -1 and -100 are skipped. Any other id that is
-                not in the vocabulary raises.
+                from the method `encode`. The placeholder ids -1 and -100 are skipped. Any other id
+                that is not in the vocabulary raises.
 
         Returns:
             One text for each sequence.
+
+        >>> from jaxnn import hub
+        >>> bert = hub.load("distilbert/distilbert-base-uncased")  # doctest: +SKIP
+        >>> bert.decode([[101, 7592, 2088, 102]])  # doctest: +SKIP
+        ['hello world']
         """
         settings = _tokenizer.get_settings(self.config, self._origin.files)
         clean_up_spaces = bool(settings.get("clean_up_tokenization_spaces"))
@@ -262,6 +298,12 @@ class Pretrained:
 
         Returns:
             An array of shape `(waves, frames, features)`.
+
+        >>> from jaxnn import hub
+        >>> one_second = np.zeros(44_100)
+        >>> whisper = hub.load("openai/whisper-tiny")  # doctest: +SKIP
+        >>> whisper.prepare_audio([one_second], rate=44_100).shape  # doctest: +SKIP
+        (1, 3000, 80)
         """
         return _audio.prepare(waves, rate, self._origin.files)
 
@@ -277,6 +319,12 @@ class Pretrained:
 
         Returns:
             An array of shape `(images, height, width, channels)`.
+
+        >>> from jaxnn import hub
+        >>> image = np.zeros((480, 640, 3), np.uint8)
+        >>> resnet = hub.load("timm/resnet18.a1_in1k")  # doctest: +SKIP
+        >>> resnet.prepare([image]).shape  # doctest: +SKIP
+        (1, 224, 224, 3)
         """
         transform = _images.get_transform(self.config, self._origin.family, self._origin.files)
         return _images.prepare(images, transform)

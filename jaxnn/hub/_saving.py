@@ -57,19 +57,28 @@ _FILES_LOADED_WITH_A_MODEL = (
 
 
 def save(folder: FilePath, pretrained: Pretrained) -> None:
-    """Writes a checkpoint that both `load` and the model's original library can open.
+    """Writes a checkpoint that both `hub.load` and the model's original library can open.
 
-    LoRA is merged into the weights that are written. If writing fails, the folder stays as it was.
+    The original library is transformers, sentence-transformers or timm. Any LoRA layers are merged
+    into the weights that are written. If writing fails, the folder stays as it was.
 
     Args:
         folder: The destination, which is created if necessary. The only files in it that are
             deleted are those that the new files replace.
-        pretrained: The result of `load` or `init`. Its params, state, model, labels, stop token ids
-            or tokenizer may have been changed with `dataclasses.replace`.
+        pretrained: The result of `hub.load` or `hub.init`. Its params, state, model, labels, stop
+            token ids or tokenizer may have been changed with `dataclasses.replace`.
 
     Raises:
         ValueError: The model was edited in a way that its config cannot describe, or the folder
             has a file of another model that would be loaded with this one.
+
+    >>> import os, tempfile
+    >>> from jaxnn import hub
+    >>> config = {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 10}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     hub.save(folder, hub.init(config, key=jax.random.key(0)))
+    ...     sorted(os.listdir(folder))
+    ['config.json', 'model.safetensors']
     """
     config, origin = check_model_and_get_config(pretrained), pretrained._origin
     model, params = pretrained.model, pretrained.params

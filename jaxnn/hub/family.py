@@ -2,7 +2,7 @@
 
 A family is one architecture, such as Llama or BERT. It builds a jaxnn model from a checkpoint's
 `config.json`, and says which tensor of the checkpoint holds each array of that model.
-`jaxnn.hub.layers` has building blocks for the model.
+`hub.layers` has building blocks for the model.
 
 Two kinds of names meet here. A *path* such as `"blocks/attention/query"` leads through the jaxnn
 model to a part (a named sublayer), or on to one of its arrays. A *module name* such as
@@ -23,26 +23,34 @@ from jaxnn._model.layer import Layer
 __all__ = ["Config", "Family", "Head", "Initializer", "Names", "Stored"]
 
 Config: TypeAlias = Mapping[str, Any]
-"""A parsed `config.json`. `Family.defaults` and `"num_labels"` are filled in before use."""
+"""A parsed `config.json`, such as `{"model_type": "gpt2", "n_layer": 12}`.
+
+Before the functions of a `hub.Family` get a config, jaxnn adds the family's `defaults` for any
+missing keys, and the number of classes as `"num_labels"`.
+"""
 
 Head: TypeAlias = Literal[
     "features", "embedding", "classes", "token_classes", "answers", "next_token", "masked_token"
 ]
-"""The task that a model's last layers are for. `hub.load` describes each choice."""
+"""The task that a model's last layers are for, such as `"classes"`, as in `hub.load`."""
 
 Initializer: TypeAlias = Callable[..., jax.Array]
-"""A function `(key, shape) -> array`, such as those in `jax.nn.initializers`."""
+"""A function `(key, shape) -> array`, such as `jax.nn.initializers.normal(0.02)`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """How a checkpoint stores one part of the model, where a module name is not enough.
+    """How a checkpoint stores one sublayer of the model, if its name alone does not say enough.
+
+    Use it in place of a string in the `names` of a `hub.Family`. The example describes GPT-2, which
+    stores its query, key and value weights side by side, in one tensor of shape `(in, 3 * out)`.
 
     Args:
         name: The name of the module or tensor in the checkpoint. `{}` stands for the block index
-            and `{base}` for `Family.prefix`.
-        share: `(i, n)` if the module fuses `n` parts along its outputs, and this part is number
-            `i`. For a fused query, key and value projection, the key has `(1, 3)`.
+            and `{base}` for the `prefix` of the `hub.Family`.
+        share: `(i, n)` if the module concatenates `n` sublayers along its output axis, and this
+            sublayer is number `i`, counted from 0. For a fused query, key and value projection, the
+            key has `(1, 3)`.
         outputs_first: Whether a dense weight is stored as `(out, in)`, as in `torch.nn.Linear`.
         first: The number that the checkpoint gives to the model's first block.
         read: For any other layout, a NumPy function that converts a stored tensor to the array of
@@ -50,8 +58,13 @@ class Stored:
             transposed. With `share`, it gets slice `i` of `n` along the tensor's first axis.
         write: The inverse of `read`, which `hub.save` needs.
 
-    >>> Stored("{base}h.{}.attn.c_attn", share=(1, 3), outputs_first=False).share
-    (1, 3)
+    >>> names = {
+    ...     f"attention/{part}": Stored("h.{}.attn.c_attn", share=(i, 3), outputs_first=False)
+    ...     for i, part in enumerate(["query", "key", "value"])
+    ... }
+    >>> key = names["attention/key"]
+    >>> key.name.format(0), key.share  # Block 0 takes the middle third of this module.
+    ('h.0.attn.c_attn', (1, 3))
     """
 
     name: str
@@ -68,24 +81,34 @@ class Stored:
 
 
 Names: TypeAlias = Mapping[str, str | Stored]
-"""Maps paths in the jaxnn model to names in the checkpoint. `Family.names` returns one."""
+"""Maps paths in the jaxnn model to names in the checkpoint, as in `hub.Family`.
+
+For example, `{"embed": "embed_tokens", "blocks/mlp/up": "layers.{}.mlp.up_proj"}`.
+"""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Family:
     """A model architecture: how to build it from a config, and what its tensors are called.
 
-    A head is the task that the last layers are for: `"features"`, `"embedding"`, `"classes"`,
-    `"token_classes"`, `"answers"`, `"next_token"` or `"masked_token"`. The layers before the head
-    are the body.
+    Pass a `Family` as `family=` to `hub.load` or `hub.init`, for an architecture that is not built
+    into jaxnn. `hub.layers` has building blocks for the model.
+
+    A head is the task that the last layers are for, such as `"classes"` or `"next_token"`, as in
+    `hub.load`. The layers before the head are called the body.
+
+    A path, such as `"blocks/attention/query"`, leads through the named sublayers of the jaxnn
+    model. A module name, such as `"layers.0.self_attn.q_proj"`, is PyTorch's name for the same
+    layer in the checkpoint.
 
     Args:
         build: `build(config, head)` returns the model. A classifier's last layer must be named
             `head`, and have `config["num_labels"]` outputs.
         names: `names(config, head)` maps the path of each part (named sublayer) to its module name
             in the checkpoint, or the path of a single array to its tensor name. Leave block indices
-            out of a path, and write `{}` for them in the name. `{base}` stands for `prefix`. The
-            layouts and names of a module's tensors follow from the type of the layer.
+            out of a path, and write `{}` for them in the name. `{base}` stands for `prefix`. Where
+            a name is not enough, give a `hub.Stored`. The layouts and names of a module's tensors
+            follow from the type of the layer.
         architectures: Maps each class name that may appear under `"architectures"` in a config to
             its head. `hub.save` writes the first class name that is listed for the head.
         prefix: The prefix of the body's tensors in a checkpoint that has a head, such as `"bert."`.

@@ -1,4 +1,4 @@
-"""Models for tabular data. `train` fits an ensemble of small networks to a `Table`.
+"""Models for tabular data. `tabular.train` fits an ensemble of small networks to a `Table`.
 
 The other functions predict with such a model and evaluate it. The `jaxnn` command calls them too.
 """

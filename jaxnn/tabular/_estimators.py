@@ -181,16 +181,16 @@ class _Estimator(base.BaseEstimator):
 class Classifier(base.ClassifierMixin, _Estimator):
     """A scikit-learn classifier that trains with `tabular.train`.
 
-    `X` is an array or a data frame of shape `(rows, columns)`. It may hold numbers, text, dates and
-    missing cells.
+    The features `X` are an array or a data frame of shape `(rows, columns)`. They may hold numbers,
+    text, dates and missing cells.
 
     Args:
         random_state: The seed from which the JAX random key is made.
-        seconds: A time limit for training.
+        seconds: A time limit for training, as in `tabular.train`.
         hidden: The widths of the hidden layers of every network. `[]` trains only linear models.
         epochs: The maximum number of epochs for each network.
         learning_rate: The peak of every network's learning rate schedule.
-        batch_size: None chooses by the number of rows.
+        batch_size: The number of rows in a training step. None chooses it by the size of `X`.
         random_folds: Whether to skip the search for groups of related rows and for drift over time,
             which would otherwise determine the cross-validation folds.
 
@@ -237,8 +237,14 @@ class Classifier(base.ClassifierMixin, _Estimator):
 class Regressor(base.RegressorMixin, _Estimator):
     """A scikit-learn regressor that trains with `tabular.train`.
 
-    It has the same options as `Classifier`. `X` is an array or a data frame, which may hold
-    numbers, text, dates and missing cells. After `fit`, `model_` is the `SavedModel`.
+    The options are as in `sklearn.Classifier`. The features `X` are an array or a data frame of
+    shape `(rows, columns)`, which may hold numbers, text, dates and missing cells. The targets `y`
+    have shape `(rows,)`. After training, the attribute `model_` is the `SavedModel`.
+
+    >>> x = np.linspace(0, 10, 200)[:, None]
+    >>> regressor = Regressor(hidden=[]).fit(x, 2 * x[:, 0] + 1)  # doctest: +SKIP
+    >>> regressor.predict([[2], [5]]).round().tolist()  # doctest: +SKIP
+    [5.0, 11.0]
     """
 
     def fit(

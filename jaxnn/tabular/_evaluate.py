@@ -24,7 +24,7 @@ def evaluate(saved: SavedModel, table: Table) -> dict[str, Any]:
     """Computes a model's metrics on a labelled table.
 
     Args:
-        saved: The result of `train`, or any loaded model that has a schema with a label.
+        saved: The result of `tabular.train`, or any loaded model that has a schema with a label.
         table: A table with labels that was read with `schema=saved.schema`.
 
     Returns:
@@ -33,7 +33,18 @@ def evaluate(saved: SavedModel, table: Table) -> dict[str, Any]:
         and `"mean_absolute_error"`, whose baseline predicts the median. Classification adds
         `"accuracy"`, `"roc_auc"` if there are two classes, `"confusions"` as a list of
         `[true class, predicted class, count]`, and `"reliability"` as a list of
-        `[fraction of rows, mean confidence, accuracy]`, one for each bin of confidence.
+        `[fraction of rows, mean confidence, accuracy]`, one for each range of confidence. A row's
+        confidence is the probability of its predicted class.
+
+    >>> import pyarrow
+    >>> from jaxnn import read_table, tabular
+    >>> rows = {"size": [1, 2, 3, 7, 8, 9], "kind": ["cat"] * 3 + ["dog"] * 3}
+    >>> table, key = read_table(pyarrow.table(rows)), jax.random.key(0)
+    >>> new = pyarrow.table({"size": [1, 2, 8, 9], "kind": ["cat", "dog", "dog", "dog"]})
+    >>> saved = tabular.train(table, key=key, hidden=[])  # doctest: +SKIP
+    >>> metrics = tabular.evaluate(saved, read_table(new, schema=saved.schema))  # doctest: +SKIP
+    >>> metrics["accuracy"], metrics["confusions"]  # doctest: +SKIP
+    (0.75, [[0, 0, 1], [1, 0, 1], [1, 1, 2]])
     """
     rows = _get_checked_rows(saved, table)
     return _score_rows(saved, rows.features, rows.y).compute_metrics(rows.y, rows.weights)
@@ -45,13 +56,24 @@ def importance(saved: SavedModel, table: Table, *, key: Array) -> dict[str, floa
     Columns that carry the same information split their importance between them.
 
     Args:
-        saved: The result of `train`, or any loaded model that has a schema with a label.
+        saved: The result of `tabular.train`, or any loaded model that has a schema with a label.
         table: Labelled rows that the model did not train on, read with `schema=saved.schema`. At
             most 4,096 are sampled. A small table is repeated up to 10 times, to reduce noise.
         key: The random key for the sample and the shuffles.
 
     Returns:
         The increase in loss by column name, from the largest to the smallest.
+
+    >>> import pyarrow
+    >>> from jaxnn import read_table, tabular
+    >>> size, age, noise = np.random.default_rng(0).normal(size=(3, 200))
+    >>> rows = pyarrow.table({"size": size, "age": age, "price": size + noise})
+    >>> table, key = read_table(rows[:100], target="number"), jax.random.key(0)
+    >>> saved = tabular.train(table, key=key, hidden=[])  # doctest: +SKIP
+    >>> test_table = read_table(rows[100:], schema=saved.schema)  # doctest: +SKIP
+    >>> increases = tabular.importance(saved, test_table, key=key)  # doctest: +SKIP
+    >>> {name: round(value, 1) for name, value in increases.items()}  # doctest: +SKIP
+    {'size': 2.0, 'age': 0.0}
     """
     rows = _get_checked_rows(saved, table)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(checks.random_key(key))))

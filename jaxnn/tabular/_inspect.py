@@ -21,21 +21,33 @@ def inspect(
     times: RowValues | None = None,
     random_folds: bool = False,
 ) -> list[dict[str, Any]]:
-    """Describes how each column was read, and issues the warnings of `train` without training.
+    """Describes how each column of a table was read.
+
+    It also issues the warnings of `tabular.train`, such as for a column that looks like an id,
+    without training anything.
 
     Args:
         table: A table from `read_table`. Without labels, there are no warnings.
-        groups: The group of each row, of shape `(rows,)`, as in `train`.
-        times: The date or time of each row, of shape `(rows,)`, as in `train`.
+        groups: The group of each row, of shape `(rows,)`, as in `tabular.train`.
+        times: The date or time of each row, of shape `(rows,)`, as in `tabular.train`.
         random_folds: Whether to skip the search for groups of related rows and for drift over time,
-            as in `train`.
+            as in `tabular.train`.
 
     Returns:
         A dict for each feature column, and then one for the label if there is one. The keys are
         `"name"` (or the position, without a header), `"kind"` (`"number"`, `"text"` or `"date"`),
-        `"examples"` (a few unparsed cells), `"missing"` (a count of cells), `"is_label"`,
-        `"entry"` (the column's description in `table.schema`), `"features"` (how many features it
-        gives the model) and `"left_out"` (why `train` does not use the column, or None).
+        `"examples"` (a few unparsed cells), `"missing"` (a count of cells), `"is_label"`, `"entry"`
+        (the column's description in `table.schema`), `"features"` (how many features it gives the
+        model) and `"left_out"` (why `tabular.train` does not use the column, or None).
+
+    >>> import pyarrow
+    >>> from jaxnn import read_table, tabular
+    >>> rows = {"power": ["74 hp", "?", "90 hp"], "doors": [4, 4, 4], "sold": ["yes", "no", "no"]}
+    >>> for column in tabular.inspect(read_table(pyarrow.table(rows))):
+    ...     print(column["name"], column["kind"], column["missing"], column["left_out"])
+    power number 1 None
+    doors number 0 it is constant
+    sold text 0 None
     """
     rows = None
     # Run the checks of `train` if there are labels. `prepare_rows` also raises for a non-`Table`.

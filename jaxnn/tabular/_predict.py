@@ -31,15 +31,25 @@ def predict(saved: SavedModel, table: Table) -> np.ndarray:
     """Predicts class probabilities or regression targets for each row of a table.
 
     Args:
-        saved: The result of `train`, or any loaded model that has a schema with a label.
-        table: A table that was read with `schema=saved.schema`.
+        saved: The result of `tabular.train`, or any loaded model that has a schema with a label.
+        table: A table from `read_table(..., schema=saved.schema)`. It needs no label column.
 
     Returns:
-        Float64 probabilities of shape `(rows, classes)`, or predictions of shape `(rows,)`.
+        For classification, float64 probabilities of shape `(rows, classes)`, in the order of
+        `table.classes`. For regression, predictions of shape `(rows,)`.
 
     Raises:
         ValueError: The table's features differ from the model's, a row has no finite output, or a
             value far outside the training data appears to stand for missing, as -999 often does.
+
+    >>> import pyarrow
+    >>> from jaxnn import read_table, tabular
+    >>> rows = {"size": [1, 2, 3, 7, 8, 9], "kind": ["cat"] * 3 + ["dog"] * 3}
+    >>> table, key = read_table(pyarrow.table(rows)), jax.random.key(0)
+    >>> saved = tabular.train(table, key=key, hidden=[])  # doctest: +SKIP
+    >>> new = read_table(pyarrow.table({"size": [2, 8]}), schema=saved.schema)  # doctest: +SKIP
+    >>> tabular.predict(saved, new).round(1).tolist()  # doctest: +SKIP
+    [[0.8, 0.2], [0.2, 0.8]]
     """
     check_compatible(saved, table)
     outputs = np.concatenate([piece for _, piece in iter_outputs(saved, table)])
@@ -49,16 +59,17 @@ def predict(saved: SavedModel, table: Table) -> np.ndarray:
 def interval(saved: SavedModel, table: Table, *, coverage: float = 0.9) -> np.ndarray:
     """Computes a prediction interval for each row of a regression table.
 
-    These are conformal intervals, calibrated on the errors of cross-validation. They are narrower
-    for a row that resembles training rows with small errors, and wider outside the range of the
-    training data. Far outside that range, and for an unseen category, they are infinite.
+    The widths come from the errors that the model made in cross-validation, a method known as
+    conformal prediction. The intervals are narrower for a row that resembles training rows with
+    small errors, and wider outside the range of the training data. Far outside that range, and for
+    an unseen category, they are infinite.
 
     Args:
-        saved: A regression model from `train`.
+        saved: A regression model from `tabular.train`.
         table: A table that was read with `schema=saved.schema`.
         coverage: The approximate fraction of labels that fall inside their intervals. It holds for
-            rows like the out-of-fold rows: those of new groups if the model was trained with
-            `groups`, and those of the near future if it was trained with `times`.
+            rows like those that cross-validation scored: rows of new groups if the model was
+            trained with `groups`, and rows of the near future if it was trained with `times`.
 
     Returns:
         The lower and upper bounds, of shape `(rows, 2)`.
@@ -66,6 +77,15 @@ def interval(saved: SavedModel, table: Table, *, coverage: float = 0.9) -> np.nd
     Raises:
         ValueError: The model is a classifier, was saved without intervals, or was calibrated on too
             few rows for this coverage.
+
+    >>> import pyarrow
+    >>> from jaxnn import read_table, tabular
+    >>> size, noise = np.random.default_rng(0).normal(size=(2, 200))
+    >>> table = read_table(pyarrow.table({"size": size, "price": size + noise}), target="number")
+    >>> saved = tabular.train(table, key=jax.random.key(0), hidden=[])  # doctest: +SKIP
+    >>> new = read_table(pyarrow.table({"size": [0, 1]}), schema=saved.schema)  # doctest: +SKIP
+    >>> tabular.interval(saved, new, coverage=0.9).round(1).tolist()  # doctest: +SKIP
+    [[-1.6, 1.4], [-0.7, 2.4]]
     """
     if not 0 < checks.number("coverage", coverage, "finite") < 1:
         raise ValueError(f"coverage must be above 0 and below 1, such as 0.9, but got {coverage}.")

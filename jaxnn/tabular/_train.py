@@ -30,8 +30,13 @@ def train(
 ) -> SavedModel:
     """Trains linear models and small networks with 5-fold cross-validation, and averages the best.
 
-    If the rows form groups, have near duplicates or drift over time, the folds take that into
-    account, with a warning. A column that looks like an id or leaks the label also gets a warning.
+    The rows are split into five parts, called folds. Each model is trained five times, and scored
+    on the fold that it did not see.
+
+    Random folds would give scores that are too good if the rows form groups (such as the visits of
+    one patient), have near duplicates, or drift over time. If training detects one of these cases,
+    it chooses the folds to match, with a warning. A column that looks like an id or gives away the
+    label also gets a warning.
 
     Args:
         table: The features and labels, from `read_table`.

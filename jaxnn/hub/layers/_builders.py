@@ -57,6 +57,8 @@ def make_feed_forward(
 ) -> Sequential:
     """Returns a transformer's feed-forward network, with dense layers named `up` and `down`.
 
+    The network maps inputs of shape `(..., width)` to outputs of the same shape.
+
     Args:
         width: The number of input and output features.
         inner: The number of hidden features.
@@ -64,8 +66,11 @@ def make_feed_forward(
         use_bias: Whether the dense layers have biases.
         dropout: The dropout rate after the activation.
 
-    >>> list(make_feed_forward(4, 16, Activation("relu")).parts())
-    ['up', 'activation', 'down']
+    >>> from jaxnn import Activation
+    >>> mlp = make_feed_forward(4, 16, Activation("relu"))
+    >>> params = mlp.init(jax.random.key(0))
+    >>> params["up"]["weight"].shape, params["down"]["weight"].shape
+    ((4, 16), (16, 4))
     """
     layers = {"up": Dense(width, inner, use_bias=use_bias), "activation": activation}
     if dropout:
@@ -77,7 +82,8 @@ def make_feed_forward(
 def make_head_dense(width: int, outputs: int, *, use_bias: bool = True) -> Dense:
     """Returns a dense layer for a task head, such as a classifier, with Glorot uniform weights.
 
-    The initializer matters when `hub.load(..., classes=, key=)` makes a new classifier.
+    The layer maps `(..., width)` to `(..., outputs)`. The initializer matters when
+    `hub.load(..., classes=, key=)` makes a new classifier.
 
     Args:
         width: The number of input features.
@@ -98,10 +104,14 @@ def stack_blocks(blocks: Sequence[Layer]) -> Repeat | Sequential:
 
     Returns:
         A `Repeat`, which compiles the block once, if all blocks are equal. Otherwise a
-        `Sequential`. A family's mapping to tensor names, `Family.names`, works for both.
+        `Sequential`. The same `names` of a `hub.Family` work for both.
 
-    >>> type(stack_blocks([Dense(2, 2), Dense(2, 2)])).__name__
-    'Repeat'
+    >>> from jaxnn import Dense
+    >>> blocks = stack_blocks([Dense(2, 2)] * 3)
+    >>> blocks
+    Repeat(Dense(2, 2), 3)
+    >>> blocks.init(jax.random.key(0))["weight"].shape
+    (3, 2, 2)
     """
     are_equal = all(a == b for a, b in itertools.pairwise(blocks))
     return Repeat(blocks[0], len(blocks)) if are_equal else Sequential(blocks)
@@ -110,17 +120,22 @@ def stack_blocks(blocks: Sequence[Layer]) -> Repeat | Sequential:
 def make_language_model(body: Mapping[str, Layer], head: Dense, *, tied: bool) -> Layer:
     """Returns a model that applies the layers of `body` in order, and then computes token logits.
 
+    The model maps token ids of shape `(batch, time)` to logits of shape
+    `(batch, time, vocabulary)`.
+
     Args:
         body: Layers by name. If `tied`, the first must be an `Embedding`, or must hold an
-            `Embedding` named `words`, as `TokenEmbedding` and `EncoderDecoder` do.
+            `Embedding` named `words`, as `hub.layers.TokenEmbedding` and
+            `hub.layers.EncoderDecoder` do.
         head: The layer from the body's features to the logits. It gets the name `head`.
         tied: Whether the logits reuse the embedding table as their weight. If so, the model has no
             layer named `head`, and its params have a top-level `bias` if `head` uses a bias.
 
-    >>> from jaxnn import Embedding
+    >>> from jaxnn import Dense, Embedding
     >>> model = make_language_model({"embed": Embedding(10, 4)}, Dense(4, 10), tied=True)
-    >>> sorted(model.init(jax.random.key(0)))
-    ['bias', 'embed']
+    >>> params = model.init(jax.random.key(0))
+    >>> sorted(params), model.apply(params, [[3, 1, 4]]).shape
+    (['bias', 'embed'], (1, 3, 10))
     """
     if tied:
         return TiedLogits(tuple(body), tuple(body.values()), head.use_bias)

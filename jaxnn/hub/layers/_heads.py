@@ -54,13 +54,21 @@ class Answers(Sequential, _is_library_code=True):
 class Classifier(Sequential, _is_library_code=True):
     """A `Sequential` text classifier that follows the conventions of transformers.
 
+    It maps token ids of shape `(batch, time)` to logits of shape `(batch, classes)`.
+
     Args:
-        layers: The layers by name, as for `Sequential`.
+        layers: The layers by name, as in `Sequential`.
         problem: The config's `problem_type`, which selects the default loss of `fit` and
             `evaluate`. `"multi_label_classification"` selects sigmoid cross-entropy, and
             `"regression"` squared error. `hub.load` sets it from the config.
         pad_id: The id of the padding token. If given, the layer named `pool` sees each sequence
             only up to its last token that is not `pad_id`.
+
+    >>> from jaxnn import Embedding, GlobalPool
+    >>> model = Classifier({"embed": Embedding(3, 2), "pool": GlobalPool("last")}, pad_id=0)
+    >>> params = {"embed": {"weight": np.array([[0.0, 0.0], [1.0, -1.0], [2.0, -2.0]])}, "pool": {}}
+    >>> model.apply(params, [[1, 2, 0, 0]]).tolist()  # The vector of token 2.
+    [[2.0, -2.0]]
     """
 
     _: KW_ONLY

@@ -26,7 +26,8 @@ class PatchEmbedding(Composite):
     """A vision transformer's input layer, which turns images into a class token and patch tokens.
 
     Images of shape `(batch, image_height, image_width, channels)` become tokens of shape
-    `(batch, 1 + patches, width)`, with position embeddings added. The params are the convolution
+    `(batch, 1 + patches, width)`, with position embeddings added. The first token is the class
+    token, a learned vector that is the same for every image. The params are the convolution
     `patches`, the class `token` and the `positions`.
 
     Args:
@@ -107,10 +108,18 @@ class TokenAndMean(Layer):
 class Shortcut(Composite):
     """A ResNet block, which computes `activation(main(x) + shortcut(x))`.
 
+    The output has the shape of `main(x)`, which for images is `(batch, height, width, channels)`.
+
     Args:
         main: The residual branch.
         shortcut: The layer that projects `x` to the shape of `main(x)`, or None for the identity.
         activation: The layer that is applied to the sum.
+
+    >>> from jaxnn import Activation, Conv
+    >>> main, shortcut = Conv(3, 8, (3, 3), stride=2), Conv(3, 8, (1, 1), stride=2)
+    >>> block = Shortcut(main, shortcut, Activation("relu"))
+    >>> block.apply(block.init(jax.random.key(0)), np.ones((1, 4, 4, 3))).shape
+    (1, 2, 2, 8)
     """
 
     main: Layer

@@ -21,6 +21,8 @@ from jaxnn._model.traits import Traits
 class Times(Layer):
     """A layer that multiplies its input by a constant.
 
+    The input may have any shape, and the output has the same shape.
+
     Args:
         factor: The constant.
 
@@ -41,7 +43,8 @@ class Times(Layer):
 class Scale(Layer):
     """A layer that multiplies each feature by a learned factor, also known as LayerScale.
 
-    Its param is `scale`, of shape `(width,)`, which starts as ones.
+    The input and the output have shape `(..., width)`. The layer's param is `scale`, of shape
+    `(width,)`, which starts as ones.
 
     Args:
         width: The number of features.

@@ -35,6 +35,8 @@ _EXTRA_INPUT_KEYS = {"attention": "distance_bias", "cross": "memory"}
 class Gated(Composite):
     """A gated feed-forward network, `down(activation(gate(x)) * up(x))` (Shazeer, 2020).
 
+    `gate`, `up` and `down` are dense layers. The input and the output have shape `(..., width)`.
+
     Args:
         width: The number of input and output features.
         inner: The number of hidden features.
@@ -82,10 +84,11 @@ class Block(Composite):
     """A transformer block: self-attention, optional cross-attention, and a feed-forward network.
 
     Each of these sublayers has a residual connection and a normalization layer of its own. The
-    sublayers are named `attention`, `cross` and `mlp`, with helpers such as `mlp_norm`.
+    sublayers are named `attention`, `cross` and `mlp`, and their normalization layers
+    `attention_norm`, `cross_norm` and `mlp_norm`.
 
-    The input has shape `(batch, time, width)`. It may also be a dict with these keys, and then the
-    output is the same dict with new `"steps"`:
+    The input and the output have shape `(batch, time, width)`. The input may also be a dict with
+    these keys, and then the output is the same dict with new `"steps"`:
 
     - `"steps"`: the hidden states of the time steps, of shape `(batch, time, width)`.
     - `"distance_bias"`: an optional relative position bias, for the self-attention.
@@ -99,12 +102,13 @@ class Block(Composite):
             (post-norm).
         dropout: The dropout rate for each sublayer's outputs.
         attention_dropout: The dropout rate for the self-attention's outputs. None uses `dropout`.
-        scale: A layer that is applied to each sublayer's outputs, such as `Scale` or a second norm.
+        scale: A layer that is applied to each sublayer's outputs, such as `hub.layers.Scale` or a
+            second norm.
         drop_path: The probability that an example skips a sublayer in training (stochastic depth).
         cross: The cross-attention layer, which runs between `attention` and `mlp`.
         has_attention_norm: Whether the self-attention has a normalization layer.
 
-    >>> from jaxnn import Attention, LayerNorm
+    >>> from jaxnn import Attention, Dense, LayerNorm
     >>> block = Block(Attention(4, 2), Dense(4, 4), LayerNorm(4))
     >>> block.apply(block.init(jax.random.key(0)), np.ones((2, 3, 4))).shape
     (2, 3, 4)
@@ -172,13 +176,20 @@ class Stack(Composite):
 
     Args:
         before: The layer that runs first, such as a position embedding.
-        blocks: The `Block` layers, usually in a `Repeat`.
+        blocks: The `hub.layers.Block` layers, usually in a `Repeat`.
         after: The layer that runs last, such as a final norm.
         buckets: The number of distance buckets, or 0 for no bias.
         heads: The number of attention heads, which the bias needs.
         reach: The maximum distance. All greater distances fall into the last bucket.
         causal: Whether queries only attend to earlier keys. Otherwise each direction gets half of
             the buckets.
+
+    >>> from jaxnn import Attention, Dense, Dropout, LayerNorm, Repeat
+    >>> blocks = Repeat(Block(Attention(4, 2), Dense(4, 4), LayerNorm(4)), 2)
+    >>> encoder = Stack(Dropout(0.1), blocks, LayerNorm(4), buckets=8, heads=2)
+    >>> params = encoder.init(jax.random.key(0))
+    >>> params["distances"].shape, encoder.apply(params, np.ones((1, 3, 4))).shape
+    ((8, 2), (1, 3, 4))
     """
 
     before: Layer
@@ -230,16 +241,27 @@ class Stack(Composite):
 class EncoderDecoder(Composite):
     """An encoder, and a decoder that attends to the encoder's outputs, as in T5 and Whisper.
 
-    The input is `{"source": encoder_inputs, "ids": decoder_token_ids}`. The output is the decoder's
-    features, of shape `(batch, time, width)`. `generate` runs the encoder only once.
+    The input is `{"source": encoder_inputs, "ids": decoder_token_ids}`, where the ids have shape
+    `(batch, time)`. The source may have a different length. The output is the decoder's features,
+    of shape `(batch, time, width)`. `generate` runs the encoder only once.
 
     Args:
         words: The embedding layer that maps token ids to vectors.
         encoder: The layer that encodes the source.
         decoder: A layer that takes `{"steps": embedded_ids, "memory": encoder_outputs}`, such as a
-            `Stack`.
+            `hub.layers.Stack`.
         source_has_words: Whether the source is token ids, which `words` embeds too. Otherwise the
             source goes straight to the encoder, as a spectrogram does.
+
+    >>> from jaxnn import Attention, Dense, Embedding, LayerNorm
+    >>> norm = LayerNorm(4)
+    >>> encoder = Block(Attention(4, 2), Dense(4, 4), norm)
+    >>> block = Block(Attention(4, 2, causal=True), Dense(4, 4), norm, cross=Attention(4, 2))
+    >>> decoder = Stack(norm, block, norm)
+    >>> model = EncoderDecoder(Embedding(10, 4), encoder, decoder, source_has_words=True)
+    >>> x = {"source": np.array([[3, 1, 4, 1, 5]]), "ids": np.array([[0, 2]])}
+    >>> model.apply(model.init(jax.random.key(0)), x).shape
+    (1, 2, 4)
     """
 
     words: Layer

@@ -49,9 +49,13 @@ class _LazyOneHot:
 class Table:
     """The features and labels that `read_table` returns.
 
+    A numeric column becomes one feature. A text column is one-hot encoded, which gives a feature of
+    0 or 1 for each category. `len(table)` is the number of rows.
+
     Args:
         x: Float64 features of shape `(rows, features)`, NaN where missing. The one-hot features of
-            text columns take up memory only once you access `x`. `jaxnn.tabular` never does.
+            text columns take up memory only once you access `x`. The functions of `tabular` never
+            do.
         y: Int32 indices into `classes` of shape `(rows,)`, float64 regression targets of shape
             `(rows, 1)`, or None if no labels were read.
         classes: The class names, in numeric order if all are numbers. None for regression.
@@ -60,6 +64,17 @@ class Table:
             into the same features.
         missing_cells: The number of missing cells in the feature columns.
         kept: The unparsed cells of each column that `read_table(keep=...)` named, by column name.
+
+    >>> import pyarrow
+    >>> from jaxnn import read_table
+    >>> columns = {"size": [1, 7], "color": ["red", "blue"], "kind": ["cat", "dog"]}
+    >>> table = read_table(pyarrow.table(columns))
+    >>> table.feature_names
+    ['size', 'color=blue', 'color=red']
+    >>> table.x.tolist()
+    [[1.0, 0.0, 1.0], [7.0, 1.0, 0.0]]
+    >>> table.y.tolist(), table.classes
+    ([0, 1], ['cat', 'dog'])
     """
 
     x: np.ndarray
