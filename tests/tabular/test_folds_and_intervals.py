@@ -1,4 +1,4 @@
-"""Metrics and intervals hold for new groups and later rows (docs/numerics.md, rules 29 and 33)."""
+"""Metrics and intervals hold for new groups and later rows (docs/numerics.md, "Metrics")."""
 
 import dataclasses
 import json
