@@ -35,7 +35,9 @@ def read_sheet(file: BinaryIO, sheet: str | int | None) -> Sheet:
     try:
         import python_calamine
     except ImportError as error:
-        raise ImportError("to read a workbook, install jaxnn[excel], or save it as CSV.") from error
+        raise ImportError(
+            "to read a workbook, install pure-jaxnn[excel], or save it as CSV."
+        ) from error
     try:
         book = python_calamine.CalamineWorkbook.from_filelike(file)
     except python_calamine.CalamineError as error:

@@ -1,6 +1,7 @@
 """Tests of `read_table` on synthetic files that imitate real ones that are easy to misread."""
 
 import decimal
+import sys
 import zipfile
 
 import numpy as np
@@ -209,6 +210,13 @@ def test_merged_and_error_cells_in_xlsx_raise(cell, message, tmp_path):
         pytest.warns(UserWarning),
         pytest.raises(ValueError, match=r"'note', 'Sheet'.*option sheet"),
     ):
+        jaxnn.read_table(tmp_path / "rows.xlsx")
+
+
+def test_a_missing_excel_extra_is_named_with_the_real_package(tmp_path, monkeypatch):
+    FRAME.to_excel(tmp_path / "rows.xlsx", index=False)
+    monkeypatch.setitem(sys.modules, "python_calamine", None)
+    with pytest.raises(ImportError, match=r"install pure-jaxnn\[excel\]"):
         jaxnn.read_table(tmp_path / "rows.xlsx")
 
 
