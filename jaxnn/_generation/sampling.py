@@ -23,9 +23,9 @@ class Sampler:
     temperature: Scalar
     top_p: Scalar | None
     top_k: int | None = dataclasses.field(metadata={"static": True})
-    min_p: Scalar | None = None
-    repetition_penalty: Scalar | None = None
-    no_repeat_ngram_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+    min_p: Scalar | None
+    repetition_penalty: Scalar | None
+    no_repeat_ngram_size: int | None = dataclasses.field(metadata={"static": True})
 
     def penalize_repeats(self, logits: Array, tokens: Padded) -> Array:
         """Lowers the logit of each id already in a sequence of `tokens` (Keskar et al., 2019)."""

@@ -66,9 +66,7 @@ class _StagedJaxpr(NamedTuple):
     output_shapes: PyTree
     views: list[Equation]  # These index into stacked weights. NumPy evaluates them without a copy.
     stages: list[_Stage]
-    outputs_to_copy: frozenset[
-        int
-    ]  # Indices of outputs that would share memory with another array.
+    outputs_to_copy: frozenset[int]  # Indices of outputs that would share another array's memory.
 
 
 class StagedRunner:

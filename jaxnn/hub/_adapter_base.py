@@ -30,7 +30,7 @@ def check_base_is_unchanged(pretrained: Pretrained, stored_in_adapter: Collectio
         raise ValueError(
             f"the model comes from hub.init, so an adapter has no base checkpoint. {_ADVICE}"
         )
-    arrays = leaves_by_path({"params": pretrained.params, "state": pretrained.state})
+    arrays = leaves_by_path(pretrained._variables)
     with CheckpointTensors(origin.weights_source) as tensors:
         for folder in ["", *_sentence_transformers.get_weight_folders(origin.files)]:
             tensors.open_weights(folder)

@@ -96,7 +96,7 @@ def load_adapter(pretrained: Pretrained, source: FilePath) -> Pretrained:
                 "hub.load(..., classes=, key=)."
             )
         # Start from copies of the model's arrays, since the adapter may replace only some blocks.
-        arrays = leaves_by_path({"params": pretrained.params, "state": pretrained.state})
+        arrays = leaves_by_path(pretrained._variables)
         new_arrays = {path: np.array(arrays[path]) for path, _ in full_arrays}
         for mapping in full_arrays.values():
             tensors.read_into(new_arrays[mapping.path], mapping)
@@ -206,7 +206,7 @@ def _add_adapter(
     updates_by_layer: dict[str, dict[tuple[int, ...], LoraUpdate]] = defaultdict(dict)
     for (weight_path, block), update in updates.items():
         updates_by_layer[weight_path.removesuffix("/weight")][block] = update
-    old_arrays = leaves_by_path({"params": pretrained.params, "state": pretrained.state})
+    old_arrays = leaves_by_path(pretrained._variables)
     # `insert_lora` takes a layer's path as a tuple, such as `("blocks", "up")`.
     path_tuples = {
         paths.join(["params", *nested.path]): nested.path for nested in all_layers(pretrained.model)

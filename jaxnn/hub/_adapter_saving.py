@@ -88,8 +88,7 @@ def save_adapter(folder: FilePath, pretrained: Pretrained) -> None:
     )
     check_base_is_unchanged(pretrained, {mapping.array_id for mapping in saved_in_full})
 
-    variables = {"params": pretrained.params, "state": pretrained.state}
-    tensors = convert_to_tensors(saved_in_full, variables)
+    tensors = convert_to_tensors(saved_in_full, pretrained._variables)
     # Inference servers ignore PEFT's per-module ranks and scales, so write one rank and one scale.
     # Smaller ranks are padded with zeros, and differences in scale are multiplied into `lora_B`.
     rank = max(update.rank for update in updates.values())

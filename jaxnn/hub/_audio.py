@@ -50,11 +50,8 @@ def prepare(waves: Any, rate: object, files: AuxFiles) -> np.ndarray:
     if not len(waves):
         raise ValueError("waves is empty.")
 
-    model_rate, n_fft, seconds = (
-        settings["sampling_rate"],
-        settings["n_fft"],
-        settings["chunk_length"],
-    )
+    model_rate, n_fft = settings["sampling_rate"], settings["n_fft"]
+    seconds = settings["chunk_length"]
     mel_filters = _make_mel_filters(settings["feature_size"], n_fft, model_rate)
     window = np.hanning(n_fft + 1)[:-1]  # The periodic Hann window.
     is_single_wave = np.ndim(waves[0]) == 0

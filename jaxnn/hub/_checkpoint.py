@@ -51,7 +51,7 @@ class CheckpointTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._locations
 
-    def open_weights(self, folder: str = "") -> None:
+    def open_weights(self, folder: str) -> None:
         """Opens the weights in a subfolder, which are either one file or shards with an index.
 
         `folder` is empty or ends in a slash, and is prepended to the names of these tensors.

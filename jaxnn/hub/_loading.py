@@ -119,9 +119,7 @@ def load(
         # Read the config and the tokenizer's or preprocessor's files, and open the weights.
         stored_config = location.read_config()
         config = stored_config | overrides
-        if location.find(
-            _peft.CONFIG_FILE, is_rare=True
-        ):  # Offline, an uncached file counts as absent.
+        if location.find(_peft.CONFIG_FILE, is_rare=True):
             raise ValueError(
                 f"the checkpoint has an {_peft.CONFIG_FILE} beside its weights, which may or may "
                 "not include that adapter. Put the model and the adapter in separate folders, and "

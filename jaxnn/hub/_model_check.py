@@ -39,9 +39,7 @@ def check_model_and_get_config(pretrained: Pretrained) -> dict[str, Json]:
         raise TypeError(f"pretrained must come from hub.load, but got {type(pretrained).__name__}.")
     # `origin` has the architecture (`family`) and the task (`head`) that the model was built for.
     origin, model = pretrained._origin, pretrained.model
-    check_params_and_state(
-        model, pretrained.params, pretrained.state
-    )  # Raises unless the arrays fit.
+    check_params_and_state(model, pretrained.params, pretrained.state)
     labels = _get_current_labels(pretrained)
     config = _config.replace_head(pretrained.config, origin.family, origin.head, labels)
 

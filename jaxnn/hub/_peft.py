@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxnn.hub import _config
 from jaxnn.hub._pretrained import Pretrained
 from jaxnn.hub._tensor_mapping import TensorMapping, map_tensors
 from jaxnn.layers._dense import Dense
@@ -43,11 +42,10 @@ def map_adapter_tensors(
             transformers renames as it loads them. Otherwise the base checkpoint's names are used.
     """
     # `origin` describes the base checkpoint: its architecture (`family`) and its task (`head`).
-    origin, config = pretrained._origin, pretrained.config
-    names = dict(origin.get_checkpoint_names(config))
+    origin = pretrained._origin
+    names = dict(origin.get_checkpoint_names(pretrained.config))
     if use_module_names and origin.family.module_names:
-        full_config = _config.fill_defaults(config, origin.family)
-        names |= origin.family.module_names(full_config, origin.head)
+        names |= origin.family.module_names(pretrained._full_config, origin.head)
     mappings = map_tensors(pretrained.model, names, NAME_PREFIX + prefix)
     # `map_tensors` adds no prefix to the head's names, so make every name start with `NAME_PREFIX`.
     return [

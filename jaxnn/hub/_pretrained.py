@@ -17,7 +17,7 @@ import numpy as np
 from jaxnn._core import checks
 from jaxnn._core.errors import error_prefix
 from jaxnn._core.padded import Padded, pad
-from jaxnn._core.types import ArrayLike, FilePath, Json, MaybeNone, Params, State
+from jaxnn._core.types import ArrayLike, FilePath, Json, MaybeNone, Params, PyTree, State
 from jaxnn._model.fields import hide_private_fields
 from jaxnn._model.layer import Layer
 from jaxnn.hub import (
@@ -108,6 +108,11 @@ class Pretrained:
     def _full_config(self) -> Config:
         """The config, with the architecture's defaults for the keys that it omits."""
         return _config.fill_defaults(self.config, self._origin.family)
+
+    @property
+    def _variables(self) -> dict[str, PyTree]:
+        """The params and the state in one tree, whose paths are those of a `TensorMapping`."""
+        return {"params": self.params, "state": self.state}
 
     @overload
     def encode(

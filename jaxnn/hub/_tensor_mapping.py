@@ -122,10 +122,8 @@ def map_tensors(model: Layer, names: Names, prefix: str) -> Iterator[TensorMappi
                 )
             stored = Stored(entry) if isinstance(entry, str) else entry
 
-            stacked_shape, shape = (
-                leaf.shape[: owner.num_stacked_axes],
-                leaf.shape[owner.num_stacked_axes :],
-            )
+            stacked_shape = leaf.shape[: owner.num_stacked_axes]
+            shape = leaf.shape[owner.num_stacked_axes :]
             if array_name == "weight":
                 axes = _get_weight_axes(owner.layer, len(shape), stored)
             else:

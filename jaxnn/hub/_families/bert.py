@@ -60,33 +60,36 @@ def _convert_distilbert_config(config: Config, head: Head) -> Config:
     }
 
 
-def build_model(variant: Variant, config: Config, head: Head) -> Layer:
-    if variant == "distilbert":
-        config = _convert_distilbert_config(config, head)
-    width, dropout_rate = config["hidden_size"], config["hidden_dropout_prob"]
-    norm = LayerNorm(width, eps=config["layer_norm_eps"])
-    block = Block(
+def make_block(config: Config, *, attention_dropout: float | None = None) -> Block:
+    """Returns a post-norm block. `attention_dropout` is as in `Block`."""
+    width = config["hidden_size"]
+    return Block(
         Attention(
             width, config["num_attention_heads"], dropout=config["attention_probs_dropout_prob"]
         ),
         make_feed_forward(width, config["intermediate_size"], get_activation(config, "hidden_act")),
-        norm,
+        LayerNorm(width, eps=config["layer_norm_eps"]),
         norm_first=False,
-        dropout=dropout_rate,
-        # The dropout on the attention's output. None means the same rate as `dropout`.
-        attention_dropout=0.0 if variant == "distilbert" else None,
+        dropout=config["hidden_dropout_prob"],
+        attention_dropout=attention_dropout,
     )
+
+
+def build_model(variant: Variant, config: Config, head: Head) -> Layer:
+    if variant == "distilbert":
+        config = _convert_distilbert_config(config, head)
+    block = make_block(config, attention_dropout=0.0 if variant == "distilbert" else None)
     body = {
         "embed": TokenEmbedding(
             vocabulary=config["vocab_size"],
             positions=config["max_position_embeddings"],
             types=config["type_vocab_size"],
-            width=width,
+            width=config["hidden_size"],
             padding_id=config["pad_token_id"] if variant == "roberta" else None,
             frozen_id=initializers.get_padding_id(config),
         ),
-        "norm": norm,
-        "dropout": Dropout(dropout_rate),
+        "norm": block.norm,
+        "dropout": Dropout(block.dropout),
         "blocks": Repeat(block, config["num_hidden_layers"]),
     }
     return add_head(variant, body, config, head)

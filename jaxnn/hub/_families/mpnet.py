@@ -7,39 +7,30 @@ is the task that the last layers are for.
 
 import dataclasses
 
-from jaxnn import Attention, Dropout, Layer, LayerNorm, Repeat, Sequential
+from jaxnn import Dropout, Layer, Repeat, Sequential
 from jaxnn.hub._families import bert
 from jaxnn.hub.family import Config, Head, Names
-from jaxnn.hub.layers import Block, Stack, TokenEmbedding, get_activation, make_feed_forward
+from jaxnn.hub.layers import Stack, TokenEmbedding
 
 
 def build_model(config: Config, head: Head) -> Layer:
-    width, num_heads = config["hidden_size"], config["num_attention_heads"]
-    dropout_rate = config["hidden_dropout_prob"]
-    norm = LayerNorm(width, eps=config["layer_norm_eps"])
-    block = Block(
-        Attention(width, num_heads, dropout=config["attention_probs_dropout_prob"]),
-        make_feed_forward(width, config["intermediate_size"], get_activation(config, "hidden_act")),
-        norm,
-        norm_first=False,
-        dropout=dropout_rate,
-    )
+    block = bert.make_block(config)
     body = {
         "embed": TokenEmbedding(
             vocabulary=config["vocab_size"],
             positions=config["max_position_embeddings"],
             types=0,  # MPNet has no token types.
-            width=width,
+            width=config["hidden_size"],
             padding_id=1,  # As in RoBERTa, positions then start at `padding_id + 1`.
             frozen_id=1,
         ),
-        "norm": norm,
+        "norm": block.norm,
         "encoder": Stack(
-            before=Dropout(dropout_rate),
+            before=Dropout(block.dropout),
             blocks=Repeat(block, config["num_hidden_layers"]),
             after=Sequential([]),
             buckets=32,  # Relative positions fall into this many ranges, each with a learned bias.
-            heads=num_heads,
+            heads=config["num_attention_heads"],
         ),
     }
     return bert.add_head("roberta", body, config, head)

@@ -20,7 +20,7 @@ from jaxnn._core.types import Array, Json, Params, State
 from jaxnn._data.scaling import Scaler, fit_scaler
 from jaxnn._files.models import SavedModel
 from jaxnn._model.layer import Layer
-from jaxnn._training.progress_bar import make_progress_bar as progress_bar
+from jaxnn._training.progress_bar import make_progress_bar
 from jaxnn.layers._activation import Activation
 from jaxnn.layers._containers import Sequential
 from jaxnn.layers._dense import Dense
@@ -100,7 +100,7 @@ def _train_families(
     """
     total_epochs = sum(sum(family.cycle_epochs) for family in families)
     cancelled = threading.Event()
-    bar = progress_bar(progress, total=total_epochs, unit="epoch", leave=False)
+    bar = make_progress_bar(progress, total=total_epochs, unit="epoch", leave=False)
 
     def has_time() -> bool:
         return time.monotonic() < deadline and not cancelled.is_set()
