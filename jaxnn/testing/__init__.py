@@ -1,4 +1,4 @@
-"""Tests that a custom layer follows the same rules as the built-in layers."""
+"""Tests that a custom layer follows the same laws as the built-in layers."""
 
 from __future__ import annotations
 
@@ -18,18 +18,22 @@ __all__ = ["check_layer"]
 def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
     """Runs `layer` on `x` in many ways, and raises if it breaks one of the laws for layers.
 
-    The laws are rules 13 to 20 of `docs/numerics.md`. A row is one example of a batch, and a
-    `Padded` holds padded sequences with their lengths.
+    Call it in your tests for each layer that you write. A row is one example of a batch, and a
+    `Padded` holds padded sequences with their lengths. The laws, which every built-in layer
+    follows, are these:
 
-    - 13: At inference, rows do not affect each other. In training, a row of sample weight 0
-      affects nothing. A layer whose rows interact by design (`Traits(rowwise=False)`) is exempt.
-    - 14: The padding of a sequence affects no output, gradient or statistic.
-    - 15: A sequence of length 0 gives zeros and finite gradients.
-    - 16: A causal layer ignores later time steps, and decoding with `advance` matches `forward`.
-    - 17: A token id that is out of range gives NaN, and ids are never cast to floats.
-    - 18: Norms, softmax, rotary angles and running statistics use at least float32.
-    - 19: `jit`, `vmap`, forward mode and second derivatives work.
-    - 20: Tied weights are a single array, and training can tell which params are frozen.
+    - **Independent rows.** At inference, rows do not affect each other. In training, a row of
+      sample weight 0 affects nothing. A layer whose rows interact by design
+      (`Traits(rowwise=False)`) is exempt.
+    - **Padding has no effect.** The padding of a sequence affects no output, gradient or statistic.
+    - **Empty sequences.** A sequence of length 0 gives zeros and finite gradients.
+    - **Causality.** A causal layer ignores later time steps, and decoding with `advance` matches
+      `forward`.
+    - **Token ids.** An id that is out of range gives NaN, and ids are never cast to floats.
+    - **Precision.** Norms, softmax, rotary angles and running statistics use at least float32.
+    - **Transformations.** `jit`, `vmap`, forward mode and second derivatives work.
+    - **Tied and frozen params.** Tied weights are a single array, and training can tell which
+      params are frozen.
 
     The properties that the layer declares in `traits()` are verified too. If it declares none and
     rejects a `Padded`, it is tested on the bare array, as a layer with traits would receive it.
@@ -47,7 +51,6 @@ def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
         AssertionError: If a check fails. The message names the law and how the layer broke it. The
             exception is also a `ValueError`.
 
-    >>> import numpy as np
     >>> class Centered(Layer):
     ...     def forward(self, params, state, x, context):
     ...         return x - x.mean(axis=0, keepdims=True), state
@@ -55,7 +58,7 @@ def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
     ...     check_layer(Centered(), np.eye(3))
     ... except AssertionError as error:
     ...     print(error)
-    Centered() breaks law 13: at inference, a row's outputs depend on the other rows.
+    Centered() breaks the law "independent rows": at inference, one row's outputs depend on others.
     """
     require_layer("layer", layer)
     causal = _declares_causal(layer) if causal is None else causal
@@ -63,19 +66,19 @@ def check_layer(layer: Layer, x: Inputs, *, causal: bool | None = None) -> None:
         harness = LayerHarness(layer, x)
         # Each check is a generator that yields a message for every violation that it finds.
         checks = [
-            (13, value_checks.check_rows_independent),
-            (14, value_checks.check_padding_has_no_effect),
-            (15, value_checks.check_empty_sequence),
-            *([(16, value_checks.check_causal)] if causal else []),
-            (16, value_checks.check_advance_matches_forward),
-            (17, jaxpr_checks.check_invalid_ids),
-            (18, jaxpr_checks.check_precision),
-            (19, value_checks.check_derivatives),
-            (20, jaxpr_checks.check_tied_and_frozen_params),
+            ("independent rows", value_checks.check_rows_independent),
+            ("padding has no effect", value_checks.check_padding_has_no_effect),
+            ("empty sequences", value_checks.check_empty_sequence),
+            *([("causality", value_checks.check_causal)] if causal else []),
+            ("causality", value_checks.check_advance_matches_forward),
+            ("token ids", jaxpr_checks.check_invalid_ids),
+            ("precision", jaxpr_checks.check_precision),
+            ("transformations", value_checks.check_derivatives),
+            ("tied and frozen params", jaxpr_checks.check_tied_and_frozen_params),
         ]
         for law, check in checks:
             if violation := next(check(harness), None):
-                raise LayerCheckError(f"{short_name(layer)} breaks law {law}: {violation}")
+                raise LayerCheckError(f'{short_name(layer)} breaks the law "{law}": {violation}')
         if violation := next(trait_checks.check_traits(harness), None):
             raise LayerCheckError(f"{short_name(layer)} breaks its traits: {violation}")
 

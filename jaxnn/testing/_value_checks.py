@@ -52,7 +52,7 @@ def check_rows_independent(harness: LayerHarness) -> Iterator[str]:
     if differs_as_single_row or harness.differ(
         index_tree(harness.infer(x_perturbed), all_but_last), index_tree(y, all_but_last)
     ):
-        yield "at inference, a row's outputs depend on the other rows."
+        yield "at inference, one row's outputs depend on others."
     y, state, grads = harness.run(x, all_but_last, training=True)
     other_y, other_state, other_grads = harness.run(x_perturbed, all_but_last, training=True)
     comparisons = {

@@ -1,6 +1,6 @@
-"""Tests that every built-in layer obeys the rules for layers, by itself and in random stacks.
+"""Tests that every built-in layer obeys the laws for layers, by itself and in random stacks.
 
-The rules are numbers 13 to 20 in docs/numerics.md, such as "padding never changes a result".
+The laws, such as "padding has no effect", are under "Laws for layers" in docs/numerics.md.
 `jaxnn.testing.check_layer` verifies them.
 """
 

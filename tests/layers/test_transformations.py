@@ -1,6 +1,6 @@
 """Tests the gradients of layers: under `grad` and `vmap` in either order, and in 16 bits.
 
-These are rules 26 and 27 of docs/numerics.md. Gradients in 16 bits must be summed in float32.
+Gradients in 16 bits must be summed in float32. See "Gradients" and "Precision" in docs/numerics.md.
 """
 
 import jax

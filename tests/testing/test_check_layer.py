@@ -77,28 +77,44 @@ def masked_mean(w, x, context):
 
 
 BROKEN = [
-    (13, FunctionLayer(lambda w, x, c: x - x.mean(axis=0, keepdims=True)), X),
-    (13, IgnoresMask(), X),
-    (14, FunctionLayer(lambda w, x, c: x.mean(axis=1), pools=True), sequences()),
-    (14, FunctionLayer(lambda w, x, c: (x * step_mask(x, c)).sum(axis=1), pools=True), sequences()),
-    (14, FunctionLayer(lambda w, x, c: x[:, ::2]), sequences()),
-    (15, FunctionLayer(masked_mean, pools=True), sequences((5, 2))),
-    (16, FunctionLayer(lambda w, x, c: x[:, ::-1], causal=True), X.reshape(2, 2, 3)),
-    (17, FunctionLayer(lambda w, x, c: w[x]), IDS),
-    (17, FunctionLayer(lambda w, x, c: jax.nn.one_hot(x, 4) @ w), IDS),
-    (17, FunctionLayer(lambda w, x, c: w.at[x.astype(float).astype(int)].get(mode="fill")), IDS),
-    (18, FunctionLayer(lambda w, x, c: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True))), X),
-    (18, FunctionLayer(lambda w, x, c: jax.nn.softmax(x)), X),
-    (19, FunctionLayer(lambda w, x, c: reverse_only(x)), X),
-    (19, FunctionLayer(lambda w, x, c: x * jax.lax.stop_gradient(x)), X),
-    (20, DuplicatedWeights(), X),
+    ("independent rows", FunctionLayer(lambda w, x, c: x - x.mean(axis=0, keepdims=True)), X),
+    ("independent rows", IgnoresMask(), X),
+    (
+        "padding has no effect",
+        FunctionLayer(lambda w, x, c: x.mean(axis=1), pools=True),
+        sequences(),
+    ),
+    (
+        "padding has no effect",
+        FunctionLayer(lambda w, x, c: (x * step_mask(x, c)).sum(axis=1), pools=True),
+        sequences(),
+    ),
+    ("padding has no effect", FunctionLayer(lambda w, x, c: x[:, ::2]), sequences()),
+    ("empty sequences", FunctionLayer(masked_mean, pools=True), sequences((5, 2))),
+    ("causality", FunctionLayer(lambda w, x, c: x[:, ::-1], causal=True), X.reshape(2, 2, 3)),
+    ("token ids", FunctionLayer(lambda w, x, c: w[x]), IDS),
+    ("token ids", FunctionLayer(lambda w, x, c: jax.nn.one_hot(x, 4) @ w), IDS),
+    (
+        "token ids",
+        FunctionLayer(lambda w, x, c: w.at[x.astype(float).astype(int)].get(mode="fill")),
+        IDS,
+    ),
+    (
+        "precision",
+        FunctionLayer(lambda w, x, c: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True))),
+        X,
+    ),
+    ("precision", FunctionLayer(lambda w, x, c: jax.nn.softmax(x)), X),
+    ("transformations", FunctionLayer(lambda w, x, c: reverse_only(x)), X),
+    ("transformations", FunctionLayer(lambda w, x, c: x * jax.lax.stop_gradient(x)), X),
+    ("tied and frozen params", DuplicatedWeights(), X),
 ]
 
 
 @pytest.mark.parametrize(("law", "layer", "x"), BROKEN)
 @pytest.mark.breadth
 def test_a_broken_law_is_named(law, layer, x):
-    with pytest.raises(AssertionError, match=f"breaks law {law}:"):
+    with pytest.raises(AssertionError, match=f'breaks the law "{law}":'):
         jaxnn.testing.check_layer(layer, x)
 
 
