@@ -1,4 +1,8 @@
-"""Small synthetic data sets, sorted by class or by `x`, and a reader of MNIST's files."""
+"""Small synthetic data sets, and a reader of MNIST's files.
+
+The synthetic data is sorted by class or by `x`. To hold out a test set, use `jaxnn.split` rather
+than slicing.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,12 @@ def spiral(
             arm turns by 4 such units from the center to its tip.
 
     Returns:
-        Points of shape `(samples * classes, 2)` in the unit disc, and int32 labels.
+        Points of shape `(samples * classes, 2)` in the unit disc, and their int32 labels, of shape
+        `(samples * classes,)`.
+
+    >>> x, y = spiral(jax.random.key(0), samples=2, classes=3)
+    >>> x.shape, y.tolist()
+    ((6, 2), [0, 0, 1, 1, 2, 2])
     """
     return _spiral(*_checked_arguments(key, noise, samples), checks.integer("classes", classes))
 
@@ -50,7 +59,19 @@ def vertical(
 ) -> tuple[Array, Array]:
     """Generates Gaussian blobs to classify. Class `k` is centered on `(k / 3, 0.5)`.
 
-    `samples` counts the points in each class, and `noise` is their standard deviation.
+    Args:
+        key: A random key.
+        samples: The number of points in each class.
+        classes: The number of blobs.
+        noise: The standard deviation of each coordinate.
+
+    Returns:
+        Points of shape `(samples * classes, 2)`, and their int32 labels, of shape
+        `(samples * classes,)`.
+
+    >>> x, y = vertical(jax.random.key(0), samples=2, classes=3)
+    >>> x.shape, y.tolist()
+    ((6, 2), [0, 0, 1, 1, 2, 2])
     """
     key, noise, samples = _checked_arguments(key, noise, samples)
     labels = jnp.repeat(jnp.arange(checks.integer("classes", classes), dtype=jnp.int32), samples)
@@ -61,8 +82,17 @@ def vertical(
 def sine(key: Array, samples: int = 1000, *, noise: Scalar = 0.0) -> tuple[Array, Array]:
     """Generates one period of a sine for regression: `y = sin(2 pi x)`.
 
-    `x` is evenly spaced on [0, 1), and both arrays have shape `(samples, 1)`. `noise` is the
-    standard deviation of the noise that is added to `y`.
+    Args:
+        key: A random key for the noise.
+        samples: The number of points.
+        noise: The standard deviation of the Gaussian noise that is added to `y`.
+
+    Returns:
+        `x`, which is evenly spaced on [0, 1), and `y`. Both have shape `(samples, 1)`.
+
+    >>> x, y = sine(jax.random.key(0), samples=4)
+    >>> x.ravel().tolist(), y.shape
+    ([0.0, 0.25, 0.5, 0.75], (4, 1))
     """
     key, noise, samples = _checked_arguments(key, noise, samples)
     x = jnp.arange(samples, dtype=float)[:, None] / samples

@@ -1,6 +1,7 @@
 """Plots of models and of training, which need matplotlib (the `plot` extra).
 
-Each function draws on the axes `ax`, or on a new figure if that is None, and returns the axes.
+Each function draws on the axes `ax`, or on a new figure if that is None, and returns the axes. Save
+the plot with `ax.figure.savefig("plot.png")`, or display it with `matplotlib.pyplot.show()`.
 """
 
 from __future__ import annotations
@@ -60,8 +61,24 @@ def decision_boundary(
 ) -> Axes:
     """Colors the plane of two features by the predicted class, and scatters the data over it.
 
-    `x` has shape `(rows, 2)`, and `y` has class indices or one-hot rows. A model with one output is
-    treated as a binary classifier, with its boundary at logit 0. `classes` names the classes.
+    Args:
+        model: A layer or a function `(params, x)`, from `(rows, 2)` to `(rows, classes)`. A model
+            with one output is treated as a binary classifier, with its boundary at logit 0.
+        params: The model's params.
+        x: The points, of shape `(rows, 2)`.
+        y: Class indices of shape `(rows,)`, or one-hot labels of shape `(rows, classes)`.
+        state: The running statistics, if the model has any.
+        classes: A name for each class, for the legend. By default the classes are numbered.
+        ax: The matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    >>> from jaxnn import dense
+    >>> params = {"weight": np.eye(2)}  # Predicts the class with the larger feature.
+    >>> ax = decision_boundary(dense, params, [[1, 0], [0, 1]], [0, 1], classes=["cat", "dog"])
+    >>> [text.get_text() for text in ax.get_legend().get_texts()]
+    ['cat', 'dog']
     """
     points, labels = np.asarray(as_numpy_or_jax("x", x), float), np.asarray(as_numpy_or_jax("y", y))
     if points.ndim != 2 or points.shape[1] != 2:
@@ -115,10 +132,26 @@ def _legend(ax: Axes, handles: list[Any], names: list[str]) -> None:
 def training_curves(
     result: FitResult | SweepResult, *, metric: str = "loss", ax: Axes | None = None
 ) -> Axes:
-    """Draws `metric` (dashed) and `val_<metric>` (solid) by epoch.
+    """Draws a metric by epoch, for the training data (dashed) and the validation data (solid).
 
-    For a sweep, each hyperparameter setting gets a mean and a 95% confidence band, over those of
-    its runs that are still training at that epoch.
+    If there is only one curve, it is solid. For a sweep, each hyperparameter setting gets a mean
+    and a 95% confidence band, over those of its runs that are still training at that epoch.
+
+    Args:
+        result: What `fit`, `fit_batches` or `sweep` returned.
+        metric: A key of `result.history`. The key with `val_` in front is drawn too.
+        ax: The matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    >>> from jaxnn import dense, fit, squared_error
+    >>> params, x = {"weight": np.zeros((1, 1))}, np.ones((4, 1))
+    >>> options = {"loss": squared_error, "optimizer": optax.sgd(0.25), "epochs": 3}
+    >>> result = fit(dense, params, x, x, key=jax.random.key(0), **options)
+    >>> ax = training_curves(result)
+    >>> ax.lines[0].get_ydata().tolist()  # The loss in each epoch.
+    [1.0, 0.25, 0.0625]
     """
     curves = {k: v for k, v in result.history.items() if k in (metric, f"val_{metric}")}
     if not curves:
@@ -142,7 +175,21 @@ def training_curves(
 def confusion_matrix(
     matrix: ArrayLike, *, classes: Sequence[str] | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Draws the result of `jaxnn.confusion_matrix`, with the true classes as rows."""
+    """Draws a confusion matrix as a heat map, with the true classes as rows.
+
+    Args:
+        matrix: The result of `jaxnn.confusion_matrix`, of shape `(classes, classes)`. With up to 20
+            classes, each cell shows its value.
+        classes: A name for each class, for the axes. By default the classes are numbered.
+        ax: The matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    >>> ax = confusion_matrix([[8, 2], [1, 9]], classes=["cat", "dog"])
+    >>> [text.get_text() for text in ax.texts]
+    ['8', '2', '1', '9']
+    """
     cells = np.asarray(as_numpy_or_jax("matrix", matrix))
     if cells.ndim != 2 or len(cells) != cells.shape[1] or not (cells >= 0).all():
         raise ValueError(f"matrix must be square with no negative or NaN entry, but got {cells}.")
@@ -162,9 +209,23 @@ def confusion_matrix(
 def reliability_diagram(
     probs: ArrayLike, labels: ArrayLike, *, bins: int = 15, ax: Axes | None = None
 ) -> Axes:
-    """Draws accuracy against confidence, in the bins of `calibration_error`.
+    """Draws a classifier's accuracy against its confidence, which is its largest probability.
 
-    A point's area shows the fraction of the rows that fall into its bin.
+    The examples are binned by confidence, and each bin is one point. A point's area shows the
+    fraction of the examples in its bin. A well-calibrated classifier lies on the diagonal.
+
+    Args:
+        probs: Probabilities of shape `(..., classes)`, which must sum to 1 over the last axis.
+        labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
+        bins: The number of bins of equal width, as in `calibration_error`.
+        ax: The matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    >>> ax = reliability_diagram([[0.75, 0.25], [0.75, 0.25]], [0, 1])
+    >>> ax.get_title()
+    'Reliability (error 0.250)'
     """
     error = float(calibration_error(probs, labels, bins=bins))
     if np.isnan(error):

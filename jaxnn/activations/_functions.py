@@ -1,10 +1,4 @@
-"""The activation functions of `jax.nn`, extended to lists, 16 bits and padded sequences.
-
-For float32 and float64, each function returns exactly what its namesake in `jax.nn` returns. 16-bit
-inputs are computed in float32 and rounded once, and integers become floats. Each function also
-accepts a `Padded`, which holds sequences padded to one length together with their true lengths.
-The result is then a `Padded` with the same lengths and with zeros in its padding.
-"""
+"""The activation functions. The package's docstring says what they add to those of `jax.nn`."""
 
 from __future__ import annotations
 
@@ -35,6 +29,12 @@ def relu(x: ArrayLike | Padded) -> Array | Padded:
 
     The gradient at 0 is 0.
 
+    Args:
+        x: An array or a `Padded` of any shape.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
+
     >>> relu([-1.0, 0.0, 2.0]).tolist()
     [0.0, 0.0, 2.0]
     """
@@ -51,6 +51,9 @@ def leaky_relu(x: ArrayLike | Padded, negative_slope: ArrayLike = 0.01) -> Array
     Args:
         x: An array or a `Padded` of any shape.
         negative_slope: The slope for negative inputs.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
     >>> leaky_relu([-2.0, 2.0], negative_slope=0.5).tolist()
     [-1.0, 2.0]
@@ -70,6 +73,9 @@ def elu(x: ArrayLike | Padded, alpha: ArrayLike = 1.0) -> Array | Padded:
     Args:
         x: An array or a `Padded` of any shape.
         alpha: The output tends to `-alpha` for very negative inputs.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
     >>> print(f"{elu(-1.0):.4f} {elu(2.0):.4f}")
     -0.6321 2.0000
@@ -92,6 +98,9 @@ def gelu(x: ArrayLike | Padded, approximate: bool = True) -> Array | Padded:
             `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`. PyTorch's default is the
             exact form, which is `approximate=False`.
 
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
+
     >>> print(f"{gelu(1.0):.4f} {gelu(1.0, approximate=False):.4f}")
     0.8412 0.8413
     """
@@ -104,6 +113,12 @@ def silu(x: ArrayLike) -> Array: ...
 def silu(x: Padded) -> Padded: ...
 def silu(x: ArrayLike | Padded) -> Array | Padded:
     """Computes the sigmoid linear unit (swish), `x * sigmoid(x)`, elementwise.
+
+    Args:
+        x: An array or a `Padded` of any shape.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
     >>> print(f"{silu(1.0):.4f}")
     0.7311
@@ -118,6 +133,12 @@ def tanh(x: Padded) -> Padded: ...
 def tanh(x: ArrayLike | Padded) -> Array | Padded:
     """Computes the hyperbolic tangent, `(exp(x) - exp(-x)) / (exp(x) + exp(-x))`, elementwise.
 
+    Args:
+        x: An array or a `Padded` of any shape.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
+
     >>> print(f"{tanh(1.0):.4f}")
     0.7616
     """
@@ -131,6 +152,12 @@ def sigmoid(x: Padded) -> Padded: ...
 def sigmoid(x: ArrayLike | Padded) -> Array | Padded:
     """Computes the logistic sigmoid, `1 / (1 + exp(-x))`, elementwise.
 
+    Args:
+        x: An array or a `Padded` of any shape.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
+
     >>> print(f"{sigmoid(0.0):.4f} {sigmoid(2.0):.4f}")
     0.5000 0.8808
     """
@@ -143,6 +170,12 @@ def softplus(x: ArrayLike) -> Array: ...
 def softplus(x: Padded) -> Padded: ...
 def softplus(x: ArrayLike | Padded) -> Array | Padded:
     """Computes `log(1 + exp(x))`, a smooth version of ReLU, elementwise.
+
+    Args:
+        x: An array or a `Padded` of any shape.
+
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
     >>> print(f"{softplus(0.0):.4f}")
     0.6931
@@ -160,13 +193,18 @@ def softmax(
     """Computes `exp(x) / sum(exp(x))` along an axis, which turns logits into probabilities.
 
     Args:
-        x: Logits, as an array or a `Padded`. Padding is left out of the sum, so `axis` may be the
-            time axis.
+        x: Logits (unnormalized scores), as an array or a `Padded`, usually of shape
+            `(..., classes)`. Padding is left out of the sum, so `axis` may be the time axis.
         axis: The axis or axes over which the outputs sum to 1.
-        where: A boolean mask of the elements to include. The other outputs are 0.
+        where: Booleans that broadcast to `x`, and are True at the elements to include. The other
+            outputs are 0.
 
-    >>> softmax([3.0, 3.0]).tolist()
-    [0.5, 0.5]
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
+
+    >>> y = softmax([1.0, 2.0])
+    >>> print(np.asarray(y).round(2))
+    [0.27 0.73]
     >>> from jaxnn import pad
     >>> sequences = pad([[3.0, 3.0], [5.0]])
     >>> softmax(sequences, axis=1).values.tolist()
@@ -185,13 +223,18 @@ def log_softmax(
     """Computes `x - log(sum(exp(x)))` along an axis, which turns logits into log-probabilities.
 
     Args:
-        x: Logits, as an array or a `Padded`. Padding is left out of the sum, so `axis` may be the
-            time axis.
+        x: Logits (unnormalized scores), as an array or a `Padded`, usually of shape
+            `(..., classes)`. Padding is left out of the sum, so `axis` may be the time axis.
         axis: The axis or axes over which the probabilities sum to 1.
-        where: A boolean mask of the elements to include. The other outputs are `-inf`.
+        where: Booleans that broadcast to `x`, and are True at the elements to include. The other
+            outputs are `-inf`.
 
-    >>> print(f"{log_softmax([3.0, 3.0])[0]:.4f}")
-    -0.6931
+    Returns:
+        Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
+
+    >>> y = log_softmax([1.0, 2.0])
+    >>> print(np.asarray(y).round(2))
+    [-1.31 -0.31]
     """
     return _apply_along_axis(jax.nn.log_softmax, x, axis, where)
 

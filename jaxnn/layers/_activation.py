@@ -49,9 +49,11 @@ PROBABILITY_ACTIVATIONS = ("softmax", "sigmoid")
 class Activation(Layer):
     """A layer that applies an activation function, or any other function of `x`. It has no params.
 
-    A container wraps each function that it is given in this layer, so `Sequential([Dense(2, 8),
-    jax.nn.mish])` needs no `Activation`. The activations of jaxnn and of `jax.nn` are stored by
-    name. Any other function is treated like the `forward` of a custom layer, and cannot be saved.
+    A container wraps each function that it is given in this layer, so
+    `Sequential([Dense(2, 8), jax.nn.mish])` needs no `Activation`. The activations of jaxnn and of
+    `jax.nn` are stored by name. They keep the shape of their inputs, except that `"glu"` halves
+    the last axis. Any other function is treated like the `forward` of a custom layer, and cannot
+    be saved.
 
     Args:
         name: A function of `x`, or the name of one in `jax.nn`: `"softmax"`, `"log_softmax"`,
@@ -63,7 +65,8 @@ class Activation(Layer):
     Raises:
         ValueError: The name or an option is unknown. The message lists the valid choices.
 
-    >>> Activation("leaky_relu", options={"negative_slope": 0.5}).apply({}, [-2.0, 2.0]).tolist()
+    >>> layer = Activation("leaky_relu", options={"negative_slope": 0.5})
+    >>> layer.apply({}, [-2.0, 2.0]).tolist()
     [-1.0, 2.0]
     >>> Activation(jax.nn.mish)
     Activation('mish')

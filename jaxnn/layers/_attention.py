@@ -93,9 +93,13 @@ def init_attention(
 
     Returns:
         A dict with the params of a `dense` under each of `query`, `key`, `value` and `output`.
+        With the default sizes, each has a `weight` of shape `(features, features)`. In general,
+        `query` has `heads * head_features` outputs, and `key` and `value` have
+        `kv_heads * head_features`.
 
-    >>> init_attention(jax.random.key(0), 8, 4, kv_heads=2)["key"]["weight"].shape
-    (8, 4)
+    >>> params = init_attention(jax.random.key(0), 8, 4, kv_heads=2)
+    >>> {name: part["weight"].shape for name, part in params.items()}
+    {'query': (8, 8), 'key': (8, 4), 'value': (8, 4), 'output': (8, 8)}
     """
     shapes = check_sizes(features, heads, kv_heads, head_features, memory_features)
     has_bias, keys = check_biases(use_bias, key_bias, output_bias), _split_key(key)
@@ -180,12 +184,12 @@ def attention(
         params: Params as `init_attention` returns them. All sizes but `heads` are inferred from
             their shapes.
         x: An array or a `Padded` of shape `(batch, time, features)`, or a dict with `"query"` and
-            the optional entries that `Attention` describes.
+            optional entries for cross-attention, a mask or a bias, as in `Attention`.
         heads: The number of query heads.
         scale: The factor on the scores. Defaults to `1 / sqrt(head_features)`.
         causal: Whether a query sees only its own and earlier time steps.
         window: The size of a sliding window, as in `Attention`.
-        rotary: The base or the frequencies of rotary position embeddings, as in `Attention`.
+        rotary: The base or the frequencies of rotary position embeddings, as in `rotary`.
         dropout: The fraction of the attention weights to drop.
         key: A random key, which dropout requires.
         qk_norm_eps: The `eps` of the query and key norms, if `params` has them. Defaults to that of
@@ -246,15 +250,14 @@ class Attention(SequenceLayer):
         causal: Whether a query sees only its own and earlier time steps.
         window: The size of a sliding window. A query sees its own time step, the `window - 1`
             before it and, unless `causal`, the `window - 1` after it. Defaults to no limit.
-        rotary: Rotary position embeddings (Su et al., 2021): a base, such as 10000, or a tuple of
-            frequencies. A base gives half as many frequencies as a head has features. With `f` of
-            them, feature `i` is paired with `i + f`, and features from `2 * f` on are not rotated.
+        rotary: Turns on rotary position embeddings (Su et al., 2021) for the queries and keys. It
+            is a base, such as 10000, or a tuple of frequencies, as in `rotary`.
         dropout: The fraction of the attention weights to drop in training.
         use_bias: Whether the four dense layers have biases.
         qk_norm_eps: Adds the sublayers `query_norm` and `key_norm`, which apply an `RMSNorm` with
             this `eps` to each head before the rotary embedding.
         output_bias: Whether the `output` layer has a bias. Defaults to `use_bias`.
-        weight_init: The initializer of the four dense layers, as for `Dense`.
+        weight_init: The initializer of the four dense layers, as in `init_dense`.
         max_length: The longest sequence that `advance` and `generate` accept. They raise beyond it.
         key_bias: Whether the `key` layer has a bias. Defaults to `use_bias`.
         qk_norm: Any layer to use as `query_norm` and `key_norm`, instead of giving `qk_norm_eps`.

@@ -44,6 +44,9 @@ _MAX_MASKED_MAGNITUDE = 1e18
 def init_batch_norm(features: int | np.integer) -> tuple[dict[str, Array], dict[str, Array]]:
     """Creates the params and the state of `batch_norm`.
 
+    Args:
+        features: The size of the last axis of the inputs.
+
     Returns:
         The params (a `scale` of ones and a `bias` of zeros) and the state (a `mean` of zeros and a
         `var` of ones). Each array has shape `(features,)`.
@@ -111,9 +114,12 @@ def batch_norm(
         The outputs, with the shape of `x`, and the new state. The state is unchanged if fewer than
         two positions are unmasked.
 
-    >>> y, state = batch_norm(*init_batch_norm(1), [[0.0], [4.0]], training=True, momentum=0.5)
-    >>> y.round().tolist(), state["mean"].tolist()
-    ([[-1.0], [1.0]], [1.0])
+    >>> params, state = init_batch_norm(1)
+    >>> y, state = batch_norm(params, state, [[0.0], [4.0]], training=True, momentum=0.5)
+    >>> np.asarray(y).round(3).tolist()
+    [[-1.0], [1.0]]
+    >>> state["mean"].tolist()  # Halfway from 0 to the batch's mean, 2.
+    [1.0]
     """
     if isinstance(x, Padded):
         check_has_feature_axis(x)
@@ -164,11 +170,12 @@ def _batch_norm(
 
 
 class BatchNorm(Norm):
-    """Batch normalization of inputs of shape `(batch, ..., features)`.
+    """Batch normalization, from `(batch, ..., features)` to the same shape.
 
     In training, each feature is normalized with the mean and variance of the batch, leaving out
     padding and examples of weight 0. The params are `scale` and `bias`. The state is the running
-    `mean` and (biased) `var`, which training updates and inference uses.
+    `mean` and (biased) `var`, which training updates and inference uses. Each of the four arrays
+    has shape `(features,)`, and `batch_norm` gives the formula.
 
     Args:
         features: The number of input features.
@@ -180,10 +187,12 @@ class BatchNorm(Norm):
     Raises:
         ValueError: The layer is run for inference without `state=`.
 
-    >>> layer = BatchNorm(2, eps=0)
-    >>> params, state = layer.init(jax.random.key(0)), layer.init_state()
-    >>> layer.apply(params, [[1.0, 5.0]], state=state).tolist()
-    [[1.0, 5.0]]
+    >>> layer = BatchNorm(1)
+    >>> params = layer.init(jax.random.key(0))
+    >>> state = {"mean": np.array([3.0]), "var": np.array([4.0])}  # As if training had found them.
+    >>> y = layer.apply(params, [[1.0], [7.0]], state=state)
+    >>> np.asarray(y).round(3).tolist()
+    [[-1.0], [2.0]]
     """
 
     features: int

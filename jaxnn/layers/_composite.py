@@ -28,7 +28,10 @@ from jaxnn._model.structure import parts_of
 
 
 class Composite(Layer):
-    """A layer made of named sublayers. A subclass declares its fields, `parts` and `call`.
+    """The base class for a model of your own that is made of named sublayers, called its parts.
+
+    A subclass declares its options as dataclass fields, lists its sublayers in `parts`, and
+    connects them in `call`. It inherits `init`, `init_state` and `apply`.
 
     The params and the state are dicts with the same keys as `parts`. To add parameters that belong
     to no part, override `init` to return `super().init(key) | {"token": ...}`, and read them from
@@ -43,7 +46,11 @@ class Composite(Layer):
     ...
     ...     def call(self, run, x):
     ...         return x + tanh(run("gate", x)) * run("value", x)
-    >>> Gated(3).apply(Gated(3).init(jax.random.key(0)), np.ones((5, 3))).shape
+    >>> model = Gated(3)
+    >>> params = model.init(jax.random.key(0))
+    >>> list(params)
+    ['gate', 'value']
+    >>> model.apply(params, np.ones((5, 3))).shape
     (5, 3)
     """
 
@@ -110,6 +117,16 @@ class PartRunner:
             that all count.
         index: The index of the current block in the innermost `Repeat`, or 0 outside any `Repeat`.
             It may be a tracer.
+
+    >>> from jaxnn import Dense
+    >>> class Twice(Composite):
+    ...     def parts(self):
+    ...         return {"shared": Dense(1, 1, use_bias=False)}
+    ...
+    ...     def call(self, run, x):  # `run` is the PartRunner.
+    ...         return run("shared", run("shared", x))
+    >>> Twice().apply({"shared": {"weight": np.array([[3.0]])}}, [[1.0]]).tolist()
+    [[9.0]]
     """
 
     params: Params
@@ -169,7 +186,7 @@ class PartRunner:
         return jax.random.fold_in(self._context.key, next(self._key_counter))
 
     def add_loss(self, name: str, value: ArrayLike) -> None:
-        """Adds a scalar, or one value per row, to the training objective, as `Context.add_loss`."""
+        """Adds a scalar, or one value per row, to the training loss, as in `Context.add_loss`."""
         self._context.add_loss(name, value)
 
     def log(self, name: str, value: ArrayLike) -> None:

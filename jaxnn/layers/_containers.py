@@ -67,15 +67,19 @@ if TYPE_CHECKING:
 class Sequential(Layer):
     """A container that applies its layers in order, each to the outputs of the previous one.
 
+    It takes the inputs of its first layer, and returns the outputs of its last.
+
     Args:
         layers: A list of layers, or a dict of layers by name. The params and the state are then
             lists or dicts too, with one entry per layer. A function of `x` counts as a layer, and
             becomes an `Activation`. The attribute `layers` is always a tuple.
 
-    >>> Sequential([Dense(2, 3), jax.nn.relu, lambda h: 2 * h]).init(jax.random.key(0))[1:]
-    [{}, {}]
-    >>> list(Sequential({"hidden": Dense(2, 3), "head": Dense(3, 1)}).init(jax.random.key(0)))
-    ['hidden', 'head']
+    >>> model = Sequential({"hidden": Dense(2, 4), "relu": jax.nn.relu, "head": Dense(4, 3)})
+    >>> params = model.init(jax.random.key(0))
+    >>> params["hidden"]["weight"].shape, params["relu"]
+    ((2, 4), {})
+    >>> model.apply(params, np.ones((5, 2))).shape
+    (5, 3)
     """
 
     if TYPE_CHECKING:
@@ -177,11 +181,14 @@ def mlp(
 
     Args:
         sizes: The width of the inputs, of each hidden layer, and of the outputs.
-        activation: The activation after each hidden layer: a name that `Activation` takes, a
-            function or a layer.
+        activation: The activation after each hidden layer: a layer, or a name or a function as in
+            `Activation`.
         output: The activation after the last layer. With None, the model outputs logits.
         weight_init: The initializer of the weights, as in `init_dense`.
         dropout: The dropout rate after each hidden activation.
+
+    Returns:
+        A `Sequential` from `(..., sizes[0])` to `(..., sizes[-1])`.
 
     >>> mlp([2, 64, 3]).layers
     (Dense(2, 64), Activation('relu'), Dense(64, 3))
@@ -230,7 +237,8 @@ class Parallel(ListContainer):
     Args:
         layers: The branches: layers or functions of `x`. The params and the state are lists with
             one entry per branch.
-        merge: `"concat"` (along the last axis), `"add"` or `"mean"`.
+        merge: `"concat"` joins the outputs along the last axis, and their other axes must match.
+            `"add"` and `"mean"` need outputs of one shape.
 
     Raises:
         ValueError: The branches' outputs have shapes that cannot be merged.

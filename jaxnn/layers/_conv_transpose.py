@@ -67,8 +67,9 @@ def init_conv_transpose(
         A dict with `weight` of shape `(*kernel, in, out // groups)` and, if `use_bias`, `bias` of
         shape `(out,)`.
 
-    >>> init_conv_transpose(jax.random.key(0), 16, 6, (4, 4), groups=2)["weight"].shape
-    (4, 4, 16, 3)
+    >>> params = init_conv_transpose(jax.random.key(0), 16, 3, (4, 4))
+    >>> params["weight"].shape, params["bias"].shape
+    ((4, 4, 16, 3), (3,))
     """
     sizes = in_features, out_features, kernel
     params = init_conv(key, *sizes, groups=groups, weight_init=weight_init, use_bias=use_bias)
@@ -123,7 +124,7 @@ def conv_transpose(
         x: An array or a `Padded` of shape `(batch, *spatial, in)`.
         stride: The distance between the kernel's copies: one number, or one per spatial axis.
         padding: `"same"`, `"valid"`, or the positions to crop: a number for all sides, or for each
-            spatial axis a number or a pair `(before, after)`. `ConvTranspose` gives the sizes.
+            spatial axis a number or a pair `(before, after)`, as in `ConvTranspose`.
         output_padding: The number of positions added at the end of each spatial axis. It must be
             less than the stride or the dilation.
         dilation: The distance between the kernel's elements.
@@ -132,7 +133,9 @@ def conv_transpose(
     Returns:
         Outputs of shape `(batch, *new_spatial, out)`, as a `Padded` if `x` is a `Padded`.
 
-    >>> conv_transpose({"weight": np.ones((2, 1, 1))}, [[[1.0], [2.0]]], stride=2).ravel().tolist()
+    >>> params = {"weight": np.ones((2, 1, 1))}  # Copies each input to two outputs.
+    >>> x = np.array([1.0, 2.0]).reshape(1, 2, 1)  # (batch, time, channels)
+    >>> conv_transpose(params, x, stride=2).ravel().tolist()
     [1.0, 1.0, 2.0, 2.0]
     """
     x, lengths, weight, bias = check_conv_arguments(params, x, groups, transposed=True)
@@ -172,15 +175,15 @@ class ConvTranspose(ConvolutionBase):
         dilation: The distance between the kernel's elements.
         groups: The number of groups of channels that are convolved separately.
         use_bias: Whether to add a bias, which starts at zero.
-        weight_init: The weight's initializer: a name or a `(name, scale)` pair. `init_dense` lists
-            the names.
+        weight_init: The weight's initializer, as in `init_dense`.
 
     Raises:
         ValueError: The inputs have the wrong rank or number of channels, or `padding` is
             `"causal"`.
 
     >>> layer = ConvTranspose(16, 3, (4, 4), stride=2)
-    >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 7, 16))).shape
+    >>> params = layer.init(jax.random.key(0))
+    >>> layer.apply(params, np.ones((5, 7, 7, 16))).shape
     (5, 14, 14, 3)
     """
 

@@ -76,8 +76,9 @@ def init_conv(
         A dict with `weight` of shape `(*kernel, in // groups, out)` and, if `use_bias`, `bias` of
         shape `(out,)`.
 
-    >>> init_conv(jax.random.key(0), 3, 16, (5, 5))["weight"].shape
-    (5, 5, 3, 16)
+    >>> params = init_conv(jax.random.key(0), 3, 16, (5, 5))
+    >>> params["weight"].shape, params["bias"].shape
+    ((5, 5, 3, 16), (16,))
     """
     inputs, outputs, groups = _check_channels(in_features, out_features, groups)
     shape = *windows.check_window_shape("kernel", kernel), inputs // groups, outputs
@@ -129,7 +130,7 @@ def conv(
         x: An array or a `Padded` of shape `(batch, *spatial, in)`.
         stride: The distance between windows: one number, or one per spatial axis.
         padding: `"same"`, `"valid"`, `"causal"`, a number for all sides, or for each spatial axis
-            a number or a pair `(before, after)`. `Conv` describes each choice.
+            a number or a pair `(before, after)`, as in `Conv`.
         dilation: The distance between the kernel's elements.
         groups: The number of groups of channels that are convolved separately.
         padding_mode: What the padding holds: `"zeros"`, `"reflect"` or `"circular"`, as in `Conv`.
@@ -137,8 +138,12 @@ def conv(
     Returns:
         Outputs of shape `(batch, *new_spatial, out)`, as a `Padded` if `x` is a `Padded`.
 
-    >>> conv({"weight": np.ones((2, 1, 1))}, [[[1.0], [2.0]]], padding="causal").tolist()
-    [[[1.0], [3.0]]]
+    >>> params = {"weight": np.ones((2, 1, 1))}  # Adds up two adjacent time steps.
+    >>> x = np.array([1.0, 2.0, 4.0]).reshape(1, 3, 1)  # (batch, time, channels)
+    >>> conv(params, x, padding="valid").ravel().tolist()
+    [3.0, 6.0]
+    >>> conv(params, x, padding="causal").ravel().tolist()
+    [1.0, 3.0, 6.0]
     """
     checks.choice("padding_mode", padding_mode, get_args(PaddingMode))
     x, lengths, weight, bias = check_conv_arguments(params, x, groups)
@@ -204,19 +209,23 @@ class Conv(ConvolutionBase):
         kernel: The kernel's size along 1 to 3 spatial axes, such as `(3,)` for sequences and
             `(3, 3)` for images.
         stride: The distance between windows: one number, or one per spatial axis.
-        padding: The positions added around the inputs. `"same"` gives outputs of size
-            `ceil(size / stride)`. For a kernel that covers `span = (kernel - 1) * dilation + 1`
-            positions it adds `span - 1`, of which `min((span - 1) // 2, max(span - stride, 0))` go
-            before the inputs, so that the last window reaches their end. `"causal"` is like
-            `"same"`, but puts all padding of the first spatial axis before the inputs. `"valid"`
-            adds none. A number adds that many on all sides. A tuple has a number or a pair
-            `(before, after)` for each spatial axis, such as `((1, 2), (0, 1))`.
+        padding: How many positions to add around the inputs.
+
+            - `"same"` gives outputs of size `ceil(size / stride)`. For a kernel that covers
+              `span = (kernel - 1) * dilation + 1` positions, it adds `span - 1`. Of those,
+              `min((span - 1) // 2, max(span - stride, 0))` go before the inputs, so that the last
+              window reaches the end of the inputs.
+            - `"causal"` is like `"same"`, but puts all padding of the first spatial axis before the
+              inputs, so that no output depends on a later time step.
+            - `"valid"` adds none.
+            - A number adds that many on all sides.
+            - A tuple has a number or a pair `(before, after)` for each spatial axis, such as
+              `((1, 2), (0, 1))`.
         dilation: The distance between the kernel's elements.
         groups: The number of groups of channels that are convolved separately.
             `groups=in_features` gives a depthwise convolution.
         use_bias: Whether to add a bias, which starts at zero.
-        weight_init: The weight's initializer: a name or a `(name, scale)` pair. `init_dense` lists
-            the names.
+        weight_init: The weight's initializer, as in `init_dense`.
         padding_mode: What the padding holds. With two positions on each side of `a b c`, `"zeros"`
             gives `0 0 a b c 0 0`, `"reflect"` gives `c b a b c b a`, and `"circular"` gives
             `b c a b c a b`. Longer padding continues the pattern. Each sequence of a `Padded` is
@@ -228,7 +237,8 @@ class Conv(ConvolutionBase):
             sequence that is too short gives NaN instead.
 
     >>> layer = Conv(3, 16, (3, 3), stride=2)
-    >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 7, 8, 3))).shape
+    >>> params = layer.init(jax.random.key(0))
+    >>> layer.apply(params, np.ones((5, 7, 8, 3))).shape  # (batch, height, width, channels)
     (5, 4, 4, 16)
     """
 

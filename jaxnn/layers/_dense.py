@@ -56,22 +56,26 @@ def init_dense(
         key: A random key.
         in_features: The number of input features.
         out_features: The number of output features.
-        weight_init: The weight's initializer, by name: `"he_normal"`, `"he_uniform"`,
-            `"glorot_normal"`, `"glorot_uniform"`, `"lecun_normal"`, `"small_uniform"` (uniform on
-            [0, 0.01)), `"small_normal"` (0.01 times a standard normal), `"orthogonal"` or
-            `"zeros"`. A pair `(name, scale)`, such as `("orthogonal", 0.01)`, multiplies the
-            weight by `scale`. Three more names are valid only in such a pair: `"normal"`,
-            `"truncated_normal"` (a standard normal restricted to [-2, 2]) and `"uniform"` (on
-            [-1, 1)). Any function `(key, shape, dtype)` works too, such as
-            `jax.nn.initializers.lecun_uniform()`, but a model that holds one cannot be saved.
+        weight_init: How to sample the initial weight, in one of three forms.
+
+            - A name: `"he_normal"`, `"he_uniform"`, `"glorot_normal"`, `"glorot_uniform"`,
+              `"lecun_normal"`, `"orthogonal"`, `"zeros"`, `"small_uniform"` (uniform on [0, 0.01))
+              or `"small_normal"` (0.01 times a standard normal).
+            - A pair `(name, scale)`, such as `("orthogonal", 0.01)`, which multiplies the weight by
+              `scale`. Three more names are valid only in a pair: `"normal"`, `"uniform"` (on
+              [-1, 1)) and `"truncated_normal"` (a standard normal restricted to [-2, 2]).
+            - A function `(key, shape, dtype)`, such as `jax.nn.initializers.lecun_uniform()`. A
+              model that holds a function cannot be saved.
         use_bias: Whether to include a bias, which starts at zero.
         dtype: The floating-point dtype of the params. None uses JAX's default.
 
     Returns:
-        A dict with `weight` of shape `(in, out)` and, if `use_bias`, `bias` of shape `(out,)`.
+        A dict with `weight` of shape `(in_features, out_features)` and, if `use_bias`, `bias` of
+        shape `(out_features,)`.
 
-    >>> init_dense(jax.random.key(0), 2, 3)["weight"].shape
-    (2, 3)
+    >>> params = init_dense(jax.random.key(0), 2, 3)
+    >>> params["weight"].shape, params["bias"].shape
+    ((2, 3), (3,))
     """
     shape = checks.integer("in_features", in_features), checks.integer("out_features", out_features)
     weight_init = initializers.check_weight_init(weight_init)
@@ -95,7 +99,8 @@ def dense(params: ParamDict, x: ArrayLike | Padded) -> Array | Padded:
     Returns:
         Outputs of shape `(..., out)`, as a `Padded` if `x` is a `Padded`.
 
-    >>> dense({"weight": [[1.0], [2.0]], "bias": [0.5]}, [[3.0, 4.0]]).tolist()
+    >>> params = {"weight": [[1.0], [2.0]], "bias": [0.5]}
+    >>> dense(params, [[3.0, 4.0]]).tolist()  # 3 * 1 + 4 * 2 + 0.5
     [[11.5]]
     """
     if isinstance(x, Padded):
@@ -113,15 +118,15 @@ class Dense(Layer):
     Args:
         in_features: The number of input features.
         out_features: The number of output features.
-        weight_init: The weight's initializer: a name, a `(name, scale)` pair or a function, as in
-            `init_dense`.
+        weight_init: The weight's initializer, as in `init_dense`.
         use_bias: Whether to add a bias, which starts at zero.
 
     Raises:
         ValueError: The last axis of the inputs does not have size `in_features`.
 
     >>> layer = Dense(2, 3)
-    >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 2))).shape
+    >>> params = layer.init(jax.random.key(0))
+    >>> layer.apply(params, np.ones((5, 2))).shape
     (5, 3)
     """
 

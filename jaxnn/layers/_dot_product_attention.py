@@ -92,8 +92,10 @@ def dot_product_attention(
     Returns:
         Outputs of shape `(batch, queries, heads, value_features)`, as a `Padded` if `query` is one.
 
-    >>> q = k = np.zeros((1, 2, 1, 4))
+    >>> q = k = np.zeros((1, 2, 1, 4))  # All scores are equal, so a query averages what it sees.
     >>> v = np.array([2.0, 4.0]).reshape(1, 2, 1, 1)
+    >>> dot_product_attention(q, k, v).ravel().tolist()
+    [3.0, 3.0]
     >>> dot_product_attention(q, k, v, causal=True).ravel().tolist()
     [2.0, 3.0]
     """

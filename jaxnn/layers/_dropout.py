@@ -56,7 +56,8 @@ def dropout(
     Returns:
         Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
-    >>> sorted(set(dropout(jax.random.key(0), np.ones(50), 0.5).tolist()))
+    >>> y = dropout(jax.random.key(0), np.ones(50), 0.5)
+    >>> np.unique(y).tolist()  # Each 1 has become 0 or 1 / 0.5.
     [0.0, 2.0]
     """
     key = checks.random_key(key)
@@ -81,16 +82,23 @@ def _keep_randomly(key: Array, x: Array, probability: Scalar, mask_shape: Shape)
 class Dropout(Layer):
     """A layer that applies `dropout` in training, and returns its inputs unchanged in inference.
 
+    It has no params. The inputs may have any shape, which the outputs keep.
+
     Args:
-        rate: The probability of dropping an element.
+        rate: The probability of dropping an element, at least 0 and below 1.
         shared_axes: Axes along which all elements are dropped or kept together. `(1, 2)` drops
             whole channels of an image, and `(1,)` the same features at every time step.
 
     Raises:
         ValueError: `rate` is below 0, or is 1 or more.
 
-    >>> Dropout(0.5).apply({}, [[1.0, 2.0]]).tolist()
-    [[1.0, 2.0]]
+    >>> from jaxnn import apply_training
+    >>> layer, x = Dropout(0.5), np.ones((1, 50))
+    >>> y, _ = apply_training(layer, {}, x, key=jax.random.key(0))
+    >>> np.unique(y).tolist()
+    [0.0, 2.0]
+    >>> np.unique(layer.apply({}, x)).tolist()  # Inference drops nothing.
+    [1.0]
     """
 
     rate: float
@@ -122,15 +130,18 @@ class DropPath(Layer):
     """Stochastic depth: a layer that zeroes entire examples in training (Huang et al., 2016).
 
     The other examples are divided by `1 - rate`. Put this layer at the end of the branch inside a
-    `Residual`, so that a dropped example skips that branch.
+    `Residual`, so that a dropped example skips that branch. The layer has no params, maps
+    `(batch, ...)` to the same shape, and returns its inputs unchanged in inference.
 
     Args:
         rate: The probability of dropping an example, at least 0 and below 1.
         grows_over: The number of blocks, `N`, over which the rate grows linearly from 0. Block `i`
             of the enclosing `Repeat` then uses `rate * i / (N - 1)`. None uses `rate` everywhere.
 
-    >>> DropPath(0.5).apply({}, [[1.0, 2.0]]).tolist()
-    [[1.0, 2.0]]
+    >>> from jaxnn import apply_training
+    >>> y, _ = apply_training(DropPath(0.5), {}, np.ones((50, 3)), key=jax.random.key(0))
+    >>> np.unique(y, axis=0).tolist()  # Each row is dropped or kept as a whole.
+    [[0.0, 0.0, 0.0], [2.0, 2.0, 2.0]]
     """
 
     rate: float

@@ -117,8 +117,9 @@ def embedding(
         ValueError: An id is out of range. Under `jit`, such an id gives NaN instead, in both the
             output and the gradient.
 
-    >>> embedding({"weight": np.array([[1.0], [2.0]])}, [1, 0, 1]).tolist()
-    [[2.0], [1.0], [2.0]]
+    >>> params = {"weight": np.array([[1.0, 2.0], [3.0, 4.0]])}  # The vectors of ids 0 and 1.
+    >>> embedding(params, [1, 0, 1]).tolist()
+    [[3.0, 4.0], [1.0, 2.0], [3.0, 4.0]]
     """
     table = _get_table(params)
     ids = _check_ids(ids, count=len(table))
@@ -134,8 +135,8 @@ class Embedding(Layer):
     Args:
         count: The number of ids, such as the vocabulary size. Ids run from 0 to `count - 1`.
         features: The size of each vector.
-        weight_init: The table's initializer: a name or a `(name, scale)` pair. `init_dense` lists
-            the names. None samples from a normal with standard deviation `1 / sqrt(features)`.
+        weight_init: The table's initializer, as in `init_dense`. None samples from a normal with
+            standard deviation `1 / sqrt(features)`.
         frozen_id: An id whose vector gets no gradient from this layer, as in `embedding`.
 
     Raises:
@@ -216,7 +217,8 @@ def init_position_embedding(
         key: A random key.
         max_length: The maximum length of a sequence.
         features: The number of input features.
-        weight_init: The table's initializer, as in `init_embedding`.
+        weight_init: The table's initializer, as in `init_dense`. None samples from a normal with
+            standard deviation `1 / sqrt(features)`.
 
     Returns:
         A dict with `weight`, the table, of shape `(max_length, features)`.
@@ -247,8 +249,9 @@ def position_embedding(params: ParamDict, x: ArrayLike | Padded) -> Array | Padd
         ValueError: A sequence is longer than `max_length`. If a `Padded` has traced lengths, that
             sequence gives NaN instead.
 
-    >>> position_embedding({"weight": np.array([[1.0], [2.0]])}, np.zeros((1, 2, 1))).tolist()
-    [[[1.0], [2.0]]]
+    >>> params = {"weight": np.array([[1.0], [2.0], [3.0]])}  # For up to three time steps.
+    >>> position_embedding(params, [[[10.0], [10.0]]]).tolist()
+    [[[11.0], [12.0]]]
     """
     return _add_positions(params, x, starts=None)
 
@@ -282,13 +285,14 @@ def _add_positions(
 class PositionEmbedding(SequenceLayer):
     """A layer that adds a learned vector for each position to `(batch, time, features)` inputs.
 
-    Its only param is the table `weight`, of shape `(max_length, features)`.
+    The outputs have the same shape. The only param is the table `weight`, of shape
+    `(max_length, features)`.
 
     Args:
         max_length: The maximum length of a sequence. Padding may extend beyond it.
         features: The number of input features.
-        weight_init: The table's initializer: a name or a `(name, scale)` pair. `init_dense` lists
-            the names. None samples from a normal with standard deviation `1 / sqrt(features)`.
+        weight_init: The table's initializer, as in `init_dense`. None samples from a normal with
+            standard deviation `1 / sqrt(features)`.
 
     Raises:
         ValueError: A sequence is longer than `max_length`. If its length is traced, it gives NaN

@@ -34,10 +34,12 @@ from jaxnn.layers._stacked import Stacked, take_copy
 class Experts(Layer):
     """A mixture of experts, which routes each token to the best `top_k` of `count` experts.
 
-    The output is the sum of the chosen experts' outputs, weighted by their gates. The gates are the
-    softmax of the sublayer `router`, a `Dense` without a bias. The sublayer `experts` has the
-    params of `expert`, with a leading axis of size `count`. No token is dropped, and padding is
-    never routed.
+    The inputs have shape `(batch, ..., features)`, and a token is one feature vector. A token's
+    output is the sum of its chosen experts' outputs, weighted by their gates, so the layer returns
+    the shape that `expert` does. No token is dropped, and padding is never routed.
+
+    The gates are the softmax of the sublayer `router`, a `Dense` without a bias. The sublayer
+    `experts` has the params of `expert`, with a leading axis of size `count`.
 
     The layer logs `"expert_share"`, the fraction of all assignments that go to each expert. It adds
     the loss `"balance"`, which is `balance * count * sum(expert_share * mean_gate)`, and is
@@ -54,7 +56,7 @@ class Experts(Layer):
         balance: The weight of the balance loss. With 0, no loss is added.
 
     >>> from jaxnn import mlp
-    >>> layer = Experts(mlp([8, 32, 8]), 8, 4)
+    >>> layer = Experts(mlp([8, 32, 8]), features=8, count=4)
     >>> layer.apply(layer.init(jax.random.key(0)), np.ones((5, 3, 8))).shape
     (5, 3, 8)
     """

@@ -54,6 +54,11 @@ def init_layer_norm(
 ) -> dict[str, Array]:
     """Creates the params of `layer_norm`.
 
+    Args:
+        features: The size of the last axis of the inputs.
+        use_bias: Whether to include a bias.
+        use_scale: Whether to include a scale.
+
     Returns:
         A dict with a `scale` of ones, if `use_scale`, and a `bias` of zeros, if `use_bias`. Each
         has shape `(features,)`.
@@ -99,7 +104,7 @@ def layer_norm(params: ParamDict, x: ArrayLike | Padded, *, eps: Scalar = 1e-5) 
 
 
 class LayerNorm(Norm):
-    """Layer normalization over the last axis of inputs of shape `(..., features)`.
+    """Layer normalization over the last axis, from `(..., features)` to the same shape.
 
     Each feature vector is normalized to mean 0 and variance 1, multiplied by the param `scale`, and
     shifted by the param `bias`.
@@ -113,7 +118,9 @@ class LayerNorm(Norm):
     Raises:
         ValueError: The last axis of the inputs does not have size `features`.
 
-    >>> LayerNorm(2, eps=0).apply(init_layer_norm(2), [[1.0, 5.0]]).tolist()
+    >>> layer = LayerNorm(2)
+    >>> y = layer.apply(layer.init(jax.random.key(0)), [[1.0, 5.0]])
+    >>> np.asarray(y).round(3).tolist()
     [[-1.0, 1.0]]
     """
 
@@ -146,6 +153,11 @@ def init_rms_norm(
     features: int | np.integer, *, adds_one: bool = False, use_scale: bool = True
 ) -> dict[str, Array]:
     """Creates the params of `rms_norm`.
+
+    Args:
+        features: The size of the last axis of the inputs.
+        adds_one: Whether `rms_norm` will multiply by `1 + scale`. Pass the same value to it.
+        use_scale: Whether to include a scale.
 
     Returns:
         A dict with a `scale` of shape `(features,)`: ones, or zeros if `adds_one`. Without
@@ -183,8 +195,9 @@ def rms_norm(
     Returns:
         Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
-    >>> rms_norm(init_rms_norm(2), [[3.0, -3.0]], eps=0).round(3).tolist()
-    [[1.0, -1.0]]
+    >>> y = rms_norm(init_rms_norm(2), [[1.0, 7.0]])
+    >>> print(np.asarray(y).round(2))  # The root mean square is 5.
+    [[0.2 1.4]]
     """
     if isinstance(x, Padded):
         return apply_per_time_step(
@@ -201,7 +214,7 @@ def rms_norm(
 
 
 class RMSNorm(Norm):
-    """RMS normalization over the last axis of inputs of shape `(..., features)`.
+    """RMS normalization over the last axis, from `(..., features)` to the same shape.
 
     Each feature vector is divided by its root mean square and multiplied by the param `scale`.
 
@@ -214,8 +227,10 @@ class RMSNorm(Norm):
     Raises:
         ValueError: The last axis of the inputs does not have size `features`.
 
-    >>> RMSNorm(2, eps=0).apply({"scale": np.ones(2)}, [[4.0, -4.0]]).tolist()
-    [[1.0, -1.0]]
+    >>> layer = RMSNorm(2)
+    >>> y = layer.apply(layer.init(jax.random.key(0)), [[1.0, 7.0]])
+    >>> print(np.asarray(y).round(2))
+    [[0.2 1.4]]
     """
 
     features: int
@@ -245,6 +260,9 @@ class RMSNorm(Norm):
 @api_boundary
 def init_group_norm(features: int | np.integer) -> dict[str, Array]:
     """Creates the params of `group_norm`.
+
+    Args:
+        features: The size of the last axis of the inputs.
 
     Returns:
         A dict with a `scale` of ones and a `bias` of zeros, each of shape `(features,)`.
@@ -278,8 +296,10 @@ def group_norm(
     Returns:
         Outputs with the shape of `x`, as a `Padded` if `x` is a `Padded`.
 
-    >>> group_norm(init_group_norm(1), [[[1.0], [5.0]]], 1, eps=0).tolist()
-    [[[-1.0], [1.0]]]
+    >>> x = [[1.0, 5.0, 30.0, 10.0]]  # One example with two groups of two channels.
+    >>> y = group_norm(init_group_norm(4), x, groups=2)
+    >>> np.asarray(y).round(3).tolist()
+    [[-1.0, 1.0, 1.0, -1.0]]
     """
     x, lengths = split_lengths(x, spatial_ndim=None, min_ndim=2)
     scale, bias = get_feature_vectors("params", params, ["scale", "bias"], x)
@@ -298,7 +318,7 @@ def group_norm(
 
 
 class GroupNorm(Norm):
-    """Group normalization of inputs of shape `(batch, ..., features)`.
+    """Group normalization, from `(batch, ..., features)` to the same shape.
 
     Each group of channels is normalized over all time steps or pixels of one example, so the layer
     is not causal. It keeps no running statistics, so it suits small batches.

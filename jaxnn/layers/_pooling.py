@@ -74,15 +74,16 @@ def max_pool(
         window: The window's size: one number, or one per spatial axis.
         stride: The distance between windows. None uses the window's size.
         padding: `"valid"`, `"same"`, `"causal"`, a number for all sides, or for each spatial axis
-            a number or a pair `(before, after)`. `Conv` describes each choice.
-            The added positions are never the maximum.
-        ceil_mode: Whether to keep a last window that runs past the end, as `MaxPool` describes.
+            a number or a pair `(before, after)`, as in `Conv`. The added positions are never the
+            maximum.
+        ceil_mode: Whether to keep a last window that runs past the end, as in `MaxPool`.
 
     Returns:
         Outputs of shape `(batch, *new_spatial, features)`, as a `Padded` if `x` is a `Padded`.
 
-    >>> max_pool(np.array([[[-1.0], [-2.0], [-3.0]]]), (2,), padding="same").ravel().tolist()
-    [-1.0, -3.0]
+    >>> x = np.array([1.0, 3.0, 2.0, 6.0]).reshape(1, 4, 1)  # (batch, time, features)
+    >>> max_pool(x, 2).ravel().tolist()
+    [3.0, 6.0]
     """
     x, lengths, axes = _check_arguments(x, window, stride, padding, ceil_mode)
     y = pooling.window_maxima(_fill_padding(x, lengths, -np.inf), axes)
@@ -126,16 +127,17 @@ def avg_pool(
         window: The window's size: one number, or one per spatial axis.
         stride: The distance between windows. None uses the window's size.
         padding: `"valid"`, `"same"`, `"causal"`, a number for all sides, or for each spatial axis
-            a number or a pair `(before, after)`. `Conv` describes each choice.
-        ceil_mode: Whether to keep a last window that runs past the end, as `MaxPool` describes.
+            a number or a pair `(before, after)`, as in `Conv`.
+        ceil_mode: Whether to keep a last window that runs past the end, as in `MaxPool`.
         count_include_pad: Whether the positions that `padding` adds count as zeros in the mean.
             Positions beyond them, which only `ceil_mode` reaches, never count.
 
     Returns:
         Outputs of shape `(batch, *new_spatial, features)`, as a `Padded` if `x` is a `Padded`.
 
-    >>> avg_pool(np.array([[[1.0], [2.0], [4.0]]]), (2,), padding="same").ravel().tolist()
-    [1.5, 4.0]
+    >>> x = np.array([1.0, 3.0, 2.0, 6.0]).reshape(1, 4, 1)  # (batch, time, features)
+    >>> avg_pool(x, 2).ravel().tolist()
+    [2.0, 4.0]
     """
     x, lengths, axes = _check_arguments(x, window, stride, padding, ceil_mode)
     end = x.shape[1] if lengths is None else append_axes(jnp.asarray(lengths), x.ndim)
@@ -208,10 +210,9 @@ class MaxPool(_Pool):
             applies to every spatial axis.
         stride: The distance between windows. None uses the window's size.
         padding: `"valid"`, `"same"`, `"causal"`, a number for all sides, or for each spatial axis
-            a number or a pair `(before, after)`. `Conv` describes each choice.
-            The added positions are never the maximum. If `window` is a single number, one pair can
-            stand for every axis, as in `((1, 2),)`, or for every axis after a causal first one, as
-            in `("causal", (1, 2))`.
+            a number or a pair `(before, after)`, as in `Conv`. The added positions are never the
+            maximum. If `window` is a single number, `((1, 2),)` uses one pair for every axis, and
+            `("causal", (1, 2))` uses it for every axis after a causal first one.
         ceil_mode: Whether to round the output size up, by keeping a last window that runs past the
             end of the padding. As in PyTorch, a window must start before the end of the inputs.
             `"same"` and `"causal"` round up already, so they are not affected.
@@ -257,13 +258,13 @@ class AvgPool(_Pool):
             applies to every spatial axis.
         stride: The distance between windows. None uses the window's size.
         padding: `"valid"`, `"same"`, `"causal"`, a number for all sides, or for each spatial axis
-            a number or a pair `(before, after)`. `Conv` describes each choice.
-        ceil_mode: Whether to keep a last window that runs past the end, as `MaxPool` describes.
+            a number or a pair `(before, after)`, as in `Conv`.
+        ceil_mode: Whether to keep a last window that runs past the end, as in `MaxPool`.
         count_include_pad: Whether the positions that `padding` adds count as zeros in the mean.
             Positions beyond them, which only `ceil_mode` reaches, never count.
 
-    >>> AvgPool((3,), stride=1, padding="same").apply({}, np.ones((1, 3, 1))).ravel().tolist()
-    [1.0, 1.0, 1.0]
+    >>> AvgPool((2, 2)).apply({}, np.ones((5, 28, 28, 3))).shape
+    (5, 14, 14, 3)
     """
 
     _: KW_ONLY
@@ -307,8 +308,9 @@ def global_pool(x: ArrayLike | Padded, kind: PoolKind) -> Array:
         An array of shape `(batch, features)`. A sequence of length 0 gives zeros.
 
     >>> from jaxnn import pad
-    >>> global_pool(pad([[[1.0], [3.0]], [[5.0]]]), "last").tolist()
-    [[3.0], [5.0]]
+    >>> sequences = pad([[[1.0], [3.0]], [[5.0]]])  # Lengths 2 and 1, with one feature.
+    >>> global_pool(sequences, "mean").tolist()
+    [[2.0], [5.0]]
     """
     checks.choice("kind", kind, get_args(PoolKind))
     x, lengths = split_lengths(x, spatial_ndim=None)  # The padding now holds zeros.

@@ -62,8 +62,9 @@ def init_lstm(
         `(features, 4 * features)`, and `bias` of shape `(4 * features,)`. The bias is 1 for the
         forget gate, and 0 for the other gates.
 
-    >>> init_lstm(jax.random.key(0), 3, 8)["input_weight"].shape
-    (3, 32)
+    >>> params = init_lstm(jax.random.key(0), 3, 8)
+    >>> params["input_weight"].shape, params["hidden_weight"].shape
+    ((3, 32), (8, 32))
     """
     params = init_recurrence(_LSTM_CELL, key, in_features, features, weight_init)
     bias_per_gate = jnp.array([0.0, 1.0, 0.0, 0.0])  # Input, forget, cell, output.
@@ -115,7 +116,8 @@ def lstm(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> 
         The hidden state at every time step, of shape `(batch, time, features)`. It is a `Padded`
         if `x` is.
 
-    >>> lstm(init_lstm(jax.random.key(0), 3, 8), np.ones((5, 4, 3))).shape
+    >>> params = init_lstm(jax.random.key(0), 3, 8)
+    >>> lstm(params, np.ones((5, 4, 3))).shape  # 5 sequences of 4 time steps.
     (5, 4, 8)
     """
     return run_recurrence(_LSTM_CELL, params, x, reverse)[0]
@@ -125,8 +127,9 @@ class LSTM(RecurrentLayer):
     """An LSTM from `(batch, time, in_features)` to `(batch, time, features)`.
 
     Its params are `input_weight` of shape `(in_features, 4 * features)`, `hidden_weight` of shape
-    `(features, 4 * features)`, and `bias`, which equals the sum of PyTorch's two biases. The gates
-    are in the order input, forget, cell, output. The forget gate's bias is initialized to 1.
+    `(features, 4 * features)`, and `bias` of shape `(4 * features,)`, which equals the sum of
+    PyTorch's two biases. The gates are in the order input, forget, cell, output. The forget gate's
+    bias is initialized to 1. The outputs are the hidden state at every time step.
 
     Args:
         in_features: The width of the inputs.
@@ -189,8 +192,9 @@ def init_gru(
         `(features, 3 * features)`, and `bias` and `hidden_bias`, which are zeros of shape
         `(3 * features,)`.
 
-    >>> init_gru(jax.random.key(0), 3, 8)["input_weight"].shape
-    (3, 24)
+    >>> params = init_gru(jax.random.key(0), 3, 8)
+    >>> params["input_weight"].shape, params["hidden_weight"].shape
+    ((3, 24), (8, 24))
     """
     return init_recurrence(_GRU_CELL, key, in_features, features, weight_init)
 
@@ -241,7 +245,8 @@ def gru(params: ParamDict, x: ArrayLike | Padded, *, reverse: bool = False) -> A
         The hidden state at every time step, of shape `(batch, time, features)`. It is a `Padded`
         if `x` is.
 
-    >>> gru(init_gru(jax.random.key(0), 3, 8), np.ones((5, 4, 3))).shape
+    >>> params = init_gru(jax.random.key(0), 3, 8)
+    >>> gru(params, np.ones((5, 4, 3))).shape  # 5 sequences of 4 time steps.
     (5, 4, 8)
     """
     return run_recurrence(_GRU_CELL, params, x, reverse)[0]
@@ -251,13 +256,14 @@ class GRU(RecurrentLayer):
     """A gated recurrent unit from `(batch, time, in_features)` to `(batch, time, features)`.
 
     Its params are `input_weight` of shape `(in_features, 3 * features)`, `hidden_weight` of shape
-    `(features, 3 * features)`, `bias` and `hidden_bias`. The gates are in the order reset, update,
-    new. As in PyTorch, the reset gate multiplies `hidden @ hidden_weight + hidden_bias`.
+    `(features, 3 * features)`, and `bias` and `hidden_bias` of shape `(3 * features,)`. The gates
+    are in the order reset, update, new. As in PyTorch, the reset gate multiplies
+    `hidden @ hidden_weight + hidden_bias`. The outputs are the hidden state at every time step.
 
     Args:
         in_features: The width of the inputs.
         features: The width of the hidden state.
-        reverse: Whether to run backwards, from each sequence's last time step before any padding.
+        reverse: Whether to run backwards, as in `LSTM`.
         weight_init: The initializer of both weight matrices, as in `init_dense`.
 
     >>> layer = GRU(3, 8, reverse=True)

@@ -81,14 +81,17 @@ def resize(
 
 
 class Resize(SequenceLayer):
-    """A layer that resizes the spatial axes of `(batch, *spatial, features)`. It has no params.
+    """A layer that upsamples or downsamples sequences, images or volumes. It has no params.
+
+    It maps `(batch, *spatial, features)` to `(batch, *new_spatial, features)`.
 
     Args:
         scale: The scale factor: one number, or one per spatial axis. Each size becomes
             `size * scale`, rounded down. So does the length of each sequence of a `Padded`.
         method: `"nearest"`, `"floor"`, `"linear"` or `"cubic"`, as in `resize`.
         size: The new size, instead of a `scale`: one number, or one per spatial axis.
-        align_corners: Whether the first and last outputs lie on the first and last inputs.
+        align_corners: Whether the first and last outputs lie on the first and last inputs, as in
+            `resize`.
         antialias: Whether to average over all the inputs that an output covers when shrinking.
 
     Raises:

@@ -49,8 +49,8 @@ def rotary(
         x: An array or a `Padded` of shape `(batch, time, heads, features)`.
         positions: The position of each time step, of shape `(time,)` or `(batch, time)`. They may
             be fractions. Defaults to 0, 1, 2 and so on.
-        base: The base of the frequencies, or a tuple of the `n` frequencies themselves. With a
-            tuple, features from `2 * n` on are not rotated.
+        base: The base of the frequencies, or a tuple of the frequencies themselves. With a tuple,
+            `n` is its length, and features from `2 * n` on are not rotated.
 
     Returns:
         Outputs with the shape and float dtype of `x`, as a `Padded` if `x` is a `Padded`.
@@ -58,9 +58,10 @@ def rotary(
     Raises:
         ValueError: `base` is a number, and `features` is odd.
 
-    >>> x = np.array([1.0, 0.0]).reshape(1, 1, 1, 2)
-    >>> [f"{value:.2f}" for value in rotary(x, positions=[1]).ravel()]  # cos(1) and sin(1).
-    ['0.54', '0.84']
+    >>> x = np.array([1.0, 0.0]).reshape(1, 1, 1, 2)  # One time step, and one head of two features.
+    >>> y = rotary(x, positions=[1]).ravel()
+    >>> print(np.asarray(y).round(2))  # cos(1) and sin(1).
+    [0.54 0.84]
     """
     x, lengths = split_head_lengths("x", x)
     batch, time, _, features = x.shape

@@ -15,7 +15,9 @@ from jaxnn._model.traits import Traits
 
 
 class Flatten(Layer):
-    """A layer that merges all axes after the batch axis into one.
+    """A layer that merges all axes after the batch axis into one. It has no params.
+
+    It maps `(batch, ...)` to `(batch, size)`, where `size` is the number of values in one example.
 
     Raises:
         ValueError: The inputs are padded sequences, or have fewer than two axes.

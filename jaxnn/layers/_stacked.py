@@ -73,9 +73,9 @@ class Stacked(Wrapper):
 class Repeat(Stacked):
     """A stack of identical blocks, each with its own params, that are applied in order.
 
-    The block is traced once, however many there are. The params and the state are those of `layer`,
-    with a leading axis of size `times`. Losses that the blocks add are summed, and their logs are
-    stacked.
+    JAX traces the block once, however many there are, so a deep model compiles quickly. The params
+    and the state are those of `layer`, with a leading axis of size `times`. Losses that the blocks
+    add are summed, and the values that they log are stacked.
 
     Args:
         layer: The block. Its outputs must have the same shape as its inputs. It can read its
@@ -83,8 +83,10 @@ class Repeat(Stacked):
         times: The number of blocks.
 
     >>> from jaxnn import Dense
-    >>> Repeat(Dense(2, 2), 24).init(jax.random.key(0))["weight"].shape
-    (24, 2, 2)
+    >>> model = Repeat(Dense(1, 1, use_bias=False), 3)
+    >>> params = {"weight": np.array([2.0, 3.0, 4.0]).reshape(3, 1, 1)}  # (times, in, out)
+    >>> model.apply(params, [[1.0]]).tolist()  # 1 * 2 * 3 * 4
+    [[24.0]]
     """
 
     times: int
@@ -172,18 +174,20 @@ class Repeat(Stacked):
 class Ensemble(Stacked):
     """An ensemble of copies of one layer, each with its own params, whose outputs are averaged.
 
-    The params and the state are those of `layer`, with a leading axis of size `members`, which is
-    how `sweep` returns them. If `layer` ends in a softmax or sigmoid, the loss is computed on the
-    mean probability. Losses that the members add are averaged, and their logs are stacked.
+    The inputs and outputs have the shapes that they have for `layer`. The params and the state are
+    those of `layer`, with a leading axis of size `members`, which is how `sweep` returns them. If
+    `layer` ends in a softmax or sigmoid, the loss is computed on the mean probability. Losses that
+    the members add are averaged, and the values that they log are stacked.
 
     Args:
         layer: The model that each member is a copy of.
         members: The number of copies.
 
     >>> from jaxnn import Dense
-    >>> params = {"weight": np.array([[[1.0]], [[3.0]]])}
-    >>> Ensemble(Dense(1, 1, use_bias=False), 2).apply(params, [[1.0]]).tolist()
-    [[2.0]]
+    >>> model = Ensemble(Dense(1, 1, use_bias=False), 2)
+    >>> params = {"weight": np.array([1.0, 3.0]).reshape(2, 1, 1)}  # (members, in, out)
+    >>> model.apply(params, [[10.0]]).tolist()  # The mean of 10 and 30.
+    [[20.0]]
     """
 
     members: int

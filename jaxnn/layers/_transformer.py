@@ -50,7 +50,7 @@ def transformer(
         causal: Whether a token sees only itself and earlier tokens, as `generate` requires.
         dropout: The dropout rate on the embeddings and on each residual branch.
         tie_embeddings: Whether to compute the logits with the transposed embedding table.
-        weight_init: The initializer of all weights, named as in `init_dense`. With None, the
+        weight_init: The initializer of all weights, as in `init_dense`. With None, the
             embedding uses its own default, and the other layers use `"glorot_uniform"`.
 
     Returns:

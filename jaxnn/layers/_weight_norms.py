@@ -49,15 +49,19 @@ class WeightNorm(_WeightWrapper):
     """Weight normalization (Salimans and Kingma, 2016), which uses `scale * weight / norm(weight)`.
 
     There is one norm and one learned `scale` per output feature. The params are those of `layer`
-    plus `scale`, which starts as the norms of the initial weight. An output whose weights start at
-    zero has no direction, so it gets a random one and a `scale` of zero.
+    plus `scale`, of shape `(out_features,)`, which starts as the norms of the initial weight. An
+    output whose weights start at zero has no direction, so it gets a random one and a `scale` of
+    zero. The inputs and outputs have the shapes that they have for `layer`.
 
     Args:
         layer: A layer with a matrix or kernel `weight`, such as `Dense` or `Conv`.
 
     >>> from jaxnn import Dense
-    >>> sorted(WeightNorm(Dense(2, 3)).init(jax.random.key(0)))
-    ['bias', 'scale', 'weight']
+    >>> layer = WeightNorm(Dense(2, 1, use_bias=False))
+    >>> params = {"weight": np.array([[3.0], [4.0]]), "scale": np.array([10.0])}  # The norm is 5.
+    >>> y = layer.apply(params, np.eye(2))
+    >>> np.asarray(y).round(3).tolist()
+    [[6.0], [8.0]]
     """
 
     def init(self, key: Array) -> Params:
@@ -79,18 +83,20 @@ class WeightNorm(_WeightWrapper):
 class SpectralNorm(_WeightWrapper):
     """Spectral normalization (Miyato et al., 2018): divides a weight by its largest singular value.
 
-    The params are those of `layer`. The state holds estimates of the top singular vectors, `u` for
-    the outputs and `v` for the inputs, which each training pass refines by one power iteration.
-    They start as zeros, so the first training pass runs 200 iterations. Until then, inference
-    computes the singular value exactly.
+    The params, and the shapes of the inputs and outputs, are those of `layer`. The state holds
+    estimates of the top singular vectors, `u` for the outputs and `v` for the inputs, which each
+    training pass refines by one power iteration. They start as zeros, so the first training pass
+    runs 200 iterations. Until then, inference computes the singular value exactly.
 
     Args:
         layer: A layer with a matrix or kernel `weight`, such as `Dense` or `Conv`.
 
     >>> from jaxnn import Dense
-    >>> layer = SpectralNorm(Dense(1, 1, use_bias=False))
-    >>> layer.apply({"weight": np.array([[4.0]])}, [[3.0]], state=layer.init_state()).tolist()
-    [[3.0]]
+    >>> layer = SpectralNorm(Dense(2, 2, use_bias=False))
+    >>> params = {"weight": np.diag([4.0, 2.0])}  # The largest singular value is 4.
+    >>> y = layer.apply(params, [[1.0, 1.0]], state=layer.init_state())
+    >>> np.asarray(y).round(3).tolist()
+    [[1.0, 0.5]]
     """
 
     def init_state(self) -> State:

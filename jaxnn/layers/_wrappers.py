@@ -89,7 +89,7 @@ class Residual(Wrapper):
         ValueError: `layer` changes the shape of its input.
 
     >>> from jaxnn import Activation
-    >>> Residual(Activation("relu")).apply({}, [[-1.0, 2.0]]).tolist()
+    >>> Residual(Activation("relu")).apply({}, [[-1.0, 2.0]]).tolist()  # x + relu(x)
     [[-1.0, 4.0]]
     """
 
@@ -172,6 +172,7 @@ class LowPrecision(Wrapper):
 
     The params, running statistics, normalizations, softmax and outputs stay in float32. The code of
     a custom layer also stays in float32, but the built-in layers that it runs compute in 16 bits.
+    The inputs and outputs have the shapes that they have for `layer`.
 
     Args:
         layer: Any layer. The wrapper has the same params and state.
@@ -180,7 +181,8 @@ class LowPrecision(Wrapper):
             faster.
 
     >>> from jaxnn import Dense
-    >>> LowPrecision(Dense(1, 1, use_bias=False)).apply({"weight": np.ones((1, 1))}, [[257.0]])
+    >>> layer = LowPrecision(Dense(1, 1, use_bias=False))
+    >>> layer.apply({"weight": np.ones((1, 1))}, [[257.0]])  # bfloat16 rounds 257 to 256.
     Array([[256.]], dtype=float32)
     """
 
@@ -239,16 +241,19 @@ class Frozen(Wrapper):
     input. To train the layer later, use it without the wrapper, with the same params.
 
     Args:
-        layer: Any layer.
+        layer: Any layer. The wrapper has the same params and state, and takes the same inputs.
 
     Raises:
         ValueError: In training, if custom code runs the `Frozen` without listing it in `parts`, so
             that training cannot tell which params are frozen.
 
-    >>> from jaxnn import Dense, init_train_state
-    >>> model, key = Frozen(Dense(2, 3)), jax.random.key(0)
-    >>> init_train_state(model, model.init(key), optax.sgd(0.1), key=key).frozen  # Leaf indices.
-    (0, 1)
+    >>> from jaxnn import Dense
+    >>> layer, params = Frozen(Dense(1, 1, use_bias=False)), {"weight": np.array([[2.0]])}
+    >>> layer.apply(params, [[3.0]]).tolist()
+    [[6.0]]
+    >>> grads = jax.grad(lambda params: layer.apply(params, [[3.0]]).sum())(params)
+    >>> grads["weight"].tolist()
+    [[0.0]]
     """
 
     def traits(self) -> Traits:

@@ -1,4 +1,13 @@
-"""Loss functions with one value per example, their weighted mean, and L1 and L2 penalties."""
+"""Loss functions with one value per example, their weighted mean, and L1 and L2 penalties.
+
+A loss takes a model's outputs and the targets, reduces only the last axis, and computes in float32
+or wider. For the scalar that `jax.grad` needs, call `.mean()` on the result, or use `mean_loss`. If
+either argument is a `Padded` (sequences padded to one length, together with their true lengths),
+the result is a `Padded` with one value per time step.
+
+An invalid label or target raises an error. Under `jit`, where values cannot be checked, it makes
+the loss and the gradient of its example NaN instead.
+"""
 
 from jaxnn.losses._functions import (
     absolute_error,

@@ -1,12 +1,7 @@
 """The built-in loss functions, each of which returns one value per row (example).
 
-A loss reduces only the last axis, and computes in float32 or wider. If either argument is a
-`Padded` (sequences padded to one length, together with their true lengths), the result is a
-`Padded` with one value per time step.
-
 Each function here checks its arguments through an `InputSpec`, such as `CLASS_LOGITS`, whose
-`apply_loss` method then calls the loss's formula in `_formulas.py`. An invalid label or target
-raises an error, except under `jit`, where it makes the loss and gradient of its row NaN.
+`apply_loss` method then calls the loss's formula in `_formulas.py`.
 """
 
 from __future__ import annotations
@@ -45,7 +40,8 @@ def softmax_cross_entropy(
     takes only distributions, and has `softmax_cross_entropy_with_integer_labels` for indices.
 
     Args:
-        logits: Shape `(..., classes)`. A logit of `-inf` masks out its class.
+        logits: The model's scores before any softmax, of shape `(..., classes)`. A logit of `-inf`
+            masks out its class.
         labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
         label_smoothing: The fraction of each label's probability that is distributed evenly over
             the unmasked classes (Szegedy et al., 2016).
@@ -53,8 +49,10 @@ def softmax_cross_entropy(
     Returns:
         Losses of shape `(...)`, in float32 or wider. They are a `Padded` if an argument is.
 
-    >>> print(f"{softmax_cross_entropy([[30.0, 0.0, 0.0]], [0])[0]:.4e}")
-    1.8715e-13
+    >>> logits = [[2.0, 0.0, 0.0], [0.0, 0.0, 0.0]]  # Two examples, and three classes.
+    >>> losses = softmax_cross_entropy(logits, [0, 2])
+    >>> print(np.asarray(losses).round(4))
+    [0.2395 1.0986]
     """
     smoothing = checks.number("label_smoothing", label_smoothing, "from 0 to 1")
     may_smooth = is_traced(smoothing) or smoothing != 0
@@ -91,8 +89,10 @@ def categorical_cross_entropy(
     Returns:
         Losses of shape `(...)`, in float32 or wider. They are a `Padded` if an argument is.
 
-    >>> print(f"{categorical_cross_entropy([[0.7, 0.1, 0.2]], [0])[0]:.6f}")
-    0.356675
+    >>> probs = [[0.7, 0.1, 0.2], [0.1, 0.5, 0.4]]
+    >>> losses = categorical_cross_entropy(probs, [0, 1])
+    >>> print(np.asarray(losses).round(4))  # -log(0.7) and -log(0.5).
+    [0.3567 0.6931]
     """
     formula = functools.partial(formulas.categorical_cross_entropy, clip=_check_clip(clip))
     return input_specs.CLASS_PROBABILITIES.apply_loss(formula, probs, labels)
@@ -111,7 +111,7 @@ def sigmoid_cross_entropy(logits: ArrayOrPadded, targets: ArrayOrPadded) -> Arra
     It is optax's `sigmoid_binary_cross_entropy`, averaged over the last axis.
 
     Args:
-        logits: Shape `(..., outputs)` or `(batch,)`.
+        logits: The model's scores before any sigmoid, of shape `(..., outputs)` or `(batch,)`.
         targets: Values in [0, 1], with the shape of `logits`.
 
     Returns:
@@ -121,8 +121,9 @@ def sigmoid_cross_entropy(logits: ArrayOrPadded, targets: ArrayOrPadded) -> Arra
     Raises:
         ValueError: The shapes differ, or a target is outside [0, 1].
 
-    >>> round(float(sigmoid_cross_entropy([0.0], [1])[0]), 4)
-    0.6931
+    >>> losses = sigmoid_cross_entropy([0.0, 2.0, 2.0], [1, 1, 0])
+    >>> print(np.asarray(losses).round(4))
+    [0.6931 0.1269 2.1269]
     """
     return input_specs.BINARY_LOGITS.apply_loss(formulas.sigmoid_cross_entropy, logits, targets)
 
@@ -158,8 +159,9 @@ def binary_cross_entropy(
     Raises:
         ValueError: The shapes differ, or a target is outside [0, 1].
 
-    >>> round(float(binary_cross_entropy([0.5], [1])[0]), 4)
-    0.6931
+    >>> losses = binary_cross_entropy([0.9, 0.9], [1, 0])
+    >>> print(np.asarray(losses).round(4))  # -log(0.9) and -log(0.1).
+    [0.1054 2.3026]
     """
     formula = functools.partial(formulas.binary_cross_entropy, clip=_check_clip(clip))
     return input_specs.BINARY_PROBABILITIES.apply_loss(formula, probs, targets)
@@ -187,7 +189,7 @@ def squared_error(predictions: ArrayOrPadded, targets: ArrayOrPadded) -> Array |
     Raises:
         ValueError: The shapes differ. The arguments are never broadcast.
 
-    >>> squared_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()
+    >>> squared_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()  # The mean of 1 and 9.
     [5.0]
     """
     return input_specs.REGRESSION.apply_loss(formulas.squared_error, predictions, targets)
@@ -215,7 +217,7 @@ def absolute_error(predictions: ArrayOrPadded, targets: ArrayOrPadded) -> Array 
     Raises:
         ValueError: The shapes differ. The arguments are never broadcast.
 
-    >>> absolute_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()
+    >>> absolute_error([[1.0, 5.0]], [[2.0, 2.0]]).tolist()  # The mean of 1 and 3.
     [2.0]
     """
     return input_specs.REGRESSION.apply_loss(formulas.absolute_error, predictions, targets)

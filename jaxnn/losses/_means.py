@@ -64,7 +64,8 @@ def mean_loss(
         The mean, as a scalar array.
 
     >>> from jaxnn import squared_error
-    >>> float(mean_loss(squared_error, [1.0, 3.0, float("nan")], [0, 0, 0], weights=[3, 1, 0]))
+    >>> predictions, targets = [1.0, 3.0, float("nan")], [0.0, 0.0, 0.0]
+    >>> float(mean_loss(squared_error, predictions, targets, weights=[3, 1, 0]))  # (3 + 9) / 4
     3.0
     """
     loss = make_loss_comparable(loss)

@@ -32,12 +32,17 @@ def l1_penalty(strength: float, model: Layer | None = None) -> Penalty:
 
     Args:
         strength: The penalty's coefficient, at least 0.
-        model: The model that the params belong to. It tells the penalty to ignore the axes that a
-            `Repeat` or an `Ensemble` adds. `fit` and `train_step` supply it, so pass it only in a
-            training loop of your own.
+        model: The model that the params belong to. `Repeat` and `Ensemble` add an axis to their
+            params, so the model is needed to tell a stack of biases from a matrix. `fit` and
+            `train_step` supply it, so pass it only in a training loop of your own.
 
-    >>> float(l1_penalty(0.5)({"weight": jnp.full((2, 1), -3.0)}))
-    3.0
+    Returns:
+        A function from params to a scalar. Pass it as `penalty=` to `fit` or `train_step`, or add
+        its result to your loss.
+
+    >>> params = {"weight": jnp.array([[3.0], [-4.0]]), "bias": jnp.ones(1)}
+    >>> float(l1_penalty(0.5)(params))  # 0.5 * (3 + 4)
+    3.5
     """
     return _NormPenalty(strength, squared=False, model=model)
 
@@ -49,12 +54,17 @@ def l2_penalty(strength: float, model: Layer | None = None) -> Penalty:
 
     Args:
         strength: The penalty's coefficient, at least 0.
-        model: The model that the params belong to. It tells the penalty to ignore the axes that a
-            `Repeat` or an `Ensemble` adds. `fit` and `train_step` supply it, so pass it only in a
-            training loop of your own.
+        model: The model that the params belong to. `Repeat` and `Ensemble` add an axis to their
+            params, so the model is needed to tell a stack of biases from a matrix. `fit` and
+            `train_step` supply it, so pass it only in a training loop of your own.
 
-    >>> float(l2_penalty(0.5)({"weight": jnp.full((2, 1), 3.0), "bias": jnp.ones(1)}))
-    9.0
+    Returns:
+        A function from params to a scalar. Pass it as `penalty=` to `fit` or `train_step`, or add
+        its result to your loss.
+
+    >>> params = {"weight": jnp.array([[3.0], [-4.0]]), "bias": jnp.ones(1)}
+    >>> float(l2_penalty(0.5)(params))  # 0.5 * (9 + 16)
+    12.5
     """
     return _NormPenalty(strength, squared=True, model=model)
 

@@ -1,15 +1,5 @@
 """Classification metrics, computed from a model's outputs for an entire data set at once.
 
-These rules apply to every function here:
-
-- The outputs are scores with one value per class. Predicted classes raise an error.
-- A label that is a distribution counts as its most likely class, except in the Brier score and
-  the cross-entropy.
-- Ties between outputs go to the lowest class index.
-- The result is NaN if an example with nonzero weight has a NaN output, or if all weights are 0.
-- The outputs or the labels may be a `Padded` (sequences padded to one length, together with their
-  true lengths). Each time step then counts as one example, and the padding is left out.
-
 `CLASS_LOGITS` and the similar constants describe the kinds of outputs and labels to check for. The
 formulas are in `_definitions.py`.
 """
@@ -53,6 +43,9 @@ def accuracy(
         labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
+    Returns:
+        A scalar from 0 to 1.
+
     >>> float(accuracy([[0.7, 0.3], [0.6, 0.4]], [0, 1]))
     0.5
     """
@@ -67,8 +60,13 @@ def loss_and_accuracy(probs: ArrayOrPadded, labels: ArrayOrPadded) -> tuple[Arra
         probs: Probabilities of shape `(..., classes)`, which must sum to 1 over the last axis.
         labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
 
-    >>> [round(float(value), 4) for value in loss_and_accuracy([[0.7, 0.3]], [0])]
-    [0.3567, 1.0]
+    Returns:
+        Two scalars: the loss and the accuracy.
+
+    >>> probs = [[0.7, 0.1, 0.2], [0.1, 0.5, 0.4], [0.02, 0.9, 0.08]]
+    >>> loss, fraction_correct = loss_and_accuracy(probs, [0, 1, 1])
+    >>> print(f"{loss:.4f} {fraction_correct:.1f}")
+    0.3851 1.0
     """
     return _loss_and_accuracy(*_check_scores(CLASS_PROBABILITIES, probs, labels))
 
@@ -90,7 +88,7 @@ def top_k_accuracy(
     """Returns the fraction of examples whose label is among the `k` largest outputs.
 
     Ties go to the lowest class index, as in `accuracy`. In scikit-learn they go to the highest.
-    In `metrics=`, `k` is part of the name, as in `"top_5_accuracy"`.
+    In `metrics=`, `k` is part of the name, such as `"top_5_accuracy"`.
 
     Args:
         outputs: Logits or probabilities of shape `(..., classes)`.
@@ -98,7 +96,11 @@ def top_k_accuracy(
         k: The number of top classes that count as correct. It may be traced.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    >>> top_k_accuracy([[3.0, 2.0, 1.0]] * 2, [1, 2], 2).tolist()
+    Returns:
+        A scalar from 0 to 1.
+
+    >>> outputs = [[3.0, 2.0, 1.0], [3.0, 2.0, 1.0]]  # The top two classes are 0 and 1.
+    >>> float(top_k_accuracy(outputs, [1, 2], k=2))
     0.5
     """
     arguments = _check_scores(CLASS_LOGITS, outputs, labels, weights)
@@ -120,7 +122,11 @@ def balanced_accuracy(
         labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    >>> balanced_accuracy([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
+    Returns:
+        A scalar from 0 to 1.
+
+    >>> outputs = [[0.8, 0.2], [0.6, 0.4], [0.3, 0.7]]  # Predicts the classes 0, 0 and 1.
+    >>> float(balanced_accuracy(outputs, [0, 1, 1]))  # The mean of 1/1 and 1/2.
     0.75
     """
     arguments = _check_scores(CLASS_LOGITS, outputs, labels, weights)
@@ -142,7 +148,10 @@ def binary_accuracy(
         threshold: Usually 0 for logits and 0.5 for probabilities.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    >>> binary_accuracy([2.0, -1.0], [1, 1], threshold=0).tolist()
+    Returns:
+        A scalar from 0 to 1.
+
+    >>> float(binary_accuracy([2.0, -1.0], [1, 1], threshold=0))
     0.5
     """
     threshold = checks.number("threshold", threshold, "finite")
@@ -165,7 +174,8 @@ def confusion_matrix(
         boolean, and otherwise sums of weights as floats. If an output is NaN, or a traced label is
         invalid, every element is -1 for integers or NaN for floats.
 
-    >>> confusion_matrix([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1]).tolist()
+    >>> outputs = [[0.8, 0.2], [0.6, 0.4], [0.3, 0.7]]  # Predicts the classes 0, 0 and 1.
+    >>> confusion_matrix(outputs, [0, 1, 1]).tolist()
     [[1, 0], [1, 1]]
     """
     arguments = _check_scores(CLASS_LOGITS, outputs, labels, weights)
@@ -195,7 +205,11 @@ def precision(
             frequency in the labels.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    >>> precision([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1], average=None).tolist()
+    Returns:
+        An array of shape `(classes,)` if `average` is None, and otherwise a scalar.
+
+    >>> outputs = [[0.8, 0.2], [0.6, 0.4], [0.3, 0.7]]  # Predicts the classes 0, 0 and 1.
+    >>> precision(outputs, [0, 1, 1], average=None).tolist()
     [0.5, 1.0]
     """
     metric = _get_class_metric("precision", average)
@@ -222,7 +236,11 @@ def recall(
             frequency in the labels.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    >>> recall([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1], average=None).tolist()
+    Returns:
+        An array of shape `(classes,)` if `average` is None, and otherwise a scalar.
+
+    >>> outputs = [[0.8, 0.2], [0.6, 0.4], [0.3, 0.7]]  # Predicts the classes 0, 0 and 1.
+    >>> recall(outputs, [0, 1, 1], average=None).tolist()
     [1.0, 0.5]
     """
     metric = _get_class_metric("recall", average)
@@ -249,8 +267,12 @@ def f1_score(
             frequency in the labels.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    >>> f1_score(np.eye(2), [0, 1], average="macro").tolist()
-    1.0
+    Returns:
+        An array of shape `(classes,)` if `average` is None, and otherwise a scalar.
+
+    >>> outputs = [[0.8, 0.2], [0.6, 0.4], [0.3, 0.7]]  # Predicts the classes 0, 0 and 1.
+    >>> print(f"{f1_score(outputs, [0, 1, 1], average='macro'):.3f}")
+    0.667
     """
     metric = _get_class_metric("f1", average)
     return compute_metric(metric, *_check_scores(CLASS_LOGITS, outputs, labels, weights))
@@ -279,7 +301,11 @@ def iou(
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`. To leave out
             the pixels labelled 255, pass `labels != 255`.
 
-    >>> iou([[2.0, 1.0], [2.0, 1.0], [1.0, 2.0]], [0, 1, 1], average=None).tolist()
+    Returns:
+        An array of shape `(classes,)` if `average` is None, and otherwise a scalar.
+
+    >>> outputs = [[0.8, 0.2], [0.6, 0.4], [0.3, 0.7]]  # Predicts the classes 0, 0 and 1.
+    >>> iou(outputs, [0, 1, 1], average=None).tolist()
     [0.5, 0.5]
     """
     metric = _get_class_metric("iou", average)
@@ -298,8 +324,11 @@ def brier_score(
         labels: Class indices of shape `(...)`, or distributions of shape `(..., classes)`.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    >>> brier_score([[0.5, 0.5]], [0]).tolist()
-    0.25
+    Returns:
+        A scalar, which is 0 for perfect predictions.
+
+    >>> float(brier_score([[0.75, 0.25]], [0]))  # (0.25**2 + 0.25**2) / 2
+    0.0625
     """
     arguments = _check_scores(CLASS_PROBABILITIES, probs, labels, weights)
     return compute_metric(_get_metric("brier_score"), *arguments)
@@ -324,7 +353,11 @@ def calibration_error(
             includes its upper edge.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    >>> calibration_error([[0.75, 0.25]], [0]).tolist()
+    Returns:
+        A scalar from 0 to 1, which is 0 if the confidence equals the accuracy in every bin.
+
+    >>> probs = [[0.75, 0.25], [0.75, 0.25]]  # 75% confident, but right only half of the time.
+    >>> float(calibration_error(probs, [0, 1]))
     0.25
     """
     metric = get_calibration_metric(checks.integer("bins", bins), logits=False)

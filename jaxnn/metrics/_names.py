@@ -56,28 +56,35 @@ AVERAGED_METRICS = {"precision": "precision", "recall": "recall", "f1_score": "f
 class Metric:
     """A custom metric for `evaluate`, `evaluate_batches`, `fit` and `sweep`.
 
-    The data is processed in slices. `statistics` reduces one slice to sums, those sums are added
-    over all slices and devices, and `finalize` turns the total into the metric's value.
+    Those functions process the data a batch at a time, so a metric is defined in two steps.
+    `statistics` reduces one batch to sums. jaxnn adds those sums over all batches and devices, and
+    `finalize` turns the total into the metric's value.
+
+    For padded sequences, `statistics` gets its outputs and targets as a `Padded`, with their
+    lengths. If the function is a weighted sum over time steps, it gets plain arrays instead. jaxnn
+    detects that by tracing the function, or you can declare it by giving the function the attribute
+    `traits = Traits(stepwise=True)`.
 
     Args:
         name: The metric's key in the results.
         statistics: A function `(outputs, targets, weights) -> sums`, where `sums` is a pytree of
             arrays whose shapes do not depend on the number of examples. `outputs` is what the
             model's `apply` returns. `weights` holds the sample weights, as floats with the shape of
-            the loss, such as `(batch,)`. Multiply every summand by its weight, because a slice may
-            be filled up with extra examples of weight 0. Padded sequences arrive as a `Padded`,
-            with their lengths. They arrive as plain arrays instead if the function is a weighted
-            sum over time steps. Either jaxnn proves that, or the function declares it with the
-            attribute `traits = Traits(stepwise=True)`.
+            the loss, such as `(batch,)`. Multiply every summand by its weight, because a batch may
+            be padded with extra examples of weight 0.
         finalize: A function from the total of the sums to the metric's value.
         higher_is_better: Whether larger values are better. It must be set for the metric to be
             used as the `monitor` of training.
 
-    >>> mean_error = Metric(
-    ...     "mean_error",
-    ...     lambda outputs, targets, w: ((w * (outputs - targets)[:, 0]).sum(), w.sum()),
-    ...     lambda total: total[0] / total[1],
-    ... )
+    >>> from jaxnn import Dense, evaluate, squared_error
+    >>> def error_sums(outputs, targets, weights):
+    ...     return (weights * (outputs - targets)[:, 0]).sum(), weights.sum()
+    >>> mean_error = Metric("mean_error", error_sums, lambda total: total[0] / total[1])
+    >>> model, params = Dense(1, 1, use_bias=False), {"weight": np.array([[2.0]])}
+    >>> x = y = np.array([[1.0], [2.0]])  # The model predicts 2 and 4.
+    >>> results = evaluate(model, params, x, y, loss=squared_error, metrics=[mean_error])
+    >>> float(results["mean_error"])
+    1.5
     """
 
     name: str

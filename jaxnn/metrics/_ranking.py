@@ -51,11 +51,14 @@ def roc_auc(
             one class occurs.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
+    Returns:
+        A scalar from 0 to 1. Random scores give about 0.5.
+
     Raises:
         ValueError: The scores look like probabilities that have saturated at 0 or 1.
 
-    >>> float(roc_auc([6.0, 7.0, 8.0, 9.0], [0, 0, 1, 1]))
-    1.0
+    >>> float(roc_auc([6.0, 7.0, 8.0, 9.0], [0, 1, 0, 1]))  # 3 of the 4 pairs are in order.
+    0.75
     """
     arguments = _check_arguments(scores, "labels", labels, weights)
     if all(map(is_concrete, arguments)):
@@ -78,7 +81,10 @@ def average_precision(
             example scores 0.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
-    >>> float(average_precision([3.0, 2.0, 1.0, 0.0], [1, 0, 0, 1]))
+    Returns:
+        A scalar from 0 to 1.
+
+    >>> float(average_precision([3.0, 2.0, 1.0, 0.0], [1, 0, 0, 1]))  # The mean of 1/1 and 2/4.
     0.75
     """
     return _compute(mean_precision, *_check_arguments(scores, "targets", targets, weights))

@@ -29,6 +29,9 @@ def rmse(
         targets: The true values, with the shape of `predictions`.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
 
+    Returns:
+        A scalar, in the units of the targets.
+
     >>> float(rmse([1.0, 7.0], [0.0, 0.0]))
     5.0
     """
@@ -44,6 +47,9 @@ def mae(
         predictions: Shape `(..., outputs)` or `(batch,)`.
         targets: The true values, with the shape of `predictions`.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
+
+    Returns:
+        A scalar, in the units of the targets.
 
     >>> float(mae([1.0, 7.0], [0.0, 0.0]))
     4.0
@@ -63,6 +69,10 @@ def r2(
         predictions: Shape `(..., outputs)` or `(batch,)`.
         targets: The true values, with the shape of `predictions`.
         weights: Sample weights of shape `(...)` or a prefix of it, such as `(batch,)`.
+
+    Returns:
+        A scalar, which is 1 for exact predictions, 0 for predicting the targets' mean, and negative
+        for anything worse.
 
     >>> float(r2([1.0, 2.0, 4.0], [1.0, 2.0, 3.0]))
     0.5

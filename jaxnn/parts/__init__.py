@@ -1,17 +1,11 @@
 """Tools to find, replace, freeze, adapt and inspect the parts (named sublayers) of any model.
 
-A part's path is its keys in the params joined by `/`, such as `blocks/attention/query`. A wrapper,
-such as `Residual` or `Repeat`, adds no key, and so shares the path of the layer inside it.
-`jaxnn.summary` prints the paths of a model.
+A part's path is its keys in the params joined by `/`, such as `blocks/attention/query`. In a list
+of layers, the key is the layer's index. A wrapper, such as `Residual` or `Repeat`, adds no key, and
+so shares the path of the layer inside it. `jaxnn.summary` prints the paths of a model.
 
-A `where` argument selects parts. It is one of the following, or a list of them:
-
-- A pattern, such as `"attention/*"`, which must match the last keys of a path in full. `*` matches
-  any text within one key. If several layers share the path, the outermost is selected.
-- A `Layer` class, which selects its instances.
-- A function `(path, layer) -> bool`, which selects the layers for which it returns True.
-
-A selector that matches nothing raises a `ValueError` that lists the most similar paths.
+A `where` argument selects parts by path, by class or with a function, as in `parts.find`. Layers
+are immutable, so a function that edits a model returns a new one.
 """
 
 from jaxnn.parts._capture import capture

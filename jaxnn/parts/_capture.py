@@ -62,8 +62,7 @@ def capture(
         model: Any layer.
         params: The model's params.
         x: The inputs: an array, a `Padded`, or a pytree of them.
-        where: The sublayers to capture: a path pattern, a `Layer` class, a function
-            `(path, layer) -> bool`, or a list of these. Pass `[]` to capture nothing.
+        where: The sublayers to capture, as in `parts.find`. Pass `[]` to capture nothing.
         patch: Maps selectors, in the same form as `where`, to functions. Each function gets a
             sublayer's outputs, and returns the outputs to use instead. If it has an argument named
             `index`, it also gets the index of the copy in a `Repeat` or `Ensemble`. Values are
@@ -77,8 +76,10 @@ def capture(
 
     >>> from jaxnn import Dense, Sequential
     >>> model = Sequential({"hidden": Dense(2, 4), "head": Dense(4, 3)})
-    >>> capture(model, model.init(jax.random.key(0)), np.ones((5, 2)), "hidden")[1]["hidden"].shape
-    (5, 4)
+    >>> params = model.init(jax.random.key(0))
+    >>> y, captured = capture(model, params, np.ones((5, 2)), "hidden")
+    >>> y.shape, captured["hidden"].shape
+    ((5, 3), (5, 4))
     """
     require_layer("model", model)
     recorder = _Recorder(model, where, patch or {})

@@ -58,8 +58,7 @@ def replace(
     Args:
         model: Any layer.
         params: The model's params.
-        where: The layers to replace: a path pattern, a `Layer` class, a function
-            `(path, layer) -> bool`, or a list of these.
+        where: The layers to replace, as in `parts.find`.
         make: Returns the new layer (or a function of `x`), given the old one.
         key: A random key, required if any params must be initialized.
         state: The running statistics, if the model has any.
@@ -69,8 +68,11 @@ def replace(
 
     >>> from jaxnn import Dense, mlp
     >>> model, key = mlp([2, 8, 3]), jax.random.key(0)
-    >>> replace(model, model.init(key), "2", lambda old: Dense(8, 5), key=key)[0].layers[2]
-    Dense(8, 5)
+    >>> model, params, _ = replace(model, model.init(key), "2", lambda old: Dense(8, 5), key=key)
+    >>> model.layers
+    (Dense(2, 8), Activation('relu'), Dense(8, 5))
+    >>> params[2]["weight"].shape
+    (8, 5)
     """
     selected = {(nested.path, nested.layer) for nested in select_layers(model, where)}
     state = check_params_and_state(model, params, state)
@@ -96,13 +98,17 @@ def freeze(model: Layer, where: Where = "*", *, keep: Where = ()) -> Layer:
 
     Args:
         model: Any layer.
-        where: What to freeze: a path pattern, a `Layer` class, a function `(path, layer) -> bool`,
-            or a list of these. A pattern may match an array, such as `"bias"`. Defaults to all.
+        where: The layers to freeze, as in `parts.find`. A pattern may also match an array, such as
+            `"bias"`. By default, everything is frozen.
         keep: What stays trainable even if `where` selects it, in the same form.
 
-    >>> from jaxnn import mlp
-    >>> freeze(mlp([2, 8, 3]), keep=["2", "bias"]).arrays
-    ('0/weight',)
+    Returns:
+        A wrapper around `model`, with the same inputs, outputs, params and state.
+
+    >>> from jaxnn import mlp, parts
+    >>> model = freeze(mlp([2, 8, 3]), keep="2")  # Trains only the last layer.
+    >>> parts.trainable(model)
+    [{'bias': False, 'weight': False}, {}, {'bias': True, 'weight': True}]
     """
     frozen = select_arrays(model, where) - select_arrays(model, keep)
     return FrozenArrays(model, tuple(sorted(frozen)))
@@ -120,12 +126,13 @@ def unroll(model: Layer, params: Params, *, state: State = None) -> tuple[Layer,
         state: The running statistics, if the model has any.
 
     Returns:
-        The new model, params and state. Each block's path ends in its index, as in `blocks/0`.
+        The new model, params and state. Each block's path ends in its index, such as `blocks/0`.
 
     >>> from jaxnn import Dense, Repeat
-    >>> model = Repeat(Dense(2, 2), 3)
-    >>> len(unroll(model, model.init(jax.random.key(0)))[1])
-    3
+    >>> model = Repeat(Dense(2, 2, use_bias=False), 3)
+    >>> model, params, _ = unroll(model, {"weight": np.ones((3, 2, 2))})
+    >>> [block["weight"].shape for block in params]
+    [(2, 2), (2, 2), (2, 2)]
     """
     require_layer("model", model)
     state = check_params_and_state(model, params, state)

@@ -28,7 +28,8 @@ def layer_outputs(
         key: A random key, for layers that sample at inference.
 
     Returns:
-        A list with one entry per layer. The last entry is the model's outputs.
+        A list with the outputs of each layer. The last entry is the model's outputs. To look inside
+        nested layers, use `parts.capture`.
 
     >>> from jaxnn import mlp
     >>> model = mlp([2, 8, 3])

@@ -40,28 +40,30 @@ def add_lora(
 ) -> tuple[Layer, Params]:
     """Adds a low-rank update to each `Dense` in the selected layers, and freezes everything else.
 
-    Each adapted layer adds `alpha / rank * x @ lora_a @ lora_b` to its outputs. `lora_a` has shape
-    `(in, rank)`. `lora_b` has shape `(rank, out)` and starts at zero, so the outputs are unchanged
-    until training begins.
+    This is LoRA (Hu et al., 2021), which fine-tunes a large model by training few params. Each
+    adapted layer gets an adapter: the matrices `lora_a` of shape `(in, rank)` and `lora_b` of shape
+    `(rank, out)`. It adds `alpha / rank * x @ lora_a @ lora_b` to its outputs. `lora_b` starts at
+    zero, so the outputs are unchanged until training begins.
 
     Args:
         model: Any layer.
         params: The model's params.
-        where: The layers to adapt: a path pattern such as `"attention/*"`, a `Layer` class, a
-            function `(path, layer) -> bool`, or a list of these.
+        where: The layers to adapt, such as `"attention/*"`, as in `parts.find`.
         key: A random key for initializing `lora_a`.
         rank: The rank of the update.
         alpha: Scales the update by `alpha / rank`. Defaults to `rank`.
         dropout: The dropout rate for the inputs of each update, in training.
-        keep: Other layers or arrays that stay trainable, such as a new output layer.
+        keep: Other layers or arrays that stay trainable, such as a new output layer, as in
+            `parts.freeze`.
 
     Returns:
         The new model and params.
 
     >>> from jaxnn import Dense
-    >>> model, key = Dense(64, 64), jax.random.key(0)
-    >>> add_lora(model, model.init(key), Dense, key=key, rank=2)[1]["lora_a"].shape
-    (64, 2)
+    >>> model, key = Dense(4, 3), jax.random.key(0)
+    >>> model, params = add_lora(model, model.init(key), Dense, key=key, rank=2)
+    >>> jax.tree.map(np.shape, params)
+    {'bias': (3,), 'lora_a': (4, 2), 'lora_b': (2, 3), 'weight': (4, 3)}
     """
     _check_params(model, params)
     dense_paths = set[LayerPath]()
@@ -82,11 +84,19 @@ def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
     A 16-bit weight becomes float32, so that the update is not lost to rounding.
 
     Args:
-        model: A model from `add_lora`.
+        model: A model with adapters, as in `parts.add_lora`.
         params: The adapted model's params.
 
     Returns:
         The model as it was before `add_lora`, and params with which it gives the adapted outputs.
+
+    >>> from jaxnn import Dense
+    >>> model, params = Dense(1, 1, use_bias=False), {"weight": np.array([[1.0]])}
+    >>> model, params = add_lora(model, params, Dense, key=jax.random.key(0), rank=1)
+    >>> params |= {"lora_a": np.array([[2.0]]), "lora_b": np.array([[3.0]])}  # As if trained.
+    >>> model, params = merge_lora(model, params)
+    >>> model, params["weight"].tolist()  # 1 + 2 * 3
+    (Dense(1, 1, use_bias=False), [[7.0]])
     """
     _check_params(model, params)
     arrays = leaves_by_path(params)
@@ -105,16 +115,18 @@ def without_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
     """Removes the adapters, and discards their low-rank updates.
 
     Args:
-        model: A model from `add_lora`.
+        model: A model with adapters, as in `parts.add_lora`.
         params: The adapted model's params.
 
     Returns:
         The model as it was before `add_lora`, and its arrays from `params`, which are not copied.
 
     >>> from jaxnn import Dense
-    >>> model, key = Dense(4, 4), jax.random.key(0)
-    >>> without_lora(*add_lora(model, model.init(key), Dense, key=key, rank=2))[0]
-    Dense(4, 4)
+    >>> model, key = Dense(4, 3), jax.random.key(0)
+    >>> model, params = add_lora(model, model.init(key), Dense, key=key, rank=2)
+    >>> model, params = without_lora(model, params)
+    >>> model, list(params)
+    (Dense(4, 3), ['bias', 'weight'])
     """
     _check_params(model, params)
     select_layers(model, LoRA)  # Raises if the model has no adapter.

@@ -16,8 +16,8 @@ def mask(model: Layer, where: Where) -> PyTree:
 
     Args:
         model: Any layer.
-        where: A path pattern, a `Layer` class, a function `(path, layer) -> bool`, or a list of
-            these. A pattern may match an array, such as `"bias"`, as well as a layer.
+        where: The layers to select, as in `parts.find`. A pattern may also match an array, such as
+            `"bias"`.
 
     Returns:
         A pytree with the structure of the params, with True at the selected arrays.
@@ -33,9 +33,16 @@ def mask(model: Layer, where: Where) -> PyTree:
 
 
 def matrices(model: Layer) -> PyTree:
-    """Returns a mask, shaped like the params, that is True at the arrays with two or more axes.
+    """Returns a mask of the params with two or more axes, which leaves out biases and norm scales.
 
-    The leading axes along which `Repeat` or `Ensemble` stack copies of a layer do not count.
+    Use it to apply weight decay only to weights: `optax.adamw(1e-3, mask=matrices(model))`. The
+    leading axes along which `Repeat` or `Ensemble` stack copies of a layer do not count.
+
+    Args:
+        model: Any layer.
+
+    Returns:
+        A pytree with the structure of the params, and a boolean in the place of each array.
 
     >>> from jaxnn import Dense, Repeat
     >>> matrices(Repeat(Dense(2, 2), 3))
@@ -52,11 +59,17 @@ def matrices(model: Layer) -> PyTree:
 
 
 def trainable(model: Layer) -> PyTree:
-    """Returns a mask, shaped like the params, that is True at the arrays that are not frozen.
+    """Returns a mask that is True at the params that are not frozen.
 
     Frozen params have zero gradients, but weight decay would still change them. In a custom
     training loop, `optax.masked(optimizer, trainable(model))` prevents that, and keeps no optimizer
     state for them.
+
+    Args:
+        model: Any layer.
+
+    Returns:
+        A pytree with the structure of the params, and a boolean in the place of each array.
 
     >>> from jaxnn import Dense, parts
     >>> trainable(parts.freeze(Dense(2, 3), "weight"))

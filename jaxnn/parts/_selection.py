@@ -33,17 +33,26 @@ def find(model: Layer, where: Where) -> dict[str, Layer]:
 
     Args:
         model: Any layer.
-        where: A path pattern, a `Layer` class, a function `(path, layer) -> bool`, or a list of
-            these.
+        where: One of the following selectors, or a list of them.
+
+            - A pattern, such as `"attention/*"`, which must match the last keys of a path in full.
+              `*` matches any text within one key. If several layers share the path, the outermost
+              is selected.
+            - A `Layer` class, which selects its instances.
+            - A function `(path, layer) -> bool`, which selects the layers for which it is True.
 
     Returns:
-        The selected layers by path, in the order in which the model lists them.
+        The selected layers by path, in the order in which the model lists them. A path is a layer's
+        keys or list indices in the params, joined by `/`.
 
-    >>> from jaxnn import transformer
+    Raises:
+        ValueError: A selector matches nothing. The message lists the most similar paths.
+
+    >>> from jaxnn import Dense, mlp, transformer
+    >>> find(mlp([2, 8, 3]), Dense)
+    {'0': Dense(2, 8), '2': Dense(8, 3)}
     >>> list(find(transformer(10, 8, 2, 2), ["query", "value"]))
     ['2/0/1/query', '2/0/1/value']
-
-    Each number in a path is an index into a container's list of layers.
     """
     found: dict[str, Layer] = {}
     for nested in select_layers(model, where):

@@ -31,7 +31,8 @@ _SCOPE_PREFIX = "jaxnn_layer_"
 def summary(model: Layer, x: Inputs | None = None) -> str:
     """Returns a printable table of a model's layers, with their paths and parameter counts.
 
-    It allocates no parameters, so it works for a model of any size.
+    It allocates no parameters, so it works for a model of any size. The paths in the first column
+    select layers, as in `parts.find`.
 
     Args:
         model: Any layer.
