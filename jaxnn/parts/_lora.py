@@ -103,9 +103,10 @@ def merge_lora(model: Layer, params: Params) -> tuple[Layer, Params]:
     for nested in select_layers(model, LoRA):
         lora: Any = nested.layer
         prefix = path_prefix(nested.path)
-        a, b = upcast(arrays[f"{prefix}lora_a"]), upcast(arrays[f"{prefix}lora_b"])
+        weight, a, b = (
+            upcast(jnp.asarray(arrays[prefix + name])) for name in ("weight", "lora_a", "lora_b")
+        )
         update = jnp.matmul(a, b, precision="highest")
-        weight = upcast(arrays[f"{prefix}weight"])
         arrays[f"{prefix}weight"] = weight + lora.alpha / lora.rank * update
     return without_lora(model, tree_from_paths(abstract_params(model), arrays))
 

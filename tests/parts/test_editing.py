@@ -222,3 +222,11 @@ def test_muon_with_the_matrices_mask_orthogonalizes_each_stacked_matrix():
     updates = by_path(jax.tree.map(np.subtract, run.params, params))
     close(np.linalg.svdvals(updates["2/0/1/value/weight"]), np.ones((2, 4)), atol=0.35)
     assert np.allclose(abs(updates["2/0/0/scale"]), abs(updates["2/0/0/scale"]).max(), rtol=0.05)
+
+
+@pytest.mark.filterwarnings("error")
+def test_merging_float64_numpy_params_gives_no_warning():
+    model, params = jaxnn.Dense(1, 1, use_bias=False), {"weight": np.array([[1.0]])}
+    model, params = parts.add_lora(model, params, jaxnn.Dense, key=KEY, rank=1)
+    params |= {"lora_a": np.array([[2.0]]), "lora_b": np.array([[3.0]])}
+    assert parts.merge_lora(model, params)[1]["weight"].tolist() == [[7.0]]
