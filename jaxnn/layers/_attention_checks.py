@@ -215,10 +215,9 @@ def check_attention_fields(layer: Any) -> None:
     if layer.qk_norm_eps is not None:
         eps = checks.number("qk_norm_eps", layer.qk_norm_eps, "finite and at least 0")
         set_fields(layer, qk_norm_eps=eps)
-    if layer.output_bias is not None:
-        set_fields(layer, output_bias=checks.flag("output_bias", layer.output_bias))
-    if layer.key_bias is not None:
-        set_fields(layer, key_bias=checks.flag("key_bias", layer.key_bias))
+    for name in ("output_bias", "key_bias"):
+        if (has_bias := getattr(layer, name)) is not None:
+            set_fields(layer, **{name: checks.flag(name, has_bias)})
     if layer.qk_norm is not None:
         require_layer("qk_norm", layer.qk_norm)
         if layer.qk_norm_eps is not None:

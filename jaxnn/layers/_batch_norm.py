@@ -227,14 +227,7 @@ class BatchNorm(Norm):
         if min_batch_weight is not None and self.momentum < 1:
             momentum = jnp.minimum(momentum, 1 - min_batch_weight)
         return _batch_norm(
-            params,
-            state,
-            x,
-            context.training,
-            mask,
-            momentum,
-            self.eps,
-            normalize_masked_rows=mask is not None,
+            params, state, x, context.training, mask, momentum, self.eps, normalize_masked_rows=True
         )
 
 

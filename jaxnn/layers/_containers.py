@@ -212,26 +212,7 @@ def mlp(
     return Sequential(layers)
 
 
-class ListContainer(Layer):
-    """The base class of containers whose params and state are lists with one entry per layer."""
-
-    layers: Sequence[SublayerField]
-    _is_container = True
-
-    def __post_init__(self) -> None:
-        set_fields(self, layers=_check_layers(self, self.layers))
-
-    def init(self, key: Array) -> Params:
-        return _init_layers(self.layers, key)
-
-    def init_state(self) -> State:
-        return [layer.init_state() for layer in self.layers]
-
-    def parts(self) -> dict[PartName, Layer]:
-        return dict(enumerate(self.layers))
-
-
-class Parallel(ListContainer):
+class Parallel(Layer):
     """A container that gives the same input to each of its layers, and merges their outputs.
 
     Args:
@@ -248,13 +229,25 @@ class Parallel(ListContainer):
     (5, 7)
     """
 
+    layers: Sequence[SublayerField]
     _: KW_ONLY
     merge: Literal["concat", "add", "mean"] = "concat"
 
+    _is_container = True
+
     def __post_init__(self) -> None:
-        super().__post_init__()
+        set_fields(self, layers=_check_layers(self, self.layers))
         checks.choice("merge", self.merge, ["concat", "add", "mean"])
         checks.integer("the number of layers", len(self.layers))  # Raises if there are none.
+
+    def init(self, key: Array) -> Params:
+        return _init_layers(self.layers, key)
+
+    def init_state(self) -> State:
+        return [layer.init_state() for layer in self.layers]
+
+    def parts(self) -> dict[PartName, Layer]:
+        return dict(enumerate(self.layers))
 
     def traits(self) -> Traits:
         return Traits(stepwise=True)  # The container itself mixes neither rows nor time steps.

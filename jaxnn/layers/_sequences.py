@@ -80,16 +80,6 @@ def with_lengths(y: Array, lengths: Lengths) -> Array | Padded:
     return y if lengths is None else padded.zero_padding(Padded(y, lengths))
 
 
-def keep_bad_lengths(new: AnyArray, old: AnyArray, old_time: int) -> AnyArray:
-    """Returns the `new` lengths of a layer's outputs, but invalid wherever the `old` ones were.
-
-    A stride could otherwise round a bad length to a valid one. Concrete lengths were checked.
-    """
-    if is_concrete(old):
-        return new
-    return jnp.where(padded.is_bad_length(old, old_time), padded.INVALID_LENGTH, new)
-
-
 def attach_window_lengths(
     y: Array, x: Array, input_lengths: Lengths, time: WindowAxis
 ) -> Array | Padded:
@@ -111,7 +101,11 @@ def attach_window_lengths(
             )
         y = padded.nan_rows(y, too_short)
     lengths = windows.output_lengths(input_lengths, time)
-    return with_lengths(y, keep_bad_lengths(lengths, input_lengths, x.shape[1]))
+    if not is_concrete(input_lengths):  # Concrete lengths were checked.
+        # A stride could otherwise round an invalid length to a valid one.
+        is_bad = padded.is_bad_length(input_lengths, x.shape[1])
+        lengths = jnp.where(is_bad, padded.INVALID_LENGTH, lengths)
+    return with_lengths(y, lengths)
 
 
 def apply_per_time_step(function: Callable[[Array], Array], x: Padded) -> Padded:

@@ -36,7 +36,7 @@ from jaxnn._model import extras
 from jaxnn._model.advancing import advance_part
 from jaxnn._model.capturing import is_capturing
 from jaxnn._model.context import Context, attaches_sequence_lengths
-from jaxnn._model.fields import set_fields
+from jaxnn._model.fields import check_integer_fields
 from jaxnn._model.layer import Layer
 from jaxnn._model.traits import Traits
 from jaxnn.layers._activation import PROBABILITY_ACTIVATIONS, ensemble_mean_logits
@@ -93,7 +93,7 @@ class Repeat(Stacked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        set_fields(self, times=checks.integer("times", self.times))
+        check_integer_fields(self, "times")
 
     def traits(self) -> Traits:
         # The wrapper itself does not mix time steps, and it adds one leading axis to the params.
@@ -194,7 +194,7 @@ class Ensemble(Stacked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        set_fields(self, members=checks.integer("members", self.members))
+        check_integer_fields(self, "members")
 
     def traits(self) -> Traits:
         # The wrapper itself does not mix time steps, and it adds one leading axis to the params.

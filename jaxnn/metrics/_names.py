@@ -6,7 +6,6 @@ import dataclasses
 import re
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Literal, TypeAlias
 
 import jax
 
@@ -18,34 +17,6 @@ from jaxnn.metrics import _definitions as definitions
 from jaxnn.metrics._definitions import finalize_mean
 from jaxnn.metrics._ranking import area_under_roc, finalize_ranking, mean_precision
 
-# The names of the built-in metrics. `top_<k>_accuracy` works for any other positive `k` too.
-MetricName: TypeAlias = Literal[
-    "accuracy",
-    "balanced_accuracy",
-    "binary_accuracy",
-    "top_5_accuracy",
-    "confusion_matrix",
-    "class_precision",
-    "macro_precision",
-    "weighted_precision",
-    "class_recall",
-    "macro_recall",
-    "weighted_recall",
-    "class_f1",
-    "macro_f1",
-    "weighted_f1",
-    "class_iou",
-    "macro_iou",
-    "weighted_iou",
-    "roc_auc",
-    "average_precision",
-    "brier_score",
-    "calibration_error",
-    "perplexity",
-    "rmse",
-    "mae",
-    "r2",
-]
 # The metrics that sort all scores at once, with their formulas.
 RANKING_METRICS = {"roc_auc": area_under_roc, "average_precision": mean_precision}
 # The functions that take `average=`, each with the word that follows the average in its names.
@@ -115,7 +86,7 @@ def compute_metric(
 
 
 @cache
-def metric_by_name(name: MetricName | str, *, logits: bool) -> Metric:
+def metric_by_name(name: str, *, logits: bool) -> Metric:
     """Returns the built-in metric with this name. Raises if there is none."""
     if match := re.fullmatch(r"top_([1-9]\d*)_accuracy", name):
         statistics = partial(definitions.top_k_accuracy_sums, k=int(match[1]))

@@ -2,7 +2,6 @@
 
 import math
 import re
-import typing
 from functools import partial
 
 import jax
@@ -12,7 +11,6 @@ import pytest
 from scipy.special import softmax
 
 import jaxnn
-from jaxnn.metrics._names import MetricName, _make_built_in_metrics
 from tests.support import close
 
 sk = pytest.importorskip("sklearn.metrics")
@@ -180,8 +178,3 @@ def test_no_metric_needs_memory_quadratic_in_rows_or_classes(metric):
             )
         )
         assert largest <= max(math.prod(shape), jax.eval_shape(metric, outputs, labels).size)
-
-
-def test_the_type_of_metric_names_lists_every_built_in_metric():
-    names = [*_make_built_in_metrics(logits=True), "top_5_accuracy"]
-    assert sorted(typing.get_args(MetricName)) == sorted(names)
