@@ -6,7 +6,6 @@ import dataclasses
 import re
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Literal, TypeAlias
 
 import jax
 
@@ -18,34 +17,6 @@ from jaxnn.metrics import _definitions as definitions
 from jaxnn.metrics._definitions import finalize_mean
 from jaxnn.metrics._ranking import area_under_roc, finalize_ranking, mean_precision
 
-# The names of the built-in metrics. `top_<k>_accuracy` works for any other positive `k` too.
-MetricName: TypeAlias = Literal[
-    "accuracy",
-    "balanced_accuracy",
-    "binary_accuracy",
-    "top_5_accuracy",
-    "confusion_matrix",
-    "class_precision",
-    "macro_precision",
-    "weighted_precision",
-    "class_recall",
-    "macro_recall",
-    "weighted_recall",
-    "class_f1",
-    "macro_f1",
-    "weighted_f1",
-    "class_iou",
-    "macro_iou",
-    "weighted_iou",
-    "roc_auc",
-    "average_precision",
-    "brier_score",
-    "calibration_error",
-    "perplexity",
-    "rmse",
-    "mae",
-    "r2",
-]
 # The metrics that sort all scores at once, with their formulas.
 RANKING_METRICS = {"roc_auc": area_under_roc, "average_precision": mean_precision}
 # The functions that take `average=`, each with the word that follows the average in its names.
@@ -56,28 +27,35 @@ AVERAGED_METRICS = {"precision": "precision", "recall": "recall", "f1_score": "f
 class Metric:
     """A custom metric for `evaluate`, `evaluate_batches`, `fit` and `sweep`.
 
-    The data is processed in slices. `statistics` reduces one slice to sums, those sums are added
-    over all slices and devices, and `finalize` turns the total into the metric's value.
+    Those functions process the data a batch at a time, so a metric is defined in two steps.
+    `statistics` reduces one batch to sums. jaxnn adds those sums over all batches and devices, and
+    `finalize` turns the total into the metric's value.
+
+    For padded sequences, `statistics` gets its outputs and targets as a `Padded`, with their
+    lengths. If the function is a weighted sum over time steps, it gets plain arrays instead. jaxnn
+    detects that by tracing the function, or you can declare it by giving the function the attribute
+    `traits = Traits(stepwise=True)`.
 
     Args:
         name: The metric's key in the results.
         statistics: A function `(outputs, targets, weights) -> sums`, where `sums` is a pytree of
             arrays whose shapes do not depend on the number of examples. `outputs` is what the
             model's `apply` returns. `weights` holds the sample weights, as floats with the shape of
-            the loss, such as `(batch,)`. Multiply every summand by its weight, because a slice may
-            be filled up with extra examples of weight 0. Padded sequences arrive as a `Padded`,
-            with their lengths. They arrive as plain arrays instead if the function is a weighted
-            sum over time steps. Either jaxnn proves that, or the function declares it with the
-            attribute `traits = Traits(stepwise=True)`.
+            the loss, such as `(batch,)`. Multiply every summand by its weight, because a batch may
+            be padded with extra examples of weight 0.
         finalize: A function from the total of the sums to the metric's value.
         higher_is_better: Whether larger values are better. It must be set for the metric to be
             used as the `monitor` of training.
 
-    >>> mean_error = Metric(
-    ...     "mean_error",
-    ...     lambda outputs, targets, w: ((w * (outputs - targets)[:, 0]).sum(), w.sum()),
-    ...     lambda total: total[0] / total[1],
-    ... )
+    >>> from jaxnn import Dense, evaluate, squared_error
+    >>> def error_sums(outputs, targets, weights):
+    ...     return (weights * (outputs - targets)[:, 0]).sum(), weights.sum()
+    >>> mean_error = Metric("mean_error", error_sums, lambda total: total[0] / total[1])
+    >>> model, params = Dense(1, 1, use_bias=False), {"weight": np.array([[2.0]])}
+    >>> x = y = np.array([[1.0], [2.0]])  # The model predicts 2 and 4.
+    >>> results = evaluate(model, params, x, y, loss=squared_error, metrics=[mean_error])
+    >>> float(results["mean_error"])
+    1.5
     """
 
     name: str
@@ -108,7 +86,7 @@ def compute_metric(
 
 
 @cache
-def metric_by_name(name: MetricName | str, *, logits: bool) -> Metric:
+def metric_by_name(name: str, *, logits: bool) -> Metric:
     """Returns the built-in metric with this name. Raises if there is none."""
     if match := re.fullmatch(r"top_([1-9]\d*)_accuracy", name):
         statistics = partial(definitions.top_k_accuracy_sums, k=int(match[1]))
