@@ -40,8 +40,8 @@ class Rows(NamedTuple):
         weights: The sample weights, or None.
         real: Booleans that are false for padding rows, which only extend a batch to a fixed size.
             None means that there are no padding rows.
-        term_weights: For a loss with several named terms, the sample weights of each term that has
-            its own. If this field is set, `weights` is only a placeholder of all True.
+        term_weights: For a loss with several named terms, the sample weights of each term or
+            built-in metric that has its own. `weights` is then only a placeholder of all True.
     """
 
     x: Inputs

@@ -49,6 +49,11 @@ _OPTAX_LOGIT_LOSSES = (
     optax.losses.sigmoid_focal_loss,
 )
 
+_METRIC_WEIGHTS_HINT = (
+    "A metric does not use the weights of the loss's terms. To give it weights, add its name to "
+    "the dict in weights=."
+)
+
 
 def check_shapes(task: Task, trace: ModelTrace, rows: Rows) -> None:
     """Runs every check that needs only the shapes and dtypes of the data."""
@@ -58,10 +63,10 @@ def check_shapes(task: Task, trace: ModelTrace, rows: Rows) -> None:
 @memoize_by_shape
 def _check_shapes(task: Task, trace: ModelTrace, *, rows: Rows) -> None:
     scores = trace.outputs_for(rows.x)
-    for spec in task.expected_inputs:  # What the built-in loss and metrics require.
+    for spec, weights in task.expected_inputs_with_weights(rows):  # For built-in functions.
         if spec.targets == "classes":
             input_specs.require_scores(scores, rows.y)
-        spec.check(scores, rows.y, rows.weights)
+        spec.check(scores, rows.y, weights)
     if trace.extras or task.has_user_loss or rows.term_weights:
         _check_loss_terms(task, trace, rows)
     if task.user_metrics:
@@ -162,8 +167,13 @@ def check_values(task: Task, trace: ModelTrace, variables: Variables, rows: Rows
     """Raises for the first invalid input or label, naming its row. Tracers are not checked."""
     check_inputs(task.model, variables, rows)
     scores = trace.outputs_for(rows.x)
-    for spec in task.expected_inputs:
-        spec.check(scores, rows.y, rows.weights)
+    for spec, weights in task.expected_inputs_with_weights(rows):
+        try:
+            spec.check(scores, rows.y, weights)
+        except ValueError as error:
+            if not rows.term_weights:
+                raise
+            raise ValueError(f"{error} {_METRIC_WEIGHTS_HINT}") from None
     both_padded = padded.is_padded(scores) and padded.is_padded(rows.y)
     if (
         task.has_user_loss

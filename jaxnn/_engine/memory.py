@@ -75,7 +75,7 @@ def _out_of_memory(plan: Plan, use: MemoryUse) -> ValueError:
     limit, (tiles, reason) = plan.hardware.memory or 0, plan.choices["tiles"]
     message = (
         f"{'a training step' if plan.trace.training else 'running the model'} needs at least "
-        f"{_format_bytes(use.total)} on each device (the compiler's figure, as in plan.memory), "
+        f"{_format_bytes(use.total)} on each device (as the compiler reports in plan.memory), "
         f"but a device has {_format_bytes(limit)}. "
     )
     if use.arrays < limit:

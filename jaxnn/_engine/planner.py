@@ -43,7 +43,8 @@ from jaxnn.losses import _user_losses as user_losses
 
 BATCH_STATISTICS_ERROR = (
     "micro_batch_size cannot give the full batch's gradient for a layer with batch statistics, "
-    "such as BatchNorm. Use LayerNorm or GroupNorm, or freeze the layer."
+    "such as BatchNorm, or with any other state that each batch updates. Use LayerNorm or "
+    "GroupNorm, freeze the layer, or leave out micro_batch_size."
 )
 # Reasons that several choices share. `print(plan)` shows them.
 _REASON_PLAIN = "plain() turns optimizations off"

@@ -63,7 +63,8 @@ def metric_sums(task: Task, plan: Plan, variables: Variables, rows: Rows) -> Met
                 )
             totals = task.metric_sums(scores, y, weights, tile.term_weights)
             totals["loss"] |= added
-            return totals, task.statistics(task.ranking_metrics, scores, y, weights)
+            ranked = task.statistics(task.ranking_metrics, scores, y, weights, tile.term_weights)
+            return totals, ranked
 
         # `map_tiles` sums the first result of each tile, and concatenates the second.
         # A last tile that overlaps the one before would overwrite its rows with padding rows.

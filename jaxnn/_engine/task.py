@@ -17,7 +17,7 @@ import numpy as np
 from jaxnn._core import input_specs, masked_rows, padded, sums
 from jaxnn._core.caching import memoize
 from jaxnn._core.input_specs import InputSpec
-from jaxnn._core.types import Array, Inputs, Loss, MetricValues, PyTree
+from jaxnn._core.types import AnyArray, Array, Inputs, Loss, MetricValues, PyTree
 from jaxnn._data.rows import Rows
 from jaxnn._model import structure
 from jaxnn._model.extras import Extras
@@ -51,7 +51,7 @@ class Task:
     """A model with its loss and metrics. Equal tasks share compiled code.
 
     A loss may return a dict of named terms. In the methods, `weights` are sample weights, and
-    `term_weights` holds separate sample weights for some of the terms, by name.
+    `term_weights` holds separate sample weights for some of the terms or built-in metrics, by name.
 
     Attributes:
         model: The model without its final activation. Its outputs are the scores.
@@ -117,6 +117,19 @@ class Task:
         ]
         return tuple(dict.fromkeys(filter(None, specs)))
 
+    def expected_inputs_with_weights(self, rows: Rows) -> list[tuple[InputSpec, AnyArray]]:
+        """Pairs each of the `expected_inputs` with the sample weights under which it is read."""
+        if not rows.term_weights:
+            return [(spec, rows.weights) for spec in self.expected_inputs]
+        specs = {"loss": means.get_loss_input_spec(self.loss)}
+        specs |= {metric.name: get_metric_input_spec(metric) for metric in self.named_metrics}
+        own = rows.term_weights
+        return [(spec, own.get(name, rows.weights)) for name, spec in specs.items() if spec]
+
+    def _without_metrics(self, names: Iterable[str]) -> list[str]:
+        """Returns the keys of `term_weights` that are not the names of built-in metrics."""
+        return [name for name in names if all(name != m.name for m in self.named_metrics)]
+
     @property
     def ranking_metrics(self) -> tuple[Metric, ...]:
         """The built-in metrics that sort all the scores at once, and so have no sums."""
@@ -141,9 +154,10 @@ class Task:
     ) -> dict[str, LossSums]:
         """Returns the weighted sums of each loss term over the rows."""
         outputs = self._to_loss_inputs(scores)
-        if term_weights:  # `weights` is then never None.
+        if term_weights and weights is not None:  # `weights` masks the padding rows.
+            own = {name: term_weights[name] for name in self._without_metrics(term_weights)}
             terms = means.loss_sums_with_term_weights(
-                self.loss, outputs, y, cast(Array, weights), term_weights
+                self.loss, outputs, y, weights, own or {"loss": weights}
             )
         else:
             terms = means.loss_sums(self.loss, outputs, y, weights)
@@ -161,6 +175,7 @@ class Task:
         """
         outputs = jax.eval_shape(self._to_loss_inputs, scores)
         find_factors = term_factors.find_term_factors
+        weighted_terms = self._without_metrics(weighted_terms) or ["loss"]
         return sorted(jax.eval_shape(lambda: find_factors(self.loss, outputs, y, weighted_terms)))
 
     def loss_terms(self, scores: Inputs, y: Inputs) -> dict[str, Inputs]:
@@ -176,14 +191,19 @@ class Task:
     ) -> MetricSums:
         """Returns the sums over the rows for the loss and for all but the ranking metrics."""
         totals: MetricSums = {"loss": self.loss_sums(scores, y, weights, term_weights)}
-        totals |= self.statistics(self.summed_metrics, scores, y, weights)
+        totals |= self.statistics(self.summed_metrics, scores, y, weights, term_weights)
         if self.user_metrics:
             dtype = totals["loss"]["loss"].weight.dtype
             totals |= self._user_metric_sums(scores, y, weights, dtype)
         return totals
 
     def statistics(
-        self, metrics: Iterable[Metric], scores: Inputs, y: Inputs, weights: Array | None
+        self,
+        metrics: Iterable[Metric],
+        scores: Inputs,
+        y: Inputs,
+        weights: Array | None,
+        term_weights: dict[str, Array] | None = None,
     ) -> MetricSums:
         """Returns the statistics of some of the built-in metrics, by name."""
         found: MetricSums = {}
@@ -191,7 +211,10 @@ class Task:
             predictions = scores
             if get_metric_input_spec(metric) == input_specs.REGRESSION:
                 predictions = apply_final_activation(self.final_activation, scores)
-            arguments = input_specs.padding_to_weights(predictions, y, weights)
+            own_weights = weights
+            if term_weights and weights is not None and metric.name in term_weights:
+                own_weights = sums.apply_mask(weights, term_weights[metric.name])
+            arguments = input_specs.padding_to_weights(predictions, y, own_weights)
             found[metric.name] = metric.statistics(*arguments)
         return found
 

@@ -68,7 +68,8 @@ def evaluate(
             loss and the metrics are then weighted means, and a row of weight 0 is ignored. In
             general, the weights have the leading axes of the losses that `loss` returns. If `loss`
             returns a dict of terms, a dict here gives each term its own weights, and the result
-            `"loss"` then adds up the terms' weighted means.
+            `"loss"` then adds up the terms' weighted means. The dict may also have weights for a
+            built-in metric, under the metric's name.
         loss: A function `loss(outputs, y)`, such as `squared_error`, that returns one value per
             row: shape `(rows,)`, or `(rows, time)` for one per time step. `outputs` is what
             `model.apply` returns. The function may also return a dict of named terms, with their
@@ -129,6 +130,7 @@ def _prepare(
         (task.expected_inputs and (task.has_user_loss or not loss_reads_all_labels))
         or (rows.on_host and has_input_checks(task.model, rows.x))
         or padded.has_padding(rows)
+        or rows.term_weights
     )
 
     def prepare_on(hardware: Hardware) -> Callable[[Variables, Rows], MetricValues]:

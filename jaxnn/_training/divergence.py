@@ -50,6 +50,12 @@ def explain_divergence(trainer: Trainer) -> str:
     advice = "Lower the learning rate, standardize the features or clip the gradients."
     if cause and not steps:
         advice = f"Before any update, {cause}. Look there for a logarithm, a root or a division."
+        if trainer.setup.task.has_user_loss and trainer.setup.train_data.weights is not None:
+            advice += (
+                " If your loss combines positions, as a Dice loss does, it also reads the labels "
+                "of weight 0. To ignore invalid labels there, give each term of the loss its own "
+                'weights, as in weights={"cross_entropy": y != 255}.'
+            )
     elif cause:
         advice = f"With the last finite params, {cause}. {advice}"
     return (

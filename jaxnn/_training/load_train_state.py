@@ -101,7 +101,7 @@ def _read_train_state(
 ) -> TrainState:
     record = file.records[0]
     if migrations.has_other_part_names(record, identity.describe_model(model)):
-        raise ValueError("its params has other names than this model's.")
+        raise ValueError("its params have other names than this model's.")
     like = _abstract_run(model, optimizer, record["key_impl"])
     reader = _TensorReader(
         migrations.open_run(file, 0, model, run_tensors.flatten_with_names(like), exact=None),
@@ -183,7 +183,7 @@ class _TensorReader:
             like = tuple(self.stored.shapes[key] for key in found)
         names = list(run_tensors.flatten_with_names(like, path))
         if sorted(names) != sorted(found) or (tree := self._read_tensors(names, like)) is None:
-            raise ValueError(f"its {name} has other names or other shapes than this model's.")
+            raise ValueError(f"the names or shapes in its {name} differ from this model's.")
         return tree
 
     def _read_tensors(self, names: list[str], like: PyTree) -> PyTree | None:

@@ -169,7 +169,7 @@ class BatchLoss:
         if not self._metrics:
             return losses
         scores = jax.lax.stop_gradient(scores)
-        return losses | self.task.statistics(self._metrics, scores, y, weights)
+        return losses | self.task.statistics(self._metrics, scores, y, weights, term_weights)
 
     @property
     def is_single_mean(self) -> bool:

@@ -260,7 +260,7 @@ def _metric_shapes(task: Task, traced: ModelTrace, *, rows: Rows) -> dict[str, S
     """Returns the shape of each validation metric, by its key in the history."""
 
     def metrics(*arguments: PyTree) -> MetricValues:
-        ranked = task.statistics(task.ranking_metrics, *arguments[:3])
+        ranked = task.statistics(task.ranking_metrics, *arguments)
         ranked = {name: ScoredRows.from_batch(*arrays) for name, arrays in ranked.items()}
         return task.metrics(task.metric_sums(*arguments) | ranked)
 

@@ -180,7 +180,7 @@ def test_a_run_continues_with_another_learning_rate_or_schedule(tmp_path):
     close(back.params, train("arrays", fixed.train_state, steps=1).params, atol=1e-6)
     with pytest.raises(ValueError, match="another kind of optimizer"):
         jaxnn.load_train_state(path, MODEL, optax.sgd(0.1, momentum=0.9))
-    with pytest.raises(ValueError, match="other shapes than this model"):
+    with pytest.raises(ValueError, match="shapes in its .* differ from this model"):
         jaxnn.load_train_state(path, jaxnn.mlp([3, 8, 4]), ADAM)
 
 
@@ -269,7 +269,7 @@ def test_a_checkpoint_does_not_load_into_parts_of_other_names(tmp_path):
 
     old, path = model("encode", "decode"), tmp_path / "run"
     fit(old, old.init(KEY), X, Y % 3, steps=1, checkpoint=path, **COMMON)
-    with pytest.raises(ValueError, match="its params has other names"):
+    with pytest.raises(ValueError, match="its params have other names"):
         jaxnn.load_train_state(path, model("first", "second"), ADAM)
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import jaxnn
 from tests.support import KEY, close
@@ -187,3 +188,62 @@ def test_an_added_loss_for_each_feature_raises_where_features_equal_rows(axes):
 def test_a_loss_for_each_feature_raises_where_features_equal_rows():
     with pytest.raises(ValueError, match="one value for each row"):
         jaxnn.evaluate(MODEL, PARAMS, X[:2, 0, 0], loss=lambda outputs, _: outputs.mean(axis=0))
+
+
+def pixel_accuracy(weight):
+    return ((X @ weight).argmax(-1) == LABELS)[KNOWN].mean()
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("loss", "term"), [(ce_and_dice, "ce"), (None, "loss")])
+def test_a_metric_takes_its_own_weights_beside_those_of_a_term(loss, term):
+    weights, options = {term: KNOWN, "accuracy": KNOWN}, {"loss": loss, "metrics": ["accuracy"]}
+    run = jaxnn.fit(
+        MODEL,
+        PARAMS,
+        X,
+        LABELS,
+        weights=weights,
+        validation=(X, LABELS, weights),
+        key=KEY,
+        optimizer=SGD,
+        epochs=1,
+        **options,
+    )
+    close(run.history["accuracy"], [pixel_accuracy(PARAMS["weight"])])
+    close(run.history["val_accuracy"], [pixel_accuracy(run.params["weight"])])
+    close(run.history[term], [pixel_loss(PARAMS["weight"], X, LABELS, KNOWN)])
+
+
+@pytest.mark.slow
+def test_weights_for_a_metric_alone_leave_the_loss_unweighted():
+    x, y, chosen = X[:, 0, :, :1].reshape(20, 1), np.arange(20)[:, None] % 2, np.arange(20) % 3 > 0
+    model, params = jaxnn.Dense(1, 1, use_bias=False), {"weight": np.ones((1, 1), "f4")}
+    options = {"loss": jaxnn.sigmoid_cross_entropy, "metrics": ["roc_auc"]}
+    found = jaxnn.evaluate(
+        model, params, x, y, weights={"roc_auc": chosen}, batch_size=8, **options
+    )
+    close(found["loss"], optax.sigmoid_binary_cross_entropy(x, y).mean())
+    close(found["roc_auc"], roc_auc_score(y[chosen], x[chosen]))
+    options |= {"key": KEY, "epochs": 1, "batch_size": 8, "metrics": ["binary_accuracy"]}
+    weighted, plain = (
+        jaxnn.fit(model, params, x, y, weights=weights, **options).params["weight"]
+        for weights in ({"binary_accuracy": 2.0 * chosen}, None)
+    )
+    close(weighted, plain)
+
+
+def test_a_metric_that_meets_an_ignored_label_says_how_to_give_it_weights():
+    with pytest.raises(ValueError, match=r"is 255.*add its name to the dict"):
+        jaxnn.evaluate(
+            MODEL, PARAMS, X, LABELS, loss=ce_and_dice, weights={"ce": KNOWN}, metrics=["accuracy"]
+        )
+
+
+@pytest.mark.slow
+def test_an_ignored_label_in_a_loss_that_combines_pixels_names_the_fix():
+    def loss(logits, labels):
+        return jaxnn.softmax_cross_entropy(logits, labels) + dice(logits, labels)[:, None, None]
+
+    with pytest.raises(FloatingPointError, match="give each term of the loss its own weights"):
+        train("fit", X, LABELS, KNOWN, loss=loss)
