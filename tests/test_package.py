@@ -235,4 +235,11 @@ def test_the_reference_has_every_public_name_once():
     text = "".join(page.read_text("utf-8") for page in (ROOT / "docs/reference").glob("*.md"))
     listed = re.findall(r"(?m)^::: jaxnn\.(\w+)$", text)
     own = [name for name in jaxnn.__all__ if name not in TOPICS]
-    assert sorted(listed) == sorted([*own, "sklearn"])
+    assert sorted(name for name in listed if name not in TOPICS) == sorted([*own, "sklearn"])
+
+
+def test_every_public_function_and_class_has_an_example():
+    # A method may rely on the example of its class.
+    classes = {name for name, value in public_objects() if inspect.isclass(value)}
+    entries = [item for item in public_objects() if item[0].rpartition(".")[0] not in classes]
+    assert not [name for name, value in entries if ">>>" not in (value.__doc__ or "")]
