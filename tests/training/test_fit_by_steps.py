@@ -180,7 +180,7 @@ def test_a_run_continues_with_another_learning_rate_or_schedule(tmp_path):
     close(back.params, train("arrays", fixed.train_state, steps=1).params, atol=1e-6)
     with pytest.raises(ValueError, match="another kind of optimizer"):
         jaxnn.load_train_state(path, MODEL, optax.sgd(0.1, momentum=0.9))
-    with pytest.raises(ValueError, match="shapes in its .* differ from this model"):
+    with pytest.raises(ValueError, match=r"shapes in its .* differ from this model"):
         jaxnn.load_train_state(path, jaxnn.mlp([3, 8, 4]), ADAM)
 
 
