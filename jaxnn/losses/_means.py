@@ -268,7 +268,8 @@ def require_objective(term_names: Collection[str]) -> None:
     if "loss" not in term_names:
         raise ValueError(
             'a loss that returns a dict needs its objective under "loss", but its keys are '
-            f"{list(term_names)}."
+            f'{list(term_names)}. Add "loss", such as the sum of the terms. It may be left out '
+            "only for data whose weights are a dict by term."
         )
 
 

@@ -47,6 +47,7 @@ def find_term_factors(
     if unknown := set(weighted_terms) - set(term_shapes):
         raise ValueError(
             f"weights= has the key {min(unknown)!r}, but the loss's terms are {list(term_shapes)}."
+            " A key must name one of those, or a built-in metric that is listed in metrics=."
         )
     if "loss" in weighted_terms:  # The objective has its own weights, so it is averaged directly.
         return {"loss": 1.0}
