@@ -26,12 +26,15 @@ def name_of(page):
 
 def examples(page):
     """Yields the language, code and shown output of each Python block and each jaxnn command."""
-    blocks = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text("utf-8"))
+    blocks = re.findall(r"(?ms)^```(\w[^\n]*)\n(.*?)^```", page.read_text("utf-8"))
     for (language, code), following in zip(blocks, [*blocks[1:], ("", "")], strict=False):
         if language == "python":
             shown = re.findall(r"(?m)^ *print\(.*\)  # (.*)", code)
-            shown += following[1].splitlines() if following[0] == "text" else []
-            yield language, code, [line for line in shown if line.strip() not in ("", "...")]
+            if following[0].startswith("text"):
+                prefix = "about " if "Approximate output" in following[0] else ""
+                lines = (line for line in following[1].splitlines() if line.strip(" ."))
+                shown += [prefix + line for line in lines]
+            yield language, code, shown
         elif language == "sh":
             yield from (("sh", line, []) for line in re.findall(r"(?m)(?:^|bin/)jaxnn (.*)", code))
 
@@ -39,11 +42,11 @@ def examples(page):
 def matches(shown, printed):
     """Whether two lines agree. A decimal number may be off by one in its last digit.
 
-    The results of training vary between machines. So after "about", a number may be off by 15% or
-    by three in its last digit.
+    The results of training vary between machines. So in a line with "about", a number may be off by
+    15% or by three in its last digit.
     """
-    is_rough = shown.startswith("about ")
-    expected = DECIMAL.split(shown.removeprefix("about "))
+    is_rough = "about " in shown
+    expected = DECIMAL.split(shown.replace("about ", "", 1))
     found = DECIMAL.split(printed)
     if ["".join(text.split()) for text in expected[::2]] != [
         "".join(t.split()) for t in found[::2]
@@ -63,7 +66,7 @@ def matches(shown, printed):
     [
         ("loss 1.0986", "loss 1.0987", True),
         ("loss 1.0986", "loss 1.0989", False),
-        ("about 0.84", "0.79", True),
+        ("loss about 0.84", "loss 0.79", True),
         ("about 0.84", "0.33", False),
         ("about 0.84", "nan", False),
         ("about (300, 2)", "(301, 2)", False),
