@@ -1,10 +1,16 @@
 """Learns five Fashion-MNIST classes, then the other five from 500 rows: head first, then all."""
 
+import argparse
+
 import fashion
 import jax
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=30)
+args = parser.parse_args()
 
 (x, y), (x_test, y_test) = fashion.load_flat()
 few, test = (
@@ -23,11 +29,11 @@ def train(model, params, state, data, rate, epochs):
 
 
 old = train(model, model.init(init_key), None, (x[y % 2 == 0], y[y % 2 == 0] // 2), 1e-3, 3)
-first = train(frozen, [old.params[0], head.init(head_key)], old.state, few, 1e-2, 30)
-second = train(model, first.params, first.state, few, 3e-4, 30)
+first = train(frozen, [old.params[0], head.init(head_key)], old.state, few, 1e-2, args.epochs)
+second = train(model, first.params, first.state, few, 3e-4, args.epochs)
 before, after = ((run.params[0], run.state) for run in (old, first))
 print(
-    "the frozen body kept its bits:",
+    "the frozen body is unchanged:",
     jax.tree.all(jax.tree.map(jax.numpy.array_equal, before, after)),
 )
 for name, run in {"the head alone": first, "then everything": second}.items():

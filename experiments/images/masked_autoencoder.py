@@ -1,5 +1,7 @@
 """A masked autoencoder (He et al., 2022) on Fashion-MNIST, judged by a linear probe."""
 
+import argparse
+
 import fashion
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,10 @@ import optax
 
 import jaxnn
 from jaxnn import Dense, LayerNorm, Residual, Sequential
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=2500)
+args = parser.parse_args()
 
 WIDTH, DEPTH, PATCHES, SEEN = 64, 3, 16, 6
 INIT = {"weight_init": ("truncated_normal", 0.02)}
@@ -71,10 +77,10 @@ scales["encoder"] = jax.tree.map(
     lambda a: rates.reshape(-1, *[1] * (a.ndim - 1)), params["encoder"]
 )
 optimizer = optax.chain(
-    optax.adamw(optax.warmup_cosine_decay_schedule(0, 4e-3, 100, 2500)),
+    optax.adamw(optax.warmup_cosine_decay_schedule(0, 4e-3, args.steps // 25, args.steps)),
     optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, scales, updates)),
 )
-options = {"optimizer": optimizer, "loss": hidden_error, "steps": 2500, "batch_size": 64}
+options = {"optimizer": optimizer, "loss": hidden_error, "steps": args.steps, "batch_size": 64}
 run = jaxnn.fit(model, params, x, x, key=key, **options)
 print(f"error on hidden patches: {run.history['loss'][-1]:.4f}")
 print(f"linear probe: {probe(run.params):.4f}, and on a random encoder {probe(params):.4f}")

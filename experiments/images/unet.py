@@ -1,11 +1,17 @@
 """A small U-Net (Ronneberger et al., 2015) finds discs in noisy images of 21 by 27 pixels."""
 
+import argparse
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=6)
+args = parser.parse_args()
 
 random, key, SIZE = np.random.default_rng(0), jax.random.key(0), (21, 27)
 
@@ -47,7 +53,7 @@ images = (discs + random.normal(size=discs.shape))[..., None]
 train, (x, y) = jaxnn.split(key, images, discs, fraction=1 / 6)
 
 model = jaxnn.Sequential([convolve(1, 6), Level(SIZE, 6, 2), jaxnn.Dense(6, 2)])
-options = {"key": key, "optimizer": optax.adam(0.005), "epochs": 6, "batch_size": 20}
+options = {"key": key, "optimizer": optax.adam(0.005), "epochs": args.epochs, "batch_size": 20}
 params = jaxnn.fit(model, model.init(key), *train, **options).params
 guesses = {"U-Net": jaxnn.predict(model, params, x).argmax(axis=-1), "threshold": x[..., 0] > 0.5}
 for name, found in guesses.items():

@@ -1,10 +1,16 @@
 """A variational autoencoder on Fashion-MNIST, which reports both terms of its loss."""
 
+import argparse
+
 import fashion
 import jax
 import jax.numpy as jnp
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=10)
+args = parser.parse_args()
 
 
 class VAE(jaxnn.Composite):
@@ -31,6 +37,7 @@ def elbo(outputs, pixels):
 
 (x, _), (test, _) = fashion.load_flat()
 model, (init_key, key) = VAE(16), jax.random.split(jax.random.key(0))
-run = jaxnn.fit(model, model.init(init_key), x, x, key=key, epochs=10, batch_size=100, loss=elbo)
+options = {"epochs": args.epochs, "batch_size": 100, "loss": elbo}
+run = jaxnn.fit(model, model.init(init_key), x, x, key=key, **options)
 for name, nats in jaxnn.evaluate(model, run.params, test, test, loss=elbo, key=key).items():
     print(f"{name}: {run.history[name][-1]:.1f} in training, {nats:.1f} on the test set")

@@ -1,5 +1,6 @@
 """ALiBi (Press et al., 2022) and rotary positions, trained on 32 bytes and scored on 128."""
 
+import argparse
 import pathlib
 import pydoc_data.topics
 
@@ -10,8 +11,12 @@ import optax
 import jaxnn
 from jaxnn import parts
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("file", nargs="?", type=pathlib.Path, default=pydoc_data.topics.__file__)
+args = parser.parse_args()
+
 key = jax.random.key(0)
-text = np.frombuffer(pathlib.Path(pydoc_data.topics.__file__).read_bytes(), np.uint8)
+text = np.frombuffer(args.file.read_bytes(), np.uint8)
 train, test = np.split(text, [len(text) * 9 // 10])
 
 

@@ -53,8 +53,8 @@ optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight
 for name, model in models.items():
     settings = {"key": key, "optimizer": optimizer, "epochs": epochs, "batch_size": batch}
     params = jaxnn.fit(model, model.init(key), train[:, :-1], train[:, 1:], **settings).params
-    figures = jaxnn.evaluate(model, params, test[:, :-1], test[:, 1:], metrics=["perplexity"])
+    metrics = jaxnn.evaluate(model, params, test[:, :-1], test[:, 1:], metrics=["perplexity"])
     count = sum(leaf.size for leaf in jax.tree.leaves(params))
-    print(f"{name} of {count:,} params: perplexity {figures['perplexity']:.3f}")
+    print(f"{name} of {count:,} params: perplexity {metrics['perplexity']:.3f}")
     text = jaxnn.generate(model, params, test[:1, :16], steps=48, key=key, top_p=0.8)
     print("   ", bytes(alphabet[text.values[0]].tolist()))

@@ -1,5 +1,6 @@
 """A language model with experts, trained with the balance loss and without."""
 
+import argparse
 import pathlib
 import pydoc_data.topics
 
@@ -9,6 +10,10 @@ import optax
 
 import jaxnn
 from jaxnn import Residual, Sequential
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=600)
+args = parser.parse_args()
 
 text = np.frombuffer(pathlib.Path(pydoc_data.topics.__file__).read_bytes(), np.uint8)
 windows, key = text[: len(text) // 33 * 33].reshape(-1, 33), jax.random.key(0)
@@ -20,12 +25,12 @@ for balance in (0.02, 0.0):
     model = Sequential(
         [jaxnn.Embedding(256, 48), jaxnn.Repeat(block, 2), norm, jaxnn.Dense(48, 256)]
     )
-    options = {"optimizer": optax.adam(1e-2), "steps": 600, "batch_size": 32}
+    options = {"optimizer": optax.adam(1e-2), "steps": args.steps, "batch_size": 32}
     run = jaxnn.fit(model, model.init(key), windows[:, :-1], windows[:, 1:], key=key, **options)
-    shares = run.history["expert_share"][-1]
+    loads = run.history["expert_share"][-1]
     sample = jaxnn.generate(model, run.params, [list(b"The ")], steps=28, key=key, top_k=3)
     print(
-        f"balance {balance}: loss {run.history['loss'][-1]:.3f}, least share {shares.min():.4f}, "
-        f"{(shares < 0.1 / 16).sum()} of {shares.size} experts under a tenth of an even share, "
+        f"balance {balance}: loss {run.history['loss'][-1]:.3f}, smallest load {loads.min():.4f}, "
+        f"{(loads < 0.1 / 16).sum()} of {loads.size} experts under a tenth of an even load, "
         f"{bytes(sample.values[0].tolist())!r}"
     )

@@ -1,11 +1,17 @@
 """Finds the induction head (Olsson et al., 2022) of a two-block transformer, and patches it out."""
 
+import argparse
+
 import jax
 import numpy as np
 import optax
 
 import jaxnn
 from jaxnn import parts
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=2000)
+args = parser.parse_args()
 
 random, key = np.random.default_rng(0), jax.random.key(0)
 
@@ -20,7 +26,7 @@ def repeated(rows):
 
 steps = np.arange(27)
 is_repeat = (steps >= 12) & (steps % 4 < 3)  # Where the next token follows from the text so far.
-model, (x, y) = jaxnn.transformer(24, 48, 2, 2, tie_embeddings=False), repeated(64_000)
+model, (x, y) = jaxnn.transformer(24, 48, 2, 2, tie_embeddings=False), repeated(32 * args.steps)
 options = {"key": key, "optimizer": optax.adam(0.003), "epochs": 1, "batch_size": 32}
 weights = np.broadcast_to(is_repeat, y.shape)
 params = jaxnn.fit(model, model.init(key), x, y, weights=weights, **options).params

@@ -1,9 +1,15 @@
 """Documents packed into rows with a mask give the loss of the same documents in a row each."""
 
+import argparse
+
 import jax
 import numpy as np
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=30)
+args = parser.parse_args()
 
 random, key, ROW = np.random.default_rng(0), jax.random.key(0), 48
 
@@ -41,6 +47,7 @@ for document in documents:
     rows[-1].append(document)
 
 packed, apart = batch(rows), batch([[document] for document in documents])
-params = jaxnn.fit(Model(), Model().init(key), *packed, key=key, epochs=30, batch_size=32).params
+options = {"key": key, "epochs": args.epochs, "batch_size": 32}
+params = jaxnn.fit(Model(), Model().init(key), *packed, **options).params
 for name, (x, y) in {"packed": packed, "apart": apart}.items():
     print(f"{name}, in {len(y)} rows: loss {jaxnn.evaluate(Model(), params, x, y)['loss']:.6f}")

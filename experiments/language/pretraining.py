@@ -1,8 +1,9 @@
 """Pretrains a language model on a text file, is killed, resumes, and ends with another schedule.
 
-python experiments/language/pretraining.py [FILE]
+python experiments/language/pretraining.py [FILE] [--steps N]
 """
 
+import argparse
 import os
 import pathlib
 import pydoc_data.topics
@@ -17,30 +18,35 @@ import optax
 
 import jaxnn
 
-path = pathlib.Path(sys.argv[1] if sys.argv[1:] else pydoc_data.topics.__file__)
-text = np.frombuffer(path.read_bytes(), np.uint8)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("file", nargs="?", type=pathlib.Path, default=pydoc_data.topics.__file__)
+parser.add_argument("--steps", type=int, default=400, help="a multiple of 40")
+args = parser.parse_args()
+
+steps, quarter = args.steps, args.steps // 4
+text = np.frombuffer(args.file.read_bytes(), np.uint8)
 windows = np.random.default_rng(0).permutation(text[: len(text) // 65 * 65].reshape(-1, 65))
 x, y, validation = windows[256:, :-1], windows[256:, 1:], (windows[:256, :-1], windows[:256, 1:])
 model, key = jaxnn.transformer(256, 64, 2, 4, weight_init=("normal", 0.02)), jax.random.key(0)
-adamw = optax.adamw(optax.warmup_cosine_decay_schedule(0, 5e-3, 50, 400, 1e-3))
+adamw = optax.adamw(optax.warmup_cosine_decay_schedule(0, 5e-3, steps // 8, steps, 1e-3))
 options = {"key": key, "batch_size": 32, "validation": validation}
-options |= {"report_every": 10, "validate_every": 100}
+options |= {"report_every": steps // 40, "validate_every": quarter}
 
 
-def report(entry, figures):
-    if np.isfinite(figures["val_loss"]):
-        rate = f"{figures['flops_per_second'] / 1e9:.0f} GFLOP/s"
+def report(index, metrics):
+    if np.isfinite(metrics["val_loss"]):
+        rate = f"{metrics['flops_per_second'] / 1e9:.0f} GFLOP/s"
         print(
-            f"step {figures['step']}: held-out loss {figures['val_loss']:.4f}, {rate}", flush=True
+            f"step {metrics['step']}: held-out loss {metrics['val_loss']:.4f}, {rate}", flush=True
         )
-    if figures["step"] == 250 and "FIRST_FOLDER" in os.environ:
+    if metrics["step"] == steps * 5 // 8 and "FIRST_FOLDER" in os.environ:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def pretrain(folder=None, **more):
     if folder:
-        more |= {"checkpoint": jaxnn.CheckpointFolder(folder), "checkpoint_every": 100}
-    return jaxnn.fit(model, model.init(key), x, y, optimizer=adamw, steps=400, **options, **more)
+        more |= {"checkpoint": jaxnn.CheckpointFolder(folder), "checkpoint_every": quarter}
+    return jaxnn.fit(model, model.init(key), x, y, optimizer=adamw, steps=steps, **options, **more)
 
 
 if "FIRST_FOLDER" in os.environ:
@@ -53,7 +59,7 @@ with tempfile.TemporaryDirectory() as folder:
     print(f"The first process ended with signal {-first.returncode}. Resuming.")
     resumed = pretrain(folder, on_report=report)
     same = jax.tree.all(jax.tree.map(np.array_equal, resumed.params, pretrain().params))
-    print(f"The same bits as an unbroken run: {same}. Going on with a linear decay.")
-    decay = optax.adamw(optax.linear_schedule(1e-3, 0, 100, transition_begin=400))
+    print(f"Identical to an uninterrupted run: {same}. Going on with a linear decay.")
+    decay = optax.adamw(optax.linear_schedule(1e-3, 0, quarter, transition_begin=steps))
     state = jaxnn.load_train_state(folder, model, decay)
-    jaxnn.fit(model, state, x, y, optimizer=decay, steps=100, on_report=report, **options)
+    jaxnn.fit(model, state, x, y, optimizer=decay, steps=quarter, on_report=report, **options)

@@ -1,10 +1,10 @@
 """A language model streamed from a text file, with gradient norms and a sample after each epoch.
 
-python experiments/language/streamed_text.py [FILE]
+python experiments/language/streamed_text.py [FILE] [--steps N]
 """
 
+import argparse
 import pydoc_data.topics
-import sys
 
 import jax
 import numpy as np
@@ -12,14 +12,18 @@ import optax
 
 import jaxnn
 
-path, key = sys.argv[1] if sys.argv[1:] else pydoc_data.topics.__file__, jax.random.key(0)
-model = jaxnn.transformer(256, 64, 2, 4)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("file", nargs="?", default=pydoc_data.topics.__file__)
+parser.add_argument("--steps", type=int, default=200, help="in each of four epochs")
+args = parser.parse_args()
+
+model, key = jaxnn.transformer(256, 64, 2, 4), jax.random.key(0)
 
 
 def batches(epoch):
     """Windows of 65 bytes from random places, so that the file is never held whole."""
     random = np.random.default_rng(epoch)
-    with open(path, "rb") as file:
+    with open(args.file, "rb") as file:
         size = file.seek(0, 2)
         while True:
             windows = []
@@ -41,5 +45,5 @@ def on_epoch(result):
 
 options = {"optimizer": optax.adamw(3e-3), "track": track, "on_epoch": on_epoch}
 jaxnn.fit_batches(
-    model, model.init(key), batches, key=key, epochs=4, steps_per_epoch=200, **options
+    model, model.init(key), batches, key=key, epochs=4, steps_per_epoch=args.steps, **options
 )

@@ -1,5 +1,6 @@
 """DQN (Mnih et al., 2015) on a 6 x 6 grid with pits, with a target network and a replay buffer."""
 
+import argparse
 import collections
 
 import jax
@@ -8,6 +9,10 @@ import numpy as np
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=40)
+args = parser.parse_args()
 
 random, key = np.random.default_rng(0), jax.random.key(0)
 GOAL, PITS, MOVES = 35, {8, 15, 19, 27, 28}, [(-1, 0), (1, 0), (0, -1), (0, 1)]
@@ -63,7 +68,7 @@ def batches(epoch):
 
 
 options = {"loss": loss, "after_step": update_target, "on_epoch": on_epoch, "prefetch": False}
-options |= {"optimizer": optax.adam(3e-3), "epochs": 40, "steps_per_epoch": 100}
+options |= {"optimizer": optax.adam(3e-3), "epochs": args.epochs, "steps_per_epoch": 100}
 jaxnn.fit_batches(Agent(), params, batches, key=key, **options)
 
 # The fewest moves from each cell, by dynamic programming.

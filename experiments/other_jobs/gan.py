@@ -1,11 +1,17 @@
 """A GAN (Goodfellow et al., 2014) on a ring of eight Gaussians, in a loop with two optimizers."""
 
+import argparse
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=8000)
+args = parser.parse_args()
 
 angles = np.arange(8) * np.pi / 4
 CENTRES, SPREAD = 2 * np.column_stack([np.cos(angles), np.sin(angles)]), 0.1
@@ -54,7 +60,8 @@ keys = jax.random.split(jax.random.key(0), 4)
 params = {"generator": generator.init(keys[0]), "critic": critic.init(keys[1])}
 opt_states = {name: optimizers[name].init(params[name]) for name in params}
 state = generator.init_state()
-for key, blur in zip(jax.random.split(keys[2], 8000), np.linspace(1, -0.3, 8000), strict=True):
+blurs = np.linspace(1, -0.3, args.steps)
+for key, blur in zip(jax.random.split(keys[2], args.steps), blurs, strict=True):
     params, opt_states, state = step(params, opt_states, state, key, max(blur, 0.0))
 
 samples = generator.apply(params["generator"], jax.random.normal(keys[3], (8000, 8)), state=state)

@@ -48,8 +48,8 @@ for name, model, x in [
     ("MLP on the features", jaxnn.mlp([16, 32, 32, 4]), features),
 ]:
     run = jaxnn.fit(model, model.init(key), x, community, weights=labelled, epochs=60, **options)
-    figures = jaxnn.evaluate(model, run.params, x, community, weights=~labelled)
-    print(f"{name}: accuracy {figures['accuracy']:.3f} on the unlabelled nodes")
+    metrics = jaxnn.evaluate(model, run.params, x, community, weights=~labelled)
+    print(f"{name}: accuracy {metrics['accuracy']:.3f} on the unlabelled nodes")
 
 
 def trees(count):

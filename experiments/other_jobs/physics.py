@@ -1,10 +1,16 @@
 """Solves u'' = f on [-1, 1], with u = 0 at both ends, from the equation alone."""
 
+import argparse
+
 import jax
 import jax.numpy as jnp
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=2000)
+args = parser.parse_args()
 
 
 class Solution(jaxnn.Composite):
@@ -27,7 +33,7 @@ f, exact = -((2 * jnp.pi) ** 2) * jnp.sin(2 * jnp.pi * x), jnp.sin(2 * jnp.pi * 
 model, key = Solution(), jax.random.key(0)
 params = model.init(key)
 for name, optimizer in {"Adam": optax.adam(3e-3), "L-BFGS": optax.lbfgs(memory_size=50)}.items():
-    options = {"key": key, "epochs": 2000, "loss": residual, "optimizer": optimizer}
+    options = {"key": key, "epochs": args.epochs, "loss": residual, "optimizer": optimizer}
     params = jaxnn.fit(model, params, x, f, **options).params
     error = jnp.linalg.norm(model.apply(params, fine)["u"] - exact) / jnp.linalg.norm(exact)
     print(f"after {name}: relative error {error:.1e}")

@@ -1,11 +1,17 @@
 """A set network with attention pooling finds the range of a set of 2 to 20 numbers."""
 
+import argparse
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=20)
+args = parser.parse_args()
 
 random, key = np.random.default_rng(0), jax.random.key(0)
 
@@ -31,8 +37,8 @@ class SetNetwork(jaxnn.Composite):
 sets = [random.normal(size=(size, 1)) for size in random.integers(2, 21, 5000)]
 ranges = np.array([np.ptp(members, axis=0) for members in sets])
 train, (x, y) = jaxnn.split(key, jaxnn.pad(sets), ranges)
-model, adam = SetNetwork(), optax.adam(optax.cosine_decay_schedule(0.01, 1600))
-options = {"loss": jaxnn.squared_error, "optimizer": adam, "epochs": 20, "batch_size": 50}
+model, adam = SetNetwork(), optax.adam(optax.cosine_decay_schedule(0.01, 80 * args.epochs))
+options = {"loss": jaxnn.squared_error, "optimizer": adam, "epochs": args.epochs, "batch_size": 50}
 params = jaxnn.fit(model, model.init(key), *train, key=key, **options).params
 error = jaxnn.evaluate(model, params, x, y, loss=jaxnn.squared_error, metrics="rmse")["rmse"]
 print(f"held-out error {error:.3f}, against {y.std():.3f} for a constant guess")

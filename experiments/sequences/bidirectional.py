@@ -1,10 +1,16 @@
 """A bidirectional GRU tells whether the first 1 comes before the first 2, in 2 to 40 symbols."""
 
+import argparse
+
 import jax
 import numpy as np
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=5)
+args = parser.parse_args()
 
 random, key = np.random.default_rng(0), jax.random.key(0)
 symbols = (random.integers(1, 9, length) for length in random.integers(0, 39, 5000))
@@ -16,7 +22,7 @@ forward = jaxnn.Sequential([jaxnn.GRU(8, 16), jaxnn.GlobalPool("last")])
 backward = jaxnn.Sequential([jaxnn.GRU(8, 16, reverse=True), jaxnn.GlobalPool("first")])
 both = jaxnn.Parallel([forward, backward])
 model = jaxnn.Sequential([jaxnn.Embedding(9, 8), both, jaxnn.Dense(32, 2)])
-options = {"optimizer": optax.adam(1e-2), "epochs": 5, "batch_size": 50}
+options = {"optimizer": optax.adam(1e-2), "epochs": args.epochs, "batch_size": 50}
 params = jaxnn.fit(model, model.init(key), *train, key=key, **options).params
 print(f"held-out accuracy: {jaxnn.evaluate(model, params, x, y)['accuracy']:.4f}")
 

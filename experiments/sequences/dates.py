@@ -1,5 +1,6 @@
 """An encoder-decoder turns written dates into ISO dates."""
 
+import argparse
 import datetime
 
 import jax
@@ -7,6 +8,10 @@ import numpy as np
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=8)
+args = parser.parse_args()
 
 random, key = np.random.default_rng(0), jax.random.key(0)
 FORMS = ["%B %d, %Y", "%d %b %Y", "%A, %d %B %Y", "%d.%m.%Y", "%m/%d/%Y"]
@@ -34,8 +39,9 @@ written = jaxnn.pad([list(date.strftime(random.choice(FORMS)).encode()) for date
 iso = np.array([[START, *date.isoformat().encode()] for date in dates])
 (source, target), (new_source, new_target) = jaxnn.split(key, written, iso, fraction=1 / 9)
 
-model, adam = Translator(), optax.adam(optax.cosine_decay_schedule(0.01, 1000))
-inputs, options = {"source": source, "ids": target[:, :-1]}, {"epochs": 8, "batch_size": 64}
+model, adam = Translator(), optax.adam(optax.cosine_decay_schedule(0.01, 125 * args.epochs))
+inputs = {"source": source, "ids": target[:, :-1]}
+options = {"epochs": args.epochs, "batch_size": 64}
 run = jaxnn.fit(model, model.init(key), inputs, target[:, 1:], key=key, optimizer=adam, **options)
 text = jaxnn.generate(model, run.params, new_target[:, :1], steps=10, given={"source": new_source})
-print(f"unseen dates that are wholly right: {(text.values == new_target).all(axis=1).mean():.3f}")
+print(f"unseen dates that are fully correct: {(text.values == new_target).all(axis=1).mean():.3f}")

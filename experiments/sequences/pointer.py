@@ -1,11 +1,17 @@
 """A pointer network (Vinyals et al., 2015) sorts 3 to 10 numbers, with a logit for each step."""
 
+import argparse
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=30)
+args = parser.parse_args()
 
 random, key = np.random.default_rng(0), jax.random.key(0)
 
@@ -34,10 +40,11 @@ class Pointer(jaxnn.Composite):
 numbers = [random.random((length, 1)) for length in random.integers(3, 11, 20_000)]
 orders = [sequence[:, 0].argsort() for sequence in numbers]
 train, (x, y) = jaxnn.split(key, jaxnn.pad(numbers), jaxnn.pad(orders), fraction=0.1)
-model, adam = Pointer(), optax.adam(optax.warmup_cosine_decay_schedule(0, 0.005, 100, 5400))
+rate = optax.warmup_cosine_decay_schedule(0, 0.005, 100, 180 * args.epochs)
+model, adam = Pointer(), optax.adam(rate)
 params = jaxnn.fit(
-    model, model.init(key), *train, key=key, optimizer=adam, epochs=30, batch_size=100
+    model, model.init(key), *train, key=key, optimizer=adam, epochs=args.epochs, batch_size=100
 ).params
-print(f"held-out steps that point rightly: {jaxnn.evaluate(model, params, x, y)['accuracy']:.3f}")
+print(f"held-out steps that point correctly: {jaxnn.evaluate(model, params, x, y)['accuracy']:.3f}")
 right = (jaxnn.predict(model, params, x).argmax(axis=-1) == y.values) | ~y.real_steps
-print(f"sequences that are sorted whole: {right.all(axis=1).mean():.3f}")
+print(f"sequences that are fully sorted: {right.all(axis=1).mean():.3f}")

@@ -3,6 +3,7 @@
 Each symbol lasts 4 to 8 frames, and nothing tells the model where one begins.
 """
 
+import argparse
 import itertools
 
 import jax
@@ -54,10 +55,14 @@ def read(logits):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=8)
+    args = parser.parse_args()
+
     key, model = jax.random.key(0), Recognizer()
     frames, labels = utterances(3000, np.random.default_rng(0))
     train, (x, y) = jaxnn.split(key, jaxnn.pad(frames), jaxnn.pad(labels))
-    options = {"loss": ctc, "optimizer": optax.adam(0.005), "epochs": 8, "batch_size": 50}
+    options = {"loss": ctc, "optimizer": optax.adam(0.005), "epochs": args.epochs, "batch_size": 50}
     params = jaxnn.fit(model, model.init(key), *train, key=key, **options).params
 
     print(f"held-out loss {jaxnn.evaluate(model, params, x, y, loss=ctc)['loss']:.4f}")
@@ -66,4 +71,4 @@ if __name__ == "__main__":
     # Padded steps hold zeros, whose argmax is the blank.
     texts = map(read, np.asarray(jaxnn.predict(model, params, x)))
     right = [text == y.values[i, : y.lengths[i]].tolist() for i, text in enumerate(texts)]
-    print(f"held-out utterances that are read rightly: {np.mean(right):.3f}")
+    print(f"held-out utterances that are read correctly: {np.mean(right):.3f}")

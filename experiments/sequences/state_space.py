@@ -3,12 +3,18 @@
 The task is to give, at each step, the latest symbol that was not a blank.
 """
 
+import argparse
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 import jaxnn
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=600)
+args = parser.parse_args()
 
 
 class Selective(jaxnn.Layer):
@@ -55,7 +61,7 @@ def examples(count, seed):
 layer, key = Selective(16, 4), jax.random.key(0)
 jaxnn.testing.check_layer(layer, jaxnn.pad([np.ones((n, 16)) for n in (5, 2, 3)]), causal=True)
 model = jaxnn.Sequential([jaxnn.Embedding(8, 16), layer, jaxnn.RMSNorm(16), jaxnn.Dense(16, 8)])
-options = {"optimizer": optax.adam(1e-2), "steps": 600, "batch_size": 32}
+options = {"optimizer": optax.adam(1e-2), "steps": args.steps, "batch_size": 32}
 run = jaxnn.fit(model, model.init(key), *examples(2000, 0), key=key, **options)
 x, y = examples(500, 1)
 print(f"held-out accuracy: {jaxnn.evaluate(model, run.params, x, y)['accuracy']:.4f}")

@@ -1,5 +1,6 @@
 """An LSTM trained on one long text in pieces of 8 bytes, with its carry and restarted without."""
 
+import argparse
 import functools
 import pathlib
 import pydoc_data.topics
@@ -10,7 +11,11 @@ import optax
 
 import jaxnn
 
-text = np.frombuffer(pathlib.Path(pydoc_data.topics.__file__).read_bytes(), np.uint8)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("file", nargs="?", type=pathlib.Path, default=pydoc_data.topics.__file__)
+args = parser.parse_args()
+
+text = np.frombuffer(args.file.read_bytes(), np.uint8)
 text = text[: len(text) // 64 * 64].reshape(64, -1)  # 64 readers, each at its own place.
 train, test = np.split(text, [text.shape[1] * 9 // 10], axis=1)
 model = jaxnn.Sequential([jaxnn.Embedding(256, 32), jaxnn.LSTM(32, 128), jaxnn.Dense(128, 256)])

@@ -1,6 +1,6 @@
 """`tabular.train` against default LightGBM and CatBoost and a linear model, on public tables.
 
-Name tables to run only those. The figure is the held-out log-loss or RMSE.
+Name tables to run only those. The metric is the held-out log-loss or RMSE.
 """
 
 import sys
@@ -21,14 +21,14 @@ def ours(train, test, label, has_classes):
     table = jaxnn.read_table(train, label=label, target="class" if has_classes else "number")
     saved = jaxnn.tabular.train(table, key=jax.random.key(0))
     new = jaxnn.read_table(test, schema=saved.schema)
-    figures = jaxnn.tabular.evaluate(saved, new)
+    results = jaxnn.tabular.evaluate(saved, new)
     if has_classes:
-        return figures["loss"], None
-    return figures["root_mean_squared_error"], intervals(saved, new)
+        return results["loss"], None
+    return results["root_mean_squared_error"], intervals(saved, new)
 
 
 def intervals(saved, new):
-    """The share of rows within their 90% interval, and the finite ones' width over a constant.
+    """The fraction of rows within their 90% interval, and the finite ones' width over a constant.
 
     The constant width is the least that covers as many of these very rows.
     """
