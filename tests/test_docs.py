@@ -77,7 +77,12 @@ def test_outputs_are_compared_with_a_tolerance(shown, printed, agree):
     assert matches(shown, printed) == agree
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=name_of)
+def as_case(page):
+    """The CNN trains for long enough that XLA's optimizer saves time."""
+    return pytest.param(page, marks=[pytest.mark.optimized] if page.name == "mnist.md" else [])
+
+
+@pytest.mark.parametrize("page", [as_case(p) for p in PAGES if any(examples(p))], ids=name_of)
 @pytest.mark.slow
 def test_examples(page, tmp_path, monkeypatch, capsys):
     may_download = os.environ.get("JAXNN_TEST_DOWNLOADS")
