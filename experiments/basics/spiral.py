@@ -1,6 +1,6 @@
 """2-64-3 on a spiral of 300 points, scored on fresh points, as a mean over seeds.
 
-python experiments/basics/spiral.py [--picture FILE]
+python experiments/basics/spiral.py
 """
 
 import argparse
@@ -15,7 +15,6 @@ import jaxnn
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seeds", type=int, default=20)
 parser.add_argument("--epochs", type=int, default=10_000)
-parser.add_argument("--picture", metavar="FILE", help="save the first seed's decision boundary")
 options = parser.parse_args()
 
 model, adam = jaxnn.mlp([2, 64, 3]), optax.adam(0.05)
@@ -28,10 +27,6 @@ for seed in range(options.seeds):
     run = jaxnn.fit(model, params, x, y, key=fit_key, optimizer=adam, epochs=options.epochs)
     held_out = jaxnn.datasets.spiral(test_key, samples=1000)
     accuracies.append(float(jaxnn.evaluate(model, run.params, *held_out)["accuracy"]))
-    if options.picture and seed == 0:
-        ax = jaxnn.plot.decision_boundary(model, run.params, x, y)
-        ax.figure.set_size_inches(6, 5.4)
-        ax.figure.savefig(options.picture, dpi=75, bbox_inches="tight")
 
 margin = stats.t.ppf(0.975, len(accuracies) - 1) * stats.sem(accuracies)
 print(f"held-out accuracy over {options.seeds} seeds: {np.mean(accuracies):.3f} ± {margin:.3f}")
