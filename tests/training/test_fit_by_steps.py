@@ -269,7 +269,7 @@ def test_a_checkpoint_does_not_load_into_parts_of_other_names(tmp_path):
 
     old, path = model("encode", "decode"), tmp_path / "run"
     fit(old, old.init(KEY), X, Y % 3, steps=1, checkpoint=path, **COMMON)
-    with pytest.raises(ValueError, match="its params have other names"):
+    with pytest.raises(ValueError, match="names or shapes in its params differ"):
         jaxnn.load_train_state(path, model("first", "second"), ADAM)
 
 
