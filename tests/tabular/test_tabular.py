@@ -134,6 +134,7 @@ def test_training_networks_in_smaller_groups_gives_the_same_result(monkeypatch):
     close(tabular.predict(train_linear(table, epochs=2), table), together, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_epochs_and_seconds_are_limits():
     table = jaxnn.read_table(make_frame())
     assert train_linear(table, epochs=3).metadata["epochs"] == 3

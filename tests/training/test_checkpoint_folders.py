@@ -52,6 +52,7 @@ def test_a_folder_resumes_keeps_the_latest_steps_and_rejects_other_runs(tmp_path
 
 @pytest.mark.parametrize("damage", ["bit", "zeros", "digit", "dtype", "lost chunk"])
 @pytest.mark.breadth
+@pytest.mark.slow
 def test_a_damaged_folder_raises(tmp_path, damage):
     folder = CheckpointFolder(tmp_path)
     fit(MODEL, PARAMS, X, Y, steps=2, checkpoint=folder, **OPTIONS)
@@ -88,6 +89,7 @@ def test_a_sweep_resumes(tmp_path):
 @pytest.mark.devices
 @pytest.mark.breadth
 @pytest.mark.parametrize("kind", [CheckpointFolder, str])
+@pytest.mark.slow
 def test_sharded_params_resume_on_other_devices(tmp_path, kind):
     model, params, x, y = problem((3, 512, 4))
     options = {"key": KEY, "optimizer": ADAM, "batch_size": 12}

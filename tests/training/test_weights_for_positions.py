@@ -194,8 +194,8 @@ def pixel_accuracy(weight):
     return ((X @ weight).argmax(-1) == LABELS)[KNOWN].mean()
 
 
-@pytest.mark.breadth
 @pytest.mark.parametrize(("loss", "term"), [(ce_and_dice, "ce"), (None, "loss")])
+@pytest.mark.slow
 def test_a_metric_takes_its_own_weights_beside_those_of_a_term(loss, term):
     weights, options = {term: KNOWN, "accuracy": KNOWN}, {"loss": loss, "metrics": ["accuracy"]}
     run = jaxnn.fit(
